@@ -1,0 +1,46 @@
+PYTHON ?= python3
+# The versions that the figures in docs/ were measured with.
+TORCH := torch==2.13.0
+OLDEST := torch==2.11.0 transformers==5.17.0
+
+.PHONY: setup demo test lint test-oldest census bench
+
+setup: .venv/ready
+
+demo: setup
+	.venv/bin/plait train examples/demo.yaml
+
+test: setup
+	.venv/bin/pytest -q
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -q
+
+census: setup
+	.venv/bin/python -m tests.census $(ARGS)
+
+bench: setup .venv-peers/ready
+	.venv/bin/python benchmarks/race.py --peers-python .venv-peers/bin/python $(ARGS)
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q $(TORCH)
+	.venv/bin/pip install -q -e '.[dev]'
+	touch $@
+
+.venv-oldest/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q $(OLDEST) pytest -e .
+	touch $@
+
+.venv-peers/ready: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q $(TORCH)
+	.venv-peers/bin/pip install -q -r $<
+	touch $@

@@ -1,0 +1,1 @@
+"""The plait command. It parses arguments and prints."""

@@ -1,0 +1,111 @@
+"""The commands, and how errors become exit codes."""
+
+import json
+import os
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from plait.cli.display import Display, console, show
+from plait.errors import PlaitError, Refusal
+from plait.training.settings import read_recipe, settings_of_run
+from plait.training.start import start_evaluation, start_training
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+_SECONDS_FOR_THE_FIRST = 3
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"plait {version('plait')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train unmodified Hugging Face language models across ranks, with the numbers of one process."""
+
+
+@app.command()
+def train(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [key=value ...]")] = None,
+) -> None:
+    """Train a model, and write a run's folder.
+
+    For example: plait train model.name=distilbert/distilgpt2 data.train=rows.jsonl layout.data=2
+    """
+    with _errors_as_exit_codes():
+        start_training(read_recipe(*_split(words)), Display())
+
+
+@app.command("eval")
+def evaluate(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml | RUN] [key=value ...]")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure the loss on data.eval; given a run's folder, that of its trained model.
+
+    For example: plait eval runs/first data.eval=held_out.jsonl
+    """
+    with _errors_as_exit_codes():
+        base, settings = _split(words)
+        scores = start_evaluation(
+            read_recipe(settings_of_run(base) if base and base.is_dir() else base, settings), Display()
+        )
+    if os.environ.get("RANK", "0") == "0":
+        plain = "loss {loss:.4f}  perplexity {perplexity:.2f}  rows {rows:,}  targets {targets:,}".format(
+            **scores
+        )
+        print(json.dumps(scores) if as_json else plain)
+
+
+def _split(words: list[str] | None) -> tuple[Path | None, list[str]]:
+    if words and ("=" not in words[0] or os.path.exists(words[0])):  # noqa: PTH110
+        return Path(words[0]), words[1:]
+    return None, words or []
+
+
+@contextmanager
+def _errors_as_exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        console().show_cursor()  # the rank that hid it was killed
+        show("Interrupted.")
+        raise typer.Exit(130) from None
+    except Exception as error:
+        if _is_first_to_fail():
+            console().show_cursor()
+            is_explained = isinstance(error, PlaitError)
+            show(
+                f"error: {error}" if is_explained else "".join(traceback.format_exception(error)).rstrip(),
+                "red",
+            )
+        else:
+            time.sleep(_SECONDS_FOR_THE_FIRST)  # torchrun ends all ranks as soon as one exits
+        raise typer.Exit(2 if isinstance(error, Refusal) else 1) from None
+
+
+def _is_first_to_fail() -> bool:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return True
+    from plait.distributed.job import first_to_fail
+
+    return first_to_fail()
+
+
+def main() -> None:
+    app(prog_name="plait")

@@ -1,0 +1,72 @@
+"""What the command shows on standard error: remarks, progress and errors."""
+
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from plait.training.observer import Observer
+
+_SECONDS_BETWEEN_LINES = 10
+_STEPS_AVERAGED = 20
+
+
+@cache
+def console() -> Console:
+    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def show(text: str, style: str | None = None) -> None:
+    """Messages quote users' files, whose escape codes must not reach the terminal."""
+    printable = re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text
+    )
+    console().print(printable, style=style, soft_wrap=True)
+
+
+class _Remarks(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        show(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else None)
+
+
+class Display(Observer):
+    """A bar on a terminal; elsewhere, as in a job's log, a line every few seconds."""
+
+    def enter_rank(self) -> None:
+        log = logging.getLogger("plait")
+        log.handlers, log.propagate = [_Remarks()], False
+        log.setLevel(log.level or logging.INFO)
+
+    @contextmanager
+    def training(self, steps: int) -> Iterator[None]:
+        self._steps, self._last_line = steps, float("-inf")
+        self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
+        columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
+        with Progress(
+            *columns, console=console(), auto_refresh=False, disable=not console().is_terminal
+        ) as self._bar:
+            self._task = self._bar.add_task("", total=steps)
+            yield
+
+    def stepped(self, metrics: Mapping[str, Any]) -> None:
+        self._recent.append(metrics)
+        step, seconds = metrics["step"], sum(recent["seconds"] for recent in self._recent)
+        speed = sum(recent["tokens"] for recent in self._recent) / seconds
+        left = timedelta(seconds=round((self._steps - step) * seconds / len(self._recent)))
+        loss = f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:.4f}"
+        status = f"{loss}  {speed:,.0f} tokens/s  {metrics['peak_memory'] / 2**30:.2f} GiB  {left} left"
+        if console().is_terminal:
+            self._bar.update(self._task, completed=step, description=status, refresh=True)
+        elif step == self._steps or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            show(f"step {step}/{self._steps}  {status}")
+        if "eval_loss" in metrics:
+            show(f"step {step}/{self._steps}  eval loss {metrics['eval_loss']:.4f}")

@@ -1,0 +1,115 @@
+"""Every use of a private name of torch or transformers, and every difference between their versions."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+# --- torch ---
+
+
+def before_reduction(unit: nn.Module, visit: Callable[[nn.Parameter], None]) -> None:
+    """When an FSDP unit's backward ends, call `visit` on each trainable parameter that has no gradient."""
+    group = _parameter_group(unit)
+    if group is None:
+        return
+    post_backward = group.post_backward
+
+    def visit_first(*unused: Any) -> None:
+        # A unit that no forward pass ever reaches, such as a vision tower, has nothing gathered.
+        if not hasattr(group.fsdp_params[0], "_unsharded_param"):
+            return
+        for managed in group.fsdp_params:
+            gathered = managed.unsharded_param
+            if (
+                gathered.requires_grad
+                and gathered.grad is None
+                and managed.unsharded_accumulated_grad is None
+            ):
+                visit(gathered)
+        post_backward()
+
+    group.post_backward = visit_first
+
+
+def forget_forward_passes(unit: nn.Module) -> None:
+    """Drop the record that FSDP keeps for a backward pass, which grows for ever if none comes."""
+    if (group := _parameter_group(unit)) is not None:
+        group.comm_ctx.post_forward_order.clear()
+        group._post_forward_indices.clear()
+
+
+def _parameter_group(unit: Any) -> Any:
+    return unit._get_fsdp_state()._fsdp_param_group
+
+
+def edits_of(tensor: torch.Tensor) -> int:
+    """How often a tensor has been written in place."""
+    return tensor._version
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether code other than transformers' own output recorder runs around this module's forward."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
+# --- transformers ---
+
+
+def construct(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """A model of a known class, as `from_config` builds it, with the code paths that every model has."""
+    return model_class._from_config(
+        config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
+def set_attention(model: nn.Module, name: str) -> None:
+    """Switch attention without asking the model whether it can: a probe has the last word on that."""
+    for config in _configs(model):
+        config._attn_implementation_internal = name
+
+
+def set_experts(model: Any, name: str | None) -> None:
+    """Switch the code of a mixture's experts; `None` is transformers' own choice."""
+    name = model.get_correct_experts_implementation(name)
+    for config in _configs(model):
+        config._experts_implementation_internal = name
+
+
+def _configs(model: nn.Module) -> Iterator[Any]:
+    from transformers import PreTrainedConfig
+
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            yield config
+
+
+def block_class_names(model: nn.Module) -> set[str]:
+    return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+def initialise(owner: Any, module: nn.Module) -> None:
+    """Run the initialiser of the model `owner` on one of its modules."""
+    owner._init_weights(module)
+
+
+def remember_conversions(model: Any, conversions: list[Any]) -> None:
+    """Make transformers save this model's tensors under the keys that they were loaded from."""
+    model._weight_conversions = conversions
+
+
+def keys_ignored_on_load(model: Any) -> list[str]:
+    """Patterns of keys that weight files may have and the model has no use for."""
+    return [
+        *(model._keys_to_ignore_on_load_unexpected or ()),
+        r"inv_freq$",
+        r"position_ids$",
+        r"masked_bias$",
+    ]

@@ -1,0 +1,185 @@
+"""A batch as a collator makes it, checked and taken apart into rows without their padding."""
+
+import hashlib
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from plait.errors import Refusal
+
+NO_TARGET = -100
+
+_PER_TOKEN = ("attention_mask", "labels", "position_ids", "token_type_ids")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a model can be given."""
+
+    vocabulary: int
+    positions: int | None = None
+    unsupported: frozenset[str] = frozenset()
+    """Inputs of the model's forward that plait doesn't pass on."""
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """Tokens that attend to each other: the `columns` of row `index` of the batch."""
+
+    index: int
+    columns: np.ndarray
+    targets: int
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+
+class Batch:
+    def __init__(self, given: Mapping[str, Any], limits: Limits) -> None:
+        if not isinstance(given, Mapping) or (given and "input_ids" not in given):
+            has = (
+                f"has the keys {list(given)}"
+                if isinstance(given, Mapping)
+                else f"is a {type(given).__name__}"
+            )
+            raise Refusal(f"The batch {has}; it must be a mapping with `input_ids` of shape [rows, length].")
+        self.given = {key: value for key, value in given.items() if value is not None}
+        if unsupported := sorted(limits.unsupported & self.given.keys()):
+            raise Refusal(
+                f"The batch has `{unsupported[0]}`, which plait doesn't give to the model. Leave it out."
+            )
+        self.input_ids = _array("input_ids", self.given.get("input_ids", []))
+        self.size, self.width = self.input_ids.shape
+        self.per_token = {key: self._like_ids(key) for key in _PER_TOKEN if key in self.given}
+        self._is_real = self.per_token.get("attention_mask", np.ones_like(self.input_ids)) != 0
+        self.labels = self.per_token.get("labels", self.input_ids)
+        self.rows = [row for index in range(self.size) for row in self._rows_in(index)]
+        self.groups = self._groups()
+        self._check(limits)
+
+    @property
+    def has_plain_positions(self) -> bool:
+        """Whether every row counts 0, 1, 2 and so on, as packing needs."""
+        positions = self.per_token.get("position_ids")
+        return positions is None or all(
+            np.array_equal(positions[row.index, row.columns], np.arange(len(row))) for row in self.rows
+        )
+
+    def fingerprint(self) -> bytes:
+        digest = hashlib.blake2b(repr(self.groups).encode(), digest_size=16)
+        for key in sorted(self.given):
+            value = self.given[key]
+            digest.update(key.encode())
+            if isinstance(value, torch.Tensor):
+                digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+            elif isinstance(value, np.ndarray) and value.dtype != object:
+                digest.update(value.tobytes())
+        for array in (self.input_ids, *self.per_token.values()):
+            digest.update(repr(array.shape).encode() + array.tobytes())
+        return digest.digest()
+
+    def select(self, indices: list[int], device: torch.device) -> dict[str, Any]:
+        """Every key of the batch for some of its rows. What has no entry per row is passed whole."""
+        selected: dict[str, Any] = {}
+        for key, value in self.given.items():
+            if key == "input_ids" or key in self.per_token:
+                value = torch.as_tensor(value).expand(self.size, self.width)
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+                value = torch.as_tensor(value)
+            if isinstance(value, torch.Tensor):
+                selected[key] = (value[indices] if value.ndim and len(value) == self.size else value).to(
+                    device
+                )
+            elif isinstance(value, list | tuple | np.ndarray) and len(value) == self.size:
+                selected[key] = [value[index] for index in indices]
+            else:
+                selected[key] = value
+        return selected
+
+    def _like_ids(self, key: str) -> np.ndarray:
+        array = _array(key, self.given[key])
+        if key == "position_ids" and array.shape == (1, self.width):
+            return np.broadcast_to(array, self.input_ids.shape)
+        if array.shape != self.input_ids.shape:
+            raise Refusal(
+                f"The batch's `{key}` has shape {list(array.shape)}; "
+                f"it must have that of `input_ids`, {list(self.input_ids.shape)}."
+            )
+        if key == "attention_mask" and not np.isin(array, (0, 1)).all():
+            raise Refusal(
+                "The batch's `attention_mask` must be 1 at tokens and 0 at padding, and nothing else."
+            )
+        return array
+
+    def _rows_in(self, index: int) -> list[Row]:
+        parts = [np.flatnonzero(self._is_real[index])]
+        if "position_ids" in self.per_token and "attention_mask" not in self.per_token:
+            # As in transformers, positions that start again without a mask mean rows packed by the collator.
+            parts = np.split(
+                parts[0], np.flatnonzero(np.diff(self.per_token["position_ids"][index]) != 1) + 1
+            )
+        return [
+            Row(index, columns, int((self.labels[index, columns[1:]] != NO_TARGET).sum()))
+            for columns in parts
+            if len(columns)
+        ]
+
+    def _groups(self) -> list[list[int]]:
+        """The indices of rows that must reach a loss together."""
+        keys: Any = self.given.get("group", range(self.size))
+        keys = keys.tolist() if isinstance(keys, torch.Tensor | np.ndarray) else keys
+        if (
+            not isinstance(keys, Sequence)
+            or len(keys) != self.size
+            or not all(isinstance(key, Hashable) for key in keys)
+        ):
+            raise Refusal(
+                f"The batch's `group` must have one number or name for each of its {self.size} rows."
+            )
+        groups: dict[Hashable, list[int]] = {}
+        for index, key in enumerate(keys):
+            groups.setdefault(key.item() if isinstance(key, torch.Tensor) else key, []).append(index)
+        return list(groups.values())
+
+    def _check(self, limits: Limits) -> None:
+        for key, array, used in (
+            ("input_ids", self.input_ids, self._is_real),
+            ("labels", self.labels, self._is_real & (self.labels != NO_TARGET)),
+        ):
+            if len(wrong := np.argwhere(used & ((array < 0) | (array >= limits.vocabulary)))):
+                raise Refusal(
+                    f"Row {wrong[0][0]} of the batch has {array[tuple(wrong[0])]} in `{key}`, but the model's token ids "
+                    f"run from 0 to {limits.vocabulary - 1}. Use the model's own tokenizer, or a larger "
+                    "model.config.vocab_size."
+                )
+        positions = self.per_token.get("position_ids")
+        for row in self.rows:
+            needed = len(row) if positions is None else 1 + positions[row.index, row.columns].max()
+            if limits.positions is not None and needed > limits.positions:
+                raise Refusal(
+                    f"Row {row.index} of the batch needs {needed} positions, but the model has {limits.positions}. "
+                    f"Cut rows to {limits.positions} tokens, or set model.config.max_position_embeddings={needed}."
+                )
+
+
+def _array(key: str, value: Any) -> np.ndarray:
+    try:
+        tensor = torch.as_tensor(value).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Refusal(
+            f"The batch's `{key}` is no rectangle of numbers ({error}). Pad rows to one length, as a collator does."
+        ) from None
+    if tensor.shape == (0,):
+        return np.zeros((0, 0), dtype=np.int64)
+    if key == "position_ids" and tensor.ndim == 1:
+        tensor = tensor[None]
+    if tensor.ndim != 2:
+        raise Refusal(f"The batch's `{key}` has shape {list(tensor.shape)}; it must be [rows, length].")
+    if tensor.is_floating_point() and key != "attention_mask" and tensor.numel():
+        raise Refusal(f"The batch's `{key}` is {tensor.dtype}; it must hold whole numbers.")
+    return (
+        tensor.double() if tensor.is_floating_point() and key == "attention_mask" else tensor.long()
+    ).numpy()

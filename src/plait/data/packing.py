@@ -1,0 +1,135 @@
+"""Which rows go into which micro-batch, and into which of its lanes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import TypeVar
+
+from plait.data.batch import Batch, Row
+
+T = TypeVar("T")
+
+
+class Arrangement(Enum):
+    """How closely a model lets rows share a forward pass, the fastest way first."""
+
+    PACKED = "packed end to end"
+    SHORT_LANES = "packed into lanes as long as the longest row"
+    ONE_PER_LANE = "one to a lane, padded"
+    ALONE = "one to a forward pass"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Rows that reach one call of the loss: the batch's rows `indices`, whose tokens are `rows`."""
+
+    indices: tuple[int, ...] = ()
+    rows: tuple[Row, ...] = ()
+
+    def __add__(self, other: "Bundle") -> "Bundle":
+        return Bundle(self.indices + other.indices, self.rows + other.rows)
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.rows), default=0)
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.rows))
+
+
+@dataclass(frozen=True)
+class Packing:
+    arrangement: Arrangement
+    budget: int
+    """Most tokens in a micro-batch, filler included. A bundle that is larger goes alone."""
+    alone_beyond: int | None = None
+    """A row longer than this changes its neighbours' numbers, so it gets none."""
+    target_cost: float = 0.0
+    """The work that the head does for a target, in units of the work that the body does for a token."""
+    lane_multiple: int = 1
+    length_multiple: int = 1
+    count_multiple: int = 1
+
+    def suited_to(self, batch: Batch) -> "Packing":
+        if self.arrangement is Arrangement.ALONE or batch.has_plain_positions:
+            return self
+        return replace(self, arrangement=Arrangement.ONE_PER_LANE)
+
+    @property
+    def shares_lanes(self) -> bool:
+        return self.arrangement in (Arrangement.PACKED, Arrangement.SHORT_LANES)
+
+    def shares(self, batch: Batch, count: int) -> list[list[Bundle]]:
+        """The batch's groups, dealt into `count` shares of about equal work."""
+        rows: dict[int, list[Row]] = {}
+        for row in batch.rows:
+            rows.setdefault(row.index, []).append(row)
+        bundles = [
+            Bundle(tuple(group), tuple(row for index in group for row in rows.get(index, ())))
+            for group in batch.groups
+        ]
+        return _deal(
+            bundles, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows)
+        )
+
+    def fill(self, share: list[Bundle]) -> list[Bundle]:
+        """One bundle for each micro-batch. The longest rows go first, each into the first that has room."""
+        filled: list[Bundle] = []
+        for bundle in sorted(share, key=lambda bundle: -bundle.longest):
+            place = next((place for place, held in enumerate(filled) if self._has_room(held, bundle)), None)
+            if place is None:
+                filled.append(bundle)
+            else:
+                filled[place] += bundle
+        return filled
+
+    def agreed_count(self, counts: Sequence[int]) -> int:
+        return round_up(max(counts), self.count_multiple)
+
+    def lanes(self, bundle: Bundle) -> list[list[Row]]:
+        lanes: list[list[Row]] = []
+        if self.arrangement is Arrangement.PACKED:
+            lanes = _deal(bundle.rows, self.lane_multiple, len)
+        elif self.arrangement is Arrangement.SHORT_LANES:
+            for row in sorted(bundle.rows, key=len, reverse=True):
+                lane = next(
+                    (lane for lane in lanes if sum(map(len, lane)) + len(row) <= bundle.longest), None
+                )
+                if lane is None:
+                    lanes.append([row])
+                else:
+                    lane.append(row)
+        else:
+            lanes = [[row] for row in bundle.rows]
+        return lanes + [[] for _ in range(round_up(max(1, len(lanes)), self.lane_multiple) - len(lanes))]
+
+    def length(self, lanes: list[list[Row]]) -> int:
+        # Some models take a single token for a step of decoding.
+        return round_up(max(2, *(sum(map(len, lane)) for lane in lanes)), self.length_multiple)
+
+    def _has_room(self, held: Bundle, more: Bundle) -> bool:
+        tokens = held.tokens + more.tokens
+        if self.arrangement is Arrangement.ALONE or tokens > self.budget:
+            return False
+        if self.alone_beyond is not None and max(held.longest, more.longest) > self.alone_beyond:
+            return False
+        lanes = self.lanes(held + more)
+        footprint = len(lanes) * self.length(lanes)
+        # Rows of very different lengths are better off apart than padded.
+        return footprint <= self.budget and footprint <= max(1.25 * tokens, tokens + 64)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _deal(items: Sequence[T], count: int, cost: Callable[[T], float]) -> list[list[T]]:
+    """The dearest item first, each to the hand that has least so far."""
+    hands: list[list[T]] = [[] for _ in range(count)]
+    loads = [0.0] * count
+    for item in sorted(items, key=cost, reverse=True):
+        lightest = loads.index(min(loads))
+        hands[lightest].append(item)
+        loads[lightest] += cost(item)
+    return hands

@@ -1,0 +1,1 @@
+"""Starting ranks, arranging them in a mesh, and what they say to each other."""

@@ -1,0 +1,77 @@
+"""How ranks agree. Each exchange carries the name of its call, so ranks that drift apart get an error."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch.distributed as dist
+
+from plait.errors import PlaitError
+
+T = TypeVar("T")
+
+_ORIGIN = "Raised on rank "
+
+
+def together(call: str, work: Callable[[], T]) -> list[T]:
+    """Every rank's result of `work`, in rank order. If it raises on one rank, it raises on all."""
+    if dist.get_world_size() == 1:
+        return [work()]
+    rank = dist.get_rank()
+    try:
+        result = work()
+    except Exception as error:
+        _exchange(call, portable(error, rank), None)
+        raise
+    messages = _exchange(call, None, result)
+    for _, error, _ in messages:
+        if error is not None:
+            raise pickle.loads(error)
+    for other, (other_call, _, _) in enumerate(messages):
+        if other_call != call:
+            raise PlaitError(
+                f"Rank {rank} is in `{call}` while rank {other} is in `{other_call}`. "
+                "Every rank must make the same calls in the same order."
+            )
+    return [result for _, _, result in messages]
+
+
+def from_first(call: str, work: Callable[[], T]) -> T:
+    """Do `work` on rank 0 alone; every rank gets its result, or its error."""
+    first: Any = together(call, lambda: work() if dist.get_rank() == 0 else None)[0]
+    return first
+
+
+def everywhere(call: str, work: Callable[[], T]) -> T:
+    """Do `work` on every rank; each keeps its own result, but all share an error."""
+    results: list[T] = []
+    together(call, lambda: results.append(work()))
+    return results[0]
+
+
+def _exchange(call: str, error: Exception | None, result: Any) -> list[Any]:
+    messages: list[Any] = [None] * dist.get_world_size()
+    try:
+        dist.all_gather_object(messages, (call, cloudpickle.dumps(error) if error else None, result))
+    except RuntimeError as lost:
+        if error is not None:
+            raise error from None
+        raise PlaitError(
+            f"Rank {dist.get_rank()} waited in `{call}` for a rank that has ended or never came. "
+            "Every rank must make the same calls in the same order."
+        ) from lost
+    return messages
+
+
+def portable(error: Exception, rank: int) -> Exception:
+    """A copy of `error` that survives pickling, and carries its rank and traceback as a note."""
+    if any(note.startswith(_ORIGIN) for note in getattr(error, "__notes__", ())):
+        return error
+    try:
+        copy: Exception = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"{_ORIGIN}{rank}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    return copy

@@ -1,0 +1,171 @@
+"""Starting local ranks, and ending all of them as soon as one fails."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from plait.distributed import job
+from plait.distributed.collectives import from_first, portable
+from plait.errors import PlaitError, Refusal
+
+T = TypeVar("T")
+
+# Ranks fork from a server that has imported these once, which starts eight ranks in a second, not in thirty.
+_PRELOAD = ["plait.training.loop", "torch._dynamo"]
+_GRACE_SECONDS = 0.2
+
+
+def launch(function: Callable[..., T], ranks: int, *args: Any, device: job.DeviceType | None = None) -> T:
+    """Run `function(*args)` on `ranks` local ranks, and return rank 0's result.
+
+    If a rank fails, all ranks end and its exception is raised here. Under torchrun nothing is started:
+    the function runs on the ranks that exist. `device` is `"cuda"` where there are GPUs, else `"cpu"`.
+    """
+    if type(ranks) is not int or ranks < 1:
+        raise Refusal(f"launch(function, ranks, ...) takes a whole number of ranks from 1, not {ranks!r}.")
+    if (running := job.running_ranks()) is not None:
+        if running != ranks:
+            raise Refusal(f"launch was asked for {ranks} ranks inside a job of {running}. Ask for {running}.")
+        job.join(device)
+        result = function(*args)
+        return from_first("launch", lambda: result)
+    try:
+        call = cloudpickle.dumps((function, args))
+    except (TypeError, pickle.PicklingError) as error:
+        raise Refusal(
+            f"The function or its arguments can't be sent to other processes: {error}. "
+            "Make that object inside the function."
+        ) from error
+    with tempfile.TemporaryDirectory(prefix="plait-") as folder:
+        order = _Order(call, ranks, job.pick_device(device, ranks), f"{folder}/store", dict(os.environ))
+        with _started(order) as processes:
+            return _first_result(processes)
+
+
+@dataclass(frozen=True)
+class _Order:
+    call: bytes
+    ranks: int
+    device: job.DeviceType
+    store: str
+    environment: dict[str, str]
+
+
+@contextmanager
+def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOAD)
+    main = vars(sys.modules["__main__"])
+    if main.get("__file__") == "<stdin>":
+        del main["__file__"]  # the ranks would try to run it as a file
+    processes: dict[Connection, BaseProcess] = {}
+    try:
+        for rank in range(order.ranks):
+            reports, report = context.Pipe(duplex=False)
+            process = context.Process(target=_run_rank, args=(order, rank, report), name=f"Rank {rank}")
+            process.start()
+            processes[reports] = process
+            report.close()
+        yield processes
+    finally:
+        for started in processes.values():
+            started.kill()
+        for reports, started in processes.items():
+            started.join()
+            reports.close()
+
+
+def _first_result(processes: dict[Connection, BaseProcess]) -> Any:
+    results = {}
+    while waiting := [reports for reports in processes if reports not in results]:
+        reports: Any = wait(waiting)[0]
+        error, results[reports] = _read(reports, processes[reports])
+        if error is not None:
+            # A rank that was killed shows up in the others as a broken connection. Name the real cause.
+            others = [other for other in waiting if other is not reports]
+            wait([processes[other].sentinel for other in others], _GRACE_SECONDS)
+            for other in others:
+                if processes[other].exitcode:
+                    raise _death(processes[other])
+            raise error
+    for process in processes.values():
+        process.join(job.DEADLINE.total_seconds())
+    return results[next(iter(processes))]
+
+
+def _read(reports: Connection, process: BaseProcess) -> tuple[BaseException | None, Any]:
+    try:
+        return pickle.loads(reports.recv_bytes())
+    except EOFError:
+        raise _death(process) from None
+
+
+def _death(process: BaseProcess) -> PlaitError:
+    process.join()
+    code = process.exitcode or 0
+    if code == -signal.SIGKILL:
+        return PlaitError(
+            f"{process.name} was killed (SIGKILL). If the machine ran out of memory, "
+            "set layout.zero=3, layout.recompute=1 or a lower layout.micro_batch_tokens."
+        )
+    if code < 0:
+        return PlaitError(f"{process.name} was ended by {signal.Signals(-code).name}.")
+    return PlaitError(
+        f"{process.name} exited with code {code} before its function returned. Each rank imports the "
+        'script, so a script must call plait.launch under `if __name__ == "__main__":`.'
+    )
+
+
+def _run_rank(order: _Order, rank: int, report: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends all ranks
+    watcher = threading.Thread(target=_end_with_parent, daemon=True)
+    watcher.start()
+    _settle_in(order, rank)
+    try:
+        job.connect(dist.FileStore(order.store, order.ranks), rank, order.ranks, order.device)
+        function, args = pickle.loads(order.call)
+        result = function(*args)
+        error, message = None, cloudpickle.dumps((None, result if rank == 0 else None))
+    except Exception as raised:
+        error = portable(raised, rank)
+        message = cloudpickle.dumps((error, None))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    report.send_bytes(message)
+    if error is not None:
+        watcher.join()  # stay until the parent ends us, or the other ranks would fail too, for our absence
+    job.leave()
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _settle_in(order: _Order, rank: int) -> None:
+    os.environ.clear()  # it is the fork server's, which may be older than the caller's
+    os.environ.update(order.environment, LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(order.ranks))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    cores = torch.get_num_threads()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, cores // order.ranks))
+    if order.ranks > cores and sys.platform == "linux":
+        # Ranks that share a core otherwise pre-empt each other in the middle of every small collective.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

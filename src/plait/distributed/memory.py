@@ -1,0 +1,27 @@
+"""How much memory a rank has, and the most that it has used."""
+
+import re
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from plait.distributed.job import local_ranks
+
+
+def capacity(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total // local_ranks()
+
+
+def peak(device: torch.device) -> int:
+    """Bytes so far: allocated on a GPU, resident on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":
+        # Linux's getrusage would start from the peak of whichever program started this one.
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,1 @@
+"""Building a model under a layout, and stepping it."""

@@ -1,0 +1,180 @@
+"""From a stock model on the meta device to this rank's share of it, ready to run."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait import compat
+from plait.data.batch import Limits
+from plait.data.packing import Packing
+from plait.distributed.collectives import from_first
+from plait.distributed.mesh import Mesh
+from plait.engine.probe import Findings, probe
+from plait.engine.root import Root
+from plait.engine.tensors import allocate, fill
+from plait.errors import Refusal, nearest, some
+from plait.kernels.activations import fusable_activations, fused_gelu
+from plait.kernels.fp64 import at_least_fp32
+from plait.layout import Layout
+from plait.models.positions import rotary_threshold
+from plait.models.source import Source
+from plait.models.tree import (
+    count_parameters,
+    find_blocks,
+    is_inside,
+    map_tensors,
+    on_meta,
+    tensors_with_names,
+    vocabulary_size,
+)
+from plait.parallel.data import DataParallel
+from plait.parallel.recompute import recompute_modules, spread
+from plait.parallel.replace import replace_modules
+from plait.plan.plan import Plan
+from plait.plan.table import Table, whole_entry
+
+log = logging.getLogger("plait")
+
+# Inputs that would change the stock model's numbers if they were in a batch.
+_OTHER_INPUTS = (
+    "embeds",
+    "pixel_values",
+    "input_features",
+    "encoder_",
+    "past_key_values",
+    "cache",
+    "head_mask",
+)
+
+
+@dataclass(frozen=True)
+class Built:
+    root: Root
+    table: Table
+    data_parallel: DataParallel
+    packing: Packing
+    limits: Limits
+
+
+def build(
+    source: Source,
+    heads: Mapping[str, nn.Module],
+    plan: Plan,
+    layout: Layout,
+    mesh: Mesh,
+    dtype: torch.dtype,
+    seed: int,
+) -> Built:
+    """Apply the axes in their order, on the meta device, and only then fill in values."""
+    assert layout.zero is not None
+    found = from_first("Engine", lambda: probe(source.stock, plan))
+    for remark in found.remarks:
+        log.warning(remark)
+
+    model = on_meta(source.stock)
+    stock = tensors_with_names(model)
+    compat.set_attention(model, found.attention)
+    if mesh.device.type == "cuda" and dtype == torch.bfloat16:
+        compat.set_experts(model, None)
+    replace_modules(model, plan.replacements(), seed)
+    root = Root(model, copy.deepcopy(dict(heads)), found.body, dtype)
+    table, given = _tabulate(root, stock, source, mesh, at_least_fp32(dtype))
+    recompute_modules(map(model.get_submodule, plan.recomputed()), dtype)
+    blocks = [f"model.{name}" for name in find_blocks(source.stock)]
+    data_parallel = DataParallel(root, blocks, table, mesh, layout.zero, dtype)
+
+    allocate(root, mesh.device)
+    fill(root, table, mesh, source, given, seed)
+    return Built(
+        root, table, data_parallel, _packing(source.stock, found, layout), _limits(source.stock, found)
+    )
+
+
+def make_plan(model: Any, layout: Layout, edit: Callable[[Plan], object] | None) -> Plan:
+    """The built-in plan, edited by the user's function."""
+    plan = Plan([name for name, _ in model.named_modules() if name])
+    for name in fusable_activations(model):
+        plan[name].replace(fused_gelu)
+    for name in spread(find_blocks(model), layout.recompute or 0):
+        plan[name].recompute()
+    plan.seal_defaults()
+    if edit is not None:
+        if not callable(edit):
+            raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
+        edit(plan)
+    return plan
+
+
+def freeze_parameters(model: nn.Module, globs: str | Sequence[str]) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for glob in [globs] if isinstance(globs, str) else globs:
+        names = [name for name in parameters if fnmatchcase(name, glob) or is_inside(name, glob)]
+        if not names:
+            raise Refusal(
+                f"model.freeze has {glob!r}, which matches no parameter. "
+                f"The nearest names are {nearest(glob, parameters, most=3)}."
+            )
+        for name in names:
+            parameters[name].requires_grad_(False)
+
+
+def refuse_what_ranks_would_change(config: Any, layout: Layout) -> None:
+    settings = vars(config.get_text_config(decoder=True))
+    if settings.get("output_router_logits"):
+        raise Refusal(
+            "The config adds the experts' balancing loss, which depends on how a batch is split, and plait doesn't "
+            "compute it. Set model.config.output_router_logits=false."
+        )
+    for key in ("layerdrop", "decoder_layerdrop"):
+        if settings.get(key) and layout.ranks > 1:
+            raise Refusal(f"With {key}, ranks would skip different blocks. Set model.config.{key}=0.")
+
+
+def _tabulate(
+    root: Root, stock: dict[torch.Tensor, list[str]], source: Source, mesh: Mesh, master: torch.dtype
+) -> tuple[Table, dict[str, torch.Tensor]]:
+    """The table, and the values of the tensors that came with one. `root` is left on the meta device."""
+    present = tensors_with_names(root)
+    saved = {*source.stock.state_dict(), *(path.removeprefix("model.") for path in root.state_dict())}
+    if lost := [names[0] for tensor, names in stock.items() if tensor not in present and names[0] in saved]:
+        raise Refusal(
+            f"The plan's replacements drop {some(lost)}, so no stock model could be exported. "
+            "Keep the old module or its parameters inside the new one."
+        )
+    table, given = {}, {}
+    for tensor, paths in present.items():
+        names = stock.get(tensor) or [path.removeprefix("model.") for path in paths]
+        if tensor not in stock and tensor.is_meta:
+            raise Refusal(
+                f"{names[0]} is new and has no values. Make it on the CPU, not from the old module's tensors."
+            )
+        if (value := source.built.get(names[0]) if tensor in stock else tensor) is not None:
+            given[names[0]] = value
+        entry = whole_entry(names, tensor, paths[0], names[0] in saved, mesh.size)
+        is_master = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+        table[entry.name] = replace(entry, dtype=master) if is_master else entry
+    dtypes = {tensor: entry.dtype for tensor, entry in zip(present, table.values(), strict=True)}
+    map_tensors(root, lambda tensor: torch.empty(tensor.shape, dtype=dtypes[tensor], device="meta"))
+    return table, given
+
+
+def _packing(model: Any, found: Findings, layout: Layout) -> Packing:
+    assert layout.micro_batch_tokens is not None
+    body = sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model))
+    target_cost = model.get_input_embeddings().weight.numel() / max(1, body) if found.body else 0.0
+    return Packing(found.arrangement, layout.micro_batch_tokens, rotary_threshold(model.config), target_cost)
+
+
+def _limits(model: Any, found: Findings) -> Limits:
+    inputs = inspect.signature(model.forward).parameters
+    unsupported = {
+        name for name in inputs if name != "use_cache" and any(part in name for part in _OTHER_INPUTS)
+    }
+    return Limits(vocabulary_size(model), found.positions, frozenset(unsupported))

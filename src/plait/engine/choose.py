@@ -1,0 +1,66 @@
+"""The rules that fill in what a layout leaves open. They read sizes, never clocks, so ranks and runs agree."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from plait.errors import Refusal
+from plait.layout import Layout
+from plait.models.tree import count_parameters, find_blocks
+
+PRECISIONS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_STATE_SHARE = 0.5
+"""Of a device's memory, for parameters, gradients and optimizer state."""
+_USABLE_SHARE = 0.8
+_MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
+_FEWEST_TOKENS = {"cpu": 256, "cuda": 2048}
+_VALUES_PER_WIDTH = 24
+"""Activations that a block keeps for a token, in units of the hidden size."""
+
+
+def choose_precision(wanted: str | None, device: torch.device) -> str:
+    if wanted is None:
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bf16" if has_bf16 else "fp32"
+    if not isinstance(wanted, str) or wanted not in PRECISIONS:
+        raise Refusal(f"precision is {wanted!r}; it takes one of {', '.join(map(repr, PRECISIONS))}.")
+    return wanted
+
+
+def choose_layout(
+    layout: Layout, model: Any, dtype: torch.dtype, device: torch.device, memory: int, trains: bool
+) -> Layout:
+    """The lowest ZeRO stage that fits, then the largest micro-batch, and recompute if even a small one doesn't."""
+    shards = layout.ranks // layout.replicas
+    sizes = [_state_bytes(model, zero, shards, dtype, trains) for zero in range(4)]
+    zero = layout.zero
+    if zero is None:
+        # Stage 1 moves no more bytes than stage 0, and divides the optimizer's work.
+        stages = (1, 2) if shards > 1 else (0,)
+        zero = next((stage for stage in stages if sizes[stage] <= _STATE_SHARE * memory), 3)
+    room = max(0.0, _USABLE_SHARE * memory - sizes[zero])
+
+    blocks = max(1, len(find_blocks(model)))
+    per_block = _VALUES_PER_WIDTH * model.get_input_embeddings().weight.shape[-1] * dtype.itemsize
+    fewest = layout.micro_batch_tokens or _FEWEST_TOKENS[device.type]
+    recompute = layout.recompute
+    if recompute is None:
+        recompute = 1.0 if trains and fewest * blocks * per_block > room else 0.0
+    kept = blocks * (1 - recompute + recompute / _VALUES_PER_WIDTH) if trains else 0
+    tokens = _MOST_TOKENS[device.type]
+    while tokens > fewest and tokens * (kept + 1) * per_block > room:
+        tokens //= 2
+    return replace(
+        layout, zero=zero, recompute=recompute, micro_batch_tokens=layout.micro_batch_tokens or tokens
+    )
+
+
+def _state_bytes(model: Any, zero: int, shards: int, dtype: torch.dtype, trains: bool) -> float:
+    """With Adam: a master copy of each parameter, and a gradient and two moments of each that trains."""
+    master = max(4, dtype.itemsize)
+    total = count_parameters(model)
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad and trains)
+    sharded = master * (total + 3 * trained) / (shards if zero else 1)
+    return sharded + (dtype.itemsize * total if zero < 3 else 0) + (master * trained if zero == 1 else 0)

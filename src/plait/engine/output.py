@@ -1,0 +1,104 @@
+"""What a loss sees of the model: values for whole rows at the batch's width, each computed on demand."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait.data.micro_batch import MicroBatch
+from plait.errors import PlaitError, Refusal
+from plait.kernels.fp64 import at_least_fp32
+from plait.kernels.head import Head, cross_entropy_sum, token_scores
+
+
+class Output:
+    """`logprobs`, `entropy` and `mask` are `[rows, length]`: place t is about token t, and 0 if no target.
+
+    `hidden`, `heads[name]` and `logits` are as the stock model gives them: place t has seen token t.
+    Padding has a hidden state of 0.
+    """
+
+    def __init__(
+        self,
+        micro: MicroBatch,
+        head: Head,
+        states: torch.Tensor,
+        hidden: torch.Tensor | None,
+        heads: nn.ModuleDict,
+    ) -> None:
+        self._micro, self._head, self._states, self._hidden = micro, head, states, hidden
+        self._scores: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._modules = heads
+        self._head_values: dict[str, Any] = {}
+
+    @cached_property
+    def mask(self) -> torch.Tensor:
+        return self._in_rows(
+            torch.ones_like(self._micro.targets, dtype=torch.bool), self._micro.target_places
+        )
+
+    @cached_property
+    def logprobs(self) -> torch.Tensor:
+        scores = self._scores or self._token_scores(entropy=False)
+        return self._in_rows(scores[0], self._micro.target_places)
+
+    @cached_property
+    def entropy(self) -> torch.Tensor:
+        self._scores = self._token_scores(entropy=True)
+        return self._in_rows(self._scores[1], self._micro.target_places)
+
+    @cached_property
+    def hidden(self) -> torch.Tensor:
+        if self._hidden is None:
+            raise PlaitError(
+                "This model doesn't give out its last hidden state. Use out.logprobs or out.logits."
+            )
+        return self._in_rows(self._hidden[self._micro.tokens], self._micro.token_places)
+
+    @property
+    def heads(self) -> Mapping[str, Any]:
+        return _OnDemand(list(self._modules), self._head_value)
+
+    @cached_property
+    def logits(self) -> torch.Tensor:
+        return self._in_rows(self._head.logits(self._states[self._micro.tokens]), self._micro.token_places)
+
+    def _cross_entropy(self, scale: float) -> tuple[torch.Tensor, int]:
+        states, targets = self._states[self._micro.predictors], self._micro.targets
+        if not len(targets):
+            return states.new_zeros((), dtype=at_least_fp32(states.dtype)), 0
+        return cross_entropy_sum(self._head, states, targets, scale), len(targets)
+
+    def _token_scores(self, entropy: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        return token_scores(self._head, self._states[self._micro.predictors], self._micro.targets, entropy)
+
+    def _head_value(self, name: str) -> Any:
+        if name not in self._modules:
+            raise Refusal(f"The engine has no head {name!r}. Build it with heads={{{name!r}: module}}.")
+        if name not in self._head_values:
+            self._head_values[name] = self._modules[name](self.hidden)
+        return self._head_values[name]
+
+    def _in_rows(self, values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        rows, width = len(self._micro.indices), self._micro.width
+        flat = values.new_zeros((rows * width, *values.shape[1:])).index_put((places,), values)
+        return flat.unflatten(0, (rows, width))
+
+
+class _OnDemand(Mapping[str, Any]):
+    def __init__(self, names: list[str], compute: Callable[[str], Any]) -> None:
+        self._names, self._compute = names, compute
+
+    def __getitem__(self, name: str) -> Any:
+        return self._compute(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

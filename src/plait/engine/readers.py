@@ -1,0 +1,113 @@
+"""Collecting what a user's function says about each micro-batch: losses to add up, or scores to put in order."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import torch
+
+from plait.data.batch import Batch
+from plait.engine.output import Output
+from plait.engine.results import Loss
+from plait.errors import Refusal
+
+LossFunction = Callable[[Output, dict[str, Any]], Loss]
+ScoreFunction = Callable[[Output, dict[str, Any]], Any]
+
+
+@dataclass
+class Totals:
+    sum: Any = 0.0
+    count: Any = 0.0
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, other: "Totals | Loss") -> None:
+        self.sum += _number("sum", other.sum)
+        self.count += _number("count", other.count)
+        for name, value in other.metrics.items():
+            self.metrics[name] = self.metrics.get(name, 0.0) + _number(f"metric {name!r}", value)
+
+    def as_floats(self) -> "Totals":
+        """Until now they stay on the device, so that the host needn't wait for it."""
+        return Totals(
+            float(self.sum), float(self.count), {name: float(value) for name, value in self.metrics.items()}
+        )
+
+
+def _number(what: str, value: Any) -> torch.Tensor | float:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.detach().double().reshape(())
+    if isinstance(value, Real):
+        return float(value)
+    kind = (
+        f"has shape {list(value.shape)}"
+        if isinstance(value, torch.Tensor)
+        else f"is a {type(value).__name__}"
+    )
+    raise Refusal(f"The loss's {what} {kind}; it must be one number. Add it up over the rows with .sum().")
+
+
+class LossReader:
+    def __init__(
+        self, function: LossFunction | None, batch: Batch, device: torch.device, scale: float = 1.0
+    ) -> None:
+        self._function, self._batch, self._device, self._scale = function, batch, device, scale
+        self.totals = Totals()
+        self.has_gradient = False
+
+    def __call__(self, output: Output, indices: list[int]) -> torch.Tensor | None:
+        if self._function is None:
+            loss = Loss(*output._cross_entropy(self._scale))
+        else:
+            loss = self._function(output, self._batch.select(indices, self._device))
+        if not isinstance(loss, Loss):
+            raise Refusal(
+                f"The loss function returned a {type(loss).__name__}. Return plait.Loss(sum=..., count=...): "
+                "a mean can't be added up over micro-batches and ranks."
+            )
+        self.totals.add(loss)
+        if not (isinstance(loss.sum, torch.Tensor) and loss.sum.requires_grad):
+            return None
+        self.has_gradient = True
+        return loss.sum.reshape(()) * self._scale
+
+
+class ScoreReader:
+    def __init__(self, function: ScoreFunction, batch: Batch, device: torch.device) -> None:
+        self._function, self._batch, self._device = function, batch, device
+        self.parts: list[tuple[list[int], Any]] = []
+
+    def __call__(self, output: Output, indices: list[int]) -> None:
+        def keep(values: list[Any]) -> torch.Tensor:
+            (value,) = values
+            if not isinstance(value, torch.Tensor) or value.shape[:1] != (len(indices),):
+                kind = (
+                    f"shape {list(value.shape)}"
+                    if isinstance(value, torch.Tensor)
+                    else f"a {type(value).__name__}"
+                )
+                raise Refusal(
+                    f"The score function returned {kind} for {len(indices)} rows. "
+                    "Return a tensor with one entry a row, or a tuple or dict of them."
+                )
+            return value.detach().to("cpu", copy=True)
+
+        scores = self._function(output, self._batch.select(indices, self._device))
+        self.parts.append((indices, _across([scores], keep)))
+
+
+def in_order(parts: list[tuple[list[int], Any]], device: torch.device) -> Any:
+    if not parts:
+        return torch.empty(0, device=device)
+    order = torch.tensor([index for indices, _ in parts for index in indices]).argsort()
+    return _across([scores for _, scores in parts], lambda tensors: torch.cat(tensors)[order].to(device))
+
+
+def _across(trees: list[Any], combine: Callable[[list[Any]], torch.Tensor]) -> Any:
+    """Combine the corresponding leaves of several tensors, tuples or dicts."""
+    if isinstance(trees[0], Mapping):
+        return {key: _across([tree[key] for tree in trees], combine) for key in trees[0]}
+    if isinstance(trees[0], tuple):
+        return tuple(_across(list(leaves), combine) for leaves in zip(*trees, strict=True))
+    return combine(trees)

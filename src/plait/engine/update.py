@@ -1,0 +1,188 @@
+"""The one update path: norm, clipping, loss scale and optimizer, on the master pieces that the table hands out."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from math import ceil, log2
+
+import torch
+from torch import nn, optim
+from torch.optim.lr_scheduler import LRScheduler
+
+from plait import compat
+from plait.distributed.mesh import Mesh
+from plait.engine.build import Built
+from plait.errors import Refusal
+from plait.kernels.optimizer import fuse
+from plait.models.tree import tensor_at
+from plait.plan.box import Box
+from plait.plan.table import Entry, holdings_of, local
+
+OptimizerFactory = Callable[[list[tuple[str, nn.Parameter]]], optim.Optimizer]
+SchedulerFactory = Callable[[optim.Optimizer], LRScheduler]
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
+)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """This rank's master values of one logical parameter: the region `box` of its own tensor."""
+
+    entry: Entry
+    box: Box
+    value: nn.Parameter
+    counted: list[Box]
+    """The regions of its own tensor that this rank counts in the norm."""
+
+
+class LossScale:
+    """fp16's gradient scale: halved at an overflow, doubled after a stretch without one."""
+
+    _STRETCH = 1000
+
+    def __init__(self) -> None:
+        self.value = 2.0**14
+        self._good_steps = 0
+
+    def for_sum_over(self, targets: int) -> float:
+        """Backward starts from a sum, whose count isn't known yet. A power of two near it keeps the range."""
+        return self.value / 2 ** ceil(log2(max(1, targets)))
+
+    def note(self, overflowed: bool) -> None:
+        self._good_steps = 0 if overflowed else self._good_steps + 1
+        if overflowed:
+            self.value /= 2
+        elif self._good_steps % self._STRETCH == 0:
+            self.value *= 2
+
+
+class Updater:
+    def __init__(
+        self, built: Built, mesh: Mesh, optimizer: OptimizerFactory, scheduler: SchedulerFactory | None
+    ) -> None:
+        self._root = built.root
+        trained = [entry for entry in built.table.values() if entry.trains]
+        if not trained:
+            raise Refusal("Every parameter is frozen, so the optimizer has nothing to train. Freeze fewer.")
+        self._pieces = [
+            self._piece(entry, [holding.local for holding in held], mesh.rank)
+            for entry, held in holdings_of(built.table, mesh.rank)
+            if entry.trains
+        ]
+        self.optimizer = self.scheduler = None
+        if self._pieces:
+            self.optimizer = _make_optimizer(
+                optimizer, [(piece.entry.name, piece.value) for piece in self._pieces]
+            )
+            if any(len(entry.rectangles) > 1 for entry in trained):
+                _refuse_unless_elementwise(self.optimizer, optimizer, [piece.entry for piece in self._pieces])
+            fuse(self.optimizer)
+            self.scheduler = scheduler(self.optimizer) if scheduler else None
+        self._paths = {entry.path for entry in trained}
+        self.unused = set(self._paths)
+        """Paths of the parameters that no loss has reached on this rank in this step."""
+        built.data_parallel.when_gathered(sorted(self._paths), self._watch)
+
+    @property
+    def lr(self) -> float | None:
+        rate = self.optimizer.param_groups[0].get("lr") if self.optimizer else None
+        return None if rate is None else float(rate)
+
+    def squared_norm(self) -> float:
+        """This rank's part of the squared gradient norm."""
+        norms = [
+            # By rows: one fp32 sum over a whole large tensor loses digits on the CPU.
+            torch.linalg.vector_norm(torch.atleast_2d(gradient[box.index]), dim=-1).flatten()
+            for piece in self._pieces
+            if (gradient := self._gradient(piece)) is not None
+            for box in piece.counted
+        ]
+        return torch.cat(norms).double().square().sum().item() if norms else 0.0
+
+    def apply(self, factor: float, unused: set[str]) -> None:
+        """Step on the gradients times `factor`. Parameters that no rank used have none, as in one process."""
+        for piece in self._pieces:
+            gradient = None if piece.entry.path in unused else self._gradient(piece)
+            piece.value.grad = None if gradient is None else gradient[piece.box.index]
+        compat.multiply_all(
+            [piece.value.grad for piece in self._pieces if piece.value.grad is not None], factor
+        )
+        if self.optimizer:
+            self.optimizer.step()
+        if self.scheduler:
+            self.scheduler.step()
+
+    def clear(self) -> None:
+        for piece in self._pieces:
+            piece.value.grad = None
+        for path in self._paths:
+            tensor_at(self._root, path).grad = None
+        self.unused = set(self._paths)
+
+    def _piece(self, entry: Entry, regions: list[Box], rank: int) -> _Piece:
+        box = Box.around(regions)
+        counted = [rectangle.holders[rank] for rectangle in entry.rectangles if rectangle.owner == rank]
+        return _Piece(entry, box, nn.Parameter(local(tensor_at(self._root, entry.path))[box.index]), counted)
+
+    def _gradient(self, piece: _Piece) -> torch.Tensor | None:
+        gradient = tensor_at(self._root, piece.entry.path).grad
+        return None if gradient is None else local(gradient)
+
+    def _watch(self, path: str, parameter: torch.Tensor) -> None:
+        def note_use(_: torch.Tensor) -> None:
+            if (updater := alive()) is not None and not updater._root.is_weightless:
+                updater.unused.discard(path)
+
+        alive = weakref.ref(self)  # the collector can't see through this hook, and would never free the model
+        parameter.register_post_accumulate_grad_hook(note_use)
+
+
+def _make_optimizer(factory: OptimizerFactory, named: list[tuple[str, nn.Parameter]]) -> optim.Optimizer:
+    optimizer = factory(named)
+    if not isinstance(optimizer, optim.Optimizer):
+        raise Refusal(
+            f"The optimizer function returned a {type(optimizer).__name__}; return a torch optimizer."
+        )
+    pieces = {value for _, value in named}
+    if any(value not in pieces for group in optimizer.param_groups for value in group["params"]):
+        raise Refusal(
+            "The optimizer holds tensors that the engine doesn't train. Build it from the pairs that the function "
+            "gets, not from the model: lambda named: torch.optim.AdamW(named, lr=1e-4)."
+        )
+    return optimizer
+
+
+def _refuse_unless_elementwise(
+    optimizer: optim.Optimizer, factory: OptimizerFactory, entries: list[Entry]
+) -> None:
+    if type(optimizer) in _ELEMENTWISE:
+        return
+    whole, half = (_toy_updates(factory, entries, rows) for rows in (4, 2))
+    if not all(
+        torch.allclose(one[:2], other, atol=1e-12, rtol=1e-6) for one, other in zip(whole, half, strict=True)
+    ):
+        raise Refusal(
+            f"{type(optimizer).__name__}'s update changes when a matrix is split, as this layout splits them. "
+            "Set layout.zero=0, or use an elementwise optimizer such as AdamW."
+        )
+
+
+def _toy_updates(factory: OptimizerFactory, entries: Iterable[Entry], rows: int) -> list[torch.Tensor]:
+    """How the first `rows` rows of small stand-ins for the parameters move in two steps."""
+    named, starts = [], []
+    for entry in entries:
+        if ndim := len(entry.shape):
+            starts.append(
+                torch.arange(1, 4**ndim + 1, dtype=entry.dtype).view((4,) * ndim)[:rows].square().sin()
+            )
+            named.append((entry.name, nn.Parameter(starts[-1].clone())))
+    if named:
+        optimizer = factory(named)
+        for step in (1, 2):
+            for (_, toy), start in zip(named, starts, strict=True):
+                toy.grad = (3 * step * start).cos()
+            optimizer.step()
+    return [toy.detach() - start for (_, toy), start in zip(named, starts, strict=True)]

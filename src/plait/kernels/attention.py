@@ -1,0 +1,105 @@
+"""Attention over packed rows, one row at a time. A dense mask over a whole lane would be 8 times slower.
+
+It plugs into transformers' attention and mask interfaces, so windows follow from the model's own mask rule.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+BY_ROW = "plait_by_row"
+
+_lanes: ContextVar[Sequence[Sequence[int]]] = ContextVar("lanes")
+
+
+@contextmanager
+def packed_as(lanes: Sequence[Sequence[int]]) -> Iterator[None]:
+    """Tell the masks made inside this block the lengths of the rows in each lane."""
+    token = _lanes.set(lanes)
+    try:
+        yield
+    finally:
+        _lanes.reset(token)
+
+
+class RowMasks:
+    """Stands in for a mask. Blocks get it as an argument, so recompute sees the same rows as forward did."""
+
+    def __init__(self, mask_function: Any, local_size: int | None = None, **options: Any) -> None:
+        rows = []
+        for lane, lengths in enumerate(_lanes.get()):
+            start = 0
+            for length in lengths:
+                rows.append((lane, start, length))
+                start += length
+        overlaid = options.get("use_vmap", False)
+        self.runs: list[tuple[int, int, torch.Tensor | None]] = []
+        """Neighbours of one length share a call: their count, their length, and a mask unless it is causal."""
+        for length, neighbours in groupby(rows, key=lambda row: row[2]):
+            places = list(neighbours)
+            mask = None
+            if overlaid or (local_size is not None and length > local_size):
+                mask = torch.cat([_row_mask(mask_function, *place, options) for place in places])
+            self.runs.append((len(places), length, mask))
+
+
+def _row_mask(
+    mask_function: Any, lane: int, start: int, length: int, options: dict[str, Any]
+) -> torch.Tensor:
+    return sdpa_mask(
+        batch_size=1,
+        q_length=length,
+        kv_length=length,
+        q_offset=start,
+        kv_offset=start,
+        mask_function=lambda batch, head, query, key: mask_function(batch + lane, head, query, key),
+        allow_is_causal_skip=False,
+        use_vmap=options.get("use_vmap", False),
+        device=options["device"],
+    )
+
+
+def attend_by_row(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: RowMasks,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    lanes, _, lane_length, _ = query.shape
+    sizes = [count * length for count, length, _ in attention_mask.runs]
+    streams_THD = (states.transpose(1, 2).flatten(0, 1).split(sizes) for states in (query, key, value))
+    outputs = []
+    for (count, length, mask), *run in zip(attention_mask.runs, *streams_THD, strict=True):
+        states_RHLD = [states.unflatten(0, (count, length)).transpose(1, 2) for states in run]
+        outputs.append(_attend(module, states_RHLD, mask, options).flatten(0, 1))
+    joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    return joined.unflatten(0, (lanes, lane_length)), None
+
+
+def _attend(
+    module: nn.Module, states: list[torch.Tensor], mask: torch.Tensor | None, options: dict[str, Any]
+) -> torch.Tensor:
+    if options.get("softcap") is None and options.get("s_aux") is None:
+        return sdpa_attention_forward(module, *states, mask, **options)[0]
+    # No fused kernel has soft caps or sinks, so the model's own eager code runs on the row.
+    query = states[0]
+    if mask is None:
+        mask = query.new_ones((1, 1, query.shape[2], query.shape[2]), dtype=torch.bool).tril()
+    bias = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
+    eager = sys.modules[type(module).forward.__module__].eager_attention_forward
+    return eager(module, *states, bias, **options)[0]
+
+
+AttentionInterface.register(BY_ROW, attend_by_row)
+AttentionMaskInterface.register(BY_ROW, RowMasks)

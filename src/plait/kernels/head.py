@@ -1,0 +1,168 @@
+"""The head and its loss in chunks of tokens, so that the logits of a whole micro-batch never exist."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from plait.kernels.fp64 import at_least_fp32
+
+# Enough tokens for an efficient matrix product, and no more: two buffers of this many logits are live.
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+
+
+@dataclass(frozen=True)
+class Head:
+    """Everything between a token's last hidden state and its logits."""
+
+    logits: Callable[[torch.Tensor], torch.Tensor]
+    parameters: list[nn.Parameter]
+    product: nn.Module | None
+    """The layer that multiplies by the vocabulary, if `logits` calls one."""
+    vocabulary: int
+
+    def chunks(self, hidden: torch.Tensor) -> Iterator[slice]:
+        """Equal chunks, since a short last one would cost a whole pass over the weights."""
+        most = max(64, _CHUNK_LOGITS[hidden.device.type] // self.vocabulary)
+        count = -(-len(hidden) // most)
+        for chunk in range(count):
+            yield slice(len(hidden) * chunk // count, len(hidden) * (chunk + 1) // count)
+
+
+def cross_entropy_sum(head: Head, hidden: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:
+    """The summed loss, with its gradient taken in the same pass.
+
+    `scale` is the gradient that the sum will get. It is applied early, where fp16 would underflow without it.
+    """
+    if not torch.is_grad_enabled():
+        return -token_scores(head, hidden, targets, entropy=False)[0].sum()
+    return _CrossEntropySum.apply(head, targets, scale, hidden, *head.parameters)
+
+
+def token_scores(
+    head: Head, hidden: torch.Tensor, targets: torch.Tensor, entropy: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each target's log-probability and, if asked, its distribution's entropy. Backward runs the chunks again."""
+    return _TokenScores.apply(head, targets, entropy, hidden, *head.parameters)
+
+
+def _log_softmax(logits: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(-1, dtype=at_least_fp32(logits.dtype))
+
+
+def _entropy(logprobs: torch.Tensor) -> torch.Tensor:
+    return torch.special.entr(logprobs.exp()).sum(-1)
+
+
+class _CrossEntropySum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, head: Head, targets: torch.Tensor, scale: float, hidden: torch.Tensor, *_: torch.Tensor
+    ) -> torch.Tensor:
+        total = hidden.new_zeros((), dtype=at_least_fp32(hidden.dtype))
+
+        def slope(logprobs: torch.Tensor, chunk: slice) -> torch.Tensor:
+            places = targets[chunk, None]
+            picked = logprobs.gather(1, places)
+            total.sub_(picked.sum())
+            slopes = logprobs.exp_().scatter_(1, places, picked.expm1())
+            return slopes if scale == 1 else slopes.mul_(scale)
+
+        ctx.gradients = _pull_back(head, hidden, slope)
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, None, None, *vars(ctx).pop("gradients")  # let go, so that autograd needn't copy them
+
+
+class _TokenScores(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, head: Head, targets: torch.Tensor, entropy: bool, hidden: torch.Tensor, *_: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx.head = head
+        ctx.save_for_backward(hidden, targets)
+        ctx.set_materialize_grads(False)
+        picked, entropies = (
+            hidden.new_zeros(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2)
+        )
+        for chunk in head.chunks(hidden):
+            logprobs = _log_softmax(head.logits(hidden[chunk]))
+            picked[chunk] = logprobs.gather(1, targets[chunk, None])[:, 0]
+            if entropy:
+                entropies[chunk] = _entropy(logprobs)
+        return picked, entropies
+
+    @staticmethod
+    @once_differentiable
+    def backward(
+        ctx: Any, of_picked: torch.Tensor | None, of_entropy: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, ...]:
+        hidden, targets = ctx.saved_tensors
+
+        def slope(logprobs: torch.Tensor, chunk: slice) -> torch.Tensor:
+            # d log p_t = onehot - p, and d H = -p (log p + H).
+            weights = logprobs.new_zeros(len(logprobs), 1) if of_picked is None else of_picked[chunk, None]
+            factor = -weights
+            if of_entropy is not None:
+                finite = logprobs.clamp_min(-1e4)  # a banned token has -inf, and probability 0
+                factor = factor - of_entropy[chunk, None] * (finite + _entropy(logprobs)[:, None])
+            return logprobs.exp_().mul_(factor).scatter_add_(1, targets[chunk, None], weights)
+
+        return None, None, None, *_pull_back(ctx.head, hidden, slope)
+
+
+def _pull_back(
+    head: Head, hidden: torch.Tensor, slope: Callable[[torch.Tensor, slice], torch.Tensor]
+) -> list[torch.Tensor | None]:
+    """The gradients of `hidden` and of the head's parameters, given `slope`, that of a chunk's logits.
+
+    Autograd would make a new gradient of the vocabulary's weight for each chunk. Here one is added to in place.
+    """
+    weight = head.product.weight if type(head.product) is nn.Linear else None
+    others = [parameter for parameter in head.parameters if parameter is not weight]
+    sums: dict[torch.Tensor, torch.Tensor] = {}
+    of_hidden = torch.empty_like(hidden)
+    for chunk in head.chunks(hidden):
+        with torch.enable_grad():
+            part = hidden[chunk].detach().requires_grad_()
+            logits, products = _watched(head, part, weight is not None and weight.requires_grad)
+        slopes = slope(_log_softmax(logits.detach()), chunk).to(logits.dtype)
+        inputs: list[Any] = [part, *others, *(edge for _, edge in products)]
+        found = torch.autograd.grad(logits, inputs, slopes, allow_unused=True)
+        of_hidden[chunk] = found[0]
+        for parameter, gradient in zip(others, found[1:], strict=False):
+            if gradient is not None:
+                sums[parameter] = gradient.to(at_least_fp32(gradient.dtype)) + sums.get(parameter, 0)
+        for (states, _), gradient in zip(products, found[1 + len(others) :], strict=True):
+            assert weight is not None
+            sums[weight] = _add_product(sums.get(weight), gradient.flatten(0, -2).T, states.flatten(0, -2))
+        del logits, slopes, found, products, inputs
+    return [of_hidden, *(sums[each].to(each.dtype) if each in sums else None for each in head.parameters)]
+
+
+def _watched(
+    head: Head, hidden: torch.Tensor, watch: bool
+) -> tuple[torch.Tensor, list[tuple[torch.Tensor, GradientEdge]]]:
+    """The logits, and what went into and came out of the vocabulary's product."""
+    products: list[tuple[torch.Tensor, GradientEdge]] = []
+    if not watch or head.product is None:
+        return head.logits(hidden), products
+
+    def note(_: nn.Module, args: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        products.append((args[0].detach(), get_gradient_edge(output)))
+
+    with head.product.register_forward_hook(note, prepend=True):
+        return head.logits(hidden), products
+
+
+def _add_product(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    if total is None:
+        return (left @ right).to(at_least_fp32(left.dtype))
+    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)

@@ -1,0 +1,1 @@
+"""Opening a stock model, finding its parts and reading slices of its weights."""

@@ -1,0 +1,87 @@
+"""Opening a model's config and tokenizer, from a folder or the hub."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers.utils import cached_file
+
+from plait.errors import Refusal, first_line, nearest
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+
+def open_config(
+    name: str, revision: str | None, trust_remote_code: bool, overrides: Mapping[str, Any]
+) -> Any:
+    if Path(name).exists() and not (Path(name) / "config.json").is_file():
+        inside = Path(name) / "model"
+        remedy = f"model.name={inside}" if (inside / "config.json").is_file() else "the folder that holds it"
+        raise Refusal(f"model.name={name} is not a folder with a config.json. Use {remedy}.")
+    try:
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise Refusal(
+                f"model.name={name} brings its own code. If you trust it, set model.trust_remote_code=true."
+            ) from error
+        raise Refusal(
+            f"model.name={name} can't be opened: {first_line(error)}\n"
+            "It takes a model's folder or its hub name, such as distilbert/distilgpt2."
+        ) from error
+    return _overridden(config, overrides) if overrides else config
+
+
+def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
+    settings = config.to_dict()
+    _merge(settings, config, overrides, "model.config")
+    try:
+        # Built anew rather than edited, so that the config checks the values and derives others from them.
+        return type(config).from_dict(settings, name_or_path=config.name_or_path)
+    except Exception as error:
+        raise Refusal(
+            f"model.config={dict(overrides)} doesn't suit this model: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _merge(settings: dict[str, Any], config: Any, overrides: Mapping[str, Any], prefix: str) -> None:
+    for given, value in overrides.items():
+        key = config.attribute_map.get(given, given)
+        if not hasattr(config, key):
+            inner = {
+                f"{outer}.{name}": name
+                for outer, group in settings.items()
+                if isinstance(group, dict)
+                for name in group
+            }
+            moved = [path for path, name in inner.items() if name == key]
+            guess = moved[0] if moved else nearest(key, [*settings, *config.attribute_map])
+            raise Refusal(f"{prefix}.{given} is not a setting of this model. Did you mean {prefix}.{guess}?")
+        old = getattr(config, key)
+        if isinstance(old, PreTrainedConfig) and isinstance(value, Mapping):
+            _merge(settings[key], old, value, f"{prefix}.{given}")
+        elif isinstance(old, dict) and isinstance(value, Mapping):
+            settings[key] = {**copy.deepcopy(old), **value}
+        elif isinstance(old, float) and type(value) is int:
+            settings[key] = float(value)
+        else:
+            settings[key] = value
+
+
+def has_file(name: str, file: str, revision: str | None) -> bool:
+    try:
+        return cached_file(name, file, revision=revision) is not None
+    except OSError:
+        return False
+
+
+def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any | None:
+    """The model's tokenizer; `None` if it has no files for one, where transformers would make an empty one."""
+    if not any(has_file(name, file, revision) for file in _TOKENIZER_FILES):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise Refusal(f"The tokenizer of model.name={name} can't be opened: {first_line(error)}") from error

@@ -1,0 +1,88 @@
+"""A model's stored weights under the names of its `state_dict()`, through transformers' conversions."""
+
+import copy
+import re
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from plait import compat
+from plait.models.tree import named_tensors
+from plait.models.weight_files import Stored, list_tensors
+
+
+@dataclass
+class _Conversion:
+    """Stored tensors that are merged, split or reordered on their way into the model."""
+
+    converter: Any
+    first_name: str
+    sources: list[tuple[str, Stored]] = field(default_factory=list)
+
+    def run(self, model: Any, meta: bool = False) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for pattern, stored in self.sources:
+            blank = partial(torch.empty, stored.shape, dtype=stored.dtype, device="meta")
+            converter.add_tensor(self.first_name, stored.key, pattern, blank if meta else stored.read)
+        results = converter.convert(self.first_name, model=model, config=model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+class Pretrained:
+    """Reads slices of stored weights. Only a tensor that needs converting is read whole."""
+
+    def __init__(self, model: Any, files: list[Path]) -> None:
+        self._model = model
+        self._sources: dict[str, Stored | _Conversion] = {}
+        self.blanks: dict[str, torch.Tensor] = {}
+        """The shape and dtype of each tensor that the files have."""
+        self.unused: list[str] = []
+        """Keys in the files that the model has no place for."""
+        self._match([stored for file in files for stored in list_tensors(file)])
+
+    def read(self, name: str, indices: list[tuple[slice, ...]]) -> list[torch.Tensor]:
+        source = self._sources[name]
+        if isinstance(source, Stored):
+            return [source.read(index or ...) for index in indices]
+        whole = source.run(self._model)[name]
+        return [whole[index] for index in indices]
+
+    def _match(self, tensors: list[Stored]) -> None:
+        model = self._model
+        wanted, known = model.state_dict(), dict(named_tensors(model))
+        transforms = get_model_conversion_mapping(model)
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        ignored = re.compile("|".join(compat.keys_ignored_on_load(model)))
+        conversions: dict[str, _Conversion] = {}
+        for stored in sorted(tensors, key=lambda stored: dot_natural_key(stored.key)):
+            name, pattern = rename_source_key(
+                stored.key, renamings, converters, model.base_model_prefix, wanted
+            )
+            if name not in wanted and stored.key in wanted:
+                name, pattern = stored.key, None
+            if name not in wanted:
+                if name not in known and not ignored.search(name):
+                    self.unused.append(stored.key)
+            elif pattern is None:
+                self._sources[name] = stored
+                self.blanks[name] = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+            else:
+                conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], name))
+                conversion.sources.append((pattern, stored))
+        for conversion in conversions.values():
+            blanks = conversion.run(model, meta=True)
+            self.blanks.update(blanks)
+            self._sources.update(dict.fromkeys(blanks, conversion))
+        compat.remember_conversions(model, [transform for transform in transforms if transform.was_used()])

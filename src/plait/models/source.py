@@ -1,0 +1,181 @@
+"""Where a model comes from: a name, a folder or a model already built, seen in one way."""
+
+import copy
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from statistics import mode
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+
+from plait.errors import Refusal, first_line, some
+from plait.models.config import has_file, open_config, open_tokenizer
+from plait.models.fresh import draw
+from plait.models.pretrained import Pretrained
+from plait.models.tree import like, map_tensors, named_tensors, on_meta, put, tensors_with_names
+from plait.models.weight_files import find_weight_files
+
+log = logging.getLogger("plait")
+
+Index = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A model's name or folder, and how to open it."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    config: Mapping[str, Any] = field(default_factory=dict)
+    pretrained: bool = True
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The stock model on the meta device."""
+        config = open_config(self.name, self.revision, self.trust_remote_code, self.config)
+        if getattr(config, "quantization_config", None):
+            raise Refusal(
+                f"model.name={self.name} is quantized and can't be trained. Use its original weights."
+            )
+        stored_dtype = config.dtype
+        try:
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(
+                    config,
+                    dtype=dtype,
+                    trust_remote_code=self.trust_remote_code,
+                    attn_implementation="eager",
+                    experts_implementation="eager",
+                )
+        except Exception as error:
+            raise Refusal(
+                f"model.name={self.name} can't be built as a causal language model: {first_line(error)}"
+            ) from error
+        model.config.dtype = stored_dtype
+        if has_file(self.name, "generation_config.json", self.revision):
+            model.generation_config = GenerationConfig.from_pretrained(self.name, revision=self.revision)
+        return model
+
+    def tokenizer(self) -> Any | None:
+        return open_tokenizer(self.name, self.revision, self.trust_remote_code)
+
+
+class Source:
+    """A stock model on the meta device, and the values of its tensors on request."""
+
+    def __init__(
+        self, model: Origin | nn.Module, compute_dtype: torch.dtype, master_dtype: torch.dtype
+    ) -> None:
+        self.origin = model if isinstance(model, Origin) else None
+        self.built: dict[str, torch.Tensor] = {}
+        """The values of a model already built. They may differ between ranks; those of rank 0 count."""
+        self._pretrained: Pretrained | None = None
+        self._stored_as: dict[str, str] = {}
+        if isinstance(model, Origin):
+            # Buffers that the model computes get the dtype that it gives them at this precision.
+            self.stock = model.skeleton(compute_dtype)
+        elif isinstance(model, PreTrainedModel) and hasattr(model, "generate"):
+            self.built = dict(named_tensors(model))
+            if unfilled := [name for name, tensor in self.built.items() if tensor.is_meta]:
+                raise Refusal(
+                    f"The model has no values for {some(unfilled)}. Pass its name or folder instead."
+                )
+            self.stock = on_meta(model)
+        else:
+            raise Refusal(
+                f"The model is a {type(model).__name__}. Pass a hub name, a folder, or a causal language model "
+                "of transformers, such as AutoModelForCausalLM builds."
+            )
+        self.stored_dtypes = {name: tensor.dtype for name, tensor in self.built.items()}
+        self._is_saved = set(self.stock.state_dict())
+        saved = {tensor for name, tensor in named_tensors(self.stock) if name in self._is_saved}
+        map_tensors(
+            self.stock, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old
+        )
+        if self.origin is not None and self.origin.pretrained:
+            self._open_weights(self.origin)
+
+    @classmethod
+    def describe(cls, model: str | os.PathLike[str] | nn.Module, **options: Any) -> Origin | nn.Module:
+        if isinstance(model, str | os.PathLike):
+            return Origin(os.path.expanduser(model), **options)  # noqa: PTH111
+        defaults = vars(Origin(""))
+        if given := [key for key, value in options.items() if value != defaults[key]]:
+            raise Refusal(f"{given[0]}= applies to a model's name or folder, not to a model already built.")
+        return model
+
+    @property
+    def main_dtype(self) -> torch.dtype:
+        """The dtype in which most tensors came."""
+        floating = [dtype for dtype in self.stored_dtypes.values() if dtype.is_floating_point]
+        return mode(floating) if floating else self.stock.config.dtype or torch.float32
+
+    def read(self, wanted: Mapping[str, list[Index]], seed: int) -> Iterator[tuple[str, list[torch.Tensor]]]:
+        """The wanted slices of each tensor: as stored, or else drawn fresh."""
+        shapes = {name: tensor.shape for name, tensor in named_tensors(self.stock)}
+        fresh = []
+        for name, indices in wanted.items():
+            key = self._stored_as.get(name)
+            if self._pretrained and key and self._pretrained.blanks[key].shape == shapes[name]:
+                yield name, self._pretrained.read(key, indices)
+            else:
+                fresh.append(name)
+        for name, whole in draw(self.stock, fresh, seed):
+            if self._pretrained and name in self._stored_as:
+                (kept,) = self._pretrained.read(self._stored_as[name], [()])
+                whole[: len(kept)] = kept
+            yield name, [whole[index] for index in wanted[name]]
+
+    def _open_weights(self, origin: Origin) -> None:
+        files = find_weight_files(origin.name, origin.revision)
+        if not files:
+            raise Refusal(
+                f"model.name={origin.name} has no weights file (model.safetensors or pytorch_model.bin). "
+                "To start from fresh weights, set model.pretrained=false."
+            )
+        self._pretrained = stored = Pretrained(self.stock, files)
+        self._untie_where_stored_apart(stored)
+        missing = []
+        for tensor, names in tensors_with_names(self.stock).items():
+            if key := next((name for name in names if name in stored.blanks), None):
+                self._check_shape(names[0], tensor, stored.blanks[key])
+                self._stored_as[names[0]] = key
+                self.stored_dtypes[names[0]] = stored.blanks[key].dtype
+            elif names[0] in self._is_saved:
+                missing.append(names[0])
+        if not self._stored_as:
+            raise Refusal(
+                f"No tensor in the weights of model.name={origin.name} belongs to this model; they have keys "
+                f"such as {some(stored.unused, 2)}. To start from fresh weights, set model.pretrained=false."
+            )
+        if missing:
+            log.warning("Missing from the weights, and drawn fresh: %s.", some(missing, 8))
+        if stored.unused:
+            log.warning("In the weights, but not used by the model: %s.", some(stored.unused))
+
+    def _untie_where_stored_apart(self, stored: Pretrained) -> None:
+        """As transformers does, believe the weights where the config ties tensors that are stored unequal."""
+        for tensor, names in tensors_with_names(self.stock).items():
+            keys = [name for name in names if name in stored.blanks]
+            for other in keys[1:]:
+                if not torch.equal(stored.read(keys[0], [()])[0], stored.read(other, [()])[0]):
+                    log.warning(
+                        "%s and %s are stored with different values, so they aren't tied.", keys[0], other
+                    )
+                    put(self.stock, other, like(tensor, copy.copy(tensor.data)))
+
+    def _check_shape(self, name: str, wanted: torch.Tensor, stored: torch.Tensor) -> None:
+        if wanted.shape == stored.shape:
+            return
+        module = self.stock.get_submodule(name.rpartition(".")[0])
+        is_table = isinstance(module, nn.Embedding) or module is self.stock.get_output_embeddings()
+        if not (is_table and wanted.shape[1:] == stored.shape[1:] and len(wanted) > len(stored)):
+            raise Refusal(
+                f"{name} is stored with shape {list(stored.shape)}, but the config asks for {list(wanted.shape)}. "
+                "model.config can only make a table longer: undo the change, or set model.pretrained=false."
+            )
+        log.info("%s keeps its %d rows and draws %d more.", name, len(stored), len(wanted) - len(stored))

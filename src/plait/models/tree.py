@@ -1,0 +1,94 @@
+"""What can be read from a model's module tree: its tensors, its blocks and its body."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from plait import compat
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters and buffers, a tied one under each of its names."""
+    yield from module.named_parameters(remove_duplicate=False)
+    yield from module.named_buffers(remove_duplicate=False)
+
+
+def tensors_with_names(module: nn.Module) -> dict[torch.Tensor, list[str]]:
+    found: dict[torch.Tensor, list[str]] = {}
+    for name, tensor in named_tensors(module):
+        found.setdefault(tensor, []).append(name)
+    return found
+
+
+def like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """`data` as a parameter if `old` is one."""
+    return nn.Parameter(data, requires_grad=old.requires_grad) if isinstance(old, nn.Parameter) else data
+
+
+def tensor_at(root: nn.Module, path: str) -> torch.Tensor:
+    module, _, name = path.rpartition(".")
+    tensor: torch.Tensor = getattr(root.get_submodule(module), name)
+    return tensor
+
+
+def put(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, tensor)
+
+
+def map_tensors(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Like `Module.to`, but tensors that were tied stay tied on every device."""
+    for tensor, names in tensors_with_names(module).items():
+        changed = like(tensor, change(tensor))
+        for name in names:
+            put(module, name, changed)
+
+
+def on_meta(module: M) -> M:
+    """A copy with shapes and no values."""
+    blanks = {
+        id(old): like(old, torch.empty(old.shape, dtype=old.dtype, device="meta"))
+        for _, old in named_tensors(module)
+    }
+    return copy.deepcopy(module, blanks)
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def is_inside(name: str, module: str) -> bool:
+    return name == module or name.startswith(module + ".")
+
+
+def find_blocks(model: nn.Module) -> list[str]:
+    """The names of the repeated layers, in order."""
+    declared = compat.block_class_names(model)
+    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    blocks: list[str] = []
+    for name, module in model.named_modules():
+        is_block = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in declared
+        if is_block and name.rpartition(".")[0] in lists and not (blocks and is_inside(name, blocks[-1])):
+            blocks.append(name)
+    if blocks or not lists:
+        return blocks
+    largest = max(lists, key=lambda name: count_parameters(lists[name]))
+    children = lists[largest].named_children()
+    return [f"{largest}.{index}" for index, child in children if not isinstance(child, nn.ModuleList)]
+
+
+def candidate_bodies(model: Any) -> list[str]:
+    """Modules that may be all of the model but its head. Only a probe can tell."""
+    names = {module: name for name, module in model.named_modules() if name}
+    found = [names.get(module) for module in (model.get_decoder(), model.base_model)]
+    return [name for name in dict.fromkeys(found) if name]
+
+
+def vocabulary_size(model: Any) -> int:
+    return int(model.get_input_embeddings().weight.shape[0])

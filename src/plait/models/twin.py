@@ -1,0 +1,170 @@
+"""The twin: a model shrunk to a toy that keeps its awkward traits. Every probe runs on it.
+
+It keeps the class, the tying, the head counts and one block of each kind. Widths, the vocabulary and the experts
+shrink, and so does every length at which behaviour changes, so that short rows cross windows and thresholds.
+"""
+
+import copy
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import gcd
+from typing import Any
+
+import torch
+import transformers
+
+from plait import compat, seeds
+from plait.models.tree import count_parameters, find_blocks
+
+VOCABULARY = 97
+POSITIONS = 48
+ROTARY_THRESHOLD = 16
+_MOST_PARAMETERS = 40_000_000
+
+# Config keys by meaning. They are the only knowledge of model families here.
+_DEPTH = r"num_hidden_layers|n_layers?|num_layers|decoder_layers|num_decoder_layers|num_blocks"
+_WIDTH = (
+    r"(\w+_)?(hidden_size|head_dim|head_size|d_head|headdim|embed(ding)?_(dim|size))|hidden_size_\w+|d_model|n_embd"
+    r"|dim_head|emb_dim|rotary_dim|kv_channels|\w+_lora_rank|lru_width|word_embed_proj_dim|mamba_d_ssm|mrope_section"
+)
+_LIMITS = {
+    r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|n_inner|dff|dim_ff|d_inner|feed_forward_size": 24,
+    r"(\w+_)?vocab_size(_\w+)?|\w+_group_vocab": VOCABULARY,
+    r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions": POSITIONS,
+    r"original_max_position_embeddings": ROTARY_THRESHOLD,
+    r"(\w+_)?window(_size|_len)?|local_attention|floor_scale|log_scaling_n_floor|index_topk|indexer_budget": 6,
+    r"(\w+_)?chunk_size": 8,
+    r"(\w+_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 8,
+    r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|n_group|num_expert_group": 2,
+    r"topk_group": 1,
+    r"(\w+_)?(state_size|d_state)": 8,
+}
+_FREE_WIDTHS = next(iter(_LIMITS))
+
+
+def make_twin(model: Any, needs: Sequence[str] = (), seed: int = 0) -> Any | None:
+    """A twin that has the modules named in `needs`; `None` if no shrunken config builds and runs."""
+    with quiet(), seeds.keyed(seed, "twin"):
+        for config in _shrunken_configs(model):
+            try:
+                twin = _build(type(model), config, needs)
+            except Exception:  # a config whose sizes don't fit together fails in any number of ways
+                continue
+            return twin
+    return None
+
+
+def _build(model_class: type, config: Any, needs: Sequence[str]) -> Any:
+    with torch.device("meta"):
+        outline = compat.construct(model_class, copy.deepcopy(config), torch.float32)
+    for name in needs:
+        outline.get_submodule(name)
+    if count_parameters(outline) > _MOST_PARAMETERS:
+        raise MemoryError
+    twin = compat.construct(model_class, config, torch.float32).eval()
+    with torch.no_grad():
+        # Zero biases and closed gates would hide whatever goes wrong behind them.
+        for parameter in twin.parameters():
+            if parameter.is_floating_point():
+                spread = max(parameter.shape[-2:]) ** -0.5 if parameter.ndim > 1 else 0.1
+                parameter.add_(torch.randn_like(parameter), alpha=spread)
+        twin(input_ids=torch.arange(3, 12)[None], use_cache=False)
+    return twin
+
+
+def _shrunken_configs(model: Any) -> Iterator[Any]:
+    """Configs to try, the smallest first."""
+    depth = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
+    for head_width in (8, 32, None):
+        for layers in dict.fromkeys((_telling_depth(model, depth), None)):
+            config = copy.deepcopy(model.config)
+            try:
+                _shrink(config, head_width, layers, depth)
+            except Exception:
+                continue
+            yield config
+
+
+def _telling_depth(model: Any, depth: int | None) -> int | None:
+    """The fewest leading layers that include one of each kind."""
+    if not isinstance(depth, int):
+        return None
+    config = model.config.get_text_config(decoder=True)
+    columns = [
+        value for value in vars(config).values() if isinstance(value, list | tuple) and len(value) == depth
+    ]
+    blocks = [model.get_submodule(name) for name in find_blocks(model)]
+    if len(blocks) == depth:
+        columns.append([[type(module) for module in block.modules()] for block in blocks])
+    kinds = [repr([column[layer] for column in columns]) for layer in range(depth)]
+    return min(depth, max(2, 1 + max(kinds.index(kind) for kind in kinds)))
+
+
+def _shrink(
+    config: Any, head_width: int | None, layers: int | None, depth: int | None, divisor: int = 0
+) -> None:
+    settings = vars(config)
+    divisor = divisor or _width_divisor(config, head_width)
+    for key, value in list(settings.items()):
+        if isinstance(value, transformers.PreTrainedConfig):
+            has_own_width = hasattr(value, "num_attention_heads")
+            own_depth = getattr(value, "num_hidden_layers", None)
+            own_layers = layers if own_depth == depth else 1 if layers else None
+            _shrink(value, head_width, own_layers, own_depth, 0 if has_own_width else divisor)
+        elif layers and re.fullmatch(_DEPTH, key) and value == depth:
+            settings[key] = layers
+        elif layers and isinstance(value, list | tuple) and len(value) == depth:
+            settings[key] = _shrunken(key, value[:layers], divisor)
+        else:
+            settings[key] = _shrunken(key, value, divisor)
+
+
+def _shrunken(key: str, value: Any, divisor: int) -> Any:
+    if isinstance(value, dict):
+        return {name: _shrunken(str(name), inner, divisor) for name, inner in value.items()}
+    if key in ("short_factor", "long_factor"):
+        return value[: max(1, len(value) // divisor)]
+    if isinstance(value, list | tuple):
+        return type(value)(_shrunken(key, inner, divisor) for inner in value)
+    if type(value) is not int:
+        return value
+    if re.fullmatch(r"\w+_(token_id|token_index)|(pad|mask)_index", key):
+        return value if value < VOCABULARY else VOCABULARY - 1
+    for pattern, limit in _LIMITS.items():
+        if re.fullmatch(pattern, key):
+            return min(value, limit)
+    return max(1, value // divisor) if value > 0 and re.fullmatch(_WIDTH, key) else value
+
+
+def _width_divisor(config: Any, head_width: int | None) -> int:
+    """What divides all widths, so that they still fit together and a head keeps about `head_width` numbers."""
+    hidden = getattr(config, "hidden_size", None)
+    if head_width is None or not isinstance(hidden, int):
+        return 1
+    heads = getattr(config, "num_attention_heads", None)
+    widths = [
+        value // 2 if re.search("head|rotary", key) else value  # rotary tables pair a head's numbers up
+        for key, value in vars(config).items()
+        if type(value) is int and re.fullmatch(_WIDTH, key) and not re.fullmatch(_FREE_WIDTHS, key)
+    ]
+    per_head = getattr(config, "head_dim", None)
+    if not per_head:
+        per_head = hidden // heads if isinstance(heads, int) and heads else hidden // 8
+        widths.append(per_head // 2)
+    common = gcd(*widths)
+    return max(size for size in range(1, max(1, per_head // head_width) + 1) if common % size == 0)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence remarks about the twin, which a user would take to be about their model."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

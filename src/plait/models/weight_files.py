@@ -1,0 +1,72 @@
+"""The tensors in a model's weight files, under the keys that the files use."""
+
+import json
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers.utils import cached_file
+
+from plait.errors import Refusal, first_line
+
+_NAMES = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor on disk."""
+
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def read(self, index: Any = ...) -> torch.Tensor:
+        # The file is mapped anew for each read, so that pages already copied don't stay resident.
+        if self.file.suffix == ".bin":
+            return _unpickle(self.file)[self.key][index].clone()
+        with safe_open(self.file, framework="pt") as tensors:
+            return tensors.get_slice(self.key)[index]
+
+
+def find_weight_files(name: str, revision: str | None) -> list[Path]:
+    """The files of a folder or a hub model, downloaded if need be; none if it has no weights."""
+
+    def fetch(file: str) -> Path | None:
+        try:
+            return Path(cached_file(name, file, revision=revision))
+        except (OSError, TypeError):
+            return None
+
+    for single in _NAMES:
+        if file := fetch(single):
+            return [file]
+        if index := fetch(f"{single}.index.json"):
+            parts = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+            files = {part: fetch(part) for part in parts}
+            if missing := [part for part, file in files.items() if file is None]:
+                raise Refusal(
+                    f"model.name={name} lacks its weights file {missing[0]}. Fetch or copy it again."
+                )
+            return [file for file in files.values() if file]
+    return []
+
+
+def list_tensors(file: Path) -> list[Stored]:
+    try:
+        if file.suffix == ".bin":
+            return [
+                Stored(file, key, tuple(value.shape), value.dtype) for key, value in _unpickle(file).items()
+            ]
+        with safe_open(file, framework="pt") as tensors:
+            views = {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
+            return [Stored(file, key, tuple(view.shape), view.dtype) for key, view in views.items()]
+    except (SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
+        raise Refusal(f"{file} is damaged ({first_line(error)}). Fetch or copy it again.") from error
+
+
+def _unpickle(file: Path) -> dict[str, torch.Tensor]:
+    return torch.load(file, map_location="cpu", mmap=True, weights_only=True)

@@ -1,0 +1,1 @@
+"""One module for each way of spreading or saving work."""

@@ -1,0 +1,131 @@
+"""Data parallel: every ZeRO stage and hybrid sharding, as settings of FSDP2.
+
+| stage | parameters are gathered | gradients are reduced |
+| 0 | never: the mesh has one shard | after the last micro-batch |
+| 1 | once a step | after the last micro-batch |
+| 2 | once a step | after every micro-batch |
+| 3 | for each use of a block | after every micro-batch |
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from plait import compat
+from plait.distributed import gloo
+from plait.distributed.mesh import Mesh
+from plait.kernels.fp64 import at_least_fp32
+from plait.models.tree import is_inside, tensor_at, tensors_with_names
+from plait.plan.box import Box
+from plait.plan.table import Entry, Holding, Table
+
+
+class DataParallel:
+    """Shards `root`, each block as one unit and the rest as another, and enters that in the table."""
+
+    def __init__(
+        self, root: nn.Module, blocks: list[str], table: Table, mesh: Mesh, zero: int, dtype: torch.dtype
+    ) -> None:
+        self._mesh, self._zero = mesh, zero
+        self._units: dict[str, Any] = {}
+        self._scalars: list[str] = []
+        self._root = root
+        # One rank needs FSDP only to compute in a narrower dtype than that of the master weights.
+        if mesh.data_size == 1 and dtype == at_least_fp32(dtype):
+            return
+        scalars = {parameter: name for name, parameter in root.named_parameters() if not parameter.ndim}
+        self._scalars = [name for parameter, name in scalars.items() if parameter.requires_grad]
+        for entry in list(table.values()):
+            if entry.shape and isinstance(tensor_at(root, entry.path), nn.Parameter):
+                table[entry.name] = _sharded(entry, mesh)
+        for name in [*_self_contained(root, blocks), ""]:
+            self._units[name] = unit = fully_shard(
+                root.get_submodule(name),
+                mesh=mesh.grid if mesh.replicas > 1 else mesh.grid["shard"],
+                reshard_after_forward=zero == 3 and name != "",
+                mp_policy=MixedPrecisionPolicy(dtype, at_least_fp32(dtype), cast_forward_inputs=False),
+                ignored_params=set(scalars),
+            )
+            _sum_plainly(unit, mesh.device)
+            # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
+            compat.before_reduction(unit, _give_zero_gradient)
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self._units)
+
+    def when_gathered(self, paths: list[str], visit: Callable[[str, torch.Tensor], None]) -> None:
+        """Call `visit` once with the tensor that forward computes with, for each parameter's path."""
+        units: dict[str, list[str]] = {}
+        for path in paths:
+            units.setdefault(next((name for name in self._units if is_inside(path, name)), ""), []).append(
+                path
+            )
+        for name, own in units.items():
+
+            def visit_own(*_: Any, own: list[str] = own) -> None:
+                while own:
+                    visit(own[-1], tensor_at(self._root, own.pop()))
+
+            self._root.get_submodule(name).register_forward_pre_hook(visit_own)
+
+    def before_micro_batch(self, is_last: bool) -> None:
+        for name, unit in self._units.items():
+            unit.set_requires_gradient_sync(is_last or self._zero >= 2, recurse=False)
+            unit.set_requires_all_reduce(is_last, recurse=False)
+            unit.set_reshard_after_backward(is_last or (self._zero == 3 and name != ""), recurse=False)
+
+    def finish(self, with_gradients: bool) -> None:
+        """Leave nothing gathered, which an update would make stale."""
+        for unit in self._units.values():
+            unit.reshard()
+            compat.forget_forward_passes(unit)
+        for path in self._scalars if with_gradients else ():
+            scalar = tensor_at(self._root, path)
+            if scalar.grad is None:
+                _give_zero_gradient(scalar)
+            dist.all_reduce(scalar.grad)
+
+
+def _self_contained(root: nn.Module, blocks: list[str]) -> list[str]:
+    """The blocks that share no parameter with the rest. The others stay in the root's unit."""
+    shared = [
+        names
+        for tensor, names in tensors_with_names(root).items()
+        if len(names) > 1 and isinstance(tensor, nn.Parameter)
+    ]
+    return [
+        block
+        for block in blocks
+        if not any(len({is_inside(name, block) for name in names}) > 1 for names in shared)
+    ]
+
+
+def _sum_plainly(unit: Any, device: torch.device) -> None:
+    unit.set_gradient_divide_factor(1.0)
+    unit.set_force_sum_reduction_for_comms(True)
+    if device.type == "cpu":
+        unit.set_custom_all_gather(gloo.AllGather())
+        unit.set_custom_reduce_scatter(gloo.ReduceScatter())
+
+
+def _give_zero_gradient(parameter: torch.Tensor) -> None:
+    parameter.grad = torch.zeros_like(parameter)
+
+
+def _sharded(entry: Entry, mesh: Mesh) -> Entry:
+    """FSDP cuts each rank's tensor along its first dimension into equal chunks; the last may be short."""
+    holdings = []
+    for held in entry.holdings:
+        chunk = -(-entry.shape[0] // mesh.shards)
+        first = chunk * mesh.shard_of(held.rank)
+        shard = held.local.along(0, first, first + chunk)
+        if (kept := held.local.overlap(shard)).numel:
+            moved = Box((kept.start[0] - first, *kept.start[1:]), kept.size)
+            holdings.append(Holding(held.rank, kept.carried(held.local, held.box), moved))
+    return replace(entry, holdings=tuple(holdings))

@@ -1,0 +1,44 @@
+"""Recompute: keep a module's inputs in forward, and make its other activations again in backward."""
+
+from collections.abc import Callable, Iterable
+from math import ceil
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from plait.kernels.fp64 import exactly
+
+
+def spread(blocks: list[str], share: float) -> list[str]:
+    """At least `share` of the blocks, evenly spaced from the first."""
+    count = ceil(round(share * len(blocks), 6))
+    return [blocks[number * len(blocks) // count] for number in range(count)]
+
+
+def recompute_modules(modules: Iterable[nn.Module], dtype: torch.dtype) -> None:
+    """Wraps `forward` itself, inside any hooks, so that FSDP has gathered the weights before a replay."""
+    for module in modules:
+        module.forward = _recomputed(module.forward, dtype)
+
+
+def _recomputed(forward: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
+    def replayable(kwargs: dict[str, Any], *args: Any) -> Any:
+        with exactly(dtype):
+            return forward(*args, **kwargs)
+
+    def recomputing(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(replayable, kwargs, *args, use_reentrant=False)
+
+    return recomputing
+
+
+def take_over_checkpointing(model: nn.Module) -> bool:
+    """Switch transformers' own gradient checkpointing off, and say whether it was on."""
+    switched_on = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+    for module in switched_on:
+        vars(module)["gradient_checkpointing"] = False
+    return bool(switched_on)

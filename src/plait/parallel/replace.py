@@ -1,0 +1,29 @@
+"""Putting other modules in the place of stock ones, without losing track of the stock tensors."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from plait import seeds
+from plait.errors import Refusal
+from plait.models.tree import named_tensors, put
+from plait.plan.plan import Factory
+
+
+def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> None:
+    """Inner modules go first, so a factory sees its module with those already replaced."""
+    for name in sorted(factories, key=lambda name: (-name.count("."), name)):
+        old = model.get_submodule(name)
+        stock = dict(named_tensors(old))
+        with seeds.keyed(seed, "replace", name):
+            new = factories[name](old)
+        if not isinstance(new, nn.Module):
+            raise Refusal(
+                f"The plan's replacement for {name} is a {type(new).__name__}; return an nn.Module."
+            )
+        kept = set(stock.values())
+        for own_name, tensor in list(named_tensors(new)):
+            namesake = stock.get(own_name)
+            if tensor not in kept and namesake is not None and namesake.shape == tensor.shape:
+                put(new, own_name, namesake)
+        model.set_submodule(name, new)

@@ -1,0 +1,1 @@
+"""What is done to each module, and where each number of each parameter lives."""

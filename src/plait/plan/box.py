@@ -1,0 +1,50 @@
+"""Rectangular regions of a tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+
+@dataclass(frozen=True, order=True)
+class Box:
+    start: tuple[int, ...]
+    size: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @classmethod
+    def around(cls, boxes: Sequence["Box"]) -> "Box":
+        start = tuple(map(min, zip(*(box.start for box in boxes), strict=True)))
+        stop = tuple(map(max, zip(*(box.stop for box in boxes), strict=True)))
+        return cls(start, tuple(high - low for low, high in zip(start, stop, strict=True)))
+
+    @property
+    def stop(self) -> tuple[int, ...]:
+        return tuple(start + size for start, size in zip(self.start, self.size, strict=True))
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(start, stop) for start, stop in zip(self.start, self.stop, strict=True))
+
+    @property
+    def numel(self) -> int:
+        return prod(self.size)
+
+    def along(self, dim: int, start: int, stop: int) -> "Box":
+        """This box with `start` to `stop` as its extent in one dimension."""
+        return Box(
+            (*self.start[:dim], start, *self.start[dim + 1 :]),
+            (*self.size[:dim], stop - start, *self.size[dim + 1 :]),
+        )
+
+    def overlap(self, other: "Box") -> "Box":
+        start = tuple(map(max, self.start, other.start))
+        stop = tuple(map(min, self.stop, other.stop))
+        return Box(start, tuple(max(0, high - low) for low, high in zip(start, stop, strict=True)))
+
+    def carried(self, source: "Box", target: "Box") -> "Box":
+        """Where this box lands when `source` is moved onto `target`."""
+        corners = zip(self.start, source.start, target.start, strict=True)
+        return Box(tuple(own - old + new for own, old, new in corners), self.size)

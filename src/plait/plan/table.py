@@ -1,0 +1,98 @@
+"""The table of logical parameters: what the stock model calls each tensor, and who holds which part of it.
+
+Axes edit the table as they cut the model up. Loading, clipping, the optimizer and export read only the table.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise, product
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from plait.plan.box import Box
+
+
+@dataclass(frozen=True)
+class Holding:
+    """`rank` keeps the region `box` of a logical tensor in the region `local` of its own tensor."""
+
+    rank: int
+    box: Box
+    local: Box
+
+
+@dataclass(frozen=True)
+class Rectangle:
+    """A region of a logical tensor. An entry's rectangles cover it, and never overlap."""
+
+    box: Box
+    holders: dict[int, Box]
+    """Each rank that has a copy, and where in its own tensor."""
+
+    @property
+    def owner(self) -> int:
+        """The one holder that counts this region in the norm, and hands it out."""
+        return min(self.holders)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    """The key in the stock model's `state_dict()`."""
+    aliases: tuple[str, ...]
+    """The other keys of a tied tensor."""
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trains: bool
+    saved: bool
+    """False for buffers that the model computes and never stores."""
+    path: str
+    """Where the ranks' own tensors sit in the edited module tree."""
+    holdings: tuple[Holding, ...]
+
+    @cached_property
+    def rectangles(self) -> list[Rectangle]:
+        """The holdings, cut wherever one begins or ends inside another."""
+        edges = [
+            sorted({edge for held in self.holdings for edge in (held.box.start[dim], held.box.stop[dim])})
+            for dim in range(len(self.shape))
+        ]
+        cells: dict[Box, dict[int, Box]] = {}
+        for held in self.holdings:
+            spans = [
+                pairwise([edge for edge in dim_edges if start <= edge <= stop])
+                for dim_edges, start, stop in zip(edges, held.box.start, held.box.stop, strict=True)
+            ]
+            for span in product(*spans):
+                cell = Box(tuple(low for low, _ in span), tuple(high - low for low, high in span))
+                cells.setdefault(cell, {})[held.rank] = cell.carried(held.box, held.local)
+        return [Rectangle(box, cells[box]) for box in sorted(cells)]
+
+    def held_by(self, rank: int) -> list[Holding]:
+        return [held for held in self.holdings if held.rank == rank]
+
+
+Table = dict[str, Entry]
+
+
+def whole_entry(names: list[str], tensor: torch.Tensor, path: str, saved: bool, ranks: int) -> Entry:
+    """The entry of a tensor that every rank holds whole."""
+    box = Box.whole(tensor.shape)
+    holdings = tuple(Holding(rank, box, box) for rank in range(ranks))
+    return Entry(
+        names[0], tuple(names[1:]), box.size, tensor.dtype, tensor.requires_grad, saved, path, holdings
+    )
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's own numbers of a tensor that FSDP may have sharded, sharing their storage."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def holdings_of(table: Table, rank: int) -> Iterator[tuple[Entry, list[Holding]]]:
+    for entry in table.values():
+        if held := entry.held_by(rank):
+            yield entry, held

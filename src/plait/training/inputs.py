@@ -1,0 +1,61 @@
+"""A recipe's data, read and held against its model before any weights load."""
+
+import logging
+from pathlib import Path
+
+from plait.data.dataset import Dataset
+from plait.errors import Refusal
+from plait.models.positions import declared_positions, position_limit
+from plait.models.source import Origin
+from plait.models.tree import vocabulary_size
+from plait.models.twin import make_twin
+from plait.training.recipe import Recipe
+
+log = logging.getLogger("plait")
+
+_LONGEST_DEFAULT = 4096
+
+
+class Inputs:
+    def __init__(self, recipe: Recipe) -> None:
+        origin = Origin(**recipe.model.model_dump(exclude={"freeze"}))
+        model = origin.skeleton()
+        self._data = recipe.data
+        self._tokenizer = origin.tokenizer()
+        self._vocabulary = vocabulary_size(model)
+        limit = position_limit(model, make_twin(model))
+        wanted = recipe.data.max_length
+        if wanted and limit and wanted > limit:
+            raise Refusal(
+                f"data.max_length={wanted} is beyond the model's table of {limit} positions. Set "
+                f"data.max_length={limit}, or lengthen the table with model.config.max_position_embeddings={wanted}."
+            )
+        self.max_length = wanted or min(
+            limit or declared_positions(model.config) or _LONGEST_DEFAULT, _LONGEST_DEFAULT
+        )
+
+    def read(self, part: str) -> Dataset:
+        """The rows of `data.train` or `data.eval`."""
+        key, overlong = f"data.{part}", self._data.overlong
+        dataset = Dataset.read(
+            key, Path(getattr(self._data, part)), self._tokenizer, self._vocabulary, self.max_length, overlong
+        )
+        targets = dataset.targets
+        tokens = sum(row.shape[1] for row in dataset.rows)
+        log.info(
+            "%s: %s rows, %s tokens, %s targets.",
+            key,
+            *(f"{n:,}" for n in (len(targets), tokens, sum(targets))),
+        )
+        if dataset.overlong:
+            fate = "cut" if overlong == "cut" else "dropped"
+            log.warning(
+                "%s: %d rows were longer than data.max_length=%d, and were %s.",
+                key,
+                dataset.overlong,
+                self.max_length,
+                fate,
+            )
+        if idle := targets.count(0):
+            log.warning("%s: %d rows have no target, and teach nothing.", key, idle)
+        return dataset

@@ -1,0 +1,101 @@
+"""Reading a recipe's settings from a YAML file, a run's folder and `key=value` words."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from plait.errors import Refusal
+from plait.training.recipe import Recipe, takes_text, validate
+from plait.training.run_folder import MODEL_FOLDER, RECIPE_FILE
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# PyYAML reads YAML 1.1, in which 1e-4 is text and 010 is 8.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda loader, node: int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node),
+)
+
+
+def read_recipe(base: Mapping[str, Any] | Path | None, words: Iterable[str] = ()) -> Recipe:
+    """Later settings win."""
+    settings: dict[str, Any] = {}
+    for key, value in (_read_file(base) if isinstance(base, Path) else base or {}).items():
+        _assign(settings, str(key), value)
+    for word in words:
+        key, is_setting, text = word.partition("=")
+        if not is_setting or not key or key.startswith("-"):
+            raise Refusal(
+                f"{word!r} is not a setting. After the recipe, write key=value, such as train.steps=100."
+            )
+        _assign(settings, key, _value(key, text))
+    return validate(settings)
+
+
+def settings_of_run(folder: Path) -> dict[str, Any]:
+    """A run's recipe, turned to its trained model and freed from the machines that it ran on."""
+    if not (folder / RECIPE_FILE).is_file():
+        raise Refusal(
+            f"{folder} is not a run's folder: it has no {RECIPE_FILE}. For a model, set model.name={folder}."
+        )
+    if not (folder / MODEL_FOLDER / "config.json").is_file():
+        raise Refusal(f"The run in {folder} has no trained model yet. Wait until it has finished.")
+    settings = read_recipe(folder / RECIPE_FILE).model_dump(exclude={"layout": True, "train": {"device"}})
+    settings["model"] = {
+        "name": str(folder / MODEL_FOLDER),
+        "trust_remote_code": settings["model"]["trust_remote_code"],
+    }
+    return settings
+
+
+def _read_file(path: Path) -> Mapping[str, Any]:
+    if not path.is_file():
+        raise Refusal(f"There is no recipe file {path}. Give a YAML file, or settings as key=value.")
+    try:
+        settings = yaml.load(path.read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise Refusal(f"{path}{line}: {error.problem}. A recipe is YAML, indented with spaces.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise Refusal(f"{path} can't be read as YAML in UTF-8: {' '.join(str(error).split())}") from None
+    if not isinstance(settings, dict | None):
+        raise Refusal(
+            f"{path} is not a recipe. It takes sections with keys, such as `model: {{name: gpt2}}`."
+        )
+    return settings or {}
+
+
+def _value(key: str, text: str) -> Any:
+    is_plain_text = takes_text(key) and text not in ("", "null") and text[0] not in "[\"'"
+    try:
+        return text if is_plain_text else yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError):
+        raise Refusal(
+            f"The value in {key}={text} isn't YAML. Close its brackets, and put globs in quotes."
+        ) from None
+
+
+def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
+    first, _, rest = key.partition(".")
+    if not rest and not (isinstance(value, Mapping) and value):
+        settings[first] = {} if isinstance(value, Mapping) else value
+        return
+    if not isinstance(settings.get(first), dict):
+        settings[first] = {}
+    for inner, inner_value in [(rest, value)] if rest else value.items():
+        _assign(settings[first], str(inner), inner_value)

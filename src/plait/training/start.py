@@ -1,0 +1,63 @@
+"""From a recipe to the ranks that run it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from plait.errors import Refusal
+from plait.training import run_folder
+from plait.training.observer import Observer
+from plait.training.recipe import Recipe
+from plait.training.settings import read_recipe
+
+
+def train(recipe: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
+    """`plait train`, on a recipe's file or on its settings as a dict. Returns the run's folder."""
+    return start_training(read_recipe(recipe if isinstance(recipe, Mapping) else Path(recipe)), Observer())
+
+
+def start_training(recipe: Recipe, observer: Observer) -> Path:
+    _check_file(recipe, "train")
+    if recipe.data.eval or recipe.train.eval_every:
+        _check_file(recipe, "eval")
+    run_folder.check_free(recipe)
+    folder: Path = _on_ranks("fit", recipe, observer)
+    return folder
+
+
+def start_evaluation(recipe: Recipe, observer: Observer) -> dict[str, float]:
+    _check_file(recipe, "eval")
+    scores: dict[str, float] = _on_ranks("assess", recipe, observer)
+    return scores
+
+
+def _check_file(recipe: Recipe, part: str) -> None:
+    if (name := getattr(recipe.data, part)) is None:
+        raise Refusal(f"data.{part} is required. Set it to a JSONL file, such as data.{part}={part}.jsonl.")
+    if not Path(name).is_file():
+        problem = "is not a regular file" if Path(name).exists() else "doesn't exist"
+        raise Refusal(f"data.{part}={name} {problem}. Set it to a JSONL file.")
+
+
+def _on_ranks(function: str, recipe: Recipe, observer: Observer) -> Any:
+    # torch loads only now, so that all refusals above come at once.
+    import torch
+
+    from plait.distributed import job
+    from plait.distributed.launch import launch
+
+    layout, device = recipe.layout.as_layout(), recipe.train.device
+    running = job.running_ranks()
+    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    ranks = layout.on(running or layout.data or gpus or layout.ranks).ranks
+    if running or ranks == 1:
+        return _in_rank(function, recipe, observer)
+    return launch(_in_rank, ranks, function, recipe, observer, device=device)
+
+
+def _in_rank(function: str, recipe: Recipe, observer: Observer) -> Any:
+    """A parent that only starts ranks never spends the seconds and memory that transformers takes."""
+    from plait.training import loop
+
+    return getattr(loop, function)(recipe, observer)

@@ -1,0 +1,123 @@
+"""Every causal language model type of transformers, shrunk, through plait and against its stock self.
+
+The weights, rows and lengths aren't those of the engine's own probe, and the model goes through a folder and
+back, so loading and export count too. Each type is right, refused, crashed or WRONG; or stock can't train it.
+"""
+
+import argparse
+import logging
+import sys
+import tempfile
+from collections import Counter
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import plait
+from plait.errors import first_line
+from plait.models.tree import vocabulary_size
+from plait.models.twin import make_twin, quiet
+from tests.support.batches import ragged
+from tests.support.parity import Measured, Revealing, differences, on_ranks
+
+# fp32 on both sides, in types whose own rounding is far above that of the twelve tested families.
+TOLERANCE = 1e-4
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+
+
+def shrunken(model_type):
+    config = AutoConfig.for_model(model_type)
+    if hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(config, **EAGER)
+    if (model := make_twin(outline, seed=1)) is None:
+        raise ValueError("its default config can't be shrunk and run")
+    for part in {
+        id(module.config): module.config for module in model.modules() if hasattr(module, "config")
+    }.values():
+        for key, value in list(vars(part).items()):
+            if any(word in key for word in ("drop", "jitter")) and isinstance(value, float):
+                setattr(part, key, 0.0)
+    return model
+
+
+def measure_row_by_row(model, batch):
+    """Each row alone, since some stock models let padding or neighbours change a row."""
+    total = 0
+    for ids, mask, labels in zip(*batch.values(), strict=True):
+        length = mask.sum()
+        logits = model(input_ids=ids[None, :length], use_cache=False).logits[0, :-1]
+        total = total + torch.nn.functional.cross_entropy(logits, labels[1:length], reduction="sum")
+    loss = total / (batch["labels"] != -100).sum()
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    gradients = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
+    norm = torch.cat([gradient.flatten() for gradient in gradients]).double().norm().item()
+    return Measured(loss.item(), norm, dict(zip(named, gradients, strict=True)))
+
+
+def through_plait(folder, layout, batch):
+    logging.getLogger("plait").setLevel(logging.ERROR)
+    with quiet():
+        engine = plait.Engine(
+            f"{folder}/stock", layout=layout, optimizer=Revealing, precision="fp32", device="cpu"
+        )
+        engine.export(f"{folder}/export")
+        result = engine.step(batch)
+    built = engine._built
+    way = f"{built.packing.arrangement.name.lower()}, {'chunked' if built.root.body else 'whole'} head"
+    return Measured(result.loss, result.grad_norm, engine.full_state_dict()), way
+
+
+def judge(model_type, layout, folder):
+    try:
+        shrunken(model_type).save_pretrained(f"{folder}/stock")
+        stock = AutoModelForCausalLM.from_pretrained(f"{folder}/stock", **EAGER).train()
+        batch = ragged((27, 4, 14, 9, 9, 21, 3), vocabulary=min(96, vocabulary_size(stock)))
+        expected = measure_row_by_row(stock, batch)
+        if not max(differences(measure_row_by_row(stock, batch), expected).values()) <= TOLERANCE:
+            raise ValueError("stock differs from itself")
+    except Exception as error:
+        return "no reference", first_line(error)
+    try:
+        measured, way = on_ranks(layout.ranks, through_plait, folder, layout, batch)
+        exported = AutoModelForCausalLM.from_pretrained(f"{folder}/export", **EAGER).state_dict()
+    except plait.Refusal as error:
+        return "refused", first_line(error)
+    except Exception as error:
+        return "crashed", f"{type(error).__name__}: {first_line(error)}"
+    if wrong := {
+        name: error for name, error in differences(measured, expected).items() if not error <= TOLERANCE
+    }:
+        name = max(wrong, key=wrong.get)
+        return "WRONG", f"{name} is off by {wrong[name]:.1e} ({way})"
+    if changed := [
+        name for name, value in stock.state_dict().items() if not torch.equal(value, exported[name])
+    ]:
+        return "WRONG", f"the export changes {changed[0]}"
+    return "right", way
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--ranks", type=int, default=1, help="data ranks, under ZeRO-3")
+    parser.add_argument("--recompute", type=float, default=0)
+    arguments = parser.parse_args()
+    layout = plait.Layout(data=arguments.ranks, zero=3, recompute=arguments.recompute, micro_batch_tokens=64)
+    transformers.logging.disable_progress_bar()
+    verdicts, ways = Counter(), Counter()
+    for model_type in arguments.types:
+        with tempfile.TemporaryDirectory() as folder, quiet():
+            verdict, detail = judge(model_type, layout, folder)
+        verdicts[verdict] += 1
+        ways[detail] += verdict == "right"
+        print(f"{model_type:28} {verdict:13} {detail[:150]}", flush=True)
+    print(dict(verdicts), dict(+ways), sep="\n")
+    sys.exit(bool(verdicts["WRONG"]))
+
+
+if __name__ == "__main__":
+    main()

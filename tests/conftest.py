@@ -1,0 +1,25 @@
+import pytest
+import torch
+import transformers
+
+pytest.register_assert_rewrite("tests.support")
+transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+
+
+@pytest.fixture(autouse=True)
+def same_random_numbers():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder(tmp_path_factory):
+    """A tiny GPT-2 with a tokenizer. Tests must not change it."""
+    from tests.support.models import save_with_tokenizer
+
+    return save_with_tokenizer(tmp_path_factory.mktemp("gpt2"))

@@ -1,0 +1,74 @@
+"""The rows every contestant trains on: token ids, and unshifted labels with -100 for "no target"."""
+
+import json
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+Row = dict[str, list[int]]
+
+MODEL = "distilbert/distilgpt2"
+EOS = 50256  # also the vocabulary's last id
+ROW_LENGTH = 256
+ROWS_PER_STEP = 8
+RANKS = 2
+LEARNING_RATE = 2e-5
+IGNORE = -100
+
+# Mean and standard deviation of log(length in GPT-2 tokens), fitted to 172 of Self-Instruct's 175 seed tasks
+# (github.com/yizhongw/self-instruct, the set Alpaca grew from). The completion's length includes its EOS.
+# Cut at 256 tokens, the real rows average 101 tokens (sd 68, 54% targets) and the fit's 99 (sd 72, 55%).
+# GSM8K's rows are longer and more even (150 tokens, sd 50, 62% targets): race such data with --instructions.
+PROMPT_LOG_LENGTH = (3.43, 0.89)
+COMPLETION_LOG_LENGTH = (3.36, 1.39)
+
+FIELD_PAIRS = (("prompt", "completion"), ("question", "answer"), ("inputs", "targets"))
+
+
+def full_rows(count: int) -> list[Row]:
+    rng = random.Random(0)
+    return [_row([], rng.choices(range(EOS), k=ROW_LENGTH)) for _ in range(count)]
+
+
+def instruction_rows(count: int) -> list[Row]:
+    rng = random.Random(0)
+    rows: list[Row] = []
+    while len(rows) < count:
+        prompt = max(1, round(rng.lognormvariate(*PROMPT_LOG_LENGTH)))
+        completion = max(2, round(rng.lognormvariate(*COMPLETION_LOG_LENGTH)))
+        if prompt < ROW_LENGTH:  # otherwise the cut would leave no target
+            ids = rng.choices(range(EOS), k=prompt + completion - 1)
+            rows.append(_row(ids[:prompt], [*ids[prompt:], EOS]))
+    return rows
+
+
+def rows_from_file(path: Path, count: int) -> list[Row]:
+    """Tokenize the first `count` usable records of a JSON Lines file of instructions."""
+    from transformers import AutoTokenizer  # slow to import, and only needed here
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    rows: list[Row] = []
+    with path.open(encoding="utf-8") as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            record = json.loads(line)
+            fields = next((pair for pair in FIELD_PAIRS if all(name in record for name in pair)), None)
+            if fields is None:
+                raise SystemExit(f"{path}:{number}: expected one of the field pairs {FIELD_PAIRS}")
+            prompt = tokenizer.encode(record[fields[0]] + "\n")
+            if len(prompt) < ROW_LENGTH:
+                rows.append(_row(prompt, [*tokenizer.encode(record[fields[1]]), EOS]))
+            if len(rows) == count:
+                return rows
+    raise SystemExit(f"{path} has {len(rows)} usable rows, and the race needs {count}")
+
+
+def _row(prompt: list[int], completion: list[int]) -> Row:
+    return {
+        "input_ids": (prompt + completion)[:ROW_LENGTH],
+        "labels": ([IGNORE] * len(prompt) + completion)[:ROW_LENGTH],
+    }
+
+
+WORKLOADS: dict[str, Callable[[int], list[Row]]] = {"full": full_rows, "instructions": instruction_rows}

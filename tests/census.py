@@ -73,8 +73,12 @@ def through_plait(folder, layout, batch):
 
 def judge(model_type, layout, folder):
     try:
-        shrunken(model_type).save_pretrained(f"{folder}/stock")
+        model = shrunken(model_type)
+        model.save_pretrained(f"{folder}/stock")
         stock = AutoModelForCausalLM.from_pretrained(f"{folder}/stock", **EAGER).train()
+        # from_pretrained unfreezes what the model's author froze, such as sinusoidal tables; plait doesn't.
+        for name, parameter in stock.named_parameters():
+            parameter.requires_grad_(model.get_parameter(name).requires_grad)
         batch = ragged((27, 4, 14, 9, 9, 21, 3), vocabulary=min(96, vocabulary_size(stock)))
         expected = measure_row_by_row(stock, batch)
         if not max(differences(measure_row_by_row(stock, batch), expected).values()) <= TOLERANCE:

@@ -54,6 +54,10 @@ def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
+def onednn_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether code other than transformers' own output recorder runs around this module's forward."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

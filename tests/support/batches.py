@@ -12,11 +12,14 @@ def ragged(lengths=LENGTHS, seed=0, vocabulary=VOCABULARY, left=False):
     generator = torch.Generator().manual_seed(seed)
     lengths = torch.tensor(lengths)[:, None]
     width = int(lengths.max())
-    place = torch.arange(width) - (width - lengths if left else 0)
-    mask = (place >= 0) & (place < lengths)
+    place = torch.arange(width)
+    mask = place < lengths
     ids = torch.randint(3, vocabulary, mask.shape, generator=generator) * mask
     labels = ids.masked_fill(~mask | (place < (lengths // 3).clamp(min=1)), -100)
-    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+    return (
+        {key: value.gather(1, (place + lengths) % width) for key, value in batch.items()} if left else batch
+    )
 
 
 def rows_of(batch, rows):

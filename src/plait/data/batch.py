@@ -39,7 +39,7 @@ class Row:
 
 class Batch:
     def __init__(self, given: Mapping[str, Any], limits: Limits) -> None:
-        if not isinstance(given, Mapping) or (given and "input_ids" not in given):
+        if not isinstance(given, Mapping) or (given and given.get("input_ids") is None):
             has = (
                 f"has the keys {list(given)}"
                 if isinstance(given, Mapping)

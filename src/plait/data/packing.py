@@ -9,6 +9,9 @@ from plait.data.batch import Batch, Row
 
 T = TypeVar("T")
 
+_SWAP_UP_TO = 16
+"""Items a hand. With more, dealing alone comes out even."""
+
 
 class Arrangement(Enum):
     """How closely a model lets rows share a forward pass, the fastest way first."""
@@ -125,11 +128,30 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def _deal(items: Sequence[T], count: int, cost: Callable[[T], float]) -> list[list[T]]:
-    """The dearest item first, each to the hand that has least so far."""
-    hands: list[list[T]] = [[] for _ in range(count)]
+    """The dearest item first, each to the hand that has least so far; then swaps that relieve the fullest."""
+    hands: list[list[tuple[float, T]]] = [[] for _ in range(count)]
     loads = [0.0] * count
-    for item in sorted(items, key=cost, reverse=True):
+    for card in sorted(((cost(item), item) for item in items), key=lambda card: -card[0]):
         lightest = loads.index(min(loads))
-        hands[lightest].append(item)
-        loads[lightest] += cost(item)
-    return hands
+        hands[lightest].append(card)
+        loads[lightest] += card[0]
+    for _ in range(count if len(items) <= _SWAP_UP_TO * count else 0):
+        fullest, lightest = loads.index(max(loads)), loads.index(min(loads))
+        moved = _swap(hands[fullest], hands[lightest], loads[fullest] - loads[lightest])
+        loads[fullest] -= moved
+        loads[lightest] += moved
+    return [[item for _, item in hand] for hand in hands]
+
+
+def _swap(full: list[tuple[float, T]], light: list[tuple[float, T]], gap: float) -> float:
+    """Exchange the two items that come nearest to closing `gap`, and return the load that this moves."""
+    pairs = [
+        (full[one][0] - light[other][0], one, other)
+        for one in range(len(full))
+        for other in range(len(light))
+    ]
+    moved, one, other = min(pairs, key=lambda pair: abs(gap - 2 * pair[0]), default=(0.0, 0, 0))
+    if not 0 < moved < gap:
+        return 0.0
+    full[one], light[other] = light[other], full[one]
+    return moved

@@ -83,11 +83,11 @@ def build(
     compat.set_attention(model, found.attention)
     if mesh.device.type == "cuda" and dtype == torch.bfloat16:
         compat.set_experts(model, None)
-    replace_modules(model, plan.replacements(), seed)
+    modules = replace_modules(model, plan.replacements(), seed)
     root = Root(model, copy.deepcopy(dict(heads)), found.body, dtype)
     table, given = _tabulate(root, stock, source, mesh, at_least_fp32(dtype))
-    recompute_modules(map(model.get_submodule, plan.recomputed()), dtype)
-    blocks = [f"model.{name}" for name in find_blocks(source.stock)]
+    recompute_modules([modules[name] for name in plan.recomputed()], dtype)
+    blocks = [modules[name] for name in find_blocks(source.stock)]
     data_parallel = DataParallel(root, blocks, table, mesh, layout.zero, dtype)
 
     allocate(root, mesh.device)

@@ -109,6 +109,8 @@ class Engine:
         self._loss_scale = LossScale() if dtype == torch.float16 else None
         self._clip, self._seed, self._steps = clip, seed, 0
         self._interrupted = False
+        if self.device.type == "cpu":
+            memory.keep_freed_pages()
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:

@@ -1,8 +1,8 @@
 """The module at the top: body, head and loss run inside its one forward, where FSDP has them gathered."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from plait.engine.output import Output
 from plait.kernels.attention import packed_as
 from plait.kernels.fp64 import exactly
 from plait.kernels.head import Head
+from plait.kernels.override import overriding
 from plait.models.tree import is_inside, vocabulary_size
 
 Work = Callable[[Output], torch.Tensor | None]
@@ -73,7 +74,10 @@ class Root(nn.Module):
         def logits(states: torch.Tensor) -> torch.Tensor:
             """The model's own forward, so that it scales or caps the logits in its own way."""
             ids = states.new_zeros((1, len(states)), dtype=torch.long)
-            with exactly(self.dtype), _returning(body, wrap(last_hidden_state=states[None])):
+            with (
+                exactly(self.dtype),
+                overriding(body, lambda *args, **kwargs: wrap(last_hidden_state=states[None])),
+            ):
                 return self.model(input_ids=ids, use_cache=False, return_dict=True).logits.squeeze(0)
 
         named = self.model.named_parameters(remove_duplicate=False)
@@ -88,18 +92,6 @@ class Root(nn.Module):
 
 class _BodyHasRun(Exception):
     pass
-
-
-@contextmanager
-def _returning(module: nn.Module, output: Any) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = lambda *args, **kwargs: output
-    try:
-        yield
-    finally:
-        del module.forward
-        if own is not None:
-            module.forward = own
 
 
 class _Anchor(torch.autograd.Function):

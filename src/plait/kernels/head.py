@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from plait.kernels.fp64 import at_least_fp32
+from plait.kernels.product import Sums, adding_into
 
 # Enough tokens for an efficient matrix product, and no more: two buffers of this many logits are live.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
@@ -93,7 +93,8 @@ class _TokenScores(torch.autograd.Function):
             hidden.new_zeros(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2)
         )
         for chunk in head.chunks(hidden):
-            logprobs = _log_softmax(head.logits(hidden[chunk]))
+            with adding_into({}, head.product):
+                logprobs = _log_softmax(head.logits(hidden[chunk]))
             picked[chunk] = logprobs.gather(1, targets[chunk, None])[:, 0]
             if entropy:
                 entropies[chunk] = _entropy(logprobs)
@@ -121,48 +122,19 @@ class _TokenScores(torch.autograd.Function):
 def _pull_back(
     head: Head, hidden: torch.Tensor, slope: Callable[[torch.Tensor, slice], torch.Tensor]
 ) -> list[torch.Tensor | None]:
-    """The gradients of `hidden` and of the head's parameters, given `slope`, that of a chunk's logits.
-
-    Autograd would make a new gradient of the vocabulary's weight for each chunk. Here one is added to in place.
-    """
-    weight = head.product.weight if type(head.product) is nn.Linear else None
-    others = [parameter for parameter in head.parameters if parameter is not weight]
-    sums: dict[torch.Tensor, torch.Tensor] = {}
+    """The gradients of `hidden` and of the head's parameters, given `slope`, that of a chunk's logits."""
+    sums: Sums = {}
     of_hidden = torch.empty_like(hidden)
     for chunk in head.chunks(hidden):
-        with torch.enable_grad():
+        with torch.enable_grad(), adding_into(sums, head.product):
             part = hidden[chunk].detach().requires_grad_()
-            logits, products = _watched(head, part, weight is not None and weight.requires_grad)
+            logits = head.logits(part)
         slopes = slope(_log_softmax(logits.detach()), chunk).to(logits.dtype)
-        inputs: list[Any] = [part, *others, *(edge for _, edge in products)]
-        found = torch.autograd.grad(logits, inputs, slopes, allow_unused=True)
-        of_hidden[chunk] = found[0]
-        for parameter, gradient in zip(others, found[1:], strict=False):
+        of_hidden[chunk], *found = torch.autograd.grad(
+            logits, [part, *head.parameters], slopes, allow_unused=True
+        )
+        for parameter, gradient in zip(head.parameters, found, strict=True):
             if gradient is not None:
                 sums[parameter] = gradient.to(at_least_fp32(gradient.dtype)) + sums.get(parameter, 0)
-        for (states, _), gradient in zip(products, found[1 + len(others) :], strict=True):
-            assert weight is not None
-            sums[weight] = _add_product(sums.get(weight), gradient.flatten(0, -2).T, states.flatten(0, -2))
-        del logits, slopes, found, products, inputs
-    return [of_hidden, *(sums[each].to(each.dtype) if each in sums else None for each in head.parameters)]
-
-
-def _watched(
-    head: Head, hidden: torch.Tensor, watch: bool
-) -> tuple[torch.Tensor, list[tuple[torch.Tensor, GradientEdge]]]:
-    """The logits, and what went into and came out of the vocabulary's product."""
-    products: list[tuple[torch.Tensor, GradientEdge]] = []
-    if not watch or head.product is None:
-        return head.logits(hidden), products
-
-    def note(_: nn.Module, args: tuple[torch.Tensor], output: torch.Tensor) -> None:
-        products.append((args[0].detach(), get_gradient_edge(output)))
-
-    with head.product.register_forward_hook(note, prepend=True):
-        return head.logits(hidden), products
-
-
-def _add_product(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    if total is None:
-        return (left @ right).to(at_least_fp32(left.dtype))
-    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
+        del logits, slopes
+    return [of_hidden, *(sums.pop(each).to(each.dtype) if each in sums else None for each in head.parameters)]

@@ -29,7 +29,13 @@ class DataParallel:
     """Shards `root`, each block as one unit and the rest as another, and enters that in the table."""
 
     def __init__(
-        self, root: nn.Module, blocks: list[str], table: Table, mesh: Mesh, zero: int, dtype: torch.dtype
+        self,
+        root: nn.Module,
+        blocks: list[nn.Module],
+        table: Table,
+        mesh: Mesh,
+        zero: int,
+        dtype: torch.dtype,
     ) -> None:
         self._mesh, self._zero = mesh, zero
         self._units: dict[str, Any] = {}
@@ -92,17 +98,18 @@ class DataParallel:
             dist.all_reduce(scalar.grad)
 
 
-def _self_contained(root: nn.Module, blocks: list[str]) -> list[str]:
-    """The blocks that share no parameter with the rest. The others stay in the root's unit."""
+def _self_contained(root: nn.Module, blocks: list[nn.Module]) -> list[str]:
+    """The paths of the blocks that share no parameter with the rest. The others stay in the root's unit."""
     shared = [
         names
         for tensor, names in tensors_with_names(root).items()
         if len(names) > 1 and isinstance(tensor, nn.Parameter)
     ]
+    paths = [path for path, module in root.named_modules() if module in blocks]
     return [
-        block
-        for block in blocks
-        if not any(len({is_inside(name, block) for name in names}) > 1 for names in shared)
+        path
+        for path in paths
+        if not any(len({is_inside(name, path) for name in names}) > 1 for names in shared)
     ]
 
 

@@ -10,8 +10,12 @@ from plait.models.tree import named_tensors, put
 from plait.plan.plan import Factory
 
 
-def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> None:
-    """Inner modules go first, so a factory sees its module with those already replaced."""
+def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> dict[str, nn.Module]:
+    """Returns the module that now stands for each stock name, wherever a wrapper has moved it.
+
+    Inner modules go first, so a factory sees its module with those already replaced.
+    """
+    modules = dict(model.named_modules())
     for name in sorted(factories, key=lambda name: (-name.count("."), name)):
         old = model.get_submodule(name)
         stock = dict(named_tensors(old))
@@ -27,3 +31,5 @@ def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: in
             if tensor not in kept and namesake is not None and namesake.shape == tensor.shape:
                 put(new, own_name, namesake)
         model.set_submodule(name, new)
+        modules[name] = new
+    return modules

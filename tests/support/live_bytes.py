@@ -1,0 +1,29 @@
+"""The most bytes that tensors held at once, counted from their storages."""
+
+import weakref
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class LiveBytes(TorchDispatchMode):
+    """Sees each storage as it is made, and reads all sizes after each operation, since FSDP resizes them."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = weakref.WeakSet()
+        self.peak = None
+        """Set it to 0 to start counting."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                self.storages.add(
+                    (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage()
+                )
+        if self.peak is not None and not function.is_view:
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
+        return result

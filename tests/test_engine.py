@@ -1,0 +1,210 @@
+"""What a user's functions get from the engine, and what it refuses."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import plait
+from plait import Layout
+from plait.engine.choose import choose_layout
+from tests.support.batches import ragged
+from tests.support.models import tiny, tiny_config
+from tests.support.parity import adamw, assert_same_weights, on_ranks, sgd, stock_backward, stock_output
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return plait.Engine(tiny(), optimizer=sgd, device="cpu")
+
+
+def test_scores_come_back_in_order_and_as_the_stock_model_gives_them():
+    model, batch = tiny("gemma2"), ragged()
+    parts = ("logprobs", "entropy", "mask", "hidden", "logits")
+
+    def score():
+        engine = plait.Engine(model, layout=Layout(data=3, micro_batch_tokens=20), device="cpu")
+        return engine.score(
+            batch, lambda out, rows: {part: getattr(out, part) for part in parts}
+        ), engine.evaluate(batch)
+
+    scores, result = on_ranks(3, score)
+    stock, real = stock_output(model, batch), batch["attention_mask"].bool()
+    for part in parts:
+        torch.testing.assert_close(scores[part][real], getattr(stock, part)[real], rtol=0, atol=2e-5)
+        assert not scores[part][~real].any()
+    assert result.loss == pytest.approx(model(**batch).loss.item(), rel=1e-6)
+    assert (result.count, result.grad_norm) == (stock.mask.sum(), None)
+
+
+def test_a_loss_gets_every_key_for_whole_rows_and_groups_stay_together():
+    batch = ragged() | {
+        "name": list("abcdefg"),
+        "group": list("xyxzyxz"),
+        "beta": 0.5,
+        "index": torch.arange(7),
+    }
+    calls = []
+
+    def loss(out, rows):
+        calls.append("".join(rows["name"]))
+        assert rows["beta"] == 0.5
+        assert torch.equal(rows["labels"], batch["labels"][rows["index"]])
+        assert torch.equal(out.mask, rows["labels"] != -100)
+        return plait.Loss(-out.logprobs.sum(), out.mask.sum())
+
+    plait.Engine(tiny(), layout=Layout(micro_batch_tokens=1), device="cpu").evaluate(batch, loss)
+    assert sorted(calls) == ["acf", "be", "dg"]
+
+
+def test_a_batch_needs_only_input_ids(engine):
+    ids = ragged((9, 9))["input_ids"]
+    assert engine.evaluate({"input_ids": ids.tolist()}) == engine.evaluate({"input_ids": ids, "labels": ids})
+
+
+def test_the_optimizer_gets_trainable_pieces_by_original_name_and_never_none():
+    def run():
+        def factory(named):
+            given.update({name: tuple(piece.shape) for name, piece in named})
+            return sgd(named)
+
+        given, everyones = {}, [None] * 3
+        heads = {"value": torch.nn.Linear(24, 2)}
+        engine = plait.Engine(
+            tiny(), layout=Layout(data=3, zero=3), optimizer=factory, heads=heads, freeze="*", device="cpu"
+        )
+        result = engine.step(ragged(), lambda out, rows: plait.Loss(out.heads["value"].sum(), 1))
+        torch.distributed.all_gather_object(everyones, (given, engine.optimizer is None, result.lr))
+        return everyones
+
+    pieces = {"heads.value.weight": (1, 24), "heads.value.bias": (1,)}
+    assert on_ranks(3, run) == [(pieces, False, 0.1), (pieces, False, 0.1), ({}, True, 0.1)]
+
+
+def muon(named):
+    return torch.optim.Muon([(name, piece) for name, piece in named if piece.ndim == 2])
+
+
+@pytest.mark.parametrize("factory", [torch.optim.Adafactor, muon])
+def test_an_optimizer_that_needs_whole_matrices_runs_only_where_they_are(factory):
+    model = tiny()
+
+    def train(zero):
+        engine = plait.Engine(model, layout=Layout(data=2, zero=zero), optimizer=factory, device="cpu")
+        engine.step(ragged())
+        return engine.full_state_dict()
+
+    with pytest.raises(plait.Refusal, match=r"update changes when a matrix is split.*layout\.zero=0"):
+        on_ranks(2, train, 1)
+    assert not torch.equal(on_ranks(2, train, 0)["lm_head.weight"], model.lm_head.weight)
+
+
+def test_freeze_keeps_parameters_as_they_are():
+    model = tiny("gpt2", torch.float64)
+    engine = plait.Engine(model, optimizer=sgd, freeze=["lm_head", "*.bias"], precision="fp64", device="cpu")
+    engine.step(ragged())
+    stock_backward(model, ragged())
+    sgd(
+        [
+            (name, value)
+            for name, value in model.named_parameters()
+            if "wte" not in name and "bias" not in name
+        ]
+    ).step()
+    assert_same_weights(engine.full_state_dict(), model)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_dropped_engine_frees_its_weights(precision):
+    engine = plait.Engine(tiny(), optimizer=adamw, precision=precision, device="cpu")
+    engine.step(ragged())
+    model = weakref.ref(engine._built.root)
+    del engine
+    gc.collect()
+    assert model() is None
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input_ids": None}, "mapping with `input_ids`"),
+        ({"input_ids": [[1, 2], [3]]}, "Pad rows to one length"),
+        ({"input_ids": torch.arange(5)}, r"must be \[rows, length\]"),
+        ({"input_ids": torch.ones(7, 31)}, "whole numbers"),
+        ({"input_ids": torch.full((7, 31), 97)}, "97 in `input_ids`.* 0 to 96"),
+        ({"labels": torch.full((7, 31), -1)}, "-1 in `labels`"),
+        ({"labels": torch.ones(7, 30, dtype=torch.long)}, r"`labels` has shape \[7, 30\]"),
+        ({"attention_mask": torch.full((7, 31), 2)}, "1 at tokens and 0 at padding"),
+        ({"group": [0, 1]}, "each of its 7 rows"),
+        ({"inputs_embeds": torch.ones(7, 31, 24)}, "`inputs_embeds`"),
+        (ragged((65,)), "needs 65 positions, but the model has 64"),
+    ],
+)
+def test_a_bad_batch_is_refused(engine, change, message):
+    with pytest.raises(plait.Refusal, match=message):
+        engine.step(ragged() | change)
+
+
+def test_rotary_positions_have_no_table_to_run_out_of():
+    assert plait.Engine(tiny("llama"), device="cpu").evaluate(ragged((100,))).tokens == 100
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda out, rows: out.logprobs.mean(), r"returned a Tensor.*plait\.Loss"),
+        (lambda out, rows: plait.Loss(out.logprobs.sum(-1), 1), r"sum has shape \[7\]"),
+        (lambda out, rows: plait.Loss(out.logprobs.sum().detach(), 1), "has no gradient"),
+        (lambda out, rows: out.heads["value"], "no head 'value'"),
+    ],
+)
+def test_a_bad_loss_is_refused(engine, loss, message):
+    with pytest.raises(plait.Refusal, match=message):
+        engine.step(ragged(), loss)
+
+
+def test_a_score_needs_one_entry_a_row(engine):
+    with pytest.raises(plait.Refusal, match="one entry a row"):
+        engine.score(ragged(), lambda out, rows: out.logprobs.sum())
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Layout(zero=4), "0, 1, 2 or 3"),
+        (lambda: Layout(data=0), "whole number from 1"),
+        (lambda: Layout(recompute=2), "share from 0 to 1"),
+        (lambda: Layout(data=4, replicas=3), "one of 1, 2, 4"),
+        (lambda: plait.Engine(tiny(), layout=Layout(data=2)), r"this job has 1\. Set layout\.data=1"),
+        (lambda: plait.Engine(tiny(), precision="int8"), "'bf16'"),
+        (lambda: plait.Engine(tiny(), config={"n_layer": 1}), "not to a model already built"),
+        (lambda: plait.Engine(tiny().transformer), "causal language model"),
+        (lambda: plait.Engine(tiny()).step(ragged()), "frozen"),
+        (lambda: plait.Engine(tiny(), optimizer=sgd, freeze="*"), "nothing to train"),
+        (lambda: plait.Engine(tiny(), optimizer=lambda named: sgd(tiny().parameters())), "from the pairs"),
+        (lambda: plait.Engine(tiny("mixtral", output_router_logits=True)), "output_router_logits=false"),
+    ],
+)
+def test_bad_arguments_are_refused(build, message):
+    with pytest.raises(plait.Refusal, match=message):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "gibibytes", "chosen"),
+    [(1, 1000, (0, 0, 16384)), (8, 140, (1, 0, 8192)), (8, 80, (2, 0, 4096)), (8, 24, (3, 1, 8192))],
+)
+def test_what_a_layout_leaves_open_is_chosen_to_fit(ranks, gibibytes, chosen):
+    sizes = {
+        "hidden_size": 4224,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_key_value_heads": 6,
+    }
+    with torch.device("meta"):
+        model = type(tiny("llama"))(tiny_config("llama", **sizes))
+    layout = choose_layout(
+        Layout(data=ranks), model, torch.bfloat16, torch.device("cuda"), gibibytes * 2**30, trains=True
+    )
+    assert (layout.zero, layout.recompute, layout.micro_batch_tokens) == chosen

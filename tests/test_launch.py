@@ -1,0 +1,130 @@
+"""Starting ranks, and leaving none behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import plait
+
+WAITING_SCRIPT = """
+import os, pathlib, sys, time
+import plait
+
+def wait(folder):
+    pathlib.Path(folder, f"{os.getpid()}.pid").touch()
+    time.sleep(120)
+
+if __name__ == "__main__":
+    plait.launch(wait, 2, sys.argv[1], device="cpu")
+"""
+
+JOINING_SCRIPT = """
+import os, pathlib, sys
+import plait
+
+first = plait.launch(lambda: os.environ["RANK"], 2, device="cpu")
+pathlib.Path(sys.argv[1], os.environ["RANK"] + ".txt").write_text(first)
+"""
+
+
+def launch(function, ranks, *args):
+    return plait.launch(function, ranks, *args, device="cpu")
+
+
+def sum_of_ranks(start):
+    total = torch.tensor(start + dist.get_rank())
+    dist.all_reduce(total)
+    return dist.get_rank(), total
+
+
+def test_launch_returns_rank_0s_result():
+    assert launch(sum_of_ranks, 3, 10) == (0, 33)
+
+
+def test_ranks_get_the_callers_present_environment_and_folder(monkeypatch, tmp_path):
+    launch(os.getcwd, 1)
+    monkeypatch.setenv("PLAIT_TEST", "set later")
+    monkeypatch.chdir(tmp_path)
+    assert launch(lambda: (os.environ["PLAIT_TEST"], os.getcwd()), 2) == ("set later", str(tmp_path))  # noqa: PTH109
+
+
+def test_one_ranks_error_is_raised_once_and_ends_the_others(tmp_path, capfd):
+    def fail_on_rank_1():
+        (tmp_path / str(os.getpid())).touch()
+        dist.barrier()
+        if dist.get_rank() == 1:
+            raise KeyError("the cause")
+        dist.barrier()
+
+    with pytest.raises(KeyError, match="the cause") as caught:
+        launch(fail_on_rank_1, 3)
+    assert "Raised on rank 1" in caught.value.__notes__[0]
+    assert "fail_on_rank_1" in caught.value.__notes__[0]
+    assert "Error" not in capfd.readouterr().err
+    assert [psutil.pid_exists(int(file.name)) for file in tmp_path.iterdir()] == [False] * 3
+
+
+def test_an_error_that_cannot_be_pickled_keeps_its_words():
+    class Awkward(Exception):
+        def __init__(self, first, second):
+            super().__init__(f"{first} and {second}")
+
+    def fail():
+        raise Awkward("this", "that")
+
+    with pytest.raises(RuntimeError, match="Awkward: this and that"):
+        launch(fail, 2)
+
+
+def test_a_killed_rank_is_named_rather_than_the_broken_connections():
+    def die_on_rank_1():
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+
+    with pytest.raises(plait.PlaitError, match="Rank 1 was killed"):
+        launch(die_on_rank_1, 3)
+
+
+def test_too_few_gpus_is_a_refusal():
+    with pytest.raises(plait.Refusal, match=r"train\.device=cpu"):
+        plait.launch(print, torch.cuda.device_count() + 1, device="cuda")
+
+
+@pytest.mark.parametrize("ending", ["ctrl-c", "killed parent"])
+def test_no_orphans(ending, tmp_path):
+    (tmp_path / "script.py").write_text(WAITING_SCRIPT)
+    parent = subprocess.Popen(
+        [sys.executable, tmp_path / "script.py", tmp_path],
+        start_new_session=True,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # a background job inherits it ignored
+    )
+    while len(list(tmp_path.glob("*.pid"))) < 2:
+        assert parent.poll() is None, parent.stderr.read()
+        time.sleep(0.1)
+    family = psutil.Process(parent.pid).children(recursive=True)
+    assert {int(file.stem) for file in tmp_path.glob("*.pid")} < {process.pid for process in family}
+    if ending == "ctrl-c":
+        os.killpg(parent.pid, signal.SIGINT)
+    else:
+        parent.kill()
+    # Every descendant holds the pipe, so it closes only when the last of them has ended.
+    assert parent.communicate(timeout=30)[1].count("Traceback") == (ending == "ctrl-c")
+
+
+def test_under_torchrun_launch_joins_the_job(tmp_path):
+    (tmp_path / "script.py").write_text(JOINING_SCRIPT)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run([*torchrun, tmp_path / "script.py", tmp_path], check=True, timeout=120)
+    assert [file.read_text() for file in tmp_path.glob("*.txt")] == ["0", "0"]

@@ -1,0 +1,117 @@
+"""Rule 8: narrow precisions compute in their dtype, and keep masters, sums and tables in fp32."""
+
+import pytest
+import torch
+
+import plait
+from plait import Layout
+from tests.support.batches import ragged, rows_of
+from tests.support.models import tiny
+from tests.support.parity import (
+    adamw,
+    assert_bit_equal,
+    assert_same,
+    cross_entropy,
+    measure_engine,
+    measure_stock,
+    on_ranks,
+)
+
+LAYOUTS = [Layout(data=1), Layout(data=2, zero=1), Layout(data=2, zero=3, recompute=1)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 5e-3)])
+def test_gradients_are_the_stock_ones_but_for_rounding(layout, precision, tolerance):
+    model, batch = tiny("llama"), ragged()
+    for loss in (None, cross_entropy):
+        measured = on_ranks(
+            layout.ranks,
+            lambda loss: measure_engine(model, layout, batch, loss, precision=precision, device="cpu"),
+            loss,
+        )
+        assert_same(measured, measure_stock(model, batch), tolerance)
+
+
+def test_masters_move_at_a_rate_that_bf16_cannot_hold():
+    model = tiny("llama")
+    engine = plait.Engine(
+        model, optimizer=lambda named: torch.optim.Adam(named, lr=1e-6), precision="bf16", device="cpu"
+    )
+    engine.step(ragged())
+    moved = engine.full_state_dict()["model.norm.weight"] - model.model.norm.weight
+    assert moved.abs().tolist() == pytest.approx([1e-6] * 24, rel=0.15)
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_64_micro_batches_add_up_in_fp32(zero):
+    """128 copies of a row have the row's own mean gradient. Sums in bf16 would be off by percents."""
+    model, row = tiny("llama"), ragged((12,))
+
+    def measure(batch):
+        layout = Layout(data=2, zero=zero, micro_batch_tokens=12)
+        return measure_engine(model, layout, batch, precision="bf16", device="cpu")
+
+    assert_same(*on_ranks(2, lambda: (measure(rows_of(row, [0] * 128)), measure(row))), 1e-5)
+
+
+def test_rotary_tables_stay_fp32_while_the_model_computes_in_bf16(tmp_path):
+    seen = {}
+
+    def watch(rotary):
+        rotary.register_forward_hook(
+            lambda module, args, output: seen.update(table=module.inv_freq, hidden=args[0])
+        )
+        return rotary
+
+    model = tiny("llama")
+    model.save_pretrained(tmp_path)
+    engine = plait.Engine(
+        tmp_path, precision="bf16", device="cpu", plan=lambda plan: plan["*.rotary_emb"].replace(watch)
+    )
+    engine.evaluate(ragged())
+    assert (seen["table"].dtype, seen["hidden"].dtype) == (torch.float32, torch.bfloat16)
+    assert torch.equal(seen["table"], model.model.rotary_emb.inv_freq)
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_an_fp16_overflow_on_one_rank_makes_all_skip_with_one_scale(zero):
+    def run():
+        def overflows_on_rank_1(out, rows):
+            return plait.Loss(-out.logprobs.sum() * (1e9 if engine.rank == 1 else 1), out.mask.sum())
+
+        def state():
+            return {
+                f"{index}.{key}": value.clone()
+                for index, moments in engine.optimizer.state_dict()["state"].items()
+                for key, value in moments.items()
+            } | engine.full_state_dict()
+
+        engine = plait.Engine(
+            tiny(), layout=Layout(data=2, zero=zero), optimizer=adamw, precision="fp16", device="cpu"
+        )
+        assert not engine.step(ragged()).skipped
+        before, scale = state(), engine.loss_scale
+        result = engine.step(ragged(), overflows_on_rank_1)
+        assert (result.skipped, result.empty, engine.loss_scale) == (True, False, scale / 2)
+        assert_bit_equal(state(), before)
+        return engine.step(ragged())
+
+    assert not on_ranks(2, run).skipped
+
+
+def test_the_loss_scale_grows_back_after_a_stretch_without_overflow(monkeypatch):
+    monkeypatch.setattr("plait.engine.update.LossScale._STRETCH", 2)
+    engine = plait.Engine(tiny(), optimizer=adamw, precision="fp16", device="cpu")
+    scale = engine.loss_scale
+    engine.step(ragged())
+    assert engine.loss_scale == scale
+    engine.step(ragged())
+    assert engine.loss_scale == 2 * scale
+
+
+def test_a_loss_that_is_not_finite_leaves_the_weights_alone():
+    model = tiny()
+    engine = plait.Engine(model, optimizer=adamw, device="cpu")
+    assert engine.step(ragged(), lambda out, rows: plait.Loss(out.logprobs.sum() * torch.nan, 1)).skipped
+    assert_bit_equal(engine.full_state_dict(), model.state_dict())

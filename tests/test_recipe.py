@@ -1,0 +1,104 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import plait
+from plait.training.optimizer import lr_factor, make_optimizer
+from plait.training.settings import read_recipe
+
+
+def recipe(*words, base=None):
+    return read_recipe(base, ["model.name=some/model", *words])
+
+
+def test_values_are_yaml_and_later_ones_win(tmp_path):
+    (tmp_path / "recipe.yaml").write_bytes(
+        b"\xef\xbb\xbfmodel:\r\n  config: {n_layer: 2, rope: {theta: 1e4}}\r\ntrain.steps: 010\r\noutput:\r\n"
+    )
+    words = [
+        "optimizer.lr=1",
+        "optimizer.lr=1e-4",
+        "model.config.rope.factor=2",
+        "model.revision=007",
+        "model.freeze=*.bias",
+    ]
+    read = recipe(*words, "optimizer.betas=[0.8,0.9]", "output.dtype=bfloat16", base=tmp_path / "recipe.yaml")
+    assert (read.optimizer.lr, read.optimizer.betas, read.train.steps) == (1e-4, [0.8, 0.9], 10)
+    assert read.model.config == {"n_layer": 2, "rope": {"theta": 10000.0, "factor": 2}}
+    assert (read.model.revision, read.model.freeze, read.output.dtype) == ("007", ["*.bias"], "bf16")
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("train.stepz=3", "train.stepz is not a key.*Did you mean train.steps"),
+        ("lr=3", "Did you mean optimizer.lr"),
+        ("train.lr=3", "Did you mean optimizer.lr"),
+        ("optimiser.lr=3", "Did you mean optimizer.lr"),
+        ("train.steps=many", "train.steps is 'many'.*Try train.steps=100"),
+        ("train.steps=true", "train.steps is 'True'"),
+        ("train.batch_size=0", "greater than or equal to 1.*train.batch_size=8"),
+        ("optimizer.lr=.nan", "optimizer.lr is 'nan'"),
+        ("optimizer.warmup=2.5", "whole number of steps"),
+        ("optimizer.min_lr=1", "above optimizer.lr"),
+        ("optimizer.momentum=0.9", "optimizer.name=sgd"),
+        ("train.precision=half", "'fp32', 'bf16', 'fp16' or 'fp64'"),
+        ("layout.zero=4", "0, 1, 2 or 3"),
+        ("model=gpt2", "model is a section.*model.name="),
+        ("optimizer.betas=[0.9", "isn't YAML"),
+        ("steps", "key=value"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_one_that_works(word, message):
+    with pytest.raises(plait.Refusal, match=message):
+        recipe(word)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"train:\n\tsteps: 3\n", r"recipe\.yaml, line 2"),
+        (b"train: {steps: 3}\ntrain: {seed: 1}\n", "line 2: train is given twice"),
+        (b"- train\n", "is not a recipe"),
+        (b"# caf\xe9\n", "UTF-8"),
+        (b"train: !!python/object/apply:os.getcwd []\n", "line 1"),
+    ],
+)
+def test_a_bad_recipe_file_is_refused(tmp_path, content, message):
+    (tmp_path / "recipe.yaml").write_bytes(content)
+    with pytest.raises(plait.Refusal, match=message):
+        recipe(base=tmp_path / "recipe.yaml")
+
+
+@pytest.mark.parametrize(
+    ("words", "factors"),
+    [
+        (["schedule=constant", "warmup=4"], [0.25, 0.5, 0.75, 1, 1]),
+        (["schedule=linear", "warmup=0.2"], [1, 1, 0.75, 0.5, 0.25]),
+        (["schedule=linear", "lr=1", "min_lr=0.5"], [1, 0.9, 0.8, 0.7, 0.6]),
+        ([], [1, 0.75, 0.25]),
+        (["schedule=wsd"], [1] * 9 + [0.5]),
+    ],
+)
+def test_schedules(words, factors):
+    settings = recipe(*(f"optimizer.{word}" for word in words)).optimizer
+    assert [lr_factor(settings, len(factors), done) for done in range(len(factors))] == pytest.approx(factors)
+
+
+def test_decay_skips_parameters_of_one_dimension():
+    named = [
+        (name, torch.nn.Parameter(torch.ones(shape))) for name, shape in (("weight", (1, 3)), ("bias", (3,)))
+    ]
+    groups = make_optimizer(recipe("optimizer.weight_decay=0.1").optimizer, named).param_groups
+    assert [(group["param_names"], group["weight_decay"]) for group in groups] == [
+        (["weight"], 0.1),
+        (["bias"], 0),
+    ]
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[1] / "docs/recipe.md").read_text()
+    keys = {f"{section}.{key}" for section, settings in recipe().model_dump().items() for key in settings}
+    assert set(re.findall(r"^\| `(\w+\.\w+)`", manual, re.MULTILINE)) == keys

@@ -1,0 +1,263 @@
+"""Rules 2 and 4: loading by slices, fresh weights, and export."""
+
+import json
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import plait
+from plait import Layout
+from plait.distributed import memory
+from plait.engine import export
+from plait.plan.box import Box
+from plait.plan.table import Entry, Holding
+from tests.support.batches import ragged
+from tests.support.models import FAMILIES, tiny, tiny_config
+from tests.support.parity import assert_bit_equal, on_ranks, sgd
+
+LAYOUTS = [Layout(data=1), Layout(data=2, zero=0), Layout(data=3, zero=3), Layout(data=4, replicas=2, zero=1)]
+
+
+def weights_of(model, layout=None, **options):
+    return plait.Engine(model, layout=layout, device="cpu", **options).full_state_dict()
+
+
+def reload(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def edit_weights(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_trained_folder_exports_to_a_stock_model_with_the_live_logits(family, tmp_path):
+    model, batch = tiny(family), ragged((20, 20))
+    model.save_pretrained(tmp_path / "stock")
+
+    def train():
+        engine = plait.Engine(tmp_path / "stock", layout=Layout(data=3, zero=3), optimizer=sgd, device="cpu")
+        loaded = engine.full_state_dict()
+        engine.step(batch)
+        engine.export(tmp_path / "trained")
+        return loaded, engine.full_state_dict(), engine.score(batch, lambda out, rows: out.logits)
+
+    loaded, trained, logits = on_ranks(3, train)
+    assert_bit_equal(loaded, model.state_dict())
+    exported = reload(tmp_path / "trained")
+    assert_bit_equal(exported.state_dict(), trained)
+    assert (
+        load_file(tmp_path / "trained/model.safetensors").keys()
+        == load_file(tmp_path / "stock/model.safetensors").keys()
+    )
+    exported = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "trained", attn_implementation="eager", experts_implementation="eager"
+    )
+    torch.testing.assert_close(exported(batch["input_ids"]).logits, logits, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("per_expert", [True, False])
+def test_a_mixture_stored_per_expert_or_fused(per_expert, tmp_path):
+    model = tiny("mixtral")
+    model.save_pretrained(tmp_path / "stock", save_original_format=per_expert)
+    assert any(".experts.2." in key for key in load_file(tmp_path / "stock/model.safetensors")) == per_expert
+
+    def load_and_export():
+        engine = plait.Engine(tmp_path / "stock", layout=Layout(data=2, zero=3), device="cpu")
+        engine.export(tmp_path / "export")
+        return engine.full_state_dict()
+
+    assert_bit_equal(on_ranks(2, load_and_export), model.state_dict())
+    assert_bit_equal(reload(tmp_path / "export").state_dict(), model.state_dict())
+
+
+def test_weights_in_several_files_pickled_or_without_their_prefix(tmp_path):
+    model = tiny()
+    model.save_pretrained(tmp_path / "several", max_shard_size="20KB")
+    model.transformer.save_pretrained(tmp_path / "bare")
+    model.config.save_pretrained(tmp_path / "pickled")
+    torch.save(model.state_dict(), tmp_path / "pickled/pytorch_model.bin")
+    for folder in tmp_path.iterdir():
+        assert_bit_equal(weights_of(folder), model.state_dict())
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_fresh_weights_follow_from_the_seed_alone(family, tmp_path):
+    tiny_config(family).save_pretrained(tmp_path)
+    first, *others = (
+        on_ranks(layout.ranks, lambda layout: weights_of(tmp_path, layout, pretrained=False), layout)
+        for layout in LAYOUTS
+    )
+    for other in [*others, weights_of(tmp_path, pretrained=False, precision="bf16")]:
+        assert_bit_equal(other, first)
+    reseeded = weights_of(tmp_path, pretrained=False, seed=1)
+    matrices = [name for name, value in first.items() if value.ndim > 1]
+    assert not any(torch.equal(first[name], reseeded[name]) for name in matrices)
+    assert len({first[name].sum().item() for name in matrices}) == len(matrices) - (family == "gpt2")
+
+
+def test_fresh_weights_come_from_the_models_own_initialiser(tmp_path):
+    tiny_config("gpt2", n_embd=120, n_layer=8).save_pretrained(tmp_path)
+    weights = weights_of(tmp_path, pretrained=False)
+    assert weights["transformer.h.3.mlp.c_fc.weight"].std() == pytest.approx(0.02, rel=0.03)
+    # Set by the parent module, after its child has drawn the usual 0.02.
+    assert weights["transformer.h.3.mlp.c_proj.weight"].std() == pytest.approx(0.02 / 4, rel=0.03)
+    assert weights["transformer.ln_f.weight"].eq(1).all()
+
+
+def test_missing_tensors_are_reported_and_drawn_alike_under_every_layout(tmp_path, caplog):
+    model, missing = tiny("qwen3"), ["lm_head.weight", "model.layers.1.mlp.down_proj.weight"]
+    model.save_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda tensors: [tensors.pop(name) for name in missing])
+    with caplog.at_level(logging.WARNING, "plait"):
+        first, *others = (on_ranks(layout.ranks, weights_of, tmp_path, layout) for layout in LAYOUTS)
+    assert all(name in caplog.text for name in missing)
+    fresh = weights_of(tmp_path, pretrained=False)
+    for weights in (first, *others):
+        assert_bit_equal(weights, model.state_dict() | {name: fresh[name] for name in missing})
+
+
+def test_a_tensor_that_nothing_fills_is_an_error(tmp_path, monkeypatch):
+    tiny_config("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr(type(tiny("llama").model), "_init_weights", lambda self, module: None)
+    with pytest.raises(plait.Refusal, match=r"model\.embed_tokens\.weight .* gives it no value"):
+        weights_of(tmp_path, pretrained=False)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gptj"])
+def test_the_vocabulary_grows_from_97_to_100(family, tmp_path):
+    model = tiny(family)
+    model.save_pretrained(tmp_path / "stock")
+
+    def grow(layout):
+        engine = plait.Engine(tmp_path / "stock", layout=layout, config={"vocab_size": 100}, device="cpu")
+        engine.export(tmp_path / "grown")
+        return engine.full_state_dict()
+
+    weights = on_ranks(3, grow, Layout(data=3, zero=3))
+    assert_bit_equal(weights, grow(Layout()))
+    assert_bit_equal(
+        {name: weights[name][: len(old)] for name, old in model.state_dict().items()}, model.state_dict()
+    )
+    assert weights["lm_head.weight"][97:].ne(0).all()
+    assert_bit_equal(reload(tmp_path / "grown").state_dict(), weights)
+
+
+def test_a_built_model_is_taken_with_rank_0s_values_and_left_as_it_is():
+    def run():
+        rank = torch.distributed.get_rank()
+        model, head = tiny(seed=rank), torch.nn.Linear(24, 1)
+        torch.nn.init.constant_(head.weight, 1 + rank)
+        engine = plait.Engine(
+            model, layout=Layout(data=2, zero=3), optimizer=sgd, heads={"value": head}, device="cpu"
+        )
+        weights = engine.full_state_dict()
+        engine.step(ragged())
+        assert_bit_equal(model.state_dict(), tiny(seed=rank).state_dict())
+        return {name: value for name, value in weights.items() if name != "heads.value.bias"}
+
+    assert_bit_equal(on_ranks(2, run), tiny(seed=0).state_dict() | {"heads.value.weight": torch.ones(1, 24)})
+
+
+def test_a_rank_loads_about_its_shard_and_one_tensor(tmp_path):
+    sizes = {"hidden_size": 384, "intermediate_size": 2048, "num_hidden_layers": 24, "vocab_size": 8000}
+    model = tiny("llama", **sizes)
+    model.save_pretrained(tmp_path / "large")
+    whole = 4 * model.num_parameters()
+
+    def growth():
+        layout = Layout(data=4, zero=3)
+        plait.Engine(tiny("llama"), layout=layout, device="cpu")  # pays for imports and first uses
+        before = memory.peak(torch.device("cpu"))
+        plait.Engine(tmp_path / "large", layout=layout, device="cpu")
+        grown = torch.tensor(memory.peak(torch.device("cpu")) - before)
+        torch.distributed.all_reduce(grown, torch.distributed.ReduceOp.MAX)
+        return grown.item()
+
+    assert whole / 8 < on_ranks(4, growth) < 1.2 * (whole / 4 + model.lm_head.weight.nbytes)
+
+
+def test_a_head_stored_apart_from_its_embedding_stays_apart(tmp_path):
+    tiny().save_pretrained(tmp_path / "stock")
+    head = torch.randn(97, 24)
+    edit_weights(tmp_path / "stock", lambda tensors: tensors.update({"lm_head.weight": head}))
+    plait.Engine(tmp_path / "stock", device="cpu").export(tmp_path / "export")
+    exported = reload(tmp_path / "export")
+    assert not exported.config.tie_word_embeddings
+    assert_bit_equal(exported.state_dict(), tiny().state_dict() | {"lm_head.weight": head})
+
+
+def test_export_keeps_dtype_tokenizer_generation_settings_and_heads(gpt2_folder, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(gpt2_folder, dtype=torch.bfloat16)
+    model.generation_config.eos_token_id = [2, 7]
+    model.save_pretrained(tmp_path / "stock")
+    AutoTokenizer.from_pretrained(gpt2_folder).save_pretrained(tmp_path / "stock")
+    head = torch.nn.Linear(24, 1)
+    engine = plait.Engine(tmp_path / "stock", heads={"value": head}, device="cpu")
+    assert engine.full_state_dict()["lm_head.weight"].dtype == torch.float32
+    for dtype, expected in ((None, torch.bfloat16), ("fp32", torch.float32), (torch.float16, torch.float16)):
+        engine.export(tmp_path / "export", dtype=dtype)
+        assert reload(tmp_path / "export").dtype == expected
+    assert reload(tmp_path / "export").generation_config.eos_token_id == [2, 7]
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "export")) == len(
+        AutoTokenizer.from_pretrained(gpt2_folder)
+    )
+    assert torch.equal(load_file(tmp_path / "export/extras.safetensors")["heads.value.weight"], head.weight)
+
+
+def test_a_large_export_comes_in_several_files_and_replaces_an_earlier_one(tmp_path, monkeypatch):
+    plait.Engine(tiny(seed=1), device="cpu").export(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    monkeypatch.setattr(export, "_FILE_BYTES", 20_000)
+    plait.Engine(tiny(), device="cpu").export(tmp_path)
+    assert (
+        len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values()))
+        > 1
+    )
+    assert_bit_equal(reload(tmp_path).state_dict(), tiny().state_dict())
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_export_leaves_another_programs_config_alone(tmp_path):
+    (tmp_path / "config.json").write_text('{"theme": "dark"}')
+    with pytest.raises(plait.Refusal, match="something other than a model"):
+        plait.Engine(tiny(), device="cpu").export(tmp_path)
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "message"),
+    [
+        (lambda file: file.unlink(), {}, "no weights file.*model.pretrained=false"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-100]), {}, "model.safetensors is damaged"),
+        (lambda file: save_file({"other": torch.ones(1)}, file), {}, "No tensor .* belongs to this model"),
+        (lambda file: None, {"config": {"n_embd": 48}}, r"stored with shape \[97, 24\]"),
+        (lambda file: None, {"config": {"attn_drop": 0}}, "Did you mean model.config.attn_pdrop"),
+        (lambda file: None, {"config": {"n_layer": "two"}}, "model.config=.*n_layer"),
+        (lambda file: None, {"freeze": "transformer.wtx.*"}, "matches no parameter.*transformer.wte.weight"),
+    ],
+)
+def test_a_folder_that_cannot_load_is_refused(tmp_path, spoil, options, message):
+    tiny().save_pretrained(tmp_path)
+    spoil(tmp_path / "model.safetensors")
+    with pytest.raises(plait.Refusal, match=message):
+        weights_of(tmp_path, **options)
+
+
+def test_holdings_that_overlap_unevenly_make_rectangles_with_one_owner_each():
+    holdings = [
+        Holding(rank, Box((start, 0), (4, 5)), Box.whole((4, 5))) for rank, start in enumerate((0, 2))
+    ]
+    entry = Entry("key.weight", (), (6, 5), torch.float32, True, True, "key.weight", tuple(holdings))
+    found = [
+        (part.box.start[0], part.owner, {rank: box.start[0] for rank, box in part.holders.items()})
+        for part in entry.rectangles
+    ]
+    assert found == [(0, 0, {0: 0}), (2, 0, {0: 2, 1: 0}), (4, 1, {1: 2})]

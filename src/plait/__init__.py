@@ -1,6 +1,5 @@
 """Train unmodified Hugging Face language models across ranks, with the numbers of one process."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +14,6 @@ if TYPE_CHECKING:
     from plait.training.start import train
 
 __all__ = ["Engine", "Layout", "Loss", "PlaitError", "Plan", "Refusal", "Result", "launch", "train"]
-
-# torch reads this at its first allocation. Huge pages make memory on the CPU far cheaper to fault in.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Imported on first use: torch takes seconds to load, and a typing mistake should be refused at once.
 _HOMES = {

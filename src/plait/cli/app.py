@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from plait.allocator import restart_keeping_pages
 from plait.cli.display import Display, console, show
 from plait.errors import PlaitError, Refusal
 from plait.training.settings import read_recipe, settings_of_run
@@ -108,4 +109,5 @@ def _is_first_to_fail() -> bool:
 
 
 def main() -> None:
+    restart_keeping_pages()
     app(prog_name="plait")

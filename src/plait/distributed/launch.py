@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from plait.allocator import keeping_pages
 from plait.distributed import job
 from plait.distributed.collectives import from_first, portable
 from plait.errors import PlaitError, Refusal
@@ -70,6 +72,8 @@ class _Order:
 def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOAD)
+    with keeping_pages():
+        forkserver.ensure_running()
     main = vars(sys.modules["__main__"])
     if main.get("__file__") == "<stdin>":
         del main["__file__"]  # the ranks would try to run it as a file

@@ -1,7 +1,5 @@
-"""A rank's memory: how much it has, the most that it has used, and keeping what it has got."""
+"""How much memory a rank has, and the most that it has used."""
 
-import ctypes
-import platform
 import re
 import resource
 import sys
@@ -11,19 +9,6 @@ import psutil
 import torch
 
 from plait.distributed.job import local_ranks
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-
-
-def keep_freed_pages() -> None:
-    """Make this process reuse freed memory, as torch does on GPUs.
-
-    glibc hands every large tensor back to the kernel, and each step then pays to fault the same pages in again.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def capacity(device: torch.device) -> int:

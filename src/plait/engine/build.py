@@ -21,6 +21,7 @@ from plait.engine.root import Root
 from plait.engine.tensors import allocate, fill
 from plait.errors import Refusal, nearest, some
 from plait.kernels.activations import fusable_activations, fused_gelu
+from plait.kernels.dropout import dropouts, lean_dropout
 from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
 from plait.models.positions import rotary_threshold
@@ -97,11 +98,15 @@ def build(
     )
 
 
-def make_plan(model: Any, layout: Layout, edit: Callable[[Plan], object] | None) -> Plan:
+def make_plan(
+    model: Any, layout: Layout, device: torch.device, edit: Callable[[Plan], object] | None
+) -> Plan:
     """The built-in plan, edited by the user's function."""
     plan = Plan([name for name, _ in model.named_modules() if name])
     for name in fusable_activations(model):
         plan[name].replace(fused_gelu)
+    for name in dropouts(model) if device.type == "cpu" else ():
+        plan[name].replace(lean_dropout)
     for name in spread(find_blocks(model), layout.recompute or 0):
         plan[name].recompute()
     plan.seal_defaults()

@@ -99,7 +99,7 @@ class Engine:
         self.layout = choose_layout(
             layout, source.stock, dtype, self.device, least_memory, optimizer is not None
         )
-        self.plan = make_plan(source.stock, self.layout, plan)
+        self.plan = make_plan(source.stock, self.layout, self.device, plan)
         self._mesh = Mesh.of(ranks, self.layout)
         self._built = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed)
         source.built.clear()  # the caller's model may now be freed
@@ -109,8 +109,6 @@ class Engine:
         self._loss_scale = LossScale() if dtype == torch.float16 else None
         self._clip, self._seed, self._steps = clip, seed, 0
         self._interrupted = False
-        if self.device.type == "cpu":
-            memory.keep_freed_pages()
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:

@@ -16,6 +16,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from plait.kernels.dropout import causal_attention
+
 BY_ROW = "plait_by_row"
 
 _lanes: ContextVar[Sequence[Sequence[int]]] = ContextVar("lanes")
@@ -90,10 +92,15 @@ def attend_by_row(
 def _attend(
     module: nn.Module, states: list[torch.Tensor], mask: torch.Tensor | None, options: dict[str, Any]
 ) -> torch.Tensor:
+    query, key, value = states
     if options.get("softcap") is None and options.get("s_aux") is None:
+        is_plain = (
+            mask is None and getattr(module, "is_causal", True) and options.get("position_bias") is None
+        )
+        if options.get("dropout") and query.is_cpu and is_plain and options.get("is_causal") is not False:
+            return causal_attention(query, key, value, options.get("scaling"), options["dropout"])
         return sdpa_attention_forward(module, *states, mask, **options)[0]
     # No fused kernel has soft caps or sinks, so the model's own eager code runs on the row.
-    query = states[0]
     if mask is None:
         mask = query.new_ones((1, 1, query.shape[2], query.shape[2]), dtype=torch.bool).tril()
     bias = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)

@@ -1,0 +1,40 @@
+"""Settings for glibc's allocator, under which a process reuses freed memory as torch does on GPUs.
+
+By default every large tensor goes back to the kernel, and each step pays to fault the same pages in again. glibc
+reads the settings only as a program starts, so they reach the processes that plait starts, and no others.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_VARIABLE = "GLIBC_TUNABLES"
+_SETTINGS = {
+    "mmap_max": 0,
+    "trim_threshold": 2**40,
+    "hugetlb": 1,
+    # Small chunks parked in these two caches keep large free ones from merging, and the heap would keep growing.
+    "tcache_count": 0,
+    "mxfast": 0,
+}
+
+
+@contextmanager
+def keeping_pages() -> Iterator[bool]:
+    """Programs started inside get the settings, unless the user has their own. Yields whether they are new."""
+    is_new = sys.platform == "linux" and _VARIABLE not in os.environ
+    if is_new:
+        os.environ[_VARIABLE] = ":".join(f"glibc.malloc.{name}={value}" for name, value in _SETTINGS.items())
+    try:
+        yield is_new
+    finally:
+        if is_new:
+            del os.environ[_VARIABLE]
+
+
+def restart_keeping_pages() -> None:
+    """Start this program again in place, if it lacks the settings."""
+    with keeping_pages() as is_new:
+        if is_new:
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -83,9 +83,7 @@ def balance(step: list[Row], micro_batch: int, padded: bool) -> list[Row]:
 
 
 def build_trainer(options: argparse.Namespace, rows: list[Row]) -> Trainer:
-    model = AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=torch.float32, attn_implementation=options.attention
-    )
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation=options.attention)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.eos_token
     settings = {
@@ -145,9 +143,7 @@ def main() -> None:
     rows = [json.loads(line) for line in options.rows.read_text().splitlines()]
     steps = [rows[start : start + ROWS_PER_STEP] for start in range(0, len(rows), ROWS_PER_STEP)]
     padded = options.library == "trainer"
-    trainer = build_trainer(
-        options, [r for step in steps for r in balance(step, options.micro_batch, padded)]
-    )
+    trainer = build_trainer(options, [r for step in steps for r in balance(step, options.micro_batch, padded)])
     # TrainingArguments has no field for this one.
     trainer.accelerator.ddp_handler.gradient_as_bucket_view = options.bucket_view
     options.output.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 The weights, rows and lengths aren't those of the engine's own probe, and the model goes through a folder and
 back, so loading and export count too. Each type is right, refused, crashed or WRONG; or stock can't train it.
+Some types round badly in fp32. One that misses there is judged in fp64, where rounding explains nothing.
 """
 
 import argparse
@@ -17,30 +18,40 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import plait
 from plait.errors import first_line
+from plait.kernels.fp64 import exactly
 from plait.models.tree import vocabulary_size
 from plait.models.twin import make_twin, quiet
 from tests.support.batches import ragged
-from tests.support.parity import Measured, Revealing, differences, on_ranks
+from tests.support.parity import DTYPES, TOLERANCES, Measured, Revealing, differences, on_ranks
 
-# fp32 on both sides, in types whose own rounding is far above that of the twelve tested families.
-TOLERANCE = 1e-4
-EAGER = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+# Settings that some default configs leave open, and without which the stock model doesn't run.
+OPEN_SETTINGS = {
+    "head_dim": 64,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "default_language": "en_XX",
+}
 
 
 def shrunken(model_type):
     config = AutoConfig.for_model(model_type)
-    if hasattr(config, "is_decoder"):
-        config.is_decoder = True
+    unset = {key: value for key, value in OPEN_SETTINGS.items() if vars(config).get(key, 0) is None}
+    config.update(unset | ({"is_decoder": True} if hasattr(config, "is_decoder") else {}))
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(config, **EAGER)
+        outline = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **EAGER)
     if (model := make_twin(outline, seed=1)) is None:
         raise ValueError("its default config can't be shrunk and run")
-    for part in {
-        id(module.config): module.config for module in model.modules() if hasattr(module, "config")
-    }.values():
-        for key, value in list(vars(part).items()):
+    return without_noise(model)
+
+
+def without_noise(model):
+    for module in model.modules():
+        for key, value in vars(module.config).items() if hasattr(module, "config") else ():
             if any(word in key for word in ("drop", "jitter")) and isinstance(value, float):
-                setattr(part, key, 0.0)
+                setattr(module.config, key, 0.0)
     return model
 
 
@@ -49,7 +60,8 @@ def measure_row_by_row(model, batch):
     total = 0
     for ids, mask, labels in zip(*batch.values(), strict=True):
         length = mask.sum()
-        logits = model(input_ids=ids[None, :length], use_cache=False).logits[0, :-1]
+        with exactly(model.dtype):
+            logits = model(input_ids=ids[None, :length], use_cache=False).logits[0, :-1]
         total = total + torch.nn.functional.cross_entropy(logits, labels[1:length], reduction="sum")
     loss = total / (batch["labels"] != -100).sum()
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -58,12 +70,10 @@ def measure_row_by_row(model, batch):
     return Measured(loss.item(), norm, dict(zip(named, gradients, strict=True)))
 
 
-def through_plait(folder, layout, batch):
+def through_plait(folder, layout, batch, precision):
     logging.getLogger("plait").setLevel(logging.ERROR)
     with quiet():
-        engine = plait.Engine(
-            f"{folder}/stock", layout=layout, optimizer=Revealing, precision="fp32", device="cpu"
-        )
+        engine = plait.Engine(f"{folder}/stock", layout=layout, optimizer=Revealing, precision=precision, device="cpu")
         engine.export(f"{folder}/export")
         result = engine.step(batch)
     built = engine._built
@@ -71,35 +81,34 @@ def through_plait(folder, layout, batch):
     return Measured(result.loss, result.grad_norm, engine.full_state_dict()), way
 
 
-def judge(model_type, layout, folder):
+def judge(model_type, layout, folder, precision="fp32"):
+    tolerance, options = TOLERANCES[precision], EAGER | {"dtype": DTYPES[precision]}
     try:
         model = shrunken(model_type)
         model.save_pretrained(f"{folder}/stock")
-        stock = AutoModelForCausalLM.from_pretrained(f"{folder}/stock", **EAGER).train()
+        stock = AutoModelForCausalLM.from_pretrained(f"{folder}/stock", **options).train()
         # from_pretrained unfreezes what the model's author froze, such as sinusoidal tables; plait doesn't.
         for name, parameter in stock.named_parameters():
             parameter.requires_grad_(model.get_parameter(name).requires_grad)
         batch = ragged((27, 4, 14, 9, 9, 21, 3), vocabulary=min(96, vocabulary_size(stock)))
         expected = measure_row_by_row(stock, batch)
-        if not max(differences(measure_row_by_row(stock, batch), expected).values()) <= TOLERANCE:
+        if not max(differences(measure_row_by_row(stock, batch), expected).values()) <= tolerance:
             raise ValueError("stock differs from itself")
     except Exception as error:
         return "no reference", first_line(error)
     try:
-        measured, way = on_ranks(layout.ranks, through_plait, folder, layout, batch)
-        exported = AutoModelForCausalLM.from_pretrained(f"{folder}/export", **EAGER).state_dict()
+        measured, way = on_ranks(layout.ranks, through_plait, folder, layout, batch, precision)
+        exported = AutoModelForCausalLM.from_pretrained(f"{folder}/export", **options).state_dict()
     except plait.Refusal as error:
         return "refused", first_line(error)
     except Exception as error:
         return "crashed", f"{type(error).__name__}: {first_line(error)}"
-    if wrong := {
-        name: error for name, error in differences(measured, expected).items() if not error <= TOLERANCE
-    }:
+    if wrong := {name: error for name, error in differences(measured, expected).items() if not error <= tolerance}:
         name = max(wrong, key=wrong.get)
+        if precision == "fp32" and judge(model_type, layout, folder, "fp64")[0] == "right":
+            return "right", f"{way}; in fp32 rounding reaches {wrong[name]:.0e}"
         return "WRONG", f"{name} is off by {wrong[name]:.1e} ({way})"
-    if changed := [
-        name for name, value in stock.state_dict().items() if not torch.equal(value, exported[name])
-    ]:
+    if changed := [name for name, value in stock.state_dict().items() if not torch.equal(value, exported[name])]:
         return "WRONG", f"the export changes {changed[0]}"
     return "right", way
 
@@ -117,7 +126,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder, quiet():
             verdict, detail = judge(model_type, layout, folder)
         verdicts[verdict] += 1
-        ways[detail] += verdict == "right"
+        ways[detail.partition(";")[0]] += verdict == "right"
         print(f"{model_type:28} {verdict:13} {detail[:150]}", flush=True)
     print(dict(verdicts), dict(+ways), sep="\n")
     sys.exit(bool(verdicts["WRONG"]))

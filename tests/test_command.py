@@ -16,9 +16,7 @@ import plait
 from plait.cli.app import app
 from tests.support.models import tiny
 
-PAIRS = [
-    {"prompt": "the cat" + " sat" * row, "completion": " on the mat." * (1 + row % 3)} for row in range(10)
-]
+PAIRS = [{"prompt": "the cat" + " sat" * row, "completion": " on the mat." * (1 + row % 3)} for row in range(10)]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
@@ -57,9 +55,7 @@ def stock_loss(folder):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     total = targets = 0
     for pair in PAIRS:
-        ids = torch.tensor(
-            [[*tokenizer(pair["prompt"] + pair["completion"]).input_ids, tokenizer.eos_token_id]]
-        )
+        ids = torch.tensor([[*tokenizer(pair["prompt"] + pair["completion"]).input_ids, tokenizer.eos_token_id]])
         prompt = len(tokenizer(pair["prompt"]).input_ids)
         logits = model(ids).logits[0, prompt - 1 : -1]
         total += torch.nn.functional.cross_entropy(logits, ids[0, prompt:], reduction="sum").item()
@@ -102,13 +98,9 @@ def test_a_run_on_two_ranks_its_folder_and_its_evaluation(words, tmp_path):
         {"loss": loss, "perplexity": math.exp(loss), "rows": 10, "targets": targets}, rel=1e-5
     )
 
-    again = plait.train(
-        recipe | {"layout": {"micro_batch_tokens": 16}, "output": {"dir": tmp_path / "again"}}
-    )
+    again = plait.train(recipe | {"layout": {"micro_batch_tokens": 16}, "output": {"dir": tmp_path / "again"}})
     for key in ("loss", "grad_norm", "lr", "tokens"):
-        assert [line[key] for line in metrics_of(again)] == pytest.approx(
-            [line[key] for line in metrics], rel=1e-4
-        )
+        assert [line[key] for line in metrics_of(again)] == pytest.approx([line[key] for line in metrics], rel=1e-4)
 
 
 def test_under_torchrun_the_command_joins_the_job(words, tmp_path):
@@ -156,9 +148,7 @@ def test_a_refusal_exits_with_2_and_leaves_nothing_behind(words, tmp_path, setti
 
 def test_the_remedy_for_a_short_position_table_works(words, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"input_ids": [5] * 80}))
-    done = command(
-        "train", *words, "data.max_length=80", "model.config.max_position_embeddings=80", "output.dir=run"
-    )
+    done = command("train", *words, "data.max_length=80", "model.config.max_position_embeddings=80", "output.dir=run")
     assert done.exit_code == 0, done.stderr
     assert metrics_of(tmp_path / "run")[0]["tokens"] == 80
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").transformer.wpe.num_embeddings == 80
@@ -177,9 +167,7 @@ def test_token_ids_train_fresh_weights_from_a_config_alone(words, tmp_path):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_step(words, tmp_path):
-    done = command(
-        "train", *words, "optimizer.name=sgd", "optimizer.lr=1e30", "train.clip=0", "output.dir=run"
-    )
+    done = command("train", *words, "optimizer.name=sgd", "optimizer.lr=1e30", "train.clip=0", "output.dir=run")
     assert done.exit_code == 1
     assert "At step 2 the loss is nan" in done.stderr
     assert len(metrics_of(tmp_path / "run")) == 1

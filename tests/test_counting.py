@@ -50,9 +50,7 @@ def test_one_rank_has_no_targets():
 @pytest.mark.parametrize("layout", [Layout(data=1), Layout(data=2, zero=3)], ids=str)
 def test_a_step_without_targets_is_empty_and_changes_nothing(layout):
     def train(batches):
-        engine = engine_of(
-            tiny(), layout, scheduler=lambda opt: torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
-        )
+        engine = engine_of(tiny(), layout, scheduler=lambda opt: torch.optim.lr_scheduler.ExponentialLR(opt, 0.5))
         return [engine.step(batch) for batch in batches], engine.full_state_dict()
 
     batch = ragged()
@@ -78,19 +76,14 @@ def side_head_alone(out, rows):
     return plait.Loss((out.heads["side"][..., 0].square() * out.mask).sum(), out.mask.sum())
 
 
-@pytest.mark.parametrize(
-    "layout", [Layout(data=1), *(Layout(data=2, zero=zero) for zero in range(4))], ids=str
-)
+@pytest.mark.parametrize("layout", [Layout(data=1), *(Layout(data=2, zero=zero) for zero in range(4))], ids=str)
 def test_parameters_idle_on_one_rank_and_then_on_all(layout):
     """Weight decay and Adam's step count would show if an idle parameter got a gradient of zero, not none."""
     model, heads = tiny("qwen3", torch.float64), {"side": torch.nn.Linear(24, 1, dtype=torch.float64)}
     steps = [
-        (ragged((12, 12)) | {"side": torch.tensor(side)}, side_head_where_asked)
-        for side in ([1, 0], [0, 0], [0, 1])
+        (ragged((12, 12)) | {"side": torch.tensor(side)}, side_head_where_asked) for side in ([1, 0], [0, 0], [0, 1])
     ]
-    steps.insert(
-        2, (ragged((12,)), side_head_alone)
-    )  # leaves the untied head idle, and one rank without rows
+    steps.insert(2, (ragged((12,)), side_head_alone))  # leaves the untied head idle, and one rank without rows
 
     def train():
         engine = engine_of(model, layout, heads=heads)
@@ -210,9 +203,7 @@ def test_an_error_in_one_ranks_loss_reaches_all_and_leaves_the_engine_whole():
                 raise KeyError("reward")
             return plait.Loss(-out.logprobs.sum(), out.mask.sum())
 
-        engine, undisturbed = (
-            engine_of(model, Layout(data=2, zero=3, micro_batch_tokens=20)) for _ in range(2)
-        )
+        engine, undisturbed = (engine_of(model, Layout(data=2, zero=3, micro_batch_tokens=20)) for _ in range(2))
         with pytest.raises(KeyError, match="reward"):
             engine.step(ragged(), fails_on_rank_1)
         assert engine.step(ragged()) == undisturbed.step(ragged())

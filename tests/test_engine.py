@@ -25,9 +25,9 @@ def test_scores_come_back_in_order_and_as_the_stock_model_gives_them():
 
     def score():
         engine = plait.Engine(model, layout=Layout(data=3, micro_batch_tokens=20), device="cpu")
-        return engine.score(
-            batch, lambda out, rows: {part: getattr(out, part) for part in parts}
-        ), engine.evaluate(batch)
+        return engine.score(batch, lambda out, rows: {part: getattr(out, part) for part in parts}), engine.evaluate(
+            batch
+        )
 
     scores, result = on_ranks(3, score)
     stock, real = stock_output(model, batch), batch["attention_mask"].bool()
@@ -105,13 +105,7 @@ def test_freeze_keeps_parameters_as_they_are():
     engine = plait.Engine(model, optimizer=sgd, freeze=["lm_head", "*.bias"], precision="fp64", device="cpu")
     engine.step(ragged())
     stock_backward(model, ragged())
-    sgd(
-        [
-            (name, value)
-            for name, value in model.named_parameters()
-            if "wte" not in name and "bias" not in name
-        ]
-    ).step()
+    sgd([(name, value) for name, value in model.named_parameters() if "wte" not in name and "bias" not in name]).step()
     assert_same_weights(engine.full_state_dict(), model)
 
 

@@ -27,9 +27,7 @@ def test_parity(family, dtype):
 @pytest.mark.parametrize("zero", [1, 3])
 def test_narrow_precisions(precision, tolerance, zero):
     model, layout = tiny("llama"), Layout(data=RANKS, zero=zero, micro_batch_tokens=32)
-    measured = on_ranks(
-        RANKS, lambda: measure_engine(model, layout, ragged(), precision=precision), device="cuda"
-    )
+    measured = on_ranks(RANKS, lambda: measure_engine(model, layout, ragged(), precision=precision), device="cuda")
     assert_same(measured, measure_stock(model, ragged()), tolerance)
 
 

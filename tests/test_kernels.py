@@ -10,7 +10,7 @@ from tests.support.models import tiny
 from tests.support.parity import assert_parity
 
 
-@pytest.mark.parametrize("rate", [0.1, 0.5])
+@pytest.mark.parametrize("rate", [0.125, 0.5])
 def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
     values = (1 + torch.rand(1001, 999)).T.requires_grad_()
     first, second = kernels.dropout(values, rate), kernels.dropout(values, rate)

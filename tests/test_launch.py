@@ -106,9 +106,7 @@ def test_no_orphans(ending, tmp_path):
         start_new_session=True,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # a background job inherits it ignored
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     )
     while len(list(tmp_path.glob("*.pid"))) < 2:
         assert parent.poll() is None, parent.stderr.read()

@@ -80,9 +80,7 @@ def test_pairwise_loss_with_a_frozen_second_engine(ranks):
     def pairwise(out, rows):
         rewards = (out.logprobs - rows["reference"]).sum(-1)
         pairs = torch.stack([rewards[rows["group"] == group] for group in rows["group"].unique()])
-        return plait.Loss(
-            -torch.nn.functional.logsigmoid(0.1 * (pairs[:, 0] - pairs[:, 1])).sum(), len(pairs)
-        )
+        return plait.Loss(-torch.nn.functional.logsigmoid(0.1 * (pairs[:, 0] - pairs[:, 1])).sum(), len(pairs))
 
     def measure(layout):
         frozen = plait.Engine(reference, layout=layout, precision="fp64", device="cpu")
@@ -125,9 +123,7 @@ def test_head_in_several_chunks(family, own_loss, monkeypatch):
         return plait.Loss(out.entropy.sum() - out.logprobs.sum(), out.mask.sum())
 
     monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 1)
-    assert_parity(
-        tiny(family, torch.float64), [Layout()], ragged((60, 50, 61, 55, 47)), loss if own_loss else None
-    )
+    assert_parity(tiny(family, torch.float64), [Layout()], ragged((60, 50, 61, 55, 47)), loss if own_loss else None)
 
 
 @pytest.mark.parametrize("layout", [LAYOUTS[1][0], *LAYOUTS[2], LAYOUTS[3][0], *LAYOUTS[4]], ids=str)

@@ -32,9 +32,7 @@ def rebuilt(old):
 
 
 def plan_of(edit=None, layers=3, **layout):
-    return plait.Engine(
-        tiny("llama", num_hidden_layers=layers), layout=Layout(**layout), plan=edit, device="cpu"
-    ).plan
+    return plait.Engine(tiny("llama", num_hidden_layers=layers), layout=Layout(**layout), plan=edit, device="cpu").plan
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -59,9 +59,7 @@ def test_rotary_tables_stay_fp32_while_the_model_computes_in_bf16(tmp_path):
     seen = {}
 
     def watch(rotary):
-        rotary.register_forward_hook(
-            lambda module, args, output: seen.update(table=module.inv_freq, hidden=args[0])
-        )
+        rotary.register_forward_hook(lambda module, args, output: seen.update(table=module.inv_freq, hidden=args[0]))
         return rotary
 
     model = tiny("llama")
@@ -87,9 +85,7 @@ def test_an_fp16_overflow_on_one_rank_makes_all_skip_with_one_scale(zero):
                 for key, value in moments.items()
             } | engine.full_state_dict()
 
-        engine = plait.Engine(
-            tiny(), layout=Layout(data=2, zero=zero), optimizer=adamw, precision="fp16", device="cpu"
-        )
+        engine = plait.Engine(tiny(), layout=Layout(data=2, zero=zero), optimizer=adamw, precision="fp16", device="cpu")
         assert not engine.step(ragged()).skipped
         before, scale = state(), engine.loss_scale
         result = engine.step(ragged(), overflows_on_rank_1)

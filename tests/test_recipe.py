@@ -88,9 +88,7 @@ def test_schedules(words, factors):
 
 
 def test_decay_skips_parameters_of_one_dimension():
-    named = [
-        (name, torch.nn.Parameter(torch.ones(shape))) for name, shape in (("weight", (1, 3)), ("bias", (3,)))
-    ]
+    named = [(name, torch.nn.Parameter(torch.ones(shape))) for name, shape in (("weight", (1, 3)), ("bias", (3,)))]
     groups = make_optimizer(recipe("optimizer.weight_decay=0.1").optimizer, named).param_groups
     assert [(group["param_names"], group["weight_decay"]) for group in groups] == [
         (["weight"], 0.1),
@@ -99,6 +97,6 @@ def test_decay_skips_parameters_of_one_dimension():
 
 
 def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[1] / "docs/recipe.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/recipe.md").read_text().partition("## Rows")[0]
     keys = {f"{section}.{key}" for section, settings in recipe().model_dump().items() for key in settings}
     assert set(re.findall(r"^\| `(\w+\.\w+)`", manual, re.MULTILINE)) == keys

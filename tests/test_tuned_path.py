@@ -5,7 +5,7 @@ import logging
 
 import pytest
 import torch
-from transformers import GPT2LMHeadModel
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2LMHeadModel
 
 import plait
 from plait import Layout
@@ -31,9 +31,7 @@ def watched(model, glob, **options):
         module.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape)))
         return module
 
-    engine = plait.Engine(
-        model, optimizer=sgd, plan=lambda plan: plan[glob].replace(watch), device="cpu", **options
-    )
+    engine = plait.Engine(model, optimizer=sgd, plan=lambda plan: plan[glob].replace(watch), device="cpu", **options)
     shapes.clear()
     return engine, shapes
 
@@ -69,9 +67,7 @@ def test_the_optimizer_and_the_activation_are_fused_unless_the_user_chose():
     engine = plait.Engine(tiny(), optimizer=adamw, device="cpu")
     assert engine.optimizer.param_groups[0]["fused"]
     assert "transformer.h.2.mlp.act  replace(fused_gelu)" in str(engine.plan)
-    chosen = plait.Engine(
-        tiny(), optimizer=lambda named: torch.optim.AdamW(named, foreach=True), device="cpu"
-    )
+    chosen = plait.Engine(tiny(), optimizer=lambda named: torch.optim.AdamW(named, foreach=True), device="cpu")
     assert not chosen.optimizer.param_groups[0]["fused"]
 
 
@@ -133,6 +129,13 @@ def test_a_head_that_needs_more_than_the_hidden_state_is_not_chunked(caplog):
 def test_an_unlisted_recurrent_family_gets_one_row_per_lane():
     model = tiny("mamba", state_size=4)
     assert_parity(model, [Layout(data=2, zero=3)], ragged(), expected=measure_row_by_row(model, ragged()))
+
+
+def test_attention_that_is_causal_only_under_a_padding_mask_is_not_trusted():
+    sizes = {"d_model": 24, "decoder_layers": 2, "decoder_attention_heads": 3, "decoder_ffn_dim": 38, "dropout": 0.0}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("bigbird_pegasus", vocab_size=97, **sizes))
+    batch = ragged((9, 9))
+    assert_parity(model, [Layout()], batch, expected=measure_row_by_row(model, batch))
 
 
 def test_a_long_row_does_not_switch_its_neighbours_rotary_table():

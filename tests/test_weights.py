@@ -143,9 +143,7 @@ def test_the_vocabulary_grows_from_97_to_100(family, tmp_path):
 
     weights = on_ranks(3, grow, Layout(data=3, zero=3))
     assert_bit_equal(weights, grow(Layout()))
-    assert_bit_equal(
-        {name: weights[name][: len(old)] for name, old in model.state_dict().items()}, model.state_dict()
-    )
+    assert_bit_equal({name: weights[name][: len(old)] for name, old in model.state_dict().items()}, model.state_dict())
     assert weights["lm_head.weight"][97:].ne(0).all()
     assert_bit_equal(reload(tmp_path / "grown").state_dict(), weights)
 
@@ -155,9 +153,7 @@ def test_a_built_model_is_taken_with_rank_0s_values_and_left_as_it_is():
         rank = torch.distributed.get_rank()
         model, head = tiny(seed=rank), torch.nn.Linear(24, 1)
         torch.nn.init.constant_(head.weight, 1 + rank)
-        engine = plait.Engine(
-            model, layout=Layout(data=2, zero=3), optimizer=sgd, heads={"value": head}, device="cpu"
-        )
+        engine = plait.Engine(model, layout=Layout(data=2, zero=3), optimizer=sgd, heads={"value": head}, device="cpu")
         weights = engine.full_state_dict()
         engine.step(ragged())
         assert_bit_equal(model.state_dict(), tiny(seed=rank).state_dict())
@@ -206,9 +202,7 @@ def test_export_keeps_dtype_tokenizer_generation_settings_and_heads(gpt2_folder,
         engine.export(tmp_path / "export", dtype=dtype)
         assert reload(tmp_path / "export").dtype == expected
     assert reload(tmp_path / "export").generation_config.eos_token_id == [2, 7]
-    assert len(AutoTokenizer.from_pretrained(tmp_path / "export")) == len(
-        AutoTokenizer.from_pretrained(gpt2_folder)
-    )
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "export")) == len(AutoTokenizer.from_pretrained(gpt2_folder))
     assert torch.equal(load_file(tmp_path / "export/extras.safetensors")["heads.value.weight"], head.weight)
 
 
@@ -217,10 +211,7 @@ def test_a_large_export_comes_in_several_files_and_replaces_an_earlier_one(tmp_p
     (tmp_path / "notes.txt").write_text("mine")
     monkeypatch.setattr(export, "_FILE_BYTES", 20_000)
     plait.Engine(tiny(), device="cpu").export(tmp_path)
-    assert (
-        len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values()))
-        > 1
-    )
+    assert len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())) > 1
     assert_bit_equal(reload(tmp_path).state_dict(), tiny().state_dict())
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
@@ -252,9 +243,7 @@ def test_a_folder_that_cannot_load_is_refused(tmp_path, spoil, options, message)
 
 
 def test_holdings_that_overlap_unevenly_make_rectangles_with_one_owner_each():
-    holdings = [
-        Holding(rank, Box((start, 0), (4, 5)), Box.whole((4, 5))) for rank, start in enumerate((0, 2))
-    ]
+    holdings = [Holding(rank, Box((start, 0), (4, 5)), Box.whole((4, 5))) for rank, start in enumerate((0, 2))]
     entry = Entry("key.weight", (), (6, 5), torch.float32, True, True, "key.weight", tuple(holdings))
     found = [
         (part.box.start[0], part.owner, {rank: box.start[0] for rank, box in part.holders.items()})

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 # --- torch ---
 
 
-def before_reduction(unit: nn.Module, visit: Callable[[nn.Parameter], None]) -> None:
+def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) -> None:
     """When an FSDP unit's backward ends, call `visit` on each trainable parameter that has no gradient."""
     group = _parameter_group(unit)
     if group is None:
@@ -22,18 +23,14 @@ def before_reduction(unit: nn.Module, visit: Callable[[nn.Parameter], None]) -> 
             return
         for managed in group.fsdp_params:
             gathered = managed.unsharded_param
-            if (
-                gathered.requires_grad
-                and gathered.grad is None
-                and managed.unsharded_accumulated_grad is None
-            ):
+            if gathered.requires_grad and gathered.grad is None and managed.unsharded_accumulated_grad is None:
                 visit(gathered)
         post_backward()
 
     group.post_backward = visit_first
 
 
-def forget_forward_passes(unit: nn.Module) -> None:
+def forget_forward_passes(unit: FSDPModule) -> None:
     """Drop the record that FSDP keeps for a backward pass, which grows for ever if none comes."""
     if (group := _parameter_group(unit)) is not None:
         group.comm_ctx.post_forward_order.clear()
@@ -69,9 +66,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def construct(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     """A model of a known class, as `from_config` builds it, with the code paths that every model has."""
-    return model_class._from_config(
-        config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
-    )
+    return model_class._from_config(config, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
 
 
 def set_attention(model: nn.Module, name: str) -> None:

@@ -30,9 +30,7 @@ class Layout:
             value = getattr(self, key)
             chosen = value is None and getattr(Layout, key) is None
             if not chosen and (type(value) is not int or value < 1):
-                raise Refusal(
-                    f"layout.{key} is {value!r}; it takes a whole number from 1, such as {example}."
-                )
+                raise Refusal(f"layout.{key} is {value!r}; it takes a whole number from 1, such as {example}.")
         if self.zero is not None and (type(self.zero) is not int or not 0 <= self.zero <= 3):
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
         share = self.recompute

@@ -17,9 +17,7 @@ def ragged(lengths=LENGTHS, seed=0, vocabulary=VOCABULARY, left=False):
     ids = torch.randint(3, vocabulary, mask.shape, generator=generator) * mask
     labels = ids.masked_fill(~mask | (place < (lengths // 3).clamp(min=1)), -100)
     batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
-    return (
-        {key: value.gather(1, (place + lengths) % width) for key, value in batch.items()} if left else batch
-    )
+    return {key: value.gather(1, (place + lengths) % width) for key, value in batch.items()} if left else batch
 
 
 def rows_of(batch, rows):

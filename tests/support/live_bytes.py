@@ -21,9 +21,7 @@ class LiveBytes(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
-                self.storages.add(
-                    (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage()
-                )
+                self.storages.add((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage())
         if self.peak is not None and not function.is_view:
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
         return result

@@ -33,11 +33,7 @@ class Revealing(torch.optim.Optimizer):
 
 
 def on_ranks(ranks, function, *args, device="cpu"):
-    return (
-        function(*args)
-        if ranks == 1 and device == "cpu"
-        else plait.launch(function, ranks, *args, device=device)
-    )
+    return function(*args) if ranks == 1 and device == "cpu" else plait.launch(function, ranks, *args, device=device)
 
 
 def stock_output(model, batch, heads=None):
@@ -73,9 +69,7 @@ def stock_backward(model, batch, loss=None, heads=None):
 
 def named_parameters(model, heads=None):
     extra = torch.nn.ModuleDict(heads or {}).named_parameters(prefix="heads")
-    return {
-        name: parameter for name, parameter in [*model.named_parameters(), *extra] if parameter.requires_grad
-    }
+    return {name: parameter for name, parameter in [*model.named_parameters(), *extra] if parameter.requires_grad}
 
 
 def measure_stock(model, batch, loss=None, heads=None):

@@ -18,9 +18,7 @@ from plait.errors import PlaitError, Refusal
 from plait.training.settings import read_recipe, settings_of_run
 from plait.training.start import start_evaluation, start_training
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _SECONDS_FOR_THE_FIRST = 3
 
@@ -67,9 +65,7 @@ def evaluate(
             read_recipe(settings_of_run(base) if base and base.is_dir() else base, settings), Display()
         )
     if os.environ.get("RANK", "0") == "0":
-        plain = "loss {loss:.4f}  perplexity {perplexity:.2f}  rows {rows:,}  targets {targets:,}".format(
-            **scores
-        )
+        plain = "loss {loss:.4f}  perplexity {perplexity:.2f}  rows {rows:,}  targets {targets:,}".format(**scores)
         print(json.dumps(scores) if as_json else plain)
 
 

@@ -26,9 +26,7 @@ def console() -> Console:
 
 def show(text: str, style: str | None = None) -> None:
     """Messages quote users' files, whose escape codes must not reach the terminal."""
-    printable = re.sub(
-        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text
-    )
+    printable = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
     console().print(printable, style=style, soft_wrap=True)
 
 
@@ -50,9 +48,7 @@ class Display(Observer):
         self._steps, self._last_line = steps, float("-inf")
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
         columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
-        with Progress(
-            *columns, console=console(), auto_refresh=False, disable=not console().is_terminal
-        ) as self._bar:
+        with Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal) as self._bar:
             self._task = self._bar.add_task("", total=steps)
             yield
 

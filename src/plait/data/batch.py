@@ -40,17 +40,11 @@ class Row:
 class Batch:
     def __init__(self, given: Mapping[str, Any], limits: Limits) -> None:
         if not isinstance(given, Mapping) or (given and given.get("input_ids") is None):
-            has = (
-                f"has the keys {list(given)}"
-                if isinstance(given, Mapping)
-                else f"is a {type(given).__name__}"
-            )
+            has = f"has the keys {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
             raise Refusal(f"The batch {has}; it must be a mapping with `input_ids` of shape [rows, length].")
         self.given = {key: value for key, value in given.items() if value is not None}
         if unsupported := sorted(limits.unsupported & self.given.keys()):
-            raise Refusal(
-                f"The batch has `{unsupported[0]}`, which plait doesn't give to the model. Leave it out."
-            )
+            raise Refusal(f"The batch has `{unsupported[0]}`, which plait doesn't give to the model. Leave it out.")
         self.input_ids = _array("input_ids", self.given.get("input_ids", []))
         self.size, self.width = self.input_ids.shape
         self.per_token = {key: self._like_ids(key) for key in _PER_TOKEN if key in self.given}
@@ -90,9 +84,7 @@ class Batch:
             if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
                 value = torch.as_tensor(value)
             if isinstance(value, torch.Tensor):
-                selected[key] = (value[indices] if value.ndim and len(value) == self.size else value).to(
-                    device
-                )
+                selected[key] = (value[indices] if value.ndim and len(value) == self.size else value).to(device)
             elif isinstance(value, list | tuple | np.ndarray) and len(value) == self.size:
                 selected[key] = [value[index] for index in indices]
             else:
@@ -109,18 +101,14 @@ class Batch:
                 f"it must have that of `input_ids`, {list(self.input_ids.shape)}."
             )
         if key == "attention_mask" and not np.isin(array, (0, 1)).all():
-            raise Refusal(
-                "The batch's `attention_mask` must be 1 at tokens and 0 at padding, and nothing else."
-            )
+            raise Refusal("The batch's `attention_mask` must be 1 at tokens and 0 at padding, and nothing else.")
         return array
 
     def _rows_in(self, index: int) -> list[Row]:
         parts = [np.flatnonzero(self._is_real[index])]
         if "position_ids" in self.per_token and "attention_mask" not in self.per_token:
             # As in transformers, positions that start again without a mask mean rows packed by the collator.
-            parts = np.split(
-                parts[0], np.flatnonzero(np.diff(self.per_token["position_ids"][index]) != 1) + 1
-            )
+            parts = np.split(parts[0], np.flatnonzero(np.diff(self.per_token["position_ids"][index]) != 1) + 1)
         return [
             Row(index, columns, int((self.labels[index, columns[1:]] != NO_TARGET).sum()))
             for columns in parts
@@ -136,9 +124,7 @@ class Batch:
             or len(keys) != self.size
             or not all(isinstance(key, Hashable) for key in keys)
         ):
-            raise Refusal(
-                f"The batch's `group` must have one number or name for each of its {self.size} rows."
-            )
+            raise Refusal(f"The batch's `group` must have one number or name for each of its {self.size} rows.")
         groups: dict[Hashable, list[int]] = {}
         for index, key in enumerate(keys):
             groups.setdefault(key.item() if isinstance(key, torch.Tensor) else key, []).append(index)
@@ -151,8 +137,8 @@ class Batch:
         ):
             if len(wrong := np.argwhere(used & ((array < 0) | (array >= limits.vocabulary)))):
                 raise Refusal(
-                    f"Row {wrong[0][0]} of the batch has {array[tuple(wrong[0])]} in `{key}`, but the model's token ids "
-                    f"run from 0 to {limits.vocabulary - 1}. Use the model's own tokenizer, or a larger "
+                    f"Row {wrong[0][0]} of the batch has {array[tuple(wrong[0])]} in `{key}`, but the model's "
+                    f"token ids run from 0 to {limits.vocabulary - 1}. Use the model's own tokenizer, or a larger "
                     "model.config.vocab_size."
                 )
         positions = self.per_token.get("position_ids")
@@ -180,6 +166,4 @@ def _array(key: str, value: Any) -> np.ndarray:
         raise Refusal(f"The batch's `{key}` has shape {list(tensor.shape)}; it must be [rows, length].")
     if tensor.is_floating_point() and key != "attention_mask" and tensor.numel():
         raise Refusal(f"The batch's `{key}` is {tensor.dtype}; it must hold whole numbers.")
-    return (
-        tensor.double() if tensor.is_floating_point() and key == "attention_mask" else tensor.long()
-    ).numpy()
+    return (tensor.double() if tensor.is_floating_point() and key == "attention_mask" else tensor.long()).numpy()

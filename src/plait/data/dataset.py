@@ -61,9 +61,7 @@ class Dataset:
     def steps_per_epoch(self, batch_size: int) -> int:
         return -(-len(self.rows) // batch_size)
 
-    def epoch(
-        self, batch_size: int, shuffle_key: tuple[int, int] | None = None
-    ) -> Iterator[dict[str, torch.Tensor]]:
+    def epoch(self, batch_size: int, shuffle_key: tuple[int, int] | None = None) -> Iterator[dict[str, torch.Tensor]]:
         order = np.arange(len(self.rows))
         if shuffle_key is not None:
             order = np.random.RandomState(seeds.derive("rows", *shuffle_key) % 2**32).permutation(order)

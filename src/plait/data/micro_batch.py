@@ -57,18 +57,14 @@ def lay_out(batch: Batch, bundle: Bundle, packing: Packing, device: torch.device
 
     inputs = {"input_ids": in_lanes(batch.input_ids)}
     inputs |= {
-        key: in_lanes(batch.per_token[key])
-        for key in ("position_ids", "token_type_ids")
-        if key in batch.per_token
+        key: in_lanes(batch.per_token[key]) for key in ("position_ids", "token_type_ids") if key in batch.per_token
     }
     if packing.shares_lanes:
-        inputs["position_ids"] = np.stack(
-            [np.concatenate([np.arange(n) for n in lengths]) for lengths in lane_lengths]
-        )
+        inputs["position_ids"] = np.stack([np.concatenate([np.arange(n) for n in lengths]) for lengths in lane_lengths])
     else:
-        inputs["attention_mask"] = (
-            np.arange(length) < np.array([lengths[:1] for lengths in lane_lengths])
-        ).astype(np.int64)
+        inputs["attention_mask"] = (np.arange(length) < np.array([lengths[:1] for lengths in lane_lengths])).astype(
+            np.int64
+        )
 
     labels = batch.labels.reshape(-1)[source]
     is_target = (labels != NO_TARGET) & (first == 0)

@@ -69,12 +69,9 @@ class Packing:
         for row in batch.rows:
             rows.setdefault(row.index, []).append(row)
         bundles = [
-            Bundle(tuple(group), tuple(row for index in group for row in rows.get(index, ())))
-            for group in batch.groups
+            Bundle(tuple(group), tuple(row for index in group for row in rows.get(index, ()))) for group in batch.groups
         ]
-        return _deal(
-            bundles, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows)
-        )
+        return _deal(bundles, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows))
 
     def fill(self, share: list[Bundle]) -> list[Bundle]:
         """One bundle for each micro-batch. The longest rows go first, each into the first that has room."""
@@ -96,9 +93,7 @@ class Packing:
             lanes = _deal(bundle.rows, self.lane_multiple, len)
         elif self.arrangement is Arrangement.SHORT_LANES:
             for row in sorted(bundle.rows, key=len, reverse=True):
-                lane = next(
-                    (lane for lane in lanes if sum(map(len, lane)) + len(row) <= bundle.longest), None
-                )
+                lane = next((lane for lane in lanes if sum(map(len, lane)) + len(row) <= bundle.longest), None)
                 if lane is None:
                     lanes.append([row])
                 else:
@@ -145,11 +140,7 @@ def _deal(items: Sequence[T], count: int, cost: Callable[[T], float]) -> list[li
 
 def _swap(full: list[tuple[float, T]], light: list[tuple[float, T]], gap: float) -> float:
     """Exchange the two items that come nearest to closing `gap`, and return the load that this moves."""
-    pairs = [
-        (full[one][0] - light[other][0], one, other)
-        for one in range(len(full))
-        for other in range(len(light))
-    ]
+    pairs = [(full[one][0] - light[other][0], one, other) for one in range(len(full)) for other in range(len(light))]
     moved, one, other = min(pairs, key=lambda pair: abs(gap - 2 * pair[0]), default=(0.0, 0, 0))
     if not 0 < moved < gap:
         return 0.0

@@ -9,9 +9,7 @@ from typing import Any
 from plait.errors import Refusal, some
 
 _PAIRS = (("prompt", "completion"), ("question", "answer"), ("inputs", "targets"))
-_SHAPES = "`input_ids`, `text`, or " + ", ".join(
-    f"`{prompt}` and `{completion}`" for prompt, completion in _PAIRS
-)
+_SHAPES = "`input_ids`, `text`, or " + ", ".join(f"`{prompt}` and `{completion}`" for prompt, completion in _PAIRS)
 
 
 @dataclass(frozen=True)
@@ -53,13 +51,9 @@ def _parse(place: str, line: str) -> dict[str, Any]:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise Refusal(
-            f"{place}: not JSON ({cause}). The file must be JSONL: one whole object on each line."
-        ) from None
+        raise Refusal(f"{place}: not JSON ({cause}). The file must be JSONL: one whole object on each line.") from None
     if not isinstance(row, dict):
-        raise Refusal(
-            f"{place}: a JSON {type(row).__name__}. The file must be JSONL: one object on each line."
-        )
+        raise Refusal(f"{place}: a JSON {type(row).__name__}. The file must be JSONL: one object on each line.")
     return row
 
 

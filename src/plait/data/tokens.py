@@ -41,9 +41,7 @@ def _encoded(records: Iterator[Record], tokenizer: Any) -> Iterator[tuple[Record
         encodings: Iterator[Any] = iter(())
         if texts:
             _check_tokenizer(tokenizer, texts[0].place)
-            strings = [
-                text.text if isinstance(text, Document) else text.prompt + text.completion for text in texts
-            ]
+            strings = [text.text if isinstance(text, Document) else text.prompt + text.completion for text in texts]
             encodings = iter(tokenizer(strings, verbose=False).encodings)
         for record in group:
             if isinstance(record, Ids):
@@ -61,9 +59,7 @@ def _check_tokenizer(tokenizer: Any, place: str) -> None:
     if tokenizer is None:
         problem = "the model has no tokenizer files. Save a tokenizer into its folder"
     elif tokenizer.eos_token_id is None:
-        problem = (
-            "the model's tokenizer has no EOS token to end it with. Set eos_token in tokenizer_config.json"
-        )
+        problem = "the model's tokenizer has no EOS token to end it with. Set eos_token in tokenizer_config.json"
     elif not tokenizer.is_fast:
         problem = "the model's tokenizer can't say where its tokens begin. Add a tokenizer.json"
     else:

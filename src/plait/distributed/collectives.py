@@ -26,9 +26,9 @@ def together(call: str, work: Callable[[], T]) -> list[T]:
         _exchange(call, portable(error, rank), None)
         raise
     messages = _exchange(call, None, result)
-    for _, error, _ in messages:
-        if error is not None:
-            raise pickle.loads(error)
+    for _, failure, _ in messages:
+        if failure is not None:
+            raise pickle.loads(failure)
     for other, (other_call, _, _) in enumerate(messages):
         if other_call != call:
             raise PlaitError(

@@ -12,9 +12,7 @@ class _Collective:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
-def _pass_round(
-    group: dist.ProcessGroup, distance: int, outgoing: torch.Tensor, incoming: torch.Tensor
-) -> None:
+def _pass_round(group: dist.ProcessGroup, distance: int, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
     """Send to the rank `distance` further round the ring, and receive from the one as far back."""
     receiving = dist.irecv(incoming, group=group, group_src=(group.rank() - distance) % group.size())
     sending = dist.isend(outgoing, group=group, group_dst=(group.rank() + distance) % group.size())

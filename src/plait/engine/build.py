@@ -93,14 +93,10 @@ def build(
 
     allocate(root, mesh.device)
     fill(root, table, mesh, source, given, seed)
-    return Built(
-        root, table, data_parallel, _packing(source.stock, found, layout), _limits(source.stock, found)
-    )
+    return Built(root, table, data_parallel, _packing(source.stock, found, layout), _limits(source.stock, found))
 
 
-def make_plan(
-    model: Any, layout: Layout, device: torch.device, edit: Callable[[Plan], object] | None
-) -> Plan:
+def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[Plan], object] | None) -> Plan:
     """The built-in plan, edited by the user's function."""
     plan = Plan([name for name, _ in model.named_modules() if name])
     for name in fusable_activations(model):
@@ -179,7 +175,5 @@ def _packing(model: Any, found: Findings, layout: Layout) -> Packing:
 
 def _limits(model: Any, found: Findings) -> Limits:
     inputs = inspect.signature(model.forward).parameters
-    unsupported = {
-        name for name in inputs if name != "use_cache" and any(part in name for part in _OTHER_INPUTS)
-    }
+    unsupported = {name for name in inputs if name != "use_cache" and any(part in name for part in _OTHER_INPUTS)}
     return Limits(vocabulary_size(model), found.positions, frozenset(unsupported))

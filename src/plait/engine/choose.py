@@ -52,9 +52,7 @@ def choose_layout(
     tokens = _MOST_TOKENS[device.type]
     while tokens > fewest and tokens * (kept + 1) * per_block > room:
         tokens //= 2
-    return replace(
-        layout, zero=zero, recompute=recompute, micro_batch_tokens=layout.micro_batch_tokens or tokens
-    )
+    return replace(layout, zero=zero, recompute=recompute, micro_batch_tokens=layout.micro_batch_tokens or tokens)
 
 
 def _state_bytes(model: Any, zero: int, shards: int, dtype: torch.dtype, trains: bool) -> float:

@@ -96,9 +96,7 @@ class Engine:
         if take_over_checkpointing(source.stock) and layout.recompute is None:
             layout = replace(layout, recompute=1.0)
         least_memory = _agree_on(layout, self.precision, seed, memory.capacity(self.device))
-        self.layout = choose_layout(
-            layout, source.stock, dtype, self.device, least_memory, optimizer is not None
-        )
+        self.layout = choose_layout(layout, source.stock, dtype, self.device, least_memory, optimizer is not None)
         self.plan = make_plan(source.stock, self.layout, self.device, plan)
         self._mesh = Mesh.of(ranks, self.layout)
         self._built = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed)
@@ -120,17 +118,13 @@ class Engine:
         """The factor on the loss in backward: dynamic in fp16, and 1 otherwise."""
         return self._loss_scale.value if self._loss_scale else 1.0
 
-    def step(
-        self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False
-    ) -> Result:
+    def step(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """One update on the whole batch. With `local`, each data rank passes rows of its own, any number.
 
         `loss(out, rows)` runs once per micro-batch and returns a `Loss`; by default it is cross-entropy.
         """
         if not (updater := self._updater):
-            raise Refusal(
-                "This engine is frozen. To train, pass optimizer=lambda named: torch.optim.AdamW(named)."
-            )
+            raise Refusal("This engine is frozen. To train, pass optimizer=lambda named: torch.optim.AdamW(named).")
         share = passes.share_out("step", self._built, self._mesh, batch, local)
         scale = self._loss_scale.for_sum_over(share.targets) if self._loss_scale else 1.0
         reader = LossReader(loss, share.batch, self.device, scale)
@@ -149,15 +143,11 @@ class Engine:
                 ),
             )
             totals, has_gradient, squared_norms, unused, rates = zip(*reports, strict=True)
-            result = replace(
-                _result(totals, share), lr=next((rate for rate in rates if rate is not None), None)
-            )
+            result = replace(_result(totals, share), lr=next((rate for rate in rates if rate is not None), None))
             if result.empty:
                 return replace(result, grad_norm=0.0, skipped=True)
             if not any(has_gradient):
-                raise Refusal(
-                    "The loss's sum has no gradient. Compute it from `out` without .item() or .detach()."
-                )
+                raise Refusal("The loss's sum has no gradient. Compute it from `out` without .item() or .detach().")
             factor = 1 / (scale * result.count)
             norm = sqrt(sum(squared_norms)) * abs(factor)
             is_finite = isfinite(norm) and isfinite(result.loss)
@@ -177,9 +167,7 @@ class Engine:
         finally:
             updater.clear()
 
-    def evaluate(
-        self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False
-    ) -> Result:
+    def evaluate(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """`step` without gradients, dropout or update."""
         share = passes.share_out("evaluate", self._built, self._mesh, batch, local)
         reader = LossReader(loss, share.batch, self.device)
@@ -209,9 +197,7 @@ class Engine:
     def export(self, path: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None) -> None:
         """Write a folder for stock `from_pretrained`, by default in the dtype that the weights came in."""
         if dtype is not None and (dtype := PRECISIONS.get(str(dtype), dtype)) not in PRECISIONS.values():
-            raise Refusal(
-                f"dtype is {dtype!r}; it takes one of {', '.join(map(repr, PRECISIONS))}, or torch's."
-            )
+            raise Refusal(f"dtype is {dtype!r}; it takes one of {', '.join(map(repr, PRECISIONS))}, or torch's.")
         assert not isinstance(dtype, str)
         export(self._built, self._source, self._mesh, Path(path).expanduser(), dtype)
 
@@ -242,9 +228,7 @@ def _result(reports: Sequence[Totals], share: passes.Share) -> Result:
 
 def _agree_on(layout: Layout, precision: str, seed: int, capacity: int) -> int:
     """Check that the ranks were given the same settings, and return the memory of the smallest."""
-    settings, capacities = zip(
-        *together("Engine", lambda: ((layout, precision, seed), capacity)), strict=True
-    )
+    settings, capacities = zip(*together("Engine", lambda: ((layout, precision, seed), capacity)), strict=True)
     for rank, own in enumerate(settings):
         if own != settings[0]:
             raise Refusal(
@@ -254,23 +238,16 @@ def _agree_on(layout: Layout, precision: str, seed: int, capacity: int) -> int:
     return int(min(capacities))
 
 
-def _check_arguments(
-    layout: object, optimizer: object, scheduler: object, clip: object, heads: object
-) -> None:
+def _check_arguments(layout: object, optimizer: object, scheduler: object, clip: object, heads: object) -> None:
     if not isinstance(layout, Layout | None):
-        raise Refusal(
-            f"layout is a {type(layout).__name__}; pass a plait.Layout, such as Layout(data=2, zero=3)."
-        )
+        raise Refusal(f"layout is a {type(layout).__name__}; pass a plait.Layout, such as Layout(data=2, zero=3).")
     if optimizer is not None and not callable(optimizer):
-        raise Refusal(
-            "optimizer takes a function, not an optimizer: lambda named: torch.optim.AdamW(named, lr=1e-4)."
-        )
+        raise Refusal("optimizer takes a function, not an optimizer: lambda named: torch.optim.AdamW(named, lr=1e-4).")
     if scheduler is not None and not (callable(scheduler) and optimizer is not None):
         raise Refusal("scheduler takes a function of the optimizer, and needs optimizer= too.")
     if clip is not None and not (isinstance(clip, Real) and float(clip) >= 0):
         raise Refusal(f"clip is {clip!r}; it takes a gradient norm such as 1.0, or None.")
     if heads is not None and not (
-        isinstance(heads, Mapping | nn.ModuleDict)
-        and all(isinstance(head, nn.Module) for head in heads.values())
+        isinstance(heads, Mapping | nn.ModuleDict) and all(isinstance(head, nn.Module) for head in heads.values())
     ):
         raise Refusal("heads takes modules by name, such as {'value': torch.nn.Linear(hidden_size, 1)}.")

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import shutil
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -43,9 +44,7 @@ def export(built: Built, source: Source, mesh: Mesh, folder: Path, dtype: torch.
                 block = next((block for block in blocks if is_inside(entry.name, block)), None)
                 by_block.setdefault(block, []).append(entry)
         for entries in by_block.values():
-            gathered = {
-                entry.name: whole.cpu() for entry, whole in gather(built.root, entries, mesh) if writers
-            }
+            gathered = {entry.name: whole.cpu() for entry, whole in gather(built.root, entries, mesh) if writers}
             from_first("export", lambda: writers[0].add(gathered))  # noqa: B023
         from_first("export", lambda: writers[0].finish())
 
@@ -63,17 +62,14 @@ class _Writer:
         self._bytes = 0
 
     def add(self, tensors: dict[str, torch.Tensor]) -> None:
-        stock = {
-            name: self._cast(name, tensor) for name, tensor in tensors.items() if name in self._stock_names
-        }
+        stock = {name: self._cast(name, tensor) for name, tensor in tensors.items() if name in self._stock_names}
         self._extras |= {name: tensor for name, tensor in tensors.items() if name not in self._stock_names}
         if sum(tensor.nbytes for tensor in self._pending.values()) >= _FILE_BYTES:
             self._flush()
         for key, tensor in revert_weight_conversion(self._source.stock, stock).items():
             # Converted tensors may be views of one another, which safetensors refuses.
-            self._pending[key] = (
-                tensor if tensor is stock.get(key) else tensor.clone(memory_format=torch.contiguous_format)
-            )
+            is_own = key in stock and stock[key] is tensor
+            self._pending[key] = tensor if is_own else tensor.clone(memory_format=torch.contiguous_format)
 
     def finish(self) -> None:
         self._flush()
@@ -88,6 +84,8 @@ class _Writer:
         if self._extras:
             save_file(self._extras, self._staging / EXTRAS_FILE, metadata={"format": "pt"})
         self._write_description()
+        for file in self._staging.glob("*.safetensors"):
+            shutil.copymode(self._staging / "config.json", file)  # safetensors lets only the owner read them
         written = {file.name for file in self._staging.iterdir()}
         for name in written:
             (self._staging / name).replace(self._folder / name)

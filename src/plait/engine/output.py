@@ -35,9 +35,7 @@ class Output:
 
     @cached_property
     def mask(self) -> torch.Tensor:
-        return self._in_rows(
-            torch.ones_like(self._micro.targets, dtype=torch.bool), self._micro.target_places
-        )
+        return self._in_rows(torch.ones_like(self._micro.targets, dtype=torch.bool), self._micro.target_places)
 
     @cached_property
     def logprobs(self) -> torch.Tensor:
@@ -52,9 +50,7 @@ class Output:
     @cached_property
     def hidden(self) -> torch.Tensor:
         if self._hidden is None:
-            raise PlaitError(
-                "This model doesn't give out its last hidden state. Use out.logprobs or out.logits."
-            )
+            raise PlaitError("This model doesn't give out its last hidden state. Use out.logprobs or out.logits.")
         return self._in_rows(self._hidden[self._micro.tokens], self._micro.token_places)
 
     @property

@@ -39,9 +39,7 @@ def share_out(call: str, built: Built, mesh: Mesh, given: Mapping[str, Any], loc
     def propose() -> tuple[bytes | None, int, int, int]:
         batch = Batch(given, built.limits)
         packing = built.packing.suited_to(batch)
-        share = (
-            packing.shares(batch, 1)[0] if local else packing.shares(batch, mesh.data_size)[mesh.data_rank]
-        )
+        share = packing.shares(batch, 1)[0] if local else packing.shares(batch, mesh.data_size)[mesh.data_rank]
         bundles = packing.fill(share)
         own.append((batch, packing, bundles))
         rows = [row for bundle in bundles for row in bundle.rows]

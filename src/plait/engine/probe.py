@@ -24,7 +24,9 @@ from plait.parallel.recompute import recompute_modules, take_over_checkpointing
 from plait.parallel.replace import replace_modules
 from plait.plan.plan import Plan
 
-_ROW_LENGTHS = (19, 11, 11, 5, 2)
+_ROW_LENGTHS = (19, 11, 11, 10, 2, 13, 4)
+_ALONE = 2
+"""The last rows run alone: without neighbours or padding transformers may skip the mask, which is another path."""
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}
 _WAYS = [
     (BY_ROW, Arrangement.PACKED),
@@ -76,24 +78,18 @@ def _edited_like(model: Any, twin: Any | None, plan: Plan) -> Any:
     known = {type(module) for module in twin.modules()}
     for name, module in model.named_modules():
         if type(module) not in known or compat.has_hooks(module) or "forward" in vars(module):
-            raise _Unprobed(
-                f"{name or 'the model'} isn't as the config builds it (a plan's replace can be probed)"
-            )
+            raise _Unprobed(f"{name or 'the model'} isn't as the config builds it (a plan's replace can be probed)")
     take_over_checkpointing(twin)
     present = dict(twin.named_modules())
     try:
-        replace_modules(
-            twin, {name: new for name, new in plan.replacements().items() if name in present}, seed=0
-        )
+        replace_modules(twin, {name: new for name, new in plan.replacements().items() if name in present}, seed=0)
     except Exception as error:
         raise _Unprobed(f"the plan's replacements fail on a shrunken model ({first_line(error)})") from error
     return twin.eval()
 
 
 def _fastest(trial: "_Trial", stock: Findings) -> Findings:
-    body = next(
-        (body for body in candidate_bodies(trial.twin) if trial.agrees(replace(stock, body=body))), None
-    )
+    body = next((body for body in candidate_bodies(trial.twin) if trial.agrees(replace(stock, body=body))), None)
     found = replace(stock, body=body, remarks=[])
     ways = (replace(found, attention=attention, arrangement=arrangement) for attention, arrangement in _WAYS)
     found = next(filter(trial.agrees, ways), found)
@@ -125,7 +121,7 @@ class _Trial:
         self._rows = [row[:length] for row, length in zip(ids, _ROW_LENGTHS, strict=True)]
         given = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~mask, NO_TARGET)}
         self._batch = Batch(given, Limits(vocabulary_size(twin)))
-        for self.dtype in _TOLERANCES:  # noqa: B020
+        for self.dtype in _TOLERANCES:
             self.twin = copy.deepcopy(twin).to(self.dtype)
             try:
                 self._expected = self._measure(self._run_stock)
@@ -156,8 +152,7 @@ class _Trial:
     def _run_stock(self) -> torch.Tensor:
         with exactly(self.dtype):
             logits = [
-                self.twin(input_ids=row[None], use_cache=False, return_dict=True).logits[0, :-1]
-                for row in self._rows
+                self.twin(input_ids=row[None], use_cache=False, return_dict=True).logits[0, :-1] for row in self._rows
             ]
             targets = [row[1:] for row in self._rows]
             return nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets), reduction="sum")
@@ -168,6 +163,7 @@ class _Trial:
 
         root = Root(self.twin, {}, way.body, self.dtype)
         packing = Packing(way.arrangement, budget=1024, alone_beyond=rotary_threshold(self.twin.config))
-        bundles = packing.fill(packing.shares(self._batch, 1)[0])
+        rows = sorted(packing.shares(self._batch, 1)[0], key=lambda bundle: bundle.indices)
+        bundles = packing.fill(rows[:-_ALONE]) + rows[-_ALONE:]
         micro_batches = [lay_out(self._batch, bundle, packing, torch.device("cpu")) for bundle in bundles]
         return torch.stack([root(micro, work) for micro in micro_batches]).sum()

@@ -30,9 +30,7 @@ class Totals:
 
     def as_floats(self) -> "Totals":
         """Until now they stay on the device, so that the host needn't wait for it."""
-        return Totals(
-            float(self.sum), float(self.count), {name: float(value) for name, value in self.metrics.items()}
-        )
+        return Totals(float(self.sum), float(self.count), {name: float(value) for name, value in self.metrics.items()})
 
 
 def _number(what: str, value: Any) -> torch.Tensor | float:
@@ -40,18 +38,12 @@ def _number(what: str, value: Any) -> torch.Tensor | float:
         return value.detach().double().reshape(())
     if isinstance(value, Real):
         return float(value)
-    kind = (
-        f"has shape {list(value.shape)}"
-        if isinstance(value, torch.Tensor)
-        else f"is a {type(value).__name__}"
-    )
+    kind = f"has shape {list(value.shape)}" if isinstance(value, torch.Tensor) else f"is a {type(value).__name__}"
     raise Refusal(f"The loss's {what} {kind}; it must be one number. Add it up over the rows with .sum().")
 
 
 class LossReader:
-    def __init__(
-        self, function: LossFunction | None, batch: Batch, device: torch.device, scale: float = 1.0
-    ) -> None:
+    def __init__(self, function: LossFunction | None, batch: Batch, device: torch.device, scale: float = 1.0) -> None:
         self._function, self._batch, self._device, self._scale = function, batch, device, scale
         self.totals = Totals()
         self.has_gradient = False
@@ -82,11 +74,7 @@ class ScoreReader:
         def keep(values: list[Any]) -> torch.Tensor:
             (value,) = values
             if not isinstance(value, torch.Tensor) or value.shape[:1] != (len(indices),):
-                kind = (
-                    f"shape {list(value.shape)}"
-                    if isinstance(value, torch.Tensor)
-                    else f"a {type(value).__name__}"
-                )
+                kind = f"shape {list(value.shape)}" if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
                 raise Refusal(
                     f"The score function returned {kind} for {len(indices)} rows. "
                     "Return a tensor with one entry a row, or a tuple or dict of them."

@@ -23,9 +23,7 @@ Work = Callable[[Output], torch.Tensor | None]
 class Root(nn.Module):
     """`body` names the module whose output the head reads. Without one, the stock forward runs whole."""
 
-    def __init__(
-        self, model: Any, heads: Mapping[str, nn.Module], body: str | None, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, model: Any, heads: Mapping[str, nn.Module], body: str | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
         self.heads = nn.ModuleDict(heads)
@@ -36,14 +34,10 @@ class Root(nn.Module):
         self._takes = inspect.signature(model.forward).parameters.keys()
 
     def forward(self, micro: MicroBatch, work: Work) -> torch.Tensor:
-        inputs = {
-            key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes
-        }
+        inputs = {key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes}
         with exactly(self.dtype):
             with packed_as(micro.lane_lengths):
-                head, states, hidden = (
-                    self._run_whole(inputs) if self.body is None else self._run_body(inputs)
-                )
+                head, states, hidden = self._run_whole(inputs) if self.body is None else self._run_body(inputs)
             self.is_weightless = False
             anchor, states, hidden = _Anchor.apply(self, states, hidden)
             hidden = hidden if self.body is None else states
@@ -82,9 +76,7 @@ class Root(nn.Module):
 
         named = self.model.named_parameters(remove_duplicate=False)
         trained = {
-            parameter: None
-            for name, parameter in named
-            if parameter.requires_grad and not is_inside(name, self.body)
+            parameter: None for name, parameter in named if parameter.requires_grad and not is_inside(name, self.body)
         }
         head = Head(logits, list(trained), self.model.get_output_embeddings(), self._vocabulary)
         return head, output.last_hidden_state.flatten(0, 1), None
@@ -104,9 +96,7 @@ class _Anchor(torch.autograd.Function):
         return states.new_zeros(()), states, hidden
 
     @staticmethod
-    def backward(
-        ctx: Any, _: Any, of_states: torch.Tensor | None, of_hidden: torch.Tensor | None
-    ) -> tuple[Any, ...]:
+    def backward(ctx: Any, _: Any, of_states: torch.Tensor | None, of_hidden: torch.Tensor | None) -> tuple[Any, ...]:
         if of_states is None and of_hidden is None:
             ctx.root.is_weightless = True
             of_states = ctx.blank.contiguous()

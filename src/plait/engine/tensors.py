@@ -58,9 +58,7 @@ def gather(root: nn.Module, entries: list[Entry], mesh: Mesh) -> Iterator[tuple[
         whole = torch.zeros(entry.shape, dtype=entry.dtype, device=mesh.device)
         for rectangle in entry.rectangles:
             if rectangle.owner == mesh.rank:
-                whole[rectangle.box.index] = local(tensor_at(root, entry.path))[
-                    rectangle.holders[mesh.rank].index
-                ]
+                whole[rectangle.box.index] = local(tensor_at(root, entry.path))[rectangle.holders[mesh.rank].index]
         # Each byte has one owner and zeros elsewhere, so the sum is bit for bit.
         dist.all_reduce(_as_bytes(whole))
         yield entry, whole

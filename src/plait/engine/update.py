@@ -74,9 +74,7 @@ class Updater:
         ]
         self.optimizer = self.scheduler = None
         if self._pieces:
-            self.optimizer = _make_optimizer(
-                optimizer, [(piece.entry.name, piece.value) for piece in self._pieces]
-            )
+            self.optimizer = _make_optimizer(optimizer, [(piece.entry.name, piece.value) for piece in self._pieces])
             if any(len(entry.rectangles) > 1 for entry in trained):
                 _refuse_unless_elementwise(self.optimizer, optimizer, [piece.entry for piece in self._pieces])
             fuse(self.optimizer)
@@ -107,9 +105,7 @@ class Updater:
         for piece in self._pieces:
             gradient = None if piece.entry.path in unused else self._gradient(piece)
             piece.value.grad = None if gradient is None else gradient[piece.box.index]
-        compat.multiply_all(
-            [piece.value.grad for piece in self._pieces if piece.value.grad is not None], factor
-        )
+        compat.multiply_all([piece.value.grad for piece in self._pieces if piece.value.grad is not None], factor)
         if self.optimizer:
             self.optimizer.step()
         if self.scheduler:
@@ -143,9 +139,7 @@ class Updater:
 def _make_optimizer(factory: OptimizerFactory, named: list[tuple[str, nn.Parameter]]) -> optim.Optimizer:
     optimizer = factory(named)
     if not isinstance(optimizer, optim.Optimizer):
-        raise Refusal(
-            f"The optimizer function returned a {type(optimizer).__name__}; return a torch optimizer."
-        )
+        raise Refusal(f"The optimizer function returned a {type(optimizer).__name__}; return a torch optimizer.")
     pieces = {value for _, value in named}
     if any(value not in pieces for group in optimizer.param_groups for value in group["params"]):
         raise Refusal(
@@ -155,15 +149,11 @@ def _make_optimizer(factory: OptimizerFactory, named: list[tuple[str, nn.Paramet
     return optimizer
 
 
-def _refuse_unless_elementwise(
-    optimizer: optim.Optimizer, factory: OptimizerFactory, entries: list[Entry]
-) -> None:
+def _refuse_unless_elementwise(optimizer: optim.Optimizer, factory: OptimizerFactory, entries: list[Entry]) -> None:
     if type(optimizer) in _ELEMENTWISE:
         return
     whole, half = (_toy_updates(factory, entries, rows) for rows in (4, 2))
-    if not all(
-        torch.allclose(one[:2], other, atol=1e-12, rtol=1e-6) for one, other in zip(whole, half, strict=True)
-    ):
+    if not all(torch.allclose(one[:2], other, atol=1e-12, rtol=1e-6) for one, other in zip(whole, half, strict=True)):
         raise Refusal(
             f"{type(optimizer).__name__}'s update changes when a matrix is split, as this layout splits them. "
             "Set layout.zero=0, or use an elementwise optimizer such as AdamW."
@@ -175,9 +165,7 @@ def _toy_updates(factory: OptimizerFactory, entries: Iterable[Entry], rows: int)
     named, starts = [], []
     for entry in entries:
         if ndim := len(entry.shape):
-            starts.append(
-                torch.arange(1, 4**ndim + 1, dtype=entry.dtype).view((4,) * ndim)[:rows].square().sin()
-            )
+            starts.append(torch.arange(1, 4**ndim + 1, dtype=entry.dtype).view((4,) * ndim)[:rows].square().sin())
             named.append((entry.name, nn.Parameter(starts[-1].clone())))
     if named:
         optimizer = factory(named)

@@ -54,9 +54,7 @@ class RowMasks:
             self.runs.append((len(places), length, mask))
 
 
-def _row_mask(
-    mask_function: Any, lane: int, start: int, length: int, options: dict[str, Any]
-) -> torch.Tensor:
+def _row_mask(mask_function: Any, lane: int, start: int, length: int, options: dict[str, Any]) -> torch.Tensor:
     return sdpa_mask(
         batch_size=1,
         q_length=length,
@@ -94,9 +92,7 @@ def _attend(
 ) -> torch.Tensor:
     query, key, value = states
     if options.get("softcap") is None and options.get("s_aux") is None:
-        is_plain = (
-            mask is None and getattr(module, "is_causal", True) and options.get("position_bias") is None
-        )
+        is_plain = mask is None and getattr(module, "is_causal", True) and options.get("position_bias") is None
         if options.get("dropout") and query.is_cpu and is_plain and options.get("is_causal") is not False:
             return causal_attention(query, key, value, options.get("scaling"), options["dropout"])
         return sdpa_attention_forward(module, *states, mask, **options)[0]

@@ -56,8 +56,7 @@ def causal_attention(
     """
     groups = query.shape[1] // key.shape[1]
     key, value = (
-        states.repeat_interleave(groups, dim=1) if groups > 1 else states.contiguous()
-        for states in (key, value)
+        states.repeat_interleave(groups, dim=1) if groups > 1 else states.contiguous() for states in (key, value)
     )
     query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
     outputs, seen = [], 0

@@ -89,9 +89,7 @@ class _TokenScores(torch.autograd.Function):
         ctx.head = head
         ctx.save_for_backward(hidden, targets)
         ctx.set_materialize_grads(False)
-        picked, entropies = (
-            hidden.new_zeros(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2)
-        )
+        picked, entropies = (hidden.new_zeros(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2))
         for chunk in head.chunks(hidden):
             with adding_into({}, head.product):
                 logprobs = _log_softmax(head.logits(hidden[chunk]))
@@ -130,9 +128,7 @@ def _pull_back(
             part = hidden[chunk].detach().requires_grad_()
             logits = head.logits(part)
         slopes = slope(_log_softmax(logits.detach()), chunk).to(logits.dtype)
-        of_hidden[chunk], *found = torch.autograd.grad(
-            logits, [part, *head.parameters], slopes, allow_unused=True
-        )
+        of_hidden[chunk], *found = torch.autograd.grad(logits, [part, *head.parameters], slopes, allow_unused=True)
         for parameter, gradient in zip(head.parameters, found, strict=True):
             if gradient is not None:
                 sums[parameter] = gradient.to(at_least_fp32(gradient.dtype)) + sums.get(parameter, 0)

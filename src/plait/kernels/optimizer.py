@@ -1,20 +1,22 @@
 """torch's fused optimizer kernels, switched on where the user left the choice open."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 
 def fuse(optimizer: Optimizer) -> None:
-    if type(optimizer) not in (Adam, AdamW, SGD):
+    kind: Any = type(optimizer)
+    if kind not in (Adam, AdamW, SGD):
         return
     for group in optimizer.param_groups:
         left_open = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
         if left_open and group["params"]:
             first = group["params"][0]
             dense = all(piece.is_contiguous() for piece in group["params"])
-            if dense and _fused_agrees(type(optimizer), first.device, first.dtype):
+            if dense and _fused_agrees(kind, first.device, first.dtype):
                 group["fused"] = True
 
 

@@ -58,9 +58,7 @@ class _Product(torch.autograd.Function):
 
 @cache
 def _onednn_agrees() -> bool:
-    states, weight, bias = (
-        torch.linspace(0, 90, 71 * 37, dtype=torch.float32).sin().view(71, 37).split([33, 37, 1])
-    )
+    states, weight, bias = torch.linspace(0, 90, 71 * 37, dtype=torch.float32).sin().view(71, 37).split([33, 37, 1])
     try:
         product = compat.onednn_linear(states[None], weight, bias[0])
     except (AttributeError, RuntimeError):

@@ -13,9 +13,7 @@ from plait.errors import Refusal, first_line, nearest
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
-def open_config(
-    name: str, revision: str | None, trust_remote_code: bool, overrides: Mapping[str, Any]
-) -> Any:
+def open_config(name: str, revision: str | None, trust_remote_code: bool, overrides: Mapping[str, Any]) -> Any:
     if Path(name).exists() and not (Path(name) / "config.json").is_file():
         inside = Path(name) / "model"
         remedy = f"model.name={inside}" if (inside / "config.json").is_file() else "the folder that holds it"

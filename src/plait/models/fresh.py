@@ -31,9 +31,7 @@ def _draw_unit(model: Any, unit: str, wanted: list[str], seed: int) -> dict[str,
     before = dict(named_tensors(model))
     # One call may draw several of a block's tensors from one stream, so a block is drawn whole or not at all.
     draws = any(isinstance(before[name], nn.Parameter) for name in wanted)
-    blanks = {
-        name: _blank(before[name]) for name in before if (is_inside(name, unit) if draws else name in wanted)
-    }
+    blanks = {name: _blank(before[name]) for name in before if (is_inside(name, unit) if draws else name in wanted)}
     for name, blank in blanks.items():
         put(model, name, blank)
     try:

@@ -25,9 +25,7 @@ def position_limit(model: Any, twin: Any | None) -> int | None:
 
 def declared_positions(config: Any) -> int | None:
     text = config.get_text_config(decoder=True)
-    found = (
-        getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    )
+    found = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
     return next((value for value in found if isinstance(value, int) and value > 0), None)
 
 

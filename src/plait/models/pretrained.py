@@ -67,9 +67,7 @@ class Pretrained:
         ignored = re.compile("|".join(compat.keys_ignored_on_load(model)))
         conversions: dict[str, _Conversion] = {}
         for stored in sorted(tensors, key=lambda stored: dot_natural_key(stored.key)):
-            name, pattern = rename_source_key(
-                stored.key, renamings, converters, model.base_model_prefix, wanted
-            )
+            name, pattern = rename_source_key(stored.key, renamings, converters, model.base_model_prefix, wanted)
             if name not in wanted and stored.key in wanted:
                 name, pattern = stored.key, None
             if name not in wanted:

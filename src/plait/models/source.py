@@ -38,9 +38,7 @@ class Origin:
         """The stock model on the meta device."""
         config = open_config(self.name, self.revision, self.trust_remote_code, self.config)
         if getattr(config, "quantization_config", None):
-            raise Refusal(
-                f"model.name={self.name} is quantized and can't be trained. Use its original weights."
-            )
+            raise Refusal(f"model.name={self.name} is quantized and can't be trained. Use its original weights.")
         stored_dtype = config.dtype
         try:
             with torch.device("meta"):
@@ -67,9 +65,7 @@ class Origin:
 class Source:
     """A stock model on the meta device, and the values of its tensors on request."""
 
-    def __init__(
-        self, model: Origin | nn.Module, compute_dtype: torch.dtype, master_dtype: torch.dtype
-    ) -> None:
+    def __init__(self, model: Origin | nn.Module, compute_dtype: torch.dtype, master_dtype: torch.dtype) -> None:
         self.origin = model if isinstance(model, Origin) else None
         self.built: dict[str, torch.Tensor] = {}
         """The values of a model already built. They may differ between ranks; those of rank 0 count."""
@@ -81,9 +77,7 @@ class Source:
         elif isinstance(model, PreTrainedModel) and hasattr(model, "generate"):
             self.built = dict(named_tensors(model))
             if unfilled := [name for name, tensor in self.built.items() if tensor.is_meta]:
-                raise Refusal(
-                    f"The model has no values for {some(unfilled)}. Pass its name or folder instead."
-                )
+                raise Refusal(f"The model has no values for {some(unfilled)}. Pass its name or folder instead.")
             self.stock = on_meta(model)
         else:
             raise Refusal(
@@ -93,9 +87,7 @@ class Source:
         self.stored_dtypes = {name: tensor.dtype for name, tensor in self.built.items()}
         self._is_saved = set(self.stock.state_dict())
         saved = {tensor for name, tensor in named_tensors(self.stock) if name in self._is_saved}
-        map_tensors(
-            self.stock, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old
-        )
+        map_tensors(self.stock, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old)
         if self.origin is not None and self.origin.pretrained:
             self._open_weights(self.origin)
 
@@ -163,9 +155,7 @@ class Source:
             keys = [name for name in names if name in stored.blanks]
             for other in keys[1:]:
                 if not torch.equal(stored.read(keys[0], [()])[0], stored.read(other, [()])[0]):
-                    log.warning(
-                        "%s and %s are stored with different values, so they aren't tied.", keys[0], other
-                    )
+                    log.warning("%s and %s are stored with different values, so they aren't tied.", keys[0], other)
                     put(self.stock, other, like(tensor, copy.copy(tensor.data)))
 
     def _check_shape(self, name: str, wanted: torch.Tensor, stored: torch.Tensor) -> None:

@@ -53,8 +53,7 @@ def map_tensors(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor
 def on_meta(module: M) -> M:
     """A copy with shapes and no values."""
     blanks = {
-        id(old): like(old, torch.empty(old.shape, dtype=old.dtype, device="meta"))
-        for _, old in named_tensors(module)
+        id(old): like(old, torch.empty(old.shape, dtype=old.dtype, device="meta")) for _, old in named_tensors(module)
     }
     return copy.deepcopy(module, blanks)
 

@@ -77,7 +77,7 @@ def _build(model_class: type, config: Any, needs: Sequence[str]) -> Any:
 def _shrunken_configs(model: Any) -> Iterator[Any]:
     """Configs to try, the smallest first."""
     depth = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
-    for head_width in (8, 32, None):
+    for head_width in (8, 32, 4, None):
         for layers in dict.fromkeys((_telling_depth(model, depth), None)):
             config = copy.deepcopy(model.config)
             try:
@@ -92,24 +92,22 @@ def _telling_depth(model: Any, depth: int | None) -> int | None:
     if not isinstance(depth, int):
         return None
     config = model.config.get_text_config(decoder=True)
-    columns = [
-        value for value in vars(config).values() if isinstance(value, list | tuple) and len(value) == depth
-    ]
+    columns = [value for value in vars(config).values() if isinstance(value, list | tuple) and len(value) == depth]
     blocks = [model.get_submodule(name) for name in find_blocks(model)]
     if len(blocks) == depth:
         columns.append([[type(module) for module in block.modules()] for block in blocks])
+        columns.append([[parameter.shape for parameter in block.parameters()] for block in blocks])
     kinds = [repr([column[layer] for column in columns]) for layer in range(depth)]
     return min(depth, max(2, 1 + max(kinds.index(kind) for kind in kinds)))
 
 
-def _shrink(
-    config: Any, head_width: int | None, layers: int | None, depth: int | None, divisor: int = 0
-) -> None:
+def _shrink(config: Any, head_width: int | None, layers: int | None, depth: int | None, divisor: int = 0) -> None:
     settings = vars(config)
     divisor = divisor or _width_divisor(config, head_width)
+    per_layer = config.to_dict().get("per_layer_config") or {}
     for key, value in list(settings.items()):
         if isinstance(value, transformers.PreTrainedConfig):
-            has_own_width = hasattr(value, "num_attention_heads")
+            has_own_width = _setting(value, "num_attention_heads") is not None
             own_depth = getattr(value, "num_hidden_layers", None)
             own_layers = layers if own_depth == depth else 1 if layers else None
             _shrink(value, head_width, own_layers, own_depth, 0 if has_own_width else divisor)
@@ -119,6 +117,14 @@ def _shrink(
             settings[key] = _shrunken(key, value[:layers], divisor)
         else:
             settings[key] = _shrunken(key, value, divisor)
+    if per_layer:
+        kept = {int(layer): own for layer, own in per_layer.items() if not layers or int(layer) < layers}
+        config.per_layer_config = {layer: _shrunken("", own, divisor) for layer, own in kept.items()}
+
+
+def _setting(config: Any, key: str) -> Any:
+    """The value for the whole model, which a config with per-layer values won't give as an attribute."""
+    return vars(config)[key] if key in vars(config) else getattr(config, key, None)
 
 
 def _shrunken(key: str, value: Any, divisor: int) -> Any:
@@ -140,16 +146,16 @@ def _shrunken(key: str, value: Any, divisor: int) -> Any:
 
 def _width_divisor(config: Any, head_width: int | None) -> int:
     """What divides all widths, so that they still fit together and a head keeps about `head_width` numbers."""
-    hidden = getattr(config, "hidden_size", None)
+    hidden = _setting(config, "hidden_size")
     if head_width is None or not isinstance(hidden, int):
         return 1
-    heads = getattr(config, "num_attention_heads", None)
+    heads = _setting(config, "num_attention_heads")
     widths = [
         value // 2 if re.search("head|rotary", key) else value  # rotary tables pair a head's numbers up
         for key, value in vars(config).items()
         if type(value) is int and re.fullmatch(_WIDTH, key) and not re.fullmatch(_FREE_WIDTHS, key)
     ]
-    per_head = getattr(config, "head_dim", None)
+    per_head = _setting(config, "head_dim")
     if not per_head:
         per_head = hidden // heads if isinstance(heads, int) and heads else hidden // 8
         widths.append(per_head // 2)

@@ -48,9 +48,7 @@ def find_weight_files(name: str, revision: str | None) -> list[Path]:
             parts = sorted(set(json.loads(index.read_text())["weight_map"].values()))
             files = {part: fetch(part) for part in parts}
             if missing := [part for part, file in files.items() if file is None]:
-                raise Refusal(
-                    f"model.name={name} lacks its weights file {missing[0]}. Fetch or copy it again."
-                )
+                raise Refusal(f"model.name={name} lacks its weights file {missing[0]}. Fetch or copy it again.")
             return [file for file in files.values() if file]
     return []
 
@@ -58,9 +56,7 @@ def find_weight_files(name: str, revision: str | None) -> list[Path]:
 def list_tensors(file: Path) -> list[Stored]:
     try:
         if file.suffix == ".bin":
-            return [
-                Stored(file, key, tuple(value.shape), value.dtype) for key, value in _unpickle(file).items()
-            ]
+            return [Stored(file, key, tuple(value.shape), value.dtype) for key, value in _unpickle(file).items()]
         with safe_open(file, framework="pt") as tensors:
             views = {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
             return [Stored(file, key, tuple(view.shape), view.dtype) for key, view in views.items()]

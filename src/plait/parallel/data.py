@@ -57,7 +57,7 @@ class DataParallel:
                 mp_policy=MixedPrecisionPolicy(dtype, at_least_fp32(dtype), cast_forward_inputs=False),
                 ignored_params=set(scalars),
             )
-            _sum_plainly(unit, mesh.device)
+            _set_collectives(unit, mesh.device)
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
             compat.before_reduction(unit, _give_zero_gradient)
 
@@ -69,9 +69,7 @@ class DataParallel:
         """Call `visit` once with the tensor that forward computes with, for each parameter's path."""
         units: dict[str, list[str]] = {}
         for path in paths:
-            units.setdefault(next((name for name in self._units if is_inside(path, name)), ""), []).append(
-                path
-            )
+            units.setdefault(next((name for name in self._units if is_inside(path, name)), ""), []).append(path)
         for name, own in units.items():
 
             def visit_own(*_: Any, own: list[str] = own) -> None:
@@ -106,19 +104,17 @@ def _self_contained(root: nn.Module, blocks: list[nn.Module]) -> list[str]:
         if len(names) > 1 and isinstance(tensor, nn.Parameter)
     ]
     paths = [path for path, module in root.named_modules() if module in blocks]
-    return [
-        path
-        for path in paths
-        if not any(len({is_inside(name, path) for name in names}) > 1 for names in shared)
-    ]
+    return [path for path in paths if not any(len({is_inside(name, path) for name in names}) > 1 for names in shared)]
 
 
-def _sum_plainly(unit: Any, device: torch.device) -> None:
+def _set_collectives(unit: Any, device: torch.device) -> None:
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
     if device.type == "cpu":
         unit.set_custom_all_gather(gloo.AllGather())
         unit.set_custom_reduce_scatter(gloo.ReduceScatter())
+        # These don't overlap with compute, so gathering the next block early would only cost its memory.
+        unit.set_modules_to_backward_prefetch([unit])
 
 
 def _give_zero_gradient(parameter: torch.Tensor) -> None:

@@ -22,9 +22,7 @@ def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: in
         with seeds.keyed(seed, "replace", name):
             new = factories[name](old)
         if not isinstance(new, nn.Module):
-            raise Refusal(
-                f"The plan's replacement for {name} is a {type(new).__name__}; return an nn.Module."
-            )
+            raise Refusal(f"The plan's replacement for {name} is a {type(new).__name__}; return an nn.Module.")
         kept = set(stock.values())
         for own_name, tensor in list(named_tensors(new)):
             namesake = stock.get(own_name)

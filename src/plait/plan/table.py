@@ -81,9 +81,7 @@ def whole_entry(names: list[str], tensor: torch.Tensor, path: str, saved: bool, 
     """The entry of a tensor that every rank holds whole."""
     box = Box.whole(tensor.shape)
     holdings = tuple(Holding(rank, box, box) for rank in range(ranks))
-    return Entry(
-        names[0], tuple(names[1:]), box.size, tensor.dtype, tensor.requires_grad, saved, path, holdings
-    )
+    return Entry(names[0], tuple(names[1:]), box.size, tensor.dtype, tensor.requires_grad, saved, path, holdings)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -30,9 +30,7 @@ class Inputs:
                 f"data.max_length={wanted} is beyond the model's table of {limit} positions. Set "
                 f"data.max_length={limit}, or lengthen the table with model.config.max_position_embeddings={wanted}."
             )
-        self.max_length = wanted or min(
-            limit or declared_positions(model.config) or _LONGEST_DEFAULT, _LONGEST_DEFAULT
-        )
+        self.max_length = wanted or min(limit or declared_positions(model.config) or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
 
     def read(self, part: str) -> Dataset:
         """The rows of `data.train` or `data.eval`."""

@@ -71,9 +71,7 @@ def assess(recipe: Recipe, observer: Observer) -> dict[str, float]:
     rows = everywhere("eval", lambda: Inputs(recipe).read("eval"))
     scores = _evaluate(_engine(recipe), rows, recipe.train.batch_size)
     if not isfinite(scores["loss"]):
-        raise PlaitError(
-            f"The loss on data.eval is {scores['loss']}. Check the weights, or set train.precision=fp32."
-        )
+        raise PlaitError(f"The loss on data.eval is {scores['loss']}. Check the weights, or set train.precision=fp32.")
     return scores
 
 
@@ -96,9 +94,7 @@ def _as_chosen(recipe: Recipe, engine: Engine, inputs: Inputs) -> Recipe:
     chosen = recipe.model_copy(deep=True)
     chosen.layout = LayoutSection(**asdict(engine.layout))
     chosen.data.max_length = inputs.max_length
-    chosen.train = chosen.train.model_copy(
-        update={"precision": engine.precision, "device": engine.device.type}
-    )
+    chosen.train = chosen.train.model_copy(update={"precision": engine.precision, "device": engine.device.type})
     return chosen
 
 
@@ -121,9 +117,7 @@ def _stop_unless_finite(result: Result, step: int, precision: str) -> None:
     what = f"gradient norm is {result.grad_norm}" if isfinite(result.loss) else f"loss is {result.loss}"
     remedy = "Check the model's weights" if step == 1 else "Try a lower optimizer.lr"
     precise = ", or set train.precision=bf16" if precision == "fp16" else ""
-    raise PlaitError(
-        f"At step {step} the {what}, which is not finite, so the run has stopped. {remedy}{precise}."
-    )
+    raise PlaitError(f"At step {step} the {what}, which is not finite, so the run has stopped. {remedy}{precise}.")
 
 
 def _evaluate(engine: Engine, rows: Dataset, batch_size: int) -> dict[str, float]:

@@ -112,8 +112,8 @@ class OptimizerSection(Section):
 
 class OutputSection(Section):
     dir: File | None = _setting(None, "runs/first")
-    dtype: Annotated[Precision, BeforeValidator(lambda name: _DTYPE_NAMES.get(str(name), name))] | None = (
-        _setting(None, "bf16")
+    dtype: Annotated[Precision, BeforeValidator(lambda name: _DTYPE_NAMES.get(str(name), name))] | None = _setting(
+        None, "bf16"
     )
 
 
@@ -130,11 +130,7 @@ class Recipe(Section):
 
 
 _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Recipe.model_fields.items()}
-_KEYS = {
-    f"{name}.{key}": field
-    for name, section in _SECTIONS.items()
-    for key, field in section.model_fields.items()
-}
+_KEYS = {f"{name}.{key}": field for name, section in _SECTIONS.items() for key, field in section.model_fields.items()}
 
 
 def takes_text(key: str) -> bool:
@@ -147,7 +143,7 @@ def takes_text(key: str) -> bool:
 
 
 def validate(settings: Mapping[str, Any]) -> Recipe:
-    sections = {name: {} for name in _SECTIONS} | {
+    sections: dict[str, Any] = {name: {} for name in _SECTIONS} | {
         name: value for name, value in settings.items() if value is not None or name not in _SECTIONS
     }
     try:
@@ -163,9 +159,7 @@ def validate(settings: Mapping[str, Any]) -> Recipe:
             f"optimizer.min_lr={optimizer.min_lr} is above optimizer.lr={optimizer.lr}. Set optimizer.min_lr=0."
         )
     if optimizer.momentum and optimizer.name != "sgd":
-        raise Refusal(
-            f"optimizer.momentum is for optimizer.name=sgd; {optimizer.name} takes optimizer.betas."
-        )
+        raise Refusal(f"optimizer.momentum is for optimizer.name=sgd; {optimizer.name} takes optimizer.betas.")
     return recipe
 
 

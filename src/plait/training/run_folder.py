@@ -29,9 +29,7 @@ def check_free(recipe: Recipe) -> None:
     if recipe.output.dir and existing == folder and any(folder.iterdir()):
         holds = "a run" if (folder / RECIPE_FILE).exists() else "other files"
         free = next(other for number in count(2) if not (other := Path(f"{folder}-{number}")).exists())
-        raise Refusal(
-            f"output.dir={folder} already holds {holds}. Choose a new folder, such as output.dir={free}."
-        )
+        raise Refusal(f"output.dir={folder} already holds {holds}. Choose a new folder, such as output.dir={free}.")
 
 
 def create(recipe: Recipe) -> Path:
@@ -49,8 +47,7 @@ def create(recipe: Recipe) -> Path:
 def append_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
     """JSON has no infinity, so the norm of an fp16 step that overflowed is null."""
     finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in metrics.items()
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in metrics.items()
     }
     with (folder / METRICS_FILE).open("a", encoding="utf-8") as file:
         file.write(json.dumps(finite) + "\n")

@@ -21,15 +21,15 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdecimal() else super().construct_yaml_int(node)
+
 
 # PyYAML reads YAML 1.1, in which 1e-4 is text and 010 is 8.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node),
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 
 
 def read_recipe(base: Mapping[str, Any] | Path | None, words: Iterable[str] = ()) -> Recipe:
@@ -40,9 +40,7 @@ def read_recipe(base: Mapping[str, Any] | Path | None, words: Iterable[str] = ()
     for word in words:
         key, is_setting, text = word.partition("=")
         if not is_setting or not key or key.startswith("-"):
-            raise Refusal(
-                f"{word!r} is not a setting. After the recipe, write key=value, such as train.steps=100."
-            )
+            raise Refusal(f"{word!r} is not a setting. After the recipe, write key=value, such as train.steps=100.")
         _assign(settings, key, _value(key, text))
     return validate(settings)
 
@@ -50,9 +48,7 @@ def read_recipe(base: Mapping[str, Any] | Path | None, words: Iterable[str] = ()
 def settings_of_run(folder: Path) -> dict[str, Any]:
     """A run's recipe, turned to its trained model and freed from the machines that it ran on."""
     if not (folder / RECIPE_FILE).is_file():
-        raise Refusal(
-            f"{folder} is not a run's folder: it has no {RECIPE_FILE}. For a model, set model.name={folder}."
-        )
+        raise Refusal(f"{folder} is not a run's folder: it has no {RECIPE_FILE}. For a model, set model.name={folder}.")
     if not (folder / MODEL_FOLDER / "config.json").is_file():
         raise Refusal(f"The run in {folder} has no trained model yet. Wait until it has finished.")
     settings = read_recipe(folder / RECIPE_FILE).model_dump(exclude={"layout": True, "train": {"device"}})
@@ -74,9 +70,7 @@ def _read_file(path: Path) -> Mapping[str, Any]:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise Refusal(f"{path} can't be read as YAML in UTF-8: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict | None):
-        raise Refusal(
-            f"{path} is not a recipe. It takes sections with keys, such as `model: {{name: gpt2}}`."
-        )
+        raise Refusal(f"{path} is not a recipe. It takes sections with keys, such as `model: {{name: gpt2}}`.")
     return settings or {}
 
 
@@ -85,9 +79,7 @@ def _value(key: str, text: str) -> Any:
     try:
         return text if is_plain_text else yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError):
-        raise Refusal(
-            f"The value in {key}={text} isn't YAML. Close its brackets, and put globs in quotes."
-        ) from None
+        raise Refusal(f"The value in {key}={text} isn't YAML. Close its brackets, and put globs in quotes.") from None
 
 
 def _assign(settings: dict[str, Any], key: str, value: Any) -> None:

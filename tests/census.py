@@ -105,9 +105,12 @@ def judge(model_type, layout, folder, precision="fp32"):
         return "crashed", f"{type(error).__name__}: {first_line(error)}"
     if wrong := {name: error for name, error in differences(measured, expected).items() if not error <= tolerance}:
         name = max(wrong, key=wrong.get)
-        if precision == "fp32" and judge(model_type, layout, folder, "fp64")[0] == "right":
+        if precision == "fp64":
+            return "WRONG", f"{name} is off by {wrong[name]:.1e} in fp64 ({way})"
+        verdict, detail = judge(model_type, layout, folder, "fp64")
+        if verdict == "right":
             return "right", f"{way}; in fp32 rounding reaches {wrong[name]:.0e}"
-        return "WRONG", f"{name} is off by {wrong[name]:.1e} ({way})"
+        return "WRONG", f"off by {wrong[name]:.1e} in fp32; {detail}"
     if changed := [name for name, value in stock.state_dict().items() if not torch.equal(value, exported[name])]:
         return "WRONG", f"the export changes {changed[0]}"
     return "right", way

@@ -174,6 +174,11 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_step(words, tmp_p
     assert not (tmp_path / "run/model").exists()
 
 
+def test_a_last_update_that_ruins_the_model_fails_the_run(words):
+    done = command("train", *words, "optimizer.lr=1e30", "train.steps=1", "data.eval=rows.jsonl")
+    assert (done.exit_code, "data.eval after step 1 is nan" in done.stderr) == (1, True)
+
+
 def test_escape_codes_and_markup_in_a_message_stay_text(words):
     done = command("train", *words, "data.train=a[red]\x1b[2J.jsonl")
     assert r"a[red]\x1b[2J.jsonl" in done.stderr

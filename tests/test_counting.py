@@ -169,12 +169,12 @@ def test_local_rows_any_number_on_each_rank():
     assert_same(on_ranks(3, run), measure_stock(model, batch), 1e-10)
 
 
-@pytest.mark.parametrize("key", ["input_ids", "weights"])
+@pytest.mark.parametrize("key", ["input_ids", "weights", "rewards"])
 def test_different_batches_without_local_are_refused(key):
     def run():
         engine = engine_of(tiny(), Layout(data=2))
-        batch = ragged() | {"weights": torch.ones(7)}
-        batch[key].view(-1)[0] += engine.rank
+        batch = ragged() | {"weights": torch.ones(7), "rewards": [0.5] * 7}
+        batch[key][0] += engine.rank
         engine.step(batch)
 
     with pytest.raises(plait.Refusal, match=r"different batches.*local=True"):
@@ -226,3 +226,58 @@ def test_metrics_are_summed_and_every_rank_gets_the_same_result():
     first, *others = on_ranks(3, run)
     assert first.metrics == {"rows": 7, "long": 1}
     assert others == [first, first]
+
+
+@pytest.mark.parametrize("zero", [1, 3])
+def test_the_weights_are_whole_after_an_interrupted_step(zero):
+    def interrupt(out, rows):
+        raise KeyboardInterrupt
+
+    def run():
+        engine = engine_of(tiny(), Layout(data=2, zero=zero))
+        engine.step(ragged())
+        before = engine.full_state_dict()
+        with pytest.raises(KeyboardInterrupt):
+            engine.step(ragged(), interrupt)
+        with pytest.raises(plait.PlaitError, match="out of step"):
+            engine.step(ragged())
+        return engine.full_state_dict(), before
+
+    assert_bit_equal(*on_ranks(2, run))
+
+
+def test_one_rank_goes_on_after_running_out_of_memory_in_backward():
+    def out_of_memory(*_):
+        if armed:
+            raise armed.pop()
+
+    def watch(mlp):
+        mlp.register_full_backward_hook(out_of_memory)
+        return mlp
+
+    def plan(plan):
+        plan["transformer.h.1.mlp"].replace(watch)
+
+    armed = []
+    engine, undisturbed = (
+        plait.Engine(tiny(), optimizer=adamw, precision="bf16", plan=plan, device="cpu") for _ in range(2)
+    )
+    armed.append(torch.OutOfMemoryError())
+    with pytest.raises(torch.OutOfMemoryError):
+        engine.step(ragged(seed=1))
+    assert engine.step(ragged()) == undisturbed.step(ragged())
+    assert_bit_equal(engine.full_state_dict(), undisturbed.full_state_dict())
+
+
+def test_an_engine_called_inside_a_loss_is_refused_rather_than_left_to_hang():
+    def run():
+        student, teacher = (engine_of(tiny(), Layout(data=2, zero=3)) for _ in range(2))
+        student.step(ragged((9,)), lambda out, rows: teacher.score(rows, lambda out, rows: out.logprobs, local=True))
+
+    with pytest.raises(plait.Refusal, match="`score` was called inside a loss"):
+        on_ranks(2, run)
+
+
+def test_ranks_with_different_settings_are_refused():
+    with pytest.raises(plait.Refusal, match="Rank 0 has clip=1, but rank 1 has 2"):
+        on_ranks(2, lambda: engine_of(tiny(), Layout(data=2), clip=1 + torch.distributed.get_rank()).rank)

@@ -1,17 +1,19 @@
 """What a user's functions get from the engine, and what it refuses."""
 
 import gc
+import re
 import weakref
 
 import pytest
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import plait
 from plait import Layout
 from plait.engine.choose import choose_layout
 from tests.support.batches import ragged
 from tests.support.models import tiny, tiny_config
-from tests.support.parity import adamw, assert_same_weights, on_ranks, sgd, stock_backward, stock_output
+from tests.support.parity import adamw, assert_parity, assert_same_weights, on_ranks, sgd, stock_backward, stock_output
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +84,41 @@ def test_the_optimizer_gets_trainable_pieces_by_original_name_and_never_none():
     assert on_ranks(3, run) == [(pieces, False, 0.1), (pieces, False, 0.1), ({}, True, 0.1)]
 
 
+@pytest.mark.parametrize("part", ["entropy", "logprobs", "hidden"])
+def test_a_value_first_read_without_gradients_still_has_them(part):
+    def loss(out, rows):
+        with torch.no_grad():
+            getattr(out, part)
+            out.heads["value"]
+        return plait.Loss((out.heads["value"][..., 0] * out.mask - out.logprobs).sum(), out.mask.sum())
+
+    assert_parity(tiny(), [Layout()], ragged(), loss, heads={"value": torch.nn.Linear(24, 1)})
+
+
+def test_the_callers_autocast_and_inference_mode_change_nothing():
+    engine, undisturbed = (plait.Engine(tiny(), optimizer=sgd, precision="bf16", device="cpu") for _ in range(2))
+    with torch.inference_mode(), torch.autocast("cpu", torch.float16):
+        assert engine.evaluate(ragged()) == undisturbed.evaluate(ragged())
+    assert engine.step(ragged()) == undisturbed.step(ragged())
+
+
+def test_each_score_draws_new_random_numbers(engine):
+    first, second = (engine.score(ragged(), lambda out, rows: torch.rand(len(out.mask))) for _ in range(2))
+    assert not torch.equal(first, second)
+
+
+def test_a_head_that_joins_late_trains_under_momentum_but_only_through_out():
+    head = torch.nn.Linear(24, 1)
+    engine = plait.Engine(
+        tiny(), optimizer=lambda named: torch.optim.SGD(named, 0.1, 0.9), heads={"value": head}, device="cpu"
+    )
+    engine.step(ragged())
+    engine.step(ragged(), lambda out, rows: plait.Loss(out.heads["value"].mean(), 1))
+    assert engine.full_state_dict()["heads.value.bias"].item() == pytest.approx(head.bias.item() - 0.1)
+    with pytest.raises(plait.Refusal, match=r"Use out\.heads"):
+        engine.step(ragged(), lambda out, rows: plait.Loss(head(out.hidden).mean(), 1))
+
+
 def muon(named):
     return torch.optim.Muon([(name, piece) for name, piece in named if piece.ndim == 2])
 
@@ -102,10 +139,12 @@ def test_an_optimizer_that_needs_whole_matrices_runs_only_where_they_are(factory
 
 def test_freeze_keeps_parameters_as_they_are():
     model = tiny("gpt2", torch.float64)
-    engine = plait.Engine(model, optimizer=sgd, freeze=["lm_head", "*.bias"], precision="fp64", device="cpu")
+    engine = plait.Engine(
+        model, optimizer=sgd, freeze=["lm_head", "*.bias", "transformer.h.*.mlp"], precision="fp64", device="cpu"
+    )
     engine.step(ragged())
     stock_backward(model, ragged())
-    sgd([(name, value) for name, value in model.named_parameters() if "wte" not in name and "bias" not in name]).step()
+    sgd([(name, value) for name, value in model.named_parameters() if not re.search("wte|bias|mlp", name)]).step()
     assert_same_weights(engine.full_state_dict(), model)
 
 
@@ -130,6 +169,9 @@ def test_a_dropped_engine_frees_its_weights(precision):
         ({"labels": torch.full((7, 31), -1)}, "-1 in `labels`"),
         ({"labels": torch.ones(7, 30, dtype=torch.long)}, r"`labels` has shape \[7, 30\]"),
         ({"attention_mask": torch.full((7, 31), 2)}, "1 at tokens and 0 at padding"),
+        ({"shift_labels": torch.ones(7, 31)}, "unshifted `labels`"),
+        ({"seq_idx": torch.ones(7, 31)}, "plait reads `position_ids`"),
+        ({"position_ids": torch.arange(31) - 1}, "negative"),
         ({"group": [0, 1]}, "each of its 7 rows"),
         ({"inputs_embeds": torch.ones(7, 31, 24)}, "`inputs_embeds`"),
         (ragged((65,)), "needs 65 positions, but the model has 64"),
@@ -177,6 +219,8 @@ def test_a_score_needs_one_entry_a_row(engine):
         (lambda: plait.Engine(tiny()).step(ragged()), "frozen"),
         (lambda: plait.Engine(tiny(), optimizer=sgd, freeze="*"), "nothing to train"),
         (lambda: plait.Engine(tiny(), optimizer=lambda named: sgd(tiny().parameters())), "from the pairs"),
+        (lambda: plait.Engine(tiny(), optimizer=torch.optim.LBFGS), "LBFGS.step.*closure"),
+        (lambda: plait.Engine(tiny(), optimizer=sgd, scheduler=ReduceLROnPlateau), "stepped by you"),
         (lambda: plait.Engine(tiny("mixtral", output_router_logits=True)), "output_router_logits=false"),
     ],
 )

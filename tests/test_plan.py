@@ -4,6 +4,7 @@ from transformers import AutoModelForCausalLM
 
 import plait
 from plait import Layout
+from plait.plan.plan import recomputed
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import assert_bit_equal, assert_parity, on_ranks, sgd
@@ -71,7 +72,7 @@ def test_new_parameters_train_and_the_export_stays_stock(tmp_path):
 
 @pytest.mark.parametrize(("share", "blocks"), [(0, []), (0.1, [0]), (0.5, [0, 2, 4]), (1, range(6))])
 def test_a_share_of_recompute_is_spread_evenly(share, blocks):
-    assert plan_of(layers=6, recompute=share).recomputed() == [f"model.layers.{block}" for block in blocks]
+    assert recomputed(plan_of(layers=6, recompute=share)) == [f"model.layers.{block}" for block in blocks]
 
 
 def test_a_plan_prints_as_a_table():

@@ -106,6 +106,13 @@ def test_the_loss_scale_grows_back_after_a_stretch_without_overflow(monkeypatch)
     assert engine.loss_scale == 2 * scale
 
 
+def test_the_loss_scale_never_falls_so_low_that_gradients_vanish():
+    engine = plait.Engine(tiny(), optimizer=adamw, precision="fp16", device="cpu")
+    for _ in range(30):
+        engine.step(ragged((4,)), lambda out, rows: plait.Loss(out.logprobs.sum() * torch.nan, 1))
+    assert engine.step(ragged()).grad_norm == pytest.approx(measure_stock(tiny(), ragged()).grad_norm, rel=5e-3)
+
+
 def test_a_loss_that_is_not_finite_leaves_the_weights_alone():
     model = tiny()
     engine = plait.Engine(model, optimizer=adamw, device="cpu")

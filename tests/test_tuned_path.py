@@ -16,7 +16,7 @@ from plait.kernels import head
 from tests.census import measure_row_by_row
 from tests.support.batches import LENGTHS, ragged
 from tests.support.models import FAMILIES, tiny
-from tests.support.parity import adamw, assert_parity, measure_stock, sgd
+from tests.support.parity import adamw, assert_parity, cross_entropy, measure_stock, sgd
 
 
 def logprobs(out, rows):
@@ -138,6 +138,12 @@ def test_attention_that_is_causal_only_under_a_padding_mask_is_not_trusted():
     assert_parity(model, [Layout()], batch, expected=measure_row_by_row(model, batch))
 
 
+def test_attention_scaled_by_the_place_in_the_lane_is_not_packed():
+    sizes = {"head_dim": 4, "intermediate_size_mlp": 38, "num_local_experts": 2, "no_rope_layers": [1, 0, 1]}
+    model = tiny("llama4_text", floor_scale=8, attn_scale=1.0, **sizes)
+    assert_parity(model, [Layout()], ragged(), expected=measure_row_by_row(model, ragged()))
+
+
 def test_a_long_row_does_not_switch_its_neighbours_rotary_table():
     rope = {
         "rope_type": "longrope",
@@ -172,7 +178,8 @@ def test_rows_that_the_collator_has_already_packed_stay_apart(family):
     real = padded["attention_mask"].bool()
     packed = {key: padded[key][real][None] for key in ("input_ids", "labels")}
     packed["position_ids"] = torch.cat([torch.arange(length) for length in LENGTHS])[None]
-    assert_parity(model, [Layout()], packed, expected=measure_stock(model, padded))
+    assert_parity(model, [Layout(data=2, micro_batch_tokens=32)], packed, expected=measure_stock(model, padded))
+    assert_parity(model, [Layout()], packed, cross_entropy, expected=measure_stock(model, padded))
 
 
 @pytest.mark.parametrize("arrangement", Arrangement)

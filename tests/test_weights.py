@@ -216,6 +216,32 @@ def test_a_large_export_comes_in_several_files_and_replaces_an_earlier_one(tmp_p
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_overrides_that_untie_the_head_or_change_the_eos_reach_the_export(gpt2_folder, tmp_path):
+    plait.Engine(gpt2_folder, config={"tie_word_embeddings": False, "eos_token_id": 7}, device="cpu").export(tmp_path)
+    exported = reload(tmp_path)
+    assert exported.lm_head.weight is not exported.transformer.wte.weight
+    assert_bit_equal(exported.state_dict(), reload(gpt2_folder).state_dict())
+    assert exported.generation_config.eos_token_id == 7
+
+
+def test_export_keeps_a_tokenizer_that_is_already_there_and_says_if_it_differs(gpt2_folder, tmp_path, caplog):
+    own = AutoTokenizer.from_pretrained(gpt2_folder, pad_token="<mine>")
+    own.save_pretrained(tmp_path)
+    plait.Engine(gpt2_folder, device="cpu").export(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).pad_token == "<mine>"
+    assert "keeps the tokenizer that it had" in caplog.text
+
+
+def test_export_writes_no_nan_and_no_overflow(tmp_path):
+    model = tiny()
+    torch.nn.init.constant_(model.transformer.ln_f.bias, 1e6)
+    plait.Engine(model, device="cpu").export(tmp_path, dtype="fp16")
+    torch.nn.init.constant_(model.transformer.ln_f.bias, torch.nan)
+    with pytest.raises(plait.PlaitError, match=r"ln_f\.bias holds NaN"):
+        plait.Engine(model, device="cpu").export(tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["transformer.ln_f.bias"].eq(1e6).all()
+
+
 def test_export_leaves_another_programs_config_alone(tmp_path):
     (tmp_path / "config.json").write_text('{"theme": "dark"}')
     with pytest.raises(plait.Refusal, match="something other than a model"):

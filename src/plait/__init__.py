@@ -8,18 +8,20 @@ from plait.errors import PlaitError, Refusal
 if TYPE_CHECKING:
     from plait.distributed.launch import launch
     from plait.engine.engine import Engine
+    from plait.engine.output import Output
     from plait.engine.results import Loss, Result
     from plait.layout import Layout
     from plait.plan.plan import Plan
     from plait.training.start import train
 
-__all__ = ["Engine", "Layout", "Loss", "PlaitError", "Plan", "Refusal", "Result", "launch", "train"]
+__all__ = ["Engine", "Layout", "Loss", "Output", "PlaitError", "Plan", "Refusal", "Result", "launch", "train"]
 
 # Imported on first use: torch takes seconds to load, and a typing mistake should be refused at once.
 _HOMES = {
     "Engine": "plait.engine.engine",
     "Layout": "plait.layout",
     "Loss": "plait.engine.results",
+    "Output": "plait.engine.output",
     "Plan": "plait.plan.plan",
     "Result": "plait.engine.results",
     "launch": "plait.distributed.launch",

@@ -1,4 +1,4 @@
-"""Every use of a private name of torch or transformers, and every difference between their versions."""
+"""Every use of a private name of torch or transformers."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,8 +33,23 @@ def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) ->
 def forget_forward_passes(unit: FSDPModule) -> None:
     """Drop the record that FSDP keeps for a backward pass, which grows for ever if none comes."""
     if (group := _parameter_group(unit)) is not None:
-        group.comm_ctx.post_forward_order.clear()
+        getattr(group.comm_ctx, "post_forward_order", []).clear()
         group._post_forward_indices.clear()
+
+
+def reset_pass(unit: FSDPModule) -> None:
+    """Forget a forward or backward pass that an exception cut short, with its gradients."""
+    state: Any = unit._get_fsdp_state()
+    state._training_state = idle = type(state._training_state).IDLE
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    if (group := _parameter_group(unit)) is not None:
+        group._training_state = idle
+        group._all_gather_result = group._partial_reduce_output = None
+        for managed in group.fsdp_params:
+            managed.unsharded_accumulated_grad = None
+            if hasattr(managed, "_unsharded_param"):
+                managed.unsharded_param.grad = None
 
 
 def _parameter_group(unit: Any) -> Any:
@@ -53,6 +68,10 @@ def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
 
 def onednn_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -75,13 +94,6 @@ def set_attention(model: nn.Module, name: str) -> None:
         config._attn_implementation_internal = name
 
 
-def set_experts(model: Any, name: str | None) -> None:
-    """Switch the code of a mixture's experts; `None` is transformers' own choice."""
-    name = model.get_correct_experts_implementation(name)
-    for config in _configs(model):
-        config._experts_implementation_internal = name
-
-
 def _configs(model: nn.Module) -> Iterator[Any]:
     from transformers import PreTrainedConfig
 
@@ -92,6 +104,11 @@ def _configs(model: nn.Module) -> Iterator[Any]:
 
 def block_class_names(model: nn.Module) -> set[str]:
     return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+def possible_ties(model: Any) -> dict[str, str]:
+    """Which tensor is tied to which when the config says so."""
+    return dict(model._tied_weights_keys or {})
 
 
 def initialise(owner: Any, module: nn.Module) -> None:

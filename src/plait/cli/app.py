@@ -81,7 +81,7 @@ def _errors_as_exit_codes() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         console().show_cursor()  # the rank that hid it was killed
-        show("Interrupted.")
+        show("Interrupted. No model was saved.")
         raise typer.Exit(130) from None
     except Exception as error:
         if _is_first_to_fail():

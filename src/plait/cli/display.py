@@ -12,6 +12,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column
 
 from plait.training.observer import Observer
 
@@ -47,7 +48,11 @@ class Display(Observer):
     def training(self, steps: int) -> Iterator[None]:
         self._steps, self._last_line = steps, float("-inf")
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
-        columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
+        columns = (
+            MofNCompleteColumn(table_column=Column(no_wrap=True, min_width=2 * len(str(steps)) + 1)),
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}", table_column=Column()),
+        )
         with Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal) as self._bar:
             self._task = self._bar.add_task("", total=steps)
             yield

@@ -1,6 +1,7 @@
 """A batch as a collator makes it, checked and taken apart into rows without their padding."""
 
 import hashlib
+import json
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,8 @@ class Batch:
         self.given = {key: value for key, value in given.items() if value is not None}
         if unsupported := sorted(limits.unsupported & self.given.keys()):
             raise Refusal(f"The batch has `{unsupported[0]}`, which plait doesn't give to the model. Leave it out.")
+        if "position_ids" not in self.given and (marks := sorted({"cu_seq_lens_q", "seq_idx"} & self.given.keys())):
+            raise Refusal(f"The batch marks packed rows by `{marks[0]}`. plait reads `position_ids`: add those.")
         self.input_ids = _array("input_ids", self.given.get("input_ids", []))
         self.size, self.width = self.input_ids.shape
         self.per_token = {key: self._like_ids(key) for key in _PER_TOKEN if key in self.given}
@@ -64,32 +67,31 @@ class Batch:
 
     def fingerprint(self) -> bytes:
         digest = hashlib.blake2b(repr(self.groups).encode(), digest_size=16)
-        for key in sorted(self.given):
-            value = self.given[key]
-            digest.update(key.encode())
-            if isinstance(value, torch.Tensor):
-                digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
-            elif isinstance(value, np.ndarray) and value.dtype != object:
-                digest.update(value.tobytes())
+        extras = {key: value for key, value in sorted(self.given.items()) if key not in ("input_ids", *_PER_TOKEN)}
+        digest.update(json.dumps(extras, default=_digest, skipkeys=True).encode())
         for array in (self.input_ids, *self.per_token.values()):
             digest.update(repr(array.shape).encode() + array.tobytes())
         return digest.digest()
 
     def select(self, indices: list[int], device: torch.device) -> dict[str, Any]:
         """Every key of the batch for some of its rows. What has no entry per row is passed whole."""
-        selected: dict[str, Any] = {}
-        for key, value in self.given.items():
-            if key == "input_ids" or key in self.per_token:
-                value = torch.as_tensor(value).expand(self.size, self.width)
-            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-                value = torch.as_tensor(value)
-            if isinstance(value, torch.Tensor):
-                selected[key] = (value[indices] if value.ndim and len(value) == self.size else value).to(device)
-            elif isinstance(value, list | tuple | np.ndarray) and len(value) == self.size:
-                selected[key] = [value[index] for index in indices]
-            else:
-                selected[key] = value
+        per_token = {
+            key: torch.as_tensor(self.given[key]).expand(self.size, self.width)
+            for key in ("input_ids", *self.per_token)
+        }
+        selected: dict[str, Any] = self._select(self.given | per_token, indices, device)
         return selected
+
+    def _select(self, value: Any, indices: list[int], device: torch.device) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self._select(inner, indices, device) for key, inner in value.items()}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = torch.as_tensor(value)
+        if isinstance(value, torch.Tensor):
+            return (value[indices] if value.ndim and len(value) == self.size else value).to(device)
+        if isinstance(value, list | tuple | np.ndarray) and len(value) == self.size:
+            return [value[index] for index in indices]
+        return value
 
     def _like_ids(self, key: str) -> np.ndarray:
         array = _array(key, self.given[key])
@@ -142,6 +144,8 @@ class Batch:
                     "model.config.vocab_size."
                 )
         positions = self.per_token.get("position_ids")
+        if positions is not None and (positions[self._is_real] < 0).any():
+            raise Refusal("The batch has negative `position_ids` at real tokens. Count from 0.")
         for row in self.rows:
             needed = len(row) if positions is None else 1 + positions[row.index, row.columns].max()
             if limits.positions is not None and needed > limits.positions:
@@ -149,6 +153,13 @@ class Batch:
                     f"Row {row.index} of the batch needs {needed} positions, but the model has {limits.positions}. "
                     f"Cut rows to {limits.positions} tokens, or set model.config.max_position_embeddings={needed}."
                 )
+
+
+def _digest(value: Any) -> Any:
+    """What stands for a value in a batch's fingerprint. Objects of other kinds aren't compared."""
+    if isinstance(value, torch.Tensor):
+        return hashlib.blake2b(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data).hexdigest()
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else None
 
 
 def _array(key: str, value: Any) -> np.ndarray:

@@ -63,14 +63,21 @@ class Packing:
     def shares_lanes(self) -> bool:
         return self.arrangement in (Arrangement.PACKED, Arrangement.SHORT_LANES)
 
-    def shares(self, batch: Batch, count: int) -> list[list[Bundle]]:
-        """The batch's groups, dealt into `count` shares of about equal work."""
-        rows: dict[int, list[Row]] = {}
-        for row in batch.rows:
-            rows.setdefault(row.index, []).append(row)
-        bundles = [
-            Bundle(tuple(group), tuple(row for index in group for row in rows.get(index, ()))) for group in batch.groups
-        ]
+    def shares(self, batch: Batch, count: int, whole_rows: bool = True) -> list[list[Bundle]]:
+        """The batch, dealt into `count` shares of about equal work.
+
+        Without `whole_rows`, groups come apart, and so do rows that a collator has packed.
+        """
+        if whole_rows:
+            rows: dict[int, list[Row]] = {}
+            for row in batch.rows:
+                rows.setdefault(row.index, []).append(row)
+            bundles = [
+                Bundle(tuple(group), tuple(row for index in group for row in rows.get(index, ())))
+                for group in batch.groups
+            ]
+        else:
+            bundles = [Bundle((row.index,), (row,)) for row in batch.rows]
         return _deal(bundles, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows))
 
     def fill(self, share: list[Bundle]) -> list[Bundle]:

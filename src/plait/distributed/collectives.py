@@ -11,6 +11,7 @@ import torch.distributed as dist
 from plait.errors import PlaitError
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _ORIGIN = "Raised on rank "
 
@@ -46,9 +47,20 @@ def from_first(call: str, work: Callable[[], T]) -> T:
 
 def everywhere(call: str, work: Callable[[], T]) -> T:
     """Do `work` on every rank; each keeps its own result, but all share an error."""
-    results: list[T] = []
-    together(call, lambda: results.append(work()))
-    return results[0]
+    return keep_and_tell(call, lambda: (work(), None))[0]
+
+
+def keep_and_tell(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U]]:
+    """`work` gives one value for this rank to keep, and one that it tells to all."""
+    kept: list[T] = []
+
+    def told() -> U:
+        own, shared = work()
+        kept.append(own)
+        return shared
+
+    everyones = together(call, told)
+    return kept[0], everyones
 
 
 def _exchange(call: str, error: Exception | None, result: Any) -> list[Any]:

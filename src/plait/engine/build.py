@@ -29,7 +29,6 @@ from plait.models.source import Source
 from plait.models.tree import (
     count_parameters,
     find_blocks,
-    is_inside,
     map_tensors,
     on_meta,
     tensors_with_names,
@@ -38,7 +37,7 @@ from plait.models.tree import (
 from plait.parallel.data import DataParallel
 from plait.parallel.recompute import recompute_modules, spread
 from plait.parallel.replace import replace_modules
-from plait.plan.plan import Plan
+from plait.plan.plan import Plan, matches, recomputed, replacements, seal_defaults
 from plait.plan.table import Table, whole_entry
 
 log = logging.getLogger("plait")
@@ -82,12 +81,11 @@ def build(
     model = on_meta(source.stock)
     stock = tensors_with_names(model)
     compat.set_attention(model, found.attention)
-    if mesh.device.type == "cuda" and dtype == torch.bfloat16:
-        compat.set_experts(model, None)
-    modules = replace_modules(model, plan.replacements(), seed)
+    _silence_padding_guess(model)
+    modules = replace_modules(model, replacements(plan), seed)
     root = Root(model, copy.deepcopy(dict(heads)), found.body, dtype)
     table, given = _tabulate(root, stock, source, mesh, at_least_fp32(dtype))
-    recompute_modules([modules[name] for name in plan.recomputed()], dtype)
+    recompute_modules([modules[name] for name in recomputed(plan)], dtype)
     blocks = [modules[name] for name in find_blocks(source.stock)]
     data_parallel = DataParallel(root, blocks, table, mesh, layout.zero, dtype)
 
@@ -105,7 +103,7 @@ def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[
         plan[name].replace(lean_dropout)
     for name in spread(find_blocks(model), layout.recompute or 0):
         plan[name].recompute()
-    plan.seal_defaults()
+    seal_defaults(plan)
     if edit is not None:
         if not callable(edit):
             raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
@@ -116,7 +114,7 @@ def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[
 def freeze_parameters(model: nn.Module, globs: str | Sequence[str]) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for glob in [globs] if isinstance(globs, str) else globs:
-        names = [name for name in parameters if fnmatchcase(name, glob) or is_inside(name, glob)]
+        names = [name for name in parameters if fnmatchcase(name, glob) or matches(name, f"{glob}.**")]
         if not names:
             raise Refusal(
                 f"model.freeze has {glob!r}, which matches no parameter. "
@@ -138,6 +136,13 @@ def refuse_what_ranks_would_change(config: Any, layout: Layout) -> None:
             raise Refusal(f"With {key}, ranks would skip different blocks. Set model.config.{key}=0.")
 
 
+def _silence_padding_guess(model: nn.Module) -> None:
+    """Packed lanes have no mask, so transformers takes filler or an EOS at their end for forgotten padding."""
+    for module in model.modules():
+        if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+            vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *args, **kwargs: None
+
+
 def _tabulate(
     root: Root, stock: dict[torch.Tensor, list[str]], source: Source, mesh: Mesh, master: torch.dtype
 ) -> tuple[Table, dict[str, torch.Tensor]]:
@@ -156,7 +161,7 @@ def _tabulate(
             raise Refusal(
                 f"{names[0]} is new and has no values. Make it on the CPU, not from the old module's tensors."
             )
-        if (value := source.built.get(names[0]) if tensor in stock else tensor) is not None:
+        if (value := source.values.get(names[0]) if tensor in stock else tensor) is not None:
             given[names[0]] = value
         entry = whole_entry(names, tensor, paths[0], names[0] in saved, mesh.size)
         is_master = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()

@@ -1,13 +1,11 @@
 """The engine: one model under one layout, used as if there were one process."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from math import isfinite, sqrt
 from numbers import Real
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,24 +13,20 @@ from torch import nn
 from plait.distributed import job, memory
 from plait.distributed.collectives import everywhere, together
 from plait.distributed.mesh import Mesh
-from plait.engine import passes
 from plait.engine.build import build, freeze_parameters, make_plan, refuse_what_ranks_would_change
 from plait.engine.choose import PRECISIONS, choose_layout, choose_precision
 from plait.engine.export import export
+from plait.engine.passes import Passes, Portion, refuse_if_nested
 from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, in_order
 from plait.engine.results import Result
 from plait.engine.tensors import gather
-from plait.engine.update import LossScale, OptimizerFactory, SchedulerFactory, Updater
-from plait.errors import PlaitError, Refusal
+from plait.engine.update import Gradients, OptimizerFactory, SchedulerFactory, Updater
+from plait.errors import Refusal
 from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
-from plait.models.source import Source
+from plait.models.source import Source, origin_of
 from plait.parallel.recompute import take_over_checkpointing
 from plait.plan.plan import Plan
-
-T = TypeVar("T")
-
-log = logging.getLogger("plait")
 
 
 class Engine:
@@ -48,7 +42,7 @@ class Engine:
         clip: the largest global gradient norm; `None` or 0 for no clipping.
         precision: `"fp32"`, `"bf16"`, `"fp16"` or `"fp64"`; by default bf16 on GPUs that have it, else fp32.
         seed: of fresh weights and of dropout.
-        heads: extra modules on the last hidden state, trained with the model; a loss reads `out.heads[name]`.
+        heads: extra modules on the last hidden state, trained as copies; a loss reads `out.heads[name]`.
         plan: gets the built-in `Plan`, and edits it.
         freeze: globs of parameters that don't train.
         config: overrides for the model's config. This and the next three need a name or a folder.
@@ -83,7 +77,7 @@ class Engine:
         self.rank, self.device = ranks.rank, ranks.device
         self.precision = choose_precision(precision, self.device)
         dtype = PRECISIONS[self.precision]
-        origin = Source.describe(
+        origin = origin_of(
             model,
             config=config or {},
             pretrained=pretrained,
@@ -95,18 +89,25 @@ class Engine:
         freeze_parameters(source.stock, freeze)
         if take_over_checkpointing(source.stock) and layout.recompute is None:
             layout = replace(layout, recompute=1.0)
-        least_memory = _agree_on(layout, self.precision, seed, memory.capacity(self.device))
+        least_memory = _agree_on(
+            memory.capacity(self.device),
+            layout=layout,
+            precision=self.precision,
+            seed=seed,
+            clip=clip,
+            freeze=freeze,
+            heads=list(heads or ()),
+        )
         self.layout = choose_layout(layout, source.stock, dtype, self.device, least_memory, optimizer is not None)
         self.plan = make_plan(source.stock, self.layout, self.device, plan)
         self._mesh = Mesh.of(ranks, self.layout)
         self._built = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed)
-        source.built.clear()  # the caller's model may now be freed
-        self._updater = optimizer and everywhere(
-            "Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler)
-        )
-        self._loss_scale = LossScale() if dtype == torch.float16 else None
-        self._clip, self._seed, self._steps = clip, seed, 0
-        self._interrupted = False
+        source.values.clear()  # the caller's model may now be freed
+        self._passes = Passes(self._built, self._mesh, seed)
+        self._given_heads = nn.ModuleDict(heads or {})
+        self._updater = None
+        if optimizer is not None:
+            self._updater = everywhere("Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler, clip))
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
@@ -116,7 +117,7 @@ class Engine:
     @property
     def loss_scale(self) -> float:
         """The factor on the loss in backward: dynamic in fp16, and 1 otherwise."""
-        return self._loss_scale.value if self._loss_scale else 1.0
+        return self._updater.loss_scale.value if self._updater else 1.0
 
     def step(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """One update on the whole batch. With `local`, each data rank passes rows of its own, any number.
@@ -125,68 +126,43 @@ class Engine:
         """
         if not (updater := self._updater):
             raise Refusal("This engine is frozen. To train, pass optimizer=lambda named: torch.optim.AdamW(named).")
-        share = passes.share_out("step", self._built, self._mesh, batch, local)
-        scale = self._loss_scale.for_sum_over(share.targets) if self._loss_scale else 1.0
-        reader = LossReader(loss, share.batch, self.device, scale)
-        self._steps += 1
+        portion = self._passes.share_out("step", batch, local, whole_rows=loss is not None)
+        scale = updater.loss_scale.for_sum_over(portion.targets)
+        reader = LossReader(loss, portion.batch, self.device, scale)
+        untouched = [parameter for parameter in self._given_heads.parameters() if parameter.grad is None]
+
+        def report() -> tuple[Totals, Gradients]:
+            if any(parameter.grad is not None for parameter in untouched):
+                raise Refusal("The loss calls a head itself, but the engine trains its own copy. Use out.heads[name].")
+            return reader.totals.as_floats(), updater.describe_gradients()
+
         try:
-            reports = self._run(
-                "step",
-                share,
-                reader,
-                lambda: (
-                    reader.totals.as_floats(),
-                    reader.has_gradient,
-                    updater.squared_norm(),
-                    updater.unused,
-                    updater.lr,
-                ),
-            )
-            totals, has_gradient, squared_norms, unused, rates = zip(*reports, strict=True)
-            result = replace(_result(totals, share), lr=next((rate for rate in rates if rate is not None), None))
-            if result.empty:
-                return replace(result, grad_norm=0.0, skipped=True)
-            if not any(has_gradient):
-                raise Refusal("The loss's sum has no gradient. Compute it from `out` without .item() or .detach().")
-            factor = 1 / (scale * result.count)
-            norm = sqrt(sum(squared_norms)) * abs(factor)
-            is_finite = isfinite(norm) and isfinite(result.loss)
-            if self._loss_scale:
-                self._loss_scale.note(overflowed=not is_finite)
-            if is_finite:
-                clipping = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
-                updater.apply(factor * clipping, set.intersection(*unused))
-            elif not self._loss_scale:
-                log.warning(
-                    "Step %d changes nothing: its loss is %s and its gradient norm %s.",
-                    self._steps,
-                    result.loss,
-                    norm,
-                )
-            return replace(result, grad_norm=norm, skipped=not is_finite)
+            totals, gradients = zip(*self._passes.run(portion, reader, report, training=True), strict=True)
+            return updater.update(_result(totals, portion), gradients, scale)
         finally:
             updater.clear()
 
     def evaluate(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """`step` without gradients, dropout or update."""
-        share = passes.share_out("evaluate", self._built, self._mesh, batch, local)
-        reader = LossReader(loss, share.batch, self.device)
-        return _result(self._run("evaluate", share, reader, lambda: reader.totals.as_floats()), share)
+        portion = self._passes.share_out("evaluate", batch, local, whole_rows=loss is not None)
+        reader = LossReader(loss, portion.batch, self.device)
+        return _result(self._passes.run(portion, reader, reader.totals.as_floats), portion)
 
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, *, local: bool = False) -> Any:
         """`function(out, rows)` for all rows in order, without gradients or dropout; with `local`, for one's own.
 
         It returns a tensor with one entry a row, or a tuple or dict of them. They come back on the batch's device.
         """
-        share = passes.share_out("score", self._built, self._mesh, batch, local)
-        reader = ScoreReader(function, share.batch, self.device)
-        gathered = self._run("score", share, reader, lambda: [] if local else reader.parts)
+        portion = self._passes.share_out("score", batch, local, whole_rows=True)
+        reader = ScoreReader(function, portion.batch, self.device)
+        gathered = self._passes.run(portion, reader, lambda: [] if local else reader.parts)
         parts = reader.parts if local else [part for parts in gathered for part in parts]
         ids = batch.get("input_ids")
         return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
 
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Whole master tensors on the CPU under their original names; those of heads under `heads.NAME.`."""
+        refuse_if_nested("full_state_dict")
         together("full_state_dict", lambda: None)
         entries = [entry for entry in self._built.table.values() if entry.saved]
         tensors: dict[str, torch.Tensor] = {}
@@ -196,46 +172,31 @@ class Engine:
 
     def export(self, path: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None) -> None:
         """Write a folder for stock `from_pretrained`, by default in the dtype that the weights came in."""
+        refuse_if_nested("export")
         if dtype is not None and (dtype := PRECISIONS.get(str(dtype), dtype)) not in PRECISIONS.values():
             raise Refusal(f"dtype is {dtype!r}; it takes one of {', '.join(map(repr, PRECISIONS))}, or torch's.")
         assert not isinstance(dtype, str)
         export(self._built, self._source, self._mesh, Path(path).expanduser(), dtype)
 
-    def _run(self, call: str, share: passes.Share, read: passes.Reader, report: Callable[[], T]) -> list[T]:
-        """Run this rank's micro-batches, and collect every rank's report on them."""
-        if self._interrupted:
-            raise PlaitError("An earlier call ended in the middle of its collectives. Build a new engine.")
-        self._interrupted = self._built.data_parallel.is_active
-        key = (self._seed, call, self._steps)
-        failure = passes.run(self._built, self._mesh, share, read, call == "step", key)
-        self._interrupted = False
 
-        def report_or_fail() -> T:
-            if failure is not None:
-                raise failure
-            return report()
-
-        return together(call, report_or_fail)
-
-
-def _result(reports: Sequence[Totals], share: passes.Share) -> Result:
+def _result(reports: Sequence[Totals], portion: Portion) -> Result:
     totals = Totals()
     for report in reports:
         totals.add(report)
     loss = totals.sum / totals.count if totals.count else 0.0
-    return Result(loss=loss, count=totals.count, tokens=share.tokens, metrics=totals.metrics)
+    return Result(loss=loss, count=totals.count, tokens=portion.tokens, metrics=totals.metrics)
 
 
-def _agree_on(layout: Layout, precision: str, seed: int, capacity: int) -> int:
+def _agree_on(capacity: int, **settings: Any) -> int:
     """Check that the ranks were given the same settings, and return the memory of the smallest."""
-    settings, capacities = zip(*together("Engine", lambda: ((layout, precision, seed), capacity)), strict=True)
-    for rank, own in enumerate(settings):
-        if own != settings[0]:
+    reports = together("Engine", lambda: (settings, capacity))
+    first = reports[0][0]
+    for rank, (own, _) in enumerate(reports):
+        if key := next((key for key in first if own[key] != first[key]), None):
             raise Refusal(
-                f"Rank 0 has the layout, precision and seed {settings[0]}, but rank {rank} has {own}. "
-                "Pass the same on every rank; plait derives each rank's randomness from the one seed."
+                f"Rank 0 has {key}={first[key]}, but rank {rank} has {own[key]}. Pass the same on every rank."
             )
-    return int(min(capacities))
+    return min(capacity for _, capacity in reports)
 
 
 def _check_arguments(layout: object, optimizer: object, scheduler: object, clip: object, heads: object) -> None:

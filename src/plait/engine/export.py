@@ -18,7 +18,8 @@ from plait.distributed.collectives import from_first
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
 from plait.engine.tensors import gather
-from plait.errors import Refusal, first_line
+from plait.errors import PlaitError, Refusal, first_line
+from plait.models.config import open_tokenizer
 from plait.models.source import Source
 from plait.models.tree import find_blocks, is_inside, tensor_at
 from plait.plan.table import Entry
@@ -84,6 +85,7 @@ class _Writer:
         if self._extras:
             save_file(self._extras, self._staging / EXTRAS_FILE, metadata={"format": "pt"})
         self._write_description()
+        self._write_tokenizer()
         for file in self._staging.glob("*.safetensors"):
             shutil.copymode(self._staging / "config.json", file)  # safetensors lets only the owner read them
         written = {file.name for file in self._staging.iterdir()}
@@ -103,7 +105,13 @@ class _Writer:
     def _cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():
             return tensor
-        return tensor.to(self._dtype or self._source.stored_dtypes.get(name, self._source.main_dtype))
+        cast = tensor.to(self._dtype or self._source.stored_dtypes.get(name, self._source.main_dtype))
+        if tensor.isnan().any():
+            raise PlaitError(f"{name} holds NaN, so nothing was exported. Check the optimizer's settings.")
+        if cast.isinf().sum() > tensor.isinf().sum():
+            log.warning("%s is too large for %s, and is stored as %s.", name, cast.dtype, tensor.dtype)
+            return tensor
+        return cast
 
     def _write_description(self) -> None:
         model: Any = self._source.stock
@@ -120,14 +128,22 @@ class _Writer:
         config.save_pretrained(self._staging)
         # Not save_pretrained, which refuses many published configs for flags that have no effect.
         model.generation_config.to_json_file(self._staging / "generation_config.json")
-        if self._source.origin and not (self._folder / "tokenizer_config.json").exists():
-            try:
-                tokenizer = self._source.origin.tokenizer()
-            except Refusal as error:
-                log.warning("The export has no tokenizer. %s", first_line(error))
-                return
-            if tokenizer is not None:
-                tokenizer.save_pretrained(self._staging)
+
+    def _write_tokenizer(self) -> None:
+        """One that is already in the folder may be the user's own, so it stays."""
+        origin = self._source.origin
+        try:
+            tokenizer = origin.tokenizer() if origin else None
+            present = open_tokenizer(str(self._folder), None, bool(origin and origin.trust_remote_code))
+        except Refusal as error:
+            log.warning("No tokenizer is exported. %s", first_line(error))
+            return
+        if tokenizer is not None and present is None:
+            tokenizer.save_pretrained(self._staging)
+        elif tokenizer is not None and present is not None and present.get_vocab() != tokenizer.get_vocab():
+            log.warning(
+                "%s keeps the tokenizer that it had, which isn't the one of %s.", self._folder, tokenizer.name_or_path
+            )
 
 
 def _refuse_foreign(folder: Path) -> None:

@@ -1,7 +1,7 @@
 """What a loss sees of the model: values for whole rows at the batch's width, each computed on demand."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any
 
 import torch
@@ -11,6 +11,17 @@ from plait.data.micro_batch import MicroBatch
 from plait.errors import PlaitError, Refusal
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.head import Head, cross_entropy_sum, token_scores
+
+
+def _on_demand(compute: Callable[["Output"], torch.Tensor]) -> "cached_property[torch.Tensor]":
+    """A value first read under `no_grad` is kept, so it must have its gradient all the same."""
+
+    @wraps(compute)
+    def with_gradient(output: "Output") -> torch.Tensor:
+        with torch.set_grad_enabled(output._is_training):
+            return compute(output)
+
+    return cached_property(with_gradient)
 
 
 class Output:
@@ -31,23 +42,24 @@ class Output:
         self._micro, self._head, self._states, self._hidden = micro, head, states, hidden
         self._scores: tuple[torch.Tensor, torch.Tensor] | None = None
         self._modules = heads
+        self._is_training = torch.is_grad_enabled()
         self._head_values: dict[str, Any] = {}
 
-    @cached_property
+    @_on_demand
     def mask(self) -> torch.Tensor:
         return self._in_rows(torch.ones_like(self._micro.targets, dtype=torch.bool), self._micro.target_places)
 
-    @cached_property
+    @_on_demand
     def logprobs(self) -> torch.Tensor:
         scores = self._scores or self._token_scores(entropy=False)
         return self._in_rows(scores[0], self._micro.target_places)
 
-    @cached_property
+    @_on_demand
     def entropy(self) -> torch.Tensor:
         self._scores = self._token_scores(entropy=True)
         return self._in_rows(self._scores[1], self._micro.target_places)
 
-    @cached_property
+    @_on_demand
     def hidden(self) -> torch.Tensor:
         if self._hidden is None:
             raise PlaitError("This model doesn't give out its last hidden state. Use out.logprobs or out.logits.")
@@ -55,17 +67,11 @@ class Output:
 
     @property
     def heads(self) -> Mapping[str, Any]:
-        return _OnDemand(list(self._modules), self._head_value)
+        return _LazyMapping(list(self._modules), self._head_value)
 
-    @cached_property
+    @_on_demand
     def logits(self) -> torch.Tensor:
         return self._in_rows(self._head.logits(self._states[self._micro.tokens]), self._micro.token_places)
-
-    def _cross_entropy(self, scale: float) -> tuple[torch.Tensor, int]:
-        states, targets = self._states[self._micro.predictors], self._micro.targets
-        if not len(targets):
-            return states.new_zeros((), dtype=at_least_fp32(states.dtype)), 0
-        return cross_entropy_sum(self._head, states, targets, scale), len(targets)
 
     def _token_scores(self, entropy: bool) -> tuple[torch.Tensor, torch.Tensor]:
         return token_scores(self._head, self._states[self._micro.predictors], self._micro.targets, entropy)
@@ -74,7 +80,8 @@ class Output:
         if name not in self._modules:
             raise Refusal(f"The engine has no head {name!r}. Build it with heads={{{name!r}: module}}.")
         if name not in self._head_values:
-            self._head_values[name] = self._modules[name](self.hidden)
+            with torch.set_grad_enabled(self._is_training):
+                self._head_values[name] = self._modules[name](self.hidden)
         return self._head_values[name]
 
     def _in_rows(self, values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
@@ -83,7 +90,15 @@ class Output:
         return flat.unflatten(0, (rows, width))
 
 
-class _OnDemand(Mapping[str, Any]):
+def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int]:
+    """The built-in loss's sum and count. `scale` is the gradient that the sum will get."""
+    states, targets = output._states[output._micro.predictors], output._micro.targets
+    if not len(targets):
+        return states.new_zeros((), dtype=at_least_fp32(states.dtype)), 0
+    return cross_entropy_sum(output._head, states, targets, scale), len(targets)
+
+
+class _LazyMapping(Mapping[str, Any]):
     def __init__(self, names: list[str], compute: Callable[[str], Any]) -> None:
         self._names, self._compute = names, compute
 

@@ -1,9 +1,11 @@
 """Taking one batch through the model: the same micro-batches and collectives for step, evaluate and score."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -11,20 +13,25 @@ from plait import seeds
 from plait.data.batch import Batch
 from plait.data.micro_batch import lay_out
 from plait.data.packing import Bundle, Packing
-from plait.distributed.collectives import together
+from plait.distributed.collectives import keep_and_tell, together
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
 from plait.engine.output import Output
-from plait.errors import Refusal
+from plait.errors import PlaitError, Refusal
+
+T = TypeVar("T")
 
 Reader = Callable[[Output, list[int]], torch.Tensor | None]
 """Gets a micro-batch's output and the indices of its rows; returns what backward starts from, if anything."""
 
+_is_reading = ContextVar("is_reading", default=False)
+
 
 @dataclass(frozen=True)
-class Share:
+class Portion:
     """This rank's part of a batch, and the totals that the ranks agreed on."""
 
+    call: str
     batch: Batch
     packing: Packing
     bundles: list[Bundle]
@@ -33,52 +40,104 @@ class Share:
     targets: int
 
 
-def share_out(call: str, built: Built, mesh: Mesh, given: Mapping[str, Any], local: bool) -> Share:
-    own: list[tuple[Batch, Packing, list[Bundle]]] = []
+class _Proposal(NamedTuple):
+    fingerprint: bytes | None
+    micro_batches: int
+    tokens: int
+    targets: int
 
-    def propose() -> tuple[bytes | None, int, int, int]:
-        batch = Batch(given, built.limits)
-        packing = built.packing.suited_to(batch)
-        share = packing.shares(batch, 1)[0] if local else packing.shares(batch, mesh.data_size)[mesh.data_rank]
-        bundles = packing.fill(share)
-        own.append((batch, packing, bundles))
-        rows = [row for bundle in bundles for row in bundle.rows]
-        fingerprint = None if local or mesh.size == 1 else batch.fingerprint()
-        return fingerprint, len(bundles), sum(map(len, rows)), sum(row.targets for row in rows)
 
-    fingerprints, counts, tokens, targets = zip(
-        *together(f"{call}(local=True)" if local else call, propose), strict=True
-    )
-    if other := next((rank for rank, mark in enumerate(fingerprints) if mark != fingerprints[0]), None):
-        raise Refusal(
-            f"Ranks 0 and {other} passed different batches to `{call}`. Pass the whole batch on every rank, "
-            "or pass local=True if each rank has rows of its own."
+class Passes:
+    def __init__(self, built: Built, mesh: Mesh, seed: int) -> None:
+        self._built, self._mesh, self._seed = built, mesh, seed
+        self._calls: Counter[str] = Counter()
+        self._is_out_of_step = False
+
+    def share_out(self, call: str, given: Mapping[str, Any], local: bool, whole_rows: bool) -> Portion:
+        """`whole_rows` is for a user's function, which must get each row and group in one piece."""
+        refuse_if_nested(call)
+        if self._is_out_of_step:
+            raise PlaitError(
+                "An earlier call ended in the middle of its collectives, so the ranks may be out of step. "
+                "The weights are whole: export them, and build a new engine."
+            )
+        own, proposals = keep_and_tell(
+            f"{call}(local=True)" if local else call, lambda: self._propose(given, local, whole_rows)
         )
-    batch, packing, bundles = own[0]
-    filler = [Bundle()] * (packing.agreed_count(counts) - len(bundles))
-    return Share(batch, packing, bundles + filler, sum(tokens), sum(targets))
+        for rank, proposal in enumerate(proposals):
+            if proposal.fingerprint != proposals[0].fingerprint:
+                raise Refusal(
+                    f"Ranks 0 and {rank} passed different batches to `{call}`. Pass the whole batch on every rank, "
+                    "or pass local=True if each rank has rows of its own."
+                )
+        batch, packing, bundles = own
+        _, counts, tokens, targets = zip(*proposals, strict=True)
+        filler = [Bundle()] * (packing.agreed_count(counts) - len(bundles))
+        return Portion(call, batch, packing, bundles + filler, sum(tokens), sum(targets))
+
+    def run(self, portion: Portion, read: Reader, report: Callable[[], T], training: bool = False) -> list[T]:
+        """Run this rank's micro-batches, and collect every rank's report on them.
+
+        After an error in `read`, the rank first finishes the collectives that the others wait in.
+        """
+        failures: list[Exception] = []
+
+        def work(indices: list[int], output: Output) -> torch.Tensor | None:
+            reading = _is_reading.set(True)
+            try:
+                return read(output, indices) if indices and not failures else None
+            except Exception as error:
+                failures.append(error)
+                return None
+            finally:
+                _is_reading.reset(reading)
+
+        def report_or_fail() -> T:
+            if failures:
+                raise failures[0]
+            return report()
+
+        # The engine's precision and gradients are its own, whatever the caller has switched on around it.
+        with torch.inference_mode(False), torch.autocast(self._mesh.device.type, enabled=False):
+            try:
+                with torch.set_grad_enabled(training):
+                    self._run_micro_batches(portion, work, training)
+            except BaseException:
+                self._built.data_parallel.abandon()
+                self._is_out_of_step = self._mesh.size > 1
+                raise
+        return together(portion.call, report_or_fail)
+
+    def _propose(
+        self, given: Mapping[str, Any], local: bool, whole_rows: bool
+    ) -> tuple[tuple[Batch, Packing, list[Bundle]], _Proposal]:
+        batch = Batch(given, self._built.limits)
+        packing = self._built.packing.suited_to(batch)
+        ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
+        bundles = packing.fill(packing.shares(batch, ranks, whole_rows)[rank])
+        rows = [row for bundle in bundles for row in bundle.rows]
+        fingerprint = None if local or self._mesh.size == 1 else batch.fingerprint()
+        proposal = _Proposal(fingerprint, len(bundles), sum(map(len, rows)), sum(row.targets for row in rows))
+        return (batch, packing, bundles), proposal
+
+    def _run_micro_batches(self, portion: Portion, work: Callable[..., torch.Tensor | None], training: bool) -> None:
+        built, mesh = self._built, self._mesh
+        self._calls[portion.call] += 1
+        key = (self._seed, portion.call, self._calls[portion.call], mesh.data_rank)
+        built.root.train(training)
+        for number, bundle in enumerate(portion.bundles):
+            micro = lay_out(portion.batch, bundle, portion.packing, mesh.device)
+            built.data_parallel.before_micro_batch(is_last=number == len(portion.bundles) - 1)
+            with seeds.keyed(*key, number, device=mesh.device):
+                objective = built.root(micro, partial(work, micro.indices))
+                if objective.requires_grad:
+                    objective.backward()
+        built.data_parallel.finish(with_gradients=training)
 
 
-def run(
-    built: Built, mesh: Mesh, share: Share, read: Reader, training: bool, key: tuple[int | str, ...]
-) -> Exception | None:
-    """An error in `read` is returned, not raised: the rank first finishes the collectives that others wait in."""
-    failures: list[Exception] = []
-
-    def work(indices: list[int], output: Output) -> torch.Tensor | None:
-        try:
-            return read(output, indices) if indices and not failures else None
-        except Exception as error:
-            failures.append(error)
-            return None
-
-    built.root.train(training)
-    for number, bundle in enumerate(share.bundles):
-        micro = lay_out(share.batch, bundle, share.packing, mesh.device)
-        built.data_parallel.before_micro_batch(is_last=number == len(share.bundles) - 1)
-        with seeds.keyed(*key, mesh.data_rank, number, device=mesh.device), torch.set_grad_enabled(training):
-            objective = built.root(micro, partial(work, micro.indices))
-            if training and objective.requires_grad:
-                objective.backward()
-    built.data_parallel.finish(with_gradients=training)
-    return failures[0] if failures else None
+def refuse_if_nested(call: str) -> None:
+    """Ranks call a loss different numbers of times, so collectives inside one would hang."""
+    if _is_reading.get():
+        raise Refusal(
+            f"`{call}` was called inside a loss or score function. Call it before, and put its result in the batch."
+        )

@@ -12,7 +12,7 @@ from plait import compat, seeds
 from plait.data.batch import NO_TARGET, Batch, Limits
 from plait.data.micro_batch import lay_out
 from plait.data.packing import Arrangement, Packing
-from plait.engine.output import Output
+from plait.engine.output import Output, cross_entropy
 from plait.engine.root import Root
 from plait.errors import Refusal, first_line
 from plait.kernels.attention import BY_ROW
@@ -22,9 +22,10 @@ from plait.models.tree import candidate_bodies, vocabulary_size
 from plait.models.twin import make_twin, quiet
 from plait.parallel.recompute import recompute_modules, take_over_checkpointing
 from plait.parallel.replace import replace_modules
-from plait.plan.plan import Plan
+from plait.plan.plan import Plan, recomputed, replacements
 
-_ROW_LENGTHS = (19, 11, 11, 10, 2, 13, 4)
+_ROW_LENGTHS = (19, 16, 8, 8, 2, 13, 4)
+"""Even in short lanes the two of 8 share one, so that a row longer than the twin's windows starts mid-lane."""
 _ALONE = 2
 """The last rows run alone: without neighbours or padding transformers may skip the mask, which is another path."""
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}
@@ -51,8 +52,8 @@ class Findings:
 
 def probe(model: Any, plan: Plan) -> Findings:
     """`model` is stock and may be on the meta device."""
-    replacements = plan.replacements(by_user=True)
-    examples = {factory: name for name, factory in reversed(replacements.items())}
+    by_user = replacements(plan, by_user=True)
+    examples = {factory: name for name, factory in reversed(by_user.items())}
     twin = make_twin(model, needs=list(examples.values()))
     stock = Findings(positions=position_limit(model, twin))
     try:
@@ -63,7 +64,7 @@ def probe(model: Any, plan: Plan) -> Findings:
         return replace(stock, remarks=[remark])
     with quiet(), seeds.keyed("probe"), torch.enable_grad():
         found = _fastest(trial, stock)
-        if plan.recomputed():
+        if recomputed(plan):
             _check_recompute(trial, found, plan)
     return found
 
@@ -82,7 +83,7 @@ def _edited_like(model: Any, twin: Any | None, plan: Plan) -> Any:
     take_over_checkpointing(twin)
     present = dict(twin.named_modules())
     try:
-        replace_modules(twin, {name: new for name, new in plan.replacements().items() if name in present}, seed=0)
+        replace_modules(twin, {name: new for name, new in replacements(plan).items() if name in present}, seed=0)
     except Exception as error:
         raise _Unprobed(f"the plan's replacements fail on a shrunken model ({first_line(error)})") from error
     return twin.eval()
@@ -103,7 +104,7 @@ def _fastest(trial: "_Trial", stock: Findings) -> Findings:
 def _check_recompute(trial: "_Trial", found: Findings, plan: Plan) -> None:
     present = dict(trial.twin.named_modules())
     # The twin has fewer blocks, so each stands for all of its class.
-    kinds = {type(present[name]) for name in plan.recomputed() if name in present}
+    kinds = {type(present[name]) for name in recomputed(plan) if name in present}
     recompute_modules([module for module in present.values() if type(module) in kinds], trial.dtype)
     if not trial.agrees(found):
         raise Refusal(
@@ -159,7 +160,7 @@ class _Trial:
 
     def _run(self, way: Findings) -> torch.Tensor:
         def work(output: Output) -> torch.Tensor:
-            return output._cross_entropy(scale=1.0)[0]
+            return cross_entropy(output, scale=1.0)[0]
 
         root = Root(self.twin, {}, way.body, self.dtype)
         packing = Packing(way.arrangement, budget=1024, alone_beyond=rotary_threshold(self.twin.config))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from plait.data.batch import Batch
-from plait.engine.output import Output
+from plait.engine.output import Output, cross_entropy
 from plait.engine.results import Loss
 from plait.errors import Refusal
 
@@ -46,11 +46,14 @@ class LossReader:
     def __init__(self, function: LossFunction | None, batch: Batch, device: torch.device, scale: float = 1.0) -> None:
         self._function, self._batch, self._device, self._scale = function, batch, device, scale
         self.totals = Totals()
-        self.has_gradient = False
 
     def __call__(self, output: Output, indices: list[int]) -> torch.Tensor | None:
         if self._function is None:
-            loss = Loss(*output._cross_entropy(self._scale))
+            if "shift_labels" in self._batch.given:
+                raise Refusal(
+                    "The batch has `shift_labels`, which the built-in loss doesn't read. Give unshifted `labels`."
+                )
+            loss = Loss(*cross_entropy(output, self._scale))
         else:
             loss = self._function(output, self._batch.select(indices, self._device))
         if not isinstance(loss, Loss):
@@ -61,7 +64,6 @@ class LossReader:
         self.totals.add(loss)
         if not (isinstance(loss.sum, torch.Tensor) and loss.sum.requires_grad):
             return None
-        self.has_gradient = True
         return loss.sum.reshape(()) * self._scale
 
 

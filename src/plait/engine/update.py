@@ -1,9 +1,11 @@
 """The one update path: norm, clipping, loss scale and optimizer, on the master pieces that the table hands out."""
 
+import inspect
+import logging
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from math import ceil, log2
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import ceil, isfinite, log2, sqrt
 
 import torch
 from torch import nn, optim
@@ -12,11 +14,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from plait import compat
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
+from plait.engine.results import Result
 from plait.errors import Refusal
 from plait.kernels.optimizer import fuse
 from plait.models.tree import tensor_at
 from plait.plan.box import Box
 from plait.plan.table import Entry, holdings_of, local
+
+log = logging.getLogger("plait")
 
 OptimizerFactory = Callable[[list[tuple[str, nn.Parameter]]], optim.Optimizer]
 SchedulerFactory = Callable[[optim.Optimizer], LRScheduler]
@@ -38,32 +43,49 @@ class _Piece:
     """The regions of its own tensor that this rank counts in the norm."""
 
 
+@dataclass(frozen=True)
+class Gradients:
+    """What one rank tells the others after backward."""
+
+    squared_norm: float
+    unused: set[str]
+    """Paths of the parameters that no loss has reached on this rank."""
+    lr: float | None
+
+
 class LossScale:
-    """fp16's gradient scale: halved at an overflow, doubled after a stretch without one."""
+    """fp16's gradient scale: halved at an overflow, doubled after a stretch without one. Otherwise it is 1."""
 
     _STRETCH = 1000
 
-    def __init__(self) -> None:
-        self.value = 2.0**14
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.is_dynamic = dtype == torch.float16
+        self.value = 2.0**14 if self.is_dynamic else 1.0
         self._good_steps = 0
 
     def for_sum_over(self, targets: int) -> float:
         """Backward starts from a sum, whose count isn't known yet. A power of two near it keeps the range."""
-        return self.value / 2 ** ceil(log2(max(1, targets)))
+        return self.value / 2 ** ceil(log2(max(1, targets))) if self.is_dynamic else 1.0
 
     def note(self, overflowed: bool) -> None:
         self._good_steps = 0 if overflowed else self._good_steps + 1
         if overflowed:
-            self.value /= 2
-        elif self._good_steps % self._STRETCH == 0:
+            self.value = max(1.0, self.value / 2)  # any lower, and good gradients would vanish unnoticed
+        elif self.is_dynamic and self._good_steps % self._STRETCH == 0:
             self.value *= 2
 
 
 class Updater:
     def __init__(
-        self, built: Built, mesh: Mesh, optimizer: OptimizerFactory, scheduler: SchedulerFactory | None
+        self,
+        built: Built,
+        mesh: Mesh,
+        optimizer: OptimizerFactory,
+        scheduler: SchedulerFactory | None,
+        clip: float | None,
     ) -> None:
-        self._root = built.root
+        self._root, self._clip = built.root, clip
+        self.loss_scale = LossScale(built.root.dtype)
         trained = [entry for entry in built.table.values() if entry.trains]
         if not trained:
             raise Refusal("Every parameter is frozen, so the optimizer has nothing to train. Freeze fewer.")
@@ -79,17 +101,36 @@ class Updater:
                 _refuse_unless_elementwise(self.optimizer, optimizer, [piece.entry for piece in self._pieces])
             fuse(self.optimizer)
             self.scheduler = scheduler(self.optimizer) if scheduler else None
+            _refuse_if_step_needs_arguments(self.optimizer)
+            if self.scheduler:
+                _refuse_if_step_needs_arguments(self.scheduler)
         self._paths = {entry.path for entry in trained}
-        self.unused = set(self._paths)
-        """Paths of the parameters that no loss has reached on this rank in this step."""
+        self._unused = set(self._paths)
         built.data_parallel.when_gathered(sorted(self._paths), self._watch)
 
-    @property
-    def lr(self) -> float | None:
+    def describe_gradients(self) -> Gradients:
         rate = self.optimizer.param_groups[0].get("lr") if self.optimizer else None
-        return None if rate is None else float(rate)
+        return Gradients(self._squared_norm(), self._unused, None if rate is None else float(rate))
 
-    def squared_norm(self) -> float:
+    def update(self, result: Result, ranks: Sequence[Gradients], scale: float) -> Result:
+        """Every rank has the same arguments here, so all skip or none does."""
+        result = replace(result, lr=next((rank.lr for rank in ranks if rank.lr is not None), None))
+        if result.empty:
+            return replace(result, grad_norm=0.0, skipped=True)
+        unused = set.intersection(*(rank.unused for rank in ranks))
+        if unused == self._paths:
+            raise Refusal("The loss's sum has no gradient. Compute it from `out` without .item() or .detach().")
+        factor = 1 / (scale * result.count)
+        norm = sqrt(sum(rank.squared_norm for rank in ranks)) * abs(factor)
+        is_finite = isfinite(norm) and isfinite(result.loss)
+        self.loss_scale.note(overflowed=not is_finite)
+        if is_finite:
+            self._apply(factor * (min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0), unused)
+        elif self.loss_scale.value == 1:
+            log.warning("A step changes nothing: its loss is %s and its gradient norm %s.", result.loss, norm)
+        return replace(result, grad_norm=norm, skipped=not is_finite)
+
+    def _squared_norm(self) -> float:
         """This rank's part of the squared gradient norm."""
         norms = [
             # By rows: one fp32 sum over a whole large tensor loses digits on the CPU.
@@ -100,7 +141,7 @@ class Updater:
         ]
         return torch.cat(norms).double().square().sum().item() if norms else 0.0
 
-    def apply(self, factor: float, unused: set[str]) -> None:
+    def _apply(self, factor: float, unused: set[str]) -> None:
         """Step on the gradients times `factor`. Parameters that no rank used have none, as in one process."""
         for piece in self._pieces:
             gradient = None if piece.entry.path in unused else self._gradient(piece)
@@ -116,7 +157,7 @@ class Updater:
             piece.value.grad = None
         for path in self._paths:
             tensor_at(self._root, path).grad = None
-        self.unused = set(self._paths)
+        self._unused = set(self._paths)
 
     def _piece(self, entry: Entry, regions: list[Box], rank: int) -> _Piece:
         box = Box.around(regions)
@@ -130,7 +171,7 @@ class Updater:
     def _watch(self, path: str, parameter: torch.Tensor) -> None:
         def note_use(_: torch.Tensor) -> None:
             if (updater := alive()) is not None and not updater._root.is_weightless:
-                updater.unused.discard(path)
+                updater._unused.discard(path)
 
         alive = weakref.ref(self)  # the collector can't see through this hook, and would never free the model
         parameter.register_post_accumulate_grad_hook(note_use)
@@ -147,6 +188,16 @@ def _make_optimizer(factory: OptimizerFactory, named: list[tuple[str, nn.Paramet
             "gets, not from the model: lambda named: torch.optim.AdamW(named, lr=1e-4)."
         )
     return optimizer
+
+
+def _refuse_if_step_needs_arguments(stepper: optim.Optimizer | LRScheduler) -> None:
+    try:
+        inspect.signature(type(stepper).step).bind(stepper)
+    except TypeError as error:
+        raise Refusal(
+            f"{type(stepper).__name__}.step() is {error}, which the engine can't give. Use one that needs none; "
+            "a scheduler can also be built on engine.optimizer and stepped by you."
+        ) from None
 
 
 def _refuse_unless_elementwise(optimizer: optim.Optimizer, factory: OptimizerFactory, entries: list[Entry]) -> None:

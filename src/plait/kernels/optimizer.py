@@ -13,7 +13,8 @@ def fuse(optimizer: Optimizer) -> None:
         return
     for group in optimizer.param_groups:
         left_open = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
-        if left_open and group["params"]:
+        # The fused SGD fails once a parameter that was idle joins those that already have momentum.
+        if left_open and group["params"] and not group.get("momentum"):
             first = group["params"][0]
             dense = all(piece.is_contiguous() for piece in group["params"])
             if dense and _fused_agrees(kind, first.device, first.dtype):

@@ -40,13 +40,16 @@ def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
         return type(config).from_dict(settings, name_or_path=config.name_or_path)
     except Exception as error:
         raise Refusal(
-            f"model.config={dict(overrides)} doesn't suit this model: {' '.join(str(error).split())}"
+            f"model.config={dict(overrides)} doesn't suit this model: {' '.join(str(error).split())} "
+            "Set all settings that depend on each other."
         ) from error
 
 
 def _merge(settings: dict[str, Any], config: Any, overrides: Mapping[str, Any], prefix: str) -> None:
     for given, value in overrides.items():
         key = config.attribute_map.get(given, given)
+        if key.lstrip("_") in ("attn_implementation", "experts_implementation"):
+            raise Refusal(f"{prefix}.{given} can't be set: plait picks the fastest code that gives the stock numbers.")
         if not hasattr(config, key):
             inner = {
                 f"{outer}.{name}": name

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
+from plait import compat
 from plait.errors import Refusal, first_line, some
 from plait.models.config import has_file, open_config, open_tokenizer
 from plait.models.fresh import draw
@@ -50,16 +51,30 @@ class Origin:
                     experts_implementation="eager",
                 )
         except Exception as error:
+            edited = f" with model.config={dict(self.config)}" if self.config else ""
             raise Refusal(
-                f"model.name={self.name} can't be built as a causal language model: {first_line(error)}"
+                f"model.name={self.name}{edited} can't be built as a causal language model: {first_line(error)}"
             ) from error
         model.config.dtype = stored_dtype
         if has_file(self.name, "generation_config.json", self.revision):
             model.generation_config = GenerationConfig.from_pretrained(self.name, revision=self.revision)
+            model.generation_config.update(
+                **{key: value for key, value in self.config.items() if key.endswith("_token_id")}
+            )
         return model
 
     def tokenizer(self) -> Any | None:
         return open_tokenizer(self.name, self.revision, self.trust_remote_code)
+
+
+def origin_of(model: str | os.PathLike[str] | nn.Module, **options: Any) -> Origin | nn.Module:
+    """A model already built is its own origin."""
+    if isinstance(model, str | os.PathLike):
+        return Origin(os.path.expanduser(model), **options)  # noqa: PTH111
+    defaults = vars(Origin(""))
+    if given := [key for key, value in options.items() if value != defaults[key]]:
+        raise Refusal(f"{given[0]}= applies to a model's name or folder, not to a model already built.")
+    return model
 
 
 class Source:
@@ -67,7 +82,7 @@ class Source:
 
     def __init__(self, model: Origin | nn.Module, compute_dtype: torch.dtype, master_dtype: torch.dtype) -> None:
         self.origin = model if isinstance(model, Origin) else None
-        self.built: dict[str, torch.Tensor] = {}
+        self.values: dict[str, torch.Tensor] = {}
         """The values of a model already built. They may differ between ranks; those of rank 0 count."""
         self._pretrained: Pretrained | None = None
         self._stored_as: dict[str, str] = {}
@@ -75,30 +90,23 @@ class Source:
             # Buffers that the model computes get the dtype that it gives them at this precision.
             self.stock = model.skeleton(compute_dtype)
         elif isinstance(model, PreTrainedModel) and hasattr(model, "generate"):
-            self.built = dict(named_tensors(model))
-            if unfilled := [name for name, tensor in self.built.items() if tensor.is_meta]:
+            self.values = dict(named_tensors(model))
+            if unfilled := [name for name, tensor in self.values.items() if tensor.is_meta]:
                 raise Refusal(f"The model has no values for {some(unfilled)}. Pass its name or folder instead.")
+            if hooked := [name for name, tensor in self.values.items() if compat.has_gradient_hooks(tensor)]:
+                log.warning("The engine trains a copy of the model, without the gradient hooks on %s.", some(hooked))
             self.stock = on_meta(model)
         else:
             raise Refusal(
                 f"The model is a {type(model).__name__}. Pass a hub name, a folder, or a causal language model "
                 "of transformers, such as AutoModelForCausalLM builds."
             )
-        self.stored_dtypes = {name: tensor.dtype for name, tensor in self.built.items()}
+        self.stored_dtypes = {name: tensor.dtype for name, tensor in self.values.items()}
         self._is_saved = set(self.stock.state_dict())
         saved = {tensor for name, tensor in named_tensors(self.stock) if name in self._is_saved}
         map_tensors(self.stock, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old)
         if self.origin is not None and self.origin.pretrained:
             self._open_weights(self.origin)
-
-    @classmethod
-    def describe(cls, model: str | os.PathLike[str] | nn.Module, **options: Any) -> Origin | nn.Module:
-        if isinstance(model, str | os.PathLike):
-            return Origin(os.path.expanduser(model), **options)  # noqa: PTH111
-        defaults = vars(Origin(""))
-        if given := [key for key, value in options.items() if value != defaults[key]]:
-            raise Refusal(f"{given[0]}= applies to a model's name or folder, not to a model already built.")
-        return model
 
     @property
     def main_dtype(self) -> torch.dtype:
@@ -131,9 +139,11 @@ class Source:
             )
         self._pretrained = stored = Pretrained(self.stock, files)
         self._untie_where_stored_apart(stored)
+        # A head that the user unties starts as the copy that it was.
+        was_tied = compat.possible_ties(self.stock) if origin.config.get("tie_word_embeddings") is False else {}
         missing = []
         for tensor, names in tensors_with_names(self.stock).items():
-            if key := next((name for name in names if name in stored.blanks), None):
+            if key := next((name for name in (*names, was_tied.get(names[0])) if name in stored.blanks), None):
                 self._check_shape(names[0], tensor, stored.blanks[key])
                 self._stored_as[names[0]] = key
                 self.stored_dtypes[names[0]] = stored.blanks[key].dtype

@@ -61,10 +61,6 @@ class DataParallel:
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
             compat.before_reduction(unit, _give_zero_gradient)
 
-    @property
-    def is_active(self) -> bool:
-        return bool(self._units)
-
     def when_gathered(self, paths: list[str], visit: Callable[[str, torch.Tensor], None]) -> None:
         """Call `visit` once with the tensor that forward computes with, for each parameter's path."""
         units: dict[str, list[str]] = {}
@@ -83,6 +79,12 @@ class DataParallel:
             unit.set_requires_gradient_sync(is_last or self._zero >= 2, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)
             unit.set_reshard_after_backward(is_last or (self._zero == 3 and name != ""), recurse=False)
+
+    def abandon(self) -> None:
+        """After an exception in the middle of a pass, put the master shards back into the modules."""
+        for unit in self._units.values():
+            compat.reset_pass(unit)
+        self.finish(with_gradients=False)
 
     def finish(self, with_gradients: bool) -> None:
         """Leave nothing gathered, which an update would make stale."""

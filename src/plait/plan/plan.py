@@ -32,7 +32,7 @@ class Plan:
     """
 
     _modules: list[str]
-    edits: dict[str, Edits] = field(default_factory=dict)
+    _edits: dict[str, Edits] = field(default_factory=dict)
     _defaults: set[Factory] = field(default_factory=set)
     """Replacements of the built-in plan, which give way to a user's."""
 
@@ -46,22 +46,9 @@ class Plan:
         return Selection(self, names)
 
     def __repr__(self) -> str:
-        rows = [(name, str(self.edits[name])) for name in self._modules if str(self.edits.get(name, ""))]
+        rows = [(name, str(self._edits[name])) for name in self._modules if str(self._edits.get(name, ""))]
         width = max(len(name) for name, _ in [("module", ""), *rows])
         return "\n".join(f"{name:{width}}  {edits}" for name, edits in [("module", "edits"), *rows])
-
-    def seal_defaults(self) -> None:
-        self._defaults = {edits.replace for edits in self.edits.values() if edits.replace}
-
-    def replacements(self, by_user: bool = False) -> dict[str, Factory]:
-        return {
-            name: edits.replace
-            for name, edits in self.edits.items()
-            if edits.replace and not (by_user and edits.replace in self._defaults)
-        }
-
-    def recomputed(self) -> list[str]:
-        return [name for name, edits in self.edits.items() if edits.recompute]
 
 
 @dataclass(frozen=True)
@@ -88,7 +75,23 @@ class Selection:
         return self
 
     def _each(self) -> Iterable[tuple[str, Edits]]:
-        return [(name, self._plan.edits.setdefault(name, Edits())) for name in self.names]
+        return [(name, self._plan._edits.setdefault(name, Edits())) for name in self.names]
+
+
+def seal_defaults(plan: Plan) -> None:
+    plan._defaults = {edits.replace for edits in plan._edits.values() if edits.replace}
+
+
+def replacements(plan: Plan, by_user: bool = False) -> dict[str, Factory]:
+    return {
+        name: edits.replace
+        for name, edits in plan._edits.items()
+        if edits.replace and not (by_user and edits.replace in plan._defaults)
+    }
+
+
+def recomputed(plan: Plan) -> list[str]:
+    return [name for name, edits in plan._edits.items() if edits.recompute]
 
 
 def matches(name: str, glob: str) -> bool:

@@ -38,6 +38,8 @@ def fit(recipe: Recipe, observer: Observer) -> Path:
     eval_rows = everywhere("train", lambda: inputs.read("eval")) if recipe.data.eval else None
     train = recipe.train
     steps = train.steps or ceil(train.epochs * rows.steps_per_epoch(train.batch_size))
+    if recipe.optimizer.warmup > steps:
+        log.warning("optimizer.warmup is longer than the run's %d steps, so optimizer.lr is never reached.", steps)
     engine = _engine(
         recipe,
         optimizer=partial(make_optimizer, recipe.optimizer),
@@ -47,21 +49,25 @@ def fit(recipe: Recipe, observer: Observer) -> Path:
     folder = from_first("train", lambda: run_folder.create(_as_chosen(recipe, engine, inputs)))
     log.info("Training for %d steps into %s", steps, folder)
 
+    updates = 0
     batches = rows.epochs(train.batch_size, recipe.data.shuffle, train.seed)
     with observer.training(steps) if engine.rank == 0 else nullcontext():
         for step in range(1, steps + 1):
             began = time.perf_counter()
             result = engine.step(next(batches))
             _stop_unless_finite(result, step, engine.precision)
+            updates += not result.skipped
             peak = max(together("train", lambda: memory.peak(engine.device)))
             metrics = _metrics(step, result, time.perf_counter() - began, peak)
             if eval_rows and (step == steps or step % (train.eval_every or steps) == 0):
-                metrics["eval_loss"] = _evaluate(engine, eval_rows, train.batch_size)["loss"]
+                metrics["eval_loss"] = _evaluate(engine, eval_rows, train.batch_size, f"after step {step}")["loss"]
             if engine.rank == 0:
                 run_folder.append_metrics(folder, metrics)
                 observer.stepped(metrics)
+    if not updates:
+        log.warning("Every step was skipped, so the weights are unchanged. See `skipped` in the metrics.")
     engine.export(folder / run_folder.MODEL_FOLDER, dtype=recipe.output.dtype)
-    log.info("The trained model is in %s", folder / run_folder.MODEL_FOLDER)
+    log.info("The model is in %s", folder / run_folder.MODEL_FOLDER)
     return folder
 
 
@@ -69,10 +75,7 @@ def assess(recipe: Recipe, observer: Observer) -> dict[str, float]:
     observer.enter_rank()
     job.join(recipe.train.device)
     rows = everywhere("eval", lambda: Inputs(recipe).read("eval"))
-    scores = _evaluate(_engine(recipe), rows, recipe.train.batch_size)
-    if not isfinite(scores["loss"]):
-        raise PlaitError(f"The loss on data.eval is {scores['loss']}. Check the weights, or set train.precision=fp32.")
-    return scores
+    return _evaluate(_engine(recipe), rows, recipe.train.batch_size, "of the model")
 
 
 def _engine(recipe: Recipe, **training: Any) -> Engine:
@@ -120,8 +123,10 @@ def _stop_unless_finite(result: Result, step: int, precision: str) -> None:
     raise PlaitError(f"At step {step} the {what}, which is not finite, so the run has stopped. {remedy}{precise}.")
 
 
-def _evaluate(engine: Engine, rows: Dataset, batch_size: int) -> dict[str, float]:
+def _evaluate(engine: Engine, rows: Dataset, batch_size: int, when: str) -> dict[str, float]:
     results = [engine.evaluate(batch) for batch in rows.epoch(max(batch_size, _EVAL_ROWS))]
     targets = int(sum(result.count for result in results))
     loss = sum(result.loss * result.count for result in results) / targets
+    if not isfinite(loss):
+        raise PlaitError(f"The loss on data.eval {when} is {loss}, which is not finite.")
     return {"loss": loss, "perplexity": exp(min(loss, 700)), "rows": len(rows.rows), "targets": targets}

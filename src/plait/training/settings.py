@@ -60,6 +60,8 @@ def settings_of_run(folder: Path) -> dict[str, Any]:
 
 
 def _read_file(path: Path) -> Mapping[str, Any]:
+    if path.is_dir():
+        raise Refusal(f"{path} is a folder. To repeat a run, give {path / RECIPE_FILE} and a new output.dir.")
     if not path.is_file():
         raise Refusal(f"There is no recipe file {path}. Give a YAML file, or settings as key=value.")
     try:

@@ -1,15 +1,17 @@
 """From a recipe to the ranks that run it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from plait.errors import Refusal
 from plait.training import run_folder
 from plait.training.observer import Observer
 from plait.training.recipe import Recipe
 from plait.training.settings import read_recipe
+
+T = TypeVar("T")
 
 
 def train(recipe: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
@@ -22,14 +24,12 @@ def start_training(recipe: Recipe, observer: Observer) -> Path:
     if recipe.data.eval or recipe.train.eval_every:
         _check_file(recipe, "eval")
     run_folder.check_free(recipe)
-    folder: Path = _on_ranks("fit", recipe, observer)
-    return folder
+    return _on_ranks(_fit, recipe, observer)
 
 
 def start_evaluation(recipe: Recipe, observer: Observer) -> dict[str, float]:
     _check_file(recipe, "eval")
-    scores: dict[str, float] = _on_ranks("assess", recipe, observer)
-    return scores
+    return _on_ranks(_assess, recipe, observer)
 
 
 def _check_file(recipe: Recipe, part: str) -> None:
@@ -40,7 +40,7 @@ def _check_file(recipe: Recipe, part: str) -> None:
         raise Refusal(f"data.{part}={name} {problem}. Set it to a JSONL file.")
 
 
-def _on_ranks(function: str, recipe: Recipe, observer: Observer) -> Any:
+def _on_ranks(function: Callable[[Recipe, Observer], T], recipe: Recipe, observer: Observer) -> T:
     # torch loads only now, so that all refusals above come at once.
     import torch
 
@@ -52,12 +52,20 @@ def _on_ranks(function: str, recipe: Recipe, observer: Observer) -> Any:
     gpus = 0 if device == "cpu" else torch.cuda.device_count()
     ranks = layout.on(running or layout.data or gpus or layout.ranks).ranks
     if running or ranks == 1:
-        return _in_rank(function, recipe, observer)
-    return launch(_in_rank, ranks, function, recipe, observer, device=device)
+        return function(recipe, observer)
+    return launch(function, ranks, recipe, observer, device=device)
 
 
-def _in_rank(function: str, recipe: Recipe, observer: Observer) -> Any:
-    """A parent that only starts ranks never spends the seconds and memory that transformers takes."""
-    from plait.training import loop
+# A parent that only starts ranks never imports the loop, nor spends the seconds and memory that transformers takes.
 
-    return getattr(loop, function)(recipe, observer)
+
+def _fit(recipe: Recipe, observer: Observer) -> Path:
+    from plait.training.loop import fit
+
+    return fit(recipe, observer)
+
+
+def _assess(recipe: Recipe, observer: Observer) -> dict[str, float]:
+    from plait.training.loop import assess
+
+    return assess(recipe, observer)

@@ -10,25 +10,8 @@ from workloads import LEARNING_RATE, MODEL, RANKS, ROWS_PER_STEP
 PLAIT = "plait"
 COMPILE = ("--arguments", '{"torch_compile": true}')
 
-# Tokens/s and peak MiB of the settings tried, on two AMD EPYC cores. Each is one run of one to three timed
-# steps, so a difference under 5% may be noise. Attention is sdpa unless stated; "view" is --bucket-view.
-#
-#                                      full rows     instructions
-#   trainer  micro-batch 4             182  3445
-#            4, view, compiled         203  3062
-#            2, view                                 134  2907
-#            2, view, eager            185  3243
-#            2, view, compiled                       145  2762
-#            1                                       118  2802
-#            1, view                   181  2821
-#            1, view, compiled         170  2707
-#   trl      micro-batch 4             104  4671     126  3078
-#            4, view, eager                          122  3137
-#            4, view, compiled                       slower, and still compiling in its second step
-#            2, view                                 107  2883
-#            1, view                   137  2694
-#
-# The fastest settings are not always the leanest, so Trainer also enters at its smallest micro-batch.
+# The fastest of those tried on two AMD EPYC cores: micro-batches of 1, 2 and 4 rows, sdpa and eager attention,
+# DDP's bucket view and torch.compile. They are not the leanest, so Trainer also enters at its smallest micro-batch.
 PEERS = {
     "full": {
         "Trainer": ("trainer", "--micro-batch=4", "--bucket-view", *COMPILE),

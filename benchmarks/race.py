@@ -50,8 +50,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--peers-python", required=True, help="a Python with requirements.txt installed")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=2, help="runs of each contestant (default: 2)")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps in a run (default: 2)")
-    parser.add_argument("--warm-up", type=int, default=1, help="untimed steps before them (default: 1)")
+    parser.add_argument("--steps", type=int, default=4, help="timed steps in a run (default: 4)")
+    parser.add_argument("--warm-up", type=int, default=2, help="untimed steps before them (default: 2)")
     parser.add_argument(
         "--instructions",
         type=Path,

@@ -86,7 +86,7 @@ def judge(model_type, layout, folder, precision="fp32"):
     try:
         model = shrunken(model_type)
         model.save_pretrained(f"{folder}/stock")
-        stock = AutoModelForCausalLM.from_pretrained(f"{folder}/stock", **options).train()
+        stock = AutoModelForCausalLM.from_pretrained(f"{folder}/stock", **options).to(options["dtype"]).train()
         # from_pretrained unfreezes what the model's author froze, such as sinusoidal tables; plait doesn't.
         for name, parameter in stock.named_parameters():
             parameter.requires_grad_(model.get_parameter(name).requires_grad)
@@ -98,7 +98,7 @@ def judge(model_type, layout, folder, precision="fp32"):
         return "no reference", first_line(error)
     try:
         measured, way = on_ranks(layout.ranks, through_plait, folder, layout, batch, precision)
-        exported = AutoModelForCausalLM.from_pretrained(f"{folder}/export", **options).state_dict()
+        exported = AutoModelForCausalLM.from_pretrained(f"{folder}/export", **options).to(options["dtype"]).state_dict()
     except plait.Refusal as error:
         return "refused", first_line(error)
     except Exception as error:

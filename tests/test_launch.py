@@ -1,6 +1,7 @@
 """Starting ranks, and leaving none behind."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -53,6 +54,17 @@ def test_ranks_get_the_callers_present_environment_and_folder(monkeypatch, tmp_p
     monkeypatch.setenv("PLAIT_TEST", "set later")
     monkeypatch.chdir(tmp_path)
     assert launch(lambda: (os.environ["PLAIT_TEST"], os.getcwd()), 2) == ("set later", str(tmp_path))  # noqa: PTH109
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the settings are glibc's")
+def test_ranks_reuse_the_pages_of_freed_tensors():
+    def faults_of_a_second_tensor():
+        torch.ones(2**25)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ones(2**25)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    assert launch(faults_of_a_second_tensor, 2) < 2**15 / 100  # it has 2**15 pages
 
 
 def test_one_ranks_error_is_raised_once_and_ends_the_others(tmp_path, capfd):

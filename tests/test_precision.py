@@ -6,7 +6,7 @@ import torch
 import plait
 from plait import Layout
 from tests.support.batches import ragged, rows_of
-from tests.support.models import tiny
+from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
     assert_bit_equal,
@@ -31,6 +31,15 @@ def test_gradients_are_the_stock_ones_but_for_rounding(layout, precision, tolera
             loss,
         )
         assert_same(measured, measure_stock(model, batch), tolerance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_runs_in_bf16_from_its_folder(family, tmp_path):
+    model = tiny(family)
+    model.save_pretrained(tmp_path)
+    measured = measure_engine(tmp_path, Layout(recompute=0.5), ragged(), precision="bf16", device="cpu")
+    expected = measure_stock(model, ragged())
+    assert (measured.loss, measured.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=5e-2)
 
 
 def test_masters_move_at_a_rate_that_bf16_cannot_hold():

@@ -13,10 +13,11 @@ from torch import nn
 from plait.distributed import job, memory
 from plait.distributed.collectives import everywhere, together
 from plait.distributed.mesh import Mesh
-from plait.engine.build import build, freeze_parameters, make_plan, refuse_what_ranks_would_change
+from plait.engine.build import build
 from plait.engine.choose import PRECISIONS, choose_layout, choose_precision
 from plait.engine.export import export
 from plait.engine.passes import Passes, Portion, refuse_if_nested
+from plait.engine.prepare import freeze_parameters, make_plan, refuse_what_ranks_would_change
 from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, in_order
 from plait.engine.results import Result
 from plait.engine.tensors import gather

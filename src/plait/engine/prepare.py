@@ -1,0 +1,58 @@
+"""What is settled on the stock model before it is built: what is refused, what is frozen, and the plan."""
+
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait.errors import Refusal, nearest
+from plait.kernels.activations import fusable_activations, fused_gelu
+from plait.kernels.dropout import dropouts, lean_dropout
+from plait.layout import Layout
+from plait.models.tree import find_blocks
+from plait.parallel.recompute import spread
+from plait.plan.plan import Plan, matches, seal_defaults
+
+
+def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[Plan], object] | None) -> Plan:
+    """The built-in plan, edited by the user's function."""
+    plan = Plan([name for name, _ in model.named_modules() if name])
+    for name in fusable_activations(model):
+        plan[name].replace(fused_gelu)
+    for name in dropouts(model) if device.type == "cpu" else ():
+        plan[name].replace(lean_dropout)
+    for name in spread(find_blocks(model), layout.recompute or 0):
+        plan[name].recompute()
+    seal_defaults(plan)
+    if edit is not None:
+        if not callable(edit):
+            raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
+        edit(plan)
+    return plan
+
+
+def freeze_parameters(model: nn.Module, globs: str | Sequence[str]) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for glob in [globs] if isinstance(globs, str) else globs:
+        names = [name for name in parameters if fnmatchcase(name, glob) or matches(name, f"{glob}.**")]
+        if not names:
+            raise Refusal(
+                f"model.freeze has {glob!r}, which matches no parameter. "
+                f"The nearest names are {nearest(glob, parameters, most=3)}."
+            )
+        for name in names:
+            parameters[name].requires_grad_(False)
+
+
+def refuse_what_ranks_would_change(config: Any, layout: Layout) -> None:
+    settings = vars(config.get_text_config(decoder=True))
+    if settings.get("output_router_logits"):
+        raise Refusal(
+            "The config adds the experts' balancing loss, which depends on how a batch is split, and plait doesn't "
+            "compute it. Set model.config.output_router_logits=false."
+        )
+    for key in ("layerdrop", "decoder_layerdrop"):
+        if settings.get(key) and layout.ranks > 1:
+            raise Refusal(f"With {key}, ranks would skip different blocks. Set model.config.{key}=0.")

@@ -89,6 +89,7 @@ def test_a_file_as_windows_saves_it_gives_the_same_rows(read):
     [
         ('{"text": "open', "not JSON"),
         ("[" * 100_000, "not JSON"),
+        ("[", "JSON spread over lines"),
         ('["a"]', "a JSON list"),
         ('{"prompt": "a", "response": "b"}', "has 'prompt', 'response'.*`prompt` and `completion`"),
         ('{"prompt": "a", "completion": null}', r"'completion' \(null\)"),

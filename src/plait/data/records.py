@@ -50,6 +50,10 @@ def _parse(place: str, line: str) -> dict[str, Any]:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
+        if line.strip() in ("[", "{", "[{"):
+            raise Refusal(
+                f"{place}: this is JSON spread over lines. Save it as JSONL, as `jq -c '.[]'` does."
+            ) from None
         cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         raise Refusal(f"{place}: not JSON ({cause}). The file must be JSONL: one whole object on each line.") from None
     if not isinstance(row, dict):

@@ -1,3 +1,6 @@
+import functools
+import re
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -7,7 +10,7 @@ from plait import Layout
 from plait.plan.plan import recomputed
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import assert_bit_equal, assert_parity, on_ranks, sgd
+from tests.support.parity import assert_bit_equal, assert_parity, assert_same, measure_engine, on_ranks, sgd
 
 
 class Wrapped(torch.nn.Module):
@@ -79,11 +82,13 @@ def test_a_plan_prints_as_a_table():
     def edit(plan):
         plan["model.layers.1.mlp"].replace(Wrapped).recompute()
         plan["model.layers.[12]"].recompute(False)
+        plan["*.self_attn"].fuse("k_proj", "v_proj")
 
     assert str(plan_of(edit, recompute=1)).splitlines() == [
-        "module              edits",
-        "model.layers.0      recompute",
-        "model.layers.1.mlp  replace(Wrapped), recompute",
+        "module                    edits",
+        "model.layers.0            recompute",
+        "model.layers.*.self_attn  fuse(k_proj, v_proj)",
+        "model.layers.1.mlp        replace(Wrapped), recompute",
     ]
 
 
@@ -95,8 +100,135 @@ def test_a_plan_prints_as_a_table():
         (lambda plan: plan["*.mlp"].replace(torch.nn.Identity()), "takes a function"),
         (lambda plan: plan["*.mlp"].replace(lambda old: None), "return an nn.Module"),
         (lambda plan: plan["*.mlp"].replace(lambda old: torch.nn.Identity()), r"drop model\.layers\.0\.mlp"),
+        (lambda plan: plan["*.mlp"].recompute().recompute(False), r"twice, with recompute and with recompute\(False"),
+        (lambda plan: plan["*.up_proj"].split("weight", 0).split("weight", 1), r"twice.*dim=0.*dim=1"),
+        (lambda plan: plan["*.up_proj"].split("weight", 0), r"without its sync.*sync\('input', 'backward'\)"),
+        (lambda plan: plan["*.down_proj"].split("weight", 1), r"without its sync.*sync\('output', 'forward'\)"),
+        (lambda plan: plan["*.mlp"].sync("output", "forward"), "splits nothing in it"),
+        (lambda plan: plan["*.up_proj"].split("wieght", 0), r"no parameter.*up_proj\.weight"),
+        (lambda plan: plan["*.norm"].sync("inputs", "backward"), r"no parameter"),
+        (lambda plan: plan["*.norm"].sync("weight", "forward"), r"parameter's name with 'backward'"),
+        (lambda plan: plan["*.up_proj"].split("weight", 2), r"shape \[38, 24\]: it has no dimension 2"),
+        (lambda plan: plan["*.q_proj"].split("weight", 0, heads=5), "24 numbers, which don't make 5"),
+        (lambda plan: plan["*.k_proj"].split("weight", 0, heads=4, queries=6), "can't share evenly"),
+        (lambda plan: plan["*.k_proj"].split(0, "weight"), "a parameter's name and a dimension"),
+        (lambda plan: plan["lm_head"].split("weight", 0).sync("input", "backward"), r"tied to model\.embed_tokens"),
+        (lambda plan: plan["*.up_proj"].split("weight", 0).whole(), "also keeps"),
+        (lambda plan: plan["*.mlp"].fuse("up_proj"), "two or more"),
+        (lambda plan: plan["*.mlp"].fuse("up_proj", "gate"), r"no module.*gate_proj"),
+        (lambda plan: plan["*.mlp"].fuse("up_proj", "down_proj"), "differ in width"),
+        (lambda plan: plan["*.mlp"].fuse("act_fn", "up_proj"), "one and its activation"),
+        (lambda plan: plan["*.mlp"].fuse("gate_proj", "up_proj").fuse("gate_proj", "act_fn"), "gate_proj twice"),
+        (lambda plan: plan["*.mlp"].fuse("up_proj", "act_fn"), r"fuse\(up_proj, act_fn\).*the loss changes"),
+        (lambda plan: plan["*.layers.2.self_attn"].fuse("q_proj", "o_proj"), r"layers\.2.*one and the same input"),
     ],
 )
 def test_a_bad_plan_is_refused(edit, message):
     with pytest.raises(plait.Refusal, match=message):
         plan_of(edit)
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout(data=2, zero=3, tensor=2, recompute=1, sequence_parallel=True)])
+def test_fusions_on_top_of_the_built_in_plan(layout):
+    def edit(plan):
+        plan["*.self_attn"].fuse("v_proj", "q_proj", "k_proj")
+        plan["*.layers.[01].mlp"].fuse("gate_proj", "up_proj")
+        plan["*.layers.2.mlp"].fuse("gate_proj", "act_fn")
+
+    model = tiny("llama", torch.float64, num_key_value_heads=3)
+    model.model.layers[0].self_attn.v_proj.weight.requires_grad_(False)
+    assert_parity(model, [layout], ragged(), plan=edit)
+
+
+def test_fused_siblings_take_one_product():
+    def products(edit):
+        engine = plait.Engine(tiny("llama"), plan=edit, device="cpu")
+        with torch.profiler.profile() as profile:
+            engine.evaluate(ragged())
+        return sum(event.name == "aten::linear" for event in profile.events())
+
+    assert products(None) - products(lambda plan: plan["*.self_attn"].fuse("q_proj", "k_proj", "v_proj")) == 2 * 3
+
+
+def split_at_the_layers(plan, with_norms=True, queries=6):
+    """As other libraries spell it: each projection has its own sync."""
+    plan["*.q_proj"].split("weight", 0, heads=6).sync("input", "backward")
+    plan["*.[kv]_proj"].split("weight", 0, heads=2, queries=queries).sync("input", "backward")
+    plan["*.o_proj"].split("weight", 1, heads=6).sync("output", "forward")
+    if with_norms:
+        plan["*.[qk]_norm"].sync("weight", "backward")
+
+
+def test_own_splits_take_the_place_of_the_built_in_ones():
+    def edit(plan):
+        assert "split(weight, dim=0, heads=2, queries=6)" in str(plan)
+        split_at_the_layers(plan)
+        plan["*.layers.1.mlp.up_proj"].whole()
+        plan["*.layers.2.mlp"].replace(Gated)
+        plan["*.layers.2.mlp.gate_proj"].replace(Wrapped)
+        lines = dict(line.split(maxsplit=1) for line in str(plan).splitlines())
+        assert {"model.layers.*.self_attn", "model.layers.1.mlp.down_proj"}.isdisjoint(lines)
+        assert lines["model.layers.2.mlp.down_proj"] == "split(weight, dim=1)"
+
+    def measure(layout):
+        return measure_engine(tiny("qwen3", torch.float64), layout, ragged(), plan=edit, precision="fp64", device="cpu")
+
+    def without_the_checks(plan):
+        plan["*.layers.2.mlp"].replace(Gated)
+
+    model = tiny("qwen3", torch.float64)
+    alone = measure_engine(model, Layout(), ragged(), plan=without_the_checks, precision="fp64", device="cpu")
+    split = on_ranks(3, measure, Layout(tensor=3))
+    assert "model.layers.2.mlp.gate" in alone.gradients
+    assert_same(split, alone, 1e-10)
+    assert not split.remarks
+
+
+def test_a_wrong_split_is_refused_by_the_probe():
+    def refusal(**mistake):
+        with pytest.raises(plait.Refusal) as caught:
+            plan = functools.partial(split_at_the_layers, **mistake)
+            plait.Engine(tiny("qwen3"), layout=Layout(tensor=3), plan=plan, device="cpu")
+        return str(caught.value)
+
+    forgotten, misaligned = on_ranks(3, lambda: (refusal(with_norms=False), refusal(queries=2)))
+    assert re.search(r"gradient of model\.layers\.\d\.self_attn\.k_norm\.weight changes.*\.sync\(", forgotten)
+    assert re.search(r"in model\.layers\.0\.self_attn on 3 tensor ranks", misaligned)
+
+
+class Normalised(Wrapped):
+    def forward(self, hidden):
+        return torch.nn.functional.normalize(self.inner(hidden), dim=-1)
+
+
+def test_a_built_in_split_gives_way_to_a_replacement_that_it_would_break():
+    def measure(layout):
+        model, edit = tiny("llama", torch.float64), lambda plan: plan["*.act_fn"].replace(Normalised)
+        return measure_engine(model, layout, ragged(), plan=edit, precision="fp64", device="cpu")
+
+    split = on_ranks(2, measure, Layout(tensor=2))
+    assert_same(split, measure(Layout()), 1e-10)
+    assert re.search(r"Whole on every tensor rank.*: model\.layers\.\*\.mlp\. That costs .* MiB", split.remarks[0])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("def edit(plan):\n    pass\n    plan['*.mpl'].recompute()", r"line 3: The plan selects '\*\.mpl'"),
+        ("def edit(plan):\n    plan['*.mlp'].recompute(\n\nx = 1 +", r"line \d: SyntaxError"),
+        ("\nimport no_such_module", "line 2: ModuleNotFoundError"),
+        ("def edit(plan):\n    plan['*.mlp'].splitt()", "line 2: AttributeError"),
+        ("def new(old):\n    return 1 / 0\ndef edit(plan):\n    plan['*.mlp'].replace(new)", "line 2: ZeroDivision"),
+        ("def edit():\n    pass", "takes 0 positional arguments"),
+        ("def other(plan):\n    pass", "no function edit. It defines: other"),
+        (None, "there is no file"),
+    ],
+)
+def test_an_error_in_a_plan_file_is_refused_with_its_line(text, message, gpt2_folder, tmp_path):
+    if text is not None:
+        (tmp_path / "plan.py").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "rows.jsonl").write_text('{"input_ids": [5, 6, 7]}')
+    model = {"name": gpt2_folder, "plan": f"{tmp_path}/plan.py:edit"}
+    with pytest.raises(plait.Refusal, match=message):
+        plait.train({"model": model, "data.train": tmp_path / "rows.jsonl", "output.dir": tmp_path / "run"})
+    assert not (tmp_path / "run").exists()

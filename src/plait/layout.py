@@ -1,6 +1,7 @@
 """How many ranks lie on each axis, and the memory options."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 from numbers import Real
 from typing import Self
 
@@ -15,6 +16,8 @@ class Layout:
         data: data-parallel ranks in all; by default the ranks left over.
         zero: 0 shards nothing, 1 the optimizer state, 2 gradients too, 3 parameters too.
         replicas: the data ranks form this many groups, each sharding within itself.
+        tensor: ranks that split each layer between them.
+        sequence_parallel: the tensor ranks also split norms and residuals, along the sequence.
         recompute: the share of blocks whose activations are recomputed in backward, 0 to 1.
         micro_batch_tokens: most tokens in one forward pass; a longer row goes alone.
     """
@@ -22,17 +25,21 @@ class Layout:
     data: int | None = None
     zero: int | None = None
     replicas: int = 1
+    tensor: int = 1
+    sequence_parallel: bool = False
     recompute: float | None = None
     micro_batch_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        for key, example in (("data", 2), ("replicas", 1), ("micro_batch_tokens", 2048)):
+        for key, example in (("data", 2), ("replicas", 1), ("tensor", 2), ("micro_batch_tokens", 2048)):
             value = getattr(self, key)
             chosen = value is None and getattr(Layout, key) is None
             if not chosen and (type(value) is not int or value < 1):
                 raise Refusal(f"layout.{key} is {value!r}; it takes a whole number from 1, such as {example}.")
         if self.zero is not None and (type(self.zero) is not int or not 0 <= self.zero <= 3):
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
+        if type(self.sequence_parallel) is not bool:
+            raise Refusal(f"layout.sequence_parallel is {self.sequence_parallel!r}; it takes true or false.")
         share = self.recompute
         if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
             raise Refusal(f"layout.recompute is {share!r}; it takes a share from 0 to 1, such as 0.5.")
@@ -46,13 +53,22 @@ class Layout:
     @property
     def ranks(self) -> int:
         """The ranks that this layout names; the fewest that it can run on, if `data` is left open."""
+        return self.data_ranks * self.tensor
+
+    @property
+    def data_ranks(self) -> int:
         return self.data or self.replicas
 
     def on(self, ranks: int) -> Self:
         """This layout on a job of `ranks` ranks."""
-        if self.data is not None and self.data != ranks:
+        data, left_over = divmod(ranks, self.tensor)
+        if left_over or self.data not in (None, data):
+            axes = {"data": self.data, "tensor": self.tensor if self.tensor > 1 else None}
+            named = " with ".join(f"layout.{key}={size}" for key, size in axes.items() if size)
+            tensor = gcd(ranks, self.tensor)
+            fitting = f"layout.data={ranks // tensor}" + f" layout.tensor={tensor}" * (tensor != self.tensor)
             raise Refusal(
-                f"layout.data={self.data} needs {self.ranks} ranks, but this job has {ranks}. "
-                f"Set layout.data={ranks}, or start {self.ranks} ranks with plait.launch or torchrun."
+                f"{named} needs {'' if self.data else 'a multiple of '}{self.ranks} ranks, but this job has {ranks}. "
+                f"Set {fitting}, or start {self.ranks} ranks with plait.launch or torchrun."
             )
-        return replace(self, data=ranks)
+        return replace(self, data=data)

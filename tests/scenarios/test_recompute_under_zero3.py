@@ -19,7 +19,8 @@ def test_the_gradients_are_the_stock_ones(asked_of):
         model.gradient_checkpointing_enable({"use_reentrant": "reentrant" in asked_of})
     layout = Layout(data=2, zero=3, recompute=1 if asked_of == "plait" else None, micro_batch_tokens=32)
     assert_parity(model, [layout], ragged(), expected=measure_stock(stock, ragged()))
-    assert on_ranks(2, lambda: str(plait.Engine(model, layout=layout, device="cpu").plan)).count("recompute") == 3
+    plan = on_ranks(2, lambda: str(plait.Engine(model, layout=layout, device="cpu").plan))
+    assert ["transformer.h.*", "recompute"] in [line.split() for line in plan.splitlines()]
 
 
 def test_the_example_trains(gpt2_folder):

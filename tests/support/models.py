@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 97
 
@@ -53,7 +53,9 @@ FAMILIES = {
 
 def tiny_config(family, **changes):
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    return AutoConfig.for_model(family, **(tokens | FAMILIES.get(family, _LLAMA_LIKE) | changes))
+    own_names = CONFIG_MAPPING[family].attribute_map
+    settings = [*(tokens | FAMILIES.get(family, _LLAMA_LIKE)).items(), *changes.items()]
+    return AutoConfig.for_model(family, **{own_names.get(key, key): value for key, value in settings})
 
 
 def tiny(family="gpt2", dtype=torch.float32, seed=0, **changes):

@@ -1,13 +1,19 @@
 """Holding any layout against the stock model in one process: loss, gradient norm and every gradient."""
 
 import copy
-from dataclasses import dataclass
+import logging
+import re
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
 
 import plait
+from plait.distributed.collectives import together
 from plait.kernels.fp64 import exactly
+from plait.models.tree import tensor_at
+from plait.plan import table as tables
 
 TOLERANCES = {"fp32": 1e-5, "fp64": 1e-10}
 DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
@@ -18,6 +24,7 @@ class Measured:
     loss: float
     grad_norm: float
     gradients: dict
+    remarks: list = field(default_factory=list)
 
 
 class Revealing(torch.optim.Optimizer):
@@ -30,6 +37,18 @@ class Revealing(torch.optim.Optimizer):
     def step(self):
         for piece in self.param_groups[0]["params"]:
             piece.copy_(torch.zeros_like(piece) if piece.grad is None else piece.grad)
+
+
+@contextmanager
+def remarks():
+    """The warnings that plait logs."""
+    said, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("plait").addHandler(handler)
+    try:
+        yield said
+    finally:
+        logging.getLogger("plait").removeHandler(handler)
 
 
 def on_ranks(ranks, function, *args, device="cpu"):
@@ -84,9 +103,10 @@ def measure_stock(model, batch, loss=None, heads=None):
 
 
 def measure_engine(model, layout, batch, loss=None, local=False, **options):
-    engine = plait.Engine(model, layout=layout, optimizer=Revealing, **options)
+    with remarks() as said:
+        engine = plait.Engine(model, layout=layout, optimizer=Revealing, **options)
     result = engine.step(batch, loss, local=local)
-    return Measured(result.loss, result.grad_norm, engine.full_state_dict())
+    return Measured(result.loss, result.grad_norm, engine.full_state_dict(), said)
 
 
 def differences(measured, expected):
@@ -106,17 +126,25 @@ def assert_same(measured, expected, tolerance, what=""):
     assert not wrong, f"{what} differs from the stock model: {wrong}"
 
 
-def assert_parity(model, layouts, batch, loss=None, heads=None, device="cpu", expected=None, **options):
-    """All of `layouts` must need the same number of ranks. The model's dtype sets the precision."""
-    precision = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
+def assert_parity(models, layouts, batch, loss=None, heads=None, device="cpu", expected=None, whole=None, **options):
+    """For one model or a list, of one dtype, which sets the precision. All `layouts` must need as many ranks.
+
+    An axis that splits nothing would pass too easily, so a remark that it doesn't fails, unless `whole` matches it.
+    """
+    models = models if isinstance(models, list) else [models]
+    precision = next(name for name, dtype in DTYPES.items() if dtype == models[0].dtype)
     options |= {"loss": loss, "heads": heads, "precision": precision, "device": device}
 
     def measure_all():
-        return [measure_engine(model, layout, batch, **options) for layout in layouts]
+        return [[measure_engine(model, layout, batch, **options) for layout in layouts] for model in models]
 
-    expected = expected or measure_stock(model, batch, loss, heads)
-    for layout, measured in zip(layouts, on_ranks(layouts[0].ranks, measure_all, device=device), strict=True):
-        assert_same(measured, expected, TOLERANCES[precision], layout)
+    for model, by_layout in zip(models, on_ranks(layouts[0].ranks, measure_all, device=device), strict=True):
+        stock = expected or measure_stock(model, batch, loss, heads)
+        for layout, measured in zip(layouts, by_layout, strict=True):
+            what = f"{model.config.model_type} under {layout}"
+            assert_same(measured, stock, TOLERANCES[precision], what)
+            unsplit = " ".join(remark for remark in measured.remarks if re.search("tensor rank|Sequence par", remark))
+            assert re.search(whole, unsplit) if whole else not unsplit, f"{what}: {unsplit}"
 
 
 def assert_same_weights(weights, model, heads=None, tolerance=1e-10):
@@ -141,3 +169,32 @@ def sgd(named):
 
 def adamw(named):
     return torch.optim.AdamW(named, lr=1e-2, eps=1e-4, weight_decay=0.1)
+
+
+def train_stock(model, batches, clip=None):
+    """A copy of the model after a step of `adamw` on each batch."""
+    model = copy.deepcopy(model)
+    optimizer = adamw(list(named_parameters(model).items()))
+    for batch in batches:
+        optimizer.zero_grad()
+        stock_backward(model, batch)
+        if clip:
+            assert torch.nn.utils.clip_grad_norm_(model.parameters(), clip) > 5 * clip
+        optimizer.step()
+    return model
+
+
+def assert_copies_are_bit_equal(engine):
+    """Returns how many regions have more than one holder."""
+    table, root = engine._built.table, engine._built.root
+    own = {
+        (entry.name, rectangle.box): tables.local(tensor_at(root, entry.path))[
+            rectangle.holders[engine.rank].index
+        ].clone()
+        for entry in table.values()
+        for rectangle in entry.rectangles
+        if entry.trains and engine.rank in rectangle.holders and len(rectangle.holders) > 1
+    }
+    everyones = together("copies", lambda: own)
+    assert [key for other in everyones for key in other if key in own and not torch.equal(own[key], other[key])] == []
+    return len({key for other in everyones for key in other})

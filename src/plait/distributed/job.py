@@ -50,7 +50,9 @@ def pick_device(wanted: str | None, ranks: int) -> DeviceType:
     if wanted == "cpu" or (wanted is None and not gpus):
         return "cpu"
     if gpus < ranks:
-        fewer = f"Set layout.data={gpus}, or" if gpus else "Set"
+        fewer = (
+            f"Make the layout's axes multiply to {gpus}, as layout.data={gpus} alone does, or set" if gpus else "Set"
+        )
         raise Refusal(
             f"This job needs {ranks} GPU(s) on this machine, one for each rank, and {gpus} are visible. "
             f"{fewer} train.device=cpu (device='cpu' in Python)."

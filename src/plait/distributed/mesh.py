@@ -1,19 +1,32 @@
 """The ranks of a job, arranged along a layout's axes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from plait.distributed.group import Group, Processes
 from plait.distributed.job import Job
 from plait.layout import Layout
+
+T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    """A rank's number on each axis. Tensor ranks talk most, so they are neighbours."""
+
+    replica: int
+    shard: int
+    tensor: int
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks as a grid of `replica` by `shard`. The ranks of one replica hold one whole model between them."""
+    """The ranks of one replica hold one whole model between them."""
 
     rank: int
     device: torch.device
@@ -21,35 +34,50 @@ class Mesh:
 
     @classmethod
     def of(cls, job: Job, layout: Layout) -> "Mesh":
-        replicas = layout.ranks if layout.zero == 0 else layout.replicas
-        shape = (replicas, layout.ranks // replicas)
-        return cls(job.rank, job.device, _grid(dist.group.WORLD, job.device.type, shape))
+        replicas = layout.data_ranks if layout.zero == 0 else layout.replicas
+        shape = Place(replicas, layout.data_ranks // replicas, layout.tensor)
+        return cls(job.rank, job.device, _grid(dist.group.WORLD, job.device.type, tuple(shape)))
+
+    @cached_property
+    def shape(self) -> Place:
+        return Place(*self.grid.shape)
 
     @property
     def size(self) -> int:
         return self.grid.size()
 
     @property
-    def replicas(self) -> int:
-        return self.grid.size(0)
-
-    @property
-    def shards(self) -> int:
-        return self.grid.size(1)
-
-    @property
     def data_size(self) -> int:
-        return self.replicas * self.shards
+        return self.shape.replica * self.shape.shard
 
     @property
     def data_rank(self) -> int:
-        return self.rank
+        return self.data_rank_of(self.rank)
 
-    def shard_of(self, rank: int) -> int:
-        return rank % self.shards
+    def data_rank_of(self, rank: int) -> int:
+        place = self.place_of(rank)
+        return place.replica * self.shape.shard + place.shard
+
+    def place_of(self, rank: int) -> Place:
+        numbers = []
+        for size in reversed(self.shape):
+            rank, number = divmod(rank, size)
+            numbers.append(number)
+        return Place(*reversed(numbers))
+
+    def speaks(self, rank: int) -> bool:
+        """Whether `rank` reports the losses and scores of its data rank, which others have too."""
+        return self.place_of(rank).tensor == 0
+
+    def of_speakers(self, everyones: Sequence[T]) -> list[T]:
+        return [value for rank, value in enumerate(everyones) if self.speaks(rank)]
+
+    def group(self, axis: str) -> Group:
+        """This rank, and those that differ from it on `axis` alone."""
+        return Processes(self.grid.get_group(axis)) if getattr(self.shape, axis) > 1 else Group()
 
 
 @cache
 def _grid(world: dist.ProcessGroup, device: str, shape: tuple[int, ...]) -> DeviceMesh:
     """Engines of one shape share their process groups, for as long as `world` lasts."""
-    return init_device_mesh(device, shape, mesh_dim_names=("replica", "shard"))
+    return init_device_mesh(device, shape, mesh_dim_names=Place._fields)

@@ -18,6 +18,7 @@ from plait.distributed.mesh import Mesh
 from plait.engine.probe import Findings, probe
 from plait.engine.root import Root
 from plait.engine.tensors import allocate, fill
+from plait.engine.trial import Way
 from plait.errors import Refusal, some
 from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
@@ -26,15 +27,20 @@ from plait.models.source import Source
 from plait.models.tree import (
     count_parameters,
     find_blocks,
+    head_name,
     map_tensors,
     on_meta,
     tensors_with_names,
     vocabulary_size,
 )
+from plait.parallel.copies import Copies
 from plait.parallel.data import DataParallel
+from plait.parallel.fuse import check_fusions, fuse_modules
 from plait.parallel.recompute import recompute_modules
 from plait.parallel.replace import replace_modules
-from plait.plan.plan import Plan, recomputed, replacements
+from plait.parallel.tensor.apply import TensorParallel
+from plait.parallel.tensor.resolve import check_pairing, resolve_splits
+from plait.plan.plan import Plan, adopt, edits, recomputed, replacements
 from plait.plan.table import Table, whole_entry
 
 log = logging.getLogger("plait")
@@ -56,6 +62,7 @@ class Built:
     root: Root
     table: Table
     data_parallel: DataParallel
+    copies: Copies
     packing: Packing
     limits: Limits
 
@@ -71,24 +78,43 @@ def build(
 ) -> Built:
     """Apply the axes in their order, on the meta device, and only then fill in values."""
     assert layout.zero is not None
-    found = from_first("Engine", lambda: probe(source.stock, plan))
-    for remark in found.remarks:
-        log.warning(remark)
-
     model = on_meta(source.stock)
     stock = tensors_with_names(model)
-    compat.set_attention(model, found.attention)
+    blocks = find_blocks(model)
     _silence_padding_guess(model)
     modules = replace_modules(model, replacements(plan), seed)
-    root = Root(model, copy.deepcopy(dict(heads)), found.body, dtype)
+    root = Root(model, copy.deepcopy(dict(heads)), None, dtype)
     table, given = _tabulate(root, stock, source, mesh, at_least_fp32(dtype))
+    found = _settle(plan, source.stock, layout, root, modules, table)
+    root.body = found.way.body
+    compat.set_attention(model, found.way.attention)
+
+    tensor = TensorParallel(root, modules, table, mesh.group("tensor"), lambda rank: mesh.place_of(rank).tensor)
+    stretched = blocks if found.splitting.sequence_parallel else []
+    root.vocabulary = tensor.apply(edits(plan), stretched, head_name(source.stock)) or root.vocabulary
+    fuse_modules(edits(plan), root, modules, table)
     recompute_modules([modules[name] for name in recomputed(plan)], dtype)
-    blocks = [modules[name] for name in find_blocks(source.stock)]
-    data_parallel = DataParallel(root, blocks, table, mesh, layout.zero, dtype)
+    data_parallel = DataParallel(root, [modules[name] for name in blocks], table, mesh, layout.zero, dtype)
 
     allocate(root, mesh.device)
     fill(root, table, mesh, source, given, seed)
-    return Built(root, table, data_parallel, _packing(source.stock, found, layout), _limits(source.stock, found))
+    packing, limits = _packing(source.stock, found.way, layout), _limits(source.stock, found.positions)
+    return Built(root, table, data_parallel, Copies(root, table, mesh), packing, limits)
+
+
+def _settle(
+    plan: Plan, stock: Any, layout: Layout, root: Root, modules: dict[str, nn.Module], table: Table
+) -> Findings:
+    """Refuse what can be seen to be wrong with the plan, probe the rest, and complete it with the splits that hold."""
+    own = edits(plan, by_user=True)
+    resolve_splits(own, root, modules, table, layout.tensor)
+    check_pairing(own, modules, find_blocks(stock))
+    check_fusions(own, modules)
+    found = from_first("Engine", lambda: probe(stock, plan, layout))
+    for remark in found.remarks:
+        log.warning(remark)
+    adopt(plan, found.splitting.parts)
+    return found
 
 
 def _silence_padding_guess(model: nn.Module) -> None:
@@ -126,14 +152,14 @@ def _tabulate(
     return table, given
 
 
-def _packing(model: Any, found: Findings, layout: Layout) -> Packing:
+def _packing(model: Any, way: Way, layout: Layout) -> Packing:
     assert layout.micro_batch_tokens is not None
     body = sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model))
-    target_cost = model.get_input_embeddings().weight.numel() / max(1, body) if found.body else 0.0
-    return Packing(found.arrangement, layout.micro_batch_tokens, rotary_threshold(model.config), target_cost)
+    target_cost = model.get_input_embeddings().weight.numel() / max(1, body) if way.body else 0.0
+    return Packing(way.arrangement, layout.micro_batch_tokens, rotary_threshold(model.config), target_cost)
 
 
-def _limits(model: Any, found: Findings) -> Limits:
+def _limits(model: Any, positions: int | None) -> Limits:
     inputs = inspect.signature(model.forward).parameters
     unsupported = {name for name in inputs if name != "use_cache" and any(part in name for part in _OTHER_INPUTS)}
-    return Limits(vocabulary_size(model), found.positions, frozenset(unsupported))
+    return Limits(vocabulary_size(model), positions, frozenset(unsupported))

@@ -18,6 +18,8 @@ _MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
 _FEWEST_TOKENS = {"cpu": 256, "cuda": 2048}
 _VALUES_PER_WIDTH = 24
 """Activations that a block keeps for a token, in units of the hidden size."""
+_UNSPLIT_VALUES = 6
+"""Those of them around the norms, which every tensor rank has whole."""
 
 
 def choose_precision(wanted: str | None, device: torch.device) -> str:
@@ -33,8 +35,8 @@ def choose_layout(
     layout: Layout, model: Any, dtype: torch.dtype, device: torch.device, memory: int, trains: bool
 ) -> Layout:
     """The lowest ZeRO stage that fits, then the largest micro-batch, and recompute if even a small one doesn't."""
-    shards = layout.ranks // layout.replicas
-    sizes = [_state_bytes(model, zero, shards, dtype, trains) for zero in range(4)]
+    shards = layout.data_ranks // layout.replicas
+    sizes = [_state_bytes(model, zero, shards, dtype, trains) / layout.tensor for zero in range(4)]
     zero = layout.zero
     if zero is None:
         # Stage 1 moves no more bytes than stage 0, and divides the optimizer's work.
@@ -43,12 +45,14 @@ def choose_layout(
     room = max(0.0, _USABLE_SHARE * memory - sizes[zero])
 
     blocks = max(1, len(find_blocks(model)))
-    per_block = _VALUES_PER_WIDTH * model.get_input_embeddings().weight.shape[-1] * dtype.itemsize
+    unsplit = 0 if layout.sequence_parallel else _UNSPLIT_VALUES
+    values = unsplit + (_VALUES_PER_WIDTH - unsplit) / layout.tensor
+    per_block = values * model.get_input_embeddings().weight.shape[-1] * dtype.itemsize
     fewest = layout.micro_batch_tokens or _FEWEST_TOKENS[device.type]
     recompute = layout.recompute
     if recompute is None:
         recompute = 1.0 if trains and fewest * blocks * per_block > room else 0.0
-    kept = blocks * (1 - recompute + recompute / _VALUES_PER_WIDTH) if trains else 0
+    kept = blocks * (1 - recompute + recompute / values) if trains else 0
     tokens = _MOST_TOKENS[device.type]
     while tokens > fewest and tokens * (kept + 1) * per_block > room:
         tokens //= 2

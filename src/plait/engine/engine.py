@@ -18,7 +18,7 @@ from plait.engine.choose import PRECISIONS, choose_layout, choose_precision
 from plait.engine.export import export
 from plait.engine.passes import Passes, Portion, refuse_if_nested
 from plait.engine.prepare import freeze_parameters, make_plan, refuse_what_ranks_would_change
-from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, in_order
+from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, add_up, in_order
 from plait.engine.results import Result
 from plait.engine.tensors import gather
 from plait.engine.update import Gradients, OptimizerFactory, SchedulerFactory, Updater
@@ -102,6 +102,7 @@ class Engine:
         self.layout = choose_layout(layout, source.stock, dtype, self.device, least_memory, optimizer is not None)
         self.plan = make_plan(source.stock, self.layout, self.device, plan)
         self._mesh = Mesh.of(ranks, self.layout)
+        self.data_rank = self._mesh.data_rank
         self._built = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed)
         source.values.clear()  # the caller's model may now be freed
         self._passes = Passes(self._built, self._mesh, seed)
@@ -139,7 +140,7 @@ class Engine:
 
         try:
             totals, gradients = zip(*self._passes.run(portion, reader, report, training=True), strict=True)
-            return updater.update(_result(totals, portion), gradients, scale)
+            return updater.update(self._result(totals, portion), gradients, scale)
         finally:
             updater.clear()
 
@@ -147,7 +148,7 @@ class Engine:
         """`step` without gradients, dropout or update."""
         portion = self._passes.share_out("evaluate", batch, local, whole_rows=loss is not None)
         reader = LossReader(loss, portion.batch, self.device)
-        return _result(self._passes.run(portion, reader, reader.totals.as_floats), portion)
+        return self._result(self._passes.run(portion, reader, reader.totals.as_floats), portion)
 
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, *, local: bool = False) -> Any:
         """`function(out, rows)` for all rows in order, without gradients or dropout; with `local`, for one's own.
@@ -156,7 +157,8 @@ class Engine:
         """
         portion = self._passes.share_out("score", batch, local, whole_rows=True)
         reader = ScoreReader(function, portion.batch, self.device)
-        gathered = self._passes.run(portion, reader, lambda: [] if local else reader.parts)
+        is_silent = local or not self._mesh.speaks(self.rank)
+        gathered = self._passes.run(portion, reader, lambda: [] if is_silent else reader.parts)
         parts = reader.parts if local else [part for parts in gathered for part in parts]
         ids = batch.get("input_ids")
         return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
@@ -179,13 +181,10 @@ class Engine:
         assert not isinstance(dtype, str)
         export(self._built, self._source, self._mesh, Path(path).expanduser(), dtype)
 
-
-def _result(reports: Sequence[Totals], portion: Portion) -> Result:
-    totals = Totals()
-    for report in reports:
-        totals.add(report)
-    loss = totals.sum / totals.count if totals.count else 0.0
-    return Result(loss=loss, count=totals.count, tokens=portion.tokens, metrics=totals.metrics)
+    def _result(self, reports: Sequence[Totals], portion: Portion) -> Result:
+        totals = add_up(reports, self._mesh)
+        loss = totals.sum / totals.count if totals.count else 0.0
+        return Result(loss=loss, count=totals.count, tokens=portion.tokens, metrics=totals.metrics)
 
 
 def _agree_on(capacity: int, **settings: Any) -> int:

@@ -21,7 +21,8 @@ from plait.engine.tensors import gather
 from plait.errors import PlaitError, Refusal, first_line
 from plait.models.config import open_tokenizer
 from plait.models.source import Source
-from plait.models.tree import find_blocks, is_inside, tensor_at
+from plait.models.tree import find_blocks, tensor_at
+from plait.names import enclosing
 from plait.plan.table import Entry
 
 log = logging.getLogger("plait")
@@ -42,7 +43,7 @@ def export(built: Built, source: Source, mesh: Mesh, folder: Path, dtype: torch.
         by_block: dict[str | None, list[Entry]] = {}
         for entry in built.table.values():
             if entry.saved:
-                block = next((block for block in blocks if is_inside(entry.name, block)), None)
+                block = enclosing(entry.name, blocks)
                 by_block.setdefault(block, []).append(entry)
         for entries in by_block.values():
             gathered = {entry.name: whole.cpu() for entry, whole in gather(built.root, entries, mesh) if writers}

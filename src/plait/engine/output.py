@@ -44,6 +44,7 @@ class Output:
         self._modules = heads
         self._is_training = torch.is_grad_enabled()
         self._head_values: dict[str, Any] = {}
+        self._announce: Callable[[str], None] = lambda name: None
 
     @_on_demand
     def mask(self) -> torch.Tensor:
@@ -71,9 +72,12 @@ class Output:
 
     @_on_demand
     def logits(self) -> torch.Tensor:
-        return self._in_rows(self._head.logits(self._states[self._micro.tokens]), self._micro.token_places)
+        self._announce("logits")
+        logits = self._head.vocabulary.joined(self._head.logits(self._states[self._micro.tokens]))
+        return self._in_rows(logits, self._micro.token_places)
 
     def _token_scores(self, entropy: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        self._announce("entropy" if entropy else "logprobs")
         return token_scores(self._head, self._states[self._micro.predictors], self._micro.targets, entropy)
 
     def _head_value(self, name: str) -> Any:
@@ -88,6 +92,11 @@ class Output:
         rows, width = len(self._micro.indices), self._micro.width
         flat = values.new_zeros((rows * width, *values.shape[1:])).index_put((places,), values)
         return flat.unflatten(0, (rows, width))
+
+
+def announce_reads(output: Output, announce: Callable[[str], None]) -> None:
+    """Have `announce` called with the name of each value that takes collectives, before it is computed."""
+    output._announce = announce
 
 
 def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int]:

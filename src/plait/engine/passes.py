@@ -16,7 +16,8 @@ from plait.data.packing import Bundle, Packing
 from plait.distributed.collectives import keep_and_tell, together
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
-from plait.engine.output import Output
+from plait.engine.lockstep import Lockstep, OtherRankFailed
+from plait.engine.output import Output, announce_reads
 from plait.errors import PlaitError, Refusal
 
 T = TypeVar("T")
@@ -64,14 +65,18 @@ class Passes:
         own, proposals = keep_and_tell(
             f"{call}(local=True)" if local else call, lambda: self._propose(given, local, whole_rows)
         )
+        firsts: dict[int, int] = {}
         for rank, proposal in enumerate(proposals):
-            if proposal.fingerprint != proposals[0].fingerprint:
-                raise Refusal(
-                    f"Ranks 0 and {rank} passed different batches to `{call}`. Pass the whole batch on every rank, "
-                    "or pass local=True if each rank has rows of its own."
+            first = firsts.setdefault(self._mesh.data_rank_of(rank) if local else 0, rank)
+            if proposal.fingerprint != proposals[first].fingerprint:
+                remedy = (
+                    "They hold one model between them, so pick a rank's rows by engine.data_rank."
+                    if local
+                    else "Pass the whole batch on every rank, or pass local=True if each rank has rows of its own."
                 )
+                raise Refusal(f"Ranks {first} and {rank} passed different batches to `{call}`. {remedy}")
         batch, packing, bundles = own
-        _, counts, tokens, targets = zip(*proposals, strict=True)
+        _, counts, tokens, targets = zip(*self._mesh.of_speakers(proposals), strict=True)
         filler = [Bundle()] * (packing.agreed_count(counts) - len(bundles))
         return Portion(call, batch, packing, bundles + filler, sum(tokens), sum(targets))
 
@@ -82,18 +87,26 @@ class Passes:
         """
         failures: list[Exception] = []
 
+        lockstep = Lockstep(self._mesh.group("tensor"))
+
         def work(indices: list[int], output: Output) -> torch.Tensor | None:
+            if failures or not indices:
+                return None
             reading = _is_reading.set(True)
+            announce_reads(output, lockstep.announce)
             try:
-                return read(output, indices) if indices and not failures else None
+                objective = read(output, indices)
+                lockstep.announce("nothing more")
+                return objective
             except Exception as error:
+                lockstep.announce("failed")
                 failures.append(error)
                 return None
             finally:
                 _is_reading.reset(reading)
 
         def report_or_fail() -> T:
-            if failures:
+            if failures and not isinstance(failures[0], OtherRankFailed):
                 raise failures[0]
             return report()
 
@@ -116,7 +129,7 @@ class Passes:
         ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
         bundles = packing.fill(packing.shares(batch, ranks, whole_rows)[rank])
         rows = [row for bundle in bundles for row in bundle.rows]
-        fingerprint = None if local or self._mesh.size == 1 else batch.fingerprint()
+        fingerprint = None if self._mesh.size == (self._mesh.data_size if local else 1) else batch.fingerprint()
         proposal = _Proposal(fingerprint, len(bundles), sum(map(len, rows)), sum(row.targets for row in rows))
         return (batch, packing, bundles), proposal
 
@@ -133,6 +146,8 @@ class Passes:
                 if objective.requires_grad:
                     objective.backward()
         built.data_parallel.finish(with_gradients=training)
+        if training:
+            built.copies.add_up()
 
 
 def refuse_if_nested(call: str) -> None:

@@ -1,5 +1,6 @@
 """What is settled on the stock model before it is built: what is refused, what is frozen, and the plan."""
 
+import copy
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -7,18 +8,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from plait.distributed.collectives import from_first, together
+from plait.engine.probe import probe
 from plait.errors import Refusal, nearest
 from plait.kernels.activations import fusable_activations, fused_gelu
 from plait.kernels.dropout import dropouts, lean_dropout
 from plait.layout import Layout
 from plait.models.tree import find_blocks
+from plait.names import matches
 from plait.parallel.recompute import spread
-from plait.plan.plan import Plan, matches, seal_defaults
+from plait.plan.plan import Plan, adopt, seal_defaults
 
 
 def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[Plan], object] | None) -> Plan:
     """The built-in plan, edited by the user's function."""
-    plan = Plan([name for name, _ in model.named_modules() if name])
+    plan = Plan([name for name, _ in model.named_modules() if name], copy.deepcopy(model.config))
     for name in fusable_activations(model):
         plan[name].replace(fused_gelu)
     for name in dropouts(model) if device.type == "cpu" else ():
@@ -29,8 +33,17 @@ def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[
     if edit is not None:
         if not callable(edit):
             raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
-        edit(plan)
+        if layout.tensor > 1:
+            adopt(plan, from_first("Engine", lambda: probe(model, plan, layout).splitting.parts))
+        tables = together("Engine", lambda: _edited(plan, edit))
+        if len(set(tables)) > 1:
+            raise Refusal("The plan differs between ranks. Its function must make the same edits on all of them.")
     return plan
+
+
+def _edited(plan: Plan, edit: Callable[[Plan], object]) -> str:
+    edit(plan)
+    return str(plan)
 
 
 def freeze_parameters(model: nn.Module, globs: str | Sequence[str]) -> None:

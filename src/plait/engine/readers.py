@@ -1,13 +1,15 @@
 """Collecting what a user's function says about each micro-batch: losses to add up, or scores to put in order."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import isclose, isfinite
 from numbers import Real
 from typing import Any
 
 import torch
 
 from plait.data.batch import Batch
+from plait.distributed.mesh import Mesh
 from plait.engine.output import Output, cross_entropy
 from plait.engine.results import Loss
 from plait.errors import Refusal
@@ -31,6 +33,21 @@ class Totals:
     def as_floats(self) -> "Totals":
         """Until now they stay on the device, so that the host needn't wait for it."""
         return Totals(float(self.sum), float(self.count), {name: float(value) for name, value in self.metrics.items()})
+
+
+def add_up(reports: Sequence[Totals], mesh: Mesh) -> Totals:
+    """Every rank's totals, with each data rank counted once."""
+    spoken, totals = mesh.of_speakers(reports), Totals()
+    for rank, report in enumerate(reports):
+        sums = report.sum, spoken[mesh.data_rank_of(rank)].sum
+        if all(map(isfinite, sums)) and not isclose(*sums, rel_tol=1e-4, abs_tol=1e-6):
+            raise Refusal(
+                f"The loss is {sums[1]:g} on one tensor rank and {sums[0]:g} on another, for the same rows. Make it "
+                "the same on all: it can't depend on engine.rank, nor on random numbers other than torch's."
+            )
+    for report in spoken:
+        totals.add(report)
+    return totals
 
 
 def _number(what: str, value: Any) -> torch.Tensor | float:

@@ -14,7 +14,9 @@ from plait.kernels.attention import packed_as
 from plait.kernels.fp64 import exactly
 from plait.kernels.head import Head
 from plait.kernels.override import overriding
-from plait.models.tree import is_inside, vocabulary_size
+from plait.kernels.vocabulary import Vocabulary
+from plait.models.tree import vocabulary_size
+from plait.names import is_inside
 
 Work = Callable[[Output], torch.Tensor | None]
 """Reads a micro-batch's output, and returns what backward starts from, if anything."""
@@ -30,7 +32,7 @@ class Root(nn.Module):
         self.body, self.dtype = body, dtype
         self.is_weightless = False
         """Whether the backward pass under way only keeps this rank in step with the others."""
-        self._vocabulary = vocabulary_size(model)
+        self.vocabulary = Vocabulary.whole(vocabulary_size(model))
         self._takes = inspect.signature(model.forward).parameters.keys()
 
     def forward(self, micro: MicroBatch, work: Work) -> torch.Tensor:
@@ -48,7 +50,7 @@ class Root(nn.Module):
         output = self.model(**inputs, use_cache=False, output_hidden_states=True, return_dict=True)
         hidden = (output.get("hidden_states") or [None])[-1]
         is_per_token = isinstance(hidden, torch.Tensor) and hidden.shape[:-1] == output.logits.shape[:-1]
-        head = Head(lambda logits: logits, [], None, self._vocabulary)
+        head = Head(lambda logits: logits, [], None, self.vocabulary)
         return head, output.logits.flatten(0, 1), hidden.flatten(0, 1) if is_per_token else None
 
     def _run_body(self, inputs: dict[str, torch.Tensor]) -> tuple[Head, torch.Tensor, None]:
@@ -78,7 +80,7 @@ class Root(nn.Module):
         trained = {
             parameter: None for name, parameter in named if parameter.requires_grad and not is_inside(name, self.body)
         }
-        head = Head(logits, list(trained), self.model.get_output_embeddings(), self._vocabulary)
+        head = Head(logits, list(trained), self.model.get_output_embeddings(), self.vocabulary)
         return head, output.last_hidden_state.flatten(0, 1), None
 
 

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.product import Sums, adding_into
+from plait.kernels.vocabulary import Vocabulary
 
 # Enough tokens for an efficient matrix product, and no more: two buffers of this many logits are live.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
@@ -23,11 +24,11 @@ class Head:
     parameters: list[nn.Parameter]
     product: nn.Module | None
     """The layer that multiplies by the vocabulary, if `logits` calls one."""
-    vocabulary: int
+    vocabulary: Vocabulary
 
     def chunks(self, hidden: torch.Tensor) -> Iterator[slice]:
         """Equal chunks, since a short last one would cost a whole pass over the weights."""
-        most = max(64, _CHUNK_LOGITS[hidden.device.type] // self.vocabulary)
+        most = max(64, _CHUNK_LOGITS[hidden.device.type] * self.vocabulary.group.size // self.vocabulary.size)
         count = -(-len(hidden) // most)
         for chunk in range(count):
             yield slice(len(hidden) * chunk // count, len(hidden) * (chunk + 1) // count)
@@ -50,14 +51,6 @@ def token_scores(
     return _TokenScores.apply(head, targets, entropy, hidden, *head.parameters)
 
 
-def _log_softmax(logits: torch.Tensor) -> torch.Tensor:
-    return logits.log_softmax(-1, dtype=at_least_fp32(logits.dtype))
-
-
-def _entropy(logprobs: torch.Tensor) -> torch.Tensor:
-    return torch.special.entr(logprobs.exp()).sum(-1)
-
-
 class _CrossEntropySum(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -66,14 +59,14 @@ class _CrossEntropySum(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=at_least_fp32(hidden.dtype))
 
         def slope(logprobs: torch.Tensor, chunk: slice) -> torch.Tensor:
-            places = targets[chunk, None]
+            places, is_here = head.vocabulary.locate(targets[chunk, None])
             picked = logprobs.gather(1, places)
-            total.sub_(picked.sum())
-            slopes = logprobs.exp_().scatter_(1, places, picked.expm1())
+            total.sub_(picked.where(is_here, 0).sum())
+            slopes = logprobs.exp_().scatter_(1, places, picked.expm1().where(is_here, picked.exp()))
             return slopes if scale == 1 else slopes.mul_(scale)
 
         ctx.gradients = _pull_back(head, hidden, slope)
-        return total
+        return head.vocabulary.group.sum(total)
 
     @staticmethod
     @once_differentiable
@@ -92,11 +85,12 @@ class _TokenScores(torch.autograd.Function):
         picked, entropies = (hidden.new_zeros(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2))
         for chunk in head.chunks(hidden):
             with adding_into({}, head.product):
-                logprobs = _log_softmax(head.logits(hidden[chunk]))
-            picked[chunk] = logprobs.gather(1, targets[chunk, None])[:, 0]
+                logprobs = head.vocabulary.log_softmax(head.logits(hidden[chunk]))
+            places, is_here = head.vocabulary.locate(targets[chunk, None])
+            picked[chunk] = logprobs.gather(1, places).where(is_here, 0)[:, 0]
             if entropy:
-                entropies[chunk] = _entropy(logprobs)
-        return picked, entropies
+                entropies[chunk] = head.vocabulary.entropy(logprobs)
+        return head.vocabulary.group.sum(picked), entropies
 
     @staticmethod
     @once_differentiable
@@ -104,6 +98,7 @@ class _TokenScores(torch.autograd.Function):
         ctx: Any, of_picked: torch.Tensor | None, of_entropy: torch.Tensor | None
     ) -> tuple[torch.Tensor | None, ...]:
         hidden, targets = ctx.saved_tensors
+        vocabulary = ctx.head.vocabulary
 
         def slope(logprobs: torch.Tensor, chunk: slice) -> torch.Tensor:
             # d log p_t = onehot - p, and d H = -p (log p + H).
@@ -111,8 +106,9 @@ class _TokenScores(torch.autograd.Function):
             factor = -weights
             if of_entropy is not None:
                 finite = logprobs.clamp_min(-1e4)  # a banned token has -inf, and probability 0
-                factor = factor - of_entropy[chunk, None] * (finite + _entropy(logprobs)[:, None])
-            return logprobs.exp_().mul_(factor).scatter_add_(1, targets[chunk, None], weights)
+                factor = factor - of_entropy[chunk, None] * (finite + vocabulary.entropy(logprobs)[:, None])
+            places, is_here = vocabulary.locate(targets[chunk, None])
+            return logprobs.exp_().mul_(factor).scatter_add_(1, places, weights.where(is_here, 0))
 
         return None, None, None, *_pull_back(ctx.head, hidden, slope)
 
@@ -127,7 +123,7 @@ def _pull_back(
         with torch.enable_grad(), adding_into(sums, head.product):
             part = hidden[chunk].detach().requires_grad_()
             logits = head.logits(part)
-        slopes = slope(_log_softmax(logits.detach()), chunk).to(logits.dtype)
+        slopes = slope(head.vocabulary.log_softmax(logits.detach()), chunk).to(logits.dtype)
         of_hidden[chunk], *found = torch.autograd.grad(logits, [part, *head.parameters], slopes, allow_unused=True)
         for parameter, gradient in zip(head.parameters, found, strict=True):
             if gradient is not None:

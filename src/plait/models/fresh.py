@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 
 from plait import compat, seeds
 from plait.errors import Refusal
-from plait.models.tree import find_blocks, is_inside, like, named_tensors, put
+from plait.models.tree import find_blocks, like, named_tensors, put
+from plait.names import enclosing, is_inside
 
 
 def draw(model: Any, names: Iterable[str], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
@@ -21,7 +22,7 @@ def draw(model: Any, names: Iterable[str], seed: int) -> Iterator[tuple[str, tor
     blocks = find_blocks(model)
     units: dict[str, list[str]] = {}
     for name in names:
-        units.setdefault(next((block for block in blocks if is_inside(name, block)), name), []).append(name)
+        units.setdefault(enclosing(name, blocks) or name, []).append(name)
     for unit, wanted in units.items():
         yield from _draw_unit(model, unit, wanted, seed).items()
 

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plait import compat
+from plait.names import is_inside
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -62,10 +63,6 @@ def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def is_inside(name: str, module: str) -> bool:
-    return name == module or name.startswith(module + ".")
-
-
 def find_blocks(model: nn.Module) -> list[str]:
     """The names of the repeated layers, in order."""
     declared = compat.block_class_names(model)
@@ -87,6 +84,10 @@ def candidate_bodies(model: Any) -> list[str]:
     names = {module: name for name, module in model.named_modules() if name}
     found = [names.get(module) for module in (model.get_decoder(), model.base_model)]
     return [name for name in dict.fromkeys(found) if name]
+
+
+def head_name(model: Any) -> str | None:
+    return next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), None)
 
 
 def vocabulary_size(model: Any) -> int:

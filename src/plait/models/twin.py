@@ -31,6 +31,7 @@ _WIDTH = (
 )
 _LIMITS = {
     r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|n_inner|dff|dim_ff|d_inner|feed_forward_size": 24,
+    r"unpadded_vocab_size": VOCABULARY - 1,
     r"(\w+_)?vocab_size(_\w+)?|\w+_group_vocab": VOCABULARY,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions": POSITIONS,
     r"original_max_position_embeddings": ROTARY_THRESHOLD,

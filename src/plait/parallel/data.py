@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -20,9 +19,9 @@ from plait import compat
 from plait.distributed import gloo
 from plait.distributed.mesh import Mesh
 from plait.kernels.fp64 import at_least_fp32
-from plait.models.tree import is_inside, tensor_at, tensors_with_names
-from plait.plan.box import Box
-from plait.plan.table import Entry, Holding, Table
+from plait.models.tree import tensor_at, tensors_with_names
+from plait.names import is_inside
+from plait.plan.table import Entry, Holding, Table, extents
 
 
 class DataParallel:
@@ -46,13 +45,14 @@ class DataParallel:
             return
         scalars = {parameter: name for name, parameter in root.named_parameters() if not parameter.ndim}
         self._scalars = [name for parameter, name in scalars.items() if parameter.requires_grad]
+        rows = extents(table, dim=0)
         for entry in list(table.values()):
             if entry.shape and isinstance(tensor_at(root, entry.path), nn.Parameter):
-                table[entry.name] = _sharded(entry, mesh)
+                table[entry.name] = _sharded(entry, rows, mesh)
         for name in [*_self_contained(root, blocks), ""]:
             self._units[name] = unit = fully_shard(
                 root.get_submodule(name),
-                mesh=mesh.grid if mesh.replicas > 1 else mesh.grid["shard"],
+                mesh=mesh.grid["replica", "shard"] if mesh.shape.replica > 1 else mesh.grid["shard"],
                 reshard_after_forward=zero == 3 and name != "",
                 mp_policy=MixedPrecisionPolicy(dtype, at_least_fp32(dtype), cast_forward_inputs=False),
                 ignored_params=set(scalars),
@@ -93,9 +93,8 @@ class DataParallel:
             compat.forget_forward_passes(unit)
         for path in self._scalars if with_gradients else ():
             scalar = tensor_at(self._root, path)
-            if scalar.grad is None:
-                _give_zero_gradient(scalar)
-            dist.all_reduce(scalar.grad)
+            gradient = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
+            scalar.grad = self._mesh.group("replica").sum(self._mesh.group("shard").sum(gradient))
 
 
 def _self_contained(root: nn.Module, blocks: list[nn.Module]) -> list[str]:
@@ -123,14 +122,13 @@ def _give_zero_gradient(parameter: torch.Tensor) -> None:
     parameter.grad = torch.zeros_like(parameter)
 
 
-def _sharded(entry: Entry, mesh: Mesh) -> Entry:
+def _sharded(entry: Entry, rows: dict[tuple[str, int], int], mesh: Mesh) -> Entry:
     """FSDP cuts each rank's tensor along its first dimension into equal chunks; the last may be short."""
     holdings = []
     for held in entry.holdings:
-        chunk = -(-entry.shape[0] // mesh.shards)
-        first = chunk * mesh.shard_of(held.rank)
+        chunk = -(-rows[entry.path, held.rank] // mesh.shape.shard)
+        first = chunk * mesh.place_of(held.rank).shard
         shard = held.local.along(0, first, first + chunk)
         if (kept := held.local.overlap(shard)).numel:
-            moved = Box((kept.start[0] - first, *kept.start[1:]), kept.size)
-            holdings.append(Holding(held.rank, kept.carried(held.local, held.box), moved))
+            holdings.append(Holding(held.rank, kept.carried(held.local, held.box), kept.shifted(0, -first)))
     return replace(entry, holdings=tuple(holdings))

@@ -7,7 +7,7 @@ from torch import nn
 from plait import seeds
 from plait.errors import Refusal
 from plait.models.tree import named_tensors, put
-from plait.plan.plan import Factory
+from plait.plan.edits import Factory
 
 
 def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> dict[str, nn.Module]:

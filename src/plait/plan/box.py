@@ -39,6 +39,9 @@ class Box:
             (*self.size[:dim], stop - start, *self.size[dim + 1 :]),
         )
 
+    def shifted(self, dim: int, distance: int) -> "Box":
+        return self.along(dim, self.start[dim] + distance, self.stop[dim] + distance)
+
     def overlap(self, other: "Box") -> "Box":
         start = tuple(map(max, self.start, other.start))
         stop = tuple(map(min, self.stop, other.stop))

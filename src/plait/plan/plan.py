@@ -1,26 +1,17 @@
 """The plan language: select modules by glob, and say what is done to them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from typing import Any, TypeVar, get_args
 
 from torch import nn
 
 from plait.errors import Refusal, nearest
+from plait.names import is_inside, matches, unnumbered
+from plait.plan.edits import Edit, Factory, Fuse, Part, Recompute, Replace, Sync, Whole, subject
+from plait.plan.split import Split
 
-Factory = Callable[[nn.Module], nn.Module]
-
-
-@dataclass
-class Edits:
-    """All that is done to one module."""
-
-    replace: Factory | None = None
-    recompute: bool = False
-
-    def __str__(self) -> str:
-        words = [f"replace({getattr(self.replace, '__name__', self.replace)})"] if self.replace else []
-        return ", ".join([*words, *["recompute"] * self.recompute])
+E = TypeVar("E", bound=Edit)
 
 
 @dataclass(repr=False)
@@ -28,15 +19,20 @@ class Plan:
     """What is done to each module of one model. It is plain data, and prints as a table.
 
     `plan[glob]` selects modules by their stock names; `*` stands for one part of a dotted name; `**`, or a `*`
-    at the start, for any number of parts. The order of edits doesn't matter.
+    at the start, for any number of parts. The order of edits doesn't matter: yours win over the built-in ones,
+    and two of yours that disagree are refused.
     """
 
     _modules: list[str]
-    _edits: dict[str, Edits] = field(default_factory=dict)
-    _defaults: set[Factory] = field(default_factory=set)
-    """Replacements of the built-in plan, which give way to a user's."""
+    config: Any
+    """A copy of the model's config, to read head counts from."""
+    _own: dict[tuple[str, Hashable], Edit] = field(default_factory=dict)
+    _defaults: dict[tuple[str, Hashable], Edit] = field(default_factory=dict)
+    _parts: list[Part] = field(default_factory=list)
 
     def __getitem__(self, glob: str) -> "Selection":
+        if not isinstance(glob, str):
+            raise Refusal(f"plan[{glob!r}] takes one glob of module names, such as plan['*.mlp'].")
         names = [name for name in self._modules if matches(name, glob)]
         if not names:
             raise Refusal(
@@ -46,9 +42,17 @@ class Plan:
         return Selection(self, names)
 
     def __repr__(self) -> str:
-        rows = [(name, str(self._edits[name])) for name in self._modules if str(self._edits.get(name, ""))]
-        width = max(len(name) for name, _ in [("module", ""), *rows])
-        return "\n".join(f"{name:{width}}  {edits}" for name, edits in [("module", "edits"), *rows])
+        said: dict[str, list[str]] = {}
+        for name, edit in edits(self):
+            said.setdefault(name, []).extend([] if edit == Recompute(False) else [str(edit)])
+        alike: dict[str, dict[str, str]] = {}
+        for name in self._modules:
+            alike.setdefault(unnumbered(name), {})[name] = ", ".join(said.get(name, ()))
+        rows = {"module": "edits"}
+        for glob, own in alike.items():
+            rows |= {glob: next(iter(own.values()))} if len(set(own.values())) == 1 else own
+        width = max(len(name) for name, text in rows.items() if text)
+        return "\n".join(f"{name:{width}}  {text}" for name, text in rows.items() if text)
 
 
 @dataclass(frozen=True)
@@ -60,48 +64,124 @@ class Selection:
 
     def recompute(self, on: bool = True) -> "Selection":
         """Keep only these modules' inputs in forward, and compute the rest again in backward."""
-        for _, edits in self._each():
-            edits.recompute = on
-        return self
+        return self._add(Recompute(bool(on)))
 
     def replace(self, factory: Factory) -> "Selection":
         """Put `factory(old)` in each module's place. `old` has shapes but no values yet."""
         if isinstance(factory, nn.Module) or not callable(factory):
             raise Refusal("replace takes a function from the old module to the new: lambda old: New(old).")
-        for name, edits in self._each():
-            if edits.replace not in (None, factory, *self._plan._defaults):
-                raise Refusal(f"The plan replaces {name} twice. Make one function of the two replacements.")
-            edits.replace = factory
+        return self._add(Replace(factory))
+
+    def split(
+        self,
+        tensor: str,
+        dim: int,
+        *,
+        parts: int = 1,
+        interleaved: bool = False,
+        heads: int | Sequence[int] | None = None,
+        queries: int | None = None,
+    ) -> "Selection":
+        """Give each tensor rank a share of one dimension of a parameter, a buffer or an argument of `forward`.
+
+        Args:
+            parts: the dimension holds this many equal parts, such as gate and up, and each is split alike.
+            interleaved: the parts take turns, number by number or head by head, and don't follow each other.
+            heads: cut only between heads, of which each part has this many. A sequence gives each part its count.
+            queries: for key and value heads, the number of query heads that share them.
+        """
+        if not isinstance(tensor, str) or type(dim) is not int or dim < 0:
+            raise Refusal("split takes a parameter's name and a dimension from 0, such as split('weight', dim=0).")
+        counts = () if heads is None else tuple(heads) if isinstance(heads, Sequence) else (heads,)
+        if any(type(count) is not int or count < 1 for count in (parts, *counts, 1 if queries is None else queries)):
+            raise Refusal(f"split takes whole numbers from 1, not parts={parts!r}, heads={heads!r}, queries={queries}.")
+        if not counts:
+            if queries:
+                raise Refusal("split has queries= without heads=. Give the number of key/value heads too.")
+            return self._add(Split(tensor, dim, parts, interleaved and parts > 1))
+        if counts[1:] and (interleaved or parts not in (1, len(counts))):
+            raise Refusal(f"split has heads={counts}, which gives the parts in their order. Leave the rest out.")
+        counts = counts if counts[1:] or interleaved else counts * parts
+        queries = queries or max(counts)
+        if any(queries % count for count in counts):
+            raise Refusal(f"split has heads={heads}, which {queries} query heads can't share evenly.")
+        return self._add(Split(tensor, dim, heads=counts, queries=queries))
+
+    def sync(self, what: str, direction: str) -> "Selection":
+        """Add up the `"input"` or `"output"` over the tensor ranks: `"forward"` its value, `"backward"` its gradient.
+
+        `what` may also name a parameter that all ranks hold, and that each uses for its own share of the work.
+        """
+        edit = Sync(what, direction)
+        if not isinstance(what, str) or direction not in ("backward", *["forward"] * (not edit.is_of_parameter)):
+            raise Refusal(
+                f"sync({what!r}, {direction!r}) takes 'input' or 'output' with 'forward' or 'backward', "
+                "or a parameter's name with 'backward'."
+            )
+        return self._add(edit)
+
+    def whole(self) -> "Selection":
+        """Keep these modules unsplit, and with them whatever the built-in plan splits together with them."""
+        return self._add(Whole())
+
+    def fuse(self, *members: str) -> "Selection":
+        """Join modules inside these: projections of one input, or a projection and the activation after it."""
+        if not all(isinstance(member, str) for member in members) or not 2 <= len(members) == len(set(members)):
+            raise Refusal("fuse takes the names of two or more inner modules, such as fuse('q_proj', 'k_proj').")
+        known = set(self._plan._modules)
+        for name in (f"{name}.{member}" for name in self.names for member in members):
+            if name not in known:
+                raise Refusal(
+                    f"The plan fuses {name}, which is no module. The nearest names are {nearest(name, known, most=3)}."
+                )
+        return self._add(Fuse(members))
+
+    def _add(self, edit: Edit) -> "Selection":
+        for name in self.names:
+            if (earlier := self._plan._own.get((name, subject(edit)), edit)) != edit:
+                remedy = "Make one function of the two" if isinstance(edit, Replace) else "Select it for only one"
+                raise Refusal(f"The plan edits {name} twice, with {earlier} and with {edit}. {remedy}.")
+        self._plan._own |= {(name, subject(edit)): edit for name in self.names}
         return self
 
-    def _each(self) -> Iterable[tuple[str, Edits]]:
-        return [(name, self._plan._edits.setdefault(name, Edits())) for name in self.names]
+
+# The engine's side of a plan. These are functions, so that they don't become part of its public surface.
 
 
 def seal_defaults(plan: Plan) -> None:
-    plan._defaults = {edits.replace for edits in plan._edits.values() if edits.replace}
+    """Make the edits so far the built-in ones."""
+    plan._defaults, plan._own = plan._own, {}
 
 
-def replacements(plan: Plan, by_user: bool = False) -> dict[str, Factory]:
-    return {
-        name: edits.replace
-        for name, edits in plan._edits.items()
-        if edits.replace and not (by_user and edits.replace in plan._defaults)
-    }
+def adopt(plan: Plan, parts: Iterable[Part]) -> None:
+    plan._parts = list(parts)
+
+
+def left_to_plait(plan: Plan, parts: Iterable[Part]) -> list[Part]:
+    """The parts in which the user has neither split nor synced anything, nor kept anything whole."""
+    taken = {name for (name, _), edit in plan._own.items() if isinstance(edit, Split | Sync | Whole)}
+    return [
+        part
+        for part in parts
+        if not any(is_inside(name, scope) or is_inside(scope, name) for name in taken for scope in part.scope)
+    ]
+
+
+def edits(plan: Plan, by_user: bool = False) -> list[tuple[str, Edit]]:
+    """In an order that doesn't depend on the one in which they were made."""
+    found = [(name, edit) for (name, _), edit in (plan._own if by_user else plan._defaults | plan._own).items()]
+    found += [] if by_user else [pair for part in left_to_plait(plan, plan._parts) for pair in part.edits]
+    places = {name: place for place, name in enumerate(plan._modules)}
+    return sorted(found, key=lambda pair: (places[pair[0]], get_args(Edit).index(type(pair[1])), str(pair[1])))
+
+
+def of_kind(pairs: Iterable[tuple[str, Edit]], kind: type[E]) -> list[tuple[str, E]]:
+    return [(name, edit) for name, edit in pairs if isinstance(edit, kind)]
+
+
+def replacements(plan: Plan) -> dict[str, Factory]:
+    return {name: edit.factory for name, edit in of_kind(edits(plan), Replace)}
 
 
 def recomputed(plan: Plan) -> list[str]:
-    return [name for name, edits in plan._edits.items() if edits.recompute]
-
-
-def matches(name: str, glob: str) -> bool:
-    globs = glob.split(".")
-    return _match(name.split("."), ["**", *globs] if globs[0] == "*" else globs)
-
-
-def _match(parts: list[str], globs: list[str]) -> bool:
-    if not globs:
-        return not parts
-    if globs[0] == "**":
-        return any(_match(parts[skipped:], globs[1:]) for skipped in range(len(parts) + 1))
-    return bool(parts) and fnmatchcase(parts[0], globs[0]) and _match(parts[1:], globs[1:])
+    return [name for name, edit in of_kind(edits(plan), Recompute) if edit.on]

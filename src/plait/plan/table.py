@@ -51,6 +51,8 @@ class Entry:
     path: str
     """Where the ranks' own tensors sit in the edited module tree."""
     holdings: tuple[Holding, ...]
+    is_summed: bool = False
+    """Whether copies do different work, so that each gets only one term of their gradient."""
 
     @cached_property
     def rectangles(self) -> list[Rectangle]:
@@ -82,6 +84,19 @@ def whole_entry(names: list[str], tensor: torch.Tensor, path: str, saved: bool, 
     box = Box.whole(tensor.shape)
     holdings = tuple(Holding(rank, box, box) for rank in range(ranks))
     return Entry(names[0], tuple(names[1:]), box.size, tensor.dtype, tensor.requires_grad, saved, path, holdings)
+
+
+def extents(table: Table, dim: int) -> dict[tuple[str, int], int]:
+    """The size of each rank's own tensor in one dimension, by path and rank."""
+    sizes: dict[tuple[str, int], int] = {}
+    for entry in table.values():
+        for held in entry.holdings if dim < len(entry.shape) else ():
+            sizes[entry.path, held.rank] = max(sizes.get((entry.path, held.rank), 0), held.local.stop[dim])
+    return sizes
+
+
+def by_any_name(table: Table) -> Table:
+    return {name: entry for entry in table.values() for name in (entry.name, *entry.aliases)}
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

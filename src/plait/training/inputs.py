@@ -18,7 +18,7 @@ _LONGEST_DEFAULT = 4096
 
 class Inputs:
     def __init__(self, recipe: Recipe) -> None:
-        origin = Origin(**recipe.model.model_dump(exclude={"freeze"}))
+        origin = Origin(**recipe.model.model_dump(exclude={"freeze", "plan"}))
         model = origin.skeleton()
         self._data = recipe.data
         self._tokenizer = origin.tokenizer()

@@ -22,6 +22,7 @@ from plait.training.inputs import Inputs
 from plait.training.observer import Observer
 from plait.training.optimizer import lr_factor, make_optimizer
 from plait.training.recipe import LayoutSection, Recipe
+from plait.training.user_code import blaming, load_function
 
 log = logging.getLogger("plait")
 
@@ -79,15 +80,19 @@ def assess(recipe: Recipe, observer: Observer) -> dict[str, float]:
 
 
 def _engine(recipe: Recipe, **training: Any) -> Engine:
-    engine = Engine(
-        recipe.model.name,
-        **recipe.model.model_dump(exclude={"name"}),
-        layout=recipe.layout.as_layout(),
-        precision=recipe.train.precision,
-        seed=recipe.train.seed,
-        device=recipe.train.device,
-        **training,
-    )
+    reference = recipe.model.plan
+    plan = everywhere("Engine", lambda: load_function("model.plan", reference)) if reference else None
+    with blaming("model.plan", reference):  # the file's factories run after its function has returned
+        engine = Engine(
+            recipe.model.name,
+            **recipe.model.model_dump(exclude={"name", "plan"}),
+            plan=plan,
+            layout=recipe.layout.as_layout(),
+            precision=recipe.train.precision,
+            seed=recipe.train.seed,
+            device=recipe.train.device,
+            **training,
+        )
     layout = " ".join(f"{key}={value}" for key, value in asdict(engine.layout).items())
     log.info("Layout: %s, in %s on %s.", layout, engine.precision, engine.device.type)
     return engine

@@ -23,6 +23,13 @@ def _absolute_if_folder(name: str) -> str:
     return _absolute(name) if Path(name).expanduser().exists() else name
 
 
+def _file_and_function(reference: str) -> str:
+    file, _, function = reference.rpartition(":")
+    if not file or not function.isidentifier():
+        raise ValueError("input should be a Python file and the name of a function in it, as FILE:FUNCTION")
+    return f"{_absolute(file)}:{function}"
+
+
 def _as_list(value: Any) -> Any:
     return (
         []
@@ -64,6 +71,7 @@ class ModelSection(Section):
     config: dict[str, Any] = _setting({}, "{attn_pdrop: 0}")
     pretrained: bool = _setting(True, "false")
     freeze: Annotated[list[str], BeforeValidator(_as_list)] = _setting([], "[transformer.wte.weight]")
+    plan: Annotated[Text, AfterValidator(_file_and_function)] | None = _setting(None, "plan.py:edit")
 
 
 class DataSection(Section):
@@ -78,6 +86,8 @@ class LayoutSection(Section):
     data: int | None = _setting(None, "2")
     zero: int | None = _setting(None, "3")
     replicas: int = _setting(1, "2")
+    tensor: int = _setting(1, "2")
+    sequence_parallel: bool = _setting(False, "true")
     recompute: float | None = _setting(None, "0.5")
     micro_batch_tokens: int | None = _setting(None, "2048")
 

@@ -50,7 +50,7 @@ def _on_ranks(function: Callable[[Recipe, Observer], T], recipe: Recipe, observe
     layout, device = recipe.layout.as_layout(), recipe.train.device
     running = job.running_ranks()
     gpus = 0 if device == "cpu" else torch.cuda.device_count()
-    ranks = layout.on(running or layout.data or gpus or layout.ranks).ranks
+    ranks = layout.on(running or (layout.ranks if layout.data else max(gpus, layout.ranks))).ranks
     if running or ranks == 1:
         return function(recipe, observer)
     return launch(function, ranks, recipe, observer, device=device)

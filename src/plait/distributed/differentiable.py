@@ -1,0 +1,40 @@
+"""Collectives that autograd can pass through. Each is one move in forward and its adjoint in backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from plait.distributed.group import Group
+
+Move = Callable[[torch.Tensor], torch.Tensor]
+
+
+def paired(tensor: torch.Tensor, forward: Move, backward: Move) -> torch.Tensor:
+    return _Paired.apply(tensor, forward, backward)
+
+
+def sum_forward(partial: torch.Tensor, group: Group) -> torch.Tensor:
+    """From a term on each rank to their sum on all."""
+    return paired(partial, group.sum, _unchanged)
+
+
+def sum_backward(shared: torch.Tensor, group: Group) -> torch.Tensor:
+    """For a tensor that all ranks have, and that each uses for its own part of the work."""
+    return paired(shared, _unchanged, group.sum)
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+class _Paired(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, forward: Move, backward: Move) -> torch.Tensor:
+        ctx.backward_move = backward
+        # Autograd forbids writing into a view that a function returns, and models do write into their inputs.
+        return forward(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.backward_move(slopes), None, None

@@ -1,0 +1,130 @@
+"""Trying splits, syncs and fusions on the twin. The user's must be right; of plait's guesses the right ones stay."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from plait.engine.trial import Trial, Way
+from plait.errors import Refusal, some
+from plait.layout import Layout
+from plait.models.tree import count_parameters, find_blocks, tensors_with_names
+from plait.names import enclosing, is_inside, parent, unnumbered
+from plait.parallel.tensor.guesses import guess_parts
+from plait.plan.edits import Edits, Fuse, Part, Sync, Whole
+from plait.plan.plan import Plan, edits, left_to_plait, of_kind
+from plait.plan.split import Split
+
+_WORTH_A_REMARK = (0.02, 2**18)
+"""The share of the model and the parameters that something must have for which plait has no guess at all."""
+
+
+@dataclass(frozen=True)
+class Splitting:
+    parts: list[Part] = field(default_factory=list)
+    sequence_parallel: bool = False
+    remarks: list[str] = field(default_factory=list)
+
+
+def choose_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way: Way) -> Splitting:
+    own = _to_probe(plan, layout)
+
+    def fault(parts: list[Part], sequence_parallel: bool = False) -> str | None:
+        return trial.fault(way, _with(own, parts), layout.tensor, sequence_parallel)
+
+    if own and (found := fault([])):
+        raise Refusal(_explain(found, own, layout, trial, way))
+    if layout.tensor == 1:
+        return Splitting()
+    kinds = [[left_to_plait(plan, guess) for guess in guesses] for guesses in guess_parts(model)]
+    kinds = [guesses for guesses in kinds if guesses[0]]
+    # What the twin doesn't have can't be tried.
+    tried = [guesses for guesses in kinds if any(part.scope[0] in trial.modules for part in guesses[0])]
+    parts = [part for guesses in tried for part in guesses[0]]
+    if fault(parts):
+        parts = []
+        for guesses in tried:
+            parts += next((guess for guess in guesses if not fault(parts + guess)), [])
+    failed = [name for guesses in kinds for part in guesses[0] for name in part.scope]
+    remarks = _whole_remarks(model, _with(edits(plan, by_user=True), parts), layout, failed)
+    if layout.sequence_parallel and fault(parts, sequence_parallel=True):
+        remark = "Sequence parallel is off: this model's blocks mix or count tokens outside their split parts."
+        return Splitting(parts, False, [*remarks, remark])
+    return Splitting(parts, layout.sequence_parallel, remarks)
+
+
+def leave_whole(model: Any, plan: Plan, layout: Layout, reason: str) -> Splitting:
+    """For a model without a twin."""
+    if own := _to_probe(plan, layout):
+        raise Refusal(
+            f"The plan has {own[0][1]} for {own[0][0]}, which can't be probed: {reason}. "
+            "Leave splits, syncs and fusions out of the plan."
+        )
+    if layout.tensor == 1:
+        return Splitting()
+    remark = (
+        f"No split can be probed, so the model stays whole and tensor ranks only repeat each other's work. "
+        f"That costs {_cost(count_parameters(model), layout)}. layout.zero=3 shards any model."
+    )
+    return Splitting(remarks=[remark])
+
+
+def _to_probe(plan: Plan, layout: Layout) -> Edits:
+    kinds = (Split, Sync, Fuse) if layout.tensor > 1 else Fuse
+    return [(name, edit) for name, edit in edits(plan, by_user=True) if isinstance(edit, kinds)]
+
+
+def _with(own: Edits, parts: list[Part]) -> Edits:
+    return [*own, *(edit for part in parts for edit in part.edits)]
+
+
+def _explain(fault: str, own: Edits, layout: Layout, trial: Trial, way: Way) -> str:
+    for name, fuse in of_kind(own, Fuse):
+        if found := trial.fault(way, [(name, fuse)], ranks=1):
+            return (
+                f"With the plan's {fuse} for {name}, {found}. Fuse only projections of one and the same input, "
+                "or a projection with the activation that its output goes straight into."
+            )
+    pieces: dict[str, list[Any]] = {}
+    for name, edit in own:
+        pieces.setdefault(_piece(name, trial.blocks), []).append((name, edit))
+    wrong = next((piece for piece, alone in pieces.items() if trial.fault(way, alone, layout.tensor) == fault), None)
+    remedy = (
+        "A whole parameter that works on split values needs .sync(NAME, 'backward'), and so does each input to them."
+        if fault.startswith("the gradient")
+        else "Check each split's dim, heads and parts, and that nothing but a sum follows the closing layer in a sync."
+    )
+    place = f" in {wrong}" if wrong else ""
+    return f"With the plan's splits and syncs{place} on {layout.tensor} tensor ranks, {fault}. {remedy}"
+
+
+def _piece(name: str, blocks: list[str]) -> str:
+    """The child of a block that a module lies in, or else the module."""
+    if (block := enclosing(name, blocks)) in (None, name):
+        return name
+    return f"{block}.{name.removeprefix(f'{block}.').partition('.')[0]}"
+
+
+def _whole_remarks(model: Any, chosen: Edits, layout: Layout, guessed: list[str]) -> list[str]:
+    blocks = find_blocks(model)
+    settled = {_piece(name, blocks) for name, edit in chosen if isinstance(edit, Split | Whole)}
+    whole: Counter[str] = Counter()
+    failed = set()
+    for tensor, names in tensors_with_names(model).items():
+        piece = _piece(parent(names[0]), blocks)
+        if tensor.ndim > 1 and tensor.is_floating_point() and not any(enclosing(name, settled) for name in names):
+            whole[unnumbered(piece)] += tensor.numel()
+            failed |= {unnumbered(piece) for name in guessed if is_inside(names[0], name)}
+    enough = max(_WORTH_A_REMARK[0] * count_parameters(model), _WORTH_A_REMARK[1])
+    if not (named := [piece for piece, count in whole.most_common() if piece in failed or count >= enough]):
+        return []
+    cost = _cost(sum(whole[piece] for piece in named), layout)
+    return [
+        f"Whole on every tensor rank, since no split of it is known to be right: {some(named, 6)}. That costs {cost}."
+    ]
+
+
+def _cost(parameters: int, layout: Layout) -> str:
+    more = 4 * parameters * (1 - 1 / layout.tensor) / 2**20
+    return (
+        f"each rank {more:,.1f} MiB more in fp32 weights, or {4 * more:,.1f} MiB with gradients and Adam, before ZeRO"
+    )

@@ -1,0 +1,161 @@
+"""Running the twin in some way, and holding its loss and gradients against the stock ones."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait import compat
+from plait.data.batch import NO_TARGET, Batch, Limits
+from plait.data.micro_batch import lay_out
+from plait.data.packing import Arrangement, Packing
+from plait.distributed.simulation import Threads, simulate
+from plait.engine.output import Output, cross_entropy
+from plait.engine.root import Root
+from plait.errors import first_line
+from plait.kernels.fp64 import exactly
+from plait.models.positions import rotary_threshold
+from plait.models.tree import find_blocks, head_name, tensor_at, tensors_with_names, vocabulary_size
+from plait.parallel.fuse import fuse_modules
+from plait.parallel.replace import replace_modules
+from plait.parallel.tensor.apply import TensorParallel
+from plait.plan.edits import Edits, Factory
+from plait.plan.table import Entry, Table, whole_entry
+
+_ROW_LENGTHS = (19, 16, 8, 8, 2, 13, 4)
+"""Even in short lanes the two of 8 share one, so that a row longer than the twin's windows starts mid-lane."""
+_ALONE = 2
+"""The last rows run alone: without neighbours or padding transformers may skip the mask, which is another path."""
+_TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}
+
+Measured = tuple[torch.Tensor, dict[torch.Tensor, torch.Tensor]]
+"""A loss, and each parameter's gradient."""
+
+
+class Unprobed(Exception):
+    """Why nothing can be tried on this model's twin."""
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a model is run. The defaults are the stock path, which needs no probe."""
+
+    attention: str = "eager"
+    arrangement: Arrangement = Arrangement.ALONE
+    body: str | None = None
+
+
+class Trial:
+    """The reference is the twin with the plan's replacements, each row alone under eager attention."""
+
+    def __init__(self, twin: Any, replacements: Mapping[str, Factory]) -> None:
+        stock = tensors_with_names(twin)
+        self.blocks, self._head, vocabulary = find_blocks(twin), head_name(twin), vocabulary_size(twin)
+        present = dict(twin.named_modules())
+        try:
+            modules = replace_modules(twin, {name: new for name, new in replacements.items() if name in present}, 0)
+        except Exception as error:
+            raise Unprobed(f"the plan's replacements fail on a shrunken model ({first_line(error)})") from error
+        self._names = {paths[0]: stock.get(tensor, paths) for tensor, paths in tensors_with_names(twin).items()}
+
+        ids = torch.randint(3, vocabulary - 1, (len(_ROW_LENGTHS), max(_ROW_LENGTHS)))
+        mask = torch.arange(ids.shape[1]) < torch.tensor(_ROW_LENGTHS)[:, None]
+        self._rows = [row[:length] for row, length in zip(ids, _ROW_LENGTHS, strict=True)]
+        given = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~mask, NO_TARGET)}
+        self._batch = Batch(given, Limits(vocabulary))
+        for self.dtype in _TOLERANCES:
+            self.twin, self.modules = copy.deepcopy((twin.eval(), modules))
+            try:
+                self._loss, self._gradients = _measure(self.twin.to(self.dtype), self._run_stock)
+            except Exception as error:
+                failure = error
+            else:
+                self._largest = max(gradient.abs().max() for gradient in self._gradients.values() if gradient.numel())
+                return
+        raise Unprobed(f"a shrunken model fails to run ({first_line(failure)})")
+
+    def agrees(self, way: Way) -> bool:
+        compat.set_attention(self.twin, way.attention)
+        try:
+            loss, gradients = _measure(self.twin, lambda: self._run(Root(self.twin, {}, way.body, self.dtype), way))
+        except Exception:  # a way that crashes is as wrong as one that differs
+            return False
+        return self._is_near(loss, self._loss, self._loss) and all(
+            self._is_near(gradients[parameter], expected, self._largest)
+            for parameter, expected in self._gradients.items()
+        )
+
+    def fault(self, way: Way, edits: Edits, ranks: int, sequence_parallel: bool = False) -> str | None:
+        """What goes wrong when `edits` are carried out on so many tensor ranks; `None` if nothing does."""
+        compat.set_attention(self.twin, way.attention)
+        edits = [(name, edit) for name, edit in edits if name in self.modules]
+        groups = Threads.connected(ranks)
+        try:
+            built = [self._edited(way, edits, group, sequence_parallel) for group in groups]
+            roots, table = [root for root, _ in built], built[0][1]
+            measured = simulate(groups, lambda rank: _measure(roots[rank], lambda: self._run(roots[rank], way)))
+        except Exception as error:
+            return f"a shrunken model fails with {type(error).__name__}: {first_line(error)}"
+        if not all(self._is_near(loss, self._loss, self._loss) for loss, _ in measured):
+            return "the loss changes"
+        # Backward goes wrong from some point on, and the last parameter is nearest to that.
+        for path, names in reversed(self._names.items()):
+            if (expected := self._gradients.get(tensor_at(self.twin, path))) is not None:
+                entry = table[names[0]]
+                own = [
+                    found[tensor_at(root.model, entry.path)] for root, (_, found) in zip(roots, measured, strict=True)
+                ]
+                if not self._gradients_agree(entry, own, expected):
+                    return f"the gradient of {entry.name} changes"
+        return None
+
+    def _edited(self, way: Way, edits: Edits, group: Threads, sequence_parallel: bool) -> tuple[Root, Table]:
+        twin, modules = copy.deepcopy((self.twin, self.modules))
+        root = Root(twin, {}, way.body, self.dtype)
+        table = {
+            names[0]: whole_entry(names, tensor_at(twin, path), path, True, group.size)
+            for path, names in self._names.items()
+        }
+        tensor = TensorParallel(twin, modules, table, group, lambda rank: rank)
+        root.vocabulary = tensor.apply(edits, self.blocks * sequence_parallel, self._head) or root.vocabulary
+        fuse_modules(edits, twin, modules, table)
+        return root, table
+
+    def _gradients_agree(self, entry: Entry, by_rank: list[torch.Tensor], expected: torch.Tensor) -> bool:
+        for rectangle in entry.rectangles:
+            copies = torch.stack([by_rank[rank][own.index] for rank, own in rectangle.holders.items()])
+            if not self._is_near(
+                copies.sum(0) if entry.is_summed else copies, expected[rectangle.box.index], self._largest
+            ):
+                return False
+        return True
+
+    def _is_near(self, got: torch.Tensor, expected: torch.Tensor, scale: torch.Tensor) -> bool:
+        return bool(((got - expected).abs() <= _TOLERANCES[self.dtype] * scale.abs()).all())
+
+    def _run_stock(self) -> torch.Tensor:
+        with exactly(self.dtype):
+            logits = [
+                self.twin(input_ids=row[None], use_cache=False, return_dict=True).logits[0, :-1] for row in self._rows
+            ]
+            targets = [row[1:] for row in self._rows]
+            return nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets), reduction="sum")
+
+    def _run(self, root: Root, way: Way) -> torch.Tensor:
+        def work(output: Output) -> torch.Tensor:
+            return cross_entropy(output, scale=1.0)[0]
+
+        packing = Packing(way.arrangement, budget=1024, alone_beyond=rotary_threshold(self.twin.config))
+        rows = sorted(packing.shares(self._batch, 1)[0], key=lambda bundle: bundle.indices)
+        bundles = packing.fill(rows[:-_ALONE]) + rows[-_ALONE:]
+        micro_batches = [lay_out(self._batch, bundle, packing, torch.device("cpu")) for bundle in bundles]
+        return torch.stack([root(micro, work) for micro in micro_batches]).sum()
+
+
+def _measure(model: nn.Module, run: Callable[[], torch.Tensor]) -> Measured:
+    trained: list[torch.Tensor] = [each.requires_grad_() for each in model.parameters() if each.is_floating_point()]
+    loss = run()
+    return loss.detach(), dict(zip(trained, torch.autograd.grad(loss, trained, materialize_grads=True), strict=True))

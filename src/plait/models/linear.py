@@ -1,0 +1,28 @@
+"""The two kinds of linear layer: `nn.Linear` keeps its weight as [out, in], and `Conv1D` as [in, out]."""
+
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D) and getattr(module.weight, "ndim", 2) == 2
+
+
+def output_dim(layer: nn.Module) -> int:
+    return int(isinstance(layer, Conv1D))
+
+
+def inputs(layer: Any) -> int:
+    return int(layer.weight.shape[1 - output_dim(layer)])
+
+
+def outputs(layer: Any) -> int:
+    return int(layer.weight.shape[output_dim(layer)])
+
+
+def restate_sizes(layer: nn.Module) -> None:
+    """After its weight has changed shape."""
+    names = ("nx", "nf") if isinstance(layer, Conv1D) else ("in_features", "out_features")
+    vars(layer).update(zip(names, (inputs(layer), outputs(layer)), strict=True))

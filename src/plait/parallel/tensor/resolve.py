@@ -1,0 +1,100 @@
+"""From a plan's splits and syncs to the tensors that they are about, refusing what can be seen to be wrong."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import nn
+
+from plait.errors import Refusal, nearest
+from plait.models import linear
+from plait.names import enclosing, is_inside, leaf, parent
+from plait.parallel.tensor.hooks import arguments_of
+from plait.parallel.tensor.shards import Cut
+from plait.plan.edits import ENTER, LEAVE, Edits, Sync, Whole
+from plait.plan.plan import of_kind
+from plait.plan.split import Split
+from plait.plan.table import Table, by_any_name
+
+
+def resolve_splits(
+    edits: Edits, tree: nn.Module, modules: Mapping[str, nn.Module], table: Table, ranks: int
+) -> tuple[dict[str, Cut], list[tuple[str, Split]]]:
+    """The cut of each tensor, by the name that the plan gives it; and the splits that are of arguments."""
+    entries = by_any_name(table)
+    cuts, of_arguments = {}, []
+    for module, split in of_kind(edits, Split):
+        name = f"{module}.{split.tensor}"
+        if name not in entries and split.heads and split.tensor in arguments_of(modules[module]):
+            of_arguments.append((module, split))
+            continue
+        cuts[name] = cut = _cut(name, split, _shape(name, module, entries), ranks)
+        layer = tree.get_submodule(parent(entries[name].path))
+        layer = modules.get(parent(name), layer) if entries[name].aliases else layer
+        is_by_outputs = linear.is_linear(layer) and leaf(name) == "weight" and split.dim == linear.output_dim(layer)
+        if is_by_outputs and (bias := f"{parent(name)}.bias") in entries:
+            cuts.setdefault(bias, Cut(replace(split, tensor="bias", dim=0), cut.deal))
+    for name, cut in cuts.items():
+        for alias in (entries[name].name, *entries[name].aliases) if leaf(name) != "bias" else ():
+            if alias not in cuts or (cuts[alias].dim, cuts[alias].deal) != (cut.dim, cut.deal):
+                raise Refusal(f"The plan has {cut.split} for {name}, which is tied to {alias}. Split both alike.")
+    for module, sync in of_kind(edits, Sync):
+        if sync.is_of_parameter:
+            _shape(f"{module}.{sync.what}", module, entries)
+    return cuts, of_arguments
+
+
+def _shape(name: str, module: str, entries: Table) -> tuple[int, ...]:
+    if name not in entries:
+        inside = [known for known in entries if is_inside(known, module)]
+        raise Refusal(
+            f"The plan names {name}, which is no parameter. The nearest are {nearest(name, inside or entries, most=3)}."
+        )
+    return entries[name].shape
+
+
+def _cut(name: str, split: Split, shape: tuple[int, ...], ranks: int) -> Cut:
+    try:
+        if split.dim >= len(shape):
+            raise Refusal(f"it has no dimension {split.dim}")
+        return Cut(split, split.deal(shape[split.dim], ranks))
+    except Refusal as cause:
+        raise Refusal(f"The plan has {split} for {name}, of shape {list(shape)}: {cause}.") from None
+
+
+def check_pairing(edits: Edits, modules: Mapping[str, nn.Module], blocks: list[str]) -> None:
+    """Each split needs its syncs, and each sync a split. What this can't see is left to the probe."""
+    splits, syncs = of_kind(edits, Split), of_kind(edits, Sync)
+    for kept, _ in of_kind(edits, Whole):
+        if name := next((name for name, _ in splits if is_inside(name, kept)), None):
+            raise Refusal(f"The plan splits {name}, and also keeps {kept} whole. Drop one of the two.")
+    for name, split in splits:
+        for needed in _needs(modules[name], split):
+            near = [
+                (other, sync)
+                for other, sync in syncs
+                if sync.direction == needed.direction and not sync.is_of_parameter
+            ]
+            # A sync on the far side of a neighbour may do as well, which only the probe can tell.
+            if not any(
+                is_inside(name, other) if sync == needed else enclosing(other, blocks) == enclosing(name, blocks)
+                for other, sync in near
+            ):
+                wrong = "its input's gradient" if needed == ENTER else "its output"
+                raise Refusal(
+                    f"The plan has {split} for {name} without its sync, so each rank would have only one term of "
+                    f"{wrong}. Add .sync({needed.what!r}, {needed.direction!r}) to it, or to a module around it."
+                )
+    for name, sync in syncs:
+        if sync in (ENTER, LEAVE) and not any(is_inside(other, name) for other, _ in splits):
+            raise Refusal(
+                f"The plan has {sync} for {name}, but splits nothing in it, so the sum would count each rank's copy. "
+                "Your first split or sync in a part takes the place of all built-in ones there: add the splits too."
+            )
+
+
+def _needs(module: nn.Module, split: Split) -> list[Sync]:
+    if split.tensor != "weight":
+        return []
+    if linear.is_linear(module):
+        return [ENTER if split.dim == linear.output_dim(module) else LEAVE]
+    return [LEAVE] if isinstance(module, nn.Embedding) and split.dim == 0 else []

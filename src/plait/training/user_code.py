@@ -1,0 +1,53 @@
+"""A function that a recipe names as `file.py:function`. Its errors are refusals that name the line."""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from plait.errors import PlaitError, Refusal
+
+
+def load_function(key: str, reference: str) -> Callable[..., Any]:
+    file, _, name = reference.rpartition(":")
+    if not Path(file).is_file():
+        raise Refusal(f"{key}={reference}, but there is no file {file}. Give a Python file and a function in it.")
+    loader = SourceFileLoader(f"plait_{key.replace('.', '_')}", file)
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec is not None
+    sys.modules[loader.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(Path(file).parent))  # for the files beside it
+    with blaming(key, reference, always=True):
+        exec(loader.source_to_code(loader.get_data(file), file), vars(module))
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [own for own, value in vars(module).items() if getattr(value, "__module__", None) == loader.name]
+        raise Refusal(
+            f"{key}={reference}, but the file has no function {name}. It defines: {', '.join(own) or 'none'}."
+        )
+
+    def blamed(*args: Any, **kwargs: Any) -> Any:
+        with blaming(key, reference, always=True):
+            return function(*args, **kwargs)
+
+    return blamed
+
+
+@contextmanager
+def blaming(key: str, reference: str | None, always: bool = False) -> Iterator[None]:
+    """Turn an error that passed through the file, or with `always` any error, into a refusal."""
+    file = (reference or "").rpartition(":")[0]
+    try:
+        yield
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        cause = str(error) if isinstance(error, PlaitError) else f"{type(error).__name__}: {error}"
+        if isinstance(error, SyntaxError) and error.filename == file:
+            lines, cause = [error.lineno], f"SyntaxError: {error.msg}"
+        if not (lines or always):
+            raise
+        raise Refusal(f"{key}: {file}{f', line {lines[-1]}' if lines and lines[-1] else ''}: {cause}") from None

@@ -1,0 +1,47 @@
+"""The promise on sizes, layouts and batches drawn from a seed. `make sweep` draws many more."""
+
+import os
+import random
+
+import pytest
+import torch
+
+from plait import Layout
+from tests.support.batches import ragged
+from tests.support.models import FAMILIES, tiny
+from tests.support.parity import assert_parity
+
+DRAWS = int(os.environ.get("PLAIT_DRAWS", "10"))
+
+
+def draw_model(draw):
+    family = draw.choice(list(FAMILIES))
+    key_heads = draw.randint(1, 3)
+    heads = key_heads * draw.randint(1, 3)
+    sizes = {"hidden_size": 4 * heads, "num_attention_heads": heads, "vocab_size": draw.randint(11, 130)}
+    sizes |= {"n_inner" if family in ("gpt2", "gptj") else "intermediate_size": draw.randint(2, 40)}
+    if "num_key_value_heads" in FAMILIES[family]:
+        sizes["num_key_value_heads"] = key_heads
+    return tiny(family, torch.float64, tie_word_embeddings=draw.random() < 0.5, **sizes)
+
+
+def draw_layout(draw):
+    tensor = draw.randint(1, 5)
+    data = draw.randint(1, 6 // tensor)
+    return Layout(
+        data=data,
+        zero=draw.randint(0, 3),
+        replicas=draw.choice([count for count in range(1, data + 1) if data % count == 0]),
+        tensor=tensor,
+        sequence_parallel=draw.random() < 0.5,
+        recompute=draw.choice([0, 0.5, 1]),
+        micro_batch_tokens=draw.choice([8, 32, 256]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(DRAWS))
+def test_drawn_case(seed):
+    draw = random.Random(seed)
+    model, layout = draw_model(draw), draw_layout(draw)
+    lengths = [draw.randint(2, 30) for _ in range(draw.randint(1, 6))]
+    assert_parity(model, [layout], ragged(lengths, seed, model.config.vocab_size))

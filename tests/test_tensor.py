@@ -1,0 +1,285 @@
+"""Tensor and sequence parallel: the promise at awkward sizes, and all that rides on it."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import plait
+from plait import Layout
+from plait.distributed.collectives import together
+from plait.engine.choose import PRECISIONS
+from plait.plan.split import Split
+from tests.support.batches import ragged, rows_of
+from tests.support.models import FAMILIES, tiny
+from tests.support.parity import (
+    Revealing,
+    adamw,
+    assert_bit_equal,
+    assert_copies_are_bit_equal,
+    assert_parity,
+    assert_same,
+    assert_same_weights,
+    measure_engine,
+    measure_stock,
+    on_ranks,
+    stock_output,
+    train_stock,
+)
+
+ALONE = {2: Layout(tensor=2, recompute=0.5), 3: Layout(tensor=3, sequence_parallel=True), 4: Layout(tensor=4)}
+WITH_DATA = {
+    2: Layout(data=2, tensor=2, zero=3, sequence_parallel=True, recompute=1, micro_batch_tokens=32),
+    3: Layout(data=2, tensor=3, zero=1),
+    4: Layout(data=2, tensor=4, zero=2, sequence_parallel=True),
+}
+
+
+@pytest.mark.parametrize("tensor", ALONE)
+def test_every_family_alone(tensor):
+    assert_parity([tiny(family, torch.float64) for family in FAMILIES], [ALONE[tensor]], ragged())
+
+
+@pytest.mark.parametrize("tensor", WITH_DATA)
+def test_every_family_with_data_parallel(tensor):
+    assert_parity([tiny(family) for family in FAMILIES], [WITH_DATA[tensor]], ragged())
+
+
+def llama(heads, key_heads, **changes):
+    return tiny(
+        "llama",
+        torch.float64,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        hidden_size=4 * heads,
+        **changes,
+    )
+
+
+def test_heads_that_four_ranks_cannot_share_evenly():
+    fused = tiny("phi3", torch.float64, hidden_size=36, num_attention_heads=9, num_key_value_heads=3)
+    too_few = llama(2, 1, intermediate_size=3)
+    models = [llama(9, 3), llama(8, 2), llama(8, 1), llama(10, 2), fused, too_few]
+    assert_parity(models, [Layout(tensor=4), Layout(data=2, tensor=2, zero=3)], ragged())
+
+
+def test_twelve_heads_on_eight_ranks():
+    assert_parity(tiny("gpt2", torch.float64, n_head=12), [Layout(tensor=8, sequence_parallel=True)], ragged((5, 2)))
+
+
+def test_the_vocabulary_of_gpt2_on_three_ranks():
+    batch = ragged((9, 4, 7), vocabulary=50257)
+    batch["input_ids"][0, 3:9] = batch["labels"][0, 3:9] = torch.tensor([0, 16751, 16752, 33503, 33504, 50256])
+    assert_parity(tiny("gpt2", torch.float64, vocab_size=50257), [Layout(tensor=3)], batch)
+
+
+def test_families_with_per_head_tables_and_other_fused_orders():
+    windows = {"sliding_window": 5, "head_dim": 4, "num_local_experts": 3, "num_experts_per_tok": 2}
+    models = [
+        tiny("gpt_oss", torch.float64, **windows),  # sinks, and experts with interleaved parts and biases
+        tiny("cohere", torch.float64, use_qk_norm=True),  # a norm for each head
+        tiny("bloom", torch.float64),  # slopes that come as an argument, and a residual added inside attention
+        tiny("opt", torch.float64, ffn_dim=38, word_embed_proj_dim=24, dropout=0.0),  # no module around the MLP
+        tiny("gpt_bigcode", torch.float64, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0),  # one key head, fused
+    ]
+    assert_parity(models, [Layout(data=2, tensor=2, zero=3)], ragged((21,)))
+
+
+def test_what_cannot_be_split_stays_whole_and_is_named():
+    layouts = [Layout(tensor=2, sequence_parallel=True)]
+    whole = r"model\.layers\.\*\.self_attn\. That costs.*Sequence parallel is off"
+    assert_parity(tiny("olmo2", torch.float64), layouts, ragged(), whole=whole)  # its norms span all heads
+
+
+def test_a_model_that_cannot_be_probed_stays_whole():
+    model = tiny("llama", torch.float64)
+    model.model.layers[1].mlp.act_fn = torch.nn.Softmax(-1)
+    assert_parity(model, [Layout(tensor=2)], ragged(), whole="No split can be probed")
+
+
+def test_a_row_as_long_as_the_position_table_under_sequence_parallel():
+    models = [tiny(family, torch.float64) for family in ("gpt2", "gpt_neo")]
+    assert_parity(models, [Layout(tensor=3, sequence_parallel=True, micro_batch_tokens=64)], ragged((64, 2, 61)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_number_is_dealt_to_the_queries_that_use_it(seed):
+    draw = random.Random(seed)
+    key_heads, groups, ranks = draw.randint(1, 8), draw.randint(1, 7), draw.randint(1, 16)
+    heads = key_heads * groups
+    deal = Split("weight", 0, heads=(heads, key_heads), queries=heads).deal(heads + key_heads, ranks)
+    served = []
+    for rank in range(ranks):
+        queries, keys = deal.spans(rank)
+        copies = [
+            key - heads for key, times in zip(keys, deal.repeats(rank, key_heads), strict=True) for _ in range(times)
+        ]
+        assert [query // groups for query in queries] == [
+            key for key in copies for _ in range(len(queries) // len(copies))
+        ]
+        served += [] if deal.is_spare(rank) else queries
+    assert served == list(range(heads))
+
+
+def test_a_loss_on_all_parts_of_the_output_and_scores():
+    model, batch = tiny("gemma2", torch.float64), ragged()
+    heads = {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
+    layout = Layout(data=2, tensor=2, zero=3, sequence_parallel=True, micro_batch_tokens=32)
+
+    def loss(out, rows):
+        real = (out.logits.sin().sum(-1) + out.heads["value"][..., 0].square()) * rows["attention_mask"]
+        return plait.Loss(
+            real.sum() - 0.3 * out.entropy.sum() - out.logprobs.sum(), out.mask.sum(), {"rows": len(real)}
+        )
+
+    def run():
+        engine = plait.Engine(model, layout=layout, heads=heads, precision="fp64", device="cpu")
+        own = rows_of(batch, slice(engine.data_rank, None, 2))
+        results = engine.evaluate(batch, loss), engine.evaluate(own, loss, local=True)
+        return engine.score(batch, lambda out, rows: out.logprobs), results
+
+    assert_parity(model, [layout], batch, loss, heads)
+    scores, results = on_ranks(4, run)
+    torch.testing.assert_close(scores, stock_output(model, batch).logprobs, rtol=0, atol=1e-6)
+    for result in results:
+        assert (result.tokens, result.metrics) == (batch["attention_mask"].sum(), {"rows": 7})
+    assert results[0].loss == pytest.approx(results[1].loss, rel=1e-12)
+
+
+def test_tensor_ranks_that_disagree_get_an_error_and_go_on():
+    model = tiny("gpt2", torch.float64)
+
+    def run():
+        engine = plait.Engine(model, layout=Layout(tensor=2), optimizer=Revealing, precision="fp64", device="cpu")
+
+        def logging_on_one(out, rows):
+            return plait.Loss(
+                -out.logprobs.sum(), out.mask.sum(), {"entropy": out.entropy.sum()} if engine.rank else {}
+            )
+
+        def failing_on_one(out, rows):
+            return plait.Loss(1 / (1 - engine.rank) * out.logprobs.sum(), out.mask.sum())
+
+        with pytest.raises(plait.Refusal, match="reads nothing more of `out` on one tensor rank, and entropy"):
+            engine.step(ragged(), logging_on_one)
+        with pytest.raises(ZeroDivisionError):
+            engine.step(ragged(), failing_on_one)
+        with pytest.raises(plait.Refusal, match="on one tensor rank and"):
+            engine.step(ragged(), lambda out, rows: plait.Loss((1 + engine.rank) * out.logprobs.sum(), 1))
+        with pytest.raises(plait.Refusal, match=r"engine\.data_rank"):
+            engine.step(ragged(seed=engine.rank), local=True)
+        return engine.step(ragged()).grad_norm
+
+    assert on_ranks(2, run) == pytest.approx(measure_stock(model, ragged()).grad_norm, rel=1e-10)
+
+
+def test_copies_stay_bit_equal_and_count_once_in_the_clipped_norm():
+    model = tiny("qwen3", torch.float64, num_key_value_heads=3, attention_bias=True, tie_word_embeddings=True)
+    batches = [ragged(seed=1), rows_of(ragged(seed=2), [3]), ragged(seed=3)]
+    layouts = [
+        Layout(data=2, tensor=2, zero=3, sequence_parallel=True),
+        Layout(data=2, tensor=2, zero=0),
+        Layout(tensor=4, sequence_parallel=True),
+    ]
+
+    def train(layout):
+        engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=0.1, precision="fp64", device="cpu")
+        for batch in batches:
+            engine.step(batch)
+        assert assert_copies_are_bit_equal(engine) > 20
+        return engine.full_state_dict()
+
+    for weights in on_ranks(4, lambda: [train(layout) for layout in layouts]):
+        assert_same_weights(weights, train_stock(model, batches, clip=0.1))
+
+
+def test_weights_load_draw_and_export_as_in_one_process(tmp_path):
+    def weights(folder, layout, **options):
+        engine = plait.Engine(folder, layout=layout, device="cpu", **options)
+        engine.export(folder / "export")
+        return engine.full_state_dict()
+
+    def all_ways(layout):
+        ways = ({"pretrained": False}, {"config": {"vocab_size": 100}}, {})
+        return [weights(tmp_path / family, layout, **options) for family in families for options in ways]
+
+    families = ("gpt2", "mixtral")
+    for family in families:
+        tiny(family).save_pretrained(tmp_path / family)
+    alone = all_ways(Layout())
+    for split, expected in zip(on_ranks(4, all_ways, Layout(data=2, tensor=2, zero=3)), alone, strict=True):
+        assert_bit_equal(split, expected)
+    for family in families:
+        exported = AutoModelForCausalLM.from_pretrained(tmp_path / family / "export")
+        assert_bit_equal(exported.state_dict(), tiny(family).state_dict())
+
+
+def test_each_rank_holds_about_its_share():
+    model = tiny("llama", hidden_size=192, intermediate_size=512, num_key_value_heads=3, vocab_size=1001)
+
+    def held():
+        engine = plait.Engine(model, layout=Layout(tensor=3), device="cpu")
+        return together(
+            "held", lambda: sum(each.untyped_storage().nbytes() for each in engine._built.root.parameters())
+        )
+
+    assert max(on_ranks(3, held)) < 1.02 * 4 * model.num_parameters() / 3
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precisions_follow_the_stock_gradients(precision):
+    models = [tiny(family) for family in ("gpt2", "llama")]
+    layouts = [Layout(tensor=4), Layout(data=2, tensor=2, zero=3, sequence_parallel=True, recompute=1)]
+
+    def measure():
+        options = {"precision": precision, "device": "cpu"}
+        return [[measure_engine(model, layout, ragged(), **options) for layout in layouts] for model in models]
+
+    for model, measured in zip(models, on_ranks(4, measure), strict=True):
+        for one in measured:
+            assert_same(one, measure_stock(model, ragged()), 8 * torch.finfo(PRECISIONS[precision]).eps)
+
+
+class Telling(torch.nn.Dropout):
+    """Notes which numbers it would drop."""
+
+    def forward(self, values):
+        self.kept = torch.rand(64) > self.p
+        return super().forward(values)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_dropout_is_alike_on_copies_differs_on_parts_and_is_replayed(sequence_parallel):
+    rates = {"attention_dropout": 0.3, "resid_dropout": 0.3, "embed_dropout": 0.3}
+    model = tiny("gpt_neo", torch.float64, **rates)
+
+    def edit(plan, inner):
+        plan["*.*drop*"].replace(lambda old: Telling(old.p))
+        plan["*.ln_2"].replace(lambda old: torch.nn.Sequential(old, Telling(0.3)))
+        plan["*.attention"].recompute(inner)
+
+    def step(recompute, inner=False):
+        layout = Layout(tensor=4, sequence_parallel=sequence_parallel, recompute=recompute)
+        options = {"optimizer": Revealing, "precision": "fp64", "device": "cpu"}
+        engine = plait.Engine(model, layout=layout, plan=lambda plan: edit(plan, inner), **options)
+        engine.step(ragged())
+        modules = engine._built.root.model.named_modules()
+        kept = {name: tuple(module.kept.tolist()) for name, module in modules if isinstance(module, Telling)}
+        return together("masks", lambda: kept), engine.full_state_dict()
+
+    (masks, gradients), *recomputed = on_ranks(4, lambda: [step(0), step(1), step(0, inner=True)])
+    for name in masks[0]:
+        is_own = "attn_dropout" in name or (sequence_parallel and "ln_2" in name)
+        assert len({rank[name] for rank in masks}) == (4 if is_own else 1), name
+    assert len(set(masks[0].values())) == len(masks[0]) == 13
+    for _, again in recomputed:
+        assert_bit_equal(again, gradients)
+
+
+def test_a_layout_that_does_not_fit_the_ranks_names_one_that_does():
+    with pytest.raises(
+        plait.Refusal, match=r"multiple of 4 ranks, but this job has 6\. Set layout\.data=3 layout\.tensor=2"
+    ):
+        Layout(tensor=4).on(6)
+    assert Layout(tensor=2).on(6).data == 3

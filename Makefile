@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 OLDEST := torch==2.11.0 transformers==5.17.0
 
-.PHONY: setup demo test lint test-oldest census bench
+.PHONY: setup demo test sweep lint test-oldest census bench
 
 setup: .venv/ready
 
@@ -11,7 +11,10 @@ demo: setup
 	.venv/bin/plait train examples/demo.yaml
 
 test: setup
-	.venv/bin/pytest -q
+	.venv/bin/pytest -q -n 2
+
+sweep: setup
+	PLAIT_DRAWS=200 .venv/bin/pytest -q -n 2 tests/test_drawn.py
 
 lint: setup
 	.venv/bin/ruff check .
@@ -20,13 +23,14 @@ lint: setup
 	.venv/bin/lint-imports
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest -q
+	.venv-oldest/bin/pytest -q -n 2
 
 census: setup
 	.venv/bin/python -m tests.census $(ARGS)
 
 bench: setup .venv-peers/ready
-	.venv/bin/python benchmarks/race.py --peers-python .venv-peers/bin/python $(ARGS)
+	.venv/bin/python -m benchmarks.race --peers-python .venv-peers/bin/python $(ARGS)
+	.venv/bin/python -m benchmarks.shares
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -36,7 +40,7 @@ bench: setup .venv-peers/ready
 
 .venv-oldest/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q $(OLDEST) pytest -e .
+	.venv-oldest/bin/pip install -q $(OLDEST) pytest pytest-xdist -e .
 	touch $@
 
 .venv-peers/ready: benchmarks/requirements.txt

@@ -1,28 +1,59 @@
-"""Who races, and with which settings."""
+"""The races: the model and rows of each, who takes part, and with which settings."""
 
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from workloads import LEARNING_RATE, MODEL, RANKS, ROWS_PER_STEP
+from benchmarks.workloads import (
+    LEARNING_RATE,
+    RANKS,
+    ROWS_PER_STEP,
+    Row,
+    distilgpt2,
+    fresh_llama,
+    full_rows,
+    instruction_rows,
+)
 
 PLAIT = "plait"
 COMPILE = ("--arguments", '{"torch_compile": true}')
 
-# The fastest of those tried on two AMD EPYC cores: micro-batches of 1, 2 and 4 rows, sdpa and eager attention,
-# DDP's bucket view and torch.compile. They are not the leanest, so Trainer also enters at its smallest micro-batch.
-PEERS = {
-    "full": {
-        "Trainer": ("trainer", "--micro-batch=4", "--bucket-view", *COMPILE),
-        "Trainer (lean)": ("trainer", "--micro-batch=1", "--bucket-view", *COMPILE),
-        "SFTTrainer": ("trl", "--micro-batch=1", "--bucket-view"),
-    },
-    "instructions": {
-        "Trainer": ("trainer", "--micro-batch=2", "--bucket-view", *COMPILE),
-        "Trainer (lean)": ("trainer", "--micro-batch=1", "--bucket-view"),
-        "SFTTrainer": ("trl", "--micro-batch=4"),
-    },
+
+@dataclass(frozen=True)
+class Race:
+    model: Callable[[Path], str]
+    """Given a folder to work in, a name that every contestant can load."""
+    rows: Callable[[int], list[Row]]
+    axis: str
+    peers: dict[str, tuple[str, ...]]
+    """Each one's script in peers/, and its options."""
+
+
+# The peers' settings are the fastest of those that docs/performance.md lists as tried. They are not the leanest, so
+# Trainer also enters at its smallest micro-batch.
+RACES = {
+    "full": Race(
+        distilgpt2,
+        full_rows,
+        "data",
+        {
+            "Trainer": ("trainer", "--micro-batch=4", "--bucket-view", *COMPILE),
+            "Trainer (lean)": ("trainer", "--micro-batch=1", "--bucket-view", *COMPILE),
+            "SFTTrainer": ("trainer", "--trl", "--micro-batch=1", "--bucket-view"),
+        },
+    ),
+    "instructions": Race(
+        distilgpt2,
+        instruction_rows,
+        "data",
+        {
+            "Trainer": ("trainer", "--micro-batch=2", "--bucket-view", *COMPILE),
+            "Trainer (lean)": ("trainer", "--micro-batch=1", "--bucket-view"),
+            "SFTTrainer": ("trainer", "--trl", "--micro-batch=4"),
+        },
+    ),
+    "tensor": Race(fresh_llama, full_rows, "tensor", {"torch": ("torch_tensor", "--micro-batch=4")}),
 }
 
 
@@ -30,24 +61,23 @@ PEERS = {
 class Contestant:
     name: str
     python: str
-    # What follows torchrun's own options, given the rows file and a new output folder.
-    arguments: Callable[[Path, Path], list[str]]
+    # What follows torchrun's own options, given the model, the rows file and a new output folder.
+    arguments: Callable[[str, Path, Path], list[str]]
     # An entry that is there for its memory runs only once, to keep the race short.
     memory_only: bool = False
 
 
-def line_up(workload: str, steps: int, peers_python: str) -> list[Contestant]:
-    peers = [_peer(name, settings, peers_python) for name, settings in PEERS[workload].items()]
-    return [_plait(steps), *peers]
+def line_up(race: Race, steps: int, peers_python: str) -> list[Contestant]:
+    return [_plait(race.axis, steps), *(_peer(name, settings, peers_python) for name, settings in race.peers.items())]
 
 
-def _plait(steps: int) -> Contestant:
-    def arguments(rows: Path, output: Path) -> list[str]:
+def _plait(axis: str, steps: int) -> Contestant:
+    def arguments(model: str, rows: Path, output: Path) -> list[str]:
         settings = {
-            "model.name": MODEL,
+            "model.name": model,
             "data.train": rows,
             "data.shuffle": "false",
-            "layout.data": RANKS,
+            f"layout.{axis}": RANKS,
             "train.batch_size": ROWS_PER_STEP,
             "train.steps": steps,
             "train.precision": "fp32",
@@ -62,8 +92,8 @@ def _plait(steps: int) -> Contestant:
 
 
 def _peer(name: str, settings: tuple[str, ...], python: str) -> Contestant:
-    def arguments(rows: Path, output: Path) -> list[str]:
-        library, *options = settings
-        return [str(Path(__file__).with_name("peer.py")), library, str(rows), str(output), *options]
+    def arguments(model: str, rows: Path, output: Path) -> list[str]:
+        script, *options = settings
+        return ["-m", f"benchmarks.peers.{script}", model, str(rows), str(output), *options]
 
     return Contestant(name, python, arguments, memory_only=name.endswith("(lean)"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from contestants import PLAIT
+from benchmarks.contestants import PLAIT
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
-"""The rows every contestant trains on: token ids, and unshifted labels with -100 for "no target"."""
+"""The models and rows that contestants train on. Rows have ids, and unshifted labels with -100 for "no target"."""
 
 import json
 import random
-from collections.abc import Callable
 from pathlib import Path
 
 Row = dict[str, list[int]]
@@ -23,6 +22,21 @@ PROMPT_LOG_LENGTH = (3.43, 0.89)
 COMPLETION_LOG_LENGTH = (3.36, 1.39)
 
 FIELD_PAIRS = (("prompt", "completion"), ("question", "answer"), ("inputs", "targets"))
+
+
+def distilgpt2(folder: Path) -> str:
+    return MODEL
+
+
+def fresh_llama(folder: Path) -> str:
+    """77M parameters, with heads that two ranks can share and a head that isn't tied, as torch's styles need."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 4}
+    torch.manual_seed(0)
+    LlamaForCausalLM(LlamaConfig(vocab_size=50304, num_hidden_layers=8, **sizes)).save_pretrained(folder / "llama")
+    return str(folder / "llama")
 
 
 def full_rows(count: int) -> list[Row]:
@@ -69,6 +83,3 @@ def _row(prompt: list[int], completion: list[int]) -> Row:
         "input_ids": (prompt + completion)[:ROW_LENGTH],
         "labels": ([IGNORE] * len(prompt) + completion)[:ROW_LENGTH],
     }
-
-
-WORKLOADS: dict[str, Callable[[int], list[Row]]] = {"full": full_rows, "instructions": instruction_rows}

@@ -6,13 +6,14 @@ Some types round badly in fp32. One that misses there is judged in fp64, where r
 """
 
 import argparse
-import logging
+import re
 import sys
 import tempfile
 from collections import Counter
 
 import torch
 import transformers
+import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -22,7 +23,7 @@ from plait.kernels.fp64 import exactly
 from plait.models.tree import vocabulary_size
 from plait.models.twin import make_twin, quiet
 from tests.support.batches import ragged
-from tests.support.parity import DTYPES, TOLERANCES, Measured, Revealing, differences, on_ranks
+from tests.support.parity import DTYPES, TOLERANCES, Measured, Revealing, differences, on_ranks, remarks
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 # Settings that some default configs leave open, and without which the stock model doesn't run.
@@ -71,13 +72,14 @@ def measure_row_by_row(model, batch):
 
 
 def through_plait(folder, layout, batch, precision):
-    logging.getLogger("plait").setLevel(logging.ERROR)
-    with quiet():
+    with quiet(), remarks() as said:
         engine = plait.Engine(f"{folder}/stock", layout=layout, optimizer=Revealing, precision=precision, device="cpu")
         engine.export(f"{folder}/export")
         result = engine.step(batch)
     built = engine._built
     way = f"{built.packing.arrangement.name.lower()}, {'chunked' if built.root.body else 'whole'} head"
+    if whole := re.search(r"known to be right: (.*)\. That costs|No split can be probed", " ".join(said)):
+        way += f", partly whole; {whole[1] or 'all of it'}"
     return Measured(result.loss, result.grad_norm, engine.full_state_dict()), way
 
 
@@ -119,10 +121,9 @@ def judge(model_type, layout, folder, precision="fp32"):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    parser.add_argument("--ranks", type=int, default=1, help="data ranks, under ZeRO-3")
-    parser.add_argument("--recompute", type=float, default=0)
+    parser.add_argument("--layout", type=yaml.safe_load, default={}, help="fields of a Layout, such as '{tensor: 2}'")
     arguments = parser.parse_args()
-    layout = plait.Layout(data=arguments.ranks, zero=3, recompute=arguments.recompute, micro_batch_tokens=64)
+    layout = plait.Layout(**{"zero": 3, "recompute": 0, "micro_batch_tokens": 64} | arguments.layout)
     transformers.logging.disable_progress_bar()
     verdicts, ways = Counter(), Counter()
     for model_type in arguments.types:

@@ -4,6 +4,7 @@ import transformers
 
 pytest.register_assert_rewrite("tests.support")
 transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # tests run side by side, and idle threads would spin
 
 
 def pytest_collection_modifyitems(items):

@@ -23,6 +23,12 @@ def test_parity(family, dtype):
     assert_parity(tiny(family, dtype), layouts, ragged(), device="cuda")
 
 
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+def test_parity_under_tensor_parallel():
+    layouts = [Layout(tensor=2), Layout(tensor=2, sequence_parallel=True, recompute=1)]
+    assert_parity([tiny(family) for family in FAMILIES], layouts, ragged(), device="cuda")
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 5e-3)])
 @pytest.mark.parametrize("zero", [1, 3])
 def test_narrow_precisions(precision, tolerance, zero):

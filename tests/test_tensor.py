@@ -10,6 +10,7 @@ import plait
 from plait import Layout
 from plait.distributed.collectives import together
 from plait.engine.choose import PRECISIONS
+from plait.kernels.fp64 import exactly
 from plait.plan.split import Split
 from tests.support.batches import ragged, rows_of
 from tests.support.models import FAMILIES, tiny
@@ -141,7 +142,8 @@ def test_a_loss_on_all_parts_of_the_output_and_scores():
 
     assert_parity(model, [layout], batch, loss, heads)
     scores, results = on_ranks(4, run)
-    torch.testing.assert_close(scores, stock_output(model, batch).logprobs, rtol=0, atol=1e-6)
+    with exactly(torch.float64):
+        torch.testing.assert_close(scores, stock_output(model, batch).logprobs, rtol=0, atol=1e-10)
     for result in results:
         assert (result.tokens, result.metrics) == (batch["attention_mask"].sum(), {"rows": 7})
     assert results[0].loss == pytest.approx(results[1].loss, rel=1e-12)

@@ -66,7 +66,7 @@ def test_the_head_runs_in_chunks_and_only_at_targets(monkeypatch):
 def test_the_optimizer_and_the_activation_are_fused_unless_the_user_chose():
     engine = plait.Engine(tiny(), optimizer=adamw, device="cpu")
     assert engine.optimizer.param_groups[0]["fused"]
-    assert "transformer.h.2.mlp.act  replace(fused_gelu)" in str(engine.plan)
+    assert "transformer.h.*.mlp.act  replace(fused_gelu)" in str(engine.plan)
     chosen = plait.Engine(tiny(), optimizer=lambda named: torch.optim.AdamW(named, foreach=True), device="cpu")
     assert not chosen.optimizer.param_groups[0]["fused"]
 

@@ -84,7 +84,7 @@ class Updater:
         scheduler: SchedulerFactory | None,
         clip: float | None,
     ) -> None:
-        self._root, self._clip = built.root, clip
+        self._root, self._copies, self._clip = built.root, built.copies, clip
         self.loss_scale = LossScale(built.root.dtype)
         trained = [entry for entry in built.table.values() if entry.trains]
         if not trained:
@@ -149,6 +149,7 @@ class Updater:
         compat.multiply_all([piece.value.grad for piece in self._pieces if piece.value.grad is not None], factor)
         if self.optimizer:
             self.optimizer.step()
+        self._copies.align()
         if self.scheduler:
             self.scheduler.step()
 

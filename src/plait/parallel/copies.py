@@ -1,4 +1,8 @@
-"""Adding up the gradients of copies that did different work, once a step and in the masters' precision."""
+"""Keeping the copies of a parameter that one model's ranks hold bit-equal, once a step and in master precision."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -6,54 +10,72 @@ from torch import nn
 
 from plait.distributed.mesh import Mesh
 from plait.models.tree import tensor_at
-from plait.plan.table import Entry, Rectangle, Table, local
+from plait.plan.box import Box
+from plait.plan.table import Entry, Table, local
+
+
+class _Shared(NamedTuple):
+    entry: Entry
+    own: Box
+    """The region of this rank's tensor."""
+    ranks: list[int]
 
 
 class Copies:
-    """Every holder adds the same terms in the same order, so copies stay bit-equal."""
-
     def __init__(self, root: nn.Module, table: Table, mesh: Mesh) -> None:
         self._root, self._mesh = root, mesh
-        summed = [entry for entry in table.values() if entry.trains and entry.is_summed]
-        self._dtype = summed[0].dtype if summed else None
-        self._shared = [
-            (entry, rectangle, ranks)
-            for entry in summed
-            for rectangle in entry.rectangles
-            if mesh.rank in rectangle.holders and len(ranks := self._terms(entry, rectangle)) > 1
-        ]
+        trained = [entry for entry in table.values() if entry.trains]
+        self._dtype = trained[0].dtype if trained else None
+        self._summed = self._shared([entry for entry in trained if entry.is_summed], "tensor")
+        self._aligned = self._shared(trained, "tensor")
 
     def add_up(self) -> None:
-        if self._dtype is None:
-            return
-        me = self._mesh.rank
-        own = [self._gradient(entry)[rectangle.holders[me].index] for entry, rectangle, _ in self._shared]
-        letters: list[list[torch.Tensor]] = [[] for _ in range(self._mesh.size)]
-        for gradient, (_, _, ranks) in zip(own, self._shared, strict=True):
-            for rank in ranks:
-                letters[rank].append(gradient.flatten())
-        sizes = [sum(map(len, letter)) for letter in letters]
-        nothing = torch.empty(0, dtype=self._dtype, device=self._mesh.device)
-        outgoing = torch.cat([nothing, *(term for letter in letters for term in letter)])
-        incoming = torch.empty_like(outgoing)
-        dist.all_to_all_single(incoming, outgoing, sizes, sizes)
-        terms = [
-            iter(received.split([len(term) for term in letter]))
-            for received, letter in zip(incoming.split(sizes), letters, strict=True)
-        ]
-        for gradient, (_, _, ranks) in zip(own, self._shared, strict=True):
-            gradient.zero_()
-            for rank in ranks:
-                gradient += next(terms[rank]).view(gradient.shape)
+        """Sum the gradients of copies that did different work. Every holder adds the terms in the same order."""
+        if self._mesh.shape.tensor > 1:
+            gradients = [self._gradient(shared.entry)[shared.own.index] for shared in self._summed]
+            for gradient, terms in zip(gradients, self._exchange(self._summed, gradients, list), strict=True):
+                gradient.copy_(reduce(torch.add, terms))
 
-    def _terms(self, entry: Entry, rectangle: Rectangle) -> list[int]:
-        """The holders to add up. Data parallel has already done so over replicas, and for scalars over shards."""
-        here = self._mesh.place_of(self._mesh.rank)
-        places = {rank: self._mesh.place_of(rank) for rank in sorted(rectangle.holders)}
+    def align(self) -> None:
+        """Give all tensor ranks the first one's values. Kernels round by a number's place, and their places differ."""
+        if self._mesh.shape.tensor > 1:
+            values = [local(tensor_at(self._root, shared.entry.path))[shared.own.index] for shared in self._aligned]
+            firsts = self._exchange(self._aligned, values, lambda ranks: ranks[:1])
+            for value, (first,) in zip(values, firsts, strict=True):
+                value.copy_(first)
+
+    def _shared(self, entries: list[Entry], axis: str) -> list[_Shared]:
+        """This rank's regions that others along `axis` hold too, in shards that may be cut elsewhere."""
+        found, me = [], self._mesh.rank
+        for entry in entries:
+            ignored = {axis: 0} | ({"shard": 0} if entry.shape else {})  # every shard has a scalar
+            here = self._mesh.place_of(me)._replace(**ignored)
+            for holders in (rectangle.holders for rectangle in entry.rectangles if me in rectangle.holders):
+                ranks = [rank for rank in sorted(holders) if self._mesh.place_of(rank)._replace(**ignored) == here]
+                found += [_Shared(entry, holders[me], ranks)] * (len(ranks) > 1)
+        return found
+
+    def _exchange(
+        self, regions: list[_Shared], own: list[torch.Tensor], senders: Callable[[list[int]], list[int]]
+    ) -> list[list[torch.Tensor]]:
+        """For each region, what its senders have there."""
+        me = self._mesh.rank
+        letters: list[list[torch.Tensor]] = [[] for _ in range(self._mesh.size)]
+        awaited: list[list[int]] = [[] for _ in range(self._mesh.size)]
+        for shared, tensor in zip(regions, own, strict=True):
+            sending = senders(shared.ranks)
+            for other in set(shared.ranks) - {me}:
+                letters[other] += [tensor.flatten()] * (me in sending)
+                awaited[other] += [tensor.numel()] * (other in sending)
+        nothing = torch.empty(0, dtype=self._dtype, device=self._mesh.device)
+        outgoing = torch.cat([nothing, *(part for letter in letters for part in letter)])
+        sizes = [sum(each) for each in awaited]
+        incoming = nothing.new_empty(sum(sizes))
+        dist.all_to_all_single(incoming, outgoing, sizes, [sum(map(len, letter)) for letter in letters])
+        parts = [iter(letter.split(each)) for letter, each in zip(incoming.split(sizes), awaited, strict=True)]
         return [
-            rank
-            for rank, place in places.items()
-            if place.replica == here.replica and (entry.shape or place.shard == here.shard)
+            [tensor if rank == me else next(parts[rank]).view(tensor.shape) for rank in senders(shared.ranks)]
+            for shared, tensor in zip(regions, own, strict=True)
         ]
 
     def _gradient(self, entry: Entry) -> torch.Tensor:

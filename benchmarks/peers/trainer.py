@@ -6,9 +6,6 @@ Runs under torchrun, in the peers' environment. The options are the settings wor
 import argparse
 import itertools
 import json
-import re
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,44 +16,23 @@ from transformers import (
     DataCollatorForSeq2Seq,
     Trainer,
     TrainerCallback,
-    TrainerState,
     TrainingArguments,
 )
-from workloads import LEARNING_RATE, MODEL, RANKS, ROWS_PER_STEP, Row
+
+from benchmarks.peers.common import Metrics, in_groups, parser_for, read_steps
+from benchmarks.workloads import LEARNING_RATE, RANKS, ROWS_PER_STEP, Row
 
 
 class MetricsWriter(TrainerCallback):
-    """Times each step from one log call to the next, so that loading the data counts."""
-
-    def __init__(self, path: Path, tokens_per_step: list[int]) -> None:
-        self.path = path
-        self.tokens_per_step = tokens_per_step
-        self.started = 0.0
+    def __init__(self, metrics: Metrics) -> None:
+        self.metrics = metrics
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.started = time.perf_counter()
+        self.metrics.start()
 
-    def on_log(self, _: Any, state: TrainerState, *__: Any, logs: dict[str, float], **___: Any) -> None:
-        if "loss" not in logs:  # the summary after the last step
-            return
-        seconds = time.perf_counter() - self.started
-        peak = torch.tensor(peak_resident_bytes())
-        dist.all_reduce(peak, dist.ReduceOp.MAX)
-        if state.is_world_process_zero:
-            line = {
-                "step": state.global_step,
-                "loss": logs["loss"],
-                "tokens": self.tokens_per_step[state.global_step - 1],
-                "seconds": seconds,
-                "peak_memory": peak.item(),
-            }
-            with self.path.open("a") as file:
-                print(json.dumps(line), file=file)
-        self.started = time.perf_counter()  # our bookkeeping is not charged to the peer
-
-
-def peak_resident_bytes() -> int:
-    return int(re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:  # not the summary after the last step
+            self.metrics.stepped(logs["loss"])
 
 
 def balance(step: list[Row], micro_batch: int, padded: bool) -> list[Row]:
@@ -66,7 +42,7 @@ def balance(step: list[Row], micro_batch: int, padded: bool) -> list[Row]:
     """
 
     def micro_batches(rows: list[Row]) -> list[list[Row]]:
-        return [rows[start : start + micro_batch] for start in range(0, len(rows), micro_batch)]
+        return in_groups(rows, micro_batch)
 
     def positions(rows: list[Row]) -> int:
         lengths = [[len(row["input_ids"]) for row in batch] for batch in micro_batches(rows)]
@@ -83,8 +59,10 @@ def balance(step: list[Row], micro_batch: int, padded: bool) -> list[Row]:
 
 
 def build_trainer(options: argparse.Namespace, rows: list[Row]) -> Trainer:
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation=options.attention)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(
+        options.model, dtype=torch.float32, attn_implementation=options.attention
+    )
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.eos_token
     settings = {
         "output_dir": str(options.output),
@@ -111,7 +89,7 @@ def build_trainer(options: argparse.Namespace, rows: list[Row]) -> Trainer:
         "report_to": "none",
         "disable_tqdm": True,
     } | options.arguments
-    if options.library == "trainer":
+    if not options.trl:
         collator = DataCollatorForSeq2Seq(tokenizer)
         return Trainer(model, TrainingArguments(**settings), collator, train_dataset=rows)
 
@@ -130,25 +108,19 @@ def build_trainer(options: argparse.Namespace, rows: list[Row]) -> Trainer:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=["trainer", "trl"])
-    parser.add_argument("rows", type=Path)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4], default=4)
+    parser = parser_for(__doc__)
+    parser.add_argument("--trl", action="store_true", help="SFTTrainer in place of Trainer")
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
     parser.add_argument("--bucket-view", action="store_true", help="DDP's gradient_as_bucket_view")
     parser.add_argument("--arguments", type=json.loads, default={}, help="more TrainingArguments, as JSON")
     options = parser.parse_args()
 
-    rows = [json.loads(line) for line in options.rows.read_text().splitlines()]
-    steps = [rows[start : start + ROWS_PER_STEP] for start in range(0, len(rows), ROWS_PER_STEP)]
-    padded = options.library == "trainer"
-    trainer = build_trainer(options, [r for step in steps for r in balance(step, options.micro_batch, padded)])
+    steps = read_steps(options.rows)
+    rows = [row for step in steps for row in balance(step, options.micro_batch, padded=not options.trl)]
+    trainer = build_trainer(options, rows)
     # TrainingArguments has no field for this one.
     trainer.accelerator.ddp_handler.gradient_as_bucket_view = options.bucket_view
-    options.output.mkdir(parents=True, exist_ok=True)
-    tokens_per_step = [sum(len(row["input_ids"]) for row in step) for step in steps]
-    trainer.add_callback(MetricsWriter(options.output / "metrics.jsonl", tokens_per_step))
+    trainer.add_callback(MetricsWriter(Metrics(options.output, steps)))
     trainer.train()
     dist.destroy_process_group()
 

@@ -53,7 +53,7 @@ RACES = {
             "SFTTrainer": ("trainer", "--trl", "--micro-batch=4"),
         },
     ),
-    "tensor": Race(fresh_llama, full_rows, "tensor", {"torch": ("torch_tensor", "--micro-batch=4")}),
+    "tensor": Race(fresh_llama, full_rows, "tensor", {"torch": ("torch_tensor", "--micro-batch=2")}),
 }
 
 

@@ -32,13 +32,9 @@ STYLES = {
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("--compile", action="store_true", help="torch.compile each block")
-    options = parser.parse_args()
+    options = parser_for(__doc__).parse_args()
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train()
     parallelize_module(model, init_device_mesh("cpu", (RANKS,)), STYLES)
-    for block in model.model.layers if options.compile else ():
-        block.compile()
     # No kernel takes DTensors and plain tensors together.
     split, whole = ([each for each in model.parameters() if isinstance(each, DTensor) == kind] for kind in (1, 0))
     optimizer = torch.optim.AdamW([{"params": split}, {"params": whole}], LEARNING_RATE, weight_decay=0, fused=True)

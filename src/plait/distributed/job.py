@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
@@ -85,7 +86,7 @@ def join(device: str | None = None) -> Job:
             connect(_torchrun_store, rank, size, pick_device(device, local_ranks()))
         else:
             connect(dist.HashStore(), 0, 1, pick_device(device, 1))
-        atexit.register(leave)
+        atexit.register(_leave_at_exit)
     on_gpus = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
     if pick_device(device or ("cuda" if on_gpus else "cpu"), 1) == "cpu":
         return Job(dist.get_rank(), dist.get_world_size(), torch.device("cpu"))
@@ -97,6 +98,12 @@ def join(device: str | None = None) -> Job:
 def leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _leave_at_exit() -> None:
+    leave()
+    # gloo's threads need the interpreter to let go of their last tensors, and abort the process if it has ended.
+    time.sleep(0.1)
 
 
 def first_to_fail() -> bool:

@@ -31,6 +31,7 @@ census: setup
 bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.race --peers-python .venv-peers/bin/python $(ARGS)
 	.venv/bin/python -m benchmarks.shares
+	.venv/bin/python -m benchmarks.bubbles
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -77,7 +77,7 @@ def through_plait(folder, layout, batch, precision):
         engine.export(f"{folder}/export")
         result = engine.step(batch)
     built = engine._built
-    way = f"{built.packing.arrangement.name.lower()}, {'chunked' if built.root.body else 'whole'} head"
+    way = f"{built.feed.packing.arrangement.name.lower()}, {'chunked' if built.root.body else 'whole'} head"
     if whole := re.search(r"known to be right: (.*)\. That costs|No split can be probed", " ".join(said)):
         way += f", partly whole; {whole[1] or 'all of it'}"
     return Measured(result.loss, result.grad_norm, engine.full_state_dict()), way

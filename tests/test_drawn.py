@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from plait import Layout
+from plait.layout import SCHEDULES
 from tests.support.batches import ragged
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import assert_parity
@@ -22,18 +23,23 @@ def draw_model(draw):
     sizes |= {"n_inner" if family in ("gpt2", "gptj") else "intermediate_size": draw.randint(2, 40)}
     if "num_key_value_heads" in FAMILIES[family]:
         sizes["num_key_value_heads"] = key_heads
+    if "layer_types" not in FAMILIES[family] and family != "gpt_neo":
+        sizes["num_hidden_layers"] = draw.randint(3, 7)
     return tiny(family, torch.float64, tie_word_embeddings=draw.random() < 0.5, **sizes)
 
 
 def draw_layout(draw):
-    tensor = draw.randint(1, 5)
-    data = draw.randint(1, 6 // tensor)
+    pipeline = draw.randint(1, 3)
+    tensor = draw.randint(1, min(5, 8 // pipeline))
+    data = draw.randint(1, max(1, 6 // tensor // pipeline))
     return Layout(
         data=data,
         zero=draw.randint(0, 3),
         replicas=draw.choice([count for count in range(1, data + 1) if data % count == 0]),
         tensor=tensor,
         sequence_parallel=draw.random() < 0.5,
+        pipeline=pipeline,
+        pipeline_schedule=draw.choice(SCHEDULES),
         recompute=draw.choice([0, 0.5, 1]),
         micro_batch_tokens=draw.choice([8, 32, 256]),
     )

@@ -221,7 +221,6 @@ def test_a_score_needs_one_entry_a_row(engine):
         (lambda: plait.Engine(tiny(), optimizer=lambda named: sgd(tiny().parameters())), "from the pairs"),
         (lambda: plait.Engine(tiny(), optimizer=torch.optim.LBFGS), "LBFGS.step.*closure"),
         (lambda: plait.Engine(tiny(), optimizer=sgd, scheduler=ReduceLROnPlateau), "stepped by you"),
-        (lambda: plait.Engine(tiny("mixtral", output_router_logits=True)), "output_router_logits=false"),
     ],
 )
 def test_bad_arguments_are_refused(build, message):

@@ -184,11 +184,10 @@ def test_rows_that_the_collator_has_already_packed_stay_apart(family):
 
 @pytest.mark.parametrize("arrangement", Arrangement)
 def test_micro_batches_keep_to_the_multiples_that_a_layout_dictates(arrangement):
-    packing = Packing(arrangement, budget=64, lane_multiple=2, length_multiple=4, count_multiple=3)
+    packing = Packing(arrangement, budget=64, lane_multiple=2, length_multiple=4)
     given = ragged()
     batch = Batch(given, Limits(97))
     bundles = packing.fill(packing.shares(batch, 1)[0])
-    assert packing.agreed_count([len(bundles), 1]) % 3 == 0
     seen = []
     for bundle in bundles:
         micro = lay_out(batch, bundle, packing, torch.device("cpu"))

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 
 def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) -> None:
-    """When an FSDP unit's backward ends, call `visit` on each trainable parameter that has no gradient."""
+    """Just before an FSDP unit reduces its gradients, call `visit` on each trainable parameter that has no gradient."""
     group = _parameter_group(unit)
     if group is None:
         return
@@ -21,13 +21,18 @@ def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) ->
         # A unit that no forward pass ever reaches, such as a vision tower, has nothing gathered.
         if not hasattr(group.fsdp_params[0], "_unsharded_param"):
             return
-        for managed in group.fsdp_params:
+        for managed in group.fsdp_params if group.reduce_grads else ():
             gathered = managed.unsharded_param
             if gathered.requires_grad and gathered.grad is None and managed.unsharded_accumulated_grad is None:
                 visit(gathered)
         post_backward()
 
     group.post_backward = visit_first
+
+
+def end_backward(root: FSDPModule) -> None:
+    """Do for all units what FSDP does as a backward pass ends: reduce and reshard, as each is set to."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
 
 
 def forget_forward_passes(unit: FSDPModule) -> None:
@@ -72,6 +77,10 @@ def onednn_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from math import gcd
 from numbers import Real
-from typing import Self
+from typing import Any, Self
 
 from plait.errors import Refusal
+
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,8 @@ class Layout:
         replicas: the data ranks form this many groups, each sharding within itself.
         tensor: ranks that split each layer between them.
         sequence_parallel: the tensor ranks also split norms and residuals, along the sequence.
+        pipeline: ranks that each run some of the blocks, one after the other.
+        pipeline_schedule: `gpipe`, `1f1b`, `interleaved` or `zero-bubble`.
         recompute: the share of blocks whose activations are recomputed in backward, 0 to 1.
         micro_batch_tokens: most tokens in one forward pass; a longer row goes alone.
     """
@@ -27,11 +31,13 @@ class Layout:
     replicas: int = 1
     tensor: int = 1
     sequence_parallel: bool = False
+    pipeline: int = 1
+    pipeline_schedule: str = "1f1b"
     recompute: float | None = None
     micro_batch_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        for key, example in (("data", 2), ("replicas", 1), ("tensor", 2), ("micro_batch_tokens", 2048)):
+        for key, example in {"data": 2, "replicas": 1, "tensor": 2, "pipeline": 2, "micro_batch_tokens": 2048}.items():
             value = getattr(self, key)
             chosen = value is None and getattr(Layout, key) is None
             if not chosen and (type(value) is not int or value < 1):
@@ -40,6 +46,10 @@ class Layout:
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
         if type(self.sequence_parallel) is not bool:
             raise Refusal(f"layout.sequence_parallel is {self.sequence_parallel!r}; it takes true or false.")
+        if self.pipeline_schedule not in SCHEDULES:
+            raise Refusal(
+                f"layout.pipeline_schedule is {self.pipeline_schedule!r}; it takes one of {', '.join(SCHEDULES)}."
+            )
         share = self.recompute
         if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
             raise Refusal(f"layout.recompute is {share!r}; it takes a share from 0 to 1, such as 0.5.")
@@ -53,7 +63,7 @@ class Layout:
     @property
     def ranks(self) -> int:
         """The ranks that this layout names; the fewest that it can run on, if `data` is left open."""
-        return self.data_ranks * self.tensor
+        return self.data_ranks * self.tensor * self.pipeline
 
     @property
     def data_ranks(self) -> int:
@@ -61,14 +71,27 @@ class Layout:
 
     def on(self, ranks: int) -> Self:
         """This layout on a job of `ranks` ranks."""
-        data, left_over = divmod(ranks, self.tensor)
+        data, left_over = divmod(ranks, self.tensor * self.pipeline)
         if left_over or self.data not in (None, data):
-            axes = {"data": self.data, "tensor": self.tensor if self.tensor > 1 else None}
-            named = " with ".join(f"layout.{key}={size}" for key, size in axes.items() if size)
+            axes = {key: getattr(self, key) for key in ("tensor", "pipeline") if getattr(self, key) > 1}
+            named = _settings({"data": self.data} | axes if self.data else axes)
             tensor = gcd(ranks, self.tensor)
-            fitting = f"layout.data={ranks // tensor}" + f" layout.tensor={tensor}" * (tensor != self.tensor)
+            pipeline = gcd(ranks // tensor, self.pipeline)
+            fitting = self._changed(ranks // tensor // pipeline, tensor=tensor, pipeline=pipeline)
             raise Refusal(
                 f"{named} needs {'' if self.data else 'a multiple of '}{self.ranks} ranks, but this job has {ranks}. "
                 f"Set {fitting}, or start {self.ranks} ranks with plait.launch or torchrun."
             )
         return replace(self, data=data)
+
+    def with_fewer_stages(self, most: int) -> str:
+        """Settings for as many ranks, with a pipeline of at most `most`."""
+        pipeline = max(size for size in range(1, max(1, most) + 1) if self.pipeline % size == 0)
+        return self._changed(self.data_ranks * self.pipeline // pipeline, pipeline=pipeline)
+
+    def _changed(self, data: int, **axes: int) -> str:
+        return _settings({"data": data} | {key: size for key, size in axes.items() if size != getattr(self, key)})
+
+
+def _settings(axes: dict[str, Any]) -> str:
+    return " ".join(f"layout.{key}={size}" for key, size in axes.items())

@@ -141,7 +141,7 @@ def assert_parity(models, layouts, batch, loss=None, heads=None, device="cpu", e
     for model, by_layout in zip(models, on_ranks(layouts[0].ranks, measure_all, device=device), strict=True):
         stock = expected or measure_stock(model, batch, loss, heads)
         for layout, measured in zip(layouts, by_layout, strict=True):
-            what = f"{model.config.model_type} under {layout}"
+            what = f"{type(model).__name__} under {layout}"
             assert_same(measured, stock, TOLERANCES[precision], what)
             unsplit = " ".join(remark for remark in measured.remarks if re.search("tensor rank|Sequence par", remark))
             assert re.search(whole, unsplit) if whole else not unsplit, f"{what}: {unsplit}"

@@ -1,14 +1,13 @@
 """A batch as a collator makes it, checked and taken apart into rows without their padding."""
 
-import hashlib
-import json
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from plait.data.fields import Fields
 from plait.errors import Refusal
 
 NO_TARGET = -100
@@ -38,7 +37,7 @@ class Row:
         return len(self.columns)
 
 
-class Batch:
+class Batch(Fields):
     def __init__(self, given: Mapping[str, Any], limits: Limits) -> None:
         if not isinstance(given, Mapping) or (given and given.get("input_ids") is None):
             has = f"has the keys {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
@@ -54,7 +53,7 @@ class Batch:
         self._is_real = self.per_token.get("attention_mask", np.ones_like(self.input_ids)) != 0
         self.labels = self.per_token.get("labels", self.input_ids)
         self.rows = [row for index in range(self.size) for row in self._rows_in(index)]
-        self.groups = self._groups()
+        super().__init__(self.given, self.size)
         self._check(limits)
 
     @property
@@ -65,33 +64,15 @@ class Batch:
             np.array_equal(positions[row.index, row.columns], np.arange(len(row))) for row in self.rows
         )
 
-    def fingerprint(self) -> bytes:
-        digest = hashlib.blake2b(repr(self.groups).encode(), digest_size=16)
-        extras = {key: value for key, value in sorted(self.given.items()) if key not in ("input_ids", *_PER_TOKEN)}
-        digest.update(json.dumps(extras, default=_digest, skipkeys=True).encode())
-        for array in (self.input_ids, *self.per_token.values()):
-            digest.update(repr(array.shape).encode() + array.tobytes())
-        return digest.digest()
+    def _comparable(self) -> dict[str, Any]:
+        arrays = {"input_ids": self.input_ids} | self.per_token
+        return self.given | {key: torch.tensor(array) for key, array in arrays.items()}
 
-    def select(self, indices: list[int], device: torch.device) -> dict[str, Any]:
-        """Every key of the batch for some of its rows. What has no entry per row is passed whole."""
-        per_token = {
+    def _selectable(self) -> dict[str, Any]:
+        return self.given | {
             key: torch.as_tensor(self.given[key]).expand(self.size, self.width)
             for key in ("input_ids", *self.per_token)
         }
-        selected: dict[str, Any] = self._select(self.given | per_token, indices, device)
-        return selected
-
-    def _select(self, value: Any, indices: list[int], device: torch.device) -> Any:
-        if isinstance(value, Mapping):
-            return {key: self._select(inner, indices, device) for key, inner in value.items()}
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            value = torch.as_tensor(value)
-        if isinstance(value, torch.Tensor):
-            return (value[indices] if value.ndim and len(value) == self.size else value).to(device)
-        if isinstance(value, list | tuple | np.ndarray) and len(value) == self.size:
-            return [value[index] for index in indices]
-        return value
 
     def _like_ids(self, key: str) -> np.ndarray:
         array = _array(key, self.given[key])
@@ -117,21 +98,6 @@ class Batch:
             if len(columns)
         ]
 
-    def _groups(self) -> list[list[int]]:
-        """The indices of rows that must reach a loss together."""
-        keys: Any = self.given.get("group", range(self.size))
-        keys = keys.tolist() if isinstance(keys, torch.Tensor | np.ndarray) else keys
-        if (
-            not isinstance(keys, Sequence)
-            or len(keys) != self.size
-            or not all(isinstance(key, Hashable) for key in keys)
-        ):
-            raise Refusal(f"The batch's `group` must have one number or name for each of its {self.size} rows.")
-        groups: dict[Hashable, list[int]] = {}
-        for index, key in enumerate(keys):
-            groups.setdefault(key.item() if isinstance(key, torch.Tensor) else key, []).append(index)
-        return list(groups.values())
-
     def _check(self, limits: Limits) -> None:
         for key, array, used in (
             ("input_ids", self.input_ids, self._is_real),
@@ -153,13 +119,6 @@ class Batch:
                     f"Row {row.index} of the batch needs {needed} positions, but the model has {limits.positions}. "
                     f"Cut rows to {limits.positions} tokens, or set model.config.max_position_embeddings={needed}."
                 )
-
-
-def _digest(value: Any) -> Any:
-    """What stands for a value in a batch's fingerprint. Objects of other kinds aren't compared."""
-    if isinstance(value, torch.Tensor):
-        return hashlib.blake2b(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data).hexdigest()
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else None
 
 
 def _array(key: str, value: Any) -> np.ndarray:

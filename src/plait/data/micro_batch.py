@@ -20,8 +20,10 @@ class MicroBatch:
     width: int
     tokens: torch.Tensor
     """Where the real tokens are, in the flattened lanes."""
+    row_sizes: list[tuple[int, int]]
+    """How many of those, and how many of the targets, belong to each row in turn."""
     token_places: torch.Tensor
-    """Where the same tokens are in the flattened `[len(indices), width]`."""
+    """Where the real tokens are in the flattened `[len(indices), width]`."""
     predictors: torch.Tensor
     """Where the tokens before targets are, in the flattened lanes."""
     targets: torch.Tensor
@@ -78,6 +80,7 @@ def lay_out(batch: Batch, bundle: Bundle, packing: Packing, device: torch.device
         indices=list(bundle.indices),
         width=batch.width,
         tokens=tensor(token),
+        row_sizes=[(len(row), row.targets) for lane in lanes for row in lane],
         token_places=tensor(place),
         predictors=tensor(token[is_target] - 1),
         targets=tensor(labels[is_target]),

@@ -52,7 +52,6 @@ class Packing:
     """The work that the head does for a target, in units of the work that the body does for a token."""
     lane_multiple: int = 1
     length_multiple: int = 1
-    count_multiple: int = 1
 
     def suited_to(self, batch: Batch) -> "Packing":
         if self.arrangement is Arrangement.ALONE or batch.has_plain_positions:
@@ -78,7 +77,7 @@ class Packing:
             ]
         else:
             bundles = [Bundle((row.index,), (row,)) for row in batch.rows]
-        return _deal(bundles, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows))
+        return deal(bundles, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows))
 
     def fill(self, share: list[Bundle]) -> list[Bundle]:
         """One bundle for each micro-batch. The longest rows go first, each into the first that has room."""
@@ -91,13 +90,10 @@ class Packing:
                 filled[place] += bundle
         return filled
 
-    def agreed_count(self, counts: Sequence[int]) -> int:
-        return round_up(max(counts), self.count_multiple)
-
     def lanes(self, bundle: Bundle) -> list[list[Row]]:
         lanes: list[list[Row]] = []
         if self.arrangement is Arrangement.PACKED:
-            lanes = _deal(bundle.rows, self.lane_multiple, len)
+            lanes = deal(bundle.rows, self.lane_multiple, len)
         elif self.arrangement is Arrangement.SHORT_LANES:
             for row in sorted(bundle.rows, key=len, reverse=True):
                 lane = next((lane for lane in lanes if sum(map(len, lane)) + len(row) <= bundle.longest), None)
@@ -129,7 +125,7 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _deal(items: Sequence[T], count: int, cost: Callable[[T], float]) -> list[list[T]]:
+def deal(items: Sequence[T], count: int, cost: Callable[[T], float]) -> list[list[T]]:
     """The dearest item first, each to the hand that has least so far; then swaps that relieve the fullest."""
     hands: list[list[tuple[float, T]]] = [[] for _ in range(count)]
     loads = [0.0] * count

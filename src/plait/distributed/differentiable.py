@@ -24,6 +24,11 @@ def sum_backward(shared: torch.Tensor, group: Group) -> torch.Tensor:
     return paired(shared, _unchanged, group.sum)
 
 
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same numbers in the same storage, as a result that may be written into."""
+    return paired(tensor, _unchanged, _unchanged)
+
+
 def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 

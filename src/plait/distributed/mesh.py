@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from plait.distributed.group import Group, Processes
-from plait.distributed.job import Job
+from plait.distributed.job import DEADLINE, Job
 from plait.layout import Layout
 
 T = TypeVar("T")
@@ -19,6 +19,7 @@ T = TypeVar("T")
 class Place(NamedTuple):
     """A rank's number on each axis. Tensor ranks talk most, so they are neighbours."""
 
+    pipeline: int
     replica: int
     shard: int
     tensor: int
@@ -35,12 +36,16 @@ class Mesh:
     @classmethod
     def of(cls, job: Job, layout: Layout) -> "Mesh":
         replicas = layout.data_ranks if layout.zero == 0 else layout.replicas
-        shape = Place(replicas, layout.data_ranks // replicas, layout.tensor)
+        shape = Place(layout.pipeline, replicas, layout.data_ranks // replicas, layout.tensor)
         return cls(job.rank, job.device, _grid(dist.group.WORLD, job.device.type, tuple(shape)))
 
     @cached_property
     def shape(self) -> Place:
         return Place(*self.grid.shape)
+
+    @cached_property
+    def place(self) -> Place:
+        return self.place_of(self.rank)
 
     @property
     def size(self) -> int:
@@ -65,9 +70,12 @@ class Mesh:
             numbers.append(number)
         return Place(*reversed(numbers))
 
+    def sees_losses(self, rank: int) -> bool:
+        return self.place_of(rank).pipeline == self.shape.pipeline - 1
+
     def speaks(self, rank: int) -> bool:
         """Whether `rank` reports the losses and scores of its data rank, which others have too."""
-        return self.place_of(rank).tensor == 0
+        return self.sees_losses(rank) and self.place_of(rank).tensor == 0
 
     def of_speakers(self, everyones: Sequence[T]) -> list[T]:
         return [value for rank, value in enumerate(everyones) if self.speaks(rank)]
@@ -75,6 +83,16 @@ class Mesh:
     def group(self, axis: str) -> Group:
         """This rank, and those that differ from it on `axis` alone."""
         return Processes(self.grid.get_group(axis)) if getattr(self.shape, axis) > 1 else Group()
+
+    def one_way_groups(self) -> tuple[dist.ProcessGroup, ...]:
+        """This rank's pipeline twice. NCCL keeps a pair's sends in order, so two that cross in one group deadlock."""
+        return _one_way_groups(dist.group.WORLD, self.shape.pipeline)
+
+
+@cache
+def _one_way_groups(world: dist.ProcessGroup, length: int) -> tuple[dist.ProcessGroup, ...]:
+    pipelines = torch.arange(world.size()).view(length, -1).T.tolist()
+    return tuple(dist.new_subgroups_by_enumeration(pipelines, timeout=DEADLINE)[0] for _ in range(2))
 
 
 @cache

@@ -12,9 +12,13 @@ from torch import nn
 
 from plait import compat
 from plait.data.batch import Limits
+from plait.data.feed import Feed, TokenFeed
 from plait.data.packing import Packing
+from plait.data.plain import PlainFeed
 from plait.distributed.collectives import from_first
+from plait.distributed.links import Links
 from plait.distributed.mesh import Mesh
+from plait.engine.causal_root import CausalRoot
 from plait.engine.probe import Findings, probe
 from plait.engine.root import Root
 from plait.engine.tensors import allocate, fill
@@ -23,10 +27,12 @@ from plait.errors import Refusal, some
 from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
 from plait.models.positions import rotary_threshold
+from plait.models.routers import find_routers, wants_balancing
 from plait.models.source import Source
 from plait.models.tree import (
     count_parameters,
     find_blocks,
+    find_trunk,
     head_name,
     map_tensors,
     on_meta,
@@ -36,11 +42,14 @@ from plait.models.tree import (
 from plait.parallel.copies import Copies
 from plait.parallel.data import DataParallel
 from plait.parallel.fuse import check_fusions, fuse_modules
+from plait.parallel.pipeline.cuts import blocks_before
+from plait.parallel.pipeline.deferral import Deferral
+from plait.parallel.pipeline.staging import Staging, keep_own_stages
 from plait.parallel.recompute import recompute_modules
 from plait.parallel.replace import replace_modules
 from plait.parallel.tensor.apply import TensorParallel
 from plait.parallel.tensor.resolve import check_pairing, resolve_splits
-from plait.plan.plan import Plan, adopt, edits, recomputed, replacements
+from plait.plan.plan import Plan, adopt, cuts, edits, recomputed, replacements
 from plait.plan.table import Table, whole_entry
 
 log = logging.getLogger("plait")
@@ -61,10 +70,15 @@ _OTHER_INPUTS = (
 class Built:
     root: Root
     table: Table
+    feed: Feed
     data_parallel: DataParallel
     copies: Copies
-    packing: Packing
-    limits: Limits
+    staging: Staging
+    blocks: dict[str, nn.Module]
+    """Those of the stages, by stock name."""
+    schedule: str
+    deferral: Deferral | None
+    links: Links
 
 
 def build(
@@ -78,28 +92,50 @@ def build(
 ) -> Built:
     """Apply the axes in their order, on the meta device, and only then fill in values."""
     assert layout.zero is not None
-    model = on_meta(source.stock)
-    stock = tensors_with_names(model)
-    blocks = find_blocks(model)
+    stock, model = source.stock, on_meta(source.stock)
+    stock_tensors = tensors_with_names(model)
     _silence_padding_guess(model)
     modules = replace_modules(model, replacements(plan), seed)
-    root = Root(model, copy.deepcopy(dict(heads)), None, dtype)
-    table, given = _tabulate(root, stock, source, mesh, at_least_fp32(dtype))
-    found = _settle(plan, source.stock, layout, root, modules, table)
-    root.body = found.way.body
-    compat.set_attention(model, found.way.attention)
+    root = _root(model, heads, dtype)
+    table, given = _tabulate(root, stock_tensors, source, mesh, at_least_fp32(dtype))
+    starts = blocks_before(cuts(plan), stock, layout)
+    found = _settle(plan, stock, layout, root, modules, table)
+    staging = Staging(find_trunk(stock) if starts else find_blocks(stock), starts, found.crossing)
+    blocks = {name: modules[name] for name in staging.blocks}
 
-    tensor = TensorParallel(root, modules, table, mesh.group("tensor"), lambda rank: mesh.place_of(rank).tensor)
-    stretched = blocks if found.splitting.sequence_parallel else []
-    root.vocabulary = tensor.apply(edits(plan), stretched, head_name(source.stock)) or root.vocabulary
+    schedule = layout.pipeline_schedule if starts else "1f1b"
+    deferral = Deferral(blocks.values()) if schedule == "zero-bubble" else None
+    if isinstance(root, CausalRoot):
+        _tune(root, stock, modules, found.way)
+        tensor = TensorParallel(root, modules, table, mesh.group("tensor"), lambda rank: mesh.place_of(rank).tensor)
+        root.shares = tensor.apply(
+            edits(plan), find_blocks(stock) * found.splitting.sequence_parallel, head_name(stock)
+        )
     fuse_modules(edits(plan), root, modules, table)
-    recompute_modules([modules[name] for name in recomputed(plan)], dtype)
-    data_parallel = DataParallel(root, [modules[name] for name in blocks], table, mesh, layout.zero, dtype)
+    recompute_modules([modules[name] for name in recomputed(plan)], root.narrowest)
+    absent = keep_own_stages(root, table, staging, mesh, dtype)
+    units = [modules[name] for name in find_blocks(stock)]
+    data_parallel = DataParallel(root, units, absent, table, mesh, layout.zero, dtype)
 
-    allocate(root, mesh.device)
+    allocate(root, mesh.device, absent)
     fill(root, table, mesh, source, given, seed)
-    packing, limits = _packing(source.stock, found.way, layout), _limits(source.stock, found.positions)
-    return Built(root, table, data_parallel, Copies(root, table, mesh), packing, limits)
+    feed, copies = _feed(stock, found, layout, dtype), Copies(root, table, mesh)
+    return Built(root, table, feed, data_parallel, copies, staging, blocks, schedule, deferral, Links(mesh))
+
+
+def _root(model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> Root:
+    if not isinstance(model, nn.Sequential):
+        return CausalRoot(model, copy.deepcopy(dict(heads)), dtype)
+    if heads:
+        raise Refusal("heads= is for a language model's hidden state. Make the head a layer of the nn.Sequential.")
+    return Root(model, {}, dtype)
+
+
+def _tune(root: CausalRoot, stock: Any, modules: dict[str, nn.Module], way: Way) -> None:
+    root.body = way.body
+    compat.set_attention(root.model, way.attention)
+    if wants_balancing(stock):
+        root.routers = {modules[name]: place for name, place in find_routers(stock).items()}
 
 
 def _settle(
@@ -152,11 +188,17 @@ def _tabulate(
     return table, given
 
 
-def _packing(model: Any, way: Way, layout: Layout) -> Packing:
+def _feed(model: Any, found: Findings, layout: Layout, dtype: torch.dtype) -> Feed:
     assert layout.micro_batch_tokens is not None
+    if isinstance(model, nn.Sequential):
+        return PlainFeed(layout.micro_batch_tokens, dtype)
+    return TokenFeed(_packing(model, found.way, layout.micro_batch_tokens), _limits(model, found.positions))
+
+
+def _packing(model: Any, way: Way, budget: int) -> Packing:
     body = sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model))
     target_cost = model.get_input_embeddings().weight.numel() / max(1, body) if way.body else 0.0
-    return Packing(way.arrangement, layout.micro_batch_tokens, rotary_threshold(model.config), target_cost)
+    return Packing(way.arrangement, budget, rotary_threshold(model.config), target_cost)
 
 
 def _limits(model: Any, positions: int | None) -> Limits:

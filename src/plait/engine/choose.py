@@ -7,7 +7,7 @@ import torch
 
 from plait.errors import Refusal
 from plait.layout import Layout
-from plait.models.tree import count_parameters, find_blocks
+from plait.models.tree import count_parameters, find_blocks, hidden_width
 
 PRECISIONS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -36,7 +36,7 @@ def choose_layout(
 ) -> Layout:
     """The lowest ZeRO stage that fits, then the largest micro-batch, and recompute if even a small one doesn't."""
     shards = layout.data_ranks // layout.replicas
-    sizes = [_state_bytes(model, zero, shards, dtype, trains) / layout.tensor for zero in range(4)]
+    sizes = [_state_bytes(model, zero, shards, dtype, trains) / layout.tensor / layout.pipeline for zero in range(4)]
     zero = layout.zero
     if zero is None:
         # Stage 1 moves no more bytes than stage 0, and divides the optimizer's work.
@@ -47,13 +47,14 @@ def choose_layout(
     blocks = max(1, len(find_blocks(model)))
     unsplit = 0 if layout.sequence_parallel else _UNSPLIT_VALUES
     values = unsplit + (_VALUES_PER_WIDTH - unsplit) / layout.tensor
-    per_block = values * model.get_input_embeddings().weight.shape[-1] * dtype.itemsize
+    per_block = values * hidden_width(model) * dtype.itemsize
     fewest = layout.micro_batch_tokens or _FEWEST_TOKENS[device.type]
     recompute = layout.recompute
     if recompute is None:
         recompute = 1.0 if trains and fewest * blocks * per_block > room else 0.0
     kept = blocks * (1 - recompute + recompute / values) if trains else 0
-    tokens = _MOST_TOKENS[device.type]
+    # A pipeline idles while it fills and drains, so it wants many micro-batches more than large ones.
+    tokens = (_MOST_TOKENS if layout.pipeline == 1 else _FEWEST_TOKENS)[device.type]
     while tokens > fewest and tokens * (kept + 1) * per_block > room:
         tokens //= 2
     return replace(layout, zero=zero, recompute=recompute, micro_batch_tokens=layout.micro_batch_tokens or tokens)

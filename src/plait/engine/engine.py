@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,8 @@ class Engine:
     """Every rank makes the same calls with the same arguments, and gets the same results.
 
     Args:
-        model: a hub name, a folder, or a causal language model already built. A built model is copied, with
-            rank 0's values, and left as it is.
+        model: a hub name, a folder, a causal language model already built, or a plain `nn.Sequential`. A built
+            model is copied, with rank 0's values, and left as it is.
         layout: where the numbers live. What it leaves open is chosen; `engine.layout` has the outcome.
         optimizer: gets this rank's trainable pieces as (original name, tensor) pairs, and returns a torch
             optimizer. Without it the engine is frozen.
@@ -86,7 +87,7 @@ class Engine:
             trust_remote_code=trust_remote_code,
         )
         self._source = source = everywhere("Engine", lambda: Source(origin, dtype, at_least_fp32(dtype)))
-        refuse_what_ranks_would_change(source.stock.config, layout)
+        refuse_what_ranks_would_change(source.stock, layout)
         freeze_parameters(source.stock, freeze)
         if take_over_checkpointing(source.stock) and layout.recompute is None:
             layout = replace(layout, recompute=1.0)
@@ -128,9 +129,9 @@ class Engine:
         """
         if not (updater := self._updater):
             raise Refusal("This engine is frozen. To train, pass optimizer=lambda named: torch.optim.AdamW(named).")
-        portion = self._passes.share_out("step", batch, local, whole_rows=loss is not None)
+        portion = self._passes.share_out("step", batch, local, has_function=loss is not None)
         scale = updater.loss_scale.for_sum_over(portion.targets)
-        reader = LossReader(loss, portion.batch, self.device, scale)
+        reader = LossReader(loss, portion.share.batch, self.device, scale)
         untouched = [parameter for parameter in self._given_heads.parameters() if parameter.grad is None]
 
         def report() -> tuple[Totals, Gradients]:
@@ -146,8 +147,8 @@ class Engine:
 
     def evaluate(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """`step` without gradients, dropout or update."""
-        portion = self._passes.share_out("evaluate", batch, local, whole_rows=loss is not None)
-        reader = LossReader(loss, portion.batch, self.device)
+        portion = self._passes.share_out("evaluate", batch, local, has_function=loss is not None)
+        reader = LossReader(loss, portion.share.batch, self.device)
         return self._result(self._passes.run(portion, reader, reader.totals.as_floats), portion)
 
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, *, local: bool = False) -> Any:
@@ -155,11 +156,13 @@ class Engine:
 
         It returns a tensor with one entry a row, or a tuple or dict of them. They come back on the batch's device.
         """
-        portion = self._passes.share_out("score", batch, local, whole_rows=True)
-        reader = ScoreReader(function, portion.batch, self.device)
-        is_silent = local or not self._mesh.speaks(self.rank)
-        gathered = self._passes.run(portion, reader, lambda: [] if is_silent else reader.parts)
-        parts = reader.parts if local else [part for parts in gathered for part in parts]
+        portion = self._passes.share_out("score", batch, local, has_function=True)
+        reader = ScoreReader(function, portion.share.batch, self.device)
+        mesh = self._mesh
+        has_own = local and mesh.shape.pipeline == 1
+        gathered = self._passes.run(portion, reader, lambda: reader.parts * (mesh.speaks(self.rank) and not has_own))
+        spoken = mesh.of_speakers(gathered)
+        parts = reader.parts if has_own else spoken[self.data_rank] if local else [*chain.from_iterable(spoken)]
         ids = batch.get("input_ids")
         return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -21,7 +22,7 @@ from plait.engine.tensors import gather
 from plait.errors import PlaitError, Refusal, first_line
 from plait.models.config import open_tokenizer
 from plait.models.source import Source
-from plait.models.tree import find_blocks, tensor_at
+from plait.models.tree import find_blocks, tensor_at, tensors_with_names
 from plait.names import enclosing
 from plait.plan.table import Entry
 
@@ -37,7 +38,8 @@ def export(built: Built, source: Source, mesh: Mesh, folder: Path, dtype: torch.
     """Rank 0 writes beside the folder's files and moves its own in at the end, so a failure loses nothing."""
     with ExitStack() as stack:
         writers: list[_Writer] = []
-        from_first("export", lambda: writers.append(_Writer(source, folder, dtype, stack)))
+        writer = _LayersWriter if isinstance(source.stock, nn.Sequential) else _Writer
+        from_first("export", lambda: writers.append(writer(source, folder, dtype, stack)))
         blocks = find_blocks(source.stock)
         # A conversion may need several tensors at once, but never from two blocks.
         by_block: dict[str | None, list[Entry]] = {}
@@ -68,7 +70,7 @@ class _Writer:
         self._extras |= {name: tensor for name, tensor in tensors.items() if name not in self._stock_names}
         if sum(tensor.nbytes for tensor in self._pending.values()) >= _FILE_BYTES:
             self._flush()
-        for key, tensor in revert_weight_conversion(self._source.stock, stock).items():
+        for key, tensor in self._as_stored(stock).items():
             # Converted tensors may be views of one another, which safetensors refuses.
             is_own = key in stock and stock[key] is tensor
             self._pending[key] = tensor if is_own else tensor.clone(memory_format=torch.contiguous_format)
@@ -87,8 +89,10 @@ class _Writer:
             save_file(self._extras, self._staging / EXTRAS_FILE, metadata={"format": "pt"})
         self._write_description()
         self._write_tokenizer()
+        (ordinary := self._staging / "ordinary").touch()
         for file in self._staging.glob("*.safetensors"):
-            shutil.copymode(self._staging / "config.json", file)  # safetensors lets only the owner read them
+            shutil.copymode(ordinary, file)  # safetensors lets only the owner read them
+        ordinary.unlink()
         written = {file.name for file in self._staging.iterdir()}
         for name in written:
             (self._staging / name).replace(self._folder / name)
@@ -96,6 +100,9 @@ class _Writer:
             for file in self._folder.glob(pattern):
                 if file.name not in written:
                     file.unlink()  # an earlier export's, which transformers might load instead
+
+    def _as_stored(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return revert_weight_conversion(self._source.stock, tensors)
 
     def _flush(self) -> None:
         save_file(self._pending, self._staging / str(len(self._files)), metadata={"format": "pt"})
@@ -145,6 +152,17 @@ class _Writer:
             log.warning(
                 "%s keeps the tokenizer that it had, which isn't the one of %s.", self._folder, tokenizer.name_or_path
             )
+
+
+class _LayersWriter(_Writer):
+    """An `nn.Sequential` has only its `state_dict()`, in which a tied tensor stands under each of its names."""
+
+    def _as_stored(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        tied = tensors_with_names(self._source.stock).values()
+        return {name: tensors[names[0]] for names in tied if names[0] in tensors for name in names}
+
+    def _write_description(self) -> None:
+        pass
 
 
 def _refuse_foreign(folder: Path) -> None:

@@ -35,13 +35,14 @@ class Output:
         self,
         micro: MicroBatch,
         head: Head,
+        heads: nn.ModuleDict,
         states: torch.Tensor,
         hidden: torch.Tensor | None,
-        heads: nn.ModuleDict,
+        balance: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> None:
         self._micro, self._head, self._states, self._hidden = micro, head, states, hidden
         self._scores: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._modules = heads
+        self._modules, self._balance = heads, balance
         self._is_training = torch.is_grad_enabled()
         self._head_values: dict[str, Any] = {}
         self._announce: Callable[[str], None] = lambda name: None
@@ -61,6 +62,16 @@ class Output:
         return self._in_rows(self._scores[1], self._micro.target_places)
 
     @_on_demand
+    def balancing_loss(self) -> torch.Tensor:
+        """At each target, what a mixture of experts would add to the loss of that row alone; 0 for other models."""
+        micro = self._micro
+        terms = [self._states.new_zeros(0 if self._balance else len(micro.targets), dtype=self._loss_dtype)]
+        rows = micro.tokens.split([tokens for tokens, _ in micro.row_sizes])
+        for tokens, (_, targets) in zip(rows, micro.row_sizes, strict=True):
+            terms += [self._balance(tokens).expand(targets)] if self._balance and targets else []
+        return self._in_rows(torch.cat(terms), micro.target_places)
+
+    @_on_demand
     def hidden(self) -> torch.Tensor:
         if self._hidden is None:
             raise PlaitError("This model doesn't give out its last hidden state. Use out.logprobs or out.logits.")
@@ -75,6 +86,10 @@ class Output:
         self._announce("logits")
         logits = self._head.vocabulary.joined(self._head.logits(self._states[self._micro.tokens]))
         return self._in_rows(logits, self._micro.token_places)
+
+    @property
+    def _loss_dtype(self) -> torch.dtype:
+        return at_least_fp32(self._states.dtype)
 
     def _token_scores(self, entropy: bool) -> tuple[torch.Tensor, torch.Tensor]:
         self._announce("entropy" if entropy else "logprobs")
@@ -94,17 +109,19 @@ class Output:
         return flat.unflatten(0, (rows, width))
 
 
-def announce_reads(output: Output, announce: Callable[[str], None]) -> None:
+def announce_reads(output: Any, announce: Callable[[str], None]) -> None:
     """Have `announce` called with the name of each value that takes collectives, before it is computed."""
-    output._announce = announce
+    if isinstance(output, Output):
+        output._announce = announce
 
 
 def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int]:
     """The built-in loss's sum and count. `scale` is the gradient that the sum will get."""
     states, targets = output._states[output._micro.predictors], output._micro.targets
     if not len(targets):
-        return states.new_zeros((), dtype=at_least_fp32(states.dtype)), 0
-    return cross_entropy_sum(output._head, states, targets, scale), len(targets)
+        return states.new_zeros((), dtype=output._loss_dtype), 0
+    total = cross_entropy_sum(output._head, states, targets, scale)
+    return total + output.balancing_loss.sum() if output._balance else total, len(targets)
 
 
 class _LazyMapping(Mapping[str, Any]):

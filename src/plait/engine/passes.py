@@ -4,20 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from plait import seeds
-from plait.data.batch import Batch
-from plait.data.micro_batch import lay_out
-from plait.data.packing import Bundle, Packing
+from plait.data.feed import Share
 from plait.distributed.collectives import keep_and_tell, together
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
 from plait.engine.lockstep import Lockstep, OtherRankFailed
 from plait.engine.output import Output, announce_reads
+from plait.engine.relay import Relay
 from plait.errors import PlaitError, Refusal
 
 T = TypeVar("T")
@@ -33,10 +30,10 @@ class Portion:
     """This rank's part of a batch, and the totals that the ranks agreed on."""
 
     call: str
-    batch: Batch
-    packing: Packing
-    bundles: list[Bundle]
-    """One for each micro-batch. Every rank has as many; an empty one is filler."""
+    share: Share
+    count: int
+    """Of micro-batches. Every rank runs as many, the last as filler if need be."""
+    sample: Any
     tokens: int
     targets: int
 
@@ -46,6 +43,7 @@ class _Proposal(NamedTuple):
     micro_batches: int
     tokens: int
     targets: int
+    sample: Any
 
 
 class Passes:
@@ -54,8 +52,7 @@ class Passes:
         self._calls: Counter[str] = Counter()
         self._is_out_of_step = False
 
-    def share_out(self, call: str, given: Mapping[str, Any], local: bool, whole_rows: bool) -> Portion:
-        """`whole_rows` is for a user's function, which must get each row and group in one piece."""
+    def share_out(self, call: str, given: Mapping[str, Any], local: bool, has_function: bool) -> Portion:
         refuse_if_nested(call)
         if self._is_out_of_step:
             raise PlaitError(
@@ -63,7 +60,7 @@ class Passes:
                 "The weights are whole: export them, and build a new engine."
             )
         own, proposals = keep_and_tell(
-            f"{call}(local=True)" if local else call, lambda: self._propose(given, local, whole_rows)
+            f"{call}(local=True)" if local else call, lambda: self._propose(given, local, has_function)
         )
         firsts: dict[int, int] = {}
         for rank, proposal in enumerate(proposals):
@@ -75,10 +72,9 @@ class Passes:
                     else "Pass the whole batch on every rank, or pass local=True if each rank has rows of its own."
                 )
                 raise Refusal(f"Ranks {first} and {rank} passed different batches to `{call}`. {remedy}")
-        batch, packing, bundles = own
-        _, counts, tokens, targets = zip(*self._mesh.of_speakers(proposals), strict=True)
-        filler = [Bundle()] * (packing.agreed_count(counts) - len(bundles))
-        return Portion(call, batch, packing, bundles + filler, sum(tokens), sum(targets))
+        _, counts, tokens, targets, samples = zip(*self._mesh.of_speakers(proposals), strict=True)
+        sample = next((sample for sample in samples if sample is not None), None)
+        return Portion(call, own, max(counts), sample, sum(tokens), sum(targets))
 
     def run(self, portion: Portion, read: Reader, report: Callable[[], T], training: bool = False) -> list[T]:
         """Run this rank's micro-batches, and collect every rank's report on them.
@@ -115,39 +111,28 @@ class Passes:
             try:
                 with torch.set_grad_enabled(training):
                     self._run_micro_batches(portion, work, training)
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, Exception):
+                    self._built.links.fail(error)
                 self._built.data_parallel.abandon()
                 self._is_out_of_step = self._mesh.size > 1
                 raise
         return together(portion.call, report_or_fail)
 
-    def _propose(
-        self, given: Mapping[str, Any], local: bool, whole_rows: bool
-    ) -> tuple[tuple[Batch, Packing, list[Bundle]], _Proposal]:
-        batch = Batch(given, self._built.limits)
-        packing = self._built.packing.suited_to(batch)
-        ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
-        bundles = packing.fill(packing.shares(batch, ranks, whole_rows)[rank])
-        rows = [row for bundle in bundles for row in bundle.rows]
-        fingerprint = None if self._mesh.size == (self._mesh.data_size if local else 1) else batch.fingerprint()
-        proposal = _Proposal(fingerprint, len(bundles), sum(map(len, rows)), sum(row.targets for row in rows))
-        return (batch, packing, bundles), proposal
+    def _propose(self, given: Mapping[str, Any], local: bool, has_function: bool) -> tuple[Share, _Proposal]:
+        mesh = self._mesh
+        ranks, rank = (1, 0) if local else (mesh.data_size, mesh.data_rank)
+        share = self._built.feed.share(given, ranks, rank, has_function)
+        fingerprint = None if mesh.size == (mesh.data_size if local else 1) else share.batch.fingerprint()
+        return share, _Proposal(fingerprint, share.count, share.tokens, share.targets, share.sample if local else None)
 
     def _run_micro_batches(self, portion: Portion, work: Callable[..., torch.Tensor | None], training: bool) -> None:
-        built, mesh = self._built, self._mesh
+        def micro_batch(number: int) -> Any:
+            return portion.share.micro_batch(number, self._mesh.device, portion.sample)
+
         self._calls[portion.call] += 1
-        key = (self._seed, portion.call, self._calls[portion.call], mesh.data_rank)
-        built.root.train(training)
-        for number, bundle in enumerate(portion.bundles):
-            micro = lay_out(portion.batch, bundle, portion.packing, mesh.device)
-            built.data_parallel.before_micro_batch(is_last=number == len(portion.bundles) - 1)
-            with seeds.keyed(*key, number, device=mesh.device):
-                objective = built.root(micro, partial(work, micro.indices))
-                if objective.requires_grad:
-                    objective.backward()
-        built.data_parallel.finish(with_gradients=training)
-        if training:
-            built.copies.add_up()
+        key = (self._seed, portion.call, self._calls[portion.call], self._mesh.data_rank)
+        Relay(self._built, portion.count, micro_batch, work, training).run(key, self._mesh.device)
 
 
 def refuse_if_nested(call: str) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -16,25 +17,28 @@ from plait.kernels.dropout import dropouts, lean_dropout
 from plait.layout import Layout
 from plait.models.tree import find_blocks
 from plait.names import matches
+from plait.parallel.pipeline.cuts import balanced_cuts
 from plait.parallel.recompute import spread
 from plait.plan.plan import Plan, adopt, seal_defaults
 
 
 def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[Plan], object] | None) -> Plan:
     """The built-in plan, edited by the user's function."""
-    plan = Plan([name for name, _ in model.named_modules() if name], copy.deepcopy(model.config))
+    plan = Plan([name for name, _ in model.named_modules() if name], copy.deepcopy(getattr(model, "config", None)))
     for name in fusable_activations(model):
         plan[name].replace(fused_gelu)
     for name in dropouts(model) if device.type == "cpu" else ():
         plan[name].replace(lean_dropout)
     for name in spread(find_blocks(model), layout.recompute or 0):
         plan[name].recompute()
+    for name in balanced_cuts(model, layout):
+        plan[name].cut()
     seal_defaults(plan)
     if edit is not None:
         if not callable(edit):
             raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
         if layout.tensor > 1:
-            adopt(plan, from_first("Engine", lambda: probe(model, plan, layout).splitting.parts))
+            adopt(plan, from_first("Engine", lambda: probe(model, plan, replace(layout, pipeline=1)).splitting.parts))
         tables = together("Engine", lambda: _edited(plan, edit))
         if len(set(tables)) > 1:
             raise Refusal("The plan differs between ranks. Its function must make the same edits on all of them.")
@@ -59,13 +63,8 @@ def freeze_parameters(model: nn.Module, globs: str | Sequence[str]) -> None:
             parameters[name].requires_grad_(False)
 
 
-def refuse_what_ranks_would_change(config: Any, layout: Layout) -> None:
-    settings = vars(config.get_text_config(decoder=True))
-    if settings.get("output_router_logits"):
-        raise Refusal(
-            "The config adds the experts' balancing loss, which depends on how a batch is split, and plait doesn't "
-            "compute it. Set model.config.output_router_logits=false."
-        )
+def refuse_what_ranks_would_change(model: Any, layout: Layout) -> None:
+    settings = {} if isinstance(model, nn.Sequential) else vars(model.config.get_text_config(decoder=True))
     for key in ("layerdrop", "decoder_layerdrop"):
         if settings.get(key) and layout.ranks > 1:
             raise Refusal(f"With {key}, ranks would skip different blocks. Set model.config.{key}=0.")

@@ -4,20 +4,24 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from plait import compat, seeds
 from plait.data.packing import Arrangement
 from plait.engine.probe_splits import Splitting, choose_splits, leave_whole
+from plait.engine.probe_stages import cannot_cut, choose_crossing, flagged_blocks
 from plait.engine.trial import Trial, Unprobed, Way
 from plait.errors import Refusal
 from plait.kernels.attention import BY_ROW
 from plait.layout import Layout
 from plait.models.positions import position_limit
+from plait.models.routers import wants_balancing
 from plait.models.tree import candidate_bodies, find_blocks
 from plait.models.twin import make_twin, quiet
 from plait.names import enclosing
+from plait.parallel.pipeline.staging import Crossing
 from plait.parallel.recompute import recompute_modules, take_over_checkpointing
-from plait.plan.edits import Recompute
+from plait.plan.edits import NewStage, Recompute
 from plait.plan.plan import Plan, edits, recomputed, replacements
 
 _WAYS = [
@@ -34,26 +38,43 @@ class Findings:
     way: Way
     positions: int | None
     splitting: Splitting
+    crossing: Crossing = field(default_factory=Crossing)
     remarks: list[str] = field(default_factory=list)
     """The fast paths and splits that are off, and why."""
 
 
 def probe(model: Any, plan: Plan, layout: Layout) -> Findings:
     """`model` is stock and may be on the meta device."""
-    twin = make_twin(model, needs=_telling_modules(model, plan))
+    if isinstance(model, nn.Sequential):
+        splitting = leave_whole(model, plan, layout, "an nn.Sequential has no config to build a toy from")
+        return Findings(Way(), None, splitting, remarks=splitting.remarks)
+    twin = make_twin(model, needs=_telling_modules(model, plan) + flagged_blocks(model) * (layout.pipeline > 1))
     positions = position_limit(model, twin)
     with quiet(), seeds.keyed("probe"), torch.inference_mode(False), torch.enable_grad():
         try:
             trial = Trial(_as_built(model, twin), replacements(plan))
         except Unprobed as reason:
+            if wants_balancing(model):
+                raise _cannot_balance(f"can't be probed: {reason}") from None
+            if layout.pipeline > 1:
+                raise cannot_cut(layout, f"no cut can be probed, since {reason}") from None
             splitting = leave_whole(model, plan, layout, str(reason))
             remark = f"No fast path is on, and rows run {Way.arrangement.value}: {reason}."
-            return Findings(Way(), positions, splitting, [remark, *splitting.remarks])
+            return Findings(Way(), positions, splitting, remarks=[remark, *splitting.remarks])
         way = _fastest(trial)
+        if wants_balancing(model) and not trial.agrees(way):
+            raise _cannot_balance("this model doesn't let plait compute row by row")
+        crossing = choose_crossing(layout, trial, way)
         splitting = choose_splits(model, plan, layout, trial, way)
         if recomputed(plan):
             _check_recompute(trial, way, plan)
-    return Findings(way, positions, splitting, [*_remarks(way), *splitting.remarks])
+    return Findings(way, positions, splitting, crossing, [*_remarks(way), *splitting.remarks])
+
+
+def _cannot_balance(which: str) -> Refusal:
+    return Refusal(
+        f"The config adds the experts' balancing loss, which {which}. Set model.config.output_router_logits=false."
+    )
 
 
 def _telling_modules(model: Any, plan: Plan) -> list[str]:
@@ -61,7 +82,7 @@ def _telling_modules(model: Any, plan: Plan) -> list[str]:
     blocks = find_blocks(model)
     by_block: dict[str, list[tuple[str, Any]]] = {}
     for name, edit in edits(plan, by_user=True):
-        if not isinstance(edit, Recompute):
+        if not isinstance(edit, Recompute | NewStage):
             block = enclosing(name, blocks) or name
             by_block.setdefault(block, []).append((name.removeprefix(block), edit))
     return list({tuple(own): block for block, own in reversed(by_block.items())}.values())

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from plait.data.batch import Batch
+from plait.data.fields import Fields
 from plait.distributed.mesh import Mesh
 from plait.engine.output import Output, cross_entropy
 from plait.engine.results import Loss
 from plait.errors import Refusal
 
-LossFunction = Callable[[Output, dict[str, Any]], Loss]
-ScoreFunction = Callable[[Output, dict[str, Any]], Any]
+LossFunction = Callable[[Any, dict[str, Any]], Loss]
+ScoreFunction = Callable[[Any, dict[str, Any]], Any]
+"""Both get an `Output`, or what the last layer of an `nn.Sequential` returns."""
 
 
 @dataclass
@@ -40,7 +41,7 @@ def add_up(reports: Sequence[Totals], mesh: Mesh) -> Totals:
     spoken, totals = mesh.of_speakers(reports), Totals()
     for rank, report in enumerate(reports):
         sums = report.sum, spoken[mesh.data_rank_of(rank)].sum
-        if all(map(isfinite, sums)) and not isclose(*sums, rel_tol=1e-4, abs_tol=1e-6):
+        if mesh.sees_losses(rank) and all(map(isfinite, sums)) and not isclose(*sums, rel_tol=1e-4, abs_tol=1e-6):
             raise Refusal(
                 f"The loss is {sums[1]:g} on one tensor rank and {sums[0]:g} on another, for the same rows. Make it "
                 "the same on all: it can't depend on engine.rank, nor on random numbers other than torch's."
@@ -60,7 +61,7 @@ def _number(what: str, value: Any) -> torch.Tensor | float:
 
 
 class LossReader:
-    def __init__(self, function: LossFunction | None, batch: Batch, device: torch.device, scale: float = 1.0) -> None:
+    def __init__(self, function: LossFunction | None, batch: Fields, device: torch.device, scale: float = 1.0) -> None:
         self._function, self._batch, self._device, self._scale = function, batch, device, scale
         self.totals = Totals()
 
@@ -85,7 +86,7 @@ class LossReader:
 
 
 class ScoreReader:
-    def __init__(self, function: ScoreFunction, batch: Batch, device: torch.device) -> None:
+    def __init__(self, function: ScoreFunction, batch: Fields, device: torch.device) -> None:
         self._function, self._batch, self._device = function, batch, device
         self.parts: list[tuple[list[int], Any]] = []
 

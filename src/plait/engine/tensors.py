@@ -10,17 +10,20 @@ from plait.distributed.collectives import everywhere
 from plait.distributed.mesh import Mesh
 from plait.errors import PlaitError, some
 from plait.models.source import Source
-from plait.models.tree import put, tensor_at, tensors_with_names
+from plait.models.tree import like, put, tensor_at, tensors_with_names
 from plait.plan.table import Entry, Table, holdings_of, local
 
 
-def allocate(root: nn.Module, device: torch.device) -> None:
-    """Give this rank's tensors storage. `to_empty` alone would untie them."""
-    tied = [names for names in tensors_with_names(root).values() if len(names) > 1]
+def allocate(root: nn.Module, device: torch.device, absent: set[torch.Tensor]) -> None:
+    """Give this rank's tensors storage. `to_empty` alone would untie them, and give some to placeholders too."""
+    names = tensors_with_names(root)
+    for tensor in absent:
+        for name in names[tensor]:
+            put(root, name, like(tensor, torch.empty(0)))
     root.to_empty(device=device)
-    for first, *others in tied:
-        for name in others:
-            put(root, name, tensor_at(root, first))
+    for tensor, own in names.items():
+        for name in own:
+            put(root, name, tensor if tensor in absent else tensor_at(root, own[0]))
 
 
 def fill(

@@ -1,7 +1,8 @@
 """Running the twin in some way, and holding its loss and gradients against the stock ones."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,18 @@ from plait import compat
 from plait.data.batch import NO_TARGET, Batch, Limits
 from plait.data.micro_batch import lay_out
 from plait.data.packing import Arrangement, Packing
+from plait.distributed.parcel import Parcel
 from plait.distributed.simulation import Threads, simulate
+from plait.engine.causal_root import CausalRoot
 from plait.engine.output import Output, cross_entropy
-from plait.engine.root import Root
 from plait.errors import first_line
 from plait.kernels.fp64 import exactly
 from plait.models.positions import rotary_threshold
-from plait.models.tree import find_blocks, head_name, tensor_at, tensors_with_names, vocabulary_size
+from plait.models.routers import balancing_loss, find_routers, wants_balancing
+from plait.models.tree import find_blocks, find_trunk, head_name, put, tensor_at, tensors_with_names, vocabulary_size
 from plait.parallel.fuse import fuse_modules
+from plait.parallel.pipeline.staging import Staging, placeholder
+from plait.parallel.pipeline.visit import Visit
 from plait.parallel.replace import replace_modules
 from plait.parallel.tensor.apply import TensorParallel
 from plait.plan.edits import Edits, Factory
@@ -30,6 +35,7 @@ _ROW_LENGTHS = (19, 16, 8, 8, 2, 13, 4)
 _ALONE = 2
 """The last rows run alone: without neighbours or padding transformers may skip the mask, which is another path."""
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}
+_UNCUT = Staging([])
 
 Measured = tuple[torch.Tensor, dict[torch.Tensor, torch.Tensor]]
 """A loss, and each parameter's gradient."""
@@ -54,6 +60,7 @@ class Trial:
     def __init__(self, twin: Any, replacements: Mapping[str, Factory]) -> None:
         stock = tensors_with_names(twin)
         self.blocks, self._head, vocabulary = find_blocks(twin), head_name(twin), vocabulary_size(twin)
+        self.trunk, self._routers = find_trunk(twin), find_routers(twin) if wants_balancing(twin) else {}
         present = dict(twin.named_modules())
         try:
             modules = replace_modules(twin, {name: new for name, new in replacements.items() if name in present}, 0)
@@ -77,10 +84,16 @@ class Trial:
                 return
         raise Unprobed(f"a shrunken model fails to run ({first_line(failure)})")
 
-    def agrees(self, way: Way) -> bool:
+    @property
+    def names(self) -> dict[torch.Tensor, list[str]]:
+        """The stock names of the twin's tensors."""
+        return {tensor_at(self.twin, path): names for path, names in self._names.items()}
+
+    def agrees(self, way: Way, staging: Staging = _UNCUT) -> bool:
         compat.set_attention(self.twin, way.attention)
+        root = self._root(self.twin, self.modules, way)
         try:
-            loss, gradients = _measure(self.twin, lambda: self._run(Root(self.twin, {}, way.body, self.dtype), way))
+            loss, gradients = _measure(self.twin, lambda: self._run(root, way, staging))
         except Exception:  # a way that crashes is as wrong as one that differs
             return False
         return self._is_near(loss, self._loss, self._loss) and all(
@@ -112,15 +125,20 @@ class Trial:
                     return f"the gradient of {entry.name} changes"
         return None
 
-    def _edited(self, way: Way, edits: Edits, group: Threads, sequence_parallel: bool) -> tuple[Root, Table]:
+    def _root(self, twin: Any, modules: Mapping[str, nn.Module], way: Way) -> CausalRoot:
+        root = CausalRoot(twin, {}, self.dtype)
+        root.body, root.routers = way.body, {modules[name]: place for name, place in self._routers.items()}
+        return root
+
+    def _edited(self, way: Way, edits: Edits, group: Threads, sequence_parallel: bool) -> tuple[CausalRoot, Table]:
         twin, modules = copy.deepcopy((self.twin, self.modules))
-        root = Root(twin, {}, way.body, self.dtype)
+        root = self._root(twin, modules, way)
         table = {
             names[0]: whole_entry(names, tensor_at(twin, path), path, True, group.size)
             for path, names in self._names.items()
         }
         tensor = TensorParallel(twin, modules, table, group, lambda rank: rank)
-        root.vocabulary = tensor.apply(edits, self.blocks * sequence_parallel, self._head) or root.vocabulary
+        root.shares = tensor.apply(edits, self.blocks * sequence_parallel, self._head)
         fuse_modules(edits, twin, modules, table)
         return root, table
 
@@ -142,9 +160,12 @@ class Trial:
                 self.twin(input_ids=row[None], use_cache=False, return_dict=True).logits[0, :-1] for row in self._rows
             ]
             targets = [row[1:] for row in self._rows]
-            return nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets), reduction="sum")
+            loss = nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets), reduction="sum")
+            for row in self._rows if wants_balancing(self.twin) else ():
+                loss = loss + (len(row) - 1) * balancing_loss(self.twin, row[None])
+            return loss
 
-    def _run(self, root: Root, way: Way) -> torch.Tensor:
+    def _run(self, root: CausalRoot, way: Way, staging: Staging = _UNCUT) -> torch.Tensor:
         def work(output: Output) -> torch.Tensor:
             return cross_entropy(output, scale=1.0)[0]
 
@@ -152,7 +173,26 @@ class Trial:
         rows = sorted(packing.shares(self._batch, 1)[0], key=lambda bundle: bundle.indices)
         bundles = packing.fill(rows[:-_ALONE]) + rows[-_ALONE:]
         micro_batches = [lay_out(self._batch, bundle, packing, torch.device("cpu")) for bundle in bundles]
-        return torch.stack([root(micro, work) for micro in micro_batches]).sum()
+        parcels: list[Parcel | None] = [None] * len(micro_batches)
+        for stage in staging.stages:
+            visits = [Visit(stage, parcel) for parcel in parcels]
+            with self._holding_only(staging, stage.index):
+                losses = [root(micro, work, visit) for micro, visit in zip(micro_batches, visits, strict=True)]
+            parcels = [visit.leaving for visit in visits]
+        return torch.stack(losses).sum()
+
+    @contextmanager
+    def _holding_only(self, staging: Staging, stage: int) -> Iterator[None]:
+        paths = tensors_with_names(self.twin)
+        absent = [tensor for tensor, names in self.names.items() if stage not in staging.users(names, tensor)]
+        stock = {path: tensor for tensor in absent for path in paths[tensor]}
+        try:
+            for path, tensor in stock.items():
+                put(self.twin, path, placeholder(tensor, self.dtype, tensor.device))
+            yield
+        finally:
+            for path, tensor in stock.items():
+                put(self.twin, path, tensor)
 
 
 def _measure(model: nn.Module, run: Callable[[], torch.Tensor]) -> Measured:

@@ -175,7 +175,8 @@ class Updater:
                 updater._unused.discard(path)
 
         alive = weakref.ref(self)  # the collector can't see through this hook, and would never free the model
-        parameter.register_post_accumulate_grad_hook(note_use)
+        if parameter.requires_grad:  # or it stands for another stage's
+            parameter.register_post_accumulate_grad_hook(note_use)
 
 
 def _make_optimizer(factory: OptimizerFactory, named: list[tuple[str, nn.Parameter]]) -> optim.Optimizer:

@@ -10,6 +10,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D) and getattr(module.weight, "ndim", 2) == 2
 
 
+def is_plain(module: nn.Module) -> bool:
+    """Whether its forward is the product and nothing else."""
+    return type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
+
+
 def output_dim(layer: nn.Module) -> int:
     return int(isinstance(layer, Conv1D))
 

@@ -17,6 +17,7 @@ from plait.errors import Refusal, first_line, some
 from plait.models.config import has_file, open_config, open_tokenizer
 from plait.models.fresh import draw
 from plait.models.pretrained import Pretrained
+from plait.models.sequential import as_distinct_layers
 from plait.models.tree import like, map_tensors, named_tensors, on_meta, put, tensors_with_names
 from plait.models.weight_files import find_weight_files
 
@@ -89,7 +90,8 @@ class Source:
         if isinstance(model, Origin):
             # Buffers that the model computes get the dtype that it gives them at this precision.
             self.stock = model.skeleton(compute_dtype)
-        elif isinstance(model, PreTrainedModel) and hasattr(model, "generate"):
+        elif isinstance(model, nn.Sequential) or (isinstance(model, PreTrainedModel) and hasattr(model, "generate")):
+            model = as_distinct_layers(model) if isinstance(model, nn.Sequential) else model
             self.values = dict(named_tensors(model))
             if unfilled := [name for name, tensor in self.values.items() if tensor.is_meta]:
                 raise Refusal(f"The model has no values for {some(unfilled)}. Pass its name or folder instead.")
@@ -98,8 +100,8 @@ class Source:
             self.stock = on_meta(model)
         else:
             raise Refusal(
-                f"The model is a {type(model).__name__}. Pass a hub name, a folder, or a causal language model "
-                "of transformers, such as AutoModelForCausalLM builds."
+                f"The model is a {type(model).__name__}. Pass a hub name, a folder, a causal language model "
+                "of transformers, such as AutoModelForCausalLM builds, or an nn.Sequential."
             )
         self.stored_dtypes = {name: tensor.dtype for name, tensor in self.values.items()}
         self._is_saved = set(self.stock.state_dict())

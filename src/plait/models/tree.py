@@ -9,7 +9,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plait import compat
-from plait.names import is_inside
+from plait.names import is_inside, parent
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -65,6 +65,8 @@ def count_parameters(module: nn.Module) -> int:
 
 def find_blocks(model: nn.Module) -> list[str]:
     """The names of the repeated layers, in order."""
+    if isinstance(model, nn.Sequential):
+        return [name for name, layer in model.named_children() if count_parameters(layer)]
     declared = compat.block_class_names(model)
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
     blocks: list[str] = []
@@ -79,6 +81,25 @@ def find_blocks(model: nn.Module) -> list[str]:
     return [f"{largest}.{index}" for index, child in children if not isinstance(child, nn.ModuleList)]
 
 
+def find_trunk(model: Any) -> list[str]:
+    """The blocks that every token passes one after the other, and between which a pipeline can cut."""
+    if isinstance(model, nn.Sequential):
+        return [name for name, _ in model.named_children()]
+    lists: dict[str, list[str]] = {}
+    for name in find_blocks(model):
+        lists.setdefault(parent(name), []).append(name)
+    in_decoder = set(model.get_decoder().modules())
+    holders = {name: model.get_submodule(name) for name in lists}
+    main = max(lists, key=lambda name: (holders[name] in in_decoder, count_parameters(holders[name])), default="")
+    return lists.get(main, [])
+
+
+def hidden_width(model: Any) -> int:
+    if isinstance(model, nn.Sequential):
+        return max((min(parameter.shape) for parameter in model.parameters() if parameter.ndim > 1), default=1)
+    return int(model.get_input_embeddings().weight.shape[-1])
+
+
 def candidate_bodies(model: Any) -> list[str]:
     """Modules that may be all of the model but its head. Only a probe can tell."""
     names = {module: name for name, module in model.named_modules() if name}
@@ -87,7 +108,8 @@ def candidate_bodies(model: Any) -> list[str]:
 
 
 def head_name(model: Any) -> str | None:
-    return next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), None)
+    head = None if isinstance(model, nn.Sequential) else model.get_output_embeddings()
+    return next((name for name, module in model.named_modules() if module is head), None)
 
 
 def vocabulary_size(model: Any) -> int:

@@ -26,12 +26,17 @@ class Copies:
         self._root, self._mesh = root, mesh
         trained = [entry for entry in table.values() if entry.trains]
         self._dtype = trained[0].dtype if trained else None
-        self._summed = self._shared([entry for entry in trained if entry.is_summed], "tensor")
-        self._aligned = self._shared(trained, "tensor")
+        self._summed = [
+            shared
+            for entry in trained
+            for shared in self._shared(entry, ("pipeline", "tensor") if entry.is_summed else ("pipeline",))
+        ]
+        # Stages shard a tied tensor alike, so they round alike too.
+        self._aligned = [shared for entry in trained for shared in self._shared(entry, ("tensor",))]
 
     def add_up(self) -> None:
         """Sum the gradients of copies that did different work. Every holder adds the terms in the same order."""
-        if self._mesh.shape.tensor > 1:
+        if self._mesh.size > self._mesh.data_size:
             gradients = [self._gradient(shared.entry)[shared.own.index] for shared in self._summed]
             for gradient, terms in zip(gradients, self._exchange(self._summed, gradients, list), strict=True):
                 gradient.copy_(reduce(torch.add, terms))
@@ -44,15 +49,14 @@ class Copies:
             for value, (first,) in zip(values, firsts, strict=True):
                 value.copy_(first)
 
-    def _shared(self, entries: list[Entry], axis: str) -> list[_Shared]:
-        """This rank's regions that others along `axis` hold too, in shards that may be cut elsewhere."""
+    def _shared(self, entry: Entry, axes: tuple[str, ...]) -> list[_Shared]:
+        """This rank's regions that others along `axes` hold too, in shards that may be cut elsewhere."""
         found, me = [], self._mesh.rank
-        for entry in entries:
-            ignored = {axis: 0} | ({"shard": 0} if entry.shape else {})  # every shard has a scalar
-            here = self._mesh.place_of(me)._replace(**ignored)
-            for holders in (rectangle.holders for rectangle in entry.rectangles if me in rectangle.holders):
-                ranks = [rank for rank in sorted(holders) if self._mesh.place_of(rank)._replace(**ignored) == here]
-                found += [_Shared(entry, holders[me], ranks)] * (len(ranks) > 1)
+        ignored = dict.fromkeys(axes, 0) | ({"shard": 0} if entry.shape else {})  # every shard has a scalar
+        here = self._mesh.place._replace(**ignored)
+        for holders in (rectangle.holders for rectangle in entry.rectangles if me in rectangle.holders):
+            ranks = [rank for rank in sorted(holders) if self._mesh.place_of(rank)._replace(**ignored) == here]
+            found += [_Shared(entry, holders[me], ranks)] * (len(ranks) > 1)
         return found
 
     def _exchange(

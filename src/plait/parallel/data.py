@@ -7,7 +7,7 @@
 | 3 | for each use of a block | after every micro-batch |
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -25,12 +25,16 @@ from plait.plan.table import Entry, Holding, Table, extents
 
 
 class DataParallel:
-    """Shards `root`, each block as one unit and the rest as another, and enters that in the table."""
+    """Shards `root`, each block as one unit and the rest as another, and enters that in the table.
+
+    `absent` are the placeholders for other stages' tensors.
+    """
 
     def __init__(
         self,
         root: nn.Module,
         blocks: list[nn.Module],
+        absent: set[torch.Tensor],
         table: Table,
         mesh: Mesh,
         zero: int,
@@ -40,6 +44,7 @@ class DataParallel:
         self._units: dict[str, Any] = {}
         self._scalars: list[str] = []
         self._root = root
+        self._finished: set[nn.Module] = set()
         # One rank needs FSDP only to compute in a narrower dtype than that of the master weights.
         if mesh.data_size == 1 and dtype == at_least_fp32(dtype):
             return
@@ -49,13 +54,15 @@ class DataParallel:
         for entry in list(table.values()):
             if entry.shape and isinstance(tensor_at(root, entry.path), nn.Parameter):
                 table[entry.name] = _sharded(entry, rows, mesh)
-        for name in [*_self_contained(root, blocks), ""]:
+        present = [block for block in blocks if not absent.issuperset(block.parameters())]
+        ignored = {parameter for parameter in root.parameters() if parameter in scalars or parameter in absent}
+        for name in [*_self_contained(root, present), ""]:
             self._units[name] = unit = fully_shard(
                 root.get_submodule(name),
                 mesh=mesh.grid["replica", "shard"] if mesh.shape.replica > 1 else mesh.grid["shard"],
                 reshard_after_forward=zero == 3 and name != "",
                 mp_policy=MixedPrecisionPolicy(dtype, at_least_fp32(dtype), cast_forward_inputs=False),
-                ignored_params=set(scalars),
+                ignored_params=ignored,
             )
             _set_collectives(unit, mesh.device)
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
@@ -74,11 +81,20 @@ class DataParallel:
 
             self._root.get_submodule(name).register_forward_pre_hook(visit_own)
 
-    def before_micro_batch(self, is_last: bool) -> None:
+    def before_backward(self, modules: Collection[nn.Module], is_last: bool) -> None:
+        """The units among `modules` are about to get gradients, with `is_last` their last of this step."""
         for name, unit in self._units.items():
-            unit.set_requires_gradient_sync(is_last or self._zero >= 2, recurse=False)
-            unit.set_requires_all_reduce(is_last, recurse=False)
-            unit.set_reshard_after_backward(is_last or (self._zero == 3 and name != ""), recurse=False)
+            finishes = is_last and unit in modules
+            unit.set_requires_gradient_sync(finishes or (self._zero >= 2 and unit in modules), recurse=False)
+            unit.set_requires_all_reduce(finishes, recurse=False)
+            unit.set_reshard_after_backward(finishes or (self._zero == 3 and name != ""), recurse=False)
+        self._finished.update(modules if is_last else ())
+
+    def take_gradients(self, modules: Collection[nn.Module], is_last: bool) -> None:
+        """As above, for gradients that come with no backward pass through the units."""
+        if self._units:
+            self.before_backward(modules, is_last)
+            compat.end_backward(self._units[""])
 
     def abandon(self) -> None:
         """After an exception in the middle of a pass, put the master shards back into the modules."""
@@ -87,7 +103,10 @@ class DataParallel:
         self.finish(with_gradients=False)
 
     def finish(self, with_gradients: bool) -> None:
-        """Leave nothing gathered, which an update would make stale."""
+        """Leave no gradient unreduced, and nothing gathered, which an update would make stale."""
+        if with_gradients:
+            self.take_gradients(set(self._units.values()) - self._finished, is_last=True)
+        self._finished.clear()
         for unit in self._units.values():
             unit.reshard()
             compat.forget_forward_passes(unit)

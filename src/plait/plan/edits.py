@@ -58,7 +58,13 @@ class Recompute:
         return "recompute" if self.on else "recompute(False)"
 
 
-Edit = Replace | Whole | Split | Sync | Fuse | Recompute
+@dataclass(frozen=True)
+class NewStage:
+    def __str__(self) -> str:
+        return "cut"
+
+
+Edit = Replace | Whole | Split | Sync | Fuse | Recompute | NewStage
 """In the order in which they are applied."""
 Edits = Sequence[tuple[str, Edit]]
 """Each with the stock name of its module."""

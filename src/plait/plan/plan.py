@@ -8,7 +8,7 @@ from torch import nn
 
 from plait.errors import Refusal, nearest
 from plait.names import is_inside, matches, unnumbered
-from plait.plan.edits import Edit, Factory, Fuse, Part, Recompute, Replace, Sync, Whole, subject
+from plait.plan.edits import Edit, Factory, Fuse, NewStage, Part, Recompute, Replace, Sync, Whole, subject
 from plait.plan.split import Split
 
 E = TypeVar("E", bound=Edit)
@@ -136,6 +136,12 @@ class Selection:
                 )
         return self._add(Fuse(members))
 
+    def cut(self) -> "Selection":
+        """Begin a pipeline stage at each of these blocks, or at the head. This drops all built-in cuts."""
+        plan = self._plan
+        plan._defaults = {key: edit for key, edit in plan._defaults.items() if not isinstance(edit, NewStage)}
+        return self._add(NewStage())
+
     def _add(self, edit: Edit) -> "Selection":
         for name in self.names:
             if (earlier := self._plan._own.get((name, subject(edit)), edit)) != edit:
@@ -181,6 +187,10 @@ def of_kind(pairs: Iterable[tuple[str, Edit]], kind: type[E]) -> list[tuple[str,
 
 def replacements(plan: Plan) -> dict[str, Factory]:
     return {name: edit.factory for name, edit in of_kind(edits(plan), Replace)}
+
+
+def cuts(plan: Plan) -> list[str]:
+    return [name for name, _ in of_kind(edits(plan), NewStage)]
 
 
 def recomputed(plan: Plan) -> list[str]:

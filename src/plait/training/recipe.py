@@ -88,6 +88,8 @@ class LayoutSection(Section):
     replicas: int = _setting(1, "2")
     tensor: int = _setting(1, "2")
     sequence_parallel: bool = _setting(False, "true")
+    pipeline: int = _setting(1, "2")
+    pipeline_schedule: str = _setting("1f1b", "zero-bubble")
     recompute: float | None = _setting(None, "0.5")
     micro_batch_tokens: int | None = _setting(None, "2048")
 

@@ -1,7 +1,7 @@
 """Carrying out a plan's splits and syncs on one rank's model, and entering them in the table."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -25,6 +25,17 @@ from plait.plan.table import Table, by_any_name
 
 
 @dataclass(frozen=True)
+class Shares:
+    """What the code around a split model must know of it."""
+
+    vocabulary: Vocabulary | None = None
+    """This rank's tokens, if the head is split."""
+    stretches: Stretches | None = None
+    terms: dict[nn.Module, int] = field(default_factory=dict)
+    """The modules whose gradients the ranks add up, each with the number of terms."""
+
+
+@dataclass(frozen=True)
 class TensorParallel:
     tree: nn.Module
     """What the table's paths start from."""
@@ -34,11 +45,11 @@ class TensorParallel:
     group: Group
     tensor_rank_of: Callable[[int], int]
 
-    def apply(self, edits: Edits, sequence_blocks: list[str], head: str | None) -> Vocabulary | None:
-        """`sequence_blocks` are split along the sequence. Returns this rank's tokens, if `head` is split."""
+    def apply(self, edits: Edits, sequence_blocks: list[str], head: str | None) -> Shares:
+        """`sequence_blocks` are split along the sequence."""
         cuts, of_arguments = resolve_splits(edits, self.tree, self.modules, self.table, self.group.size)
         if self.group.size == 1:
-            return None
+            return Shares()
         for name, split in of_arguments:
             shards.cut_argument(self.modules[name], split, self.group)
         stretches = Stretches(self.group)
@@ -46,7 +57,9 @@ class TensorParallel:
         self._split(cuts)
         self._sync(of_kind(edits, Sync), sequence_blocks, stretches)
         self._gather(sequence_blocks, stretches)
-        return shards.vocabulary_of(cuts[f"{head}.weight"], self.group) if f"{head}.weight" in cuts else None
+        vocabulary = shards.vocabulary_of(cuts[f"{head}.weight"], self.group) if f"{head}.weight" in cuts else None
+        summed = [self.modules[name] for name, edit in edits if edit == ENTER and (name, LEAVE) in edits]
+        return Shares(vocabulary, stretches, {inner: self.group.size for outer in summed for inner in outer.modules()})
 
     def _split(self, cuts: dict[str, Cut]) -> None:
         entries, paths = by_any_name(self.table), tensors_with_names(self.tree)
@@ -103,8 +116,10 @@ class TensorParallel:
                 self._sum_gradients(list(module.parameters()))
 
     def _scatter(self, blocks: list[str], stretches: Stretches) -> None:
-        for first in {parent(name): name for name in reversed(blocks)}.values():
-            on_input(self.modules[first], self._forking(first, is_own=True, move=stretches.scatter))
+        firsts = {parent(name): name for name in reversed(blocks)}.values()
+        for name in blocks:  # any of them may begin a stage
+            move = stretches.scatter if name in firsts else None
+            on_input(self.modules[name], self._forking(name, is_own=True, move=move))
 
     def _gather(self, blocks: list[str], stretches: Stretches) -> None:
         for last in {parent(name): name for name in blocks}.values():

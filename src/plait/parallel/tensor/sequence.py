@@ -12,22 +12,22 @@ class Stretches:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._length = 0
-        """That of the lanes under way. Recompute finds it unchanged, since it runs before lanes of another length."""
+        self.length = 0
+        """That of the lanes under way. The root sets it for each pass, since a later stage never sees them whole."""
 
     def scatter(self, whole: torch.Tensor) -> torch.Tensor:
         """Before the first block."""
-        self._length = length = whole.shape[-2]
+        length = whole.shape[-2]
         return paired(whole, self._own, lambda slopes: self._join(slopes, length))
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
         """After the last block, where all ranks do the same again."""
-        return paired(own, lambda own: self._join(own, self._length), self._own)
+        return paired(own, lambda own: self._join(own, self.length), self._own)
 
     def enter(self, own: torch.Tensor) -> torch.Tensor:
         """In place of a sum in backward."""
         # Lanes that the model has flattened have their filling all over, and it comes to no harm there.
-        length = self._length if own.ndim > 2 else len(own) * self._group.size
+        length = self.length if own.ndim > 2 else len(own) * self._group.size
         return paired(own, lambda own: self._join(own, length), self._sum_own)
 
     def leave(self, partial: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,116 @@
+"""The root of a causal language model: its body runs once, and its own forward again for each chunk of the head."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait.data.micro_batch import MicroBatch
+from plait.distributed.differentiable import paired
+from plait.engine.output import Output
+from plait.engine.root import Reading, Root
+from plait.kernels.attention import packed_as
+from plait.kernels.fp64 import at_least_fp32, exactly
+from plait.kernels.head import Head
+from plait.kernels.override import overriding
+from plait.kernels.vocabulary import Vocabulary
+from plait.models.routers import balancing_loss
+from plait.models.tree import vocabulary_size
+from plait.names import is_inside
+from plait.parallel.pipeline.visit import Visit
+from plait.parallel.tensor.apply import Shares
+
+
+class CausalRoot(Root):
+    def __init__(self, model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> None:
+        super().__init__(model, heads, dtype)
+        self.narrowest = at_least_fp32(dtype)
+        self.body: str | None = None
+        """The module whose output the head reads. Without one, the stock forward runs whole."""
+        self.routers: dict[nn.Module, int] = {}
+        """Those that the balancing loss reads, each with the place of the logits in its output."""
+        self.shares = Shares()
+        self._whole_vocabulary = Vocabulary.whole(vocabulary_size(model))
+        self._takes = inspect.signature(model.forward).parameters.keys()
+
+    def turn_to(self, micro: MicroBatch) -> None:
+        super().turn_to(micro)
+        if self.shares.stretches:
+            self.shares.stretches.length = micro.inputs["input_ids"].shape[1]
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return self.shares.vocabulary or self._whole_vocabulary
+
+    def _run(self, micro: MicroBatch, visit: Visit) -> tuple[Reading, tuple[Any, ...]]:
+        inputs = {key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes}
+        with packed_as(micro.lane_lengths):
+            return self._run_whole(micro, inputs) if self.body is None else self._run_body(micro, inputs, visit)
+
+    def _run_whole(self, micro: MicroBatch, inputs: dict[str, torch.Tensor]) -> tuple[Reading, tuple[Any, ...]]:
+        output = self.model(**inputs, use_cache=False, output_hidden_states=True, return_dict=True)
+        hidden = (output.get("hidden_states") or [None])[-1]
+        is_per_token = isinstance(hidden, torch.Tensor) and hidden.shape[:-1] == output.logits.shape[:-1]
+        head = Head(lambda logits: logits, [], None, self._vocabulary)
+        values = output.logits.flatten(0, 1), hidden.flatten(0, 1) if is_per_token else None
+        return partial(Output, micro, head, self.heads), values
+
+    def _run_body(
+        self, micro: MicroBatch, inputs: dict[str, torch.Tensor], visit: Visit
+    ) -> tuple[Reading, tuple[Any, ...]]:
+        name = self.body
+        assert name is not None
+        body = self.model.get_submodule(name)
+        outputs = []
+
+        def leave(_: nn.Module, args: Any, output: Any) -> None:
+            outputs.append(output)
+            raise _BodyHasRun
+
+        with self._recording_routers(visit.carried), body.register_forward_hook(leave), suppress(_BodyHasRun):
+            self.model(**inputs, use_cache=False, return_dict=True)
+        output = outputs.pop()
+        wrap = type(output)
+
+        def after_body(call: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor, **more: Any) -> torch.Tensor:
+            """The model's own forward, so that it scales or caps logits and weighs its experts in its own way."""
+            stub = wrap(last_hidden_state=states[None], **more)
+            with exactly(self.dtype), overriding(body, lambda *args, **kwargs: stub):
+                return call(states.new_zeros((1, len(states)), dtype=torch.long))
+
+        def logits(ids: torch.Tensor) -> torch.Tensor:
+            return self.model(input_ids=ids, use_cache=False, return_dict=True).logits.squeeze(0)
+
+        def reading(states: torch.Tensor, routed: list[torch.Tensor]) -> Output:
+            def balance(tokens: torch.Tensor) -> torch.Tensor:
+                own = tuple(layer.flatten(0, -2)[tokens] for layer in routed)
+                return after_body(partial(balancing_loss, self.model), states[:0].detach(), router_logits=own)
+
+            return Output(micro, head, self.heads, states, states, balance if routed else None)
+
+        named = self.model.named_parameters(remove_duplicate=False)
+        trained = {parameter: None for own, parameter in named if parameter.requires_grad and not is_inside(own, name)}
+        head = Head(partial(after_body, logits), list(trained), self.model.get_output_embeddings(), self._vocabulary)
+        return reading, (output.last_hidden_state.flatten(0, 1), visit.carried)
+
+    @contextmanager
+    def _recording_routers(self, routed: list[torch.Tensor]) -> Iterator[None]:
+        def record(router: nn.Module, args: Any, output: Any) -> None:
+            logits = output[self.routers[router]] if isinstance(output, tuple) else output
+            # Every tensor rank has the whole balancing loss, and would add all of its gradient to their sum.
+            terms = self.shares.terms.get(router, 1)
+            if logits is not None:
+                routed.append(paired(logits, lambda logits: logits, lambda slopes: slopes / terms))
+
+        with ExitStack() as stack:
+            for router in self.routers:
+                stack.enter_context(router.register_forward_hook(record))
+            yield
+
+
+class _BodyHasRun(Exception):
+    pass

@@ -1,0 +1,1 @@
+"""Pipeline parallel: each stage runs the model's own forward, with the other stages' blocks left out."""

@@ -1,0 +1,94 @@
+"""Where stages begin: balanced by cost, or as the plan says."""
+
+import logging
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+from torch import nn
+
+from plait.errors import Refusal, some
+from plait.layout import Layout
+from plait.models.roles import expert_weights
+from plait.models.tree import find_trunk, head_name
+
+log = logging.getLogger("plait")
+
+_HEAD_SHARE = 0.75
+"""The head runs only at targets, and its one large product is faster for each weight than a block's several."""
+
+
+def balanced_cuts(model: Any, layout: Layout) -> list[str]:
+    """The modules that begin the stages after the first. The last stage may have only the head."""
+    if layout.pipeline == 1:
+        return []
+    blocks, places = find_trunk(model), _places(model)
+    if layout.pipeline > len(blocks):
+        raise Refusal(
+            f"layout.pipeline={layout.pipeline} needs a block for each stage, and the model has {len(blocks)}. "
+            f"Set {layout.with_fewer_stages(len(blocks))}."
+        )
+    costs = [_cost(model, name) for name in blocks]
+    costs += [_HEAD_SHARE * _cost(model, name) for name in places[len(blocks) :]]
+    stages = layout.pipeline * (2 if layout.pipeline_schedule == "interleaved" else 1)
+    if stages > len(places):
+        log.warning(
+            "%d blocks are too few to interleave on %d ranks, so they run as in 1f1b.", len(blocks), stages // 2
+        )
+        stages = layout.pipeline
+    return [places[start] for start in _even_starts(costs, stages)[1:]]
+
+
+def blocks_before(cuts: list[str], model: Any, layout: Layout) -> list[int]:
+    """For each of a plan's cuts. Like splits, they do nothing on an axis of one rank."""
+    if layout.pipeline == 1:
+        return []
+    places = _places(model)
+    if wrong := [name for name in cuts if name not in places[1:]]:
+        raise Refusal(
+            f"The plan cuts at {wrong[0]}, where no stage can begin. A cut goes on the block that begins a stage "
+            f"after the first: one from {places[1]} to {places[-1]}."
+        )
+    stages, is_interleaved = len(cuts) + 1, layout.pipeline_schedule == "interleaved"
+    if stages % layout.pipeline or (stages > layout.pipeline and not is_interleaved):
+        fitting = f"layout.pipeline={stages}" if stages % layout.pipeline else "layout.pipeline_schedule=interleaved"
+        raise Refusal(
+            f"The plan's cuts at {some(cuts)} make {stages} stages, but layout.pipeline={layout.pipeline}. "
+            f"Set {fitting}, or cut at {layout.pipeline - 1} block(s)."
+        )
+    return sorted(map(places.index, cuts))
+
+
+def _places(model: Any) -> list[str]:
+    return [*find_trunk(model), *filter(None, [head_name(model)])]
+
+
+def _cost(model: Any, name: str) -> float:
+    """The weights that a token is multiplied by."""
+    cost = 1.0
+    for module in model.get_submodule(name).modules():
+        own = list(module.parameters(recurse=False)) if not isinstance(module, nn.Embedding) else []
+        share = _used_experts(model) / len(own[0]) if expert_weights(module) else 1
+        cost += min(1, share) * sum(parameter.numel() for parameter in own)
+    return cost
+
+
+def _used_experts(model: Any) -> int:
+    config = model.config.get_text_config(decoder=True) if hasattr(model, "config") else None
+    return getattr(config, "num_experts_per_tok", None) or 2
+
+
+def _even_starts(costs: list[float], stages: int) -> tuple[int, ...]:
+    """The dearest stage is as cheap as can be. In a tie early stages get less, since they keep more activations."""
+    before = [0, *accumulate(costs)]
+
+    @cache
+    def best(start: int, stages: int) -> tuple[float, float, tuple[int, ...]]:
+        options = []
+        for stop in range(start + 1, len(costs) - stages + 2) if stages > 1 else [len(costs)]:
+            own = before[stop] - before[start]
+            dearest, squares, starts = best(stop, stages - 1) if stages > 1 else (0, 0, ())
+            options.append((max(own, dearest), own**2 + squares, (start, *starts)))
+        return min(options)
+
+    return best(0, stages)[2]

@@ -1,0 +1,226 @@
+"""Pipelines give the stock numbers, alone and under every other axis."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import plait
+from plait import Layout
+from plait.distributed.collectives import together
+from plait.kernels.fp64 import exactly
+from plait.layout import SCHEDULES
+from tests.support.batches import ragged, rows_of
+from tests.support.models import FAMILIES, tiny
+from tests.support.parity import (
+    adamw,
+    assert_bit_equal,
+    assert_copies_are_bit_equal,
+    assert_parity,
+    assert_same,
+    assert_same_weights,
+    measure_engine,
+    measure_stock,
+    on_ranks,
+    sgd,
+    stock_output,
+    train_stock,
+)
+
+DROPOUT = {"attn_pdrop": 0.3, "embd_pdrop": 0.3, "resid_pdrop": 0.3}
+FP64 = {"precision": "fp64", "device": "cpu"}
+
+
+def on_every_schedule(**fields):
+    return [Layout(pipeline_schedule=name, **{"micro_batch_tokens": 16} | fields) for name in SCHEDULES]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_in_fp32(family):
+    layouts = [Layout(pipeline=2), Layout(pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=16)]
+    assert_parity(tiny(family), layouts, ragged())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_in_fp64_with_a_stage_for_each_block(family):
+    layout = Layout(pipeline=3, pipeline_schedule="zero-bubble", recompute=0.5, micro_batch_tokens=16)
+    assert_parity(tiny(family, torch.float64), [layout], ragged())
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_schedule_under_every_other_axis(schedule):
+    layout = Layout(data=2, tensor=2, pipeline=2, pipeline_schedule=schedule, zero=3, micro_batch_tokens=12)
+    models = [tiny(family, torch.float64, num_hidden_layers=5) for family in ("gpt2", "llama")]
+    assert_parity(models, [layout, replace(layout, sequence_parallel=True, recompute=1)], ragged())
+
+
+@pytest.mark.parametrize("zero", range(3))
+def test_zero_stage_on_every_schedule(zero):
+    layouts = on_every_schedule(data=2, pipeline=2, zero=zero, micro_batch_tokens=12)
+    assert_parity(tiny("llama", torch.float64, num_hidden_layers=4), layouts, ragged())
+
+
+def test_hybrid_sharding():
+    layouts = on_every_schedule(data=4, replicas=2, pipeline=2, zero=2, micro_batch_tokens=8)[2:]
+    assert_parity(tiny("gpt2", torch.float64), layouts, ragged((23, 4, 31, 9, 9, 17, 3, 8, 8, 5)))
+
+
+def test_any_batch_between_steps_and_evaluations():
+    model = tiny("llama", torch.float64, num_hidden_layers=6)
+    shifted = ragged(seed=4) | {"position_ids": 2 * torch.arange(31)[None]}
+    batches = [ragged((9,)), ragged((5, 30), 1), ragged(seed=2, left=True), shifted, ragged((4,) * 17, 3)]
+
+    def train(layout):
+        engine = plait.Engine(model, layout=layout, optimizer=adamw, **FP64)
+        results = [(engine.evaluate(batch), engine.step(batch)) for batch in batches]
+        assert engine.step(rows_of(batches[0], [])).empty
+        assert all(others == results for others in together("results", lambda: results))
+        assert all(evaluated.loss == pytest.approx(stepped.loss, rel=1e-12) for evaluated, stepped in results)
+        return engine.full_state_dict()
+
+    expected = train_stock(model, batches)
+    for weights in on_ranks(3, lambda: [train(layout) for layout in on_every_schedule(pipeline=3)]):
+        assert_same_weights(weights, expected)
+
+
+@pytest.mark.parametrize("layout", [Layout(pipeline=2, tensor=2), Layout(pipeline=2, data=2, zero=3)], ids=str)
+def test_five_clipped_steps_count_tied_copies_once_and_keep_them_bit_equal(layout):
+    model, batches = tiny("gpt2", torch.float64), [ragged(seed=seed) for seed in range(5)]
+
+    def train(precision):
+        engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=0.1, precision=precision, device="cpu")
+        for batch in batches:
+            engine.step(batch)
+            assert assert_copies_are_bit_equal(engine)
+        return engine.full_state_dict()
+
+    exact, _ = on_ranks(4, lambda: [train("fp64"), train("bf16")])
+    assert_same_weights(exact, train_stock(model, batches, clip=0.1))
+
+
+@pytest.mark.parametrize("trained", ["transformer.h.2", "transformer.h.0", "lm_head"])
+def test_stages_with_nothing_to_train(trained):
+    model = tiny("gpt2", torch.float64, tie_word_embeddings=False).requires_grad_(False)
+    model.get_submodule(trained).requires_grad_()
+    layouts = on_every_schedule(data=2, pipeline=2, zero=3, recompute=1, micro_batch_tokens=12)[1:]
+    assert_parity(model, layouts, ragged((31, 9, 9, 9)))
+
+
+def test_a_loss_of_ones_own_with_a_head_and_scores():
+    model, heads = tiny("gemma2", torch.float64), {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
+    layout, batch = Layout(data=2, pipeline=2, zero=3, micro_batch_tokens=16), ragged()
+
+    def loss(out, rows):
+        values = out.heads["value"][..., 0].square() * out.mask
+        return plait.Loss(values.sum() - out.logprobs.sum() - out.entropy.sum(), out.mask.sum(), {"rows": len(values)})
+
+    def read():
+        engine = plait.Engine(model, layout=layout, heads=heads, **FP64)
+        own = [[0, 1, 4], [6]][engine.data_rank]
+        scores = engine.score(batch, lambda out, rows: out.logprobs)
+        torch.testing.assert_close(
+            engine.score(rows_of(batch, own), lambda out, _: out.logprobs, local=True), scores[own]
+        )
+        assert engine.evaluate(batch, loss).metrics == {"rows": 7}
+        return together("scores", lambda: scores)
+
+    assert_parity(model, [layout], batch, loss, heads)
+    with exactly(torch.float64):
+        expected = stock_output(copy.deepcopy(model), batch).logprobs
+    for scores in on_ranks(4, read):
+        torch.testing.assert_close(scores, expected, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
+def test_what_no_loss_reaches_gets_no_decay_on_any_stage(schedule):
+    def run():
+        layout = Layout(data=2, pipeline=2, pipeline_schedule=schedule, zero=2)
+        heads = {"value": torch.nn.Linear(24, 1)}
+        engine = plait.Engine(tiny(), layout=layout, optimizer=adamw, heads=heads, device="cpu")
+        before = engine.full_state_dict()
+        engine.step(ragged((9,)), lambda out, rows: plait.Loss(engine._built.root.heads["value"].bias.sum(), 1))
+        return [name for name, value in engine.full_state_dict().items() if not torch.equal(value, before[name])]
+
+    assert on_ranks(4, run) == ["heads.value.bias"]
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble"])
+def test_bf16_sums_in_fp32_and_stays_near_the_stock_gradients(schedule):
+    model, batch = tiny("llama"), ragged()
+
+    def measure(layout):
+        return measure_engine(model, layout, batch, precision="bf16", device="cpu")
+
+    piped = on_ranks(2, measure, Layout(pipeline=2, pipeline_schedule=schedule, micro_batch_tokens=8))
+    assert_same(piped, measure(Layout(micro_batch_tokens=8)), 1e-2)
+    assert_same(piped, measure_stock(model, batch), 0.1)
+
+
+class OverflowsOnRequest(torch.nn.Module):
+    is_asked = False
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, hidden):
+        output = self.inner(hidden)
+        if type(self).is_asked:
+            output.register_hook(lambda gradient: gradient * torch.inf)
+        return output
+
+
+def test_an_overflow_on_one_rank_of_one_stage_skips_the_step_everywhere():
+    def run():
+        engine = plait.Engine(
+            tiny(),
+            layout=Layout(data=2, pipeline=2, zero=2),
+            optimizer=adamw,
+            precision="fp16",
+            plan=lambda plan: plan["transformer.h.0.mlp"].replace(OverflowsOnRequest),
+            device="cpu",
+        )
+        assert not engine.step(ragged()).skipped
+        before, moments = engine.full_state_dict(), copy.deepcopy(engine.optimizer.state_dict()["state"])
+        scale, OverflowsOnRequest.is_asked = engine.loss_scale, engine.rank == 1
+        assert engine.step(ragged()).skipped
+        assert engine.loss_scale == scale / 2
+        assert_bit_equal(engine.full_state_dict(), before)
+        torch.testing.assert_close(engine.optimizer.state_dict()["state"], moments, rtol=0, atol=0)
+        OverflowsOnRequest.is_asked = False
+        return engine.step(ragged()).skipped
+
+    assert not on_ranks(4, run)
+
+
+def test_dropout_is_the_same_on_every_schedule_and_under_recompute():
+    model = tiny("gpt2", torch.float64, **DROPOUT)
+    layout = Layout(pipeline=2, tensor=2, sequence_parallel=True, micro_batch_tokens=16)
+    others = [replace(layout, recompute=1, pipeline_schedule=name) for name in ("gpipe", "1f1b", "zero-bubble")]
+    plain, *rest = on_ranks(4, lambda: [measure_engine(model, each, ragged(), **FP64) for each in (layout, *others)])
+    assert plain.loss != pytest.approx(measure_stock(model.eval(), ragged()).loss, rel=1e-3)
+    for measured in rest:
+        assert_same(measured, plain, 1e-14)
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_a_rank_holds_only_its_stage_and_the_export_is_whole(pretrained, tmp_path):
+    tiny("gpt2", n_layer=4).save_pretrained(tmp_path / "stock")
+
+    def build(layout):
+        engine = plait.Engine(tmp_path / "stock", layout=layout, optimizer=sgd, pretrained=pretrained, device="cpu")
+        engine.export(tmp_path / "export")
+        stored = sum(parameter.untyped_storage().nbytes() for parameter in engine._built.root.parameters())
+        names = engine.optimizer.param_groups[0]["param_names"]
+        return together("held", lambda: (names, stored)), engine.full_state_dict()
+
+    _, whole = build(Layout())
+    held, weights = on_ranks(2, build, Layout(pipeline=2))
+    assert_bit_equal(weights, whole)
+    assert_bit_equal(AutoModelForCausalLM.from_pretrained(tmp_path / "export").state_dict(), whole)
+    parts = [{name.split(".")[2 if ".h." in name else 1] for name in names} for names, _ in held]
+    assert parts == [{"wte", "wpe", "0", "1"}, {"wte", "2", "3", "ln_f"}]
+    for names, stored in held:
+        assert stored <= sum(whole[name].nbytes for name in names) + 4 * len(whole)

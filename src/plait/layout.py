@@ -1,12 +1,14 @@
 """How many ranks lie on each axis, and the memory options."""
 
 from dataclasses import dataclass, replace
-from math import gcd
+from itertools import count
+from math import gcd, isqrt
 from numbers import Real
 from typing import Any, Self
 
 from plait.errors import Refusal
 
+TENSOR_MODES = ("1d", "2d", "2.5d", "3d")
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 
 
@@ -19,7 +21,9 @@ class Layout:
         zero: 0 shards nothing, 1 the optimizer state, 2 gradients too, 3 parameters too.
         replicas: the data ranks form this many groups, each sharding within itself.
         tensor: ranks that split each layer between them.
-        sequence_parallel: the tensor ranks also split norms and residuals, along the sequence.
+        tensor_mode: `1d`; or `2d`, `2.5d` or `3d`, which arrange them in a grid that splits activations too.
+        tensor_depth: the layers of a `2.5d` grid.
+        sequence_parallel: in `1d`, the tensor ranks also split norms and residuals, along the sequence.
         pipeline: ranks that each run some of the blocks, one after the other.
         pipeline_schedule: `gpipe`, `1f1b`, `interleaved` or `zero-bubble`.
         recompute: the share of blocks whose activations are recomputed in backward, 0 to 1.
@@ -30,6 +34,8 @@ class Layout:
     zero: int | None = None
     replicas: int = 1
     tensor: int = 1
+    tensor_mode: str = "1d"
+    tensor_depth: int = 1
     sequence_parallel: bool = False
     pipeline: int = 1
     pipeline_schedule: str = "1f1b"
@@ -37,7 +43,8 @@ class Layout:
     micro_batch_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        for key, example in {"data": 2, "replicas": 1, "tensor": 2, "pipeline": 2, "micro_batch_tokens": 2048}.items():
+        examples = {"data": 2, "replicas": 1, "tensor": 2, "tensor_depth": 2, "pipeline": 2, "micro_batch_tokens": 2048}
+        for key, example in examples.items():
             value = getattr(self, key)
             chosen = value is None and getattr(Layout, key) is None
             if not chosen and (type(value) is not int or value < 1):
@@ -46,15 +53,15 @@ class Layout:
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
         if type(self.sequence_parallel) is not bool:
             raise Refusal(f"layout.sequence_parallel is {self.sequence_parallel!r}; it takes true or false.")
-        if self.pipeline_schedule not in SCHEDULES:
-            raise Refusal(
-                f"layout.pipeline_schedule is {self.pipeline_schedule!r}; it takes one of {', '.join(SCHEDULES)}."
-            )
+        for key, names in (("tensor_mode", TENSOR_MODES), ("pipeline_schedule", SCHEDULES)):
+            if getattr(self, key) not in names:
+                raise Refusal(f"layout.{key} is {getattr(self, key)!r}; it takes one of {', '.join(names)}.")
+        _check_grid(self)
         share = self.recompute
         if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
             raise Refusal(f"layout.recompute is {share!r}; it takes a share from 0 to 1, such as 0.5.")
         if self.data is not None and self.data % self.replicas:
-            divisors = ", ".join(str(count) for count in range(1, self.data + 1) if self.data % count == 0)
+            divisors = ", ".join(str(size) for size in range(1, self.data + 1) if self.data % size == 0)
             raise Refusal(
                 f"layout.replicas={self.replicas} doesn't divide the {self.data} data ranks. "
                 f"Set layout.replicas to one of {divisors}."
@@ -77,20 +84,54 @@ class Layout:
             named = _settings({"data": self.data} | axes if self.data else axes)
             tensor = gcd(ranks, self.tensor)
             pipeline = gcd(ranks // tensor, self.pipeline)
-            fitting = self._changed(ranks // tensor // pipeline, tensor=tensor, pipeline=pipeline)
+            line = {"tensor_mode": "1d", "tensor_depth": 1} if tensor != self.tensor else {}
+            fitting = _changed(self, ranks // tensor // pipeline, tensor=tensor, **line, pipeline=pipeline)
             raise Refusal(
                 f"{named} needs {'' if self.data else 'a multiple of '}{self.ranks} ranks, but this job has {ranks}. "
                 f"Set {fitting}, or start {self.ranks} ranks with plait.launch or torchrun."
             )
         return replace(self, data=data)
 
-    def with_fewer_stages(self, most: int) -> str:
-        """Settings for as many ranks, with a pipeline of at most `most`."""
-        pipeline = max(size for size in range(1, max(1, most) + 1) if self.pipeline % size == 0)
-        return self._changed(self.data_ranks * self.pipeline // pipeline, pipeline=pipeline)
 
-    def _changed(self, data: int, **axes: int) -> str:
-        return _settings({"data": data} | {key: size for key, size in axes.items() if size != getattr(self, key)})
+def grid_shape(layout: Layout) -> tuple[int, int, int] | None:
+    """The depth, rows and columns of the tensor ranks; `None` in 1D, and for a single rank."""
+    if layout.tensor_mode == "1d" or layout.tensor == 1:
+        return None
+    side = next(side for side in count(1) if _grid_ranks(layout, side) >= layout.tensor)
+    return layout.tensor // side**2, side, side
+
+
+def _grid_ranks(layout: Layout, side: int) -> int:
+    return side**2 * (side if layout.tensor_mode == "3d" else layout.tensor_depth)
+
+
+def _check_grid(layout: Layout) -> None:
+    mode, ranks, depth = layout.tensor_mode, layout.tensor, layout.tensor_depth
+    if depth > 1 and mode != "2.5d":
+        raise Refusal(
+            f"layout.tensor_depth={depth} is for layout.tensor_mode=2.5d, not {mode}. Set that, or leave it out."
+        )
+    side = next(side for side in count(1) if _grid_ranks(layout, side) >= ranks)
+    if mode == "1d" or _grid_ranks(layout, side) == ranks:
+        return
+    shape = {"2d": "a square", "2.5d": f"q x q x {depth}", "3d": "a cube"}[mode]
+    fitting = [f"layout.tensor={_grid_ranks(layout, near)}" for near in (side - 1, side) if near]
+    depths = [ranks // near**2 for near in range(isqrt(ranks), 1, -1) if ranks % near**2 == 0 and mode == "2.5d"]
+    fitting += [f"layout.tensor_depth={other}" for other in depths[:1]]
+    raise Refusal(
+        f"layout.tensor_mode={mode} needs {shape} of ranks, but layout.tensor={ranks}. Set {' or '.join(fitting)}; "
+        "layout.tensor_mode=1d takes any number."
+    )
+
+
+def with_fewer_stages(layout: Layout, most: int) -> str:
+    """Settings for as many ranks, with a pipeline of at most `most`."""
+    pipeline = max(size for size in range(1, max(1, most) + 1) if layout.pipeline % size == 0)
+    return _changed(layout, layout.data_ranks * layout.pipeline // pipeline, pipeline=pipeline)
+
+
+def _changed(layout: Layout, data: int, **others: object) -> str:
+    return _settings({"data": data} | {key: value for key, value in others.items() if value != getattr(layout, key)})
 
 
 def _settings(axes: dict[str, Any]) -> str:

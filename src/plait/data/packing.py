@@ -111,14 +111,20 @@ class Packing:
 
     def _has_room(self, held: Bundle, more: Bundle) -> bool:
         tokens = held.tokens + more.tokens
-        if self.arrangement is Arrangement.ALONE or tokens > self.budget:
+        has_idle_lanes = self.lane_multiple > 1 and self._footprint(held + more) == self._footprint(held)
+        if self.arrangement is Arrangement.ALONE or (tokens > self.budget and not has_idle_lanes):
             return False
         if self.alone_beyond is not None and max(held.longest, more.longest) > self.alone_beyond:
             return False
+        # Rows of very different lengths are better off apart than padded. Packed lanes even out as they fill.
         lanes = self.lanes(held + more)
-        footprint = len(lanes) * self.length(lanes)
-        # Rows of very different lengths are better off apart than padded.
-        return footprint <= self.budget and footprint <= max(1.25 * tokens, tokens + 64)
+        padded = sum(map(bool, lanes)) * self.length(lanes) if self.arrangement is not Arrangement.PACKED else 0
+        is_tight = padded <= max(1.25 * tokens, tokens + 64)
+        return has_idle_lanes or (is_tight and self._footprint(held + more) <= self.budget)
+
+    def _footprint(self, bundle: Bundle) -> int:
+        lanes = self.lanes(bundle)
+        return len(lanes) * self.length(lanes)
 
 
 def round_up(number: int, multiple: int) -> int:

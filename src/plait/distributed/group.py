@@ -1,9 +1,12 @@
 """Ranks that compute on parts of the same tensors, and the collectives among them."""
 
+from functools import cache
+
 import torch
 import torch.distributed as dist
 
 from plait.distributed import gloo
+from plait.distributed.job import DEADLINE
 
 
 class Group:
@@ -23,6 +26,19 @@ class Group:
     def sum_own(self, parts: torch.Tensor) -> torch.Tensor:
         """The sum of every rank's `parts[self.rank]`."""
         return self.sum(parts)[self.rank]
+
+    def broadcast(self, source: int, own: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        """The tensor of rank `source`, which has `shape`."""
+        return self.gather(own if source == self.rank else own.new_empty(shape))[source]
+
+    def sum_on(self, target: int, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The sum, which only rank `target` gets."""
+        total = self.sum(tensor)
+        return total if target == self.rank else None
+
+    def axes(self, shape: tuple[int, ...]) -> list["Group"]:
+        """With the ranks arranged in `shape`, for each axis those that differ from this one on it alone."""
+        return [Group() for _ in shape]
 
 
 class Processes(Group):
@@ -46,3 +62,32 @@ class Processes(Group):
         collective = gloo.ReduceScatter() if parts.is_cpu else dist.reduce_scatter_tensor
         collective(own.view(-1), parts.clone(memory_format=torch.contiguous_format).view(-1), group=self._group)
         return own
+
+    def broadcast(self, source: int, own: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = own.detach().contiguous() if source == self.rank else own.new_empty(shape)
+        dist.broadcast(tensor, group=self._group, group_src=source)
+        return tensor
+
+    def sum_on(self, target: int, tensor: torch.Tensor) -> torch.Tensor | None:
+        # gloo's own reduce goes round the ring twice.
+        terms = tensor.new_empty((self.size, *tensor.shape)) if target == self.rank else None
+        dist.gather(tensor.contiguous(), None if terms is None else list(terms), group=self._group, group_dst=target)
+        return None if terms is None else terms.sum(0)
+
+    def axes(self, shape: tuple[int, ...]) -> list[Group]:
+        """For a group of neighbours. All of the job's ranks must ask at once."""
+        return [
+            Processes(line_of(dist.group.WORLD, shape, axis)) if size > 1 else Group()
+            for axis, size in enumerate(shape)
+        ]
+
+
+def lines(ranks: int, shape: tuple[int, ...], axis: int) -> list[list[int]]:
+    """With the ranks arranged in `shape` again and again, those that differ on one axis alone."""
+    return torch.arange(ranks).view(-1, *shape).movedim(1 + axis, -1).flatten(0, -2).tolist()
+
+
+@cache
+def line_of(world: dist.ProcessGroup, shape: tuple[int, ...], axis: int, copy: int = 0) -> dist.ProcessGroup:
+    """This rank's of those lines. Engines share it, for as long as `world` lasts."""
+    return dist.new_subgroups_by_enumeration(lines(world.size(), shape, axis), timeout=DEADLINE)[0]

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from plait.distributed.group import Group, Processes
-from plait.distributed.job import DEADLINE, Job
+from plait.distributed.group import Group, Processes, line_of
+from plait.distributed.job import Job
 from plait.layout import Layout
 
 T = TypeVar("T")
@@ -86,13 +86,7 @@ class Mesh:
 
     def one_way_groups(self) -> tuple[dist.ProcessGroup, ...]:
         """This rank's pipeline twice. NCCL keeps a pair's sends in order, so two that cross in one group deadlock."""
-        return _one_way_groups(dist.group.WORLD, self.shape.pipeline)
-
-
-@cache
-def _one_way_groups(world: dist.ProcessGroup, length: int) -> tuple[dist.ProcessGroup, ...]:
-    pipelines = torch.arange(world.size()).view(length, -1).T.tolist()
-    return tuple(dist.new_subgroups_by_enumeration(pipelines, timeout=DEADLINE)[0] for _ in range(2))
+        return tuple(line_of(dist.group.WORLD, tuple(self.shape), 0, copy) for copy in range(2))
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from plait.distributed.group import Group
+from plait.distributed.group import Group, lines
 
 T = TypeVar("T")
 
@@ -17,27 +17,32 @@ class _OutOfStep(Exception):
 
 
 class Threads(Group):
-    def __init__(self, rank: int, mail: list[list[SimpleQueue[torch.Tensor | None]]]) -> None:
-        self.rank, self.size, self._mail = rank, len(mail), mail
+    def __init__(self, own: int, members: list[int], mail: list[list[SimpleQueue[torch.Tensor | None]]]) -> None:
+        self.rank, self.size = members.index(own), len(members)
+        self._own, self._members, self._mail = own, members, mail
 
     @classmethod
     def connected(cls, size: int) -> list["Threads"]:
         mail: list[list[SimpleQueue[torch.Tensor | None]]] = [[SimpleQueue() for _ in range(size)] for _ in range(size)]
-        return [cls(rank, mail) for rank in range(size)]
+        return [cls(rank, list(range(size)), mail) for rank in range(size)]
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         self.post(tensor.detach().clone())
         received = []
-        for sender in self._mail:
-            if (part := sender[self.rank].get()) is None:
+        for sender in self._members:
+            if (part := self._mail[sender][self._own].get()) is None:
                 raise _OutOfStep("a rank waits for one that has ended")
             received.append(part)
         return torch.stack(received)
 
+    def axes(self, shape: tuple[int, ...]) -> list[Group]:
+        everyones = (line for axis in range(len(shape)) for line in lines(self.size, shape, axis))
+        return [Threads(self._own, line, self._mail) for line in everyones if self._own in line]
+
     def post(self, tensor: torch.Tensor | None) -> None:
         """`None` says that nothing more will come."""
-        for queue in self._mail[self.rank]:
-            queue.put(tensor)
+        for member in self._members:
+            self._mail[self._own][member].put(tensor)
 
 
 def simulate(ranks: list[Threads], work: Callable[[int], T]) -> list[T]:

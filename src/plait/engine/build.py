@@ -33,7 +33,6 @@ from plait.models.tree import (
     count_parameters,
     find_blocks,
     find_trunk,
-    head_name,
     map_tensors,
     on_meta,
     tensors_with_names,
@@ -47,7 +46,8 @@ from plait.parallel.pipeline.deferral import Deferral
 from plait.parallel.pipeline.staging import Staging, keep_own_stages
 from plait.parallel.recompute import recompute_modules
 from plait.parallel.replace import replace_modules
-from plait.parallel.tensor.apply import TensorParallel
+from plait.parallel.split import Outline, split_model
+from plait.parallel.tensor.cutter import Cutter
 from plait.parallel.tensor.resolve import check_pairing, resolve_splits
 from plait.plan.plan import Plan, adopt, cuts, edits, recomputed, replacements
 from plait.plan.table import Table, whole_entry
@@ -107,10 +107,9 @@ def build(
     deferral = Deferral(blocks.values()) if schedule == "zero-bubble" else None
     if isinstance(root, CausalRoot):
         _tune(root, stock, modules, found.way)
-        tensor = TensorParallel(root, modules, table, mesh.group("tensor"), lambda rank: mesh.place_of(rank).tensor)
-        root.shares = tensor.apply(
-            edits(plan), find_blocks(stock) * found.splitting.sequence_parallel, head_name(stock)
-        )
+        cutter = Cutter(root, modules, table, mesh.rank, lambda rank: mesh.place_of(rank).tensor)
+        probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)
+        root.shares = split_model(cutter, edits(plan), Outline.of(stock), probed, mesh.group("tensor"))
     fuse_modules(edits(plan), root, modules, table)
     recompute_modules([modules[name] for name in recomputed(plan)], root.narrowest)
     absent = keep_own_stages(root, table, staging, mesh, dtype)
@@ -119,7 +118,7 @@ def build(
 
     allocate(root, mesh.device, absent)
     fill(root, table, mesh, source, given, seed)
-    feed, copies = _feed(stock, found, layout, dtype), Copies(root, table, mesh)
+    feed, copies = _feed(root, stock, found, layout), Copies(root, table, mesh)
     return Built(root, table, feed, data_parallel, copies, staging, blocks, schedule, deferral, Links(mesh))
 
 
@@ -188,11 +187,12 @@ def _tabulate(
     return table, given
 
 
-def _feed(model: Any, found: Findings, layout: Layout, dtype: torch.dtype) -> Feed:
+def _feed(root: Root, stock: Any, found: Findings, layout: Layout) -> Feed:
     assert layout.micro_batch_tokens is not None
-    if isinstance(model, nn.Sequential):
-        return PlainFeed(layout.micro_batch_tokens, dtype)
-    return TokenFeed(_packing(model, found.way, layout.micro_batch_tokens), _limits(model, found.positions))
+    if not isinstance(root, CausalRoot):
+        return PlainFeed(layout.micro_batch_tokens, root.dtype)
+    packing = _packing(stock, found.way, layout.micro_batch_tokens)
+    return TokenFeed(replace(packing, lane_multiple=root.shares.stream.lane_multiple), _limits(stock, found.positions))
 
 
 def _packing(model: Any, way: Way, budget: int) -> Packing:

@@ -22,7 +22,7 @@ from plait.models.routers import balancing_loss
 from plait.models.tree import vocabulary_size
 from plait.names import is_inside
 from plait.parallel.pipeline.visit import Visit
-from plait.parallel.tensor.apply import Shares
+from plait.parallel.stream import Shares
 
 
 class CausalRoot(Root):
@@ -39,25 +39,29 @@ class CausalRoot(Root):
 
     def turn_to(self, micro: MicroBatch) -> None:
         super().turn_to(micro)
-        if self.shares.stretches:
-            self.shares.stretches.length = micro.inputs["input_ids"].shape[1]
-
-    @property
-    def _vocabulary(self) -> Vocabulary:
-        return self.shares.vocabulary or self._whole_vocabulary
+        self.shares.stream.turn_to(micro.inputs["input_ids"].shape[1])
 
     def _run(self, micro: MicroBatch, visit: Visit) -> tuple[Reading, tuple[Any, ...]]:
-        inputs = {key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes}
-        with packed_as(micro.lane_lengths):
-            return self._run_whole(micro, inputs) if self.body is None else self._run_body(micro, inputs, visit)
+        stream, device = self.shares.stream, micro.tokens.device
+        own = stream.enter(len(micro.lane_lengths), device)
+        given = {key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes}
+        inputs = {key: value[own] for key, value in given.items()}
+        with packed_as(micro.lane_lengths[own]):
+            ran = self._run_whole(micro, inputs) if self.body is None else self._run_body(micro, inputs, visit)
+        stream.leave(device)
+        return ran
+
+    def _head(self, logits: Callable[..., torch.Tensor], trained: list[nn.Parameter], product: Any) -> Head:
+        vocabulary = self.shares.vocabulary or self._whole_vocabulary
+        return Head(logits, trained, product, vocabulary, has_filler=self.shares.stream.lane_multiple > 1)
 
     def _run_whole(self, micro: MicroBatch, inputs: dict[str, torch.Tensor]) -> tuple[Reading, tuple[Any, ...]]:
         output = self.model(**inputs, use_cache=False, output_hidden_states=True, return_dict=True)
         hidden = (output.get("hidden_states") or [None])[-1]
         is_per_token = isinstance(hidden, torch.Tensor) and hidden.shape[:-1] == output.logits.shape[:-1]
-        head = Head(lambda logits: logits, [], None, self._vocabulary)
+        head = self._head(lambda logits: logits, [], None)
         values = output.logits.flatten(0, 1), hidden.flatten(0, 1) if is_per_token else None
-        return partial(Output, micro, head, self.heads), values
+        return partial(Output, micro, head, self.shares.stream, self.heads), values
 
     def _run_body(
         self, micro: MicroBatch, inputs: dict[str, torch.Tensor], visit: Visit
@@ -90,11 +94,11 @@ class CausalRoot(Root):
                 own = tuple(layer.flatten(0, -2)[tokens] for layer in routed)
                 return after_body(partial(balancing_loss, self.model), states[:0].detach(), router_logits=own)
 
-            return Output(micro, head, self.heads, states, states, balance if routed else None)
+            return Output(micro, head, self.shares.stream, self.heads, states, states, balance if routed else None)
 
         named = self.model.named_parameters(remove_duplicate=False)
         trained = {parameter: None for own, parameter in named if parameter.requires_grad and not is_inside(own, name)}
-        head = Head(partial(after_body, logits), list(trained), self.model.get_output_embeddings(), self._vocabulary)
+        head = self._head(partial(after_body, logits), list(trained), self.model.get_output_embeddings())
         return reading, (output.last_hidden_state.flatten(0, 1), visit.carried)
 
     @contextmanager

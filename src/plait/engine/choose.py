@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from plait.errors import Refusal
-from plait.layout import Layout
+from plait.layout import Layout, grid_shape
 from plait.models.tree import count_parameters, find_blocks, hidden_width
 
 PRECISIONS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -35,8 +35,8 @@ def choose_layout(
     layout: Layout, model: Any, dtype: torch.dtype, device: torch.device, memory: int, trains: bool
 ) -> Layout:
     """The lowest ZeRO stage that fits, then the largest micro-batch, and recompute if even a small one doesn't."""
-    shards = layout.data_ranks // layout.replicas
-    sizes = [_state_bytes(model, zero, shards, dtype, trains) / layout.tensor / layout.pipeline for zero in range(4)]
+    shards, holders = layout.data_ranks // layout.replicas, layout.tensor * layout.pipeline
+    sizes = [_state_bytes(model, zero, shards, dtype, trains) * layout.tensor_depth / holders for zero in range(4)]
     zero = layout.zero
     if zero is None:
         # Stage 1 moves no more bytes than stage 0, and divides the optimizer's work.
@@ -45,7 +45,7 @@ def choose_layout(
     room = max(0.0, _USABLE_SHARE * memory - sizes[zero])
 
     blocks = max(1, len(find_blocks(model)))
-    unsplit = 0 if layout.sequence_parallel else _UNSPLIT_VALUES
+    unsplit = 0 if layout.sequence_parallel or grid_shape(layout) else _UNSPLIT_VALUES
     values = unsplit + (_VALUES_PER_WIDTH - unsplit) / layout.tensor
     per_block = values * hidden_width(model) * dtype.itemsize
     fewest = layout.micro_batch_tokens or _FEWEST_TOKENS[device.type]

@@ -5,7 +5,7 @@ import torch
 from plait.distributed.group import Group
 from plait.errors import Refusal
 
-_WORDS = ("logprobs", "entropy", "logits", "nothing more", "failed")
+_WORDS = ("logprobs", "entropy", "logits", "hidden", "nothing more", "failed")
 
 
 class OtherRankFailed(Exception):

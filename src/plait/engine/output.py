@@ -11,6 +11,7 @@ from plait.data.micro_batch import MicroBatch
 from plait.errors import PlaitError, Refusal
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.head import Head, cross_entropy_sum, token_scores
+from plait.parallel.stream import Stream
 
 
 def _on_demand(compute: Callable[["Output"], torch.Tensor]) -> "cached_property[torch.Tensor]":
@@ -35,6 +36,7 @@ class Output:
         self,
         micro: MicroBatch,
         head: Head,
+        stream: Stream,
         heads: nn.ModuleDict,
         states: torch.Tensor,
         hidden: torch.Tensor | None,
@@ -42,7 +44,7 @@ class Output:
     ) -> None:
         self._micro, self._head, self._states, self._hidden = micro, head, states, hidden
         self._scores: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._modules, self._balance = heads, balance
+        self._stream, self._modules, self._balance = stream, heads, balance
         self._is_training = torch.is_grad_enabled()
         self._head_values: dict[str, Any] = {}
         self._announce: Callable[[str], None] = lambda name: None
@@ -75,7 +77,9 @@ class Output:
     def hidden(self) -> torch.Tensor:
         if self._hidden is None:
             raise PlaitError("This model doesn't give out its last hidden state. Use out.logprobs or out.logits.")
-        return self._in_rows(self._hidden[self._micro.tokens], self._micro.token_places)
+        if self._stream.lane_multiple > 1:
+            self._announce("hidden")
+        return self._in_rows(self._stream.whole(self._hidden, self._micro.tokens), self._micro.token_places)
 
     @property
     def heads(self) -> Mapping[str, Any]:
@@ -84,7 +88,8 @@ class Output:
     @_on_demand
     def logits(self) -> torch.Tensor:
         self._announce("logits")
-        logits = self._head.vocabulary.joined(self._head.logits(self._states[self._micro.tokens]))
+        picked = self._stream.pick(self._states, self._micro.tokens)
+        logits = picked.whole(self._head.vocabulary.joined(self._head.logits(picked.states)))
         return self._in_rows(logits, self._micro.token_places)
 
     @property
@@ -93,7 +98,9 @@ class Output:
 
     def _token_scores(self, entropy: bool) -> tuple[torch.Tensor, torch.Tensor]:
         self._announce("entropy" if entropy else "logprobs")
-        return token_scores(self._head, self._states[self._micro.predictors], self._micro.targets, entropy)
+        picked = self._stream.pick(self._states, self._micro.predictors)
+        logprobs, entropies = token_scores(self._head, picked.states, picked.own(self._micro.targets), entropy)
+        return picked.whole(logprobs), picked.whole(entropies) if entropy else entropies
 
     def _head_value(self, name: str) -> Any:
         if name not in self._modules:
@@ -117,10 +124,10 @@ def announce_reads(output: Any, announce: Callable[[str], None]) -> None:
 
 def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int]:
     """The built-in loss's sum and count. `scale` is the gradient that the sum will get."""
-    states, targets = output._states[output._micro.predictors], output._micro.targets
-    if not len(targets):
-        return states.new_zeros((), dtype=output._loss_dtype), 0
-    total = cross_entropy_sum(output._head, states, targets, scale)
+    if not len(targets := output._micro.targets):
+        return output._states.new_zeros((), dtype=output._loss_dtype), 0
+    picked = output._stream.pick(output._states, output._micro.predictors)
+    total = picked.total(cross_entropy_sum(output._head, picked.states, picked.own(targets), scale))
     return total + output.balancing_loss.sum() if output._balance else total, len(targets)
 
 

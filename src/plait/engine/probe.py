@@ -8,12 +8,13 @@ from torch import nn
 
 from plait import compat, seeds
 from plait.data.packing import Arrangement
+from plait.engine.probe_grid import cannot_split, choose_grid_splits
 from plait.engine.probe_splits import Splitting, choose_splits, leave_whole
 from plait.engine.probe_stages import cannot_cut, choose_crossing, flagged_blocks
 from plait.engine.trial import Trial, Unprobed, Way
 from plait.errors import Refusal
 from plait.kernels.attention import BY_ROW
-from plait.layout import Layout
+from plait.layout import Layout, grid_shape
 from plait.models.positions import position_limit
 from plait.models.routers import wants_balancing
 from plait.models.tree import candidate_bodies, find_blocks
@@ -46,7 +47,7 @@ class Findings:
 def probe(model: Any, plan: Plan, layout: Layout) -> Findings:
     """`model` is stock and may be on the meta device."""
     if isinstance(model, nn.Sequential):
-        splitting = leave_whole(model, plan, layout, "an nn.Sequential has no config to build a toy from")
+        splitting = _unsplit(model, plan, layout, "an nn.Sequential has no config to build a toy from")
         return Findings(Way(), None, splitting, remarks=splitting.remarks)
     twin = make_twin(model, needs=_telling_modules(model, plan) + flagged_blocks(model) * (layout.pipeline > 1))
     positions = position_limit(model, twin)
@@ -58,17 +59,23 @@ def probe(model: Any, plan: Plan, layout: Layout) -> Findings:
                 raise _cannot_balance(f"can't be probed: {reason}") from None
             if layout.pipeline > 1:
                 raise cannot_cut(layout, f"no cut can be probed, since {reason}") from None
-            splitting = leave_whole(model, plan, layout, str(reason))
+            splitting = _unsplit(model, plan, layout, str(reason))
             remark = f"No fast path is on, and rows run {Way.arrangement.value}: {reason}."
             return Findings(Way(), positions, splitting, remarks=[remark, *splitting.remarks])
         way = _fastest(trial)
         if wants_balancing(model) and not trial.agrees(way):
             raise _cannot_balance("this model doesn't let plait compute row by row")
         crossing = choose_crossing(layout, trial, way)
-        splitting = choose_splits(model, plan, layout, trial, way)
+        splitting = (choose_grid_splits if grid_shape(layout) else choose_splits)(model, plan, layout, trial, way)
         if recomputed(plan):
             _check_recompute(trial, way, plan)
     return Findings(way, positions, splitting, crossing, [*_remarks(way), *splitting.remarks])
+
+
+def _unsplit(model: Any, plan: Plan, layout: Layout, reason: str) -> Splitting:
+    if grid_shape(layout):
+        raise cannot_split(layout, f"no split can be probed, since {reason}")
+    return leave_whole(model, plan, layout, reason)
 
 
 def _cannot_balance(which: str) -> Refusal:

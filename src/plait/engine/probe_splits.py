@@ -1,7 +1,7 @@
 """Trying splits, syncs and fusions on the twin. The user's must be right; of plait's guesses the right ones stay."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from plait.engine.trial import Trial, Way
@@ -29,7 +29,7 @@ def choose_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way: Way
     own = _to_probe(plan, layout)
 
     def fault(parts: list[Part], sequence_parallel: bool = False) -> str | None:
-        return trial.fault(way, _with(own, parts), layout.tensor, sequence_parallel)
+        return trial.fault(way, with_parts(own, parts), replace(layout, sequence_parallel=sequence_parallel))
 
     if own and (found := fault([])):
         raise Refusal(_explain(found, own, layout, trial, way))
@@ -45,7 +45,7 @@ def choose_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way: Way
         for guesses in tried:
             parts += next((guess for guess in guesses if not fault(parts + guess)), [])
     failed = [name for guesses in kinds for part in guesses[0] for name in part.scope]
-    remarks = _whole_remarks(model, _with(edits(plan, by_user=True), parts), layout, failed)
+    remarks = _whole_remarks(model, with_parts(edits(plan, by_user=True), parts), layout, failed)
     if layout.sequence_parallel and fault(parts, sequence_parallel=True):
         remark = "Sequence parallel is off: this model's blocks mix or count tokens outside their split parts."
         return Splitting(parts, False, [*remarks, remark])
@@ -73,21 +73,24 @@ def _to_probe(plan: Plan, layout: Layout) -> Edits:
     return [(name, edit) for name, edit in edits(plan, by_user=True) if isinstance(edit, kinds)]
 
 
-def _with(own: Edits, parts: list[Part]) -> Edits:
+def with_parts(own: Edits, parts: list[Part]) -> Edits:
     return [*own, *(edit for part in parts for edit in part.edits)]
 
 
 def _explain(fault: str, own: Edits, layout: Layout, trial: Trial, way: Way) -> str:
     for name, fuse in of_kind(own, Fuse):
-        if found := trial.fault(way, [(name, fuse)], ranks=1):
+        if found := trial.fault(way, [(name, fuse)], Layout()):
             return (
                 f"With the plan's {fuse} for {name}, {found}. Fuse only projections of one and the same input, "
                 "or a projection with the activation that its output goes straight into."
             )
     pieces: dict[str, list[Any]] = {}
     for name, edit in own:
-        pieces.setdefault(_piece(name, trial.blocks), []).append((name, edit))
-    wrong = next((piece for piece, alone in pieces.items() if trial.fault(way, alone, layout.tensor) == fault), None)
+        pieces.setdefault(piece_of(name, trial.outline.blocks), []).append((name, edit))
+    wrong = next(
+        (piece for piece, alone in pieces.items() if trial.fault(way, alone, Layout(tensor=layout.tensor)) == fault),
+        None,
+    )
     remedy = (
         "A whole parameter that works on split values needs .sync(NAME, 'backward'), and so does each input to them."
         if fault.startswith("the gradient")
@@ -97,7 +100,7 @@ def _explain(fault: str, own: Edits, layout: Layout, trial: Trial, way: Way) -> 
     return f"With the plan's splits and syncs{place} on {layout.tensor} tensor ranks, {fault}. {remedy}"
 
 
-def _piece(name: str, blocks: list[str]) -> str:
+def piece_of(name: str, blocks: list[str]) -> str:
     """The child of a block that a module lies in, or else the module."""
     if (block := enclosing(name, blocks)) in (None, name):
         return name
@@ -106,11 +109,11 @@ def _piece(name: str, blocks: list[str]) -> str:
 
 def _whole_remarks(model: Any, chosen: Edits, layout: Layout, guessed: list[str]) -> list[str]:
     blocks = find_blocks(model)
-    settled = {_piece(name, blocks) for name, edit in chosen if isinstance(edit, Split | Whole)}
+    settled = {piece_of(name, blocks) for name, edit in chosen if isinstance(edit, Split | Whole)}
     whole: Counter[str] = Counter()
     failed = set()
     for tensor, names in tensors_with_names(model).items():
-        piece = _piece(parent(names[0]), blocks)
+        piece = piece_of(parent(names[0]), blocks)
         if tensor.ndim > 1 and tensor.is_floating_point() and not any(enclosing(name, settled) for name in names):
             whole[unnumbered(piece)] += tensor.numel()
             failed |= {unnumbered(piece) for name in guessed if is_inside(names[0], name)}

@@ -12,7 +12,7 @@ from plait.distributed.parcel import Parcel
 from plait.engine.trial import Trial, Way
 from plait.errors import Refusal
 from plait.kernels.fp64 import exactly
-from plait.layout import Layout
+from plait.layout import Layout, with_fewer_stages
 from plait.models.tree import find_trunk
 from plait.names import enclosing, unnumbered
 from plait.parallel.pipeline.staging import Crossing, Staging
@@ -33,7 +33,7 @@ def choose_crossing(layout: Layout, trial: Trial, way: Way) -> Crossing:
 def cannot_cut(layout: Layout, reason: str) -> Refusal:
     return Refusal(
         f"layout.pipeline={layout.pipeline} can't be used with this model: {reason}. "
-        f"Set {layout.with_fewer_stages(1)} layout.zero=3, which shards any model."
+        f"Set {with_fewer_stages(layout, 1)} layout.zero=3, which shards any model."
     )
 
 

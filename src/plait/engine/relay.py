@@ -11,7 +11,7 @@ from torch import nn
 from plait import seeds
 from plait.distributed.parcel import Parcel
 from plait.engine.build import Built
-from plait.parallel.pipeline.deferral import Owed
+from plait.parallel.multiplication import Owed
 from plait.parallel.pipeline.schedule import Phase, Turn, turns
 from plait.parallel.pipeline.staging import Stage
 from plait.parallel.pipeline.visit import Visit
@@ -91,7 +91,7 @@ class Relay:
         while owed:
             block, debts = owed.popitem()
             for debt in debts:
-                debt.pay()
+                debt.weight.backward(debt.gradient())
             self.built.data_parallel.take_gradients([block], is_last=turn.number == self.count - 1)
 
     def _send(self, turn: Turn, stage: int, parcel: Parcel) -> None:

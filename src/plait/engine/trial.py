@@ -19,14 +19,16 @@ from plait.engine.causal_root import CausalRoot
 from plait.engine.output import Output, cross_entropy
 from plait.errors import first_line
 from plait.kernels.fp64 import exactly
+from plait.layout import Layout
 from plait.models.positions import rotary_threshold
 from plait.models.routers import balancing_loss, find_routers, wants_balancing
-from plait.models.tree import find_blocks, find_trunk, head_name, put, tensor_at, tensors_with_names, vocabulary_size
+from plait.models.tree import find_trunk, put, tensor_at, tensors_with_names, vocabulary_size
 from plait.parallel.fuse import fuse_modules
 from plait.parallel.pipeline.staging import Staging, placeholder
 from plait.parallel.pipeline.visit import Visit
 from plait.parallel.replace import replace_modules
-from plait.parallel.tensor.apply import TensorParallel
+from plait.parallel.split import Outline, split_model
+from plait.parallel.tensor.cutter import Cutter
 from plait.plan.edits import Edits, Factory
 from plait.plan.table import Entry, Table, whole_entry
 
@@ -59,7 +61,7 @@ class Trial:
 
     def __init__(self, twin: Any, replacements: Mapping[str, Factory]) -> None:
         stock = tensors_with_names(twin)
-        self.blocks, self._head, vocabulary = find_blocks(twin), head_name(twin), vocabulary_size(twin)
+        self.outline, vocabulary = Outline.of(twin), vocabulary_size(twin)
         self.trunk, self._routers = find_trunk(twin), find_routers(twin) if wants_balancing(twin) else {}
         present = dict(twin.named_modules())
         try:
@@ -101,13 +103,13 @@ class Trial:
             for parameter, expected in self._gradients.items()
         )
 
-    def fault(self, way: Way, edits: Edits, ranks: int, sequence_parallel: bool = False) -> str | None:
-        """What goes wrong when `edits` are carried out on so many tensor ranks; `None` if nothing does."""
+    def fault(self, way: Way, edits: Edits, layout: Layout) -> str | None:
+        """What goes wrong when `edits` are carried out on the layout's tensor ranks; `None` if nothing does."""
         compat.set_attention(self.twin, way.attention)
         edits = [(name, edit) for name, edit in edits if name in self.modules]
-        groups = Threads.connected(ranks)
+        groups = Threads.connected(layout.tensor)
         try:
-            built = [self._edited(way, edits, group, sequence_parallel) for group in groups]
+            built = [self._edited(way, edits, group, layout) for group in groups]
             roots, table = [root for root, _ in built], built[0][1]
             measured = simulate(groups, lambda rank: _measure(roots[rank], lambda: self._run(roots[rank], way)))
         except Exception as error:
@@ -130,15 +132,15 @@ class Trial:
         root.body, root.routers = way.body, {modules[name]: place for name, place in self._routers.items()}
         return root
 
-    def _edited(self, way: Way, edits: Edits, group: Threads, sequence_parallel: bool) -> tuple[CausalRoot, Table]:
+    def _edited(self, way: Way, edits: Edits, group: Threads, layout: Layout) -> tuple[CausalRoot, Table]:
         twin, modules = copy.deepcopy((self.twin, self.modules))
         root = self._root(twin, modules, way)
         table = {
             names[0]: whole_entry(names, tensor_at(twin, path), path, True, group.size)
             for path, names in self._names.items()
         }
-        tensor = TensorParallel(twin, modules, table, group, lambda rank: rank)
-        root.shares = tensor.apply(edits, self.blocks * sequence_parallel, self._head)
+        cutter = Cutter(twin, modules, table, group.rank, lambda rank: rank)
+        root.shares = split_model(cutter, edits, self.outline, layout, group)
         fuse_modules(edits, twin, modules, table)
         return root, table
 
@@ -169,7 +171,8 @@ class Trial:
         def work(output: Output) -> torch.Tensor:
             return cross_entropy(output, scale=1.0)[0]
 
-        packing = Packing(way.arrangement, budget=1024, alone_beyond=rotary_threshold(self.twin.config))
+        threshold, lanes = rotary_threshold(self.twin.config), root.shares.stream.lane_multiple
+        packing = Packing(way.arrangement, budget=1024, alone_beyond=threshold, lane_multiple=lanes)
         rows = sorted(packing.shares(self._batch, 1)[0], key=lambda bundle: bundle.indices)
         bundles = packing.fill(rows[:-_ALONE]) + rows[-_ALONE:]
         micro_batches = [lay_out(self._batch, bundle, packing, torch.device("cpu")) for bundle in bundles]

@@ -25,6 +25,8 @@ class Head:
     product: nn.Module | None
     """The layer that multiplies by the vocabulary, if `logits` calls one."""
     vocabulary: Vocabulary
+    has_filler: bool = False
+    """Whether some tokens, which have negative targets, weigh nothing."""
 
     def chunks(self, hidden: torch.Tensor) -> Iterator[slice]:
         """Equal chunks, since a short last one would cost a whole pass over the weights."""
@@ -63,6 +65,8 @@ class _CrossEntropySum(torch.autograd.Function):
             picked = logprobs.gather(1, places)
             total.sub_(picked.where(is_here, 0).sum())
             slopes = logprobs.exp_().scatter_(1, places, picked.expm1().where(is_here, picked.exp()))
+            if head.has_filler:
+                slopes.mul_(targets[chunk, None] >= 0)
             return slopes if scale == 1 else slopes.mul_(scale)
 
         ctx.gradients = _pull_back(head, hidden, slope)

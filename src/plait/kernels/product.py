@@ -19,7 +19,7 @@ Sums = dict[torch.Tensor, torch.Tensor]
 @contextmanager
 def adding_into(sums: Sums, layer: nn.Module | None) -> Iterator[None]:
     """Make a linear layer add its weight's gradient to `sums`. Autograd would make a new one for each chunk."""
-    if type(layer) is not nn.Linear:
+    if type(layer) is not nn.Linear or "multiplication" in vars(layer):
         yield
         return
 

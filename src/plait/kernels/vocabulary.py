@@ -23,8 +23,6 @@ class Vocabulary:
 
     def locate(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's place among this rank's, and whether it is one of them. The others get place 0."""
-        if self.group.size == 1:
-            return tokens, torch.ones_like(tokens, dtype=torch.bool)
         is_here = (tokens >= self.own.start) & (tokens < self.own.stop)
         return (tokens - self.own.start).where(is_here, 0), is_here
 

@@ -21,6 +21,10 @@ class _Shared(NamedTuple):
     ranks: list[int]
 
 
+def _lie_alike(shared: _Shared) -> bool:
+    return len({tuple((held.box, held.local) for held in shared.entry.held_by(rank)) for rank in shared.ranks}) == 1
+
+
 class Copies:
     def __init__(self, root: nn.Module, table: Table, mesh: Mesh) -> None:
         self._root, self._mesh = root, mesh
@@ -31,8 +35,13 @@ class Copies:
             for entry in trained
             for shared in self._shared(entry, ("pipeline", "tensor") if entry.is_summed else ("pipeline",))
         ]
-        # Stages shard a tied tensor alike, so they round alike too.
-        self._aligned = [shared for entry in trained for shared in self._shared(entry, ("tensor",))]
+        # Copies that get the same sum and lie in the same places, as tied ones on two stages do, round alike.
+        self._aligned = [
+            shared
+            for entry in trained
+            for shared in self._shared(entry, ("tensor",))
+            if not (entry.is_summed and _lie_alike(shared))
+        ]
 
     def add_up(self) -> None:
         """Sum the gradients of copies that did different work. Every holder adds the terms in the same order."""

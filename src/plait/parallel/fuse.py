@@ -13,6 +13,7 @@ from plait.kernels.fp64 import exactly
 from plait.models import linear
 from plait.models.tree import tensor_at
 from plait.names import parent
+from plait.parallel.multiplication import multiplication_of
 from plait.plan.edits import Edits, Fuse, Recompute
 from plait.plan.plan import of_kind
 from plait.plan.split import Split
@@ -85,7 +86,7 @@ class _OneProduct:
     """The layer that is called first multiplies for all, and the others pick up their columns."""
 
     def __init__(self, layers: list[Any]) -> None:
-        self._layers = layers
+        self._layers, self._multiply = layers, multiplication_of(layers[0])
         self._waiting: dict[int, torch.Tensor] = {}
         for number, layer in enumerate(layers):
             layer.forward = lambda states, number=number: self._output(number, states)
@@ -93,7 +94,7 @@ class _OneProduct:
     def _output(self, number: int, states: torch.Tensor) -> torch.Tensor:
         if number not in self._waiting:
             widths = [layer.fused_outputs for layer in self._layers]
-            product = _product(self._layers[0], states, self._bias(states))
+            product = self._multiply(states, self._bias(states))
             self._waiting = dict(enumerate(product.split(widths, dim=-1)))
         return self._waiting.pop(number)
 
@@ -105,13 +106,9 @@ class _OneProduct:
         )
 
 
-def _product(layer: Any, states: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return nn.functional.linear(states, layer.weight.T if linear.output_dim(layer) else layer.weight, bias)
-
-
 def _move_bias(layer: Any, activation: Any) -> None:
-    activate = activation.forward
-    layer.forward = lambda states: _product(layer, states, None)
+    activate, multiply = activation.forward, multiplication_of(layer)
+    layer.forward = lambda states: multiply(states, None)
     activation.forward = lambda product: _BiasAndActivation.apply(product, layer.bias, activate)
 
 

@@ -27,12 +27,12 @@ class Whole:
 @dataclass(frozen=True)
 class Sync:
     what: str
-    """`input`, `output` or a parameter's name."""
+    """`input`, `output`, `statistics` or a parameter's name."""
     direction: str
 
     @property
     def is_of_parameter(self) -> bool:
-        return self.what not in ("input", "output")
+        return self.what not in ("input", "output", "statistics")
 
     def __str__(self) -> str:
         return f"sync({self.what}, {self.direction})"
@@ -40,6 +40,7 @@ class Sync:
 
 ENTER, LEAVE = Sync("input", "backward"), Sync("output", "forward")
 """Between these two, each rank computes one term of a sum."""
+STATISTICS = Sync("statistics", "both")
 
 
 @dataclass(frozen=True)

@@ -111,12 +111,14 @@ class Selection:
         """Add up the `"input"` or `"output"` over the tensor ranks: `"forward"` its value, `"backward"` its gradient.
 
         `what` may also name a parameter that all ranks hold, and that each uses for its own share of the work.
+        `sync("statistics", "both")` marks a norm of the hidden state, whose features a grid splits.
         """
         edit = Sync(what, direction)
-        if not isinstance(what, str) or direction not in ("backward", *["forward"] * (not edit.is_of_parameter)):
+        directions = ["both"] if what == "statistics" else ["backward", *["forward"] * (not edit.is_of_parameter)]
+        if not isinstance(what, str) or direction not in directions:
             raise Refusal(
                 f"sync({what!r}, {direction!r}) takes 'input' or 'output' with 'forward' or 'backward', "
-                "or a parameter's name with 'backward'."
+                "a parameter's name with 'backward', or 'statistics' with 'both'."
             )
         return self._add(edit)
 

@@ -87,6 +87,8 @@ class LayoutSection(Section):
     zero: int | None = _setting(None, "3")
     replicas: int = _setting(1, "2")
     tensor: int = _setting(1, "2")
+    tensor_mode: str = _setting("1d", "2d")
+    tensor_depth: int = _setting(1, "2")
     sequence_parallel: bool = _setting(False, "true")
     pipeline: int = _setting(1, "2")
     pipeline_schedule: str = _setting("1f1b", "zero-bubble")

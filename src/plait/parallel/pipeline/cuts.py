@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from plait.errors import Refusal, some
-from plait.layout import Layout
+from plait.layout import Layout, with_fewer_stages
 from plait.models.roles import expert_weights
 from plait.models.tree import find_trunk, head_name
 
@@ -26,7 +26,7 @@ def balanced_cuts(model: Any, layout: Layout) -> list[str]:
     if layout.pipeline > len(blocks):
         raise Refusal(
             f"layout.pipeline={layout.pipeline} needs a block for each stage, and the model has {len(blocks)}. "
-            f"Set {layout.with_fewer_stages(len(blocks))}."
+            f"Set {with_fewer_stages(layout, len(blocks))}."
         )
     costs = [_cost(model, name) for name in blocks]
     costs += [_HEAD_SHARE * _cost(model, name) for name in places[len(blocks) :]]

@@ -5,15 +5,18 @@ from torch import nn
 
 from plait.distributed.differentiable import paired
 from plait.distributed.group import Group
+from plait.parallel.stream import Stream
 
 
-class Stretches:
+class Stretches(Stream):
     """Moves between whole lanes and equal stretches of them. The last stretches are filled up with zeros."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self.length = 0
-        """That of the lanes under way. The root sets it for each pass, since a later stage never sees them whole."""
+        self._length = 0
+
+    def turn_to(self, length: int) -> None:
+        self._length = length
 
     def scatter(self, whole: torch.Tensor) -> torch.Tensor:
         """Before the first block."""
@@ -22,15 +25,15 @@ class Stretches:
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
         """After the last block, where all ranks do the same again."""
-        return paired(own, lambda own: self._join(own, self.length), self._own)
+        return paired(own, lambda own: self._join(own, self._length), self._own)
 
-    def enter(self, own: torch.Tensor) -> torch.Tensor:
+    def enter_part(self, own: torch.Tensor) -> torch.Tensor:
         """In place of a sum in backward."""
         # Lanes that the model has flattened have their filling all over, and it comes to no harm there.
-        length = self.length if own.ndim > 2 else len(own) * self._group.size
+        length = self._length if own.ndim > 2 else len(own) * self._group.size
         return paired(own, lambda own: self._join(own, length), self._sum_own)
 
-    def leave(self, partial: torch.Tensor) -> torch.Tensor:
+    def leave_part(self, partial: torch.Tensor) -> torch.Tensor:
         """In place of a sum in forward."""
         length = partial.shape[-2]
         return paired(partial, self._sum_own, lambda slopes: self._join(slopes, length))

@@ -1,11 +1,10 @@
-"""Cutting tensors into this rank's shards, and making the modules that hold them work on those.
+"""Making modules work on this rank's shards of their tensors.
 
 Wherever one rank needs a further operation, all ranks get it. Their graphs then match, and so do the moments at
 which backward and recompute come to a collective.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -15,11 +14,8 @@ from torch import nn
 from plait.distributed.group import Group
 from plait.kernels.vocabulary import Vocabulary
 from plait.models import linear, sizes
-from plait.models.tree import like, put, tensor_at
 from plait.parallel.tensor.hooks import on_input, on_output, weigh
-from plait.plan.box import Box
 from plait.plan.split import Deal, Split
-from plait.plan.table import Entry, Holding
 
 
 @dataclass(frozen=True)
@@ -33,35 +29,18 @@ class Cut:
     def dim(self) -> int:
         return self.split.dim
 
-    def take(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
-        """In contiguous storage of its own."""
-        return torch.cat([whole.narrow(self.dim, span.start, len(span)) for span in self.deal.spans(rank)], self.dim)
 
-    def entered(self, entry: Entry, tensor_rank_of: Callable[[int], int]) -> Entry:
-        holdings, whole = [], Box.whole(entry.shape)
-        for held in entry.holdings:
-            offset = 0
-            for span in self.deal.spans(tensor_rank_of(held.rank)):
-                box = whole.along(self.dim, span.start, span.stop)
-                holdings.append(Holding(held.rank, box, box.shifted(self.dim, offset - span.start)))
-                offset += len(span)
-        return replace(entry, holdings=tuple(holdings), is_summed=True)
-
-
-def cut_tensor(tree: nn.Module, paths: list[str], cut: Cut, rank: int) -> None:
-    whole = tensor_at(tree, paths[0])
-    shard = like(whole, cut.take(whole.detach(), rank))
-    for path in paths:
-        put(tree, path, shard)
+def take(whole: torch.Tensor, dim: int, spans: list[range]) -> torch.Tensor:
+    return torch.cat([whole.narrow(dim, span.start, len(span)) for span in spans], dim)
 
 
 def cut_argument(module: nn.Module, split: Split, group: Group) -> None:
     """For a per-head table that the model passes in. Some repeat it for each lane along the same dimension."""
     heads = sum(split.heads)
-    cut = Cut(replace(split, dim=split.dim + 1), split.deal(heads, group.size))
+    spans = split.deal(heads, group.size).spans(group.rank)
 
     def own_heads(table: torch.Tensor) -> torch.Tensor:
-        return cut.take(table.unflatten(split.dim, (-1, heads)), group.rank).flatten(split.dim, cut.dim)
+        return take(table.unflatten(split.dim, (-1, heads)), split.dim + 1, spans).flatten(split.dim, split.dim + 1)
 
     on_input(module, own_heads, name=split.tensor)
 
@@ -76,7 +55,7 @@ def adapt(module: nn.Module, cuts: dict[str, Cut], group: Group) -> list[str]:
         linear.restate_sizes(module)
     if splits_outputs(module, cuts):
         if cuts["weight"].deal.is_uneven:
-            _repeat_key_heads(module, cuts["weight"].deal, group.rank)
+            repeat_key_heads(module, cuts["weight"].deal, group.rank)
         return []
     if isinstance(module, nn.Embedding) and "weight" in cuts and cuts["weight"].dim == 0:
         _look_up_own_tokens(module, vocabulary_of(cuts["weight"], group))
@@ -104,7 +83,7 @@ def vocabulary_of(cut: Cut, group: Group) -> Vocabulary:
     return Vocabulary(sum(cut.deal.counts) * cut.deal.unit, cut.deal.spans(group.rank)[0], group)
 
 
-def _repeat_key_heads(layer: nn.Module, deal: Deal, rank: int) -> None:
+def repeat_key_heads(layer: nn.Module, deal: Deal, rank: int) -> None:
     repeats = [times for count in deal.counts for times in deal.repeats(rank, count)]
 
     def repeated(output: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,52 @@
+"""Trying a grid on the twin. The stream is split throughout, so unlike in 1D no part can stay whole."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from plait.engine.probe_splits import Splitting, choose_splits, piece_of, with_parts
+from plait.engine.trial import Trial, Way
+from plait.errors import Refusal, some
+from plait.layout import Layout, grid_shape
+from plait.models.tree import find_blocks, hidden_width, tensors_with_names
+from plait.names import enclosing, parent, unnumbered
+from plait.parallel.grid.guesses import stream_parts
+from plait.plan.edits import STATISTICS, Edits
+from plait.plan.plan import Plan, edits, left_to_plait
+from plait.plan.split import Split
+
+
+def choose_grid_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way: Way) -> Splitting:
+    """Heads and inner widths are dealt out as in 1D, where each guess can be tried on its own."""
+    side = (grid_shape(layout) or (1, 1, 1))[1]
+    if hidden_width(model) < side:
+        raise cannot_split(
+            layout, f"its {hidden_width(model)} hidden features are fewer than the grid's {side} columns"
+        )
+    line = replace(layout, tensor=max(2, side), tensor_mode="1d", tensor_depth=1, sequence_parallel=False)
+    parts = [*choose_splits(model, plan, line, trial, way).parts, *left_to_plait(plan, stream_parts(model))]
+    chosen = with_parts(edits(plan, by_user=True), parts)
+    if fault := trial.fault(way, chosen, layout):
+        whole = _whole_pieces(model, chosen)
+        raise cannot_split(layout, f"it has no split for {some(whole)}" if whole else f"on its grid {fault}")
+    return Splitting(parts)
+
+
+def cannot_split(layout: Layout, reason: str) -> Refusal:
+    remedy = "layout.tensor_mode=1d" + " layout.tensor_depth=1" * (layout.tensor_depth > 1)
+    return Refusal(
+        f"layout.tensor_mode={layout.tensor_mode} can't be used with this model: {reason}. "
+        f"Set {remedy}, which leaves whole what it can't split."
+    )
+
+
+def _whole_pieces(model: Any, chosen: Edits) -> list[str]:
+    blocks = find_blocks(model)
+    settled = {name for name, edit in chosen if isinstance(edit, Split) or edit == STATISTICS}
+    whole = [
+        names[0]
+        for tensor, names in tensors_with_names(model).items()
+        if isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and not enclosing(names[0], settled)
+    ]
+    return list(dict.fromkeys(unnumbered(piece_of(parent(name), blocks)) for name in whole))

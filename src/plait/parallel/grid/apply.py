@@ -1,0 +1,118 @@
+"""Carrying out a plan on a grid. Its splits say how heads, inner widths and vocabularies are dealt out over q ranks.
+
+Each split layer's other dimension is the hidden one, which the grid divides too. The products bring their own
+collectives, so of the plan's syncs only those of statistics are left to do.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from plait.distributed.group import Group
+from plait.kernels.override import intercept
+from plait.models import linear
+from plait.models.tree import tensor_at
+from plait.names import leaf, parent
+from plait.parallel.grid.cube import Cube, Slices
+from plait.parallel.grid.grid import Grid, part
+from plait.parallel.grid.lanes import Lanes
+from plait.parallel.grid.norms import Statistics
+from plait.parallel.grid.summa import Summa
+from plait.parallel.grid.tables import LookUp
+from plait.parallel.multiplication import Algorithm, Transposed, multiplication_of
+from plait.parallel.stream import Shares
+from plait.parallel.tensor import shards
+from plait.parallel.tensor.cutter import Cutter
+from plait.parallel.tensor.hooks import weigh
+from plait.parallel.tensor.resolve import resolve_splits
+from plait.parallel.tensor.shards import Cut
+from plait.plan.edits import STATISTICS, Edits
+from plait.plan.table import by_any_name
+
+
+@dataclass(frozen=True)
+class GridParallel:
+    cutter: Cutter
+    grid: Grid
+    width: int
+    """Of the hidden state."""
+
+    def apply(self, edits: Edits, head: str | None) -> Shares:
+        cutter, inner = self.cutter, self.grid.inner_features
+        cuts, of_arguments = resolve_splits(edits, cutter.tree, cutter.modules, cutter.table, self.grid.side)
+        for name, split in of_arguments:
+            shards.cut_argument(cutter.modules[name], split, inner)
+        cutter.restate_counts(cuts, inner.rank)
+        entries = by_any_name(cutter.table)
+        for name, cut in {entries[name].name: cut for name, cut in cuts.items()}.items():
+            self._split(cutter.paths(name), cut)
+        for name, edit in edits:
+            if edit == STATISTICS:
+                self._share_statistics(cutter.modules[name])
+        cutter.sum_gradients(cutter.modules[""].parameters())  # every rank sees other tokens or other features
+        vocabulary = shards.vocabulary_of(cuts[f"{head}.weight"], inner) if f"{head}.weight" in cuts else None
+        return Shares(vocabulary, Lanes(self.grid, self.width))
+
+    def _split(self, paths: list[str], cut: Cut) -> None:
+        grid = self.grid
+        holders: list[Any] = [self.cutter.tree.get_submodule(parent(path)) for path in paths]
+        tables = [holder for holder in holders if isinstance(holder, nn.Embedding)]
+        layers = [holder for holder in holders if linear.is_linear(holder)]
+        if leaf(paths[0]) != "weight" or not (tables or layers):
+            self._deal(tensor_at(self.cutter.tree, paths[0]), cut, grid.inner_features)
+            return
+        # SUMMA has a weight's inputs along the rows. A table's are its ids, and a head that is tied to it must follow.
+        opens = not tables and cut.dim == linear.output_dim(layers[0])
+        inner, outer = (grid.column, grid.row) if opens and not grid.is_cube else (grid.row, grid.column)
+        self._deal(holders[0].weight, cut, inner)
+        self._divide(holders[0].weight, 1 - cut.dim, outer, is_sliced=grid.is_cube)
+        for table in tables:
+            slices = self._slices(dim=1) if grid.is_cube else None
+            intercept(table, {nn.functional.embedding: LookUp(grid, shards.vocabulary_of(cut, inner), slices)})
+        for layer in layers:
+            self._adapt(layer, cut, is_tied=bool(tables))
+
+    def _adapt(self, layer: Any, cut: Cut, is_tied: bool) -> None:
+        grid, opens = self.grid, cut.dim == linear.output_dim(layer)
+        multiplication_of(layer).algorithm = self._algorithm(cut, opens, is_tied)
+        if opens and cut.deal.is_uneven:
+            shards.repeat_key_heads(layer, cut.deal, grid.inner_features.rank)
+        if not opens and layer.bias is not None:
+            self._divide(layer.bias, 0, grid.column)
+        if not opens and cut.deal.has_spares:
+            weigh(layer, {"weight": float(not cut.deal.is_spare(grid.row.rank))})
+
+    def _algorithm(self, cut: Cut, opens: bool, is_tied: bool) -> Algorithm:
+        grid = self.grid
+        if grid.is_cube:
+            axes = (grid.column, grid.row) if opens else (grid.row, grid.column)
+            return Cube(*axes, self._slices(dim=0 if opens else 1))
+        if opens and not is_tied:
+            return Summa(grid, self._widths)
+        summa = Summa(grid, [sum(map(len, cut.deal.spans(rank))) for rank in range(grid.side)])
+        return Transposed(summa) if opens else summa
+
+    def _share_statistics(self, norm: nn.Module) -> None:
+        for parameter in list(norm.parameters()):
+            self._divide(parameter, parameter.ndim - 1, self.grid.column)
+        intercept(norm, Statistics(self.grid.column, self._widths).functions)
+
+    def _deal(self, tensor: Any, cut: Cut, axis: Group) -> None:
+        self.cutter.cut(tensor, cut.dim, lambda rank: cut.deal.spans(self.grid.number(axis, rank)))
+
+    def _divide(self, tensor: Any, dim: int, axis: Group, is_sliced: bool = False) -> None:
+        def spans(rank: int) -> list[range]:
+            own = part(range(tensor.shape[dim]), grid.side, grid.number(axis, rank))
+            return [part(own, grid.side, grid.number(grid.depth, rank)) if is_sliced else own]
+
+        grid = self.grid
+        self.cutter.cut(tensor, dim, spans)
+
+    @property
+    def _widths(self) -> list[int]:
+        return [len(part(range(self.width), self.grid.side, number)) for number in range(self.grid.side)]
+
+    def _slices(self, dim: int) -> Slices:
+        own, side = range(self._widths[self.grid.column.rank]), self.grid.side
+        return Slices(self.grid.depth, dim, [len(part(own, side, number)) for number in range(side)])

@@ -1,0 +1,72 @@
+"""The residual stream on a grid: a rank has some features of some lanes, from the embedding to the loss.
+
+In 3D, attention and the loss have other lanes than the stream. The model is given their ids, positions and masks,
+and its embedding, as a layer that closes, takes the tokens over to the stream's.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from plait import seeds
+from plait.distributed.differentiable import sum_forward
+from plait.distributed.group import Group
+from plait.parallel.grid.grid import Grid, part
+from plait.parallel.stream import Picked, Stream
+
+
+class Lanes(Stream):
+    def __init__(self, grid: Grid, width: int) -> None:
+        self._grid, self._width = grid, width
+        self.lane_multiple = grid.depth.size * grid.side
+
+    def enter(self, lanes: int, device: torch.device) -> slice:
+        seeds.fork("grid", self._grid.everyone.rank, device)  # no two ranks have the same values
+        own = part(range(lanes), self.lane_multiple, self._share(self._grid.inner_lanes))
+        return slice(own.start, own.stop)
+
+    def leave(self, device: torch.device) -> None:
+        seeds.fork("loss", None, device)
+
+    def pick(self, states: torch.Tensor, places: torch.Tensor) -> Picked:
+        """Every rank gets as many as the fullest, so that their chunks and collectives match."""
+        runs = self._runs(states, places)
+        most, own = max(map(len, runs)), runs[self._share(self._grid.row)]
+        filled = nn.functional.pad(states[places[own.start : own.stop] % len(states)], (0, 0, 0, most - len(own)))
+        return _Picked(filled, self._grid, runs[self._share(self._grid.inner_lanes)], len(places))
+
+    def whole(self, states: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        own = self._runs(states, places)[self._share(self._grid.row)]
+        features = part(range(self._width), self._grid.side, self._grid.column.rank)
+        around = (features.start, self._width - features.stop, own.start, len(places) - own.stop)
+        block = nn.functional.pad(states[places[own.start : own.stop] % len(states)], around)
+        return sum_forward(block, self._grid.everyone)
+
+    def _share(self, axis: Group) -> int:
+        return self._grid.depth.rank * self._grid.side + axis.rank
+
+    def _runs(self, states: torch.Tensor, places: torch.Tensor) -> list[range]:
+        """Which of `places`, which rise, lie in each share of the lanes."""
+        edges = len(states) * torch.arange(self.lane_multiple + 1, device=places.device)
+        return [range(*pair) for pair in pairwise(torch.searchsorted(places, edges).tolist())]
+
+
+@dataclass(frozen=True)
+class _Picked(Picked):
+    states: torch.Tensor
+    grid: Grid
+    run: range
+    count: int
+
+    def own(self, targets: torch.Tensor) -> torch.Tensor:
+        filler = len(self.states) - len(self.run)
+        return nn.functional.pad(targets[self.run.start : self.run.stop], (0, filler), value=-1)
+
+    def whole(self, values: torch.Tensor) -> torch.Tensor:
+        around = (*[0, 0] * (values.ndim - 1), self.run.start, self.count - self.run.stop)
+        return self.total(nn.functional.pad(values[: len(self.run)], around))
+
+    def total(self, value: torch.Tensor) -> torch.Tensor:
+        return sum_forward(sum_forward(value, self.grid.inner_lanes), self.grid.depth)

@@ -1,0 +1,110 @@
+"""A linear layer's product, for those who change how it is computed, or when its weight gets its gradient."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from plait.models import linear
+
+
+class Algorithm:
+    """The three products of `y = x @ w` and its gradients, here on one rank."""
+
+    def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        return x_TM @ w_MN
+
+    def times_transposed(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        return y_TN @ w_MN.T
+
+    def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
+        return x_TM.T @ y_TN
+
+
+@dataclass(frozen=True)
+class Transposed(Algorithm):
+    """For a weight that is laid out as the other algorithm's, but multiplied from its other side."""
+
+    other: Algorithm
+
+    def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        return self.other.times_transposed(x_TM, w_MN.T)
+
+    def times_transposed(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        return self.other.times(y_TN, w_MN.T)
+
+    def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
+        return self.other.outer(y_TN, x_TM).T
+
+
+class Owed(NamedTuple):
+    """A weight's gradient before it is computed. That takes no values of the weight, so ZeRO-3 needn't gather it."""
+
+    multiplication: "Multiplication"
+    weight: torch.Tensor
+    states: torch.Tensor
+    slopes: torch.Tensor
+
+    def gradient(self) -> torch.Tensor:
+        algorithm, states, slopes = self.multiplication.algorithm, self.states.detach(), self.slopes.detach()
+        if self.multiplication.is_stored_transposed and type(algorithm) is Algorithm:
+            return algorithm.outer(slopes, states)  # in the weight's own order, which saves autograd a copy
+        return self.multiplication.as_matrix(algorithm.outer(states, slopes))
+
+
+class Multiplication:
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self.is_stored_transposed = linear.output_dim(layer) == 0
+        self.algorithm = Algorithm()
+        self.owed: list[Owed] | None = None
+        """Where to note the weight's gradient, if it is put off."""
+
+    def __call__(self, states: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        weight = self._layer.weight
+        can_wait = weight.is_leaf and weight.requires_grad and not torch.is_autocast_enabled(states.device.type)
+        owed = self.owed if can_wait else None
+        if owed is None and type(self.algorithm) is Algorithm:
+            return nn.functional.linear(states, self.as_matrix(weight).T, bias)
+        product = _Product.apply(states, weight, self, owed)
+        return product if bias is None else product.add_(bias)
+
+    def as_matrix(self, weight: torch.Tensor) -> torch.Tensor:
+        """From the order in which it is stored to `[inputs, outputs]`, and back."""
+        return weight.T if self.is_stored_transposed else weight
+
+
+def multiplication_of(layer: Any) -> Multiplication:
+    """It becomes the layer's forward when it is first asked for."""
+    if "multiplication" not in vars(layer):
+        layer.multiplication = own = Multiplication(layer)
+        layer.forward = lambda states: own(states, layer.bias)
+    return layer.multiplication
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, states: torch.Tensor, weight: torch.Tensor, how: Multiplication, owed: list[Owed] | None
+    ) -> torch.Tensor:
+        ctx.weight, ctx.how, ctx.owed = weight, how, owed
+        ctx.save_for_backward(states)
+        product = how.algorithm.times(_flat(states), how.as_matrix(weight))
+        return product.reshape(*states.shape[:-1], product.shape[-1]).detach()  # a view couldn't be written into
+
+    @staticmethod
+    def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (states,), how, of_states, of_weight = ctx.saved_tensors, ctx.how, None, None
+        if ctx.needs_input_grad[0]:
+            of_states = how.algorithm.times_transposed(_flat(slopes), how.as_matrix(ctx.weight)).reshape(states.shape)
+        debt = Owed(how, ctx.weight, _flat(states), _flat(slopes))
+        if ctx.owed is not None:
+            ctx.owed.append(debt)
+        elif ctx.needs_input_grad[1]:
+            of_weight = debt.gradient()
+        return of_states, of_weight, None, None
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.atleast_2d(tensor).flatten(0, -2)

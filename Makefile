@@ -32,6 +32,7 @@ bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.race --peers-python .venv-peers/bin/python $(ARGS)
 	.venv/bin/python -m benchmarks.shares
 	.venv/bin/python -m benchmarks.bubbles
+	.venv/bin/python -m benchmarks.traffic
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

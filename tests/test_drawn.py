@@ -12,11 +12,12 @@ from tests.support.batches import ragged
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import assert_parity
 
-DRAWS = int(os.environ.get("PLAIT_DRAWS", "10"))
+DRAWS = int(os.environ.get("PLAIT_DRAWS", "12"))
+GRIDS = [("2d", 4, 1), ("2d", 4, 1), ("2d", 9, 1), ("2.5d", 3, 3), ("2.5d", 8, 2), ("2.5d", 12, 3), ("3d", 8, 1)]
 
 
-def draw_model(draw):
-    family = draw.choice(list(FAMILIES))
+def draw_model(draw, layout):
+    family = draw.choice([family for family in FAMILIES if family != "mixtral" or layout.tensor_mode == "1d"])
     key_heads = draw.randint(1, 3)
     heads = key_heads * draw.randint(1, 3)
     sizes = {"hidden_size": 4 * heads, "num_attention_heads": heads, "vocab_size": draw.randint(11, 130)}
@@ -29,14 +30,20 @@ def draw_model(draw):
 
 
 def draw_layout(draw):
-    pipeline = draw.randint(1, 3)
-    tensor = draw.randint(1, min(5, 8 // pipeline))
-    data = draw.randint(1, max(1, 6 // tensor // pipeline))
+    if draw.random() < 0.35:
+        mode, tensor, depth = draw.choice(GRIDS)
+        pipeline = draw.randint(1, max(1, 8 // tensor))
+    else:
+        mode, pipeline, depth = "1d", draw.randint(1, 3), 1
+        tensor = draw.randint(1, min(5, 8 // pipeline))
+    data = draw.randint(1, max(1, (6 if mode == "1d" else 8) // tensor // pipeline))
     return Layout(
         data=data,
         zero=draw.randint(0, 3),
         replicas=draw.choice([count for count in range(1, data + 1) if data % count == 0]),
         tensor=tensor,
+        tensor_mode=mode,
+        tensor_depth=depth,
         sequence_parallel=draw.random() < 0.5,
         pipeline=pipeline,
         pipeline_schedule=draw.choice(SCHEDULES),
@@ -48,6 +55,7 @@ def draw_layout(draw):
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_drawn_case(seed):
     draw = random.Random(seed)
-    model, layout = draw_model(draw), draw_layout(draw)
+    layout = draw_layout(draw)
+    model = draw_model(draw, layout)
     lengths = [draw.randint(2, 30) for _ in range(draw.randint(1, 6))]
     assert_parity(model, [layout], ragged(lengths, seed, model.config.vocab_size))

@@ -120,7 +120,7 @@ def test_weights_and_the_stream_are_split_throughout_and_export_whole(mode, tmp_
         body, sizes = engine._built.root.model.transformer, set()
         for module in (body.drop, *body.h, body.ln_f):
             module.register_forward_hook(lambda module, args, output: sizes.add(output.numel()))
-        engine.step(ragged((12,) * 4))
+        engine.step(ragged((12,) * 4, vocabulary=96))
         matrices = sum(piece.numel() for piece in engine.optimizer.param_groups[0]["params"] if piece.ndim == 2)
         return together("sizes", lambda: (sizes, matrices))
 

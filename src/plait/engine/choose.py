@@ -20,6 +20,8 @@ _VALUES_PER_WIDTH = 24
 """Activations that a block keeps for a token, in units of the hidden size."""
 _UNSPLIT_VALUES = 6
 """Those of them around the norms, which every tensor rank has whole."""
+_GATHERED_VALUES = 2
+"""The inputs of attention and MLP, which stay whole even under sequence parallel."""
 
 
 def choose_precision(wanted: str | None, device: torch.device) -> str:
@@ -45,7 +47,7 @@ def choose_layout(
     room = max(0.0, _USABLE_SHARE * memory - sizes[zero])
 
     blocks = max(1, len(find_blocks(model)))
-    unsplit = 0 if layout.sequence_parallel or grid_shape(layout) else _UNSPLIT_VALUES
+    unsplit = 0 if grid_shape(layout) else _GATHERED_VALUES if layout.sequence_parallel else _UNSPLIT_VALUES
     values = unsplit + (_VALUES_PER_WIDTH - unsplit) / layout.tensor
     per_block = values * hidden_width(model) * dtype.itemsize
     fewest = layout.micro_batch_tokens or _FEWEST_TOKENS[device.type]

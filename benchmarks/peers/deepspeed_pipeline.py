@@ -1,5 +1,7 @@
 """Train GPT-2 in DeepSpeed's pipeline, rewritten as its list of layers, with the embedding and the head tied."""
 
+from functools import partial
+
 import deepspeed
 import torch
 import torch.distributed as dist
@@ -49,13 +51,8 @@ def main() -> None:
     body = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train().transformer
     for block in body.h if options.compile else ():
         block.compile()
-    layers = [
-        TiedLayerSpec("tokens", nn.Embedding.from_pretrained, body.wte.weight.detach(), freeze=False),
-        Positions(body),
-        *body.h,
-        body.ln_f,
-        TiedLayerSpec("tokens", nn.Embedding.from_pretrained, body.wte.weight.detach(), freeze=False, forward_fn=head),
-    ]
+    tokens = partial(TiedLayerSpec, "tokens", nn.Embedding, *body.wte.weight.shape, _weight=body.wte.weight.detach())
+    layers = [tokens(), Positions(body), *body.h, body.ln_f, tokens(forward_fn=head)]
     loss = torch.compile(cross_entropy) if options.compile else cross_entropy
     model = CutAt(2 + options.first_stage, layers=layers, num_stages=RANKS, loss_fn=loss)
     settings = {

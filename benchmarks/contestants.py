@@ -55,7 +55,13 @@ RACES = {
     ),
     "tensor": Race(fresh_llama, full_rows, "tensor", {"torch": ("torch_tensor", "--micro-batch=2")}),
     "pipeline": Race(
-        distilgpt2, full_rows, "pipeline", {"DeepSpeed": ("deepspeed_pipeline", "--micro-batch=1", "--first-stage=5")}
+        distilgpt2,
+        full_rows,
+        "pipeline",
+        {
+            "DeepSpeed": ("deepspeed_pipeline", "--micro-batch=1", "--first-stage=6"),
+            "DeepSpeed, compiled": ("deepspeed_pipeline", "--micro-batch=1", "--first-stage=5", "--compile"),
+        },
     ),
 }
 

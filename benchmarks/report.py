@@ -37,7 +37,7 @@ def read_run(metrics: Path, tokens_per_step: list[int], warm_up: int) -> Run:
 def table(results: dict[str, list[Run]]) -> str:
     speed = {name: median(run.tokens_per_second for run in runs) for name, runs in results.items()}
     memory = {name: median(run.peak_mib for run in runs) for name, runs in results.items()}
-    line = "{:<16}{:>5}{:>22}{:>22}{:>12}{:>11}".format
+    line = "{:<20}{:>5}{:>22}{:>22}{:>12}{:>11}".format
     lines = [line("", "runs", "tokens/s (min-max)", "peak MiB (min-max)", "first loss", "last loss")]
     for name, runs in results.items():
         speeds = _spread([run.tokens_per_second for run in runs])

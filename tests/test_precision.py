@@ -1,5 +1,7 @@
 """Rule 8: narrow precisions compute in their dtype, and keep masters, sums and tables in fp32."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -127,3 +129,19 @@ def test_a_loss_that_is_not_finite_leaves_the_weights_alone():
     engine = plait.Engine(model, optimizer=adamw, device="cpu")
     assert engine.step(ragged(), lambda out, rows: plait.Loss(out.logprobs.sum() * torch.nan, 1)).skipped
     assert_bit_equal(engine.full_state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, Layout(pipeline=2)], ids=str)
+def test_heads_that_only_some_micro_batches_use_or_none(layout):
+    model, batch = tiny("llama"), ragged((9, 9, 9, 9)) | {"row": torch.arange(4)}
+    heads = {name: torch.nn.Linear(24, 1) for name in ("0", "1", "2", "3", "idle")}
+
+    def loss(out, rows):
+        own = [out.heads[str(row)][place, :, 0] * out.mask[place] for place, row in enumerate(rows["row"].tolist())]
+        return plait.Loss(torch.stack(own).square().sum() - out.logprobs.sum(), out.mask.sum())
+
+    def measure():
+        one_row_each = replace(layout, micro_batch_tokens=9)
+        return measure_engine(model, one_row_each, batch, loss, heads=heads, precision="fp16", device="cpu")
+
+    assert_same(on_ranks(layout.ranks, measure), measure_stock(model, batch, loss, heads), 5e-3)

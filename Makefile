@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 OLDEST := torch==2.11.0 transformers==5.17.0
 
-.PHONY: setup demo test sweep lint test-oldest census bench
+.PHONY: setup demo test sweep soak lint test-oldest census bench
 
 setup: .venv/ready
 
@@ -15,6 +15,9 @@ test: setup
 
 sweep: setup
 	PLAIT_DRAWS=200 .venv/bin/pytest -q -n 2 tests/test_drawn.py
+
+soak: setup
+	.venv/bin/python -m tests.soak $(ARGS)
 
 lint: setup
 	.venv/bin/ruff check .
@@ -33,6 +36,7 @@ bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.shares
 	.venv/bin/python -m benchmarks.bubbles
 	.venv/bin/python -m benchmarks.traffic
+	.venv/bin/python -m benchmarks.saves
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

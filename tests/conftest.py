@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 import transformers
@@ -24,3 +26,13 @@ def gpt2_folder(tmp_path_factory):
     from tests.support.models import save_with_tokenizer
 
     return save_with_tokenizer(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture
+def logging_as_it_was(monkeypatch):
+    """The command takes plait's logger over, which other tests listen to."""
+    log = logging.getLogger("plait")
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+    yield
+    log.setLevel(0)

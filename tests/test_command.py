@@ -1,7 +1,6 @@
 """`plait train` and `plait eval`, as a user runs them."""
 
 import json
-import logging
 import math
 import subprocess
 import sys
@@ -15,8 +14,10 @@ from typer.testing import CliRunner
 import plait
 from plait.cli.app import app
 from tests.support.models import tiny
+from tests.support.runs import PAIRS, metrics_of
 
-PAIRS = [{"prompt": "the cat" + " sat" * row, "completion": " on the mat." * (1 + row % 3)} for row in range(10)]
+pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
@@ -33,22 +34,8 @@ def words(gpt2_folder, tmp_path, monkeypatch):
     ]
 
 
-@pytest.fixture(autouse=True)
-def logging_as_it_was(monkeypatch):
-    """The command takes plait's logger over, which other tests listen to."""
-    log = logging.getLogger("plait")
-    for name in ("handlers", "propagate"):
-        monkeypatch.setattr(log, name, getattr(log, name))
-    yield
-    log.setLevel(0)
-
-
 def command(*words):
     return CliRunner().invoke(app, list(words))
-
-
-def metrics_of(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def stock_loss(folder):

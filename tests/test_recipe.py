@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import plait
-from plait.training.optimizer import lr_factor, make_optimizer
+from plait.training.durations import seconds_of
+from plait.training.optimizer import Schedule, make_optimizer
 from plait.training.settings import read_recipe
 
 
@@ -84,7 +85,8 @@ def test_a_bad_recipe_file_is_refused(tmp_path, content, message):
 )
 def test_schedules(words, factors):
     settings = recipe(*(f"optimizer.{word}" for word in words)).optimizer
-    assert [lr_factor(settings, len(factors), done) for done in range(len(factors))] == pytest.approx(factors)
+    curve = Schedule.of(settings, len(factors))
+    assert [curve.rate(settings, done) / settings.lr for done in range(len(factors))] == pytest.approx(factors)
 
 
 def test_decay_skips_parameters_of_one_dimension():
@@ -100,3 +102,31 @@ def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[1] / "docs/recipe.md").read_text().partition("## Rows")[0]
     keys = {f"{section}.{key}" for section, settings in recipe().model_dump().items() for key in settings}
     assert set(re.findall(r"^\| `(\w+\.\w+)`", manual, re.MULTILINE)) == keys
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90", 90),
+        ("90s", 90),
+        ("1.5h", 5400),
+        ("1h30m", 5400),
+        ("10 Minutes", 600),
+        ("1:30:00", 5400),
+        ("1-0:00:05", 86405),
+    ],
+)
+def test_durations(text, seconds):
+    assert seconds_of(read_recipe(None, ["model.name=m", f"train.time_limit={text}"]).train.time_limit) == seconds
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        *(f"train.time_limit={text}" for text in ("0", "-5m", "30:00", "5 weeks", "5ms", "true", ".inf", "[1]")),
+        *(f"output.save_every={text}" for text in ("0", "0.5", "soon", "false")),
+    ],
+)
+def test_what_is_no_duration_is_refused(word):
+    with pytest.raises(plait.Refusal, match=f"{word.partition('=')[0]} is .*duration"):
+        read_recipe(None, ["model.name=m", word])

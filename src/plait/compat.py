@@ -9,6 +9,17 @@ from torch.distributed.fsdp import FSDPModule
 
 # --- torch ---
 
+CHECKPOINT_METADATA = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+}
+"""By module, what the pickled metadata of a distributed checkpoint is made of, besides dtypes."""
+
 
 def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) -> None:
     """Just before an FSDP unit reduces its gradients, call `visit` on each trainable parameter that has no gradient."""

@@ -1,7 +1,9 @@
-"""plait's two errors, and the wording that its messages share."""
+"""plait's errors, and the wording that its messages share."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class PlaitError(Exception):
@@ -10,6 +12,24 @@ class PlaitError(Exception):
 
 class Refusal(PlaitError, ValueError):
     """Input that cannot run. The message names the cause and a remedy; the command exits with 2."""
+
+
+class RankLost(PlaitError):
+    """A rank has died or hangs. The same run may well succeed on another try."""
+
+
+@contextmanager
+def writing(what: str, place: object) -> Iterator[None]:
+    """Explain a write that the system refuses."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Make room there" if is_full else "Check that this place can be written to"
+        raise PlaitError(
+            f"{what} couldn't be written to {place}: {error.strerror or error}. What was there before is kept. "
+            f"{remedy}, and try again."
+        ) from error
 
 
 def nearest(word: str, known: Iterable[str], most: int = 1) -> str:

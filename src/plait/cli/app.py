@@ -21,6 +21,7 @@ from plait.training.start import start_evaluation, start_training
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _SECONDS_FOR_THE_FIRST = 3
+_INTERRUPTED = 130
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,9 +41,9 @@ def options(
 
 @app.command()
 def train(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [key=value ...]")] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml | RUN] [key=value ...]")] = None,
 ) -> None:
-    """Train a model, and write a run's folder.
+    """Train a model, and write a run's folder. On a folder that holds a run, resume it.
 
     For example: plait train model.name=distilbert/distilgpt2 data.train=rows.jsonl layout.data=2
     """
@@ -69,6 +70,24 @@ def evaluate(
         print(json.dumps(scores) if as_json else plain)
 
 
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT")],
+    destination: Annotated[Path, typer.Argument(metavar="DEST")],
+    dtype: Annotated[
+        str | None, typer.Option(help="fp32, bf16, fp16 or fp64; by default that of the source's weights.")
+    ] = None,
+) -> None:
+    """Turn a checkpoint, or a run's last one, into a folder for stock from_pretrained.
+
+    For example: plait export runs/first tuned --dtype bf16
+    """
+    with _errors_as_exit_codes():
+        from plait.training.export import export
+
+        export(source.expanduser(), destination.expanduser(), dtype)
+
+
 def _split(words: list[str] | None) -> tuple[Path | None, list[str]]:
     if words and ("=" not in words[0] or os.path.exists(words[0])):  # noqa: PTH110
         return Path(words[0]), words[1:]
@@ -77,12 +96,13 @@ def _split(words: list[str] | None) -> tuple[Path | None, list[str]]:
 
 @contextmanager
 def _errors_as_exit_codes() -> Iterator[None]:
+    Display().enter_process()
     try:
         yield
     except KeyboardInterrupt:
         console().show_cursor()  # the rank that hid it was killed
-        show("Interrupted. No model was saved.")
-        raise typer.Exit(130) from None
+        show("Interrupted.")
+        raise typer.Exit(_INTERRUPTED) from None
     except Exception as error:
         if _is_first_to_fail():
             console().show_cursor()
@@ -106,4 +126,9 @@ def _is_first_to_fail() -> bool:
 
 def main() -> None:
     restart_keeping_pages()
-    app(prog_name="plait")
+    try:
+        app(prog_name="plait")
+    except SystemExit as end:
+        if end.code == _INTERRUPTED:
+            os._exit(_INTERRUPTED)  # Python would wait for a save that is under way
+        raise

@@ -39,13 +39,13 @@ class _Remarks(logging.Handler):
 class Display(Observer):
     """A bar on a terminal; elsewhere, as in a job's log, a line every few seconds."""
 
-    def enter_rank(self) -> None:
+    def enter_process(self) -> None:
         log = logging.getLogger("plait")
         log.handlers, log.propagate = [_Remarks()], False
         log.setLevel(log.level or logging.INFO)
 
     @contextmanager
-    def training(self, steps: int) -> Iterator[None]:
+    def training(self, done: int, steps: int) -> Iterator[None]:
         self._steps, self._last_line = steps, float("-inf")
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
         columns = (
@@ -54,7 +54,7 @@ class Display(Observer):
             TextColumn("{task.description}", table_column=Column()),
         )
         with Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal) as self._bar:
-            self._task = self._bar.add_task("", total=steps)
+            self._task = self._bar.add_task("", total=steps, completed=done)
             yield
 
     def stepped(self, metrics: Mapping[str, Any]) -> None:

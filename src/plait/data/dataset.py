@@ -1,5 +1,6 @@
 """The rows of a file as tokens, and the batches that a run draws from them."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -61,17 +62,26 @@ class Dataset:
     def steps_per_epoch(self, batch_size: int) -> int:
         return -(-len(self.rows) // batch_size)
 
-    def epoch(self, batch_size: int, shuffle_key: tuple[int, int] | None = None) -> Iterator[dict[str, torch.Tensor]]:
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for row in self.rows:
+            digest.update(row.shape[1].to_bytes(4, "little") + row.astype("<i4").tobytes())
+        return digest.hexdigest()
+
+    def epoch(
+        self, batch_size: int, shuffle_key: tuple[int, int] | None = None, skipped: int = 0
+    ) -> Iterator[dict[str, torch.Tensor]]:
         order = np.arange(len(self.rows))
         if shuffle_key is not None:
             order = np.random.RandomState(seeds.derive("rows", *shuffle_key) % 2**32).permutation(order)
-        for start in range(0, len(order), batch_size):
+        for start in range(skipped * batch_size, len(order), batch_size):
             yield self._collate(order[start : start + batch_size])
 
-    def epochs(self, batch_size: int, shuffle: bool, seed: int) -> Iterator[dict[str, torch.Tensor]]:
-        """Batches without end, in an order that follows from the seed alone."""
-        for number in count():
-            yield from self.epoch(batch_size, (seed, number) if shuffle else None)
+    def epochs(self, batch_size: int, shuffle: bool, seed: int, skipped: int = 0) -> Iterator[dict[str, torch.Tensor]]:
+        """Batches without end, after the first `skipped`, in an order that follows from the seed alone."""
+        first, skipped = divmod(skipped, self.steps_per_epoch(batch_size))
+        for number in count(first):
+            yield from self.epoch(batch_size, (seed, number) if shuffle else None, skipped * (number == first))
 
     def _collate(self, indices: Iterable[int]) -> dict[str, torch.Tensor]:
         rows = [self.rows[index] for index in indices]

@@ -2,13 +2,14 @@
 
 import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import cloudpickle
 import torch.distributed as dist
 
-from plait.errors import PlaitError
+from plait.errors import PlaitError, RankLost
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -16,7 +17,7 @@ U = TypeVar("U")
 _ORIGIN = "Raised on rank "
 
 
-def together(call: str, work: Callable[[], T]) -> list[T]:
+def together(call: str, work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's result of `work`, in rank order. If it raises on one rank, it raises on all."""
     if dist.get_world_size() == 1:
         return [work()]
@@ -24,9 +25,9 @@ def together(call: str, work: Callable[[], T]) -> list[T]:
     try:
         result = work()
     except Exception as error:
-        _exchange(call, portable(error, rank), None)
+        _exchange(call, portable(error, rank), None, group)
         raise
-    messages = _exchange(call, None, result)
+    messages = _exchange(call, None, result, group)
     for _, failure, _ in messages:
         if failure is not None:
             raise pickle.loads(failure)
@@ -63,18 +64,29 @@ def keep_and_tell(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U
     return kept[0], everyones
 
 
-def _exchange(call: str, error: Exception | None, result: Any) -> list[Any]:
+def _exchange(call: str, error: Exception | None, result: Any, group: dist.ProcessGroup | None) -> list[Any]:
     messages: list[Any] = [None] * dist.get_world_size()
     try:
-        dist.all_gather_object(messages, (call, cloudpickle.dumps(error) if error else None, result))
+        dist.all_gather_object(messages, (call, cloudpickle.dumps(error) if error else None, result), group)
     except RuntimeError as lost:
         if error is not None:
             raise error from None
-        raise PlaitError(
+        raise RankLost(
             f"Rank {dist.get_rank()} waited in `{call}` for a rank that has ended or never came. "
-            "Every rank must make the same calls in the same order."
+            "If that one wasn't killed, check that every rank makes the same calls in the same order."
         ) from lost
     return messages
+
+
+@contextmanager
+def naming_lost_ranks() -> Iterator[None]:
+    """Inside a collective, the end of another rank shows only as a broken connection."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
+            raise
+        raise RankLost(f"Rank {dist.get_rank()} has lost its connection to a rank that has ended.") from error
 
 
 def portable(error: Exception, rank: int) -> Exception:

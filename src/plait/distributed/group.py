@@ -5,8 +5,7 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from plait.distributed import gloo
-from plait.distributed.job import DEADLINE
+from plait.distributed import gloo, job
 
 
 class Group:
@@ -90,4 +89,4 @@ def lines(ranks: int, shape: tuple[int, ...], axis: int) -> list[list[int]]:
 @cache
 def line_of(world: dist.ProcessGroup, shape: tuple[int, ...], axis: int, copy: int = 0) -> dist.ProcessGroup:
     """This rank's of those lines. Engines share it, for as long as `world` lasts."""
-    return dist.new_subgroups_by_enumeration(lines(world.size(), shape, axis), timeout=DEADLINE)[0]
+    return dist.new_subgroups_by_enumeration(lines(world.size(), shape, axis), timeout=job.deadline())[0]

@@ -3,20 +3,36 @@
 import atexit
 import logging
 import os
+import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Literal
 
 import torch
 import torch.distributed as dist
 
-from plait.errors import Refusal
+from plait.distributed.collectives import together
+from plait.distributed.rounds import fresh_store
+from plait.distributed.watchdog import HANG_TIMEOUT, End, Watchdog
+from plait.errors import RankLost, Refusal
 
 DeviceType = Literal["cpu", "cuda"]
 
-DEADLINE = timedelta(minutes=10)
-"""How long a rank waits for the others."""
+
+@dataclass
+class _Connection:
+    """A process belongs to one job at a time."""
+
+    hang_timeout: float = HANG_TIMEOUT
+    watchdog: Watchdog | None = None
+    torchrun_store: dist.Store | None = None
+    loss_notes: list[Callable[[RankLost], None]] = field(default_factory=list)
+
+
+_connection = _Connection()
 
 
 @dataclass(frozen=True)
@@ -61,31 +77,37 @@ def pick_device(wanted: str | None, ranks: int) -> DeviceType:
     return "cuda"
 
 
-def connect(store: dist.Store, rank: int, size: int, device: DeviceType) -> None:
+def deadline() -> timedelta:
+    """When a collective gives up by itself. The watchdog comes first, and says more."""
+    return timedelta(seconds=max(_connection.hang_timeout, HANG_TIMEOUT) + 60)
+
+
+def connect(store: dist.Store, rank: int, size: int, device: DeviceType, hang_timeout: float, end: End) -> None:
+    _connection.hang_timeout = hang_timeout
+    place = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if device == "cuda" else torch.device("cpu")
     if device == "cuda":
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(place)
     # Agreements travel over gloo on GPUs too, where they would otherwise wait for queued kernels.
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=DEADLINE)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=deadline())
     if rank:
         logging.getLogger("plait").setLevel(logging.ERROR)  # every rank would say the same
     # A rank that ended at once would break the connections that the others are still making.
     dist.all_reduce(torch.zeros(1))
+    if size > 1:
+        own = store.clone()  # type: ignore[attr-defined]  # a wait in the main thread would block the connection
+        _connection.watchdog = Watchdog(own, place, hang_timeout, end, under_torchrun())
 
 
-_torchrun_store: dist.Store | None = None
-
-
-def join(device: str | None = None) -> Job:
+def join(device: str | None = None, hang_timeout: float = HANG_TIMEOUT) -> Job:
     """The job that this process is a rank of. A process started alone becomes a job of one."""
-    global _torchrun_store
     if not dist.is_initialized():
         if under_torchrun():
-            store, rank, size = next(dist.rendezvous("env://", timeout=DEADLINE))
-            _torchrun_store = dist.PrefixStore(f"plait/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-            connect(_torchrun_store, rank, size, pick_device(device, local_ranks()))
+            shared, rank, size = next(dist.rendezvous("env://", timeout=deadline()))
+            _connection.torchrun_store = store = fresh_store(shared, rank, size, deadline())
+            connect(store, rank, size, pick_device(device, local_ranks()), hang_timeout, _end_alone)
         else:
-            connect(dist.HashStore(), 0, 1, pick_device(device, 1))
+            connect(dist.HashStore(), 0, 1, pick_device(device, 1), hang_timeout, _end_alone)
         atexit.register(_leave_at_exit)
     on_gpus = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
     if pick_device(device or ("cuda" if on_gpus else "cpu"), 1) == "cpu":
@@ -96,6 +118,8 @@ def join(device: str | None = None) -> Job:
 
 
 def leave() -> None:
+    if _connection.watchdog:
+        _connection.watchdog.dismiss()
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -106,8 +130,35 @@ def _leave_at_exit() -> None:
     time.sleep(0.1)
 
 
+@contextmanager
+def noting_loss(note: Callable[[RankLost], None]) -> Iterator[None]:
+    """Inside, `note` is called if the watchdog ends this process, where no exception could be raised."""
+    _connection.loss_notes.append(note)
+    try:
+        yield
+    finally:
+        _connection.loss_notes.remove(note)
+
+
+def _end_alone(error: RankLost | None) -> None:
+    if error is not None:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        for note in _connection.loss_notes:
+            note(error)
+    os._exit(1)
+
+
+def carry_on_unless_signalled(was_signalled: bool) -> None:
+    """If only some machines were told to stop, torchrun should go on without them. It restarts only ranks that fail."""
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        machine = os.environ["GROUP_RANK"]
+        if (machine, True) not in together("train", lambda: (machine, was_signalled)):
+            raise RankLost("Another machine was told to stop. The run is saved, and torchrun may restart it.")
+
+
 def first_to_fail() -> bool:
     """Whether this rank should show its error: under torchrun, only one of the ranks that fail does."""
-    if _torchrun_store is None:
-        return os.environ.get("LOCAL_RANK", "0") == "0" or dist.is_initialized()
-    return _torchrun_store.add("failures", 1) == 1
+    if (store := _connection.torchrun_store) is not None:
+        with suppress(RuntimeError):  # its machine has gone
+            return not store.check(["alarm"]) and store.add("failures", 1) == 1
+    return os.environ.get("LOCAL_RANK", "0") == "0" or (store is None and dist.is_initialized())

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from numbers import Real
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -21,30 +22,43 @@ import torch
 import torch.distributed as dist
 
 from plait.allocator import keeping_pages
-from plait.distributed import job
+from plait.distributed import background, job
 from plait.distributed.collectives import from_first, portable
-from plait.errors import PlaitError, Refusal
+from plait.distributed.watchdog import HANG_TIMEOUT
+from plait.errors import PlaitError, RankLost, Refusal
 
 T = TypeVar("T")
 
 # Ranks fork from a server that has imported these once, which starts eight ranks in a second, not in thirty.
-_PRELOAD = ["plait.training.loop", "torch._dynamo"]
+_PRELOAD = ["plait.training.run", "torch._dynamo"]
 _GRACE_SECONDS = 0.2
+_UNKNOWN = 255
+"""Every rank's exit code once the fork server has gone, as after a signal to the whole job. They live on."""
 
 
-def launch(function: Callable[..., T], ranks: int, *args: Any, device: job.DeviceType | None = None) -> T:
+def launch(
+    function: Callable[..., T],
+    ranks: int,
+    *args: Any,
+    device: job.DeviceType | None = None,
+    hang_timeout: float = HANG_TIMEOUT,
+) -> T:
     """Run `function(*args)` on `ranks` local ranks, and return rank 0's result.
 
     If a rank fails, all ranks end and its exception is raised here. Under torchrun nothing is started:
     the function runs on the ranks that exist. `device` is `"cuda"` where there are GPUs, else `"cpu"`.
+    Once a rank has waited for `hang_timeout` seconds, all end with a report on those that are late.
     """
+    if not (isinstance(hang_timeout, Real) and 0 < hang_timeout < 1e9):
+        raise Refusal(f"hang_timeout is {hang_timeout!r}; it takes a number of seconds, such as 600.")
     if type(ranks) is not int or ranks < 1:
         raise Refusal(f"launch(function, ranks, ...) takes a whole number of ranks from 1, not {ranks!r}.")
     if (running := job.running_ranks()) is not None:
         if running != ranks:
             raise Refusal(f"launch was asked for {ranks} ranks inside a job of {running}. Ask for {running}.")
-        job.join(device)
+        job.join(device, hang_timeout)
         result = function(*args)
+        background.finish()
         return from_first("launch", lambda: result)
     try:
         call = cloudpickle.dumps((function, args))
@@ -54,7 +68,7 @@ def launch(function: Callable[..., T], ranks: int, *args: Any, device: job.Devic
             "Make that object inside the function."
         ) from error
     with tempfile.TemporaryDirectory(prefix="plait-") as folder:
-        order = _Order(call, ranks, job.pick_device(device, ranks), f"{folder}/store", dict(os.environ))
+        order = _Order(call, ranks, job.pick_device(device, ranks), hang_timeout, f"{folder}/store", dict(os.environ))
         with _started(order) as processes:
             return _first_result(processes)
 
@@ -64,6 +78,7 @@ class _Order:
     call: bytes
     ranks: int
     device: job.DeviceType
+    hang_timeout: float
     store: str
     environment: dict[str, str]
 
@@ -82,7 +97,10 @@ def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
         for rank in range(order.ranks):
             reports, report = context.Pipe(duplex=False)
             process = context.Process(target=_run_rank, args=(order, rank, report), name=f"Rank {rank}")
-            process.start()
+            try:
+                process.start()
+            except (EOFError, ConnectionError) as error:
+                raise RankLost("The process that starts the ranks has ended.") from error
             processes[reports] = process
             report.close()
         yield processes
@@ -91,6 +109,7 @@ def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
             started.kill()
         for reports, started in processes.items():
             started.join()
+            started.close()  # which ends it even if the fork server has gone
             reports.close()
 
 
@@ -104,11 +123,11 @@ def _first_result(processes: dict[Connection, BaseProcess]) -> Any:
             others = [other for other in waiting if other is not reports]
             wait([processes[other].sentinel for other in others], _GRACE_SECONDS)
             for other in others:
-                if processes[other].exitcode:
+                if processes[other].exitcode not in (None, 0, _UNKNOWN):
                     raise _death(processes[other])
             raise error
     for process in processes.values():
-        process.join(job.DEADLINE.total_seconds())
+        process.join(HANG_TIMEOUT)
     return results[next(iter(processes))]
 
 
@@ -123,12 +142,14 @@ def _death(process: BaseProcess) -> PlaitError:
     process.join()
     code = process.exitcode or 0
     if code == -signal.SIGKILL:
-        return PlaitError(
+        return RankLost(
             f"{process.name} was killed (SIGKILL). If the machine ran out of memory, "
             "set layout.zero=3, layout.recompute=1 or a lower layout.micro_batch_tokens."
         )
     if code < 0:
-        return PlaitError(f"{process.name} was ended by {signal.Signals(-code).name}.")
+        return RankLost(f"{process.name} was ended by {signal.Signals(-code).name}.")
+    if code == _UNKNOWN:
+        return RankLost(f"{process.name} has ended, and so has the process that started it.")
     return PlaitError(
         f"{process.name} exited with code {code} before its function returned. Each rank imports the "
         'script, so a script must call plait.launch under `if __name__ == "__main__":`.'
@@ -140,17 +161,28 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
     watcher = threading.Thread(target=_end_with_parent, daemon=True)
     watcher.start()
     _settle_in(order, rank)
+    unsent = threading.Lock()
+
+    def send(message: bytes) -> None:
+        if unsent.acquire(blocking=False):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            report.send_bytes(message)
+
+    def end(lost: RankLost | None) -> None:
+        if lost is not None:
+            send(cloudpickle.dumps((lost, None)))  # and the parent ends all ranks
+
     try:
-        job.connect(dist.FileStore(order.store, order.ranks), rank, order.ranks, order.device)
+        job.connect(dist.FileStore(order.store, order.ranks), rank, order.ranks, order.device, order.hang_timeout, end)
         function, args = pickle.loads(order.call)
         result = function(*args)
+        background.finish()
         error, message = None, cloudpickle.dumps((None, result if rank == 0 else None))
     except Exception as raised:
         error = portable(raised, rank)
         message = cloudpickle.dumps((error, None))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    report.send_bytes(message)
+    send(message)
     if error is not None:
         watcher.join()  # stay until the parent ends us, or the other ranks would fail too, for our absence
     job.leave()

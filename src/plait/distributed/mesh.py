@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from plait.distributed.group import Group, Processes, line_of
 from plait.distributed.job import Job
@@ -86,10 +86,11 @@ class Mesh:
 
     def one_way_groups(self) -> tuple[dist.ProcessGroup, ...]:
         """This rank's pipeline twice. NCCL keeps a pair's sends in order, so two that cross in one group deadlock."""
-        return tuple(line_of(dist.group.WORLD, tuple(self.shape), 0, copy) for copy in range(2))
+        return tuple(line_of(dist.group.WORLD, tuple(self.shape), 0, copy) for copy in (1, 2))
 
 
 @cache
 def _grid(world: dist.ProcessGroup, device: str, shape: tuple[int, ...]) -> DeviceMesh:
-    """Engines of one shape share their process groups, for as long as `world` lasts."""
-    return init_device_mesh(device, shape, mesh_dim_names=Place._fields)
+    """From groups of plait's own, since those that torch would make have deadlines of their own."""
+    groups = [line_of(world, shape, axis) for axis in range(len(shape))]
+    return DeviceMesh.from_group(groups, device, torch.arange(world.size()).view(shape), mesh_dim_names=Place._fields)

@@ -33,6 +33,13 @@ def choose_precision(wanted: str | None, device: torch.device) -> str:
     return wanted
 
 
+def export_dtype(wanted: torch.dtype | str | None) -> torch.dtype | None:
+    known = {name: dtype for short, dtype in PRECISIONS.items() for name in (short, str(dtype).removeprefix("torch."))}
+    if wanted is not None and (name := str(wanted).removeprefix("torch.")) not in known:
+        raise Refusal(f"dtype is {wanted!r}; it takes one of {', '.join(map(repr, PRECISIONS))}, or torch's.")
+    return None if wanted is None else known[name]
+
+
 def choose_layout(
     layout: Layout, model: Any, dtype: torch.dtype, device: torch.device, memory: int, trains: bool
 ) -> Layout:

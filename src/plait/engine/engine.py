@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 from numbers import Real
 from pathlib import Path
@@ -12,11 +13,14 @@ import torch
 from torch import nn
 
 from plait.distributed import job, memory
+from plait.distributed.background import Task
 from plait.distributed.collectives import everywhere, together
 from plait.distributed.mesh import Mesh
 from plait.engine.build import build
-from plait.engine.choose import PRECISIONS, choose_layout, choose_precision
-from plait.engine.export import export
+from plait.engine.checkpoint.keeper import Keeper
+from plait.engine.choose import PRECISIONS, choose_layout, choose_precision, export_dtype
+from plait.engine.export.description import Description
+from plait.engine.export.from_engine import export_engine
 from plait.engine.passes import Passes, Portion, refuse_if_nested
 from plait.engine.prepare import freeze_parameters, make_plan, refuse_what_ranks_would_change
 from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, add_up, in_order
@@ -111,6 +115,8 @@ class Engine:
         self._updater = None
         if optimizer is not None:
             self._updater = everywhere("Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler, clip))
+        self._describe = cache(lambda: Description.of(source))
+        self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
@@ -179,10 +185,25 @@ class Engine:
     def export(self, path: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None) -> None:
         """Write a folder for stock `from_pretrained`, by default in the dtype that the weights came in."""
         refuse_if_nested("export")
-        if dtype is not None and (dtype := PRECISIONS.get(str(dtype), dtype)) not in PRECISIONS.values():
-            raise Refusal(f"dtype is {dtype!r}; it takes one of {', '.join(map(repr, PRECISIONS))}, or torch's.")
-        assert not isinstance(dtype, str)
-        export(self._built, self._source, self._mesh, Path(path).expanduser(), dtype)
+        folder = Path(path).expanduser()
+        export_engine(self._built, self._mesh, self._source.stock, self._describe, folder, export_dtype(dtype))
+
+    def save(self, path: str | os.PathLike[str], extra: Any = None, *, wait: bool = True) -> Task:
+        """Write a checkpoint that loads on any layout, with rank 0's `extra`: plain data and tensors.
+
+        Without `wait` it returns once the state is copied. The result has `done()` and `wait()`, which raises if
+        the save has failed; otherwise the next `save` or `load`, or the end of the program, does.
+        """
+        refuse_if_nested("save")
+        task = self._keeper.save(Path(path).expanduser().resolve(), extra, is_waited_for=wait)
+        if wait:
+            task.wait()
+        return task
+
+    def load(self, path: str | os.PathLike[str]) -> Any:
+        """Go on from a checkpoint, and return its `extra`. A frozen engine takes only the weights."""
+        refuse_if_nested("load")
+        return self._keeper.load(Path(path).expanduser().resolve())
 
     def _result(self, reports: Sequence[Totals], portion: Portion) -> Result:
         totals = add_up(reports, self._mesh)

@@ -52,12 +52,19 @@ class Passes:
         self._calls: Counter[str] = Counter()
         self._is_out_of_step = False
 
+    def random_state(self) -> dict[str, Any]:
+        """Every mask follows from the seed and from the number of its call."""
+        return {"seed": self._seed, "calls": dict(self._calls)}
+
+    def restore_random_state(self, state: Mapping[str, Any]) -> None:
+        self._seed, self._calls = state["seed"], Counter(state["calls"])
+
     def share_out(self, call: str, given: Mapping[str, Any], local: bool, has_function: bool) -> Portion:
         refuse_if_nested(call)
         if self._is_out_of_step:
             raise PlaitError(
                 "An earlier call ended in the middle of its collectives, so the ranks may be out of step. "
-                "The weights are whole: export them, and build a new engine."
+                "The weights are whole: save or export them, and build a new engine."
             )
         own, proposals = keep_and_tell(
             f"{call}(local=True)" if local else call, lambda: self._propose(given, local, has_function)

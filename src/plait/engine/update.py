@@ -2,10 +2,12 @@
 
 import inspect
 import logging
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import ceil, isfinite, log2, sqrt
+from math import isfinite, sqrt
+from typing import Any
 
 import torch
 from torch import nn, optim
@@ -14,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from plait import compat
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
+from plait.engine.loss_scale import LossScale
 from plait.engine.results import Result
 from plait.errors import Refusal
 from plait.kernels.optimizer import fuse
@@ -33,7 +36,7 @@ _ELEMENTWISE = (
 
 
 @dataclass(frozen=True)
-class _Piece:
+class Piece:
     """This rank's master values of one logical parameter: the region `box` of its own tensor."""
 
     entry: Entry
@@ -53,28 +56,6 @@ class Gradients:
     lr: float | None
 
 
-class LossScale:
-    """fp16's gradient scale: halved at an overflow, doubled after a stretch without one. Otherwise it is 1."""
-
-    _STRETCH = 1000
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.is_dynamic = dtype == torch.float16
-        self.value = 2.0**14 if self.is_dynamic else 1.0
-        self._good_steps = 0
-
-    def for_sum_over(self, targets: int) -> float:
-        """Backward starts from a sum, whose count isn't known yet. A power of two near it keeps the range."""
-        return self.value / 2 ** ceil(log2(max(1, targets))) if self.is_dynamic else 1.0
-
-    def note(self, overflowed: bool) -> None:
-        self._good_steps = 0 if overflowed else self._good_steps + 1
-        if overflowed:
-            self.value = max(1.0, self.value / 2)  # any lower, and good gradients would vanish unnoticed
-        elif self.is_dynamic and self._good_steps % self._STRETCH == 0:
-            self.value *= 2
-
-
 class Updater:
     def __init__(
         self,
@@ -89,16 +70,17 @@ class Updater:
         trained = [entry for entry in built.table.values() if entry.trains]
         if not trained:
             raise Refusal("Every parameter is frozen, so the optimizer has nothing to train. Freeze fewer.")
-        self._pieces = [
+        self.pieces = [
             self._piece(entry, [holding.local for holding in held], mesh.rank)
             for entry, held in holdings_of(built.table, mesh.rank)
             if entry.trains
         ]
         self.optimizer = self.scheduler = None
-        if self._pieces:
-            self.optimizer = _make_optimizer(optimizer, [(piece.entry.name, piece.value) for piece in self._pieces])
+        self.updates, self._make_scheduler = 0, scheduler
+        if self.pieces:
+            self.optimizer = _make_optimizer(optimizer, [(piece.entry.name, piece.value) for piece in self.pieces])
             if any(len(entry.rectangles) > 1 for entry in trained):
-                _refuse_unless_elementwise(self.optimizer, optimizer, [piece.entry for piece in self._pieces])
+                _refuse_unless_elementwise(self.optimizer, optimizer, [piece.entry for piece in self.pieces])
             fuse(self.optimizer)
             self.scheduler = scheduler(self.optimizer) if scheduler else None
             _refuse_if_step_needs_arguments(self.optimizer)
@@ -130,12 +112,29 @@ class Updater:
             log.warning("A step changes nothing: its loss is %s and its gradient norm %s.", result.loss, norm)
         return replace(result, grad_norm=norm, skipped=not is_finite)
 
+    def move_to(self, updates: int, options: list[dict[str, Any]]) -> None:
+        """Give each parameter group its options, as they were after so many updates.
+
+        A scheduler's own state is by group, and ranks differ in their groups. So a new one is stepped that far.
+        """
+        self.updates = updates
+        groups = list(zip(self.optimizer.param_groups, options, strict=True)) if self.optimizer else []
+        if self.optimizer and self._make_scheduler:
+            for group, saved in groups:
+                group["lr"] = saved.get("initial_lr", group.pop("initial_lr", group["lr"]))
+            with warnings.catch_warnings(action="ignore"):  # that the optimizer hasn't stepped
+                self.scheduler = self._make_scheduler(self.optimizer)
+                for _ in range(updates):
+                    self.scheduler.step()
+        for group, saved in groups:
+            group.update(saved)
+
     def _squared_norm(self) -> float:
         """This rank's part of the squared gradient norm."""
         norms = [
             # By rows: one fp32 sum over a whole large tensor loses digits on the CPU.
             torch.linalg.vector_norm(torch.atleast_2d(gradient[box.index]), dim=-1).flatten()
-            for piece in self._pieces
+            for piece in self.pieces
             if (gradient := self._gradient(piece)) is not None
             for box in piece.counted
         ]
@@ -143,29 +142,30 @@ class Updater:
 
     def _apply(self, factor: float, unused: set[str]) -> None:
         """Step on the gradients times `factor`. Parameters that no rank used have none, as in one process."""
-        for piece in self._pieces:
+        for piece in self.pieces:
             gradient = None if piece.entry.path in unused else self._gradient(piece)
             piece.value.grad = None if gradient is None else gradient[piece.box.index]
-        compat.multiply_all([piece.value.grad for piece in self._pieces if piece.value.grad is not None], factor)
+        compat.multiply_all([piece.value.grad for piece in self.pieces if piece.value.grad is not None], factor)
         if self.optimizer:
             self.optimizer.step()
         self._copies.align()
+        self.updates += 1
         if self.scheduler:
             self.scheduler.step()
 
     def clear(self) -> None:
-        for piece in self._pieces:
+        for piece in self.pieces:
             piece.value.grad = None
         for path in self._paths:
             tensor_at(self._root, path).grad = None
         self._unused = set(self._paths)
 
-    def _piece(self, entry: Entry, regions: list[Box], rank: int) -> _Piece:
+    def _piece(self, entry: Entry, regions: list[Box], rank: int) -> Piece:
         box = Box.around(regions)
         counted = [rectangle.holders[rank] for rectangle in entry.rectangles if rectangle.owner == rank]
-        return _Piece(entry, box, nn.Parameter(local(tensor_at(self._root, entry.path))[box.index]), counted)
+        return Piece(entry, box, nn.Parameter(local(tensor_at(self._root, entry.path))[box.index]), counted)
 
-    def _gradient(self, piece: _Piece) -> torch.Tensor | None:
+    def _gradient(self, piece: Piece) -> torch.Tensor | None:
         gradient = tensor_at(self._root, piece.entry.path).grad
         return None if gradient is None else local(gradient)
 

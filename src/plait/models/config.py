@@ -78,9 +78,13 @@ def has_file(name: str, file: str, revision: str | None) -> bool:
         return False
 
 
+def has_tokenizer(name: str, revision: str | None) -> bool:
+    return any(has_file(name, file, revision) for file in _TOKENIZER_FILES)
+
+
 def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any | None:
     """The model's tokenizer; `None` if it has no files for one, where transformers would make an empty one."""
-    if not any(has_file(name, file, revision) for file in _TOKENIZER_FILES):
+    if not has_tokenizer(name, revision):
         return None
     try:
         return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)

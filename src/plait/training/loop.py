@@ -1,109 +1,119 @@
-"""What each rank does in a run, and in an evaluation."""
+"""The steps of a run, and what the ranks agree to do between them."""
 
 import logging
 import time
-from contextlib import nullcontext
-from dataclasses import asdict
+from contextlib import nullcontext, suppress
 from functools import partial
-from math import ceil, exp, isfinite
-from pathlib import Path
-from typing import Any
-
-from torch.optim.lr_scheduler import LambdaLR
+from math import isfinite
+from typing import Any, NamedTuple
 
 from plait.data.dataset import Dataset
-from plait.distributed import job, memory
-from plait.distributed.collectives import everywhere, from_first, together
+from plait.distributed import memory
+from plait.distributed.collectives import everywhere, together
 from plait.engine.engine import Engine
 from plait.engine.results import Result
-from plait.errors import PlaitError
-from plait.training import run_folder
-from plait.training.inputs import Inputs
+from plait.errors import PlaitError, RankLost
+from plait.training.checkpoints import Saver
+from plait.training.durations import Cadence
+from plait.training.evaluation import evaluate
 from plait.training.observer import Observer
-from plait.training.optimizer import lr_factor, make_optimizer
-from plait.training.recipe import LayoutSection, Recipe
-from plait.training.user_code import blaming, load_function
+from plait.training.progress import Progress
+from plait.training.recipe import Recipe
+from plait.training.run_folder import RunFolder
+from plait.training.stopping import Stop
 
 log = logging.getLogger("plait")
 
-_EVAL_ROWS = 64
-"""At least so many rows an evaluation call: the result doesn't depend on it, and more pack better."""
+
+class _News(NamedTuple):
+    """What a rank tells the others after a step."""
+
+    peak_memory: int
+    clock: float
+    stop_reason: str | None
+    has_saved: bool
 
 
-def fit(recipe: Recipe, observer: Observer) -> Path:
-    observer.enter_rank()
-    job.join(recipe.train.device)
-    from_first("train", lambda: run_folder.check_free(recipe))
-    inputs = everywhere("train", lambda: Inputs(recipe))
-    rows = everywhere("train", lambda: inputs.read("train"))
-    eval_rows = everywhere("train", lambda: inputs.read("eval")) if recipe.data.eval else None
-    train = recipe.train
-    steps = train.steps or ceil(train.epochs * rows.steps_per_epoch(train.batch_size))
-    if recipe.optimizer.warmup > steps:
-        log.warning("optimizer.warmup is longer than the run's %d steps, so optimizer.lr is never reached.", steps)
-    engine = _engine(
-        recipe,
-        optimizer=partial(make_optimizer, recipe.optimizer),
-        scheduler=lambda optimizer: LambdaLR(optimizer, partial(lr_factor, recipe.optimizer, steps)),
-        clip=train.clip,
-    )
-    folder = from_first("train", lambda: run_folder.create(_as_chosen(recipe, engine, inputs)))
-    log.info("Training for %d steps into %s", steps, folder)
+class Loop:
+    def __init__(
+        self, engine: Engine, recipe: Recipe, folder: RunFolder, progress: Progress, observer: Observer, stop: Stop
+    ) -> None:
+        self._engine, self._recipe, self._folder = engine, recipe, folder
+        self._progress, self._observer, self._stop = progress, observer, stop
+        self._saver = Saver(engine, folder, recipe.output.keep, progress.step)
+        self._saves, self._exports = Cadence(recipe.output.save_every), Cadence(recipe.output.export_every)
+        self._began = time.monotonic()
 
-    updates = 0
-    batches = rows.epochs(train.batch_size, recipe.data.shuffle, train.seed)
-    with observer.training(steps) if engine.rank == 0 else nullcontext():
-        for step in range(1, steps + 1):
+    def run(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
+        """Returns why it has stopped early, if it has."""
+        progress = self._progress
+        try:
+            with self._observer.training(progress.step, progress.steps) if self._engine.rank == 0 else nullcontext():
+                reason = self._steps(rows, eval_rows)
+            self._saver.save(progress.step, progress.as_extra(self._recipe), wait=True)
+            self._saver.close()
+        except PlaitError as error:
+            if not isinstance(error, RankLost):
+                with suppress(PlaitError):
+                    self._saver.wait()  # the last good state may be on its way to the disk
+            raise
+        if progress.step < progress.steps:
+            return reason
+        if not progress.updates:
+            log.warning("Every step was skipped, so the weights are unchanged. See `skipped` in the metrics.")
+        self._engine.export(self._folder.model, dtype=self._recipe.output.dtype)
+        return None
+
+    def _steps(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
+        progress, train = self._progress, self._recipe.train
+        batches = rows.epochs(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=progress.step)
+        self._stop.begin_training()
+        # The time limit waits for one step, or a job with a slow start would be requeued for ever.
+        reason = next(filter(None, together("train", lambda: self._stop.signal_name)), None)
+        while progress.step < progress.steps and reason is None:
             began = time.perf_counter()
-            result = engine.step(next(batches))
-            _stop_unless_finite(result, step, engine.precision)
-            updates += not result.skipped
-            peak = max(together("train", lambda: memory.peak(engine.device)))
-            metrics = _metrics(step, result, time.perf_counter() - began, peak)
-            if eval_rows and (step == steps or step % (train.eval_every or steps) == 0):
-                metrics["eval_loss"] = _evaluate(engine, eval_rows, train.batch_size, f"after step {step}")["loss"]
-            if engine.rank == 0:
-                run_folder.append_metrics(folder, metrics)
-                observer.stepped(metrics)
-    if not updates:
-        log.warning("Every step was skipped, so the weights are unchanged. See `skipped` in the metrics.")
-    engine.export(folder / run_folder.MODEL_FOLDER, dtype=recipe.output.dtype)
-    log.info("The model is in %s", folder / run_folder.MODEL_FOLDER)
-    return folder
+            result = self._step(next(batches))
+            news = self._agree()
+            metrics = _metrics(progress.step, result, time.perf_counter() - began, news.peak_memory)
+            is_last, reason = progress.step == progress.steps, news.stop_reason
+            if eval_rows and (is_last or progress.step % (train.eval_every or progress.steps) == 0):
+                when = f"after step {progress.step}"
+                metrics["eval_loss"] = evaluate(self._engine, eval_rows, train.batch_size, when)["loss"]
+            everywhere("train", partial(self._record, metrics))
+            self._store(news, goes_on=not (is_last or reason))
+        return reason
 
+    def _step(self, batch: dict[str, Any]) -> Result:
+        engine, progress = self._engine, self._progress
+        for group in engine.optimizer.param_groups if engine.optimizer else ():
+            group["lr"] = progress.schedule.rate(self._recipe.optimizer, progress.updates)
+        result = engine.step(batch)
+        _stop_unless_finite(result, progress.step + 1, engine.precision)
+        progress.step += 1
+        progress.updates += not result.skipped
+        return result
 
-def assess(recipe: Recipe, observer: Observer) -> dict[str, float]:
-    observer.enter_rank()
-    job.join(recipe.train.device)
-    rows = everywhere("eval", lambda: Inputs(recipe).read("eval"))
-    return _evaluate(_engine(recipe), rows, recipe.train.batch_size, "of the model")
-
-
-def _engine(recipe: Recipe, **training: Any) -> Engine:
-    reference = recipe.model.plan
-    plan = everywhere("Engine", lambda: load_function("model.plan", reference)) if reference else None
-    with blaming("model.plan", reference):  # the file's factories run after its function has returned
-        engine = Engine(
-            recipe.model.name,
-            **recipe.model.model_dump(exclude={"name", "plan"}),
-            plan=plan,
-            layout=recipe.layout.as_layout(),
-            precision=recipe.train.precision,
-            seed=recipe.train.seed,
-            device=recipe.train.device,
-            **training,
+    def _agree(self) -> _News:
+        own = _News(
+            memory.peak(self._engine.device), time.monotonic() - self._began, self._stop.reason, self._saver.is_idle
         )
-    layout = " ".join(f"{key}={value}" for key, value in asdict(engine.layout).items())
-    log.info("Layout: %s, in %s on %s.", layout, engine.precision, engine.device.type)
-    return engine
+        peaks, clocks, reasons, have_saved = zip(*together("train", lambda: own), strict=True)
+        return _News(max(peaks), clocks[0], next(filter(None, reasons), None), all(have_saved))
 
+    def _record(self, metrics: dict[str, Any]) -> None:
+        if self._engine.rank == 0:
+            self._folder.append_metrics(metrics)
+            self._observer.stepped(metrics)
 
-def _as_chosen(recipe: Recipe, engine: Engine, inputs: Inputs) -> Recipe:
-    chosen = recipe.model_copy(deep=True)
-    chosen.layout = LayoutSection(**asdict(engine.layout))
-    chosen.data.max_length = inputs.max_length
-    chosen.train = chosen.train.model_copy(update={"precision": engine.precision, "device": engine.device.type})
-    return chosen
+    def _store(self, news: _News, goes_on: bool) -> None:
+        """The export comes first, so that a run resumed from this step hasn't missed it."""
+        step = self._progress.step
+        if news.has_saved:
+            self._saver.wait()  # for its error
+        if self._exports.is_due(step, news.clock):
+            self._engine.export(self._folder.exports / f"step-{step}", dtype=self._recipe.output.dtype)
+        if goes_on and self._saves.is_due(step, news.clock):
+            self._saver.save(step, self._progress.as_extra(self._recipe), wait=False)
 
 
 def _metrics(step: int, result: Result, seconds: float, peak_memory: int) -> dict[str, Any]:
@@ -126,12 +136,3 @@ def _stop_unless_finite(result: Result, step: int, precision: str) -> None:
     remedy = "Check the model's weights" if step == 1 else "Try a lower optimizer.lr"
     precise = ", or set train.precision=bf16" if precision == "fp16" else ""
     raise PlaitError(f"At step {step} the {what}, which is not finite, so the run has stopped. {remedy}{precise}.")
-
-
-def _evaluate(engine: Engine, rows: Dataset, batch_size: int, when: str) -> dict[str, float]:
-    results = [engine.evaluate(batch) for batch in rows.epoch(max(batch_size, _EVAL_ROWS))]
-    targets = int(sum(result.count for result in results))
-    loss = sum(result.loss * result.count for result in results) / targets
-    if not isfinite(loss):
-        raise PlaitError(f"The loss on data.eval {when} is {loss}, which is not finite.")
-    return {"loss": loss, "perplexity": exp(min(loss, 700)), "rows": len(rows.rows), "targets": targets}

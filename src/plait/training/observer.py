@@ -8,11 +8,11 @@ from typing import Any
 class Observer:
     """Watches in silence. The command has one that prints."""
 
-    def enter_rank(self) -> None:
-        """Called first on every rank."""
+    def enter_process(self) -> None:
+        """Called first in every process."""
 
     @contextmanager
-    def training(self, steps: int) -> Iterator[None]:
+    def training(self, done: int, steps: int) -> Iterator[None]:
         """Around the steps, on rank 0."""
         yield
 

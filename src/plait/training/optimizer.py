@@ -1,5 +1,6 @@
 """A recipe's optimizer and learning-rate schedule."""
 
+from dataclasses import dataclass, replace
 from math import ceil, cos, pi
 
 from torch import nn, optim
@@ -23,17 +24,38 @@ def make_optimizer(settings: OptimizerSection, named: list[tuple[str, nn.Paramet
     return kind(groups, lr=settings.lr, betas=(settings.betas[0], settings.betas[1]), eps=settings.eps)
 
 
-def lr_factor(settings: OptimizerSection, steps: int, done: int) -> float:
-    """The share of `lr` for the update after `done` earlier ones. Neither the first nor the last is zero."""
-    warmup = ceil(round(settings.warmup * steps, 6)) if settings.warmup < 1 else settings.warmup
-    if done < warmup:
-        return (done + 1) / warmup
-    progress = min(1.0, (done - warmup) / max(1, steps - warmup))
-    height = {
-        "constant": 1.0,
-        "cosine": (1 + cos(pi * progress)) / 2,
-        "linear": 1 - progress,
-        "wsd": min(1.0, (1 - progress) / _WSD_DECAY_SHARE),
-    }[settings.schedule]
-    floor = settings.min_lr / settings.lr if settings.lr else 0.0
-    return floor + (1 - floor) * height
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    warmup: int
+    height: float = 1.0
+    """Of the curve after the warm-up, above `min_lr`. It is lowered when a run is made longer."""
+
+    @classmethod
+    def of(cls, settings: OptimizerSection, steps: int) -> "Schedule":
+        return cls(steps, ceil(round(settings.warmup * steps, 6)) if settings.warmup < 1 else int(settings.warmup))
+
+    def rate(self, settings: OptimizerSection, done: int) -> float:
+        """For the update after `done` earlier ones. Neither the first nor the last is zero."""
+        if done < self.warmup:
+            return settings.lr * (done + 1) / self.warmup
+        return settings.min_lr + (settings.lr - settings.min_lr) * self._share(settings, done)
+
+    def with_length(self, settings: OptimizerSection, steps: int, done: int) -> "Schedule":
+        """Unless asked, the new curve is lowered until it passes through the rate of the last update."""
+        if settings.reschedule:
+            return Schedule.of(settings, steps)
+        new = replace(self, steps=steps)
+        if steps <= self.steps or done <= self.warmup:
+            return new
+        return replace(new, height=self.height * self._share(settings, done - 1) / new._share(settings, done - 1))
+
+    def _share(self, settings: OptimizerSection, done: int) -> float:
+        progress = min(1.0, (done - self.warmup) / max(1, self.steps - self.warmup))
+        shares = {
+            "constant": 1.0,
+            "cosine": (1 + cos(pi * progress)) / 2,
+            "linear": 1 - progress,
+            "wsd": min(1.0, (1 - progress) / _WSD_DECAY_SHARE),
+        }
+        return self.height * shares[settings.schedule]

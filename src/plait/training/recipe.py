@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from plait.errors import Refusal, nearest
 from plait.layout import Layout
+from plait.training.durations import seconds_of
 
 
 def _from_path(value: Any) -> Any:
@@ -48,6 +49,22 @@ def _whole_or_share(value: float) -> float:
     return int(value) if value % 1 == 0 else value
 
 
+def _duration(value: Any) -> Any:
+    seconds_of(value if type(value) in (int, float, str) else 0)
+    return value
+
+
+def _steps_or_duration(value: Any) -> Any:
+    if value is None or value == "never":
+        return None
+    try:
+        return value if type(value) is int and value > 0 else _duration(value if type(value) is str else 0)
+    except ValueError:
+        raise ValueError("input should be a number of steps from 1, a duration such as 30m, or never") from None
+
+
+Duration = Annotated[int | float | str, BeforeValidator(_duration)]
+Every = Annotated[int | str | None, BeforeValidator(_steps_or_duration)]
 Text = Annotated[str, BeforeValidator(_from_path), Field(min_length=1)]
 File = Annotated[Text, AfterValidator(_absolute)]
 Count = Annotated[int, Field(ge=1)]
@@ -107,6 +124,8 @@ class TrainSection(Section):
     clip: Amount = _setting(1.0, "1.0")
     seed: int = _setting(0, "0")
     eval_every: Count | None = _setting(None, "100")
+    time_limit: Duration | None = _setting(None, "3h50m")
+    hang_timeout: Duration = _setting("10m", "10m")
     device: Literal["cpu", "cuda"] | None = _setting(None, "cpu")
 
 
@@ -122,10 +141,14 @@ class OptimizerSection(Section):
     schedule: Literal["cosine", "linear", "constant", "wsd"] = _setting("cosine", "linear")
     warmup: Annotated[Amount, AfterValidator(_whole_or_share)] = _setting(0, "100")
     min_lr: Amount = _setting(0.0, "1e-6")
+    reschedule: bool = _setting(False, "true")
 
 
 class OutputSection(Section):
     dir: File | None = _setting(None, "runs/first")
+    save_every: Every = _setting("30m", "30m")
+    keep: Count = _setting(2, "2")
+    export_every: Every = _setting(None, "1000")
     dtype: Annotated[Precision, BeforeValidator(lambda name: _DTYPE_NAMES.get(str(name), name))] | None = _setting(
         None, "bf16"
     )

@@ -1,65 +1,174 @@
-"""A run's folder: its recipe, its metrics and its model."""
+"""A run's folder: its recipe, its metrics and its status, and the lock that keeps a second run out."""
 
+import fcntl
 import json
+import logging
 import math
 import os
-from collections.abc import Mapping
+import re
+import shlex
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
+from secrets import token_hex
+from typing import Any, Literal
 
 import yaml
 
-from plait.errors import Refusal
+from plait.errors import RankLost, Refusal, first_line, writing
 from plait.training.recipe import Recipe
 
-RECIPE_FILE = "recipe.yaml"
-METRICS_FILE = "metrics.jsonl"
-MODEL_FOLDER = "model"
+log = logging.getLogger("plait")
+
+_LOCK_FILE = ".lock"
+_SECONDS_FOR_THE_DYING = 2
+"""The ranks of a run that was killed a moment ago may still hold the lock."""
 
 
-def check_free(recipe: Recipe) -> None:
-    folder = Path(recipe.output.dir or "runs").absolute()
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise Refusal(
-            f"output.dir={folder} can't be made: {existing} is not a folder that can be written to. Choose another."
-        )
-    if recipe.output.dir and existing == folder and any(folder.iterdir()):
-        holds = "a run" if (folder / RECIPE_FILE).exists() else "other files"
-        free = next(other for number in count(2) if not (other := Path(f"{folder}-{number}")).exists())
-        raise Refusal(f"output.dir={folder} already holds {holds}. Choose a new folder, such as output.dir={free}.")
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
 
+    @classmethod
+    def new(cls, model: str) -> "RunFolder":
+        """Named now and made later, since a refusal leaves nothing behind."""
+        return cls(Path("runs", f"{Path(model).name}-{datetime.now():%Y%m%d-%H%M%S}-{token_hex(2)}").absolute())
 
-def create(recipe: Recipe) -> Path:
-    """Make the folder, and store the recipe with the folder's name in it."""
-    check_free(recipe)
-    folder = Path(recipe.output.dir) if recipe.output.dir else _new_folder(Path(recipe.model.name).name)
-    folder.mkdir(parents=True, exist_ok=True)
-    settings = recipe.model_dump()
-    settings["output"]["dir"] = str(folder)
-    with (folder / RECIPE_FILE).open("x", encoding="utf-8") as file:
-        yaml.safe_dump(settings, file, sort_keys=False, allow_unicode=True)
-    return folder
+    @property
+    def as_word(self) -> str:
+        """For a command that a message suggests."""
+        return shlex.quote(str(self.path))
 
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.yaml"
 
-def append_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
-    """JSON has no infinity, so the norm of an fp16 step that overflowed is null."""
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in metrics.items()
-    }
-    with (folder / METRICS_FILE).open("a", encoding="utf-8") as file:
-        file.write(json.dumps(finite) + "\n")
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
 
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
 
-def _new_folder(model: str) -> Path:
-    stem = f"{model}-{datetime.now():%Y%m%d-%H%M%S}"
-    for number in count(1):
-        folder = Path("runs", stem if number == 1 else f"{stem}-{number}").absolute()
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def exports(self) -> Path:
+        return self.path / "exports"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def saved_steps(self) -> list[int]:
+        """Newest first."""
+        names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self.checkpoints.glob("step-*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def holds_a_run(self) -> bool:
+        """Refuses a folder that can't be written to, or that holds anything else."""
+        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise Refusal(
+                f"output.dir={self.path} can't be made: {existing} is not a folder that can be written to. "
+                "Choose another."
+            )
+        # A user's own folder may well have a recipe.yaml.
+        if self.recipe.exists() and any(map(Path.exists, (self.path / _LOCK_FILE, self.status, self.checkpoints))):
+            return True
+        if any(path.name not in (_LOCK_FILE, _unfinished(self.recipe).name) for path in self.path.glob("*")):
+            free = next(other for number in count(2) if not (other := Path(f"{self.path}-{number}")).exists())
+            raise Refusal(
+                f"output.dir={self.path} already holds other files. Choose a new folder, such as output.dir={free}."
+            )
+        return False
+
+    @contextmanager
+    def locked(self, patience: float = _SECONDS_FOR_THE_DYING) -> Iterator[None]:
+        """The system lets go of it when the process ends, however that happens."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / _LOCK_FILE).open("a") as file:
+            until = time.monotonic() + patience
+            while not self._take(file.fileno()):
+                if time.monotonic() > until:
+                    raise Refusal(f"A run is live in {self.path}. Wait for it, stop it, or choose another output.dir.")
+                time.sleep(0.1)
+            yield
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        _replace(self.recipe, yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True))
+
+    def append_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """JSON has no infinity, so the norm of an fp16 step that overflowed is null."""
+        finite = {key: None if _is_unbounded(value) else value for key, value in metrics.items()}
+        with writing("The metrics", self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite) + "\n")
+
+    def flush_metrics(self) -> None:
+        with writing("The metrics", self.metrics), self.metrics.open("a") as file:
+            os.fsync(file.fileno())
+
+    def keep_metrics(self, steps: int) -> None:
+        """Later steps will run again. A kill may have left half a line."""
+        kept = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            with suppress(ValueError, KeyError, TypeError):
+                kept += [f"{line.decode()}\n"] * (json.loads(line)["step"] <= steps)
+        _replace(self.metrics, "".join(kept))
+
+    def write_status(
+        self, status: Literal["running", "finished", "stopped", "failed"], requeue: bool, reason: str | None = None
+    ) -> None:
+        saved = self.saved_steps()
+        fields = {"status": status, "requeue": requeue, "reason": reason, "saved_step": saved[0] if saved else None}
+        _replace(self.status, json.dumps(fields, indent=2) + "\n")
+
+    def note_failure(self, error: BaseException) -> None:
+        """Another try helps only if the trouble lay with a machine. The error matters more than this note of it."""
+        with suppress(Exception):
+            if isinstance(error, KeyboardInterrupt):
+                self.write_status("stopped", False, "SIGINT")
+            else:
+                self.write_status("failed", isinstance(error, RankLost), first_line(error))
+
+    def note_failure_of_ranks(self, error: BaseException) -> None:
+        """Ranks that were killed couldn't say so. The status of another job, which has the lock, stays."""
+        with suppress(OSError, ValueError, KeyError):
+            if json.loads(self.status.read_bytes())["status"] == "running":
+                with self.locked(patience=0):
+                    self.note_failure(error)
+
+    def _take(self, descriptor: int) -> bool:
         try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
-    return folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            log.warning("The file system of %s has no locks, so nothing keeps a second run out.", self.path)
+        return True
+
+
+def _is_unbounded(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _unfinished(file: Path) -> Path:
+    return file.with_name(f".{file.name}.partial")
+
+
+def _replace(file: Path, text: str) -> None:
+    with writing(file.name, file.parent), _unfinished(file).open("w", encoding="utf-8") as new:
+        new.write(text)
+        new.flush()
+        os.fsync(new.fileno())
+    _unfinished(file).replace(file)

@@ -9,7 +9,7 @@ import yaml
 
 from plait.errors import Refusal
 from plait.training.recipe import Recipe, takes_text, validate
-from plait.training.run_folder import MODEL_FOLDER, RECIPE_FILE
+from plait.training.run_folder import RunFolder
 
 
 class _Loader(yaml.SafeLoader):
@@ -21,11 +21,13 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
-    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
+        if ":" in node.value:
+            return node.value
         return int(node.value) if node.value.isdecimal() else super().construct_yaml_int(node)
 
 
-# PyYAML reads YAML 1.1, in which 1e-4 is text and 010 is 8.
+# PyYAML reads YAML 1.1, in which 1e-4 is text, 010 is 8 and 1:30:00 is 5400.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
@@ -47,21 +49,26 @@ def read_recipe(base: Mapping[str, Any] | Path | None, words: Iterable[str] = ()
 
 def settings_of_run(folder: Path) -> dict[str, Any]:
     """A run's recipe, turned to its trained model and freed from the machines that it ran on."""
-    if not (folder / RECIPE_FILE).is_file():
-        raise Refusal(f"{folder} is not a run's folder: it has no {RECIPE_FILE}. For a model, set model.name={folder}.")
-    if not (folder / MODEL_FOLDER / "config.json").is_file():
-        raise Refusal(f"The run in {folder} has no trained model yet. Wait until it has finished.")
-    settings = read_recipe(folder / RECIPE_FILE).model_dump(exclude={"layout": True, "train": {"device"}})
-    settings["model"] = {
-        "name": str(folder / MODEL_FOLDER),
-        "trust_remote_code": settings["model"]["trust_remote_code"],
-    }
+    run = _run_in(folder)
+    if not (run.model / "config.json").is_file():
+        remedy = f"take its last checkpoint with `plait export {run.as_word} DEST`, and set model.name=DEST"
+        raise Refusal(f"The run in {folder} has no trained model yet. Let it finish, or {remedy}.")
+    settings = read_recipe(run.recipe).model_dump(exclude={"layout": True, "train": {"device"}})
+    settings["model"] = {"name": str(run.model), "trust_remote_code": settings["model"]["trust_remote_code"]}
     return settings
+
+
+def _run_in(folder: Path) -> RunFolder:
+    if not (run := RunFolder(folder)).recipe.is_file():
+        raise Refusal(
+            f"{folder} is not a run's folder: it has no {run.recipe.name}. For a model, set model.name={folder}."
+        )
+    return run
 
 
 def _read_file(path: Path) -> Mapping[str, Any]:
     if path.is_dir():
-        raise Refusal(f"{path} is a folder. To repeat a run, give {path / RECIPE_FILE} and a new output.dir.")
+        return {**_read_file(_run_in(path).recipe), "output.dir": str(path)}  # it may have been moved
     if not path.is_file():
         raise Refusal(f"There is no recipe file {path}. Give a YAML file, or settings as key=value.")
     try:

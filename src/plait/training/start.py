@@ -1,30 +1,53 @@
 """From a recipe to the ranks that run it."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from plait.errors import Refusal
-from plait.training import run_folder
+from plait.errors import RankLost, Refusal
+from plait.training import changes
+from plait.training.durations import seconds_of
 from plait.training.observer import Observer
 from plait.training.recipe import Recipe
+from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
+from plait.training.stopping import CTRL_C, Stop
+
+log = logging.getLogger("plait")
 
 T = TypeVar("T")
 
 
 def train(recipe: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
-    """`plait train`, on a recipe's file or on its settings as a dict. Returns the run's folder."""
-    return start_training(read_recipe(recipe if isinstance(recipe, Mapping) else Path(recipe)), Observer())
+    """`plait train`, on a recipe's file, its settings as a dict, or a run's folder. Returns the run's folder.
+
+    After Ctrl-C it saves, and then raises `KeyboardInterrupt`.
+    """
+    folder, signal = start_training(read_recipe(recipe if isinstance(recipe, Mapping) else Path(recipe)), Observer())
+    if signal == CTRL_C:
+        raise KeyboardInterrupt
+    return folder
 
 
-def start_training(recipe: Recipe, observer: Observer) -> Path:
+def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None]:
+    """Returns the run's folder, and the signal that this process got, if any."""
     _check_file(recipe, "train")
     if recipe.data.eval or recipe.train.eval_every:
         _check_file(recipe, "eval")
-    run_folder.check_free(recipe)
-    return _on_ranks(_fit, recipe, observer)
+    folder = _folder_for(recipe)
+    recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
+    with Stop.after(seconds_of(limit) if limit else None) as stop:
+        try:
+            return _on_ranks(_fit, recipe, observer, stop), stop.signal_name
+        except BaseException as error:
+            if stop.has_trained:
+                folder.note_failure_of_ranks(error)
+            elif stop.signal_name and isinstance(error, RankLost):  # it reached ranks that weren't listening yet
+                log.warning("Stopped by %s before the first step.", stop.signal_name)
+                return folder.path, stop.signal_name
+            raise
 
 
 def start_evaluation(recipe: Recipe, observer: Observer) -> dict[str, float]:
@@ -40,32 +63,44 @@ def _check_file(recipe: Recipe, part: str) -> None:
         raise Refusal(f"data.{part}={name} {problem}. Set it to a JSONL file.")
 
 
-def _on_ranks(function: Callable[[Recipe, Observer], T], recipe: Recipe, observer: Observer) -> T:
+def _folder_for(recipe: Recipe) -> RunFolder:
+    if not recipe.output.dir and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        raise Refusal("Each of torchrun's restarts would begin a new run. Set output.dir, so that they resume one.")
+    folder = RunFolder(Path(recipe.output.dir)) if recipe.output.dir else RunFolder.new(recipe.model.name)
+    if folder.holds_a_run():
+        changes.continued(recipe, read_recipe(folder.recipe), folder.path)
+    return folder
+
+
+def _on_ranks(function: Callable[..., T], recipe: Recipe, observer: Observer, *args: Any) -> T:
     # torch loads only now, so that all refusals above come at once.
     import torch
 
     from plait.distributed import job
     from plait.distributed.launch import launch
 
-    layout, device = recipe.layout.as_layout(), recipe.train.device
+    def on_rank() -> T:
+        observer.enter_process()
+        job.join(device, patience)
+        return function(recipe, observer, *args)
+
+    layout, device, patience = recipe.layout.as_layout(), recipe.train.device, seconds_of(recipe.train.hang_timeout)
     running = job.running_ranks()
     gpus = 0 if device == "cpu" else torch.cuda.device_count()
     ranks = layout.on(running or (layout.ranks if layout.data else max(gpus, layout.ranks))).ranks
-    if running or ranks == 1:
-        return function(recipe, observer)
-    return launch(function, ranks, recipe, observer, device=device)
+    return on_rank() if running or ranks == 1 else launch(on_rank, ranks, device=device, hang_timeout=patience)
 
 
-# A parent that only starts ranks never imports the loop, nor spends the seconds and memory that transformers takes.
+# A parent that only starts ranks never imports these, nor spends the seconds and memory that transformers takes.
 
 
-def _fit(recipe: Recipe, observer: Observer) -> Path:
-    from plait.training.loop import fit
+def _fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
+    from plait.training.run import fit
 
-    return fit(recipe, observer)
+    return fit(recipe, observer, stop)
 
 
 def _assess(recipe: Recipe, observer: Observer) -> dict[str, float]:
-    from plait.training.loop import assess
+    from plait.training.evaluation import assess
 
-    return assess(recipe, observer)
+    return assess(recipe)

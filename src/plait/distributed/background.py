@@ -1,0 +1,47 @@
+"""Work that all ranks do together beside training, one piece at a time, in a thread and a group of its own."""
+
+import atexit
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+
+import torch.distributed as dist
+
+from plait.distributed import job
+from plait.distributed.whereabouts import BACKGROUND_THREAD
+
+
+class Task:
+    """Its outcome is the same on every rank, but ranks learn it at different moments."""
+
+    def __init__(self, future: Future[None]) -> None:
+        self._future = future
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def wait(self) -> None:
+        """Until it has ended. If it failed, its error is raised."""
+        _unseen.discard(self)
+        self._future.result()
+
+
+_unseen: set[Task] = set()
+_worker = ThreadPoolExecutor(1, BACKGROUND_THREAD)
+
+
+def start(work: Callable[[dist.ProcessGroup], None]) -> Task:
+    _unseen.add(task := Task(_worker.submit(work, _group(dist.group.WORLD))))
+    return task
+
+
+@atexit.register
+def finish() -> None:
+    """Wait for what nobody has waited for, so that no error goes unnoticed."""
+    for task in list(_unseen):
+        task.wait()
+
+
+@cache
+def _group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=job.deadline())

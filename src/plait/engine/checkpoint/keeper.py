@@ -1,0 +1,153 @@
+"""Saving an engine's state and loading it, on any layout. A rank touches only its own regions."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from plait.distributed import background
+from plait.distributed.collectives import everywhere, from_first, together
+from plait.distributed.mesh import Mesh
+from plait.engine.build import Built
+from plait.engine.checkpoint import folder
+from plait.engine.checkpoint.contents import Contents, plain_copy, weight_key
+from plait.engine.checkpoint.optimizer import Parameters, check_optimizer, describe_optimizer, restore_optimizer
+from plait.engine.checkpoint.shards import Shard, Shards, write_shards
+from plait.engine.export.description import Description
+from plait.engine.passes import Passes
+from plait.engine.update import Updater
+from plait.errors import Refusal, some, writing
+from plait.models.tree import tensor_at
+from plait.plan.box import Box
+from plait.plan.table import Entry, local
+
+_ONLY_THE_SAME = "A checkpoint loads only into the same model, with the same heads and replacements."
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """One rank's part of a checkpoint."""
+
+    contents: Contents
+    optimizer: str | None
+    parameters: Parameters
+    shards: list[Shard]
+
+
+@dataclass(frozen=True)
+class Keeper:
+    built: Built
+    mesh: Mesh
+    passes: Passes
+    updater: Updater | None
+    describe: Callable[[], Description]
+
+    def save(self, path: Path, extra: Any, is_waited_for: bool) -> background.Task:
+        background.finish()
+        with writing("The checkpoint", path):
+            _agree_on("save", path)
+            snapshot = everywhere("save", lambda: self._snapshot(extra, copies=not is_waited_for))
+            staging = together("save", lambda: folder.begin(path) if self.mesh.rank == 0 else path)[0]
+        return background.start(lambda group: self._write(snapshot, staging, path, group))
+
+    def load(self, path: Path) -> Any:
+        background.finish()
+        _agree_on("load", path)
+        path = from_first("load", lambda: folder.locate(path))
+        everywhere("load", lambda: folder.verify(path, self.mesh.rank, self.mesh.size))
+        contents, stored = everywhere("load", lambda: self._open(path))
+        everywhere("load", lambda: self._restore(contents, stored))
+        return contents.extra
+
+    @property
+    def _entries(self) -> list[Entry]:
+        return [entry for entry in self.built.table.values() if entry.saved]
+
+    def _weight(self, entry: Entry, box: Box, own: Box) -> Shard:
+        return Shard(weight_key(entry.name), entry.shape, box, local(tensor_at(self.built.root, entry.path))[own.index])
+
+    def _snapshot(self, extra: Any, copies: bool) -> _Snapshot:
+        rank, updater = self.mesh.rank, self.updater
+        parameters, shards = describe_optimizer(updater, rank) if updater else ({}, [])
+        for entry in self._entries:
+            shards += [self._weight(entry, own.box, own.holders[rank]) for own in entry.rectangles if own.owner == rank]
+            if not entry.rectangles and rank == 0:
+                empty = torch.empty(entry.shape, dtype=entry.dtype)
+                shards.append(Shard(weight_key(entry.name), entry.shape, Box.whole(entry.shape), empty))
+        if copies:
+            shards = [shard._replace(values=shard.values.to("cpu", copy=True)) for shard in shards]
+        training = {"updates": updater.updates, "loss_scale": updater.loss_scale.state()} if updater else None
+        names = [entry.name for entry in self._entries]
+        contents = Contents(names, {}, {}, self.passes.random_state(), training, plain_copy("`extra`", extra))
+        kind = type(updater.optimizer).__name__ if updater and updater.optimizer else None
+        return _Snapshot(contents, kind, plain_copy("The optimizer's state", parameters), shards)
+
+    def _write(self, snapshot: _Snapshot, staging: Path, path: Path, group: dist.ProcessGroup) -> None:
+        is_first = self.mesh.rank == 0
+
+        def finish_own(files: list[Path], optimizers: list[tuple[str | None, Parameters]]) -> folder.Digests:
+            if is_first:
+                description = self.describe()
+                files = files + _completed(snapshot.contents, optimizers, description).write(staging, description)
+            return folder.digests_of(staging, files)
+
+        try:
+            with writing("The checkpoint", path):
+                optimizers = together("save", lambda: (snapshot.optimizer, snapshot.parameters), group)
+                files = write_shards(staging, snapshot.shards, group)
+                snapshot.shards.clear()
+                everyones = together("save", lambda: finish_own(files, optimizers), group)
+                digests = {name: digest for own in everyones for name, digest in own.items()}
+                together("save", lambda: folder.commit(staging, path, digests) if is_first else None, group)
+        except Exception:
+            snapshot.shards.clear()
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+
+    def _open(self, path: Path) -> tuple[Contents, Shards]:
+        """Whatever is refused, is refused before a value has changed."""
+        contents, stored = Contents.read(path), Shards(path)
+        own, saved = {entry.name for entry in self._entries}, set(contents.weights)
+        if missing := sorted(own - saved):
+            raise Refusal(f"The checkpoint {path} lacks this engine's {some(missing)}. {_ONLY_THE_SAME}")
+        if foreign := sorted(saved - own):
+            raise Refusal(f"The checkpoint {path} has {some(foreign)}, which this engine lacks. {_ONLY_THE_SAME}")
+        for entry in self._entries:
+            if (shape := stored.blank(weight_key(entry.name)).shape) != entry.shape:
+                raise Refusal(
+                    f"{entry.name} has shape {list(shape)} in the checkpoint {path}, "
+                    f"but {list(entry.shape)} in this engine. {_ONLY_THE_SAME}"
+                )
+        if self.updater and contents.training:
+            check_optimizer(self.updater, contents.training)
+        return contents, stored
+
+    def _restore(self, contents: Contents, stored: Shards) -> None:
+        rank = self.mesh.rank
+        stored.fill(self._weight(entry, own.box, own.local) for entry in self._entries for own in entry.held_by(rank))
+        self.passes.restore_random_state(contents.random)
+        if self.updater:
+            training = contents.training or {"parameters": {}, "updates": 0, "loss_scale": None}
+            self.updater.loss_scale.restore(training["loss_scale"])
+            restore_optimizer(self.updater, training["parameters"], training["updates"], stored, rank)
+
+
+def _completed(
+    contents: Contents, optimizers: list[tuple[str | None, Parameters]], description: Description
+) -> Contents:
+    kind = next((kind for kind, _ in optimizers if kind), None)
+    parameters = {name: state for _, own in optimizers for name, state in own.items()}
+    training = contents.training and contents.training | {"optimizer": kind, "parameters": parameters}
+    return replace(contents, dtypes=description.dtypes, repeats=description.repeats, training=training)
+
+
+def _agree_on(call: str, path: Path) -> None:
+    paths = together(call, lambda: path)
+    if other := next((other for other in paths if other != paths[0]), None):
+        raise Refusal(
+            f"One rank gave `{call}` {paths[0]}, and another {other}. All ranks share one checkpoint: pass one path."
+        )

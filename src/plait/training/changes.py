@@ -1,0 +1,52 @@
+"""What a run may change when it is resumed. All else would make it another run under the same name."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from plait.errors import Refusal
+from plait.training.recipe import Recipe
+
+_SECTIONS_THAT_MAY_CHANGE = ("layout", "output")
+_KEYS_THAT_MAY_CHANGE = (
+    *("train.steps", "train.epochs", "train.time_limit", "train.hang_timeout", "train.eval_every", "train.device"),
+    *("optimizer.reschedule", "data.eval"),
+)
+_MAY_MOVE = "data.train"
+"""Its rows are compared instead."""
+_CHOSEN_ONCE = ("train.precision", "data.max_length")
+
+
+def continued(recipe: Recipe, stored: Recipe, folder: Path) -> Recipe:
+    """`recipe`, with the choices that the run made at its start."""
+    recipe = recipe.model_copy(deep=True)
+    for section, name in (key.split(".") for key in _CHOSEN_ONCE):
+        if getattr(getattr(recipe, section), name) is None:
+            setattr(getattr(recipe, section), name, getattr(getattr(stored, section), name))
+    now, then = _fixed(recipe), _fixed(stored)
+    if changed := [f"{key} was {_show(then[key])} and is {_show(now[key])}" for key in now if now[key] != then[key]]:
+        raise refusal(folder, "; ".join(changed))
+    return recipe
+
+
+def refusal(folder: Path, change: str) -> Refusal:
+    run, weights = shlex.quote(str(folder)), shlex.quote(f"{folder}-weights")
+    free = ", ".join([*(f"{section}.*" for section in _SECTIONS_THAT_MAY_CHANGE), *_KEYS_THAT_MAY_CHANGE])
+    afresh = (
+        f"To start afresh from its weights, run `plait export {run} {weights}`, and train with model.name={weights}"
+    )
+    remedy = f"{afresh} and" if any(folder.glob("checkpoints/step-*")) else "For another run, choose"
+    return Refusal(
+        f"The run in {folder} can't be resumed: {change}.\nOnly these may change: {free}.\n{remedy} a new output.dir."
+    )
+
+
+def _fixed(recipe: Recipe) -> dict[str, Any]:
+    sections = recipe.model_dump(exclude=set(_SECTIONS_THAT_MAY_CHANGE))
+    settings = {f"{section}.{name}": value for section, own in sections.items() for name, value in own.items()}
+    return {key: value for key, value in settings.items() if key not in (*_KEYS_THAT_MAY_CHANGE, _MAY_MOVE)}
+
+
+def _show(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

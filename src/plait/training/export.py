@@ -1,0 +1,28 @@
+"""`plait export`: a stock folder from a checkpoint, or from a run's last whole one."""
+
+import logging
+from pathlib import Path
+
+from plait.engine.checkpoint.folder import locate, verify
+from plait.engine.choose import export_dtype
+from plait.engine.export.from_checkpoint import export_checkpoint
+from plait.errors import Refusal
+from plait.training.checkpoints import last_whole
+from plait.training.run_folder import RunFolder
+from plait.training.settings import read_recipe
+
+log = logging.getLogger("plait")
+
+
+def export(source: Path, destination: Path, dtype: str | None) -> None:
+    export_dtype(dtype)
+    if destination.is_file() or any(destination.glob("*")):
+        raise Refusal(f"{destination} already holds files. Export to a new or empty folder.")
+    if (run := RunFolder(source)).recipe.is_file():
+        if (step := last_whole(run, run.saved_steps(), verify)) is None:
+            raise Refusal(f"The run in {source} has no checkpoint yet. output.save_every says when it saves one.")
+        checkpoint, dtype = run.checkpoint(step), dtype or read_recipe(run.recipe).output.dtype
+    else:
+        verify(checkpoint := locate(source))
+    export_checkpoint(checkpoint, destination, export_dtype(dtype))
+    log.info("The model of %s is in %s", checkpoint, destination)

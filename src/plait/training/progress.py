@@ -1,0 +1,66 @@
+"""How far a run has come, which is what its checkpoints hold besides the engine's state."""
+
+import logging
+from dataclasses import asdict, dataclass
+from math import ceil
+from typing import Any
+
+from plait.data.dataset import Dataset
+from plait.errors import Refusal
+from plait.training import changes
+from plait.training.optimizer import Schedule
+from plait.training.recipe import Recipe, validate
+from plait.training.run_folder import RunFolder
+
+log = logging.getLogger("plait")
+
+
+@dataclass
+class Progress:
+    step: int
+    """Also the data cursor: a step's rows follow from its number and the seed, on any layout."""
+    updates: int
+    """Skipped steps don't move the schedule."""
+    schedule: Schedule
+    rows: str
+    """The fingerprint of the training rows."""
+
+    @classmethod
+    def new(cls, recipe: Recipe, rows: Dataset) -> "Progress":
+        steps = _length(recipe, rows)
+        if recipe.optimizer.warmup > steps:
+            log.warning("optimizer.warmup is longer than the run's %d steps, so optimizer.lr is never reached.", steps)
+        return cls(0, 0, Schedule.of(recipe.optimizer, steps), rows.fingerprint())
+
+    @classmethod
+    def resumed(cls, extra: dict[str, Any], recipe: Recipe, rows: Dataset, folder: RunFolder) -> "Progress":
+        changes.continued(recipe, validate(extra["recipe"]), folder.path)  # recipe.yaml may have been edited
+        if extra["rows"] != rows.fingerprint():
+            raise changes.refusal(folder.path, f"data.train={recipe.data.train} has other rows or tokens than it had")
+        steps, step, updates = _length(recipe, rows), extra["step"], extra["updates"]
+        if steps < step:
+            raise Refusal(
+                f"The run in {folder.path} is at step {step}, beyond the {steps} that it is now to have. "
+                f"Set train.steps={step} or more."
+            )
+        old = Schedule(**extra["schedule"])
+        new = old.with_length(recipe.optimizer, steps, updates)
+        if new.height < old.height:
+            log.warning(
+                "The run is longer now, and its learning rate goes on falling from %.3g. To go back up to that of "
+                "a run of %d steps, set optimizer.reschedule=true.",
+                old.rate(recipe.optimizer, updates - 1),
+                steps,
+            )
+        return cls(step, updates, new, extra["rows"])
+
+    @property
+    def steps(self) -> int:
+        return self.schedule.steps
+
+    def as_extra(self, recipe: Recipe) -> dict[str, Any]:
+        return asdict(self) | {"recipe": recipe.model_dump(mode="json")}
+
+
+def _length(recipe: Recipe, rows: Dataset) -> int:
+    return recipe.train.steps or ceil(recipe.train.epochs * rows.steps_per_epoch(recipe.train.batch_size))

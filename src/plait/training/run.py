@@ -1,0 +1,129 @@
+"""What each rank does in a run: take the folder, start or resume, train, and say how it ended."""
+
+import logging
+import os
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+
+from plait.data.dataset import Dataset
+from plait.distributed import job
+from plait.distributed.collectives import everywhere, from_first, naming_lost_ranks
+from plait.engine.checkpoint.contents import Contents
+from plait.engine.checkpoint.folder import verify
+from plait.engine.export.writer import remove_leftovers
+from plait.errors import Refusal
+from plait.training import changes
+from plait.training.assembly import as_chosen, make_engine
+from plait.training.checkpoints import last_whole, tidy
+from plait.training.inputs import Inputs
+from plait.training.loop import Loop
+from plait.training.observer import Observer
+from plait.training.optimizer import make_optimizer
+from plait.training.progress import Progress
+from plait.training.recipe import Recipe
+from plait.training.run_folder import RunFolder
+from plait.training.settings import read_recipe
+from plait.training.stopping import CTRL_C, TIME_LIMIT, Stop
+
+log = logging.getLogger("plait")
+
+_SECONDS_TO_SHOW_UP = 30
+"""A network file system may remember for a while that a folder wasn't there."""
+
+
+def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
+    with stop.listening(), ExitStack() as lock:
+        recipe, is_resumed = from_first("train", lambda: _claim(recipe, lock))
+        folder = RunFolder(Path(str(recipe.output.dir)))
+        inputs = everywhere("train", lambda: Inputs(recipe))
+        rows = everywhere("train", lambda: inputs.read("train"))
+        eval_rows = everywhere("train", lambda: inputs.read("eval")) if recipe.data.eval else None
+        progress = _find_progress(folder, recipe, rows) if is_resumed else Progress.new(recipe, rows)
+        engine = make_engine(recipe, optimizer=partial(make_optimizer, recipe.optimizer), clip=recipe.train.clip)
+        if progress.step:
+            engine.load(folder.checkpoint(progress.step))
+        recipe = as_chosen(recipe, engine, inputs.max_length)
+        from_first("train", lambda: _begin(folder, recipe, progress, None if is_resumed else lock))
+        try:
+            with job.noting_loss(folder.note_failure), naming_lost_ranks():
+                everywhere("train", lambda: _check_shared(folder))
+                reason = Loop(engine, recipe, folder, progress, observer, stop).run(rows, eval_rows)
+                from_first("train", lambda: _end(folder, progress, reason))
+        except BaseException as error:
+            if engine.rank == 0:
+                folder.note_failure(error)
+            raise
+        if reason not in (None, CTRL_C, TIME_LIMIT):
+            job.carry_on_unless_signalled(stop.signal_name is not None)
+    return folder.path
+
+
+def _claim(recipe: Recipe, lock: ExitStack) -> tuple[Recipe, bool]:
+    folder = RunFolder(Path(str(recipe.output.dir)))
+    if not folder.holds_a_run():
+        return recipe, False
+    lock.enter_context(folder.locked())
+    if not folder.saved_steps() and folder.model.exists():
+        raise Refusal(
+            f"The run in {folder.path} has a model but no checkpoint, so it can't be resumed. To train on from "
+            f"those weights, set model.name={folder.model} and a new output.dir."
+        )
+    return changes.continued(recipe, read_recipe(folder.recipe), folder.path), True
+
+
+def _find_progress(folder: RunFolder, recipe: Recipe, rows: Dataset) -> Progress:
+    def verify_together(path: Path) -> None:
+        everywhere("train", lambda: verify(path, dist.get_rank(), dist.get_world_size()))
+
+    everywhere("train", lambda: _check_shared(folder))
+    if (step := last_whole(folder, from_first("train", folder.saved_steps), verify_together)) is None:
+        log.warning("The run in %s never reached a checkpoint, so it starts again from its first step.", folder.path)
+        return Progress.new(recipe, rows)
+    return everywhere(
+        "train", lambda: Progress.resumed(Contents.read(folder.checkpoint(step)).extra, recipe, rows, folder)
+    )
+
+
+def _begin(folder: RunFolder, recipe: Recipe, progress: Progress, lock: ExitStack | None) -> None:
+    """The first thing that changes the folder. Whatever is refused has been by now."""
+    if lock is not None:
+        lock.enter_context(folder.locked())
+        if folder.holds_a_run():
+            raise Refusal(f"Another run has begun in {folder.path} meanwhile. Choose another output.dir.")
+    folder.write_recipe(recipe)
+    folder.write_status("running", requeue=True)  # as a kill leaves it
+    folder.keep_metrics(progress.step)
+    tidy(folder, progress.step)
+    for export in (folder.model, *folder.exports.glob("*")):
+        remove_leftovers(export)
+    if progress.step == progress.steps:
+        log.info("The run in %s has done its %d steps. For more, raise train.steps.", folder.path, progress.steps)
+    elif progress.step:
+        log.info("Resuming after step %d of %d in %s", progress.step, progress.steps, folder.path)
+    else:
+        log.info("Training for %d steps into %s", progress.steps, folder.path)
+
+
+def _check_shared(folder: RunFolder) -> None:
+    until = time.monotonic() + _SECONDS_TO_SHOW_UP
+    while not folder.recipe.exists():
+        if time.monotonic() > until:
+            raise Refusal(
+                f"Rank {dist.get_rank()}, on {os.uname().nodename}, doesn't see {folder.path}. "
+                "Set output.dir to a folder on storage that all machines share."
+            )
+        time.sleep(0.5)
+
+
+def _end(folder: RunFolder, progress: Progress, reason: str | None) -> None:
+    if reason is None:
+        folder.write_status("finished", requeue=False)
+        log.info("The model is in %s", folder.model)
+    else:
+        folder.write_status("stopped", reason != CTRL_C, reason)
+        cause = "Ctrl-C" if reason == CTRL_C else reason
+        log.warning("Stopped by %s after step %d. To go on: plait train %s", cause, progress.step, folder.as_word)

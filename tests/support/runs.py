@@ -1,0 +1,104 @@
+"""Small runs of the command, in processes of their own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+from safetensors.torch import load_file
+
+from tests.support.parity import assert_bit_equal
+
+PAIRS = [{"prompt": "the cat" + " sat" * row, "completion": " on the mat." * (1 + row % 3)} for row in range(10)]
+DROPOUT = {"attn_pdrop": 0.1, "embd_pdrop": 0.1, "resid_pdrop": 0.1}
+PLAIT = [sys.executable, "-m", "plait"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+def small_run(model, folder):
+    """The settings of a run in `folder`/run, whose epochs have three steps, the last of them short."""
+    (folder / "rows.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in PAIRS))
+    return {
+        "model.name": str(model),
+        "data.train": str(folder / "rows.jsonl"),
+        "train.device": "cpu",
+        "train.batch_size": 4,
+        "optimizer.lr": 1e-2,
+        "output.dir": str(folder / "run"),
+    }
+
+
+def as_words(settings):
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
+
+
+def metrics_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def status_of(folder):
+    return json.loads((folder / "status.json").read_text())
+
+
+def steps_done(folder):
+    return (folder / "metrics.jsonl").read_text().count("\n") if (folder / "metrics.jsonl").exists() else 0
+
+
+def repeatable(folder):
+    return [
+        {key: value for key, value in line.items() if key not in ("seconds", "peak_memory")}
+        for line in metrics_of(folder)
+    ]
+
+
+def assert_same_run(folder, other):
+    assert repeatable(folder) == repeatable(other)
+    assert_bit_equal(*(load_file(each / "model/model.safetensors") for each in (folder, other)))
+
+
+def wait_until(condition, process, seconds=120):
+    until = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < until
+        time.sleep(0.01)
+
+
+@contextmanager
+def started(command, **environment):
+    """In a session of its own, so that a test can signal the whole job. Nothing of it outlives the block."""
+    process = subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, env=os.environ | environment
+    )
+    try:
+        yield process
+    finally:
+        kill_all(process)
+
+
+def family_of(process):
+    with suppress(psutil.Error):
+        return (
+            [parent := psutil.Process(process.pid), *parent.children(recursive=True)] if process.poll() is None else []
+        )
+    return []
+
+
+def kill_all(process):
+    """torchrun gives each rank a session of its own."""
+    for member in family_of(process):
+        with suppress(psutil.Error):
+            member.kill()
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def ranks_of(process):
+    """The fork server's children, in the order in which they were started."""
+    family = family_of(process)
+    return sorted((member for member in family[1:] if member.ppid() != process.pid), key=lambda member: member.pid)

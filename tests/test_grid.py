@@ -75,6 +75,7 @@ def test_sizes_that_do_not_divide(layout):
     uneven = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 2, "intermediate_size": 7}
     models = [
         tiny("qwen3", torch.float64, hidden_size=11, vocab_size=53, **uneven),
+        tiny("qwen3", torch.float64, head_dim=24, vocab_size=53),  # a head's norm looks like one of the stream
         tiny("gpt2", torch.float64, n_embd=5, n_head=1, vocab_size=53),
     ]
     assert_parity(models, [layout], ragged(vocabulary=53))
@@ -215,6 +216,7 @@ def test_rank_counts_that_make_no_grid(fields, message):
     [
         (tiny("mixtral"), None, r"no split for model\.layers\.\*\.mlp"),
         (tiny("gpt2"), lambda plan: plan["*.h.1.attn"].whole(), r"no split for transformer\.h\.\*\.attn"),
+        (tiny("llama"), lambda plan: plan["model.norm"].whole(), r"no split for model\.norm"),
         (tiny("olmo2"), None, r"no split for model\.layers\.\*\.self_attn"),
         (torch.nn.Sequential(torch.nn.Linear(2, 2)), None, "no split can be probed"),
     ],

@@ -232,3 +232,66 @@ def test_an_error_in_a_plan_file_is_refused_with_its_line(text, message, gpt2_fo
     with pytest.raises(plait.Refusal, match=message):
         plait.train({"model": model, "data.train": tmp_path / "rows.jsonl", "output.dir": tmp_path / "run"})
     assert not (tmp_path / "run").exists()
+
+
+class Then(torch.nn.Module):
+    """With a weight that starts at zero, as adapters have."""
+
+    def __init__(self, inner, after):
+        super().__init__()
+        self.inner, self.after, self.gain = inner, after, torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, *args, **kwargs):
+        output = self.inner(*args, **kwargs)
+        first = output[0] if isinstance(output, tuple) else output
+        first = self.after(first) + (self.gain * first).tanh()
+        return (first, *output[1:]) if isinstance(output, tuple) else first
+
+
+def clamped(old):
+    return Then(old, lambda values: values.clamp(-10, 10))
+
+
+def late_only(after):
+    return lambda old: Then(old, after) if old.layer_idx > 2 else old
+
+
+@pytest.mark.parametrize(
+    ("glob", "factory"), [("*.mlp", clamped), ("*.down_proj", clamped), ("*.self_attn", late_only(torch.tanh))]
+)
+def test_a_wrapper_never_gets_one_term_of_a_sum(glob, factory):
+    model = tiny("llama", torch.float64, num_hidden_layers=5)
+    for layer in model.model.layers:
+        layer.mlp.down_proj.weight.data *= 20  # the clamp bites, as it never does on the twin
+
+    def measure(layout):
+        options = {"plan": lambda plan: plan[glob].replace(factory), "precision": "fp64", "device": "cpu"}
+        return measure_engine(model, layout, ragged(), **options)
+
+    for measured in on_ranks(2, lambda: [measure(Layout(tensor=2, sequence_parallel=on)) for on in (False, True)]):
+        assert_same(measured, measure(Layout()), 1e-10)
+        assert not [remark for remark in measured.remarks if "tensor rank" in remark]
+
+
+def test_a_factory_that_changes_only_late_blocks_is_probed():
+    def edit(plan):
+        plan["*.self_attn"].replace(late_only(lambda values: values / values.norm(dim=-1, keepdim=True)))
+
+    layout = Layout(tensor=4, tensor_mode="2d")
+    with pytest.raises(plait.Refusal, match="on its grid the loss changes"):
+        on_ranks(4, lambda: plait.Engine(tiny("llama", num_hidden_layers=5), layout=layout, plan=edit, device="cpu"))
+
+
+@pytest.mark.parametrize("mode", ["1d", "2d"])
+def test_blocks_after_those_that_a_plan_splits_keep_the_built_in_splits(mode):
+    def edit(plan):
+        plan["*.[01].mlp.[gu]*_proj"].split("weight", dim=0)
+        plan["*.[01].mlp.down_proj"].split("weight", dim=1)
+        plan["*.[01].mlp"].sync("input", "backward").sync("output", "forward")
+
+    assert_parity(tiny("llama", num_hidden_layers=4), [Layout(tensor=4, tensor_mode=mode)], ragged(), plan=edit)
+
+
+def test_token_types_beyond_the_table_are_refused_though_a_split_table_would_take_them():
+    with pytest.raises(plait.Refusal, match=r"`token_type_ids` outside.*0 to 96"):
+        plait.Engine(tiny(), device="cpu").evaluate(ragged((3,)) | {"token_type_ids": torch.full((1, 3), 200)})

@@ -222,7 +222,10 @@ def test_an_export_gives_the_live_logits_and_keeps_a_value_head(make, tmp_path):
     logits, value = on_ranks(2, run)
     assert command("export", tmp_path / "saved", tmp_path / "model").exit_code == 0
     torch.testing.assert_close(
-        AutoModelForCausalLM.from_pretrained(tmp_path / "model", experts_implementation="eager")(batch["input_ids"]).logits, logits
+        AutoModelForCausalLM.from_pretrained(tmp_path / "model", experts_implementation="eager")(
+            batch["input_ids"]
+        ).logits,
+        logits,
     )
     assert torch.equal(load_file(tmp_path / "model/extras.safetensors")["heads.value.weight"], value)
 

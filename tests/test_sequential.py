@@ -1,6 +1,8 @@
 """A plain `nn.Sequential` whose layers pass tuples trains on every layout, with a loss of the user's."""
 
 import copy
+import gc
+import time
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 import plait
 from plait import Layout
+from plait.distributed.collectives import together
 from plait.layout import SCHEDULES
 from tests.support.batches import ragged, rows_of
 from tests.support.parity import Measured, assert_bit_equal, assert_same, measure_engine, on_ranks, sgd
@@ -126,9 +129,88 @@ class Doubling(nn.Sequential):
         (lambda: plait.Engine(layers()).evaluate({"x": torch.ones(2, 3)}, loss), r"has the keys \['x'\].*`inputs`"),
         (lambda: plait.Engine(layers(), heads={"value": nn.Linear(8, 1)}), "a layer of the nn.Sequential"),
         (lambda: plait.Engine(nn.Sequential(nn.BatchNorm1d(3))), "Layer 0 is a BatchNorm1d"),
+        (lambda: plait.Engine(nn.Sequential(nn.Embedding(3, 2, sparse=True))), "sparse=False"),
         (lambda: plait.Engine(Doubling(nn.Linear(2, 2))), "Move those into a layer"),
     ],
 )
 def test_refusals(call, message):
     with pytest.raises(plait.Refusal, match=message):
         call()
+
+
+class Layer(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.linear = function, nn.Linear(8, 8)
+
+    def forward(self, inputs):
+        return self.function(self.linear, inputs)
+
+
+def with_its_own_slope(linear, hidden):
+    return (output := linear(hidden)) + torch.autograd.grad(output.tanh().sum(), hidden, create_graph=True)[0]
+
+
+HABITS = {
+    "a view is written into": [nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 8)],
+    "a parameter is passed on": [
+        Layer(lambda linear, hidden: (hidden @ linear.weight, linear.bias)),
+        Layer(lambda linear, pair: linear(pair[0] + pair[1])),
+    ],
+    "a conjugate crosses": [
+        Layer(lambda linear, hidden: torch.fft.fft(linear(hidden)).conj()),
+        Layer(lambda linear, waves: linear(waves.real + waves.imag)),
+    ],
+    "an input is written into": [
+        Layer(lambda linear, hidden: (linear(hidden),) * 2),
+        Layer(lambda linear, pair: pair[0].mul_(2) + linear(pair[1])),
+    ],
+    "a layer takes a gradient": [nn.Linear(8, 8), Layer(with_its_own_slope)],
+}
+
+
+def test_habits_of_hand_written_layers():
+    def run():
+        for habit, middle in HABITS.items():
+            model, batch = nn.Sequential(nn.Embedding(97, 8), *middle, nn.Linear(8, 97)).double(), ragged()
+            batch = {"inputs": batch["input_ids"], "labels": batch["labels"]}
+            for options in ({"pipeline_schedule": "zero-bubble"}, {"recompute": 1}):
+                layout = Layout(data=2, pipeline=2, zero=3, micro_batch_tokens=31, **options)
+                measured = measure(model, layout, batch, plan=lambda plan: plan["2"].cut())
+                assert_same(measured, measure_alone(model, batch["inputs"], batch), 1e-10, f"{habit}, {options}")
+
+    on_ranks(4, lambda: torch.manual_seed(0) and run())
+
+
+def test_a_weight_that_is_tied_through_a_closure_is_refused():
+    embedding = nn.Embedding(97, 8)
+    model = nn.Sequential(embedding, Layer(lambda linear, hidden: linear(hidden) @ embedding.weight.T))
+    engine, batch = plait.Engine(model, optimizer=sgd, device="cpu"), ragged()
+    for _ in range(2):  # the second time it has a gradient already
+        with pytest.raises(plait.Refusal, match="through a closure"):
+            engine.step({"inputs": batch["input_ids"], "labels": batch["labels"]}, loss)
+
+
+def test_a_shared_input_that_comes_to_look_like_rows_is_refused():
+    engine = plait.Engine(nn.Sequential(Layer(lambda linear, pair: linear(pair[0]) + pair[1])), device="cpu")
+    engine.score({"inputs": (torch.ones(4, 5, 8), torch.ones(5, 8))}, lambda out, rows: out)
+    with pytest.raises(plait.Refusal, match=r"Input 1 .* a first dimension of 1"):
+        engine.score({"inputs": (torch.ones(5, 5, 8), torch.ones(5, 8))}, lambda out, rows: out)
+
+
+def test_an_exception_reaches_a_busy_stage_after_its_engine_has_gone():
+    def attempt():
+        first = Layer(lambda linear, row: linear(row) * (1 / int(row.sum())))
+        model = nn.Sequential(first, Layer(lambda linear, row: time.sleep(1) or linear(row)))
+        engine = plait.Engine(model, layout=Layout(pipeline=2, micro_batch_tokens=1), device="cpu")
+        try:
+            engine.score({"inputs": torch.tensor([[1.0] * 8, [0.0] * 8])}, lambda out, rows: out)
+        except ZeroDivisionError:
+            return True
+
+    def run():
+        has_failed = attempt()
+        gc.collect()
+        return together("failed", lambda: has_failed)
+
+    assert plait.launch(run, 2, device="cpu", hang_timeout=20) == [True, True]

@@ -261,3 +261,8 @@ def test_only_gpipe_keeps_more_for_more_micro_batches(schedule, tmp_path):
 
     growth = [many / few for few, many in on_ranks(2, peaks)]
     assert growth[0] > 2 if schedule == "gpipe" else max(growth) < 1.02
+
+
+def test_a_model_that_rewrites_its_weights_to_evaluate_is_refused():
+    with pytest.raises(plait.Refusal, match=r"model\.config\.rescale_every=0"):
+        plait.Engine(tiny("rwkv", rescale_every=2, attention_hidden_size=24), device="cpu")

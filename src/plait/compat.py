@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # --- torch ---
 
@@ -78,6 +79,17 @@ def _parameter_group(unit: Any) -> Any:
 def edits_of(tensor: torch.Tensor) -> int:
     """How often a tensor has been written in place."""
     return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def with_copies(value: Any, is_copied: Callable[[torch.Tensor], bool]) -> Any:
+    """`value` with clones of some tensors in its tuples, lists and dicts. One that occurs twice is cloned once."""
+    tensors = dict.fromkeys(leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+    clones = {tensor: tensor.clone() for tensor in tensors if is_copied(tensor)}
+    return tree_map_only(torch.Tensor, lambda tensor: clones.get(tensor, tensor), value) if clones else value
 
 
 def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:

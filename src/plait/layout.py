@@ -114,12 +114,12 @@ def _check_grid(layout: Layout) -> None:
     side = next(side for side in count(1) if _grid_ranks(layout, side) >= ranks)
     if mode == "1d" or _grid_ranks(layout, side) == ranks:
         return
-    shape = {"2d": "a square", "2.5d": f"q x q x {depth}", "3d": "a cube"}[mode]
-    fitting = [f"layout.tensor={_grid_ranks(layout, near)}" for near in (side - 1, side) if near]
+    shape = {"2d": "a square of", "2.5d": f"q x q x {depth}", "3d": "a cube of"}[mode]
+    fitting = [f"layout.tensor={_grid_ranks(layout, near)}" for near in (side - 1, side) if near > 1 or near == side]
     depths = [ranks // near**2 for near in range(isqrt(ranks), 1, -1) if ranks % near**2 == 0 and mode == "2.5d"]
     fitting += [f"layout.tensor_depth={other}" for other in depths[:1]]
     raise Refusal(
-        f"layout.tensor_mode={mode} needs {shape} of ranks, but layout.tensor={ranks}. Set {' or '.join(fitting)}; "
+        f"layout.tensor_mode={mode} needs {shape} ranks, but layout.tensor={ranks}. Set {' or '.join(fitting)}; "
         "layout.tensor_mode=1d takes any number."
     )
 

@@ -23,6 +23,7 @@ class Limits:
     positions: int | None = None
     unsupported: frozenset[str] = frozenset()
     """Inputs of the model's forward that plait doesn't pass on."""
+    token_types: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +110,9 @@ class Batch(Fields):
                     f"token ids run from 0 to {limits.vocabulary - 1}. Use the model's own tokenizer, or a larger "
                     "model.config.vocab_size."
                 )
+        types, count = self.per_token.get("token_type_ids"), limits.token_types
+        if types is not None and count and ((types < 0) | (types >= count))[self._is_real].any():
+            raise Refusal(f"The batch has `token_type_ids` outside the model's table. Use 0 to {count - 1}.")
         positions = self.per_token.get("position_ids")
         if positions is not None and (positions[self._is_real] < 0).any():
             raise Refusal("The batch has negative `position_ids` at real tokens. Count from 0.")

@@ -1,7 +1,7 @@
 """Batches for a plain `nn.Sequential`. They are cut between rows, and otherwise left as they are."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,11 @@ class PlainBatch(Fields):
         self._parts = list(inputs) if self._is_tuple else [inputs]
         first = self._parts[0] if self._parts else None
         if not isinstance(first, torch.Tensor) or not first.ndim:
-            has = f"has the keys {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
+            has = (
+                f"has the keys {list(given)}, and a {type(first).__name__} as its first input"
+                if isinstance(given, Mapping)
+                else f"is a {type(given).__name__}"
+            )
             raise Refusal(
                 f"The batch {has}. For an nn.Sequential it must be a mapping whose `inputs` the first layer gets: "
                 "a tensor with one entry a row, or a tuple that begins with one."
@@ -38,6 +42,13 @@ class PlainBatch(Fields):
     def inputs(self, indices: list[int], device: torch.device) -> Any:
         parts = [self._select(part, indices, device) for part in self._parts]
         return tuple(parts) if self._is_tuple else parts[0]
+
+    def roles(self) -> dict[tuple[int, int], bool]:
+        """Whether each further input has an entry for each row, by its place and dimensions. One entry suits both."""
+        tensors = {
+            place: part for place, part in enumerate(self._parts) if isinstance(part, torch.Tensor) and part.ndim
+        }
+        return {(place, part.ndim): len(part) == self.size for place, part in tensors.items() if len(part) > 1}
 
     def select(self, indices: list[int], device: torch.device) -> dict[str, Any]:
         own = {"inputs": self.inputs(indices, device)} if "inputs" in self.given else {}
@@ -57,6 +68,7 @@ def _inputs(given: Any) -> Any:
 class PlainFeed:
     budget: int
     dtype: torch.dtype
+    _roles: dict[tuple[int, int], bool] = field(default_factory=dict)
 
     def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> Share:
         if not has_function:
@@ -65,6 +77,12 @@ class PlainFeed:
                 "where `out` is what the last layer returns."
             )
         batch = PlainBatch(given)
+        for (place, ndim), is_per_row in batch.roles().items():
+            if self._roles.setdefault((place, ndim), is_per_row) != is_per_row:
+                raise Refusal(
+                    f"Input {place} has as many entries as there are rows in some batches, where it is cut between "
+                    "micro-batches, and not in others. Give a tensor that all rows share a first dimension of 1."
+                )
         bundles: list[list[int]] = []
         for group in deal(batch.groups, ranks, len)[rank]:
             if not bundles or (len(bundles[-1]) + len(group)) * batch.row_tokens > self.budget:

@@ -21,6 +21,10 @@ _tags = count()
 """Engines share their groups. With a tag for each, one that has failed leaves no letters for the next."""
 
 
+_last_letters: list[object] = []
+"""Those of engines that have failed. A send that is collected with its engine never arrives."""
+
+
 class _Blank(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
@@ -54,7 +58,9 @@ class Links:
         blanks = [_Blank(each.shape, each.dtype, each.is_cpu, each.requires_grad) for each in parcel.tensors]
         envelope = bytearray(pickle.dumps(_Envelope(subject, parcel.wrapping, blanks, self._received[rank])))
         parts = [torch.tensor(len(envelope)), torch.frombuffer(envelope, dtype=torch.uint8), *parcel.tensors]
-        self._under_way[rank].append([self._post(rank, part.detach().contiguous()) for part in parts if part.numel()])
+        # All are ready before the first is posted, or an error here would leave half a letter.
+        ready = [part.detach().resolve_conj().resolve_neg().contiguous() for part in parts if part.numel()]
+        self._under_way[rank].append([self._post(rank, part) for part in ready])
 
     def receive(self, rank: int, subject: Hashable) -> Parcel:
         while (rank, subject) not in self._inbox:
@@ -72,6 +78,7 @@ class Links:
 
     def fail(self, error: Exception) -> None:
         """Make the others raise `error` when they next wait for this rank."""
+        _last_letters.append(self._under_way)
         for rank in self._others:
             with suppress(RuntimeError):  # it has ended already
                 self.send(rank, _FAILED, Parcel(cloudpickle.dumps(portable(error, dist.get_rank())), []))

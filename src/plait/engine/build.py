@@ -111,7 +111,7 @@ def build(
         probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)
         root.shares = split_model(cutter, edits(plan), Outline.of(stock), probed, mesh.group("tensor"))
     fuse_modules(edits(plan), root, modules, table)
-    recompute_modules([modules[name] for name in recomputed(plan)], root.narrowest)
+    recompute_modules([modules[name] for name in recomputed(plan)], root.narrowest, isinstance(root, CausalRoot))
     absent = keep_own_stages(root, table, staging, mesh, dtype)
     units = [modules[name] for name in find_blocks(stock)]
     data_parallel = DataParallel(root, units, absent, table, mesh, layout.zero, dtype)
@@ -204,4 +204,5 @@ def _packing(model: Any, way: Way, budget: int) -> Packing:
 def _limits(model: Any, positions: int | None) -> Limits:
     inputs = inspect.signature(model.forward).parameters
     unsupported = {name for name in inputs if name != "use_cache" and any(part in name for part in _OTHER_INPUTS)}
-    return Limits(vocabulary_size(model), positions, frozenset(unsupported))
+    types = getattr(model.config, "type_vocab_size", vocabulary_size(model)) if "token_type_ids" in inputs else None
+    return Limits(vocabulary_size(model), positions, frozenset(unsupported), types)

@@ -21,6 +21,7 @@ from plait.engine.checkpoint.keeper import Keeper
 from plait.engine.choose import PRECISIONS, choose_layout, choose_precision, export_dtype
 from plait.engine.export.description import Description
 from plait.engine.export.from_engine import export_engine
+from plait.engine.originals import Originals
 from plait.engine.passes import Passes, Portion, refuse_if_nested
 from plait.engine.prepare import freeze_parameters, make_plan, refuse_what_ranks_would_change
 from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, add_up, in_order
@@ -111,7 +112,7 @@ class Engine:
         self._built = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed)
         source.values.clear()  # the caller's model may now be freed
         self._passes = Passes(self._built, self._mesh, seed)
-        self._given_heads = nn.ModuleDict(heads or {})
+        self._originals = _originals(model, heads or {})
         self._updater = None
         if optimizer is not None:
             self._updater = everywhere("Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler, clip))
@@ -138,11 +139,10 @@ class Engine:
         portion = self._passes.share_out("step", batch, local, has_function=loss is not None)
         scale = updater.loss_scale.for_sum_over(portion.targets)
         reader = LossReader(loss, portion.share.batch, self.device, scale)
-        untouched = [parameter for parameter in self._given_heads.parameters() if parameter.grad is None]
+        check_originals = self._originals.watch()
 
         def report() -> tuple[Totals, Gradients]:
-            if any(parameter.grad is not None for parameter in untouched):
-                raise Refusal("The loss calls a head itself, but the engine trains its own copy. Use out.heads[name].")
+            check_originals()
             return reader.totals.as_floats(), updater.describe_gradients()
 
         try:
@@ -209,6 +209,17 @@ class Engine:
         totals = add_up(reports, self._mesh)
         loss = totals.sum / totals.count if totals.count else 0.0
         return Result(loss=loss, count=totals.count, tokens=portion.tokens, metrics=totals.metrics)
+
+
+def _originals(model: object, heads: Mapping[str, nn.Module]) -> Originals:
+    if isinstance(model, nn.Sequential):
+        return Originals(
+            model.parameters(),
+            "A layer or the loss reaches a parameter of the nn.Sequential itself, as through a closure, but the "
+            "engine trains its own copy. To share a parameter, make it an attribute of each layer that uses it.",
+        )
+    complaint = "The loss calls a head itself, but the engine trains its own copy. Use out.heads[name]."
+    return Originals(nn.ModuleDict(heads).parameters(), complaint)
 
 
 def _agree_on(capacity: int, **settings: Any) -> int:

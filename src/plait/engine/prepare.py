@@ -68,3 +68,5 @@ def refuse_what_ranks_would_change(model: Any, layout: Layout) -> None:
     for key in ("layerdrop", "decoder_layerdrop"):
         if settings.get(key) and layout.ranks > 1:
             raise Refusal(f"With {key}, ranks would skip different blocks. Set model.config.{key}=0.")
+    if (every := settings.get("rescale_every")) and (layout.pipeline > 1 or every < len(find_blocks(model))):
+        raise Refusal("With rescale_every, evaluating would rewrite the weights. Set model.config.rescale_every=0.")

@@ -12,7 +12,7 @@ from plait.engine.probe_grid import cannot_split, choose_grid_splits
 from plait.engine.probe_splits import Splitting, choose_splits, leave_whole
 from plait.engine.probe_stages import cannot_cut, choose_crossing, flagged_blocks
 from plait.engine.trial import Trial, Unprobed, Way
-from plait.errors import Refusal
+from plait.errors import Refusal, some
 from plait.kernels.attention import BY_ROW
 from plait.layout import Layout, grid_shape
 from plait.models.positions import position_limit
@@ -22,7 +22,7 @@ from plait.models.twin import make_twin, quiet
 from plait.names import enclosing
 from plait.parallel.pipeline.staging import Crossing
 from plait.parallel.recompute import recompute_modules, take_over_checkpointing
-from plait.plan.edits import NewStage, Recompute
+from plait.plan.edits import NewStage, Recompute, Replace
 from plait.plan.plan import Plan, edits, recomputed, replacements
 
 _WAYS = [
@@ -85,13 +85,18 @@ def _cannot_balance(which: str) -> Refusal:
 
 
 def _telling_modules(model: Any, plan: Plan) -> list[str]:
-    """The modules that the twin needs: those of the first block for each way in which the user edits one."""
+    """The modules that the twin needs: the first block for each way in which the user edits one, or leaves it be.
+
+    A factory may do something else for each module, so every block with a replacement is one of a kind.
+    """
     blocks = find_blocks(model)
-    by_block: dict[str, list[tuple[str, Any]]] = {}
+    by_block: dict[str, list[tuple[str, Any]]] = {block: [] for block in blocks}
     for name, edit in edits(plan, by_user=True):
         if not isinstance(edit, Recompute | NewStage):
             block = enclosing(name, blocks) or name
-            by_block.setdefault(block, []).append((name.removeprefix(block), edit))
+            by_block.setdefault(block, []).append(
+                (name if isinstance(edit, Replace) else name.removeprefix(block), edit)
+            )
     return list({tuple(own): block for block, own in reversed(by_block.items())}.values())
 
 
@@ -127,7 +132,11 @@ def _check_recompute(trial: Trial, way: Way, plan: Plan) -> None:
     kinds = {type(trial.modules[name]) for name in recomputed(plan) if name in trial.modules}
     recompute_modules([module for module in trial.twin.modules() if type(module) in kinds], trial.dtype)
     if not trial.agrees(way):
+        own = [name for name, edit in edits(plan, by_user=True) if edit == Recompute()]
         raise Refusal(
-            "Recompute would change this model's gradients: its blocks alter state that they share. "
+            f"Recomputing {some(own)}, as the plan does, would change the gradients. Recompute only blocks or modules "
+            "inside them, and none that alters state."
+            if own
+            else "Recompute would change this model's gradients: its blocks alter state that they share. "
             "Set layout.recompute=0."
         )

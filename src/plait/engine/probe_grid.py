@@ -12,8 +12,8 @@ from plait.layout import Layout, grid_shape
 from plait.models.tree import find_blocks, hidden_width, tensors_with_names
 from plait.names import enclosing, parent, unnumbered
 from plait.parallel.grid.guesses import stream_parts
-from plait.plan.edits import STATISTICS, Edits
-from plait.plan.plan import Plan, edits, left_to_plait
+from plait.plan.edits import STATISTICS, Edits, Whole
+from plait.plan.plan import Plan, edits, left_to_plait, of_kind
 from plait.plan.split import Split
 
 
@@ -25,12 +25,16 @@ def choose_grid_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way
             layout, f"its {hidden_width(model)} hidden features are fewer than the grid's {side} columns"
         )
     line = replace(layout, tensor=max(2, side), tensor_mode="1d", tensor_depth=1, sequence_parallel=False)
-    parts = [*choose_splits(model, plan, line, trial, way).parts, *left_to_plait(plan, stream_parts(model))]
-    chosen = with_parts(edits(plan, by_user=True), parts)
-    if fault := trial.fault(way, chosen, layout):
-        whole = _whole_pieces(model, chosen)
-        raise cannot_split(layout, f"it has no split for {some(whole)}" if whole else f"on its grid {fault}")
-    return Splitting(parts)
+    splits, own = choose_splits(model, plan, line, trial, way).parts, edits(plan, by_user=True)
+    stream = left_to_plait(plan, stream_parts(model))
+    # A norm inside a split part may be of the stream, or of a head that happens to be as wide.
+    scopes = [name for part in splits for name in part.scope]
+    outer = [part for part in stream if not enclosing(part.scope[0], scopes)]
+    for parts in [splits + stream, *[splits + outer] * (outer != stream)]:
+        if not (fault := trial.fault(way, with_parts(own, parts), layout)):
+            return Splitting(parts)
+    whole = _whole_pieces(model, with_parts(own, parts)) or [name for name, _ in of_kind(own, Whole)]
+    raise cannot_split(layout, f"it has no split for {some(whole)}" if whole else f"on its grid {fault}")
 
 
 def cannot_split(layout: Layout, reason: str) -> Refusal:

@@ -10,7 +10,7 @@ from plait.layout import Layout
 from plait.models.tree import count_parameters, find_blocks, tensors_with_names
 from plait.names import enclosing, is_inside, parent, unnumbered
 from plait.parallel.tensor.guesses import guess_parts
-from plait.plan.edits import Edits, Fuse, Part, Sync, Whole
+from plait.plan.edits import LEAVE, Edits, Fuse, Part, Replace, Sync, Whole
 from plait.plan.plan import Plan, edits, left_to_plait, of_kind
 from plait.plan.split import Split
 
@@ -36,7 +36,8 @@ def choose_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way: Way
     if layout.tensor == 1:
         return Splitting()
     kinds = [[left_to_plait(plan, guess) for guess in guesses] for guesses in guess_parts(model)]
-    kinds = [guesses for guesses in kinds if guesses[0]]
+    replaced = [name for name, _ in of_kind(edits(plan, by_user=True), Replace)]
+    kinds = [sorted(guesses, key=lambda guess: _exposes(guess, replaced)) for guesses in kinds if guesses[0]]
     # What the twin doesn't have can't be tried.
     tried = [guesses for guesses in kinds if any(part.scope[0] in trial.modules for part in guesses[0])]
     parts = [part for guesses in tried for part in guesses[0]]
@@ -50,6 +51,13 @@ def choose_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way: Way
         remark = "Sequence parallel is off: this model's blocks mix or count tokens outside their split parts."
         return Splitting(parts, False, [*remarks, remark])
     return Splitting(parts, layout.sequence_parallel, remarks)
+
+
+def _exposes(guess: list[Part], replaced: list[str]) -> bool:
+    """Whether a user's code might get one term of a sum. It could clamp it, say, at values that no probe reaches."""
+    sums = {name for part in guess for name, edit in part.edits if edit == LEAVE}
+    closing = {name for part in guess for name, edit in part.edits if isinstance(edit, Split)}
+    return any(enclosing(name, sums - closing) for name in replaced)
 
 
 def leave_whole(model: Any, plan: Plan, layout: Layout, reason: str) -> Splitting:
@@ -92,8 +100,11 @@ def _explain(fault: str, own: Edits, layout: Layout, trial: Trial, way: Way) -> 
         None,
     )
     remedy = (
-        "A whole parameter that works on split values needs .sync(NAME, 'backward'), and so does each input to them."
+        "A whole parameter that works on split values needs .sync(NAME, 'backward'), and so does each input to them; "
+        "any other such sync is one too many."
         if fault.startswith("the gradient")
+        else "heads= is for the heads of attention, which alone keep their number in the shrunken model."
+        if "equal pieces" in fault
         else "Check each split's dim, heads and parts, and that nothing but a sum follows the closing layer in a sync."
     )
     place = f" in {wrong}" if wrong else ""

@@ -76,6 +76,8 @@ class Relay:
         filled = blocks.copy() if built.deferral is None else []
         if (stage.is_last or not stage.index) and not is_last:
             filled.append(built.root)  # its last gradients wait for those of the rank's other stages
+        if built.deferral is not None:
+            built.deferral.take(blocks)  # from gradients that a layer took for itself, in its forward
         if objective.requires_grad:
             built.data_parallel.before_backward(filled, is_last)
             torch.autograd.backward(list(starts), list(starts.values()))

@@ -23,6 +23,7 @@ from plait.layout import Layout
 from plait.models.positions import rotary_threshold
 from plait.models.routers import balancing_loss, find_routers, wants_balancing
 from plait.models.tree import find_trunk, put, tensor_at, tensors_with_names, vocabulary_size
+from plait.models.twin import perturb
 from plait.parallel.fuse import fuse_modules
 from plait.parallel.pipeline.staging import Staging, placeholder
 from plait.parallel.pipeline.visit import Visit
@@ -68,6 +69,7 @@ class Trial:
             modules = replace_modules(twin, {name: new for name, new in replacements.items() if name in present}, 0)
         except Exception as error:
             raise Unprobed(f"the plan's replacements fail on a shrunken model ({first_line(error)})") from error
+        perturb(parameter for parameter in twin.parameters() if parameter not in stock)
         self._names = {paths[0]: stock.get(tensor, paths) for tensor, paths in tensors_with_names(twin).items()}
 
         ids = torch.randint(3, vocabulary - 1, (len(_ROW_LENGTHS), max(_ROW_LENGTHS)))
@@ -113,7 +115,7 @@ class Trial:
             roots, table = [root for root, _ in built], built[0][1]
             measured = simulate(groups, lambda rank: _measure(roots[rank], lambda: self._run(roots[rank], way)))
         except Exception as error:
-            return f"a shrunken model fails with {type(error).__name__}: {first_line(error)}"
+            return f"a shrunken model fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
         if not all(self._is_near(loss, self._loss, self._loss) for loss, _ in measured):
             return "the loss changes"
         # Backward goes wrong from some point on, and the last parameter is nearest to that.

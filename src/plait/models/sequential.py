@@ -31,6 +31,8 @@ def _refuse_unless_plain(model: nn.Sequential) -> None:
     if not any(parameter.numel() for parameter in model.parameters()):
         raise Refusal("The nn.Sequential has no parameters. Give it layers whose sizes are known, not lazy ones.")
     for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise Refusal(f"Layer {name} has sparse gradients, which ranks can't add up. Build it with sparse=False.")
         if compat.is_batch_norm(module):
             raise Refusal(
                 f"Layer {name} is a {type(module).__name__}, whose numbers depend on how a batch is split. "

@@ -7,7 +7,7 @@ shrink, and so does every length at which behaviour changes, so that short rows 
 import copy
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import gcd
 from typing import Any
@@ -65,14 +65,19 @@ def _build(model_class: type, config: Any, needs: Sequence[str]) -> Any:
     if count_parameters(outline) > _MOST_PARAMETERS:
         raise MemoryError
     twin = compat.construct(model_class, config, torch.float32).eval()
+    perturb(twin.parameters())
     with torch.no_grad():
-        # Zero biases and closed gates would hide whatever goes wrong behind them.
-        for parameter in twin.parameters():
-            if parameter.is_floating_point():
-                spread = max(parameter.shape[-2:]) ** -0.5 if parameter.ndim > 1 else 0.1
-                parameter.add_(torch.randn_like(parameter), alpha=spread)
         twin(input_ids=torch.arange(3, 12)[None], use_cache=False)
     return twin
+
+
+@torch.no_grad()
+def perturb(parameters: Iterable[torch.Tensor]) -> None:
+    """Zero biases, closed gates and adapters that start at zero would hide whatever goes wrong behind them."""
+    for parameter in parameters:
+        if parameter.is_floating_point():
+            spread = max(parameter.shape[-2:]) ** -0.5 if parameter.ndim > 1 else 0.1
+            parameter.add_(torch.randn_like(parameter), alpha=spread)
 
 
 def _shrunken_configs(model: Any) -> Iterator[Any]:

@@ -56,6 +56,8 @@ class DataParallel:
                 table[entry.name] = _sharded(entry, rows, mesh)
         present = [block for block in blocks if not absent.issuperset(block.parameters())]
         ignored = {parameter for parameter in root.parameters() if parameter in scalars or parameter in absent}
+        for block in present:
+            block.register_forward_hook(_own_storage)
         for name in [*_self_contained(root, present), ""]:
             self._units[name] = unit = fully_shard(
                 root.get_submodule(name),
@@ -125,6 +127,11 @@ def _self_contained(root: nn.Module, blocks: list[nn.Module]) -> list[str]:
     ]
     paths = [path for path, module in root.named_modules() if module in blocks]
     return [path for path in paths if not any(len({is_inside(name, path) for name in names}) > 1 for names in shared)]
+
+
+def _own_storage(_: nn.Module, args: Any, output: Any) -> Any:
+    """FSDP frees a parameter that a block returns, and loses its hook on a view that the next one writes into."""
+    return compat.with_copies(output, lambda tensor: isinstance(tensor, nn.Parameter) or compat.is_view(tensor))
 
 
 def _set_collectives(unit: Any, device: torch.device) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from plait import compat
 from plait.kernels.fp64 import exactly
 
 
@@ -17,16 +18,19 @@ def spread(blocks: list[str], share: float) -> list[str]:
     return [blocks[number * len(blocks) // count] for number in range(count)]
 
 
-def recompute_modules(modules: Iterable[nn.Module], dtype: torch.dtype) -> None:
-    """Wraps `forward` itself, inside any hooks, so that FSDP has gathered the weights before a replay."""
+def recompute_modules(modules: Iterable[nn.Module], dtype: torch.dtype, is_probed: bool = True) -> None:
+    """Wraps `forward` itself, inside any hooks, so that FSDP has gathered the weights before a replay.
+
+    A module that no probe has tried may write into its inputs, so it gets copies.
+    """
     for module in modules:
-        module.forward = _recomputed(module.forward, dtype)
+        module.forward = _recomputed(module.forward, dtype, is_probed)
 
 
-def _recomputed(forward: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
+def _recomputed(forward: Callable[..., Any], dtype: torch.dtype, is_probed: bool) -> Callable[..., Any]:
     def replayable(kwargs: dict[str, Any], *args: Any) -> Any:
         with exactly(dtype):
-            return forward(*args, **kwargs)
+            return forward(*(args if is_probed else compat.with_copies(args, lambda tensor: True)), **kwargs)
 
     def recomputing(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

@@ -1,6 +1,7 @@
 """Putting other modules in the place of stock ones, without losing track of the stock tensors."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -10,12 +11,21 @@ from plait.models.tree import named_tensors, put
 from plait.plan.edits import Factory
 
 
-def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> dict[str, nn.Module]:
-    """Returns the module that now stands for each stock name, wherever a wrapper has moved it.
+class Modules(dict[str, nn.Module]):
+    """The module that now stands for each stock name, wherever a wrapper has moved it."""
 
-    Inner modules go first, so a factory sees its module with those already replaced.
-    """
-    modules = dict(model.named_modules())
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.wrapped: dict[str, nn.Module] = {}
+        """The stock modules that live on inside their replacements."""
+
+    def innermost(self, name: str) -> nn.Module:
+        return self.wrapped.get(name, self[name])
+
+
+def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> Modules:
+    """Inner modules go first, so a factory sees its module with those already replaced."""
+    modules = Modules(model.named_modules())
     for name in sorted(factories, key=lambda name: (-name.count("."), name)):
         old = model.get_submodule(name)
         stock = dict(named_tensors(old))
@@ -30,4 +40,5 @@ def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: in
                 put(new, own_name, namesake)
         model.set_submodule(name, new)
         modules[name] = new
+        modules.wrapped |= {name: old} if old in new.modules() else {}
     return modules

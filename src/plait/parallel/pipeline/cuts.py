@@ -52,9 +52,10 @@ def blocks_before(cuts: list[str], model: Any, layout: Layout) -> list[int]:
     stages, is_interleaved = len(cuts) + 1, layout.pipeline_schedule == "interleaved"
     if stages % layout.pipeline or (stages > layout.pipeline and not is_interleaved):
         fitting = f"layout.pipeline={stages}" if stages % layout.pipeline else "layout.pipeline_schedule=interleaved"
+        is_possible = not stages % layout.pipeline or stages <= len(find_trunk(model))
         raise Refusal(
             f"The plan's cuts at {some(cuts)} make {stages} stages, but layout.pipeline={layout.pipeline}. "
-            f"Set {fitting}, or cut at {layout.pipeline - 1} block(s)."
+            f"{f'Set {fitting}, or cut' if is_possible else 'Cut'} at {layout.pipeline - 1} block(s)."
         )
     return sorted(map(places.index, cuts))
 

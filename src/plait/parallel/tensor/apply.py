@@ -44,7 +44,8 @@ class TensorParallel:
         self._sync(of_kind(edits, Sync), sequence_blocks, stretches)
         self._gather(sequence_blocks, stretches)
         vocabulary = shards.vocabulary_of(cuts[f"{head}.weight"], self.group) if f"{head}.weight" in cuts else None
-        summed = [self.cutter.modules[name] for name, edit in edits if edit == ENTER and (name, LEAVE) in edits]
+        modules = self.cutter.modules
+        summed = [modules.innermost(name) for name, edit in edits if edit == ENTER and (name, LEAVE) in edits]
         return Shares(vocabulary, stretches, {inner: self.group.size for outer in summed for inner in outer.modules()})
 
     def _split(self, cuts: dict[str, Cut]) -> None:
@@ -70,7 +71,7 @@ class TensorParallel:
     def _sync(self, syncs: list[tuple[str, Sync]], sequence_blocks: list[str], stretches: Stretches) -> None:
         entries = by_any_name(self.cutter.table)
         for name, sync in syncs:
-            module = self.cutter.modules[name]
+            module = self.cutter.modules.innermost(name)  # a wrapper's own code must see whole values
             if sync == STATISTICS:
                 continue  # they are over the hidden features, which only a grid splits
             if sync.is_of_parameter:

@@ -1,6 +1,6 @@
 """Cutting a model's tensors down to one rank's shards, and entering every rank's in the table."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 
 from plait.models.tree import like, put, tensor_at, tensors_with_names
 from plait.names import parent
+from plait.parallel.replace import Modules
 from plait.parallel.tensor import shards
 from plait.plan.table import Holding, Table, by_any_name
 
@@ -18,7 +19,7 @@ class Cutter:
     def __init__(
         self,
         tree: nn.Module,
-        modules: Mapping[str, nn.Module],
+        modules: Modules,
         table: Table,
         rank: int,
         tensor_rank_of: Callable[[int], int],

@@ -77,7 +77,6 @@ def test_a_step_on_each_of_eight_layouts_in_turn_ends_at_the_stock_weights(tmp_p
         ("gpt_neo", Layout(data=2, tensor=2), {"plan": fused_plan}),
         ("mixtral", Layout(tensor=3), {}),
     ],
-    ids=str,
 )
 def test_on_the_same_layout_a_resumed_engine_is_bit_equal(family, layout, options, tmp_path):
     model = tiny(family, **DROPOUT if family == "gpt2" else {"attention_dropout": 0.1})

@@ -162,7 +162,7 @@ HABITS = {
         Layer(lambda linear, waves: linear(waves.real + waves.imag)),
     ],
     "an input is written into": [
-        Layer(lambda linear, hidden: (linear(hidden),) * 2),
+        Layer(lambda linear, hidden: (linear(hidden), hidden)),
         Layer(lambda linear, pair: pair[0].mul_(2) + linear(pair[1])),
     ],
     "a layer takes a gradient": [nn.Linear(8, 8), Layer(with_its_own_slope)],
@@ -180,6 +180,23 @@ def test_habits_of_hand_written_layers():
                 assert_same(measured, measure_alone(model, batch["inputs"], batch), 1e-10, f"{habit}, {options}")
 
     on_ranks(4, lambda: torch.manual_seed(0) and run())
+
+
+def test_writing_into_an_input_that_comes_twice_is_right_or_fails():
+    middle = (
+        Layer(lambda linear, hidden: (linear(hidden),) * 2),
+        Layer(lambda linear, pair: pair[0].mul_(2) + linear(pair[1])),
+    )
+    model, batch = nn.Sequential(nn.Embedding(97, 8), *middle, nn.Linear(8, 97)).double(), ragged()
+    batch = {"inputs": batch["input_ids"], "labels": batch["labels"]}
+
+    def run():
+        piped = measure(model, Layout(pipeline=2, recompute=1), batch, plan=lambda plan: plan["2"].cut())
+        with pytest.raises(RuntimeError, match="replace the inplace operation"):
+            measure(model, Layout(data=2), batch)
+        return piped
+
+    assert_same(on_ranks(2, run), measure_alone(model, batch["inputs"], batch), 1e-10)
 
 
 def test_a_weight_that_is_tied_through_a_closure_is_refused():

@@ -243,12 +243,8 @@ def test_half_precisions_follow_the_stock_gradients(precision):
             assert_same(one, measure_stock(model, ragged()), 8 * torch.finfo(PRECISIONS[precision]).eps)
 
 
-class Telling(torch.nn.Dropout):
-    """Notes which numbers it would drop."""
-
-    def forward(self, values):
-        self.kept = torch.rand(64) > self.p
-        return super().forward(values)
+def note_what_it_would_drop(dropout, _):
+    dropout.kept = torch.rand(64) > dropout.p
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
@@ -257,22 +253,26 @@ def test_dropout_is_alike_on_copies_differs_on_parts_and_is_replayed(sequence_pa
     model = tiny("gpt_neo", torch.float64, **rates)
 
     def edit(plan, inner):
-        plan["*.*drop*"].replace(lambda old: Telling(old.p))
-        plan["*.ln_2"].replace(lambda old: torch.nn.Sequential(old, Telling(0.3)))
+        # Attention's last dropout gets each rank's term of a sum. The MLP's is a replacement, which gets the sum.
+        plan["*.mlp.dropout"].replace(lambda old: torch.nn.Dropout(old.p))
+        plan["*.ln_2"].replace(lambda old: torch.nn.Sequential(old, torch.nn.Dropout(0.3)))
         plan["*.attention"].recompute(inner)
 
     def step(recompute, inner=False):
         layout = Layout(tensor=4, sequence_parallel=sequence_parallel, recompute=recompute)
         options = {"optimizer": Revealing, "precision": "fp64", "device": "cpu"}
         engine = plait.Engine(model, layout=layout, plan=lambda plan: edit(plan, inner), **options)
-        engine.step(ragged())
         modules = engine._built.root.model.named_modules()
-        kept = {name: tuple(module.kept.tolist()) for name, module in modules if isinstance(module, Telling)}
+        dropouts = {name: module for name, module in modules if isinstance(module, torch.nn.Dropout)}
+        for dropout in dropouts.values():
+            dropout.register_forward_pre_hook(note_what_it_would_drop)
+        engine.step(ragged())
+        kept = {name: tuple(dropout.kept.tolist()) for name, dropout in dropouts.items()}
         return together("masks", lambda: kept), engine.full_state_dict()
 
     (masks, gradients), *recomputed = on_ranks(4, lambda: [step(0), step(1), step(0, inner=True)])
     for name in masks[0]:
-        is_own = "attn_dropout" in name or (sequence_parallel and "ln_2" in name)
+        is_own = "attn_dropout" in name or (sequence_parallel and ("ln_2" in name or "mlp" in name))
         assert len({rank[name] for rank in masks}) == (4 if is_own else 1), name
     assert len(set(masks[0].values())) == len(masks[0]) == 13
     for _, again in recomputed:

@@ -85,11 +85,16 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
-def with_copies(value: Any, is_copied: Callable[[torch.Tensor], bool]) -> Any:
-    """`value` with clones of some tensors in its tuples, lists and dicts. One that occurs twice is cloned once."""
-    tensors = dict.fromkeys(leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
-    clones = {tensor: tensor.clone() for tensor in tensors if is_copied(tensor)}
-    return tree_map_only(torch.Tensor, lambda tensor: clones.get(tensor, tensor), value) if clones else value
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def with_copies(
+    value: Any, is_copied: Callable[[torch.Tensor], bool], copy: Callable[[torch.Tensor], torch.Tensor] = torch.clone
+) -> Any:
+    """`value` with copies of some tensors in its tuples, lists and dicts. One that occurs twice is copied once."""
+    copies = {tensor: copy(tensor) for tensor in dict.fromkeys(tensors_in(value)) if is_copied(tensor)}
+    return tree_map_only(torch.Tensor, lambda tensor: copies.get(tensor, tensor), value) if copies else value
 
 
 def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:

@@ -63,7 +63,7 @@ class _Anchor(torch.autograd.Function):
     def forward(ctx: Any, root: Root, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.root, ctx.blank = root, tensors[0].new_zeros(()).expand(tensors[0].shape)
         ctx.set_materialize_grads(False)
-        return tensors[0].new_zeros(()), *(tensor.detach() for tensor in tensors)
+        return tensors[0].real.new_zeros(()), *(tensor.detach() for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, _: Any, *slopes: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

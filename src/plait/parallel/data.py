@@ -7,6 +7,7 @@
 | 3 | for each use of a block | after every micro-batch |
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from plait import compat
 from plait.distributed import gloo
+from plait.distributed.differentiable import alias
 from plait.distributed.mesh import Mesh
 from plait.kernels.fp64 import at_least_fp32
 from plait.models.tree import tensor_at, tensors_with_names
@@ -69,6 +71,8 @@ class DataParallel:
             _set_collectives(unit, mesh.device)
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
             compat.before_reduction(unit, _give_zero_gradient)
+        for layer in present if isinstance(root.model, nn.Sequential) else ():
+            layer.register_forward_pre_hook(_writable)
 
     def when_gathered(self, paths: list[str], visit: Callable[[str, torch.Tensor], None]) -> None:
         """Call `visit` once with the tensor that forward computes with, for each parameter's path."""
@@ -132,6 +136,14 @@ def _self_contained(root: nn.Module, blocks: list[nn.Module]) -> list[str]:
 def _own_storage(_: nn.Module, args: Any, output: Any) -> Any:
     """FSDP frees a parameter that a block returns, and loses its hook on a view that the next one writes into."""
     return compat.with_copies(output, lambda tensor: isinstance(tensor, nn.Parameter) or compat.is_view(tensor))
+
+
+def _writable(_: nn.Module, args: Any) -> Any:
+    """FSDP passes inputs on as views that a layer can't write into. For those that overlap, torch's error must stay."""
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in compat.tensors_in(args))
+    return compat.with_copies(
+        args, lambda tensor: tensor.requires_grad and users[tensor.untyped_storage().data_ptr()] == 1, alias
+    )
 
 
 def _set_collectives(unit: Any, device: torch.device) -> None:

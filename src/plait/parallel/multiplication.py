@@ -48,7 +48,7 @@ class Owed(NamedTuple):
 
     def gradient(self) -> torch.Tensor:
         algorithm, states, slopes = self.multiplication.algorithm, self.states.detach(), self.slopes.detach()
-        if self.multiplication.is_stored_transposed and type(algorithm) is Algorithm:
+        if self.multiplication.is_stored_transposed and self.multiplication.is_local:
             return algorithm.outer(slopes, states)  # in the weight's own order, which saves autograd a copy
         return self.multiplication.as_matrix(algorithm.outer(states, slopes))
 
@@ -65,10 +65,19 @@ class Multiplication:
         weight = self._layer.weight
         can_wait = weight.is_leaf and weight.requires_grad and not torch.is_autocast_enabled(states.device.type)
         owed = self.owed if can_wait else None
-        if owed is None and type(self.algorithm) is Algorithm:
+        if owed is None and self.is_local:
+            return self.affine(states, weight, bias)
+        return _Product.apply(states, weight, bias, self, owed)
+
+    @property
+    def is_local(self) -> bool:
+        return type(self.algorithm) is Algorithm
+
+    def affine(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if self.is_local:  # in one call, which rounds once
             return nn.functional.linear(states, self.as_matrix(weight).T, bias)
-        product = _Product.apply(states, weight, self, owed)
-        return product if bias is None else product.add_(bias)
+        product = self.algorithm.times(_flat(states), self.as_matrix(weight))
+        return (product if bias is None else product.add_(bias)).reshape(*states.shape[:-1], product.shape[-1])
 
     def as_matrix(self, weight: torch.Tensor) -> torch.Tensor:
         """From the order in which it is stored to `[inputs, outputs]`, and back."""
@@ -86,12 +95,16 @@ def multiplication_of(layer: Any) -> Multiplication:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, states: torch.Tensor, weight: torch.Tensor, how: Multiplication, owed: list[Owed] | None
+        ctx: Any,
+        states: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        how: Multiplication,
+        owed: list[Owed] | None,
     ) -> torch.Tensor:
         ctx.weight, ctx.how, ctx.owed = weight, how, owed
         ctx.save_for_backward(states)
-        product = how.algorithm.times(_flat(states), how.as_matrix(weight))
-        return product.reshape(*states.shape[:-1], product.shape[-1]).detach()  # a view couldn't be written into
+        return how.affine(states, weight, bias).detach()  # a view couldn't be written into
 
     @staticmethod
     def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -103,7 +116,7 @@ class _Product(torch.autograd.Function):
             ctx.owed.append(debt)
         elif ctx.needs_input_grad[1]:
             of_weight = debt.gradient()
-        return of_states, of_weight, None, None
+        return of_states, of_weight, _flat(slopes).sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

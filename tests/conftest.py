@@ -15,6 +15,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs CUDA"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def ranks_that_start_with_what_tests_import():
+    from plait.distributed.launch import PRELOAD
+    from tests.support.models import FAMILIES
+
+    classes = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]] for family in FAMILIES)
+    PRELOAD[:0] = ["pytest", *(each.__module__ for each in classes)]
+
+
 @pytest.fixture(autouse=True)
 def same_random_numbers():
     torch.manual_seed(0)

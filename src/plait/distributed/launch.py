@@ -30,7 +30,7 @@ from plait.errors import PlaitError, RankLost, Refusal
 T = TypeVar("T")
 
 # Ranks fork from a server that has imported these once, which starts eight ranks in a second, not in thirty.
-_PRELOAD = ["plait.training.run", "torch._dynamo"]
+PRELOAD = ["plait.training.preload"]
 _GRACE_SECONDS = 0.2
 _UNKNOWN = 255
 """Every rank's exit code once the fork server has gone, as after a signal to the whole job. They live on."""
@@ -86,7 +86,7 @@ class _Order:
 @contextmanager
 def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
+    context.set_forkserver_preload(PRELOAD)
     with keeping_pages():
         forkserver.ensure_running()
     main = vars(sys.modules["__main__"])

@@ -1,0 +1,11 @@
+"""What the fork server imports for all ranks. Nothing else may import this."""
+
+import gc
+
+gc.disable()  # imports make many objects and no garbage
+import torch._dynamo  # noqa: E402, F401
+
+import plait.training.run  # noqa: E402, F401
+
+gc.freeze()  # or each rank's first collection would copy the pages that it shares with the others
+gc.enable()

@@ -11,9 +11,10 @@ demo: setup
 	.venv/bin/plait train examples/demo.yaml
 
 test: setup
-	.venv/bin/pytest -q -n 2
+	.venv/bin/pytest -q -n 2 -m "not sweep"
 
 sweep: setup
+	.venv/bin/pytest -q -n 2 -m sweep
 	PLAIT_DRAWS=200 .venv/bin/pytest -q -n 2 tests/test_drawn.py
 
 soak: setup
@@ -26,7 +27,7 @@ lint: setup
 	.venv/bin/lint-imports
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest -q -n 2
+	.venv-oldest/bin/pytest -q -n 2 -m "not sweep"
 
 census: setup
 	.venv/bin/python -m tests.census $(ARGS)

@@ -19,6 +19,7 @@ from plait.parallel.grid.cube import Cube, Slices
 from plait.parallel.grid.grid import Grid, part
 from plait.parallel.grid.summa import Summa
 from tests.support.batches import ragged
+from tests.support.marks import quick
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
@@ -44,7 +45,7 @@ DENSE = [family for family in FAMILIES if family != "mixtral"]
 FP64 = {"precision": "fp64", "device": "cpu"}
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", quick(MODES, "2d"))
 @pytest.mark.parametrize("families", [DENSE[:4], DENSE[4:8], DENSE[8:]], ids="-".join)
 def test_dense_families(families, mode):
     assert_parity([tiny(family, torch.float64) for family in families], [MODES[mode]], ragged())
@@ -62,7 +63,7 @@ def test_fp32_with_recompute_and_one_row(mode):
         replace(MODES["2d"], pipeline=2, pipeline_schedule="zero-bubble", micro_batch_tokens=32),
         replace(MODES["2.5d"], data=2, zero=1),
         replace(MODES["2.5d"], pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=32),
-        replace(MODES["3d"], data=2, pipeline=2, zero=3, recompute=1, micro_batch_tokens=32),
+        *quick([replace(MODES["3d"], data=2, pipeline=2, zero=3, recompute=1, micro_batch_tokens=32)]),
     ],
     ids=str,
 )

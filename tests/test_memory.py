@@ -10,6 +10,7 @@ from plait import Layout
 from plait.models.tree import count_parameters
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
+from tests.support.marks import quick
 from tests.support.models import tiny
 from tests.support.parity import on_ranks
 
@@ -26,7 +27,7 @@ def peak_bytes(model, layout, batch):
     return peak.item()
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", quick([2, 4], 2))
 @pytest.mark.parametrize("zero", range(4))
 def test_live_bytes_per_parameter(zero, ranks, tmp_path):
     model = tiny("gpt2", n_embd=96, n_layer=16, n_positions=8)

@@ -13,6 +13,7 @@ from plait.distributed.collectives import together
 from plait.kernels.fp64 import exactly
 from plait.layout import SCHEDULES
 from tests.support.batches import ragged, rows_of
+from tests.support.marks import quick
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
@@ -49,7 +50,7 @@ def test_family_in_fp64_with_a_stage_for_each_block(family):
     assert_parity(tiny(family, torch.float64), [layout], ragged())
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", quick(SCHEDULES, "interleaved", "zero-bubble"))
 def test_schedule_under_every_other_axis(schedule):
     layout = Layout(data=2, tensor=2, pipeline=2, pipeline_schedule=schedule, zero=3, micro_batch_tokens=12)
     models = [tiny(family, torch.float64, num_hidden_layers=5) for family in ("gpt2", "llama")]

@@ -13,6 +13,7 @@ from plait.engine.choose import PRECISIONS
 from plait.kernels.fp64 import exactly
 from plait.plan.split import Split
 from tests.support.batches import ragged, rows_of
+from tests.support.marks import quick
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     Revealing,
@@ -37,12 +38,12 @@ WITH_DATA = {
 }
 
 
-@pytest.mark.parametrize("tensor", ALONE)
+@pytest.mark.parametrize("tensor", quick(ALONE, 3, 4))
 def test_every_family_alone(tensor):
     assert_parity([tiny(family, torch.float64) for family in FAMILIES], [ALONE[tensor]], ragged())
 
 
-@pytest.mark.parametrize("tensor", WITH_DATA)
+@pytest.mark.parametrize("tensor", quick(WITH_DATA, 2))
 def test_every_family_with_data_parallel(tensor):
     assert_parity([tiny(family) for family in FAMILIES], [WITH_DATA[tensor]], ragged())
 

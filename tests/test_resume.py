@@ -15,6 +15,7 @@ import plait
 from plait.cli.app import app
 from plait.engine.checkpoint import keeper
 from plait.training.run_folder import RunFolder
+from plait.training.settings import read_recipe
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, on_ranks
@@ -50,6 +51,7 @@ def as_if_killed(run, copy, step):
         shutil.rmtree(path)
     lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
     (copy / "metrics.jsonl").write_text("".join(lines[: step + 2])[:-20])
+    RunFolder(copy).write_status("running", requeue=True)
     return copy
 
 
@@ -92,6 +94,38 @@ def test_unless_asked(settings, run, tmp_path):
     plait.train(settings | {"train.steps": 20, "optimizer.reschedule": True})
     long = plait.train(settings | {"train.steps": 20, "output.dir": tmp_path / "long"})
     assert [line["lr"] for line in metrics_of(run)[8:]] == [line["lr"] for line in metrics_of(long)[8:]]
+
+
+def test_a_new_length_replaces_the_last_one_and_what_was_asked_for_it(settings, run):
+    plait.train(settings)
+    assert command("train", run, "train.steps=9", "optimizer.reschedule=true").exit_code == 0
+    assert command("train", run, "train.epochs=5").exit_code == 0
+    rates = [line["lr"] for line in metrics_of(run)]
+    assert (len(rates), rates[7] > rates[6], rates[9] < rates[8]) == (15, True, True)
+
+
+def test_under_torchrun_a_runs_folder_leaves_the_ranks_open(settings, run, monkeypatch):
+    plait.train(settings)
+    assert read_recipe(run).layout.data == 1
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "first")
+    assert read_recipe(run).layout.data is None
+
+
+def test_evaluating_says_when_the_model_is_older_than_the_run(settings, run):
+    plait.train(settings)
+    words = ("eval", run, f"data.eval={settings['data.train']}")
+    assert "has gone on since" not in command(*words).stderr
+    plait.train(settings | {"train.steps": 20, "train.time_limit": "0.001s"})
+    assert "has gone on since" in command(*words).stderr
+
+
+def test_a_failed_export_loses_no_step(settings, run):
+    settings |= {"output.save_every": "never", "layout.data": 2}
+    plait.train(settings | {"train.time_limit": "0.001s"})
+    (run / "exports").touch()
+    with pytest.raises(plait.PlaitError, match="exports"):
+        plait.train(settings | {"output.export_every": 5})
+    assert (status_of(run)["status"], status_of(run)["saved_step"]) == ("failed", 5)
 
 
 def test_a_finished_run_stays_as_it_is(settings, run, tmp_path):
@@ -153,6 +187,21 @@ def edit_recipe(run, settings):
     settings["optimizer.lr"] = 0.5
 
 
+def edit_config(run, settings):
+    file = Path(settings["model.name"], "config.json")
+    file.write_text(file.read_text().replace("gelu_new", "relu"))
+
+
+def remove_all(run, settings):
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(run / name)
+
+
+def make_unreadable(run, settings):
+    (run / "checkpoints/step-7/checkpoint.json").unlink()
+    (run / "checkpoints/step-7/checkpoint.json").mkdir()
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -162,6 +211,10 @@ def edit_recipe(run, settings):
         ({"train.steps": 5}, "is at step 7, beyond the 5"),
         (edit_rows, "has other rows or tokens"),
         (edit_recipe, "optimizer.lr was 0.01 and is 0.5"),
+        (edit_config, 'activation_function was "gelu_new" and is "relu"'),
+        (remove_all, "had saved step 7"),
+        (make_unreadable, "step-7 can't be read"),
+        (lambda run, _: (run / "checkpoints/step-2").rename(run / "checkpoints/step-20"), "step-20 holds step 2"),
         (damage_all, "Every checkpoint"),
         (lambda run, _: shutil.rmtree(run / "checkpoints"), "has a model but no checkpoint"),
         (lambda run, _: (run / "checkpoints/step-7/checkpoint.json").write_text('{"format": 9}'), "has format 9"),
@@ -171,6 +224,7 @@ def test_what_cannot_be_resumed_is_refused_and_nothing_changes(settings, run, ch
     def files():
         return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
+    settings["model.name"] = str(shutil.copytree(settings["model.name"], run.with_name("base")))
     plait.train(settings)
     change(run, settings) if callable(change) else settings.update(change)
     before, done = files(), train(settings)

@@ -60,7 +60,12 @@ def with_sleeper(settings, flag):
 
 @pytest.mark.parametrize(
     ("number", "target"),
-    [(signal.SIGTERM, "job"), (signal.SIGUSR1, "parent"), (signal.SIGUSR1, "rank"), (signal.SIGINT, "job")],
+    [
+        pytest.param(signal.SIGTERM, "job", marks=pytest.mark.sweep),
+        pytest.param(signal.SIGUSR1, "parent", marks=pytest.mark.sweep),
+        (signal.SIGUSR1, "rank"),
+        (signal.SIGINT, "job"),
+    ],
 )
 def test_a_signal_saves_and_stops_and_the_run_goes_on_as_if_unbroken(settings, run, tmp_path, number, target):
     with started([*PLAIT, "train", *as_words(settings)]) as process:
@@ -72,6 +77,30 @@ def test_a_signal_saves_and_stops_and_the_run_goes_on_as_if_unbroken(settings, r
     assert status_of(run) == {"status": "stopped", "requeue": requeue, "reason": number.name, "saved_step": step}
     settings["train.steps"] = step + 3
     assert_same_run(plait.train(settings), plait.train(settings | {"output.dir": tmp_path / "unbroken"}))
+
+
+def test_a_run_outlives_its_reader_and_its_temporary_files(settings, run, tmp_path, tmp_path_factory):
+    temporary = tmp_path_factory.mktemp("t")  # a socket's path must be short
+    evaluating = {"data.eval": settings["data.train"], "train.eval_every": 1}  # so that every step prints
+    with started([*PLAIT, "train", *as_words(settings | evaluating)], TMPDIR=str(temporary)) as process:
+        wait_until(lambda: steps_done(run), process)
+        process.stderr.close()
+        for folder in temporary.glob("plait-*/training"):
+            folder.parent.rename(tmp_path / "cleared")
+        step = steps_done(run)
+        wait_until(lambda: steps_done(run) > step + 2, process)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait(60) == 0
+    assert status_of(run) == {"status": "stopped", "requeue": True, "reason": "SIGTERM", "saved_step": steps_done(run)}
+
+
+def test_a_signal_before_the_ranks_listen_asks_for_a_requeue(settings, run):
+    with started([*PLAIT, "train", *as_words(settings)]) as process:
+        wait_until(lambda: any("forkserver" in " ".join(each.cmdline()) for each in family_of(process)), process)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait(60) == 0
+    assert status_of(run) == {"status": "stopped", "requeue": True, "reason": "SIGTERM", "saved_step": None}
+    assert steps_done(plait.train(settings | {"train.steps": 2})) == 2
 
 
 def test_a_time_limit_stops_each_start_after_a_step_at_least(settings, run, tmp_path):

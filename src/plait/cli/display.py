@@ -1,6 +1,7 @@
 """What the command shows on standard error: remarks, progress and errors."""
 
 import logging
+import os
 import re
 import time
 from collections import deque
@@ -20,9 +21,15 @@ _SECONDS_BETWEEN_LINES = 10
 _STEPS_AVERAGED = 20
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A run outlives its reader, such as a `tee` that got the same signal."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 @cache
 def console() -> Console:
-    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def show(text: str, style: str | None = None) -> None:

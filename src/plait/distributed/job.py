@@ -142,7 +142,8 @@ def noting_loss(note: Callable[[RankLost], None]) -> Iterator[None]:
 
 def _end_alone(error: RankLost | None) -> None:
     if error is not None:
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        with suppress(OSError):
+            print(f"error: {error}", file=sys.stderr, flush=True)
         for note in _connection.loss_notes:
             note(error)
     os._exit(1)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
@@ -87,8 +87,14 @@ class _Order:
 def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
-    with keeping_pages():
-        forkserver.ensure_running()
+    try:
+        with keeping_pages():
+            forkserver.ensure_running()
+    except OSError as error:
+        raise Refusal(
+            f"Ranks can't be started through a socket in {tempfile.gettempdir()}: {error}. "
+            "Set TMPDIR to a local folder with a short path, such as /tmp."
+        ) from error
     main = vars(sys.modules["__main__"])
     if main.get("__file__") == "<stdin>":
         del main["__file__"]  # the ranks would try to run it as a file
@@ -165,8 +171,9 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
 
     def send(message: bytes) -> None:
         if unsent.acquire(blocking=False):
-            sys.stdout.flush()
-            sys.stderr.flush()
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(BrokenPipeError):
+                    stream.flush()
             report.send_bytes(message)
 
     def end(lost: RankLost | None) -> None:

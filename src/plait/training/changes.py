@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,15 @@ def continued(recipe: Recipe, stored: Recipe, folder: Path) -> Recipe:
         if getattr(getattr(recipe, section), name) is None:
             setattr(getattr(recipe, section), name, getattr(getattr(stored, section), name))
     now, then = _fixed(recipe), _fixed(stored)
-    if changed := [f"{key} was {_show(then[key])} and is {_show(now[key])}" for key in now if now[key] != then[key]]:
+    if changed := [_change(key, now, then) for key in now if now[key] != then[key]]:
         raise refusal(folder, "; ".join(changed))
     return recipe
+
+
+def check_config(now: dict[str, Any], then: dict[str, Any], folder: Path) -> None:
+    """A model's folder may have been edited, or its branch on a hub may have moved."""
+    if changed := list(_differences(now, then)):
+        raise refusal(folder, f"in the config of model.name, {'; '.join(changed)}")
 
 
 def refusal(folder: Path, change: str) -> Refusal:
@@ -46,6 +53,20 @@ def _fixed(recipe: Recipe) -> dict[str, Any]:
     sections = recipe.model_dump(exclude=set(_SECTIONS_THAT_MAY_CHANGE))
     settings = {f"{section}.{name}": value for section, own in sections.items() for name, value in own.items()}
     return {key: value for key, value in settings.items() if key not in (*_KEYS_THAT_MAY_CHANGE, _MAY_MOVE)}
+
+
+def _differences(now: dict[str, Any], then: dict[str, Any]) -> Iterator[str]:
+    """Of the keys that both have: releases of transformers add and drop others."""
+    for key in now:
+        if key in then and key != "transformers_version" and not key.startswith("_"):
+            if isinstance(now[key], dict) and isinstance(then[key], dict):
+                yield from (f"{key}.{change}" for change in _differences(now[key], then[key]))
+            elif now[key] != then[key]:
+                yield _change(key, now, then)
+
+
+def _change(key: str, now: dict[str, Any], then: dict[str, Any]) -> str:
+    return f"{key} was {_show(then[key])} and is {_show(now[key])}"
 
 
 def _show(value: Any) -> str:

@@ -1,5 +1,6 @@
 """A recipe's data, read and held against its model before any weights load."""
 
+import json
 import logging
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class Inputs:
     def __init__(self, recipe: Recipe) -> None:
         origin = Origin(**recipe.model.model_dump(exclude={"freeze", "plan"}))
         model = origin.skeleton()
+        self.config = json.loads(model.config.to_json_string(use_diff=False))
         self._data = recipe.data
         self._tokenizer = origin.tokenizer()
         self._vocabulary = vocabulary_size(model)

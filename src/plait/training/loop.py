@@ -50,7 +50,7 @@ class Loop:
         try:
             with self._observer.training(progress.step, progress.steps) if self._engine.rank == 0 else nullcontext():
                 reason = self._steps(rows, eval_rows)
-            self._saver.save(progress.step, progress.as_extra(self._recipe), wait=True)
+            self._save(wait=True)
             self._saver.close()
         except PlaitError as error:
             if not isinstance(error, RankLost):
@@ -67,7 +67,7 @@ class Loop:
     def _steps(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
         progress, train = self._progress, self._recipe.train
         batches = rows.epochs(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=progress.step)
-        self._stop.begin_training()
+        self._stop.note_training()
         # The time limit waits for one step, or a job with a slow start would be requeued for ever.
         reason = next(filter(None, together("train", lambda: self._stop.signal_name)), None)
         while progress.step < progress.steps and reason is None:
@@ -94,6 +94,7 @@ class Loop:
         return result
 
     def _agree(self) -> _News:
+        self._stop.note_training()
         own = _News(
             memory.peak(self._engine.device), time.monotonic() - self._began, self._stop.reason, self._saver.is_idle
         )
@@ -111,9 +112,21 @@ class Loop:
         if news.has_saved:
             self._saver.wait()  # for its error
         if self._exports.is_due(step, news.clock):
-            self._engine.export(self._folder.exports / f"step-{step}", dtype=self._recipe.output.dtype)
+            self._export()
         if goes_on and self._saves.is_due(step, news.clock):
-            self._saver.save(step, self._progress.as_extra(self._recipe), wait=False)
+            self._save(wait=False)
+
+    def _export(self) -> None:
+        try:
+            self._engine.export(self._folder.exports / f"step-{self._progress.step}", dtype=self._recipe.output.dtype)
+        except PlaitError as error:
+            if not isinstance(error, RankLost):
+                with suppress(PlaitError):
+                    self._save(wait=True)  # nothing is wrong with the run's own state
+            raise
+
+    def _save(self, wait: bool) -> None:
+        self._saver.save(self._progress.step, self._progress.as_extra(self._recipe), wait)
 
 
 def _metrics(step: int, result: Result, seconds: float, peak_memory: int) -> dict[str, Any]:
@@ -133,6 +146,9 @@ def _stop_unless_finite(result: Result, step: int, precision: str) -> None:
     if isfinite(result.loss) and (precision == "fp16" or isfinite(result.grad_norm or 0)):
         return
     what = f"gradient norm is {result.grad_norm}" if isfinite(result.loss) else f"loss is {result.loss}"
-    remedy = "Check the model's weights" if step == 1 else "Try a lower optimizer.lr"
+    remedy = "check the model's weights" if step == 1 else "try a lower optimizer.lr"
     precise = ", or set train.precision=bf16" if precision == "fp16" else ""
-    raise PlaitError(f"At step {step} the {what}, which is not finite, so the run has stopped. {remedy}{precise}.")
+    raise PlaitError(
+        f"At step {step} the {what}, which is not finite, so the run has stopped. "
+        f"For a run in a new output.dir, {remedy}{precise}."
+    )

@@ -24,17 +24,21 @@ class Progress:
     schedule: Schedule
     rows: str
     """The fingerprint of the training rows."""
+    config: dict[str, Any]
 
     @classmethod
-    def new(cls, recipe: Recipe, rows: Dataset) -> "Progress":
+    def new(cls, recipe: Recipe, rows: Dataset, config: dict[str, Any]) -> "Progress":
         steps = _length(recipe, rows)
         if recipe.optimizer.warmup > steps:
             log.warning("optimizer.warmup is longer than the run's %d steps, so optimizer.lr is never reached.", steps)
-        return cls(0, 0, Schedule.of(recipe.optimizer, steps), rows.fingerprint())
+        return cls(0, 0, Schedule.of(recipe.optimizer, steps), rows.fingerprint(), config)
 
     @classmethod
-    def resumed(cls, extra: dict[str, Any], recipe: Recipe, rows: Dataset, folder: RunFolder) -> "Progress":
+    def resumed(
+        cls, extra: dict[str, Any], recipe: Recipe, rows: Dataset, config: dict[str, Any], folder: RunFolder
+    ) -> "Progress":
         changes.continued(recipe, validate(extra["recipe"]), folder.path)  # recipe.yaml may have been edited
+        changes.check_config(config, extra.get("config", {}), folder.path)
         if extra["rows"] != rows.fingerprint():
             raise changes.refusal(folder.path, f"data.train={recipe.data.train} has other rows or tokens than it had")
         steps, step, updates = _length(recipe, rows), extra["step"], extra["updates"]
@@ -52,7 +56,7 @@ class Progress:
                 old.rate(recipe.optimizer, updates - 1),
                 steps,
             )
-        return cls(step, updates, new, extra["rows"])
+        return cls(step, updates, new, extra["rows"], config)
 
     @property
     def steps(self) -> int:

@@ -6,10 +6,10 @@ import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
-from plait.data.dataset import Dataset
 from plait.distributed import job
 from plait.distributed.collectives import everywhere, from_first, naming_lost_ranks
 from plait.engine.checkpoint.contents import Contents
@@ -42,7 +42,12 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
         inputs = everywhere("train", lambda: Inputs(recipe))
         rows = everywhere("train", lambda: inputs.read("train"))
         eval_rows = everywhere("train", lambda: inputs.read("eval")) if recipe.data.eval else None
-        progress = _find_progress(folder, recipe, rows) if is_resumed else Progress.new(recipe, rows)
+        extra = _last_saved(folder) if is_resumed else None
+        progress = (
+            everywhere("train", lambda: Progress.resumed(extra, recipe, rows, inputs.config, folder))
+            if extra
+            else Progress.new(recipe, rows, inputs.config)
+        )
         engine = make_engine(recipe, optimizer=partial(make_optimizer, recipe.optimizer), clip=recipe.train.clip)
         if progress.step:
             engine.load(folder.checkpoint(progress.step))
@@ -72,20 +77,27 @@ def _claim(recipe: Recipe, lock: ExitStack) -> tuple[Recipe, bool]:
             f"The run in {folder.path} has a model but no checkpoint, so it can't be resumed. To train on from "
             f"those weights, set model.name={folder.model} and a new output.dir."
         )
+    if not folder.saved_steps() and (step := folder.read_status().get("saved_step")):
+        raise Refusal(
+            f"The run in {folder.path} had saved step {step}, but {folder.checkpoints} holds no checkpoint now. "
+            "Put it back, or begin anew in another output.dir."
+        )
     return changes.continued(recipe, read_recipe(folder.recipe), folder.path), True
 
 
-def _find_progress(folder: RunFolder, recipe: Recipe, rows: Dataset) -> Progress:
+def _last_saved(folder: RunFolder) -> dict[str, Any] | None:
     def verify_together(path: Path) -> None:
         everywhere("train", lambda: verify(path, dist.get_rank(), dist.get_world_size()))
 
     everywhere("train", lambda: _check_shared(folder))
     if (step := last_whole(folder, from_first("train", folder.saved_steps), verify_together)) is None:
         log.warning("The run in %s never reached a checkpoint, so it starts again from its first step.", folder.path)
-        return Progress.new(recipe, rows)
-    return everywhere(
-        "train", lambda: Progress.resumed(Contents.read(folder.checkpoint(step)).extra, recipe, rows, folder)
-    )
+        return None
+    path = folder.checkpoint(step)
+    extra: dict[str, Any] = everywhere("train", lambda: Contents.read(path).extra)
+    if extra["step"] != step:
+        raise Refusal(f"{path} holds step {extra['step']}. Give it its own name again, or move it out of the run.")
+    return extra
 
 
 def _begin(folder: RunFolder, recipe: Recipe, progress: Progress, lock: ExitStack | None) -> None:

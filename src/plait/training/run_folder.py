@@ -86,7 +86,8 @@ class RunFolder:
         # A user's own folder may well have a recipe.yaml.
         if self.recipe.exists() and any(map(Path.exists, (self.path / _LOCK_FILE, self.status, self.checkpoints))):
             return True
-        if any(path.name not in (_LOCK_FILE, _unfinished(self.recipe).name) for path in self.path.glob("*")):
+        leftovers = (self.path / _LOCK_FILE, self.status, _unfinished(self.status), _unfinished(self.recipe))
+        if any(path not in leftovers or not leftovers[0].exists() for path in self.path.glob("*")):
             free = next(other for number in count(2) if not (other := Path(f"{self.path}-{number}")).exists())
             raise Refusal(
                 f"output.dir={self.path} already holds other files. Choose a new folder, such as output.dir={free}."
@@ -126,6 +127,12 @@ class RunFolder:
                 kept += [f"{line.decode()}\n"] * (json.loads(line)["step"] <= steps)
         _replace(self.metrics, "".join(kept))
 
+    def read_status(self) -> dict[str, Any]:
+        """Empty if there is none."""
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(self.status.read_bytes()))
+        return {}
+
     def write_status(
         self, status: Literal["running", "finished", "stopped", "failed"], requeue: bool, reason: str | None = None
     ) -> None:
@@ -143,10 +150,14 @@ class RunFolder:
 
     def note_failure_of_ranks(self, error: BaseException) -> None:
         """Ranks that were killed couldn't say so. The status of another job, which has the lock, stays."""
-        with suppress(OSError, ValueError, KeyError):
-            if json.loads(self.status.read_bytes())["status"] == "running":
-                with self.locked(patience=0):
-                    self.note_failure(error)
+        if self.read_status().get("status") == "running":
+            with suppress(OSError, Refusal), self.locked(patience=0):
+                self.note_failure(error)
+
+    def note_early_stop(self, reason: str) -> None:
+        """A job script must learn of a stop that came before any rank took the folder."""
+        with suppress(OSError, Refusal), self.locked(patience=0):
+            self.write_status("stopped", True, reason)
 
     def _take(self, descriptor: int) -> bool:
         try:

@@ -1,7 +1,9 @@
 """Reading a recipe's settings from a YAML file, a run's folder and `key=value` words."""
 
+import logging
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import yaml
 from plait.errors import Refusal
 from plait.training.recipe import Recipe, takes_text, validate
 from plait.training.run_folder import RunFolder
+
+log = logging.getLogger("plait")
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,11 +38,15 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 
 
-def read_recipe(base: Mapping[str, Any] | Path | None, words: Iterable[str] = ()) -> Recipe:
+def read_recipe(base: Mapping[str, Any] | Path | None, words: Sequence[str] = ()) -> Recipe:
     """Later settings win."""
     settings: dict[str, Any] = {}
     for key, value in (_read_file(base) if isinstance(base, Path) else base or {}).items():
         _assign(settings, str(key), value)
+    if isinstance(base, Path) and base.is_dir():
+        for key in _outdated({word.partition("=")[0] for word in words}):
+            section, name = key.split(".")
+            (settings.get(section) or {}).pop(name, None)
     for word in words:
         key, is_setting, text = word.partition("=")
         if not is_setting or not key or key.startswith("-"):
@@ -47,12 +55,22 @@ def read_recipe(base: Mapping[str, Any] | Path | None, words: Iterable[str] = ()
     return validate(settings)
 
 
+def _outdated(given: set[str]) -> Iterator[str]:
+    """The keys of a run's own recipe that held only for its last length, or for its last machines."""
+    if given & {"train.steps", "train.epochs"}:
+        yield from ("train.steps", "optimizer.reschedule")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        yield "layout.data"
+
+
 def settings_of_run(folder: Path) -> dict[str, Any]:
     """A run's recipe, turned to its trained model and freed from the machines that it ran on."""
     run = _run_in(folder)
     if not (run.model / "config.json").is_file():
         remedy = f"take its last checkpoint with `plait export {run.as_word} DEST`, and set model.name=DEST"
         raise Refusal(f"The run in {folder} has no trained model yet. Let it finish, or {remedy}.")
+    if run.read_status().get("status", "finished") != "finished":
+        log.warning("The run in %s has gone on since it wrote %s, which is what gets measured.", folder, run.model)
     settings = read_recipe(run.recipe).model_dump(exclude={"layout": True, "train": {"device"}})
     settings["model"] = {"name": str(run.model), "trust_remote_code": settings["model"]["trust_remote_code"]}
     return settings

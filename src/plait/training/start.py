@@ -45,6 +45,7 @@ def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None
             if stop.has_trained:
                 folder.note_failure_of_ranks(error)
             elif stop.signal_name and isinstance(error, RankLost):  # it reached ranks that weren't listening yet
+                folder.note_early_stop(stop.signal_name)
                 log.warning("Stopped by %s before the first step.", stop.signal_name)
                 return folder.path, stop.signal_name
             raise

@@ -45,7 +45,9 @@ class Stop:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def begin_training(self) -> None:
+    def note_training(self) -> None:
+        """After every step, since systems clear away temporary files that lie untouched."""
+        self.folder.mkdir(mode=0o700, exist_ok=True)
         (self.folder / _TRAINING).touch()
 
     @property
@@ -66,4 +68,5 @@ class Stop:
             if note.exists() or not self.has_trained:  # before the first step there is nothing to save
                 raise KeyboardInterrupt
             log.warning("The run will save and stop after this step. Press Ctrl-C again to stop at once.")
+        self.folder.mkdir(mode=0o700, exist_ok=True)
         note.touch()

@@ -75,7 +75,16 @@ def locate(path: Path) -> Path:
 
 
 def verify(path: Path, rank: int = 0, ranks: int = 1) -> None:
-    """Ranks share the reading."""
+    """Ranks share the reading. What can't be read may be whole, so it doesn't count as damaged."""
+    try:
+        _verify(path, rank, ranks)
+    except OSError as error:
+        raise Refusal(
+            f"The checkpoint {path} can't be read: {error}. Try again, or move it away and use an earlier one."
+        ) from error
+
+
+def _verify(path: Path, rank: int, ranks: int) -> None:
     for name, digest in sorted(_read_manifest(path).items(), key=lambda item: (item[1]["bytes"], item[0]))[rank::ranks]:
         if not (file := path / name).is_file():
             raise Damaged(path, f"{name} is missing")

@@ -51,7 +51,7 @@ def test_dense_families(families, mode):
     assert_parity([tiny(family, torch.float64) for family in families], [MODES[mode]], ragged())
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", quick(MODES, "2d", "3d"))
 def test_fp32_with_recompute_and_one_row(mode):
     assert_parity([tiny("gpt2"), tiny("gemma3_text")], [replace(MODES[mode], recompute=1)], ragged((17,)))
 
@@ -71,7 +71,7 @@ def test_with_data_and_pipeline_parallel_on_top(layout):
     assert_parity(tiny("gpt2", torch.float64), [layout], ragged((23, 4, 31, 9, 9, 17, 3, 12, 20, 5, 7)))
 
 
-@pytest.mark.parametrize("layout", [Layout(tensor=9, tensor_mode="2d"), MODES["3d"]], ids=str)
+@pytest.mark.parametrize("layout", [*quick([Layout(tensor=9, tensor_mode="2d")]), MODES["3d"]], ids=str)
 def test_sizes_that_do_not_divide(layout):
     uneven = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 2, "intermediate_size": 7}
     models = [
@@ -132,7 +132,7 @@ def test_weights_and_the_stream_are_split_throughout_and_export_whole(mode, tmp_
     assert_bit_equal(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("mode", ["2d", "3d"])
+@pytest.mark.parametrize("mode", quick(["2d", "3d"], "2d"))
 def test_a_loss_of_ones_own_that_reads_everything_in_several_chunks(mode):
     model, batch = tiny("gemma2", torch.float64), ragged((60, 50, 61, 55, 47, 58, 3, 60))
     heads = {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
@@ -153,7 +153,7 @@ def test_a_loss_of_ones_own_that_reads_everything_in_several_chunks(mode):
         torch.testing.assert_close(scores, stock_output(copy.deepcopy(model), batch).logprobs, rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("mode", ["2d", "2.5d"])
+@pytest.mark.parametrize("mode", quick(["2d", "2.5d"], "2d"))
 def test_clipped_steps_keep_copies_bit_equal(mode):
     model = tiny("llama", torch.float64, num_key_value_heads=3)
     batches = [ragged(seed=1), ragged((9,), 2), ragged(seed=3, left=True)]
@@ -168,7 +168,7 @@ def test_clipped_steps_keep_copies_bit_equal(mode):
     assert_same_weights(on_ranks(MODES[mode].ranks, train), train_stock(model, batches, clip=0.1))
 
 
-@pytest.mark.parametrize("mode", ["2d", "3d"])
+@pytest.mark.parametrize("mode", quick(["2d", "3d"], "2d"))
 def test_a_plan_that_was_written_for_1d_runs_with_its_fusions(mode):
     assert_parity(tiny("gpt_neo", torch.float64), [MODES[mode]], ragged(), plan=fused_plan)
 

@@ -99,6 +99,7 @@ def test_an_elastic_job_goes_on_without_a_machine_that_it_has_lost(machines, set
         assert [line[key] for line in metrics_of(run)] == pytest.approx(expected, rel=1e-8)
 
 
+@pytest.mark.sweep
 def test_a_machine_that_falls_silent_ends_the_job(machines, settings, tmp_path):
     """No connection breaks when a machine loses its power, nor when its processes are frozen."""
     run = tmp_path / "run"

@@ -10,6 +10,7 @@ from plait import Layout
 from plait.kernels import head
 from plait.kernels.fp64 import exactly
 from tests.support.batches import ragged, rows_of
+from tests.support.marks import quick
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
@@ -35,7 +36,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("ranks", LAYOUTS)
+@pytest.mark.parametrize("ranks", quick(LAYOUTS, 1, 3))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_in_fp32(family, ranks):
     assert_parity(tiny(family), LAYOUTS[ranks], ragged())

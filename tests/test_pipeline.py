@@ -50,7 +50,7 @@ def test_family_in_fp64_with_a_stage_for_each_block(family):
     assert_parity(tiny(family, torch.float64), [layout], ragged())
 
 
-@pytest.mark.parametrize("schedule", quick(SCHEDULES, "interleaved", "zero-bubble"))
+@pytest.mark.parametrize("schedule", quick(SCHEDULES, "zero-bubble"))
 def test_schedule_under_every_other_axis(schedule):
     layout = Layout(data=2, tensor=2, pipeline=2, pipeline_schedule=schedule, zero=3, micro_batch_tokens=12)
     models = [tiny(family, torch.float64, num_hidden_layers=5) for family in ("gpt2", "llama")]

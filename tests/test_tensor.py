@@ -38,7 +38,7 @@ WITH_DATA = {
 }
 
 
-@pytest.mark.parametrize("tensor", quick(ALONE, 3, 4))
+@pytest.mark.parametrize("tensor", quick(ALONE, 3))
 def test_every_family_alone(tensor):
     assert_parity([tiny(family, torch.float64) for family in FAMILIES], [ALONE[tensor]], ragged())
 

@@ -64,9 +64,10 @@ class Stop:
 
     def _note(self, number: int, frame: Any) -> None:
         note = self.folder / signal.Signals(number).name
-        if number == signal.SIGINT:
-            if note.exists() or not self.has_trained:  # before the first step there is nothing to save
-                raise KeyboardInterrupt
-            log.warning("The run will save and stop after this step. Press Ctrl-C again to stop at once.")
+        is_ctrl_c = number == signal.SIGINT
+        if is_ctrl_c and (note.exists() or not self.has_trained):  # before the first step there is nothing to save
+            raise KeyboardInterrupt
         self.folder.mkdir(mode=0o700, exist_ok=True)
         note.touch()
+        if is_ctrl_c:  # only now, or one that follows at once would count as the first
+            log.warning("The run will save and stop after this step. Press Ctrl-C again to stop at once.")

@@ -3,22 +3,19 @@
 import json
 import math
 import subprocess
-import sys
 
 import pytest
 import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from typer.testing import CliRunner
 
 import plait
-from plait.cli.app import app
 from tests.support.models import tiny
-from tests.support.runs import PAIRS, metrics_of
+from tests.support.runs import PAIRS, PLAIT, TORCHRUN, command, metrics_of
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TWO_UNDER_TORCHRUN = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
 
 
 @pytest.fixture
@@ -32,10 +29,6 @@ def words(gpt2_folder, tmp_path, monkeypatch):
         "train.batch_size=4",
         "optimizer.lr=1e-2",
     ]
-
-
-def command(*words):
-    return CliRunner().invoke(app, list(words))
 
 
 def stock_loss(folder):
@@ -59,7 +52,7 @@ def test_a_run_on_two_ranks_its_folder_and_its_evaluation(words, tmp_path):
         "train.eval_every=4",
     ]
     done = subprocess.run(
-        [sys.executable, "-m", "plait", "train", *words, *settings],
+        [*PLAIT, "train", *words, *settings],
         capture_output=True,
         text=True,
         timeout=120,
@@ -91,7 +84,7 @@ def test_a_run_on_two_ranks_its_folder_and_its_evaluation(words, tmp_path):
 
 
 def test_under_torchrun_the_command_joins_the_job(words, tmp_path):
-    subprocess.run([*TORCHRUN, "-m", "plait", "train", *words], check=True, timeout=120)
+    subprocess.run([*TWO_UNDER_TORCHRUN, "-m", "plait", "train", *words], check=True, timeout=120)
     (folder,) = (tmp_path / "runs").iterdir()
     assert yaml.safe_load((folder / "recipe.yaml").read_text())["layout"]["data"] == 2
     assert len(metrics_of(folder)) == 3
@@ -103,7 +96,7 @@ def test_under_torchrun_the_command_joins_the_job(words, tmp_path):
 )
 def test_under_torchrun_a_refusal_is_shown_once(words, word, message):
     done = subprocess.run(
-        [*TORCHRUN, "-m", "plait", "train", *words, word], capture_output=True, text=True, timeout=120
+        [*TWO_UNDER_TORCHRUN, "-m", "plait", "train", *words, word], capture_output=True, text=True, timeout=120
     )
     assert done.returncode != 0
     assert done.stderr.count(message) == 1

@@ -9,17 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from typer.testing import CliRunner
 
 import plait
-from plait.cli.app import app
 from plait.engine.checkpoint import keeper
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, on_ranks
-from tests.support.runs import DROPOUT, PAIRS, as_words, assert_same_run, metrics_of, small_run, status_of
+from tests.support.runs import DROPOUT, PAIRS, as_words, assert_same_run, command, metrics_of, small_run, status_of
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
@@ -34,10 +32,6 @@ def settings(gpt2_folder, tmp_path):
 @pytest.fixture
 def run(tmp_path):
     return tmp_path / "run"
-
-
-def command(*words):
-    return CliRunner().invoke(app, list(map(str, words)))
 
 
 def train(settings):

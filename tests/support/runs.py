@@ -1,4 +1,4 @@
-"""Small runs of the command, in processes of their own."""
+"""Small runs of the command, in this process or in processes of their own."""
 
 import json
 import os
@@ -10,7 +10,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
+from plait.cli.app import app
 from tests.support.parity import assert_bit_equal
 
 PAIRS = [{"prompt": "the cat" + " sat" * row, "completion": " on the mat." * (1 + row % 3)} for row in range(10)]
@@ -34,6 +36,10 @@ def small_run(model, folder):
 
 def as_words(settings):
     return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
+
+
+def command(*words):
+    return CliRunner().invoke(app, list(map(str, words)))
 
 
 def metrics_of(folder):
@@ -69,10 +75,10 @@ def wait_until(condition, process, seconds=120):
 
 
 @contextmanager
-def started(command, **environment):
+def started(words, **environment):
     """In a session of its own, so that a test can signal the whole job. Nothing of it outlives the block."""
     process = subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, start_new_session=True, env=os.environ | environment
+        words, stderr=subprocess.PIPE, text=True, start_new_session=True, env=os.environ | environment
     )
     try:
         yield process

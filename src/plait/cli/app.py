@@ -14,6 +14,7 @@ import typer
 
 from plait.allocator import restart_keeping_pages
 from plait.cli.display import Display, console, show
+from plait.distributed import torchrun
 from plait.errors import PlaitError, Refusal
 from plait.training.settings import read_recipe, settings_of_run
 from plait.training.start import start_evaluation, start_training
@@ -117,7 +118,7 @@ def _errors_as_exit_codes() -> Iterator[None]:
 
 
 def _is_first_to_fail() -> bool:
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
+    if not torchrun.is_the_parent():
         return True
     from plait.distributed.job import first_to_fail
 

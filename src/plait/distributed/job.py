@@ -14,6 +14,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
+from plait.distributed import torchrun
 from plait.distributed.collectives import together
 from plait.distributed.rounds import fresh_store
 from plait.distributed.watchdog import HANG_TIMEOUT, End, Watchdog
@@ -151,7 +152,7 @@ def _end_alone(error: RankLost | None) -> None:
 
 def carry_on_unless_signalled(was_signalled: bool) -> None:
     """If only some machines were told to stop, torchrun should go on without them. It restarts only ranks that fail."""
-    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+    if torchrun.may_restart():
         machine = os.environ["GROUP_RANK"]
         if (machine, True) not in together("train", lambda: (machine, was_signalled)):
             raise RankLost("Another machine was told to stop. The run is saved, and torchrun may restart it.")

@@ -14,6 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from plait.distributed import torchrun
 from plait.distributed.whereabouts import Frame, Whereabouts, report
 from plait.errors import RankLost
 
@@ -107,7 +108,7 @@ class _Pulse:
         machine = int(os.environ.get("GROUP_RANK", dist.get_rank()))
         machines = int(os.environ.get("GROUP_WORLD_SIZE", dist.get_world_size()))
         self._own, self._next = (f"pulse/{number % machines}" for number in (machine, machine + 1))
-        siblings = psutil.Process(os.getppid()).children() if "TORCHELASTIC_RUN_ID" in os.environ else []
+        siblings = psutil.Process(os.getppid()).children() if torchrun.is_the_parent() else []
         ring = sorted({os.getpid(), *(sibling.pid for sibling in siblings if _is_rank(sibling))})
         self._neighbour = ring[ring.index(os.getpid()) - 1]
 

@@ -30,7 +30,8 @@ def choose_grid_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way
     # A norm inside a split part may be of the stream, or of a head that happens to be as wide.
     scopes = [name for part in splits for name in part.scope]
     outer = [part for part in stream if not enclosing(part.scope[0], scopes)]
-    for parts in [splits + stream, *[splits + outer] * (outer != stream)]:
+    candidates = [splits + stream] if outer == stream else [splits + stream, splits + outer]
+    for parts in candidates:
         if not (fault := trial.fault(way, with_parts(own, parts), layout)):
             return Splitting(parts)
     whole = _whole_pieces(model, with_parts(own, parts)) or [name for name, _ in of_kind(own, Whole)]

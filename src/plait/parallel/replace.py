@@ -40,5 +40,6 @@ def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: in
                 put(new, own_name, namesake)
         model.set_submodule(name, new)
         modules[name] = new
-        modules.wrapped |= {name: old} if old in new.modules() else {}
+        if old in new.modules():
+            modules.wrapped[name] = old
     return modules

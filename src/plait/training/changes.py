@@ -3,11 +3,11 @@
 import json
 import shlex
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from plait.errors import Refusal
 from plait.training.recipe import Recipe
+from plait.training.run_folder import RunFolder
 
 _SECTIONS_THAT_MAY_CHANGE = ("layout", "output")
 _KEYS_THAT_MAY_CHANGE = (
@@ -19,7 +19,7 @@ _MAY_MOVE = "data.train"
 _CHOSEN_ONCE = ("train.precision", "data.max_length")
 
 
-def continued(recipe: Recipe, stored: Recipe, folder: Path) -> Recipe:
+def continued(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
     """`recipe`, with the choices that the run made at its start."""
     recipe = recipe.model_copy(deep=True)
     for section, name in (key.split(".") for key in _CHOSEN_ONCE):
@@ -31,21 +31,22 @@ def continued(recipe: Recipe, stored: Recipe, folder: Path) -> Recipe:
     return recipe
 
 
-def check_config(now: dict[str, Any], then: dict[str, Any], folder: Path) -> None:
+def check_config(now: dict[str, Any], then: dict[str, Any], folder: RunFolder) -> None:
     """A model's folder may have been edited, or its branch on a hub may have moved."""
     if changed := list(_differences(now, then)):
         raise refusal(folder, f"in the config of model.name, {'; '.join(changed)}")
 
 
-def refusal(folder: Path, change: str) -> Refusal:
-    run, weights = shlex.quote(str(folder)), shlex.quote(f"{folder}-weights")
+def refusal(folder: RunFolder, change: str) -> Refusal:
+    run, weights = folder.as_word, shlex.quote(f"{folder.path}-weights")
     free = ", ".join([*(f"{section}.*" for section in _SECTIONS_THAT_MAY_CHANGE), *_KEYS_THAT_MAY_CHANGE])
     afresh = (
         f"To start afresh from its weights, run `plait export {run} {weights}`, and train with model.name={weights}"
     )
-    remedy = f"{afresh} and" if any(folder.glob("checkpoints/step-*")) else "For another run, choose"
+    remedy = f"{afresh} and" if folder.saved_steps() else "For another run, choose"
     return Refusal(
-        f"The run in {folder} can't be resumed: {change}.\nOnly these may change: {free}.\n{remedy} a new output.dir."
+        f"The run in {folder.path} can't be resumed: {change}.\n"
+        f"Only these may change: {free}.\n{remedy} a new output.dir."
     )
 
 

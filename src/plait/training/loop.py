@@ -2,7 +2,8 @@
 
 import logging
 import time
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from math import isfinite
 from typing import Any, NamedTuple
@@ -47,16 +48,11 @@ class Loop:
     def run(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
         """Returns why it has stopped early, if it has."""
         progress = self._progress
-        try:
+        with _on_failure(self._saver.wait):  # the last good state may be on its way to the disk
             with self._observer.training(progress.step, progress.steps) if self._engine.rank == 0 else nullcontext():
                 reason = self._steps(rows, eval_rows)
             self._save(wait=True)
             self._saver.close()
-        except PlaitError as error:
-            if not isinstance(error, RankLost):
-                with suppress(PlaitError):
-                    self._saver.wait()  # the last good state may be on its way to the disk
-            raise
         if progress.step < progress.steps:
             return reason
         if not progress.updates:
@@ -112,21 +108,25 @@ class Loop:
         if news.has_saved:
             self._saver.wait()  # for its error
         if self._exports.is_due(step, news.clock):
-            self._export()
+            with _on_failure(partial(self._save, wait=True)):  # nothing is wrong with the run's own state
+                self._engine.export(self._folder.exports / f"step-{step}", dtype=self._recipe.output.dtype)
         if goes_on and self._saves.is_due(step, news.clock):
             self._save(wait=False)
 
-    def _export(self) -> None:
-        try:
-            self._engine.export(self._folder.exports / f"step-{self._progress.step}", dtype=self._recipe.output.dtype)
-        except PlaitError as error:
-            if not isinstance(error, RankLost):
-                with suppress(PlaitError):
-                    self._save(wait=True)  # nothing is wrong with the run's own state
-            raise
-
     def _save(self, wait: bool) -> None:
         self._saver.save(self._progress.step, self._progress.as_extra(self._recipe), wait)
+
+
+@contextmanager
+def _on_failure(rescue: Callable[[], None]) -> Iterator[None]:
+    """`rescue` takes all ranks, so it isn't tried once one is lost. The first error is the one that is raised."""
+    try:
+        yield
+    except PlaitError as error:
+        if not isinstance(error, RankLost):
+            with suppress(PlaitError):
+                rescue()
+        raise
 
 
 def _metrics(step: int, result: Result, seconds: float, peak_memory: int) -> dict[str, Any]:

@@ -37,10 +37,10 @@ class Progress:
     def resumed(
         cls, extra: dict[str, Any], recipe: Recipe, rows: Dataset, config: dict[str, Any], folder: RunFolder
     ) -> "Progress":
-        changes.continued(recipe, validate(extra["recipe"]), folder.path)  # recipe.yaml may have been edited
-        changes.check_config(config, extra.get("config", {}), folder.path)
+        changes.continued(recipe, validate(extra["recipe"]), folder)  # recipe.yaml may have been edited
+        changes.check_config(config, extra.get("config", {}), folder)
         if extra["rows"] != rows.fingerprint():
-            raise changes.refusal(folder.path, f"data.train={recipe.data.train} has other rows or tokens than it had")
+            raise changes.refusal(folder, f"data.train={recipe.data.train} has other rows or tokens than it had")
         steps, step, updates = _length(recipe, rows), extra["step"], extra["updates"]
         if steps < step:
             raise Refusal(

@@ -82,7 +82,7 @@ def _claim(recipe: Recipe, lock: ExitStack) -> tuple[Recipe, bool]:
             f"The run in {folder.path} had saved step {step}, but {folder.checkpoints} holds no checkpoint now. "
             "Put it back, or begin anew in another output.dir."
         )
-    return changes.continued(recipe, read_recipe(folder.recipe), folder.path), True
+    return changes.continued(recipe, read_recipe(folder.recipe), folder), True
 
 
 def _last_saved(folder: RunFolder) -> dict[str, Any] | None:

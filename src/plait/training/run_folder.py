@@ -83,11 +83,12 @@ class RunFolder:
                 f"output.dir={self.path} can't be made: {existing} is not a folder that can be written to. "
                 "Choose another."
             )
+        lock = self.path / _LOCK_FILE
         # A user's own folder may well have a recipe.yaml.
-        if self.recipe.exists() and any(map(Path.exists, (self.path / _LOCK_FILE, self.status, self.checkpoints))):
+        if self.recipe.exists() and any(map(Path.exists, (lock, self.status, self.checkpoints))):
             return True
-        leftovers = (self.path / _LOCK_FILE, self.status, _unfinished(self.status), _unfinished(self.recipe))
-        if any(path not in leftovers or not leftovers[0].exists() for path in self.path.glob("*")):
+        leftovers = (lock, self.status, _unfinished(self.status), _unfinished(self.recipe)) if lock.exists() else ()
+        if any(path not in leftovers for path in self.path.glob("*")):
             free = next(other for number in count(2) if not (other := Path(f"{self.path}-{number}")).exists())
             raise Refusal(
                 f"output.dir={self.path} already holds other files. Choose a new folder, such as output.dir={free}."
@@ -124,7 +125,8 @@ class RunFolder:
         kept = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
             with suppress(ValueError, KeyError, TypeError):
-                kept += [f"{line.decode()}\n"] * (json.loads(line)["step"] <= steps)
+                if json.loads(line)["step"] <= steps:
+                    kept.append(f"{line.decode()}\n")
         _replace(self.metrics, "".join(kept))
 
     def read_status(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Reading a recipe's settings from a YAML file, a run's folder and `key=value` words."""
 
 import logging
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from plait.distributed import torchrun
 from plait.errors import Refusal
 from plait.training.recipe import Recipe, takes_text, validate
 from plait.training.run_folder import RunFolder
@@ -59,7 +59,7 @@ def _outdated(given: set[str]) -> Iterator[str]:
     """The keys of a run's own recipe that held only for its last length, or for its last machines."""
     if given & {"train.steps", "train.epochs"}:
         yield from ("train.steps", "optimizer.reschedule")
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if torchrun.is_the_parent():
         yield "layout.data"
 
 

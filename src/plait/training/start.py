@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from plait.distributed import torchrun
 from plait.errors import RankLost, Refusal
 from plait.training import changes
 from plait.training.durations import seconds_of
@@ -65,11 +66,11 @@ def _check_file(recipe: Recipe, part: str) -> None:
 
 
 def _folder_for(recipe: Recipe) -> RunFolder:
-    if not recipe.output.dir and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+    if not recipe.output.dir and torchrun.may_restart():
         raise Refusal("Each of torchrun's restarts would begin a new run. Set output.dir, so that they resume one.")
     folder = RunFolder(Path(recipe.output.dir)) if recipe.output.dir else RunFolder.new(recipe.model.name)
     if folder.holds_a_run():
-        changes.continued(recipe, read_recipe(folder.recipe), folder.path)
+        changes.continued(recipe, read_recipe(folder.recipe), folder)
     return folder
 
 

@@ -1,0 +1,11 @@
+"""What torchrun's agent tells a process about itself. This loads no torch, so the command can ask at once."""
+
+import os
+
+
+def is_the_parent() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def may_restart() -> bool:
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"

@@ -47,7 +47,7 @@ bench: setup .venv-peers/ready
 
 .venv-oldest/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q $(OLDEST) pytest pytest-xdist -e .
+	.venv-oldest/bin/pip install -q $(OLDEST) pytest pytest-xdist trl -e .
 	touch $@
 
 .venv-peers/ready: benchmarks/requirements.txt

@@ -78,6 +78,7 @@ def export(
     dtype: Annotated[
         str | None, typer.Option(help="fp32, bf16, fp16 or fp64; by default that of the source's weights.")
     ] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA adapter into its model's weights.")] = False,
 ) -> None:
     """Turn a checkpoint, or a run's last one, into a folder for stock from_pretrained.
 
@@ -86,7 +87,7 @@ def export(
     with _errors_as_exit_codes():
         from plait.training.export import export
 
-        export(source.expanduser(), destination.expanduser(), dtype)
+        export(source.expanduser(), destination.expanduser(), dtype, merge)
 
 
 def _split(words: list[str] | None) -> tuple[Path | None, list[str]]:

@@ -50,7 +50,7 @@ from plait.parallel.split import Outline, split_model
 from plait.parallel.tensor.cutter import Cutter
 from plait.parallel.tensor.resolve import check_pairing, resolve_splits
 from plait.plan.plan import Plan, adopt, cuts, edits, recomputed, replacements
-from plait.plan.table import Table, whole_entry
+from plait.plan.table import Entry, Table, whole_entry
 
 log = logging.getLogger("plait")
 
@@ -89,15 +89,19 @@ def build(
     mesh: Mesh,
     dtype: torch.dtype,
     seed: int,
+    dropout: bool,
 ) -> Built:
     """Apply the axes in their order, on the meta device, and only then fill in values."""
     assert layout.zero is not None
     stock, model = source.stock, on_meta(source.stock)
-    stock_tensors = tensors_with_names(model)
+    if source.adapters:
+        source.adapters.attach(model)
+    stock_tensors, saved = tensors_with_names(model), set(model.state_dict())
     _silence_padding_guess(model)
     modules = replace_modules(model, replacements(plan), seed)
     root = _root(model, heads, dtype)
-    table, given = _tabulate(root, stock_tensors, source, mesh, at_least_fp32(dtype))
+    root.has_dropout = dropout
+    table, given = _tabulate(root, stock_tensors, saved, source, mesh)
     starts = blocks_before(cuts(plan), stock, layout)
     found = _settle(plan, stock, layout, root, modules, table)
     staging = Staging(find_trunk(stock) if starts else find_blocks(stock), starts, found.crossing)
@@ -160,11 +164,11 @@ def _silence_padding_guess(model: nn.Module) -> None:
 
 
 def _tabulate(
-    root: Root, stock: dict[torch.Tensor, list[str]], source: Source, mesh: Mesh, master: torch.dtype
+    root: Root, stock: dict[torch.Tensor, list[str]], saved: set[str], source: Source, mesh: Mesh
 ) -> tuple[Table, dict[str, torch.Tensor]]:
     """The table, and the values of the tensors that came with one. `root` is left on the meta device."""
     present = tensors_with_names(root)
-    saved = {*source.stock.state_dict(), *(path.removeprefix("model.") for path in root.state_dict())}
+    saved = {*saved, *(path.removeprefix("model.") for path in root.state_dict())}
     if lost := [names[0] for tensor, names in stock.items() if tensor not in present and names[0] in saved]:
         raise Refusal(
             f"The plan's replacements drop {some(lost)}, so no stock model could be exported. "
@@ -177,14 +181,21 @@ def _tabulate(
             raise Refusal(
                 f"{names[0]} is new and has no values. Make it on the CPU, not from the old module's tensors."
             )
-        if (value := source.values.get(names[0]) if tensor in stock else tensor) is not None:
+        values = (source.values[name] for name in names if name in source.values)
+        if (value := next(values, None) if tensor in stock else tensor) is not None:
             given[names[0]] = value
         entry = whole_entry(names, tensor, paths[0], names[0] in saved, mesh.size)
-        is_master = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-        table[entry.name] = replace(entry, dtype=master) if is_master else entry
+        is_cast = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+        table[entry.name] = replace(entry, dtype=_kept_in(entry, source, root.dtype)) if is_cast else entry
     dtypes = {tensor: entry.dtype for tensor, entry in zip(present, table.values(), strict=True)}
     map_tensors(root, lambda tensor: torch.empty(tensor.shape, dtype=dtypes[tensor], device="meta"))
     return table, given
+
+
+def _kept_in(entry: Entry, source: Source, dtype: torch.dtype) -> torch.dtype:
+    """A frozen weight has no master. But where an export must give it back, it isn't rounded."""
+    may_round = source.adapters is not None or source.stored_dtypes.get(entry.name) == dtype
+    return dtype if may_round and not entry.trains else at_least_fp32(dtype)
 
 
 def _feed(root: Root, stock: Any, found: Findings, layout: Layout) -> Feed:

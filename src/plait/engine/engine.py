@@ -1,7 +1,8 @@
 """The engine: one model under one layout, used as if there were one process."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -21,17 +22,26 @@ from plait.engine.checkpoint.keeper import Keeper
 from plait.engine.choose import PRECISIONS, choose_layout, choose_precision, export_dtype
 from plait.engine.export.description import Description
 from plait.engine.export.from_engine import export_engine
+from plait.engine.export.writer import Target
 from plait.engine.originals import Originals
 from plait.engine.passes import Passes, Portion, refuse_if_nested
-from plait.engine.prepare import freeze_parameters, make_plan, refuse_what_ranks_would_change
+from plait.engine.prepare import (
+    freeze_parameters,
+    left_in_files,
+    make_plan,
+    open_source,
+    refuse_what_ranks_would_change,
+)
 from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, add_up, in_order
 from plait.engine.results import Result
 from plait.engine.tensors import gather
 from plait.engine.update import Gradients, OptimizerFactory, SchedulerFactory, Updater
 from plait.errors import Refusal
-from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
-from plait.models.source import Source, origin_of
+from plait.lora import Lora
+from plait.models.classifier import SCORE, score_head
+from plait.models.low_rank import low_rank_of
+from plait.models.source import origin_of
 from plait.parallel.recompute import take_over_checkpointing
 from plait.plan.plan import Plan
 
@@ -50,6 +60,9 @@ class Engine:
         precision: `"fp32"`, `"bf16"`, `"fp16"` or `"fp64"`; by default bf16 on GPUs that have it, else fp32.
         seed: of fresh weights and of dropout.
         heads: extra modules on the last hidden state, trained as copies; a loss reads `out.heads[name]`.
+        num_labels: makes the model a classifier, with `out.heads["score"]` as its head, and exports it as one.
+        lora: trains only adapters. It takes the keys of a recipe's `model.lora`, such as `{"rank": 8}`.
+        dropout: `False` steps in evaluation mode, so that `step` and `score` see the same numbers.
         plan: gets the built-in `Plan`, and edits it.
         freeze: globs of parameters that don't train.
         config: overrides for the model's config. This and the next three need a name or a folder.
@@ -70,6 +83,9 @@ class Engine:
         precision: str | None = None,
         seed: int = 0,
         heads: Mapping[str, nn.Module] | None = None,
+        num_labels: int | None = None,
+        lora: Mapping[str, Any] | None = None,
+        dropout: bool = True,
         plan: Callable[[Plan], object] | None = None,
         freeze: str | Sequence[str] = (),
         config: Mapping[str, Any] | None = None,
@@ -91,7 +107,10 @@ class Engine:
             revision=revision,
             trust_remote_code=trust_remote_code,
         )
-        self._source = source = everywhere("Engine", lambda: Source(origin, dtype, at_least_fp32(dtype)))
+        low_rank = None if lora is None else Lora.of(lora)
+        self._source = source = everywhere("Engine", lambda: open_source(origin, dtype, low_rank, num_labels, seed))
+        if num_labels is not None:
+            heads = {**(heads or {}), SCORE: score_head(source.stock, num_labels, source.stored_score(), seed)}
         refuse_what_ranks_would_change(source.stock, layout)
         freeze_parameters(source.stock, freeze)
         if take_over_checkpointing(source.stock) and layout.recompute is None:
@@ -104,20 +123,23 @@ class Engine:
             clip=clip,
             freeze=freeze,
             heads=list(heads or ()),
+            lora=low_rank,
+            dropout=dropout,
         )
         self.layout = choose_layout(layout, source.stock, dtype, self.device, least_memory, optimizer is not None)
         self.plan = make_plan(source.stock, self.layout, self.device, plan)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
-        self._built = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed)
-        source.values.clear()  # the caller's model may now be freed
+        self._built = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed, dropout)
+        self._left_in_files = left_in_files(source, self._built.table)
+        source.let_go()
         self._passes = Passes(self._built, self._mesh, seed)
         self._originals = _originals(model, heads or {})
         self._updater = None
         if optimizer is not None:
             self._updater = everywhere("Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler, clip))
         self._describe = cache(lambda: Description.of(source))
-        self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe)
+        self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe, self._left_in_files)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
@@ -172,6 +194,18 @@ class Engine:
         ids = batch.get("input_ids")
         return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
 
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        """Inside, calls see the model without LoRA's terms. What `train_also` has changed stays changed."""
+        terms = [term for module in self._built.root.modules() if (term := low_rank_of(module)) and term.is_on]
+        for term in terms:
+            term.is_on = False
+        try:
+            yield
+        finally:
+            for term in terms:
+                term.is_on = True
+
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Whole master tensors on the CPU under their original names; those of heads under `heads.NAME.`."""
         refuse_if_nested("full_state_dict")
@@ -182,11 +216,16 @@ class Engine:
             tensors |= dict.fromkeys((entry.name, *entry.aliases), whole.cpu())
         return tensors
 
-    def export(self, path: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None) -> None:
-        """Write a folder for stock `from_pretrained`, by default in the dtype that the weights came in."""
+    def export(
+        self, path: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None, merge: bool = False
+    ) -> None:
+        """Write a folder for stock `from_pretrained`, by default in the dtype that the weights came in.
+
+        With LoRA it is an adapter for stock peft, unless `merge` adds that into the model's weights.
+        """
         refuse_if_nested("export")
-        folder = Path(path).expanduser()
-        export_engine(self._built, self._mesh, self._source.stock, self._describe, folder, export_dtype(dtype))
+        target = Target(Path(path).expanduser(), export_dtype(dtype), merge)
+        export_engine(self._built, self._mesh, self._source, self._describe, self._left_in_files, target)
 
     def save(self, path: str | os.PathLike[str], extra: Any = None, *, wait: bool = True) -> Task:
         """Write a checkpoint that loads on any layout, with rank 0's `extra`: plain data and tensors.

@@ -14,12 +14,38 @@ from plait.engine.probe import probe
 from plait.errors import Refusal, nearest
 from plait.kernels.activations import fusable_activations, fused_gelu
 from plait.kernels.dropout import dropouts, lean_dropout
+from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
-from plait.models.tree import find_blocks
-from plait.names import matches
+from plait.lora import Lora
+from plait.models.source import Origin, Source
+from plait.models.tree import find_blocks, head_name, tensors_with_names
+from plait.names import enclosing, is_inside, matches
 from plait.parallel.pipeline.cuts import balanced_cuts
 from plait.parallel.recompute import spread
 from plait.plan.plan import Plan, adopt, seal_defaults
+from plait.plan.table import Table
+
+
+def open_source(
+    origin: Origin | nn.Module, dtype: torch.dtype, lora: Lora | None, labels: int | None, seed: int
+) -> Source:
+    source = Source(origin, dtype, at_least_fp32(dtype), labels)
+    if lora is not None:
+        source.adapt(lora, seed)
+    if labels is not None and (head := head_name(source.stock)):
+        for tensor, names in tensors_with_names(source.stock).items():
+            if all(is_inside(name, head) for name in names):
+                tensor.requires_grad_(False)  # a classifier has no use for it
+    return source
+
+
+def left_in_files(source: Source, table: Table) -> frozenset[str]:
+    """The weights under an adapter that a checkpoint needn't copy, and that a merge reads unrounded."""
+    if source.adapters is None:
+        return frozenset()
+    whole = source.adapters.config.modules_to_save or ()
+    frozen = {name for name, _ in source.stock.named_parameters() if not (table[name].trains or enclosing(name, whole))}
+    return frozenset(filter(source.is_in_files, frozen))
 
 
 def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[Plan], object] | None) -> Plan:

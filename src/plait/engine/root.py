@@ -1,7 +1,7 @@
 """The module at the top: blocks, head and loss run inside its one forward, where FSDP has them gathered."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -29,6 +29,10 @@ class Root(nn.Module):
         """What the casts to fp32 in the model become. Those in a user's own layers stay as they are."""
         self.is_weightless = False
         """Whether the backward pass under way only keeps this rank in step with the others."""
+        self.has_dropout = True
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and self.has_dropout)
 
     def forward(self, micro: Any, work: Work, visit: Visit) -> torch.Tensor:
         self.turn_to(micro)

@@ -16,6 +16,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 def open_config(name: str, revision: str | None, trust_remote_code: bool, overrides: Mapping[str, Any]) -> Any:
     if Path(name).exists() and not (Path(name) / "config.json").is_file():
         inside = Path(name) / "model"
+        for adapter in (folder for folder in (Path(name), inside) if (folder / "adapter_config.json").is_file()):
+            raise Refusal(
+                f"model.name={name} holds an adapter. Set model.name to its base model, and "
+                f"model.lora.adapter={adapter}."
+            )
         remedy = f"model.name={inside}" if (inside / "config.json").is_file() else "the folder that holds it"
         raise Refusal(f"model.name={name} is not a folder with a config.json. Use {remedy}.")
     try:

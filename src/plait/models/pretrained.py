@@ -46,8 +46,8 @@ class Pretrained:
         self._sources: dict[str, Stored | _Conversion] = {}
         self.blanks: dict[str, torch.Tensor] = {}
         """The shape and dtype of each tensor that the files have."""
-        self.unused: list[str] = []
-        """Keys in the files that the model has no place for."""
+        self.unused: dict[str, Stored] = {}
+        """By key, what the files have and the model has no place for."""
         self._match([stored for file in files for stored in list_tensors(file)])
 
     def read(self, name: str, indices: list[tuple[slice, ...]]) -> list[torch.Tensor]:
@@ -72,7 +72,7 @@ class Pretrained:
                 name, pattern = stored.key, None
             if name not in wanted:
                 if name not in known and not ignored.search(name):
-                    self.unused.append(stored.key)
+                    self.unused[stored.key] = stored
             elif pattern is None:
                 self._sources[name] = stored
                 self.blanks[name] = torch.empty(stored.shape, dtype=stored.dtype, device="meta")

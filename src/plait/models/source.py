@@ -14,12 +14,16 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from plait import compat
 from plait.errors import Refusal, first_line, some
+from plait.lora import Lora
+from plait.models.adapters import Adapters
+from plait.models.classifier import SCORE_WEIGHT
 from plait.models.config import has_file, open_config, open_tokenizer
 from plait.models.fresh import draw
 from plait.models.pretrained import Pretrained
 from plait.models.sequential import as_distinct_layers
-from plait.models.tree import like, map_tensors, named_tensors, on_meta, put, tensors_with_names
+from plait.models.tree import head_name, like, map_tensors, named_tensors, on_meta, put, tensor_at, tensors_with_names
 from plait.models.weight_files import find_weight_files
+from plait.names import parent
 
 log = logging.getLogger("plait")
 
@@ -81,7 +85,16 @@ def origin_of(model: str | os.PathLike[str] | nn.Module, **options: Any) -> Orig
 class Source:
     """A stock model on the meta device, and the values of its tensors on request."""
 
-    def __init__(self, model: Origin | nn.Module, compute_dtype: torch.dtype, master_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Origin | nn.Module,
+        compute_dtype: torch.dtype,
+        master_dtype: torch.dtype,
+        labels: int | None = None,
+    ) -> None:
+        self.labels = labels
+        """How many the model has as a classifier; `None` for a language model."""
+        self.adapters: Adapters | None = None
         self.origin = model if isinstance(model, Origin) else None
         self.values: dict[str, torch.Tensor] = {}
         """The values of a model already built. They may differ between ranks; those of rank 0 count."""
@@ -102,6 +115,8 @@ class Source:
             raise Refusal(
                 f"The model is a {type(model).__name__}. Pass a hub name, a folder, a causal language model "
                 "of transformers, such as AutoModelForCausalLM builds, or an nn.Sequential."
+                + " For LoRA, pass its base model and lora=."
+                * hasattr(model, "peft_config")
             )
         self.stored_dtypes = {name: tensor.dtype for name, tensor in self.values.items()}
         self._is_saved = set(self.stock.state_dict())
@@ -115,6 +130,28 @@ class Source:
         """The dtype in which most tensors came."""
         floating = [dtype for dtype in self.stored_dtypes.values() if dtype.is_floating_point]
         return mode(floating) if floating else self.stock.config.dtype or torch.float32
+
+    def adapt(self, lora: Lora, seed: int) -> None:
+        self.adapters = Adapters.of(lora, self.stock)
+        self.adapters.freeze_the_rest(self.stock)
+        self.values |= self.adapters.values(seed)
+
+    def let_go(self) -> None:
+        """Of the values, once they are filled in, so that the caller's model may be freed."""
+        self.values.clear()
+        if self.adapters:
+            self.adapters.stored.clear()
+
+    def is_in_files(self, name: str) -> bool:
+        """Whether a tensor starts as just what the weights files hold under its name."""
+        if not self._pretrained or self._stored_as.get(name) != name or name in self.values:
+            return False
+        return self._pretrained.blanks[name].shape == tensor_at(self.stock, name).shape
+
+    def stored_score(self) -> torch.Tensor | None:
+        """The head of a model or adapter that is a classifier already."""
+        stored = self._pretrained.unused.get(SCORE_WEIGHT) if self._pretrained else None
+        return self.values.get(SCORE_WEIGHT, stored.read() if stored else None)
 
     def read(self, wanted: Mapping[str, list[Index]], seed: int) -> Iterator[tuple[str, list[torch.Tensor]]]:
         """The wanted slices of each tensor: as stored, or else drawn fresh."""
@@ -149,17 +186,17 @@ class Source:
                 self._check_shape(names[0], tensor, stored.blanks[key])
                 self._stored_as[names[0]] = key
                 self.stored_dtypes[names[0]] = stored.blanks[key].dtype
-            elif names[0] in self._is_saved:
+            elif names[0] in self._is_saved and not (self.labels and parent(names[0]) == head_name(self.stock)):
                 missing.append(names[0])
         if not self._stored_as:
             raise Refusal(
                 f"No tensor in the weights of model.name={origin.name} belongs to this model; they have keys "
-                f"such as {some(stored.unused, 2)}. To start from fresh weights, set model.pretrained=false."
+                f"such as {some(list(stored.unused), 2)}. To start from fresh weights, set model.pretrained=false."
             )
         if missing:
             log.warning("Missing from the weights, and drawn fresh: %s.", some(missing, 8))
-        if stored.unused:
-            log.warning("In the weights, but not used by the model: %s.", some(stored.unused))
+        if unused := [key for key in stored.unused if not (self.labels and key == SCORE_WEIGHT)]:
+            log.warning("In the weights, but not used by the model: %s.", some(unused))
 
     def _untie_where_stored_apart(self, stored: Pretrained) -> None:
         """As transformers does, believe the weights where the config ties tensors that are stored unequal."""

@@ -8,7 +8,8 @@
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -52,12 +53,17 @@ class DataParallel:
             return
         scalars = {parameter: name for name, parameter in root.named_parameters() if not parameter.ndim}
         self._scalars = [name for parameter, name in scalars.items() if parameter.requires_grad]
+        is_gathered_anyway = zero < 3 or mesh.shape.shard == 1
         rows = extents(table, dim=0)
+        # A frozen weight that is ready to compute with would only be held twice, and gathered at every step.
+        ready = {entry.path for entry in table.values() if is_gathered_anyway and entry.dtype == dtype}
+        ready -= {entry.path for entry in table.values() if entry.trains or entry.dtype != dtype}
         for entry in list(table.values()):
-            if entry.shape and isinstance(tensor_at(root, entry.path), nn.Parameter):
+            if entry.shape and entry.path not in ready and isinstance(tensor_at(root, entry.path), nn.Parameter):
                 table[entry.name] = _sharded(entry, rows, mesh)
         present = [block for block in blocks if not absent.issuperset(block.parameters())]
-        ignored = {parameter for parameter in root.parameters() if parameter in scalars or parameter in absent}
+        left_alone = {*scalars, *absent, *(tensor_at(root, path) for path in ready)}
+        ignored = {parameter for parameter in root.parameters() if parameter in left_alone}
         for block in present:
             block.register_forward_hook(_own_storage)
         for name in [*_self_contained(root, present), ""]:
@@ -101,6 +107,18 @@ class DataParallel:
         if self._units:
             self.before_backward(modules, is_last)
             compat.end_backward(self._units[""])
+
+    @contextmanager
+    def keeping_gathered(self) -> Iterator[None]:
+        """Inside, a block is gathered only the first time that it runs."""
+        blocks = [unit for name, unit in self._units.items() if name and self._zero == 3]
+        for unit in blocks:
+            unit.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for unit in blocks:
+                unit.set_reshard_after_forward(True, recurse=False)
 
     def abandon(self) -> None:
         """After an exception in the middle of a pass, put the master shards back into the modules."""

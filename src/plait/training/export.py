@@ -6,6 +6,7 @@ from pathlib import Path
 from plait.engine.checkpoint.folder import locate, verify
 from plait.engine.choose import export_dtype
 from plait.engine.export.from_checkpoint import export_checkpoint
+from plait.engine.export.writer import Target
 from plait.errors import Refusal
 from plait.training.checkpoints import last_whole
 from plait.training.run_folder import RunFolder
@@ -14,7 +15,7 @@ from plait.training.settings import read_recipe
 log = logging.getLogger("plait")
 
 
-def export(source: Path, destination: Path, dtype: str | None) -> None:
+def export(source: Path, destination: Path, dtype: str | None, merge: bool) -> None:
     export_dtype(dtype)
     if destination.is_file() or any(destination.glob("*")):
         raise Refusal(f"{destination} already holds files. Export to a new or empty folder.")
@@ -24,5 +25,5 @@ def export(source: Path, destination: Path, dtype: str | None) -> None:
         checkpoint, dtype = run.checkpoint(step), dtype or read_recipe(run.recipe).output.dtype
     else:
         verify(checkpoint := locate(source))
-    export_checkpoint(checkpoint, destination, export_dtype(dtype))
+    export_checkpoint(checkpoint, Target(destination, export_dtype(dtype), merge))
     log.info("The model of %s is in %s", checkpoint, destination)

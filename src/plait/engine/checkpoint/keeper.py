@@ -25,7 +25,7 @@ from plait.models.tree import tensor_at
 from plait.plan.box import Box
 from plait.plan.table import Entry, local
 
-_ONLY_THE_SAME = "A checkpoint loads only into the same model, with the same heads and replacements."
+_ONLY_THE_SAME = "A checkpoint loads only into the same model, with the same heads, LoRA and replacements."
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Keeper:
     passes: Passes
     updater: Updater | None
     describe: Callable[[], Description]
+    left_in_files: frozenset[str]
 
     def save(self, path: Path, extra: Any, is_waited_for: bool) -> background.Task:
         background.finish()
@@ -65,7 +66,7 @@ class Keeper:
 
     @property
     def _entries(self) -> list[Entry]:
-        return [entry for entry in self.built.table.values() if entry.saved]
+        return [entry for entry in self.built.table.values() if entry.saved and entry.name not in self.left_in_files]
 
     def _weight(self, entry: Entry, box: Box, own: Box) -> Shard:
         return Shard(weight_key(entry.name), entry.shape, box, local(tensor_at(self.built.root, entry.path))[own.index])
@@ -114,7 +115,7 @@ class Keeper:
         own, saved = {entry.name for entry in self._entries}, set(contents.weights)
         if missing := sorted(own - saved):
             raise Refusal(f"The checkpoint {path} lacks this engine's {some(missing)}. {_ONLY_THE_SAME}")
-        if foreign := sorted(saved - own):
+        if foreign := sorted(saved - own - self.left_in_files):
             raise Refusal(f"The checkpoint {path} has {some(foreign)}, which this engine lacks. {_ONLY_THE_SAME}")
         for entry in self._entries:
             if (shape := stored.blank(weight_key(entry.name)).shape) != entry.shape:

@@ -1,6 +1,7 @@
 """All that a stock folder has besides the values of its tensors. It is plain data, so a checkpoint can carry it."""
 
 import copy
+import json
 import logging
 import tempfile
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from torch import nn
 from transformers.dynamic_module_utils import custom_object_save
 
 from plait.errors import Refusal, first_line
+from plait.models.adapters import ADAPTER_CONFIG, Adapters
+from plait.models.classifier import SCORE, classifier_config, is_classifier
 from plait.models.source import Source
 from plait.models.tree import tensor_at, tensors_with_names
 
@@ -26,7 +29,7 @@ class Description:
     dtypes: dict[str, torch.dtype]
     """Those in which the stock model's tensors came."""
     repeats: dict[str, list[str]]
-    """An `nn.Sequential` has only its `state_dict()`, in which a tied tensor stands under these names too."""
+    """A tied tensor's other names, for what has no config to tie it by: an `nn.Sequential`, or an adapter."""
     files: Files
     tokenizer_files: Files
 
@@ -34,10 +37,23 @@ class Description:
     def of(cls, source: Source) -> "Description":
         model = source.stock
         dtypes = {name: source.stored_dtypes.get(name, source.main_dtype) for name in model.state_dict()}
+        repeats = {first: others for first, *others in tensors_with_names(model).values()}
         if isinstance(model, nn.Sequential):
-            return cls(dtypes, {first: others for first, *others in tensors_with_names(model).values()}, {}, {})
-        files = _written_by(lambda folder: _save_configs(model, source.main_dtype, folder))
-        return cls(dtypes, {}, files, _written_by(lambda folder: _save_tokenizer(source, folder)))
+            return cls(dtypes, repeats, {}, {})
+        tokenizer = _tokenizer_of(source)
+        files = _written_by(lambda folder: _save_configs(source, tokenizer, folder))
+        tokenizer_files = _written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
+        return cls(dtypes, repeats if source.adapters else {}, files, tokenizer_files)
+
+    @property
+    def labels(self) -> int | None:
+        """How many the model has, if it is to be a classifier."""
+        config = json.loads(self.files.get("config.json", "{}"))
+        return len(config.get("id2label", range(2))) if is_classifier(config.get("architectures") or ()) else None
+
+    @property
+    def adapter_config(self) -> dict[str, Any] | None:
+        return json.loads(self.files[ADAPTER_CONFIG]) if ADAPTER_CONFIG in self.files else None
 
 
 def read_files(folder: Path) -> Files:
@@ -56,9 +72,15 @@ def _written_by(save: Callable[[Path], None]) -> Files:
         return read_files(Path(folder))
 
 
-def _save_configs(model: Any, dtype: torch.dtype, folder: Path) -> None:
+def _save_configs(source: Source, tokenizer: Any | None, folder: Path) -> None:
+    model, dtype = source.stock, source.main_dtype
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
+    if source.labels:
+        config = classifier_config(model, source.labels)
+        _agree_on_padding(config.get_text_config(), tokenizer)
+    if source.adapters:
+        _save_adapter_config(source.adapters, source, folder)
     ties = model.get_expanded_tied_weights_keys(all_submodels=True).items()
     is_untied = any(tensor_at(model, one) is not tensor_at(model, other) for one, other in ties)
     for part in (config, config.get_text_config(decoder=True)):
@@ -68,13 +90,33 @@ def _save_configs(model: Any, dtype: torch.dtype, folder: Path) -> None:
     if model.is_remote_code():
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    # Not save_pretrained, which refuses many published configs for flags that have no effect.
-    model.generation_config.to_json_file(folder / "generation_config.json")
+    if not source.labels:
+        # Not save_pretrained, which refuses many published configs for flags that have no effect.
+        model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _save_tokenizer(source: Source, folder: Path) -> None:
+def _agree_on_padding(config: Any, tokenizer: Any | None) -> None:
+    """A stock classifier reads the last token that isn't its config's padding, and takes no batch without one."""
+    if tokenizer is not None:
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        config.pad_token_id = config.pad_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def _save_adapter_config(adapters: Adapters, source: Source, folder: Path) -> None:
+    config, origin = copy.deepcopy(adapters.config), source.origin
+    config.base_model_name_or_path = origin.name if origin else source.stock.name_or_path or None
+    if origin and Path(origin.name).exists():
+        config.base_model_name_or_path = str(Path(origin.name).absolute())
+    config.revision, config.inference_mode = origin.revision if origin else None, True
+    config.task_type = "SEQ_CLS" if source.labels else "CAUSAL_LM"
+    if source.labels:
+        config.modules_to_save = [*(config.modules_to_save or ()), SCORE]
+    config.save_pretrained(str(folder))
+
+
+def _tokenizer_of(source: Source) -> Any | None:
     try:
-        if source.origin and (tokenizer := source.origin.tokenizer()) is not None:
-            tokenizer.save_pretrained(folder)
+        return source.origin.tokenizer() if source.origin else None
     except Refusal as error:
         log.warning("No tokenizer is stored with the model. %s", first_line(error))
+        return None

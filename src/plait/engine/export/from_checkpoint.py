@@ -1,6 +1,8 @@
-"""Exporting a checkpoint's weights, in one process and with no code but that of transformers."""
+"""Exporting a checkpoint's weights, in one process and with no code but that of transformers and peft."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +10,37 @@ import torch
 
 from plait.engine.checkpoint.contents import MODEL_FOLDER, Contents, weight_key
 from plait.engine.checkpoint.shards import Shards
-from plait.engine.export.writer import Writer, in_groups
-from plait.errors import Refusal, writing
+from plait.engine.export.adapter_writer import AdapterWriter
+from plait.engine.export.model_writer import ModelWriter
+from plait.engine.export.writer import Target, Writer, in_groups
+from plait.errors import Refusal, some, writing
+from plait.models.adapters import Adapters, read_config
+from plait.models.pretrained import Pretrained
 from plait.models.source import Origin
+from plait.models.weight_files import find_weight_files
+
+Readers = dict[str, Callable[[], torch.Tensor]]
 
 
-def export_checkpoint(checkpoint: Path, folder: Path, dtype: torch.dtype | None) -> None:
+def export_checkpoint(checkpoint: Path, target: Target) -> None:
     """`checkpoint` has been verified."""
     contents, shards, model = Contents.read(checkpoint), Shards(checkpoint), _stock_model(checkpoint)
-    with ExitStack() as stack, writing("The model", folder):
-        writer = Writer(contents.description(checkpoint), model, folder, dtype, stack)
-        for names in in_groups(contents.weights, model):
-            writer.add({name: shards.whole(weight_key(name)) for name in names})
+    description = contents.description(checkpoint)
+    readers: Readers = {name: partial(shards.whole, weight_key(name)) for name in contents.weights}
+    adapters = None
+    if description.adapter_config and target.merge:
+        if model is None:
+            raise Refusal("This model brings its own code, so merge with Engine.export(path, merge=True), or peft.")
+        adapters = Adapters.described(read_config(str(checkpoint / MODEL_FOLDER)), model)
+        readers = _base_weights(model, adapters.config, readers) | readers
+    with ExitStack() as stack, writing("The model", target.folder):
+        writer: Writer
+        if description.adapter_config and not target.merge:
+            writer = AdapterWriter(description, target, stack)
+        else:
+            writer = ModelWriter(description, target, stack, model, adapters)
+        for names in in_groups(filter(writer.wants, readers), model):
+            writer.add({name: readers[name]() for name in names})
         writer.finish()
 
 
@@ -29,3 +50,16 @@ def _stock_model(checkpoint: Path) -> Any | None:
         return Origin(str(checkpoint / MODEL_FOLDER), pretrained=False).skeleton()
     except Refusal:
         return None
+
+
+def _base_weights(model: Any, config: Any, present: Readers) -> Readers:
+    """Those that the checkpoint has left in the files of the adapter's base model."""
+    if not (shapes := {name: each.shape for name, each in model.named_parameters() if name not in present}):
+        return {}
+    base = Pretrained(model, find_weight_files(config.base_model_name_or_path, config.revision))
+    if missing := [name for name in shapes if name not in base.blanks or base.blanks[name].shape != shapes[name]]:
+        raise Refusal(
+            f"A merge needs the model that the adapter was trained on, and {config.base_model_name_or_path} doesn't "
+            f"have its {some(missing, 2)} now. Put it back there, or export the adapter alone."
+        )
+    return {name: lambda name=name: base.read(name, [()])[0] for name in shapes}  # type: ignore[misc]

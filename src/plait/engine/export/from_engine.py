@@ -2,29 +2,44 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
-
-import torch
 
 from plait.distributed.collectives import from_first
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
+from plait.engine.export.adapter_writer import AdapterWriter
 from plait.engine.export.description import Description
-from plait.engine.export.writer import Writer, in_groups
+from plait.engine.export.model_writer import ModelWriter
+from plait.engine.export.writer import Target, Writer, in_groups
 from plait.engine.tensors import gather
 from plait.errors import writing
+from plait.models.source import Source
 
 
 def export_engine(
-    built: Built, mesh: Mesh, model: Any, describe: Callable[[], Description], folder: Path, dtype: torch.dtype | None
+    built: Built,
+    mesh: Mesh,
+    source: Source,
+    describe: Callable[[], Description],
+    left_in_files: frozenset[str],
+    target: Target,
 ) -> None:
     """Rank 0 writes, and holds one block at a time."""
-    with ExitStack() as stack, writing("The model", folder):
+    with ExitStack() as stack, writing("The model", target.folder):
         writers: list[Writer] = []
-        from_first("export", lambda: writers.append(Writer(describe(), model, folder, dtype, stack)))
-        for names in in_groups((name for name, entry in built.table.items() if entry.saved), model):
-            wholes = gather(built.root, [built.table[name] for name in names], mesh)
+
+        def begin() -> list[str]:
+            if source.adapters and not target.merge:
+                writers.append(AdapterWriter(describe(), target, stack))
+            else:
+                writers.append(ModelWriter(describe(), target, stack, source.stock, source.adapters))
+            return [name for name, entry in built.table.items() if entry.saved and writers[0].wants(name)]
+
+        def add(names: list[str]) -> None:
+            wholes = gather(built.root, [built.table[name] for name in names if name not in left_in_files], mesh)
             gathered = {entry.name: whole.cpu() for entry, whole in wholes if writers}
-            from_first("export", lambda: writers[0].add(gathered))  # noqa: B023
+            read = source.read({name: [()] for name in names if name in left_in_files}, seed=0)
+            from_first("export", lambda: writers[0].add(gathered | {name: whole for name, (whole,) in read}))
+
+        for names in in_groups(from_first("export", begin), source.stock):
+            add(names)
         from_first("export", lambda: writers[0].finish())

@@ -1,22 +1,23 @@
-"""Putting whole tensors into a stock folder, one block at a time."""
+"""What every export shares: it is written aside and moved in at the end, so that a failure loses nothing."""
 
-import json
 import logging
 import shutil
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from plait.engine.export.description import Description, write_files
 from plait.engine.export.tensor_file import TensorFile
 from plait.errors import PlaitError, Refusal
+from plait.models.adapters import ADAPTER_CONFIG
+from plait.models.classifier import SCORE_WEIGHT
 from plait.models.config import has_tokenizer, open_tokenizer
+from plait.models.low_rank import adapted_weight
 from plait.models.tree import find_blocks
 from plait.names import enclosing
 
@@ -26,15 +27,20 @@ EXTRAS_FILE = "extras.safetensors"
 """Extra heads, and tensors that a plan's replacements added."""
 
 _STAGING = ".export-"
-_FILE_BYTES = 2 * 2**30
+
+
+class Target(NamedTuple):
+    folder: Path
+    dtype: torch.dtype | None
+    merge: bool = False
 
 
 def in_groups(names: Iterable[str], model: Any | None) -> list[list[str]]:
-    """A conversion may need several tensors at once, but never from two blocks."""
+    """A conversion or a merge may need several tensors at once, but never from two blocks."""
     blocks = find_blocks(model) if model is not None else []
     groups: dict[str | None, list[str]] = {}
     for name in names:
-        groups.setdefault(enclosing(name, blocks) if blocks else name, []).append(name)
+        groups.setdefault(enclosing(name, blocks) if blocks else adapted_weight(name), []).append(name)
     return list(groups.values())
 
 
@@ -44,80 +50,66 @@ def remove_leftovers(folder: Path) -> None:
         shutil.rmtree(staging)
 
 
-class Writer:
-    """Writes beside the folder's files and moves its own in at the end, so a failure loses nothing.
+class Writer(ABC):
+    marker: ClassVar[str]
+    """The file that tells loaders what a folder holds."""
+    outdated: ClassVar[tuple[str, ...]] = ()
+    """Globs of an earlier export's files, which a loader might take in place of this one's."""
 
-    `model` is the stock one on the meta device, which knows the keys that its weight files use.
-    """
-
-    def __init__(
-        self, description: Description, model: Any | None, folder: Path, dtype: torch.dtype | None, stack: ExitStack
-    ) -> None:
-        _refuse_foreign(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        self._description, self._model, self._folder, self._dtype = description, model, folder, dtype
-        self._staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder)))
-        self._files = [TensorFile(self._staging / "0")]
+    def __init__(self, description: Description, target: Target, stack: ExitStack) -> None:
+        self._description, self._folder, self._dtype = description, target.folder, target.dtype
+        self._labels = description.labels
+        self._refuse_foreign()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_STAGING, dir=self._folder)))
         self._extras = TensorFile(self._staging / EXTRAS_FILE)
 
+    @abstractmethod
+    def wants(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def _add_own(self, tensors: dict[str, torch.Tensor]) -> None: ...
+
+    @abstractmethod
+    def _finish_own(self) -> None: ...
+
     def add(self, tensors: dict[str, torch.Tensor]) -> None:
-        stock: dict[str, torch.Tensor] = {}
+        """Whole tensors by their names in the table, one of `in_groups` at a time."""
+        own = {}
         for name, tensor in tensors.items():
-            if name in self._description.dtypes:
-                stock |= dict.fromkeys([name, *self._description.repeats.get(name, ())], self._cast(name, tensor))
+            if self._labels and name == f"heads.{SCORE_WEIGHT}":
+                own[SCORE_WEIGHT] = tensor
+            elif adapted_weight(name) in self._description.dtypes:
+                own[name] = tensor
             else:
                 self._extras.add(name, tensor)
-        if stock and self._files[-1].bytes >= _FILE_BYTES:
-            self._files[-1].finish()
-            self._files.append(TensorFile(self._staging / str(len(self._files))))
-        stored = revert_weight_conversion(self._model, stock) if isinstance(self._model, PreTrainedModel) else stock
-        for key, tensor in sorted(stored.items()):
-            self._files[-1].add(key, tensor)
+        self._add_own(own)
 
     def finish(self) -> None:
-        self._finish_weights()
-        self._write_configs()
-        self._write_tokenizer()
-        written = {file.relative_to(self._staging) for file in self._staging.rglob("*") if file.is_file()}
-        for name in sorted(written, key=lambda name: name.name == "config.json"):  # it marks a folder as a model
-            (self._folder / name).parent.mkdir(exist_ok=True)
-            (self._staging / name).replace(self._folder / name)
-        for pattern in ("model.safetensors*", "model-*-of-*.safetensors", EXTRAS_FILE):
-            for file in self._folder.glob(pattern):
-                if Path(file.name) not in written:
-                    file.unlink()  # an earlier export's, which transformers might load instead
-
-    def _finish_weights(self) -> None:
-        self._files[-1].finish()
-        count = len(self._files)
-        names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
-        for file, name in zip(self._files, names, strict=True):
-            file.path.rename(self._staging / (name if count > 1 else "model.safetensors"))
-        if count > 1:
-            weight_map = {key: name for name, file in zip(names, self._files, strict=True) for key in file.blanks}
-            index = {"metadata": {"total_size": sum(file.bytes for file in self._files)}, "weight_map": weight_map}
-            (self._staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        self._finish_own()
         if self._extras.blanks:
             self._extras.finish()
+        self._write_tokenizer()
+        written = {file.relative_to(self._staging) for file in self._staging.rglob("*") if file.is_file()}
+        for name in sorted(written, key=lambda name: name.name == self.marker):
+            (self._folder / name).parent.mkdir(exist_ok=True)
+            (self._staging / name).replace(self._folder / name)
+        for pattern in (*self.outdated, EXTRAS_FILE):
+            for file in self._folder.glob(pattern):
+                if Path(file.name) not in written:
+                    file.unlink()
 
-    def _cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def _cast(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """To `dtype`, unless the user has asked for another."""
         if not tensor.is_floating_point():
             return tensor
-        cast = tensor.to(self._dtype or self._description.dtypes[name])
+        cast = tensor.to(self._dtype or dtype)
         if tensor.isnan().any():
             raise PlaitError(f"{name} holds NaN, so nothing was exported. Check the optimizer's settings.")
         if cast.isinf().count_nonzero() > tensor.isinf().count_nonzero():
             log.warning("%s is too large for %s, and is stored as %s.", name, cast.dtype, tensor.dtype)
             return tensor
         return cast
-
-    def _write_configs(self) -> None:
-        def retyped(settings: dict[str, Any]) -> dict[str, Any]:
-            return settings | ({"dtype": str(self._dtype).removeprefix("torch.")} if settings.get("dtype") else {})
-
-        write_files(self._staging, self._description.files)
-        if self._dtype and (config := self._staging / "config.json").exists():
-            config.write_text(json.dumps(json.loads(config.read_bytes(), object_hook=retyped), indent=2) + "\n")
 
     def _write_tokenizer(self) -> None:
         """One that is already in the folder may be the user's own, so it stays."""
@@ -131,8 +123,10 @@ class Writer:
                 if ours is not None and present is not None and ours.get_vocab() != present.get_vocab():
                     log.warning("%s keeps the tokenizer that it had, which isn't the model's.", self._folder)
 
-
-def _refuse_foreign(folder: Path) -> None:
-    config = folder / "config.json"
-    if folder.is_file() or (config.exists() and b'"model_type"' not in config.read_bytes()):
-        raise Refusal(f"{folder} holds something other than a model. Export to a new or empty folder.")
+    def _refuse_foreign(self) -> None:
+        folder, config = self._folder, self._folder / "config.json"
+        if folder.is_file() or (config.exists() and b'"model_type"' not in config.read_bytes()):
+            raise Refusal(f"{folder} holds something other than a model. Export to a new or empty folder.")
+        for marker, kind in ((config.name, "a whole model"), (ADAPTER_CONFIG, "an adapter")):
+            if marker != self.marker and (folder / marker).exists():
+                raise Refusal(f"{folder} holds {kind}, which loaders would mix up with this. Export to a new folder.")

@@ -12,6 +12,7 @@ from torch import nn
 from plait.distributed.group import Group
 from plait.kernels.override import intercept
 from plait.models import linear
+from plait.models.low_rank import LowRank, low_rank_of, matrix_along
 from plait.models.tree import tensor_at
 from plait.names import leaf, parent
 from plait.parallel.grid.cube import Cube, Slices
@@ -82,6 +83,18 @@ class GridParallel:
             self._divide(layer.bias, 0, grid.column)
         if not opens and cut.deal.has_spares:
             weigh(layer, {"weight": float(not cut.deal.is_spare(grid.row.rank))})
+        if term := low_rank_of(layer):
+            self._split_low_rank(layer, term, cut, opens)
+
+    def _split_low_rank(self, layer: Any, term: LowRank, cut: Cut, opens: bool) -> None:
+        """A has the features of the layer's input, and B those of its output. Only what lies between them travels."""
+        grid = self.grid
+        (inner, inner_dim), (outer, outer_dim) = (matrix_along(layer, dim) for dim in (cut.dim, 1 - cut.dim))
+        self.cutter.cut(inner, inner_dim, lambda rank: cut.deal.spans(grid.number(grid.inner_features, rank)))
+        self._divide(outer, outer_dim, grid.column)
+        weight = float(opens or not cut.deal.is_spare(grid.inner_features.rank))
+        algorithm: Any = multiplication_of(layer).algorithm
+        term.between = lambda narrow: algorithm.added_up(narrow * weight)
 
     def _algorithm(self, cut: Cut, opens: bool, is_tied: bool) -> Algorithm:
         grid = self.grid

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from plait.distributed.differentiable import paired
 from plait.distributed.group import Group
 from plait.kernels.fp64 import at_least_fp32
 from plait.parallel.multiplication import Algorithm
@@ -53,3 +54,11 @@ class Cube(Algorithm):
 
     def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
         return self.slices.summed(self.n_axis.gather(x_TM).flatten(0, 1).T @ self.m_axis.gather(y_TN).flatten(0, 1))
+
+    def added_up(self, term: torch.Tensor) -> torch.Tensor:
+        """From a product with this rank's features of `x` to that with all, on its lanes of `y`."""
+        return paired(
+            term,
+            lambda term: self.m_axis.sum_own(self.n_axis.gather(term)),
+            lambda slopes: self.n_axis.sum_own(self.m_axis.gather(slopes)),
+        )

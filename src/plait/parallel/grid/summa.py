@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from plait.distributed.differentiable import paired
 from plait.kernels.fp64 import at_least_fp32
 from plait.parallel.grid.grid import Grid
 from plait.parallel.multiplication import Algorithm
@@ -35,6 +36,10 @@ class Summa(Algorithm):
         wide = at_least_fp32(x_TM.dtype)
         sums = [self.grid.row.sum_on(k, (self._x_of(k, x_TM).T @ y_TN).to(wide)) for k in range(self.grid.side)]
         return next(own for own in sums if own is not None).to(x_TM.dtype)
+
+    def added_up(self, term: torch.Tensor) -> torch.Tensor:
+        """From a product with this rank's features of `x` to that with all, for its features of `y`."""
+        return paired(term, self.grid.column.sum, self.grid.column.sum)
 
     def _x_of(self, k: int, own: torch.Tensor) -> torch.Tensor:
         return self.grid.column.broadcast(k, own, (len(own), self.widths[k]))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from plait.distributed.mesh import Mesh
+from plait.models.low_rank import adapted_weight
 from plait.models.tree import like, put, tensor_at, tensors_with_names
 from plait.names import enclosing, unnumbered
 from plait.plan.table import Table
@@ -52,7 +53,7 @@ class Staging:
     def users(self, names: list[str], tensor: torch.Tensor) -> set[int]:
         """The stages that need a tensor, which has several names if it is tied."""
         found: set[int] = set()
-        for name in names:
+        for name in map(adapted_weight, names):
             kind = unnumbered(name)
             if block := enclosing(name, self.blocks):
                 found.add(sum(cut <= self.blocks.index(block) for cut in self.cuts))

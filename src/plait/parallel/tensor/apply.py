@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from plait import seeds
 from plait.distributed.differentiable import sum_backward, sum_forward
 from plait.distributed.group import Group
 from plait.models import linear
+from plait.models.low_rank import LowRank, low_rank_of, matrix_along
 from plait.models.tree import tensor_at
 from plait.names import enclosing, leaf, parent
 from plait.parallel.stream import Shares
@@ -59,6 +61,8 @@ class TensorParallel:
         for path, held in holders.items():
             module = self.cutter.tree.get_submodule(path)
             self.cutter.sum_gradients([getattr(module, bias) for bias in shards.adapt(module, held, self.group)])
+            if (term := low_rank_of(module)) and "weight" in held:
+                self._split_low_rank(path, module, term, held["weight"])
             # Dropout differs between ranks from where they have heads or columns of their own, to where those end.
             if shards.splits_outputs(module, held):
                 on_output(module, self._forking(path, is_own=True))
@@ -67,6 +71,17 @@ class TensorParallel:
             elif not isinstance(module, nn.Embedding) and not any(cut.split.heads for cut in held.values()):
                 on_input(module, self._forking(path, is_own=True))
                 on_output(module, self._forking(path, is_own=False))
+
+    def _split_low_rank(self, path: str, layer: Any, term: LowRank, cut: Cut) -> None:
+        """One matrix is cut as the weight is. The other stays whole, and the layer's own syncs serve for both."""
+        matrix, dim = matrix_along(layer, cut.dim)
+        self.cutter.cut(matrix, dim, cut.deal.spans)
+        self.cutter.sum_gradients([layer.lora_A.weight, layer.lora_B.weight])
+        has_own_inputs = cut.dim != linear.output_dim(layer)
+        on_input(layer.lora_dropout, self._forking(path, is_own=has_own_inputs))
+        if has_own_inputs:
+            on_output(layer.lora_dropout, self._forking(path, is_own=False))
+            term.scale *= not cut.deal.is_spare(self.group.rank)
 
     def _sync(self, syncs: list[tuple[str, Sync]], sequence_blocks: list[str], stretches: Stretches) -> None:
         entries = by_any_name(self.cutter.table)

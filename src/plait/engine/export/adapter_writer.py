@@ -1,0 +1,34 @@
+"""An adapter's folder, for stock peft."""
+
+from contextlib import ExitStack
+
+import torch
+
+from plait.engine.export.description import Description, write_files
+from plait.engine.export.tensor_file import TensorFile
+from plait.engine.export.writer import Target, Writer
+from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX
+from plait.names import enclosing
+
+
+class AdapterWriter(Writer):
+    """Tensors keep the precision that they were trained in, since they are small."""
+
+    marker = ADAPTER_CONFIG
+
+    def __init__(self, description: Description, target: Target, stack: ExitStack) -> None:
+        super().__init__(description, target, stack)
+        self._whole = (description.adapter_config or {}).get("modules_to_save") or ()
+        self._file = TensorFile(self._staging / ADAPTER_WEIGHTS)
+
+    def wants(self, name: str) -> bool:
+        return name not in self._description.dtypes or enclosing(name, self._whole) is not None
+
+    def _add_own(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            for key in (name, *self._description.repeats.get(name, ())):
+                self._file.add(KEY_PREFIX + key, self._cast(name, tensor, tensor.dtype))
+
+    def _finish_own(self) -> None:
+        self._file.finish()
+        write_files(self._staging, {ADAPTER_CONFIG: self._description.files[ADAPTER_CONFIG]})

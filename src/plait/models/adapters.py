@@ -1,0 +1,199 @@
+"""Which layers of a stock model get LoRA, at what rank and scale and from what values, as peft settles it."""
+
+import copy
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait import seeds
+from plait.errors import Refusal, first_line, nearest, some
+from plait.lora import ALL_LINEAR, Lora
+from plait.models import linear
+from plait.models.classifier import SCORE_WEIGHT
+from plait.models.config import has_file
+from plait.models.low_rank import MATRICES, LowRank
+from plait.models.tree import head_name, on_meta, tensors_with_names
+from plait.names import enclosing, leaf, matches, parent
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+KEY_PREFIX = "base_model.model."
+
+_ONLY_PLAIN = "plait trains plain LoRA on linear layers"
+
+
+@dataclass(frozen=True)
+class Adapters:
+    config: Any
+    """peft's `LoraConfig`. Its `modules_to_save` are the full names of the modules that train whole."""
+    layers: dict[str, Any]
+    """peft's own layer on the meta device, by the name of the stock one."""
+    stored: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The tensors of the adapter that is continued."""
+
+    @classmethod
+    def of(cls, lora: Lora, model: Any) -> "Adapters":
+        if isinstance(model, nn.Sequential):
+            raise Refusal("lora= is for a language model. In an nn.Sequential, freeze layers and add your own.")
+        return _continued(lora, model) if lora.adapter else _new(lora.with_defaults(), model)
+
+    @classmethod
+    def described(cls, config: Any, model: Any) -> "Adapters":
+        from peft import inject_adapter_in_model
+        from peft.tuners import lora
+
+        own, adapted = copy.deepcopy(config), on_meta(model)
+        own.modules_to_save, own.init_lora_weights = None, True
+        with warnings.catch_warnings(action="ignore"):  # that it has set fan_in_fan_out
+            inject_adapter_in_model(own, adapted, low_cpu_mem_usage=True)
+        layers = {
+            name: layer
+            for name, layer in adapted.named_modules()
+            if isinstance(layer, lora.LoraLayer) and not enclosing(name, config.modules_to_save or ())
+        }
+        for name, layer in layers.items():
+            if type(layer) is not lora.Linear or layer.lora_variant or name == head_name(model):
+                raise Refusal(f"The adapter changes {name} in a way of its own, but {_ONLY_PLAIN} before the head.")
+        return cls(config, layers)
+
+    def freeze_the_rest(self, model: nn.Module) -> None:
+        for tensor, names in tensors_with_names(model).items():
+            if not any(enclosing(name, self.config.modules_to_save or ()) for name in names):
+                tensor.requires_grad_(False)
+
+    def attach(self, model: nn.Module) -> None:
+        for name, layer in self.layers.items():
+            LowRank(model.get_submodule(name), layer.r["default"], self.scale(name), self.config.lora_dropout)
+
+    def scale(self, name: str) -> float:
+        return float(self.layers[name].scaling["default"])
+
+    def values(self, seed: int) -> dict[str, torch.Tensor]:
+        """Fresh ones follow from the seed and the layer's name alone."""
+        return self.stored or {
+            f"{name}.{own}": value
+            for name, layer in self.layers.items()
+            for own, value in zip(MATRICES, _drawn(layer, seed, name), strict=True)
+        }
+
+
+def read_config(name: str) -> Any:
+    from peft import PeftConfig
+
+    return PeftConfig.from_pretrained(name)
+
+
+def _drawn(layer: Any, seed: int, name: str) -> list[torch.Tensor]:
+    own = copy.deepcopy(layer)
+    matrices = [each["default"].to_empty(device="cpu").float() for each in (own.lora_A, own.lora_B)]
+    with seeds.keyed(seed, "lora", name):
+        own.reset_lora_parameters("default", init_lora_weights=True)
+    return [each.weight.detach() for each in matrices]
+
+
+def _new(lora: Lora, model: Any) -> Adapters:
+    from peft import LoraConfig
+
+    modules = dict(model.named_modules())
+    whole = _with_ties(_select("train_also", lora.train_also or (), _holders(model), "module with parameters"), model)
+    linears = [name for name in modules if linear.is_linear(modules[name]) and name != head_name(model)]
+    globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
+    targets = _select("targets", globs, [name for name in linears if not enclosing(name, whole)], "linear layer")
+    leaves = {leaf(name) for name in targets}
+    config = LoraConfig(
+        r=lora.rank or 0,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout or 0.0,
+        # Servers such as vLLM know only the short form.
+        target_modules=sorted(leaves) if targets == [name for name in modules if leaf(name) in leaves] else targets,
+        modules_to_save=whole or None,
+        fan_in_fan_out=bool(linear.output_dim(modules[targets[0]])),
+    )
+    return Adapters.described(config, model)
+
+
+def _continued(lora: Lora, model: Any) -> Adapters:
+    from peft import load_peft_weights
+
+    name = os.path.expanduser(str(lora.adapter))  # noqa: PTH111
+    if not has_file(name, ADAPTER_CONFIG, None):
+        inside = Path(name, "model")
+        remedy = (
+            f"model.lora.adapter={inside}" if (inside / ADAPTER_CONFIG).exists() else "one that peft or plait saved"
+        )
+        raise Refusal(f"model.lora.adapter={name} has no {ADAPTER_CONFIG}. Use {remedy}.")
+    try:
+        config = read_config(name)
+        start = getattr(config, "init_lora_weights", None)
+        if config.peft_type != "LORA" or config.bias != "none" or start not in (True, False, "gaussian", "eva"):
+            raise Refusal(f"{_ONLY_PLAIN}, which leaves the model's own weights as they are")
+        config.modules_to_save = _with_ties(_matching(config.modules_to_save or (), _holders(model)), model) or None
+        adapters = Adapters.described(config, model)
+        stored = {key.removeprefix(KEY_PREFIX): value for key, value in load_peft_weights(name, "cpu").items()}
+    except Exception as error:
+        raise Refusal(f"model.lora.adapter={name} can't be continued on this model: {first_line(error)}") from error
+    _check_settings(lora, adapters)
+    _check_tensors(name, stored, adapters, model)
+    config.lora_dropout = config.lora_dropout if lora.dropout is None else lora.dropout
+    return Adapters(config, adapters.layers, stored)
+
+
+def _check_settings(lora: Lora, adapters: Adapters) -> None:
+    config, layers = adapters.config, list(adapters.layers)
+    whole = config.modules_to_save or []
+    agrees = {
+        "rank": lora.rank in (None, config.r),
+        "alpha": lora.alpha in (None, config.lora_alpha),
+        "targets": lora.targets in (None, (ALL_LINEAR,)) or _matching(lora.targets or (), layers) == layers,
+        "train_also": all(_matching([glob], whole) for glob in lora.train_also or ()),
+    }
+    if key := next((key for key in agrees if not agrees[key]), None):
+        raise Refusal(f"model.lora.{key} isn't that of model.lora.adapter={lora.adapter}, which has its own. Drop it.")
+
+
+def _check_tensors(source: str, stored: dict[str, torch.Tensor], adapters: Adapters, model: Any) -> None:
+    wanted = {
+        f"{name}.{own}": matrix["default"].weight.shape
+        for name, layer in adapters.layers.items()
+        for own, matrix in zip(MATRICES, (layer.lora_A, layer.lora_B), strict=True)
+    }
+    shapes = wanted | {name: tensor.shape for name, tensor in model.state_dict().items()}
+    wrong = [name for name, tensor in stored.items() if shapes.get(name) != tensor.shape and name != SCORE_WEIGHT]
+    if wrong := wrong or [name for name in wanted if name not in stored]:
+        raise Refusal(
+            f"model.lora.adapter={source} doesn't fit this model in {some(wrong, 2)}. "
+            f"Set model.name to the model that it was trained on, {adapters.config.base_model_name_or_path}."
+        )
+
+
+def _holders(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if name and any(True for _ in module.parameters())]
+
+
+def _with_ties(modules: list[str], model: nn.Module) -> list[str]:
+    """peft trains a copy of each, so what is tied to one must be saved too. It takes no module inside another."""
+    tied = [names for names in tensors_with_names(model).values() if any(enclosing(name, modules) for name in names)]
+    found = dict.fromkeys([*modules, *(parent(name) for names in tied for name in names)])
+    return [name for name in found if not enclosing(parent(name), found)]
+
+
+def _matching(globs: Iterable[str], names: list[str]) -> list[str]:
+    return [name for name in names if any(matches(name, f"**.{glob}") for glob in globs)]
+
+
+def _select(key: str, globs: Iterable[str], names: list[str], kind: str) -> list[str]:
+    for glob in globs:
+        if not _matching([glob], names):
+            leaves = list(dict.fromkeys(own for name in names if not (own := leaf(name)).isdigit()))
+            whole = " The head and embeddings can only train whole, in model.lora.train_also." * (key == "targets")
+            raise Refusal(
+                f"model.lora.{key} has {glob!r}, which matches no {kind}. Give a list of names from "
+                f"{some(leaves, 12)}, such as model.lora.{key}=[{nearest(glob, leaves)}].{whole}"
+            )
+    return _matching(globs, names)

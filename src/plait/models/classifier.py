@@ -1,0 +1,57 @@
+"""A language model as the body of a stock sequence classifier, whose own head is one linear layer."""
+
+import copy
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+from plait import compat, seeds
+from plait.errors import Refusal
+from plait.models.tree import hidden_width
+
+log = logging.getLogger("plait")
+
+SCORE = "score"
+SCORE_WEIGHT = f"{SCORE}.weight"
+
+
+def classifier_config(model: Any, labels: int) -> Any:
+    config = copy.deepcopy(model.config)
+    config.num_labels = labels
+    config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__]
+    return config
+
+
+def is_classifier(architectures: Iterable[str]) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in architectures)
+
+
+def classifier_names(model: Any, labels: int) -> list[str]:
+    """The keys of the stock classifier's `state_dict()`."""
+    with torch.device("meta"):
+        kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(model.config)]
+        return list(compat.construct(kind, classifier_config(model, labels), torch.float32).state_dict())
+
+
+def score_head(model: Any, labels: int, stored: torch.Tensor | None, seed: int) -> nn.Module:
+    if type(labels) is not int or labels < 1:
+        raise Refusal(f"num_labels is {labels!r}; it takes a whole number from 1.")
+    is_known = type(getattr(model, "config", None)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if not is_known or set(classifier_names(model, labels)) - model.state_dict().keys() != {SCORE_WEIGHT}:
+        raise Refusal(
+            f"transformers has no classifier that is {type(model).__name__} with one linear head, so none could be "
+            "exported. Take another model, or train a head of your own with heads=."
+        )
+    with seeds.keyed(seed, SCORE), torch.no_grad():
+        head = nn.Linear(hidden_width(model), labels, bias=False, dtype=torch.float32)
+        if stored is not None and stored.shape == head.weight.shape:
+            head.weight.data = stored
+        else:
+            head.weight.normal_(std=getattr(model.config, "initializer_range", 0.02))
+            if stored is not None:
+                log.warning("%s is stored for %d labels, so it is drawn fresh.", SCORE_WEIGHT, len(stored))
+    return head

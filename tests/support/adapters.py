@@ -1,0 +1,30 @@
+"""Adapters made by stock peft, with no matrix left at zero."""
+
+import warnings
+
+import peft
+import torch
+
+from tests.support.parity import Measured, stock_backward
+
+
+def adapted(model, folder, **settings):
+    """A stock peft model around `model`, which it alters. Its adapter is saved in `folder`."""
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings)
+    with warnings.catch_warnings(action="ignore"):
+        stock = peft.get_peft_model(model, config)
+        with torch.no_grad():
+            for parameter in stock.parameters():
+                parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+        stock.save_pretrained(folder)
+    return stock
+
+
+def measure_peft(stock, batch):
+    loss = stock_backward(stock, batch)
+    gradients = {
+        name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", ""): parameter.grad
+        for name, parameter in stock.named_parameters()
+        if parameter.requires_grad
+    }
+    return Measured(loss, torch.cat([each.flatten() for each in gradients.values()]).norm().item(), gradients)

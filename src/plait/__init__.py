@@ -12,15 +12,29 @@ if TYPE_CHECKING:
     from plait.engine.results import Loss, Result
     from plait.layout import Layout
     from plait.plan.plan import Plan
+    from plait.training.objectives.objective import Objective
     from plait.training.start import train
 
-__all__ = ["Engine", "Layout", "Loss", "Output", "PlaitError", "Plan", "Refusal", "Result", "launch", "train"]
+__all__ = [
+    "Engine",
+    "Layout",
+    "Loss",
+    "Objective",
+    "Output",
+    "PlaitError",
+    "Plan",
+    "Refusal",
+    "Result",
+    "launch",
+    "train",
+]
 
 # Imported on first use: torch takes seconds to load, and a typing mistake should be refused at once.
 _HOMES = {
     "Engine": "plait.engine.engine",
     "Layout": "plait.layout",
     "Loss": "plait.engine.results",
+    "Objective": "plait.training.objectives.objective",
     "Output": "plait.engine.output",
     "Plan": "plait.plan.plan",
     "Result": "plait.engine.results",

@@ -13,11 +13,11 @@ from typing import Annotated
 import typer
 
 from plait.allocator import restart_keeping_pages
-from plait.cli.display import Display, console, show
+from plait.cli.display import Display, console, described, printable, show
 from plait.distributed import torchrun
 from plait.errors import PlaitError, Refusal
-from plait.training.settings import read_recipe, settings_of_run
-from plait.training.start import start_evaluation, start_training
+from plait.training.settings import read_recipe, read_trained
+from plait.training.start import start_evaluation, start_generation, start_training
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -57,18 +57,31 @@ def evaluate(
     words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml | RUN] [key=value ...]")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Measure the loss on data.eval; given a run's folder, that of its trained model.
+    """Measure the loss, or the reward, on data.eval; given a run's folder, that of its trained model.
 
     For example: plait eval runs/first data.eval=held_out.jsonl
     """
     with _errors_as_exit_codes():
-        base, settings = _split(words)
-        scores = start_evaluation(
-            read_recipe(settings_of_run(base) if base and base.is_dir() else base, settings), Display()
-        )
-    if os.environ.get("RANK", "0") == "0":
-        plain = "loss {loss:.4f}  perplexity {perplexity:.2f}  rows {rows:,}  targets {targets:,}".format(**scores)
-        print(json.dumps(scores) if as_json else plain)
+        scores = start_evaluation(*read_trained(*_split(words)), Display())
+    _print([json.dumps(scores) if as_json else described(scores)])
+
+
+@app.command()
+def generate(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml | RUN] [key=value ...]")] = None,
+    prompts: Annotated[
+        list[str] | None, typer.Option("--prompt", metavar="TEXT", help="A text to complete; repeat for more.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each completion.")] = False,
+) -> None:
+    """Complete prompts; given a run's folder, with its trained model.
+
+    For example: plait generate runs/first generate.max_new_tokens=40 --prompt "A plait has"
+    """
+    with _errors_as_exit_codes():
+        recipe, _ = read_trained(*_split(words))
+        lines = start_generation(recipe, prompts or [], Display())
+    _print([json.dumps(line) if as_json else printable(line["prompt"] + line["text"]) + "\n" for line in lines])
 
 
 @app.command()
@@ -88,6 +101,11 @@ def export(
         from plait.training.export import export
 
         export(source.expanduser(), destination.expanduser(), dtype, merge)
+
+
+def _print(lines: list[str]) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print("\n".join(lines).rstrip("\n"))
 
 
 def _split(words: list[str] | None) -> tuple[Path | None, list[str]]:

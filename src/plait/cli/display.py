@@ -19,6 +19,7 @@ from plait.training.observer import Observer
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_AVERAGED = 20
+_SHOWN = ("accuracy", "reward", "kl")
 
 
 class _Console(Console):
@@ -32,10 +33,20 @@ def console() -> Console:
     return _Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
+def printable(text: str) -> str:
+    """Messages quote users' files, and models write what they like. Their escape codes must not reach the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
 def show(text: str, style: str | None = None) -> None:
-    """Messages quote users' files, whose escape codes must not reach the terminal."""
-    printable = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
-    console().print(printable, style=style, soft_wrap=True)
+    console().print(printable(text), style=style, soft_wrap=True)
+
+
+def described(scores: Mapping[str, float]) -> str:
+    def form(name: str) -> str:
+        return "," if isinstance(scores[name], int) else ".2f" if name == "perplexity" else ".4f"
+
+    return printable("  ".join(f"{name} {value:{form(name)}}" for name, value in scores.items()))
 
 
 class _Remarks(logging.Handler):
@@ -70,11 +81,12 @@ class Display(Observer):
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round((self._steps - step) * seconds / len(self._recent)))
         loss = f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:.4f}"
+        loss = "  ".join([loss, *(f"{name} {metrics[name]:.4f}" for name in _SHOWN if name in metrics)])
         status = f"{loss}  {speed:,.0f} tokens/s  {metrics['peak_memory'] / 2**30:.2f} GiB  {left} left"
         if console().is_terminal:
             self._bar.update(self._task, completed=step, description=status, refresh=True)
         elif step == self._steps or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             show(f"step {step}/{self._steps}  {status}")
-        if "eval_loss" in metrics:
-            show(f"step {step}/{self._steps}  eval loss {metrics['eval_loss']:.4f}")
+        if scores := {name.removeprefix("eval_"): metrics[name] for name in metrics if name.startswith("eval_")}:
+            show(f"step {step}/{self._steps}  eval {described(scores)}")

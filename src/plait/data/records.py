@@ -36,12 +36,16 @@ Record = Ids | Pair | Document
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    # Undecodable bytes become lone surrogates, which `_text` refuses with their line.
+    return (_record(place, row) for place, row in read_rows(path))
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    # Undecodable bytes become lone surrogates, which `text_in` refuses with their line.
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
         for number, line in enumerate(lines, start=1):
             if line.strip():
                 place = f"{path}, line {number}"
-                yield _record(place, _parse(place, line))
+                yield place, _parse(place, line)
 
 
 def _parse(place: str, line: str) -> dict[str, Any]:
@@ -62,19 +66,28 @@ def _parse(place: str, line: str) -> dict[str, Any]:
 
 
 def _record(place: str, row: dict[str, Any]) -> Record:
-    fields = {key.strip().lower(): value for key, value in row.items() if value is not None}
+    fields = fields_of(row)
     if "input_ids" in fields:
         return _ids(place, fields)
     for prompt, completion in _PAIRS:
         if prompt in fields and completion in fields:
-            return Pair(place, _text(place, fields, prompt), _text(place, fields, completion))
+            return Pair(place, text_in(place, fields, prompt), text_in(place, fields, completion))
     if "text" in fields:
-        return Document(place, _text(place, fields, "text"))
+        return Document(place, text_in(place, fields, "text"))
+    is_preference = {"chosen", "rejected"} <= fields.keys()
+    raise unknown_shape(place, row, "train.objective=dpo or train.objective=reward" if is_preference else _SHAPES)
+
+
+def fields_of(row: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in row.items() if value is not None}
+
+
+def unknown_shape(place: str, row: dict[str, Any], needed: str) -> Refusal:
     keys = [repr(key[:40]) + (" (null)" if value is None else "") for key, value in row.items()]
-    raise Refusal(f"{place}: the row has {some(keys, 8) or 'no keys'}. It needs {_SHAPES}.")
+    return Refusal(f"{place}: the row has {some(keys, 8) or 'no keys'}. It needs {needed}.")
 
 
-def _text(place: str, fields: dict[str, Any], key: str) -> str:
+def text_in(place: str, fields: dict[str, Any], key: str) -> str:
     text = fields[key]
     if not isinstance(text, str):
         raise Refusal(f"{place}: `{key}` is a JSON {type(text).__name__}; it must be text, in quotes.")
@@ -85,11 +98,16 @@ def _text(place: str, fields: dict[str, Any], key: str) -> str:
     return text
 
 
+def ids_in(place: str, fields: dict[str, Any], key: str) -> list[int]:
+    values = fields[key]
+    if not isinstance(values, list) or any(type(value) is not int for value in values):
+        raise Refusal(f"{place}: `{key}` must be a flat list of whole numbers.")
+    return values
+
+
 def _ids(place: str, fields: dict[str, Any]) -> Ids:
-    lists = {key: fields[key] for key in ("input_ids", "labels", "attention_mask") if key in fields}
+    lists = {key: ids_in(place, fields, key) for key in ("input_ids", "labels", "attention_mask") if key in fields}
     for key, values in lists.items():
-        if not isinstance(values, list) or any(type(value) is not int for value in values):
-            raise Refusal(f"{place}: `{key}` must be a flat list of whole numbers.")
         if len(values) != len(lists["input_ids"]):
             raise Refusal(
                 f"{place}: `{key}` has {len(values)} entries and `input_ids` {len(lists['input_ids'])}. "

@@ -79,6 +79,7 @@ class Built:
     schedule: str
     deferral: Deferral | None
     links: Links
+    found: Findings
 
 
 def build(
@@ -123,7 +124,7 @@ def build(
     allocate(root, mesh.device, absent)
     fill(root, table, mesh, source, given, seed)
     feed, copies = _feed(root, stock, found, layout), Copies(root, table, mesh)
-    return Built(root, table, feed, data_parallel, copies, staging, blocks, schedule, deferral, Links(mesh))
+    return Built(root, table, feed, data_parallel, copies, staging, blocks, schedule, deferral, Links(mesh), found)
 
 
 def _root(model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> Root:

@@ -45,7 +45,7 @@ class CausalRoot(Root):
         stream, device = self.shares.stream, micro.tokens.device
         own = stream.enter(len(micro.lane_lengths), device)
         given = {key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes}
-        inputs = {key: value[own] for key, value in given.items()}
+        inputs = {key: value[own] for key, value in given.items()} | visit.caching
         with packed_as(micro.lane_lengths[own]):
             ran = self._run_whole(micro, inputs) if self.body is None else self._run_body(micro, inputs, visit)
         stream.leave(device)
@@ -55,17 +55,15 @@ class CausalRoot(Root):
         vocabulary = self.shares.vocabulary or self._whole_vocabulary
         return Head(logits, trained, product, vocabulary, has_filler=self.shares.stream.lane_multiple > 1)
 
-    def _run_whole(self, micro: MicroBatch, inputs: dict[str, torch.Tensor]) -> tuple[Reading, tuple[Any, ...]]:
-        output = self.model(**inputs, use_cache=False, output_hidden_states=True, return_dict=True)
+    def _run_whole(self, micro: MicroBatch, inputs: dict[str, Any]) -> tuple[Reading, tuple[Any, ...]]:
+        output = self.model(**inputs, output_hidden_states=True, return_dict=True)
         hidden = (output.get("hidden_states") or [None])[-1]
         is_per_token = isinstance(hidden, torch.Tensor) and hidden.shape[:-1] == output.logits.shape[:-1]
         head = self._head(lambda logits: logits, [], None)
         values = output.logits.flatten(0, 1), hidden.flatten(0, 1) if is_per_token else None
         return partial(Output, micro, head, self.shares.stream, self.heads), values
 
-    def _run_body(
-        self, micro: MicroBatch, inputs: dict[str, torch.Tensor], visit: Visit
-    ) -> tuple[Reading, tuple[Any, ...]]:
+    def _run_body(self, micro: MicroBatch, inputs: dict[str, Any], visit: Visit) -> tuple[Reading, tuple[Any, ...]]:
         name = self.body
         assert name is not None
         body = self.model.get_submodule(name)
@@ -76,7 +74,7 @@ class CausalRoot(Root):
             raise _BodyHasRun
 
         with self._recording_routers(visit.carried), body.register_forward_hook(leave), suppress(_BodyHasRun):
-            self.model(**inputs, use_cache=False, return_dict=True)
+            self.model(**inputs, return_dict=True)
         output = outputs.pop()
         wrap = type(output)
 
@@ -96,7 +94,7 @@ class CausalRoot(Root):
 
             return Output(micro, head, self.shares.stream, self.heads, states, states, balance if routed else None)
 
-        named = self.model.named_parameters(remove_duplicate=False)
+        named = self.model.named_parameters(remove_duplicate=False) if torch.is_grad_enabled() else ()
         trained = {parameter: None for own, parameter in named if parameter.requires_grad and not is_inside(own, name)}
         head = self._head(partial(after_body, logits), list(trained), self.model.get_output_embeddings())
         return reading, (output.last_hidden_state.flatten(0, 1), visit.carried)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from numbers import Real
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch import nn
 
 from plait.distributed import job, memory
 from plait.distributed.background import Task
-from plait.distributed.collectives import everywhere, together
+from plait.distributed.collectives import everywhere, from_first, together
 from plait.distributed.mesh import Mesh
 from plait.engine.build import build
 from plait.engine.checkpoint.keeper import Keeper
@@ -23,6 +23,8 @@ from plait.engine.choose import PRECISIONS, choose_layout, choose_precision, exp
 from plait.engine.export.description import Description
 from plait.engine.export.from_engine import export_engine
 from plait.engine.export.writer import Target
+from plait.engine.generation.generator import Generator
+from plait.engine.generation.probe import choose_decoding
 from plait.engine.originals import Originals
 from plait.engine.passes import Passes, Portion, refuse_if_nested
 from plait.engine.prepare import (
@@ -140,6 +142,9 @@ class Engine:
             self._updater = everywhere("Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler, clip))
         self._describe = cache(lambda: Description.of(source))
         self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe, self._left_in_files)
+        probe = partial(choose_decoding, source.stock, self.plan, self.layout, self._built.found)
+        decoding = cache(lambda: from_first("generate", probe))
+        self._generator = Generator(self._built, self._mesh, self.layout, self._passes, source.stock, decoding)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
@@ -193,6 +198,25 @@ class Engine:
         parts = reader.parts if has_own else spoken[self.data_rank] if local else [*chain.from_iterable(spoken)]
         ids = batch.get("input_ids")
         return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
+
+    def generate(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        *,
+        local: bool = False,
+        seed: int | None = None,
+        return_dict_in_generate: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Each prompt with the tokens that stock `generate` gives it alone. `options` are those of that method.
+
+        Samples follow from the engine's seed and the number of the call, or else from `seed` alone.
+        With `return_dict_in_generate` the result has `.sequences`, and `.lengths`, which counts their new tokens.
+        """
+        given = {"input_ids": input_ids, "attention_mask": attention_mask}
+        generated = self._generator.generate(given, options, local, seed)
+        return generated if return_dict_in_generate else generated.sequences
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:

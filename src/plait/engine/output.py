@@ -1,6 +1,7 @@
 """What a loss sees of the model: values for whole rows at the batch's width, each computed on demand."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, wraps
 from typing import Any
 
@@ -91,6 +92,16 @@ class Output:
         picked = self._stream.pick(self._states, self._micro.tokens)
         logits = picked.whole(self._head.vocabulary.joined(self._head.logits(picked.states)))
         return self._in_rows(logits, self._micro.token_places)
+
+    def at_temperature(self, temperature: float) -> "Output":
+        """The same rows with their logits divided by `temperature`, which is what sampling at it draws from."""
+        if temperature == 1:
+            return self
+        plain = self._head.logits
+        head = replace(self._head, logits=lambda states: plain(states).to(self._loss_dtype) / temperature)
+        other = Output(self._micro, head, self._stream, self._modules, self._states, self._hidden, self._balance)
+        other._is_training, other._announce = self._is_training, self._announce
+        return other
 
     @property
     def _loss_dtype(self) -> torch.dtype:

@@ -1,14 +1,16 @@
 """Taking one batch through the model: the same micro-batches and collectives for step, evaluate and score."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from plait.data.feed import Share
+from plait.data.fields import Fields
 from plait.distributed.collectives import keep_and_tell, together
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
@@ -18,6 +20,7 @@ from plait.engine.relay import Relay
 from plait.errors import PlaitError, Refusal
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 Reader = Callable[[Output, list[int]], torch.Tensor | None]
 """Gets a micro-batch's output and the indices of its rows; returns what backward starts from, if anything."""
@@ -38,14 +41,6 @@ class Portion:
     targets: int
 
 
-class _Proposal(NamedTuple):
-    fingerprint: bytes | None
-    micro_batches: int
-    tokens: int
-    targets: int
-    sample: Any
-
-
 class Passes:
     def __init__(self, built: Built, mesh: Mesh, seed: int) -> None:
         self._built, self._mesh, self._seed = built, mesh, seed
@@ -59,27 +54,45 @@ class Passes:
     def restore_random_state(self, state: Mapping[str, Any]) -> None:
         self._seed, self._calls = state["seed"], Counter(state["calls"])
 
-    def share_out(self, call: str, given: Mapping[str, Any], local: bool, has_function: bool) -> Portion:
+    def next_key(self, call: str) -> tuple[int, str, int]:
+        self._calls[call] += 1
+        return self._seed, call, self._calls[call]
+
+    def agree(self, call: str, local: bool, propose: Callable[[], tuple[T, Fields, U]]) -> tuple[T, list[U]]:
+        """Begin a call. `propose` gives what this rank keeps, its batch, and what its data rank tells the others."""
+        mesh = self._mesh
         refuse_if_nested(call)
         if self._is_out_of_step:
             raise PlaitError(
                 "An earlier call ended in the middle of its collectives, so the ranks may be out of step. "
                 "The weights are whole: save or export them, and build a new engine."
             )
-        own, proposals = keep_and_tell(
-            f"{call}(local=True)" if local else call, lambda: self._propose(given, local, has_function)
-        )
+
+        def with_fingerprint() -> tuple[T, tuple[bytes | None, U]]:
+            kept, batch, told = propose()
+            return kept, (None if mesh.size == (mesh.data_size if local else 1) else batch.fingerprint(), told)
+
+        own, proposals = keep_and_tell(f"{call}(local=True)" if local else call, with_fingerprint)
         firsts: dict[int, int] = {}
-        for rank, proposal in enumerate(proposals):
-            first = firsts.setdefault(self._mesh.data_rank_of(rank) if local else 0, rank)
-            if proposal.fingerprint != proposals[first].fingerprint:
+        for rank, (fingerprint, _) in enumerate(proposals):
+            first = firsts.setdefault(mesh.data_rank_of(rank) if local else 0, rank)
+            if fingerprint != proposals[first][0]:
                 remedy = (
                     "They hold one model between them, so pick a rank's rows by engine.data_rank."
                     if local
                     else "Pass the whole batch on every rank, or pass local=True if each rank has rows of its own."
                 )
                 raise Refusal(f"Ranks {first} and {rank} passed different batches to `{call}`. {remedy}")
-        _, counts, tokens, targets, samples = zip(*self._mesh.of_speakers(proposals), strict=True)
+        return own, [told for _, told in mesh.of_speakers(proposals)]
+
+    def share_out(self, call: str, given: Mapping[str, Any], local: bool, has_function: bool) -> Portion:
+        def propose() -> tuple[Share, Fields, tuple[int, int, int, Any]]:
+            ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
+            share = self._built.feed.share(given, ranks, rank, has_function)
+            return share, share.batch, (share.count, share.tokens, share.targets, share.sample if local else None)
+
+        own, proposals = self.agree(call, local, propose)
+        counts, tokens, targets, samples = zip(*proposals, strict=True)
         sample = next((sample for sample in samples if sample is not None), None)
         return Portion(call, own, max(counts), sample, sum(tokens), sum(targets))
 
@@ -113,33 +126,28 @@ class Passes:
                 raise failures[0]
             return report()
 
+        def micro_batch(number: int) -> Any:
+            return portion.share.micro_batch(number, self._mesh.device, portion.sample)
+
+        with self.running(training):
+            key = (*self.next_key(portion.call), self._mesh.data_rank)
+            Relay(self._built, portion.count, micro_batch, work, training).run(key, self._mesh.device)
+        return together(portion.call, report_or_fail)
+
+    @contextmanager
+    def running(self, training: bool) -> Iterator[None]:
+        """Around passes through the model, which an exception leaves in the middle of their collectives."""
         # The engine's precision and gradients are its own, whatever the caller has switched on around it.
         with torch.inference_mode(False), torch.autocast(self._mesh.device.type, enabled=False):
             try:
                 with torch.set_grad_enabled(training):
-                    self._run_micro_batches(portion, work, training)
+                    yield
             except BaseException as error:
                 if isinstance(error, Exception):
                     self._built.links.fail(error)
                 self._built.data_parallel.abandon()
                 self._is_out_of_step = self._mesh.size > 1
                 raise
-        return together(portion.call, report_or_fail)
-
-    def _propose(self, given: Mapping[str, Any], local: bool, has_function: bool) -> tuple[Share, _Proposal]:
-        mesh = self._mesh
-        ranks, rank = (1, 0) if local else (mesh.data_size, mesh.data_rank)
-        share = self._built.feed.share(given, ranks, rank, has_function)
-        fingerprint = None if mesh.size == (mesh.data_size if local else 1) else share.batch.fingerprint()
-        return share, _Proposal(fingerprint, share.count, share.tokens, share.targets, share.sample if local else None)
-
-    def _run_micro_batches(self, portion: Portion, work: Callable[..., torch.Tensor | None], training: bool) -> None:
-        def micro_batch(number: int) -> Any:
-            return portion.share.micro_batch(number, self._mesh.device, portion.sample)
-
-        self._calls[portion.call] += 1
-        key = (self._seed, portion.call, self._calls[portion.call], self._mesh.data_rank)
-        Relay(self._built, portion.count, micro_batch, work, training).run(key, self._mesh.device)
 
 
 def refuse_if_nested(call: str) -> None:

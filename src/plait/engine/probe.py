@@ -1,5 +1,7 @@
 """Finding the fastest way to run a model that gives the stock numbers, by trying each way on its twin."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,27 +51,37 @@ def probe(model: Any, plan: Plan, layout: Layout) -> Findings:
     if isinstance(model, nn.Sequential):
         splitting = _unsplit(model, plan, layout, "an nn.Sequential has no config to build a toy from")
         return Findings(Way(), None, splitting, remarks=splitting.remarks)
-    twin = make_twin(model, needs=_telling_modules(model, plan) + flagged_blocks(model) * (layout.pipeline > 1))
+    twin = twin_for(model, plan, layout)
     positions = position_limit(model, twin)
-    with quiet(), seeds.keyed("probe"), torch.inference_mode(False), torch.enable_grad():
-        try:
-            trial = Trial(_as_built(model, twin), replacements(plan))
-        except Unprobed as reason:
-            if wants_balancing(model):
-                raise _cannot_balance(f"can't be probed: {reason}") from None
-            if layout.pipeline > 1:
-                raise cannot_cut(layout, f"no cut can be probed, since {reason}") from None
-            splitting = _unsplit(model, plan, layout, str(reason))
-            remark = f"No fast path is on, and rows run {Way.arrangement.value}: {reason}."
-            return Findings(Way(), positions, splitting, remarks=[remark, *splitting.remarks])
-        way = _fastest(trial)
-        if wants_balancing(model) and not trial.agrees(way):
-            raise _cannot_balance("this model doesn't let plait compute row by row")
-        crossing = choose_crossing(layout, trial, way)
-        splitting = (choose_grid_splits if grid_shape(layout) else choose_splits)(model, plan, layout, trial, way)
-        if recomputed(plan):
-            _check_recompute(trial, way, plan)
+    try:
+        with on_twin(model, twin, plan) as trial:
+            way = _fastest(trial)
+            if wants_balancing(model) and not trial.agrees(way):
+                raise _cannot_balance("this model doesn't let plait compute row by row")
+            crossing = choose_crossing(layout, trial, way)
+            splitting = (choose_grid_splits if grid_shape(layout) else choose_splits)(model, plan, layout, trial, way)
+            if recomputed(plan):
+                _check_recompute(trial, way, plan)
+    except Unprobed as reason:
+        if wants_balancing(model):
+            raise _cannot_balance(f"can't be probed: {reason}") from None
+        if layout.pipeline > 1:
+            raise cannot_cut(layout, f"no cut can be probed, since {reason}") from None
+        splitting = _unsplit(model, plan, layout, str(reason))
+        remark = f"No fast path is on, and rows run {Way.arrangement.value}: {reason}."
+        return Findings(Way(), positions, splitting, remarks=[remark, *splitting.remarks])
     return Findings(way, positions, splitting, crossing, [*_remarks(way), *splitting.remarks])
+
+
+def twin_for(model: Any, plan: Plan, layout: Layout) -> Any | None:
+    return make_twin(model, needs=_telling_modules(model, plan) + flagged_blocks(model) * (layout.pipeline > 1))
+
+
+@contextmanager
+def on_twin(model: Any, twin: Any | None, plan: Plan) -> Iterator[Trial]:
+    """Raises `Unprobed` if nothing can be tried."""
+    with quiet(), seeds.keyed("probe"), torch.inference_mode(False), torch.enable_grad():
+        yield Trial(_as_built(model, twin), replacements(plan))
 
 
 def _unsplit(model: Any, plan: Plan, layout: Layout, reason: str) -> Splitting:

@@ -1,4 +1,4 @@
-"""What a loss gives to the engine, and what a step gives back."""
+"""What a loss gives to the engine, and what its calls give back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -39,3 +39,11 @@ class Result:
     @property
     def empty(self) -> bool:
         return self.count == 0
+
+
+@dataclass(frozen=True)
+class Generated:
+    sequences: torch.Tensor
+    """Each prompt as it was given, then its new tokens, then padding."""
+    lengths: torch.Tensor
+    """How many new tokens each sequence has, an EOS at its end included."""

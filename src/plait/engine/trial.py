@@ -93,15 +93,18 @@ class Trial:
         """The stock names of the twin's tensors."""
         return {tensor_at(self.twin, path): names for path, names in self._names.items()}
 
+    def root(self, way: Way) -> CausalRoot:
+        return self._root(self.twin, self.modules, way)
+
     def agrees(self, way: Way, staging: Staging = _UNCUT) -> bool:
         compat.set_attention(self.twin, way.attention)
-        root = self._root(self.twin, self.modules, way)
+        root = self.root(way)
         try:
             loss, gradients = _measure(self.twin, lambda: self._run(root, way, staging))
         except Exception:  # a way that crashes is as wrong as one that differs
             return False
-        return self._is_near(loss, self._loss, self._loss) and all(
-            self._is_near(gradients[parameter], expected, self._largest)
+        return self.is_near(loss, self._loss, self._loss) and all(
+            self.is_near(gradients[parameter], expected, self._largest)
             for parameter, expected in self._gradients.items()
         )
 
@@ -116,7 +119,7 @@ class Trial:
             measured = simulate(groups, lambda rank: _measure(roots[rank], lambda: self._run(roots[rank], way)))
         except Exception as error:
             return f"a shrunken model fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
-        if not all(self._is_near(loss, self._loss, self._loss) for loss, _ in measured):
+        if not all(self.is_near(loss, self._loss, self._loss) for loss, _ in measured):
             return "the loss changes"
         # Backward goes wrong from some point on, and the last parameter is nearest to that.
         for path, names in reversed(self._names.items()):
@@ -149,13 +152,13 @@ class Trial:
     def _gradients_agree(self, entry: Entry, by_rank: list[torch.Tensor], expected: torch.Tensor) -> bool:
         for rectangle in entry.rectangles:
             copies = torch.stack([by_rank[rank][own.index] for rank, own in rectangle.holders.items()])
-            if not self._is_near(
+            if not self.is_near(
                 copies.sum(0) if entry.is_summed else copies, expected[rectangle.box.index], self._largest
             ):
                 return False
         return True
 
-    def _is_near(self, got: torch.Tensor, expected: torch.Tensor, scale: torch.Tensor) -> bool:
+    def is_near(self, got: torch.Tensor, expected: torch.Tensor, scale: torch.Tensor) -> bool:
         return bool(((got - expected).abs() <= _TOLERANCES[self.dtype] * scale.abs()).all())
 
     def _run_stock(self) -> torch.Tensor:

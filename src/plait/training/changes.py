@@ -26,7 +26,7 @@ def continued(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
         if getattr(getattr(recipe, section), name) is None:
             setattr(getattr(recipe, section), name, getattr(getattr(stored, section), name))
     now, then = _fixed(recipe), _fixed(stored)
-    if changed := [_change(key, now, then) for key in now if now[key] != then[key]]:
+    if changed := [_change(key, now, then) for key in now | then if now.get(key) != then.get(key)]:
         raise refusal(folder, "; ".join(changed))
     return recipe
 
@@ -67,7 +67,7 @@ def _differences(now: dict[str, Any], then: dict[str, Any]) -> Iterator[str]:
 
 
 def _change(key: str, now: dict[str, Any], then: dict[str, Any]) -> str:
-    return f"{key} was {_show(then[key])} and is {_show(now[key])}"
+    return f"{key} was {_show(then.get(key))} and is {_show(now.get(key))}"
 
 
 def _show(value: Any) -> str:

@@ -5,11 +5,14 @@ import logging
 from pathlib import Path
 
 from plait.data.dataset import Dataset
+from plait.data.preferences import read_preferences
+from plait.data.prompts import Prompts
 from plait.errors import Refusal
 from plait.models.positions import declared_positions, position_limit
 from plait.models.source import Origin
-from plait.models.tree import vocabulary_size
+from plait.models.tree import hidden_width, vocabulary_size
 from plait.models.twin import make_twin
+from plait.training.objectives.objective import Reads
 from plait.training.recipe import Recipe
 
 log = logging.getLogger("plait")
@@ -19,11 +22,11 @@ _LONGEST_DEFAULT = 4096
 
 class Inputs:
     def __init__(self, recipe: Recipe) -> None:
-        origin = Origin(**recipe.model.model_dump(exclude={"freeze", "plan"}))
+        origin = Origin(**recipe.model.model_dump(exclude={"freeze", "lora", "plan"}))
         model = origin.skeleton()
         self.config = json.loads(model.config.to_json_string(use_diff=False))
         self._data = recipe.data
-        self._tokenizer = origin.tokenizer()
+        self.tokenizer, self.hidden_size = origin.tokenizer(), hidden_width(model)
         self._vocabulary = vocabulary_size(model)
         limit = position_limit(model, make_twin(model))
         wanted = recipe.data.max_length
@@ -34,19 +37,17 @@ class Inputs:
             )
         self.max_length = wanted or min(limit or declared_positions(model.config) or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
 
-    def read(self, part: str) -> Dataset:
+    def read(self, part: str, reads: Reads = "examples") -> Dataset:
         """The rows of `data.train` or `data.eval`."""
-        key, overlong = f"data.{part}", self._data.overlong
-        dataset = Dataset.read(
-            key, Path(getattr(self._data, part)), self._tokenizer, self._vocabulary, self.max_length, overlong
-        )
-        targets = dataset.targets
-        tokens = sum(row.shape[1] for row in dataset.rows)
-        log.info(
-            "%s: %s rows, %s tokens, %s targets.",
-            key,
-            *(f"{n:,}" for n in (len(targets), tokens, sum(targets))),
-        )
+        key, path, overlong = f"data.{part}", Path(getattr(self._data, part)), self._data.overlong
+        limits = self._vocabulary, self.max_length, overlong
+        if reads in ("examples", "prompts"):
+            dataset = (Prompts if reads == "prompts" else Dataset).read(key, path, self.tokenizer, *limits)
+        else:
+            dataset = Dataset.of(f"{key}={path}", read_preferences(path, self.tokenizer, reads == "pairs"), *limits)
+        targets = dataset.targets if reads != "prompts" else []
+        counts = {"rows": len(dataset), "tokens": sum(row.shape[1] for row in dataset.rows), "targets": sum(targets)}
+        log.info("%s: %s.", key, ", ".join(f"{count:,} {what}" for what, count in counts.items() if count))
         if dataset.overlong:
             fate = "cut" if overlong == "cut" else "dropped"
             log.warning(

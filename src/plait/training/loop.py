@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from plait.data.dataset import Dataset
 from plait.distributed import memory
 from plait.distributed.collectives import everywhere, together
-from plait.engine.engine import Engine
 from plait.engine.results import Result
 from plait.errors import PlaitError, RankLost
 from plait.training.checkpoints import Saver
 from plait.training.durations import Cadence
 from plait.training.evaluation import evaluate
+from plait.training.objectives.objective import Objective
 from plait.training.observer import Observer
 from plait.training.progress import Progress
 from plait.training.recipe import Recipe
@@ -37,11 +37,19 @@ class _News(NamedTuple):
 
 class Loop:
     def __init__(
-        self, engine: Engine, recipe: Recipe, folder: RunFolder, progress: Progress, observer: Observer, stop: Stop
+        self,
+        objective: Objective,
+        take_samples: Callable[[], list[dict[str, Any]]],
+        recipe: Recipe,
+        folder: RunFolder,
+        progress: Progress,
+        observer: Observer,
+        stop: Stop,
     ) -> None:
-        self._engine, self._recipe, self._folder = engine, recipe, folder
+        self._objective, self._take_samples = objective, take_samples
+        self._engine, self._recipe, self._folder = objective.engine, recipe, folder
         self._progress, self._observer, self._stop = progress, observer, stop
-        self._saver = Saver(engine, folder, recipe.output.keep, progress.step)
+        self._saver = Saver(self._engine, folder, recipe.output.keep, progress.step)
         self._saves, self._exports = Cadence(recipe.output.save_every), Cadence(recipe.output.export_every)
         self._began = time.monotonic()
 
@@ -73,8 +81,8 @@ class Loop:
             metrics = _metrics(progress.step, result, time.perf_counter() - began, news.peak_memory)
             is_last, reason = progress.step == progress.steps, news.stop_reason
             if eval_rows and (is_last or progress.step % (train.eval_every or progress.steps) == 0):
-                when = f"after step {progress.step}"
-                metrics["eval_loss"] = evaluate(self._engine, eval_rows, train.batch_size, when)["loss"]
+                means, _ = evaluate(self._objective, eval_rows, train.batch_size, f"after step {progress.step}")
+                metrics |= {f"eval_{name}": mean for name, mean in means.items()}
             everywhere("train", partial(self._record, metrics))
             self._store(news, goes_on=not (is_last or reason))
         return reason
@@ -83,7 +91,8 @@ class Loop:
         engine, progress = self._engine, self._progress
         for group in engine.optimizer.param_groups if engine.optimizer else ():
             group["lr"] = progress.schedule.rate(self._recipe.optimizer, progress.updates)
-        result = engine.step(batch)
+        if not isinstance(result := self._objective.step(batch), Result):
+            raise PlaitError(f"The objective's step returned a {type(result).__name__}; return what engine.step does.")
         _stop_unless_finite(result, progress.step + 1, engine.precision)
         progress.step += 1
         progress.updates += not result.skipped
@@ -98,7 +107,9 @@ class Loop:
         return _News(max(peaks), clocks[0], next(filter(None, reasons), None), all(have_saved))
 
     def _record(self, metrics: dict[str, Any]) -> None:
+        samples = [{"step": metrics["step"], **sample} for sample in self._take_samples()]
         if self._engine.rank == 0:
+            self._folder.append_samples(samples)
             self._folder.append_metrics(metrics)
             self._observer.stepped(metrics)
 
@@ -114,7 +125,8 @@ class Loop:
             self._save(wait=False)
 
     def _save(self, wait: bool) -> None:
-        self._saver.save(self._progress.step, self._progress.as_extra(self._recipe), wait)
+        extra = self._progress.as_extra(self._recipe) | {"objective": self._objective.state}
+        self._saver.save(self._progress.step, extra, wait)
 
 
 @contextmanager
@@ -138,6 +150,7 @@ def _metrics(step: int, result: Result, seconds: float, peak_memory: int) -> dic
         "tokens": result.tokens,
     }
     metrics |= {"seconds": seconds, "peak_memory": peak_memory}
+    metrics |= {name: float(value) for name, value in result.metrics.items() if name not in metrics}
     return metrics | ({"skipped": "empty" if result.empty else "overflow"} if result.skipped else {})
 
 

@@ -9,8 +9,9 @@ from plait.data.dataset import Dataset
 from plait.errors import Refusal
 from plait.training import changes
 from plait.training.optimizer import Schedule
-from plait.training.recipe import Recipe, validate
+from plait.training.recipe import Recipe
 from plait.training.run_folder import RunFolder
+from plait.training.validation import validate
 
 log = logging.getLogger("plait")
 

@@ -17,16 +17,16 @@ from plait.engine.checkpoint.folder import verify
 from plait.engine.export.writer import remove_leftovers
 from plait.errors import Refusal
 from plait.training import changes
-from plait.training.assembly import as_chosen, make_engine
 from plait.training.checkpoints import last_whole, tidy
 from plait.training.inputs import Inputs
 from plait.training.loop import Loop
+from plait.training.objectives.choice import Choice
 from plait.training.observer import Observer
-from plait.training.optimizer import make_optimizer
 from plait.training.progress import Progress
 from plait.training.recipe import Recipe
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
+from plait.training.setup import Setup, as_chosen, take_samples
 from plait.training.stopping import CTRL_C, TIME_LIMIT, Stop
 
 log = logging.getLogger("plait")
@@ -39,24 +39,27 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
     with stop.listening(), ExitStack() as lock:
         recipe, is_resumed = from_first("train", lambda: _claim(recipe, lock))
         folder = RunFolder(Path(str(recipe.output.dir)))
-        inputs = everywhere("train", lambda: Inputs(recipe))
-        rows = everywhere("train", lambda: inputs.read("train"))
-        eval_rows = everywhere("train", lambda: inputs.read("eval")) if recipe.data.eval else None
+        choice, inputs = Choice(recipe), everywhere("train", lambda: Inputs(recipe))
+        rows = everywhere("train", lambda: inputs.read("train", choice.reads))
+        eval_rows = everywhere("train", lambda: inputs.read("eval", choice.reads)) if recipe.data.eval else None
         extra = _last_saved(folder) if is_resumed else None
         progress = (
             everywhere("train", lambda: Progress.resumed(extra, recipe, rows, inputs.config, folder))
             if extra
             else Progress.new(recipe, rows, inputs.config)
         )
-        engine = make_engine(recipe, optimizer=partial(make_optimizer, recipe.optimizer), clip=recipe.train.clip)
+        setup = Setup(recipe, inputs, trains=True)
+        objective = choice.build(setup)
+        engine, recipe = objective.engine, as_chosen(setup)
         if progress.step:
-            engine.load(folder.checkpoint(progress.step))
-        recipe = as_chosen(recipe, engine, inputs.max_length)
+            objective.state = engine.load(folder.checkpoint(progress.step)).get("objective")
         from_first("train", lambda: _begin(folder, recipe, progress, None if is_resumed else lock))
         try:
             with job.noting_loss(folder.note_failure), naming_lost_ranks():
                 everywhere("train", lambda: _check_shared(folder))
-                reason = Loop(engine, recipe, folder, progress, observer, stop).run(rows, eval_rows)
+                reason = Loop(objective, partial(take_samples, setup), recipe, folder, progress, observer, stop).run(
+                    rows, eval_rows
+                )
                 from_first("train", lambda: _end(folder, progress, reason))
         except BaseException as error:
             if engine.rank == 0:

@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -50,6 +50,10 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
 
     @property
     def status(self) -> Path:
@@ -116,18 +120,24 @@ class RunFolder:
         with writing("The metrics", self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
 
+    def append_samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        if samples:
+            with writing("The samples", self.samples), self.samples.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(sample) + "\n" for sample in samples)
+
     def flush_metrics(self) -> None:
         with writing("The metrics", self.metrics), self.metrics.open("a") as file:
             os.fsync(file.fileno())
 
     def keep_metrics(self, steps: int) -> None:
         """Later steps will run again. A kill may have left half a line."""
-        kept = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            with suppress(ValueError, KeyError, TypeError):
-                if json.loads(line)["step"] <= steps:
-                    kept.append(f"{line.decode()}\n")
-        _replace(self.metrics, "".join(kept))
+        for file in (self.metrics, *filter(Path.exists, [self.samples])):
+            kept = []
+            for line in file.read_bytes().splitlines() if file.exists() else ():
+                with suppress(ValueError, KeyError, TypeError):
+                    if json.loads(line)["step"] <= steps:
+                        kept.append(f"{line.decode()}\n")
+            _replace(file, "".join(kept))
 
     def read_status(self) -> dict[str, Any]:
         """Empty if there is none."""

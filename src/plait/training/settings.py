@@ -10,8 +10,9 @@ import yaml
 
 from plait.distributed import torchrun
 from plait.errors import Refusal
-from plait.training.recipe import Recipe, takes_text, validate
+from plait.training.recipe import ModelSection, Recipe
 from plait.training.run_folder import RunFolder
+from plait.training.validation import takes_text, validate
 
 log = logging.getLogger("plait")
 
@@ -63,17 +64,23 @@ def _outdated(given: set[str]) -> Iterator[str]:
         yield "layout.data"
 
 
-def settings_of_run(folder: Path) -> dict[str, Any]:
-    """A run's recipe, turned to its trained model and freed from the machines that it ran on."""
-    run = _run_in(folder)
-    if not (run.model / "config.json").is_file():
-        remedy = f"take its last checkpoint with `plait export {run.as_word} DEST`, and set model.name=DEST"
-        raise Refusal(f"The run in {folder} has no trained model yet. Let it finish, or {remedy}.")
+def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, ModelSection | None]:
+    """A run's recipe is turned to its trained model, and freed from its machines. Its first model comes with it."""
+    if base is None or not base.is_dir():
+        return read_recipe(base, words), None
+    run = _run_in(base)
+    if not any((run.model / marker).is_file() for marker in ("config.json", "adapter_config.json")):
+        remedy = f"take its last checkpoint with `plait export {run.as_word} DEST --merge`, and set model.name=DEST"
+        raise Refusal(f"The run in {base} has no trained model yet. Let it finish, or {remedy}.")
     if run.read_status().get("status", "finished") != "finished":
-        log.warning("The run in %s has gone on since it wrote %s, which is what gets measured.", folder, run.model)
-    settings = read_recipe(run.recipe).model_dump(exclude={"layout": True, "train": {"device"}})
-    settings["model"] = {"name": str(run.model), "trust_remote_code": settings["model"]["trust_remote_code"]}
-    return settings
+        log.warning("The run in %s has gone on since it wrote %s, which is what gets used.", base, run.model)
+    stored = read_recipe(run.recipe)
+    settings = stored.model_dump(exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan"}})
+    if stored.model.lora:
+        settings["model"]["lora"] = {"adapter": str(run.model)}
+    else:
+        settings["model"] = {"name": str(run.model), "trust_remote_code": stored.model.trust_remote_code}
+    return read_recipe(settings, words), stored.model
 
 
 def _run_in(folder: Path) -> RunFolder:

@@ -11,10 +11,11 @@ from plait.errors import RankLost, Refusal
 from plait.training import changes
 from plait.training.durations import seconds_of
 from plait.training.observer import Observer
-from plait.training.recipe import Recipe
+from plait.training.recipe import ModelSection, Recipe
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 from plait.training.stopping import CTRL_C, Stop
+from plait.training.validation import warn_of_idle_sections
 
 log = logging.getLogger("plait")
 
@@ -37,6 +38,7 @@ def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None
     _check_file(recipe, "train")
     if recipe.data.eval or recipe.train.eval_every:
         _check_file(recipe, "eval")
+    warn_of_idle_sections(recipe)
     folder = _folder_for(recipe)
     recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
     with Stop.after(seconds_of(limit) if limit else None) as stop:
@@ -52,9 +54,17 @@ def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None
             raise
 
 
-def start_evaluation(recipe: Recipe, observer: Observer) -> dict[str, float]:
+def start_evaluation(recipe: Recipe, first: ModelSection | None, observer: Observer) -> dict[str, float]:
     _check_file(recipe, "eval")
-    return _on_ranks(_assess, recipe, observer)
+    return _on_ranks(_assess, recipe, observer, first)
+
+
+def start_generation(recipe: Recipe, prompts: list[str], observer: Observer) -> list[dict[str, Any]]:
+    if not prompts:
+        raise Refusal("There is no prompt. Give one or more, as --prompt 'Once upon a time'.")
+    if recipe.train.objective == "reward":
+        raise Refusal("A reward model scores texts, and can't generate. Measure it with `plait eval`.")
+    return _on_ranks(_complete, recipe, observer, prompts)
 
 
 def _check_file(recipe: Recipe, part: str) -> None:
@@ -102,7 +112,13 @@ def _fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
     return fit(recipe, observer, stop)
 
 
-def _assess(recipe: Recipe, observer: Observer) -> dict[str, float]:
+def _assess(recipe: Recipe, observer: Observer, first: ModelSection | None) -> dict[str, float]:
     from plait.training.evaluation import assess
 
-    return assess(recipe)
+    return assess(recipe, first)
+
+
+def _complete(recipe: Recipe, observer: Observer, prompts: list[str]) -> list[dict[str, Any]]:
+    from plait.training.completion import complete
+
+    return complete(recipe, prompts)

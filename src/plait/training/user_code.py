@@ -1,4 +1,4 @@
-"""A function that a recipe names as `file.py:function`. Its errors are refusals that name the line."""
+"""Code that a recipe names as `file.py:name`. Its errors are refusals that name the line."""
 
 import importlib.util
 import sys
@@ -13,9 +13,19 @@ from plait.errors import PlaitError, Refusal
 
 
 def load_function(key: str, reference: str) -> Callable[..., Any]:
+    function = load_name(key, reference, "function")
+
+    def blamed(*args: Any, **kwargs: Any) -> Any:
+        with blaming(key, reference, always=True):
+            return function(*args, **kwargs)
+
+    return blamed
+
+
+def load_name(key: str, reference: str, kind: str) -> Any:
     file, _, name = reference.rpartition(":")
     if not Path(file).is_file():
-        raise Refusal(f"{key}={reference}, but there is no file {file}. Give a Python file and a function in it.")
+        raise Refusal(f"{key}={reference}, but there is no file {file}. Give a Python file and a {kind} in it.")
     loader = SourceFileLoader(f"plait_{key.replace('.', '_')}", file)
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None
@@ -26,15 +36,8 @@ def load_function(key: str, reference: str) -> Callable[..., Any]:
     function = getattr(module, name, None)
     if not callable(function):
         own = [own for own, value in vars(module).items() if getattr(value, "__module__", None) == loader.name]
-        raise Refusal(
-            f"{key}={reference}, but the file has no function {name}. It defines: {', '.join(own) or 'none'}."
-        )
-
-    def blamed(*args: Any, **kwargs: Any) -> Any:
-        with blaming(key, reference, always=True):
-            return function(*args, **kwargs)
-
-    return blamed
+        raise Refusal(f"{key}={reference}, but the file has no {kind} {name}. It defines: {', '.join(own) or 'none'}.")
+    return function
 
 
 @contextmanager

@@ -18,6 +18,8 @@ class Visit:
     def __init__(self, stage: Stage, arrived: Parcel | None) -> None:
         self.stage = stage
         self.leaving: Parcel | None = None
+        self.caching: dict[str, Any] = {"use_cache": False}
+        """Arguments of the model's forward. In generation each stage has a cache of its own."""
         self._leaves = arrived.differentiable if arrived else []
         # Blocks may write into their inputs, which autograd forbids for leaves.
         contents: Any = arrived.through(lambda own: [*map(alias, own)]).opened() if arrived else (None, [])

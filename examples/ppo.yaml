@@ -1,0 +1,24 @@
+# Teaches distilgpt2 to go on in a good mood, by PPO on two CPU ranks. Run it from the project's root.
+model:
+  name: distilbert/distilgpt2
+data:
+  train: examples/openings.jsonl
+  eval: examples/openings_unseen.jsonl
+layout:
+  data: 2
+  zero: 3
+train:
+  objective: ppo
+  batch_size: 32
+  steps: 24
+  eval_every: 8
+  device: cpu
+optimizer:
+  lr: 5e-5
+  schedule: constant
+generate:
+  max_new_tokens: 16
+ppo:
+  reward: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+  epochs: 2
+  beta: 0.02

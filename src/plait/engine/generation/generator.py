@@ -1,0 +1,132 @@
+"""A call of `generate` on all ranks. They agree on each forward pass, so none waits for one that has ended."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+
+from plait import compat, seeds
+from plait.data.batch import Batch
+from plait.data.feed import TokenFeed
+from plait.distributed.collectives import everywhere, together
+from plait.distributed.job import local_ranks
+from plait.distributed.mesh import Mesh
+from plait.engine.build import Built
+from plait.engine.causal_root import CausalRoot
+from plait.engine.generation.decoder import Decoder, Decoding, Post, Prefill
+from plait.engine.generation.rules import Rulebook
+from plait.engine.generation.search import Search, search_for
+from plait.engine.generation.waves import Room, Waves
+from plait.engine.passes import Passes
+from plait.engine.results import Generated
+from plait.errors import Refusal
+from plait.layout import Layout
+
+_CACHED_MICRO_BATCHES = 8
+"""A token's keys and values take about a twelfth of what training keeps for it."""
+_FREE_SHARE = 0.5
+"""Of the memory that is free, for gathered weights. The cache needs the rest."""
+_FILLER = Prefill([[0]])
+
+
+@dataclass(frozen=True)
+class Generator:
+    built: Built
+    mesh: Mesh
+    layout: Layout
+    passes: Passes
+    model: Any
+    """The stock one, on the meta device."""
+    decoding: Callable[[], Decoding]
+
+    def generate(
+        self, given: Mapping[str, Any], options: Mapping[str, Any], local: bool, seed: int | None
+    ) -> Generated:
+        feed, mesh = self.built.feed, self.mesh
+        if not isinstance(feed, TokenFeed):
+            raise Refusal("Only a language model can generate, and this engine has an nn.Sequential.")
+
+        def propose() -> tuple[tuple[Batch, Rulebook], Batch, int]:
+            batch = Batch({**given, "options": {"seed": seed, **options}}, replace(feed.limits, positions=None))
+            return (batch, Rulebook(self.model, options, feed.limits.positions, mesh.device)), batch, batch.size
+
+        request, sizes = self.passes.agree("generate", local, propose)
+        batch, rulebook = request
+        first = sum(sizes[: mesh.data_rank]) if local else 0
+        prompts: dict[int, list[int]] = {first + index: [] for index in range(batch.size)}
+        prompts |= {first + row.index: batch.input_ids[row.index, row.columns].tolist() for row in batch.rows}
+        everywhere("generate", lambda: rulebook.check_room(prompts))
+
+        key = self.passes.next_key("generate") if seed is None else ("generate", seed)
+        by_length = sorted(prompts, key=lambda number: len(prompts[number]))
+        own = by_length if local else by_length[mesh.data_rank :: mesh.data_size]
+
+        def begin(number: int) -> Search:
+            rules = rulebook.rules(prompts[number], number)
+            return search_for(prompts[number], rules, seeds.derive(*key, number), mesh.device)
+
+        searches = everywhere("generate", lambda: {number: begin(number) for number in own if mesh.speaks(mesh.rank)})
+        room = Room(_CACHED_MICRO_BATCHES * feed.packing.budget, feed.limits.positions, self.decoding())
+        with seeds.keyed(*key, device=mesh.device):
+            self._decode(Waves(searches.values(), room), room.decoding)
+        found = together("generate", lambda: {number: search.results() for number, search in searches.items()})
+        results = {number: sequences for own in found for number, sequences in own.items()}
+        return _assembled(batch, [new for number in prompts for new in results[number]], rulebook, given["input_ids"])
+
+    def _decode(self, waves: Waves, decoding: Decoding) -> None:
+        built, mesh, links = self.built, self.mesh, self.built.links
+        assert isinstance(built.root, CausalRoot)
+        post = Post(
+            lambda stage, parcel: links.send(stage % links.size, ("generate", stage), parcel),
+            lambda stage: links.receive((stage - 1) % links.size, ("generate", stage)),
+        )
+        decoder = Decoder(built.root, built.staging.stages[links.rank :: links.size], post, decoding, mesh.device)
+        stays_gathered = self.layout.zero != 3 or all(together("generate", self._has_room_for_all_weights))
+        logits, must_gather = None, True
+        with self._decoding_as(decoding, stays_gathered):
+            while any(moves := together("generate", partial(waves.next_move, logits))):
+                move = mesh.of_speakers(moves)[mesh.data_rank]
+                if move or must_gather:
+                    with self.passes.running(training=False):
+                        logits = decoder.logits(move or _FILLER)
+                        links.finish()
+                must_gather = not stays_gathered
+
+    @contextmanager
+    def _decoding_as(self, decoding: Decoding, stays_gathered: bool) -> Iterator[None]:
+        built = self.built
+        built.root.train(False)
+        compat.set_attention(built.root.model, decoding.attention)
+        try:
+            with built.data_parallel.keeping_gathered() if stays_gathered else nullcontext():
+                yield
+        finally:
+            compat.set_attention(built.root.model, built.found.way.attention)
+            built.data_parallel.finish(with_gradients=False)
+
+    def _has_room_for_all_weights(self) -> bool:
+        held = [entry.held_by(self.mesh.rank) for entry in self.built.table.values()]
+        gathered = self.mesh.shape.shard * sum(holding.box.numel for own in held for holding in own)
+        return gathered * self.built.root.dtype.itemsize <= _FREE_SHARE * free_memory(self.mesh.device)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return psutil.virtual_memory().available // local_ranks()
+
+
+def _assembled(batch: Batch, sequences: list[list[int]], rulebook: Rulebook, given: Any) -> Generated:
+    """As transformers returns them: each prompt as it was given, its new tokens, and padding."""
+    lengths = torch.tensor([len(new) for new in sequences], dtype=torch.long)
+    ends = torch.full((len(sequences), max(map(len, sequences), default=0)), rulebook.padding)
+    ends[torch.arange(ends.shape[1]) < lengths[:, None]] = torch.tensor(
+        [token for new in sequences for token in new], dtype=torch.long
+    )
+    prompts = torch.tensor(batch.input_ids).repeat_interleave(rulebook.config.num_return_sequences, dim=0)
+    device = given.device if isinstance(given, torch.Tensor) else None
+    return Generated(torch.cat([prompts, ends], dim=1).to(device), lengths.to(device))

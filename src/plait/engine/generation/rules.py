@@ -1,0 +1,125 @@
+"""What transformers makes of the options of `generate` for one prompt on its own."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import MaxLengthCriteria, StopStringCriteria
+
+from plait.errors import Refusal, first_line, nearest
+from plait.models.twin import quiet
+
+log = logging.getLogger("plait")
+
+_CALLABLES = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "tokenizer")
+_UNSUPPORTED = (
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "token_healing", "low_memory"),
+    *("penalty_alpha", "dola_layers", "constraints", "force_words_ids", "prompt_lookup_num_tokens", "use_mtp"),
+    "assistant_early_exit",
+)
+_OFF_AT_ONE = ("guidance_scale", "num_beam_groups")
+_ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_LEFT_TO_PLAIT = {"use_cache": False, "cache_implementation": None, "stop_strings": None}
+
+
+@dataclass(frozen=True)
+class Rules:
+    config: Any
+    """A `GenerationConfig` with every default filled in, whose `max_length` is this prompt's."""
+    processors: Any
+    criteria: Any
+    longest: int
+    """The most tokens that a row can come to, with its prompt."""
+
+
+class Rulebook:
+    """`model` is stock and may be on the meta device. `positions` is the length of its table, if it has one."""
+
+    def __init__(self, model: Any, options: Mapping[str, Any], positions: int | None, device: torch.device) -> None:
+        self._model, self._positions, self._device = model, positions, device
+        self._options = options = _checked(options)
+        self._settings = model.generation_config.to_dict() | options
+        if unsupported := [
+            *(key for key in _UNSUPPORTED if self._settings.get(key)),
+            *(key for key in _OFF_AT_ONE if self._settings.get(key) not in (None, 1)),
+        ]:
+            raise Refusal(
+                f"plait generates greedily, by sampling or with beams, and has no {unsupported[0]}. "
+                f"Set generate.{unsupported[0]}=null (None in Python)."
+            )
+        self._criteria = list(options.get("stopping_criteria") or ())
+        if strings := self._settings.get("stop_strings"):
+            if options.get("tokenizer") is None:
+                raise Refusal("stop_strings needs the model's tokenizer. Pass tokenizer= too.")
+            self._criteria.append(StopStringCriteria(options["tokenizer"], strings))
+        self.config = self._prepared([0], 0).config
+        if not self.config.do_sample and (idle := [key for key in _ONLY_IN_SAMPLING if options.get(key)]):
+            log.warning("%s has no effect without do_sample=true.", idle[0])
+
+    @property
+    def padding(self) -> int:
+        given = (self.config.pad_token_id, self.config.eos_token_id, 0)
+        return int(torch.as_tensor(next(token for token in given if token is not None)).flatten()[0])
+
+    def check_room(self, prompts: Mapping[int, list[int]]) -> None:
+        for number, prompt in prompts.items():
+            self._check_length(len(prompt), number)
+
+    def _check_length(self, length: int, number: int) -> None:
+        if not length:
+            raise Refusal(f"Prompt {number} has no tokens. Give it at least one, such as the tokenizer's BOS.")
+        if self._positions and length >= self._positions:
+            raise Refusal(
+                f"Prompt {number} has {length} tokens, which leaves no room for new ones in the model's "
+                f"{self._positions} positions. Shorten it, or raise model.config.max_position_embeddings."
+            )
+        if self._settings.get("max_new_tokens") is None and length >= (self._settings.get("max_length") or length + 1):
+            raise Refusal(
+                f"Prompt {number} has {length} tokens, which leaves no room for new ones within "
+                f"max_length={self._settings['max_length']}. Set max_new_tokens, which counts only those."
+            )
+
+    def rules(self, prompt: list[int], number: int) -> Rules:
+        own = self._prepared(prompt, number)
+        if self._positions is None or own.longest <= self._positions:
+            return own
+        own.criteria.append(MaxLengthCriteria(self._positions))
+        return replace(own, longest=self._positions)
+
+    def _prepared(self, prompt: list[int], number: int) -> Rules:
+        def hand_over(_: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Rules:
+            config, criteria = rest["generation_config"], StoppingCriteriaList([*stopping_criteria, *self._criteria])
+            return Rules(config, logits_processor, criteria, config.max_length)
+
+        options = {key: value for key, value in self._options.items() if key not in _CALLABLES} | _LEFT_TO_PLAIT
+        options["logits_processor"] = LogitsProcessorList(self._options.get("logits_processor") or ())
+        if allowed := self._options.get("prefix_allowed_tokens_fn"):
+            options["prefix_allowed_tokens_fn"] = lambda _, ids: allowed(number, ids)
+        ids = torch.tensor([prompt], device=self._device)
+        try:
+            with quiet():
+                rules: Rules = GenerationMixin.generate(
+                    self._model, ids, attention_mask=torch.ones_like(ids), custom_generate=hand_over, **options
+                )
+        except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+            raise Refusal(f"transformers refuses these options of generate: {first_line(error)}") from error
+        return rules
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    own = dict(options)
+    if (config := own.pop("generation_config", None)) is not None:
+        own = {key: value for key, value in vars(config).items() if value is not None and key in _fields()} | own
+    for key in own.keys() - _fields() - set(_CALLABLES):
+        raise Refusal(f"{key} is not an option of generate. Did you mean {nearest(key, [*_fields(), *_CALLABLES])}?")
+    for key in ("max_new_tokens", "max_length", "num_beams", "num_return_sequences"):
+        if own.get(key) is not None and (type(own[key]) is not int or own[key] < 1):
+            raise Refusal(f"{key} is {own[key]!r}; it takes a whole number from 1.")
+    return own
+
+
+def _fields() -> set[str]:
+    return {key for key in vars(GenerationConfig()) if not key.startswith("_")} - {"transformers_version"}

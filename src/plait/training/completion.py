@@ -1,0 +1,26 @@
+"""`plait generate`: the model's completions of some prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from plait.data.prompts import completion_text, encode_prompt, left_padded
+from plait.distributed.collectives import everywhere
+from plait.errors import Refusal
+from plait.training.inputs import Inputs
+from plait.training.recipe import Recipe
+from plait.training.setup import Setup
+
+
+def complete(recipe: Recipe, prompts: Sequence[str]) -> list[dict[str, Any]]:
+    inputs = everywhere("generate", lambda: Inputs(recipe))
+    if (tokenizer := inputs.tokenizer) is None:
+        raise Refusal(f"model.name={recipe.model.name} has no tokenizer files. Save a tokenizer into its folder.")
+    ids = [encode_prompt(tokenizer, prompt, f"Prompt {number}") for number, prompt in enumerate(prompts)]
+    engine = Setup(recipe, inputs, trains=False).policy(freeze="*")
+    options = recipe.generate.model_dump() | {"tokenizer": tokenizer, "return_dict_in_generate": True}
+    generated = engine.generate(**left_padded(ids), **options)
+    lines, width, per_prompt = [], max(map(len, ids)), len(generated.lengths) // len(prompts)
+    for row, (sequence, length) in enumerate(zip(generated.sequences, generated.lengths, strict=True)):
+        number, new = row // per_prompt, sequence[width : width + length].tolist()
+        lines.append({"prompt": prompts[number], "text": completion_text(tokenizer, ids[number], new), "tokens": new})
+    return lines

@@ -1,0 +1,49 @@
+"""The objective that a recipe names."""
+
+import inspect
+from typing import Any, get_args
+
+from plait.distributed.collectives import everywhere
+from plait.errors import Refusal
+from plait.training.objectives.dpo import DPO
+from plait.training.objectives.grpo import GRPO
+from plait.training.objectives.objective import Objective, Reads
+from plait.training.objectives.ppo import PPO
+from plait.training.objectives.reward import Reward
+from plait.training.recipe import Recipe
+from plait.training.setup import Setup
+from plait.training.user_code import blaming, load_name
+
+_BUILT_IN: dict[str, type[Objective]] = {"sft": Objective, "dpo": DPO, "reward": Reward, "ppo": PPO, "grpo": GRPO}
+_KEY = "train.objective"
+
+
+class Choice:
+    def __init__(self, recipe: Recipe) -> None:
+        self._name = name = recipe.train.objective
+        section = getattr(recipe, name, None) if name in _BUILT_IN else recipe.objective
+        self._settings = section.model_dump() if section else {}
+        self._kind = _BUILT_IN.get(name) or everywhere("train", lambda: _users(name, self._settings))
+        self.reads = self._kind.reads
+
+    def build(self, setup: Setup) -> Objective:
+        with blaming(_KEY, self._name):
+            objective = self._kind(setup, **self._settings)
+        if setup.engine is None or getattr(objective, "engine", None) is not setup.engine:
+            raise Refusal(f"{_KEY}={self._name} has no engine. In its __init__, set self.engine = setup.policy().")
+        return objective
+
+
+def _users(reference: str, settings: dict[str, Any]) -> type[Objective]:
+    kind = load_name(_KEY, reference, "class")
+    if not (isinstance(kind, type) and issubclass(kind, Objective)):
+        raise Refusal(f"{_KEY}={reference} must be a class that derives from plait.Objective.")
+    if kind.reads not in get_args(Reads):
+        raise Refusal(f"{_KEY}={reference} has reads={kind.reads!r}; it takes one of {get_args(Reads)}.")
+    signature = inspect.signature(kind)
+    try:
+        signature.bind(None, **settings)
+    except TypeError as error:
+        keys = ", ".join(f"objective.{name}" for name in list(signature.parameters)[1:]) or "no settings"
+        raise Refusal(f"{_KEY}={reference} can't be built: {error}. After `setup` it takes {keys}.") from None
+    return kind

@@ -1,0 +1,124 @@
+"""Rewards from classifiers and from users' functions, the same on every rank."""
+
+import asyncio
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from math import isfinite
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from plait.data.prompts import Prompt
+from plait.distributed.collectives import together
+from plait.errors import PlaitError
+from plait.training.recipe import RewardSource
+from plait.training.reward_classifier import RewardClassifier
+from plait.training.user_code import blaming, load_name
+from plait.training.values import names_code
+
+Scores = list[float | None]
+"""`None` is for a completion that a function has no opinion on."""
+
+_TEXTS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Completions:
+    rows: list[Prompt]
+    texts: list[str]
+    ids: list[list[int]]
+
+    def only(self, place: int) -> "Completions":
+        return Completions([self.rows[place]], [self.texts[place]], [self.ids[place]])
+
+    def failure(self, place: int, what: str) -> PlaitError:
+        row = self.rows[place]
+        return PlaitError(
+            f"{what}\nThe prompt, from {row.place}: {row.text[:1000]!r}\nIts completion: {self.texts[place][:1000]!r}"
+        )
+
+
+class Rewards:
+    def __init__(self, sources: list[RewardSource], device: torch.device, trust_remote_code: bool) -> None:
+        self._sources = sources
+        self._judges = [
+            _Function(source.name)
+            if names_code(source.name)
+            else partial(_classified, RewardClassifier(source.name, source.label, device, trust_remote_code))
+            for source in sources
+        ]
+
+    def __call__(self, completions: Completions) -> list[float]:
+        totals = []
+        for place, scores in enumerate(zip(*(judge(completions) for judge in self._judges), strict=True)):
+            given = [(source, score) for source, score in zip(self._sources, scores, strict=True) if score is not None]
+            if not given:
+                raise completions.failure(place, "Every reward is None for a completion. Let one give it a number.")
+            for source, score in given:
+                if not isfinite(score):
+                    raise completions.failure(place, f"The reward {source.name} is {score}. It must be finite.")
+            totals.append(sum(source.weight * score for source, score in given))
+        return totals
+
+
+def _classified(classifier: RewardClassifier, completions: Completions) -> Scores:
+    """The ranks share out fixed runs of texts, so a score's rounding doesn't depend on how many they are."""
+    texts = [row.text + text for row, text in zip(completions.rows, completions.texts, strict=True)]
+    firsts = range(0, len(texts), _TEXTS_AT_ONCE)
+    own = firsts[dist.get_rank() :: dist.get_world_size()]
+    everyones = together("reward", lambda: {first: classifier(texts[first : first + _TEXTS_AT_ONCE]) for first in own})
+    runs = {first: scores for found in everyones for first, scores in found.items()}
+    return [score for first in firsts for score in runs[first]]
+
+
+class _Function:
+    """It runs on rank 0 alone and gets the whole batch, so it may keep state, draw at random or call a service."""
+
+    def __init__(self, reference: str) -> None:
+        self._reference, self._function = reference, load_name("reward", reference, "function")
+        takes = inspect.signature(self._function).parameters
+        self._takes = None if any(each.kind is each.VAR_KEYWORD for each in takes.values()) else set(takes)
+
+    def __call__(self, completions: Completions) -> Scores:
+        return together("reward", lambda: self._blamed(completions) if dist.get_rank() == 0 else [])[0]
+
+    def _blamed(self, completions: Completions) -> Scores:
+        """To find the prompt at fault, each is tried alone."""
+        try:
+            return self._scores(completions)
+        except PlaitError as of_all:
+            for place in range(len(completions.rows)):
+                try:
+                    self._scores(completions.only(place))
+                except PlaitError as error:
+                    raise completions.failure(place, str(error)) from None
+            raise completions.failure(0, f"{of_all}\nNo row fails on its own. This is the batch's first.") from None
+
+    def _scores(self, completions: Completions) -> Scores:
+        rows = completions.rows
+        given = {key: [row.columns[key] for row in rows] for key in rows[0].columns}
+        given |= {"prompts": [row.text for row in rows], "completions": [*completions.texts]}
+        given |= {"completion_ids": [[*ids] for ids in completions.ids]}
+        with blaming("reward", self._reference, always=True):
+            returned = self._function(**{key: given[key] for key in given if self._takes is None or key in self._takes})
+            returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+        try:
+            scores = [None if score is None else _number(score) for score in returned]
+        except (TypeError, ValueError):
+            scores = None
+        if scores is None or len(scores) != len(rows):
+            found = f"{str(returned)[:80]!r}" if scores is None else f"{len(scores)} rewards"
+            raise PlaitError(
+                f"The reward {self._reference} returned {found} for {len(rows)} completion(s). "
+                "Return a list with one number for each."
+            )
+        return scores
+
+
+def _number(score: Any) -> float:
+    if isinstance(score, str | Iterable) and not hasattr(score, "item"):
+        raise TypeError
+    return float(score)

@@ -1,0 +1,83 @@
+"""Completing a batch of prompts and rewarding the completions, as a batch to train on."""
+
+from typing import Any
+
+import torch
+
+from plait.data.batch import NO_TARGET
+from plait.data.prompts import completion_text
+from plait.engine.engine import Engine
+from plait.training.inputs import Inputs
+from plait.training.rewards import Completions, Rewards
+
+_PLAIN_SAMPLING = {
+    **{"do_sample": True, "num_beams": 1, "max_new_tokens": 256, "temperature": 1.0, "top_k": 0, "top_p": 1.0},
+    **dict.fromkeys(("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")),
+    **dict.fromkeys(("repetition_penalty", "no_repeat_ngram_size")),
+}
+"""In place of the model's own settings, under which samples wouldn't come from the distribution that is trained."""
+_SAMPLES_LOGGED = 4
+
+
+class Rollouts:
+    def __init__(
+        self,
+        engine: Engine,
+        rewards: Rewards,
+        inputs: Inputs,
+        options: dict[str, Any],
+        seed: int,
+        samples: list[dict[str, Any]],
+    ) -> None:
+        self._engine, self._rewards, self._seed, self._samples = engine, rewards, seed, samples
+        self._tokenizer, longest = inputs.tokenizer, inputs.max_length
+
+        def is_full(ids: torch.Tensor, scores: Any) -> torch.Tensor:
+            return ids.new_full((len(ids),), ids.shape[1] >= longest, dtype=torch.bool)
+
+        self._options: dict[str, Any] = (
+            _PLAIN_SAMPLING | ({"max_new_tokens": None} if options.get("max_length") else {}) | options
+        )
+        self._options |= {"stopping_criteria": [is_full], "tokenizer": self._tokenizer}
+        self.temperature = self._options["temperature"] or 1.0
+        engine.generate([], seed=seed, **self._options)  # so that bad options are refused before the run begins
+
+    def __call__(self, batch: dict[str, Any], per_prompt: int = 1, for_evaluation: bool = False) -> dict[str, Any]:
+        """`input_ids`, `attention_mask` and `labels`; `completion_mask`; and `rewards`, one a row in fp64.
+
+        A prompt's rows follow each other. An evaluation always draws the same noise, and leaves that of training alone.
+        """
+        generated = self._engine.generate(
+            batch["input_ids"],
+            batch["attention_mask"],
+            seed=self._seed if for_evaluation else None,
+            return_dict_in_generate=True,
+            **self._options | {"num_return_sequences": per_prompt},
+        )
+        ids, of_prompts = generated.sequences, batch["attention_mask"].bool().repeat_interleave(per_prompt, dim=0)
+        is_new = torch.arange(ids.shape[1] - of_prompts.shape[1]) < generated.lengths[:, None]
+        mask = torch.cat([torch.zeros_like(of_prompts), is_new], dim=1)
+        is_real = torch.cat([of_prompts, is_new], dim=1)
+
+        pieces = [
+            (row[real & ~own].tolist(), row[own].tolist()) for row, real, own in zip(ids, is_real, mask, strict=True)
+        ]
+        completions = Completions(
+            rows=[row for row in batch["rows"] for _ in range(per_prompt)],
+            texts=[completion_text(self._tokenizer, prompt, new) for prompt, new in pieces],
+            ids=[new for _, new in pieces],
+        )
+        rewards = self._rewards(completions)
+        if not for_evaluation:
+            shown = range(0, len(ids), -(-len(ids) // _SAMPLES_LOGGED))
+            self._samples += [
+                {"prompt": completions.rows[row].text, "completion": completions.texts[row], "reward": rewards[row]}
+                for row in shown
+            ]
+        return {
+            "input_ids": ids,
+            "attention_mask": is_real.long(),
+            "labels": ids.masked_fill(~mask, NO_TARGET),
+            "completion_mask": mask,
+            "rewards": torch.tensor(rewards, dtype=torch.float64),
+        }

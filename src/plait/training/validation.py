@@ -1,0 +1,94 @@
+"""Making a recipe of settings, or saying what is wrong with them."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from plait.errors import Refusal, nearest
+from plait.training.recipe import OBJECTIVES, LoraSection, Recipe
+
+log = logging.getLogger("plait")
+
+_SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Recipe.model_fields.items()}
+_KEYS = {f"{name}.{key}": field for name, section in _SECTIONS.items() for key, field in section.model_fields.items()}
+_KEYS |= {f"model.lora.{key}": field for key, field in LoraSection.model_fields.items()}
+_OTHER_NAMES = {
+    "model.lora.r": "model.lora.rank",
+    "model.lora.modules_to_save": "model.lora.train_also",
+    "ppo.kl_coef": "ppo.beta",
+    "grpo.num_generations": "grpo.group_size",
+    **dict.fromkeys(("ppo.response_length", "grpo.max_completion_length"), "generate.max_new_tokens"),
+    **dict.fromkeys(("ppo.temperature", "grpo.temperature"), "generate.temperature"),
+}
+"""Those of peft and TRL that no spelling would lead from."""
+
+
+def takes_text(key: str) -> bool:
+    """Whether a key's value is a name or a path, in which `007` is no number."""
+
+    def is_text(annotation: Any) -> bool:
+        return annotation is str or any(is_text(inner) for inner in get_args(annotation)[:1])
+
+    return key in _KEYS and key != "model.config" and is_text(_KEYS[key].annotation)
+
+
+def validate(settings: Mapping[str, Any]) -> Recipe:
+    sections: dict[str, Any] = {name: {} for name in _SECTIONS} | {
+        name: value for name, value in settings.items() if value is not None or name not in _SECTIONS
+    }
+    try:
+        recipe = Recipe.model_validate(sections)
+    except ValidationError as error:
+        # A misspelt key explains a missing one, so it comes first.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise Refusal(_explain(problems[0])) from None
+    recipe.layout.as_layout()
+    optimizer = recipe.optimizer
+    if optimizer.min_lr > optimizer.lr:
+        raise Refusal(
+            f"optimizer.min_lr={optimizer.min_lr} is above optimizer.lr={optimizer.lr}. Set optimizer.min_lr=0."
+        )
+    if optimizer.momentum and optimizer.name != "sgd":
+        raise Refusal(f"optimizer.momentum is for optimizer.name=sgd; {optimizer.name} takes optimizer.betas.")
+    recipe.model.lora = recipe.model.lora and recipe.model.lora.with_defaults()
+    name = recipe.train.objective
+    if name in ("ppo", "grpo") and not getattr(recipe, name).reward:
+        raise Refusal(f"{name}.reward is required. Set it to a classifier's name or folder, or FILE.py:FUNCTION.")
+    return recipe
+
+
+def warn_of_idle_sections(recipe: Recipe) -> None:
+    used = recipe.train.objective if recipe.train.objective in OBJECTIVES else "objective"
+    for name in (*OBJECTIVES[1:], "objective"):
+        if name != used and getattr(recipe, name) != _SECTIONS[name]():
+            log.warning("%s.* has no effect, since train.objective=%s.", name, recipe.train.objective)
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"][: 3 if problem["loc"][:2] == ("model", "lora") else 2]))
+    if problem["loc"][1:2] == ("reward",) and key in _KEYS:
+        return (
+            f"{key} takes a classifier's name or folder, FILE.py:FUNCTION, or a list of them, in which one may be "
+            f"{{name: ..., weight: 0.5, label: ...}}. {problem['msg'].removeprefix('Value error, ').capitalize()}."
+        )
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        if "." not in key and isinstance(problem["input"], dict) and problem["input"]:
+            key += f".{next(iter(problem['input']))}"
+        same_name = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
+        return (
+            f"{key} is not a key of a recipe. Did you mean {_OTHER_NAMES.get(key) or nearest(key, same_name or _KEYS)}?"
+        )
+    if key in _SECTIONS:
+        first = next((_example(known) for known in _KEYS if known.startswith(f"{key}.")), f"{key}.NAME=VALUE")
+        remedy = f"train.objective={problem['input']}" if key == "objective" else first
+        return f"{key} is a section, not a key. Set {'' if key == 'objective' else 'its keys, such as '}{remedy}."
+    if problem["type"] == "missing":
+        return f"{key} is required. Set it, such as {_example(key)}."
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{key} is {str(problem['input'])[:80]!r}: {reason[0].lower()}{reason[1:]}. Try {_example(key)}."
+
+
+def _example(key: str) -> str:
+    return f"{key}={(_KEYS[key].examples or [''])[0]}"

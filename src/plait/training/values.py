@@ -1,0 +1,79 @@
+"""The kinds of value that a recipe's keys take."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from plait.training.durations import seconds_of
+
+
+def names_code(name: str) -> bool:
+    return re.search(r"\.py(:|$)", name) is not None
+
+
+def _from_path(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _absolute(path: str) -> str:
+    """A stored recipe must mean the same from any working folder."""
+    return str(Path(path).expanduser().absolute())
+
+
+def absolute_if_folder(name: str) -> str:
+    return _absolute(name) if Path(name).expanduser().exists() else name
+
+
+def file_and_function(reference: str) -> str:
+    file, _, function = reference.rpartition(":")
+    if not file or not function.isidentifier():
+        raise ValueError("input should be a Python file and the name of a function in it, as FILE:FUNCTION")
+    return f"{_absolute(file)}:{function}"
+
+
+def as_list(value: Any) -> Any:
+    return (
+        []
+        if value is None
+        else [value]
+        if isinstance(value, str)
+        else list(value)
+        if isinstance(value, tuple)
+        else value
+    )
+
+
+def whole_or_share(value: float) -> float:
+    if value >= 1 and value % 1:
+        raise ValueError("input should be a whole number of steps, or a share below 1")
+    return int(value) if value % 1 == 0 else value
+
+
+def _duration(value: Any) -> Any:
+    seconds_of(value if type(value) in (int, float, str) else 0)
+    return value
+
+
+def _steps_or_duration(value: Any) -> Any:
+    if value is None or value == "never":
+        return None
+    try:
+        return value if type(value) is int and value > 0 else _duration(value if type(value) is str else 0)
+    except ValueError:
+        raise ValueError("input should be a number of steps from 1, a duration such as 30m, or never") from None
+
+
+Duration = Annotated[int | float | str, BeforeValidator(_duration)]
+Every = Annotated[int | str | None, BeforeValidator(_steps_or_duration)]
+Text = Annotated[str, BeforeValidator(_from_path), Field(min_length=1)]
+File = Annotated[Text, AfterValidator(_absolute)]
+Count = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["fp32", "bf16", "fp16", "fp64"]
+Positive = Annotated[Amount, Field(gt=0)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
+Name = Annotated[Text, AfterValidator(absolute_if_folder)]
+"""Of a folder, or on a hub."""

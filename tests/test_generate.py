@@ -1,0 +1,228 @@
+"""Generation gives each prompt the tokens of stock `generate` on it alone, on every layout."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+import plait
+from examples.fused_tensor_parallel import edit as fused_plan
+from plait import Layout
+from plait.distributed import gloo
+from plait.distributed.collectives import together
+from plait.engine.generation import generator
+from tests.support.adapters import adapted
+from tests.support.batches import ragged, rows_of
+from tests.support.generation import BEAMS, ENDS, GREEDY, new_tokens, prompts, stock_tokens
+from tests.support.marks import quick
+from tests.support.models import FAMILIES, tiny
+from tests.support.parity import adamw, assert_bit_equal, on_ranks, remarks
+
+FP64 = {"precision": "fp64", "device": "cpu"}
+LAYOUTS = {
+    "zero": [Layout(data=2, zero=zero) for zero in range(4)],
+    "tensor": [Layout(tensor=4), Layout(data=2, tensor=2, zero=3, sequence_parallel=True)],
+    "pipeline": [Layout(pipeline=2, pipeline_schedule=schedule) for schedule in ("interleaved", "zero-bubble")],
+    "2d": [Layout(tensor=4, tensor_mode="2d")],
+    "2.5d": [Layout(tensor=8, tensor_mode="2.5d", tensor_depth=2)],
+    "3d": [Layout(tensor=8, tensor_mode="3d")],
+    "all": [Layout(data=2, tensor=2, pipeline=2, zero=3, recompute=1)],
+}
+
+
+def assert_like_stock(model, layouts, stock=None, batch=None, slow=None, **options):
+    batch = batch or prompts()
+
+    def generate(layout):
+        engine = plait.Engine(model, layout=layout, **FP64, **options)
+        with remarks() as said:
+            return [new_tokens(engine, batch, **search) for search in (GREEDY, BEAMS)], said
+
+    expected = [stock_tokens(stock or model, batch, **search) for search in (GREEDY, BEAMS)]
+    for tokens, said in on_ranks(layouts[0].ranks, lambda: [*map(generate, layouts)]):
+        assert tokens == expected
+        assert [slow in remark for remark in said] == [True] if slow else said == []
+
+
+@pytest.mark.parametrize("layout", quick([Layout(), Layout(pipeline=3), Layout(tensor=2)], Layout()), ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families(family, layout):
+    assert_like_stock(tiny(family, torch.float64), [layout])
+
+
+@pytest.mark.parametrize("family", quick(["gpt2", "gemma2"], "gemma2"))
+@pytest.mark.parametrize("axis", quick(LAYOUTS, "zero", "pipeline", "2d", "all"))
+def test_axes(axis, family):
+    assert_like_stock(tiny(family, torch.float64), LAYOUTS[axis])
+
+
+@pytest.mark.sweep
+def test_adapters_in_fused_layers(tmp_path):
+    model = tiny("gpt_neo", torch.float64)
+    stock = adapted(copy.deepcopy(model), tmp_path)
+    assert_like_stock(model, [Layout(tensor=2)], stock, lora={"adapter": tmp_path}, plan=fused_plan)
+
+
+def test_rows_that_grow_past_a_rotary_threshold():
+    rope = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [3.0, 9.0], "factor": 8.0}
+    model = tiny("phi3", torch.float64, rope_parameters=rope, original_max_position_embeddings=8)
+    engine, search = plait.Engine(model, **FP64), {"max_new_tokens": 6, "min_new_tokens": 6}
+    assert new_tokens(engine, prompts(), **search) == stock_tokens(model, prompts(), use_cache=False, **search)
+
+
+def test_a_replacement_that_cant_use_a_cache_generates_without_one():
+    class Mixing(nn.Module):
+        def __init__(self, mlp):
+            super().__init__()
+            self.mlp = mlp
+
+        def forward(self, states):
+            return self.mlp(states) + states.cumsum(1)
+
+    model, stock = (tiny("llama", torch.float64) for _ in range(2))
+    stock.model.layers[0].mlp, stock.generation_config.use_cache = Mixing(stock.model.layers[0].mlp), False
+    assert_like_stock(model, [Layout()], stock, slow="No cache", plan=lambda plan: plan["*.0.mlp"].replace(Mixing))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_length": 15, "min_length": 13, "forced_eos_token_id": 2},
+        {"max_new_tokens": 12, "min_new_tokens": 4, "no_repeat_ngram_size": 2, "bad_words_ids": [[7], [8, 9]]},
+        {"max_new_tokens": 8, "exponential_decay_length_penalty": (2, 1.5), "encoder_repetition_penalty": 2.0},
+        *(
+            {"max_new_tokens": 12, "num_beams": beams, "length_penalty": penalty, "early_stopping": early}
+            | {"num_return_sequences": beams}
+            for beams, penalty, early in [(10, 1.0, False), (2, 2.0, "never"), (4, 0.0, True), (3, -1.0, False)]
+        ),
+        {"max_new_tokens": 6, "num_beams": 2, "no_repeat_ngram_size": 1, "min_new_tokens": 3, "eos_token_id": 5},
+        {"max_new_tokens": 5, "logits_processor": [lambda ids, scores: scores.roll(ids.shape[1], 1)]},
+    ],
+    ids=lambda options: " ".join(options),
+)
+def test_options_never_see_padding(options):
+    model, options = tiny("llama", torch.float64), {"eos_token_id": ENDS} | options
+    engine = plait.Engine(model, layout=Layout(micro_batch_tokens=12), **FP64)
+    for left in (True, False):
+        assert new_tokens(engine, prompts(left=left), **options) == stock_tokens(model, prompts(), **options)
+
+
+def test_the_result_is_laid_out_as_the_stock_one():
+    model, options = tiny(), {"generation_config": GenerationConfig(max_new_tokens=9, eos_token_id=ENDS)}
+    engine = plait.Engine(model, device="cpu")
+    assert torch.equal(engine.generate(**prompts(), **options), model.eval().generate(**prompts(), **options))
+    assert engine.generate(torch.zeros((0, 4), dtype=torch.long)).shape == (0, 4)
+
+
+def test_stop_strings_and_allowed_tokens(gpt2_folder):
+    engine, tokenizer = plait.Engine(gpt2_folder, device="cpu"), AutoTokenizer.from_pretrained(gpt2_folder)
+    model, batch = AutoModelForCausalLM.from_pretrained(gpt2_folder), prompts((4, 4))
+    spelled = [tokenizer.encode(text) for text in ("a b. c d", "x. y z w")]
+    options = {"max_new_tokens": 5, "stop_strings": ["."], "tokenizer": tokenizer}
+    tokens = new_tokens(
+        engine, batch, prefix_allowed_tokens_fn=lambda row, ids: [spelled[row][len(ids) - 4]], **options
+    )
+    assert tokenizer.batch_decode(tokens) == ["a b.", "x."]
+    assert new_tokens(engine, batch, **options) == stock_tokens(model, batch, **options)
+
+
+def test_rows_end_at_the_table_of_positions():
+    engine = plait.Engine(tiny("gpt_neo"), device="cpu")
+    tokens = new_tokens(engine, prompts((60, 3)), max_new_tokens=30, min_new_tokens=30)
+    assert [len(row) for row in tokens] == [4, 30]
+
+
+def test_samples_follow_the_models_distribution():
+    model, prompt = tiny(), torch.tensor([[5, 6, 7]])
+    options = {"do_sample": True, "temperature": 0.6, "top_k": 5, "max_new_tokens": 1, "num_return_sequences": 4000}
+    drawn = plait.Engine(model, device="cpu").generate(prompt, **options)[:, -1].bincount(minlength=97) / 4000
+    best = (model(prompt).logits[0, -1] / 0.6).topk(5)
+    assert drawn[best.indices].sum() == pytest.approx(1)
+    torch.testing.assert_close(drawn[best.indices], best.values.softmax(0), rtol=0, atol=0.03)
+
+
+def test_samples_dont_depend_on_the_layout():
+    model, batch = tiny(), rows_of(prompts(), [2] * 8)
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 9, "eos_token_id": ENDS}
+
+    def sample(layout):
+        engine = plait.Engine(model, layout=layout, device="cpu")
+        own = rows_of(batch, [slice(8), slice(3), slice(3, 8)][engine.data_rank + layout.data_ranks - 1])
+        parts = new_tokens(engine, own, seed=3, local=True, **options)
+        seeded = [row for rows in together("test", lambda: parts)[:: layout.tensor] for row in rows]
+        calls = [new_tokens(engine, batch, **options, **more) for more in ({}, {"seed": 3}, {}, {"num_beams": 2})]
+        return [*calls, seeded]
+
+    first, seeded, second, _, local = alone = sample(Layout())
+    assert on_ranks(4, sample, Layout(data=2, tensor=2, zero=3)) == alone
+    assert len(set(map(tuple, first))) == 8
+    assert first != second != seeded == local
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_under_zero3_ranks_end_at_different_times_and_training_goes_on(fits):
+    model, batch = tiny(resid_pdrop=0.3), prompts((4, 4))
+
+    def end_at(ids, scores):
+        is_end = ids.shape[1] - 3 == (2 if ids[0, 0] == batch["input_ids"][0, 0] else 9)
+        return scores.index_fill(1, torch.tensor([2]), 1e9 if is_end else -1e9)
+
+    def run(generates):
+        generator.free_memory, gathers, gather = lambda device: 2**40 * fits, [], gloo.AllGather.__call__
+        gloo.AllGather.__call__ = lambda *args, **kwargs: gathers.append(gather(*args, **kwargs))
+        engine = plait.Engine(model, layout=Layout(data=2, zero=3, recompute=1), optimizer=adamw, device="cpu")
+        lengths, counts = [], []
+        for rows in ([0, 1], [1]):
+            gathers.clear()
+            if generates:
+                lengths += map(len, new_tokens(engine, rows_of(batch, rows), logits_processor=[end_at]))
+                counts.append(len(gathers))
+                own = rows_of(batch, [0] * engine.rank)
+                lengths += map(len, new_tokens(engine, own, logits_processor=[end_at], local=True))
+            engine.step(ragged())
+        gloo.AllGather.__call__ = gather
+        return lengths, counts, engine.full_state_dict()
+
+    (lengths, counts, weights), (_, _, undisturbed) = on_ranks(2, lambda: (run(True), run(False)))
+    assert lengths == [2, 9, 9]
+    assert counts == [1 + 3 * (1 if fits else 9)] * 2
+    assert_bit_equal(weights, undisturbed)
+
+
+def test_an_error_in_a_processor_reaches_all_ranks_and_the_engine_goes_on():
+    model = tiny()
+
+    def fail_on_long_rows(ids, scores):
+        return scores if ids.shape[1] < 14 else 1 / 0
+
+    def run():
+        engine = plait.Engine(model, layout=Layout(data=2, pipeline=2, zero=3), optimizer=adamw, device="cpu")
+        with pytest.raises(ZeroDivisionError):
+            engine.generate(**prompts(), max_new_tokens=4, min_new_tokens=4, logits_processor=[fail_on_long_rows])
+        with pytest.raises(plait.Refusal, match="different batches to `generate`"):
+            engine.generate(**prompts(), max_new_tokens=1 + engine.rank)
+        return engine.step(ragged()).loss
+
+    assert on_ranks(4, run) == pytest.approx(plait.Engine(model, device="cpu").evaluate(ragged()).loss)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "message"),
+    [
+        ((3, 64), {}, r"Prompt 1 has 64 tokens, which leaves no room.*64 positions\. Shorten it"),
+        ((3, 9), {"max_length": 9}, r"Prompt 1 has 9 tokens.*max_length=9\. Set max_new_tokens"),
+        ((3, 0), {}, r"Prompt 1 has no tokens"),
+        ((3,), {"max_tokens": 9}, r"Did you mean max_new_tokens"),
+        ((3,), {"max_new_tokens": 0}, r"a whole number from 1"),
+        ((3,), {"output_scores": True}, r"has no output_scores"),
+        ((3,), {"do_sample": True, "temperature": 0.0}, r"temperature"),
+        ((3,), {"num_return_sequences": 2}, r"num_return_sequences"),
+        ((3,), {"stop_strings": "."}, r"tokenizer="),
+    ],
+)
+def test_refusals(lengths, options, message):
+    with pytest.raises(plait.Refusal, match=message):
+        plait.Engine(tiny(), device="cpu").generate(**prompts(lengths), **options)

@@ -4,6 +4,8 @@ plait train model.name=distilbert/distilgpt2 data.train=examples/ropework.jsonl 
     train.objective=examples/distil.py:Distil objective.teacher=openai-community/gpt2
 """
 
+import torch
+
 import plait
 
 
@@ -27,4 +29,4 @@ class Distil(plait.Objective):
 
 def before_targets(out):
     """Place t gets the log-probabilities from which token t is drawn."""
-    return out.logits.roll(1, dims=1).log_softmax(-1)
+    return out.logits.roll(1, dims=1).log_softmax(-1, dtype=torch.promote_types(out.logits.dtype, torch.float32))

@@ -171,12 +171,15 @@ def _width_divisor(config: Any, head_width: int | None) -> int:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silence remarks about the twin, which a user would take to be about their model."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    """Silence transformers about a model that isn't the user's, such as the twin."""
+    said = transformers.logging
+    verbosity = said.get_verbosity()
+    said.set_verbosity(said.CRITICAL)
+    hook = said.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        transformers.logging.set_verbosity(verbosity)
+        said.set_verbosity(verbosity)
+        said.set_tqdm_hook(hook)

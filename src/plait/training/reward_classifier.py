@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification
 
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_CONFIG, read_config
-from plait.models.classifier import SCORE_WEIGHT, is_classifier
+from plait.models.classifier import SCORE_WEIGHT, agree_on_padding, is_classifier
 from plait.models.config import has_file, open_tokenizer
 from plait.models.positions import declared_positions
 from plait.models.twin import quiet
@@ -27,10 +27,7 @@ class RewardClassifier:
             ) from error
         if (tokenizer := open_tokenizer(name, None, trust_remote_code)) is None:
             raise Refusal(f"The reward {name} has no tokenizer files. Save its tokenizer into its folder.")
-        config = model.config.get_text_config()
-        if tokenizer.pad_token is None or config.pad_token_id is None:
-            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-            config.pad_token_id = tokenizer.pad_token_id
+        agree_on_padding(model.config, tokenizer)
         tokenizer.padding_side, tokenizer.truncation_side = "right", "left"  # the completion is at the end
         self._model, self._tokenizer = model.eval().to(device), tokenizer
         self._longest = min(tokenizer.model_max_length, declared_positions(model.config) or 2**20)

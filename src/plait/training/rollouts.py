@@ -47,12 +47,13 @@ class Rollouts:
 
         A prompt's rows follow each other. An evaluation always draws the same noise, and leaves that of training alone.
         """
+        options: dict[str, Any] = self._options | {"num_return_sequences": per_prompt}
         generated = self._engine.generate(
             batch["input_ids"],
             batch["attention_mask"],
             seed=self._seed if for_evaluation else None,
             return_dict_in_generate=True,
-            **self._options | {"num_return_sequences": per_prompt},
+            **options,
         )
         ids, of_prompts = generated.sequences, batch["attention_mask"].bool().repeat_interleave(per_prompt, dim=0)
         is_new = torch.arange(ids.shape[1] - of_prompts.shape[1]) < generated.lengths[:, None]

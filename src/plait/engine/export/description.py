@@ -15,7 +15,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_CONFIG, Adapters
-from plait.models.classifier import SCORE, classifier_config, is_classifier
+from plait.models.classifier import SCORE, agree_on_padding, classifier_config, is_classifier
 from plait.models.source import Source
 from plait.models.tree import tensor_at, tensors_with_names
 
@@ -78,7 +78,8 @@ def _save_configs(source: Source, tokenizer: Any | None, folder: Path) -> None:
     config.architectures = [type(model).__name__]
     if source.labels:
         config = classifier_config(model, source.labels)
-        _agree_on_padding(config.get_text_config(), tokenizer)
+        if tokenizer is not None:
+            agree_on_padding(config, tokenizer)
     if source.adapters:
         _save_adapter_config(source.adapters, source, folder)
     ties = model.get_expanded_tied_weights_keys(all_submodels=True).items()
@@ -93,13 +94,6 @@ def _save_configs(source: Source, tokenizer: Any | None, folder: Path) -> None:
     if not source.labels:
         # Not save_pretrained, which refuses many published configs for flags that have no effect.
         model.generation_config.to_json_file(folder / "generation_config.json")
-
-
-def _agree_on_padding(config: Any, tokenizer: Any | None) -> None:
-    """A stock classifier reads the last token that isn't its config's padding, and takes no batch without one."""
-    if tokenizer is not None:
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        config.pad_token_id = config.pad_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
 def _save_adapter_config(adapters: Adapters, source: Source, folder: Path) -> None:

@@ -1,0 +1,162 @@
+"""Every objective gives one result on any layout and through a resume, and a user's own is written as they are."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import plait
+from tests.support.marks import quick
+from tests.support.objectives import run_of, weights_of
+from tests.support.parity import assert_bit_equal, on_ranks
+from tests.support.runs import DROPOUT, as_words, command, metrics_of, repeatable
+
+pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+
+OBJECTIVES = ["dpo", "reward", "ppo", "grpo", "distil"]
+ALL_AXES = {"layout": {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_tokens": 32}}
+
+
+@pytest.mark.parametrize("lora", quick([False, True], False))
+@pytest.mark.parametrize("objective", quick(OBJECTIVES, "dpo", "reward", "ppo", "grpo"))
+def test_three_steps_on_all_axes(objective, lora, gpt2_folder, tmp_path):
+    alone, split = (
+        plait.train(run_of(objective, gpt2_folder, tmp_path / name) | {"model.lora": lora} | layout)
+        for name, layout in (("alone", {}), ("split", ALL_AXES))
+    )
+    torch.testing.assert_close(weights_of(split), weights_of(alone), rtol=0, atol=1e-9)
+    assert repeatable(split) == [pytest.approx(line, abs=1e-9) for line in repeatable(alone)]
+    assert all(line["grad_norm"] > 1e-3 for line in metrics_of(alone))
+
+
+@pytest.mark.parametrize(
+    ("objective", "lora"),
+    [*((name, None) for name in OBJECTIVES), ("grpo", {}), ("dpo", {"train_also": "ln_f"})],
+    ids=str,
+)
+def test_a_resumed_run_has_the_same_steps_and_the_first_reference(objective, lora, gpt2_folder, tmp_path):
+    whole, broken = (run_of(objective, gpt2_folder, tmp_path / name) | {"model.lora": lora} for name in ("a", "b"))
+    whole = plait.train(whole | {"train.steps": 4})
+    plait.train(broken | {"train.steps": 2, "data.eval": broken["data.train"]})
+    broken = plait.train(broken | {"train.steps": 4})
+    without_evaluation = [{key: line[key] for key in line if "eval" not in key} for line in repeatable(broken)]
+    assert without_evaluation == repeatable(whole) != repeatable(broken)
+    assert_bit_equal(weights_of(broken), weights_of(whole))
+
+
+@pytest.mark.parametrize("objective", ["dpo", "reward", "ppo", "grpo"])
+def test_dropout_is_off(objective, gpt2_folder, tmp_path):
+    plain, dropping = (
+        plait.train(run_of(objective, gpt2_folder, tmp_path / name) | {"train.steps": 1, "model.config": config})
+        for name, config in (("a", {}), ("b", DROPOUT))
+    )
+    assert repeatable(dropping) == [pytest.approx(line, abs=1e-9) for line in repeatable(plain)]
+
+
+def test_with_lora_the_reference_is_the_policy(gpt2_folder, tmp_path, monkeypatch):
+    built, build = [], plait.Engine.__init__
+    monkeypatch.setattr(plait.Engine, "__init__", lambda *args, **kwargs: built.append(build(*args, **kwargs)))
+    first, *_, last = metrics_of(plait.train(run_of("dpo", gpt2_folder, tmp_path) | {"model.lora.rank": 2}))
+    assert (len(built), first["chosen_reward"]) == (1, 0)
+    assert last["chosen_reward"] > last["rejected_reward"]
+
+
+@pytest.mark.sweep
+def test_the_reference_is_sharded_like_the_policy(gpt2_folder, tmp_path):
+    def layouts():
+        built, build = [], plait.Engine.__init__
+        plait.Engine.__init__ = lambda engine, *args, **kwargs: build(engine, *args, **kwargs) or built.append(engine)
+        plait.train(run_of("dpo", gpt2_folder, tmp_path) | {"layout.zero": 3})
+        return [(engine.layout.data, engine.layout.zero) for engine in built]
+
+    assert on_ranks(2, layouts) == [(2, 3), (2, 3)]
+
+
+def test_a_student_comes_nearer_to_its_teacher(gpt2_folder, tmp_path):
+    first, *_, last = metrics_of(plait.train(run_of("distil", gpt2_folder, tmp_path) | {"train.steps": 13}))
+    assert last["loss"] < 0.8 * first["loss"]
+    assert 0 <= first["agreement"] < last["agreement"] <= 1
+
+
+OWN = """
+import plait
+
+class Counting(plait.Objective):
+    state = 0
+
+    def __init__(self, setup, by=1):
+        self.engine, self.by = setup.policy(), by
+
+    def step(self, batch):
+        self.state += self.by
+        result = super().step(batch)
+        result.metrics["counted"] = self.state
+        return result
+
+class Engineless(plait.Objective):
+    def __init__(self, setup):
+        pass
+
+class Broken(plait.Objective):
+    def __init__(self, setup):
+        {}["key"]
+
+def function():
+    pass
+"""
+
+
+def test_an_objective_keeps_its_state(gpt2_folder, tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    settings = run_of("sft", gpt2_folder, tmp_path) | {"train.objective": f"{tmp_path}/own.py:Counting"}
+    for steps in (2, 3):
+        run = plait.train(settings | {"train.steps": steps, "objective.by": 5})
+    assert [line["counted"] for line in metrics_of(run)] == [5, 10, 15]
+    with pytest.raises(plait.Refusal, match=r"objective\.by was 5 and is null"):
+        plait.train(settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train.objective": "own.py:Counting", "objective.bye": 1}, r"'bye'.*it takes objective\.by\."),
+        ({"train.objective": "own.py:Engineless"}, r"self\.engine = setup\.policy\(\)"),
+        ({"train.objective": "own.py:Broken"}, r"own\.py, line 22: KeyError"),
+        ({"train.objective": "own.py:function"}, r"derives from plait\.Objective"),
+        ({"train.objective": "own.py:Count"}, r"has no class Count\. It defines: Counting"),
+        ({"train.objective": "DPO"}, r"one of sft, dpo"),
+        ({"objective": "dpo"}, r"Set train\.objective=dpo"),
+        ({"train.objective": "dpo"}, r"line 1: the row has 'prompt', 'completion'\. It needs `prompt`, `chosen`"),
+        ({"train.objective": "ppo"}, r"ppo\.reward is required"),
+        ({"grpo.num_generations": 4}, r"Did you mean grpo\.group_size"),
+        ({"grpo.group_size": 1}, r"Try grpo\.group_size=8"),
+        ({"grpo.reward": [{"name": "a", "wait": 2}]}, r"grpo\.reward takes a classifier's"),
+        ({"model.lora.rnk": 4}, r"Did you mean model\.lora\.rank"),
+        ({"model.lora.rank": 0.5}, r"Try model\.lora\.rank=8"),
+        ({"model.lora.targets": "query"}, r"matches no linear layer"),
+    ],
+)
+def test_refusals(settings, message, gpt2_folder, tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(OWN)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(plait.Refusal, match=message):
+        plait.train(run_of("sft", gpt2_folder, tmp_path) | settings)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_generating_from_a_run(lora, gpt2_folder, tmp_path):
+    run = plait.train(run_of("sft", gpt2_folder, tmp_path) | {"model.lora": lora, "train.steps": 30})
+    assert command("export", run, tmp_path / "merged", "--merge").exit_code == 0
+    prompts = ["--prompt", "the cat sat", "--prompt", "\x1b[31m=", "generate.max_new_tokens=12"]
+    lines = [json.loads(line) for line in command("generate", run, *prompts, "--json").stdout.splitlines()]
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    tokenizer = AutoTokenizer.from_pretrained(run / "model")
+    for line in lines:
+        ids = tokenizer(line["prompt"], return_tensors="pt").input_ids
+        assert line["tokens"] == stock.generate(ids, max_new_tokens=12)[0, ids.shape[1] :].tolist()
+        assert line["text"] == tokenizer.decode(line["tokens"], skip_special_tokens=True)
+    shown = command("generate", *as_words({"model.name": str(tmp_path / "merged")}), *prompts).stdout
+    assert shown.startswith("the cat sat" + lines[0]["text"][:4]) and "\n\n\\x1b[31m=" in shown
+    assert "There is no prompt" in command("generate", run).stderr

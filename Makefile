@@ -38,6 +38,7 @@ bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.bubbles
 	.venv/bin/python -m benchmarks.traffic
 	.venv/bin/python -m benchmarks.saves
+	.venv/bin/python -m benchmarks.generation
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -10,7 +10,7 @@ layout:
 train:
   objective: grpo
   batch_size: 6
-  steps: 24
+  steps: 16
   eval_every: 8
   device: cpu
 optimizer:

@@ -10,7 +10,7 @@ layout:
 train:
   objective: ppo
   batch_size: 32
-  steps: 24
+  steps: 16
   eval_every: 8
   device: cpu
 optimizer:

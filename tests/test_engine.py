@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import plait
 from plait import Layout
+from plait.data.fields import Fields
 from plait.engine.choose import choose_layout
 from tests.support.batches import ragged
 from tests.support.models import tiny, tiny_config
@@ -245,3 +246,8 @@ def test_what_a_layout_leaves_open_is_chosen_to_fit(ranks, gibibytes, chosen):
         Layout(data=ranks), model, torch.bfloat16, torch.device("cuda"), gibibytes * 2**30, trains=True
     )
     assert (layout.zero, layout.recompute, layout.micro_batch_tokens) == chosen
+
+
+def test_a_strided_tensor_of_one_number_has_the_fingerprint_of_that_number():
+    strided, plain = (Fields({"weights": each}, 1) for each in (torch.ones(2).double()[1::2], torch.ones(1).double()))
+    assert strided.fingerprint() == plain.fingerprint()

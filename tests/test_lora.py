@@ -232,3 +232,20 @@ def test_an_adapter_that_doesnt_fit_is_refused(tmp_path):
             plait.Engine(model, lora=lora, device="cpu")
     with pytest.raises(plait.Refusal, match=r"holds an adapter.*model\.lora\.adapter="):
         plait.Engine(tmp_path / "plain", device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("mamba", {"state_size": 4}),
+        ("qwen2_moe", {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4}),
+    ],
+)
+def test_the_default_targets_are_those_that_peft_can_load(family, sizes, tmp_path):
+    model, batch = tiny(family, **sizes), {"input_ids": ragged((9,))["input_ids"]}
+    engine = plait.Engine(model, optimizer=adamw, lora={}, device="cpu")
+    engine.step(batch)
+    engine.export(tmp_path)
+    live = engine.score(batch, lambda out, rows: out.logits)
+    assert not torch.allclose(model(**batch).logits, live, atol=1e-2)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(model, tmp_path)(**batch).logits, live, rtol=0, atol=1e-4)

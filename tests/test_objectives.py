@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
 from tests.support.marks import quick
+from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of, weights_of
 from tests.support.parity import assert_bit_equal, on_ranks
 from tests.support.runs import DROPOUT, as_words, command, metrics_of, repeatable
@@ -130,6 +131,7 @@ def test_an_objective_keeps_its_state(gpt2_folder, tmp_path):
         ({"train.objective": "dpo"}, r"line 1: the row has 'prompt', 'completion'\. It needs `prompt`, `chosen`"),
         ({"train.objective": "ppo"}, r"ppo\.reward is required"),
         ({"grpo.num_generations": 4}, r"Did you mean grpo\.group_size"),
+        ({"grpo.loss_type": "dapo"}, r"Those of this objective are grpo\.reward, "),
         ({"grpo.group_size": 1}, r"Try grpo\.group_size=8"),
         ({"grpo.reward": [{"name": "a", "wait": 2}]}, r"grpo\.reward takes a classifier's"),
         ({"model.lora.rnk": 4}, r"Did you mean model\.lora\.rank"),
@@ -160,3 +162,13 @@ def test_generating_from_a_run(lora, gpt2_folder, tmp_path):
     shown = command("generate", *as_words({"model.name": str(tmp_path / "merged")}), *prompts).stdout
     assert shown.startswith("the cat sat" + lines[0]["text"][:4]) and "\n\n\\x1b[31m=" in shown
     assert "There is no prompt" in command("generate", run).stderr
+
+
+@pytest.mark.parametrize(("lora", "message"), [(True, "aren't those that it was trained on"), (False, "the reference")])
+def test_other_weights_under_the_models_name_are_refused(lora, message, tmp_path):
+    settings = run_of("dpo", save_with_tokenizer(tmp_path / "base"), tmp_path) | {"model.lora": lora}
+    run = plait.train(settings | {"train.steps": 1})
+    save_with_tokenizer(tmp_path / "base", seed=1)
+    with pytest.raises(plait.Refusal, match=message):
+        plait.train(settings)
+    assert command("export", run, tmp_path / "merged", "--merge").exit_code == (2 if lora else 0)

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import plait
 from plait.kernels.fp64 import exactly
-from tests.support.objectives import PROMPTS, rollouts_in, run_of, weights_of, write_rows
+from tests.support.objectives import PROMPTS, REWARD, rollouts_in, run_of, weights_of, write_rows
+from tests.support.parity import assert_bit_equal
 from tests.support.runs import as_words, command, metrics_of, status_of
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
@@ -167,6 +168,8 @@ def test_equal_rewards_change_nothing(gpt2_folder, tmp_path):
         ("[1 for own in wanted if own != 60]", "returned 0 rewards for 1 completion", 1),
         ("[None if own == 60 else 1 for own in wanted]", "Every reward is None", 1),
         ("['1' if own == 60 else 1 for own in wanted]", "Return a list with one number for each", 1),
+        ("[1] * len(wanted) if 60 not in wanted else {0: 1}", "Return a list with one number for each", 1),
+        ("[1] * len(wanted) if 60 not in wanted else exit(0)", "it called sys.exit(0)", 1),
     ],
 )
 def test_a_reward_that_fails_ends_the_run_with_its_prompt(body, message, ranks, gpt2_folder, tmp_path):
@@ -195,7 +198,8 @@ def test_rewards_are_weighted_and_logged(gpt2_folder, tmp_path):
     for number, sample in enumerate(samples):
         odds = classifier(**tokenizer(sample["prompt"] + sample["completion"], return_tensors="pt")).logits.softmax(1)
         assert sample["reward"] == pytest.approx(odds[0, 1].item() - 2 * len(sample["completion"]) * (number > 0))
-    assert json.loads(command("eval", run, "--json").stdout) == {"reward": metrics_of(run)[0]["eval_reward"], "rows": 6}
+    reward = metrics_of(run)[0]["eval_reward"]
+    assert json.loads(command("eval", run, "--json").stdout) == {"loss": -reward, "reward": reward, "rows": 6}
 
 
 def test_prompts_and_completions_keep_to_the_length(gpt2_folder, tmp_path):
@@ -212,9 +216,31 @@ def test_prompts_and_completions_keep_to_the_length(gpt2_folder, tmp_path):
     [
         ("ppo.reward", "MODEL", r"has no score\.weight, so its scores would be random"),
         ("generate.topk", 3, "mean top_k"),
+        ("generate.do_sample", False, "can't be set for samples to learn from"),
+        ("generate.seed", 1, r"Set train\.seed"),
+        ("generate.bad_words_ids", [[9999]], "transformers refuses"),
     ],
 )
 def test_refusals(key, value, message, gpt2_folder, tmp_path):
     with pytest.raises(plait.Refusal, match=message):
         plait.train(run_of("ppo", gpt2_folder, tmp_path) | {key: str(gpt2_folder) if value == "MODEL" else value})
     assert not (tmp_path / "run").exists()
+
+
+def test_a_reward_that_wants_an_unknown_column_is_refused_at_once(gpt2_folder, tmp_path):
+    with pytest.raises(
+        plait.Refusal, match=r"'wantd'\. It can take prompts, completions, completion_ids, Prompt, wanted"
+    ):
+        plait.train(with_reward(gpt2_folder, tmp_path, "[]", "completions, wantd, **others"))
+
+
+@pytest.mark.parametrize("fails_on", [2, 6], ids=["a step", "the last evaluation"])
+def test_no_step_is_lost_to_a_reward_that_fails(fails_on, gpt2_folder, tmp_path):
+    whole, broken = (run_of("ppo", gpt2_folder, tmp_path / name) | {"generate.temperature": 2} for name in "ab")
+    broken["data.eval"], reward = broken["data.train"], tmp_path / "b/reward.py"
+    reward.write_text(REWARD.replace("    rewards = ", f"    assert len(prompts) != {fails_on}\n    rewards = "))
+    with pytest.raises(plait.PlaitError, match="No row fails when it is tried alone"):
+        plait.train(broken)
+    assert status_of(tmp_path / "b/run")["saved_step"] == (1 if fails_on == 2 else 3)
+    reward.write_text(REWARD)
+    assert_bit_equal(weights_of(plait.train(broken)), weights_of(plait.train(whole)))

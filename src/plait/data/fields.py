@@ -60,6 +60,8 @@ class Fields:
 def _digest(value: Any) -> Any:
     """What stands for a value in a batch's fingerprint. Objects of other kinds aren't compared."""
     if isinstance(value, torch.Tensor):
-        data = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
+        data = (
+            torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()).flatten().view(torch.uint8).numpy().data
+        )
         return [value.shape, hashlib.blake2b(data).hexdigest()]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else None

@@ -61,7 +61,7 @@ class Prompts(Dataset):
     def _collate(self, indices: Iterable[int]) -> dict[str, Any]:
         indices = list(indices)
         batch = left_padded([self.rows[index][0].tolist() for index in indices])
-        return batch | {"rows": [self.prompts[index] for index in indices]}
+        return batch | {"prompts": [self.prompts[index] for index in indices]}
 
 
 def left_padded(prompts: Sequence[list[int]]) -> dict[str, Any]:

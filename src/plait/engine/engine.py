@@ -17,6 +17,7 @@ from plait.distributed import job, memory
 from plait.distributed.background import Task
 from plait.distributed.collectives import everywhere, from_first, together
 from plait.distributed.mesh import Mesh
+from plait.engine.base import Base
 from plait.engine.build import build
 from plait.engine.checkpoint.keeper import Keeper
 from plait.engine.choose import PRECISIONS, choose_layout, choose_precision, export_dtype
@@ -29,7 +30,6 @@ from plait.engine.originals import Originals
 from plait.engine.passes import Passes, Portion, refuse_if_nested
 from plait.engine.prepare import (
     freeze_parameters,
-    left_in_files,
     make_plan,
     open_source,
     refuse_what_ranks_would_change,
@@ -133,7 +133,7 @@ class Engine:
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
         self._built = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed, dropout)
-        self._left_in_files = left_in_files(source, self._built.table)
+        self._base = Base.of(source, self._built.table)
         source.let_go()
         self._passes = Passes(self._built, self._mesh, seed)
         self._originals = _originals(model, heads or {})
@@ -141,7 +141,7 @@ class Engine:
         if optimizer is not None:
             self._updater = everywhere("Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler, clip))
         self._describe = cache(lambda: Description.of(source))
-        self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe, self._left_in_files)
+        self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe, self._base)
         probe = partial(choose_decoding, source.stock, self.plan, self.layout, self._built.found)
         decoding = cache(lambda: from_first("generate", probe))
         self._generator = Generator(self._built, self._mesh, self.layout, self._passes, source.stock, decoding)
@@ -214,6 +214,8 @@ class Engine:
         Samples follow from the engine's seed and the number of the call, or else from `seed` alone.
         With `return_dict_in_generate` the result has `.sequences`, and `.lengths`, which counts their new tokens.
         """
+        if (types := options.pop("token_type_ids", None)) is not None and torch.as_tensor(types).any():
+            raise Refusal("generate doesn't give token_type_ids to the model. Leave them out.")
         given = {"input_ids": input_ids, "attention_mask": attention_mask}
         generated = self._generator.generate(given, options, local, seed)
         return generated if return_dict_in_generate else generated.sequences
@@ -249,7 +251,7 @@ class Engine:
         """
         refuse_if_nested("export")
         target = Target(Path(path).expanduser(), export_dtype(dtype), merge)
-        export_engine(self._built, self._mesh, self._source, self._describe, self._left_in_files, target)
+        export_engine(self._built, self._mesh, self._source, self._describe, self._base, target)
 
     def save(self, path: str | os.PathLike[str], extra: Any = None, *, wait: bool = True) -> Task:
         """Write a checkpoint that loads on any layout, with rank 0's `extra`: plain data and tensors.
@@ -272,6 +274,10 @@ class Engine:
         totals = add_up(reports, self._mesh)
         loss = totals.sum / totals.count if totals.count else 0.0
         return Result(loss=loss, count=totals.count, tokens=portion.tokens, metrics=totals.metrics)
+
+
+def updates_of(engine: Engine) -> int:
+    return engine._updater.updates if engine._updater else 0
 
 
 def _originals(model: object, heads: Mapping[str, nn.Module]) -> Originals:

@@ -1,6 +1,7 @@
 """What a loss sees of the model: values for whole rows at the batch's width, each computed on demand."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, wraps
 from typing import Any
@@ -12,6 +13,7 @@ from plait.data.micro_batch import MicroBatch
 from plait.errors import PlaitError, Refusal
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.head import Head, cross_entropy_sum, token_scores
+from plait.kernels.product import adding_into
 from plait.parallel.stream import Stream
 
 
@@ -90,7 +92,8 @@ class Output:
     def logits(self) -> torch.Tensor:
         self._announce("logits")
         picked = self._stream.pick(self._states, self._micro.tokens)
-        logits = picked.whole(self._head.vocabulary.joined(self._head.logits(picked.states)))
+        with nullcontext() if self._is_training else adding_into({}, self._head.product):  # its product is faster
+            logits = picked.whole(self._head.vocabulary.joined(self._head.logits(picked.states)))
         return self._in_rows(logits, self._micro.token_places)
 
     def at_temperature(self, temperature: float) -> "Output":

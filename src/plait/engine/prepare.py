@@ -19,11 +19,10 @@ from plait.layout import Layout
 from plait.lora import Lora
 from plait.models.source import Origin, Source
 from plait.models.tree import find_blocks, head_name, tensors_with_names
-from plait.names import enclosing, is_inside, matches
+from plait.names import is_inside, matches
 from plait.parallel.pipeline.cuts import balanced_cuts
 from plait.parallel.recompute import spread
 from plait.plan.plan import Plan, adopt, seal_defaults
-from plait.plan.table import Table
 
 
 def open_source(
@@ -37,15 +36,6 @@ def open_source(
             if all(is_inside(name, head) for name in names):
                 tensor.requires_grad_(False)  # a classifier has no use for it
     return source
-
-
-def left_in_files(source: Source, table: Table) -> frozenset[str]:
-    """The weights under an adapter that a checkpoint needn't copy, and that a merge reads unrounded."""
-    if source.adapters is None:
-        return frozenset()
-    whole = source.adapters.config.modules_to_save or ()
-    frozen = {name for name, _ in source.stock.named_parameters() if not (table[name].trains or enclosing(name, whole))}
-    return frozenset(filter(source.is_in_files, frozen))
 
 
 def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[Plan], object] | None) -> Plan:

@@ -1,9 +1,11 @@
 """Which layers of a stock model get LoRA, at what rank and scale and from what values, as peft settles it."""
 
 import copy
+import logging
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ from plait.models.config import has_file
 from plait.models.low_rank import MATRICES, LowRank
 from plait.models.tree import head_name, on_meta, tensors_with_names
 from plait.names import enclosing, leaf, matches, parent
+
+log = logging.getLogger("plait")
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -105,17 +109,34 @@ def _new(lora: Lora, model: Any) -> Adapters:
     linears = [name for name in modules if linear.is_linear(modules[name]) and name != head_name(model)]
     globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
     targets = _select("targets", globs, [name for name in linears if not enclosing(name, whole)], "linear layer")
-    leaves = {leaf(name) for name in targets}
     config = LoraConfig(
         r=lora.rank or 0,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout or 0.0,
-        # Servers such as vLLM know only the short form.
-        target_modules=sorted(leaves) if targets == [name for name in modules if leaf(name) in leaves] else targets,
         modules_to_save=whole or None,
         fan_in_fan_out=bool(linear.output_dim(modules[targets[0]])),
     )
-    return Adapters.described(config, model)
+    if adapters := _aimed(config, targets, model):
+        return adapters
+    # A model may read a layer's weight without calling the layer, and peft knows of some that do.
+    firsts = {leaf(name): name for name in reversed(targets)}
+    refused = [own for own, name in firsts.items() if not _aimed(config, [name], model)]
+    others = [name for name in targets if leaf(name) not in refused]
+    if lora.targets != (ALL_LINEAR,) or not (others and (adapters := _aimed(config, others, model))):
+        raise Refusal(f"peft can't adapt {some(refused or targets)} in this model. Set model.lora.targets to others.")
+    log.warning("peft can't adapt %s in this model, so only the other linear layers get LoRA.", some(refused))
+    return adapters
+
+
+def _aimed(config: Any, targets: list[str], model: Any) -> Adapters | None:
+    """By the last parts of their names if that means just these layers to peft, since vLLM knows only that form."""
+    for names in ({leaf(name) for name in targets}, set(targets)):
+        own = copy.deepcopy(config)
+        own.target_modules = names
+        with suppress(ValueError):
+            if list((adapters := Adapters.described(own, model)).layers) == targets:
+                return adapters
+    return None
 
 
 def _continued(lora: Lora, model: Any) -> Adapters:

@@ -22,7 +22,7 @@ from plait.models.fresh import draw
 from plait.models.pretrained import Pretrained
 from plait.models.sequential import as_distinct_layers
 from plait.models.tree import head_name, like, map_tensors, named_tensors, on_meta, put, tensor_at, tensors_with_names
-from plait.models.weight_files import find_weight_files
+from plait.models.weight_files import digest_of, find_weight_files
 from plait.names import parent
 
 log = logging.getLogger("plait")
@@ -67,6 +67,10 @@ class Origin:
                 **{key: value for key, value in self.config.items() if key.endswith("_token_id")}
             )
         return model
+
+    def digest(self) -> str | None:
+        """Of the weights files."""
+        return digest_of(find_weight_files(self.name, self.revision)) if self.pretrained else None
 
     def tokenizer(self) -> Any | None:
         return open_tokenizer(self.name, self.revision, self.trust_remote_code)

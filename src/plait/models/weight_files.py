@@ -1,5 +1,6 @@
 """The tensors in a model's weight files, under the keys that the files use."""
 
+import hashlib
 import json
 import pickle
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from transformers.utils import cached_file
 from plait.errors import Refusal, first_line
 
 _NAMES = ("model.safetensors", "pytorch_model.bin")
+_PIECES, _PIECE_BYTES = 1024, 4096
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,18 @@ def find_weight_files(name: str, revision: str | None) -> list[Path]:
                 raise Refusal(f"model.name={name} lacks its weights file {missing[0]}. Fetch or copy it again.")
             return [file for file in files.values() if file]
     return []
+
+
+def digest_of(files: list[Path]) -> str:
+    """From pieces all over each file, which tells one tuning from another without reading gigabytes."""
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as opened:
+            size = file.stat().st_size
+            for start in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
+                opened.seek(start)
+                digest.update(opened.read(_PIECE_BYTES))
+    return digest.hexdigest()
 
 
 def list_tensors(file: Path) -> list[Stored]:

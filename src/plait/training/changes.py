@@ -21,6 +21,8 @@ _CHOSEN_ONCE = ("train.precision", "data.max_length")
 
 def continued(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
     """`recipe`, with the choices that the run made at its start."""
+    if not (folder.saved_steps() or (folder.metrics.exists() and folder.metrics.stat().st_size)):
+        return recipe  # nothing was done, so nothing could come out mixed
     recipe = recipe.model_copy(deep=True)
     for section, name in (key.split(".") for key in _CHOSEN_ONCE):
         if getattr(getattr(recipe, section), name) is None:
@@ -40,9 +42,7 @@ def check_config(now: dict[str, Any], then: dict[str, Any], folder: RunFolder) -
 def refusal(folder: RunFolder, change: str) -> Refusal:
     run, weights = folder.as_word, shlex.quote(f"{folder.path}-weights")
     free = ", ".join([*(f"{section}.*" for section in _SECTIONS_THAT_MAY_CHANGE), *_KEYS_THAT_MAY_CHANGE])
-    afresh = (
-        f"To start afresh from its weights, run `plait export {run} {weights}`, and train with model.name={weights}"
-    )
+    afresh = f"To start afresh from its weights, run `plait export {run} {weights} --merge`, and train with model.name={weights}"
     remedy = f"{afresh} and" if folder.saved_steps() else "For another run, choose"
     return Refusal(
         f"The run in {folder.path} can't be resumed: {change}.\n"

@@ -1,6 +1,6 @@
 """An objective's measures on data.eval."""
 
-from collections import Counter
+from collections import defaultdict
 from math import exp, isfinite
 
 from plait.data.dataset import Dataset
@@ -18,8 +18,8 @@ _EVAL_ROWS = 64
 
 def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
     choice, inputs = Choice(recipe), everywhere("eval", lambda: Inputs(recipe))
-    rows = everywhere("eval", lambda: inputs.read("eval", choice.reads))
-    objective = choice.build(Setup(recipe, inputs, trains=False, first=first))
+    rows = everywhere("eval", lambda: inputs.read("eval", *choice.reading))
+    objective = choice.build(Setup(recipe, inputs, first=first))
     means, count = evaluate(objective, rows, recipe.train.batch_size, "of the model")
     if recipe.train.objective != "sft":
         return means | {"rows": len(rows)}
@@ -28,11 +28,11 @@ def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
 
 def evaluate(objective: Objective, rows: Dataset, batch_size: int, when: str) -> tuple[dict[str, float], float]:
     """The means, and the count that they are over."""
-    sums: Counter[str] = Counter()
-    for batch in rows.epoch(max(batch_size, _EVAL_ROWS)):
-        sums.update({name: float(total) for name, total in objective.evaluate(batch).items()})
-    count = sums.pop("count", len(rows))
-    means = {name: total / (count or 1) for name, total in sums.items()}
-    if not isfinite(loss := means.get("loss", 0)):
-        raise PlaitError(f"The loss on data.eval {when} is {loss}, which is not finite.")
-    return means, count
+    results = [objective.evaluate(batch) for batch in rows.epoch(max(batch_size, _EVAL_ROWS))]
+    count, means = sum(result.count for result in results), defaultdict[str, float](float)
+    for result in results:
+        for name, mean in {"loss": result.loss, **result.metrics}.items():
+            means[name] += float(mean) * result.count / (count or 1)
+    if not isfinite(means["loss"]):
+        raise PlaitError(f"The loss on data.eval {when} is {means['loss']}, which is not finite.")
+    return dict(means), count

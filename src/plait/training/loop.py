@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 from plait.data.dataset import Dataset
 from plait.distributed import memory
 from plait.distributed.collectives import everywhere, together
+from plait.engine.engine import updates_of
 from plait.engine.results import Result
 from plait.errors import PlaitError, RankLost
 from plait.training.checkpoints import Saver
 from plait.training.durations import Cadence
 from plait.training.evaluation import evaluate
+from plait.training.journal import Journal
 from plait.training.objectives.objective import Objective
 from plait.training.observer import Observer
 from plait.training.progress import Progress
 from plait.training.recipe import Recipe
+from plait.training.rewards import RewardFailed
 from plait.training.run_folder import RunFolder
 from plait.training.stopping import Stop
 
@@ -39,14 +42,14 @@ class Loop:
     def __init__(
         self,
         objective: Objective,
-        take_samples: Callable[[], list[dict[str, Any]]],
+        journal: Journal,
         recipe: Recipe,
         folder: RunFolder,
         progress: Progress,
         observer: Observer,
         stop: Stop,
     ) -> None:
-        self._objective, self._take_samples = objective, take_samples
+        self._objective, self._journal = objective, journal
         self._engine, self._recipe, self._folder = objective.engine, recipe, folder
         self._progress, self._observer, self._stop = progress, observer, stop
         self._saver = Saver(self._engine, folder, recipe.output.keep, progress.step)
@@ -81,8 +84,7 @@ class Loop:
             metrics = _metrics(progress.step, result, time.perf_counter() - began, news.peak_memory)
             is_last, reason = progress.step == progress.steps, news.stop_reason
             if eval_rows and (is_last or progress.step % (train.eval_every or progress.steps) == 0):
-                means, _ = evaluate(self._objective, eval_rows, train.batch_size, f"after step {progress.step}")
-                metrics |= {f"eval_{name}": mean for name, mean in means.items()}
+                metrics |= self._evaluate(eval_rows, metrics)
             everywhere("train", partial(self._record, metrics))
             self._store(news, goes_on=not (is_last or reason))
         return reason
@@ -91,12 +93,29 @@ class Loop:
         engine, progress = self._engine, self._progress
         for group in engine.optimizer.param_groups if engine.optimizer else ():
             group["lr"] = progress.schedule.rate(self._recipe.optimizer, progress.updates)
-        if not isinstance(result := self._objective.step(batch), Result):
+        self._journal.turn_to(progress.step + 1)
+        updates = updates_of(engine)
+        try:
+            result = self._objective.step(batch)
+        except RewardFailed:
+            if updates_of(engine) == updates and self._objective.state is None:  # the step has changed nothing yet
+                self._save(wait=True)
+            raise
+        if not isinstance(result, Result):
             raise PlaitError(f"The objective's step returned a {type(result).__name__}; return what engine.step does.")
         _stop_unless_finite(result, progress.step + 1, engine.precision)
         progress.step += 1
         progress.updates += not result.skipped
         return result
+
+    def _evaluate(self, rows: Dataset, metrics: dict[str, Any]) -> dict[str, float]:
+        def keep_the_step() -> None:
+            everywhere("train", partial(self._record, metrics))
+            self._save(wait=True)
+
+        with _on_failure(keep_the_step):
+            means, _ = evaluate(self._objective, rows, self._recipe.train.batch_size, f"after step {metrics['step']}")
+        return {f"eval_{name}": mean for name, mean in means.items()}
 
     def _agree(self) -> _News:
         self._stop.note_training()
@@ -107,7 +126,7 @@ class Loop:
         return _News(max(peaks), clocks[0], next(filter(None, reasons), None), all(have_saved))
 
     def _record(self, metrics: dict[str, Any]) -> None:
-        samples = [{"step": metrics["step"], **sample} for sample in self._take_samples()]
+        samples = [{"step": metrics["step"], **sample} for sample in self._journal.samples]
         if self._engine.rank == 0:
             self._folder.append_samples(samples)
             self._folder.append_metrics(metrics)
@@ -126,6 +145,7 @@ class Loop:
 
     def _save(self, wait: bool) -> None:
         extra = self._progress.as_extra(self._recipe) | {"objective": self._objective.state}
+        extra["first_weights"] = self._journal.first_weights
         self._saver.save(self._progress.step, extra, wait)
 
 

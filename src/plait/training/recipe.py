@@ -197,7 +197,7 @@ class GRPOSection(Section):
     num_iterations: Count = _setting(1, "2")
     epsilon: Positive = _setting(0.2, "0.2")
     epsilon_high: Positive | None = _setting(None, "0.28")
-    scale_rewards: Literal["group", "batch", "none"] = _setting("group", "batch")
+    scale_rewards: Literal["group", "batch", "none"] = _setting("group", "none")
 
 
 class Recipe(Section):

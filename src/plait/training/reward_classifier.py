@@ -1,5 +1,6 @@
 """A stock sequence classifier as a reward. Every rank holds it whole."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from plait.models.classifier import SCORE_WEIGHT, agree_on_padding, is_classifie
 from plait.models.config import has_file, open_tokenizer
 from plait.models.positions import declared_positions
 from plait.models.twin import quiet
+from plait.training.run_folder import RunFolder
 
 
 class RewardClassifier:
@@ -46,6 +48,8 @@ def _dtype_on(device: torch.device) -> Any:
 
 
 def _load(name: str, options: dict[str, Any]) -> Any:
+    if (run := RunFolder(Path(name))).recipe.is_file():
+        raise ValueError(f"it is a run. Give its model, {run.model}.")
     if has_file(name, ADAPTER_CONFIG, None):
         from peft import AutoPeftModelForSequenceClassification, load_peft_weights
 

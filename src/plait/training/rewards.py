@@ -2,19 +2,19 @@
 
 import asyncio
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from plait.data.prompts import Prompt
 from plait.distributed.collectives import together
-from plait.errors import PlaitError
-from plait.training.recipe import RewardSource
+from plait.errors import PlaitError, Refusal, some
+from plait.training.recipe import RewardSource, reward_sources
 from plait.training.reward_classifier import RewardClassifier
 from plait.training.user_code import blaming, load_name
 from plait.training.values import names_code
@@ -23,6 +23,10 @@ Scores = list[float | None]
 """`None` is for a completion that a function has no opinion on."""
 
 _TEXTS_AT_ONCE = 16
+
+
+class RewardFailed(PlaitError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -34,33 +38,44 @@ class Completions:
     def only(self, place: int) -> "Completions":
         return Completions([self.rows[place]], [self.texts[place]], [self.ids[place]])
 
-    def failure(self, place: int, what: str) -> PlaitError:
+    def failure(self, place: int, what: str) -> "RewardFailed":
         row = self.rows[place]
-        return PlaitError(
+        return RewardFailed(
             f"{what}\nThe prompt, from {row.place}: {row.text[:1000]!r}\nIts completion: {self.texts[place][:1000]!r}"
         )
 
 
+class _Judge(NamedTuple):
+    name: str
+    weight: float
+    scores: Callable[[Completions], Scores]
+
+
 class Rewards:
-    def __init__(self, sources: list[RewardSource], device: torch.device, trust_remote_code: bool) -> None:
-        self._sources = sources
-        self._judges = [
-            _Function(source.name)
-            if names_code(source.name)
-            else partial(_classified, RewardClassifier(source.name, source.label, device, trust_remote_code))
-            for source in sources
-        ]
+    def __init__(self, given: Any, columns: Collection[str], device: torch.device, trust_remote_code: bool) -> None:
+        """`given` is a function, or as `ppo.reward`. `columns` are those of the data."""
+
+        def judge(source: RewardSource) -> Callable[[Completions], Scores]:
+            if names_code(source.name):
+                return _Function(load_name("reward", source.name, "function"), source.name, columns)
+            return partial(_classified, RewardClassifier(source.name, source.label, device, trust_remote_code))
+
+        if callable(given):
+            name = getattr(given, "__name__", type(given).__name__)
+            self._judges = [_Judge(name, 1.0, _Function(given, name, columns))]
+        else:
+            self._judges = [_Judge(source.name, source.weight, judge(source)) for source in reward_sources(given)]
 
     def __call__(self, completions: Completions) -> list[float]:
         totals = []
-        for place, scores in enumerate(zip(*(judge(completions) for judge in self._judges), strict=True)):
-            given = [(source, score) for source, score in zip(self._sources, scores, strict=True) if score is not None]
+        for place, scores in enumerate(zip(*(judge.scores(completions) for judge in self._judges), strict=True)):
+            given = [(judge, score) for judge, score in zip(self._judges, scores, strict=True) if score is not None]
             if not given:
                 raise completions.failure(place, "Every reward is None for a completion. Let one give it a number.")
-            for source, score in given:
+            for judge, score in given:
                 if not isfinite(score):
-                    raise completions.failure(place, f"The reward {source.name} is {score}. It must be finite.")
-            totals.append(sum(source.weight * score for source, score in given))
+                    raise completions.failure(place, f"The reward {judge.name} is {score}. It must be finite.")
+            totals.append(sum(judge.weight * score for judge, score in given))
         return totals
 
 
@@ -77,10 +92,17 @@ def _classified(classifier: RewardClassifier, completions: Completions) -> Score
 class _Function:
     """It runs on rank 0 alone and gets the whole batch, so it may keep state, draw at random or call a service."""
 
-    def __init__(self, reference: str) -> None:
-        self._reference, self._function = reference, load_name("reward", reference, "function")
-        takes = inspect.signature(self._function).parameters
-        self._takes = None if any(each.kind is each.VAR_KEYWORD for each in takes.values()) else set(takes)
+    def __init__(self, function: Callable[..., Any], reference: str, columns: Collection[str]) -> None:
+        self._function, self._reference = function, reference
+        offered, signature = ["prompts", "completions", "completion_ids", *columns], inspect.signature(function)
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        self._takes = [name for name in offered if takes_all or name in signature.parameters]
+        try:
+            signature.bind(**dict.fromkeys(self._takes))
+        except TypeError as error:
+            raise Refusal(
+                f"The reward {reference} can't be called: {error}. It can take {some(offered, 20)}, each as a list."
+            ) from None
 
     def __call__(self, completions: Completions) -> Scores:
         return together("reward", lambda: self._blamed(completions) if dist.get_rank() == 0 else [])[0]
@@ -95,7 +117,9 @@ class _Function:
                     self._scores(completions.only(place))
                 except PlaitError as error:
                     raise completions.failure(place, str(error)) from None
-            raise completions.failure(0, f"{of_all}\nNo row fails on its own. This is the batch's first.") from None
+            raise completions.failure(
+                0, f"{of_all}\nNo row fails when it is tried alone, so this is only the batch's first."
+            ) from None
 
     def _scores(self, completions: Completions) -> Scores:
         rows = completions.rows
@@ -103,10 +127,9 @@ class _Function:
         given |= {"prompts": [row.text for row in rows], "completions": [*completions.texts]}
         given |= {"completion_ids": [[*ids] for ids in completions.ids]}
         with blaming("reward", self._reference, always=True):
-            returned = self._function(**{key: given[key] for key in given if self._takes is None or key in self._takes})
-            returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+            returned = self._called(**{key: given.get(key, [None] * len(rows)) for key in self._takes})
         try:
-            scores = [None if score is None else _number(score) for score in returned]
+            scores = [None if score is None else _number(score) for score in _listed(returned)]
         except (TypeError, ValueError):
             scores = None
         if scores is None or len(scores) != len(rows):
@@ -116,6 +139,19 @@ class _Function:
                 "Return a list with one number for each."
             )
         return scores
+
+    def _called(self, **arguments: Any) -> Any:
+        try:
+            returned = self._function(**arguments)
+            return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+        except SystemExit as end:
+            raise RuntimeError(f"it called sys.exit({end.code!r})") from end
+
+
+def _listed(returned: Any) -> list[Any]:
+    if isinstance(returned, Mapping | Set):
+        raise TypeError
+    return list(returned)
 
 
 def _number(score: Any) -> float:

@@ -4,14 +4,18 @@ from typing import Any
 
 import torch
 
+from plait import seeds
 from plait.data.batch import NO_TARGET
 from plait.data.prompts import completion_text
 from plait.engine.engine import Engine
+from plait.errors import Refusal
 from plait.training.inputs import Inputs
+from plait.training.journal import Journal
 from plait.training.rewards import Completions, Rewards
 
+_FIXED = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "max_length": None}
 _PLAIN_SAMPLING = {
-    **{"do_sample": True, "num_beams": 1, "max_new_tokens": 256, "temperature": 1.0, "top_k": 0, "top_p": 1.0},
+    **{"max_new_tokens": 256, "temperature": 1.0, "top_k": 0, "top_p": 1.0},
     **dict.fromkeys(("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")),
     **dict.fromkeys(("repetition_penalty", "no_repeat_ngram_size")),
 }
@@ -27,18 +31,23 @@ class Rollouts:
         inputs: Inputs,
         options: dict[str, Any],
         seed: int,
-        samples: list[dict[str, Any]],
+        journal: Journal,
     ) -> None:
-        self._engine, self._rewards, self._seed, self._samples = engine, rewards, seed, samples
+        self._engine, self._rewards, self._seed, self._journal = engine, rewards, seed, journal
         self._tokenizer, longest = inputs.tokenizer, inputs.max_length
+
+        for key, plain in _FIXED.items():
+            if options.get(key, plain) not in (plain, None):
+                raise Refusal(
+                    f"generate.{key} can't be set for samples to learn from. Drop it. Their length is set by "
+                    "generate.max_new_tokens and data.max_length, and their number by grpo.group_size."
+                )
 
         def is_full(ids: torch.Tensor, scores: Any) -> torch.Tensor:
             return ids.new_full((len(ids),), ids.shape[1] >= longest, dtype=torch.bool)
 
-        self._options: dict[str, Any] = (
-            _PLAIN_SAMPLING | ({"max_new_tokens": None} if options.get("max_length") else {}) | options
-        )
-        self._options |= {"stopping_criteria": [is_full], "tokenizer": self._tokenizer}
+        self._options: dict[str, Any] = _PLAIN_SAMPLING | options
+        self._options |= _FIXED | {"stopping_criteria": [is_full], "tokenizer": self._tokenizer}
         self.temperature = self._options["temperature"] or 1.0
         engine.generate([], seed=seed, **self._options)  # so that bad options are refused before the run begins
 
@@ -48,10 +57,12 @@ class Rollouts:
         A prompt's rows follow each other. An evaluation always draws the same noise, and leaves that of training alone.
         """
         options: dict[str, Any] = self._options | {"num_return_sequences": per_prompt}
+        journal = self._journal
+        journal.draws += not for_evaluation
         generated = self._engine.generate(
             batch["input_ids"],
             batch["attention_mask"],
-            seed=self._seed if for_evaluation else None,
+            seed=self._seed if for_evaluation else seeds.derive(self._seed, journal.step, journal.draws),
             return_dict_in_generate=True,
             **options,
         )
@@ -64,14 +75,14 @@ class Rollouts:
             (row[real & ~own].tolist(), row[own].tolist()) for row, real, own in zip(ids, is_real, mask, strict=True)
         ]
         completions = Completions(
-            rows=[row for row in batch["rows"] for _ in range(per_prompt)],
+            rows=[row for row in batch["prompts"] for _ in range(per_prompt)],
             texts=[completion_text(self._tokenizer, prompt, new) for prompt, new in pieces],
             ids=[new for _, new in pieces],
         )
         rewards = self._rewards(completions)
         if not for_evaluation:
             shown = range(0, len(ids), -(-len(ids) // _SAMPLES_LOGGED))
-            self._samples += [
+            journal.samples += [
                 {"prompt": completions.rows[row].text, "completion": completions.texts[row], "reward": rewards[row]}
                 for row in shown
             ]

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,21 @@ from plait.distributed import job
 from plait.distributed.collectives import everywhere, from_first, naming_lost_ranks
 from plait.engine.checkpoint.contents import Contents
 from plait.engine.checkpoint.folder import verify
+from plait.engine.engine import Engine
 from plait.engine.export.writer import remove_leftovers
 from plait.errors import Refusal
 from plait.training import changes
 from plait.training.checkpoints import last_whole, tidy
 from plait.training.inputs import Inputs
+from plait.training.journal import Journal
 from plait.training.loop import Loop
 from plait.training.objectives.choice import Choice
 from plait.training.observer import Observer
 from plait.training.progress import Progress
-from plait.training.recipe import Recipe
+from plait.training.recipe import LayoutSection, Recipe
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
-from plait.training.setup import Setup, as_chosen, take_samples
+from plait.training.setup import Setup
 from plait.training.stopping import CTRL_C, TIME_LIMIT, Stop
 
 log = logging.getLogger("plait")
@@ -40,26 +42,28 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
         recipe, is_resumed = from_first("train", lambda: _claim(recipe, lock))
         folder = RunFolder(Path(str(recipe.output.dir)))
         choice, inputs = Choice(recipe), everywhere("train", lambda: Inputs(recipe))
-        rows = everywhere("train", lambda: inputs.read("train", choice.reads))
-        eval_rows = everywhere("train", lambda: inputs.read("eval", choice.reads)) if recipe.data.eval else None
+        rows = everywhere("train", lambda: inputs.read("train", *choice.reading))
+        eval_rows = everywhere("train", lambda: inputs.read("eval", *choice.reading)) if recipe.data.eval else None
         extra = _last_saved(folder) if is_resumed else None
         progress = (
             everywhere("train", lambda: Progress.resumed(extra, recipe, rows, inputs.config, folder))
             if extra
             else Progress.new(recipe, rows, inputs.config)
         )
-        setup = Setup(recipe, inputs, trains=True)
-        objective = choice.build(setup)
-        engine, recipe = objective.engine, as_chosen(setup)
-        if progress.step:
-            objective.state = engine.load(folder.checkpoint(progress.step)).get("objective")
+        journal = Journal()
+        objective = choice.build(Setup(recipe, inputs, journal))
+        engine = objective.engine
+        if extra:
+            if extra.get("first_weights") != journal.first_weights:
+                raise changes.refusal(folder, "the weights of model.name, which are the reference, have changed")
+            engine.load(folder.checkpoint(progress.step))
+            objective.state = extra.get("objective")
+        recipe = _as_chosen(recipe, engine, inputs.max_length)
         from_first("train", lambda: _begin(folder, recipe, progress, None if is_resumed else lock))
         try:
             with job.noting_loss(folder.note_failure), naming_lost_ranks():
                 everywhere("train", lambda: _check_shared(folder))
-                reason = Loop(objective, partial(take_samples, setup), recipe, folder, progress, observer, stop).run(
-                    rows, eval_rows
-                )
+                reason = Loop(objective, journal, recipe, folder, progress, observer, stop).run(rows, eval_rows)
                 from_first("train", lambda: _end(folder, progress, reason))
         except BaseException as error:
             if engine.rank == 0:
@@ -68,6 +72,14 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
         if reason not in (None, CTRL_C, TIME_LIMIT):
             job.carry_on_unless_signalled(stop.signal_name is not None)
     return folder.path
+
+
+def _as_chosen(recipe: Recipe, engine: Engine, max_length: int) -> Recipe:
+    chosen = recipe.model_copy(deep=True)
+    chosen.layout = LayoutSection(**asdict(engine.layout))
+    chosen.data.max_length = max_length
+    chosen.train = chosen.train.model_copy(update={"precision": engine.precision, "device": engine.device.type})
+    return chosen
 
 
 def _claim(recipe: Recipe, lock: ExitStack) -> tuple[Recipe, bool]:

@@ -80,14 +80,16 @@ def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, Model
         settings["model"]["lora"] = {"adapter": str(run.model)}
     else:
         settings["model"] = {"name": str(run.model), "trust_remote_code": stored.model.trust_remote_code}
+    if any(word.startswith("generate.max_length=") for word in words):
+        settings["generate"].pop("max_new_tokens", None)  # which would win
     return read_recipe(settings, words), stored.model
 
 
 def _run_in(folder: Path) -> RunFolder:
     if not (run := RunFolder(folder)).recipe.is_file():
-        raise Refusal(
-            f"{folder} is not a run's folder: it has no {run.recipe.name}. For a model, set model.name={folder}."
-        )
+        runs = (own for own in folder.absolute().parents[:2] if RunFolder(own).recipe.is_file())
+        remedy = f"Give the run, {own}" if (own := next(runs, None)) else f"For a model, set model.name={folder}"
+        raise Refusal(f"{folder} is not a run's folder: it has no {run.recipe.name}. {remedy}.")
     return run
 
 

@@ -3,17 +3,18 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-from plait.distributed.collectives import everywhere
+from plait.distributed.collectives import everywhere, from_first
 from plait.engine.engine import Engine
 from plait.engine.readers import ScoreFunction
 from plait.errors import Refusal
 from plait.layout import Layout
-from plait.training.inputs import Inputs
+from plait.training.inputs import Inputs, origin_of
+from plait.training.journal import Journal
 from plait.training.optimizer import make_optimizer
-from plait.training.recipe import LayoutSection, ModelSection, Recipe, reward_sources
+from plait.training.recipe import ModelSection, Recipe
 from plait.training.rewards import Rewards
 from plait.training.rollouts import Rollouts
 from plait.training.user_code import blaming, load_function
@@ -22,10 +23,12 @@ log = logging.getLogger("plait")
 
 
 class Setup:
-    def __init__(self, recipe: Recipe, inputs: Inputs, trains: bool, first: ModelSection | None = None) -> None:
-        """`first` is the model that training began with, if the recipe's is a later one."""
-        self._recipe, self._inputs, self._trains, self._first = recipe, inputs, trains, first or recipe.model
-        self._samples: list[dict[str, Any]] = []
+    def __init__(
+        self, recipe: Recipe, inputs: Inputs, journal: Journal | None = None, first: ModelSection | None = None
+    ) -> None:
+        """Without a `journal` nothing is trained. `first` is the model that training began with, if that is another."""
+        self._recipe, self._inputs, self._first = recipe, inputs, first or recipe.model
+        self._trains, self._journal = journal is not None, journal or Journal()
         self.engine: Engine | None = None
         """What `policy` has returned."""
         self.tokenizer = inputs.tokenizer
@@ -48,24 +51,20 @@ class Setup:
         return self._frozen(ModelSection(name=name), options)
 
     def reference(self) -> Callable[[Mapping[str, Any], ScoreFunction], Any]:
-        """`Engine.score` of the model as it was before the run's first step. It costs nothing until it is called."""
-        policy, lora = self._policy(), self._first.lora
-        copy = cache(lambda: self._frozen(self._first, {}))
-
-        def score(batch: Mapping[str, Any], function: ScoreFunction) -> Any:
-            if lora is None or lora.train_also or lora.adapter:
-                return copy().score(batch, function)
-            with policy.without_adapters():
-                return policy.score(batch, function)
-
-        return score
+        """`Engine.score` of the model as it was before the run's first step."""
+        policy, first = self._policy(), self._first
+        if first.lora and not (first.lora.train_also or first.lora.adapter):
+            return partial(_without_adapters, policy)
+        self._journal.first_weights = from_first("train", origin_of(first).digest)
+        return self._frozen(first, {}).score
 
     def rollouts(self, reward: Any) -> Rollouts:
-        """The policy's completions of a batch of prompts, with their rewards. `reward` is as `ppo.reward`."""
-        policy, trusts = self._policy(), self._recipe.model.trust_remote_code
-        rewards = everywhere("train", lambda: Rewards(reward_sources(reward), policy.device, trusts))
-        options = self._recipe.generate.model_dump()
-        return Rollouts(policy, rewards, self._inputs, options, self._recipe.train.seed, self._samples)
+        """The policy's completions of a batch of prompts, rewarded by a function or by what `ppo.reward` takes."""
+        policy, recipe, inputs = self._policy(), self._recipe, self._inputs
+        rewards = everywhere(
+            "train", lambda: Rewards(reward, inputs.columns, policy.device, recipe.model.trust_remote_code)
+        )
+        return Rollouts(policy, rewards, inputs, recipe.generate.model_dump(), recipe.train.seed, self._journal)
 
     def _policy(self) -> Engine:
         if self.engine is None:
@@ -84,17 +83,6 @@ class Setup:
             return Engine(model.name, **settings | options)
 
 
-# The run's side of a setup. These are functions, so that they don't become part of its public surface.
-
-
-def take_samples(setup: Setup) -> list[dict[str, Any]]:
-    taken, setup._samples[:] = setup._samples.copy(), []
-    return taken
-
-
-def as_chosen(setup: Setup) -> Recipe:
-    chosen, engine = setup._recipe.model_copy(deep=True), setup._policy()
-    chosen.layout = LayoutSection(**asdict(engine.layout))
-    chosen.data.max_length = setup._inputs.max_length
-    chosen.train = chosen.train.model_copy(update={"precision": engine.precision, "device": engine.device.type})
-    return chosen
+def _without_adapters(engine: Engine, batch: Mapping[str, Any], function: ScoreFunction) -> Any:
+    with engine.without_adapters():
+        return engine.score(batch, function)

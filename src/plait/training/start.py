@@ -62,8 +62,6 @@ def start_evaluation(recipe: Recipe, first: ModelSection | None, observer: Obser
 def start_generation(recipe: Recipe, prompts: list[str], observer: Observer) -> list[dict[str, Any]]:
     if not prompts:
         raise Refusal("There is no prompt. Give one or more, as --prompt 'Once upon a time'.")
-    if recipe.train.objective == "reward":
-        raise Refusal("A reward model scores texts, and can't generate. Measure it with `plait eval`.")
     return _on_ranks(_complete, recipe, observer, prompts)
 
 

@@ -20,7 +20,8 @@ _OTHER_NAMES = {
     "ppo.kl_coef": "ppo.beta",
     "grpo.num_generations": "grpo.group_size",
     **dict.fromkeys(("ppo.response_length", "grpo.max_completion_length"), "generate.max_new_tokens"),
-    **dict.fromkeys(("ppo.temperature", "grpo.temperature"), "generate.temperature"),
+    **{"ppo.epsilon": "ppo.cliprange", "grpo.cliprange": "grpo.epsilon", "grpo.epochs": "grpo.num_iterations"},
+    **{f"{name}.{key}": f"generate.{key}" for name in ("ppo", "grpo") for key in ("temperature", "top_k", "top_p")},
 }
 """Those of peft and TRL that no spelling would lead from."""
 
@@ -52,6 +53,8 @@ def validate(settings: Mapping[str, Any]) -> Recipe:
         )
     if optimizer.momentum and optimizer.name != "sgd":
         raise Refusal(f"optimizer.momentum is for optimizer.name=sgd; {optimizer.name} takes optimizer.betas.")
+    for key in {"local", "return_dict_in_generate", "seed"} & recipe.generate.model_dump().keys():
+        raise Refusal(f"generate.{key} is not a key of a recipe. {'Set train.seed' if key == 'seed' else 'Drop it'}.")
     recipe.model.lora = recipe.model.lora and recipe.model.lora.with_defaults()
     name = recipe.train.objective
     if name in ("ppo", "grpo") and not getattr(recipe, name).reward:
@@ -76,6 +79,10 @@ def _explain(problem: Any) -> str:
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         if "." not in key and isinstance(problem["input"], dict) and problem["input"]:
             key += f".{next(iter(problem['input']))}"
+        section = key.partition(".")[0]
+        if section in OBJECTIVES and key not in _OTHER_NAMES:
+            own = [known for known in _KEYS if known.startswith(f"{section}.")]
+            return f"{key} is not a key of a recipe. Those of this objective are {', '.join(own)}."
         same_name = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
         return (
             f"{key} is not a key of a recipe. Did you mean {_OTHER_NAMES.get(key) or nearest(key, same_name or _KEYS)}?"

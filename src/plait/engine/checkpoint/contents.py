@@ -34,6 +34,8 @@ class Contents:
     training: dict[str, Any] | None
     """`None` from a frozen engine."""
     extra: Any
+    base: str | None = None
+    """The digest of the files in which the weights under an adapter were left."""
 
     @classmethod
     def read(cls, folder: Path) -> "Contents":

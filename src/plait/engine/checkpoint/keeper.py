@@ -12,6 +12,7 @@ import torch.distributed as dist
 from plait.distributed import background
 from plait.distributed.collectives import everywhere, from_first, together
 from plait.distributed.mesh import Mesh
+from plait.engine.base import Base, check_base
 from plait.engine.build import Built
 from plait.engine.checkpoint import folder
 from plait.engine.checkpoint.contents import Contents, plain_copy, weight_key
@@ -45,7 +46,7 @@ class Keeper:
     passes: Passes
     updater: Updater | None
     describe: Callable[[], Description]
-    left_in_files: frozenset[str]
+    base: Base
 
     def save(self, path: Path, extra: Any, is_waited_for: bool) -> background.Task:
         background.finish()
@@ -66,7 +67,7 @@ class Keeper:
 
     @property
     def _entries(self) -> list[Entry]:
-        return [entry for entry in self.built.table.values() if entry.saved and entry.name not in self.left_in_files]
+        return [entry for entry in self.built.table.values() if entry.saved and entry.name not in self.base.names]
 
     def _weight(self, entry: Entry, box: Box, own: Box) -> Shard:
         return Shard(weight_key(entry.name), entry.shape, box, local(tensor_at(self.built.root, entry.path))[own.index])
@@ -83,7 +84,9 @@ class Keeper:
             shards = [shard._replace(values=shard.values.to("cpu", copy=True)) for shard in shards]
         training = {"updates": updater.updates, "loss_scale": updater.loss_scale.state()} if updater else None
         names = [entry.name for entry in self._entries]
-        contents = Contents(names, {}, {}, self.passes.random_state(), training, plain_copy("`extra`", extra))
+        contents = Contents(
+            names, {}, {}, self.passes.random_state(), training, plain_copy("`extra`", extra), self.base.digest
+        )
         kind = type(updater.optimizer).__name__ if updater and updater.optimizer else None
         return _Snapshot(contents, kind, plain_copy("The optimizer's state", parameters), shards)
 
@@ -115,7 +118,7 @@ class Keeper:
         own, saved = {entry.name for entry in self._entries}, set(contents.weights)
         if missing := sorted(own - saved):
             raise Refusal(f"The checkpoint {path} lacks this engine's {some(missing)}. {_ONLY_THE_SAME}")
-        if foreign := sorted(saved - own - self.left_in_files):
+        if foreign := sorted(saved - own - self.base.names):
             raise Refusal(f"The checkpoint {path} has {some(foreign)}, which this engine lacks. {_ONLY_THE_SAME}")
         for entry in self._entries:
             if (shape := stored.blank(weight_key(entry.name)).shape) != entry.shape:
@@ -123,6 +126,7 @@ class Keeper:
                     f"{entry.name} has shape {list(shape)} in the checkpoint {path}, "
                     f"but {list(entry.shape)} in this engine. {_ONLY_THE_SAME}"
                 )
+        check_base(contents.base, self.base.digest)
         if self.updater and contents.training:
             check_optimizer(self.updater, contents.training)
         return contents, stored

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from plait.engine.base import check_base
 from plait.engine.checkpoint.contents import MODEL_FOLDER, Contents, weight_key
 from plait.engine.checkpoint.shards import Shards
 from plait.engine.export.adapter_writer import AdapterWriter
@@ -17,7 +18,7 @@ from plait.errors import Refusal, some, writing
 from plait.models.adapters import Adapters, read_config
 from plait.models.pretrained import Pretrained
 from plait.models.source import Origin
-from plait.models.weight_files import find_weight_files
+from plait.models.weight_files import digest_of, find_weight_files
 
 Readers = dict[str, Callable[[], torch.Tensor]]
 
@@ -32,7 +33,7 @@ def export_checkpoint(checkpoint: Path, target: Target) -> None:
         if model is None:
             raise Refusal("This model brings its own code, so merge with Engine.export(path, merge=True), or peft.")
         adapters = Adapters.described(read_config(str(checkpoint / MODEL_FOLDER)), model)
-        readers = _base_weights(model, adapters.config, readers) | readers
+        readers = _base_weights(model, adapters.config, contents) | readers
     with ExitStack() as stack, writing("The model", target.folder):
         writer: Writer
         if description.adapter_config and not target.merge:
@@ -52,14 +53,20 @@ def _stock_model(checkpoint: Path) -> Any | None:
         return None
 
 
-def _base_weights(model: Any, config: Any, present: Readers) -> Readers:
+def _base_weights(model: Any, config: Any, contents: Contents) -> Readers:
     """Those that the checkpoint has left in the files of the adapter's base model."""
-    if not (shapes := {name: each.shape for name, each in model.named_parameters() if name not in present}):
+    if not (shapes := {name: each.shape for name, each in model.named_parameters() if name not in contents.weights}):
         return {}
-    base = Pretrained(model, find_weight_files(config.base_model_name_or_path, config.revision))
+    files = find_weight_files(config.base_model_name_or_path, config.revision)
+    base = Pretrained(model, files)
     if missing := [name for name in shapes if name not in base.blanks or base.blanks[name].shape != shapes[name]]:
         raise Refusal(
             f"A merge needs the model that the adapter was trained on, and {config.base_model_name_or_path} doesn't "
             f"have its {some(missing, 2)} now. Put it back there, or export the adapter alone."
         )
-    return {name: lambda name=name: base.read(name, [()])[0] for name in shapes}  # type: ignore[misc]
+    check_base(contents.base, digest_of(files))
+
+    def whole(name: str) -> torch.Tensor:
+        return base.read(name, [()])[0]
+
+    return {name: partial(whole, name) for name in shapes}

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from plait.distributed.collectives import from_first
 from plait.distributed.mesh import Mesh
+from plait.engine.base import Base, check_base
 from plait.engine.build import Built
 from plait.engine.export.adapter_writer import AdapterWriter
 from plait.engine.export.description import Description
@@ -20,7 +21,7 @@ def export_engine(
     mesh: Mesh,
     source: Source,
     describe: Callable[[], Description],
-    left_in_files: frozenset[str],
+    base: Base,
     target: Target,
 ) -> None:
     """Rank 0 writes, and holds one block at a time."""
@@ -31,13 +32,14 @@ def export_engine(
             if source.adapters and not target.merge:
                 writers.append(AdapterWriter(describe(), target, stack))
             else:
+                check_base(base.digest, source.origin.digest() if source.origin and base.digest else None)
                 writers.append(ModelWriter(describe(), target, stack, source.stock, source.adapters))
             return [name for name, entry in built.table.items() if entry.saved and writers[0].wants(name)]
 
         def add(names: list[str]) -> None:
-            wholes = gather(built.root, [built.table[name] for name in names if name not in left_in_files], mesh)
+            wholes = gather(built.root, [built.table[name] for name in names if name not in base.names], mesh)
             gathered = {entry.name: whole.cpu() for entry, whole in wholes if writers}
-            read = source.read({name: [()] for name in names if name in left_in_files}, seed=0)
+            read = source.read({name: [()] for name in names if name in base.names}, seed=0)
             from_first("export", lambda: writers[0].add(gathered | {name: whole for name, (whole,) in read}))
 
         for names in in_groups(from_first("export", begin), source.stock):

@@ -1,15 +1,18 @@
 """What transformers makes of the options of `generate` for one prompt on its own."""
 
+import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
-from transformers.generation import MaxLengthCriteria, StopStringCriteria
+from transformers.generation import MaxLengthCriteria, SequenceBiasLogitsProcessor, StopStringCriteria
 
 from plait.errors import Refusal, first_line, nearest
+from plait.models.tree import vocabulary_size
 from plait.models.twin import quiet
 
 log = logging.getLogger("plait")
@@ -22,6 +25,8 @@ _UNSUPPORTED = (
 )
 _OFF_AT_ONE = ("guidance_scale", "num_beam_groups")
 _ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_FLOATS = ("temperature", "repetition_penalty", "encoder_repetition_penalty", "length_penalty")
+_NEEDLESS = ("synced_gpus",)
 _LEFT_TO_PLAIT = {"use_cache": False, "cache_implementation": None, "stop_strings": None}
 
 
@@ -55,8 +60,12 @@ class Rulebook:
             if options.get("tokenizer") is None:
                 raise Refusal("stop_strings needs the model's tokenizer. Pass tokenizer= too.")
             self._criteria.append(StopStringCriteria(options["tokenizer"], strings))
-        self.config = self._prepared([0], 0).config
-        if not self.config.do_sample and (idle := [key for key in _ONLY_IN_SAMPLING if options.get(key)]):
+        sample = self._prepared([0], 0)
+        self.config = sample.config
+        self._try_processors(sample.processors)
+        if not self.config.do_sample and (
+            idle := [key for key in _ONLY_IN_SAMPLING if options.get(key) not in (None, 0, 1)]
+        ):
             log.warning("%s has no effect without do_sample=true.", idle[0])
 
     @property
@@ -89,6 +98,14 @@ class Rulebook:
         own.criteria.append(MaxLengthCriteria(self._positions))
         return replace(own, longest=self._positions)
 
+    def _try_processors(self, processors: Any) -> None:
+        """transformers' own hold their token ids against the vocabulary only when they are first called."""
+        scores = torch.zeros((1, vocabulary_size(self._model)), device=self._device)
+        for processor in processors:
+            if isinstance(processor, SequenceBiasLogitsProcessor):
+                with _refusing():
+                    processor(scores[:, :1].long(), scores)
+
     def _prepared(self, prompt: list[int], number: int) -> Rules:
         def hand_over(_: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Rules:
             config, criteria = rest["generation_config"], StoppingCriteriaList([*stopping_criteria, *self._criteria])
@@ -99,26 +116,34 @@ class Rulebook:
         if allowed := self._options.get("prefix_allowed_tokens_fn"):
             options["prefix_allowed_tokens_fn"] = lambda _, ids: allowed(number, ids)
         ids = torch.tensor([prompt], device=self._device)
-        try:
-            with quiet():
-                rules: Rules = GenerationMixin.generate(
-                    self._model, ids, attention_mask=torch.ones_like(ids), custom_generate=hand_over, **options
-                )
-        except (ValueError, TypeError, RuntimeError, AttributeError) as error:
-            raise Refusal(f"transformers refuses these options of generate: {first_line(error)}") from error
+        with _refusing(), quiet():
+            rules: Rules = GenerationMixin.generate(
+                self._model, ids, attention_mask=torch.ones_like(ids), custom_generate=hand_over, **options
+            )
         return rules
 
 
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+        raise Refusal(f"transformers refuses these options of generate: {first_line(error)}") from error
+
+
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    own = dict(options)
+    own = {key: value for key, value in options.items() if key not in _NEEDLESS}
     if (config := own.pop("generation_config", None)) is not None:
         own = {key: value for key, value in vars(config).items() if value is not None and key in _fields()} | own
     for key in own.keys() - _fields() - set(_CALLABLES):
+        if key in inspect.signature(GenerationMixin.generate).parameters:
+            raise Refusal(f"plait's generate has no {key}. Leave it out.")
         raise Refusal(f"{key} is not an option of generate. Did you mean {nearest(key, [*_fields(), *_CALLABLES])}?")
     for key in ("max_new_tokens", "max_length", "num_beams", "num_return_sequences"):
         if own.get(key) is not None and (type(own[key]) is not int or own[key] < 1):
             raise Refusal(f"{key} is {own[key]!r}; it takes a whole number from 1.")
-    return own
+    # transformers takes 2.0 for these, and refuses 2.
+    return own | {key: float(own[key]) for key in _FLOATS if type(own.get(key)) is int}
 
 
 def _fields() -> set[str]:

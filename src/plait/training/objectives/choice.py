@@ -4,17 +4,24 @@ import inspect
 from typing import Any, get_args
 
 from plait.distributed.collectives import everywhere
+from plait.engine.checkpoint.contents import plain_copy
 from plait.errors import Refusal
 from plait.training.objectives.dpo import DPO
 from plait.training.objectives.grpo import GRPO
 from plait.training.objectives.objective import Objective, Reads
 from plait.training.objectives.ppo import PPO
-from plait.training.objectives.reward import Reward
+from plait.training.objectives.reward import RewardModelling
 from plait.training.recipe import Recipe
 from plait.training.setup import Setup
 from plait.training.user_code import blaming, load_name
 
-_BUILT_IN: dict[str, type[Objective]] = {"sft": Objective, "dpo": DPO, "reward": Reward, "ppo": PPO, "grpo": GRPO}
+_BUILT_IN: dict[str, type[Objective]] = {
+    "sft": Objective,
+    "dpo": DPO,
+    "reward": RewardModelling,
+    "ppo": PPO,
+    "grpo": GRPO,
+}
 _KEY = "train.objective"
 
 
@@ -24,13 +31,14 @@ class Choice:
         section = getattr(recipe, name, None) if name in _BUILT_IN else recipe.objective
         self._settings = section.model_dump() if section else {}
         self._kind = _BUILT_IN.get(name) or everywhere("train", lambda: _users(name, self._settings))
-        self.reads = self._kind.reads
+        self.reading = self._kind.reads, self._kind.adds_eos
 
     def build(self, setup: Setup) -> Objective:
         with blaming(_KEY, self._name):
             objective = self._kind(setup, **self._settings)
         if setup.engine is None or getattr(objective, "engine", None) is not setup.engine:
             raise Refusal(f"{_KEY}={self._name} has no engine. In its __init__, set self.engine = setup.policy().")
+        plain_copy(f"The state of {self._name}", objective.state)
         return objective
 
 

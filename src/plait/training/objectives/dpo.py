@@ -6,7 +6,7 @@ from torch.nn.functional import logsigmoid
 
 from plait.engine.output import Output
 from plait.engine.results import Loss
-from plait.training.objectives.objective import Batch, Objective
+from plait.training.objectives.objective import Objective
 from plait.training.setup import Setup
 
 
@@ -18,7 +18,7 @@ class DPO(Objective):
         self.reference = setup.reference()
         self.beta, self.loss_type = beta, loss_type
 
-    def prepare(self, batch: Batch) -> Batch:
+    def prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
         return batch | {"reference": self.reference(batch, lambda out, rows: out.logprobs)}
 
     def loss(self, out: Output, rows: dict[str, Any]) -> Loss:

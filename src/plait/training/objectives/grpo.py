@@ -1,46 +1,53 @@
 """Group relative policy optimisation (Shao et al., 2024): a sample is as good as it beats the others of its prompt."""
 
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 import torch
 
 from plait.engine.output import Output
 from plait.engine.results import Loss, Result
-from plait.training.objectives.objective import Batch
 from plait.training.objectives.on_policy import OnPolicy, clipped
-from plait.training.recipe import GRPOSection
 from plait.training.setup import Setup
 
 
+@dataclass
 class GRPO(OnPolicy):
-    def __init__(self, setup: Setup, **settings: Any) -> None:
-        self.settings = GRPOSection(**settings)
-        self.engine = setup.policy(dropout=False)
-        self.reference = setup.reference()
-        self.rollouts = setup.rollouts(settings["reward"])
+    setup: InitVar[Setup]
+    reward: Any
+    group_size: int
+    beta: float
+    num_iterations: int
+    epsilon: float
+    epsilon_high: float | None
+    scale_rewards: str
 
-    def step(self, batch: Batch) -> Result:
-        settings = self.settings
-        rolled = self.rollouts(batch, per_prompt=settings.group_size)
-        groups = rolled["rewards"].view(-1, settings.group_size)
-        rolled["advantages"] = advantages(groups, settings.scale_rewards).view(-1, 1)
-        if settings.beta:
+    def __post_init__(self, setup: Setup) -> None:
+        self.engine = setup.policy(dropout=False)
+        self.rollouts = setup.rollouts(self.reward)
+        self.reference = setup.reference() if self.beta else None
+
+    def step(self, batch: dict[str, Any]) -> Result:
+        rolled = self.rollouts(batch, per_prompt=self.group_size)
+        groups = rolled["rewards"].view(-1, self.group_size)
+        rolled["advantages"] = advantages(groups, self.scale_rewards).view(-1, 1)
+        if self.reference:
             rolled["reference"] = self.reference(rolled, self.logprobs)
-        if settings.num_iterations > 1:
+        if self.num_iterations > 1:
             rolled["drawn"] = self.engine.score(rolled, self.logprobs)
-        updates = [self.engine.step(rolled, self.loss) for _ in range(settings.num_iterations)]
+        updates = [self.engine.step(rolled, self.loss) for _ in range(self.num_iterations)]
         return self.summary(updates, rolled, reward_std=groups.std(1).mean().item())
 
     def loss(self, out: Output, rows: dict[str, Any]) -> Loss:
-        settings, out = self.settings, out.at_temperature(self.rollouts.temperature)
+        out = out.at_temperature(self.rollouts.temperature)
         metrics = {"entropy": out.entropy.sum()}
         gains = out.logprobs - rows.get("drawn", out.logprobs.detach())
         weights = rows["advantages"].to(gains.dtype) * out.mask
-        losses, is_clipped = clipped(gains, weights, settings.epsilon, settings.epsilon_high or settings.epsilon)
-        if settings.beta:
+        losses, is_clipped = clipped(gains, weights, self.epsilon, self.epsilon_high or self.epsilon)
+        if self.beta:
             behind = rows["reference"] - out.logprobs
             kl = behind.expm1() - behind
-            losses, metrics["kl"] = losses + settings.beta * kl, kl.sum()
+            losses, metrics["kl"] = losses + self.beta * kl, kl.sum()
         return Loss(losses.sum(), out.mask.sum(), metrics | {"clip_share": is_clipped.sum()})
 
 

@@ -1,6 +1,5 @@
 """The class that every objective derives from. As it stands, it is supervised training."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -9,8 +8,7 @@ from plait.engine.results import Result
 if TYPE_CHECKING:
     from plait.training.setup import Setup
 
-Batch = dict[str, Any]
-Reads = Literal["examples", "pairs", "pairs without EOS", "prompts"]
+Reads = Literal["examples", "pairs", "prompts"]
 
 
 class Objective:
@@ -18,6 +16,8 @@ class Objective:
 
     reads: ClassVar[Reads] = "examples"
     """What the rows of the data are taken as."""
+    adds_eos: ClassVar[bool] = True
+    """Whether the texts of pairs end in an EOS."""
     loss: Any = None
     """A method `loss(out, rows)`, as `Engine.step` takes it; by default cross-entropy."""
     state: Any = None
@@ -26,16 +26,18 @@ class Objective:
     def __init__(self, setup: "Setup") -> None:
         self.engine = setup.policy()
 
-    def prepare(self, batch: Batch) -> Batch:
+    def prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The batch with whatever else the loss needs, such as another model's scores."""
         return batch
 
-    def step(self, batch: Batch) -> Result:
+    def step(self, batch: dict[str, Any]) -> Result:
         """One batch with all its updates. The result's metrics are logged as they are."""
-        result = self.engine.step(self.prepare(batch), self.loss)
-        return replace(result, metrics={name: total / (result.count or 1) for name, total in result.metrics.items()})
+        return _averaged(self.engine.step(self.prepare(batch), self.loss))
 
-    def evaluate(self, batch: Batch) -> Mapping[str, float]:
-        """Sums for a batch of data.eval, and their `count`. The run adds all batches up, and divides once."""
-        result = self.engine.evaluate(self.prepare(batch), self.loss)
-        return {"count": result.count, "loss": result.loss * result.count, **result.metrics}
+    def evaluate(self, batch: dict[str, Any]) -> Result:
+        """The same for a batch of data.eval, with no update. The run weighs the batches by their counts."""
+        return _averaged(self.engine.evaluate(self.prepare(batch), self.loss))
+
+
+def _averaged(result: Result) -> Result:
+    return replace(result, metrics={name: total / (result.count or 1) for name, total in result.metrics.items()})

@@ -1,6 +1,6 @@
 """What PPO and GRPO share: they learn from the model's own samples, by a clipped objective."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 
 from plait.engine.output import Output
 from plait.engine.results import Result
-from plait.training.objectives.objective import Batch, Objective
+from plait.training.objectives.objective import Objective
 from plait.training.rollouts import Rollouts
 
 
@@ -17,14 +17,15 @@ class OnPolicy(Objective):
     reads = "prompts"
     rollouts: Rollouts
 
-    def evaluate(self, batch: Batch) -> Mapping[str, float]:
-        rewards = self.rollouts(batch, for_evaluation=True)["rewards"]
-        return {"count": len(rewards), "reward": rewards.sum().item()}
+    def evaluate(self, batch: dict[str, Any]) -> Result:
+        rolled = self.rollouts(batch, for_evaluation=True)
+        reward, tokens = rolled["rewards"].mean().item(), int(rolled["attention_mask"].sum())
+        return Result(loss=-reward, count=len(rolled["rewards"]), tokens=tokens, metrics={"reward": reward})
 
     def logprobs(self, out: Output, rows: dict[str, Any]) -> torch.Tensor:
         return out.at_temperature(self.rollouts.temperature).logprobs
 
-    def summary(self, updates: Sequence[Result], rolled: Batch, **metrics: float) -> Result:
+    def summary(self, updates: Sequence[Result], rolled: dict[str, Any], **metrics: float) -> Result:
         """Means over a step's updates, and what its samples earned."""
         made = [update for update in updates if not update.skipped] or updates
         count = sum(update.count for update in updates)

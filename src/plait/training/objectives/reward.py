@@ -11,8 +11,8 @@ from plait.training.objectives.objective import Objective
 from plait.training.setup import Setup
 
 
-class Reward(Objective):
-    reads = "pairs without EOS"
+class RewardModelling(Objective):
+    reads, adds_eos = "pairs", False
 
     def __init__(self, setup: Setup, center_rewards_coefficient: float) -> None:
         self.engine = setup.policy(num_labels=1, dropout=False)

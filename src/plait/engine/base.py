@@ -1,0 +1,32 @@
+"""The frozen weights under an adapter, which a checkpoint needn't copy and a merge reads unrounded."""
+
+from dataclasses import dataclass
+
+from plait.errors import Refusal
+from plait.models.source import Source
+from plait.names import enclosing
+from plait.plan.table import Table
+
+
+@dataclass(frozen=True)
+class Base:
+    names: frozenset[str] = frozenset()
+    """Those that lie unchanged in the model's weights files."""
+    digest: str | None = None
+
+    @classmethod
+    def of(cls, source: Source, table: Table) -> "Base":
+        if source.adapters is None or source.origin is None:
+            return cls()
+        whole = source.adapters.config.modules_to_save or ()
+        frozen = [name for name, _ in source.stock.named_parameters() if not table[name].trains]
+        names = frozenset(name for name in frozen if source.is_in_files(name) and not enclosing(name, whole))
+        return cls(names, source.origin.digest() if names else None)
+
+
+def check_base(then: str | None, now: str | None) -> None:
+    if then and now and then != now:
+        raise Refusal(
+            "The weights files of the adapter's base model aren't those that it was trained on. Put those back; or "
+            "export the adapter alone, and set model.lora.adapter to try it on the new ones."
+        )

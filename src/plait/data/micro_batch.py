@@ -72,7 +72,9 @@ def lay_out(batch: Batch, bundle: Bundle, packing: Packing, device: torch.device
     is_target = (labels != NO_TARGET) & (first == 0)
 
     def tensor(array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(device, non_blocking=True)
+        # A copy from ordinary memory would wait for the GPU to finish the micro-batch before.
+        values = torch.from_numpy(array)
+        return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
     return MicroBatch(
         inputs={key: tensor(value) for key, value in inputs.items()},

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 from typing import TypeVar
 
 from plait.data.batch import Batch, Row
@@ -30,13 +31,16 @@ class Bundle:
     rows: tuple[Row, ...] = ()
 
     def __add__(self, other: "Bundle") -> "Bundle":
-        return Bundle(self.indices + other.indices, self.rows + other.rows)
+        both = Bundle(self.indices + other.indices, self.rows + other.rows)
+        # A GPU's micro-batch has hundreds of rows, and would wait while they are counted again for each new one.
+        vars(both).update(longest=max(self.longest, other.longest), tokens=self.tokens + other.tokens)
+        return both
 
-    @property
+    @cached_property
     def longest(self) -> int:
         return max(map(len, self.rows), default=0)
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return sum(map(len, self.rows))
 
@@ -116,6 +120,8 @@ class Packing:
             return False
         if self.alone_beyond is not None and max(held.longest, more.longest) > self.alone_beyond:
             return False
+        if self.arrangement is Arrangement.PACKED and self.lane_multiple == 1:
+            return round_up(max(2, tokens), self.length_multiple) <= self.budget
         # Rows of very different lengths are better off apart than padded. Packed lanes even out as they fill.
         lanes = self.lanes(held + more)
         padded = sum(map(bool, lanes)) * self.length(lanes) if self.arrangement is not Arrangement.PACKED else 0

@@ -3,6 +3,8 @@
 import re
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -25,3 +27,15 @@ def peak(device: torch.device) -> int:
         # Linux's getrusage would start from the peak of whichever program started this one.
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+@contextmanager
+def naming_remedies() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note(
+            "To need less memory, set a lower layout.micro_batch_tokens, layout.recompute=1 or, "
+            "on several ranks, layout.zero=3."
+        )
+        raise

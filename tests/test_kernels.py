@@ -1,13 +1,14 @@
-"""Fast paths that a probe can't hold against the stock model, because they draw random numbers."""
+"""Fast paths that a probe can't hold against the stock model, because they draw random numbers or are compiled."""
 
 import pytest
 import torch
 
 from plait import Layout
 from plait.kernels import dropout as kernels
+from plait.parallel.compile import compile_blocks
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import assert_parity
+from tests.support.parity import assert_parity, remarks
 
 
 @pytest.mark.parametrize("rate", [0.125, 0.5])
@@ -30,3 +31,53 @@ def test_attention_with_dropout_is_the_stock_one_where_nothing_is_dropped(family
     # Too low for the stock code, which runs in windowed layers, ever to drop anything.
     assert_parity(tiny(family, torch.float64, **{key: 1e-14}), [Layout()], ragged())
     assert set(rates) == {1e-14}
+
+
+def differs(forward):
+    return lambda hidden: 1.2 * forward(hidden)
+
+
+def differs_in_backward(forward):
+    return lambda hidden: forward(1.2 * hidden - 0.2 * hidden.detach())
+
+
+def fails(forward):
+    def compiled(hidden):
+        raise torch._dynamo.exc.TorchDynamoException("no compiler")
+
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [(differs, "changes their numbers"), (differs_in_backward, "changes their numbers"), (fails, "no compiler")],
+)
+def test_blocks_that_compile_wrongly_run_the_stock_code(compiler, reason, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda forward, **options: compiler(forward))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.5), torch.nn.Linear(4, 4))
+    hidden = torch.randn(1, 1024, 4, requires_grad=True)
+
+    def measure():
+        torch.manual_seed(0)
+        output = model(hidden)
+        return output, *torch.autograd.grad(output.sum(), [hidden, *model.parameters()])
+
+    expected = measure()
+    compile_blocks(model)
+    with remarks() as said:
+        torch.testing.assert_close(measure(), expected, rtol=0, atol=0)
+    assert [reason in remark for remark in said] == [True]
+
+
+def test_compiled_blocks_run_only_on_long_passes_with_gradients(monkeypatch):
+    lengths = []
+
+    def compiler(forward, **options):
+        return lambda hidden: lengths.append(hidden.shape[1]) or forward(hidden)
+
+    monkeypatch.setattr(torch, "compile", compiler)
+    compile_blocks([block := torch.nn.Linear(4, 4)])
+    for length, with_gradients in ((9, True), (2000, False), (2001, True), (2002, True)):
+        with torch.set_grad_enabled(with_gradients):
+            block(torch.randn(1, length, 4))
+    assert lengths == [2001, 2001, 2002]

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from plait.engine.trial import Way
 from plait.errors import Refusal
+from plait.kernels.attention import BY_ROW
 from plait.layout import Layout, grid_shape
+from plait.models.routers import wants_balancing
 from plait.models.tree import count_parameters, find_blocks, hidden_width
 
 PRECISIONS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,6 +25,8 @@ _UNSPLIT_VALUES = 6
 """Those of them around the norms, which every tensor rank has whole."""
 _GATHERED_VALUES = 2
 """The inputs of attention and MLP, which stay whole even under sequence parallel."""
+_FEWEST_TO_COMPILE = 50_000_000
+"""Parameters in the blocks. A smaller model has often finished before it would be compiled."""
 
 
 def choose_precision(wanted: str | None, device: torch.device) -> str:
@@ -67,6 +72,13 @@ def choose_layout(
     while tokens > fewest and tokens * (kept + 1) * per_block > room:
         tokens //= 2
     return replace(layout, zero=zero, recompute=recompute, micro_batch_tokens=layout.micro_batch_tokens or tokens)
+
+
+def compiling_pays(model: Any, way: Way, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
+    """Blocks that are split, cut or listened to by the balancing loss have hooks that must run as they are."""
+    is_plain = way.attention == BY_ROW and layout.tensor == layout.pipeline == 1 and not wants_balancing(model)
+    size = sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model))
+    return device.type == "cuda" and dtype.itemsize == 2 and is_plain and size >= _FEWEST_TO_COMPILE
 
 
 def _state_bytes(model: Any, zero: int, shards: int, dtype: torch.dtype, trains: bool) -> float:

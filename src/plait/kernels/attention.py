@@ -1,13 +1,15 @@
-"""Attention over packed rows, one row at a time. A dense mask over a whole lane would be 8 times slower.
+"""Attention over packed rows: in one kernel on a GPU, else row by row.
 
-It plugs into transformers' attention and mask interfaces, so windows follow from the model's own mask rule.
+A dense mask over a whole lane would be 8 times slower.
+This plugs into transformers' attention and mask interfaces, so windows follow from the model's own mask rule.
 """
 
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import groupby
+from functools import cached_property
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from plait.kernels import flash
 from plait.kernels.dropout import causal_attention
 
 BY_ROW = "plait_by_row"
@@ -37,21 +40,31 @@ class RowMasks:
     """Stands in for a mask. Blocks get it as an argument, so recompute sees the same rows as forward did."""
 
     def __init__(self, mask_function: Any, local_size: int | None = None, **options: Any) -> None:
+        self._mask_function, self._options, self._lanes = mask_function, options, _lanes.get()
+        self._is_overlaid = options.get("use_vmap", False)
+        self.local_size = local_size
+        self.rows: flash.Rows | None = None
+        """For the kernel that takes all rows at once, where it runs."""
+        if not self._is_overlaid and flash.runs_on(options["device"], options.get("dtype", torch.float32)):
+            self.rows = flash.Rows.of([*chain.from_iterable(self._lanes)], options["device"])
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int, torch.Tensor | None]]:
+        """Neighbours of one length share a call: their count, their length, and a mask unless it is causal."""
         rows = []
-        for lane, lengths in enumerate(_lanes.get()):
+        for lane, lengths in enumerate(self._lanes):
             start = 0
             for length in lengths:
                 rows.append((lane, start, length))
                 start += length
-        overlaid = options.get("use_vmap", False)
-        self.runs: list[tuple[int, int, torch.Tensor | None]] = []
-        """Neighbours of one length share a call: their count, their length, and a mask unless it is causal."""
+        runs = []
         for length, neighbours in groupby(rows, key=lambda row: row[2]):
             places = list(neighbours)
             mask = None
-            if overlaid or (local_size is not None and length > local_size):
-                mask = torch.cat([_row_mask(mask_function, *place, options) for place in places])
-            self.runs.append((len(places), length, mask))
+            if self._is_overlaid or (self.local_size is not None and length > self.local_size):
+                mask = torch.cat([_row_mask(self._mask_function, *place, self._options) for place in places])
+            runs.append((len(places), length, mask))
+        return runs
 
 
 def _row_mask(mask_function: Any, lane: int, start: int, length: int, options: dict[str, Any]) -> torch.Tensor:
@@ -77,14 +90,33 @@ def attend_by_row(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     lanes, _, lane_length, _ = query.shape
-    sizes = [count * length for count, length, _ in attention_mask.runs]
-    streams_THD = (states.transpose(1, 2).flatten(0, 1).split(sizes) for states in (query, key, value))
+    states_THD = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
+    rows, window, dropout = attention_mask.rows, attention_mask.local_size, options.get("dropout") or 0.0
+    # A local mask may also be one of chunks, so the module must name the same window.
+    is_sliding = window is None or window == options.get("sliding_window")
+    if rows is not None and is_sliding and _is_plain(module, options) and flash.takes(query, key, value, dropout):
+        output = flash.attend(states_THD, rows, options.get("scaling"), window, dropout)
+    else:
+        output = _attend_in_turn(module, states_THD, attention_mask, options)
+    return output.unflatten(0, (lanes, lane_length)), None
+
+
+@torch.compiler.disable  # it would be compiled again for each new set of lengths
+def _attend_in_turn(
+    module: nn.Module, states_THD: list[torch.Tensor], masks: RowMasks, options: dict[str, Any]
+) -> torch.Tensor:
+    sizes = [count * length for count, length, _ in masks.runs]
     outputs = []
-    for (count, length, mask), *run in zip(attention_mask.runs, *streams_THD, strict=True):
+    for (count, length, mask), *run in zip(masks.runs, *(states.split(sizes) for states in states_THD), strict=True):
         states_RHLD = [states.unflatten(0, (count, length)).transpose(1, 2) for states in run]
         outputs.append(_attend(module, states_RHLD, mask, options).flatten(0, 1))
-    joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    return joined.unflatten(0, (lanes, lane_length)), None
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _is_plain(module: nn.Module, options: dict[str, Any]) -> bool:
+    """Whether attention is causal, with nothing done to its scores but scaling."""
+    is_causal = getattr(module, "is_causal", True) and options.get("is_causal") is not False
+    return is_causal and all(options.get(key) is None for key in ("softcap", "s_aux", "position_bias"))
 
 
 def _attend(
@@ -92,8 +124,7 @@ def _attend(
 ) -> torch.Tensor:
     query, key, value = states
     if options.get("softcap") is None and options.get("s_aux") is None:
-        is_plain = mask is None and getattr(module, "is_causal", True) and options.get("position_bias") is None
-        if options.get("dropout") and query.is_cpu and is_plain and options.get("is_causal") is not False:
+        if options.get("dropout") and query.is_cpu and mask is None and _is_plain(module, options):
             return causal_attention(query, key, value, options.get("scaling"), options["dropout"])
         return sdpa_attention_forward(module, *states, mask, **options)[0]
     # No fused kernel has soft caps or sinks, so the model's own eager code runs on the row.

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 
+from plait.kernels import softmax
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.product import Sums, adding_into
 from plait.kernels.vocabulary import Vocabulary
@@ -35,6 +36,10 @@ class Head:
         for chunk in range(count):
             yield slice(len(hidden) * chunk // count, len(hidden) * (chunk + 1) // count)
 
+    def is_fused(self, logits: torch.Tensor) -> bool:
+        """Whether one kernel takes these logits to their scores and slopes."""
+        return self.vocabulary.group.size == 1 and not self.has_filler and softmax.takes(logits)
+
 
 def cross_entropy_sum(head: Head, hidden: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:
     """The summed loss, with its gradient taken in the same pass.
@@ -60,7 +65,12 @@ class _CrossEntropySum(torch.autograd.Function):
     ) -> torch.Tensor:
         total = hidden.new_zeros((), dtype=at_least_fp32(hidden.dtype))
 
-        def slope(logprobs: torch.Tensor, chunk: slice) -> torch.Tensor:
+        def slope(logits: torch.Tensor, chunk: slice) -> torch.Tensor:
+            if head.is_fused(logits):
+                picked, _, slopes = softmax.score(logits, targets[chunk], total.new_full((len(logits),), -scale))
+                total.sub_(picked.sum())
+                return slopes
+            logprobs = head.vocabulary.log_softmax(logits)
             places, is_here = head.vocabulary.locate(targets[chunk, None])
             picked = logprobs.gather(1, places)
             total.sub_(picked.where(is_here, 0).sum())
@@ -89,11 +99,7 @@ class _TokenScores(torch.autograd.Function):
         picked, entropies = (hidden.new_zeros(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2))
         for chunk in head.chunks(hidden):
             with adding_into({}, head.product):
-                logprobs = head.vocabulary.log_softmax(head.logits(hidden[chunk]))
-            places, is_here = head.vocabulary.locate(targets[chunk, None])
-            picked[chunk] = logprobs.gather(1, places).where(is_here, 0)[:, 0]
-            if entropy:
-                entropies[chunk] = head.vocabulary.entropy(logprobs)
+                picked[chunk], entropies[chunk] = _scores(head, head.logits(hidden[chunk]), targets[chunk], entropy)
         return head.vocabulary.group.sum(picked), entropies
 
     @staticmethod
@@ -104,8 +110,12 @@ class _TokenScores(torch.autograd.Function):
         hidden, targets = ctx.saved_tensors
         vocabulary = ctx.head.vocabulary
 
-        def slope(logprobs: torch.Tensor, chunk: slice) -> torch.Tensor:
+        def slope(logits: torch.Tensor, chunk: slice) -> torch.Tensor:
+            if ctx.head.is_fused(logits):
+                given = (None if slopes is None else slopes[chunk] for slopes in (of_picked, of_entropy))
+                return softmax.score(logits, targets[chunk], *given)[2]
             # d log p_t = onehot - p, and d H = -p (log p + H).
+            logprobs = vocabulary.log_softmax(logits)
             weights = logprobs.new_zeros(len(logprobs), 1) if of_picked is None else of_picked[chunk, None]
             factor = -weights
             if of_entropy is not None:
@@ -115,6 +125,15 @@ class _TokenScores(torch.autograd.Function):
             return logprobs.exp_().mul_(factor).scatter_add_(1, places, weights.where(is_here, 0))
 
         return None, None, None, *_pull_back(ctx.head, hidden, slope)
+
+
+def _scores(head: Head, logits: torch.Tensor, targets: torch.Tensor, entropy: bool) -> tuple[torch.Tensor, Any]:
+    if head.is_fused(logits):
+        return softmax.score(logits, targets)[:2]
+    logprobs = head.vocabulary.log_softmax(logits)
+    del logits
+    places, is_here = head.vocabulary.locate(targets[:, None])
+    return logprobs.gather(1, places).where(is_here, 0)[:, 0], head.vocabulary.entropy(logprobs) if entropy else 0
 
 
 def _pull_back(
@@ -127,7 +146,7 @@ def _pull_back(
         with torch.enable_grad(), adding_into(sums, head.product):
             part = hidden[chunk].detach().requires_grad_()
             logits = head.logits(part)
-        slopes = slope(head.vocabulary.log_softmax(logits.detach()), chunk).to(logits.dtype)
+        slopes = slope(logits.detach(), chunk).to(logits.dtype)
         of_hidden[chunk], *found = torch.autograd.grad(logits, [part, *head.parameters], slopes, allow_unused=True)
         for parameter, gradient in zip(head.parameters, found, strict=True):
             if gradient is not None:

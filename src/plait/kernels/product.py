@@ -47,13 +47,22 @@ class _Product(torch.autograd.Function):
         weight, flat = ctx.weight, slopes.flatten(0, -2)
         if weight.requires_grad:
             states, total = ctx.saved_tensors[0].flatten(0, -2), ctx.sums.get(weight)
-            if total is None:
+            if flat.is_cuda and weight.dtype.itemsize == 2:
+                ctx.sums[weight] = _add_in_fp32(total, flat.T, states)
+            elif total is None:
                 ctx.sums[weight] = (flat.T @ states).to(at_least_fp32(weight.dtype))
             elif total.dtype == weight.dtype:
                 total.addmm_(flat.T, states)
             else:
                 total.add_(flat.T @ states)
         return slopes @ weight, flat.sum(0) if ctx.needs_input_grad[1] else None, None, None
+
+
+def _add_in_fp32(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """cuBLAS adds a product of 16-bit matrices straight into the sum."""
+    if total is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
 
 
 @cache

@@ -1,0 +1,39 @@
+"""Trying a GPU kernel before its first use. The twin runs on the CPU, so its probes never meet these."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from plait import seeds
+from plait.errors import first_line
+
+log = logging.getLogger("plait")
+
+
+@contextmanager
+def aside(device: torch.device) -> Iterator[None]:
+    """In the middle of a pass, compute gradients that neither its random numbers nor its recompute notice."""
+    as_they_are = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    with seeds.keyed("probe", device=device), torch.enable_grad(), as_they_are:
+        yield
+
+
+def holds(what: str, trial: Callable[[], bool], device: torch.device) -> bool:
+    """Whether `trial` finds a fast path right. If not, the log says that it is off."""
+    try:
+        with aside(device):
+            if trial():
+                return True
+        reason = "it differs from the stock code"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # an old GPU, a missing compiler: any of them only costs speed
+        reason = first_line(error).rstrip(".")
+    log.warning("%s is off: %s.", what, reason)
+    return False
+
+
+def is_near(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())

@@ -1,0 +1,187 @@
+"""Causal attention over all rows of a lane in one GPU kernel.
+
+It is an operator of its own, so that a compiled block sees no row lengths and needn't be compiled again for others.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait import compat
+from plait.kernels.check import holds, is_near
+
+_CUDNN_MULTIPLE = 256
+"""cuDNN builds a kernel for each new shape, so it gets only round lengths, which come again."""
+_TOLERANCE = 2e-2
+
+
+class Rows(NamedTuple):
+    """Where each row starts and the last one ends: on the GPU, and where the host can read it without waiting."""
+
+    bounds: Tensor
+    host_bounds: Tensor
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "Rows":
+        host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+        rows = cls(host.pin_memory().to(device, non_blocking=True), host)
+        for bounds in rows:
+            compat.let_vary(bounds, dim=0)
+        return rows
+
+
+def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype.itemsize == 2 and _flash_agrees(device, dtype)
+
+
+def takes(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    width = query.shape[-1]
+    is_narrow = query.dtype == key.dtype == value.dtype != torch.float32
+    return is_narrow and width == value.shape[-1] and width % 8 == 0 and width <= (192 if dropout else 256)
+
+
+def attend(states_THD: Sequence[Tensor], rows: Rows, scale: float | None, window: int | None, dropout: float) -> Tensor:
+    """A token sees the last `window` tokens of its row, itself included."""
+    return _forward(*states_THD, *rows, scale, window, dropout)[0]
+
+
+@torch.library.custom_op("plait::attend", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: Tensor,
+    host_bounds: Tensor,
+    scale: float | None,
+    window: int | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and for backward the softmax's log-sums and dropout's random state."""
+    states = [each.contiguous() for each in (query, key, value)]
+    longest, for_cudnn = _survey(query, host_bounds, window, dropout)
+    if not for_cudnn:
+        return compat.flash_forward(states, bounds, longest, scale, window, dropout)
+    return *_cudnn_forward(states, longest, scale), query.new_empty(2, dtype=torch.uint64)
+
+
+@torch.library.custom_op("plait::attend_backward", mutates_args=())
+def _backward(
+    slopes: Tensor,
+    results: Sequence[Tensor],
+    states: Sequence[Tensor],
+    bounds: Tensor,
+    host_bounds: Tensor,
+    scale: float | None,
+    window: int | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    slopes, *states = (each.contiguous() for each in (slopes, *states))
+    longest, for_cudnn = _survey(states[0], host_bounds, window, dropout)
+    if not for_cudnn:
+        return compat.flash_backward(slopes, results, states, bounds, longest, scale, window, dropout)
+    return _cudnn_backward(slopes, results, states, longest, scale)
+
+
+@_forward.register_fake
+def _forward_shapes(query: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    log_sums = query.new_empty((query.shape[1], query.shape[0]), dtype=torch.float32)
+    return query.new_empty(query.shape), log_sums, query.new_empty(2, dtype=torch.uint64)
+
+
+@_backward.register_fake
+def _backward_shapes(slopes: Tensor, results: Any, states: Sequence[Tensor], *_: Any) -> tuple[Tensor, ...]:
+    return tuple(each.new_empty(each.shape) for each in states)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.options = inputs[5:]
+
+
+def _differentiate(ctx: Any, slopes: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    found = [None] * 3 if slopes is None else _backward(slopes, saved[:3], saved[3:6], *saved[6:], *ctx.options)
+    return *found, *[None] * 5
+
+
+_forward.register_autograd(_differentiate, setup_context=_keep)
+
+
+def _survey(query: Tensor, host_bounds: Tensor, window: int | None, dropout: float) -> tuple[int, bool]:
+    """The longest row, and whether these rows suit cuDNN, which is the faster where it runs."""
+    longest = int(host_bounds.diff().max())
+    is_even = longest % _CUDNN_MULTIPLE == 0 and longest * (len(host_bounds) - 1) == len(query)
+    is_plain = not dropout and (window is None or window >= longest)
+    may_vary = not torch.are_deterministic_algorithms_enabled()
+    return longest, is_even and is_plain and may_vary and _cudnn_agrees(query.device, query.dtype, query.shape[-1])
+
+
+def _cudnn_forward(states: Sequence[Tensor], length: int, scale: float | None) -> tuple[Tensor, Tensor]:
+    output, log_sums = compat.cudnn_forward([_by_row(each, length) for each in states], scale)
+    return _by_token(output), log_sums.view(output.shape[1], -1)  # only in the shape that flash's have
+
+
+def _cudnn_backward(
+    slopes: Tensor, results: Sequence[Tensor], states: Sequence[Tensor], length: int, scale: float | None
+) -> Any:
+    slopes, output, *states = (_by_row(each, length) for each in (slopes, results[0], *states))
+    log_sums = results[1].view(*output.shape[:3], 1)
+    return tuple(map(_by_token, compat.cudnn_backward(slopes, output, log_sums, states, scale)))
+
+
+def _by_row(states_THD: Tensor, length: int) -> Tensor:
+    return states_THD.unflatten(0, (-1, length)).transpose(1, 2)
+
+
+def _by_token(states_RHLD: Tensor) -> Tensor:
+    return states_RHLD.transpose(1, 2).flatten(0, 1).contiguous()
+
+
+@cache
+def _flash_agrees(device: torch.device, dtype: torch.dtype) -> bool:
+    """Against torch's attention under a dense mask, in fp32."""
+    lengths = [150, 1, 37, 2]
+
+    def trial(window: int | None) -> bool:
+        slopes, *states = _random_states(sum(lengths), 64, device, dtype)
+        row_of = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+        mask = (row_of[:, None] == row_of).tril().triu(1 - (window or len(row_of))).to(device)
+        query, key, value = (each.requires_grad_().float().transpose(0, 1) for each in states)
+        expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.2, enable_gqa=True)
+        outputs = attend(states, Rows.of(lengths, device), 0.2, window, 0.0), expected.transpose(0, 1)
+        return _are_near(*([output, *torch.autograd.grad(output, states, slopes)] for output in outputs))
+
+    return holds("Flash attention", lambda: trial(None) and trial(5), device)
+
+
+@cache
+def _cudnn_agrees(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """Against flash attention, which has been tried by now."""
+    length = _CUDNN_MULTIPLE
+
+    def trial() -> bool:
+        slopes, *states = _random_states(2 * length, width, device, dtype)
+        options = Rows.of([length] * 2, device).bounds, length, 0.2, None, 0.0
+        found, expected = _cudnn_forward(states, length, 0.2), compat.flash_forward(states, *options)
+        return _are_near(
+            [found[0], *_cudnn_backward(slopes, found, states, length, 0.2)],
+            [expected[0], *compat.flash_backward(slopes, expected, states, *options)],
+        )
+
+    is_faster = torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 9
+    return is_faster and width in (64, 128) and holds("cuDNN's attention", trial, device)
+
+
+def _random_states(tokens: int, width: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Slopes, queries, keys and values."""
+    return [torch.randn(tokens, heads, width, device=device, dtype=dtype) for heads in (4, 4, 2, 2)]
+
+
+def _are_near(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    return all(is_near(*pair, _TOLERANCE) for pair in zip(found, expected, strict=True))

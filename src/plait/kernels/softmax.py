@@ -1,0 +1,39 @@
+"""From 16-bit logits to their scores and slopes in one GPU kernel, with no fp32 copy of them."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from plait.kernels.check import holds, is_near
+
+
+def takes(logits: Tensor) -> bool:
+    return logits.is_cuda and logits.dtype.itemsize == 2 and _agrees(logits.device, logits.dtype, logits.shape[1])
+
+
+def score(
+    logits: Tensor, targets: Tensor, of_picked: Tensor | None = None, of_entropy: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each target's log-probability, each entropy and, given the slopes of either, those of the logits."""
+    from plait.kernels.softmax_kernel import score_rows  # only torch's GPU builds bring Triton
+
+    rows, size = logits.shape
+    picked, entropies = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
+    slopes = logits.new_empty(0 if of_picked is None and of_entropy is None else logits.shape)
+    given = (None if each is None else each.contiguous() for each in (logits, targets, of_picked, of_entropy))
+    score_rows[(rows,)](*given, picked, entropies, slopes, size, BLOCK=8192, num_warps=16)
+    return picked, entropies, slopes
+
+
+@cache
+def _agrees(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    def trial() -> bool:
+        logits = (4 * torch.randn(3, size, device=device)).to(dtype).float().requires_grad_()
+        targets, weights = logits.argmax(-1), torch.randn(2, 3, device=device)
+        logprobs = logits.log_softmax(-1)
+        scores = logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+        expected = *scores, *torch.autograd.grad(scores, logits, tuple(weights))
+        return all(map(is_near, score(logits.detach().to(dtype), targets, *weights), expected, (1e-4, 1e-4, 1e-2)))
+
+    return holds("The fused loss", trial, device)

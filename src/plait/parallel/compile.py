@@ -1,0 +1,104 @@
+"""Compiling blocks, which fuses their norms, activations and rotary tables. Blocks of a kind share one compilation."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait import compat
+from plait.errors import first_line
+from plait.kernels.check import aside
+
+log = logging.getLogger("plait")
+
+_FEWEST_TOKENS = 1024
+"""A job whose micro-batches are all shorter doesn't wait for the compiler."""
+_TOLERANCE = 0.05
+
+
+def compile_blocks(blocks: Iterable[nn.Module]) -> None:
+    """Wraps `forward` itself, inside FSDP's hooks. Passes without gradients run the stock code."""
+    verdict = _Verdict()
+    for block in blocks:
+        block.forward = _Compiled(block, verdict)
+
+
+@dataclass
+class _Verdict:
+    """Once one block has failed, the others don't spend a compilation each on finding the same."""
+
+    has_failed: bool = False
+
+    def fail(self, reason: str) -> None:
+        if not self.has_failed:
+            log.warning("Blocks run without torch.compile: %s.", reason)
+        self.has_failed = True
+
+
+class _Compiled:
+    """A compiled twin would be other code than this, so each block is tried itself, on its first inputs."""
+
+    def __init__(self, block: nn.Module, verdict: _Verdict) -> None:
+        self._block, self._stock, self._verdict = block, block.forward, verdict
+        # With torch's own random functions, dropout draws the stock masks.
+        self._fast = torch.compile(block.forward, fullgraph=True, options={"fallback_random": True})
+        self._agrees: bool | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = compat.tensors_in((args, kwargs))[0]
+        if torch.is_grad_enabled() and hidden.shape[:-1].numel() >= _FEWEST_TOKENS:
+            try:
+                if self._agrees is None:
+                    self._agrees = not self._verdict.has_failed and self._try(args, kwargs, hidden)
+                if self._agrees:
+                    return self._run_fast(*args, **kwargs)
+            except compat.compile_errors() as error:
+                self._agrees = False
+                self._verdict.fail(f"it fails on {type(self._block).__name__} ({first_line(error).rstrip('.')})")
+        return self._stock(*args, **kwargs)
+
+    def _run_fast(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = compat.tensors_in((args, kwargs))
+        for tensor in tensors:
+            if tensor.shape[1:2] == tensors[0].shape[1:2]:
+                compat.let_vary(tensor, dim=1)
+        return self._fast(*args, **kwargs)
+
+    def _try(self, args: Any, kwargs: Any, hidden: torch.Tensor) -> bool | None:
+        """`None` if the stock code overflows on these inputs, which then tell nothing."""
+        expected, found = (self._measure(run, (args, kwargs), hidden) for run in (self._stock, self._run_fast))
+        if not all(tensor.isfinite().all() for group in expected for tensor in group):
+            return None
+        if not (agrees := all(map(_are_near, found, expected))):
+            self._verdict.fail("it changes their numbers")
+        return agrees
+
+    def _measure(self, run: Callable[..., Any], inputs: Any, hidden: torch.Tensor) -> list[list[torch.Tensor]]:
+        """The outputs; and under random slopes, the gradients of the inputs and those of the parameters."""
+        with aside(hidden.device):
+            # Copies that end the graph, and that a block may write into.
+            args, kwargs = inputs = compat.with_copies(inputs, lambda tensor: tensor.requires_grad, _cut_off)
+            groups = [
+                [tensor for tensor in group if tensor.requires_grad]
+                for group in (compat.tensors_in(inputs), self._block.parameters())
+            ]
+            outputs = compat.tensors_in(run(*args, **kwargs))
+            if not (ends := [output for output in outputs if output.requires_grad]):
+                return [outputs]
+            slopes = [torch.randn_like(end) * hidden.shape[1] ** -0.5 for end in ends]
+            found = iter(torch.autograd.grad(ends, [*groups[0], *groups[1]], slopes, materialize_grads=True))
+        return [[output.detach() for output in outputs], *([next(found) for _ in group] for group in groups)]
+
+
+def _cut_off(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_().clone()
+
+
+def _are_near(found: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
+    """Relative to the largest, since a gradient that is 0 in theory, as that of a key's bias, is all rounding."""
+    largest = max((tensor.float().norm().item() for tensor in expected), default=0.0)
+    errors = ((one.float() - other.float()).norm().item() for one, other in zip(found, expected, strict=True))
+    return all(error <= _TOLERANCE * largest for error in errors)

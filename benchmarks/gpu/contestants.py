@@ -1,0 +1,166 @@
+"""Who takes part in the GPU races, and with which settings. Each calls `stepped` with its loss after every update."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.utils.rnn import pad_sequence
+
+import plait
+from benchmarks.contestants import PLAIT
+from benchmarks.gpu.workloads import LORA_RANK, Workload
+from benchmarks.workloads import IGNORE, LEARNING_RATE, Row
+
+Stepped = Callable[[float], None]
+
+
+def with_plait(workload: Workload, steps: list[list[Row]], stepped: Stepped) -> None:
+    def padded(rows: list[Row]) -> dict[str, torch.Tensor]:
+        ids, labels = (
+            pad_sequence([torch.tensor(row[key]) for row in rows], batch_first=True, padding_value=IGNORE)
+            for key in ("input_ids", "labels")
+        )
+        return {"input_ids": ids.clamp(min=0), "attention_mask": ids != IGNORE, "labels": labels}
+
+    lora = {"lora": {"rank": LORA_RANK}} if workload.lora else {}
+    engine = plait.Engine(workload.model(), optimizer=_adamw, clip=1.0, precision="bf16", **lora)
+    for batch in [*map(padded, steps)]:
+        stepped(engine.step(batch).loss)
+
+
+def with_trainer(
+    workload: Workload, steps: list[list[Row]], stepped: Stepped, tokens: int, trl: bool = False, **arguments: Any
+) -> None:
+    class Reporter(transformers.TrainerCallback):
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:  # not the summary after the last step
+                stepped(float(logs["loss"]))
+
+    micro_batches = [micro for rows in steps for micro in workload.in_lanes(rows, tokens // workload.length)]
+    parts = {
+        "model": _peers_model(workload),
+        "train_dataset": [{"number": number} for number in range(len(micro_batches))],
+        "data_collator": lambda items: dict(micro_batches[items[0]["number"]]),
+        "callbacks": [Reporter()],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        arguments |= {
+            "output_dir": folder,
+            "max_steps": len(steps),
+            "per_device_train_batch_size": 1,
+            "gradient_accumulation_steps": len(micro_batches) // len(steps),
+            "train_sampling_strategy": "sequential",
+            "remove_unused_columns": False,
+            "learning_rate": LEARNING_RATE,
+            "weight_decay": 0.01,
+            "lr_scheduler_type": "constant",
+            "max_grad_norm": 1.0,
+            "optim": "adamw_torch_fused",
+            "bf16": True,
+            "gradient_checkpointing": False,
+            "logging_steps": 1,
+            "logging_nan_inf_filter": False,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        trainer = (_sft_trainer if trl else _trainer)(parts, arguments)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+
+
+def _trainer(parts: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    return transformers.Trainer(args=transformers.TrainingArguments(**arguments), **parts)
+
+
+def _sft_trainer(parts: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from trl import SFTConfig, SFTTrainer
+
+    unused = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), eos_token="</s>")
+    config = SFTConfig(max_length=None, dataset_kwargs={"skip_prepare_dataset": True}, **arguments)
+    numbers = Dataset.from_list(parts["train_dataset"])
+    return SFTTrainer(args=config, processing_class=unused, **parts | {"train_dataset": numbers})
+
+
+def with_fsdp(workload: Workload, steps: list[list[Row]], stepped: Stepped, tokens: int) -> None:
+    """A loop by hand, with each block and the loss compiled, and weights gathered once a step."""
+    if not dist.is_initialized():
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    model = _peers_model(workload).train()
+    llama = model.get_base_model() if workload.lora else model
+    llama.loss_function = torch.compile(llama.loss_function)
+    for block in llama.model.layers:
+        block.compile()
+    for unit in [*llama.model.layers, model]:
+        fully_shard(unit, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32), reshard_after_forward=False)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = _adamw(trained, fused=True)
+    for micro_batches in [workload.in_lanes(rows, tokens // workload.length) for rows in steps]:
+        targets, total = sum(int((micro["labels"][:, 1:] != IGNORE).sum()) for micro in micro_batches), 0
+        for micro in micro_batches:
+            model.set_requires_gradient_sync(micro is micro_batches[-1])
+            model.set_reshard_after_backward(micro is micro_batches[-1])
+            inputs = {key: value.pin_memory().cuda(non_blocking=True) for key, value in micro.items()}
+            loss = model(**inputs, num_items_in_batch=torch.full((), targets, device="cuda")).loss
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        stepped(float(total))
+
+
+def _adamw(parameters: Any, **options: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr=LEARNING_RATE, **options)
+
+
+def _peers_model(workload: Workload) -> Any:
+    if not workload.lora:
+        return workload.model()
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(workload.model(), LoraConfig(r=LORA_RANK, target_modules="all-linear"))
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    train: Callable[..., None]
+    settings: dict[str, Any] = field(default_factory=dict)
+    """`tokens` are those of a micro-batch."""
+    compiles: str | None = None
+    """Its "blocks", or the whole "model"."""
+    needs: tuple[str, ...] = ("accelerate",)
+
+    @property
+    def missing(self) -> list[str]:
+        return [package for package in self.needs if find_spec(package) is None]
+
+
+_LIGER = {"use_liger_kernel": True}
+_PLAIT = Contestant(PLAIT, with_plait, compiles="blocks", needs=())
+_IN_FULL = [
+    _PLAIT,
+    Contestant("Trainer", with_trainer, {"tokens": 8192}),
+    Contestant("Trainer, compiled", with_trainer, {"tokens": 16384, "torch_compile": True}, compiles="model"),
+    Contestant("Trainer, Liger", with_trainer, {"tokens": 16384} | _LIGER, needs=("liger_kernel",)),
+    Contestant("SFTTrainer", with_trainer, {"tokens": 16384, "trl": True}, needs=("trl",)),
+    Contestant("FSDP2, compiled", with_fsdp, {"tokens": 16384}, compiles="blocks", needs=()),
+]
+LINE_UPS = {
+    "full": _IN_FULL,
+    "instructions": _IN_FULL,
+    "lora": [
+        _PLAIT,
+        Contestant("Trainer, Liger", with_trainer, {"tokens": 4096} | _LIGER, needs=("liger_kernel", "peft")),
+        Contestant("FSDP2, compiled", with_fsdp, {"tokens": 4096}, compiles="blocks", needs=("peft",)),
+    ],
+}

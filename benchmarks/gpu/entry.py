@@ -1,0 +1,58 @@
+"""One contestant's process. All compile side by side, and then each has the GPU to itself."""
+
+import gc
+import time
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+
+import torch
+
+from benchmarks.gpu.contestants import Contestant
+from benchmarks.gpu.workloads import Workload
+from benchmarks.workloads import Row
+
+WARM_UP = 2
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: list[float]
+    peaks: list[int]
+    """Bytes allocated. Both are for each step after the warm-up."""
+    losses: list[float]
+
+
+def take_part(contestant: Contestant, workload: Workload, steps: list[list[Row]], referee: Connection) -> None:
+    if contestant.compiles:
+        _rehearse(contestant, workload, steps[:1])
+    referee.send("ready")
+    referee.recv()
+    referee.send(timed(contestant, workload, steps))
+
+
+def timed(contestant: Contestant, workload: Workload, steps: list[list[Row]]) -> Run:
+    ends, peaks, losses = [], [], []
+
+    def stepped(loss: float) -> None:
+        torch.cuda.synchronize()
+        if len(ends) < WARM_UP:
+            gc.collect()  # what building the model has left behind
+        ends.append(time.perf_counter())
+        peaks.append(torch.cuda.max_memory_allocated())
+        losses.append(loss)
+        torch.cuda.reset_peak_memory_stats()
+
+    contestant.train(workload, steps, stepped, **contestant.settings)
+    return Run([ends[step] - ends[step - 1] for step in range(WARM_UP, len(ends))], peaks[WARM_UP:], losses)
+
+
+def _rehearse(contestant: Contestant, workload: Workload, steps: list[list[Row]]) -> None:
+    """Fills the compiler's cache. What is left out, when the others have taken the memory, the warm-up compiles."""
+    if contestant.compiles == "blocks":
+        workload = replace(workload, sizes=workload.sizes | {"num_hidden_layers": 2})
+    try:
+        contestant.train(workload, steps, lambda loss: None, **contestant.settings)
+    except Exception as error:  # a real fault comes again in the timed run
+        print(f"  {contestant.name} has left its rehearsal with {type(error).__name__}", flush=True)
+    gc.collect()
+    torch.cuda.empty_cache()

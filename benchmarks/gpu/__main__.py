@@ -57,7 +57,7 @@ def _turn(process: BaseProcess, line: Connection) -> Run | None:
 def table(workload: Workload, steps: list[list[Row]], runs: dict[str, Run | None], peak_tflops: float) -> str:
     tokens = [sum(len(row["input_ids"]) for row in rows) for rows in steps[WARM_UP:]]
     shares = [100 * workload.flops(rows) / (peak_tflops * 1e12) for rows in steps[WARM_UP:]]
-    line = "{:<20}{:>24}{:>20}{:>20}{:>12}{:>11}".format
+    line = "{:<24}{:>24}{:>20}{:>20}{:>12}{:>11}".format
     lines = [line("median (min-max)", "tokens/s", "utilisation, %", "peak GiB", "first loss", "last loss")]
     speed, memory = {}, {}
     for name, run in runs.items():

@@ -81,12 +81,13 @@ def _trainer(parts: dict[str, Any], arguments: dict[str, Any]) -> Any:
 
 def _sft_trainer(parts: dict[str, Any], arguments: dict[str, Any]) -> Any:
     from datasets import Dataset
+    from pyarrow import Table
     from tokenizers import Tokenizer, models
     from trl import SFTConfig, SFTTrainer
 
     unused = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), eos_token="</s>")
     config = SFTConfig(max_length=None, dataset_kwargs={"skip_prepare_dataset": True}, **arguments)
-    numbers = Dataset.from_list(parts["train_dataset"])
+    numbers = Dataset(Table.from_pylist(parts["train_dataset"]), fingerprint="numbers")
     return SFTTrainer(args=config, processing_class=unused, **parts | {"train_dataset": numbers})
 
 
@@ -146,13 +147,18 @@ class Contestant:
 
 
 _LIGER = {"use_liger_kernel": True}
+# Liger's fused head is its leanest, but takes only 256 tokens at a time on a vocabulary this large.
+_WHOLE_LOGITS = _LIGER | {"liger_kernel_config": {"fused_linear_cross_entropy": False, "cross_entropy": True}}
 _PLAIT = Contestant(PLAIT, with_plait, compiles="blocks", needs=())
 _IN_FULL = [
     _PLAIT,
     Contestant("Trainer", with_trainer, {"tokens": 8192}),
     Contestant("Trainer, compiled", with_trainer, {"tokens": 16384, "torch_compile": True}, compiles="model"),
-    Contestant("Trainer, Liger", with_trainer, {"tokens": 16384} | _LIGER, needs=("liger_kernel",)),
-    Contestant("SFTTrainer", with_trainer, {"tokens": 16384, "trl": True}, needs=("trl",)),
+    Contestant("Trainer, Liger", with_trainer, {"tokens": 32768} | _LIGER, needs=("liger_kernel",)),
+    Contestant("Trainer, Liger, logits", with_trainer, {"tokens": 16384} | _WHOLE_LOGITS, needs=("liger_kernel",)),
+    Contestant(
+        "SFTTrainer, Liger", with_trainer, {"tokens": 16384, "trl": True} | _LIGER, needs=("trl", "liger_kernel")
+    ),
     Contestant("FSDP2, compiled", with_fsdp, {"tokens": 16384}, compiles="blocks", needs=()),
 ]
 LINE_UPS = {
@@ -160,7 +166,9 @@ LINE_UPS = {
     "instructions": _IN_FULL,
     "lora": [
         _PLAIT,
-        Contestant("Trainer, Liger", with_trainer, {"tokens": 4096} | _LIGER, needs=("liger_kernel", "peft")),
+        Contestant(
+            "Trainer, Liger, logits", with_trainer, {"tokens": 4096} | _WHOLE_LOGITS, needs=("liger_kernel", "peft")
+        ),
         Contestant("FSDP2, compiled", with_fsdp, {"tokens": 4096}, compiles="blocks", needs=("peft",)),
     ],
 }

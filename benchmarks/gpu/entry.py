@@ -1,9 +1,11 @@
 """One contestant's process. All compile side by side, and then each has the GPU to itself."""
 
 import gc
+import sys
 import time
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
+from statistics import median
 
 import torch
 
@@ -27,7 +29,11 @@ def take_part(contestant: Contestant, workload: Workload, steps: list[list[Row]]
         _rehearse(contestant, workload, steps[:1])
     referee.send("ready")
     referee.recv()
-    referee.send(timed(contestant, workload, steps))
+    started = time.perf_counter()
+    run = timed(contestant, workload, steps)
+    progress = f"{median(run.seconds):.3f} s a step, {time.perf_counter() - started:.0f} s in all"
+    print(f"  {contestant.name}: {progress}", file=sys.stderr, flush=True)
+    referee.send(run)
 
 
 def timed(contestant: Contestant, workload: Workload, steps: list[list[Row]]) -> Run:
@@ -53,6 +59,6 @@ def _rehearse(contestant: Contestant, workload: Workload, steps: list[list[Row]]
     try:
         contestant.train(workload, steps, lambda loss: None, **contestant.settings)
     except Exception as error:  # a real fault comes again in the timed run
-        print(f"  {contestant.name} has left its rehearsal with {type(error).__name__}", flush=True)
+        print(f"  {contestant.name} has left its rehearsal with {type(error).__name__}", file=sys.stderr, flush=True)
     gc.collect()
     torch.cuda.empty_cache()

@@ -1,5 +1,6 @@
 """CUDA and NCCL, on up to two of the GPUs that there are."""
 
+import copy
 import json
 import math
 import subprocess
@@ -14,6 +15,7 @@ import plait
 from plait import Layout, compat
 from plait.engine import choose
 from plait.kernels import head, softmax
+from tests.support.adapters import adapted, measure_peft
 from tests.support.batches import ragged
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
@@ -248,6 +250,21 @@ def test_compiled_blocks_give_the_stock_gradients_and_serve_all_lengths():
     assert (said, graphs) == ([], 1)
     for each, batch in zip(measured, batches, strict=True):
         assert_same(each, measure_stock(model, batch), 5e-3)
+
+
+def test_compiled_blocks_with_lora_give_pefts_gradients(tmp_path):
+    model, batch = with_heads_of(8), ragged(range(2, 60))
+    expected = measure_peft(adapted(copy.deepcopy(model), tmp_path), batch)
+
+    def measure():
+        choose._FEWEST_TO_COMPILE = 0
+        with remarks() as said:
+            measured = measure_engine(model, Layout(), batch, precision="fp16", lora={"adapter": tmp_path})
+        return measured, said, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    measured, said, graphs = on_gpus(measure, ranks=1)
+    assert (said, graphs) == ([], 1)
+    assert_same(measured, expected, 5e-3)
 
 
 def test_compiled_blocks_and_flash_attention_replay_dropout():

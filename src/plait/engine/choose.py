@@ -46,11 +46,21 @@ def export_dtype(wanted: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def choose_layout(
-    layout: Layout, model: Any, dtype: torch.dtype, device: torch.device, memory: int, trains: bool
+    layout: Layout,
+    model: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    memory: int,
+    trains: bool,
+    rounds_frozen: bool = False,
 ) -> Layout:
-    """The lowest ZeRO stage that fits, then the largest micro-batch, and recompute if even a small one doesn't."""
+    """The lowest ZeRO stage that fits, then the largest micro-batch, and recompute if even a small one doesn't.
+
+    With `rounds_frozen`, frozen weights are kept only in `dtype`.
+    """
     shards, holders = layout.data_ranks // layout.replicas, layout.tensor * layout.pipeline
-    sizes = [_state_bytes(model, zero, shards, dtype, trains) * layout.tensor_depth / holders for zero in range(4)]
+    share = layout.tensor_depth / holders
+    sizes = [share * _state_bytes(model, zero, shards, dtype, trains, rounds_frozen) for zero in range(4)]
     zero = layout.zero
     if zero is None:
         # Stage 1 moves no more bytes than stage 0, and divides the optimizer's work.
@@ -81,10 +91,13 @@ def compiling_pays(model: Any, way: Way, layout: Layout, dtype: torch.dtype, dev
     return device.type == "cuda" and dtype.itemsize == 2 and is_plain and size >= _FEWEST_TO_COMPILE
 
 
-def _state_bytes(model: Any, zero: int, shards: int, dtype: torch.dtype, trains: bool) -> float:
+def _state_bytes(model: Any, zero: int, shards: int, dtype: torch.dtype, trains: bool, rounds_frozen: bool) -> float:
     """With Adam: a master copy of each parameter, and a gradient and two moments of each that trains."""
     master = max(4, dtype.itemsize)
     total = count_parameters(model)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad and trains)
-    sharded = master * (total + 3 * trained) / (shards if zero else 1)
+    rounded = sum(each.numel() for each in model.parameters() if rounds_frozen and not each.requires_grad)
+    rounded *= dtype.itemsize < master
+    sharded = master * (total - rounded + 3 * trained) + (dtype.itemsize * rounded if zero == 3 else 0)
+    sharded /= shards if zero else 1
     return sharded + (dtype.itemsize * total if zero < 3 else 0) + (master * trained if zero == 1 else 0)

@@ -115,7 +115,7 @@ _forward.register_autograd(_differentiate, setup_context=_keep)
 
 def _survey(query: Tensor, host_bounds: Tensor, window: int | None, dropout: float) -> tuple[int, bool]:
     """The longest row, and whether these rows suit cuDNN, which is the faster where it runs."""
-    longest = int(host_bounds.diff().max())
+    longest = max(2, int(host_bounds.diff().max()))  # flash attention takes single tokens for decoding
     is_even = longest % _CUDNN_MULTIPLE == 0 and longest * (len(host_bounds) - 1) == len(query)
     is_plain = not dropout and (window is None or window >= longest)
     may_vary = not torch.are_deterministic_algorithms_enabled()

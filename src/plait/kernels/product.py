@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from plait import compat
+from plait.kernels.check import holds, is_near
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.override import overriding
 
@@ -47,7 +48,7 @@ class _Product(torch.autograd.Function):
         weight, flat = ctx.weight, slopes.flatten(0, -2)
         if weight.requires_grad:
             states, total = ctx.saved_tensors[0].flatten(0, -2), ctx.sums.get(weight)
-            if flat.is_cuda and weight.dtype.itemsize == 2:
+            if flat.is_cuda and weight.dtype.itemsize == 2 and _adding_agrees(flat.device, weight.dtype):
                 ctx.sums[weight] = _add_in_fp32(total, flat.T, states)
             elif total is None:
                 ctx.sums[weight] = (flat.T @ states).to(at_least_fp32(weight.dtype))
@@ -63,6 +64,16 @@ def _add_in_fp32(total: torch.Tensor | None, left: torch.Tensor, right: torch.Te
     if total is None:
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+@cache
+def _adding_agrees(device: torch.device, dtype: torch.dtype) -> bool:
+    def trial() -> bool:
+        left, right = torch.randn(2, 64, 64, device=device, dtype=dtype)
+        twice = _add_in_fp32(_add_in_fp32(None, left.T, right), left.T, right)
+        return is_near(twice, 2 * left.T.double() @ right.double(), 1e-4)
+
+    return holds("Adding up the head's gradient inside its product", trial, device)
 
 
 @cache

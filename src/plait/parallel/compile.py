@@ -61,6 +61,9 @@ class _Compiled:
         return self._stock(*args, **kwargs)
 
     def _run_fast(self, *args: Any, **kwargs: Any) -> Any:
+        # Behind frozen embeddings, the first block would need a compilation of its own.
+        if args and not args[0].requires_grad and any(each.requires_grad for each in self._block.parameters()):
+            args = args[0].detach().requires_grad_(), *args[1:]
         tensors = compat.tensors_in((args, kwargs))
         for tensor in tensors:
             if tensor.shape[1:2] == tensors[0].shape[1:2]:
@@ -80,7 +83,7 @@ class _Compiled:
         """The outputs; and under random slopes, the gradients of the inputs and those of the parameters."""
         with aside(hidden.device):
             # Copies that end the graph, and that a block may write into.
-            args, kwargs = inputs = compat.with_copies(inputs, lambda tensor: tensor.requires_grad, _cut_off)
+            args, kwargs = inputs = compat.with_copies(inputs, lambda tensor: True, _cut_off)
             groups = [
                 [tensor for tensor in group if tensor.requires_grad]
                 for group in (compat.tensors_in(inputs), self._block.parameters())
@@ -94,7 +97,7 @@ class _Compiled:
 
 
 def _cut_off(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().requires_grad_().clone()
+    return tensor.detach().requires_grad_(tensor.requires_grad).clone()
 
 
 def _are_near(found: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:

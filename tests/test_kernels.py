@@ -43,14 +43,14 @@ def differs_in_backward(forward):
 
 def fails(forward):
     def compiled(hidden):
-        raise torch._dynamo.exc.TorchDynamoException("no compiler")
+        raise RuntimeError("no compiler")
 
     return compiled
 
 
 @pytest.mark.parametrize(
     ("compiler", "reason"),
-    [(differs, "changes their numbers"), (differs_in_backward, "changes their numbers"), (fails, "no compiler")],
+    [(differs, "differs"), (differs_in_backward, "differs"), (fails, "no compiler")],
 )
 def test_blocks_that_compile_wrongly_run_the_stock_code(compiler, reason, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda forward, **options: compiler(forward))

@@ -98,6 +98,6 @@ def _state_bytes(model: Any, zero: int, shards: int, dtype: torch.dtype, trains:
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad and trains)
     rounded = sum(each.numel() for each in model.parameters() if rounds_frozen and not each.requires_grad)
     rounded *= dtype.itemsize < master
-    sharded = master * (total - rounded + 3 * trained) + (dtype.itemsize * rounded if zero == 3 else 0)
-    sharded /= shards if zero else 1
+    divisible = master * (total - rounded + 3 * trained) + (dtype.itemsize * rounded if zero == 3 else 0)
+    sharded = divisible / (shards if zero else 1)
     return sharded + (dtype.itemsize * total if zero < 3 else 0) + (master * trained if zero == 1 else 0)

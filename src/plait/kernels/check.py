@@ -16,7 +16,7 @@ log = logging.getLogger("plait")
 def aside(device: torch.device) -> Iterator[None]:
     """In the middle of a pass, compute gradients that neither its random numbers nor its recompute notice."""
     as_they_are = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-    with seeds.keyed("probe", device=device), torch.enable_grad(), as_they_are:
+    with seeds.keyed("probe", device=device), torch.inference_mode(False), torch.enable_grad(), as_they_are:
         yield
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from plait import compat
 from plait.errors import first_line
-from plait.kernels.check import aside
+from plait.kernels.check import aside, holds
 
 log = logging.getLogger("plait")
 
@@ -32,11 +32,6 @@ class _Verdict:
 
     has_failed: bool = False
 
-    def fail(self, reason: str) -> None:
-        if not self.has_failed:
-            log.warning("Blocks run without torch.compile: %s.", reason)
-        self.has_failed = True
-
 
 class _Compiled:
     """A compiled twin would be other code than this, so each block is tried itself, on its first inputs."""
@@ -50,14 +45,14 @@ class _Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden = compat.tensors_in((args, kwargs))[0]
         if torch.is_grad_enabled() and hidden.shape[:-1].numel() >= _FEWEST_TOKENS:
+            if self._agrees is None:
+                self._agrees = not self._verdict.has_failed and self._try((args, kwargs), hidden)
             try:
-                if self._agrees is None:
-                    self._agrees = not self._verdict.has_failed and self._try(args, kwargs, hidden)
                 if self._agrees:
                     return self._run_fast(*args, **kwargs)
-            except compat.compile_errors() as error:
+            except compat.compile_errors() as error:  # on inputs of a new kind
+                log.warning("torch.compile is off for a block: %s", first_line(error))
                 self._agrees = False
-                self._verdict.fail(f"it fails on {type(self._block).__name__} ({first_line(error).rstrip('.')})")
         return self._stock(*args, **kwargs)
 
     def _run_fast(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,14 +65,17 @@ class _Compiled:
                 compat.let_vary(tensor, dim=1)
         return self._fast(*args, **kwargs)
 
-    def _try(self, args: Any, kwargs: Any, hidden: torch.Tensor) -> bool | None:
+    def _try(self, inputs: Any, hidden: torch.Tensor) -> bool | None:
         """`None` if the stock code overflows on these inputs, which then tell nothing."""
-        expected, found = (self._measure(run, (args, kwargs), hidden) for run in (self._stock, self._run_fast))
+        expected = self._measure(self._stock, inputs, hidden)
         if not all(tensor.isfinite().all() for group in expected for tensor in group):
             return None
-        if not (agrees := all(map(_are_near, found, expected))):
-            self._verdict.fail("it changes their numbers")
-        return agrees
+
+        def trial() -> bool:
+            return all(map(_are_near, self._measure(self._run_fast, inputs, hidden), expected))
+
+        self._verdict.has_failed = not holds("torch.compile", trial, hidden.device)
+        return not self._verdict.has_failed
 
     def _measure(self, run: Callable[..., Any], inputs: Any, hidden: torch.Tensor) -> list[list[torch.Tensor]]:
         """The outputs; and under random slopes, the gradients of the inputs and those of the parameters."""

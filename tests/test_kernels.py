@@ -1,14 +1,18 @@
 """Fast paths that a probe can't hold against the stock model, because they draw random numbers or are compiled."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
-from plait import Layout
+from plait import Layout, compat
+from plait.engine import build
 from plait.kernels import dropout as kernels
-from plait.parallel.compile import compile_blocks
+from plait.kernels import flash
+from plait.parallel import compile as compiling
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import assert_parity, remarks
+from tests.support.parity import assert_parity, assert_same, measure_engine, measure_stock, remarks
 
 
 @pytest.mark.parametrize("rate", [0.125, 0.5])
@@ -63,7 +67,7 @@ def test_blocks_that_compile_wrongly_run_the_stock_code(compiler, reason, monkey
         return output, *torch.autograd.grad(output.sum(), [hidden, *model.parameters()])
 
     expected = measure()
-    compile_blocks(model)
+    compiling.compile_blocks(model)
     with remarks() as said:
         torch.testing.assert_close(measure(), expected, rtol=0, atol=0)
     assert [reason in remark for remark in said] == [True]
@@ -76,8 +80,52 @@ def test_compiled_blocks_run_only_on_long_passes_with_gradients(monkeypatch):
         return lambda hidden: lengths.append(hidden.shape[1]) or forward(hidden)
 
     monkeypatch.setattr(torch, "compile", compiler)
-    compile_blocks([block := torch.nn.Linear(4, 4)])
+    compiling.compile_blocks([block := torch.nn.Linear(4, 4)])
     for length, with_gradients in ((9, True), (2000, False), (2001, True), (2002, True)):
         with torch.set_grad_enabled(with_gradients):
             block(torch.randn(1, length, 4))
     assert lengths == [2001, 2001, 2002]
+
+
+@pytest.fixture
+def flash_attention_on_the_cpu(monkeypatch):
+    """Attention under a dense mask stands in for torch's two kernels, and all that is around them runs as it is."""
+
+    def forward(states, bounds, longest, scale, window, dropout):
+        tokens, heads, _ = states[0].shape
+        rows = torch.bucketize(torch.arange(tokens), bounds, right=True)
+        mask = (rows[:, None] == rows).tril().triu(1 - (window or tokens))
+        wide = (each.float().transpose(0, 1) for each in states)
+        output = torch.nn.functional.scaled_dot_product_attention(*wide, mask, scale=scale, enable_gqa=True)
+        return (
+            output.transpose(0, 1).contiguous().half(),
+            torch.zeros(heads, tokens),
+            torch.zeros(2, dtype=torch.uint64),
+        )
+
+    def backward(slopes, results, states, *options):
+        leaves = [each.detach().requires_grad_() for each in states]
+        with ThreadPoolExecutor() as pool:  # autograd is off inside an operator, on its own thread
+            found = pool.submit(lambda: torch.autograd.grad(forward(leaves, *options)[0], leaves, slopes)).result()
+        return tuple(each.contiguous() for each in found)
+
+    monkeypatch.setattr(compat, "flash_forward", forward)
+    monkeypatch.setattr(compat, "flash_backward", backward)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.clone)
+    monkeypatch.setattr(flash, "runs_on", lambda device, dtype: dtype == torch.float16)
+
+
+def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: compile_with(forward, fullgraph=True, backend=backend))
+    monkeypatch.setattr(build, "compiling_pays", lambda *_: True)
+    monkeypatch.setattr(compiling, "_FEWEST_TOKENS", 2)
+    model, layout = tiny("mistral", head_dim=8), Layout(micro_batch_tokens=40, recompute=0.5)
+    measured = measure_engine(model, layout, ragged(), precision="fp16", device="cpu")
+    assert_same(measured, measure_stock(model, ragged()), 5e-3)
+    assert ["plait.attend" in graph for graph in graphs] == [True]

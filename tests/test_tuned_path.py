@@ -12,10 +12,11 @@ from plait import Layout
 from plait.data.batch import Batch, Limits
 from plait.data.micro_batch import lay_out
 from plait.data.packing import Arrangement, Packing
+from plait.engine.choose import choose_layout
 from plait.kernels import head
 from tests.census import measure_row_by_row
 from tests.support.batches import LENGTHS, ragged
-from tests.support.models import FAMILIES, tiny
+from tests.support.models import FAMILIES, tiny, tiny_config
 from tests.support.parity import adamw, assert_parity, cross_entropy, measure_stock, sgd
 
 
@@ -207,3 +208,22 @@ def test_ranks_get_about_equal_work():
     loads = [sum(bundle.tokens for bundle in share) for share in shares]
     assert sum(loads) == sum(lengths)
     assert max(loads) < 1.03 * sum(loads) / 4
+
+
+@pytest.mark.parametrize(("rounds_frozen", "tokens"), [(False, 2048), (True, 4096)])
+def test_frozen_weights_without_masters_leave_room_for_longer_micro_batches(rounds_frozen, tokens):
+    sizes = {"hidden_size": 4224, "intermediate_size": 14336, "num_hidden_layers": 32}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(tiny_config("llama", **sizes)).requires_grad_(False)
+    layout = choose_layout(Layout(), model, torch.bfloat16, torch.device("cuda"), 80 * 2**30, True, rounds_frozen)
+    assert (layout.recompute, layout.micro_batch_tokens) == (0, tokens)
+
+
+def test_running_out_of_memory_names_the_settings_that_help():
+    def too_large(module, args):
+        raise torch.OutOfMemoryError
+
+    engine = plait.Engine(tiny(), optimizer=sgd, device="cpu")
+    engine._built.root.register_forward_pre_hook(too_large)
+    with pytest.raises(torch.OutOfMemoryError, match=r"layout\.micro_batch_tokens"):
+        engine.step(ragged())

@@ -1,6 +1,6 @@
 """Every use of a private name of torch or transformers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -104,6 +104,55 @@ def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
 
 def onednn_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+def flash_forward(
+    states: Sequence[Any], bounds: Any, longest: int, scale: float | None, window: int | None, dropout: float
+) -> Any:
+    """torch's public `varlen_attn` has no dropout, nor in 2.11 shared key heads."""
+    rows, options = (bounds, bounds, longest, longest), _flash_options(scale, window)
+    return torch.ops.aten._flash_attention_forward(*states, *rows, dropout, True, False, **options)[:3]
+
+
+def flash_backward(
+    slopes: Any,
+    results: Sequence[Any],
+    states: Sequence[Any],
+    bounds: Any,
+    longest: int,
+    scale: float | None,
+    window: int | None,
+    dropout: float,
+) -> Any:
+    rows, options = (bounds, bounds, longest, longest), _flash_options(scale, window)
+    return torch.ops.aten._flash_attention_backward(
+        slopes, *states, *results[:2], *rows, dropout, True, results[2], slopes.new_empty(0), **options
+    )
+
+
+def _flash_options(scale: float | None, window: int | None) -> dict[str, Any]:
+    return {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
+
+
+def cudnn_forward(states: Sequence[Any], scale: float | None) -> Any:
+    """Causal attention, and its softmax's log-sums."""
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(*states, None, True, 0.0, True, scale=scale)[:2]
+
+
+def cudnn_backward(slopes: Any, output: Any, log_sums: Any, states: Sequence[Any], scale: float | None) -> Any:
+    no_seed, length = slopes.new_empty((), dtype=torch.int64), slopes.shape[2]
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        slopes, *states, output, log_sums, no_seed, no_seed, None, None, None, length, length, 0.0, True, scale=scale
+    )
+
+
+def let_vary(tensor: torch.Tensor, dim: int) -> None:
+    """Have `torch.compile` expect other sizes there from the start."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

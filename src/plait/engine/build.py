@@ -19,6 +19,7 @@ from plait.distributed.collectives import from_first
 from plait.distributed.links import Links
 from plait.distributed.mesh import Mesh
 from plait.engine.causal_root import CausalRoot
+from plait.engine.choose import compiling_pays
 from plait.engine.probe import Findings, probe
 from plait.engine.root import Root
 from plait.engine.tensors import allocate, fill
@@ -38,6 +39,7 @@ from plait.models.tree import (
     tensors_with_names,
     vocabulary_size,
 )
+from plait.parallel.compile import compile_blocks
 from plait.parallel.copies import Copies
 from plait.parallel.data import DataParallel
 from plait.parallel.fuse import check_fusions, fuse_modules
@@ -116,6 +118,8 @@ def build(
         probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)
         root.shares = split_model(cutter, edits(plan), Outline.of(stock), probed, mesh.group("tensor"))
     fuse_modules(edits(plan), root, modules, table)
+    if compiling_pays(stock, found.way, layout, dtype, mesh.device):
+        compile_blocks(blocks.values())
     recompute_modules([modules[name] for name in recomputed(plan)], root.narrowest, isinstance(root, CausalRoot))
     absent = keep_own_stages(root, table, staging, mesh, dtype)
     units = [modules[name] for name in find_blocks(stock)]

@@ -128,7 +128,8 @@ class Engine:
             lora=low_rank,
             dropout=dropout,
         )
-        self.layout = choose_layout(layout, source.stock, dtype, self.device, least_memory, optimizer is not None)
+        trains, is_adapted = optimizer is not None, source.adapters is not None
+        self.layout = choose_layout(layout, source.stock, dtype, self.device, least_memory, trains, is_adapted)
         self.plan = make_plan(source.stock, self.layout, self.device, plan)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank

@@ -191,6 +191,14 @@ def _configs(model: nn.Module) -> Iterator[Any]:
             yield config
 
 
+def swap_row_finder(finder: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+    """Set how the mask code numbers packed rows from their positions, and return the way that it had."""
+    from transformers import masking_utils
+
+    before, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, finder
+    return before
+
+
 def block_class_names(model: nn.Module) -> set[str]:
     return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 

@@ -36,7 +36,10 @@ class Fields:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             value = torch.as_tensor(value)
         if isinstance(value, torch.Tensor):
-            return (value[indices] if value.ndim and len(value) == self.size else value).to(device)
+            own = value[indices] if value.ndim and len(value) == self.size else value
+            # A copy from ordinary memory would wait for the GPU to finish the body's forward.
+            is_upload = own.is_cpu and device.type == "cuda"
+            return own.contiguous().pin_memory().to(device, non_blocking=True) if is_upload else own.to(device)
         if isinstance(value, list | tuple | np.ndarray) and len(value) == self.size:
             return [value[index] for index in indices]
         return value

@@ -17,6 +17,7 @@ from plait.data.packing import Packing
 from plait.data.plain import PlainFeed
 from plait.distributed.collectives import from_first
 from plait.distributed.links import Links
+from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
 from plait.engine.causal_root import CausalRoot
 from plait.engine.choose import compiling_pays
@@ -25,6 +26,8 @@ from plait.engine.root import Root
 from plait.engine.tensors import allocate, fill
 from plait.engine.trial import Way
 from plait.errors import Refusal, some
+from plait.kernels import flash
+from plait.kernels.attention import BY_ROW
 from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
 from plait.models.positions import rotary_threshold
@@ -120,13 +123,16 @@ def build(
     fuse_modules(edits(plan), root, modules, table)
     if compiling_pays(stock, found.way, layout, dtype, mesh.device):
         compile_blocks(blocks.values())
-    recompute_modules([modules[name] for name in recomputed(plan)], root.narrowest, isinstance(root, CausalRoot))
+    if replayed := [modules[name] for name in recomputed(plan)]:
+        keeps_dear = found.way.attention == BY_ROW and flash.can_be_kept(mesh.device, dtype)
+        recompute_modules(replayed, root.narrowest, isinstance(root, CausalRoot), keeps_dear)
     absent = keep_own_stages(root, table, staging, mesh, dtype)
     units = [modules[name] for name in find_blocks(stock)]
     data_parallel = DataParallel(root, units, absent, table, mesh, layout.zero, dtype)
 
-    allocate(root, mesh.device, absent)
-    fill(root, table, mesh, source, given, seed)
+    with naming_remedies():
+        allocate(root, mesh.device, absent)
+        fill(root, table, mesh, source, given, seed)
     feed, copies = _feed(root, stock, found, layout), Copies(root, table, mesh)
     return Built(root, table, feed, data_parallel, copies, staging, blocks, schedule, deferral, Links(mesh), found)
 

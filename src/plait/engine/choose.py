@@ -76,7 +76,9 @@ def choose_layout(
     recompute = layout.recompute
     if recompute is None:
         recompute = 1.0 if trains and fewest * blocks * per_block > room else 0.0
-    kept = blocks * (1 - recompute + recompute / values) if trains else 0
+    # A recomputed block keeps its input, and where flash attention runs, that one's output.
+    survivors = 2 if device.type == "cuda" and dtype.itemsize == 2 else 1
+    kept = blocks * (1 - recompute + recompute * survivors / values) if trains else 0
     # A pipeline idles while it fills and drains, so it wants many micro-batches more than large ones.
     tokens = (_MOST_TOKENS if layout.pipeline == 1 else _FEWEST_TOKENS)[device.type]
     while tokens > fewest and tokens * (kept + 1) * per_block > room:

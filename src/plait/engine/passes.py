@@ -12,12 +12,14 @@ import torch
 from plait.data.feed import Share
 from plait.data.fields import Fields
 from plait.distributed.collectives import keep_and_tell, together
+from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
 from plait.engine.lockstep import Lockstep, OtherRankFailed
 from plait.engine.output import Output, announce_reads
 from plait.engine.relay import Relay
 from plait.errors import PlaitError, Refusal
+from plait.kernels.row_numbers import without_waiting
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -129,7 +131,7 @@ class Passes:
         def micro_batch(number: int) -> Any:
             return portion.share.micro_batch(number, self._mesh.device, portion.sample)
 
-        with self.running(training):
+        with self.running(training), without_waiting(self._built.found.way.attention, self._mesh.device):
             key = (*self.next_key(portion.call), self._mesh.data_rank)
             Relay(self._built, portion.count, micro_batch, work, training).run(key, self._mesh.device)
         return together(portion.call, report_or_fail)
@@ -140,7 +142,7 @@ class Passes:
         # The engine's precision and gradients are its own, whatever the caller has switched on around it.
         with torch.inference_mode(False), torch.autocast(self._mesh.device.type, enabled=False):
             try:
-                with torch.set_grad_enabled(training):
+                with torch.set_grad_enabled(training), naming_remedies():
                     yield
             except BaseException as error:
                 if isinstance(error, Exception):

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from plait import seeds
-from plait.distributed.memory import naming_remedies
 from plait.distributed.parcel import Parcel
 from plait.engine.build import Built
 from plait.parallel.multiplication import Owed
@@ -41,7 +40,7 @@ class Relay:
         phases = {Phase.FORWARD: self._forward, Phase.BACKWARD: self._backward, Phase.WEIGHTS: self._pay}
         built.root.train(self.training)
         for turn in turns(built.schedule, links.rank, links.size, len(stages), self.count):
-            with seeds.keyed(*key, turn.phase.value, turn.stage, turn.number, device=device), naming_remedies():
+            with seeds.keyed(*key, turn.phase.value, turn.stage, turn.number, device=device):
                 phases[turn.phase](turn, stages[turn.stage])
         built.data_parallel.finish(with_gradients=self.training and self.count > 0)
         links.finish()

@@ -14,6 +14,7 @@ from torch import nn, optim
 from torch.optim.lr_scheduler import LRScheduler
 
 from plait import compat
+from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
 from plait.engine.loss_scale import LossScale
@@ -147,7 +148,8 @@ class Updater:
             piece.value.grad = None if gradient is None else gradient[piece.box.index]
         compat.multiply_all([piece.value.grad for piece in self.pieces if piece.value.grad is not None], factor)
         if self.optimizer:
-            self.optimizer.step()
+            with naming_remedies():  # its first step makes its state
+                self.optimizer.step()
         self._copies.align()
         self.updates += 1
         if self.scheduler:

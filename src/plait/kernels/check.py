@@ -8,6 +8,7 @@ import torch
 
 from plait import seeds
 from plait.errors import first_line
+from plait.kernels import keeping
 
 log = logging.getLogger("plait")
 
@@ -16,7 +17,8 @@ log = logging.getLogger("plait")
 def aside(device: torch.device) -> Iterator[None]:
     """In the middle of a pass, compute gradients that neither its random numbers nor its recompute notice."""
     as_they_are = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-    with seeds.keyed("probe", device=device), torch.inference_mode(False), torch.enable_grad(), as_they_are:
+    unnoticed = seeds.keyed("probe", device=device)
+    with unnoticed, torch.inference_mode(False), torch.enable_grad(), as_they_are, keeping.paused():
         yield
 
 

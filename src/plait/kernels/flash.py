@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from plait import compat
+from plait.kernels import keeping
 from plait.kernels.check import holds, is_near
 
 _CUDNN_MULTIPLE = 256
 """cuDNN builds a kernel for each new shape, so it gets only round lengths, which come again."""
+_SHORTEST_KEPT = 1024
+"""Attention over shorter rows is so small a part of a block's work that recompute may as well redo it."""
 _TOLERANCE = 2e-2
 
 
@@ -36,6 +40,11 @@ class Rows(NamedTuple):
 
 def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype.itemsize == 2 and _flash_agrees(device, dtype)
+
+
+def can_be_kept(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether recompute may keep attention's results."""
+    return runs_on(device, dtype) and _keeping_agrees(device, dtype)
 
 
 def takes(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
@@ -61,11 +70,17 @@ def _forward(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and for backward the softmax's log-sums and dropout's random state."""
-    states = [each.contiguous() for each in (query, key, value)]
     longest, for_cudnn = _survey(query, host_bounds, window, dropout)
-    if not for_cudnn:
-        return compat.flash_forward(states, bounds, longest, scale, window, dropout)
-    return *_cudnn_forward(states, longest, scale), query.new_empty(2, dtype=torch.uint64)
+
+    def compute() -> Any:
+        states = [each.contiguous() for each in (query, key, value)]
+        if not for_cudnn:
+            return compat.flash_forward(states, bounds, longest, scale, window, dropout)
+        return *_cudnn_forward(states, longest, scale), query.new_empty(2, dtype=torch.uint64)
+
+    is_dear = min(longest, window or longest) >= _SHORTEST_KEPT
+    results: Any = keeping.once(compute) if is_dear and not dropout else compute()
+    return results
 
 
 @torch.library.custom_op("plait::attend_backward", mutates_args=())
@@ -176,6 +191,25 @@ def _cudnn_agrees(device: torch.device, dtype: torch.dtype, width: int) -> bool:
 
     is_faster = torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 9
     return is_faster and width in (64, 128) and holds("cuDNN's attention", trial, device)
+
+
+@cache
+def _keeping_agrees(device: torch.device, dtype: torch.dtype) -> bool:
+    """Against a pass that isn't recomputed. Two calls show whether each gets its own results back."""
+    lengths = [_SHORTEST_KEPT, 5]
+
+    def trial() -> bool:
+        slopes, *states = _random_states(sum(lengths), 64, device, dtype)
+        rows = Rows.of(lengths, device)
+
+        def twice(query: Tensor, *others: Tensor) -> Tensor:
+            return attend([query + attend([query, *others], rows, 0.2, None, 0.0), *others], rows, 0.2, None, 0.0)
+
+        plain = twice(*(each.requires_grad_() for each in states))
+        recomputed = checkpoint(twice, *states, use_reentrant=False, context_fn=keeping.forward_and_replay)
+        return _are_near(*(torch.autograd.grad(output, states, slopes) for output in (recomputed, plain)))
+
+    return holds("Keeping attention's output under recompute", trial, device)
 
 
 def _random_states(tokens: int, width: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from plait import compat
+from plait.kernels import keeping
 from plait.kernels.fp64 import exactly
 
 
@@ -18,16 +19,19 @@ def spread(blocks: list[str], share: float) -> list[str]:
     return [blocks[number * len(blocks) // count] for number in range(count)]
 
 
-def recompute_modules(modules: Iterable[nn.Module], dtype: torch.dtype, is_probed: bool = True) -> None:
+def recompute_modules(modules: Iterable[nn.Module], dtype: torch.dtype, is_probed: bool = True, keeps_dear: bool = False) -> None:
     """Wraps `forward` itself, inside any hooks, so that FSDP has gathered the weights before a replay.
 
     A module that no probe has tried may write into its inputs, so it gets copies.
+    With `keeps_dear`, flash attention over long rows isn't run again.
     """
     for module in modules:
-        module.forward = _recomputed(module.forward, dtype, is_probed)
+        module.forward = _recomputed(module.forward, dtype, is_probed, keeps_dear)
 
 
-def _recomputed(forward: Callable[..., Any], dtype: torch.dtype, is_probed: bool) -> Callable[..., Any]:
+def _recomputed(forward: Callable[..., Any], dtype: torch.dtype, is_probed: bool, keeps_dear: bool) -> Callable[..., Any]:
+    contexts = keeping.forward_and_replay if keeps_dear else noop_context_fn
+
     def replayable(kwargs: dict[str, Any], *args: Any) -> Any:
         with exactly(dtype):
             return forward(*(args if is_probed else compat.with_copies(args, lambda tensor: True)), **kwargs)
@@ -35,7 +39,7 @@ def _recomputed(forward: Callable[..., Any], dtype: torch.dtype, is_probed: bool
     def recomputing(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        return checkpoint(replayable, kwargs, *args, use_reentrant=False)
+        return checkpoint(replayable, kwargs, *args, use_reentrant=False, context_fn=contexts)
 
     return recomputing
 

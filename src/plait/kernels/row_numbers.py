@@ -1,0 +1,41 @@
+"""Numbering packed rows for transformers' masks, without waiting for the GPU.
+
+The stock code reads the numbers back to see whether every lane is one row. That would stop the host at each
+micro-batch, and with it the gathers that run ahead. Attention by row has no use for the answer.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from plait import compat
+from plait.kernels.attention import BY_ROW
+from plait.kernels.check import holds
+
+
+@contextmanager
+def without_waiting(attention: str, device: torch.device) -> Iterator[None]:
+    if attention != BY_ROW or device.type != "cuda" or not _agrees(device):
+        yield
+        return
+    stock = compat.swap_row_finder(_row_numbers)
+    try:
+        yield
+    finally:
+        compat.swap_row_finder(stock)
+
+
+def _row_numbers(position_ids: torch.Tensor) -> torch.Tensor:
+    return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
+
+
+@cache
+def _agrees(device: torch.device) -> bool:
+    def trial() -> bool:
+        positions = torch.tensor([[0, 1, 2, 0, 0, 1], [0, 1, 2, 3, 4, 5]], device=device)
+        compat.swap_row_finder(stock := compat.swap_row_finder(_row_numbers))
+        return torch.equal(_row_numbers(positions), stock(positions))
+
+    return holds("Making masks without waiting for the GPU", trial, device)

@@ -19,6 +19,12 @@ def capacity(device: torch.device) -> int:
     return psutil.virtual_memory().total // local_ranks()
 
 
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return psutil.virtual_memory().available // local_ranks()
+
+
 def peak(device: torch.device) -> int:
     """Bytes so far: allocated on a GPU, resident on the CPU."""
     if device.type == "cuda":

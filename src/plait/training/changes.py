@@ -42,7 +42,8 @@ def check_config(now: dict[str, Any], then: dict[str, Any], folder: RunFolder) -
 def refusal(folder: RunFolder, change: str) -> Refusal:
     run, weights = folder.as_word, shlex.quote(f"{folder.path}-weights")
     free = ", ".join([*(f"{section}.*" for section in _SECTIONS_THAT_MAY_CHANGE), *_KEYS_THAT_MAY_CHANGE])
-    afresh = f"To start afresh from its weights, run `plait export {run} {weights} --merge`, and train with model.name={weights}"
+    export = f"`plait export {run} {weights} --merge`"
+    afresh = f"To start afresh from its weights, run {export}, and train with model.name={weights}"
     remedy = f"{afresh} and" if folder.saved_steps() else "For another run, choose"
     return Refusal(
         f"The run in {folder.path} can't be resumed: {change}.\n"

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 
 from plait import compat, seeds
 from plait.data.batch import Batch
 from plait.data.feed import TokenFeed
 from plait.distributed.collectives import everywhere, together
-from plait.distributed.job import local_ranks
+from plait.distributed.memory import free_memory
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
 from plait.engine.causal_root import CausalRoot
@@ -112,12 +111,6 @@ class Generator:
         held = [entry.held_by(self.mesh.rank) for entry in self.built.table.values()]
         gathered = self.mesh.shape.shard * sum(holding.box.numel for own in held for holding in own)
         return gathered * self.built.root.dtype.itemsize <= _FREE_SHARE * free_memory(self.mesh.device)
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return psutil.virtual_memory().available // local_ranks()
 
 
 def _assembled(batch: Batch, sequences: list[list[int]], rulebook: Rulebook, given: Any) -> Generated:

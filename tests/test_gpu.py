@@ -281,6 +281,26 @@ def test_compiled_blocks_and_flash_attention_replay_dropout():
     assert_same(compiled, stock, 5e-3)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_recompute_keeps_attention_over_long_rows(is_compiled):
+    model, long, short = with_heads_of(64), ragged((1100, 9)), ragged((600, 509))
+
+    def measure():
+        choose._FEWEST_TO_COMPILE = 0 if is_compiled else math.inf
+        calls, counts = calls_of("flash_forward"), []
+        engine = plait.Engine(model, layout=Layout(recompute=1), optimizer=adamw, precision="fp16")
+        engine.step(long)  # with its trials
+        for batch in (long, short):
+            calls.clear()
+            engine.step(batch)
+            counts.append(len(calls))
+        return measure_engine(model, Layout(recompute=1), long, precision="fp16"), counts
+
+    measured, counts = on_gpus(measure, ranks=1)
+    assert_same(measured, measure_stock(model, long), 5e-3)
+    assert counts == [model.config.num_hidden_layers, 2 * model.config.num_hidden_layers]
+
+
 def test_plait_waits_for_the_gpu_only_at_the_end_of_a_step():
     model = with_heads_of(8)
 
@@ -288,8 +308,7 @@ def test_plait_waits_for_the_gpu_only_at_the_end_of_a_step():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             engine.step(ragged((20, 11) * rows))
-        places = [f"{each.filename}:{each.lineno}" for each in caught if "synchronizing" in str(each.message)]
-        return [place for place in places if "transformers/masking_utils" not in place]
+        return [f"{each.filename}:{each.lineno}" for each in caught if "synchronizing" in str(each.message)]
 
     def run():
         engine = plait.Engine(model, layout=Layout(micro_batch_tokens=32), optimizer=adamw)
@@ -298,4 +317,21 @@ def test_plait_waits_for_the_gpu_only_at_the_end_of_a_step():
         return waits(engine, 1), waits(engine, 4)
 
     few, many = on_gpus(run, ranks=1)
+    print("SYNCS", few)
     assert few == many
+
+
+def test_running_out_of_memory_names_the_setting_to_change():
+    model = with_heads_of(64)
+
+    def run():
+        engine = plait.Engine(model, optimizer=adamw)
+        engine.step(ragged())
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
+        with pytest.raises(torch.OutOfMemoryError, match=r"layout\.micro_batch_tokens"):
+            engine.step(ragged((512,) * 32))
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        return engine.step(ragged()).loss
+
+    assert math.isfinite(on_gpus(run, ranks=1))

@@ -59,7 +59,7 @@ class Workload:
             total += per_weight * (body * tokens + VOCABULARY * width * targets) + 6 * layers * width * tokens**2
         return total
 
-    def in_lanes(self, rows: list[Row], lanes_at_once: int) -> list[dict[str, torch.Tensor]]:
+    def in_lanes(self, rows: list[Row], lanes_at_once: int, positions: bool = False) -> list[dict[str, torch.Tensor]]:
         """A step's micro-batches for a peer: packed, the longest rows first, and all of one shape."""
         lanes: list[list[Row]] = [[] for _ in range(self.lanes)]
         room = [self.length] * self.lanes
@@ -74,7 +74,7 @@ class Workload:
             return torch.tensor([[each for row in lane for each in values(row)] for lane in lanes]).split(lanes_at_once)
 
         columns = {key: column(lambda row, key=key: row[key]) for key in ("input_ids", "labels")}
-        if self.is_ragged:  # otherwise they would only cost a compiled peer a mask
+        if self.is_ragged or positions:  # otherwise they would only cost a compiled peer a mask
             columns["position_ids"] = column(lambda row: range(len(row["input_ids"])))
         return [dict(zip(columns, micro, strict=True)) for micro in zip(*columns.values(), strict=True)]
 

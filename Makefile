@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 OLDEST := torch==2.11.0 transformers==5.17.0
 
-.PHONY: setup demo test sweep soak lint test-oldest census bench
+.PHONY: setup demo test sweep soak lint test-oldest census bench bench-gpu
 
 setup: .venv/ready
 
@@ -39,6 +39,10 @@ bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.traffic
 	.venv/bin/python -m benchmarks.saves
 	.venv/bin/python -m benchmarks.generation
+
+# It installs nothing, since a GPU's machine may have no network and brings its own build of torch.
+bench-gpu:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

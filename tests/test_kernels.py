@@ -5,14 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import plait
 from plait import Layout, compat
 from plait.engine import build
 from plait.kernels import dropout as kernels
-from plait.kernels import flash
+from plait.kernels import flash, row_numbers
 from plait.parallel import compile as compiling
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import assert_parity, assert_same, measure_engine, measure_stock, remarks
+from tests.support.parity import assert_parity, assert_same, measure_engine, measure_stock, remarks, sgd
 
 
 @pytest.mark.parametrize("rate", [0.125, 0.5])
@@ -129,3 +130,25 @@ def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, mon
     measured = measure_engine(model, layout, ragged(), precision="fp16", device="cpu")
     assert_same(measured, measure_stock(model, ragged()), 5e-3)
     assert ["plait.attend" in graph for graph in graphs] == [True]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_recompute_keeps_attention_over_long_rows(is_compiled, flash_attention_on_the_cpu, monkeypatch):
+    calls, attend, compile_with = [], flash.keeping.once, torch.compile
+    monkeypatch.setattr(flash.keeping, "once", lambda compute: attend(lambda: calls.append(1) or compute()))
+    monkeypatch.setattr(flash, "_SHORTEST_KEPT", 8)
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: compile_with(forward, backend="aot_eager"))
+    monkeypatch.setattr(build, "compiling_pays", lambda *_: is_compiled)
+    monkeypatch.setattr(compiling, "_FEWEST_TOKENS", 2)
+    model, batch, layout = tiny("llama", head_dim=8), ragged((20, 3)), Layout(recompute=1)
+    measured = measure_engine(model, layout, batch, precision="fp16", device="cpu")
+    assert_same(measured, measure_stock(model, batch), 5e-3)
+    engine = plait.Engine(model, layout=layout, optimizer=sgd, precision="fp16", device="cpu")
+    engine.step(batch)  # with its trials
+    calls.clear()
+    engine.step(batch)
+    assert len(calls) == model.config.num_hidden_layers
+
+
+def test_rows_are_numbered_as_transformers_numbers_them():
+    assert row_numbers._agrees(torch.device("cpu"))

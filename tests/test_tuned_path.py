@@ -215,7 +215,8 @@ def test_frozen_weights_without_masters_leave_room_for_longer_micro_batches(roun
     sizes = {"hidden_size": 4224, "intermediate_size": 14336, "num_hidden_layers": 32}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(tiny_config("llama", **sizes)).requires_grad_(False)
-    layout = choose_layout(Layout(), model, torch.bfloat16, torch.device("cuda"), 80 * 2**30, True, rounds_frozen)
+    gathered = Layout(zero=0)  # stage 3 would make room in another way
+    layout = choose_layout(gathered, model, torch.bfloat16, torch.device("cuda"), 80 * 2**30, True, rounds_frozen)
     assert (layout.recompute, layout.micro_batch_tokens) == (0, tokens)
 
 

@@ -19,7 +19,9 @@ def spread(blocks: list[str], share: float) -> list[str]:
     return [blocks[number * len(blocks) // count] for number in range(count)]
 
 
-def recompute_modules(modules: Iterable[nn.Module], dtype: torch.dtype, is_probed: bool = True, keeps_dear: bool = False) -> None:
+def recompute_modules(
+    modules: Iterable[nn.Module], dtype: torch.dtype, is_probed: bool = True, keeps_dear: bool = False
+) -> None:
     """Wraps `forward` itself, inside any hooks, so that FSDP has gathered the weights before a replay.
 
     A module that no probe has tried may write into its inputs, so it gets copies.
@@ -29,7 +31,9 @@ def recompute_modules(modules: Iterable[nn.Module], dtype: torch.dtype, is_probe
         module.forward = _recomputed(module.forward, dtype, is_probed, keeps_dear)
 
 
-def _recomputed(forward: Callable[..., Any], dtype: torch.dtype, is_probed: bool, keeps_dear: bool) -> Callable[..., Any]:
+def _recomputed(
+    forward: Callable[..., Any], dtype: torch.dtype, is_probed: bool, keeps_dear: bool
+) -> Callable[..., Any]:
     contexts = keeping.forward_and_replay if keeps_dear else noop_context_fn
 
     def replayable(kwargs: dict[str, Any], *args: Any) -> Any:

@@ -112,7 +112,7 @@ def flash_attention_on_the_cpu(monkeypatch):
 
     monkeypatch.setattr(compat, "flash_forward", forward)
     monkeypatch.setattr(compat, "flash_backward", backward)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.clone)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
     monkeypatch.setattr(flash, "runs_on", lambda device, dtype: dtype == torch.float16)
 
 

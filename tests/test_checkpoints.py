@@ -72,10 +72,14 @@ def test_a_step_on_each_of_eight_layouts_in_turn_ends_at_the_stock_weights(tmp_p
     [
         ("gpt2", Layout(), {"precision": "fp16"}),
         ("gpt2", Layout(data=3, zero=3, recompute=1), {"precision": "bf16"}),
-        ("gpt2", Layout(data=2, tensor=2, pipeline=2, zero=2, sequence_parallel=True), {}),
-        ("gpt2", Layout(tensor=4, tensor_mode="2d"), {"freeze": "transformer.h.0"}),
-        ("gpt_neo", Layout(data=2, tensor=2), {"plan": fused_plan}),
-        ("mixtral", Layout(tensor=3), {}),
+        pytest.param(
+            "gpt2", Layout(data=2, tensor=2, pipeline=2, zero=2, sequence_parallel=True), {}, marks=pytest.mark.sweep
+        ),
+        pytest.param(
+            "gpt2", Layout(tensor=4, tensor_mode="2d"), {"freeze": "transformer.h.0"}, marks=pytest.mark.sweep
+        ),
+        pytest.param("gpt_neo", Layout(data=2, tensor=2), {"plan": fused_plan}, marks=pytest.mark.sweep),
+        pytest.param("mixtral", Layout(tensor=3), {}, marks=pytest.mark.sweep),
     ],
 )
 def test_on_the_same_layout_a_resumed_engine_is_bit_equal(family, layout, options, tmp_path):

@@ -12,7 +12,7 @@ from tests.support.batches import ragged
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import assert_parity
 
-DRAWS = int(os.environ.get("PLAIT_DRAWS", "6"))
+DRAWS = int(os.environ.get("PLAIT_DRAWS", "2"))
 GRIDS = [("2d", 4, 1), ("2d", 4, 1), ("2d", 9, 1), ("2.5d", 3, 3), ("2.5d", 8, 2), ("2.5d", 12, 3), ("3d", 8, 1)]
 
 

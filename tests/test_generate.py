@@ -47,13 +47,13 @@ def assert_like_stock(model, layouts, stock=None, batch=None, slow=None, **optio
 
 
 @pytest.mark.parametrize("layout", quick([Layout(), Layout(pipeline=3), Layout(tensor=2)], Layout()), ids=str)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick(FAMILIES, "gpt2", "gpt_neo", "llama", "gemma2", "mixtral"))
 def test_families(family, layout):
     assert_like_stock(tiny(family, torch.float64), [layout])
 
 
 @pytest.mark.parametrize("family", quick(["gpt2", "gemma2"], "gemma2"))
-@pytest.mark.parametrize("axis", quick(LAYOUTS, "zero", "pipeline", "2d", "all"))
+@pytest.mark.parametrize("axis", quick(LAYOUTS, "zero", "all"))
 def test_axes(axis, family):
     assert_like_stock(tiny(family, torch.float64), LAYOUTS[axis])
 

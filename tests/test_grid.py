@@ -46,12 +46,12 @@ FP64 = {"precision": "fp64", "device": "cpu"}
 
 
 @pytest.mark.parametrize("mode", quick(MODES, "2d"))
-@pytest.mark.parametrize("families", [DENSE[:4], DENSE[4:8], DENSE[8:]], ids="-".join)
+@pytest.mark.parametrize("families", quick([DENSE[:4], DENSE[4:8], DENSE[8:]], DENSE[:4]), ids="-".join)
 def test_dense_families(families, mode):
     assert_parity([tiny(family, torch.float64) for family in families], [MODES[mode]], ragged())
 
 
-@pytest.mark.parametrize("mode", quick(MODES, "2d", "3d"))
+@pytest.mark.parametrize("mode", quick(MODES, "3d"))
 def test_fp32_with_recompute_and_one_row(mode):
     assert_parity([tiny("gpt2"), tiny("gemma3_text")], [replace(MODES[mode], recompute=1)], ragged((17,)))
 
@@ -61,8 +61,8 @@ def test_fp32_with_recompute_and_one_row(mode):
     [
         replace(MODES["2d"], data=2, zero=3, recompute=0.5, micro_batch_tokens=32),
         replace(MODES["2d"], pipeline=2, pipeline_schedule="zero-bubble", micro_batch_tokens=32),
-        replace(MODES["2.5d"], data=2, zero=1),
-        replace(MODES["2.5d"], pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=32),
+        *quick([replace(MODES["2.5d"], data=2, zero=1)]),
+        *quick([replace(MODES["2.5d"], pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=32)]),
         *quick([replace(MODES["3d"], data=2, pipeline=2, zero=3, recompute=1, micro_batch_tokens=32)]),
     ],
     ids=str,
@@ -112,7 +112,7 @@ def test_the_three_products_on_a_side_of_three(is_cube):
     simulate(groups, check)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", quick(MODES, "2.5d"))
 def test_weights_and_the_stream_are_split_throughout_and_export_whole(mode, tmp_path):
     model, layout = tiny("gpt2", vocab_size=96), MODES[mode]
 

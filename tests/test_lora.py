@@ -48,7 +48,7 @@ def assert_like_peft(model, layouts, folder, plan=None, **settings):
 
 
 @pytest.mark.parametrize("family", quick(["gpt2", "llama"], "llama"))
-@pytest.mark.parametrize("axis", quick(LAYOUTS, "zero", "tensor", "pipeline", "3d"))
+@pytest.mark.parametrize("axis", quick(LAYOUTS, "zero", "tensor", "pipeline"))
 def test_gradients(axis, family, tmp_path):
     assert_like_peft(tiny(family, torch.float64), LAYOUTS[axis], tmp_path)
 

@@ -36,7 +36,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("ranks", quick(LAYOUTS, 1, 3))
+@pytest.mark.parametrize("ranks", quick(LAYOUTS, 3))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_in_fp32(family, ranks):
     assert_parity(tiny(family), LAYOUTS[ranks], ragged())

@@ -38,7 +38,7 @@ def on_every_schedule(**fields):
     return [Layout(pipeline_schedule=name, **{"micro_batch_tokens": 16} | fields) for name in SCHEDULES]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick(FAMILIES, "gpt2", "llama", "gemma2"))
 def test_family_in_fp32(family):
     layouts = [Layout(pipeline=2), Layout(pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=16)]
     assert_parity(tiny(family), layouts, ragged())

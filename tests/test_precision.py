@@ -8,6 +8,7 @@ import torch
 import plait
 from plait import Layout
 from tests.support.batches import ragged, rows_of
+from tests.support.marks import quick
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
@@ -54,7 +55,7 @@ def test_masters_move_at_a_rate_that_bf16_cannot_hold():
     assert moved.abs().tolist() == pytest.approx([1e-6] * 24, rel=0.15)
 
 
-@pytest.mark.parametrize("zero", range(4))
+@pytest.mark.parametrize("zero", quick(range(4), 2))
 def test_64_micro_batches_add_up_in_fp32(zero):
     """128 copies of a row have the row's own mean gradient. Sums in bf16 would be off by percents."""
     model, row = tiny("llama"), ragged((12,))

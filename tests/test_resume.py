@@ -15,6 +15,7 @@ from plait.engine.checkpoint import keeper
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 from tests.support.batches import ragged
+from tests.support.marks import quick
 from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, on_ranks
 from tests.support.runs import DROPOUT, PAIRS, as_words, assert_same_run, command, metrics_of, small_run, status_of
@@ -71,7 +72,7 @@ def test_saved_on_4_ranks_and_resumed_on_2_it_sees_the_same_rows_and_losses(sett
         )
 
 
-@pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd", "constant"])
+@pytest.mark.parametrize("schedule", quick(["cosine", "linear", "wsd", "constant"], "cosine", "wsd"))
 def test_with_more_steps_the_rate_never_rises(settings, run, schedule):
     for steps in (7, 12, 30):
         plait.train(settings | {"train.steps": steps, "optimizer.schedule": schedule, "optimizer.warmup": 0.4})

@@ -17,6 +17,7 @@ from plait.parallel.pipeline.schedule import Phase, turns
 from plait.plan.plan import cuts
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
+from tests.support.marks import quick
 from tests.support.models import tiny
 from tests.support.parity import assert_parity, on_ranks, remarks, sgd
 
@@ -225,7 +226,7 @@ class GatheredBlocks(LiveBytes):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", quick(SCHEDULES, "1f1b"))
 def test_zero3_gathers_at_most_two_blocks_at_once(schedule):
     def most_gathered(zero):
         gathered = GatheredBlocks()
@@ -241,7 +242,7 @@ def test_zero3_gathers_at_most_two_blocks_at_once(schedule):
     assert 1 <= sharded <= 2 < kept
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", quick(SCHEDULES, "gpipe", "1f1b"))
 def test_only_gpipe_keeps_more_for_more_micro_batches(schedule, tmp_path):
     tiny("llama", num_hidden_layers=4, hidden_size=48).save_pretrained(tmp_path)
 

@@ -76,6 +76,7 @@ def test_the_vocabulary_of_gpt2_on_three_ranks():
     assert_parity(tiny("gpt2", torch.float64, vocab_size=50257), [Layout(tensor=3)], batch)
 
 
+@pytest.mark.sweep
 def test_families_with_per_head_tables_and_other_fused_orders():
     windows = {"sliding_window": 5, "head_dim": 4, "num_local_experts": 3, "num_experts_per_tok": 2}
     models = [
@@ -230,7 +231,7 @@ def test_each_rank_holds_about_its_share():
     assert max(on_ranks(3, held)) < 1.02 * 4 * model.num_parameters() / 3
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", quick(["bf16", "fp16"], "bf16"))
 def test_half_precisions_follow_the_stock_gradients(precision):
     models = [tiny(family) for family in ("gpt2", "llama")]
     layouts = [Layout(tensor=4), Layout(data=2, tensor=2, zero=3, sequence_parallel=True, recompute=1)]

@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from plait.allocator import keeping_pages
 from plait.distributed import background, job
+from plait.distributed.caller import InCaller, Request
 from plait.distributed.collectives import from_first, portable
 from plait.distributed.watchdog import HANG_TIMEOUT
 from plait.errors import PlaitError, RankLost, Refusal
@@ -101,7 +102,7 @@ def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
     processes: dict[Connection, BaseProcess] = {}
     try:
         for rank in range(order.ranks):
-            reports, report = context.Pipe(duplex=False)
+            reports, report = context.Pipe()
             process = context.Process(target=_run_rank, args=(order, rank, report), name=f"Rank {rank}")
             try:
                 process.start()
@@ -123,7 +124,11 @@ def _first_result(processes: dict[Connection, BaseProcess]) -> Any:
     results = {}
     while waiting := [reports for reports in processes if reports not in results]:
         reports: Any = wait(waiting)[0]
-        error, results[reports] = _read(reports, processes[reports])
+        error, result = _read(reports, processes[reports])
+        if isinstance(result, Request):
+            result.answer(reports)
+            continue
+        results[reports] = result
         if error is not None:
             # A rank that was killed shows up in the others as a broken connection. Name the real cause.
             others = [other for other in waiting if other is not reports]
@@ -140,7 +145,7 @@ def _first_result(processes: dict[Connection, BaseProcess]) -> Any:
 def _read(reports: Connection, process: BaseProcess) -> tuple[BaseException | None, Any]:
     try:
         return pickle.loads(reports.recv_bytes())
-    except EOFError:
+    except (EOFError, ConnectionError):
         raise _death(process) from None
 
 
@@ -167,6 +172,7 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
     watcher = threading.Thread(target=_end_with_parent, daemon=True)
     watcher.start()
     _settle_in(order, rank)
+    InCaller.line = report
     unsent = threading.Lock()
 
     def send(message: bytes) -> None:

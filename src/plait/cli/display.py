@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
+from plait.errors import printable
 from plait.training.observer import Observer
 
 _SECONDS_BETWEEN_LINES = 10
@@ -31,11 +31,6 @@ class _Console(Console):
 @cache
 def console() -> Console:
     return _Console(stderr=True, markup=False, emoji=False, highlight=False)
-
-
-def printable(text: str) -> str:
-    """Messages quote users' files, and models write what they like. Their escape codes must not reach the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def show(text: str, style: str | None = None) -> None:

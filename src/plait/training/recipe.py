@@ -31,6 +31,12 @@ from plait.training.values import (
 OBJECTIVES = ("sft", "dpo", "reward", "ppo", "grpo")
 
 
+def idle_sections(objective: str) -> list[str]:
+    """Those of the other objectives."""
+    used = objective if objective in OBJECTIVES else "objective"
+    return [name for name in (*OBJECTIVES[1:], "objective") if name != used]
+
+
 def _setting(default: Any, example: str) -> Any:
     return Field(default, examples=[example])
 
@@ -140,6 +146,9 @@ class OutputSection(Section):
     export_every: Every = _setting(None, "1000")
     dtype: Annotated[Precision, BeforeValidator(lambda name: _DTYPE_NAMES.get(str(name), name))] | None = _setting(
         None, "bf16"
+    )
+    loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = _setting(
+        ["tensorboard"], "[tensorboard,wandb]"
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from plait.errors import Refusal, nearest
-from plait.training.recipe import OBJECTIVES, LoraSection, Recipe
+from plait.training.recipe import OBJECTIVES, LoraSection, Recipe, idle_sections
 
 log = logging.getLogger("plait")
 
@@ -63,9 +63,8 @@ def validate(settings: Mapping[str, Any]) -> Recipe:
 
 
 def warn_of_idle_sections(recipe: Recipe) -> None:
-    used = recipe.train.objective if recipe.train.objective in OBJECTIVES else "objective"
-    for name in (*OBJECTIVES[1:], "objective"):
-        if name != used and getattr(recipe, name) != _SECTIONS[name]():
+    for name in idle_sections(recipe.train.objective):
+        if getattr(recipe, name) != _SECTIONS[name]():
             log.warning("%s.* has no effect, since train.objective=%s.", name, recipe.train.objective)
 
 

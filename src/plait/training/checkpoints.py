@@ -46,8 +46,12 @@ def tidy(folder: RunFolder, resumed: int) -> None:
 
 
 class Saver:
-    def __init__(self, engine: Engine, folder: RunFolder, keep: int, saved: int) -> None:
+    def __init__(
+        self, engine: Engine, folder: RunFolder, keep: int, saved: int, announce: Callable[[Path], None]
+    ) -> None:
+        """On rank 0, `announce` gets each new checkpoint once it is whole, and before a later one can replace it."""
         self._engine, self._folder, self._keep, self._saved = engine, folder, keep, saved
+        self._announce = announce
         self._task: Task | None = None
         self._sweeper = ThreadPoolExecutor(1)
 
@@ -67,6 +71,8 @@ class Saver:
         task, self._task = self._task, None
         if task is not None:
             task.wait()
+            if self._engine.rank == 0:
+                self._announce(self._folder.checkpoint(self._saved))
 
     def close(self) -> None:
         """A kill may have come between a save and its sweep."""

@@ -3,12 +3,14 @@
 import logging
 from pathlib import Path
 
+from plait.engine.checkpoint.contents import Contents
 from plait.engine.checkpoint.folder import locate, verify
 from plait.engine.choose import export_dtype
 from plait.engine.export.from_checkpoint import export_checkpoint
 from plait.engine.export.writer import Target
 from plait.errors import Refusal
 from plait.training.checkpoints import last_whole
+from plait.training.model_card import write_card
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 
@@ -26,4 +28,13 @@ def export(source: Path, destination: Path, dtype: str | None, merge: bool) -> N
     else:
         verify(checkpoint := locate(source))
     export_checkpoint(checkpoint, Target(destination, export_dtype(dtype), merge))
+    _add_card(checkpoint, destination)
     log.info("The model of %s is in %s", checkpoint, destination)
+
+
+def _add_card(checkpoint: Path, destination: Path) -> None:
+    """A checkpoint that a script has saved through `Engine.save` has no recipe."""
+    match Contents.read(checkpoint).extra:
+        case {"recipe": {"model": {"name": str()}, "train": {}} as recipe, "step": step, "schedule": {"steps": steps}}:
+            run = RunFolder(checkpoint.absolute().parent.parent)
+            write_card(destination, recipe, step, steps, run.metrics)

@@ -3,14 +3,15 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from math import isfinite
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from plait.data.dataset import Dataset
 from plait.distributed import memory
-from plait.distributed.collectives import everywhere, together
+from plait.distributed.collectives import everywhere, from_first, together
 from plait.engine.engine import updates_of
 from plait.engine.results import Result
 from plait.errors import PlaitError, RankLost
@@ -18,13 +19,15 @@ from plait.training.checkpoints import Saver
 from plait.training.durations import Cadence
 from plait.training.evaluation import evaluate
 from plait.training.journal import Journal
+from plait.training.loggers.choice import Loggers
+from plait.training.model_card import write_card
 from plait.training.objectives.objective import Objective
 from plait.training.observer import Observer
 from plait.training.progress import Progress
 from plait.training.recipe import Recipe
 from plait.training.rewards import RewardFailed
 from plait.training.run_folder import RunFolder
-from plait.training.stopping import Stop
+from plait.training.stopping import CALLBACK, Stop
 
 log = logging.getLogger("plait")
 
@@ -52,24 +55,35 @@ class Loop:
         self._objective, self._journal = objective, journal
         self._engine, self._recipe, self._folder = objective.engine, recipe, folder
         self._progress, self._observer, self._stop = progress, observer, stop
-        self._saver = Saver(self._engine, folder, recipe.output.keep, progress.step)
+        self._saver = Saver(self._engine, folder, recipe.output.keep, progress.step, observer.saved)
+        self._loggers = Loggers(recipe, folder)
+        self._asks_observer = from_first("train", lambda: observer.has_a_say)
         self._saves, self._exports = Cadence(recipe.output.save_every), Cadence(recipe.output.export_every)
         self._began = time.monotonic()
 
     def run(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
         """Returns why it has stopped early, if it has."""
         progress = self._progress
-        with _on_failure(self._saver.wait):  # the last good state may be on its way to the disk
-            with self._observer.training(progress.step, progress.steps) if self._engine.rank == 0 else nullcontext():
+        # The last good state may be on its way to the disk. Loggers close after it, since an upload may take long.
+        with ExitStack() as loggers, _on_failure(self._saver.wait):
+            with ExitStack() as display:
+                from_first("train", lambda: self._begin(loggers, display))
                 reason = self._steps(rows, eval_rows)
             self._save(wait=True)
             self._saver.close()
-        if progress.step < progress.steps:
-            return reason
-        if not progress.updates:
-            log.warning("Every step was skipped, so the weights are unchanged. See `skipped` in the metrics.")
-        self._engine.export(self._folder.model, dtype=self._recipe.output.dtype)
-        return None
+        is_finished = progress.step == progress.steps
+        if is_finished or (reason == CALLBACK and progress.step):  # whoever stops early wants the model
+            if not progress.updates:
+                log.warning("Every step was skipped, so the weights are unchanged. See `skipped` in the metrics.")
+            self._export(self._folder.model)
+        self._ask_observer()  # for an error over the last checkpoint
+        return None if is_finished else reason
+
+    def _begin(self, loggers: ExitStack, display: ExitStack) -> None:
+        done, steps = self._progress.step, self._progress.steps
+        loggers.enter_context(self._loggers.opened(done, steps))
+        self._observer.started(self._folder.path, done, steps)
+        display.enter_context(self._observer.training(done, steps))
 
     def _steps(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
         progress, train = self._progress, self._recipe.train
@@ -77,6 +91,7 @@ class Loop:
         self._stop.note_training()
         # The time limit waits for one step, or a job with a slow start would be requeued for ever.
         reason = next(filter(None, together("train", lambda: self._stop.signal_name)), None)
+        reason = self._ask_observer() or reason
         while progress.step < progress.steps and reason is None:
             began = time.perf_counter()
             result = self._step(next(batches))
@@ -87,7 +102,13 @@ class Loop:
                 metrics |= self._evaluate(eval_rows, metrics)
             everywhere("train", partial(self._record, metrics))
             self._store(news, goes_on=not (is_last or reason))
+            reason = self._ask_observer() or reason
         return reason
+
+    def _ask_observer(self) -> str | None:
+        """The reason to stop, if it wants to."""
+        with _on_failure(partial(self._save, wait=True)):
+            return CALLBACK if self._asks_observer and from_first("train", self._observer.wants_stop) else None
 
     def _step(self, batch: dict[str, Any]) -> Result:
         engine, progress = self._engine, self._progress
@@ -130,6 +151,7 @@ class Loop:
         if self._engine.rank == 0:
             self._folder.append_samples(samples)
             self._folder.append_metrics(metrics)
+            self._loggers.log(metrics)
             self._observer.stepped(metrics)
 
     def _store(self, news: _News, goes_on: bool) -> None:
@@ -139,9 +161,14 @@ class Loop:
             self._saver.wait()  # for its error
         if self._exports.is_due(step, news.clock):
             with _on_failure(partial(self._save, wait=True)):  # nothing is wrong with the run's own state
-                self._engine.export(self._folder.exports / f"step-{step}", dtype=self._recipe.output.dtype)
+                self._export(self._folder.exports / f"step-{step}")
         if goes_on and self._saves.is_due(step, news.clock):
             self._save(wait=False)
+
+    def _export(self, folder: Path) -> None:
+        recipe, step, steps = self._recipe.model_dump(mode="json"), self._progress.step, self._progress.steps
+        self._engine.export(folder, dtype=self._recipe.output.dtype)
+        from_first("train", lambda: write_card(folder, recipe, step, steps, self._folder.metrics))
 
     def _save(self, wait: bool) -> None:
         extra = self._progress.as_extra(self._recipe) | {"objective": self._objective.state}

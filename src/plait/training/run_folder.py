@@ -60,6 +60,18 @@ class RunFolder:
         return self.path / "status.json"
 
     @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def wandb(self) -> Path:
+        return self.path / "wandb"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 
@@ -91,7 +103,9 @@ class RunFolder:
         # A user's own folder may well have a recipe.yaml.
         if self.recipe.exists() and any(map(Path.exists, (lock, self.status, self.checkpoints))):
             return True
-        leftovers = (lock, self.status, _unfinished(self.status), _unfinished(self.recipe)) if lock.exists() else ()
+        leftovers = (
+            (lock, self.status, self.report, *map(_unfinished, (self.status, self.recipe))) if lock.exists() else ()
+        )
         if any(path not in leftovers for path in self.path.glob("*")):
             free = next(other for number in count(2) if not (other := Path(f"{self.path}-{number}")).exists())
             raise Refusal(
@@ -112,7 +126,7 @@ class RunFolder:
             yield
 
     def write_recipe(self, recipe: Recipe) -> None:
-        _replace(self.recipe, yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True))
+        replace_file(self.recipe, yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True))
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
         """JSON has no infinity, so the norm of an fp16 step that overflowed is null."""
@@ -137,7 +151,7 @@ class RunFolder:
                 with suppress(ValueError, KeyError, TypeError):
                     if json.loads(line)["step"] <= steps:
                         kept.append(f"{line.decode()}\n")
-            _replace(file, "".join(kept))
+            replace_file(file, "".join(kept))
 
     def read_status(self) -> dict[str, Any]:
         """Empty if there is none."""
@@ -150,7 +164,7 @@ class RunFolder:
     ) -> None:
         saved = self.saved_steps()
         fields = {"status": status, "requeue": requeue, "reason": reason, "saved_step": saved[0] if saved else None}
-        _replace(self.status, json.dumps(fields, indent=2) + "\n")
+        replace_file(self.status, json.dumps(fields, indent=2) + "\n")
 
     def note_failure(self, error: BaseException) -> None:
         """Another try helps only if the trouble lay with a machine. The error matters more than this note of it."""
@@ -189,7 +203,7 @@ def _unfinished(file: Path) -> Path:
     return file.with_name(f".{file.name}.partial")
 
 
-def _replace(file: Path, text: str) -> None:
+def replace_file(file: Path, text: str) -> None:
     with writing(file.name, file.parent), _unfinished(file).open("w", encoding="utf-8") as new:
         new.write(text)
         new.flush()

@@ -13,7 +13,7 @@ from typing import Any
 
 log = logging.getLogger("plait")
 
-CTRL_C, TIME_LIMIT = "SIGINT", "train.time_limit"
+CTRL_C, TIME_LIMIT, CALLBACK = "SIGINT", "train.time_limit", "a callback"
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _TRAINING = "training"

@@ -1,0 +1,1 @@
+"""Sending a run's metrics to the dashboards that `output.loggers` names."""

@@ -1,0 +1,54 @@
+"""Reading `metrics.jsonl` back, and the numbers in it that make curves."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+_LARGEST = 1e38
+"""Of a number that can be drawn: TensorBoard keeps 32 bits."""
+_OF_THE_MACHINE = ("tokens", "seconds", "tokens_per_second", "peak_memory")
+_ALWAYS_NUMBERS = ("loss", "grad_norm", "lr", *_OF_THE_MACHINE)
+
+
+def read_metrics(file: Path, on_damage: Callable[[int], object] = lambda number: None) -> Iterator[dict[str, Any]]:
+    """`on_damage` gets the numbers of lines that hold no step. A last one may just be on its way, and isn't told."""
+    if not file.exists():
+        return
+    with file.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            if (metrics := _parsed(line)) is not None:
+                yield metrics
+            elif line.strip() and (line.endswith("\n") or not line.startswith("{")):
+                on_damage(number)
+
+
+def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """With the speed, and without what would mislead: the loss of a step without targets is written as 0."""
+    numbers = {name: value for name, value in metrics.items() if name != "step" and _is_drawable(value)}
+    if metrics.get("skipped") == "empty":
+        numbers = {name: value for name, value in numbers.items() if name not in ("loss", "grad_norm")}
+    if "tokens" in numbers and numbers.get("seconds", 0) > 1e-9:
+        numbers["tokens_per_second"] = numbers["tokens"] / numbers["seconds"]
+    return numbers
+
+
+def curve_name(metric: str) -> str:
+    """Dashboards group curves by what comes before a slash."""
+    if metric.startswith("eval_"):
+        return f"eval/{metric.removeprefix('eval_')}"
+    return f"{'performance' if metric in _OF_THE_MACHINE else 'train'}/{metric}"
+
+
+def _parsed(line: str) -> dict[str, Any] | None:
+    try:
+        metrics = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not (isinstance(metrics, dict) and type(metrics.get("step")) is int and 0 < metrics["step"] < 2**53):
+        return None
+    return None if any(isinstance(metrics.get(name), str) for name in _ALWAYS_NUMBERS) else metrics
+
+
+def _is_drawable(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < _LARGEST

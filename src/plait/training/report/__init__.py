@@ -1,0 +1,1 @@
+"""`plait report`: runs as one HTML page, which loads nothing and runs no script. None of this imports torch."""

@@ -1,0 +1,109 @@
+"""All that a report shows of one run, read from its folder in whatever state that is."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.errors import Refusal, first_line, some
+from plait.layout import Layout
+from plait.training.metrics import numbers_of, read_metrics
+from plait.training.recipe import idle_sections
+from plait.training.run_folder import RunFolder
+from plait.training.settings import read_recipe
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+
+
+@dataclass
+class History:
+    name: str
+    status: dict[str, Any]
+    layout: Layout | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """By their dotted keys."""
+    curves: dict[str, Curve] = field(default_factory=dict)
+    step: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    troubles: list[str] = field(default_factory=list)
+    """What couldn't be read."""
+
+    @classmethod
+    def of(cls, path: Path, name: str) -> "History":
+        folder = _run_at(path)
+        history = cls(name, folder.read_status())
+        try:
+            history._read_recipe(folder.recipe)
+            history._read_metrics(folder.metrics)
+        except OSError as error:
+            raise Refusal(f"{error.filename} can't be read: {error.strerror}. Check what it is, and whose.") from None
+        return history
+
+    def last(self, metric: str) -> float | None:
+        return float(self.curves[metric].values[-1]) if metric in self.curves else None
+
+    def total(self, metric: str) -> float | None:
+        return float(self.curves[metric].values.sum()) if metric in self.curves else None
+
+    def most(self, metric: str) -> float | None:
+        return float(self.curves[metric].values.max()) if metric in self.curves else None
+
+    def _read_recipe(self, file: Path) -> None:
+        try:
+            recipe = read_recipe(file)
+        except Refusal as error:
+            self.troubles.append(f"Its settings and layout are left out. {first_line(error)}")
+        else:
+            self.layout = recipe.layout.as_layout()
+            self.settings = dict(_flat(recipe.model_dump(exclude=set(idle_sections(recipe.train.objective)))))
+
+    def _read_metrics(self, file: Path) -> None:
+        damaged: list[int] = []
+        columns: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
+        for metrics in read_metrics(file, damaged.append):
+            self.step = max(self.step, metrics["step"])
+            if metrics.get("skipped"):
+                self.skipped[str(metrics["skipped"])] += 1
+            for metric, value in numbers_of(metrics).items():
+                steps, values = columns[metric]
+                steps.append(metrics["step"])
+                values.append(value)
+        self.curves = {metric: _in_order(np.array(own[0]), np.array(own[1])) for metric, own in columns.items()}
+        if damaged:
+            self.troubles.append(
+                f"In {file.name}, these lines are left out: {some(list(map(str, damaged)))}. "
+                'A line holds one object of numbers, such as {"step": 1, "loss": 2.5}, in UTF-8.'
+            )
+
+
+def _run_at(path: Path) -> RunFolder:
+    def is_run(folder: RunFolder) -> bool:
+        return folder.metrics.exists() or folder.status.exists()
+
+    if is_run(folder := RunFolder(path)) or folder.recipe.exists():
+        return folder
+    near = [*path.absolute().parents[:2], *(sorted(path.glob("*/")) if path.is_dir() else ())] if path.exists() else []
+    runs = [RunFolder(other).as_word for other in near if is_run(RunFolder(other))]
+    problem = f"is not a run's folder: it has no {folder.metrics.name}" if path.exists() else "doesn't exist"
+    raise Refusal(f"{path} {problem}. Give {f'a run, such as {runs[0]}' if runs else 'the output.dir of a run'}.")
+
+
+def _in_order(steps: np.ndarray, values: np.ndarray) -> Curve:
+    """Of a step that is there twice, the later line counts."""
+    unique, places = np.unique(steps[::-1], return_index=True)
+    return Curve(unique, values[::-1][places])
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

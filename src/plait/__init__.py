@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from plait.engine.results import Loss, Result
     from plait.layout import Layout
     from plait.plan.plan import Plan
+    from plait.training.callbacks import Callback, RunState
     from plait.training.objectives.objective import Objective
     from plait.training.start import train
 
 __all__ = [
+    "Callback",
     "Engine",
     "Layout",
     "Loss",
@@ -25,12 +27,14 @@ __all__ = [
     "Plan",
     "Refusal",
     "Result",
+    "RunState",
     "launch",
     "train",
 ]
 
 # Imported on first use: torch takes seconds to load, and a typing mistake should be refused at once.
 _HOMES = {
+    "Callback": "plait.training.callbacks",
     "Engine": "plait.engine.engine",
     "Layout": "plait.layout",
     "Loss": "plait.engine.results",
@@ -38,6 +42,7 @@ _HOMES = {
     "Output": "plait.engine.output",
     "Plan": "plait.plan.plan",
     "Result": "plait.engine.results",
+    "RunState": "plait.training.callbacks",
     "launch": "plait.distributed.launch",
     "train": "plait.training.start",
 }

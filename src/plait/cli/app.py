@@ -103,6 +103,23 @@ def export(
         export(source.expanduser(), destination.expanduser(), dtype, merge)
 
 
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN ...")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default report.html in the first run.")
+    ] = None,
+) -> None:
+    """Write one HTML page with the curves, layouts and settings of runs, which may still be under way.
+
+    For example: plait report runs/first runs/second --output both.html
+    """
+    with _errors_as_exit_codes():
+        from plait.training.report.page import write_report
+
+        write_report([run.expanduser() for run in runs], output and output.expanduser())
+
+
 def _print(lines: list[str]) -> None:
     if os.environ.get("RANK", "0") == "0":
         print("\n".join(lines).rstrip("\n"))

@@ -29,7 +29,7 @@ from plait.training.recipe import LayoutSection, Recipe
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 from plait.training.setup import Setup
-from plait.training.stopping import CTRL_C, TIME_LIMIT, Stop
+from plait.training.stopping import CALLBACK, CTRL_C, TIME_LIMIT, Stop
 
 log = logging.getLogger("plait")
 
@@ -69,7 +69,7 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
             if engine.rank == 0:
                 folder.note_failure(error)
             raise
-        if reason not in (None, CTRL_C, TIME_LIMIT):
+        if reason not in (None, CTRL_C, TIME_LIMIT, CALLBACK):
             job.carry_on_unless_signalled(stop.signal_name is not None)
     return folder.path
 
@@ -151,6 +151,6 @@ def _end(folder: RunFolder, progress: Progress, reason: str | None) -> None:
         folder.write_status("finished", requeue=False)
         log.info("The model is in %s", folder.model)
     else:
-        folder.write_status("stopped", reason != CTRL_C, reason)
+        folder.write_status("stopped", reason not in (CTRL_C, CALLBACK), reason)
         cause = "Ctrl-C" if reason == CTRL_C else reason
         log.warning("Stopped by %s after step %d. To go on: plait train %s", cause, progress.step, folder.as_word)

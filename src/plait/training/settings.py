@@ -12,6 +12,7 @@ from plait.distributed import torchrun
 from plait.errors import Refusal
 from plait.training.recipe import ModelSection, Recipe
 from plait.training.run_folder import RunFolder
+from plait.training.stopping import CALLBACK
 from plait.training.validation import takes_text, validate
 
 log = logging.getLogger("plait")
@@ -72,7 +73,7 @@ def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, Model
     if not any((run.model / marker).is_file() for marker in ("config.json", "adapter_config.json")):
         remedy = f"take its last checkpoint with `plait export {run.as_word} DEST --merge`, and set model.name=DEST"
         raise Refusal(f"The run in {base} has no trained model yet. Let it finish, or {remedy}.")
-    if run.read_status().get("status", "finished") != "finished":
+    if (status := run.read_status()).get("status", "finished") != "finished" and status.get("reason") != CALLBACK:
         log.warning("The run in %s has gone on since it wrote %s, which is what gets used.", base, run.model)
     stored = read_recipe(run.recipe)
     settings = stored.model_dump(exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan"}})

@@ -9,9 +9,12 @@ from typing import Any, TypeVar
 from plait.distributed import torchrun
 from plait.errors import RankLost, Refusal
 from plait.training import changes
+from plait.training.audience import Callbacks, attending
 from plait.training.durations import seconds_of
+from plait.training.loggers.choice import check_installed
 from plait.training.observer import Observer
 from plait.training.recipe import ModelSection, Recipe
+from plait.training.report.last_word import reporting
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 from plait.training.stopping import CTRL_C, Stop
@@ -22,12 +25,14 @@ log = logging.getLogger("plait")
 T = TypeVar("T")
 
 
-def train(recipe: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
+def train(recipe: str | os.PathLike[str] | Mapping[str, Any], callbacks: Callbacks | None = None) -> Path:
     """`plait train`, on a recipe's file, its settings as a dict, or a run's folder. Returns the run's folder.
 
+    `callbacks` are instances of `plait.Callback`, or functions of each step's metrics.
     After Ctrl-C it saves, and then raises `KeyboardInterrupt`.
     """
-    folder, signal = start_training(read_recipe(recipe if isinstance(recipe, Mapping) else Path(recipe)), Observer())
+    with attending(callbacks) as observer:
+        folder, signal = start_training(read_recipe(recipe if isinstance(recipe, Mapping) else Path(recipe)), observer)
     if signal == CTRL_C:
         raise KeyboardInterrupt
     return folder
@@ -39,9 +44,10 @@ def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None
     if recipe.data.eval or recipe.train.eval_every:
         _check_file(recipe, "eval")
     warn_of_idle_sections(recipe)
+    check_installed(recipe)
     folder = _folder_for(recipe)
     recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
-    with Stop.after(seconds_of(limit) if limit else None) as stop:
+    with Stop.after(seconds_of(limit) if limit else None) as stop, reporting(folder, stop):
         try:
             return _on_ranks(_fit, recipe, observer, stop), stop.signal_name
         except BaseException as error:

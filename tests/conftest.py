@@ -21,12 +21,19 @@ def ranks_that_start_with_what_tests_import():
     from tests.support.models import FAMILIES
 
     classes = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]] for family in FAMILIES)
-    PRELOAD[:0] = ["pytest", *(each.__module__ for each in classes)]
+    PRELOAD[:0] = ["pytest", "plait.training.loggers.tensor_board", *(each.__module__ for each in classes)]
 
 
 @pytest.fixture(autouse=True)
 def same_random_numbers():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def reports_only_where_they_are_tested(request, monkeypatch):
+    """Drawing takes longer than a tiny run does, and the tests make hundreds of those."""
+    if "with_report" not in request.keywords:
+        monkeypatch.setattr("plait.training.report.last_word._leave_report", lambda folder, stop: None)
 
 
 @pytest.fixture(scope="session")

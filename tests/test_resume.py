@@ -18,7 +18,17 @@ from tests.support.batches import ragged
 from tests.support.marks import quick
 from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, on_ranks
-from tests.support.runs import DROPOUT, PAIRS, as_words, assert_same_run, command, metrics_of, small_run, status_of
+from tests.support.runs import (
+    DROPOUT,
+    PAIRS,
+    as_if_killed,
+    as_words,
+    assert_same_run,
+    command,
+    metrics_of,
+    small_run,
+    status_of,
+)
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
@@ -37,17 +47,6 @@ def run(tmp_path):
 
 def train(settings):
     return command("train", *as_words(settings))
-
-
-def as_if_killed(run, copy, step):
-    """A copy that has come beyond its checkpoint of `step`, and ends in half a line."""
-    shutil.copytree(run, copy)
-    for path in [copy / "model", *(path for path in copy.glob("checkpoints/*") if int(path.name[5:]) > step)]:
-        shutil.rmtree(path)
-    lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
-    (copy / "metrics.jsonl").write_text("".join(lines[: step + 2])[:-20])
-    RunFolder(copy).write_status("running", requeue=True)
-    return copy
 
 
 def names_in(folder):

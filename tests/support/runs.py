@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from plait.cli.app import app
+from plait.training.run_folder import RunFolder
 from tests.support.parity import assert_bit_equal
 
 PAIRS = [{"prompt": "the cat" + " sat" * row, "completion": " on the mat." * (1 + row % 3)} for row in range(10)]
@@ -52,6 +54,17 @@ def status_of(folder):
 
 def steps_done(folder):
     return (folder / "metrics.jsonl").read_text().count("\n") if (folder / "metrics.jsonl").exists() else 0
+
+
+def as_if_killed(run, copy, step):
+    """A copy that has come beyond its checkpoint of `step`, and ends in half a line."""
+    shutil.copytree(run, copy)
+    for path in [copy / "model", *(path for path in copy.glob("checkpoints/*") if int(path.name[5:]) > step)]:
+        shutil.rmtree(path)
+    lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (copy / "metrics.jsonl").write_text("".join(lines[: step + 2])[:-20])
+    RunFolder(copy).write_status("running", requeue=True)
+    return copy
 
 
 def repeatable(folder):

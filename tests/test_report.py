@@ -1,0 +1,221 @@
+"""`plait report`, and the page that a run leaves behind."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from itertools import product
+from pathlib import Path
+
+import pytest
+import yaml
+
+import plait
+from plait.distributed.mesh import Mesh, Place
+from plait.training.report.diagram import Diagram
+from plait.training.report.history import History
+from plait.training.run_folder import RunFolder
+from tests.support.runs import command, metrics_of, small_run
+
+pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+
+NASTY = "<img src=x onerror=alert(1)>\"'&amp; $\\frac{$ {{ 7 }} [red] \x1b[2J"
+USUAL = ["Loss", "Gradient norm", "Learning rate", "Speed, tokens per second", "Peak memory of a rank, GiB"]
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.source, self.tags, self.texts = file.read_text(encoding="utf-8"), [], []
+        self.feed(self.source)
+        self.text = " ".join(" ".join(self.texts).split())
+        labels = (attributes.get("aria-label", "") for _, attributes in self.tags)
+        self.charts = [label.removesuffix(" by step") for label in labels if label.endswith(" by step")]
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def line(step, **others):
+    usual = {"loss": 4 / step, "grad_norm": 1.0, "lr": 1e-4, "tokens": 100, "seconds": 0.5, "peak_memory": 2**30}
+    return json.dumps({"step": step, **usual, **others}) + "\n"
+
+
+def stored_run(folder, lines, status="finished", reason=None, **sections):
+    folder.mkdir(parents=True)
+    (folder / "recipe.yaml").write_text(yaml.safe_dump({"model": {"name": "org/model"}} | sections))
+    (folder / "metrics.jsonl").write_text("".join(lines))
+    RunFolder(folder).write_status(status, False, reason)
+    return folder
+
+
+def report(*runs):
+    done = command("report", *runs)
+    assert (done.exit_code, done.stdout) == (0, ""), done.stderr
+    return Page(runs[0] / "report.html"), done.stderr
+
+
+@pytest.mark.with_report
+def test_a_run_leaves_a_report_however_it_ends(gpt2_folder, tmp_path):
+    settings = small_run(gpt2_folder, tmp_path)
+    run = plait.train(settings | {"layout.tensor": 2, "data.eval": settings["data.train"]})
+    page = Page(run / "report.html")
+    assert page.charts == ["Loss", "Evaluation loss", *USUAL[1:]]
+    assert f"finished 3 {metrics_of(run)[-1]['loss']:.5g}" in page.text
+    assert "2 ranks: tensor 2" in page.text
+    with pytest.raises(ZeroDivisionError):
+        plait.train(settings | {"train.steps": 9}, callbacks=[lambda metrics: 1 / 0])
+    assert "failed: The callback <lambda> failed at step 4" in Page(run / "report.html").text
+
+
+@pytest.mark.with_report
+def test_a_report_that_fails_does_not_fail_the_run(gpt2_folder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "plait.training.report.page", None)
+    assert (plait.train(small_run(gpt2_folder, tmp_path)) / "model/config.json").exists()
+    assert "The run has no new report" in caplog.text
+
+
+@pytest.fixture
+def three_runs(tmp_path):
+    lines = [line(1, reward=-1.0), line(2, **{NASTY: 1.0})]
+    layout = {"data": 16, "replicas": 4, "zero": 1, "tensor": 8, "tensor_mode": "3d", "pipeline": 8}
+    return [
+        stored_run(tmp_path / "a/run", [line(1)], optimizer={"lr": 0.25}),
+        stored_run(tmp_path / "b/run", [], "running", optimizer={"lr": 0.5}),
+        stored_run(tmp_path / NASTY, [*lines, "?\n"], "failed", NASTY, generate={NASTY: NASTY}, layout=layout),
+    ]
+
+
+def test_runs_are_overlaid_on_a_page_that_loads_nothing_and_keeps_text_as_text(three_runs):
+    page, remarks = report(*three_runs, three_runs[0])
+    shown = NASTY.replace("\x1b", "\\x1b")
+    assert page.charts == ["Loss", "Reward", *USUAL[1:], shown]
+    assert all(part in page.text for part in ("3 runs", "a/run", "b/run", "optimizer.lr 0.25 0.5 2e-05"))
+    assert f"{shown} failed: {shown}" in page.text
+    assert f"generate.{shown} null null {shown}" in page.text
+    assert shown in remarks
+    assert "\x1b" not in page.source + remarks
+    assert not {"img", "script", "link", "iframe"} & {tag for tag, _ in page.tags}
+    ids = [attributes["id"] for _, attributes in page.tags if "id" in attributes]
+    assert len(ids) == len(set(ids))
+    assert set(re.findall(r'(?:href="|url\()([^")]*)', page.source)) <= {f"#{name}" for name in ids}
+    loss_chart = re.search(r"<svg.*?</svg>", page.source, re.DOTALL)[0]
+    assert ("#0072b2" in loss_chart, "#d55e00" in loss_chart, "#009e73" in loss_chart) == (True, False, True)
+
+
+def test_curves_leave_out_what_is_no_measurement(tmp_path):
+    lines = [
+        *(line(1), line(2, loss=9), line(2), line(3, loss=0, grad_norm=0, skipped="empty"), "\n"),
+        *(line(4, grad_norm=None, skipped="overflow"), line(5, loss=float("nan"), seconds=0), line(6)[:30]),
+    ]
+    run = stored_run(tmp_path / "run", lines, "running")
+    (run / "metrics.jsonl").write_text("".join(lines), encoding="utf-8-sig", newline="\r\n")
+    history = History.of(run, "run")
+    assert [column.tolist() for column in history.curves["loss"]] == [[1, 2, 4], [4, 2, 1]]
+    assert history.curves["grad_norm"].steps.tolist() == [1, 2, 5]
+    assert history.curves["tokens_per_second"].values.tolist() == [200] * 4
+    assert (history.step, history.skipped, history.troubles) == (5, {"empty": 1, "overflow": 1}, [])
+
+
+def test_what_cannot_be_read_is_named_and_the_rest_is_shown(tmp_path):
+    run = stored_run(tmp_path / "run", ["[1]\n", line(1, loss="2,5"), "[" * 10**5 + "\n"], unknown={"key": 1})
+    (run / "status.json").write_text("{")
+    page, remarks = report(run)
+    assert "No step has been recorded yet" in page.text
+    for trouble in ("these lines are left out: 1, 2, 3", "unknown.key is not a key"):
+        assert trouble in remarks
+        assert trouble in page.text
+
+
+def test_a_long_run_makes_a_small_page_that_still_shows_a_spike(tmp_path):
+    lines = [line(step, loss=2, grad_norm=1e4 if step == 12_345 else 1) for step in range(1, 30_001)]
+    page, _ = report(stored_run(tmp_path / "run", lines))
+    assert len(page.source) < 400_000
+    norms = page.text.partition("Gradient norm")[2].partition("Learning rate")[0]
+    assert "mean and range; log scale" in norms
+    assert "1k" in norms.partition("step")[2]
+
+
+def test_the_command_reads_a_run_of_format_1_without_torch(tmp_path):
+    run = Path(__file__).parent / "fixtures/format-1/run"
+    words = [sys.executable, "-m", "plait", "report", run, "--output", tmp_path / "page.html"]
+    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0, done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"matplotlib", "torch", "transformers"} == {"matplotlib"}
+    assert Page(tmp_path / "page.html").charts == USUAL
+
+
+def test_bad_places_are_refused(tmp_path):
+    run = stored_run(tmp_path / "run", [line(1)])
+    (run / "model").mkdir()
+    for words, message in [
+        ([tmp_path / "absent"], "doesn't exist"),
+        *(([path], f"Give a run, such as {run}") for path in (tmp_path, run / "model", run / "metrics.jsonl")),
+        ([run, "--output", tmp_path], "is a folder"),
+        ([run, "--output", run / "metrics.jsonl"], "is no HTML page"),
+        ([run, "--output", tmp_path / "absent/page.html"], "folder that doesn't exist"),
+    ]:
+        done = command("report", *words)
+        assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"data": 1},
+        {"data": 1024, "zero": 3},
+        {"data": 1, "pipeline": 1024},
+        {"data": 1, "tensor": 1024, "tensor_mode": "2d"},
+        {"data": 8, "replicas": 2, "zero": 2, "tensor": 32, "tensor_mode": "2.5d", "tensor_depth": 2, "pipeline": 4},
+    ],
+)
+def test_the_picture_stays_small_and_numbers_ranks_as_the_mesh_does(layout):
+    diagram = Diagram.of(layout := plait.Layout(**layout))
+    mesh = Mesh(0, None, None)
+    vars(mesh)["shape"] = Place(layout.pipeline, layout.replicas, layout.data // layout.replicas, layout.tensor)
+
+    def drawn(places):
+        return [place for place in places if place is not None]
+
+    ranks = []
+    for replica in drawn(diagram.replicas):
+        axes = (diagram.stages, diagram.data_ranks(replica), diagram.layers, diagram.rows, diagram.columns)
+        for stage, data_rank, *inner in product(*map(drawn, axes)):
+            ranks.append(rank := diagram.rank(stage, data_rank, *inner))
+            assert (*mesh.place_of(rank)[:2], mesh.data_rank_of(rank)) == (stage, replica, data_rank)
+    assert (min(ranks), max(ranks)) == (0, layout.ranks - 1)
+    assert len(set(ranks)) == len(ranks) <= 256
+
+
+MEASURE = """<!DOCTYPE html><iframe src="a/run/report.html" style="width: %dpx" onload="
+const page = this.contentDocument, all = (selector) => [...page.querySelectorAll(selector)];
+document.body.textContent = 'FOUND' + JSON.stringify({
+    overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+    charts: all('.charts svg').filter((svg) => svg.clientWidth > 250 && svg.clientHeight > 140).length,
+    clippedRanks: all('.rank').filter((rank) => rank.scrollWidth > rank.clientWidth).length,
+    lastRank: all('.rank').pop().textContent,
+    loaded: this.contentWindow.performance.getEntriesByType('resource').length + page.images.length,
+})"></iframe>"""
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+@pytest.mark.parametrize("width", [390, 1300])
+def test_the_page_in_a_browser(three_runs, tmp_path, width):
+    report(*three_runs)
+    (tmp_path / "measure.html").write_text(MEASURE % width)
+    flags = [
+        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+        *("--disable-component-update", "--disable-sync", "--allow-file-access-from-files", "--dump-dom"),
+        *(f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)),
+    ]
+    done = subprocess.run(["chromium", *flags, tmp_path / "measure.html"], capture_output=True, text=True, timeout=120)
+    found = json.loads(re.search(r"FOUND(\{.*\})", done.stdout)[1])
+    assert found == {"overflows": False, "charts": 7, "clippedRanks": 0, "lastRank": "1023", "loaded": 0}

@@ -136,6 +136,16 @@ def test_wandb_continues_one_run_without_doubled_steps(settings, tmp_path, offli
     assert b"constant" in next(run.glob("wandb/offline-run-*/*.wandb")).read_bytes()
 
 
+@pytest.mark.sweep
+def test_wandb_gets_again_what_never_reached_it(settings, offline, monkeypatch):
+    run = plait.train(settings | {"output.loggers": "wandb"})
+    # What a resumed run says of itself, if its uploads had ended after step 4.
+    monkeypatch.setattr(offline.Run, "resumed", True)
+    monkeypatch.setattr(offline.Run, "step", 5)
+    plait.train(run)
+    assert wandb_losses(run) == [recorded(run) + recorded(run)[4:]]
+
+
 @pytest.mark.parametrize("steps", [pytest.param(4, marks=pytest.mark.sweep), 8])
 def test_wandb_gets_a_new_run_if_it_holds_steps_that_are_no_longer_true(settings, tmp_path, offline, steps):
     settings |= {"output.loggers": ["wandb"]}

@@ -112,7 +112,7 @@ def test_runs_are_overlaid_on_a_page_that_loads_nothing_and_keeps_text_as_text(t
 def test_curves_leave_out_what_is_no_measurement(tmp_path):
     lines = [
         *(line(1), line(2, loss=9), line(2), line(3, loss=0, grad_norm=0, skipped="empty"), "\n"),
-        *(line(4, grad_norm=None, skipped="overflow"), line(5, loss=float("nan"), seconds=0), line(6)[:30]),
+        *(line(4.0, grad_norm=None, skipped="overflow"), line(5, loss=float("nan"), seconds=0), line(6)[:30]),
     ]
     run = stored_run(tmp_path / "run", lines, "running")
     (run / "metrics.jsonl").write_text("".join(lines), encoding="utf-8-sig", newline="\r\n")

@@ -34,7 +34,7 @@ def attending(callbacks: Callbacks | None) -> Iterator[Observer]:
     else:
         audience.end(None)
     if audience.error is not None:
-        raise audience.error
+        raise audience.error from audience.error.__cause__ or audience.error.__context__  # and not from the ranks' copy
 
 
 class _Event(NamedTuple):

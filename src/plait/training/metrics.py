@@ -45,8 +45,10 @@ def _parsed(line: str) -> dict[str, Any] | None:
         metrics = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    if not (isinstance(metrics, dict) and type(metrics.get("step")) is int and 0 < metrics["step"] < 2**53):
+    step: Any = metrics.get("step") if isinstance(metrics, dict) else None
+    if not (type(step) in (int, float) and 0 < step < 2**53 and step % 1 == 0):
         return None
+    metrics["step"] = int(step)  # pandas writes 1.0
     return None if any(isinstance(metrics.get(name), str) for name in _ALWAYS_NUMBERS) else metrics
 
 

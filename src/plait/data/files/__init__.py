@@ -1,0 +1,1 @@
+"""From whatever a user names as data to a stream of raw rows."""

@@ -1,0 +1,146 @@
+"""A file, glob, folder or hub name that a user has given as data."""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from plait.data.files.json_rows import json_rows
+from plait.data.files.listing import files_at, format_of, of_split
+from plait.data.files.opening import File
+from plait.data.files.prose import prose_rows
+from plait.data.files.row import Knows, Row
+from plait.data.files.splits import Split
+from plait.data.files.tables import table_rows
+from plait.errors import Refusal, some
+
+log = logging.getLogger(__name__)
+
+_LARGEST_HASHED = 64 * 10**6
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str  # the setting, for messages: "data.train" or "data.eval"
+    path: str  # a local one is absolute; any other is a hub name
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+
+    def check(self) -> None:
+        """Refuse what can be refused without reading rows or importing anything slow."""
+        if not self._is_local:
+            if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.path) or (format_of(self.path) and "/" not in self.path):
+                remedy = "Download it first." if "://" in self.path else "Check the path."
+                raise Refusal(f"{self._place} is neither a file here nor a hub name, such as openai/gsm8k. {remedy}")
+        elif self._has_card or self._is_saved:
+            files_at(self._place, Path(self.path))
+        else:
+            self._files()
+
+    def identity(self) -> str:
+        """Changes whenever the rows may have changed."""
+        if not self._is_local:
+            parts = [self.path, self._dataset()._fingerprint]
+        else:
+            files = files_at(self._place, Path(self.path)) if self._is_saved else self._files()
+            parts = [(file.name, _stamp(file)) for file in files]
+        return hashlib.sha256(repr((self.config, self._split.wanted, parts)).encode()).hexdigest()
+
+    def rows(self, knows: Knows, numbered: bool = False) -> Iterator[Row]:
+        """`knows` helps to find a table's header; with `numbered` there is none, and columns are "0", "1" and so on."""
+        if not self._is_local or self._is_saved:
+            from plait.data.files.hub import dataset_rows
+
+            yield from dataset_rows(Path(self.path).name if self._is_local else self.path, self._dataset())
+            return
+        files = self._files(tell=True)
+        sizes = [file.path.stat().st_size for file in files]
+        done, total = 0, max(1, sum(sizes))
+        for file, size in zip(files, sizes, strict=True):
+            rows = self._rows_of(file, knows, numbered)
+            if len(files) > 1:
+                rows = (Row(r.place, r.fields, (done + r.share * size) / total, r.lead_in, r.goes_on) for r in rows)
+            yield from rows
+            done += size
+
+    def _rows_of(self, file: File, knows: Knows, numbered: bool) -> Iterator[Row]:
+        match kind := format_of(file.name):
+            case "csv" | "tsv":
+                return table_rows(file, "," if kind == "csv" else "\t", knows, numbered)
+            case "prose":
+                return prose_rows(file)
+            case "parquet" | "arrow":
+                from plait.data.files.arrow import arrow_file_rows
+
+                return arrow_file_rows(file, is_parquet=kind == "parquet")
+        return json_rows(file, knows, self._split)
+
+    def _files(self, tell: bool = False) -> list[File]:
+        path = Path(self.path)
+        if self._has_card:
+            from plait.data.files.hub import paths_in_card
+
+            return [
+                File(each, os.path.relpath(each, path))
+                for each in paths_in_card(self._place, path, self.config, self._split)
+            ]
+        files = files_at(self._place, path)
+        if self.config or self.revision:
+            raise Refusal(f"{self._place} is local and lists no configs, so leave out `config` and `revision`.")
+        if path.is_file():
+            return files
+        chosen = of_split(self._place, files, self._split, path.is_dir())
+        if tell and (others := sorted({file.name for file in files} - {file.name for file in chosen})):
+            log.info("%s: left out %s, by the splits in the files' names.", self._place, some(others))
+        return chosen
+
+    def _dataset(self) -> Any:
+        if self._is_local:
+            from plait.data.files.hub import from_disk
+
+            return from_disk(self._place, Path(self.path), self._split)
+        from plait.data.files.hub import from_hub
+
+        self.check()
+        return from_hub(self._place, self.path, self.config, self.revision, self._split)
+
+    @property
+    def _place(self) -> str:
+        return f"{self.key}={self.path}"
+
+    @property
+    def _split(self) -> Split:
+        return Split(self.key, self.split)
+
+    @property
+    def _is_local(self) -> bool:
+        return Path(self.path).is_absolute()
+
+    @property
+    def _is_saved(self) -> bool:
+        """Whether this is a folder that `save_to_disk` wrote."""
+        return self._holds("dataset_dict.json") or (self._holds("state.json") and self._holds("dataset_info.json"))
+
+    @property
+    def _has_card(self) -> bool:
+        """Whether this is a folder in the hub's layout, whose README says which files make each config and split."""
+        if self._is_saved or not self._holds("README.md"):
+            return False
+        with File(Path(self.path, "README.md"), f"{self.path}/README.md").bytes() as card:
+            return bool(re.match(rb"(?s)---(?:(?!\n---).)*?\nconfigs:", card.read(2**22)))
+
+    def _holds(self, name: str) -> bool:
+        return os.path.isfile(Path(self.path, name))  # noqa: PTH113 (Path.is_file raises where access is denied)
+
+
+def _stamp(file: File) -> str:
+    with file.bytes() as raw:
+        status = file.path.stat()
+        if status.st_size > _LARGEST_HASHED:
+            return f"{file.path} {status.st_size} {status.st_mtime_ns}"
+        return hashlib.file_digest(raw, "sha256").hexdigest()

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import Final
 
 from plait.data.files.opening import File
 from plait.data.files.row import Knows
@@ -46,7 +47,7 @@ def find_header(file: File, lines: list[str], usual: str, knows: Knows, numbered
 
 
 def _records(lines: list[str], delimiter: str, quoted: bool = True) -> list[_Record]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
     records, start = [], 1
     for cells in reader:

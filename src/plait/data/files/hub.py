@@ -14,10 +14,11 @@ from plait.errors import Refusal, first_line, some
 
 
 def from_hub(place: str, name: str, config: str | None, revision: str | None, split: Split) -> Any:
-    with _explained(place, "Check the name, the network and, for a private or gated one, `hf auth login`."):
+    with _explained(place, "No such file is here. For a hub name, check the network, and `hf auth login` if gated."):
         builder = _builder(place, name, config, revision)
         # Before the download, which may be long. Only a builder made from the cache, offline, has no data files.
         chosen = split.among(place, [str(each) for each in builder.config.data_files or builder.info.splits])
+    with _explained(place, "Check the network and the disk, or download its files and name their folder."):
         builder.download_and_prepare()
         return builder.as_dataset(split=chosen)
 
@@ -58,7 +59,8 @@ def _explained(place: str, remedy: str) -> Iterator[None]:
     except Refusal:
         raise
     except Exception as error:  # the library raises all kinds, and those of its HTTP client
-        cause = first_line(error.__cause__ or error) if "generating" in str(error) else first_line(error)
+        is_wrapped = isinstance(error, datasets.exceptions.DatasetGenerationError)
+        cause = first_line((is_wrapped and error.__cause__) or error)
         raise Refusal(f"{place} can't be loaded as a data set ({cause}). {remedy}") from error
     finally:
         if had_bars:

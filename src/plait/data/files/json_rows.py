@@ -191,6 +191,10 @@ class _Cursor:
             cause = "a string isn't closed, or holds a raw line break or control character"
         elif found.startswith(("'", "None", "True", "False")):
             remedy = "This looks like Python's own notation: write the rows with json.dumps."
+        elif found.startswith(("//", "/*", "#", "```")):
+            remedy = "JSON has no comments or Markdown fences: remove them."
+        elif self._buffer[self._at : error.pos + 1].rstrip("]} \t\n").endswith(",") and found[:1] in ",]}":
+            remedy = "Remove the comma before the closing bracket."
         elif error.pos == self._at and self._line == 1:
             remedy = "A table's name must end in .csv or .tsv, and a plain text's in .txt."
         where = (f" at {found!r}" if found else "") + (f" on line {line}" if found and line != self._line else "")

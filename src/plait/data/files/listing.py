@@ -42,9 +42,7 @@ def files_at(place: str, path: Path) -> list[File]:
             if not each.is_file():
                 raise Refusal(f"{place}: {each} is a pipe or a device, which can't be read twice. Save it to a file.")
     except OSError as error:
-        raise Refusal(
-            f"{place}: {error.filename} can't be read ({error.strerror}). Check the path and its permissions."
-        ) from None
+        raise Refusal(f"{place}: {error.filename} can't be read ({error.strerror}). Check its permissions.") from None
     return sorted((File(each, str(each.relative_to(root))) for each in paths), key=_natural_order)
 
 
@@ -55,15 +53,16 @@ def of_split(place: str, files: list[File], split: Split, is_folder: bool) -> li
     words = [word for word in by_split if word]
     if len(by_split) == 1 and not split.name and not (is_folder and words):
         chosen = files  # nothing says that these are of another split, or a glob has asked for just these
-    elif None in by_split and split.is_training and not set(words) & set(split.wanted):
-        chosen = by_split[None]
+    elif None in by_split and split.is_training and not (is_folder and set(words) & set(split.wanted)):
+        chosen = [file for file in files if _split_of(file, split) in (None, *split.wanted)]
     else:
         chosen = by_split[split.among(place, words)]
     prose = [file.name for file in chosen if format_of(file.name) == "prose"]
     if is_folder and 0 < len(prose) < len(chosen):
+        suffix = next(file.path.suffix for file in chosen if format_of(file.name) != "prose")
         raise Refusal(
             f"{place} holds plain text ({some(prose, 2)}) beside files of rows, and it may be notes or data. "
-            f"Name the files with a glob, such as *{next(file.path.suffix for file in chosen if file.name not in prose)}"
+            f"Name the files with a glob, such as *{suffix}"
         )
     return chosen
 

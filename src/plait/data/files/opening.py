@@ -34,7 +34,7 @@ _STAND_INS = {
 _NOT_TEXT = {
     rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|([^\0]\0){2}|(\0[^\0]){2}": "this is UTF-16 or UTF-32. Save the file in UTF-8.",
     rb"PAR1\x15": "this is Parquet. Give it a name that ends in .parquet, without compression around it.",
-    rb"[^\0]*\0": "this is binary data, not text. Save it as JSONL, CSV or plain text in UTF-8, or as Parquet.",
+    rb"[^\0]*\0[^\0]*\0": "this is binary data, not text. Save it as JSONL, CSV or plain text in UTF-8, or as Parquet.",
 }
 
 
@@ -77,6 +77,14 @@ class File:
         for pattern, cause in causes.items():
             if re.match(pattern, head):
                 raise Refusal(f"{self.name}: {cause}")
+
+    def refuse_nul(self, text: str, start: int) -> None:
+        if "\0" in text:
+            line = start + text.count("\n", 0, text.index("\0"))
+            raise Refusal(
+                f"{self.line(line)}: there is a NUL byte here, as an unfinished download or a part in UTF-16 leaves "
+                "them. Fetch the file again, or remove its NULs and save it in UTF-8."
+            )
 
     def _undecodable_line(self) -> int:
         line = 1

@@ -20,6 +20,7 @@ def prose_rows(file: File) -> Iterator[Row]:
             goes_on = len(rest) > PIECE_SIZE
             cut = _cut(rest) if goes_on else len(rest)
             piece, rest = rest[:cut], rest[cut:]
+            file.refuse_nul(piece, line)
             if goes_on or lead_in or piece.strip():
                 yield Row(file.line(line), {"text": piece}, text.share(), lead_in, goes_on)
             if not goes_on:

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import islice
+from typing import Final
 
 from plait.data.files.header import Header, find_header
 from plait.data.files.opening import File, Text
@@ -27,9 +28,10 @@ def table_rows(file: File, usual_delimiter: str, knows: Knows, numbered: bool) -
             if not any(stripped):
                 continue
             if len(cells) < width or any(stripped[width:]):
+                remedy = "Remove the Markdown fence." if stripped[0] == "```" else f"Mend or remove it. {_QUOTING}"
                 raise Refusal(
                     f"{place}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, where line {header.line} has "
-                    f"{width}. Mend or remove it. {_QUOTING}"
+                    f"{width}. {remedy}"
                 )
             if numbered or stripped[:width] != names:  # concatenated files repeat the header
                 yield Row(place, {name: cell for name, cell in zip(names, cells, strict=False) if name}, text.share())
@@ -51,6 +53,7 @@ class _Lines:
             self._room -= len(line)
             if self._room < 0:
                 raise too_large(self.place, "Close the quote that is open here, or split the row into smaller ones.")
+            self._file.refuse_nul(line, self._count)
             yield line.removeprefix("\ufeff")
 
     def singly(self) -> Iterator[str]:
@@ -90,7 +93,7 @@ def _records(lines: _Lines, header: Header, has_raw_quotes: bool) -> Iterator[tu
     for _ in islice(lines, header.line - 1):
         pass
     lines.start_row()
-    quoting = csv.QUOTE_NONE if has_raw_quotes else csv.QUOTE_MINIMAL
+    quoting: Final = csv.QUOTE_NONE if has_raw_quotes else csv.QUOTE_MINIMAL
     reader = csv.reader(
         lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.is_spaced, strict=True
     )

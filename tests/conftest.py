@@ -1,4 +1,5 @@
 import logging
+import os
 
 import pytest
 import torch
@@ -22,6 +23,11 @@ def ranks_that_start_with_what_tests_import():
 
     classes = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]] for family in FAMILIES)
     PRELOAD[:0] = ["pytest", *(each.__module__ for each in classes)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def a_cache_of_their_own(tmp_path_factory):
+    os.environ["PLAIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

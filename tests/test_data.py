@@ -1,13 +1,21 @@
-"""From a JSONL file to rows of tokens, and on to batches."""
+"""From rows of each shape to tokens, and on to batches."""
 
 import json
 from itertools import islice
 
 import pytest
 from transformers import AutoTokenizer
+from typer.testing import CliRunner
 
 import plait
-from plait.data.dataset import Dataset
+from plait.cli.app import app
+from plait.data import workers
+from plait.distributed import job
+from plait.training.inputs import Inputs
+from plait.training.settings import read_recipe
+from tests.support.data import listed, read_rows, targets_of
+from tests.support.objectives import write_rows
+from tests.support.runs import metrics_of
 
 
 @pytest.fixture(scope="module")
@@ -16,18 +24,20 @@ def tokenizer(gpt2_folder):
 
 
 @pytest.fixture
-def read(tmp_path, tokenizer):
-    def read(content, max_length=64, overlong="cut", tokenizer=tokenizer):
-        if isinstance(content, list):
-            content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in content)
-        (tmp_path / "rows.jsonl").write_bytes(content.encode() if isinstance(content, str) else content)
-        return Dataset.read("data.train", tmp_path / "rows.jsonl", tokenizer, 301, max_length, overlong)
+def read(tmp_path, gpt2_folder):
+    def read(content, max_length=64, overlong="cut", model=gpt2_folder, name="rows.jsonl", words=()):
+        return read_rows(
+            model, tmp_path / name, content, f"data.max_length={max_length}", f"data.overlong={overlong}", *words
+        )
 
     return read
 
 
-def listed(dataset):
-    return [row.tolist() for row in dataset.rows]
+@pytest.fixture
+def no_tokenizer(tmp_path, gpt2_folder):
+    (tmp_path / "bare").mkdir()
+    (tmp_path / "bare/config.json").write_bytes((gpt2_folder / "config.json").read_bytes())
+    return tmp_path / "bare"
 
 
 @pytest.mark.parametrize("keys", [("prompt", "completion"), ("question", "answer"), ("Inputs", "Targets")])
@@ -57,13 +67,13 @@ def test_documents_are_joined_by_eos_and_cut_into_full_blocks(read, tokenizer):
     assert all(ids == labels for ids, labels in rows)
 
 
-def test_token_ids_are_used_as_they_are_and_need_no_tokenizer(read):
+def test_token_ids_are_used_as_they_are_and_need_no_tokenizer(read, no_tokenizer):
     rows = [
         {"input_ids": [5, 6, 7]},
         {"input_ids": [5, 6], "labels": [-100, -100]},
         {"input_ids": [0, 5, 6], "labels": [-100, -100, 9], "attention_mask": [0, 1, 1]},
     ]
-    assert listed(read(rows, tokenizer=None)) == [
+    assert listed(read(rows, model=no_tokenizer)) == [
         [[5, 6, 7], [5, 6, 7]],
         [[5, 6], [-100, -100]],
         [[5, 6], [-100, 9]],
@@ -73,8 +83,8 @@ def test_token_ids_are_used_as_they_are_and_need_no_tokenizer(read):
 def test_overlong_rows_are_cut_dropped_or_refused(read):
     rows = [{"input_ids": [5, 6]}, {"input_ids": [5, 6, 7, 8]}]
     cut, dropped = read(rows, 3, "cut"), read(rows, 3, "drop")
-    assert ([ids for ids, _ in listed(cut)], cut.overlong) == ([[5, 6], [5, 6, 7]], 1)
-    assert ([ids for ids, _ in listed(dropped)], dropped.overlong) == ([[5, 6]], 1)
+    assert ([ids for ids, _ in listed(cut)], cut.summary.counts["overlong"]) == ([[5, 6], [5, 6, 7]], 1)
+    assert ([ids for ids, _ in listed(dropped)], dropped.summary.counts["overlong"]) == ([[5, 6]], 1)
     with pytest.raises(plait.Refusal, match=r"line 2: the row has 4 tokens.*data\.max_length=4"):
         read(rows, 3, "error")
 
@@ -87,25 +97,29 @@ def test_a_file_as_windows_saves_it_gives_the_same_rows(read):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"text": "open', "not JSON"),
-        ("[" * 100_000, "not JSON"),
-        ("[", "JSON spread over lines"),
-        ('["a"]', "a JSON list"),
-        ('{"prompt": "a", "response": "b"}', "has 'prompt', 'response'.*`prompt` and `completion`"),
+        (
+            '{"q": "a", "id": 7, "the A": "b"}',
+            "has 'q', 'id', 'the A'.*data.columns.prompt=q 'data.columns.completion=the A'",
+        ),
+        ('{"body": "a"}', "data.columns.text=body"),
+        ('{"turns": [{"role": "user"}]}', "data.columns.messages=turns"),
+        ('{"messages": [{"role": "user"}]}', "as message 1.*`role` and `content`"),
+        ('{"messages": [{"role": "robot", "content": ""}]}', "the role 'robot'"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
+        ('{"messages": "Hello"}', "the text 'Hello'"),
+        ('{"text": "\\ud83d"}', "half of a character"),
         ('{"prompt": "a", "completion": null}', r"'completion' \(null\)"),
-        ('{"question": "a", "answer": 42}', "`answer` is a JSON int"),
+        ('{"question": "a", "answer": 42}', "`answer` is of type int"),
         ('{"input_ids": [1, 2.5]}', "list of whole numbers"),
         ('{"input_ids": [1, 2], "labels": [2]}', "equally long"),
         ('{"input_ids": [1, 301]}', r"has 301.*0 to 300.*model\.config\.vocab_size=302"),
         ('{"input_ids": [1, 2], "labels": [-1, 2]}', "`labels` has -1"),
-        ('{"text": "café"}'.encode("cp1252"), "UTF-8"),
-        ('{"text": "a"}'.encode("utf-16"), "UTF-8"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_row_is_named_by_file_and_line(read, line, message):
     with pytest.raises(plait.Refusal, match=rf"rows\.jsonl, line 3: .*{message}"):
-        read(b'{"text": "fine"}\n\n' + (line if isinstance(line, bytes) else line.encode()))
+        read(b'{"text": "fine"}\n\n' + line.encode())
 
 
 @pytest.mark.parametrize(
@@ -121,9 +135,9 @@ def test_a_file_without_usable_rows_is_refused(read, rows, message):
         read(rows)
 
 
-def test_text_without_a_tokenizer_is_refused(read):
+def test_text_without_a_tokenizer_is_refused(read, no_tokenizer):
     with pytest.raises(plait.Refusal, match=r"line 1: .*no tokenizer files"):
-        read([{"text": "a"}], tokenizer=None)
+        read([{"text": "a"}], model=no_tokenizer)
 
 
 def test_each_epoch_has_every_row_once_in_an_order_of_its_own(read):
@@ -138,3 +152,161 @@ def test_each_epoch_has_every_row_once_in_an_order_of_its_own(read):
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
     assert shuffled == order(True, 0) != order(True, 1)
+
+
+@pytest.mark.parametrize(
+    ("row", "words", "text", "targets"),
+    [
+        (
+            {"Q": "the", "a": " cat", "text": "no"},
+            ["data.columns={prompt: q, completion: A}"],
+            "the cat</s>",
+            " cat</s>",
+        ),
+        ({"q": "the", "answer": " cat"}, ["data.columns.prompt=q"], "the cat</s>", " cat</s>"),
+        ({"prompt": "a", "completion": "b", "007": "cat"}, ["data.columns.text=007"], "cat</s>", "cat</s>"),
+        ({"instruction": "the", "output": " cat"}, ["data.columns.prompt=instruction"], "the cat</s>", " cat</s>"),
+        ({"prompt": "the", "chosen": " cat", "rejected": " mat"}, [], "the cat</s>", " cat</s>"),
+        ({"Instruction": "a", "input": "b", "output": "c"}, [], "### User\na\n\nb\n\n### Assistant\nc</s>", "c</s>"),
+        ({"instruction": "a", "input": "", "output": "c"}, [], "### User\na\n\n### Assistant\nc</s>", "c</s>"),
+        ({"prompt": "Answer: ", "completion": "7"}, [], "Answer: 7</s>", " 7</s>"),
+    ],
+)
+def test_columns_are_found_or_named(read, tokenizer, row, words, text, targets):
+    ((ids, labels),) = listed(read([row], words=words))
+    assert (tokenizer.decode(ids), "".join(targets_of(tokenizer, labels))) == (text, targets)
+
+
+def test_a_table_without_a_header_says_what_to_set_and_then_is_read(read, tokenizer):
+    table = 'Is "the cat" on the mat, or is it somewhere else today?\t007\t It sat on the mat all day long.\n'
+    with pytest.raises(plait.Refusal, match=r"data\.columns\.prompt=0"):
+        read(table * 3, name="rows.tsv")
+    rows = read(table, name="rows.tsv", words=["data.columns.prompt=0", "data.columns.completion=1"])
+    assert targets_of(tokenizer, listed(rows)[0][1]) == ["007</s>"]
+
+
+def test_a_long_text_file_has_the_tokens_of_the_whole(read, tokenizer):
+    text = "the cat  sat on\nthe mat é. " * 12_000
+    rows = listed(read(text, name="book.txt"))
+    assert [token for ids, _ in rows for token in ids] == [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
+
+
+def test_a_prompt_is_given_at_generation_as_it_was_in_training(read):
+    row = {"prompt": "Answer: ", "completion": "yes"}
+    ((ids, labels),) = listed(read([row]))
+    ((prompt, _),) = listed(read([row], words=["train.objective=grpo", "grpo.reward=unused"]))
+    assert prompt == ids[: labels.count(-100)]
+
+
+def test_a_token_across_the_boundary_is_a_target_and_is_counted(read, tokenizer, caplog):
+    ((_, labels),) = listed(read([{"prompt": "the c", "completion": "at"}]))
+    assert targets_of(tokenizer, labels) == [" cat</s>"]
+    assert "1 row in which one token spans" in caplog.text
+
+
+def test_a_transform_edits_and_drops_rows_and_an_edit_to_it_counts(read, tmp_path):
+    rows, words = [{"n": number} for number in range(4)], [f"data.transform={tmp_path}/edit.py:edit"]
+    for last in (8, 9):
+        (tmp_path / "edit.py").write_text(
+            f"def edit(row): return {{'input_ids': [row['n'], {last}]}} if row['n'] % 2 else None"
+        )
+        assert [ids for ids, _ in listed(read(rows, words=words))] == [[1, last], [3, last]]
+    for body, message in [
+        ("1 / row['n']", r"(?s)line 1: ZeroDivision.*rows.jsonl, line 1"),
+        ("[]", "returned a list"),
+        ("None", "dropped them all"),
+    ]:
+        (tmp_path / "edit.py").write_text(f"def edit(row): return {body}")
+        with pytest.raises(plait.Refusal, match=message):
+            read(rows, words=words)
+
+
+def test_rows_are_tokenized_once_and_again_when_they_or_the_cache_change(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "edit.py").write_text(
+        f"def edit(row): return print(file=open({str(tmp_path / 'calls')!r}, 'a')) or row"
+    )
+
+    def ids_and_calls(ids):
+        rows = read([{"input_ids": ids}], words=[f"data.transform={tmp_path}/edit.py:edit"])
+        return listed(rows)[0][0], len((tmp_path / "calls").read_text())
+
+    assert [ids_and_calls(ids) for ids in ([5, 6], [5, 6], [5, 7])] == [([5, 6], 1), ([5, 6], 1), ([5, 7], 2)]
+    for file in (tmp_path / "cache").rglob("rows"):
+        file.write_bytes(b"")
+    assert ids_and_calls([5, 7]) == ([5, 7], 3)
+
+
+@pytest.mark.sweep
+def test_worker_processes_give_the_same_rows_and_errors(read, tmp_path, monkeypatch):
+    rows = [{"text": f"the cat {n}"} if n % 3 else {"instruction": "yes", "output": str(n)} for n in range(4000)]
+    alone = listed(read(rows))
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(workers, "SECONDS_ALONE", 0)
+    monkeypatch.setattr(workers, "_worker_count", lambda: 2)
+    assert listed(read(rows)) == alone
+    with pytest.raises(plait.Refusal, match="line 4001: the row has 'x'"):
+        read([*rows, {"x": 1}])
+
+
+def test_slow_tokenizing_is_no_hang(gpt2_folder, tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ndef edit(row): return time.sleep(4) or row")
+    (tmp_path / "rows.txt").write_text("the cat sat")
+    data = {"train": tmp_path / "rows.txt", "transform": f"{tmp_path}/slow.py:edit"}
+    settings = {"model.name": gpt2_folder, "layout.data": 2, "train.hang_timeout": 3, "train.device": "cpu"}
+    assert len(metrics_of(plait.train(settings | {"data": data, "output.dir": tmp_path / "run"}))) == 1
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_sources_mix_by_weight_and_resume_anywhere(read, tmp_path, shuffle):
+    (tmp_path / "few.jsonl").write_text("".join(json.dumps({"ids": [100 + n, 1]}) + "\n" for n in range(2)))
+    sources = [
+        {"path": str(tmp_path / "rows.jsonl")},
+        {"path": str(tmp_path / "few.jsonl"), "weight": 3, "columns": {"input_ids": "ids"}},
+    ]
+    rows = read([{"input_ids": [n, 1]} for n in range(10)], words=[f"data.train={json.dumps(sources)}"])
+
+    def order(skipped):
+        return [
+            batch["input_ids"][:, 0].tolist() for batch in islice(rows.epochs(4, shuffle, 0, skipped), 10 - skipped)
+        ]
+
+    assert [sum(first >= 100 for first in batch) for batch in order(0)] == [3] * 10
+    assert sorted(first for batch in order(0) for first in batch if first < 100) == list(range(10))
+    assert order(4) == order(0)[4:]
+
+
+def test_a_share_is_held_out_and_never_trained_on(gpt2_folder, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [n, 1]} for n in range(20)])
+    recipe = read_recipe({"model.name": gpt2_folder, "data.train": rows}, ["data.eval=0.2"])
+    job.join("cpu")
+    kept, held = ({ids[0] for ids, _ in listed(own)} for own in Inputs(recipe).rows("examples", True))
+    assert (len(held), kept | held, kept & held) == (4, set(range(20)), set())
+    assert read_recipe(recipe.model_dump()) == recipe
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("data.eval=1.5", "less than 1"),
+        ("data.train=[{path: a, wieght: 1}]", "`wieght` is wrong.*path, config, split"),
+        ("data.train=[{path: a, weight: -1}]", "`weight` is wrong"),
+        ("data.columns.question=q", "'question' is no part.*prompt, completion"),
+        ("data.columns.prompt=q", "data.columns.prompt=q is none of them"),
+        ("data.eval=0.5", "would leave no row"),
+    ],
+)
+def test_bad_data_settings(read, word, message):
+    with pytest.raises(plait.Refusal, match=message):
+        read([{"input_ids": [1, 2]}], words=[word])
+
+
+def test_preview(gpt2_folder, tmp_path, logging_as_it_was):
+    rows = [{"prompt": "[red]\x1b[2J", "completion": " yes"}, {"input_ids": [5] * 70, "labels": [-100] * 70}]
+    words = ["preview", f"model.name={gpt2_folder}", f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}"]
+    shown = CliRunner().invoke(app, words).stdout
+    assert "[red]\\x1b[2J« yes</s>»" in shown
+    assert "1 too long, 1 without targets" in shown
+    lines = CliRunner().invoke(app, [*words, "--json"]).stdout.splitlines()
+    assert json.loads(lines[1]) == {"input_ids": [5] * 64, "labels": [-100] * 64}
+    assert len(CliRunner().invoke(app, [*words, "--json", "--rows", "1"]).stdout.splitlines()) == 1

@@ -17,12 +17,13 @@ from plait.cli.display import Display, console, described, printable, show
 from plait.distributed import torchrun
 from plait.errors import PlaitError, Refusal
 from plait.training.settings import read_recipe, read_trained
-from plait.training.start import start_evaluation, start_generation, start_training
+from plait.training.start import start_evaluation, start_generation, start_preparation, start_training
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _SECONDS_FOR_THE_FIRST = 3
 _INTERRUPTED = 130
+_ROWS_PREVIEWED = 5
 
 
 def _print_version(wanted: bool) -> None:
@@ -72,6 +73,7 @@ def generate(
     prompts: Annotated[
         list[str] | None, typer.Option("--prompt", metavar="TEXT", help="A text to complete; repeat for more.")
     ] = None,
+    as_chat: Annotated[bool, typer.Option("--chat", help="Take each prompt as a user's message.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each completion.")] = False,
 ) -> None:
     """Complete prompts; given a run's folder, with its trained model.
@@ -80,8 +82,43 @@ def generate(
     """
     with _errors_as_exit_codes():
         recipe, _ = read_trained(*_split(words))
-        lines = start_generation(recipe, prompts or [], Display())
-    _print([json.dumps(line) if as_json else printable(line["prompt"] + line["text"]) + "\n" for line in lines])
+        lines = start_generation(recipe, prompts or [], as_chat, Display())
+    texts = (printable(line["prompt"] + "\n" * as_chat + line["text"]) + "\n" for line in lines)
+    _print(list(map(json.dumps, lines) if as_json else texts))
+
+
+@app.command()
+def preview(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml | RUN] [key=value ...]")] = None,
+    count: Annotated[
+        int | None, typer.Option("--rows", min=0, metavar="N", help="How many; by default 5, and all with --json.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each row's input_ids and labels.")] = False,
+) -> None:
+    """Show the first rows of data.train as the model will see them, and how long all of them are.
+
+    For example: plait preview model.name=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
+    """
+    with _errors_as_exit_codes():
+        rows, tokenizer = start_preparation(read_recipe(*_split(words)), is_strict=False)
+    from plait.cli.preview import print_as_json, print_preview
+
+    if as_json:
+        print_as_json(rows, len(rows) if count is None else count)
+    else:
+        print_preview(rows, _ROWS_PREVIEWED if count is None else count, tokenizer)
+
+
+@app.command()
+def prepare(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml | RUN] [key=value ...]")] = None,
+) -> None:
+    """Tokenize data.train and data.eval on all cores, so that a job with the same settings starts at once.
+
+    For example: plait prepare recipe.yaml
+    """
+    with _errors_as_exit_codes():
+        start_preparation(read_recipe(*_split(words)), is_strict=True)
 
 
 @app.command()

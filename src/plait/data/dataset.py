@@ -1,107 +1,117 @@
-"""The rows of a file as tokens, and the batches that a run draws from them."""
+"""The rows of one or more sources, and the batches that a run draws from them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from plait import seeds
 from plait.data.batch import NO_TARGET
-from plait.data.records import Ids, read_records
-from plait.data.tokens import tokenize
-from plait.errors import Refusal
+from plait.data.columns import Reads
+from plait.data.prompts import Prompt, left_padded
+from plait.data.store import Store, Summary
 
-Overlong = Literal["cut", "drop", "error"]
+
+@dataclass(frozen=True)
+class Part:
+    store: Store
+    weight: float | None
+    """Its share of an epoch, beside those of the other parts; by default that of its size."""
+    kept: np.ndarray | None = None
+    """The numbers of its items, unless it has all of the store's."""
 
 
 @dataclass(frozen=True)
 class Dataset:
-    rows: list[np.ndarray]
-    """Each is `[2, length]`: ids and labels."""
-    overlong: int
-    """How many rows were longer than the limit."""
-    group_size: int = 1
-    """How many rows in turn come from one of the file, and stay together."""
+    """Its items are rows, or pairs of them. They are numbered through all parts."""
+
+    parts: Sequence[Part]
+    reads: Reads
 
     def __len__(self) -> int:
-        return len(self.rows) // self.group_size
-
-    @classmethod
-    def read(
-        cls, key: str, path: Path, tokenizer: Any | None, vocabulary: int, max_length: int, overlong: Overlong
-    ) -> "Dataset":
-        """`key` is the setting that named the file."""
-        items = ((row,) for row in tokenize(read_records(path), tokenizer, max_length))
-        return Dataset.of(f"{key}={path}", items, vocabulary, max_length, overlong)
-
-    @classmethod
-    def of(
-        cls, source: str, items: Iterable[tuple[Ids, ...]], vocabulary: int, max_length: int, overlong: Overlong
-    ) -> "Dataset":
-        rows: list[np.ndarray] = []
-        too_long, group_size = 0, 1
-        for item in items:
-            group_size = len(item)
-            for row in item:
-                check_ids(row, vocabulary)
-            if (length := max(len(row.input_ids) for row in item)) > max_length:
-                too_long += 1
-                if overlong == "error":
-                    raise Refusal(
-                        f"{item[0].place}: the row has {length} tokens, and data.max_length is {max_length}. "
-                        f"Set data.overlong=cut, data.overlong=drop, or data.max_length={length}."
-                    )
-                if overlong == "drop":
-                    continue
-            rows += [np.array([row.input_ids[:max_length], row.labels[:max_length]], dtype=np.int32) for row in item]
-        dataset = cls(rows, too_long, group_size)
-        if not any(dataset.targets):
-            if too_long:
-                cause = f"{too_long} are longer than data.max_length={max_length}, which leaves no target. Raise it"
-            elif rows:
-                cause = "none has a target. A row needs a label other than -100 after its first token"
-            else:
-                cause = 'it is empty. It takes one object a line, such as {"text": "..."}'
-            raise Refusal(f"{source} has no usable rows: {cause}.")
-        return dataset
+        return sum(self._sizes)
 
     @property
-    def targets(self) -> list[int]:
-        return [int((labels[1:] != NO_TARGET).sum()) for _, labels in self.rows]
+    def summary(self) -> Summary:
+        """Of the sources, with whatever is held out."""
+        return sum((part.store.summary for part in self.parts), Summary())
+
+    def rows(self, item: int) -> list[np.ndarray]:
+        """Each is `[2, length]`: ids and labels."""
+        store, number = self._find(item)
+        return [store.row(number * self._group_size + side) for side in range(self._group_size)]
+
+    def split(self, share: float) -> tuple["Dataset", "Dataset"]:
+        """The items to train on, and a share of each source to hold out. No seed changes which they are."""
+        kept, held = [], []
+        for part, size in zip(self.parts, self._sizes, strict=True):
+            order, cut = _shuffled(size, "held out"), min(max(round(share * size), 1), size - 1)
+            kept.append(replace(part, kept=np.sort(order[cut:])))
+            held.append(Part(part.store, None, np.sort(order[:cut])))
+        return replace(self, parts=kept), replace(self, parts=held)
 
     def steps_per_epoch(self, batch_size: int) -> int:
-        return -(-len(self) // batch_size)
+        return -(-sum(self.draws) // batch_size)
+
+    @property
+    def draws(self) -> list[int]:
+        """How many items of each part an epoch has."""
+        if not self._is_weighted:
+            return self._sizes
+        weights = [1.0 if part.weight is None else part.weight for part in self.parts]
+        return [max(1, round(len(self) * weight / sum(weights))) for weight in weights]
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for row in self.rows:
-            digest.update(row.shape[1].to_bytes(4, "little") + row.astype("<i4").tobytes())
-        return digest.hexdigest()
+        first, *others = (part.store.fingerprint for part in self.parts)
+        if not others and self.parts[0].kept is None:
+            return first
+        return hashlib.sha256(repr((first, others, self._sizes, self.draws)).encode()).hexdigest()
 
-    def epoch(
-        self, batch_size: int, shuffle_key: tuple[int, int] | None = None, skipped: int = 0
-    ) -> Iterator[dict[str, Any]]:
-        order = np.arange(len(self))
-        if shuffle_key is not None:
-            order = np.random.RandomState(seeds.derive("rows", *shuffle_key) % 2**32).permutation(order)
-        for start in range(skipped * batch_size, len(order), batch_size):
-            yield self._collate(order[start : start + batch_size])
+    def in_order(self, batch_size: int) -> Iterator[dict[str, Any]]:
+        """Each item once."""
+        return self._batches(np.arange(len(self)), batch_size)
 
     def epochs(self, batch_size: int, shuffle: bool, seed: int, skipped: int = 0) -> Iterator[dict[str, Any]]:
         """Batches without end, after the first `skipped`, in an order that follows from the seed alone."""
         first, skipped = divmod(skipped, self.steps_per_epoch(batch_size))
-        for number in count(first):
-            yield from self.epoch(batch_size, (seed, number) if shuffle else None, skipped * (number == first))
+        for epoch in count(first):
+            order = self._order(epoch, seed if shuffle else None)
+            yield from self._batches(order[skipped * batch_size * (epoch == first) :], batch_size)
 
-    def _collate(self, indices: Iterable[int]) -> dict[str, Any]:
-        size = self.group_size
-        rows = [row for index in indices for row in self.rows[index * size : (index + 1) * size]]
-        ids, mask, labels = np.zeros((3, len(rows), max(row.shape[1] for row in rows)), dtype=np.int64)
+    def _order(self, epoch: int, seed: int | None) -> np.ndarray:
+        def one_pass(size: int, *key: int) -> np.ndarray:
+            return np.arange(size) if seed is None else _shuffled(size, seed, *key)
+
+        if not self._is_weighted:
+            return one_pass(len(self), epoch)
+        # Each part goes on where the last epoch left it, so all its items come before any comes again.
+        items, moments = [], []
+        for number, (size, draws) in enumerate(zip(self._sizes, self.draws, strict=True)):
+            first, start = divmod(epoch * draws, size)
+            passes = [one_pass(size, first + later, number) for later in range(-(-(start + draws) // size))]
+            items.append(sum(self._sizes[:number]) + np.concatenate(passes)[start : start + draws])
+            moments.append((np.arange(draws) + 0.5) / draws)
+        return np.concatenate(items)[np.argsort(np.concatenate(moments), kind="stable")]
+
+    def _batches(self, order: np.ndarray, batch_size: int) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(order), batch_size):
+            batch = self._collate(order[start : start + batch_size].tolist())
+            for part in self.parts:
+                part.store.let_go()
+            yield batch
+
+    def _collate(self, items: list[int]) -> dict[str, Any]:
+        rows = [row for item in items for row in self.rows(item)]
+        if self.reads == "prompts":
+            blank = dict.fromkeys(column for part in self.parts for column in part.store.summary.columns)
+            notes = [store.note(number) for store, number in map(self._find, items)]
+            prompts = [Prompt(**note | {"columns": blank | note["columns"]}) for note in notes]
+            return left_padded([ids.tolist() for ids, _ in rows]) | {"prompts": prompts}
+        ids, mask, labels = np.zeros((3, len(rows), max(1, *(row.shape[1] for row in rows))), dtype=np.int64)
         labels[:] = NO_TARGET
         for place, row in enumerate(rows):
             length = row.shape[1]
@@ -110,18 +120,27 @@ class Dataset:
             "input_ids": torch.from_numpy(ids),
             "attention_mask": torch.from_numpy(mask),
             "labels": torch.from_numpy(labels),
-        } | ({"group": torch.arange(len(rows)) // size} if size > 1 else {})
+        } | ({"group": torch.arange(len(rows)) // 2} if self.reads == "pairs" else {})
+
+    def _find(self, item: int) -> tuple[Store, int]:
+        for part, size in zip(self.parts, self._sizes, strict=True):
+            if item < size:
+                return part.store, item if part.kept is None else int(part.kept[item])
+            item -= size
+        raise IndexError(item)
+
+    @property
+    def _group_size(self) -> int:
+        return 2 if self.reads == "pairs" else 1
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [len(part.store) // self._group_size if part.kept is None else len(part.kept) for part in self.parts]
+
+    @property
+    def _is_weighted(self) -> bool:
+        return len(self.parts) > 1 and any(part.weight is not None for part in self.parts)
 
 
-def check_ids(row: Ids, vocabulary: int) -> None:
-    for key, values in (
-        ("input_ids", row.input_ids),
-        ("labels", [label for label in row.labels if label != NO_TARGET]),
-    ):
-        if values and not 0 <= min(values) <= max(values) < vocabulary:
-            wrong = min(values) if min(values) < 0 else max(values)
-            remedy = f", or set model.config.vocab_size={wrong + 1}" if wrong > 0 else ""
-            raise Refusal(
-                f"{row.place}: `{key}` has {wrong}, but the model's token ids run from 0 to {vocabulary - 1}. "
-                f"Use the model's own tokenizer{remedy}."
-            )
+def _shuffled(size: int, *key: int | str) -> np.ndarray:
+    return np.random.RandomState(seeds.derive("rows", *key) % 2**32).permutation(size)

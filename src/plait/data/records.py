@@ -1,119 +1,142 @@
-"""Reading a JSONL file into records of the shapes that plait knows, each with the place it came from."""
+"""Rows of any shape as the four kinds of record that can be tokenized."""
 
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from plait.errors import Refusal, some
-
-_PAIRS = (("prompt", "completion"), ("question", "answer"), ("inputs", "targets"))
-_SHAPES = "`input_ids`, `text`, or " + ", ".join(f"`{prompt}` and `{completion}`" for prompt, completion in _PAIRS)
+from plait.data.batch import NO_TARGET
+from plait.data.chats.messages import Message, is_taught, messages_in, turn
+from plait.data.chats.overlap import shared_start
+from plait.data.columns import PREFERENCE, PREFERENCE_IDS, Fields, Reads
 
 
 @dataclass(frozen=True)
 class Ids:
-    place: str
     input_ids: list[int]
     labels: list[int]
 
 
 @dataclass(frozen=True)
 class Pair:
-    place: str
     prompt: str
-    completion: str
+    completion: str | None
+    """`None` where the model is to write it."""
 
 
 @dataclass(frozen=True)
 class Document:
-    place: str
     text: str
+    lead_in: str | None = None
+    """Of a later piece of a long document, the word before it."""
+    goes_on: bool = False
 
 
-Record = Ids | Pair | Document
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    taught: tuple[int, ...] | None
+    """The places of the messages that are targets; `None` where the model is to write the next one."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """For the template, such as `tools`."""
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    return (_record(place, row) for place, row in read_rows(path))
+Record = Ids | Pair | Document | Chat
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    # Undecodable bytes become lone surrogates, which `text_in` refuses with their line.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
-        for number, line in enumerate(lines, start=1):
-            if line.strip():
-                place = f"{path}, line {number}"
-                yield place, _parse(place, line)
+def records_of(fields: Fields, reads: Reads) -> tuple[Record, ...]:
+    """One, or the chosen and the rejected."""
+    if reads == "prompts":
+        return (_prompt(fields),)
+    if fields.shape in (PREFERENCE, PREFERENCE_IDS):
+        return _preference(fields)[: 2 if reads == "pairs" else 1]
+    return (_example(fields),)
 
 
-def _parse(place: str, line: str) -> dict[str, Any]:
-    if "\0" in line:
-        raise Refusal(f"{place}: this isn't UTF-8 text. Save the file as JSONL in UTF-8, uncompressed.")
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        if line.strip() in ("[", "{", "[{"):
-            raise Refusal(
-                f"{place}: this is JSON spread over lines. Save it as JSONL, as `jq -c '.[]'` does."
-            ) from None
-        cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise Refusal(f"{place}: not JSON ({cause}). The file must be JSONL: one whole object on each line.") from None
-    if not isinstance(row, dict):
-        raise Refusal(f"{place}: a JSON {type(row).__name__}. The file must be JSONL: one object on each line.")
-    return row
+def _example(fields: Fields) -> Record:
+    match fields.shape:
+        case ("input_ids",):
+            return _ids(fields)
+        case ("messages",):
+            return _chat(fields, [], messages_in(fields, "messages"))
+        case ("instruction", "output"):
+            return _chat(fields, [_instruction(fields)], [turn("assistant", fields.text("output"))])
+        case ("text",):
+            return Document(fields.text("text"), fields.row.lead_in, fields.row.goes_on)
+    return _completed(fields, "completion")
 
 
-def _record(place: str, row: dict[str, Any]) -> Record:
-    fields = fields_of(row)
-    if "input_ids" in fields:
-        return _ids(place, fields)
-    for prompt, completion in _PAIRS:
-        if prompt in fields and completion in fields:
-            return Pair(place, text_in(place, fields, prompt), text_in(place, fields, completion))
-    if "text" in fields:
-        return Document(place, text_in(place, fields, "text"))
-    is_preference = {"chosen", "rejected"} <= fields.keys()
-    raise unknown_shape(place, row, "train.objective=dpo or train.objective=reward" if is_preference else _SHAPES)
+def _prompt(fields: Fields) -> Record:
+    (role,) = fields.shape
+    if role == "input_ids":
+        if not (ids := _ids(fields).input_ids):
+            raise fields.wrong(role, "is empty. A prompt needs at least one token")
+        return Ids(ids, [NO_TARGET] * len(ids))
+    if role != "instruction" and role != "messages" and not _is_chat(fields, role):
+        return Pair(fields.text(role), None)
+    messages = [_instruction(fields)] if role == "instruction" else messages_in(fields, role)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise fields.wrong(role, "has no message for the assistant to answer")
+    return replace(_chat(fields, messages, []), taught=None)
 
 
-def fields_of(row: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in row.items() if value is not None}
+def _preference(fields: Fields) -> tuple[Record, ...]:
+    if fields.shape == PREFERENCE_IDS:
+        before = fields.ids("prompt_ids")
+        return tuple(Ids(before + own, [NO_TARGET] * len(before) + own) for own in map(fields.ids, PREFERENCE_IDS))
+    if all(_is_chat(fields, side) for side in PREFERENCE):
+        chosen, rejected = (messages_in(fields, side) for side in PREFERENCE)
+        if shared := shared_start(chosen[:-1], rejected[:-1]):  # each side is the whole chat
+            return tuple(_chat(fields, own[:shared], own[shared:]) for own in (chosen, rejected))
+    return tuple(_completed(fields, side) for side in PREFERENCE)
 
 
-def unknown_shape(place: str, row: dict[str, Any], needed: str) -> Refusal:
-    keys = [repr(key[:40]) + (" (null)" if value is None else "") for key, value in row.items()]
-    return Refusal(f"{place}: the row has {some(keys, 8) or 'no keys'}. It needs {needed}.")
+def _completed(fields: Fields, role: str) -> Pair | Chat:
+    if not (_is_chat(fields, "prompt") or _is_chat(fields, role) or (role in PREFERENCE and "messages" in fields)):
+        return Pair(fields.text("prompt"), fields.text(role))
+
+    before = _turns(fields, "prompt" if "prompt" in fields else "messages", "user")
+    return _chat(fields, before, _turns(fields, role, "assistant"))
 
 
-def text_in(place: str, fields: dict[str, Any], key: str) -> str:
-    text = fields[key]
-    if not isinstance(text, str):
-        raise Refusal(f"{place}: `{key}` is a JSON {type(text).__name__}; it must be text, in quotes.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise Refusal(f"{place}: `{key}` isn't valid UTF-8. Save the file in UTF-8.") from None
-    return text
+def _turns(fields: Fields, role: str, speaker: str) -> list[Message]:
+    if role not in fields:
+        return []
+    is_text = role != "messages" and not _is_chat(fields, role)
+    return [turn(speaker, fields.text(role))] if is_text else messages_in(fields, role)
 
 
-def ids_in(place: str, fields: dict[str, Any], key: str) -> list[int]:
-    values = fields[key]
-    if not isinstance(values, list) or any(type(value) is not int for value in values):
-        raise Refusal(f"{place}: `{key}` must be a flat list of whole numbers.")
-    return values
+def _is_chat(fields: Fields, role: str) -> bool:
+    return isinstance(fields.value(role), list | dict)
 
 
-def _ids(place: str, fields: dict[str, Any]) -> Ids:
-    lists = {key: ids_in(place, fields, key) for key in ("input_ids", "labels", "attention_mask") if key in fields}
-    for key, values in lists.items():
-        if len(values) != len(lists["input_ids"]):
-            raise Refusal(
-                f"{place}: `{key}` has {len(values)} entries and `input_ids` {len(lists['input_ids'])}. "
-                "They must be equally long; labels are unshifted, with -100 for no target."
+def _instruction(fields: Fields) -> Message:
+    return turn("user", "\n\n".join(text for text in map(fields.text, ("instruction", "input")) if text.strip()))
+
+
+def _chat(fields: Fields, before: list[Message], answers: list[Message]) -> Chat:
+    """Only the assistant's messages among `answers` are targets."""
+    if (system := fields.text("system")) and all(message["role"] != "system" for message in [*before, *answers][:1]):
+        before = [turn("system", system), *before]
+    if not isinstance(options := fields.structure("chat_template_kwargs") or {}, dict):
+        raise fields.wrong("chat_template_kwargs", 'must be a mapping, such as {"enable_thinking": false}')
+    if tools := fields.structure("tools"):
+        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            raise fields.wrong("tools", "must be a list with a JSON schema for each tool")
+        options = options | {"tools": tools}
+    taught = tuple(len(before) + place for place, message in enumerate(answers) if is_taught(message))
+    return Chat([*before, *answers], taught, options)
+
+
+def _ids(fields: Fields) -> Ids:
+    ids = fields.ids("input_ids")
+    labels, mask = (fields.ids(role) if role in fields else None for role in ("labels", "attention_mask"))
+    for role, values in (("labels", labels), ("attention_mask", mask)):
+        if values is not None and len(values) != len(ids):
+            raise fields.wrong(
+                role,
+                f"has {len(values)} entries and `input_ids` {len(ids)}. "
+                "They must be equally long; labels are unshifted, with -100 for no target",
             )
-    ids = lists["input_ids"]
-    real = [column for column, mark in enumerate(lists.get("attention_mask", [1] * len(ids))) if mark]
-    labels = lists.get("labels", ids)
-    return Ids(place, [ids[column] for column in real], [labels[column] for column in real])
+    both = ids, labels or ids
+    return Ids(*([value for value, mark in zip(own, mask, strict=True) if mark] if mask else own for own in both))

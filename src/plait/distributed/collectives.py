@@ -1,8 +1,10 @@
 """How ranks agree. Each exchange carries the name of its call, so ranks that drift apart get an error."""
 
 import pickle
+import threading
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,6 +17,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _ORIGIN = "Raised on rank "
+_SECONDS_BETWEEN_MEETINGS = 0.25
 
 
 def together(call: str, work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
@@ -49,6 +52,29 @@ def from_first(call: str, work: Callable[[], T]) -> T:
 def everywhere(call: str, work: Callable[[], T]) -> T:
     """Do `work` on every rank; each keeps its own result, but all share an error."""
     return keep_and_tell(call, lambda: (work(), None))[0]
+
+
+def however_long(call: str, work: Callable[[], T]) -> T:
+    """As `everywhere`, but never a hang: `work` runs in a thread, while the ranks keep meeting."""
+    if dist.get_world_size() == 1:
+        return work()
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    def has_ended() -> bool:
+        if wait([future], _SECONDS_BETWEEN_MEETINGS).done:
+            future.result()
+        return future.done()
+
+    threading.Thread(target=run, daemon=True).start()
+    while not all(together(call, has_ended)):
+        pass
+    return everywhere(call, future.result)
 
 
 def keep_and_tell(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U]]:

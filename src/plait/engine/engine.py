@@ -33,6 +33,7 @@ from plait.engine.prepare import (
     make_plan,
     open_source,
     refuse_what_ranks_would_change,
+    take_tokenizer,
 )
 from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, add_up, in_order
 from plait.engine.results import Result
@@ -67,6 +68,8 @@ class Engine:
         dropout: `False` steps in evaluation mode, so that `step` and `score` see the same numbers.
         plan: gets the built-in `Plan`, and edits it.
         freeze: globs of parameters that don't train.
+        tokenizer: is saved with exports in place of the model's own. Its EOS, and the token with which its chat
+            template ends a turn, also stop generation.
         config: overrides for the model's config. This and the next three need a name or a folder.
         pretrained: `False` draws fresh weights.
         revision: of a hub model.
@@ -90,6 +93,7 @@ class Engine:
         dropout: bool = True,
         plan: Callable[[Plan], object] | None = None,
         freeze: str | Sequence[str] = (),
+        tokenizer: Any | None = None,
         config: Mapping[str, Any] | None = None,
         pretrained: bool = True,
         revision: str | None = None,
@@ -111,6 +115,8 @@ class Engine:
         )
         low_rank = None if lora is None else Lora.of(lora)
         self._source = source = everywhere("Engine", lambda: open_source(origin, dtype, low_rank, num_labels, seed))
+        if tokenizer is not None:
+            take_tokenizer(source, tokenizer)
         if num_labels is not None:
             heads = {**(heads or {}), SCORE: score_head(source.stock, num_labels, source.stored_score(), seed)}
         refuse_what_ranks_would_change(source.stock, layout)

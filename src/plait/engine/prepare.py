@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
+from plait.data.chats.template import Template
 from plait.distributed.collectives import from_first, together
 from plait.engine.probe import probe
 from plait.errors import Refusal, nearest
@@ -36,6 +38,18 @@ def open_source(
             if all(is_inside(name, head) for name in names):
                 tensor.requires_grad_(False)  # a classifier has no use for it
     return source
+
+
+def take_tokenizer(source: Source, tokenizer: Any) -> None:
+    if not (isinstance(tokenizer, PreTrainedTokenizerBase) and hasattr(source.stock, "generation_config")):
+        raise Refusal("tokenizer= takes what AutoTokenizer.from_pretrained returns, for a language model.")
+    source.tokenizer = copy.deepcopy(tokenizer)
+    source.stock.generation_config = config = copy.deepcopy(source.stock.generation_config)
+    ends = [Template(tokenizer).stop_token if tokenizer.chat_template else None, tokenizer.eos_token]
+    own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    stops = [*own, *tokenizer.convert_tokens_to_ids([end for end in ends if end])]
+    stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
+    config.eos_token_id = stops if stops[1:] else next(iter(stops), None)
 
 
 def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[Plan], object] | None) -> Plan:

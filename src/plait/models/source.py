@@ -21,7 +21,17 @@ from plait.models.config import has_file, open_config, open_tokenizer
 from plait.models.fresh import draw
 from plait.models.pretrained import Pretrained
 from plait.models.sequential import as_distinct_layers
-from plait.models.tree import head_name, like, map_tensors, named_tensors, on_meta, put, tensor_at, tensors_with_names
+from plait.models.tree import (
+    head_name,
+    like,
+    map_tensors,
+    named_tensors,
+    on_meta,
+    put,
+    tensor_at,
+    tensors_with_names,
+    vocabulary_size,
+)
 from plait.models.weight_files import digest_of, find_weight_files
 from plait.names import parent
 
@@ -99,6 +109,8 @@ class Source:
         self.labels = labels
         """How many the model has as a classifier; `None` for a language model."""
         self.adapters: Adapters | None = None
+        self.tokenizer: Any | None = None
+        """In place of the origin's."""
         self.origin = model if isinstance(model, Origin) else None
         self.values: dict[str, torch.Tensor] = {}
         """The values of a model already built. They may differ between ranks; those of rank 0 count."""
@@ -170,6 +182,9 @@ class Source:
         for name, whole in draw(self.stock, fresh, seed):
             if self._pretrained and name in self._stored_as:
                 (kept,) = self._pretrained.read(self._stored_as[name], [()])
+                if len(whole) == vocabulary_size(self.stock):
+                    # Trained logits may all lie far below zero, where a new token's would swamp them.
+                    whole += kept.mean(0, dtype=whole.dtype)
                 whole[: len(kept)] = kept
             yield name, [whole[index] for index in wanted[name]]
 

@@ -18,7 +18,7 @@ _EVAL_ROWS = 64
 
 def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
     choice, inputs = Choice(recipe), everywhere("eval", lambda: Inputs(recipe))
-    rows = everywhere("eval", lambda: inputs.read("eval", *choice.reading))
+    rows = inputs.eval_rows(*choice.reading)
     objective = choice.build(Setup(recipe, inputs, first=first))
     means, count = evaluate(objective, rows, recipe.train.batch_size, "of the model")
     if recipe.train.objective != "sft":
@@ -28,7 +28,7 @@ def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
 
 def evaluate(objective: Objective, rows: Dataset, batch_size: int, when: str) -> tuple[dict[str, float], float]:
     """The means, and the count that they are over."""
-    results = [objective.evaluate(batch) for batch in rows.epoch(max(batch_size, _EVAL_ROWS))]
+    results = [objective.evaluate(batch) for batch in rows.in_order(max(batch_size, _EVAL_ROWS))]
     count, means = sum(result.count for result in results), defaultdict[str, float](float)
     for result in results:
         for name, mean in {"loss": result.loss, **result.metrics}.items():

@@ -1,21 +1,32 @@
-"""A recipe's data, read and held against its model before any weights load."""
+"""A recipe's tokenizer and data, read and held against its model before any weights load."""
 
 import json
 import logging
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from plait.data.dataset import Dataset
-from plait.data.preferences import read_preferences
-from plait.data.prompts import Prompts
+from plait.data.cache import cached, code_key, tokenizer_key
+from plait.data.chats.template import DEFAULT_TEMPLATE
+from plait.data.columns import Columns, Reads
+from plait.data.dataset import Dataset, Part
+from plait.data.files.row import Row
+from plait.data.files.source import Source
+from plait.data.preparation import Rules, prepare
+from plait.data.store import Store, StoreWriter
+from plait.distributed.collectives import everywhere, however_long
 from plait.errors import Refusal
 from plait.models.positions import declared_positions, position_limit
 from plait.models.source import Origin
 from plait.models.tree import hidden_width, vocabulary_size
 from plait.models.twin import make_twin
-from plait.training.objectives.objective import Reads
-from plait.training.recipe import ModelSection, Recipe
+from plait.training.recipe import ModelSection, Recipe, TokenizerSection
+from plait.training.remarks import check_usable, describe, remark_on_template
+from plait.training.sources import Use, sources_of
+from plait.training.tokenizer import config_for, tokenizer_of
+from plait.training.user_code import load_function
 
 log = logging.getLogger("plait")
 
@@ -27,15 +38,19 @@ def origin_of(model: ModelSection) -> Origin:
 
 
 class Inputs:
-    def __init__(self, recipe: Recipe) -> None:
-        origin = origin_of(recipe.model)
-        model = origin.skeleton()
-        self.config = json.loads(model.config.to_json_string(use_diff=False))
-        self._data = recipe.data
+    def __init__(self, recipe: Recipe, is_strict: bool = True) -> None:
+        """Unless it `is_strict`, rows that can't be trained on are only remarked on."""
+        self._data, self._is_strict, self._has_chats = recipe.data, is_strict, False
         self.columns: dict[str, None] = {}
         """Those of the prompts that have been read."""
-        self.tokenizer, self.hidden_size = origin.tokenizer(), hidden_width(model)
-        self._vocabulary = vocabulary_size(model)
+        self.tokenizer: Any = tokenizer_of(recipe, origin_of(recipe.model))
+        self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
+        """For the engine, unless the model's own is right as it is."""
+        model = origin_of(recipe.model).skeleton()
+        self.config = json.loads(model.config.to_json_string(use_diff=False))
+        self._config_edits = config_for(recipe, self.tokenizer, model)
+        self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))
+        self.hidden_size = hidden_width(model)
         limit = position_limit(model, make_twin(model))
         wanted = recipe.data.max_length
         if wanted and limit and wanted > limit:
@@ -45,30 +60,91 @@ class Inputs:
             )
         self.max_length = wanted or min(limit or declared_positions(model.config) or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
 
-    def read(self, part: str, reads: Reads, adds_eos: bool) -> Dataset:
-        """The rows of `data.train` or `data.eval`."""
-        key, path, overlong = f"data.{part}", Path(getattr(self._data, part)), self._data.overlong
-        limits = self._vocabulary, self.max_length, overlong
-        if reads in ("examples", "prompts"):
-            dataset = (Prompts if reads == "prompts" else Dataset).read(key, path, self.tokenizer, *limits)
-        else:
-            dataset = Dataset.of(f"{key}={path}", read_preferences(path, self.tokenizer, adds_eos), *limits)
-        if isinstance(dataset, Prompts):
-            self.columns |= dict.fromkeys(dataset.prompts[0].columns)
-        targets = dataset.targets if reads != "prompts" else []
-        counts = {"rows": len(dataset), "tokens": sum(row.shape[1] for row in dataset.rows), "targets": sum(targets)}
-        log.info("%s: %s.", key, ", ".join(f"{count:,} {what}" for what, count in counts.items() if count))
-        if dataset.overlong:
-            fate = "cut" if overlong == "cut" else "dropped"
-            log.warning(
-                "%s: %d rows were longer than data.max_length=%d, and were %s.",
-                key,
-                dataset.overlong,
-                self.max_length,
-                fate,
-            )
-        if idle := targets.count(0):
-            log.warning("%s: %d rows have no target, and teach nothing.", key, idle)
-        if reads == "pairs" and (equal := sum(map(np.array_equal, dataset.rows[::2], dataset.rows[1::2]))):
-            log.warning("%s: in %d pairs both sides have the same tokens, so they teach nothing.", key, equal)
-        return dataset
+    def fitted(self, model: ModelSection) -> ModelSection:
+        """The recipe's model, or the one that it was trained from, with the tokenizer's size and special tokens."""
+        stock, edits = origin_of(model).skeleton(), dict(self._config_edits)
+        if vocabulary_size(stock) < self.vocabulary:
+            edits["vocab_size"] = self.vocabulary
+        own = stock.config.get_text_config(decoder=True)
+        edits = {key: value for key, value in edits.items() if hasattr(own, key)}
+        if edits and own is not stock.config:
+            edits = {"text_config": model.config.get("text_config", {}) | edits}
+        return model.model_copy(update={"config": model.config | edits})
+
+    def use_chats(self) -> None:
+        """The model is to keep the template, and to stop at the end of a turn."""
+        if not self._has_chats:
+            remark_on_template(self.tokenizer)
+        self._has_chats = True
+        self.tokenizer.chat_template = self.tokenizer.chat_template or DEFAULT_TEMPLATE
+        self.tokenizer_to_keep = self.tokenizer
+
+    def rows(self, reads: Reads, adds_eos: bool) -> tuple[Dataset, Dataset | None]:
+        """Those to train on, and those to evaluate. All ranks call it."""
+        rows = self._read("train", reads, adds_eos)
+        if isinstance(share := self._data.eval, float):
+            rows, held_out = rows.split(share)
+            if not len(held_out):
+                raise Refusal(f"data.eval={share} would leave no row to train on. Give more rows, or a file for it.")
+            log.info("data.eval: %s of them, held out.", f"{len(held_out):,}")
+            return rows, held_out
+        return rows, self._read("eval", reads, adds_eos) if share else None
+
+    def eval_rows(self, reads: Reads, adds_eos: bool) -> Dataset:
+        is_held_out = isinstance(self._data.eval, float)
+        rows = self.rows(reads, adds_eos)[1] if is_held_out else self._read("eval", reads, adds_eos)
+        assert rows is not None
+        return rows
+
+    def _read(self, use: Use, reads: Reads, adds_eos: bool) -> Dataset:
+        data, parts, sources = self._data, [], sources_of(self._data, use)
+        for named, source in sources:
+            columns = Columns(reads, named.columns or data.columns)
+            store = self._store(source, Rules(columns, adds_eos, self.vocabulary, self.max_length, data.overlong))
+            name = f"{source.key}={source.path}"
+            everywhere("data", partial(check_usable, name, store.summary, reads, self.max_length, self._is_strict))
+            describe(name if sources[1:] else source.key, store.summary, reads, self.max_length, data.overlong)
+            parts.append(Part(store, named.weight if use == "train" else None))
+        rows = Dataset(parts, reads)
+        if any(part.weight is not None for part in parts) and parts[1:]:
+            log.info("An epoch draws %s rows from these sources.", " and ".join(f"{count:,}" for count in rows.draws))
+        if rows.summary.counts["chats"]:
+            self.use_chats()
+        self.columns |= dict.fromkeys(rows.summary.columns)
+        return rows
+
+    def _store(self, source: Source, rules: Rules) -> Store:
+        def fill(writer: StoreWriter) -> None:
+            prepare(source, rules, self.tokenizer, self._transform, writer)
+
+        def folder() -> Path:
+            return cached((source.identity(), rules, *self._keys), fill)
+
+        # The first of each machine goes ahead, so that the others find the store, and a download happens once.
+        is_first = os.environ.get("LOCAL_RANK", "0") == "0"
+        ahead = however_long("data", lambda: folder() if is_first else None)
+        return however_long("data", lambda: Store(ahead or folder()))
+
+    @cached_property
+    def _keys(self) -> tuple[str | None, ...]:
+        """Taken once, before the default template is put in."""
+        reference = self._data.transform
+        file = Path(reference.rpartition(":")[0]) if reference else None
+        return tokenizer_key(self.tokenizer), reference, code_key({file, *file.parent.glob("*.py")} if file else ())
+
+    @cached_property
+    def _transform(self) -> Callable[[Row], dict[str, Any] | None] | None:
+        reference = self._data.transform
+        return partial(_transformed, load_function("data.transform", reference)) if reference else None
+
+
+def _transformed(function: Callable[..., Any], row: Row) -> dict[str, Any] | None:
+    try:
+        fields = function(dict(row.fields))
+    except Refusal as error:
+        raise Refusal(f"{error}\nThe row is from {row.place}.") from None
+    if not isinstance(fields, Mapping | None):
+        raise Refusal(
+            f"{row.place}: data.transform returned a {type(fields).__name__}. Return a dict, or None to drop."
+        )
+    return None if fields is None else dict(fields)

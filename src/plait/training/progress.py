@@ -41,7 +41,9 @@ class Progress:
         changes.continued(recipe, validate(extra["recipe"]), folder)  # recipe.yaml may have been edited
         changes.check_config(config, extra.get("config", {}), folder)
         if extra["rows"] != rows.fingerprint():
-            raise changes.refusal(folder, f"data.train={recipe.data.train} has other rows or tokens than it had")
+            raise changes.refusal(
+                folder, "data.train has other rows or tokens than it had, or another mix or share held out"
+            )
         steps, step, updates = _length(recipe, rows), extra["step"], extra["updates"]
         if steps < step:
             raise Refusal(

@@ -1,16 +1,30 @@
 """The recipe: everything that one run needs. docs/recipe.md describes each key."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    Tag,
+    TypeAdapter,
+    ValidationError,
+)
 
 from plait.errors import Refusal
 from plait.layout import Layout
 from plait.lora import Lora
 from plait.training.values import (
     Amount,
+    ColumnNames,
     Count,
     Duration,
     Every,
@@ -22,9 +36,12 @@ from plait.training.values import (
     Share,
     Text,
     absolute_if_folder,
+    absolute_unless_on_hub,
     as_list,
     file_and_function,
     names_code,
+    template_or_file,
+    variables,
     whole_or_share,
 )
 
@@ -73,9 +90,53 @@ class ModelSection(Section):
     plan: Annotated[Text, AfterValidator(file_and_function)] | None = _setting(None, "plan.py:edit")
 
 
+class TokenizerSection(Section):
+    name: Name | None = _setting(None, "openai-community/gpt2")
+    add_tokens: Annotated[list[Text], BeforeValidator(as_list)] = _setting([], "[<call>, </call>]")
+    eos_token: Text | None = _setting(None, "</s>")
+    chat_template: Annotated[Text, AfterValidator(template_or_file)] | None = _setting(None, "template.jinja")
+    template_kwargs: Annotated[dict[str, JsonValue], AfterValidator(variables)] = _setting(
+        {}, "{enable_thinking: false}"
+    )
+
+
+class DataSource(Section):
+    path: Annotated[Text, AfterValidator(absolute_unless_on_hub)]
+    config: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    weight: Amount | None = None
+    columns: ColumnNames = {}
+
+
+def _as_data_sources(value: Any) -> Any:
+    sources = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [source if isinstance(source, Mapping) else {"path": source} for source in sources]
+
+
+def _as_typed(sources: list[DataSource]) -> Any:
+    settings = [source.model_dump(exclude_defaults=True) for source in sources]
+    short = [own["path"] if len(own) == 1 else own for own in settings]
+    return short[0] if len(short) == 1 and isinstance(short[0], str) else short or None
+
+
+def _kind_of_eval(value: Any) -> str:
+    is_number = isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"\d*\.\d+|\d+", value))
+    return "share" if is_number else "sources"
+
+
+DataSources = Annotated[list[DataSource], BeforeValidator(_as_data_sources), PlainSerializer(_as_typed)]
+_Share = Annotated[float, BeforeValidator(float), Field(gt=0, lt=1)]
+_Evaluation = Annotated[
+    Annotated[DataSources, Tag("sources")] | Annotated[_Share, Tag("share")], Discriminator(_kind_of_eval)
+]
+
+
 class DataSection(Section):
-    train: File | None = _setting(None, "train.jsonl")
-    eval: File | None = _setting(None, "eval.jsonl")
+    train: DataSources = _setting([], "train.jsonl")
+    eval: _Evaluation = _setting([], "eval.jsonl, or a share of data.train such as 0.05")
+    columns: ColumnNames = _setting({}, "{prompt: question, completion: answer}")
+    transform: Annotated[Text, AfterValidator(file_and_function)] | None = _setting(None, "rows.py:edit")
     max_length: Annotated[int, Field(ge=2)] | None = _setting(None, "1024")
     overlong: Literal["cut", "drop", "error"] = _setting("cut", "drop")
     shuffle: bool = _setting(True, "false")
@@ -202,6 +263,7 @@ class GRPOSection(Section):
 
 class Recipe(Section):
     model: ModelSection
+    tokenizer: TokenizerSection
     data: DataSection
     layout: LayoutSection
     train: TrainSection

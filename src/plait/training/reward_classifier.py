@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from plait.data.chats.messages import turn
+from plait.data.chats.template import Template
+from plait.data.prompts import Prompt
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_CONFIG, read_config
 from plait.models.classifier import SCORE_WEIGHT, agree_on_padding, is_classifier
@@ -34,6 +37,17 @@ class RewardClassifier:
         self._model, self._tokenizer = model.eval().to(device), tokenizer
         self._longest = min(tokenizer.model_max_length, declared_positions(model.config) or 2**20)
         self._label = _place_of(label, model.config.id2label, name)
+
+    def text_of(self, prompt: Prompt, completion: str) -> str:
+        """A chat is put as the classifier knows it, not as the policy does."""
+        if prompt.messages is None:
+            return prompt.text + completion
+        chat = [*prompt.messages, turn("assistant", completion)]
+        if not self._tokenizer.chat_template:
+            return "\n\n".join(str(message.get("content") or "") for message in chat)
+        text, bos = Template(self._tokenizer).render(chat, {}), self._tokenizer.bos_token
+        adds_bos = self._tokenizer("")["input_ids"][:1] == [self._tokenizer.bos_token_id]
+        return text.removeprefix(bos) if adds_bos else text
 
     @torch.no_grad()
     def __call__(self, texts: list[str]) -> list[float]:

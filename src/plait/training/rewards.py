@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from plait.data.chats.messages import turn
 from plait.data.prompts import Prompt
 from plait.distributed.collectives import together
 from plait.errors import PlaitError, Refusal, some
@@ -81,7 +82,7 @@ class Rewards:
 
 def _classified(classifier: RewardClassifier, completions: Completions) -> Scores:
     """The ranks share out fixed runs of texts, so a score's rounding doesn't depend on how many they are."""
-    texts = [row.text + text for row, text in zip(completions.rows, completions.texts, strict=True)]
+    texts = [classifier.text_of(row, text) for row, text in zip(completions.rows, completions.texts, strict=True)]
     firsts = range(0, len(texts), _TEXTS_AT_ONCE)
     own = firsts[dist.get_rank() :: dist.get_world_size()]
     everyones = together("reward", lambda: {first: classifier(texts[first : first + _TEXTS_AT_ONCE]) for first in own})
@@ -124,7 +125,11 @@ class _Function:
     def _scores(self, completions: Completions) -> Scores:
         rows = completions.rows
         given = {key: [row.columns[key] for row in rows] for key in rows[0].columns}
-        given |= {"prompts": [row.text for row in rows], "completions": [*completions.texts]}
+        given["prompts"] = [row.messages or row.text for row in rows]
+        given["completions"] = [
+            [turn("assistant", text)] if row.messages else text
+            for row, text in zip(rows, completions.texts, strict=True)
+        ]
         given |= {"completion_ids": [[*ids] for ids in completions.ids]}
         with blaming("reward", self._reference, always=True):
             returned = self._called(**{key: given.get(key, [None] * len(rows)) for key in self._takes})

@@ -74,9 +74,10 @@ class Rollouts:
         pieces = [
             (row[real & ~own].tolist(), row[own].tolist()) for row, real, own in zip(ids, is_real, mask, strict=True)
         ]
+        rows = [row for row in batch["prompts"] for _ in range(per_prompt)]
         completions = Completions(
-            rows=[row for row in batch["prompts"] for _ in range(per_prompt)],
-            texts=[completion_text(self._tokenizer, prompt, new) for prompt, new in pieces],
+            rows=rows,
+            texts=[completion_text(self._tokenizer, row.text, *own) for row, own in zip(rows, pieces, strict=True)],
             ids=[new for _, new in pieces],
         )
         rewards = self._rewards(completions)

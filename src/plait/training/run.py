@@ -42,8 +42,7 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
         recipe, is_resumed = from_first("train", lambda: _claim(recipe, lock))
         folder = RunFolder(Path(str(recipe.output.dir)))
         choice, inputs = Choice(recipe), everywhere("train", lambda: Inputs(recipe))
-        rows = everywhere("train", lambda: inputs.read("train", *choice.reading))
-        eval_rows = everywhere("train", lambda: inputs.read("eval", *choice.reading)) if recipe.data.eval else None
+        rows, eval_rows = inputs.rows(*choice.reading)
         extra = _last_saved(folder) if is_resumed else None
         progress = (
             everywhere("train", lambda: Progress.resumed(extra, recipe, rows, inputs.config, folder))

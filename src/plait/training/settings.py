@@ -80,6 +80,7 @@ def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, Model
         settings["model"]["lora"] = {"adapter": str(run.model)}
     else:
         settings["model"] = {"name": str(run.model), "trust_remote_code": stored.model.trust_remote_code}
+        del settings["tokenizer"]  # the model's own has those edits
     if any(word.startswith("generate.max_length=") for word in words):
         settings["generate"].pop("max_new_tokens", None)  # which would win
     return read_recipe(settings, words), stored.model
@@ -111,7 +112,8 @@ def _read_file(path: Path) -> Mapping[str, Any]:
 
 
 def _value(key: str, text: str) -> Any:
-    is_plain_text = takes_text(key) and text not in ("", "null") and text[0] not in "[\"'"
+    as_yaml = "\"'" if key in ("tokenizer.chat_template", "tokenizer.eos_token") else "[{\"'"
+    is_plain_text = takes_text(key) and text not in ("", "null") and text[0] not in as_yaml
     try:
         return text if is_plain_text else yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError):

@@ -41,7 +41,8 @@ class Setup:
         recipe = self._recipe
         if self._trains:
             options = {"optimizer": partial(make_optimizer, recipe.optimizer), "clip": recipe.train.clip} | options
-        self.engine = engine = self._built(recipe.model, recipe.layout.as_layout(), options)
+        options = {"tokenizer": self._inputs.tokenizer_to_keep} | options
+        self.engine = engine = self._built(self._inputs.fitted(recipe.model), recipe.layout.as_layout(), options)
         layout = " ".join(f"{key}={value}" for key, value in asdict(engine.layout).items())
         log.info("Layout: %s, in %s on %s.", layout, engine.precision, engine.device.type)
         return engine
@@ -56,7 +57,7 @@ class Setup:
         if first.lora and not (first.lora.train_also or first.lora.adapter):
             return partial(_without_adapters, policy)
         self._journal.first_weights = from_first("train", origin_of(first).digest)
-        return self._frozen(first, {}).score
+        return self._frozen(self._inputs.fitted(first), {}).score
 
     def rollouts(self, reward: Any) -> Rollouts:
         """The policy's completions of a batch of prompts, rewarded by a function or by what `ppo.reward` takes."""

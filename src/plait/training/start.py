@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from plait.distributed import torchrun
 from plait.errors import RankLost, Refusal
@@ -14,8 +14,12 @@ from plait.training.observer import Observer
 from plait.training.recipe import ModelSection, Recipe
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
+from plait.training.sources import check_sources
 from plait.training.stopping import CTRL_C, Stop
 from plait.training.validation import warn_of_idle_sections
+
+if TYPE_CHECKING:
+    from plait.data.dataset import Dataset
 
 log = logging.getLogger("plait")
 
@@ -35,9 +39,7 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
 
 def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None]:
     """Returns the run's folder, and the signal that this process got, if any."""
-    _check_file(recipe, "train")
-    if recipe.data.eval or recipe.train.eval_every:
-        _check_file(recipe, "eval")
+    _check_data(recipe)
     warn_of_idle_sections(recipe)
     folder = _folder_for(recipe)
     recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
@@ -55,22 +57,32 @@ def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None
 
 
 def start_evaluation(recipe: Recipe, first: ModelSection | None, observer: Observer) -> dict[str, float]:
-    _check_file(recipe, "eval")
+    check_sources(recipe.data, "eval")
     return _on_ranks(_assess, recipe, observer, first)
 
 
-def start_generation(recipe: Recipe, prompts: list[str], observer: Observer) -> list[dict[str, Any]]:
+def start_generation(recipe: Recipe, prompts: list[str], as_chat: bool, observer: Observer) -> list[dict[str, Any]]:
     if not prompts:
         raise Refusal("There is no prompt. Give one or more, as --prompt 'Once upon a time'.")
-    return _on_ranks(_complete, recipe, observer, prompts)
+    return _on_ranks(_complete, recipe, observer, prompts, as_chat)
 
 
-def _check_file(recipe: Recipe, part: str) -> None:
-    if (name := getattr(recipe.data, part)) is None:
-        raise Refusal(f"data.{part} is required. Set it to a JSONL file, such as data.{part}={part}.jsonl.")
-    if not Path(name).is_file():
-        problem = "is not a regular file" if Path(name).exists() else "doesn't exist"
-        raise Refusal(f"data.{part}={name} {problem}. Set it to a JSONL file.")
+def start_preparation(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
+    """The training rows and the tokenizer, in this process and without a GPU, whatever the layout."""
+    _check_data(recipe)
+    from plait.distributed import job
+    from plait.training.inputs import Inputs
+    from plait.training.objectives.choice import Choice
+
+    job.join("cpu")
+    inputs = Inputs(recipe, is_strict)
+    return inputs.rows(*Choice(recipe).reading)[0], inputs.tokenizer
+
+
+def _check_data(recipe: Recipe) -> None:
+    check_sources(recipe.data, "train")
+    if recipe.data.eval or recipe.train.eval_every:
+        check_sources(recipe.data, "eval")
 
 
 def _folder_for(recipe: Recipe) -> RunFolder:
@@ -116,7 +128,7 @@ def _assess(recipe: Recipe, observer: Observer, first: ModelSection | None) -> d
     return assess(recipe, first)
 
 
-def _complete(recipe: Recipe, observer: Observer, prompts: list[str]) -> list[dict[str, Any]]:
+def _complete(recipe: Recipe, observer: Observer, prompts: list[str], as_chat: bool) -> list[dict[str, Any]]:
     from plait.training.completion import complete
 
-    return complete(recipe, prompts)
+    return complete(recipe, prompts, as_chat)

@@ -7,13 +7,15 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from plait.errors import Refusal, nearest
-from plait.training.recipe import OBJECTIVES, LoraSection, Recipe
+from plait.training.recipe import OBJECTIVES, DataSource, LoraSection, Recipe
 
 log = logging.getLogger("plait")
 
 _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Recipe.model_fields.items()}
 _KEYS = {f"{name}.{key}": field for name, section in _SECTIONS.items() for key, field in section.model_fields.items()}
 _KEYS |= {f"model.lora.{key}": field for key, field in LoraSection.model_fields.items()}
+_SOURCES = ("data.train", "data.eval")
+_MAPPINGS = ("model.config", "data.columns", "tokenizer.template_kwargs")
 _OTHER_NAMES = {
     "model.lora.r": "model.lora.rank",
     "model.lora.modules_to_save": "model.lora.train_also",
@@ -32,7 +34,9 @@ def takes_text(key: str) -> bool:
     def is_text(annotation: Any) -> bool:
         return annotation is str or any(is_text(inner) for inner in get_args(annotation)[:1])
 
-    return key in _KEYS and key != "model.config" and is_text(_KEYS[key].annotation)
+    if key.startswith(_SOURCES) or key.startswith("data.columns."):
+        return not key.endswith((".weight", ".columns"))
+    return key in _KEYS and key not in _MAPPINGS and is_text(_KEYS[key].annotation)
 
 
 def validate(settings: Mapping[str, Any]) -> Recipe:
@@ -75,6 +79,12 @@ def _explain(problem: Any) -> str:
         return (
             f"{key} takes a classifier's name or folder, FILE.py:FUNCTION, or a list of them, in which one may be "
             f"{{name: ..., weight: 0.5, label: ...}}. {problem['msg'].removeprefix('Value error, ').capitalize()}."
+        )
+    if key in _SOURCES and isinstance(problem["loc"][-1], str) and len(problem["loc"]) > 3:
+        inner = [part for part in problem["loc"][3:] if isinstance(part, str)]
+        return (
+            f"{key} has a source whose `{inner[0]}` is wrong: {problem['msg'].removeprefix('Value error, ').lower()}. "
+            f"A source is a file, glob, folder or hub name, or has the keys {', '.join(DataSource.model_fields)}."
         )
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         if "." not in key and isinstance(problem["input"], dict) and problem["input"]:

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from plait.data.columns import NAMES
+from plait.data.files.listing import format_of
 from plait.training.durations import seconds_of
 
 
@@ -24,6 +26,29 @@ def _absolute(path: str) -> str:
 
 def absolute_if_folder(name: str) -> str:
     return _absolute(name) if Path(name).expanduser().exists() else name
+
+
+def absolute_unless_on_hub(name: str) -> str:
+    is_remote = "://" in name or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not format_of(name))
+    return absolute_if_folder(name) if is_remote else _absolute(name)
+
+
+def template_or_file(template: str) -> str:
+    return template if "{" in template else _absolute(template)
+
+
+def variables(values: dict[str, Any]) -> dict[str, Any]:
+    if not all(name.isidentifier() for name in values):
+        raise ValueError("its keys should be names of the template's variables")
+    return values
+
+
+def _column_names(names: Any) -> Any:
+    if not isinstance(names, dict):
+        return {} if names is None else names
+    if unknown := [str(role) for role in names if role not in NAMES]:
+        raise ValueError(f"{unknown[0]!r} is no part that a column plays. Those are {', '.join(NAMES)}")
+    return {role: str(name) if type(name) is int else name for role, name in names.items() if name is not None}
 
 
 def file_and_function(reference: str) -> str:
@@ -75,5 +100,6 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 Positive = Annotated[Amount, Field(gt=0)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
+ColumnNames = Annotated[dict[str, Text], BeforeValidator(_column_names)]
 Name = Annotated[Text, AfterValidator(absolute_if_folder)]
 """Of a folder, or on a hub."""

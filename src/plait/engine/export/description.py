@@ -109,6 +109,8 @@ def _save_adapter_config(adapters: Adapters, source: Source, folder: Path) -> No
 
 
 def _tokenizer_of(source: Source) -> Any | None:
+    if source.tokenizer is not None:
+        return source.tokenizer
     try:
         return source.origin.tokenizer() if source.origin else None
     except Refusal as error:

@@ -3,12 +3,13 @@
 import inspect
 from typing import Any, get_args
 
+from plait.data.columns import Reads
 from plait.distributed.collectives import everywhere
 from plait.engine.checkpoint.contents import plain_copy
 from plait.errors import Refusal
 from plait.training.objectives.dpo import DPO
 from plait.training.objectives.grpo import GRPO
-from plait.training.objectives.objective import Objective, Reads
+from plait.training.objectives.objective import Objective
 from plait.training.objectives.ppo import PPO
 from plait.training.objectives.reward import RewardModelling
 from plait.training.recipe import Recipe

@@ -1,14 +1,13 @@
 """The class that every objective derives from. As it stands, it is supervised training."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from plait.data.columns import Reads
 from plait.engine.results import Result
 
 if TYPE_CHECKING:
     from plait.training.setup import Setup
-
-Reads = Literal["examples", "pairs", "prompts"]
 
 
 class Objective:

@@ -1,0 +1,68 @@
+"""`plait preview`: rows as the model will see them, and the spread of their lengths."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from plait.cli.display import printable
+from plait.data.batch import NO_TARGET
+from plait.data.dataset import Dataset
+from plait.data.store import Summary
+
+_BARS, _LONGEST_BAR = 10, 40
+
+
+def print_as_json(rows: Dataset, count: int) -> None:
+    for _, (ids, labels) in _first(rows, count):
+        print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
+
+
+def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    marks = ("", "") if console.color_system and not console.no_color else ("«", "»")
+    console.print(Text.assemble("Targets look ", (f"{marks[0]}like this{marks[1]}", "green"), ".\n"))
+    for name, (ids, labels) in _first(rows, count):
+        is_target = (labels != NO_TARGET) & (np.arange(len(ids)) > 0)
+        console.print(f"{name}: {len(ids):,} tokens, {is_target.sum():,} targets", style="bold")
+        text = Text()
+        for piece, is_taught in _pieces(ids.tolist(), is_target.tolist(), tokenizer):
+            text.append(printable(piece.join(marks) if is_taught else piece), "green" if is_taught else "dim")
+        console.print(text, end="\n\n")
+    for line in _histogram(rows.summary):
+        console.print(line)
+
+
+def _first(rows: Dataset, count: int) -> Iterator[tuple[str, np.ndarray]]:
+    for item in range(min(count, len(rows))):
+        for side, row in zip(
+            (", chosen", ", rejected") if rows.reads == "pairs" else [""], rows.rows(item), strict=True
+        ):
+            yield f"Row {item + 1}{side}", row
+
+
+def _pieces(ids: list[int], is_target: list[bool], tokenizer: Any | None) -> Iterator[tuple[str, bool]]:
+    """Each run is decoded after those before it, since a tokenizer may drop the space that a text begins with."""
+    end, done = 0, ""
+    for is_taught, run in groupby(is_target):
+        end += len(list(run))
+        text = tokenizer.decode(ids[:end]) if tokenizer else " ".join(map(str, ids[:end]))
+        text = text.rstrip("\ufffd") if end < len(ids) else text  # a character may go on in the next run
+        yield text[len(done) :], is_taught
+        done = text
+
+
+def _histogram(summary: Summary) -> Iterator[str]:
+    lengths, counts = np.array(sorted((int(length), count) for length, count in summary.lengths.items())).T
+    width = -(-(lengths[-1] - lengths[0] + 1) // _BARS)
+    heights = np.bincount((lengths - lengths[0]) // width, counts).astype(int)
+    yield f"{'tokens':>15}  rows"
+    for number, height in enumerate(heights):
+        low = lengths[0] + number * width
+        bar = "#" * -(-height * _LONGEST_BAR // heights.max())
+        yield f"{f'{low}-{min(low + width - 1, lengths[-1])}':>15}  {bar} {height:,}"
+    yield f"\n{summary.counts['overlong']:,} too long, {summary.counts['idle']:,} without targets"

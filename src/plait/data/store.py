@@ -1,0 +1,126 @@
+"""Tokenized rows on the disk. They are mapped into memory, so their number costs none."""
+
+import hashlib
+import json
+import mmap
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plait.data.batch import NO_TARGET
+
+_SUMMARY = "summary.json"
+
+
+@dataclass
+class Summary:
+    counts: Counter[str] = field(default_factory=Counter)
+    """Of `rows`, `tokens` and `targets`, and of the rows that there is something to say about."""
+    lengths: Counter[str] = field(default_factory=Counter)
+    """How many rows have each length."""
+    shapes: Counter[str] = field(default_factory=Counter)
+    """How many of the source's rows were read from which columns."""
+    columns: Counter[str] = field(default_factory=Counter)
+    """All those of prompts."""
+
+    def __add__(self, other: "Summary") -> "Summary":
+        return Summary(**{name: own + vars(other)[name] for name, own in vars(self).items()})
+
+
+class _Pieces:
+    """Runs of bytes in one file, and where each ends in another."""
+
+    def __init__(self, path: Path) -> None:
+        self._bytes, self._ends = _mapped(path), _mapped(path.with_suffix(".ends"))
+
+    def __len__(self) -> int:
+        return len(self._ends) // 8 - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        start, end = np.frombuffer(self._ends[8 * index : 8 * index + 16], "<i8")
+        return self._bytes[start:end]
+
+    def let_go(self) -> None:
+        for mapped in (self._bytes, self._ends):
+            if isinstance(mapped, mmap.mmap):
+                mapped.madvise(mmap.MADV_DONTNEED)
+
+
+class _PiecesWriter:
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        self._bytes, self._ends = (stack.enter_context(own.open("wb")) for own in (path, path.with_suffix(".ends")))
+        self._end = 0
+        self.add(b"")
+
+    def add(self, piece: bytes) -> None:
+        self._end += self._bytes.write(piece)
+        self._ends.write(self._end.to_bytes(8, "little"))
+
+
+def _mapped(path: Path) -> mmap.mmap | bytes:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        stored = json.loads((folder / _SUMMARY).read_bytes())
+        self.fingerprint: str = stored["fingerprint"]
+        self.summary = Summary(**{name: Counter(counts) for name, counts in stored["summary"].items()})
+        self._rows, self._notes = _Pieces(folder / "rows"), _Pieces(folder / "notes")
+
+    @staticmethod
+    def is_whole(folder: Path) -> bool:
+        """A crash or a cleaner may have cut or removed some of its files."""
+        try:
+            sizes = json.loads((folder / _SUMMARY).read_bytes())["sizes"]
+            return all((folder / name).stat().st_size == size for name, size in sizes.items())
+        except (OSError, ValueError):
+            return False
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def row(self, index: int) -> np.ndarray:
+        """`[2, length]`: ids and labels."""
+        return np.frombuffer(self._rows[index], "<i4").reshape(2, -1)
+
+    def note(self, index: int) -> Any:
+        return json.loads(self._notes[index])
+
+    def let_go(self) -> None:
+        """Of the pages that have been read, which would count as this process's memory."""
+        self._rows.let_go()
+        self._notes.let_go()
+
+
+class StoreWriter:
+    def __init__(self, folder: Path) -> None:
+        self.summary = Summary()
+        self._folder, self._files, self._digest = folder, ExitStack(), hashlib.sha256()
+        self._rows, self._notes = (_PiecesWriter(folder / name, self._files) for name in ("rows", "notes"))
+
+    def __enter__(self) -> "StoreWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._files.close()
+        if kind is None:
+            sizes = {file.name: file.stat().st_size for file in self._folder.iterdir()}
+            stored = {"fingerprint": self._digest.hexdigest(), "summary": vars(self.summary), "sizes": sizes}
+            (self._folder / _SUMMARY).write_text(json.dumps(stored))
+
+    def add(self, row: np.ndarray) -> None:
+        length, data, targets = row.shape[1], row.tobytes(), int(np.count_nonzero(row[1, 1:] != NO_TARGET))
+        self._rows.add(data)
+        self._digest.update(length.to_bytes(4, "little") + data)  # checkpoints hold this digest
+        self.summary.counts.update(rows=1, tokens=length, targets=targets, idle=not targets)
+        self.summary.lengths[str(length)] += 1
+
+    def add_note(self, place: str, **content: Any) -> None:
+        self._notes.add(json.dumps({"place": place, **content}, default=str).encode())
+        self._digest.update(json.dumps(content, default=str).encode())

@@ -1,0 +1,66 @@
+"""Mapping a function over a stream in order: in this process, and on all cores once that proves worth their start."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import psutil
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+SECONDS_ALONE = 20.0
+"""Workers take some seconds to start. Meanwhile the tokenizer's own threads use all cores for its part."""
+
+_BYTES_PER_WORKER = 2**30
+
+_function: Any = None
+
+
+def in_order(make: Callable[[], Callable[[T], U]], tasks: Iterable[T]) -> Iterator[U]:
+    """`make` gives the function, once in each process."""
+    tasks, function, until = iter(tasks), make(), time.monotonic() + SECONDS_ALONE
+    for task in tasks:
+        yield function(task)
+        if time.monotonic() > until and (count := _worker_count()) > 1:
+            yield from _pooled(make, tasks, count)
+
+
+def _worker_count() -> int:
+    import loky
+
+    return int(min(loky.cpu_count(), psutil.virtual_memory().available // _BYTES_PER_WORKER))
+
+
+def _pooled(make: Callable[[], Callable[[T], U]], tasks: Iterator[T], count: int) -> Iterator[U]:
+    import loky
+
+    pool = loky.ProcessPoolExecutor(count, initializer=_begin, initargs=(make,), env={"TOKENIZERS_PARALLELISM": "0"})
+    waiting: deque[Future[U]] = deque()
+    try:
+        for task in tasks:
+            waiting.append(pool.submit(_work, task))
+            if len(waiting) > 2 * count:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _begin(make: Callable[[], Any]) -> None:
+    global _function
+    _function = make()
+    threading.Thread(target=_end_with, args=(psutil.Process(os.getppid()),), daemon=True).start()
+
+
+def _end_with(parent: psutil.Process) -> None:
+    parent.wait()
+    os._exit(1)
+
+
+def _work(task: Any) -> Any:
+    return _function(task)

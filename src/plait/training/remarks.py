@@ -1,0 +1,66 @@
+"""What there is to say about a source's rows, once they are tokenized."""
+
+import logging
+from typing import Any
+
+from plait.data.chats.template import Template
+from plait.data.columns import Reads
+from plait.data.store import Summary
+from plait.errors import Refusal, some
+
+log = logging.getLogger("plait")
+
+_WARNINGS = {
+    "overlong": "longer than data.max_length={max_length}, and {fate}",
+    "idle": "without a target, and so without effect",
+    "equal": "with the same tokens on both sides, and so without effect",
+    "chosen": "of preferences, of which sft learns the chosen side. To use both, set train.objective=dpo",
+    "calls": "with tool calls that the chat template leaves out. Set tokenizer.chat_template to one that has them",
+    "straddling": (
+        "in which one token spans the prompt's end and the reply's start. It is a target, but the prompt alone ends "
+        "in another token: begin the reply with a space, or end the prompt with a newline"
+    ),
+}
+
+
+def describe(name: str, summary: Summary, reads: Reads, max_length: int, overlong: str) -> None:
+    counts = summary.counts.copy()
+    if reads == "pairs":
+        counts["pairs"] = counts.pop("rows", 0) // 2
+    if reads == "prompts":
+        del counts["idle"]
+    sizes = ", ".join(f"{counts[what]:,} {what}" for what in ("pairs", "rows", "tokens", "targets") if counts[what])
+    dropped = f" data.transform has dropped {counts['dropped']:,}." * bool(counts["dropped"])
+    log.info("%s: %s, from %s.%s", name, sizes, some(list(summary.shapes)), dropped)
+    for what, warning in _WARNINGS.items():
+        if count := counts[what]:
+            said = warning.format(max_length=max_length, fate="cut" if overlong == "cut" else "dropped")
+            log.warning("%s: %s %s %s.", name, f"{count:,}", "row" if count == 1 else "rows", said)
+
+
+def check_usable(name: str, summary: Summary, reads: Reads, max_length: int, needs_targets: bool) -> None:
+    counts = summary.counts
+    if counts["targets" if needs_targets and reads != "prompts" else "rows"]:
+        return
+    if counts["overlong"]:
+        left = "room" if reads == "prompts" else "target"
+        cause = f"{counts['overlong']} are longer than data.max_length={max_length}, which leaves no {left}. Raise it"
+    elif counts["chats"]:
+        cause = "none has a target. A chat needs a message of the assistant"
+    elif counts["rows"]:
+        cause = "none has a target. A row needs a label other than -100 after its first token"
+    elif counts["dropped"]:
+        cause = "data.transform has dropped them all. It must return each row that is to stay"
+    else:
+        cause = 'it is empty. It takes rows such as {"text": "..."}'
+    raise Refusal(f"{name} has no usable rows: {cause}.")
+
+
+def remark_on_template(tokenizer: Any) -> None:
+    if not tokenizer.chat_template:
+        log.info("The model has no chat template, so it gets plait's: `### User`, `### Assistant` and an EOS.")
+    elif Template(tokenizer).stop_token is None:
+        log.warning(
+            "The chat template ends the assistant's turn with no token of its own, so generation won't stop there. "
+            "Put its end mark into tokenizer.add_tokens, or end each reply with {{ eos_token }}."
+        )

@@ -1,0 +1,28 @@
+"""The sources that a recipe names. Checking them loads neither torch nor a file."""
+
+from typing import Literal
+
+from plait.data.files.source import Source
+from plait.errors import Refusal
+from plait.training.recipe import DataSection, DataSource
+
+Use = Literal["train", "eval"]
+
+
+def sources_of(data: DataSection, use: Use) -> list[tuple[DataSource, Source]]:
+    """Rows to evaluate that are held out have those of data.train."""
+    if use == "train" or isinstance(data.eval, float):
+        key, named = "data.train", data.train
+    else:
+        key, named = "data.eval", data.eval
+    if not named:
+        share = ", or to a share of data.train, such as 0.05" * (key == "data.eval")
+        raise Refusal(f"{key} is required. Set it to a file, glob, folder or hub name{share}.")
+    if not (used := [own for own in named if own.weight != 0]):
+        raise Refusal(f"Every source of {key} has the weight 0. Give one of them more.")
+    return [(own, Source(key, own.path, own.config, own.split, own.revision)) for own in used]
+
+
+def check_sources(data: DataSection, use: Use) -> None:
+    for _, source in sources_of(data, use):
+        source.check()

@@ -1,0 +1,21 @@
+import json
+from itertools import groupby
+
+from plait.training.settings import read_recipe
+from plait.training.start import start_preparation
+
+
+def read_rows(model, file, content, *words):
+    if isinstance(content, list):
+        content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in content)
+    file.write_bytes(content.encode() if isinstance(content, str) else content)
+    return start_preparation(read_recipe({"model.name": model, "data.train": file}, words), is_strict=True)[0]
+
+
+def listed(dataset):
+    return [row.tolist() for item in range(len(dataset)) for row in dataset.rows(item)]
+
+
+def targets_of(tokenizer, labels):
+    """The text of each run of targets."""
+    return [tokenizer.decode(list(run)) for is_target, run in groupby(labels, lambda label: label != -100) if is_target]

@@ -195,7 +195,7 @@ class _Cursor:
             remedy = "JSON has no comments or Markdown fences: remove them."
         elif self._buffer[self._at : error.pos + 1].rstrip("]} \t\n").endswith(",") and found[:1] in ",]}":
             remedy = "Remove the comma before the closing bracket."
-        elif error.pos == self._at and self._line == 1:
+        elif error.pos == 0 and self._line == 1:
             remedy = "A table's name must end in .csv or .tsv, and a plain text's in .txt."
         where = (f" at {found!r}" if found else "") + (f" on line {line}" if found and line != self._line else "")
         return Refusal(f"{self.place}: not JSON ({cause}{where}). {remedy}")

@@ -1,0 +1,1 @@
+"""Commands that work around a run, and start none."""

@@ -1,0 +1,151 @@
+"""The config of `accelerate launch`, in the spellings of all its versions."""
+
+import os
+from pathlib import Path
+
+from plait.errors import Refusal
+from plait.tools.convert import reasons
+from plait.tools.convert.batch import Batch, carry_batch
+from plait.tools.convert.config import Config, Entry
+from plait.tools.convert.deepspeed import carry_stage_and_offload, convert_deepspeed
+from plait.tools.convert.draft import Draft
+from plait.tools.convert.fsdp import carry_fsdp, carry_parallelism
+from plait.tools.convert.kinds import Amount, Count, Ranks, RanksOrNone, Stage
+from plait.tools.convert.offload import DEVICES, carry_offload
+from plait.tools.convert.quoting import quoted
+
+_TELLING_KEYS = ("distributed_type", "compute_environment", "deepspeed_config", "fsdp_config", "num_processes")
+_SECTIONS = {"deepspeed": "deepspeed_config", "fsdp": "fsdp_config", "megatron_lm": "megatron_lm_config"}
+_PLAIN_DEVICES = ("cpu", "gpu", "npu", "mlu", "musa", "xpu", "hpu", "sdaa", "neuron")
+_TYPES = {
+    **{name: name for name in ("no", *_SECTIONS, "tp")},
+    **dict.fromkeys(("false", "mps"), "no"),
+    **dict.fromkeys((*(f"multi_{device}" for device in _PLAIN_DEVICES), "xla", "tpu", "data_parallel"), "plain"),
+    "model_parallel": "plain",
+}
+_PRECISIONS = {"no": "fp32", "false": "fp32", "fp16": "fp16", "bf16": "bf16", "fp8": "fp8"}
+_DEFAULT_STAGE = 2
+_DROPPED = {
+    reasons.LAUNCH: "compute_environment machine_rank main_* num_machines rdzv_* same_network gpu_ids command* debug "
+    "mpirun_config *_multinode_launcher *_hostfile *clusion_filter enable_cpu_affinity num_cpu_threads_per_process",
+    "plait runs on CUDA and on the CPU": "tpu_* downcast_bf16 ipex_config use_xpu",
+    "plait has fast paths of its own, and compiles nothing": "dynamo_*",
+    reasons.SAVING: "zero3_init_flag zero3_save_16bit_model",
+    reasons.TUNING: "*_nvme_path deepspeed_moe_layer_cls_names",
+    reasons.NO_SUCH_FEATURE: "fp8_config *expert_*",
+}
+
+
+def is_accelerate(config: Config) -> bool:
+    return any(map(config.has, _TELLING_KEYS))
+
+
+def convert_accelerate(draft: Draft, config: Config) -> None:
+    kind = config.read_choice(_TYPES, "distributed_type")
+    if kind.value is None:
+        raise Refusal(f"{quoted(config.path)} has no distributed_type, which Accelerate requires too. Add it.")
+    for name, section in _SECTIONS.items():
+        if name != kind.value:
+            config.section(section).drop({f"Accelerate ignores it unless distributed_type is {name.upper()}": "*"})
+    batch = Batch(processes=config.read(RanksOrNone, "num_processes"))
+    file = config.read(str, "deepspeed_config.deepspeed_config_file") if kind.value == "deepspeed" else Entry()
+    if file.value and file.value != "none":
+        _follow(draft, config, file, batch.processes)
+    else:
+        _carry_layout(draft, config, kind.value, batch)
+        carry_batch(draft, batch)
+        draft.set("train.precision", "fp32")
+    kind.carried_to.append("layout")
+    _carry_precision(draft, config)
+    _carry_device(draft, config, kind)
+    config.drop(_DROPPED)
+
+
+def _carry_layout(draft: Draft, config: Config, kind: str, batch: Batch) -> None:
+    if kind == "deepspeed":
+        _carry_inline_deepspeed(draft, config.section("deepspeed_config"), batch)
+    elif kind == "fsdp":
+        carry_fsdp(draft, config)
+    elif kind == "megatron_lm":
+        _carry_megatron(draft, config.section("megatron_lm_config"), batch)
+    elif kind == "no":
+        draft.set("layout.data", 1)
+    else:
+        draft.set("layout.zero", 0)
+    draft.carry("layout.tensor", config.read(Ranks, "tp_config.tp_size"))
+    if config.has("parallelism_config"):
+        carry_parallelism(draft, config.section("parallelism_config"), batch, is_fsdp=kind == "fsdp")
+
+
+def _carry_inline_deepspeed(draft: Draft, section: Config, batch: Batch) -> None:
+    carry_stage_and_offload(
+        draft,
+        stage=section.read(Stage, "zero_stage"),
+        default_stage=_DEFAULT_STAGE,
+        optimizer=section.read_choice(DEVICES, "offload_optimizer_device"),
+        parameters=section.read_choice(DEVICES, "offload_param_device"),
+    )
+    if section.written("gradient_clipping") in ("none", "None"):  # how old versions write that there is none
+        draft.set("train.clip", 0.0, section.read_name("gradient_clipping"))
+    else:
+        draft.carry("train.clip", section.read(Amount, "gradient_clipping"))
+    batch.accumulation = section.read(Count, "gradient_accumulation_steps")
+
+
+def _carry_megatron(draft: Draft, section: Config, batch: Batch) -> None:
+    def read(kind: object, name: str) -> Entry:
+        return section.read(kind, f"megatron_lm_{name}")
+
+    draft.carry("layout.tensor", read(Ranks, "tp_degree"))
+    draft.carry("layout.pipeline", read(Ranks, "pp_degree"))
+    draft.carry("layout.sequence_parallel", read(bool, "sequence_parallelism"))
+    sharded = read(bool, "use_distributed_optimizer")
+    draft.set("layout.zero", int(bool(sharded.value)), sharded)
+    draft.carry_recompute(read(bool, "recompute_activations"))
+    draft.carry("train.clip", read(Amount, "gradient_clipping"), 1.0)
+    carry_offload(draft, optimizer=[read(bool, "optimizer_cpu_offload")])
+    batch.accumulation, batch.context = read(Count, "num_micro_batches"), read(Ranks, "context_parallel_size")
+    section.drop({"plait recomputes whole blocks, a share of them given by layout.recompute": "*_recompute_*"})
+
+
+def _follow(draft: Draft, config: Config, file: Entry, processes: Entry) -> None:
+    deepspeed = Config.load(_located(config, file))
+    draft.configs.append(deepspeed)
+    file.carried_to.append("the keys of that file")
+    draft.carry("layout.tensor", config.read(Ranks, "parallelism_config.parallelism_config_tp_size"))
+    convert_deepspeed(draft, deepspeed, processes, config.read(Ranks, "parallelism_config.parallelism_config_sp_size"))
+    config.section("deepspeed_config").drop({"the DeepSpeed file decides it": "gradient_* zero_stage offload_*"})
+
+
+def _located(config: Config, file: Entry) -> Path:
+    """Accelerate looks from the folder that it was started in, which is often the config's or the one above."""
+    name, folder = Path(file.value), config.path.absolute().parent
+    for path in (name, folder / name, folder.parent / name, folder / name.name):
+        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+            return path
+    raise Refusal(
+        f"{quoted(config.path)} refers to the DeepSpeed file {quoted(name)}, which is missing. "
+        "Put it beside the config, or convert that file itself."
+    )
+
+
+def _carry_precision(draft: Draft, config: Config) -> None:
+    """The recipe has fp32 so far, unless a DeepSpeed file says otherwise."""
+    precision = config.read_choice(_PRECISIONS, "mixed_precision")
+    if precision.written is None:
+        precision = config.read_choice({"true": "fp16", "false": "fp32"}, "fp16")
+    if draft.settings.get("train.precision") not in ("fp32", None, precision.value):
+        precision.drop("the DeepSpeed file decides it")
+    elif precision.value == "fp8":
+        draft.set("train.precision", "bf16", precision)
+        draft.notes.append("plait has no fp8, so this recipe trains in bf16.")
+    else:
+        draft.carry("train.precision", precision)
+
+
+def _carry_device(draft: Draft, config: Config, kind: Entry) -> None:
+    use_cpu = config.read(bool, "use_cpu")
+    if use_cpu.value or str(kind.written).lower() == "multi_cpu":
+        draft.set("train.device", "cpu", use_cpu)
+    else:
+        use_cpu.drop("plait uses GPUs where there are some")

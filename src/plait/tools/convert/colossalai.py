@@ -1,0 +1,119 @@
+"""ColossalAI's Python configs: its own dicts, and the constants that its examples' scripts read."""
+
+from plait.tools.convert import reasons
+from plait.tools.convert.batch import OWN_PASSES, Batch, carry_batch
+from plait.tools.convert.colossalai_optimizer import carry_colossalai_optimizer
+from plait.tools.convert.colossalai_plugins import PLACEMENTS, carry_placement, carry_plugin
+from plait.tools.convert.config import Config, Entry
+from plait.tools.convert.draft import Draft
+from plait.tools.convert.kinds import Amount, Count, Integer, Ranks, Stage
+from plait.tools.convert.offload import DEVICES, carry_offload
+
+_TENSOR_MODES = {"none": "1d", "1d": "1d", "2d": "2d", "2.5d": "2.5d", "2p5d": "2.5d", "3d": "3d", "sequence": "ring"}
+_CLIPS = ("clip_grad_norm", "gradient_clipping", "fp16.clip_grad_norm", "fp16.clip_grad", "zero.clip_grad")
+_DROPPED = {
+    reasons.LOSS_SCALE: "*_scale growth_* backoff_factor hysteresis",
+    reasons.LAUNCH: "rank host port backend",
+    reasons.LOGGING: "verbose log_* LOG_* logging hooks",
+    reasons.TUNING: "shard_strategy reuse_fp16_shard *_mb *_size_m search_range_m gpu_margin_mem_ratio overlap_* "
+    "*bucket_size* pin_memory nvme_* opt_level fp32_reduce_scatter gradient_predivide_factor gradient_handler "
+    "enable_* *microbatch* hidden_dim *_ratio max_prefetch strict_ddp_mode find_unused_parameters torch_ddp",
+    "plait finds the shapes between stages itself": "TENSOR_SHAPE",
+    "the model comes from model.name, and its sizes from model.config": "model HIDDEN_SIZE VOCAB_SIZE DEPTH NUM_*HEADS",
+    "the data comes from data.train and data.eval": "*DATA* train_data test_data",
+    "of the booster, only the plugin is read": "booster",
+    "the loss comes from train.objective": "loss loss_fn",
+}
+
+
+def convert_colossalai(draft: Draft, config: Config) -> None:
+    batch = Batch(
+        total=config.read(Count, "GLOBAL_BATCH_SIZE"),
+        per_rank=config.read(Count, "BATCH_SIZE", "batch_size"),
+        accumulation=config.read(Count, "gradient_accumulation", "engine.gradient_accumulation"),
+        processes=config.read(Ranks, "WORLD_SIZE", "world_size"),
+    )
+    if config.has("plugin"):
+        carry_plugin(draft, config.section("plugin"), batch)
+        config.drop({"the plugin decides it": "parallel zero fp16 clip_grad_norm"})
+    else:
+        _carry_parallel(draft, config, batch)
+        _carry_zero(draft, config)
+        _carry_precision(draft, config)
+        draft.carry("train.clip", config.read(Amount, *_CLIPS, "engine.clip_grad_norm"), 0.0)
+    if isinstance(config.written("model"), dict):
+        _carry_model(draft, config.section("model"))
+    draft.carry("train.epochs", config.read(Amount, "NUM_EPOCHS", "num_epochs", "EPOCHS"))
+    draft.carry("train.steps", config.read(Count, "TRAIN_ITERS", "NUM_STEPS", "MAX_STEPS"))
+    draft.carry("train.seed", config.read(Integer, "SEED", "seed"))
+    _carry_lengths(draft, config, batch.per_rank)
+    carry_batch(draft, batch)
+    carry_colossalai_optimizer(draft, config)
+    config.drop(_DROPPED)
+
+
+def _axis(config: Config, name: str) -> Entry:
+    """An axis is a number, or a dict with a size."""
+    key = f"parallel.{name}"
+    return config.read(Ranks, f"{key}.size" if isinstance(config.written(key), dict) else key)
+
+
+def _carry_parallel(draft: Draft, config: Config, batch: Batch) -> None:
+    draft.carry("layout.pipeline", _axis(config, "pipeline"))
+    size, mode = _axis(config, "tensor"), Entry()
+    if isinstance(config.written("parallel.tensor"), dict):
+        mode = config.read_choice(_TENSOR_MODES, "parallel.tensor.mode")
+    if mode.value == "ring":
+        batch.context = size
+        mode.drop("plait has no ring attention; layout.sequence_parallel is Megatron's kind")
+    else:
+        draft.carry("layout.tensor", size)
+        draft.carry("layout.tensor_mode", mode)
+    if mode.value == "2.5d" and size.value:
+        draft.carry("layout.tensor_depth", config.read(Ranks, "parallel.tensor.depth"))
+    config.section("parallel.tensor").drop({"only a 2.5d grid of a known size has a depth": "depth"})
+    data = _axis(config, "data")
+    draft.set("layout.data", data.value and data.value * (batch.context.value or 1), data)
+
+
+def _carry_zero(draft: Draft, config: Config) -> None:
+    if not config.has("zero"):
+        draft.set("layout.zero", 0)
+        return
+    zero = config.section("zero")
+    # Only the first versions had levels. Later ones always shard the parameters.
+    draft.carry("layout.zero", zero.read(Stage, "level"), 3)
+    for key in ("model_config.shard_strategy.type", "model_config.shard_strategy"):
+        if zero.has(key) and not isinstance(zero.written(key), dict):
+            draft.set("layout.zero", draft.settings.get("layout.zero"), zero.read_name(key))
+    carry_offload(
+        draft,
+        optimizer=[
+            zero.read_choice(DEVICES, "cpu_offload", "optimizer_config.cpu_offload", "offload_optimizer_config.device")
+        ],
+        parameters=[zero.read_choice(DEVICES, "model_config.offload_config.device", "offload_param_config.device")],
+    )
+    carry_placement(draft, zero.read_choice(PLACEMENTS, "model_config.tensor_placement_policy"))
+
+
+def _carry_precision(draft: Draft, config: Config) -> None:
+    mode = config.read_name("fp16.mode")
+    is_half = mode.value not in (None, "none") or config.has("zero")  # its ZeRO always computes in fp16
+    draft.set("train.precision", "fp16" if is_half else None if mode.is_open else "fp32", mode)
+
+
+def _carry_model(draft: Draft, model: Config) -> None:
+    draft.carry_recompute(model.read(bool, "checkpoint"))
+    chunks = model.read(Count, "num_chunks")
+    if chunks.value and draft.settings.get("layout.pipeline", 1) > 1:
+        draft.set("layout.pipeline_schedule", "interleaved" if chunks.value > 1 else "1f1b", chunks)
+
+
+def _carry_lengths(draft: Draft, config: Config, rows: Entry) -> None:
+    length = config.read(Count, "SEQ_LEN", "SEQ_LENGTH", "MAX_SEQ_LEN", "MAX_LENGTH")
+    draft.carry("data.max_length", length)
+    passes = config.read(Count, "NUM_MICRO_BATCHES")
+    if passes.value and length.value and rows.value and draft.settings.get("layout.pipeline", 1) > 1:
+        draft.set("layout.micro_batch_tokens", max(1, rows.value // passes.value) * length.value, passes)
+    else:
+        passes.drop(OWN_PASSES)

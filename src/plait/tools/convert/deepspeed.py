@@ -1,0 +1,133 @@
+"""DeepSpeed's JSON."""
+
+from plait.errors import Refusal
+from plait.tools.convert import reasons
+from plait.tools.convert.batch import Batch, carry_batch
+from plait.tools.convert.config import Config, Entry
+from plait.tools.convert.deepspeed_optimizer import carry_deepspeed_optimizer
+from plait.tools.convert.draft import Draft
+from plait.tools.convert.kinds import Amount, Count, Ranks, RanksOrNone, Stage, Whole
+from plait.tools.convert.offload import DEVICES, carry_offload
+from plait.tools.convert.quoting import quoted
+
+_TELLING_KEYS = (
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
+    *("zero_optimization", "fp16", "bf16", "bfloat16", "optimizer.type", "scheduler.type", "steps_per_print"),
+)
+_DTYPES = {"float16": "fp16", "fp16": "fp16", "half": "fp16", "bfloat16": "bf16", "bf16": "bf16"}
+_DROPPED = {
+    reasons.LOSS_SCALE: "*loss_scale* initial_scale_power *hysteresis fp16_scale_tolerance",
+    reasons.SAVING: "*_on_model_save checkpoint *_checkpoint load_from_fp32_weights nebula",
+    reasons.LOGGING: "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger "
+    "csv_monitor comet tensorboard wandb",
+    "sets how activations are recomputed, not whether; layout.recompute=1 turns it on": "activation_checkpointing",
+    reasons.TUNING: "*bucket_size allgather_* overlap_* reduce_scatter contiguous_* sub_group_size stage3_* pin_memory "
+    "round_robin_gradients buffer_* nvme_path fast_init pipeline_read pipeline_write max_in_cpu ratio aio auto_cast "
+    "zero_hpz_* mics_* memory_efficient_linear prescale_gradients gradient_predivide_factor sparse_gradients "
+    "communication_data_type data_types opt_level torch_adam zero_allow_untested_* zero_force_* compile pipeline "
+    "ignore_unused_parameters cpu_offload_use_pin_memory hybrid_engine",
+    reasons.NO_SUCH_FEATURE: "zero_quantized_* compression_training sparse_attention curriculum_learning "
+    "data_efficiency progressive_layer_drop elasticity autotuning eigenvalue quantize_training",
+}
+
+
+def is_deepspeed(config: Config) -> bool:
+    return any(map(config.has, _TELLING_KEYS))
+
+
+def convert_deepspeed(
+    draft: Draft, config: Config, processes: Entry | None = None, context: Entry | None = None
+) -> None:
+    """A launcher that refers to the file may know the processes, and how many of them share a row."""
+    _carry_precision(draft, config)
+    draft.carry("train.clip", config.read(Amount, "gradient_clipping"), 0.0)
+    _carry_zero(draft, config)
+    _carry_model_axes(draft, config)
+    batch = Batch(
+        total=config.read(Count, "train_batch_size"),
+        per_rank=config.read(Count, "train_micro_batch_size_per_gpu"),
+        accumulation=config.read(Count, "gradient_accumulation_steps"),
+        processes=processes or Entry(),
+        context=context if context and context.value else config.read(Ranks, "sequence_parallel_size"),
+    )
+    carry_batch(draft, batch)
+    _carry_shard_size(draft, config)
+    carry_deepspeed_optimizer(draft, config)
+    _carry_loggers(draft, config)
+    config.drop(_DROPPED)
+
+
+def _carry_precision(draft: Draft, config: Config) -> None:
+    switches = [
+        ("fp16", config.read(bool, "fp16.enabled")),
+        ("fp16", config.read(bool, "amp.enabled")),
+        ("bf16", config.read(bool, "bf16.enabled", "bfloat16.enabled")),
+    ]
+    if (autocast := config.read(bool, "torch_autocast.enabled")).value:
+        dtypes = _DTYPES | {f"torch.{name}": short for name, short in _DTYPES.items()}
+        dtype = config.read_choice(dtypes, "torch_autocast.dtype")
+        switches += [(dtype.value or "fp16", autocast), (dtype.value or "fp16", dtype)]
+    enabled = {name for name, switch in switches if switch.value}
+    if len(enabled) > 1:
+        raise Refusal(f"{quoted(config.path)}: fp16 and bf16 are both enabled. Turn one off.")
+    is_open = any(switch.is_open for _, switch in switches)
+    precision = enabled.pop() if enabled else None if is_open else "fp32"
+    draft.set("train.precision", precision, *(switch for _, switch in switches))
+
+
+def _carry_zero(draft: Draft, config: Config) -> None:
+    if isinstance(config.written("zero_optimization"), bool):  # from before there were stages
+        switch = config.read(bool, "zero_optimization")
+        draft.set("layout.zero", int(switch.value), switch)
+        return
+    zero = config.section("zero_optimization")
+    carry_stage_and_offload(
+        draft,
+        stage=zero.read(Stage, "stage"),
+        default_stage=0,
+        optimizer=zero.read_choice(DEVICES, "offload_optimizer.device", "cpu_offload"),
+        parameters=zero.read_choice(DEVICES, "offload_param.device", "cpu_offload_param", "cpu_offload_params"),
+    )
+
+
+def carry_stage_and_offload(
+    draft: Draft, stage: Entry, default_stage: int, optimizer: Entry, parameters: Entry
+) -> None:
+    draft.carry("layout.zero", stage, default_stage)
+    switches = {}
+    for name, switch, lowest_stage in (("optimizer", optimizer, 1), ("parameters", parameters, 3)):
+        if switch.value and draft.settings.get("layout.zero", lowest_stage) < lowest_stage:
+            switch.drop(f"DeepSpeed ignores it below stage {lowest_stage}")
+        else:
+            switches[name] = [switch]
+    carry_offload(draft, **switches)
+
+
+def _carry_model_axes(draft: Draft, config: Config) -> None:
+    tensor = config.read(RanksOrNone, "tensor_parallel.autotp_size")
+    if tensor.value is None or tensor.value > 0:
+        draft.carry("layout.tensor", tensor)
+    else:
+        tensor.drop("turned off")
+    draft.carry("layout.pipeline", config.read(Ranks, "pipeline.stages"))
+    draft.carry_recompute(config.read(Whole, "pipeline.activation_checkpoint_interval"))
+    # These two say how to recompute. Whoever turned one on did recompute.
+    for key in ("partition_activations", "cpu_checkpointing"):
+        if (switch := config.read(bool, f"activation_checkpointing.{key}")).value:
+            draft.carry_recompute(switch)
+
+
+def _carry_shard_size(draft: Draft, config: Config) -> None:
+    size, data = config.read(RanksOrNone, "zero_optimization.mics_shard_size"), draft.settings.get("layout.data")
+    if size.value is None or size.value < 1:
+        return
+    if data and data % size.value == 0:
+        draft.set("layout.replicas", data // size.value, size)
+    else:
+        size.drop("set layout.replicas to the data ranks divided by this")
+
+
+def _carry_loggers(draft: Draft, config: Config) -> None:
+    switches = {name: config.read(bool, f"{name}.enabled") for name in ("tensorboard", "wandb")}
+    if enabled := {name: switch for name, switch in switches.items() if switch.value}:
+        draft.set("output.loggers", list(enabled), *enabled.values())

@@ -103,6 +103,22 @@ def export(
         export(source.expanduser(), destination.expanduser(), dtype, merge)
 
 
+@app.command()
+def convert(config: Annotated[Path, typer.Argument(metavar="CONFIG")]) -> None:
+    """Print the recipe for a DeepSpeed, Accelerate or ColossalAI config, and say what became of each key.
+
+    For example: plait convert ds_config.json > recipe.yaml
+    """
+    with _errors_as_exit_codes():
+        from plait.tools.convert.conversion import convert
+
+        conversion = convert(config.expanduser())
+    show("\n".join(conversion.account))
+    for note in conversion.notes:
+        show(note, "yellow")
+    _print([conversion.recipe])
+
+
 def _print(lines: list[str]) -> None:
     if os.environ.get("RANK", "0") == "0":
         print("\n".join(lines).rstrip("\n"))

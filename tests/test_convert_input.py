@@ -113,6 +113,8 @@ BAD = {
     "line 2 is not JSON": [("json", '{"a": 1\n"b": 2}')],
     "line 1 is not JSON": [("json", '{"a":' * 25 + "?"), ("json", "[" * 25 + "?")],
     "line 2 is not YAML: it has a tab": [("yaml", "fsdp_config:\n\tfsdp_version: 2")],
+    "no-break space": [("yaml", "num_processes:\xa02\ndistributed_type: FSDP")],
+    "gradient_clipping is nan": [("json", '{"gradient_clipping": NaN}')],
     "line 2 is not Python": [("py", "a = 1\nb = = 2")],
     "a is given twice": [("json", '{"a": 1, "a": 2}'), ("yaml", "a: 1\na: 2")],
     "no plain name": [("yaml", "num_processes: {{ gpus }}")],

@@ -74,14 +74,22 @@ def _parse_yaml(text: str) -> Any:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
-        problem = " ".join(filter(None, (error.context, error.problem)))
-        cause = "it has a tab, where YAML takes only spaces" if "'\\t'" in problem else quoted(problem)
-        raise Refusal(f"{line} is not YAML: {cause}") from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise Refusal(f"line {line} is not YAML: {_yaml_cause(error, text.splitlines()[:line])}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise Refusal(f"it is not YAML in UTF-8: {quoted(first_line(error))}") from None
     check_extent(root, _nodes_inside)
     return _plain(root) if root else None
+
+
+def _yaml_cause(error: yaml.MarkedYAMLError, lines_so_far: list[str]) -> str:
+    """Blanks that look like spaces get a name. PyYAML trips over a no-break space only in the line after it."""
+    problem = " ".join(filter(None, (error.context, error.problem)))
+    if repr("\t") in problem:
+        return "it has a tab, where YAML takes only spaces"
+    if any("\N{NO-BREAK SPACE}" in line for line in lines_so_far[-2:]):
+        return "it or the line before has a no-break space, where YAML takes only plain ones"
+    return quoted(problem)
 
 
 def _nodes_inside(node: yaml.Node | None) -> Iterable[yaml.Node]:

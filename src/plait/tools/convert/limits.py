@@ -35,6 +35,7 @@ def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Of two values for one key, nobody can tell which was meant."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
-        if mapping.setdefault(key, value) != value:
+        if key in mapping and mapping[key] != value:
             raise Refusal(f"{quoted(key)} is given twice, with different values. Keep one")
+        mapping[key] = value
     return mapping

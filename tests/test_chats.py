@@ -137,6 +137,21 @@ def test_two_chats_whose_tools_take_different_arguments(read, tokenizer, templat
         assert targets_of(tokenizer, labels) == [form.format(call), "yes" + form.rpartition("call>")[2]]
 
 
+def test_a_tools_answer_inside_the_assistants_turn_is_no_target(read, tokenizer):
+    answer = "{% if m.tool_calls %}<|done|>{{ loop.nextitem.content }}<|go|>{% endif %}"
+    turn = "<|go|>{{ m.role }}\n" + CALLS + answer + "{{ m.content }}<|end|>"
+    row = calling("now", {})
+    row["messages"][1]["content"] = "no"
+    ((_, labels),) = read([row], each("{% if m.role != 'tool' %}" + turn + "{% endif %}"))
+    call, after, last = targets_of(tokenizer, labels)
+    assert (call.startswith("<call>"), "7" in call + after, after.endswith("no<|end|>"), last) == (
+        1,
+        0,
+        1,
+        "yes<|end|>",
+    )
+
+
 def test_a_template_that_leaves_calls_out_is_remarked_on(read, caplog):
     read([calling("add", {"x": 1})], PLAIN)
     assert "1 row with tool calls that the chat template leaves out" in caplog.text

@@ -6,8 +6,11 @@ does. From there its span reaches back to the end of the generation prompt, and 
 
 import json
 import re
+from collections.abc import Callable
 from difflib import SequenceMatcher
 from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from plait.data.chats.messages import Message, turn
@@ -27,6 +30,14 @@ class Rendered(NamedTuple):
     """Whether the template has left tool calls out."""
 
 
+class _Piece(NamedTuple):
+    """Where in the text a message lies, without the template's words around it."""
+
+    start: int
+    end: int
+    place: int
+
+
 class Spans:
     def __init__(self, template: Template) -> None:
         self._template = template
@@ -35,40 +46,36 @@ class Spans:
 
     def of(self, messages: list[Message], taught: tuple[int, ...], options: dict[str, Any]) -> Rendered:
         text, settings = self._template.render(messages, options), json.dumps(options, default=str)
-        places = self._filled_in(text, messages, settings) or [
-            self._changing(text, messages, options, place) for place in range(len(messages))
-        ]
-        known = sorted((span, place) for place, span in enumerate(places) if span)
-        bounds = [(0, 0), *(span for span, _ in known), (len(text), len(text))]
+        pieces = self._filled_in(text, messages, settings) or self._probed(text, messages, options)
+        bounds = [_Piece(0, 0, 0), *pieces, _Piece(len(text), len(text), 0)]
         spans, wanted = [], set(taught)
-        for (_, before), ((start, end), place), (after, _) in zip(bounds, known, bounds[2:], strict=False):
+        for before, (start, end, place), after in zip(bounds, pieces, bounds[2:], strict=False):
             if place in wanted:
-                is_usual = not place or messages[place - 1]["role"] in ("user", "system", "assistant")
-                prompt = (
-                    self._prompt_after_user(settings) if is_usual else self._prompt_after(messages[:place], options)
-                )
+                if messages[before.place]["role"] in ("user", "system", "assistant"):
+                    prompt = self._prompt_after_user(settings)
+                else:
+                    prompt = self._prompt_after(messages[: before.place + 1], options)
                 has_calls = bool(messages[place].get("tool_calls"))
-                start -= _beyond(prompt, text[before:start])
-                spans.append((start, end + self._template.end_of_turn(text[end:after], has_calls)))
+                start -= _beyond(prompt, text[before.end : start])
+                spans.append((start, end + self._template.end_of_turn(text[end : after.start], has_calls)))
         return Rendered(text, spans, self._lacks_calls(text, messages, options))
 
-    def _filled_in(self, text: str, messages: list[Message], settings: str) -> list[Span | None] | None:
+    def _filled_in(self, text: str, messages: list[Message], settings: str) -> list[_Piece]:
         """The quick way, where the template only puts each message's text between texts of its own."""
         if any(
             message.keys() - {"role", "content", "weight"} or type(message["content"]) is not str
             for message in messages
         ):
-            return None
+            return []
         gaps = self._skeleton(tuple(message["role"] for message in messages), settings)
         for trim in (str, str.strip) if gaps else ():
-            places: list[Span | None] = []
-            pieces, end = [], 0
-            for gap, message in zip(gaps, messages, strict=False):
-                pieces += [gap, content := trim(message["content"])]
-                places.append((end + len(gap), end := end + len(gap) + len(content)))
-            if "".join([*pieces, gaps[-1]]) == text:
-                return places
-        return None
+            pieces, texts, end = [], [], 0
+            for place, (gap, message) in enumerate(zip(gaps, messages, strict=False)):
+                texts += [gap, content := trim(message["content"])]
+                pieces.append(_Piece(end + len(gap), end := end + len(gap) + len(content), place))
+            if "".join([*texts, gaps[-1]]) == text:
+                return pieces
+        return []
 
     def _render_skeleton(self, roles: tuple[str, ...], settings: str) -> list[str]:
         """The template's own texts around messages of these roles; none if it drops or reorders any."""
@@ -76,19 +83,36 @@ class Spans:
         pieces = self._tried(chat, json.loads(settings)).split(STAND_IN)
         return pieces[::2] if pieces[1::2] == [str(place) for place in range(len(roles))] else []
 
-    def _changing(self, text: str, messages: list[Message], options: dict[str, Any], place: int) -> Span | None:
-        changed = [*messages[:place], _altered(messages[place]), *messages[place + 1 :]]
-        if (other := self._template.render(changed, options)) == text:
+    def _probed(self, text: str, messages: list[Message], options: dict[str, Any]) -> list[_Piece]:
+        """Calls and text are looked for apart, since a template may put a tool's answer between them."""
+        found = []
+        for place, message in enumerate(messages):
+            calls = message.get("tool_calls") and self._changing(text, messages, options, place, _with_other_calls)
+            has_text = not calls or any(map(message.get, _TEXTS))
+            found += [calls, has_text and self._changing(text, messages, options, place, _with_other_text)]
+        runs = (list(run) for _, run in groupby(sorted(filter(None, found)), attrgetter("place")))
+        return [_Piece(run[0].start, max(piece.end for piece in run), run[0].place) for run in runs]
+
+    def _changing(
+        self,
+        text: str,
+        messages: list[Message],
+        options: dict[str, Any],
+        place: int,
+        alter: Callable[[Message], Message],
+    ) -> _Piece | None:
+        other = self._template.render([*messages[:place], alter(messages[place]), *messages[place + 1 :]], options)
+        if other == text:
             return None
         start = shared_start(text, other)
-        return start, len(text) - shared_start(text[start:][::-1], other[start:][::-1])
+        return _Piece(start, len(text) - shared_start(text[start:][::-1], other[start:][::-1]), place)
 
     def _render_prompt_after_user(self, settings: str) -> str:
         return self._prompt_after([turn("user", "")], json.loads(settings))
 
     def _prompt_after(self, messages: list[Message], options: dict[str, Any]) -> str:
         """What a model is given after the text of the last of these messages, for it to reply."""
-        chat = [*messages[:-1], _altered(messages[-1])]
+        chat = [*messages[:-1], _with_other_text(messages[-1])]
         if (text := self._tried(chat, options, prompting=True)) == self._tried(chat, options):
             text = self._tried([*chat, turn("assistant", STAND_IN)], options).rpartition(STAND_IN)[0]
         return text.rpartition(STAND_IN)[2]
@@ -105,20 +129,20 @@ class Spans:
             return ""
 
 
-def _altered(message: Message) -> Message:
-    """A call keeps its name, which some templates repeat in the tool's answer."""
-    altered = message | {key: STAND_IN for key in _TEXTS if message.get(key)}
-    if not (calls := message.get("tool_calls")):
-        return altered | {"content": STAND_IN}
+def _with_other_text(message: Message) -> Message:
+    return message | {key: STAND_IN for key in _TEXTS if message.get(key) or key == "content"}
 
-    def call_altered(call: dict[str, Any]) -> dict[str, Any]:
+
+def _with_other_calls(message: Message) -> Message:
+    """A call keeps its name, which some templates repeat in the tool's answer."""
+
+    def altered(call: dict[str, Any]) -> dict[str, Any]:
         if isinstance(call.get("function"), dict):
-            return call | {"function": call_altered(call["function"])}
+            return call | {"function": altered(call["function"])}
         is_text = isinstance(call.get("arguments"), str)
         return call | {"arguments": json.dumps({STAND_IN: 0}, ensure_ascii=False) if is_text else {STAND_IN: 0}}
 
-    content = {"content": STAND_IN} if message.get("content") == "" else {}
-    return altered | content | {"tool_calls": list(map(call_altered, calls))}
+    return message | {"tool_calls": list(map(altered, message["tool_calls"]))}
 
 
 @lru_cache(1024)

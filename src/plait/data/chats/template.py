@@ -64,8 +64,8 @@ class Template:
         """What follows the assistant's text in the last turn, and in an earlier one up to the user's text."""
         chat = [turn("user", "Hi"), turn("assistant", STAND_IN), turn("user", STAND_IN), turn("assistant", STAND_IN)]
         try:
-            *_, earlier, _, last = ["", "", *self.render(chat, {}).split(STAND_IN)]
-        except Refusal:  # it takes a single turn, or needs more than a made-up chat has
+            *_, earlier, _, last = self.render(chat, {}).split(STAND_IN)
+        except ValueError:  # it takes a single turn, or needs more than a made-up chat has
             return self._tokenizer.eos_token or "", ""
         return last, earlier
 
@@ -84,6 +84,10 @@ class Template:
         return [text for text, token in self._added.items() if token.special]
 
     def _first_token(self, text: str) -> str | None:
-        known = sorted((token for token in self._added if token.strip() and token in text), key=len, reverse=True)
+        known = sorted(
+            (token for token in (*self._added, self._tokenizer.eos_token or "") if token.strip() and token in text),
+            key=len,
+            reverse=True,
+        )
         found = re.search("|".join(map(re.escape, known)), text) if known else None
         return found[0] if found else None

@@ -39,6 +39,7 @@ bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.traffic
 	.venv/bin/python -m benchmarks.saves
 	.venv/bin/python -m benchmarks.generation
+	.venv/bin/python -m benchmarks.tokenizing
 
 # It installs nothing, since a GPU's machine may have no network and brings its own build of torch.
 bench-gpu:

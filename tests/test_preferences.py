@@ -88,6 +88,6 @@ def test_pairs_of_token_ids_are_cut_or_dropped_together(gpt2_folder, tmp_path):
         assert metrics_of(run)[0]["tokens"] == tokens
 
 
-def test_pairs_without_their_objective_name_it(gpt2_folder, tmp_path):
-    with pytest.raises(plait.Refusal, match=r"It needs train\.objective=dpo"):
-        plait.train(run_of("dpo", gpt2_folder, tmp_path) | {"train.objective": "sft"})
+def test_sft_on_pairs_names_their_objective(gpt2_folder, tmp_path, caplog):
+    plait.train(run_of("dpo", gpt2_folder, tmp_path) | {"train.objective": "sft", "train.steps": 1})
+    assert "sft learns the chosen side. To use both, set train.objective=dpo" in caplog.text

@@ -87,9 +87,10 @@ class Spans:
         """Calls and text are looked for apart, since a template may put a tool's answer between them."""
         found = []
         for place, message in enumerate(messages):
-            calls = message.get("tool_calls") and self._changing(text, messages, options, place, _with_other_calls)
-            has_text = not calls or any(map(message.get, _TEXTS))
-            found += [calls, has_text and self._changing(text, messages, options, place, _with_other_text)]
+            if message.get("tool_calls"):
+                found.append(self._changing(text, messages, options, place, _with_other_calls))
+            if not message.get("tool_calls") or any(map(message.get, _TEXTS)):
+                found.append(self._changing(text, messages, options, place, _with_other_text))
         runs = (list(run) for _, run in groupby(sorted(filter(None, found)), attrgetter("place")))
         return [_Piece(run[0].start, max(piece.end for piece in run), run[0].place) for run in runs]
 

@@ -7,7 +7,6 @@ from plait.tools.convert.config import Config, Entry
 
 MISSING_KEYS = {
     "layout.offload": "plait has no offload",
-    "output.loggers": "plait logs to metrics.jsonl only",
 }
 """Keys that recipes lack, and the reason for dropping what would go there."""
 

@@ -152,9 +152,14 @@ def test_a_tools_answer_inside_the_assistants_turn_is_no_target(read, tokenizer)
     )
 
 
+def test_a_calls_closing_tags_are_targets_where_no_mark_ends_the_turn(read, tokenizer):
+    ((_, labels),) = read([calling("add", {"x": 1})], each("<|go|>{{ m.role }}\n{{ m.content or '' }}" + CALLS))
+    assert targets_of(tokenizer, labels) == ['<call>{"name": "add", "arguments": {"x": 1}}</call>', "yes"]
+
+
 def test_a_template_that_leaves_calls_out_is_remarked_on(read, caplog):
     read([calling("add", {"x": 1})], PLAIN)
-    assert "1 row with tool calls that the chat template leaves out" in caplog.text
+    assert "1 row with tools or calls that the chat template leaves out" in caplog.text
 
 
 def test_other_ways_to_write_a_chat(read):
@@ -167,9 +172,11 @@ def test_other_ways_to_write_a_chat(read):
         {"prompt": [system, turns[0]], "completion": turns[1:]},
         {"prompt": [system, turns[0]], "completion": "b"},
         {"instruction": "a", "output": "b", "system": "s"},
+        {"prompt": json.dumps([system, turns[0]]), "completion": "b"},
+        {"messages": [system, turns[0]], "chosen": turns[1], "rejected": "no"},
     ]
     first, *others = read(rows, PLAIN)
-    assert others == [first] * 6
+    assert others == [first] * 8
 
 
 def test_replies_in_a_prompt_or_of_weight_0_are_no_targets(read, tokenizer):

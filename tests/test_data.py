@@ -4,6 +4,7 @@ import json
 from itertools import islice
 
 import pytest
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
@@ -109,7 +110,9 @@ def test_a_file_as_windows_saves_it_gives_the_same_rows(read):
         ('{"messages": "Hello"}', "the text 'Hello'"),
         ('{"text": "\\ud83d"}', "half of a character"),
         ('{"prompt": "a", "completion": null}', r"'completion' \(null\)"),
-        ('{"question": "a", "answer": 42}', "`answer` is of type int"),
+        ('{"question": "a", "answer": 4.2}', "`answer` is of type float"),
+        ('{"prompt": "a", "completion": null, "text": "b"}', "Fill in what is null"),
+        ('[{"role": "user", "content": "a"}]', "a single message"),
         ('{"input_ids": [1, 2.5]}', "list of whole numbers"),
         ('{"input_ids": [1, 2], "labels": [2]}', "equally long"),
         ('{"input_ids": [1, 301]}', r"has 301.*0 to 300.*model\.config\.vocab_size=302"),
@@ -169,6 +172,21 @@ def test_each_epoch_has_every_row_once_in_an_order_of_its_own(read):
         ({"prompt": "the", "chosen": " cat", "rejected": " mat"}, [], "the cat</s>", " cat</s>"),
         ({"Instruction": "a", "input": "b", "output": "c"}, [], "### User\na\n\nb\n\n### Assistant\nc</s>", "c</s>"),
         ({"instruction": "a", "input": "", "output": "c"}, [], "### User\na\n\n### Assistant\nc</s>", "c</s>"),
+        ({"instruction": "a", "input": "", "answer": 4}, [], "### User\na\n\n### Assistant\n4</s>", "4</s>"),
+        (
+            {"instruction": "a", "input": "", "chosen": "c", "rejected": ""},
+            [],
+            "### User\na\n\n### Assistant\nc</s>",
+            "c</s>",
+        ),
+        (
+            {"question": "a", "answer": "c"},
+            ["data.columns.instruction=question"],
+            "### User\na\n\n### Assistant\nc</s>",
+            "c</s>",
+        ),
+        ({"prompt": None, "completion": None, "text": "cat"}, [], "cat</s>", "cat</s>"),
+        ({"input_ids": [1, 2], "completion_mask": [0, 1]}, [], "<s></s>", "</s>"),
         ({"prompt": "Answer: ", "completion": "7"}, [], "Answer: 7</s>", " 7</s>"),
     ],
 )
@@ -283,6 +301,24 @@ def test_a_share_is_held_out_and_never_trained_on(gpt2_folder, tmp_path):
     kept, held = ({ids[0] for ids, _ in listed(own)} for own in Inputs(recipe).rows("examples", True))
     assert (len(held), kept | held, kept & held) == (4, set(range(20)), set())
     assert read_recipe(recipe.model_dump()) == recipe
+    write_rows(tmp_path / "rows.jsonl", [{"input_ids": [n, 1]} for n in range(20, -1, -1)])
+    assert {ids[0] for ids, _ in listed(Inputs(recipe).eval_rows("examples", True))} <= held | {20}
+
+
+def test_a_part_of_the_prompt_that_is_not_read_is_named(read, caplog):
+    read([{"system_prompt": "s", "question": "q", "response": ""}])
+    assert "`system_prompt` isn't read in 1 row" in caplog.text
+    assert "1 row whose completion is empty" in caplog.text
+
+
+def test_a_tokenizers_own_marks_come_once_and_end_no_prompt(read, no_tokenizer, gpt2_folder):
+    marking = AutoTokenizer.from_pretrained(gpt2_folder, bos_token="<s>")
+    marking.backend_tokenizer.post_processor = TemplateProcessing("<s> $A </s>", None, [("<s>", 1), ("</s>", 2)])
+    marking.save_pretrained(no_tokenizer)
+    rows = [{"prompt": start + "the", "completion": " cat"} for start in ("", "<s>")]
+    examples = listed(read(rows, model=no_tokenizer))
+    prompts = listed(read(rows, model=no_tokenizer, words=["train.objective=grpo", "grpo.reward=unused"]))
+    assert [marking.decode(ids) for ids, _ in examples + prompts] == ["<s>the cat</s>"] * 2 + ["<s>the"] * 2
 
 
 @pytest.mark.parametrize(
@@ -293,6 +329,7 @@ def test_a_share_is_held_out_and_never_trained_on(gpt2_folder, tmp_path):
         ("data.train=[{path: a, weight: -1}]", "`weight` is wrong"),
         ("data.columns.question=q", "'question' is no part.*prompt, completion"),
         ("data.columns.prompt=q", "data.columns.prompt=q is none of them"),
+        ("data.columns.labels=labs", "labels=labs, but .* has no such column. It has input_ids"),
         ("data.eval=0.5", "would leave no row"),
     ],
 )

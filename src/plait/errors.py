@@ -33,9 +33,9 @@ def writing(what: str, place: object) -> Iterator[None]:
         ) from error
 
 
-def nearest(word: str, known: Iterable[str], most: int = 1) -> str:
+def nearest(word: str, known: Iterable[str], most: int = 1, cutoff: float = 0) -> str:
     """The known words that are most like `word`, ready for a message."""
-    return ", ".join(difflib.get_close_matches(word, list(known), n=most, cutoff=0))
+    return ", ".join(difflib.get_close_matches(word, list(known), n=most, cutoff=cutoff))
 
 
 def some(names: Sequence[str], most: int = 4) -> str:

@@ -91,7 +91,8 @@ def generate(
 def preview(
     words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml | RUN] [key=value ...]")] = None,
     count: Annotated[
-        int | None, typer.Option("--rows", min=0, metavar="N", help="How many; by default 5, and all with --json.")
+        int | None,
+        typer.Option("--rows", min=0, metavar="N", help="How many; by default 5 of each source, and all with --json."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each row's input_ids and labels.")] = False,
 ) -> None:

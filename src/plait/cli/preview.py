@@ -1,8 +1,8 @@
 """`plait preview`: rows as the model will see them, and the spread of their lengths."""
 
 import json
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ _BARS, _LONGEST_BAR = 10, 40
 
 
 def print_as_json(rows: Dataset, count: int) -> None:
-    for _, (ids, labels) in _first(rows, count):
+    for _, (ids, labels) in _named(rows, range(min(count, len(rows)))):
         print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
 
 
@@ -26,7 +26,9 @@ def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     marks = ("", "") if console.color_system and not console.no_color else ("«", "»")
     console.print(Text.assemble("Targets look ", (f"{marks[0]}like this{marks[1]}", "green"), ".\n"))
-    for name, (ids, labels) in _first(rows, count):
+    firsts = zip(accumulate([0, *rows.sizes]), rows.sizes, strict=False)
+    items = (item for first, size in firsts for item in range(first, first + min(count, size)))
+    for name, (ids, labels) in _named(rows, items):
         is_target = (labels != NO_TARGET) & (np.arange(len(ids)) > 0)
         console.print(f"{name}: {len(ids):,} tokens, {is_target.sum():,} targets", style="bold")
         text = Text()
@@ -37,8 +39,8 @@ def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
         console.print(line)
 
 
-def _first(rows: Dataset, count: int) -> Iterator[tuple[str, np.ndarray]]:
-    for item in range(min(count, len(rows))):
+def _named(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[str, np.ndarray]]:
+    for item in items:
         for side, row in zip(
             (", chosen", ", rejected") if rows.reads == "pairs" else [""], rows.rows(item), strict=True
         ):

@@ -17,13 +17,15 @@ Shape = tuple[str, ...]
 NAMES = {
     **{role: (role,) for role in ("input_ids", "labels", "attention_mask", "prompt_ids", "chosen_ids", "rejected_ids")},
     "messages": ("messages", "conversations", "conversation", "chat"),
+    "completion_mask": ("completion_mask", "assistant_masks"),
+    "history": ("history",),
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "instruction": ("instruction",),
     "input": ("input", "context"),
     "output": ("output", "response"),
-    "prompt": ("prompt", "question", "inputs", "input", "query", "problem", "instruction"),
+    "prompt": ("prompt", "question", "inputs", "input", "query", "problem"),
     "completion": ("completion", "answer", "targets", "target", "response", "output", "outputs", "solution"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
@@ -34,12 +36,13 @@ NAMES = {
 PREFERENCE, PREFERENCE_IDS = ("chosen", "rejected"), ("chosen_ids", "rejected_ids")
 _SHAPES: dict[Reads, list[Shape]] = {
     "examples": [
-        *(("input_ids",), ("messages",), ("instruction", "output"), ("prompt", "completion"), ("text",)),
-        *(PREFERENCE_IDS, PREFERENCE),
+        *(("input_ids",), ("messages",), ("instruction", "output"), ("prompt", "completion")),
+        *(("instruction", "completion"), ("text",), PREFERENCE_IDS, PREFERENCE),
     ],
     "pairs": [PREFERENCE_IDS, PREFERENCE],
     "prompts": [("input_ids",), ("messages",), ("instruction",), ("prompt",), ("text",)],
 }
+_OF_A_PROMPT = ("system", "tools", "history", "instruction", "input")
 _NEEDS = {
     "examples": "`text`, `messages`, `input_ids`, `prompt` and `completion`, or `instruction` and `output`",
     "pairs": "`prompt`, `chosen` and `rejected`",
@@ -54,6 +57,13 @@ class Fields:
     row: Row
     shape: Shape
     names: Mapping[str, str]
+    _read: set[str] = field(default_factory=set)
+
+    @property
+    def unread(self) -> list[str]:
+        """The columns that look like part of a prompt, but have gone into none."""
+        unread = {self.names[role] for role in _OF_A_PROMPT if role in self} - self._read
+        return [name for name in unread if self.row.fields[name]]
 
     def __contains__(self, role: str) -> bool:
         return role in self.names
@@ -62,16 +72,19 @@ class Fields:
         return Refusal(f"{self.row.place}: `{self.names[role]}` {problem}.")
 
     def value(self, role: str) -> Any:
-        return self.row.fields[self.names[role]] if role in self else None
+        if role not in self:
+            return None
+        self._read.add(self.names[role])
+        return self.row.fields[self.names[role]]
 
     def text(self, role: str) -> str:
         """Empty, if the row has none."""
         text = self.value(role) if role in self else ""
-        if not isinstance(text, str):
+        if type(text) is not int and not isinstance(text, str):
             raise self.wrong(
                 role, f"is of type {type(text).__name__}. It must be text; data.transform can make it that"
             )
-        return text
+        return str(text)
 
     def structure(self, role: str) -> Any:
         """A table's cell holds lists and mappings as JSON."""
@@ -102,10 +115,19 @@ class Columns:
         return self._match(names) is not None
 
     def of(self, row: Row) -> Fields:
-        if match := self._match(name for name, value in row.fields.items() if value is not None):
+        filled = [name for name, value in row.fields.items() if value is not None]
+        match, meant = self._match(filled), self._match(row.fields)
+        # Columns that are all null belong to other rows' shape. Half a pair is a fault.
+        if match and meant and (match[0] == meant[0] or all(meant[1][role] not in filled for role in meant[0])):
             return Fields(row, *match)
         keys = [repr(str(key)[:40]) + (" (null)" if value is None else "") for key, value in row.fields.items()]
         raise Refusal(f"{row.place}: the row has {some(keys, 12) or 'no columns'}. {self._remedy(row)}")
+
+    def check_named(self, source: str, names: Sequence[str]) -> None:
+        """A single row may lack a column that it can do without, but if all do, its name is misspelt."""
+        for role, name in self.named.items() if names else ():
+            if _plain(name) not in map(_plain, names):
+                raise Refusal(f"data.columns.{role}={name}, but {source} has no such column. It has {some(names, 12)}.")
 
     def _match(self, names: Iterable[str]) -> tuple[Shape, dict[str, str]] | None:
         return _match(self.reads, tuple(self.named.items()), tuple(names))
@@ -113,7 +135,8 @@ class Columns:
     def _remedy(self, row: Row) -> str:
         if self.fit(list(row.fields)):
             return "Fill in what is null, or drop such rows with data.transform."
-        present = set(map(_plain, row.fields))
+        if {"role", "content"} <= (present := set(map(_plain, row.fields))):
+            return 'It is a single message. Put each chat into one row, as {"messages": [...]}.'
         if absent := [role for role, name in self.named.items() if _plain(name) not in present]:
             return f"data.columns.{absent[0]}={self.named[absent[0]]} is none of them. {self._guess(row)}"
         return f"It needs {_NEEDS[self.reads]}. {self._guess(row)}"
@@ -150,6 +173,10 @@ def _match(
         if column := name if name in names else present.get(_plain(name)):
             given[role] = column
     free = {plain: name for plain, name in present.items() if name not in given.values()}
+    if {"instruction", "input"} <= free.keys() and "instruction" not in dict(named):
+        given = {"input": free.pop("input")} | given  # it is then no prompt by itself
+    if {"role", "content"} <= free.keys():
+        del free["content"]  # a single message is no document
     found = {role: free[name] for role, own in NAMES.items() for name in reversed(own) if name in free}
     found = {role: name for role, name in found.items() if role not in dict(named)} | given
     wanted = [shape for shape in _SHAPES[reads] if dict(named).keys() & set(shape)]

@@ -3,7 +3,9 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import count
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -33,12 +35,12 @@ class Dataset:
     reads: Reads
 
     def __len__(self) -> int:
-        return sum(self._sizes)
+        return sum(self.sizes)
 
     @property
     def summary(self) -> Summary:
         """Of the sources, with whatever is held out."""
-        return sum((part.store.summary for part in self.parts), Summary())
+        return reduce(iadd, (part.store.summary for part in self.parts), Summary())
 
     def rows(self, item: int) -> list[np.ndarray]:
         """Each is `[2, length]`: ids and labels."""
@@ -46,10 +48,10 @@ class Dataset:
         return [store.row(number * self._group_size + side) for side in range(self._group_size)]
 
     def split(self, share: float) -> tuple["Dataset", "Dataset"]:
-        """The items to train on, and a share of each source to hold out. No seed changes which they are."""
+        """The items to train on, and a share of each source to hold out. Which is which follows from the tokens."""
         kept, held = [], []
-        for part, size in zip(self.parts, self._sizes, strict=True):
-            order, cut = _shuffled(size, "held out"), min(max(round(share * size), 1), size - 1)
+        for part, size in zip(self.parts, self.sizes, strict=True):
+            order, cut = np.argsort(part.store.lots, kind="stable"), min(max(round(share * size), 1), size - 1)
             kept.append(replace(part, kept=np.sort(order[cut:])))
             held.append(Part(part.store, None, np.sort(order[:cut])))
         return replace(self, parts=kept), replace(self, parts=held)
@@ -61,7 +63,7 @@ class Dataset:
     def draws(self) -> list[int]:
         """How many items of each part an epoch has."""
         if not self._is_weighted:
-            return self._sizes
+            return self.sizes
         weights = [1.0 if part.weight is None else part.weight for part in self.parts]
         return [max(1, round(len(self) * weight / sum(weights))) for weight in weights]
 
@@ -69,7 +71,7 @@ class Dataset:
         first, *others = (part.store.fingerprint for part in self.parts)
         if not others and self.parts[0].kept is None:
             return first
-        return hashlib.sha256(repr((first, others, self._sizes, self.draws)).encode()).hexdigest()
+        return hashlib.sha256(repr((first, others, self.sizes, self.draws)).encode()).hexdigest()
 
     def in_order(self, batch_size: int) -> Iterator[dict[str, Any]]:
         """Each item once."""
@@ -90,10 +92,10 @@ class Dataset:
             return one_pass(len(self), epoch)
         # Each part goes on where the last epoch left it, so all its items come before any comes again.
         items, moments = [], []
-        for number, (size, draws) in enumerate(zip(self._sizes, self.draws, strict=True)):
+        for number, (size, draws) in enumerate(zip(self.sizes, self.draws, strict=True)):
             first, start = divmod(epoch * draws, size)
             passes = [one_pass(size, first + later, number) for later in range(-(-(start + draws) // size))]
-            items.append(sum(self._sizes[:number]) + np.concatenate(passes)[start : start + draws])
+            items.append(sum(self.sizes[:number]) + np.concatenate(passes)[start : start + draws])
             moments.append((np.arange(draws) + 0.5) / draws)
         return np.concatenate(items)[np.argsort(np.concatenate(moments), kind="stable")]
 
@@ -123,7 +125,7 @@ class Dataset:
         } | ({"group": torch.arange(len(rows)) // 2} if self.reads == "pairs" else {})
 
     def _find(self, item: int) -> tuple[Store, int]:
-        for part, size in zip(self.parts, self._sizes, strict=True):
+        for part, size in zip(self.parts, self.sizes, strict=True):
             if item < size:
                 return part.store, item if part.kept is None else int(part.kept[item])
             item -= size
@@ -134,7 +136,7 @@ class Dataset:
         return 2 if self.reads == "pairs" else 1
 
     @property
-    def _sizes(self) -> list[int]:
+    def sizes(self) -> list[int]:
         return [len(part.store) // self._group_size if part.kept is None else len(part.kept) for part in self.parts]
 
     @property
@@ -142,5 +144,5 @@ class Dataset:
         return len(self.parts) > 1 and any(part.weight is not None for part in self.parts)
 
 
-def _shuffled(size: int, *key: int | str) -> np.ndarray:
+def _shuffled(size: int, *key: int) -> np.ndarray:
     return np.random.RandomState(seeds.derive("rows", *key) % 2**32).permutation(size)

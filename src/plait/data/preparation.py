@@ -14,8 +14,8 @@ from plait.data.columns import PREFERENCE, PREFERENCE_IDS, Columns, Fields
 from plait.data.files.row import Row
 from plait.data.files.source import Source
 from plait.data.prompts import completion_text
-from plait.data.records import Chat, Document, Ids, Record, records_of
-from plait.data.store import StoreWriter
+from plait.data.records import Chat, Document, Ids, Pair, Record, records_of
+from plait.data.store import StoreWriter, Summary
 from plait.data.tokens import Encoder, Tokens
 from plait.data.workers import in_order
 from plait.errors import Refusal
@@ -27,6 +27,7 @@ Transform = Callable[[Row], dict[str, Any] | None]
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 2**20
 _SECONDS_BETWEEN_LINES = 10
+_PLACES_KEPT = 3
 
 
 @dataclass(frozen=True)
@@ -49,28 +50,25 @@ class _Item(NamedTuple):
     note: dict[str, Any] | None
 
 
-class _Done(NamedTuple):
-    items: list[_Item]
-    remarks: Counter[str]
-    shapes: Counter[str]
-    share: float
-
-
 def prepare(source: Source, rules: Rules, tokenizer: Any, transform: Transform | None, writer: StoreWriter) -> None:
-    summary, fitter, next_line = writer.summary, _Fitter(rules, writer), time.monotonic() + _SECONDS_BETWEEN_LINES
-    rows = source.rows(rules.columns.fit, rules.columns.are_numbered)
+    summary, fitter = writer.summary, _Fitter(rules, writer)
+    rows = _with_progress(source, source.rows(rules.columns.fit, rules.columns.are_numbered))
     rows = _transformed(rows, transform, summary.counts) if transform else rows
-    for done in in_order(partial(_Tokenizing, rules, tokenizer), _groups(rows)):
-        summary.counts.update(done.remarks)
-        summary.shapes.update(done.shapes)
-        for item in done.items:
+    for items, found in in_order(partial(_Tokenizing, rules, tokenizer), _groups(rows)):
+        summary += found
+        for item in items:
             fitter.add(item)
+    fitter.finish()
+    rules.columns.check_named(f"{source.key}={source.path}", list(summary.columns))
+
+
+def _with_progress(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
+    next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+    for row in rows:
         if time.monotonic() > next_line:
             next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            log.info(
-                "Tokenizing %s: %.0f%%, %s tokens.", source.path, 100 * done.share, f"{summary.counts['tokens']:,}"
-            )
-    fitter.finish()
+            log.info("Tokenizing %s: %.0f%%", source.path, 100 * row.share)
+        yield row
 
 
 def _transformed(rows: Iterator[Row], transform: Transform, counts: Counter[str]) -> Iterator[Row]:
@@ -99,9 +97,9 @@ class _Tokenizing:
     def __init__(self, rules: Rules, tokenizer: Any) -> None:
         self._columns, self._encoder = rules.columns, Encoder(tokenizer, rules.vocabulary, rules.adds_eos)
 
-    def __call__(self, rows: list[Row]) -> _Done:
-        self._encoder.remarks = remarks = Counter[str]()
-        reads, shapes, kept = self._columns.reads, Counter[str](), []
+    def __call__(self, rows: list[Row]) -> tuple[list[_Item], Summary]:
+        reads, found, kept = self._columns.reads, Summary(), []
+        self._encoder.remarks = remarks = found.counts
         for row in rows:
             if _is_blank(row.fields) and not (reads == "prompts" and self._columns.fit(list(row.fields))):
                 continue
@@ -111,11 +109,17 @@ class _Tokenizing:
                 continue
             kept.append((fields, records))
             is_chat = isinstance(records[0], Chat)
-            shapes[" and ".join(fields.names[role] for role in fields.shape) + " as chats" * is_chat] += 1
-            remarks.update(chats=is_chat, chosen=reads == "examples" and fields.shape in (PREFERENCE, PREFERENCE_IDS))
+            found.columns.update(map(str, row.fields))
+            found.unread.update(fields.unread)
+            found.shapes[" and ".join(fields.names[role] for role in fields.shape) + " as chats" * is_chat] += 1
+            remarks.update(
+                chats=is_chat,
+                plain=isinstance(records[0], Pair),
+                chosen=reads == "examples" and fields.shape in (PREFERENCE, PREFERENCE_IDS),
+            )
         tokens = self._encoder([(fields.row.place, record) for fields, records in kept for record in records])
         items = [self._item(fields, records[0], [next(tokens) for _ in records]) for fields, records in kept]
-        return _Done(items, remarks, shapes, rows[-1].share)
+        return items, found
 
     def _item(self, fields: Fields, record: Record, tokens: list[Tokens]) -> _Item:
         row, note = fields.row, None
@@ -145,27 +149,26 @@ class _Fitter:
                 stream := np.concatenate([self._rest, *item.rows], 1), range(limit, stream.shape[1] + 1, limit), 1
             )
             for block in blocks:
-                self._writer.add(block)
+                self._writer.add([block], limit)
             return
         lengths = [row.shape[1] for row in item.rows]
         if len(lengths) > 1 and not all(lengths):
             raise Refusal(f"{item.place}: a completion and its prompt are both empty. Fill or remove the row.")
         if max(lengths) + (item.note is not None) > limit:
             counts["overlong"] += 1
+            if counts["overlong"] <= _PLACES_KEPT:
+                self._writer.summary.too_long[item.place] = max(lengths)
             if self._rules.overlong == "drop":
                 return
             self._check_cut(item, max(lengths))
-        rows = [row[:, :limit] for row in item.rows]
-        counts["equal"] += len(rows) > 1 and np.array_equal(rows[0], rows[1])
-        for row in rows:
-            self._writer.add(row)
+        counts["equal"] += len(lengths) > 1 and np.array_equal(item.rows[0][:, :limit], item.rows[1][:, :limit])
+        self._writer.add(item.rows, limit)
         if item.note is not None:
             self._writer.add_note(item.place, **item.note)
-            self._writer.summary.columns.update(map(str, item.note["columns"]))
 
     def finish(self) -> None:
         if self._rest.shape[1] > 1:
-            self._writer.add(self._rest)
+            self._writer.add([self._rest], self._rules.max_length)
 
     def _check_cut(self, item: _Item, length: int) -> None:
         limit = self._rules.max_length

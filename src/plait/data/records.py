@@ -1,5 +1,6 @@
 """Rows of any shape as the four kinds of record that can be tokenized."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,6 +42,8 @@ class Chat:
 
 Record = Ids | Pair | Document | Chat
 
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:')
+
 
 def records_of(fields: Fields, reads: Reads) -> tuple[Record, ...]:
     """One, or the chosen and the rejected."""
@@ -56,9 +59,13 @@ def _example(fields: Fields) -> Record:
         case ("input_ids",):
             return _ids(fields)
         case ("messages",):
-            return _chat(fields, [], messages_in(fields, "messages"))
-        case ("instruction", "output"):
-            return _chat(fields, [_instruction(fields)], [turn("assistant", fields.text("output"))])
+            messages = messages_in(fields, "messages")
+            replies = [role for role in ("chosen", "completion") if role in fields]
+            if replies and messages and messages[-1]["role"] != "assistant":
+                return _chat(fields, messages, _turns(fields, replies[0], "assistant"))
+            return _chat(fields, [], messages)
+        case ("instruction", reply):
+            return _chat(fields, _instruction(fields), _turns(fields, reply, "assistant"))
         case ("text",):
             return Document(fields.text("text"), fields.row.lead_in, fields.row.goes_on)
     return _completed(fields, "completion")
@@ -72,7 +79,7 @@ def _prompt(fields: Fields) -> Record:
         return Ids(ids, [NO_TARGET] * len(ids))
     if role != "instruction" and role != "messages" and not _is_chat(fields, role):
         return Pair(fields.text(role), None)
-    messages = [_instruction(fields)] if role == "instruction" else messages_in(fields, role)
+    messages = _instruction(fields) if role == "instruction" else messages_in(fields, role)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not messages:
@@ -92,10 +99,12 @@ def _preference(fields: Fields) -> tuple[Record, ...]:
 
 
 def _completed(fields: Fields, role: str) -> Pair | Chat:
-    if not (_is_chat(fields, "prompt") or _is_chat(fields, role) or (role in PREFERENCE and "messages" in fields)):
-        return Pair(fields.text("prompt"), fields.text(role))
-
-    before = _turns(fields, "prompt" if "prompt" in fields else "messages", "user")
+    if "prompt" in fields or not fields.names.keys() & {"messages", "instruction"}:
+        if not (_is_chat(fields, "prompt") or _is_chat(fields, role)):
+            return Pair(fields.text("prompt"), fields.text(role))
+        before = _turns(fields, "prompt", "user")
+    else:
+        before = messages_in(fields, "messages") if "messages" in fields else _instruction(fields)
     return _chat(fields, before, _turns(fields, role, "assistant"))
 
 
@@ -107,11 +116,19 @@ def _turns(fields: Fields, role: str, speaker: str) -> list[Message]:
 
 
 def _is_chat(fields: Fields, role: str) -> bool:
-    return isinstance(fields.value(role), list | dict)
+    value = fields.value(role)
+    return bool(_MESSAGES_AS_JSON.match(value)) if isinstance(value, str) else isinstance(value, list | dict)
 
 
-def _instruction(fields: Fields) -> Message:
-    return turn("user", "\n\n".join(text for text in map(fields.text, ("instruction", "input")) if text.strip()))
+def _instruction(fields: Fields) -> list[Message]:
+    history = fields.structure("history") or []
+    if not (
+        isinstance(history, list) and all(type(own) is list and [*map(type, own)] == [str, str] for own in history)
+    ):
+        raise fields.wrong("history", "must be a list of pairs, each of an instruction and its output")
+    earlier = [turn(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]
+    texts = (text for text in map(fields.text, ("instruction", "input")) if text.strip())
+    return [*earlier, turn("user", "\n\n".join(texts))]
 
 
 def _chat(fields: Fields, before: list[Message], answers: list[Message]) -> Chat:
@@ -130,13 +147,15 @@ def _chat(fields: Fields, before: list[Message], answers: list[Message]) -> Chat
 
 def _ids(fields: Fields) -> Ids:
     ids = fields.ids("input_ids")
-    labels, mask = (fields.ids(role) if role in fields else None for role in ("labels", "attention_mask"))
-    for role, values in (("labels", labels), ("attention_mask", mask)):
+    roles = "labels", "completion_mask", "attention_mask"
+    labels, taught, mask = lists = [fields.ids(role) if role in fields else None for role in roles]
+    for role, values in zip(roles, lists, strict=True):
         if values is not None and len(values) != len(ids):
             raise fields.wrong(
                 role,
                 f"has {len(values)} entries and `input_ids` {len(ids)}. "
                 "They must be equally long; labels are unshifted, with -100 for no target",
             )
-    both = ids, labels or ids
+    labels = labels or ids
+    both = ids, [label if mark else NO_TARGET for label, mark in zip(labels, taught, strict=True)] if taught else labels
     return Ids(*([value for value, mark in zip(own, mask, strict=True) if mark] if mask else own for own in both))

@@ -25,10 +25,16 @@ class Summary:
     shapes: Counter[str] = field(default_factory=Counter)
     """How many of the source's rows were read from which columns."""
     columns: Counter[str] = field(default_factory=Counter)
-    """All those of prompts."""
+    """Those that any row has."""
+    unread: Counter[str] = field(default_factory=Counter)
+    """Those that look like part of a prompt, but have gone into none."""
+    too_long: Counter[str] = field(default_factory=Counter)
+    """The places of the first such rows, and their lengths."""
 
-    def __add__(self, other: "Summary") -> "Summary":
-        return Summary(**{name: own + vars(other)[name] for name, own in vars(self).items()})
+    def __iadd__(self, other: "Summary") -> "Summary":
+        for name, own in vars(self).items():
+            own.update(vars(other)[name])
+        return self
 
 
 class _Pieces:
@@ -72,6 +78,8 @@ class Store:
         self.fingerprint: str = stored["fingerprint"]
         self.summary = Summary(**{name: Counter(counts) for name, counts in stored["summary"].items()})
         self._rows, self._notes = _Pieces(folder / "rows"), _Pieces(folder / "notes")
+        self.lots = np.frombuffer(_mapped(folder / "lots"), "<u8")
+        """For each item a number that is as good as drawn, but follows from its tokens."""
 
     @staticmethod
     def is_whole(folder: Path) -> bool:
@@ -103,6 +111,7 @@ class StoreWriter:
         self.summary = Summary()
         self._folder, self._files, self._digest = folder, ExitStack(), hashlib.sha256()
         self._rows, self._notes = (_PiecesWriter(folder / name, self._files) for name in ("rows", "notes"))
+        self._lots = self._files.enter_context((folder / "lots").open("wb"))
 
     def __enter__(self) -> "StoreWriter":
         return self
@@ -114,12 +123,15 @@ class StoreWriter:
             stored = {"fingerprint": self._digest.hexdigest(), "summary": vars(self.summary), "sizes": sizes}
             (self._folder / _SUMMARY).write_text(json.dumps(stored))
 
-    def add(self, row: np.ndarray) -> None:
-        length, data, targets = row.shape[1], row.tobytes(), int(np.count_nonzero(row[1, 1:] != NO_TARGET))
-        self._rows.add(data)
-        self._digest.update(length.to_bytes(4, "little") + data)  # checkpoints hold this digest
-        self.summary.counts.update(rows=1, tokens=length, targets=targets, idle=not targets)
-        self.summary.lengths[str(length)] += 1
+    def add(self, rows: list[np.ndarray], limit: int) -> None:
+        """One item's rows, which are cut to `limit`."""
+        self._lots.write(hashlib.blake2b(rows[0][0].tobytes(), digest_size=8).digest())
+        for row in (row[:, :limit] for row in rows):
+            length, data, targets = row.shape[1], row.tobytes(), int(np.count_nonzero(row[1, 1:] != NO_TARGET))
+            self._rows.add(data)
+            self._digest.update(length.to_bytes(4, "little") + data)  # checkpoints hold this digest
+            self.summary.counts.update(rows=1, tokens=length, targets=targets, idle=not targets)
+            self.summary.lengths[str(length)] += 1
 
     def add_note(self, place: str, **content: Any) -> None:
         self._notes.add(json.dumps({"place": place, **content}, default=str).encode())

@@ -61,10 +61,15 @@ class Encoder:
     def _text_of(self, record: Pair | Document | Chat) -> _Text:
         _check_tokenizer(self.tokenizer, needs_eos=not _is_prompt(record))
         if isinstance(record, Document):
-            text = _Text((record.lead_in or "") + record.text, is_framed=record.lead_in is None)
+            text = _Text(
+                (record.lead_in or "") + record.text, is_framed=record.lead_in is None and self._needs_bos(record.text)
+            )
         elif isinstance(record, Pair):
             whole = record.prompt + (record.completion or "")
-            text = _Text(whole, [(len(record.prompt), len(whole))] * (record.completion is not None), is_framed=True)
+            text = _Text(
+                whole, [(len(record.prompt), len(whole))] * (record.completion is not None), self._needs_bos(whole)
+            )
+            self.remarks["empty"] += record.completion == ""
         elif record.taught is None:
             text = _Text(self._template.render(record.messages, record.options, prompting=True))
         elif record.messages:
@@ -79,6 +84,9 @@ class Encoder:
             raise Refusal("the text isn't valid UTF-8, or has half of a character. Save it in UTF-8.") from None
         return text
 
+    def _needs_bos(self, text: str) -> bool:
+        return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+
     def _encoded(self, texts: list[_Text | None], is_framed: bool) -> Iterator[Any]:
         own = [text for text in texts if text and text.is_framed == is_framed]
         return iter(
@@ -90,10 +98,8 @@ class Encoder:
         if isinstance(record, Document):
             return (ids := self._of_document(record, encoding)), ids
         if _is_prompt(record):
-            return (ids := self._of_prompt(text, ids)), [NO_TARGET] * len(ids)
-        offsets, labels = encoding.offsets, [NO_TARGET] * len(ids)
-        while text.text and offsets and not offsets[-1][1]:  # marks that the tokenizer has put at the end
-            offsets.pop()
+            return (ids := self._of_prompt(text, encoding)), [NO_TARGET] * len(ids)
+        offsets, labels = _offsets_of_text(encoding), [NO_TARGET] * len(ids)
         starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
         for start, end in text.spans:
             start = self._start_of_reply(text.text, start) if end > start else start
@@ -115,10 +121,11 @@ class Encoder:
             return ids[:-1] if ids[-1:] == [eos] and encoding.special_tokens_mask[-1] else ids
         return ids if ids[-1:] == [eos] else [*ids, eos]
 
-    def _of_prompt(self, text: _Text, ids: list[int]) -> list[int]:
+    def _of_prompt(self, text: _Text, encoding: Any) -> list[int]:
         """An empty one is the start of a text."""
         if (end := self._start_of_reply(text.text, len(text.text))) < len(text.text):
-            ids = self._backend.encode(text.text[:end], add_special_tokens=text.is_framed).ids
+            encoding = self._backend.encode(text.text[:end], add_special_tokens=text.is_framed)
+        ids = encoding.ids[: len(_offsets_of_text(encoding))]
         if not ids and self.tokenizer.bos_token_id is None:
             raise Refusal("the prompt is empty, and the model has no token that begins a text. Give it a word.")
         return ids or [self.tokenizer.bos_token_id]
@@ -154,6 +161,14 @@ class Encoder:
     @cached_property
     def _spans(self) -> Spans:
         return Spans(self._template)
+
+
+def _offsets_of_text(encoding: Any) -> list[tuple[int, int]]:
+    """Without the marks that the tokenizer has put at its end."""
+    offsets: list[tuple[int, int]] = encoding.offsets
+    while len(offsets) > 1 and not offsets[-1][1]:
+        offsets.pop()
+    return offsets
 
 
 def _is_prompt(record: Record) -> bool:

@@ -1,6 +1,7 @@
 """What is settled on the stock model before it is built: what is refused, what is frozen, and the plan."""
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -26,6 +27,8 @@ from plait.parallel.pipeline.cuts import balanced_cuts
 from plait.parallel.recompute import spread
 from plait.plan.plan import Plan, adopt, seal_defaults
 
+log = logging.getLogger("plait")
+
 
 def open_source(
     origin: Origin | nn.Module, dtype: torch.dtype, lora: Lora | None, labels: int | None, seed: int
@@ -49,6 +52,8 @@ def take_tokenizer(source: Source, tokenizer: Any) -> None:
     own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     stops = [*own, *tokenizer.convert_tokens_to_ids([end for end in ends if end])]
     stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
+    if source.adapters and stops != own:
+        log.warning("An adapter can't carry stop tokens. Give stock generate eos_token_id=%s, or merge it.", stops)
     config.eos_token_id = stops if stops[1:] else next(iter(stops), None)
 
 

@@ -47,7 +47,7 @@ def refusal(folder: RunFolder, change: str) -> Refusal:
     remedy = f"{afresh} and" if folder.saved_steps() else "For another run, choose"
     return Refusal(
         f"The run in {folder.path} can't be resumed: {change}.\n"
-        f"Only these may change: {free}.\n{remedy} a new output.dir."
+        f"Only these may change: {free} (if it isn't held out).\n{remedy} a new output.dir."
     )
 
 

@@ -26,7 +26,7 @@ from plait.training.recipe import ModelSection, Recipe, TokenizerSection
 from plait.training.remarks import check_usable, describe, remark_on_template
 from plait.training.sources import Use, sources_of
 from plait.training.tokenizer import config_for, tokenizer_of
-from plait.training.user_code import load_function
+from plait.training.user_code import files_of, load_function
 
 log = logging.getLogger("plait")
 
@@ -82,13 +82,15 @@ class Inputs:
     def rows(self, reads: Reads, adds_eos: bool) -> tuple[Dataset, Dataset | None]:
         """Those to train on, and those to evaluate. All ranks call it."""
         rows = self._read("train", reads, adds_eos)
+        held_out = None
         if isinstance(share := self._data.eval, float):
             rows, held_out = rows.split(share)
             if not len(held_out):
                 raise Refusal(f"data.eval={share} would leave no row to train on. Give more rows, or a file for it.")
             log.info("data.eval: %s of them, held out.", f"{len(held_out):,}")
-            return rows, held_out
-        return rows, self._read("eval", reads, adds_eos) if share else None
+        if rows.draws != rows.sizes:
+            log.info("An epoch draws %s rows from these sources.", " and ".join(f"{count:,}" for count in rows.draws))
+        return rows, self._read("eval", reads, adds_eos) if share and held_out is None else held_out
 
     def eval_rows(self, reads: Reads, adds_eos: bool) -> Dataset:
         is_held_out = isinstance(self._data.eval, float)
@@ -106,8 +108,8 @@ class Inputs:
             describe(name if sources[1:] else source.key, store.summary, reads, self.max_length, data.overlong)
             parts.append(Part(store, named.weight if use == "train" else None))
         rows = Dataset(parts, reads)
-        if any(part.weight is not None for part in parts) and parts[1:]:
-            log.info("An epoch draws %s rows from these sources.", " and ".join(f"{count:,}" for count in rows.draws))
+        if rows.summary.counts["plain"] and self.tokenizer.chat_template:
+            log.info("Plain prompts get no chat template. For that, name them as data.columns.instruction.")
         if rows.summary.counts["chats"]:
             self.use_chats()
         self.columns |= dict.fromkeys(rows.summary.columns)
@@ -127,10 +129,10 @@ class Inputs:
 
     @cached_property
     def _keys(self) -> tuple[str | None, ...]:
-        """Taken once, before the default template is put in."""
+        """The default template, which may be put in later, renders as none does."""
         reference = self._data.transform
         file = Path(reference.rpartition(":")[0]) if reference else None
-        return tokenizer_key(self.tokenizer), reference, code_key({file, *file.parent.glob("*.py")} if file else ())
+        return tokenizer_key(self.tokenizer), reference, code_key(files_of(file) if file else ())
 
     @cached_property
     def _transform(self) -> Callable[[Row], dict[str, Any] | None] | None:
@@ -147,4 +149,6 @@ def _transformed(function: Callable[..., Any], row: Row) -> dict[str, Any] | Non
         raise Refusal(
             f"{row.place}: data.transform returned a {type(fields).__name__}. Return a dict, or None to drop."
         )
-    return None if fields is None else dict(fields)
+    if fields is None:
+        return None
+    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in fields.items()}

@@ -101,7 +101,7 @@ class TokenizerSection(Section):
     add_tokens: Annotated[list[Text], BeforeValidator(as_list)] = _setting([], "[<call>, </call>]")
     eos_token: Text | None = _setting(None, "</s>")
     chat_template: Annotated[Text, AfterValidator(template_or_file)] | None = _setting(None, "template.jinja")
-    template_kwargs: Annotated[dict[str, JsonValue], AfterValidator(variables)] = _setting(
+    template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(variables)] = _setting(
         {}, "{enable_thinking: false}"
     )
 

@@ -11,11 +11,12 @@ from plait.errors import Refusal, some
 log = logging.getLogger("plait")
 
 _WARNINGS = {
-    "overlong": "longer than data.max_length={max_length}, and {fate}",
+    "overlong": "longer than data.max_length={max_length}, and {fate}, as at {places}",
+    "empty": "whose completion is empty, so that the model learns to say nothing",
     "idle": "without a target, and so without effect",
     "equal": "with the same tokens on both sides, and so without effect",
     "chosen": "of preferences, of which sft learns the chosen side. To use both, set train.objective=dpo",
-    "calls": "with tool calls that the chat template leaves out. Set tokenizer.chat_template to one that has them",
+    "calls": "with tools or calls that the chat template leaves out. Set tokenizer.chat_template to one that has them",
     "straddling": (
         "in which one token spans the prompt's end and the reply's start. It is a target, but the prompt alone ends "
         "in another token: begin the reply with a space, or end the prompt with a newline"
@@ -29,13 +30,23 @@ def describe(name: str, summary: Summary, reads: Reads, max_length: int, overlon
         counts["pairs"] = counts.pop("rows", 0) // 2
     if reads == "prompts":
         del counts["idle"]
-    sizes = ", ".join(f"{counts[what]:,} {what}" for what in ("pairs", "rows", "tokens", "targets") if counts[what])
+    sizes = ", ".join(_counted(counts[what], what) for what in ("pairs", "rows", "tokens", "targets") if counts[what])
     dropped = f" data.transform has dropped {counts['dropped']:,}." * bool(counts["dropped"])
     log.info("%s: %s, from %s.%s", name, sizes, some(list(summary.shapes)), dropped)
+    fate = "cut" if overlong == "cut" else "dropped"
     for what, warning in _WARNINGS.items():
         if count := counts[what]:
-            said = warning.format(max_length=max_length, fate="cut" if overlong == "cut" else "dropped")
-            log.warning("%s: %s %s %s.", name, f"{count:,}", "row" if count == 1 else "rows", said)
+            said = warning.format(max_length=max_length, fate=fate, places="; ".join(summary.too_long))
+            log.warning("%s: %s %s.", name, _counted(count, "rows"), said)
+    for column, count in summary.unread.items():
+        log.warning(
+            "%s: `%s` isn't read in %s, whose shape has no place for it. data.transform can put it into the prompt.",
+            *(name, column, _counted(count, "rows")),
+        )
+
+
+def _counted(count: int, things: str) -> str:
+    return f"{count:,} {things.removesuffix('s') if count == 1 else things}"
 
 
 def check_usable(name: str, summary: Summary, reads: Reads, max_length: int, needs_targets: bool) -> None:
@@ -61,6 +72,6 @@ def remark_on_template(tokenizer: Any) -> None:
         log.info("The model has no chat template, so it gets plait's: `### User`, `### Assistant` and an EOS.")
     elif Template(tokenizer).stop_token is None:
         log.warning(
-            "The chat template ends the assistant's turn with no token of its own, so generation won't stop there. "
-            "Put its end mark into tokenizer.add_tokens, or end each reply with {{ eos_token }}."
+            "The chat template ends the assistant's last turn with no token, so the model doesn't learn to stop. If it "
+            "has a mark there, put that into tokenizer.add_tokens; otherwise end each reply with {{ eos_token }}."
         )

@@ -37,9 +37,9 @@ def config_for(recipe: Recipe, tokenizer: Any, model: Any) -> dict[str, Any]:
     edits = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in kinds}
     if (section.name or section.add_tokens or section.eos_token) and len(tokenizer) > vocabulary_size(model):
         edits["vocab_size"] = len(tokenizer)
-        if lora and not (lora.train_also or lora.adapter):
-            log.warning(
-                "LoRA leaves the new tokens' embeddings as they are drawn. To learn them, set model.lora.train_also "
-                "to the embeddings and the head. Without that, stock peft lacks their rows: export with --merge."
-            )
+    if section.add_tokens and lora and not (lora.train_also or lora.adapter):
+        log.warning(
+            "LoRA leaves the new tokens' embeddings as they are. To learn them, set model.lora.train_also to the "
+            "embeddings and the head. Without that, stock peft may lack their rows: export with --merge."
+        )
     return edits

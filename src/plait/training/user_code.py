@@ -1,6 +1,7 @@
 """Code that a recipe names as `file.py:name`. Its errors are refusals that name the line."""
 
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -38,6 +39,13 @@ def load_name(key: str, reference: str, kind: str) -> Any:
         own = [own for own, value in vars(module).items() if getattr(value, "__module__", None) == loader.name]
         raise Refusal(f"{key}={reference}, but the file has no {kind} {name}. It defines: {', '.join(own) or 'none'}.")
     return function
+
+
+def files_of(file: Path) -> set[Path]:
+    """A file, the Python files beside it, and those of the packages there that it imports."""
+    names = re.findall(rb"(?:from|import) +(\w+)", file.read_bytes()) if file.is_file() else []
+    packages = (own for name in names for own in (file.parent / name.decode()).rglob("*.py"))
+    return {file, *file.parent.glob("*.py"), *packages}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The kinds of value that a recipe's keys take."""
 
 import re
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -37,10 +38,12 @@ def template_or_file(template: str) -> str:
     return template if "{" in template else _absolute(template)
 
 
-def variables(values: dict[str, Any]) -> dict[str, Any]:
-    if not all(name.isidentifier() for name in values):
+def variables(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    if not all(str(name).isidentifier() for name in values):
         raise ValueError("its keys should be names of the template's variables")
-    return values
+    return {name: str(value) if isinstance(value, date) else value for name, value in values.items()}
 
 
 def _column_names(names: Any) -> Any:

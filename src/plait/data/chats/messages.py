@@ -37,7 +37,7 @@ def messages_in(fields: Fields, role: str) -> list[Message]:
 def _message(given: Any) -> Message:
     items = given.items() if isinstance(given, dict) else ()
     message: Message = {_KEYS.get(str(key).lower(), str(key)): value for key, value in items}
-    if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls"}:
+    if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls", "function_call"}:
         raise ValueError(f"{str(given)[:60]!r}. A message has `role` and `content`, or `from` and `value`")
     speaker = message["role"].strip().lower()
     message["role"] = _ROLES.get(speaker, speaker)
@@ -47,6 +47,8 @@ def _message(given: Any) -> Message:
         message["content"] = _content(message["content"], message["role"])
     if speaker == "function_call":
         message |= {"content": "", "tool_calls": _calls(message["content"])}
+    if message.get("function_call") and not message.get("tool_calls"):
+        message["tool_calls"] = [{"type": "function", "function": message["function_call"]}]
     calls = message.get("tool_calls") or []
     if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
         raise ValueError("`tool_calls` that are no list of mappings")

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable
 from difflib import SequenceMatcher
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ class Rendered(NamedTuple):
     text: str
     spans: list[Span]
     lacks_calls: bool
-    """Whether the template has left tool calls out."""
+    """Whether the template has left tools or their calls out."""
 
 
 class _Piece(NamedTuple):
@@ -55,9 +55,11 @@ class Spans:
                     prompt = self._prompt_after_user(settings)
                 else:
                     prompt = self._prompt_after(messages[: before.place + 1], options)
-                has_calls = bool(messages[place].get("tool_calls"))
+                as_last = (
+                    partial(self._tried, messages[: place + 1], options) if messages[place].get("tool_calls") else None
+                )
                 start -= _beyond(prompt, text[before.end : start])
-                spans.append((start, end + self._template.end_of_turn(text[end : after.start], has_calls)))
+                spans.append((start, end + self._template.end_of_turn(text[end : after.start], as_last)))
         return Rendered(text, spans, self._lacks_calls(text, messages, options))
 
     def _filled_in(self, text: str, messages: list[Message], settings: str) -> list[_Piece]:
@@ -119,6 +121,8 @@ class Spans:
         return text.rpartition(STAND_IN)[2]
 
     def _lacks_calls(self, text: str, messages: list[Message], options: dict[str, Any]) -> bool:
+        if options.get("tools") and self._tried(messages, options | {"tools": None}) == text:
+            return True
         without = [{key: value for key, value in own.items() if key != "tool_calls"} for own in messages]
         return any(message.get("tool_calls") for message in messages) and self._tried(without, options) == text
 

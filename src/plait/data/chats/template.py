@@ -1,7 +1,7 @@
 """A tokenizer's chat template, and the marks with which it ends the assistant's turn."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,9 @@ DEFAULT_TEMPLATE = """\
 {{- bos_token if bos_token and bos_token != eos_token else "" }}
 {%- if tools %}{{ "### Tools\\n" ~ tools | map("tojson") | join("\\n") ~ "\\n\\n" }}{% endif %}
 {%- for message in messages %}
-    {{- "### " ~ message.role | capitalize ~ "\\n" ~ (message.content or "") }}
+    {{- "### " ~ message.role | capitalize ~ "\\n" }}
+    {{- "<think>" ~ message.reasoning_content ~ "</think>" if message.reasoning_content else "" }}
+    {{- message.content or "" }}
     {%- for call in message.tool_calls or [] %}
         {{- "\\n" if message.content or not loop.first else "" }}
         {{- "<tool_call>" ~ (call.function or call) | tojson ~ "</tool_call>" }}
@@ -30,7 +32,7 @@ STAND_IN = "\U000f0bad"
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
+        self._added = list(tokenizer.get_added_vocab())
 
     def render(self, messages: list[Message], options: Mapping[str, Any], prompting: bool = False) -> str:
         """With `prompting`, it ends in the start of the assistant's turn."""
@@ -51,13 +53,17 @@ class Template:
         """The one that ends the assistant's turn, if the template has one."""
         return self._first_token(self._tails[0])
 
-    def end_of_turn(self, tail: str, has_calls: bool) -> int:
-        """How much of the template's text after an assistant's message belongs to that message."""
+    def end_of_turn(self, tail: str, as_last: Callable[[], str] | None) -> int:
+        """How much of the template's text after an assistant's message belongs to that message.
+
+        For one with tool calls, whose closing tags lie in `tail`, `as_last` renders the chat up to it.
+        """
         tokens, words = self._marks
-        for marks in (tokens, self._special if has_calls else [], words):
+        for marks in (tokens, [] if as_last else words):
             if found := [(place, place + len(mark)) for mark in marks if (place := tail.find(mark)) >= 0]:
                 return min(found)[1]
-        return 0
+        ending = as_last().rstrip() if as_last else ""
+        return next(size for size in range(min(len(tail), len(ending)), -1, -1) if ending.endswith(tail[:size]))
 
     @cached_property
     def _tails(self) -> tuple[str, str]:
@@ -74,14 +80,10 @@ class Template:
         """The tokens that end a turn, and plain text that does so where no token does."""
         last, earlier = self._tails
         tokens = [self.stop_token, self._tokenizer.eos_token]
-        if (token := self._first_token(earlier)) and earlier.partition(token)[2].strip():
+        if self.stop_token and (token := self._first_token(earlier)) and earlier.partition(token)[2].strip():
             tokens.append(token)  # with nothing after it, it would be the start of the user's turn
         shared = last[: shared_start(last, earlier)] or last
         return [token for token in tokens if token], [shared.rstrip() or shared] if shared else []
-
-    @cached_property
-    def _special(self) -> list[str]:
-        return [text for text, token in self._added.items() if token.special]
 
     def _first_token(self, text: str) -> str | None:
         known = sorted(

@@ -101,7 +101,7 @@ def _matches(place: str, pattern: Path) -> tuple[Path, list[Path]]:
     root = next(parent for parent in pattern.parents if parent.exists())
     rest = pattern.relative_to(root)
     if not re.search(r"[*?[]", str(rest)):
-        like = nearest(rest.parts[0], (path.name for path in root.iterdir())) if root.is_dir() else ""
+        like = nearest(rest.parts[0], (path.name for path in root.iterdir()), cutoff=0.6) if root.is_dir() else ""
         raise Refusal(
             f"{place} doesn't exist. " + (f"The nearest name in {root} is {like}." if like else "Check the path.")
         )

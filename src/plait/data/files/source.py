@@ -47,7 +47,7 @@ class Source:
         if not self._is_local:
             parts = [self.path, self._dataset()._fingerprint]
         else:
-            files = files_at(self._place, Path(self.path)) if self._is_saved else self._files()
+            files = files_at(self._place, Path(self.path)) if self._is_saved else self._files(tell=True)
             parts = [(file.name, _stamp(file)) for file in files]
         return hashlib.sha256(repr((self.config, self._split.wanted, parts)).encode()).hexdigest()
 
@@ -58,7 +58,7 @@ class Source:
 
             yield from dataset_rows(Path(self.path).name if self._is_local else self.path, self._dataset())
             return
-        files = self._files(tell=True)
+        files = self._files()
         sizes = [file.path.stat().st_size for file in files]
         done, total = 0, max(1, sum(sizes))
         for file, size in zip(files, sizes, strict=True):

@@ -1,6 +1,7 @@
 """Callbacks of `plait.train`."""
 
 import os
+import sys
 import threading
 
 import psutil
@@ -101,6 +102,15 @@ def test_a_callbacks_own_error_is_raised_once_the_run_is_saved(settings, tmp_pat
     assert diary.entries[-1] == ("end", int(step), status, saved == 4)
     found = status_of(tmp_path / "run")
     assert (found["status"], found["saved_step"], found["requeue"]) == (status, saved, False)
+
+
+@pytest.mark.parametrize("ranks", quick([1, 2], 1))
+def test_a_callback_that_exits_loses_no_step(settings, tmp_path, ranks):
+    with pytest.raises(SystemExit) as ending:
+        plait.train(settings | {"layout.data": ranks}, callbacks=[Diary(step_2=lambda run: sys.exit(3))])
+    found = status_of(tmp_path / "run")
+    assert (ending.value.code, found["status"], found["saved_step"]) == (3, "failed", 2)
+    assert found["reason"] == "The callback Diary.on_step failed at step 2: SystemExit: 3"
 
 
 @pytest.mark.parametrize("action", quick([fail, plait.RunState.stop], fail))

@@ -83,7 +83,7 @@ class _Audience:
     def __init__(self, callbacks: list[Callback]) -> None:
         self._callbacks = callbacks
         self._run: RunState | None = None
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self.complaint: str | None = None
 
     def hear(self, event: _Event) -> _Answer:
@@ -93,7 +93,7 @@ class _Audience:
         for callback in self._callbacks:
             try:
                 getattr(callback, event.hook)(run, *map(copy, event.details))
-            except Exception as error:
+            except (Exception, SystemExit) as error:  # sys.exit would end the ranks before they have saved
                 self._note(error, f"{_name_of(callback, event.hook)} failed at step {run.step}")
         return _Answer(run._is_asked_to_stop, self.complaint)
 
@@ -101,7 +101,7 @@ class _Audience:
         if run := self._run:
             self.hear(_Event("on_end", run, (status or RunFolder(run.folder).read_status().get("status"),)))
 
-    def _note(self, error: Exception, what: str) -> None:
+    def _note(self, error: BaseException, what: str) -> None:
         if self.error is None:
             self.error, self.complaint = error, f"The callback {what}: {type(error).__name__}: {first_line(error)}"
             error.add_note(f"The callback {what}. Mend it, and train with the same output.dir to go on.")

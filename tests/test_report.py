@@ -109,6 +109,18 @@ def test_runs_are_overlaid_on_a_page_that_loads_nothing_and_keeps_text_as_text(t
     assert ("#0072b2" in loss_chart, "#d55e00" in loss_chart, "#009e73" in loss_chart) == (True, False, True)
 
 
+def test_settings_are_not_shown_as_null_where_they_are_not(tmp_path):
+    page, _ = report(
+        stored_run(tmp_path / "full", [line(1)]),
+        stored_run(tmp_path / "unreadable", [line(1)], unknown={"key": 1}),
+        stored_run(tmp_path / "adapter", [line(1)], model={"name": "org/model", "lora": True}),
+    )
+    differing, _, shared = page.text.partition("Settings that differ ")[2].partition("Settings in common")
+    assert differing.startswith("full adapter model.lora.rank null 8")
+    assert "model.name org/model" in shared
+    assert "model.lora null" not in shared
+
+
 def test_curves_leave_out_what_is_no_measurement(tmp_path):
     lines = [
         *(line(1), line(2, loss=9), line(2), line(3, loss=0, grad_norm=0, skipped="empty"), "\n"),

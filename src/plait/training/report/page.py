@@ -25,7 +25,7 @@ _LONGEST_VALUE = 2000
 class _Setting(NamedTuple):
     key: str
     values: list[str]
-    """One for each run."""
+    """One for each run whose recipe could be read."""
 
 
 def write_report(paths: Sequence[Path], output: Path | None) -> None:
@@ -70,7 +70,8 @@ def _page(runs: list[History]) -> str:
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     environment.filters |= {"number": _number, "duration": _duration}
-    settings = _settings(runs)
+    compared = [place for place, run in enumerate(runs) if run.settings]
+    settings = _settings([runs[place] for place in compared])
     diagrams: dict[Diagram, list[int]] = {}
     for place, run in enumerate(runs):
         if run.layout:
@@ -81,6 +82,7 @@ def _page(runs: list[History]) -> str:
         scores=[name for name in ("loss", "eval_loss", "reward") if any(name in run.curves for run in runs)],
         charts=charts_of(runs),
         diagrams=diagrams,
+        compared=compared,
         differing=[setting for setting in settings if len(set(setting.values)) > 1],
         shared=[setting for setting in settings if len(set(setting.values)) == 1],
         now=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
@@ -88,8 +90,15 @@ def _page(runs: list[History]) -> str:
 
 
 def _settings(runs: list[History]) -> list[_Setting]:
+    """`model.lora` is null in a run without LoRA, and a section in one with it. Its keys then tell the difference."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    return [_Setting(key, [_text(run.settings.get(key)) for run in runs]) for key in keys]
+    sections = {key.rpartition(".")[0] for key in keys}
+    values = {key: [run.settings.get(key) for run in runs] for key in keys}
+    return [
+        _Setting(key, list(map(_text, own)))
+        for key, own in values.items()
+        if key not in sections or any(value is not None for value in own)
+    ]
 
 
 def _text(value: Any) -> str:

@@ -154,6 +154,12 @@ def test_a_long_run_makes_a_small_page_that_still_shows_a_spike(tmp_path):
     assert "1k" in norms.partition("step")[2]
 
 
+def test_rounding_does_not_fill_a_chart(tmp_path):
+    page, _ = report(stored_run(tmp_path / "run", [line(step, grad_norm=1 + 1e-7 * step) for step in (1, 2, 3)]))
+    ticks = page.text.partition("Gradient norm")[2].partition("Learning rate")[0].partition("step")[2].split()
+    assert len(set(ticks)) == len(ticks) > 2
+
+
 def test_the_command_reads_a_run_of_format_1_without_torch(tmp_path):
     run = Path(__file__).parent / "fixtures/format-1/run"
     words = [sys.executable, "-m", "plait", "report", run, "--output", tmp_path / "page.html"]

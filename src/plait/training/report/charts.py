@@ -17,6 +17,8 @@ from plait.training.report.history import Curve, History
 _MOST_POINTS, _MOST_MARKERS = 400, 30
 _MOST_CHARTS = 40
 _SPAN_FOR_LOGARITHMS = 100
+_LEAST_SPAN = 1e-3
+"""Of an axis, as a share of its values. Within less, rounding would fill the chart, and all ticks would read alike."""
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f4c9b", "#555555")
 _DASHES = ("solid", "dashed", "dotted")
 _STYLE = {
@@ -90,6 +92,8 @@ def _chart(runs: Sequence[History], metric: str, number: int) -> Chart:
         axes.set_yscale("log")
         axes.yaxis.set_minor_locator(NullLocator())
         remarks.append("log scale")
+    elif 0 < np.ptp(values) < (margin := _LEAST_SPAN * abs(values[0])):
+        axes.set_ylim(values.min() - margin, values.max() + margin)
     last = max(run.step for run in runs)
     axes.set_xlim(0, last * 1.03)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))

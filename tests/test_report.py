@@ -170,12 +170,23 @@ def test_the_command_reads_a_run_of_format_1_without_torch(tmp_path):
     assert Page(tmp_path / "page.html").charts == USUAL
 
 
+def test_what_lies_among_runs_is_left_out(tmp_path):
+    runs = [stored_run(tmp_path / name, [line(1)]) for name in ("b", "c")]
+    (tmp_path / "all.html").touch()
+    (tmp_path / "logs").mkdir()
+    done = command("report", *sorted(tmp_path.iterdir()))
+    assert (done.exit_code, "all.html" in done.stderr, "logs" in done.stderr) == (0, True, True), done.stderr
+    assert "2 runs" in Page(runs[0] / "report.html").text
+
+
 def test_bad_places_are_refused(tmp_path):
     run = stored_run(tmp_path / "run", [line(1)])
     (run / "model").mkdir()
     for words, message in [
         ([tmp_path / "absent"], "doesn't exist"),
         *(([path], f"Give a run, such as {run}") for path in (tmp_path, run / "model", run / "metrics.jsonl")),
+        ([run, tmp_path / "absent"], "doesn't exist"),
+        *((words, "File name too long") for words in ([tmp_path / ("x" * 300)], [run, "--output", "x" * 300])),
         ([run, "--output", tmp_path], "is a folder"),
         ([run, "--output", run / "metrics.jsonl"], "is no HTML page"),
         ([run, "--output", tmp_path / "absent/page.html"], "folder that doesn't exist"),

@@ -39,11 +39,8 @@ class History:
     def of(cls, path: Path, name: str) -> "History":
         folder = _run_at(path)
         history = cls(name, folder.read_status())
-        try:
-            history._read_recipe(folder.recipe)
-            history._read_metrics(folder.metrics)
-        except OSError as error:
-            raise Refusal(f"{error.filename} can't be read: {error.strerror}. Check what it is, and whose.") from None
+        history._read_recipe(folder.recipe)
+        history._read_metrics(folder.metrics)
         return history
 
     def last(self, metric: str) -> float | None:
@@ -83,14 +80,15 @@ class History:
             )
 
 
-def _run_at(path: Path) -> RunFolder:
-    def is_run(folder: RunFolder) -> bool:
-        return folder.metrics.exists() or folder.status.exists()
+def is_run(path: Path) -> bool:
+    return RunFolder(path).metrics.exists() or RunFolder(path).status.exists()
 
-    if is_run(folder := RunFolder(path)) or folder.recipe.exists():
+
+def _run_at(path: Path) -> RunFolder:
+    if (folder := RunFolder(path)).recipe.exists() or is_run(path):
         return folder
     near = [*path.absolute().parents[:2], *(sorted(path.glob("*/")) if path.is_dir() else ())] if path.exists() else []
-    runs = [RunFolder(other).as_word for other in near if is_run(RunFolder(other))]
+    runs = [RunFolder(other).as_word for other in near if is_run(other)]
     problem = f"is not a run's folder: it has no {folder.metrics.name}" if path.exists() else "doesn't exist"
     raise Refusal(f"{path} {problem}. Give {f'a run, such as {runs[0]}' if runs else 'the output.dir of a run'}.")
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from plait.errors import Refusal, printable
+from plait.errors import Refusal, printable, some
 from plait.training.report.charts import Pen, charts_of
 from plait.training.report.diagram import Diagram
-from plait.training.report.history import History
+from plait.training.report.history import History, is_run
 from plait.training.run_folder import RunFolder, replace_file
 
 log = logging.getLogger("plait")
@@ -29,10 +29,14 @@ class _Setting(NamedTuple):
 
 
 def write_report(paths: Sequence[Path], output: Path | None) -> None:
-    if output is not None:
-        _check_output(output)
-    folders = list(dict.fromkeys(path.resolve() for path in paths))
-    runs = [History.of(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    try:
+        if output is not None:
+            _check_output(output)
+        paths = _without_strays(paths)
+        folders = list(dict.fromkeys(path.resolve() for path in paths))
+        runs = [History.of(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    except OSError as error:
+        raise Refusal(f"{error.filename} can't be used: {error.strerror}. Check what it is, and whose.") from None
     for run in runs:
         for trouble in run.troubles:
             log.warning("%s: %s", run.name, trouble)
@@ -41,6 +45,14 @@ def write_report(paths: Sequence[Path], output: Path | None) -> None:
         raise Refusal(f"The report can't be written to {output.parent}. Choose another place with --output FILE.html.")
     replace_file(output, _page(runs))
     log.info("The report is in %s", output)
+
+
+def _without_strays(paths: Sequence[Path]) -> Sequence[Path]:
+    """`runs/*` also names logs and earlier reports. A path that doesn't exist is a typo, and stays to be refused."""
+    kept = [path for path in paths if is_run(path) or not path.exists()]
+    if kept and (strays := [str(path) for path in paths if path not in kept]):
+        log.warning("These are no runs, and are left out: %s.", some(strays))
+    return kept or paths
 
 
 def _check_output(output: Path) -> None:

@@ -152,3 +152,12 @@ def test_wandb_gets_a_new_run_if_it_holds_steps_that_are_no_longer_true(settings
     run = as_if_killed(first := plait.train(settings), tmp_path / "killed", 2)
     plait.train(settings | {"output.dir": run, "train.steps": steps})
     assert wandb_losses(run) == [recorded(first), recorded(run)]
+
+
+@pytest.mark.sweep
+def test_wandb_notices_steps_that_changed_in_a_start_without_it(settings, tmp_path, offline):
+    run = as_if_killed(first := plait.train(settings | {"output.loggers": "wandb"}), tmp_path / "killed", 2)
+    settings |= {"output.dir": run, "train.steps": 8}
+    plait.train(settings | {"output.loggers": []})
+    plait.train(settings | {"output.loggers": "wandb"})
+    assert wandb_losses(run) == [recorded(first), recorded(run)]

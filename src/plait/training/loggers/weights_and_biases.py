@@ -33,18 +33,24 @@ class WandbLogger(Logger):
             self._turn_to(os.environ.get("WANDB_RUN_ID") or token_hex(8))
         elif max(self._sent, default=0) > steps:
             self._leave_behind(steps + 1)
+        elif changed := next(filter(self._contradicts, read_metrics(folder.metrics)), None):  # in a start without W&B
+            self._leave_behind(changed["step"])
         self._connect()
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        if (sent := self._sent.get(metrics["step"])) is None:
+        if metrics["step"] not in self._sent:
             self._send(metrics)
-        elif not all(isclose(sent[key], metrics[key], rel_tol=share) for key, share in _TOLERANCES.items()):
+        elif self._contradicts(metrics):
             self._run.finish()
             self._leave_behind(metrics["step"])
             self._connect()
 
     def close(self, has_failed: bool) -> None:
         self._run.finish(exit_code=int(has_failed))
+
+    def _contradicts(self, metrics: Mapping[str, Any]) -> bool:
+        sent = self._sent.get(metrics["step"], metrics)
+        return not all(isclose(sent[key], metrics[key], rel_tol=share) for key, share in _TOLERANCES.items())
 
     def _connect(self) -> None:
         """And send the steps of `metrics.jsonl` that W&B lacks."""

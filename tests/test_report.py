@@ -109,6 +109,18 @@ def test_runs_are_overlaid_on_a_page_that_loads_nothing_and_keeps_text_as_text(t
     assert ("#0072b2" in loss_chart, "#d55e00" in loss_chart, "#009e73" in loss_chart) == (True, False, True)
 
 
+def test_settings_are_not_shown_as_null_where_they_are_not(tmp_path):
+    page, _ = report(
+        stored_run(tmp_path / "full", [line(1)]),
+        stored_run(tmp_path / "unreadable", [line(1)], unknown={"key": 1}),
+        stored_run(tmp_path / "adapter", [line(1)], model={"name": "org/model", "lora": True}),
+    )
+    differing, _, shared = page.text.partition("Settings that differ ")[2].partition("Settings in common")
+    assert differing.startswith("full adapter model.lora.rank null 8")
+    assert "model.name org/model" in shared
+    assert "model.lora null" not in shared
+
+
 def test_curves_leave_out_what_is_no_measurement(tmp_path):
     lines = [
         *(line(1), line(2, loss=9), line(2), line(3, loss=0, grad_norm=0, skipped="empty"), "\n"),
@@ -142,6 +154,12 @@ def test_a_long_run_makes_a_small_page_that_still_shows_a_spike(tmp_path):
     assert "1k" in norms.partition("step")[2]
 
 
+def test_rounding_does_not_fill_a_chart(tmp_path):
+    page, _ = report(stored_run(tmp_path / "run", [line(step, grad_norm=1 + 1e-7 * step) for step in (1, 2, 3)]))
+    ticks = page.text.partition("Gradient norm")[2].partition("Learning rate")[0].partition("step")[2].split()
+    assert len(set(ticks)) == len(ticks) > 2
+
+
 def test_the_command_reads_a_run_of_format_1_without_torch(tmp_path):
     run = Path(__file__).parent / "fixtures/format-1/run"
     words = [sys.executable, "-m", "plait", "report", run, "--output", tmp_path / "page.html"]
@@ -152,12 +170,23 @@ def test_the_command_reads_a_run_of_format_1_without_torch(tmp_path):
     assert Page(tmp_path / "page.html").charts == USUAL
 
 
+def test_what_lies_among_runs_is_left_out(tmp_path):
+    runs = [stored_run(tmp_path / name, [line(1)]) for name in ("b", "c")]
+    (tmp_path / "all.html").touch()
+    (tmp_path / "logs").mkdir()
+    done = command("report", *sorted(tmp_path.iterdir()))
+    assert (done.exit_code, "all.html" in done.stderr, "logs" in done.stderr) == (0, True, True), done.stderr
+    assert "2 runs" in Page(runs[0] / "report.html").text
+
+
 def test_bad_places_are_refused(tmp_path):
     run = stored_run(tmp_path / "run", [line(1)])
     (run / "model").mkdir()
     for words, message in [
         ([tmp_path / "absent"], "doesn't exist"),
         *(([path], f"Give a run, such as {run}") for path in (tmp_path, run / "model", run / "metrics.jsonl")),
+        ([run, tmp_path / "absent"], "doesn't exist"),
+        *((words, "File name too long") for words in ([tmp_path / ("x" * 300)], [run, "--output", "x" * 300])),
         ([run, "--output", tmp_path], "is a folder"),
         ([run, "--output", run / "metrics.jsonl"], "is no HTML page"),
         ([run, "--output", tmp_path / "absent/page.html"], "folder that doesn't exist"),

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from plait.errors import Refusal, printable
+from plait.errors import Refusal, printable, some
 from plait.training.report.charts import Pen, charts_of
 from plait.training.report.diagram import Diagram
-from plait.training.report.history import History
+from plait.training.report.history import History, is_run
 from plait.training.run_folder import RunFolder, replace_file
 
 log = logging.getLogger("plait")
@@ -25,14 +25,18 @@ _LONGEST_VALUE = 2000
 class _Setting(NamedTuple):
     key: str
     values: list[str]
-    """One for each run."""
+    """One for each run whose recipe could be read."""
 
 
 def write_report(paths: Sequence[Path], output: Path | None) -> None:
-    if output is not None:
-        _check_output(output)
-    folders = list(dict.fromkeys(path.resolve() for path in paths))
-    runs = [History.of(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    try:
+        if output is not None:
+            _check_output(output)
+        paths = _without_strays(paths)
+        folders = list(dict.fromkeys(path.resolve() for path in paths))
+        runs = [History.of(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    except OSError as error:
+        raise Refusal(f"{error.filename} can't be used: {error.strerror}. Check what it is, and whose.") from None
     for run in runs:
         for trouble in run.troubles:
             log.warning("%s: %s", run.name, trouble)
@@ -41,6 +45,14 @@ def write_report(paths: Sequence[Path], output: Path | None) -> None:
         raise Refusal(f"The report can't be written to {output.parent}. Choose another place with --output FILE.html.")
     replace_file(output, _page(runs))
     log.info("The report is in %s", output)
+
+
+def _without_strays(paths: Sequence[Path]) -> Sequence[Path]:
+    """`runs/*` also names logs and earlier reports. A path that doesn't exist is a typo, and stays to be refused."""
+    kept = [path for path in paths if is_run(path) or not path.exists()]
+    if kept and (strays := [str(path) for path in paths if path not in kept]):
+        log.warning("These are no runs, and are left out: %s.", some(strays))
+    return kept or paths
 
 
 def _check_output(output: Path) -> None:
@@ -70,7 +82,8 @@ def _page(runs: list[History]) -> str:
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     environment.filters |= {"number": _number, "duration": _duration}
-    settings = _settings(runs)
+    compared = [place for place, run in enumerate(runs) if run.settings]
+    settings = _settings([runs[place] for place in compared])
     diagrams: dict[Diagram, list[int]] = {}
     for place, run in enumerate(runs):
         if run.layout:
@@ -81,6 +94,7 @@ def _page(runs: list[History]) -> str:
         scores=[name for name in ("loss", "eval_loss", "reward") if any(name in run.curves for run in runs)],
         charts=charts_of(runs),
         diagrams=diagrams,
+        compared=compared,
         differing=[setting for setting in settings if len(set(setting.values)) > 1],
         shared=[setting for setting in settings if len(set(setting.values)) == 1],
         now=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
@@ -88,8 +102,15 @@ def _page(runs: list[History]) -> str:
 
 
 def _settings(runs: list[History]) -> list[_Setting]:
+    """`model.lora` is null in a run without LoRA, and a section in one with it. Its keys then tell the difference."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    return [_Setting(key, [_text(run.settings.get(key)) for run in runs]) for key in keys]
+    sections = {key.rpartition(".")[0] for key in keys}
+    values = {key: [run.settings.get(key) for run in runs] for key in keys}
+    return [
+        _Setting(key, list(map(_text, own)))
+        for key, own in values.items()
+        if key not in sections or any(value is not None for value in own)
+    ]
 
 
 def _text(value: Any) -> str:

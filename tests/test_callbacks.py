@@ -30,7 +30,7 @@ class Diary(plait.Callback):
         self.actions.get(f"{hook}_{run.step}", lambda run: None)(run)
 
     def on_start(self, run):
-        self.note("start", run, run.steps)
+        self.note("start", run, run.total_steps)
 
     def on_step(self, run, metrics):
         self.note("step", run)

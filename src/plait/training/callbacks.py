@@ -12,12 +12,12 @@ class RunState:
     Attributes:
         folder: the run's folder.
         step: how many steps are done, those before a resume included.
-        steps: how many the run is to have.
+        total_steps: how many the run is to have.
     """
 
     folder: Path
     step: int
-    steps: int
+    total_steps: int
     _is_asked_to_stop: bool = field(default=False, init=False, repr=False)
 
     def stop(self) -> None:

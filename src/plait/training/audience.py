@@ -57,7 +57,7 @@ class _Messenger(Observer):
         self._tell, self._answer = tell, _Answer()
 
     def started(self, folder: Path, done: int, steps: int) -> None:
-        self._run = RunState(folder=folder, step=done, steps=steps)
+        self._run = RunState(folder=folder, step=done, total_steps=steps)
         self._announce("on_start")
 
     def stepped(self, metrics: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""GPT-2 arrives with gradient checkpointing switched on, and trains under ZeRO-3 on two ranks.
+"""GPT-2 arrives with gradient checkpointing switched on, and trains under ZeRO-3 with offload on two ranks.
 
 python examples/checkpointing_under_zero3.py [MODEL]
 """
@@ -22,7 +22,7 @@ def train(name):
 
     engine = plait.Engine(
         model,
-        layout=plait.Layout(data=2, zero=3),
+        layout=plait.Layout(data=2, zero=3, offload="parameters"),
         optimizer=lambda named: torch.optim.AdamW(named, lr=1e-4),
         clip=1.0,
     )

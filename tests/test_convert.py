@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 
 from plait.cli.app import app
 from plait.errors import Refusal
-from plait.tools.convert import draft
 from plait.tools.convert.conversion import convert
 from plait.training.settings import read_recipe
 
@@ -256,21 +255,8 @@ def test_python_is_never_run(converted, tmp_path):
         ("plugin = GeminiPlugin(offload_optim_frac=1.0)", "a.py", "optimizer"),
     ],
 )
-def test_offload(converted, monkeypatch, config, name, offload):
-    offered = {}
-    set_key = draft.Draft.set
-
-    def spy(self, key, value, *sources):
-        offered[key] = value
-        set_key(self, key, value, *sources)
-
-    monkeypatch.setattr(draft.Draft, "set", spy)
-    conversion = converted(config, name)
-    assert offered["layout.offload"] == offload
-    if reason := draft.MISSING_KEYS.get("layout.offload"):
-        assert any(line.endswith(reason) for line in conversion.account)
-    else:
-        assert_gives(conversion, f"layout.offload={offload}")
+def test_offload(converted, config, name, offload):
+    assert_gives(converted(config, name), f"layout.offload={offload}")
 
 
 def test_remarks_give_reasons(converted):

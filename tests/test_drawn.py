@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from plait import Layout
-from plait.layout import SCHEDULES
+from plait.layout import OFFLOADS, SCHEDULES
 from tests.support.batches import ragged
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import assert_parity
@@ -49,6 +49,7 @@ def draw_layout(draw):
         pipeline_schedule=draw.choice(SCHEDULES),
         recompute=draw.choice([0, 0.5, 1]),
         micro_batch_tokens=draw.choice([8, 32, 256]),
+        offload=draw.choice(["none", *OFFLOADS]),
     )
 
 

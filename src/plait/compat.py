@@ -1,6 +1,7 @@
 """Every use of a private name of torch or transformers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -43,6 +44,82 @@ def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) ->
         post_backward()
 
     group.post_backward = visit_first
+
+
+def after_reduction(unit: FSDPModule, visit: Callable[[Any], None]) -> None:
+    """Whenever a unit may have reduced its gradients, call `visit` with the event at which they are ready."""
+    group = _parameter_group(unit)
+    post_backward = group.post_backward
+
+    def visit_afterwards(*unused: Any) -> None:
+        post_backward()
+        visit(group._post_reduce_event)
+
+    group.post_backward = visit_afterwards
+
+
+def around_gathering(unit: FSDPModule, before: Callable[[bool], bool], after: Callable[[], None]) -> None:
+    """`before` is told whether it is for backward, and says whether it has put shards in place on the current stream.
+
+    By `after`, that stream has waited until they were read.
+    """
+    group = _parameter_group(unit)
+    unshard, wait_for_unshard = group.unshard, group.wait_for_unshard
+
+    def begin(async_op: bool = False) -> None:
+        if not is_gathered(unit) and before(torch._C._current_graph_task_id() >= 0):
+            group.comm_ctx.all_gather_copy_in_stream.wait_stream(group.device_handle.current_stream())
+        unshard(async_op)
+
+    def end() -> None:
+        is_gathering = group._all_gather_result is not None
+        wait_for_unshard()
+        if is_gathering:
+            after()
+
+    group.unshard, group.wait_for_unshard = begin, end
+
+
+def is_gathered(unit: FSDPModule) -> bool:
+    """Or about to be."""
+    group = _parameter_group(unit)
+    return bool(group.is_unsharded or group._all_gather_result is not None)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where FSDP looks for this rank's shard of one parameter."""
+
+    _managed: Any
+
+    @property
+    def parameter(self) -> Any:
+        return self._managed.sharded_param
+
+    @property
+    def padded_shape(self) -> torch.Size:
+        return torch.Size(self._managed.padded_sharded_param_size)
+
+    def follow_module(self) -> None:
+        """Take the parameter that its module has now."""
+        self._managed.reset_sharded_param()
+
+    def keep_in(self, padded: torch.Tensor) -> None:
+        relocate(self.parameter, padded)
+        self.gather_from(padded)
+
+    def gather_from(self, padded: torch.Tensor) -> None:
+        self._managed._sharded_param_data = padded.view(-1)
+
+
+def slots_of(unit: FSDPModule) -> list[Slot]:
+    group = _parameter_group(unit)
+    return [Slot(managed) for managed in group.fsdp_params] if group else []
+
+
+def relocate(sharded: Any, padded: torch.Tensor) -> None:
+    """Make `padded` hold a DTensor's own numbers. It still reports the device that it had, as models expect."""
+    sharded._local_tensor = padded[: len(sharded._local_tensor)]
 
 
 def end_backward(root: FSDPModule) -> None:

@@ -1,5 +1,6 @@
 """How many ranks lie on each axis, and the memory options."""
 
+import re
 from dataclasses import dataclass, replace
 from itertools import count
 from math import gcd, isqrt
@@ -10,6 +11,7 @@ from plait.errors import Refusal
 
 TENSOR_MODES = ("1d", "2d", "2.5d", "3d")
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
+OFFLOADS = ("none", "optimizer", "parameters", "auto")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,9 @@ class Layout:
         pipeline: ranks that each run some of the blocks, one after the other.
         pipeline_schedule: `gpipe`, `1f1b`, `interleaved` or `zero-bubble`.
         recompute: the share of blocks whose activations are recomputed in backward, 0 to 1.
+        offload: `optimizer` keeps master weights, gradients and optimizer state on the host; `parameters` also sends
+            each block's weights to the device only for its use; `auto` keeps on the device as much as fits.
+        device_memory: what a rank may use of its device, such as `"24GiB"`, for all that is chosen; by default all.
         micro_batch_tokens: most tokens in one forward pass; a longer row goes alone.
     """
 
@@ -40,6 +45,8 @@ class Layout:
     pipeline: int = 1
     pipeline_schedule: str = "1f1b"
     recompute: float | None = None
+    offload: str = "none"
+    device_memory: int | str | None = None
     micro_batch_tokens: int | None = None
 
     def __post_init__(self) -> None:
@@ -53,10 +60,11 @@ class Layout:
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
         if type(self.sequence_parallel) is not bool:
             raise Refusal(f"layout.sequence_parallel is {self.sequence_parallel!r}; it takes true or false.")
-        for key, names in (("tensor_mode", TENSOR_MODES), ("pipeline_schedule", SCHEDULES)):
+        for key, names in (("tensor_mode", TENSOR_MODES), ("pipeline_schedule", SCHEDULES), ("offload", OFFLOADS)):
             if getattr(self, key) not in names:
                 raise Refusal(f"layout.{key} is {getattr(self, key)!r}; it takes one of {', '.join(names)}.")
         _check_grid(self)
+        bytes_of(self.device_memory)
         share = self.recompute
         if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
             raise Refusal(f"layout.recompute is {share!r}; it takes a share from 0 to 1, such as 0.5.")
@@ -91,6 +99,16 @@ class Layout:
                 f"Set {fitting}, or start {self.ranks} ranks with plait.launch or torchrun."
             )
         return replace(self, data=data)
+
+
+def bytes_of(size: int | str | None, key: str = "layout.device_memory") -> int | None:
+    if size is None:
+        return None
+    found = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(size).strip().upper())
+    number = float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ") if found else 0
+    if number < 1024:  # a bare 80 is meant as gigabytes
+        raise Refusal(f"{key} is {size!r}; it takes a size with its unit, such as 24GiB or 80GB.")
+    return int(number)
 
 
 def grid_shape(layout: Layout) -> tuple[int, int, int] | None:

@@ -1,4 +1,4 @@
-"""GPT-2 under ZeRO-3 with recompute, whether it was asked of plait or switched on in the model."""
+"""GPT-2 under ZeRO-3 with offload and recompute, whether that was asked of plait or switched on in the model."""
 
 import pytest
 import torch
@@ -17,7 +17,9 @@ def test_the_gradients_are_the_stock_ones(asked_of):
     model = tiny("gpt2", torch.float64)
     if asked_of != "plait":
         model.gradient_checkpointing_enable({"use_reentrant": "reentrant" in asked_of})
-    layout = Layout(data=2, zero=3, recompute=1 if asked_of == "plait" else None, micro_batch_tokens=32)
+    layout = Layout(
+        data=2, zero=3, offload="parameters", recompute=1 if asked_of == "plait" else None, micro_batch_tokens=32
+    )
     assert_parity(model, [layout], ragged(), expected=measure_stock(stock, ragged()))
     plan = on_ranks(2, lambda: str(plait.Engine(model, layout=layout, device="cpu").plan))
     assert ["transformer.h.*", "recompute"] in [line.split() for line in plan.splitlines()]

@@ -41,7 +41,7 @@ def naming_remedies() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         error.add_note(
-            "To need less memory, set a lower layout.micro_batch_tokens, layout.recompute=1 or, "
-            "on several ranks, layout.zero=3."
+            "To need less memory, set a lower layout.micro_batch_tokens, layout.recompute=1, "
+            "layout.offload=auto or, on several ranks, layout.zero=3. With offload=auto, lower layout.device_memory."
         )
         raise

@@ -98,7 +98,6 @@ def build(
     dropout: bool,
 ) -> Built:
     """Apply the axes in their order, on the meta device, and only then fill in values."""
-    assert layout.zero is not None
     stock, model = source.stock, on_meta(source.stock)
     if source.adapters:
         source.adapters.attach(model)
@@ -128,10 +127,10 @@ def build(
         recompute_modules(replayed, root.narrowest, isinstance(root, CausalRoot), keeps_dear)
     absent = keep_own_stages(root, table, staging, mesh, dtype)
     units = [modules[name] for name in find_blocks(stock)]
-    data_parallel = DataParallel(root, units, absent, table, mesh, layout.zero, dtype)
+    data_parallel = DataParallel(root, units, absent, table, mesh, layout, dtype)
 
     with naming_remedies():
-        allocate(root, mesh.device, absent)
+        allocate(root, mesh.device, absent, data_parallel.note_storage)
         fill(root, table, mesh, source, given, seed)
     feed, copies = _feed(root, stock, found, layout), Copies(root, table, mesh)
     return Built(root, table, feed, data_parallel, copies, staging, blocks, schedule, deferral, Links(mesh), found)

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from plait.distributed import memory
 from plait.engine.trial import Way
 from plait.errors import Refusal
 from plait.kernels.attention import BY_ROW
-from plait.layout import Layout, grid_shape
+from plait.layout import Layout, bytes_of, grid_shape
 from plait.models.routers import wants_balancing
 from plait.models.tree import count_parameters, find_blocks, hidden_width
 
@@ -17,6 +18,8 @@ PRECISIONS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat
 _STATE_SHARE = 0.5
 """Of a device's memory, for parameters, gradients and optimizer state."""
 _USABLE_SHARE = 0.8
+_MEASURED_SHARE = 0.9
+"""What is usable once a step has been measured. The allocator loses some to gaps."""
 _MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
 _FEWEST_TOKENS = {"cpu": 256, "cuda": 2048}
 _VALUES_PER_WIDTH = 24
@@ -50,7 +53,7 @@ def choose_layout(
     model: Any,
     dtype: torch.dtype,
     device: torch.device,
-    memory: int,
+    capacity: int,
     trains: bool,
     rounds_frozen: bool = False,
 ) -> Layout:
@@ -60,30 +63,55 @@ def choose_layout(
     """
     shards, holders = layout.data_ranks // layout.replicas, layout.tensor * layout.pipeline
     share = layout.tensor_depth / holders
-    sizes = [share * _state_bytes(model, zero, shards, dtype, trains, rounds_frozen) for zero in range(4)]
+    sizes = [
+        share * _state_bytes(model, zero, shards, dtype, trains, rounds_frozen, layout.offload) for zero in range(4)
+    ]
+    if layout.offload == "auto" and sizes[3] > _STATE_SHARE * capacity:
+        sizes[3] = 0
     zero = layout.zero
     if zero is None:
         # Stage 1 moves no more bytes than stage 0, and divides the optimizer's work.
-        stages = (1, 2) if shards > 1 else (0,)
-        zero = next((stage for stage in stages if sizes[stage] <= _STATE_SHARE * memory), 3)
-    room = max(0.0, _USABLE_SHARE * memory - sizes[zero])
+        stages = {"none": (1, 2) if shards > 1 else (0,), "optimizer": (2,)}.get(layout.offload, ())
+        zero = next((stage for stage in stages if sizes[stage] <= _STATE_SHARE * capacity), 3)
+    room = max(0.0, _USABLE_SHARE * capacity - sizes[zero])
 
-    blocks = max(1, len(find_blocks(model)))
-    unsplit = 0 if grid_shape(layout) else _GATHERED_VALUES if layout.sequence_parallel else _UNSPLIT_VALUES
-    values = unsplit + (_VALUES_PER_WIDTH - unsplit) / layout.tensor
-    per_block = values * hidden_width(model) * dtype.itemsize
     fewest = layout.micro_batch_tokens or _FEWEST_TOKENS[device.type]
     recompute = layout.recompute
     if recompute is None:
-        recompute = 1.0 if trains and fewest * blocks * per_block > room else 0.0
-    # A recomputed block keeps its input, and where flash attention runs, that one's output.
-    survivors = 2 if device.type == "cuda" and dtype.itemsize == 2 else 1
-    kept = blocks * (1 - recompute + recompute * survivors / values) if trains else 0
+        whole = fewest * _bytes_per_token(replace(layout, recompute=0), model, dtype, device, trains)
+        recompute = 1.0 if trains and whole > room else 0.0
+    layout = replace(layout, zero=zero, recompute=recompute)
     # A pipeline idles while it fills and drains, so it wants many micro-batches more than large ones.
     tokens = (_MOST_TOKENS if layout.pipeline == 1 else _FEWEST_TOKENS)[device.type]
-    while tokens > fewest and tokens * (kept + 1) * per_block > room:
+    while tokens > fewest and tokens * _bytes_per_token(layout, model, dtype, device, trains) > room:
         tokens //= 2
-    return replace(layout, zero=zero, recompute=recompute, micro_batch_tokens=layout.micro_batch_tokens or tokens)
+    return replace(layout, micro_batch_tokens=layout.micro_batch_tokens or tokens)
+
+
+def room_left(
+    layout: Layout, model: Any, dtype: torch.dtype, device: torch.device, tokens: int, streamed: int
+) -> float:
+    """For `offload=auto`, after micro-batches of so many tokens. Later ones may be full.
+
+    The CPU has no memory of its own to measure, so `streamed` bytes and the estimate for all tokens stand in.
+    """
+    budget = bytes_of(layout.device_memory) or memory.capacity(device)
+    used, seen = streamed, 0
+    if device.type == "cuda":
+        budget = min(budget, memory.free_memory(device) + torch.cuda.memory_allocated(device))
+        used, seen = memory.peak(device), tokens
+    unseen = max(0, (layout.micro_batch_tokens or 0) - seen)
+    return _MEASURED_SHARE * budget - used - unseen * _bytes_per_token(layout, model, dtype, device, trains=True)
+
+
+def _bytes_per_token(layout: Layout, model: Any, dtype: torch.dtype, device: torch.device, trains: bool) -> float:
+    """Of activations: those that the blocks keep, and those of the block that runs."""
+    unsplit = 0 if grid_shape(layout) else _GATHERED_VALUES if layout.sequence_parallel else _UNSPLIT_VALUES
+    values, recompute = unsplit + (_VALUES_PER_WIDTH - unsplit) / layout.tensor, layout.recompute or 0
+    # A recomputed block keeps its input, and where flash attention runs, that one's output.
+    survivors = 2 if device.type == "cuda" and dtype.itemsize == 2 else 1
+    kept = max(1, len(find_blocks(model))) * ((1 - recompute) * values + recompute * survivors) if trains else 0
+    return (kept + values) * hidden_width(model) * dtype.itemsize
 
 
 def compiling_pays(model: Any, way: Way, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
@@ -93,13 +121,18 @@ def compiling_pays(model: Any, way: Way, layout: Layout, dtype: torch.dtype, dev
     return device.type == "cuda" and dtype.itemsize == 2 and is_plain and size >= _FEWEST_TO_COMPILE
 
 
-def _state_bytes(model: Any, zero: int, shards: int, dtype: torch.dtype, trains: bool, rounds_frozen: bool) -> float:
+def _state_bytes(
+    model: Any, zero: int, shards: int, dtype: torch.dtype, trains: bool, rounds_frozen: bool, offload: str
+) -> float:
     """With Adam: a master copy of each parameter, and a gradient and two moments of each that trains."""
     master = max(4, dtype.itemsize)
     total = count_parameters(model)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad and trains)
     rounded = sum(each.numel() for each in model.parameters() if rounds_frozen and not each.requires_grad)
     rounded *= dtype.itemsize < master
+    if offload != "none":
+        copies = 0 if offload == "parameters" else dtype.itemsize * total / (shards if zero == 3 else 1)
+        return copies + (master * trained if zero < 2 else 0)
     divisible = master * (total - rounded + 3 * trained) + (dtype.itemsize * rounded if zero == 3 else 0)
     sharded = divisible / (shards if zero else 1)
     return sharded + (dtype.itemsize * total if zero < 3 else 0) + (master * trained if zero == 1 else 0)

@@ -20,7 +20,7 @@ from plait.distributed.mesh import Mesh
 from plait.engine.base import Base
 from plait.engine.build import build
 from plait.engine.checkpoint.keeper import Keeper
-from plait.engine.choose import PRECISIONS, choose_layout, choose_precision, export_dtype
+from plait.engine.choose import PRECISIONS, choose_layout, choose_precision, export_dtype, room_left
 from plait.engine.export.description import Description
 from plait.engine.export.from_engine import export_engine
 from plait.engine.export.writer import Target
@@ -40,7 +40,7 @@ from plait.engine.results import Result
 from plait.engine.tensors import gather
 from plait.engine.update import Gradients, OptimizerFactory, SchedulerFactory, Updater
 from plait.errors import Refusal
-from plait.layout import Layout
+from plait.layout import Layout, bytes_of
 from plait.lora import Lora
 from plait.models.classifier import SCORE, score_head
 from plait.models.low_rank import low_rank_of
@@ -124,7 +124,7 @@ class Engine:
         if take_over_checkpointing(source.stock) and layout.recompute is None:
             layout = replace(layout, recompute=1.0)
         least_memory = _agree_on(
-            memory.capacity(self.device),
+            bytes_of(layout.device_memory) or memory.capacity(self.device),
             layout=layout,
             precision=self.precision,
             seed=seed,
@@ -147,6 +147,8 @@ class Engine:
         self._updater = None
         if optimizer is not None:
             self._updater = everywhere("Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler, clip))
+        if optimizer is not None and layout.offload != "none" and self.device.type == "cuda":
+            job.take_share_of_cores()
         self._describe = cache(lambda: Description.of(source))
         self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe, self._base)
         probe = partial(choose_decoding, source.stock, self.plan, self.layout, self._built.found)
@@ -181,6 +183,7 @@ class Engine:
 
         try:
             totals, gradients = zip(*self._passes.run(portion, reader, report, training=True), strict=True)
+            self._settle_offload(updater, portion)
             return updater.update(self._result(totals, portion), gradients, scale)
         finally:
             updater.clear()
@@ -276,6 +279,15 @@ class Engine:
         """Go on from a checkpoint, and return its `extra`. A frozen engine takes only the weights."""
         refuse_if_nested("load")
         return self._keeper.load(Path(path).expanduser().resolve())
+
+    def _settle_offload(self, updater: Updater, portion: Portion) -> None:
+        """Before the first update, so that the optimizer makes its state where it is to stay."""
+        if (offload := self._built.data_parallel.offload) and not offload.is_settled and portion.count:
+            tokens, dtype = portion.share.tokens // portion.count, self._built.root.dtype
+            offload.settle(
+                room_left(self.layout, self._source.stock, dtype, self.device, tokens, offload.travelling_bytes)
+            )
+            updater.follow_masters()
 
     def _result(self, reports: Sequence[Totals], portion: Portion) -> Result:
         totals = add_up(reports, self._mesh)

@@ -44,7 +44,7 @@ class Relay:
                 phases[turn.phase](turn, stages[turn.stage])
         built.data_parallel.finish(with_gradients=self.training and self.count > 0)
         links.finish()
-        if self.training:
+        if self.training and self.count:
             built.copies.add_up()
 
     def _forward(self, turn: Turn, stage: Stage) -> None:

@@ -1,6 +1,6 @@
 """Moving values between whole logical tensors and the ranks' pieces of them, through the table."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -14,16 +14,16 @@ from plait.models.tree import like, put, tensor_at, tensors_with_names
 from plait.plan.table import Entry, Table, holdings_of, local
 
 
-def allocate(root: nn.Module, device: torch.device, absent: set[torch.Tensor]) -> None:
-    """Give this rank's tensors storage. `to_empty` alone would untie them, and give some to placeholders too."""
-    names = tensors_with_names(root)
-    for tensor in absent:
-        for name in names[tensor]:
-            put(root, name, like(tensor, torch.empty(0)))
-    root.to_empty(device=device)
-    for tensor, own in names.items():
-        for name in own:
-            put(root, name, tensor if tensor in absent else tensor_at(root, own[0]))
+def allocate(
+    root: nn.Module, device: torch.device, absent: set[torch.Tensor], replaced: Callable[[torch.Tensor], None]
+) -> None:
+    """Give this rank's tensors storage one at a time, since offload takes some of it away again at once."""
+    for blank, names in tensors_with_names(root).items():
+        if blank not in absent:
+            tensor = like(blank, torch.empty_like(blank, device=device))
+            for name in names:
+                put(root, name, tensor)
+            replaced(blank)
 
 
 def fill(

@@ -4,6 +4,7 @@ import inspect
 import logging
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import isfinite, sqrt
@@ -130,16 +131,24 @@ class Updater:
         for group, saved in groups:
             group.update(saved)
 
+    def follow_masters(self) -> None:
+        """After offload has moved some of them to the device, where their state then goes too."""
+        for piece in self.pieces:
+            piece.value.data = local(tensor_at(self._root, piece.entry.path))[piece.box.index]
+        if self.optimizer and self.optimizer.state:
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
+
     def _squared_norm(self) -> float:
         """This rank's part of the squared gradient norm."""
-        norms = [
-            # By rows: one fp32 sum over a whole large tensor loses digits on the CPU.
-            torch.linalg.vector_norm(torch.atleast_2d(gradient[box.index]), dim=-1).flatten()
-            for piece in self.pieces
-            if (gradient := self._gradient(piece)) is not None
-            for box in piece.counted
-        ]
-        return torch.cat(norms).double().square().sum().item() if norms else 0.0
+        norms = defaultdict[torch.device, list[torch.Tensor]](list)
+        for piece in self.pieces:
+            if (gradient := self._gradient(piece)) is None:
+                continue
+            for box in piece.counted:
+                # By rows: one fp32 sum over a whole large tensor loses digits on the CPU.
+                rows = torch.atleast_2d(gradient[box.index])
+                norms[rows.device].append(torch.linalg.vector_norm(rows, dim=-1).flatten())
+        return sum(torch.cat(own).double().square().sum().item() for own in norms.values())
 
     def _apply(self, factor: float, unused: set[str]) -> None:
         """Step on the gradients times `factor`. Parameters that no rank used have none, as in one process."""

@@ -78,7 +78,7 @@ class Copies:
         for shared, tensor in zip(regions, own, strict=True):
             sending = senders(shared.ranks)
             for other in set(shared.ranks) - {me}:
-                letters[other] += [tensor.flatten()] * (me in sending)
+                letters[other] += [tensor.flatten().to(self._mesh.device)] if me in sending else []
                 awaited[other] += [tensor.numel()] * (other in sending)
         nothing = torch.empty(0, dtype=self._dtype, device=self._mesh.device)
         outgoing = torch.cat([nothing, *(part for letter in letters for part in letter)])
@@ -87,7 +87,10 @@ class Copies:
         dist.all_to_all_single(incoming, outgoing, sizes, [sum(map(len, letter)) for letter in letters])
         parts = [iter(letter.split(each)) for letter, each in zip(incoming.split(sizes), awaited, strict=True)]
         return [
-            [tensor if rank == me else next(parts[rank]).view(tensor.shape) for rank in senders(shared.ranks)]
+            [
+                tensor if rank == me else next(parts[rank]).view(tensor.shape).to(tensor.device)
+                for rank in senders(shared.ranks)
+            ]
             for shared, tensor in zip(regions, own, strict=True)
         ]
 

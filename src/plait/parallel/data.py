@@ -22,8 +22,10 @@ from plait.distributed import gloo
 from plait.distributed.differentiable import alias
 from plait.distributed.mesh import Mesh
 from plait.kernels.fp64 import at_least_fp32
+from plait.layout import Layout
 from plait.models.tree import tensor_at, tensors_with_names
 from plait.names import is_inside
+from plait.parallel.offload.offload import Offload
 from plait.plan.table import Entry, Holding, Table, extents
 
 
@@ -40,20 +42,26 @@ class DataParallel:
         absent: set[torch.Tensor],
         table: Table,
         mesh: Mesh,
-        zero: int,
+        layout: Layout,
         dtype: torch.dtype,
     ) -> None:
-        self._mesh, self._zero = mesh, zero
+        assert layout.zero is not None
+        self._mesh, self._zero = mesh, layout.zero
+        is_streamed = layout.offload in ("parameters", "auto")
+        self.frees_blocks = layout.zero == 3 or is_streamed
+        """Whether a block is gathered for each use."""
+        self.offload: Offload | None = None
+        self._slots: dict[torch.Tensor, tuple[str, compat.Slot]] = {}
         self._units: dict[str, Any] = {}
         self._scalars: list[str] = []
         self._root = root
         self._finished: set[nn.Module] = set()
-        # One rank needs FSDP only to compute in a narrower dtype than that of the master weights.
-        if mesh.data_size == 1 and dtype == at_least_fp32(dtype):
+        # One rank needs FSDP only to compute in a narrower dtype than that of the master weights, or apart from them.
+        if mesh.data_size == 1 and dtype == at_least_fp32(dtype) and layout.offload == "none":
             return
         scalars = {parameter: name for name, parameter in root.named_parameters() if not parameter.ndim}
         self._scalars = [name for parameter, name in scalars.items() if parameter.requires_grad]
-        is_gathered_anyway = zero < 3 or mesh.shape.shard == 1
+        is_gathered_anyway = not is_streamed and (layout.zero < 3 or mesh.shape.shard == 1)
         rows = extents(table, dim=0)
         # A frozen weight that is ready to compute with would only be held twice, and gathered at every step.
         ready = {entry.path for entry in table.values() if is_gathered_anyway and entry.dtype == dtype}
@@ -70,7 +78,7 @@ class DataParallel:
             self._units[name] = unit = fully_shard(
                 root.get_submodule(name),
                 mesh=mesh.grid["replica", "shard"] if mesh.shape.replica > 1 else mesh.grid["shard"],
-                reshard_after_forward=zero == 3 and name != "",
+                reshard_after_forward=self.frees_blocks and name != "",
                 mp_policy=MixedPrecisionPolicy(dtype, at_least_fp32(dtype), cast_forward_inputs=False),
                 ignored_params=ignored,
             )
@@ -79,6 +87,19 @@ class DataParallel:
             compat.before_reduction(unit, _give_zero_gradient)
         for layer in present if isinstance(root.model, nn.Sequential) else ():
             layer.register_forward_pre_hook(_writable)
+        self._slots = {
+            own.parameter: (name, own) for name, unit in self._units.items() for own in compat.slots_of(unit)
+        }
+        if layout.offload != "none":
+            self.offload = Offload(self._units, layout.offload, self.frees_blocks, mesh.device, dtype)
+
+    def note_storage(self, blank: torch.Tensor) -> None:
+        """A tensor on the meta device has just been replaced by one with storage."""
+        if blank in self._slots:
+            name, slot = self._slots.pop(blank)
+            slot.follow_module()
+            if self.offload:
+                self.offload.take_over(name, slot)
 
     def when_gathered(self, paths: list[str], visit: Callable[[str, torch.Tensor], None]) -> None:
         """Call `visit` once with the tensor that forward computes with, for each parameter's path."""
@@ -99,7 +120,7 @@ class DataParallel:
             finishes = is_last and unit in modules
             unit.set_requires_gradient_sync(finishes or (self._zero >= 2 and unit in modules), recurse=False)
             unit.set_requires_all_reduce(finishes, recurse=False)
-            unit.set_reshard_after_backward(finishes or (self._zero == 3 and name != ""), recurse=False)
+            unit.set_reshard_after_backward(finishes or (self.frees_blocks and name != ""), recurse=False)
         self._finished.update(modules if is_last else ())
 
     def take_gradients(self, modules: Collection[nn.Module], is_last: bool) -> None:
@@ -111,7 +132,7 @@ class DataParallel:
     @contextmanager
     def keeping_gathered(self) -> Iterator[None]:
         """Inside, a block is gathered only the first time that it runs."""
-        blocks = [unit for name, unit in self._units.items() if name and self._zero == 3]
+        blocks = [unit for name, unit in self._units.items() if name and self.frees_blocks]
         for unit in blocks:
             unit.set_reshard_after_forward(False, recurse=False)
         try:
@@ -134,6 +155,8 @@ class DataParallel:
         for unit in self._units.values():
             unit.reshard()
             compat.forget_forward_passes(unit)
+        if self.offload:
+            self.offload.finish(with_gradients)
         for path in self._scalars if with_gradients else ():
             scalar = tensor_at(self._root, path)
             gradient = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad

@@ -159,6 +159,8 @@ class LayoutSection(Section):
     pipeline: int = _setting(1, "2")
     pipeline_schedule: str = _setting("1f1b", "zero-bubble")
     recompute: float | None = _setting(None, "0.5")
+    offload: str = _setting("none", "optimizer")
+    device_memory: int | str | None = _setting(None, "24GiB")
     micro_batch_tokens: int | None = _setting(None, "2048")
 
     def as_layout(self) -> Layout:

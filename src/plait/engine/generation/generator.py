@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from plait.engine.generation.waves import Room, Waves
 from plait.engine.passes import Passes
 from plait.engine.results import Generated
 from plait.errors import Refusal
-from plait.layout import Layout
+from plait.layout import Layout, bytes_of
 
 _CACHED_MICRO_BATCHES = 8
 """A token's keys and values take about a twelfth of what training keeps for it."""
@@ -84,7 +85,9 @@ class Generator:
             lambda stage: links.receive((stage - 1) % links.size, ("generate", stage)),
         )
         decoder = Decoder(built.root, built.staging.stages[links.rank :: links.size], post, decoding, mesh.device)
-        stays_gathered = self.layout.zero != 3 or all(together("generate", self._has_room_for_all_weights))
+        stays_gathered = not built.data_parallel.frees_blocks or all(
+            together("generate", self._has_room_for_all_weights)
+        )
         logits, must_gather = None, True
         with self._decoding_as(decoding, stays_gathered):
             while any(moves := together("generate", partial(waves.next_move, logits))):
@@ -110,7 +113,8 @@ class Generator:
     def _has_room_for_all_weights(self) -> bool:
         held = [entry.held_by(self.mesh.rank) for entry in self.built.table.values()]
         gathered = self.mesh.shape.shard * sum(holding.box.numel for own in held for holding in own)
-        return gathered * self.built.root.dtype.itemsize <= _FREE_SHARE * free_memory(self.mesh.device)
+        room = min(free_memory(self.mesh.device), bytes_of(self.layout.device_memory) or inf)
+        return gathered * self.built.root.dtype.itemsize <= _FREE_SHARE * room
 
 
 def _assembled(batch: Batch, sequences: list[list[int]], rulebook: Rulebook, given: Any) -> Generated:

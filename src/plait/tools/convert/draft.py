@@ -5,11 +5,6 @@ from typing import Any
 
 from plait.tools.convert.config import Config, Entry
 
-MISSING_KEYS = {
-    "layout.offload": "plait has no offload",
-}
-"""Keys that recipes lack, and the reason for dropping what would go there."""
-
 
 @dataclass
 class Draft:
@@ -22,14 +17,12 @@ class Draft:
     def set(self, key: str, value: Any, *sources: Entry) -> None:
         """A value of `None` is unknown, and sets nothing."""
         for source in sources:
-            if key in MISSING_KEYS and source.written is not None:
-                source.drop(MISSING_KEYS[key])
-            elif value is not None and source.value is not None:
+            if value is not None and source.value is not None:
                 source.carried_to.append(key)
             elif source.is_open:
                 cause = "auto" if isinstance(source.written, str) else "known only when the file runs"
                 source.drop(f"{cause}, so left to the training script; set {key}")
-        if value is not None and key not in MISSING_KEYS:
+        if value is not None:
             self.settings[key] = value
 
     def carry(self, key: str, entry: Entry, default: Any = None) -> None:

@@ -1,0 +1,91 @@
+"""Copies between host and device that run beside compute. On the CPU they go between separate buffers, at once.
+
+Device buffers are made and released on the computing stream, which waits for a copy before it lets one go. So the
+allocator needs no further bookkeeping, and a host that runs ahead takes no more memory.
+"""
+
+import mmap
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from plait.kernels.check import holds
+
+
+class Underway(NamedTuple):
+    buffers: list[torch.Tensor]
+    """Those on the device."""
+    done: Any
+
+
+def release(buffer: torch.Tensor) -> None:
+    buffer.untyped_storage().resize_(0)
+
+
+class Transfers:
+    def __init__(self, device: torch.device, overlaps: bool) -> None:
+        self.device, self._overlaps, self._kind = device, overlaps, torch.get_device_module(device)
+        self._up, self._down = (self._kind.Stream() if overlaps else self._kind.current_stream() for _ in range(2))
+
+    @classmethod
+    def to(cls, device: torch.device) -> "Transfers":
+        return cls(device, device.type == "cuda" and _can_overlap(device))
+
+    def host_memory(self, size: int, owner: object) -> torch.Tensor:
+        """Zero bytes, pinned while `owner` lives. torch's own pinning would round each size up to a power of two."""
+        pages = torch.frombuffer(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+        if self._overlaps:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), len(pages), 0))
+            weakref.finalize(owner, _unpin, pages).atexit = False
+        return pages
+
+    def upload(self, sources: Sequence[torch.Tensor]) -> Underway:
+        buffers = [torch.empty_like(source, device=self.device) for source in sources]
+        self._up.wait_stream(self._kind.current_stream())
+        with self._kind.stream(self._up):
+            for buffer, source in zip(buffers, sources, strict=True):
+                buffer.copy_(source, non_blocking=True)
+            return Underway(buffers, self._up.record_event())
+
+    def download(self, buffers: list[torch.Tensor], sums: Sequence[torch.Tensor], adds: bool, after: Any) -> Underway:
+        """With `adds`, the sums so far come up and are added on the device, so that the host needn't wait for any."""
+        self._down.wait_stream(self._kind.current_stream())
+        if after is not None:
+            self._down.wait_event(after)
+        with self._kind.stream(self._down):
+            for buffer, total in zip(buffers, sums, strict=True):
+                if adds:
+                    buffer += total.to(self.device, non_blocking=True)
+                total.copy_(buffer, non_blocking=True)
+            return Underway(buffers, self._down.record_event())
+
+    def arrived(self, underway: Underway) -> list[torch.Tensor]:
+        """For the device, which waits if it must. The host goes on."""
+        self._kind.current_stream().wait_event(underway.done)
+        return underway.buffers
+
+    def finish(self) -> None:
+        """After this the host may read and write its buffers."""
+        self._kind.synchronize(self.device)
+
+
+def _unpin(pages: torch.Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
+
+
+@cache
+def _can_overlap(device: torch.device) -> bool:
+    def trial() -> bool:
+        transfers = Transfers(device, overlaps=True)
+        values, sums = transfers.host_memory(2**25, transfers).view(torch.float32).view(2, -1)
+        values.uniform_()
+        for adds in (False, True):
+            (buffer,) = transfers.arrived(transfers.upload([values]))
+            transfers.arrived(transfers.download([2 * buffer], [sums], adds, None))
+        transfers.finish()
+        return torch.equal(sums, 4 * values)
+
+    return holds("Overlapping offload's transfers with compute", trial, device)

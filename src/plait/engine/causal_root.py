@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from plait.kernels.attention import packed_as
 from plait.kernels.fp64 import at_least_fp32, exactly
 from plait.kernels.head import Head
 from plait.kernels.override import overriding
+from plait.kernels.tied import sharing_gradient
 from plait.kernels.vocabulary import Vocabulary
 from plait.models.routers import balancing_loss
 from plait.models.tree import vocabulary_size
@@ -73,7 +75,13 @@ class CausalRoot(Root):
             outputs.append(output)
             raise _BodyHasRun
 
-        with self._recording_routers(visit.carried), body.register_forward_hook(leave), suppress(_BodyHasRun):
+        product = self.model.get_output_embeddings()
+        with (
+            sharing_gradient(self.model.get_input_embeddings(), product) as aliases,
+            self._recording_routers(visit.carried),
+            body.register_forward_hook(leave),
+            suppress(_BodyHasRun),
+        ):
             self.model(**inputs, return_dict=True)
         output = outputs.pop()
         wrap = type(output)
@@ -96,7 +104,7 @@ class CausalRoot(Root):
 
         named = self.model.named_parameters(remove_duplicate=False) if torch.is_grad_enabled() else ()
         trained = {parameter: None for own, parameter in named if parameter.requires_grad and not is_inside(own, name)}
-        head = self._head(partial(after_body, logits), list(trained), self.model.get_output_embeddings())
+        head = replace(self._head(partial(after_body, logits), list(trained), product), aliases=aliases)
         return reading, (output.last_hidden_state.flatten(0, 1), visit.carried)
 
     @contextmanager

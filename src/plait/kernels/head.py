@@ -1,7 +1,7 @@
 """The head and its loss in chunks of tokens, so that the logits of a whole micro-batch never exist."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from torch.autograd.function import once_differentiable
 
 from plait.kernels import softmax
 from plait.kernels.fp64 import at_least_fp32
-from plait.kernels.product import Sums, adding_into
+from plait.kernels.product import Sums, adding_into, is_bare_product
 from plait.kernels.vocabulary import Vocabulary
 
-# Enough tokens for an efficient matrix product, and no more: two buffers of this many logits are live.
+# Enough tokens for an efficient matrix product, and no more: up to two buffers of this many logits are live.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
 
@@ -28,6 +28,12 @@ class Head:
     vocabulary: Vocabulary
     has_filler: bool = False
     """Whether some tokens, which have negative targets, weigh nothing."""
+    aliases: Mapping[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    """For some parameters, the tensor through which their gradient should go."""
+
+    @property
+    def receivers(self) -> list[torch.Tensor]:
+        return [self.aliases.get(parameter, parameter) for parameter in self.parameters]
 
     def chunks(self, hidden: torch.Tensor) -> Iterator[slice]:
         """Equal chunks, since a short last one would cost a whole pass over the weights."""
@@ -48,14 +54,14 @@ def cross_entropy_sum(head: Head, hidden: torch.Tensor, targets: torch.Tensor, s
     """
     if not torch.is_grad_enabled():
         return -token_scores(head, hidden, targets, entropy=False)[0].sum()
-    return _CrossEntropySum.apply(head, targets, scale, hidden, *head.parameters)
+    return _CrossEntropySum.apply(head, targets, scale, hidden, *head.receivers)
 
 
 def token_scores(
     head: Head, hidden: torch.Tensor, targets: torch.Tensor, entropy: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each target's log-probability and, if asked, its distribution's entropy. Backward runs the chunks again."""
-    return _TokenScores.apply(head, targets, entropy, hidden, *head.parameters)
+    return _TokenScores.apply(head, targets, entropy, hidden, *head.receivers)
 
 
 class _CrossEntropySum(torch.autograd.Function):
@@ -65,12 +71,12 @@ class _CrossEntropySum(torch.autograd.Function):
     ) -> torch.Tensor:
         total = hidden.new_zeros((), dtype=at_least_fp32(hidden.dtype))
 
-        def slope(logits: torch.Tensor, chunk: slice) -> torch.Tensor:
+        def slope(logits: torch.Tensor, chunk: slice, is_spare: bool) -> torch.Tensor:
             if head.is_fused(logits):
                 picked, _, slopes = softmax.score(logits, targets[chunk], total.new_full((len(logits),), -scale))
                 total.sub_(picked.sum())
                 return slopes
-            logprobs = head.vocabulary.log_softmax(logits)
+            logprobs = head.vocabulary.log_softmax(logits, is_spare)
             places, is_here = head.vocabulary.locate(targets[chunk, None])
             picked = logprobs.gather(1, places)
             total.sub_(picked.where(is_here, 0).sum())
@@ -110,12 +116,12 @@ class _TokenScores(torch.autograd.Function):
         hidden, targets = ctx.saved_tensors
         vocabulary = ctx.head.vocabulary
 
-        def slope(logits: torch.Tensor, chunk: slice) -> torch.Tensor:
+        def slope(logits: torch.Tensor, chunk: slice, is_spare: bool) -> torch.Tensor:
             if ctx.head.is_fused(logits):
                 given = (None if slopes is None else slopes[chunk] for slopes in (of_picked, of_entropy))
                 return softmax.score(logits, targets[chunk], *given)[2]
             # d log p_t = onehot - p, and d H = -p (log p + H).
-            logprobs = vocabulary.log_softmax(logits)
+            logprobs = vocabulary.log_softmax(logits, is_spare)
             weights = logprobs.new_zeros(len(logprobs), 1) if of_picked is None else of_picked[chunk, None]
             factor = -weights
             if of_entropy is not None:
@@ -137,16 +143,20 @@ def _scores(head: Head, logits: torch.Tensor, targets: torch.Tensor, entropy: bo
 
 
 def _pull_back(
-    head: Head, hidden: torch.Tensor, slope: Callable[[torch.Tensor, slice], torch.Tensor]
+    head: Head, hidden: torch.Tensor, slope: Callable[[torch.Tensor, slice, bool], torch.Tensor]
 ) -> list[torch.Tensor | None]:
-    """The gradients of `hidden` and of the head's parameters, given `slope`, that of a chunk's logits."""
+    """The gradients of `hidden` and of the head's parameters, given `slope`, that of a chunk's logits.
+
+    `slope` is told whether it may write into them.
+    """
     sums: Sums = {}
     of_hidden = torch.empty_like(hidden)
     for chunk in head.chunks(hidden):
         with torch.enable_grad(), adding_into(sums, head.product):
             part = hidden[chunk].detach().requires_grad_()
             logits = head.logits(part)
-        slopes = slope(logits.detach(), chunk).to(logits.dtype)
+        is_spare = is_bare_product(logits)
+        slopes = slope(logits.data if is_spare else logits.detach(), chunk, is_spare).to(logits.dtype)
         of_hidden[chunk], *found = torch.autograd.grad(logits, [part, *head.parameters], slopes, allow_unused=True)
         for parameter, gradient in zip(head.parameters, found, strict=True):
             if gradient is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait import compat
+from plait.kernels import onednn
 from plait.kernels.check import holds, is_near
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.override import overriding
@@ -31,6 +31,14 @@ def adding_into(sums: Sums, layer: nn.Module | None) -> Iterator[None]:
         yield
 
 
+def is_bare_product(logits: torch.Tensor) -> bool:
+    """Whether nothing was done to the product's result, so that backward doesn't need its values."""
+    node: Any = logits.grad_fn
+    while node is not None and node.name().startswith(("Squeeze", "Alias", "Slice", "View")):
+        node = node.next_functions[0][0]
+    return hasattr(node, "sums") and logits.is_contiguous()
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -38,10 +46,7 @@ class _Product(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.weight, ctx.sums = layer.weight, sums
         ctx.save_for_backward(states)
-        # For a weight this tall, oneDNN is half as fast again as torch's default on the CPU.
-        if states.is_cpu and states.dtype == torch.float32 and _onednn_agrees():
-            return compat.onednn_linear(states, layer.weight, bias)
-        return nn.functional.linear(states, layer.weight, bias)
+        return onednn.matmul(states, layer.weight.T, bias).detach()  # a view couldn't be written into
 
     @staticmethod
     def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -51,12 +56,12 @@ class _Product(torch.autograd.Function):
             if flat.is_cuda and weight.dtype.itemsize == 2 and _adding_agrees(flat.device, weight.dtype):
                 ctx.sums[weight] = _add_in_fp32(total, flat.T, states)
             elif total is None:
-                ctx.sums[weight] = (flat.T @ states).to(at_least_fp32(weight.dtype))
+                ctx.sums[weight] = onednn.outer(flat, states).to(at_least_fp32(weight.dtype))
             elif total.dtype == weight.dtype:
-                total.addmm_(flat.T, states)
+                onednn.outer(flat, states, total)
             else:
                 total.add_(flat.T @ states)
-        return slopes @ weight, flat.sum(0) if ctx.needs_input_grad[1] else None, None, None
+        return onednn.matmul(slopes, weight), flat.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 
 def _add_in_fp32(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -74,13 +79,3 @@ def _adding_agrees(device: torch.device, dtype: torch.dtype) -> bool:
         return is_near(twice, 2 * left.T.double() @ right.double(), 1e-4)
 
     return holds("Adding up the head's gradient inside its product", trial, device)
-
-
-@cache
-def _onednn_agrees() -> bool:
-    states, weight, bias = torch.linspace(0, 90, 71 * 37, dtype=torch.float32).sin().view(71, 37).split([33, 37, 1])
-    try:
-        product = compat.onednn_linear(states[None], weight, bias[0])
-    except (AttributeError, RuntimeError):
-        return False
-    return torch.allclose(product, nn.functional.linear(states[None], weight, bias[0]), rtol=0, atol=1e-5)

@@ -26,12 +26,16 @@ class Vocabulary:
         is_here = (tokens >= self.own.start) & (tokens < self.own.stop)
         return (tokens - self.own.start).where(is_here, 0), is_here
 
-    def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
-        """Only one number a token crosses the ranks."""
-        logprobs = logits.log_softmax(-1, dtype=at_least_fp32(logits.dtype))
-        if self.group.size == 1:
+    def log_softmax(self, logits: torch.Tensor, is_spare: bool = False) -> torch.Tensor:
+        """Only one number a token crosses the ranks. Spare logits may be overwritten."""
+        largest = logits.amax(-1, keepdim=True) if self.group.size > 1 else None
+        if is_spare and logits.is_cpu and logits.dtype == at_least_fp32(logits.dtype):
+            logprobs = torch.log_softmax(logits, -1, out=logits)
+        else:
+            logprobs = logits.log_softmax(-1, dtype=at_least_fp32(logits.dtype))
+        if largest is None:
             return logprobs
-        own_log_sum = logits.amax(-1, keepdim=True) - logprobs.amax(-1, keepdim=True)
+        own_log_sum = largest - logprobs.amax(-1, keepdim=True)
         return logprobs.add_(self.group.gather(own_log_sum).log_softmax(0)[self.group.rank])
 
     def entropy(self, logprobs: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,13 @@
 """A linear layer's product, for those who change how it is computed, or when its weight gets its gradient."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from plait.kernels import onednn
 from plait.models import linear
 
 
@@ -13,13 +15,13 @@ class Algorithm:
     """The three products of `y = x @ w` and its gradients, here on one rank."""
 
     def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return x_TM @ w_MN
+        return onednn.matmul(x_TM, w_MN)
 
     def times_transposed(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return y_TN @ w_MN.T
+        return onednn.matmul(y_TN, w_MN.T)
 
     def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
-        return x_TM.T @ y_TN
+        return onednn.outer(x_TM, y_TN)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Multiplication:
         weight = self._layer.weight
         can_wait = weight.is_leaf and weight.requires_grad and not torch.is_autocast_enabled(states.device.type)
         owed = self.owed if can_wait else None
-        if owed is None and self.is_local:
+        if owed is None and self.is_local and not onednn.takes(states, weight):
             return self.affine(states, weight, bias)
         return _Product.apply(states, weight, bias, self, owed)
 
@@ -75,7 +77,7 @@ class Multiplication:
 
     def affine(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self.is_local:  # in one call, which rounds once
-            return nn.functional.linear(states, self.as_matrix(weight).T, bias)
+            return onednn.matmul(states, self.as_matrix(weight), bias)
         product = self.algorithm.times(_flat(states), self.as_matrix(weight))
         return (product if bias is None else product.add_(bias)).reshape(*states.shape[:-1], product.shape[-1])
 
@@ -88,8 +90,16 @@ def multiplication_of(layer: Any) -> Multiplication:
     """It becomes the layer's forward when it is first asked for."""
     if "multiplication" not in vars(layer):
         layer.multiplication = own = Multiplication(layer)
-        layer.forward = lambda states: own(states, layer.bias)
+        layer.forward = lambda input: own(input, layer.bias)
     return layer.multiplication
+
+
+def multiply_faster(blocks: Iterable[Any], device: torch.device, dtype: torch.dtype) -> None:
+    """Take over the products of the layers for which oneDNN may be faster."""
+    for block in blocks if device.type == "cpu" and dtype == torch.float32 else ():
+        for layer in block.modules():
+            if linear.is_plain(layer) and onednn.suits(layer.weight):
+                multiplication_of(layer)
 
 
 class _Product(torch.autograd.Function):

@@ -46,6 +46,7 @@ from plait.parallel.compile import compile_blocks
 from plait.parallel.copies import Copies
 from plait.parallel.data import DataParallel
 from plait.parallel.fuse import check_fusions, fuse_modules
+from plait.parallel.multiplication import multiply_faster
 from plait.parallel.pipeline.cuts import blocks_before
 from plait.parallel.pipeline.deferral import Deferral
 from plait.parallel.pipeline.staging import Staging, keep_own_stages
@@ -117,6 +118,7 @@ def build(
     deferral = Deferral(blocks.values()) if schedule == "zero-bubble" else None
     if isinstance(root, CausalRoot):
         _tune(root, stock, modules, found.way)
+        multiply_faster(blocks.values(), mesh.device, dtype)
         cutter = Cutter(root, modules, table, mesh.rank, lambda rank: mesh.place_of(rank).tensor)
         probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)
         root.shares = split_model(cutter, edits(plan), Outline.of(stock), probed, mesh.group("tensor"))

@@ -6,19 +6,65 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from plait import compat
+
+_FEWEST_DIRECT = 2**20
+"""Elements in a unit from which its tensors travel one by one, as they lie. For fewer, one message beats no copies."""
+
+
+def serve(unit: Any) -> None:
+    unit.set_custom_all_gather(AllGather())
+    unit.set_custom_reduce_scatter(ReduceScatter())
+    compat.gather_in_place(unit, _FEWEST_DIRECT, _gather)
+    compat.offer_gradients()
+
 
 class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
-def _pass_round(group: dist.ProcessGroup, distance: int, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+def _pass_round(
+    group: dist.ProcessGroup, distance: int, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]
+) -> None:
     """Send to the rank `distance` further round the ring, and receive from the one as far back."""
-    receiving = dist.irecv(incoming, group=group, group_src=(group.rank() - distance) % group.size())
-    sending = dist.isend(outgoing, group=group, group_dst=(group.rank() + distance) % group.size())
-    for work in (receiving, sending):
+    source, target = (group.rank() - distance) % group.size(), (group.rank() + distance) % group.size()
+    works = [dist.irecv(each, group=group, group_src=source) for each in incoming if each.numel()]
+    works += [dist.isend(each, group=group, group_dst=target) for each in outgoing if each.numel()]
+    for work in works:
         assert work is not None
         work.wait()
+
+
+def _gather(pairs: list[tuple[torch.Tensor, torch.Tensor]], group: dist.ProcessGroup) -> None:
+    parts = [whole.view(group.size(), len(shard)) for whole, shard in pairs]
+    own = [each[group.rank()].copy_(shard) for each, (_, shard) in zip(parts, pairs, strict=True)]
+    for distance in range(1, group.size()):
+        _pass_round(group, distance, own, [each[group.rank() - distance] for each in parts])
+
+
+def _reduce(gradients: list[torch.Tensor], output: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """`output` gets this rank's rows of each gradient's sum, with zeros where its chunk is short."""
+    rows = [-(-len(gradient) // group.size()) for gradient in gradients]
+
+    def chunks(rank: int) -> list[torch.Tensor]:
+        pairs = zip(gradients, rows, strict=True)
+        return [
+            whole[rank * count : (rank + 1) * count].to(output.dtype).contiguous().view(-1) for whole, count in pairs
+        ]
+
+    own, totals = chunks(group.rank()), []
+    sizes = [count * gradient.shape[1:].numel() for gradient, count in zip(gradients, rows, strict=True)]
+    for place, chunk in zip(output.split(sizes), own, strict=True):
+        place[len(chunk) :] = 0
+        totals.append(place[: len(chunk)])
+    for distance in range(1, group.size()):
+        incoming = totals if distance == 1 else [torch.empty_like(chunk) for chunk in own]
+        _pass_round(group, distance, chunks((group.rank() + distance) % group.size()), incoming)
+        for total, arrived in zip(totals, incoming, strict=True) if distance > 1 else ():
+            total += arrived
+    for total, chunk in zip(totals, own, strict=True):
+        total += chunk
 
 
 class AllGather(_Collective):
@@ -28,17 +74,26 @@ class AllGather(_Collective):
         # FSDP's input is already this rank's part of the output.
         parts = output_tensor.view(group.size(), -1)
         for distance in range(1, group.size()):
-            _pass_round(group, distance, input_tensor, parts[group.rank() - distance])
+            _pass_round(group, distance, [input_tensor], [parts[group.rank() - distance]])
 
 
 class ReduceScatter(_Collective):
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        buffer = super().allocate(size, dtype=dtype, device=device)
+        if buffer.numel() >= _FEWEST_DIRECT:
+            vars(buffer)["gradients"] = []
+        return buffer
+
     def __call__(
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: dist.ProcessGroup, **_: Any
     ) -> None:
+        if gradients := vars(input_tensor).pop("gradients", None):
+            _reduce(gradients, output_tensor, group)
+            return
         parts = input_tensor.view(group.size(), -1)
         total = parts[group.rank()]
         for distance in range(1, group.size()):
-            _pass_round(group, distance, parts[(group.rank() + distance) % group.size()], output_tensor)
+            _pass_round(group, distance, [parts[(group.rank() + distance) % group.size()]], [output_tensor])
             if distance < group.size() - 1:
                 total += output_tensor
         output_tensor += total

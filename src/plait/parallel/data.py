@@ -168,8 +168,7 @@ def _set_collectives(unit: Any, device: torch.device) -> None:
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
     if device.type == "cpu":
-        unit.set_custom_all_gather(gloo.AllGather())
-        unit.set_custom_reduce_scatter(gloo.ReduceScatter())
+        gloo.serve(unit)
         # These don't overlap with compute, so gathering the next block early would only cost its memory.
         unit.set_modules_to_backward_prefetch([unit])
 

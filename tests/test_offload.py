@@ -9,6 +9,7 @@ import torch
 
 import plait
 from plait import Layout
+from plait.distributed import gloo
 from plait.layout import SCHEDULES
 from plait.models.tree import count_parameters
 from plait.parallel.offload import transfers
@@ -45,9 +46,12 @@ LAYOUTS = {
 }
 
 
-def poisoned(ranks, function):
+def poisoned(ranks, function, fewest_direct=gloo._FEWEST_DIRECT):
     def run():
-        with mock.patch.object(transfers, "release", lambda buffer: buffer.fill_(nan)):
+        with (
+            mock.patch.object(transfers, "release", lambda buffer: buffer.fill_(nan)),
+            mock.patch.object(gloo, "_FEWEST_DIRECT", fewest_direct),
+        ):
             return function()
 
     return on_ranks(ranks, run)
@@ -61,7 +65,7 @@ def units_on_host(engine):
     return engine._built.data_parallel.offload._units
 
 
-@pytest.mark.parametrize("axis", quick(LAYOUTS, "alone", "zero", "pipeline", "all"))
+@pytest.mark.parametrize("axis", quick(LAYOUTS, "alone", "pipeline", "all"))
 def test_clipped_steps_of_several_micro_batches_give_the_stock_weights(axis):
     model = tiny("gpt2", torch.float64, n_layer=4)
 
@@ -105,8 +109,10 @@ def test_lora_and_idle_experts(mode, tmp_path):
         assert_same(measured, stock, 1e-10)
 
 
-def test_the_device_holds_two_blocks_at_most_and_each_is_sent_ahead():
-    engine = plait.Engine(tiny(n_layer=6), layout=Layout(offload="parameters", recompute=1), optimizer=adamw, **FP64)
+def blocks_on_the_device():
+    with mock.patch.object(gloo, "_FEWEST_DIRECT", 1):
+        layout = Layout(offload="parameters", recompute=1)
+        engine = plait.Engine(tiny(n_layer=6), layout=layout, optimizer=adamw, **FP64)
     blocks, seen = [unit for name, unit in units_on_host(engine).items() if name], []
 
     def look(*_):
@@ -115,7 +121,12 @@ def test_the_device_holds_two_blocks_at_most_and_each_is_sent_ahead():
     for unit in blocks:
         unit.module.mlp.register_forward_pre_hook(look)
     engine.step(ragged())
-    assert seen == [[1], [2], [3], [4], [5], [], [4], [3], [2], [1], [0], []]
+    return seen
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_device_holds_two_blocks_at_most_and_each_is_sent_ahead(ranks):
+    assert on_ranks(ranks, blocks_on_the_device) == [[1], [2], [3], [4], [5], [], [4], [3], [2], [1], [0], []]
 
 
 @pytest.mark.parametrize(("mode", "uploads"), [("optimizer", 1), ("parameters", 8)])
@@ -162,7 +173,7 @@ def test_checkpoints_generation_and_an_empty_step(tmp_path):
         engine.save(tmp_path / "saved")
         return tokens, engine.full_state_dict()
 
-    for number, (tokens, weights) in enumerate(poisoned(2, lambda: [leg(*each) for each in enumerate(MODES)])):
+    for number, (tokens, weights) in enumerate(poisoned(2, lambda: [leg(*each) for each in enumerate(MODES)], 1)):
         assert tokens == stock_tokens(train_stock(model, BATCHES[:number]), prompts(), **GREEDY)
         assert_same_weights(weights, train_stock(model, BATCHES[: number + 1]))
 

@@ -1,20 +1,35 @@
 """Large units are gathered and reduced without buffers, which tiny models reach only with the threshold lowered."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
+import pytest
 import torch
 
-from plait import Layout
-from plait.distributed import gloo
+import plait
+from plait import Layout, compat
+from plait.distributed import gloo, threads
 from tests.support.batches import ragged
+from tests.support.generation import GREEDY, new_tokens, prompts, stock_tokens
 from tests.support.models import tiny
-from tests.support.parity import assert_bit_equal, assert_same, measure_engine, measure_stock, on_ranks
+from tests.support.parity import (
+    adamw,
+    assert_bit_equal,
+    assert_same,
+    assert_same_weights,
+    measure_engine,
+    measure_stock,
+    on_ranks,
+    train_stock,
+)
+
+FP64 = {"precision": "fp64", "device": "cpu"}
 
 
 def measure_directly(model, layout, precision):
     with (
         patch.object(gloo, "_FEWEST_DIRECT", 1),
-        patch.object(gloo, "_gather", wraps=gloo._gather) as gather,
+        patch.object(gloo, "_start_gather", wraps=gloo._start_gather) as gather,
         patch.object(gloo, "_reduce", wraps=gloo._reduce) as reduce,
     ):
         measured = measure_engine(model, layout, ragged(), precision=precision, device="cpu")
@@ -27,6 +42,38 @@ def test_short_and_empty_chunks_give_the_stock_gradients():
     layouts = [Layout(data=4, zero=3, recompute=1, micro_batch_tokens=8), Layout(data=4, replicas=2, zero=1)]
     for measured in on_ranks(4, lambda: [measure_directly(model, layout, "fp64") for layout in layouts]):
         assert_same(measured, measure_stock(model, ragged()), 1e-10)
+
+
+def test_blocks_that_are_gathered_beside_compute_give_the_stock_weights_and_tokens():
+    model, batches = tiny("gpt2", torch.float64), [ragged(seed=seed) for seed in range(2)]
+    layouts = [Layout(data=3, zero=3, recompute=0.5), Layout(data=3, zero=1), Layout(data=3, offload="parameters")]
+
+    def train(layout):
+        with patch.object(gloo, "_FEWEST_DIRECT", 1), patch.object(gloo, "can_overlap", lambda: True):
+            engine = plait.Engine(model, layout=replace(layout, micro_batch_tokens=16), optimizer=adamw, **FP64)
+        (first, second, *_), ahead = engine._built.blocks.values(), []
+        first.mlp.register_forward_pre_hook(lambda *_: ahead.append(compat.is_gathered(second)))
+        for batch in batches:
+            engine.step(batch)
+        return ahead[0], new_tokens(engine, prompts(), **GREEDY), engine.full_state_dict()
+
+    expected = train_stock(model, batches)
+    for is_ahead, tokens, weights in on_ranks(3, lambda: [*map(train, layouts)]):
+        assert is_ahead
+        assert tokens == stock_tokens(expected, prompts(), **GREEDY)
+        assert_same_weights(weights, expected)
+
+
+@pytest.mark.parametrize(("team", "expected"), [(2, {(2, 6, 3, 7)}), (1, set()), (3, set())])
+def test_teams_of_threads_that_fill_the_machine_keep_to_their_cores(monkeypatch, team, expected):
+    placed = set()
+    monkeypatch.setattr(threads, "_cores", lambda: [[core, core + 4] for core in range(4)])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: team)
+    monkeypatch.setattr("os.sched_setaffinity", lambda _, numbers: placed.add(tuple(numbers)))
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    threads.keep_to_own_cores()
+    assert placed == expected
 
 
 def test_bf16_gives_the_same_bits_as_through_buffers():

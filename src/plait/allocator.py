@@ -4,6 +4,7 @@ By default every large tensor goes back to the kernel, and each step pays to fau
 reads the settings only as a program starts, so they reach the processes that plait starts, and no others.
 """
 
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,10 @@ _SETTINGS = {
     "tcache_count": 0,
     "mxfast": 0,
 }
+_TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _SETTINGS.items())
+_M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
+_LARGE = 2**22
+"""Bytes. Such blocks come in huge pages, which are quick to fault in."""
 
 
 @contextmanager
@@ -25,12 +30,20 @@ def keeping_pages() -> Iterator[bool]:
     """Programs started inside get the settings, unless the user has their own. Yields whether they are new."""
     is_new = sys.platform == "linux" and _VARIABLE not in os.environ
     if is_new:
-        os.environ[_VARIABLE] = ":".join(f"glibc.malloc.{name}={value}" for name, value in _SETTINGS.items())
+        os.environ[_VARIABLE] = _TUNABLES
     try:
         yield is_new
     finally:
         if is_new:
             del os.environ[_VARIABLE]
+
+
+def return_large_blocks() -> None:
+    """From now on, for those who trade time for memory. Kept pages have gaps between them, a sixth of the peak."""
+    if os.environ.get(_VARIABLE, _TUNABLES) == _TUNABLES and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGE)
+        libc.malloc_trim(0)
 
 
 def restart_keeping_pages() -> None:

@@ -89,7 +89,7 @@ def around_gathering(unit: FSDPModule, before: Callable[[bool], bool], after: Ca
 def is_gathered(unit: FSDPModule) -> bool:
     """Or about to be."""
     group = _parameter_group(unit)
-    return bool(group.is_unsharded or group._all_gather_result is not None)
+    return bool(group.is_unsharded or group._all_gather_result is not None or "plait_works" in vars(group))
 
 
 @dataclass(frozen=True)
@@ -148,6 +148,7 @@ def reset_pass(unit: FSDPModule) -> None:
     state._state_ctx.post_backward_final_callback_queued = False
     if (group := _parameter_group(unit)) is not None:
         group._training_state = idle
+        group.plait_abandoned = vars(group).pop("plait_works", None)  # their other ends may never come
         group._all_gather_result = group._partial_reduce_output = None
         for managed in group.fsdp_params:
             managed.unsharded_accumulated_grad = None
@@ -155,8 +156,8 @@ def reset_pass(unit: FSDPModule) -> None:
                 managed.unsharded_param.grad = None
 
 
-def gather_in_place(unit: FSDPModule, fewest: int, gather: Callable[[list[Any], Any], None]) -> None:
-    """If a unit has `fewest` elements, `gather` gets pairs of a whole and its shard, and their group.
+def gather_in_place(unit: FSDPModule, fewest: int, start: Callable[[list[Any], Any], list[Any]]) -> None:
+    """If a unit has `fewest` elements, `start` gets pairs of a whole and its shard, and their group, and returns works.
 
     FSDP would copy the shards into a buffer, gather that, and copy the result out.
     """
@@ -167,7 +168,7 @@ def gather_in_place(unit: FSDPModule, fewest: int, gather: Callable[[list[Any], 
 
     @torch.no_grad()
     def unshard(*_: Any, **__: Any) -> None:
-        if group.is_unsharded:
+        if is_gathered(unit):
             return
         pairs = []
         for managed in group.fsdp_params:
@@ -175,13 +176,24 @@ def gather_in_place(unit: FSDPModule, fewest: int, gather: Callable[[list[Any], 
             managed.init_all_gather_outputs([shard.numel()], [shard.dtype], ranks.size(), group.device)
             managed.alloc_all_gather_outputs()
             pairs.append((managed.all_gather_outputs[0].data, shard))  # autograd must not see it as an edit
-        gather(pairs, ranks)
-        for managed in group.fsdp_params:
-            managed.init_unsharded_param()
-        group._to_unsharded()
+        group.plait_works = start(pairs, ranks)
+
+    def wait_for_unshard() -> None:
+        if (works := vars(group).pop("plait_works", None)) is not None:
+            for work in works:
+                work.wait()
+            for managed in group.fsdp_params:
+                managed.init_unsharded_param()
+            group._to_unsharded()
 
     if ranks.size() > 1:
-        group.unshard = unshard
+        group.unshard, group.wait_for_unshard = unshard, wait_for_unshard
+
+
+def end_gathering(unit: FSDPModule) -> None:
+    """Of a unit that was sent for, and then not used. Its weights would be stale at its next use."""
+    if (group := _parameter_group(unit)) is not None:
+        group.wait_for_unshard()
 
 
 @cache

@@ -12,10 +12,15 @@ _FEWEST_DIRECT = 2**20
 """Elements in a unit from which its tensors travel one by one, as they lie. For fewer, one message beats no copies."""
 
 
+def can_overlap() -> bool:
+    """gloo's own thread moves the bytes. A rank with one core would only lend it that, and hold a block more."""
+    return torch.get_num_threads() > 1
+
+
 def serve(unit: Any) -> None:
     unit.set_custom_all_gather(AllGather())
     unit.set_custom_reduce_scatter(ReduceScatter())
-    compat.gather_in_place(unit, _FEWEST_DIRECT, _gather)
+    compat.gather_in_place(unit, _FEWEST_DIRECT, _start_gather)
     compat.offer_gradients()
 
 
@@ -24,23 +29,30 @@ class _Collective:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
-def _pass_round(
+def _start_round(
     group: dist.ProcessGroup, distance: int, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]
-) -> None:
+) -> list[Any]:
     """Send to the rank `distance` further round the ring, and receive from the one as far back."""
     source, target = (group.rank() - distance) % group.size(), (group.rank() + distance) % group.size()
     works = [dist.irecv(each, group=group, group_src=source) for each in incoming if each.numel()]
-    works += [dist.isend(each, group=group, group_dst=target) for each in outgoing if each.numel()]
-    for work in works:
-        assert work is not None
+    return works + [dist.isend(each, group=group, group_dst=target) for each in outgoing if each.numel()]
+
+
+def _pass_round(
+    group: dist.ProcessGroup, distance: int, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]
+) -> None:
+    for work in _start_round(group, distance, outgoing, incoming):
         work.wait()
 
 
-def _gather(pairs: list[tuple[torch.Tensor, torch.Tensor]], group: dist.ProcessGroup) -> None:
+def _start_gather(pairs: list[tuple[torch.Tensor, torch.Tensor]], group: dist.ProcessGroup) -> list[Any]:
     parts = [whole.view(group.size(), len(shard)) for whole, shard in pairs]
     own = [each[group.rank()].copy_(shard) for each, (_, shard) in zip(parts, pairs, strict=True)]
-    for distance in range(1, group.size()):
-        _pass_round(group, distance, own, [each[group.rank() - distance] for each in parts])
+    return [
+        work
+        for distance in range(1, group.size())
+        for work in _start_round(group, distance, own, [each[group.rank() - distance] for each in parts])
+    ]
 
 
 def _reduce(gradients: list[torch.Tensor], output: torch.Tensor, group: dist.ProcessGroup) -> None:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Literal
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -59,12 +58,6 @@ def running_ranks() -> int | None:
 
 def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
-def take_share_of_cores() -> None:
-    """For an optimizer on the host. torchrun leaves each rank one thread."""
-    if torch.get_num_threads() == 1:
-        torch.set_num_threads(max(1, (psutil.cpu_count(logical=False) or 1) // local_ranks()))
 
 
 def pick_device(wanted: str | None, ranks: int) -> DeviceType:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait.distributed import job, memory
+from plait.allocator import return_large_blocks
+from plait.distributed import job, memory, threads
 from plait.distributed.background import Task
 from plait.distributed.collectives import everywhere, from_first, together
 from plait.distributed.mesh import Mesh
@@ -136,6 +137,8 @@ class Engine:
         )
         trains, is_adapted = optimizer is not None, source.adapters is not None
         self.layout = choose_layout(layout, source.stock, dtype, self.device, least_memory, trains, is_adapted)
+        if self.device.type == "cpu" and self.layout.zero == 3 and self.layout.recompute:
+            return_large_blocks()
         self.plan = make_plan(source.stock, self.layout, self.device, plan)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
@@ -147,8 +150,10 @@ class Engine:
         self._updater = None
         if optimizer is not None:
             self._updater = everywhere("Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler, clip))
-        if optimizer is not None and layout.offload != "none" and self.device.type == "cuda":
-            job.take_share_of_cores()
+        if self.device.type == "cpu":
+            threads.keep_to_own_cores()
+        elif optimizer is not None and layout.offload != "none":
+            threads.take_share_of_cores()
         self._describe = cache(lambda: Description.of(source))
         self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe, self._base)
         probe = partial(choose_decoding, source.stock, self.plan, self.layout, self._built.found)

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -85,6 +86,7 @@ class DataParallel:
             _set_collectives(unit, mesh.device)
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
             compat.before_reduction(unit, _give_zero_gradient)
+        _set_prefetch([unit for name, unit in self._units.items() if name], root, mesh)
         for layer in present if isinstance(root.model, nn.Sequential) else ():
             layer.register_forward_pre_hook(_writable)
         self._slots = {
@@ -153,6 +155,7 @@ class DataParallel:
             self.take_gradients(set(self._units.values()) - self._finished, is_last=True)
         self._finished.clear()
         for unit in self._units.values():
+            compat.end_gathering(unit)
             unit.reshard()
             compat.forget_forward_passes(unit)
         if self.offload:
@@ -192,8 +195,18 @@ def _set_collectives(unit: Any, device: torch.device) -> None:
     unit.set_force_sum_reduction_for_comms(True)
     if device.type == "cpu":
         gloo.serve(unit)
-        # These don't overlap with compute, so gathering the next block early would only cost its memory.
-        unit.set_modules_to_backward_prefetch([unit])
+
+
+def _set_prefetch(blocks: list[Any], root: Any, mesh: Mesh) -> None:
+    """On a GPU the host runs ahead, and so gathers the next block early by itself."""
+    if mesh.device.type != "cpu":
+        return
+    if gloo.can_overlap() and mesh.shape.pipeline == 1:
+        for unit, following in pairwise([root, *blocks]):
+            unit.set_modules_to_forward_prefetch([following])
+    else:
+        for unit in (root, *blocks):
+            unit.set_modules_to_backward_prefetch([unit])  # in place of the one before it
 
 
 def _give_zero_gradient(parameter: torch.Tensor) -> None:

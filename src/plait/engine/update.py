@@ -22,6 +22,7 @@ from plait.engine.results import Result
 from plait.errors import Refusal
 from plait.kernels.optimizer import fuse
 from plait.models.tree import tensor_at
+from plait.phases import phase
 from plait.plan.box import Box
 from plait.plan.table import Entry, holdings_of, local
 
@@ -91,10 +92,12 @@ class Updater:
         self._unused = set(self._paths)
         built.data_parallel.when_gathered(sorted(self._paths), self._watch)
 
+    @phase("update")
     def describe_gradients(self) -> Gradients:
         rate = self.optimizer.param_groups[0].get("lr") if self.optimizer else None
         return Gradients(self._squared_norm(), self._unused, None if rate is None else float(rate))
 
+    @phase("update")
     def update(self, result: Result, ranks: Sequence[Gradients], scale: float) -> Result:
         """Every rank has the same arguments here, so all skip or none does."""
         result = replace(result, lr=next((rank.lr for rank in ranks if rank.lr is not None), None))

@@ -12,6 +12,7 @@ import cloudpickle
 import torch.distributed as dist
 
 from plait.errors import PlaitError, RankLost
+from plait.phases import phase
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -90,6 +91,7 @@ def keep_and_tell(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U
     return kept[0], everyones
 
 
+@phase("waiting")
 def _exchange(call: str, error: Exception | None, result: Any, group: dist.ProcessGroup | None) -> list[Any]:
     messages: list[Any] = [None] * dist.get_world_size()
     try:

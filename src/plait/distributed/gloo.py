@@ -6,12 +6,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from plait.phases import phase
+
 
 class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
+@phase("waiting")
 def _pass_round(group: dist.ProcessGroup, distance: int, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
     """Send to the rank `distance` further round the ring, and receive from the one as far back."""
     receiving = dist.irecv(incoming, group=group, group_src=(group.rank() - distance) % group.size())

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from plait.distributed.collectives import portable
 from plait.distributed.mesh import Mesh
 from plait.distributed.parcel import Parcel
+from plait.phases import phase
 
 _FINISHED, _FAILED = "finished", "failed"
 
@@ -83,6 +84,7 @@ class Links:
             with suppress(RuntimeError):  # it has ended already
                 self.send(rank, _FAILED, Parcel(cloudpickle.dumps(portable(error, dist.get_rank())), []))
 
+    @phase("waiting")
     def _take_next(self, rank: int) -> None:
         length = self._fetch(rank, torch.tensor(0))
         envelope = pickle.loads(self._fetch(rank, torch.empty(int(length), dtype=torch.uint8)).numpy().tobytes())
@@ -96,6 +98,7 @@ class Links:
         self._received[rank] += 1
         self._let_go(rank, envelope.confirms)
 
+    @phase("waiting")
     def _let_go(self, rank: int, confirmed: int) -> None:
         """A send keeps its tensor until it is waited for, and only the other side can tell that this won't block."""
         while self._confirmed[rank] < confirmed:

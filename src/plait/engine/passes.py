@@ -20,6 +20,7 @@ from plait.engine.output import Output, announce_reads
 from plait.engine.relay import Relay
 from plait.errors import PlaitError, Refusal
 from plait.kernels.row_numbers import without_waiting
+from plait.phases import phase
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -87,6 +88,7 @@ class Passes:
                 raise Refusal(f"Ranks {first} and {rank} passed different batches to `{call}`. {remedy}")
         return own, [told for _, told in mesh.of_speakers(proposals)]
 
+    @phase("data")
     def share_out(self, call: str, given: Mapping[str, Any], local: bool, has_function: bool) -> Portion:
         def propose() -> tuple[Share, Fields, tuple[int, int, int, Any]]:
             ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
@@ -107,6 +109,7 @@ class Passes:
 
         lockstep = Lockstep(self._mesh.group("tensor"))
 
+        @phase("loss")
         def work(indices: list[int], output: Output) -> torch.Tensor | None:
             if failures or not indices:
                 return None
@@ -128,6 +131,7 @@ class Passes:
                 raise failures[0]
             return report()
 
+        @phase("data")
         def micro_batch(number: int) -> Any:
             return portion.share.micro_batch(number, self._mesh.device, portion.sample)
 

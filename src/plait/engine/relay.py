@@ -15,6 +15,7 @@ from plait.parallel.multiplication import Owed
 from plait.parallel.pipeline.schedule import Phase, Turn, turns
 from plait.parallel.pipeline.staging import Stage
 from plait.parallel.pipeline.visit import Visit
+from plait.phases import phase
 
 
 class _InFlight(NamedTuple):
@@ -47,6 +48,7 @@ class Relay:
         if self.training:
             built.copies.add_up()
 
+    @phase("forward")
     def _forward(self, turn: Turn, stage: Stage) -> None:
         micro = self.micro_batch(turn.number)
         visit = Visit(stage, self._receive(turn, stage.index - 1) if stage.index else None)
@@ -55,6 +57,7 @@ class Relay:
             self._send(turn, stage.index + 1, visit.leaving)
         self._in_flight[stage.index, turn.number] = _InFlight(micro, visit, objective)
 
+    @phase("backward")
     def _backward(self, turn: Turn, stage: Stage) -> None:
         micro, visit, objective = self._in_flight.pop((stage.index, turn.number))
         starts: dict[torch.Tensor, torch.Tensor | None] = {objective: None}
@@ -87,6 +90,7 @@ class Relay:
             owed = built.deferral.take(blocks)
             self._owed[stage.index, turn.number] = {block: [] for block in owed} if built.root.is_weightless else owed
 
+    @phase("backward")
     def _pay(self, turn: Turn, stage: Stage) -> None:
         self.built.root.is_weightless = False
         owed = self._owed.pop((stage.index, turn.number), {})

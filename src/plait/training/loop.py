@@ -15,6 +15,7 @@ from plait.distributed.collectives import everywhere, from_first, together
 from plait.engine.engine import updates_of
 from plait.engine.results import Result
 from plait.errors import PlaitError, RankLost
+from plait.phases import phase
 from plait.training.checkpoints import Saver
 from plait.training.durations import Cadence
 from plait.training.evaluation import evaluate
@@ -23,6 +24,7 @@ from plait.training.loggers.choice import Loggers
 from plait.training.model_card import write_card
 from plait.training.objectives.objective import Objective
 from plait.training.observer import Observer
+from plait.training.profile.profiler import Profiler
 from plait.training.progress import Progress
 from plait.training.recipe import Recipe
 from plait.training.rewards import RewardFailed
@@ -88,20 +90,25 @@ class Loop:
     def _steps(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
         progress, train = self._progress, self._recipe.train
         batches = rows.epochs(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=progress.step)
+        profiler = Profiler(train.profile, progress.step, progress.steps, self._folder, self._engine.device)
         self._stop.note_training()
         # The time limit waits for one step, or a job with a slow start would be requeued for ever.
         reason = next(filter(None, together("train", lambda: self._stop.signal_name)), None)
         reason = self._ask_observer() or reason
         while progress.step < progress.steps and reason is None:
-            began = time.perf_counter()
-            result = self._step(next(batches))
-            news = self._agree()
-            metrics = _metrics(progress.step, result, time.perf_counter() - began, news.peak_memory)
+            with profiler.around(progress.step + 1):
+                began = time.perf_counter()
+                with phase("data"):
+                    batch = next(batches)
+                result = self._step(batch)
+                news = self._agree()
+                metrics = _metrics(progress.step, result, time.perf_counter() - began, news.peak_memory)
             is_last, reason = progress.step == progress.steps, news.stop_reason
             if eval_rows and (is_last or progress.step % (train.eval_every or progress.steps) == 0):
                 metrics |= self._evaluate(eval_rows, metrics)
             everywhere("train", partial(self._record, metrics))
             self._store(news, goes_on=not (is_last or reason))
+            profiler.write()
             reason = self._ask_observer() or reason
         return reason
 

@@ -34,6 +34,7 @@ from plait.training.values import (
     Positive,
     Precision,
     Share,
+    SwitchOrStep,
     Text,
     absolute_if_folder,
     absolute_unless_on_hub,
@@ -183,6 +184,7 @@ class TrainSection(Section):
     time_limit: Duration | None = _setting(None, "3h50m")
     hang_timeout: Duration = _setting("10m", "10m")
     device: Literal["cpu", "cuda"] | None = _setting(None, "cpu")
+    profile: SwitchOrStep = _setting(False, "true")
 
 
 class OptimizerSection(Section):

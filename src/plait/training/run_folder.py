@@ -86,6 +86,9 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
 
+    def profile(self, step: int) -> Path:
+        return self.path / "profiles" / f"step-{step}"
+
     def saved_steps(self) -> list[int]:
         """Newest first."""
         names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self.checkpoints.glob("step-*"))

@@ -93,6 +93,13 @@ def _steps_or_duration(value: Any) -> Any:
         raise ValueError("input should be a number of steps from 1, a duration such as 30m, or never") from None
 
 
+def _switch_or_step(value: Any) -> Any:
+    if not (value is None or isinstance(value, bool) or (isinstance(value, int) and value > 0)):
+        raise ValueError("input should be true, false, or the number of a step from 1")
+    return value or False
+
+
+SwitchOrStep = Annotated[bool | int, BeforeValidator(_switch_or_step)]
 Duration = Annotated[int | float | str, BeforeValidator(_duration)]
 Every = Annotated[int | str | None, BeforeValidator(_steps_or_duration)]
 Text = Annotated[str, BeforeValidator(_from_path), Field(min_length=1)]

@@ -24,6 +24,7 @@ from plait.engine.passes import Passes
 from plait.engine.results import Generated
 from plait.errors import Refusal
 from plait.layout import Layout
+from plait.phases import phase
 
 _CACHED_MICRO_BATCHES = 8
 """A token's keys and values take about a twelfth of what training keeps for it."""
@@ -42,6 +43,7 @@ class Generator:
     """The stock one, on the meta device."""
     decoding: Callable[[], Decoding]
 
+    @phase("generation")
     def generate(
         self, given: Mapping[str, Any], options: Mapping[str, Any], local: bool, seed: int | None
     ) -> Generated:

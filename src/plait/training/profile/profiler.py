@@ -1,0 +1,89 @@
+"""Recording the step that `train.profile` names, and writing what was seen."""
+
+import gzip
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile
+
+from plait import phases
+from plait.distributed.collectives import everywhere, from_first, however_long, together
+from plait.errors import PlaitError, first_line
+from plait.training.profile.table import table
+from plait.training.profile.times import Times, add_up
+from plait.training.run_folder import RunFolder, replace_file
+
+log = logging.getLogger("plait")
+
+_WARM_UP = 2
+"""The first steps compile, make the optimizer's state and grow the heap."""
+
+
+class Profiler:
+    def __init__(self, wanted: bool | int, done: int, steps: int, folder: RunFolder, device: torch.device) -> None:
+        self._step = min(done + _WARM_UP + 1, steps) if wanted is True else int(wanted)
+        self._folder, self._device = folder.profile(self._step), device
+        self._recorded: profile | None = None
+        is_missed = self._step and done < steps and not done < self._step <= steps
+        if is_missed and dist.get_rank() == 0 and not self._folder.exists():
+            log.warning("train.profile=%s has no effect: steps %d to %d are to run.", wanted, done + 1, steps)
+
+    @contextmanager
+    def around(self, step: int) -> Iterator[None]:
+        if step != self._step:
+            yield
+            return
+        recording = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (self._device.type == "cuda")])
+        with ExitStack() as stack:
+
+            def start() -> None:
+                self._let_the_device_finish()
+                with warnings.catch_warnings(action="ignore"):  # about cycles, of which there is one
+                    stack.enter_context(recording)
+
+            everywhere("train", start)  # or a slow start would look like a slow rank
+            with phases.marking():
+                yield
+                self._let_the_device_finish()
+        self._recorded = recording
+
+    def write(self) -> None:
+        """If a step has just been recorded. A profile that can't be written doesn't end the run."""
+        if (recorded := self._recorded) is None:
+            return
+        self._recorded = None
+        own = however_long("train", lambda: _write_trace(recorded, self._folder))
+        ranks = together("train", lambda: own)
+        from_first("train", lambda: self._write_table(ranks))
+
+    def _write_table(self, ranks: list[Times | str]) -> None:
+        try:
+            if failure := next((rank for rank in ranks if isinstance(rank, str)), None):
+                raise PlaitError(failure)
+            text = table(self._step, [rank for rank in ranks if isinstance(rank, Times)])
+            log.info("%s\n\nThe table and the traces are in %s", text, self._folder)
+            replace_file(self._folder / "table.txt", f"{text}\n")
+        except PlaitError as error:
+            log.warning("The profile of step %d is not whole, and the run goes on: %s", self._step, error)
+
+    def _let_the_device_finish(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+
+def _write_trace(recorded: profile, folder: Path) -> Times | str:
+    """What it adds up to, or what went wrong."""
+    file = folder / f"rank-{dist.get_rank()}.json.gz"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        recorded.export_chrome_trace(str(file))
+        with gzip.open(file, "rt", encoding="utf-8", errors="replace") as text:
+            return add_up(json.load(text, strict=False))
+    except (OSError, RuntimeError, ValueError) as error:
+        return f"{file}: {first_line(error)}"

@@ -1,23 +1,43 @@
 """The races: the model and rows of each, who takes part, and with which settings."""
 
+import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks.workloads import (
     LEARNING_RATE,
     RANKS,
     ROWS_PER_STEP,
+    SMOLLM2_VOCABULARY,
     Row,
     distilgpt2,
     fresh_llama,
     full_rows,
     instruction_rows,
+    smollm2,
 )
 
 PLAIT = "plait"
-COMPILE = ("--arguments", '{"torch_compile": true}')
+
+# Settings of glibc's allocator. The first is plait's own, and the second gives freed tensors back at once.
+KEEPS_PAGES = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
+)
+RETURNS_PAGES = "glibc.malloc.mmap_threshold=65536"
+
+DATA = (f"layout.data={RANKS}",)
+LEAN = (*DATA, "layout.zero=3", "layout.recompute=1", "layout.micro_batch_tokens=256")
+
+FAST_ZERO = {"reduce_scatter": False, "contiguous_gradients": False, "overlap_comm": False}
+LEAN_ZERO = {
+    **dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "sub_group_size"), 5_000_000),
+    **dict.fromkeys(("stage3_prefetch_bucket_size", "stage3_max_live_parameters", "stage3_max_reuse_distance"), 0),
+    "overlap_comm": False,
+}
 
 
 @dataclass(frozen=True)
@@ -25,84 +45,104 @@ class Race:
     model: Callable[[Path], str]
     """Given a folder to work in, a name that every contestant can load."""
     rows: Callable[[int], list[Row]]
-    axis: str
+    layout: tuple[str, ...]
     peers: dict[str, tuple[str, ...]]
     """Each one's script in peers/, and its options."""
+    allocator: str | None = KEEPS_PAGES
+    """The peers'."""
+    rows_per_step: int = ROWS_PER_STEP
+    tolerance: float = 0.02
+    """Of the losses. Contestants draw different masks for dropout."""
+    is_for_memory: bool = False
 
 
-# The peers' settings are the fastest of those that docs/performance.md lists as tried. They are not the leanest, so
-# Trainer also enters at its smallest micro-batch.
+def _peers(*shared: str, packed: int = 1, zero: dict[str, object] = FAST_ZERO) -> dict[str, tuple[str, ...]]:
+    """TRL runs a micro-batch's rows end to end, so it has a number of its own, `packed`."""
+    stages = {
+        f"DeepSpeed ZeRO-{stage}": ("deepspeed_zero", f"--stage={stage}", f"--zero={json.dumps(zero)}", *shared)
+        for stage in (1, 2, 3)
+    }
+    return {
+        "Trainer": ("trainer", "--bucket-view", *shared),
+        "SFTTrainer": ("trainer", "--trl", "--bucket-view", *shared, f"--micro-batch={packed}"),
+        **stages,
+        "FSDP2": ("fsdp2", *shared),
+    }
+
+
+# The peers' settings are the best of those that docs/performance.md lists as tried.
 RACES = {
-    "full": Race(
+    "full": Race(distilgpt2, full_rows, DATA, _peers("--micro-batch=1", "--attention=eager")),
+    "instructions": Race(distilgpt2, instruction_rows, DATA, _peers("--micro-batch=1", "--attention=eager")),
+    "smollm2": Race(
+        smollm2, partial(full_rows, last_id=SMOLLM2_VOCABULARY - 1), DATA, _peers("--micro-batch=1"), tolerance=1e-4
+    ),
+    "memory": Race(
         distilgpt2,
         full_rows,
-        "data",
-        {
-            "Trainer": ("trainer", "--micro-batch=4", "--bucket-view", *COMPILE),
-            "Trainer (lean)": ("trainer", "--micro-batch=1", "--bucket-view", *COMPILE),
-            "SFTTrainer": ("trainer", "--trl", "--micro-batch=1", "--bucket-view"),
-        },
+        LEAN,
+        _peers("--micro-batch=1", "--recompute", zero=LEAN_ZERO)
+        | {"FSDP2": ("fsdp2", "--micro-batch=1", "--recompute", "--reshard")},
+        RETURNS_PAGES,
+        rows_per_step=4,
+        is_for_memory=True,
     ),
-    "instructions": Race(
-        distilgpt2,
-        instruction_rows,
-        "data",
-        {
-            "Trainer": ("trainer", "--micro-batch=2", "--bucket-view", *COMPILE),
-            "Trainer (lean)": ("trainer", "--micro-batch=1", "--bucket-view"),
-            "SFTTrainer": ("trainer", "--trl", "--micro-batch=4"),
-        },
+    "tensor": Race(
+        fresh_llama, full_rows, (f"layout.tensor={RANKS}",), {"torch": ("torch_tensor", "--micro-batch=2")}, None
     ),
-    "tensor": Race(fresh_llama, full_rows, "tensor", {"torch": ("torch_tensor", "--micro-batch=2")}),
     "pipeline": Race(
         distilgpt2,
         full_rows,
-        "pipeline",
+        (f"layout.pipeline={RANKS}",),
         {
             "DeepSpeed": ("deepspeed_pipeline", "--micro-batch=1", "--first-stage=6"),
             "DeepSpeed, compiled": ("deepspeed_pipeline", "--micro-batch=1", "--first-stage=5", "--compile"),
         },
+        None,
     ),
 }
+
+
 
 
 @dataclass(frozen=True)
 class Contestant:
     name: str
     python: str
-    # What follows torchrun's own options, given the model, the rows file and a new output folder.
-    arguments: Callable[[str, Path, Path], list[str]]
-    # An entry that is there for its memory runs only once, to keep the race short.
-    memory_only: bool = False
+    arguments: Callable[[str, Path, Path, int], list[str]]
+    """What follows torchrun's own options, given the model, the rows file, a new output folder and a step's rows."""
+    allocator: str | None = None
 
 
-def line_up(race: Race, steps: int, peers_python: str) -> list[Contestant]:
-    return [_plait(race.axis, steps), *(_peer(name, settings, peers_python) for name, settings in race.peers.items())]
+def line_up(race: Race, peers_python: str) -> list[Contestant]:
+    own = [plait(race.layout)]
+    if race.is_for_memory:
+        own.append(plait(race.layout, f"{PLAIT}, peers' allocator", race.allocator))
+    return [*own, *(peer(name, settings, peers_python, race.allocator) for name, settings in race.peers.items())]
 
 
-def _plait(axis: str, steps: int) -> Contestant:
-    def arguments(model: str, rows: Path, output: Path) -> list[str]:
+def plait(layout: tuple[str, ...], name: str = PLAIT, allocator: str | None = None) -> Contestant:
+    def arguments(model: str, rows: Path, output: Path, rows_per_step: int) -> list[str]:
         settings = {
             "model.name": model,
             "data.train": rows,
             "data.shuffle": "false",
-            f"layout.{axis}": RANKS,
-            "train.batch_size": ROWS_PER_STEP,
-            "train.steps": steps,
+            "train.batch_size": rows_per_step,
             "train.precision": "fp32",
             "train.device": "cpu",
             "optimizer.lr": LEARNING_RATE,
             "optimizer.schedule": "constant",
             "output.dir": output,
         }
-        return ["-m", "plait", "train", *(f"{key}={value}" for key, value in settings.items())]
+        return ["-m", "plait", "train", *(f"{key}={value}" for key, value in settings.items()), *layout]
 
-    return Contestant(PLAIT, sys.executable, arguments)
+    return Contestant(name, sys.executable, arguments, allocator)
 
 
-def _peer(name: str, settings: tuple[str, ...], python: str) -> Contestant:
-    def arguments(model: str, rows: Path, output: Path) -> list[str]:
+def peer(name: str, settings: tuple[str, ...], python: str, allocator: str | None) -> Contestant:
+    def arguments(model: str, rows: Path, output: Path, rows_per_step: int) -> list[str]:
         script, *options = settings
-        return ["-m", f"benchmarks.peers.{script}", model, str(rows), str(output), *options]
+        places = [model, str(rows), str(output)]
+        return ["-m", f"benchmarks.peers.{script}", *places, f"--rows-per-step={rows_per_step}", *options]
 
-    return Contestant(name, python, arguments, memory_only=name.endswith("(lean)"))
+    return Contestant(name, python, arguments, allocator)

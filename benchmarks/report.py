@@ -1,62 +1,47 @@
-"""Read the contestants' metrics.jsonl files, and tabulate them."""
+"""The table of a race."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
 from benchmarks.contestants import PLAIT
+from benchmarks.runner import Run
 
 
-@dataclass(frozen=True)
-class Run:
-    tokens_per_second: float
-    peak_mib: float
-    first_loss: float
-    last_loss: float
-    stalled: bool
-
-
-def read_run(metrics: Path, tokens_per_step: list[int], warm_up: int) -> Run:
-    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
-    counted = [step["tokens"] for step in steps]
-    if counted != tokens_per_step:
-        raise SystemExit(f"{metrics} counts {counted} tokens a step, but the rows hold {tokens_per_step}")
-    timed = steps[warm_up:]
-    rates = [step["tokens"] / step["seconds"] for step in timed]
-    return Run(
-        tokens_per_second=sum(step["tokens"] for step in timed) / sum(step["seconds"] for step in timed),
-        peak_mib=steps[-1]["peak_memory"] / 2**20,
-        first_loss=steps[0]["loss"],
-        last_loss=steps[-1]["loss"],
-        # torch.compile may recompile for a new shape after the warm-up, which would understate a peer.
-        stalled=min(rates) < max(rates) / 3,
-    )
-
-
-def table(results: dict[str, list[Run]]) -> str:
+def table(results: dict[str, list[Run]], flops: float, best_rate: float, tolerance: float) -> str:
+    """`flops` are those of the timed steps, and `tolerance` is how far a loss may lie from plait's, as a share."""
     speed = {name: median(run.tokens_per_second for run in runs) for name, runs in results.items()}
     memory = {name: median(run.peak_mib for run in runs) for name, runs in results.items()}
-    line = "{:<20}{:>5}{:>22}{:>22}{:>12}{:>11}".format
-    lines = [line("", "runs", "tokens/s (min-max)", "peak MiB (min-max)", "first loss", "last loss")]
+    gaps = {name: max(_loss_gap(run, results[PLAIT][0]) for run in runs) for name, runs in results.items()}
+    line = "{:<26}{:>5}{:>18}{:>18}{:>20}{:>10}".format
+    lines = [line("median (min-max)", "runs", "tokens/s", "utilisation %", "peak MiB", "loss gap")]
     for name, runs in results.items():
-        speeds = _spread([run.tokens_per_second for run in runs])
-        peaks = _spread([run.peak_mib for run in runs])
-        first, last = runs[0].first_loss, runs[0].last_loss
-        lines.append(line(name, len(runs), speeds, peaks, f"{first:.3f}", f"{last:.3f}"))
+        speeds = spread([run.tokens_per_second for run in runs])
+        shares = spread([100 * flops / sum(run.seconds) / best_rate for run in runs])
+        lines.append(line(name, len(runs), speeds, shares, spread([run.peak_mib for run in runs]), f"{gaps[name]:.3%}"))
 
-    peers = [name for name in results if name != PLAIT]
+    peers = [name for name in results if not name.startswith(PLAIT)]
     fastest = max(peers, key=speed.__getitem__)
     leanest = min(peers, key=memory.__getitem__)
-    lines.append(f"{PLAIT}: {speed[PLAIT] / speed[fastest]:.2f}x the tokens/s of the fastest peer, {fastest}")
-    lines.append(f"{PLAIT}: {memory[PLAIT] / memory[leanest]:.2f}x the memory of the leanest peer, {leanest}")
+    for own in (name for name in results if name not in peers):
+        lines.append(f"{own}: {speed[own] / speed[fastest]:.2f}x the tokens/s of the fastest peer, {fastest}")
+        lines.append(f"{own}: {memory[own] / memory[leanest]:.2f}x the memory of the leanest peer, {leanest}")
+        if "Trainer" in peers and leanest != "Trainer":
+            lines.append(f"{own}: {memory[own] / memory['Trainer']:.2f}x the memory of Trainer")
     lines += [
         f"warning: {name} stalled in a timed step (a recompilation, or a busy machine); don't quote this race"
         for name, runs in results.items()
         if any(run.stalled for run in runs)
     ]
+    lines += [
+        f"warning: the losses of {name} differ from plait's by over {tolerance:.1%}; it doesn't do the same work"
+        for name, gap in gaps.items()
+        if not gap <= tolerance
+    ]
     return "\n".join(lines)
 
 
-def _spread(values: list[float]) -> str:
-    return f"{median(values):.0f} ({min(values):.0f}-{max(values):.0f})"
+def spread(values: list[float]) -> str:
+    return f"{median(values):.0f}" + (f" ({min(values):.0f}-{max(values):.0f})" if len(values) > 1 else "")
+
+
+def _loss_gap(run: Run, reference: Run) -> float:
+    return max(abs(own / other - 1) for own, other in zip(run.losses, reference.losses, strict=True))

@@ -8,6 +8,7 @@ Row = dict[str, list[int]]
 
 MODEL = "distilbert/distilgpt2"
 EOS = 50256  # also the vocabulary's last id
+SMOLLM2, SMOLLM2_VOCABULARY = "HuggingFaceTB/SmolLM2-135M", 49152
 ROW_LENGTH = 256
 ROWS_PER_STEP = 8
 RANKS = 2
@@ -28,6 +29,10 @@ def distilgpt2(folder: Path) -> str:
     return MODEL
 
 
+def smollm2(folder: Path) -> str:
+    return SMOLLM2
+
+
 def fresh_llama(folder: Path) -> str:
     """77M parameters, with heads that two ranks can share and a head that isn't tied, as torch's styles need."""
     import torch
@@ -39,20 +44,20 @@ def fresh_llama(folder: Path) -> str:
     return str(folder / "llama")
 
 
-def full_rows(count: int) -> list[Row]:
+def full_rows(count: int, last_id: int = EOS, length: int = ROW_LENGTH) -> list[Row]:
     rng = random.Random(0)
-    return [_row([], rng.choices(range(EOS), k=ROW_LENGTH)) for _ in range(count)]
+    return [_row([], rng.choices(range(last_id), k=length)) for _ in range(count)]
 
 
-def instruction_rows(count: int) -> list[Row]:
+def instruction_rows(count: int, last_id: int = EOS) -> list[Row]:
     rng = random.Random(0)
     rows: list[Row] = []
     while len(rows) < count:
         prompt = max(1, round(rng.lognormvariate(*PROMPT_LOG_LENGTH)))
         completion = max(2, round(rng.lognormvariate(*COMPLETION_LOG_LENGTH)))
         if prompt < ROW_LENGTH:  # otherwise the cut would leave no target
-            ids = rng.choices(range(EOS), k=prompt + completion - 1)
-            rows.append(_row(ids[:prompt], [*ids[prompt:], EOS]))
+            ids = rng.choices(range(last_id), k=prompt + completion - 1)
+            rows.append(_row(ids[:prompt], [*ids[prompt:], last_id]))
     return rows
 
 
@@ -76,6 +81,10 @@ def rows_from_file(path: Path, count: int) -> list[Row]:
             if len(rows) == count:
                 return rows
     raise SystemExit(f"{path} has {len(rows)} usable rows, and the race needs {count}")
+
+
+def in_groups(rows: list[Row], size: int) -> list[list[Row]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def _row(prompt: list[int], completion: list[int]) -> Row:

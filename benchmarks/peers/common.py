@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.workloads import IGNORE, ROWS_PER_STEP, Row
+from benchmarks.workloads import IGNORE, ROWS_PER_STEP, Row, in_groups
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -18,15 +18,12 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("rows", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8], default=4)
+    parser.add_argument("--rows-per-step", type=int, default=ROWS_PER_STEP)
     return parser
 
 
-def read_steps(path: Path) -> list[list[Row]]:
-    return in_groups([json.loads(line) for line in path.read_text().splitlines()], ROWS_PER_STEP)
-
-
-def in_groups(rows: list[Row], size: int) -> list[list[Row]]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+def read_steps(options: argparse.Namespace) -> list[list[Row]]:
+    return in_groups([json.loads(line) for line in options.rows.read_text().splitlines()], options.rows_per_step)
 
 
 def padded(rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:

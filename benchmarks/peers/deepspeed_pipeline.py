@@ -9,8 +9,8 @@ from deepspeed.pipe import PipelineModule, TiedLayerSpec
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from benchmarks.peers.common import Metrics, in_groups, padded, parser_for, read_steps
-from benchmarks.workloads import LEARNING_RATE, RANKS, ROWS_PER_STEP
+from benchmarks.peers.common import Metrics, padded, parser_for, read_steps
+from benchmarks.workloads import LEARNING_RATE, RANKS, in_groups
 
 
 class Positions(nn.Module):
@@ -56,7 +56,7 @@ def main() -> None:
     loss = torch.compile(cross_entropy) if options.compile else cross_entropy
     model = CutAt(2 + options.first_stage, layers=layers, num_stages=RANKS, loss_fn=loss)
     settings = {
-        "train_batch_size": ROWS_PER_STEP,
+        "train_batch_size": options.rows_per_step,
         "train_micro_batch_size_per_gpu": options.micro_batch,
         "gradient_clipping": 1.0,
         "steps_per_print": 10**9,
@@ -64,7 +64,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
 
-    steps = read_steps(options.rows)
+    steps = read_steps(options)
     metrics = Metrics(options.output, steps)
     for step in steps:
         micro_batches = [padded(rows) for rows in in_groups(step, options.micro_batch)]

@@ -13,8 +13,8 @@ from torch.distributed.tensor.parallel import (
 )
 from transformers import AutoModelForCausalLM
 
-from benchmarks.peers.common import Metrics, in_groups, padded, parser_for, read_steps
-from benchmarks.workloads import IGNORE, LEARNING_RATE, RANKS
+from benchmarks.peers.common import Metrics, padded, parser_for, read_steps
+from benchmarks.workloads import IGNORE, LEARNING_RATE, RANKS, in_groups
 
 # Inputs become DTensors once for each part, so that backward has one all-reduce there, not one for each projection.
 WHOLE = {"hidden_states": Replicate()}
@@ -39,7 +39,7 @@ def main() -> None:
     split, whole = ([each for each in model.parameters() if isinstance(each, DTensor) == kind] for kind in (1, 0))
     optimizer = torch.optim.AdamW([{"params": split}, {"params": whole}], LEARNING_RATE, weight_decay=0, fused=True)
 
-    steps = read_steps(options.rows)
+    steps = read_steps(options)
     metrics = Metrics(options.output, steps)
     for step in steps:
         ordered = sorted(step, key=lambda row: len(row["input_ids"]))

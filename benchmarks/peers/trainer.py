@@ -4,23 +4,15 @@ Runs under torchrun, in the peers' environment. The options are the settings wor
 """
 
 import argparse
-import itertools
 import json
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    DataCollatorForSeq2Seq,
-    Trainer,
-    TrainerCallback,
-    TrainingArguments,
-)
+from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
-from benchmarks.peers.common import Metrics, in_groups, parser_for, read_steps
-from benchmarks.workloads import LEARNING_RATE, RANKS, ROWS_PER_STEP, Row
+from benchmarks.peers.common import Metrics, read_steps
+from benchmarks.peers.data_parallel import balance, collate, load_model, parser_for
+from benchmarks.workloads import LEARNING_RATE, RANKS, Row
 
 
 class MetricsWriter(TrainerCallback):
@@ -35,40 +27,19 @@ class MetricsWriter(TrainerCallback):
             self.metrics.stepped(logs["loss"])
 
 
-def balance(step: list[Row], micro_batch: int, padded: bool) -> list[Row]:
-    """Order one step's rows so that the busiest rank computes as few positions as possible.
-
-    The peers' own length-aware samplers would move rows between steps; this gives them the benefit without.
-    """
-
-    def micro_batches(rows: list[Row]) -> list[list[Row]]:
-        return in_groups(rows, micro_batch)
-
-    def positions(rows: list[Row]) -> int:
-        lengths = [[len(row["input_ids"]) for row in batch] for batch in micro_batches(rows)]
-        return sum(max(batch) * len(batch) if padded else sum(batch) for batch in lengths)
-
-    step = sorted(step, key=lambda row: -len(row["input_ids"]))
-    splits = (
-        ([step[i] for i in first], [row for i, row in enumerate(step) if i not in first])
-        for first in itertools.combinations(range(len(step)), len(step) // 2)
-    )
-    best = min(splits, key=lambda split: max(map(positions, split)))
-    # accelerate deals consecutive micro-batches to the two ranks in turn.
-    return [row for turn in zip(*map(micro_batches, best), strict=True) for batch in turn for row in batch]
+def in_turns(step: list[Row], options: argparse.Namespace) -> list[Row]:
+    """accelerate deals consecutive micro-batches to the two ranks in turn."""
+    ranks = balance(step, options.micro_batch, padded=not options.trl)
+    return [row for turn in zip(*ranks, strict=True) for batch in turn for row in batch]
 
 
-def build_trainer(options: argparse.Namespace, rows: list[Row]) -> Trainer:
-    model = AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=torch.float32, attn_implementation=options.attention
-    )
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    tokenizer.pad_token = tokenizer.eos_token
+def build_trainer(options: argparse.Namespace, steps: list[list[Row]]) -> Trainer:
+    model, rows = load_model(options, steps), [row for step in steps for row in in_turns(step, options)]
     settings = {
         "output_dir": str(options.output),
-        "max_steps": len(rows) // ROWS_PER_STEP,
+        "max_steps": len(steps),
         "per_device_train_batch_size": options.micro_batch,
-        "gradient_accumulation_steps": ROWS_PER_STEP // RANKS // options.micro_batch,
+        "gradient_accumulation_steps": options.rows_per_step // RANKS // options.micro_batch,
         "train_sampling_strategy": "sequential",
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",
@@ -76,7 +47,7 @@ def build_trainer(options: argparse.Namespace, rows: list[Row]) -> Trainer:
         "optim": "adamw_torch_fused",
         "use_cpu": True,
         "bf16": False,
-        "gradient_checkpointing": False,
+        "gradient_checkpointing": options.recompute,
         "use_cache": False,
         "ddp_backend": "gloo",
         "ddp_find_unused_parameters": False,
@@ -90,13 +61,14 @@ def build_trainer(options: argparse.Namespace, rows: list[Row]) -> Trainer:
         "disable_tqdm": True,
     } | options.arguments
     if not options.trl:
-        collator = DataCollatorForSeq2Seq(tokenizer)
-        return Trainer(model, TrainingArguments(**settings), collator, train_dataset=rows)
+        return Trainer(model, TrainingArguments(**settings), collate, train_dataset=rows)
 
     # Imported here so that Trainer's memory does not include them.
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokenizer.pad_token = tokenizer.eos_token
     trl_settings = {
         "padding_free": True,
         "max_length": None,
@@ -110,14 +82,12 @@ def build_trainer(options: argparse.Namespace, rows: list[Row]) -> Trainer:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--trl", action="store_true", help="SFTTrainer in place of Trainer")
-    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
     parser.add_argument("--bucket-view", action="store_true", help="DDP's gradient_as_bucket_view")
     parser.add_argument("--arguments", type=json.loads, default={}, help="more TrainingArguments, as JSON")
     options = parser.parse_args()
 
-    steps = read_steps(options.rows)
-    rows = [row for step in steps for row in balance(step, options.micro_batch, padded=not options.trl)]
-    trainer = build_trainer(options, rows)
+    steps = read_steps(options)
+    trainer = build_trainer(options, steps)
     # TrainingArguments has no field for this one.
     trainer.accelerator.ddp_handler.gradient_as_bucket_view = options.bucket_view
     trainer.add_callback(MetricsWriter(Metrics(options.output, steps)))

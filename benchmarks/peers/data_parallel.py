@@ -1,0 +1,75 @@
+"""What the data-parallel peers share: the stock model with its switches, and rows dealt evenly to the ranks."""
+
+import argparse
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+from benchmarks.peers import common
+from benchmarks.workloads import IGNORE, RANKS, Row, in_groups
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = common.parser_for(description)
+    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
+    parser.add_argument("--recompute", action="store_true", help="activation checkpointing of each block")
+    parser.add_argument("--compile", nargs="+", choices=["blocks", "loss"], default=[], help="with torch.compile")
+    return parser
+
+
+def load_model(options: argparse.Namespace, steps: list[list[Row]]) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(
+        options.model, dtype=torch.float32, attn_implementation=options.attention, use_cache=False
+    )
+    if options.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    is_ragged = len({len(row["input_ids"]) for step in steps for row in step}) > 1
+    # Only `forward`, so that the hooks of whatever shards a block stay outside the graph.
+    for block in blocks_of(model) if "blocks" in options.compile else ():
+        block.forward = torch.compile(block.forward, dynamic=is_ragged)
+    if "loss" in options.compile:
+        model.loss_function = torch.compile(model.loss_function, dynamic=is_ragged)
+    return model.train()
+
+
+def blocks_of(model: Any) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+
+
+def balance(step: list[Row], micro_batch: int, padded: bool = True) -> list[list[list[Row]]]:
+    """Each rank's micro-batches, such that the busier one computes as few positions as possible.
+
+    The peers' own length-aware samplers would move rows between steps; this gives them the benefit without.
+    """
+
+    def positions(batches: list[list[Row]]) -> int:
+        lengths = [[len(row["input_ids"]) for row in batch] for batch in batches]
+        return sum(max(batch) * len(batch) if padded else sum(batch) for batch in lengths)
+
+    def split(first: tuple[int, ...]) -> list[list[list[Row]]]:
+        shares = ([row for index, row in enumerate(step) if (index in first) == side] for side in (True, False))
+        return [in_groups(share, micro_batch) for share in shares]
+
+    step = sorted(step, key=lambda row: -len(row["input_ids"]))
+    splits = map(split, itertools.combinations(range(len(step)), len(step) // 2))
+    return min(splits, key=lambda ranks: max(map(positions, ranks)))
+
+
+def collate(rows: list[Row]) -> dict[str, torch.Tensor]:
+    """Padding on the right needs no mask in a causal model, and attention is faster without one."""
+    ids, targets = common.padded(rows)
+    return {"input_ids": ids, "labels": targets.roll(1, dims=1)}
+
+
+def own_micro_batches(step: list[Row], size: int) -> list[dict[str, torch.Tensor]]:
+    """Their losses, added up and averaged over the ranks, are the mean over the step's targets."""
+    share = torch.tensor(sum(label != IGNORE for row in step for label in row["labels"][1:]) / RANKS)
+    return [collate(rows) | {"num_items_in_batch": share} for rows in balance(step, size)[dist.get_rank()]]
+
+
+def mean_over_ranks(loss: float) -> float:
+    dist.all_reduce(total := torch.tensor(loss))
+    return total.item() / RANKS

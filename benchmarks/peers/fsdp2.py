@@ -1,0 +1,42 @@
+"""Train in a plain loop, with torch's `fully_shard` on each block and on the root."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from benchmarks.peers.common import Metrics, read_steps
+from benchmarks.peers.data_parallel import blocks_of, load_model, mean_over_ranks, own_micro_batches, parser_for
+from benchmarks.workloads import LEARNING_RATE, RANKS
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--reshard", action="store_true", help="gather for each use, and reduce each micro-batch")
+    options = parser.parse_args()
+    steps = read_steps(options)
+    mesh, model = init_device_mesh("cpu", (RANKS,)), load_model(options, steps)
+    for block in blocks_of(model):
+        fully_shard(block, mesh=mesh, reshard_after_forward=options.reshard)
+    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+
+    metrics = Metrics(options.output, steps)
+    for step in steps:
+        micro_batches, total = own_micro_batches(step, options.micro_batch), 0.0
+        for micro_batch in micro_batches:
+            lets_go = options.reshard or micro_batch is micro_batches[-1]
+            model.set_requires_gradient_sync(lets_go)
+            model.set_reshard_after_backward(lets_go)
+            loss = model(**micro_batch).loss
+            loss.backward()
+            total += loss.item()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        metrics.stepped(mean_over_ranks(total))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -56,33 +56,42 @@ class Race:
     is_for_memory: bool = False
 
 
-def _peers(*shared: str, packed: int = 1, zero: dict[str, object] = FAST_ZERO) -> dict[str, tuple[str, ...]]:
-    """TRL runs a micro-batch's rows end to end, so it has a number of its own, `packed`."""
+def _peers(
+    trainer: tuple[str, ...], trl: tuple[str, ...], sharded: tuple[str, ...], zero: dict[str, object] = FAST_ZERO
+) -> dict[str, tuple[str, ...]]:
     stages = {
-        f"DeepSpeed ZeRO-{stage}": ("deepspeed_zero", f"--stage={stage}", f"--zero={json.dumps(zero)}", *shared)
+        f"ZeRO-{stage}": ("deepspeed_zero", f"--stage={stage}", f"--zero={json.dumps(zero)}", *sharded)
         for stage in (1, 2, 3)
     }
     return {
-        "Trainer": ("trainer", "--bucket-view", *shared),
-        "SFTTrainer": ("trainer", "--trl", "--bucket-view", *shared, f"--micro-batch={packed}"),
+        "Trainer": ("trainer", "--bucket-view", *trainer),
+        "SFTTrainer": ("trainer", "--trl", "--bucket-view", *trl),
         **stages,
-        "FSDP2": ("fsdp2", *shared),
+        "FSDP2": ("fsdp2", *sharded),
     }
 
 
+_ONE, _TWO, _FOUR = (f"--micro-batch={rows}" for rows in (1, 2, 4))
+_EAGER = "--attention=eager"  # with dropout, sdpa has no fused kernel on the CPU
+_COMPILED = ("--compile", "blocks", "loss")
+_LEANEST = (_ONE, "--recompute")
+
 # The peers' settings are the best of those that docs/performance.md lists as tried.
 RACES = {
-    "full": Race(distilgpt2, full_rows, DATA, _peers("--micro-batch=1", "--attention=eager")),
-    "instructions": Race(distilgpt2, instruction_rows, DATA, _peers("--micro-batch=1", "--attention=eager")),
+    "full": Race(distilgpt2, full_rows, DATA, _peers((_ONE, _EAGER), (_ONE, _EAGER), (_FOUR, _EAGER, *_COMPILED))),
+    "instructions": Race(distilgpt2, instruction_rows, DATA, _peers((_ONE, _EAGER), (_FOUR,), (_TWO, _EAGER))),
     "smollm2": Race(
-        smollm2, partial(full_rows, last_id=SMOLLM2_VOCABULARY - 1), DATA, _peers("--micro-batch=1"), tolerance=1e-4
+        smollm2,
+        partial(full_rows, last_id=SMOLLM2_VOCABULARY - 1),
+        DATA,
+        _peers((_ONE,), (_ONE,), (_FOUR, *_COMPILED)),
+        tolerance=1e-4,
     ),
     "memory": Race(
         distilgpt2,
         full_rows,
         LEAN,
-        _peers("--micro-batch=1", "--recompute", zero=LEAN_ZERO)
-        | {"FSDP2": ("fsdp2", "--micro-batch=1", "--recompute", "--reshard")},
+        _peers(_LEANEST, _LEANEST, _LEANEST, LEAN_ZERO) | {"FSDP2": ("fsdp2", *_LEANEST, "--reshard")},
         RETURNS_PAGES,
         rows_per_step=4,
         is_for_memory=True,

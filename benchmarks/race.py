@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.contestants import PLAIT, RACES, Race, line_up
@@ -13,23 +14,33 @@ from benchmarks.workloads import Row, in_groups, rows_from_file
 
 
 def hold(race: Race, model: str, steps: list[list[Row]], options: argparse.Namespace) -> str:
-    contestants = line_up(race, options.peers_python)
+    peers = {name: settings for name, settings in race.peers.items() if name in (options.peers or race.peers)}
+    if not peers:
+        return f"None of --peers takes part. This race has {', '.join(race.peers)}."
+    contestants, failures = line_up(replace(race, peers=peers), options.peers_python), []
     results: dict[str, list[Run]] = {contestant.name: [] for contestant in contestants}
     rates = [best_product_rate()]
     for number in range(1, options.rounds + 1):
         # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
         for contestant in contestants if number % 2 else reversed(contestants):
-            run = run_once(contestant, model, steps, options.warm_up)
+            try:
+                run = run_once(contestant, model, steps, options.warm_up)
+            except SystemExit as failure:
+                if contestant.name.startswith(PLAIT) or len(failures) + 1 == len(peers):
+                    raise
+                print(failure, file=sys.stderr, flush=True)
+                failures.append(f"warning: {contestant.name} has failed, and is left out")
+                del results[contestant.name]
+                continue
             results[contestant.name].append(run)
             progress = f"{run.tokens_per_second:.0f} tokens/s, {run.peak_mib:.0f} MiB"
             print(f"  round {number}, {contestant.name}: {progress}", file=sys.stderr, flush=True)
         rates.append(best_product_rate())
-        if number == 1:
-            out = ranked_peers(results, race.is_for_memory)[options.finalists :]
-            contestants = [contestant for contestant in contestants if contestant.name not in out]
+        out = ranked_peers(results, race.is_for_memory)[options.finalists :]
+        contestants = [each for each in contestants if each.name in results and each.name not in out]
     flops = model_flops(model, [row for step in steps[options.warm_up :] for row in step])
     best = f"fp32 products reach {spread([rate / 1e9 for rate in rates])} GFLOP/s; utilisation is of the highest"
-    return f"{table(results, flops, max(rates), race.tolerance)}\n{best}"
+    return "\n".join([table(results, flops, max(rates), race.tolerance), *failures, best])
 
 
 def ranked_peers(results: dict[str, list[Run]], by_memory: bool) -> list[str]:
@@ -41,6 +52,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers-python", required=True, help="a Python with requirements.txt installed")
     parser.add_argument("--races", nargs="+", choices=RACES, default=list(RACES))
+    parser.add_argument("--peers", nargs="+", metavar="NAME", help="only these, such as Trainer ZeRO-1 FSDP2")
     parser.add_argument("--rounds", type=int, default=2, help="runs of plait and of the finalists (default: 2)")
     parser.add_argument("--finalists", type=int, default=2, help="peers that go on after one round (default: 2)")
     parser.add_argument("--steps", type=int, default=4, help="timed steps in a run (default: 4)")

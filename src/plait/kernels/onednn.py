@@ -1,5 +1,6 @@
 """Matrix products in fp32 through oneDNN. torch's default on x86 is MKL, which runs at half speed on AMD's cores."""
 
+import os
 from functools import cache
 
 import torch
@@ -14,6 +15,10 @@ _FEWEST_ROWS = 16
 _STRIP = 1024
 _LONGEST_WHOLE = 8192
 """A longer side, such as a vocabulary, is taken in strips that stay in the cache."""
+
+# oneDNN and torch each keep code for 1,024 shapes, half a megabyte apiece, and micro-batches rarely repeat theirs.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "32")
 
 
 def suits(matrix: Tensor) -> bool:

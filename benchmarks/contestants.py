@@ -112,8 +112,6 @@ RACES = {
 }
 
 
-
-
 @dataclass(frozen=True)
 class Contestant:
     name: str

@@ -1,12 +1,14 @@
 """Collectives for FSDP on gloo, whose own copy whole buffers and move twice the bytes that they need to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from plait import compat
+from plait.phases import phase
 
 _FEWEST_DIRECT = 2**20
 """Elements in a unit from which its tensors travel one by one, as they lie. For fewer, one message beats no copies."""
@@ -41,18 +43,21 @@ def _start_round(
 def _pass_round(
     group: dist.ProcessGroup, distance: int, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]
 ) -> None:
-    for work in _start_round(group, distance, outgoing, incoming):
+    _wait_for(_start_round(group, distance, outgoing, incoming))
+
+
+@phase("waiting")
+def _wait_for(works: list[Any]) -> None:
+    for work in works:
         work.wait()
 
 
-def _start_gather(pairs: list[tuple[torch.Tensor, torch.Tensor]], group: dist.ProcessGroup) -> list[Any]:
-    parts = [whole.view(group.size(), len(shard)) for whole, shard in pairs]
+def _start_gather(pairs: list[tuple[torch.Tensor, torch.Tensor]], group: dist.ProcessGroup) -> Callable[[], None]:
+    parts, works = [whole.view(group.size(), len(shard)) for whole, shard in pairs], []
     own = [each[group.rank()].copy_(shard) for each, (_, shard) in zip(parts, pairs, strict=True)]
-    return [
-        work
-        for distance in range(1, group.size())
-        for work in _start_round(group, distance, own, [each[group.rank() - distance] for each in parts])
-    ]
+    for distance in range(1, group.size()):
+        works += _start_round(group, distance, own, [each[group.rank() - distance] for each in parts])
+    return partial(_wait_for, works)
 
 
 def _reduce(gradients: list[torch.Tensor], output: torch.Tensor, group: dist.ProcessGroup) -> None:

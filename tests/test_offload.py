@@ -10,6 +10,7 @@ import torch
 import plait
 from plait import Layout
 from plait.distributed import gloo
+from plait.engine.checkpoint import keeper
 from plait.layout import SCHEDULES
 from plait.models.tree import count_parameters
 from plait.parallel.offload import transfers
@@ -176,6 +177,26 @@ def test_checkpoints_generation_and_an_empty_step(tmp_path):
     for number, (tokens, weights) in enumerate(poisoned(2, lambda: [leg(*each) for each in enumerate(MODES)], 1)):
         assert tokens == stock_tokens(train_stock(model, BATCHES[:number]), prompts(), **GREEDY)
         assert_same_weights(weights, train_stock(model, BATCHES[: number + 1]))
+
+
+def test_a_save_waits_if_one_rank_has_no_room_for_a_copy(tmp_path):
+    def save():
+        engine = plait.Engine(tiny(), layout=Layout(data=2, offload="optimizer"), optimizer=adamw, **FP64)
+        with (
+            mock.patch.object(keeper, "free_memory", lambda device: 2**40 * (engine.rank == 0)),
+            mock.patch.object(keeper._Snapshot, "copy_to_host", side_effect=MemoryError),
+        ):
+            return engine.save(tmp_path, wait=False).done()
+
+    assert on_ranks(2, save)
+
+
+def test_a_save_writes_the_masters_from_where_they_lie(tmp_path):
+    engine = plait.Engine(tiny(), layout=Layout(offload="optimizer"), optimizer=adamw, **FP64)
+    with mock.patch.object(torch, "save", wraps=torch.save) as save:
+        engine.save(tmp_path)
+    written = {call.args[0].data_ptr() for call in save.call_args_list if isinstance(call.args[0], torch.Tensor)}
+    assert written >= {piece.data_ptr() for piece in engine.optimizer.param_groups[0]["params"]}
 
 
 def test_a_loss_that_fails_leaves_no_gradient_behind():

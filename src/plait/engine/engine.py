@@ -268,12 +268,10 @@ class Engine:
 
         Without `wait` it returns once the state is copied. The result has `done()` and `wait()`, which raises if
         the save has failed; otherwise the next `save` or `load`, or the end of the program, does.
+        If the host has no room for the copy, it waits all the same.
         """
         refuse_if_nested("save")
-        task = self._keeper.save(Path(path).expanduser().resolve(), extra, is_waited_for=wait)
-        if wait:
-            task.wait()
-        return task
+        return self._keeper.save(Path(path).expanduser().resolve(), extra, is_waited_for=wait)
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint, and return its `extra`. A frozen engine takes only the weights."""

@@ -1,5 +1,6 @@
 """Saving an engine's state and loading it, on any layout. A rank touches only its own regions."""
 
+import logging
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from plait.distributed import background
 from plait.distributed.collectives import everywhere, from_first, together
+from plait.distributed.memory import free_memory
 from plait.distributed.mesh import Mesh
 from plait.engine.base import Base, check_base
 from plait.engine.build import Built
@@ -26,6 +28,10 @@ from plait.models.tree import tensor_at
 from plait.plan.box import Box
 from plait.plan.table import Entry, local
 
+log = logging.getLogger("plait")
+
+_FREE_SHARE = 0.9
+"""Of the host's free memory, for the copy that a save in the background writes."""
 _ONLY_THE_SAME = "A checkpoint loads only into the same model, with the same heads, LoRA and replacements."
 
 
@@ -37,6 +43,13 @@ class _Snapshot:
     optimizer: str | None
     parameters: Parameters
     shards: list[Shard]
+
+    def can_be_copied(self) -> bool:
+        """With offload, the state itself may take most of the host's memory."""
+        return sum(shard.values.nbytes for shard in self.shards) <= _FREE_SHARE * free_memory(torch.device("cpu"))
+
+    def copy_to_host(self) -> None:
+        self.shards[:] = [shard._replace(values=shard.values.to("cpu", copy=True)) for shard in self.shards]
 
 
 @dataclass(frozen=True)
@@ -52,9 +65,16 @@ class Keeper:
         background.finish()
         with writing("The checkpoint", path):
             _agree_on("save", path)
-            snapshot = everywhere("save", lambda: self._snapshot(extra, copies=not is_waited_for))
+            snapshot = everywhere("save", lambda: self._snapshot(extra))
+            if copies := all(together("save", lambda: not is_waited_for and snapshot.can_be_copied())):
+                everywhere("save", snapshot.copy_to_host)
             staging = together("save", lambda: folder.begin(path) if self.mesh.rank == 0 else path)[0]
-        return background.start(lambda group: self._write(snapshot, staging, path, group))
+        task = background.start(lambda group: self._write(snapshot, staging, path, group))
+        if not copies:
+            if not is_waited_for:
+                log.info("The host has no room for a copy of the state, so training waits for this checkpoint.")
+            task.wait()
+        return task
 
     def load(self, path: Path) -> Any:
         background.finish()
@@ -72,7 +92,7 @@ class Keeper:
     def _weight(self, entry: Entry, box: Box, own: Box) -> Shard:
         return Shard(weight_key(entry.name), entry.shape, box, local(tensor_at(self.built.root, entry.path))[own.index])
 
-    def _snapshot(self, extra: Any, copies: bool) -> _Snapshot:
+    def _snapshot(self, extra: Any) -> _Snapshot:
         rank, updater = self.mesh.rank, self.updater
         parameters, shards = describe_optimizer(updater, rank) if updater else ({}, [])
         for entry in self._entries:
@@ -80,8 +100,6 @@ class Keeper:
             if not entry.rectangles and rank == 0:
                 empty = torch.empty(entry.shape, dtype=entry.dtype)
                 shards.append(Shard(weight_key(entry.name), entry.shape, Box.whole(entry.shape), empty))
-        if copies:
-            shards = [shard._replace(values=shard.values.to("cpu", copy=True)) for shard in shards]
         training = {"updates": updater.updates, "loss_scale": updater.loss_scale.state()} if updater else None
         names = [entry.name for entry in self._entries]
         contents = Contents(

@@ -89,7 +89,15 @@ class _Saving(dcp.DefaultSavePlanner):
         return dcp.SavePlan([_write_item(index, shard) for index, shard in self._shards.items()])
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return self._shards[write_item.index].values
+        return _with_own_storage(self._shards[write_item.index].values)
+
+
+def _with_own_storage(values: torch.Tensor) -> torch.Tensor:
+    """The same memory. The writer would clone a part of a larger storage, and keep every clone to the end."""
+    if not (values.is_cpu and values.is_contiguous() and values.numel()):
+        return values
+    start = int(values.storage_offset()) * values.element_size()
+    return values.new_empty(0).set_(values.untyped_storage()[start : start + values.nbytes]).view(values.shape)
 
 
 def _write_item(index: MetadataIndex, shard: Shard) -> dcp.WriteItem:

@@ -11,6 +11,7 @@ import plait
 from plait import Layout
 from plait.distributed import gloo
 from plait.engine.checkpoint import keeper
+from plait.engine.generation import generator
 from plait.layout import SCHEDULES
 from plait.models.tree import count_parameters
 from plait.parallel.offload import transfers
@@ -197,6 +198,21 @@ def test_a_save_writes_the_masters_from_where_they_lie(tmp_path):
         engine.save(tmp_path)
     written = {call.args[0].data_ptr() for call in save.call_args_list if isinstance(call.args[0], torch.Tensor)}
     assert written >= {piece.data_ptr() for piece in engine.optimizer.param_groups[0]["params"]}
+
+
+def test_generation_holds_no_block_both_gathered_and_as_a_copy():
+    engine = plait.Engine(tiny(), layout=Layout(zero=3, offload="optimizer"), optimizer=adamw, **FP64)
+    units, seen = list(units_on_host(engine).values()), []
+    engine._built.root.model.lm_head.register_forward_pre_hook(lambda *_: seen.extend(own.has_copy for own in units))
+    new_tokens(engine, prompts(), **GREEDY)
+    assert seen and not any(seen)
+
+
+def test_generation_counts_what_is_allocated_against_device_memory(monkeypatch):
+    engine = plait.Engine(tiny(), layout=Layout(offload="parameters", device_memory="1GiB"), **FP64)
+    assert engine._generator._has_room_for_all_weights()
+    monkeypatch.setattr(generator, "allocated", lambda device: 2**30)
+    assert not engine._generator._has_room_for_all_weights()
 
 
 def test_a_loss_that_fails_leaves_no_gradient_behind():

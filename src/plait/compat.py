@@ -92,6 +92,11 @@ def is_gathered(unit: FSDPModule) -> bool:
     return bool(group.is_unsharded or group._all_gather_result is not None)
 
 
+def stays_gathered(unit: FSDPModule) -> bool:
+    """After a forward pass."""
+    return not _parameter_group(unit)._reshard_after_forward
+
+
 @dataclass(frozen=True)
 class Slot:
     """Where FSDP looks for this rank's shard of one parameter."""

@@ -25,6 +25,11 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available // local_ranks()
 
 
+def allocated(device: torch.device) -> int:
+    """The CPU has no memory of its own to measure."""
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
+
 def peak(device: torch.device) -> int:
     """Bytes so far: allocated on a GPU, resident on the CPU."""
     if device.type == "cuda":

@@ -13,7 +13,7 @@ from plait import compat, seeds
 from plait.data.batch import Batch
 from plait.data.feed import TokenFeed
 from plait.distributed.collectives import everywhere, together
-from plait.distributed.memory import free_memory
+from plait.distributed.memory import allocated, free_memory
 from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
 from plait.engine.causal_root import CausalRoot
@@ -113,7 +113,8 @@ class Generator:
     def _has_room_for_all_weights(self) -> bool:
         held = [entry.held_by(self.mesh.rank) for entry in self.built.table.values()]
         gathered = self.mesh.shape.shard * sum(holding.box.numel for own in held for holding in own)
-        room = min(free_memory(self.mesh.device), bytes_of(self.layout.device_memory) or inf)
+        device = self.mesh.device
+        room = min(free_memory(device), (bytes_of(self.layout.device_memory) or inf) - allocated(device))
         return gathered * self.built.root.dtype.itemsize <= _FREE_SHARE * room
 
 

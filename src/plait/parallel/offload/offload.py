@@ -80,7 +80,10 @@ class Offload:
         )
 
     def _before_gather(self, name: str, is_backward: bool) -> bool:
-        if unit := self._units.get(name):
+        unit = self._units.get(name)
+        # A gather from a copy that was there before needn't wait for compute, and so runs beside it.
+        is_new = unit is not None and not (unit.keeps_copy and unit.has_copy)
+        if unit and is_new:
             unit.receive()
         place = self._order.index(name) + (-1 if is_backward else 1)
         following = self._units.get(self._order[place]) if 0 < place < len(self._order) else None
@@ -89,10 +92,10 @@ class Offload:
         self._ahead = following if following and not compat.is_gathered(following.module) else None
         if self._ahead:
             self._ahead.send_for()
-        return unit is not None
+        return is_new
 
     def _after_gather(self, name: str) -> None:
-        if (unit := self._units.get(name)) and not unit.keeps_copy:
+        if (unit := self._units.get(name)) and (not unit.keeps_copy or compat.stays_gathered(unit.module)):
             unit.release()
 
     def _after_reduction(self, name: str, reduced: Any) -> None:

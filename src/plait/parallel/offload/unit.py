@@ -64,6 +64,10 @@ class Unit:
         """If all of it lived on the device."""
         return sum(own.master.nbytes * (1 if own.gradient is None else 2 + _MOMENTS) for own in self.shards.values())
 
+    @property
+    def has_copy(self) -> bool:
+        return bool(self._copy)
+
     def send_for(self) -> None:
         if not (self._coming or self._copy):
             self._coming = self._way.upload([shard.master for shard in self.shards.values()])

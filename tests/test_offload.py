@@ -30,6 +30,7 @@ from tests.support.parity import (
     measure_engine,
     measure_stock,
     on_ranks,
+    remarks,
     train_stock,
 )
 
@@ -213,6 +214,14 @@ def test_generation_counts_what_is_allocated_against_device_memory(monkeypatch):
     assert engine._generator._has_room_for_all_weights()
     monkeypatch.setattr(generator, "allocated", lambda device: 2**30)
     assert not engine._generator._has_room_for_all_weights()
+
+
+def test_memory_that_cannot_be_pinned_serves_unpinned():
+    way, runtime = transfers.Transfers(torch.device("cpu"), overlaps=True), mock.Mock()
+    runtime.cudaHostRegister.return_value = 2
+    with mock.patch.object(torch.cuda, "cudart", lambda: runtime), remarks() as said:
+        assert [len(way.host_memory(size, way)) for size in (64, 128)] == [64, 128]
+    assert ["refuses to pin" in remark for remark in said] == [True]
 
 
 def test_a_loss_that_fails_leaves_no_gradient_behind():

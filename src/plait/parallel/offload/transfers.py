@@ -4,15 +4,19 @@ Device buffers are made and released on the computing stream, which waits for a 
 allocator needs no further bookkeeping, and a host that runs ahead takes no more memory.
 """
 
+import logging
 import mmap
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from plait.kernels.check import holds
+
+log = logging.getLogger("plait")
 
 
 class Underway(NamedTuple):
@@ -27,8 +31,9 @@ def release(buffer: torch.Tensor) -> None:
 
 class Transfers:
     def __init__(self, device: torch.device, overlaps: bool) -> None:
-        self.device, self._overlaps, self._kind = device, overlaps, torch.get_device_module(device)
+        self.device, self._kind = device, torch.get_device_module(device)
         self._up, self._down = (self._kind.Stream() if overlaps else self._kind.current_stream() for _ in range(2))
+        self._pins = overlaps
 
     @classmethod
     def to(cls, device: torch.device) -> "Transfers":
@@ -37,9 +42,11 @@ class Transfers:
     def host_memory(self, size: int, owner: object) -> torch.Tensor:
         """Zero bytes, pinned while `owner` lives. torch's own pinning would round each size up to a power of two."""
         pages = torch.frombuffer(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
-        if self._overlaps:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), len(pages), 0))
+        if self._pins and _pin(pages, self.device):
             weakref.finalize(owner, _unpin, pages).atexit = False
+        elif self._pins:
+            log.warning("The system refuses to pin more of the host's memory, so offload's transfers will be slower.")
+            self._pins = False
         return pages
 
     def upload(self, sources: Sequence[torch.Tensor]) -> Underway:
@@ -68,8 +75,20 @@ class Transfers:
         return underway.buffers
 
     def finish(self) -> None:
-        """After this the host may read and write its buffers."""
-        self._kind.synchronize(self.device)
+        """After this the host may read and write its buffers.
+
+        The whole device may never be done: after an error, a pipeline has sends that nobody receives.
+        """
+        for stream in (self._up, self._down) if self.device.type == "cuda" else ():
+            stream.synchronize()
+
+
+def _pin(pages: torch.Tensor, device: torch.device) -> bool:
+    if not int(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), len(pages), 0)):
+        return True
+    with suppress(RuntimeError):  # CUDA keeps the error, and torch raises it after whichever kernel comes next
+        torch.ones(1, device=device)
+    return False
 
 
 def _unpin(pages: torch.Tensor) -> None:

@@ -20,7 +20,9 @@ def sharing_gradient(table: Any, head: Any) -> Iterator[dict[Tensor, Tensor]]:
         return
 
     def look_up(input: Tensor) -> Tensor:
-        rows, aliases[table.weight] = _LookUp.apply(input, table.weight, table.padding_idx)
+        rows, alias = _LookUp.apply(input, table.weight, table.padding_idx)
+        if alias.requires_grad:  # under no_grad it would swallow the head's gradient
+            aliases[table.weight] = alias
         return rows
 
     with overriding(table, look_up):

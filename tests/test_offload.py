@@ -10,6 +10,8 @@ import torch
 import plait
 from plait import Layout
 from plait.distributed import gloo
+from plait.engine.checkpoint import keeper
+from plait.engine.generation import generator
 from plait.layout import SCHEDULES
 from plait.models.tree import count_parameters
 from plait.parallel.offload import transfers
@@ -28,6 +30,7 @@ from tests.support.parity import (
     measure_engine,
     measure_stock,
     on_ranks,
+    remarks,
     train_stock,
 )
 
@@ -176,6 +179,49 @@ def test_checkpoints_generation_and_an_empty_step(tmp_path):
     for number, (tokens, weights) in enumerate(poisoned(2, lambda: [leg(*each) for each in enumerate(MODES)], 1)):
         assert tokens == stock_tokens(train_stock(model, BATCHES[:number]), prompts(), **GREEDY)
         assert_same_weights(weights, train_stock(model, BATCHES[: number + 1]))
+
+
+def test_a_save_waits_if_one_rank_has_no_room_for_a_copy(tmp_path):
+    def save():
+        engine = plait.Engine(tiny(), layout=Layout(data=2, offload="optimizer"), optimizer=adamw, **FP64)
+        with (
+            mock.patch.object(keeper, "free_memory", lambda device: 2**40 * (engine.rank == 0)),
+            mock.patch.object(keeper._Snapshot, "copy_to_host", side_effect=MemoryError),
+        ):
+            return engine.save(tmp_path, wait=False).done()
+
+    assert on_ranks(2, save)
+
+
+def test_a_save_writes_the_masters_from_where_they_lie(tmp_path):
+    engine = plait.Engine(tiny(), layout=Layout(offload="optimizer"), optimizer=adamw, **FP64)
+    with mock.patch.object(torch, "save", wraps=torch.save) as save:
+        engine.save(tmp_path)
+    written = {call.args[0].data_ptr() for call in save.call_args_list if isinstance(call.args[0], torch.Tensor)}
+    assert written >= {piece.data_ptr() for piece in engine.optimizer.param_groups[0]["params"]}
+
+
+def test_generation_holds_no_block_both_gathered_and_as_a_copy():
+    engine = plait.Engine(tiny(), layout=Layout(zero=3, offload="optimizer"), optimizer=adamw, **FP64)
+    units, seen = list(units_on_host(engine).values()), []
+    engine._built.root.model.lm_head.register_forward_pre_hook(lambda *_: seen.extend(own.has_copy for own in units))
+    new_tokens(engine, prompts(), **GREEDY)
+    assert seen and not any(seen)
+
+
+def test_generation_counts_what_is_allocated_against_device_memory(monkeypatch):
+    engine = plait.Engine(tiny(), layout=Layout(offload="parameters", device_memory="1GiB"), **FP64)
+    assert engine._generator._has_room_for_all_weights()
+    monkeypatch.setattr(generator, "allocated", lambda device: 2**30)
+    assert not engine._generator._has_room_for_all_weights()
+
+
+def test_memory_that_cannot_be_pinned_serves_unpinned():
+    way, runtime = transfers.Transfers(torch.device("cpu"), overlaps=True), mock.Mock()
+    runtime.cudaHostRegister.return_value = 2
+    with mock.patch.object(torch.cuda, "cudart", lambda: runtime), remarks() as said:
+        assert [len(way.host_memory(size, way)) for size in (64, 128)] == [64, 128]
+    assert ["refuses to pin" in remark for remark in said] == [True]
 
 
 def test_a_loss_that_fails_leaves_no_gradient_behind():

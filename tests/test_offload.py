@@ -246,6 +246,21 @@ def test_bad_settings(fields, message):
         Layout(**fields)
 
 
+def test_a_model_that_the_host_cannot_hold_is_refused(monkeypatch):
+    monkeypatch.setattr("plait.distributed.memory.capacity", lambda device: 4096)
+    with pytest.raises(plait.Refusal, match=r"GiB of the host.*model\.lora"):
+        plait.Engine(tiny(), layout=Layout(offload="optimizer"), optimizer=adamw, device="cpu")
+
+
+def test_a_parameter_without_elements():
+    model = tiny("gpt2", torch.float64)
+    expected = train_stock(model, BATCHES[:1])
+    model.transformer.h[0].nothing = torch.nn.Parameter(torch.zeros(0, 3, dtype=torch.float64))
+    engine = plait.Engine(model, layout=Layout(offload="parameters"), optimizer=adamw, **FP64)
+    engine.step(BATCHES[0])
+    assert_same_weights(engine.full_state_dict(), expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("recompute", [0, 1])
 @pytest.mark.parametrize("mode", MODES)

@@ -71,7 +71,8 @@ class DataParallel:
             if entry.shape and entry.path not in ready and isinstance(tensor_at(root, entry.path), nn.Parameter):
                 table[entry.name] = _sharded(entry, rows, mesh)
         present = [block for block in blocks if not absent.issuperset(block.parameters())]
-        left_alone = {*scalars, *absent, *(tensor_at(root, path) for path in ready)}
+        empty = (parameter for parameter in root.parameters() if not parameter.numel())
+        left_alone = {*scalars, *empty, *absent, *(tensor_at(root, path) for path in ready)}
         ignored = {parameter for parameter in root.parameters() if parameter in left_alone}
         for block in present:
             block.register_forward_hook(_own_storage)

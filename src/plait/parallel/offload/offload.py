@@ -14,7 +14,9 @@ from typing import Any
 import torch
 
 from plait import compat
-from plait.distributed.collectives import together
+from plait.distributed import memory
+from plait.distributed.collectives import everywhere, together
+from plait.errors import Refusal
 from plait.parallel.offload import transfers
 from plait.parallel.offload.transfers import Transfers, Underway
 from plait.parallel.offload.unit import Unit
@@ -36,8 +38,13 @@ class Offload:
         self._ahead: Unit | None = None
         self._leaving: Underway | None = None
         self.is_settled = mode != "auto"
+        taken = {
+            name: [own for own in compat.slots_of(module) if mode != "optimizer" or own.parameter.requires_grad]
+            for name, module in modules.items()
+        }
+        everywhere("Engine", lambda: _check_host([own for slots in taken.values() for own in slots], mode))
         for name, module in modules.items():
-            if slots := [own for own in compat.slots_of(module) if mode != "optimizer" or own.parameter.requires_grad]:
+            if slots := taken[name]:
                 self._units[name] = Unit(module, slots, self._way, dtype)
                 self._units[name].keeps_copy = mode == "optimizer" and gathers_often and name != ""
                 compat.around_gathering(module, partial(self._before_gather, name), partial(self._after_gather, name))
@@ -107,6 +114,22 @@ class Offload:
         for buffer in self._way.arrived(self._leaving) if self._leaving else ():
             transfers.release(buffer)
         self._leaving = None
+
+
+def _check_host(slots: list[compat.Slot], mode: str) -> None:
+    """The system would kill the rank without a word."""
+    sizes = [
+        (slot.padded_shape.numel() * slot.parameter.element_size(), slot.parameter.requires_grad) for slot in slots
+    ]
+    weights, gradients = sum(size for size, _ in sizes) / 2**30, sum(size for size, trains in sizes if trains) / 2**30
+    room = memory.capacity(torch.device("cpu")) / 2**30
+    if weights + gradients > room:
+        raise Refusal(
+            f"layout.offload={mode} needs {weights + gradients:.1f} GiB of the host for a rank's weights and gradients, "
+            f"and its share is {room:.1f} GiB. Use more machines, or train less of the model, as with model.lora=true."
+        )
+    if weights + 3 * gradients > room and mode != "auto":
+        log.warning("Adam's state may not fit the host beside the weights. layout.offload=auto uses the device too.")
 
 
 def _placed(ranks: list[tuple[float, Costs]]) -> tuple[set[str], set[str]]:

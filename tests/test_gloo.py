@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import plait
-from plait import Layout, compat
+from plait import Layout
+from plait.compat import fsdp
 from plait.distributed import gloo, threads
 from tests.support.batches import ragged
 from tests.support.generation import GREEDY, new_tokens, prompts, stock_tokens
@@ -52,7 +53,7 @@ def test_blocks_that_are_gathered_beside_compute_give_the_stock_weights_and_toke
         with patch.object(gloo, "_FEWEST_DIRECT", 1), patch.object(gloo, "can_overlap", lambda: True):
             engine = plait.Engine(model, layout=replace(layout, micro_batch_tokens=16), optimizer=adamw, **FP64)
         (first, second, *_), ahead = engine._built.blocks.values(), []
-        first.mlp.register_forward_pre_hook(lambda *_: ahead.append(compat.is_gathered(second)))
+        first.mlp.register_forward_pre_hook(lambda *_: ahead.append(fsdp.is_gathered(second)))
         for batch in batches:
             engine.step(batch)
         return ahead[0], new_tokens(engine, prompts(), **GREEDY), engine.full_state_dict()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from plait import compat
+from plait.compat import fsdp
 from plait.phases import phase
 
 _FEWEST_DIRECT = 2**20
@@ -22,8 +22,8 @@ def can_overlap() -> bool:
 def serve(unit: Any) -> None:
     unit.set_custom_all_gather(AllGather())
     unit.set_custom_reduce_scatter(ReduceScatter())
-    compat.gather_in_place(unit, _FEWEST_DIRECT, _start_gather)
-    compat.offer_gradients()
+    fsdp.gather_in_place(unit, _FEWEST_DIRECT, _start_gather)
+    fsdp.offer_gradients()
 
 
 class _Collective:

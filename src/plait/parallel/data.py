@@ -19,6 +19,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from plait import compat
+from plait.compat import fsdp
 from plait.distributed import gloo
 from plait.distributed.differentiable import alias
 from plait.distributed.mesh import Mesh
@@ -52,7 +53,7 @@ class DataParallel:
         self.frees_blocks = layout.zero == 3 or is_streamed
         """Whether a block is gathered for each use."""
         self.offload: Offload | None = None
-        self._slots: dict[torch.Tensor, tuple[str, compat.Slot]] = {}
+        self._slots: dict[torch.Tensor, tuple[str, fsdp.Slot]] = {}
         self._units: dict[str, Any] = {}
         self._scalars: list[str] = []
         self._root = root
@@ -86,13 +87,11 @@ class DataParallel:
             )
             _set_collectives(unit, mesh.device)
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
-            compat.before_reduction(unit, _give_zero_gradient)
+            fsdp.before_reduction(unit, _give_zero_gradient)
         _set_prefetch([unit for name, unit in self._units.items() if name], root, mesh)
         for layer in present if isinstance(root.model, nn.Sequential) else ():
             layer.register_forward_pre_hook(_writable)
-        self._slots = {
-            own.parameter: (name, own) for name, unit in self._units.items() for own in compat.slots_of(unit)
-        }
+        self._slots = {own.parameter: (name, own) for name, unit in self._units.items() for own in fsdp.slots_of(unit)}
         if layout.offload != "none":
             self.offload = Offload(self._units, layout.offload, self.frees_blocks, mesh.device, dtype)
 
@@ -130,7 +129,7 @@ class DataParallel:
         """As above, for gradients that come with no backward pass through the units."""
         if self._units:
             self.before_backward(modules, is_last)
-            compat.end_backward(self._units[""])
+            fsdp.end_backward(self._units[""])
 
     @contextmanager
     def keeping_gathered(self) -> Iterator[None]:
@@ -147,7 +146,7 @@ class DataParallel:
     def abandon(self) -> None:
         """After an exception in the middle of a pass, put the master shards back into the modules."""
         for unit in self._units.values():
-            compat.reset_pass(unit)
+            fsdp.reset_pass(unit)
         self.finish(with_gradients=False)
 
     def finish(self, with_gradients: bool) -> None:
@@ -156,9 +155,9 @@ class DataParallel:
             self.take_gradients(set(self._units.values()) - self._finished, is_last=True)
         self._finished.clear()
         for unit in self._units.values():
-            compat.end_gathering(unit)
+            fsdp.end_gathering(unit)
             unit.reshard()
-            compat.forget_forward_passes(unit)
+            fsdp.forget_forward_passes(unit)
         if self.offload:
             self.offload.finish(with_gradients)
         for path in self._scalars if with_gradients else ():

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from plait import compat
+from plait.compat import fsdp
 from plait.distributed import memory
 from plait.distributed.collectives import everywhere, together
 from plait.errors import Refusal
@@ -39,7 +39,7 @@ class Offload:
         self._leaving: Underway | None = None
         self.is_settled = mode != "auto"
         taken = {
-            name: [own for own in compat.slots_of(module) if mode != "optimizer" or own.parameter.requires_grad]
+            name: [own for own in fsdp.slots_of(module) if mode != "optimizer" or own.parameter.requires_grad]
             for name, module in modules.items()
         }
         everywhere("Engine", lambda: _check_host([own for slots in taken.values() for own in slots], mode))
@@ -47,10 +47,10 @@ class Offload:
             if slots := taken[name]:
                 self._units[name] = Unit(module, slots, self._way, dtype)
                 self._units[name].keeps_copy = mode == "optimizer" and gathers_often and name != ""
-                compat.around_gathering(module, partial(self._before_gather, name), partial(self._after_gather, name))
-                compat.after_reduction(module, partial(self._after_reduction, name))
+                fsdp.around_gathering(module, partial(self._before_gather, name), partial(self._after_gather, name))
+                fsdp.after_reduction(module, partial(self._after_reduction, name))
 
-    def take_over(self, name: str, slot: compat.Slot) -> None:
+    def take_over(self, name: str, slot: fsdp.Slot) -> None:
         if (unit := self._units.get(name)) and slot in unit.shards:
             unit.take_over(slot)
 
@@ -96,13 +96,13 @@ class Offload:
         following = self._units.get(self._order[place]) if 0 < place < len(self._order) else None
         if self._ahead and self._ahead not in (unit, following) and not self._ahead.keeps_copy:
             self._ahead.release()  # a pipeline has turned to another stage
-        self._ahead = following if following and not compat.is_gathered(following.module) else None
+        self._ahead = following if following and not fsdp.is_gathered(following.module) else None
         if self._ahead:
             self._ahead.send_for()
         return is_new
 
     def _after_gather(self, name: str) -> None:
-        if (unit := self._units.get(name)) and (not unit.keeps_copy or compat.stays_gathered(unit.module)):
+        if (unit := self._units.get(name)) and (not unit.keeps_copy or fsdp.stays_gathered(unit.module)):
             unit.release()
 
     def _after_reduction(self, name: str, reduced: Any) -> None:
@@ -116,7 +116,7 @@ class Offload:
         self._leaving = None
 
 
-def _check_host(slots: list[compat.Slot], mode: str) -> None:
+def _check_host(slots: list[fsdp.Slot], mode: str) -> None:
     """The system would kill the rank without a word."""
     sizes = [
         (slot.padded_shape.numel() * slot.parameter.element_size(), slot.parameter.requires_grad) for slot in slots
@@ -125,8 +125,8 @@ def _check_host(slots: list[compat.Slot], mode: str) -> None:
     room = memory.capacity(torch.device("cpu")) / 2**30
     if weights + gradients > room:
         raise Refusal(
-            f"layout.offload={mode} needs {weights + gradients:.1f} GiB of the host for a rank's weights and gradients, "
-            f"and its share is {room:.1f} GiB. Use more machines, or train less of the model, as with model.lora=true."
+            f"layout.offload={mode} needs {weights + gradients:.1f} GiB of the host for weights and gradients, "
+            f"and a rank's share is {room:.1f} GiB. Use more machines, or train less of the model, as with model.lora=true."
         )
     if weights + 3 * gradients > room and mode != "auto":
         log.warning("Adam's state may not fit the host beside the weights. layout.offload=auto uses the device too.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from plait import compat
+from plait.compat import fsdp
 from plait.parallel.offload import transfers
 from plait.parallel.offload.transfers import Transfers, Underway
 from plait.plan.table import local
@@ -18,7 +18,7 @@ _MOMENTS = 2
 
 @dataclass
 class _Shard:
-    slot: compat.Slot
+    slot: fsdp.Slot
     master: torch.Tensor
     """Padded to the size that all ranks have."""
     room_for_sum: torch.Tensor | None
@@ -27,7 +27,7 @@ class _Shard:
 
 
 class Unit:
-    def __init__(self, module: Any, slots: list[compat.Slot], way: Transfers, dtype: torch.dtype) -> None:
+    def __init__(self, module: Any, slots: list[fsdp.Slot], way: Transfers, dtype: torch.dtype) -> None:
         self.module, self._way, self._dtype = module, way, dtype
         self.keeps_copy = False
         """Whether the device's copy stays until the call ends."""
@@ -36,7 +36,7 @@ class Unit:
         self._copy: list[torch.Tensor] = []
         self._has_sums = False
 
-    def _lay_out(self, slots: list[compat.Slot]) -> list[_Shard]:
+    def _lay_out(self, slots: list[fsdp.Slot]) -> list[_Shard]:
         wanted = [slot for slot in slots for _ in range(1 + slot.parameter.requires_grad)]
         sizes = [slot.padded_shape.numel() * slot.parameter.element_size() for slot in wanted]
         starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
@@ -47,12 +47,12 @@ class Unit:
         )
         return [_Shard(slot, next(rooms), next(rooms) if slot.parameter.requires_grad else None) for slot in slots]
 
-    def take_over(self, slot: compat.Slot) -> None:
+    def take_over(self, slot: fsdp.Slot) -> None:
         """Of a parameter that has just been given storage on the device, and has no values yet."""
         shard = self.shards[slot]
         if shard.room_for_sum is not None:
             shard.gradient = torch.empty_like(slot.parameter)
-            compat.relocate(shard.gradient, shard.room_for_sum)
+            fsdp.relocate(shard.gradient, shard.room_for_sum)
         slot.keep_in(shard.master)
 
     @property
@@ -109,7 +109,7 @@ class Unit:
         for slot, shard in self.shards.items():
             slot.keep_in(shard.master.to(self._way.device, copy=True))
             if shard.gradient is not None:
-                compat.relocate(shard.gradient, local(shard.gradient).to(self._way.device, copy=True))
+                fsdp.relocate(shard.gradient, local(shard.gradient).to(self._way.device, copy=True))
 
     def _narrowed(self, master: torch.Tensor) -> torch.dtype:
         return self._dtype if master.is_floating_point() else master.dtype

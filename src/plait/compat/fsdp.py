@@ -1,6 +1,6 @@
-"""Every use of a private name of torch or transformers."""
+"""Every use of a private name of FSDP2."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -8,20 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-# --- torch ---
-
-CHECKPOINT_METADATA = {
-    "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
-        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
-    },
-}
-"""By module, what the pickled metadata of a distributed checkpoint is made of, besides dtypes."""
 
 
 def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) -> None:
@@ -162,7 +148,7 @@ def reset_pass(unit: FSDPModule) -> None:
 
 
 def gather_in_place(unit: FSDPModule, fewest: int, start: Callable[[list[Any], Any], Callable[[], None]]) -> None:
-    """If a unit has `fewest` elements, `start` gets pairs of a whole and its shard, and their group, and returns a wait.
+    """From `fewest` elements on, `start` gets pairs of a whole and its shard, and their group, and returns a wait.
 
     FSDP would copy the shards into a buffer, gather that, and copy the result out.
     """
@@ -219,155 +205,3 @@ def offer_gradients() -> None:
 
 def _parameter_group(unit: Any) -> Any:
     return unit._get_fsdp_state()._fsdp_param_group
-
-
-def edits_of(tensor: torch.Tensor) -> int:
-    """How often a tensor has been written in place."""
-    return tensor._version
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def with_copies(
-    value: Any, is_copied: Callable[[torch.Tensor], bool], copy: Callable[[torch.Tensor], torch.Tensor] = torch.clone
-) -> Any:
-    """`value` with copies of some tensors in its tuples, lists and dicts. One that occurs twice is copied once."""
-    copies = {tensor: copy(tensor) for tensor in dict.fromkeys(tensors_in(value)) if is_copied(tensor)}
-    return tree_map_only(torch.Tensor, lambda tensor: copies.get(tensor, tensor), value) if copies else value
-
-
-def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
-    if tensors:
-        torch._foreach_mul_(tensors, factor)
-
-
-def onednn_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
-
-
-def flash_forward(
-    states: Sequence[Any], bounds: Any, longest: int, scale: float | None, window: int | None, dropout: float
-) -> Any:
-    """torch's public `varlen_attn` has no dropout, nor in 2.11 shared key heads."""
-    rows, options = (bounds, bounds, longest, longest), _flash_options(scale, window)
-    return torch.ops.aten._flash_attention_forward(*states, *rows, dropout, True, False, **options)[:3]
-
-
-def flash_backward(
-    slopes: Any,
-    results: Sequence[Any],
-    states: Sequence[Any],
-    bounds: Any,
-    longest: int,
-    scale: float | None,
-    window: int | None,
-    dropout: float,
-) -> Any:
-    rows, options = (bounds, bounds, longest, longest), _flash_options(scale, window)
-    return torch.ops.aten._flash_attention_backward(
-        slopes, *states, *results[:2], *rows, dropout, True, results[2], slopes.new_empty(0), **options
-    )
-
-
-def _flash_options(scale: float | None, window: int | None) -> dict[str, Any]:
-    return {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
-
-
-def cudnn_forward(states: Sequence[Any], scale: float | None) -> Any:
-    """Causal attention, and its softmax's log-sums."""
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(*states, None, True, 0.0, True, scale=scale)[:2]
-
-
-def cudnn_backward(slopes: Any, output: Any, log_sums: Any, states: Sequence[Any], scale: float | None) -> Any:
-    no_seed, length = slopes.new_empty((), dtype=torch.int64), slopes.shape[2]
-    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-        slopes, *states, output, log_sums, no_seed, no_seed, None, None, None, length, length, 0.0, True, scale=scale
-    )
-
-
-def let_vary(tensor: torch.Tensor, dim: int) -> None:
-    """Have `torch.compile` expect other sizes there from the start."""
-    torch._dynamo.maybe_mark_dynamic(tensor, dim)
-
-
-def compile_errors() -> tuple[type[Exception], ...]:
-    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
-
-
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
-def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether code other than transformers' own output recorder runs around this module's forward."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-
-
-# --- transformers ---
-
-
-def construct(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    """A model of a known class, as `from_config` builds it, with the code paths that every model has."""
-    return model_class._from_config(config, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
-
-
-def set_attention(model: nn.Module, name: str) -> None:
-    """Switch attention without asking the model whether it can: a probe has the last word on that."""
-    for config in _configs(model):
-        config._attn_implementation_internal = name
-
-
-def _configs(model: nn.Module) -> Iterator[Any]:
-    from transformers import PreTrainedConfig
-
-    for module in model.modules():
-        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
-            yield config
-
-
-def swap_row_finder(finder: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
-    """Set how the mask code numbers packed rows from their positions, and return the way that it had."""
-    from transformers import masking_utils
-
-    before, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, finder
-    return before
-
-
-def block_class_names(model: nn.Module) -> set[str]:
-    return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-
-
-def possible_ties(model: Any) -> dict[str, str]:
-    """Which tensor is tied to which when the config says so."""
-    return dict(model._tied_weights_keys or {})
-
-
-def initialise(owner: Any, module: nn.Module) -> None:
-    """Run the initialiser of the model `owner` on one of its modules."""
-    owner._init_weights(module)
-
-
-def remember_conversions(model: Any, conversions: list[Any]) -> None:
-    """Make transformers save this model's tensors under the keys that they were loaded from."""
-    model._weight_conversions = conversions
-
-
-def keys_ignored_on_load(model: Any) -> list[str]:
-    """Patterns of keys that weight files may have and the model has no use for."""
-    return [
-        *(model._keys_to_ignore_on_load_unexpected or ()),
-        r"inv_freq$",
-        r"position_ids$",
-        r"masked_bias$",
-    ]

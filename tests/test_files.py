@@ -162,7 +162,7 @@ def test_a_damaged_file_gives_rows_or_a_refusal(read, name):
         ("a.csv", ',prompt,completion\n0,"café, 007","a ""b""\rc"\n1,null,NA'),
         *((f"a.csv.{suffix}", pack(CSV[:30].encode()) + pack(CSV[30:].encode())) for suffix, pack in PACKERS.items()),
     ],
-    ids=short,
+    ids=lambda value: short(value) if isinstance(value, str) else type(value).__name__,
 )
 def test_a_file_as_people_save_it_gives_the_same_rows(read, name, content):
     assert fields(read(name, content)) == ROWS

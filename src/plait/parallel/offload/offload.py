@@ -126,7 +126,7 @@ def _check_host(slots: list[fsdp.Slot], mode: str) -> None:
     if weights + gradients > room:
         raise Refusal(
             f"layout.offload={mode} needs {weights + gradients:.1f} GiB of the host for weights and gradients, "
-            f"and a rank's share is {room:.1f} GiB. Use more machines, or train less of the model, as with model.lora=true."
+            f"and a rank's share is {room:.1f} GiB. Use more machines, or train less, as with model.lora=true."
         )
     if weights + 3 * gradients > room and mode != "auto":
         log.warning("Adam's state may not fit the host beside the weights. layout.offload=auto uses the device too.")

@@ -92,7 +92,10 @@ def test_under_torchrun_the_command_joins_the_job(words, tmp_path):
 
 @pytest.mark.parametrize(
     ("word", "message"),
-    [("layout.data=3", "Set layout.data=2"), ("data.max_length=65", "data.max_length=64")],
+    [
+        ("layout.data=3", "Set layout.data=2"),
+        pytest.param("data.max_length=65", "data.max_length=64", marks=pytest.mark.sweep),
+    ],
 )
 def test_under_torchrun_a_refusal_is_shown_once(words, word, message):
     done = subprocess.run(

@@ -71,7 +71,7 @@ def test_with_data_and_pipeline_parallel_on_top(layout):
     assert_parity(tiny("gpt2", torch.float64), [layout], ragged((23, 4, 31, 9, 9, 17, 3, 12, 20, 5, 7)))
 
 
-@pytest.mark.parametrize("layout", [*quick([Layout(tensor=9, tensor_mode="2d")]), MODES["3d"]], ids=str)
+@pytest.mark.parametrize("layout", quick([Layout(tensor=9, tensor_mode="2d"), MODES["3d"]]), ids=str)
 def test_sizes_that_do_not_divide(layout):
     uneven = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 2, "intermediate_size": 7}
     models = [

@@ -75,7 +75,7 @@ def data_ranks(run):
     return (run / "recipe.yaml").exists() and yaml.safe_load((run / "recipe.yaml").read_text())["layout"]["data"]
 
 
-@pytest.mark.parametrize("ending", quick(["killed", "told to stop"], "killed"))
+@pytest.mark.parametrize("ending", quick(["killed", "told to stop"]))
 def test_an_elastic_job_goes_on_without_a_machine_that_it_has_lost(machines, settings, tmp_path, ending):
     def options(number):
         timing = "last_call_timeout=3,keep_alive_interval=1"

@@ -166,7 +166,7 @@ def test_checkpoints_generation_and_an_empty_step(tmp_path):
     model = tiny("llama", torch.float64)
 
     def leg(number, mode):
-        layout = offloaded(Layout(data=2), mode, device_memory=None if mode == "auto" else "2KiB")
+        layout = offloaded(Layout(data=2), mode, device_memory="all" if mode == "auto" else "2KiB")
         engine = plait.Engine(tiny("llama", torch.float64, number), layout=layout, optimizer=adamw, **FP64)
         if number:
             engine.load(tmp_path / "saved")
@@ -277,7 +277,7 @@ def test_real_transfers(mode, recompute, tmp_path):
         engine.step(BATCHES[1])
         peak = torch.cuda.max_memory_allocated()
         engine = plait.Engine(
-            model, layout=replace(layout, device_memory=None), optimizer=adamw, clip=0.1, precision="fp64"
+            model, layout=replace(layout, device_memory="all"), optimizer=adamw, clip=0.1, precision="fp64"
         )
         engine.load(tmp_path / "saved")
         for batch in BATCHES[1:]:

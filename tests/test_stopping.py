@@ -80,6 +80,7 @@ def test_a_signal_saves_and_stops_and_the_run_goes_on_as_if_unbroken(settings, r
     assert_same_run(plait.train(settings), plait.train(settings | {"output.dir": tmp_path / "unbroken"}))
 
 
+@pytest.mark.sweep
 def test_a_run_outlives_its_reader_and_its_temporary_files(settings, run, tmp_path, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")  # a socket's path must be short
     evaluating = {"data.eval": settings["data.train"], "train.eval_every": 1}  # so that every step prints
@@ -182,5 +183,6 @@ def test_many_short_waits_at_one_line_and_a_pause_of_all_ranks_are_no_hang():
     assert plait.launch(dawdle, 2, device="cpu", hang_timeout=2) == "done"
 
 
+@pytest.mark.sweep
 def test_a_run_that_is_killed_at_random_moments_ends_bit_equal(tmp_path):
     assert sum(soak(tmp_path, kills=4, seed=0).values()) == 4

@@ -43,7 +43,7 @@ def test_every_family_alone(tensor):
     assert_parity([tiny(family, torch.float64) for family in FAMILIES], [ALONE[tensor]], ragged())
 
 
-@pytest.mark.parametrize("tensor", quick(WITH_DATA, 2))
+@pytest.mark.parametrize("tensor", quick(WITH_DATA))
 def test_every_family_with_data_parallel(tensor):
     assert_parity([tiny(family) for family in FAMILIES], [WITH_DATA[tensor]], ragged())
 

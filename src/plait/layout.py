@@ -31,7 +31,7 @@ class Layout:
         recompute: the share of blocks whose activations are recomputed in backward, 0 to 1.
         offload: `optimizer` keeps master weights, gradients and optimizer state on the host; `parameters` also sends
             each block's weights to the device only for its use; `auto` keeps on the device as much as fits.
-        device_memory: what a rank may use of its device, such as `"24GiB"`, for all that is chosen; by default all.
+        device_memory: what a rank may use of its device, such as `"24GiB"`, for all that is chosen.
         micro_batch_tokens: most tokens in one forward pass; a longer row goes alone.
     """
 
@@ -46,7 +46,7 @@ class Layout:
     pipeline_schedule: str = "1f1b"
     recompute: float | None = None
     offload: str = "none"
-    device_memory: int | str | None = None
+    device_memory: int | str = "all"
     micro_batch_tokens: int | None = None
 
     def __post_init__(self) -> None:
@@ -101,13 +101,13 @@ class Layout:
         return replace(self, data=data)
 
 
-def bytes_of(size: int | str | None, key: str = "layout.device_memory") -> int | None:
-    if size is None:
+def bytes_of(size: int | str) -> int | None:
+    if size == "all":
         return None
     found = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(size).strip().upper())
     number = float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ") if found else 0
     if number < 1024:  # a bare 80 is meant as gigabytes
-        raise Refusal(f"{key} is {size!r}; it takes a size with its unit, such as 24GiB or 80GB.")
+        raise Refusal(f"layout.device_memory is {size!r}; it takes all, or a size with its unit, such as 24GiB.")
     return int(number)
 
 

@@ -161,7 +161,7 @@ class LayoutSection(Section):
     pipeline_schedule: str = _setting("1f1b", "zero-bubble")
     recompute: float | None = _setting(None, "0.5")
     offload: str = _setting("none", "optimizer")
-    device_memory: int | str | None = _setting(None, "24GiB")
+    device_memory: int | str = _setting("all", "24GiB")
     micro_batch_tokens: int | None = _setting(None, "2048")
 
     def as_layout(self) -> Layout:

@@ -43,10 +43,11 @@ class Inputs:
         self._data, self._is_strict, self._has_chats = recipe.data, is_strict, False
         self.columns: dict[str, None] = {}
         """Those of the prompts that have been read."""
-        self.tokenizer: Any = tokenizer_of(recipe, origin_of(recipe.model))
+        self._origin = origin_of(recipe.model)
+        self.tokenizer: Any = tokenizer_of(recipe, self._origin)
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
         """For the engine, unless the model's own is right as it is."""
-        model = origin_of(recipe.model).skeleton()
+        model = self._origin.skeleton()
         self.config = json.loads(model.config.to_json_string(use_diff=False))
         self._config_edits = config_for(recipe, self.tokenizer, model)
         self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))
@@ -62,7 +63,10 @@ class Inputs:
 
     def fitted(self, model: ModelSection) -> ModelSection:
         """The recipe's model, or the one that it was trained from, with the tokenizer's size and special tokens."""
-        stock, edits = origin_of(model).skeleton(), dict(self._config_edits)
+        origin, edits = origin_of(model), dict(self._config_edits)
+        if origin == self._origin and not edits:
+            return model
+        stock = origin.skeleton()
         if vocabulary_size(stock) < self.vocabulary:
             edits["vocab_size"] = self.vocabulary
         own = stock.config.get_text_config(decoder=True)
@@ -108,11 +112,12 @@ class Inputs:
             describe(name if sources[1:] else source.key, store.summary, reads, self.max_length, data.overlong)
             parts.append(Part(store, named.weight if use == "train" else None))
         rows = Dataset(parts, reads)
-        if rows.summary.counts["plain"] and self.tokenizer.chat_template:
+        summary = rows.summary
+        if summary.counts["plain"] and self.tokenizer.chat_template:
             log.info("Plain prompts get no chat template. For that, name them as data.columns.instruction.")
-        if rows.summary.counts["chats"]:
+        if summary.counts["chats"]:
             self.use_chats()
-        self.columns |= dict.fromkeys(rows.summary.columns)
+        self.columns |= dict.fromkeys(summary.columns)
         return rows
 
     def _store(self, source: Source, rules: Rules) -> Store:

@@ -116,9 +116,14 @@ class DataSource(Section):
     columns: ColumnNames = {}
 
 
-def _as_data_sources(value: Any) -> Any:
-    sources = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [source if isinstance(source, Mapping) else {"path": source} for source in sources]
+def _as_sources(key: str) -> BeforeValidator:
+    """One source or a list of them, of which any may be just its `key`."""
+
+    def listed(value: Any) -> Any:
+        sources = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [source if isinstance(source, Mapping) else {key: source} for source in sources]
+
+    return BeforeValidator(listed)
 
 
 def _as_typed(sources: list[DataSource]) -> Any:
@@ -132,7 +137,7 @@ def _kind_of_eval(value: Any) -> str:
     return "share" if is_number else "sources"
 
 
-DataSources = Annotated[list[DataSource], BeforeValidator(_as_data_sources), PlainSerializer(_as_typed)]
+DataSources = Annotated[list[DataSource], _as_sources("path"), PlainSerializer(_as_typed)]
 _Share = Annotated[float, BeforeValidator(float), Field(gt=0, lt=1)]
 _Evaluation = Annotated[
     Annotated[DataSources, Tag("sources")] | Annotated[_Share, Tag("share")], Discriminator(_kind_of_eval)
@@ -228,12 +233,7 @@ class RewardSource(Section):
     label: Text | None = None
 
 
-def _as_sources(value: Any) -> Any:
-    sources = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [source if isinstance(source, Mapping) else {"name": source} for source in sources]
-
-
-RewardSources = Annotated[list[RewardSource], BeforeValidator(_as_sources)]
+RewardSources = Annotated[list[RewardSource], _as_sources("name")]
 
 
 def reward_sources(value: Any) -> list[RewardSource]:

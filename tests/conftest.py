@@ -1,23 +1,50 @@
 import logging
 import os
+from pathlib import Path
 
 import pytest
-import torch
-import transformers
 
 pytest.register_assert_rewrite("tests.support")
-transformers.logging.disable_progress_bar()
-torch.set_num_threads(1)  # tests run side by side, and idle threads would spin
+
+from tests import emulator  # noqa: E402
+
+GPU_TESTS = Path(__file__).with_name("gpu")
+
+
+def pytest_configure(config):
+    """The emulator must be there before torch is imported, and then every test would find GPUs."""
+    paths = [Path(argument.partition("::")[0]).resolve() for argument in config.args]
+    is_for_gpus = config.option.markexpr.startswith("gpu") or all(path.is_relative_to(GPU_TESTS) for path in paths)
+    if is_for_gpus and not emulator.is_on() and emulator.can_run():
+        os.environ.update(emulator.environment())
+        emulator.start()
+
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)  # tests run side by side, and idle threads would spin
+
+
+def pytest_report_header():
+    return "GPUs: emulated" if emulator.is_on() else []
 
 
 def pytest_collection_modifyitems(items):
+    import torch
+
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+        if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+            remedy = "run it with -m gpu" if emulator.can_run() else "the emulator needs a CPU build of torch"
+            item.add_marker(pytest.mark.skip(reason=f"there is no GPU; {remedy}"))
+        elif (real := item.get_closest_marker("real_gpu")) and emulator.is_on():
+            item.add_marker(pytest.mark.skip(reason=f"the emulator can't check {real.args[0]}"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def ranks_that_start_with_what_tests_import():
+    import transformers
+
     from plait.distributed.launch import PRELOAD
     from tests.support.models import FAMILIES
 
@@ -32,6 +59,8 @@ def a_cache_of_their_own(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def same_random_numbers():
+    import torch
+
     torch.manual_seed(0)
 
 

@@ -321,6 +321,7 @@ def test_plait_waits_for_the_gpu_only_at_the_end_of_a_step():
     assert few == many
 
 
+@pytest.mark.real_gpu("memory")
 def test_running_out_of_memory_names_the_setting_to_change():
     model = with_heads_of(64)
 

@@ -1,0 +1,37 @@
+"""Running on real or emulated GPUs, and counting what costs time on real ones."""
+
+import warnings
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import plait
+from tests import emulator
+
+
+def on_gpus(function, ranks=2):
+    return plait.launch(function, ranks, device="cuda")
+
+
+def host_waits(work):
+    """The file and line of each wait for the GPU."""
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return [f"{Path(each.filename).name}:{each.lineno}" for each in caught if "synchronizing" in str(each.message)]
+
+
+def launches(work):
+    """The number of kernels and asynchronous copies."""
+    if emulator.is_on():
+        before = emulator.library().launches()
+        work()
+        return emulator.library().launches() - before
+    with profile(activities=[ProfilerActivity.CUDA]) as recording:
+        work()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in recording.events())

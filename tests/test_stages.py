@@ -13,7 +13,7 @@ from plait import Layout
 from plait.distributed.collectives import together
 from plait.layout import SCHEDULES
 from plait.parallel.pipeline.cuts import balanced_cuts
-from plait.parallel.pipeline.schedule import Phase, turns
+from plait.parallel.pipeline.schedule import Phase, Turn, actions, turns
 from plait.plan.plan import cuts
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
@@ -53,6 +53,29 @@ def test_a_schedule_finishes_any_count_with_the_bubble_of_its_paper(schedule):
         took = play(schedule, ranks, count)
         if count and count % ranks == 0:
             assert took == 3 * count + bubble * (ranks - 1)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_schedule_finishes_if_every_send_blocks_until_it_is_received(schedule):
+    for ranks, count in product((2, 3, 4, 8), (0, 1, 2, 3, 4, 7, 8, 16)):
+        stages = ranks * (2 if schedule == "interleaved" else 1)
+        left = [list(actions(schedule, rank, ranks, stages, count)) for rank in range(ranks)]
+        for rank, own in enumerate(left):
+            assert [each for each in own if isinstance(each, Turn)] == turns(schedule, rank, ranks, stages, count)
+        done, transfers = set(), 0
+        while any(left):
+            for own in left:
+                while own and isinstance(own[0], Turn):
+                    done.add(own.pop(0))
+            heads = [own[0] for own in left if own]
+            met = {each for each in heads if heads.count(each) == 2}
+            assert met or not heads, f"{ranks} ranks wait in a cycle at {heads}"
+            for own in left:
+                if own and own[0] in met:
+                    transfer = own.pop(0)
+                    assert transfer.target._replace(stage=transfer.source) in done and transfer.target not in done
+            transfers += len(met)
+        assert transfers == 2 * count * (stages - 1)
 
 
 @pytest.mark.parametrize(

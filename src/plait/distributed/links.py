@@ -1,6 +1,8 @@
 """Letters between the ranks of one pipeline. Each says what it holds, so no shape needs to be agreed beforehand."""
 
 import pickle
+import threading
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from contextlib import suppress
@@ -19,11 +21,10 @@ from plait.phases import phase
 _FINISHED, _FAILED = "finished", "failed"
 
 _tags = count()
-"""Engines share their groups. With a tag for each, one that has failed leaves no letters for the next."""
-
-
-_last_letters: list[object] = []
-"""Those of engines that have failed. A send that is collected with its engine never arrives."""
+"""Engines share their groups. With a tag for each, one that was interrupted leaves gloo no letters for the next."""
+_draining: list[threading.Thread] = []
+"""For engines that have failed. NCCL ignores tags, so these must end before a group is used again."""
+_DRAIN_SECONDS = 2.0
 
 
 class _Blank(NamedTuple):
@@ -41,32 +42,54 @@ class _Envelope(NamedTuple):
     """How many of the addressee's letters the sender has received."""
 
 
+class _Incoming(NamedTuple):
+    parcel: Parcel
+    works: list[dist.Work]
+    confirms: int
+
+
 class Links:
-    """Sending never waits. Ranks are numbered along the pipeline."""
+    """Ranks are numbered along the pipeline. Headers go over gloo, and tensors on a GPU over NCCL.
+
+    The host never waits for a send. A GPU may, so there the other side must `prefetch` it in the same order.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
         self.rank, self.size, self._device = mesh.place.pipeline, mesh.shape.pipeline, mesh.device
         self._groups = mesh.one_way_groups() if self.size > 1 else ()
         self._tag = next(_tags)
         self._others = [rank for rank in range(self.size) if rank != self.rank]
-        self._inbox: dict[tuple[int, Hashable], Parcel] = {}
+        self._headers: dict[int, _Envelope] = {}
+        """Read, but not yet followed by their tensors."""
+        self._inbox: dict[tuple[int, Hashable], _Incoming] = {}
         self._under_way: dict[int, deque[list[dist.Work]]] = defaultdict(deque)
         self._received: Counter[int] = Counter()
         self._confirmed: Counter[int] = Counter()
+        self._posting = threading.Lock()
         self._connect()
 
     def send(self, rank: int, subject: Hashable, parcel: Parcel) -> None:
+        _await_drains()
         blanks = [_Blank(each.shape, each.dtype, each.is_cpu, each.requires_grad) for each in parcel.tensors]
         envelope = bytearray(pickle.dumps(_Envelope(subject, parcel.wrapping, blanks, self._received[rank])))
         parts = [torch.tensor(len(envelope)), torch.frombuffer(envelope, dtype=torch.uint8), *parcel.tensors]
         # All are ready before the first is posted, or an error here would leave half a letter.
         ready = [part.detach().resolve_conj().resolve_neg().contiguous() for part in parts if part.numel()]
-        self._under_way[rank].append([self._post(rank, part) for part in ready])
+        self._under_way[rank].append([self._isend(rank, part) for part in ready])
 
+    def prefetch(self, rank: int, subject: Hashable) -> None:
+        """Post the receive before its data is needed. A send on the CPU holds nothing up, so there this is put off."""
+        if self._device.type != "cpu":
+            self._post_until(rank, subject)
+
+    @phase("waiting")
     def receive(self, rank: int, subject: Hashable) -> Parcel:
-        while (rank, subject) not in self._inbox:
-            self._take_next(rank)
-        return self._inbox.pop((rank, subject))
+        self._post_until(rank, subject)
+        incoming = self._inbox.pop((rank, subject))
+        for work in incoming.works:
+            work.wait()
+        self._let_go(rank, incoming.confirms)
+        return incoming.parcel
 
     def finish(self) -> None:
         """Wait until every rank has come this far, or learn that one has failed."""
@@ -78,25 +101,65 @@ class Links:
             self._let_go(rank, self._confirmed[rank] + len(self._under_way[rank]))
 
     def fail(self, error: Exception) -> None:
-        """Make the others raise `error` when they next wait for this rank."""
-        _last_letters.append(self._under_way)
+        """Make the others raise `error` when they next wait for this rank, and receive what they send until then."""
+        notice = Parcel(cloudpickle.dumps(portable(error, dist.get_rank())), [])
         for rank in self._others:
             with suppress(RuntimeError):  # it has ended already
-                self.send(rank, _FAILED, Parcel(cloudpickle.dumps(portable(error, dist.get_rank())), []))
+                self.send(rank, _FAILED, notice)
+        threads = [threading.Thread(target=self._drain, args=(rank,), daemon=True) for rank in self._others]
+        for thread in threads:
+            thread.start()
+        _draining.extend(threads)
+        # A rank that waits in another axis's collective never answers, and this one must still get to raise.
+        until = time.monotonic() + _DRAIN_SECONDS
+        for thread in threads:
+            thread.join(max(0.0, until - time.monotonic()))
+
+    def _drain(self, rank: int) -> None:
+        """A send that nobody receives would hold its GPU for good, and be the first thing that the next engine gets."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        with suppress(RuntimeError):  # it has ended
+            while True:
+                for key in [key for key in list(self._inbox) if key[0] == rank]:
+                    for work in self._inbox.pop(key).works:
+                        work.wait()
+                if self._header(rank).subject == _FAILED:
+                    break
+                try:
+                    self._post_next(rank)
+                except torch.OutOfMemoryError:
+                    time.sleep(0.1)  # the failed step's tensors live for as long as its exception
+            self._let_go(rank, self._confirmed[rank] + len(self._under_way[rank]))
 
     @phase("waiting")
-    def _take_next(self, rank: int) -> None:
-        length = self._fetch(rank, torch.tensor(0))
-        envelope = pickle.loads(self._fetch(rank, torch.empty(int(length), dtype=torch.uint8)).numpy().tobytes())
-        if envelope.subject == _FAILED:
-            raise pickle.loads(envelope.wrapping)
-        tensors = []
-        for blank in envelope.blanks:
-            empty = torch.empty(blank.shape, dtype=blank.dtype, device="cpu" if blank.is_cpu else self._device)
-            tensors.append(self._fetch(rank, empty).requires_grad_(blank.requires_grad))
-        self._inbox[rank, envelope.subject] = Parcel(envelope.wrapping, tensors)
+    def _post_until(self, rank: int, subject: Hashable) -> None:
+        _await_drains()
+        while (rank, subject) not in self._inbox:
+            if (header := self._header(rank)).subject == _FAILED:
+                raise pickle.loads(header.wrapping)
+            self._post_next(rank)
+
+    def _header(self, rank: int) -> _Envelope:
+        if rank not in self._headers:
+            self._irecv(rank, length := torch.tensor(0)).wait()
+            self._irecv(rank, pickled := torch.empty(int(length), dtype=torch.uint8)).wait()
+            self._headers[rank] = pickle.loads(pickled.numpy().tobytes())
+        return self._headers[rank]
+
+    def _post_next(self, rank: int) -> None:
+        """All buffers exist before the first is posted, so that this can be tried again when memory has run out."""
+        header = self._headers[rank]
+        tensors = [
+            torch.empty(blank.shape, dtype=blank.dtype, device="cpu" if blank.is_cpu else self._device)
+            for blank in header.blanks
+        ]
+        works = [self._irecv(rank, tensor) for tensor in tensors if tensor.numel()]
+        for tensor, blank in zip(tensors, header.blanks, strict=True):
+            tensor.requires_grad_(blank.requires_grad)
+        self._inbox[rank, header.subject] = _Incoming(Parcel(header.wrapping, tensors), works, header.confirms)
         self._received[rank] += 1
-        self._let_go(rank, envelope.confirms)
+        del self._headers[rank]
 
     @phase("waiting")
     def _let_go(self, rank: int, confirmed: int) -> None:
@@ -106,21 +169,28 @@ class Links:
                 work.wait()
             self._confirmed[rank] += 1
 
-    def _post(self, rank: int, tensor: torch.Tensor) -> dist.Work:
+    def _isend(self, rank: int, tensor: torch.Tensor) -> dist.Work:
         work = dist.isend(tensor, group=self._groups[rank > self.rank], group_dst=rank, tag=self._tag)
         assert work is not None
         return work
 
-    def _fetch(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.numel():
-            dist.recv(tensor, group=self._groups[self.rank > rank], group_src=rank, tag=self._tag)
-        return tensor
+    def _irecv(self, rank: int, tensor: torch.Tensor) -> dist.Work:
+        with self._posting:  # NCCL's groups aren't thread-safe
+            work = dist.irecv(tensor, group=self._groups[self.rank > rank], group_src=rank, tag=self._tag)
+        assert work is not None
+        return work
 
     def _connect(self) -> None:
         """NCCL connects two ranks at their first send, which waits for the other side. So that is done in turns."""
+        _await_drains()
         for one in range(self.size if self._others else 0):
             for sender, addressee in ((one, (one + 1) % self.size), ((one + 1) % self.size, one)):
                 if self.rank == sender:
-                    self._post(addressee, torch.zeros(1, device=self._device)).wait()
+                    self._isend(addressee, torch.zeros(1, device=self._device)).wait()
                 elif self.rank == addressee:
-                    self._fetch(sender, torch.zeros(1, device=self._device))
+                    self._irecv(sender, torch.zeros(1, device=self._device)).wait()
+
+
+def _await_drains() -> None:
+    while _draining:
+        _draining.pop().join()

@@ -12,7 +12,7 @@ from plait import seeds
 from plait.distributed.parcel import Parcel
 from plait.engine.build import Built
 from plait.parallel.multiplication import Owed
-from plait.parallel.pipeline.schedule import Phase, Turn, turns
+from plait.parallel.pipeline.schedule import Phase, Turn, actions
 from plait.parallel.pipeline.staging import Stage
 from plait.parallel.pipeline.visit import Visit
 from plait.phases import phase
@@ -33,6 +33,8 @@ class Relay:
     """Gets the indices of a micro-batch's rows and its output, on the last stage."""
     training: bool
     _in_flight: dict[tuple[int, int], _InFlight] = field(default_factory=dict)
+    _outgoing: dict[Turn, Parcel] = field(default_factory=dict)
+    """By the turn that needs it."""
     _owed: dict[tuple[int, int], dict[nn.Module, list[Owed]]] = field(default_factory=dict)
 
     def run(self, key: tuple[int | str, ...], device: torch.device) -> None:
@@ -40,9 +42,14 @@ class Relay:
         built, links, stages = self.built, self.built.links, self.built.staging.stages
         phases = {Phase.FORWARD: self._forward, Phase.BACKWARD: self._backward, Phase.WEIGHTS: self._pay}
         built.root.train(self.training)
-        for turn in turns(built.schedule, links.rank, links.size, len(stages), self.count):
-            with seeds.keyed(*key, turn.phase.value, turn.stage, turn.number, device=device):
-                phases[turn.phase](turn, stages[turn.stage])
+        for action in actions(built.schedule, links.rank, links.size, len(stages), self.count):
+            if isinstance(action, Turn):
+                with seeds.keyed(*key, action.phase.value, action.stage, action.number, device=device):
+                    phases[action.phase](action, stages[action.stage])
+            elif action.source % links.size == links.rank:
+                links.send(action.target.stage % links.size, action.target, self._outgoing.pop(action.target))
+            else:
+                links.prefetch(action.source % links.size, action.target)
         built.data_parallel.finish(with_gradients=self.training and self.count > 0)
         links.finish()
         if self.training and self.count:
@@ -54,7 +61,7 @@ class Relay:
         visit = Visit(stage, self._receive(turn, stage.index - 1) if stage.index else None)
         objective = self.built.root(micro, partial(self.work, micro.indices), visit)
         if visit.leaving is not None:
-            self._send(turn, stage.index + 1, visit.leaving)
+            self._hand_on(turn, stage.index + 1, visit.leaving)
         self._in_flight[stage.index, turn.number] = _InFlight(micro, visit, objective)
 
     @phase("backward")
@@ -69,7 +76,7 @@ class Relay:
         if self.training:
             self._differentiate(turn, stage, objective, starts)
         if stage.index:
-            self._send(turn, stage.index - 1, Parcel.of([] if root.is_weightless else visit.slopes()))
+            self._hand_on(turn, stage.index - 1, Parcel.of([] if root.is_weightless else visit.slopes()))
 
     def _differentiate(
         self, turn: Turn, stage: Stage, objective: torch.Tensor, starts: dict[torch.Tensor, Any]
@@ -100,8 +107,8 @@ class Relay:
                 debt.weight.backward(debt.gradient())
             self.built.data_parallel.take_gradients([block], is_last=turn.number == self.count - 1)
 
-    def _send(self, turn: Turn, stage: int, parcel: Parcel) -> None:
-        self.built.links.send(stage % self.built.links.size, turn._replace(stage=stage), parcel)
+    def _hand_on(self, turn: Turn, stage: int, parcel: Parcel) -> None:
+        self._outgoing[turn._replace(stage=stage)] = parcel
 
     def _receive(self, turn: Turn, stage: int) -> Parcel:
         return self.built.links.receive(stage % self.built.links.size, turn)

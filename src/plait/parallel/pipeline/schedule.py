@@ -1,6 +1,8 @@
 """The order in which a rank takes its micro-batches through its stages. Stage s lies on rank s % ranks."""
 
+from collections import deque
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -16,6 +18,13 @@ class Turn(NamedTuple):
     stage: int
     number: int
     """Of the micro-batch."""
+
+
+class Transfer(NamedTuple):
+    """Activations or their gradients, from the stage `source` to the turn that needs them."""
+
+    source: int
+    target: Turn
 
 
 def turns(schedule: str, rank: int, ranks: int, stages: int, micro_batches: int) -> list[Turn]:
@@ -39,3 +48,40 @@ def turns(schedule: str, rank: int, ranks: int, stages: int, micro_batches: int)
         order += [turn._replace(phase=Phase.WEIGHTS) for turn in backward[len(backward) - rank :]]
     # Leaving turns out of a whole last round makes nobody wait for longer, so no filler is needed.
     return [turn for turn in order if turn.number < micro_batches]
+
+
+@lru_cache(32)
+def actions(schedule: str, rank: int, ranks: int, stages: int, micro_batches: int) -> tuple[Turn | Transfer, ...]:
+    """A rank's turns, with the places between them at which it sends and receives.
+
+    A send holds a GPU until it is received, and the sender's next kernel may have to wait for that. So all ranks take
+    their transfers in one order, that of the times at which the data would be ready, and none can wait in a cycle.
+    """
+    timed: list[tuple[int, bool, Turn | Transfer]] = []
+    for turn, (start, end) in _timeline(schedule, ranks, stages, micro_batches).items():
+        if turn.stage % ranks == rank:
+            timed.append((start, True, turn))
+        if (target := _next_after(turn, stages)) and rank in (turn.stage % ranks, target.stage % ranks):
+            timed.append((end, False, Transfer(turn.stage, target)))
+    return tuple(action for _, _, action in sorted(timed, key=lambda each: each[:2]))
+
+
+def _next_after(turn: Turn, stages: int) -> Turn | None:
+    stage = turn.stage + (1 if turn.phase is Phase.FORWARD else -1)
+    return turn._replace(stage=stage) if turn.phase is not Phase.WEIGHTS and 0 <= stage < stages else None
+
+
+def _timeline(schedule: str, ranks: int, stages: int, micro_batches: int) -> dict[Turn, tuple[int, int]]:
+    """When each turn starts and ends, if a forward pass takes 1 and each of backward's two products as long."""
+    waiting = [deque(turns(schedule, rank, ranks, stages, micro_batches)) for rank in range(ranks)]
+    inputs = {_next_after(turn, stages) for own in waiting for turn in own}
+    clocks, arrivals, timeline = [0] * ranks, dict[Turn | None, int](), {}
+    while any(waiting):
+        for rank, own in enumerate(waiting):
+            while own and (own[0] in arrivals or own[0] not in inputs):
+                turn = own.popleft()
+                start = max(clocks[rank], arrivals.get(turn, 0))
+                clocks[rank] = start + (2 if turn.phase is Phase.BACKWARD and schedule != "zero-bubble" else 1)
+                arrivals[_next_after(turn, stages)] = clocks[rank]
+                timeline[turn] = start, clocks[rank]
+    return timeline

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -19,6 +20,22 @@ CHECKPOINT_METADATA = {
     },
 }
 """By module, what the pickled metadata of a distributed checkpoint is made of, besides dtypes."""
+
+# torch 2.13 has renamed these two, and warns of the old names.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def set_allocator_settings(settings: str) -> None:
+    """The environment variable is read only once, which may have been before plait had a say."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def storage_info(file: str, offset: int, length: int) -> Any:
+    """Where a distributed checkpoint has put one tensor."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
 
 
 def edits_of(tensor: torch.Tensor) -> int:

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from plait import compat
 from plait.engine.checkpoint.folder import Damaged
@@ -33,7 +35,7 @@ class Shard(NamedTuple):
 
 def write_shards(folder: Path, shards: list[Shard], group: dist.ProcessGroup) -> list[Path]:
     """The ranks' shards cover each tensor once. Returns the files that this rank has written."""
-    writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0)
+    writer = _Writer(folder, sync_files=False)
     try:
         dcp.save({}, storage_writer=writer, planner=_Saving(shards), process_group=group)
     except dcp.CheckpointException as failed:
@@ -72,12 +74,25 @@ class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """It would record the folder's path, which doesn't stay the same."""
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        """Raise the system's own error. torch.save goes on to close its archive, and hides it behind another."""
-        try:
-            return super().write_data(plan, planner)
-        except RuntimeError as error:
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        """torch's own would keep each tensor's copy on the host until the whole file is written."""
+        name, results = f"{plan.storage_data.prefix}0.distcp", []
+        with (Path(self.path) / name).open("wb") as file:
+            for item in plan.items:
+                start = file.tell()
+                _save(planner.resolve_data(item), file)
+                length = file.tell() - start
+                results.append(WriteResult(item.index, length, compat.storage_info(name, start, length)))
+        (written := Future[list[WriteResult]]()).set_result(results)
+        return written
+
+
+def _save(values: Any, file: BinaryIO) -> None:
+    """Raise the system's own error. torch.save goes on to close its archive, and hides it behind another."""
+    try:
+        torch.save(values, file)
+    except RuntimeError as error:
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 class _Saving(dcp.DefaultSavePlanner):
@@ -89,13 +104,13 @@ class _Saving(dcp.DefaultSavePlanner):
         return dcp.SavePlan([_write_item(index, shard) for index, shard in self._shards.items()])
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return _with_own_storage(self._shards[write_item.index].values)
+        return _with_own_storage(self._shards[write_item.index].values.detach())
 
 
 def _with_own_storage(values: torch.Tensor) -> torch.Tensor:
-    """The same memory. The writer would clone a part of a larger storage, and keep every clone to the end."""
+    """On the host, with no copy where it lies there in one piece. torch.save writes all of a tensor's storage."""
     if not (values.is_cpu and values.is_contiguous() and values.numel()):
-        return values
+        return values.to("cpu", copy=True)
     start = int(values.storage_offset()) * values.element_size()
     return values.new_empty(0).set_(values.untyped_storage()[start : start + values.nbytes]).view(values.shape)
 

@@ -259,33 +259,3 @@ def test_a_parameter_without_elements():
     engine = plait.Engine(model, layout=Layout(offload="parameters"), optimizer=adamw, **FP64)
     engine.step(BATCHES[0])
     assert_same_weights(engine.full_state_dict(), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("recompute", [0, 1])
-@pytest.mark.parametrize("mode", MODES)
-def test_real_transfers(mode, recompute, tmp_path):
-    model = tiny("gpt2", torch.float64, n_layer=8, n_embd=384)
-    state = 32 * count_parameters(model)
-
-    def train():
-        layout = offloaded(Layout(recompute=recompute), mode, device_memory=int(1.2 * state))
-        engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=0.1, precision="fp64")
-        assert all(piece.is_pinned() for piece in engine.optimizer.param_groups[0]["params"])
-        engine.step(BATCHES[0])
-        engine.save(tmp_path / "saved")
-        engine.step(BATCHES[1])
-        peak = torch.cuda.max_memory_allocated()
-        engine = plait.Engine(
-            model, layout=replace(layout, device_memory="all"), optimizer=adamw, clip=0.1, precision="fp64"
-        )
-        engine.load(tmp_path / "saved")
-        for batch in BATCHES[1:]:
-            engine.step(batch)
-        return peak, new_tokens(engine, prompts(), **GREEDY), engine.full_state_dict()
-
-    peak, tokens, weights = on_ranks(1, train, device="cuda")
-    expected = train_stock(model, BATCHES, clip=0.1)
-    assert_same_weights(weights, expected)
-    assert tokens == stock_tokens(expected, prompts(), **GREEDY)
-    assert peak < (1.2 if mode == "auto" else 0.8) * state

@@ -71,10 +71,18 @@ class Sharding:
             return 0
         return self.frozen_shard(counts) + self.frees_blocks * self.size * counts.trained / self.shards
 
+    def uploaded(self, counts: Counts) -> float:
+        """The offloaded shards of weights, in the dtype of the computation."""
+        return self.size * (counts.trained + self.is_streamed * counts.frozen) / self.shards
+
     def on_host(self, counts: Counts) -> float:
         if self.offload == "none":
             return 0
-        return (2 + self.moments) * self.shard(counts) + self.is_streamed * self.frozen_shard(counts)
+        narrowed = counts.trained * (self.master > self.size) + self.is_streamed * counts.frozen * (
+            self.frozen > self.size
+        )
+        masters = (2 + self.moments) * self.shard(counts) + self.is_streamed * self.frozen_shard(counts)
+        return masters + self.size * narrowed / self.shards
 
     def reducing(self, counts: Counts) -> float:
         """The buffers of one unit's reduction: a copy of its gradients, and this rank's part of their sum."""

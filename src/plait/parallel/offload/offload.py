@@ -7,6 +7,7 @@
 """
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from plait.distributed.collectives import everywhere, together
 from plait.errors import Refusal
 from plait.parallel.offload import transfers
 from plait.parallel.offload.transfers import Transfers, Underway
-from plait.parallel.offload.unit import Unit
+from plait.parallel.offload.unit import Unit, host_dtypes
 
 log = logging.getLogger("plait")
 
@@ -42,7 +43,7 @@ class Offload:
             name: [own for own in fsdp.slots_of(module) if mode != "optimizer" or own.parameter.requires_grad]
             for name, module in modules.items()
         }
-        everywhere("Engine", lambda: _check_host([own for slots in taken.values() for own in slots], mode))
+        everywhere("Engine", lambda: _check_host([own for slots in taken.values() for own in slots], mode, dtype))
         for name, module in modules.items():
             if slots := taken[name]:
                 self._units[name] = Unit(module, slots, self._way, dtype)
@@ -116,12 +117,12 @@ class Offload:
         self._leaving = None
 
 
-def _check_host(slots: list[fsdp.Slot], mode: str) -> None:
+def _check_host(slots: list[fsdp.Slot], mode: str, dtype: torch.dtype) -> None:
     """The system would kill the rank without a word."""
-    sizes = [
-        (slot.padded_shape.numel() * slot.parameter.element_size(), slot.parameter.requires_grad) for slot in slots
-    ]
-    weights, gradients = sum(size for size, _ in sizes) / 2**30, sum(size for size, trains in sizes if trains) / 2**30
+    sizes: Counter[str] = Counter()
+    for slot in slots:
+        sizes.update({name: slot.padded_shape.numel() * own.itemsize for name, own in host_dtypes(slot, dtype).items()})
+    weights, gradients = (sizes["master"] + sizes["narrow"]) / 2**30, sizes["gradient"] / 2**30
     room = memory.capacity(torch.device("cpu")) / 2**30
     if weights + gradients > room:
         raise Refusal(

@@ -75,12 +75,10 @@ class Transfers:
         return underway.buffers
 
     def finish(self) -> None:
-        """After this the host may read and write its buffers.
-
-        The whole device may never be done: after an error, a pipeline has sends that nobody receives.
-        """
-        for stream in (self._up, self._down) if self.device.type == "cuda" else ():
-            stream.synchronize()
+        """After this the host may read and write its buffers. It doesn't wait for the rest of the device's work."""
+        if self.device.type == "cuda":
+            self._down.wait_stream(self._up)
+            self._down.synchronize()
 
 
 def _pin(pages: torch.Tensor, device: torch.device) -> bool:

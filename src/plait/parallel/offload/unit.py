@@ -18,12 +18,20 @@ _MOMENTS = 2
 
 @dataclass
 class _Shard:
-    slot: fsdp.Slot
     master: torch.Tensor
     """Padded to the size that all ranks have."""
+    narrow: torch.Tensor
+    """What is uploaded: the master in the dtype of the computation, or the master itself if it has that."""
     room_for_sum: torch.Tensor | None
     gradient: torch.Tensor | None = None
     """What the parameter's `.grad` will be, with its numbers in that room."""
+
+
+def host_dtypes(slot: fsdp.Slot, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Of the buffers that a shard has on the host."""
+    master = slot.parameter.dtype
+    narrow = {"narrow": dtype} if master.is_floating_point and master != dtype else {}
+    return {"master": master} | narrow | ({"gradient": master} if slot.parameter.requires_grad else {})
 
 
 class Unit:
@@ -34,18 +42,19 @@ class Unit:
         self.shards = dict(zip(slots, self._lay_out(slots), strict=True))
         self._coming: Underway | None = None
         self._copy: list[torch.Tensor] = []
-        self._has_sums = False
+        self._has_sums = self._is_cast = False
 
     def _lay_out(self, slots: list[fsdp.Slot]) -> list[_Shard]:
-        wanted = [slot for slot in slots for _ in range(1 + slot.parameter.requires_grad)]
-        sizes = [slot.padded_shape.numel() * slot.parameter.element_size() for slot in wanted]
+        wanted = [(slot, dtype) for slot in slots for dtype in host_dtypes(slot, self._dtype).values()]
+        sizes = [slot.padded_shape.numel() * dtype.itemsize for slot, dtype in wanted]
         starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
         memory = self._way.host_memory(starts[-1], self)
         rooms = (
-            memory[start : start + size].view(slot.parameter.dtype).view(slot.padded_shape)
-            for slot, start, size in zip(wanted, starts, sizes, strict=False)
+            memory[start : start + size].view(dtype).view(slot.padded_shape)
+            for (slot, dtype), start, size in zip(wanted, starts, sizes, strict=False)
         )
-        return [_Shard(slot, next(rooms), next(rooms) if slot.parameter.requires_grad else None) for slot in slots]
+        named = ({name: next(rooms) for name in host_dtypes(slot, self._dtype)} for slot in slots)
+        return [_Shard(own["master"], own.get("narrow", own["master"]), own.get("gradient")) for own in named]
 
     def take_over(self, slot: fsdp.Slot) -> None:
         """Of a parameter that has just been given storage on the device, and has no values yet."""
@@ -57,7 +66,7 @@ class Unit:
 
     @property
     def copy_bytes(self) -> int:
-        return sum(shard.master.numel() * self._narrowed(shard.master).itemsize for shard in self.shards.values())
+        return sum(shard.narrow.nbytes for shard in self.shards.values())
 
     @property
     def resident_bytes(self) -> int:
@@ -69,13 +78,18 @@ class Unit:
         return bool(self._copy)
 
     def send_for(self) -> None:
-        if not (self._coming or self._copy):
-            self._coming = self._way.upload([shard.master for shard in self.shards.values()])
+        if self._coming or self._copy:
+            return
+        if not self._is_cast:  # once a call, since the masters change only between calls
+            for shard in self.shards.values():
+                shard.narrow.copy_(shard.master)
+            self._is_cast = True
+        self._coming = self._way.upload([shard.narrow for shard in self.shards.values()])
 
     def receive(self) -> None:
         self.send_for()
-        for buffer in self._way.arrived(self._coming) if self._coming else ():
-            self._copy.append(buffer.to(self._narrowed(buffer)))
+        if self._coming:
+            self._copy = self._way.arrived(self._coming)
         self._coming = None
         for slot, copy in zip(self.shards, self._copy, strict=True):
             slot.gather_from(copy)
@@ -87,22 +101,22 @@ class Unit:
 
     def send_gradients(self, reduced: Any) -> Underway | None:
         """Those that FSDP has just reduced, by the event `reduced`. It reduces all of a unit's, or none."""
-        trained = [shard for shard in self.shards.values() if shard.gradient is not None]
-        fresh = [local(gradient) for shard in trained if (gradient := shard.slot.parameter.grad) is not None]
+        trained = {slot: shard.gradient for slot, shard in self.shards.items() if shard.gradient is not None}
+        fresh = [local(gradient) for slot in trained if (gradient := slot.parameter.grad) is not None]
         if not fresh:
             return None
-        for shard in trained:
-            shard.slot.parameter.grad = None
-        sums = [local(shard.gradient) for shard in trained if shard.gradient is not None]
+        for slot in trained:
+            slot.parameter.grad = None
+        sums = [local(gradient) for gradient in trained.values()]
         adds, self._has_sums = self._has_sums, True
         return self._way.download(fresh, sums, adds, reduced)
 
     def finish(self, with_gradients: bool) -> None:
-        for shard in self.shards.values() if with_gradients else ():
+        for slot, shard in self.shards.items() if with_gradients else ():
             if shard.room_for_sum is not None and not self._has_sums:
                 shard.room_for_sum.zero_()
-            shard.slot.parameter.grad = shard.gradient
-        self._has_sums = False
+            slot.parameter.grad = shard.gradient
+        self._has_sums = self._is_cast = False
 
     def move_in(self) -> None:
         """To the device for good, with the gradients that it has now."""
@@ -110,6 +124,3 @@ class Unit:
             slot.keep_in(shard.master.to(self._way.device, copy=True))
             if shard.gradient is not None:
                 fsdp.relocate(shard.gradient, local(shard.gradient).to(self._way.device, copy=True))
-
-    def _narrowed(self, master: torch.Tensor) -> torch.dtype:
-        return self._dtype if master.is_floating_point() else master.dtype

@@ -240,7 +240,7 @@ class _Work:
         if sharding.offload == "none":
             return 0, 0, 0
         gradients = self.offloaded * sharding.shard(self._all)
-        weights = gradients + self.offloaded * sharding.is_streamed * sharding.frozen_shard(self._all)
+        weights = self.offloaded * sharding.uploaded(self._all)
         # Sums so far come up again to be added to.
         each = 2 * weights * sharding.is_streamed + (2 - 1 / number) * gradients * (not sharding.sums_whole)
         once = weights * (not sharding.is_streamed) + gradients * sharding.sums_whole
@@ -251,7 +251,9 @@ class _Work:
         """The norm and clipping take three passes, and the optimizer reads the gradient and rewrites all else."""
         moved = (6 + 2 * self._sharding.moments) * self._sharding.shard(self._all)
         on_host = 0 if self._is_cpu or self._sharding.offload == "none" else self.offloaded
-        return moved * (on_host / _HOST_BANDWIDTH + (1 - on_host) / self._bandwidth)
+        is_cast = self._sharding.size < self._sharding.master
+        casting = is_cast * (self._sharding.shard(self._all) + self._sharding.uploaded(self._all))
+        return (moved + casting) * on_host / _HOST_BANDWIDTH + moved * (1 - on_host) / self._bandwidth
 
     def _sending(self, size: float, speed: float, messages: float = 0) -> float:
         return size / speed / self._habits.bandwidth + messages * self._habits.message

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
+from plait import compat
 from plait.distributed import gloo, job
 
 
@@ -47,7 +48,7 @@ class Processes(Group):
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         stacked = tensor.new_empty((self.size, *tensor.shape))
         stacked[self.rank] = tensor
-        collective = gloo.AllGather() if tensor.is_cpu else dist.all_gather_into_tensor
+        collective = gloo.AllGather() if tensor.is_cpu else compat.all_gather_single
         collective(stacked.view(-1), stacked[self.rank].view(-1), self._group)
         return stacked
 
@@ -58,7 +59,7 @@ class Processes(Group):
 
     def sum_own(self, parts: torch.Tensor) -> torch.Tensor:
         own = parts.new_empty(parts.shape[1:])
-        collective = gloo.ReduceScatter() if parts.is_cpu else dist.reduce_scatter_tensor
+        collective = gloo.ReduceScatter() if parts.is_cpu else compat.reduce_scatter_single
         collective(own.view(-1), parts.clone(memory_format=torch.contiguous_format).view(-1), group=self._group)
         return own
 

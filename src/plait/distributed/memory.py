@@ -1,5 +1,6 @@
 """How much memory a rank has, and the most that it has used."""
 
+import os
 import re
 import resource
 import sys
@@ -10,7 +11,17 @@ from pathlib import Path
 import psutil
 import torch
 
+from plait import compat
 from plait.distributed.job import local_ranks
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+
+
+def use_expandable_segments() -> None:
+    """Micro-batches differ in length, which fragments fixed segments. A user's own settings are left as they are."""
+    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        os.environ[_ALLOCATOR_VARIABLES[0]] = settings = "expandable_segments:True"
+        compat.set_allocator_settings(settings)
 
 
 def capacity(device: torch.device) -> int:

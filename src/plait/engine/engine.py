@@ -117,6 +117,8 @@ class Engine:
         ranks = job.join(device)
         layout = (layout or Layout()).on(ranks.size)
         self.rank, self.device = ranks.rank, ranks.device
+        if self.device.type == "cuda":
+            memory.use_expandable_segments()
         self.precision = choose_precision(precision, self.device)
         dtype = PRECISIONS[self.precision]
         origin = origin_of(
@@ -222,7 +224,8 @@ class Engine:
         reader = ScoreReader(function, portion.share.batch, self.device)
         mesh = self._mesh
         has_own = local and mesh.shape.pipeline == 1
-        gathered = self._passes.run(portion, reader, lambda: reader.parts * (mesh.speaks(self.rank) and not has_own))
+        is_told = mesh.speaks(self.rank) and not has_own
+        gathered = self._passes.run(portion, reader, lambda: reader.downloaded() * is_told)
         spoken = mesh.of_speakers(gathered)
         parts = reader.parts if has_own else spoken[self.data_rank] if local else [*chain.from_iterable(spoken)]
         ids = batch.get("input_ids")

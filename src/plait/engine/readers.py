@@ -18,6 +18,9 @@ LossFunction = Callable[[Any, dict[str, Any]], Loss]
 ScoreFunction = Callable[[Any, dict[str, Any]], Any]
 """Both get an `Output`, or what the last layer of an `nn.Sequential` returns."""
 
+_MOST_PINNED = 2**20
+"""Bytes of one micro-batch's scores. A download that doesn't block takes pinned memory, which torch then keeps."""
+
 
 @dataclass
 class Totals:
@@ -33,7 +36,15 @@ class Totals:
 
     def as_floats(self) -> "Totals":
         """Until now they stay on the device, so that the host needn't wait for it."""
-        return Totals(float(self.sum), float(self.count), {name: float(value) for name, value in self.metrics.items()})
+        total, count, *metrics = _as_floats([self.sum, self.count, *self.metrics.values()])
+        return Totals(total, count, dict(zip(self.metrics, metrics, strict=True)))
+
+
+def _as_floats(numbers: list[torch.Tensor | float]) -> list[float]:
+    """With one wait for all that are on a GPU."""
+    on_gpu = {place: each for place, each in enumerate(numbers) if isinstance(each, torch.Tensor) and each.is_cuda}
+    read = dict(zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True)) if on_gpu else {}
+    return [float(read.get(place, each)) for place, each in enumerate(numbers)]
 
 
 def add_up(reports: Sequence[Totals], mesh: Mesh) -> Totals:
@@ -99,10 +110,16 @@ class ScoreReader:
                     f"The score function returned {kind} for {len(indices)} rows. "
                     "Return a tensor with one entry a row, or a tuple or dict of them."
                 )
-            return value.detach().to("cpu", copy=True)
+            return value.detach().to("cpu", copy=True, non_blocking=value.nbytes <= _MOST_PINNED)
 
         scores = self._function(output, self._batch.select(indices, self._device))
         self.parts.append((indices, _across([scores], keep)))
+
+    def downloaded(self) -> list[tuple[list[int], Any]]:
+        """`parts`, which the host may not read before this."""
+        if self.parts and self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return self.parts
 
 
 def in_order(parts: list[tuple[list[int], Any]], device: torch.device) -> Any:

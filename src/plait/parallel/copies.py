@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -54,7 +55,9 @@ class Copies:
         """Give all tensor ranks the first one's values. Kernels round by a number's place, and their places differ."""
         if self._mesh.shape.tensor > 1:
             values = [local(tensor_at(self._root, shared.entry.path))[shared.own.index] for shared in self._aligned]
-            firsts = self._exchange(self._aligned, values, lambda ranks: ranks[:1])
+            # Offload's masters are pinned, so their upload could still be reading them when the host next writes.
+            sent = [value if value.device == self._mesh.device else value.clone() for value in values]
+            firsts = self._exchange(self._aligned, sent, lambda ranks: ranks[:1])
             for value, (first,) in zip(values, firsts, strict=True):
                 value.copy_(first)
 
@@ -74,23 +77,27 @@ class Copies:
         """For each region, what its senders have there."""
         me = self._mesh.rank
         letters: list[list[torch.Tensor]] = [[] for _ in range(self._mesh.size)]
-        awaited: list[list[int]] = [[] for _ in range(self._mesh.size)]
+        sizes = [0] * self._mesh.size
         for shared, tensor in zip(regions, own, strict=True):
             sending = senders(shared.ranks)
             for other in set(shared.ranks) - {me}:
-                letters[other] += [tensor.flatten().to(self._mesh.device)] if me in sending else []
-                awaited[other] += [tensor.numel()] * (other in sending)
+                letters[other] += [tensor.flatten().to(self._mesh.device, non_blocking=True)] if me in sending else []
+                sizes[other] += tensor.numel() if other in sending else 0
         nothing = torch.empty(0, dtype=self._dtype, device=self._mesh.device)
         outgoing = torch.cat([nothing, *(part for letter in letters for part in letter)])
-        sizes = [sum(each) for each in awaited]
         incoming = nothing.new_empty(sum(sizes))
         dist.all_to_all_single(incoming, outgoing, sizes, [sum(map(len, letter)) for letter in letters])
-        parts = [iter(letter.split(each)) for letter, each in zip(incoming.split(sizes), awaited, strict=True)]
+        copies = {
+            device: incoming.to(device) for device in {tensor.device for tensor in own}
+        }  # offload's are the host's
+        starts = [0, *accumulate(sizes)]
+
+        def next_from(rank: int, like: torch.Tensor) -> torch.Tensor:
+            starts[rank] += like.numel()
+            return copies[like.device][starts[rank] - like.numel() : starts[rank]].view(like.shape)
+
         return [
-            [
-                tensor if rank == me else next(parts[rank]).view(tensor.shape).to(tensor.device)
-                for rank in senders(shared.ranks)
-            ]
+            [tensor if rank == me else next_from(rank, tensor) for rank in senders(shared.ranks)]
             for shared, tensor in zip(regions, own, strict=True)
         ]
 

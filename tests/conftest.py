@@ -39,6 +39,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"there is no GPU; {remedy}"))
         elif (real := item.get_closest_marker("real_gpu")) and emulator.is_on():
             item.add_marker(pytest.mark.skip(reason=f"the emulator can't check {real.args[0]}"))
+        elif item.get_closest_marker("emulated") and not emulator.is_on():
+            item.add_marker(pytest.mark.skip(reason="it looks into the emulator"))
 
 
 @pytest.fixture(scope="session", autouse=True)

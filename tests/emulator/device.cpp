@@ -381,7 +381,6 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
 
 TORCH_LIBRARY(emulator, library) {
   library.def("host_view(Tensor tensor) -> Tensor", host_view);
-  library.def("wait_for_device() -> ()", wait_for_device);
   library.def("generator() -> Generator?", [] { return device_generator(); });
 }
 
@@ -391,6 +390,7 @@ int get_device() { return current_device; }
 void set_device(int index) { current_device = index; }
 long launches() { return launch_count; }
 long waits() { return wait_count; }
+bool count_wait() { return ++wait_count, warns_of_waits; }
 void warn_of_waits(bool warns) { warns_of_waits = warns; }
 void pin(void* start, size_t size) { pinned.add(start, size); }
 void unpin(void* start) { pinned.remove(start); }

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+import warnings
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -45,7 +46,8 @@ class Event:
         return True
 
     def synchronize(self):
-        torch.ops.emulator.wait_for_device()
+        if library().count_wait():
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
         HOST.join(self)
 
 
@@ -57,6 +59,9 @@ class Stream(Event):
         self.everyone.append(self)
 
     wait_event = wait_stream = Event.join
+
+    def is_capturing(self):
+        return False
 
     def record_event(self, event=None):
         (event := event or Event()).record(self)
@@ -145,6 +150,7 @@ def _record_stream(tensor, stream):
 
 def install():
     library().launches.restype = library().waits.restype = ctypes.c_long
+    library().count_wait.restype = ctypes.c_bool
     generator = torch.ops.emulator.generator()
     of_the_driver = {
         "init": lambda: None,
@@ -186,6 +192,7 @@ def install():
         "empty_cache": lambda: None,
     }
     vars(torch.cuda).update({name: _starting_driver(each) for name, each in of_the_driver.items()} | others)
+    torch.accelerator.current_stream = lambda device=None: current_stream()
     torch.version.cuda = "13.0"
     torch.UntypedStorage.resize_ = _resize_storage
     torch.Tensor.record_stream = _record_stream

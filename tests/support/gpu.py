@@ -16,13 +16,16 @@ def on_gpus(function, ranks=2):
 
 def host_waits(work):
     """The file and line of each wait for the GPU."""
+    counted = emulator.library().waits() if emulator.is_on() else None
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
             work()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return [f"{Path(each.filename).name}:{each.lineno}" for each in caught if "synchronizing" in str(each.message)]
+    places = [f"{Path(each.filename).name}:{each.lineno}" for each in caught if "synchronizing" in str(each.message)]
+    # A warning reaches Python only from some of torch's entry points.
+    return places if counted is None else places + ["?"] * (emulator.library().waits() - counted - len(places))
 
 
 def launches(work):

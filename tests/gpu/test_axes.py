@@ -1,0 +1,79 @@
+"""Each axis over NCCL, on the GPU's fast paths, against the stock model in one process."""
+
+import warnings
+
+import pytest
+import torch
+
+import plait
+from plait import Layout
+from plait.distributed import links
+from plait.layout import SCHEDULES
+from tests.support.batches import ragged
+from tests.support.gpu import on_gpus
+from tests.support.models import tiny
+from tests.support.parity import adamw, assert_bit_equal, assert_same, measure_engine, measure_stock
+
+pytestmark = pytest.mark.gpu
+
+LAYOUTS = {
+    "zero": {"data": 2, "zero": 3, "recompute": 0.5},
+    "tensor": {"tensor": 2},
+    "sequence": {"tensor": 2, "sequence_parallel": True, "recompute": 1},
+    **{schedule: {"pipeline": 2, "pipeline_schedule": schedule} for schedule in SCHEDULES},
+    "long gpipe": {"pipeline": 4, "pipeline_schedule": "gpipe"},
+    "pipeline and zero": {"pipeline": 2, "pipeline_schedule": "interleaved", "data": 2, "zero": 3},
+    "pipeline and tensor": {"pipeline": 2, "tensor": 2, "offload": "optimizer"},
+    "replicas": {"data": 4, "replicas": 2, "zero": 3},
+    "2d": {"tensor": 4, "tensor_mode": "2d"},
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_stock_gradients_with_no_deprecated_call(name):
+    """On the emulator every send blocks until it is received."""
+    model, batch = tiny("llama", num_hidden_layers=4, head_dim=8), ragged((20, 11) * 5)
+    layout = Layout(**LAYOUTS[name], micro_batch_tokens=32)
+
+    def measure():
+        with warnings.catch_warnings(action="error", category=FutureWarning):
+            return measure_engine(model, layout, batch, precision="fp16")
+
+    measured = on_gpus(measure, layout.ranks)
+    assert_same(measured, measure_stock(model, batch), 5e-3)
+    assert measured.remarks == []
+
+
+def fail_on_call(number):
+    calls = iter(range(10**6))
+
+    def hook(*_):
+        if next(calls) == number:
+            raise torch.OutOfMemoryError("planted")
+
+    return hook
+
+
+@pytest.mark.parametrize(("schedule", "ranks", "failing"), [("1f1b", 2, 1), ("gpipe", 3, 0), ("interleaved", 2, None)])
+def test_after_a_failure_no_send_is_left_for_the_next_engine(schedule, ranks, failing):
+    """`failing` is the rank whose block raises. Without one, a rank has no memory for what it is to receive."""
+    model, batch = tiny("llama", num_hidden_layers=4), ragged((20, 11) * 4)
+    layout = Layout(pipeline=ranks, pipeline_schedule=schedule, micro_batch_tokens=32)
+
+    def run():
+        engine, older = (plait.Engine(model, layout=layout, optimizer=each, precision="fp32") for each in (adamw, None))
+        built, post = engine._built, links.Links._post_next
+        if engine.rank == failing:
+            built.modules[built.staging.stages[failing].own[0]].register_forward_pre_hook(fail_on_call(2))
+        elif failing is None and engine.rank == 1:
+            fail = fail_on_call(2)
+            built.links._post_next = lambda rank: fail() or post(built.links, rank)
+        with pytest.raises(torch.OutOfMemoryError, match="planted"):
+            engine.step(batch)
+        weights = engine.full_state_dict()
+        return weights, older.evaluate(batch).loss, measure_engine(model, layout, batch, precision="fp32")
+
+    weights, loss, measured = on_gpus(run, ranks)
+    assert_bit_equal(weights, model.state_dict())
+    assert_same(measured, expected := measure_stock(model, batch), 1e-5)
+    assert loss == pytest.approx(expected.loss, rel=1e-5)

@@ -1,0 +1,73 @@
+"""Streams and pinned memory are used in an order that doesn't rest on timing. Only the emulator can see that order."""
+
+from unittest import mock
+
+import pytest
+
+import plait
+from plait import Layout
+from plait.distributed import links
+from plait.distributed.collectives import together
+from plait.engine.readers import ScoreReader
+from plait.parallel.offload.transfers import Transfers
+from tests.support.batches import ragged
+from tests.support.gpu import on_gpus
+from tests.support.models import tiny
+from tests.support.parity import adamw
+
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
+
+LAYOUTS = {
+    "optimizer": {"offload": "optimizer", "zero": 3},
+    "parameters": {"offload": "parameters", "recompute": 1},
+    "auto": {"offload": "auto", "data": 2},
+    "zero 2": {"offload": "optimizer", "data": 2, "zero": 2},
+    "zero 3": {"data": 2, "zero": 3},
+    "replicas": {"offload": "parameters", "data": 2, "zero": 0},
+    "tensor": {"offload": "optimizer", "tensor": 2},
+    "pipeline": {"offload": "parameters", "pipeline": 2, "pipeline_schedule": "interleaved"},
+}
+
+
+def races_under(name, plant=None):
+    layout = Layout(**LAYOUTS[name], micro_batch_tokens=32)
+
+    def run():
+        from tests.emulator.races import watching
+
+        # Summing tied gradients between stages makes the host wait, which would hide a wait that is missing.
+        model = tiny("llama", num_hidden_layers=2 * layout.pipeline, tie_word_embeddings=layout.pipeline == 1)
+        engine = plait.Engine(model, layout=layout, optimizer=adamw)
+        if plant:
+            mock.patch.object(*plant).start()
+        with watching() as races:
+            for seed in range(2):
+                engine.step(ragged((20, 11) * 2 * layout.data_ranks, seed=seed))
+            engine.score(ragged(), lambda out, rows: out.logprobs)
+        return set().union(*together("races", lambda: races))
+
+    return on_gpus(run, layout.ranks)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_there_is_no_race(name):
+    assert races_under(name) == set()
+
+
+def without_waiting_for_receives(own, rank, subject):
+    own._post_until(rank, subject)
+    return own._inbox.pop((rank, subject)).parcel
+
+
+@pytest.mark.parametrize(
+    ("name", "plant", "place"),
+    [
+        ("parameters", (Transfers, "arrived", lambda own, underway: underway.buffers), "transfers.py"),
+        ("pipeline", (Transfers, "finish", lambda own: None), "update.py"),
+        ("optimizer", (ScoreReader, "downloaded", lambda own: own.parts), "readers.py"),
+        ("pipeline", (links.Links, "receive", without_waiting_for_receives), "links.py"),
+    ],
+    ids=["upload", "download", "scores", "receive"],
+)
+def test_a_missing_wait_is_found(name, plant, place):
+    assert any(place in race for race in races_under(name, plant))

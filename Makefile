@@ -3,7 +3,10 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 OLDEST := torch==2.11.0 transformers==5.17.0
 
-.PHONY: setup demo test sweep soak lint test-oldest census bench bench-gpu
+# These need more than the project's own environment, and have targets of their own.
+HERE := not cluster and not cuda_build
+
+.PHONY: setup demo test test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
 
 setup: .venv/ready
 
@@ -11,10 +14,22 @@ demo: setup
 	.venv/bin/plait train examples/demo.yaml
 
 test: setup
-	.venv/bin/pytest -q -n 2 -m "not sweep"
+	.venv/bin/pytest -q -n 2 -m "not gpu and not sweep and $(HERE)"
+	.venv/bin/pytest -q -n 2 -rs -m "gpu and not sweep"
+
+# This and bench-gpu use the machine's own Python, since it may have no network and brings its own build of torch.
+test-gpu:
+	$(PYTHON) -m tests.gpu $(ARGS)
+
+gpu-wheels: setup
+	.venv/bin/python -m tests.support.wheels $(ARGS)
+
+# torch 2.11 comes as a CUDA build, with the Triton that belongs to it.
+test-cuda-build: .venv-oldest/ready
+	.venv-oldest/bin/pytest -q tests/cuda_build
 
 sweep: setup
-	.venv/bin/pytest -q -n 2 -m sweep
+	.venv/bin/pytest -q -n 2 -m "sweep and not gpu"
 	PLAIT_DRAWS=200 .venv/bin/pytest -q -n 2 tests/test_drawn.py
 
 soak: setup
@@ -27,7 +42,7 @@ lint: setup
 	.venv/bin/lint-imports
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest -q -n 2 -m "not sweep"
+	.venv-oldest/bin/pytest -q -n 2 -m "not gpu and not sweep and $(HERE)"
 
 census: setup
 	.venv/bin/python -m tests.census $(ARGS)
@@ -44,7 +59,6 @@ bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.estimates
 	.venv/bin/python -m benchmarks.estimates.published
 
-# It installs nothing, since a GPU's machine may have no network and brings its own build of torch.
 bench-gpu:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
 

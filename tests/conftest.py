@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support.parity", "tests.support.runs")
 
 from tests import emulator  # noqa: E402
+from tests.support import shared_gpus, startup  # noqa: E402
 
 GPU_TESTS = Path(__file__).with_name("gpu")
 
@@ -18,6 +19,9 @@ def pytest_configure(config):
     if is_for_gpus and not emulator.is_on() and emulator.can_run():
         os.environ.update(emulator.environment())
         emulator.start()
+    if is_for_gpus and not startup.is_on(shared_gpus.__name__):
+        os.environ.update(startup.environment_with(shared_gpus.__name__))
+        shared_gpus.start()
 
     import torch
     import transformers

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tests.support.startup import environment_with, on_import
+from tests.support import startup
 
 GPUS = "PLAIT_EMULATED_GPUS"
 _LIBRARY = "PLAIT_EMULATOR"
@@ -28,7 +28,7 @@ _SOURCE = Path(__file__).with_name("device.cpp")
 
 
 def is_on():
-    return _LIBRARY in os.environ
+    return startup.is_on(__name__)
 
 
 def can_run():
@@ -38,11 +38,12 @@ def can_run():
 
 def environment(gpus=4):
     """Builds the library. Every Python that starts with these variables has emulated GPUs."""
-    return environment_with(__name__) | {_LIBRARY: str(_built()), GPUS: str(gpus), "TRITON_INTERPRET": "1"}
+    own = {_LIBRARY: str(_built()), GPUS: str(gpus), "TRITON_INTERPRET": "1"}
+    return startup.environment_with(__name__) | own
 
 
 def start():
-    on_import("torch", before=library, after=_install)
+    startup.on_import("torch", before=library, after=_install)
 
 
 @cache

@@ -217,8 +217,10 @@ class Call {
       value = Device(kCPU);
     }
     map_tensors(value, [&](const Tensor& tensor) {
-      // A mask must be counted first, and indices on the host are uploaded with a blocking copy.
-      waits_ |= is_index && (tensor.is_cuda() ? tensor.scalar_type() == kBool : tensor.dim() > 0);
+      // A mask must be counted first, and indices on the host are uploaded with a blocking copy. For reading, torch's
+      // generic code has done so already.
+      bool must_prepare = tensor.is_cuda() ? tensor.scalar_type() == kBool : tensor.dim() > 0;
+      waits_ |= is_index && must_prepare && name_ != "aten::index";
       if (tensor.is_cuda()) return operand_for(tensor, writes).host;
       TORCH_CHECK(is_index || (!tensor.dim() && !writes),
                   "Expected all tensors to be on the same device, but found cuda and cpu, in ", name_);

@@ -1,4 +1,4 @@
-"""Generation, LoRA and the objectives on CUDA, on up to two of the GPUs that there are."""
+"""Generation, LoRA and the objectives on CUDA."""
 
 import copy
 from math import isfinite
@@ -10,30 +10,14 @@ import plait
 from plait import Layout
 from tests.support.adapters import adapted, measure_peft
 from tests.support.batches import ragged
-from tests.support.generation import BEAMS, GREEDY, new_tokens, prompts, stock_tokens
-from tests.support.models import FAMILIES, tiny
+from tests.support.generation import prompts
+from tests.support.gpu import on_gpus
+from tests.support.models import tiny
 from tests.support.objectives import run_of, weights_of
-from tests.support.parity import assert_parity, assert_same, measure_engine, on_ranks
+from tests.support.parity import assert_parity, assert_same, measure_engine
 from tests.support.runs import metrics_of
 
 pytestmark = pytest.mark.gpu
-
-RANKS = max(1, min(2, torch.cuda.device_count()))
-
-
-def on_gpus(function):
-    return on_ranks(RANKS, function, device="cuda")
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_generation_gives_the_stock_tokens(family):
-    model = tiny(family)
-
-    def generate():
-        engine = plait.Engine(model, layout=Layout(zero=3), precision="fp32")
-        return [new_tokens(engine, prompts(), **search) for search in (GREEDY, BEAMS)]
-
-    assert on_gpus(generate) == [stock_tokens(model, prompts(), **search) for search in (GREEDY, BEAMS)]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -55,7 +39,7 @@ def test_samples_follow_their_seed_and_stay_on_the_prompts_device(precision):
 def test_lora_has_the_gradients_of_peft(family, tmp_path):
     model, lora = tiny(family), {"adapter": tmp_path}
     expected = measure_peft(adapted(copy.deepcopy(model), tmp_path), ragged())
-    layouts = [Layout(data=RANKS, zero=zero, recompute=zero / 3, micro_batch_tokens=32) for zero in (1, 3)]
+    layouts = [Layout(data=2, zero=zero, recompute=zero / 3, micro_batch_tokens=32) for zero in (1, 3)]
     assert_parity(model, layouts, ragged(), expected=expected, lora=lora, device="cuda")
     for narrow in on_gpus(lambda: [measure_engine(model, layout, ragged(), lora=lora) for layout in layouts]):
         assert_same(narrow, expected, 5e-2)

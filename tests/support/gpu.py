@@ -8,10 +8,20 @@ from torch.profiler import ProfilerActivity, profile
 
 import plait
 from tests import emulator
+from tests.support.models import tiny
+
+NARROW = [("bf16", 5e-2), ("fp16", 5e-3)]
+"""Precisions, each with its tolerance."""
 
 
 def on_gpus(function, ranks=2):
     return plait.launch(function, ranks, device="cuda")
+
+
+def with_heads_of(width, family="llama", **changes):
+    """Flash attention takes multiples of 8."""
+    sizes = {"hidden_size": 6 * width} if family in ("gpt2", "gpt_neox") else {"head_dim": width}
+    return tiny(family, **sizes, **changes)
 
 
 def host_waits(work):

@@ -15,6 +15,10 @@ def environment_with(module):
     return {"PYTHONPATH": os.pathsep.join(path), _VARIABLE: f"{os.environ.get(_VARIABLE, '')} {module}"}
 
 
+def is_on(module):
+    return module in os.environ.get(_VARIABLE, "").split()
+
+
 def on_import(name, before=lambda: None, after=lambda: None):
     """Processes that never import the module don't pay for it."""
     assert name not in sys.modules, f"{name} is imported already"

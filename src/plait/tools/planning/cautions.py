@@ -47,6 +47,8 @@ def on_idling(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
 
 def on_gaps(recipe: Recipe, forecaster: Forecaster) -> Iterator[str]:
     objective, probed = recipe.train.objective, forecaster.probed
+    if forecaster.hardware.device != "cpu":
+        yield "Times and memory on GPUs are estimates that no measurement backs: plait has never been run on one."
     if objective in ("ppo", "grpo"):
         yield "Not counted: the time of generation and its cache, and reward models."
     if objective not in OBJECTIVES:

@@ -1,0 +1,78 @@
+"""What a CUDA build of torch shows without a GPU: that kernels compile, and that operators are as plait calls them."""
+
+from itertools import product
+
+import pytest
+import torch
+import triton
+from torch._subclasses.fake_tensor import FakeTensorMode
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from plait import compat
+from plait.kernels import flash, softmax, softmax_kernel
+from plait.kernels.product import _add_in_fp32
+
+pytestmark = pytest.mark.cuda_build
+
+TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int64: "*i64"}
+SHARED_MEMORY = 48 * 1024
+"""What a kernel may use without asking."""
+
+
+@pytest.fixture(autouse=True)
+def a_cuda_build():
+    assert torch.version.cuda, "This needs a CUDA build of torch. `make test-cuda-build` installs one."
+
+
+def compiled(launch, capability, monkeypatch):
+    """What `launch` would run, from the very arguments that it passes."""
+    kernel, found = softmax_kernel.score_rows, []
+
+    def compile_instead(*args, grid, warmup, num_warps, **named):
+        values = dict(zip(kernel.arg_names, args, strict=False)) | named
+        constants = {name: value for name, value in values.items() if not isinstance(value, torch.Tensor)}
+        signature = {name: "constexpr" if name in constants else TYPES[values[name].dtype] for name in kernel.arg_names}
+        aligned = {(place,): [["tt.divisibility", 16]] for place, name in enumerate(signature) if name not in constants}
+        source, target = ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32)
+        found.append(triton.compile(source, target=target, options={"num_warps": num_warps}))
+
+    monkeypatch.setattr(kernel, "run", compile_instead)
+    launch()
+    return found[0]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128256), (torch.float16, 50257), (torch.bfloat16, 97)])
+def test_the_fused_loss_compiles(dtype, size, capability, monkeypatch):
+    logits, targets = torch.empty(2, size, dtype=dtype), torch.zeros(2, dtype=torch.int64)
+    for weights in product([None, torch.ones(2)], repeat=2):
+        kernel = compiled(lambda weights=weights: softmax.score(logits, targets, *weights), capability, monkeypatch)
+        assert kernel.asm["cubin"] and f".target sm_{capability}" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= SHARED_MEMORY
+        assert "ld.global.v4" in kernel.asm["ptx"] or size % 8, "rows that are aligned are read 16 bytes at a time"
+
+
+def shapes(tensors):
+    return [(each.shape, each.dtype) for each in tensors]
+
+
+def test_attentions_operators_give_the_shapes_that_plait_tells_the_compiler():
+    with FakeTensorMode():
+        states = [torch.empty(512, heads, 64, device="cuda", dtype=torch.bfloat16) for heads in (4, 2, 2)]
+        options = torch.empty(3, device="cuda", dtype=torch.int32), 256, 0.2, 5, 0.1
+        expected = shapes(flash._forward_shapes(states[0]))
+        results = compat.flash_forward(states, *options)
+        assert shapes(results) == expected
+        assert shapes(compat.flash_backward(results[0], results, states, *options)) == shapes(states)
+    states = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in states]
+    results = flash._cudnn_forward(states, 256, 0.2)
+    assert shapes(results) == expected[:2]
+    assert shapes(flash._cudnn_backward(results[0], results, states, 256, 0.2)) == shapes(states)
+
+
+def test_cublas_has_products_of_16_bits_that_add_up_in_32():
+    left = torch.empty(8, 8, dtype=torch.bfloat16, device="meta")
+    assert _add_in_fp32(None, left, left).dtype == torch.float32
+    for operator in ("aten::mm.dtype", "aten::addmm.dtype_out"):
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(operator, "CUDA")

@@ -1,0 +1,91 @@
+"""How often a step makes the host wait for the GPU. A host that waits can't queue the next kernels and gathers."""
+
+import os
+
+import pytest
+import torch
+
+import plait
+from plait import Layout
+from plait.distributed.collectives import together
+from tests.support.batches import ragged
+from tests.support.gpu import host_waits, on_gpus, with_heads_of
+from tests.support.models import FAMILIES, tiny
+from tests.support.parity import adamw
+
+pytestmark = pytest.mark.gpu
+
+
+def with_metrics(out, rows):
+    metrics = {"entropy": out.entropy.sum(), "weight": rows["weights"].sum()}
+    return plait.Loss(-(out.logprobs * rows["weights"]).sum(), out.mask.sum(), metrics)
+
+
+def most_waits(model, layout, call=plait.Engine.step, **options):
+    """Those of the rank that has the most, with 2 or 6 micro-batches."""
+
+    def count():
+        engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=1.0, **options)
+        batches = [ragged((20, 11) * number * layout.data_ranks) for number in (1, 2, 6)]
+        batches = [batch | {"weights": torch.rand(batch["labels"].shape)} for batch in batches]
+        call(engine, batches[0])  # with its trials of the kernels
+        waits = max((host_waits(lambda own=own: call(engine, own)) for own in batches[1:]), key=len)
+        return max(together("waits", lambda: waits), key=len)
+
+    return on_gpus(count, layout.ranks)
+
+
+def small(**fields):
+    return Layout(**{"data": 1, "micro_batch_tokens": 32} | fields)
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mixtral"])
+def test_a_dense_model_on_one_gpu(family):
+    model = tiny(family) if family in ("gpt_neo", "gptj") else with_heads_of(8, family)
+    assert len(waits := most_waits(model, small(recompute=0.5))) <= 2, waits
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({"precision": "fp32"}, 2),
+        ({"precision": "fp16", "lora": {"rank": 2}}, 2),
+        ({"call": lambda engine, batch: engine.step(batch, with_metrics)}, 2),
+        ({"call": lambda engine, batch: engine.evaluate(batch, with_metrics)}, 1),
+        ({"call": lambda engine, batch: engine.score(batch, lambda out, rows: (out.logprobs, out.entropy))}, 1),
+    ],
+    ids=["fp32", "lora", "own loss", "evaluate", "score"],
+)
+def test_other_calls_on_one_gpu(options, most):
+    assert len(waits := most_waits(with_heads_of(8), small(), **options)) <= most, waits
+
+
+AXES = {
+    "offload": ({"offload": "parameters"}, 2),
+    "zero": ({"data": 2, "zero": 3}, 2),
+    "sequence": ({"tensor": 2, "sequence_parallel": True}, 2),
+    "pipeline": ({"pipeline": 2, "pipeline_schedule": "zero-bubble"}, 2),
+    "2d": ({"tensor": 4, "tensor_mode": "2d"}, 2),
+    "tensor and offload": ({"tensor": 2, "offload": "optimizer"}, 4),
+}
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_the_other_axes(axis):
+    fields, most = AXES[axis]
+    assert len(waits := most_waits(with_heads_of(8), small(**fields))) <= most, waits
+
+
+@pytest.mark.parametrize("own", [None, "max_split_size_mb:512"])
+def test_the_allocator_expands_its_segments_unless_the_user_has_settings(own, monkeypatch):
+    monkeypatch.delenv("PYTORCH_ALLOC_CONF", raising=False)
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+
+    def settings():
+        given, set_them = [], torch._C._accelerator_setAllocatorSettings
+        torch._C._accelerator_setAllocatorSettings = lambda text: given.append(text) or set_them(text)
+        os.environ.update({"PYTORCH_CUDA_ALLOC_CONF": own} if own else {})
+        plait.Engine(tiny())
+        return given
+
+    assert on_gpus(settings, ranks=1) == ([] if own else ["expandable_segments:True"])

@@ -1,0 +1,39 @@
+"""Every family of models on CUDA, in the precisions that have no fast paths."""
+
+import pytest
+import torch
+
+import plait
+from plait import Layout
+from tests.support.batches import ragged
+from tests.support.generation import BEAMS, GREEDY, new_tokens, prompts, stock_tokens
+from tests.support.gpu import on_gpus
+from tests.support.models import FAMILIES, tiny
+from tests.support.parity import (
+    assert_parity,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_parity(family, dtype):
+    layouts = [Layout(data=2, zero=zero, recompute=zero / 3, micro_batch_tokens=32) for zero in range(4)]
+    assert_parity(tiny(family, dtype), layouts, ragged(), device="cuda")
+
+
+def test_parity_under_tensor_parallel():
+    layouts = [Layout(tensor=2), Layout(tensor=2, sequence_parallel=True, recompute=1)]
+    assert_parity([tiny(family) for family in FAMILIES], layouts, ragged(), device="cuda")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation_gives_the_stock_tokens(family):
+    model = tiny(family)
+
+    def generate():
+        engine = plait.Engine(model, layout=Layout(zero=3), precision="fp32")
+        return [new_tokens(engine, prompts(), **search) for search in (GREEDY, BEAMS)]
+
+    assert on_gpus(generate) == [stock_tokens(model, prompts(), **search) for search in (GREEDY, BEAMS)]

@@ -14,6 +14,7 @@ from benchmarks.workloads import (
     SMOLLM2_VOCABULARY,
     Row,
     distilgpt2,
+    distilgpt2_without_dropout,
     fresh_llama,
     full_rows,
     instruction_rows,
@@ -79,6 +80,9 @@ _LEANEST = (_ONE, "--recompute")
 # The peers' settings are the best of those that docs/performance.md lists as tried.
 RACES = {
     "full": Race(distilgpt2, full_rows, DATA, _peers((_ONE, _EAGER), (_ONE, _EAGER), (_FOUR, _EAGER, *_COMPILED))),
+    "no-dropout": Race(
+        distilgpt2_without_dropout, full_rows, DATA, _peers((_ONE,), (_ONE,), (_FOUR, *_COMPILED)), tolerance=1e-4
+    ),
     "instructions": Race(distilgpt2, instruction_rows, DATA, _peers((_ONE, _EAGER), (_FOUR,), (_TWO, _EAGER))),
     "smollm2": Race(
         smollm2,

@@ -29,6 +29,16 @@ def distilgpt2(folder: Path) -> str:
     return MODEL
 
 
+def distilgpt2_without_dropout(folder: Path) -> str:
+    """As today's models are. The peers then get torch's fused attention on the CPU."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    for part in (model, AutoTokenizer.from_pretrained(MODEL)):
+        part.save_pretrained(folder / "distilgpt2")
+    return str(folder / "distilgpt2")
+
+
 def smollm2(folder: Path) -> str:
     return SMOLLM2
 

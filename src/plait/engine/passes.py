@@ -20,6 +20,7 @@ from plait.engine.output import Output, announce_reads
 from plait.engine.relay import Relay
 from plait.errors import PlaitError, Refusal
 from plait.kernels.row_numbers import without_waiting
+from plait.kernels.sdpa import without_cudnn
 from plait.phases import phase
 
 T = TypeVar("T")
@@ -146,7 +147,7 @@ class Passes:
         # The engine's precision and gradients are its own, whatever the caller has switched on around it.
         with torch.inference_mode(False), torch.autocast(self._mesh.device.type, enabled=False):
             try:
-                with torch.set_grad_enabled(training), naming_remedies():
+                with torch.set_grad_enabled(training), naming_remedies(), without_cudnn():
                     yield
             except BaseException as error:
                 if isinstance(error, Exception):

@@ -10,6 +10,7 @@ from plait.data.chats.messages import turn
 from plait.data.chats.template import Template
 from plait.data.prompts import Prompt
 from plait.errors import Refusal, first_line
+from plait.kernels.sdpa import without_cudnn
 from plait.models.adapters import ADAPTER_CONFIG, read_config
 from plait.models.classifier import SCORE_WEIGHT, agree_on_padding, is_classifier
 from plait.models.config import has_file, open_tokenizer
@@ -50,6 +51,7 @@ class RewardClassifier:
         return text.removeprefix(bos) if adds_bos else text
 
     @torch.no_grad()
+    @without_cudnn()
     def __call__(self, texts: list[str]) -> list[float]:
         inputs = self._tokenizer(texts, padding=True, truncation=True, max_length=self._longest, return_tensors="pt")
         logits = self._model(**inputs.to(self._model.device)).logits.double()

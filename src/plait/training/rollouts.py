@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from transformers import MaxLengthCriteria
 
 from plait import seeds
 from plait.data.batch import NO_TARGET
@@ -44,11 +45,8 @@ class Rollouts:
                     "generate.max_new_tokens and data.max_length, and their number by grpo.group_size."
                 )
 
-        def is_full(ids: torch.Tensor, scores: Any) -> torch.Tensor:
-            return ids.new_full((len(ids),), ids.shape[1] >= longest, dtype=torch.bool)
-
         self._options: dict[str, Any] = _PLAIN_SAMPLING | options
-        self._options |= _FIXED | {"stopping_criteria": [is_full], "tokenizer": self._tokenizer}
+        self._options |= _FIXED | {"stopping_criteria": [MaxLengthCriteria(longest)], "tokenizer": self._tokenizer}
         self.temperature = self._options["temperature"] or 1.0
         engine.generate([], seed=seed, **self._options)  # so that bad options are refused before the run begins
 

@@ -12,7 +12,9 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache
 from plait.data.micro_batch import MicroBatch
 from plait.distributed.parcel import Parcel
 from plait.engine.causal_root import CausalRoot
+from plait.engine.generation.uploads import upload, upload_together
 from plait.engine.output import Output
+from plait.kernels.sdpa import knowing_padding
 from plait.parallel.pipeline.staging import Stage
 from plait.parallel.pipeline.visit import Visit
 
@@ -78,7 +80,8 @@ class Decoder:
             visit = Visit(stage, self._post.receive(stage.index) if stage.index else None)
             if self._decoding.cache:
                 visit.caching = {"use_cache": True, self._decoding.cache: self._caches[stage.index]}
-            self._root(micro, read, visit)
+            with knowing_padding(bool(self._padding.any())):
+                self._root(micro, read, visit)
             if visit.leaving is not None:
                 self._post.send(stage.index + 1, visit.leaving)
             if self._decoding.cache and (stage.index or not stage.is_last):
@@ -106,8 +109,9 @@ class Decoder:
         if self._ids.shape[1] - self._padding.min() - 1 == self._decoding.rotary_threshold:
             self._forget()
         elif not np.array_equal(own := sources[self._own_lanes()] % before, np.arange(before)):
+            order = upload(own, self._device)
             for cache in self._caches.values():
-                cache.reorder_cache(self._tensor(own))
+                cache.reorder_cache(order)
 
     def _forget(self) -> None:
         config, self._cached = self._root.model.config, 0
@@ -131,19 +135,19 @@ class Decoder:
         if self._decoding.pads:
             inputs["attention_mask"] = (positions >= 0).astype(np.int64)
             inputs |= {"position_ids": positions[:, self._cached :].clip(0)} if "position_ids" in self._takes else {}
-        rows, none = len(self._lanes), self._tensor(np.zeros(0, dtype=np.int64))
+        rows = len(self._lanes)
+        arrays = [*inputs.values(), (self._lanes + 1) * length - 1, np.arange(rows)]
+        *values, tokens, places = upload_together(arrays, self._device)
+        none = places[:0]
         return MicroBatch(
-            inputs={key: self._tensor(value) for key, value in inputs.items()},
+            inputs=dict(zip(inputs, values, strict=True)),
             lane_lengths=[[length]] * lanes,
             indices=list(range(rows)),
             width=1,
-            tokens=self._tensor((self._lanes + 1) * length - 1),
+            tokens=tokens,
             row_sizes=[(1, 0)] * rows,
-            token_places=self._tensor(np.arange(rows)),
+            token_places=places,
             predictors=none,
             targets=none,
             target_places=none,
         )
-
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.tensor(array, device=self._device)

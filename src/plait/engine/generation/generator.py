@@ -18,8 +18,12 @@ from plait.distributed.mesh import Mesh
 from plait.engine.build import Built
 from plait.engine.causal_root import CausalRoot
 from plait.engine.generation.decoder import Decoder, Decoding, Post, Prefill
+from plait.engine.generation.processors import Processors
 from plait.engine.generation.rules import Rulebook
-from plait.engine.generation.search import Search, search_for
+from plait.engine.generation.search import search_for
+from plait.engine.generation.sequences import Request
+from plait.engine.generation.stopping import Stopping
+from plait.engine.generation.uploads import upload
 from plait.engine.generation.waves import Room, Waves
 from plait.engine.passes import Passes
 from plait.engine.results import Generated
@@ -56,8 +60,7 @@ class Generator:
             batch = Batch({**given, "options": {"seed": seed, **options}}, replace(feed.limits, positions=None))
             return (batch, Rulebook(self.model, options, feed.limits.positions, mesh.device)), batch, batch.size
 
-        request, sizes = self.passes.agree("generate", local, propose)
-        batch, rulebook = request
+        (batch, rulebook), sizes = self.passes.agree("generate", local, propose)
         first = sum(sizes[: mesh.data_rank]) if local else 0
         prompts: dict[int, list[int]] = {first + index: [] for index in range(batch.size)}
         prompts |= {first + row.index: batch.input_ids[row.index, row.columns].tolist() for row in batch.rows}
@@ -67,15 +70,16 @@ class Generator:
         by_length = sorted(prompts, key=lambda number: len(prompts[number]))
         own = by_length if local else by_length[mesh.data_rank :: mesh.data_size]
 
-        def begin(number: int) -> Search:
-            rules = rulebook.rules(prompts[number], number)
-            return search_for(prompts[number], rules, seeds.derive(*key, number), mesh.device)
+        def request(number: int) -> Request:
+            return Request(number, prompts[number], rulebook.rules(prompts[number], number), seeds.derive(*key, number))
 
-        searches = everywhere("generate", lambda: {number: begin(number) for number in own if mesh.speaks(mesh.rank)})
+        requests = everywhere("generate", lambda: [request(number) for number in own if mesh.speaks(mesh.rank)])
         room = Room(_CACHED_MICRO_BATCHES * feed.packing.budget, feed.limits.positions, self.decoding())
+        processors, stopping = Processors(rulebook, mesh.device), Stopping(rulebook, mesh.device)
+        waves = Waves(requests, room, lambda wave: search_for(wave, processors, stopping))
         with seeds.keyed(*key, device=mesh.device):
-            self._decode(Waves(searches.values(), room), room.decoding)
-        found = together("generate", lambda: {number: search.results() for number, search in searches.items()})
+            self._decode(waves, room.decoding)
+        found = together("generate", lambda: waves.results)
         results = {number: sequences for own in found for number, sequences in own.items()}
         return _assembled(batch, [new for number in prompts for new in results[number]], rulebook, given["input_ids"])
 
@@ -128,5 +132,5 @@ def _assembled(batch: Batch, sequences: list[list[int]], rulebook: Rulebook, giv
         [token for new in sequences for token in new], dtype=torch.long
     )
     prompts = torch.tensor(batch.input_ids).repeat_interleave(rulebook.config.num_return_sequences, dim=0)
-    device = given.device if isinstance(given, torch.Tensor) else None
-    return Generated(torch.cat([prompts, ends], dim=1).to(device), lengths.to(device))
+    device = given.device if isinstance(given, torch.Tensor) else lengths.device
+    return Generated(upload(torch.cat([prompts, ends], dim=1), device), upload(lengths, device))

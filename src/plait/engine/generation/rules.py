@@ -4,13 +4,14 @@ import inspect
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 from transformers.generation import MaxLengthCriteria, SequenceBiasLogitsProcessor, StopStringCriteria
 
+from plait.engine.generation.batching import Batching, batched
 from plait.errors import Refusal, first_line, nearest
 from plait.models.tree import vocabulary_size
 from plait.models.twin import quiet
@@ -28,6 +29,8 @@ _ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _FLOATS = ("temperature", "repetition_penalty", "encoder_repetition_penalty", "length_penalty")
 _NEEDLESS = ("synced_gpus",)
 _LEFT_TO_PLAIT = {"use_cache": False, "cache_implementation": None, "stop_strings": None}
+_HOST = torch.device("cpu")
+"""Preparing rules on a GPU would wait for it many times."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,6 @@ class Rules:
     config: Any
     """A `GenerationConfig` with every default filled in, whose `max_length` is this prompt's."""
     processors: Any
-    criteria: Any
     longest: int
     """The most tokens that a row can come to, with its prompt."""
 
@@ -55,14 +57,22 @@ class Rulebook:
                 f"plait generates greedily, by sampling or with beams, and has no {unsupported[0]}. "
                 f"Set generate.{unsupported[0]}=null (None in Python)."
             )
-        self._criteria = list(options.get("stopping_criteria") or ())
+        self._given_criteria = list(options.get("stopping_criteria") or ())
         if strings := self._settings.get("stop_strings"):
             if options.get("tokenizer") is None:
                 raise Refusal("stop_strings needs the model's tokenizer. Pass tokenizer= too.")
-            self._criteria.append(StopStringCriteria(options["tokenizer"], strings))
-        sample = self._prepared([0], 0)
+            self._given_criteria.append(StopStringCriteria(options["tokenizer"], strings))
+        sample, self.criteria = self._prepared([0], 0, _HOST)
         self.config = sample.config
         self._try_processors(sample.processors)
+        self.processors = [
+            (Batching.BY_PROMPT, each) if self._is_users(each) else batched(each) for each in sample.processors
+        ]
+        """In the order that each prompt's rules have them."""
+        self._differs_by_prompt = any(
+            batching is Batching.BY_PROMPT and not self._is_users(each) for batching, each in self.processors
+        )
+        self._by_length: dict[int, Rules] = {}
         if not self.config.do_sample and (
             idle := [key for key in _ONLY_IN_SAMPLING if options.get(key) not in (None, 0, 1)]
         ):
@@ -92,35 +102,42 @@ class Rulebook:
             )
 
     def rules(self, prompt: list[int], number: int) -> Rules:
-        own = self._prepared(prompt, number)
-        if self._positions is None or own.longest <= self._positions:
-            return own
-        own.criteria.append(MaxLengthCriteria(self._positions))
-        return replace(own, longest=self._positions)
+        if self._differs_by_prompt:
+            return self._prepared(prompt, number, self._device)[0]
+        if len(prompt) not in self._by_length:
+            self._by_length[len(prompt)] = self._prepared(prompt, number, _HOST)[0]
+        return self._by_length[len(prompt)]
+
+    def _is_users(self, processor: Any) -> bool:
+        return any(processor is own for own in self._options.get("logits_processor") or ())
 
     def _try_processors(self, processors: Any) -> None:
         """transformers' own hold their token ids against the vocabulary only when they are first called."""
-        scores = torch.zeros((1, vocabulary_size(self._model)), device=self._device)
         for processor in processors:
             if isinstance(processor, SequenceBiasLogitsProcessor):
+                device = self._device if self._is_users(processor) else _HOST  # its tables stay there
+                scores = torch.zeros((1, vocabulary_size(self._model)), device=device)
                 with _refusing():
                     processor(scores[:, :1].long(), scores)
 
-    def _prepared(self, prompt: list[int], number: int) -> Rules:
-        def hand_over(_: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Rules:
-            config, criteria = rest["generation_config"], StoppingCriteriaList([*stopping_criteria, *self._criteria])
-            return Rules(config, logits_processor, criteria, config.max_length)
+    def _prepared(self, prompt: list[int], number: int, device: torch.device) -> tuple[Rules, list[Any]]:
+        """With the stopping criteria."""
+
+        def hand_over(_: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Any:
+            return rest["generation_config"], logits_processor, [*stopping_criteria, *self._given_criteria]
 
         options = {key: value for key, value in self._options.items() if key not in _CALLABLES} | _LEFT_TO_PLAIT
         options["logits_processor"] = LogitsProcessorList(self._options.get("logits_processor") or ())
         if allowed := self._options.get("prefix_allowed_tokens_fn"):
             options["prefix_allowed_tokens_fn"] = lambda _, ids: allowed(number, ids)
-        ids = torch.tensor([prompt], device=self._device)
+        ids = torch.tensor([prompt], device=device)
         with _refusing(), quiet():
-            rules: Rules = GenerationMixin.generate(
+            config, processors, criteria = GenerationMixin.generate(
                 self._model, ids, attention_mask=torch.ones_like(ids), custom_generate=hand_over, **options
             )
-        return rules
+        limits = [criterion.max_length for criterion in criteria if type(criterion) is MaxLengthCriteria]
+        longest = min(config.max_length, self._positions or config.max_length, *limits)
+        return Rules(config, processors, max(longest, len(prompt) + 1)), criteria
 
 
 @contextmanager

@@ -1,124 +1,157 @@
-"""Choosing one prompt's tokens from its logits, as stock `generate` would with no other prompt and no padding."""
+"""Choosing a wave's tokens from its logits: for each prompt those that stock `generate` would choose for it alone.
+
+The device scores all rows at once, and the host reads its choice back in one copy and does the rest.
+"""
 
 from abc import ABC, abstractmethod
-from math import isnan
 
+import numpy as np
 import torch
 
-from plait.engine.generation.rules import Rules
+from plait.engine.generation.decoder import Extend
+from plait.engine.generation.processors import Processors
+from plait.engine.generation.sampling import draw, with_gumbel_noise
+from plait.engine.generation.sequences import Request, Sequences
+from plait.engine.generation.stopping import Stopping
+from plait.engine.generation.uploads import upload
 from plait.errors import PlaitError
 
 _OUT_OF_THE_RACE = -1e9
 
 
 class Search(ABC):
-    def __init__(self, prompt: list[int], rules: Rules, seed: int, device: torch.device) -> None:
-        self.prompt, self.rules = prompt, rules
-        self.width = max(rules.config.num_beams, rules.config.num_return_sequences)
-        self._ids = torch.tensor([prompt] * self.width, device=device)
-        self._generator = torch.Generator(device).manual_seed(seed)
+    def __init__(self, requests: list[Request], processors: Processors, stopping: Stopping) -> None:
+        self.results: dict[int, list[list[int]]] = {}
+        """By its number, the new tokens of each sequence that is returned for a prompt that has ended."""
+        self._processors, self._stopping = processors, stopping
+        self._config, self._width = requests[0].rules.config, requests[0].width
+        self._sequences = Sequences.of(requests)
+        self._rows = np.arange(len(requests))[:, None].repeat(self._width, axis=1)
+        """The row of the logits for each sequence. At first a prompt has only one."""
 
     @abstractmethod
-    def advance(self, logits: torch.Tensor) -> list[tuple[int, int]]:
-        """From the logits of its rows, at first only the prompt, to the rows that run on: a parent and a token each."""
+    def advance(self, logits: torch.Tensor) -> Extend | None:
+        """From the logits of the last pass to the next one, if any row runs on."""
 
-    @abstractmethod
-    def results(self) -> list[list[int]]:
-        """The new tokens of each sequence that is returned."""
+    def _processed(self, scores: torch.Tensor) -> torch.Tensor:
+        """With a row for each sequence."""
+        if self._rows.size != len(scores):
+            scores = scores.index_select(0, upload(self._rows.ravel(), scores.device))
+        return self._processors(self._sequences, scores)
 
-    def _contested(self, scores: torch.Tensor) -> torch.Tensor:
-        """Scores whose best are the choice. Under Gumbel noise that is a draw which rounding almost never changes."""
-        if not self.rules.config.do_sample:
-            return scores
-        noise = torch.rand(scores.shape, generator=self._generator, device=scores.device, dtype=scores.dtype)
-        return noise.log_().neg_().log_().neg_().add_(scores)
-
-    def _stops(self, ids: torch.Tensor) -> torch.Tensor:
-        stops: torch.Tensor = self.rules.criteria(ids, None)
-        return stops
+    def _run_on(self, sequences: Sequences, parents: np.ndarray, is_running: np.ndarray) -> Extend | None:
+        """`parents` are rows of the last pass. A sequence that has ended borrows the logits of its prompt's first."""
+        counts = is_running.sum(1, keepdims=True)
+        rows = counts.cumsum(0) - counts + np.where(is_running, is_running.cumsum(1) - 1, 0)
+        self._sequences, self._rows = sequences.only(is_running.any(1)), rows[is_running.any(1)]
+        tokens = sequences.ids[..., -1]
+        return Extend(parents[is_running].tolist(), tokens[is_running].tolist()) if is_running.any() else None
 
 
-def search_for(prompt: list[int], rules: Rules, seed: int, device: torch.device) -> Search:
-    return (Beams if rules.config.num_beams > 1 else Draws)(prompt, rules, seed, device)
+def search_for(requests: list[Request], processors: Processors, stopping: Stopping) -> Search:
+    return (Beams if requests[0].rules.config.num_beams > 1 else Draws)(requests, processors, stopping)
 
 
 class Draws(Search):
-    """Sequences that don't depend on each other. Processors see them all to the end, as they do in transformers."""
+    """Sequences that don't depend on each other. Processors see all of a prompt's to its end, as in transformers."""
 
-    def __init__(self, prompt: list[int], rules: Rules, seed: int, device: torch.device) -> None:
-        super().__init__(prompt, rules, seed, device)
-        self._new: list[list[int]] = [[] for _ in range(self.width)]
-        self._rows = dict.fromkeys(range(self.width), 0)
-        """The row of the logits for each sequence that hasn't ended."""
+    def __init__(self, requests: list[Request], processors: Processors, stopping: Stopping) -> None:
+        super().__init__(requests, processors, stopping)
+        self._is_running = np.ones(self._rows.shape, dtype=bool)
+        self.results = {request.number: [[] for _ in range(self._width)] for request in requests}
+        self._streams = {
+            request.number: [np.random.default_rng([request.seed, sequence]) for sequence in range(self._width)]
+            for request in requests
+            if self._config.do_sample
+        }
 
-    def advance(self, logits: torch.Tensor) -> list[tuple[int, int]]:
-        own = logits[[self._rows.get(sequence, 0) for sequence in range(self.width)]].float()
-        best, tokens = self._contested(self.rules.processors(self._ids, own)).max(-1)
-        self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
-        chosen, stops, are_nan = torch.stack([tokens, self._stops(self._ids), best.isnan()]).tolist()
-        _check(any(are_nan))
-        for sequence in self._rows:
-            self._new[sequence].append(chosen[sequence])
-        going = {sequence: row for sequence, row in self._rows.items() if not stops[sequence]}
-        self._rows = {sequence: row for row, sequence in enumerate(going)}
-        return [(row, chosen[sequence]) for sequence, row in going.items()]
-
-    def results(self) -> list[list[int]]:
-        return self._new
+    def advance(self, logits: torch.Tensor) -> Extend | None:
+        requests, scores = self._sequences.requests, self._processed(logits.float())
+        if self._config.do_sample:
+            best, chosen = draw(scores, [stream for request in requests for stream in self._streams[request.number]])
+        else:
+            best, chosen = scores.max(-1)
+        tokens = chosen.masked_fill(best.isnan(), -1).cpu().numpy().reshape(self._rows.shape)
+        _check((tokens[self._is_running] < 0).any())
+        sequences = self._sequences.extended(tokens.clip(0))
+        stops = self._stopping(sequences)
+        for place, sequence in np.argwhere(self._is_running & stops):
+            self.results[requests[place].number][sequence] = sequences.new_tokens(place, sequence)
+        is_running = self._is_running & ~stops
+        self._is_running = is_running[is_running.any(1)]
+        return self._run_on(sequences, self._rows, is_running)
 
 
 class Beams(Search):
-    def __init__(self, prompt: list[int], rules: Rules, seed: int, device: torch.device) -> None:
-        super().__init__(prompt, rules, seed, device)
-        self._scores = torch.tensor([0] + [_OUT_OF_THE_RACE] * (self.width - 1), dtype=torch.float32, device=device)
-        self._ended: list[tuple[float, list[int]]] = []
-        """The best so far, best first."""
-        ends = rules.config.eos_token_id
+    def __init__(self, requests: list[Request], processors: Processors, stopping: Stopping) -> None:
+        super().__init__(requests, processors, stopping)
+        self._scores = torch.full(self._rows.shape, _OUT_OF_THE_RACE, dtype=torch.float32, device="cpu")
+        self._scores[:, 0] = 0
+        self._ended: dict[int, list[tuple[float, list[int]]]] = {request.number: [] for request in requests}
+        """For each prompt the best so far, best first."""
+        self._generators: dict[int, torch.Generator] = {}
+        ends = self._config.eos_token_id
         # So many that enough run on even if each beam's best are all ends.
-        self._candidates = self.width * (1 + (max(1, len(ends)) if isinstance(ends, list | tuple) else 1))
+        self._candidates = self._width * (1 + (max(1, len(ends)) if isinstance(ends, list | tuple) else 1))
 
-    def advance(self, logits: torch.Tensor) -> list[tuple[int, int]]:
-        logprobs = logits.float().log_softmax(-1).expand(self.width, -1).contiguous()
-        totals = (self.rules.processors(self._ids, logprobs) + self._scores[:, None]).flatten()
-        scores, order = totals[places := self._contested(totals).topk(self._candidates).indices].sort(
-            descending=True, stable=True
-        )
-        beams, tokens = places[order] // logprobs.shape[1], places[order] % logprobs.shape[1]
-        ids = torch.cat([self._ids[beams], tokens[:, None]], dim=1)
-        stops = self._stops(ids)
-        self._note_ends(ids[: self.width], scores[: self.width], stops[: self.width])
-        self._scores, kept = (scores + stops * _OUT_OF_THE_RACE).topk(self.width)
-        self._ids = ids[kept]
-        if stops.all() or self._is_settled():
-            return []
-        return list(zip((beams[kept] % len(logits)).tolist(), tokens[kept].tolist(), strict=True))
+    def advance(self, logits: torch.Tensor) -> Extend | None:
+        scores, beams, tokens = self._best_candidates(logits)
+        candidates = self._sequences.picked(beams).extended(tokens)
+        stops = self._stopping(candidates)
+        self._note_ends(candidates, scores[:, : self._width], stops[:, : self._width])
+        scores, kept = (scores + torch.from_numpy(stops) * _OUT_OF_THE_RACE).topk(self._width)
+        has_ended = stops.all(1) | self._are_settled(candidates, scores[:, 0])
+        for place in np.flatnonzero(has_ended):
+            number = candidates.requests[place].number
+            self.results[number] = [new for _, new in self._ended[number][: self._config.num_return_sequences]]
+        self._scores = scores[torch.from_numpy(~has_ended)]
+        parents = np.take_along_axis(self._rows, np.take_along_axis(beams, kept.numpy(), 1), 1)
+        return self._run_on(candidates.picked(kept.numpy()), parents, ~has_ended[:, None].repeat(self._width, axis=1))
 
-    def results(self) -> list[list[int]]:
-        return [new for _, new in self._ended[: self.rules.config.num_return_sequences]]
+    def _best_candidates(self, logits: torch.Tensor) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
+        """For each prompt, best first and on the host: their scores, the beams that they extend, and their tokens."""
+        device, logprobs = logits.device, self._processed(logits.float().log_softmax(-1))
+        totals = (logprobs + upload(self._scores.reshape(-1, 1), device)).reshape(len(self._scores), -1)
+        contested = with_gumbel_noise(totals, self._generators_on(device)) if self._config.do_sample else totals
+        places = contested.topk(self._candidates).indices
+        # fp64 holds both exactly, so one copy brings them.
+        found, places = torch.stack([totals.gather(1, places).double(), places.double()]).cpu()
+        scores, order = found.to(totals.dtype).sort(descending=True, stable=True)
+        beams, tokens = np.divmod(places.long().gather(1, order).numpy(), logprobs.shape[1])
+        return scores, beams, tokens
 
-    def _note_ends(self, ids: torch.Tensor, scores: torch.Tensor, stops: torch.Tensor) -> None:
-        new = ids[:, len(self.prompt) :]
-        per_token = (scores / new.shape[1] ** self.rules.config.length_penalty).tolist()
-        _check(any(map(isnan, per_token)))
-        self._ended += [
-            (per_token[row], new[row].tolist()) for row, has_ended in enumerate(stops.tolist()) if has_ended
-        ]
-        self._ended = sorted(self._ended, key=lambda ended: -ended[0])[: self.width]
+    def _generators_on(self, device: torch.device) -> list[torch.Generator]:
+        requests = self._sequences.requests
+        self._generators = self._generators or {
+            request.number: torch.Generator(device).manual_seed(request.seed) for request in requests
+        }
+        return [self._generators[request.number] for request in requests]
 
-    def _is_settled(self) -> bool:
-        config = self.rules.config
-        if len(self._ended) < self.width:
-            return False
+    def _note_ends(self, candidates: Sequences, scores: torch.Tensor, stops: np.ndarray) -> None:
+        per_token = (scores / candidates.new**self._config.length_penalty).numpy()
+        _check(np.isnan(per_token).any())
+        for place, candidate in np.argwhere(stops):
+            ended = self._ended[candidates.requests[place].number]
+            ended.append((float(per_token[place, candidate]), candidates.new_tokens(place, candidate)))
+            ended[:] = sorted(ended, key=lambda each: -each[0])[: self._width]
+
+    def _are_settled(self, sequences: Sequences, best: torch.Tensor) -> np.ndarray:
+        """For each prompt, whether its best beam can no longer beat those that have ended."""
+        config = self._config
         may_gain_by_length = config.early_stopping == "never" and config.length_penalty > 0
-        length = (config.max_length if may_gain_by_length else self._ids.shape[1]) - len(self.prompt)
-        return (
-            config.early_stopping is True
-            or float(self._scores[0] / length**config.length_penalty) <= self._ended[-1][0]
-        )
+
+        def is_settled(place: int, request: Request) -> bool:
+            if len(ended := self._ended[request.number]) < self._width:
+                return False
+            length = request.rules.config.max_length - len(request.prompt) if may_gain_by_length else sequences.new
+            return config.early_stopping is True or float(best[place] / length**config.length_penalty) <= ended[-1][0]
+
+        return np.array([is_settled(*each) for each in enumerate(sequences.requests)])
 
 
-def _check(has_nan: bool) -> None:
+def _check(has_nan: bool | np.bool_) -> None:
     if has_nan:
         raise PlaitError(
-            "The scores of the next token hold NaN. Check the model's weights, or use bf16 in place of fp16."
+            "The scores of the next token hold NaN, or leave no token to draw. Check the model's weights and the "
+            "logits processors, or use bf16 in place of fp16."
         )

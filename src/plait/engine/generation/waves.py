@@ -1,12 +1,13 @@
 """One model's prompts, taken in waves that fit in memory. A wave's rows share each forward pass until they end."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 
-from plait.engine.generation.decoder import Decoding, Extend, Move, Prefill
+from plait.engine.generation.decoder import Decoding, Move, Prefill
 from plait.engine.generation.search import Search
+from plait.engine.generation.sequences import Request
 
 _MOST_ROWS = 512
 """Each has logits over the whole vocabulary."""
@@ -20,10 +21,10 @@ class Room:
     """Some models cut their masks from a table of this length, in which padding counts."""
     decoding: Decoding
 
-    def fits(self, searches: list[Search]) -> bool:
-        rows, lengths = sum(search.width for search in searches), {len(search.prompt) for search in searches}
-        width = max(lengths) + max(search.rules.longest - len(search.prompt) for search in searches)
-        longest = max(search.rules.longest for search in searches)
+    def fits(self, requests: list[Request]) -> bool:
+        rows, lengths = len(requests) * requests[0].width, {len(request.prompt) for request in requests}
+        width = max(lengths) + max(request.rules.longest - len(request.prompt) for request in requests)
+        longest = max(request.rules.longest for request in requests)
         return (
             self.decoding.cache is not None
             and (self.decoding.pads or len(lengths) == 1)
@@ -35,27 +36,25 @@ class Room:
 
 
 class Waves:
-    def __init__(self, searches: Iterable[Search], room: Room) -> None:
-        self._waiting, self._room = sorted(searches, key=lambda search: len(search.prompt)), room
-        self._running: list[tuple[Search, int]] = []
-        """Each with the number of its rows."""
+    def __init__(self, requests: Iterable[Request], room: Room, begin: Callable[[list[Request]], Search]) -> None:
+        self.results: dict[int, list[list[int]]] = {}
+        """Those of the waves that have ended."""
+        self._waiting, self._room, self._begin = sorted(requests, key=lambda each: len(each.prompt)), room, begin
+        self._search: Search | None = None
 
+    @torch.no_grad()
     def next_move(self, logits: torch.Tensor | None) -> Move | None:
         """`logits` are those of the last move. `None` comes once all prompts have ended."""
-        running, self._running = self._running, []
-        parents, tokens, first = [], [], 0
-        for search, rows in running:
+        if self._search is not None:
             assert logits is not None
-            if going := search.advance(logits[first : first + rows]):
-                self._running.append((search, len(going)))
-                parents += [first + row for row, _ in going]
-                tokens += [token for _, token in going]
-            first += rows
-        return Extend(parents, tokens) if self._running else self._next_wave()
+            if (move := self._search.advance(logits)) is not None:
+                return move
+            self.results |= self._search.results
+        return self._next_wave()
 
     def _next_wave(self) -> Prefill | None:
-        wave: list[Search] = []
+        wave: list[Request] = []
         while self._waiting and (not wave or self._room.fits([*wave, self._waiting[-1]])):
             wave.append(self._waiting.pop())
-        self._running = [(search, 1) for search in wave]
-        return Prefill([search.prompt for search in wave]) if wave else None
+        self._search = self._begin(wave) if wave else None
+        return Prefill([request.prompt for request in wave]) if wave else None

@@ -1,0 +1,20 @@
+"""Copies to the device that the host doesn't wait for."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+
+def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[torch.Tensor]:
+    """Arrays of whole numbers, in one copy."""
+    flat = upload(np.concatenate([array.ravel() for array in arrays], dtype=np.int64), device)
+    parts = flat.split([array.size for array in arrays])
+    return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]

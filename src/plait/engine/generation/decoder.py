@@ -12,7 +12,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache
 from plait.data.micro_batch import MicroBatch
 from plait.distributed.parcel import Parcel
 from plait.engine.causal_root import CausalRoot
-from plait.engine.generation.uploads import upload, upload_together
+from plait.engine.generation.uploads import upload, upload_attributes, upload_together
 from plait.engine.output import Output
 from plait.kernels.sdpa import knowing_padding
 from plait.parallel.pipeline.staging import Stage
@@ -116,6 +116,9 @@ class Decoder:
     def _forget(self) -> None:
         config, self._cached = self._root.model.config, 0
         self._caches = {stage.index: DynamicCache(config=config) for stage in self._stages if self._decoding.cache}
+        for cache in self._caches.values():
+            for layer in cache.layers:
+                upload_attributes(layer, self._device)
 
     def _own_lanes(self) -> slice:
         return self._root.shares.stream.enter(len(self._ids), self._device)

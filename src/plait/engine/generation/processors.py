@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from transformers import LogitsProcessorList, SequenceBiasLogitsProcessor
 
-from plait import compat
 from plait.engine.generation.batching import ACTS_AT, Batching
 from plait.engine.generation.rules import Rulebook
 from plait.engine.generation.sequences import Sequences
-from plait.engine.generation.uploads import upload
+from plait.engine.generation.uploads import upload, upload_attributes
 
 
 class Processors:
@@ -20,7 +19,7 @@ class Processors:
         self._shared, self._device = rulebook.processors, device
         for batching, processor in self._shared:
             if batching in (Batching.PADDED_WITH_OWN_TOKEN, Batching.PADDED_WITH_NO_TOKEN):
-                self._moved(processor)
+                upload_attributes(processor, device)
 
     def __call__(self, sequences: Sequences, scores: torch.Tensor) -> torch.Tensor:
         """`scores` has a row for each sequence."""
@@ -47,7 +46,8 @@ class Processors:
         if not acts.any():
             return scores
         first = acts.argmax()
-        return self._where(acts, self._moved(own[first])(padded(None)[:, -lengths[first] :], scores), scores)
+        upload_attributes(own[first], self._device)
+        return self._where(acts, own[first](padded(None)[:, -lengths[first] :], scores), scores)
 
     def _by_endings(self, shared: Any, lengths: np.ndarray, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         processed: torch.Tensor = shared(ids, scores)
@@ -63,9 +63,3 @@ class Processors:
             return chosen
         rows = is_chosen.repeat(len(others) // len(is_chosen))
         return chosen.where(upload(rows[:, None], self._device), others)
-
-    def _moved(self, processor: Any) -> Any:
-        """It was prepared on the host, where that costs no wait."""
-        attributes = vars(processor)
-        attributes |= compat.with_copies(attributes, lambda each: each.is_cpu, lambda each: upload(each, self._device))
-        return processor

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from plait import compat
+
 
 def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
@@ -18,3 +20,9 @@ def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[
     flat = upload(np.concatenate([array.ravel() for array in arrays], dtype=np.int64), device)
     parts = flat.split([array.size for array in arrays])
     return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+
+def upload_attributes(owner: object, device: torch.device) -> None:
+    """Move the tensors that an object of transformers holds, which it would do itself with a wait for each."""
+    if device.type != "cpu":
+        vars(owner).update(compat.with_copies(vars(owner), lambda each: each.is_cpu, lambda each: upload(each, device)))

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, MaxLengthCriteria
 
 import plait
 from examples.fused_tensor_parallel import edit as fused_plan
@@ -15,7 +15,7 @@ from plait.distributed.collectives import together
 from plait.engine.generation import generator
 from tests.support.adapters import adapted
 from tests.support.batches import ragged, rows_of
-from tests.support.generation import BEAMS, ENDS, GREEDY, new_tokens, prompts, stock_tokens
+from tests.support.generation import BEAMS, ENDS, GREEDY, ON_A_BATCH, new_tokens, prompts, stock_tokens
 from tests.support.marks import quick
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import adamw, assert_bit_equal, on_ranks, remarks
@@ -100,6 +100,9 @@ def test_a_replacement_that_cant_use_a_cache_generates_without_one():
         ),
         {"max_new_tokens": 6, "num_beams": 2, "no_repeat_ngram_size": 1, "min_new_tokens": 3, "eos_token_id": 5},
         {"max_new_tokens": 5, "logits_processor": [lambda ids, scores: scores.roll(ids.shape[1], 1)]},
+        {"max_new_tokens": 6, "stopping_criteria": [lambda ids, scores: ids.sum(1) % 4 == 0]},
+        ON_A_BATCH | {"max_new_tokens": 5},
+        ON_A_BATCH | {"max_length": 13, "num_beams": 2},
     ],
     ids=lambda options: " ".join(options),
 )
@@ -108,6 +111,36 @@ def test_options_never_see_padding(options):
     engine = plait.Engine(model, layout=Layout(micro_batch_tokens=12), **FP64)
     for left in (True, False):
         assert new_tokens(engine, prompts(left=left), **options) == stock_tokens(model, prompts(), **options)
+
+
+def test_padding_is_no_token_to_penalise_and_no_part_of_a_phrase():
+    model, batch = tiny("llama", torch.float64), prompts((9, 1, 2))
+    engine, lone = plait.Engine(model, **FP64), int(batch["input_ids"][1, -1])
+    for options in (
+        {"sequence_bias": [[[lone, 8], 50.0], [[lone, lone, 9], 90.0]]},
+        {"sequence_bias": [[[lone], 50.0]], "no_repeat_ngram_size": 2},
+        {"repetition_penalty": 100.0, "logits_processor": [lambda ids, scores: scores + (torch.arange(97) == 0) * 3]},
+        {"repetition_penalty": 0.01},
+    ):
+        options["max_new_tokens"] = 3
+        assert new_tokens(engine, batch, **options) == stock_tokens(model, batch, **options)
+
+
+def test_a_criterion_of_length_counts_no_padding():
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "stopping_criteria": [MaxLengthCriteria(9)]}
+    tokens = new_tokens(plait.Engine(tiny(), device="cpu"), prompts(), **options)
+    assert [len(row) for row in tokens] == [1, 6, 1, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("value", "options"), [(torch.nan, {}), (torch.nan, {"num_beams": 2}), (-torch.inf, {"do_sample": True})]
+)
+def test_scores_without_a_choice_are_an_error(value, options):
+    def spoil(ids, scores):
+        return torch.full_like(scores, value) if ids.shape[1] == 3 else scores
+
+    with pytest.raises(plait.PlaitError, match="hold NaN, or leave no token to draw"):
+        plait.Engine(tiny(), device="cpu").generate(**prompts(), logits_processor=[spoil], **options)
 
 
 def test_the_result_is_laid_out_as_the_stock_one():
@@ -128,6 +161,12 @@ def test_stop_strings_and_allowed_tokens(gpt2_folder):
     assert tokenizer.batch_decode(tokens) == ["a b.", "x."]
     assert new_tokens(engine, batch, **options) == stock_tokens(model, batch, **options)
 
+    # A string may begin in the prompt, but never in its padding.
+    (a,), (dot,) = tokenizer.encode("a"), tokenizer.encode(".")
+    batch = {"input_ids": torch.tensor([[a, a, a], [a, a, a]]), "attention_mask": torch.tensor([[1, 1, 1], [0, 0, 1]])}
+    options |= {"stop_strings": ["aa."], "sequence_bias": [[[dot], 100.0]]}
+    assert new_tokens(engine, batch, **options) == [[dot], [dot] * 5]
+
 
 def test_rows_end_at_the_table_of_positions():
     engine = plait.Engine(tiny("gpt_neo"), device="cpu")
@@ -142,6 +181,18 @@ def test_samples_follow_the_models_distribution():
     best = (model(prompt).logits[0, -1] / 0.6).topk(5)
     assert drawn[best.indices].sum() == pytest.approx(1)
     torch.testing.assert_close(drawn[best.indices], best.values.softmax(0), rtol=0, atol=0.03)
+
+
+def test_samples_dont_depend_on_their_neighbours_or_their_wave():
+    model, batch = tiny("llama", torch.float64), prompts()
+    whole, narrow = (plait.Engine(model, layout=Layout(micro_batch_tokens=tokens), **FP64) for tokens in (512, 8))
+    others = {key: torch.cat([value[:2], prompts((12, 1, 3), seed=1)[key]]) for key, value in batch.items()}
+    options = {"do_sample": True, "max_new_tokens": 7, "eos_token_id": ENDS, "num_return_sequences": 2, "seed": 5}
+    for beams in (1, 2):
+        tokens = new_tokens(whole, batch, num_beams=beams, **options)
+        assert new_tokens(narrow, batch, num_beams=beams, **options) == tokens
+        assert new_tokens(whole, others, num_beams=beams, **options)[:4] == tokens[:4]
+        assert len({len(row) for row in tokens}) > 1
 
 
 def test_samples_dont_depend_on_the_layout():

@@ -8,6 +8,12 @@ ENDS = [2, 5, 11, 23, 42, 60, 77, 90]
 """With so many, rows of a tiny model end at different times."""
 GREEDY = {"max_new_tokens": 9, "eos_token_id": ENDS, "repetition_penalty": 1.3}
 BEAMS = {"max_new_tokens": 7, "eos_token_id": ENDS, "num_beams": 3, "num_return_sequences": 2}
+ON_A_BATCH = {
+    **{"eos_token_id": ENDS, "min_length": 7, "forced_bos_token_id": 8, "forced_eos_token_id": 2},
+    **{"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "renormalize_logits": True},
+    **{"suppress_tokens": [30, 31], "begin_suppress_tokens": list(range(32, 80)), "bad_words_ids": [[7], [9]]},
+}
+"""Options whose processors run on all prompts at once, though most read a row's tokens or its length."""
 
 
 def prompts(lengths=(9, 2, 12, 5, 1), seed=0, left=True):

@@ -60,7 +60,8 @@ class Generator:
             batch = Batch({**given, "options": {"seed": seed, **options}}, replace(feed.limits, positions=None))
             return (batch, Rulebook(self.model, options, feed.limits.positions, mesh.device)), batch, batch.size
 
-        (batch, rulebook), sizes = self.passes.agree("generate", local, propose)
+        proposed, sizes = self.passes.agree("generate", local, propose)
+        batch, rulebook = proposed
         first = sum(sizes[: mesh.data_rank]) if local else 0
         prompts: dict[int, list[int]] = {first + index: [] for index in range(batch.size)}
         prompts |= {first + row.index: batch.input_ids[row.index, row.columns].tolist() for row in batch.rows}

@@ -43,7 +43,8 @@ class Search(ABC):
         """`parents` are rows of the last pass. A sequence that has ended borrows the logits of its prompt's first."""
         counts = is_running.sum(1, keepdims=True)
         rows = counts.cumsum(0) - counts + np.where(is_running, is_running.cumsum(1) - 1, 0)
-        self._sequences, self._rows = sequences.only(is_running.any(1)), rows[is_running.any(1)]
+        is_kept = counts[:, 0] > 0
+        self._sequences, self._rows = sequences.only(is_kept), rows[is_kept]
         tokens = sequences.ids[..., -1]
         return Extend(parents[is_running].tolist(), tokens[is_running].tolist()) if is_running.any() else None
 

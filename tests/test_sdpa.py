@@ -1,0 +1,71 @@
+"""Wherever shapes vary, SDPA may not choose cuDNN, and the caller's own setting is left as it was."""
+
+import pytest
+import torch
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import plait
+from plait import Layout
+from plait.engine import probe
+from plait.kernels.attention import BY_ROW
+from plait.training.reward_classifier import RewardClassifier
+from tests.support.batches import ragged
+from tests.support.generation import prompts
+from tests.support.models import tiny
+from tests.support.parity import adamw
+
+
+def cudnn_at_each_call(work):
+    found, stock = [], torch.nn.functional.scaled_dot_product_attention
+
+    def recording(*args, **options):
+        found.append(cuda.cudnn_sdp_enabled())
+        return stock(*args, **options)
+
+    before = cuda.cudnn_sdp_enabled()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", recording)
+        work()
+    assert cuda.cudnn_sdp_enabled() == before
+    return found
+
+
+@pytest.mark.parametrize("attention", [BY_ROW, "sdpa"])
+def test_training_and_its_replay(attention, monkeypatch):
+    monkeypatch.setattr(probe, "_WAYS", [way for way in probe._WAYS if way[0] == attention])
+    engine = plait.Engine(tiny("llama"), layout=Layout(recompute=1), optimizer=adamw, device="cpu")
+    forward = cudnn_at_each_call(lambda: engine.evaluate(ragged()))
+    assert set(forward) == {False}
+    assert cudnn_at_each_call(lambda: engine.step(ragged())) == forward * 2
+
+
+def test_generation_under_each_setting_of_the_caller():
+    engine = plait.Engine(tiny("llama"), device="cpu")
+
+    def generate():
+        engine.generate(**prompts(), max_new_tokens=2, min_new_tokens=2)
+
+    generate()  # the probe runs on the CPU, whatever the device
+    assert cudnn_at_each_call(generate) == [False] * 6
+    with sdpa_kernel(SDPBackend.MATH):
+        assert cudnn_at_each_call(generate) == [False] * 6
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):
+        assert cudnn_at_each_call(generate) == [True] * 6
+
+
+def test_the_setting_outlasts_an_error():
+    def interrupt(out, rows):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        plait.Engine(tiny("llama"), device="cpu").score(ragged(), interrupt)
+    assert cuda.cudnn_sdp_enabled()
+
+
+def test_the_reward_classifier(gpt2_folder, tmp_path):
+    AutoModelForSequenceClassification.from_pretrained(gpt2_folder).save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(gpt2_folder).save_pretrained(tmp_path)
+    classifier = RewardClassifier(str(tmp_path), None, torch.device("cpu"), False)
+    assert cudnn_at_each_call(lambda: classifier(["the cat", "the cat sat on"])) == [False] * 3

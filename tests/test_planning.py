@@ -67,6 +67,13 @@ def test_a_recipes_own_layout_is_given_whole_with_its_memory_by_kind(medium):
     assert found["step_seconds"] > 6 * 1.6e9 * 32 * 4096 / (4 * 312e12)
 
 
+@pytest.mark.parametrize(("hardware", "is_said"), [(["--hardware", "a100"], True), (["train.device=cpu"], False)])
+def test_the_answer_says_that_no_measurement_backs_its_figures_for_gpus(config, hardware, is_said):
+    assert (
+        "estimates that no measurement backs" in " ".join(command("plan", *config(), *hardware).output.split())
+    ) == is_said
+
+
 def test_a_search_gives_layouts_that_fit_best_first_and_keeps_what_is_set(medium):
     found = planned(*medium, "layout.tensor=2", "layout.offload=none", "--ranks", 8, "--memory", "10GiB")
     layouts, seconds = [Layout(**each["layout"]) for each in found], [each["step_seconds"] for each in found]

@@ -197,7 +197,7 @@ def test_micro_batches_keep_to_the_multiples_that_a_layout_dictates(arrangement)
         assert (lanes % 2, length % 4) == (0, 0)
         assert [sum(lengths) for lengths in micro.lane_lengths] == [length] * lanes
         in_rows = given["input_ids"][micro.indices].flatten()
-        assert torch.equal(micro.inputs["input_ids"].flatten()[micro.tokens], in_rows[micro.token_places])
+        assert torch.equal(micro.inputs["input_ids"].flatten()[micro.tokens.on_device], in_rows[micro.token_places])
         assert torch.equal(micro.targets, given["labels"][micro.indices].flatten()[micro.target_places])
         seen += micro.indices
     assert sorted(seen) == list(range(7))

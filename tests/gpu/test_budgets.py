@@ -73,7 +73,7 @@ AXES = {
 @pytest.mark.parametrize("axis", AXES)
 def test_the_other_axes(axis):
     fields, most = AXES[axis]
-    assert len(waits := most_waits(with_heads_of(8), small(**fields))) <= most, waits
+    assert len(waits := most_waits(with_heads_of(8, "gpt2"), small(**fields))) <= most, waits
 
 
 @pytest.mark.parametrize("own", [None, "max_split_size_mb:512"])

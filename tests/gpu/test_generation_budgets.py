@@ -139,12 +139,10 @@ def test_rollouts_wait_once_a_token(objective, gpt2_folder, tmp_path):
         pytest.param(Layout(data=2, zero=3), False, [1, 1], id="zero3, gathering for each token"),
         pytest.param(Layout(tensor=2), True, [1, 0], id="tensor"),
         pytest.param(Layout(pipeline=2), True, [0, 1], id="pipeline"),
+        pytest.param(Layout(tensor=4, tensor_mode="2d"), True, [1, 0, 0, 0], id="2d"),
     ],
 )
 def test_only_the_ranks_that_search_wait(layout, stays_gathered, expected):
-    if torch.cuda.device_count() < layout.ranks:
-        pytest.skip(f"it needs {layout.ranks} GPUs")
-
     def measure():
         if not stays_gathered:
             generator.free_memory = lambda device: 0
@@ -154,7 +152,7 @@ def test_only_the_ranks_that_search_wait(layout, stays_gathered, expected):
             counts.append(together("test", partial(len, waits)))
         return counts
 
-    assert on_gpus(measure) == [[TOKENS * each for each in expected]] * 2
+    assert on_gpus(measure, layout.ranks) == [[TOKENS * each for each in expected]] * 2
 
 
 def test_the_gpu_chooses_the_tokens_of_the_cpu():

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from plait.errors import Refusal
+from plait.kernels.uploads import upload
 
 
 class Fields:
@@ -37,9 +38,7 @@ class Fields:
             value = torch.as_tensor(value)
         if isinstance(value, torch.Tensor):
             own = value[indices] if value.ndim and len(value) == self.size else value
-            # A copy from ordinary memory would wait for the GPU to finish the body's forward.
-            is_upload = own.is_cpu and device.type == "cuda"
-            return own.contiguous().pin_memory().to(device, non_blocking=True) if is_upload else own.to(device)
+            return upload(own, device)
         if isinstance(value, list | tuple | np.ndarray) and len(value) == self.size:
             return [value[index] for index in indices]
         return value

@@ -7,6 +7,7 @@ import torch
 
 from plait.data.batch import NO_TARGET, Batch
 from plait.data.packing import Bundle, Packing
+from plait.kernels.uploads import Places, upload
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,13 @@ class MicroBatch:
     indices: list[int]
     """The batch's rows that are here; none in a micro-batch that only keeps a rank in step."""
     width: int
-    tokens: torch.Tensor
+    tokens: Places
     """Where the real tokens are, in the flattened lanes."""
     row_sizes: list[tuple[int, int]]
     """How many of those, and how many of the targets, belong to each row in turn."""
     token_places: torch.Tensor
     """Where the real tokens are in the flattened `[len(indices), width]`."""
-    predictors: torch.Tensor
+    predictors: Places
     """Where the tokens before targets are, in the flattened lanes."""
     targets: torch.Tensor
     target_places: torch.Tensor
@@ -71,20 +72,16 @@ def lay_out(batch: Batch, bundle: Bundle, packing: Packing, device: torch.device
     labels = batch.labels.reshape(-1)[source]
     is_target = (labels != NO_TARGET) & (first == 0)
 
-    def tensor(array: np.ndarray) -> torch.Tensor:
-        # A copy from ordinary memory would wait for the GPU to finish the micro-batch before.
-        values = torch.from_numpy(array)
-        return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
-
+    predictor = token[is_target] - 1
     return MicroBatch(
-        inputs={key: tensor(value) for key, value in inputs.items()},
+        inputs={key: upload(value, device) for key, value in inputs.items()},
         lane_lengths=lane_lengths,
         indices=list(bundle.indices),
         width=batch.width,
-        tokens=tensor(token),
+        tokens=Places(upload(token, device), token),
         row_sizes=[(len(row), row.targets) for lane in lanes for row in lane],
-        token_places=tensor(place),
-        predictors=tensor(token[is_target] - 1),
-        targets=tensor(labels[is_target]),
-        target_places=tensor(place[is_target]),
+        token_places=upload(place, device),
+        predictors=Places(upload(predictor, device), predictor),
+        targets=upload(labels[is_target], device),
+        target_places=upload(place[is_target], device),
     )

@@ -44,7 +44,7 @@ class CausalRoot(Root):
         self.shares.stream.turn_to(micro.inputs["input_ids"].shape[1])
 
     def _run(self, micro: MicroBatch, visit: Visit) -> tuple[Reading, tuple[Any, ...]]:
-        stream, device = self.shares.stream, micro.tokens.device
+        stream, device = self.shares.stream, micro.targets.device
         own = stream.enter(len(micro.lane_lengths), device)
         given = {key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes}
         inputs = {key: value[own] for key, value in given.items()} | visit.caching

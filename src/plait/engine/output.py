@@ -71,7 +71,7 @@ class Output:
         """At each target, what a mixture of experts would add to the loss of that row alone; 0 for other models."""
         micro = self._micro
         terms = [self._states.new_zeros(0 if self._balance else len(micro.targets), dtype=self._loss_dtype)]
-        rows = micro.tokens.split([tokens for tokens, _ in micro.row_sizes])
+        rows = micro.tokens.on_device.split([tokens for tokens, _ in micro.row_sizes])
         for tokens, (_, targets) in zip(rows, micro.row_sizes, strict=True):
             terms += [self._balance(tokens).expand(targets)] if self._balance and targets else []
         return self._in_rows(torch.cat(terms), micro.target_places)

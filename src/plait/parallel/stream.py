@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from plait.kernels.uploads import Places
 from plait.kernels.vocabulary import Vocabulary
 
 
@@ -42,11 +43,11 @@ class Stream:
     def leave(self, device: torch.device) -> None:
         """After the body."""
 
-    def pick(self, states: torch.Tensor, places: torch.Tensor) -> Picked:
-        return Picked(states[places])
+    def pick(self, states: torch.Tensor, places: Places) -> Picked:
+        return Picked(states[places.on_device])
 
-    def whole(self, states: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        return states[places]
+    def whole(self, states: torch.Tensor, places: Places) -> torch.Tensor:
+        return states[places.on_device]
 
 
 @dataclass(frozen=True)

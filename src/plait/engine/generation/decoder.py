@@ -12,9 +12,9 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache
 from plait.data.micro_batch import MicroBatch
 from plait.distributed.parcel import Parcel
 from plait.engine.causal_root import CausalRoot
-from plait.engine.generation.uploads import upload, upload_attributes, upload_together
 from plait.engine.output import Output
 from plait.kernels.sdpa import knowing_padding
+from plait.kernels.uploads import Places, upload, upload_attributes, upload_together
 from plait.parallel.pipeline.staging import Stage
 from plait.parallel.pipeline.visit import Visit
 
@@ -139,7 +139,8 @@ class Decoder:
             inputs["attention_mask"] = (positions >= 0).astype(np.int64)
             inputs |= {"position_ids": positions[:, self._cached :].clip(0)} if "position_ids" in self._takes else {}
         rows = len(self._lanes)
-        arrays = [*inputs.values(), (self._lanes + 1) * length - 1, np.arange(rows)]
+        last = (self._lanes + 1) * length - 1
+        arrays = [*inputs.values(), last, np.arange(rows)]
         *values, tokens, places = upload_together(arrays, self._device)
         none = places[:0]
         return MicroBatch(
@@ -147,10 +148,10 @@ class Decoder:
             lane_lengths=[[length]] * lanes,
             indices=list(range(rows)),
             width=1,
-            tokens=tokens,
+            tokens=Places(tokens, last),
             row_sizes=[(1, 0)] * rows,
             token_places=places,
-            predictors=none,
+            predictors=Places(none, last[:0]),
             targets=none,
             target_places=none,
         )

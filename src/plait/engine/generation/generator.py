@@ -23,11 +23,11 @@ from plait.engine.generation.rules import Rulebook
 from plait.engine.generation.search import search_for
 from plait.engine.generation.sequences import Request
 from plait.engine.generation.stopping import Stopping
-from plait.engine.generation.uploads import upload
 from plait.engine.generation.waves import Room, Waves
 from plait.engine.passes import Passes
 from plait.engine.results import Generated
 from plait.errors import Refusal
+from plait.kernels.uploads import upload
 from plait.layout import Layout, bytes_of
 from plait.phases import phase
 

@@ -11,7 +11,7 @@ from transformers import LogitsProcessorList, SequenceBiasLogitsProcessor
 from plait.engine.generation.batching import ACTS_AT, Batching
 from plait.engine.generation.rules import Rulebook
 from plait.engine.generation.sequences import Sequences
-from plait.engine.generation.uploads import upload, upload_attributes
+from plait.kernels.uploads import upload, upload_attributes
 
 
 class Processors:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from plait.engine.generation.uploads import upload
+from plait.kernels.uploads import upload
 
 _LEAST_NOISE = 1e-20
 """With a zero, a token that is ruled out would get 0 / 0."""

@@ -13,8 +13,8 @@ from plait.engine.generation.processors import Processors
 from plait.engine.generation.sampling import draw, with_gumbel_noise
 from plait.engine.generation.sequences import Request, Sequences
 from plait.engine.generation.stopping import Stopping
-from plait.engine.generation.uploads import upload
 from plait.errors import PlaitError
+from plait.kernels.uploads import upload
 
 _OUT_OF_THE_RACE = -1e9
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from plait.engine.generation.rules import Rules
-from plait.engine.generation.uploads import upload_together
+from plait.kernels.uploads import upload_together
 
 _PADDING = -1
 

@@ -7,12 +7,14 @@ and its embedding, as a layer that closes, takes the tokens over to the stream's
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import nn
 
 from plait import seeds
 from plait.distributed.differentiable import sum_forward
 from plait.distributed.group import Group
+from plait.kernels.uploads import Places
 from plait.parallel.grid.grid import Grid, part
 from plait.parallel.stream import Picked, Stream
 
@@ -30,27 +32,29 @@ class Lanes(Stream):
     def leave(self, device: torch.device) -> None:
         seeds.fork("loss", None, device)
 
-    def pick(self, states: torch.Tensor, places: torch.Tensor) -> Picked:
+    def pick(self, states: torch.Tensor, places: Places) -> Picked:
         """Every rank gets as many as the fullest, so that their chunks and collectives match."""
         runs = self._runs(states, places)
         most, own = max(map(len, runs)), runs[self._share(self._grid.row)]
-        filled = nn.functional.pad(states[places[own.start : own.stop] % len(states)], (0, 0, 0, most - len(own)))
-        return _Picked(filled, self._grid, runs[self._share(self._grid.inner_lanes)], len(places))
+        filled = nn.functional.pad(
+            states[places.on_device[own.start : own.stop] % len(states)], (0, 0, 0, most - len(own))
+        )
+        return _Picked(filled, self._grid, runs[self._share(self._grid.inner_lanes)], len(places.on_host))
 
-    def whole(self, states: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    def whole(self, states: torch.Tensor, places: Places) -> torch.Tensor:
         own = self._runs(states, places)[self._share(self._grid.row)]
         features = part(range(self._width), self._grid.side, self._grid.column.rank)
-        around = (features.start, self._width - features.stop, own.start, len(places) - own.stop)
-        block = nn.functional.pad(states[places[own.start : own.stop] % len(states)], around)
+        around = (features.start, self._width - features.stop, own.start, len(places.on_host) - own.stop)
+        block = nn.functional.pad(states[places.on_device[own.start : own.stop] % len(states)], around)
         return sum_forward(block, self._grid.everyone)
 
     def _share(self, axis: Group) -> int:
         return self._grid.depth.rank * self._grid.side + axis.rank
 
-    def _runs(self, states: torch.Tensor, places: torch.Tensor) -> list[range]:
+    def _runs(self, states: torch.Tensor, places: Places) -> list[range]:
         """Which of `places`, which rise, lie in each share of the lanes."""
-        edges = len(states) * torch.arange(self.lane_multiple + 1, device=places.device)
-        return [range(*pair) for pair in pairwise(torch.searchsorted(places, edges).tolist())]
+        edges = len(states) * np.arange(self.lane_multiple + 1)
+        return [range(*pair) for pair in pairwise(np.searchsorted(places.on_host, edges).tolist())]
 
 
 @dataclass(frozen=True)

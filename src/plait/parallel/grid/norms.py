@@ -10,6 +10,7 @@ from torch import nn
 from plait.distributed.differentiable import paired
 from plait.distributed.group import Group
 from plait.kernels.fp64 import at_least_fp32
+from plait.kernels.uploads import upload
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Statistics:
     def mean_and_variance(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """From those of each rank. A sum of squares would lose digits where the mean is large."""
         variances, means = self.group.gather(torch.stack(torch.var_mean(values, -1, correction=0))).unbind(1)
-        shares = (values.new_tensor(self.widths) / sum(self.widths)).view(-1, *[1] * (values.ndim - 1))
+        widths = upload(torch.tensor(self.widths, dtype=values.dtype, device="cpu"), values.device)
+        shares = (widths / sum(self.widths)).view(-1, *[1] * (values.ndim - 1))
         mean = (shares * means).sum(0)
         return mean[..., None], (shares * (variances + (means - mean).square())).sum(0)[..., None]
 

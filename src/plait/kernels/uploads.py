@@ -1,6 +1,7 @@
 """Copies to the device that the host doesn't wait for."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,10 +9,17 @@ import torch
 from plait import compat
 
 
+class Places(NamedTuple):
+    """Indices on the device, and the same where the host can read them without waiting."""
+
+    on_device: torch.Tensor
+    on_host: np.ndarray
+
+
 def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     if tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 

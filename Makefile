@@ -6,7 +6,7 @@ OLDEST := torch==2.11.0 transformers==5.17.0
 # These need more than the project's own environment, and have targets of their own.
 HERE := not cluster and not cuda_build
 
-.PHONY: setup demo test test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
+.PHONY: setup demo test test-cluster test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
 
 setup: .venv/ready
 
@@ -27,6 +27,10 @@ gpu-wheels: setup
 # torch 2.11 comes as a CUDA build, with the Triton that belongs to it.
 test-cuda-build: .venv-oldest/ready
 	.venv-oldest/bin/pytest -q tests/cuda_build
+
+test-cluster: setup
+	tests/cluster/install.sh
+	.venv/bin/pytest -q -n 3 -m cluster tests/cluster
 
 sweep: setup
 	.venv/bin/pytest -q -n 2 -m "sweep and not gpu"

@@ -1,23 +1,33 @@
 #!/bin/bash
 # Trains on whatever nodes it gets, and queues itself again until the run has finished:
 #
-#     sbatch examples/slurm.sbatch recipe.yaml /shared/runs/first
+#     sbatch examples/slurm.sbatch recipe.yaml /shared/runs/first key=value ...
 #
+# Each task is a rank, with one GPU. Fit the GPUs, cores and memory to your nodes.
 #SBATCH --nodes=1-4
-#SBATCH --ntasks-per-node=1
+#SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=0
 #SBATCH --time=4:00:00
+# Ten minutes before the time limit, the ranks are told to save and stop. A step and a save must fit in nine.
+#SBATCH --signal=USR1@600
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
 recipe=$1 run=$2
-head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+shift 2
 
-# The time limit leaves room for one step and one save before Slurm's own.
-srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$SLURM_GPUS_ON_NODE" \
-    --rdzv-backend=c10d --rdzv-endpoint="$head_node:29400" --rdzv-id="$SLURM_JOB_ID" \
-    -m plait train "$recipe" output.dir="$run" train.time_limit=3h45m
+# At the time limit itself Slurm sends SIGTERM to this script too, which must outlive the ranks.
+trap : TERM
+
+# Some versions of srun don't inherit the job's cores. --wait ends tasks that still wait for one that never started.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --wait=300 plait train "$recipe" output.dir="$run" "$@"
 code=$?
+
+# A job that is ending for another reason than its time has been cancelled, or Slurm has requeued it already.
+state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%T %r')
+[[ $state == RUNNING* || $state == *TimeLimit ]] || exit $code
 
 # A refusal leaves the status of an earlier job in place, so the count of tries is bounded too.
 if grep -qs '"requeue": true' "$run/status.json" && [ "${SLURM_RESTART_COUNT:-0}" -lt 50 ]; then

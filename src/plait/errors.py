@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+INTERRUPTED = 130
+"""The exit code after Ctrl-C."""
+
 
 class PlaitError(Exception):
     """A failure that plait can explain. The command prints the message alone and exits with 1."""

@@ -3,20 +3,20 @@
 import json
 import os
 import sys
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from types import ModuleType
+from typing import Annotated, NoReturn
 
 import typer
 
 from plait.allocator import restart_keeping_pages
 from plait.cli.display import Display, console, described, printable, show
-from plait.distributed import torchrun
-from plait.errors import PlaitError, Refusal
+from plait.distributed import slurm, torchrun
+from plait.errors import INTERRUPTED, PlaitError, Refusal
 from plait.tools.check.start import start_check
 from plait.tools.check.subject import Subject
 from plait.tools.check.verdict import as_json_line
@@ -41,8 +41,7 @@ Words = Annotated[
     ),
 ]
 
-_SECONDS_FOR_THE_FIRST = 3
-_INTERRUPTED = 130
+_SECONDS_FOR_THE_REPORT = 60
 _ROWS_PREVIEWED = 5
 
 
@@ -239,7 +238,8 @@ def convert(config: Annotated[Path, typer.Argument(metavar="CONFIG")]) -> None:
 
 
 def _print(lines: list[str]) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    rank = task.rank if (task := slurm.task()) else int(os.environ.get("RANK", "0"))
+    if rank == 0:
         print("\n".join(lines).rstrip("\n"))
 
 
@@ -254,29 +254,36 @@ def _errors_as_exit_codes() -> Iterator[None]:
     Display().enter_process()
     try:
         yield
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         console().show_cursor()  # the rank that hid it was killed
         show("Interrupted.")
-        raise typer.Exit(_INTERRUPTED) from None
+        _exit_for(error, INTERRUPTED)
     except Exception as error:
-        if _is_first_to_fail():
+        if not _is_a_rank() or _job().shows_its_error():
             console().show_cursor()
             is_explained = isinstance(error, PlaitError)
             show(
                 f"error: {error}" if is_explained else "".join(traceback.format_exception(error)).rstrip(),
                 "red",
             )
-        else:
-            time.sleep(_SECONDS_FOR_THE_FIRST)  # torchrun ends all ranks as soon as one exits
-        raise typer.Exit(2 if isinstance(error, Refusal) else 1) from None
+        _exit_for(error, 2 if isinstance(error, Refusal) else 1)
 
 
-def _is_first_to_fail() -> bool:
-    if not torchrun.is_the_parent():
-        return True
-    from plait.distributed.job import first_to_fail
+def _exit_for(error: BaseException, code: int) -> NoReturn:
+    if _is_a_rank():
+        _job().fail(error, code, waits_for_a_save=code != INTERRUPTED)
+    raise typer.Exit(code) from None
 
-    return first_to_fail()
+
+def _is_a_rank() -> bool:
+    return torchrun.has_set_the_ranks() or slurm.task() is not None
+
+
+def _job() -> ModuleType:
+    """It loads torch, for which a refusal outside a job needn't wait."""
+    from plait.distributed import job
+
+    return job
 
 
 def main() -> None:
@@ -284,6 +291,8 @@ def main() -> None:
     try:
         app(prog_name="plait")
     except SystemExit as end:
-        if end.code == _INTERRUPTED:
-            os._exit(_INTERRUPTED)  # Python would wait for a save that is under way
+        if end.code == INTERRUPTED:
+            os._exit(INTERRUPTED)  # Python would wait for a save that is under way
+        if not end.code and _is_a_rank():
+            _job().leave(patience=_SECONDS_FOR_THE_REPORT)
         raise

@@ -38,6 +38,10 @@ def storage_info(file: str, offset: int, length: int) -> Any:
     return _StorageInfo(file, offset, length)
 
 
+def process_groups() -> list[Any]:
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
 def edits_of(tensor: torch.Tensor) -> int:
     """How often a tensor has been written in place."""
     return tensor._version

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch.distributed as dist
 
-from plait.distributed import job
+from plait.distributed import job, shutdown
 from plait.distributed.whereabouts import BACKGROUND_THREAD
 
 
@@ -31,7 +31,9 @@ _worker = ThreadPoolExecutor(1, BACKGROUND_THREAD)
 
 
 def start(work: Callable[[dist.ProcessGroup], None]) -> Task:
-    _unseen.add(task := Task(_worker.submit(work, _group(dist.group.WORLD))))
+    future = _worker.submit(work, _group(dist.group.WORLD))
+    shutdown.background_work.add(future)
+    _unseen.add(task := Task(future))
     return task
 
 

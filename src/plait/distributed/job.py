@@ -1,4 +1,4 @@
-"""The ranks of one job: joining them, and the device that each works on."""
+"""The ranks of one job: joining and leaving them, and the device that each works on."""
 
 import atexit
 import logging
@@ -9,19 +9,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from types import TracebackType
 from typing import Literal
 
 import torch
 import torch.distributed as dist
 
-from plait.distributed import torchrun
+from plait.distributed import rendezvous, shutdown, slurm, torchrun
 from plait.distributed.collectives import together
-from plait.distributed.rounds import fresh_store
 from plait.distributed.watchdog import HANG_TIMEOUT, End, Watchdog
-from plait.errors import RankLost, Refusal
+from plait.errors import INTERRUPTED, RankLost, Refusal, first_line
 from plait.layout import Layout
 
+log = logging.getLogger("plait")
+
 DeviceType = Literal["cpu", "cuda"]
+
+_SECONDS_FOR_THE_FIRST = 3
+_SECONDS_FOR_THE_FIRST_TO_START = 10
 
 
 @dataclass
@@ -30,7 +35,12 @@ class _Connection:
 
     hang_timeout: float = HANG_TIMEOUT
     watchdog: Watchdog | None = None
-    torchrun_store: dist.Store | None = None
+    store: dist.Store | None = None
+    """Of a job of several ranks, until this one has left it."""
+    device: DeviceType = "cpu"
+    has_launcher: bool = False
+    """Whether it has met the others that torchrun or srun has started."""
+    has_left: bool = False
     loss_notes: list[Callable[[RankLost], None]] = field(default_factory=list)
 
 
@@ -44,14 +54,12 @@ class Job:
     device: torch.device
 
 
-def under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-
-
 def running_ranks() -> int | None:
     """The size of the job that this process belongs to; `None` if it was started alone."""
-    if under_torchrun():
+    if torchrun.has_set_the_ranks():
         return int(os.environ["WORLD_SIZE"])
+    if task := slurm.task():
+        return task.size
     if dist.is_initialized() and dist.get_world_size() > 1:
         return dist.get_world_size()
     return None
@@ -64,7 +72,13 @@ def laid_out(layout: Layout, device: str | None) -> Layout:
 
 
 def local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    return task.local_size if (task := slurm.task()) else 1
+
+
+def local_rank() -> int:
+    return task.local_rank if (task := slurm.task()) else int(os.environ.get("LOCAL_RANK", "0"))
 
 
 def pick_device(wanted: str | None, ranks: int) -> DeviceType:
@@ -74,7 +88,7 @@ def pick_device(wanted: str | None, ranks: int) -> DeviceType:
     gpus = torch.cuda.device_count()
     if wanted == "cpu" or (wanted is None and not gpus):
         return "cpu"
-    if gpus < ranks:
+    if gpus < ranks and not slurm.hides_gpus_of_other_tasks(gpus):
         fewer = (
             f"Make the layout's axes multiply to {gpus}, as layout.data={gpus} alone does, or set" if gpus else "Set"
         )
@@ -91,29 +105,29 @@ def deadline() -> timedelta:
 
 
 def connect(store: dist.Store, rank: int, size: int, device: DeviceType, hang_timeout: float, end: End) -> None:
-    _connection.hang_timeout = hang_timeout
-    place = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if device == "cuda" else torch.device("cpu")
+    _connection.hang_timeout, _connection.device = hang_timeout, device
+    place = torch.device("cpu")
     if device == "cuda":
+        place = torch.device("cuda", local_rank() % torch.cuda.device_count())  # under srun it may see only its own
         torch.cuda.set_device(place)
     # Agreements travel over gloo on GPUs too, where they would otherwise wait for queued kernels.
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=deadline())
     if rank:
-        logging.getLogger("plait").setLevel(logging.ERROR)  # every rank would say the same
+        log.setLevel(logging.ERROR)  # every rank would say the same
     # A rank that ended at once would break the connections that the others are still making.
     dist.all_reduce(torch.zeros(1))
     if size > 1:
         own = store.clone()  # type: ignore[attr-defined]  # a wait in the main thread would block the connection
-        _connection.watchdog = Watchdog(own, place, hang_timeout, end, under_torchrun())
+        _connection.watchdog = Watchdog(own, place, hang_timeout, end, _connection.has_launcher)
+        _connection.store = store
 
 
 def join(device: str | None = None, hang_timeout: float = HANG_TIMEOUT) -> Job:
     """The job that this process is a rank of. A process started alone becomes a job of one."""
     if not dist.is_initialized():
-        if under_torchrun():
-            shared, rank, size = next(dist.rendezvous("env://", timeout=deadline()))
-            _connection.torchrun_store = store = fresh_store(shared, rank, size, deadline())
-            connect(store, rank, size, pick_device(device, local_ranks()), hang_timeout, _end_alone)
+        if running_ranks():
+            _join_the_launchers(device, hang_timeout)
         else:
             connect(dist.HashStore(), 0, 1, pick_device(device, 1), hang_timeout, _end_alone)
         atexit.register(_leave_at_exit)
@@ -125,10 +139,43 @@ def join(device: str | None = None, hang_timeout: float = HANG_TIMEOUT) -> Job:
     return Job(dist.get_rank(), dist.get_world_size(), torch.device("cuda", torch.cuda.current_device()))
 
 
-def leave() -> None:
+def _join_the_launchers(device: str | None, hang_timeout: float) -> None:
+    if task := slurm.task():
+        if task.rank == 0 and device != "cpu" and (gpus := torch.cuda.device_count()) > task.local_size:
+            log.warning("Each task uses one GPU. For all %d of a node, give srun --ntasks-per-node=%d.", gpus, gpus)
+        store, rank, size = rendezvous.under_srun(task, deadline())
+        if "OMP_NUM_THREADS" not in os.environ:  # not every cluster binds a task to its cores
+            torch.set_num_threads(min(torch.get_num_threads(), int(os.environ.get("SLURM_CPUS_PER_TASK", "1"))))
+    else:
+        store, rank, size = rendezvous.under_torchrun(deadline())
+    _connection.has_launcher = True
+    _connection.store = store if size > 1 else None
+    try:
+        connect(store, rank, size, pick_device(device, local_ranks()), hang_timeout, _end_alone)
+    finally:
+        _exit_on_uncaught_errors()  # only now, since the hook that torch adds holds back what earlier ones print
+
+
+def leave(patience: float = shutdown.PATIENCE) -> None:
+    """As this process ends. With several ranks on GPUs, the groups are destroyed only if all come in time."""
+    if _connection.has_left:
+        return
+    store, _connection.store = _connection.store, None
+    is_on_gpus = _connection.device == "cuda" and store is not None and dist.is_initialized()
+    shutdown.finish_background_work()
+    if is_on_gpus:
+        with suppress(RuntimeError):  # an error of CUDA's is raised again by every call
+            torch.cuda.synchronize()  # the others may need what this rank has queued
     if _connection.watchdog:
         _connection.watchdog.dismiss()
-    if dist.is_initialized():
+    if not dist.is_initialized():
+        return
+    # Under srun the store lives in a rank, which should outlast the others' watchdogs.
+    is_together = store is None or not (is_on_gpus or _connection.has_launcher) or shutdown.all_leave(store, patience)
+    if is_on_gpus and not is_together:
+        _connection.has_left = True
+        shutdown.skip_destructors()
+    else:
         dist.destroy_process_group()
 
 
@@ -136,6 +183,31 @@ def _leave_at_exit() -> None:
     leave()
     # gloo's threads need the interpreter to let go of their last tensors, and abort the process if it has ended.
     time.sleep(0.1)
+
+
+def fail(error: BaseException, code: int, waits_for_a_save: bool = True) -> None:
+    """Once `error` has been shown, end this rank of torchrun's or srun's, and with it the job. Otherwise it returns."""
+    store, watchdog = _connection.store, _connection.watchdog
+    if watchdog is None and (running_ranks() or 1) > 1:
+        slurm.end_the_step()  # the others wait for it to join, and have no watchdog yet
+    elif watchdog and store is not None and _connection.has_launcher:
+        watchdog.has_failed = True
+        with suppress(KeyboardInterrupt):
+            if waits_for_a_save:
+                shutdown.finish_background_work()
+            shutdown.announce_failure(store, watchdog.rank, first_line(error))
+        shutdown.exit_at_once(code)
+
+
+def _exit_on_uncaught_errors() -> None:
+    show = sys.excepthook
+
+    def show_and_exit(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        show(kind, error, traceback)
+        if not hasattr(sys, "ps1"):  # an interactive console goes on after an error
+            fail(error, INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1)
+
+    sys.excepthook = show_and_exit
 
 
 @contextmanager
@@ -165,9 +237,15 @@ def carry_on_unless_signalled(was_signalled: bool) -> None:
             raise RankLost("Another machine was told to stop. The run is saved, and torchrun may restart it.")
 
 
-def first_to_fail() -> bool:
-    """Whether this rank should show its error: under torchrun, only one of the ranks that fail does."""
-    if (store := _connection.torchrun_store) is not None:
+def shows_its_error() -> bool:
+    """Of the ranks that fail, only one does. The others wait here, since their exit would end that one too."""
+    if _connection.watchdog:
+        _connection.watchdog.has_failed = True
+    if (store := _connection.store) is not None:
         with suppress(RuntimeError):  # its machine has gone
-            return not store.check(["alarm"]) and store.add("failures", 1) == 1
-    return os.environ.get("LOCAL_RANK", "0") == "0" or (store is None and dist.is_initialized())
+            is_first = not store.check(["alarm"]) and store.add("failures", 1) == 1
+            time.sleep(0 if is_first else _SECONDS_FOR_THE_FIRST)
+            return is_first
+    # Without a store, each machine's first rank speaks. If it fails alike, the job ends before this wait does.
+    time.sleep(_SECONDS_FOR_THE_FIRST_TO_START if local_rank() else 0)
+    return True

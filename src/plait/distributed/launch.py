@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from plait.allocator import keeping_pages
-from plait.distributed import background, job
+from plait.distributed import background, job, shutdown
 from plait.distributed.caller import InCaller, Request
 from plait.distributed.collectives import from_first, portable
 from plait.distributed.watchdog import HANG_TIMEOUT
@@ -46,8 +46,8 @@ def launch(
 ) -> T:
     """Run `function(*args)` on `ranks` local ranks, and return rank 0's result.
 
-    If a rank fails, all ranks end and its exception is raised here. Under torchrun nothing is started:
-    the function runs on the ranks that exist. `device` is `"cuda"` where there are GPUs, else `"cpu"`.
+    If a rank fails, all ranks end and its exception is raised here. Under torchrun or srun nothing is
+    started: the function runs on the ranks that exist. `device` is `"cuda"` where there are GPUs, else `"cpu"`.
     Once a rank has waited for `hang_timeout` seconds, all end with a report on those that are late.
     """
     if not (isinstance(hang_timeout, Real) and 0 < hang_timeout < 1e9):
@@ -192,13 +192,21 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
         result = function(*args)
         background.finish()
         error, message = None, cloudpickle.dumps((None, result if rank == 0 else None))
-    except Exception as raised:
-        error = portable(raised, rank)
+    except BaseException as raised:
+        shutdown.finish_background_work()  # the parent is about to kill all ranks
+        error = portable(raised if isinstance(raised, Exception) else _as_error(raised, rank), rank)
         message = cloudpickle.dumps((error, None))
     send(message)
     if error is not None:
         watcher.join()  # stay until the parent ends us, or the other ranks would fail too, for our absence
     job.leave()
+
+
+def _as_error(ending: BaseException, rank: int) -> PlaitError:
+    """One rank's `sys.exit` is the job's failure, and no reason for the caller to exit."""
+    error = PlaitError(f"Rank {rank} was ended by {ending!r} before its function returned.")
+    error.__cause__ = ending
+    return error
 
 
 def _end_with_parent() -> None:

@@ -9,3 +9,8 @@ def is_the_parent() -> bool:
 
 def may_restart() -> bool:
     return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+
+
+def has_set_the_ranks() -> bool:
+    """Or another launcher has, which sets the same variables."""
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))

@@ -14,7 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from plait.distributed import torchrun
+from plait.distributed import shutdown, torchrun
 from plait.distributed.whereabouts import Frame, Whereabouts, report
 from plait.errors import RankLost
 
@@ -24,6 +24,7 @@ HANG_TIMEOUT = 600.0
 _TICK = 0.25
 _SILENCE = 20.0
 _TIME_TO_ANSWER = 3.0
+_TIME_TO_FAIL_ALIKE, _TIME_TO_WIND_UP = 2.0, 30.0
 
 End = Callable[[RankLost | None], None]
 """Ends this rank. Only one of them gets the error to show."""
@@ -36,10 +37,13 @@ class Watchdog:
         self, store: dist.Store, device: torch.device, timeout: float, end: End, listens_for_deaths: bool
     ) -> None:
         self._store, self._device, self._timeout, self._end = store, device, timeout, end
-        self._rank, self._size, self._thread = dist.get_rank(), dist.get_world_size(), threading.get_ident()
+        self.rank, self._size, self._thread = dist.get_rank(), dist.get_world_size(), threading.get_ident()
         self._pulse = _Pulse(store) if listens_for_deaths else None
         self._where = Whereabouts([], False, 0)
-        self._waited = self._silence = 0.0
+        self._waited = self._silence = self._since_exit = 0.0
+        self._exit: shutdown.Exit | None = None
+        self.has_failed = False
+        """A rank with an error of its own ends by itself."""
         self._dismissed = threading.Event()
         # Two threads, since a store whose machine has vanished blocks the one that asks it.
         self._threads = [threading.Thread(target=target, daemon=True) for target in (self._watch, self._talk)]
@@ -57,6 +61,8 @@ class Watchdog:
             self._waited = self._waited + _TICK if where.waits and where == self._where else 0.0
             self._where = where
             self._silence += _TICK * (self._pulse is not None)
+            self._since_exit += _TICK * (self._exit is not None)
+            self._follow_a_failure()
             if self._silence > _SILENCE + 2 * _TIME_TO_ANSWER and self._needs_others:
                 lost = RankLost("The machine that coordinates this job stopped answering.")
                 self._end(lost if os.environ.get("LOCAL_RANK", "0") == "0" else None)
@@ -66,7 +72,9 @@ class Watchdog:
             while not self._dismissed.wait(_TICK):
                 if self._pulse and self._pulse.is_felt():
                     self._silence = 0.0
-                limit = max(self._timeout, HANG_TIMEOUT if self._rank and self._where.leaves_it_to_the_first else 0)
+                limit = max(self._timeout, HANG_TIMEOUT if self.rank and self._where.leaves_it_to_the_first else 0)
+                if self._pulse and not (self._exit and self._exit.error):
+                    self._exit = shutdown.early_exit(self._store)
                 has_gone = self._silence > _SILENCE and self._needs_others
                 if (has_gone or self._waited >= limit) and self._store.add("alarm", 1) == 1:
                     return self._report(None if has_gone else limit)
@@ -74,15 +82,28 @@ class Watchdog:
                     return self._answer()
         return None
 
+    def _follow_a_failure(self) -> None:
+        """A rank that waits for NCCL learns nothing of another's exit, and can't run a handler for SIGTERM."""
+        if self._exit is None or self.has_failed or self._since_exit < _TIME_TO_FAIL_ALIKE:
+            return
+        rank, error = self._exit
+        if error and (self._needs_others or self._since_exit > _TIME_TO_WIND_UP):
+            self._end(None if self.rank else RankLost(f"Rank {rank} has failed: {error}"))
+        is_first_of_the_rest = self.rank == int(rank == 0)
+        if is_first_of_the_rest and self._where.call and self._waited > _TIME_TO_FAIL_ALIKE:
+            lost = RankLost(f"Rank {rank} has exited, while the others wait for it in `{self._where.call}`.")
+            shutdown.announce_failure(self._store, self.rank, str(lost))
+            self._end(lost)
+
     @property
     def _needs_others(self) -> bool:
         """Otherwise they may just have finished first."""
         return self._waited > 0 or self._where.call is not None
 
     def _report(self, seconds: float | None) -> None:
-        keys = {rank: f"where/{rank}" for rank in range(self._size) if rank != self._rank}
+        keys = {rank: f"where/{rank}" for rank in range(self._size) if rank != self.rank}
         self._wait_for(list(keys.values()), _TIME_TO_ANSWER)
-        everyones = {self._rank: self._where}
+        everyones = {self.rank: self._where}
         for rank, key in keys.items():
             if self._store.check([key]):
                 stack, waits, _ = json.loads(self._store.get(key))
@@ -90,7 +111,7 @@ class Watchdog:
         self._end(RankLost(report(everyones, self._size, seconds)))
 
     def _answer(self) -> None:
-        self._store.set(f"where/{self._rank}", json.dumps(self._where))
+        self._store.set(f"where/{self.rank}", json.dumps(self._where))
         time.sleep(_TIME_TO_ANSWER + 1)  # or this rank's end would be the first error that the others see
         self._end(None)
 

@@ -15,6 +15,8 @@ BACKGROUND_THREAD = "plait-background"
 
 _OWN = str(Path(__file__).parent)
 _ENGINE = str(Path(_OWN).parent / "engine" / "engine.py")
+_JOINING = ("finish_background_work", "_python_exit")
+"""Where an ending program waits for the background thread: plait's function, and that of concurrent.futures."""
 _NOISE = (
     "/multiprocessing/",
     "/typer/",
@@ -44,7 +46,7 @@ class Whereabouts(NamedTuple):
     @classmethod
     def of(cls, thread: int, device: torch.device) -> "Whereabouts":
         stack = _stack(thread)
-        if any(frame.file == f"{_OWN}/background.py" for frame in stack):
+        if any(frame.file == f"{_OWN}/background.py" or frame.function in _JOINING for frame in stack):
             helpers = (other.ident for other in threading.enumerate() if other.name.startswith(BACKGROUND_THREAD))
             stack += _stack(next(helpers, None))
         if stack and stack[-1].file.startswith((_OWN, torch.distributed.distributed_c10d.__file__)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from plait.distributed import torchrun
+from plait.distributed import slurm, torchrun
 from plait.errors import Refusal
 from plait.training.recipe import ModelSection, Recipe
 from plait.training.run_folder import RunFolder
@@ -72,7 +72,7 @@ def _outdated(given: set[str]) -> Iterator[str]:
     """The keys of a run's own recipe that held only for its last length, or for its last machines."""
     if given & {"train.steps", "train.epochs"}:
         yield from ("train.steps", "optimizer.reschedule")
-    if torchrun.is_the_parent():
+    if torchrun.is_the_parent() or slurm.task():
         yield "layout.data"
 
 

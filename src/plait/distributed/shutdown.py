@@ -1,0 +1,101 @@
+"""How a rank leaves a job of several, without waiting for ranks that may be waiting for it.
+
+`destroy_process_group` waits for NCCL's queued kernels, and NCCL expects all of a machine's ranks to call it. Without
+it, the groups' destructors abort their communicators, which can block too. So either all ranks destroy their groups
+together, or each exits past both.
+"""
+
+import ctypes
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+from weakref import WeakSet
+
+import torch.distributed as dist
+
+from plait.compat import process_groups
+
+PATIENCE = 3.0
+"""Seconds for which a rank that may have failed waits for the others to leave with it."""
+
+_KEY, _ALL = "exit", "all"
+_SECONDS_BETWEEN_LOOKS = 0.01
+_SECONDS_TO_BE_HEARD = 0.6
+
+background_work: WeakSet[Future[None]] = WeakSet()
+
+
+class Exit(NamedTuple):
+    """Of a rank that has left before the others."""
+
+    rank: int
+    error: str | None
+
+
+def early_exit(store: dist.Store) -> Exit | None:
+    note = store.get(_KEY).decode() if store.check([_KEY]) else _ALL
+    return None if note == _ALL else Exit(*json.loads(note))
+
+
+def finish_background_work() -> None:
+    """A save needs no rank's main thread, so it can be committed whatever has become of those."""
+    wait(list(background_work))
+
+
+def all_leave(store: dist.Store, patience: float) -> bool:
+    """Whether every rank comes here within `patience` seconds. All get the same answer."""
+    rank, size, until = dist.get_rank(), dist.get_world_size(), time.monotonic() + patience
+    answers = []
+
+    def meet() -> None:
+        is_last = store.add("leaving", 1) == size
+        while not (is_last or store.check([_KEY]) or time.monotonic() > until):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        answers.append(store.compare_set(_KEY, "", _ALL if is_last else json.dumps(Exit(rank, None))).decode())
+
+    _try_for(patience + PATIENCE, meet)
+    return answers == [_ALL]
+
+
+def announce_failure(store: dist.Store, rank: int, error: str) -> None:
+    """For the others' watchdogs. The store may live in this process, so they get time for a look."""
+    _try_for(1, lambda: store.set(_KEY, json.dumps(Exit(rank, error))))
+    time.sleep(_SECONDS_TO_BE_HEARD)
+
+
+def exit_at_once(code: int) -> NoReturn:
+    with suppress(Exception):
+        logging.shutdown()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(code)
+
+
+def skip_destructors() -> None:
+    """Let Python finish, but not torch's C++.
+
+    This is for a program whose exit code is its own secret: no hook of Python's learns what `sys.exit` was given.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(process_groups()))
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)  # glibc passes it the exit code, ahead of all static destructors
+
+
+def _try_for(seconds: float, work: Callable[[], None]) -> None:
+    """A store whose host has exited raises, and one whose machine has vanished blocks."""
+
+    def run() -> None:
+        with suppress(RuntimeError):
+            work()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)

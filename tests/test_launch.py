@@ -13,6 +13,9 @@ import torch
 import torch.distributed as dist
 
 import plait
+from plait.distributed import background
+from tests.support.marks import quick
+from tests.support.runs import TORCHRUN, started
 
 WAITING_SCRIPT = """
 import os, pathlib, sys, time
@@ -32,6 +35,35 @@ import plait
 
 first = plait.launch(lambda: os.environ["RANK"], 2, device="cpu")
 pathlib.Path(sys.argv[1], os.environ["RANK"] + ".txt").write_text(first)
+"""
+
+# Ranks 0 and 2 wait as on NCCL: rank 1's exit breaks no connection that they read, and SIGTERM doesn't end them.
+DEAF_SCRIPT = """
+import signal, torch, torch.distributed as dist
+import plait
+
+def fail_on_rank_1():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        raise KeyError("the cause")
+    dist.recv(torch.zeros(1), 2 - dist.get_rank())
+
+plait.launch(fail_on_rank_1, 3, device="cpu")
+"""
+
+STUCK_SAVE_SCRIPT = """
+import sys, time, torch.distributed as dist
+import plait
+from plait.distributed import background
+
+def leave_on_rank_1():
+    background.start(dist.barrier if dist.get_rank() else lambda group: None)
+    if dist.get_rank() == 1:
+        {ending}
+    time.sleep(600)
+
+plait.launch(leave_on_rank_1, 2, device="cpu", hang_timeout=2)
 """
 
 
@@ -81,6 +113,24 @@ def test_one_ranks_error_is_raised_once_and_ends_the_others(tmp_path, capfd):
     assert "fail_on_rank_1" in caught.value.__notes__[0]
     assert "Error" not in capfd.readouterr().err
     assert [psutil.pid_exists(int(file.name)) for file in tmp_path.iterdir()] == [False] * 3
+
+
+def test_a_save_under_way_is_finished_though_a_rank_fails(tmp_path):
+    def save(group):
+        time.sleep(0.5)
+        dist.barrier(group)
+        (tmp_path / str(dist.get_rank())).touch()
+        dist.barrier(group)
+
+    def fail_on_rank_1():
+        background.start(save)
+        if dist.get_rank() == 1:
+            sys.exit(3)
+        dist.barrier()
+
+    with pytest.raises(plait.PlaitError, match=r"Rank 1 was ended by SystemExit\(3\)"):
+        launch(fail_on_rank_1, 2)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["0", "1"]
 
 
 def test_an_error_that_cannot_be_pickled_keeps_its_words():
@@ -138,3 +188,21 @@ def test_under_torchrun_launch_joins_the_job(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     subprocess.run([*torchrun, tmp_path / "script.py", tmp_path], check=True, timeout=120)
     assert [file.read_text() for file in tmp_path.glob("*.txt")] == ["0", "0"]
+
+
+def output_under_torchrun(script, ranks, folder):
+    (folder / "script.py").write_text(script)
+    with started([*TORCHRUN, "--standalone", f"--nproc-per-node={ranks}", folder / "script.py"]) as process:
+        said = process.communicate(timeout=120)[1]
+    assert process.returncode == 1
+    return said
+
+
+def test_under_torchrun_ranks_that_cannot_notice_a_failure_end_by_themselves(tmp_path):
+    said = output_under_torchrun(DEAF_SCRIPT, 3, tmp_path)
+    assert (said.count("error: Rank 1 has failed: 'the cause'"), "SIGKILL" in said) == (1, False), said
+
+
+@pytest.mark.parametrize("ending", quick(["sys.exit(1)", "raise KeyError"]))
+def test_a_rank_that_waits_to_exit_for_a_save_that_hangs_is_still_watched(tmp_path, ending):
+    assert "Rank 0 is late" in output_under_torchrun(STUCK_SAVE_SCRIPT.format(ending=ending), 2, tmp_path)

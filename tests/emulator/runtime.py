@@ -60,6 +60,10 @@ class Stream(Event):
 
     wait_event = wait_stream = Event.join
 
+    @property
+    def device(self):
+        return torch.device("cuda", torch.cuda.current_device())
+
     def is_capturing(self):
         return False
 

@@ -1,5 +1,6 @@
 """Every use of a private name of torch or transformers, but for those of FSDP2."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -115,6 +116,17 @@ def cudnn_backward(slopes: Any, output: Any, log_sums: Any, states: Sequence[Any
 def let_vary(tensor: torch.Tensor, dim: int) -> None:
     """Have `torch.compile` expect other sizes there from the start."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def compiler_switch() -> str | None:
+    """The variable by which `torch.compile` is switched off, if it is."""
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return "TORCHDYNAMO_DISABLE"
+    return (
+        "TORCH_COMPILE_DISABLE"
+        if torch._dynamo.config.disable or os.environ.get("TORCH_COMPILE_DISABLE") == "1"
+        else None
+    )
 
 
 def compile_errors() -> tuple[type[Exception], ...]:

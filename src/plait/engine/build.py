@@ -21,7 +21,7 @@ from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
 from plait.engine.causal_root import CausalRoot
 from plait.engine.choose import compiling_pays
-from plait.engine.probe import Findings, probe
+from plait.engine.probe import Findings, note_paths, probe
 from plait.engine.root import Root
 from plait.engine.tensors import allocate, fill
 from plait.engine.trial import Way
@@ -121,6 +121,7 @@ def build(
     deferral = Deferral(blocks) if schedule == "zero-bubble" else None
     if isinstance(root, CausalRoot):
         _tune(root, stock, modules, found.way)
+        note_paths(found)
         multiply_faster(blocks, mesh.device, dtype)
         cutter = Cutter(root, modules, table, mesh.rank, lambda rank: mesh.place_of(rank).tensor)
         probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)
@@ -128,7 +129,7 @@ def build(
         for experts in filter(expert_weights, modules.values()):
             unstack_once(experts)
     fuse_modules(edits(plan), root, modules, table)
-    if compiling_pays(stock, found.way, layout, dtype, mesh.device):
+    if compiling_pays(stock, found, layout, dtype, mesh.device):
         compile_blocks(blocks)
     if replayed := [modules[name] for name in recomputed(plan)]:
         keeps_dear = found.way.attention == BY_ROW and flash.can_be_kept(mesh.device, dtype)

@@ -10,11 +10,13 @@ from plait.distributed import memory
 from plait.engine.estimate.anatomy import Anatomy
 from plait.engine.estimate.demand import MicroBatches, lanes_of, micro_batches
 from plait.engine.estimate.memory import Memory, fullest
-from plait.engine.trial import Way
+from plait.engine.probe import Findings
 from plait.errors import Refusal
+from plait.kernels import paths
 from plait.kernels.attention import BY_ROW
+from plait.kernels.paths import FastPath
 from plait.layout import Layout, bytes_of, in_units
-from plait.parallel.compile import is_worth_compiling
+from plait.parallel.compile import against_compiling
 
 log = logging.getLogger("plait")
 
@@ -114,5 +116,7 @@ def _full(anatomy: Anatomy, layout: Layout, tokens: int) -> MicroBatches:
     return real._replace(number=max(number, real.number), most_tokens=max(tokens / lanes, real.most_tokens))
 
 
-def compiling_pays(model: Any, way: Way, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
-    return way.attention == BY_ROW and is_worth_compiling(model, layout, dtype, device.type)
+def compiling_pays(model: Any, found: Findings, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
+    if found.way.attention != BY_ROW:
+        return False
+    return paths.applies(FastPath.COMPILE, against_compiling(model, layout, dtype, device.type, found.block_parameters))

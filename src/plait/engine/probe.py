@@ -15,7 +15,9 @@ from plait.engine.probe_splits import Splitting, choose_splits, leave_whole
 from plait.engine.probe_stages import cannot_cut, choose_crossing, flagged_blocks
 from plait.engine.trial import Trial, Unprobed, Way
 from plait.errors import Refusal, some
+from plait.kernels import paths
 from plait.kernels.attention import BY_ROW
+from plait.kernels.paths import FastPath
 from plait.layout import Layout, grid_shape
 from plait.models.chunks import short_chunks
 from plait.models.positions import position_limit
@@ -23,6 +25,7 @@ from plait.models.routers import wants_balancing
 from plait.models.tree import candidate_bodies, find_blocks
 from plait.models.twin import make_twin, quiet
 from plait.names import enclosing
+from plait.parallel.compile import parameters_in_blocks
 from plait.parallel.pipeline.staging import Crossing
 from plait.parallel.recompute import recompute_modules, take_over_checkpointing
 from plait.plan.edits import NewStage, Recompute, Replace
@@ -45,6 +48,10 @@ class Findings:
     crossing: Crossing = field(default_factory=Crossing)
     remarks: list[str] = field(default_factory=list)
     """The fast paths and splits that are off, and why."""
+    unprobed: str | None = None
+    """Why no fast path could be tried."""
+    block_parameters: int | None = None
+    """Of the probed model, so that a twin with these findings is compiled if that would be."""
 
 
 def probe(model: Any, plan: Plan, layout: Layout) -> Findings:
@@ -70,8 +77,27 @@ def probe(model: Any, plan: Plan, layout: Layout) -> Findings:
             raise cannot_cut(layout, f"no cut can be probed, since {reason}") from None
         splitting = _unsplit(model, plan, layout, str(reason))
         remark = f"No fast path is on, and rows run {Way.arrangement.value}: {reason}."
-        return Findings(Way(), positions, splitting, remarks=[remark, *splitting.remarks])
-    return Findings(way, positions, splitting, crossing, [*_remarks(way), *splitting.remarks])
+        return Findings(Way(), positions, splitting, remarks=[remark, *splitting.remarks], unprobed=str(reason))
+    remarks = [*_remarks(way), *splitting.remarks]
+    return Findings(way, positions, splitting, crossing, remarks, block_parameters=parameters_in_blocks(model))
+
+
+def note_paths(found: Findings) -> None:
+    """Of an engine that is built on these findings."""
+    way = found.way
+    taken = {
+        FastPath.PACKING: way.arrangement in (Arrangement.PACKED, Arrangement.SHORT_LANES),
+        FastPath.ATTENTION_BY_ROW: way.attention == BY_ROW,
+        FastPath.CHUNKED_HEAD: way.body is not None,
+    }
+    reason = (
+        f"it can't be probed: {found.unprobed}"
+        if found.unprobed
+        else "the probe finds that this model doesn't allow it"
+    )
+    for path, is_taken in taken.items():
+        if paths.applies(path, None if is_taken else reason):
+            paths.note_run(path)
 
 
 def twin_for(model: Any, plan: Plan, layout: Layout) -> Any | None:

@@ -18,10 +18,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from plait.kernels import flash
+from plait.kernels import flash, paths
 from plait.kernels.dropout import causal_attention
+from plait.kernels.paths import FastPath
 
 BY_ROW = "plait_by_row"
+_OVERLAID = "the model lays a rule of its own over the causal mask"
 
 _lanes: ContextVar[Sequence[Sequence[int]]] = ContextVar("lanes")
 
@@ -45,7 +47,8 @@ class RowMasks:
         self.local_size = local_size
         self.rows: flash.Rows | None = None
         """For the kernel that takes all rows at once, where it runs."""
-        if not self._is_overlaid and flash.runs_on(options["device"], options.get("dtype", torch.float32)):
+        is_plain = paths.applies(FastPath.FLASH_ATTENTION, _OVERLAID if self._is_overlaid else None)
+        if is_plain and flash.runs_on(options["device"], options.get("dtype", torch.float32)):
             self.rows = flash.Rows.of([*chain.from_iterable(self._lanes)], options["device"])
 
     @cached_property
@@ -92,25 +95,34 @@ def attend_by_row(
     lanes, _, lane_length, _ = query.shape
     states_THD = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
     rows, window, dropout = attention_mask.rows, attention_mask.local_size, options.get("dropout") or 0.0
-    # A local mask may also be one of chunks, so the module must name the same window.
-    is_sliding = window is None or window == options.get("sliding_window")
-    if rows is not None and is_sliding and _is_plain(module, options) and flash.takes(query, key, value, dropout):
+    objection = None if rows is None else _against_flash(module, window, options)
+    if rows is not None and not (objection := objection or flash.objection_to(query, key, value, dropout)):
         output = flash.attend(states_THD, rows, options.get("scaling"), window, dropout)
     else:
-        output = _attend_in_turn(module, states_THD, attention_mask, options)
+        output = _attend_in_turn(module, states_THD, attention_mask, options, objection)
     return output.unflatten(0, (lanes, lane_length)), None
 
 
 @torch.compiler.disable  # it would be compiled again for each new set of lengths
 def _attend_in_turn(
-    module: nn.Module, states_THD: list[torch.Tensor], masks: RowMasks, options: dict[str, Any]
+    module: nn.Module, states_THD: list[torch.Tensor], masks: RowMasks, options: dict[str, Any], objection: str | None
 ) -> torch.Tensor:
+    paths.applies(FastPath.FLASH_ATTENTION, objection)  # noted here, where no compiler follows
     sizes = [count * length for count, length, _ in masks.runs]
     outputs = []
     for (count, length, mask), *run in zip(masks.runs, *(states.split(sizes) for states in states_THD), strict=True):
         states_RHLD = [states.unflatten(0, (count, length)).transpose(1, 2) for states in run]
         outputs.append(_attend(module, states_RHLD, mask, options).flatten(0, 1))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _against_flash(module: nn.Module, window: int | None, options: dict[str, Any]) -> str | None:
+    # A local mask may also be one of chunks, so the module must name the same window.
+    if window is not None and window != options.get("sliding_window"):
+        return "the model's attention is local, and names no sliding window"
+    if not _is_plain(module, options):
+        return "the model's attention has a soft cap, sinks or a position bias, or isn't causal"
+    return None
 
 
 def _is_plain(module: nn.Module, options: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from plait import seeds
 from plait.errors import first_line
-from plait.kernels import keeping
+from plait.kernels import keeping, paths
 
 log = logging.getLogger("plait")
 
@@ -18,7 +18,7 @@ def aside(device: torch.device) -> Iterator[None]:
     """In the middle of a pass, compute gradients that neither its random numbers nor its recompute notice."""
     as_they_are = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
     unnoticed = seeds.keyed("probe", device=device)
-    with unnoticed, torch.inference_mode(False), torch.enable_grad(), as_they_are, keeping.paused():
+    with unnoticed, torch.inference_mode(False), torch.enable_grad(), as_they_are, keeping.paused(), paths.recording():
         yield
 
 
@@ -33,6 +33,7 @@ def holds(what: str, trial: Callable[[], bool], device: torch.device) -> bool:
         raise
     except Exception as error:  # an old GPU, a missing compiler: any of them only costs speed
         reason = first_line(error).rstrip(".")
+    paths.note_failure(what, f"its trial has failed: {reason}")
     log.warning("%s is off: %s.", what, reason)
     return False
 

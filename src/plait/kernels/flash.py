@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from plait import compat
-from plait.kernels import keeping
+from plait.kernels import keeping, paths
 from plait.kernels.check import holds, is_near
+from plait.kernels.paths import FastPath
 
-_CUDNN_MULTIPLE = 256
+CUDNN_MULTIPLE = 256
 """cuDNN builds a kernel for each new shape, so it gets only round lengths, which come again."""
 SHORTEST_KEPT = 1024
 """Attention over shorter rows is so small a part of a block's work that recompute may as well redo it."""
@@ -39,7 +40,8 @@ class Rows(NamedTuple):
 
 
 def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype.itemsize == 2 and _flash_agrees(device, dtype)
+    is_fit = device.type == "cuda" and dtype.itemsize == 2
+    return is_fit and paths.is_allowed(FastPath.FLASH_ATTENTION) and _flash_agrees(device, dtype)
 
 
 def can_be_kept(device: torch.device, dtype: torch.dtype) -> bool:
@@ -47,10 +49,18 @@ def can_be_kept(device: torch.device, dtype: torch.dtype) -> bool:
     return runs_on(device, dtype) and _keeping_agrees(device, dtype)
 
 
-def takes(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+def objection_to(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> str | None:
+    """It has no sizes in its words, since a compiled block may know those only as symbols."""
     width = query.shape[-1]
-    is_narrow = query.dtype == key.dtype == value.dtype != torch.float32
-    return is_narrow and width == value.shape[-1] and width % 8 == 0 and width <= (192 if dropout else 256)
+    if not query.dtype == key.dtype == value.dtype != torch.float32:
+        return "the model widens its queries, keys or values to fp32"
+    if width != value.shape[-1]:
+        return "the model's keys and values differ in width"
+    if width % 8:
+        return "the width of the model's heads isn't a multiple of 8"
+    if width > (192 if dropout else 256):
+        return "the model's heads are wider than 256, or than 192 with dropout"
+    return None
 
 
 def attend(states_THD: Sequence[Tensor], rows: Rows, scale: float | None, window: int | None, dropout: float) -> Tensor:
@@ -74,12 +84,15 @@ def _forward(
 
     def compute() -> Any:
         states = [each.contiguous() for each in (query, key, value)]
+        paths.note_run(FastPath.CUDNN_ATTENTION if for_cudnn else FastPath.FLASH_ATTENTION)
         if not for_cudnn:
             return compat.flash_forward(states, bounds, longest, scale, window, dropout)
         return *_cudnn_forward(states, longest, scale), query.new_empty(2, dtype=torch.uint64)
 
-    is_dear = min(longest, window or longest) >= SHORTEST_KEPT
-    results: Any = keeping.once(compute) if is_dear and not dropout else compute()
+    is_dear = keeping.is_running() and paths.applies(
+        FastPath.KEPT_ATTENTION, _against_keeping(longest, window, dropout)
+    )
+    results: Any = keeping.once(compute) if is_dear and paths.is_allowed(FastPath.KEPT_ATTENTION) else compute()
     return results
 
 
@@ -131,10 +144,38 @@ _forward.register_autograd(_differentiate, setup_context=_keep)
 def _survey(query: Tensor, host_bounds: Tensor, window: int | None, dropout: float) -> tuple[int, bool]:
     """The longest row, and whether these rows suit cuDNN, which is the faster where it runs."""
     longest = max(2, int(host_bounds.diff().max()))  # flash attention takes single tokens for decoding
-    is_even = longest % _CUDNN_MULTIPLE == 0 and longest * (len(host_bounds) - 1) == len(query)
-    is_plain = not dropout and (window is None or window >= longest)
-    may_vary = not torch.are_deterministic_algorithms_enabled()
-    return longest, is_even and is_plain and may_vary and _cudnn_agrees(query.device, query.dtype, query.shape[-1])
+    is_even = longest % CUDNN_MULTIPLE == 0 and longest * (len(host_bounds) - 1) == len(query)
+    path = FastPath.CUDNN_ATTENTION
+    suits = paths.applies(path, _against_cudnn(query, longest if is_even else None, window, dropout))
+    return longest, suits and paths.is_allowed(path) and _cudnn_agrees(query.device, query.dtype, query.shape[-1])
+
+
+def _against_cudnn(query: Tensor, length: int | None, window: int | None, dropout: float) -> str | None:
+    """`length` is that of all rows, if they have one that is round."""
+    if not _is_hopper_or_later(query.device):
+        return "it is the faster only on NVIDIA's GPUs from Hopper on"
+    if query.shape[-1] not in (64, 128):
+        return f"the model's heads are {query.shape[-1]} wide, and it takes 64 or 128"
+    if dropout:
+        return "the model's attention has dropout"
+    if torch.are_deterministic_algorithms_enabled():
+        return "torch is set to use deterministic algorithms"
+    if window is not None and window < (length or CUDNN_MULTIPLE):
+        return f"the model's attention has a window of {window} tokens"
+    return None if length else f"no micro-batch has rows of one length that is a multiple of {CUDNN_MULTIPLE}"
+
+
+def _against_keeping(longest: int, window: int | None, dropout: float) -> str | None:
+    if dropout:
+        return "the model's attention has dropout"
+    if window is not None and window < SHORTEST_KEPT:
+        return f"the model's attention has a window of {window} tokens, and it pays from {SHORTEST_KEPT:,}"
+    return None if longest >= SHORTEST_KEPT else f"no row reaches {SHORTEST_KEPT:,} tokens"
+
+
+@cache
+def _is_hopper_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 9
 
 
 def _cudnn_forward(states: Sequence[Tensor], length: int, scale: float | None) -> tuple[Tensor, Tensor]:
@@ -172,13 +213,13 @@ def _flash_agrees(device: torch.device, dtype: torch.dtype) -> bool:
         outputs = attend(states, Rows.of(lengths, device), 0.2, window, 0.0), expected.transpose(0, 1)
         return _are_near(*([output, *torch.autograd.grad(output, states, slopes)] for output in outputs))
 
-    return holds("Flash attention", lambda: trial(None) and trial(5), device)
+    return holds(FastPath.FLASH_ATTENTION, lambda: trial(None) and trial(5), device)
 
 
 @cache
 def _cudnn_agrees(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """Against flash attention, which has been tried by now."""
-    length = _CUDNN_MULTIPLE
+    length = CUDNN_MULTIPLE
 
     def trial() -> bool:
         slopes, *states = _random_states(2 * length, width, device, dtype)
@@ -189,8 +230,7 @@ def _cudnn_agrees(device: torch.device, dtype: torch.dtype, width: int) -> bool:
             [expected[0], *compat.flash_backward(slopes, expected, states, *options)],
         )
 
-    is_faster = torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 9
-    return is_faster and width in (64, 128) and holds("cuDNN's attention", trial, device)
+    return holds(FastPath.CUDNN_ATTENTION, trial, device)
 
 
 @cache
@@ -209,7 +249,7 @@ def _keeping_agrees(device: torch.device, dtype: torch.dtype) -> bool:
         recomputed = checkpoint(twice, *states, use_reentrant=False, context_fn=keeping.forward_and_replay)
         return _are_near(*(torch.autograd.grad(output, states, slopes) for output in (recomputed, plain)))
 
-    return holds("Keeping attention's output under recompute", trial, device)
+    return holds(FastPath.KEPT_ATTENTION, trial, device)
 
 
 def _random_states(tokens: int, width: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 
-from plait.kernels import softmax
+from plait.kernels import paths, softmax
 from plait.kernels.fp64 import at_least_fp32
+from plait.kernels.paths import FastPath
 from plait.kernels.product import Sums, adding_into, is_bare_product
 from plait.kernels.vocabulary import Vocabulary
 
@@ -48,7 +49,9 @@ class Head:
 
     def is_fused(self, logits: torch.Tensor) -> bool:
         """Whether one kernel takes these logits to their scores and slopes."""
-        return self.vocabulary.group.size == 1 and not self.has_filler and softmax.takes(logits)
+        is_split = self.vocabulary.group.size > 1 or self.has_filler
+        objection = "tensor ranks split the logits between them" if is_split else None
+        return paths.applies(FastPath.FUSED_LOSS, objection) and softmax.takes(logits)
 
 
 def cross_entropy_sum(head: Head, hidden: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:

@@ -13,6 +13,9 @@ from typing import Any
 
 from torch import Tensor
 
+from plait.kernels import paths
+from plait.kernels.paths import FastPath
+
 Results = tuple[Tensor, ...]
 
 _running: ContextVar["_Pass | None"] = ContextVar("running", default=None)
@@ -38,10 +41,16 @@ def forward_and_replay() -> tuple[Any, Any]:
     return _Pass(kept, is_replay=False), _Pass(kept, is_replay=True)
 
 
+def is_running() -> bool:
+    """Whether the caller is inside a recomputed module that keeps results."""
+    return _running.get() is not None
+
+
 def once(compute: Callable[[], Results]) -> Results:
     """In a replay, what `compute` gave in forward. It must draw no random numbers, or later draws would shift."""
     running = _running.get()
     if running is not None and running.is_replay and running.kept:
+        paths.note_run(FastPath.KEPT_ATTENTION)
         return running.kept.popleft()
     results = compute()
     if running is not None and not running.is_replay:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from plait import compat
+from plait.kernels import paths
 from plait.kernels.check import holds, is_near
+from plait.kernels.paths import FastPath
 
 _SMALLEST_MATRIX = 2**16
 """Elements. Below this, oneDNN's cost for each call outweighs its speed."""
@@ -29,7 +31,7 @@ def suits(matrix: Tensor) -> bool:
 def takes(rows: Tensor, matrix: Tensor) -> bool:
     if not (rows.is_cpu and rows.dtype == matrix.dtype and suits(matrix)) or torch.is_autocast_enabled("cpu"):
         return False
-    return rows.shape[:-1].numel() >= _FEWEST_ROWS and _agrees()
+    return rows.shape[:-1].numel() >= _FEWEST_ROWS and paths.is_allowed(FastPath.ONEDNN) and _agrees()
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,7 +45,7 @@ def outer(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """`left.T @ right`, added into `total` if there is one."""
     is_large = left.shape[1] * right.shape[1] >= _SMALLEST_MATRIX and len(left) >= _FEWEST_ROWS
     is_fit = left.is_cpu and left.dtype == right.dtype == torch.float32 and _is_x86()
-    if is_large and is_fit and not _is_recorded(left, right) and _agrees():
+    if is_large and is_fit and not _is_recorded(left, right) and paths.is_allowed(FastPath.ONEDNN) and _agrees():
         return _outer(left, right, total)
     return left.T @ right if total is None else total.addmm_(left.T, right)
 
@@ -68,6 +70,7 @@ def _outer(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    paths.note_run(FastPath.ONEDNN)
     # With gaps in a matrix, oneDNN would fall back on its reference code.
     dense = right if right.T.is_contiguous() else right.contiguous()
     return compat.onednn_linear(left, dense.T, None if bias is None else bias.contiguous())
@@ -101,4 +104,4 @@ def _agrees() -> bool:
         ]
         return all(is_near(found, expected, 1e-6) for found, expected in pairs)
 
-    return holds("Multiplying through oneDNN", trial, torch.device("cpu"))
+    return holds(FastPath.ONEDNN, trial, torch.device("cpu"))

@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from plait.errors import first_line
+from plait.kernels import paths
+from plait.kernels.paths import FastPath
+
 
 def fuse(optimizer: Optimizer) -> None:
     kind: Any = type(optimizer)
@@ -13,12 +17,17 @@ def fuse(optimizer: Optimizer) -> None:
         return
     for group in optimizer.param_groups:
         left_open = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
-        # The fused SGD fails once a parameter that was idle joins those that already have momentum.
-        if left_open and group["params"] and not group.get("momentum"):
+        if left_open and group["params"] and paths.applies(FastPath.FUSED_OPTIMIZER, _objection_to(group)):
             first = group["params"][0]
-            dense = all(piece.is_contiguous() for piece in group["params"])
-            if dense and _fused_agrees(kind, first.device, first.dtype):
+            if _fused_agrees(kind, first.device, first.dtype):
                 group["fused"] = True
+                paths.note_run(FastPath.FUSED_OPTIMIZER)
+
+
+def _objection_to(group: dict[str, Any]) -> str | None:
+    if group.get("momentum"):  # it fails once a parameter that was idle joins those that already have momentum
+        return "SGD with momentum isn't fused"
+    return None if all(piece.is_contiguous() for piece in group["params"]) else "some shards aren't contiguous"
 
 
 @cache
@@ -31,7 +40,10 @@ def _fused_agrees(kind: type[Adam | SGD], device: torch.device, dtype: torch.dty
             for _ in range(2):
                 weights.grad = weights.detach().cos()
                 optimizer.step()
-        except RuntimeError:
+        except RuntimeError as error:
+            paths.note_failure(FastPath.FUSED_OPTIMIZER, f"its trial has failed: {first_line(error).rstrip('.')}")
             return False
         results.append(weights.detach())
-    return torch.allclose(results[0], results[1], rtol=0, atol=16 * torch.finfo(dtype).eps)
+    if not (agrees := torch.allclose(results[0], results[1], rtol=0, atol=16 * torch.finfo(dtype).eps)):
+        paths.note_failure(FastPath.FUSED_OPTIMIZER, "its trial has failed: it differs from the stock code")
+    return agrees

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait.kernels import onednn
+from plait.kernels import onednn, paths
 from plait.kernels.check import holds, is_near
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.override import overriding
+from plait.kernels.paths import FastPath
 
 Sums = dict[torch.Tensor, torch.Tensor]
 """Gradients by parameter, added up in at least fp32."""
@@ -21,6 +22,7 @@ Sums = dict[torch.Tensor, torch.Tensor]
 def adding_into(sums: Sums, layer: nn.Module | None) -> Iterator[None]:
     """Make a linear layer add its weight's gradient to `sums`. Autograd would make a new one for each chunk."""
     if type(layer) is not nn.Linear or "multiplication" in vars(layer):
+        paths.applies(FastPath.FUSED_HEAD_GRADIENT, "the head isn't a plain linear layer, or a grid splits it")
         yield
         return
 
@@ -51,9 +53,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weight, flat = ctx.weight, slopes.flatten(0, -2)
-        if weight.requires_grad:
+        if paths.applies(FastPath.FUSED_HEAD_GRADIENT, None if weight.requires_grad else "the head is frozen"):
             states, total = ctx.saved_tensors[0].flatten(0, -2), ctx.sums.get(weight)
-            if flat.is_cuda and weight.dtype.itemsize == 2 and _adding_agrees(flat.device, weight.dtype):
+            may_fuse = flat.is_cuda and weight.dtype.itemsize == 2 and paths.is_allowed(FastPath.FUSED_HEAD_GRADIENT)
+            if may_fuse and _adding_agrees(flat.device, weight.dtype):
                 ctx.sums[weight] = _add_in_fp32(total, flat.T, states)
             elif total is None:
                 ctx.sums[weight] = onednn.outer(flat, states).to(at_least_fp32(weight.dtype))
@@ -66,6 +69,7 @@ class _Product(torch.autograd.Function):
 
 def _add_in_fp32(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """cuBLAS adds a product of 16-bit matrices straight into the sum."""
+    paths.note_run(FastPath.FUSED_HEAD_GRADIENT)
     if total is None:
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
@@ -78,4 +82,4 @@ def _adding_agrees(device: torch.device, dtype: torch.dtype) -> bool:
         twice = _add_in_fp32(_add_in_fp32(None, left.T, right), left.T, right)
         return is_near(twice, 2 * left.T.double() @ right.double(), 1e-4)
 
-    return holds("Adding up the head's gradient inside its product", trial, device)
+    return holds(FastPath.FUSED_HEAD_GRADIENT, trial, device)

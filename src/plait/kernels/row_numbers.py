@@ -11,13 +11,16 @@ from functools import cache
 import torch
 
 from plait import compat
+from plait.kernels import paths
 from plait.kernels.attention import BY_ROW
 from plait.kernels.check import holds
+from plait.kernels.paths import FastPath
 
 
 @contextmanager
 def without_waiting(attention: str, device: torch.device) -> Iterator[None]:
-    if attention != BY_ROW or device.type != "cuda" or not _agrees(device):
+    is_fit = attention == BY_ROW and device.type == "cuda" and paths.is_allowed(FastPath.MASKS_WITHOUT_SYNC)
+    if not (is_fit and _agrees(device)):
         yield
         return
     stock = compat.swap_row_finder(_row_numbers)
@@ -28,6 +31,7 @@ def without_waiting(attention: str, device: torch.device) -> Iterator[None]:
 
 
 def _row_numbers(position_ids: torch.Tensor) -> torch.Tensor:
+    paths.note_run(FastPath.MASKS_WITHOUT_SYNC)
     return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
 
 
@@ -38,4 +42,4 @@ def _agrees(device: torch.device) -> bool:
         compat.swap_row_finder(stock := compat.swap_row_finder(_row_numbers))
         return torch.equal(_row_numbers(positions), stock(positions))
 
-    return holds("Making masks without waiting for the GPU", trial, device)
+    return holds(FastPath.MASKS_WITHOUT_SYNC, trial, device)

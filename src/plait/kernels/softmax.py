@@ -5,11 +5,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from plait.kernels import paths
 from plait.kernels.check import holds, is_near
+from plait.kernels.paths import FastPath
 
 
 def takes(logits: Tensor) -> bool:
-    return logits.is_cuda and logits.dtype.itemsize == 2 and _agrees(logits.device, logits.dtype, logits.shape[1])
+    path = FastPath.FUSED_LOSS
+    is_fit = logits.is_cuda and paths.applies(path, None if logits.itemsize == 2 else "the logits are in fp32")
+    return is_fit and paths.is_allowed(path) and _agrees(logits.device, logits.dtype, logits.shape[1])
 
 
 def score(
@@ -18,6 +22,7 @@ def score(
     """Each target's log-probability, each entropy and, given the slopes of either, those of the logits."""
     from plait.kernels.softmax_kernel import score_rows  # only torch's GPU builds bring Triton
 
+    paths.note_run(FastPath.FUSED_LOSS)
     rows, size = logits.shape
     picked, entropies = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
     slopes = logits.new_empty(0 if of_picked is None and of_entropy is None else logits.shape)
@@ -36,4 +41,4 @@ def _agrees(device: torch.device, dtype: torch.dtype, size: int) -> bool:
         expected = *scores, *torch.autograd.grad(scores, logits, tuple(weights))
         return all(map(is_near, score(logits.detach().to(dtype), targets, *weights), expected, (1e-4, 1e-4, 1e-2)))
 
-    return holds("The fused loss", trial, device)
+    return holds(FastPath.FUSED_LOSS, trial, device)

@@ -10,7 +10,9 @@ from torch import nn
 
 from plait import compat
 from plait.errors import first_line
+from plait.kernels import paths
 from plait.kernels.check import aside, holds
+from plait.kernels.paths import FastPath
 from plait.layout import Layout
 from plait.models.routers import wants_balancing
 from plait.models.tree import count_parameters, find_blocks
@@ -19,20 +21,41 @@ log = logging.getLogger("plait")
 
 _FEWEST_TOKENS = 1024
 """A job whose micro-batches are all shorter doesn't wait for the compiler."""
+_TOO_SHORT = f"no micro-batch reaches {_FEWEST_TOKENS:,} tokens"
 _TOLERANCE = 0.05
 _FEWEST_TO_COMPILE = 50_000_000
 """Parameters in the blocks. A smaller model has often finished before it would be compiled."""
 
 
 def is_worth_compiling(model: Any, layout: Layout, dtype: torch.dtype, device: str) -> bool:
-    """Blocks that are split, cut or listened to by the balancing loss have hooks that must run as they are."""
-    if device != "cuda" or dtype.itemsize != 2 or layout.tensor * layout.pipeline > 1 or wants_balancing(model):
-        return False
-    return sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model)) >= _FEWEST_TO_COMPILE
+    return against_compiling(model, layout, dtype, device) is None
+
+
+def against_compiling(
+    model: Any, layout: Layout, dtype: torch.dtype, device: str, parameters: int | None = None
+) -> str | None:
+    """For a twin, `parameters` are those in the blocks of the model that it stands for."""
+    if device != "cuda" or dtype.itemsize != 2:
+        return "it is for bf16 and fp16 on GPUs"
+    # Such blocks have hooks that must run as they are.
+    if layout.tensor * layout.pipeline > 1:
+        return "the layout has a tensor or pipeline axis"
+    if wants_balancing(model):
+        return "the balancing loss reads the routers inside the blocks"
+    if (parameters := parameters or parameters_in_blocks(model)) < _FEWEST_TO_COMPILE:
+        return f"the model's blocks have {parameters:,} parameters, and it pays from {_FEWEST_TO_COMPILE:,}"
+    return None
+
+
+def parameters_in_blocks(model: Any) -> int:
+    return sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model))
 
 
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     """Wraps `forward` itself, inside FSDP's hooks. Passes without gradients run the stock code."""
+    if switch := compat.compiler_switch():
+        paths.applies(FastPath.COMPILE, f"{switch} switches it off")
+        return
     verdict = _Verdict()
     for block in blocks:
         block.forward = _Compiled(block, verdict)
@@ -56,14 +79,22 @@ class _Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden = compat.tensors_in((args, kwargs))[0]
-        if torch.is_grad_enabled() and hidden.shape[:-1].numel() >= _FEWEST_TOKENS:
+        objection = None if hidden.shape[:-1].numel() >= _FEWEST_TOKENS else _TOO_SHORT
+        if (
+            torch.is_grad_enabled()
+            and paths.applies(FastPath.COMPILE, objection)
+            and paths.is_allowed(FastPath.COMPILE)
+        ):
             if self._agrees is None:
                 self._agrees = not self._verdict.has_failed and self._try((args, kwargs), hidden)
             try:
                 if self._agrees:
-                    return self._run_fast(*args, **kwargs)
+                    output = self._run_fast(*args, **kwargs)
+                    paths.note_run(FastPath.COMPILE)
+                    return output
             except compat.compile_errors() as error:  # on inputs of a new kind
                 log.warning("torch.compile is off for a block: %s", first_line(error))
+                paths.note_failure(FastPath.COMPILE, f"it has failed for a block: {first_line(error).rstrip('.')}")
                 self._agrees = False
         return self._stock(*args, **kwargs)
 
@@ -86,7 +117,7 @@ class _Compiled:
         def trial() -> bool:
             return all(map(_are_near, self._measure(self._run_fast, inputs, hidden), expected))
 
-        self._verdict.has_failed = not holds("torch.compile", trial, hidden.device)
+        self._verdict.has_failed = not holds(FastPath.COMPILE, trial, hidden.device)
         return not self._verdict.has_failed
 
     def _measure(self, run: Callable[..., Any], inputs: Any, hidden: torch.Tensor) -> list[list[torch.Tensor]]:

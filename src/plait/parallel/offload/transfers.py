@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from plait.kernels import paths
 from plait.kernels.check import holds
+from plait.kernels.paths import FastPath
 
 log = logging.getLogger("plait")
 
@@ -46,10 +48,13 @@ class Transfers:
             weakref.finalize(owner, _unpin, pages).atexit = False
         elif self._pins:
             log.warning("The system refuses to pin more of the host's memory, so offload's transfers will be slower.")
+            paths.note_failure(FastPath.OFFLOAD_OVERLAP, "the system refuses to pin more of the host's memory")
             self._pins = False
         return pages
 
     def upload(self, sources: Sequence[torch.Tensor]) -> Underway:
+        if self._pins:
+            paths.note_run(FastPath.OFFLOAD_OVERLAP)
         buffers = [torch.empty_like(source, device=self.device) for source in sources]
         self._up.wait_stream(self._kind.current_stream())
         with self._kind.stream(self._up):
@@ -105,4 +110,4 @@ def _can_overlap(device: torch.device) -> bool:
         transfers.finish()
         return torch.equal(sums, 4 * values)
 
-    return holds("Overlapping offload's transfers with compute", trial, device)
+    return holds(FastPath.OFFLOAD_OVERLAP, trial, device)

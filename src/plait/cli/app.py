@@ -14,12 +14,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from plait.allocator import restart_keeping_pages
+from plait.cli.checking import print_verdict
 from plait.cli.display import Display, console, described, printable, show
 from plait.distributed import slurm, torchrun
 from plait.errors import INTERRUPTED, PlaitError, Refusal
 from plait.tools.check.start import start_check
 from plait.tools.check.subject import Subject
-from plait.tools.check.verdict import as_json_line
 from plait.tools.planning.hardware import GPUS, HERE
 from plait.tools.planning.request import Request
 from plait.training.settings import read_recipe, read_trained
@@ -143,15 +143,20 @@ def check(
     keep_replacements: Annotated[
         bool, typer.Option("--keep-replacements", help="Make the plan's replacements in the reference too.")
     ] = False,
+    on_device: Annotated[
+        bool, typer.Option("--on-device", help="Check on the run's devices, in its precision and with its fast paths.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Prove on a small twin of the model that the layout, plan and LoRA give the numbers of one process.
 
     For example: plait check model.name=distilbert/distilgpt2 layout.data=2 layout.tensor=2 layout.pipeline=2
+
+    With --on-device it runs on the GPUs here, or on the job's ranks under torchrun, and says which fast paths are on.
     """
     with _errors_as_exit_codes():
-        verdict = start_check(Subject.of(read_recipe(*_split(words)), keep_replacements))
-    _print([as_json_line(verdict)] if as_json else list(map(printable, str(verdict).splitlines())))
+        verdict = start_check(Subject.of(read_recipe(*_split(words)), keep_replacements, on_device))
+        print_verdict(verdict, as_json)
     raise typer.Exit(0 if verdict.ok else 1)
 
 

@@ -7,8 +7,9 @@ shrink, and so does every length at which behaviour changes, so that short rows 
 import copy
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from math import gcd
@@ -34,20 +35,38 @@ _WIDTH = (
     r"(\w+_)?(hidden_size|head_dim|head_size|d_head|headdim|embed(ding)?_(dim|size))|hidden_size_\w+|d_model|n_embd"
     r"|dim_head|emb_dim|rotary_dim|kv_channels|\w+_lora_rank|lru_width|word_embed_proj_dim|mamba_d_ssm|mrope_section"
 )
+VOCABULARY_KEYS = r"(\w+_)?vocab_size(_\w+)?|\w+_group_vocab"
+POSITION_KEYS = r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions"
+WINDOW_KEYS = r"(\w+_)?window(_size|_len)?|local_attention"
+EXPERT_KEYS = r"(\w+_)?(num|n)_(local_|routed_)?experts"
+CHOSEN_EXPERT_KEYS = r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts"
+EXPERT_GROUP_KEYS = r"n_group|num_expert_group"
 _LIMITS = {
     r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|n_inner|dff|dim_ff|d_inner|feed_forward_size": 24,
     r"unpadded_vocab_size": VOCABULARY - 1,
-    r"(\w+_)?vocab_size(_\w+)?|\w+_group_vocab": VOCABULARY,
-    r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions": POSITIONS,
+    VOCABULARY_KEYS: VOCABULARY,
+    POSITION_KEYS: POSITIONS,
     r"original_max_position_embeddings": ROTARY_THRESHOLD,
-    r"(\w+_)?window(_size|_len)?|local_attention|floor_scale|log_scaling_n_floor|index_topk": 6,
+    rf"{WINDOW_KEYS}|floor_scale|log_scaling_n_floor|index_topk": 6,
     r"(\w+_)?chunk_size|indexer_budget": CHUNK,
-    r"(\w+_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 8,
-    r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|n_group|num_expert_group": 2,
+    rf"{EXPERT_KEYS}|zero_expert_num": 8,
+    rf"{CHOSEN_EXPERT_KEYS}|{EXPERT_GROUP_KEYS}": 2,
     r"topk_group": 1,
     r"(\w+_)?(state_size|d_state)": 8,
 }
 _FREE_WIDTHS = next(iter(_LIMITS))
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """For a twin of which some sizes should shrink less, or not at all."""
+
+    of: Callable[[str, Any], Any] = lambda key, value: None
+    """From a key of the language model's config and its value, the twin's; or `None`, to shrink it as usual."""
+    most_parameters: int = _MOST_PARAMETERS
+
+
+_USUAL = Sizes()
 
 
 class Unshrinkable(Exception):
@@ -62,25 +81,25 @@ def make_twin(model: Any, needs: Sequence[str] = ()) -> Any | None:
         return None
 
 
-def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0) -> Any:
+def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: Sizes = _USUAL) -> Any:
     failures = []
     with quiet(), seeds.keyed(seed, "twin"):
         for head_width, layers in product(_head_widths(model), _depths(model, needs)):
             try:
                 config = copy.deepcopy(model.config)
-                _shrink(config, head_width, layers, _depth(model))
-                return _build(type(model), config, needs)
+                _shrink(config, head_width, layers, _depth(model), sizes)
+                return _build(type(model), config, needs, sizes.most_parameters)
             except Exception as error:  # a config whose sizes don't fit together fails in any number of ways
                 failures.append(f"{type(error).__name__}: {first_line(error).rstrip('.')}")
     raise Unshrinkable(failures[0])
 
 
-def _build(model_class: type, config: Any, needs: Sequence[str]) -> Any:
+def _build(model_class: type, config: Any, needs: Sequence[str], most_parameters: int) -> Any:
     with torch.device("meta"):
         outline = compat.construct(model_class, copy.deepcopy(config), torch.float32)
     for name in needs:
         outline.get_submodule(name)
-    if count_parameters(outline) > _MOST_PARAMETERS:
+    if count_parameters(outline) > most_parameters:
         raise MemoryError(f"it still has {count_parameters(outline):,} parameters")
     twin = compat.construct(model_class, config, torch.float32).eval()
     perturb(twin.parameters())
@@ -155,7 +174,9 @@ def _telling_depth(model: Any, depth: int | None) -> int | None:
     return min(depth, max(2, 1 + max(map(kinds.index, kinds), default=0)))
 
 
-def _shrink(config: Any, head_width: int | None, layers: int | None, depth: int | None, divisor: int = 0) -> None:
+def _shrink(
+    config: Any, head_width: int | None, layers: int | None, depth: int | None, sizes: Sizes, divisor: int = 0
+) -> None:
     settings = vars(config)
     divisor = divisor or _width_divisor(config, head_width)
     per_layer = config.to_dict().get("per_layer_config") or {}
@@ -164,16 +185,19 @@ def _shrink(config: Any, head_width: int | None, layers: int | None, depth: int 
             has_own_width = _setting(value, "num_attention_heads") is not None
             own_depth = getattr(value, "num_hidden_layers", None)
             own_layers = layers if own_depth == depth else 1 if layers else None
-            _shrink(value, head_width, own_layers, own_depth, 0 if has_own_width else divisor)
+            is_tower = has_own_width and value is not config.get_text_config(decoder=True)
+            _shrink(
+                value, head_width, own_layers, own_depth, _USUAL if is_tower else sizes, 0 if has_own_width else divisor
+            )
         elif layers and re.fullmatch(_DEPTH, key) and value == depth:
             settings[key] = layers
         elif layers and isinstance(value, list | tuple) and len(value) == depth:
-            settings[key] = _shrunken(key, value[:layers], divisor)
+            settings[key] = _shrunken(key, value[:layers], divisor, sizes)
         else:
-            settings[key] = _shrunken(key, value, divisor)
+            settings[key] = _shrunken(key, value, divisor, sizes)
     if per_layer:
         kept = {int(layer): own for layer, own in per_layer.items() if not layers or int(layer) < layers}
-        config.per_layer_config = {layer: _shrunken("", own, divisor) for layer, own in kept.items()}
+        config.per_layer_config = {layer: _shrunken("", own, divisor, sizes) for layer, own in kept.items()}
 
 
 def _setting(config: Any, key: str) -> Any:
@@ -181,13 +205,15 @@ def _setting(config: Any, key: str) -> Any:
     return vars(config)[key] if key in vars(config) else getattr(config, key, None)
 
 
-def _shrunken(key: str, value: Any, divisor: int) -> Any:
+def _shrunken(key: str, value: Any, divisor: int, sizes: Sizes) -> Any:
+    if (own := sizes.of(key, value)) is not None:
+        return own
     if isinstance(value, dict):
-        return {name: _shrunken(str(name), inner, divisor) for name, inner in value.items()}
+        return {name: _shrunken(str(name), inner, divisor, sizes) for name, inner in value.items()}
     if key in ("short_factor", "long_factor"):
         return value[: max(1, len(value) // divisor)]
     if isinstance(value, list | tuple):
-        return type(value)(_shrunken(key, inner, divisor) for inner in value)
+        return type(value)(_shrunken(key, inner, divisor, sizes) for inner in value)
     if type(value) is not int:
         return value
     if re.fullmatch(r"\w+_(token_id|token_index)|(pad|mask)_index", key):

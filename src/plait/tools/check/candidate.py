@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from plait.distributed.job import DeviceType
 from plait.engine.engine import Engine
 from plait.engine.prepare import make_plan
 from plait.engine.probe import Findings
@@ -36,6 +37,16 @@ class Setting:
     precision: str
     has_dropout: bool
     batches: list[Rows]
+    device: DeviceType = "cpu"
+
+
+class _OwnCopy(str):
+    """The path of a rank's own copy of the adapter. An engine refuses ranks whose settings aren't equal."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _OwnCopy)
 
 
 class Candidate(Engine):
@@ -47,11 +58,11 @@ class Candidate(Engine):
             optimizer=optimizer,
             clip=CLIP,
             precision=setting.precision,
-            lora={"adapter": toy.adapter} if toy.adapter else None,
+            lora={"adapter": _OwnCopy(toy.adapter)} if toy.adapter else None,
             dropout=setting.has_dropout,
             freeze=toy.frozen,
             trust_remote_code=isinstance(toy.model, Path) and toy.trust_remote_code,
-            device="cpu",
+            device=setting.device,
         )
         self.modules, self.table, self.place = self._built.modules, self._built.table, self._mesh.place
         self._seen: dict[str, torch.Tensor] = {}

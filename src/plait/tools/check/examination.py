@@ -2,12 +2,13 @@
 
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from plait.distributed.collectives import from_first, together
 from plait.errors import RankLost, Refusal, first_line
@@ -15,7 +16,7 @@ from plait.layout import Layout
 from plait.models.chunks import short_chunks
 from plait.models.twin import quiet
 from plait.names import leaf, parent
-from plait.plan.edits import ENTER, LEAVE, Replace
+from plait.plan.edits import ENTER, LEAVE, Edits, Replace
 from plait.plan.plan import edits, of_kind
 from plait.tools.check.candidate import Candidate
 from plait.tools.check.comparison import Miss, misses, relative, worst
@@ -31,37 +32,53 @@ from plait.training.user_code import blaming
 def examine(subject: Subject, layout: Layout, folder: Path) -> Verdict:
     folder = from_first("check", lambda: folder)  # under torchrun each rank has made one
     if not all(together("check", folder.is_dir)):
-        raise Refusal("A check runs on one machine. Start it alone, without torchrun.")
-    with quiet(), _unheard(), blaming("model.plan", subject.plan if isinstance(subject.plan, str) else None):
+        raise Refusal("A check runs on one machine. Start it alone, without torchrun, or add --on-device.")
+    with checking(subject):
         prepared = prepare(subject, layout, folder)
         examination = _Examination(prepared, folder)
         difference = examination.run()
-    remarks = prepared.remarks
-    if prepared.objection and not difference:
-        raise prepared.objection
-    if prepared.objection:
-        remarks = [*remarks, f"Training refuses this plan. {prepared.objection}"]
-    elif difference and not subject.keeps_replacements and of_kind(prepared.own, Replace):
-        remarks = [*remarks, "If the plan's replacements are meant to change the numbers, add --keep-replacements."]
-    return _verdict(examination.errors, difference, remarks)
+    remarks = [*prepared.remarks, *on_the_plan(subject, prepared.own, prepared.objection, difference)]
+    return verdict_of(examination.errors, difference, remarks)
 
 
-def _verdict(errors: dict[str, float], difference: Difference | None, remarks: list[str]) -> Verdict:
+def on_the_plan(subject: Subject, own: Edits, objection: Refusal | None, difference: Difference | None) -> list[str]:
+    """Remarks on the user's edits. Raises training's objection to them, if the check has found nothing better."""
+    if objection and not difference:
+        raise objection
+    if objection:
+        return [f"Training refuses this plan. {objection}"]
+    if difference and not subject.keeps_replacements and of_kind(own, Replace):
+        return ["If the plan's replacements are meant to change the numbers, add --keep-replacements."]
+    return []
+
+
+def verdict_of(errors: dict[str, float], difference: Difference | None, remarks: list[str]) -> Verdict:
     if difference is None:
         return Verdict(errors, remarks=remarks)
     return Verdict(errors, f"{difference}.", difference.module, difference.direction, remarks)
 
 
 @contextmanager
-def _unheard() -> Iterator[None]:
-    """What an engine says would be about the twin."""
+def checking(subject: Subject) -> Iterator[None]:
+    """It silences the engine, which would speak about the twin."""
     log = logging.getLogger("plait")
     level = log.level
     log.setLevel(logging.ERROR)
     try:
-        yield
+        with quiet(), blaming("model.plan", subject.plan if isinstance(subject.plan, str) else None):
+            yield
     finally:
         log.setLevel(level)
+
+
+def as_difference(crash: Exception, modules: Mapping[str, nn.Module]) -> Difference:
+    frames = [frame for frame, _ in traceback.walk_tb(crash.__traceback__)]
+    names = {id(module): name for name, module in modules.items()}
+    inside = [name for frame in frames if (name := names.get(id(frame.f_locals.get("self"))))]
+    is_backward = any(frame.f_code.co_name == "backward" for frame in frames)
+    direction: Direction | None = "backward" if is_backward else "forward" if inside else None
+    what = f"it fails with {type(crash).__name__}: {first_line(crash).rstrip('.')}"
+    return Difference(what, inside[-1] if inside else None, direction)
 
 
 class _Examination:
@@ -165,11 +182,4 @@ class _Examination:
         except (Refusal, RankLost):
             raise
         except Exception as error:
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            names = {id(module): name for name, module in engine.modules.items()}
-            inside = [name for frame in frames if (name := names.get(id(frame.f_locals.get("self"))))]
-            is_backward = any(frame.f_code.co_name == "backward" for frame in frames)
-            direction: Direction | None = "backward" if is_backward else "forward" if inside else None
-            what = f"it fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
-            difference = Difference(what, inside[-1] if inside else None, direction)
-            raise Crash(_verdict({}, difference, self._prepared.remarks)) from error
+            raise Crash(verdict_of({}, as_difference(error, engine.modules), self._prepared.remarks)) from error

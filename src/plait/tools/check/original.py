@@ -28,8 +28,23 @@ from plait.plan.plan import Plan, adopt, edits, of_kind, only_own, replacements
 from plait.plan.split import Split
 from plait.tools.check.subject import Subject
 
-_MICRO_BATCH_TOKENS = 32
-"""Few enough that each rank adds up several micro-batches, and enough for rows to share one."""
+SHORT_MICRO_BATCH = 32
+"""Tokens: few enough that each rank adds up several micro-batches, and enough for rows to share one."""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the run's layout is chosen by."""
+
+    device: torch.device
+    precision: str
+    capacity: int
+    demand: Demand
+
+    @classmethod
+    def here(cls, subject: Subject) -> "Conditions":
+        device = torch.device(job.pick_device(subject.device if torch.cuda.is_available() else "cpu", 1))
+        return cls(device, choose_precision(subject.precision, device), memory.capacity(device), Demand())
 
 
 @dataclass(frozen=True)
@@ -39,21 +54,25 @@ class Original:
     wanted: Layout
     layout: Layout
     """For the twin: folded, and with the choices that are made for the full model."""
+    device: torch.device
+    """That the twin runs on."""
 
     @classmethod
-    def of(cls, subject: Subject, folded: Layout) -> "Original":
+    def of(cls, subject: Subject, folded: Layout, conditions: Conditions) -> "Original":
         model = Origin(**subject.model).skeleton() if isinstance(subject.model, dict) else subject.model
         if adapters := None if subject.lora is None else Adapters.of(Lora.of(subject.lora), model):
             adapters.freeze_the_rest(model)
         refuse_what_ranks_would_change(model, subject.layout)
         freeze_parameters(model, subject.freeze)
         refuse_if_all_frozen(model, adapters)
-        chosen = _chosen(subject, model, adapters)
-        layout = replace(folded, zero=chosen.zero, recompute=chosen.recompute, micro_batch_tokens=_MICRO_BATCH_TOKENS)
-        return cls(model, adapters, subject.layout, layout)
+        chosen = _chosen(subject, model, adapters, conditions)
+        if subject.is_on_device:
+            return cls(model, adapters, subject.layout, chosen, conditions.device)
+        layout = replace(folded, zero=chosen.zero, recompute=chosen.recompute, micro_batch_tokens=SHORT_MICRO_BATCH)
+        return cls(model, adapters, subject.layout, layout, torch.device("cpu"))
 
     def plan(self) -> Plan:
-        return make_plan(self.model, self.layout, torch.device("cpu"), None)
+        return make_plan(self.model, self.layout, self.device, None)
 
     def findings(self, plan: Plan) -> tuple[Findings, Refusal | None]:
         """What the probe finds. If it refuses the user's edits, that comes too: they run all the same, to be placed."""
@@ -96,11 +115,9 @@ class Original:
         return sum(sizes[name] for name in split & sizes.keys()) / max(1, sum(sizes.values()))
 
 
-def _chosen(subject: Subject, model: Any, adapters: Adapters | None) -> Layout:
+def _chosen(subject: Subject, model: Any, adapters: Adapters | None, conditions: Conditions) -> Layout:
     layout = subject.layout
     if take_over_checkpointing(model) and layout.recompute is None:
         layout = replace(layout, recompute=1.0)
-    device = torch.device(job.pick_device(subject.device if torch.cuda.is_available() else "cpu", 1))
-    dtype = PRECISIONS[choose_precision(subject.precision, device)]
-    capacity = bytes_of(layout.device_memory) or memory.capacity(device)
-    return choose_layout(layout, Anatomy(model, dtype, device.type, Demand(), adapters), capacity)
+    anatomy = Anatomy(model, PRECISIONS[conditions.precision], conditions.device.type, conditions.demand, adapters)
+    return choose_layout(layout, anatomy, bytes_of(layout.device_memory) or conditions.capacity)

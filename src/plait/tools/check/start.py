@@ -1,4 +1,4 @@
-"""From what is to be checked to the local ranks that check it."""
+"""From what is to be checked to the ranks that check it."""
 
 import os
 import tempfile
@@ -12,6 +12,8 @@ from plait.layout import Layout
 from plait.tools.check.folding import folded
 from plait.tools.check.subject import Subject
 from plait.tools.check.verdict import Crash, Verdict
+from plait.training.durations import seconds_of
+from plait.training.recipe import TrainSection
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from plait.plan.plan import Plan
 
 _HANG_TIMEOUT = 120
+_MOST_CPU_RANKS = 16
 
 
 def check(
@@ -31,6 +34,9 @@ def check(
     lora: Mapping[str, Any] | None = None,
     freeze: str | Sequence[str] | None = None,
     keep_replacements: bool = False,
+    on_device: bool = False,
+    precision: str | None = None,
+    device: str | None = None,
 ) -> Verdict:
     """`plait check`: train a small twin of the model on local ranks, and hold it against the stock twin in one process.
 
@@ -38,14 +44,17 @@ def check(
         model: a hub name, a folder or a model already built; or a recipe, as its file, a dict or a run's folder.
         layout: this and the next three are as `Engine` takes them, and win over a recipe's.
         keep_replacements: for replacements that are meant to change the numbers. The reference gets them too.
+        on_device: runs the layout as it is on the run's devices, in its precision and with its fast paths.
+        precision: this and `device` are those of the run, as `Engine` takes them, and win over a recipe's.
     """
     if not isinstance(layout, Layout | None):
         raise Refusal(f"layout is a {type(layout).__name__}; pass a plait.Layout, such as Layout(data=2, zero=3).")
     if not (plan is None or callable(plan)):
         raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
     given: dict[str, Any] = {"layout": layout, "plan": plan, "lora": lora, "freeze": freeze}
+    given |= {"precision": precision, "device": device}
     given = {key: value for key, value in given.items() if value is not None}
-    return start_check(replace(_subject(model), keeps_replacements=keep_replacements, **given))
+    return start_check(replace(_subject(model), keeps_replacements=keep_replacements, is_on_device=on_device, **given))
 
 
 def start_check(subject: Subject) -> Verdict:
@@ -53,9 +62,11 @@ def start_check(subject: Subject) -> Verdict:
     from plait.distributed import job
 
     wanted = job.laid_out(subject.layout, subject.device)
+    if subject.is_on_device:
+        return _on_device(replace(subject, layout=wanted))
     verdict = Verdict({})
     for layout in [wanted] if job.running_ranks() else folded(wanted):
-        own = _launched(replace(subject, layout=wanted), layout)
+        own = _launched(replace(subject, layout=wanted), layout, "cpu", _HANG_TIMEOUT)
         errors = {what: max(error, verdict.errors.get(what, 0)) for what, error in own.errors.items()}
         verdict = replace(own, errors=errors, remarks=list(dict.fromkeys(verdict.remarks + own.remarks)))
         if not verdict.ok:
@@ -63,13 +74,26 @@ def start_check(subject: Subject) -> Verdict:
     return verdict
 
 
+def _on_device(subject: Subject) -> Verdict:
+    from plait.distributed import job
+
+    ranks = subject.layout.ranks
+    if not job.running_ranks() and job.pick_device(subject.device, ranks) == "cpu" and ranks > _MOST_CPU_RANKS:
+        raise Refusal(
+            f"--on-device runs the layout's {ranks:,} ranks as they are, which is too many for this machine's CPU. "
+            "Start it under torchrun on the job's machines, or leave --on-device out to check a folded layout."
+        )
+    train = subject.recipe.train if subject.recipe else TrainSection()
+    return _launched(subject, subject.layout, subject.device, seconds_of(train.hang_timeout))
+
+
 def _subject(model: Any) -> Subject:
     if isinstance(model, Mapping):
-        return Subject.of(read_recipe(model), False)
+        return Subject.of(read_recipe(model))
     if isinstance(model, str | os.PathLike):
         path = Path(model).expanduser()
         is_recipe = path.suffix in (".yaml", ".yml") or os.path.isfile(path) or os.path.isfile(RunFolder(path).recipe)  # noqa: PTH113
-        return Subject.of(read_recipe(path if is_recipe else {"model.name": os.fspath(model)}), False)
+        return Subject.of(read_recipe(path if is_recipe else {"model.name": os.fspath(model)}))
     from transformers import PreTrainedModel
 
     from plait.models.tree import on_meta
@@ -82,12 +106,12 @@ def _subject(model: Any) -> Subject:
     return Subject(on_meta(model))
 
 
-def _launched(subject: Subject, layout: Layout) -> Verdict:
+def _launched(subject: Subject, layout: Layout, device: Any, patience: float) -> Verdict:
     from plait.distributed.launch import launch
 
     with tempfile.TemporaryDirectory(prefix="plait-check-") as folder:
         try:
-            return launch(_examine, layout.ranks, subject, layout, folder, device="cpu", hang_timeout=_HANG_TIMEOUT)
+            return launch(_examine, layout.ranks, subject, layout, folder, device=device, hang_timeout=patience)
         except Crash as crash:
             return crash.args[0]
         except RankLost as error:
@@ -96,5 +120,8 @@ def _launched(subject: Subject, layout: Layout) -> Verdict:
 
 def _examine(subject: Subject, layout: Layout, folder: str) -> Verdict:
     from plait.tools.check.examination import examine
+    from plait.tools.check.on_device.examination import examine_on_device
 
+    if subject.is_on_device:
+        return examine_on_device(subject, Path(folder))
     return examine(subject, layout, Path(folder))

@@ -20,12 +20,15 @@ class Subject:
     optimizer: OptimizerSection = field(default_factory=OptimizerSection)
     precision: str | None = None
     device: str | None = None
-    """This and the precision are those of the real run, and only bear on what is chosen for it."""
+    """This and the precision are those of the real run. Unless `is_on_device`, they only bear on what is chosen."""
     keeps_replacements: bool = False
     objective: str = "sft"
+    is_on_device: bool = False
+    recipe: Recipe | None = None
+    """From which a check on the device takes the run's rows, tokenizer and patience."""
 
     @classmethod
-    def of(cls, recipe: Recipe, keeps_replacements: bool) -> Self:
+    def of(cls, recipe: Recipe, keeps_replacements: bool = False, is_on_device: bool = False) -> Self:
         model, train = recipe.model, recipe.train
         return cls(
             model.model_dump(include={"name", "revision", "trust_remote_code", "config"}),
@@ -38,4 +41,6 @@ class Subject:
             train.device,
             keeps_replacements,
             train.objective,
+            is_on_device,
+            recipe,
         )

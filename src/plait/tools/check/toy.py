@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from plait.engine.probe import altered_module
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
 from plait.models.tree import find_trunk
-from plait.models.twin import Unshrinkable, perturb, shrink
+from plait.models.twin import Sizes, Unshrinkable, perturb, shrink
 from plait.tools.check.original import Original
 
 _NOISE = r"drop|jitter"
@@ -33,15 +33,10 @@ class Toy:
     """Why it has no folder, although the model has one."""
 
     @classmethod
-    def of(cls, original: Original, needs: list[str], source: Any, folder: Path) -> "Toy":
-        twin = _twin(original.model, needs)
-        if _flaw(twin.config):  # other settings may have to add up to the depth
-            twin = _twin(original.model, [*needs, *find_trunk(original.model)])
-        if flaw := _flaw(twin.config):
-            raise _unshrinkable(original.model, flaw)
+    def of(cls, original: Original, twin: Any, source: Any, folder: Path, keeps_noise: bool = False) -> "Toy":
         names = dict(twin.named_parameters())
         frozen = [name for name, own in original.model.named_parameters() if not own.requires_grad and name in names]
-        adapter = _save_adapter(original.adapters, twin, folder / "adapter") if original.adapters else None
+        adapter = _save_adapter(original.adapters, twin, folder / "adapter", keeps_noise) if original.adapters else None
         if not isinstance(source, Mapping):
             return cls(twin, False, adapter, frozen)
         twin.generation_config = type(twin.generation_config)()  # the model's own may not pass for a toy's
@@ -55,18 +50,29 @@ class Toy:
 
     def stock(self, dtype: torch.dtype) -> Any:
         """As transformers and peft alone make it."""
-        model = self.read(self.model, dtype) if isinstance(self.model, Path) else copy.deepcopy(self.model).to(dtype)
+        model = self.read(self.model, dtype) if isinstance(self.model, Path) else cast(copy.deepcopy(self.model), dtype)
         if self.adapter:
             _inject(model, self.adapter)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(stock_name(name) not in self.frozen and parameter.is_floating_point())
-        return model.to(dtype)
+        return cast(model, dtype)
 
     def read(self, folder: Path, dtype: torch.dtype) -> Any:
-        eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        return AutoModelForCausalLM.from_pretrained(
+        """Without the kernels that transformers would fetch from the hub for a GPU, which training doesn't use."""
+        eager = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
+        model = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, trust_remote_code=self.trust_remote_code, **eager
-        ).to(dtype)
+        )
+        return cast(model, dtype)
+
+
+def cast(model: Any, dtype: torch.dtype) -> Any:
+    """In 16 bits the buffers stay as they are. A rounded rotary table would cost far more than the precision does."""
+    if dtype.itemsize > 2:
+        return model.to(dtype)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else None)
+    return model
 
 
 def stock_name(name: str) -> str:
@@ -74,12 +80,23 @@ def stock_name(name: str) -> str:
     return re.sub(r"\.base_layer\b|(?<=\.lora_[AB])\.default\b", "", name)
 
 
-def _twin(model: Any, needs: list[str]) -> Any:
+def twin_of(model: Any, needs: list[str], sizes: Sizes | None = None, keeps_noise: bool = False) -> Any:
+    twin = _twin(model, needs, sizes or Sizes(), keeps_noise)
+    if _flaw(twin.config):  # other settings may have to add up to the depth
+        twin = _twin(model, [*needs, *find_trunk(model)], sizes or Sizes(), keeps_noise)
+    if flaw := _flaw(twin.config):
+        raise _unshrinkable(model, flaw)
+    return twin
+
+
+def _twin(model: Any, needs: list[str], sizes: Sizes, keeps_noise: bool) -> Any:
     calm = copy.copy(model)
     calm.config = copy.deepcopy(model.config)
-    _without_noise(calm.config)
+    if not keeps_noise:
+        for config, key in noise_in(calm.config):
+            vars(config)[key] = 0.0
     try:
-        twin = shrink(calm, needs, seed=1)  # other weights than those that the probe has seen
+        twin = shrink(calm, needs, seed=1, sizes=sizes)  # other weights than those that the probe has seen
     except Unshrinkable as reason:
         raise _unshrinkable(model, str(reason)) from None
     if name := altered_module(model, twin):
@@ -105,17 +122,19 @@ def _flaw(config: Any) -> str | None:
     return None
 
 
-def _without_noise(config: Any) -> None:
+def noise_in(config: Any) -> Iterator[tuple[Any, str]]:
+    """The settings that ask for dropout or jitter, each with its config."""
     for key, value in vars(config).items():
         if hasattr(value, "sub_configs"):
-            _without_noise(value)
-        elif isinstance(value, float) and re.search(_NOISE, key):
-            vars(config)[key] = 0.0
+            yield from noise_in(value)
+        elif isinstance(value, float) and value and re.search(_NOISE, key):
+            yield config, key
 
 
-def _save_adapter(adapters: Adapters, twin: Any, folder: Path) -> Path:
+def _save_adapter(adapters: Adapters, twin: Any, folder: Path, keeps_noise: bool) -> Path:
     config, present = copy.deepcopy(adapters.config), dict(twin.named_modules())
-    config.target_modules, config.lora_dropout = {name for name in adapters.layers if name in present}, 0.0
+    config.target_modules = {name for name in adapters.layers if name in present}
+    config.lora_dropout = config.lora_dropout if keeps_noise else 0.0
     config.layers_to_transform = config.layers_pattern = None
     config.modules_to_save = [name for name in config.modules_to_save or () if name in present] or None
     values = Adapters.described(config, twin).values(seed=0)

@@ -1,9 +1,9 @@
 """What a check has found."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from math import isfinite
-from typing import Literal
+from typing import Literal, TypedDict
 
 Direction = Literal["forward", "backward"]
 
@@ -21,6 +21,12 @@ class Difference:
         return f"{place}: {self.what}" if place else self.what
 
 
+class PathStatus(TypedDict):
+    on: bool
+    reason: str | None
+    """Why it is off; or, if it is on, where it isn't."""
+
+
 @dataclass(frozen=True)
 class Verdict:
     """It is true if all agrees, so a test can `assert plait.check(...)`. It prints as the command's report."""
@@ -32,6 +38,15 @@ class Verdict:
     """Where that begins, by stock name."""
     direction: Direction | None = None
     remarks: list[str] = field(default_factory=list)
+    fast_paths: dict[str, PathStatus] = field(default_factory=dict)
+    """This and the rest come only from a check on the device."""
+    stock_errors: dict[str, float] = field(default_factory=dict)
+    """Beside each of `errors`, that of the stock model in the run's precision."""
+    limits: dict[str, float] = field(default_factory=dict)
+    worst_tensor: str | None = None
+    """The one whose gradient comes nearest to its limit, and stands for all in `errors`."""
+    device: str | None = None
+    precision: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -48,13 +63,35 @@ class Verdict:
     def __str__(self) -> str:
         table = [f"  {what:10} {error:.1e}" for what, error in self.errors.items()]
         agrees = f"OK: these are the numbers of one process, within {self.worst_error:.1e}."
+        if self.device:
+            table = [*self._table_of_paths(), *self._table_of_limits()]
+            agrees = f"OK: on {self.device} these are the stock model's numbers, up to rounding in {self.precision}."
         return "\n".join([*self.remarks, *table, agrees if self.ok else f"DIFFERENT: {self.first_difference}"])
+
+    def _table_of_paths(self) -> list[str]:
+        return [
+            f"  {name:20} {'on' if status['on'] else 'off':4} {status['reason'] or ''}".rstrip()
+            for name, status in self.fast_paths.items()
+        ]
+
+    def _table_of_limits(self) -> list[str]:
+        lines = ["", f"  {'':10} {'error':8} {'stock':8} limit"] if self.errors else []
+        for what, error in self.errors.items():
+            tensor = self.worst_tensor if what == "gradients" else ""
+            lines.append(
+                f"  {what:10} {error:<8.1e} {self.stock_errors[what]:<8.1e} {self.limits[what]:<8.1e} {tensor}"
+            )
+        return [line.rstrip() for line in lines]
 
 
 def as_json_line(verdict: Verdict) -> str:
-    worst = verdict.worst_error if isfinite(verdict.worst_error) else None
-    rest = {key: getattr(verdict, key) for key in ("first_difference", "module", "direction", "remarks")}
-    return json.dumps({"ok": verdict.ok, "worst_error": worst, **rest})
+    rest = asdict(verdict)
+    rest["errors"] = {what: _finite(error) for what, error in verdict.errors.items()}
+    return json.dumps({"ok": verdict.ok, "worst_error": _finite(verdict.worst_error), **rest})
+
+
+def _finite(error: float) -> float | None:
+    return error if isfinite(error) else None
 
 
 class Crash(Exception):

@@ -24,7 +24,7 @@ def open_forecaster(request: Request) -> tuple[Forecaster, list[str]]:
     job.join("cpu")
     recipe = request.recipe
     inputs = Inputs(recipe)
-    unread = _sample(recipe, inputs)
+    unread = sample_rows(recipe, inputs, Choice(recipe))
     precision: str
     if gpu := _gpu_of_the_table(request, inputs.parameters):
         device, precision = "cuda", recipe.train.precision or "bf16"
@@ -39,12 +39,11 @@ def open_forecaster(request: Request) -> tuple[Forecaster, list[str]]:
     return Forecaster(probed, gpu or this_machine(device, dtype), _passes(recipe), request.memory), basis
 
 
-def _sample(recipe: Recipe, inputs: Inputs) -> str | None:
+def sample_rows(recipe: Recipe, inputs: Inputs, objective: Choice) -> str | None:
     """Returns why it can't. A recipe is often planned far from its data."""
-    reading = Choice(recipe).reading
     try:
         if recipe.data.train:
-            inputs.sample(*reading)
+            inputs.sample(*objective.reading)
     except Refusal as refusal:
         return str(refusal)
     return None

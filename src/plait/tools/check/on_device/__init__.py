@@ -1,0 +1,1 @@
+"""`plait check --on-device`: the twin on the run's devices, within what its precision costs the stock twin."""

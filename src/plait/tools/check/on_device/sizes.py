@@ -1,0 +1,153 @@
+"""A twin that gets the full model's kernels: it keeps the width of its heads, its vocabulary and its positions.
+
+Its hidden state is narrow and its heads are few, so that its size hardly depends on the model's.
+"""
+
+import copy
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait import seeds
+from plait.errors import Refusal
+from plait.kernels.flash import SHORTEST_KEPT
+from plait.models import linear, twin
+from plait.models.tree import find_trunk
+from plait.names import enclosing
+from plait.plan.edits import Edit, Edits
+from plait.plan.split import Split
+from plait.tools.check.toy import twin_of
+
+_MOST_PARAMETERS = 250_000_000
+_HIDDEN = 64
+_EXPERTS = 4
+
+_HEAD_COUNTS = r"(\w+_)?(attention|key_value|kv)_heads|(num|n)_heads?"
+_HEAD_WIDTHS = r"(\w+_)?head_(dim|size)|rotary_dim|kv_channels"
+_ROTARY_TABLES = r"rope_parameters|original_max_position_embeddings"
+_HIDDEN_WIDTHS = r"hidden_size|d_model|n_embd|emb\w*_(dim|size)|word_embed_proj_dim"
+
+
+@dataclass(frozen=True)
+class HeadCounts:
+    own: dict[int, int] = field(default_factory=dict)
+    """For each of the model's, the twin's."""
+    blocks: list[str] = field(default_factory=list)
+    """That have them. A vision tower's keep their own."""
+
+    def fitted(self, edits: Iterable[tuple[str, Edit]]) -> Edits:
+        """The full model's edits, for the twin."""
+        return [(name, self._fitted(edit) if enclosing(name, self.blocks) else edit) for name, edit in edits]
+
+    def _fitted(self, edit: Edit) -> Edit:
+        if not (isinstance(edit, Split) and edit.heads):
+            return edit
+        queries, *heads = (self.own.get(count, count) for count in (edit.queries, *edit.heads))
+        return replace(edit, heads=tuple(heads), queries=queries)
+
+
+@dataclass(frozen=True)
+class Resized:
+    twin: Any
+    heads: HeadCounts = field(default_factory=HeadCounts)
+    shortfall: str | None = None
+    """Which of the model's sizes it lacks."""
+    longest_row: int | None = None
+    """Where its positions are fewer than the model's."""
+
+
+def resized(model: Any, needs: list[str], tensor_ranks: int, is_by_row: bool, keeps_noise: bool) -> Resized:
+    """Only attention by row has kernels of plait's that depend on the heads."""
+
+    def attempt(source: Any, of: Any) -> Any | None:
+        try:
+            return _sharpened(twin_of(source, needs, twin.Sizes(of, _MOST_PARAMETERS), keeps_noise))
+        except Refusal:
+            return None
+
+    for source, heads, hidden in _with_real_heads(model, tensor_ranks) if is_by_row else ():
+        found = attempt(source, partial(_size_with_real_heads, _text(model).hidden_size, hidden, heads))
+        if found is not None and _head_widths(found).items() <= _head_widths(model).items():
+            return Resized(found, HeadCounts(heads, find_trunk(found)))
+    if (found := attempt(model, _size)) is not None:
+        return Resized(found, shortfall="the width of the model's heads" if is_by_row else None)
+    usual = twin_of(model, needs, keeps_noise=keeps_noise)
+    return Resized(usual, shortfall="the model's heads, vocabulary or positions", longest_row=twin.POSITIONS - 4)
+
+
+def _with_real_heads(model: Any, tensor_ranks: int) -> Iterator[tuple[Any, dict[int, int], int]]:
+    """The ways to try: a model to shrink, the twin's head counts and its hidden size."""
+    settings = vars(config := _text(model))
+    queries = getattr(config, "num_attention_heads", None)
+    if not (isinstance(queries, int) and isinstance(getattr(config, "hidden_size", None), int)):
+        return
+    keys = settings.get("num_key_value_heads") or queries
+    width = settings.get("head_dim") or config.hidden_size // queries
+    told = copy.copy(model)
+    told.config = copy.deepcopy(model.config)
+    vars(_text(told))["head_dim"] = width  # many models read it, although their configs don't have it
+    for heads in (_fewer_heads(queries, keys, tensor_ranks), {queries: queries}):
+        if _head_widths(model):  # or nothing would show that the model has ignored it
+            yield told, heads, heads[queries] * 8 * -(-_HIDDEN // (8 * heads[queries]))
+        yield model, heads, heads[queries] * width
+
+
+def _fewer_heads(queries: int, keys: int, ranks: int) -> dict[int, int]:
+    """Heads that tensor ranks divide unevenly, or share, still are so."""
+    own_keys = min(keys, max(2, ranks + keys % ranks))
+    group = queries // keys if keys % ranks else min(2, queries // keys)
+    return {keys: own_keys, queries: own_keys * group}
+
+
+def _size_with_real_heads(full_hidden: int, hidden: int, heads: dict[int, int], key: str, value: Any) -> Any:
+    if re.fullmatch(f"{_HEAD_WIDTHS}|{_ROTARY_TABLES}", key):
+        return value
+    if type(value) is not int:
+        return None
+    if re.fullmatch(_HEAD_COUNTS, key):
+        return heads.get(value)
+    if re.fullmatch(_HIDDEN_WIDTHS, key) and value == full_hidden:
+        return hidden
+    # No kernel tells longer windows apart, and the longest row crosses this one.
+    return min(value, SHORTEST_KEPT) if re.fullmatch(twin.WINDOW_KEYS, key) else _size(key, value)
+
+
+def _size(key: str, value: Any) -> Any:
+    """Every token goes to every expert, and attends to every key. Rounding would flip a choice between them."""
+    if type(value) is not int:
+        return None
+    if re.fullmatch(f"{twin.VOCABULARY_KEYS}|{twin.POSITION_KEYS}|index_topk", key):
+        return value
+    if re.fullmatch(twin.CHOSEN_EXPERT_KEYS, key) or (re.fullmatch(twin.EXPERT_KEYS, key) and value > 1):
+        return _EXPERTS if value else 0
+    return min(1, value) if re.fullmatch(twin.EXPERT_GROUP_KEYS, key) else None
+
+
+def _head_widths(model: Any) -> dict[tuple[str, str], int]:
+    return {
+        (name, key): value
+        for block in find_trunk(model)
+        for name, module in model.get_submodule(block).named_modules(prefix=block)
+        for key, value in vars(module).items()
+        if type(value) is int and re.fullmatch(_HEAD_WIDTHS, key)
+    }
+
+
+@torch.no_grad()
+def _sharpened(model: nn.Module) -> nn.Module:
+    """Behind layers that widen so much, a twin's small weights would leave each softmax flat, and its faults unseen."""
+    with seeds.keyed("check"):
+        for layer in filter(linear.is_plain, model.modules()):
+            if linear.outputs(layer) > 4 * linear.inputs(layer):
+                weight: Any = layer.weight
+                weight.add_(torch.randn_like(weight), alpha=linear.inputs(layer) ** -0.5)
+    return model
+
+
+def _text(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)

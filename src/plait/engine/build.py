@@ -30,6 +30,7 @@ from plait.kernels import flash
 from plait.kernels.attention import BY_ROW
 from plait.kernels.experts import unstack_once
 from plait.kernels.fp64 import at_least_fp32
+from plait.kernels.uploads import fill_constants
 from plait.layout import Layout
 from plait.models.positions import rotary_threshold
 from plait.models.roles import expert_weights
@@ -122,6 +123,9 @@ def build(
     if isinstance(root, CausalRoot):
         _tune(root, stock, modules, found.way)
         note_paths(found)
+        if found.way.attention == "eager" and mesh.device.type == "cuda":
+            for block in blocks:
+                fill_constants(block)
         multiply_faster(blocks, mesh.device, dtype)
         cutter = Cutter(root, modules, table, mesh.rank, lambda rank: mesh.place_of(rank).tensor)
         probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)

@@ -1,7 +1,7 @@
 """Numbering packed rows for transformers' masks, without waiting for the GPU.
 
 The stock code reads the numbers back to see whether every lane is one row. That would stop the host at each
-micro-batch, and with it the gathers that run ahead. Attention by row has no use for the answer.
+micro-batch, and with it the gathers that run ahead. Only SDPA has a use for the answer.
 """
 
 from collections.abc import Iterator
@@ -12,14 +12,13 @@ import torch
 
 from plait import compat
 from plait.kernels import paths
-from plait.kernels.attention import BY_ROW
 from plait.kernels.check import holds
 from plait.kernels.paths import FastPath
 
 
 @contextmanager
 def without_waiting(attention: str, device: torch.device) -> Iterator[None]:
-    is_fit = attention == BY_ROW and device.type == "cuda" and paths.is_allowed(FastPath.MASKS_WITHOUT_SYNC)
+    is_fit = attention != "sdpa" and device.type == "cuda" and paths.is_allowed(FastPath.MASKS_WITHOUT_SYNC)
     if not (is_fit and _agrees(device)):
         yield
         return

@@ -1,12 +1,14 @@
 """Copies to the device that the host doesn't wait for."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from plait import compat
+from plait.kernels.override import intercept
 
 
 class Places(NamedTuple):
@@ -34,3 +36,13 @@ def upload_attributes(owner: object, device: torch.device) -> None:
     """Move the tensors that an object of transformers holds, which it would do itself with a wait for each."""
     if device.type != "cpu":
         vars(owner).update(compat.with_copies(vars(owner), lambda each: each.is_cpu, lambda each: upload(each, device)))
+
+
+def fill_constants(block: nn.Module) -> None:
+    """Older attention code makes a number with `torch.tensor` in each forward pass, which is a copy that blocks."""
+
+    def tensor(data: Any, **options: Any) -> torch.Tensor:
+        is_number = type(data) in (bool, int, float)
+        return torch.full((), data, **options) if is_number else torch.tensor(data, **options)
+
+    intercept(block, {torch.tensor: tensor})

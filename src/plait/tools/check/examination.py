@@ -32,7 +32,7 @@ from plait.training.user_code import blaming
 def examine(subject: Subject, layout: Layout, folder: Path) -> Verdict:
     folder = from_first("check", lambda: folder)  # under torchrun each rank has made one
     if not all(together("check", folder.is_dir)):
-        raise Refusal("A check runs on one machine. Start it alone, without torchrun, or add --on-device.")
+        raise Refusal("A check runs on one machine. Start it alone, without torchrun or srun, or add --on-device.")
     with checking(subject):
         prepared = prepare(subject, layout, folder)
         examination = _Examination(prepared, folder)

@@ -81,7 +81,7 @@ def _on_device(subject: Subject) -> Verdict:
     if not job.running_ranks() and job.pick_device(subject.device, ranks) == "cpu" and ranks > _MOST_CPU_RANKS:
         raise Refusal(
             f"--on-device runs the layout's {ranks:,} ranks as they are, which is too many for this machine's CPU. "
-            "Start it under torchrun on the job's machines, or leave --on-device out to check a folded layout."
+            "Start it under torchrun or srun on the job's machines, or leave --on-device out to check a folded layout."
         )
     train = subject.recipe.train if subject.recipe else TrainSection()
     return _launched(subject, subject.layout, subject.device, seconds_of(train.hang_timeout))

@@ -9,7 +9,6 @@ from plait.tools.check.candidate import Setting
 from plait.tools.check.verdict import PathStatus
 
 _NEEDS = {
-    FastPath.MASKS_WITHOUT_SYNC: FastPath.ATTENTION_BY_ROW,
     FastPath.FLASH_ATTENTION: FastPath.ATTENTION_BY_ROW,
     FastPath.CUDNN_ATTENTION: FastPath.FLASH_ATTENTION,
     FastPath.KEPT_ATTENTION: FastPath.FLASH_ATTENTION,
@@ -22,7 +21,7 @@ _IN_16_BITS = {
 }
 _ON_GPUS = {*_IN_16_BITS, FastPath.MASKS_WITHOUT_SYNC, FastPath.OFFLOAD_OVERLAP}
 _UNREACHED = {
-    FastPath.MASKS_WITHOUT_SYNC: "the model's masks don't number packed rows",
+    FastPath.MASKS_WITHOUT_SYNC: "the model's masks don't number packed rows, or are those of SDPA",
     FastPath.KEPT_ATTENTION: "no attention is recomputed",
     FastPath.OFFLOAD_OVERLAP: "nothing is offloaded",
     FastPath.ONEDNN: "it is for x86 processors, and for larger matrices than the twin's",

@@ -10,6 +10,13 @@ from tests import emulator  # noqa: E402
 from tests.support import shared_gpus, startup  # noqa: E402
 
 GPU_TESTS = Path(__file__).with_name("gpu")
+GPU_ORDER = ("kernels", "axes", "fine_tune", "failing", "training", "check", "budgets", "offload", "post_training")
+"""A real GPU's time may run out, so what an emulator says least about comes first. Other files and repeats follow."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--model", help="for tests/gpu/test_fine_tune.py, in place of a tiny one")
+    parser.addoption("--data", help="the rows for that model")
 
 
 def pytest_configure(config):
@@ -37,6 +44,11 @@ def pytest_report_header():
 def pytest_collection_modifyitems(items):
     import torch
 
+    def urgency(item):
+        name = item.path.stem.removeprefix("test_")
+        return bool(item.get_closest_marker("sweep")), GPU_ORDER.index(name) if name in GPU_ORDER else len(GPU_ORDER)
+
+    items.sort(key=lambda item: urgency(item) if item.get_closest_marker("gpu") else ())
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.device_count():
             remedy = "run it with -m gpu" if emulator.can_run() else "the emulator needs a CPU build of torch"

@@ -100,6 +100,13 @@ def test_a_layout_that_this_machine_cannot_run_is_refused(words, message, folder
     assert message in done.stderr
 
 
+def test_a_node_whose_gpus_are_invisible_does_not_pass(folder, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    done = command("check", f"model.name={folder}", "--on-device")
+    assert (done.exit_code, "CUDA_VISIBLE_DEVICES" in done.stderr) == (2, True)
+
+
 @pytest.mark.parametrize("fault", quick(["crash", "hang"], "crash"))
 def test_a_rank_that_crashes_or_hangs_fails_the_check(fault, folder):
     recipe = {"model.name": folder, "model.plan": f"{folder.parent}/plans.py:{fault}", "train.hang_timeout": "10s"}

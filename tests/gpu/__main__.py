@@ -11,14 +11,7 @@ from pathlib import Path
 from tests.support import wheels
 
 ROOT = Path(__file__).parents[2]
-FIRST = ("kernels", "axes", "training", "check", "failing", "budgets", "generation_budgets", "offload", "post_training")
-"""What an emulator says least about comes first. The other files follow."""
 SECONDS_FOR_A_TEST = 180
-
-
-def files():
-    first = [Path(__file__).with_name(f"test_{name}.py") for name in FIRST]
-    return [*first, *sorted(set(Path(__file__).parent.glob("test_*.py")) - set(first))]
 
 
 def main():
@@ -36,11 +29,14 @@ def main():
         sys.exit("torch sees no GPU here. Without one, `make test` runs these tests on the emulator.")
     path = [ROOT / "src", ROOT, wheels.install_missing(), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "PYTHONUNBUFFERED": "1"}
+    environment.setdefault("OMP_NUM_THREADS", "1")  # or each of the jobs that run side by side would take all cores
     given.results.mkdir(parents=True, exist_ok=True)
     log, report = given.results / "tests.log", given.results / "tests.jsonl"
     workers = max(1, min(6, len(os.sched_getaffinity(0)) // 2))
-    options = ["-v", "-rs", f"-n={workers}", "--maxschedchunk=1", f"--timeout={SECONDS_FOR_A_TEST}"]
-    command = [sys.executable, "-m", "pytest", *options, f"--report-log={report}", *for_pytest, *files()]
+    which = ["-m=gpu", "--override-ini=testpaths=tests/gpu"]
+    in_order = [f"-n={workers}", "--maxschedchunk=1", f"--timeout={SECONDS_FOR_A_TEST}"]
+    reporting = ["-v", "-rs", f"--report-log={report.resolve()}"]
+    command = [sys.executable, "-m", "pytest", *which, *in_order, *reporting, *for_pytest]
     with log.open("w", buffering=1) as file:
         print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}", file=file)
         code = run(command, environment, [file, sys.stdout], is_late)

@@ -77,3 +77,19 @@ def test_after_a_failure_no_send_is_left_for_the_next_engine(schedule, ranks, fa
     assert_bit_equal(weights, model.state_dict())
     assert_same(measured, expected := measure_stock(model, batch), 1e-5)
     assert loss == pytest.approx(expected.loss, rel=1e-5)
+
+
+def test_after_an_interrupt_no_engine_gets_what_may_be_under_way():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def run():
+        engine = plait.Engine(tiny(), layout=Layout(pipeline=2), optimizer=adamw)
+        engine._built.root.register_forward_pre_hook(interrupt)
+        engine._built.links.prefetch = engine._built.links.receive = interrupt
+        with pytest.raises(KeyboardInterrupt):
+            engine.step(ragged())
+        plait.Engine(tiny(), layout=Layout(pipeline=2))
+
+    with pytest.raises(plait.PlaitError, match="start the job again"):
+        on_gpus(run)

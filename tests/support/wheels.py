@@ -21,10 +21,11 @@ _PIP = [sys.executable, "-m", "pip", "-q", "--disable-pip-version-check"]
 
 def install_missing():
     """Into a folder of its own, which is returned. What the machine has stays as it is."""
-    site, has = ROOT / "build/site", {canonicalize_name(each.name) for each in metadata.distributions()}
+    site = ROOT / "build/site"
+    has = _usable({canonicalize_name(own.name): own.version for own in reversed([*metadata.distributions()])})
     shutil.rmtree(site, ignore_errors=True)
     wheels = {canonicalize_name(wheel.name.partition("-")[0]): wheel for wheel in WHEELS.glob("*.whl")}
-    if lacking := [each.name for each in _wanted() if canonicalize_name(each.name) not in has | wheels.keys()]:
+    if lacking := [str(need) for name, need in _wanted().items() if name not in has | wheels.keys()]:
         sys.exit(f"This machine lacks {', '.join(lacking)}. Run `make gpu-wheels` elsewhere, and copy {WHEELS}.")
     if missing := [wheel for name, wheel in wheels.items() if name not in has]:
         subprocess.run([*_PIP, "install", "--no-index", "--no-deps", f"--target={site}", *missing], check=True)
@@ -33,7 +34,13 @@ def install_missing():
 
 def _wanted():
     own = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return [Requirement(each) for each in (*own, *FOR_TESTS)]
+    return {canonicalize_name(need.name): need for need in map(Requirement, (*own, *FOR_TESTS))}
+
+
+def _usable(versions):
+    """Without those that are known to be too old for plait."""
+    needs = [(name, need.specifier) for name, need in _wanted().items() if versions.get(name)]
+    return versions.keys() - {name for name, own in needs if not own.contains(versions[name], prereleases=True)}
 
 
 def _needs(distribution, python, extras=()):
@@ -49,7 +56,7 @@ def gather(has, python, machine):
         f"--platform=manylinux{version}_{machine}" for version in ("2014", *(f"_2_{n}" for n in range(17, 32)))
     ]
     download = [*_PIP, "download", "--no-deps", "--only-binary=:all:", f"--python-version={python}", *platforms]
-    seen, wanted = set(has), _wanted()
+    seen, wanted = set(has), list(_wanted().values())
     while wanted := [each for each in wanted if canonicalize_name(each.name) not in seen]:
         before, extras = set(WHEELS.glob("*")), {canonicalize_name(each.name): each.extras for each in wanted}
         subprocess.run(
@@ -67,8 +74,9 @@ def main():
     parser.add_argument("--python", default="3.12", help="that machine's version")
     parser.add_argument("--machine", default="x86_64", help="its `uname -m`")
     given = parser.parse_args()
-    listed = re.findall(r"^[\w.-]+", given.has.read_text(encoding="utf-8-sig"), re.MULTILINE) if given.has else []
-    gather({"torch", "transformers", *map(canonicalize_name, listed)}, given.python, given.machine)
+    text = given.has.read_text(encoding="utf-8-sig") if given.has else ""
+    listed = {canonicalize_name(name): own for name, own in re.findall(r"^([\w.-]+)[ =]*(\S*)", text, re.MULTILINE)}
+    gather({"torch", "transformers", *_usable(listed)}, given.python, given.machine)
     sizes = [wheel.stat().st_size for wheel in WHEELS.glob("*")]
     print(f"{len(sizes)} wheels of {sum(sizes) / 2**20:.0f} MiB are in {WHEELS}.")
 

@@ -164,8 +164,7 @@ def leave(patience: float = shutdown.PATIENCE) -> None:
     is_on_gpus = _connection.device == "cuda" and store is not None and dist.is_initialized()
     shutdown.finish_background_work()
     if is_on_gpus:
-        with suppress(RuntimeError):  # an error of CUDA's is raised again by every call
-            torch.cuda.synchronize()  # the others may need what this rank has queued
+        shutdown.finish_queued_work(torch.cuda.current_device())
     if _connection.watchdog:
         _connection.watchdog.dismiss()
     if not dist.is_initialized():

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from plait.distributed.collectives import portable
 from plait.distributed.mesh import Mesh
 from plait.distributed.parcel import Parcel
+from plait.errors import PlaitError
 from plait.phases import phase
 
 _FINISHED, _FAILED = "finished", "failed"
@@ -25,6 +26,8 @@ _tags = count()
 _draining: list[threading.Thread] = []
 """For engines that have failed. NCCL ignores tags, so these must end before a group is used again."""
 _DRAIN_SECONDS = 2.0
+_interrupted: set[dist.ProcessGroup] = set()
+"""NCCL's groups that can't be drained, and may hold a send."""
 
 
 class _Blank(NamedTuple):
@@ -69,7 +72,7 @@ class Links:
         self._connect()
 
     def send(self, rank: int, subject: Hashable, parcel: Parcel) -> None:
-        _await_drains()
+        self._await_drains()
         blanks = [_Blank(each.shape, each.dtype, each.is_cpu, each.requires_grad) for each in parcel.tensors]
         envelope = bytearray(pickle.dumps(_Envelope(subject, parcel.wrapping, blanks, self._received[rank])))
         parts = [torch.tensor(len(envelope)), torch.frombuffer(envelope, dtype=torch.uint8), *parcel.tensors]
@@ -100,8 +103,13 @@ class Links:
         for rank in self._others:
             self._let_go(rank, self._confirmed[rank] + len(self._under_way[rank]))
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         """Make the others raise `error` when they next wait for this rank, and receive what they send until then."""
+        if not isinstance(error, Exception):  # an interrupt may have come in the middle of a header
+            _interrupted.update(self._groups if self._device.type == "cuda" else ())
+            return
+        if _interrupted.intersection(self._groups):
+            return
         notice = Parcel(cloudpickle.dumps(portable(error, dist.get_rank())), [])
         for rank in self._others:
             with suppress(RuntimeError):  # it has ended already
@@ -134,7 +142,7 @@ class Links:
 
     @phase("waiting")
     def _post_until(self, rank: int, subject: Hashable) -> None:
-        _await_drains()
+        self._await_drains()
         while (rank, subject) not in self._inbox:
             if (header := self._header(rank)).subject == _FAILED:
                 raise pickle.loads(header.wrapping)
@@ -182,7 +190,7 @@ class Links:
 
     def _connect(self) -> None:
         """NCCL connects two ranks at their first send, which waits for the other side. So that is done in turns."""
-        _await_drains()
+        self._await_drains()
         for one in range(self.size if self._others else 0):
             for sender, addressee in ((one, (one + 1) % self.size), ((one + 1) % self.size, one)):
                 if self.rank == sender:
@@ -190,7 +198,11 @@ class Links:
                 elif self.rank == addressee:
                     self._irecv(sender, torch.zeros(1, device=self._device)).wait()
 
-
-def _await_drains() -> None:
-    while _draining:
-        _draining.pop().join()
+    def _await_drains(self) -> None:
+        while _draining:
+            _draining.pop().join()
+        if self._device.type == "cuda" and _interrupted.intersection(self._groups):
+            raise PlaitError(
+                "An interrupt has ended a pipeline's step, whose sends may still be under way on the GPUs. "
+                "Save what you need, and start the job again."
+            )

@@ -18,6 +18,7 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 from weakref import WeakSet
 
+import torch
 import torch.distributed as dist
 
 from plait.compat import process_groups
@@ -28,6 +29,7 @@ PATIENCE = 3.0
 _KEY, _ALL = "exit", "all"
 _SECONDS_BETWEEN_LOOKS = 0.01
 _SECONDS_TO_BE_HEARD = 0.6
+_SECONDS_FOR_QUEUED_WORK = 10
 
 background_work: WeakSet[Future[None]] = WeakSet()
 
@@ -47,6 +49,11 @@ def early_exit(store: dist.Store) -> Exit | None:
 def finish_background_work() -> None:
     """A save needs no rank's main thread, so it can be committed whatever has become of those."""
     wait(list(background_work))
+
+
+def finish_queued_work(gpu: int) -> None:
+    """The others may need what this rank has queued. A collective that they never join would not end."""
+    _try_for(_SECONDS_FOR_QUEUED_WORK, lambda: torch.cuda.synchronize(gpu))
 
 
 def all_leave(store: dist.Store, patience: float) -> bool:
@@ -90,7 +97,7 @@ def skip_destructors() -> None:
 
 
 def _try_for(seconds: float, work: Callable[[], None]) -> None:
-    """A store whose host has exited raises, and one whose machine has vanished blocks."""
+    """A store or a GPU that has failed raises, and one that waits for a machine which has vanished blocks."""
 
     def run() -> None:
         with suppress(RuntimeError):

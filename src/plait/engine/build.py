@@ -124,8 +124,8 @@ def build(
         _tune(root, stock, modules, found.way)
         note_paths(found)
         if found.way.attention == "eager" and mesh.device.type == "cuda":
-            for block in blocks:
-                fill_constants(block)
+            for module in [*blocks, *([modules[root.body]] if root.body else [])]:  # a replay runs a block alone
+                fill_constants(module)
         multiply_faster(blocks, mesh.device, dtype)
         cutter = Cutter(root, modules, table, mesh.rank, lambda rank: mesh.place_of(rank).tensor)
         probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)

@@ -150,8 +150,7 @@ class Passes:
                 with torch.set_grad_enabled(training), naming_remedies(), without_cudnn():
                     yield
             except BaseException as error:
-                if isinstance(error, Exception):
-                    self._built.links.fail(error)
+                self._built.links.fail(error)
                 self._built.data_parallel.abandon()
                 self._is_out_of_step = self._mesh.size > 1
                 raise

@@ -38,11 +38,11 @@ def upload_attributes(owner: object, device: torch.device) -> None:
         vars(owner).update(compat.with_copies(vars(owner), lambda each: each.is_cpu, lambda each: upload(each, device)))
 
 
-def fill_constants(block: nn.Module) -> None:
-    """Older attention code makes a number with `torch.tensor` in each forward pass, which is a copy that blocks."""
+def fill_constants(module: nn.Module) -> None:
+    """Eager attention and its masks make numbers with `torch.tensor` in each pass, which is a copy that blocks."""
 
     def tensor(data: Any, **options: Any) -> torch.Tensor:
         is_number = type(data) in (bool, int, float)
         return torch.full((), data, **options) if is_number else torch.tensor(data, **options)
 
-    intercept(block, {torch.tensor: tensor})
+    intercept(module, {torch.tensor: tensor})

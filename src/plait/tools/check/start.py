@@ -75,9 +75,16 @@ def start_check(subject: Subject) -> Verdict:
 
 
 def _on_device(subject: Subject) -> Verdict:
+    import torch
+
     from plait.distributed import job
 
     ranks = subject.layout.ranks
+    if subject.device is None and torch.version.cuda and not torch.cuda.device_count():
+        raise Refusal(
+            "This build of torch is for GPUs, but it sees none: look at the driver and at CUDA_VISIBLE_DEVICES. "
+            "To check the CPU, set train.device=cpu."
+        )
     if not job.running_ranks() and job.pick_device(subject.device, ranks) == "cpu" and ranks > _MOST_CPU_RANKS:
         raise Refusal(
             f"--on-device runs the layout's {ranks:,} ranks as they are, which is too many for this machine's CPU. "

@@ -6,7 +6,7 @@ OLDEST := torch==2.11.0 transformers==5.17.0
 # These need more than the project's own environment, and have targets of their own.
 HERE := not cluster and not cuda_build
 
-.PHONY: setup demo test test-cluster test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
+.PHONY: setup demo test test-slow test-cluster test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
 
 setup: .venv/ready
 
@@ -14,8 +14,12 @@ demo: setup
 	.venv/bin/plait train examples/demo.yaml
 
 test: setup
-	.venv/bin/pytest -q -n 2 -m "not gpu and not sweep and $(HERE)"
-	.venv/bin/pytest -q -n 2 -rs -m "gpu and not sweep"
+	.venv/bin/pytest -q -n 2 -m "not gpu and not slow and not sweep and $(HERE)"
+	.venv/bin/pytest -q -n 2 -rs -m "gpu and not slow and not sweep"
+
+test-slow: setup
+	.venv/bin/pytest -q -n 2 -m "slow and not gpu and not sweep"
+	.venv/bin/pytest -q -n 2 -rs -m "gpu and (slow or sweep)"
 
 # This and bench-gpu use the machine's own Python, since it may have no network and brings its own build of torch.
 test-gpu:

@@ -59,6 +59,7 @@ def llama(heads, key_heads, **changes):
     )
 
 
+@pytest.mark.slow
 def test_heads_that_four_ranks_cannot_share_evenly():
     fused = tiny("phi3", torch.float64, hidden_size=36, num_attention_heads=9, num_key_value_heads=3)
     too_few = llama(2, 1, intermediate_size=3)

@@ -15,7 +15,7 @@ from tests.support.marks import quick
 from tests.support.models import FAMILIES, tiny_config
 from tests.support.runs import command
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("logging_as_it_was")]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
 GPUS = torch.cuda.device_count()
 HAS_CUDNN = bool(GPUS) and torch.cuda.get_device_capability()[0] >= 9

@@ -12,7 +12,7 @@ from plait.engine.checkpoint.folder import verify
 from tests.support.gpu import on_gpus
 from tests.support.runs import TORCHRUN, as_words, small_run, started, status_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 SECONDS_TO_END = 25
 """On busy cores. torchrun would kill a rank that doesn't end only after 30."""

@@ -13,7 +13,7 @@ from tests.support.parity import (
     assert_parity,
 )
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

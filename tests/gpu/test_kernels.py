@@ -127,6 +127,7 @@ def test_compiled_blocks_give_the_stock_gradients_and_serve_all_lengths():
         assert_same(each, measure_stock(model, batch), 5e-3)
 
 
+@pytest.mark.slow
 def test_compiled_blocks_with_lora_give_pefts_gradients(tmp_path):
     model, batch = with_heads_of(8), ragged(range(2, 60))
     expected = measure_peft(adapted(copy.deepcopy(model), tmp_path), batch)
@@ -142,6 +143,7 @@ def test_compiled_blocks_with_lora_give_pefts_gradients(tmp_path):
     assert_same(measured, expected, 5e-3)
 
 
+@pytest.mark.slow
 def test_compiled_blocks_and_flash_attention_replay_dropout():
     model, batch = with_heads_of(8, "gpt2", attn_pdrop=0.3, resid_pdrop=0.3, n_layer=1), ragged(range(2, 60))
 
@@ -157,6 +159,7 @@ def test_compiled_blocks_and_flash_attention_replay_dropout():
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.slow
 def test_recompute_keeps_attention_over_long_rows(is_compiled):
     model, long, short = with_heads_of(64), ragged((1100, 9)), ragged((600, 509))
 

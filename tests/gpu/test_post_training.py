@@ -17,7 +17,7 @@ from tests.support.objectives import run_of, weights_of
 from tests.support.parity import assert_parity, assert_same, measure_engine
 from tests.support.runs import metrics_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

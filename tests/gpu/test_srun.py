@@ -11,7 +11,7 @@ from tests import emulator
 from tests.support.runs import PLAIT, as_words, small_run, started, status_of
 from tests.support.srun import as_task
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def test_tasks_that_see_one_gpu_each_train_together(gpt2_folder, tmp_path):

@@ -66,6 +66,7 @@ def test_a_run_lowers_its_loss(gpt2_folder, tmp_path):
     assert "device: cuda" in (folder / "recipe.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_the_command_trains_resumes_evaluates_and_exports(gpt2_folder, tmp_path):
     def run(*words):
         done = subprocess.run([*PLAIT, *map(str, words)], capture_output=True, text=True, timeout=240)

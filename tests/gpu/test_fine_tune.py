@@ -20,7 +20,7 @@ class StopHalfway(plait.Callback):
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize(
-    "how", [{"model.lora": True, "optimizer.lr": 5e-4}, {"optimizer.lr": 1e-3}], ids=["lora", "all"]
+    "how", [{"model.lora": True, "optimizer.lr": 2e-3}, {"optimizer.lr": 1e-3}], ids=["lora", "all"]
 )
 def test_bf16_on_gpus_follows_fp32_on_the_cpu(how, pytestconfig, tmp_path):
     model = pytestconfig.option.model or save_with_tokenizer(tmp_path / "model", "llama", head_dim=8)

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import plait
 from plait.data.chats.template import DEFAULT_TEMPLATE
 from plait.training.observer import Observer
-from plait.training.settings import read_trained
 from plait.training.start import start_evaluation, start_generation
+from plait.training.trained import read_trained
 from tests.support.data import listed, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows

@@ -3,8 +3,9 @@
 import difflib
 import errno
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 INTERRUPTED = 130
 """The exit code after Ctrl-C."""
@@ -16,6 +17,18 @@ class PlaitError(Exception):
 
 class Refusal(PlaitError, ValueError):
     """Input that cannot run. The message names the cause and a remedy; the command exits with 2."""
+
+
+class Undecided(Refusal):
+    """Part of a data source would be left out, and no setting says that it may be."""
+
+    def __init__(self, message: str, leaving_out: Mapping[str, Any]) -> None:
+        """`leaving_out` has the source's settings that do say so: `path`, as a list of files; `split`; or `ignore`."""
+        super().__init__(message, leaving_out)
+        self.leaving_out = leaving_out
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class RankLost(PlaitError):

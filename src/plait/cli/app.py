@@ -22,8 +22,9 @@ from plait.tools.check.start import start_check
 from plait.tools.check.subject import Subject
 from plait.tools.planning.hardware import GPUS, HERE
 from plait.tools.planning.request import Request
-from plait.training.settings import read_recipe, read_trained
+from plait.training.settings import read_recipe
 from plait.training.start import start_evaluation, start_generation, start_preparation, start_training
+from plait.training.trained import read_trained
 
 app = typer.Typer(
     add_completion=False,

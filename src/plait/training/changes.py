@@ -12,7 +12,7 @@ from plait.training.run_folder import RunFolder
 _SECTIONS_THAT_MAY_CHANGE = ("layout", "output")
 _KEYS_THAT_MAY_CHANGE = (
     *("train.steps", "train.epochs", "train.time_limit", "train.hang_timeout", "train.eval_every", "train.device"),
-    *("train.profile", "optimizer.reschedule", "data.eval"),
+    *("train.profile", "train.skip_steps", "optimizer.reschedule", "data.eval"),
 )
 _MAY_MOVE = "data.train"
 """Its rows are compared instead."""

@@ -26,6 +26,7 @@ from plait.training.values import (
     Amount,
     ColumnNames,
     Count,
+    Day,
     Duration,
     Every,
     File,
@@ -34,6 +35,7 @@ from plait.training.values import (
     Positive,
     Precision,
     Share,
+    Steps,
     SwitchOrStep,
     Text,
     absolute_if_folder,
@@ -152,6 +154,7 @@ class DataSection(Section):
     max_length: Annotated[int, Field(ge=2)] | None = _setting(None, "1024")
     overlong: Literal["cut", "drop", "error"] = _setting("cut", "drop")
     shuffle: bool = _setting(True, "false")
+    date: Day | None = _setting(None, "2026-01-31")
 
 
 class LayoutSection(Section):
@@ -187,6 +190,7 @@ class TrainSection(Section):
     precision: Precision | None = _setting(None, "bf16")
     clip: Amount = _setting(1.0, "1.0")
     seed: int = _setting(0, "0")
+    skip_steps: Steps = _setting([], "[21]")
     eval_every: Count | None = _setting(None, "100")
     time_limit: Duration | None = _setting(None, "3h50m")
     hang_timeout: Duration = _setting("10m", "10m")

@@ -1,6 +1,5 @@
 """Reading a recipe's settings from a YAML file, a run's folder and `key=value` words."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,12 +9,9 @@ import yaml
 
 from plait.distributed import slurm, torchrun
 from plait.errors import Refusal
-from plait.training.recipe import ModelSection, Recipe
+from plait.training.recipe import Recipe
 from plait.training.run_folder import RunFolder
-from plait.training.stopping import CALLBACK
 from plait.training.validation import takes_text, validate
-
-log = logging.getLogger("plait")
 
 _DATA_ENDINGS = {".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow"}
 _KEYS_OF_CONFIGS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "distributed_type"}
@@ -76,29 +72,7 @@ def _outdated(given: set[str]) -> Iterator[str]:
         yield "layout.data"
 
 
-def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, ModelSection | None]:
-    """A run's recipe is turned to its trained model, and freed from its machines. Its first model comes with it."""
-    if base is None or not base.is_dir():
-        return read_recipe(base, words), None
-    run = _run_in(base)
-    if not any((run.model / marker).is_file() for marker in ("config.json", "adapter_config.json")):
-        remedy = f"take its last checkpoint with `plait export {run.as_word} DEST --merge`, and set model.name=DEST"
-        raise Refusal(f"The run in {base} has no trained model yet. Let it finish, or {remedy}.")
-    if (status := run.read_status()).get("status", "finished") != "finished" and status.get("reason") != CALLBACK:
-        log.warning("The run in %s has gone on since it wrote %s, which is what gets used.", base, run.model)
-    stored = read_recipe(run.recipe)
-    settings = stored.model_dump(exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan"}})
-    if stored.model.lora:
-        settings["model"]["lora"] = {"adapter": str(run.model)}
-    else:
-        settings["model"] = {"name": str(run.model), "trust_remote_code": stored.model.trust_remote_code}
-        del settings["tokenizer"]  # the model's own has those edits
-    if any(word.startswith("generate.max_length=") for word in words):
-        settings["generate"].pop("max_new_tokens", None)  # which would win
-    return read_recipe(settings, words), stored.model
-
-
-def _run_in(folder: Path) -> RunFolder:
+def run_in(folder: Path) -> RunFolder:
     if not (run := RunFolder(folder)).recipe.is_file():
         runs = (own for own in folder.absolute().parents[:2] if RunFolder(own).recipe.is_file())
         remedy = f"Give the run, {own}" if (own := next(runs, None)) else f"For a model, set model.name={folder}"
@@ -108,7 +82,7 @@ def _run_in(folder: Path) -> RunFolder:
 
 def _read_file(path: Path) -> Mapping[str, Any]:
     if path.is_dir():
-        return {**_read_file(_run_in(path).recipe), "output.dir": str(path)}  # it may have been moved
+        return {**_read_file(run_in(path).recipe), "output.dir": str(path)}  # it may have been moved
     if not path.is_file():
         if path.suffix in (".yaml", ".yml"):
             raise Refusal(f"There is no recipe file {path}. Give a YAML file, or settings as key=value.")

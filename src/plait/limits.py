@@ -1,0 +1,9 @@
+"""How much of users' input plait reads. More is refused before it has cost time or memory."""
+
+SETTINGS_BYTES = 2**20
+"""Of a recipe, or another trainer's config."""
+SETTINGS_VALUES = 100_000
+"""In one of those. A value counts each time that an alias refers to it."""
+ROW_CHARACTERS = 32 * 2**20
+DEPTH = 100
+"""Of lists and mappings inside each other, in settings and in rows."""

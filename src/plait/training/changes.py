@@ -12,11 +12,11 @@ from plait.training.run_folder import RunFolder
 _SECTIONS_THAT_MAY_CHANGE = ("layout", "output")
 _KEYS_THAT_MAY_CHANGE = (
     *("train.steps", "train.epochs", "train.time_limit", "train.hang_timeout", "train.eval_every", "train.device"),
-    *("train.profile", "train.skip_steps", "optimizer.reschedule", "data.eval"),
+    *("train.profile", "train.skip_steps", "train.accept_changes", "optimizer.reschedule", "data.eval"),
 )
 _MAY_MOVE = "data.train"
 """Its rows are compared instead."""
-_CHOSEN_ONCE = ("train.precision", "data.max_length")
+_CHOSEN_ONCE = ("train.precision", "data.max_length", "data.date")
 
 
 def continued(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
@@ -39,16 +39,14 @@ def check_config(now: dict[str, Any], then: dict[str, Any], folder: RunFolder) -
         raise refusal(folder, f"in the config of model.name, {'; '.join(changed)}")
 
 
-def refusal(folder: RunFolder, change: str) -> Refusal:
+def refusal(folder: RunFolder, change: str, advice: str = "") -> Refusal:
     run, weights = folder.as_word, shlex.quote(f"{folder.path}-weights")
     free = ", ".join([*(f"{section}.*" for section in _SECTIONS_THAT_MAY_CHANGE), *_KEYS_THAT_MAY_CHANGE])
+    advice = advice or f"Only these may change: {free} (if it isn't held out)."
     export = f"`plait export {run} {weights} --merge`"
     afresh = f"To start afresh from its weights, run {export}, and train with model.name={weights}"
     remedy = f"{afresh} and" if folder.saved_steps() else "For another run, choose"
-    return Refusal(
-        f"The run in {folder.path} can't be resumed: {change}.\n"
-        f"Only these may change: {free} (if it isn't held out).\n{remedy} a new output.dir."
-    )
+    return Refusal(f"The run in {folder.path} can't be resumed: {change}.\n{advice}\n{remedy} a new output.dir.")
 
 
 def _fixed(recipe: Recipe) -> dict[str, Any]:

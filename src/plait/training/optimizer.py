@@ -29,7 +29,7 @@ class Schedule:
     steps: int
     warmup: int
     height: float = 1.0
-    """Of the curve after the warm-up, above `min_lr`. It is lowered when a run is made longer."""
+    """Of the curve after the warm-up, above `min_lr`. See `with_length`."""
 
     @classmethod
     def of(cls, settings: OptimizerSection, steps: int) -> "Schedule":
@@ -42,7 +42,7 @@ class Schedule:
         return settings.min_lr + (settings.lr - settings.min_lr) * self._share(settings, done)
 
     def with_length(self, settings: OptimizerSection, steps: int, done: int) -> "Schedule":
-        """Unless asked, the new curve is lowered until it passes through the rate of the last update."""
+        """Without `reschedule`, the new curve is lowered until it passes through the rate of the last update."""
         if settings.reschedule:
             return Schedule.of(settings, steps)
         new = replace(self, steps=steps)

@@ -191,6 +191,7 @@ class TrainSection(Section):
     clip: Amount = _setting(1.0, "1.0")
     seed: int = _setting(0, "0")
     skip_steps: Steps = _setting([], "[21]")
+    accept_changes: bool = _setting(False, "true")
     eval_every: Count | None = _setting(None, "100")
     time_limit: Duration | None = _setting(None, "3h50m")
     hang_timeout: Duration = _setting("10m", "10m")
@@ -210,7 +211,7 @@ class OptimizerSection(Section):
     schedule: Literal["cosine", "linear", "constant", "wsd"] = _setting("cosine", "linear")
     warmup: Annotated[Amount, AfterValidator(whole_or_share)] = _setting(0, "100")
     min_lr: Amount = _setting(0.0, "1e-6")
-    reschedule: bool = _setting(False, "true")
+    reschedule: bool = _setting(True, "false")
 
 
 class OutputSection(Section):

@@ -12,6 +12,8 @@ from typing import Any
 
 from plait.errors import PlaitError, Refusal
 
+_loaded: set[str] = set()
+
 
 def load_function(key: str, reference: str) -> Callable[..., Any]:
     function = load_name(key, reference, "function")
@@ -31,6 +33,7 @@ def load_name(key: str, reference: str, kind: str) -> Any:
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None
     sys.modules[loader.name] = module = importlib.util.module_from_spec(spec)
+    _loaded.add(file)
     sys.path.append(str(Path(file).parent))  # for the files beside it
     with blaming(key, reference, always=True):
         exec(loader.source_to_code(loader.get_data(file), file), vars(module))
@@ -39,6 +42,12 @@ def load_name(key: str, reference: str, kind: str) -> Any:
         own = [own for own, value in vars(module).items() if getattr(value, "__module__", None) == loader.name]
         raise Refusal(f"{key}={reference}, but the file has no {kind} {name}. It defines: {', '.join(own) or 'none'}.")
     return function
+
+
+def files_in(error: BaseException) -> list[str]:
+    """The users' files that an error has passed through or names, on whichever rank it was raised."""
+    told = "".join(traceback.format_exception(error))
+    return sorted(file for file in _loaded if file in told)
 
 
 def files_of(file: Path) -> set[Path]:

@@ -1,9 +1,11 @@
 """A stock sequence classifier as a reward. Every rank holds it whole."""
 
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
 from plait.data.chats.messages import turn
@@ -12,15 +14,21 @@ from plait.data.prompts import Prompt
 from plait.errors import Refusal, first_line
 from plait.kernels.sdpa import without_cudnn
 from plait.models.adapters import ADAPTER_CONFIG, read_config
-from plait.models.classifier import SCORE_WEIGHT, agree_on_padding, is_classifier
+from plait.models.classifier import SCORE_WEIGHT
 from plait.models.config import has_file, open_tokenizer
 from plait.models.positions import declared_positions
 from plait.models.twin import quiet
 from plait.training.run_folder import RunFolder
 
 
+class Text(NamedTuple):
+    text: str
+    is_framed: bool
+    """Whether the tokenizer puts its own marks around it, such as a BOS. A template has written them already."""
+
+
 class RewardClassifier:
-    """One with a single output gives that; any other, the probability of `label`."""
+    """One with a single output gives that; any other, the probability of `label`. A text scores as it does alone."""
 
     def __init__(self, name: str, label: str | None, device: torch.device, trust_remote_code: bool) -> None:
         try:
@@ -33,28 +41,36 @@ class RewardClassifier:
             ) from error
         if (tokenizer := open_tokenizer(name, None, trust_remote_code)) is None:
             raise Refusal(f"The reward {name} has no tokenizer files. Save its tokenizer into its folder.")
-        agree_on_padding(model.config, tokenizer)
-        tokenizer.padding_side, tokenizer.truncation_side = "right", "left"  # the completion is at the end
+        tokenizer.truncation_side = "left"  # the completion is at the end
         self._model, self._tokenizer = model.eval().to(device), tokenizer
+        self._pad = _trained_padding(model, tokenizer)
         self._longest = min(tokenizer.model_max_length, declared_positions(model.config) or 2**20)
         self._label = _place_of(label, model.config.id2label, name)
 
-    def text_of(self, prompt: Prompt, completion: str) -> str:
+    def text_of(self, prompt: Prompt, completion: str) -> Text:
         """A chat is put as the classifier knows it, not as the policy does."""
         if prompt.messages is None:
-            return prompt.text + completion
+            text, bos = prompt.text + completion, self._tokenizer.bos_token
+            return Text(text, not (bos and text.startswith(bos)))
         chat = [*prompt.messages, turn("assistant", completion)]
         if not self._tokenizer.chat_template:
-            return "\n\n".join(str(message.get("content") or "") for message in chat)
-        text, bos = Template(self._tokenizer).render(chat, {}), self._tokenizer.bos_token
-        adds_bos = self._tokenizer("")["input_ids"][:1] == [self._tokenizer.bos_token_id]
-        return text.removeprefix(bos) if adds_bos else text
+            return Text("\n\n".join(str(message.get("content") or "") for message in chat), True)
+        return Text(Template(self._tokenizer).render(chat, {}), False)
 
     @torch.no_grad()
     @without_cudnn()
-    def __call__(self, texts: list[str]) -> list[float]:
-        inputs = self._tokenizer(texts, padding=True, truncation=True, max_length=self._longest, return_tensors="pt")
-        logits = self._model(**inputs.to(self._model.device)).logits.double()
+    def __call__(self, texts: list[Text]) -> list[float]:
+        rows = [
+            self._tokenizer.encode(text, add_special_tokens=is_framed, truncation=True, max_length=self._longest)
+            for text, is_framed in texts
+        ]
+        ends = {token for row in rows for token in row[-1:]}
+        pad = next(token for token in count() if token not in ends) if self._pad is None else self._pad
+        self._model.config.get_text_config().pad_token_id = pad
+        ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, pad)
+        mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+        device = self._model.device
+        logits = self._model(input_ids=ids.to(device), attention_mask=mask.long().to(device)).logits.double()
         scores: list[float] = (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(1)[:, self._label]).tolist()
         return scores
 
@@ -74,19 +90,26 @@ def _load(name: str, options: dict[str, Any]) -> Any:
             raise ValueError("it is an adapter without a head.")
         return AutoPeftModelForSequenceClassification.from_pretrained(name, num_labels=len(heads[0]), **options)
     model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **options)
-    if report["missing_keys"] and not is_classifier(model.config.architectures or ()):
-        raise ValueError(f"it has no {min(report['missing_keys'])}, so its scores would be random.")
+    if missing := report["missing_keys"]:
+        raise ValueError(f"it has no {min(missing)}, so its scores would be random.")
     return model
 
 
+def _trained_padding(model: Any, tokenizer: Any) -> int | None:
+    """It decides which token is scored. An adapter has no config of its own, so its tokenizer tells."""
+    own = tokenizer.pad_token_id if hasattr(model, "peft_config") else None
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None) if own is None else own
+    return pad if pad is not None and pad >= 0 else None
+
+
 def _place_of(label: str | None, labels: dict[int, str], name: str) -> int:
-    """By default the one that is called positive, or the second of two."""
+    """By default the only one, or the one that is called positive."""
     places = {own.lower(): place for place, own in labels.items()}
     if (place := places.get((label or "positive").lower())) is not None:
         return place
-    if label is None and len(labels) <= 2:
-        return len(labels) - 1
+    if label is None and len(labels) == 1:
+        return 0
     raise Refusal(
         f"The reward {name} has the labels {', '.join(labels.values())}. Say which one is wanted, as in "
-        f"reward: [{{name: {name}, label: {labels[len(labels) - 1]}}}]."
+        f"reward: [{{name: {name}, label: LABEL}}]."
     )

@@ -186,6 +186,11 @@ class Engine:
         """The factor on the loss in backward: dynamic in fp16, and 1 otherwise."""
         return self._updater.loss_scale.value if self._updater else 1.0
 
+    @property
+    def pad_token_id(self) -> int | None:
+        """That of exports. A stock classifier scores the last token that isn't this one, so a loss must too."""
+        return self._describe().pad_token_id
+
     def step(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """One update on the whole batch. With `local`, each data rank passes rows of its own, any number.
 

@@ -15,7 +15,8 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_CONFIG, Adapters
-from plait.models.classifier import SCORE, agree_on_padding, classifier_config, is_classifier
+from plait.models.classifier import SCORE, classifier_config, is_classifier
+from plait.models.padding import agree_on_padding
 from plait.models.source import Source
 from plait.models.tree import tensor_at, tensors_with_names
 
@@ -50,6 +51,12 @@ class Description:
         """How many the model has, if it is to be a classifier."""
         config = json.loads(self.files.get("config.json", "{}"))
         return len(config.get("id2label", range(2))) if is_classifier(config.get("architectures") or ()) else None
+
+    @property
+    def pad_token_id(self) -> int | None:
+        config = json.loads(self.files.get("config.json", "{}"))
+        pad: int | None = config.get("text_config", config).get("pad_token_id")
+        return pad
 
     @property
     def adapter_config(self) -> dict[str, Any] | None:

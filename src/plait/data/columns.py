@@ -33,6 +33,8 @@ NAMES = {
 }
 """For each role the names that columns have it by, the first before the others."""
 
+IGNORE = "ignore"
+
 PREFERENCE, PREFERENCE_IDS = ("chosen", "rejected"), ("chosen_ids", "rejected_ids")
 _SHAPES: dict[Reads, list[Shape]] = {
     "examples": [
@@ -57,6 +59,7 @@ class Fields:
     row: Row
     shape: Shape
     names: Mapping[str, str]
+    columns: "Columns"
     _read: set[str] = field(default_factory=set)
 
     @property
@@ -64,6 +67,10 @@ class Fields:
         """The columns that look like part of a prompt, but have gone into none."""
         unread = {self.names[role] for role in _OF_A_PROMPT if role in self} - self._read
         return [name for name in unread if self.row.fields[name]]
+
+    def ignores(self, name: str) -> bool:
+        """Whether `data.columns.ignore` has this column, or this key of a message."""
+        return self.columns.ignores(name)
 
     def __contains__(self, role: str) -> bool:
         return role in self.names
@@ -106,6 +113,16 @@ class Fields:
 class Columns:
     reads: Reads
     named: Mapping[str, str] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+
+    @classmethod
+    def as_set(cls, reads: Reads, own: Mapping[str, Any], common: Mapping[str, Any]) -> "Columns":
+        """The roles that a source names replace those of `data.columns`. What either ignores is ignored."""
+        first, second = ({role: name for role, name in each.items() if role != IGNORE} for each in (own, common))
+        return cls(reads, first or second, tuple(dict.fromkeys([*own.get(IGNORE, ()), *common.get(IGNORE, ())])))
+
+    def ignores(self, name: str) -> bool:
+        return _plain(name) in map(_plain, self.ignored)
 
     @property
     def are_numbered(self) -> bool:
@@ -119,7 +136,7 @@ class Columns:
         match, meant = self._match(filled), self._match(row.fields)
         # Columns that are all null belong to other rows' shape. Half a pair is a fault.
         if match and meant and (match[0] == meant[0] or all(meant[1][role] not in filled for role in meant[0])):
-            return Fields(row, *match)
+            return Fields(row, *match, self)
         keys = [repr(str(key)[:40]) + (" (null)" if value is None else "") for key, value in row.fields.items()]
         raise Refusal(f"{row.place}: the row has {some(keys, 12) or 'no columns'}. {self._remedy(row)}")
 
@@ -130,7 +147,8 @@ class Columns:
                 raise Refusal(f"data.columns.{role}={name}, but {source} has no such column. It has {some(names, 12)}.")
 
     def _match(self, names: Iterable[str]) -> tuple[Shape, dict[str, str]] | None:
-        return _match(self.reads, tuple(self.named.items()), tuple(names))
+        kept = (name for name in names if not self.ignores(name)) if self.ignored else names
+        return _match(self.reads, tuple(self.named.items()), tuple(kept))
 
     def _remedy(self, row: Row) -> str:
         if self.fit(list(row.fields)):

@@ -141,7 +141,7 @@ class Inputs:
         return rows
 
     def _rules(self, named: DataSource, reads: Reads, adds_eos: bool) -> Rules:
-        columns = Columns(reads, named.columns or self._data.columns)
+        columns = Columns.as_set(reads, named.columns, self._data.columns)
         return Rules(columns, adds_eos, self.vocabulary, self.max_length, self._data.overlong)
 
     def _store(self, source: Source, rules: Rules) -> Store:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from plait.data.columns import NAMES
+from plait.data.columns import IGNORE, NAMES
 from plait.data.files.listing import format_of
 from plait.training.durations import seconds_of
 
@@ -49,9 +49,13 @@ def variables(values: Any) -> Any:
 def _column_names(names: Any) -> Any:
     if not isinstance(names, dict):
         return {} if names is None else names
-    if unknown := [str(role) for role in names if role not in NAMES]:
-        raise ValueError(f"{unknown[0]!r} is no part that a column plays. Those are {', '.join(NAMES)}")
-    return {role: str(name) if type(name) is int else name for role, name in names.items() if name is not None}
+    if unknown := [str(role) for role in names if role not in (*NAMES, IGNORE)]:
+        raise ValueError(f"{unknown[0]!r} is no part that a column plays. Those are {', '.join(NAMES)} and {IGNORE}")
+    lists = {role: list(own) if isinstance(own, list | tuple) else [own] for role, own in names.items()}
+    lists = {role: [str(name) if type(name) is int else name for name in own] for role, own in lists.items()}
+    if wrong := [role for role, own in lists.items() if own[1:] and role != IGNORE]:
+        raise ValueError(f"`{wrong[0]}` takes a single column")
+    return {role: own if role == IGNORE else own[0] for role, own in lists.items() if own not in ([], [None])}
 
 
 def file_and_function(reference: str) -> str:
@@ -112,6 +116,6 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 Positive = Annotated[Amount, Field(gt=0)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
-ColumnNames = Annotated[dict[str, Text], BeforeValidator(_column_names)]
+ColumnNames = Annotated[dict[str, Text | list[Text]], BeforeValidator(_column_names)]
 Name = Annotated[Text, AfterValidator(absolute_if_folder)]
 """Of a folder, or on a hub."""

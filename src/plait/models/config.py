@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
-from transformers.utils import cached_file
 
 from plait.errors import Refusal, first_line, nearest
+from plait.models.hub import fetch
+from plait.models.hub import has_file as has_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+_PER_LAYER_VOCABULARY = "vocab_size_per_layer_input"
 
 
 def open_config(name: str, revision: str | None, trust_remote_code: bool, overrides: Mapping[str, Any]) -> Any:
@@ -25,6 +28,9 @@ def open_config(name: str, revision: str | None, trust_remote_code: bool, overri
         raise Refusal(f"model.name={name} is not a folder with a config.json. Use {remedy}.")
     if name.startswith((".", "/")) and not Path(name).exists():
         raise Refusal(f"model.name={name} can't be opened: there is no such folder. Correct the path.")
+    if fetch(name, "config.json", revision=revision) is None:
+        remedy = "If it holds an adapter, set model.name to its base model, and model.lora.adapter to it."
+        raise Refusal(f"model.name={name} has no config.json. {remedy}")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:
@@ -76,23 +82,27 @@ def _merge(settings: dict[str, Any], config: Any, overrides: Mapping[str, Any], 
             settings[key] = float(value)
         else:
             settings[key] = value
-
-
-def has_file(name: str, file: str, revision: str | None) -> bool:
-    try:
-        return cached_file(name, file, revision=revision) is not None
-    except OSError:
-        return False
+    has_grown = type(size := overrides.get("vocab_size")) is int and size > config.vocab_size
+    if has_grown and settings.get(_PER_LAYER_VOCABULARY) and _PER_LAYER_VOCABULARY not in overrides:
+        settings[_PER_LAYER_VOCABULARY] = max(size, settings[_PER_LAYER_VOCABULARY])  # as resize_token_embeddings does
 
 
 def has_tokenizer(name: str, revision: str | None) -> bool:
-    return any(has_file(name, file, revision) for file in _TOKENIZER_FILES)
+    return fetch(name, *_TOKENIZER_FILES, revision=revision) is not None
+
+
+def fetch_tokenizer(name: str, revision: str | None) -> None:
+    """transformers passes over a file that it can't get, and the tokenizer would lose its template or its EOS."""
+    if any(has_file(name, file, revision) for file in _TOKENIZER_FILES):
+        for file in _TOKENIZER_SETTINGS:
+            has_file(name, file, revision)
 
 
 def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any | None:
     """The model's tokenizer; `None` if it has no files for one, where transformers would make an empty one."""
     if not has_tokenizer(name, revision):
         return None
+    fetch_tokenizer(name, revision)
     try:
         return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:

@@ -3,17 +3,19 @@
 import hashlib
 import json
 import pickle
+import zipfile
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.utils import cached_file
 
 from plait.errors import Refusal, first_line
+from plait.models.hub import fetch
 
-_NAMES = ("model.safetensors", "pytorch_model.bin")
+_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _PIECES, _PIECE_BYTES = 1024, 4096
 
 
@@ -36,23 +38,17 @@ class Stored:
 
 def find_weight_files(name: str, revision: str | None) -> list[Path]:
     """The files of a folder or a hub model, downloaded if need be; none if it has no weights."""
-
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(cached_file(name, file, revision=revision))
-        except (OSError, TypeError):
-            return None
-
-    for single in _NAMES:
-        if file := fetch(single):
-            return [file]
-        if index := fetch(f"{single}.index.json"):
-            parts = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-            files = {part: fetch(part) for part in parts}
-            if missing := [part for part, file in files.items() if file is None]:
-                raise Refusal(f"model.name={name} lacks its weights file {missing[0]}. Fetch or copy it again.")
-            return [file for file in files.values() if file]
-    return []
+    first = fetch(name, *_NAMES, revision=revision)
+    if first is None or first.suffix != ".json":
+        return [first] if first else []
+    try:
+        parts = sorted(set(json.loads(first.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _damaged(first, error) from error
+    files = {part: fetch(name, part, revision=revision) for part in parts}
+    if missing := [part for part, file in files.items() if file is None]:
+        raise Refusal(f"model.name={name} lacks its weights file {missing[0]}. Fetch or copy it again.")
+    return [file for file in files.values() if file]
 
 
 def digest_of(files: list[Path]) -> str:
@@ -74,9 +70,26 @@ def list_tensors(file: Path) -> list[Stored]:
         with safe_open(file, framework="pt") as tensors:
             views = {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
             return [Stored(file, key, tuple(view.shape), view.dtype) for key, view in views.items()]
-    except (SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
-        raise Refusal(f"{file} is damaged ({first_line(error)}). Fetch or copy it again.") from error
+    except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise _damaged(file, error) from error
+
+
+def release_files() -> None:
+    """Free what had to be read whole."""
+    _read_whole.cache_clear()
+
+
+def _damaged(file: Path, error: Exception) -> Refusal:
+    return Refusal(f"{file} is damaged ({first_line(error)}). Fetch or copy it again.")
 
 
 def _unpickle(file: Path) -> dict[str, torch.Tensor]:
-    return torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+    if zipfile.is_zipfile(file):
+        return torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+    return _read_whole(file, file.stat().st_ctime_ns)
+
+
+@lru_cache(maxsize=1)
+def _read_whole(file: Path, version: int) -> dict[str, torch.Tensor]:
+    """What torch wrote before 1.6 can't be mapped."""
+    return torch.load(file, map_location="cpu", weights_only=True)

@@ -1,0 +1,113 @@
+"""The files of a model's folder or hub name. One that can't be fetched is never taken for one that doesn't exist."""
+
+import errno
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+from plait.errors import Refusal, first_line
+
+_absent: set[tuple[str, str | None, str]] = set()
+"""By name, commit and file. The hub's cache notes these too, but not behind every mirror."""
+
+
+class Unreachable(Refusal):
+    """The file isn't in the cache, and the hub couldn't be asked whether it exists."""
+
+
+def is_commit(revision: str | None) -> bool:
+    return re.fullmatch(r"[0-9a-f]{40}", revision or "") is not None
+
+
+def commit_of(name: str, revision: str | None) -> str | None:
+    """The commit that a hub model's branch or tag is at now. For a folder, `revision` as it is."""
+    if _is_local(name) or is_commit(revision):
+        return revision
+    config = fetch(name, "config.json", revision=revision)
+    return config.parent.name if config else revision  # the cache has a folder for each commit
+
+
+def fetch(name: str, *files: str, revision: str | None) -> Path | None:
+    """The first of `files` that the model has, downloaded if need be. `None` only if it is known to have none."""
+    if _is_local(name):
+        return next((path for file in files if (path := Path(name, file)).is_file()), None)
+    failure = None
+    for file in files:
+        try:
+            if path := _download(name, file, revision, only_cached=failure is not None):
+                return path
+        except Unreachable as error:
+            failure = failure or error
+    if failure:
+        raise failure
+    return None
+
+
+def has_file(name: str, file: str, revision: str | None) -> bool:
+    """For one that comes with others, if at all. So with `HF_HUB_OFFLINE`, the cache has the last word."""
+    try:
+        return fetch(name, file, revision=revision) is not None
+    except Unreachable:
+        if hub.is_offline_mode():
+            return False
+        raise
+
+
+def _is_local(name: str) -> bool:
+    return name.startswith((".", "/")) or Path(name).exists()
+
+
+def _download(name: str, file: str, revision: str | None, only_cached: bool) -> Path | None:
+    try:
+        if is_commit(revision) and _is_known_absent(name, file, revision):
+            return None
+        return Path(hub.hf_hub_download(name, file, revision=revision, local_files_only=only_cached))
+    except errors.RemoteEntryNotFoundError:
+        if is_commit(revision):
+            _absent.add((name, revision, file))
+        return None
+    except errors.LocalEntryNotFoundError as error:
+        if _is_known_absent(name, file, revision):
+            return None
+        raise Unreachable(f"{file} of {name} can't be fetched: {_why_unreachable(error)}") from error
+    except Exception as error:
+        raise Refusal(f"{file} of {name} can't be fetched: {_why(error, name, revision)}") from error
+
+
+def _is_known_absent(name: str, file: str, revision: str | None) -> bool:
+    if (name, revision, file) in _absent:
+        return True
+    if (cached := hub.try_to_load_from_cache(name, file, revision=revision)) is not None:
+        return not isinstance(cached, str)
+    with suppress(Exception):  # `hf download` leaves a listing, in releases that have this function
+        return file not in {entry.path for entry in hub.get_cached_repo_tree(name, revision=revision)}
+    return False
+
+
+def _why_unreachable(error: Exception) -> str:
+    if hub.is_offline_mode():
+        return "it isn't in the cache, and HF_HUB_OFFLINE is set. Run once without that, or give the model's folder."
+    return (
+        f"it isn't in the cache, and asking the hub failed ({first_line(error.__cause__ or error)}). "
+        "Check the connection and try again. To use only the cache, set HF_HUB_OFFLINE=1."
+    )
+
+
+def _why(error: Exception, name: str, revision: str | None) -> str:
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    match error:
+        case errors.GatedRepoError():
+            return f"the model is gated. Ask for access at https://huggingface.co/{name}, and {log_in}."
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                "there is no such folder, and no such model on the hub. A hub name is like distilbert/distilgpt2. "
+                f"For a private model, {log_in}."
+            )
+        case errors.RevisionNotFoundError():
+            return f"it has no revision {revision}. Set model.revision to one of its branches, tags or commits."
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS):
+            return f"{error.strerror} in {constants.HF_HUB_CACHE}. Set HF_HOME to a place of your own that has room."
+    return f"{first_line(error).rstrip('.')}. Check the connection and the disk, and try again."

@@ -1,6 +1,7 @@
 """Every use of a private name of torch or transformers, but for those of FSDP2."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -186,6 +187,13 @@ def possible_ties(model: Any) -> dict[str, str]:
     return dict(model._tied_weights_keys or {})
 
 
+def listed_for_fp32(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
+    """Whether `_keep_in_fp32_modules`, or its strict form, covers a tensor's name in a model of this dtype."""
+    globs = [*(model._keep_in_fp32_modules_strict or ())]
+    globs += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    return lambda name: any(re.search(glob.replace("*", ".*"), name) for glob in globs)
+
+
 def initialise(owner: Any, module: nn.Module) -> None:
     """Run the initialiser of the model `owner` on one of its modules."""
     owner._init_weights(module)
@@ -196,11 +204,14 @@ def remember_conversions(model: Any, conversions: list[Any]) -> None:
     model._weight_conversions = conversions
 
 
+_COMPUTED = (r"inv_freq$", r"position_ids$", r"masked_bias$")
+
+
 def keys_ignored_on_load(model: Any) -> list[str]:
     """Patterns of keys that weight files may have and the model has no use for."""
-    return [
-        *(model._keys_to_ignore_on_load_unexpected or ()),
-        r"inv_freq$",
-        r"position_ids$",
-        r"masked_bias$",
-    ]
+    return [*(model._keys_to_ignore_on_load_unexpected or ()), *_COMPUTED]
+
+
+def keys_that_may_be_missing(model: Any) -> list[str]:
+    """Patterns of keys that the model's class doesn't expect weight files to have."""
+    return [*(model._keys_to_ignore_on_load_missing or ()), *_COMPUTED]

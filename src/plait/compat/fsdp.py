@@ -1,7 +1,7 @@
 """Every use of a private name of FSDP2."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -21,12 +21,16 @@ def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) ->
         # A unit that no forward pass ever reaches, such as a vision tower, has nothing gathered.
         if not hasattr(group.fsdp_params[0], "_unsharded_param"):
             return
-        has_sums = any(managed.unsharded_accumulated_grad is not None for managed in group.fsdp_params)
+        has_fp32 = any(
+            managed.unsharded_accumulated_grad is not None
+            or (Slot(managed).keeps_dtype and managed.sharded_param.requires_grad)
+            for managed in group.fsdp_params
+        )
         for managed in group.fsdp_params if group.reduce_grads else ():
             gathered = managed.unsharded_param
             if gathered.requires_grad and gathered.grad is None and managed.unsharded_accumulated_grad is None:
                 visit(gathered)
-            if has_sums and managed.unsharded_accumulated_grad is None:
+            if has_fp32 and managed.unsharded_accumulated_grad is None:
                 managed.to_accumulated_grad_if_needed()  # sums are fp32, and FSDP reduces only one dtype
         post_backward()
 
@@ -96,6 +100,15 @@ class Slot:
     @property
     def padded_shape(self) -> torch.Size:
         return torch.Size(self._managed.padded_sharded_param_size)
+
+    @property
+    def keeps_dtype(self) -> bool:
+        return "init_dtype_attrs" in vars(self._managed)
+
+    def keep_dtype(self) -> None:
+        """Gather it as it is. FSDP's policy is one for a whole unit, but its gathering takes mixed dtypes."""
+        settle = self._managed.init_dtype_attrs
+        self._managed.init_dtype_attrs = lambda policy: settle(replace(policy, param_dtype=None))
 
     def follow_module(self) -> None:
         """Take the parameter that its module has now."""

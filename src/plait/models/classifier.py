@@ -63,5 +63,5 @@ def score_head(model: Any, labels: int, stored: torch.Tensor | None, seed: int) 
         else:
             head.weight.normal_(std=getattr(model.config, "initializer_range", 0.02))
             if stored is not None:
-                log.warning("%s is stored for %d labels, so it is drawn fresh.", SCORE_WEIGHT, len(stored))
+                log.info("%s is stored for %d labels, so one for %d is drawn.", SCORE_WEIGHT, len(stored), labels)
     return head

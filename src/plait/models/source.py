@@ -3,8 +3,9 @@
 import copy
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import mode
 from typing import Any
 
@@ -17,8 +18,10 @@ from plait.errors import Refusal, first_line, some
 from plait.lora import Lora
 from plait.models.adapters import Adapters
 from plait.models.classifier import SCORE_WEIGHT
-from plait.models.config import has_file, open_config, open_tokenizer
+from plait.models.config import fetch_tokenizer, open_config, open_tokenizer
 from plait.models.fresh import draw
+from plait.models.hub import commit_of, fetch
+from plait.models.precision import kept_in_fp32
 from plait.models.pretrained import Pretrained
 from plait.models.sequential import as_distinct_layers
 from plait.models.tree import (
@@ -32,7 +35,7 @@ from plait.models.tree import (
     tensors_with_names,
     vocabulary_size,
 )
-from plait.models.weight_files import digest_of, find_weight_files
+from plait.models.weight_files import digest_of, find_weight_files, release_files
 from plait.names import parent
 
 log = logging.getLogger("plait")
@@ -71,12 +74,16 @@ class Origin:
                 f"model.name={self.name}{edited} can't be built as a causal language model: {first_line(error)}"
             ) from error
         model.config.dtype = stored_dtype
-        if has_file(self.name, "generation_config.json", self.revision):
-            model.generation_config = GenerationConfig.from_pretrained(self.name, revision=self.revision)
+        if file := fetch(self.name, "generation_config.json", revision=self.revision):
+            model.generation_config = GenerationConfig.from_pretrained(file.parent)
             model.generation_config.update(
                 **{key: value for key, value in self.config.items() if key.endswith("_token_id")}
             )
         return model
+
+    def pinned(self) -> "Origin":
+        """At the commit that its branch on the hub has now."""
+        return replace(self, revision=commit_of(self.name, self.revision))
 
     def digest(self) -> str | None:
         """Of the weights files."""
@@ -96,6 +103,14 @@ def origin_of(model: str | os.PathLike[str] | nn.Module, **options: Any) -> Orig
     return model
 
 
+def refuse_gradient_hooks(module: nn.Module) -> None:
+    if hooked := [name for name, tensor in named_tensors(module) if compat.has_gradient_hooks(tensor)]:
+        raise Refusal(
+            f"The engine trains a copy, on which the gradient hooks of {some(hooked)} would never run. Remove them. "
+            "To hold parameters still, pass freeze=; to edit gradients, do so in the optimizer's step."
+        )
+
+
 class Source:
     """A stock model on the meta device, and the values of its tensors on request."""
 
@@ -111,21 +126,21 @@ class Source:
         self.adapters: Adapters | None = None
         self.tokenizer: Any | None = None
         """In place of the origin's."""
-        self.origin = model if isinstance(model, Origin) else None
+        self.origin = model.pinned() if isinstance(model, Origin) else None
         self.values: dict[str, torch.Tensor] = {}
         """The values of a model already built. They may differ between ranks; those of rank 0 count."""
         self._pretrained: Pretrained | None = None
         self._stored_as: dict[str, str] = {}
-        if isinstance(model, Origin):
+        if self.origin is not None:
             # Buffers that the model computes get the dtype that it gives them at this precision.
-            self.stock = model.skeleton(compute_dtype)
+            self.stock = self.origin.skeleton(compute_dtype)
+            fetch_tokenizer(self.origin.name, self.origin.revision)  # now, since the first save must not fail for it
         elif isinstance(model, nn.Sequential) or (isinstance(model, PreTrainedModel) and hasattr(model, "generate")):
             model = as_distinct_layers(model) if isinstance(model, nn.Sequential) else model
             self.values = dict(named_tensors(model))
             if unfilled := [name for name, tensor in self.values.items() if tensor.is_meta]:
                 raise Refusal(f"The model has no values for {some(unfilled)}. Pass its name or folder instead.")
-            if hooked := [name for name, tensor in self.values.items() if compat.has_gradient_hooks(tensor)]:
-                log.warning("The engine trains a copy of the model, without the gradient hooks on %s.", some(hooked))
+            refuse_gradient_hooks(model)
             self.stock = on_meta(model)
         else:
             raise Refusal(
@@ -140,6 +155,8 @@ class Source:
         map_tensors(self.stock, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old)
         if self.origin is not None and self.origin.pretrained:
             self._open_weights(self.origin)
+        self.in_fp32 = kept_in_fp32(self.stock, compute_dtype)
+        """The names of the tensors that are never cast to the dtype of the computation."""
 
     @property
     def main_dtype(self) -> torch.dtype:
@@ -155,6 +172,7 @@ class Source:
     def let_go(self) -> None:
         """Of the values, once they are filled in, so that the caller's model may be freed."""
         self.values.clear()
+        release_files()
         if self.adapters:
             self.adapters.stored.clear()
 
@@ -202,10 +220,10 @@ class Source:
         missing = []
         for tensor, names in tensors_with_names(self.stock).items():
             if key := next((name for name in (*names, was_tied.get(names[0])) if name in stored.blanks), None):
-                self._check_shape(names[0], tensor, stored.blanks[key])
+                self._check_shape(origin, names, stored.blanks[key])
                 self._stored_as[names[0]] = key
                 self.stored_dtypes[names[0]] = stored.blanks[key].dtype
-            elif names[0] in self._is_saved and not (self.labels and parent(names[0]) == head_name(self.stock)):
+            elif self._must_be_stored(names[0], tensor):
                 missing.append(names[0])
         if not self._stored_as:
             raise Refusal(
@@ -213,9 +231,22 @@ class Source:
                 f"such as {some(list(stored.unused), 2)}. To start from fresh weights, set model.pretrained=false."
             )
         if missing:
-            log.warning("Missing from the weights, and drawn fresh: %s.", some(missing, 8))
+            undo = "undo what model.config adds, " * bool(origin.config)
+            raise Refusal(
+                f"The weights of model.name={origin.name} lack {some(missing)}, which would be drawn at random. "
+                f"Take a language model with all its weights, {undo}or set model.pretrained=false to draw them all."
+            )
         if unused := [key for key in stored.unused if not (self.labels and key == SCORE_WEIGHT)]:
             log.warning("In the weights, but not used by the model: %s.", some(unused))
+
+    def _must_be_stored(self, name: str, tensor: torch.Tensor) -> bool:
+        """A classifier has no use for the language model's head, and the model computes its masks and positions."""
+        if name not in self._is_saved or (self.labels and parent(name) == head_name(self.stock)):
+            return False
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+            return True
+        is_optional = any(re.search(pattern, name) for pattern in compat.keys_that_may_be_missing(self.stock))
+        return tensor.dtype != torch.bool and not is_optional
 
     def _untie_where_stored_apart(self, stored: Pretrained) -> None:
         """As transformers does, believe the weights where the config ties tensors that are stored unequal."""
@@ -223,17 +254,21 @@ class Source:
             keys = [name for name in names if name in stored.blanks]
             for other in keys[1:]:
                 if not torch.equal(stored.read(keys[0], [()])[0], stored.read(other, [()])[0]):
-                    log.warning("%s and %s are stored with different values, so they aren't tied.", keys[0], other)
+                    log.info("%s and %s are stored with different values, so they aren't tied.", keys[0], other)
                     put(self.stock, other, like(tensor, copy.copy(tensor.data)))
 
-    def _check_shape(self, name: str, wanted: torch.Tensor, stored: torch.Tensor) -> None:
+    def _check_shape(self, origin: Origin, names: list[str], stored: torch.Tensor) -> None:
+        name, wanted = names[0], tensor_at(self.stock, names[0])
         if wanted.shape == stored.shape:
             return
-        module = self.stock.get_submodule(name.rpartition(".")[0])
-        is_table = isinstance(module, nn.Embedding) or module is self.stock.get_output_embeddings()
+        mismatch = f"{name} is stored with shape {list(stored.shape)}, but the config asks for {list(wanted.shape)}."
+        unedited = dict(named_tensors(replace(origin, config={}).skeleton()))
+        if name in unedited and unedited[name].shape == wanted.shape:
+            raise Refusal(f"{mismatch} Correct the config.json of model.name={origin.name}, or set model.config.")
+        modules, head = [self.stock.get_submodule(parent(own)) for own in names], self.stock.get_output_embeddings()
+        is_table = any(isinstance(module, nn.Embedding) or module is head for module in modules)
         if not (is_table and wanted.shape[1:] == stored.shape[1:] and len(wanted) > len(stored)):
             raise Refusal(
-                f"{name} is stored with shape {list(stored.shape)}, but the config asks for {list(wanted.shape)}. "
-                "model.config can only make a table longer: undo the change, or set model.pretrained=false."
+                f"{mismatch} model.config can only make a table longer: undo the change, or set model.pretrained=false."
             )
         log.info("%s keeps its %d rows and draws %d more.", name, len(stored), len(wanted) - len(stored))

@@ -34,7 +34,7 @@ from plait.plan.table import Entry, Holding, Table, extents
 class DataParallel:
     """Shards `root`, each block as one unit and the rest as another, and enters that in the table.
 
-    `absent` are the placeholders for other stages' tensors.
+    `absent` are the placeholders for other stages' tensors. `in_fp32` names those that aren't cast to `dtype`.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class DataParallel:
         mesh: Mesh,
         layout: Layout,
         dtype: torch.dtype,
+        in_fp32: Collection[str] = (),
     ) -> None:
         assert layout.zero is not None
         self._mesh, self._zero = mesh, layout.zero
@@ -65,9 +66,10 @@ class DataParallel:
         self._scalars = [name for parameter, name in scalars.items() if parameter.requires_grad]
         is_gathered_anyway = not is_streamed and (layout.zero < 3 or mesh.shape.shard == 1)
         rows = extents(table, dim=0)
+        uncast = {entry.path for entry in table.values() if entry.name in in_fp32}
         # A frozen weight that is ready to compute with would only be held twice, and gathered at every step.
-        ready = {entry.path for entry in table.values() if is_gathered_anyway and entry.dtype == dtype}
-        ready -= {entry.path for entry in table.values() if entry.trains or entry.dtype != dtype}
+        ready = {entry.path for entry in table.values() if is_gathered_anyway}
+        ready -= {own.path for own in table.values() if own.trains or (own.dtype != dtype and own.path not in uncast)}
         for entry in list(table.values()):
             if entry.shape and entry.path not in ready and isinstance(tensor_at(root, entry.path), nn.Parameter):
                 table[entry.name] = _sharded(entry, rows, mesh)
@@ -92,6 +94,8 @@ class DataParallel:
         for layer in present if isinstance(root.model, nn.Sequential) else ():
             layer.register_forward_pre_hook(_writable)
         self._slots = {own.parameter: (name, own) for name, unit in self._units.items() for own in fsdp.slots_of(unit)}
+        for tensor in filter(self._slots.__contains__, (tensor_at(root, path) for path in uncast)):
+            self._slots[tensor][1].keep_dtype()
         if layout.offload != "none":
             self.offload = Offload(self._units, layout.offload, self.frees_blocks, mesh.device, dtype)
 

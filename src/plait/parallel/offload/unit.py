@@ -21,7 +21,7 @@ class _Shard:
     master: torch.Tensor
     """Padded to the size that all ranks have."""
     narrow: torch.Tensor
-    """What is uploaded: the master in the dtype of the computation, or the master itself if it has that."""
+    """What is uploaded: the master in the dtype that it is computed with, or the master itself if it has that."""
     room_for_sum: torch.Tensor | None
     gradient: torch.Tensor | None = None
     """What the parameter's `.grad` will be, with its numbers in that room."""
@@ -30,7 +30,7 @@ class _Shard:
 def host_dtypes(slot: fsdp.Slot, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """Of the buffers that a shard has on the host."""
     master = slot.parameter.dtype
-    narrow = {"narrow": dtype} if master.is_floating_point and master != dtype else {}
+    narrow = {"narrow": dtype} if master.is_floating_point and master != dtype and not slot.keeps_dtype else {}
     return {"master": master} | narrow | ({"gradient": master} if slot.parameter.requires_grad else {})
 
 

@@ -27,6 +27,7 @@ class Base:
 def check_base(then: str | None, now: str | None) -> None:
     if then and now and then != now:
         raise Refusal(
-            "The weights files of the adapter's base model aren't those that it was trained on. Put those back; or "
-            "export the adapter alone, and set model.lora.adapter to try it on the new ones."
+            "The weights files of this model's base aren't those that it was trained on. Put those back; for a hub "
+            "model, set model.revision to the commit that has them. To try an adapter on the new ones, give it as "
+            "model.lora.adapter. `plait export CHECKPOINT DEST` writes one."
         )

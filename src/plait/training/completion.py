@@ -11,11 +11,17 @@ from plait.distributed.collectives import everywhere
 from plait.errors import Refusal
 from plait.models.classifier import is_classifier
 from plait.training.inputs import Inputs
+from plait.training.newest import newest_model
 from plait.training.recipe import Recipe
 from plait.training.setup import Setup
 
 
 def complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
+    with newest_model(recipe) as newest:
+        return _complete(newest, prompts, as_chat)
+
+
+def _complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
     inputs = everywhere("generate", lambda: Inputs(recipe))
     if recipe.train.objective == "reward" or is_classifier(inputs.config.get("architectures") or ()):
         raise Refusal("This model is a classifier, which scores texts and can't generate. Use `plait eval`.")

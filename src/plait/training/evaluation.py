@@ -1,15 +1,18 @@
 """An objective's measures on data.eval."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from math import exp, isfinite
 
 from plait.data.dataset import Dataset
-from plait.distributed.collectives import everywhere
-from plait.errors import PlaitError
+from plait.distributed.collectives import everywhere, from_first
+from plait.errors import PlaitError, Refusal
 from plait.training.inputs import Inputs
+from plait.training.newest import newest_model, run_named_by
 from plait.training.objectives.choice import Choice
 from plait.training.objectives.objective import Objective
 from plait.training.recipe import ModelSection, Recipe
+from plait.training.record import Record
 from plait.training.setup import Setup
 
 _EVAL_ROWS = 64
@@ -17,18 +20,41 @@ _EVAL_ROWS = 64
 
 
 def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
-    choice, inputs = Choice(recipe), everywhere("eval", lambda: Inputs(recipe))
-    rows = inputs.eval_rows(*choice.reading)
-    objective = choice.build(Setup(recipe, inputs, first=first))
-    means, count = evaluate(objective, rows, recipe.train.batch_size, "of the model")
+    run = run_named_by(recipe.model)
+    record = from_first("eval", lambda: Record.read(run)) if run else None
+    if record and record.has_reference and first:
+        from_first("eval", lambda: record.check_base(first))
+    with newest_model(recipe) as newest:
+        choice, inputs = Choice(newest), everywhere("eval", lambda: Inputs(newest))
+        is_share = isinstance(recipe.data.eval, float)
+        rows = _held_out(inputs, choice, record) if is_share else inputs.eval_rows(*choice.reading)
+        objective = choice.build(Setup(newest, inputs, first=first))
+        means, count = evaluate(objective, rows, recipe.train.batch_size, "of the model")
     if recipe.train.objective != "sft":
         return means | {"rows": len(rows)}
     return means | {"perplexity": exp(min(means["loss"], 700)), "rows": len(rows), "targets": int(count)}
 
 
-def evaluate(objective: Objective, rows: Dataset, batch_size: int, when: str) -> tuple[dict[str, float], float]:
+def _held_out(inputs: Inputs, choice: Choice, record: Record | None) -> Dataset:
+    """Which rows a share has follows from the tokens of all of them."""
+    trained, held_out = inputs.rows(*choice.reading)
+    if record and trained.fingerprint() != record.rows:
+        raise Refusal(
+            "data.train gives other rows or tokens than in the run, so this share of it isn't the one that was held "
+            "out. Put the run's data and settings back, or set data.eval to a file of other rows."
+        )
+    assert held_out is not None
+    return held_out
+
+
+def evaluate(
+    objective: Objective, rows: Dataset, batch_size: int, when: str, before_batch: Callable[[], None] = lambda: None
+) -> tuple[dict[str, float], float]:
     """The means, and the count that they are over."""
-    results = [objective.evaluate(batch) for batch in rows.in_order(max(batch_size, _EVAL_ROWS))]
+    results = []
+    for batch in rows.in_order(max(batch_size, _EVAL_ROWS)):
+        before_batch()
+        results.append(objective.evaluate(batch))
     count, means = sum(result.count for result in results), defaultdict[str, float](float)
     for result in results:
         for name, mean in {"loss": result.loss, **result.metrics}.items():

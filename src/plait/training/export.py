@@ -11,6 +11,7 @@ from plait.engine.export.writer import Target
 from plait.errors import Refusal
 from plait.training.checkpoints import last_whole
 from plait.training.model_card import write_card
+from plait.training.record import Record
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 
@@ -24,7 +25,12 @@ def export(source: Path, destination: Path, dtype: str | None, merge: bool) -> N
     if (run := RunFolder(source)).recipe.is_file():
         if (step := last_whole(run, run.saved_steps(), verify)) is None:
             raise Refusal(f"The run in {source} has no checkpoint yet. output.save_every says when it saves one.")
-        checkpoint, dtype = run.checkpoint(step), dtype or read_recipe(run.recipe).output.dtype
+        recipe, checkpoint = read_recipe(run.recipe), run.checkpoint(step)
+        # An adapter would name that folder as its base. A hub model's has a commit, and needn't be downloaded.
+        model = recipe.model
+        if model.lora and model.pretrained and Path(model.name).is_dir() and (record := Record.read(run)):
+            record.check_base(model)
+        dtype = dtype or recipe.output.dtype
     else:
         verify(checkpoint := locate(source))
     export_checkpoint(checkpoint, Target(destination, export_dtype(dtype), merge))

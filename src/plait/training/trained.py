@@ -1,34 +1,33 @@
-"""The model that a run has trained, for the commands that take a run's folder."""
+"""A run's recipe, turned to the model that it has trained, for the commands that take a run's folder."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from plait.errors import Refusal
 from plait.training.recipe import ModelSection, Recipe
 from plait.training.settings import read_recipe, run_in
-from plait.training.stopping import CALLBACK
-
-log = logging.getLogger("plait")
 
 
 def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, ModelSection | None]:
-    """A run's recipe is turned to its trained model, and freed from its machines. Its first model comes with it."""
+    """It is freed from its machines, and names the run as its model or adapter. The run's first model comes with it."""
     if base is None or not base.is_dir():
         return read_recipe(base, words), None
-    run = run_in(base)
-    if not any((run.model / marker).is_file() for marker in ("config.json", "adapter_config.json")):
-        remedy = f"take its last checkpoint with `plait export {run.as_word} DEST --merge`, and set model.name=DEST"
-        raise Refusal(f"The run in {base} has no trained model yet. Let it finish, or {remedy}.")
-    if (status := run.read_status()).get("status", "finished") != "finished" and status.get("reason") != CALLBACK:
-        log.warning("The run in %s has gone on since it wrote %s, which is what gets used.", base, run.model)
-    stored = read_recipe(run.recipe)
+    stored, given = read_recipe(run_in(base).recipe), {word.partition("=")[0] for word in words}
     settings = stored.model_dump(exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan"}})
     if stored.model.lora:
-        settings["model"]["lora"] = {"adapter": str(run.model)}
+        settings["model"]["lora"] = {"adapter": str(base)}
     else:
-        settings["model"] = {"name": str(run.model), "trust_remote_code": stored.model.trust_remote_code}
+        settings["model"] = {"name": str(base), "trust_remote_code": stored.model.trust_remote_code}
         del settings["tokenizer"]  # the model's own has those edits
-    if any(word.startswith("generate.max_length=") for word in words):
+    if "model.name" in given:
+        settings["model"].pop("revision", None)
+    if "generate.max_length" in given:
         settings["generate"].pop("max_new_tokens", None)  # which would win
-    return read_recipe(settings, words), stored.model
+    recipe = read_recipe(settings, words)
+    if isinstance(share := recipe.data.eval, float) and share != stored.data.eval:
+        own = f"a share of {stored.data.eval}" if isinstance(stored.data.eval, float) else "nothing"
+        raise Refusal(
+            f"data.eval={share} isn't what the run in {base} held out of its training, which was {own}. "
+            "Set data.eval to a file of other rows."
+        )
+    return recipe, stored.model

@@ -1,0 +1,100 @@
+"""What of a recipe may enter a model card, a report or a logger: no secret, and no folder of the user's."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from plait.training.recipe import idle_sections
+
+HIDDEN = "<hidden>"
+
+_FREE = ("objective.", "generate.", "tokenizer.template_kwargs.")
+"""Their keys are the user's own, so any value may be a secret, whatever it is called."""
+_TOKENS = ("tokenizer.add_tokens", "tokenizer.eos_token", "generate.stop_strings")
+"""A token such as `/think` is no path."""
+_NAME_OF_SECRET = re.compile(r"(^|[._-])(\w*key|token|secret|pass(wd|word|phrase|code)?|pin|auth)$", re.IGNORECASE)
+_LEAST_SECRET_NUMBER = 10**5
+_SHORTEST_SECRET = 4
+"""Shorter text turns up in any message by chance."""
+_ADDRESS = re.compile(r"(?<![\w+.-])[\w+.-]+://[^\s'\"<>]*")
+_FOLDERS = re.compile(r"(?<![\w<*/])(~|\.\.?)?/+([^\s/'\"]+/+)+")
+_LIKE_A_KEY = re.compile(r"(?<![\w-])(?=[\w-]*[^\W_]{16})(?=sk-|hf_|gh._|([a-zA-Z_-]*\d){3})[\w-]+", re.ASCII)
+_LONGEST_MESSAGE = 2000
+
+
+def shareable(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """`recipe` is plain data, since a checkpoint of any version may have brought it."""
+    idle = idle_sections(recipe.get("train", {}).get("objective", "sft"))
+    return {section: _shown(section, own) for section, own in recipe.items() if section not in idle}
+
+
+def shareable_message(message: str, recipe: Mapping[str, Any]) -> str:
+    """A failure may quote whatever the recipe or the environment gave the code that failed."""
+    private = {
+        form: stand_in
+        for text, stand_in in _private_parts(recipe)
+        for line in text.splitlines()
+        for form in (line, repr(line)[1:-1])
+        if len(form) >= _SHORTEST_SECRET
+    }
+    for text in sorted(private, key=len, reverse=True):
+        message = message.replace(text, private[text])
+    message = _ADDRESS.sub(lambda found: _last_part(found[0]), message[:_LONGEST_MESSAGE])
+    return _LIKE_A_KEY.sub(HIDDEN, _FOLDERS.sub("", message))
+
+
+def _shown(key: str, value: Any) -> Any:
+    if key in _TOKENS:
+        return value
+    if key.startswith(_FREE):
+        return value if _is_plain_number(key, value) else HIDDEN
+    if isinstance(value, Mapping):
+        return {name: _shown(f"{key}.{name}", inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_shown(key, inner) for inner in value]
+    if key == "tokenizer.chat_template" and "{" in str(value):
+        return HIDDEN  # it may hold a system prompt
+    return _last_part(value) if isinstance(value, str) else value
+
+
+def _is_plain_number(key: str, value: Any) -> bool:
+    """A password may be all digits. Sampling's token ids and lengths are as long."""
+    if isinstance(value, list | tuple):
+        return all(_is_plain_number(key, inner) for inner in value)
+    if value is None or isinstance(value, bool):
+        return True
+    is_long = isinstance(value, int) and abs(value) >= _LEAST_SECRET_NUMBER and not key.startswith("generate.")
+    return isinstance(value, int | float) and not is_long and not _NAME_OF_SECRET.search(key)
+
+
+def _last_part(text: str) -> str:
+    """Folders name people and projects. Of an address, any part but a file's name may be a password."""
+    if "://" in text:
+        file = re.fullmatch(r"[^/?#]*/(?:[^?#]*/)?([\w*-]+(?:\.\w+)+)(?:[?#].*)?", text.partition("://")[2])
+        return file[1] if file else HIDDEN
+    return PurePosixPath(text).name if text.startswith(("/", "~", "./", "../")) else text
+
+
+def _private_parts(recipe: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each with what stands in for it. Folders are among them, since no pattern finds the end of one with a space."""
+    yield f"{Path.home()}/", "/home/"
+    yield from ((value, HIDDEN) for name, value in os.environ.items() if _NAME_OF_SECRET.search(name))
+    for key, value in _leaves("", recipe):
+        text = str(value)
+        if text.startswith("/") and key not in _TOKENS:
+            yield from ((f"{folder}/", "/home/") for folder in PurePosixPath(text).parents[:-1])
+        if (shown := _shown(key, value)) != value:
+            yield text, str(shown)
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _leaves(f"{key}.{name}".removeprefix("."), inner)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _leaves(key, inner)
+    else:
+        yield key, value

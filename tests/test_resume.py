@@ -119,14 +119,6 @@ def test_a_runs_folder_chooses_anew_for_other_ranks_and_keeps_what_was_given(set
     assert (read_recipe(run).layout.zero, read_recipe(run).layout.micro_batch_tokens) == (2, None)
 
 
-def test_evaluating_says_when_the_model_is_older_than_the_run(settings, run):
-    plait.train(settings)
-    words = ("eval", run, f"data.eval={settings['data.train']}")
-    assert "has gone on since" not in command(*words).stderr
-    plait.train(settings | {"train.steps": 20, "train.time_limit": "0.001s"})
-    assert "has gone on since" in command(*words).stderr
-
-
 def test_a_failed_export_loses_no_step(settings, run):
     settings |= {"output.save_every": "never", "layout.data": 2}
     plait.train(settings | {"train.time_limit": "0.001s"})

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,9 @@ class Refusal(PlaitError, ValueError):
 
 class Undecided(Refusal):
     """Part of a data source would be left out, and no setting says that it may be."""
+
+    source: tuple[str, int] | None = None
+    """The setting, `data.train` or `data.eval`, and the source's place in its list."""
 
     def __init__(self, message: str, leaving_out: Mapping[str, Any]) -> None:
         """`leaving_out` has the source's settings that do say so: `path`, as a list of files; `split`; or `ignore`."""
@@ -54,15 +58,36 @@ def nearest(word: str, known: Iterable[str], most: int = 1, cutoff: float = 0) -
     return ", ".join(difflib.get_close_matches(word, list(known), n=most, cutoff=cutoff))
 
 
+def is_misspelt(word: str, known: str) -> bool:
+    """By case, dashes, or one letter that is wrong, missing, extra or swapped. Words further apart differ in sense."""
+    one, other = (re.sub("[-_]", "", each.lower()) for each in (word, known))
+    for _ in range(2):  # their common start, and then their common end
+        shared = len(os.path.commonprefix([one, other]))
+        one, other = one[shared:][::-1], other[shared:][::-1]
+    return max(len(one), len(other)) < 2 or (len(one) == 2 and one == other[::-1])
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A question to end a message with, or nothing."""
+    meant = [prefix + own for own in dict.fromkeys(known) if is_misspelt(word, own)]
+    return f" Did you mean {' or '.join(meant)}?" if meant else ""
+
+
 def some(names: Sequence[str], most: int = 4) -> str:
     """The first few of `names`, and how many more there are."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
+_HIDDEN = re.compile(
+    "(\U0001f3f4[\U000e0030-\U000e007a]{3,7}\U000e007f)"  # a region's flag is spelt in tags
+    "|[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u206f\ufff9-\ufffb\U000e0000-\U000e007f]"
+)
+
+
 def printable(text: str) -> str:
-    """Messages quote users' files, and models write what they like. Their escape codes must not reach the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    """Messages quote users' files and models. What would steer the terminal, or reorder or hide text, is spelt out."""
+    return _HIDDEN.sub(lambda found: found[1] or ascii(found[0])[1:-1], text)
 
 
 def first_line(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """The settings of LoRA, as a recipe or an engine is given them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from math import isfinite
 from os import PathLike, fspath
 from typing import Any, Self
@@ -21,6 +21,8 @@ class Lora:
     dropout: float | None = None
     train_also: tuple[str, ...] | None = None
     adapter: str | None = None
+    train_tokens: tuple[str, ...] | None = None
+    """Whose rows of the embeddings and the head train. `None` stays: it stands for the new and untrained marks."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
@@ -35,14 +37,19 @@ class Lora:
             is_valid, wanted = _CHECKS[key]
             if not is_valid(value):
                 raise Refusal(f"model.lora.{key} is {value!r}; it takes {wanted}.")
-        for key in given.keys() & {"targets", "train_also"}:
+        for key in given.keys() & {"targets", "train_also", "train_tokens"}:
             given[key] = (given[key],) if isinstance(given[key], str) else tuple(given[key])
         return cls(**given | ({"adapter": fspath(given["adapter"])} if "adapter" in given else {}))
 
     def with_defaults(self) -> "Lora":
         rank = self.rank or 8
-        return Lora(
-            rank, self.alpha or 2 * rank, self.targets or (ALL_LINEAR,), self.dropout or 0.0, self.train_also or ()
+        return replace(
+            self,
+            rank=rank,
+            alpha=self.alpha or 2 * rank,
+            targets=self.targets or (ALL_LINEAR,),
+            dropout=self.dropout or 0.0,
+            train_also=self.train_also or (),
         )
 
 
@@ -61,4 +68,5 @@ _CHECKS = {
     "dropout": (lambda value: _is_number(value) and 0 <= value < 1, "a share from 0 to below 1, such as 0.05"),
     "train_also": (_are_names, "names of modules, such as [lm_head]"),
     "adapter": (lambda value: isinstance(value, str | PathLike) and value, "an adapter's folder or hub name"),
+    "train_tokens": (_are_names, "tokens, such as [<call>, </call>], or [] for none"),
 }

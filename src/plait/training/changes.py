@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from plait.errors import Refusal
+from plait.training.migration import migrated
 from plait.training.recipe import Recipe
+from plait.training.revision import goes_on_from
 from plait.training.run_folder import RunFolder
 
 _SECTIONS_THAT_MAY_CHANGE = ("layout", "output")
@@ -16,7 +18,7 @@ _KEYS_THAT_MAY_CHANGE = (
 )
 _MAY_MOVE = "data.train"
 """Its rows are compared instead."""
-_CHOSEN_ONCE = ("train.precision", "data.max_length", "data.date")
+_CHOSEN_ONCE = ("train.precision", "data.max_length", "data.date", "model.revision")
 
 
 def continued(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
@@ -27,7 +29,10 @@ def continued(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
     for section, name in (key.split(".") for key in _CHOSEN_ONCE):
         if getattr(getattr(recipe, section), name) is None:
             setattr(getattr(recipe, section), name, getattr(getattr(stored, section), name))
-    now, then = _fixed(recipe), _fixed(stored)
+    recipe = migrated(recipe, folder)
+    now, then = _fixed(recipe), _fixed(migrated(stored, folder))
+    if recipe.model.revision != stored.model.revision and goes_on_from(recipe.model, stored.model.revision):
+        now["model.revision"] = then["model.revision"]
     if changed := [_change(key, now, then) for key in now | then if now.get(key) != then.get(key)]:
         raise refusal(folder, "; ".join(changed))
     return recipe
@@ -35,7 +40,7 @@ def continued(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
 
 def check_config(now: dict[str, Any], then: dict[str, Any], folder: RunFolder) -> None:
     """A model's folder may have been edited, or its branch on a hub may have moved."""
-    if changed := list(_differences(now, then)):
+    if changed := list(differences(now, then)):
         raise refusal(folder, f"in the config of model.name, {'; '.join(changed)}")
 
 
@@ -55,12 +60,12 @@ def _fixed(recipe: Recipe) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in (*_KEYS_THAT_MAY_CHANGE, _MAY_MOVE)}
 
 
-def _differences(now: dict[str, Any], then: dict[str, Any]) -> Iterator[str]:
+def differences(now: dict[str, Any], then: dict[str, Any]) -> Iterator[str]:
     """Of the keys that both have: releases of transformers add and drop others."""
     for key in now:
         if key in then and key != "transformers_version" and not key.startswith("_"):
             if isinstance(now[key], dict) and isinstance(then[key], dict):
-                yield from (f"{key}.{change}" for change in _differences(now[key], then[key]))
+                yield from (f"{key}.{change}" for change in differences(now[key], then[key]))
             elif now[key] != then[key]:
                 yield _change(key, now, then)
 

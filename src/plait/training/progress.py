@@ -1,16 +1,16 @@
 """How far a run has come, which is what its checkpoints hold besides the engine's state."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from math import ceil
 from typing import Any
 
 from plait.data.dataset import Dataset
 from plait.errors import Refusal
-from plait.training import changes
+from plait.training import changes, migration
 from plait.training.optimizer import Schedule
+from plait.training.provenance import Changes, Digests
 from plait.training.recipe import Recipe
-from plait.training.run_folder import RunFolder
 from plait.training.validation import validate
 
 log = logging.getLogger("plait")
@@ -26,6 +26,8 @@ class Progress:
     rows: str
     """The fingerprint of the training rows."""
     config: dict[str, Any]
+    digests: Digests = field(default_factory=dict)
+    """Of the users' code and the other models."""
 
     @classmethod
     def new(cls, recipe: Recipe, rows: Dataset, config: dict[str, Any]) -> "Progress":
@@ -36,14 +38,19 @@ class Progress:
 
     @classmethod
     def resumed(
-        cls, extra: dict[str, Any], recipe: Recipe, rows: Dataset, config: dict[str, Any], folder: RunFolder
+        cls, extra: dict[str, Any], recipe: Recipe, rows: Dataset, config: dict[str, Any], accepted: Changes
     ) -> "Progress":
+        folder = accepted.folder
         changes.continued(recipe, validate(extra["recipe"]), folder)  # recipe.yaml may have been edited
-        changes.check_config(config, extra.get("config", {}), folder)
-        if extra["rows"] != rows.fingerprint():
-            raise changes.refusal(
-                folder, "data.train has other rows or tokens than it had, or another mix or share held out"
-            )
+        changes.check_config(config, extra["config"], folder)
+        if (fingerprint := rows.fingerprint()) != extra["rows"]:
+            if "digests" in extra or not migration.may_change_rows(recipe, rows.summary, rows.reads):
+                raise changes.refusal(
+                    folder, "data.train has other rows or tokens than it had, or another mix or share held out"
+                )
+            accepted.note(migration.OTHER_ROWS + migration.OTHER_SHARE * isinstance(recipe.data.eval, float))
+        for change in migration.other_changes(recipe) if "digests" not in extra else ():
+            accepted.note(change)
         steps, step, updates = _length(recipe, rows), extra["step"], extra["updates"]
         if steps < step:
             raise Refusal(
@@ -53,13 +60,9 @@ class Progress:
         old = Schedule(**extra["schedule"])
         new = old.with_length(recipe.optimizer, steps, updates)
         if new.height < old.height:
-            log.warning(
-                "The run is longer now, and its learning rate goes on falling from %.3g. To go back up to that of "
-                "a run of %d steps, set optimizer.reschedule=true.",
-                old.rate(recipe.optimizer, updates - 1),
-                steps,
-            )
-        return cls(step, updates, new, extra["rows"], config)
+            rate = old.rate(recipe.optimizer, updates - 1)
+            log.warning("With optimizer.reschedule=false, the learning rate goes on falling from %.3g.", rate)
+        return cls(step, updates, new, fingerprint, config, extra.get("digests", {}))
 
     @property
     def steps(self) -> int:

@@ -4,12 +4,15 @@ import ast
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from plait.models.adapters import ADAPTER_WEIGHTS
+from plait.models.hub import fetch, has_file
+from plait.models.weight_files import digest_of, find_weight_files
 from plait.training import changes
 from plait.training.recipe import Recipe, idle_sections
 from plait.training.run_folder import RunFolder, replace_file
@@ -17,7 +20,7 @@ from plait.training.values import names_code
 
 log = logging.getLogger("plait")
 
-Digests = dict[str, str | None]
+Digests = dict[str, str]
 """By the path of a Python file, or the name of a model."""
 
 
@@ -28,6 +31,16 @@ def code_of(recipe: Recipe) -> Digests:
     )
     files = (Path(text.rpartition(":")[0] or text) for text in _texts(sections) if names_code(text))
     return {str(file): _digest(file) for file in files if file.is_file()}
+
+
+def weights_of(models: list[str]) -> Digests:
+    """Of teachers and reward classifiers, which may be adapters."""
+    adapters = {
+        name: fetch(name, ADAPTER_WEIGHTS, revision=None) for name in models if has_file(name, ADAPTER_WEIGHTS, None)
+    }
+    return {
+        name: digest_of([file] if (file := adapters.get(name)) else find_weight_files(name, None)) for name in models
+    }
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -66,12 +79,13 @@ class Changes:
 
     folder: RunFolder
     step: int
+    accepts_any: bool
     found: list[dict[str, Any]] = field(default_factory=list)
 
     def note(self, change: str, **details: Any) -> None:
         self.found.append({"after_step": self.step, "change": change, **details})
 
-    def compare(self, now: Digests, then: Mapping[str, str | None], accepts: bool) -> None:
+    def compare(self, now: Digests, then: Digests) -> None:
         """Code that has just failed may be mended without asking."""
         status = self.folder.read_status()
         mended = status.get("failed_in", ()) if status.get("status") == "failed" else ()
@@ -79,7 +93,7 @@ class Changes:
         then = {**then, **{line["of"]: line["digest"] for line in self._recorded_since() if "digest" in line}}
         for name in (name for name in now if then.get(name, now[name]) != now[name]):
             what = f"the code of {name} has" if names_code(name) else f"the weights of {name} have"
-            if not (accepts or name in mended):
+            if not (self.accepts_any or name in mended):
                 remedy = "Put that back, or set train.accept_changes=true to go on all the same."
                 raise changes.refusal(self.folder, f"{what} changed", remedy)
             self.note(f"{what} changed", of=name, digest=now[name])

@@ -78,6 +78,7 @@ class LoraSection(Section):
     dropout: Share | None = _setting(None, "0.05")
     train_also: Names | None = _setting(None, "[lm_head]")
     adapter: Name | None = _setting(None, "runs/first/model")
+    train_tokens: Annotated[list[Text], BeforeValidator(as_list)] | None = _setting(None, "[<call>, </call>]")
 
     def with_defaults(self) -> "LoraSection":
         """An adapter that is continued has settings of its own."""
@@ -110,7 +111,7 @@ class TokenizerSection(Section):
 
 
 class DataSource(Section):
-    path: Annotated[Text, AfterValidator(absolute_unless_on_hub)]
+    path: Annotated[Text, AfterValidator(absolute_unless_on_hub)] | Annotated[list[File], Field(min_length=1)]
     config: Text | None = None
     split: Text | None = None
     revision: Text | None = None
@@ -130,7 +131,7 @@ def _as_sources(key: str) -> BeforeValidator:
 
 def _as_typed(sources: list[DataSource]) -> Any:
     settings = [source.model_dump(exclude_defaults=True) for source in sources]
-    short = [own["path"] if len(own) == 1 else own for own in settings]
+    short = [own["path"] if len(own) == 1 and isinstance(own["path"], str) else own for own in settings]
     return short[0] if len(short) == 1 and isinstance(short[0], str) else short or None
 
 

@@ -51,7 +51,7 @@ class Record:
         origin = origin_of(model)
         check_base(self.weights, origin.digest() if self.weights else None)
         config = json.loads(origin.skeleton().config.to_json_string(use_diff=False))
-        if changed := list(changes._differences(config, self.config)):
+        if changed := list(changes.differences(config, self.config)):
             raise Refusal(
                 f"The config of model.name={model.name} isn't the one that the run was trained with: "
                 f"{'; '.join(changed)}. Put that one back, or set model.name to a copy that has it."

@@ -5,11 +5,14 @@ import os
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
+from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from plait.data.dataset import Dataset
 from plait.distributed import job
 from plait.distributed.collectives import everywhere, from_first, naming_lost_ranks
 from plait.engine.checkpoint.contents import Contents
@@ -17,7 +20,7 @@ from plait.engine.checkpoint.folder import verify
 from plait.engine.engine import Engine
 from plait.engine.export.writer import remove_leftovers
 from plait.errors import Refusal
-from plait.training import changes
+from plait.training import changes, migration
 from plait.training.checkpoints import last_whole, tidy
 from plait.training.inputs import Inputs
 from plait.training.journal import Journal
@@ -25,8 +28,11 @@ from plait.training.loop import Loop
 from plait.training.objectives.choice import Choice
 from plait.training.observer import Observer
 from plait.training.progress import Progress
+from plait.training.provenance import Changes, code_of, weights_of
 from plait.training.recipe import LayoutSection, Recipe
+from plait.training.record import Record
 from plait.training.remarks import counted
+from plait.training.revision import pinned
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 from plait.training.setup import Setup
@@ -44,25 +50,43 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
     with stop.listening(), ExitStack() as lock:
         recipe, is_resumed = from_first("train", lambda: _claim(recipe, lock))
         folder = RunFolder(Path(str(recipe.output.dir)))
-        choice, inputs = Choice(recipe), everywhere("train", lambda: Inputs(recipe))
-        rows, eval_rows = inputs.rows(*choice.reading)
+        recipe = from_first("train", lambda: _settled(recipe))
         extra = _last_saved(folder) if is_resumed else None
+        accepted = Changes(folder, extra["step"] if extra else 0, recipe.train.accept_changes)
+        digests = from_first("train", lambda: code_of(recipe))
+        everywhere("train", lambda: accepted.compare(digests, (extra or {}).get("digests", {})))
+        choice = Choice(recipe)
+        read = partial(_read, choice)
+        is_migrated = from_first("train", lambda: migration.applies_to(folder))
+        recipe, (inputs, rows, eval_rows) = (
+            migration.leaving_out(recipe, read) if is_migrated else (recipe, read(recipe))
+        )
         progress = (
-            everywhere("train", lambda: Progress.resumed(extra, recipe, rows, inputs.config, folder))
+            everywhere("train", lambda: Progress.resumed(extra, recipe, rows, inputs.config, accepted))
             if extra
             else Progress.new(recipe, rows, inputs.config)
         )
         journal = Journal()
         objective = choice.build(Setup(recipe, inputs, journal))
         engine = objective.engine
+        weights = from_first("train", lambda: weights_of([]))
+        everywhere("train", lambda: accepted.compare(weights, progress.digests))
+        progress.digests = digests | weights
         if extra:
-            if extra.get("first_weights") != journal.first_weights:
+            if extra["first_weights"] != journal.first_weights:
                 raise changes.refusal(folder, "the weights of model.name, which are the reference, have changed")
             engine.load(folder.checkpoint(progress.step))
-            objective.state = extra.get("objective")
+            objective.state = extra["objective"]
         choices = _choices(recipe, engine)
-        recipe = _as_chosen(recipe, engine, inputs.max_length)
-        from_first("train", lambda: _begin(folder, recipe, choices, progress, None if is_resumed else lock))
+        recipe = _as_chosen(recipe, engine)
+
+        def begin() -> None:
+            record = Record.of(recipe.model, journal.first_weights is not None, inputs.config, progress.rows)
+            _begin(folder, recipe, choices, progress, None if is_resumed else lock)
+            record.write(folder)
+            accepted.record()
+
+        from_first("train", begin)
         try:
             with job.noting_loss(folder.note_failure), naming_lost_ranks():
                 everywhere("train", lambda: _check_shared(folder))
@@ -77,14 +101,26 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
     return folder.path
 
 
+def _settled(recipe: Recipe) -> Recipe:
+    """With what would otherwise move while the run lasts: the model's commit, and the day."""
+    recipe = pinned(recipe)
+    recipe.data = recipe.data.model_copy(update={"date": recipe.data.date or date.today().isoformat()})
+    return recipe
+
+
+def _read(choice: Choice, recipe: Recipe) -> tuple[Inputs, Dataset, Dataset | None]:
+    inputs = everywhere("train", lambda: Inputs(recipe))
+    return inputs, *inputs.rows(*choice.reading)
+
+
 def _choices(recipe: Recipe, engine: Engine) -> dict[str, Any]:
     return {f"layout.{key}": getattr(engine.layout, key) for key in _FITTED if getattr(recipe.layout, key) is None}
 
 
-def _as_chosen(recipe: Recipe, engine: Engine, max_length: int) -> Recipe:
+def _as_chosen(recipe: Recipe, engine: Engine) -> Recipe:
     chosen = recipe.model_copy(deep=True)
     chosen.layout = LayoutSection(**asdict(engine.layout))
-    chosen.data.max_length = max_length
+    chosen.train.accept_changes = False  # it holds for one start
     chosen.train = chosen.train.model_copy(update={"precision": engine.precision, "device": engine.device.type})
     return chosen
 
@@ -130,6 +166,7 @@ def _begin(
         lock.enter_context(folder.locked())
         if folder.holds_a_run():
             raise Refusal(f"Another run has begun in {folder.path} meanwhile. Choose another output.dir.")
+    migration.keep_first_recipe(folder)
     folder.write_recipe(recipe)
     folder.write_choices(choices)
     folder.write_status("running", requeue=True)  # as a kill leaves it

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import torch
 
 from plait import compat
+from plait.distributed import host
 from plait.distributed.job import local_ranks
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
@@ -27,13 +27,13 @@ def use_expandable_segments() -> None:
 def capacity(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total // local_ranks()
+    return host.memory(local_ranks()).total // local_ranks()
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return psutil.virtual_memory().available // local_ranks()
+    return host.memory(local_ranks()).available // local_ranks()
 
 
 def allocated(device: torch.device) -> int:

@@ -4,10 +4,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-import psutil
 import torch
 
-from plait.distributed import memory
+from plait.distributed import host, memory
 from plait.kernels import onednn
 from plait.tools.planning.hardware import GPUS, HERE, Hardware, gpu_with
 
@@ -22,7 +21,7 @@ def this_machine(device: str, dtype: torch.dtype) -> Hardware:
 
 def _cores(dtype: torch.dtype) -> Hardware:
     """All are measured at once, since they may share caches, memory and even their arithmetic."""
-    cores, total = torch.get_num_threads(), psutil.virtual_memory().total
+    cores, total = torch.get_num_threads(), host.memory().total
     flops, bandwidth = (rate / cores for rate in _rates(torch.device("cpu"), dtype, tokens=256 * cores, width=768))
     return Hardware(
         name=HERE,
@@ -54,7 +53,7 @@ def _gpus(dtype: torch.dtype) -> Hardware:
         narrow_flops=flops,
         wide_flops=flops,
         bandwidth=bandwidth,
-        host_memory=psutil.virtual_memory().total / count,
+        host_memory=host.memory().total / count,
         per_machine=count,
     )
 

@@ -1,9 +1,8 @@
 """From a request to the model, the rows and the hardware that it is about."""
 
-import psutil
 import torch
 
-from plait.distributed import job
+from plait.distributed import host, job
 from plait.engine.choose import PRECISIONS, choose_precision
 from plait.errors import Refusal
 from plait.tools.planning.basis import on_model, on_rows
@@ -59,7 +58,7 @@ def _gpu_of_the_table(request: Request, parameters: int) -> Hardware | None:
     if (memory and request.searches) or recipe.train.device == "cuda" or (request.ranks or 1) > torch.get_num_threads():
         return gpu_with(memory)
     state = parameters * (4 if recipe.model.lora else 16)
-    return gpu_with(memory) if state > psutil.virtual_memory().total else None
+    return gpu_with(memory) if state > host.memory().total else None
 
 
 def _passes(recipe: Recipe) -> Passes:

@@ -13,6 +13,8 @@ class Journal:
     samples: list[dict[str, Any]] = field(default_factory=list)
     first_weights: str | None = None
     """The digest of the files that the reference was read from."""
+    other_models: list[str] = field(default_factory=list)
+    """The names of teachers and reward classifiers, whose weights a resumed run compares."""
 
     def turn_to(self, step: int) -> None:
         self.step, self.draws, self.samples = step, 0, []

@@ -57,7 +57,7 @@ CPU = {"device": "cpu"}
     [
         (
             {"train_batch_size": 64},
-            "train.batch_size=64 train.clip=0 train.precision=fp32 layout.zero=0 layout.data=null",
+            "train.batch_size=64 train.clip=1 train.precision=fp32 layout.zero=0 layout.data=null",
         ),
         ({"train_batch_size": 64, MICRO: 2, ACCUMULATION: 4}, "train.batch_size=64 layout.data=8"),
         ({"train_batch_size": 64, MICRO: 3, ACCUMULATION: 4}, "train.batch_size=64 layout.data=null"),
@@ -94,6 +94,10 @@ CPU = {"device": "cpu"}
             adam(lr=0.003) | scheduler("WarmupCosineLR", cos_min_ratio=0.1, total_num_steps=9),
             "optimizer.schedule=cosine optimizer.min_lr=0.0003 train.steps=9",
         ),
+        (adam(lr=2e-5) | scheduler("WarmupDecayLR", total_num_steps=9), "optimizer.lr=0.001"),
+        (scheduler("WarmupDecayLR", total_num_steps=9), "optimizer.lr=0.001"),
+        (adam(lr=2e-5) | scheduler("WarmupLR"), "optimizer.lr=2.0e-5"),
+        ({"gradient_clipping": 0}, "train.clip=0"),
         (adam() | scheduler("OneCycle", cycle_max_lr=1), "optimizer.schedule=null"),
     ],
 )
@@ -236,6 +240,25 @@ model = dict(type=tiny_gpt, checkpoint=True, num_chunks=2)
 )
 def test_colossalai(converted, config, expected):
     assert_gives(converted(config, "config.py"), expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("model_name_or_path: a/b\nbf16: true\ngradient_accumulation_steps: 2", "a config of TRL"),
+        ("learning_rate: 1e-4\nfp16: true\ntrain_batch_size_warmup: 2", "a config of TRL"),
+        ("base_model: a/b\nbf16: auto\nfsdp_config: {fsdp_version: 2}\nlearning_rate: 1e-4", "a config of Axolotl"),
+        ("model_name_or_path: a/b\nfinetuning_type: lora\nbf16: true", "a config of LlamaFactory"),
+        ("gradient_accumulation_steps: 2\nbf16: true\nrate: 1", "no setting of DeepSpeed"),
+    ],
+)
+def test_another_trainers_config_is_refused_by_name(converted, config, message):
+    with pytest.raises(Refusal, match=message):
+        converted(config, "config.yaml")
+
+
+def test_a_deepspeed_config_may_have_keys_of_its_script(converted):
+    assert_gives(converted({"zero_optimization": {"stage": 2}, "output_dir": "out"}), "layout.zero=2")
 
 
 def test_python_is_never_run(converted, tmp_path):

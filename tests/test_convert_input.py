@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from plait.errors import Refusal
+from plait.limits import SETTINGS_BYTES
 from plait.tools.convert.conversion import convert
 from plait.tools.convert.files import read_tree
-from plait.tools.convert.limits import MOST_BYTES
 from plait.training.settings import read_recipe
 from tests.test_convert import CUBE, remark_on, settings_of
 
@@ -80,7 +80,7 @@ def places(tree, prefix=()):
 @pytest.mark.parametrize("suffix", SAMPLES)
 def test_the_way_of_saving_changes_nothing(saved, suffix):
     clean = WRITERS[suffix](SAMPLES[suffix])
-    variants = ["\ufeff" + clean, clean.replace("\n", "\r\n"), clean.replace("\n", "  \n\n")]
+    variants = ["\ufeff" + clean, clean.encode("utf-16"), clean.replace("\n", "\r\n"), clean.replace("\n", "  \n\n")]
     variants += [WRITERS[suffix](as_text(SAMPLES[suffix]))]
     variants += {
         "json": [
@@ -109,7 +109,7 @@ def doubling(first, step):
 BAD = {
     "no settings": [("json", ""), ("json", "[1]"), ("yaml", "# nothing"), ("py", "import os")],
     "no setting of DeepSpeed": [("json", '{"model_type": "gpt2"}'), ("py", "x = 1")],
-    "line 1 is not UTF-8": [("json", '{"fp16": {}}'.encode("utf-16"))],
+    "line 1 is not UTF-8": [("json", '{"fp16": "é"}'.encode("latin-1"))],
     "line 2 is not JSON": [("json", '{"a": 1\n"b": 2}')],
     "line 1 is not JSON": [("json", '{"a":' * 25 + "?"), ("json", "[" * 25 + "?")],
     "line 2 is not YAML: it has a tab": [("yaml", "fsdp_config:\n\tfsdp_version: 2")],
@@ -128,17 +128,18 @@ BAD = {
     "a cube of ranks": [("py", "parallel = dict(tensor=dict(size=4, mode='3d'))")],
     "less than or equal": [("py", "parallel = dict(tensor=dict(size=10**15, mode='2d'))")],
     "several plugins, in lines 2, 4": [("py", "if a:\n p = GeminiPlugin()\nelse:\n p = TorchDDPPlugin()")],
-    "larger than 256 KiB": [("json", " " * (MOST_BYTES + 1))],
-    "more than 32 levels": [
-        *((suffix, "[" * depth + "]" * depth) for suffix in ("json", "yaml") for depth in (40, 50_000)),
+    "larger than 1 MiB": [("json", " " * (SETTINGS_BYTES + 1))],
+    "more than 100 levels": [
+        *((suffix, "[" * depth + "]" * depth) for suffix in ("json", "yaml") for depth in (101, 50_000)),
         ("yaml", "a: &a [*a]"),
         ("py", "a = " + "-" * 50_000 + "1"),
         ("py", "a = " + "1+" * 50_000 + "1"),
         ("py", "a = {}\na['a'] = a"),
     ],
-    "more than 10,000 values": [
+    "more than 100,000 keys and values": [
+        *((suffix, "a = "[: 4 * (suffix == "py")] + "[" + "1," * 400_000 + "]") for suffix in ("json", "yaml", "py")),
         ("yaml", doubling("a0: &a0 1\n", "a{1}: &a{1} [*a{0}, *a{0}]\n")),
-        ("yaml", "a0: &a0 {b: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(14))),
+        ("yaml", "a0: &a0 {b: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(30))),
         ("py", doubling("a0 = 1\n", "a{1} = [a{0}, a{0}]\n")),
     ],
 }
@@ -150,7 +151,7 @@ def test_bad_input_is_refused_at_once_with_its_cause(saved, cause):
         start = time.process_time()
         with pytest.raises(Refusal, match=cause) as refusal:
             convert(saved(suffix, content))
-        assert time.process_time() - start < 2
+        assert time.process_time() - start < 1
         assert f"config.{suffix}" in str(refusal.value)
 
 

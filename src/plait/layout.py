@@ -13,6 +13,8 @@ from plait.errors import Refusal
 TENSOR_MODES = ("1d", "2d", "2.5d", "3d")
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 OFFLOADS = ("none", "optimizer", "parameters", "auto")
+MOST_RANKS = 2**20
+"""On one axis."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,8 @@ class Layout:
             chosen = value is None and getattr(Layout, key) is None
             if not chosen and (type(value) is not int or value < 1):
                 raise Refusal(f"layout.{key} is {value!r}; it takes a whole number from 1, such as {example}.")
+            if not chosen and value > MOST_RANKS and key != "micro_batch_tokens":
+                raise Refusal(f"layout.{key} is more than {MOST_RANKS:,}, which is the limit. It counts ranks.")
         if self.zero is not None and (type(self.zero) is not int or not 0 <= self.zero <= 3):
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
         if type(self.sequence_parallel) is not bool:

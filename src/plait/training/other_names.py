@@ -1,33 +1,58 @@
-"""What plait has for the settings of Trainer, TRL, peft and DeepSpeed, where no spelling would lead from theirs."""
+"""What plait has for the settings of other trainers, where no spelling would lead from theirs."""
+
+from collections.abc import Collection
+
+_MARKS = {
+    "Axolotl": "base_model sequence_len sample_packing",
+    "LlamaFactory": "finetuning_type cutoff_len lora_target pref_beta",
+    "TRL or transformers' Trainer": "model_name_or_path dataset_name dataset_mixture per_device_train_batch_size "
+    "num_train_epochs lr_scheduler_type learning_rate output_dir",
+}
+"""The keys by which each one's config is known. The first two also have those of the last."""
 
 _OF_KEYS = {
     "model.lora.r": "model.lora.rank",
     "ppo.kl_coef": "ppo.beta",
-    "grpo.num_generations": "grpo.group_size",
     "ppo.epsilon": "ppo.cliprange",
     "grpo.cliprange": "grpo.epsilon",
     "grpo.epochs": "grpo.num_iterations",
+    "grpo.kl_coef": "grpo.beta",
+    "optimizer.epsilon": "optimizer.eps",
+    "optimizer.type": "optimizer.name",
+    "model.path": "model.name",
+    "model.dtype": "train.precision",
+    "data.path": "data.train",
+    "data.name": "data.train",
+    "output.path": "output.dir",
+    "dtype": "train.precision",
+    "epochs": "train.epochs",
+    "lora.r": "model.lora.rank",
 }
 
 _ANYWHERE = {
-    "model.name": "model_name_or_path",
+    "model.name": "model_name_or_path model_name base_model",
+    "model.revision": "model_revision",
+    "model.lora.adapter": "adapter_name_or_path lora_model_dir",
+    "tokenizer.name": "tokenizer_name tokenizer_name_or_path",
     "model.lora": "use_peft",
     "model.lora.rank": "lora_r lora_rank",
     "model.lora.alpha": "lora_alpha",
     "model.lora.dropout": "lora_dropout",
-    "model.lora.targets": "target_modules lora_target_modules",
+    "model.lora.targets": "target_modules lora_target_modules lora_target",
     "model.lora.train_also": "modules_to_save lora_modules_to_save",
-    "data.train": "dataset dataset_name train_file",
-    "data.eval": "validation_file",
-    "data.max_length": "max_seq_length block_size",
+    "data.train": "dataset datasets dataset_name train_file",
+    "data.eval": "validation_file eval_dataset val_set_size val_size",
+    "data.max_length": "max_seq_length block_size sequence_len cutoff_len",
     "layout.data": "dp data_parallel_size num_processes",
     "layout.tensor": "tp tp_size tensor_parallel_size",
     "layout.pipeline": "pp pp_size pipeline_parallel_size",
     "layout.zero": "zero_stage fsdp",
     "layout.recompute": "gradient_checkpointing activation_checkpointing",
+    "train.objective": "rl",
+    "train.batch_size": "train_batch_size global_batch_size",
     "train.epochs": "num_train_epochs num_epochs",
     "train.steps": "max_steps",
-    "train.precision": "bf16 fp16 mixed_precision",
+    "train.precision": "bf16 fp16 mixed_precision torch_dtype",
     "train.clip": "max_grad_norm gradient_clipping",
     "train.eval_every": "eval_steps eval_strategy",
     "train.device": "use_cpu",
@@ -35,10 +60,15 @@ _ANYWHERE = {
     "optimizer.lr": "learning_rate",
     "optimizer.betas": "adam_beta1 adam_beta2",
     "optimizer.eps": "adam_epsilon",
-    "optimizer.schedule": "lr_scheduler_type",
+    "optimizer.schedule": "lr_scheduler_type lr_scheduler scheduler",
     "optimizer.warmup": "warmup_steps warmup_ratio",
     "generate.max_new_tokens": "max_new_tokens max_completion_length response_length",
     **{f"generate.{name}": name for name in ("do_sample", "num_beams", "temperature", "top_k", "top_p")},
+    "dpo.beta": "pref_beta",
+    "ppo.epochs": "num_ppo_epochs",
+    "grpo.group_size": "num_generations",
+    "grpo.reward": "reward_funcs",
+    "output.dir": "output_dir",
     "output.save_every": "save_steps save_strategy",
     "output.keep": "save_total_limit",
     "output.loggers": "report_to",
@@ -53,7 +83,9 @@ _WITHOUT_A_KEY = {
     ),
     "resume_from_checkpoint": "To resume, run the same command with the same output.dir.",
     "deepspeed": "`plait convert CONFIG` turns a DeepSpeed config into a recipe.",
-    "packing": "Drop it: rows are packed wherever the model allows.",
+    **dict.fromkeys(("packing", "sample_packing"), "Drop it: rows are packed wherever the model allows."),
+    **dict.fromkeys(("push_to_hub", "hub_model_id"), "plait uploads nothing. Use `hf upload` on the run's model/."),
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit", "quantization_bit"), "plait doesn't quantize weights. Drop it."),
     "logging_steps": "Drop it: every step is logged.",
 }
 
@@ -62,3 +94,8 @@ def advice_on(key: str) -> str | None:
     name = key.rpartition(".")[2]
     own = _OF_KEYS.get(key) or _OF_NAMES.get(name)
     return f"Did you mean {own}?" if own else _WITHOUT_A_KEY.get(name)
+
+
+def trainer_with(keys: Collection[str]) -> str | None:
+    """The trainer whose config has these keys at its top."""
+    return next((name for name, marks in _MARKS.items() if any(mark in keys for mark in marks.split())), None)

@@ -9,13 +9,18 @@ import yaml
 
 from plait.distributed import slurm, torchrun
 from plait.errors import Refusal
+from plait.limits import DEPTH, SETTINGS_BYTES
+from plait.training.bounds import TOO_DEEP, TOO_LARGE, check_extent, check_yaml, naming, read_text
+from plait.training.other_names import trainer_with
 from plait.training.recipe import Recipe
 from plait.training.run_folder import RunFolder
 from plait.training.validation import takes_text, validate
 
 _DATA_ENDINGS = {".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow"}
-_KEYS_OF_CONFIGS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "distributed_type"}
+KEYS_OF_CONFIGS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "distributed_type"}
 """Those by which DeepSpeed's and Accelerate's are known."""
+_CANNOT_BE_READ = "The recipe can't be read"
+_ROOM_FOR_CHOICES = 4096
 
 
 class _Loader(yaml.SafeLoader):
@@ -42,26 +47,45 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 
 def read_recipe(base: Mapping[str, Any] | Path | None, words: Sequence[str] = ()) -> Recipe:
     """Later settings win."""
+    given = _read_file(base) if isinstance(base, Path) else base or {}
+    with naming(_CANNOT_BE_READ):
+        check_extent(words)
+    overrides = list(map(_setting, words))
     settings: dict[str, Any] = {}
-    for key, value in (_read_file(base) if isinstance(base, Path) else base or {}).items():
-        _assign(settings, str(key), value)
+    with naming(_CANNOT_BE_READ):
+        check_extent(given)
+        check_extent([value for _, value in overrides])
+        for key, value in given.items():
+            _assign(settings, str(key), value)
     if isinstance(base, Path) and base.is_dir():
-        for key in _outdated({word.partition("=")[0] for word in words}):
+        for key in _outdated({key for key, _ in overrides}):
             section, name = key.split(".")
             (settings.get(section) or {}).pop(name, None)
         if isinstance(layout := settings.get("layout"), dict):
             # What a rule gave is chosen anew. A value that has been edited since is the user's.
             chosen = RunFolder(base).read_choices().items()
             settings["layout"] = {key: value for key, value in layout.items() if (f"layout.{key}", value) not in chosen}
-    for word in words:
-        key, is_setting, text = word.partition("=")
-        if not is_setting or not key or key.startswith("-"):
-            prompt = " A text to generate from goes after --prompt." * (" " in word)
-            raise Refusal(
-                f"{word!r} is not a setting. After the recipe, write key=value, such as train.steps=100.{prompt}"
-            )
-        _assign(settings, key, _value(key, text))
+    with naming(_CANNOT_BE_READ):
+        for key, value in overrides:
+            _assign(settings, key, value)
+        check_extent(settings)
     return validate(settings)
+
+
+def check_storable(recipe: Recipe) -> None:
+    """A run writes its recipe out in full, and must be able to read that again."""
+    with naming("The recipe can't be stored with its run"):
+        check_yaml(text := yaml.safe_dump(recipe.model_dump(), allow_unicode=True))
+        if len(text.encode()) > SETTINGS_BYTES - _ROOM_FOR_CHOICES:
+            raise Refusal(TOO_LARGE)
+
+
+def _setting(word: str) -> tuple[str, Any]:
+    key, is_setting, text = word.partition("=")
+    if not is_setting or not key or key.startswith("-"):
+        prompt = " A text to generate from goes after --prompt." * (" " in word)
+        raise Refusal(f"{word!r} is not a setting. After the recipe, write key=value, such as train.steps=100.{prompt}")
+    return key, _value(key, text)
 
 
 def _outdated(given: set[str]) -> Iterator[str]:
@@ -90,17 +114,20 @@ def _read_file(path: Path) -> Mapping[str, Any]:
     if path.suffix in _DATA_ENDINGS:
         raise Refusal(f"{path} holds rows, and is not a recipe. Set data.train={path}, or data.eval to evaluate.")
     try:
-        settings = yaml.load(path.read_bytes(), _Loader)
+        with naming(path):
+            settings = _load(read_text(path))
+    except Refusal:
+        raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise Refusal(f"{path}{line}: {error.problem}. A recipe is YAML, indented with spaces.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise Refusal(f"{path} can't be read as YAML in UTF-8: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict | None):
         raise Refusal(f"{path} is not a recipe. It takes sections with keys, such as `model: {{name: gpt2}}`.")
-    if _KEYS_OF_CONFIGS.intersection(settings or ()):
+    if KEYS_OF_CONFIGS.intersection(settings or ()):
         raise Refusal(f"{path} is another trainer's config. `plait convert {path}` turns it into a recipe.")
-    if "model_type" in (settings or ()):
+    if "model_type" in (settings or ()) and not trainer_with(settings or ()):
         raise Refusal(f"{path} is a model's config, not a recipe. Give its folder, as model.name={path.parent}.")
     return settings or {}
 
@@ -109,12 +136,22 @@ def _value(key: str, text: str) -> Any:
     as_yaml = "\"'" if key in ("tokenizer.chat_template", "tokenizer.eos_token") else "[{\"'"
     is_plain_text = takes_text(key) and text not in ("", "null") and text[0] not in as_yaml
     try:
-        return text if is_plain_text else yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError):
+        with naming(key):
+            return text if is_plain_text else _load(text)
+    except Refusal:
+        raise
+    except (yaml.YAMLError, ValueError, OverflowError):
         raise Refusal(f"The value in {key}={text} isn't YAML. Close its brackets, and put globs in quotes.") from None
 
 
+def _load(text: str) -> Any:
+    check_yaml(text)
+    return yaml.load(text, _Loader)
+
+
 def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
+    if key.count(".") > DEPTH:
+        raise Refusal(TOO_DEEP)
     first, _, rest = key.partition(".")
     if not rest and not (isinstance(value, Mapping) and value):
         settings[first] = {} if isinstance(value, Mapping) else value

@@ -12,8 +12,9 @@ from plait.tools.convert.draft import Draft
 from plait.tools.convert.files import is_python
 from plait.tools.convert.quoting import quoted
 from plait.tools.convert.writing import account_of, recipe_text
+from plait.training.other_names import trainer_with
 from plait.training.recipe import Recipe
-from plait.training.settings import read_recipe
+from plait.training.settings import KEYS_OF_CONFIGS, read_recipe
 
 _DECISIVE_KEYS = (
     *("train.batch_size", "train.epochs", "train.precision", "train.clip"),
@@ -50,6 +51,12 @@ def _fill(draft: Draft, config: Config) -> str | None:
         convert_colossalai(draft, config)
         has_own_dicts = any(map(config.has, ("parallel", "zero", "fp16", "plugin")))
         return "ColossalAI" if has_own_dicts or any(entry.carried_to for entry in config.entries.values()) else None
+    if (trainer := trainer_with(config.tree)) and not any(map(config.has, KEYS_OF_CONFIGS)):
+        raise Refusal(
+            f"{quoted(config.path)} is a config of {trainer}, which plait can't convert. It converts those of "
+            "DeepSpeed, Accelerate and ColossalAI. Write a recipe: a setting that you give by its old name is refused "
+            "with the key that takes its place."
+        )
     if is_accelerate(config):
         convert_accelerate(draft, config)
         return "Accelerate"

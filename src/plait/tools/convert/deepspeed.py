@@ -11,9 +11,12 @@ from plait.tools.convert.offload import DEVICES, carry_offload
 from plait.tools.convert.quoting import quoted
 
 _TELLING_KEYS = (
-    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
-    *("zero_optimization", "fp16", "bf16", "bfloat16", "optimizer.type", "scheduler.type", "steps_per_print"),
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping", "zero_optimization"),
+    *("fp16.enabled", "bf16.enabled", "bfloat16.enabled", "optimizer.type", "scheduler.type", "steps_per_print"),
 )
+_COMMON_KEYS = ("gradient_accumulation_steps", "fp16", "bf16", "bfloat16")
+"""Many trainers' YAML has these too."""
+_DEFAULT_CLIP = 1.0
 _DTYPES = {"float16": "fp16", "fp16": "fp16", "half": "fp16", "bfloat16": "bf16", "bf16": "bf16"}
 _DROPPED = {
     reasons.LOSS_SCALE: "*loss_scale* initial_scale_power *hysteresis fp16_scale_tolerance",
@@ -32,7 +35,8 @@ _DROPPED = {
 
 
 def is_deepspeed(config: Config) -> bool:
-    return any(map(config.has, _TELLING_KEYS))
+    is_yaml = config.path.suffix.lower() in (".yaml", ".yml")
+    return any(map(config.has, _TELLING_KEYS if is_yaml else (*_TELLING_KEYS, *_COMMON_KEYS)))
 
 
 def convert_deepspeed(
@@ -40,7 +44,7 @@ def convert_deepspeed(
 ) -> None:
     """A launcher that refers to the file may know the processes, and how many of them share a row."""
     _carry_precision(draft, config)
-    draft.carry("train.clip", config.read(Amount, "gradient_clipping"), 0.0)
+    draft.carry("train.clip", config.read(Amount, "gradient_clipping"), _DEFAULT_CLIP)
     _carry_zero(draft, config)
     _carry_model_axes(draft, config)
     batch = Batch(

@@ -7,6 +7,7 @@ from plait.tools.convert.optimizers import TORCH_ADAMW_DECAY, carry_min_lr, carr
 
 _SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
 _DEFAULT_WARMUP = 1000
+_DEFAULT_DECAY_PEAK = 1e-3
 _DEFAULT_COSINE_FLOOR = 1e-4
 
 
@@ -47,7 +48,7 @@ def _carry_scheduler(draft: Draft, config: Config) -> None:
     if schedule == "cosine":
         _carry_cosine_floor(draft, arguments)
     else:
-        _carry_peak(draft, config)
+        _carry_peak(draft, config, _DEFAULT_DECAY_PEAK if schedule == "linear" else None)
     if schedule == "linear":  # the decay ends where the warm-up began
         floor = arguments.read(Amount, "warmup_min_lr")
         carry_min_lr(draft, floor.value, floor)
@@ -56,18 +57,18 @@ def _carry_scheduler(draft: Draft, config: Config) -> None:
         draft.notes.append("DeepSpeed's warm-up is logarithmic by default. plait's is linear, so it rises later.")
 
 
-def _carry_peak(draft: Draft, config: Config) -> None:
-    """These schedulers overwrite the optimizer's rate."""
+def _carry_peak(draft: Draft, config: Config, default: float | None) -> None:
+    """These schedulers overwrite the optimizer's rate. WarmupLR has no default of its own, and then keeps it."""
     peak = config.read(Amount, "scheduler.params.warmup_max_lr")
-    if peak.value is not None and peak.value != draft.settings.get("optimizer.lr"):
+    if peak.or_default(default) not in (None, draft.settings.get("optimizer.lr")):
         overwritten = config.read(Amount, "optimizer.params.lr")
         overwritten.carried_to.clear()
         overwritten.dropped_because = "the scheduler's warmup_max_lr overwrites it"
-    if peak.written is None:
-        draft.notes.append(
-            "Without warmup_max_lr, older DeepSpeed versions warm up to 0.001, whatever the optimizer's rate."
-        )
-    draft.carry("optimizer.lr", peak)
+        if peak.value is None:
+            draft.notes.append(
+                f"Without warmup_max_lr, WarmupDecayLR peaks at {default}, whatever the optimizer's rate."
+            )
+    draft.carry("optimizer.lr", peak, default)
 
 
 def _carry_cosine_floor(draft: Draft, arguments: Config) -> None:

@@ -1,7 +1,9 @@
 """Reading a config file into plain dicts, lists and values."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,9 @@ import json5
 import yaml
 
 from plait.errors import Refusal, first_line
-from plait.tools.convert.limits import MOST_BYTES, TOO_DEEP, check_extent, without_repeats
 from plait.tools.convert.python_source import parse_python
 from plait.tools.convert.quoting import quoted
+from plait.training.bounds import check_extent, check_separators, check_yaml, naming, read_text
 
 
 def is_python(path: Path) -> bool:
@@ -19,32 +21,15 @@ def is_python(path: Path) -> bool:
 
 
 def read_tree(path: Path) -> dict[str, Any]:
-    try:
-        text = _read_text(path)
+    with naming(quoted(path)):
+        text = read_text(path)
         tree = _parser(path, text)(text) if text.strip() else None
         check_extent(tree)
-    except (Refusal, RecursionError) as error:
-        raise Refusal(f"{quoted(path)}: {error if isinstance(error, Refusal) else TOO_DEEP}.") from None
     if not tree or not isinstance(tree, dict):
         raise Refusal(
             f"{quoted(path)} holds no settings. Give DeepSpeed JSON, Accelerate YAML or a ColossalAI .py file."
         )
     return tree
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise Refusal(error.strerror) from None
-    if len(content) > MOST_BYTES:
-        raise Refusal(f"it is larger than {MOST_BYTES // 1024} KiB, which is the limit for a config")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise Refusal(f"line {line} is not UTF-8. Save the file as UTF-8") from None
 
 
 def _parser(path: Path, text: str) -> Callable[[str], Any]:
@@ -57,8 +42,11 @@ def _parser(path: Path, text: str) -> Callable[[str], Any]:
 
 def _parse_json(text: str) -> Any:
     """JSON5 is JSON with the comments and trailing commas that people leave in it."""
+    check_separators(text)
+    with suppress(json.JSONDecodeError):  # json5 is a hundred times as slow
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_int=_as_written)
     try:
-        return json5.loads(text, object_pairs_hook=without_repeats, parse_int=_as_written)
+        return json5.loads(text, object_pairs_hook=_without_repeats, parse_int=_as_written)
     except ValueError as error:
         if place := re.match(r"<string>:(\d+) (.*)", str(error), re.DOTALL):
             raise Refusal(f"line {place[1]} is not JSON: {quoted(place[2])}") from None
@@ -72,13 +60,15 @@ def _as_written(digits: str, base: int = 10) -> str:
 
 def _parse_yaml(text: str) -> Any:
     try:
+        check_yaml(text)
         root = yaml.compose(text, yaml.SafeLoader)
+    except Refusal:
+        raise
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise Refusal(f"line {line} is not YAML: {_yaml_cause(error, text.splitlines()[:line])}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise Refusal(f"it is not YAML in UTF-8: {quoted(first_line(error))}") from None
-    check_extent(root, _nodes_inside)
     return _plain(root) if root else None
 
 
@@ -92,12 +82,6 @@ def _yaml_cause(error: yaml.MarkedYAMLError, lines_so_far: list[str]) -> str:
     return quoted(problem)
 
 
-def _nodes_inside(node: yaml.Node | None) -> Iterable[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return [value for _, value in node.value]
-    return node.value if isinstance(node, yaml.SequenceNode) else ()
-
-
 def _plain(node: yaml.Node) -> Any:
     """Scalars stay text until their key says what they are: YAML 1.1 would take `no` for false, but 1e-4 for text."""
     if isinstance(node, yaml.ScalarNode):
@@ -106,10 +90,20 @@ def _plain(node: yaml.Node) -> Any:
         return [_plain(child) for child in node.value]
     if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
         raise Refusal(f"a key from line {node.start_mark.line + 1} on is no plain name. Fill in any {{{{ template }}}}")
-    mapping = without_repeats((key.value, _plain(value)) for key, value in node.value)
+    mapping = _without_repeats((key.value, _plain(value)) for key, value in node.value)
     merged = mapping.pop("<<", [])
     for base in merged if isinstance(merged, list) else [merged]:
         if not isinstance(base, dict):
             raise Refusal(f"a << from line {node.start_mark.line + 1} on merges something that is no section")
         mapping = base | mapping
+    return mapping
+
+
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two values for one key, nobody can tell which was meant."""
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping and mapping[key] != value:
+            raise Refusal(f"{quoted(key)} is given twice, with different values. Keep one")
+        mapping[key] = value
     return mapping

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-_MOST_RANKS = 2**20
+from plait.layout import MOST_RANKS
 
 
 def _number(value: Any) -> Any:
@@ -19,8 +19,8 @@ def _number(value: Any) -> Any:
 Integer = Annotated[int, Field(ge=-(2**53), le=2**53), BeforeValidator(_number)]
 Whole = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1, le=2**53), BeforeValidator(_number)]
-Ranks = Annotated[int, Field(ge=1, le=_MOST_RANKS), BeforeValidator(_number)]
-RanksOrNone = Annotated[int, Field(ge=-1, le=_MOST_RANKS), BeforeValidator(_number)]
+Ranks = Annotated[int, Field(ge=1, le=MOST_RANKS), BeforeValidator(_number)]
+RanksOrNone = Annotated[int, Field(ge=-1, le=MOST_RANKS), BeforeValidator(_number)]
 """Where 0 or -1 means that the number is left open."""
 Stage = Annotated[int, Field(ge=0, le=3), BeforeValidator(_number)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]

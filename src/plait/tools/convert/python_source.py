@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from plait.errors import Refusal
-from plait.tools.convert.limits import MOST_VALUES, TOO_DEEP, TOO_MANY
+from plait.limits import SETTINGS_VALUES
 from plait.tools.convert.quoting import quoted
+from plait.training.bounds import TOO_DEEP, TOO_MANY, check_separators
 
 _LARGEST = 2**128
 _LARGEST_EXPONENT = 128
@@ -41,6 +42,7 @@ class Code:
 
 def parse_python(text: str) -> dict[str, Any]:
     """The file's variables. A call is a dict of its keywords and its `type`; a booster plugin is under `plugin`."""
+    check_separators(text)
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse(text)
@@ -193,7 +195,7 @@ class _Reader:
                 return unknown
             added = value if key is None else {key: value}
             self.entries += len(added)
-            if self.entries > MOST_VALUES:
+            if self.entries > SETTINGS_VALUES:
                 raise Refusal(TOO_MANY)
             section |= added
         return section

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from plait.errors import Refusal, nearest
+from plait.errors import Refusal, is_misspelt
 from plait.training.other_names import advice_on
 from plait.training.recipe import OBJECTIVES, DataSource, LoraSection, Recipe, idle_sections
 
@@ -17,6 +17,11 @@ _KEYS = {f"{name}.{key}": field for name, section in _SECTIONS.items() for key, 
 _KEYS |= {f"model.lora.{key}": field for key, field in LoraSection.model_fields.items()}
 _SOURCES = ("data.train", "data.eval")
 _MAPPINGS = ("model.config", "data.columns", "tokenizer.template_kwargs")
+_VAGUE = (
+    *("name", "data", "train", "eval", "config", "revision", "plan", "rank", "alpha", "dropout", "targets"),
+    *("adapter", "dir", "keep", "dtype", "columns"),
+)
+"""Names that mean something else in another section."""
 
 
 def takes_text(key: str) -> bool:
@@ -79,7 +84,7 @@ def _explain(problem: Any) -> str:
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         if "." not in key and isinstance(problem["input"], dict) and problem["input"]:
             key += f".{next(iter(problem['input']))}"
-        return f"{key} is not a key of a recipe. {advice_on(key) or _nearest_keys(key)}"
+        return f"{key[:200]} is not a key of a recipe. {advice_on(key) or _keys_meant(key)}"
     if key in _SECTIONS:
         first = next((_example(known) for known in _KEYS if known.startswith(f"{key}.")), f"{key}.NAME=VALUE")
         remedy = f"train.objective={problem['input']}" if key == "objective" else first
@@ -90,11 +95,28 @@ def _explain(problem: Any) -> str:
     return f"{key} is {str(problem['input'])[:80]!r}: {reason[0].lower()}{reason[1:]}. Try {_example(key)}."
 
 
-def _nearest_keys(key: str) -> str:
-    if (section := key.partition(".")[0]) in OBJECTIVES:
-        return f"Those of this objective are {', '.join(own for own in _KEYS if own.startswith(f'{section}.'))}."
-    same_name = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
-    return f"Did you mean {nearest(key, same_name or _KEYS)}?"
+def _keys_meant(key: str) -> str:
+    """A key that merely looks alike would be taken on trust, so those of the section are listed instead."""
+    section, _, name = key.rpartition(".")
+    places = {known: known.rpartition(".")[::2] for known in _KEYS}
+    near = [known for known, (own, _) in places.items() if _is_meant_for(section, own)]
+    meant = [known for known in near if places[known][1] == name]
+    meant = meant or [known for known in near if is_misspelt(name, places[known][1])]
+    for known, (own, own_name) in places.items() if not meant else ():
+        is_clear = not section or not (own_name in _VAGUE or own in OBJECTIVES)
+        if is_clear and (name == own_name or (len(name) > 4 and is_misspelt(name, own_name))):
+            meant.append(known)
+    if meant:
+        return f"Did you mean {' or '.join(meant)}?"
+    return f"Those of its section are {', '.join(near)}." if near else f"The sections are {', '.join(_SECTIONS)}."
+
+
+def _is_meant_for(given: str, section: str) -> bool:
+    """As `optimiser`, `training` and `lora` are. The objectives' own names differ by a letter."""
+    if given in _SECTIONS:
+        return given == section
+    own = section.rpartition(".")[2]
+    return given == section or is_misspelt(given, own) or (len(given) > 3 and given[:4] == own[:4])
 
 
 def _example(key: str) -> str:

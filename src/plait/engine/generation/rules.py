@@ -12,7 +12,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 from transformers.generation import MaxLengthCriteria, SequenceBiasLogitsProcessor, StopStringCriteria
 
 from plait.engine.generation.batching import Batching, batched
-from plait.errors import Refusal, first_line, nearest
+from plait.errors import Refusal, did_you_mean, first_line
 from plait.models.tree import vocabulary_size
 from plait.models.twin import quiet
 
@@ -28,6 +28,8 @@ _OFF_AT_ONE = ("guidance_scale", "num_beam_groups")
 _ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _FLOATS = ("temperature", "repetition_penalty", "encoder_repetition_penalty", "length_penalty")
 _NEEDLESS = ("synced_gpus",)
+_OTHER_NAMES = {"max_tokens": "max_new_tokens", "stop": "stop_strings", "n": "num_return_sequences"}
+"""Those of OpenAI's API and of vLLM."""
 _LEFT_TO_PLAIT = {"use_cache": False, "cache_implementation": None, "stop_strings": None}
 _HOST = torch.device("cpu")
 """Preparing rules on a GPU would wait for it many times."""
@@ -155,7 +157,8 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     for key in own.keys() - _fields() - set(_CALLABLES):
         if key in inspect.signature(GenerationMixin.generate).parameters:
             raise Refusal(f"plait's generate has no {key}. Leave it out.")
-        raise Refusal(f"{key} is not an option of generate. Did you mean {nearest(key, [*_fields(), *_CALLABLES])}?")
+        guess = did_you_mean(_OTHER_NAMES.get(key, key), [*_fields(), *_CALLABLES])
+        raise Refusal(f"{key} is not an option of generate.{guess or ' It takes those of a GenerationConfig.'}")
     for key in ("max_new_tokens", "max_length", "num_beams", "num_return_sequences"):
         if own.get(key) is not None and (type(own[key]) is not int or own[key] < 1):
             raise Refusal(f"{key} is {own[key]!r}; it takes a whole number from 1.")

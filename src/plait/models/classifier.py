@@ -26,16 +26,6 @@ def classifier_config(model: Any, labels: int) -> Any:
     return config
 
 
-def agree_on_padding(config: Any, tokenizer: Any) -> None:
-    """A stock classifier reads the last token that isn't its config's padding, and takes no batch without one."""
-    text = config.get_text_config()
-    if tokenizer.pad_token is None:
-        is_special = getattr(text, "pad_token_id", None) in tokenizer.added_tokens_decoder
-        tokenizer.pad_token_id = text.pad_token_id if is_special else tokenizer.eos_token_id
-    if tokenizer.pad_token is not None:
-        text.pad_token_id = tokenizer.pad_token_id
-
-
 def is_classifier(architectures: Iterable[str]) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in architectures)
 

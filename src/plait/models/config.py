@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from plait.errors import Refusal, first_line, nearest
+from plait.errors import Refusal, did_you_mean, first_line
 from plait.models.hub import fetch
 from plait.models.hub import has_file as has_file
 
@@ -71,8 +71,9 @@ def _merge(settings: dict[str, Any], config: Any, overrides: Mapping[str, Any], 
                 for name in group
             }
             moved = [path for path, name in inner.items() if name == key]
-            guess = moved[0] if moved else nearest(key, [*settings, *config.attribute_map])
-            raise Refusal(f"{prefix}.{given} is not a setting of this model. Did you mean {prefix}.{guess}?")
+            known = [*settings, *config.attribute_map]
+            guess = f" Did you mean {prefix}.{moved[0]}?" if moved else did_you_mean(key, known, f"{prefix}.")
+            raise Refusal(f"{prefix}.{given} is not a setting of this model.{guess or ' See its config.json.'}")
         old = getattr(config, key)
         if isinstance(old, PreTrainedConfig) and isinstance(value, Mapping):
             _merge(settings[key], old, value, f"{prefix}.{given}")
@@ -94,7 +95,8 @@ def has_tokenizer(name: str, revision: str | None) -> bool:
 def fetch_tokenizer(name: str, revision: str | None) -> None:
     """transformers passes over a file that it can't get, and the tokenizer would lose its template or its EOS."""
     if any(has_file(name, file, revision) for file in _TOKENIZER_FILES):
-        for file in _TOKENIZER_SETTINGS:
+        older = () if has_file(name, "tokenizer.json", revision) else (*_TOKENIZER_FILES, "merges.txt")
+        for file in (*_TOKENIZER_SETTINGS, *older):
             has_file(name, file, revision)
 
 

@@ -17,6 +17,7 @@ from transformers.core_model_loading import (
 )
 
 from plait import compat
+from plait.errors import Refusal, first_line
 from plait.models.tree import named_tensors
 from plait.models.weight_files import Stored, list_tensors
 
@@ -80,7 +81,13 @@ class Pretrained:
                 conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], name))
                 conversion.sources.append((pattern, stored))
         for conversion in conversions.values():
-            blanks = conversion.run(model, meta=True)
+            try:
+                blanks = conversion.run(model, meta=True)
+            except (RuntimeError, ValueError, KeyError, IndexError) as error:
+                raise Refusal(
+                    f"{conversion.first_name} can't be put together from its parts in the weights files "
+                    f"({first_line(error)}). Fetch or copy them again."
+                ) from error
             self.blanks.update(blanks)
             self._sources.update(dict.fromkeys(blanks, conversion))
         compat.remember_conversions(model, [transform for transform in transforms if transform.was_used()])

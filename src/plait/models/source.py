@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import mode
 from typing import Any
 
@@ -20,7 +21,7 @@ from plait.models.adapters import Adapters
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.config import fetch_tokenizer, open_config, open_tokenizer
 from plait.models.fresh import draw
-from plait.models.hub import commit_of, fetch
+from plait.models.hub import commit_of, fetch, is_commit
 from plait.models.precision import kept_in_fp32
 from plait.models.pretrained import Pretrained
 from plait.models.sequential import as_distinct_layers
@@ -134,7 +135,9 @@ class Source:
         if self.origin is not None:
             # Buffers that the model computes get the dtype that it gives them at this precision.
             self.stock = self.origin.skeleton(compute_dtype)
-            fetch_tokenizer(self.origin.name, self.origin.revision)  # now, since the first save must not fail for it
+            if is_commit(self.origin.revision):  # the hub may be out of reach by the first save
+                fetch_tokenizer(self.origin.name, self.origin.revision)
+                _ = self.own_tokenizer
         elif isinstance(model, nn.Sequential) or (isinstance(model, PreTrainedModel) and hasattr(model, "generate")):
             model = as_distinct_layers(model) if isinstance(model, nn.Sequential) else model
             self.values = dict(named_tensors(model))
@@ -163,6 +166,15 @@ class Source:
         """The dtype in which most tensors came."""
         floating = [dtype for dtype in self.stored_dtypes.values() if dtype.is_floating_point]
         return mode(floating) if floating else self.stock.config.dtype or torch.float32
+
+    @cached_property
+    def own_tokenizer(self) -> Any | None:
+        """The origin's. An engine runs without one, so one that transformers can't open is no reason to refuse."""
+        try:
+            return self.origin.tokenizer() if self.origin else None
+        except Refusal as error:
+            log.warning("Exports have no tokenizer, unless you pass tokenizer=. %s", first_line(error))
+            return None
 
     def adapt(self, lora: Lora, seed: int) -> None:
         self.adapters = Adapters.of(lora, self.stock)

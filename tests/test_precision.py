@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import plait
 from plait import Layout
@@ -82,6 +84,64 @@ def test_rotary_tables_stay_fp32_while_the_model_computes_in_bf16(tmp_path):
     engine.evaluate(ragged())
     assert (seen["table"].dtype, seen["hidden"].dtype) == (torch.float32, torch.bfloat16)
     assert torch.equal(seen["table"], model.model.rotary_emb.inv_freq)
+
+
+def ernie(folder):
+    """In bf16 its routers' biases would all be 34 or 34.25, and choose other experts."""
+    model = tiny("ernie4_5_moe", moe_num_experts=8, moe_k=2, moe_intermediate_size=16, moe_layer_start_index=0)
+    for name, parameter in model.named_parameters():
+        if name.endswith("e_score_correction_bias"):
+            torch.nn.init.uniform_(parameter, 34, 34.2)
+    model.save_pretrained(folder)
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    (narrow := AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **eager)).save_pretrained(folder)
+    return narrow
+
+
+def router_dtypes(seen):
+    def watch(router):
+        router.register_forward_hook(lambda own, *_: seen.update(each.dtype for each in own.parameters()))
+        return router
+
+    return lambda plan: plan["**.mlp.gate"].replace(watch)
+
+
+KEPT_LAYOUTS = [
+    Layout(),
+    Layout(data=2, zero=3, offload="parameters", micro_batch_tokens=12),
+    Layout(data=2, zero=1, micro_batch_tokens=12),
+    Layout(data=2, zero=3, recompute=1),
+    Layout(offload="optimizer"),
+    Layout(tensor=2),
+    Layout(pipeline=2, pipeline_schedule="zero-bubble"),
+]
+
+
+@pytest.mark.parametrize("layout", quick(KEPT_LAYOUTS, *KEPT_LAYOUTS[:2]), ids=str)
+def test_what_transformers_keeps_in_fp32_stays_fp32(layout, tmp_path):
+    stock, batch = ernie(tmp_path), ragged()
+
+    def measure():
+        seen, options = set(), {"precision": "bf16", "device": "cpu"}
+        watched = {"layout": layout, "plan": router_dtypes(seen), **options}
+        plait.Engine(tmp_path, lora={"targets": ["q_proj"]}, **watched).evaluate(batch)
+        plait.Engine(stock, optimizer=adamw, **watched).step(batch)
+        return seen, measure_engine(tmp_path, layout, batch, **options)
+
+    seen, measured = on_ranks(layout.ranks, measure)
+    assert seen == {torch.float32}
+    assert_same(measured, measure_stock(stock, batch), 5e-2)
+
+
+def test_an_export_in_bf16_has_the_dtypes_that_transformers_gives_it(tmp_path):
+    stock = ernie(tmp_path / "stock")
+    engine = plait.Engine(tmp_path / "stock", optimizer=adamw, precision="bf16", device="cpu")
+    engine.step(ragged())
+    engine.export(tmp_path / "export", dtype="bf16")
+    exported, stored = (load_file(tmp_path / name / "model.safetensors") for name in ("export", "stock"))
+    assert {key: own.dtype for key, own in exported.items()} == {key: own.dtype for key, own in stored.items()}
+    trained = {name: engine.full_state_dict()[name].to(own.dtype) for name, own in stock.state_dict().items()}
+    assert_bit_equal(AutoModelForCausalLM.from_pretrained(tmp_path / "export").state_dict(), trained)
 
 
 @pytest.mark.parametrize("zero", [0, 3])

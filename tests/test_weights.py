@@ -1,11 +1,13 @@
 """Rules 2 and 4: loading by slices, fresh weights, and export."""
 
 import json
-import logging
+from statistics import mean
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
@@ -15,8 +17,9 @@ from plait.engine.export import model_writer
 from plait.plan.box import Box
 from plait.plan.table import Entry, Holding
 from tests.support.batches import ragged
-from tests.support.models import FAMILIES, tiny, tiny_config
+from tests.support.models import FAMILIES, save_with_tokenizer, tiny, tiny_config
 from tests.support.parity import assert_bit_equal, on_ranks, sgd
+from tests.support.runs import PAIRS, metrics_of, small_run
 
 LAYOUTS = [Layout(data=1), Layout(data=2, zero=0), Layout(data=3, zero=3), Layout(data=4, replicas=2, zero=1)]
 
@@ -84,6 +87,8 @@ def test_weights_in_several_files_pickled_or_without_their_prefix(tmp_path):
     model.transformer.save_pretrained(tmp_path / "bare")
     model.config.save_pretrained(tmp_path / "pickled")
     torch.save(model.state_dict(), tmp_path / "pickled/pytorch_model.bin")
+    model.config.save_pretrained(tmp_path / "unzipped")
+    torch.save(model.state_dict(), tmp_path / "unzipped/pytorch_model.bin", _use_new_zipfile_serialization=False)
     for folder in tmp_path.iterdir():
         assert_bit_equal(weights_of(folder), model.state_dict())
 
@@ -112,16 +117,42 @@ def test_fresh_weights_come_from_the_models_own_initialiser(tmp_path):
     assert weights["transformer.ln_f.weight"].eq(1).all()
 
 
-def test_missing_tensors_are_reported_and_drawn_alike_under_every_layout(tmp_path, caplog):
-    model, missing = tiny("qwen3"), ["lm_head.weight", "model.layers.1.mlp.down_proj.weight"]
-    model.save_pretrained(tmp_path)
-    edit_weights(tmp_path, lambda tensors: [tensors.pop(name) for name in missing])
-    with caplog.at_level(logging.WARNING, "plait"):
-        first, *others = (on_ranks(layout.ranks, weights_of, tmp_path, layout) for layout in LAYOUTS)
-    assert all(name in caplog.text for name in missing)
-    fresh = weights_of(tmp_path, pretrained=False)
-    for weights in (first, *others):
-        assert_bit_equal(weights, model.state_dict() | {name: fresh[name] for name in missing})
+@pytest.mark.parametrize(
+    ("family", "lost", "message"),
+    [
+        ("qwen3", ".mlp.", r"lack model\.layers\.0\.mlp\.gate_proj\.weight, .* and 5 more, .*pretrained=false"),
+        ("qwen3", "lm_head", r"lack lm_head\.weight"),
+        ("mixtral", "experts.2.", r"experts\.\w+ is stored with shape \[2, "),
+        ("mixtral", "experts.2.w1", r"experts\.gate_up_proj can't be put together"),
+    ],
+)
+def test_weights_that_lack_a_tensor_are_refused(family, lost, message, tmp_path):
+    tiny(family).save_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda tensors: [tensors.pop(name) for name in list(tensors) if lost in name])
+    with pytest.raises(plait.Refusal, match=message):
+        weights_of(tmp_path)
+
+
+def test_a_classifier_needs_no_stored_head(tmp_path):
+    (model := tiny("qwen3")).model.save_pretrained(tmp_path)
+    weights = weights_of(tmp_path, num_labels=1)
+    assert weights["heads.score.weight"].shape == (1, 24)
+    assert torch.equal(weights["model.norm.weight"], model.model.norm.weight)
+
+
+def test_rows_that_nobody_asked_for_are_not_drawn(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    tiny_config("gpt2", vocab_size=100).save_pretrained(tmp_path)
+    with pytest.raises(plait.Refusal, match=r"stored with shape \[97, 24\].*Correct the config\.json"):
+        weights_of(tmp_path)
+
+
+@pytest.mark.parametrize("hooked", ["model", "head"])
+def test_gradient_hooks_are_refused(hooked):
+    model, head = tiny(), torch.nn.Linear(24, 1)
+    (model.lm_head if hooked == "model" else head).weight.register_hook(torch.zeros_like)
+    with pytest.raises(plait.Refusal, match=r"gradient hooks of \S+weight"):
+        weights_of(model, heads={"value": head})
 
 
 def test_a_tensor_that_nothing_fills_is_an_error(tmp_path, monkeypatch):
@@ -146,6 +177,28 @@ def test_the_vocabulary_grows_from_97_to_100(family, tmp_path):
     assert_bit_equal({name: weights[name][: len(old)] for name, old in model.state_dict().items()}, model.state_dict())
     assert weights["lm_head.weight"][97:].ne(0).all()
     assert_bit_equal(reload(tmp_path / "grown").state_dict(), weights)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_added_tokens_grow_gemmas_per_layer_embeddings_too(lora, tmp_path):
+    sizes = {"vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 4, "head_dim": 6, "global_head_dim": 6}
+    stock = reload(save_with_tokenizer(tmp_path / "stock", "gemma4_text", **sizes))
+    added = [*map(str, range(100, 140)), " mat."]
+    settings = small_run(tmp_path / "stock", tmp_path) | {"tokenizer.add_tokens": added, "model.lora": lora}
+    run = plait.train(settings | {"train.steps": 1, "data.eval": settings["data.train"]})
+    tuned = (peft.AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(run / "model")
+    tokenizer = AutoTokenizer.from_pretrained(run / "model")
+    assert tokenizer.convert_tokens_to_ids(" mat.") > 301
+    losses = []
+    for pair in PAIRS:
+        ids = torch.tensor([*tokenizer(pair["prompt"] + pair["completion"]).input_ids, tokenizer.eos_token_id])
+        losses += cross_entropy(tuned(input_ids=ids[None]).logits[0, :-1], ids[1:], reduction="none")[
+            len(tokenizer(pair["prompt"]).input_ids) - 1 :
+        ].tolist()
+    assert mean(losses) == pytest.approx(metrics_of(run)[-1]["eval_loss"], rel=1e-5)
+    if not lora:
+        stock.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        assert [own.shape for own in tuned.parameters()] == [own.shape for own in stock.parameters()]
 
 
 def test_a_built_model_is_taken_with_rank_0s_values_and_left_as_it_is():

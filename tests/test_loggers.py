@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import socket
 import sys
 
 import pytest
@@ -99,8 +100,10 @@ def offline(tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
     import wandb
 
-    yield wandb
-    wandb.teardown()
+    with socket.create_server(("127.0.0.1", 0)) as own:  # in place of the cloud's metadata server, which W&B may ask
+        monkeypatch.setenv("WANDB__STATS_COREWEAVE_METADATA_BASE_URL", f"http://127.0.0.1:{own.getsockname()[1]}")
+        yield wandb
+        wandb.teardown()
 
 
 def wandb_records(file):

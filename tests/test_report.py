@@ -58,7 +58,8 @@ def stored_run(folder, lines, status="finished", reason=None, **sections):
 def report(*runs):
     done = command("report", *runs)
     assert (done.exit_code, done.stdout) == (0, ""), done.stderr
-    return Page(runs[0] / "report.html"), done.stderr
+    (file,) = runs[0].glob("report*.html")
+    return Page(file), done.stderr
 
 
 @pytest.mark.with_report
@@ -85,10 +86,11 @@ def test_a_report_that_fails_does_not_fail_the_run(gpt2_folder, tmp_path, monkey
 def three_runs(tmp_path):
     lines = [line(1, reward=-1.0), line(2, **{NASTY: 1.0})]
     layout = {"data": 16, "replicas": 4, "zero": 1, "tensor": 8, "tensor_mode": "3d", "pipeline": 8}
+    model = {"name": "org/model", "config": {NASTY: NASTY}}
     return [
         stored_run(tmp_path / "a/run", [line(1)], optimizer={"lr": 0.25}),
         stored_run(tmp_path / "b/run", [], "running", optimizer={"lr": 0.5}),
-        stored_run(tmp_path / NASTY, [*lines, "?\n"], "failed", NASTY, generate={NASTY: NASTY}, layout=layout),
+        stored_run(tmp_path / NASTY, [*lines, "?\n"], "failed", NASTY, model=model, layout=layout),
     ]
 
 
@@ -98,7 +100,7 @@ def test_runs_are_overlaid_on_a_page_that_loads_nothing_and_keeps_text_as_text(t
     assert page.charts == ["Loss", "Reward", *USUAL[1:], shown]
     assert all(part in page.text for part in ("3 runs", "a/run", "b/run", "optimizer.lr 0.25 0.5 2e-05"))
     assert f"{shown} failed: {shown}" in page.text
-    assert f"generate.{shown} null null {shown}" in page.text
+    assert f"model.config.{shown} null null {shown}" in page.text
     assert shown in remarks
     assert "\x1b" not in page.source + remarks
     assert not {"img", "script", "link", "iframe"} & {tag for tag, _ in page.tags}
@@ -176,7 +178,17 @@ def test_what_lies_among_runs_is_left_out(tmp_path):
     (tmp_path / "logs").mkdir()
     done = command("report", *sorted(tmp_path.iterdir()))
     assert (done.exit_code, "all.html" in done.stderr, "logs" in done.stderr) == (0, True, True), done.stderr
-    assert "2 runs" in Page(runs[0] / "report.html").text
+    assert "2 runs" in Page(runs[0] / "report-vs-c.html").text
+
+
+def test_each_comparison_has_a_file_of_its_own(tmp_path):
+    first, *others = (stored_run(tmp_path / name, [line(1)]) for name in ("a", "b", "c", "é" * 120))
+    own = report(first)[0].source
+    for more in (others[:1], others[:2], others):
+        assert command("report", first, *more).exit_code == 0
+    assert (first / "report.html").read_text(encoding="utf-8") == own
+    assert len(pages := {file.name for file in first.glob("*.html")}) == 4
+    assert pages > {"report-vs-b.html", "report-vs-b+c.html"}
 
 
 def test_bad_places_are_refused(tmp_path):
@@ -238,7 +250,7 @@ document.body.textContent = 'FOUND' + JSON.stringify({
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 @pytest.mark.parametrize("width", [390, 1300])
 def test_the_page_in_a_browser(three_runs, tmp_path, width):
-    report(*three_runs)
+    assert command("report", *three_runs, "--output", three_runs[0] / "report.html").exit_code == 0
     (tmp_path / "measure.html").write_text(MEASURE % width)
     flags = [
         *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),

@@ -14,6 +14,7 @@ from plait.training.loggers.logger import Logger
 from plait.training.metrics import curve_name, numbers_of, read_metrics
 from plait.training.recipe import Recipe
 from plait.training.run_folder import RunFolder
+from plait.training.sharing import shareable
 
 log = logging.getLogger("plait")
 
@@ -21,6 +22,15 @@ _SECONDS_TO_UPLOAD = 120
 """As the run ends. W&B alone would wait for ever for a network that is down."""
 _TOLERANCES = {"lr": 1e-9, "loss": 1e-2}
 """Within these a step that runs again is the one that was sent. Another layout or GPU rounds otherwise."""
+_NOTHING_PRIVATE: dict[str, Any] = {
+    "console": "off",
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "save_code": False,
+}
+"""W&B would upload the command line, with any secret on it, and the folders, the git remote and the script."""
 
 
 class WandbLogger(Logger):
@@ -61,9 +71,9 @@ class WandbLogger(Logger):
             name=os.environ.get("WANDB_NAME", self._folder.path.name),
             dir=self._folder.path,
             reinit="create_new",  # the user's script may have a run of its own
-            settings=wandb.Settings(console="off", finish_timeout=_SECONDS_TO_UPLOAD),
+            settings=wandb.Settings(finish_timeout=_SECONDS_TO_UPLOAD, **_NOTHING_PRIVATE),
         )
-        self._run.config.update(self._recipe.model_dump(mode="json"), allow_val_change=True)
+        self._run.config.update(shareable(self._recipe.model_dump(mode="json")), allow_val_change=True)
         if self._run.resumed:  # the server knows best: a kill may have come before an upload
             expected = self._run.step
             self._sent = {step: line for step, line in self._sent.items() if step < expected}

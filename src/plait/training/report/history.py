@@ -12,9 +12,9 @@ import numpy as np
 from plait.errors import Refusal, first_line, some
 from plait.layout import Layout
 from plait.training.metrics import numbers_of, read_metrics
-from plait.training.recipe import idle_sections
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
+from plait.training.sharing import shareable, shareable_message
 
 
 class Curve(NamedTuple):
@@ -22,13 +22,21 @@ class Curve(NamedTuple):
     values: np.ndarray
 
 
+class Setting(NamedTuple):
+    shown: Any = None
+    given: Any = None
+    """Only to tell whether runs differ in it."""
+
+
 @dataclass
 class History:
     name: str
     status: dict[str, Any]
     layout: Layout | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Setting] = field(default_factory=dict)
     """By their dotted keys."""
+    reason: str | None = None
+    """Why it ended, as that may be shown."""
     curves: dict[str, Curve] = field(default_factory=dict)
     step: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
@@ -56,10 +64,13 @@ class History:
         try:
             recipe = read_recipe(file)
         except Refusal as error:
-            self.troubles.append(f"Its settings and layout are left out. {first_line(error)}")
+            self.troubles.append(f"Its settings and layout are left out. {shareable_message(first_line(error), {})}")
+            # Without the recipe, nothing tells which words of a failure are secret.
+            self.reason = "see status.json" if self.status.get("status") == "failed" else self.status.get("reason")
         else:
-            self.layout = recipe.layout.as_layout()
-            self.settings = dict(_flat(recipe.model_dump(exclude=set(idle_sections(recipe.train.objective)))))
+            given = recipe.model_dump()
+            self.layout, self.settings = recipe.layout.as_layout(), dict(_flat(shareable(given), given))
+            self.reason = shareable_message(str(self.status.get("reason") or ""), given)
 
     def _read_metrics(self, file: Path) -> None:
         damaged: list[int] = []
@@ -99,9 +110,9 @@ def _in_order(steps: np.ndarray, values: np.ndarray) -> Curve:
     return Curve(unique, values[::-1][places])
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
+def _flat(shown: Mapping[str, Any], given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Setting]]:
+    for key, value in shown.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flat(value, given[key], f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", value
+            yield f"{prefix}{key}", Setting(value, given[key])

@@ -3,10 +3,12 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -14,7 +16,7 @@ from markupsafe import Markup
 from plait.errors import Refusal, printable, some
 from plait.training.report.charts import Pen, charts_of
 from plait.training.report.diagram import Diagram
-from plait.training.report.history import History, is_run
+from plait.training.report.history import History, Setting, is_run
 from plait.training.run_folder import RunFolder, replace_file
 
 log = logging.getLogger("plait")
@@ -22,10 +24,12 @@ log = logging.getLogger("plait")
 _LONGEST_VALUE = 2000
 
 
-class _Setting(NamedTuple):
+class _Row(NamedTuple):
     key: str
     values: list[str]
     """One for each run whose recipe could be read."""
+    differs: bool
+    """Also in what isn't shown of them."""
 
 
 def write_report(paths: Sequence[Path], output: Path | None) -> None:
@@ -40,7 +44,7 @@ def write_report(paths: Sequence[Path], output: Path | None) -> None:
     for run in runs:
         for trouble in run.troubles:
             log.warning("%s: %s", run.name, trouble)
-    output = output or RunFolder(paths[0]).report
+    output = output or _default_place(paths[0], runs)
     if not os.access(output.parent, os.W_OK):
         raise Refusal(f"The report can't be written to {output.parent}. Choose another place with --output FILE.html.")
     replace_file(output, _page(runs))
@@ -64,12 +68,23 @@ def _check_output(output: Path) -> None:
         raise Refusal(f"--output {output} lies in a folder that doesn't exist. Make {output.parent} first.")
 
 
+def _default_place(first: Path, runs: list[History]) -> Path:
+    """Each comparison has a file of its own, beside the first run's report."""
+    own, others = RunFolder(first).report, "+".join(run.name for run in runs[1:])
+    if others and not re.fullmatch(r"[\w.+=-]{1,100}", others, re.ASCII):
+        others = f"{crc32(os.fsencode(others)):08x}"
+    return own.with_stem(f"{own.stem}-vs-{others}") if others else own
+
+
 def _names(folders: list[Path]) -> list[str]:
-    """As much of their paths as tells them apart."""
-    names = [folder.name for folder in folders]
-    if len(set(names)) == len(names):
-        return names
-    return [str(folder.relative_to(os.path.commonpath(folders))) for folder in folders]
+    """No more of their paths than tells them apart."""
+
+    def name(folder: Path) -> str:
+        endings = (folder.parts[-length:] for length in range(1, len(folder.parts) + 1))
+        own = (end for end in endings if sum(other.parts[-len(end) :] == end for other in folders) == 1)
+        return str(Path(*next(own)))
+
+    return list(map(name, folders))
 
 
 def _page(runs: list[History]) -> str:
@@ -95,21 +110,21 @@ def _page(runs: list[History]) -> str:
         charts=charts_of(runs),
         diagrams=diagrams,
         compared=compared,
-        differing=[setting for setting in settings if len(set(setting.values)) > 1],
-        shared=[setting for setting in settings if len(set(setting.values)) == 1],
+        differing=[setting for setting in settings if setting.differs],
+        shared=[setting for setting in settings if not setting.differs],
         now=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
     )
 
 
-def _settings(runs: list[History]) -> list[_Setting]:
+def _settings(runs: list[History]) -> list[_Row]:
     """`model.lora` is null in a run without LoRA, and a section in one with it. Its keys then tell the difference."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     sections = {key.rpartition(".")[0] for key in keys}
-    values = {key: [run.settings.get(key) for run in runs] for key in keys}
+    values = {key: [run.settings.get(key, Setting()) for run in runs] for key in keys}
     return [
-        _Setting(key, list(map(_text, own)))
+        _Row(key, [_text(each.shown) for each in own], len({repr(each.given) for each in own}) > 1)
         for key, own in values.items()
-        if key not in sections or any(value is not None for value in own)
+        if key not in sections or any(each.given is not None for each in own)
     ]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 from statistics import fmean, stdev
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import plait
 from plait.kernels.fp64 import exactly
+from plait.training.reward_classifier import RewardClassifier
 from tests.support.objectives import PROMPTS, REWARD, rollouts_in, run_of, weights_of, write_rows
 from tests.support.parity import assert_bit_equal
 from tests.support.runs import as_words, command, metrics_of, status_of
@@ -17,7 +19,7 @@ from tests.support.runs import as_words, command, metrics_of, status_of
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
 TEMPERATURE, BETA, RATE = 0.6, 0.3, 0.2
-BY_SGD = {"optimizer.name": "sgd", "optimizer.lr": RATE, "train.clip": 0.5, "generate.temperature": TEMPERATURE}
+BY_SGD = {"optimizer": {"name": "sgd", "lr": RATE, "eps": 1e-8}, "train.clip": 0.5, "generate.temperature": TEMPERATURE}
 
 
 class ByHand:
@@ -118,6 +120,7 @@ def test_grpo(gpt2_folder, tmp_path):
                 for (logprob, *_), (old, *_), (reference, *_) in zip(now, before, first, strict=True):
                     loss, is_held = surrogate((logprob - old.item()).exp(), advantage, 0.2, 0.1)
                     kl = (reference.item() - logprob).exp() - (reference.item() - logprob) - 1
+                    kl = kl * (logprob - old.item()).exp()
                     losses.append(loss + BETA * kl)
                     holds.append(is_held)
                     kls.append(kl.item())
@@ -125,6 +128,41 @@ def test_grpo(gpt2_folder, tmp_path):
         expected.append({"loss": fmean(seen), "kl": fmean(kls), "clip_share": fmean(holds)})
     hand.assert_same(run, expected)
     assert len({len(new) for rows in rollouts_in(tmp_path) for _, new, _ in rows}) > 3
+
+
+def test_grpo_has_the_loss_and_gradient_of_trl(gpt2_folder, tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    settings = run_of("grpo", gpt2_folder, tmp_path) | {"output.export_every": 2, "grpo.beta": 5}
+    third, rows = metrics_of(run := plait.train(settings))[2], rollouts_in(tmp_path)[2]
+    tokenizer = AutoTokenizer.from_pretrained(gpt2_folder, pad_token="<pad>")
+    options = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False}
+    trainer = GRPOTrainer(
+        AutoModelForCausalLM.from_pretrained(run / "exports/step-2", dtype=torch.float32),
+        lambda completions, **others: None,
+        GRPOConfig(tmp_path / "trl", beta=5, **options),
+        train_dataset=Dataset.from_list([{"prompt": "the"}]),
+        processing_class=tokenizer,
+    )
+    first, losses = AutoModelForCausalLM.from_pretrained(gpt2_folder), []
+    trainer.model.eval()
+    for prompt, new, score in rows:  # one at a time, since GPT-2 would count TRL's padding among the positions
+        group, ids = [other for own, _, other in rows if own == prompt], torch.tensor([tokenizer.encode(prompt)])
+        new = torch.tensor([new])
+        odds = first(torch.cat([ids, new], 1)).logits[:, ids.shape[1] - 1 : -1].log_softmax(2).detach()
+        inputs = {
+            **{"prompt_ids": ids, "prompt_mask": torch.ones_like(ids)},
+            **{"completion_ids": new, "completion_mask": torch.ones_like(new)},
+            "advantages": torch.tensor([(score - fmean(group)) / (stdev(group) + 1e-4)]),
+            "ref_per_token_logps": odds.gather(2, new[..., None])[..., 0],
+            "num_items_in_batch": torch.tensor(sum(len(own) for _, own, _ in rows)),
+        }
+        losses.append(trainer.compute_loss(trainer.model, inputs))
+    sum(losses).backward()
+    assert third["loss"] == pytest.approx(sum(losses).item(), rel=1e-4)
+    norm = torch.nn.utils.get_total_norm([each.grad for each in trainer.model.parameters()])
+    assert third["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
 
 
 def test_samples_are_rescored_with_the_odds_that_they_were_drawn_with(gpt2_folder):
@@ -200,6 +238,27 @@ def test_rewards_are_weighted_and_logged(gpt2_folder, tmp_path):
         assert sample["reward"] == pytest.approx(odds[0, 1].item() - 2 * len(sample["completion"]) * (number > 0))
     reward = metrics_of(run)[0]["eval_reward"]
     assert json.loads(command("eval", run, "--json").stdout) == {"loss": -reward, "reward": reward, "rows": 6}
+
+
+@pytest.mark.parametrize(
+    ("labels", "label", "place"),
+    [(["neutral", "toxic"], None, None), (["neutral", "toxic"], "neutral", 0), (["POSITIVE", "NEGATIVE"], None, 0)],
+)
+def test_no_label_but_positive_is_wanted_by_default(labels, label, place, gpt2_folder, tmp_path):
+    config = AutoConfig.from_pretrained(gpt2_folder, id2label=dict(enumerate(labels)))
+    stock, tokenizer = (
+        AutoModelForSequenceClassification.from_config(config),
+        AutoTokenizer.from_pretrained(gpt2_folder),
+    )
+    for part in (stock, tokenizer):
+        part.save_pretrained(tmp_path)
+    opened = partial(RewardClassifier, str(tmp_path), label, torch.device("cpu"), False)
+    if place is None:
+        with pytest.raises(plait.Refusal, match=r"labels neutral, toxic\. Say which one is wanted.*label: LABEL"):
+            opened()
+    else:
+        odds = stock.eval()(**tokenizer("the cat", return_tensors="pt")).logits.softmax(1)
+        assert opened()([("the cat", True)]) == [pytest.approx(odds[0, place].item())]
 
 
 def test_prompts_and_completions_keep_to_the_length(gpt2_folder, tmp_path):

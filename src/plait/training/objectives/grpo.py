@@ -46,7 +46,7 @@ class GRPO(OnPolicy):
         losses, is_clipped = clipped(gains, weights, self.epsilon, self.epsilon_high or self.epsilon)
         if self.beta:
             behind = rows["reference"] - out.logprobs
-            kl = behind.expm1() - behind
+            kl = (behind.expm1() - behind) * gains.exp()  # even at 1, the ratio makes the gradient that of the KL
             losses, metrics["kl"] = losses + self.beta * kl, kl.sum()
         return Loss(losses.sum(), out.mask.sum(), metrics | {"clip_share": is_clipped.sum()})
 

@@ -69,7 +69,7 @@ def test_a_run_on_two_ranks_its_folder_and_its_evaluation(words, tmp_path):
     assert metrics[-1]["loss"] < metrics[0]["loss"] / 2
     recipe = yaml.safe_load((folder / "recipe.yaml").read_text())
     assert None not in recipe["layout"].values()
-    assert (recipe["data"]["max_length"], recipe["train"]["precision"]) == (64, "fp32")
+    assert (recipe["data"].get("max_length"), recipe["train"]["precision"]) == (None, "fp32")
 
     loss, targets = stock_loss(folder / "model")
     assert metrics[-1]["eval_loss"] == pytest.approx(loss, rel=1e-5)

@@ -110,12 +110,16 @@ def test_a_file_as_windows_saves_it_gives_the_same_rows(read):
         ('{"messages": "Hello"}', "the text 'Hello'"),
         ('{"text": "\\ud83d"}', "half of a character"),
         ('{"prompt": "a", "completion": null}', r"'completion' \(null\)"),
-        ('{"question": "a", "answer": 4.2}', "`answer` is of type float"),
+        ('{"question": "a", "answer": NaN}', "`answer` is nan"),
+        ('{"question": "a", "answer": {"text": "b"}}', "`role` and `content`"),
         ('{"prompt": "a", "completion": null, "text": "b"}', "Fill in what is null"),
         ('[{"role": "user", "content": "a"}]', "a single message"),
         ('{"input_ids": [1, 2.5]}', "list of whole numbers"),
         ('{"input_ids": [1, 2], "labels": [2]}', "equally long"),
-        ('{"input_ids": [1, 301]}', r"has 301.*0 to 300.*model\.config\.vocab_size=302"),
+        ('{"input_ids": [1, 301]}', r"`input_ids` has 301.*0 to 300.*model\.config\.vocab_size=302"),
+        ('{"input_ids": [1, 301], "labels": [1, 301]}', "`input_ids` has 301"),
+        ('{"input_ids": [1, 2], "labels": [1, 301]}', "`labels` has 301"),
+        ('{"prompt_ids": [1], "chosen_ids": [301], "rejected_ids": [2]}', "`chosen_ids` has 301"),
         ('{"input_ids": [1, 2], "labels": [-1, 2]}', "`labels` has -1"),
     ],
     ids=lambda value: str(value)[:30],
@@ -305,9 +309,8 @@ def test_a_share_is_held_out_and_never_trained_on(gpt2_folder, tmp_path):
     assert {ids[0] for ids, _ in listed(Inputs(recipe).eval_rows("examples", True))} <= held | {20}
 
 
-def test_a_part_of_the_prompt_that_is_not_read_is_named(read, caplog):
-    read([{"system_prompt": "s", "question": "q", "response": ""}])
-    assert "`system_prompt` isn't read in 1 row" in caplog.text
+def test_an_empty_completion_is_counted(read, caplog):
+    read([{"question": "q", "response": ""}])
     assert "1 row whose completion is empty" in caplog.text
 
 
@@ -340,7 +343,8 @@ def test_bad_data_settings(read, word, message):
 
 def test_preview(gpt2_folder, tmp_path, logging_as_it_was):
     rows = [{"prompt": "[red]\x1b[2J", "completion": " yes"}, {"input_ids": [5] * 70, "labels": [-100] * 70}]
-    words = ["preview", f"model.name={gpt2_folder}", f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}"]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    words = ["preview", f"model.name={gpt2_folder}", f"data.train={file}", "data.max_length=64"]
     shown = CliRunner().invoke(app, words).stdout
     assert "[red]\\x1b[2J« yes</s>»" in shown
     assert "1 too long, 1 without targets" in shown

@@ -20,7 +20,7 @@ import zstandard
 
 from plait.data.files import json_rows, prose, tables
 from plait.data.files.source import Source
-from plait.errors import Refusal
+from plait.errors import Refusal, Undecided
 
 ROWS = [{"prompt": "café, 007", "completion": 'a "b"\nc'}, {"prompt": "null", "completion": "NA"}]
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -71,7 +71,7 @@ def read(tmp_path):
 @pytest.fixture
 def small_limit(monkeypatch):
     for module in (json_rows, tables):
-        monkeypatch.setattr(module, "MAX_SIZE", 1000)
+        monkeypatch.setattr(module, "ROW_CHARACTERS", 1000)
     monkeypatch.setattr(json_rows, "_CHUNK", 100)
 
 
@@ -79,7 +79,7 @@ def small_limit(monkeypatch):
 def test_drawn_json_comes_back_with_its_lines_wherever_reads_end(read, monkeypatch, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(json_rows, "_CHUNK", draw.randrange(1, 80))
-    monkeypatch.setattr(json_rows, "MAX_SIZE", draw.choice([2000, 10**6]))  # some wrappers are too large to hold
+    monkeypatch.setattr(json_rows, "ROW_CHARACTERS", draw.choice([2000, 10**6]))  # some wrappers are too large to hold
     rows = [{"text": drawn_text(draw), "more": drawn_value(draw)} for _ in range(draw.randrange(1, 60))]
     forms = [("", "\n", ""), ("", "\n \n", "\n"), ("[\n", ",\n", "]"), ('{"n": 1.5e3, "data": [', ",", '], "x": [1]}')]
     text, between, end = draw.choice(forms)
@@ -245,7 +245,7 @@ def test_a_bad_file_is_refused_with_place_and_cause(read, name, content, message
     ],
 )
 def test_a_row_beyond_the_limit_is_refused(read, small_limit, name, start, filler):
-    with pytest.raises(Refusal, match="line 2: the row is larger than the limit of 32 MiB"):
+    with pytest.raises(Refusal, match="line 2: the row is larger than the limit of 16 MiB"):
         read(name, start + filler * 5000)
 
 
@@ -277,7 +277,12 @@ def test_memory_stays_flat(tmp_path, name, start, row, end):
     ("names", "path", "options", "chosen"),
     [
         ("p10.csv p2.csv s/a.csv README.md .x.csv .git/a.csv __MACOSX/a.csv a.png", "", {}, "p2.csv p10.csv s/a.csv"),
-        ("x_train-0.csv test.csv contest.csv", "", {}, "x_train-0.csv"),
+        ("x_train-0.csv test.csv", "", {}, "x_train-0.csv"),
+        ("qa8k_train_1000.csv qa8k_test_201.csv qa8k_train_1000.xlsx test.zip", "", {}, "qa8k_train_1000.csv"),
+        ("food.csv personal-training.csv", "*.csv", {}, "food.csv personal-training.csv"),
+        ("food.csv blood-test.csv", "", {"split": "all"}, "blood-test.csv food.csv"),
+        ("train.csv extra.csv more.zip", "", {"split": "train"}, "train.csv"),
+        ("city.csv readme_questions.csv make.py", "", {}, "city.csv readme_questions.csv"),
         ("train.csv test.csv dev.csv", "", {"key": "data.eval"}, "dev.csv"),
         ("train/a.csv test/a.csv", "", {"key": "data.eval"}, "test/a.csv"),
         ("all.csv b_train.csv b_test.csv", "*.csv", {}, "all.csv b_train.csv"),
@@ -315,6 +320,48 @@ def test_a_path_without_the_data_is_refused_at_once(tmp_path, names, path, optio
         write(tmp_path / name, "")
     with pytest.raises(Refusal, match=rf"^data\.\w+={tmp_path}.*{message}"):
         Source(**{"key": "data.train", "path": str(tmp_path / path), **options}).check()
+
+
+@pytest.mark.parametrize(
+    ("names", "path", "key", "doubtful", "leaving_out"),
+    [
+        (
+            "nutrition.csv sleep.csv personal-training.csv",
+            "",
+            "train",
+            "nutrition.csv, sleep.csv",
+            "personal-training.csv",
+        ),
+        ("train.csv extra.csv test.csv", "", "train", "extra.csv", "train.csv"),
+        ("train.csv training.csv", "", "train", "training.csv", "train.csv"),
+        ("food.csv blood-test.csv", "", "train", "blood-test.csv", "food.csv"),
+        ("food.csv sleep.csv web-dev.csv", "*.csv", "train", "web-dev.csv", "food.csv sleep.csv"),
+        ("personal-training.csv blood-test.csv", "", "train", "blood-test.csv", "personal-training.csv"),
+        ("food.csv blood-test.csv", "", "eval", "food.csv", "blood-test.csv"),
+        ("a.csv b.xlsx c.zip part-001", "", "train", "b.xlsx, c.zip, part-001", "a.csv"),
+        ("a.csv b.csv.part", "", "train", "b.csv.part", "a.csv"),
+        ("a.csv b.csv.part", "*", "train", "b.csv.part", "a.csv"),
+    ],
+)
+def test_no_file_is_left_out_on_a_guess(tmp_path, names, path, key, doubtful, leaving_out):
+    for name in names.split():
+        write(tmp_path / name, "text\na\n")
+    with pytest.raises(Undecided, match=f"(whether|holds) {doubtful}") as refused:
+        Source(f"data.{key}", str(tmp_path / path), number=2).check()
+    files = tuple(refused.value.leaving_out["path"])
+    assert refused.value.source == (f"data.{key}", 2)
+    assert [row.place.partition(",")[0] for row in rows_at(files[0], files=files)] == leaving_out.split()
+
+
+def test_rows_beside_a_wrappers_splits_are_not_left_out_on_a_guess(read):
+    content = json.dumps({"extra": ROWS, "train": ROWS[:1], "authors": [{"name": "x"}]})
+    with pytest.raises(Undecided, match="under 'extra' would be left out") as refused:
+        read("a.json", content)
+    assert fields(read("a.json", content, **refused.value.leaving_out)) == ROWS[:1]
+
+
+def test_a_column_without_a_name_is_kept_unless_it_counts_rows(read):
+    assert fields(read("a.csv", ",,text\n0,a note,b\n")) == [{"Unnamed: 1": "a note", "text": "b"}]
 
 
 def test_a_pipe_and_an_unreadable_file_are_refused(tmp_path, read, monkeypatch):

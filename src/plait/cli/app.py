@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -42,7 +43,7 @@ Words = Annotated[
     ),
 ]
 
-_SECONDS_FOR_THE_REPORT = 60
+_SECONDS_FOR_THE_REPORT, _SECONDS_TO_EXIT = 60, 5
 _ROWS_PREVIEWED = 5
 
 
@@ -138,6 +139,22 @@ def prepare(words: Words = None) -> None:
         start_preparation(read_recipe(*_split(words)), is_strict=True)
 
 
+@app.command(short_help="List the token cache, or clear it.")
+def cache(
+    clears: Annotated[bool, typer.Option("--clear", help="Remove all that no run is using.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, of what is left.")] = False,
+) -> None:
+    """List the tokenized sources in the cache, with their size and last use. PLAIT_CACHE sets its place.
+
+    For example: plait cache --clear
+    """
+    with _errors_as_exit_codes():
+        from plait.cli.cache import clear, listing
+
+        cleared = clear() if clears else []
+        _print(listing(as_json) if as_json or not clears else cleared)
+
+
 @app.command(short_help="Prove that a layout gives the numbers of one process.")
 def check(
     words: Words = None,
@@ -214,7 +231,13 @@ def export(
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN ...")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default report.html in the first run.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="By default in the first run: report.html, or report-vs-OTHERS.html for several.",
+        ),
     ] = None,
 ) -> None:
     """Write one HTML page with the curves, layouts and settings of runs, which may still be under way.
@@ -301,4 +324,8 @@ def main() -> None:
             os._exit(INTERRUPTED)  # Python would wait for a save that is under way
         if not end.code and _is_a_rank():
             _job().leave(patience=_SECONDS_FOR_THE_REPORT)
+        if end.code:  # Python would wait for ever for the threads of a reward that hangs
+            timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [end.code if isinstance(end.code, int) else 1])
+            timer.daemon = True
+            timer.start()
         raise

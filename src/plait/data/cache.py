@@ -1,59 +1,126 @@
-"""Stores under a key of all that went into them, so that a source is tokenized once."""
+"""Stores under a key of all that went into them, so that a source is tokenized once.
 
+A store is filled in the entry named by its key, and moves to an entry of its own when it is whole.
+"""
+
+import fcntl
 import hashlib
 import json
 import logging
 import os
+import secrets
 import shutil
-from collections.abc import Callable, Iterable
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from plait.data.cache_folder import LABEL, home, make_private, prune, try_lock
 from plait.data.store import Store, StoreWriter
-from plait.errors import writing
+from plait.data.watching import are_unchanged
+from plait.errors import Refusal, writing
 
 log = logging.getLogger("plait")
 
+Fill = Callable[[StoreWriter, Path], None]
+"""It gets a file in which to keep its work, for the next start, if this one is stopped."""
 
-def cached(ingredients: Iterable[object], fill: Callable[[StoreWriter], None]) -> Path:
-    """The store's folder. Of all who ask for it at once, one fills it."""
-    folder = _home() / _digest(repr(part).encode() for part in (_own_code(), *ingredients))[:32]
-    if Store.is_whole(folder):
-        return folder
-    with writing("The tokens, whose place PLAIT_CACHE sets,", folder.parent):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with _acquired(FileLock(folder.with_suffix(".lock"))):
-            if not Store.is_whole(folder):
-                _fill(folder, fill)
-    return folder
+_UNFINISHED = "unfinished"
+_SECONDS_BETWEEN_TRIES, _SECONDS_IN_SILENCE = 0.1, 5
 
 
-def _home() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plait"
-    return Path(os.environ.get("PLAIT_CACHE") or default).expanduser() / "tokens"
+def cached(source: str, ingredients: Iterable[object], fill: Fill) -> Store:
+    """Of all who ask for a store at once, one fills it. It stays in the cache for as long as the result lives."""
+    entry = home() / _digest(repr(part).encode() for part in (_own_code(), *ingredients))[:32]
+    if (store := _found(entry)) is None:
+        with writing("The tokens, whose place PLAIT_CACHE sets,", entry.parent):
+            make_private(entry.parent)
+            prune()
+            with _working_in(entry, source) as folder:
+                store = _found(entry) or _filled(folder, source, fill)
+        return store
+    prune()
+    return store
 
 
-def _acquired(lock: FileLock) -> Any:
-    try:
-        return lock.acquire(timeout=5)
-    except Timeout:
-        log.info("Waiting for another process, which tokenizes the same rows and holds %s.", lock.lock_file)
-        return lock.acquire()
+def _found(entry: Path) -> Store | None:
+    for folder in entry.parent.glob(f"{entry.name}-*"):
+        with suppress(OSError), ExitStack() as hold:
+            label = hold.enter_context((folder / LABEL).open("rb"))
+            is_there = try_lock(label, fcntl.LOCK_SH) != "taken" and Store.is_whole(folder)
+            if is_there and are_unchanged((store := Store(folder)).watched):
+                with suppress(OSError):  # the cache may be mounted read-only
+                    os.utime(folder / LABEL)
+                weakref.finalize(store, hold.pop_all().close)
+                return store
+    return None
 
 
-def _fill(folder: Path, fill: Callable[[StoreWriter], None]) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    try:
-        with StoreWriter(folder) as writer:
-            fill(writer)
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
+@contextmanager
+def _working_in(entry: Path, source: str) -> Iterator[Path]:
+    """A folder of this process's own, since some file systems have no locks, or none between machines."""
+    host = os.uname().nodename
+    folder, has_use = entry / f"{host}.{secrets.token_hex(4)}", False
+    with _turn_at(entry, source) as is_alone:
+        for left in entry.glob(f"{host}.{'?' * 8}") if is_alone else ():
+            shutil.rmtree(left, ignore_errors=True)
+        try:
+            folder.mkdir(0o700)
+            yield folder
+        except BaseException as error:
+            has_use = not isinstance(error, Refusal | OSError)
+            raise
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                if not has_use:
+                    (entry / _UNFINISHED).unlink(missing_ok=True)
+                if list(entry.iterdir()) == [entry / LABEL]:
+                    (entry / LABEL).unlink()
+    with suppress(OSError):
+        entry.rmdir()
+
+
+@contextmanager
+def _turn_at(entry: Path, source: str) -> Iterator[bool]:
+    patience = time.monotonic() + _SECONDS_IN_SILENCE
+    while True:
+        with ExitStack() as hold:
+            lock = "taken"
+            with suppress(FileNotFoundError):  # whoever was before removes the entry
+                entry.mkdir(0o700, exist_ok=True)
+                label = hold.enter_context(_label(entry, source).open("ab"))
+                found = try_lock(label, fcntl.LOCK_EX)
+                lock = found if os.path.samestat(os.fstat(label.fileno()), (entry / LABEL).stat()) else lock
+            if lock != "taken":
+                yield lock == "held"
+                return
+        if time.monotonic() > patience:
+            log.info("Waiting for another process, which tokenizes the same rows in %s.", entry)
+            patience = float("inf")
+        time.sleep(_SECONDS_BETWEEN_TRIES)
+        make_private(entry.parent)
+
+
+def _label(folder: Path, source: str) -> Path:
+    (label := folder / LABEL).touch(0o600)
+    label.write_bytes(os.fsencode(source))
+    return label
+
+
+def _filled(folder: Path, source: str, fill: Fill) -> Store:
+    entry = folder.parent
+    with StoreWriter(folder) as writer:
+        fill(writer, entry / _UNFINISHED)
+    with ExitStack() as hold:
+        try_lock(hold.enter_context(_label(folder, source).open("rb")), fcntl.LOCK_SH)
+        store = Store(folder.rename(entry.with_name(f"{entry.name}-{secrets.token_hex(4)}")))
+        weakref.finalize(store, hold.pop_all().close)
+    return store
 
 
 def tokenizer_key(tokenizer: Any | None) -> str | None:

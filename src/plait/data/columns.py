@@ -3,10 +3,13 @@
 import json
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import cached_property, lru_cache
+from math import isfinite
 from typing import Any, Literal
 
+from plait.data.files.json_text import Number, json_value
 from plait.data.files.row import Row
 from plait.errors import Refusal, some
 
@@ -33,6 +36,8 @@ NAMES = {
 }
 """For each role the names that columns have it by, the first before the others."""
 
+TEXT_ROLES = ("system", "instruction", "input", "output", "prompt", "completion", "chosen", "rejected", "text")
+"""Those that several columns can play together."""
 IGNORE = "ignore"
 
 PREFERENCE, PREFERENCE_IDS = ("chosen", "rejected"), ("chosen_ids", "rejected_ids")
@@ -44,7 +49,6 @@ _SHAPES: dict[Reads, list[Shape]] = {
     "pairs": [PREFERENCE_IDS, PREFERENCE],
     "prompts": [("input_ids",), ("messages",), ("instruction",), ("prompt",), ("text",)],
 }
-_OF_A_PROMPT = ("system", "tools", "history", "instruction", "input")
 _NEEDS = {
     "examples": "`text`, `messages`, `input_ids`, `prompt` and `completion`, or `instruction` and `output`",
     "pairs": "`prompt`, `chosen` and `rejected`",
@@ -60,17 +64,17 @@ class Fields:
     shape: Shape
     names: Mapping[str, str]
     columns: "Columns"
-    _read: set[str] = field(default_factory=set)
+    read: dict[str, None] = field(default_factory=dict)
+    """The columns whose values have been asked for."""
 
     @property
     def unread(self) -> list[str]:
-        """The columns that look like part of a prompt, but have gone into none."""
-        unread = {self.names[role] for role in _OF_A_PROMPT if role in self} - self._read
-        return [name for name in unread if self.row.fields[name]]
+        """The other columns, as far as they hold anything and no setting speaks of them."""
+        own = ((name, value) for name, value in self.row.fields.items() if name not in self.read)
+        return [name for name, value in own if value not in (None, "", [], {}) and self.columns.is_free(name)]
 
-    def ignores(self, name: str) -> bool:
-        """Whether `data.columns.ignore` has this column, or this key of a message."""
-        return self.columns.ignores(name)
+    def has_read(self, role: str) -> bool:
+        return self.names.get(role) in self.read
 
     def __contains__(self, role: str) -> bool:
         return role in self.names
@@ -81,26 +85,23 @@ class Fields:
     def value(self, role: str) -> Any:
         if role not in self:
             return None
-        self._read.add(self.names[role])
+        self.read[self.names[role]] = None
         return self.row.fields[self.names[role]]
 
     def text(self, role: str) -> str:
         """Empty, if the row has none."""
-        text = self.value(role) if role in self else ""
-        if type(text) is not int and not isinstance(text, str):
-            raise self.wrong(
-                role, f"is of type {type(text).__name__}. It must be text; data.transform can make it that"
-            )
-        return str(text)
+        return _as_text(self.value(role), self.row, self.names[role]) if role in self else ""
 
     def structure(self, role: str) -> Any:
         """A table's cell holds lists and mappings as JSON."""
         if not isinstance(value := self.value(role), str):
             return value
         try:
-            return json.loads(value) if value.strip() else None
-        except (ValueError, RecursionError):
+            return json_value(value) if value.strip() else None
+        except json.JSONDecodeError:
             raise self.wrong(role, f"is the text {value[:40]!r}. It must be a list or a mapping, or JSON") from None
+        except ValueError as error:
+            raise self.wrong(role, f"can't be read: {error}") from None
 
     def ids(self, role: str) -> list[int]:
         values = self.structure(role) if role in self else []
@@ -114,24 +115,41 @@ class Columns:
     reads: Reads
     named: Mapping[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
+    joined: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The columns that play a role together, by the name that `named` has for them."""
 
     @classmethod
     def as_set(cls, reads: Reads, own: Mapping[str, Any], common: Mapping[str, Any]) -> "Columns":
         """The roles that a source names replace those of `data.columns`. What either ignores is ignored."""
         first, second = ({role: name for role, name in each.items() if role != IGNORE} for each in (own, common))
-        return cls(reads, first or second, tuple(dict.fromkeys([*own.get(IGNORE, ()), *common.get(IGNORE, ())])))
+        roles, ignored = first or second, dict.fromkeys([*own.get(IGNORE, ()), *common.get(IGNORE, ())])
+        named = {role: name if isinstance(name, str) else " + ".join(name) for role, name in roles.items()}
+        joined = {named[role]: names for role, names in roles.items() if not isinstance(names, str)}
+        return cls(reads, named, tuple(ignored), joined)
 
-    def ignores(self, name: str) -> bool:
-        return _plain(name) in map(_plain, self.ignored)
+    def is_free(self, name: str) -> bool:
+        """Whether it is neither ignored nor joined to another."""
+        return plain_name(name) not in self._taken
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        return {plain_name(name) for names in (self.ignored, *self.joined.values()) for name in names}
+
+    @property
+    def _each_named(self) -> list[tuple[str, str]]:
+        return [(role, own) for role, name in self.named.items() for own in self.joined.get(name, [name])]
 
     @property
     def are_numbered(self) -> bool:
-        return bool(self.named) and all(name.isdecimal() for name in self.named.values())
+        return bool(self.named) and all(name.isdecimal() for _, name in self._each_named)
 
     def fit(self, names: Sequence[str]) -> bool:
-        return self._match(names) is not None
+        present = set(map(plain_name, names))
+        joined = [name for name, parts in self.joined.items() if present.intersection(map(plain_name, parts))]
+        return self._match([*names, *joined]) is not None
 
     def of(self, row: Row) -> Fields:
+        row = self._with_joined(row) if self.joined else row
         filled = [name for name, value in row.fields.items() if value is not None]
         match, meant = self._match(filled), self._match(row.fields)
         # Columns that are all null belong to other rows' shape. Half a pair is a fault.
@@ -142,20 +160,32 @@ class Columns:
 
     def check_named(self, source: str, names: Sequence[str]) -> None:
         """A single row may lack a column that it can do without, but if all do, its name is misspelt."""
-        for role, name in self.named.items() if names else ():
-            if _plain(name) not in map(_plain, names):
+        for role, name in self._each_named if names else ():
+            if plain_name(name) not in map(plain_name, names):
                 raise Refusal(f"data.columns.{role}={name}, but {source} has no such column. It has {some(names, 12)}.")
 
     def _match(self, names: Iterable[str]) -> tuple[Shape, dict[str, str]] | None:
-        kept = (name for name in names if not self.ignores(name)) if self.ignored else names
+        kept = filter(self.is_free, names) if self._taken else names
         return _match(self.reads, tuple(self.named.items()), tuple(kept))
+
+    def _with_joined(self, row: Row) -> Row:
+        """A blank line parts the columns, and a list has an entry on each line."""
+        values, fields = {plain_name(name): value for name, value in row.fields.items()}, dict(row.fields)
+        for name, parts in self.joined.items():
+            given = [(part, value) for part in parts if (value := values.get(plain_name(part))) is not None]
+            lists = [(part, value if isinstance(value, list) else [value]) for part, value in given]
+            texts = ["\n".join(_as_text(line, row, part) for line in lines) for part, lines in lists]
+            fields |= {name: "\n\n".join(text for text in texts if text.strip())} if given else {}
+        return replace(row, fields=fields)
 
     def _remedy(self, row: Row) -> str:
         if self.fit(list(row.fields)):
             return "Fill in what is null, or drop such rows with data.transform."
-        if {"role", "content"} <= (present := set(map(_plain, row.fields))):
+        if replace(self, ignored=()).fit(list(row.fields)):
+            return f"It needs one that data.columns.ignore leaves out: {some(self.ignored, 12)}."
+        if {"role", "content"} <= (present := set(map(plain_name, row.fields))):
             return 'It is a single message. Put each chat into one row, as {"messages": [...]}.'
-        if absent := [role for role, name in self.named.items() if _plain(name) not in present]:
+        if absent := [role for role, name in self.named.items() if plain_name(name) not in present]:
             return f"data.columns.{absent[0]}={self.named[absent[0]]} is none of them. {self._guess(row)}"
         return f"It needs {_NEEDS[self.reads]}. {self._guess(row)}"
 
@@ -178,7 +208,18 @@ class Columns:
         return f"Name its columns, as with {' '.join(words)}"
 
 
-def _plain(name: object) -> str:
+def _as_text(value: Any, row: Row, column: str) -> str:
+    if isinstance(value, Number):
+        return value.typed
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, str | int | Decimal) or (isinstance(value, float) and isfinite(value)):
+        return str(value)
+    what = value if isinstance(value, float) else f"of type {type(value).__name__}"
+    raise Refusal(f"{row.place}: `{column}` is {what}. It must be text; data.transform can make it that.")
+
+
+def plain_name(name: object) -> str:
     return str(name).strip().lower()
 
 
@@ -186,9 +227,9 @@ def _plain(name: object) -> str:
 def _match(
     reads: Reads, named: tuple[tuple[str, str], ...], names: tuple[str, ...]
 ) -> tuple[Shape, dict[str, str]] | None:
-    present, given = {_plain(name): name for name in reversed(names)}, {}
+    present, given = {plain_name(name): name for name in reversed(names)}, {}
     for role, name in named:
-        if column := name if name in names else present.get(_plain(name)):
+        if column := name if name in names else present.get(plain_name(name)):
             given[role] = column
     free = {plain: name for plain, name in present.items() if name not in given.values()}
     if {"instruction", "input"} <= free.keys() and "instruction" not in dict(named):

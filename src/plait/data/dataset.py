@@ -84,6 +84,12 @@ class Dataset:
             order = self._order(epoch, seed if shuffle else None)
             yield from self._batches(order[skipped * batch_size * (epoch == first) :], batch_size)
 
+    def places(self, batch_size: int, shuffle: bool, seed: int, step: int) -> list[str]:
+        """Where the items of a step's batch come from; for a block of text, where it begins. Steps count from 1."""
+        epoch, skipped = divmod(step - 1, self.steps_per_epoch(batch_size))
+        items = self._order(epoch, seed if shuffle else None)[skipped * batch_size :][:batch_size]
+        return [store.place(number) for store, number in map(self._find, items.tolist())]
+
     def _order(self, epoch: int, seed: int | None) -> np.ndarray:
         def one_pass(size: int, *key: int) -> np.ndarray:
             return np.arange(size) if seed is None else _shuffled(size, seed, *key)

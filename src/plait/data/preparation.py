@@ -1,33 +1,38 @@
 """From a source's rows to a store of tokens, as a stream: read, transform, tokenize, fit to the length, write."""
 
+import hashlib
+import json
 import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.data.columns import PREFERENCE, PREFERENCE_IDS, Columns, Fields
+from plait.data.batch import NO_TARGET
+from plait.data.columns import PREFERENCE_IDS, Columns, Fields
 from plait.data.files.row import Row
 from plait.data.files.source import Source
+from plait.data.lengths import Fitter, Item, Lengths
 from plait.data.prompts import completion_text
 from plait.data.records import Chat, Document, Ids, Pair, Record, records_of
 from plait.data.store import StoreWriter, Summary
 from plait.data.tokens import Encoder, Tokens
+from plait.data.unfinished import Unfinished
+from plait.data.unread import lost_columns, undecided
 from plait.data.workers import in_order
-from plait.errors import Refusal
 
 log = logging.getLogger("plait")
 
-Overlong = Literal["cut", "drop", "error"]
 Transform = Callable[[Row], dict[str, Any] | None]
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 2**20
 _SECONDS_BETWEEN_LINES = 10
-_PLACES_KEPT = 3
 
 
 @dataclass(frozen=True)
@@ -37,29 +42,53 @@ class Rules:
     columns: Columns
     adds_eos: bool
     vocabulary: int
-    max_length: int
-    overlong: Overlong
+    lengths: Lengths
 
 
-class _Item(NamedTuple):
-    """One of the source's rows."""
+class _Tokenized(NamedTuple):
+    """A group of rows."""
 
-    place: str
-    rows: list[np.ndarray]
-    is_document: bool
-    note: dict[str, Any] | None
+    items: list[Item]
+    found: Summary
+
+    def as_bytes(self) -> bytes:
+        items = [item._replace(rows=[row.shape[1] for row in item.rows]) for item in self.items]
+        head = json.dumps([items, vars(self.found)], default=str).encode()
+        return b"".join([head, b"\n", *(row.tobytes() for item in self.items for row in item.rows)])
+
+    @classmethod
+    def of(cls, stored: bytes) -> "_Tokenized":
+        head, _, tokens = stored.partition(b"\n")
+        items, found = json.loads(head)
+        ends = np.cumsum([2 * length for _, lengths, *_ in items for length in lengths], dtype=int)
+        rows = (row.reshape(2, -1) for row in np.split(np.frombuffer(tokens, "<i4"), ends))
+        return cls([Item(place, [next(rows) for _ in own], *rest) for place, own, *rest in items], Summary.of(found))
 
 
-def prepare(source: Source, rules: Rules, tokenizer: Any, transform: Transform | None, writer: StoreWriter) -> None:
-    summary, fitter = writer.summary, _Fitter(rules, writer)
+def prepare(
+    source: Source,
+    rules: Rules,
+    tokenizer: Any,
+    transform: Transform | None,
+    writer: StoreWriter,
+    unfinished: Path | None = None,
+) -> None:
+    """Rows whose tokens are in `unfinished` are still read and transformed, since a transform may keep state."""
+    summary, fitter = writer.summary, Fitter(rules.lengths, writer)
     rows = _with_progress(source, source.rows(rules.columns.fit, rules.columns.are_numbered))
     rows = _transformed(rows, transform, summary.counts) if transform else rows
-    for items, found in in_order(partial(_Tokenizing, rules, tokenizer), _groups(rows)):
-        summary += found
-        for item in items:
-            fitter.add(item)
+    work = partial(in_order, partial(_Tokenizing, rules, tokenizer))
+    if unfinished:
+        results = Unfinished(unfinished, _Tokenized.as_bytes, _Tokenized.of).results(_groups(rows), work)
+    else:
+        results = work(group for _, group in _groups(rows))
+    with closing(results):  # which ends the workers
+        for items, found in results:
+            summary += found
+            for item in items:
+                fitter.add(item)
     fitter.finish()
-    rules.columns.check_named(f"{source.key}={source.path}", list(summary.columns))
+    rules.columns.check_named(source.place, list(summary.columns))
 
 
 def _with_progress(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
@@ -67,7 +96,7 @@ def _with_progress(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
     for row in rows:
         if time.monotonic() > next_line:
             next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            log.info("Tokenizing %s: %.0f%%", source.path, 100 * row.share)
+            log.info("Tokenizing %s: %.0f%%", source.name, 100 * row.share)
         yield row
 
 
@@ -79,16 +108,18 @@ def _transformed(rows: Iterator[Row], transform: Transform, counts: Counter[str]
             yield replace(row, fields=fields)
 
 
-def _groups(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    group, size = [], 0
+def _groups(rows: Iterator[Row]) -> Iterator[tuple[bytes, list[Row]]]:
+    """Each with its digest."""
+    group, size, digest = [], 0, hashlib.sha256()
     for row in rows:
         group.append(row)
-        size += sum(len(value) if isinstance(value, str) else len(str(value)) for value in row.fields.values())
+        size += len(text := f"{row.place}{row.goes_on}{row.fields!r}")
+        digest.update(text.encode(errors="backslashreplace"))
         if len(group) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
-            yield group
+            yield digest.digest(), group
             group, size = [], 0
     if group:
-        yield group
+        yield digest.digest(), group
 
 
 class _Tokenizing:
@@ -97,16 +128,21 @@ class _Tokenizing:
     def __init__(self, rules: Rules, tokenizer: Any) -> None:
         self._columns, self._encoder = rules.columns, Encoder(tokenizer, rules.vocabulary, rules.adds_eos)
 
-    def __call__(self, rows: list[Row]) -> tuple[list[_Item], Summary]:
+    def __call__(self, rows: list[Row]) -> _Tokenized:
         reads, found, kept = self._columns.reads, Summary(), []
+        lost: dict[str, Fields] = {}
         self._encoder.remarks = remarks = found.counts
         for row in rows:
             if _is_blank(row.fields) and not (reads == "prompts" and self._columns.fit(list(row.fields))):
                 continue
             fields = self._columns.of(row)
             records = records_of(fields, reads)
+            lost |= {name: fields for name in lost_columns(fields) if name not in lost}
             if isinstance(records[0], Document) and not (records[0].text.strip() or row.lead_in or row.goes_on):
                 continue
+            for record in records:
+                if isinstance(record, Ids):
+                    self._check_ids(fields, record)
             kept.append((fields, records))
             is_chat = isinstance(records[0], Chat)
             found.columns.update(map(str, row.fields))
@@ -115,70 +151,47 @@ class _Tokenizing:
             remarks.update(
                 chats=is_chat,
                 plain=isinstance(records[0], Pair),
-                chosen=reads == "examples" and fields.shape in (PREFERENCE, PREFERENCE_IDS),
+                chosen=reads == "examples" and ("rejected" in fields or fields.shape == PREFERENCE_IDS),
             )
+        if lost:
+            raise undecided(next(iter(lost.values())), list(lost))
         tokens = self._encoder([(fields.row.place, record) for fields, records in kept for record in records])
         items = [self._item(fields, records[0], [next(tokens) for _ in records]) for fields, records in kept]
-        return items, found
+        return _Tokenized(items, found)
 
-    def _item(self, fields: Fields, record: Record, tokens: list[Tokens]) -> _Item:
+    def _check_ids(self, fields: Fields, record: Ids) -> None:
+        size = self._encoder.vocabulary
+        for roles, ids in (
+            (("input_ids", "prompt_ids", *PREFERENCE_IDS), record.input_ids),
+            (("labels",), set(record.labels) - {NO_TARGET}),
+        ):
+            if ids and not 0 <= min(ids) <= max(ids) < size:
+                wrong = min(ids) if min(ids) < 0 else max(ids)
+                raise fields.wrong(
+                    next(role for role in roles if fields.has_read(role) and wrong in fields.ids(role)),
+                    f"has {wrong}, but the model's token ids run from 0 to {size - 1}. Use the model's own tokenizer"
+                    + f", or set model.config.vocab_size={wrong + 1}" * (wrong > 0),
+                )
+
+    def _item(self, fields: Fields, record: Record, tokens: list[Tokens]) -> Item:
         row, note = fields.row, None
+        if tokens[1:] and isinstance(record, Pair) and not record.prompt:
+            self._mask_shared_start(tokens[0].row, tokens[1].row)
         if self._columns.reads == "prompts":
             text = tokens[0].text
             if isinstance(record, Ids):
                 text = fields.text("prompt") or completion_text(self._encoder.tokenizer, "", [], record.input_ids)
-            note = {"text": text, "columns": row.fields, "messages": getattr(record, "messages", None)}
-        return _Item(row.place, [own.row for own in tokens], isinstance(record, Document), note)
+            columns = {name: value for name, value in row.fields.items() if name not in self._columns.joined}
+            note = {"text": text, "columns": columns, "messages": getattr(record, "messages", None)}
+        return Item(row.place, [own.row for own in tokens], isinstance(record, Document), note)
+
+    def _mask_shared_start(self, chosen: np.ndarray, rejected: np.ndarray) -> None:
+        """It is their prompt, but for a space at its end. Each side keeps a target."""
+        most = max(0, min(chosen.shape[1], rejected.shape[1]) - 1)
+        shared = int(np.argmax([*(chosen[0, :most] != rejected[0, :most]), True]))
+        shared -= bool(shared) and not self._encoder.tokenizer.decode(chosen[0, shared - 1 : shared]).strip(" ")
+        chosen[1, :shared] = rejected[1, :shared] = NO_TARGET
 
 
 def _is_blank(fields: Mapping[str, Any]) -> bool:
     return all(value is None or (isinstance(value, str) and not value.strip()) for value in fields.values())
-
-
-class _Fitter:
-    """Documents are joined and cut into blocks, of which the last is shorter. Other rows follow `data.overlong`."""
-
-    def __init__(self, rules: Rules, writer: StoreWriter) -> None:
-        self._rules, self._writer = rules, writer
-        self._rest = np.zeros((2, 0), "<i4")
-
-    def add(self, item: _Item) -> None:
-        limit, counts = self._rules.max_length, self._writer.summary.counts
-        if item.is_document:
-            *blocks, self._rest = np.split(
-                stream := np.concatenate([self._rest, *item.rows], 1), range(limit, stream.shape[1] + 1, limit), 1
-            )
-            for block in blocks:
-                self._writer.add([block], limit)
-            return
-        lengths = [row.shape[1] for row in item.rows]
-        if len(lengths) > 1 and not all(lengths):
-            raise Refusal(f"{item.place}: a completion and its prompt are both empty. Fill or remove the row.")
-        if max(lengths) + (item.note is not None) > limit:
-            counts["overlong"] += 1
-            if counts["overlong"] <= _PLACES_KEPT:
-                self._writer.summary.too_long[item.place] = max(lengths)
-            if self._rules.overlong == "drop":
-                return
-            self._check_cut(item, max(lengths))
-        counts["equal"] += len(lengths) > 1 and np.array_equal(item.rows[0][:, :limit], item.rows[1][:, :limit])
-        self._writer.add(item.rows, limit)
-        if item.note is not None:
-            self._writer.add_note(item.place, **item.note)
-
-    def finish(self) -> None:
-        if self._rest.shape[1] > 1:
-            self._writer.add([self._rest], self._rules.max_length)
-
-    def _check_cut(self, item: _Item, length: int) -> None:
-        limit = self._rules.max_length
-        if item.note is not None:  # a prompt that is cut would ask something else
-            raise Refusal(
-                f"{item.place}: the prompt has {length} tokens, which leaves no room for new ones within "
-                f"data.max_length={limit}. Shorten it, raise data.max_length, or set data.overlong=drop."
-            )
-        if self._rules.overlong == "error":
-            raise Refusal(
-                f"{item.place}: the row has {length} tokens, and data.max_length is {limit}. "
-                f"Set data.overlong=cut, data.overlong=drop, or data.max_length={length}."
-            )

@@ -7,7 +7,7 @@ from typing import Any
 from plait.data.batch import NO_TARGET
 from plait.data.chats.messages import Message, is_taught, messages_in, turn
 from plait.data.chats.overlap import shared_start
-from plait.data.columns import PREFERENCE, PREFERENCE_IDS, Fields, Reads
+from plait.data.columns import PREFERENCE, PREFERENCE_IDS, Fields, Reads, plain_name
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Chat:
     """The places of the messages that are targets; `None` where the model is to write the next one."""
     options: dict[str, Any] = field(default_factory=dict)
     """For the template, such as `tools`."""
+    ignored: frozenset[str] = frozenset()
+    """`data.columns.ignore`, in lower case."""
 
 
 Record = Ids | Pair | Document | Chat
@@ -133,7 +135,7 @@ def _instruction(fields: Fields) -> list[Message]:
 
 def _chat(fields: Fields, before: list[Message], answers: list[Message]) -> Chat:
     """Only the assistant's messages among `answers` are targets."""
-    if (system := fields.text("system")) and all(message["role"] != "system" for message in [*before, *answers][:1]):
+    if all(message["role"] != "system" for message in [*before, *answers][:1]) and (system := fields.text("system")):
         before = [turn("system", system), *before]
     if not isinstance(options := fields.structure("chat_template_kwargs") or {}, dict):
         raise fields.wrong("chat_template_kwargs", 'must be a mapping, such as {"enable_thinking": false}')
@@ -142,7 +144,7 @@ def _chat(fields: Fields, before: list[Message], answers: list[Message]) -> Chat
             raise fields.wrong("tools", "must be a list with a JSON schema for each tool")
         options = options | {"tools": tools}
     taught = tuple(len(before) + place for place, message in enumerate(answers) if is_taught(message))
-    return Chat([*before, *answers], taught, options)
+    return Chat([*before, *answers], taught, options, frozenset(map(plain_name, fields.columns.ignored)))
 
 
 def _ids(fields: Fields) -> Ids:

@@ -51,7 +51,7 @@ class Sample(StoreWriter):
             sample.is_whole = True
         return sample
 
-    def add(self, rows: list[np.ndarray], limit: int | None = None) -> None:
+    def add(self, rows: list[np.ndarray], limit: int | None = None, place: str = "") -> None:
         for row in (row[:, :limit] for row in rows):
             self.lengths.append(row.shape[1])
             self.targets += int(np.count_nonzero(row[1, 1:] != NO_TARGET))

@@ -7,13 +7,14 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from plait.data.batch import NO_TARGET
+from plait.data.watching import Stamps
 
-_SUMMARY = "summary.json"
+_SUMMARY, _PIECES = "summary.json", ("rows", "notes", "places")
 
 
 @dataclass
@@ -27,9 +28,13 @@ class Summary:
     columns: Counter[str] = field(default_factory=Counter)
     """Those that any row has."""
     unread: Counter[str] = field(default_factory=Counter)
-    """Those that look like part of a prompt, but have gone into none."""
+    """Those that have gone into no tokens, and hold only metadata or what other columns do."""
     too_long: Counter[str] = field(default_factory=Counter)
     """The places of the first such rows, and their lengths."""
+
+    @classmethod
+    def of(cls, stored: dict[str, dict[str, int]]) -> "Summary":
+        return cls(**{name: Counter(counts) for name, counts in stored.items()})
 
     def __iadd__(self, other: "Summary") -> "Summary":
         for name, own in vars(self).items():
@@ -58,13 +63,18 @@ class _Pieces:
 
 class _PiecesWriter:
     def __init__(self, path: Path, stack: ExitStack) -> None:
-        self._bytes, self._ends = (stack.enter_context(own.open("wb")) for own in (path, path.with_suffix(".ends")))
+        self._bytes, self._ends = (stack.enter_context(_created(own)) for own in (path, path.with_suffix(".ends")))
         self._end = 0
         self.add(b"")
 
     def add(self, piece: bytes) -> None:
         self._end += self._bytes.write(piece)
         self._ends.write(self._end.to_bytes(8, "little"))
+
+
+def _created(path: Path) -> IO[bytes]:
+    path.touch(0o600)
+    return path.open("wb")
 
 
 def _mapped(path: Path) -> mmap.mmap | bytes:
@@ -76,8 +86,10 @@ class Store:
     def __init__(self, folder: Path) -> None:
         stored = json.loads((folder / _SUMMARY).read_bytes())
         self.fingerprint: str = stored["fingerprint"]
-        self.summary = Summary(**{name: Counter(counts) for name, counts in stored["summary"].items()})
-        self._rows, self._notes = _Pieces(folder / "rows"), _Pieces(folder / "notes")
+        self.summary = Summary.of(stored["summary"])
+        self.watched: Stamps = stored["watched"]
+        """The files that the transform has read."""
+        self._rows, self._notes, self._places = (_Pieces(folder / name) for name in _PIECES)
         self.lots = np.frombuffer(_mapped(folder / "lots"), "<u8")
         """For each item a number that is as good as drawn, but follows from its tokens."""
 
@@ -100,6 +112,9 @@ class Store:
     def note(self, index: int) -> Any:
         return json.loads(self._notes[index])
 
+    def place(self, item: int) -> str:
+        return self._places[item].decode()
+
     def let_go(self) -> None:
         """Of the pages that have been read, which would count as this process's memory."""
         self._rows.let_go()
@@ -109,9 +124,10 @@ class Store:
 class StoreWriter:
     def __init__(self, folder: Path) -> None:
         self.summary = Summary()
+        self.watched: Stamps = {}
         self._folder, self._files, self._digest = folder, ExitStack(), hashlib.sha256()
-        self._rows, self._notes = (_PiecesWriter(folder / name, self._files) for name in ("rows", "notes"))
-        self._lots = self._files.enter_context((folder / "lots").open("wb"))
+        self._rows, self._notes, self._places = (_PiecesWriter(folder / name, self._files) for name in _PIECES)
+        self._lots = self._files.enter_context(_created(folder / "lots"))
 
     def __enter__(self) -> "StoreWriter":
         return self
@@ -121,10 +137,12 @@ class StoreWriter:
         if kind is None:
             sizes = {file.name: file.stat().st_size for file in self._folder.iterdir()}
             stored = {"fingerprint": self._digest.hexdigest(), "summary": vars(self.summary), "sizes": sizes}
-            (self._folder / _SUMMARY).write_text(json.dumps(stored))
+            with _created(self._folder / _SUMMARY) as file:
+                file.write(json.dumps(stored | {"watched": self.watched}).encode())
 
-    def add(self, rows: list[np.ndarray], limit: int) -> None:
+    def add(self, rows: list[np.ndarray], limit: int, place: str) -> None:
         """One item's rows, which are cut to `limit`."""
+        self._places.add(place.encode(errors="backslashreplace"))
         self._lots.write(hashlib.blake2b(rows[0][0].tobytes(), digest_size=8).digest())
         for row in (row[:, :limit] for row in rows):
             length, data, targets = row.shape[1], row.tobytes(), int(np.count_nonzero(row[1, 1:] != NO_TARGET))

@@ -1,14 +1,15 @@
 """Mapping a function over a stream in order: in this process, and on all cores once that proves worth their start."""
 
 import os
+import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import psutil
+from plait.distributed.host import memory
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -21,7 +22,7 @@ _BYTES_PER_WORKER = 2**30
 _function: Any = None
 
 
-def in_order(make: Callable[[], Callable[[T], U]], tasks: Iterable[T]) -> Iterator[U]:
+def in_order(make: Callable[[], Callable[[T], U]], tasks: Iterable[T]) -> Generator[U, None, None]:
     """`make` gives the function, once in each process."""
     tasks, function, until = iter(tasks), make(), time.monotonic() + SECONDS_ALONE
     for task in tasks:
@@ -33,13 +34,15 @@ def in_order(make: Callable[[], Callable[[T], U]], tasks: Iterable[T]) -> Iterat
 def _worker_count() -> int:
     import loky
 
-    return int(min(loky.cpu_count(), psutil.virtual_memory().available // _BYTES_PER_WORKER))
+    return int(min(loky.cpu_count(), memory().available // _BYTES_PER_WORKER))
 
 
 def _pooled(make: Callable[[], Callable[[T], U]], tasks: Iterator[T], count: int) -> Iterator[U]:
     import loky
 
-    pool = loky.ProcessPoolExecutor(count, initializer=_begin, initargs=(make,), env={"TOKENIZERS_PARALLELISM": "0"})
+    pool = loky.ProcessPoolExecutor(
+        count, initializer=_begin, initargs=(make, os.getpid()), env={"TOKENIZERS_PARALLELISM": "0"}
+    )
     waiting: deque[Future[U]] = deque()
     try:
         for task in tasks:
@@ -51,14 +54,17 @@ def _pooled(make: Callable[[], Callable[[T], U]], tasks: Iterator[T], count: int
         pool.shutdown(kill_workers=True)
 
 
-def _begin(make: Callable[[], Any]) -> None:
+def _begin(make: Callable[[], Any], parent: int) -> None:
     global _function
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):  # they reach the parent too, which ends its workers
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     _function = make()
-    threading.Thread(target=_end_with, args=(psutil.Process(os.getppid()),), daemon=True).start()
 
 
-def _end_with(parent: psutil.Process) -> None:
-    parent.wait()
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
     os._exit(1)
 
 

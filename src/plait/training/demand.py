@@ -31,11 +31,11 @@ def _rows(recipe: Recipe, inputs: Inputs) -> Rows:
     """Without a sample they are full, and all their tokens are targets."""
     objective, count, limit = recipe.train.objective, recipe.train.batch_size, inputs.max_length
     sampled = [max(1, length) for sample in inputs.samples for length in sample.lengths]
-    lengths = sampled or [limit]
+    lengths = sampled or [inputs.lengths.usual]
     if objective in ("ppo", "grpo"):
         given = recipe.generate.model_dump().get("max_new_tokens")
         new = given if isinstance(given, int) and given > 0 else NEW_TOKENS
-        lengths = [min(limit, length + new) for length in lengths]
+        lengths = [min(limit, length + new) for length in lengths] if sampled else lengths
         count *= recipe.grpo.group_size if objective == "grpo" else 1
         return Rows.like(lengths, count, min(1.0, new * len(lengths) / sum(lengths)))
     targets = sum(sample.targets for sample in inputs.samples) / sum(sampled) if sampled else 1.0

@@ -3,35 +3,36 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from plait.data.cache import cached, code_key, tokenizer_key
+from plait.data.cache import cached, tokenizer_key
 from plait.data.chats.template import DEFAULT_TEMPLATE
 from plait.data.columns import Columns, Reads
 from plait.data.dataset import Dataset, Part
-from plait.data.files.row import Row
 from plait.data.files.source import Source
+from plait.data.lengths import Lengths
 from plait.data.preparation import Rules, prepare
 from plait.data.sample import Sample
 from plait.data.store import Store, StoreWriter
+from plait.data.watching import Stamps
 from plait.distributed.collectives import everywhere, however_long
 from plait.errors import Refusal
 from plait.models.positions import declared_positions, position_limit
 from plait.models.source import Origin
 from plait.models.tree import count_parameters, hidden_width, vocabulary_size
 from plait.models.twin import make_twin
-from plait.training.recipe import DataSource, ModelSection, Recipe, TokenizerSection
+from plait.training.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
 from plait.training.remarks import check_usable, describe, remark_on_template
 from plait.training.sources import Use, sources_of
 from plait.training.tokenizer import config_for, tokenizer_of
-from plait.training.user_code import files_of, load_function
+from plait.training.transform import Transform
 
 log = logging.getLogger("plait")
 
-_LONGEST_DEFAULT = 4096
+_READINGS = 2
 
 
 def origin_of(model: ModelSection) -> Origin:
@@ -65,7 +66,8 @@ class Inputs:
                 f"data.max_length={wanted} is beyond the model's table of {limit} positions. Set "
                 f"data.max_length={limit}, or lengthen the table with model.config.max_position_embeddings={wanted}."
             )
-        self.max_length = wanted or min(limit or declared_positions(model.config) or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+        self.lengths = Lengths(wanted, limit or declared_positions(model.config), recipe.data.overlong)
+        self.max_length = self.lengths.longest
 
     def fitted(self, model: ModelSection) -> ModelSection:
         """The recipe's model, or the one that it was trained from, with the tokenizer's size and special tokens."""
@@ -112,7 +114,7 @@ class Inputs:
             rules = self._rules(named, reads, adds_eos)
             samples.append(Sample.of_source(source, rules, self.tokenizer, self._transform))
         self.samples = samples
-        self.longest_row = 0 if all(sample.is_whole for sample in samples) else self.max_length
+        self.longest_row = 0 if all(sample.is_whole for sample in samples) else self.lengths.usual
 
     def eval_rows(self, reads: Reads, adds_eos: bool) -> Dataset:
         is_held_out = isinstance(self._data.eval, float)
@@ -121,12 +123,11 @@ class Inputs:
         return rows
 
     def _read(self, use: Use, reads: Reads, adds_eos: bool) -> Dataset:
-        data, parts, sources = self._data, [], sources_of(self._data, use)
+        parts, sources = [], sources_of(self._data, use)
         for named, source in sources:
             store = self._store(source, self._rules(named, reads, adds_eos))
-            name = f"{source.key}={source.path}"
-            everywhere("data", partial(check_usable, name, store.summary, reads, self.max_length, self._is_strict))
-            describe(name if sources[1:] else source.key, store.summary, reads, self.max_length, data.overlong)
+            everywhere("data", partial(check_usable, source.place, store.summary, reads, self.lengths, self._is_strict))
+            describe(source.place if sources[1:] else source.key, store.summary, reads, self.lengths)
             parts.append(Part(store, named.weight if use == "train" else None))
         rows = Dataset(parts, reads)
         summary = rows.summary
@@ -142,42 +143,43 @@ class Inputs:
 
     def _rules(self, named: DataSource, reads: Reads, adds_eos: bool) -> Rules:
         columns = Columns.as_set(reads, named.columns, self._data.columns)
-        return Rules(columns, adds_eos, self.vocabulary, self.max_length, self._data.overlong)
+        return Rules(columns, adds_eos, self.vocabulary, self.lengths)
 
     def _store(self, source: Source, rules: Rules) -> Store:
-        def fill(writer: StoreWriter) -> None:
-            prepare(source, rules, self.tokenizer, self._transform, writer)
-
-        def folder() -> Path:
-            return cached((source.identity(), rules, *self._keys), fill)
-
         # The first of each machine goes ahead, so that the others find the store, and a download happens once.
         is_first = os.environ.get("LOCAL_RANK", "0") == "0"
-        ahead = however_long("data", lambda: folder() if is_first else None)
-        return however_long("data", lambda: Store(ahead or folder()))
+        ahead = however_long("data", lambda: self._cached(source, rules) if is_first else None)
+        return however_long("data", lambda: self._cached(source, rules) if ahead is None else ahead)
+
+    def _cached(self, source: Source, rules: Rules) -> Store:
+        for _ in range(_READINGS):
+            with source.blamed(), suppress(_Changed):
+                fill = partial(self._fill, source, rules, source.stamps())
+                transform = self._transform and self._transform.key
+                return cached(source.name, (source.identity(), rules, self._tokenizer_key, transform), fill)
+            log.info("%s has changed while it was read.", source.place)
+            self._transform = _transform_of(self._data)  # it may have kept state
+        raise Refusal(f"{source.place} keeps changing while it is read. Wait until it is written, or train on a copy.")
+
+    def _fill(self, source: Source, rules: Rules, stamps: Stamps, writer: StoreWriter, unfinished: Path) -> None:
+        prepare(source, rules, self.tokenizer, self._transform, writer, unfinished)
+        if source.stamps() != stamps:  # the key is that of other rows
+            raise _Changed
+        writer.watched = self._transform.watch.stamps if self._transform else {}
 
     @cached_property
-    def _keys(self) -> tuple[str | None, ...]:
+    def _tokenizer_key(self) -> str | None:
         """The default template, which may be put in later, renders as none does."""
-        reference = self._data.transform
-        file = Path(reference.rpartition(":")[0]) if reference else None
-        return tokenizer_key(self.tokenizer), reference, code_key(files_of(file) if file else ())
+        return tokenizer_key(self.tokenizer)
 
     @cached_property
-    def _transform(self) -> Callable[[Row], dict[str, Any] | None] | None:
-        reference = self._data.transform
-        return partial(_transformed, load_function("data.transform", reference)) if reference else None
+    def _transform(self) -> Transform | None:
+        return _transform_of(self._data)
 
 
-def _transformed(function: Callable[..., Any], row: Row) -> dict[str, Any] | None:
-    try:
-        fields = function(dict(row.fields))
-    except Refusal as error:
-        raise Refusal(f"{error}\nThe row is from {row.place}.") from None
-    if not isinstance(fields, Mapping | None):
-        raise Refusal(
-            f"{row.place}: data.transform returned a {type(fields).__name__}. Return a dict, or None to drop."
-        )
-    if fields is None:
-        return None
-    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in fields.items()}
+class _Changed(Refusal):
+    pass
+
+
+def _transform_of(data: DataSection) -> Transform | None:
+    return Transform(data.transform) if data.transform else None

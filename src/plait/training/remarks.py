@@ -5,13 +5,14 @@ from typing import Any
 
 from plait.data.chats.template import Template
 from plait.data.columns import Reads
+from plait.data.lengths import Lengths
 from plait.data.store import Summary
 from plait.errors import Refusal, some
 
 log = logging.getLogger("plait")
 
 _WARNINGS = {
-    "overlong": "longer than data.max_length={max_length}, and {fate}, as at {places}",
+    "overlong": "longer than {lengths}, and {fate}, as at {places}",
     "empty": "whose completion is empty, so that the model learns to say nothing",
     "idle": "without a target, and so without effect",
     "equal": "with the same tokens on both sides, and so without effect",
@@ -24,7 +25,7 @@ _WARNINGS = {
 }
 
 
-def describe(name: str, summary: Summary, reads: Reads, max_length: int, overlong: str) -> None:
+def describe(name: str, summary: Summary, reads: Reads, lengths: Lengths) -> None:
     counts = summary.counts.copy()
     if reads == "pairs":
         counts["pairs"] = counts.pop("rows", 0) // 2
@@ -32,30 +33,28 @@ def describe(name: str, summary: Summary, reads: Reads, max_length: int, overlon
         del counts["idle"]
     sizes = ", ".join(counted(counts[what], what) for what in ("pairs", "rows", "tokens", "targets") if counts[what])
     dropped = f" data.transform has dropped {counts['dropped']:,}." * bool(counts["dropped"])
-    log.info("%s: %s, from %s.%s", name, sizes, some(list(summary.shapes)), dropped)
-    fate = "cut" if overlong == "cut" else "dropped"
+    fate_of_others = "For rewards" if reads == "prompts" else "Not trained on"
+    others = f" {fate_of_others}: {some(list(summary.unread), 12)}." * bool(summary.unread)
+    log.info("%s: %s, from %s.%s%s", name, sizes, some(list(summary.shapes)), others, dropped)
+    fate = "cut" if lengths.overlong == "cut" else "dropped"
     for what, warning in _WARNINGS.items():
         if count := counts[what]:
-            said = warning.format(max_length=max_length, fate=fate, places="; ".join(summary.too_long))
+            said = warning.format(lengths=lengths, fate=fate, places="; ".join(summary.too_long))
             log.warning("%s: %s %s.", name, counted(count, "rows"), said)
-    for column, count in summary.unread.items():
-        log.warning(
-            "%s: `%s` isn't read in %s, whose shape has no place for it. data.transform can put it into the prompt.",
-            *(name, column, counted(count, "rows")),
-        )
 
 
 def counted(count: int, things: str) -> str:
     return f"{count:,} {things.removesuffix('s') if count == 1 else things}"
 
 
-def check_usable(name: str, summary: Summary, reads: Reads, max_length: int, needs_targets: bool) -> None:
+def check_usable(name: str, summary: Summary, reads: Reads, lengths: Lengths, needs_targets: bool) -> None:
     counts = summary.counts
     if counts["targets" if needs_targets and reads != "prompts" else "rows"]:
         return
     if counts["overlong"]:
         left = "room" if reads == "prompts" else "target"
-        cause = f"{counts['overlong']} are longer than data.max_length={max_length}, which leaves no {left}. Raise it"
+        remedy = "Raise it" if lengths.given else "Shorten them"
+        cause = f"{counts['overlong']} are longer than {lengths}, which leaves no {left}. {remedy}"
     elif counts["chats"]:
         cause = "none has a target. A chat needs a message of the assistant"
     elif counts["rows"]:

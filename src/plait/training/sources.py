@@ -16,11 +16,15 @@ def sources_of(data: DataSection, use: Use) -> list[tuple[DataSource, Source]]:
     else:
         key, named = "data.eval", data.eval
     if not named:
-        share = ", or to a share of data.train, such as 0.05" * (key == "data.eval")
-        raise Refusal(f"{key} is required. Set it to a file, glob, folder or hub name{share}.")
-    if not (used := [own for own in named if own.weight != 0]):
+        raise Refusal(f"{key} is required. Set it to a file, glob, folder or hub name.")
+    if not (used := [(own, _source(key, number, own)) for number, own in enumerate(named) if own.weight != 0]):
         raise Refusal(f"Every source of {key} has the weight 0. Give one of them more.")
-    return [(own, Source(key, own.path, own.config, own.split, own.revision)) for own in used]
+    return used
+
+
+def _source(key: str, number: int, named: DataSource) -> Source:
+    path, files = (named.path, ()) if isinstance(named.path, str) else (named.path[0], tuple(named.path))
+    return Source(key, path, named.config, named.split, named.revision, files, number)
 
 
 def check_sources(data: DataSection, use: Use) -> None:

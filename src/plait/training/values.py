@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from plait.data.columns import IGNORE, NAMES
+from plait.data.columns import IGNORE, NAMES, TEXT_ROLES
 from plait.data.files.listing import format_of
 from plait.training.durations import seconds_of
 
@@ -53,9 +53,10 @@ def _column_names(names: Any) -> Any:
         raise ValueError(f"{unknown[0]!r} is no part that a column plays. Those are {', '.join(NAMES)} and {IGNORE}")
     lists = {role: list(own) if isinstance(own, list | tuple) else [own] for role, own in names.items()}
     lists = {role: [str(name) if type(name) is int else name for name in own] for role, own in lists.items()}
-    if wrong := [role for role, own in lists.items() if own[1:] and role != IGNORE]:
+    if wrong := [role for role, own in lists.items() if own[1:] and role not in (*TEXT_ROLES, IGNORE)]:
         raise ValueError(f"`{wrong[0]}` takes a single column")
-    return {role: own if role == IGNORE else own[0] for role, own in lists.items() if own not in ([], [None])}
+    given = {role: own for role, own in lists.items() if own not in ([], [None])}
+    return {role: own if role == IGNORE or own[1:] else own[0] for role, own in given.items()}
 
 
 def file_and_function(reference: str) -> str:

@@ -10,7 +10,7 @@ from plait.data.files.opening import File
 from plait.data.files.row import Knows
 from plait.errors import Refusal, some
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _RECORDS_SEARCHED = 30
 _Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 
@@ -25,7 +25,7 @@ class Header:
 
 def find_header(file: File, lines: list[str], usual: str, knows: Knows, numbered: bool) -> Header | None:
     """None for a table with nothing in it. `usual` is the delimiter that the file's name suggests."""
-    delimiters = list(dict.fromkeys(usual + _DELIMITERS))
+    delimiters = list(dict.fromkeys(usual + DELIMITERS))
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', lines[0], re.IGNORECASE)):
         delimiters, lines = [declared[1]], ["\n", *lines[1:]]
     readings = [(delimiter, _records(lines, delimiter)) for delimiter in delimiters]

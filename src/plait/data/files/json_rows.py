@@ -3,21 +3,24 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
+from plait.data.files.json_text import PIECE, Extent, decoder, is_too_deep
 from plait.data.files.opening import File, Text
-from plait.data.files.row import MAX_DEPTH, MAX_SIZE, Knows, Row, too_large
+from plait.data.files.row import Knows, Row, too_large
 from plait.data.files.splits import Split
-from plait.errors import Refusal, some
+from plait.errors import Refusal, Undecided, some
+from plait.limits import DEPTH, ROW_CHARACTERS, ROW_VALUES
 
 _CHUNK = 2**18
 _LONGEST_TOKEN = 32  # a number, constant or escape that stops this near the buffer's end may just be cut off
 # Concatenated files leave byte-order marks between values. Commas say nothing there, so none is missing or too many.
 _GAP = re.compile(r"[ \t\n,\ufeff\x1a]*")
 _WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "instances")
-_KINDS = {str: "string", list: "list", int: "number", float: "number", bool: "boolean", type(None): "null"}
+_KINDS = {str: "string", list: "list", bool: "boolean", type(None): "null"}
+_MOST_BEFORE_ROWS = 50_000  # values of an object that is too large for a row, before it shows itself to be a wrapper
 _TOO_LARGE = object()
-_decode = json.JSONDecoder().raw_decode
 
 
 def json_rows(file: File, knows: Knows, split: Split) -> Iterator[Row]:
@@ -51,11 +54,18 @@ def _wrapper_keys(cursor: "_Cursor", knows: Knows, split: Split) -> list[str] | 
 
 
 def _unwrapped(cursor: "_Cursor", keys: list[str], knows: Knows, split: Split) -> Iterator[Row]:
-    place, is_wrapper = cursor.place, False
+    place, is_wrapper, passed = cursor.place, False, count()
+    remedy = f"If it is a wrapper, put its rows under one of the keys {some(_WRAPPER_KEYS, 6)}."
+
+    def pass_over(key: str) -> None:
+        if not (is_wrapper or keys or split.word_in(key) == key) and next(passed) > _MOST_BEFORE_ROWS:
+            raise too_large(place, remedy)
+        cursor.value()
+
     for _ in cursor.members("}"):
         key = cursor.key()
         if cursor.peek() != "[":
-            cursor.value()
+            pass_over(key)
             continue
         holds_rows = None
         for _ in cursor.members("]"):
@@ -65,13 +75,24 @@ def _unwrapped(cursor: "_Cursor", keys: list[str], knows: Knows, split: Split) -
                     keys = [key]  # one split is enough
                 if not (holds_rows or is_wrapper or keys) and knows([key]):
                     raise too_large(place)
+                if not holds_rows and keys and keys[0] in split.wanted and not split.name:
+                    _check_other_list(cursor, key, keys[0], knows, split)
             if holds_rows:
                 is_wrapper = True
                 yield cursor.row()
             else:
-                cursor.value()
+                pass_over(key)
     if not is_wrapper:
-        raise too_large(place, f"If it is a wrapper, put its rows under one of the keys {some(_WRAPPER_KEYS, 6)}.")
+        raise too_large(place, remedy)
+
+
+def _check_other_list(cursor: "_Cursor", key: str, chosen: str, knows: Knows, split: Split) -> None:
+    if split.word_in(key) is None and isinstance(first := cursor.look()[0], dict) and knows(list(first)):
+        raise Undecided(
+            f"{cursor.place}: the rows under {key[:40]!r} would be left out, beside those under {chosen!r}. Put them "
+            f"into one list, or choose with the source's `split`, as in '{split.key}={{path: FILE, split: {chosen}}}'.",
+            {"split": chosen},
+        )
 
 
 def _holds_rows(key: str, first: Any, knows: Knows, split: Split) -> bool:
@@ -118,9 +139,8 @@ class _Cursor:
     def row(self) -> Row:
         place, fields = self.place, self.value()
         if not isinstance(fields, dict):
-            raise Refusal(
-                f'{place}: a JSON {_KINDS[type(fields)]}. Each row must be an object, as {{"text": "..."}} is.'
-            )
+            kind = _KINDS.get(type(fields), "number")
+            raise Refusal(f'{place}: a JSON {kind}. Each row must be an object, as {{"text": "..."}} is.')
         return Row(place, fields, self._share)
 
     def value(self) -> Any:
@@ -128,37 +148,52 @@ class _Cursor:
         if value is _TOO_LARGE:
             raise too_large(self.place)
         span = (self._at, self._at + size)
-        if self._buffer.count("[", *span) + self._buffer.count("{", *span) > MAX_DEPTH and _is_too_deep(value):
+        if self._buffer.count("[", *span) + self._buffer.count("{", *span) > DEPTH and is_too_deep(value):
             raise self._too_deep()
         self._move(span[1])
         return value
 
     def look(self) -> tuple[Any, int]:
         """The next value and its size, without moving past it."""
+        is_measured = False
         while True:
             near_end = len(self._buffer) - _LONGEST_TOKEN
             try:
-                value, end = _decode(self._buffer, self._at)
+                value, end = decoder.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
                 is_cut_off = error.pos >= near_end or error.msg.startswith("Unterminated")
-                if is_cut_off and near_end - self._at > MAX_SIZE:
+                if is_cut_off and near_end - self._at > ROW_CHARACTERS:
                     return _TOO_LARGE, 0
-                if not (is_cut_off and self._read_on()):
+                if is_cut_off and near_end - self._at > PIECE and not is_measured:
+                    if not (is_measured := self._is_within_limits()):
+                        return _TOO_LARGE, 0
+                elif not (is_cut_off and self._read_on()):
                     raise self._not_json(error) from None
             except RecursionError:
                 raise self._too_deep() from None
             except ValueError:
                 raise Refusal(f"{self.place}: a number has thousands of digits. Put it in quotes.") from None
             else:
-                if end - self._at > MAX_SIZE:
+                size = end - self._at
+                if size > ROW_CHARACTERS or (size > ROW_VALUES and not (is_measured or self._is_within_limits())):
                     return _TOO_LARGE, 0
                 if end < near_end or not self._read_on():
-                    return value, end - self._at
+                    return value, size
+
+    def _is_within_limits(self) -> bool:
+        """Read on to the end of the next value, or of the file, without decoding it."""
+        extent, size = Extent(), 0
+        while size <= ROW_CHARACTERS and extent.values <= ROW_VALUES:
+            piece = self._buffer[self._at + size : self._at + size + PIECE]
+            if extent.ends_in(piece) if piece else not self._read_on():
+                return extent.values <= ROW_VALUES
+            size += len(piece)
+        return False
 
     def ends_at(self, size: int) -> bool:
         """Whether nothing follows the next `size` characters."""
         while self._after_gap(self._at + size) == len(self._buffer):
-            if len(self._buffer) > 2 * MAX_SIZE or not self._read_on():
+            if len(self._buffer) > 2 * ROW_CHARACTERS or not self._read_on():
                 return True
         return False
 
@@ -172,13 +207,13 @@ class _Cursor:
     def _read_on(self) -> bool:
         # Doubling keeps the time linear, though a long value is decoded anew after each read.
         held = len(self._buffer) - self._at
-        more = self._text.read(max(_CHUNK, min(held, MAX_SIZE - held)))
+        more = self._text.read(max(_CHUNK, min(held, ROW_CHARACTERS - held)))
         if more:
             self._buffer, self._at, self._share = self._buffer[self._at :] + more, 0, self._text.share()
         return bool(more)
 
     def _too_deep(self) -> Refusal:
-        return Refusal(f"{self.place}: the row is nested more than {MAX_DEPTH} levels deep. Flatten or remove it.")
+        return Refusal(f"{self.place}: the row is nested more than {DEPTH} levels deep. Flatten or remove it.")
 
     def _not_json(self, error: json.JSONDecodeError) -> Refusal:
         line = self._line + self._buffer.count("\n", self._at, error.pos)
@@ -199,13 +234,3 @@ class _Cursor:
             remedy = "A table's name must end in .csv or .tsv, and a plain text's in .txt."
         where = (f" at {found!r}" if found else "") + (f" on line {line}" if found and line != self._line else "")
         return Refusal(f"{self.place}: not JSON ({cause}{where}). {remedy}")
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nested = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
-        if not nested:
-            return False
-        level = [member for members in nested for member in members]
-    return True

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.errors import Refusal
-
-MAX_SIZE = 32 * 2**20  # in characters, since rows are measured after decoding
-MAX_DEPTH = 100
+from plait.limits import ROW_CHARACTERS, ROW_VALUES
 
 Knows = Callable[[Sequence[str]], bool]  # whether training rows can be made from columns of these names
 
@@ -22,4 +20,5 @@ class Row:
 
 
 def too_large(place: str, remedy: str = "Split it into smaller rows, or save long documents as .txt files.") -> Refusal:
-    return Refusal(f"{place}: the row is larger than the limit of {MAX_SIZE // 2**20} MiB. {remedy}")
+    limit = f"{ROW_CHARACTERS // 2**20} MiB or {ROW_VALUES:,} values"
+    return Refusal(f"{place}: the row is larger than the limit of {limit}. {remedy}")

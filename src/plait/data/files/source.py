@@ -5,18 +5,21 @@ import logging
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from plait.data.files.choice import Choice
 from plait.data.files.json_rows import json_rows
-from plait.data.files.listing import files_at, format_of, of_split
+from plait.data.files.listing import files_at, format_of
 from plait.data.files.opening import File
 from plait.data.files.prose import prose_rows
 from plait.data.files.row import Knows, Row
 from plait.data.files.splits import Split
 from plait.data.files.tables import table_rows
-from plait.errors import Refusal, some
+from plait.data.watching import Stamps, stamp
+from plait.errors import Refusal, Undecided, some
 
 log = logging.getLogger(__name__)
 
@@ -30,25 +33,47 @@ class Source:
     config: str | None = None
     split: str | None = None
     revision: str | None = None
+    files: tuple[str, ...] = ()  # where the user has listed them; `path` is then the first
+    number: int = 0  # its place among the sources of `key`
+
+    @property
+    def name(self) -> str:
+        return some(self.files or [self.path], 2)
+
+    @property
+    def place(self) -> str:
+        return f"{self.key}={self.name}"
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Undecided as error:
+            error.source = self.key, self.number
+            raise
 
     def check(self) -> None:
         """Refuse what can be refused without reading rows or importing anything slow."""
         if not self._is_local:
             if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.path) or (format_of(self.path) and "/" not in self.path):
                 remedy = "Download it first." if "://" in self.path else "Check the path."
-                raise Refusal(f"{self._place} is neither a file here nor a hub name, such as openai/gsm8k. {remedy}")
+                raise Refusal(f"{self.place} is neither a file here nor a hub name, such as openai/gsm8k. {remedy}")
         elif self._has_card or self._is_saved:
-            files_at(self._place, Path(self.path))
+            files_at(self.place, Path(self.path))
         else:
-            self._files()
+            with self.blamed():
+                self._files()
+
+    def stamps(self) -> Stamps:
+        """Unlike `identity`, they differ after a change that has been undone. A hub's files stay as they are."""
+        return {str(file.path): stamp(file.path) for file in self._all_files()} if self._is_local else {}
 
     def identity(self) -> str:
         """Changes whenever the rows may have changed."""
         if not self._is_local:
             parts = [self.path, self._dataset()._fingerprint]
         else:
-            files = files_at(self._place, Path(self.path)) if self._is_saved else self._files(tell=True)
-            parts = [(file.name, _stamp(file)) for file in files]
+            parts = [(file.name, _content(file)) for file in self._all_files(tell=True)]
         return hashlib.sha256(repr((self.config, self._split.wanted, parts)).encode()).hexdigest()
 
     def rows(self, knows: Knows, numbered: bool = False) -> Iterator[Row]:
@@ -80,6 +105,11 @@ class Source:
                 return arrow_file_rows(file, is_parquet=kind == "parquet")
         return json_rows(file, knows, self._split)
 
+    def _all_files(self, tell: bool = False) -> list[File]:
+        if self._is_saved:
+            return [file for file in files_at(self.place, Path(self.path)) if format_of(file.name)]
+        return self._files(tell)
+
     def _files(self, tell: bool = False) -> list[File]:
         path = Path(self.path)
         if self._has_card:
@@ -87,31 +117,37 @@ class Source:
 
             return [
                 File(each, os.path.relpath(each, path))
-                for each in paths_in_card(self._place, path, self.config, self._split)
+                for each in paths_in_card(self.place, path, self.config, self._split)
             ]
-        files = files_at(self._place, path)
+        files = files_at(self.place, path)
         if self.config or self.revision:
-            raise Refusal(f"{self._place} is local and lists no configs, so leave out `config` and `revision`.")
+            raise Refusal(f"{self.place} is local and lists no configs, so leave out `config` and `revision`.")
+        if self.files:
+            return self._listed()
         if path.is_file():
             return files
-        chosen = of_split(self._place, files, self._split, path.is_dir())
-        if tell and (others := sorted({file.name for file in files} - {file.name for file in chosen})):
-            log.info("%s: left out %s, by the splits in the files' names.", self._place, some(others))
+        chosen = Choice(path, self._split).among(files)
+        others = {file.name for file in files if format_of(file.name)} - {file.name for file in chosen}
+        if tell and others:
+            log.info("%s: left out %s, by the splits in the files' names.", self.place, some(sorted(others)))
         return chosen
+
+    def _listed(self) -> list[File]:
+        root = os.path.commonpath([Path(name).parent for name in self.files])
+        for name in self.files:
+            if [file.path for file in files_at(f"{self.key}={name}", Path(name))] != [Path(name)]:
+                raise Refusal(f"{self.key} has {name} in a `path` that lists files. Make it a source of its own.")
+        return [File(Path(name), os.path.relpath(name, root)) for name in self.files]
 
     def _dataset(self) -> Any:
         if self._is_local:
             from plait.data.files.hub import from_disk
 
-            return from_disk(self._place, Path(self.path), self._split)
+            return from_disk(self.place, Path(self.path), self._split)
         from plait.data.files.hub import from_hub
 
         self.check()
-        return from_hub(self._place, self.path, self.config, self.revision, self._split)
-
-    @property
-    def _place(self) -> str:
-        return f"{self.key}={self.path}"
+        return from_hub(self.place, self.path, self.config, self.revision, self._split)
 
     @property
     def _split(self) -> Split:
@@ -135,12 +171,12 @@ class Source:
             return bool(re.match(rb"(?s)---(?:(?!\n---).)*?\nconfigs:", card.read(2**22)))
 
     def _holds(self, name: str) -> bool:
-        return os.path.isfile(Path(self.path, name))  # noqa: PTH113 (Path.is_file raises where access is denied)
+        # Path.is_file raises where access is denied.
+        return not self.files and os.path.isfile(Path(self.path, name))  # noqa: PTH113
 
 
-def _stamp(file: File) -> str:
+def _content(file: File) -> str:
     with file.bytes() as raw:
-        status = file.path.stat()
-        if status.st_size > _LARGEST_HASHED:
-            return f"{file.path} {status.st_size} {status.st_mtime_ns}"
+        if file.path.stat().st_size > _LARGEST_HASHED:
+            return f"{file.path} {stamp(file.path)}"
         return hashlib.file_digest(raw, "sha256").hexdigest()

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Final
 
-from plait.data.files.header import Header, find_header
+from plait.data.files.header import DELIMITERS, Header, find_header
 from plait.data.files.opening import File, Text
-from plait.data.files.row import MAX_SIZE, Knows, Row, too_large
+from plait.data.files.row import Knows, Row, too_large
 from plait.errors import Refusal
+from plait.limits import ROW_CHARACTERS, ROW_VALUES
 
 _HEAD_LINES, _HEAD_SIZE = 1000, 2**20
 _QUOTING = 'A cell with a delimiter, a line break or a quote in it must be in quotes, with its own quotes doubled ("").'
@@ -17,7 +18,7 @@ _WELL_QUOTED = re.compile(r'[^"]*|"(?:[^"]++|"")*+"')
 
 
 def table_rows(file: File, usual_delimiter: str, knows: Knows, numbered: bool) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_SIZE))  # it can only be set for the whole process
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_CHARACTERS))  # it can only be set for the whole process
     header = find_header(file, _head(file), usual_delimiter, knows, numbered)
     if header is None:
         return
@@ -34,7 +35,13 @@ def table_rows(file: File, usual_delimiter: str, knows: Knows, numbered: bool) -
                     f"{width}. {remedy}"
                 )
             if numbered or stripped[:width] != names:  # concatenated files repeat the header
-                yield Row(place, {name: cell for name, cell in zip(names, cells, strict=False) if name}, text.share())
+                yield Row(place, _fields(names, cells), text.share())
+
+
+def _fields(names: list[str], cells: list[str]) -> dict[str, str]:
+    """A column without a name gets the one that pandas would give it, unless it only counts the rows."""
+    own = enumerate(zip(names, cells, strict=False))
+    return {name or f"Unnamed: {at}": cell for at, (name, cell) in own if name or cell.strip(" \t0123456789")}
 
 
 class _Lines:
@@ -45,7 +52,7 @@ class _Lines:
         self.start_row()
 
     def start_row(self) -> None:
-        self.place, self._room = self._file.line(self._count + 1), MAX_SIZE
+        self.place, self._room = self._file.line(self._count + 1), ROW_CHARACTERS
 
     def __iter__(self) -> Iterator[str]:
         while line := self._text.readline(self._room + 1):
@@ -53,6 +60,8 @@ class _Lines:
             self._room -= len(line)
             if self._room < 0:
                 raise too_large(self.place, "Close the quote that is open here, or split the row into smaller ones.")
+            if len(line) > ROW_VALUES and max(map(line.count, DELIMITERS)) > ROW_VALUES:
+                raise too_large(self.place)
             self._file.refuse_nul(line, self._count)
             yield line.removeprefix("\ufeff")
 

@@ -22,10 +22,11 @@ def on_rows(recipe: Recipe, demand: Demand, is_sampled: bool, unread: str | None
     assert rows is not None
     each = f"{rows.count // batch_size} for each of " * (rows.count > batch_size)
     counted = f"Rows: {rows.count:,} a step ({each}train.batch_size)"
+    setting = "data.max_length" if recipe.data.max_length else "set data.max_length for another length"
     if not is_sampled:
-        full = f"{counted}, each taken to have {rows.longest:,} tokens (data.max_length)."
+        full = f"{counted}, each taken to have {rows.longest:,} tokens ({setting})."
         return f"{full} The data wasn't read: {unread}" if unread else full
-    later = f" Later ones are unread, and must fit with up to {demand.longest_row:,} (data.max_length)."
+    later = f" Later ones are unread, and must fit with up to {demand.longest_row:,} ({setting})."
     return (
         f"{counted}, like the first of data.train: {rows.mean:,.0f} tokens on average and {rows.longest:,} at most, "
         f"{rows.targets:.0%} of them targets.{later * (demand.longest_row > rows.longest)}"

@@ -1,0 +1,86 @@
+"""Where tokens are cached, who may read them, and when they are removed."""
+
+import fcntl
+import os
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal
+
+DAYS_KEPT = 30
+LABEL = "source"
+"""The file in each entry that names its source. Those who use the entry touch it, and hold a lock on it."""
+_DAY = 24 * 3600
+
+
+def home() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plait"
+    folder = Path(os.environ.get("PLAIT_CACHE") or default).expanduser() / "tokens"
+    with suppress(OSError):
+        if folder.stat().st_uid != os.getuid():
+            return folder.with_name(f"tokens-{os.getuid()}")
+    return folder
+
+
+def make_private(folder: Path) -> None:
+    """Tokens are as good as the text that they were made from."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if (status := folder.stat()).st_mode & 0o077 and status.st_uid == os.getuid():
+        folder.chmod(0o700)
+
+
+def try_lock(file: IO[bytes], kind: int) -> Literal["held", "taken", "unsupported"]:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return "taken"
+    except OSError:
+        return "unsupported"
+    return "held"
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    source: str | None
+    last_use: float
+
+    @property
+    def size(self) -> int:
+        with suppress(FileNotFoundError):
+            return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
+        return 0
+
+    def remove(self) -> bool:
+        """Unless a process uses it. Where locks can't tell, one is taken to do so for a day."""
+        try:
+            with (self.folder / LABEL).open("ab") as label:
+                lock = try_lock(label, fcntl.LOCK_EX)
+                if lock == "taken" or (lock == "unsupported" and time.time() - self.last_use < _DAY):
+                    return False
+                shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.rmtree(self.folder, ignore_errors=True)  # NFS keeps a file for as long as it is open
+            self.folder.with_suffix(".lock").unlink(missing_ok=True)
+        except OSError:
+            pass
+        return not self.folder.exists()
+
+
+def entries() -> list[Entry]:
+    """The one that was used last comes first."""
+    found = []
+    for folder in home().glob("[0-9a-f]" * 32 + "*"):
+        with suppress(OSError):  # another process may be removing it
+            if (label := folder / LABEL).exists():
+                found.append(Entry(folder, os.fsdecode(label.read_bytes()), label.stat().st_mtime))
+            elif folder.is_dir():
+                found.append(Entry(folder, None, folder.stat().st_mtime))
+    return sorted(found, key=lambda entry: -entry.last_use)
+
+
+def prune() -> None:
+    for entry in entries():
+        if time.time() - entry.last_use > DAYS_KEPT * _DAY:
+            entry.remove()

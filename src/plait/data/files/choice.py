@@ -1,0 +1,138 @@
+"""Which of the files in a folder, or of a glob's matches, a source reads. None is left out on a guess."""
+
+import json
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from plait.data.files.listing import format_of
+from plait.data.files.opening import File
+from plait.data.files.splits import Split
+from plait.errors import Refusal, Undecided, some
+
+EVERY_SPLIT = "all"
+
+_NO_ROWS = re.compile(
+    r".*\.(png|jpe?g|gif|webp|svg|bmp|tiff?|ico|wav|mp3|flac|ogg|mp4|py|pyc|sh|ipynb|ya?ml|toml|cfg|ini|log|cff|bib"
+    r"|jinja|idx|sha1|sha512|sig)|makefile|dockerfile|(md5|sha\d+)sums|authors|citation|version",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    path: Path
+    split: Split
+
+    def among(self, found: list[File]) -> list[File]:
+        is_folder = self.path.is_dir()
+        files = [file for file in found if self._can_read(file, is_folder)]
+        if not files:
+            others = f", only {some([file.name for file in found])}" if found else ""
+            raise Refusal(
+                f"{self._place} has no data files{others}. It needs JSON, CSV, TSV, Parquet, Arrow or "
+                ".txt files: unpack archives, and name files with other endings by a glob."
+            )
+        chosen = self._of_split(files, is_folder)
+        if is_folder:
+            self._check_prose(chosen)
+        taken = set(chosen)
+        self._check_others([file for file in files if file not in taken], chosen)
+        self._check_unreadable([file for file in found if not self._can_read(file, is_folder)], chosen)
+        return chosen
+
+    def _can_read(self, file: File, is_folder: bool) -> bool:
+        return bool(format_of(file.name)) if is_folder else file.path.suffix not in (".part", ".crdownload")
+
+    def _of_split(self, files: list[File], is_folder: bool) -> list[File]:
+        split = self.split
+        by_split: dict[str | None, list[File]] = {}
+        for file in files:
+            by_split.setdefault(self._word(file), []).append(file)
+        words = [word for word in by_split if word]
+        if split.name == EVERY_SPLIT and EVERY_SPLIT not in words:
+            return files
+        if len(by_split) == 1 and not split.name and not (is_folder and words):
+            return files  # nothing says that these are of another split, or a glob has asked for just these
+        if None in by_split and split.is_training and not (is_folder and set(words) & set(split.wanted)):
+            return [file for file in files if self._word(file) in (None, *split.wanted)]
+        return by_split[split.among(self._place, words)]
+
+    def _check_prose(self, chosen: list[File]) -> None:
+        prose = [file.name for file in chosen if format_of(file.name) == "prose"]
+        if 0 < len(prose) < len(chosen):
+            suffix = next(file.path.suffix for file in chosen if format_of(file.name) != "prose")
+            raise Refusal(
+                f"{self._place} holds plain text ({some(prose, 2)}) beside files of rows, and it may be notes or "
+                f"data. Name the files with a glob, such as *{suffix}"
+            )
+
+    def _check_others(self, others: list[File], chosen: list[File]) -> None:
+        """`blood-test.csv` may be no split, but `qa-test.csv` beside `qa-train.csv` is one."""
+        if self.split.name:
+            return
+        frames = {("", ""), *map(self._frame, chosen)} - {None}
+        if doubtful := [file.name for file in others if self._frame(file) not in frames or self._is_wanted(file)]:
+            word = next(filter(None, map(self._word, chosen)), "train")
+            raise self._undecided(
+                f"The names in {self._place} leave open whether {some(doubtful)} "
+                f"{'are' if doubtful[1:] else 'is'} to be read beside {some([file.name for file in chosen])}.\n"
+                f"To read every file, set {self._with(EVERY_SPLIT)}\n"
+                f"To leave {'them' if doubtful[1:] else 'it'} out, name the files, or set {self._with(word)}",
+                chosen,
+            )
+
+    def _check_unreadable(self, others: list[File], chosen: list[File]) -> None:
+        """A file with the stem of one that is read is its source or its copy."""
+        stems, words = {_stem(file) for file in chosen}, set(map(self._word, chosen))
+        others = [file for file in others if not _NO_ROWS.fullmatch(file.path.name) and _stem(file) not in stems]
+        if self.split.name and self.split.name != EVERY_SPLIT:
+            others = [file for file in others if self._word(file) in words]
+        elif not self.split.name:
+            others = [file for file in others if self._frame(file) != ("", "") or self._is_wanted(file)]
+        if others:
+            root = chosen[0].path.parents[chosen[0].name.count("/")]
+            pattern = root / "**" / f"*{chosen[0].path.suffix}"
+            raise self._undecided(
+                f"{self._place} holds {some([file.name for file in others])}, which may be data, but not in a form "
+                "that plait reads. Unpack or convert such files, finish their download, or give them their format's "
+                f"ending. To leave them out, name the others, as in {shlex.quote(f'{self.split.key}={pattern}')}",
+                chosen,
+            )
+
+    def _is_wanted(self, file: File) -> bool:
+        """Of an evaluation's words only one is taken, but `train` and `training` mean the same."""
+        return self.split.is_training and self._word(file) in self.split.wanted
+
+    def _word(self, file: File) -> str | None:
+        if format_of(file.name) != "prose":
+            return self.split.word_in(file.name)
+        # Documents have titles, and `the-great-train-robbery.txt` is no split: here the word must stand alone.
+        parts = [re.sub(r"[-_]?\d.*", "", part) for part in re.split(r"[/.]", file.name.lower())]
+        return next((part for part in reversed(parts) if self.split.word_in(part) == part), None)
+
+    def _frame(self, file: File) -> tuple[str, str] | None:
+        """What stands before and after a name's split word, without the numbers of shards."""
+        word, parts = self._word(file), re.split(r"[/.]", file.name.lower())
+        part = next((part for part in reversed(parts) if word and self.split.word_in(part) == word), None)
+        if not (word and part):
+            return None
+        before, _, after = part.rpartition(word)
+        return re.sub(r"[\d\W_]", "", before), re.sub(r"\d.*|[\W_]", "", after)
+
+    def _undecided(self, message: str, chosen: list[File]) -> Undecided:
+        return Undecided(message, {"path": [str(file.path) for file in chosen]})
+
+    def _with(self, split: str) -> str:
+        path = json.dumps(str(self.path), ensure_ascii=False)
+        return shlex.quote(f"{self.split.key}={{path: {path}, split: {split}}}")
+
+    @property
+    def _place(self) -> str:
+        return f"{self.split.key}={self.path}"
+
+
+def _stem(file: File) -> str:
+    """`shard.001` and `shard.002` have none in common."""
+    return re.sub(r"(\.[a-z]\w*)?(\.(gz|gzip|bz2|xz|zstd?))?$", "", file.name.lower(), count=1)

@@ -1,0 +1,134 @@
+"""Whether a row loses anything by the columns that have gone into none of its tokens."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, Literal
+
+from plait.data.columns import NAMES, PREFERENCE, Fields, plain_name
+from plait.errors import Undecided, some
+
+_Kind = Literal["prompt", "role", "weight", "label", "remark", "metadata", "unknown"]
+
+_LAST_WORDS: dict[_Kind, str] = {
+    "prompt": "context passage paragraph article evidence background hint choice option candidate schema table image",
+    "weight": "weight mask margin loss trainable",
+    "label": "label",
+    "remark": "meta metadata info note comment tag keyword license licence",
+    "metadata": "id idx index uid uuid guid key hash sha source src origin dataset subset split config url uri link "
+    "path file filename date time timestamp at created updated year language lang locale category type kind class "
+    "topic subject domain task level difficulty grade score rating quality version model generator author annotator "
+    "name status",
+}
+_KINDS = {word: kind for kind, words in _LAST_WORDS.items() for word in words.split()}
+_OF_A_PROMPT = ("system", "tools", "chat_template_kwargs", "history", "instruction", "input")
+_MOST_WORDS_OF_METADATA = 12
+_ALPACA = "Below is an instruction that describes a task"
+
+
+def lost_columns(fields: Fields) -> list[str]:
+    return [name for name in fields.unread if _is_lost(fields, name)]
+
+
+def undecided(fields: Fields, names: Sequence[str]) -> Undecided:
+    """`fields` is the first row that would lose one of `names`."""
+    columns, remedy = fields.columns, "To use it, put it into the row with data.transform."
+    role = next((role for role in ("instruction", "prompt", "text") if fields.has_read(role)), None)
+    if role and all(isinstance(text, str) for text in _members(fields.row.fields[names[0]])):
+        own = fields.names[role]
+        joined = {**columns.named, role: [names[0], *columns.joined.get(own, [own])]}
+        if role == "prompt" and plain_name(names[0]) in NAMES["system"]:
+            remedy = f"To make chats of such rows, with a system message, set {_word('instruction', own)}"
+            remedy += " in place of data.columns.prompt." if "prompt" in columns.named else "."
+        elif isinstance(fields.row.fields[own], str):
+            remedy = f"To put `{names[0]}` before `{own}`, set {_word(role, joined[role])}, or use data.transform."
+    return Undecided(
+        f"{fields.row.place}: {some([f'`{name[:40]}`' for name in names], 12)} would be left out, since the row is "
+        f"read from {some([f'`{name}`' for name in fields.read], 12)}. {remedy}\n"
+        f"To train without {'them' if names[1:] else 'it'}, set {_word('ignore', [*columns.ignored, *names])}",
+        {"ignore": list(names)},
+    )
+
+
+def _word(role: str, names: str | Sequence[str]) -> str:
+    listed = [name if re.fullmatch(r"[A-Za-z_]\w*|\d+", name) else repr(name) for name in _members(names)]
+    is_plain = listed == list(_members(names))[:1]
+    return shlex.quote(f"data.columns.{role}={listed[0] if is_plain else '[' + ','.join(listed) + ']'}")
+
+
+def _is_lost(fields: Fields, name: str) -> bool:
+    value, kind, columns = fields.row.fields[name], _kind_of(name), fields.columns
+    is_document = fields.shape == ("text",)
+    if fields.has_read("input_ids") or fields.has_read("prompt_ids"):  # text beside ids is what they were made from
+        is_per_token = isinstance(value, list) and any(value) and len(value) == len(fields.ids("input_ids"))
+        return columns.reads != "prompts" and (kind == "weight" or (is_per_token and type(value[0]) is int))
+    if set(fields.shape) <= columns.named.keys():  # the user has chosen
+        return kind == "prompt" and not is_document and not _is_repeated(fields, name)
+    if columns.reads == "prompts":  # rewards get the other columns
+        return (kind == "prompt" or plain_name(name) in NAMES["prompt"]) and not _is_repeated(fields, name)
+    if kind in ("weight", "label"):
+        return kind == "weight" or not is_document
+    if kind == "remark" or name == fields.names.get("rejected"):  # train.objective has chosen
+        return False
+    if kind in ("metadata", "unknown"):
+        most = _MOST_WORDS_OF_METADATA if kind == "metadata" else int(is_document)
+        if all(len(text.split(None, most)) <= most or _is_number(text) for text in _texts(value)):
+            return False
+    return not ((is_document and plain_name(name) == "title") or _is_repeated(fields, name))
+
+
+@lru_cache(maxsize=1024)
+def _kind_of(name: str) -> _Kind:
+    if any(plain_name(name) in NAMES[role] for role in _OF_A_PROMPT):
+        return "prompt"
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
+    if re.fullmatch(r"((choice|option|answer) )?[a-e]", " ".join(words)):
+        return "prompt"
+    if any(plain_name(name) in own for own in NAMES.values()):
+        return "role"
+    return _KINDS.get(words[-1]) or _KINDS.get(words[-1].removesuffix("s"), "unknown")
+
+
+def _is_repeated(fields: Fields, name: str) -> bool:
+    """Whether the columns that are read say the same, as a chat does with the `prompt` beside it."""
+    replies = [fields.names.get(role) for role in ("completion", "output", *PREFERENCE)]
+    is_of_prompt = _kind_of(name) == "prompt"
+    values = [fields.row.fields[own] for own in fields.read]
+    # A context that is found in the answer isn't in the prompt for that.
+    kept = (
+        value
+        for own, value in zip(fields.read, values, strict=True)
+        if not (is_of_prompt and own in replies and isinstance(value, str))
+    )
+    read, texts = list(_texts(list(kept))), list(_texts(fields.row.fields[name]))
+    whole = "\n".join(read)
+    if all(_holds(whole, text) for text in set(texts).difference(read)):
+        return True
+    if name != fields.names.get("text") or len(texts) != 1 or not all(own in texts[0] for own in read):
+        return False
+    return texts[0].startswith(_ALPACA) or len("".join(texts[0].split())) == len("".join(whole.split()))
+
+
+def _holds(whole: str, text: str) -> bool:
+    return text in whole and (len(text) > 20 or bool(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", whole)))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Without the speakers of messages."""
+    if isinstance(value, dict):
+        value = [member for key, member in value.items() if key not in ("role", "from")]
+    if isinstance(value, list | tuple):
+        for member in value:
+            yield from _texts(member)
+    elif value is not None and (text := str(value).strip()):
+        yield text
+
+
+def _is_number(text: str) -> bool:
+    """As a table has it, too."""
+    return bool(re.fullmatch(r"(?i)[-+]?[\d.,:/ -]+(e[-+]?\d+|%)?|true|false|nan|null|none|\[]|\{}", text[:64]))
+
+
+def _members(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]

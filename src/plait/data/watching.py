@@ -1,0 +1,101 @@
+"""Noticing which files a transform reads, and later whether they have changed."""
+
+import ast
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.util import source_from_cache
+from pathlib import Path
+from typing import Any
+
+Stamps = Mapping[str, str | None]
+"""By path; `None` for a file that isn't there."""
+
+_active: dict[int, "Watch"] = {}
+"""By the thread that has begun it. Each sees the files of all threads, since a transform may start some."""
+
+
+def stamp(path: str | Path) -> str | None:
+    """The time of the last change of any kind is among it, which no copy can set back."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def are_unchanged(stamps: Stamps) -> bool:
+    return all(stamp(path) == then for path, then in stamps.items())
+
+
+def texts_in(code: Path) -> list[str]:
+    """Those that may name a file or an environment variable."""
+    try:
+        nodes = ast.walk(ast.parse(code.read_bytes()))
+    except (OSError, SyntaxError, ValueError):  # whoever runs it says what is wrong
+        return []
+    texts = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    return sorted({text for text in texts if re.fullmatch(r"[^\n\0]{1,255}", text)})
+
+
+class Watch:
+    def __init__(self, code: Path, known: Iterable[Path]) -> None:
+        """The `known` files are compared by their content elsewhere."""
+        self._read: dict[str, str | None] = {}
+        self._exempt = set(map(str, known))
+        # Compiled libraries, such as Arrow, open files without telling Python.
+        for name in (text for text in texts_in(code) if re.search(r"\w\.\w+$", text)):
+            for folder in (Path(), code.parent):
+                self._note(folder / os.path.expanduser(name), is_written=False)  # noqa: PTH111 (it never raises)
+        _listen()
+
+    @property
+    def stamps(self) -> Stamps:
+        """From before each file was first read. Those that the transform writes are its own."""
+        return {path: own for path, own in self._read.items() if path not in self._exempt}
+
+    @contextmanager
+    def on(self) -> Iterator[None]:
+        try:
+            _active[threading.get_ident()] = self
+            yield
+        finally:
+            _active.pop(threading.get_ident(), None)
+
+    def _note(self, given: Any, is_written: bool) -> None:
+        path = str(Path(os.fsdecode(given)).absolute())
+        with suppress(ValueError):
+            path = source_from_cache(path) if path.endswith(".pyc") else path
+        if path.startswith(_unwatched()):
+            return
+        if is_written and not os.fsdecode(given).endswith(".pyc"):
+            self._exempt.add(path)
+        elif path not in self._read:
+            self._read[path] = stamp(path)
+
+
+@cache
+def _unwatched() -> tuple[str, ...]:
+    libraries = (path for path in sys.path if re.search(r"(-packages|python3\.\d+|lib-dynload)$", path))
+    return ("/proc/", "/sys/", *(f"/dev/{name}" for name in ("null", "random", "urandom")), *libraries)
+
+
+@cache
+def _listen() -> None:
+    sys.addaudithook(_hear)  # for good: Python can't remove one
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _active or event not in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):
+        return
+    # Each import lists the folders of sys.path, in which much else changes.
+    is_import = event == "os.listdir" and "importlib" in sys._getframe(1).f_code.co_filename
+    if not is_import and not isinstance(arguments[0], int):
+        is_written = event == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_CREAT))
+        for watch in list(_active.values()):
+            with suppress(TypeError, OSError):
+                watch._note(arguments[0] or ".", is_written)

@@ -13,6 +13,8 @@ from tests.support.runs import command, metrics_of, small_run
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
+MODEL, TRAIN = {"pretrained": True, "trust_remote_code": False}, {"objective": "sft"}
+
 
 def blocks_of(folder):
     tokens = MarkdownIt().parse(ModelCard.load(folder / "README.md").text)
@@ -54,7 +56,7 @@ def card_for(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["GPT2ForSequenceClassification"]}')
 
     def write(name="org/base", **sections):
-        write_card(tmp_path, {"model": {"name": name}, "train": {"seed": 0}} | sections, 1, 1, tmp_path / "none")
+        write_card(tmp_path, {"model": MODEL | {"name": name}, "train": TRAIN} | sections, 1, 1, tmp_path / "none")
         return ModelCard.load(tmp_path / "README.md")
 
     return write
@@ -63,7 +65,7 @@ def card_for(tmp_path):
 def test_users_text_stays_text(card_for, tmp_path):
     text = "x\n```\n````\n---\n# <script>alert(1)</script> ![a](b) $x$ \x1b[31m \ud800 é"
     card = card_for(text, generate={text: text})
-    assert blocks_of(tmp_path) == [{"model": {"name": text}, "train": {"seed": 0}, "generate": {text: text}}]
+    assert blocks_of(tmp_path) == [{"model": MODEL | {"name": text}, "train": TRAIN, "generate": {text: "<hidden>"}}]
     assert card.data.base_model is None
     assert "\x1b" not in card.content
     assert "<script>" not in MarkdownIt().render(card.text)

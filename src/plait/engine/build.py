@@ -30,12 +30,14 @@ from plait.kernels import flash
 from plait.kernels.attention import BY_ROW
 from plait.kernels.experts import unstack_once
 from plait.kernels.fp64 import at_least_fp32
+from plait.kernels.override import intercept
 from plait.kernels.uploads import fill_constants
 from plait.layout import Layout
 from plait.models.positions import rotary_threshold
 from plait.models.roles import expert_weights
 from plait.models.routers import find_routers, wants_balancing
-from plait.models.source import Source
+from plait.models.source import Source, refuse_gradient_hooks
+from plait.models.token_rows import token_rows_of
 from plait.models.tree import (
     count_parameters,
     find_blocks,
@@ -130,6 +132,7 @@ def build(
         cutter = Cutter(root, modules, table, mesh.rank, lambda rank: mesh.place_of(rank).tensor)
         probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)
         root.shares = split_model(cutter, edits(plan), Outline.of(stock), probed, mesh.group("tensor"))
+        _settle_rows(root, mesh.device)
         for experts in filter(expert_weights, modules.values()):
             unstack_once(experts)
     fuse_modules(edits(plan), root, modules, table)
@@ -140,7 +143,7 @@ def build(
         recompute_modules(replayed, root.narrowest, isinstance(root, CausalRoot), keeps_dear)
     absent = keep_own_stages(root, table, staging, mesh, dtype)
     units = [modules[name] for name in find_blocks(stock)]
-    data_parallel = DataParallel(root, units, absent, table, mesh, layout, dtype)
+    data_parallel = DataParallel(root, units, absent, table, mesh, layout, dtype, source.in_fp32)
 
     with naming_remedies():
         allocate(root, mesh.device, absent, data_parallel.note_storage)
@@ -150,6 +153,7 @@ def build(
 
 
 def _root(model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> Root:
+    refuse_gradient_hooks(nn.ModuleDict(heads))
     if not isinstance(model, nn.Sequential):
         return CausalRoot(model, copy.deepcopy(dict(heads)), dtype)
     if heads:
@@ -162,6 +166,15 @@ def _tune(root: CausalRoot, stock: Any, modules: dict[str, nn.Module], way: Way)
     compat.set_attention(root.model, way.attention)
     if wants_balancing(stock):
         root.routers = {modules[name]: place for name, place in find_routers(stock).items()}
+
+
+def _settle_rows(root: CausalRoot, device: torch.device) -> None:
+    """After the split, so that a look-up is caught where it has become one in this rank's own shard."""
+    for module in root.modules():
+        if rows := token_rows_of(module):
+            rows.settle(device)
+            if isinstance(module, nn.Embedding):
+                intercept(module, {nn.functional.embedding: rows.look_up})
 
 
 def _probed(
@@ -217,7 +230,7 @@ def _tabulate(
 def _kept_in(entry: Entry, source: Source, dtype: torch.dtype) -> torch.dtype:
     """A frozen weight has no master. But where an export must give it back, it isn't rounded."""
     may_round = source.adapters is not None or source.stored_dtypes.get(entry.name) == dtype
-    return dtype if may_round and not entry.trains else at_least_fp32(dtype)
+    return dtype if may_round and not entry.trains and entry.name not in source.in_fp32 else at_least_fp32(dtype)
 
 
 def _feed(root: Root, stock: Any, found: Findings, layout: Layout) -> Feed:

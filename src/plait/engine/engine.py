@@ -1,5 +1,6 @@
 """The engine: one model under one layout, used as if there were one process."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,20 +33,16 @@ from plait.engine.choose import (
 from plait.engine.estimate.anatomy import Anatomy
 from plait.engine.estimate.demand import Demand
 from plait.engine.estimate.state import returns_pages
+from plait.engine.export.carrying import beyond_an_adapter
 from plait.engine.export.description import Description
 from plait.engine.export.from_engine import export_engine
 from plait.engine.export.writer import Target
 from plait.engine.generation.generator import Generator
 from plait.engine.generation.probe import choose_decoding
+from plait.engine.marks import start_rows
 from plait.engine.originals import Originals
 from plait.engine.passes import Passes, Portion, refuse_if_nested
-from plait.engine.prepare import (
-    freeze_parameters,
-    make_plan,
-    open_source,
-    refuse_what_ranks_would_change,
-    take_tokenizer,
-)
+from plait.engine.prepare import freeze_parameters, make_plan, open_source, refuse_what_ranks_would_change
 from plait.engine.probe import Findings
 from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, add_up, in_order
 from plait.engine.results import Result
@@ -57,8 +54,11 @@ from plait.lora import Lora
 from plait.models.classifier import SCORE, score_head
 from plait.models.low_rank import low_rank_of
 from plait.models.source import origin_of
+from plait.models.token_rows import token_rows_of
 from plait.parallel.recompute import take_over_checkpointing
 from plait.plan.plan import Plan
+
+log = logging.getLogger("plait")
 
 
 class Engine:
@@ -81,7 +81,7 @@ class Engine:
         plan: gets the built-in `Plan`, and edits it.
         freeze: globs of parameters that don't train.
         tokenizer: is saved with exports in place of the model's own. Its EOS, and the token with which its chat
-            template ends a turn, also stop generation.
+            template ends a turn, also stop generation. With `lora`, the rows of its new and untrained marks train.
         config: overrides for the model's config. This and the next three need a name or a folder.
         pretrained: `False` draws fresh weights.
         revision: of a hub model.
@@ -129,9 +129,12 @@ class Engine:
             trust_remote_code=trust_remote_code,
         )
         low_rank = None if lora is None else Lora.of(lora)
-        self._source = source = everywhere("Engine", lambda: open_source(origin, dtype, low_rank, num_labels, seed))
-        if tokenizer is not None:
-            take_tokenizer(source, tokenizer)
+        opening = partial(open_source, origin, dtype, low_rank, num_labels, tokenizer, seed)
+        self._source = source = everywhere("Engine", opening)
+        everywhere("Engine", partial(start_rows, source, seed))
+        beyond = from_first("Engine", partial(beyond_an_adapter, source))
+        if beyond and optimizer is not None:
+            log.info("An adapter can't carry %s, so exports are whole models.", beyond)
         if num_labels is not None:
             heads = {**(heads or {}), SCORE: score_head(source.stock, num_labels, source.stored_score(), seed)}
         refuse_what_ranks_would_change(source.stock, layout)
@@ -170,7 +173,7 @@ class Engine:
             threads.keep_to_own_cores()
         elif optimizer is not None and layout.offload != "none":
             threads.take_share_of_cores()
-        self._describe = cache(lambda: Description.of(source))
+        self._describe = cache(lambda: Description.of(source, beyond))
         self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe, self._base)
         probe = partial(choose_decoding, source.stock, self.plan, self.layout, self._built.found)
         decoding = cache(lambda: from_first("generate", probe))
@@ -259,8 +262,9 @@ class Engine:
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
-        """Inside, calls see the model without LoRA's terms. What `train_also` has changed stays changed."""
-        terms = [term for module in self._built.root.modules() if (term := low_rank_of(module)) and term.is_on]
+        """Inside, calls see the model without LoRA's terms and trained rows. What `train_also` has changed stays."""
+        found = (low_rank_of(module) or token_rows_of(module) for module in self._built.root.modules())
+        terms = [term for term in found if term and term.is_on]
         for term in terms:
             term.is_on = False
         try:
@@ -284,7 +288,8 @@ class Engine:
     ) -> None:
         """Write a folder for stock `from_pretrained`, by default in the dtype that the weights came in.
 
-        With LoRA it is an adapter for stock peft, unless `merge` adds that into the model's weights.
+        With LoRA it is an adapter for stock peft, unless `merge` adds that into the model's weights. It is merged
+        anyway where no adapter could carry all that differs from the base, such as an edited config.
         """
         refuse_if_nested("export")
         target = Target(Path(path).expanduser(), export_dtype(dtype), merge)

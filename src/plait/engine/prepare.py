@@ -1,7 +1,8 @@
 """What is settled on the stock model before it is built: what is refused, what is frozen, and the plan."""
 
 import copy
-import logging
+import json
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -10,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
+from transformers.utils import GENERATION_CONFIG_NAME
 
-from plait.data.chats.template import Template
 from plait.distributed.collectives import from_first, together
+from plait.engine.marks import choose_rows, stop_tokens
 from plait.engine.probe import probe
 from plait.engine.update import ALL_FROZEN
 from plait.errors import Refusal, nearest
@@ -22,22 +24,30 @@ from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
 from plait.lora import Lora
 from plait.models.adapters import Adapters
+from plait.models.config import open_config
+from plait.models.hub import fetch, has_file
 from plait.models.source import Origin, Source
+from plait.models.tokenizer import tokenizer_of_adapter
 from plait.models.tree import find_blocks, head_name, tensors_with_names
 from plait.names import is_inside, matches
 from plait.parallel.pipeline.cuts import balanced_cuts
 from plait.parallel.recompute import spread
 from plait.plan.plan import Plan, adopt, seal_defaults
 
-log = logging.getLogger("plait")
-
 
 def open_source(
-    origin: Origin | nn.Module, dtype: torch.dtype, lora: Lora | None, labels: int | None, seed: int
+    origin: Origin | nn.Module, dtype: torch.dtype, lora: Lora | None, labels: int | None, tokenizer: Any, seed: int
 ) -> Source:
+    """An adapter that is continued brings its tokenizer, unless there is another."""
+    adapter = lora.adapter if lora else None
+    adapters_own = tokenizer_of_adapter(adapter, isinstance(origin, Origin) and origin.trust_remote_code)
+    origin = grown_for(origin, adapters_own) if isinstance(origin, Origin) else origin
     source = Source(origin, dtype, at_least_fp32(dtype), labels)
+    if (tokenizer := adapters_own if tokenizer is None else tokenizer) is not None:
+        _take_tokenizer(source, tokenizer, _stops_of(adapter) if adapter else [])
     if lora is not None:
         source.adapt(lora, seed)
+        choose_rows(source, lora.train_tokens)
     if labels is not None and (head := head_name(source.stock)):
         for tensor, names in tensors_with_names(source.stock).items():
             if all(is_inside(name, head) for name in names):
@@ -45,17 +55,35 @@ def open_source(
     return source
 
 
-def take_tokenizer(source: Source, tokenizer: Any) -> None:
+def grown_for(origin: Origin, tokenizer: Any | None) -> Origin:
+    """With rows for the tokens that an adapter's tokenizer has added to the model's own."""
+    if tokenizer is None:
+        return origin
+    config = open_config(origin.name, origin.revision, origin.trust_remote_code, origin.config)
+    text = config.get_text_config(decoder=True)
+    if len(tokenizer) <= text.vocab_size or len(tokenizer) <= len(origin.tokenizer() or ()):
+        return origin
+    edits: dict[str, Any] = {"vocab_size": len(tokenizer)}
+    edits = edits if text is config else {"text_config": origin.config.get("text_config", {}) | edits}
+    return replace(origin, config={**origin.config, **edits})
+
+
+def _stops_of(adapter: str) -> list[int]:
+    name = os.path.expanduser(adapter)  # noqa: PTH111
+    file = has_file(name, GENERATION_CONFIG_NAME, None) and fetch(name, GENERATION_CONFIG_NAME, revision=None)
+    return _listed(json.loads(file.read_bytes()).get("eos_token_id")) if file else []
+
+
+def _listed(stops: list[int] | int | None) -> list[int]:
+    return stops if isinstance(stops, list) else [] if stops is None else [stops]
+
+
+def _take_tokenizer(source: Source, tokenizer: Any, more_stops: list[int]) -> None:
     if not (isinstance(tokenizer, PreTrainedTokenizerBase) and hasattr(source.stock, "generation_config")):
         raise Refusal("tokenizer= takes what AutoTokenizer.from_pretrained returns, for a language model.")
     source.tokenizer = copy.deepcopy(tokenizer)
     source.stock.generation_config = config = copy.deepcopy(source.stock.generation_config)
-    ends = [Template(tokenizer).stop_token if tokenizer.chat_template else None, tokenizer.eos_token]
-    own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    stops = [*own, *tokenizer.convert_tokens_to_ids([end for end in ends if end])]
-    stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
-    if source.adapters and stops != own:
-        log.warning("An adapter can't carry stop tokens. Give stock generate eos_token_id=%s, or merge it.", stops)
+    stops = list(dict.fromkeys([*_listed(config.eos_token_id), *more_stops, *stop_tokens(tokenizer)]))
     config.eos_token_id = stops if stops[1:] else next(iter(stops), None)
 
 

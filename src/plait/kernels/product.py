@@ -36,7 +36,7 @@ def adding_into(sums: Sums, layer: nn.Module | None) -> Iterator[None]:
 def is_bare_product(logits: torch.Tensor) -> bool:
     """Whether nothing was done to the product's result, so that backward doesn't need its values."""
     node: Any = logits.grad_fn
-    while node is not None and node.name().startswith(("Squeeze", "Alias", "Slice", "View")):
+    while node is not None and node.name().startswith(("Squeeze", "Alias", "Slice", "View", "IndexCopy")):
         node = node.next_functions[0][0]
     return hasattr(node, "sums") and logits.is_contiguous()
 

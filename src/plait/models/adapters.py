@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ from plait.errors import Refusal, first_line, nearest, some
 from plait.lora import ALL_LINEAR, Lora
 from plait.models import linear
 from plait.models.classifier import SCORE_WEIGHT
-from plait.models.config import has_file
+from plait.models.hub import has_file
 from plait.models.low_rank import MATRICES, LowRank
+from plait.models.token_rows import ROWS, TokenRows, is_replaceable, token_tables
 from plait.models.tree import head_name, on_meta, tensors_with_names
 from plait.names import enclosing, leaf, matches, parent
 
@@ -35,7 +36,7 @@ _ONLY_PLAIN = "plait trains plain LoRA on linear layers"
 @dataclass(frozen=True)
 class Adapters:
     config: Any
-    """peft's `LoraConfig`. Its `modules_to_save` are the full names of the modules that train whole."""
+    """peft's `LoraConfig`. Its `modules_to_save` and `trainable_token_indices` have the modules' full names."""
     layers: dict[str, Any]
     """peft's own layer on the meta device, by the name of the stock one."""
     stored: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -53,7 +54,7 @@ class Adapters:
         from peft.tuners import lora
 
         own, adapted = copy.deepcopy(config), on_meta(model)
-        own.modules_to_save, own.init_lora_weights = None, True
+        own.modules_to_save, own.trainable_token_indices, own.init_lora_weights = None, None, True
         with warnings.catch_warnings(action="ignore"):  # that it has set fan_in_fan_out
             inject_adapter_in_model(own, adapted, low_cpu_mem_usage=True)
         layers = {
@@ -66,6 +67,26 @@ class Adapters:
                 raise Refusal(f"The adapter changes {name} in a way of its own, but {_ONLY_PLAIN} before the head.")
         return cls(config, layers)
 
+    @property
+    def rows(self) -> dict[str, list[int]]:
+        """The tokens whose rows train, by table. One that is tied to an earlier one shares its rows."""
+        return self.config.trainable_token_indices or {}
+
+    def with_rows(self, model: Any, tokens: list[int], has_head: bool = True) -> "Adapters":
+        """With those of `tokens` too, in each table that doesn't train whole."""
+        config, rows = copy.deepcopy(self.config), {}
+        for name, tied in _tied_tables(model).items() if tokens or self.rows else ():
+            own = list(dict.fromkeys([*self.rows.get(name, ()), *tokens]))
+            if own and (has_head or name != head_name(model)) and not enclosing(name, config.modules_to_save or ()):
+                if odd := [each for each in tied if not is_replaceable(model.get_submodule(each))]:
+                    raise Refusal(
+                        f"New or untrained tokens need their rows trained, but {odd[0]} is no plain table. "
+                        f"Set model.lora.train_also=[{odd[0]}], or model.lora.train_tokens=[] to leave them frozen."
+                    )
+                rows[name] = own
+        config.trainable_token_indices = rows or None
+        return replace(self, config=config)
+
     def freeze_the_rest(self, model: nn.Module) -> None:
         for tensor, names in tensors_with_names(model).items():
             if not any(enclosing(name, self.config.modules_to_save or ()) for name in names):
@@ -74,6 +95,10 @@ class Adapters:
     def attach(self, model: nn.Module) -> None:
         for name, layer in self.layers.items():
             LowRank(model.get_submodule(name), layer.r["default"], self.scale(name), self.config.lora_dropout)
+        for name, tokens in self.rows.items():
+            values = nn.Parameter(torch.empty(len(tokens), model.get_submodule(name).weight.shape[1], device="meta"))
+            for table in _tied_tables(model)[name]:
+                TokenRows(model.get_submodule(table), tokens, values)
 
     def scale(self, name: str) -> float:
         return float(self.layers[name].scaling["default"])
@@ -124,7 +149,7 @@ def _new(lora: Lora, model: Any) -> Adapters:
     others = [name for name in targets if leaf(name) not in refused]
     if lora.targets != (ALL_LINEAR,) or not (others and (adapters := _aimed(config, others, model))):
         raise Refusal(f"peft can't adapt {some(refused or targets)} in this model. Set model.lora.targets to others.")
-    log.warning("peft can't adapt %s in this model, so only the other linear layers get LoRA.", some(refused))
+    log.info("peft can't adapt %s in this model, so only the other linear layers get LoRA.", some(refused))
     return adapters
 
 
@@ -144,25 +169,58 @@ def _continued(lora: Lora, model: Any) -> Adapters:
 
     name = os.path.expanduser(str(lora.adapter))  # noqa: PTH111
     if not has_file(name, ADAPTER_CONFIG, None):
-        inside = Path(name, "model")
-        remedy = (
-            f"model.lora.adapter={inside}" if (inside / ADAPTER_CONFIG).exists() else "one that peft or plait saved"
-        )
-        raise Refusal(f"model.lora.adapter={name} has no {ADAPTER_CONFIG}. Use {remedy}.")
+        raise Refusal(f"model.lora.adapter={name} has no {ADAPTER_CONFIG}. Use {_in_place_of(Path(name))}.")
     try:
         config = read_config(name)
         start = getattr(config, "init_lora_weights", None)
         if config.peft_type != "LORA" or config.bias != "none" or start not in (True, False, "gaussian", "eva"):
             raise Refusal(f"{_ONLY_PLAIN}, which leaves the model's own weights as they are")
         config.modules_to_save = _with_ties(_matching(config.modules_to_save or (), _holders(model)), model) or None
+        config.trainable_token_indices = _rows_by_table(config.trainable_token_indices, model)
         adapters = Adapters.described(config, model)
-        stored = {key.removeprefix(KEY_PREFIX): value for key, value in load_peft_weights(name, "cpu").items()}
+        stored = {
+            key.removeprefix(KEY_PREFIX).replace(".token_adapter.base_layer.", "."): value
+            for key, value in load_peft_weights(name, "cpu").items()
+        }
     except Exception as error:
         raise Refusal(f"model.lora.adapter={name} can't be continued on this model: {first_line(error)}") from error
     _check_settings(lora, adapters)
     _check_tensors(name, stored, adapters, model)
     config.lora_dropout = config.lora_dropout if lora.dropout is None else lora.dropout
     return Adapters(config, adapters.layers, stored)
+
+
+def _in_place_of(folder: Path) -> str:
+    for own in (folder, folder / "model"):
+        if (own / ADAPTER_CONFIG).exists():
+            return f"model.lora.adapter={own}"
+        if (own / "config.json").exists():
+            return f"model.name={own} with model.lora=true, since that is a whole model"
+    return "one that peft or plait saved"
+
+
+def _tied_tables(model: Any) -> dict[str, list[str]]:
+    """The names of those that have one weight, by the first of them."""
+    groups: dict[torch.Tensor, list[str]] = {}
+    for name, table in token_tables(model).items():
+        groups.setdefault(table.weight, []).append(name)
+    return {names[0]: names for names in groups.values()}
+
+
+def _rows_by_table(given: Any, model: Any) -> dict[str, list[int]] | None:
+    """peft takes a list for the embeddings, or lists by the ends of tables' names."""
+    if not given:
+        return None
+    tables = _tied_tables(model)
+    firsts = {name: first for first, names in tables.items() for name in names}
+    rows: dict[str, list[int]] = {}
+    for end, tokens in (given if isinstance(given, dict) else {next(iter(tables)): given}).items():
+        first = next((firsts[name] for name in firsts if name.endswith(end)), None)
+        if first is None or rows.setdefault(first, list(tokens)) != list(tokens):
+            raise Refusal(f"it trains rows of {end}, which is no table of tokens, or is tied to one with other rows")
+        if max(tokens) >= len(model.get_submodule(first).weight):
+            raise Refusal(f"it trains row {max(tokens)}, which {first} lacks. Raise model.config.vocab_size")
+    return rows
 
 
 def _check_settings(lora: Lora, adapters: Adapters) -> None:
@@ -184,6 +242,8 @@ def _check_tensors(source: str, stored: dict[str, torch.Tensor], adapters: Adapt
         for name, layer in adapters.layers.items()
         for own, matrix in zip(MATRICES, (layer.lora_A, layer.lora_B), strict=True)
     }
+    for name, tokens in adapters.rows.items():
+        wanted[f"{name}.{ROWS}"] = torch.Size([len(tokens), model.get_submodule(name).weight.shape[1]])
     shapes = wanted | {name: tensor.shape for name, tensor in model.state_dict().items()}
     wrong = [name for name, tensor in stored.items() if shapes.get(name) != tensor.shape and name != SCORE_WEIGHT]
     if wrong := wrong or [name for name in wanted if name not in stored]:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from plait.models import linear
+from plait.models.token_rows import ROWS
 
 MATRICES = ("lora_A.weight", "lora_B.weight")
 
@@ -44,5 +45,5 @@ def matrix_along(layer: Any, dim: int) -> tuple[torch.Tensor, int]:
 
 
 def adapted_weight(name: str) -> str:
-    """For one of the matrices, the name of the weight that it adds to. Any other name stays."""
-    return next((name.removesuffix(own) + "weight" for own in MATRICES if name.endswith(f".{own}")), name)
+    """For one of the matrices, or for trained rows, the name of the weight that it changes. Any other name stays."""
+    return next((name.removesuffix(own) + "weight" for own in (*MATRICES, ROWS) if name.endswith(f".{own}")), name)

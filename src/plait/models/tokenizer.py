@@ -1,5 +1,6 @@
 """A model's tokenizer, with the edits that a recipe asks for."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,12 @@ from jinja2 import TemplateSyntaxError
 from transformers import AddedToken
 
 from plait.errors import Refusal
+from plait.models.config import open_tokenizer
+
+
+def tokenizer_of_adapter(adapter: str | None, trust_remote_code: bool) -> Any | None:
+    """The one that it was trained with, if it has kept it."""
+    return open_tokenizer(os.path.expanduser(adapter), None, trust_remote_code) if adapter else None  # noqa: PTH111
 
 
 def edit_tokenizer(

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import yaml
+from safetensors import safe_open
 
 from plait.errors import writing
+from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX
+from plait.models.classifier import SCORE_WEIGHT
 from plait.training.metrics import numbers_of, read_metrics
-from plait.training.recipe import idle_sections
+from plait.training.sharing import HIDDEN, shareable
 
 _MARK = "<!-- plait writes this card again with each export. Remove this line to keep your edits. -->"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -36,39 +38,46 @@ def _card(folder: Path, recipe: Mapping[str, Any], length: str, numbers: Mapping
         "pipeline_tag": "text-classification" if is_classifier else "text-generation",
         "tags": ["plait", *["lora"] * is_adapter],
     }
-    name, is_pretrained = recipe["model"]["name"], recipe["model"].get("pretrained", True)
+    name, is_pretrained = recipe["model"]["name"], recipe["model"]["pretrained"]
     if is_pretrained and _HUB_NAME.fullmatch(name) and not Path(name).exists():  # the hub refuses a folder's name
         front["base_model"] = name
-    package, prefix = ("peft", "AutoPeftModel") if is_adapter else ("transformers", "AutoModel")
-    loader = f"{prefix}For{'SequenceClassification' if is_classifier else 'CausalLM'}"
-    left_out = ("output", *idle_sections(recipe["train"].get("objective", "sft")))
-    shown = {section: _without_folders(own) for section, own in recipe.items() if own and section not in left_out}
+    shown = {section: own for section, own in shareable(recipe).items() if own and section != "output"}
     results = {name: float(f"{value:.5g}") for name, value in numbers.items() if name.removeprefix("eval_") in _RESULTS}
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         _MARK,
         f"# {'A LoRA adapter' if is_adapter else 'A model'} trained with plait",
         f"These are the weights after {length} of the recipe below.",
-        f'```python\nfrom {package} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")\n```',
+        f"```python\n{_loading(folder, is_adapter, is_classifier, recipe['model']['trust_remote_code'])}\n```",
         *(["## Metrics of that step", _fenced(results)] if results else []),
         "## Recipe",
-        "Paths are cut down to their last part. With yours in their place, `plait train recipe.yaml` runs it again.",
+        f"Paths are cut down to their last part, and what may be a secret is `{HIDDEN}`. "
+        "With yours in their place, `plait train recipe.yaml` runs it again.",
         _fenced(shown),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _without_folders(value: Any) -> Any:
-    """Folders name people and projects, and an address may hold a password. A token such as `/think` is no path."""
-    if isinstance(value, Mapping):
-        return {key: _without_folders(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_without_folders(inner) for inner in value]
-    if isinstance(value, str) and re.fullmatch(r"[\w:+-]+://[^\s\[\]]+", value, re.ASCII):
-        return PurePosixPath(urlsplit(f"//{value.partition('://')[2]}").path).name
-    if isinstance(value, str) and re.match(r"(~|/[^/\n]+)/", value):
-        return PurePosixPath(value).name
-    return value
+def _loading(folder: Path, is_adapter: bool, is_classifier: bool, has_own_code: bool) -> str:
+    """peft takes the labels, the padding and the stop tokens from the base, unless it is told this folder's."""
+    loader = f"Auto{'Peft' * is_adapter}ModelFor{'SequenceClassification' if is_classifier else 'CausalLM'}"
+    has_tokenizer = (folder / "tokenizer_config.json").exists()
+    sets_stops = is_adapter and (folder / "generation_config.json").exists()
+    arguments = own = "folder" + ", trust_remote_code=True" * has_own_code
+    if is_adapter and is_classifier:
+        with safe_open(folder / ADAPTER_WEIGHTS, "pt") as weights:
+            labels = len(weights.get_tensor(KEY_PREFIX + SCORE_WEIGHT))
+        own += f", num_labels={labels}" + ", pad_token_id=tokenizer.pad_token_id" * has_tokenizer
+    names = [loader] * (not is_adapter) + ["AutoTokenizer"] * has_tokenizer + ["GenerationConfig"] * sets_stops
+    lines = {
+        f"from peft import {loader}": is_adapter,
+        f"from transformers import {', '.join(names)}": bool(names),
+        '\nfolder = "path/to/this/folder"': True,
+        f"tokenizer = AutoTokenizer.from_pretrained({arguments})": has_tokenizer,
+        f"model = {loader}.from_pretrained({own})": True,
+        "model.generation_config = GenerationConfig.from_pretrained(folder)": sets_stops,
+    }
+    return "\n".join(line for line, is_needed in lines.items() if is_needed)
 
 
 def _fenced(settings: Mapping[str, Any]) -> str:

@@ -18,6 +18,7 @@ from plait.training.optimizer import make_optimizer
 from plait.training.recipe import ModelSection, Recipe
 from plait.training.rewards import Rewards
 from plait.training.rollouts import Rollouts
+from plait.training.row_rate import with_faster_rows
 from plait.training.user_code import blaming, load_function
 
 log = logging.getLogger("plait")
@@ -41,7 +42,10 @@ class Setup:
             raise Refusal("setup.policy() was called twice, but a run trains one model. Use setup.frozen() for others.")
         recipe = self._recipe
         if self._trains:
-            own = {"optimizer": partial(make_optimizer, recipe.optimizer), "clip": recipe.train.clip}
+            # A preference or a reward says too little about a token for its row to take long steps.
+            faster = partial(with_faster_rows, width=self.hidden_size)
+            make = faster if recipe.train.objective == "sft" else make_optimizer
+            own = {"optimizer": partial(make, recipe.optimizer), "clip": recipe.train.clip}
             options = own | {"_demand": demand_of(recipe, self._inputs)} | options
         options = {"tokenizer": self._inputs.tokenizer_to_keep} | options
         self.engine = engine = self._built(self._inputs.fitted(recipe.model), recipe.layout.as_layout(), options)
@@ -55,10 +59,11 @@ class Setup:
     def reference(self) -> Callable[[Mapping[str, Any], ScoreFunction], Any]:
         """`Engine.score` of the model as it was before the run's first step."""
         policy, first = self._policy(), self._first
-        if first.lora and not (first.lora.train_also or first.lora.adapter):
+        has_adapters = self._recipe.model.lora is not None  # a run's export may have them merged
+        if has_adapters and first.lora and not (first.lora.train_also or first.lora.adapter):
             return partial(_without_adapters, policy)
         self._journal.first_weights = from_first("train", origin_of(first).digest)
-        return self._frozen(self._inputs.fitted(first), {}).score
+        return self._frozen(self._inputs.fitted(first), {"tokenizer": self._inputs.tokenizer_to_keep}).score
 
     def rollouts(self, reward: Any) -> Rollouts:
         """The policy's completions of a batch of prompts, rewarded by a function or by what `ppo.reward` takes."""

@@ -1,6 +1,5 @@
 """The `tokenizer` section of a recipe, and what it changes in the model's config."""
 
-import logging
 from typing import Any
 
 from transformers import AddedToken
@@ -9,16 +8,20 @@ from plait.data.chats.template import Template
 from plait.errors import Refusal
 from plait.models.config import open_tokenizer
 from plait.models.source import Origin
-from plait.models.tokenizer import edit_tokenizer
+from plait.models.tokenizer import edit_tokenizer, tokenizer_of_adapter
 from plait.models.tree import vocabulary_size
 from plait.training.recipe import Recipe, TokenizerSection
 
-log = logging.getLogger("plait")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def tokenizer_of(recipe: Recipe, origin: Origin) -> Any | None:
+    """That of `tokenizer.name`, or else of the adapter that is continued, or else of the model."""
     section = recipe.tokenizer
-    tokenizer = open_tokenizer(section.name, None, origin.trust_remote_code) if section.name else origin.tokenizer()
+    if section.name:
+        tokenizer = open_tokenizer(section.name, None, origin.trust_remote_code)
+    else:
+        tokenizer = _adapters_own(recipe) or origin.tokenizer()
     if section == TokenizerSection():
         return tokenizer
     if tokenizer is None:
@@ -32,14 +35,20 @@ def tokenizer_of(recipe: Recipe, origin: Origin) -> Any | None:
 
 def config_for(recipe: Recipe, tokenizer: Any, model: Any) -> dict[str, Any]:
     """The settings of the model's config that follow the section."""
-    section, lora = recipe.tokenizer, recipe.model.lora
-    kinds = ("bos", "eos", "pad") if section.name else ["eos"] if section.eos_token else []
-    edits = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in kinds}
-    if (section.name or section.add_tokens or section.eos_token) and len(tokenizer) > vocabulary_size(model):
+    section, base = recipe.tokenizer, recipe.model
+    keys = list(_TOKEN_IDS) if section.name else ["eos_token_id"] if section.eos_token else []
+    may_grow = bool(section.name or section.add_tokens or section.eos_token)
+    if not section.name and _adapters_own(recipe):
+        # It is often just the model's own, whose config may know better, as with several stop tokens.
+        own = open_tokenizer(base.name, base.revision, base.trust_remote_code)
+        keys += [key for key in _TOKEN_IDS if getattr(tokenizer, key) != getattr(own, key, None)]
+        may_grow = may_grow or len(tokenizer) > len(own or ())
+    edits = {key: getattr(tokenizer, key) for key in keys}
+    if may_grow and len(tokenizer) > vocabulary_size(model):
         edits["vocab_size"] = len(tokenizer)
-    if section.add_tokens and lora and not (lora.train_also or lora.adapter):
-        log.warning(
-            "LoRA leaves the new tokens' embeddings as they are. To learn them, set model.lora.train_also to the "
-            "embeddings and the head. Without that, stock peft may lack their rows: export with --merge."
-        )
     return edits
+
+
+def _adapters_own(recipe: Recipe) -> Any | None:
+    lora = recipe.model.lora
+    return tokenizer_of_adapter(lora.adapter if lora else None, recipe.model.trust_remote_code)

@@ -91,6 +91,11 @@ class Anatomy:
         return any(value for key, value in settings.items() if re.fullmatch(r"(final_)?logits?_(soft|scal)\w+", key))
 
     @cached_property
+    def trains_rows(self) -> bool:
+        """Of some tokens, beside LoRA. Backward then copies a chunk's slopes, to leave theirs out."""
+        return bool(self.adapters and self.adapters.rows)
+
+    @cached_property
     def rounds_frozen(self) -> bool:
         """Whether frozen weights are kept only in the dtype of the computation."""
         return self.adapters is not None or self.is_stored_rounded
@@ -156,6 +161,9 @@ class Anatomy:
             ends = {end: counter.weights(named) for end, named in self._ends.items()}
             if self._head:
                 ends["head"] = total([ends["head"], counter.head(self._head, self.model.get_submodule(self._head))])
+            for name, tokens in self.adapters.rows.items() if self.adapters else ():
+                end = "head" if name == self._head else "tied" if self.is_tied else "table"
+                ends[end] = total([ends[end], Counts(trained=len(tokens) * self.width)])
             kinds = [counter.block(name) for name in self._kinds.values()]
             self._parts[division, is_compiled] = _Parts(kinds, **ends)
         return self._parts[division, is_compiled]

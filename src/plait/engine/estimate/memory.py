@@ -208,7 +208,7 @@ class _Rank:
         is_fused = not self._is_cpu and size == 2 and self.layout.tensor == 1
         is_in_place = self._is_cpu and size == self._master and not self._division.is_grid
         each = 2 * size if is_fused else size if is_in_place else size + 2 * self._master
-        each += 3 * size * anatomy.reworks_logits
+        each += 3 * size * anatomy.reworks_logits + size * anatomy.trains_rows
         whole = 2 * size * tokens if anatomy.way and anatomy.way.body is None else 0
         states = tokens * anatomy.width / self._division.outer * (self._master + 4 * size)
         return (chunk * each + whole) * head.widest + states

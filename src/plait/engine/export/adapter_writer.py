@@ -1,11 +1,12 @@
 """An adapter's folder, for stock peft."""
 
 from contextlib import ExitStack
+from typing import Any
 
 import torch
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from plait.engine.export.description import Description, write_files
-from plait.engine.export.tensor_file import TensorFile
 from plait.engine.export.writer import Target, Writer
 from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX
 from plait.names import enclosing
@@ -15,11 +16,12 @@ class AdapterWriter(Writer):
     """Tensors keep the precision that they were trained in, since they are small."""
 
     marker = ADAPTER_CONFIG
+    outdated = (GENERATION_CONFIG_NAME,)
 
-    def __init__(self, description: Description, target: Target, stack: ExitStack) -> None:
-        super().__init__(description, target, stack)
+    def __init__(self, description: Description, target: Target, stack: ExitStack, model: Any = None) -> None:
+        super().__init__(description, target, stack, model)
         self._whole = (description.adapter_config or {}).get("modules_to_save") or ()
-        self._file = TensorFile(self._staging / ADAPTER_WEIGHTS)
+        self._file = self._weights_file(ADAPTER_WEIGHTS)
 
     def wants(self, name: str) -> bool:
         return name not in self._description.dtypes or enclosing(name, self._whole) is not None
@@ -31,4 +33,5 @@ class AdapterWriter(Writer):
 
     def _finish_own(self) -> None:
         self._file.finish()
-        write_files(self._staging, {ADAPTER_CONFIG: self._description.files[ADAPTER_CONFIG]})
+        files = self._description.files  # peft doesn't read the stop tokens, but the model card's code does
+        write_files(self._staging, {name: files[name] for name in files.keys() & {self.marker, GENERATION_CONFIG_NAME}})

@@ -24,6 +24,9 @@ log = logging.getLogger("plait")
 
 Files = dict[str, bytes]
 
+ONLY_MERGED = "only_merged.txt"
+"""Among the files if no adapter can carry the model, with the reason."""
+
 
 @dataclass(frozen=True)
 class Description:
@@ -33,9 +36,11 @@ class Description:
     """A tied tensor's other names, for what has no config to tie it by: an `nn.Sequential`, or an adapter."""
     files: Files
     tokenizer_files: Files
+    is_tokenizer_given: bool = False
+    """Or else it is the model's own."""
 
     @classmethod
-    def of(cls, source: Source) -> "Description":
+    def of(cls, source: Source, beyond_an_adapter: str | None) -> "Description":
         model = source.stock
         dtypes = {name: source.stored_dtypes.get(name, source.main_dtype) for name in model.state_dict()}
         repeats = {first: others for first, *others in tensors_with_names(model).values()}
@@ -44,7 +49,12 @@ class Description:
         tokenizer = _tokenizer_of(source)
         files = _written_by(lambda folder: _save_configs(source, tokenizer, folder))
         tokenizer_files = _written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
-        return cls(dtypes, repeats if source.adapters else {}, files, tokenizer_files)
+        files |= {ONLY_MERGED: beyond_an_adapter.encode()} if beyond_an_adapter else {}
+        return cls(dtypes, repeats if source.adapters else {}, files, tokenizer_files, source.tokenizer is not None)
+
+    def is_adapter(self, merge: bool) -> bool:
+        """Whether an export is one."""
+        return ADAPTER_CONFIG in self.files and not (merge or ONLY_MERGED in self.files)
 
     @property
     def labels(self) -> int | None:
@@ -121,5 +131,5 @@ def _tokenizer_of(source: Source) -> Any | None:
     try:
         return source.origin.tokenizer() if source.origin else None
     except Refusal as error:
-        log.warning("No tokenizer is stored with the model. %s", first_line(error))
+        log.warning("Exports have no tokenizer, unless you pass tokenizer=. %s", first_line(error))
         return None

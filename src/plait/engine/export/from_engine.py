@@ -29,8 +29,8 @@ def export_engine(
         writers: list[Writer] = []
 
         def begin() -> list[str]:
-            if source.adapters and not target.merge:
-                writers.append(AdapterWriter(describe(), target, stack))
+            if describe().is_adapter(target.merge):
+                writers.append(AdapterWriter(describe(), target, stack, source.stock))
             else:
                 check_base(base.digest, source.origin.digest() if source.origin and base.digest else None)
                 writers.append(ModelWriter(describe(), target, stack, source.stock, source.adapters))

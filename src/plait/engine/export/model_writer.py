@@ -9,14 +9,14 @@ import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from plait.engine.export.description import Description, write_files
-from plait.engine.export.tensor_file import TensorFile
+from plait.engine.export.description import ONLY_MERGED, Description, write_files
 from plait.engine.export.writer import Target, Writer
 from plait.kernels.fp64 import at_least_fp32
 from plait.models import linear
-from plait.models.adapters import ADAPTER_CONFIG, Adapters
+from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapters
 from plait.models.classifier import SCORE_WEIGHT, classifier_names
 from plait.models.low_rank import MATRICES
+from plait.models.token_rows import ROWS
 from plait.names import parent
 
 _FILE_BYTES = 2 * 2**30
@@ -26,14 +26,14 @@ class ModelWriter(Writer):
     """`model` is the stock one on the meta device, which knows the keys that its weight files use."""
 
     marker = "config.json"
-    outdated = ("model.safetensors*", "model-*-of-*.safetensors")
+    outdated = ("model.safetensors*", "model-*-of-*.safetensors", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
     def __init__(
         self, description: Description, target: Target, stack: ExitStack, model: Any, merged: Adapters | None
     ) -> None:
-        super().__init__(description, target, stack)
+        super().__init__(description, target, stack, model)
         self._model, self._merged, self._dtypes = model, merged, description.dtypes
-        self._files = [TensorFile(self._staging / "0")]
+        self._files = [self._weights_file("0")]
         self._unwanted: set[str] = set()
         if self._labels:
             self._unwanted = self._dtypes.keys() - classifier_names(model, self._labels)
@@ -50,14 +50,19 @@ class ModelWriter(Writer):
             stock |= dict.fromkeys([name, *repeats.get(name, ())], cast)
         if stock and self._files[-1].bytes >= _FILE_BYTES:
             self._files[-1].finish()
-            self._files.append(TensorFile(self._staging / str(len(self._files))))
+            self._files.append(self._weights_file(str(len(self._files))))
         stored = revert_weight_conversion(self._model, stock) if isinstance(self._model, PreTrainedModel) else stock
         for key, tensor in sorted(stored.items()):
             self._files[-1].add(key, tensor)
 
     def _with_adapter(self, name: str, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
         layer = parent(name)
-        if self._merged is None or layer not in self._merged.layers or name != f"{layer}.weight":
+        if self._merged is None or name != f"{layer}.weight":
+            return tensors[name]
+        if tokens := self._merged.rows.get(layer):
+            rows = tensors[f"{layer}.{ROWS}"]
+            return tensors[name].to(rows.dtype).index_copy(0, torch.tensor(tokens), rows)
+        if layer not in self._merged.layers:
             return tensors[name]
         down, up = (tensors[f"{layer}.{own}"] for own in MATRICES)
         change = (up @ down).to(at_least_fp32(tensors[name].dtype)) * self._merged.scale(layer)
@@ -80,6 +85,6 @@ class ModelWriter(Writer):
             return settings | ({"dtype": str(self._dtype).removeprefix("torch.")} if settings.get("dtype") else {})
 
         files = self._description.files
-        write_files(self._staging, {name: files[name] for name in files if name != ADAPTER_CONFIG})
+        write_files(self._staging, {name: files[name] for name in files.keys() - {ADAPTER_CONFIG, ONLY_MERGED}})
         if self._dtype and (config := self._staging / "config.json").exists():
             config.write_text(json.dumps(json.loads(config.read_bytes(), object_hook=retyped), indent=2) + "\n")

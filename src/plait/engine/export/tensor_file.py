@@ -12,8 +12,8 @@ import torch
 class TensorFile:
     """The header comes first and lists every tensor, so until `finish` their bytes wait in files beside it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, notes: dict[str, str] | None = None) -> None:
+        self.path, self._notes = path, notes or {}
         self.blanks: dict[str, torch.Tensor] = {}
 
     @property
@@ -26,7 +26,7 @@ class TensorFile:
             file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def finish(self) -> None:
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        header: dict[str, object] = {"__metadata__": {"format": "pt"} | self._notes}
         start = 0
         # Wide dtypes go first, so that every tensor is aligned.
         for key, blank in sorted(self.blanks.items(), key=lambda item: -item[1].itemsize):

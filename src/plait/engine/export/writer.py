@@ -1,27 +1,26 @@
 """What every export shares: it is written aside and moved in at the end, so that a failure loses nothing."""
 
-import logging
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import mode
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from plait.engine.export.description import Description, write_files
+from plait.engine.export import tokenizer_files
+from plait.engine.export.description import ONLY_MERGED, Description, write_files
 from plait.engine.export.tensor_file import TensorFile
 from plait.errors import PlaitError, Refusal
 from plait.models.adapters import ADAPTER_CONFIG
 from plait.models.classifier import SCORE_WEIGHT
-from plait.models.config import has_tokenizer, open_tokenizer
 from plait.models.low_rank import adapted_weight
+from plait.models.precision import kept_in_fp32
 from plait.models.tree import find_blocks
 from plait.names import enclosing
-
-log = logging.getLogger("plait")
 
 EXTRAS_FILE = "extras.safetensors"
 """Extra heads, and tensors that a plan's replacements added."""
@@ -56,9 +55,12 @@ class Writer(ABC):
     outdated: ClassVar[tuple[str, ...]] = ()
     """Globs of an earlier export's files, which a loader might take in place of this one's."""
 
-    def __init__(self, description: Description, target: Target, stack: ExitStack) -> None:
+    def __init__(self, description: Description, target: Target, stack: ExitStack, model: Any) -> None:
+        """`model` is the stock one on the meta device, if there is one."""
         self._description, self._folder, self._dtype = description, target.folder, target.dtype
         self._labels = description.labels
+        floating = [dtype for dtype in description.dtypes.values() if dtype.is_floating_point]
+        self._in_fp32 = kept_in_fp32(model, target.dtype or mode(floating or [torch.float32]))
         self._refuse_foreign()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_STAGING, dir=self._folder)))
@@ -89,44 +91,41 @@ class Writer(ABC):
         self._finish_own()
         if self._extras.blanks:
             self._extras.finish()
-        self._write_tokenizer()
+        outdated = [*self.outdated, EXTRAS_FILE]
+        if not tokenizer_files.stays(self._folder, self._description):
+            write_files(self._staging, self._description.tokenizer_files)
+            outdated += tokenizer_files.GLOBS
         written = {file.relative_to(self._staging) for file in self._staging.rglob("*") if file.is_file()}
         for name in sorted(written, key=lambda name: name.name == self.marker):
             (self._folder / name).parent.mkdir(exist_ok=True)
             (self._staging / name).replace(self._folder / name)
-        for pattern in (*self.outdated, EXTRAS_FILE):
+        for pattern in outdated:
             for file in self._folder.glob(pattern):
-                if Path(file.name) not in written:
+                if file.relative_to(self._folder) not in written:
                     file.unlink()
 
+    def _weights_file(self, name: str) -> TensorFile:
+        return TensorFile(self._staging / name, tokenizer_files.note_on(self._description.tokenizer_files))
+
     def _cast(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """To `dtype`, unless the user has asked for another."""
+        """To `dtype`, unless the user has asked for another, or transformers keeps it in fp32."""
         if not tensor.is_floating_point():
             return tensor
-        cast = tensor.to(self._dtype or dtype)
+        cast = tensor.to(torch.float32 if name in self._in_fp32 else self._dtype or dtype)
         if tensor.isnan().any():
             raise PlaitError(f"{name} holds NaN, so nothing was exported. Check the optimizer's settings.")
         if cast.isinf().count_nonzero() > tensor.isinf().count_nonzero():
-            log.warning("%s is too large for %s, and is stored as %s.", name, cast.dtype, tensor.dtype)
-            return tensor
+            raise PlaitError(
+                f"{name} is too large for {cast.dtype}, so nothing was exported. Export with the dtype bf16 or fp32."
+            )
         return cast
-
-    def _write_tokenizer(self) -> None:
-        """One that is already in the folder may be the user's own, so it stays."""
-        files = self._description.tokenizer_files
-        if not has_tokenizer(str(self._folder), None):
-            write_files(self._staging, files)
-        elif files:
-            with tempfile.TemporaryDirectory(prefix="plait-") as own, suppress(Refusal):
-                write_files(Path(own), self._description.files | files)
-                ours, present = (open_tokenizer(str(folder), None, False) for folder in (own, self._folder))
-                if ours is not None and present is not None and ours.get_vocab() != present.get_vocab():
-                    log.warning("%s keeps the tokenizer that it had, which isn't the model's.", self._folder)
 
     def _refuse_foreign(self) -> None:
         folder, config = self._folder, self._folder / "config.json"
         if folder.is_file() or (config.exists() and b'"model_type"' not in config.read_bytes()):
             raise Refusal(f"{folder} holds something other than a model. Export to a new or empty folder.")
+        # A model that can only be merged takes the place of the adapter that an earlier export has made of it.
+        replaced = (self.marker, ADAPTER_CONFIG) if ONLY_MERGED in self._description.files else (self.marker,)
         for marker, kind in ((config.name, "a whole model"), (ADAPTER_CONFIG, "an adapter")):
-            if marker != self.marker and (folder / marker).exists():
+            if marker not in replaced and (folder / marker).exists():
                 raise Refusal(f"{folder} holds {kind}, which loaders would mix up with this. Export to a new folder.")

@@ -13,6 +13,7 @@ from plait.distributed.group import Group
 from plait.kernels.override import intercept
 from plait.models import linear
 from plait.models.low_rank import LowRank, low_rank_of, matrix_along
+from plait.models.token_rows import TokenRows, token_rows_of
 from plait.models.tree import tensor_at
 from plait.names import leaf, parent
 from plait.parallel.grid.cube import Cube, Slices
@@ -73,6 +74,17 @@ class GridParallel:
             intercept(table, {nn.functional.embedding: LookUp(grid, shards.vocabulary_of(cut, inner), slices)})
         for layer in layers:
             self._adapt(layer, cut, is_tied=bool(tables))
+        for holder in holders:
+            if rows := token_rows_of(holder):
+                self._split_rows(holder, rows, cut, inner if holder in tables else grid.inner_features)
+
+    def _split_rows(self, layer: Any, rows: TokenRows, cut: Cut, axis: Group) -> None:
+        """They stay whole, and a rank uses its features of them. `axis` deals out the tokens of its ids or logits."""
+        features = part(range(rows.values.shape[1]), self.grid.side, self.grid.column.rank)
+        rows.own, rows.features = shards.vocabulary_of(cut, axis).own, slice(features.start, features.stop)
+        if linear.is_linear(layer):
+            algorithm: Any = multiplication_of(layer).algorithm
+            rows.between = (algorithm.other if isinstance(algorithm, Transposed) else algorithm).added_up
 
     def _adapt(self, layer: Any, cut: Cut, is_tied: bool) -> None:
         grid, opens = self.grid, cut.dim == linear.output_dim(layer)

@@ -10,8 +10,10 @@ from torch import nn
 from plait import seeds
 from plait.distributed.differentiable import sum_backward, sum_forward
 from plait.distributed.group import Group
+from plait.errors import Refusal
 from plait.models import linear
 from plait.models.low_rank import LowRank, low_rank_of, matrix_along
+from plait.models.token_rows import TokenRows, token_rows_of
 from plait.models.tree import tensor_at
 from plait.names import enclosing, leaf, parent
 from plait.parallel.stream import Shares
@@ -63,6 +65,8 @@ class TensorParallel:
             self.cutter.sum_gradients([getattr(module, bias) for bias in shards.adapt(module, held, self.group)])
             if (term := low_rank_of(module)) and "weight" in held:
                 self._split_low_rank(path, module, term, held["weight"])
+            if (rows := token_rows_of(module)) and "weight" in held:
+                self._split_rows(path, rows, held["weight"])
             # Dropout differs between ranks from where they have heads or columns of their own, to where those end.
             if shards.splits_outputs(module, held):
                 on_output(module, self._forking(path, is_own=True))
@@ -82,6 +86,16 @@ class TensorParallel:
         if has_own_inputs:
             on_output(layer.lora_dropout, self._forking(path, is_own=False))
             term.scale *= not cut.deal.is_spare(self.group.rank)
+
+    def _split_rows(self, path: str, rows: TokenRows, cut: Cut) -> None:
+        """Each is used by the rank that has its token."""
+        if cut.dim != 0:
+            raise Refusal(
+                f"The plan splits {path.removeprefix('model.')} by features, but some of its rows train beside LoRA. "
+                "Split it along dim=0, or name it in model.lora.train_also."
+            )
+        rows.own = shards.vocabulary_of(cut, self.group).own
+        self.cutter.sum_gradients([rows.values])
 
     def _sync(self, syncs: list[tuple[str, Sync]], sequence_blocks: list[str], stretches: Stretches) -> None:
         entries = by_any_name(self.cutter.table)

@@ -9,13 +9,20 @@ from plait.distributed import job, memory
 from plait.engine.choose import PRECISIONS, choose_layout, choose_precision
 from plait.engine.estimate.anatomy import Anatomy
 from plait.engine.estimate.demand import Demand
-from plait.engine.prepare import freeze_parameters, make_plan, refuse_if_all_frozen, refuse_what_ranks_would_change
+from plait.engine.prepare import (
+    freeze_parameters,
+    grown_for,
+    make_plan,
+    refuse_if_all_frozen,
+    refuse_what_ranks_would_change,
+)
 from plait.engine.probe import Findings, probe, twin_needs
 from plait.errors import Refusal
 from plait.layout import Layout, bytes_of
 from plait.lora import Lora
 from plait.models.adapters import Adapters
 from plait.models.source import Origin
+from plait.models.tokenizer import tokenizer_of_adapter
 from plait.models.tree import find_blocks, find_trunk, on_meta
 from plait.names import enclosing, is_inside
 from plait.parallel.fuse import check_fusions
@@ -27,6 +34,7 @@ from plait.plan.edits import Edits, NewStage, Replace, Whole
 from plait.plan.plan import Plan, adopt, edits, of_kind, only_own, replacements
 from plait.plan.split import Split
 from plait.tools.check.subject import Subject
+from plait.training.recipe import TokenizerSection
 
 SHORT_MICRO_BATCH = 32
 """Tokens: few enough that each rank adds up several micro-batches, and enough for rows to share one."""
@@ -59,8 +67,9 @@ class Original:
 
     @classmethod
     def of(cls, subject: Subject, folded: Layout, conditions: Conditions) -> "Original":
-        model = Origin(**subject.model).skeleton() if isinstance(subject.model, dict) else subject.model
-        if adapters := None if subject.lora is None else Adapters.of(Lora.of(subject.lora), model):
+        lora = None if subject.lora is None else Lora.of(subject.lora)
+        model = _skeleton(Origin(**subject.model), lora) if isinstance(subject.model, dict) else subject.model
+        if adapters := _adapters(subject, lora, model) if lora else None:
             adapters.freeze_the_rest(model)
         refuse_what_ranks_would_change(model, subject.layout)
         freeze_parameters(model, subject.freeze)
@@ -113,6 +122,18 @@ class Original:
             if parameter.ndim > 1 and enclosing(name, blocks)
         }
         return sum(sizes[name] for name in split & sizes.keys()) / max(1, sum(sizes.values()))
+
+
+def _skeleton(origin: Origin, lora: Lora | None) -> Any:
+    return grown_for(origin, tokenizer_of_adapter(lora.adapter if lora else None, origin.trust_remote_code)).skeleton()
+
+
+def _adapters(subject: Subject, lora: Lora, model: Any) -> Adapters:
+    """With a row that trains, if the run may have some. The twin has other tokens anyway."""
+    is_edited = subject.recipe is not None and subject.recipe.tokenizer != TokenizerSection()
+    has_rows = is_edited if lora.train_tokens is None else bool(lora.train_tokens)
+    adapters = Adapters.of(lora, model)
+    return adapters.with_rows(model, [0]) if has_rows and not adapters.rows else adapters
 
 
 def _chosen(subject: Subject, model: Any, adapters: Adapters | None, conditions: Conditions) -> Layout:

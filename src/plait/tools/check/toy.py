@@ -15,7 +15,9 @@ from plait import seeds
 from plait.engine.probe import altered_module
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
-from plait.models.tree import find_trunk
+from plait.models.precision import kept_in_fp32
+from plait.models.token_rows import ROWS
+from plait.models.tree import find_trunk, vocabulary_size
 from plait.models.twin import Sizes, Unshrinkable, perturb, shrink
 from plait.tools.check.original import Original
 
@@ -70,14 +72,16 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
     """In 16 bits the buffers stay as they are. A rounded rotary table would cost far more than the precision does."""
     if dtype.itemsize > 2:
         return model.to(dtype)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else None)
+    wide = {stock_name(name) for name in kept_in_fp32(model, dtype)}
+    for name, parameter in model.named_parameters():
+        own = torch.float32 if stock_name(name) in wide else dtype
+        parameter.data = parameter.data.to(own if parameter.is_floating_point() else None)
     return model
 
 
 def stock_name(name: str) -> str:
     """Without what peft's wrappers put into it."""
-    return re.sub(r"\.base_layer\b|(?<=\.lora_[AB])\.default\b", "", name)
+    return re.sub(r"(\.token_adapter)?\.base_layer\b|((?<=\.lora_[AB])|(?<=_tokens_delta))\.default\b", "", name)
 
 
 def twin_of(model: Any, needs: list[str], sizes: Sizes | None = None, keeps_noise: bool = False) -> Any:
@@ -137,7 +141,10 @@ def _save_adapter(adapters: Adapters, twin: Any, folder: Path, keeps_noise: bool
     config.lora_dropout = config.lora_dropout if keeps_noise else 0.0
     config.layers_to_transform = config.layers_pattern = None
     config.modules_to_save = [name for name in config.modules_to_save or () if name in present] or None
+    tokens = list(range(3, vocabulary_size(twin), vocabulary_size(twin) // 12))  # some on every rank
+    config.trainable_token_indices = dict.fromkeys(adapters.rows, tokens) or None
     values = Adapters.described(config, twin).values(seed=0)
+    values |= {f"{name}.{ROWS}": twin.get_submodule(name).weight.detach()[tokens] for name in adapters.rows}
     with seeds.keyed("check"):
         perturb(values.values())
     config.save_pretrained(str(folder))

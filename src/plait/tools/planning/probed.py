@@ -55,8 +55,10 @@ class _Probed(NamedTuple):
 class ProbedModel:
     """A probe takes seconds, and a search tries thousands of layouts. So one with every axis stands in for them."""
 
-    def __init__(self, section: ModelSection, dtype: torch.dtype, device: str, demand: Demand) -> None:
-        source = _opened(section, dtype, demand)
+    def __init__(
+        self, section: ModelSection, dtype: torch.dtype, device: str, demand: Demand, tokenizer: Any = None
+    ) -> None:
+        source = _opened(section, dtype, demand, tokenizer)
         assert demand.rows is not None
         self.rows: Rows = demand.rows
         self.model: Any = source.stock
@@ -144,10 +146,10 @@ class ProbedModel:
         return make_plan(self.model, layout, torch.device(self.unprobed.device), self._edit)
 
 
-def _opened(section: ModelSection, dtype: torch.dtype, demand: Demand) -> Source:
+def _opened(section: ModelSection, dtype: torch.dtype, demand: Demand, tokenizer: Any) -> Source:
     lora = None if section.lora is None else Lora.of(section.lora.model_dump())
     labels = None if demand.reads_logits else 1
-    source = open_source(replace(origin_of(section), pretrained=False), dtype, lora, labels, seed=0)
+    source = open_source(replace(origin_of(section), pretrained=False), dtype, lora, labels, tokenizer, seed=0)
     source.let_go()
     freeze_parameters(source.stock, section.freeze)
     refuse_if_all_frozen(source.stock, source.adapters)

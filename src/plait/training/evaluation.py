@@ -19,6 +19,10 @@ _EVAL_ROWS = 64
 """At least so many rows an evaluation call, since more pack better."""
 
 
+class NotFinite(PlaitError):
+    """The weights may be ruined."""
+
+
 def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
     run = run_named_by(recipe.model)
     record = from_first("eval", lambda: Record.read(run)) if run else None
@@ -60,5 +64,5 @@ def evaluate(
         for name, mean in {"loss": result.loss, **result.metrics}.items():
             means[name] += float(mean) * result.count / (count or 1)
     if not isfinite(means["loss"]):
-        raise PlaitError(f"The loss on data.eval {when} is {means['loss']}, which is not finite.")
+        raise NotFinite(f"The loss on data.eval {when} is {means['loss']}, which is not finite.")
     return dict(means), count

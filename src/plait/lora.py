@@ -6,9 +6,16 @@ from math import isfinite
 from os import PathLike, fspath
 from typing import Any, Self
 
-from plait.errors import Refusal, nearest
+from plait.errors import Refusal, did_you_mean
 
 ALL_LINEAR = "all-linear"
+
+_NAMES_IN_PEFT = {
+    "r": "rank",
+    "modules_to_save": "train_also",
+    "target_modules": "targets",
+    "trainable_token_indices": "train_tokens",
+}
 
 
 @dataclass(frozen=True)
@@ -30,8 +37,9 @@ class Lora:
             raise Refusal(f"lora is a {type(settings).__name__}; pass its settings, such as lora={{'rank': 8}}.")
         known = [field.name for field in fields(cls)]
         for key in settings.keys() - known:
-            guess = {"r": "rank", "modules_to_save": "train_also"}.get(key) or nearest(str(key), known)
-            raise Refusal(f"model.lora.{key} is not a setting of LoRA. Did you mean model.lora.{guess}?")
+            own = _NAMES_IN_PEFT.get(key, str(key).removeprefix("lora_"))
+            guess = did_you_mean(own, known, "model.lora.") or f" Those are {', '.join(known)}."
+            raise Refusal(f"model.lora.{key} is not a setting of LoRA.{guess}")
         given = {key: value for key, value in settings.items() if value is not None}
         for key, value in given.items():
             is_valid, wanted = _CHECKS[key]

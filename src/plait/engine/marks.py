@@ -66,12 +66,11 @@ def _ids_of(named: Sequence[str], source: Source) -> list[int]:
 
 
 def _own_tokenizer(source: Source) -> Any | None:
-    with suppress(Refusal):
-        if source.origin:
-            return source.origin.tokenizer()
-        if name := source.stock.name_or_path:
+    """A model that is already built remembers where it came from."""
+    if source.origin is None and (name := source.stock.name_or_path):
+        with suppress(Refusal):
             return open_tokenizer(name, None, trust_remote_code=False)
-    return None
+    return source.own_tokenizer
 
 
 def _new_tokens(source: Source) -> set[int]:

@@ -15,11 +15,12 @@ from plait.training.demand import demand_of
 from plait.training.inputs import Inputs, origin_of
 from plait.training.journal import Journal
 from plait.training.optimizer import make_optimizer
-from plait.training.recipe import ModelSection, Recipe
+from plait.training.recipe import ModelSection, Recipe, reward_sources
 from plait.training.rewards import Rewards
 from plait.training.rollouts import Rollouts
 from plait.training.row_rate import with_faster_rows
 from plait.training.user_code import blaming, load_function
+from plait.training.values import names_code
 
 log = logging.getLogger("plait")
 
@@ -54,6 +55,7 @@ class Setup:
 
     def frozen(self, name: str, **options: Any) -> Engine:
         """Another model, such as a teacher, on the policy's ranks and sharded like it."""
+        self._journal.other_models.append(name)
         return self._frozen(ModelSection(name=name), options)
 
     def reference(self) -> Callable[[Mapping[str, Any], ScoreFunction], Any]:
@@ -71,6 +73,8 @@ class Setup:
         rewards = everywhere(
             "train", lambda: Rewards(reward, inputs.columns, policy.device, recipe.model.trust_remote_code)
         )
+        if not callable(reward):
+            self._journal.other_models += [own.name for own in reward_sources(reward) if not names_code(own.name)]
         return Rollouts(policy, rewards, inputs, recipe.generate.model_dump(), recipe.train.seed, self._journal)
 
     def _policy(self) -> Engine:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +12,11 @@ import torch
 from torch import nn
 from transformers.dynamic_module_utils import custom_object_save
 
-from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_CONFIG, Adapters
 from plait.models.classifier import SCORE, classifier_config, is_classifier
 from plait.models.padding import agree_on_padding
 from plait.models.source import Source
 from plait.models.tree import tensor_at, tensors_with_names
-
-log = logging.getLogger("plait")
 
 Files = dict[str, bytes]
 
@@ -46,7 +42,7 @@ class Description:
         repeats = {first: others for first, *others in tensors_with_names(model).values()}
         if isinstance(model, nn.Sequential):
             return cls(dtypes, repeats, {}, {})
-        tokenizer = _tokenizer_of(source)
+        tokenizer = source.own_tokenizer if source.tokenizer is None else source.tokenizer
         files = _written_by(lambda folder: _save_configs(source, tokenizer, folder))
         tokenizer_files = _written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
         files |= {ONLY_MERGED: beyond_an_adapter.encode()} if beyond_an_adapter else {}
@@ -123,13 +119,3 @@ def _save_adapter_config(adapters: Adapters, source: Source, folder: Path) -> No
     if source.labels:
         config.modules_to_save = [*(config.modules_to_save or ()), SCORE]
     config.save_pretrained(str(folder))
-
-
-def _tokenizer_of(source: Source) -> Any | None:
-    if source.tokenizer is not None:
-        return source.tokenizer
-    try:
-        return source.origin.tokenizer() if source.origin else None
-    except Refusal as error:
-        log.warning("Exports have no tokenizer, unless you pass tokenizer=. %s", first_line(error))
-        return None

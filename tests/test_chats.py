@@ -51,7 +51,7 @@ TEMPLATES = {
         "{}<|end|>",
         "{}<|done|>",
     ),
-    "end in plain text": (each("[{{ m.role }}]{{ m.content }}[over]\n", ""), "{}[over]", "{}[over]"),
+    "end in plain text": (each("[{{ m.role }}]{{ m.content }}[over]\n", ""), "{}[over]</s>", "{}[over]</s>"),
     "thinking": (THINKING, "{}<|end|>", "<think></think>{}<|end|>"),
     "none": (None, "{}</s>", "{}</s>"),
 }
@@ -99,16 +99,17 @@ def test_drawn_chats(read, tokenizer, name):
     ]
     for messages, (ids, labels) in zip(chats, read([{"messages": own} for own in chats], template), strict=True):
         *replies, final = (message["content"] for message in messages if message["role"] == "assistant")
-        assert ids == stock_ids(tokenizer, template, messages)
+        stock = stock_ids(tokenizer, template, messages)
+        assert ids == ([*stock[:-1], tokenizer.eos_token_id] if name == "end in plain text" else stock)
         assert targets_of(tokenizer, labels) == [*map(earlier.format, replies), last.format(final)]
 
 
-def test_earlier_turns_that_lose_their_thoughts_and_a_cut_inside_a_reply(read, tokenizer):
+def test_earlier_turns_keep_their_thoughts_and_a_cut_inside_a_reply(read, tokenizer):
     rows = [{"messages": chat("a", "<think>hm</think>yes", "b", "<think>so</think>no or yes")}]
     ((ids, labels),) = read(rows, THINKING)
-    assert targets_of(tokenizer, labels) == ["yes<|end|>", "<think>so</think>no or yes<|end|>"]
+    assert targets_of(tokenizer, labels) == ["<think>hm</think>yes<|end|>", "<think>so</think>no or yes<|end|>"]
     ((_, labels),) = read(rows, THINKING, f"data.max_length={len(ids) - 2}")
-    assert targets_of(tokenizer, labels) == ["yes<|end|>", "<think>so</think>no or"]
+    assert targets_of(tokenizer, labels) == ["<think>hm</think>yes<|end|>", "<think>so</think>no or"]
 
 
 def test_what_the_generation_prompt_holds_is_no_target(read, tokenizer):
@@ -142,7 +143,7 @@ def test_a_tools_answer_inside_the_assistants_turn_is_no_target(read, tokenizer)
     turn = "<|go|>{{ m.role }}\n" + CALLS + answer + "{{ m.content }}<|end|>"
     row = calling("now", {})
     row["messages"][1]["content"] = "no"
-    ((_, labels),) = read([row], each("{% if m.role != 'tool' %}" + turn + "{% endif %}"))
+    ((_, labels),) = read([row], TOOLS + each("{% if m.role != 'tool' %}" + turn + "{% endif %}"))
     call, after, last = targets_of(tokenizer, labels)
     assert (call.startswith("<call>"), "7" in call + after, after.endswith("no<|end|>"), last) == (
         1,
@@ -153,13 +154,8 @@ def test_a_tools_answer_inside_the_assistants_turn_is_no_target(read, tokenizer)
 
 
 def test_a_calls_closing_tags_are_targets_where_no_mark_ends_the_turn(read, tokenizer):
-    ((_, labels),) = read([calling("add", {"x": 1})], each("<|go|>{{ m.role }}\n{{ m.content or '' }}" + CALLS))
-    assert targets_of(tokenizer, labels) == ['<call>{"name": "add", "arguments": {"x": 1}}</call>', "yes"]
-
-
-def test_a_template_that_leaves_calls_out_is_remarked_on(read, caplog):
-    read([calling("add", {"x": 1})], PLAIN)
-    assert "1 row with tools or calls that the chat template leaves out" in caplog.text
+    ((_, labels),) = read([calling("add", {"x": 1})], TOOLS + each("<|go|>{{ m.role }}\n{{ m.content or '' }}" + CALLS))
+    assert targets_of(tokenizer, labels) == ['<call>{"name": "add", "arguments": {"x": 1}}</call><|go|>', "yes<|go|>"]
 
 
 def test_other_ways_to_write_a_chat(read):

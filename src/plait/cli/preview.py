@@ -9,10 +9,10 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from plait.cli.display import printable
 from plait.data.batch import NO_TARGET
 from plait.data.dataset import Dataset
 from plait.data.store import Summary
+from plait.errors import printable
 
 _BARS, _LONGEST_BAR = 10, 40
 
@@ -32,7 +32,7 @@ def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
         is_target = (labels != NO_TARGET) & (np.arange(len(ids)) > 0)
         console.print(f"{name}: {len(ids):,} tokens, {is_target.sum():,} targets", style="bold")
         text = Text()
-        for piece, is_taught in _pieces(ids.tolist(), is_target.tolist(), tokenizer):
+        for piece, is_taught in _pieces(*_as_shown(ids, labels, is_target), tokenizer):
             text.append(printable(piece.join(marks) if is_taught else piece), "green" if is_taught else "dim")
         console.print(text, end="\n\n")
     for line in _histogram(rows.summary):
@@ -45,6 +45,13 @@ def _named(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[str, np.ndarra
             (", chosen", ", rejected") if rows.reads == "pairs" else [""], rows.rows(item), strict=True
         ):
             yield f"Row {item + 1}{side}", row
+
+
+def _as_shown(ids: np.ndarray, labels: np.ndarray, is_target: np.ndarray) -> tuple[list[int], list[bool]]:
+    """A target that isn't the row's own next token, such as a stop token that history lacks, comes before that one."""
+    (others,) = np.nonzero(is_target & (labels != ids))
+    marked = np.insert(is_target & (labels == ids), others, True)
+    return np.insert(ids, others, labels[others]).tolist(), marked.tolist()
 
 
 def _pieces(ids: list[int], is_target: list[bool], tokenizer: Any | None) -> Iterator[tuple[str, bool]]:

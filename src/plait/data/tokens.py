@@ -6,15 +6,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.chats.spans import Span, Spans
 from plait.data.chats.template import Template
+from plait.data.chats.transcript import Span, Transcripts
+from plait.data.encoding import Encoding, Encodings
 from plait.data.records import Chat, Document, Ids, Pair, Record
-from plait.errors import Refusal
+from plait.errors import Refusal, Undecided
+
+_START, _END = itemgetter(0), itemgetter(1)
 
 
 class Tokens(NamedTuple):
@@ -27,6 +31,7 @@ class Tokens(NamedTuple):
 class _Text(NamedTuple):
     text: str
     spans: Sequence[Span] = ()
+    stops: Sequence[tuple[int, str]] = ()
     is_framed: bool = False
     """Whether the tokenizer puts its own marks around it, such as a BOS."""
 
@@ -37,7 +42,9 @@ class Encoder:
     """`None` if the model has none."""
     vocabulary: int
     adds_eos: bool = True
-    """To the completions of plain prompts."""
+    """To a completion that has no stop token. Without, rows are as a stock classifier is given them."""
+    date: str | None = None
+    """The day that a template sees."""
     remarks: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, records: Sequence[tuple[str, Record]]) -> Iterator[Tokens]:
@@ -51,12 +58,11 @@ class Encoder:
             with _blaming(place):
                 if text is None:
                     assert isinstance(record, Ids)
-                    ids, labels = record.input_ids, record.labels
-                    self._check("labels", [label for label in labels if label != NO_TARGET])
+                    row = np.array([record.input_ids, record.labels], dtype="<i4")
                 else:
-                    ids, labels = self._labelled(record, text, next(encodings[text.is_framed]))
-                self._check("input_ids", ids)
-            yield Tokens(np.array([ids, labels], dtype="<i4"), text.text if text and _is_prompt(record) else "")
+                    row = self._labelled(record, text, next(encodings[text.is_framed]))
+                    self._check(row)
+            yield Tokens(row, text.text if text and _is_prompt(record) else "")
 
     def _text_of(self, record: Pair | Document | Chat) -> _Text:
         _check_tokenizer(self.tokenizer, needs_eos=not _is_prompt(record))
@@ -66,16 +72,11 @@ class Encoder:
             )
         elif isinstance(record, Pair):
             whole = record.prompt + (record.completion or "")
-            text = _Text(
-                whole, [(len(record.prompt), len(whole))] * (record.completion is not None), self._needs_bos(whole)
-            )
+            spans = [(len(record.prompt), len(whole))] * (record.completion is not None)
+            text = _Text(whole, spans, is_framed=self._needs_bos(whole))
             self.remarks["empty"] += record.completion == ""
-        elif record.taught is None:
-            text = _Text(self._template.render(record.messages, record.options, prompting=True))
         elif record.messages:
-            whole, spans, lacks_calls = self._spans.of(record.messages, record.taught, record.options)
-            self.remarks["calls"] += lacks_calls
-            text = _Text(whole, spans)
+            text = _Text(*self._transcripts.of(record.messages, record.taught, record.options, record.ignored))
         else:
             text = _Text("")
         try:
@@ -87,61 +88,57 @@ class Encoder:
     def _needs_bos(self, text: str) -> bool:
         return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
 
-    def _encoded(self, texts: list[_Text | None], is_framed: bool) -> Iterator[Any]:
-        own = [text for text in texts if text and text.is_framed == is_framed]
-        return iter(
-            self._backend.encode_batch([text.text for text in own], add_special_tokens=is_framed) if own else ()
-        )
+    def _encoded(self, texts: list[_Text | None], is_framed: bool) -> Iterator[Encoding]:
+        own = [text.text for text in texts if text and text.is_framed == is_framed]
+        return self._encodings(own, is_framed) if own else iter(())
 
-    def _labelled(self, record: Record, text: _Text, encoding: Any) -> tuple[list[int], list[int]]:
-        ids = encoding.ids
+    def _labelled(self, record: Record, text: _Text, encoding: Encoding) -> np.ndarray:
         if isinstance(record, Document):
-            return (ids := self._of_document(record, encoding)), ids
+            return np.stack([self._of_document(record, encoding)] * 2)
         if _is_prompt(record):
-            return (ids := self._of_prompt(text, encoding)), [NO_TARGET] * len(ids)
-        offsets, labels = _offsets_of_text(encoding), [NO_TARGET] * len(ids)
-        starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
+            return _without_targets(self._of_prompt(text, encoding))
+        ids, labels = row = _without_targets(encoding.ids)
+        offsets = _offsets_of_text(encoding)
         for start, end in text.spans:
             start = self._start_of_reply(text.text, start) if end > start else start
-            first, stop = bisect_right(ends, start), bisect_left(starts, end) if end < len(text.text) else len(ends)
+            first = bisect_right(offsets, start, key=_END)
+            stop = bisect_left(offsets, end, key=_START) if end < len(text.text) else len(offsets)
             labels[first:stop] = ids[first:stop]
-            self.remarks["straddling"] += first < stop and starts[first] < start
-        if isinstance(record, Pair):
-            eos = self.tokenizer.eos_token_id
-            if labels[len(offsets) - 1 : len(offsets)] == [eos] or not self.adds_eos:
-                return ids[: len(offsets)], labels[: len(offsets)]
-            return [*ids[: len(offsets)], eos], [*labels[: len(offsets)], eos]
-        return ids, labels
+            self.remarks["straddling"] += bool(isinstance(record, Pair) and first < stop and offsets[first][0] < start)
+        for end, token in text.stops:
+            labels[bisect_left(offsets, end, key=_START) :][:1] = self.tokenizer.convert_tokens_to_ids(token)
+        if not (isinstance(record, Pair) and self.adds_eos):
+            return row
+        row, eos = row[:, : len(offsets)], self.tokenizer.eos_token_id
+        return row if row[1, -1:].tolist() == [eos] else np.append(row, np.full((2, 1), eos, "<i4"), 1)
 
-    def _of_document(self, document: Document, encoding: Any) -> list[int]:
-        ids, eos = encoding.ids, self.tokenizer.eos_token_id
-        if document.lead_in:
-            ids = ids[bisect_right([end for _, end in encoding.offsets], len(document.lead_in)) :]
-        if document.goes_on:
-            return ids[:-1] if ids[-1:] == [eos] and encoding.special_tokens_mask[-1] else ids
-        return ids if ids[-1:] == [eos] else [*ids, eos]
+    def _of_document(self, document: Document, encoding: Encoding) -> np.ndarray:
+        ids, eos = np.array(encoding.ids, "<i4"), self.tokenizer.eos_token_id
+        if document.lead_in or document.goes_on:
+            offsets = _offsets_of_text(encoding)
+            first = bisect_right(offsets, len(document.lead_in), key=_END) if document.lead_in else 0
+            ids = ids[first : len(offsets) if document.goes_on else None]
+        return ids if document.goes_on or ids[-1:].tolist() == [eos] else np.append(ids, np.int32(eos))
 
-    def _of_prompt(self, text: _Text, encoding: Any) -> list[int]:
+    def _of_prompt(self, text: _Text, encoding: Encoding) -> Sequence[int]:
         """An empty one is the start of a text."""
         if (end := self._start_of_reply(text.text, len(text.text))) < len(text.text):
-            encoding = self._backend.encode(text.text[:end], add_special_tokens=text.is_framed)
-        ids = encoding.ids[: len(_offsets_of_text(encoding))]
-        if not ids and self.tokenizer.bos_token_id is None:
+            (encoding,) = self._encodings([text.text[:end]], text.is_framed)
+        ids: Sequence[int] = encoding.ids[: len(_offsets_of_text(encoding))]
+        if not len(ids) and self.tokenizer.bos_token_id is None:
             raise Refusal("the prompt is empty, and the model has no token that begins a text. Give it a word.")
-        return ids or [self.tokenizer.bos_token_id]
+        return ids if len(ids) else [self.tokenizer.bos_token_id]
 
     def _start_of_reply(self, text: str, end_of_prompt: int) -> int:
         """Where tokens begin with their space, a prompt's last space is the reply's, in training and in generation."""
         is_spaced = end_of_prompt > 1 and text[end_of_prompt - 1] == " " and not text[end_of_prompt - 2].isspace()
         return end_of_prompt - (is_spaced and self._glues_spaces)
 
-    def _check(self, column: str, values: list[int]) -> None:
-        if values and not 0 <= min(values) <= max(values) < self.vocabulary:
-            wrong = min(values) if min(values) < 0 else max(values)
-            remedy = f", or set model.config.vocab_size={wrong + 1}" if wrong > 0 else ""
+    def _check(self, row: np.ndarray) -> None:
+        if (largest := row.max(initial=0)) >= self.vocabulary:
             raise Refusal(
-                f"`{column}` has {wrong}, but the model's token ids run from 0 to {self.vocabulary - 1}. "
-                f"Use the model's own tokenizer{remedy}."
+                f"the tokenizer gives the id {largest}, but the model's token ids run from 0 to {self.vocabulary - 1}. "
+                f"Use the model's own tokenizer, or set model.config.vocab_size={largest + 1}."
             )
 
     @cached_property
@@ -155,19 +152,25 @@ class Encoder:
         return bool(followed[: len(alone)] != alone)
 
     @cached_property
-    def _template(self) -> Template:
-        return Template(self.tokenizer)
+    def _encodings(self) -> Encodings:
+        return Encodings(self._backend)
 
     @cached_property
-    def _spans(self) -> Spans:
-        return Spans(self._template)
+    def _transcripts(self) -> Transcripts:
+        return Transcripts(Template(self.tokenizer, self.date), is_stock=not self.adds_eos)
 
 
-def _offsets_of_text(encoding: Any) -> list[tuple[int, int]]:
+def _without_targets(ids: Sequence[int]) -> np.ndarray:
+    row = np.full((2, len(ids)), NO_TARGET, "<i4")
+    row[0] = ids
+    return row
+
+
+def _offsets_of_text(encoding: Encoding) -> Sequence[Span]:
     """Without the marks that the tokenizer has put at its end."""
-    offsets: list[tuple[int, int]] = encoding.offsets
+    offsets: Sequence[Span] = encoding.offsets
     while len(offsets) > 1 and not offsets[-1][1]:
-        offsets.pop()
+        offsets = offsets[:-1]
     return offsets
 
 
@@ -181,6 +184,8 @@ def _is_prompt(record: Record) -> bool:
 def _blaming(place: str) -> Iterator[None]:
     try:
         yield
+    except Undecided as error:
+        raise Undecided(f"{place}: {error}", error.leaving_out) from None
     except Refusal as error:
         raise Refusal(f"{place}: {error}") from None
 

@@ -1,15 +1,22 @@
 """A column's messages in the form that chat templates take. What has that form already stays as it is."""
 
-import json
 from typing import Any
 
 from plait.data.columns import Fields
+from plait.data.files.json_text import json_value
 
 Message = dict[str, Any]
 
+TOOL_ROLES = ("tool", "function", "ipython")
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning")
+
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "bing", "bard", "model", "ai", "function_call"), "assistant")
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
+_LOSS_MARKS = ("weight", "loss", "loss_mask", "step_loss_mask", "trainable", "train", "training")
+_ON, _OFF = (1, "1", "true", "True"), (0, "0", "false", "False")
+_TEXT_PARTS, _THOUGHT_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 
 
@@ -18,7 +25,13 @@ def turn(role: str, content: str) -> Message:
 
 
 def is_taught(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
+    is_off = any(is_loss_mark(key, value) and value in _OFF for key, value in message.items())
+    return message["role"] == "assistant" and not is_off
+
+
+def is_loss_mark(key: str, value: Any) -> bool:
+    """One that says yes or no. A weight of 0.5 says more than a target can."""
+    return key.lower() in _LOSS_MARKS and value in (*_ON, *_OFF)
 
 
 def messages_in(fields: Fields, role: str) -> list[Message]:
@@ -44,7 +57,7 @@ def _message(given: Any) -> Message:
     if message["role"] not in _KNOWN_ROLES:
         raise ValueError(f"the role {speaker[:40]!r}. Make it one of {', '.join(_KNOWN_ROLES)} with data.transform")
     if "content" in message:
-        message["content"] = _content(message["content"], message["role"])
+        message |= _content(message)
     if speaker == "function_call":
         message |= {"content": "", "tool_calls": _calls(message["content"])}
     if message.get("function_call") and not message.get("tool_calls"):
@@ -57,19 +70,31 @@ def _message(given: Any) -> Message:
     return message
 
 
-def _content(content: Any, role: str) -> Any:
+def _content(message: Message) -> Message:
+    content, role = message["content"], message["role"]
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        if kinds := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
-            raise ValueError(f"a part of type {kinds[0]!r}. plait trains on text alone")
-        return "".join(part["text"] for part in content)
-    if not isinstance(content, str | None) and role in ("system", "user", "assistant"):
+        thinks = role == "assistant" and not message.get(REASONING)
+        thoughts = [part for part in content if thinks and part["type"] in _THOUGHT_PARTS]
+        texts = [part for part in content if part not in thoughts]
+        own = {"content": "".join(_text(part, role in TOOL_ROLES or part["type"] in _TEXT_PARTS) for part in texts)}
+        return own | ({REASONING: "".join(_text(part, True) for part in thoughts)} if thoughts else {})
+    if not isinstance(content, str | None) and role not in TOOL_ROLES:
         raise ValueError(f"content of type {type(content).__name__}. It must be text")
-    return content
+    return {}
+
+
+def _text(part: dict[str, Any], is_text: bool) -> str:
+    text = next((part[key] for key in ("text", *_THOUGHT_PARTS) if part.get(key) is not None), None)
+    if not (is_text and isinstance(text, str)):
+        raise ValueError(f"a part of type {part['type']!r}. plait trains on text alone")
+    if marks := [key for key, value in part.items() if is_loss_mark(str(key), value) and value in _OFF]:
+        raise ValueError(f"a part with `{marks[0]}`. Only a whole message can be marked as no target")
+    return text
 
 
 def _calls(text: Any) -> list[dict[str, Any]]:
     try:
-        calls = json.loads(text)
-    except (ValueError, TypeError, RecursionError):
+        calls = json_value(text)
+    except (ValueError, TypeError):
         raise ValueError('a function call that is no JSON such as {"name": "add", "arguments": {}}') from None
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]

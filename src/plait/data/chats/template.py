@@ -1,12 +1,14 @@
-"""A tokenizer's chat template, and the marks with which it ends the assistant's turn."""
+"""A tokenizer's chat template, and what it puts before and after the assistant's replies."""
 
-import re
-from collections.abc import Callable, Mapping
-from functools import cached_property
+import json
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from typing import Any
 
+from plait.data.chats.date import dated, template_date
+from plait.data.chats.dialect import QUESTION, STAND_IN, Dialect, calling, result
 from plait.data.chats.messages import Message, turn
-from plait.data.chats.overlap import shared_start
+from plait.data.chats.stops import Stops
 from plait.errors import Refusal, first_line
 
 DEFAULT_TEMPLATE = """\
@@ -25,71 +27,90 @@ DEFAULT_TEMPLATE = """\
 {%- endfor %}
 {{- "### Assistant\\n" if add_generation_prompt else "" }}"""
 
-STAND_IN = "\U000f0bad"
-"""A private-use character, put in place of a message's text to see where the template puts that."""
+Options = Mapping[str, Any]
+"""A template's variables, such as `tools`."""
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, date: str | None = None) -> None:
+        """`date` is what it takes for today."""
+        self._tokenizer, self._date = tokenizer, template_date(tokenizer, date)
         self._added = list(tokenizer.get_added_vocab())
+        self._dialect = Dialect(partial(self._applied_or_empty, options={}))
+        self._stops, self._prompt = lru_cache(64)(self._find_stops), lru_cache(64)(self._find_prompt)
 
-    def render(self, messages: list[Message], options: Mapping[str, Any], prompting: bool = False) -> str:
+    def normal(self, messages: list[Message]) -> list[Message]:
+        return list(map(self._dialect.normal, messages))
+
+    def render(self, messages: list[Message], options: Options, prompting: bool = False) -> str:
         """With `prompting`, it ends in the start of the assistant's turn."""
-        own = {"chat_template": None if self._tokenizer.chat_template else DEFAULT_TEMPLATE, "tokenize": False}
+        return self.render_normal(self.normal(messages), options, prompting)
+
+    def render_normal(self, messages: list[Message], options: Options, prompting: bool = False) -> str:
+        return self._applied(list(map(self._dialect.spelled, messages)), options, prompting)
+
+    def tried(self, messages: list[Message], options: Options, prompting: bool = False) -> str:
+        """Empty if the template refuses this made-up chat, as it may although it takes the real one."""
+        return self._applied_or_empty(list(map(self._dialect.spelled, messages)), options, prompting)
+
+    @property
+    def knows_think_tags(self) -> bool:
+        return "think>" in self._source({})
+
+    @property
+    def stop_token(self) -> str | None:
+        """The one that ends a plain reply: the template's mark, or else the EOS."""
+        return self.stops({}).after_text
+
+    @property
+    def stop_tokens(self) -> list[str]:
+        """All that may be the target at a reply's end, and so must stop generation."""
+        return self.stops({}).tokens
+
+    def stops(self, options: Options) -> Stops:
+        return self._stops(_settings(options))
+
+    def prompt(self, after_tool: bool, options: Options) -> str:
+        """What a model is given after the text of a user's message or a tool's result, for it to reply."""
+        return self._prompt(after_tool, _settings(options))
+
+    def _find_stops(self, settings: str) -> Stops:
+        return Stops(partial(self.tried, options=json.loads(settings)), self._added, self._tokenizer.eos_token)
+
+    def _find_prompt(self, after_tool: bool, settings: str) -> str:
+        chat = [QUESTION, calling({}), result(STAND_IN)] if after_tool else [turn("user", STAND_IN)]
+        options = json.loads(settings)
+        text = self.tried(chat, options, prompting=True)
+        if self.tried([QUESTION], options, prompting=True) == self.tried([QUESTION], options):  # it has none of its own
+            opened = self.tried([*chat, turn("assistant", STAND_IN)], options).rpartition(STAND_IN)[0]
+            text = text if opened.rstrip() == text.rstrip() else opened
+        if STAND_IN not in text:
+            return self._prompt(False, settings) if after_tool else ""
+        return text.rpartition(STAND_IN)[2]
+
+    def _applied(self, messages: list[Message], options: Options, prompting: bool) -> str:
         try:
-            return str(self._tokenizer.apply_chat_template(messages, **options, **own, add_generation_prompt=prompting))
+            own = {"chat_template": self._source(options), "tokenize": False, "add_generation_prompt": prompting}
+            return str(self._tokenizer.apply_chat_template(messages, **options, **own))
         except Exception as error:
-            if any(message.get("content") is None for message in messages):  # beside tool calls; few templates take it
-                filled = [message | {"content": message.get("content") or ""} for message in messages]
-                return self.render(filled, options, prompting)
             raise Refusal(
                 f"the chat template fails on these messages: {first_line(error)}\n"
                 "Mend or drop them with data.transform, or set tokenizer.chat_template."
             ) from None
 
-    @property
-    def stop_token(self) -> str | None:
-        """The one that ends the assistant's turn, if the template has one."""
-        return self._first_token(self._tails[0])
-
-    def end_of_turn(self, tail: str, as_last: Callable[[], str] | None) -> int:
-        """How much of the template's text after an assistant's message belongs to that message.
-
-        For one with tool calls, whose closing tags lie in `tail`, `as_last` renders the chat up to it.
-        """
-        tokens, words = self._marks
-        for marks in (tokens, [] if as_last else words):
-            if found := [(place, place + len(mark)) for mark in marks if (place := tail.find(mark)) >= 0]:
-                return min(found)[1]
-        ending = as_last().rstrip() if as_last else ""
-        return next(size for size in range(min(len(tail), len(ending)), -1, -1) if ending.endswith(tail[:size]))
-
-    @cached_property
-    def _tails(self) -> tuple[str, str]:
-        """What follows the assistant's text in the last turn, and in an earlier one up to the user's text."""
-        chat = [turn("user", "Hi"), turn("assistant", STAND_IN), turn("user", STAND_IN), turn("assistant", STAND_IN)]
+    def _applied_or_empty(self, messages: list[Message], options: Options, prompting: bool = False) -> str:
         try:
-            *_, earlier, _, last = self.render(chat, {}).split(STAND_IN)
-        except ValueError:  # it takes a single turn, or needs more than a made-up chat has
-            return self._tokenizer.eos_token or "", ""
-        return last, earlier
+            return self._applied(messages, options, prompting)
+        except Refusal:
+            return ""
 
-    @cached_property
-    def _marks(self) -> tuple[list[str], list[str]]:
-        """The tokens that end a turn, and plain text that does so where no token does."""
-        last, earlier = self._tails
-        tokens = [self.stop_token, self._tokenizer.eos_token]
-        if self.stop_token and (token := self._first_token(earlier)) and earlier.partition(token)[2].strip():
-            tokens.append(token)  # with nothing after it, it would be the start of the user's turn
-        shared = last[: shared_start(last, earlier)] or last
-        return [token for token in tokens if token], [shared.rstrip() or shared] if shared else []
+    def _source(self, options: Options) -> str:
+        if not self._tokenizer.chat_template:
+            return DEFAULT_TEMPLATE
+        source: str = self._tokenizer.get_chat_template(tools=options.get("tools"))
+        return dated(source, self._date) if self._date else source
 
-    def _first_token(self, text: str) -> str | None:
-        known = sorted(
-            (token for token in (*self._added, self._tokenizer.eos_token or "") if token.strip() and token in text),
-            key=len,
-            reverse=True,
-        )
-        found = re.search("|".join(map(re.escape, known)), text) if known else None
-        return found[0] if found else None
+
+def _settings(options: Options) -> str:
+    """As a key. Each row may have other tools, and they only matter where they choose the template."""
+    return json.dumps({**options, "tools": [] if options.get("tools") else None}, default=str)

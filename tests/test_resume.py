@@ -32,8 +32,6 @@ from tests.support.runs import (
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
-
 
 @pytest.fixture
 def settings(gpt2_folder, tmp_path):
@@ -72,7 +70,8 @@ def test_saved_on_4_ranks_and_resumed_on_2_it_sees_the_same_rows_and_losses(sett
 
 
 @pytest.mark.parametrize("schedule", quick(["cosine", "linear", "wsd", "constant"], "cosine", "wsd"))
-def test_with_more_steps_the_rate_never_rises(settings, run, schedule):
+def test_without_rescheduling_the_rate_never_rises(settings, run, schedule):
+    settings["optimizer.reschedule"] = False
     for steps in (7, 12, 30):
         plait.train(settings | {"train.steps": steps, "optimizer.schedule": schedule, "optimizer.warmup": 0.4})
     assert [line["step"] for line in metrics_of(run)] == list(range(1, 31))
@@ -82,20 +81,22 @@ def test_with_more_steps_the_rate_never_rises(settings, run, schedule):
     assert (rates[-1] == 1e-2) == (schedule == "constant")
 
 
-def test_unless_asked(settings, run, tmp_path):
+@pytest.mark.parametrize("schedule", ["cosine", "wsd"])
+def test_a_run_that_is_made_longer_has_the_rates_of_one_that_was_so_long(settings, run, tmp_path, schedule):
+    settings["optimizer.schedule"] = schedule
     plait.train(settings)
-    assert "optimizer.reschedule=true" in train(settings | {"train.steps": 8}).stderr
-    plait.train(settings | {"train.steps": 20, "optimizer.reschedule": True})
-    long = plait.train(settings | {"train.steps": 20, "output.dir": tmp_path / "long"})
-    assert [line["lr"] for line in metrics_of(run)[8:]] == [line["lr"] for line in metrics_of(long)[8:]]
+    plait.train(settings | {"train.steps": 14})
+    long = plait.train(settings | {"train.steps": 14, "output.dir": tmp_path / "long"})
+    assert [line["lr"] for line in metrics_of(run)[7:]] == [line["lr"] for line in metrics_of(long)[7:]]
+    assert metrics_of(run)[7]["lr"] == pytest.approx(1e-2 if schedule == "wsd" else 5e-3)
 
 
 def test_a_new_length_replaces_the_last_one_and_what_was_asked_for_it(settings, run):
     plait.train(settings)
-    assert command("train", run, "train.steps=9", "optimizer.reschedule=true").exit_code == 0
+    assert "goes on falling" in command("train", run, "train.steps=9", "optimizer.reschedule=false").stderr
     assert command("train", run, "train.epochs=5").exit_code == 0
     rates = [line["lr"] for line in metrics_of(run)]
-    assert (len(rates), rates[7] > rates[6], rates[9] < rates[8]) == (15, True, True)
+    assert (len(rates), rates[7] < rates[6], rates[9] > rates[8]) == (15, True, True)
 
 
 def test_under_torchrun_a_runs_folder_leaves_the_ranks_open(settings, run, monkeypatch):
@@ -294,16 +295,3 @@ def test_a_sequential_exports_its_state_dict(tmp_path):
     engine.load(tmp_path / "saved")
     assert command("export", tmp_path / "saved", tmp_path / "model").exit_code == 0
     assert_bit_equal(load_file(tmp_path / "model/model.safetensors"), layers.state_dict())
-
-
-def test_a_run_of_format_1_resumes_and_exports(tmp_path, monkeypatch):
-    """Users have runs like this one, which was stopped after step 2 of 5. It must never be made anew."""
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
-    assert command("export", "run", "exported").exit_code == 0
-    assert_bit_equal(load_file("exported/model.safetensors"), load_file("weights-at-step-2.safetensors"))
-    done = command("train", "run", "layout=null", "train.time_limit=null")
-    assert done.exit_code == 0, done.stderr
-    unbroken = [json.loads(line) for line in Path("unbroken-metrics.jsonl").read_text().splitlines()]
-    for key in ("step", "tokens", "lr", "loss", "grad_norm"):
-        found = [line[key] for line in metrics_of(Path("run"))]
-        assert found == pytest.approx([line[key] for line in unbroken], rel=1e-8)

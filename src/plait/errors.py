@@ -62,7 +62,7 @@ def is_misspelt(word: str, known: str) -> bool:
     """By case, dashes, or one letter that is wrong, missing, extra or swapped. Words further apart differ in sense."""
     one, other = (re.sub("[-_]", "", each.lower()) for each in (word, known))
     for _ in range(2):  # their common start, and then their common end
-        shared = len(os.path.commonprefix([one, other]))
+        shared = len(os.path.commonprefix([one, other]))  # noqa: RUF071
         one, other = one[shared:][::-1], other[shared:][::-1]
     return max(len(one), len(other)) < 2 or (len(one) == 2 and one == other[::-1])
 

@@ -35,12 +35,12 @@ def code_of(recipe: Recipe) -> Digests:
 
 def weights_of(models: list[str]) -> Digests:
     """Of teachers and reward classifiers, which may be adapters."""
-    adapters = {
-        name: fetch(name, ADAPTER_WEIGHTS, revision=None) for name in models if has_file(name, ADAPTER_WEIGHTS, None)
-    }
-    return {
-        name: digest_of([file] if (file := adapters.get(name)) else find_weight_files(name, None)) for name in models
-    }
+    return {name: digest_of(_weight_files(name)) for name in models}
+
+
+def _weight_files(name: str) -> list[Path]:
+    adapter = fetch(name, ADAPTER_WEIGHTS, revision=None) if has_file(name, ADAPTER_WEIGHTS, None) else None
+    return [adapter] if adapter else find_weight_files(name, None)
 
 
 def _texts(value: Any) -> Iterator[str]:

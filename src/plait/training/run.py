@@ -69,7 +69,7 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
         journal = Journal()
         objective = choice.build(Setup(recipe, inputs, journal))
         engine = objective.engine
-        weights = from_first("train", lambda: weights_of([]))
+        weights = from_first("train", lambda: weights_of(journal.other_models))
         everywhere("train", lambda: accepted.compare(weights, progress.digests))
         progress.digests = digests | weights
         if extra:

@@ -1,0 +1,79 @@
+"""Users have runs like those in fixtures/format-1, which the release stopped after step 2 of 5."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from plait.training.settings import read_recipe
+from tests.fixtures.make_format_1 import HERE, RUNS, settings_of
+from tests.support.parity import assert_bit_equal
+from tests.support.runs import as_words, command, metrics_of, status_of
+
+pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures/format-1", tmp_path / "copy"))
+
+
+def lines_of(file):
+    return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+def assert_as_unbroken(run, *keys):
+    for key in keys:
+        expected = [line[key] for line in lines_of(f"{run}-unbroken.jsonl")]
+        assert [line[key] for line in metrics_of(Path(run))] == pytest.approx(expected, rel=1e-8), key
+
+
+def succeeds(*words):
+    done = command(*words)
+    assert done.exit_code == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_it_exports_and_generates(run):
+    succeeds("export", run, "exported")
+    assert_bit_equal(*(load_file(next(Path(own).glob("*.safetensors"))) for own in ("exported", f"{run}/model")))
+    succeeds("generate", run, "--prompt=the", "generate.max_new_tokens=2")
+
+
+def test_it_resumes_on_another_layout():
+    succeeds("train", "plain", "layout=null")
+    assert_as_unbroken("plain", "step", "tokens", "lr", "loss", "grad_norm")
+    assert not Path("plain/changes.jsonl").exists()
+
+
+def test_what_it_passed_over_stays_out_however_often_its_first_command_is_given():
+    words = as_words(settings_of("passed-over") | {"output.dir": "passed-over"})
+    succeeds("train", *words, "train.time_limit=0.001s")
+    assert status_of(Path("passed-over"))["saved_step"] == 3
+    succeeds("train", *words)
+    assert_as_unbroken("passed-over", "step", "tokens", "lr", "loss", "grad_norm")
+    (source,) = read_recipe(Path("passed-over")).data.train
+    assert source.columns == {"ignore": ["choices"]}
+
+
+def test_mended_targets_are_said_and_recorded_once():
+    assert "other tokens or targets" in succeeds("train", "other-targets", "train.time_limit=0.001s").stderr
+    assert "other tokens or targets" not in succeeds("train", "other-targets", "train.time_limit=null").stderr
+    assert [line["after_step"] for line in lines_of("other-targets/changes.jsonl")] == [2]
+    assert_as_unbroken("other-targets", "step", "tokens", "lr")
+    assert metrics_of(Path("other-targets"))[2]["loss"] != lines_of("other-targets-unbroken.jsonl")[2]["loss"]
+
+
+def test_other_rows_are_still_refused_where_no_default_has_changed_them():
+    Path("pairs.jsonl").write_text(Path("pairs.jsonl").read_text().replace("cat", "mat"))
+    done = command("train", "plain", "layout=null")
+    assert (done.exit_code, "has other rows" in done.stderr) == (2, True)
+
+
+def test_a_reward_keeps_the_label_that_it_had():
+    succeeds("train", "second-label")
+    (reward,) = read_recipe(Path("second-label")).grpo.reward
+    assert (reward.name, reward.label, len(metrics_of(Path("second-label")))) == (f"{HERE}/classifier", "lively", 5)

@@ -18,8 +18,9 @@ from plait.models.tree import tensors_with_names, vocabulary_size
 
 log = logging.getLogger("plait")
 
-_ALIKE = 0.99
-"""The cosine from which two rows count as one. Those of tokens that never occur have all had the same gradient."""
+_ALIKE = 0.999
+"""The cosine from which two rows count as one. Those of tokens that never occur have all had the same gradient:
+SmolLM2's end of a turn has 0.9999 with such a row in the base model, and 0.9906 in the chat model."""
 _VANISHED = 1e-3
 """Of the longest row. Weight decay takes an embedding that is never looked up towards zero."""
 

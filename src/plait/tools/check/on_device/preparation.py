@@ -105,9 +105,9 @@ def _as_in_the_run(subject: Subject, objective: Choice | None) -> tuple[Subject,
         return subject, Demand(), None, []
     inputs = Inputs(subject.recipe)
     unread = sample_rows(subject.recipe, inputs, objective)
-    remarks = [f"The layout is chosen for rows of {inputs.max_length:,} tokens, since the data isn't read: {unread}"]
+    remarks = [f"The layout is chosen for rows of {inputs.lengths.usual:,} tokens, since the data isn't read: {unread}"]
     fitted = replace(subject, model=subject.model | {"config": inputs.fitted(subject.recipe.model).config})
-    return fitted, demand_of(subject.recipe, inputs), inputs.max_length, remarks if unread else []
+    return fitted, demand_of(subject.recipe, inputs), inputs.lengths.usual, remarks if unread else []
 
 
 def _fitted(found: Findings, heads: HeadCounts) -> Findings:

@@ -61,6 +61,8 @@ def nearest(word: str, known: Iterable[str], most: int = 1, cutoff: float = 0) -
 def is_misspelt(word: str, known: str) -> bool:
     """By case, dashes, or one letter that is wrong, missing, extra or swapped. Words further apart differ in sense."""
     one, other = (re.sub("[-_]", "", each.lower()) for each in (word, known))
+    if one[:1] != other[:1]:  # as in bos and eos
+        return False
     for _ in range(2):  # their common start, and then their common end
         shared = len(os.path.commonprefix([one, other]))  # noqa: RUF071
         one, other = one[shared:][::-1], other[shared:][::-1]

@@ -55,6 +55,8 @@ def test_values_are_yaml_and_later_ones_win(tmp_path):
         ("optimizer.gamma=1", r"recipe\. Those of its section are optimizer\.name"),
         ("optimizer.max_lr=1", r"recipe\. Those of its section"),
         ("train.data=rows.jsonl", r"recipe\. Those of its section"),
+        ("tokenizer.bos_token=<s>", r"recipe\. Those of its section"),
+        ("model.lora.dora=true", r"recipe\. Those of its section are model\.lora\.rank"),
         ("neftune_noise_alpha=5", r"recipe\. The sections are model, "),
         (f"layout.tensor={10**30}", "layout.tensor is more than 1,048,576"),
         ("A plait has", "after --prompt"),
@@ -82,6 +84,7 @@ def test_a_bad_setting_is_refused_with_one_that_works(word, message):
     [
         (b"train:\n\tsteps: 3\n", r"recipe\.yaml, line 2"),
         (b"train: {steps: 3}\ntrain: {seed: 1}\n", "line 2: train is given twice"),
+        ("train:\n  steps:\xa03\n".encode(), "train has a no-break space"),
         (b"- train\n", "is not a recipe"),
         (b'{"optimizer": {"type": "Adam"}, "zero_optimization": {"stage": 2}}', "plait convert"),
         (b"distributed_type: FSDP\n", "plait convert"),

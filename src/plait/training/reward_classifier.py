@@ -14,8 +14,9 @@ from plait.data.prompts import Prompt
 from plait.errors import Refusal, first_line
 from plait.kernels.sdpa import without_cudnn
 from plait.models.adapters import ADAPTER_CONFIG, read_config
-from plait.models.classifier import SCORE_WEIGHT
-from plait.models.config import has_file, open_tokenizer
+from plait.models.classifier import SCORE, SCORE_WEIGHT
+from plait.models.config import open_tokenizer
+from plait.models.hub import has_file
 from plait.models.positions import declared_positions
 from plait.models.twin import quiet
 from plait.training.run_folder import RunFolder
@@ -30,10 +31,13 @@ class Text(NamedTuple):
 class RewardClassifier:
     """One with a single output gives that; any other, the probability of `label`. A text scores as it does alone."""
 
-    def __init__(self, name: str, label: str | None, device: torch.device, trust_remote_code: bool) -> None:
+    def __init__(
+        self, name: str, label: str | None, device: torch.device, trust_remote_code: bool, date: str | None = None
+    ) -> None:
+        is_adapter = has_file(name, ADAPTER_CONFIG, None)
         try:
             with quiet():
-                model = _load(name, {"trust_remote_code": trust_remote_code, "dtype": _dtype_on(device)})
+                model = _load(name, is_adapter, {"trust_remote_code": trust_remote_code, "dtype": _dtype_on(device)})
         except Exception as error:
             raise Refusal(
                 f"The reward {name} can't be opened as a classifier: {first_line(error)}\nIt takes a classifier's hub "
@@ -43,8 +47,11 @@ class RewardClassifier:
             raise Refusal(f"The reward {name} has no tokenizer files. Save its tokenizer into its folder.")
         tokenizer.truncation_side = "left"  # the completion is at the end
         self._model, self._tokenizer = model.eval().to(device), tokenizer
-        self._pad = _trained_padding(model, tokenizer)
-        self._longest = min(tokenizer.model_max_length, declared_positions(model.config) or 2**20)
+        self._template = Template(tokenizer, date)
+        self._pad = _trained_padding(model, tokenizer, is_adapter)
+        self._longest = declared_positions(model.config) or 2**20
+        if not hasattr(model, SCORE):  # an encoder, such as RoBERTa, may keep some positions for itself
+            self._longest = min(self._longest, tokenizer.model_max_length)
         self._label = _place_of(label, model.config.id2label, name)
 
     def text_of(self, prompt: Prompt, completion: str) -> Text:
@@ -55,7 +62,7 @@ class RewardClassifier:
         chat = [*prompt.messages, turn("assistant", completion)]
         if not self._tokenizer.chat_template:
             return Text("\n\n".join(str(message.get("content") or "") for message in chat), True)
-        return Text(Template(self._tokenizer).render(chat, {}), False)
+        return Text(self._template.render(chat, {}), False)
 
     @torch.no_grad()
     @without_cudnn()
@@ -79,10 +86,10 @@ def _dtype_on(device: torch.device) -> Any:
     return "auto" if device.type == "cuda" else torch.float32
 
 
-def _load(name: str, options: dict[str, Any]) -> Any:
+def _load(name: str, is_adapter: bool, options: dict[str, Any]) -> Any:
     if (run := RunFolder(Path(name))).recipe.is_file():
         raise ValueError(f"it is a run. Give its model, {run.model}.")
-    if has_file(name, ADAPTER_CONFIG, None):
+    if is_adapter:
         from peft import AutoPeftModelForSequenceClassification, load_peft_weights
 
         heads = [tensor for key, tensor in load_peft_weights(name, "cpu").items() if key.endswith(SCORE_WEIGHT)]
@@ -95,9 +102,9 @@ def _load(name: str, options: dict[str, Any]) -> Any:
     return model
 
 
-def _trained_padding(model: Any, tokenizer: Any) -> int | None:
+def _trained_padding(model: Any, tokenizer: Any, is_adapter: bool) -> int | None:
     """It decides which token is scored. An adapter has no config of its own, so its tokenizer tells."""
-    own = tokenizer.pad_token_id if hasattr(model, "peft_config") else None
+    own = tokenizer.pad_token_id if is_adapter else None
     pad = getattr(model.config.get_text_config(), "pad_token_id", None) if own is None else own
     return pad if pad is not None and pad >= 0 else None
 

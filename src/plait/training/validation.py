@@ -85,6 +85,8 @@ def _explain(problem: Any) -> str:
         if "." not in key and isinstance(problem["input"], dict) and problem["input"]:
             key += f".{next(iter(problem['input']))}"
         return f"{key[:200]} is not a key of a recipe. {advice_on(key) or _keys_meant(key)}"
+    if key in _SECTIONS and "\N{NO-BREAK SPACE}" in str(problem["input"]):
+        return f"{key} has a no-break space, where YAML takes only plain ones."
     if key in _SECTIONS:
         first = next((_example(known) for known in _KEYS if known.startswith(f"{key}.")), f"{key}.NAME=VALUE")
         remedy = f"train.objective={problem['input']}" if key == "objective" else first
@@ -113,10 +115,10 @@ def _keys_meant(key: str) -> str:
 
 def _is_meant_for(given: str, section: str) -> bool:
     """As `optimiser`, `training` and `lora` are. The objectives' own names differ by a letter."""
-    if given in _SECTIONS:
+    if given in _SECTIONS or "." in given:
         return given == section
     own = section.rpartition(".")[2]
-    return given == section or is_misspelt(given, own) or (len(given) > 3 and given[:4] == own[:4])
+    return is_misspelt(given, own) or (len(given) > 3 and given[:4] == own[:4])
 
 
 def _example(key: str) -> str:

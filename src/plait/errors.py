@@ -58,9 +58,13 @@ def nearest(word: str, known: Iterable[str], most: int = 1, cutoff: float = 0) -
     return ", ".join(difflib.get_close_matches(word, list(known), n=most, cutoff=cutoff))
 
 
+def _letters(word: str) -> str:
+    return re.sub("[-_]", "", word.lower())
+
+
 def is_misspelt(word: str, known: str) -> bool:
     """By case, dashes, or one letter that is wrong, missing, extra or swapped. Words further apart differ in sense."""
-    one, other = (re.sub("[-_]", "", each.lower()) for each in (word, known))
+    one, other = _letters(word), _letters(known)
     if one[:1] != other[:1]:  # as in bos and eos
         return False
     for _ in range(2):  # their common start, and then their common end
@@ -71,7 +75,8 @@ def is_misspelt(word: str, known: str) -> bool:
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A question to end a message with, or nothing."""
-    meant = [prefix + own for own in dict.fromkeys(known) if is_misspelt(word, own)]
+    near = [own for own in dict.fromkeys(known) if is_misspelt(word, own)]
+    meant = [prefix + own for own in [own for own in near if _letters(own) == _letters(word)] or near]
     return f" Did you mean {' or '.join(meant)}?" if meant else ""
 
 

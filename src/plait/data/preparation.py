@@ -43,6 +43,8 @@ class Rules:
     adds_eos: bool
     vocabulary: int
     lengths: Lengths
+    date: str | None
+    """The day that the chat template writes, if it writes one."""
 
 
 class _Tokenized(NamedTuple):
@@ -126,7 +128,7 @@ class _Tokenizing:
     """The part of the work that other processes can do."""
 
     def __init__(self, rules: Rules, tokenizer: Any) -> None:
-        self._columns, self._encoder = rules.columns, Encoder(tokenizer, rules.vocabulary, rules.adds_eos)
+        self._columns, self._encoder = rules.columns, Encoder(tokenizer, rules.vocabulary, rules.adds_eos, rules.date)
 
     def __call__(self, rows: list[Row]) -> _Tokenized:
         reads, found, kept = self._columns.reads, Summary(), []

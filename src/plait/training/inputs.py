@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.data.cache import cached, tokenizer_key
+from plait.data.chats.date import template_date
 from plait.data.chats.template import DEFAULT_TEMPLATE
 from plait.data.columns import Columns, Reads
 from plait.data.dataset import Dataset, Part
@@ -53,6 +54,7 @@ class Inputs:
         self.tokenizer: Any = tokenizer_of(recipe, self._origin)
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
         """For the engine, unless the model's own is right as it is."""
+        self.date = template_date(self.tokenizer, recipe.data.date)
         model = self._origin.skeleton()
         self.config = json.loads(model.config.to_json_string(use_diff=False))
         self._config_edits = config_for(recipe, self.tokenizer, model)
@@ -143,7 +145,7 @@ class Inputs:
 
     def _rules(self, named: DataSource, reads: Reads, adds_eos: bool) -> Rules:
         columns = Columns.as_set(reads, named.columns, self._data.columns)
-        return Rules(columns, adds_eos, self.vocabulary, self.lengths)
+        return Rules(columns, adds_eos, self.vocabulary, self.lengths, self.date)
 
     def _store(self, source: Source, rules: Rules) -> Store:
         # The first of each machine goes ahead, so that the others find the store, and a download happens once.

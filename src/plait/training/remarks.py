@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-from plait.data.chats.template import Template
 from plait.data.columns import Reads
 from plait.data.lengths import Lengths
 from plait.data.store import Summary
@@ -17,7 +16,6 @@ _WARNINGS = {
     "idle": "without a target, and so without effect",
     "equal": "with the same tokens on both sides, and so without effect",
     "chosen": "of preferences, of which sft learns the chosen side. To use both, set train.objective=dpo",
-    "calls": "with tools or calls that the chat template leaves out. Set tokenizer.chat_template to one that has them",
     "straddling": (
         "in which one token spans the prompt's end and the reply's start. It is a target, but the prompt alone ends "
         "in another token: begin the reply with a space, or end the prompt with a newline"
@@ -69,8 +67,3 @@ def check_usable(name: str, summary: Summary, reads: Reads, lengths: Lengths, ne
 def remark_on_template(tokenizer: Any) -> None:
     if not tokenizer.chat_template:
         log.info("The model has no chat template, so it gets plait's: `### User`, `### Assistant` and an EOS.")
-    elif Template(tokenizer).stop_token is None:
-        log.warning(
-            "The chat template ends the assistant's last turn with no token, so the model doesn't learn to stop. If it "
-            "has a mark there, put that into tokenizer.add_tokens; otherwise end each reply with {{ eos_token }}."
-        )

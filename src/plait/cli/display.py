@@ -2,13 +2,15 @@
 
 import logging
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from io import StringIO
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -22,15 +24,30 @@ _STEPS_AVERAGED = 20
 _SHOWN = ("accuracy", "reward", "kl")
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """A run outlives its reader, such as a `tee` that got the same signal."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+class _Stderr:
+    """A run outlives its display: a terminal that closes, a `tee` that got the same signal, or a log on a full disk."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @property
+    def _stream(self) -> Any:
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr) or StringIO()  # a bar puts a proxy in its place
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # Whoever else writes there, as Python does when it exits, would fail too.
+            os.dup2(null := os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            os.close(null)
+        return len(text)
 
 
 @cache
 def console() -> Console:
-    return _Console(stderr=True, markup=False, emoji=False, highlight=False)
+    return Console(file=cast(IO[str], _Stderr()), markup=False, emoji=False, highlight=False)
 
 
 def show(text: str, style: str | None = None) -> None:

@@ -37,11 +37,19 @@ def start(work: Callable[[dist.ProcessGroup], None]) -> Task:
     return task
 
 
-@atexit.register
 def finish() -> None:
     """Wait for what nobody has waited for, so that no error goes unnoticed."""
     for task in list(_unseen):
         task.wait()
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    try:
+        finish()
+    except Exception:
+        shutdown.fail_after_python()
+        raise
 
 
 @cache

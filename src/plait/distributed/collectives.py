@@ -1,5 +1,6 @@
 """How ranks agree. Each exchange carries the name of its call, so ranks that drift apart get an error."""
 
+import ctypes
 import pickle
 import threading
 import traceback
@@ -11,6 +12,8 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch.distributed as dist
 
+from plait.distributed import interrupts
+from plait.distributed.interrupts import Stopped
 from plait.errors import PlaitError, RankLost
 from plait.phases import phase
 
@@ -18,7 +21,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _ORIGIN = "Raised on rank "
-_SECONDS_BETWEEN_MEETINGS = 0.25
+_AFTER_FAILURE = "after a failure"
+_SECONDS_BETWEEN_MEETINGS, _SECONDS_TO_UNWIND = 0.25, 5.0
 
 
 def together(call: str, work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
@@ -72,10 +76,24 @@ def however_long(call: str, work: Callable[[], T]) -> T:
             future.result()
         return future.done()
 
-    threading.Thread(target=run, daemon=True).start()
-    while not all(together(call, has_ended)):
-        pass
+    (worker := threading.Thread(target=run, daemon=True)).start()
+    try:
+        while not all(together(call, has_ended)):
+            pass
+    except Stopped:
+        if not future.done():  # it gets to wind up, as it would in the main thread
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(worker.ident or 0), ctypes.py_object(Stopped))
+            worker.join(_SECONDS_TO_UNWIND)
+        raise
     return everywhere(call, future.result)
+
+
+def after_failure(error: Exception, result: T) -> list[tuple[Exception, T]]:
+    """Every rank's `error` and `result`. A rank that is in another agreement raises `error` there, and so comes too."""
+    while True:
+        messages = _exchange(_AFTER_FAILURE, error, result, None)
+        if all(call == _AFTER_FAILURE for call, _, _ in messages):
+            return [(pickle.loads(failure), own) for _, failure, own in messages]
 
 
 def keep_and_tell(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U]]:
@@ -94,8 +112,9 @@ def keep_and_tell(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U
 @phase("waiting")
 def _exchange(call: str, error: Exception | None, result: Any, group: dist.ProcessGroup | None) -> list[Any]:
     messages: list[Any] = [None] * dist.get_world_size()
+    message = call, None if error is None else cloudpickle.dumps(error), result
     try:
-        dist.all_gather_object(messages, (call, cloudpickle.dumps(error) if error else None, result), group)
+        dist.all_gather_object(messages, (None if group else interrupts.pending(), message), group)
     except RuntimeError as lost:
         if error is not None:
             raise error from None
@@ -103,7 +122,9 @@ def _exchange(call: str, error: Exception | None, result: Any, group: dist.Proce
             f"Rank {dist.get_rank()} waited in `{call}` for a rank that has ended or never came. "
             "If that one wasn't killed, check that every rank makes the same calls in the same order."
         ) from lost
-    return messages
+    if reason := next((reason for reason, _ in messages if reason), None):
+        raise Stopped(reason)
+    return [message for _, message in messages]
 
 
 @contextmanager
@@ -117,8 +138,11 @@ def naming_lost_ranks() -> Iterator[None]:
         raise RankLost(f"Rank {dist.get_rank()} has lost its connection to a rank that has ended.") from error
 
 
-def portable(error: Exception, rank: int) -> Exception:
+def portable(error: BaseException, rank: int) -> Exception:
     """A copy of `error` that survives pickling, and carries its rank and traceback as a note."""
+    if not isinstance(error, Exception):  # one rank's `sys.exit` is the job's failure, and no reason for others to exit
+        ending, error = error, PlaitError(f"Rank {rank} was ended by {error!r} before its function returned.")
+        error.__cause__ = ending
     if any(note.startswith(_ORIGIN) for note in getattr(error, "__notes__", ())):
         return error
     try:

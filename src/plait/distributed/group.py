@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from plait import compat
-from plait.distributed import gloo, job
+from plait.distributed import aborts, gloo, job
 
 
 class Group:
@@ -89,5 +89,7 @@ def lines(ranks: int, shape: tuple[int, ...], axis: int) -> list[list[int]]:
 
 @cache
 def line_of(world: dist.ProcessGroup, shape: tuple[int, ...], axis: int, copy: int = 0) -> dist.ProcessGroup:
-    """This rank's of those lines. Engines share it, for as long as `world` lasts."""
-    return dist.new_subgroups_by_enumeration(lines(world.size(), shape, axis), timeout=job.deadline())[0]
+    """This rank's of those lines. Engines share it, for as long as `world` lasts and no run fails."""
+    group = dist.new_subgroups_by_enumeration(lines(world.size(), shape, axis), timeout=job.deadline())[0]
+    aborts.current.members.append(group)
+    return group

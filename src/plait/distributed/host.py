@@ -26,7 +26,7 @@ class Memory(NamedTuple):
 
 
 def memory(ranks: int = 1) -> Memory:
-    """Bytes for this machine's `ranks` together, under the least of the host's, cgroups', Slurm's and ulimit's limits."""
+    """Bytes for this machine's `ranks` together: the least that the host, cgroups, Slurm and ulimit allow."""
     host, own = psutil.virtual_memory(), psutil.Process().memory_info()
     limits = [Memory(host.total, host.available), *_of_cgroups()]
     if granted := _granted_by_slurm():  # some clusters enforce it without cgroups

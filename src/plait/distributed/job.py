@@ -15,10 +15,10 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from plait.distributed import rendezvous, shutdown, slurm, torchrun
+from plait.distributed import aborts, rendezvous, shutdown, slurm, torchrun
 from plait.distributed.collectives import together
 from plait.distributed.watchdog import HANG_TIMEOUT, End, Watchdog
-from plait.errors import INTERRUPTED, RankLost, Refusal, first_line
+from plait.errors import INTERRUPTED, PlaitError, RankLost, Refusal
 from plait.layout import Layout
 
 log = logging.getLogger("plait")
@@ -41,7 +41,8 @@ class _Connection:
     has_launcher: bool = False
     """Whether it has met the others that torchrun or srun has started."""
     has_left: bool = False
-    loss_notes: list[Callable[[RankLost], None]] = field(default_factory=list)
+    end: End | None = None
+    loss_notes: list[Callable[[PlaitError], None]] = field(default_factory=list)
 
 
 _connection = _Connection()
@@ -99,13 +100,27 @@ def pick_device(wanted: str | None, ranks: int) -> DeviceType:
     return "cuda"
 
 
+def hang_timeout() -> float:
+    return _connection.hang_timeout
+
+
+@contextmanager
+def limiting_hangs(seconds: float) -> Iterator[None]:
+    """For a run in a process that has joined its job earlier, under another limit."""
+    earlier, _connection.hang_timeout = _connection.hang_timeout, seconds
+    try:
+        yield
+    finally:
+        _connection.hang_timeout = earlier
+
+
 def deadline() -> timedelta:
     """When a collective gives up by itself. The watchdog comes first, and says more."""
     return timedelta(seconds=max(_connection.hang_timeout, HANG_TIMEOUT) + 60)
 
 
 def connect(store: dist.Store, rank: int, size: int, device: DeviceType, hang_timeout: float, end: End) -> None:
-    _connection.hang_timeout, _connection.device = hang_timeout, device
+    _connection.hang_timeout, _connection.device, _connection.end = hang_timeout, device, end
     place = torch.device("cpu")
     if device == "cuda":
         place = torch.device("cuda", local_rank() % torch.cuda.device_count())  # under srun it may see only its own
@@ -194,8 +209,25 @@ def fail(error: BaseException, code: int, waits_for_a_save: bool = True) -> None
         with suppress(KeyboardInterrupt):
             if waits_for_a_save:
                 shutdown.finish_background_work()
-            shutdown.announce_failure(store, watchdog.rank, first_line(error))
+            shutdown.announce_failure(store, watchdog.rank, error)
         shutdown.exit_at_once(code)
+
+
+def abort_collectives() -> None:
+    """Have every rank's watchdog free its rank from the model's collectives."""
+    if (store := _connection.store) is not None:
+        with suppress(RuntimeError):  # its machine has gone
+            aborts.current.ask_to_abort(store)
+
+
+def failure_of_another() -> PlaitError | None:
+    """What a rank of torchrun's or srun's has said as it exited."""
+    return _connection.watchdog.failure_of_another if _connection.watchdog else None
+
+
+def end_at_once(error: PlaitError) -> None:
+    """End the job from another thread, where the main one is stuck."""
+    (_connection.end or _end_alone)(error)
 
 
 def _exit_on_uncaught_errors() -> None:
@@ -210,7 +242,7 @@ def _exit_on_uncaught_errors() -> None:
 
 
 @contextmanager
-def noting_loss(note: Callable[[RankLost], None]) -> Iterator[None]:
+def noting_loss(note: Callable[[PlaitError], None]) -> Iterator[None]:
     """Inside, `note` is called if the watchdog ends this process, where no exception could be raised."""
     _connection.loss_notes.append(note)
     try:
@@ -219,7 +251,7 @@ def noting_loss(note: Callable[[RankLost], None]) -> Iterator[None]:
         _connection.loss_notes.remove(note)
 
 
-def _end_alone(error: RankLost | None) -> None:
+def _end_alone(error: PlaitError | None) -> None:
     if error is not None:
         with suppress(OSError):
             print(f"error: {error}", file=sys.stderr, flush=True)

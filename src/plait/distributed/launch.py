@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from plait.allocator import keeping_pages
-from plait.distributed import background, job, shutdown
+from plait.distributed import background, host, job, shutdown
 from plait.distributed.caller import InCaller, Request
 from plait.distributed.collectives import from_first, portable
 from plait.distributed.watchdog import HANG_TIMEOUT
@@ -68,8 +68,10 @@ def launch(
             f"The function or its arguments can't be sent to other processes: {error}. "
             "Make that object inside the function."
         ) from error
+    device = job.pick_device(device, ranks)
+    host.check_ranks(ranks)
     with tempfile.TemporaryDirectory(prefix="plait-") as folder:
-        order = _Order(call, ranks, job.pick_device(device, ranks), hang_timeout, f"{folder}/store", dict(os.environ))
+        order = _Order(call, ranks, device, hang_timeout, f"{folder}/store", dict(os.environ))
         with _started(order) as processes:
             return _first_result(processes)
 
@@ -178,11 +180,11 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
     def send(message: bytes) -> None:
         if unsent.acquire(blocking=False):
             for stream in (sys.stdout, sys.stderr):
-                with suppress(BrokenPipeError):
+                with suppress(OSError):  # its reader has gone, or its disk is full
                     stream.flush()
             report.send_bytes(message)
 
-    def end(lost: RankLost | None) -> None:
+    def end(lost: PlaitError | None) -> None:
         if lost is not None:
             send(cloudpickle.dumps((lost, None)))  # and the parent ends all ranks
 
@@ -194,19 +196,12 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
         error, message = None, cloudpickle.dumps((None, result if rank == 0 else None))
     except BaseException as raised:
         shutdown.finish_background_work()  # the parent is about to kill all ranks
-        error = portable(raised if isinstance(raised, Exception) else _as_error(raised, rank), rank)
+        error = portable(raised, rank)
         message = cloudpickle.dumps((error, None))
     send(message)
     if error is not None:
         watcher.join()  # stay until the parent ends us, or the other ranks would fail too, for our absence
     job.leave()
-
-
-def _as_error(ending: BaseException, rank: int) -> PlaitError:
-    """One rank's `sys.exit` is the job's failure, and no reason for the caller to exit."""
-    error = PlaitError(f"Rank {rank} was ended by {ending!r} before its function returned.")
-    error.__cause__ = ending
-    return error
 
 
 def _end_with_parent() -> None:

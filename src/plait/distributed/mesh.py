@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from plait.distributed import aborts
 from plait.distributed.group import Group, Processes, line_of
 from plait.distributed.job import Job
 from plait.layout import Layout
@@ -87,6 +88,13 @@ class Mesh:
     def one_way_groups(self) -> tuple[dist.ProcessGroup, ...]:
         """This rank's pipeline twice. NCCL keeps a pair's sends in order, so two that cross in one group deadlock."""
         return tuple(line_of(dist.group.WORLD, tuple(self.shape), 0, copy) for copy in (1, 2))
+
+
+def forget_groups() -> None:
+    """On all ranks, after a failure: later engines get groups that aren't aborted, and hold no stale message."""
+    aborts.begin_anew()
+    line_of.cache_clear()
+    _grid.cache_clear()
 
 
 @cache

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from plait.compat import process_groups
+from plait.errors import RankLost, first_line
 
 PATIENCE = 3.0
 """Seconds for which a rank that may have failed waits for the others to leave with it."""
@@ -39,6 +40,8 @@ class Exit(NamedTuple):
 
     rank: int
     error: str | None
+    is_lost: bool = False
+    """Whether that error was over a rank that died or hung."""
 
 
 def early_exit(store: dist.Store) -> Exit | None:
@@ -71,9 +74,9 @@ def all_leave(store: dist.Store, patience: float) -> bool:
     return answers == [_ALL]
 
 
-def announce_failure(store: dist.Store, rank: int, error: str) -> None:
+def announce_failure(store: dist.Store, rank: int, error: BaseException) -> None:
     """For the others' watchdogs. The store may live in this process, so they get time for a look."""
-    _try_for(1, lambda: store.set(_KEY, json.dumps(Exit(rank, error))))
+    _try_for(1, lambda: store.set(_KEY, json.dumps(Exit(rank, first_line(error), isinstance(error, RankLost)))))
     time.sleep(_SECONDS_TO_BE_HEARD)
 
 
@@ -94,6 +97,12 @@ def skip_destructors() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(process_groups()))
     if hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.on_exit(libc._exit, None)  # glibc passes it the exit code, ahead of all static destructors
+
+
+def fail_after_python() -> None:
+    """Exit with 1 once Python has finished. An error in an `atexit` hook leaves the code as it was."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
 
 
 def _try_for(seconds: float, work: Callable[[], None]) -> None:

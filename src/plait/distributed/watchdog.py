@@ -14,9 +14,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from plait.distributed import shutdown, torchrun
+from plait.distributed import aborts, shutdown, torchrun
 from plait.distributed.whereabouts import Frame, Whereabouts, report
-from plait.errors import RankLost
+from plait.errors import PlaitError, RankLost
 
 HANG_TIMEOUT = 600.0
 """Seconds, by default. Work that is rank 0's alone always gets as many."""
@@ -26,7 +26,7 @@ _SILENCE = 20.0
 _TIME_TO_ANSWER = 3.0
 _TIME_TO_FAIL_ALIKE, _TIME_TO_WIND_UP = 2.0, 30.0
 
-End = Callable[[RankLost | None], None]
+End = Callable[[PlaitError | None], None]
 """Ends this rank. Only one of them gets the error to show."""
 
 
@@ -50,6 +50,15 @@ class Watchdog:
         for thread in self._threads:
             thread.start()
 
+    @property
+    def failure_of_another(self) -> PlaitError | None:
+        """An error in a rank's own work would come again on another try."""
+        if self._exit is None or not self._exit.error:
+            return None
+        return (RankLost if self._exit.is_lost else PlaitError)(
+            f"Rank {self._exit.rank} has failed: {self._exit.error}"
+        )
+
     def dismiss(self) -> None:
         self._dismissed.set()
         for thread in self._threads:
@@ -72,6 +81,7 @@ class Watchdog:
             while not self._dismissed.wait(_TICK):
                 if self._pulse and self._pulse.is_felt():
                     self._silence = 0.0
+                aborts.current.abort_if_asked(self._store)
                 limit = max(self._timeout, HANG_TIMEOUT if self.rank and self._where.leaves_it_to_the_first else 0)
                 if self._pulse and not (self._exit and self._exit.error):
                     self._exit = shutdown.early_exit(self._store)
@@ -86,13 +96,13 @@ class Watchdog:
         """A rank that waits for NCCL learns nothing of another's exit, and can't run a handler for SIGTERM."""
         if self._exit is None or self.has_failed or self._since_exit < _TIME_TO_FAIL_ALIKE:
             return
-        rank, error = self._exit
+        rank, error, _ = self._exit
         if error and (self._needs_others or self._since_exit > _TIME_TO_WIND_UP):
-            self._end(None if self.rank else RankLost(f"Rank {rank} has failed: {error}"))
+            self._end(None if self.rank else self.failure_of_another)
         is_first_of_the_rest = self.rank == int(rank == 0)
         if is_first_of_the_rest and self._where.call and self._waited > _TIME_TO_FAIL_ALIKE:
             lost = RankLost(f"Rank {rank} has exited, while the others wait for it in `{self._where.call}`.")
-            shutdown.announce_failure(self._store, self.rank, str(lost))
+            shutdown.announce_failure(self._store, self.rank, lost)
             self._end(lost)
 
     @property

@@ -50,6 +50,8 @@ class Passes:
         self._built, self._mesh, self._seed = built, mesh, seed
         self._calls: Counter[str] = Counter()
         self._is_out_of_step = False
+        self.has_masters = True
+        """Whether the modules hold the master shards between calls. After a failed pass they have to be put back."""
 
     def random_state(self) -> dict[str, Any]:
         """Every mask follows from the seed and from the number of its call."""
@@ -150,9 +152,10 @@ class Passes:
                 with torch.set_grad_enabled(training), naming_remedies(), without_cudnn():
                     yield
             except BaseException as error:
+                self._is_out_of_step, self.has_masters = self._mesh.size > 1, False
                 self._built.links.fail(error)
                 self._built.data_parallel.abandon()
-                self._is_out_of_step = self._mesh.size > 1
+                self.has_masters = True
                 raise
 
 

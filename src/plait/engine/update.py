@@ -82,6 +82,8 @@ class Updater:
         ]
         self.optimizer = self.scheduler = None
         self.updates, self._make_scheduler = 0, scheduler
+        self.updates_begun = 0
+        """By this process. One that fails leaves the weights and the optimizer's state half changed."""
         if self.pieces:
             self.optimizer = _make_optimizer(optimizer, [(piece.entry.name, piece.value) for piece in self.pieces])
             if any(len(entry.rectangles) > 1 for entry in trained):
@@ -161,6 +163,7 @@ class Updater:
             gradient = None if piece.entry.path in unused else self._gradient(piece)
             piece.value.grad = None if gradient is None else gradient[piece.box.index]
         compat.multiply_all([piece.value.grad for piece in self.pieces if piece.value.grad is not None], factor)
+        self.updates_begun += 1
         if self.optimizer:
             with naming_remedies():  # its first step makes its state
                 self.optimizer.step()

@@ -39,7 +39,7 @@ def last_whole(folder: RunFolder, steps: list[int], verify: Callable[[Path], obj
 def tidy(folder: RunFolder, resumed: int) -> None:
     """Damaged checkpoints stay for a person to look at, under a name that no run reads or writes."""
     for name in checkpoint_folder.remove_leftovers(folder.checkpoints):
-        log.warning("The checkpoint %s was only half written, and is removed.", folder.checkpoints / name)
+        log.info("The checkpoint %s was only half written, and is removed.", folder.checkpoints / name)
     for path in (folder.checkpoint(step) for step in folder.saved_steps() if step > resumed):
         names = (path.with_name(f"damaged-{path.name}{f'-{number}' * (number > 1)}") for number in count(1))
         path.rename(next(name for name in names if not name.exists()))
@@ -51,7 +51,7 @@ class Saver:
     ) -> None:
         """On rank 0, `announce` gets each new checkpoint once it is whole, and before a later one can replace it."""
         self._engine, self._folder, self._keep, self._saved = engine, folder, keep, saved
-        self._announce = announce
+        self._announce, self._whole = announce, saved
         self._task: Task | None = None
         self._sweeper = ThreadPoolExecutor(1)
 
@@ -59,32 +59,35 @@ class Saver:
     def is_idle(self) -> bool:
         return self._task is None or self._task.done()
 
-    def save(self, step: int, extra: dict[str, Any], wait: bool) -> None:
-        self.wait()
+    def save(self, step: int, extra: dict[str, Any], wait: bool, spare: bool) -> None:
+        """With `spare` one more stays until `close`, since these weights may yet turn out to be ruined."""
         if step > self._saved:
+            self.wait()
             everywhere("train", lambda: self._folder.flush_metrics() if self._engine.rank == 0 else None)
             self._task, self._saved = self._engine.save(self._folder.checkpoint(step), extra, wait=wait), step
             if self._engine.rank == 0:
-                self._sweeper.submit(self._sweep, self._task)
+                self._sweeper.submit(self._sweep, self._task, self._keep + spare)
 
     def wait(self) -> None:
         task, self._task = self._task, None
         if task is not None:
+            step, self._saved = self._saved, self._whole  # if it has failed, that step can be saved again
             task.wait()
+            self._saved = self._whole = step
             if self._engine.rank == 0:
-                self._announce(self._folder.checkpoint(self._saved))
+                self._announce(self._folder.checkpoint(step))
 
     def close(self) -> None:
         """A kill may have come between a save and its sweep."""
         self.wait()
         if self._engine.rank == 0:
-            self._sweeper.submit(self._sweep, None)
+            self._sweeper.submit(self._sweep, None, self._keep)
         self._sweeper.shutdown()
 
-    def _sweep(self, task: Task | None) -> None:
+    def _sweep(self, task: Task | None, keep: int) -> None:
         """Old checkpoints go only once the new one is whole."""
         if task is not None:
             task.wait()
-        for step in self._folder.saved_steps()[self._keep :]:
+        for step in self._folder.saved_steps()[keep:]:
             with suppress(OSError):
                 checkpoint_folder.remove(self._folder.checkpoint(step))

@@ -1,24 +1,30 @@
-"""The steps of a run, and what the ranks agree to do between them."""
+"""The steps of a run, and its one way out: whatever ends it, the last finished step is saved if it can be."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from math import isfinite
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from plait.data.dataset import Dataset
 from plait.distributed import memory
-from plait.distributed.collectives import everywhere, from_first, together
-from plait.engine.engine import updates_of
+from plait.distributed.collectives import from_first, naming_lost_ranks, together
+from plait.distributed.interrupts import Stopped
+from plait.distributed.regrouping import regroup
+from plait.engine.checkpoint.contents import Contents, plain_copy
+from plait.engine.mark import Mark
 from plait.engine.results import Result
-from plait.errors import PlaitError, RankLost
+from plait.errors import PlaitError, first_line
 from plait.phases import phase
+from plait.training import overdue
 from plait.training.checkpoints import Saver
 from plait.training.durations import Cadence
-from plait.training.evaluation import evaluate
+from plait.training.evaluation import NotFinite, evaluate
 from plait.training.journal import Journal
 from plait.training.loggers.choice import Loggers
 from plait.training.model_card import write_card
@@ -27,9 +33,9 @@ from plait.training.observer import Observer
 from plait.training.profile.profiler import Profiler
 from plait.training.progress import Progress
 from plait.training.recipe import Recipe
-from plait.training.rewards import RewardFailed
 from plait.training.run_folder import RunFolder
-from plait.training.stopping import CALLBACK, Stop
+from plait.training.step_metrics import LEFT_OUT, is_finite, metrics_of, not_finite
+from plait.training.stopping import CALLBACK, TIME_LIMIT, Stop
 
 log = logging.getLogger("plait")
 
@@ -41,6 +47,16 @@ class _News(NamedTuple):
     clock: float
     stop_reason: str | None
     has_saved: bool
+
+
+@dataclass
+class _Due:
+    """What is still to follow the last step. Checkpoints hold it, so that a resumed run makes up for it."""
+
+    metrics: dict[str, Any] | None = None
+    """Its line, until rank 0 has recorded that."""
+    evaluation: bool = False
+    export: bool = False
 
 
 class Loop:
@@ -62,88 +78,105 @@ class Loop:
         self._asks_observer = from_first("train", lambda: observer.has_a_say)
         self._saves, self._exports = Cadence(recipe.output.save_every), Cadence(recipe.output.export_every)
         self._began = time.monotonic()
+        self._due = _Due()
+        self._before: tuple[Mark, Any] | None = None
+        """While the objective works: the engine and the objective's state as they were."""
 
     def run(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
         """Returns why it has stopped early, if it has."""
-        progress = self._progress
-        # The last good state may be on its way to the disk. Loggers close after it, since an upload may take long.
-        with ExitStack() as loggers, _on_failure(self._saver.wait):
-            with ExitStack() as display:
-                from_first("train", lambda: self._begin(loggers, display))
-                reason = self._steps(rows, eval_rows)
-            self._save(wait=True)
-            self._saver.close()
-        is_finished = progress.step == progress.steps
-        if is_finished or (reason == CALLBACK and progress.step):  # whoever stops early wants the model
-            if not progress.updates:
-                log.warning("Every step was skipped, so the weights are unchanged. See `skipped` in the metrics.")
-            self._export(self._folder.model)
-        self._ask_observer()  # for an error over the last checkpoint
-        return None if is_finished else reason
+        self._stop.note_training()
+        # Loggers close after the save, since an upload may take long.
+        with ExitStack() as outputs, overdue.rescuing(self._rescue):
+            try:
+                with naming_lost_ranks():
+                    self._due = from_first("train", lambda: self._begin(outputs, eval_rows is not None))
+                    return self._leave(self._steps(rows, eval_rows))
+            except (Exception, SystemExit) as error:
+                if (cause := self._rescue(error)) is error:
+                    raise
+                raise cause from None
 
-    def _begin(self, loggers: ExitStack, display: ExitStack) -> None:
-        done, steps = self._progress.step, self._progress.steps
-        loggers.enter_context(self._loggers.opened(done, steps))
+    def _begin(self, outputs: ExitStack, can_evaluate: bool) -> _Due:
+        done, steps, due = self._progress.step, self._progress.steps, self._left_over(can_evaluate)
+        if due.metrics:
+            self._folder.drop_metrics_of(done)
+        outputs.enter_context(self._loggers.opened(done - bool(due.metrics), steps))
         self._observer.started(self._folder.path, done, steps)
-        display.enter_context(self._observer.training(done, steps))
+        outputs.enter_context(self._observer.training(done, steps))
+        return due
+
+    def _left_over(self, can_evaluate: bool) -> _Due:
+        """What was due when the checkpoint was saved, and hasn't been done since."""
+        if not (step := self._progress.step):
+            return _Due()
+        due = _Due(**Contents.read(self._folder.checkpoint(step)).extra.get("due", {}))
+        line = self._folder.metrics_of(step)
+        evaluation = due.evaluation and can_evaluate and "eval_loss" not in line
+        export = due.export and not self._export_folder.exists()
+        return _Due(due.metrics if evaluation or not line else None, evaluation, export)
 
     def _steps(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
         progress, train = self._progress, self._recipe.train
         batches = rows.epochs(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=progress.step)
         profiler = Profiler(train.profile, progress.step, progress.steps, self._folder, self._engine.device)
-        self._stop.note_training()
-        # The time limit waits for one step, or a job with a slow start would be requeued for ever.
-        reason = next(filter(None, together("train", lambda: self._stop.signal_name)), None)
-        reason = self._ask_observer() or reason
-        while progress.step < progress.steps and reason is None:
-            with profiler.around(progress.step + 1):
-                began = time.perf_counter()
-                with phase("data"):
-                    batch = next(batches)
-                result = self._step(batch)
-                news = self._agree()
-                metrics = _metrics(progress.step, result, time.perf_counter() - began, news.peak_memory)
-            is_last, reason = progress.step == progress.steps, news.stop_reason
-            if eval_rows and (is_last or progress.step % (train.eval_every or progress.steps) == 0):
-                metrics |= self._evaluate(eval_rows, metrics)
-            everywhere("train", partial(self._record, metrics))
-            self._store(news, goes_on=not (is_last or reason))
-            profiler.write()
-            reason = self._ask_observer() or reason
-        return reason
-
-    def _ask_observer(self) -> str | None:
-        """The reason to stop, if it wants to."""
-        with _on_failure(partial(self._save, wait=True)):
-            return CALLBACK if self._asks_observer and from_first("train", self._observer.wants_stop) else None
-
-    def _step(self, batch: dict[str, Any]) -> Result:
-        engine, progress = self._engine, self._progress
-        for group in engine.optimizer.param_groups if engine.optimizer else ():
-            group["lr"] = progress.schedule.rate(self._recipe.optimizer, progress.updates)
-        self._journal.turn_to(progress.step + 1)
-        updates = updates_of(engine)
         try:
-            result = self._objective.step(batch)
-        except RewardFailed:
-            if updates_of(engine) == updates and self._objective.state is None:  # the step has changed nothing yet
-                self._save(wait=True)
-            raise
+            # The time limit waits for one step, or a job with a slow start would be requeued for ever.
+            self._stop_if_signalled()
+            self._follow_up(eval_rows)
+            while progress.step < progress.steps:
+                if self._observer_wants_stop():
+                    return CALLBACK
+                with profiler.around(progress.step + 1):
+                    news = self._step(batches, rows, eval_rows is not None)
+                is_last = progress.step == progress.steps
+                if news.has_saved:
+                    self._saver.wait()  # for its error
+                if is_last or news.stop_reason:
+                    self._save(spare=True)  # an evaluation or an export may take longer than the job has left
+                if news.stop_reason and not (is_last and news.stop_reason == TIME_LIMIT):
+                    profiler.write()
+                    return news.stop_reason
+                self._follow_up(eval_rows)
+                if not is_last and self._saves.is_due(progress.step, news.clock):
+                    self._save(wait=False)
+                profiler.write()
+        except Stopped as stopped:
+            self._go_back()
+            return str(stopped)
+        return None
+
+    def _step(self, batches: Iterator[dict[str, Any]], rows: Dataset, can_evaluate: bool) -> _News:
+        """The step is finished once all ranks have said so."""
+        progress, began = self._progress, time.perf_counter()
+        with phase("data"):
+            batch = next(batches)
+        step = progress.step + 1
+        self._journal.turn_to(step)
+        with self._revocably():
+            result = LEFT_OUT if step in self._recipe.train.skip_steps else self._update(step, batch, rows)
+            news = self._agree()
+        progress.step, progress.updates = step, progress.updates + (not result.skipped)
+        self._due = _Due(
+            metrics_of(step, result, time.perf_counter() - began, news.peak_memory),
+            can_evaluate and (step == progress.steps or step % (self._recipe.train.eval_every or progress.steps) == 0),
+            self._exports.is_due(step, news.clock),
+        )
+        if self._engine.rank == 0:
+            self._folder.append_samples([{"step": step, **sample} for sample in self._journal.samples])
+        return news
+
+    def _update(self, step: int, batch: dict[str, Any], rows: Dataset) -> Result:
+        engine, recipe = self._engine, self._recipe
+        for group in engine.optimizer.param_groups if engine.optimizer else ():
+            group["lr"] = self._progress.schedule.rate(recipe.optimizer, self._progress.updates)
+        loss_scale = engine.loss_scale
+        result = self._objective.step(batch)
         if not isinstance(result, Result):
             raise PlaitError(f"The objective's step returned a {type(result).__name__}; return what engine.step does.")
-        _stop_unless_finite(result, progress.step + 1, engine.precision)
-        progress.step += 1
-        progress.updates += not result.skipped
+        if not is_finite(result, loss_scale):
+            places = rows.places(recipe.train.batch_size, recipe.data.shuffle, recipe.train.seed, step)
+            raise not_finite(result, step, places, recipe)
         return result
-
-    def _evaluate(self, rows: Dataset, metrics: dict[str, Any]) -> dict[str, float]:
-        def keep_the_step() -> None:
-            everywhere("train", partial(self._record, metrics))
-            self._save(wait=True)
-
-        with _on_failure(keep_the_step):
-            means, _ = evaluate(self._objective, rows, self._recipe.train.batch_size, f"after step {metrics['step']}")
-        return {f"eval_{name}": mean for name, mean in means.items()}
 
     def _agree(self) -> _News:
         self._stop.note_training()
@@ -153,69 +186,113 @@ class Loop:
         peaks, clocks, reasons, have_saved = zip(*together("train", lambda: own), strict=True)
         return _News(max(peaks), clocks[0], next(filter(None, reasons), None), all(have_saved))
 
-    def _record(self, metrics: dict[str, Any]) -> None:
-        samples = [{"step": metrics["step"], **sample} for sample in self._journal.samples]
-        if self._engine.rank == 0:
-            self._folder.append_samples(samples)
+    def _follow_up(self, eval_rows: Dataset | None) -> None:
+        due, when = self._due, f"after step {self._progress.step}"
+        if due.evaluation:
+            assert due.metrics and eval_rows is not None
+            batch_size = self._recipe.train.batch_size
+            with self._revocably():
+                means, _ = evaluate(self._objective, eval_rows, batch_size, when, self._stop_if_signalled)
+            due.metrics |= {f"eval_{name}": mean for name, mean in means.items()}
+            due.evaluation = False
+        self._record()
+        if due.export:
+            self._stop_if_signalled()
+            self._export(self._export_folder)
+            due.export = False
+
+    def _record(self) -> None:
+        if (metrics := self._due.metrics) and self._engine.rank == 0:
             self._folder.append_metrics(metrics)
+            self._due.metrics = None
             self._loggers.log(metrics)
             self._observer.stepped(metrics)
 
-    def _store(self, news: _News, goes_on: bool) -> None:
-        """The export comes first, so that a run resumed from this step hasn't missed it."""
+    def _stop_if_signalled(self) -> None:
+        if name := next(filter(None, together("train", lambda: self._stop.signal_name)), None):
+            raise Stopped(name)
+
+    def _observer_wants_stop(self) -> bool:
+        return self._asks_observer and from_first("train", self._observer.wants_stop)
+
+    @contextmanager
+    def _revocably(self) -> Iterator[None]:
+        """After an exception, `_go_back` undoes what was done inside, unless that was an update."""
+        state = self._objective.state if self._engine.rank == 0 else None  # only that one is saved
+        self._before = Mark(self._engine), state if state is None else plain_copy("The objective's state", state)
+        yield
+        self._before = None
+
+    def _go_back(self) -> bool:
+        """Whether this rank's state is that of the last finished step."""
+        if self._before is None:
+            return True
+        mark, self._objective.state = self._before
+        self._before = None
+        return mark.go_back()
+
+    def _leave(self, reason: str | None) -> str | None:
+        progress = self._progress
+        self._save()
+        self._record()
+        self._saver.close()
+        if reason and self._observer_wants_stop():
+            reason = CALLBACK
+        if reason is None or (reason == CALLBACK and progress.step):  # whoever stops early wants the model
+            if not progress.updates:
+                raise PlaitError(
+                    "Every step was skipped, so nothing was trained. See `skipped` in the metrics: `empty` means that "
+                    "a batch had no targets, and `overflow` that fp16 didn't suffice, as train.precision=bf16 does."
+                )
+            self._export(self._folder.model)
+        self._observer_wants_stop()  # for an error over the last step or checkpoint
+        return reason
+
+    def _rescue(self, error: BaseException) -> BaseException:
+        """Save what can be saved. Returns the error to raise: another rank's, if this one's only follows from that."""
+        if isinstance(error, MemoryError) or "memory" in str(error):
+            traceback.clear_frames(error.__traceback__)  # they hold the failed pass's tensors
+        if self._engine.device.type == "cuda":
+            torch.cuda.set_device(self._engine.device)  # this may be another thread
+        step, is_good = self._progress.step, self._go_back()
+        cause, everyones = regroup(error, (step, is_good))
+        try:
+            if everyones is None:
+                raise PlaitError("the ranks can't reach each other")
+            if any(own != (step, True) for own in everyones):
+                raise PlaitError("the next one had begun to change the weights")
+            self._keep_the_step(cause)
+        except Exception as failure:
+            if self._folder.saved_steps()[:1] != [step] and step:
+                log.warning("Step %d couldn't be saved: %s.", step, first_line(failure).rstrip("."))
+        return cause
+
+    def _keep_the_step(self, cause: BaseException) -> None:
         step = self._progress.step
-        if news.has_saved:
-            self._saver.wait()  # for its error
-        if self._exports.is_due(step, news.clock):
-            with _on_failure(partial(self._save, wait=True)):  # nothing is wrong with the run's own state
-                self._export(self._folder.exports / f"step-{step}")
-        if goes_on and self._saves.is_due(step, news.clock):
-            self._save(wait=False)
+        with suppress(Exception):  # an earlier save has failed, and this one may not
+            self._saver.wait()
+        try:
+            self._save(spare=True)
+        finally:
+            with suppress(Exception):
+                self._record()
+        self._saver.wait()
+        if step:
+            log.info("Step %d is saved, and `plait train %s` goes on from there.", step, self._folder.as_word)
+        only_evaluation_failed = self._due.evaluation and step == self._progress.steps and self._progress.updates
+        if from_first("train", lambda: only_evaluation_failed and not isinstance(cause, NotFinite)):
+            self._export(self._folder.model)
+
+    @property
+    def _export_folder(self) -> Path:
+        return self._folder.exports / f"step-{self._progress.step}"
 
     def _export(self, folder: Path) -> None:
         recipe, step, steps = self._recipe.model_dump(mode="json"), self._progress.step, self._progress.steps
         self._engine.export(folder, dtype=self._recipe.output.dtype)
         from_first("train", lambda: write_card(folder, recipe, step, steps, self._folder.metrics))
 
-    def _save(self, wait: bool) -> None:
-        extra = self._progress.as_extra(self._recipe) | {"objective": self._objective.state}
+    def _save(self, wait: bool = True, spare: bool = False) -> None:
+        extra = self._progress.as_extra(self._recipe) | {"objective": self._objective.state, "due": asdict(self._due)}
         extra["first_weights"] = self._journal.first_weights
-        self._saver.save(self._progress.step, extra, wait)
-
-
-@contextmanager
-def _on_failure(rescue: Callable[[], None]) -> Iterator[None]:
-    """`rescue` takes all ranks, so it isn't tried once one is lost. The first error is the one that is raised."""
-    try:
-        yield
-    except PlaitError as error:
-        if not isinstance(error, RankLost):
-            with suppress(PlaitError):
-                rescue()
-        raise
-
-
-def _metrics(step: int, result: Result, seconds: float, peak_memory: int) -> dict[str, Any]:
-    metrics = {
-        "step": step,
-        "loss": result.loss,
-        "grad_norm": result.grad_norm,
-        "lr": result.lr,
-        "tokens": result.tokens,
-    }
-    metrics |= {"seconds": seconds, "peak_memory": peak_memory}
-    metrics |= {name: float(value) for name, value in result.metrics.items() if name not in metrics}
-    return metrics | ({"skipped": "empty" if result.empty else "overflow"} if result.skipped else {})
-
-
-def _stop_unless_finite(result: Result, step: int, precision: str) -> None:
-    """In fp16 a gradient that overflows only lowers the loss scale."""
-    if isfinite(result.loss) and (precision == "fp16" or isfinite(result.grad_norm or 0)):
-        return
-    what = f"gradient norm is {result.grad_norm}" if isfinite(result.loss) else f"loss is {result.loss}"
-    remedy = "check the model's weights" if step == 1 else "try a lower optimizer.lr"
-    precise = ", or set train.precision=bf16" if precision == "fp16" else ""
-    raise PlaitError(
-        f"At step {step} the {what}, which is not finite, so the run has stopped. "
-        f"For a run in a new output.dir, {remedy}{precise}."
-    )
+        self._saver.save(self._progress.step, extra, wait, spare)

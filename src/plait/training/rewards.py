@@ -13,8 +13,9 @@ import torch.distributed as dist
 
 from plait.data.chats.messages import turn
 from plait.data.prompts import Prompt
-from plait.distributed.collectives import together
+from plait.distributed.collectives import from_first, together
 from plait.errors import PlaitError, Refusal, some
+from plait.training.overdue import in_time
 from plait.training.recipe import RewardSource, reward_sources
 from plait.training.reward_classifier import RewardClassifier
 from plait.training.user_code import blaming, load_name
@@ -26,10 +27,6 @@ Scores = list[float | None]
 _TEXTS_AT_ONCE = 16
 
 
-class RewardFailed(PlaitError):
-    pass
-
-
 @dataclass(frozen=True)
 class Completions:
     rows: list[Prompt]
@@ -39,9 +36,9 @@ class Completions:
     def only(self, place: int) -> "Completions":
         return Completions([self.rows[place]], [self.texts[place]], [self.ids[place]])
 
-    def failure(self, place: int, what: str) -> "RewardFailed":
+    def failure(self, place: int, what: str) -> PlaitError:
         row = self.rows[place]
-        return RewardFailed(
+        return PlaitError(
             f"{what}\nThe prompt, from {row.place}: {row.text[:1000]!r}\nIts completion: {self.texts[place][:1000]!r}"
         )
 
@@ -106,21 +103,24 @@ class _Function:
             ) from None
 
     def __call__(self, completions: Completions) -> Scores:
-        return together("reward", lambda: self._blamed(completions) if dist.get_rank() == 0 else [])[0]
+        return from_first("reward", lambda: self._blamed(completions))
 
     def _blamed(self, completions: Completions) -> Scores:
         """To find the prompt at fault, each is tried alone."""
         try:
-            return self._scores(completions)
-        except PlaitError as of_all:
+            return self._in_time(completions)
+        except Refusal as of_all:
             for place in range(len(completions.rows)):
                 try:
-                    self._scores(completions.only(place))
-                except PlaitError as error:
+                    self._in_time(completions.only(place))
+                except Refusal as error:
                     raise completions.failure(place, str(error)) from None
             raise completions.failure(
                 0, f"{of_all}\nNo row fails when it is tried alone, so this is only the batch's first."
             ) from None
+
+    def _in_time(self, completions: Completions) -> Scores:
+        return in_time(f"The reward {self._reference}", partial(self._scores, completions))
 
     def _scores(self, completions: Completions) -> Scores:
         rows = completions.rows
@@ -139,7 +139,7 @@ class _Function:
             scores = None
         if scores is None or len(scores) != len(rows):
             found = f"{str(returned)[:80]!r}" if scores is None else f"{len(scores)} rewards"
-            raise PlaitError(
+            raise Refusal(
                 f"The reward {self._reference} returned {found} for {len(rows)} completion(s). "
                 "Return a list with one number for each."
             )

@@ -1,15 +1,12 @@
 """A run's folder: its recipe, its metrics and its status, and the lock that keeps a second run out."""
 
-import fcntl
 import json
-import logging
 import math
 import os
 import re
 import shlex
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
@@ -19,12 +16,13 @@ from typing import Any, Literal
 
 import yaml
 
-from plait.errors import RankLost, Refusal, first_line, writing
+from plait.distributed.interrupts import Stopped
+from plait.errors import PlaitError, RankLost, Refusal, first_line, writing
+from plait.training.lock import LEASE_FILE, LOCK_FILE, locked
+from plait.training.metrics import read_metrics
 from plait.training.recipe import Recipe
+from plait.training.user_code import files_in
 
-log = logging.getLogger("plait")
-
-_LOCK_FILE = ".lock"
 _SECONDS_FOR_THE_DYING = 2
 """The ranks of a run that was killed a moment ago may still hold the lock."""
 
@@ -106,13 +104,12 @@ class RunFolder:
                 f"output.dir={self.path} can't be made: {existing} is not a folder that can be written to. "
                 "Choose another."
             )
-        lock = self.path / _LOCK_FILE
+        lock = self.path / LOCK_FILE
         # A user's own folder may well have a recipe.yaml.
         if self.recipe.exists() and any(map(Path.exists, (lock, self.status, self.checkpoints))):
             return True
-        leftovers = (
-            (lock, self.status, self.report, *map(_unfinished, (self.status, self.recipe))) if lock.exists() else ()
-        )
+        own = (lock, self.path / LEASE_FILE, self.status, self.report, *map(_unfinished, (self.status, self.recipe)))
+        leftovers = own if lock.exists() else ()
         if any(path not in leftovers for path in self.path.glob("*")):
             free = next(other for number in count(2) if not (other := Path(f"{self.path}-{number}")).exists())
             raise Refusal(
@@ -120,17 +117,8 @@ class RunFolder:
             )
         return False
 
-    @contextmanager
-    def locked(self, patience: float = _SECONDS_FOR_THE_DYING) -> Iterator[None]:
-        """The system lets go of it when the process ends, however that happens."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / _LOCK_FILE).open("a") as file:
-            until = time.monotonic() + patience
-            while not self._take(file.fileno()):
-                if time.monotonic() > until:
-                    raise Refusal(f"A run is live in {self.path}. Wait for it, stop it, or choose another output.dir.")
-                time.sleep(0.1)
-            yield
+    def locked(self, patience: float = _SECONDS_FOR_THE_DYING) -> AbstractContextManager[None]:
+        return locked(self.path, patience)
 
     def write_recipe(self, recipe: Recipe) -> None:
         replace_file(self.recipe, yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True))
@@ -154,56 +142,67 @@ class RunFolder:
                 file.writelines(json.dumps(sample) + "\n" for sample in samples)
 
     def flush_metrics(self) -> None:
-        with writing("The metrics", self.metrics), self.metrics.open("a") as file:
+        """Before a save, which matters more."""
+        with suppress(OSError), self.metrics.open("a") as file:
             os.fsync(file.fileno())
 
+    def metrics_of(self, step: int) -> dict[str, Any]:
+        """Empty if there are none."""
+        return next((line for line in read_metrics(self.metrics) if line["step"] == step), {})
+
     def keep_metrics(self, steps: int) -> None:
-        """Later steps will run again. A kill may have left half a line."""
+        """Later steps will run again."""
         for file in (self.metrics, *filter(Path.exists, [self.samples])):
-            kept = []
-            for line in file.read_bytes().splitlines() if file.exists() else ():
-                with suppress(ValueError, KeyError, TypeError):
-                    if json.loads(line)["step"] <= steps:
-                        kept.append(f"{line.decode()}\n")
-            replace_file(file, "".join(kept))
+            _keep_lines(file, steps)
+
+    def drop_metrics_of(self, last_step: int) -> None:
+        _keep_lines(self.metrics, last_step - 1)
 
     def read_status(self) -> dict[str, Any]:
         return _read_json(self.status)
 
     def write_status(
-        self, status: Literal["running", "finished", "stopped", "failed"], requeue: bool, reason: str | None = None
+        self,
+        status: Literal["running", "finished", "stopped", "failed"],
+        requeue: bool,
+        reason: str | None = None,
+        failed_in: Sequence[str] = (),
     ) -> None:
+        """`failed_in` are the users' files that the error has passed through."""
         saved = self.saved_steps()
         fields = {"status": status, "requeue": requeue, "reason": reason, "saved_step": saved[0] if saved else None}
-        replace_file(self.status, json.dumps(fields, indent=2) + "\n")
+        replace_file(self.status, json.dumps(fields | ({"failed_in": failed_in} if failed_in else {}), indent=2) + "\n")
 
     def note_failure(self, error: BaseException) -> None:
         """Another try helps only if the trouble lay with a machine. The error matters more than this note of it."""
         with suppress(Exception):
             if isinstance(error, KeyboardInterrupt):
                 self.write_status("stopped", False, "SIGINT")
+            elif isinstance(error, Stopped):
+                self.write_status("stopped", True, str(error))
             else:
-                self.write_status("failed", isinstance(error, RankLost), first_line(error))
+                self.write_status("failed", isinstance(error, RankLost), first_line(error), files_in(error))
 
     def note_failure_of_ranks(self, error: BaseException) -> None:
         """Ranks that were killed couldn't say so. The status of another job, which has the lock, stays."""
         if self.read_status().get("status") == "running":
-            with suppress(OSError, Refusal), self.locked(patience=0):
+            with suppress(OSError, PlaitError), self.locked(patience=0):
                 self.note_failure(error)
 
     def note_early_stop(self, reason: str) -> None:
         """A job script must learn of a stop that came before any rank took the folder."""
-        with suppress(OSError, Refusal), self.locked(patience=0):
+        with suppress(OSError, PlaitError), self.locked(patience=0):
             self.write_status("stopped", True, reason)
 
-    def _take(self, descriptor: int) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:
-            log.warning("The file system of %s has no locks, so nothing keeps a second run out.", self.path)
-        return True
+
+def _keep_lines(file: Path, steps: int) -> None:
+    """A kill may have left half a line."""
+    kept = []
+    for line in file.read_bytes().splitlines() if file.exists() else ():
+        with suppress(ValueError, KeyError, TypeError):
+            if json.loads(line)["step"] <= steps:
+                kept.append(f"{line.decode()}\n")
+    replace_file(file, "".join(kept))
 
 
 def _read_json(file: Path) -> dict[str, Any]:

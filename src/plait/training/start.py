@@ -2,24 +2,26 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from plait.distributed import torchrun
-from plait.errors import RankLost, Refusal
-from plait.training import changes
+from plait.distributed import host, slurm, torchrun
+from plait.distributed.interrupts import Stopped
+from plait.errors import Refusal
+from plait.training import changes, migration
 from plait.training.audience import Callbacks, attending
 from plait.training.durations import seconds_of
+from plait.training.idle import refuse_idle_settings
 from plait.training.loggers.choice import check_installed
 from plait.training.observer import Observer
 from plait.training.recipe import ModelSection, Recipe
 from plait.training.report.last_word import reporting
 from plait.training.run_folder import RunFolder
-from plait.training.settings import read_recipe
+from plait.training.settings import check_storable, read_recipe
 from plait.training.sources import check_sources
 from plait.training.stopping import CTRL_C, Stop
-from plait.training.validation import warn_of_idle_sections
 
 if TYPE_CHECKING:
     from plait.data.dataset import Dataset
@@ -44,10 +46,10 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], callbacks: Callbac
 
 def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None]:
     """Returns the run's folder, and the signal that this process got, if any."""
-    _check_data(recipe)
-    warn_of_idle_sections(recipe)
     check_installed(recipe)
     folder = _folder_for(recipe)
+    if not migration.applies_to(folder):  # such a run's ranks check its data, and add the settings that it lacks
+        _check_data(recipe)
     recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
     with Stop.after(seconds_of(limit) if limit else None) as stop, reporting(folder, stop):
         try:
@@ -55,11 +57,22 @@ def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None
         except BaseException as error:
             if stop.has_trained:
                 folder.note_failure_of_ranks(error)
-            elif stop.signal_name and isinstance(error, RankLost):  # it reached ranks that weren't listening yet
-                folder.note_early_stop(stop.signal_name)
-                log.warning("Stopped by %s before the first step.", stop.signal_name)
-                return folder.path, stop.signal_name
+            elif signal := _signal_behind(error, stop):
+                folder.note_early_stop(signal)
+                log.warning("Stopped by %s before the first step.", signal)
+                if isinstance(error, Stopped):
+                    from plait.distributed import job
+
+                    job.carry_on_unless_signalled(stop.signal_name is not None)
+                return folder.path, signal
             raise
+
+
+def _signal_behind(error: BaseException, stop: Stop) -> str | None:
+    """It may also have ended processes that weren't listening, such as ranks that were starting."""
+    if isinstance(error, Stopped):
+        return str(error)
+    return None if isinstance(error, Refusal | KeyboardInterrupt) else stop.signal_name
 
 
 def start_evaluation(recipe: Recipe, first: ModelSection | None, observer: Observer) -> dict[str, float]:
@@ -97,10 +110,15 @@ def _folder_for(recipe: Recipe) -> RunFolder:
     folder = RunFolder(Path(recipe.output.dir)) if recipe.output.dir else RunFolder.new(recipe.model.name)
     if folder.holds_a_run():
         changes.continued(recipe, read_recipe(folder.recipe), folder)
+    else:
+        refuse_idle_settings(recipe)
+        check_storable(recipe)
     return folder
 
 
 def _on_ranks(function: Callable[..., T], recipe: Recipe, observer: Observer, *args: Any) -> T:
+    if not (torchrun.has_set_the_ranks() or slurm.task() or "torch.distributed" in sys.modules):
+        host.check_ranks(recipe.layout.as_layout().ranks)  # as `launch` would, seconds later
     # torch loads only now, so that all refusals above come at once.
     from plait.distributed import job
     from plait.distributed.launch import launch
@@ -108,7 +126,8 @@ def _on_ranks(function: Callable[..., T], recipe: Recipe, observer: Observer, *a
     def on_rank() -> T:
         observer.enter_process()
         job.join(device, patience)
-        return function(recipe, observer, *args)
+        with job.limiting_hangs(patience):
+            return function(recipe, observer, *args)
 
     device, patience = recipe.train.device, seconds_of(recipe.train.hang_timeout)
     ranks = job.laid_out(recipe.layout.as_layout(), device).ranks
@@ -120,9 +139,11 @@ def _on_ranks(function: Callable[..., T], recipe: Recipe, observer: Observer, *a
 
 
 def _fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
+    from plait.distributed import job
     from plait.training.run import fit
 
-    return fit(recipe, observer, stop)
+    with stop.raising_before_training(is_alone=(job.running_ranks() or 1) == 1):
+        return fit(recipe, observer, stop)
 
 
 def _assess(recipe: Recipe, observer: Observer, first: ModelSection | None) -> dict[str, float]:

@@ -6,25 +6,31 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from plait.distributed import interrupts
+from plait.distributed.interrupts import Stopped
 
 log = logging.getLogger("plait")
 
 CTRL_C, TIME_LIMIT, CALLBACK = "SIGINT", "train.time_limit", "a callback"
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _TRAINING = "training"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stop:
     """Signals leave their names in a folder, which the process that starts ranks shares with them."""
 
     folder: Path
     deadline: float | None
+    _own_notes: set[str] = field(default_factory=set)
+    """They count even if the folder's disk is full."""
+    _raises: bool = False
 
     @classmethod
     @contextmanager
@@ -38,36 +44,59 @@ class Stop:
     def listening(self, numbers: tuple[signal.Signals, ...] = _SIGNALS[1:]) -> Iterator[None]:
         """A rank doesn't listen for Ctrl-C, which reaches its parent too and would count twice."""
         can_listen = threading.current_thread() is threading.main_thread()
-        earlier = {number: signal.signal(number, self._note) for number in numbers if can_listen}
+        ignored = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) == signal.SIG_IGN)  # as under nohup
+        earlier = {own: signal.signal(own, self._hear) for own in numbers if can_listen and own not in ignored}
         try:
             yield
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    @contextmanager
+    def raising_before_training(self, is_alone: bool) -> Iterator[None]:
+        """Until then nothing needs saving. One rank raises `Stopped` at once, and several at their next agreement."""
+        with self.listening(), interrupts.heeding(lambda: None if _TRAINING in self._own_notes else self.signal_name):
+            self._raises = is_alone
+            try:
+                if is_alone and self.signal_name:
+                    raise Stopped(self.signal_name)
+                yield
+            finally:
+                self._raises = False
+
     def note_training(self) -> None:
         """After every step, since systems clear away temporary files that lie untouched."""
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        (self.folder / _TRAINING).touch()
+        self._raises = False
+        self._note(_TRAINING)
 
     @property
     def has_trained(self) -> bool:
-        return (self.folder / _TRAINING).exists()
+        return self._has(_TRAINING)
 
     @property
     def signal_name(self) -> str | None:
-        return next((number.name for number in _SIGNALS if (self.folder / number.name).exists()), None)
+        return next((number.name for number in _SIGNALS if self._has(number.name)), None)
 
     @property
     def reason(self) -> str | None:
         return self.signal_name or (TIME_LIMIT if self.deadline and time.time() >= self.deadline else None)
 
-    def _note(self, number: int, frame: Any) -> None:
-        note = self.folder / signal.Signals(number).name
-        is_ctrl_c = number == signal.SIGINT
-        if is_ctrl_c and (note.exists() or not self.has_trained):  # before the first step there is nothing to save
+    def _hear(self, number: int, frame: Any) -> None:
+        name = signal.Signals(number).name
+        if name == CTRL_C and (self._has(name) or not self.has_trained):
             raise KeyboardInterrupt
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        note.touch()
-        if is_ctrl_c:  # only now, or one that follows at once would count as the first
+        self._note(name)
+        if name == CTRL_C:  # only now, or one that follows at once would count as the first
             log.warning("The run will save and stop after this step. Press Ctrl-C again to stop at once.")
+        if self._raises:
+            self._raises = False  # a second signal must not break into the unwinding
+            raise Stopped(name)
+
+    def _note(self, name: str) -> None:
+        self._own_notes.add(name)
+        with suppress(OSError):
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            (self.folder / name).touch()
+
+    def _has(self, name: str) -> bool:
+        return name in self._own_notes or (self.folder / name).exists()

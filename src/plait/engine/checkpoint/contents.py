@@ -34,7 +34,7 @@ class Contents:
     training: dict[str, Any] | None
     """`None` from a frozen engine."""
     extra: Any
-    base: str | None = None
+    base: str | None
     """The digest of the files in which the weights under an adapter were left."""
 
     @classmethod

@@ -1,0 +1,54 @@
+"""Bringing the ranks together after a failure, wherever it has left each of them."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from plait.distributed import aborts, job, mesh
+from plait.distributed.collectives import after_failure, portable
+from plait.errors import RankLost
+
+T = TypeVar("T")
+
+_SECONDS_TO_COME_UNAIDED = 1.0
+
+
+def regroup(error: BaseException, report: T) -> tuple[BaseException, list[T] | None]:
+    """The failure's cause, and every rank's `report`, or `None` if they can't talk any more.
+
+    A rank that waits in an agreement gets `error` there. One that waits in the model gets a broken connection.
+    """
+    if dist.get_world_size() == 1:
+        return error, [report]
+    is_only_an_effect = aborts.current.are_aborted or isinstance(error, RankLost)
+    told, answers = portable(error, dist.get_rank()), list[tuple[Exception, Any]]()
+
+    def meet() -> None:
+        with suppress(Exception):  # a rank has gone
+            answers.extend(after_failure(told, (is_only_an_effect, report)))
+
+    ends_within = _start(meet)
+    if not ends_within(_SECONDS_TO_COME_UNAIDED):
+        job.abort_collectives()
+        if not ends_within(job.hang_timeout() / 2):  # before the watchdog, which would blame a hang
+            return error, None
+    if not answers:
+        return (job.failure_of_another() or error) if is_only_an_effect else error, None
+    mesh.forget_groups()
+    causes = [own for own, (is_an_effect, _) in answers if not is_an_effect]
+    return causes[0] if is_only_an_effect and causes else error, [own for _, (_, own) in answers]
+
+
+def _start(work: Callable[[], None]) -> Callable[[float], bool]:
+    """In a thread. The wait is a bare lock, so the watchdog sees this rank as one that waits for others."""
+    (busy := threading.Lock()).acquire()
+
+    def run() -> None:
+        work()
+        busy.release()
+
+    threading.Thread(target=run, daemon=True).start()
+    return lambda seconds: busy.acquire(timeout=seconds)

@@ -1,0 +1,109 @@
+"""A limit on the time that a user's function takes. It stays in the main thread, where it may use signals itself."""
+
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import TypeVar
+
+from plait.distributed import job
+from plait.errors import RankLost
+
+T = TypeVar("T")
+
+_SHARE = 0.9
+"""Of `train.hang_timeout`. The rest is for the save."""
+_SECONDS_BETWEEN_SIGNALS, _SECONDS_TO_GIVE_WAY = 0.25, 3.0
+_FRAMES_SHOWN = 8
+
+_rescues: list[Callable[[RankLost], object]] = []
+
+
+class _Interrupt(BaseException):
+    pass
+
+
+@contextmanager
+def rescuing(rescue: Callable[[RankLost], object]) -> Iterator[None]:
+    """If a function can't be interrupted, another thread calls `rescue`, and then ends the process."""
+    _rescues.append(rescue)
+    try:
+        yield
+    finally:
+        _rescues.remove(rescue)
+
+
+def in_time(what: str, work: Callable[[], T]) -> T:
+    """What `work` returns or raises once it has been interrupted doesn't count."""
+    with _Limit(what, _SHARE * job.hang_timeout()).watching():
+        return _interruptible(work)
+
+
+def _interruptible(work: Callable[[], T]) -> T:
+    return work()
+
+
+class _Limit:
+    def __init__(self, what: str, seconds: float) -> None:
+        self._what, self._seconds, self._until = what, seconds, time.monotonic() + seconds
+        self._thread, self._takes_signals = threading.get_ident(), threading.current_thread() is threading.main_thread()
+        self._has_ended = threading.Event()
+        self._error: RankLost | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with ExitStack() as stack:
+                if self._takes_signals:
+                    stack.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, self._interrupt))
+                    # Code that keeps the interpreter to itself, as a regular expression does, lets no thread send one.
+                    signal.setitimer(signal.ITIMER_VIRTUAL, self._seconds, _SECONDS_BETWEEN_SIGNALS)
+                    stack.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
+                (watcher := threading.Thread(target=self._watch, daemon=True)).start()
+                stack.callback(watcher.join)
+                stack.callback(self._has_ended.set)
+                yield
+        except (Exception, _Interrupt):
+            if self._error is None:
+                raise
+        if self._error is not None:
+            raise self._error
+
+    def _watch(self) -> None:
+        if self._has_ended.wait(self._seconds):
+            return
+        for _ in range(round(_SECONDS_TO_GIVE_WAY / _SECONDS_BETWEEN_SIGNALS)):
+            if self._takes_signals:
+                signal.pthread_kill(self._thread, signal.SIGVTALRM)
+            if self._has_ended.wait(_SECONDS_BETWEEN_SIGNALS):
+                return
+        if error := self._noted(sys._current_frames()[self._thread]):
+            try:
+                for rescue in _rescues:
+                    rescue(error)
+            finally:
+                job.end_at_once(error)
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        if time.monotonic() >= self._until and self._noted(frame):
+            raise _Interrupt
+
+    def _noted(self, top: FrameType | None) -> RankLost | None:
+        """The error, unless the function has returned meanwhile."""
+        frames = list(traceback.walk_stack(top))
+        codes = [frame.f_code for frame, _ in frames]
+        if _interruptible.__code__ not in codes:
+            return None
+        if self._error is None:
+            own = [each for each in frames if not each[0].f_globals.get("__name__", "").startswith("plait.")]
+            inside = [each for each in own if each in frames[: codes.index(_interruptible.__code__)]]
+            stack = "".join(traceback.StackSummary.extract(reversed(inside[-_FRAMES_SHOWN:])).format())
+            self._error = RankLost(
+                f"{self._what} hangs: it hasn't returned after {self._seconds:g} seconds.\n{stack}"
+                "If nothing is wrong but the pace, raise train.hang_timeout."
+            )
+        return self._error

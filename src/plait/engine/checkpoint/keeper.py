@@ -24,6 +24,7 @@ from plait.engine.export.description import Description
 from plait.engine.passes import Passes
 from plait.engine.update import Updater
 from plait.errors import Refusal, some, writing
+from plait.models.token_rows import ROWS
 from plait.models.tree import tensor_at
 from plait.plan.box import Box
 from plait.plan.table import Entry, local
@@ -133,12 +134,14 @@ class Keeper:
     def _open(self, path: Path) -> tuple[Contents, Shards]:
         """Whatever is refused, is refused before a value has changed."""
         contents, stored = Contents.read(path), Shards(path)
-        own, saved = {entry.name for entry in self._entries}, set(contents.weights)
+        saved = set(contents.weights)
+        entries = self._to_load(contents)
+        own = {entry.name for entry in entries}
         if missing := sorted(own - saved):
             raise Refusal(f"The checkpoint {path} lacks this engine's {some(missing)}. {_ONLY_THE_SAME}")
         if foreign := sorted(saved - own - self.base.names):
             raise Refusal(f"The checkpoint {path} has {some(foreign)}, which this engine lacks. {_ONLY_THE_SAME}")
-        for entry in self._entries:
+        for entry in entries:
             if (shape := stored.blank(weight_key(entry.name)).shape) != entry.shape:
                 raise Refusal(
                     f"{entry.name} has shape {list(shape)} in the checkpoint {path}, "
@@ -149,9 +152,14 @@ class Keeper:
             check_optimizer(self.updater, contents.training)
         return contents, stored
 
+    def _to_load(self, contents: Contents) -> list[Entry]:
+        """Rows of tokens that were frozen under the checkpoint's adapters keep the values that they start with."""
+        saved, has_stepped = set(contents.weights), bool(self.updater and self.updater.updates)
+        return [entry for entry in self._entries if has_stepped or entry.name in saved or not entry.name.endswith(ROWS)]
+
     def _restore(self, contents: Contents, stored: Shards) -> None:
-        rank = self.mesh.rank
-        stored.fill(self._weight(entry, own.box, own.local) for entry in self._entries for own in entry.held_by(rank))
+        rank, entries = self.mesh.rank, self._to_load(contents)
+        stored.fill(self._weight(entry, own.box, own.local) for entry in entries for own in entry.held_by(rank))
         self.passes.restore_random_state(contents.random)
         if self.updater:
             training = contents.training or {"parameters": {}, "updates": 0, "loss_scale": None}

@@ -32,7 +32,7 @@ def open_forecaster(request: Request) -> tuple[Forecaster, list[str]]:
         precision = choose_precision(recipe.train.precision, torch.device(device))
     dtype = PRECISIONS[precision]
     demand = demand_of(recipe, inputs)
-    probed = ProbedModel(inputs.fitted(recipe.model), dtype, device, demand)
+    probed = ProbedModel(inputs.fitted(recipe.model), dtype, device, demand, inputs.tokenizer_to_keep)
     is_sampled = any(sample.lengths for sample in inputs.samples)
     basis = [on_model(recipe, probed, precision), on_rows(recipe, demand, is_sampled, unread)]
     return Forecaster(probed, gpu or this_machine(device, dtype), _passes(recipe), request.memory), basis

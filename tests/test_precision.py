@@ -87,23 +87,17 @@ def test_rotary_tables_stay_fp32_while_the_model_computes_in_bf16(tmp_path):
 
 
 def ernie(folder):
-    """In bf16 its routers' biases would all be 34 or 34.25, and choose other experts."""
+    """Its routers' biases choose the experts, by more than rounding can move. In bf16 they would all be 34."""
     model = tiny("ernie4_5_moe", moe_num_experts=8, moe_k=2, moe_intermediate_size=16, moe_layer_start_index=0)
-    for name, parameter in model.named_parameters():
-        if name.endswith("e_score_correction_bias"):
-            torch.nn.init.uniform_(parameter, 34, 34.2)
+    for block in model.model.layers:
+        block.mlp.gate.weight.data /= 100
+        block.mlp.gate.moe_statics.e_score_correction_bias.data[:] = 34 + torch.randperm(8) / 64
     model.save_pretrained(folder)
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     (narrow := AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **eager)).save_pretrained(folder)
+    for block in narrow.model.layers:
+        block.mlp.gate.moe_statics.requires_grad_(False)
     return narrow
-
-
-def router_dtypes(seen):
-    def watch(router):
-        router.register_forward_hook(lambda own, *_: seen.update(each.dtype for each in own.parameters()))
-        return router
-
-    return lambda plan: plan["**.mlp.gate"].replace(watch)
 
 
 KEPT_LAYOUTS = [
@@ -122,15 +116,13 @@ def test_what_transformers_keeps_in_fp32_stays_fp32(layout, tmp_path):
     stock, batch = ernie(tmp_path), ragged()
 
     def measure():
-        seen, options = set(), {"precision": "bf16", "device": "cpu"}
-        watched = {"layout": layout, "plan": router_dtypes(seen), **options}
-        plait.Engine(tmp_path, lora={"targets": ["q_proj"]}, **watched).evaluate(batch)
-        plait.Engine(stock, optimizer=adamw, **watched).step(batch)
-        return seen, measure_engine(tmp_path, layout, batch, **options)
+        options = {"precision": "bf16", "device": "cpu"}
+        under_lora = plait.Engine(stock, layout=layout, lora={"targets": ["q_proj"]}, **options)
+        return under_lora.evaluate(batch).loss, measure_engine(tmp_path, layout, batch, **options)
 
-    seen, measured = on_ranks(layout.ranks, measure)
-    assert seen == {torch.float32}
-    assert_same(measured, measure_stock(stock, batch), 5e-2)
+    (frozen_loss, measured), expected = on_ranks(layout.ranks, measure), measure_stock(stock, batch)
+    assert frozen_loss == pytest.approx(measured.loss, rel=1e-5)
+    assert_same(measured, expected, 5e-2)
 
 
 def test_an_export_in_bf16_has_the_dtypes_that_transformers_gives_it(tmp_path):

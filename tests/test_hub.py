@@ -43,6 +43,8 @@ class Hub:
                 return self.http.Response(403, headers={"X-Error-Code": "GatedRepo"})
             case "network":
                 raise self.http.ConnectError("Connection reset by peer")
+            case "mirror" if file not in self.commits[commit]:
+                return self.http.Response(404)
             case "server":
                 return self.http.Response(503)
             case "disk" if request.method == "GET":
@@ -97,7 +99,8 @@ def test_a_run_keeps_to_its_commit_when_the_branch_moves(hub, tmp_path):
     assert read_recipe(plait.train(settings | onward)).model.revision == first
 
 
-def test_an_engines_adapter_names_the_commit(hub, tmp_path):
+def test_an_engines_adapter_names_the_commit_also_behind_a_mirror(hub, tmp_path):
+    hub.failures = {"*": "mirror"}
     plait.Engine(NAME, lora={}, device="cpu").export(tmp_path / "adapter")
     assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["revision"] == hub.main
 

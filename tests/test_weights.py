@@ -288,7 +288,9 @@ def test_export_keeps_a_tokenizer_that_is_already_there_and_says_if_it_differs(g
 def test_export_writes_no_nan_and_no_overflow(tmp_path):
     model = tiny()
     torch.nn.init.constant_(model.transformer.ln_f.bias, 1e6)
-    plait.Engine(model, device="cpu").export(tmp_path, dtype="fp16")
+    plait.Engine(model, device="cpu").export(tmp_path)
+    with pytest.raises(plait.PlaitError, match=r"ln_f\.bias is too large for torch\.float16"):
+        plait.Engine(model, device="cpu").export(tmp_path, dtype="fp16")
     torch.nn.init.constant_(model.transformer.ln_f.bias, torch.nan)
     with pytest.raises(plait.PlaitError, match=r"ln_f\.bias holds NaN"):
         plait.Engine(model, device="cpu").export(tmp_path)

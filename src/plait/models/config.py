@@ -29,8 +29,10 @@ def open_config(name: str, revision: str | None, trust_remote_code: bool, overri
     if name.startswith((".", "/")) and not Path(name).exists():
         raise Refusal(f"model.name={name} can't be opened: there is no such folder. Correct the path.")
     if fetch(name, "config.json", revision=revision) is None:
-        remedy = "If it holds an adapter, set model.name to its base model, and model.lora.adapter to it."
-        raise Refusal(f"model.name={name} has no config.json. {remedy}")
+        raise Refusal(
+            f"model.name={name} can't be opened: the hub has no config.json for it. It takes a model's folder or its "
+            "hub name, such as distilbert/distilgpt2. An adapter goes into model.lora.adapter."
+        )
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:

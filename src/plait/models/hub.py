@@ -66,15 +66,17 @@ def _download(name: str, file: str, revision: str | None, only_cached: bool) -> 
             return None
         return Path(hub.hf_hub_download(name, file, revision=revision, local_files_only=only_cached))
     except errors.RemoteEntryNotFoundError:
-        if is_commit(revision):
-            _absent.add((name, revision, file))
-        return None
+        pass
     except errors.LocalEntryNotFoundError as error:
-        if _is_known_absent(name, file, revision):
-            return None
-        raise Unreachable(f"{file} of {name} can't be fetched: {_why_unreachable(error)}") from error
+        # A mirror's 404 may lack the header by which the hub says what is missing.
+        status = error.__cause__.response.status_code if isinstance(error.__cause__, errors.HfHubHTTPError) else None
+        if status != 404 and not _is_known_absent(name, file, revision):
+            raise Unreachable(f"{file} of {name} can't be fetched: {_why_unreachable(error)}") from error
     except Exception as error:
         raise Refusal(f"{file} of {name} can't be fetched: {_why(error, name, revision)}") from error
+    if is_commit(revision):
+        _absent.add((name, revision, file))
+    return None
 
 
 def _is_known_absent(name: str, file: str, revision: str | None) -> bool:

@@ -30,7 +30,11 @@ def _complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dic
     if as_chat:
         inputs.use_chats()
     records = [Chat([turn("user", prompt)], None) if as_chat else Pair(prompt, None) for prompt in prompts]
-    encoded = list(Encoder(tokenizer, inputs.vocabulary)([(f"Prompt {at}", own) for at, own in enumerate(records)]))
+    encoded = list(
+        Encoder(tokenizer, inputs.vocabulary, date=recipe.data.date)(
+            [(f"Prompt {at}", own) for at, own in enumerate(records)]
+        )
+    )
     ids = [own.row[0].tolist() for own in encoded]
     engine = Setup(recipe, inputs).policy(freeze="*")
     options = recipe.generate.model_dump() | {"tokenizer": tokenizer, "return_dict_in_generate": True}

@@ -29,15 +29,15 @@ def export_checkpoint(checkpoint: Path, target: Target) -> None:
     description = contents.description(checkpoint)
     readers: Readers = {name: partial(shards.whole, weight_key(name)) for name in contents.weights}
     adapters = None
-    if description.adapter_config and target.merge:
+    if description.adapter_config and not description.is_adapter(target.merge):
         if model is None:
             raise Refusal("This model brings its own code, so merge with Engine.export(path, merge=True), or peft.")
         adapters = Adapters.described(read_config(str(checkpoint / MODEL_FOLDER)), model)
         readers = _base_weights(model, adapters.config, contents) | readers
     with ExitStack() as stack, writing("The model", target.folder):
         writer: Writer
-        if description.adapter_config and not target.merge:
-            writer = AdapterWriter(description, target, stack)
+        if description.is_adapter(target.merge):
+            writer = AdapterWriter(description, target, stack, model)
         else:
             writer = ModelWriter(description, target, stack, model, adapters)
         for names in in_groups(filter(writer.wants, readers), model):

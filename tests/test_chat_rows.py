@@ -1,4 +1,5 @@
 """What a chat's row holds is trained on as it was meant, or refused by name."""
+# ruff: noqa: RUF001
 
 import json
 from datetime import date, timedelta

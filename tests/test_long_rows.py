@@ -56,6 +56,7 @@ def test_windows_give_the_ids_and_offsets_of_the_whole(kind, monkeypatch):
 CAPPED = """
 import resource, sys
 from transformers import AutoTokenizer
+from plait.data.chats.messages import turn
 from plait.data.records import Chat, Document, Pair
 from plait.data.tokens import Encoder
 import psutil
@@ -63,7 +64,7 @@ import psutil
 encoder, size = Encoder(AutoTokenizer.from_pretrained(sys.argv[1]), 301), int(sys.argv[2])
 
 def records(text):
-    return Document(text), Pair(text, " yes"), Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": text}], (1,))
+    return Document(text), Pair(text, " yes"), Chat([turn("user", "a"), turn("assistant", text)], (1,))
 
 list(encoder([("row", record) for record in records("the cat")]))
 text = "the cat sat on the mat. " * (size // 24)

@@ -1,4 +1,5 @@
 """Under every template that TRL installs, the targets are what the model writes, and nothing is lost in silence."""
+# ruff: noqa: RUF001
 
 import json
 import re
@@ -67,7 +68,7 @@ CHATS = {
     "embedded": [user(1), calls(2, content="Own3", tool_responses=[{"name": "weather", "response": {"n": 7777}}])],
 }
 
-# As the models' generation configs have them, less the EOS; and the chats that these templates have a place for.
+# The stop tokens of well-known models, less the EOS, and chats that must not be refused.
 KNOWN = {
     "deepseek_r1_distill": ({"<｜end▁of▁sentence｜>"}, ["think", "reasoning"]),
     "gemma3": ({"<end_of_turn>"}, ["system", "think"]),

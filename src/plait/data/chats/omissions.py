@@ -30,7 +30,8 @@ class Omissions:
 
     def refuse(self, text: str, lost: list[Part], ignored: Collection[str]) -> None:
         """`lost` are the texts that aren't in `text`. Any other value is lost if the text is the same without it."""
-        found = [self._named(part, lost) for part in lost]
+        all_lost = set(lost)
+        found = [self._named(part, all_lost) for part in lost]
         found += [
             (name, what)
             for name, what, messages, options in self._reduced()
@@ -49,7 +50,7 @@ class Omissions:
             {"ignore": names},
         )
 
-    def _named(self, part: Part, lost: list[Part]) -> tuple[str, str]:
+    def _named(self, part: Part, lost: set[Part]) -> tuple[str, str]:
         message, where = self.messages[part.place], f"message {part.place + 1}"
         if part.key == REASONING:
             key = next(key for key in REASONING_KEYS if self.given[part.place].get(key) == message[REASONING])

@@ -55,7 +55,7 @@ class Template:
 
     @property
     def knows_think_tags(self) -> bool:
-        return "think>" in self._source({})
+        return "think>" in str(self._tokenizer.chat_template or DEFAULT_TEMPLATE)
 
     @property
     def stop_token(self) -> str | None:
@@ -65,7 +65,7 @@ class Template:
     @property
     def stop_tokens(self) -> list[str]:
         """All that may be the target at a reply's end, and so must stop generation."""
-        return self.stops({}).tokens
+        return list(dict.fromkeys([*self.stops({}).tokens, *self.stops({"tools": True}).tokens]))
 
     def stops(self, options: Options) -> Stops:
         return self._stops(_settings(options))

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from plait.data.chats.dialect import QUESTION
@@ -44,16 +46,10 @@ class Transcripts:
         options = {key: value for key, value in options.items() if key.lower() not in ignored}
         chat = _Chat(self._template, self._pieces, messages, options)
         layout = self._pieces.of(messages, options, prompting=taught is None)
-        pieces, lost, wanted = layout.pieces, list(layout.shortened), set(taught or ())
-        for place in dict.fromkeys(part.place for part in layout.absent):
-            absent = [part for part in layout.absent if part.place == place]
-            restored = chat.restored(pieces, absent, is_taught=place in wanted)
-            if restored is None or (place in wanted and self._is_stock):
-                lost += absent
-            elif place in wanted:
-                pieces = restored
+        wanted = set(taught or ())
+        pieces, absent = chat.restored(layout, wanted, may_add=not self._is_stock)
         omissions = Omissions(self._template, given, messages, options, taught is None)
-        omissions.refuse(layout.text, lost, ignored)
+        omissions.refuse(layout.text, [*layout.shortened, *absent], ignored)
         # A reply that was only calls, and has lost them, would teach the model to say nothing.
         shown = {piece.part.place for piece in pieces if piece.text}
         wanted = {place for place in wanted if place in shown or not given[place].get("tool_calls")}
@@ -70,18 +66,24 @@ class _Chat:
     messages: list[Message]
     options: Options
 
-    def restored(self, pieces: list[Piece], absent: list[Part], is_taught: bool) -> list[Piece] | None:
-        """With the thoughts that the template keeps out of a chat's history, though the model writes them."""
-        place = absent[0].place
-        first = next((at for at, piece in enumerate(pieces) if piece.part.place == place), None)
-        if first is None or self.messages[place]["role"] != "assistant":
-            return None
-        anchor = pieces[first]
-        as_last = [piece for piece in self._as_last(self.messages[: place + 1]).pieces if piece.part.place == place]
-        head = next((as_last[: at + 1] for at, piece in enumerate(as_last) if piece.part == anchor.part), [])
-        if not set(absent) <= {piece.part for piece in head}:
-            head = self._thinking(pieces[first - 1] if first else None, anchor, absent, is_taught)
-        return [*pieces[:first], *head, *pieces[first + 1 :]] if head else None
+    def restored(self, layout: Layout, taught: set[int], may_add: bool) -> tuple[list[Piece], list[Part]]:
+        """The pieces with the thoughts that a template strips though the model writes them, and what is still absent.
+
+        A reply that is no target stays as the template has it, as it would at inference.
+        """
+        absent = {place: list(parts) for place, parts in groupby(layout.absent, attrgetter("place"))}
+        pieces, seen = [], set()
+        for previous, piece, _, _ in _in_order(layout.pieces):
+            place, head = piece.part.place, []
+            if place in absent and place not in seen and self._speaker(piece) == "assistant":
+                if may_add or place not in taught:
+                    head = self._as_written(piece, absent[place])
+                    head = head or self._in_think_tags(previous, piece, absent[place], place in taught)
+                if head:
+                    del absent[place]
+            seen.add(place)
+            pieces += head if head and place in taught else [piece]
+        return pieces, [part for parts in absent.values() for part in parts]
 
     def transcript(self, pieces: list[Piece], tail: str, taught: set[int]) -> Transcript:
         text, stops = joined(pieces) + tail, self.template.stops(self.options)
@@ -108,7 +110,17 @@ class _Chat:
             start = None
         return Transcript(text, spans, missing)
 
-    def _thinking(self, previous: Piece | None, anchor: Piece, absent: list[Part], is_taught: bool) -> list[Piece]:
+    def _as_written(self, anchor: Piece, absent: list[Part]) -> list[Piece]:
+        """A reply up to `anchor`, as it is when it ends the chat. Only the step before it is rendered with it."""
+        place = anchor.part.place
+        first = next((at for at in reversed(range(place)) if self.messages[at]["role"] in ("user", "assistant")), 0)
+        chat = [QUESTION] * (self.messages[first]["role"] == "assistant") + self.messages[first : place + 1]
+        own = [piece for piece in self.locator.of(chat, self.options).pieces if piece.part.place == len(chat) - 1]
+        own = [piece._replace(part=piece.part._replace(place=place)) for piece in own]
+        head = next((own[: at + 1] for at, piece in enumerate(own) if piece.part == anchor.part), [])
+        return head if set(absent) <= {piece.part for piece in head} else []
+
+    def _in_think_tags(self, previous: Piece | None, anchor: Piece, absent: list[Part], is_taught: bool) -> list[Piece]:
         """A thought that even the last reply loses follows the generation prompt, in `<think>` tags."""
         (part, *others), prompt = absent, self._prompt(previous)
         if others or part.key not in (THINK, REASONING) or not self.template.knows_think_tags:
@@ -127,12 +139,9 @@ class _Chat:
         reply = without(self.messages[piece.part.place], [RESULTS])
         if piece.part.key == "tool_calls":
             reply = reply | {"content": ""}  # which may come after the results
-        alone = self._as_last([QUESTION, reply]).tail
+        alone = self.locator.of([QUESTION, reply], self.options).tail
         found = self.template.stops(self.options).first_in(alone)
         return shared_start(gap, alone[: found[0]] if found else alone.rstrip())
-
-    def _as_last(self, messages: list[Message]) -> Layout:
-        return self.locator.of(messages, self.options)
 
     def _prompt(self, previous: Piece | None) -> str:
         after_tool = previous is not None and (

@@ -26,7 +26,7 @@ _VANISHED = 1e-3
 
 
 def stop_tokens(tokenizer: Any) -> list[int]:
-    ends = [Template(tokenizer).stop_token if tokenizer.chat_template else None, tokenizer.eos_token]
+    ends = [*(Template(tokenizer).stop_tokens if tokenizer.chat_template else ()), tokenizer.eos_token]
     return [stop for stop in tokenizer.convert_tokens_to_ids([end for end in ends if end]) if stop is not None]
 
 

@@ -28,8 +28,9 @@ def tokenizer_of(recipe: Recipe, origin: Origin) -> Any | None:
         name = f"tokenizer.name={section.name}" if section.name else f"model.name={origin.name}"
         raise Refusal(f"{name} has no tokenizer files. Set tokenizer.name to a folder or hub name that has them.")
     edit_tokenizer(tokenizer, **section.model_dump(exclude={"name"}))
-    if tokenizer.chat_template and (stop := Template(tokenizer).stop_token) in section.add_tokens:
-        tokenizer.add_tokens([AddedToken(stop, special=True, normalized=False)])  # so that decoding leaves it out
+    for stop in Template(tokenizer).stop_tokens if tokenizer.chat_template else ():
+        if stop in section.add_tokens:
+            tokenizer.add_tokens([AddedToken(stop, special=True, normalized=False)])  # so that decoding leaves it out
     return tokenizer
 
 

@@ -1,6 +1,5 @@
 """Making a recipe of settings, or saying what is wrong with them."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -8,9 +7,7 @@ from pydantic import ValidationError
 
 from plait.errors import Refusal, is_misspelt
 from plait.training.other_names import advice_on
-from plait.training.recipe import OBJECTIVES, DataSource, LoraSection, Recipe, idle_sections
-
-log = logging.getLogger("plait")
+from plait.training.recipe import OBJECTIVES, DataSource, LoraSection, Recipe
 
 _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Recipe.model_fields.items()}
 _KEYS = {f"{name}.{key}": field for name, section in _SECTIONS.items() for key, field in section.model_fields.items()}
@@ -60,12 +57,6 @@ def validate(settings: Mapping[str, Any]) -> Recipe:
     if name in ("ppo", "grpo") and not getattr(recipe, name).reward:
         raise Refusal(f"{name}.reward is required. Set it to a classifier's name or folder, or FILE.py:FUNCTION.")
     return recipe
-
-
-def warn_of_idle_sections(recipe: Recipe) -> None:
-    for name in idle_sections(recipe.train.objective):
-        if getattr(recipe, name) != _SECTIONS[name]():
-            log.warning("%s.* has no effect, since train.objective=%s.", name, recipe.train.objective)
 
 
 def _explain(problem: Any) -> str:

@@ -6,6 +6,7 @@ its texts. A text whose tags don't come out has been left out by the template.
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import count
@@ -19,7 +20,8 @@ from plait.data.chats.template import Options, Template
 THINK, RESULTS = "think", "tool_responses"
 """A thought in the content's `<think>` tags; and Gemma's key for results, which it has in the assistant's message."""
 
-_TAG = re.compile(r"qzjx(\d+)([ab])")
+_PREFIX = f"q{secrets.token_hex(6)}x"  # no row holds it, and no escaping changes it
+_TAG = re.compile(rf"{_PREFIX}(\d+)([ab])")
 
 
 class Part(NamedTuple):
@@ -140,7 +142,7 @@ def _tagged(text: str, number: int) -> str:
     """The spaces stay outside, for the template to trim."""
     core = text.strip()
     start = len(text) - len(text.lstrip())
-    return f"{text[:start]}qzjx{number}a{core}qzjx{number}b{text[start + len(core) :]}"
+    return f"{text[:start]}{_PREFIX}{number}a{core}{_PREFIX}{number}b{text[start + len(core) :]}"
 
 
 def _located(text: str, parts: list[Part], tagged: Callable[[list[Part]], str]) -> Iterator[_Found]:
@@ -166,9 +168,9 @@ def _untagged(text: str, parts: list[Part]) -> tuple[str, list[_Found]]:
     places: dict[int, dict[str, int]] = {}
     removed = 0
     for tag in _TAG.finditer(text):
-        places.setdefault(int(tag[1][:9]), {}).setdefault(tag[2], tag.start() - removed)
+        places.setdefault(int(tag[1]), {}).setdefault(tag[2], tag.start() - removed)
         removed += len(tag[0])
-    found = [_Found(min(own.values()), max(own.values()), parts[at]) for at, own in places.items() if at < len(parts)]
+    found = [_Found(min(own.values()), max(own.values()), parts[at]) for at, own in places.items()]
     return _TAG.sub("", text), found
 
 

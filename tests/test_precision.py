@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, XLNetConfig
 
 import plait
 from plait import Layout
@@ -123,6 +123,13 @@ def test_what_transformers_keeps_in_fp32_stays_fp32(layout, tmp_path):
     (frozen_loss, measured), expected = on_ranks(layout.ranks, measure), measure_stock(stock, batch)
     assert frozen_loss == pytest.approx(measured.loss, rel=1e-5)
     assert_same(measured, expected, 5e-2)
+
+
+@pytest.mark.sweep
+def test_a_model_that_cannot_run_with_the_fp32_parameters_that_it_builds_has_them_cast():
+    model = AutoModelForCausalLM.from_config(XLNetConfig(vocab_size=97, d_model=24, n_layer=2, n_head=3, d_inner=38))
+    narrow, exact = (plait.Engine(model, precision=own, device="cpu").evaluate(ragged()) for own in ("bf16", "fp32"))
+    assert narrow.loss == pytest.approx(exact.loss, rel=1e-2)
 
 
 def test_an_export_in_bf16_has_the_dtypes_that_transformers_gives_it(tmp_path):

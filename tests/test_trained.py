@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import plait
+from plait.training.run_folder import RunFolder
 from tests.support.marks import quick
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of
@@ -15,7 +16,11 @@ pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
 PROMPT = ("--prompt", "the cat", "generate.max_new_tokens=8", "--json")
 LORA = {"model.lora": True}
-KINDS = {"whole": {}, "adapter": LORA, "whole under LoRA": LORA | {"model.config": {"layer_norm_epsilon": 0.1}}}
+KINDS = {
+    "whole": {},
+    "adapter": LORA | {"tokenizer.add_tokens": [*map(str, range(100, 140)), " mat."]},
+    "whole under LoRA": LORA | {"model.config": {"layer_norm_epsilon": 0.1}},
+}
 
 
 def output_of(*words):
@@ -32,9 +37,13 @@ def refusal_of(*words):
 
 @pytest.mark.parametrize("kind", quick(KINDS, "whole", "adapter"))
 def test_the_newest_weights_are_used(kind, gpt2_folder, tmp_path):
-    settings = small_run(gpt2_folder, tmp_path) | KINDS[kind] | {"data.eval": 0.2, "train.eval_every": 1}
+    settings = small_run(gpt2_folder, tmp_path) | KINDS[kind] | {"data.eval": 0.2, "train.steps": 2}
     run = plait.train(settings | {"train.steps": 1})
-    plait.train(settings | {"train.steps": 20, "train.time_limit": "0.001s"})
+    shutil.copytree(run / "model", tmp_path / "older")
+    plait.train(settings)
+    shutil.rmtree(run / "model")
+    (tmp_path / "older").rename(run / "model")
+    RunFolder(run).write_status("running", requeue=True)  # as a kill before the export leaves it
     older, newer = (line["eval_loss"] for line in metrics_of(run))
     files = sorted(run.iterdir())
     assert output_of("eval", run, "--json")["loss"] == pytest.approx(newer, rel=1e-5) != older
@@ -57,7 +66,7 @@ def test_several_ranks_share_one_export_of_the_checkpoint(gpt2_folder, tmp_path)
     assert not list(run.glob(".model-*"))
 
 
-@pytest.mark.parametrize("deleted", ["origin.json", "checkpoints"])
+@pytest.mark.parametrize("deleted", quick(["origin.json", "checkpoints"], "origin.json"))
 def test_an_adapter_is_refused_on_a_base_that_has_changed(deleted, gpt2_folder, tmp_path):
     base = shutil.copytree(gpt2_folder, tmp_path / "base")
     run = plait.train(small_run(base, tmp_path) | LORA | {"data.eval": 0.2, "train.steps": 1})

@@ -8,8 +8,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from plait.errors import Refusal, did_you_mean, first_line
-from plait.models.hub import fetch
-from plait.models.hub import has_file as has_file
+from plait.models.hub import fetch, has_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")

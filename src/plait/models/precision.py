@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,21 +10,41 @@ from transformers import PreTrainedModel
 
 from plait import compat
 from plait.models.tree import tensors_with_names
-from plait.models.twin import quiet
+from plait.models.twin import make_twin, quiet, random_tokens
 
 
-def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> frozenset[str]:
+def kept_in_fp32(model: nn.Module | None, dtype: torch.dtype) -> frozenset[str]:
     """By name, as `from_pretrained` has them: those that the class lists, and those that it builds in fp32."""
     if dtype.itemsize >= 4 or not isinstance(model, PreTrainedModel):
         return frozenset()
-    built = set()
-    with suppress(Exception), quiet(), torch.device("meta"):  # a user's own subclass may take other arguments
-        narrow = compat.construct(type(model), copy.deepcopy(model.config), dtype)
-        built = {name for name, tensor in narrow.state_dict().items() if tensor.dtype == torch.float32}
-    is_listed = compat.listed_for_fp32(model, dtype)
+    is_listed, built = compat.listed_for_fp32(model, dtype), _built_in_fp32(model, dtype)
+    unlisted = {name for name, _ in model.named_parameters() if name in built and not is_listed(name)}
+    if unlisted and _fails_as_built(model, dtype):
+        built -= unlisted
     return frozenset(
         name
         for tensor, names in tensors_with_names(model).items()
         if tensor.is_floating_point() and (names[0] in built or is_listed(names[0]))
         for name in names
     )
+
+
+def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    with suppress(Exception), quiet(), torch.device("meta"):  # a user's own subclass may take other arguments
+        narrow = compat.construct(type(model), copy.deepcopy(model.config), dtype)
+        return {name for name, tensor in narrow.state_dict().items() if tensor.dtype == torch.float32}
+    return set()
+
+
+def _fails_as_built(model: Any, dtype: torch.dtype) -> bool:
+    """Old models, such as XLNet and Reformer, build parameters in fp32 by oversight, and can't run with them so."""
+    if (twin := make_twin(model)) is None:
+        return False
+    is_listed, built = compat.listed_for_fp32(twin, dtype), _built_in_fp32(twin, dtype)
+    for name, parameter in twin.named_parameters():
+        if parameter.is_floating_point() and not (name in built or is_listed(name)):
+            parameter.data = parameter.data.to(dtype)
+    with suppress(RuntimeError), quiet(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        twin(input_ids=random_tokens(twin, (1, 8)), use_cache=False)
+        return False
+    return True

@@ -2,17 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from math import exp, isfinite
 
 from plait.data.dataset import Dataset
 from plait.distributed.collectives import everywhere, from_first
 from plait.errors import PlaitError, Refusal
+from plait.training import migration
 from plait.training.inputs import Inputs
 from plait.training.newest import newest_model, run_named_by
 from plait.training.objectives.choice import Choice
 from plait.training.objectives.objective import Objective
 from plait.training.recipe import ModelSection, Recipe
 from plait.training.record import Record
+from plait.training.run_folder import RunFolder
+from plait.training.settings import read_recipe
 from plait.training.setup import Setup
 
 _EVAL_ROWS = 64
@@ -29,9 +33,10 @@ def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
     if record and record.has_reference and first:
         from_first("eval", lambda: record.check_base(first))
     with newest_model(recipe) as newest:
-        choice, inputs = Choice(newest), everywhere("eval", lambda: Inputs(newest))
-        is_share = isinstance(recipe.data.eval, float)
-        rows = _held_out(inputs, choice, record) if is_share else inputs.eval_rows(*choice.reading)
+        choice = Choice(newest)
+        read = partial(_read, choice, record)
+        is_migrated = from_first("eval", lambda: _has_old_data(recipe, run))
+        newest, (inputs, rows) = migration.leaving_out(newest, read) if is_migrated else (newest, read(newest))
         objective = choice.build(Setup(newest, inputs, first=first))
         means, count = evaluate(objective, rows, recipe.train.batch_size, "of the model")
     if recipe.train.objective != "sft":
@@ -39,16 +44,22 @@ def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
     return means | {"perplexity": exp(min(means["loss"], 700)), "rows": len(rows), "targets": int(count)}
 
 
-def _held_out(inputs: Inputs, choice: Choice, record: Record | None) -> Dataset:
-    """Which rows a share has follows from the tokens of all of them."""
-    trained, held_out = inputs.rows(*choice.reading)
+def _has_old_data(recipe: Recipe, run: RunFolder | None) -> bool:
+    return run is not None and migration.applies_to(run) and recipe.data == read_recipe(run.recipe).data
+
+
+def _read(choice: Choice, record: Record | None, recipe: Recipe) -> tuple[Inputs, Dataset]:
+    inputs = everywhere("eval", lambda: Inputs(recipe))
+    if not isinstance(recipe.data.eval, float):
+        return inputs, inputs.eval_rows(*choice.reading)
+    trained, held_out = inputs.rows(*choice.reading)  # which rows a share has follows from the tokens of all
     if record and trained.fingerprint() != record.rows:
         raise Refusal(
             "data.train gives other rows or tokens than in the run, so this share of it isn't the one that was held "
             "out. Put the run's data and settings back, or set data.eval to a file of other rows."
         )
     assert held_out is not None
-    return held_out
+    return inputs, held_out
 
 
 def evaluate(

@@ -17,7 +17,8 @@ from plait.engine.export.writer import Target
 from plait.errors import Refusal, writing
 from plait.models.adapters import ADAPTER_CONFIG
 from plait.training.checkpoints import last_whole
-from plait.training.recipe import ModelSection, Recipe, TokenizerSection
+from plait.training.migration import migrated
+from plait.training.recipe import ModelSection, Recipe
 from plait.training.record import Record
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
@@ -43,7 +44,8 @@ def newest_model(recipe: Recipe) -> Iterator[Recipe]:
 
 
 def _turned(recipe: Recipe, run: RunFolder, stack: ExitStack) -> Recipe:
-    stored, folder, turned = read_recipe(run.recipe), _newest_folder(run, stack), recipe.model_copy(deep=True)
+    stored, folder = read_recipe(run.recipe), _newest_folder(run, stack)
+    turned = migrated(recipe, run).model_copy(deep=True)
     model, is_adapter = turned.model, (folder / ADAPTER_CONFIG).is_file()
     if not (model.lora and model.lora.adapter):
         if is_adapter:
@@ -55,8 +57,6 @@ def _turned(recipe: Recipe, run: RunFolder, stack: ExitStack) -> Recipe:
             record.check_base(model.model_copy(update={"config": stored.model.config}))
     else:  # an adapter couldn't carry what the run has changed, so a whole model does
         model.name, model.revision, model.pretrained, model.lora = str(folder), None, True, None
-        if recipe.tokenizer == stored.tokenizer:
-            turned.tokenizer = TokenizerSection()
     return turned
 
 

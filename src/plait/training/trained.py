@@ -14,11 +14,11 @@ def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, Model
         return read_recipe(base, words), None
     stored, given = read_recipe(run_in(base).recipe), {word.partition("=")[0] for word in words}
     settings = stored.model_dump(exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan"}})
+    del settings["tokenizer"]  # the export's own has those edits
     if stored.model.lora:
         settings["model"]["lora"] = {"adapter": str(base)}
     else:
         settings["model"] = {"name": str(base), "trust_remote_code": stored.model.trust_remote_code}
-        del settings["tokenizer"]  # the model's own has those edits
     if "model.name" in given:
         settings["model"].pop("revision", None)
     if "generate.max_length" in given:

@@ -75,6 +75,7 @@ def test_a_column_with_content_is_refused_until_a_setting_decides(read, row, mor
     ("row", "more", "words"),
     [
         (PAIR, {"id": "a-1", "promptId": "x", "Source": "the web", "n": "0.5", "stars": 3, "meta": {"a": "b"}}, []),
+        (PAIR, {"Remarks": "It is too easy.", "stars": "(1 234,5)", "votes": "#DIV/0!", "views": "N/A"}, []),
         (PAIR, {"context": " ", "system": None, "choices": [], "text": "the cat sat"}, []),
         (PAIR, {"anything": "a mat"}, ["data.columns.prompt=question", "data.columns.completion=answer"]),
         (PAIR, {"tests": ["assert a"], "solution": "so it sat"}, GRPO),

@@ -15,7 +15,7 @@ _LAST_WORDS: dict[_Kind, str] = {
     "prompt": "context passage paragraph article evidence background hint choice option candidate schema table image",
     "weight": "weight mask margin loss trainable",
     "label": "label",
-    "remark": "meta metadata info note comment tag keyword license licence",
+    "remark": "meta metadata info note comment remark tag keyword license licence",
     "metadata": "id idx index uid uuid guid key hash sha source src origin dataset subset split config url uri link "
     "path file filename date time timestamp at created updated year language lang locale category type kind class "
     "topic subject domain task level difficulty grade score rating quality version model generator author annotator "
@@ -23,7 +23,7 @@ _LAST_WORDS: dict[_Kind, str] = {
 }
 _KINDS = {word: kind for kind, words in _LAST_WORDS.items() for word in words.split()}
 _OF_A_PROMPT = ("system", "tools", "chat_template_kwargs", "history", "instruction", "input")
-_MOST_WORDS_OF_METADATA = 12
+_MOST_WORDS_OF_METADATA, _LONGEST_NUMBER = 12, 40
 _ALPACA = "Below is an instruction that describes a task"
 
 
@@ -126,8 +126,9 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _is_number(text: str) -> bool:
-    """As a table has it, too."""
-    return bool(re.fullmatch(r"(?i)[-+]?[\d.,:/ -]+(e[-+]?\d+|%)?|true|false|nan|null|none|\[]|\{}", text[:64]))
+    """In any notation, or what a table has in its place."""
+    notations = r"[\W\d]+(e[-+]?\d+)?|true|false|-?inf(inity)?|nan?|n/a|null|none|#[\w/]+[!?]?"
+    return len(text) <= _LONGEST_NUMBER and bool(re.fullmatch(notations, text, re.IGNORECASE))
 
 
 def _members(value: Any) -> Sequence[Any]:

@@ -131,7 +131,7 @@ def test_an_objective_keeps_its_state(gpt2_folder, tmp_path):
         ({"train.objective": "dpo"}, r"line 1: the row has 'prompt', 'completion'\. It needs `prompt`, `chosen`"),
         ({"train.objective": "ppo"}, r"ppo\.reward is required"),
         ({"grpo.num_generations": 4}, r"Did you mean grpo\.group_size"),
-        ({"grpo.loss_type": "dapo"}, r"Those of this objective are grpo\.reward, "),
+        ({"grpo.loss_type": "dapo"}, r"Those of its section are grpo\.reward, "),
         ({"grpo.group_size": 1}, r"Try grpo\.group_size=8"),
         ({"grpo.reward": [{"name": "a", "wait": 2}]}, r"grpo\.reward takes a classifier's"),
         ({"model.lora.rnk": 4}, r"Did you mean model\.lora\.rank"),

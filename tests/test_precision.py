@@ -21,6 +21,7 @@ from tests.support.parity import (
     measure_stock,
     on_ranks,
 )
+from tests.support.routers import ernie
 
 LAYOUTS = [Layout(data=1), Layout(data=2, zero=1), Layout(data=2, zero=3, recompute=1)]
 
@@ -84,20 +85,6 @@ def test_rotary_tables_stay_fp32_while_the_model_computes_in_bf16(tmp_path):
     engine.evaluate(ragged())
     assert (seen["table"].dtype, seen["hidden"].dtype) == (torch.float32, torch.bfloat16)
     assert torch.equal(seen["table"], model.model.rotary_emb.inv_freq)
-
-
-def ernie(folder):
-    """Its routers' biases choose the experts, by more than rounding can move. In bf16 they would all be 34."""
-    model = tiny("ernie4_5_moe", moe_num_experts=8, moe_k=2, moe_intermediate_size=16, moe_layer_start_index=0)
-    for block in model.model.layers:
-        block.mlp.gate.weight.data /= 100
-        block.mlp.gate.moe_statics.e_score_correction_bias.data[:] = 34 + torch.randperm(8) / 64
-    model.save_pretrained(folder)
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    (narrow := AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **eager)).save_pretrained(folder)
-    for block in narrow.model.layers:
-        block.mlp.gate.moe_statics.requires_grad_(False)
-    return narrow
 
 
 KEPT_LAYOUTS = [

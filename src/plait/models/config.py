@@ -84,9 +84,9 @@ def _merge(settings: dict[str, Any], config: Any, overrides: Mapping[str, Any], 
             settings[key] = float(value)
         else:
             settings[key] = value
-    has_grown = type(size := overrides.get("vocab_size")) is int and size > config.vocab_size
-    if has_grown and settings.get(_PER_LAYER_VOCABULARY) and _PER_LAYER_VOCABULARY not in overrides:
-        settings[_PER_LAYER_VOCABULARY] = max(size, settings[_PER_LAYER_VOCABULARY])  # as resize_token_embeddings does
+    size, per_layer = overrides.get("vocab_size"), settings.get(_PER_LAYER_VOCABULARY)
+    if isinstance(size, int) and size > config.vocab_size and per_layer and _PER_LAYER_VOCABULARY not in overrides:
+        settings[_PER_LAYER_VOCABULARY] = max(size, per_layer)  # as resize_token_embeddings does
 
 
 def has_tokenizer(name: str, revision: str | None) -> bool:

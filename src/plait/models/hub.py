@@ -33,7 +33,7 @@ def commit_of(name: str, revision: str | None) -> str | None:
 def fetch(name: str, *files: str, revision: str | None) -> Path | None:
     """The first of `files` that the model has, downloaded if need be. `None` only if it is known to have none."""
     if _is_local(name):
-        return next((path for file in files if (path := Path(name, file)).is_file()), None)
+        return next(filter(Path.is_file, (Path(name, file) for file in files)), None)
     failure = None
     for file in files:
         try:

@@ -164,7 +164,7 @@ def test_damaged_and_half_written_checkpoints_are_named_and_the_last_whole_one_i
 
 def test_a_full_disk_fails_the_run_and_keeps_its_checkpoints(settings, run, monkeypatch):
     def write_until_full(folder, *args):
-        return Path("/dev/full").write_text("x") if "step-4" in folder.name else write(folder, *args)
+        return write(folder, *args) if "step-2" in folder.name else Path("/dev/full").write_text("x")
 
     write = keeper.write_shards
     monkeypatch.setattr(keeper, "write_shards", write_until_full)

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import plait
+from plait.engine.checkpoint import keeper
 from plait.errors import RankLost
 from plait.training.run_folder import RunFolder
 from tests.planted import plant, planted
@@ -175,6 +176,17 @@ def test_metrics_that_cannot_be_written_lose_neither_the_step_nor_its_line(setti
     (run / "metrics.jsonl").rmdir()
     (run.parent / "kept").rename(run / "metrics.jsonl")
     assert_goes_on_as_if_unbroken(settings, run, unbroken({}))
+
+
+def test_after_a_save_that_has_failed_the_last_step_is_tried(settings, run, monkeypatch):
+    def write_unless_first(folder, *args):
+        return Path("/dev/full").write_text("x") if "step-1" in folder.name else write(folder, *args)
+
+    write = keeper.write_shards
+    monkeypatch.setattr(keeper, "write_shards", write_unless_first)
+    with pytest.raises(plait.PlaitError, match="step-1: No space left on device"):
+        plait.train(settings | {"output.save_every": 1})
+    assert (ending_of(run), steps_done(run)) == (("failed", False, 2), 2)
 
 
 def test_an_export_that_has_failed_is_made_on_resuming(settings, run, unbroken):

@@ -174,7 +174,9 @@ def test_a_short_run_at_the_default_rate_learns_its_stop_token(folders, tmp_path
     run = plait.train(recipe)
     model, tokenizer = as_the_card_says(run / "model")
     assert metrics_of(run)[0]["lr"] == 2e-5
-    assert all(reply_losses(model, tokenizer, prompt, CHOSEN)[-1] < 0.69 for prompt in PROMPTS)
+    for prompt in PROMPTS:
+        ids = ids_of(tokenizer, prompt + CHOSEN)
+        assert torch.equal(model.generate(input_ids=ids[:, :-1], max_new_tokens=4, do_sample=False), ids)
 
 
 def test_a_whole_model_takes_the_place_of_an_adapter_that_left_something_out(folders, tmp_path):

@@ -31,7 +31,7 @@ AXES = LAYOUTS | {
 }
 
 
-@pytest.mark.parametrize("axis", quick(AXES, "one", "tensor", "pipeline", "2d"))
+@pytest.mark.parametrize("axis", quick(AXES, "one", "pipeline"))
 def test_gradients(axis, tmp_path):
     """With a tied head, an untied one that has a bias, and embeddings that are scaled."""
     cases = []

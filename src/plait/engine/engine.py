@@ -131,7 +131,8 @@ class Engine:
         low_rank = None if lora is None else Lora.of(lora)
         opening = partial(open_source, origin, dtype, low_rank, num_labels, tokenizer, seed)
         self._source = source = everywhere("Engine", opening)
-        everywhere("Engine", partial(start_rows, source, seed))
+        row_size = everywhere("Engine", partial(start_rows, source, seed))
+        self._row_size = from_first("Engine", lambda: row_size)  # the values of a built model are rank 0's
         beyond = from_first("Engine", partial(beyond_an_adapter, source))
         if beyond and optimizer is not None:
             log.info("An adapter can't carry %s, so exports are whole models.", beyond)
@@ -329,6 +330,11 @@ class Engine:
 
 def updates_of(engine: Engine) -> int:
     return engine._updater.updates if engine._updater else 0
+
+
+def row_size_of(engine: Engine) -> float | None:
+    """The root mean square of trained tokens' rows, if there are new ones that train beside LoRA."""
+    return engine._row_size
 
 
 def _originals(model: object, heads: Mapping[str, nn.Module]) -> Originals:

@@ -21,6 +21,7 @@ log = logging.getLogger("plait")
 _ALIKE = 0.999
 """The cosine from which two rows count as one. Those of tokens that never occur have all had the same gradient:
 SmolLM2's end of a turn has 0.9999 with such a row in the base model, and 0.9906 in the chat model."""
+_SAMPLED = 128
 _VANISHED = 1e-3
 """Of the longest row. Weight decay takes an embedding that is never looked up towards zero."""
 
@@ -43,17 +44,25 @@ def choose_rows(source: Source, named: Sequence[str] | None) -> None:
     source.adapters = source.adapters.with_rows(source.stock, tokens, has_head=source.labels is None)
 
 
-def start_rows(source: Source, seed: int) -> None:
-    """From the adapter that is continued, as far as it has them, and else from the tables."""
+def start_rows(source: Source, seed: int) -> float | None:
+    """From the adapter that is continued, as far as it has them, and else from the tables.
+
+    If there are such new ones, it returns the root mean square of ordinary rows, in the table where that is least.
+    """
     if source.adapters is None:
-        return
+        return None
+    middle = vocabulary_size(source.stock) // 2
+    ordinary, sizes = list(range(middle, 2 * middle)[:_SAMPLED]), []
     for table, tokens in source.adapters.rows.items():
         stored = source.values.get(f"{table}.{ROWS}", torch.empty(0))
         if new := tokens[len(stored) :]:
-            source.values[f"{table}.{ROWS}"] = torch.cat([stored, _rows(source, table, new, seed)])
+            own, others = _rows(source, table, [*new, *ordinary], seed).split([len(new), len(ordinary)])
+            source.values[f"{table}.{ROWS}"] = torch.cat([stored, own])
+            sizes.append(others.float().square().mean().sqrt().item())
     tokens = next(iter(source.adapters.rows.values()), [])
     if tokens and source.tokenizer is not None:
         log.info("Beside LoRA, the rows of %s train.", some(source.tokenizer.convert_ids_to_tokens(tokens)))
+    return min(sizes, default=None)
 
 
 def _ids_of(named: Sequence[str], source: Source) -> list[int]:
@@ -89,8 +98,7 @@ def _marks(tokenizer: Any) -> set[int]:
     """The tokens that begin and end a text, and the added ones that the chat template writes."""
     text = str(tokenizer.chat_template or "")
     for roles in (("user", "assistant"), ("system", "user")) if text else ():
-        with suppress(Refusal):  # a template may put a mark together from a role
-            text += Template(tokenizer).render([turn(role, "Hi") for role in roles], {})
+        text += Template(tokenizer).tried([turn(role, "Hi") for role in roles], {})  # it may make a mark of a role
     written = {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in text}
     return written | {number for number in (tokenizer.bos_token_id, tokenizer.eos_token_id) if number is not None}
 
@@ -114,7 +122,6 @@ def _has_untrained_stop(source: Source) -> bool:
 
 
 def _rows(source: Source, table: str, tokens: list[int], seed: int) -> torch.Tensor:
-    """`tokens` rise."""
     names = tensors_with_names(source.stock)[source.stock.get_submodule(table).weight]
     for given in (source.values[name] for name in names if name in source.values):
         return given.detach()[tokens].cpu()

@@ -1,36 +1,49 @@
 """The learning rate of the rows that train beside LoRA.
 
-An untrained stop token starts ten or more logits too low. Adam moves each number of its row by about the rate, and so
-the logit by about the rate times the width: at a fine-tune's rate it would take a thousand steps to catch up.
+An untrained row has to move by about its own size before the model says its token. Adam moves each number by about
+the rate, so at a fine-tune's that would take thousands of steps.
 """
+
+from math import sqrt
 
 from torch import nn, optim
 
+from plait.engine.engine import Engine, row_size_of, updates_of
 from plait.models.token_rows import ROWS
 from plait.training.optimizer import make_optimizer
 from plait.training.recipe import OptimizerSection
 
+_FIRST_STEP = 0.2
+"""Of the size of a trained row's numbers."""
 
-def with_faster_rows(settings: OptimizerSection, named: list[tuple[str, nn.Parameter]], width: int) -> optim.Optimizer:
-    """The recipe's optimizer, in which the rows' rate follows the schedule from at least `1 / width`."""
+
+def with_rows_apart(settings: OptimizerSection, named: list[tuple[str, nn.Parameter]]) -> optim.Optimizer:
+    """The recipe's optimizer, with the rows in a last group that has no weight decay."""
     rows = [(name, piece) for name, piece in named if name.endswith(ROWS)]
-    if not rows or settings.name == "sgd" or not settings.lr:
-        return make_optimizer(settings, named)
     others = [(name, piece) for name, piece in named if not name.endswith(ROWS)]
-    optimizer, factor = make_optimizer(settings, others or rows), max(1.0, 1 / (width * settings.lr))
-    if others:
+    optimizer = make_optimizer(settings, others or rows)
+    if rows and others:
         optimizer.add_param_group({"params": rows})
-    optimizer.param_groups[-1]["weight_decay"] = 0.0
+    if rows:
+        optimizer.param_groups[-1]["weight_decay"] = 0.0
+    return optimizer
+
+
+def speed_up_rows(engine: Engine, settings: OptimizerSection) -> None:
+    """Only during an update, so that all groups have the one rate that is set, reported and saved."""
+    optimizer, size = engine.optimizer, row_size_of(engine)
+    if not (optimizer and size and settings.lr and settings.name != "sgd"):
+        return
     rates: list[float] = []
 
-    # Only during the update, so that all groups have the one rate that is set, reported and saved.
     def speed_up(own: optim.Optimizer, *_: object) -> None:
+        wanted = _FIRST_STEP * size / sqrt(1 + updates_of(engine))
         rates.append(own.param_groups[-1]["lr"])
-        own.param_groups[-1]["lr"] = rates[-1] * factor
+        own.param_groups[-1]["lr"] = rates[-1] * max(1.0, wanted / settings.lr)
 
     def slow_down(own: optim.Optimizer, *_: object) -> None:
         own.param_groups[-1]["lr"] = rates.pop()
 
-    optimizer.register_step_pre_hook(speed_up)
-    optimizer.register_step_post_hook(slow_down)
-    return optimizer
+    if any(name.endswith(ROWS) for name in optimizer.param_groups[-1].get("param_names", ())):
+        optimizer.register_step_pre_hook(speed_up)
+        optimizer.register_step_post_hook(slow_down)

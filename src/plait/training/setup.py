@@ -14,11 +14,10 @@ from plait.layout import Layout, as_settings
 from plait.training.demand import demand_of
 from plait.training.inputs import Inputs, origin_of
 from plait.training.journal import Journal
-from plait.training.optimizer import make_optimizer
 from plait.training.recipe import ModelSection, Recipe, reward_sources
 from plait.training.rewards import Rewards
 from plait.training.rollouts import Rollouts
-from plait.training.row_rate import with_faster_rows
+from plait.training.row_rate import speed_up_rows, with_rows_apart
 from plait.training.user_code import blaming, load_function
 from plait.training.values import names_code
 
@@ -43,13 +42,12 @@ class Setup:
             raise Refusal("setup.policy() was called twice, but a run trains one model. Use setup.frozen() for others.")
         recipe = self._recipe
         if self._trains:
-            # A preference or a reward says too little about a token for its row to take long steps.
-            faster = partial(with_faster_rows, width=self.hidden_size)
-            make = faster if recipe.train.objective == "sft" else make_optimizer
-            own = {"optimizer": partial(make, recipe.optimizer), "clip": recipe.train.clip}
+            own = {"optimizer": partial(with_rows_apart, recipe.optimizer), "clip": recipe.train.clip}
             options = own | {"_demand": demand_of(recipe, self._inputs)} | options
         options = {"tokenizer": self._inputs.tokenizer_to_keep} | options
         self.engine = engine = self._built(self._inputs.fitted(recipe.model), recipe.layout.as_layout(), options)
+        if recipe.train.objective == "sft":  # a preference or a reward says too little about a token for long steps
+            speed_up_rows(engine, recipe.optimizer)
         log.info("Running in %s on %s, with %s.", engine.precision, engine.device.type, as_settings(engine.layout))
         return engine
 

@@ -137,6 +137,11 @@ def test_curves_leave_out_what_is_no_measurement(tmp_path):
     assert (history.step, history.skipped, history.troubles) == (5, {"empty": 1, "overflow": 1}, [])
 
 
+def test_a_step_that_the_user_skips_has_no_loss(tmp_path):
+    run = stored_run(tmp_path / "run", [line(1), line(2, loss=0, skipped="train.skip_steps")])
+    assert History.of(run, "run").curves["loss"].steps.tolist() == [1]
+
+
 def test_what_cannot_be_read_is_named_and_the_rest_is_shown(tmp_path):
     run = stored_run(tmp_path / "run", ["[1]\n", line(1, loss="2,5"), "[" * 10**5 + "\n"], unknown={"key": 1})
     (run / "status.json").write_text("{")

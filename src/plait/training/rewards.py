@@ -50,13 +50,20 @@ class _Judge(NamedTuple):
 
 
 class Rewards:
-    def __init__(self, given: Any, columns: Collection[str], device: torch.device, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        given: Any,
+        columns: Collection[str],
+        device: torch.device,
+        trust_remote_code: bool,
+        date: str | None = None,
+    ) -> None:
         """`given` is a function, or as `ppo.reward`. `columns` are those of the data."""
 
         def judge(source: RewardSource) -> Callable[[Completions], Scores]:
             if names_code(source.name):
                 return _Function(load_name("reward", source.name, "function"), source.name, columns)
-            return partial(_classified, RewardClassifier(source.name, source.label, device, trust_remote_code))
+            return partial(_classified, RewardClassifier(source.name, source.label, device, trust_remote_code, date))
 
         if callable(given):
             name = getattr(given, "__name__", type(given).__name__)

@@ -6,7 +6,6 @@ import time
 from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import date
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from plait.training.inputs import Inputs
 from plait.training.journal import Journal
 from plait.training.loop import Loop
 from plait.training.objectives.choice import Choice
+from plait.training.objectives.objective import Objective
 from plait.training.observer import Observer
 from plait.training.progress import Progress
 from plait.training.provenance import Changes, code_of, weights_of
@@ -56,11 +56,7 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
         digests = from_first("train", lambda: code_of(recipe))
         everywhere("train", lambda: accepted.compare(digests, (extra or {}).get("digests", {})))
         choice = Choice(recipe)
-        read = partial(_read, choice)
-        is_migrated = from_first("train", lambda: migration.applies_to(folder))
-        recipe, (inputs, rows, eval_rows) = (
-            migration.leaving_out(recipe, read) if is_migrated else (recipe, read(recipe))
-        )
+        recipe, (inputs, rows, eval_rows) = _read(recipe, choice, folder)
         progress = (
             everywhere("train", lambda: Progress.resumed(extra, recipe, rows, inputs.config, accepted))
             if extra
@@ -73,10 +69,7 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
         everywhere("train", lambda: accepted.compare(weights, progress.digests))
         progress.digests = digests | weights
         if extra:
-            if extra["first_weights"] != journal.first_weights:
-                raise changes.refusal(folder, "the weights of model.name, which are the reference, have changed")
-            engine.load(folder.checkpoint(progress.step))
-            objective.state = extra["objective"]
+            _load(objective, extra, journal, folder)
         choices = _choices(recipe, engine)
         recipe = _as_chosen(recipe, engine)
 
@@ -108,9 +101,20 @@ def _settled(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def _read(choice: Choice, recipe: Recipe) -> tuple[Inputs, Dataset, Dataset | None]:
-    inputs = everywhere("train", lambda: Inputs(recipe))
-    return inputs, *inputs.rows(*choice.reading)
+def _read(recipe: Recipe, choice: Choice, folder: RunFolder) -> tuple[Recipe, tuple[Inputs, Dataset, Dataset | None]]:
+    def read(recipe: Recipe) -> tuple[Inputs, Dataset, Dataset | None]:
+        inputs = everywhere("train", lambda: Inputs(recipe))
+        return inputs, *inputs.rows(*choice.reading)
+
+    is_migrated = from_first("train", lambda: migration.applies_to(folder))
+    return migration.leaving_out(recipe, read) if is_migrated else (recipe, read(recipe))
+
+
+def _load(objective: Objective, extra: dict[str, Any], journal: Journal, folder: RunFolder) -> None:
+    if extra["first_weights"] != journal.first_weights:
+        raise changes.refusal(folder, "the weights of model.name, which are the reference, have changed")
+    objective.engine.load(folder.checkpoint(extra["step"]))
+    objective.state = extra["objective"]
 
 
 def _choices(recipe: Recipe, engine: Engine) -> dict[str, Any]:
@@ -120,8 +124,8 @@ def _choices(recipe: Recipe, engine: Engine) -> dict[str, Any]:
 def _as_chosen(recipe: Recipe, engine: Engine) -> Recipe:
     chosen = recipe.model_copy(deep=True)
     chosen.layout = LayoutSection(**asdict(engine.layout))
-    chosen.train.accept_changes = False  # it holds for one start
     chosen.train = chosen.train.model_copy(update={"precision": engine.precision, "device": engine.device.type})
+    chosen.train.accept_changes = False  # it holds for one start
     return chosen
 
 

@@ -172,6 +172,12 @@ def test_a_signal_ends_the_workers_within_seconds_and_keeps_their_tokens(gpt2_fo
     assert size() >= before
 
 
+def test_a_refusal_leaves_nothing_in_the_cache(read, home, tokenized):
+    with pytest.raises(plait.Refusal, match="line 21"):
+        read([*[{"text": "the cat"}] * 20, {"a": 1}])
+    assert not list(home.iterdir())
+
+
 def test_the_cache_is_the_users_alone(read, home):
     home.mkdir(0o755, parents=True)
     read([{"text": "the cat"}])

@@ -65,7 +65,7 @@ def _working_in(entry: Path, source: str) -> Iterator[Path]:
     """A folder of this process's own, since some file systems have no locks, or none between machines."""
     host = os.uname().nodename
     folder, has_use = entry / f"{host}.{secrets.token_hex(4)}", False
-    with _turn_at(entry, source) as is_alone:
+    with _removed_if_empty(entry), _turn_at(entry, source) as is_alone:
         for left in entry.glob(f"{host}.{'?' * 8}") if is_alone else ():
             shutil.rmtree(left, ignore_errors=True)
         try:
@@ -81,8 +81,15 @@ def _working_in(entry: Path, source: str) -> Iterator[Path]:
                     (entry / _UNFINISHED).unlink(missing_ok=True)
                 if list(entry.iterdir()) == [entry / LABEL]:
                     (entry / LABEL).unlink()
-    with suppress(OSError):
-        entry.rmdir()
+
+
+@contextmanager
+def _removed_if_empty(entry: Path) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            entry.rmdir()
 
 
 @contextmanager

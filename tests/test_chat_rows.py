@@ -5,12 +5,15 @@ import json
 from datetime import date, timedelta
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from typer.testing import CliRunner
 
 import plait
+from plait.cli.app import app
 from plait.cli.preview import print_preview
 from plait.errors import Undecided
 from plait.training.observer import Observer
+from plait.training.reward_classifier import RewardClassifier
 from plait.training.start import start_generation
 from plait.training.trained import read_trained
 from tests.support.data import listed, read_rows, targets_of
@@ -192,6 +195,17 @@ def test_a_template_sees_the_recipes_date(texts, words):
         assert f"Today Date: {written}\n" in texts("llama3_2", rows, f"data.date={day}", *words)[0]
 
 
+def test_a_reward_classifier_sees_the_runs_date(model, tmp_path, monkeypatch):
+    AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(judge := tmp_path / "judge")
+    AutoTokenizer.from_pretrained(model, chat_template="{{ strftime_now('%F') }}" + UNMARKED).save_pretrained(judge)
+    seen, scores = [], RewardClassifier.__call__
+    monkeypatch.setattr(RewardClassifier, "__call__", lambda own, texts: seen.extend(texts) or scores(own, texts))
+    settings = {"model.name": model, "train.objective": "grpo", "grpo.reward": str(judge), "generate.max_new_tokens": 2}
+    settings |= {"data.train": write_rows(tmp_path / "rows.jsonl", [{"prompt": [user(1)]}]), "data.date": "2025-03-04"}
+    plait.train(settings | {"train.device": "cpu", "output.dir": tmp_path / "run"})
+    assert {text[:22] for text, _ in seen} == {"2025-03-04user: Given1"}
+
+
 def test_the_date_is_today_by_default_in_any_format(texts):
     form = "%A, %-d %B %y 100%% %%d"
     (text,) = texts(f"{{{{ strftime_now('{form}') }}}}|{UNMARKED}", [[user(1), reply(1)]])
@@ -213,3 +227,9 @@ def test_preview_shows_what_reorders_text_as_text(dataset, tokenizer, capsys):
     chat = [user(1) | {"content": "a\u202eb\u2066c\U000e0041"}, reply(1, content=ordinary), user(2), reply(2)]
     print_preview(dataset(UNMARKED, [chat]), 1, tokenizer)
     assert f"user: a\\u202eb\\u2066c\\U000e0041\nassistant:« {ordinary}</s>»\nuser: Given2" in capsys.readouterr().out
+
+
+def test_a_refusal_shows_it_as_text_too(model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": [user(1) | {"a\u202eb": "c"}, reply(1)]}])
+    ended = CliRunner().invoke(app, ["preview", f"model.name={model}", f"data.train={rows}"])
+    assert (ended.exit_code, "`a\\u202eb`" in ended.output, "\u202e" in ended.output) == (2, True, False)

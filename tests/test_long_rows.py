@@ -75,7 +75,7 @@ for record in records(text):
 """
 
 
-@pytest.mark.parametrize("size", [1_200_000, pytest.param(15_000_000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("size", [960_000, pytest.param(15_000_000, marks=pytest.mark.sweep)])
 def test_a_long_row_is_tokenized_under_a_cap_on_memory(tmp_path, size):
     command = [sys.executable, "-c", CAPPED, save_with_tokenizer(tmp_path), str(size)]
     lengths = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()

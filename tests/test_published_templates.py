@@ -112,9 +112,10 @@ def trained(encoder, chat, ignored=()):
 def stock(tokenizer, chat, **options):
     """Empty where the template doesn't take the chat in this form."""
     try:
-        return tokenizer.apply_chat_template(chat, tokenize=False, **options)
+        text = tokenizer.apply_chat_template(chat, tokenize=False, **options)
     except Exception:
         return ""
+    return "" if "None" in text and any(message["content"] is None for message in chat) else text
 
 
 @pytest.mark.parametrize("name", NAMES)

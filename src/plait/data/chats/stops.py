@@ -41,7 +41,9 @@ class Stops:
         return following or self._eos, None  # as with GLM, the next speaker's mark ends a reply
 
     def _of_calls(self, of_text: list[str | None]) -> str | None:
-        tokens = self._candidates(self._after(_CALL, result(STAND_IN)) or self._after(_CALL))
+        second = _CALL | {"tool_calls": calling({})["tool_calls"] + _CALL["tool_calls"]}  # R1 ends no single call
+        answered = (self._after(reply, result(STAND_IN)) for reply in (second, _CALL))
+        tokens = self._candidates(next(filter(None, answered), "") or self._after(_CALL))
         return next((token for token in (*(own for own in tokens if own in of_text), *tokens)), self.after_text)
 
     def _after(self, reply: Message, *following: Message) -> str:

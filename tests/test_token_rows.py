@@ -1,6 +1,8 @@
 """Under LoRA the rows of new and untrained tokens train too, as stock peft's `trainable_token_indices` do."""
 
 import copy
+import json
+from unittest import mock
 
 import peft
 import pytest
@@ -12,12 +14,13 @@ import plait
 from plait import Layout
 from plait.models.adapters import read_config
 from plait.models.token_rows import ROWS
+from plait.parallel.tensor.apply import TensorParallel
 from tests.support.adapters import adapted, measure_peft
 from tests.support.batches import ragged
 from tests.support.marks import quick
 from tests.support.models import save_with_tokenizer, tiny
 from tests.support.parity import adamw, assert_bit_equal, assert_parity, on_ranks
-from tests.support.runs import command, small_run
+from tests.support.runs import as_words, command, small_run
 from tests.test_lora import LAYOUTS
 
 TOKENS = [95, 0, *range(4, 90, 7)]
@@ -154,3 +157,19 @@ def test_a_checkpoint_whose_rows_were_frozen_loads(grown, tmp_path):
 def test_the_check_holds_them_against_peft(gpt2_folder, tmp_path):
     recipe = small_run(gpt2_folder, tmp_path) | {"model.lora": True, "tokenizer.add_tokens": MARKS}
     assert plait.check(recipe | {"layout.tensor": 2}).ok
+
+    def with_a_fault():
+        with mock.patch.object(TensorParallel, "_split_rows"):
+            return plait.check(recipe | {"layout.tensor": 2}).ok
+
+    assert not on_ranks(2, with_a_fault)
+
+
+@pytest.mark.usefixtures("logging_as_it_was")
+def test_the_plan_counts_them(gpt2_folder, tmp_path):
+    def state(*words):
+        settings = as_words(small_run(gpt2_folder, tmp_path) | {"model.lora": True, "train.device": "cuda"})
+        result = command("plan", *settings, f"tokenizer.add_tokens={MARKS}", *words, "--ranks", 1, "--json")
+        return json.loads(result.stdout)["layouts"][0]["memory"]["optimizer"]
+
+    assert state() - state("model.lora.train_tokens=[]") == len(MARKS) * 24 * 2 * 4

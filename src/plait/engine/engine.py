@@ -39,7 +39,7 @@ from plait.engine.export.from_engine import export_engine
 from plait.engine.export.writer import Target
 from plait.engine.generation.generator import Generator
 from plait.engine.generation.probe import choose_decoding
-from plait.engine.marks import start_rows
+from plait.engine.marks import name_rows, start_rows
 from plait.engine.originals import Originals
 from plait.engine.passes import Passes, Portion, refuse_if_nested
 from plait.engine.prepare import freeze_parameters, make_plan, open_source, refuse_what_ranks_would_change
@@ -134,8 +134,10 @@ class Engine:
         row_size = everywhere("Engine", partial(start_rows, source, seed))
         self._row_size = from_first("Engine", lambda: row_size)  # the values of a built model are rank 0's
         beyond = from_first("Engine", partial(beyond_an_adapter, source))
-        if beyond and optimizer is not None:
-            log.info("An adapter can't carry %s, so exports are whole models.", beyond)
+        if optimizer is not None:
+            name_rows(source)
+            if beyond:
+                log.info("An adapter can't carry %s, so exports are whole models.", beyond)
         if num_labels is not None:
             heads = {**(heads or {}), SCORE: score_head(source.stock, num_labels, source.stored_score(), seed)}
         refuse_what_ranks_would_change(source.stock, layout)

@@ -39,7 +39,8 @@ def choose_rows(source: Source, named: Sequence[str] | None) -> None:
     elif source.tokenizer is None:
         tokens = []
     else:
-        tokens = sorted(_new_tokens(source) | (_marks(source.tokenizer) if _has_untrained_stop(source) else set()))
+        untrained = _marks(source.tokenizer) if _has_untrained_stop(source, source.tokenizer) else set()
+        tokens = sorted(_new_tokens(source, source.tokenizer) | untrained)
     tokens = [token for token in tokens if token < vocabulary_size(source.stock)]
     source.adapters = source.adapters.with_rows(source.stock, tokens, has_head=source.labels is None)
 
@@ -59,10 +60,13 @@ def start_rows(source: Source, seed: int) -> float | None:
             own, others = _rows(source, table, [*new, *ordinary], seed).split([len(new), len(ordinary)])
             source.values[f"{table}.{ROWS}"] = torch.cat([stored, own])
             sizes.append(others.float().square().mean().sqrt().item())
-    tokens = next(iter(source.adapters.rows.values()), [])
+    return min(sizes, default=None)
+
+
+def name_rows(source: Source) -> None:
+    tokens = next(iter(source.adapters.rows.values()), []) if source.adapters else []
     if tokens and source.tokenizer is not None:
         log.info("Beside LoRA, the rows of %s train.", some(source.tokenizer.convert_ids_to_tokens(tokens)))
-    return min(sizes, default=None)
 
 
 def _ids_of(named: Sequence[str], source: Source) -> list[int]:
@@ -83,9 +87,9 @@ def _own_tokenizer(source: Source) -> Any | None:
     return source.own_tokenizer
 
 
-def _new_tokens(source: Source) -> set[int]:
+def _new_tokens(source: Source, tokenizer: Any) -> set[int]:
     """Those that the model's own tokenizer lacks, or has but doesn't use as marks."""
-    tokenizer, added = source.tokenizer, source.tokenizer.get_added_vocab()
+    added = tokenizer.get_added_vocab()
     if (own := _own_tokenizer(source)) is None:
         config = vars(source.stock.config.get_text_config(decoder=True))
         return {number for number in added.values() if number != config.get("bos_token_id")}
@@ -103,9 +107,9 @@ def _marks(tokenizer: Any) -> set[int]:
     return written | {number for number in (tokenizer.bos_token_id, tokenizer.eos_token_id) if number is not None}
 
 
-def _has_untrained_stop(source: Source) -> bool:
+def _has_untrained_stop(source: Source, tokenizer: Any) -> bool:
     """Some base models come with the template of their chat model. Other marks tell nothing: they are no targets."""
-    size, tokenizer = vocabulary_size(source.stock), source.tokenizer
+    size = vocabulary_size(source.stock)
     spare = range(len(tokenizer), size)[:8]
     tokens = sorted(token for token in {*tokenizer.get_added_vocab().values(), *spare} if token < size)
     stops = [tokens.index(stop) for stop in stop_tokens(tokenizer) if stop in tokens]

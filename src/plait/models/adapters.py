@@ -21,7 +21,7 @@ from plait.models.classifier import SCORE_WEIGHT
 from plait.models.hub import has_file
 from plait.models.low_rank import MATRICES, LowRank
 from plait.models.token_rows import ROWS, TokenRows, is_replaceable, token_tables
-from plait.models.tree import head_name, on_meta, tensors_with_names
+from plait.models.tree import head_name, on_meta, tensor_at, tensors_with_names
 from plait.names import enclosing, leaf, matches, parent
 
 log = logging.getLogger("plait")
@@ -96,7 +96,7 @@ class Adapters:
         for name, layer in self.layers.items():
             LowRank(model.get_submodule(name), layer.r["default"], self.scale(name), self.config.lora_dropout)
         for name, tokens in self.rows.items():
-            values = nn.Parameter(torch.empty(len(tokens), model.get_submodule(name).weight.shape[1], device="meta"))
+            values = nn.Parameter(torch.empty(len(tokens), tensor_at(model, f"{name}.weight").shape[1], device="meta"))
             for table in _tied_tables(model)[name]:
                 TokenRows(model.get_submodule(table), tokens, values)
 

@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class Description:
     """A tied tensor's other names, for what has no config to tie it by: an `nn.Sequential`, or an adapter."""
     files: Files
     tokenizer_files: Files
-    is_tokenizer_given: bool = False
+    is_tokenizer_given: bool = field(default=False, kw_only=True)
     """Or else it is the model's own."""
 
     @classmethod
@@ -46,7 +46,8 @@ class Description:
         files = _written_by(lambda folder: _save_configs(source, tokenizer, folder))
         tokenizer_files = _written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
         files |= {ONLY_MERGED: beyond_an_adapter.encode()} if beyond_an_adapter else {}
-        return cls(dtypes, repeats if source.adapters else {}, files, tokenizer_files, source.tokenizer is not None)
+        is_given = source.tokenizer is not None
+        return cls(dtypes, repeats if source.adapters else {}, files, tokenizer_files, is_tokenizer_given=is_given)
 
     def is_adapter(self, merge: bool) -> bool:
         """Whether an export is one."""

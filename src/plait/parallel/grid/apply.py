@@ -84,7 +84,7 @@ class GridParallel:
         rows.own, rows.features = shards.vocabulary_of(cut, axis).own, slice(features.start, features.stop)
         if linear.is_linear(layer):
             algorithm: Any = multiplication_of(layer).algorithm
-            rows.between = (algorithm.other if isinstance(algorithm, Transposed) else algorithm).added_up
+            rows.between = getattr(algorithm, "other", algorithm).added_up  # a tied head's is transposed
 
     def _adapt(self, layer: Any, cut: Cut, is_tied: bool) -> None:
         grid, opens = self.grid, cut.dim == linear.output_dim(layer)

@@ -1,0 +1,31 @@
+"""Rows of tokens that train beside LoRA, with the fused loss and in 16 bits."""
+
+import copy
+
+import pytest
+
+from plait import Layout
+from tests.gpu.test_budgets import most_waits, small
+from tests.support.adapters import adapted, measure_peft
+from tests.support.batches import ragged
+from tests.support.gpu import NARROW, on_gpus, with_heads_of
+from tests.support.parity import assert_same, measure_engine
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = [95, *range(4, 90, 7)]
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout(tensor=2)], ids=str)
+def test_gradients(layout, tmp_path):
+    model = with_heads_of(8)
+    expected = measure_peft(adapted(copy.deepcopy(model), tmp_path, trainable_token_indices=TOKENS), ragged())
+    precision, tolerance = NARROW[1]
+    options = {"lora": {"adapter": tmp_path}, "precision": precision}
+    measured = on_gpus(lambda: measure_engine(model, layout, ragged(), **options), layout.ranks)
+    assert_same(measured, expected, tolerance)
+
+
+def test_they_add_no_wait(tmp_path):
+    adapted(with_heads_of(8), tmp_path, trainable_token_indices=TOKENS)
+    assert len(waits := most_waits(with_heads_of(8), small(), lora={"adapter": tmp_path})) <= 2, waits

@@ -26,7 +26,7 @@ class Planted(plait.Objective):
     def __init__(self, setup, file):
         self.state = {"steps": 0, "evaluations": 0}
         self.folder, self.planted = Path(file).parent, json.loads(Path(file).read_text())
-        self.engine = setup.policy(plan=lambda plan: plan["transformer.h.1.mlp"].replace(self.watched))
+        self.engine = setup.policy(plan=lambda plan: plan["transformer.h.2.mlp"].replace(self.watched))
         if self.engine.optimizer:
             self.engine.optimizer.register_step_post_hook(lambda *_: self.reach("update"))
 

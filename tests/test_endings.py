@@ -127,7 +127,6 @@ PLACES = [("prepare", 4, 3), ("forward", 4, 3), ("backward", 3, 2), ("evaluation
     "case",
     quick(
         [(layout, *place) for layout in LAYOUTS for place in PLACES],
-        (SHARDED, "prepare", 4, 3),
         (SHARDED, "backward", 3, 2),
     ),
     ids=lambda case: "-".join([*(f"{key[7:]}{value}" for key, value in case[0].items()), case[1]]),

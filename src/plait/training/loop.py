@@ -17,8 +17,8 @@ from plait.distributed.collectives import from_first, naming_lost_ranks, togethe
 from plait.distributed.interrupts import Stopped
 from plait.distributed.regrouping import regroup
 from plait.engine.checkpoint.contents import Contents, plain_copy
-from plait.engine.mark import Mark
 from plait.engine.results import Result
+from plait.engine.savepoint import Savepoint
 from plait.errors import PlaitError, first_line
 from plait.phases import phase
 from plait.training import overdue
@@ -79,7 +79,7 @@ class Loop:
         self._saves, self._exports = Cadence(recipe.output.save_every), Cadence(recipe.output.export_every)
         self._began = time.monotonic()
         self._due = _Due()
-        self._before: tuple[Mark, Any] | None = None
+        self._before: tuple[Savepoint, Any] | None = None
         """While the objective works: the engine and the objective's state as they were."""
 
     def run(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
@@ -219,7 +219,7 @@ class Loop:
     def _revocably(self) -> Iterator[None]:
         """After an exception, `_go_back` undoes what was done inside, unless that was an update."""
         state = self._objective.state if self._engine.rank == 0 else None  # only that one is saved
-        self._before = Mark(self._engine), state if state is None else plain_copy("The objective's state", state)
+        self._before = Savepoint(self._engine), state if state is None else plain_copy("The objective's state", state)
         yield
         self._before = None
 
@@ -227,9 +227,9 @@ class Loop:
         """Whether this rank's state is that of the last finished step."""
         if self._before is None:
             return True
-        mark, self._objective.state = self._before
+        savepoint, self._objective.state = self._before
         self._before = None
-        return mark.go_back()
+        return savepoint.go_back()
 
     def _leave(self, reason: str | None) -> str | None:
         progress = self._progress

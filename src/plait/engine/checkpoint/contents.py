@@ -51,8 +51,8 @@ class Contents:
         return [folder / STATE_FILE, *filter(Path.is_file, folder.glob("description/**/*"))]
 
     def description(self, folder: Path) -> Description:
-        files = (read_files(folder / inner) for inner in (MODEL_FOLDER, _TOKENIZER_FOLDER))
-        return Description(self.dtypes, self.repeats, *files)
+        files, tokenizer_files = (read_files(folder / inner) for inner in (MODEL_FOLDER, _TOKENIZER_FOLDER))
+        return Description(self.dtypes, self.repeats, files, tokenizer_files)
 
 
 def pack(value: Any) -> bytes:

@@ -3,7 +3,7 @@
 from plait.engine.engine import Engine
 
 
-class Mark:
+class Savepoint:
     """It copies no tensor, so it holds only until an update begins."""
 
     def __init__(self, engine: Engine) -> None:

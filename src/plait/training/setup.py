@@ -68,9 +68,8 @@ class Setup:
     def rollouts(self, reward: Any) -> Rollouts:
         """The policy's completions of a batch of prompts, rewarded by a function or by what `ppo.reward` takes."""
         policy, recipe, inputs = self._policy(), self._recipe, self._inputs
-        rewards = everywhere(
-            "train", lambda: Rewards(reward, inputs.columns, policy.device, recipe.model.trust_remote_code)
-        )
+        trusts, date = recipe.model.trust_remote_code, recipe.data.date
+        rewards = everywhere("train", lambda: Rewards(reward, inputs.columns, policy.device, trusts, date))
         if not callable(reward):
             self._journal.other_models += [own.name for own in reward_sources(reward) if not names_code(own.name)]
         return Rollouts(policy, rewards, inputs, recipe.generate.model_dump(), recipe.train.seed, self._journal)

@@ -48,6 +48,12 @@ def advised(refusal):
         (PAIR, {"system": "a"}, []),
         (PAIR, {"choices": ["yes", "no"]}, []),
         (PAIR, {"A": 1, "B": 2}, []),
+        (PAIR, {"choices": ["the", "cat"]}, []),
+        (PAIR, {"expression": "12*(3+4)", "nums": [3, 4]}, []),
+        (PAIR, {"patient_notes": "a long text " * 9, "task": "Translate this to French"}, []),
+        ({"instruction": "Translate", "target": "the cat"}, {"source": "le chat"}, []),
+        (PAIR, {"document": "a mat"}, GRPO),
+        (PAIR, {"weight": 0}, ["data.columns.prompt=question", "data.columns.completion=answer"]),
         (PAIR, {"never_heard_of": "yes", "solution": "so it sat"}, []),
         (PAIR, {"source": "a long text " * 9}, []),
         (PAIR, {"label": False, "loss_weight": 0}, []),
@@ -59,7 +65,7 @@ def advised(refusal):
         ({"instruction": "a", "input": "b", "output": "c"}, {"context": "a mat"}, []),
         ({"instruction": "a"}, {"question": "the cat"}, GRPO),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, {"system": "yes"}, ["train.objective=dpo"]),
-        ({"input_ids": [5, 6]}, {"loss_mask": [0, 0], "position_ids": [0, 1]}, []),
+        ({"input_ids": [5, 6]}, {"loss_mask": [0, 0], "position_ids": [1, 0]}, []),
         ({"text": "the cat"}, {"summary": "a cat sat"}, []),
     ],
     ids=lambda value: "+".join(value)[:30],
@@ -84,6 +90,7 @@ def test_a_column_with_content_is_refused_until_a_setting_decides(read, row, mor
         ({"instruction": "a", "output": "c"}, {"text": "Below is an instruction that describes a task. a c"}, []),
         ({"text": "the cat"}, {"title": "On cats", "label": 1, "dump": "CC-MAIN-2024", "url": "a.org/b"}, []),
         ({"input_ids": [5, 6]}, {"text": "the cat", "token_type_ids": [0, 0]}, []),
+        ({"input_ids": [5, 6]}, {"special_tokens_mask": [1, 0], "position_ids": [0, 1]}, []),
     ],
     ids=lambda value: "+".join(value)[:30],
 )
@@ -105,6 +112,14 @@ def test_the_advice_puts_the_column_into_the_prompt(read, tokenizer, more, text)
     word = shlex.split(re.search(r"set (.*?)(, or use|\.\n)", str(refused.value))[1])[0]
     ((ids, labels),) = listed(read([PAIR | more], word))
     assert (tokenizer.decode(ids), targets_of(tokenizer, labels)) == (text, [" sat</s>"])
+
+
+def test_the_advice_keeps_a_solution_out_of_the_prompt(read, tokenizer):
+    row = PAIR | {"solution": " so it sat"}
+    with pytest.raises(Undecided) as refused:
+        read([row])
+    ((ids, labels),) = listed(read([row], advised(refused.value)[0]))
+    assert (tokenizer.decode(ids), targets_of(tokenizer, labels)) == ("the cat so it sat</s>", [" so it sat</s>"])
 
 
 def test_a_sources_own_ignore_adds_to_the_common_columns_and_rewards_still_get_it(read, tmp_path, tokenizer):

@@ -15,11 +15,11 @@ _LAST_WORDS: dict[_Kind, str] = {
     "prompt": "context passage paragraph article evidence background hint choice option candidate schema table image",
     "weight": "weight mask margin loss trainable",
     "label": "label",
-    "remark": "meta metadata info note comment remark tag keyword license licence",
+    "remark": "meta metadata tag keyword license licence",
     "metadata": "id idx index uid uuid guid key hash sha source src origin dataset subset split config url uri link "
     "path file filename date time timestamp at created updated year language lang locale category type kind class "
     "topic subject domain task level difficulty grade score rating quality version model generator author annotator "
-    "name status",
+    "name status info note comment remark",
 }
 _KINDS = {word: kind for kind, words in _LAST_WORDS.items() for word in words.split()}
 _OF_A_PROMPT = ("system", "tools", "chat_template_kwargs", "history", "instruction", "input")
@@ -35,7 +35,9 @@ def undecided(fields: Fields, names: Sequence[str]) -> Undecided:
     """`fields` is the first row that would lose one of `names`."""
     columns, remedy = fields.columns, "To use it, put it into the row with data.transform."
     role = next((role for role in ("instruction", "prompt", "text") if fields.has_read(role)), None)
-    if role and all(isinstance(text, str) for text in _members(fields.row.fields[names[0]])):
+    if plain_name(names[0]) in NAMES["completion"] and (reply := {"completion", "output"} & set(fields.shape)):
+        remedy = f"To learn `{names[0]}` as the reply, set {_word(reply.pop(), names[0])}."
+    elif role and all(isinstance(text, str) for text in _members(fields.row.fields[names[0]])):
         own = fields.names[role]
         joined = {**columns.named, role: [names[0], *columns.joined.get(own, [own])]}
         if role == "prompt" and plain_name(names[0]) in NAMES["system"]:
@@ -62,20 +64,36 @@ def _is_lost(fields: Fields, name: str) -> bool:
     is_document = fields.shape == ("text",)
     if fields.has_read("input_ids") or fields.has_read("prompt_ids"):  # text beside ids is what they were made from
         is_per_token = isinstance(value, list) and any(value) and len(value) == len(fields.ids("input_ids"))
-        return columns.reads != "prompts" and (kind == "weight" or (is_per_token and type(value[0]) is int))
+        is_implied = plain_name(name) == "special_tokens_mask" or (is_per_token and value == list(range(len(value))))
+        has_a_say = kind == "weight" or (is_per_token and type(value[0]) is int)
+        return columns.reads != "prompts" and has_a_say and not is_implied
+    if columns.reads == "prompts":  # rewards get the other columns
+        is_chosen = set(fields.shape) <= columns.named.keys()
+        may_be_prompt = not is_chosen and plain_name(name) in (*NAMES["prompt"], "document")
+        return (kind == "prompt" or may_be_prompt) and not _is_repeated(fields, name)
+    if kind == "weight":
+        return True
     if set(fields.shape) <= columns.named.keys():  # the user has chosen
         return kind == "prompt" and not is_document and not _is_repeated(fields, name)
-    if columns.reads == "prompts":  # rewards get the other columns
-        return (kind == "prompt" or plain_name(name) in NAMES["prompt"]) and not _is_repeated(fields, name)
-    if kind in ("weight", "label"):
-        return kind == "weight" or not is_document
-    if kind == "remark" or name == fields.names.get("rejected"):  # train.objective has chosen
+    if name == fields.names.get("rejected"):  # train.objective has chosen
         return False
-    if kind in ("metadata", "unknown"):
-        most = _MOST_WORDS_OF_METADATA if kind == "metadata" else int(is_document)
-        if all(len(text.split(None, most)) <= most or _is_number(text) for text in _texts(value)):
-            return False
-    return not ((is_document and plain_name(name) == "title") or _is_repeated(fields, name))
+    if is_document and (kind == "label" or plain_name(name) == "title" or (kind == "unknown" and _has_words(value, 1))):
+        return False
+    is_to_translate = plain_name(name) in ("source", "src") and "target" in map(plain_name, fields.read)
+    return kind == "label" or not ((is_metadata(name, value) and not is_to_translate) or _is_repeated(fields, name))
+
+
+def is_metadata(name: str, value: Any) -> bool:
+    """Of a column, or of a message's key. A list of numbers, or a formula, may well be what a row asks about."""
+    kind = _kind_of(name)
+    if kind == "metadata":
+        is_info = isinstance(value, dict) and plain_name(name).endswith("info")
+        return is_info or _has_words(value, 3 if plain_name(name) == "task" else _MOST_WORDS_OF_METADATA)
+    return kind == "remark" or (kind == "unknown" and not isinstance(value, list | dict) and _is_number(str(value)))
+
+
+def _has_words(value: Any, most: int) -> bool:
+    return all(len(text.split(None, most)) <= most or _is_number(text) for text in _texts(value))
 
 
 @lru_cache(maxsize=1024)
@@ -94,6 +112,8 @@ def _is_repeated(fields: Fields, name: str) -> bool:
     """Whether the columns that are read say the same, as a chat does with the `prompt` beside it."""
     replies = [fields.names.get(role) for role in ("completion", "output", *PREFERENCE)]
     is_of_prompt = _kind_of(name) == "prompt"
+    if is_of_prompt and isinstance(own := fields.row.fields[name], list) and any(type(each) is str for each in own):
+        return False  # an answer may be an index into these, wherever else their words stand
     values = [fields.row.fields[own] for own in fields.read]
     # A context that is found in the answer isn't in the prompt for that.
     kept = (
@@ -127,8 +147,9 @@ def _texts(value: Any) -> Iterator[str]:
 
 def _is_number(text: str) -> bool:
     """In any notation, or what a table has in its place."""
-    notations = r"[\W\d]+(e[-+]?\d+)?|true|false|-?inf(inity)?|nan?|n/a|null|none|#[\w/]+[!?]?"
-    return len(text) <= _LONGEST_NUMBER and bool(re.fullmatch(notations, text, re.IGNORECASE))
+    notations = r"\W*(\d[\d\s,.']*(e[-+]?\d+)?\W*)?|\d{4}-\d\d-\d\d[\d\stz:.+-]*|true|false|-?inf(inity)?"
+    blanks = r"nan?|n/a|null|none|#[\w/]+[!?]?"
+    return len(text) <= _LONGEST_NUMBER and bool(re.fullmatch(f"{notations}|{blanks}", text.strip(), re.IGNORECASE))
 
 
 def _members(value: Any) -> Sequence[Any]:

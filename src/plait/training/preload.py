@@ -1,7 +1,6 @@
 """What the fork server imports for all ranks. Nothing else may import this."""
 
 import atexit
-import atexit
 import gc
 
 gc.disable()  # imports make many objects and no garbage
@@ -11,5 +10,4 @@ import plait.training.run  # noqa: E402, F401
 
 gc.freeze()  # or each rank's first collection would copy the pages that it shares with the others
 gc.enable()
-atexit.register(gc.unfreeze)  # or triton would list its objects as leaked when the server ends
 atexit.register(gc.unfreeze)  # or Triton's bindings report all that is frozen as leaked

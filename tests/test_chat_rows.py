@@ -133,6 +133,22 @@ def test_what_a_template_leaves_out_is_refused_until_it_is_ignored(targets, temp
     assert (len(found), "Own3" in found[-1]) == (left, True)
 
 
+def test_a_messages_metadata_passes_unless_it_may_mark_a_reply(targets):
+    logged = {"id": "m-1", "timestamp": "2025-03-04T10:00:00Z", "language": "English", "toxic": False}
+    assert targets("qwen2", [[user(1) | logged, reply(1, **logged)]]) == [["Own1<|im_end|>"]]
+    with pytest.raises(Undecided, match="the `masked` of message 2"):
+        targets("qwen2", [[user(1), reply(1, masked=True)]])
+
+
+@pytest.mark.parametrize(("template", "end"), [("qwen3", "A \n<|im_end|></s>"), ("gptoss", "A \n</s>")])
+def test_marks_that_are_no_tokens_are_targets_whole_or_not_at_all(tmp_path, template, end):
+    rows = [{"messages": [user(1), reply(1, content="\nA \n"), user(2), reply(2)]}]
+    folder = save_with_tokenizer(tmp_path / "model", n_positions=1024)
+    words = [f"tokenizer.chat_template={FOLDER / template}.jinja"]
+    ((_, labels),) = listed(read_rows(folder, tmp_path / "rows.jsonl", rows, *words))
+    assert targets_of(AutoTokenizer.from_pretrained(folder), labels)[0].endswith(end)
+
+
 def test_prompts_are_held_to_the_same_rule(dataset):
     with pytest.raises(Undecided, match="the row's `tools`"):
         dataset("smollm2", [{"prompt": [user(1)], "tools": TOOLS}], "train.objective=grpo", "grpo.reward=unused")

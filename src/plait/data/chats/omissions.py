@@ -1,16 +1,20 @@
 """What of a chat a template leaves out, by the names that `data.columns.ignore` has for it."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from plait.data.chats.messages import REASONING, REASONING_KEYS, TOOL_ROLES, Message
 from plait.data.chats.pieces import RESULTS, THINK, Part
 from plait.data.chats.template import Options, Template
+from plait.data.unread import is_metadata
 from plait.errors import Undecided
 
 _LOCATED = ("role", "content", "tool_calls", REASONING, RESULTS)
 _LINKS = ("tool_call_id", "name")
 """In a tool's result they only say which call it answers."""
+_HAS_A_SAY = re.compile("^name$|mask|loss|weight|train|learn|skip|ignore", re.IGNORECASE)
+"""However short its value: who speaks, or what may mark a reply as no target."""
 
 
 def without(message: Message, ignored: Collection[str]) -> Message:
@@ -79,8 +83,9 @@ class Omissions:
 
 
 def _is_other(message: Message, key: str) -> bool:
-    is_link = key in _LINKS and message["role"] in TOOL_ROLES
-    return not (key in _LOCATED or is_link or key == "function_call")
+    if key in _LOCATED or key == "function_call" or (key in _LINKS and message["role"] in TOOL_ROLES):
+        return False
+    return bool(_HAS_A_SAY.search(key)) or not is_metadata(key, message[key])
 
 
 def _without_arguments(message: Message) -> Message:

@@ -23,6 +23,7 @@ from plait.data.chats.template import Options, Template
 Span = tuple[int, int]
 
 _EMPTY_THOUGHT = re.compile(r"^\s*(<think>\s*)?</think>\s*")
+_HALF_MARK = re.compile(r"[<\[][^>\]\s]*$")  # `<think>` and `<tool_call>` begin alike
 _LONGEST_PROMPT = 2000
 
 
@@ -141,7 +142,11 @@ class _Chat:
             reply = reply | {"content": ""}  # which may come after the results
         alone = self.locator.of([QUESTION, reply], self.options).tail
         found = self.template.stops(self.options).first_in(alone)
-        return shared_start(gap, alone[: found[0]] if found else alone.rstrip())
+        closing = alone[: found[0]].lstrip() if found else alone.strip()
+        spaces = len(gap) - len(gap.lstrip())  # the reply's own may lie in either
+        shared = closing[: shared_start(gap[spaces:], closing)]
+        shared = shared if shared == closing else _HALF_MARK.sub("", shared)
+        return spaces + len(shared) if shared else 0
 
     def _prompt(self, previous: Piece | None) -> str:
         after_tool = previous is not None and (
@@ -180,7 +185,7 @@ def _divided(prompt: str, gap: str) -> _Divided:
 @lru_cache(1024)
 def _matched(prompt: str, gap: str) -> _Divided:
     in_prompt, in_gap, size = SequenceMatcher(None, prompt, gap, autojunk=False).find_longest_match()
-    size = len(re.sub(r"[<\[][^>\]\s]*$", "", gap[in_gap : in_gap + size]))  # `<think>` and `<tool_call>` begin alike
+    size = len(_HALF_MARK.sub("", gap[in_gap : in_gap + size]))
     end = in_gap + size if size else len(gap)
     # Where history closes a thought that the prompt opens, a model that isn't to think is given that as well.
     return _Divided(gap[:end], prompt[in_prompt + size :], _EMPTY_THOUGHT.sub("", gap[end:]))

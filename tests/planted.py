@@ -48,7 +48,9 @@ class Planted(plait.Objective):
         self.state["steps"] += 1
         self.factor = 1 + self.state["steps"] / 10 + self.state["evaluations"] / 100
         self.reach("prepare")
-        return super().step(batch)
+        result = super().step(batch)
+        self.reach("after the update")
+        return result
 
     def loss(self, out, rows):
         self.reach("loss")

@@ -110,6 +110,18 @@ def test_a_failure_in_any_phase_keeps_the_last_whole_step(settings, run, unbroke
 
 
 SHARDED = {"layout.data": 2, "layout.zero": 3}
+
+
+@pytest.mark.parametrize("layout", [{}, pytest.param(SHARDED, marks=pytest.mark.slow)], ids=["alone", "sharded"])
+def test_a_failure_after_a_steps_update_keeps_that_too(settings, run, unbroken, layout):
+    plant(run.parent, "after the update", 3, OUT_OF_MEMORY, ranks=[bool(layout)])
+    with pytest.raises(torch.OutOfMemoryError):
+        plait.train(settings | layout)
+    assert (ending_of(run), metrics_of(run)[2]["skipped"]) == (("failed", False, 3), "failed")
+    plant(run.parent)
+    assert_bit_equal(weights_of(plait.train(settings | layout)), weights_of(unbroken(layout)))
+
+
 LAYOUTS = [
     SHARDED,
     {"layout.data": 2, "layout.zero": 0},

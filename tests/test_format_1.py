@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from plait.training.settings import read_recipe
 from tests.fixtures.make_format_1 import HERE, RUNS, settings_of
@@ -71,6 +71,22 @@ def test_other_rows_are_still_refused_where_no_default_has_changed_them():
     Path("pairs.jsonl").write_text(Path("pairs.jsonl").read_text().replace("cat", "mat"))
     done = command("train", "plain", "layout=null")
     assert (done.exit_code, "has other rows" in done.stderr) == (2, True)
+
+
+def test_the_other_commands_pass_over_the_same():
+    assert len(succeeds("preview", "passed-over", "--json").stdout.splitlines()) == 6
+    recipe = Path("passed-over/recipe.yaml")
+    recipe.write_text(recipe.read_text().replace("eval: null", f"eval: {HERE}/folder"))
+    shutil.copy("folder/train.jsonl", "folder/test.jsonl")
+    assert json.loads(succeeds("eval", "passed-over", "--json").stdout)["rows"] == 6
+
+
+def test_its_base_may_lack_what_its_checkpoint_holds():
+    weights = load_file("model/model.safetensors")
+    save_file({key: own.clone() for key, own in weights.items() if "mlp" not in key}, "lacking")
+    Path("lacking").replace("model/model.safetensors")
+    succeeds("train", "plain", "layout=null")
+    assert_as_unbroken("plain", "loss")
 
 
 def test_a_reward_keeps_the_label_that_it_had():

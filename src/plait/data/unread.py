@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal
 
 from plait.data.columns import NAMES, PREFERENCE, Fields, plain_name
@@ -24,6 +25,7 @@ _LAST_WORDS: dict[_Kind, str] = {
 _KINDS = {word: kind for kind, words in _LAST_WORDS.items() for word in words.split()}
 _OF_A_PROMPT = ("system", "tools", "chat_template_kwargs", "history", "instruction", "input")
 _MOST_WORDS_OF_METADATA, _LONGEST_NUMBER = 12, 40
+_WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]|[^\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]+")
 _ALPACA = "Below is an instruction that describes a task"
 
 
@@ -65,13 +67,15 @@ def _is_lost(fields: Fields, name: str) -> bool:
     if fields.has_read("input_ids") or fields.has_read("prompt_ids"):  # text beside ids is what they were made from
         is_per_token = isinstance(value, list) and any(value) and len(value) == len(fields.ids("input_ids"))
         is_implied = plain_name(name) == "special_tokens_mask" or (is_per_token and value == list(range(len(value))))
-        has_a_say = kind == "weight" or (is_per_token and type(value[0]) is int)
+        has_a_say = (
+            kind == "weight" or plain_name(name).startswith("prompt_len") or (is_per_token and type(value[0]) is int)
+        )
         return columns.reads != "prompts" and has_a_say and not is_implied
     if columns.reads == "prompts":  # rewards get the other columns
         is_chosen = set(fields.shape) <= columns.named.keys()
         may_be_prompt = not is_chosen and plain_name(name) in (*NAMES["prompt"], "document")
         return (kind == "prompt" or may_be_prompt) and not _is_repeated(fields, name)
-    if kind == "weight":
+    if kind == "weight" or (kind == "label" and value is False):
         return True
     if set(fields.shape) <= columns.named.keys():  # the user has chosen
         return kind == "prompt" and not is_document and not _is_repeated(fields, name)
@@ -93,7 +97,8 @@ def is_metadata(name: str, value: Any) -> bool:
 
 
 def _has_words(value: Any, most: int) -> bool:
-    return all(len(text.split(None, most)) <= most or _is_number(text) for text in _texts(value))
+    """In scripts without spaces, such as Chinese and Thai, each character counts as one."""
+    return all(not any(islice(_WORD.finditer(text), most, None)) or _is_number(text) for text in _texts(value))
 
 
 @lru_cache(maxsize=1024)
@@ -103,6 +108,8 @@ def _kind_of(name: str) -> _Kind:
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
     if re.fullmatch(r"((choice|option|answer) )?[a-e]", " ".join(words)):
         return "prompt"
+    if plain_name(name) == "train":
+        return "weight"
     if any(plain_name(name) in own for own in NAMES.values()):
         return "role"
     return _KINDS.get(words[-1]) or _KINDS.get(words[-1].removesuffix("s"), "unknown")

@@ -9,7 +9,7 @@ from functools import cache, partial
 from itertools import chain
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -83,7 +83,7 @@ class Engine:
         tokenizer: is saved with exports in place of the model's own. Its EOS, and the token with which its chat
             template ends a turn, also stop generation. With `lora`, the rows of its new and untrained marks train.
         config: overrides for the model's config. This and the next three need a name or a folder.
-        pretrained: `False` draws fresh weights.
+        pretrained: `False` draws fresh weights, and `"partly"` those that the files lack.
         revision: of a hub model.
         trust_remote_code: whether a model may bring its own code.
         device: `"cpu"` or `"cuda"`; by default that of the job.
@@ -107,7 +107,7 @@ class Engine:
         freeze: str | Sequence[str] = (),
         tokenizer: Any | None = None,
         config: Mapping[str, Any] | None = None,
-        pretrained: bool = True,
+        pretrained: bool | Literal["partly"] = True,
         revision: str | None = None,
         trust_remote_code: bool = False,
         device: job.DeviceType | None = None,

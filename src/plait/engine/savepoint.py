@@ -10,11 +10,18 @@ class Savepoint:
         self._passes, self._updater = engine._passes, engine._updater
         self._random = self._passes.random_state()
         self._scale = self._updater.loss_scale.state() if self._updater else None
-        self._begun = self._updater.updates_begun if self._updater else 0
+        self._begun, self._ended = self._updates()
 
-    def go_back(self) -> bool:
-        """Whether a checkpoint would now be what it would have been then."""
-        self._passes.restore_random_state(self._random)
-        if self._updater:
-            self._updater.loss_scale.restore(self._scale)
-        return self._passes.has_masters and (not self._updater or self._updater.updates_begun == self._begun)
+    def go_back(self) -> int | None:
+        """How many whole updates have been made since, which stay. `None` if the weights are half changed."""
+        begun, ended = self._updates()
+        if not self._passes.has_masters or begun - self._begun != ended - self._ended:
+            return None
+        if ended == self._ended:
+            self._passes.restore_random_state(self._random)
+            if self._updater:
+                self._updater.loss_scale.restore(self._scale)
+        return ended - self._ended
+
+    def _updates(self) -> tuple[int, int]:
+        return (self._updater.updates_begun, self._updater.updates) if self._updater else (0, 0)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import mode
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -52,7 +52,7 @@ class Origin:
     revision: str | None = None
     trust_remote_code: bool = False
     config: Mapping[str, Any] = field(default_factory=dict)
-    pretrained: bool = True
+    pretrained: bool | Literal["partly"] = True
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
         """The stock model on the meta device."""
@@ -242,11 +242,11 @@ class Source:
                 f"No tensor in the weights of model.name={origin.name} belongs to this model; they have keys "
                 f"such as {some(list(stored.unused), 2)}. To start from fresh weights, set model.pretrained=false."
             )
-        if missing:
+        if missing and origin.pretrained != "partly":
             undo = "undo what model.config adds, " * bool(origin.config)
             raise Refusal(
                 f"The weights of model.name={origin.name} lack {some(missing)}, which would be drawn at random. "
-                f"Take a language model with all its weights, {undo}or set model.pretrained=false to draw them all."
+                f"Take a language model with all its weights, {undo}or set model.pretrained=partly to draw those."
             )
         if unused := [key for key in stored.unused if not (self.labels and key == SCORE_WEIGHT)]:
             log.warning("In the weights, but not used by the model: %s.", some(unused))

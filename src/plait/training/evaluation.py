@@ -15,8 +15,6 @@ from plait.training.objectives.choice import Choice
 from plait.training.objectives.objective import Objective
 from plait.training.recipe import ModelSection, Recipe
 from plait.training.record import Record
-from plait.training.run_folder import RunFolder
-from plait.training.settings import read_recipe
 from plait.training.setup import Setup
 
 _EVAL_ROWS = 64
@@ -34,8 +32,8 @@ def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
         from_first("eval", lambda: record.check_base(first))
     with newest_model(recipe) as newest:
         choice = Choice(newest)
-        read = partial(_read, choice, record)
-        is_migrated = from_first("eval", lambda: _has_old_data(recipe, run))
+        is_migrated = from_first("eval", lambda: migration.has_old_data(recipe))
+        read = partial(_read, choice, record, is_migrated)
         newest, (inputs, rows) = migration.leaving_out(newest, read) if is_migrated else (newest, read(newest))
         objective = choice.build(Setup(newest, inputs, first=first))
         means, count = evaluate(objective, rows, recipe.train.batch_size, "of the model")
@@ -44,16 +42,13 @@ def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
     return means | {"perplexity": exp(min(means["loss"], 700)), "rows": len(rows), "targets": int(count)}
 
 
-def _has_old_data(recipe: Recipe, run: RunFolder | None) -> bool:
-    return run is not None and migration.applies_to(run) and recipe.data == read_recipe(run.recipe).data
-
-
-def _read(choice: Choice, record: Record | None, recipe: Recipe) -> tuple[Inputs, Dataset]:
+def _read(choice: Choice, record: Record | None, is_migrated: bool, recipe: Recipe) -> tuple[Inputs, Dataset]:
     inputs = everywhere("eval", lambda: Inputs(recipe))
     if not isinstance(recipe.data.eval, float):
         return inputs, inputs.eval_rows(*choice.reading)
     trained, held_out = inputs.rows(*choice.reading)  # which rows a share has follows from the tokens of all
-    if record and trained.fingerprint() != record.rows:
+    has_same_ids = is_migrated and trained.reads == "pairs" and not trained.summary.counts["chats"]  # but other targets
+    if record and trained.fingerprint() != record.rows and not has_same_ids:
         raise Refusal(
             "data.train gives other rows or tokens than in the run, so this share of it isn't the one that was held "
             "out. Put the run's data and settings back, or set data.eval to a file of other rows."

@@ -223,13 +223,14 @@ class Loop:
         yield
         self._before = None
 
-    def _go_back(self) -> bool:
-        """Whether this rank's state is that of the last finished step."""
+    def _go_back(self) -> int | None:
+        """How many updates this rank is beyond the last finished step; `None` if it is in the middle of one."""
         if self._before is None:
-            return True
-        savepoint, self._objective.state = self._before
-        self._before = None
-        return savepoint.go_back()
+            return 0
+        (savepoint, state), self._before = self._before, None
+        if (updates := savepoint.go_back()) == 0:
+            self._objective.state = state
+        return updates
 
     def _leave(self, reason: str | None) -> str | None:
         progress = self._progress
@@ -254,18 +255,26 @@ class Loop:
             traceback.clear_frames(error.__traceback__)  # they hold the failed pass's tensors
         if self._engine.device.type == "cuda":
             torch.cuda.set_device(self._engine.device)  # this may be another thread
-        step, is_good = self._progress.step, self._go_back()
-        cause, everyones = regroup(error, (step, is_good))
+        step, updates = self._progress.step, self._go_back()
+        cause, everyones = regroup(error, (step, updates))
         try:
             if everyones is None:
                 raise PlaitError("the ranks can't reach each other")
-            if any(own != (step, True) for own in everyones):
-                raise PlaitError("the next one had begun to change the weights")
+            if updates is None or any(own != (step, updates) for own in everyones):
+                raise PlaitError("an update has left the weights half changed")
+            if updates and step:
+                self._count_the_failed_step()
             self._keep_the_step(cause)
         except Exception as failure:
             if self._folder.saved_steps()[:1] != [step] and step:
                 log.warning("Step %d couldn't be saved: %s.", step, first_line(failure).rstrip("."))
         return cause
+
+    def _count_the_failed_step(self) -> None:
+        """Its updates can't be undone, and the steps before it must not be lost for that. Its rest is left out."""
+        progress = self._progress
+        progress.step, progress.updates = progress.step + 1, progress.updates + 1
+        self._due = _Due(metrics_of(progress.step, LEFT_OUT, 0, 0) | {"skipped": "failed"})
 
     def _keep_the_step(self, cause: BaseException) -> None:
         step = self._progress.step

@@ -26,7 +26,7 @@ def read_metrics(file: Path, on_damage: Callable[[int], object] = lambda number:
 def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:
     """With the speed, and without what would mislead: the loss of a step that ran no row is written as 0."""
     numbers = {name: value for name, value in metrics.items() if name != "step" and _is_drawable(value)}
-    if metrics.get("skipped") in ("empty", "train.skip_steps"):
+    if metrics.get("skipped") in ("empty", "train.skip_steps", "failed"):
         numbers = {name: value for name, value in numbers.items() if name not in ("loss", "grad_norm")}
     if "tokens" in numbers and numbers.get("seconds", 0) > 1e-9:
         numbers["tokens_per_second"] = numbers["tokens"] / numbers["seconds"]

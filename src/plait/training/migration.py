@@ -52,6 +52,7 @@ def migrated(recipe: Recipe, folder: RunFolder) -> Recipe:
         return recipe
     recipe = recipe.model_copy(deep=True)
     recipe.data.date = recipe.data.date or read_recipe(folder.recipe).data.date or _day_of_start(folder)
+    recipe.model.pretrained = recipe.model.pretrained and "partly"
     if recipe.model.lora and recipe.model.lora.train_tokens is None:
         recipe.model.lora.train_tokens = []
     if (name := recipe.train.objective) in ("ppo", "grpo"):
@@ -82,6 +83,12 @@ def other_changes(recipe: Recipe) -> list[str]:
     """Those that no setting undoes."""
     is_weighted = recipe.train.objective == "grpo" and recipe.grpo.beta > 0
     return ["GRPO's KL term is weighted by the importance ratio, as in TRL"] * is_weighted
+
+
+def has_old_data(recipe: Recipe) -> bool:
+    """Whether the recipe is that of such a run, with the run's own data."""
+    folder = RunFolder(Path(recipe.output.dir or ""))
+    return bool(recipe.output.dir) and applies_to(folder) and recipe.data == read_recipe(folder.recipe).data
 
 
 def leaving_out(recipe: Recipe, read: Callable[[Recipe], T]) -> tuple[Recipe, T]:

@@ -94,7 +94,7 @@ class ModelSection(Section):
     revision: Text | None = _setting(None, "main")
     trust_remote_code: bool = _setting(False, "true")
     config: dict[str, Any] = _setting({}, "{attn_pdrop: 0}")
-    pretrained: bool = _setting(True, "false")
+    pretrained: bool | Literal["partly"] = _setting(True, "false")
     freeze: Names = _setting([], "[transformer.wte.weight]")
     lora: Annotated[LoraSection | None, BeforeValidator(_switched)] = _setting(None, "{rank: 8}")
     plan: Annotated[Text, AfterValidator(file_and_function)] | None = _setting(None, "plan.py:edit")

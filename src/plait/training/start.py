@@ -76,7 +76,8 @@ def _signal_behind(error: BaseException, stop: Stop) -> str | None:
 
 
 def start_evaluation(recipe: Recipe, first: ModelSection | None, observer: Observer) -> dict[str, float]:
-    check_sources(recipe.data, "eval")
+    if not migration.has_old_data(recipe):
+        check_sources(recipe.data, "eval")
     return _on_ranks(_assess, recipe, observer, first)
 
 
@@ -88,6 +89,12 @@ def start_generation(recipe: Recipe, prompts: list[str], as_chat: bool, observer
 
 def start_preparation(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
     """The training rows and the tokenizer, in this process and without a GPU, whatever the layout."""
+    if migration.has_old_data(recipe):
+        return migration.leaving_out(recipe, lambda own: _prepare(own, is_strict))[1]
+    return _prepare(recipe, is_strict)
+
+
+def _prepare(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
     _check_data(recipe)
     from plait.distributed import job
     from plait.training.inputs import Inputs

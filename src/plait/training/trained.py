@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plait.errors import Refusal
+from plait.training.migration import migrated
 from plait.training.recipe import ModelSection, Recipe
+from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe, run_in
 
 
@@ -23,6 +25,7 @@ def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, Model
         settings["model"].pop("revision", None)
     if "generate.max_length" in given:
         settings["generate"].pop("max_new_tokens", None)  # which would win
+    settings["output"]["dir"] = str(base)  # it may have been moved
     recipe = read_recipe(settings, words)
     if isinstance(share := recipe.data.eval, float) and share != stored.data.eval:
         own = f"a share of {stored.data.eval}" if isinstance(stored.data.eval, float) else "nothing"
@@ -30,4 +33,4 @@ def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, Model
             f"data.eval={share} isn't what the run in {base} held out of its training, which was {own}. "
             "Set data.eval to a file of other rows."
         )
-    return recipe, stored.model
+    return recipe, migrated(stored, RunFolder(base)).model

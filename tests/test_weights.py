@@ -120,7 +120,7 @@ def test_fresh_weights_come_from_the_models_own_initialiser(tmp_path):
 @pytest.mark.parametrize(
     ("family", "lost", "message"),
     [
-        ("qwen3", ".mlp.", r"lack model\.layers\.0\.mlp\.gate_proj\.weight, .* and 5 more, .*pretrained=false"),
+        ("qwen3", ".mlp.", r"lack model\.layers\.0\.mlp\.gate_proj\.weight, .* and 5 more, .*pretrained=partly"),
         ("qwen3", "lm_head", r"lack lm_head\.weight"),
         ("mixtral", "experts.2.", r"experts\.\w+ is stored with shape \[2, "),
         ("mixtral", "experts.2.w1", r"experts\.gate_up_proj can't be put together"),

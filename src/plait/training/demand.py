@@ -17,7 +17,7 @@ def demand_of(recipe: Recipe, inputs: Inputs) -> Demand:
         has_reference=scores_with_reference(recipe) and not is_its_own_reference,
         reads_logits=objective != "reward",
         has_dropout=objective not in ("dpo", "reward", "ppo", "grpo"),
-        is_pretrained=recipe.model.pretrained,
+        is_pretrained=bool(recipe.model.pretrained),
         tokenizer_size=len(inputs.tokenizer or ()),
     )
 

@@ -14,6 +14,8 @@ from plait.errors import RankLost
 from tests.support.marks import quick
 from tests.support.runs import assert_same_run, metrics_of, small_run, status_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def settings(gpt2_folder, tmp_path):

@@ -17,7 +17,7 @@ from tests.support.marks import quick
 from tests.support.models import tiny_config
 from tests.support.runs import TORCHRUN, command, kill_all
 
-pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
 PLANS = """
 import time
@@ -115,7 +115,6 @@ def test_a_rank_that_crashes_or_hangs_fails_the_check(fault, folder):
 
 
 @pytest.mark.parametrize("fault", quick([None, "average", "crash"], "average"))
-@pytest.mark.slow
 def test_two_machines_give_one_report(fault, folder, tmp_path):
     """Each has a folder of its own for temporary files, and only the first has the model."""
     with socket.create_server(("127.0.0.1", 0)) as free:

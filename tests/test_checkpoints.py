@@ -27,6 +27,8 @@ from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, assert_same_weights, on_ranks, sgd, train_stock
 from tests.support.runs import DROPOUT
 
+pytestmark = pytest.mark.slow
+
 BATCHES = [ragged(seed=seed) for seed in range(8)]
 UNEVEN = {"hidden_size": 18, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 7}
 LAYOUTS = [

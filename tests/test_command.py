@@ -13,7 +13,7 @@ import plait
 from tests.support.models import tiny
 from tests.support.runs import PAIRS, PLAIT, TORCHRUN, command, metrics_of
 
-pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
 TWO_UNDER_TORCHRUN = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
 

@@ -36,7 +36,7 @@ from tests.support.runs import (
     wait_until,
 )
 
-pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
 OUT_OF_MEMORY = "raise torch.OutOfMemoryError('out of memory')"
 SWEEP = pytest.mark.sweep
@@ -112,7 +112,7 @@ def test_a_failure_in_any_phase_keeps_the_last_whole_step(settings, run, unbroke
 SHARDED = {"layout.data": 2, "layout.zero": 3}
 
 
-@pytest.mark.parametrize("layout", [{}, pytest.param(SHARDED, marks=pytest.mark.slow)], ids=["alone", "sharded"])
+@pytest.mark.parametrize("layout", [{}, SHARDED], ids=["alone", "sharded"])
 def test_a_failure_after_a_steps_update_keeps_that_too(settings, run, unbroken, layout):
     plant(run.parent, "after the update", 3, OUT_OF_MEMORY, ranks=[bool(layout)])
     with pytest.raises(torch.OutOfMemoryError):

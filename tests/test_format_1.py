@@ -36,11 +36,21 @@ def succeeds(*words):
     return done
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", sorted(RUNS.keys() - {"other-config"}))
 def test_it_exports_and_generates(run):
     succeeds("export", run, "exported")
     assert_bit_equal(*(load_file(next(Path(own).glob("*.safetensors"))) for own in ("exported", f"{run}/model")))
     succeeds("generate", run, "--prompt=the", "generate.max_new_tokens=2")
+
+
+def test_what_its_adapter_could_not_carry_is_exported_whole():
+    succeeds("export", "other-config", "exported")
+    assert json.loads(Path("exported/config.json").read_text())["activation_function"] == "relu"
+    of_run, of_export = (
+        json.loads(succeeds("eval", own, "data.eval=pairs.jsonl", "train.precision=fp32", "--json").stdout)["loss"]
+        for own in ("other-config", "model.name=exported")
+    )
+    assert of_export == pytest.approx(of_run, rel=1e-5)
 
 
 def test_it_resumes_on_another_layout():

@@ -17,6 +17,8 @@ from plait.distributed import background
 from tests.support.marks import quick
 from tests.support.runs import TORCHRUN, started
 
+pytestmark = pytest.mark.slow
+
 WAITING_SCRIPT = """
 import os, pathlib, sys, time
 import plait

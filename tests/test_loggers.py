@@ -13,7 +13,7 @@ import plait
 from plait.training.loggers.tensor_board import TensorBoardLogger
 from tests.support.runs import as_if_killed, as_words, command, metrics_of, small_run, status_of
 
-pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
 
 @pytest.fixture

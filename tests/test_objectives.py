@@ -13,7 +13,7 @@ from tests.support.objectives import run_of, weights_of
 from tests.support.parity import assert_bit_equal, on_ranks
 from tests.support.runs import DROPOUT, as_words, command, metrics_of, repeatable
 
-pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
 OBJECTIVES = ["dpo", "reward", "ppo", "grpo", "distil"]
 ALL_AXES = {"layout": {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_tokens": 32}}

@@ -34,6 +34,8 @@ from tests.support.parity import (
     train_stock,
 )
 
+pytestmark = pytest.mark.slow
+
 MODES = ("optimizer", "parameters", "auto")
 FP64 = {"precision": "fp64", "device": "cpu"}
 BATCHES = [ragged(seed=seed) for seed in range(3)]

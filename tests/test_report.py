@@ -168,7 +168,7 @@ def test_rounding_does_not_fill_a_chart(tmp_path):
 
 
 def test_the_command_reads_a_run_of_format_1_without_torch(tmp_path):
-    run = Path(__file__).parent / "fixtures/format-1/run"
+    run = Path(__file__).parent / "fixtures/format-1/plain"
     words = [sys.executable, "-m", "plait", "report", run, "--output", tmp_path / "page.html"]
     done = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0, done.stderr

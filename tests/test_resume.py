@@ -30,7 +30,7 @@ from tests.support.runs import (
     status_of,
 )
 
-pytestmark = pytest.mark.usefixtures("logging_as_it_was")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
 
 @pytest.fixture

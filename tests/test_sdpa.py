@@ -10,7 +10,7 @@ import plait
 from plait import Layout
 from plait.engine import probe
 from plait.kernels.attention import BY_ROW
-from plait.training.reward_classifier import RewardClassifier
+from plait.training.reward_classifier import RewardClassifier, Text
 from tests.support.batches import ragged
 from tests.support.generation import prompts
 from tests.support.models import tiny
@@ -67,5 +67,5 @@ def test_the_setting_outlasts_an_error():
 def test_the_reward_classifier(gpt2_folder, tmp_path):
     AutoModelForSequenceClassification.from_pretrained(gpt2_folder).save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(gpt2_folder).save_pretrained(tmp_path)
-    classifier = RewardClassifier(str(tmp_path), None, torch.device("cpu"), False)
-    assert cudnn_at_each_call(lambda: classifier(["the cat", "the cat sat on"])) == [False] * 3
+    classifier = RewardClassifier(str(tmp_path), "LABEL_1", torch.device("cpu"), False)
+    assert cudnn_at_each_call(lambda: classifier([Text("the cat", True), Text("the cat sat on", True)])) == [False] * 3

@@ -25,6 +25,8 @@ from tests.support.runs import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 SLEEPER = """
 import os, pathlib, time, torch
 

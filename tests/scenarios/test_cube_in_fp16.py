@@ -12,6 +12,8 @@ from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import assert_same, measure_engine, measure_stock, on_ranks
 
+pytestmark = pytest.mark.slow
+
 CUBE = {"tensor": 8, "tensor_mode": "3d", "recompute": 1}
 
 

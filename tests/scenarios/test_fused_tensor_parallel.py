@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -12,6 +13,8 @@ from plait.plan.table import local
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, assert_parity, assert_same_weights, on_ranks, train_stock
+
+pytestmark = pytest.mark.slow
 
 LAYOUTS = [Layout(data=2, zero=1, tensor=2, recompute=share) for share in (0, 0.5, 1)]
 

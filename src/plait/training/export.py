@@ -1,11 +1,13 @@
 """`plait export`: a stock folder from a checkpoint, or from a run's last whole one."""
 
+import json
 import logging
 from pathlib import Path
 
-from plait.engine.checkpoint.contents import Contents
+from plait.engine.checkpoint.contents import MODEL_FOLDER, Contents
 from plait.engine.checkpoint.folder import locate, verify
 from plait.engine.choose import export_dtype
+from plait.engine.export.carrying import CARRIED
 from plait.engine.export.from_checkpoint import export_checkpoint
 from plait.engine.export.writer import Target
 from plait.errors import Refusal
@@ -33,9 +35,20 @@ def export(source: Path, destination: Path, dtype: str | None, merge: bool) -> N
         dtype = dtype or recipe.output.dtype
     else:
         verify(checkpoint := locate(source))
+    merge = merge or _is_beyond_an_adapter(checkpoint)
     export_checkpoint(checkpoint, Target(destination, export_dtype(dtype), merge))
     _add_card(checkpoint, destination)
     log.info("The model of %s is in %s", checkpoint, destination)
+
+
+def _is_beyond_an_adapter(checkpoint: Path) -> bool:
+    """A checkpoint of b56fd55 doesn't say so itself, as later ones do, but its run's recipe tells."""
+    match Contents.read(checkpoint).extra:
+        case {"recipe": {"model": {"lora": dict(lora)} as model}, "config": config} as extra if "digests" not in extra:
+            trained = json.loads((checkpoint / MODEL_FOLDER / "config.json").read_bytes())
+            has_frozen_rows = trained.get("vocab_size") != config.get("vocab_size") and not lora["train_also"]
+            return has_frozen_rows or not model["pretrained"] or not all(map(CARRIED.search, model["config"]))
+    return False
 
 
 def _add_card(checkpoint: Path, destination: Path) -> None:

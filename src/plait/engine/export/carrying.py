@@ -10,7 +10,7 @@ from plait.models.token_rows import peft_replaces_alike, token_tables
 from plait.models.tree import head_name, named_tensors, tensors_with_names, vocabulary_size
 from plait.names import enclosing, is_inside, parent
 
-_CARRIED = re.compile(r"_token_id$|vocab_size|dropout|pdrop|jitter|aux_loss|^(use_cache|initializer_range|output_\w+)$")
+CARRIED = re.compile(r"_token_id$|vocab_size|dropout|pdrop|jitter|aux_loss|^(use_cache|initializer_range|output_\w+)$")
 """Settings that only bear on training, or that an adapter's folder has in other ways."""
 
 
@@ -55,5 +55,5 @@ def _differences(now: dict[str, Any], then: dict[str, Any]) -> Iterator[str]:
     for key, value in now.items():
         if isinstance(value, dict) and isinstance(then.get(key), dict):
             yield from (f"{key}.{inner}" for inner in _differences(value, then[key]))
-        elif value != then.get(key) and not _CARRIED.search(str(key)):
+        elif value != then.get(key) and not CARRIED.search(str(key)):
             yield key

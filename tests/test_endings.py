@@ -13,6 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 import plait
+from plait.distributed import aborts
+from plait.distributed.collectives import portable, together
+from plait.distributed.regrouping import regroup
 from plait.engine.checkpoint import keeper
 from plait.errors import RankLost
 from plait.training.run_folder import RunFolder
@@ -151,6 +154,16 @@ def test_a_failure_on_the_last_rank_alone_keeps_the_step_too(settings, run, unbr
         plait.train(settings | layout)
     assert ending_of(run) == ("failed", False, saved)
     assert_goes_on_as_if_unbroken(settings | layout, run, unbroken(layout))
+
+
+def test_a_rank_that_hears_of_an_aborted_collective_first_still_raises_the_cause():
+    def fail():
+        rank, aborted = torch.distributed.get_rank(), RuntimeError("pair closure")
+        aborts.current.are_aborted = rank == 0
+        cause, _ = regroup([aborted, portable(aborted, 0), torch.OutOfMemoryError()][rank], None)
+        return together("test", lambda: type(cause))
+
+    assert plait.launch(fail, 3) == 3 * [torch.OutOfMemoryError]
 
 
 @SWEEP

@@ -4,12 +4,16 @@ import difflib
 import errno
 import os
 import re
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import dropwhile
 from typing import Any
 
 INTERRUPTED = 130
 """The exit code after Ctrl-C."""
+
+_ORIGIN = "Raised on rank "
 
 
 class PlaitError(Exception):
@@ -95,6 +99,23 @@ _HIDDEN = re.compile(
 def printable(text: str) -> str:
     """Messages quote users' files and models. What would steer the terminal, or reorder or hide text, is spelt out."""
     return _HIDDEN.sub(lambda found: found[1] or ascii(found[0])[1:-1], text)
+
+
+def note_origin(copy: BaseException, error: BaseException, rank: int) -> None:
+    """A traceback doesn't survive pickling, so the copy for other ranks carries it as a note."""
+    copy.add_note(f"{_ORIGIN}{rank}:\n{formatted(error)}")
+
+
+def has_origin(error: BaseException) -> bool:
+    """Whether it is the copy of a rank's error."""
+    return any(note.startswith(_ORIGIN) for note in getattr(error, "__notes__", ()))
+
+
+def formatted(error: BaseException) -> str:
+    """With its traceback. A copy shows only the original's, since its own just tells how it was passed on."""
+    if has_origin(error):
+        return "\n".join(dropwhile(lambda note: not note.startswith(_ORIGIN), error.__notes__))
+    return "".join(traceback.format_exception(error)).rstrip()
 
 
 def first_line(error: BaseException) -> str:

@@ -11,6 +11,7 @@ import plait
 from plait import Layout, compat
 from plait.engine.update import Updater
 from plait.kernels import softmax
+from tests.support.gpu import on_gpus
 from tests.support.marks import quick
 from tests.support.models import FAMILIES, tiny_config
 from tests.support.runs import command
@@ -85,6 +86,7 @@ def test_lora_in_a_pipeline_whose_first_stage_never_sees_the_loss(tmp_path):
 def test_a_path_that_the_run_would_not_get_is_off_with_the_reason(
     family, changes, settings, reasons, tmp_path, monkeypatch
 ):
+    on_gpus(int)  # if the fork server started with this variable, torch would keep it for all later tests
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     recipe = {"model.name": saved(tmp_path, family, **changes), "layout.data": 1, "layout.recompute": 1} | settings
     verdict = plait.check(recipe, on_device=True)

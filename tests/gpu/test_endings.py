@@ -15,7 +15,9 @@ SHARDED = {"layout.data": 2, "layout.zero": 3}
 
 @pytest.mark.parametrize("layout", quick([SHARDED, {"layout.tensor": 2}, {"layout.pipeline": 2}], SHARDED), ids=str)
 def test_the_last_finished_step_is_saved_and_the_run_goes_on(gpt2_folder, tmp_path, layout):
-    settings = small_run(gpt2_folder, tmp_path) | planted(tmp_path) | layout | {"train.device": "cuda"}
+    settings = (
+        small_run(gpt2_folder, tmp_path) | planted(tmp_path) | {"train.device": "cuda", "layout.data": 1} | layout
+    )
     plant(tmp_path, "backward", 3, "raise torch.OutOfMemoryError('out of memory')", ranks=[1])
     with pytest.raises(torch.OutOfMemoryError):
         plait.train(settings)

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
@@ -18,7 +17,7 @@ from plait.allocator import restart_keeping_pages
 from plait.cli.checking import print_verdict
 from plait.cli.display import Display, console, described, printable, show
 from plait.distributed import slurm, torchrun
-from plait.errors import INTERRUPTED, PlaitError, Refusal
+from plait.errors import INTERRUPTED, PlaitError, Refusal, formatted
 from plait.tools.check.start import start_check
 from plait.tools.check.subject import Subject
 from plait.tools.planning.hardware import GPUS, HERE
@@ -290,11 +289,7 @@ def _errors_as_exit_codes() -> Iterator[None]:
     except Exception as error:
         if not _is_a_rank() or _job().shows_its_error():
             console().show_cursor()
-            is_explained = isinstance(error, PlaitError)
-            show(
-                f"error: {error}" if is_explained else "".join(traceback.format_exception(error)).rstrip(),
-                "red",
-            )
+            show(f"error: {error}" if isinstance(error, PlaitError) else formatted(error), "red")
         _exit_for(error, 2 if isinstance(error, Refusal) else 1)
 
 

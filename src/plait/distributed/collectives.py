@@ -3,7 +3,6 @@
 import ctypes
 import pickle
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -14,13 +13,12 @@ import torch.distributed as dist
 
 from plait.distributed import interrupts
 from plait.distributed.interrupts import Stopped
-from plait.errors import PlaitError, RankLost
+from plait.errors import PlaitError, RankLost, has_origin, note_origin
 from plait.phases import phase
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_ORIGIN = "Raised on rank "
 _AFTER_FAILURE = "after a failure"
 _SECONDS_BETWEEN_MEETINGS, _SECONDS_TO_UNWIND = 0.25, 5.0
 
@@ -143,11 +141,11 @@ def portable(error: BaseException, rank: int) -> Exception:
     if not isinstance(error, Exception):  # one rank's `sys.exit` is the job's failure, and no reason for others to exit
         ending, error = error, PlaitError(f"Rank {rank} was ended by {error!r} before its function returned.")
         error.__cause__ = ending
-    if any(note.startswith(_ORIGIN) for note in getattr(error, "__notes__", ())):
+    if has_origin(error):
         return error
     try:
         copy: Exception = pickle.loads(cloudpickle.dumps(error))
     except Exception:
         copy = RuntimeError(f"{type(error).__name__}: {error}")
-    copy.add_note(f"{_ORIGIN}{rank}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    note_origin(copy, error, rank)
     return copy

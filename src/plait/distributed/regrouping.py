@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from plait.distributed import aborts, job, mesh
 from plait.distributed.collectives import after_failure, portable
-from plait.errors import RankLost
+from plait.errors import RankLost, has_origin
 
 T = TypeVar("T")
 
@@ -24,11 +24,13 @@ def regroup(error: BaseException, report: T) -> tuple[BaseException, list[T] | N
     if dist.get_world_size() == 1:
         return error, [report]
     is_only_an_effect = aborts.current.are_aborted or isinstance(error, RankLost)
+    # Only the rank that raised an error can tell whether the abort caused it, so its word goes before a copy.
+    doubt = is_only_an_effect, has_origin(error)
     told, answers = portable(error, dist.get_rank()), list[tuple[Exception, Any]]()
 
     def meet() -> None:
         with suppress(Exception):  # a rank has gone
-            answers.extend(after_failure(told, (is_only_an_effect, report)))
+            answers.extend(after_failure(told, (doubt, report)))
 
     ends_within = _start(meet)
     if not ends_within(_SECONDS_TO_COME_UNAIDED):
@@ -38,8 +40,8 @@ def regroup(error: BaseException, report: T) -> tuple[BaseException, list[T] | N
     if not answers:
         return (job.failure_of_another() or error) if is_only_an_effect else error, None
     mesh.forget_groups()
-    causes = [own for own, (is_an_effect, _) in answers if not is_an_effect]
-    return causes[0] if is_only_an_effect and causes else error, [own for _, (_, own) in answers]
+    cause, (least_doubt, _) = min(answers, key=lambda answer: answer[1][0])
+    return cause if least_doubt < doubt else error, [own for _, (_, own) in answers]
 
 
 def _start(work: Callable[[], None]) -> Callable[[float], bool]:

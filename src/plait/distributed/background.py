@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from plait.distributed import job, shutdown
 from plait.distributed.whereabouts import BACKGROUND_THREAD
+from plait.watched import Waits, waits
 
 
 class Task:
@@ -20,6 +21,7 @@ class Task:
     def done(self) -> bool:
         return self._future.done()
 
+    @waits(Waits.FOR_BACKGROUND)
     def wait(self) -> None:
         """Until it has ended. If it failed, its error is raised."""
         _unseen.discard(self)

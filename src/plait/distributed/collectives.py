@@ -15,6 +15,7 @@ from plait.distributed import interrupts
 from plait.distributed.interrupts import Stopped
 from plait.errors import PlaitError, RankLost, has_origin, note_origin
 from plait.phases import phase
+from plait.watched import Waits, waits
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -46,6 +47,7 @@ def together(call: str, work: Callable[[], T], group: dist.ProcessGroup | None =
     return [result for _, _, result in messages]
 
 
+@waits(Waits.FOR_RANK0)
 def from_first(call: str, work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone; every rank gets its result, or its error."""
     first: Any = together(call, lambda: work() if dist.get_rank() == 0 else None)[0]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from plait.compat import fsdp
 from plait.phases import phase
+from plait.watched import Waits, waits
 
 _FEWEST_DIRECT = 2**20
 """Elements in a unit from which its tensors travel one by one, as they lie. For fewer, one message beats no copies."""
@@ -47,6 +48,7 @@ def _pass_round(
 
 
 @phase("waiting")
+@waits(Waits.FOR_RANKS)
 def _wait_for(works: list[Any]) -> None:
     for work in works:
         work.wait()

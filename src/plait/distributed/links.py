@@ -18,6 +18,7 @@ from plait.distributed.mesh import Mesh
 from plait.distributed.parcel import Parcel
 from plait.errors import PlaitError
 from plait.phases import phase
+from plait.watched import Waits, waits
 
 _FINISHED, _FAILED = "finished", "failed"
 
@@ -86,6 +87,7 @@ class Links:
             self._post_until(rank, subject)
 
     @phase("waiting")
+    @waits(Waits.FOR_RANKS)
     def receive(self, rank: int, subject: Hashable) -> Parcel:
         self._post_until(rank, subject)
         incoming = self._inbox.pop((rank, subject))
@@ -148,6 +150,7 @@ class Links:
                 raise pickle.loads(header.wrapping)
             self._post_next(rank)
 
+    @waits(Waits.FOR_RANKS)
     def _header(self, rank: int) -> _Envelope:
         if rank not in self._headers:
             self._irecv(rank, length := torch.tensor(0)).wait()
@@ -170,6 +173,7 @@ class Links:
         del self._headers[rank]
 
     @phase("waiting")
+    @waits(Waits.FOR_RANKS)
     def _let_go(self, rank: int, confirmed: int) -> None:
         """A send keeps its tensor until it is waited for, and only the other side can tell that this won't block."""
         while self._confirmed[rank] < confirmed:
@@ -188,6 +192,7 @@ class Links:
         assert work is not None
         return work
 
+    @waits(Waits.FOR_RANKS)
     def _connect(self) -> None:
         """NCCL connects two ranks at their first send, which waits for the other side. So that is done in turns."""
         self._await_drains()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from plait.distributed import aborts, job, mesh
 from plait.distributed.collectives import after_failure, portable
 from plait.errors import RankLost, has_origin
+from plait.watched import Waits, waits
 
 T = TypeVar("T")
 
@@ -52,5 +53,9 @@ def _start(work: Callable[[], None]) -> Callable[[float], bool]:
         work()
         busy.release()
 
+    @waits(Waits.FOR_RANKS)
+    def ends_within(seconds: float) -> bool:
+        return busy.acquire(timeout=seconds)
+
     threading.Thread(target=run, daemon=True).start()
-    return lambda seconds: busy.acquire(timeout=seconds)
+    return ends_within

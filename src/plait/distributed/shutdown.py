@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from plait.compat import process_groups
 from plait.errors import RankLost, first_line
+from plait.watched import Waits, waits
 
 PATIENCE = 3.0
 """Seconds for which a rank that may have failed waits for the others to leave with it."""
@@ -49,6 +50,7 @@ def early_exit(store: dist.Store) -> Exit | None:
     return None if note == _ALL else Exit(*json.loads(note))
 
 
+@waits(Waits.FOR_BACKGROUND)
 def finish_background_work() -> None:
     """A save needs no rank's main thread, so it can be committed whatever has become of those."""
     wait(list(background_work))

@@ -6,17 +6,17 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
-from pathlib import Path
+from concurrent.futures import thread as thread_pools
 from typing import NamedTuple
 
 import torch
 
+from plait.watched import ENGINE_CALLS, WAITS, Waits
+
 BACKGROUND_THREAD = "plait-background"
 
-_OWN = str(Path(__file__).parent)
-_ENGINE = str(Path(_OWN).parent / "engine" / "engine.py")
-_JOINING = ("finish_background_work", "_python_exit")
-"""Where an ending program waits for the background thread: plait's function, and that of concurrent.futures."""
+WAITS[thread_pools._python_exit.__code__] = Waits.FOR_BACKGROUND  # an ending program joins its thread pools there
+_C10D = torch.distributed.distributed_c10d.__file__
 _NOISE = (
     "/multiprocessing/",
     "/typer/",
@@ -33,6 +33,8 @@ class Frame(NamedTuple):
     file: str
     line: int
     function: str
+    waits: str | None
+    engine_call: str | None
 
 
 class Whereabouts(NamedTuple):
@@ -46,10 +48,10 @@ class Whereabouts(NamedTuple):
     @classmethod
     def of(cls, thread: int, device: torch.device) -> "Whereabouts":
         stack = _stack(thread)
-        if any(frame.file == f"{_OWN}/background.py" or frame.function in _JOINING for frame in stack):
+        if any(frame.waits == Waits.FOR_BACKGROUND for frame in stack):
             helpers = (other.ident for other in threading.enumerate() if other.name.startswith(BACKGROUND_THREAD))
             stack += _stack(next(helpers, None))
-        if stack and stack[-1].file.startswith((_OWN, torch.distributed.distributed_c10d.__file__)):
+        if stack and (stack[-1].waits == Waits.FOR_RANKS or stack[-1].file == _C10D):
             has_clock = hasattr(time, "pthread_getcpuclockid")
             return cls(stack, True, time.clock_gettime(time.pthread_getcpuclockid(thread)) if has_clock else 0)
         # NCCL waits on the GPU, and the host spins wherever it next needs a result.
@@ -58,19 +60,21 @@ class Whereabouts(NamedTuple):
     @property
     def call(self) -> str | None:
         """The engine's method that is under way."""
-        method = next((frame.function for frame in self.stack if frame.file == _ENGINE), None)
-        return "Engine" if method == "__init__" else method
+        return next((frame.engine_call for frame in self.stack if frame.engine_call), None)
 
     @property
     def leaves_it_to_the_first(self) -> bool:
         """Whether it waits for work that is rank 0's alone, such as a probe or an export."""
-        return any(frame.function == "from_first" for frame in self.stack)
+        return any(frame.waits == Waits.FOR_RANK0 for frame in self.stack)
 
 
 def _stack(thread: int | None) -> list[Frame]:
     top = sys._current_frames().get(thread or 0)
-    frames = list(traceback.walk_stack(top)) if top else []
-    return [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in reversed(frames)]
+    places = [(frame.f_code, line) for frame, line in traceback.walk_stack(top)] if top else []
+    return [
+        Frame(code.co_filename, line, code.co_name, WAITS.get(code), ENGINE_CALLS.get(code))
+        for code, line in reversed(places)
+    ]
 
 
 def report(everyones: Mapping[int, Whereabouts], size: int, seconds: float | None) -> str:
@@ -98,14 +102,14 @@ def _describe(where: Whereabouts) -> str:
     frames = [frame for frame in where.stack if not any(noise in frame.file for noise in _NOISE)]
     inside = f" inside `{where.call}`" if where.call else ""
     if where.waits:
-        place = next((frame for frame in frames if frame.file.endswith("distributed_c10d.py")), frames[-1])
+        place = next((frame for frame in frames if frame.file == _C10D), frames[-1])
         heading = f"waiting in {place.function}{inside}:"
         frames = [frame for frame in frames if "/torch/" not in frame.file][-_FRAMES_OF_THE_WAITING:]
     else:
         heading, frames = f"busy{inside}:", frames[-_FRAMES_OF_THE_LATE:]
     shown = (
         f'  File "{file}", line {line}, in {function}\n    {linecache.getline(file, line).strip()}'.rstrip()
-        for file, line, function in frames
+        for file, line, function, *_ in frames
     )
     return "\n".join([heading, *shown])
 

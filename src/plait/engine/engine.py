@@ -57,6 +57,7 @@ from plait.models.source import origin_of
 from plait.models.token_rows import token_rows_of
 from plait.parallel.recompute import take_over_checkpointing
 from plait.plan.plan import Plan
+from plait.watched import engine_call
 
 log = logging.getLogger("plait")
 
@@ -89,6 +90,7 @@ class Engine:
         device: `"cpu"` or `"cuda"`; by default that of the job.
     """
 
+    @engine_call("Engine")
     def __init__(
         self,
         model: str | os.PathLike[str] | nn.Module,
@@ -197,6 +199,7 @@ class Engine:
         """That of exports. A stock classifier scores the last token that isn't this one, so a loss must too."""
         return self._describe().pad_token_id
 
+    @engine_call("step")
     def step(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """One update on the whole batch. With `local`, each data rank passes rows of its own, any number.
 
@@ -220,12 +223,14 @@ class Engine:
         finally:
             updater.clear()
 
+    @engine_call("evaluate")
     def evaluate(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """`step` without gradients, dropout or update."""
         portion = self._passes.share_out("evaluate", batch, local, has_function=loss is not None)
         reader = LossReader(loss, portion.share.batch, self.device)
         return self._result(self._passes.run(portion, reader, reader.totals.as_floats), portion)
 
+    @engine_call("score")
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, *, local: bool = False) -> Any:
         """`function(out, rows)` for all rows in order, without gradients or dropout; with `local`, for one's own.
 
@@ -242,6 +247,7 @@ class Engine:
         ids = batch.get("input_ids")
         return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
 
+    @engine_call("generate")
     def generate(
         self,
         input_ids: Any,
@@ -276,6 +282,7 @@ class Engine:
             for term in terms:
                 term.is_on = True
 
+    @engine_call("full_state_dict")
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Whole master tensors on the CPU under their original names; those of heads under `heads.NAME.`."""
         refuse_if_nested("full_state_dict")
@@ -286,6 +293,7 @@ class Engine:
             tensors |= dict.fromkeys((entry.name, *entry.aliases), whole.cpu())
         return tensors
 
+    @engine_call("export")
     def export(
         self, path: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None, merge: bool = False
     ) -> None:
@@ -298,6 +306,7 @@ class Engine:
         target = Target(Path(path).expanduser(), export_dtype(dtype), merge)
         export_engine(self._built, self._mesh, self._source, self._describe, self._base, target)
 
+    @engine_call("save")
     def save(self, path: str | os.PathLike[str], extra: Any = None, *, wait: bool = True) -> Task:
         """Write a checkpoint that loads on any layout, with rank 0's `extra`: plain data and tensors.
 
@@ -308,6 +317,7 @@ class Engine:
         refuse_if_nested("save")
         return self._keeper.save(Path(path).expanduser().resolve(), extra, is_waited_for=wait)
 
+    @engine_call("load")
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint, and return its `extra`. A frozen engine takes only the weights."""
         refuse_if_nested("load")

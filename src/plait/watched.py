@@ -1,0 +1,42 @@
+"""Decorators that tell the watchdog what a function on a rank's stack means.
+
+They register the function's code and return it unchanged, so they cost a call nothing and survive any move or rename.
+"""
+
+from collections.abc import Callable
+from enum import StrEnum
+from inspect import unwrap
+from types import CodeType
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Waits(StrEnum):
+    FOR_RANKS = "ranks"
+    """It blocks on other ranks itself, as by `Work.wait`. Calls into `torch.distributed` need no mark."""
+    FOR_RANK0 = "rank 0"
+    """Inside it the others wait for work that rank 0 does alone, which always gets the default timeout."""
+    FOR_BACKGROUND = "background"
+    """It waits for the background thread, whose stack then tells what the rank is doing."""
+
+
+WAITS: dict[CodeType, Waits] = {}
+ENGINE_CALLS: dict[CodeType, str] = {}
+
+
+def waits(kind: Waits) -> Callable[[F], F]:
+    return _registering(WAITS, kind)
+
+
+def engine_call(name: str) -> Callable[[F], F]:
+    """Mark a call that every rank must make, with the name that a report gives it."""
+    return _registering(ENGINE_CALLS, name)
+
+
+def _registering(registry: dict[CodeType, Any], value: object) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        registry[unwrap(function).__code__] = value
+        return function
+
+    return register

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import plait
-from plait.layout import grid_shape
+from plait.layout import tensor_mesh_shape
 
 WIDTH, HEADS, ROWS, LENGTH = 192, 48, 16, 128
 LAYOUTS = [
@@ -24,7 +24,7 @@ LAYOUTS = [
 def in_theory(layout: plait.Layout, tokens: int, width: int) -> tuple[float, float]:
     """Numbers sent and saved. docs/grids.md has the formulas in words."""
     ranks, stream, weights = layout.tensor, tokens * width, 12 * width**2
-    if (shape := grid_shape(layout)) is None:
+    if (shape := tensor_mesh_shape(layout)) is None:
         unsplit = 2 if layout.sequence_parallel else 4
         return 8 * stream * (ranks - 1) / ranks, stream * (unsplit + (16 - unsplit) / ranks)
     depth, side, _ = shape

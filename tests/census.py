@@ -19,7 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import plait
 from plait.errors import first_line
-from plait.models.twin import quiet
+from plait.models.twin import silence_transformers
 
 PAGE = Path(__file__).parents[1] / "docs" / "model-types.md"
 LAYOUTS = {
@@ -81,7 +81,7 @@ def judge(folder, layout):
 
 
 def row_of(model_type, columns):
-    with tempfile.TemporaryDirectory() as folder, quiet():
+    with tempfile.TemporaryDirectory() as folder, silence_transformers():
         try:
             default_config(model_type).save_pretrained(folder)
         except Exception as error:

@@ -86,7 +86,7 @@ def same_random_numbers():
 def reports_only_where_they_are_tested(request, monkeypatch):
     """Drawing takes longer than a tiny run does, and the tests make hundreds of those."""
     if "with_report" not in request.keywords:
-        monkeypatch.setattr("plait.training.report.last_word._leave_report", lambda folder, stop: None)
+        monkeypatch.setattr("plait.training.report.last_word._write_final_report", lambda folder, stop: None)
 
 
 @pytest.fixture(scope="session")

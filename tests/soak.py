@@ -15,7 +15,7 @@ from tests.support.models import save_with_tokenizer
 from tests.support.runs import (
     DROPOUT,
     PLAIT,
-    as_words,
+    as_arguments,
     assert_same_run,
     kill_all,
     ranks_of,
@@ -45,7 +45,7 @@ def soak(folder, kills, seed):
 
     for _ in range(kills):
         moment, victim, before = draw.choice(MOMENTS), draw.choice(["job", 0, 1]), written()
-        with started([*PLAIT, "train", *as_words(settings)]) as process:
+        with started([*PLAIT, "train", *as_arguments(settings)]) as process:
             wait_until(lambda: len(ranks_of(process)) == 2, process)
             ranks = ranks_of(process)
             if moment != "starting":

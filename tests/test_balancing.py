@@ -7,7 +7,7 @@ import plait
 from plait import Layout
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import assert_parity, measure_row_by_row, measure_stock
+from tests.support.parity import assert_parity, measure_reference, measure_row_by_row
 
 
 def mixture(**changes):
@@ -34,7 +34,7 @@ def balancing_term(model, ids, labels):
 )
 def test_the_built_in_loss_adds_it_on_every_layout(layout):
     expected = measure_row_by_row(mixture(), ragged(), stock_loss)
-    assert expected.loss > measure_stock(mixture(), ragged()).loss + 0.3
+    assert expected.loss > measure_reference(mixture(), ragged()).loss + 0.3
     assert_parity(mixture(), [layout], ragged(), expected=expected)
 
 

@@ -19,11 +19,11 @@ import pytest
 
 import plait
 from plait.data import preparation
-from plait.data.cache import cached
+from plait.data.cache import load_or_build
 from plait.data.files.source import Source
-from tests.support.data import listed, read_rows
+from tests.support.data import dataset_rows, read_rows
 from tests.support.objectives import write_rows
-from tests.support.runs import command, family_of, started, wait_until
+from tests.support.runs import command, process_tree, started, wait_until
 
 DAY = 24 * 3600
 
@@ -65,7 +65,7 @@ def tokenized(monkeypatch):
 
 
 def firsts(rows):
-    return [ids[0] for ids, _ in listed(rows)]
+    return [ids[0] for ids, _ in dataset_rows(rows)]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_signal_ends_the_workers_within_seconds_and_keeps_their_tokens(gpt2_fo
         wait_until(lambda: size() > 0, process)
         alone = size()
         wait_until(lambda: size() > 4 * alone, process)
-        family, before = family_of(process), size()
+        family, before = process_tree(process), size()
         process.send_signal(number)
         process.wait(10)
         _, alive = psutil.wait_procs(family[1:], 5)
@@ -228,7 +228,7 @@ def fill(writer, _):
 
 def test_of_those_who_ask_at_once_one_fills_the_store(home):
     with ThreadPoolExecutor(4) as pool:
-        stores = list(pool.map(lambda _: cached("a", [], fill), range(4)))
+        stores = list(pool.map(lambda _: load_or_build("a", [], fill), range(4)))
     assert len({store.place(0) for store in stores}) == len(list(home.iterdir())) == 1
 
 
@@ -238,7 +238,7 @@ def test_without_locks_the_cache_works_and_spares_what_was_used_today(home, monk
 
     monkeypatch.setattr(fcntl, "flock", flock)
     with ThreadPoolExecutor(2) as pool:
-        assert [store.row(0).sum() for store in pool.map(lambda _: cached("a", [], fill), range(2))] == [42, 42]
+        assert [store.row(0).sum() for store in pool.map(lambda _: load_or_build("a", [], fill), range(2))] == [42, 42]
     command("cache", "--clear")
     assert sources()
     age(home, 2)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import plait
 from plait.errors import RankLost
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.runs import assert_same_run, metrics_of, small_run, status_of
 
 pytestmark = pytest.mark.slow
@@ -106,7 +106,7 @@ def test_a_callbacks_own_error_is_raised_once_the_run_is_saved(settings, tmp_pat
     assert (found["status"], found["saved_step"], found["requeue"]) == (status, saved, False)
 
 
-@pytest.mark.parametrize("ranks", quick([1, 2], 1))
+@pytest.mark.parametrize("ranks", sweep_except([1, 2], 1))
 def test_a_callback_that_exits_loses_no_step(settings, tmp_path, ranks):
     with pytest.raises(SystemExit) as ending:
         plait.train(settings | {"layout.data": ranks}, callbacks=[Diary(step_2=lambda run: sys.exit(3))])
@@ -115,7 +115,7 @@ def test_a_callback_that_exits_loses_no_step(settings, tmp_path, ranks):
     assert found["reason"] == "The callback Diary.on_step failed at step 2: SystemExit: 3"
 
 
-@pytest.mark.parametrize("action", quick([fail, plait.RunState.stop], fail))
+@pytest.mark.parametrize("action", sweep_except([fail, plait.RunState.stop], fail))
 def test_where_every_rank_calls_train_only_the_first_calls_back(settings, action):
     def script():
         diary, ending = Diary(step_2=action), None

@@ -15,8 +15,8 @@ from plait.errors import Undecided
 from plait.training.observer import Observer
 from plait.training.reward_classifier import RewardClassifier
 from plait.training.start import start_generation
-from plait.training.trained import read_trained
-from tests.support.data import listed, read_rows, targets_of
+from plait.training.trained import read_trained_recipe
+from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows
 from tests.test_published_templates import FOLDER, TOOLS, calls, inline, reply, result, user
@@ -52,12 +52,12 @@ def dataset(model, tmp_path):
 
 @pytest.fixture
 def targets(dataset, tokenizer):
-    return lambda *given: [targets_of(tokenizer, labels) for _, labels in listed(dataset(*given))]
+    return lambda *given: [targets_of(tokenizer, labels) for _, labels in dataset_rows(dataset(*given))]
 
 
 @pytest.fixture
 def texts(dataset, tokenizer):
-    return lambda *given: [tokenizer.decode(ids) for ids, _ in listed(dataset(*given))]
+    return lambda *given: [tokenizer.decode(ids) for ids, _ in dataset_rows(dataset(*given))]
 
 
 def with_arguments(arguments):
@@ -73,7 +73,7 @@ def with_arguments(arguments):
 )
 def test_arguments_as_json_text_give_the_tokens_of_the_mapping(dataset, tokenizer, template, target):
     forms = {"city": "Åre"}, '{"city":"\\u00c5re"}', json.dumps('{"city": "Åre"}')
-    first, *others = listed(dataset(template, map(with_arguments, forms)))
+    first, *others = dataset_rows(dataset(template, map(with_arguments, forms)))
     assert others == [first] * 2
     assert targets_of(tokenizer, first[1])[0].endswith(target)
 
@@ -145,7 +145,7 @@ def test_marks_that_are_no_tokens_are_targets_whole_or_not_at_all(tmp_path, temp
     rows = [{"messages": [user(1), reply(1, content="\nA \n"), user(2), reply(2)]}]
     folder = save_with_tokenizer(tmp_path / "model", n_positions=1024)
     words = [f"tokenizer.chat_template={FOLDER / template}.jinja"]
-    ((_, labels),) = listed(read_rows(folder, tmp_path / "rows.jsonl", rows, *words))
+    ((_, labels),) = dataset_rows(read_rows(folder, tmp_path / "rows.jsonl", rows, *words))
     assert targets_of(AutoTokenizer.from_pretrained(folder), labels)[0].endswith(end)
 
 
@@ -175,7 +175,7 @@ def test_a_result_that_a_user_passes_on_is_no_target(targets):
 )
 def test_each_reply_ends_in_a_stop_token_and_history_stays_stock(dataset, tokenizer, template, form, end):
     chat = [user(1), reply(1), user(2), reply(2)]
-    ((ids, labels),) = listed(dataset(template, [chat]))
+    ((ids, labels),) = dataset_rows(dataset(template, [chat]))
     assert targets_of(tokenizer, labels) == [form.format("Own1"), form.format("Own2")]
     source = template if "{" in template else (FOLDER / f"{template}.jinja").read_text()
     whole = tokenizer.apply_chat_template(chat, chat_template=source, tokenize=False)
@@ -200,7 +200,7 @@ def test_generation_and_the_export_stop_at_the_next_speakers_mark(model, tmp_pat
     new = tuned.generate(**prompt, max_new_tokens=40)[0, prompt["input_ids"].shape[1] :].tolist()
     assert tokenizer.decode(new) == "\n<think></think>\nyes<|user|>"
     assert tokenizer.convert_tokens_to_ids("<|observation|>") in tuned.generation_config.eos_token_id
-    recipe, _ = read_trained(run, ["train.device=cpu"])
+    recipe, _ = read_trained_recipe(run, ["train.device=cpu"])
     assert start_generation(recipe, ["Given1"], True, Observer())[0]["tokens"] == new
 
 

@@ -10,8 +10,8 @@ import plait
 from plait.data.chats.template import DEFAULT_TEMPLATE
 from plait.training.observer import Observer
 from plait.training.start import start_evaluation, start_generation
-from plait.training.trained import read_trained
-from tests.support.data import listed, read_rows, targets_of
+from plait.training.trained import read_trained_recipe
+from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows
 from tests.support.runs import metrics_of
@@ -79,7 +79,7 @@ def tokenizer(model):
 def read(model, tmp_path):
     def read(rows, template, *words):
         words = [*words, *([f"tokenizer.chat_template={template}"] if template else [])]
-        return listed(read_rows(model, tmp_path / "chats.jsonl", rows, *words))
+        return dataset_rows(read_rows(model, tmp_path / "chats.jsonl", rows, *words))
 
     return read
 
@@ -232,7 +232,7 @@ def test_a_base_model_learns_new_tokens_and_its_export_stops_at_the_end_of_a_tur
     prompt = tokenizer.apply_chat_template(chat("a"), add_generation_prompt=True, return_tensors="pt")
     new = tuned.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(new) == "yes<|end|>"
-    recipe, first = read_trained(run, ["train.device=cpu"])
+    recipe, first = read_trained_recipe(run, ["train.device=cpu"])
     assert start_generation(recipe, ["a"], True, Observer()) == [{"prompt": "a", "text": "yes", "tokens": new.tolist()}]
     assert start_evaluation(recipe, first, Observer())["loss"] == pytest.approx(metrics_of(run)[-1]["eval_loss"])
 

@@ -10,12 +10,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import plait
 from plait import Layout
-from plait.kernels.fp64 import exactly
+from plait.kernels.fp64 import force_fp64
 from plait.models.chunks import short_chunks
-from plait.models.tree import find_trunk
-from plait.models.twin import make_twin
-from plait.tools.check.folding import folded
-from tests.support.marks import quick
+from plait.models.tree import find_layers
+from plait.models.twin import make_tiny_model
+from plait.tools.check.folding import shrink_layout
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny, tiny_config
 from tests.support.runs import command
 
@@ -44,7 +44,7 @@ def folder_of(config, tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.parametrize("family", quick(FAMILIES, "qwen3"))
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, "qwen3"))
 def test_no_false_alarm_on_eight_ranks(family, tmp_path):
     verdict = plait.check(folder_of(tiny_config(family), tmp_path), layout=EVERY_AXIS)
     assert verdict, verdict
@@ -72,7 +72,7 @@ def test_no_false_alarm_under_other_layouts(layout, tmp_path):
     assert verdict, verdict
 
 
-@pytest.mark.parametrize("family", quick(["gpt2", "llama"], "llama"))
+@pytest.mark.parametrize("family", sweep_except(["gpt2", "llama"], "llama"))
 def test_lora_is_held_against_peft(family, tmp_path):
     layout = Layout(data=1, tensor=2)
     verdict = plait.check(folder_of(tiny_config(family), tmp_path), layout=layout, lora={"rank": 3, "dropout": 0.2})
@@ -99,13 +99,13 @@ def test_an_unused_vision_tower_does_not_decay_under_zero(tmp_path):
 def test_a_vision_tower_that_is_larger_than_the_blocks_is_not_taken_for_them():
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("git"))
-    assert find_trunk(model) == [f"git.encoder.layer.{number}" for number in range(6)]
+    assert find_layers(model) == [f"git.encoder.layer.{number}" for number in range(6)]
 
 
 def test_a_twin_that_would_magnify_rounding_gets_smaller_weights():
-    twin = make_twin(tiny("llama", initializer_range=1.0, num_hidden_layers=6), ["model.layers.5"]).double()
+    twin = make_tiny_model(tiny("llama", initializer_range=1.0, num_hidden_layers=6), ["model.layers.5"]).double()
     states = twin.get_input_embeddings()(torch.arange(3, 12)[None])
-    with torch.no_grad(), exactly(torch.float64):
+    with torch.no_grad(), force_fp64(torch.float64):
         plain, nudged = (twin(inputs_embeds=states * (1 + size * states.sin())).logits for size in (0, 1e-9))
     assert (nudged - plain).abs().max() < 20e-9 * plain.abs().max()
     assert twin.lm_head.weight.std() < 0.6
@@ -124,7 +124,7 @@ def test_a_twin_that_would_magnify_rounding_gets_smaller_weights():
     ],
 )
 def test_a_large_layout_folds_without_losing_an_axis(layout, expected):
-    found = folded(layout)
+    found = shrink_layout(layout)
     assert [(own.data, own.replicas, own.tensor, own.pipeline) for own in found] == expected
     assert {own.tensor_mode for own in found} == {layout.tensor_mode}
 
@@ -208,7 +208,7 @@ def test_bad_arguments_are_refused(model, options, message):
 
 
 def test_a_twin_runs_its_recurrent_layers_in_short_chunks_and_other_models_do_not():
-    twin, ids = make_twin(tiny("qwen3_next", num_hidden_layers=4, num_experts=4)), torch.arange(3, 24)[None]
+    twin, ids = make_tiny_model(tiny("qwen3_next", num_hidden_layers=4, num_experts=4)), torch.arange(3, 24)[None]
 
     def run():
         with FlopCounterMode(display=False) as counter:

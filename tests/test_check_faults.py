@@ -9,12 +9,12 @@ from torch import nn
 import plait
 from plait import Layout
 from plait.engine import update
-from plait.engine.checkpoint.keeper import Keeper
+from plait.engine.checkpoint.keeper import Checkpointer
 from plait.engine.engine import Engine
 from plait.parallel import copies, data
-from plait.parallel.pipeline.visit import Visit
+from plait.parallel.pipeline.visit import StageCall
 from plait.parallel.tensor import shards
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import tiny_config
 
 TENSOR, DATA, PIPELINE = Layout(data=1, tensor=2), Layout(data=2, zero=3), Layout(data=1, pipeline=2)
@@ -95,7 +95,7 @@ def bias_added_on_every_rank(plan):
 
 
 def lost_tie(plan):
-    copies.Copies.add_up = lambda self: None
+    copies.ReplicaSync.add_up = lambda self: None
 
 
 def gradients_averaged_over_ranks(plan):
@@ -104,17 +104,17 @@ def gradients_averaged_over_ranks(plan):
 
 
 def gradient_lost_between_stages(plan):
-    stock = Visit.slopes
-    Visit.slopes = lambda self: [None if slopes is None else 0 * slopes for slopes in stock(self)]
+    stock = StageCall.slopes
+    StageCall.slopes = lambda self: [None if slopes is None else 0 * slopes for slopes in stock(self)]
 
 
 def copies_counted_twice_in_the_norm(plan):
-    stock = update.Updater._piece
+    stock = update.MasterOptimizer._piece
 
     def piece(self, entry, regions, rank):
         return replace(stock(self, entry, regions, rank), counted=regions)
 
-    update.Updater._piece = piece
+    update.MasterOptimizer._piece = piece
 
 
 def update_that_misses_a_shard(plan):
@@ -138,7 +138,7 @@ def moments_lost_in_a_resume(plan):
 
 
 def weights_not_loaded(plan):
-    Keeper.load = lambda self, path: None
+    Checkpointer.load = lambda self, path: None
 
 
 # Each has its family and layout, and the module, the direction and the words that the verdict must give.
@@ -165,7 +165,7 @@ FAULTS = {
 QUICK = no_sum_of_outputs, no_sum_of_input_gradients, doubled_gradient, wrong_qkv_order, unreduced_norm_weight, lost_tie
 
 
-@pytest.mark.parametrize("fault", quick(FAULTS, *QUICK), ids=lambda fault: fault.__name__)
+@pytest.mark.parametrize("fault", sweep_except(FAULTS, *QUICK), ids=lambda fault: fault.__name__)
 def test_a_planted_fault_is_found_and_placed(fault, tmp_path):
     family, layout, module, direction, words = FAULTS[fault]
     tiny_config(family).save_pretrained(tmp_path)

@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.tools.check.on_device.sizes import resized
-from tests.support.marks import quick
+from plait.tools.check.on_device.sizes import make_wide_tiny_model
+from tests.support.marks import sweep_except
 from tests.support.models import tiny_config
 from tests.support.runs import TORCHRUN, command, kill_all
 
@@ -48,7 +48,7 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.parametrize("precision", quick(["bf16", "fp16", "fp32", "fp64"], "bf16"))
+@pytest.mark.parametrize("precision", sweep_except(["bf16", "fp16", "fp32", "fp64"], "bf16"))
 def test_on_the_cpu_it_says_so_and_shows_each_limit(precision, folder):
     words = "train.device=cpu", f"train.precision={precision}", "layout.data=2", "model.freeze=model.layers.1"
     done = command("check", f"model.name={folder}", *words, "--on-device")
@@ -79,7 +79,7 @@ def test_a_plans_own_splits_follow_the_twins_fewer_heads(tmp_path):
 def test_the_twin_keeps_the_width_of_the_heads_and_the_vocabulary(family, width):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=5000))
-    small = resized(model, [], tensor_ranks=1, is_by_row=True, keeps_noise=False)
+    small = make_wide_tiny_model(model, [], tensor_ranks=1, is_by_row=True, keeps_noise=False)
     config = small.twin.config
     assert getattr(config, "head_dim", config.hidden_size // config.num_attention_heads) == width
     assert (len(small.twin.get_output_embeddings().weight), small.shortfall) == (5000, None)
@@ -107,14 +107,14 @@ def test_a_node_whose_gpus_are_invisible_does_not_pass(folder, monkeypatch):
     assert (done.exit_code, "CUDA_VISIBLE_DEVICES" in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("fault", quick(["crash", "hang"], "crash"))
+@pytest.mark.parametrize("fault", sweep_except(["crash", "hang"], "crash"))
 def test_a_rank_that_crashes_or_hangs_fails_the_check(fault, folder):
     recipe = {"model.name": folder, "model.plan": f"{folder.parent}/plans.py:{fault}", "train.hang_timeout": "10s"}
     verdict = plait.check(recipe, layout=Layout(data=2), device="cpu", on_device=True)
     assert {"crash": "an illegal memory access", "hang": "ank 1"}[fault] in verdict.first_difference
 
 
-@pytest.mark.parametrize("fault", quick([None, "average", "crash"], "average"))
+@pytest.mark.parametrize("fault", sweep_except([None, "average", "crash"], "average"))
 def test_two_machines_give_one_report(fault, folder, tmp_path):
     """Each has a folder of its own for temporary files, and only the first has the model."""
     with socket.create_server(("127.0.0.1", 0)) as free:

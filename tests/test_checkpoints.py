@@ -24,7 +24,7 @@ from plait.engine.checkpoint import keeper
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
 from tests.support.models import tiny
-from tests.support.parity import adamw, assert_bit_equal, assert_same_weights, on_ranks, sgd, train_stock
+from tests.support.parity import adamw, assert_bit_equal, assert_same_weights, on_ranks, sgd, train_reference
 from tests.support.runs import DROPOUT
 
 pytestmark = pytest.mark.slow
@@ -65,7 +65,7 @@ def test_a_step_on_each_of_eight_layouts_in_turn_ends_at_the_stock_weights(tmp_p
         return engine.full_state_dict()
 
     weights = [on_ranks(layout.ranks, leg, number) for number, layout in enumerate(LAYOUTS)][-1]
-    assert_same_weights(weights, train_stock(tiny("llama", torch.float64, **UNEVEN), BATCHES, clip=0.1))
+    assert_same_weights(weights, train_reference(tiny("llama", torch.float64, **UNEVEN), BATCHES, clip=0.1))
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
 
 

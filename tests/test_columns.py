@@ -13,7 +13,7 @@ import plait
 from plait.errors import Undecided
 from plait.training.settings import read_recipe
 from plait.training.start import start_preparation
-from tests.support.data import listed, read_rows, targets_of
+from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows
 from tests.support.runs import metrics_of
@@ -78,7 +78,9 @@ def test_a_column_with_content_is_refused_until_a_setting_decides(read, row, mor
     with pytest.raises(Undecided, match=rf"line 2: `{next(iter(more))}`.* would be left out") as refused:
         read([row, row | more], *words)
     assert (refused.value.leaving_out, refused.value.source) == ({"ignore": list(more)}, ("data.train", 0))
-    assert listed(read([row, row | more], *words, advised(refused.value)[-1])) == listed(read([row, row], *words))
+    assert dataset_rows(read([row, row | more], *words, advised(refused.value)[-1])) == dataset_rows(
+        read([row, row], *words)
+    )
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,7 @@ def test_a_column_with_content_is_refused_until_a_setting_decides(read, row, mor
     ids=lambda value: "+".join(value)[:30],
 )
 def test_metadata_and_repeats_need_no_setting(read, row, more, words):
-    assert listed(read([row | more], *words)) == listed(read([row], *words))
+    assert dataset_rows(read([row | more], *words)) == dataset_rows(read([row], *words))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +116,7 @@ def test_the_advice_puts_the_column_into_the_prompt(read, tokenizer, more, text)
     with pytest.raises(Undecided) as refused:
         read([PAIR | more])
     word = shlex.split(re.search(r"set (.*?)(, or use|\.\n)", str(refused.value))[1])[0]
-    ((ids, labels),) = listed(read([PAIR | more], word))
+    ((ids, labels),) = dataset_rows(read([PAIR | more], word))
     assert (tokenizer.decode(ids), targets_of(tokenizer, labels)) == (text, [" sat</s>"])
 
 
@@ -122,7 +124,7 @@ def test_the_advice_keeps_a_solution_out_of_the_prompt(read, tokenizer):
     row = PAIR | {"solution": " so it sat"}
     with pytest.raises(Undecided) as refused:
         read([row])
-    ((ids, labels),) = listed(read([row], advised(refused.value)[0]))
+    ((ids, labels),) = dataset_rows(read([row], advised(refused.value)[0]))
     assert (tokenizer.decode(ids), targets_of(tokenizer, labels)) == ("the cat so it sat</s>", [" so it sat</s>"])
 
 
@@ -136,7 +138,7 @@ def test_a_sources_own_ignore_adds_to_the_common_columns_and_rewards_still_get_i
 
 @pytest.mark.parametrize("typed", ["2.5", "2.50", "10", "1e3", "-0.10", "0.1234567890123456789012", "true"])
 def test_a_number_is_read_as_it_was_typed(read, tokenizer, typed):
-    ((_, labels),) = listed(read(f'{{"question": "a\\n", "answer": {typed}}}'))
+    ((_, labels),) = dataset_rows(read(f'{{"question": "a\\n", "answer": {typed}}}'))
     assert targets_of(tokenizer, labels) == [f"{typed}</s>"]
 
 
@@ -144,7 +146,7 @@ def test_a_number_of_32_bits_is_read_as_it_was_typed(read, tokenizer):
     pq.write_table(
         pa.table({"question": ["a\n"], "answer": pa.array([2.1], pa.float32())}), out := pa.BufferOutputStream()
     )
-    ((_, labels),) = listed(read(out.getvalue().to_pybytes(), name="rows.parquet"))
+    ((_, labels),) = dataset_rows(read(out.getvalue().to_pybytes(), name="rows.parquet"))
     assert targets_of(tokenizer, labels) == ["2.1</s>"]
 
 
@@ -155,8 +157,8 @@ def test_a_number_of_32_bits_is_read_as_it_was_typed(read, tokenizer):
 def test_the_shared_beginning_of_a_text_pair_is_its_prompt(read, prompt, chosen, rejected):
     inside = read([{"chosen": prompt + chosen, "rejected": prompt + rejected}], "train.objective=dpo")
     apart = read([{"prompt": prompt, "chosen": chosen, "rejected": rejected}], "train.objective=dpo")
-    assert listed(inside) == listed(apart)
-    assert not prompt or listed(inside)[0][1][0] == -100
+    assert dataset_rows(inside) == dataset_rows(apart)
+    assert not prompt or dataset_rows(inside)[0][1][0] == -100
 
 
 def test_ipo_has_the_same_gradient_with_the_prompt_inside_both_sides(gpt2_folder, tmp_path):
@@ -176,7 +178,7 @@ def long_model(tmp_path_factory):
 
 
 def test_without_max_length_no_row_is_cut_and_text_has_blocks_of_4096(read, long_model, tokenizer):
-    rows = listed(read([{"prompt": "7" * 4998, "completion": "7"}, {"text": "7" * 9000}], model=long_model))
+    rows = dataset_rows(read([{"prompt": "7" * 4998, "completion": "7"}, {"text": "7" * 9000}], model=long_model))
     assert [len(ids) for ids, _ in rows] == [5000, 4096, 4096, 809]
     assert targets_of(tokenizer, rows[0][1]) == ["7</s>"]
 
@@ -185,8 +187,8 @@ def test_a_row_past_the_models_limit_is_refused_until_a_setting_decides(read):
     rows = [{"input_ids": [5] * 64}, {"input_ids": [5] * 65}]
     with pytest.raises(plait.Refusal, match=r"line 2: .*65 tokens.*model's 64 positions.*max_length=64.*overlong=drop"):
         read(rows)
-    assert [len(ids) for ids, _ in listed(read(rows, "data.max_length=64"))] == [64, 64]
-    assert [len(ids) for ids, _ in listed(read(rows, "data.overlong=drop"))] == [64]
+    assert [len(ids) for ids, _ in dataset_rows(read(rows, "data.max_length=64"))] == [64, 64]
+    assert [len(ids) for ids, _ in dataset_rows(read(rows, "data.overlong=drop"))] == [64]
 
 
 def test_text_is_not_made_into_one_endless_row(read, long_model):

@@ -6,7 +6,7 @@ import torch
 import plait
 from plait import Layout
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import tiny
 from tests.support.parity import (
     adamw,
@@ -15,10 +15,10 @@ from tests.support.parity import (
     assert_same,
     assert_same_weights,
     measure_engine,
-    measure_stock,
+    measure_reference,
     named_parameters,
     on_ranks,
-    stock_backward,
+    reference_backward,
 )
 
 
@@ -26,7 +26,7 @@ def engine_of(model, layout, **options):
     return plait.Engine(model, layout=layout, optimizer=adamw, precision="fp64", device="cpu", **options)
 
 
-@pytest.mark.parametrize("ranks", quick([1, 2, 3], 1, 3))
+@pytest.mark.parametrize("ranks", sweep_except([1, 2, 3], 1, 3))
 def test_rows_of_2_to_30_targets_split_in_any_way(ranks):
     layouts = [Layout(data=ranks, zero=2, micro_batch_tokens=tokens) for tokens in (1, 20, 50, 1000)]
     assert_parity(tiny("gpt2", torch.float64), layouts, ragged((3, 45, 7, 30, 12, 4, 21)))
@@ -96,7 +96,7 @@ def test_parameters_idle_on_one_rank_and_then_on_all(layout):
     optimizer = adamw(list(named_parameters(model, heads).items()))
     for batch, loss in steps:
         optimizer.zero_grad()
-        stock_backward(model, batch, loss, heads)
+        reference_backward(model, batch, loss, heads)
         optimizer.step()
     assert_same_weights(weights, model, heads)
 
@@ -167,7 +167,7 @@ def test_local_rows_any_number_on_each_rank():
         torch.testing.assert_close(sums.double(), everyone[shares[rank] or []])
         return measure_engine(model, layout, own, local=True, precision="fp64", device="cpu")
 
-    assert_same(on_ranks(3, run), measure_stock(model, batch), 1e-10)
+    assert_same(on_ranks(3, run), measure_reference(model, batch), 1e-10)
 
 
 @pytest.mark.parametrize("key", ["input_ids", "weights", "rewards"])

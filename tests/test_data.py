@@ -14,7 +14,7 @@ from plait.data import workers
 from plait.distributed import job
 from plait.training.inputs import Inputs
 from plait.training.settings import read_recipe
-from tests.support.data import listed, read_rows, targets_of
+from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.objectives import write_rows
 from tests.support.runs import metrics_of
 
@@ -53,14 +53,14 @@ def no_tokenizer(tmp_path, gpt2_folder):
     ],
 )
 def test_the_targets_are_the_completion_and_one_eos(read, tokenizer, keys, prompt, completion, targets):
-    ((ids, labels),) = listed(read([dict(zip(keys, (prompt, completion), strict=True))]))
+    ((ids, labels),) = dataset_rows(read([dict(zip(keys, (prompt, completion), strict=True))]))
     assert tokenizer.decode(ids) == prompt + completion.removesuffix("</s>") + "</s>"
     assert tokenizer.decode([label for label in labels if label != -100]) == targets
 
 
 def test_documents_are_joined_by_eos_and_cut_into_full_blocks(read, tokenizer):
     texts = ["the cat sat on the mat. " * 3, "", "yes or no", "a\u2028b c"]
-    rows = listed(read([{"text": text} for text in texts], max_length=8))
+    rows = dataset_rows(read([{"text": text} for text in texts], max_length=8))
     assert {len(ids) for ids, _ in rows[:-1]} == {8}
     assert tokenizer.decode([token for ids, _ in rows for token in ids]) == "".join(
         f"{text}</s>" for text in texts if text
@@ -74,7 +74,7 @@ def test_token_ids_are_used_as_they_are_and_need_no_tokenizer(read, no_tokenizer
         {"input_ids": [5, 6], "labels": [-100, -100]},
         {"input_ids": [0, 5, 6], "labels": [-100, -100, 9], "attention_mask": [0, 1, 1]},
     ]
-    assert listed(read(rows, model=no_tokenizer)) == [
+    assert dataset_rows(read(rows, model=no_tokenizer)) == [
         [[5, 6, 7], [5, 6, 7]],
         [[5, 6], [-100, -100]],
         [[5, 6], [-100, 9]],
@@ -84,15 +84,15 @@ def test_token_ids_are_used_as_they_are_and_need_no_tokenizer(read, no_tokenizer
 def test_overlong_rows_are_cut_dropped_or_refused(read):
     rows = [{"input_ids": [5, 6]}, {"input_ids": [5, 6, 7, 8]}]
     cut, dropped = read(rows, 3, "cut"), read(rows, 3, "drop")
-    assert ([ids for ids, _ in listed(cut)], cut.summary.counts["overlong"]) == ([[5, 6], [5, 6, 7]], 1)
-    assert ([ids for ids, _ in listed(dropped)], dropped.summary.counts["overlong"]) == ([[5, 6]], 1)
+    assert ([ids for ids, _ in dataset_rows(cut)], cut.summary.counts["overlong"]) == ([[5, 6], [5, 6, 7]], 1)
+    assert ([ids for ids, _ in dataset_rows(dropped)], dropped.summary.counts["overlong"]) == ([[5, 6]], 1)
     with pytest.raises(plait.Refusal, match=r"line 2: the row has 4 tokens.*data\.max_length=4"):
         read(rows, 3, "error")
 
 
 def test_a_file_as_windows_saves_it_gives_the_same_rows(read):
     clean = '{"text": "café"}\n{"prompt": "a", "completion": "b"}\n'
-    assert listed(read("\ufeff" + clean.replace("\n", "\r\n \r\n").rstrip())) == listed(read(clean))
+    assert dataset_rows(read("\ufeff" + clean.replace("\n", "\r\n \r\n").rstrip())) == dataset_rows(read(clean))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_each_epoch_has_every_row_once_in_an_order_of_its_own(read):
     ],
 )
 def test_columns_are_found_or_named(read, tokenizer, row, words, text, targets):
-    ((ids, labels),) = listed(read([row], words=words))
+    ((ids, labels),) = dataset_rows(read([row], words=words))
     assert (tokenizer.decode(ids), "".join(targets_of(tokenizer, labels))) == (text, targets)
 
 
@@ -204,24 +204,24 @@ def test_a_table_without_a_header_says_what_to_set_and_then_is_read(read, tokeni
     with pytest.raises(plait.Refusal, match=r"data\.columns\.prompt=0"):
         read(table * 3, name="rows.tsv")
     rows = read(table, name="rows.tsv", words=["data.columns.prompt=0", "data.columns.completion=1"])
-    assert targets_of(tokenizer, listed(rows)[0][1]) == ["007</s>"]
+    assert targets_of(tokenizer, dataset_rows(rows)[0][1]) == ["007</s>"]
 
 
 def test_a_long_text_file_has_the_tokens_of_the_whole(read, tokenizer):
     text = "the cat  sat on\nthe mat é. " * 12_000
-    rows = listed(read(text, name="book.txt"))
+    rows = dataset_rows(read(text, name="book.txt"))
     assert [token for ids, _ in rows for token in ids] == [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
 
 
 def test_a_prompt_is_given_at_generation_as_it_was_in_training(read):
     row = {"prompt": "Answer: ", "completion": "yes"}
-    ((ids, labels),) = listed(read([row]))
-    ((prompt, _),) = listed(read([row], words=["train.objective=grpo", "grpo.reward=unused"]))
+    ((ids, labels),) = dataset_rows(read([row]))
+    ((prompt, _),) = dataset_rows(read([row], words=["train.objective=grpo", "grpo.reward=unused"]))
     assert prompt == ids[: labels.count(-100)]
 
 
 def test_a_token_across_the_boundary_is_a_target_and_is_counted(read, tokenizer, caplog):
-    ((_, labels),) = listed(read([{"prompt": "the c", "completion": "at"}]))
+    ((_, labels),) = dataset_rows(read([{"prompt": "the c", "completion": "at"}]))
     assert targets_of(tokenizer, labels) == [" cat</s>"]
     assert "1 row in which one token spans" in caplog.text
 
@@ -232,7 +232,7 @@ def test_a_transform_edits_and_drops_rows_and_an_edit_to_it_counts(read, tmp_pat
         (tmp_path / "edit.py").write_text(
             f"def edit(row): return {{'input_ids': [row['n'], {last}]}} if row['n'] % 2 else None"
         )
-        assert [ids for ids, _ in listed(read(rows, words=words))] == [[1, last], [3, last]]
+        assert [ids for ids, _ in dataset_rows(read(rows, words=words))] == [[1, last], [3, last]]
     for body, message in [
         ("1 / row['n']", r"(?s)line 1: ZeroDivision.*rows.jsonl, line 1"),
         ("[]", "returned a list"),
@@ -251,7 +251,7 @@ def test_rows_are_tokenized_once_and_again_when_they_or_the_cache_change(read, t
 
     def ids_and_calls(ids):
         rows = read([{"input_ids": ids}], words=[f"data.transform={tmp_path}/edit.py:edit"])
-        return listed(rows)[0][0], len((tmp_path / "calls").read_text())
+        return dataset_rows(rows)[0][0], len((tmp_path / "calls").read_text())
 
     assert [ids_and_calls(ids) for ids in ([5, 6], [5, 6], [5, 7])] == [([5, 6], 1), ([5, 6], 1), ([5, 7], 2)]
     for file in (tmp_path / "cache").rglob("rows"):
@@ -262,11 +262,11 @@ def test_rows_are_tokenized_once_and_again_when_they_or_the_cache_change(read, t
 @pytest.mark.sweep
 def test_worker_processes_give_the_same_rows_and_errors(read, tmp_path, monkeypatch):
     rows = [{"text": f"the cat {n}"} if n % 3 else {"instruction": "yes", "output": str(n)} for n in range(4000)]
-    alone = listed(read(rows))
+    alone = dataset_rows(read(rows))
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(workers, "SECONDS_ALONE", 0)
     monkeypatch.setattr(workers, "_worker_count", lambda: 2)
-    assert listed(read(rows)) == alone
+    assert dataset_rows(read(rows)) == alone
     with pytest.raises(plait.Refusal, match="line 4001: the row has 'x'"):
         read([*rows, {"x": 1}])
 
@@ -302,11 +302,11 @@ def test_a_share_is_held_out_and_never_trained_on(gpt2_folder, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [n, 1]} for n in range(20)])
     recipe = read_recipe({"model.name": gpt2_folder, "data.train": rows}, ["data.eval=0.2"])
     job.join("cpu")
-    kept, held = ({ids[0] for ids, _ in listed(own)} for own in Inputs(recipe).rows("examples", True))
+    kept, held = ({ids[0] for ids, _ in dataset_rows(own)} for own in Inputs(recipe).rows("examples", True))
     assert (len(held), kept | held, kept & held) == (4, set(range(20)), set())
     assert read_recipe(recipe.model_dump()) == recipe
     write_rows(tmp_path / "rows.jsonl", [{"input_ids": [n, 1]} for n in range(20, -1, -1)])
-    assert {ids[0] for ids, _ in listed(Inputs(recipe).eval_rows("examples", True))} <= held | {20}
+    assert {ids[0] for ids, _ in dataset_rows(Inputs(recipe).eval_rows("examples", True))} <= held | {20}
 
 
 def test_an_empty_completion_is_counted(read, caplog):
@@ -319,8 +319,8 @@ def test_a_tokenizers_own_marks_come_once_and_end_no_prompt(read, no_tokenizer, 
     marking.backend_tokenizer.post_processor = TemplateProcessing("<s> $A </s>", None, [("<s>", 1), ("</s>", 2)])
     marking.save_pretrained(no_tokenizer)
     rows = [{"prompt": start + "the", "completion": " cat"} for start in ("", "<s>")]
-    examples = listed(read(rows, model=no_tokenizer))
-    prompts = listed(read(rows, model=no_tokenizer, words=["train.objective=grpo", "grpo.reward=unused"]))
+    examples = dataset_rows(read(rows, model=no_tokenizer))
+    prompts = dataset_rows(read(rows, model=no_tokenizer, words=["train.objective=grpo", "grpo.reward=unused"]))
     assert [marking.decode(ids) for ids, _ in examples + prompts] == ["<s>the cat</s>"] * 2 + ["<s>the"] * 2
 
 

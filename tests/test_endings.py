@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 
 import plait
 from plait.distributed import aborts
-from plait.distributed.collectives import portable, together
-from plait.distributed.regrouping import regroup
+from plait.distributed.collectives import all_gather_call, picklable_error
+from plait.distributed.regrouping import gather_after_failure
 from plait.engine.checkpoint import keeper
 from plait.errors import RankLost
 from plait.training.run_folder import RunFolder
 from tests.planted import plant, planted
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.objectives import REWARD, run_of, weights_of
 from tests.support.parity import assert_bit_equal
 from tests.support.runs import (
@@ -28,7 +28,7 @@ from tests.support.runs import (
     PAIRS,
     PLAIT,
     TORCHRUN,
-    as_words,
+    as_arguments,
     assert_same_run,
     command,
     metrics_of,
@@ -140,7 +140,7 @@ PLACES = [("prepare", 4, 3), ("forward", 4, 3), ("backward", 3, 2), ("evaluation
 
 @pytest.mark.parametrize(
     "case",
-    quick(
+    sweep_except(
         [(layout, *place) for layout in LAYOUTS for place in PLACES],
         (SHARDED, "backward", 3, 2),
     ),
@@ -159,9 +159,9 @@ def test_a_failure_on_the_last_rank_alone_keeps_the_step_too(settings, run, unbr
 def test_a_rank_that_hears_of_an_aborted_collective_first_still_raises_the_cause():
     def fail():
         rank, aborted = torch.distributed.get_rank(), RuntimeError("pair closure")
-        aborts.current.are_aborted = rank == 0
-        cause, _ = regroup([aborted, portable(aborted, 0), torch.OutOfMemoryError()][rank], None)
-        return together("test", lambda: type(cause))
+        aborts.abortable_groups.are_aborted = rank == 0
+        cause, _ = gather_after_failure([aborted, picklable_error(aborted, 0), torch.OutOfMemoryError()][rank], None)
+        return all_gather_call("test", lambda: type(cause))
 
     assert plait.launch(fail, 3) == 3 * [torch.OutOfMemoryError]
 
@@ -184,7 +184,7 @@ def test_the_same_ranks_can_train_again_after_a_failure_on_one(settings, run, un
 @pytest.mark.parametrize(("place", "saved"), [("forward", 2), ("update", None)])
 def test_under_torchrun_an_error_on_rank_1_asks_for_no_requeue(settings, run, place, saved):
     plant(run.parent, place, 3, "raise KeyError('the ' + 'cause')", ranks=[1])
-    words = [*TORCHRUN, "--standalone", "--nproc-per-node=2", *PLAIT[1:], "train", *as_words(settings | SHARDED)]
+    words = [*TORCHRUN, "--standalone", "--nproc-per-node=2", *PLAIT[1:], "train", *as_arguments(settings | SHARDED)]
     with started(words) as process:
         said = process.communicate(timeout=120)[1]
     assert (process.returncode, said.count("error: "), ending_of(run)) == (1, 0, ("failed", False, saved)), said
@@ -233,7 +233,7 @@ def test_an_export_that_has_failed_is_made_on_resuming(settings, run, unbroken):
 )
 def test_a_signal_saves_before_what_is_due_and_the_resumed_run_does_that(settings, run, unbroken, name, place, step):
     plant(run.parent, place, step, kill(name))
-    assert command("train", *as_words(settings)).exit_code == 0
+    assert command("train", *as_arguments(settings)).exit_code == 0
     assert status_of(run) == {"status": "stopped", "requeue": name != "SIGINT", "reason": name, "saved_step": step}
     assert (steps_done(run), "eval_loss" in metrics_of(run)[-1]) == (step, place == "evaluation")
     assert not (run / f"exports/step-{step}").exists()
@@ -261,10 +261,10 @@ def test_sighup_stays_ignored_under_nohup(settings, run):
         signal.signal(signal.SIGHUP, earlier)
 
 
-@pytest.mark.parametrize("ranks", quick([1, 2], 1))
+@pytest.mark.parametrize("ranks", sweep_except([1, 2], 1))
 def test_a_log_on_a_full_disk_does_not_end_training(settings, run, ranks):
     with Path("/dev/full").open("w") as full:
-        words = [*PLAIT, "train", *as_words(settings | {"layout.data": ranks})]
+        words = [*PLAIT, "train", *as_arguments(settings | {"layout.data": ranks})]
         assert subprocess.run(words, stdout=full, stderr=full, timeout=120).returncode == 0
     assert ending_of(run) == ("finished", False, 4)
 
@@ -274,7 +274,7 @@ def test_a_log_on_a_full_disk_does_not_end_training(settings, run, ranks):
 def test_a_terminal_that_closes_saves_and_stops(settings, run, ranks):
     ours, theirs = pty.openpty()
     endless = {"train.steps": 10**6, "layout.data": ranks, "output.export_every": "never"}
-    words = ["setsid", "--ctty", "--wait", *PLAIT, "train", *as_words(settings | endless)]
+    words = ["setsid", "--ctty", "--wait", *PLAIT, "train", *as_arguments(settings | endless)]
     process = subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs)
     try:
         while steps_done(run) < 3:
@@ -307,7 +307,7 @@ def test_a_signal_while_tokenizing_stops_within_seconds(settings, run, tmp_path,
         SLOW_TRANSFORM.format(target=os.getpid() if target == "parent" else "os.getpid()")
     )
     done = command(
-        "train", *as_words(settings | {"data.transform": f"{tmp_path}/slow.py:slowly", "layout.data": ranks})
+        "train", *as_arguments(settings | {"data.transform": f"{tmp_path}/slow.py:slowly", "layout.data": ranks})
     )
     assert (done.exit_code, time.time() - (tmp_path / "sent").stat().st_mtime < 5) == (0, True), done.stderr
     assert status_of(run) == {"status": "stopped", "requeue": True, "reason": "SIGTERM", "saved_step": None}
@@ -316,19 +316,19 @@ def test_a_signal_while_tokenizing_stops_within_seconds(settings, run, tmp_path,
 @SWEEP
 def test_under_torchrun_a_signal_to_one_rank_while_tokenizing_stops_all(settings, run, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_TRANSFORM.format(target="os.getpid()"))
-    words = as_words(settings | {"data.transform": f"{tmp_path}/slow.py:slowly"})
+    words = as_arguments(settings | {"data.transform": f"{tmp_path}/slow.py:slowly"})
     with started([*TORCHRUN, "--standalone", "--nproc-per-node=2", *PLAIT[1:], "train", *words]) as process:
         said = process.communicate(timeout=120)[1]
     assert (process.returncode, time.time() - (tmp_path / "sent").stat().st_mtime < 15) == (0, True), said
     assert ending_of(run) == ("stopped", True, None)
 
 
-@pytest.mark.parametrize("ranks", quick([1, 2], 1))
+@pytest.mark.parametrize("ranks", sweep_except([1, 2], 1))
 def test_nan_at_step_21_keeps_step_20_and_names_the_rows_and_a_way_on(gpt2_folder, tmp_path, run, ranks):
     settings = small_run(gpt2_folder, tmp_path) | planted(tmp_path) | {"layout.data": ranks}
     settings |= {"train.steps": 22, "data.shuffle": False}
     plant(tmp_path, "loss", 21, "self.factor = float('nan')", ranks=[0])
-    done = command("train", *as_words(settings))
+    done = command("train", *as_arguments(settings))
     assert (done.exit_code, ending_of(run)) == (1, ("failed", False, 20))
     assert "rows.jsonl, line 9, 10.\n" in done.stderr
     assert f"plait train {run} 'train.skip_steps=[21]'" in done.stderr
@@ -349,7 +349,7 @@ def test_a_run_whose_steps_were_all_skipped_has_failed(gpt2_folder, tmp_path, ru
     rows = [{"input_ids": [5, 6], "labels": [-100, -100]}, {"input_ids": [5, 6, 7], "labels": [5, 6, 7]}]
     settings = small_run(gpt2_folder, tmp_path) | {"train.batch_size": 1, "train.steps": 1, "data.shuffle": False}
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    done = command("train", *as_words(settings))
+    done = command("train", *as_arguments(settings))
     assert (done.exit_code, "Every step was skipped" in done.stderr) == (1, True)
     assert (status_of(run)["status"], status_of(run)["requeue"], (run / "model").exists()) == ("failed", False, False)
 
@@ -410,7 +410,7 @@ def test_a_reward_that_hangs_is_interrupted_and_the_run_saved(gpt2_folder, tmp_p
 @pytest.mark.parametrize(("hang", "ranks"), [("is deaf", 1), ("is deaf", 2), ("leaves a thread", 1)])
 def test_a_reward_that_cannot_be_ended_ends_the_process_once_it_has_saved(gpt2_folder, tmp_path, run, hang, ranks):
     settings = with_hanging_reward(gpt2_folder, tmp_path, HANGS[hang]) | {"layout.data": ranks}
-    with started([*PLAIT, "train", *as_words(settings)]) as process:
+    with started([*PLAIT, "train", *as_arguments(settings)]) as process:
         wait_until(lambda: steps_done(run), process)
         said = process.communicate(timeout=40)[1]
     assert (process.returncode, said.count("near hangs"), ending_of(run)) == (1, 1, ("failed", True, 1)), said

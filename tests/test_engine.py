@@ -10,13 +10,21 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import plait
 from plait import Layout
-from plait.data.fields import Fields
+from plait.data.fields import BaseBatch
 from plait.engine.choose import choose_layout
-from plait.engine.estimate.anatomy import Anatomy
-from plait.engine.estimate.demand import Demand
+from plait.engine.estimate.anatomy import ModelStats
+from plait.engine.estimate.demand import Workload
 from tests.support.batches import ragged
 from tests.support.models import tiny, tiny_config
-from tests.support.parity import adamw, assert_parity, assert_same_weights, on_ranks, sgd, stock_backward, stock_output
+from tests.support.parity import (
+    adamw,
+    assert_parity,
+    assert_same_weights,
+    on_ranks,
+    reference_backward,
+    reference_output,
+    sgd,
+)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +43,7 @@ def test_scores_come_back_in_order_and_as_the_stock_model_gives_them():
         )
 
     scores, result = on_ranks(3, score)
-    stock, real = stock_output(model, batch), batch["attention_mask"].bool()
+    stock, real = reference_output(model, batch), batch["attention_mask"].bool()
     for part in parts:
         torch.testing.assert_close(scores[part][real], getattr(stock, part)[real], rtol=0, atol=2e-5)
         assert not scores[part][~real].any()
@@ -146,7 +154,7 @@ def test_freeze_keeps_parameters_as_they_are():
         model, optimizer=sgd, freeze=["lm_head", "*.bias", "transformer.h.*.mlp"], precision="fp64", device="cpu"
     )
     engine.step(ragged())
-    stock_backward(model, ragged())
+    reference_backward(model, ragged())
     sgd([(name, value) for name, value in model.named_parameters() if not re.search("wte|bias|mlp", name)]).step()
     assert_same_weights(engine.full_state_dict(), model)
 
@@ -155,7 +163,7 @@ def test_freeze_keeps_parameters_as_they_are():
 def test_a_dropped_engine_frees_its_weights(precision):
     engine = plait.Engine(tiny(), optimizer=adamw, precision=precision, device="cpu")
     engine.step(ragged())
-    model = weakref.ref(engine._built.root)
+    model = weakref.ref(engine._model.root)
     del engine
     gc.collect()
     assert model() is None
@@ -244,10 +252,12 @@ def test_what_a_layout_leaves_open_is_chosen_to_fit(ranks, gibibytes, chosen):
     }
     with torch.device("meta"):
         model = type(tiny("llama"))(tiny_config("llama", **sizes))
-    layout = choose_layout(Layout(data=ranks), Anatomy(model, torch.bfloat16, "cuda", Demand()), gibibytes * 2**30)
+    layout = choose_layout(Layout(data=ranks), ModelStats(model, torch.bfloat16, "cuda", Workload()), gibibytes * 2**30)
     assert (layout.zero, layout.recompute, layout.micro_batch_tokens) == chosen
 
 
 def test_a_strided_tensor_of_one_number_has_the_fingerprint_of_that_number():
-    strided, plain = (Fields({"weights": each}, 1) for each in (torch.ones(2).double()[1::2], torch.ones(1).double()))
+    strided, plain = (
+        BaseBatch({"weights": each}, 1) for each in (torch.ones(2).double()[1::2], torch.ones(1).double())
+    )
     assert strided.fingerprint() == plain.fingerprint()

@@ -10,16 +10,16 @@ from transformers import AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.data.batch import Batch, Limits
-from plait.data.packing import Arrangement, Packing
+from plait.data.batch import Batch, InputLimits
+from plait.data.packing import Packing, PackingMode
 from plait.engine.choose import PRECISIONS, choose_layout
-from plait.engine.estimate.anatomy import Anatomy
-from plait.engine.estimate.counts import total
-from plait.engine.estimate.demand import Demand, Rows, lanes_of, micro_batches
-from plait.engine.estimate.memory import fullest
+from plait.engine.estimate.anatomy import ModelStats
+from plait.engine.estimate.counts import sum_counts
+from plait.engine.estimate.demand import BatchStats, Workload, estimate_micro_batches, num_batch_shards
+from plait.engine.estimate.memory import estimate_peak_memory
 from plait.models.tree import count_parameters
 from tests.support.live_bytes import LiveBytes
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny, tiny_config
 from tests.support.parity import on_ranks
 
@@ -58,11 +58,13 @@ def live_and_estimated(folder, layout, options):
         engine.step(batch)
     peak = torch.tensor(live.peak)
     torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
-    memory = fullest(engine._anatomy, engine.layout, micro_batches(Rows(ROWS, LENGTH, LENGTH), engine.layout))
+    memory = estimate_peak_memory(
+        engine._anatomy, engine.layout, estimate_micro_batches(BatchStats(ROWS, LENGTH, LENGTH), engine.layout)
+    )
     return peak.item(), sum(memory.tensors) + memory.host
 
 
-@pytest.mark.parametrize("case", quick(CASES, "one rank"))
+@pytest.mark.parametrize("case", sweep_except(CASES, "one rank"))
 def test_the_estimate_is_near_the_bytes_of_live_tensors(case, tmp_path):
     family, layout, options = CASES[case]
     tiny(family, **SIZES | ({"layer_types": None} if family == "gemma2" else {})).save_pretrained(tmp_path)
@@ -79,30 +81,32 @@ def on_meta(family, **sizes):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_stages_hold_every_parameter_once_and_a_tied_table_twice(family):
     model = on_meta(family)
-    stages = Anatomy(model, torch.float32, "cpu", Demand()).holdings(Layout(pipeline=2)).values()
+    stages = ModelStats(model, torch.float32, "cpu", Workload()).holdings(Layout(pipeline=2)).values()
     twice = model.get_input_embeddings().weight.numel() * model.config.tie_word_embeddings
-    assert sum(total([own.blocks, own.root]).trained for own in stages) == count_parameters(model) + twice
+    assert sum(sum_counts([own.blocks, own.root]).trained for own in stages) == count_parameters(model) + twice
 
 
 def test_each_memory_option_saves_on_a_gpu():
     model = on_meta("mistral", hidden_size=3072, intermediate_size=8192, num_hidden_layers=24)
-    anatomy, layout = Anatomy(model, PRECISIONS["bf16"], "cuda", Demand()), Layout(data=8, micro_batch_tokens=4096)
+    anatomy, layout = ModelStats(model, PRECISIONS["bf16"], "cuda", Workload()), Layout(data=8, micro_batch_tokens=4096)
     changes = [{"zero": stage} for stage in range(4)] + [{"recompute": 0.5}, {"recompute": 1}]
     changes += [{"offload": "optimizer"}, {"offload": "parameters"}, {"tensor": 2}, {"sequence_parallel": True}]
     peaks = []
     for change in changes:
         layout = replace(layout, **change)
-        peaks.append(fullest(anatomy, layout, micro_batches(Rows(64, 4096, 4096), layout)).peak)
+        peaks.append(
+            estimate_peak_memory(anatomy, layout, estimate_micro_batches(BatchStats(64, 4096, 4096), layout)).peak
+        )
     assert peaks == sorted(set(peaks), reverse=True)
 
 
 @pytest.mark.parametrize("layout", [Layout(data=3), Layout(tensor=4, tensor_mode="2d")], ids=["data", "grid"])
 @pytest.mark.parametrize("budget", [8, 40, 70, 1000])
 def test_full_rows_are_counted_into_the_micro_batches_that_packing_makes(layout, budget):
-    packing = Packing(Arrangement.PACKED, budget, lane_multiple=lanes_of(layout))
-    shares = packing.shares(Batch({"input_ids": torch.ones(11, 16).long()}, Limits(2)), layout.data_ranks)
+    packing = Packing(PackingMode.PACKED, budget, batch_multiple=num_batch_shards(layout))
+    shares = packing.shares(Batch({"input_ids": torch.ones(11, 16).long()}, InputLimits(2)), layout.data_ranks)
     bundles = max(map(packing.fill, shares), key=len)
-    micro = micro_batches(Rows(11, 16, 16), replace(layout, micro_batch_tokens=budget))
+    micro = estimate_micro_batches(BatchStats(11, 16, 16), replace(layout, micro_batch_tokens=budget))
     assert micro.number == len(bundles)
     assert micro.most_tokens == max(packing.length(packing.lanes(bundle)) for bundle in bundles)
 
@@ -110,7 +114,7 @@ def test_full_rows_are_counted_into_the_micro_batches_that_packing_makes(layout,
 def test_an_nn_sequential_gets_its_choices_from_the_same_estimate():
     with torch.device("meta"):
         model = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(8192, 8192), nn.ReLU())))
-    anatomy = Anatomy(model, torch.float32, "cuda", Demand())
+    anatomy = ModelStats(model, torch.float32, "cuda", Workload())
     assert anatomy.least_state == 16 * count_parameters(model)
     stages = [choose_layout(Layout(data=8), anatomy, gibibytes * 2**30).zero for gibibytes in (80, 16, 8)]
     assert stages == [1, 2, 3]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from plait.training.settings import read_recipe
 from tests.fixtures.make_format_1 import HERE, RUNS, settings_of
 from tests.support.parity import assert_bit_equal
-from tests.support.runs import as_words, command, metrics_of, status_of
+from tests.support.runs import as_arguments, command, metrics_of, status_of
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
@@ -60,7 +60,7 @@ def test_it_resumes_on_another_layout():
 
 
 def test_what_it_passed_over_stays_out_however_often_its_first_command_is_given():
-    words = as_words(settings_of("passed-over") | {"output.dir": "passed-over"})
+    words = as_arguments(settings_of("passed-over") | {"output.dir": "passed-over"})
     succeeds("train", *words, "train.time_limit=0.001s")
     assert status_of(Path("passed-over"))["saved_step"] == 3
     succeeds("train", *words)

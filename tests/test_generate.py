@@ -11,14 +11,22 @@ import plait
 from examples.fused_tensor_parallel import edit as fused_plan
 from plait import Layout
 from plait.distributed import gloo
-from plait.distributed.collectives import together
+from plait.distributed.collectives import all_gather_call
 from plait.engine.generation import generator
-from tests.support.adapters import adapted
+from tests.support.adapters import make_peft_model
 from tests.support.batches import ragged, rows_of
-from tests.support.generation import BEAMS, ENDS, GREEDY, ON_A_BATCH, new_tokens, prompts, stock_tokens
-from tests.support.marks import quick
+from tests.support.generation import (
+    BATCHED_PROCESSORS,
+    BEAMS,
+    EOS_TOKENS,
+    GREEDY,
+    new_tokens,
+    prompts,
+    reference_tokens,
+)
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny
-from tests.support.parity import adamw, assert_bit_equal, on_ranks, remarks
+from tests.support.parity import adamw, assert_bit_equal, logged_warnings, on_ranks
 
 FP64 = {"precision": "fp64", "device": "cpu"}
 LAYOUTS = {
@@ -37,23 +45,23 @@ def assert_like_stock(model, layouts, stock=None, batch=None, slow=None, **optio
 
     def generate(layout):
         engine = plait.Engine(model, layout=layout, **FP64, **options)
-        with remarks() as said:
+        with logged_warnings() as said:
             return [new_tokens(engine, batch, **search) for search in (GREEDY, BEAMS)], said
 
-    expected = [stock_tokens(stock or model, batch, **search) for search in (GREEDY, BEAMS)]
+    expected = [reference_tokens(stock or model, batch, **search) for search in (GREEDY, BEAMS)]
     for tokens, said in on_ranks(layouts[0].ranks, lambda: [*map(generate, layouts)]):
         assert tokens == expected
         assert [slow in remark for remark in said] == [True] if slow else said == []
 
 
-@pytest.mark.parametrize("layout", quick([Layout(), Layout(pipeline=3), Layout(tensor=2)], Layout()), ids=str)
-@pytest.mark.parametrize("family", quick(FAMILIES, "gpt2", "gpt_neo", "llama", "gemma2", "mixtral"))
+@pytest.mark.parametrize("layout", sweep_except([Layout(), Layout(pipeline=3), Layout(tensor=2)], Layout()), ids=str)
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, "gpt2", "gpt_neo", "llama", "gemma2", "mixtral"))
 def test_families(family, layout):
     assert_like_stock(tiny(family, torch.float64), [layout])
 
 
-@pytest.mark.parametrize("family", quick(["gpt2", "gemma2"], "gemma2"))
-@pytest.mark.parametrize("axis", quick(LAYOUTS, "zero", "all"))
+@pytest.mark.parametrize("family", sweep_except(["gpt2", "gemma2"], "gemma2"))
+@pytest.mark.parametrize("axis", sweep_except(LAYOUTS, "zero", "all"))
 def test_axes(axis, family):
     assert_like_stock(tiny(family, torch.float64), LAYOUTS[axis])
 
@@ -61,7 +69,7 @@ def test_axes(axis, family):
 @pytest.mark.sweep
 def test_adapters_in_fused_layers(tmp_path):
     model = tiny("gpt_neo", torch.float64)
-    stock = adapted(copy.deepcopy(model), tmp_path)
+    stock = make_peft_model(copy.deepcopy(model), tmp_path)
     assert_like_stock(model, [Layout(tensor=2)], stock, lora={"adapter": tmp_path}, plan=fused_plan)
 
 
@@ -69,7 +77,7 @@ def test_rows_that_grow_past_a_rotary_threshold():
     rope = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [3.0, 9.0], "factor": 8.0}
     model = tiny("phi3", torch.float64, rope_parameters=rope, original_max_position_embeddings=8)
     engine, search = plait.Engine(model, **FP64), {"max_new_tokens": 6, "min_new_tokens": 6}
-    assert new_tokens(engine, prompts(), **search) == stock_tokens(model, prompts(), use_cache=False, **search)
+    assert new_tokens(engine, prompts(), **search) == reference_tokens(model, prompts(), use_cache=False, **search)
 
 
 def test_a_replacement_that_cant_use_a_cache_generates_without_one():
@@ -101,16 +109,16 @@ def test_a_replacement_that_cant_use_a_cache_generates_without_one():
         {"max_new_tokens": 6, "num_beams": 2, "no_repeat_ngram_size": 1, "min_new_tokens": 3, "eos_token_id": 5},
         {"max_new_tokens": 5, "logits_processor": [lambda ids, scores: scores.roll(ids.shape[1], 1)]},
         {"max_new_tokens": 6, "stopping_criteria": [lambda ids, scores: ids.sum(1) % 4 == 0]},
-        ON_A_BATCH | {"max_new_tokens": 5},
-        ON_A_BATCH | {"max_length": 13, "num_beams": 2},
+        BATCHED_PROCESSORS | {"max_new_tokens": 5},
+        BATCHED_PROCESSORS | {"max_length": 13, "num_beams": 2},
     ],
     ids=lambda options: " ".join(options),
 )
 def test_options_never_see_padding(options):
-    model, options = tiny("llama", torch.float64), {"eos_token_id": ENDS} | options
+    model, options = tiny("llama", torch.float64), {"eos_token_id": EOS_TOKENS} | options
     engine = plait.Engine(model, layout=Layout(micro_batch_tokens=12), **FP64)
     for left in (True, False):
-        assert new_tokens(engine, prompts(left=left), **options) == stock_tokens(model, prompts(), **options)
+        assert new_tokens(engine, prompts(left=left), **options) == reference_tokens(model, prompts(), **options)
 
 
 def test_padding_is_no_token_to_penalise_and_no_part_of_a_phrase():
@@ -123,7 +131,7 @@ def test_padding_is_no_token_to_penalise_and_no_part_of_a_phrase():
         {"repetition_penalty": 0.01},
     ):
         options["max_new_tokens"] = 3
-        assert new_tokens(engine, batch, **options) == stock_tokens(model, batch, **options)
+        assert new_tokens(engine, batch, **options) == reference_tokens(model, batch, **options)
 
 
 def test_a_criterion_of_length_counts_no_padding():
@@ -144,7 +152,7 @@ def test_scores_without_a_choice_are_an_error(value, options):
 
 
 def test_the_result_is_laid_out_as_the_stock_one():
-    model, options = tiny(), {"generation_config": GenerationConfig(max_new_tokens=9, eos_token_id=ENDS)}
+    model, options = tiny(), {"generation_config": GenerationConfig(max_new_tokens=9, eos_token_id=EOS_TOKENS)}
     engine = plait.Engine(model, device="cpu")
     assert torch.equal(engine.generate(**prompts(), **options), model.eval().generate(**prompts(), **options))
     assert engine.generate(torch.zeros((0, 4), dtype=torch.long)).shape == (0, 4)
@@ -159,7 +167,7 @@ def test_stop_strings_and_allowed_tokens(gpt2_folder):
         engine, batch, prefix_allowed_tokens_fn=lambda row, ids: [spelled[row][len(ids) - 4]], **options
     )
     assert tokenizer.batch_decode(tokens) == ["a b.", "x."]
-    assert new_tokens(engine, batch, **options) == stock_tokens(model, batch, **options)
+    assert new_tokens(engine, batch, **options) == reference_tokens(model, batch, **options)
 
     # A string may begin in the prompt, but never in its padding.
     (a,), (dot,) = tokenizer.encode("a"), tokenizer.encode(".")
@@ -187,7 +195,7 @@ def test_samples_dont_depend_on_their_neighbours_or_their_wave():
     model, batch = tiny("llama", torch.float64), prompts()
     whole, narrow = (plait.Engine(model, layout=Layout(micro_batch_tokens=tokens), **FP64) for tokens in (512, 8))
     others = {key: torch.cat([value[:2], prompts((12, 1, 3), seed=1)[key]]) for key, value in batch.items()}
-    options = {"do_sample": True, "max_new_tokens": 7, "eos_token_id": ENDS, "num_return_sequences": 2, "seed": 5}
+    options = {"do_sample": True, "max_new_tokens": 7, "eos_token_id": EOS_TOKENS, "num_return_sequences": 2, "seed": 5}
     for beams in (1, 2):
         tokens = new_tokens(whole, batch, num_beams=beams, **options)
         assert new_tokens(narrow, batch, num_beams=beams, **options) == tokens
@@ -197,13 +205,13 @@ def test_samples_dont_depend_on_their_neighbours_or_their_wave():
 
 def test_samples_dont_depend_on_the_layout():
     model, batch = tiny(), rows_of(prompts(), [2] * 8)
-    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 9, "eos_token_id": ENDS}
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 9, "eos_token_id": EOS_TOKENS}
 
     def sample(layout):
         engine = plait.Engine(model, layout=layout, device="cpu")
         own = rows_of(batch, [slice(8), slice(3), slice(3, 8)][engine.data_rank + layout.data_ranks - 1])
         parts = new_tokens(engine, own, seed=3, local=True, **options)
-        seeded = [row for rows in together("test", lambda: parts)[:: layout.tensor] for row in rows]
+        seeded = [row for rows in all_gather_call("test", lambda: parts)[:: layout.tensor] for row in rows]
         calls = [new_tokens(engine, batch, **options, **more) for more in ({}, {"seed": 3}, {}, {"num_beams": 2})]
         return [*calls, seeded]
 

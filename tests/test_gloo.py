@@ -11,7 +11,7 @@ from plait import Layout
 from plait.compat import fsdp
 from plait.distributed import gloo, threads
 from tests.support.batches import ragged
-from tests.support.generation import GREEDY, new_tokens, prompts, stock_tokens
+from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.models import tiny
 from tests.support.parity import (
     adamw,
@@ -19,9 +19,9 @@ from tests.support.parity import (
     assert_same,
     assert_same_weights,
     measure_engine,
-    measure_stock,
+    measure_reference,
     on_ranks,
-    train_stock,
+    train_reference,
 )
 
 FP64 = {"precision": "fp64", "device": "cpu"}
@@ -29,7 +29,7 @@ FP64 = {"precision": "fp64", "device": "cpu"}
 
 def measure_directly(model, layout, precision):
     with (
-        patch.object(gloo, "_FEWEST_DIRECT", 1),
+        patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", 1),
         patch.object(gloo, "_start_gather", wraps=gloo._start_gather) as gather,
         patch.object(gloo, "_reduce", wraps=gloo._reduce) as reduce,
     ):
@@ -42,7 +42,7 @@ def test_short_and_empty_chunks_give_the_stock_gradients():
     model = tiny("mixtral", torch.float64, num_hidden_layers=1)  # 3 experts on 4 ranks
     layouts = [Layout(data=4, zero=3, recompute=1, micro_batch_tokens=8), Layout(data=4, replicas=2, zero=1)]
     for measured in on_ranks(4, lambda: [measure_directly(model, layout, "fp64") for layout in layouts]):
-        assert_same(measured, measure_stock(model, ragged()), 1e-10)
+        assert_same(measured, measure_reference(model, ragged()), 1e-10)
 
 
 def test_blocks_that_are_gathered_beside_compute_give_the_stock_weights_and_tokens():
@@ -50,18 +50,18 @@ def test_blocks_that_are_gathered_beside_compute_give_the_stock_weights_and_toke
     layouts = [Layout(data=3, zero=3, recompute=0.5), Layout(data=3, zero=1), Layout(data=3, offload="parameters")]
 
     def train(layout):
-        with patch.object(gloo, "_FEWEST_DIRECT", 1), patch.object(gloo, "can_overlap", lambda: True):
+        with patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", 1), patch.object(gloo, "can_overlap", lambda: True):
             engine = plait.Engine(model, layout=replace(layout, micro_batch_tokens=16), optimizer=adamw, **FP64)
-        (first, second, *_), ahead = map(engine._built.modules.get, engine._built.staging.blocks), []
+        (first, second, *_), ahead = map(engine._model.modules.get, engine._model.staging.blocks), []
         first.mlp.register_forward_pre_hook(lambda *_: ahead.append(fsdp.is_gathered(second)))
         for batch in batches:
             engine.step(batch)
         return ahead[0], new_tokens(engine, prompts(), **GREEDY), engine.full_state_dict()
 
-    expected = train_stock(model, batches)
+    expected = train_reference(model, batches)
     for is_ahead, tokens, weights in on_ranks(3, lambda: [*map(train, layouts)]):
         assert is_ahead
-        assert tokens == stock_tokens(expected, prompts(), **GREEDY)
+        assert tokens == reference_tokens(expected, prompts(), **GREEDY)
         assert_same_weights(weights, expected)
 
 
@@ -73,7 +73,7 @@ def test_teams_of_threads_that_fill_the_machine_keep_to_their_cores(monkeypatch,
     monkeypatch.setattr("os.sched_setaffinity", lambda _, numbers: placed.add(tuple(numbers)))
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    threads.keep_to_own_cores()
+    threads.pin_threads()
     assert placed == expected
 
 

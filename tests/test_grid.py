@@ -11,29 +11,29 @@ from transformers import AutoModelForCausalLM
 import plait
 from examples.fused_tensor_parallel import edit as fused_plan
 from plait import Layout
-from plait.distributed.collectives import together
-from plait.distributed.simulation import Threads, simulate
+from plait.distributed.collectives import all_gather_call
+from plait.distributed.simulation import ThreadGroup, run_on_threads
 from plait.kernels import head
-from plait.kernels.fp64 import exactly
-from plait.parallel.grid.cube import Cube, Slices
-from plait.parallel.grid.grid import Grid, part
-from plait.parallel.grid.summa import Summa
+from plait.kernels.fp64 import force_fp64
+from plait.parallel.grid.cube import DepthShards, Linear3D
+from plait.parallel.grid.grid import TensorMesh, chunk_range
+from plait.parallel.grid.summa import SummaLinear
 from tests.support.batches import ragged
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
     assert_bit_equal,
-    assert_copies_are_bit_equal,
     assert_parity,
+    assert_replicas_are_bit_equal,
     assert_same,
     assert_same_weights,
     measure_engine,
-    measure_stock,
+    measure_reference,
     on_ranks,
+    reference_output,
     sgd,
-    stock_output,
-    train_stock,
+    train_reference,
 )
 
 MODES = {
@@ -45,13 +45,13 @@ DENSE = [family for family in FAMILIES if family != "mixtral"]
 FP64 = {"precision": "fp64", "device": "cpu"}
 
 
-@pytest.mark.parametrize("mode", quick(MODES, "2d"))
-@pytest.mark.parametrize("families", quick([DENSE[:4], DENSE[4:8], DENSE[8:]], DENSE[:4]), ids="-".join)
+@pytest.mark.parametrize("mode", sweep_except(MODES, "2d"))
+@pytest.mark.parametrize("families", sweep_except([DENSE[:4], DENSE[4:8], DENSE[8:]], DENSE[:4]), ids="-".join)
 def test_dense_families(families, mode):
     assert_parity([tiny(family, torch.float64) for family in families], [MODES[mode]], ragged())
 
 
-@pytest.mark.parametrize("mode", quick(MODES, "3d"))
+@pytest.mark.parametrize("mode", sweep_except(MODES, "3d"))
 def test_fp32_with_recompute_and_one_row(mode):
     assert_parity([tiny("gpt2"), tiny("gemma3_text")], [replace(MODES[mode], recompute=1)], ragged((17,)))
 
@@ -61,9 +61,9 @@ def test_fp32_with_recompute_and_one_row(mode):
     [
         replace(MODES["2d"], data=2, zero=3, recompute=0.5, micro_batch_tokens=32),
         replace(MODES["2d"], pipeline=2, pipeline_schedule="zero-bubble", micro_batch_tokens=32),
-        *quick([replace(MODES["2.5d"], data=2, zero=1)]),
-        *quick([replace(MODES["2.5d"], pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=32)]),
-        *quick([replace(MODES["3d"], data=2, pipeline=2, zero=3, recompute=1, micro_batch_tokens=32)]),
+        *sweep_except([replace(MODES["2.5d"], data=2, zero=1)]),
+        *sweep_except([replace(MODES["2.5d"], pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=32)]),
+        *sweep_except([replace(MODES["3d"], data=2, pipeline=2, zero=3, recompute=1, micro_batch_tokens=32)]),
     ],
     ids=str,
 )
@@ -71,7 +71,7 @@ def test_with_data_and_pipeline_parallel_on_top(layout):
     assert_parity(tiny("gpt2", torch.float64), [layout], ragged((23, 4, 31, 9, 9, 17, 3, 12, 20, 5, 7)))
 
 
-@pytest.mark.parametrize("layout", quick([Layout(tensor=9, tensor_mode="2d"), MODES["3d"]]), ids=str)
+@pytest.mark.parametrize("layout", sweep_except([Layout(tensor=9, tensor_mode="2d"), MODES["3d"]]), ids=str)
 def test_sizes_that_do_not_divide(layout):
     uneven = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 2, "intermediate_size": 7}
     models = [
@@ -90,41 +90,43 @@ def test_a_grid_of_one_row_and_of_one_rank():
 @pytest.mark.parametrize("is_cube", [False, True])
 def test_the_three_products_on_a_side_of_three(is_cube):
     x, w, y = (torch.randn(shape, dtype=torch.float64) for shape in ((18, 11), (11, 7), (18, 7)))
-    groups = Threads.connected(27)
+    groups = ThreadGroup.connected(27)
 
     def check(rank):
-        grid = Grid.of(groups[rank], (3, 3, 3), is_cube)
+        grid = TensorMesh.of(groups[rank], (3, 3, 3), is_cube)
         depth, row, column = grid.depth.rank, grid.row.rank, grid.column.rank
-        lanes, own_m = part(range(18), 9, 3 * depth + row), part(range(11), 3, column)
-        y_lanes = part(range(18), 9, 3 * depth + grid.inner_lanes.rank)
-        own_n = part(range(7), 3, grid.inner_features.rank)
+        lanes, own_m = chunk_range(range(18), 9, 3 * depth + row), chunk_range(range(11), 3, column)
+        y_lanes = chunk_range(range(18), 9, 3 * depth + grid.inner_lanes.rank)
+        own_n = chunk_range(range(7), 3, grid.inner_features.rank)
         if is_cube:
-            w_rows, summed = part(own_m, 3, depth), range(18)
-            algorithm = Cube(grid.column, grid.row, Slices(grid.depth, 0, [len(part(own_m, 3, n)) for n in range(3)]))
+            w_rows, summed = chunk_range(own_m, 3, depth), range(18)
+            algorithm = Linear3D(
+                grid.column, grid.row, DepthShards(grid.depth, 0, [len(chunk_range(own_m, 3, n)) for n in range(3)])
+            )
         else:
-            w_rows, summed = part(range(11), 3, row), part(range(18), 3, depth)
-            algorithm = Summa(grid, [3, 4, 4])
+            w_rows, summed = chunk_range(range(11), 3, row), chunk_range(range(18), 3, depth)
+            algorithm = SummaLinear(grid, [3, 4, 4])
         own_x, own_w, own_y = x[lanes][:, own_m], w[w_rows][:, own_n], y[y_lanes][:, own_n]
         torch.testing.assert_close(algorithm.times(own_x, own_w), (x @ w)[y_lanes][:, own_n])
         torch.testing.assert_close(algorithm.times_transposed(own_y, own_w), (y @ w.T)[lanes][:, own_m])
         torch.testing.assert_close(algorithm.outer(own_x, own_y), (x[summed].T @ y[summed])[w_rows][:, own_n])
 
-    simulate(groups, check)
+    run_on_threads(groups, check)
 
 
-@pytest.mark.parametrize("mode", quick(MODES, "2.5d"))
+@pytest.mark.parametrize("mode", sweep_except(MODES, "2.5d"))
 def test_weights_and_the_stream_are_split_throughout_and_export_whole(mode, tmp_path):
     model, layout = tiny("gpt2", vocab_size=96), MODES[mode]
 
     def run():
         engine = plait.Engine(model, layout=layout, optimizer=sgd, device="cpu")
         engine.export(tmp_path)
-        body, sizes = engine._built.root.model.transformer, set()
+        body, sizes = engine._model.root.model.transformer, set()
         for module in (body.drop, *body.h, body.ln_f):
             module.register_forward_hook(lambda module, args, output: sizes.add(output.numel()))
         engine.step(ragged((12,) * 4, vocabulary=96))
         matrices = sum(piece.numel() for piece in engine.optimizer.param_groups[0]["params"] if piece.ndim == 2)
-        return together("sizes", lambda: (sizes, matrices))
+        return all_gather_call("sizes", lambda: (sizes, matrices))
 
     whole = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 2)
     share = ({4 * 12 * 24 // layout.tensor}, whole * layout.tensor_depth // layout.tensor)
@@ -132,7 +134,7 @@ def test_weights_and_the_stream_are_split_throughout_and_export_whole(mode, tmp_
     assert_bit_equal(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("mode", quick(["2d", "3d"], "2d"))
+@pytest.mark.parametrize("mode", sweep_except(["2d", "3d"], "2d"))
 def test_a_loss_of_ones_own_that_reads_everything_in_several_chunks(mode):
     model, batch = tiny("gemma2", torch.float64), ragged((60, 50, 61, 55, 47, 58, 3, 60))
     heads = {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
@@ -148,12 +150,12 @@ def test_a_loss_of_ones_own_that_reads_everything_in_several_chunks(mode):
 
     scores, measured = on_ranks(MODES[mode].ranks, run)
     for own, found in zip((loss, None), measured, strict=True):
-        assert_same(found, measure_stock(model, batch, own, heads), 1e-10)
-    with exactly(torch.float64):
-        torch.testing.assert_close(scores, stock_output(copy.deepcopy(model), batch).logprobs, rtol=0, atol=1e-10)
+        assert_same(found, measure_reference(model, batch, own, heads), 1e-10)
+    with force_fp64(torch.float64):
+        torch.testing.assert_close(scores, reference_output(copy.deepcopy(model), batch).logprobs, rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("mode", quick(["2d", "2.5d"], "2d"))
+@pytest.mark.parametrize("mode", sweep_except(["2d", "2.5d"], "2d"))
 def test_clipped_steps_keep_copies_bit_equal(mode):
     model = tiny("llama", torch.float64, num_key_value_heads=3)
     batches = [ragged(seed=1), ragged((9,), 2), ragged(seed=3, left=True)]
@@ -162,13 +164,13 @@ def test_clipped_steps_keep_copies_bit_equal(mode):
         engine = plait.Engine(model, layout=MODES[mode], optimizer=adamw, clip=0.1, **FP64)
         for batch in batches:
             engine.step(batch)
-        assert assert_copies_are_bit_equal(engine)
+        assert assert_replicas_are_bit_equal(engine)
         return engine.full_state_dict()
 
-    assert_same_weights(on_ranks(MODES[mode].ranks, train), train_stock(model, batches, clip=0.1))
+    assert_same_weights(on_ranks(MODES[mode].ranks, train), train_reference(model, batches, clip=0.1))
 
 
-@pytest.mark.parametrize("mode", quick(["2d", "3d"], "2d"))
+@pytest.mark.parametrize("mode", sweep_except(["2d", "3d"], "2d"))
 def test_a_plan_that_was_written_for_1d_runs_with_its_fusions(mode):
     assert_parity(tiny("gpt_neo", torch.float64), [MODES[mode]], ragged(), plan=fused_plan)
 
@@ -182,12 +184,12 @@ def test_every_rank_drops_out_other_values_and_recompute_replays_them():
 
     def run():
         engine, masks = plait.Engine(model, layout=MODES["2d"], optimizer=sgd, device="cpu"), []
-        dropout = engine._built.root.model.transformer.drop
+        dropout = engine._model.root.model.transformer.drop
         dropout.register_forward_hook(lambda module, args, output: masks.append(str((output == 0).tolist())))
         engine.step(ragged((9, 9)))
         layouts = [replace(MODES["2d"], recompute=share) for share in (0, 1)]
         measured = [measure_engine(model, layout, ragged(), loss, heads=heads, **FP64) for layout in layouts]
-        return together("masks", lambda: masks[0]), *measured
+        return all_gather_call("masks", lambda: masks[0]), *measured
 
     masks, plain, recomputed = on_ranks(4, run)
     assert len(set(masks)) == 4

@@ -17,7 +17,7 @@ import plait
 from plait.distributed import host, memory
 from plait.training import lock
 from plait.training.run_folder import RunFolder
-from tests.support.runs import PLAIT, as_words, small_run
+from tests.support.runs import PLAIT, as_arguments, small_run
 
 GIB = 2**30
 
@@ -47,7 +47,7 @@ def test_the_limit_of_a_group_above_counts_and_cached_files_give_way(machine, tm
             "v2/job/memory.stat": f"anon {4 * GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}",
         }
     )
-    assert host.memory() == (8 * GIB, 4 * GIB)
+    assert host.host_memory() == (8 * GIB, 4 * GIB)
     assert (memory.capacity(torch.device("cpu")), memory.free_memory(torch.device("cpu"))) == (8 * GIB, 4 * GIB)
 
 
@@ -61,7 +61,7 @@ def test_a_container_of_cgroup_version_1_sees_its_own_group_as_the_root(machine,
             "v1/memory.usage_in_bytes": GIB,
         }
     )
-    assert host.memory() == expected
+    assert host.host_memory() == expected
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_container_of_cgroup_version_1_sees_its_own_group_as_the_root(machine,
 def test_what_slurm_has_granted_counts(machine, monkeypatch, variables, gib):
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert host.memory().available < host.memory().total == gib * GIB
+    assert host.host_memory().available < host.host_memory().total == gib * GIB
 
 
 def test_a_save_makes_no_copy_that_the_container_has_no_room_for(machine, tmp_path, gpt2_folder):
@@ -82,7 +82,7 @@ def test_a_save_makes_no_copy_that_the_container_has_no_room_for(machine, tmp_pa
 
 
 def test_far_more_ranks_than_cores_are_refused_before_torch_loads(gpt2_folder, tmp_path):
-    words = as_words(small_run(gpt2_folder, tmp_path) | {"layout.data": 50_000})
+    words = as_arguments(small_run(gpt2_folder, tmp_path) | {"layout.data": 50_000})
     done = subprocess.run([sys.executable, "-Ximporttime", *PLAIT[1:], "train", *words], capture_output=True, text=True)
     assert (done.returncode, "This job has 50,000 ranks" in done.stderr, " torch\n" in done.stderr) == (2, True, False)
 

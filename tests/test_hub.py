@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, GenerationConfig
 import plait
 from plait.training.settings import read_recipe
 from tests.support.models import save_with_tokenizer
-from tests.support.runs import as_words, command, metrics_of, small_run
+from tests.support.runs import as_arguments, command, metrics_of, small_run
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
@@ -90,7 +90,7 @@ def test_a_run_keeps_to_its_commit_when_the_branch_moves(hub, tmp_path):
         plait.train(settings | {"model.revision": "main"})
     plait.train(settings | {"train.steps": 2})
     assert command("export", run, tmp_path / "merged", "--merge").exit_code == 0
-    merged = as_words(settings | {"model.name": str(tmp_path / "merged"), "model.lora": False})
+    merged = as_arguments(settings | {"model.name": str(tmp_path / "merged"), "model.lora": False})
     for words in ([run], merged):
         scores = json.loads(command("eval", *words, "--json").stdout)
         assert scores["loss"] == pytest.approx(metrics_of(run)[-1]["eval_loss"], rel=1e-5)

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 import plait
-from tests.support.runs import as_words, command, metrics_of, small_run
+from tests.support.runs import as_arguments, command, metrics_of, small_run
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 )
 def test_a_new_run_is_refused(words, message, gpt2_folder, tmp_path):
     own = [word.replace("\t", " ") for word in words.split(" ")]
-    done = command("train", *as_words(small_run(gpt2_folder, tmp_path)), *own)
+    done = command("train", *as_arguments(small_run(gpt2_folder, tmp_path)), *own)
     assert (done.exit_code, message in " ".join(done.stderr.split())) == (2, True), done.stderr
     assert not (tmp_path / "run").exists()
 

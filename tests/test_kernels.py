@@ -10,11 +10,11 @@ from plait import Layout, compat
 from plait.engine import build
 from plait.kernels import dropout as kernels
 from plait.kernels import flash, row_numbers
-from plait.kernels.fp64 import exactly
+from plait.kernels.fp64 import force_fp64
 from plait.parallel import compile as compiling
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import assert_parity, assert_same, measure_engine, measure_stock, remarks, sgd
+from tests.support.parity import assert_parity, assert_same, logged_warnings, measure_engine, measure_reference, sgd
 
 
 @pytest.mark.parametrize("rate", [0.125, 0.5])
@@ -70,7 +70,7 @@ def test_blocks_that_compile_wrongly_run_the_stock_code(compiler, reason, monkey
 
     expected = measure()
     compiling.compile_blocks(model)
-    with remarks() as said:
+    with logged_warnings() as said:
         torch.testing.assert_close(measure(), expected, rtol=0, atol=0)
     assert [reason in remark for remark in said] == [True]
 
@@ -126,10 +126,10 @@ def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, mon
 
     monkeypatch.setattr(torch, "compile", lambda forward, **_: compile_with(forward, fullgraph=True, backend=backend))
     monkeypatch.setattr(build, "compiling_pays", lambda *_: True)
-    monkeypatch.setattr(compiling, "_FEWEST_TOKENS", 2)
+    monkeypatch.setattr(compiling, "_MIN_TOKENS", 2)
     model, layout = tiny("mistral", head_dim=8), Layout(micro_batch_tokens=40, recompute=0.5)
     measured = measure_engine(model, layout, ragged(), precision="fp16", device="cpu")
-    assert_same(measured, measure_stock(model, ragged()), 5e-3)
+    assert_same(measured, measure_reference(model, ragged()), 5e-3)
     assert ["plait.attend" in graph for graph in graphs] == [True]
 
 
@@ -137,13 +137,13 @@ def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, mon
 def test_recompute_keeps_attention_over_long_rows(is_compiled, flash_attention_on_the_cpu, monkeypatch):
     calls, attend, compile_with = [], flash.keeping.once, torch.compile
     monkeypatch.setattr(flash.keeping, "once", lambda compute: attend(lambda: calls.append(1) or compute()))
-    monkeypatch.setattr(flash, "SHORTEST_KEPT", 8)
+    monkeypatch.setattr(flash, "MIN_SAVED_SEQLEN", 8)
     monkeypatch.setattr(torch, "compile", lambda forward, **_: compile_with(forward, backend="aot_eager"))
     monkeypatch.setattr(build, "compiling_pays", lambda *_: is_compiled)
-    monkeypatch.setattr(compiling, "_FEWEST_TOKENS", 2)
+    monkeypatch.setattr(compiling, "_MIN_TOKENS", 2)
     model, batch, layout = tiny("llama", head_dim=8), ragged((20, 3)), Layout(recompute=1)
     measured = measure_engine(model, layout, batch, precision="fp16", device="cpu")
-    assert_same(measured, measure_stock(model, batch), 5e-3)
+    assert_same(measured, measure_reference(model, batch), 5e-3)
     engine = plait.Engine(model, layout=layout, optimizer=sgd, precision="fp16", device="cpu")
     engine.step(batch)  # with its trials
     calls.clear()
@@ -152,7 +152,7 @@ def test_recompute_keeps_attention_over_long_rows(is_compiled, flash_attention_o
 
 
 def test_rows_are_numbered_as_transformers_numbers_them():
-    assert row_numbers._agrees(torch.device("cpu"))
+    assert row_numbers._sequence_ids_pass_self_test(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("options", [{"padding": 3}, {"bias": False}, {"dilation": 2}, {"padding": "same"}], ids=str)
@@ -160,13 +160,13 @@ def test_rows_are_numbered_as_transformers_numbers_them():
 def test_convolutions_in_true_fp64_are_torchs(groups, options):
     layer = torch.nn.Conv1d(6, 6, 3, groups=groups, dtype=torch.float64, **options)
     values = torch.randn(2, 6, 9, dtype=torch.float64)
-    with exactly(torch.float64):
+    with force_fp64(torch.float64):
         got = layer(values)
     torch.testing.assert_close(got, layer(values), rtol=0, atol=1e-14)
 
 
 def test_an_integer_mask_turns_into_fp64_not_fp32():
-    with exactly(torch.float64):
+    with force_fp64(torch.float64):
         bias = (1.0 - torch.tensor([1, 0])) * torch.finfo(torch.float64).min
     assert bias.tolist() == [0, torch.finfo(torch.float64).min]
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import plait
 from plait.training.loggers.tensor_board import TensorBoardLogger
-from tests.support.runs import as_if_killed, as_words, command, metrics_of, small_run, status_of
+from tests.support.runs import as_arguments, as_if_killed, command, metrics_of, small_run, status_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
@@ -86,9 +86,9 @@ def test_a_logger_that_fails_loses_nothing_and_catches_up_later(settings, monkey
 def test_loggers_can_be_switched_off_and_bad_ones_are_refused(settings, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     for word, message in [("wandb", "pip install 'wandb>=0.32'"), ("[mlflow]", "'tensorboard' or 'wandb'")]:
-        done = command("train", *as_words(settings), f"output.loggers={word}")
+        done = command("train", *as_arguments(settings), f"output.loggers={word}")
         assert (done.exit_code, message in done.stderr, (tmp_path / "run").exists()) == (2, True, False), done.stderr
-    assert command("train", *as_words(settings), "output.loggers=[]").exit_code == 0
+    assert command("train", *as_arguments(settings), "output.loggers=[]").exit_code == 0
     assert not (tmp_path / "run/tensorboard").exists()
 
 

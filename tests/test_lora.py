@@ -11,17 +11,17 @@ from transformers import AutoModelForCausalLM
 import plait
 from examples.fused_tensor_parallel import edit as fused_plan
 from plait import Layout
-from plait.models.tree import tensor_at
-from plait.plan.table import local
-from tests.support.adapters import adapted, measure_peft
+from plait.models.tree import get_tensor
+from plait.plan.table import to_local
+from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
     assert_bit_equal,
-    assert_copies_are_bit_equal,
     assert_parity,
+    assert_replicas_are_bit_equal,
     assert_same,
     measure_engine,
     on_ranks,
@@ -43,23 +43,25 @@ LAYOUTS = {
 
 
 def assert_like_peft(model, layouts, folder, plan=None, **settings):
-    expected = measure_peft(adapted(copy.deepcopy(model), folder, **settings), ragged())
+    expected = measure_peft(make_peft_model(copy.deepcopy(model), folder, **settings), ragged())
     assert_parity(model, layouts, ragged(), expected=expected, lora={"adapter": folder}, plan=plan)
 
 
-@pytest.mark.parametrize("family", quick(["gpt2", "llama"], "llama"))
-@pytest.mark.parametrize("axis", quick(LAYOUTS, "zero", "tensor", "pipeline"))
+@pytest.mark.parametrize("family", sweep_except(["gpt2", "llama"], "llama"))
+@pytest.mark.parametrize("axis", sweep_except(LAYOUTS, "zero", "tensor", "pipeline"))
 def test_gradients(axis, family, tmp_path):
     assert_like_peft(tiny(family, torch.float64), LAYOUTS[axis], tmp_path)
 
 
-@pytest.mark.parametrize("family", quick(FAMILIES, "gpt2", "mixtral"))
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, "gpt2", "mixtral"))
 def test_every_family_under_tensor_parallel(family, tmp_path):
     targets = ["q_proj", "o_proj"] if family == "mixtral" else "all-linear"
     assert_like_peft(tiny(family, torch.float64), [Layout(tensor=2)], tmp_path, target_modules=targets)
 
 
-@pytest.mark.parametrize("layout", quick([Layout(tensor=2), *LAYOUTS["2d"], *LAYOUTS["3d"]], Layout(tensor=2)), ids=str)
+@pytest.mark.parametrize(
+    "layout", sweep_except([Layout(tensor=2), *LAYOUTS["2d"], *LAYOUTS["3d"]], Layout(tensor=2)), ids=str
+)
 def test_more_ranks_than_heads(layout, tmp_path):
     assert_like_peft(tiny("gpt2", torch.float64, n_head=1), [layout], tmp_path)
 
@@ -88,7 +90,7 @@ def test_fresh_adapters_are_the_same_on_every_layout_and_their_copies_stay_equal
         fresh = engine.full_state_dict()
         for seed in range(3):
             engine.step(ragged(seed=seed))
-        return fresh, assert_copies_are_bit_equal(engine)
+        return fresh, assert_replicas_are_bit_equal(engine)
 
     alone, _ = weights(Layout())
     split, copies = on_ranks(2, weights, Layout(tensor=2, sequence_parallel=True))
@@ -100,7 +102,7 @@ def test_fresh_adapters_are_the_same_on_every_layout_and_their_copies_stay_equal
 
 def test_recompute_replays_the_adapters_dropout(tmp_path):
     model = tiny("gpt2")
-    adapted(copy.deepcopy(model), tmp_path)
+    make_peft_model(copy.deepcopy(model), tmp_path)
 
     def measure(share, rate):
         layout, lora = Layout(tensor=2, recompute=share), {"adapter": tmp_path, "dropout": rate}
@@ -119,8 +121,8 @@ def test_frozen_weights_have_no_master_gradient_or_state(zero):
         layout = Layout(data=2, zero=zero)
         engine = plait.Engine(model, layout=layout, optimizer=adamw, lora={}, precision="bf16", device="cpu")
         losses = [engine.step(ragged()).loss for _ in range(3)]
-        held = {name: tensor_at(engine._built.root, entry.path) for name, entry in engine._built.table.items()}
-        frozen = [local(held[name]) for name, _ in model.named_parameters()]
+        held = {name: get_tensor(engine._model.root, entry.path) for name, entry in engine._model.table.items()}
+        frozen = [to_local(held[name]) for name, _ in model.named_parameters()]
         names = engine.optimizer.param_groups[0]["param_names"]
         return losses, {each.dtype for each in frozen}, sum(map(torch.numel, frozen)), names
 
@@ -133,7 +135,7 @@ def test_frozen_weights_have_no_master_gradient_or_state(zero):
 
 def test_without_adapters_the_model_is_its_base(tmp_path):
     model = tiny("gpt2")
-    adapted(copy.deepcopy(model), tmp_path)
+    make_peft_model(copy.deepcopy(model), tmp_path)
     engine = plait.Engine(model, lora={"adapter": tmp_path}, device="cpu")
     before = engine.evaluate(ragged()).loss
     with engine.without_adapters():
@@ -220,8 +222,8 @@ def test_refusals(lora, message):
 
 
 def test_an_adapter_that_doesnt_fit_is_refused(tmp_path):
-    adapted(tiny("llama"), tmp_path / "plain")
-    adapted(tiny("llama"), tmp_path / "dora", use_dora=True)
+    make_peft_model(tiny("llama"), tmp_path / "plain")
+    make_peft_model(tiny("llama"), tmp_path / "dora", use_dora=True)
     for model, lora, message in [
         (tiny("llama", intermediate_size=40), {"adapter": tmp_path / "plain"}, r"doesn't fit this model in .*mlp"),
         (tiny("gpt2"), {"adapter": tmp_path / "plain"}, "can't be continued on this model"),

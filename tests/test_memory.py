@@ -10,7 +10,7 @@ from plait import Layout
 from plait.models.tree import count_parameters
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import tiny
 from tests.support.parity import on_ranks
 
@@ -27,8 +27,8 @@ def peak_bytes(model, layout, batch):
     return peak.item()
 
 
-@pytest.mark.parametrize("ranks", quick([2, 4], 2))
-@pytest.mark.parametrize("zero", quick(range(4), 3))
+@pytest.mark.parametrize("ranks", sweep_except([2, 4], 2))
+@pytest.mark.parametrize("zero", sweep_except(range(4), 3))
 def test_live_bytes_per_parameter(zero, ranks, tmp_path):
     model = tiny("gpt2", n_embd=96, n_layer=16, n_positions=8)
     model.save_pretrained(tmp_path)

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of, weights_of
 from tests.support.parity import assert_bit_equal, on_ranks
-from tests.support.runs import DROPOUT, as_words, command, metrics_of, repeatable
+from tests.support.runs import DROPOUT, as_arguments, command, deterministic_metrics, metrics_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
@@ -19,15 +19,15 @@ OBJECTIVES = ["dpo", "reward", "ppo", "grpo", "distil"]
 ALL_AXES = {"layout": {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_tokens": 32}}
 
 
-@pytest.mark.parametrize("lora", quick([False, True], False))
-@pytest.mark.parametrize("objective", quick(OBJECTIVES, "ppo"))
+@pytest.mark.parametrize("lora", sweep_except([False, True], False))
+@pytest.mark.parametrize("objective", sweep_except(OBJECTIVES, "ppo"))
 def test_three_steps_on_all_axes(objective, lora, gpt2_folder, tmp_path):
     alone, split = (
         plait.train(run_of(objective, gpt2_folder, tmp_path / name) | {"model.lora": lora} | layout)
         for name, layout in (("alone", {}), ("split", ALL_AXES))
     )
     torch.testing.assert_close(weights_of(split), weights_of(alone), rtol=0, atol=1e-9)
-    assert repeatable(split) == [pytest.approx(line, abs=1e-9) for line in repeatable(alone)]
+    assert deterministic_metrics(split) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)]
     assert all(line["grad_norm"] > 1e-3 for line in metrics_of(alone))
 
 
@@ -41,8 +41,10 @@ def test_a_resumed_run_has_the_same_steps_and_the_first_reference(objective, lor
     whole = plait.train(whole | {"train.steps": 4})
     plait.train(broken | {"train.steps": 2, "data.eval": broken["data.train"]})
     broken = plait.train(broken | {"train.steps": 4})
-    without_evaluation = [{key: line[key] for key in line if "eval" not in key} for line in repeatable(broken)]
-    assert without_evaluation == repeatable(whole) != repeatable(broken)
+    without_evaluation = [
+        {key: line[key] for key in line if "eval" not in key} for line in deterministic_metrics(broken)
+    ]
+    assert without_evaluation == deterministic_metrics(whole) != deterministic_metrics(broken)
     assert_bit_equal(weights_of(broken), weights_of(whole))
 
 
@@ -52,7 +54,7 @@ def test_dropout_is_off(objective, gpt2_folder, tmp_path):
         plait.train(run_of(objective, gpt2_folder, tmp_path / name) | {"train.steps": 1, "model.config": config})
         for name, config in (("a", {}), ("b", DROPOUT))
     )
-    assert repeatable(dropping) == [pytest.approx(line, abs=1e-9) for line in repeatable(plain)]
+    assert deterministic_metrics(dropping) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(plain)]
 
 
 def test_with_lora_the_reference_is_the_policy(gpt2_folder, tmp_path, monkeypatch):
@@ -159,7 +161,7 @@ def test_generating_from_a_run(lora, gpt2_folder, tmp_path):
         ids = tokenizer(line["prompt"], return_tensors="pt").input_ids
         assert line["tokens"] == stock.generate(ids, max_new_tokens=12)[0, ids.shape[1] :].tolist()
         assert line["text"] == tokenizer.decode(line["tokens"], skip_special_tokens=True)
-    shown = command("generate", *as_words({"model.name": str(tmp_path / "merged")}), *prompts).stdout
+    shown = command("generate", *as_arguments({"model.name": str(tmp_path / "merged")}), *prompts).stdout
     assert shown.startswith("the cat sat" + lines[0]["text"][:4]) and "\n\n\\x1b[31m=" in shown
     assert "There is no prompt" in command("generate", run).stderr
 

@@ -15,23 +15,23 @@ from plait.engine.generation import generator
 from plait.layout import SCHEDULES
 from plait.models.tree import count_parameters
 from plait.parallel.offload import transfers
-from plait.parallel.offload.offload import _placed
-from tests.support.adapters import adapted, measure_peft
+from plait.parallel.offload.offload import _place_units
+from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
-from tests.support.generation import GREEDY, new_tokens, prompts, stock_tokens
-from tests.support.marks import quick
+from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
+from tests.support.marks import sweep_except
 from tests.support.models import tiny
 from tests.support.parity import (
     adamw,
     assert_bit_equal,
-    assert_copies_are_bit_equal,
+    assert_replicas_are_bit_equal,
     assert_same,
     assert_same_weights,
+    logged_warnings,
     measure_engine,
-    measure_stock,
+    measure_reference,
     on_ranks,
-    remarks,
-    train_stock,
+    train_reference,
 )
 
 pytestmark = pytest.mark.slow
@@ -51,11 +51,11 @@ LAYOUTS = {
 }
 
 
-def poisoned(ranks, function, fewest_direct=gloo._FEWEST_DIRECT):
+def poisoned(ranks, function, fewest_direct=gloo._MIN_UNBUFFERED_NUMEL):
     def run():
         with (
-            mock.patch.object(transfers, "release", lambda buffer: buffer.fill_(nan)),
-            mock.patch.object(gloo, "_FEWEST_DIRECT", fewest_direct),
+            mock.patch.object(transfers, "free_storage", lambda buffer: buffer.fill_(nan)),
+            mock.patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", fewest_direct),
         ):
             return function()
 
@@ -67,10 +67,10 @@ def offloaded(layout, mode, **changes):
 
 
 def units_on_host(engine):
-    return engine._built.data_parallel.offload._units
+    return engine._model.data_parallel.offload._units
 
 
-@pytest.mark.parametrize("axis", quick(LAYOUTS, "alone", "all"))
+@pytest.mark.parametrize("axis", sweep_except(LAYOUTS, "alone", "all"))
 def test_clipped_steps_of_several_micro_batches_give_the_stock_weights(axis):
     model = tiny("gpt2", torch.float64, n_layer=4)
 
@@ -78,12 +78,12 @@ def test_clipped_steps_of_several_micro_batches_give_the_stock_weights(axis):
         engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=0.1, **FP64)
         for batch in BATCHES[:2]:
             engine.step(batch)
-        assert_copies_are_bit_equal(engine)
+        assert_replicas_are_bit_equal(engine)
         return engine.full_state_dict()
 
     layouts = [offloaded(layout, mode) for layout in LAYOUTS[axis] for mode in MODES]
     layouts = layouts[1:] if axis == "all" else layouts
-    expected = train_stock(model, BATCHES[:2], clip=0.1)
+    expected = train_reference(model, BATCHES[:2], clip=0.1)
     for weights in poisoned(layouts[0].ranks, lambda: [*map(train, layouts)]):
         assert_same_weights(weights, expected)
 
@@ -103,19 +103,19 @@ def test_narrow_precisions_give_the_bits_of_no_offload(precision):
 
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_lora_and_idle_experts(mode, tmp_path):
-    expected = measure_peft(adapted(tiny("llama", torch.float64), tmp_path), ragged())
+    expected = measure_peft(make_peft_model(tiny("llama", torch.float64), tmp_path), ragged())
     layout, mixture, row = offloaded(Layout(data=2), mode), tiny("mixtral", torch.float64), ragged((3,))
 
     def measure():
         with_lora = measure_engine(tiny("llama", torch.float64), layout, ragged(), lora={"adapter": tmp_path}, **FP64)
         return with_lora, measure_engine(mixture, layout, row, **FP64)
 
-    for measured, stock in zip(poisoned(2, measure), (expected, measure_stock(mixture, row)), strict=True):
+    for measured, stock in zip(poisoned(2, measure), (expected, measure_reference(mixture, row)), strict=True):
         assert_same(measured, stock, 1e-10)
 
 
 def blocks_on_the_device():
-    with mock.patch.object(gloo, "_FEWEST_DIRECT", 1):
+    with mock.patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", 1):
         layout = Layout(offload="parameters", recompute=1)
         engine = plait.Engine(tiny(n_layer=6), layout=layout, optimizer=adamw, **FP64)
     blocks, seen = [unit for name, unit in units_on_host(engine).items() if name], []
@@ -139,7 +139,7 @@ def test_how_often_a_block_is_sent_for_four_micro_batches(mode, uploads):
     engine = plait.Engine(tiny(), layout=offloaded(Layout(zero=3), mode), optimizer=adamw, **FP64)
     first = next(iter(units_on_host(engine)["model.transformer.h.0"].shards.values())).master
     with mock.patch.object(
-        transfers.Transfers, "upload", autospec=True, side_effect=transfers.Transfers.upload
+        transfers.CopyStreams, "upload", autospec=True, side_effect=transfers.CopyStreams.upload
     ) as sent:
         engine.step(ragged((16,) * 4))
     assert sum(call.args[1][0] is first for call in sent.call_args_list) == uploads
@@ -147,7 +147,7 @@ def test_how_often_a_block_is_sent_for_four_micro_batches(mode, uploads):
 
 def test_auto_keeps_more_on_the_device_the_more_there_is():
     model = tiny("gpt2", torch.float64, n_layer=8, n_embd=48)
-    state, expected, left = 32 * count_parameters(model), train_stock(model, BATCHES), []
+    state, expected, left = 32 * count_parameters(model), train_reference(model, BATCHES), []
     for share in (0.1, 1.2, 3):
         layout = offloaded(Layout(recompute=1), "auto", device_memory=int(share * state))
         engine = plait.Engine(model, layout=layout, optimizer=adamw, **FP64)
@@ -161,7 +161,7 @@ def test_auto_keeps_more_on_the_device_the_more_there_is():
 
 def test_all_holders_of_a_unit_place_it_alike():
     costs = {"a": (1, 8), "b": (1, 8), "": (2, 16)}
-    assert _placed([(100, costs), (10, costs), (0, {})]) == ({"a", "b"}, {"a"})
+    assert _place_units([(100, costs), (10, costs), (0, {})]) == ({"a", "b"}, {"a"})
 
 
 def test_checkpoints_generation_and_an_empty_step(tmp_path):
@@ -179,8 +179,8 @@ def test_checkpoints_generation_and_an_empty_step(tmp_path):
         return tokens, engine.full_state_dict()
 
     for number, (tokens, weights) in enumerate(poisoned(2, lambda: [leg(*each) for each in enumerate(MODES)], 1)):
-        assert tokens == stock_tokens(train_stock(model, BATCHES[:number]), prompts(), **GREEDY)
-        assert_same_weights(weights, train_stock(model, BATCHES[: number + 1]))
+        assert tokens == reference_tokens(train_reference(model, BATCHES[:number]), prompts(), **GREEDY)
+        assert_same_weights(weights, train_reference(model, BATCHES[: number + 1]))
 
 
 def test_a_save_waits_if_one_rank_has_no_room_for_a_copy(tmp_path):
@@ -206,7 +206,7 @@ def test_a_save_writes_the_masters_from_where_they_lie(tmp_path):
 def test_generation_holds_no_block_both_gathered_and_as_a_copy():
     engine = plait.Engine(tiny(), layout=Layout(zero=3, offload="optimizer"), optimizer=adamw, **FP64)
     units, seen = list(units_on_host(engine).values()), []
-    engine._built.root.model.lm_head.register_forward_pre_hook(lambda *_: seen.extend(own.has_copy for own in units))
+    engine._model.root.model.lm_head.register_forward_pre_hook(lambda *_: seen.extend(own.has_copy for own in units))
     new_tokens(engine, prompts(), **GREEDY)
     assert seen and not any(seen)
 
@@ -219,9 +219,9 @@ def test_generation_counts_what_is_allocated_against_device_memory(monkeypatch):
 
 
 def test_memory_that_cannot_be_pinned_serves_unpinned():
-    way, runtime = transfers.Transfers(torch.device("cpu"), overlaps=True), mock.Mock()
+    way, runtime = transfers.CopyStreams(torch.device("cpu"), overlaps=True), mock.Mock()
     runtime.cudaHostRegister.return_value = 2
-    with mock.patch.object(torch.cuda, "cudart", lambda: runtime), remarks() as said:
+    with mock.patch.object(torch.cuda, "cudart", lambda: runtime), logged_warnings() as said:
         assert [len(way.host_memory(size, way)) for size in (64, 128)] == [64, 128]
     assert ["refuses to pin" in remark for remark in said] == [True]
 
@@ -232,7 +232,7 @@ def test_a_loss_that_fails_leaves_no_gradient_behind():
     with pytest.raises(ZeroDivisionError):
         engine.step(BATCHES[1], lambda out, rows: plait.Loss(out.logprobs.sum() * (1 / next(calls)), 1))
     engine.step(BATCHES[0])
-    assert_same_weights(engine.full_state_dict(), train_stock(model, BATCHES[:1]))
+    assert_same_weights(engine.full_state_dict(), train_reference(model, BATCHES[:1]))
 
 
 @pytest.mark.parametrize(
@@ -256,7 +256,7 @@ def test_a_model_that_the_host_cannot_hold_is_refused(monkeypatch):
 
 def test_a_parameter_without_elements():
     model = tiny("gpt2", torch.float64)
-    expected = train_stock(model, BATCHES[:1])
+    expected = train_reference(model, BATCHES[:1])
     model.transformer.h[0].nothing = torch.nn.Parameter(torch.zeros(0, 3, dtype=torch.float64))
     engine = plait.Engine(model, layout=Layout(offload="parameters"), optimizer=adamw, **FP64)
     engine.step(BATCHES[0])

@@ -9,7 +9,7 @@ from plait import Layout, compat
 from plait.kernels import onednn
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import assert_same, measure_engine, measure_stock, on_ranks, remarks
+from tests.support.parity import assert_same, logged_warnings, measure_engine, measure_reference, on_ranks
 
 pytestmark = pytest.mark.skipif(not onednn._is_x86(), reason="only x86 multiplies through oneDNN")
 
@@ -35,7 +35,7 @@ def measure_counting(model, layout, **options):
 def test_gradients_are_the_stock_ones(family, layout):
     model = tiny(family, **{"n_inner" if family == "gpt2" else "intermediate_size": 34})
     measured, sizes = on_ranks(2, measure_counting, model, layout)
-    assert_same(measured, measure_stock(model, ragged()), 1e-5)
+    assert_same(measured, measure_reference(model, ragged()), 1e-5)
     assert 34 // layout.tensor in sizes
 
 
@@ -50,14 +50,16 @@ def test_products_take_any_strides(rows):
     left, right, other = torch.randn(rows, 80)[:, ::2], torch.randn(50, 60)[5:45, :33], torch.randn(33, rows).T
     with at_any_size():
         torch.testing.assert_close(onednn.matmul(left, right, right[:33, 0]), left @ right + right[:33, 0])
-        torch.testing.assert_close(onednn.outer(left, other, right.clone()), left.T @ other + right, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            onednn.matmul_transposed(left, other, right.clone()), left.T @ other + right, atol=1e-4, rtol=0
+        )
 
 
 def test_a_wrong_product_is_not_used(monkeypatch):
     product = compat.onednn_linear
     monkeypatch.setattr(compat, "onednn_linear", lambda *args: product(*args).bfloat16().float())
-    monkeypatch.setattr(onednn, "_agrees", onednn._agrees.__wrapped__)
+    monkeypatch.setattr(onednn, "_matches_torch", onednn._matches_torch.__wrapped__)
     left, right = torch.randn(2, 256, 256)
-    with remarks() as said:
+    with logged_warnings() as said:
         assert torch.equal(onednn.matmul(left, right), left @ right)
     assert ["oneDNN is off" in remark for remark in said] == [True]

@@ -8,9 +8,9 @@ import torch
 import plait
 from plait import Layout
 from plait.kernels import head
-from plait.kernels.fp64 import exactly
+from plait.kernels.fp64 import force_fp64
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
@@ -18,11 +18,11 @@ from tests.support.parity import (
     assert_same,
     assert_same_weights,
     measure_engine,
-    measure_stock,
+    measure_reference,
     named_parameters,
     on_ranks,
-    stock_backward,
-    stock_output,
+    reference_backward,
+    reference_output,
 )
 
 LAYOUTS = {
@@ -36,7 +36,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("ranks", quick(LAYOUTS, 3))
+@pytest.mark.parametrize("ranks", sweep_except(LAYOUTS, 3))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_in_fp32(family, ranks):
     assert_parity(tiny(family), LAYOUTS[ranks], ragged())
@@ -88,10 +88,10 @@ def test_pairwise_loss_with_a_frozen_second_engine(ranks):
         scored = batch | {"reference": frozen.score(batch, lambda out, rows: out.logprobs)}
         return measure_engine(policy, layout, scored, pairwise, precision="fp64", device="cpu")
 
-    with torch.no_grad(), exactly(torch.float64):
-        scored = batch | {"reference": stock_output(copy.deepcopy(reference), batch).logprobs}
+    with torch.no_grad(), force_fp64(torch.float64):
+        scored = batch | {"reference": reference_output(copy.deepcopy(reference), batch).logprobs}
     for measured in on_ranks(ranks, lambda: [measure(layout) for layout in LAYOUTS[ranks]]):
-        assert_same(measured, measure_stock(policy, scored, pairwise), 1e-10)
+        assert_same(measured, measure_reference(policy, scored, pairwise), 1e-10)
 
 
 @pytest.mark.parametrize("ranks", LAYOUTS)
@@ -150,7 +150,7 @@ def test_three_clipped_and_scheduled_steps_end_at_the_stock_weights(layout):
     scheduler = halving(optimizer)
     for batch, result in zip(batches, results, strict=True):
         optimizer.zero_grad()
-        assert result.loss == pytest.approx(stock_backward(model, batch), rel=1e-10)
+        assert result.loss == pytest.approx(reference_backward(model, batch), rel=1e-10)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item()
         assert norm > 1
         assert result.grad_norm == pytest.approx(norm, rel=1e-10)

@@ -9,25 +9,25 @@ from transformers import AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import together
-from plait.kernels.fp64 import exactly
+from plait.distributed.collectives import all_gather_call
+from plait.kernels.fp64 import force_fp64
 from plait.layout import SCHEDULES
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
     assert_bit_equal,
-    assert_copies_are_bit_equal,
     assert_parity,
+    assert_replicas_are_bit_equal,
     assert_same,
     assert_same_weights,
     measure_engine,
-    measure_stock,
+    measure_reference,
     on_ranks,
+    reference_output,
     sgd,
-    stock_output,
-    train_stock,
+    train_reference,
 )
 
 DROPOUT = {"attn_pdrop": 0.3, "embd_pdrop": 0.3, "resid_pdrop": 0.3}
@@ -38,7 +38,7 @@ def on_every_schedule(**fields):
     return [Layout(pipeline_schedule=name, **{"micro_batch_tokens": 16} | fields) for name in SCHEDULES]
 
 
-@pytest.mark.parametrize("family", quick(FAMILIES, "gpt2", "llama", "gemma2"))
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, "gpt2", "llama", "gemma2"))
 def test_family_in_fp32(family):
     layouts = [Layout(pipeline=2), Layout(pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=16)]
     assert_parity(tiny(family), layouts, ragged())
@@ -50,14 +50,14 @@ def test_family_in_fp64_with_a_stage_for_each_block(family):
     assert_parity(tiny(family, torch.float64), [layout], ragged())
 
 
-@pytest.mark.parametrize("schedule", quick(SCHEDULES, "zero-bubble"))
+@pytest.mark.parametrize("schedule", sweep_except(SCHEDULES, "zero-bubble"))
 def test_schedule_under_every_other_axis(schedule):
     layout = Layout(data=2, tensor=2, pipeline=2, pipeline_schedule=schedule, zero=3, micro_batch_tokens=12)
     models = [tiny(family, torch.float64, num_hidden_layers=5) for family in ("gpt2", "llama")]
     assert_parity(models, [layout, replace(layout, sequence_parallel=True, recompute=1)], ragged())
 
 
-@pytest.mark.parametrize("zero", quick(range(3), 2))
+@pytest.mark.parametrize("zero", sweep_except(range(3), 2))
 def test_zero_stage_on_every_schedule(zero):
     layouts = on_every_schedule(data=2, pipeline=2, zero=zero, micro_batch_tokens=12)
     assert_parity(tiny("llama", torch.float64, num_hidden_layers=4), layouts, ragged())
@@ -77,11 +77,11 @@ def test_any_batch_between_steps_and_evaluations():
         engine = plait.Engine(model, layout=layout, optimizer=adamw, **FP64)
         results = [(engine.evaluate(batch), engine.step(batch)) for batch in batches]
         assert engine.step(rows_of(batches[0], [])).empty
-        assert all(others == results for others in together("results", lambda: results))
+        assert all(others == results for others in all_gather_call("results", lambda: results))
         assert all(evaluated.loss == pytest.approx(stepped.loss, rel=1e-12) for evaluated, stepped in results)
         return engine.full_state_dict()
 
-    expected = train_stock(model, batches)
+    expected = train_reference(model, batches)
     for weights in on_ranks(3, lambda: [train(layout) for layout in on_every_schedule(pipeline=3)]):
         assert_same_weights(weights, expected)
 
@@ -94,11 +94,11 @@ def test_five_clipped_steps_count_tied_copies_once_and_keep_them_bit_equal(layou
         engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=0.1, precision=precision, device="cpu")
         for batch in batches:
             engine.step(batch)
-            assert assert_copies_are_bit_equal(engine)
+            assert assert_replicas_are_bit_equal(engine)
         return engine.full_state_dict()
 
     exact, _ = on_ranks(4, lambda: [train("fp64"), train("bf16")])
-    assert_same_weights(exact, train_stock(model, batches, clip=0.1))
+    assert_same_weights(exact, train_reference(model, batches, clip=0.1))
 
 
 @pytest.mark.parametrize("trained", ["transformer.h.2", "transformer.h.0", "lm_head"])
@@ -125,11 +125,11 @@ def test_a_loss_of_ones_own_with_a_head_and_scores():
             engine.score(rows_of(batch, own), lambda out, _: out.logprobs, local=True), scores[own]
         )
         assert engine.evaluate(batch, loss).metrics == {"rows": 7}
-        return together("scores", lambda: scores)
+        return all_gather_call("scores", lambda: scores)
 
     assert_parity(model, [layout], batch, loss, heads)
-    with exactly(torch.float64):
-        expected = stock_output(copy.deepcopy(model), batch).logprobs
+    with force_fp64(torch.float64):
+        expected = reference_output(copy.deepcopy(model), batch).logprobs
     for scores in on_ranks(4, read):
         torch.testing.assert_close(scores, expected, rtol=0, atol=1e-10)
 
@@ -141,7 +141,7 @@ def test_what_no_loss_reaches_gets_no_decay_on_any_stage(schedule):
         heads = {"value": torch.nn.Linear(24, 1)}
         engine = plait.Engine(tiny(), layout=layout, optimizer=adamw, heads=heads, device="cpu")
         before = engine.full_state_dict()
-        engine.step(ragged((9,)), lambda out, rows: plait.Loss(engine._built.root.heads["value"].bias.sum(), 1))
+        engine.step(ragged((9,)), lambda out, rows: plait.Loss(engine._model.root.heads["value"].bias.sum(), 1))
         return [name for name, value in engine.full_state_dict().items() if not torch.equal(value, before[name])]
 
     assert on_ranks(4, run) == ["heads.value.bias"]
@@ -156,7 +156,7 @@ def test_bf16_sums_in_fp32_and_stays_near_the_stock_gradients(schedule):
 
     piped = on_ranks(2, measure, Layout(pipeline=2, pipeline_schedule=schedule, micro_batch_tokens=8))
     assert_same(piped, measure(Layout(micro_batch_tokens=8)), 1e-2)
-    assert_same(piped, measure_stock(model, batch), 0.1)
+    assert_same(piped, measure_reference(model, batch), 0.1)
 
 
 class OverflowsOnRequest(torch.nn.Module):
@@ -201,7 +201,7 @@ def test_dropout_is_the_same_on_every_schedule_and_under_recompute():
     layout = Layout(pipeline=2, tensor=2, sequence_parallel=True, micro_batch_tokens=16)
     others = [replace(layout, recompute=1, pipeline_schedule=name) for name in ("gpipe", "1f1b", "zero-bubble")]
     plain, *rest = on_ranks(4, lambda: [measure_engine(model, each, ragged(), **FP64) for each in (layout, *others)])
-    assert plain.loss != pytest.approx(measure_stock(model.eval(), ragged()).loss, rel=1e-3)
+    assert plain.loss != pytest.approx(measure_reference(model.eval(), ragged()).loss, rel=1e-3)
     for measured in rest:
         assert_same(measured, plain, 1e-14)
 
@@ -213,9 +213,9 @@ def test_a_rank_holds_only_its_stage_and_the_export_is_whole(pretrained, tmp_pat
     def build(layout):
         engine = plait.Engine(tmp_path / "stock", layout=layout, optimizer=sgd, pretrained=pretrained, device="cpu")
         engine.export(tmp_path / "export")
-        stored = sum(parameter.untyped_storage().nbytes() for parameter in engine._built.root.parameters())
+        stored = sum(parameter.untyped_storage().nbytes() for parameter in engine._model.root.parameters())
         names = engine.optimizer.param_groups[0]["param_names"]
-        return together("held", lambda: (names, stored)), engine.full_state_dict()
+        return all_gather_call("held", lambda: (names, stored)), engine.full_state_dict()
 
     _, whole = build(Layout())
     held, weights = on_ranks(2, build, Layout(pipeline=2))

@@ -14,7 +14,7 @@ from tests.support.batches import ragged
 from tests.support.hollow import step_of_one_rank
 from tests.support.models import tiny_config
 from tests.support.parity import adamw
-from tests.support.runs import as_words, command, small_run
+from tests.support.runs import as_arguments, command, small_run
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
@@ -178,7 +178,7 @@ def test_a_config_in_the_place_of_a_recipe_is_named_as_such(config, tmp_path):
 
 
 def test_train_chooses_what_plan_shows_and_warns_when_it_cannot_fit(gpt2_folder, tmp_path):
-    words = as_words(small_run(gpt2_folder, tmp_path) | {"train.steps": 1, "layout.device_memory": "100MiB"})
+    words = as_arguments(small_run(gpt2_folder, tmp_path) | {"train.steps": 1, "layout.device_memory": "100MiB"})
     plan, run = command("plan", *words, "--json"), command("train", *words)
     assert "like the first of data.train" in plan.stderr
     assert "won't fit" in plan.stderr

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, XLNetConfig
 import plait
 from plait import Layout
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
@@ -18,7 +18,7 @@ from tests.support.parity import (
     assert_same,
     cross_entropy,
     measure_engine,
-    measure_stock,
+    measure_reference,
     on_ranks,
 )
 from tests.support.routers import ernie
@@ -36,7 +36,7 @@ def test_gradients_are_the_stock_ones_but_for_rounding(layout, precision, tolera
             lambda loss: measure_engine(model, layout, batch, loss, precision=precision, device="cpu"),
             loss,
         )
-        assert_same(measured, measure_stock(model, batch), tolerance)
+        assert_same(measured, measure_reference(model, batch), tolerance)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -44,7 +44,7 @@ def test_every_family_runs_in_bf16_from_its_folder(family, tmp_path):
     model = tiny(family)
     model.save_pretrained(tmp_path)
     measured = measure_engine(tmp_path, Layout(recompute=0.5), ragged(), precision="bf16", device="cpu")
-    expected = measure_stock(model, ragged())
+    expected = measure_reference(model, ragged())
     assert (measured.loss, measured.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=5e-2)
 
 
@@ -58,7 +58,7 @@ def test_masters_move_at_a_rate_that_bf16_cannot_hold():
     assert moved.abs().tolist() == pytest.approx([1e-6] * 24, rel=0.15)
 
 
-@pytest.mark.parametrize("zero", quick(range(4), 2))
+@pytest.mark.parametrize("zero", sweep_except(range(4), 2))
 def test_64_micro_batches_add_up_in_fp32(zero):
     """128 copies of a row have the row's own mean gradient. Sums in bf16 would be off by percents."""
     model, row = tiny("llama"), ragged((12,))
@@ -98,7 +98,7 @@ KEPT_LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("layout", quick(KEPT_LAYOUTS, *KEPT_LAYOUTS[:2]), ids=str)
+@pytest.mark.parametrize("layout", sweep_except(KEPT_LAYOUTS, *KEPT_LAYOUTS[:2]), ids=str)
 def test_what_transformers_keeps_in_fp32_stays_fp32(layout, tmp_path):
     stock, batch = ernie(tmp_path), ragged()
 
@@ -107,7 +107,7 @@ def test_what_transformers_keeps_in_fp32_stays_fp32(layout, tmp_path):
         under_lora = plait.Engine(stock, layout=layout, lora={"targets": ["q_proj"]}, **options)
         return under_lora.evaluate(batch).loss, measure_engine(tmp_path, layout, batch, **options)
 
-    (frozen_loss, measured), expected = on_ranks(layout.ranks, measure), measure_stock(stock, batch)
+    (frozen_loss, measured), expected = on_ranks(layout.ranks, measure), measure_reference(stock, batch)
     assert frozen_loss == pytest.approx(measured.loss, rel=1e-5)
     assert_same(measured, expected, 5e-2)
 
@@ -168,7 +168,7 @@ def test_the_loss_scale_never_falls_so_low_that_gradients_vanish():
     engine = plait.Engine(tiny(), optimizer=adamw, precision="fp16", device="cpu")
     for _ in range(30):
         engine.step(ragged((4,)), lambda out, rows: plait.Loss(out.logprobs.sum() * torch.nan, 1))
-    assert engine.step(ragged()).grad_norm == pytest.approx(measure_stock(tiny(), ragged()).grad_norm, rel=5e-3)
+    assert engine.step(ragged()).grad_norm == pytest.approx(measure_reference(tiny(), ragged()).grad_norm, rel=5e-3)
 
 
 def test_a_loss_that_is_not_finite_leaves_the_weights_alone():
@@ -191,4 +191,4 @@ def test_heads_that_only_some_micro_batches_use_or_none(layout):
         one_row_each = replace(layout, micro_batch_tokens=9)
         return measure_engine(model, one_row_each, batch, loss, heads=heads, precision="fp16", device="cpu")
 
-    assert_same(on_ranks(layout.ranks, measure), measure_stock(model, batch, loss, heads), 5e-3)
+    assert_same(on_ranks(layout.ranks, measure), measure_reference(model, batch, loss, heads), 5e-3)

@@ -9,10 +9,10 @@ import sys
 import pytest
 
 import plait
-from plait.training.profile.table import table
-from plait.training.profile.times import add_up
+from plait.training.profile.table import format_table
+from plait.training.profile.times import summarize_trace
 from plait.training.settings import read_recipe
-from tests.support.runs import DROPOUT, as_words, assert_same_run, command, small_run
+from tests.support.runs import DROPOUT, as_arguments, assert_same_run, command, small_run
 
 PHASES = ["data", "forward", "head and loss", "backward", "update", "waiting for other ranks", "other"]
 
@@ -55,7 +55,7 @@ def test_a_profile_has_every_rank_and_phase_and_changes_no_number(gpt2_folder, t
 @pytest.mark.sweep
 def test_the_profiler_prints_nothing_of_its_own(gpt2_folder, tmp_path, monkeypatch):
     monkeypatch.delenv("KINETO_LOG_LEVEL", raising=False)
-    words = as_words(small_run(gpt2_folder, tmp_path) | {"train.steps": 1, "train.profile": True})
+    words = as_arguments(small_run(gpt2_folder, tmp_path) | {"train.steps": 1, "train.profile": True})
     done = subprocess.run([sys.executable, "-m", "plait", "train", *words], capture_output=True, text=True, timeout=120)
     assert "Training for 1 step into" in done.stderr
     assert "under the profiler" in done.stderr
@@ -71,7 +71,7 @@ def test_a_resumed_run_may_profile_another_step_and_outlives_a_failure_to_write(
         assert done.exit_code == 0, done.stderr
         return done.stderr
 
-    first = as_words(small_run(gpt2_folder, tmp_path))
+    first = as_arguments(small_run(gpt2_folder, tmp_path))
     assert "train.profile=9 has no effect" in train(*first, "train.steps=1", "train.profile=9")
     log = train(run, "train.steps=3", "train.profile=2")
     assert (run / "profiles/step-2/table.txt").read_text() in log
@@ -102,10 +102,10 @@ def test_time_counts_once_and_kernels_count_where_they_were_launched():
         event("kernel", "gemm", 45, 70, correlation=3, **{"External id": 7}),
         event("kernel", "ncclDevKernel", 70, 75, correlation=4),
     ]
-    times = add_up({"traceEvents": events})
+    times = summarize_trace({"traceEvents": events})
     assert times.host.phases == {"other": 20_000, "forward": 30_000, "backward": 35_000, "waiting": 15_000}
     assert times.host.operators == {"aten::linear": 5000, "aten::mm": 15_000, "aten::add": 10_000}
     assert times.device.phases == {"forward": 25_000, "waiting": 5000}
-    text = table(1, [times])
+    text = format_table(1, [times])
     assert re.search(r"forward +30\.0 +30\.0% +25\.0\n", text)
     assert shares_in(text)[1] == {"aten::mm": 25, "ncclDevKernel": 5}

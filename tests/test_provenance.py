@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.support.models import tiny
-from tests.support.runs import as_words, command, metrics_of, small_run, status_of
+from tests.support.runs import as_arguments, command, metrics_of, small_run, status_of
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
@@ -40,7 +40,7 @@ def train(gpt2_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.py").write_text(CODE)
     common = small_run(gpt2_folder, tmp_path) | {"output.loggers": []}
-    return lambda settings, steps: command("train", *as_words(common | settings | {"train.steps": steps}))
+    return lambda settings, steps: command("train", *as_arguments(common | settings | {"train.steps": steps}))
 
 
 def changes_in(run):

@@ -11,9 +11,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from plait.data.chats.template import Template
+from plait.data.chats.template import ChatTemplate
 from plait.data.records import Chat
-from plait.data.tokens import Encoder
+from plait.data.tokens import RecordTokenizer
 from plait.errors import Refusal, Undecided
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
@@ -121,7 +121,7 @@ def stock(tokenizer, chat, **options):
 @pytest.mark.parametrize("name", NAMES)
 def test_targets_are_what_the_model_writes_and_nothing_is_lost(tokenizer, name):
     tokenizer.chat_template = SOURCES[name]
-    encoder, stops = Encoder(tokenizer, len(tokenizer)), Template(tokenizer).stop_tokens
+    encoder, stops = RecordTokenizer(tokenizer, len(tokenizer)), ChatTemplate(tokenizer).stop_tokens
     known_stops, must_train = KNOWN.get(name, (set(stops) - {"</s>"}, []))
     assert set(stops) == known_stops | {"</s>"}
     for kind, chat in CHATS.items():

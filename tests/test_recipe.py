@@ -7,8 +7,8 @@ from transformers import GenerationConfig
 
 import plait
 from plait.training import other_names, validation
-from plait.training.durations import seconds_of
-from plait.training.optimizer import Schedule, make_optimizer
+from plait.training.durations import parse_duration
+from plait.training.optimizer import LRSchedule, make_optimizer
 from plait.training.settings import read_recipe
 
 
@@ -122,7 +122,7 @@ def test_other_trainers_names_lead_to_keys_that_exist():
 )
 def test_schedules(words, factors):
     settings = recipe(*(f"optimizer.{word}" for word in words)).optimizer
-    curve = Schedule.of(settings, len(factors))
+    curve = LRSchedule.of(settings, len(factors))
     assert [curve.rate(settings, done) / settings.lr for done in range(len(factors))] == pytest.approx(factors)
 
 
@@ -154,7 +154,7 @@ def test_the_manual_lists_every_key():
     ],
 )
 def test_durations(text, seconds):
-    assert seconds_of(read_recipe(None, ["model.name=m", f"train.time_limit={text}"]).train.time_limit) == seconds
+    assert parse_duration(read_recipe(None, ["model.name=m", f"train.time_limit={text}"]).train.time_limit) == seconds
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import plait
-from plait.kernels.fp64 import exactly
+from plait.kernels.fp64 import force_fp64
 from plait.training.reward_classifier import RewardClassifier
 from tests.support.objectives import PROMPTS, REWARD, rollouts_in, run_of, weights_of, write_rows
 from tests.support.parity import assert_bit_equal
-from tests.support.runs import as_words, command, metrics_of, status_of
+from tests.support.runs import as_arguments, command, metrics_of, status_of
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
@@ -32,7 +32,7 @@ class ByHand:
         """For each new token its log-probability, the entropy and the value before it."""
         found = []
         for place, token in enumerate(new):
-            with exactly(torch.float64):
+            with force_fp64(torch.float64):
                 out = model(torch.tensor([self.tokenizer.encode(prompt) + new[:place]]), output_hidden_states=True)
             odds = torch.distributions.Categorical(logits=out.logits[0, -1] / TEMPERATURE)
             value = out.hidden_states[-1][0, -1] @ self.value[:-1] + self.value[-1]
@@ -211,7 +211,7 @@ def test_equal_rewards_change_nothing(gpt2_folder, tmp_path):
     ],
 )
 def test_a_reward_that_fails_ends_the_run_with_its_prompt(body, message, ranks, gpt2_folder, tmp_path):
-    result = command("train", *as_words(with_reward(gpt2_folder, tmp_path, body) | {"layout.data": ranks}))
+    result = command("train", *as_arguments(with_reward(gpt2_folder, tmp_path, body) | {"layout.data": ranks}))
     assert result.exit_code == 1
     assert message in result.stderr and "rows.jsonl, line 3: 'the cat sat sat'\n" in result.stderr
     assert status_of(tmp_path / "run")["status"] == "failed"

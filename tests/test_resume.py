@@ -15,14 +15,14 @@ from plait.engine.checkpoint import keeper
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 from tests.support.batches import ragged
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, on_ranks
 from tests.support.runs import (
     DROPOUT,
     PAIRS,
+    as_arguments,
     as_if_killed,
-    as_words,
     assert_same_run,
     command,
     metrics_of,
@@ -44,7 +44,7 @@ def run(tmp_path):
 
 
 def train(settings):
-    return command("train", *as_words(settings))
+    return command("train", *as_arguments(settings))
 
 
 def names_in(folder):
@@ -69,7 +69,7 @@ def test_saved_on_4_ranks_and_resumed_on_2_it_sees_the_same_rows_and_losses(sett
         )
 
 
-@pytest.mark.parametrize("schedule", quick(["cosine", "linear", "wsd", "constant"], "cosine", "wsd"))
+@pytest.mark.parametrize("schedule", sweep_except(["cosine", "linear", "wsd", "constant"], "cosine", "wsd"))
 def test_without_rescheduling_the_rate_never_rises(settings, run, schedule):
     settings["optimizer.reschedule"] = False
     for steps in (7, 12, 30):

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import plait
 from plait.training.setup import Setup
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import save_with_tokenizer
 from tests.support.runs import command, metrics_of
 
@@ -136,7 +136,7 @@ QUICK = [
 ]
 
 
-@pytest.mark.parametrize("case", quick(CASES, *QUICK), ids="-".join)
+@pytest.mark.parametrize("case", sweep_except(CASES, *QUICK), ids="-".join)
 def test_an_export_is_the_model_that_was_trained(case, train, folders, tmp_path):
     objective, tuning, change = case
     run, engine = train(recipe_for(objective, change, folders, tmp_path) | {"model.lora": tuning == "lora"})
@@ -146,7 +146,7 @@ def test_an_export_is_the_model_that_was_trained(case, train, folders, tmp_path)
         assert_is_the_run(folder, run, engine, objective)
 
 
-@pytest.mark.parametrize("change", quick(["tokens", "borrowed"], "tokens"))
+@pytest.mark.parametrize("change", sweep_except(["tokens", "borrowed"], "tokens"))
 def test_dpo_goes_on_from_an_adapter_with_no_further_settings(change, train, folders, tmp_path):
     first = recipe_for("sft", change, folders, tmp_path)
     adapter = plait.train(first | {"model.lora": True}) / "model"

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from plait.data.files.json_text import Extent, json_value
+from plait.data.files.json_text import ValueScanner, parse_json
 from plait.errors import Refusal
 from plait.limits import DEPTH, ROW_CHARACTERS
 from tests.test_files import drawn_text, drawn_value, rows_at
@@ -84,16 +84,16 @@ def test_a_large_row_in_parquet_is_refused_before_it_is_unpacked(tmp_path):
 
 
 def test_json_in_a_cell_has_the_same_limit_on_depth():
-    assert json_value("[" * DEPTH + "]" * DEPTH)
+    assert parse_json("[" * DEPTH + "]" * DEPTH)
     for depth in (DEPTH + 1, 10**5):
         with pytest.raises(ValueError, match=f"more than {DEPTH} levels"):
-            json_value("[" * depth + "]" * depth)
+            parse_json("[" * depth + "]" * depth)
 
 
 def test_the_end_of_a_drawn_value_is_found_wherever_its_pieces_end():
     draw = random.Random(0)
     for _ in range(200):
         text = json.dumps(draw.choice([drawn_text(draw), [drawn_value(draw)]]), ensure_ascii=draw.random() < 0.5)
-        size, extent, stream = draw.randrange(1, 9), Extent(), text + ' ["more"]'
+        size, extent, stream = draw.randrange(1, 9), ValueScanner(), text + ' ["more"]'
         last = next(start for start in range(0, len(stream), size) if extent.ends_in(stream[start : start + size]))
         assert last < len(text) <= last + size

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import plait
-from plait.engine.generation.sampling import draw
+from plait.engine.generation.sampling import sample_tokens
 from tests.support.models import tiny
 
 
@@ -27,22 +27,22 @@ def test_draws_follow_the_distribution(vocabulary):
     scores = 0.7 * torch.randn(vocabulary) + 300
     scores[7:24] = scores[30::9] = -torch.inf  # whole blocks, and single tokens
     own = streams(range(2000))
-    assert_fits(torch.cat([draw(scores.expand(2000, -1), own)[1] for _ in range(15)]), scores.softmax(0))
+    assert_fits(torch.cat([sample_tokens(scores.expand(2000, -1), own)[1] for _ in range(15)]), scores.softmax(0))
 
 
 def test_the_tail_of_a_large_vocabulary_gets_its_share():
     scores = torch.zeros(256_000)
     scores[1234] = np.log(256_000)
     own = streams(range(20))
-    tokens = torch.cat([draw(scores.expand(20, -1), own)[1] for _ in range(20)])
+    tokens = torch.cat([sample_tokens(scores.expand(20, -1), own)[1] for _ in range(20)])
     assert_fits(torch.where(tokens == 1234, 4, tokens // 64_000), torch.tensor([1, 1, 1, 1, 4]) / 8)
 
 
 def test_a_row_draws_the_same_in_any_batch_and_under_rounding():
     scores = torch.randn(500, 1000)
-    tokens = draw(scores, streams(range(500)))[1]
-    assert torch.equal(draw(scores[7::3], streams(range(7, 500, 3)))[1], tokens[7::3])
-    assert torch.equal(draw(scores + 1e-5 * torch.randn_like(scores), streams(range(500)))[1], tokens)
+    tokens = sample_tokens(scores, streams(range(500)))[1]
+    assert torch.equal(sample_tokens(scores[7::3], streams(range(7, 500, 3)))[1], tokens[7::3])
+    assert torch.equal(sample_tokens(scores + 1e-5 * torch.randn_like(scores), streams(range(500)))[1], tokens)
 
 
 def test_prompts_sequences_steps_and_calls_draw_independently():

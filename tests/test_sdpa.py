@@ -9,8 +9,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import plait
 from plait import Layout
 from plait.engine import probe
-from plait.kernels.attention import BY_ROW
-from plait.training.reward_classifier import RewardClassifier, Text
+from plait.kernels.attention import VARLEN_ATTENTION
+from plait.training.reward_classifier import ClassifierInput, RewardClassifier
 from tests.support.batches import ragged
 from tests.support.generation import prompts
 from tests.support.models import tiny
@@ -32,7 +32,7 @@ def cudnn_at_each_call(work):
     return found
 
 
-@pytest.mark.parametrize("attention", [BY_ROW, "sdpa"])
+@pytest.mark.parametrize("attention", [VARLEN_ATTENTION, "sdpa"])
 def test_training_and_its_replay(attention, monkeypatch):
     monkeypatch.setattr(probe, "_WAYS", [way for way in probe._WAYS if way[0] == attention])
     engine = plait.Engine(tiny("llama"), layout=Layout(recompute=1), optimizer=adamw, device="cpu")
@@ -68,4 +68,9 @@ def test_the_reward_classifier(gpt2_folder, tmp_path):
     AutoModelForSequenceClassification.from_pretrained(gpt2_folder).save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(gpt2_folder).save_pretrained(tmp_path)
     classifier = RewardClassifier(str(tmp_path), "LABEL_1", torch.device("cpu"), False)
-    assert cudnn_at_each_call(lambda: classifier([Text("the cat", True), Text("the cat sat on", True)])) == [False] * 3
+    assert (
+        cudnn_at_each_call(
+            lambda: classifier([ClassifierInput("the cat", True), ClassifierInput("the cat sat on", True)])
+        )
+        == [False] * 3
+    )

@@ -11,7 +11,7 @@ from torch import nn
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import together
+from plait.distributed.collectives import all_gather_call
 from plait.layout import SCHEDULES
 from tests.support.batches import ragged, rows_of
 from tests.support.parity import Measured, assert_bit_equal, assert_same, measure_engine, on_ranks, sgd
@@ -228,6 +228,6 @@ def test_an_exception_reaches_a_busy_stage_after_its_engine_has_gone():
     def run():
         has_failed = attempt()
         gc.collect()
-        return together("failed", lambda: has_failed)
+        return all_gather_call("failed", lambda: has_failed)
 
     assert plait.launch(run, 2, device="cpu", hang_timeout=20) == [True, True]

@@ -4,7 +4,7 @@ import pytest
 
 import plait
 from plait.training.settings import read_recipe
-from plait.training.sharing import HIDDEN, shareable, shareable_message
+from plait.training.sharing import HIDDEN, redact_message, redact_recipe
 from tests.support.runs import command, small_run
 from tests.test_loggers import offline  # noqa: F401
 from tests.test_report import Page, line, stored_run
@@ -70,7 +70,7 @@ def test_a_run_shares_nothing_private(lora, gpt2_folder, tmp_path, monkeypatch):
     ],
 )
 def test_what_is_shown_of_a_setting(key, value, shown):
-    found = shareable(read_recipe({"model.name": "a/b", "train.objective": "a.py:B", key: value}).model_dump())
+    found = redact_recipe(read_recipe({"model.name": "a/b", "train.objective": "a.py:B", key: value}).model_dump())
     for name in key.split("."):
         found = found[name]
     assert found == shown
@@ -88,7 +88,7 @@ def test_what_is_shown_of_a_setting(key, value, shown):
 )
 def test_what_is_shown_of_a_failure(message, shown, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "fromtheenvironment")
-    assert shareable_message(message, {}) == shown
+    assert redact_message(message, {}) == shown
 
 
 def test_a_report_tells_that_hidden_settings_differ_and_names_no_folders(tmp_path):

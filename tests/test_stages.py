@@ -10,22 +10,22 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import together
+from plait.distributed.collectives import all_gather_call
 from plait.layout import SCHEDULES
-from plait.parallel.pipeline.cuts import balanced_cuts
-from plait.parallel.pipeline.schedule import Phase, Turn, actions, turns
-from plait.plan.plan import cuts
+from plait.parallel.pipeline.cuts import balanced_split_points
+from plait.parallel.pipeline.schedule import Action, Phase, actions, compute_order
+from plait.plan.plan import split_points
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import tiny
-from tests.support.parity import assert_parity, on_ranks, remarks, sgd
+from tests.support.parity import assert_parity, logged_warnings, on_ranks, sgd
 
 
 def play(schedule, ranks, count):
     """The time that a step takes if every third of a rank's work on a micro-batch takes 1."""
     stages = ranks * (2 if schedule == "interleaved" else 1)
-    orders = [turns(schedule, rank, ranks, stages, count) for rank in range(ranks)]
+    orders = [compute_order(schedule, rank, ranks, stages, count) for rank in range(ranks)]
     assert all(len(set(order)) == len(order) for order in orders)
     costs = {Phase.FORWARD: 1, Phase.BACKWARD: 1 if schedule == "zero-bubble" else 2, Phase.WEIGHTS: 1}
     ends, clocks = {}, [0] * ranks
@@ -61,11 +61,13 @@ def test_a_schedule_finishes_if_every_send_blocks_until_it_is_received(schedule)
         stages = ranks * (2 if schedule == "interleaved" else 1)
         left = [list(actions(schedule, rank, ranks, stages, count)) for rank in range(ranks)]
         for rank, own in enumerate(left):
-            assert [each for each in own if isinstance(each, Turn)] == turns(schedule, rank, ranks, stages, count)
+            assert [each for each in own if isinstance(each, Action)] == compute_order(
+                schedule, rank, ranks, stages, count
+            )
         done, transfers = set(), 0
         while any(left):
             for own in left:
-                while own and isinstance(own[0], Turn):
+                while own and isinstance(own[0], Action):
                     done.add(own.pop(0))
             heads = [own[0] for own in left if own]
             met = {each for each in heads if heads.count(each) == 2}
@@ -89,12 +91,12 @@ def test_a_schedule_finishes_if_every_send_blocks_until_it_is_received(schedule)
     ],
 )
 def test_cuts_balance_the_cost_with_that_of_the_head(sizes, layout, starts):
-    assert [name.rpartition(".")[2] for name in balanced_cuts(tiny("gpt2", **sizes), layout)] == starts
+    assert [name.rpartition(".")[2] for name in balanced_split_points(tiny("gpt2", **sizes), layout)] == starts
 
 
 def test_too_few_blocks_to_interleave_run_as_one_stage_a_rank():
-    with remarks() as said:
-        assert len(balanced_cuts(tiny(n_layer=2), Layout(pipeline=2, pipeline_schedule="interleaved"))) == 1
+    with logged_warnings() as said:
+        assert len(balanced_split_points(tiny(n_layer=2), Layout(pipeline=2, pipeline_schedule="interleaved"))) == 1
     assert "too few to interleave" in said[0]
 
 
@@ -108,7 +110,7 @@ def test_cuts_by_hand_take_the_place_of_the_built_in_ones(glob, schedule):
 
     def chosen():
         plan = plait.Engine(model, layout=layout, plan=edit, device="cpu").plan
-        return cuts(plan) == plan[glob].names
+        return split_points(plan) == plan[glob].names
 
     model = tiny("gpt2", torch.float64, n_layer=6)
     layout = Layout(pipeline=2, pipeline_schedule=schedule, micro_batch_tokens=16)
@@ -226,7 +228,7 @@ def test_an_exception_on_one_rank_ends_a_job_of_several_axes():
             plan=lambda plan: plan["*.h.2.mlp"].replace(lambda old: Failing(old, "forward")),
             device="cpu",
         )
-        engine._built.modules["transformer.h.2"].mlp.calls = 0 if engine.rank == 3 else 9
+        engine._model.modules["transformer.h.2"].mlp.calls = 0 if engine.rank == 3 else 9
         engine.step(ragged())
 
     with pytest.raises(KeyError, match="planted"):
@@ -249,23 +251,23 @@ class GatheredBlocks(LiveBytes):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("schedule", quick(SCHEDULES, "1f1b"))
+@pytest.mark.parametrize("schedule", sweep_except(SCHEDULES, "1f1b"))
 def test_zero3_gathers_at_most_two_blocks_at_once(schedule):
     def most_gathered(zero):
         gathered = GatheredBlocks()
         layout = Layout(data=2, pipeline=2, pipeline_schedule=schedule, zero=zero, micro_batch_tokens=4)
         engine = plait.Engine(tiny(n_layer=8), layout=layout, optimizer=sgd, device="cpu")
-        for block in map(engine._built.modules.get, engine._built.staging.blocks):
+        for block in map(engine._model.modules.get, engine._model.staging.blocks):
             gathered.watch(block.mlp)
         with gathered:
             engine.step(ragged((4,) * 6))
-        return max(together("most", lambda: gathered.most))
+        return max(all_gather_call("most", lambda: gathered.most))
 
     kept, sharded = on_ranks(4, lambda: [most_gathered(2), most_gathered(3)])
     assert 1 <= sharded <= 2 < kept
 
 
-@pytest.mark.parametrize("schedule", quick(SCHEDULES, "gpipe", "1f1b"))
+@pytest.mark.parametrize("schedule", sweep_except(SCHEDULES, "gpipe", "1f1b"))
 def test_only_gpipe_keeps_more_for_more_micro_batches(schedule, tmp_path):
     tiny("llama", num_hidden_layers=4, hidden_size=48).save_pretrained(tmp_path)
 
@@ -281,7 +283,7 @@ def test_only_gpipe_keeps_more_for_more_micro_batches(schedule, tmp_path):
                 live.peak = 0
                 engine.step(batch)
                 found.append(live.peak)
-        return together("peaks", lambda: found)
+        return all_gather_call("peaks", lambda: found)
 
     growth = [many / few for few, many in on_ranks(2, peaks)]
     assert growth[0] > 2 if schedule == "gpipe" else max(growth) < 1.02

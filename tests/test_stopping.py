@@ -9,14 +9,14 @@ import torch.distributed as dist
 
 import plait
 from tests.soak import soak
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.runs import (
     DROPOUT,
     PLAIT,
     TORCHRUN,
-    as_words,
+    as_arguments,
     assert_same_run,
-    family_of,
+    process_tree,
     ranks_of,
     small_run,
     started,
@@ -71,7 +71,7 @@ def with_sleeper(settings, flag):
     ],
 )
 def test_a_signal_saves_and_stops_and_the_run_goes_on_as_if_unbroken(settings, run, tmp_path, number, target):
-    with started([*PLAIT, "train", *as_words(settings)]) as process:
+    with started([*PLAIT, "train", *as_arguments(settings)]) as process:
         wait_until(lambda: steps_done(run) > 2, process)
         os.kill({"job": -process.pid, "parent": process.pid, "rank": ranks_of(process)[1].pid}[target], number)
         said = process.communicate(timeout=60)[1]
@@ -86,7 +86,7 @@ def test_a_signal_saves_and_stops_and_the_run_goes_on_as_if_unbroken(settings, r
 def test_a_run_outlives_its_reader_and_its_temporary_files(settings, run, tmp_path, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")  # a socket's path must be short
     evaluating = {"data.eval": settings["data.train"], "train.eval_every": 1}  # so that every step prints
-    with started([*PLAIT, "train", *as_words(settings | evaluating)], TMPDIR=str(temporary)) as process:
+    with started([*PLAIT, "train", *as_arguments(settings | evaluating)], TMPDIR=str(temporary)) as process:
         wait_until(lambda: steps_done(run), process)
         process.stderr.close()
         for folder in temporary.glob("plait-*/training"):
@@ -99,8 +99,8 @@ def test_a_run_outlives_its_reader_and_its_temporary_files(settings, run, tmp_pa
 
 
 def test_a_signal_before_the_ranks_listen_asks_for_a_requeue(settings, run):
-    with started([*PLAIT, "train", *as_words(settings)]) as process:
-        wait_until(lambda: any("forkserver" in " ".join(each.cmdline()) for each in family_of(process)), process)
+    with started([*PLAIT, "train", *as_arguments(settings)]) as process:
+        wait_until(lambda: any("forkserver" in " ".join(each.cmdline()) for each in process_tree(process)), process)
         os.killpg(process.pid, signal.SIGTERM)
         assert process.wait(60) == 0
     assert status_of(run) == {"status": "stopped", "requeue": True, "reason": "SIGTERM", "saved_step": None}
@@ -124,7 +124,7 @@ def test_a_time_limit_stops_each_start_after_a_step_at_least(settings, run, tmp_
 
 
 def test_a_second_ctrl_c_stops_at_once(settings, run, tmp_path):
-    with started([*PLAIT, "train", *as_words(with_sleeper(settings, tmp_path / "flag"))]) as process:
+    with started([*PLAIT, "train", *as_arguments(with_sleeper(settings, tmp_path / "flag"))]) as process:
         wait_until(lambda: steps_done(run), process)
         (tmp_path / "flag").touch()
         time.sleep(1)
@@ -137,12 +137,12 @@ def test_a_second_ctrl_c_stops_at_once(settings, run, tmp_path):
 
 @pytest.mark.parametrize(
     "starter",
-    [[*PLAIT, "train"], *quick([[*TORCHRUN, "--standalone", "--nproc-per-node=2", *PLAIT[1:], "train"]])],
+    [[*PLAIT, "train"], *sweep_except([[*TORCHRUN, "--standalone", "--nproc-per-node=2", *PLAIT[1:], "train"]])],
     ids=["alone", "torchrun"],
 )
 def test_a_hang_is_reported_once_with_the_late_ranks_stack(settings, run, tmp_path, starter):
     settings = with_sleeper(settings, tmp_path / "flag") | {"train.hang_timeout": "6s", "layout.zero": 3}
-    with started([*starter, *as_words(settings)]) as process:
+    with started([*starter, *as_arguments(settings)]) as process:
         wait_until(lambda: steps_done(run), process)
         (tmp_path / "flag").touch()
         said = process.communicate(timeout=60)[1]
@@ -154,9 +154,9 @@ def test_a_hang_is_reported_once_with_the_late_ranks_stack(settings, run, tmp_pa
 
 
 def test_a_dead_rank_ends_the_job_and_is_named(settings, run):
-    with started([*PLAIT, "train", *as_words(settings)]) as process:
+    with started([*PLAIT, "train", *as_arguments(settings)]) as process:
         wait_until(lambda: steps_done(run), process)
-        family = family_of(process)
+        family = process_tree(process)
         ranks_of(process)[0].kill()
         said = process.communicate(timeout=30)[1]
     assert (process.returncode, "Rank 0 was killed" in said, len(family) > 3) == (1, True, True)

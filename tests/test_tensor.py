@@ -8,26 +8,26 @@ from transformers import AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import together
+from plait.distributed.collectives import all_gather_call
 from plait.engine.choose import PRECISIONS
-from plait.kernels.fp64 import exactly
+from plait.kernels.fp64 import force_fp64
 from plait.plan.split import Split
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
-    Revealing,
+    GradientsAsWeights,
     adamw,
     assert_bit_equal,
-    assert_copies_are_bit_equal,
     assert_parity,
+    assert_replicas_are_bit_equal,
     assert_same,
     assert_same_weights,
     measure_engine,
-    measure_stock,
+    measure_reference,
     on_ranks,
-    stock_output,
-    train_stock,
+    reference_output,
+    train_reference,
 )
 
 ALONE = {2: Layout(tensor=2, recompute=0.5), 3: Layout(tensor=3, sequence_parallel=True), 4: Layout(tensor=4)}
@@ -38,12 +38,12 @@ WITH_DATA = {
 }
 
 
-@pytest.mark.parametrize("tensor", quick(ALONE, 3))
+@pytest.mark.parametrize("tensor", sweep_except(ALONE, 3))
 def test_every_family_alone(tensor):
     assert_parity([tiny(family, torch.float64) for family in FAMILIES], [ALONE[tensor]], ragged())
 
 
-@pytest.mark.parametrize("tensor", quick(WITH_DATA))
+@pytest.mark.parametrize("tensor", sweep_except(WITH_DATA))
 def test_every_family_with_data_parallel(tensor):
     assert_parity([tiny(family) for family in FAMILIES], [WITH_DATA[tensor]], ragged())
 
@@ -145,8 +145,8 @@ def test_a_loss_on_all_parts_of_the_output_and_scores():
 
     assert_parity(model, [layout], batch, loss, heads)
     scores, results = on_ranks(4, run)
-    with exactly(torch.float64):
-        torch.testing.assert_close(scores, stock_output(model, batch).logprobs, rtol=0, atol=1e-10)
+    with force_fp64(torch.float64):
+        torch.testing.assert_close(scores, reference_output(model, batch).logprobs, rtol=0, atol=1e-10)
     for result in results:
         assert (result.tokens, result.metrics) == (batch["attention_mask"].sum(), {"rows": 7})
     assert results[0].loss == pytest.approx(results[1].loss, rel=1e-12)
@@ -156,7 +156,9 @@ def test_tensor_ranks_that_disagree_get_an_error_and_go_on():
     model = tiny("gpt2", torch.float64)
 
     def run():
-        engine = plait.Engine(model, layout=Layout(tensor=2), optimizer=Revealing, precision="fp64", device="cpu")
+        engine = plait.Engine(
+            model, layout=Layout(tensor=2), optimizer=GradientsAsWeights, precision="fp64", device="cpu"
+        )
 
         def logging_on_one(out, rows):
             return plait.Loss(
@@ -176,7 +178,7 @@ def test_tensor_ranks_that_disagree_get_an_error_and_go_on():
             engine.step(ragged(seed=engine.rank), local=True)
         return engine.step(ragged()).grad_norm
 
-    assert on_ranks(2, run) == pytest.approx(measure_stock(model, ragged()).grad_norm, rel=1e-10)
+    assert on_ranks(2, run) == pytest.approx(measure_reference(model, ragged()).grad_norm, rel=1e-10)
 
 
 def test_copies_stay_bit_equal_and_count_once_in_the_clipped_norm():
@@ -192,11 +194,11 @@ def test_copies_stay_bit_equal_and_count_once_in_the_clipped_norm():
         engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=0.1, precision="fp64", device="cpu")
         for batch in batches:
             engine.step(batch)
-        assert assert_copies_are_bit_equal(engine) > 20
+        assert assert_replicas_are_bit_equal(engine) > 20
         return engine.full_state_dict()
 
     for weights in on_ranks(4, lambda: [train(layout) for layout in layouts]):
-        assert_same_weights(weights, train_stock(model, batches, clip=0.1))
+        assert_same_weights(weights, train_reference(model, batches, clip=0.1))
 
 
 def test_weights_load_draw_and_export_as_in_one_process(tmp_path):
@@ -225,14 +227,14 @@ def test_each_rank_holds_about_its_share():
 
     def held():
         engine = plait.Engine(model, layout=Layout(tensor=3), device="cpu")
-        return together(
-            "held", lambda: sum(each.untyped_storage().nbytes() for each in engine._built.root.parameters())
+        return all_gather_call(
+            "held", lambda: sum(each.untyped_storage().nbytes() for each in engine._model.root.parameters())
         )
 
     assert max(on_ranks(3, held)) < 1.02 * 4 * model.num_parameters() / 3
 
 
-@pytest.mark.parametrize("precision", quick(["bf16", "fp16"], "bf16"))
+@pytest.mark.parametrize("precision", sweep_except(["bf16", "fp16"], "bf16"))
 def test_half_precisions_follow_the_stock_gradients(precision):
     models = [tiny(family) for family in ("gpt2", "llama")]
     layouts = [Layout(tensor=4), Layout(data=2, tensor=2, zero=3, sequence_parallel=True, recompute=1)]
@@ -243,14 +245,14 @@ def test_half_precisions_follow_the_stock_gradients(precision):
 
     for model, measured in zip(models, on_ranks(4, measure), strict=True):
         for one in measured:
-            assert_same(one, measure_stock(model, ragged()), 8 * torch.finfo(PRECISIONS[precision]).eps)
+            assert_same(one, measure_reference(model, ragged()), 8 * torch.finfo(PRECISIONS[precision]).eps)
 
 
 def note_what_it_would_drop(dropout, _):
     dropout.kept = torch.rand(64) > dropout.p
 
 
-@pytest.mark.parametrize("sequence_parallel", quick([False, True], True))
+@pytest.mark.parametrize("sequence_parallel", sweep_except([False, True], True))
 def test_dropout_is_alike_on_copies_differs_on_parts_and_is_replayed(sequence_parallel):
     rates = {"attention_dropout": 0.3, "resid_dropout": 0.3, "embed_dropout": 0.3}
     model = tiny("gpt_neo", torch.float64, **rates)
@@ -263,15 +265,15 @@ def test_dropout_is_alike_on_copies_differs_on_parts_and_is_replayed(sequence_pa
 
     def step(recompute, inner=False):
         layout = Layout(tensor=4, sequence_parallel=sequence_parallel, recompute=recompute)
-        options = {"optimizer": Revealing, "precision": "fp64", "device": "cpu"}
+        options = {"optimizer": GradientsAsWeights, "precision": "fp64", "device": "cpu"}
         engine = plait.Engine(model, layout=layout, plan=lambda plan: edit(plan, inner), **options)
-        modules = engine._built.root.model.named_modules()
+        modules = engine._model.root.model.named_modules()
         dropouts = {name: module for name, module in modules if isinstance(module, torch.nn.Dropout)}
         for dropout in dropouts.values():
             dropout.register_forward_pre_hook(note_what_it_would_drop)
         engine.step(ragged())
         kept = {name: tuple(dropout.kept.tolist()) for name, dropout in dropouts.items()}
-        return together("masks", lambda: kept), engine.full_state_dict()
+        return all_gather_call("masks", lambda: kept), engine.full_state_dict()
 
     (masks, gradients), *recomputed = on_ranks(4, lambda: [step(0), step(1), step(0, inner=True)])
     for name in masks[0]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from plait.kernels.tied import sharing_gradient
+from plait.kernels.tied import share_tied_gradient
 
 
 def scaled_in_place(table, tokens):
@@ -23,6 +23,6 @@ def test_the_weight_gets_both_gradients(embed):
     table, head, tokens = nn.Embedding(5, 3), nn.Linear(3, 5), torch.tensor([[1, 2, 1]])
     head.weight = weight = table.weight
     expected = torch.autograd.grad((embed(table, tokens) @ weight.T).square().sum(), weight)
-    with sharing_gradient(table, head) as aliases:
+    with share_tied_gradient(table, head) as aliases:
         rows = embed(table, tokens)
     torch.testing.assert_close(torch.autograd.grad((rows @ aliases[weight].T).square().sum(), weight), expected)

@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import plait
 from plait import Layout
 from plait.models.adapters import read_config
-from plait.models.token_rows import ROWS
+from plait.models.token_rows import TOKEN_ROWS
 from plait.parallel.tensor.apply import TensorParallel
-from tests.support.adapters import adapted, measure_peft
+from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import save_with_tokenizer, tiny
 from tests.support.parity import adamw, assert_bit_equal, assert_parity, on_ranks
-from tests.support.runs import as_words, command, small_run
+from tests.support.runs import as_arguments, command, small_run
 from tests.test_lora import LAYOUTS
 
 TOKENS = [95, 0, *range(4, 90, 7)]
@@ -34,7 +34,7 @@ AXES = LAYOUTS | {
 }
 
 
-@pytest.mark.parametrize("axis", quick(AXES, "one", "pipeline"))
+@pytest.mark.parametrize("axis", sweep_except(AXES, "one", "pipeline"))
 def test_gradients(axis, tmp_path):
     """With a tied head, an untied one that has a bias, and embeddings that are scaled."""
     cases = []
@@ -44,8 +44,8 @@ def test_gradients(axis, tmp_path):
         ("gemma3_text", TOKENS),
     ][: 3 if axis in ("one", "3d") else 2]:
         model, folder = tiny(family, torch.float64), tmp_path / family
-        expected = measure_peft(adapted(copy.deepcopy(model), folder, trainable_token_indices=tables), ragged())
-        assert sum(name.endswith(ROWS) for name in expected.gradients) == 1 + (family == "gptj")
+        expected = measure_peft(make_peft_model(copy.deepcopy(model), folder, trainable_token_indices=tables), ragged())
+        assert sum(name.endswith(TOKEN_ROWS) for name in expected.gradients) == 1 + (family == "gptj")
         cases.append((model, folder, expected))
     for model, folder, expected in cases:
         assert_parity(model, AXES[axis], ragged(), expected=expected, lora={"adapter": folder})
@@ -168,7 +168,7 @@ def test_the_check_holds_them_against_peft(gpt2_folder, tmp_path):
 @pytest.mark.usefixtures("logging_as_it_was")
 def test_the_plan_counts_them(gpt2_folder, tmp_path):
     def state(*words):
-        settings = as_words(small_run(gpt2_folder, tmp_path) | {"model.lora": True, "train.device": "cuda"})
+        settings = as_arguments(small_run(gpt2_folder, tmp_path) | {"model.lora": True, "train.device": "cuda"})
         result = command("plan", *settings, f"tokenizer.add_tokens={MARKS}", *words, "--ranks", 1, "--json")
         return json.loads(result.stdout)["layouts"][0]["memory"]["optimizer"]
 

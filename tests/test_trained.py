@@ -7,7 +7,7 @@ import pytest
 
 import plait
 from plait.training.run_folder import RunFolder
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of
 from tests.support.runs import command, metrics_of, small_run
@@ -35,7 +35,7 @@ def refusal_of(*words):
     return done.stderr
 
 
-@pytest.mark.parametrize("kind", quick(KINDS, "whole", "adapter"))
+@pytest.mark.parametrize("kind", sweep_except(KINDS, "whole", "adapter"))
 def test_the_newest_weights_are_used(kind, gpt2_folder, tmp_path):
     settings = small_run(gpt2_folder, tmp_path) | KINDS[kind] | {"data.eval": 0.2, "train.steps": 2}
     run = plait.train(settings | {"train.steps": 1})
@@ -66,7 +66,7 @@ def test_several_ranks_share_one_export_of_the_checkpoint(gpt2_folder, tmp_path)
     assert not list(run.glob(".model-*"))
 
 
-@pytest.mark.parametrize("deleted", quick(["origin.json", "checkpoints"], "origin.json"))
+@pytest.mark.parametrize("deleted", sweep_except(["origin.json", "checkpoints"], "origin.json"))
 def test_an_adapter_is_refused_on_a_base_that_has_changed(deleted, gpt2_folder, tmp_path):
     base = shutil.copytree(gpt2_folder, tmp_path / "base")
     run = plait.train(small_run(base, tmp_path) | LORA | {"data.eval": 0.2, "train.steps": 1})

@@ -9,16 +9,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, GPT2LMHeadModel
 
 import plait
 from plait import Layout
-from plait.data.batch import Batch, Limits
-from plait.data.micro_batch import lay_out
-from plait.data.packing import Arrangement, Packing
+from plait.data.batch import Batch, InputLimits
+from plait.data.micro_batch import collate
+from plait.data.packing import Packing, PackingMode
 from plait.engine.choose import choose_layout
-from plait.engine.estimate.anatomy import Anatomy
-from plait.engine.estimate.demand import Demand
+from plait.engine.estimate.anatomy import ModelStats
+from plait.engine.estimate.demand import Workload
 from plait.kernels import head
 from tests.support.batches import LENGTHS, ragged
 from tests.support.models import FAMILIES, tiny, tiny_config
-from tests.support.parity import adamw, assert_parity, cross_entropy, measure_row_by_row, measure_stock, sgd
+from tests.support.parity import adamw, assert_parity, cross_entropy, measure_reference, measure_row_by_row, sgd
 
 
 def logprobs(out, rows):
@@ -88,7 +88,7 @@ def test_a_replacement_that_would_leak_gets_one_row_per_lane(caplog):
     model, batch = tiny("gpt2", torch.float64, n_layer=5), ragged()
     edited = copy.deepcopy(model)
     edited.transformer.h[4].mlp = LooksBack(edited.transformer.h[4].mlp)
-    expected = measure_stock(edited, batch)
+    expected = measure_reference(edited, batch)
     expected.gradients = {name.replace("mlp.mlp", "mlp"): value for name, value in expected.gradients.items()}
     with caplog.at_level(logging.WARNING, "plait"):
         assert_parity(
@@ -163,7 +163,7 @@ def test_a_long_row_does_not_switch_its_neighbours_rotary_table():
 def test_left_padding_does_not_move_a_rows_positions(family, dtype):
     model, batch = tiny(family, torch.float64), ragged(left=True)
     batch["attention_mask"] = batch["attention_mask"].to(dtype)
-    assert_parity(model, [Layout()], batch, expected=measure_stock(model, ragged()))
+    assert_parity(model, [Layout()], batch, expected=measure_reference(model, ragged()))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neo", "mistral"])
@@ -180,22 +180,22 @@ def test_rows_that_the_collator_has_already_packed_stay_apart(family):
     real = padded["attention_mask"].bool()
     packed = {key: padded[key][real][None] for key in ("input_ids", "labels")}
     packed["position_ids"] = torch.cat([torch.arange(length) for length in LENGTHS])[None]
-    assert_parity(model, [Layout(data=2, micro_batch_tokens=32)], packed, expected=measure_stock(model, padded))
-    assert_parity(model, [Layout()], packed, cross_entropy, expected=measure_stock(model, padded))
+    assert_parity(model, [Layout(data=2, micro_batch_tokens=32)], packed, expected=measure_reference(model, padded))
+    assert_parity(model, [Layout()], packed, cross_entropy, expected=measure_reference(model, padded))
 
 
-@pytest.mark.parametrize("arrangement", Arrangement)
+@pytest.mark.parametrize("arrangement", PackingMode)
 def test_micro_batches_keep_to_the_multiples_that_a_layout_dictates(arrangement):
-    packing = Packing(arrangement, budget=64, lane_multiple=2, length_multiple=4)
+    packing = Packing(arrangement, budget=64, batch_multiple=2, length_multiple=4)
     given = ragged()
-    batch = Batch(given, Limits(97))
+    batch = Batch(given, InputLimits(97))
     bundles = packing.fill(packing.shares(batch, 1)[0])
     seen = []
     for bundle in bundles:
-        micro = lay_out(batch, bundle, packing, torch.device("cpu"))
+        micro = collate(batch, bundle, packing, torch.device("cpu"))
         lanes, length = micro.inputs["input_ids"].shape
         assert (lanes % 2, length % 4) == (0, 0)
-        assert [sum(lengths) for lengths in micro.lane_lengths] == [length] * lanes
+        assert [sum(lengths) for lengths in micro.segment_lengths] == [length] * lanes
         in_rows = given["input_ids"][micro.indices].flatten()
         assert torch.equal(micro.inputs["input_ids"].flatten()[micro.tokens.on_device], in_rows[micro.token_places])
         assert torch.equal(micro.targets, given["labels"][micro.indices].flatten()[micro.target_places])
@@ -205,7 +205,7 @@ def test_micro_batches_keep_to_the_multiples_that_a_layout_dictates(arrangement)
 
 def test_ranks_get_about_equal_work():
     lengths = torch.randint(5, 60, (32,)).tolist()
-    shares = Packing(Arrangement.PACKED, budget=64).shares(Batch(ragged(lengths), Limits(97)), 4)
+    shares = Packing(PackingMode.PACKED, budget=64).shares(Batch(ragged(lengths), InputLimits(97)), 4)
     loads = [sum(bundle.tokens for bundle in share) for share in shares]
     assert sum(loads) == sum(lengths)
     assert max(loads) < 1.03 * sum(loads) / 4
@@ -219,7 +219,7 @@ def test_frozen_weights_without_masters_leave_room_for_longer_micro_batches(roun
         model = AutoModelForCausalLM.from_config(tiny_config("llama", **sizes)).requires_grad_(False)
     gathered = Layout(zero=0)  # stage 3 would make room in another way
     model.config.dtype = torch.bfloat16
-    anatomy = Anatomy(model, torch.bfloat16, "cuda", Demand(is_pretrained=rounds_frozen))
+    anatomy = ModelStats(model, torch.bfloat16, "cuda", Workload(is_pretrained=rounds_frozen))
     layout = choose_layout(gathered, anatomy, 80 * 2**30)
     assert (layout.recompute, layout.micro_batch_tokens) == (0, tokens)
 
@@ -229,6 +229,6 @@ def test_running_out_of_memory_names_the_settings_that_help():
         raise torch.OutOfMemoryError
 
     engine = plait.Engine(tiny(), optimizer=sgd, device="cpu")
-    engine._built.root.register_forward_pre_hook(too_large)
+    engine._model.root.register_forward_pre_hook(too_large)
     with pytest.raises(torch.OutOfMemoryError, match=r"layout\.micro_batch_tokens"):
         engine.step(ragged())

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from benchmarks.estimates.measuring import Measured, measure
 from benchmarks.estimates.workloads import FITTED, HELD_OUT
-from plait.engine.choose import FITTING_SHARE
-from plait.layout import Layout, as_settings
-from plait.tools.planning.answer import as_chosen, searched
+from plait.engine.choose import MAX_MEMORY_FRACTION
+from plait.layout import Layout, format_layout
+from plait.tools.planning.answer import resolve_layout, search_layouts
 from plait.tools.planning.forecast import Forecast
 from plait.tools.planning.hardware import Hardware
 from plait.tools.planning.opening import open_forecaster
-from plait.tools.planning.request import Request
+from plait.tools.planning.request import PlanRequest
 from plait.training.settings import read_recipe
 
 RANKS = 2
@@ -61,13 +61,13 @@ class Record:
 def try_workload(name: str, folder: Path, record: Record, rounds: int) -> list[Trial]:
     workload = (FITTED | HELD_OUT)[name]
     words = workload.written_to(folder / name)
-    request = Request.of(read_recipe(None, words), RANKS, None, None)
+    request = PlanRequest.of(read_recipe(None, words), RANKS, None, None)
     forecaster, _ = open_forecaster(request)
     forecaster = replace(forecaster, hardware=Hardware(**record.recall(name, lambda: asdict(forecaster.hardware))))
     trials: dict[Layout, Trial] = {}
 
     def run(layout: Layout, turn: int = 1) -> Layout:
-        settings = as_settings(layout)
+        settings = format_layout(layout)
         measured = Measured(*record.recall(f"{name} {settings} #{turn}", lambda: measure(words + settings.split())))
         fastest = min(measured, trials[layout].measured if layout in trials else measured, key=lambda own: own[1])
         trials[layout] = Trial(forecaster(layout), fastest)
@@ -75,7 +75,7 @@ def try_workload(name: str, folder: Path, record: Record, rounds: int) -> list[T
 
     def first_choice(race: Race) -> Layout:
         """One that only names another budget for the same micro-batches would race against itself."""
-        best = searched(request, replace(forecaster, given_memory=race.given))[0]
+        best = search_layouts(request, replace(forecaster, given_memory=race.given))[0]
         same = (
             layout
             for layout, trial in trials.items()
@@ -86,7 +86,7 @@ def try_workload(name: str, folder: Path, record: Record, rounds: int) -> list[T
 
     for text in workload.layouts:
         recipe = read_recipe(None, [*words, *(f"layout.{word}" for word in text.split())])
-        run(as_chosen(recipe.layout.as_layout(), forecaster))
+        run(resolve_layout(recipe.layout.as_layout(), forecaster))
     peaks = [trial.measured.peak_memory for layout, trial in trials.items() if layout.ranks == RANKS]
     races = _races(forecaster.capacity(RANKS), int(median(peaks))) if len(peaks) >= FEWEST_RIVALS else []
     firsts = {race: run(first_choice(race)) for race in races}
@@ -108,7 +108,7 @@ def _races(capacity: int, half: int) -> list[Race]:
     """Half of the layouts need more than `half`."""
     return [
         Race("ample memory", capacity, capacity),
-        Race("tight, and all keep the search's margin", round(half / FITTING_SHARE), half),
+        Race("tight, and all keep the search's margin", round(half / MAX_MEMORY_FRACTION), half),
         Race("tight, and rivals use the margin up", half, half),
     ]
 
@@ -123,7 +123,7 @@ def place_of(first: Layout, measured: Mapping[Layout, Measured], race: Race) -> 
 
 
 def briefly(layout: Layout) -> str:
-    return as_settings(layout).replace("layout.", "")
+    return format_layout(layout).replace("layout.", "")
 
 
 def main() -> None:

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 from benchmarks.estimates.workloads import shaped
-from plait.tools.planning.answer import as_chosen
+from plait.tools.planning.answer import resolve_layout
 from plait.tools.planning.opening import open_forecaster
-from plait.tools.planning.request import Request
+from plait.tools.planning.request import PlanRequest
 from plait.training.settings import read_recipe
 
 LENGTH = 8192
@@ -53,8 +53,8 @@ def compare(folder: Path) -> None:
         recipe = read_recipe(
             None, [*settings(folder, model, rows), *(f"layout.{word}" for word in f"zero=3 {layout}".split())]
         )
-        forecaster, _ = open_forecaster(Request.of(recipe, None, None, gpu))
-        found = forecaster(as_chosen(recipe.layout.as_layout(), forecaster))
+        forecaster, _ = open_forecaster(PlanRequest.of(recipe, None, None, gpu))
+        found = forecaster(resolve_layout(recipe.layout.as_layout(), forecaster))
         own = rows * LENGTH / found.step_seconds / found.layout.ranks
         print(
             f"{model:>4} {gpu} {own:5.0f} ({speed}) tokens/s, {found.memory.peak / 2**30:.1f} ({memory}) GiB: {layout}"

@@ -26,7 +26,7 @@ _LARGE = 2**22
 
 
 @contextmanager
-def keeping_pages() -> Iterator[bool]:
+def malloc_tunables() -> Iterator[bool]:
     """Programs started inside get the settings, unless the user has their own. Yields whether they are new."""
     is_new = sys.platform == "linux" and _VARIABLE not in os.environ
     if is_new:
@@ -38,7 +38,7 @@ def keeping_pages() -> Iterator[bool]:
             del os.environ[_VARIABLE]
 
 
-def return_large_blocks() -> None:
+def release_large_blocks() -> None:
     """From now on, for those who trade time for memory. Kept pages have gaps between them, a sixth of the peak."""
     if os.environ.get(_VARIABLE, _TUNABLES) == _TUNABLES and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.mallopt(_M_MMAP_MAX, 2**16)
@@ -46,8 +46,8 @@ def return_large_blocks() -> None:
         libc.malloc_trim(0)
 
 
-def restart_keeping_pages() -> None:
+def reexec_with_malloc_tunables() -> None:
     """Start this program again in place, if it lacks the settings."""
-    with keeping_pages() as is_new:
+    with malloc_tunables() as is_new:
         if is_new:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -84,7 +84,7 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     return f" Did you mean {' or '.join(meant)}?" if meant else ""
 
 
-def some(names: Sequence[str], most: int = 4) -> str:
+def list_some(names: Sequence[str], most: int = 4) -> str:
     """The first few of `names`, and how many more there are."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
@@ -103,7 +103,7 @@ def printable(text: str) -> str:
 
 def note_origin(copy: BaseException, error: BaseException, rank: int) -> None:
     """A traceback doesn't survive pickling, so the copy for other ranks carries it as a note."""
-    copy.add_note(f"{_ORIGIN}{rank}:\n{formatted(error)}")
+    copy.add_note(f"{_ORIGIN}{rank}:\n{format_traceback(error)}")
 
 
 def has_origin(error: BaseException) -> bool:
@@ -111,7 +111,7 @@ def has_origin(error: BaseException) -> bool:
     return any(note.startswith(_ORIGIN) for note in getattr(error, "__notes__", ()))
 
 
-def formatted(error: BaseException) -> str:
+def format_traceback(error: BaseException) -> str:
     """With its traceback. A copy shows only the original's, since its own just tells how it was passed on."""
     if has_origin(error):
         return "\n".join(dropwhile(lambda note: not note.startswith(_ORIGIN), error.__notes__))

@@ -13,7 +13,7 @@ from plait.errors import Refusal
 TENSOR_MODES = ("1d", "2d", "2.5d", "3d")
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 OFFLOADS = ("none", "optimizer", "parameters", "auto")
-MOST_RANKS = 2**20
+MAX_RANKS = 2**20
 """On one axis."""
 
 
@@ -59,8 +59,8 @@ class Layout:
             chosen = value is None and getattr(Layout, key) is None
             if not chosen and (type(value) is not int or value < 1):
                 raise Refusal(f"layout.{key} is {value!r}; it takes a whole number from 1, such as {example}.")
-            if not chosen and value > MOST_RANKS and key != "micro_batch_tokens":
-                raise Refusal(f"layout.{key} is more than {MOST_RANKS:,}, which is the limit. It counts ranks.")
+            if not chosen and value > MAX_RANKS and key != "micro_batch_tokens":
+                raise Refusal(f"layout.{key} is more than {MAX_RANKS:,}, which is the limit. It counts ranks.")
         if self.zero is not None and (type(self.zero) is not int or not 0 <= self.zero <= 3):
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
         if type(self.sequence_parallel) is not bool:
@@ -69,7 +69,7 @@ class Layout:
             if getattr(self, key) not in names:
                 raise Refusal(f"layout.{key} is {getattr(self, key)!r}; it takes one of {', '.join(names)}.")
         _check_grid(self)
-        bytes_of(self.device_memory)
+        parse_bytes(self.device_memory)
         share = self.recompute
         if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
             raise Refusal(f"layout.recompute is {share!r}; it takes a share from 0 to 1, such as 0.5.")
@@ -106,7 +106,7 @@ class Layout:
         return replace(self, data=data)
 
 
-def bytes_of(size: int | str, key: str = "layout.device_memory") -> int | None:
+def parse_bytes(size: int | str, key: str = "layout.device_memory") -> int | None:
     if size == "all":
         return None
     found = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(size).strip().upper())
@@ -116,13 +116,13 @@ def bytes_of(size: int | str, key: str = "layout.device_memory") -> int | None:
     return int(number)
 
 
-def in_units(size: float) -> str:
+def format_bytes(size: float) -> str:
     power = min(4, max(1, (int(size).bit_length() - 1) // 10))
     number = size / 1024**power
     return f"{number:.{2 if number < 10 else 1 if number < 100 else 0}f} {' KMGT'[power]}iB" if size else "0"
 
 
-def grid_shape(layout: Layout) -> tuple[int, int, int] | None:
+def tensor_mesh_shape(layout: Layout) -> tuple[int, int, int] | None:
     """The depth, rows and columns of the tensor ranks; `None` in 1D, and for a single rank."""
     if layout.tensor_mode == "1d" or layout.tensor == 1:
         return None
@@ -153,12 +153,12 @@ def _check_grid(layout: Layout) -> None:
     )
 
 
-def as_settings(layout: Layout) -> str:
+def format_layout(layout: Layout) -> str:
     """Those that differ from the defaults, to paste into a command."""
     return _settings({key: value for key, value in asdict(layout).items() if value != getattr(Layout, key)})
 
 
-def with_fewer_stages(layout: Layout, most: int) -> str:
+def suggest_fewer_stages(layout: Layout, most: int) -> str:
     """Settings for as many ranks, with a pipeline of at most `most`."""
     pipeline = max(size for size in range(1, max(1, most) + 1) if layout.pipeline % size == 0)
     return _changed(layout, layout.data_ranks * layout.pipeline // pipeline, pipeline=pipeline)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.runs import family_of, started, wait_until
+from tests.support.runs import process_tree, started, wait_until
 
 NODES = ("node1", "node2")
 GPUS = 8
@@ -68,7 +68,7 @@ class Slurm:
 
     def words(self, *words):
         """A command's words for running it on the head node."""
-        enter = ["nsenter", f"--target={family_of(self.process)[1].pid}", "--net", "--mount", "--pid", "--uts"]
+        enter = ["nsenter", f"--target={process_tree(self.process)[1].pid}", "--net", "--mount", "--pid", "--uts"]
         settings = [f"{name}={value}" for name, value in self.environment.items()]
         return [*enter, f"--wd={Path.cwd()}", "env", *settings, *map(str, words)]
 

@@ -11,9 +11,9 @@ import pytest
 from tests.cluster.runs import assert_as_if_unbroken, data_ranks, resumed_after
 from tests.support.runs import (
     TORCHRUN,
-    as_words,
-    family_of,
+    as_arguments,
     kill_all,
+    process_tree,
     started,
     status_of,
     steps_done,
@@ -69,7 +69,7 @@ def start_agents(stack, machines, settings, options):
             "-m",
             "plait",
             "train",
-            *as_words(settings | {"output.save_every": 2}),
+            *as_arguments(settings | {"output.save_every": 2}),
         ]
         agents.append(stack.enter_context(started(command, GLOO_SOCKET_IFNAME="cable", OMP_NUM_THREADS="1")))
     return agents
@@ -116,7 +116,7 @@ def test_an_elastic_job_goes_on_without_a_machine_that_it_has_lost(machines, set
         wait_until(lambda: data_ranks(run) == 1, first)
         restarted = steps_done(run)
         wait_until(lambda: steps_done(run) > restarted + 3, first)
-        family_of(first)[1].terminate()
+        process_tree(first)[1].terminate()
         said = first.communicate(timeout=60)[1]
     assert (first.returncode, status_of(run)["status"], "Resuming after step" in said) == (0, "stopped", True), said
     assert_as_if_unbroken(run, settings, steps_done(run))
@@ -127,7 +127,7 @@ def test_a_machine_that_falls_silent_ends_the_job(machines, settings, run):
     with ExitStack() as stack:
         first, second = start_agents(stack, machines, settings, fixed)
         wait_until(lambda: steps_done(run) > 2, first)
-        for process in family_of(second):
+        for process in process_tree(second):
             process.suspend()
         said = first.communicate(timeout=SECONDS_TO_END)[1]
     assert (first.returncode, said.count("Rank 1 stopped answering")) == (1, 1), said

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.cluster.runs import assert_as_if_unbroken, data_ranks, resumed_after, stops
-from tests.support.runs import as_words, family_of, started, status_of, steps_done, wait_until
+from tests.support.runs import as_arguments, process_tree, started, status_of, steps_done, wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -121,7 +121,7 @@ def test_tasks_join_one_job_however_they_lie_on_the_nodes(slurm, tmp_path):
 
 
 def test_a_batch_script_starts_local_ranks(slurm, settings, run):
-    words = as_words(settings | {"train.steps": 2, "layout.data": 2})
+    words = as_arguments(settings | {"train.steps": 2, "layout.data": 2})
     script = " ".join(["plait", "train", *words])
     slurm.run("sbatch", "--wait", "--ntasks=4", f"--output={run}.log", f"--wrap={script}")
     assert (data_ranks(run), status_of(run)["status"]) == (2, "finished")
@@ -150,7 +150,7 @@ def test_torchrun_under_srun_keeps_its_ranks_and_saves_on_a_warning(slurm, setti
     torchrun = ["torchrun", "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400", "--rdzv-id=test"]
     signals = "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"
     srun = ["srun", "--nodes=2", "--job-name=agents", *torchrun, signals, "-m", "plait", "train"]
-    with started(slurm.words(*srun, *as_words(settings))) as process:
+    with started(slurm.words(*srun, *as_arguments(settings))) as process:
         wait_until(lambda: steps_done(run) > 2, process)
         slurm.run("scancel", "--signal=USR1", "--name=agents")
         said = process.communicate(timeout=120)[1]
@@ -159,9 +159,9 @@ def test_torchrun_under_srun_keeps_its_ranks_and_saves_on_a_warning(slurm, setti
 
 
 def test_a_task_that_dies_ends_the_others(slurm, settings, run):
-    with started(slurm.words("srun", "--nodes=2", "plait", "train", *as_words(settings))) as process:
+    with started(slurm.words("srun", "--nodes=2", "plait", "train", *as_arguments(settings))) as process:
         wait_until(lambda: steps_done(run) > 2, process)
-        for each in family_of(slurm.process):
+        for each in process_tree(slurm.process):
             with suppress(psutil.Error):
                 if f"output.dir={run}" in each.cmdline() and each.environ().get("SLURM_PROCID") == "1":
                     each.kill()
@@ -179,6 +179,6 @@ def test_a_task_that_fails_ends_one_that_is_busy(slurm, tmp_path):
 def test_a_task_that_is_refused_before_it_joins_ends_the_others(slurm, settings, tmp_path):
     """Its node lacks the data."""
     (tmp_path / "rows.jsonl").rename(tmp_path / "node1.jsonl")
-    words = as_words(settings | {"data.train": f"{tmp_path}/$SLURMD_NODENAME.jsonl"})
+    words = as_arguments(settings | {"data.train": f"{tmp_path}/$SLURMD_NODENAME.jsonl"})
     done = slurm.run("srun", "--nodes=2", "bash", "-c", " ".join(["plait", "train", *words]), check=False)
     assert (done.returncode != 0, done.stderr.count("node2.jsonl")) == (True, 1), done.stderr

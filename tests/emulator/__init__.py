@@ -38,7 +38,7 @@ def can_run():
 
 def environment(gpus=4):
     """Builds the library. Every Python that starts with these variables has emulated GPUs."""
-    own = {_LIBRARY: str(_built()), GPUS: str(gpus), "TRITON_INTERPRET": "1"}
+    own = {_LIBRARY: str(_model()), GPUS: str(gpus), "TRITON_INTERPRET": "1"}
     return startup.environment_with(__name__) | own
 
 
@@ -64,7 +64,7 @@ def _torch_folder():
     return Path(find_spec("torch").origin).parent
 
 
-def _built():
+def _model():
     torch, built = _torch_folder(), _SOURCE.parents[2] / "build" / f"emulator-{version('torch')}.so"
     built.parent.mkdir(exist_ok=True)
     with FileLock(built.with_suffix(".lock")):

@@ -12,7 +12,7 @@ from plait.layout import SCHEDULES
 from tests.support.batches import ragged
 from tests.support.gpu import on_gpus
 from tests.support.models import tiny
-from tests.support.parity import adamw, assert_bit_equal, assert_same, measure_engine, measure_stock
+from tests.support.parity import adamw, assert_bit_equal, assert_same, measure_engine, measure_reference
 
 pytestmark = pytest.mark.gpu
 
@@ -40,7 +40,7 @@ def test_the_stock_gradients_with_no_deprecated_call(name):
             return measure_engine(model, layout, batch, precision="fp16")
 
     measured = on_gpus(measure, layout.ranks)
-    assert_same(measured, measure_stock(model, batch), 5e-3)
+    assert_same(measured, measure_reference(model, batch), 5e-3)
     assert measured.remarks == []
 
 
@@ -62,7 +62,7 @@ def test_after_a_failure_no_send_is_left_for_the_next_engine(schedule, ranks, fa
 
     def run():
         engine, older = (plait.Engine(model, layout=layout, optimizer=each, precision="fp32") for each in (adamw, None))
-        built, post = engine._built, links.Links._post_next
+        built, post = engine._model, links.P2P._post_next
         if engine.rank == failing:
             built.modules[built.staging.stages[failing].own[0]].register_forward_pre_hook(fail_on_call(2))
         elif failing is None and engine.rank == 1:
@@ -75,7 +75,7 @@ def test_after_a_failure_no_send_is_left_for_the_next_engine(schedule, ranks, fa
 
     weights, loss, measured = on_gpus(run, ranks)
     assert_bit_equal(weights, model.state_dict())
-    assert_same(measured, expected := measure_stock(model, batch), 1e-5)
+    assert_same(measured, expected := measure_reference(model, batch), 1e-5)
     assert loss == pytest.approx(expected.loss, rel=1e-5)
 
 
@@ -85,8 +85,8 @@ def test_after_an_interrupt_no_engine_gets_what_may_be_under_way():
 
     def run():
         engine = plait.Engine(tiny(), layout=Layout(pipeline=2), optimizer=adamw)
-        engine._built.root.register_forward_pre_hook(interrupt)
-        engine._built.links.prefetch = engine._built.links.receive = interrupt
+        engine._model.root.register_forward_pre_hook(interrupt)
+        engine._model.links.prefetch = engine._model.links.receive = interrupt
         with pytest.raises(KeyboardInterrupt):
             engine.step(ragged())
         plait.Engine(tiny(), layout=Layout(pipeline=2))

@@ -7,9 +7,9 @@ import torch
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import together
+from plait.distributed.collectives import all_gather_call
 from tests.support.batches import ragged
-from tests.support.gpu import host_waits, on_gpus, with_heads_of
+from tests.support.gpu import host_syncs, on_gpus, tiny_with_head_dim
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import adamw
 
@@ -29,8 +29,8 @@ def most_waits(model, layout, call=plait.Engine.step, **options):
         batches = [ragged((20, 11) * number * layout.data_ranks) for number in (1, 2, 6)]
         batches = [batch | {"weights": torch.rand(batch["labels"].shape)} for batch in batches]
         call(engine, batches[0])  # with its trials of the kernels
-        waits = max((host_waits(lambda own=own: call(engine, own)) for own in batches[1:]), key=len)
-        return max(together("waits", lambda: waits), key=len)
+        waits = max((host_syncs(lambda own=own: call(engine, own)) for own in batches[1:]), key=len)
+        return max(all_gather_call("waits", lambda: waits), key=len)
 
     return on_gpus(count, layout.ranks)
 
@@ -41,7 +41,7 @@ def small(**fields):
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mixtral"])
 def test_a_dense_model_on_one_gpu(family):
-    model = tiny(family) if family in ("gpt_neo", "gptj") else with_heads_of(8, family)
+    model = tiny(family) if family in ("gpt_neo", "gptj") else tiny_with_head_dim(8, family)
     assert len(waits := most_waits(model, small(recompute=0.5))) <= 2, waits
 
 
@@ -57,7 +57,7 @@ def test_a_dense_model_on_one_gpu(family):
     ids=["fp32", "lora", "own loss", "evaluate", "score"],
 )
 def test_other_calls_on_one_gpu(options, most):
-    assert len(waits := most_waits(with_heads_of(8), small(), **options)) <= most, waits
+    assert len(waits := most_waits(tiny_with_head_dim(8), small(), **options)) <= most, waits
 
 
 AXES = {
@@ -73,7 +73,7 @@ AXES = {
 @pytest.mark.parametrize("axis", AXES)
 def test_the_other_axes(axis):
     fields, most = AXES[axis]
-    assert len(waits := most_waits(with_heads_of(8, "gpt2"), small(**fields))) <= most, waits
+    assert len(waits := most_waits(tiny_with_head_dim(8, "gpt2"), small(**fields))) <= most, waits
 
 
 @pytest.mark.parametrize("own", [None, "max_split_size_mb:512"])

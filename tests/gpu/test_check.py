@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 import plait
 from plait import Layout, compat
-from plait.engine.update import Updater
+from plait.engine.update import MasterOptimizer
 from plait.kernels import softmax
 from tests.support.gpu import on_gpus
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny_config
 from tests.support.runs import command
 
@@ -54,8 +54,8 @@ def test_a_model_that_is_too_large_to_build_gets_every_fast_path(tmp_path):
         assert 0 < report["errors"][what] < report["limits"][what] == 3 * report["stock_errors"][what] < 0.1
 
 
-@pytest.mark.parametrize("precision", quick(["bf16", "fp16"], "fp16"))
-@pytest.mark.parametrize("family", quick(FAMILIES, "mixtral"))
+@pytest.mark.parametrize("precision", sweep_except(["bf16", "fp16"], "fp16"))
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, "mixtral"))
 def test_no_false_alarm(family, precision, tmp_path):
     layout = Layout(data=1, tensor=2)
     verdict = plait.check(saved(tmp_path, family), layout=layout, precision=precision, on_device=True)
@@ -172,13 +172,13 @@ dropping_a_rank = reduce_scatter_that(lambda terms: terms * (dist.get_rank() == 
 
 
 def small_gradient_that_is_a_tenth_off(plan):
-    stock = Updater.describe_gradients
+    stock = MasterOptimizer.describe_gradients
 
     def describe(self):
         self._root.model.model.layers[0].self_attn.q_proj.bias.grad *= 1.1
         return stock(self)
 
-    Updater.describe_gradients = describe
+    MasterOptimizer.describe_gradients = describe
 
 
 def device_that_multiplies_badly_in_16_bits(plan):
@@ -204,7 +204,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", quick(FAULTS, "leak", "loss", "compile", "average", "small tensor"))
+@pytest.mark.parametrize("fault", sweep_except(FAULTS, "leak", "loss", "compile", "average", "small tensor"))
 def test_a_planted_fault_is_found_and_named(fault, tmp_path):
     plant, changes, ranks, words = FAULTS[fault]
     verdict = plait.check(saved(tmp_path, **changes), layout=Layout(data=ranks), plan=plant, on_device=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.gpu import host_waits, launches, on_gpus
+from tests.support.gpu import host_syncs, launches, on_gpus
 
 pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
@@ -38,7 +38,7 @@ def test_mixed_devices_and_freed_storage_are_refused_and_unwritten_memory_is_nan
 )
 def test_waits_are_counted(work, waits):
     values = torch.ones(4, device="cuda")
-    assert len(host_waits(lambda: work(values))) == waits
+    assert len(host_syncs(lambda: work(values))) == waits
 
 
 def test_kernels_are_launches_and_views_are_not():

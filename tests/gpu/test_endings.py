@@ -5,7 +5,7 @@ import torch
 
 import plait
 from tests.planted import plant, planted
-from tests.support.marks import quick
+from tests.support.marks import sweep_except
 from tests.support.runs import small_run, status_of, steps_done
 
 pytestmark = pytest.mark.gpu
@@ -13,7 +13,9 @@ pytestmark = pytest.mark.gpu
 SHARDED = {"layout.data": 2, "layout.zero": 3}
 
 
-@pytest.mark.parametrize("layout", quick([SHARDED, {"layout.tensor": 2}, {"layout.pipeline": 2}], SHARDED), ids=str)
+@pytest.mark.parametrize(
+    "layout", sweep_except([SHARDED, {"layout.tensor": 2}, {"layout.pipeline": 2}], SHARDED), ids=str
+)
 def test_the_last_finished_step_is_saved_and_the_run_goes_on(gpt2_folder, tmp_path, layout):
     settings = (
         small_run(gpt2_folder, tmp_path) | planted(tmp_path) | {"train.device": "cuda", "layout.data": 1} | layout

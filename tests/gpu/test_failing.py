@@ -10,7 +10,7 @@ import torch.distributed as dist
 import plait
 from plait.engine.checkpoint.folder import verify
 from tests.support.gpu import on_gpus
-from tests.support.runs import TORCHRUN, as_words, small_run, started, status_of
+from tests.support.runs import TORCHRUN, as_arguments, small_run, started, status_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -108,7 +108,7 @@ def test_ranks_that_succeed_exit_cleanly_together_or_one_by_one(tmp_path, second
 def test_the_command_shows_a_ranks_error_and_ends(gpt2_folder, tmp_path, ranks):
     (tmp_path / "plan.py").write_text(FAILING_PLAN.format(ranks=ranks))
     settings = small_run(gpt2_folder, tmp_path) | {"train.device": "cuda", "model.plan": f"{tmp_path}/plan.py:edit"}
-    code, said, seconds = under_torchrun(tmp_path, "-m", "plait", "train", *as_words(settings))
+    code, said, seconds = under_torchrun(tmp_path, "-m", "plait", "train", *as_arguments(settings))
     assert (code, said.count("KeyError: 'the cause'"), seconds < SECONDS_TO_END) == (1, 1, True), said
     assert status_of(tmp_path / "run")["status"] == "failed"
 

@@ -6,7 +6,7 @@ import torch
 import plait
 from plait import Layout
 from tests.support.batches import ragged
-from tests.support.generation import BEAMS, GREEDY, new_tokens, prompts, stock_tokens
+from tests.support.generation import BEAMS, GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.gpu import on_gpus
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
@@ -36,4 +36,4 @@ def test_generation_gives_the_stock_tokens(family):
         engine = plait.Engine(model, layout=Layout(zero=3), precision="fp32")
         return [new_tokens(engine, prompts(), **search) for search in (GREEDY, BEAMS)]
 
-    assert on_gpus(generate) == [stock_tokens(model, prompts(), **search) for search in (GREEDY, BEAMS)]
+    assert on_gpus(generate) == [reference_tokens(model, prompts(), **search) for search in (GREEDY, BEAMS)]

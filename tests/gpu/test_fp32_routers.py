@@ -4,7 +4,7 @@ import pytest
 
 from plait import Layout
 from tests.support.batches import ragged
-from tests.support.parity import assert_same, measure_engine, measure_stock, on_ranks
+from tests.support.parity import assert_same, measure_engine, measure_reference, on_ranks
 from tests.support.routers import ernie
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sweep]
@@ -14,4 +14,4 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sweep]
 def test_what_transformers_keeps_in_fp32_stays_fp32(offload, tmp_path):
     stock, batch, layout = ernie(tmp_path), ragged(), Layout(data=2, zero=3, offload=offload, micro_batch_tokens=12)
     measured = on_ranks(2, lambda: measure_engine(tmp_path, layout, batch, precision="bf16"), device="cuda")
-    assert_same(measured, measure_stock(stock, batch), 5e-2)
+    assert_same(measured, measure_reference(stock, batch), 5e-2)

@@ -8,11 +8,11 @@ from transformers import AutoTokenizer
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import together
+from plait.distributed.collectives import all_gather_call
 from plait.engine.generation import generator
-from tests.support.generation import ENDS, ON_A_BATCH, new_tokens, prompts
-from tests.support.gpu import host_waits, launches, on_gpus
-from tests.support.marks import quick
+from tests.support.generation import BATCHED_PROCESSORS, EOS_TOKENS, new_tokens, prompts
+from tests.support.gpu import host_syncs, launches, on_gpus
+from tests.support.marks import sweep_except
 from tests.support.models import tiny
 from tests.support.objectives import run_of
 
@@ -26,9 +26,9 @@ SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 40, "top_p": 0.9, "m
 SEARCHES = {
     "greedy": {},
     "plain sampling": {"do_sample": True, "top_k": 0},
-    "rows that end": SAMPLING | {"eos_token_id": ENDS, "min_new_tokens": 3, "num_return_sequences": 2},
-    "many processors": ON_A_BATCH,
-    "beams": {"num_beams": 2, "eos_token_id": ENDS},
+    "rows that end": SAMPLING | {"eos_token_id": EOS_TOKENS, "min_new_tokens": 3, "num_return_sequences": 2},
+    "many processors": BATCHED_PROCESSORS,
+    "beams": {"num_beams": 2, "eos_token_id": EOS_TOKENS},
 }
 
 
@@ -53,7 +53,7 @@ def stock_model(family):
 def per_token(generate, batch, **options):
     """Waits and launches. Reading the prompts from the GPU and returning the result there count too."""
     batch, found, counts = {key: value.cuda() for key, value in batch.items()}, [], []
-    waits = host_waits(lambda: counts.append(launches(lambda: found.append(generate(**batch, **options)))))
+    waits = host_syncs(lambda: counts.append(launches(lambda: found.append(generate(**batch, **options)))))
     tokens = found[0].shape[1] - batch["input_ids"].shape[1]
     return len(waits) / tokens, counts[0] / tokens
 
@@ -64,7 +64,7 @@ def warm_engine(model, **options):
     return engine
 
 
-@pytest.mark.parametrize("family", quick(["llama", "gpt2", "gemma3_text"], "llama"))
+@pytest.mark.parametrize("family", sweep_except(["llama", "gpt2", "gemma3_text"], "llama"))
 def test_the_budgets_hold_for_any_number_of_prompts(family):
     def measure():
         ways, counts = (warm_engine(tiny(family)).generate, stock_model(family).generate), {}
@@ -106,12 +106,12 @@ def test_waits_dont_grow_with_the_prompts_or_with_sliding_layers(gpt2_folder):
     def measure():
         engine, batch = warm_engine(tiny("mistral")), ragged_prompts(32)
         calls = {name: partial(engine.generate, **batch, **FULL_LENGTH, **options) for name, options in cases.items()}
-        return {name: len(host_waits(call)) / TOKENS for name, call in calls.items()}
+        return {name: len(host_syncs(call)) / TOKENS for name, call in calls.items()}
 
     assert on_one_gpu(measure) == dict.fromkeys(cases, 1) | {"own criterion": 2}
 
 
-@pytest.mark.parametrize("objective", quick(["grpo", "ppo"], "grpo"))
+@pytest.mark.parametrize("objective", sweep_except(["grpo", "ppo"], "grpo"))
 def test_rollouts_wait_once_a_token(objective, gpt2_folder, tmp_path):
     settings = run_of(objective, gpt2_folder, tmp_path) | {"train.device": "cuda", "train.steps": 1, "layout.data": 1}
 
@@ -120,7 +120,7 @@ def test_rollouts_wait_once_a_token(objective, gpt2_folder, tmp_path):
 
         def counting(engine, ids, *args, **options):
             found = []
-            waits = host_waits(lambda: found.append(generate(engine, ids, *args, **options)))
+            waits = host_syncs(lambda: found.append(generate(engine, ids, *args, **options)))
             if len(ids):
                 counts.append(len(waits) / int(found[0].lengths.max()))
             return found[0]
@@ -148,8 +148,8 @@ def test_only_the_ranks_that_search_wait(layout, stays_gathered, expected):
             generator.free_memory = lambda device: 0
         engine, counts = warm_engine(tiny("llama"), layout=layout), []
         for count in (4, 64):
-            waits = host_waits(partial(engine.generate, **ragged_prompts(count), **FULL_LENGTH, **SAMPLING))
-            counts.append(together("test", partial(len, waits)))
+            waits = host_syncs(partial(engine.generate, **ragged_prompts(count), **FULL_LENGTH, **SAMPLING))
+            counts.append(all_gather_call("test", partial(len, waits)))
         return counts
 
     assert on_gpus(measure, layout.ranks) == [[TOKENS * each for each in expected]] * 2
@@ -157,7 +157,7 @@ def test_only_the_ranks_that_search_wait(layout, stays_gathered, expected):
 
 def test_the_gpu_chooses_the_tokens_of_the_cpu():
     model, batch = tiny("llama", torch.float64), prompts()
-    exact = ON_A_BATCH | {"max_new_tokens": 6, "encoder_repetition_penalty": 1.5}
+    exact = BATCHED_PROCESSORS | {"max_new_tokens": 6, "encoder_repetition_penalty": 1.5}
     exact["prefix_allowed_tokens_fn"] = lambda row, ids: list(range(len(ids) % 3, 97))
     sampled = SAMPLING | {"max_new_tokens": 6, "num_return_sequences": 2, "seed": 1}
 

@@ -11,12 +11,12 @@ import plait
 from plait import Layout
 from plait.engine.checkpoint import keeper
 from plait.models.tree import count_parameters
-from plait.parallel.offload.transfers import Transfers
+from plait.parallel.offload.transfers import CopyStreams
 from tests.support.batches import ragged
-from tests.support.generation import GREEDY, new_tokens, prompts, stock_tokens
+from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.gpu import on_gpus
 from tests.support.models import tiny
-from tests.support.parity import adamw, assert_bit_equal, assert_same_weights, train_stock
+from tests.support.parity import adamw, assert_bit_equal, assert_same_weights, train_reference
 
 pytestmark = pytest.mark.gpu
 
@@ -48,9 +48,9 @@ def test_steps_a_resume_and_generation_give_the_stock_numbers(mode, recompute, t
         return new_tokens(engine, prompts(), **GREEDY), engine.full_state_dict()
 
     tokens, weights = on_gpus(train, ranks=1)
-    expected = train_stock(model, BATCHES, clip=0.1)
+    expected = train_reference(model, BATCHES, clip=0.1)
     assert_same_weights(weights, expected)
-    assert tokens == stock_tokens(expected, prompts(), **GREEDY)
+    assert tokens == reference_tokens(expected, prompts(), **GREEDY)
 
 
 @pytest.mark.real_gpu("memory")
@@ -67,7 +67,7 @@ def test_the_device_holds_less_than_the_state(mode, recompute):
         return torch.cuda.max_memory_allocated(), engine.full_state_dict()
 
     peak, weights = on_gpus(train, ranks=1)
-    assert_same_weights(weights, train_stock(model, BATCHES[:2], clip=0.1))
+    assert_same_weights(weights, train_reference(model, BATCHES[:2], clip=0.1))
     assert peak < (1.2 if mode == "auto" else 0.8) * 32 * count_parameters(model)
 
 
@@ -75,7 +75,7 @@ def test_the_device_holds_less_than_the_state(mode, recompute):
 def test_weights_are_uploaded_in_the_dtype_of_the_computation(mode):
     def train():
         engine = plait.Engine(tiny("llama"), layout=Layout(offload=mode), optimizer=adamw, precision="bf16")
-        with mock.patch.object(Transfers, "upload", autospec=True, side_effect=Transfers.upload) as upload:
+        with mock.patch.object(CopyStreams, "upload", autospec=True, side_effect=CopyStreams.upload) as upload:
             engine.step(ragged())
         return {(source.dtype, source.is_pinned()) for call in upload.call_args_list for source in call.args[1]}
 

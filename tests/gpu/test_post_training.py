@@ -8,7 +8,7 @@ import torch
 
 import plait
 from plait import Layout
-from tests.support.adapters import adapted, measure_peft
+from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
 from tests.support.generation import prompts
 from tests.support.gpu import on_gpus
@@ -38,7 +38,7 @@ def test_samples_follow_their_seed_and_stay_on_the_prompts_device(precision):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_lora_has_the_gradients_of_peft(family, tmp_path):
     model, lora = tiny(family), {"adapter": tmp_path}
-    expected = measure_peft(adapted(copy.deepcopy(model), tmp_path), ragged())
+    expected = measure_peft(make_peft_model(copy.deepcopy(model), tmp_path), ragged())
     layouts = [Layout(data=2, zero=zero, recompute=zero / 3, micro_batch_tokens=32) for zero in (1, 3)]
     assert_parity(model, layouts, ragged(), expected=expected, lora=lora, device="cuda")
     for narrow in on_gpus(lambda: [measure_engine(model, layout, ragged(), lora=lora) for layout in layouts]):

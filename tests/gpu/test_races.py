@@ -7,9 +7,9 @@ import pytest
 import plait
 from plait import Layout
 from plait.distributed import links
-from plait.distributed.collectives import together
-from plait.engine.readers import ScoreReader
-from plait.parallel.offload.transfers import Transfers
+from plait.distributed.collectives import all_gather_call
+from plait.engine.readers import ScoreCollector
+from plait.parallel.offload.transfers import CopyStreams
 from tests.support.batches import ragged
 from tests.support.gpu import on_gpus
 from tests.support.models import tiny
@@ -44,7 +44,7 @@ def races_under(name, plant=None):
             for seed in range(2):
                 engine.step(ragged((20, 11) * 2 * layout.data_ranks, seed=seed))
             engine.score(ragged(), lambda out, rows: out.logprobs)
-        return set().union(*together("races", lambda: races))
+        return set().union(*all_gather_call("races", lambda: races))
 
     return on_gpus(run, layout.ranks)
 
@@ -62,10 +62,10 @@ def without_waiting_for_receives(own, rank, subject):
 @pytest.mark.parametrize(
     ("name", "plant", "place"),
     [
-        ("parameters", (Transfers, "arrived", lambda own, underway: underway.buffers), "transfers.py"),
-        ("pipeline", (Transfers, "finish", lambda own: None), "update.py"),
-        ("optimizer", (ScoreReader, "downloaded", lambda own: own.parts), "readers.py"),
-        ("pipeline", (links.Links, "receive", without_waiting_for_receives), "links.py"),
+        ("parameters", (CopyStreams, "arrived", lambda own, underway: underway.buffers), "transfers.py"),
+        ("pipeline", (CopyStreams, "finish", lambda own: None), "update.py"),
+        ("optimizer", (ScoreCollector, "downloaded", lambda own: own.parts), "readers.py"),
+        ("pipeline", (links.P2P, "receive", without_waiting_for_receives), "links.py"),
     ],
     ids=["upload", "download", "scores", "receive"],
 )

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from tests import emulator
-from tests.support.runs import PLAIT, as_words, small_run, started, status_of
+from tests.support.runs import PLAIT, as_arguments, small_run, started, status_of
 from tests.support.srun import as_task
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -24,7 +24,7 @@ def test_tasks_that_see_one_gpu_each_train_together(gpt2_folder, tmp_path):
         tasks = []
         for rank in range(2):
             own = as_task(rank, 2, GPUS_ON_NODE=2) | {"CUDA_VISIBLE_DEVICES": str(rank)}
-            tasks.append(stack.enter_context(started([*PLAIT, "train", *as_words(settings)], **shared, **own)))
+            tasks.append(stack.enter_context(started([*PLAIT, "train", *as_arguments(settings)], **shared, **own)))
         said = "".join(task.communicate(timeout=240)[1] for task in tasks)
     assert [task.returncode for task in tasks] == [0, 0], said
     stored = yaml.safe_load((tmp_path / "run/recipe.yaml").read_text())

@@ -6,9 +6,9 @@ import pytest
 
 from plait import Layout
 from tests.gpu.test_budgets import most_waits, small
-from tests.support.adapters import adapted, measure_peft
+from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
-from tests.support.gpu import NARROW, on_gpus, with_heads_of
+from tests.support.gpu import HALF_PRECISIONS, on_gpus, tiny_with_head_dim
 from tests.support.parity import assert_same, measure_engine
 
 pytestmark = pytest.mark.gpu
@@ -18,14 +18,14 @@ TOKENS = [95, *range(4, 90, 7)]
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(tensor=2)], ids=str)
 def test_gradients(layout, tmp_path):
-    model = with_heads_of(8)
-    expected = measure_peft(adapted(copy.deepcopy(model), tmp_path, trainable_token_indices=TOKENS), ragged())
-    precision, tolerance = NARROW[1]
+    model = tiny_with_head_dim(8)
+    expected = measure_peft(make_peft_model(copy.deepcopy(model), tmp_path, trainable_token_indices=TOKENS), ragged())
+    precision, tolerance = HALF_PRECISIONS[1]
     options = {"lora": {"adapter": tmp_path}, "precision": precision}
     measured = on_gpus(lambda: measure_engine(model, layout, ragged(), **options), layout.ranks)
     assert_same(measured, expected, tolerance)
 
 
 def test_they_add_no_wait(tmp_path):
-    adapted(with_heads_of(8), tmp_path, trainable_token_indices=TOKENS)
-    assert len(waits := most_waits(with_heads_of(8), small(), lora={"adapter": tmp_path})) <= 2, waits
+    make_peft_model(tiny_with_head_dim(8), tmp_path, trainable_token_indices=TOKENS)
+    assert len(waits := most_waits(tiny_with_head_dim(8), small(), lora={"adapter": tmp_path})) <= 2, waits

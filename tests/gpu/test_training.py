@@ -12,17 +12,17 @@ from transformers import AutoModelForCausalLM
 import plait
 from plait import Layout
 from tests.support.batches import ragged
-from tests.support.gpu import NARROW, on_gpus, with_heads_of
+from tests.support.gpu import HALF_PRECISIONS, on_gpus, tiny_with_head_dim
 from tests.support.models import tiny
 from tests.support.parity import (
     adamw,
     assert_bit_equal,
     assert_same,
     measure_engine,
-    measure_stock,
-    stock_output,
+    measure_reference,
+    reference_output,
 )
-from tests.support.runs import PLAIT, as_words, metrics_of, small_run
+from tests.support.runs import PLAIT, as_arguments, metrics_of, small_run
 
 pytestmark = pytest.mark.gpu
 
@@ -36,12 +36,12 @@ def weighted(batch):
     return batch | {"weights": torch.rand(batch["input_ids"].shape)}
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), NARROW)
+@pytest.mark.parametrize(("precision", "tolerance"), HALF_PRECISIONS)
 @pytest.mark.parametrize("zero", [1, 3])
 def test_narrow_precisions(precision, tolerance, zero):
     model, layout = tiny("llama"), Layout(data=2, zero=zero, micro_batch_tokens=32)
     measured = on_gpus(lambda: measure_engine(model, layout, ragged(), precision=precision))
-    assert_same(measured, measure_stock(model, ragged()), tolerance)
+    assert_same(measured, measure_reference(model, ragged()), tolerance)
 
 
 def test_recompute_replays_dropout():
@@ -76,15 +76,15 @@ def test_the_command_trains_resumes_evaluates_and_exports(gpt2_folder, tmp_path)
     settings = small_run(gpt2_folder, tmp_path) | {"train.device": "cuda", "layout.data": 2, "output.save_every": 2}
     settings["data.eval"] = settings["data.train"]
     for steps in (4, 8):
-        run("train", *as_words(settings | {"train.steps": steps}))
+        run("train", *as_arguments(settings | {"train.steps": steps}))
     metrics = metrics_of(tmp_path / "run")
     assert [line["step"] for line in metrics] == list(range(1, 9))
     assert json.loads(run("eval", tmp_path / "run", "--json"))["loss"] == pytest.approx(metrics[-1]["eval_loss"], 0.02)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), *NARROW])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), *HALF_PRECISIONS])
 def test_a_users_loss_with_heads_entropy_scores_and_evaluation(precision, tolerance):
-    model, batch, heads = with_heads_of(8), weighted(ragged()), {"value": nn.Linear(24, 1)}
+    model, batch, heads = tiny_with_head_dim(8), weighted(ragged()), {"value": nn.Linear(24, 1)}
     layout, options = Layout(data=2, micro_batch_tokens=32), {"heads": heads, "precision": precision}
 
     def measure():
@@ -97,7 +97,7 @@ def test_a_users_loss_with_heads_entropy_scores_and_evaluation(precision, tolera
         )
 
     measured, evaluated, scores = on_gpus(measure)
-    expected, output = measure_stock(model, batch, loss_of_everything, heads), stock_output(model, batch)
+    expected, output = measure_reference(model, batch, loss_of_everything, heads), reference_output(model, batch)
     assert_same(measured, expected, tolerance)
     assert evaluated == pytest.approx(expected.loss, rel=tolerance)
     torch.testing.assert_close(scores, (output.logprobs, output.entropy), rtol=tolerance, atol=tolerance)
@@ -143,7 +143,7 @@ def test_a_sequential_learns(precision):
 
 @pytest.mark.real_gpu("memory")
 def test_running_out_of_memory_names_the_setting_to_change():
-    model = with_heads_of(64)
+    model = tiny_with_head_dim(64)
 
     def run():
         engine = plait.Engine(model, optimizer=adamw)

@@ -10,7 +10,7 @@ from examples.cube_in_fp16 import train
 from plait import Layout
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import assert_same, measure_engine, measure_stock, on_ranks
+from tests.support.parity import assert_same, measure_engine, measure_reference, on_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ def test_any_number_of_rows_share_one_row_of_positions():
         return [measure_engine(model, Layout(**CUBE), batch, precision="fp16", device="cpu") for batch in batches]
 
     for measured, batch in zip(on_ranks(8, run), batches, strict=True):
-        assert_same(measured, measure_stock(model, batch), 5e-3)
+        assert_same(measured, measure_reference(model, batch), 5e-3)
 
 
 def test_rows_of_2048_are_refused_on_a_table_of_1024_and_train_on_a_longer_one(tmp_path):

@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM
 import plait
 from examples.fused_tensor_parallel import edit
 from plait import Layout
-from plait.plan.table import local
+from plait.plan.table import to_local
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import adamw, assert_bit_equal, assert_parity, assert_same_weights, on_ranks, train_stock
+from tests.support.parity import adamw, assert_bit_equal, assert_parity, assert_same_weights, on_ranks, train_reference
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +54,7 @@ def test_weights_are_the_same_at_any_recompute_and_in_any_order_of_edits(tmp_pat
         )
         for batch in batches:
             engine.step(batch)
-        for shard in map(local, engine._built.root.parameters()):
+        for shard in map(to_local, engine._model.root.parameters()):
             assert shard.is_contiguous()
             assert shard.untyped_storage().nbytes() <= (len(shard) + 1) * shard.stride(0) * shard.itemsize
         assert all(piece.is_contiguous() for piece in engine.optimizer.param_groups[0]["params"])
@@ -65,4 +65,4 @@ def test_weights_are_the_same_at_any_recompute_and_in_any_order_of_edits(tmp_pat
     for weights in others:
         assert_bit_equal(weights, first)
     assert_bit_equal(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), first)
-    assert_same_weights(first, train_stock(model, batches))
+    assert_same_weights(first, train_reference(model, batches))

@@ -7,7 +7,7 @@ from examples.pipeline_with_masks import train
 from plait import Layout
 from tests.support.batches import ragged
 from tests.support.models import save_with_tokenizer, tiny
-from tests.support.parity import adamw, assert_same_weights, on_ranks, train_stock
+from tests.support.parity import adamw, assert_same_weights, on_ranks, train_reference
 
 
 def test_masks_of_any_dtype_and_changing_lengths_end_at_the_stock_weights():
@@ -23,7 +23,7 @@ def test_masks_of_any_dtype_and_changing_lengths_end_at_the_stock_weights():
             engine.step(batch | {"attention_mask": batch["attention_mask"].to(dtype)})
         return engine.full_state_dict()
 
-    assert_same_weights(on_ranks(4, run), train_stock(model, batches))
+    assert_same_weights(on_ranks(4, run), train_reference(model, batches))
 
 
 def test_the_example_trains(tmp_path):

@@ -8,7 +8,7 @@ from examples.checkpointing_under_zero3 import train
 from plait import Layout
 from tests.support.batches import ragged
 from tests.support.models import tiny
-from tests.support.parity import assert_parity, measure_stock, on_ranks
+from tests.support.parity import assert_parity, measure_reference, on_ranks
 
 
 @pytest.mark.parametrize("asked_of", ["plait", "the model", "the model, reentrant"])
@@ -20,7 +20,7 @@ def test_the_gradients_are_the_stock_ones(asked_of):
     layout = Layout(
         data=2, zero=3, offload="parameters", recompute=1 if asked_of == "plait" else None, micro_batch_tokens=32
     )
-    assert_parity(model, [layout], ragged(), expected=measure_stock(stock, ragged()))
+    assert_parity(model, [layout], ragged(), expected=measure_reference(stock, ragged()))
     plan = on_ranks(2, lambda: str(plait.Engine(model, layout=layout, device="cpu").plan))
     assert ["transformer.h.*", "recompute"] in [line.split() for line in plan.splitlines()]
 

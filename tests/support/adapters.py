@@ -5,10 +5,10 @@ import warnings
 import peft
 import torch
 
-from tests.support.parity import Measured, stock_backward
+from tests.support.parity import Measured, reference_backward
 
 
-def adapted(model, folder, **settings):
+def make_peft_model(model, folder, **settings):
     """A stock peft model around `model`, which it alters. Its adapter is saved in `folder`."""
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings)
     with warnings.catch_warnings(action="ignore"):
@@ -21,7 +21,7 @@ def adapted(model, folder, **settings):
 
 
 def measure_peft(stock, batch):
-    loss = stock_backward(stock, batch)
+    loss = reference_backward(stock, batch)
     gradients = {
         name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", ""): parameter.grad
         for name, parameter in stock.named_parameters()

@@ -12,7 +12,7 @@ def read_rows(model, file, content, *words):
     return start_preparation(read_recipe({"model.name": model, "data.train": file}, words), is_strict=True)[0]
 
 
-def listed(dataset):
+def dataset_rows(dataset):
     return [row.tolist() for item in range(len(dataset)) for row in dataset.rows(item)]
 
 

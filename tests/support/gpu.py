@@ -10,7 +10,7 @@ import plait
 from tests import emulator
 from tests.support.models import tiny
 
-NARROW = [("bf16", 5e-2), ("fp16", 5e-3)]
+HALF_PRECISIONS = [("bf16", 5e-2), ("fp16", 5e-3)]
 """Precisions, each with its tolerance."""
 
 
@@ -18,13 +18,13 @@ def on_gpus(function, ranks=2):
     return plait.launch(function, ranks, device="cuda")
 
 
-def with_heads_of(width, family="llama", **changes):
+def tiny_with_head_dim(width, family="llama", **changes):
     """Flash attention takes multiples of 8."""
     sizes = {"hidden_size": 6 * width} if family in ("gpt2", "gpt_neox") else {"head_dim": width}
     return tiny(family, **sizes, **changes)
 
 
-def host_waits(work):
+def host_syncs(work):
     """The file and line of each wait for the GPU."""
     counted = emulator.library().waits() if emulator.is_on() else None
     torch.cuda.set_sync_debug_mode("warn")

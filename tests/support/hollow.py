@@ -20,7 +20,7 @@ _LARGE = 2**26
 """Bytes. Adding up all storages after every small operation would take minutes."""
 
 
-class Hollow(LiveBytes):
+class FakeTensors(LiveBytes):
     """New tensors of floats are fake, and read as 1. Token ids stay real, since packing reads them."""
 
     def __init__(self):
@@ -52,7 +52,7 @@ def step_of_one_rank(folder, layout, rows, length):
     """For a process of its own. Returns the engine's tokens, the shapes that it has updated, and its peak of bytes."""
     job.leave()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.ranks)
-    hollow = Hollow()
+    hollow = FakeTensors()
 
     def all_say_the_same(call, error, result, group):
         return [(call, None, result)] * layout.ranks
@@ -69,7 +69,7 @@ def step_of_one_rank(folder, layout, rows, length):
         stack.enter_context(patch("plait.distributed.collectives._exchange", all_say_the_same))
         stack.enter_context(patch("plait.engine.build.fill"))
         # As on a GPU: FSDP's own collectives, and large chunks of logits.
-        stack.enter_context(patch("plait.distributed.gloo.serve"))
+        stack.enter_context(patch("plait.distributed.gloo.install_fsdp_collectives"))
         stack.enter_context(patch.dict(head._CHUNK_LOGITS, cpu=head._CHUNK_LOGITS["cuda"]))
         engine = Engine(
             folder, layout=layout, optimizer=torch.optim.AdamW, precision="bf16", pretrained=False, device="cpu"

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import torch
 
 import plait
-from plait.distributed.collectives import together
-from plait.kernels.fp64 import exactly
-from plait.models.tree import tensor_at
+from plait.distributed.collectives import all_gather_call
+from plait.kernels.fp64 import force_fp64
+from plait.models.tree import get_tensor
 from plait.plan import table as tables
 
 TOLERANCES = {"fp32": 1e-5, "fp64": 1e-10}
@@ -27,7 +27,7 @@ class Measured:
     remarks: list = field(default_factory=list)
 
 
-class Revealing(torch.optim.Optimizer):
+class GradientsAsWeights(torch.optim.Optimizer):
     """Overwrites each piece with its gradient, so that `full_state_dict` gives the gradients, unrounded."""
 
     def __init__(self, named):
@@ -40,7 +40,7 @@ class Revealing(torch.optim.Optimizer):
 
 
 @contextmanager
-def remarks():
+def logged_warnings():
     """The warnings that plait logs."""
     said, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: said.append(record.getMessage())
@@ -55,7 +55,7 @@ def on_ranks(ranks, function, *args, device="cpu"):
     return function(*args) if ranks == 1 and device == "cpu" else plait.launch(function, ranks, *args, device=device)
 
 
-def stock_output(model, batch, heads=None):
+def reference_output(model, batch, heads=None):
     """What a loss sees as `out`, from the stock forward on the whole batch."""
     keys = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
     inputs = {key: batch[key] for key in keys if key in batch}
@@ -78,9 +78,9 @@ def cross_entropy(out, rows):
     return plait.Loss(sum=-out.logprobs.sum(), count=out.mask.sum())
 
 
-def stock_backward(model, batch, loss=None, heads=None):
-    with exactly(model.dtype):
-        total = (loss or cross_entropy)(stock_output(model, batch, heads), batch)
+def reference_backward(model, batch, loss=None, heads=None):
+    with force_fp64(model.dtype):
+        total = (loss or cross_entropy)(reference_output(model, batch, heads), batch)
         mean = total.sum / total.count
     mean.backward()
     return mean.item()
@@ -91,9 +91,9 @@ def named_parameters(model, heads=None):
     return {name: parameter for name, parameter in [*model.named_parameters(), *extra] if parameter.requires_grad}
 
 
-def measure_stock(model, batch, loss=None, heads=None):
+def measure_reference(model, batch, loss=None, heads=None):
     model, heads = copy.deepcopy((model, heads))
-    value = stock_backward(model, batch, loss, heads)
+    value = reference_backward(model, batch, loss, heads)
     gradients = {
         name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         for name, parameter in named_parameters(model, heads).items()
@@ -110,7 +110,7 @@ def next_token_loss(model, ids, labels):
 def measure_row_by_row(model, batch, row_loss=next_token_loss):
     """For models that let padding or neighbours change a row. Each row's mean loss is weighted by its targets."""
     model, total, targets = copy.deepcopy(model), 0, (batch["labels"] != -100).sum(1)
-    with exactly(model.dtype):
+    with force_fp64(model.dtype):
         for ids, mask, labels, count in zip(*batch.values(), targets, strict=True):
             if count:
                 total = total + row_loss(model, ids[None, : mask.sum()], labels[None, : mask.sum()]) * count
@@ -121,8 +121,8 @@ def measure_row_by_row(model, batch, row_loss=next_token_loss):
 
 
 def measure_engine(model, layout, batch, loss=None, local=False, **options):
-    with remarks() as said:
-        engine = plait.Engine(model, layout=layout, optimizer=Revealing, **options)
+    with logged_warnings() as said:
+        engine = plait.Engine(model, layout=layout, optimizer=GradientsAsWeights, **options)
     result = engine.step(batch, loss, local=local)
     return Measured(result.loss, result.grad_norm, engine.full_state_dict(), said)
 
@@ -157,7 +157,7 @@ def assert_parity(models, layouts, batch, loss=None, heads=None, device="cpu", e
         return [[measure_engine(model, layout, batch, **options) for layout in layouts] for model in models]
 
     for model, by_layout in zip(models, on_ranks(layouts[0].ranks, measure_all, device=device), strict=True):
-        stock = expected or measure_stock(model, batch, loss, heads)
+        stock = expected or measure_reference(model, batch, loss, heads)
         for layout, measured in zip(layouts, by_layout, strict=True):
             what = f"{type(model).__name__} under {layout}"
             assert_same(measured, stock, TOLERANCES[precision], what)
@@ -189,30 +189,30 @@ def adamw(named):
     return torch.optim.AdamW(named, lr=1e-2, eps=1e-4, weight_decay=0.1)
 
 
-def train_stock(model, batches, clip=None):
+def train_reference(model, batches, clip=None):
     """A copy of the model after a step of `adamw` on each batch."""
     model = copy.deepcopy(model)
     optimizer = adamw(list(named_parameters(model).items()))
     for batch in batches:
         optimizer.zero_grad()
-        stock_backward(model, batch)
+        reference_backward(model, batch)
         if clip:
             assert torch.nn.utils.clip_grad_norm_(model.parameters(), clip) > 5 * clip
         optimizer.step()
     return model
 
 
-def assert_copies_are_bit_equal(engine):
+def assert_replicas_are_bit_equal(engine):
     """Returns how many regions have more than one holder."""
-    table, root = engine._built.table, engine._built.root
+    table, root = engine._model.table, engine._model.root
     own = {
-        (entry.name, rectangle.box): tables.local(tensor_at(root, entry.path))[
+        (entry.name, rectangle.box): tables.to_local(get_tensor(root, entry.path))[
             rectangle.holders[engine.rank].index
         ].clone()
         for entry in table.values()
-        for rectangle in entry.rectangles
+        for rectangle in entry.chunks
         if entry.trains and engine.rank in rectangle.holders and len(rectangle.holders) > 1
     }
-    everyones = together("copies", lambda: own)
+    everyones = all_gather_call("copies", lambda: own)
     assert [key for other in everyones for key in other if key in own and not torch.equal(own[key], other[key])] == []
     return len({key for other in everyones for key in other})

@@ -36,7 +36,7 @@ def small_run(model, folder):
     }
 
 
-def as_words(settings):
+def as_arguments(settings):
     return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 
@@ -67,7 +67,7 @@ def as_if_killed(run, copy, step):
     return copy
 
 
-def repeatable(folder):
+def deterministic_metrics(folder):
     return [
         {key: value for key, value in line.items() if key not in ("seconds", "peak_memory")}
         for line in metrics_of(folder)
@@ -75,7 +75,7 @@ def repeatable(folder):
 
 
 def assert_same_run(folder, other):
-    assert repeatable(folder) == repeatable(other)
+    assert deterministic_metrics(folder) == deterministic_metrics(other)
     assert_bit_equal(*(load_file(each / "model/model.safetensors") for each in (folder, other)))
 
 
@@ -99,7 +99,7 @@ def started(words, **environment):
         kill_all(process)
 
 
-def family_of(process):
+def process_tree(process):
     with suppress(psutil.Error):
         return (
             [parent := psutil.Process(process.pid), *parent.children(recursive=True)] if process.poll() is None else []
@@ -109,7 +109,7 @@ def family_of(process):
 
 def kill_all(process):
     """torchrun gives each rank a session of its own."""
-    for member in family_of(process):
+    for member in process_tree(process):
         with suppress(psutil.Error):
             member.kill()
     with suppress(ProcessLookupError):
@@ -119,5 +119,5 @@ def kill_all(process):
 
 def ranks_of(process):
     """The fork server's children, in the order in which they were started."""
-    family = family_of(process)
+    family = process_tree(process)
     return sorted((member for member in family[1:] if member.ppid() != process.pid), key=lambda member: member.pid)

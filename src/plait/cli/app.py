@@ -13,18 +13,18 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from plait.allocator import restart_keeping_pages
+from plait.allocator import reexec_with_malloc_tunables
 from plait.cli.checking import print_verdict
 from plait.cli.display import Display, console, described, printable, show
 from plait.distributed import slurm, torchrun
-from plait.errors import INTERRUPTED, PlaitError, Refusal, formatted
+from plait.errors import INTERRUPTED, PlaitError, Refusal, format_traceback
 from plait.tools.check.start import start_check
-from plait.tools.check.subject import Subject
+from plait.tools.check.subject import CheckConfig
 from plait.tools.planning.hardware import GPUS, HERE
-from plait.tools.planning.request import Request
+from plait.tools.planning.request import PlanRequest
 from plait.training.settings import read_recipe
 from plait.training.start import start_evaluation, start_generation, start_preparation, start_training
-from plait.training.trained import read_trained
+from plait.training.trained import read_trained_recipe
 
 app = typer.Typer(
     add_completion=False,
@@ -81,7 +81,7 @@ def evaluate(
     For example: plait eval runs/first data.eval=held_out.jsonl
     """
     with _errors_as_exit_codes():
-        scores = start_evaluation(*read_trained(*_split(words)), Display())
+        scores = start_evaluation(*read_trained_recipe(*_split(words)), Display())
     _print([json.dumps(scores) if as_json else described(scores)])
 
 
@@ -99,7 +99,7 @@ def generate(
     For example: plait generate runs/first generate.max_new_tokens=40 --prompt "A plait has"
     """
     with _errors_as_exit_codes():
-        recipe, _ = read_trained(*_split(words))
+        recipe, _ = read_trained_recipe(*_split(words))
         lines = start_generation(recipe, prompts or [], as_chat, Display())
     texts = (printable(line["prompt"] + "\n" * as_chat + line["text"]) + "\n" for line in lines)
     _print(list(map(json.dumps, lines) if as_json else texts))
@@ -172,7 +172,7 @@ def check(
     With --on-device it runs on the GPUs here, or on the job's ranks under torchrun, and says which fast paths are on.
     """
     with _errors_as_exit_codes():
-        verdict = start_check(Subject.of(read_recipe(*_split(words)), keep_replacements, on_device))
+        verdict = start_check(CheckConfig.of(read_recipe(*_split(words)), keep_replacements, on_device))
         print_verdict(verdict, as_json)
     raise typer.Exit(0 if verdict.ok else 1)
 
@@ -194,12 +194,12 @@ def plan(
     For example: plait plan model.name=HuggingFaceTB/SmolLM2-135M train.batch_size=64 --ranks 8 --memory 24GiB
     """
     with _errors_as_exit_codes():
-        request = Request.of(read_recipe(*_split(words)), ranks, memory, hardware)
+        request = PlanRequest.of(read_recipe(*_split(words)), ranks, memory, hardware)
         from plait.cli.planning import as_data, as_lines
-        from plait.tools.planning.answer import answer
+        from plait.tools.planning.answer import run_planner
 
         with redirect_stdout(sys.stderr):  # a user's plan or transform may print
-            found = answer(request)
+            found = run_planner(request)
     for line in found.basis if as_json else ():
         show(line)
     _print([json.dumps(as_data(found))] if as_json else as_lines(found, request.searches))
@@ -221,9 +221,9 @@ def export(
     For example: plait export runs/first tuned --dtype bf16
     """
     with _errors_as_exit_codes():
-        from plait.training.export import export
+        from plait.training.export import export_run
 
-        export(source.expanduser(), destination.expanduser(), dtype, merge)
+        export_run(source.expanduser(), destination.expanduser(), dtype, merge)
 
 
 @app.command(short_help="Write an HTML page about runs.")
@@ -266,7 +266,7 @@ def convert(config: Annotated[Path, typer.Argument(metavar="CONFIG")]) -> None:
 
 
 def _print(lines: list[str]) -> None:
-    rank = task.rank if (task := slurm.task()) else int(os.environ.get("RANK", "0"))
+    rank = task.rank if (task := slurm.slurm_task()) else int(os.environ.get("RANK", "0"))
     if rank == 0:
         print("\n".join(lines).rstrip("\n"))
 
@@ -289,7 +289,7 @@ def _errors_as_exit_codes() -> Iterator[None]:
     except Exception as error:
         if not _is_a_rank() or _job().shows_its_error():
             console().show_cursor()
-            show(f"error: {error}" if isinstance(error, PlaitError) else formatted(error), "red")
+            show(f"error: {error}" if isinstance(error, PlaitError) else format_traceback(error), "red")
         _exit_for(error, 2 if isinstance(error, Refusal) else 1)
 
 
@@ -300,7 +300,7 @@ def _exit_for(error: BaseException, code: int) -> NoReturn:
 
 
 def _is_a_rank() -> bool:
-    return torchrun.has_set_the_ranks() or slurm.task() is not None
+    return torchrun.has_rank_variables() or slurm.slurm_task() is not None
 
 
 def _job() -> ModuleType:
@@ -311,7 +311,7 @@ def _job() -> ModuleType:
 
 
 def main() -> None:
-    restart_keeping_pages()
+    reexec_with_malloc_tunables()
     try:
         app(prog_name="plait")
     except SystemExit as end:

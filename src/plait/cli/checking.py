@@ -11,7 +11,7 @@ def print_verdict(verdict: Verdict, as_json: bool) -> None:
     import torch.distributed as dist
 
     from plait.distributed import job
-    from plait.distributed.collectives import together
+    from plait.distributed.collectives import all_gather_call
 
     report = as_json_line(verdict) if as_json else "\n".join(map(printable, str(verdict).splitlines()))
     if not job.running_ranks():
@@ -20,8 +20,8 @@ def print_verdict(verdict: Verdict, as_json: bool) -> None:
         if dist.get_rank() == 0:
             print(report, flush=True)
         with suppress(RankLost):
-            together("check", lambda: None)
+            all_gather_call("check", lambda: None)
     else:  # only a rank that has crashed knows why, and rank 0 may still wait for it
-        if job.shows_its_error():
+        if job.should_show_error():
             print(report, flush=True)
         job.fail(PlaitError(verdict.first_difference), 1)

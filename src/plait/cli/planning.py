@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from plait.engine.estimate.memory import Memory, Tensors
+from plait.engine.estimate.memory import MemoryEstimate, TensorBytes
 from plait.errors import printable
-from plait.layout import as_settings, in_units
-from plait.tools.planning.answer import Answer
+from plait.layout import format_bytes, format_layout
+from plait.tools.planning.answer import PlanResult
 from plait.tools.planning.forecast import Forecast
-from plait.tools.planning.search import arrangement
+from plait.tools.planning.search import mesh_key
 
 _SHOWN = 5
 _STAGES_SHOWN = 8
@@ -23,7 +23,7 @@ _RECIPIENTS = {
 }
 
 
-def as_data(answer: Answer) -> dict[str, Any]:
+def as_data(answer: PlanResult) -> dict[str, Any]:
     def entry(forecast: Forecast) -> dict[str, Any]:
         return {
             "layout": asdict(forecast.layout),
@@ -37,18 +37,20 @@ def as_data(answer: Answer) -> dict[str, Any]:
     return {**verdict, "layouts": [entry(forecast) for forecast in answer.forecasts]}
 
 
-def as_lines(answer: Answer, was_searched: bool) -> list[str]:
+def as_lines(answer: PlanResult, was_searched: bool) -> list[str]:
     best, lines = answer.forecasts[0], [*answer.basis, ""]
     for number, forecast in enumerate(_varied(answer.forecasts), 1):
         speed = f"{_duration(forecast.step_seconds)} a step, {answer.tokens / forecast.step_seconds:,.0f} tokens/s"
-        figures = f"{in_units(forecast.memory.peak)} on the fullest rank, {speed}."
+        figures = f"{format_bytes(forecast.memory.peak)} on the fullest rank, {speed}."
         reasons = _why(forecast, best if was_searched else None)
         lines += [
             f"{number}. " * was_searched + figures,
-            *(f"   {line}" for line in (as_settings(forecast.layout), reasons)),
+            *(f"   {line}" for line in (format_layout(forecast.layout), reasons)),
             "",
         ]
-    sent = ", ".join(f"{in_units(size)} {_RECIPIENTS[axis]}" for axis, size in best.traffic._asdict().items() if size)
+    sent = ", ".join(
+        f"{format_bytes(size)} {_RECIPIENTS[axis]}" for axis, size in best.traffic._asdict().items() if size
+    )
     lines += [
         f"Memory of each rank{' under the first' * was_searched}, at its peak:",
         *_memory_table(answer.stages),
@@ -79,25 +81,27 @@ def _why(forecast: Forecast, best: Forecast | None) -> str:
 
 def _varied(forecasts: list[Forecast]) -> list[Forecast]:
     """The best of each arrangement, and their variants only where those are few."""
-    leaders = {arrangement(each.layout): each for each in reversed(forecasts)}.values()
+    leaders = {mesh_key(each.layout): each for each in reversed(forecasts)}.values()
     shown = sorted(forecasts, key=lambda each: each not in leaders)[:_SHOWN]
     return [each for each in forecasts if each in shown]
 
 
-def _by_kind(memory: Memory) -> dict[str, float]:
+def _by_kind(memory: MemoryEstimate) -> dict[str, float]:
     return memory.tensors._asdict() | {"process": memory.process, "host": memory.host}
 
 
-def _memory_table(stages: list[Memory]) -> Iterator[str]:
+def _memory_table(stages: list[MemoryEstimate]) -> Iterator[str]:
     kinds = [
-        kind for kind in _by_kind(stages[0]) if kind in Tensors._fields or any(_by_kind(own)[kind] for own in stages)
+        kind
+        for kind in _by_kind(stages[0])
+        if kind in TensorBytes._fields or any(_by_kind(own)[kind] for own in stages)
     ]
     last, fullest = len(stages) - 1, max(range(len(stages)), key=lambda place: stages[place].peak)
     places = range(len(stages)) if len(stages) <= _STAGES_SHOWN else sorted({0, 1, fullest, last // 2, last - 1, last})
     rows = [["stage", *kinds, "peak"]]
     for place in places:
         sizes = _by_kind(stages[place])
-        rows.append([str(place + 1), *(in_units(sizes[kind]) for kind in kinds), in_units(stages[place].peak)])
+        rows.append([str(place + 1), *(format_bytes(sizes[kind]) for kind in kinds), format_bytes(stages[place].peak)])
     return _aligned([row[not last :] for row in rows])
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from plait.data.batch import NO_TARGET
 from plait.data.dataset import Dataset
-from plait.data.store import Summary
+from plait.data.store import DataStats
 from plait.errors import printable
 
 _BARS, _LONGEST_BAR = 10, 40
@@ -65,7 +65,7 @@ def _pieces(ids: list[int], is_target: list[bool], tokenizer: Any | None) -> Ite
         done = text
 
 
-def _histogram(summary: Summary) -> Iterator[str]:
+def _histogram(summary: DataStats) -> Iterator[str]:
     lengths, counts = np.array(sorted((int(length), count) for length, count in summary.lengths.items())).T
     width = -(-(lengths[-1] - lengths[0] + 1) // _BARS)
     heights = np.bincount((lengths - lengths[0]) // width, counts).astype(int)

@@ -44,7 +44,7 @@ def process_groups() -> list[Any]:
     return list(torch.distributed.distributed_c10d._world.pg_map)
 
 
-def edits_of(tensor: torch.Tensor) -> int:
+def tensor_version(tensor: torch.Tensor) -> int:
     """How often a tensor has been written in place."""
     return tensor._version
 
@@ -114,7 +114,7 @@ def cudnn_backward(slopes: Any, output: Any, log_sums: Any, states: Sequence[Any
     )
 
 
-def let_vary(tensor: torch.Tensor, dim: int) -> None:
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     """Have `torch.compile` expect other sizes there from the start."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
@@ -170,7 +170,7 @@ def _configs(model: nn.Module) -> Iterator[Any]:
             yield config
 
 
-def swap_row_finder(finder: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+def swap_packed_sequence_finder(finder: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
     """Set how the mask code numbers packed rows from their positions, and return the way that it had."""
     from transformers import masking_utils
 
@@ -194,7 +194,7 @@ def listed_for_fp32(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
     return lambda name: any(re.search(glob.replace("*", ".*"), name) for glob in globs)
 
 
-def initialise(owner: Any, module: nn.Module) -> None:
+def init_weights(owner: Any, module: nn.Module) -> None:
     """Run the initialiser of the model `owner` on one of its modules."""
     owner._init_weights(module)
 

@@ -23,7 +23,7 @@ def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) ->
             return
         has_fp32 = any(
             managed.unsharded_accumulated_grad is not None
-            or (Slot(managed).keeps_dtype and managed.sharded_param.requires_grad)
+            or (ManagedParam(managed).keeps_dtype and managed.sharded_param.requires_grad)
             for managed in group.fsdp_params
         )
         for managed in group.fsdp_params if group.reduce_grads else ():
@@ -88,7 +88,7 @@ def stays_gathered(unit: FSDPModule) -> bool:
 
 
 @dataclass(frozen=True)
-class Slot:
+class ManagedParam:
     """Where FSDP looks for this rank's shard of one parameter."""
 
     _managed: Any
@@ -122,9 +122,9 @@ class Slot:
         self._managed._sharded_param_data = padded.view(-1)
 
 
-def slots_of(unit: FSDPModule) -> list[Slot]:
+def managed_params(unit: FSDPModule) -> list[ManagedParam]:
     group = _parameter_group(unit)
-    return [Slot(managed) for managed in group.fsdp_params] if group else []
+    return [ManagedParam(managed) for managed in group.fsdp_params] if group else []
 
 
 def relocate(sharded: Any, padded: torch.Tensor) -> None:

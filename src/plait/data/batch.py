@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from plait.data.fields import Fields
+from plait.data.fields import BaseBatch
 from plait.errors import Refusal
 
 NO_TARGET = -100
@@ -16,7 +16,7 @@ _PER_TOKEN = ("attention_mask", "labels", "position_ids", "token_type_ids")
 
 
 @dataclass(frozen=True)
-class Limits:
+class InputLimits:
     """What a model can be given."""
 
     vocabulary: int
@@ -27,7 +27,7 @@ class Limits:
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class Segment:
     """Tokens that attend to each other: the `columns` of row `index` of the batch."""
 
     index: int
@@ -38,8 +38,8 @@ class Row:
         return len(self.columns)
 
 
-class Batch(Fields):
-    def __init__(self, given: Mapping[str, Any], limits: Limits) -> None:
+class Batch(BaseBatch):
+    def __init__(self, given: Mapping[str, Any], limits: InputLimits) -> None:
         if not isinstance(given, Mapping) or (given and given.get("input_ids") is None):
             has = f"has the keys {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
             raise Refusal(f"The batch {has}; it must be a mapping with `input_ids` of shape [rows, length].")
@@ -88,18 +88,18 @@ class Batch(Fields):
             raise Refusal("The batch's `attention_mask` must be 1 at tokens and 0 at padding, and nothing else.")
         return array
 
-    def _rows_in(self, index: int) -> list[Row]:
+    def _rows_in(self, index: int) -> list[Segment]:
         parts = [np.flatnonzero(self._is_real[index])]
         if "position_ids" in self.per_token and "attention_mask" not in self.per_token:
             # As in transformers, positions that start again without a mask mean rows packed by the collator.
             parts = np.split(parts[0], np.flatnonzero(np.diff(self.per_token["position_ids"][index]) != 1) + 1)
         return [
-            Row(index, columns, int((self.labels[index, columns[1:]] != NO_TARGET).sum()))
+            Segment(index, columns, int((self.labels[index, columns[1:]] != NO_TARGET).sum()))
             for columns in parts
             if len(columns)
         ]
 
-    def _check(self, limits: Limits) -> None:
+    def _check(self, limits: InputLimits) -> None:
         for key, array, used in (
             ("input_ids", self.input_ids, self._is_real),
             ("labels", self.labels, self._is_real & (self.labels != NO_TARGET)),

@@ -19,23 +19,23 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from plait.data.cache_folder import LABEL, home, make_private, prune, try_lock
-from plait.data.store import Store, StoreWriter
+from plait.data.cache_folder import LABEL, make_private, prune, token_cache_dir, try_lock
+from plait.data.store import TokenStore, TokenStoreWriter
 from plait.data.watching import are_unchanged
 from plait.errors import Refusal, writing
 
 log = logging.getLogger("plait")
 
-Fill = Callable[[StoreWriter, Path], None]
+Fill = Callable[[TokenStoreWriter, Path], None]
 """It gets a file in which to keep its work, for the next start, if this one is stopped."""
 
 _UNFINISHED = "unfinished"
 _SECONDS_BETWEEN_TRIES, _SECONDS_IN_SILENCE = 0.1, 5
 
 
-def cached(source: str, ingredients: Iterable[object], fill: Fill) -> Store:
+def load_or_build(source: str, ingredients: Iterable[object], fill: Fill) -> TokenStore:
     """Of all who ask for a store at once, one fills it. It stays in the cache for as long as the result lives."""
-    entry = home() / _digest(repr(part).encode() for part in (_own_code(), *ingredients))[:32]
+    entry = token_cache_dir() / _digest(repr(part).encode() for part in (_own_code(), *ingredients))[:32]
     if (store := _found(entry)) is None:
         with writing("The tokens, whose place PLAIT_CACHE sets,", entry.parent):
             make_private(entry.parent)
@@ -47,12 +47,12 @@ def cached(source: str, ingredients: Iterable[object], fill: Fill) -> Store:
     return store
 
 
-def _found(entry: Path) -> Store | None:
+def _found(entry: Path) -> TokenStore | None:
     for folder in entry.parent.glob(f"{entry.name}-*"):
         with suppress(OSError), ExitStack() as hold:
             label = hold.enter_context((folder / LABEL).open("rb"))
-            is_there = try_lock(label, fcntl.LOCK_SH) != "taken" and Store.is_whole(folder)
-            if is_there and are_unchanged((store := Store(folder)).watched):
+            is_there = try_lock(label, fcntl.LOCK_SH) != "taken" and TokenStore.is_whole(folder)
+            if is_there and are_unchanged((store := TokenStore(folder)).watched):
                 with suppress(OSError):  # the cache may be mounted read-only
                     os.utime(folder / LABEL)
                 weakref.finalize(store, hold.pop_all().close)
@@ -119,13 +119,13 @@ def _label(folder: Path, source: str) -> Path:
     return label
 
 
-def _filled(folder: Path, source: str, fill: Fill) -> Store:
+def _filled(folder: Path, source: str, fill: Fill) -> TokenStore:
     entry = folder.parent
-    with StoreWriter(folder) as writer:
+    with TokenStoreWriter(folder) as writer:
         fill(writer, entry / _UNFINISHED)
     with ExitStack() as hold:
         try_lock(hold.enter_context(_label(folder, source).open("rb")), fcntl.LOCK_SH)
-        store = Store(folder.rename(entry.with_name(f"{entry.name}-{secrets.token_hex(4)}")))
+        store = TokenStore(folder.rename(entry.with_name(f"{entry.name}-{secrets.token_hex(4)}")))
         weakref.finalize(store, hold.pop_all().close)
     return store
 

@@ -15,7 +15,7 @@ LABEL = "source"
 _DAY = 24 * 3600
 
 
-def home() -> Path:
+def token_cache_dir() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plait"
     folder = Path(os.environ.get("PLAIT_CACHE") or default).expanduser() / "tokens"
     with suppress(OSError):
@@ -42,7 +42,7 @@ def try_lock(file: IO[bytes], kind: int) -> Literal["held", "taken", "unsupporte
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     source: str | None
     last_use: float
@@ -68,19 +68,19 @@ class Entry:
         return not self.folder.exists()
 
 
-def entries() -> list[Entry]:
+def list_entries() -> list[CacheEntry]:
     """The one that was used last comes first."""
     found = []
-    for folder in home().glob("[0-9a-f]" * 32 + "*"):
+    for folder in token_cache_dir().glob("[0-9a-f]" * 32 + "*"):
         with suppress(OSError):  # another process may be removing it
             if (label := folder / LABEL).exists():
-                found.append(Entry(folder, os.fsdecode(label.read_bytes()), label.stat().st_mtime))
+                found.append(CacheEntry(folder, os.fsdecode(label.read_bytes()), label.stat().st_mtime))
             elif folder.is_dir():
-                found.append(Entry(folder, None, folder.stat().st_mtime))
+                found.append(CacheEntry(folder, None, folder.stat().st_mtime))
     return sorted(found, key=lambda entry: -entry.last_use)
 
 
 def prune() -> None:
-    for entry in entries():
+    for entry in list_entries():
         if time.time() - entry.last_use > DAYS_KEPT * _DAY:
             entry.remove()

@@ -9,15 +9,15 @@ from functools import cached_property, lru_cache
 from math import isfinite
 from typing import Any, Literal
 
-from plait.data.files.json_text import Number, json_value
-from plait.data.files.row import Row
-from plait.errors import Refusal, some
+from plait.data.files.json_text import Number, parse_json
+from plait.data.files.row import SourceRow
+from plait.errors import Refusal, list_some
 
-Reads = Literal["examples", "pairs", "prompts"]
+RowKind = Literal["examples", "pairs", "prompts"]
 Shape = tuple[str, ...]
 """The roles that a row must have."""
 
-NAMES = {
+COLUMN_NAMES = {
     **{role: (role,) for role in ("input_ids", "labels", "attention_mask", "prompt_ids", "chosen_ids", "rejected_ids")},
     "messages": ("messages", "conversations", "conversation", "chat"),
     "completion_mask": ("completion_mask", "assistant_masks"),
@@ -41,7 +41,7 @@ TEXT_ROLES = ("system", "instruction", "input", "output", "prompt", "completion"
 IGNORE = "ignore"
 
 PREFERENCE, PREFERENCE_IDS = ("chosen", "rejected"), ("chosen_ids", "rejected_ids")
-_SHAPES: dict[Reads, list[Shape]] = {
+_SHAPES: dict[RowKind, list[Shape]] = {
     "examples": [
         *(("input_ids",), ("messages",), ("instruction", "output"), ("prompt", "completion")),
         *(("instruction", "completion"), ("text",), PREFERENCE_IDS, PREFERENCE),
@@ -57,10 +57,10 @@ _NEEDS = {
 
 
 @dataclass(frozen=True)
-class Fields:
+class RowFields:
     """A row's values by their roles."""
 
-    row: Row
+    row: SourceRow
     shape: Shape
     names: Mapping[str, str]
     columns: "Columns"
@@ -97,7 +97,7 @@ class Fields:
         if not isinstance(value := self.value(role), str):
             return value
         try:
-            return json_value(value) if value.strip() else None
+            return parse_json(value) if value.strip() else None
         except json.JSONDecodeError:
             raise self.wrong(role, f"is the text {value[:40]!r}. It must be a list or a mapping, or JSON") from None
         except ValueError as error:
@@ -112,14 +112,14 @@ class Fields:
 
 @dataclass(frozen=True)
 class Columns:
-    reads: Reads
+    reads: RowKind
     named: Mapping[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     joined: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The columns that play a role together, by the name that `named` has for them."""
 
     @classmethod
-    def as_set(cls, reads: Reads, own: Mapping[str, Any], common: Mapping[str, Any]) -> "Columns":
+    def from_settings(cls, reads: RowKind, own: Mapping[str, Any], common: Mapping[str, Any]) -> "Columns":
         """The roles that a source names replace those of `data.columns`. What either ignores is ignored."""
         first, second = ({role: name for role, name in each.items() if role != IGNORE} for each in (own, common))
         roles, ignored = first or second, dict.fromkeys([*own.get(IGNORE, ()), *common.get(IGNORE, ())])
@@ -148,27 +148,29 @@ class Columns:
         joined = [name for name, parts in self.joined.items() if present.intersection(map(plain_name, parts))]
         return self._match([*names, *joined]) is not None
 
-    def of(self, row: Row) -> Fields:
+    def of(self, row: SourceRow) -> RowFields:
         row = self._with_joined(row) if self.joined else row
         filled = [name for name, value in row.fields.items() if value is not None]
         match, meant = self._match(filled), self._match(row.fields)
         # Columns that are all null belong to other rows' shape. Half a pair is a fault.
         if match and meant and (match[0] == meant[0] or all(meant[1][role] not in filled for role in meant[0])):
-            return Fields(row, *match, self)
+            return RowFields(row, *match, self)
         keys = [repr(str(key)[:40]) + (" (null)" if value is None else "") for key, value in row.fields.items()]
-        raise Refusal(f"{row.place}: the row has {some(keys, 12) or 'no columns'}. {self._remedy(row)}")
+        raise Refusal(f"{row.place}: the row has {list_some(keys, 12) or 'no columns'}. {self._remedy(row)}")
 
     def check_named(self, source: str, names: Sequence[str]) -> None:
         """A single row may lack a column that it can do without, but if all do, its name is misspelt."""
         for role, name in self._each_named if names else ():
             if plain_name(name) not in map(plain_name, names):
-                raise Refusal(f"data.columns.{role}={name}, but {source} has no such column. It has {some(names, 12)}.")
+                raise Refusal(
+                    f"data.columns.{role}={name}, but {source} has no such column. It has {list_some(names, 12)}."
+                )
 
     def _match(self, names: Iterable[str]) -> tuple[Shape, dict[str, str]] | None:
         kept = filter(self.is_free, names) if self._taken else names
         return _match(self.reads, tuple(self.named.items()), tuple(kept))
 
-    def _with_joined(self, row: Row) -> Row:
+    def _with_joined(self, row: SourceRow) -> SourceRow:
         """A blank line parts the columns, and a list has an entry on each line."""
         values, fields = {plain_name(name): value for name, value in row.fields.items()}, dict(row.fields)
         for name, parts in self.joined.items():
@@ -178,18 +180,18 @@ class Columns:
             fields |= {name: "\n\n".join(text for text in texts if text.strip())} if given else {}
         return replace(row, fields=fields)
 
-    def _remedy(self, row: Row) -> str:
+    def _remedy(self, row: SourceRow) -> str:
         if self.fit(list(row.fields)):
             return "Fill in what is null, or drop such rows with data.transform."
         if replace(self, ignored=()).fit(list(row.fields)):
-            return f"It needs one that data.columns.ignore leaves out: {some(self.ignored, 12)}."
+            return f"It needs one that data.columns.ignore leaves out: {list_some(self.ignored, 12)}."
         if {"role", "content"} <= (present := set(map(plain_name, row.fields))):
             return 'It is a single message. Put each chat into one row, as {"messages": [...]}.'
         if absent := [role for role, name in self.named.items() if plain_name(name) not in present]:
             return f"data.columns.{absent[0]}={self.named[absent[0]]} is none of them. {self._guess(row)}"
         return f"It needs {_NEEDS[self.reads]}. {self._guess(row)}"
 
-    def _guess(self, row: Row) -> str:
+    def _guess(self, row: SourceRow) -> str:
         """Short cells are more often labels than what there is to learn."""
         lists = [name for name, value in row.fields.items() if value and isinstance(value, list)]
         texts = [name for name, value in row.fields.items() if isinstance(value, str)]
@@ -208,7 +210,7 @@ class Columns:
         return f"Name its columns, as with {' '.join(words)}"
 
 
-def _as_text(value: Any, row: Row, column: str) -> str:
+def _as_text(value: Any, row: SourceRow, column: str) -> str:
     if isinstance(value, Number):
         return value.typed
     if isinstance(value, bool):
@@ -225,7 +227,7 @@ def plain_name(name: object) -> str:
 
 @lru_cache(maxsize=256)
 def _match(
-    reads: Reads, named: tuple[tuple[str, str], ...], names: tuple[str, ...]
+    reads: RowKind, named: tuple[tuple[str, str], ...], names: tuple[str, ...]
 ) -> tuple[Shape, dict[str, str]] | None:
     present, given = {plain_name(name): name for name in reversed(names)}, {}
     for role, name in named:
@@ -236,7 +238,7 @@ def _match(
         given = {"input": free.pop("input")} | given  # it is then no prompt by itself
     if {"role", "content"} <= free.keys():
         del free["content"]  # a single message is no document
-    found = {role: free[name] for role, own in NAMES.items() for name in reversed(own) if name in free}
+    found = {role: free[name] for role, own in COLUMN_NAMES.items() for name in reversed(own) if name in free}
     found = {role: name for role, name in found.items() if role not in dict(named)} | given
     wanted = [shape for shape in _SHAPES[reads] if dict(named).keys() & set(shape)]
     if wanted == [("prompt", "completion")] and "completion" not in found:

@@ -13,14 +13,14 @@ import torch
 
 from plait import seeds
 from plait.data.batch import NO_TARGET
-from plait.data.columns import Reads
-from plait.data.prompts import Prompt, left_padded
-from plait.data.store import Store, Summary
+from plait.data.columns import RowKind
+from plait.data.prompts import Prompt, pad_left
+from plait.data.store import DataStats, TokenStore
 
 
 @dataclass(frozen=True)
-class Part:
-    store: Store
+class DatasetPart:
+    store: TokenStore
     weight: float | None
     """Its share of an epoch, beside those of the other parts; by default that of its size."""
     kept: np.ndarray | None = None
@@ -31,16 +31,16 @@ class Part:
 class Dataset:
     """Its items are rows, or pairs of them. They are numbered through all parts."""
 
-    parts: Sequence[Part]
-    reads: Reads
+    parts: Sequence[DatasetPart]
+    reads: RowKind
 
     def __len__(self) -> int:
         return sum(self.sizes)
 
     @property
-    def summary(self) -> Summary:
+    def summary(self) -> DataStats:
         """Of the sources, with whatever is held out."""
-        return reduce(iadd, (part.store.summary for part in self.parts), Summary())
+        return reduce(iadd, (part.store.summary for part in self.parts), DataStats())
 
     def rows(self, item: int) -> list[np.ndarray]:
         """Each is `[2, length]`: ids and labels."""
@@ -53,7 +53,7 @@ class Dataset:
         for part, size in zip(self.parts, self.sizes, strict=True):
             order, cut = np.argsort(part.store.lots, kind="stable"), min(max(round(share * size), 1), size - 1)
             kept.append(replace(part, kept=np.sort(order[cut:])))
-            held.append(Part(part.store, None, np.sort(order[:cut])))
+            held.append(DatasetPart(part.store, None, np.sort(order[:cut])))
         return replace(self, parts=kept), replace(self, parts=held)
 
     def steps_per_epoch(self, batch_size: int) -> int:
@@ -118,7 +118,7 @@ class Dataset:
             blank = dict.fromkeys(column for part in self.parts for column in part.store.summary.columns)
             notes = [store.note(number) for store, number in map(self._find, items)]
             prompts = [Prompt(**note | {"columns": blank | note["columns"]}) for note in notes]
-            return left_padded([ids.tolist() for ids, _ in rows]) | {"prompts": prompts}
+            return pad_left([ids.tolist() for ids, _ in rows]) | {"prompts": prompts}
         ids, mask, labels = np.zeros((3, len(rows), max(1, *(row.shape[1] for row in rows))), dtype=np.int64)
         labels[:] = NO_TARGET
         for place, row in enumerate(rows):
@@ -130,7 +130,7 @@ class Dataset:
             "labels": torch.from_numpy(labels),
         } | ({"group": torch.arange(len(rows)) // 2} if self.reads == "pairs" else {})
 
-    def _find(self, item: int) -> tuple[Store, int]:
+    def _find(self, item: int) -> tuple[TokenStore, int]:
         for part, size in zip(self.parts, self.sizes, strict=True):
             if item < size:
                 return part.store, item if part.kept is None else int(part.kept[item])

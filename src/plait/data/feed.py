@@ -6,15 +6,15 @@ from typing import Any, Protocol
 
 import torch
 
-from plait.data.batch import Batch, Limits
-from plait.data.fields import Fields
-from plait.data.micro_batch import MicroBatch, lay_out
-from plait.data.packing import Bundle, Packing
+from plait.data.batch import Batch, InputLimits
+from plait.data.fields import BaseBatch
+from plait.data.micro_batch import MicroBatch, collate
+from plait.data.packing import Packing, SampleGroup
 
 
 @dataclass(frozen=True)
-class Share:
-    batch: Fields
+class LocalBatch:
+    batch: BaseBatch
     count: int
     tokens: int
     targets: int
@@ -24,23 +24,23 @@ class Share:
     """What a rank without rows can make filler from, where it can't make any up."""
 
 
-class Feed(Protocol):
-    def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> Share:
+class MicroBatcher(Protocol):
+    def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         """A user's function must get each row and group in one piece."""
 
 
 @dataclass(frozen=True)
-class TokenFeed:
+class TokenMicroBatcher:
     packing: Packing
-    limits: Limits
+    limits: InputLimits
 
-    def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> Share:
+    def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         batch = Batch(given, self.limits)
         packing = self.packing.suited_to(batch)
         bundles = packing.fill(packing.shares(batch, ranks, whole_rows=has_function)[rank])
         rows = [row for bundle in bundles for row in bundle.rows]
 
         def micro_batch(number: int, device: torch.device, sample: None) -> MicroBatch:
-            return lay_out(batch, bundles[number] if number < len(bundles) else Bundle(), packing, device)
+            return collate(batch, bundles[number] if number < len(bundles) else SampleGroup(), packing, device)
 
-        return Share(batch, len(bundles), sum(map(len, rows)), sum(row.targets for row in rows), micro_batch)
+        return LocalBatch(batch, len(bundles), sum(map(len, rows)), sum(row.targets for row in rows), micro_batch)

@@ -12,7 +12,7 @@ from plait.errors import Refusal
 from plait.kernels.uploads import upload
 
 
-class Fields:
+class BaseBatch:
     def __init__(self, given: dict[str, Any], size: int) -> None:
         self.given, self.size = given, size
         self.groups = self._groups()

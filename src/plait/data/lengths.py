@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from plait.data.store import StoreWriter
+from plait.data.store import TokenStoreWriter
 from plait.errors import Refusal
 from plait.limits import BLOCK_TOKENS
 
@@ -15,7 +15,7 @@ _PLACES_KEPT = 3
 
 
 @dataclass(frozen=True)
-class Lengths:
+class LengthLimits:
     given: int | None
     """`data.max_length`."""
     positions: int | None
@@ -49,7 +49,7 @@ class Item(NamedTuple):
 class Fitter:
     """Documents are joined and cut into blocks, of which the last is shorter. Other rows follow `data.overlong`."""
 
-    def __init__(self, lengths: Lengths, writer: StoreWriter) -> None:
+    def __init__(self, lengths: LengthLimits, writer: TokenStoreWriter) -> None:
         self._lengths, self._writer = lengths, writer
         self._rest: list[np.ndarray] = []
         self._rest_length, self._rest_place = 0, ""

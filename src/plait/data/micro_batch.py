@@ -6,44 +6,44 @@ import numpy as np
 import torch
 
 from plait.data.batch import NO_TARGET, Batch
-from plait.data.packing import Bundle, Packing
-from plait.kernels.uploads import Places, upload
+from plait.data.packing import Packing, SampleGroup
+from plait.kernels.uploads import Indices, upload
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     inputs: dict[str, torch.Tensor]
     """The model's arguments, each `[lanes, length]`."""
-    lane_lengths: list[list[int]]
+    segment_lengths: list[list[int]]
     """The lengths of each lane's rows. Filler makes rows of its own."""
     indices: list[int]
     """The batch's rows that are here; none in a micro-batch that only keeps a rank in step."""
     width: int
-    tokens: Places
+    tokens: Indices
     """Where the real tokens are, in the flattened lanes."""
     row_sizes: list[tuple[int, int]]
     """How many of those, and how many of the targets, belong to each row in turn."""
     token_places: torch.Tensor
     """Where the real tokens are in the flattened `[len(indices), width]`."""
-    predictors: Places
+    predictors: Indices
     """Where the tokens before targets are, in the flattened lanes."""
     targets: torch.Tensor
     target_places: torch.Tensor
 
 
-def lay_out(batch: Batch, bundle: Bundle, packing: Packing, device: torch.device) -> MicroBatch:
+def collate(batch: Batch, bundle: SampleGroup, packing: Packing, device: torch.device) -> MicroBatch:
     lanes = packing.lanes(bundle)
     length = packing.length(lanes)
     slots = {index: slot for slot, index in enumerate(bundle.indices)}
     # In packed lanes filler is cut into short rows, which no position table is too short for.
-    longest_filler = max(2, bundle.longest) if packing.shares_lanes else length
+    longest_filler = max(2, bundle.longest) if packing.packs_rows else length
 
-    lane_lengths = []
+    segment_lengths = []
     tokens, sources, places, is_first = [], [], [], []
     for number, lane in enumerate(lanes):
         lengths = [len(row) for row in lane]
         whole, rest = divmod(length - sum(lengths), longest_filler)
-        lane_lengths.append(lengths + [longest_filler] * whole + [rest] * (rest > 0))
+        segment_lengths.append(lengths + [longest_filler] * whole + [rest] * (rest > 0))
         tokens.append(number * length + np.arange(sum(lengths)))
         for row in lane:
             sources.append(row.index * batch.width + row.columns)
@@ -62,10 +62,12 @@ def lay_out(batch: Batch, bundle: Bundle, packing: Packing, device: torch.device
     inputs |= {
         key: in_lanes(batch.per_token[key]) for key in ("position_ids", "token_type_ids") if key in batch.per_token
     }
-    if packing.shares_lanes:
-        inputs["position_ids"] = np.stack([np.concatenate([np.arange(n) for n in lengths]) for lengths in lane_lengths])
+    if packing.packs_rows:
+        inputs["position_ids"] = np.stack(
+            [np.concatenate([np.arange(n) for n in lengths]) for lengths in segment_lengths]
+        )
     else:
-        inputs["attention_mask"] = (np.arange(length) < np.array([lengths[:1] for lengths in lane_lengths])).astype(
+        inputs["attention_mask"] = (np.arange(length) < np.array([lengths[:1] for lengths in segment_lengths])).astype(
             np.int64
         )
 
@@ -75,13 +77,13 @@ def lay_out(batch: Batch, bundle: Bundle, packing: Packing, device: torch.device
     predictor = token[is_target] - 1
     return MicroBatch(
         inputs={key: upload(value, device) for key, value in inputs.items()},
-        lane_lengths=lane_lengths,
+        segment_lengths=segment_lengths,
         indices=list(bundle.indices),
         width=batch.width,
-        tokens=Places(upload(token, device), token),
+        tokens=Indices(upload(token, device), token),
         row_sizes=[(len(row), row.targets) for lane in lanes for row in lane],
         token_places=upload(place, device),
-        predictors=Places(upload(predictor, device), predictor),
+        predictors=Indices(upload(predictor, device), predictor),
         targets=upload(labels[is_target], device),
         target_places=upload(place[is_target], device),
     )

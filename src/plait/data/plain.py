@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from plait.data.feed import Share
-from plait.data.fields import Fields
-from plait.data.packing import deal
+from plait.data.feed import LocalBatch
+from plait.data.fields import BaseBatch
+from plait.data.packing import balance
 from plait.errors import Refusal
 
 _USUAL_INPUTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 
 
-class PlainMicroBatch(NamedTuple):
+class SequentialMicroBatch(NamedTuple):
     inputs: Any
     indices: list[int]
 
 
-class PlainBatch(Fields):
+class SequentialBatch(BaseBatch):
     def __init__(self, given: Mapping[str, Any]) -> None:
         inputs = _inputs(given)
         self._is_tuple = isinstance(inputs, tuple | list)
@@ -65,18 +65,18 @@ def _inputs(given: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class PlainFeed:
+class SequentialMicroBatcher:
     budget: int
     dtype: torch.dtype
     _roles: dict[tuple[int, int], bool] = field(default_factory=dict)
 
-    def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> Share:
+    def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         if not has_function:
             raise Refusal(
                 "An nn.Sequential has no built-in loss. Pass loss=lambda out, rows: plait.Loss(sum=..., count=...), "
                 "where `out` is what the last layer returns."
             )
-        batch = PlainBatch(given)
+        batch = SequentialBatch(given)
         for (place, ndim), is_per_row in batch.roles().items():
             if self._roles.setdefault((place, ndim), is_per_row) != is_per_row:
                 raise Refusal(
@@ -84,19 +84,19 @@ class PlainFeed:
                     "micro-batches, and not in others. Give a tensor that all rows share a first dimension of 1."
                 )
         bundles: list[list[int]] = []
-        for group in deal(batch.groups, ranks, len)[rank]:
+        for group in balance(batch.groups, ranks, len)[rank]:
             if not bundles or (len(bundles[-1]) + len(group)) * batch.row_tokens > self.budget:
                 bundles.append([])
             bundles[-1] += group
 
-        def micro_batch(number: int, device: torch.device, sample: Any) -> PlainMicroBatch:
+        def micro_batch(number: int, device: torch.device, sample: Any) -> SequentialMicroBatch:
             indices = bundles[number] if number < len(bundles) else []
-            source = batch if batch.size else PlainBatch({"inputs": sample})
-            return PlainMicroBatch(self._cast(source.inputs(indices or [0], device)), indices)
+            source = batch if batch.size else SequentialBatch({"inputs": sample})
+            return SequentialMicroBatch(self._cast(source.inputs(indices or [0], device)), indices)
 
         tokens = sum(map(len, bundles)) * batch.row_tokens
         sample = batch.inputs([0], torch.device("cpu")) if batch.size and ranks == 1 else None
-        return Share(batch, len(bundles), tokens, tokens, micro_batch, sample)
+        return LocalBatch(batch, len(bundles), tokens, tokens, micro_batch, sample)
 
     def _cast(self, inputs: Any) -> Any:
         """The first tensor is what the layers compute on. The others may be masks or weights, and keep their dtype."""

@@ -15,34 +15,34 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.columns import PREFERENCE_IDS, Columns, Fields
-from plait.data.files.row import Row
+from plait.data.columns import PREFERENCE_IDS, Columns, RowFields
+from plait.data.files.row import SourceRow
 from plait.data.files.source import Source
-from plait.data.lengths import Fitter, Item, Lengths
-from plait.data.prompts import completion_text
-from plait.data.records import Chat, Document, Ids, Pair, Record, records_of
-from plait.data.store import StoreWriter, Summary
-from plait.data.tokens import Encoder, Tokens
+from plait.data.lengths import Fitter, Item, LengthLimits
+from plait.data.prompts import decode_completion
+from plait.data.records import Chat, Document, Ids, PromptCompletion, Record, records_of
+from plait.data.store import DataStats, TokenStoreWriter
+from plait.data.tokens import RecordTokenizer, Tokens
 from plait.data.unfinished import Unfinished
 from plait.data.unread import lost_columns, undecided
 from plait.data.workers import in_order
 
 log = logging.getLogger("plait")
 
-Transform = Callable[[Row], dict[str, Any] | None]
+Transform = Callable[[SourceRow], dict[str, Any] | None]
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 2**20
 _SECONDS_BETWEEN_LINES = 10
 
 
 @dataclass(frozen=True)
-class Rules:
+class PrepareConfig:
     """All that settles a source's tokens, besides the tokenizer and a transform."""
 
     columns: Columns
     adds_eos: bool
     vocabulary: int
-    lengths: Lengths
+    lengths: LengthLimits
     date: str | None
     """The day that the chat template writes, if it writes one."""
 
@@ -51,7 +51,7 @@ class _Tokenized(NamedTuple):
     """A group of rows."""
 
     items: list[Item]
-    found: Summary
+    found: DataStats
 
     def as_bytes(self) -> bytes:
         items = [item._replace(rows=[row.shape[1] for row in item.rows]) for item in self.items]
@@ -64,15 +64,15 @@ class _Tokenized(NamedTuple):
         items, found = json.loads(head)
         ends = np.cumsum([2 * length for _, lengths, *_ in items for length in lengths], dtype=int)
         rows = (row.reshape(2, -1) for row in np.split(np.frombuffer(tokens, "<i4"), ends))
-        return cls([Item(place, [next(rows) for _ in own], *rest) for place, own, *rest in items], Summary.of(found))
+        return cls([Item(place, [next(rows) for _ in own], *rest) for place, own, *rest in items], DataStats.of(found))
 
 
 def prepare(
     source: Source,
-    rules: Rules,
+    rules: PrepareConfig,
     tokenizer: Any,
     transform: Transform | None,
-    writer: StoreWriter,
+    writer: TokenStoreWriter,
     unfinished: Path | None = None,
 ) -> None:
     """Rows whose tokens are in `unfinished` are still read and transformed, since a transform may keep state."""
@@ -93,7 +93,7 @@ def prepare(
     rules.columns.check_named(source.place, list(summary.columns))
 
 
-def _with_progress(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
+def _with_progress(source: Source, rows: Iterator[SourceRow]) -> Iterator[SourceRow]:
     next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
     for row in rows:
         if time.monotonic() > next_line:
@@ -102,7 +102,7 @@ def _with_progress(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
         yield row
 
 
-def _transformed(rows: Iterator[Row], transform: Transform, counts: Counter[str]) -> Iterator[Row]:
+def _transformed(rows: Iterator[SourceRow], transform: Transform, counts: Counter[str]) -> Iterator[SourceRow]:
     for row in rows:
         if (fields := transform(row)) is None:
             counts["dropped"] += 1
@@ -110,7 +110,7 @@ def _transformed(rows: Iterator[Row], transform: Transform, counts: Counter[str]
             yield replace(row, fields=fields)
 
 
-def _groups(rows: Iterator[Row]) -> Iterator[tuple[bytes, list[Row]]]:
+def _groups(rows: Iterator[SourceRow]) -> Iterator[tuple[bytes, list[SourceRow]]]:
     """Each with its digest."""
     group, size, digest = [], 0, hashlib.sha256()
     for row in rows:
@@ -127,12 +127,15 @@ def _groups(rows: Iterator[Row]) -> Iterator[tuple[bytes, list[Row]]]:
 class _Tokenizing:
     """The part of the work that other processes can do."""
 
-    def __init__(self, rules: Rules, tokenizer: Any) -> None:
-        self._columns, self._encoder = rules.columns, Encoder(tokenizer, rules.vocabulary, rules.adds_eos, rules.date)
+    def __init__(self, rules: PrepareConfig, tokenizer: Any) -> None:
+        self._columns, self._encoder = (
+            rules.columns,
+            RecordTokenizer(tokenizer, rules.vocabulary, rules.adds_eos, rules.date),
+        )
 
-    def __call__(self, rows: list[Row]) -> _Tokenized:
-        reads, found, kept = self._columns.reads, Summary(), []
-        lost: dict[str, Fields] = {}
+    def __call__(self, rows: list[SourceRow]) -> _Tokenized:
+        reads, found, kept = self._columns.reads, DataStats(), []
+        lost: dict[str, RowFields] = {}
         self._encoder.remarks = remarks = found.counts
         for row in rows:
             if _is_blank(row.fields) and not (reads == "prompts" and self._columns.fit(list(row.fields))):
@@ -152,7 +155,7 @@ class _Tokenizing:
             found.shapes[" and ".join(fields.names[role] for role in fields.shape) + " as chats" * is_chat] += 1
             remarks.update(
                 chats=is_chat,
-                plain=isinstance(records[0], Pair),
+                plain=isinstance(records[0], PromptCompletion),
                 chosen=reads == "examples" and ("rejected" in fields or fields.shape == PREFERENCE_IDS),
             )
         if lost:
@@ -161,7 +164,7 @@ class _Tokenizing:
         items = [self._item(fields, records[0], [next(tokens) for _ in records]) for fields, records in kept]
         return _Tokenized(items, found)
 
-    def _check_ids(self, fields: Fields, record: Ids) -> None:
+    def _check_ids(self, fields: RowFields, record: Ids) -> None:
         size = self._encoder.vocabulary
         for roles, ids in (
             (("input_ids", "prompt_ids", *PREFERENCE_IDS), record.input_ids),
@@ -175,14 +178,14 @@ class _Tokenizing:
                     + f", or set model.config.vocab_size={wrong + 1}" * (wrong > 0),
                 )
 
-    def _item(self, fields: Fields, record: Record, tokens: list[Tokens]) -> Item:
+    def _item(self, fields: RowFields, record: Record, tokens: list[Tokens]) -> Item:
         row, note = fields.row, None
-        if tokens[1:] and isinstance(record, Pair) and not record.prompt:
+        if tokens[1:] and isinstance(record, PromptCompletion) and not record.prompt:
             self._mask_shared_start(tokens[0].row, tokens[1].row)
         if self._columns.reads == "prompts":
             text = tokens[0].text
             if isinstance(record, Ids):
-                text = fields.text("prompt") or completion_text(self._encoder.tokenizer, "", [], record.input_ids)
+                text = fields.text("prompt") or decode_completion(self._encoder.tokenizer, "", [], record.input_ids)
             columns = {name: value for name, value in row.fields.items() if name not in self._columns.joined}
             note = {"text": text, "columns": columns, "messages": getattr(record, "messages", None)}
         return Item(row.place, [own.row for own in tokens], isinstance(record, Document), note)

@@ -18,7 +18,7 @@ class Prompt:
     """Of a chat."""
 
 
-def left_padded(prompts: Sequence[list[int]]) -> dict[str, Any]:
+def pad_left(prompts: Sequence[list[int]]) -> dict[str, Any]:
     width = max(map(len, prompts))
     return {
         "input_ids": torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts]),
@@ -26,7 +26,7 @@ def left_padded(prompts: Sequence[list[int]]) -> dict[str, Any]:
     }
 
 
-def completion_text(tokenizer: Any | None, text: str, prompt: list[int], new: list[int]) -> str:
+def decode_completion(tokenizer: Any | None, text: str, prompt: list[int], new: list[int]) -> str:
     """What follows the prompt's `text`. It is decoded after that, since many tokenizers drop a text's first space."""
     if tokenizer is None:
         return "".join(f" {token}" for token in new)

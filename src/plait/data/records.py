@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from plait.data.batch import NO_TARGET
-from plait.data.chats.messages import Message, is_taught, messages_in, turn
+from plait.data.chats.messages import Message, is_taught, make_message, messages_in
 from plait.data.chats.overlap import shared_start
-from plait.data.columns import PREFERENCE, PREFERENCE_IDS, Fields, Reads, plain_name
+from plait.data.columns import PREFERENCE, PREFERENCE_IDS, RowFields, RowKind, plain_name
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Ids:
 
 
 @dataclass(frozen=True)
-class Pair:
+class PromptCompletion:
     prompt: str
     completion: str | None
     """`None` where the model is to write it."""
@@ -42,12 +42,12 @@ class Chat:
     """`data.columns.ignore`, in lower case."""
 
 
-Record = Ids | Pair | Document | Chat
+Record = Ids | PromptCompletion | Document | Chat
 
 _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:')
 
 
-def records_of(fields: Fields, reads: Reads) -> tuple[Record, ...]:
+def records_of(fields: RowFields, reads: RowKind) -> tuple[Record, ...]:
     """One, or the chosen and the rejected."""
     if reads == "prompts":
         return (_prompt(fields),)
@@ -56,7 +56,7 @@ def records_of(fields: Fields, reads: Reads) -> tuple[Record, ...]:
     return (_example(fields),)
 
 
-def _example(fields: Fields) -> Record:
+def _example(fields: RowFields) -> Record:
     match fields.shape:
         case ("input_ids",):
             return _ids(fields)
@@ -73,14 +73,14 @@ def _example(fields: Fields) -> Record:
     return _completed(fields, "completion")
 
 
-def _prompt(fields: Fields) -> Record:
+def _prompt(fields: RowFields) -> Record:
     (role,) = fields.shape
     if role == "input_ids":
         if not (ids := _ids(fields).input_ids):
             raise fields.wrong(role, "is empty. A prompt needs at least one token")
         return Ids(ids, [NO_TARGET] * len(ids))
     if role != "instruction" and role != "messages" and not _is_chat(fields, role):
-        return Pair(fields.text(role), None)
+        return PromptCompletion(fields.text(role), None)
     messages = _instruction(fields) if role == "instruction" else messages_in(fields, role)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
@@ -89,7 +89,7 @@ def _prompt(fields: Fields) -> Record:
     return replace(_chat(fields, messages, []), taught=None)
 
 
-def _preference(fields: Fields) -> tuple[Record, ...]:
+def _preference(fields: RowFields) -> tuple[Record, ...]:
     if fields.shape == PREFERENCE_IDS:
         before = fields.ids("prompt_ids")
         return tuple(Ids(before + own, [NO_TARGET] * len(before) + own) for own in map(fields.ids, PREFERENCE_IDS))
@@ -100,43 +100,45 @@ def _preference(fields: Fields) -> tuple[Record, ...]:
     return tuple(_completed(fields, side) for side in PREFERENCE)
 
 
-def _completed(fields: Fields, role: str) -> Pair | Chat:
+def _completed(fields: RowFields, role: str) -> PromptCompletion | Chat:
     if "prompt" in fields or not fields.names.keys() & {"messages", "instruction"}:
         if not (_is_chat(fields, "prompt") or _is_chat(fields, role)):
-            return Pair(fields.text("prompt"), fields.text(role))
+            return PromptCompletion(fields.text("prompt"), fields.text(role))
         before = _turns(fields, "prompt", "user")
     else:
         before = messages_in(fields, "messages") if "messages" in fields else _instruction(fields)
     return _chat(fields, before, _turns(fields, role, "assistant"))
 
 
-def _turns(fields: Fields, role: str, speaker: str) -> list[Message]:
+def _turns(fields: RowFields, role: str, speaker: str) -> list[Message]:
     if role not in fields:
         return []
     is_text = role != "messages" and not _is_chat(fields, role)
-    return [turn(speaker, fields.text(role))] if is_text else messages_in(fields, role)
+    return [make_message(speaker, fields.text(role))] if is_text else messages_in(fields, role)
 
 
-def _is_chat(fields: Fields, role: str) -> bool:
+def _is_chat(fields: RowFields, role: str) -> bool:
     value = fields.value(role)
     return bool(_MESSAGES_AS_JSON.match(value)) if isinstance(value, str) else isinstance(value, list | dict)
 
 
-def _instruction(fields: Fields) -> list[Message]:
+def _instruction(fields: RowFields) -> list[Message]:
     history = fields.structure("history") or []
     if not (
         isinstance(history, list) and all(type(own) is list and [*map(type, own)] == [str, str] for own in history)
     ):
         raise fields.wrong("history", "must be a list of pairs, each of an instruction and its output")
-    earlier = [turn(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]
+    earlier = [
+        make_message(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
     texts = (text for text in map(fields.text, ("instruction", "input")) if text.strip())
-    return [*earlier, turn("user", "\n\n".join(texts))]
+    return [*earlier, make_message("user", "\n\n".join(texts))]
 
 
-def _chat(fields: Fields, before: list[Message], answers: list[Message]) -> Chat:
+def _chat(fields: RowFields, before: list[Message], answers: list[Message]) -> Chat:
     """Only the assistant's messages among `answers` are targets."""
     if all(message["role"] != "system" for message in [*before, *answers][:1]) and (system := fields.text("system")):
-        before = [turn("system", system), *before]
+        before = [make_message("system", system), *before]
     if not isinstance(options := fields.structure("chat_template_kwargs") or {}, dict):
         raise fields.wrong("chat_template_kwargs", 'must be a mapping, such as {"enable_thinking": false}')
     if tools := fields.structure("tools"):
@@ -147,7 +149,7 @@ def _chat(fields: Fields, before: list[Message], answers: list[Message]) -> Chat
     return Chat([*before, *answers], taught, options, frozenset(map(plain_name, fields.columns.ignored)))
 
 
-def _ids(fields: Fields) -> Ids:
+def _ids(fields: RowFields) -> Ids:
     ids = fields.ids("input_ids")
     roles = "labels", "completion_mask", "attention_mask"
     labels, taught, mask = lists = [fields.ids(role) if role in fields else None for role in roles]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.files.row import Row
+from plait.data.files.row import SourceRow
 from plait.data.files.source import Source
-from plait.data.preparation import Rules, Transform, prepare
-from plait.data.store import Store, StoreWriter, Summary
+from plait.data.preparation import PrepareConfig, Transform, prepare
+from plait.data.store import DataStats, TokenStore, TokenStoreWriter
 
 _MOST_ROWS, _MOST_TOKENS = 512, 2**17
 _MOST_READ = 20_000
@@ -21,15 +21,15 @@ class _Enough(Exception):
     pass
 
 
-class Sample(StoreWriter):
+class LengthSample(TokenStoreWriter):
     def __init__(self) -> None:
-        self.summary = Summary()
+        self.summary = DataStats()
         self.lengths: list[int] = []
         self.targets = 0
         self.is_whole = False
 
     @classmethod
-    def of_store(cls, store: Store, rows_per_item: int) -> "Sample":
+    def from_store(cls, store: TokenStore, rows_per_item: int) -> "LengthSample":
         sample = cls()
         with suppress(_Enough):
             for first in range(0, len(store), rows_per_item):
@@ -38,10 +38,12 @@ class Sample(StoreWriter):
         return sample
 
     @classmethod
-    def of_source(cls, source: Source, rules: Rules, tokenizer: Any, transform: Transform | None) -> "Sample":
+    def from_source(
+        cls, source: Source, rules: PrepareConfig, tokenizer: Any, transform: Transform | None
+    ) -> "LengthSample":
         sample, read = cls(), count()
 
-        def bounded(row: Row) -> dict[str, Any] | None:
+        def bounded(row: SourceRow) -> dict[str, Any] | None:
             if next(read) == _MOST_READ:
                 raise _Enough
             return transform(row) if transform else row.fields

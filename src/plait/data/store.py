@@ -12,13 +12,13 @@ from typing import IO, Any
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.watching import Stamps
+from plait.data.watching import FileStamps
 
 _SUMMARY, _PIECES = "summary.json", ("rows", "notes", "places")
 
 
 @dataclass
-class Summary:
+class DataStats:
     counts: Counter[str] = field(default_factory=Counter)
     """Of `rows`, `tokens` and `targets`, and of the rows that there is something to say about."""
     lengths: Counter[str] = field(default_factory=Counter)
@@ -33,16 +33,16 @@ class Summary:
     """The places of the first such rows, and their lengths."""
 
     @classmethod
-    def of(cls, stored: dict[str, dict[str, int]]) -> "Summary":
+    def of(cls, stored: dict[str, dict[str, int]]) -> "DataStats":
         return cls(**{name: Counter(counts) for name, counts in stored.items()})
 
-    def __iadd__(self, other: "Summary") -> "Summary":
+    def __iadd__(self, other: "DataStats") -> "DataStats":
         for name, own in vars(self).items():
             own.update(vars(other)[name])
         return self
 
 
-class _Pieces:
+class _ByteArrays:
     """Runs of bytes in one file, and where each ends in another."""
 
     def __init__(self, path: Path) -> None:
@@ -82,14 +82,14 @@ def _mapped(path: Path) -> mmap.mmap | bytes:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
 
 
-class Store:
+class TokenStore:
     def __init__(self, folder: Path) -> None:
         stored = json.loads((folder / _SUMMARY).read_bytes())
         self.fingerprint: str = stored["fingerprint"]
-        self.summary = Summary.of(stored["summary"])
-        self.watched: Stamps = stored["watched"]
+        self.summary = DataStats.of(stored["summary"])
+        self.watched: FileStamps = stored["watched"]
         """The files that the transform has read."""
-        self._rows, self._notes, self._places = (_Pieces(folder / name) for name in _PIECES)
+        self._rows, self._notes, self._places = (_ByteArrays(folder / name) for name in _PIECES)
         self.lots = np.frombuffer(_mapped(folder / "lots"), "<u8")
         """For each item a number that is as good as drawn, but follows from its tokens."""
 
@@ -121,15 +121,15 @@ class Store:
         self._notes.let_go()
 
 
-class StoreWriter:
+class TokenStoreWriter:
     def __init__(self, folder: Path) -> None:
-        self.summary = Summary()
-        self.watched: Stamps = {}
+        self.summary = DataStats()
+        self.watched: FileStamps = {}
         self._folder, self._files, self._digest = folder, ExitStack(), hashlib.sha256()
         self._rows, self._notes, self._places = (_PiecesWriter(folder / name, self._files) for name in _PIECES)
         self._lots = self._files.enter_context(_created(folder / "lots"))
 
-    def __enter__(self) -> "StoreWriter":
+    def __enter__(self) -> "TokenStoreWriter":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.chats.template import Template
+from plait.data.chats.template import ChatTemplate
 from plait.data.chats.transcript import Span, Transcripts
 from plait.data.encoding import Encoding, Encodings
-from plait.data.records import Chat, Document, Ids, Pair, Record
+from plait.data.records import Chat, Document, Ids, PromptCompletion, Record
 from plait.errors import Refusal, Undecided
 
 _START, _END = itemgetter(0), itemgetter(1)
@@ -28,7 +28,7 @@ class Tokens(NamedTuple):
     """Of a prompt, as the model is given it."""
 
 
-class _Text(NamedTuple):
+class _RenderedRecord(NamedTuple):
     text: str
     spans: Sequence[Span] = ()
     stops: Sequence[tuple[int, str]] = ()
@@ -37,7 +37,7 @@ class _Text(NamedTuple):
 
 
 @dataclass
-class Encoder:
+class RecordTokenizer:
     tokenizer: Any
     """`None` if the model has none."""
     vocabulary: int
@@ -49,7 +49,7 @@ class Encoder:
 
     def __call__(self, records: Sequence[tuple[str, Record]]) -> Iterator[Tokens]:
         """Each record comes with its place, for messages."""
-        texts: list[_Text | None] = []
+        texts: list[_RenderedRecord | None] = []
         for place, record in records:
             with _blaming(place):
                 texts.append(None if isinstance(record, Ids) else self._text_of(record))
@@ -64,21 +64,23 @@ class Encoder:
                     self._check(row)
             yield Tokens(row, text.text if text and _is_prompt(record) else "")
 
-    def _text_of(self, record: Pair | Document | Chat) -> _Text:
+    def _text_of(self, record: PromptCompletion | Document | Chat) -> _RenderedRecord:
         _check_tokenizer(self.tokenizer, needs_eos=not _is_prompt(record))
         if isinstance(record, Document):
-            text = _Text(
+            text = _RenderedRecord(
                 (record.lead_in or "") + record.text, is_framed=record.lead_in is None and self._needs_bos(record.text)
             )
-        elif isinstance(record, Pair):
+        elif isinstance(record, PromptCompletion):
             whole = record.prompt + (record.completion or "")
             spans = [(len(record.prompt), len(whole))] * (record.completion is not None)
-            text = _Text(whole, spans, is_framed=self._needs_bos(whole))
+            text = _RenderedRecord(whole, spans, is_framed=self._needs_bos(whole))
             self.remarks["empty"] += record.completion == ""
         elif record.messages:
-            text = _Text(*self._transcripts.of(record.messages, record.taught, record.options, record.ignored))
+            text = _RenderedRecord(
+                *self._transcripts.of(record.messages, record.taught, record.options, record.ignored)
+            )
         else:
-            text = _Text("")
+            text = _RenderedRecord("")
         try:
             text.text.encode()
         except UnicodeEncodeError:
@@ -88,11 +90,11 @@ class Encoder:
     def _needs_bos(self, text: str) -> bool:
         return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
 
-    def _encoded(self, texts: list[_Text | None], is_framed: bool) -> Iterator[Encoding]:
+    def _encoded(self, texts: list[_RenderedRecord | None], is_framed: bool) -> Iterator[Encoding]:
         own = [text.text for text in texts if text and text.is_framed == is_framed]
         return self._encodings(own, is_framed) if own else iter(())
 
-    def _labelled(self, record: Record, text: _Text, encoding: Encoding) -> np.ndarray:
+    def _labelled(self, record: Record, text: _RenderedRecord, encoding: Encoding) -> np.ndarray:
         if isinstance(record, Document):
             return np.stack([self._of_document(record, encoding)] * 2)
         if _is_prompt(record):
@@ -104,10 +106,12 @@ class Encoder:
             first = bisect_right(offsets, start, key=_END)
             stop = bisect_left(offsets, end, key=_START) if end < len(text.text) else len(offsets)
             labels[first:stop] = ids[first:stop]
-            self.remarks["straddling"] += bool(isinstance(record, Pair) and first < stop and offsets[first][0] < start)
+            self.remarks["straddling"] += bool(
+                isinstance(record, PromptCompletion) and first < stop and offsets[first][0] < start
+            )
         for end, token in text.stops:
             labels[bisect_left(offsets, end, key=_START) :][:1] = self.tokenizer.convert_tokens_to_ids(token)
-        if not (isinstance(record, Pair) and self.adds_eos):
+        if not (isinstance(record, PromptCompletion) and self.adds_eos):
             return row
         row, eos = row[:, : len(offsets)], self.tokenizer.eos_token_id
         return row if row[1, -1:].tolist() == [eos] else np.append(row, np.full((2, 1), eos, "<i4"), 1)
@@ -120,7 +124,7 @@ class Encoder:
             ids = ids[first : len(offsets) if document.goes_on else None]
         return ids if document.goes_on or ids[-1:].tolist() == [eos] else np.append(ids, np.int32(eos))
 
-    def _of_prompt(self, text: _Text, encoding: Encoding) -> Sequence[int]:
+    def _of_prompt(self, text: _RenderedRecord, encoding: Encoding) -> Sequence[int]:
         """An empty one is the start of a text."""
         if (end := self._start_of_reply(text.text, len(text.text))) < len(text.text):
             (encoding,) = self._encodings([text.text[:end]], text.is_framed)
@@ -157,7 +161,7 @@ class Encoder:
 
     @cached_property
     def _transcripts(self) -> Transcripts:
-        return Transcripts(Template(self.tokenizer, self.date), is_stock=not self.adds_eos)
+        return Transcripts(ChatTemplate(self.tokenizer, self.date), is_stock=not self.adds_eos)
 
 
 def _without_targets(ids: Sequence[int]) -> np.ndarray:
@@ -175,7 +179,7 @@ def _offsets_of_text(encoding: Encoding) -> Sequence[Span]:
 
 
 def _is_prompt(record: Record) -> bool:
-    return (isinstance(record, Pair) and record.completion is None) or (
+    return (isinstance(record, PromptCompletion) and record.completion is None) or (
         isinstance(record, Chat) and record.taught is None
     )
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal
 
-from plait.data.columns import NAMES, PREFERENCE, Fields, plain_name
-from plait.errors import Undecided, some
+from plait.data.columns import COLUMN_NAMES, PREFERENCE, RowFields, plain_name
+from plait.errors import Undecided, list_some
 
 _Kind = Literal["prompt", "role", "weight", "label", "remark", "metadata", "unknown"]
 
@@ -29,27 +29,27 @@ _WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]|[^\s\u0e00-\u109f
 _ALPACA = "Below is an instruction that describes a task"
 
 
-def lost_columns(fields: Fields) -> list[str]:
+def lost_columns(fields: RowFields) -> list[str]:
     return [name for name in fields.unread if _is_lost(fields, name)]
 
 
-def undecided(fields: Fields, names: Sequence[str]) -> Undecided:
+def undecided(fields: RowFields, names: Sequence[str]) -> Undecided:
     """`fields` is the first row that would lose one of `names`."""
     columns, remedy = fields.columns, "To use it, put it into the row with data.transform."
     role = next((role for role in ("instruction", "prompt", "text") if fields.has_read(role)), None)
-    if plain_name(names[0]) in NAMES["completion"] and (reply := {"completion", "output"} & set(fields.shape)):
+    if plain_name(names[0]) in COLUMN_NAMES["completion"] and (reply := {"completion", "output"} & set(fields.shape)):
         remedy = f"To learn `{names[0]}` as the reply, set {_word(reply.pop(), names[0])}."
     elif role and all(isinstance(text, str) for text in _members(fields.row.fields[names[0]])):
         own = fields.names[role]
         joined = {**columns.named, role: [names[0], *columns.joined.get(own, [own])]}
-        if role == "prompt" and plain_name(names[0]) in NAMES["system"]:
+        if role == "prompt" and plain_name(names[0]) in COLUMN_NAMES["system"]:
             remedy = f"To make chats of such rows, with a system message, set {_word('instruction', own)}"
             remedy += " in place of data.columns.prompt." if "prompt" in columns.named else "."
         elif isinstance(fields.row.fields[own], str):
             remedy = f"To put `{names[0]}` before `{own}`, set {_word(role, joined[role])}, or use data.transform."
     return Undecided(
-        f"{fields.row.place}: {some([f'`{name[:40]}`' for name in names], 12)} would be left out, since the row is "
-        f"read from {some([f'`{name}`' for name in fields.read], 12)}. {remedy}\n"
+        f"{fields.row.place}: {list_some([f'`{name[:40]}`' for name in names], 12)} would be left out, since the row is "
+        f"read from {list_some([f'`{name}`' for name in fields.read], 12)}. {remedy}\n"
         f"To train without {'them' if names[1:] else 'it'}, set {_word('ignore', [*columns.ignored, *names])}",
         {"ignore": list(names)},
     )
@@ -61,7 +61,7 @@ def _word(role: str, names: str | Sequence[str]) -> str:
     return shlex.quote(f"data.columns.{role}={listed[0] if is_plain else '[' + ','.join(listed) + ']'}")
 
 
-def _is_lost(fields: Fields, name: str) -> bool:
+def _is_lost(fields: RowFields, name: str) -> bool:
     value, kind, columns = fields.row.fields[name], _kind_of(name), fields.columns
     is_document = fields.shape == ("text",)
     if fields.has_read("input_ids") or fields.has_read("prompt_ids"):  # text beside ids is what they were made from
@@ -73,7 +73,7 @@ def _is_lost(fields: Fields, name: str) -> bool:
         return columns.reads != "prompts" and has_a_say and not is_implied
     if columns.reads == "prompts":  # rewards get the other columns
         is_chosen = set(fields.shape) <= columns.named.keys()
-        may_be_prompt = not is_chosen and plain_name(name) in (*NAMES["prompt"], "document")
+        may_be_prompt = not is_chosen and plain_name(name) in (*COLUMN_NAMES["prompt"], "document")
         return (kind == "prompt" or may_be_prompt) and not _is_repeated(fields, name)
     if kind == "weight" or (kind == "label" and value is False):
         return True
@@ -103,19 +103,19 @@ def _has_words(value: Any, most: int) -> bool:
 
 @lru_cache(maxsize=1024)
 def _kind_of(name: str) -> _Kind:
-    if any(plain_name(name) in NAMES[role] for role in _OF_A_PROMPT):
+    if any(plain_name(name) in COLUMN_NAMES[role] for role in _OF_A_PROMPT):
         return "prompt"
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
     if re.fullmatch(r"((choice|option|answer) )?[a-e]", " ".join(words)):
         return "prompt"
     if plain_name(name) == "train":
         return "weight"
-    if any(plain_name(name) in own for own in NAMES.values()):
+    if any(plain_name(name) in own for own in COLUMN_NAMES.values()):
         return "role"
     return _KINDS.get(words[-1]) or _KINDS.get(words[-1].removesuffix("s"), "unknown")
 
 
-def _is_repeated(fields: Fields, name: str) -> bool:
+def _is_repeated(fields: RowFields, name: str) -> bool:
     """Whether the columns that are read say the same, as a chat does with the `prompt` beside it."""
     replies = [fields.names.get(role) for role in ("completion", "output", *PREFERENCE)]
     is_of_prompt = _kind_of(name) == "prompt"

@@ -12,10 +12,10 @@ from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any
 
-Stamps = Mapping[str, str | None]
+FileStamps = Mapping[str, str | None]
 """By path; `None` for a file that isn't there."""
 
-_active: dict[int, "Watch"] = {}
+_active: dict[int, "FileWatcher"] = {}
 """By the thread that has begun it. Each sees the files of all threads, since a transform may start some."""
 
 
@@ -28,11 +28,11 @@ def stamp(path: str | Path) -> str | None:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def are_unchanged(stamps: Stamps) -> bool:
+def are_unchanged(stamps: FileStamps) -> bool:
     return all(stamp(path) == then for path, then in stamps.items())
 
 
-def texts_in(code: Path) -> list[str]:
+def string_literals(code: Path) -> list[str]:
     """Those that may name a file or an environment variable."""
     try:
         nodes = ast.walk(ast.parse(code.read_bytes()))
@@ -42,19 +42,19 @@ def texts_in(code: Path) -> list[str]:
     return sorted({text for text in texts if re.fullmatch(r"[^\n\0]{1,255}", text)})
 
 
-class Watch:
+class FileWatcher:
     def __init__(self, code: Path, known: Iterable[Path]) -> None:
         """The `known` files are compared by their content elsewhere."""
         self._read: dict[str, str | None] = {}
         self._exempt = set(map(str, known))
         # Compiled libraries, such as Arrow, open files without telling Python.
-        for name in (text for text in texts_in(code) if re.search(r"\w\.\w+$", text)):
+        for name in (text for text in string_literals(code) if re.search(r"\w\.\w+$", text)):
             for folder in (Path(), code.parent):
                 self._note(folder / os.path.expanduser(name), is_written=False)  # noqa: PTH111 (it never raises)
         _listen()
 
     @property
-    def stamps(self) -> Stamps:
+    def stamps(self) -> FileStamps:
         """From before each file was first read. Those that the transform writes are its own."""
         return {path: own for path, own in self._read.items() if path not in self._exempt}
 

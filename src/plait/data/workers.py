@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from plait.distributed.host import memory
+from plait.distributed.host import host_memory
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -34,7 +34,7 @@ def in_order(make: Callable[[], Callable[[T], U]], tasks: Iterable[T]) -> Genera
 def _worker_count() -> int:
     import loky
 
-    return int(min(loky.cpu_count(), memory().available // _BYTES_PER_WORKER))
+    return int(min(loky.cpu_count(), host_memory().available // _BYTES_PER_WORKER))
 
 
 def _pooled(make: Callable[[], Callable[[T], U]], tasks: Iterator[T], count: int) -> Iterator[U]:

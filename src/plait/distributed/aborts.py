@@ -15,7 +15,7 @@ _MOST_INTERFACES = 16
 
 
 @dataclass
-class Groups:
+class AbortableGroups:
     """Those made since the last failure. Every rank has the same `number`."""
 
     number: int = 0
@@ -36,12 +36,12 @@ class Groups:
                 group.abort()
 
 
-current = Groups()
+abortable_groups = AbortableGroups()
 
 
-def begin_anew() -> None:
-    global current
-    current = Groups(current.number + 1)
+def reset_abortable_groups() -> None:
+    global abortable_groups
+    abortable_groups = AbortableGroups(abortable_groups.number + 1)
 
 
 def _close_connections(group: dist.ProcessGroup) -> None:

@@ -12,7 +12,7 @@ from plait.distributed.whereabouts import BACKGROUND_THREAD
 from plait.watched import Waits, waits
 
 
-class Task:
+class BackgroundTask:
     """Its outcome is the same on every rank, but ranks learn it at different moments."""
 
     def __init__(self, future: Future[None]) -> None:
@@ -28,14 +28,14 @@ class Task:
         self._future.result()
 
 
-_unseen: set[Task] = set()
+_unseen: set[BackgroundTask] = set()
 _worker = ThreadPoolExecutor(1, BACKGROUND_THREAD)
 
 
-def start(work: Callable[[dist.ProcessGroup], None]) -> Task:
+def start(work: Callable[[dist.ProcessGroup], None]) -> BackgroundTask:
     future = _worker.submit(work, _group(dist.group.WORLD))
     shutdown.background_work.add(future)
-    _unseen.add(task := Task(future))
+    _unseen.add(task := BackgroundTask(future))
     return task
 
 
@@ -56,4 +56,4 @@ def _finish_at_exit() -> None:
 
 @cache
 def _group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=job.deadline())
+    return dist.new_group(backend="gloo", timeout=job.collective_timeout())

@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 A = TypeVar("A")
 R = TypeVar("R")
 
-_at_home: WeakValueDictionary[int, "InCaller[Any, Any]"] = WeakValueDictionary()
+_at_home: WeakValueDictionary[int, "LauncherCallback[Any, Any]"] = WeakValueDictionary()
 
 
-class InCaller(Generic[A, R]):
+class LauncherCallback(Generic[A, R]):
     """The function itself is never pickled. A launched rank sends its argument home, and waits for the result."""
 
     line: ClassVar[Connection]
@@ -30,12 +30,12 @@ class InCaller(Generic[A, R]):
     def __call__(self, argument: A) -> R:
         if self._function is not None:
             return self._function(argument)
-        self.line.send_bytes(pickle.dumps((None, Request(self._key, argument))))
+        self.line.send_bytes(pickle.dumps((None, CallbackRequest(self._key, argument))))
         result: R = self.line.recv()
         return result
 
 
-class Request(NamedTuple):
+class CallbackRequest(NamedTuple):
     key: int
     argument: Any
 

@@ -24,7 +24,7 @@ _AFTER_FAILURE = "after a failure"
 _SECONDS_BETWEEN_MEETINGS, _SECONDS_TO_UNWIND = 0.25, 5.0
 
 
-def together(call: str, work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+def all_gather_call(call: str, work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's result of `work`, in rank order. If it raises on one rank, it raises on all."""
     if dist.get_world_size() == 1:
         return [work()]
@@ -32,7 +32,7 @@ def together(call: str, work: Callable[[], T], group: dist.ProcessGroup | None =
     try:
         result = work()
     except Exception as error:
-        _exchange(call, portable(error, rank), None, group)
+        _exchange(call, picklable_error(error, rank), None, group)
         raise
     messages = _exchange(call, None, result, group)
     for _, failure, _ in messages:
@@ -48,18 +48,18 @@ def together(call: str, work: Callable[[], T], group: dist.ProcessGroup | None =
 
 
 @waits(Waits.FOR_RANK0)
-def from_first(call: str, work: Callable[[], T]) -> T:
+def run_on_rank0(call: str, work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone; every rank gets its result, or its error."""
-    first: Any = together(call, lambda: work() if dist.get_rank() == 0 else None)[0]
+    first: Any = all_gather_call(call, lambda: work() if dist.get_rank() == 0 else None)[0]
     return first
 
 
-def everywhere(call: str, work: Callable[[], T]) -> T:
+def run_on_all(call: str, work: Callable[[], T]) -> T:
     """Do `work` on every rank; each keeps its own result, but all share an error."""
-    return keep_and_tell(call, lambda: (work(), None))[0]
+    return run_and_all_gather(call, lambda: (work(), None))[0]
 
 
-def however_long(call: str, work: Callable[[], T]) -> T:
+def run_with_heartbeat(call: str, work: Callable[[], T]) -> T:
     """As `everywhere`, but never a hang: `work` runs in a thread, while the ranks keep meeting."""
     if dist.get_world_size() == 1:
         return work()
@@ -78,17 +78,17 @@ def however_long(call: str, work: Callable[[], T]) -> T:
 
     (worker := threading.Thread(target=run, daemon=True)).start()
     try:
-        while not all(together(call, has_ended)):
+        while not all(all_gather_call(call, has_ended)):
             pass
     except Stopped:
         if not future.done():  # it gets to wind up, as it would in the main thread
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(worker.ident or 0), ctypes.py_object(Stopped))
             worker.join(_SECONDS_TO_UNWIND)
         raise
-    return everywhere(call, future.result)
+    return run_on_all(call, future.result)
 
 
-def after_failure(error: Exception, result: T) -> list[tuple[Exception, T]]:
+def all_gather_errors(error: Exception, result: T) -> list[tuple[Exception, T]]:
     """Every rank's `error` and `result`. A rank that is in another agreement raises `error` there, and so comes too."""
     while True:
         messages = _exchange(_AFTER_FAILURE, error, result, None)
@@ -96,7 +96,7 @@ def after_failure(error: Exception, result: T) -> list[tuple[Exception, T]]:
             return [(pickle.loads(failure), own) for _, failure, own in messages]
 
 
-def keep_and_tell(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U]]:
+def run_and_all_gather(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U]]:
     """`work` gives one value for this rank to keep, and one that it tells to all."""
     kept: list[T] = []
 
@@ -105,7 +105,7 @@ def keep_and_tell(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U
         kept.append(own)
         return shared
 
-    everyones = together(call, told)
+    everyones = all_gather_call(call, told)
     return kept[0], everyones
 
 
@@ -128,7 +128,7 @@ def _exchange(call: str, error: Exception | None, result: Any, group: dist.Proce
 
 
 @contextmanager
-def naming_lost_ranks() -> Iterator[None]:
+def reporting_lost_ranks() -> Iterator[None]:
     """Inside a collective, the end of another rank shows only as a broken connection."""
     try:
         yield
@@ -138,7 +138,7 @@ def naming_lost_ranks() -> Iterator[None]:
         raise RankLost(f"Rank {dist.get_rank()} has lost its connection to a rank that has ended.") from error
 
 
-def portable(error: BaseException, rank: int) -> Exception:
+def picklable_error(error: BaseException, rank: int) -> Exception:
     """A copy of `error` that survives pickling, and carries its rank and traceback as a note."""
     if not isinstance(error, Exception):  # one rank's `sys.exit` is the job's failure, and no reason for others to exit
         ending, error = error, PlaitError(f"Rank {rank} was ended by {error!r} before its function returned.")

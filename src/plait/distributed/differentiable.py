@@ -7,35 +7,35 @@ import torch
 
 from plait.distributed.group import Group
 
-Move = Callable[[torch.Tensor], torch.Tensor]
+TensorOp = Callable[[torch.Tensor], torch.Tensor]
 
 
-def paired(tensor: torch.Tensor, forward: Move, backward: Move) -> torch.Tensor:
-    return _Paired.apply(tensor, forward, backward)
+def with_adjoint(tensor: torch.Tensor, forward: TensorOp, backward: TensorOp) -> torch.Tensor:
+    return _WithAdjoint.apply(tensor, forward, backward)
 
 
-def sum_forward(partial: torch.Tensor, group: Group) -> torch.Tensor:
+def reduce_from_tp_region(partial: torch.Tensor, group: Group) -> torch.Tensor:
     """From a term on each rank to their sum on all."""
-    return paired(partial, group.sum, _unchanged)
+    return with_adjoint(partial, group.sum, _unchanged)
 
 
-def sum_backward(shared: torch.Tensor, group: Group) -> torch.Tensor:
+def copy_to_tp_region(shared: torch.Tensor, group: Group) -> torch.Tensor:
     """For a tensor that all ranks have, and that each uses for its own part of the work."""
-    return paired(shared, _unchanged, group.sum)
+    return with_adjoint(shared, _unchanged, group.sum)
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     """The same numbers in the same storage, as a result that may be written into."""
-    return paired(tensor, _unchanged, _unchanged)
+    return with_adjoint(tensor, _unchanged, _unchanged)
 
 
 def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class _Paired(torch.autograd.Function):
+class _WithAdjoint(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, forward: Move, backward: Move) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, forward: TensorOp, backward: TensorOp) -> torch.Tensor:
         ctx.backward_move = backward
         # Autograd forbids writing into a view that a function returns, and models do write into their inputs.
         return forward(tensor).detach()

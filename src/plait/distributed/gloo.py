@@ -11,7 +11,7 @@ from plait.compat import fsdp
 from plait.phases import phase
 from plait.watched import Waits, waits
 
-_FEWEST_DIRECT = 2**20
+_MIN_UNBUFFERED_NUMEL = 2**20
 """Elements in a unit from which its tensors travel one by one, as they lie. For fewer, one message beats no copies."""
 
 
@@ -20,10 +20,10 @@ def can_overlap() -> bool:
     return torch.get_num_threads() > 1
 
 
-def serve(unit: Any) -> None:
+def install_fsdp_collectives(unit: Any) -> None:
     unit.set_custom_all_gather(AllGather())
     unit.set_custom_reduce_scatter(ReduceScatter())
-    fsdp.gather_in_place(unit, _FEWEST_DIRECT, _start_gather)
+    fsdp.gather_in_place(unit, _MIN_UNBUFFERED_NUMEL, _start_gather)
     fsdp.offer_gradients()
 
 
@@ -99,7 +99,7 @@ class AllGather(_Collective):
 class ReduceScatter(_Collective):
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         buffer = super().allocate(size, dtype=dtype, device=device)
-        if buffer.numel() >= _FEWEST_DIRECT:
+        if buffer.numel() >= _MIN_UNBUFFERED_NUMEL:
             vars(buffer)["gradients"] = []
         return buffer
 

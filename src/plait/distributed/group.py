@@ -23,7 +23,7 @@ class Group:
         """The same bits on every rank."""
         return tensor if self.size == 1 else self.gather(tensor).sum(0)
 
-    def sum_own(self, parts: torch.Tensor) -> torch.Tensor:
+    def reduce_scatter(self, parts: torch.Tensor) -> torch.Tensor:
         """The sum of every rank's `parts[self.rank]`."""
         return self.sum(parts)[self.rank]
 
@@ -31,7 +31,7 @@ class Group:
         """The tensor of rank `source`, which has `shape`."""
         return self.gather(own if source == self.rank else own.new_empty(shape))[source]
 
-    def sum_on(self, target: int, tensor: torch.Tensor) -> torch.Tensor | None:
+    def reduce(self, target: int, tensor: torch.Tensor) -> torch.Tensor | None:
         """The sum, which only rank `target` gets."""
         total = self.sum(tensor)
         return total if target == self.rank else None
@@ -41,7 +41,7 @@ class Group:
         return [Group() for _ in shape]
 
 
-class Processes(Group):
+class DistGroup(Group):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
 
@@ -57,7 +57,7 @@ class Processes(Group):
         dist.all_reduce(total, group=self._group)
         return total
 
-    def sum_own(self, parts: torch.Tensor) -> torch.Tensor:
+    def reduce_scatter(self, parts: torch.Tensor) -> torch.Tensor:
         own = parts.new_empty(parts.shape[1:])
         collective = gloo.ReduceScatter() if parts.is_cpu else compat.reduce_scatter_single
         collective(own.view(-1), parts.clone(memory_format=torch.contiguous_format).view(-1), group=self._group)
@@ -68,7 +68,7 @@ class Processes(Group):
         dist.broadcast(tensor, group=self._group, group_src=source)
         return tensor
 
-    def sum_on(self, target: int, tensor: torch.Tensor) -> torch.Tensor | None:
+    def reduce(self, target: int, tensor: torch.Tensor) -> torch.Tensor | None:
         # gloo's own reduce goes round the ring twice.
         terms = tensor.new_empty((self.size, *tensor.shape)) if target == self.rank else None
         dist.gather(tensor.contiguous(), None if terms is None else list(terms), group=self._group, group_dst=target)
@@ -77,19 +77,21 @@ class Processes(Group):
     def axes(self, shape: tuple[int, ...]) -> list[Group]:
         """For a group of neighbours. All of the job's ranks must ask at once."""
         return [
-            Processes(line_of(dist.group.WORLD, shape, axis)) if size > 1 else Group()
+            DistGroup(get_subgroup(dist.group.WORLD, shape, axis)) if size > 1 else Group()
             for axis, size in enumerate(shape)
         ]
 
 
-def lines(ranks: int, shape: tuple[int, ...], axis: int) -> list[list[int]]:
+def subgroup_ranks(ranks: int, shape: tuple[int, ...], axis: int) -> list[list[int]]:
     """With the ranks arranged in `shape` again and again, those that differ on one axis alone."""
     return torch.arange(ranks).view(-1, *shape).movedim(1 + axis, -1).flatten(0, -2).tolist()
 
 
 @cache
-def line_of(world: dist.ProcessGroup, shape: tuple[int, ...], axis: int, copy: int = 0) -> dist.ProcessGroup:
+def get_subgroup(world: dist.ProcessGroup, shape: tuple[int, ...], axis: int, copy: int = 0) -> dist.ProcessGroup:
     """This rank's of those lines. Engines share it, for as long as `world` lasts and no run fails."""
-    group = dist.new_subgroups_by_enumeration(lines(world.size(), shape, axis), timeout=job.deadline())[0]
-    aborts.current.members.append(group)
+    group = dist.new_subgroups_by_enumeration(
+        subgroup_ranks(world.size(), shape, axis), timeout=job.collective_timeout()
+    )[0]
+    aborts.abortable_groups.members.append(group)
     return group

@@ -20,23 +20,23 @@ _CGROUP_FILES = {
 _RANKS_ANYWHERE, _RANKS_PER_CORE = 32, 4
 
 
-class Memory(NamedTuple):
+class HostMemory(NamedTuple):
     total: int
     available: int
 
 
-def memory(ranks: int = 1) -> Memory:
+def host_memory(ranks: int = 1) -> HostMemory:
     """Bytes for this machine's `ranks` together: the least that the host, cgroups, Slurm and ulimit allow."""
     host, own = psutil.virtual_memory(), psutil.Process().memory_info()
-    limits = [Memory(host.total, host.available), *_of_cgroups()]
+    limits = [HostMemory(host.total, host.available), *_of_cgroups()]
     if granted := _granted_by_slurm():  # some clusters enforce it without cgroups
-        limits.append(Memory(granted, granted - ranks * own.rss))
+        limits.append(HostMemory(granted, granted - ranks * own.rss))
     if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(Memory(ranks * addresses, ranks * (addresses - own.vms)))
-    return Memory(min(limit.total for limit in limits), max(0, min(limit.available for limit in limits)))
+        limits.append(HostMemory(ranks * addresses, ranks * (addresses - own.vms)))
+    return HostMemory(min(limit.total for limit in limits), max(0, min(limit.available for limit in limits)))
 
 
-def check_ranks(ranks: int) -> None:
+def check_local_ranks(ranks: int) -> None:
     """Before so many processes are started here."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if ranks > (most := max(_RANKS_ANYWHERE, _RANKS_PER_CORE * cores)):
@@ -55,14 +55,14 @@ def _granted_by_slurm() -> int:
     return 2**20 * (number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE"))
 
 
-def _of_cgroups() -> Iterator[Memory]:
+def _of_cgroups() -> Iterator[HostMemory]:
     for kind, folder in _cgroups():
         limits, usage, prefix = _CGROUP_FILES[kind]
         for limit in limits:
             with suppress(OSError, ValueError):  # `max` is no limit
                 total = int((folder / limit).read_text())
                 used = int((folder / usage).read_text())
-                yield Memory(total, total - used + _cached(folder, prefix))
+                yield HostMemory(total, total - used + _cached(folder, prefix))
 
 
 def _cached(folder: Path, prefix: str) -> int:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from plait.distributed import aborts, rendezvous, shutdown, slurm, torchrun
-from plait.distributed.collectives import together
+from plait.distributed.collectives import all_gather_call
 from plait.distributed.watchdog import HANG_TIMEOUT, End, Watchdog
 from plait.errors import INTERRUPTED, PlaitError, RankLost, Refusal
 from plait.layout import Layout
@@ -57,16 +57,16 @@ class Job:
 
 def running_ranks() -> int | None:
     """The size of the job that this process belongs to; `None` if it was started alone."""
-    if torchrun.has_set_the_ranks():
+    if torchrun.has_rank_variables():
         return int(os.environ["WORLD_SIZE"])
-    if task := slurm.task():
+    if task := slurm.slurm_task():
         return task.size
     if dist.is_initialized() and dist.get_world_size() > 1:
         return dist.get_world_size()
     return None
 
 
-def laid_out(layout: Layout, device: str | None) -> Layout:
+def fit_layout_to_job(layout: Layout, device: str | None) -> Layout:
     """On the job that runs; or else on the ranks that a command would start here, which are all GPUs if it can."""
     gpus = 0 if device == "cpu" else torch.cuda.device_count()
     return layout.on(running_ranks() or (layout.ranks if layout.data else max(gpus, layout.ranks)))
@@ -75,11 +75,11 @@ def laid_out(layout: Layout, device: str | None) -> Layout:
 def local_ranks() -> int:
     if "LOCAL_WORLD_SIZE" in os.environ:
         return int(os.environ["LOCAL_WORLD_SIZE"])
-    return task.local_size if (task := slurm.task()) else 1
+    return task.local_size if (task := slurm.slurm_task()) else 1
 
 
 def local_rank() -> int:
-    return task.local_rank if (task := slurm.task()) else int(os.environ.get("LOCAL_RANK", "0"))
+    return task.local_rank if (task := slurm.slurm_task()) else int(os.environ.get("LOCAL_RANK", "0"))
 
 
 def pick_device(wanted: str | None, ranks: int) -> DeviceType:
@@ -89,7 +89,7 @@ def pick_device(wanted: str | None, ranks: int) -> DeviceType:
     gpus = torch.cuda.device_count()
     if wanted == "cpu" or (wanted is None and not gpus):
         return "cpu"
-    if gpus < ranks and not slurm.hides_gpus_of_other_tasks(gpus):
+    if gpus < ranks and not slurm.slurm_hides_gpus(gpus):
         fewer = (
             f"Make the layout's axes multiply to {gpus}, as layout.data={gpus} alone does, or set" if gpus else "Set"
         )
@@ -105,7 +105,7 @@ def hang_timeout() -> float:
 
 
 @contextmanager
-def limiting_hangs(seconds: float) -> Iterator[None]:
+def override_hang_timeout(seconds: float) -> Iterator[None]:
     """For a run in a process that has joined its job earlier, under another limit."""
     earlier, _connection.hang_timeout = _connection.hang_timeout, seconds
     try:
@@ -114,7 +114,7 @@ def limiting_hangs(seconds: float) -> Iterator[None]:
         _connection.hang_timeout = earlier
 
 
-def deadline() -> timedelta:
+def collective_timeout() -> timedelta:
     """When a collective gives up by itself. The watchdog comes first, and says more."""
     return timedelta(seconds=max(_connection.hang_timeout, HANG_TIMEOUT) + 60)
 
@@ -127,7 +127,7 @@ def connect(store: dist.Store, rank: int, size: int, device: DeviceType, hang_ti
         torch.cuda.set_device(place)
     # Agreements travel over gloo on GPUs too, where they would otherwise wait for queued kernels.
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=deadline())
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=collective_timeout())
     if rank:
         log.setLevel(logging.ERROR)  # every rank would say the same
     # A rank that ended at once would break the connections that the others are still making.
@@ -155,14 +155,14 @@ def join(device: str | None = None, hang_timeout: float = HANG_TIMEOUT) -> Job:
 
 
 def _join_the_launchers(device: str | None, hang_timeout: float) -> None:
-    if task := slurm.task():
+    if task := slurm.slurm_task():
         if task.rank == 0 and device != "cpu" and (gpus := torch.cuda.device_count()) > task.local_size:
             log.warning("Each task uses one GPU. For all %d of a node, give srun --ntasks-per-node=%d.", gpus, gpus)
-        store, rank, size = rendezvous.under_srun(task, deadline())
+        store, rank, size = rendezvous.srun_rendezvous(task, collective_timeout())
         if "OMP_NUM_THREADS" not in os.environ:  # not every cluster binds a task to its cores
             torch.set_num_threads(min(torch.get_num_threads(), int(os.environ.get("SLURM_CPUS_PER_TASK", "1"))))
     else:
-        store, rank, size = rendezvous.under_torchrun(deadline())
+        store, rank, size = rendezvous.torchrun_rendezvous(collective_timeout())
     _connection.has_launcher = True
     _connection.store = store if size > 1 else None
     try:
@@ -203,7 +203,7 @@ def fail(error: BaseException, code: int, waits_for_a_save: bool = True) -> None
     """Once `error` has been shown, end this rank of torchrun's or srun's, and with it the job. Otherwise it returns."""
     store, watchdog = _connection.store, _connection.watchdog
     if watchdog is None and (running_ranks() or 1) > 1:
-        slurm.end_the_step()  # the others wait for it to join, and have no watchdog yet
+        slurm.cancel_slurm_step()  # the others wait for it to join, and have no watchdog yet
     elif watchdog and store is not None and _connection.has_launcher:
         watchdog.has_failed = True
         with suppress(KeyboardInterrupt):
@@ -217,15 +217,15 @@ def abort_collectives() -> None:
     """Have every rank's watchdog free its rank from the model's collectives."""
     if (store := _connection.store) is not None:
         with suppress(RuntimeError):  # its machine has gone
-            aborts.current.ask_to_abort(store)
+            aborts.abortable_groups.ask_to_abort(store)
 
 
-def failure_of_another() -> PlaitError | None:
+def peer_failure() -> PlaitError | None:
     """What a rank of torchrun's or srun's has said as it exited."""
     return _connection.watchdog.failure_of_another if _connection.watchdog else None
 
 
-def end_at_once(error: PlaitError) -> None:
+def abort_job(error: PlaitError) -> None:
     """End the job from another thread, where the main one is stuck."""
     (_connection.end or _end_alone)(error)
 
@@ -242,7 +242,7 @@ def _exit_on_uncaught_errors() -> None:
 
 
 @contextmanager
-def noting_loss(note: Callable[[PlaitError], None]) -> Iterator[None]:
+def on_watchdog_exit(note: Callable[[PlaitError], None]) -> Iterator[None]:
     """Inside, `note` is called if the watchdog ends this process, where no exception could be raised."""
     _connection.loss_notes.append(note)
     try:
@@ -260,15 +260,15 @@ def _end_alone(error: PlaitError | None) -> None:
     os._exit(1)
 
 
-def carry_on_unless_signalled(was_signalled: bool) -> None:
+def request_restart_unless_signalled(was_signalled: bool) -> None:
     """If only some machines were told to stop, torchrun should go on without them. It restarts only ranks that fail."""
-    if torchrun.may_restart():
+    if torchrun.torchrun_may_restart():
         machine = os.environ["GROUP_RANK"]
-        if (machine, True) not in together("train", lambda: (machine, was_signalled)):
+        if (machine, True) not in all_gather_call("train", lambda: (machine, was_signalled)):
             raise RankLost("Another machine was told to stop. The run is saved, and torchrun may restart it.")
 
 
-def shows_its_error() -> bool:
+def should_show_error() -> bool:
     """Of the ranks that fail, only one does. The others wait here, since their exit would end that one too."""
     if _connection.watchdog:
         _connection.watchdog.has_failed = True

@@ -21,10 +21,10 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from plait.allocator import keeping_pages
+from plait.allocator import malloc_tunables
 from plait.distributed import background, host, job, shutdown
-from plait.distributed.caller import InCaller, Request
-from plait.distributed.collectives import from_first, portable
+from plait.distributed.caller import CallbackRequest, LauncherCallback
+from plait.distributed.collectives import picklable_error, run_on_rank0
 from plait.distributed.watchdog import HANG_TIMEOUT
 from plait.errors import PlaitError, RankLost, Refusal
 
@@ -60,7 +60,7 @@ def launch(
         job.join(device, hang_timeout)
         result = function(*args)
         background.finish()
-        return from_first("launch", lambda: result)
+        return run_on_rank0("launch", lambda: result)
     try:
         call = cloudpickle.dumps((function, args))
     except (TypeError, pickle.PicklingError) as error:
@@ -69,7 +69,7 @@ def launch(
             "Make that object inside the function."
         ) from error
     device = job.pick_device(device, ranks)
-    host.check_ranks(ranks)
+    host.check_local_ranks(ranks)
     with tempfile.TemporaryDirectory(prefix="plait-") as folder:
         order = _Order(call, ranks, device, hang_timeout, f"{folder}/store", dict(os.environ))
         with _started(order) as processes:
@@ -91,7 +91,7 @@ def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
     try:
-        with keeping_pages():
+        with malloc_tunables():
             forkserver.ensure_running()
     except OSError as error:
         raise Refusal(
@@ -127,7 +127,7 @@ def _first_result(processes: dict[Connection, BaseProcess]) -> Any:
     while waiting := [reports for reports in processes if reports not in results]:
         reports: Any = wait(waiting)[0]
         error, result = _read(reports, processes[reports])
-        if isinstance(result, Request):
+        if isinstance(result, CallbackRequest):
             result.answer(reports)
             continue
         results[reports] = result
@@ -174,7 +174,7 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
     watcher = threading.Thread(target=_end_with_parent, daemon=True)
     watcher.start()
     _settle_in(order, rank)
-    InCaller.line = report
+    LauncherCallback.line = report
     unsent = threading.Lock()
 
     def send(message: bytes) -> None:
@@ -196,7 +196,7 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
         error, message = None, cloudpickle.dumps((None, result if rank == 0 else None))
     except BaseException as raised:
         shutdown.finish_background_work()  # the parent is about to kill all ranks
-        error = portable(raised, rank)
+        error = picklable_error(raised, rank)
         message = cloudpickle.dumps((error, None))
     send(message)
     if error is not None:

@@ -13,9 +13,9 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from plait.distributed.collectives import portable
+from plait.distributed.collectives import picklable_error
 from plait.distributed.mesh import Mesh
-from plait.distributed.parcel import Parcel
+from plait.distributed.parcel import FlatTree
 from plait.errors import PlaitError
 from plait.phases import phase
 from plait.watched import Waits, waits
@@ -47,12 +47,12 @@ class _Envelope(NamedTuple):
 
 
 class _Incoming(NamedTuple):
-    parcel: Parcel
+    parcel: FlatTree
     works: list[dist.Work]
     confirms: int
 
 
-class Links:
+class P2P:
     """Ranks are numbered along the pipeline. Headers go over gloo, and tensors on a GPU over NCCL.
 
     The host never waits for a send. A GPU may, so there the other side must `prefetch` it in the same order.
@@ -60,7 +60,7 @@ class Links:
 
     def __init__(self, mesh: Mesh) -> None:
         self.rank, self.size, self._device = mesh.place.pipeline, mesh.shape.pipeline, mesh.device
-        self._groups = mesh.one_way_groups() if self.size > 1 else ()
+        self._groups = mesh.p2p_groups() if self.size > 1 else ()
         self._tag = next(_tags)
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._headers: dict[int, _Envelope] = {}
@@ -72,7 +72,7 @@ class Links:
         self._posting = threading.Lock()
         self._connect()
 
-    def send(self, rank: int, subject: Hashable, parcel: Parcel) -> None:
+    def send(self, rank: int, subject: Hashable, parcel: FlatTree) -> None:
         self._await_drains()
         blanks = [_Blank(each.shape, each.dtype, each.is_cpu, each.requires_grad) for each in parcel.tensors]
         envelope = bytearray(pickle.dumps(_Envelope(subject, parcel.wrapping, blanks, self._received[rank])))
@@ -88,7 +88,7 @@ class Links:
 
     @phase("waiting")
     @waits(Waits.FOR_RANKS)
-    def receive(self, rank: int, subject: Hashable) -> Parcel:
+    def receive(self, rank: int, subject: Hashable) -> FlatTree:
         self._post_until(rank, subject)
         incoming = self._inbox.pop((rank, subject))
         for work in incoming.works:
@@ -99,7 +99,7 @@ class Links:
     def finish(self) -> None:
         """Wait until every rank has come this far, or learn that one has failed."""
         for rank in self._others:
-            self.send(rank, _FINISHED, Parcel(b"", []))
+            self.send(rank, _FINISHED, FlatTree(b"", []))
         for rank in self._others:
             self.receive(rank, _FINISHED)
         for rank in self._others:
@@ -112,7 +112,7 @@ class Links:
             return
         if _interrupted.intersection(self._groups):
             return
-        notice = Parcel(cloudpickle.dumps(portable(error, dist.get_rank())), [])
+        notice = FlatTree(cloudpickle.dumps(picklable_error(error, dist.get_rank())), [])
         for rank in self._others:
             with suppress(RuntimeError):  # it has ended already
                 self.send(rank, _FAILED, notice)
@@ -168,7 +168,7 @@ class Links:
         works = [self._irecv(rank, tensor) for tensor in tensors if tensor.numel()]
         for tensor, blank in zip(tensors, header.blanks, strict=True):
             tensor.requires_grad_(blank.requires_grad)
-        self._inbox[rank, header.subject] = _Incoming(Parcel(header.wrapping, tensors), works, header.confirms)
+        self._inbox[rank, header.subject] = _Incoming(FlatTree(header.wrapping, tensors), works, header.confirms)
         self._received[rank] += 1
         del self._headers[rank]
 

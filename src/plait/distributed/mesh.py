@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from plait.distributed import aborts
-from plait.distributed.group import Group, Processes, line_of
+from plait.distributed.group import DistGroup, Group, get_subgroup
 from plait.distributed.job import Job
 from plait.layout import Layout
 
@@ -71,34 +71,34 @@ class Mesh:
             numbers.append(number)
         return Place(*reversed(numbers))
 
-    def sees_losses(self, rank: int) -> bool:
+    def is_last_stage(self, rank: int) -> bool:
         return self.place_of(rank).pipeline == self.shape.pipeline - 1
 
     def speaks(self, rank: int) -> bool:
         """Whether `rank` reports the losses and scores of its data rank, which others have too."""
-        return self.sees_losses(rank) and self.place_of(rank).tensor == 0
+        return self.is_last_stage(rank) and self.place_of(rank).tensor == 0
 
-    def of_speakers(self, everyones: Sequence[T]) -> list[T]:
+    def from_loss_ranks(self, everyones: Sequence[T]) -> list[T]:
         return [value for rank, value in enumerate(everyones) if self.speaks(rank)]
 
     def group(self, axis: str) -> Group:
         """This rank, and those that differ from it on `axis` alone."""
-        return Processes(self.grid.get_group(axis)) if getattr(self.shape, axis) > 1 else Group()
+        return DistGroup(self.grid.get_group(axis)) if getattr(self.shape, axis) > 1 else Group()
 
-    def one_way_groups(self) -> tuple[dist.ProcessGroup, ...]:
+    def p2p_groups(self) -> tuple[dist.ProcessGroup, ...]:
         """This rank's pipeline twice. NCCL keeps a pair's sends in order, so two that cross in one group deadlock."""
-        return tuple(line_of(dist.group.WORLD, tuple(self.shape), 0, copy) for copy in (1, 2))
+        return tuple(get_subgroup(dist.group.WORLD, tuple(self.shape), 0, copy) for copy in (1, 2))
 
 
-def forget_groups() -> None:
+def reset_groups() -> None:
     """On all ranks, after a failure: later engines get groups that aren't aborted, and hold no stale message."""
-    aborts.begin_anew()
-    line_of.cache_clear()
+    aborts.reset_abortable_groups()
+    get_subgroup.cache_clear()
     _grid.cache_clear()
 
 
 @cache
 def _grid(world: dist.ProcessGroup, device: str, shape: tuple[int, ...]) -> DeviceMesh:
     """From groups of plait's own, since those that torch would make have deadlines of their own."""
-    groups = [line_of(world, shape, axis) for axis in range(len(shape))]
+    groups = [get_subgroup(world, shape, axis) for axis in range(len(shape))]
     return DeviceMesh.from_group(groups, device, torch.arange(world.size()).view(shape), mesh_dim_names=Place._fields)

@@ -9,12 +9,12 @@ import cloudpickle
 import torch
 
 
-class Parcel(NamedTuple):
+class FlatTree(NamedTuple):
     wrapping: bytes
     tensors: list[torch.Tensor]
 
     @classmethod
-    def of(cls, value: Any) -> "Parcel":
+    def of(cls, value: Any) -> "FlatTree":
         packer = _Packer(file := BytesIO())
         packer.dump(value)
         return cls(file.getvalue(), list(packer.places))
@@ -26,10 +26,10 @@ class Parcel(NamedTuple):
     def differentiable(self) -> list[torch.Tensor]:
         return [tensor for tensor in self.tensors if tensor.requires_grad]
 
-    def through(self, change: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> "Parcel":
+    def through(self, change: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> "FlatTree":
         """With `change` applied to the tensors that need a gradient."""
         changed = iter(change(self.differentiable))
-        return Parcel(self.wrapping, [next(changed) if each.requires_grad else each for each in self.tensors])
+        return FlatTree(self.wrapping, [next(changed) if each.requires_grad else each for each in self.tensors])
 
 
 class _Packer(cloudpickle.Pickler):
@@ -42,7 +42,7 @@ class _Packer(cloudpickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, parcel: Parcel) -> None:
+    def __init__(self, parcel: FlatTree) -> None:
         super().__init__(BytesIO(parcel.wrapping))
         self._tensors = parcel.tensors
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from plait.distributed import aborts, job, mesh
-from plait.distributed.collectives import after_failure, portable
+from plait.distributed.collectives import all_gather_errors, picklable_error
 from plait.errors import RankLost, has_origin
 from plait.watched import Waits, waits
 
@@ -17,21 +17,21 @@ T = TypeVar("T")
 _SECONDS_TO_COME_UNAIDED = 1.0
 
 
-def regroup(error: BaseException, report: T) -> tuple[BaseException, list[T] | None]:
+def gather_after_failure(error: BaseException, report: T) -> tuple[BaseException, list[T] | None]:
     """The failure's cause, and every rank's `report`, or `None` if they can't talk any more.
 
     A rank that waits in an agreement gets `error` there. One that waits in the model gets a broken connection.
     """
     if dist.get_world_size() == 1:
         return error, [report]
-    is_only_an_effect = aborts.current.are_aborted or isinstance(error, RankLost)
+    is_only_an_effect = aborts.abortable_groups.are_aborted or isinstance(error, RankLost)
     # Only the rank that raised an error can tell whether the abort caused it, so its word goes before a copy.
     doubt = is_only_an_effect, has_origin(error)
-    told, answers = portable(error, dist.get_rank()), list[tuple[Exception, Any]]()
+    told, answers = picklable_error(error, dist.get_rank()), list[tuple[Exception, Any]]()
 
     def meet() -> None:
         with suppress(Exception):  # a rank has gone
-            answers.extend(after_failure(told, (doubt, report)))
+            answers.extend(all_gather_errors(told, (doubt, report)))
 
     ends_within = _start(meet)
     if not ends_within(_SECONDS_TO_COME_UNAIDED):
@@ -39,8 +39,8 @@ def regroup(error: BaseException, report: T) -> tuple[BaseException, list[T] | N
         if not ends_within(job.hang_timeout() / 2):  # before the watchdog, which would blame a hang
             return error, None
     if not answers:
-        return (job.failure_of_another() or error) if is_only_an_effect else error, None
-    mesh.forget_groups()
+        return (job.peer_failure() or error) if is_only_an_effect else error, None
+    mesh.reset_groups()
     cause, (least_doubt, _) = min(answers, key=lambda answer: answer[1][0])
     return cause if least_doubt < doubt else error, [own for _, (_, own) in answers]
 

@@ -6,17 +6,17 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from plait.distributed import slurm
-from plait.distributed.rounds import fresh_store
+from plait.distributed.rounds import restart_store
 from plait.errors import PlaitError, RankLost, first_line
 
 
-def under_torchrun(deadline: timedelta) -> tuple[dist.Store, int, int]:
+def torchrun_rendezvous(deadline: timedelta) -> tuple[dist.Store, int, int]:
     """The store, this process's rank, and the job's size."""
     shared, rank, size = next(dist.rendezvous("env://", timeout=deadline))
-    return fresh_store(shared, rank, size, deadline), rank, size
+    return restart_store(shared, rank, size, deadline), rank, size
 
 
-def under_srun(task: slurm.Task, deadline: timedelta) -> tuple[dist.Store, int, int]:
+def srun_rendezvous(task: slurm.SlurmTask, deadline: timedelta) -> tuple[dist.Store, int, int]:
     try:
         shared = dist.TCPStore(task.host, task.port, task.size, task.hosts_the_store, deadline)
     except dist.DistError as error:

@@ -11,7 +11,7 @@ from uuid import uuid4
 import torch.distributed as dist
 
 
-def fresh_store(store: dist.Store, rank: int, size: int, deadline: timedelta) -> dist.Store:
+def restart_store(store: dist.Store, rank: int, size: int, deadline: timedelta) -> dist.Store:
     """Rank 0 names the round. It answers each rank under a word of that rank's own, so no answer can be stale."""
     word = uuid4().hex
     if rank:

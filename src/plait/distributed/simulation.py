@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from plait.distributed.group import Group, lines
+from plait.distributed.group import Group, subgroup_ranks
 
 T = TypeVar("T")
 
@@ -16,13 +16,13 @@ class _OutOfStep(Exception):
     pass
 
 
-class Threads(Group):
+class ThreadGroup(Group):
     def __init__(self, own: int, members: list[int], mail: list[list[SimpleQueue[torch.Tensor | None]]]) -> None:
         self.rank, self.size = members.index(own), len(members)
         self._own, self._members, self._mail = own, members, mail
 
     @classmethod
-    def connected(cls, size: int) -> list["Threads"]:
+    def connected(cls, size: int) -> list["ThreadGroup"]:
         mail: list[list[SimpleQueue[torch.Tensor | None]]] = [[SimpleQueue() for _ in range(size)] for _ in range(size)]
         return [cls(rank, list(range(size)), mail) for rank in range(size)]
 
@@ -36,8 +36,8 @@ class Threads(Group):
         return torch.stack(received)
 
     def axes(self, shape: tuple[int, ...]) -> list[Group]:
-        everyones = (line for axis in range(len(shape)) for line in lines(self.size, shape, axis))
-        return [Threads(self._own, line, self._mail) for line in everyones if self._own in line]
+        everyones = (line for axis in range(len(shape)) for line in subgroup_ranks(self.size, shape, axis))
+        return [ThreadGroup(self._own, line, self._mail) for line in everyones if self._own in line]
 
     def post(self, tensor: torch.Tensor | None) -> None:
         """`None` says that nothing more will come."""
@@ -45,10 +45,10 @@ class Threads(Group):
             self._mail[self._own][member].put(tensor)
 
 
-def simulate(ranks: list[Threads], work: Callable[[int], T]) -> list[T]:
+def run_on_threads(ranks: list[ThreadGroup], work: Callable[[int], T]) -> list[T]:
     """Each rank's result of `work(rank)`."""
 
-    def run(rank: Threads) -> T:
+    def run(rank: ThreadGroup) -> T:
         try:
             return work(rank.rank)
         finally:

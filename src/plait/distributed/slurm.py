@@ -15,7 +15,7 @@ _FIRST_PORT, _PORTS = 15000, 12007
 _PORTS_OF_A_JOB = 101
 
 
-class Task(NamedTuple):
+class SlurmTask(NamedTuple):
     rank: int
     size: int
     local_rank: int
@@ -43,27 +43,27 @@ class Task(NamedTuple):
         return _FIRST_PORT + (job * _PORTS_OF_A_JOB + step) % _PORTS
 
 
-def task() -> Task | None:
+def slurm_task() -> SlurmTask | None:
     """This process, if srun has started it as one of several ranks."""
     size = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
-    if size == 1 or torchrun.has_set_the_ranks() or _runs_alone():
+    if size == 1 or torchrun.has_rank_variables() or _runs_alone():
         return None
     rank, local_rank, node = (int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "LOCALID", "NODEID"))
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # such as 8(x3),4
     local_sizes = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-    return Task(rank, size, local_rank, local_sizes[node], node, step)
+    return SlurmTask(rank, size, local_rank, local_sizes[node], node, step)
 
 
-def hides_gpus_of_other_tasks(visible: int) -> bool:
+def slurm_hides_gpus(visible: int) -> bool:
     """Whether the node has a GPU for each task, though a task sees fewer, as under `--gpus-per-task`."""
-    own = task()
+    own = slurm_task()
     return own is not None and 0 < visible < own.local_size <= int(os.environ.get("SLURM_GPUS_ON_NODE", "0"))
 
 
-def end_the_step() -> None:
+def cancel_slurm_step() -> None:
     """Unlike torchrun, srun lets the other tasks run on when one has failed."""
-    if own := task():
+    if own := slurm_task():
         with suppress(OSError, subprocess.TimeoutExpired):  # a container may lack Slurm's commands
             subprocess.run(["scancel", "--signal=KILL", own.step], capture_output=True, timeout=10)
 

@@ -12,13 +12,13 @@ import torch
 from plait.distributed.job import local_ranks
 
 
-def take_share_of_cores() -> None:
+def use_share_of_cores() -> None:
     """For an optimizer on the host. torchrun leaves each rank one thread."""
     if torch.get_num_threads() == 1:
         torch.set_num_threads(max(1, (len(_cores()) or os.cpu_count() or 1) // local_ranks()))
 
 
-def keep_to_own_cores() -> None:
+def pin_threads() -> None:
     """Where the ranks' teams of threads fill the machine, keep each team on neighbouring cores, near its memory."""
     threads, cores, ranks = torch.get_num_threads(), _cores(), local_ranks()
     if min(threads, ranks) > 1 and threads == len(cores) // ranks and "OMP_PROC_BIND" not in os.environ:

@@ -3,14 +3,14 @@
 import os
 
 
-def is_the_parent() -> bool:
+def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def may_restart() -> bool:
+def torchrun_may_restart() -> bool:
     return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
 
 
-def has_set_the_ranks() -> bool:
+def has_rank_variables() -> bool:
     """Or another launcher has, which sets the same variables."""
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))

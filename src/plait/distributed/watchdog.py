@@ -81,7 +81,7 @@ class Watchdog:
             while not self._dismissed.wait(_TICK):
                 if self._pulse and self._pulse.is_felt():
                     self._silence = 0.0
-                aborts.current.abort_if_asked(self._store)
+                aborts.abortable_groups.abort_if_asked(self._store)
                 limit = max(self._timeout, HANG_TIMEOUT if self.rank and self._where.leaves_it_to_the_first else 0)
                 if self._pulse and not (self._exit and self._exit.error):
                     self._exit = shutdown.early_exit(self._store)
@@ -139,7 +139,7 @@ class _Pulse:
         machine = int(os.environ.get("GROUP_RANK", dist.get_rank()))
         machines = int(os.environ.get("GROUP_WORLD_SIZE", dist.get_world_size()))
         self._own, self._next = (f"pulse/{number % machines}" for number in (machine, machine + 1))
-        siblings = psutil.Process(os.getppid()).children() if torchrun.is_the_parent() else []
+        siblings = psutil.Process(os.getppid()).children() if torchrun.is_under_torchrun() else []
         ring = sorted({os.getpid(), *(sibling.pid for sibling in siblings if _is_rank(sibling))})
         self._neighbour = ring[ring.index(os.getpid()) - 1]
 

@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 
 from plait.errors import Refusal
-from plait.models.source import Source
+from plait.models.source import WeightLoader
 from plait.names import enclosing
-from plait.plan.table import Table
+from plait.plan.table import ShardingTable
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseWeights:
     names: frozenset[str] = frozenset()
     """Those that lie unchanged in the model's weights files."""
     digest: str | None = None
 
     @classmethod
-    def of(cls, source: Source, table: Table) -> "Base":
+    def of(cls, source: WeightLoader, table: ShardingTable) -> "BaseWeights":
         if source.adapters is None or source.origin is None:
             return cls()
         whole = source.adapters.config.modules_to_save or ()

@@ -11,57 +11,57 @@ import torch
 from torch import nn
 
 from plait import compat
-from plait.data.batch import Limits
-from plait.data.feed import Feed, TokenFeed
+from plait.data.batch import InputLimits
+from plait.data.feed import MicroBatcher, TokenMicroBatcher
 from plait.data.packing import Packing
-from plait.data.plain import PlainFeed
-from plait.distributed.collectives import from_first
-from plait.distributed.links import Links
+from plait.data.plain import SequentialMicroBatcher
+from plait.distributed.collectives import run_on_rank0
+from plait.distributed.links import P2P
 from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
-from plait.engine.causal_root import CausalRoot
-from plait.engine.choose import compiling_pays
-from plait.engine.probe import Findings, note_paths, probe
-from plait.engine.root import Root
-from plait.engine.tensors import allocate, fill
-from plait.engine.trial import Way
-from plait.errors import Refusal, some
+from plait.engine.causal_root import CausalLMWithLoss
+from plait.engine.choose import should_compile
+from plait.engine.probe import ProbeResult, probe, record_fast_paths
+from plait.engine.root import ModelWithLoss
+from plait.engine.tensors import allocate, load_weights
+from plait.engine.trial import ExecutionConfig
+from plait.errors import Refusal, list_some
 from plait.kernels import flash
-from plait.kernels.attention import BY_ROW
-from plait.kernels.experts import unstack_once
+from plait.kernels.attention import VARLEN_ATTENTION
+from plait.kernels.experts import unbind_expert_weights
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.override import intercept
-from plait.kernels.uploads import fill_constants
+from plait.kernels.uploads import avoid_scalar_uploads
 from plait.layout import Layout
 from plait.models.positions import rotary_threshold
 from plait.models.roles import expert_weights
-from plait.models.routers import find_routers, wants_balancing
-from plait.models.source import Source, refuse_gradient_hooks
-from plait.models.token_rows import token_rows_of
+from plait.models.routers import find_routers, has_balancing_loss
+from plait.models.source import WeightLoader, refuse_gradient_hooks
+from plait.models.token_rows import get_trainable_tokens
 from plait.models.tree import (
     count_parameters,
     find_blocks,
-    find_trunk,
+    find_layers,
     map_tensors,
-    on_meta,
+    meta_copy,
     tensors_with_names,
     vocabulary_size,
 )
 from plait.parallel.compile import compile_blocks
-from plait.parallel.copies import Copies
+from plait.parallel.copies import ReplicaSync
 from plait.parallel.data import DataParallel
 from plait.parallel.fuse import check_fusions, fuse_modules
-from plait.parallel.multiplication import multiply_faster
-from plait.parallel.pipeline.cuts import blocks_before
-from plait.parallel.pipeline.deferral import Deferral
-from plait.parallel.pipeline.staging import Staging, keep_own_stages
-from plait.parallel.recompute import recompute_modules
+from plait.parallel.multiplication import enable_onednn
+from plait.parallel.pipeline.cuts import split_point_indices
+from plait.parallel.pipeline.deferral import WeightGradStore
+from plait.parallel.pipeline.staging import StagePartition, keep_own_stages
+from plait.parallel.recompute import checkpoint_modules
 from plait.parallel.replace import replace_modules
 from plait.parallel.split import Outline, split_model
-from plait.parallel.tensor.cutter import Cutter
+from plait.parallel.tensor.cutter import Sharder
 from plait.parallel.tensor.resolve import check_pairing, resolve_splits
-from plait.plan.plan import Plan, adopt, cuts, edits, recomputed, replacements
-from plait.plan.table import Entry, Table, whole_entry
+from plait.plan.plan import Plan, edits, recomputed, replacements, set_tp_regions, split_points
+from plait.plan.table import ParamSpec, ShardingTable, whole_entry
 
 log = logging.getLogger("plait")
 
@@ -78,23 +78,23 @@ _OTHER_INPUTS = (
 
 
 @dataclass(frozen=True)
-class Built:
-    root: Root
-    table: Table
-    feed: Feed
+class ParallelModel:
+    root: ModelWithLoss
+    table: ShardingTable
+    feed: MicroBatcher
     data_parallel: DataParallel
-    copies: Copies
-    staging: Staging
+    copies: ReplicaSync
+    staging: StagePartition
     modules: dict[str, nn.Module]
     """By stock name."""
     schedule: str
-    deferral: Deferral | None
-    links: Links
-    found: Findings
+    deferral: WeightGradStore | None
+    links: P2P
+    found: ProbeResult
 
 
 def build(
-    source: Source,
+    source: WeightLoader,
     heads: Mapping[str, nn.Module],
     plan: Plan,
     layout: Layout,
@@ -102,10 +102,10 @@ def build(
     dtype: torch.dtype,
     seed: int,
     dropout: bool,
-    found: Findings | None,
-) -> Built:
+    found: ProbeResult | None,
+) -> ParallelModel:
     """Apply the axes in their order, on the meta device, and only then fill in values."""
-    stock, model = source.stock, on_meta(source.stock)
+    stock, model = source.stock, meta_copy(source.stock)
     if source.adapters:
         source.adapters.attach(model)
     stock_tensors, saved = tensors_with_names(model), set(model.state_dict())
@@ -114,78 +114,80 @@ def build(
     root = _root(model, heads, dtype)
     root.has_dropout = dropout
     table, given = _tabulate(root, stock_tensors, saved, source, mesh)
-    starts = blocks_before(cuts(plan), stock, layout)
+    starts = split_point_indices(split_points(plan), stock, layout)
     found = found or _probed(plan, stock, layout, root, modules, table)
-    adopt(plan, found.splitting.parts)
-    staging = Staging(find_trunk(stock) if starts else find_blocks(stock), starts, found.crossing)
+    set_tp_regions(plan, found.splitting.parts)
+    staging = StagePartition(find_layers(stock) if starts else find_blocks(stock), starts, found.crossing)
     blocks = [modules[name] for name in staging.blocks]
 
     schedule = layout.pipeline_schedule if starts else "1f1b"
-    deferral = Deferral(blocks) if schedule == "zero-bubble" else None
-    if isinstance(root, CausalRoot):
+    deferral = WeightGradStore(blocks) if schedule == "zero-bubble" else None
+    if isinstance(root, CausalLMWithLoss):
         _tune(root, stock, modules, found.way)
-        note_paths(found)
+        record_fast_paths(found)
         if found.way.attention == "eager" and mesh.device.type == "cuda":
             for module in [*blocks, *([modules[root.body]] if root.body else [])]:  # a replay runs a block alone
-                fill_constants(module)
-        multiply_faster(blocks, mesh.device, dtype)
-        cutter = Cutter(root, modules, table, mesh.rank, lambda rank: mesh.place_of(rank).tensor)
+                avoid_scalar_uploads(module)
+        enable_onednn(blocks, mesh.device, dtype)
+        cutter = Sharder(root, modules, table, mesh.rank, lambda rank: mesh.place_of(rank).tensor)
         probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)
         root.shares = split_model(cutter, edits(plan), Outline.of(stock), probed, mesh.group("tensor"))
         _settle_rows(root, mesh.device)
         for experts in filter(expert_weights, modules.values()):
-            unstack_once(experts)
+            unbind_expert_weights(experts)
     fuse_modules(edits(plan), root, modules, table)
-    if compiling_pays(stock, found, layout, dtype, mesh.device):
+    if should_compile(stock, found, layout, dtype, mesh.device):
         compile_blocks(blocks)
     if replayed := [modules[name] for name in recomputed(plan)]:
-        keeps_dear = found.way.attention == BY_ROW and flash.can_be_kept(mesh.device, dtype)
-        recompute_modules(replayed, root.narrowest, isinstance(root, CausalRoot), keeps_dear)
+        keeps_dear = found.way.attention == VARLEN_ATTENTION and flash.can_save_output(mesh.device, dtype)
+        checkpoint_modules(replayed, root.narrowest, isinstance(root, CausalLMWithLoss), keeps_dear)
     absent = keep_own_stages(root, table, staging, mesh, dtype)
     units = [modules[name] for name in find_blocks(stock)]
     data_parallel = DataParallel(root, units, absent, table, mesh, layout, dtype, source.in_fp32)
 
     with naming_remedies():
-        allocate(root, mesh.device, absent, data_parallel.note_storage)
-        fill(root, table, mesh, source, given, seed)
-    feed, copies = _feed(root, stock, found, layout), Copies(root, table, mesh)
-    return Built(root, table, feed, data_parallel, copies, staging, modules, schedule, deferral, Links(mesh), found)
+        allocate(root, mesh.device, absent, data_parallel.on_allocated)
+        load_weights(root, table, mesh, source, given, seed)
+    feed, copies = _feed(root, stock, found, layout), ReplicaSync(root, table, mesh)
+    return ParallelModel(
+        root, table, feed, data_parallel, copies, staging, modules, schedule, deferral, P2P(mesh), found
+    )
 
 
-def _root(model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> Root:
+def _root(model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> ModelWithLoss:
     refuse_gradient_hooks(nn.ModuleDict(heads))
     if not isinstance(model, nn.Sequential):
-        return CausalRoot(model, copy.deepcopy(dict(heads)), dtype)
+        return CausalLMWithLoss(model, copy.deepcopy(dict(heads)), dtype)
     if heads:
         raise Refusal("heads= is for a language model's hidden state. Make the head a layer of the nn.Sequential.")
-    return Root(model, {}, dtype)
+    return ModelWithLoss(model, {}, dtype)
 
 
-def _tune(root: CausalRoot, stock: Any, modules: dict[str, nn.Module], way: Way) -> None:
+def _tune(root: CausalLMWithLoss, stock: Any, modules: dict[str, nn.Module], way: ExecutionConfig) -> None:
     root.body = way.body
     compat.set_attention(root.model, way.attention)
-    if wants_balancing(stock):
+    if has_balancing_loss(stock):
         root.routers = {modules[name]: place for name, place in find_routers(stock).items()}
 
 
-def _settle_rows(root: CausalRoot, device: torch.device) -> None:
+def _settle_rows(root: CausalLMWithLoss, device: torch.device) -> None:
     """After the split, so that a look-up is caught where it has become one in this rank's own shard."""
     for module in root.modules():
-        if rows := token_rows_of(module):
+        if rows := get_trainable_tokens(module):
             rows.settle(device)
             if isinstance(module, nn.Embedding):
                 intercept(module, {nn.functional.embedding: rows.look_up})
 
 
 def _probed(
-    plan: Plan, stock: Any, layout: Layout, root: Root, modules: dict[str, nn.Module], table: Table
-) -> Findings:
+    plan: Plan, stock: Any, layout: Layout, root: ModelWithLoss, modules: dict[str, nn.Module], table: ShardingTable
+) -> ProbeResult:
     """Refuse what can be seen to be wrong with the plan, and probe the rest."""
     own = edits(plan, by_user=True)
     resolve_splits(own, root, modules, table, layout.tensor)
     check_pairing(own, modules, find_blocks(stock))
     check_fusions(own, modules)
-    found = from_first("Engine", lambda: probe(stock, plan, layout))
+    found = run_on_rank0("Engine", lambda: probe(stock, plan, layout))
     for remark in found.remarks:
         log.warning(remark)
     return found
@@ -199,14 +201,14 @@ def _silence_padding_guess(model: nn.Module) -> None:
 
 
 def _tabulate(
-    root: Root, stock: dict[torch.Tensor, list[str]], saved: set[str], source: Source, mesh: Mesh
-) -> tuple[Table, dict[str, torch.Tensor]]:
+    root: ModelWithLoss, stock: dict[torch.Tensor, list[str]], saved: set[str], source: WeightLoader, mesh: Mesh
+) -> tuple[ShardingTable, dict[str, torch.Tensor]]:
     """The table, and the values of the tensors that came with one. `root` is left on the meta device."""
     present = tensors_with_names(root)
     saved = {*saved, *(path.removeprefix("model.") for path in root.state_dict())}
     if lost := [names[0] for tensor, names in stock.items() if tensor not in present and names[0] in saved]:
         raise Refusal(
-            f"The plan's replacements drop {some(lost)}, so no stock model could be exported. "
+            f"The plan's replacements drop {list_some(lost)}, so no stock model could be exported. "
             "Keep the old module or its parameters inside the new one."
         )
     table, given = {}, {}
@@ -227,28 +229,30 @@ def _tabulate(
     return table, given
 
 
-def _kept_in(entry: Entry, source: Source, dtype: torch.dtype) -> torch.dtype:
+def _kept_in(entry: ParamSpec, source: WeightLoader, dtype: torch.dtype) -> torch.dtype:
     """A frozen weight has no master. But where an export must give it back, it isn't rounded."""
     may_round = source.adapters is not None or source.stored_dtypes.get(entry.name) == dtype
     return dtype if may_round and not entry.trains and entry.name not in source.in_fp32 else at_least_fp32(dtype)
 
 
-def _feed(root: Root, stock: Any, found: Findings, layout: Layout) -> Feed:
+def _feed(root: ModelWithLoss, stock: Any, found: ProbeResult, layout: Layout) -> MicroBatcher:
     assert layout.micro_batch_tokens is not None
-    if not isinstance(root, CausalRoot):
-        return PlainFeed(layout.micro_batch_tokens, root.dtype)
+    if not isinstance(root, CausalLMWithLoss):
+        return SequentialMicroBatcher(layout.micro_batch_tokens, root.dtype)
     packing = _packing(stock, found.way, layout.micro_batch_tokens)
-    return TokenFeed(replace(packing, lane_multiple=root.shares.stream.lane_multiple), _limits(stock, found.positions))
+    return TokenMicroBatcher(
+        replace(packing, batch_multiple=root.shares.stream.batch_multiple), _limits(stock, found.positions)
+    )
 
 
-def _packing(model: Any, way: Way, budget: int) -> Packing:
+def _packing(model: Any, way: ExecutionConfig, budget: int) -> Packing:
     body = sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model))
     target_cost = model.get_input_embeddings().weight.numel() / max(1, body) if way.body else 0.0
     return Packing(way.arrangement, budget, rotary_threshold(model.config), target_cost)
 
 
-def _limits(model: Any, positions: int | None) -> Limits:
+def _limits(model: Any, positions: int | None) -> InputLimits:
     inputs = inspect.signature(model.forward).parameters
     unsupported = {name for name in inputs if name != "use_cache" and any(part in name for part in _OTHER_INPUTS)}
     types = getattr(model.config, "type_vocab_size", vocabulary_size(model)) if "token_type_ids" in inputs else None
-    return Limits(vocabulary_size(model), positions, frozenset(unsupported), types)
+    return InputLimits(vocabulary_size(model), positions, frozenset(unsupported), types)

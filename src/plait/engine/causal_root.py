@@ -11,23 +11,23 @@ import torch
 from torch import nn
 
 from plait.data.micro_batch import MicroBatch
-from plait.distributed.differentiable import paired
+from plait.distributed.differentiable import with_adjoint
 from plait.engine.output import Output
-from plait.engine.root import Reading, Root
-from plait.kernels.attention import packed_as
-from plait.kernels.fp64 import at_least_fp32, exactly
-from plait.kernels.head import Head
+from plait.engine.root import ModelWithLoss, Reading
+from plait.kernels.attention import packed_lengths
+from plait.kernels.fp64 import at_least_fp32, force_fp64
+from plait.kernels.head import LMHead
 from plait.kernels.override import overriding
-from plait.kernels.tied import sharing_gradient
-from plait.kernels.vocabulary import Vocabulary
+from plait.kernels.tied import share_tied_gradient
+from plait.kernels.vocabulary import VocabShard
 from plait.models.routers import balancing_loss
 from plait.models.tree import vocabulary_size
 from plait.names import is_inside
-from plait.parallel.pipeline.visit import Visit
-from plait.parallel.stream import Shares
+from plait.parallel.pipeline.visit import StageCall
+from plait.parallel.stream import TPState
 
 
-class CausalRoot(Root):
+class CausalLMWithLoss(ModelWithLoss):
     def __init__(self, model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> None:
         super().__init__(model, heads, dtype)
         self.narrowest = at_least_fp32(dtype)
@@ -35,27 +35,27 @@ class CausalRoot(Root):
         """The module whose output the head reads. Without one, the stock forward runs whole."""
         self.routers: dict[nn.Module, int] = {}
         """Those that the balancing loss reads, each with the place of the logits in its output."""
-        self.shares = Shares()
-        self._whole_vocabulary = Vocabulary.whole(vocabulary_size(model))
+        self.shares = TPState()
+        self._whole_vocabulary = VocabShard.whole(vocabulary_size(model))
         self._takes = inspect.signature(model.forward).parameters.keys()
 
     def turn_to(self, micro: MicroBatch) -> None:
         super().turn_to(micro)
         self.shares.stream.turn_to(micro.inputs["input_ids"].shape[1])
 
-    def _run(self, micro: MicroBatch, visit: Visit) -> tuple[Reading, tuple[Any, ...]]:
+    def _run(self, micro: MicroBatch, visit: StageCall) -> tuple[Reading, tuple[Any, ...]]:
         stream, device = self.shares.stream, micro.targets.device
-        own = stream.enter(len(micro.lane_lengths), device)
+        own = stream.enter(len(micro.segment_lengths), device)
         given = {key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes}
         inputs = {key: value[own] for key, value in given.items()} | visit.caching
-        with packed_as(micro.lane_lengths[own]):
+        with packed_lengths(micro.segment_lengths[own]):
             ran = self._run_whole(micro, inputs) if self.body is None else self._run_body(micro, inputs, visit)
         stream.leave(device)
         return ran
 
-    def _head(self, logits: Callable[..., torch.Tensor], trained: list[nn.Parameter], product: Any) -> Head:
+    def _head(self, logits: Callable[..., torch.Tensor], trained: list[nn.Parameter], product: Any) -> LMHead:
         vocabulary = self.shares.vocabulary or self._whole_vocabulary
-        return Head(logits, trained, product, vocabulary, has_filler=self.shares.stream.lane_multiple > 1)
+        return LMHead(logits, trained, product, vocabulary, has_padding=self.shares.stream.batch_multiple > 1)
 
     def _run_whole(self, micro: MicroBatch, inputs: dict[str, Any]) -> tuple[Reading, tuple[Any, ...]]:
         output = self.model(**inputs, output_hidden_states=True, return_dict=True)
@@ -65,7 +65,7 @@ class CausalRoot(Root):
         values = output.logits.flatten(0, 1), hidden.flatten(0, 1) if is_per_token else None
         return partial(Output, micro, head, self.shares.stream, self.heads), values
 
-    def _run_body(self, micro: MicroBatch, inputs: dict[str, Any], visit: Visit) -> tuple[Reading, tuple[Any, ...]]:
+    def _run_body(self, micro: MicroBatch, inputs: dict[str, Any], visit: StageCall) -> tuple[Reading, tuple[Any, ...]]:
         name = self.body
         assert name is not None
         body = self.model.get_submodule(name)
@@ -77,7 +77,7 @@ class CausalRoot(Root):
 
         product = self.model.get_output_embeddings()
         with (
-            sharing_gradient(self.model.get_input_embeddings(), product) as aliases,
+            share_tied_gradient(self.model.get_input_embeddings(), product) as aliases,
             self._recording_routers(visit.carried),
             body.register_forward_hook(leave),
             suppress(_BodyHasRun),
@@ -89,7 +89,7 @@ class CausalRoot(Root):
         def after_body(call: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor, **more: Any) -> torch.Tensor:
             """The model's own forward, so that it scales or caps logits and weighs its experts in its own way."""
             stub = wrap(last_hidden_state=states[None], **more)
-            with exactly(self.dtype), overriding(body, lambda *args, **kwargs: stub):
+            with force_fp64(self.dtype), overriding(body, lambda *args, **kwargs: stub):
                 return call(states.new_zeros((1, len(states)), dtype=torch.long))
 
         def logits(ids: torch.Tensor) -> torch.Tensor:
@@ -114,7 +114,7 @@ class CausalRoot(Root):
             # Every tensor rank has the whole balancing loss, and would add all of its gradient to their sum.
             terms = self.shares.terms.get(router, 1)
             if logits is not None:
-                routed.append(paired(logits, lambda logits: logits, lambda slopes: slopes / terms))
+                routed.append(with_adjoint(logits, lambda logits: logits, lambda slopes: slopes / terms))
 
         with ExitStack() as stack:
             for router in self.routers:

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from plait.distributed import memory
-from plait.engine.estimate.anatomy import Anatomy
-from plait.engine.estimate.demand import MicroBatches, lanes_of, micro_batches
-from plait.engine.estimate.memory import Memory, fullest
-from plait.engine.probe import Findings
+from plait.engine.estimate.anatomy import ModelStats
+from plait.engine.estimate.demand import MicroBatchStats, estimate_micro_batches, num_batch_shards
+from plait.engine.estimate.memory import MemoryEstimate, estimate_peak_memory
+from plait.engine.probe import ProbeResult
 from plait.errors import Refusal
 from plait.kernels import paths
-from plait.kernels.attention import BY_ROW
+from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.paths import FastPath
-from plait.layout import Layout, bytes_of, in_units
-from plait.parallel.compile import against_compiling
+from plait.layout import Layout, format_bytes, parse_bytes
+from plait.parallel.compile import reason_not_to_compile
 
 log = logging.getLogger("plait")
 
@@ -26,10 +26,10 @@ _STATE_SHARE = 0.5
 """Of a device's memory, for parameters, gradients and optimizer state."""
 _USABLE_SHARE = 0.8
 """What the rules fill, which know neither what the probe will find nor all the rows."""
-FITTING_SHARE = 0.9
+MAX_MEMORY_FRACTION = 0.9
 """What is usable once those are known. The allocator loses some to gaps."""
-MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
-FEWEST_TOKENS = {"cpu": 256, "cuda": 2048}
+MAX_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+MIN_MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 2048}
 
 
 def choose_precision(wanted: str | None, device: torch.device) -> str:
@@ -48,9 +48,9 @@ def export_dtype(wanted: torch.dtype | str | None) -> torch.dtype | None:
     return None if wanted is None else known[name]
 
 
-def choose_layout(layout: Layout, anatomy: Anatomy, capacity: int) -> Layout:
+def choose_layout(layout: Layout, anatomy: ModelStats, capacity: int) -> Layout:
     """The lowest ZeRO stage that fits, then the largest micro-batch, and recompute if even a small one doesn't."""
-    fewest = layout.micro_batch_tokens or FEWEST_TOKENS[anatomy.device]
+    fewest = layout.micro_batch_tokens or MIN_MICRO_BATCH_TOKENS[anatomy.device]
 
     def holds_state(trial: Layout) -> bool:
         return sum(_when_full(anatomy, trial, tokens=0).tensors) <= _STATE_SHARE * capacity
@@ -71,52 +71,65 @@ def choose_layout(layout: Layout, anatomy: Anatomy, capacity: int) -> Layout:
     if layout.recompute is None:
         layout = replace(layout, recompute=float(anatomy.demand.trains and not fits(layout)))
     # A pipeline idles while it fills and drains, so it wants many micro-batches more than large ones.
-    tokens = layout.micro_batch_tokens or (MOST_TOKENS if layout.pipeline == 1 else FEWEST_TOKENS)[anatomy.device]
+    tokens = (
+        layout.micro_batch_tokens
+        or (MAX_MICRO_BATCH_TOKENS if layout.pipeline == 1 else MIN_MICRO_BATCH_TOKENS)[anatomy.device]
+    )
     while tokens > fewest and not fits(layout, tokens):
         tokens //= 2
     return replace(layout, offload=offload, micro_batch_tokens=tokens)
 
 
-def warn_unless_it_fits(layout: Layout, anatomy: Anatomy, capacity: int) -> None:
+def warn_if_too_large(layout: Layout, anatomy: ModelStats, capacity: int) -> None:
     if (rows := anatomy.demand.rows) is None:
         return
-    if (needed := fullest(anatomy, layout, micro_batches(anatomy.demand.at_worst(rows), layout)).peak) > capacity:
+    if (
+        needed := estimate_peak_memory(
+            anatomy, layout, estimate_micro_batches(anatomy.demand.at_worst(rows), layout)
+        ).peak
+    ) > capacity:
         log.warning(
             "This layout is unlikely to fit: a rank needs about %s, and has %s. To see layouts that do, give "
             "`plait plan` the same words, and then layout=null --ranks %d --memory %s --hardware here.",
-            *(in_units(needed), in_units(capacity), layout.ranks, in_units(capacity).replace(" ", "")),
+            *(format_bytes(needed), format_bytes(capacity), layout.ranks, format_bytes(capacity).replace(" ", "")),
         )
 
 
-def room_left(layout: Layout, anatomy: Anatomy, device: torch.device, tokens: int, streamed: int) -> float:
+def offload_headroom(layout: Layout, anatomy: ModelStats, device: torch.device, tokens: int, streamed: int) -> float:
     """For `offload=auto`, after micro-batches of so many tokens. Later ones may be full.
 
     The CPU has no memory of its own to measure, so `streamed` bytes and the estimate for all tokens stand in.
     """
-    budget = bytes_of(layout.device_memory) or memory.capacity(device)
+    budget = parse_bytes(layout.device_memory) or memory.capacity(device)
     used, seen = streamed, 0.0
     if device.type == "cuda":
         budget = min(budget, memory.free_memory(device) + torch.cuda.memory_allocated(device))
-        used, seen = memory.peak(device), tokens / lanes_of(layout)
+        used, seen = memory.peak(device), tokens / num_batch_shards(layout)
     full = _full(anatomy, layout, layout.micro_batch_tokens or 0)
-    now, later = (fullest(anatomy, layout, each).tensors for each in (full._replace(most_tokens=seen), full))
-    return FITTING_SHARE * budget - used - max(0, sum(later) - sum(now))
+    now, later = (
+        estimate_peak_memory(anatomy, layout, each).tensors for each in (full._replace(most_tokens=seen), full)
+    )
+    return MAX_MEMORY_FRACTION * budget - used - max(0, sum(later) - sum(now))
 
 
-def _when_full(anatomy: Anatomy, layout: Layout, tokens: int) -> Memory:
-    return fullest(anatomy, layout, _full(anatomy, layout, tokens))
+def _when_full(anatomy: ModelStats, layout: Layout, tokens: int) -> MemoryEstimate:
+    return estimate_peak_memory(anatomy, layout, _full(anatomy, layout, tokens))
 
 
-def _full(anatomy: Anatomy, layout: Layout, tokens: int) -> MicroBatches:
+def _full(anatomy: ModelStats, layout: Layout, tokens: int) -> MicroBatchStats:
     """Enough micro-batches to fill a pipeline, each of so many tokens, or of a row that is longer."""
-    rows, lanes, number = anatomy.demand.rows, lanes_of(layout), 2 * layout.pipeline
+    rows, lanes, number = anatomy.demand.rows, num_batch_shards(layout), 2 * layout.pipeline
     if rows is None or not tokens:
-        return MicroBatches(number, tokens / lanes, tokens / lanes, min(tokens, FEWEST_TOKENS[anatomy.device]))
-    real = micro_batches(rows, replace(layout, micro_batch_tokens=tokens))
+        return MicroBatchStats(
+            number, tokens / lanes, tokens / lanes, min(tokens, MIN_MICRO_BATCH_TOKENS[anatomy.device])
+        )
+    real = estimate_micro_batches(rows, replace(layout, micro_batch_tokens=tokens))
     return real._replace(number=max(number, real.number), most_tokens=max(tokens / lanes, real.most_tokens))
 
 
-def compiling_pays(model: Any, found: Findings, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
-    if found.way.attention != BY_ROW:
+def should_compile(model: Any, found: ProbeResult, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
+    if found.way.attention != VARLEN_ATTENTION:
         return False
-    return paths.applies(FastPath.COMPILE, against_compiling(model, layout, dtype, device.type, found.block_parameters))
+    return paths.applies(
+        FastPath.COMPILE, reason_not_to_compile(model, layout, dtype, device.type, found.block_parameters)
+    )

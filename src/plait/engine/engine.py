@@ -14,48 +14,48 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from plait.allocator import return_large_blocks
+from plait.allocator import release_large_blocks
 from plait.distributed import job, memory, threads
-from plait.distributed.background import Task
-from plait.distributed.collectives import everywhere, from_first, together
+from plait.distributed.background import BackgroundTask
+from plait.distributed.collectives import all_gather_call, run_on_all, run_on_rank0
 from plait.distributed.mesh import Mesh
-from plait.engine.base import Base
+from plait.engine.base import BaseWeights
 from plait.engine.build import build
-from plait.engine.checkpoint.keeper import Keeper
+from plait.engine.checkpoint.keeper import Checkpointer
 from plait.engine.choose import (
     PRECISIONS,
     choose_layout,
     choose_precision,
     export_dtype,
-    room_left,
-    warn_unless_it_fits,
+    offload_headroom,
+    warn_if_too_large,
 )
-from plait.engine.estimate.anatomy import Anatomy
-from plait.engine.estimate.demand import Demand
-from plait.engine.estimate.state import returns_pages
-from plait.engine.export.carrying import beyond_an_adapter
-from plait.engine.export.description import Description
+from plait.engine.estimate.anatomy import ModelStats
+from plait.engine.estimate.demand import Workload
+from plait.engine.estimate.state import releases_freed_memory
+from plait.engine.export.carrying import reason_to_merge
+from plait.engine.export.description import ExportMetadata
 from plait.engine.export.from_engine import export_engine
-from plait.engine.export.writer import Target
+from plait.engine.export.writer import ExportTarget
 from plait.engine.generation.generator import Generator
-from plait.engine.generation.probe import choose_decoding
-from plait.engine.marks import name_rows, start_rows
-from plait.engine.originals import Originals
-from plait.engine.passes import Passes, Portion, refuse_if_nested
-from plait.engine.prepare import freeze_parameters, make_plan, open_source, refuse_what_ranks_would_change
-from plait.engine.probe import Findings
-from plait.engine.readers import LossFunction, LossReader, ScoreFunction, ScoreReader, Totals, add_up, in_order
+from plait.engine.generation.probe import probe_decoding
+from plait.engine.marks import init_token_rows, log_trainable_tokens
+from plait.engine.originals import UserParamGuard
+from plait.engine.passes import SplitBatch, StepRunner, refuse_if_nested
+from plait.engine.prepare import freeze_parameters, make_plan, open_source, refuse_unsupported_config
+from plait.engine.probe import ProbeResult
+from plait.engine.readers import LossAccumulator, LossFunction, ScoreCollector, ScoreFunction, Totals, add_up, in_order
 from plait.engine.results import Result
 from plait.engine.tensors import gather
-from plait.engine.update import Gradients, OptimizerFactory, SchedulerFactory, Updater
+from plait.engine.update import Gradients, MasterOptimizer, OptimizerFactory, SchedulerFactory
 from plait.errors import Refusal
-from plait.layout import Layout, bytes_of
+from plait.layout import Layout, parse_bytes
 from plait.lora import Lora
 from plait.models.classifier import SCORE, score_head
-from plait.models.low_rank import low_rank_of
-from plait.models.source import origin_of
-from plait.models.token_rows import token_rows_of
-from plait.parallel.recompute import take_over_checkpointing
+from plait.models.low_rank import get_lora_adapter
+from plait.models.source import make_model_ref
+from plait.models.token_rows import get_trainable_tokens
+from plait.parallel.recompute import disable_hf_checkpointing
 from plait.plan.plan import Plan
 from plait.watched import engine_call
 
@@ -113,7 +113,7 @@ class Engine:
         revision: str | None = None,
         trust_remote_code: bool = False,
         device: job.DeviceType | None = None,
-        _demand: Demand | None = None,  # a recipe knows its rows and its optimizer beforehand
+        _demand: Workload | None = None,  # a recipe knows its rows and its optimizer beforehand
     ) -> None:
         _check_arguments(layout, optimizer, scheduler, clip, heads)
         ranks = job.join(device)
@@ -123,7 +123,7 @@ class Engine:
             memory.use_expandable_segments()
         self.precision = choose_precision(precision, self.device)
         dtype = PRECISIONS[self.precision]
-        origin = origin_of(
+        origin = make_model_ref(
             model,
             config=config or {},
             pretrained=pretrained,
@@ -132,22 +132,22 @@ class Engine:
         )
         low_rank = None if lora is None else Lora.of(lora)
         opening = partial(open_source, origin, dtype, low_rank, num_labels, tokenizer, seed)
-        self._source = source = everywhere("Engine", opening)
-        row_size = everywhere("Engine", partial(start_rows, source, seed))
-        self._row_size = from_first("Engine", lambda: row_size)  # the values of a built model are rank 0's
-        beyond = from_first("Engine", partial(beyond_an_adapter, source))
+        self._source = source = run_on_all("Engine", opening)
+        row_size = run_on_all("Engine", partial(init_token_rows, source, seed))
+        self._row_size = run_on_rank0("Engine", lambda: row_size)  # the values of a built model are rank 0's
+        beyond = run_on_rank0("Engine", partial(reason_to_merge, source))
         if optimizer is not None:
-            name_rows(source)
+            log_trainable_tokens(source)
             if beyond:
                 log.info("An adapter can't carry %s, so exports are whole models.", beyond)
         if num_labels is not None:
             heads = {**(heads or {}), SCORE: score_head(source.stock, num_labels, source.stored_score(), seed)}
-        refuse_what_ranks_would_change(source.stock, layout)
+        refuse_unsupported_config(source.stock, layout)
         freeze_parameters(source.stock, freeze)
-        if take_over_checkpointing(source.stock) and layout.recompute is None:
+        if disable_hf_checkpointing(source.stock) and layout.recompute is None:
             layout = replace(layout, recompute=1.0)
         least_memory = _agree_on(
-            bytes_of(layout.device_memory) or memory.capacity(self.device),
+            parse_bytes(layout.device_memory) or memory.capacity(self.device),
             layout=layout,
             precision=self.precision,
             seed=seed,
@@ -157,32 +157,34 @@ class Engine:
             lora=low_rank,
             dropout=dropout,
         )
-        demand = _demand or Demand(trains=optimizer is not None, has_dropout=dropout)
-        self._anatomy = Anatomy(source.stock, dtype, self.device.type, demand, source.adapters)
+        demand = _demand or Workload(trains=optimizer is not None, has_dropout=dropout)
+        self._anatomy = ModelStats(source.stock, dtype, self.device.type, demand, source.adapters)
         self.layout = choose_layout(layout, self._anatomy, least_memory)
-        warn_unless_it_fits(self.layout, self._anatomy, least_memory)
-        if returns_pages(self.layout, self.device.type):
-            return_large_blocks()
+        warn_if_too_large(self.layout, self._anatomy, least_memory)
+        if releases_freed_memory(self.layout, self.device.type):
+            release_large_blocks()
         self.plan, found = self._planned(source.stock, plan)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
-        self._built = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed, dropout, found)
-        self._base = Base.of(source, self._built.table)
+        self._model = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed, dropout, found)
+        self._base = BaseWeights.of(source, self._model.table)
         source.let_go()
-        self._passes = Passes(self._built, self._mesh, seed)
+        self._passes = StepRunner(self._model, self._mesh, seed)
         self._originals = _originals(model, heads or {})
         self._updater = None
         if optimizer is not None:
-            self._updater = everywhere("Engine", lambda: Updater(self._built, self._mesh, optimizer, scheduler, clip))
+            self._updater = run_on_all(
+                "Engine", lambda: MasterOptimizer(self._model, self._mesh, optimizer, scheduler, clip)
+            )
         if self.device.type == "cpu":
-            threads.keep_to_own_cores()
+            threads.pin_threads()
         elif optimizer is not None and layout.offload != "none":
-            threads.take_share_of_cores()
-        self._describe = cache(lambda: Description.of(source, beyond))
-        self._keeper = Keeper(self._built, self._mesh, self._passes, self._updater, self._describe, self._base)
-        probe = partial(choose_decoding, source.stock, self.plan, self.layout, self._built.found)
-        decoding = cache(lambda: from_first("generate", probe))
-        self._generator = Generator(self._built, self._mesh, self.layout, self._passes, source.stock, decoding)
+            threads.use_share_of_cores()
+        self._describe = cache(lambda: ExportMetadata.of(source, beyond))
+        self._keeper = Checkpointer(self._model, self._mesh, self._passes, self._updater, self._describe, self._base)
+        probe = partial(probe_decoding, source.stock, self.plan, self.layout, self._model.found)
+        decoding = cache(lambda: run_on_rank0("generate", probe))
+        self._generator = Generator(self._model, self._mesh, self.layout, self._passes, source.stock, decoding)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
@@ -209,7 +211,7 @@ class Engine:
             raise Refusal("This engine is frozen. To train, pass optimizer=lambda named: torch.optim.AdamW(named).")
         portion = self._passes.share_out("step", batch, local, has_function=loss is not None)
         scale = updater.loss_scale.for_sum_over(portion.targets)
-        reader = LossReader(loss, portion.share.batch, self.device, scale)
+        reader = LossAccumulator(loss, portion.share.batch, self.device, scale)
         check_originals = self._originals.watch()
 
         def report() -> tuple[Totals, Gradients]:
@@ -227,7 +229,7 @@ class Engine:
     def evaluate(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """`step` without gradients, dropout or update."""
         portion = self._passes.share_out("evaluate", batch, local, has_function=loss is not None)
-        reader = LossReader(loss, portion.share.batch, self.device)
+        reader = LossAccumulator(loss, portion.share.batch, self.device)
         return self._result(self._passes.run(portion, reader, reader.totals.as_floats), portion)
 
     @engine_call("score")
@@ -237,12 +239,12 @@ class Engine:
         It returns a tensor with one entry a row, or a tuple or dict of them. They come back on the batch's device.
         """
         portion = self._passes.share_out("score", batch, local, has_function=True)
-        reader = ScoreReader(function, portion.share.batch, self.device)
+        reader = ScoreCollector(function, portion.share.batch, self.device)
         mesh = self._mesh
         has_own = local and mesh.shape.pipeline == 1
         is_told = mesh.speaks(self.rank) and not has_own
         gathered = self._passes.run(portion, reader, lambda: reader.downloaded() * is_told)
-        spoken = mesh.of_speakers(gathered)
+        spoken = mesh.from_loss_ranks(gathered)
         parts = reader.parts if has_own else spoken[self.data_rank] if local else [*chain.from_iterable(spoken)]
         ids = batch.get("input_ids")
         return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
@@ -272,7 +274,7 @@ class Engine:
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
         """Inside, calls see the model without LoRA's terms and trained rows. What `train_also` has changed stays."""
-        found = (low_rank_of(module) or token_rows_of(module) for module in self._built.root.modules())
+        found = (get_lora_adapter(module) or get_trainable_tokens(module) for module in self._model.root.modules())
         terms = [term for term in found if term and term.is_on]
         for term in terms:
             term.is_on = False
@@ -286,10 +288,10 @@ class Engine:
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Whole master tensors on the CPU under their original names; those of heads under `heads.NAME.`."""
         refuse_if_nested("full_state_dict")
-        together("full_state_dict", lambda: None)
-        entries = [entry for entry in self._built.table.values() if entry.saved]
+        all_gather_call("full_state_dict", lambda: None)
+        entries = [entry for entry in self._model.table.values() if entry.saved]
         tensors: dict[str, torch.Tensor] = {}
-        for entry, whole in gather(self._built.root, entries, self._mesh):
+        for entry, whole in gather(self._model.root, entries, self._mesh):
             tensors |= dict.fromkeys((entry.name, *entry.aliases), whole.cpu())
         return tensors
 
@@ -303,11 +305,11 @@ class Engine:
         anyway where no adapter could carry all that differs from the base, such as an edited config.
         """
         refuse_if_nested("export")
-        target = Target(Path(path).expanduser(), export_dtype(dtype), merge)
-        export_engine(self._built, self._mesh, self._source, self._describe, self._base, target)
+        target = ExportTarget(Path(path).expanduser(), export_dtype(dtype), merge)
+        export_engine(self._model, self._mesh, self._source, self._describe, self._base, target)
 
     @engine_call("save")
-    def save(self, path: str | os.PathLike[str], extra: Any = None, *, wait: bool = True) -> Task:
+    def save(self, path: str | os.PathLike[str], extra: Any = None, *, wait: bool = True) -> BackgroundTask:
         """Write a checkpoint that loads on any layout, with rank 0's `extra`: plain data and tensors.
 
         Without `wait` it returns once the state is copied. The result has `done()` and `wait()`, which raises if
@@ -323,18 +325,18 @@ class Engine:
         refuse_if_nested("load")
         return self._keeper.load(Path(path).expanduser().resolve())
 
-    def _planned(self, stock: nn.Module, edit: Callable[[Plan], object] | None) -> tuple[Plan, Findings | None]:
+    def _planned(self, stock: nn.Module, edit: Callable[[Plan], object] | None) -> tuple[Plan, ProbeResult | None]:
         """A check has findings already: it runs a twin as the probe has found that the full model can be run."""
         return make_plan(stock, self.layout, self.device, edit), None
 
-    def _settle_offload(self, updater: Updater, portion: Portion) -> None:
+    def _settle_offload(self, updater: MasterOptimizer, portion: SplitBatch) -> None:
         """Before the first update, so that the optimizer makes its state where it is to stay."""
-        if (offload := self._built.data_parallel.offload) and not offload.is_settled and portion.count:
+        if (offload := self._model.data_parallel.offload) and not offload.is_settled and portion.count:
             tokens = portion.share.tokens // portion.count
-            offload.settle(room_left(self.layout, self._anatomy, self.device, tokens, offload.travelling_bytes))
+            offload.settle(offload_headroom(self.layout, self._anatomy, self.device, tokens, offload.streamed_bytes))
             updater.follow_masters()
 
-    def _result(self, reports: Sequence[Totals], portion: Portion) -> Result:
+    def _result(self, reports: Sequence[Totals], portion: SplitBatch) -> Result:
         totals = add_up(reports, self._mesh)
         loss = totals.sum / totals.count if totals.count else 0.0
         return Result(loss=loss, count=totals.count, tokens=portion.tokens, metrics=totals.metrics)
@@ -349,20 +351,20 @@ def row_size_of(engine: Engine) -> float | None:
     return engine._row_size
 
 
-def _originals(model: object, heads: Mapping[str, nn.Module]) -> Originals:
+def _originals(model: object, heads: Mapping[str, nn.Module]) -> UserParamGuard:
     if isinstance(model, nn.Sequential):
-        return Originals(
+        return UserParamGuard(
             model.parameters(),
             "A layer or the loss reaches a parameter of the nn.Sequential itself, as through a closure, but the "
             "engine trains its own copy. To share a parameter, make it an attribute of each layer that uses it.",
         )
     complaint = "The loss calls a head itself, but the engine trains its own copy. Use out.heads[name]."
-    return Originals(nn.ModuleDict(heads).parameters(), complaint)
+    return UserParamGuard(nn.ModuleDict(heads).parameters(), complaint)
 
 
 def _agree_on(capacity: int, **settings: Any) -> int:
     """Check that the ranks were given the same settings, and return the memory of the smallest."""
-    reports = together("Engine", lambda: (settings, capacity))
+    reports = all_gather_call("Engine", lambda: (settings, capacity))
     first = reports[0][0]
     for rank, (own, _) in enumerate(reports):
         if key := next((key for key in first if own[key] != first[key]), None):

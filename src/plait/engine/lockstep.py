@@ -12,7 +12,7 @@ class OtherRankFailed(Exception):
     """That rank reports its own error."""
 
 
-class Lockstep:
+class TPConsistencyCheck:
     """Once ranks have said different things, they say no more."""
 
     def __init__(self, group: Group) -> None:

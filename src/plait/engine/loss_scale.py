@@ -5,7 +5,7 @@ from math import ceil, log2
 import torch
 
 
-class LossScale:
+class LossScaler:
     """fp16's gradient scale: halved at an overflow, doubled after a stretch without one. Otherwise it is 1."""
 
     _STRETCH = 1000

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from plait.data.chats.messages import turn
-from plait.data.chats.template import Template
-from plait.errors import Refusal, some
+from plait.data.chats.messages import make_message
+from plait.data.chats.template import ChatTemplate
+from plait.errors import Refusal, list_some
 from plait.models.config import open_tokenizer
-from plait.models.source import Source
-from plait.models.token_rows import ROWS, token_tables
+from plait.models.source import WeightLoader
+from plait.models.token_rows import TOKEN_ROWS, token_tables
 from plait.models.tree import tensors_with_names, vocabulary_size
 
 log = logging.getLogger("plait")
@@ -27,11 +27,11 @@ _VANISHED = 1e-3
 
 
 def stop_tokens(tokenizer: Any) -> list[int]:
-    ends = [*(Template(tokenizer).stop_tokens if tokenizer.chat_template else ()), tokenizer.eos_token]
+    ends = [*(ChatTemplate(tokenizer).stop_tokens if tokenizer.chat_template else ()), tokenizer.eos_token]
     return [stop for stop in tokenizer.convert_tokens_to_ids([end for end in ends if end]) if stop is not None]
 
 
-def choose_rows(source: Source, named: Sequence[str] | None) -> None:
+def choose_trainable_tokens(source: WeightLoader, named: Sequence[str] | None) -> None:
     """Have the adapters train the rows of the tokens that are `named`, or by default of the new and untrained ones."""
     assert source.adapters is not None
     if named is not None:
@@ -39,13 +39,13 @@ def choose_rows(source: Source, named: Sequence[str] | None) -> None:
     elif source.tokenizer is None:
         tokens = []
     else:
-        untrained = _marks(source.tokenizer) if _has_untrained_stop(source, source.tokenizer) else set()
+        untrained = _special_tokens(source.tokenizer) if _has_untrained_stop(source, source.tokenizer) else set()
         tokens = sorted(_new_tokens(source, source.tokenizer) | untrained)
     tokens = [token for token in tokens if token < vocabulary_size(source.stock)]
     source.adapters = source.adapters.with_rows(source.stock, tokens, has_head=source.labels is None)
 
 
-def start_rows(source: Source, seed: int) -> float | None:
+def init_token_rows(source: WeightLoader, seed: int) -> float | None:
     """From the adapter that is continued, as far as it has them, and else from the tables.
 
     If there are such new ones, it returns the root mean square of ordinary rows, in the table where that is least.
@@ -55,31 +55,31 @@ def start_rows(source: Source, seed: int) -> float | None:
     middle = vocabulary_size(source.stock) // 2
     ordinary, sizes = list(range(middle, 2 * middle)[:_SAMPLED]), []
     for table, tokens in source.adapters.rows.items():
-        stored = source.values.get(f"{table}.{ROWS}", torch.empty(0))
+        stored = source.values.get(f"{table}.{TOKEN_ROWS}", torch.empty(0))
         if new := tokens[len(stored) :]:
             own, others = _rows(source, table, [*new, *ordinary], seed).split([len(new), len(ordinary)])
-            source.values[f"{table}.{ROWS}"] = torch.cat([stored, own])
+            source.values[f"{table}.{TOKEN_ROWS}"] = torch.cat([stored, own])
             sizes.append(others.float().square().mean().sqrt().item())
     return min(sizes, default=None)
 
 
-def name_rows(source: Source) -> None:
+def log_trainable_tokens(source: WeightLoader) -> None:
     tokens = next(iter(source.adapters.rows.values()), []) if source.adapters else []
     if tokens and source.tokenizer is not None:
-        log.info("Beside LoRA, the rows of %s train.", some(source.tokenizer.convert_ids_to_tokens(tokens)))
+        log.info("Beside LoRA, the rows of %s train.", list_some(source.tokenizer.convert_ids_to_tokens(tokens)))
 
 
-def _ids_of(named: Sequence[str], source: Source) -> list[int]:
+def _ids_of(named: Sequence[str], source: WeightLoader) -> list[int]:
     tokenizer = source.tokenizer or _own_tokenizer(source)
     vocabulary = tokenizer.get_vocab() if tokenizer else {}
     if unknown := [token for token in named if token not in vocabulary]:
         raise Refusal(
-            f"model.lora.train_tokens has {some(unknown)}, which the tokenizer lacks. See tokenizer.add_tokens."
+            f"model.lora.train_tokens has {list_some(unknown)}, which the tokenizer lacks. See tokenizer.add_tokens."
         )
     return sorted({vocabulary[token] for token in named})
 
 
-def _own_tokenizer(source: Source) -> Any | None:
+def _own_tokenizer(source: WeightLoader) -> Any | None:
     """A model that is already built remembers where it came from."""
     if source.origin is None and (name := source.stock.name_or_path):
         with suppress(Refusal):
@@ -87,7 +87,7 @@ def _own_tokenizer(source: Source) -> Any | None:
     return source.own_tokenizer
 
 
-def _new_tokens(source: Source, tokenizer: Any) -> set[int]:
+def _new_tokens(source: WeightLoader, tokenizer: Any) -> set[int]:
     """Those that the model's own tokenizer lacks, or has but doesn't use as marks."""
     added = tokenizer.get_added_vocab()
     if (own := _own_tokenizer(source)) is None:
@@ -95,19 +95,21 @@ def _new_tokens(source: Source, tokenizer: Any) -> set[int]:
         return {number for number in added.values() if number != config.get("bos_token_id")}
     known = own.get_vocab()
     lacking = {number for token, number in added.items() if known.get(token) != number}
-    return lacking | {*range(len(own), len(tokenizer))} | (_marks(tokenizer) - _marks(own))
+    return lacking | {*range(len(own), len(tokenizer))} | (_special_tokens(tokenizer) - _special_tokens(own))
 
 
-def _marks(tokenizer: Any) -> set[int]:
+def _special_tokens(tokenizer: Any) -> set[int]:
     """The tokens that begin and end a text, and the added ones that the chat template writes."""
     text = str(tokenizer.chat_template or "")
     for roles in (("user", "assistant"), ("system", "user")) if text else ():
-        text += Template(tokenizer).tried([turn(role, "Hi") for role in roles], {})  # it may make a mark of a role
+        text += ChatTemplate(tokenizer).tried(
+            [make_message(role, "Hi") for role in roles], {}
+        )  # it may make a mark of a role
     written = {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in text}
     return written | {number for number in (tokenizer.bos_token_id, tokenizer.eos_token_id) if number is not None}
 
 
-def _has_untrained_stop(source: Source, tokenizer: Any) -> bool:
+def _has_untrained_stop(source: WeightLoader, tokenizer: Any) -> bool:
     """Some base models come with the template of their chat model. Other marks tell nothing: they are no targets."""
     size = vocabulary_size(source.stock)
     spare = range(len(tokenizer), size)[:8]
@@ -125,7 +127,7 @@ def _has_untrained_stop(source: Source, tokenizer: Any) -> bool:
     return False
 
 
-def _rows(source: Source, table: str, tokens: list[int], seed: int) -> torch.Tensor:
+def _rows(source: WeightLoader, table: str, tokens: list[int], seed: int) -> torch.Tensor:
     names = tensors_with_names(source.stock)[source.stock.get_submodule(table).weight]
     for given in (source.values[name] for name in names if name in source.values):
         return given.detach()[tokens].cpu()

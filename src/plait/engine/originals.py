@@ -9,7 +9,7 @@ from plait import compat
 from plait.errors import Refusal
 
 
-class Originals:
+class UserParamGuard:
     """It keeps none of them alive."""
 
     def __init__(self, parameters: Iterable[torch.Tensor], complaint: str) -> None:
@@ -27,4 +27,4 @@ class Originals:
 
     def _edits(self) -> list[int | None]:
         gradients = (getattr(parameter(), "grad", None) for parameter in self._parameters)
-        return [None if gradient is None else compat.edits_of(gradient) for gradient in gradients]
+        return [None if gradient is None else compat.tensor_version(gradient) for gradient in gradients]

@@ -12,9 +12,9 @@ from torch import nn
 from plait.data.micro_batch import MicroBatch
 from plait.errors import PlaitError, Refusal
 from plait.kernels.fp64 import at_least_fp32
-from plait.kernels.head import Head, cross_entropy_sum, token_scores
-from plait.kernels.product import adding_into
-from plait.parallel.stream import Stream
+from plait.kernels.head import LMHead, cross_entropy_sum, token_scores
+from plait.kernels.product import accumulate_wgrad
+from plait.parallel.stream import ActivationLayout
 
 
 def _on_demand(compute: Callable[["Output"], torch.Tensor]) -> "cached_property[torch.Tensor]":
@@ -38,8 +38,8 @@ class Output:
     def __init__(
         self,
         micro: MicroBatch,
-        head: Head,
-        stream: Stream,
+        head: LMHead,
+        stream: ActivationLayout,
         heads: nn.ModuleDict,
         states: torch.Tensor,
         hidden: torch.Tensor | None,
@@ -80,7 +80,7 @@ class Output:
     def hidden(self) -> torch.Tensor:
         if self._hidden is None:
             raise PlaitError("This model doesn't give out its last hidden state. Use out.logprobs or out.logits.")
-        if self._stream.lane_multiple > 1:
+        if self._stream.batch_multiple > 1:
             self._announce("hidden")
         return self._in_rows(self._stream.whole(self._hidden, self._micro.tokens), self._micro.token_places)
 
@@ -92,7 +92,7 @@ class Output:
     def logits(self) -> torch.Tensor:
         self._announce("logits")
         picked = self._stream.pick(self._states, self._micro.tokens)
-        with nullcontext() if self._is_training else adding_into({}, self._head.product):  # its product is faster
+        with nullcontext() if self._is_training else accumulate_wgrad({}, self._head.product):  # its product is faster
             logits = picked.whole(self._head.vocabulary.joined(self._head.logits(picked.states)))
         return self._in_rows(logits, self._micro.token_places)
 

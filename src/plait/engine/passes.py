@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from plait.data.feed import Share
-from plait.data.fields import Fields
-from plait.distributed.collectives import keep_and_tell, together
+from plait.data.feed import LocalBatch
+from plait.data.fields import BaseBatch
+from plait.distributed.collectives import all_gather_call, run_and_all_gather
 from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
-from plait.engine.build import Built
-from plait.engine.lockstep import Lockstep, OtherRankFailed
+from plait.engine.build import ParallelModel
+from plait.engine.lockstep import OtherRankFailed, TPConsistencyCheck
 from plait.engine.output import Output, announce_reads
-from plait.engine.relay import Relay
+from plait.engine.relay import ScheduleRunner
 from plait.errors import PlaitError, Refusal
-from plait.kernels.row_numbers import without_waiting
-from plait.kernels.sdpa import without_cudnn
+from plait.kernels.row_numbers import sync_free_masks
+from plait.kernels.sdpa import disable_cudnn_sdpa
 from plait.phases import phase
 
 T = TypeVar("T")
@@ -33,11 +33,11 @@ _is_reading = ContextVar("is_reading", default=False)
 
 
 @dataclass(frozen=True)
-class Portion:
+class SplitBatch:
     """This rank's part of a batch, and the totals that the ranks agreed on."""
 
     call: str
-    share: Share
+    share: LocalBatch
     count: int
     """Of micro-batches. Every rank runs as many, the last as filler if need be."""
     sample: Any
@@ -45,9 +45,9 @@ class Portion:
     targets: int
 
 
-class Passes:
-    def __init__(self, built: Built, mesh: Mesh, seed: int) -> None:
-        self._built, self._mesh, self._seed = built, mesh, seed
+class StepRunner:
+    def __init__(self, built: ParallelModel, mesh: Mesh, seed: int) -> None:
+        self._model, self._mesh, self._seed = built, mesh, seed
         self._calls: Counter[str] = Counter()
         self._is_out_of_step = False
         self.has_masters = True
@@ -64,7 +64,7 @@ class Passes:
         self._calls[call] += 1
         return self._seed, call, self._calls[call]
 
-    def agree(self, call: str, local: bool, propose: Callable[[], tuple[T, Fields, U]]) -> tuple[T, list[U]]:
+    def agree(self, call: str, local: bool, propose: Callable[[], tuple[T, BaseBatch, U]]) -> tuple[T, list[U]]:
         """Begin a call. `propose` gives what this rank keeps, its batch, and what its data rank tells the others."""
         mesh = self._mesh
         refuse_if_nested(call)
@@ -78,7 +78,7 @@ class Passes:
             kept, batch, told = propose()
             return kept, (None if mesh.size == (mesh.data_size if local else 1) else batch.fingerprint(), told)
 
-        own, proposals = keep_and_tell(f"{call}(local=True)" if local else call, with_fingerprint)
+        own, proposals = run_and_all_gather(f"{call}(local=True)" if local else call, with_fingerprint)
         firsts: dict[int, int] = {}
         for rank, (fingerprint, _) in enumerate(proposals):
             first = firsts.setdefault(mesh.data_rank_of(rank) if local else 0, rank)
@@ -89,28 +89,28 @@ class Passes:
                     else "Pass the whole batch on every rank, or pass local=True if each rank has rows of its own."
                 )
                 raise Refusal(f"Ranks {first} and {rank} passed different batches to `{call}`. {remedy}")
-        return own, [told for _, told in mesh.of_speakers(proposals)]
+        return own, [told for _, told in mesh.from_loss_ranks(proposals)]
 
     @phase("data")
-    def share_out(self, call: str, given: Mapping[str, Any], local: bool, has_function: bool) -> Portion:
-        def propose() -> tuple[Share, Fields, tuple[int, int, int, Any]]:
+    def share_out(self, call: str, given: Mapping[str, Any], local: bool, has_function: bool) -> SplitBatch:
+        def propose() -> tuple[LocalBatch, BaseBatch, tuple[int, int, int, Any]]:
             ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
-            share = self._built.feed.share(given, ranks, rank, has_function)
+            share = self._model.feed.share(given, ranks, rank, has_function)
             return share, share.batch, (share.count, share.tokens, share.targets, share.sample if local else None)
 
         own, proposals = self.agree(call, local, propose)
         counts, tokens, targets, samples = zip(*proposals, strict=True)
         sample = next((sample for sample in samples if sample is not None), None)
-        return Portion(call, own, max(counts), sample, sum(tokens), sum(targets))
+        return SplitBatch(call, own, max(counts), sample, sum(tokens), sum(targets))
 
-    def run(self, portion: Portion, read: Reader, report: Callable[[], T], training: bool = False) -> list[T]:
+    def run(self, portion: SplitBatch, read: Reader, report: Callable[[], T], training: bool = False) -> list[T]:
         """Run this rank's micro-batches, and collect every rank's report on them.
 
         After an error in `read`, the rank first finishes the collectives that the others wait in.
         """
         failures: list[Exception] = []
 
-        lockstep = Lockstep(self._mesh.group("tensor"))
+        lockstep = TPConsistencyCheck(self._mesh.group("tensor"))
 
         @phase("loss")
         def work(indices: list[int], output: Output) -> torch.Tensor | None:
@@ -138,10 +138,10 @@ class Passes:
         def micro_batch(number: int) -> Any:
             return portion.share.micro_batch(number, self._mesh.device, portion.sample)
 
-        with self.running(training), without_waiting(self._built.found.way.attention, self._mesh.device):
+        with self.running(training), sync_free_masks(self._model.found.way.attention, self._mesh.device):
             key = (*self.next_key(portion.call), self._mesh.data_rank)
-            Relay(self._built, portion.count, micro_batch, work, training).run(key, self._mesh.device)
-        return together(portion.call, report_or_fail)
+            ScheduleRunner(self._model, portion.count, micro_batch, work, training).run(key, self._mesh.device)
+        return all_gather_call(portion.call, report_or_fail)
 
     @contextmanager
     def running(self, training: bool) -> Iterator[None]:
@@ -149,12 +149,12 @@ class Passes:
         # The engine's precision and gradients are its own, whatever the caller has switched on around it.
         with torch.inference_mode(False), torch.autocast(self._mesh.device.type, enabled=False):
             try:
-                with torch.set_grad_enabled(training), naming_remedies(), without_cudnn():
+                with torch.set_grad_enabled(training), naming_remedies(), disable_cudnn_sdpa():
                     yield
             except BaseException as error:
                 self._is_out_of_step, self.has_masters = self._mesh.size > 1, False
-                self._built.links.fail(error)
-                self._built.data_parallel.abandon()
+                self._model.links.fail(error)
+                self._model.data_parallel.abandon()
                 self.has_masters = True
                 raise
 

@@ -13,41 +13,41 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from plait.distributed.collectives import from_first, together
-from plait.engine.marks import choose_rows, stop_tokens
+from plait.distributed.collectives import all_gather_call, run_on_rank0
+from plait.engine.marks import choose_trainable_tokens, stop_tokens
 from plait.engine.probe import probe
 from plait.engine.update import ALL_FROZEN
 from plait.errors import Refusal, nearest
 from plait.kernels.activations import fusable_activations, fused_gelu
-from plait.kernels.dropout import dropouts, lean_dropout
+from plait.kernels.dropout import find_dropouts, make_cpu_dropout
 from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
 from plait.lora import Lora
 from plait.models.adapters import Adapters
 from plait.models.config import open_config
 from plait.models.hub import fetch, has_file
-from plait.models.source import Origin, Source
+from plait.models.source import ModelRef, WeightLoader
 from plait.models.tokenizer import tokenizer_of_adapter
 from plait.models.tree import find_blocks, head_name, tensors_with_names
 from plait.names import is_inside, matches
-from plait.parallel.pipeline.cuts import balanced_cuts
-from plait.parallel.recompute import spread
-from plait.plan.plan import Plan, adopt, seal_defaults
+from plait.parallel.pipeline.cuts import balanced_split_points
+from plait.parallel.recompute import select_evenly
+from plait.plan.plan import Plan, seal_defaults, set_tp_regions
 
 
 def open_source(
-    origin: Origin | nn.Module, dtype: torch.dtype, lora: Lora | None, labels: int | None, tokenizer: Any, seed: int
-) -> Source:
+    origin: ModelRef | nn.Module, dtype: torch.dtype, lora: Lora | None, labels: int | None, tokenizer: Any, seed: int
+) -> WeightLoader:
     """An adapter that is continued brings its tokenizer, unless there is another."""
     adapter = lora.adapter if lora else None
-    adapters_own = tokenizer_of_adapter(adapter, isinstance(origin, Origin) and origin.trust_remote_code)
-    origin = grown_for(origin, adapters_own) if isinstance(origin, Origin) else origin
-    source = Source(origin, dtype, at_least_fp32(dtype), labels)
+    adapters_own = tokenizer_of_adapter(adapter, isinstance(origin, ModelRef) and origin.trust_remote_code)
+    origin = with_adapter_vocabulary(origin, adapters_own) if isinstance(origin, ModelRef) else origin
+    source = WeightLoader(origin, dtype, at_least_fp32(dtype), labels)
     if (tokenizer := adapters_own if tokenizer is None else tokenizer) is not None:
         _take_tokenizer(source, tokenizer, _stops_of(adapter) if adapter else [])
     if lora is not None:
         source.adapt(lora, seed)
-        choose_rows(source, lora.train_tokens)
+        choose_trainable_tokens(source, lora.train_tokens)
     if labels is not None and (head := head_name(source.stock)):
         for tensor, names in tensors_with_names(source.stock).items():
             if all(is_inside(name, head) for name in names):
@@ -55,7 +55,7 @@ def open_source(
     return source
 
 
-def grown_for(origin: Origin, tokenizer: Any | None) -> Origin:
+def with_adapter_vocabulary(origin: ModelRef, tokenizer: Any | None) -> ModelRef:
     """With rows for the tokens that an adapter's tokenizer has added to the model's own."""
     if tokenizer is None:
         return origin
@@ -78,7 +78,7 @@ def _listed(stops: list[int] | int | None) -> list[int]:
     return stops if isinstance(stops, list) else [] if stops is None else [stops]
 
 
-def _take_tokenizer(source: Source, tokenizer: Any, more_stops: list[int]) -> None:
+def _take_tokenizer(source: WeightLoader, tokenizer: Any, more_stops: list[int]) -> None:
     if not (isinstance(tokenizer, PreTrainedTokenizerBase) and hasattr(source.stock, "generation_config")):
         raise Refusal("tokenizer= takes what AutoTokenizer.from_pretrained returns, for a language model.")
     source.tokenizer = copy.deepcopy(tokenizer)
@@ -92,19 +92,21 @@ def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[
     plan = Plan([name for name, _ in model.named_modules() if name], copy.deepcopy(getattr(model, "config", None)))
     for name in fusable_activations(model):
         plan[name].replace(fused_gelu)
-    for name in dropouts(model) if device.type == "cpu" else ():
-        plan[name].replace(lean_dropout)
-    for name in spread(find_blocks(model), layout.recompute or 0):
+    for name in find_dropouts(model) if device.type == "cpu" else ():
+        plan[name].replace(make_cpu_dropout)
+    for name in select_evenly(find_blocks(model), layout.recompute or 0):
         plan[name].recompute()
-    for name in balanced_cuts(model, layout):
+    for name in balanced_split_points(model, layout):
         plan[name].cut()
     seal_defaults(plan)
     if edit is not None:
         if not callable(edit):
             raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
         if layout.tensor > 1:
-            adopt(plan, from_first("Engine", lambda: probe(model, plan, replace(layout, pipeline=1)).splitting.parts))
-        tables = together("Engine", lambda: _edited(plan, edit))
+            set_tp_regions(
+                plan, run_on_rank0("Engine", lambda: probe(model, plan, replace(layout, pipeline=1)).splitting.parts)
+            )
+        tables = all_gather_call("Engine", lambda: _edited(plan, edit))
         if len(set(tables)) > 1:
             raise Refusal("The plan differs between ranks. Its function must make the same edits on all of them.")
     return plan
@@ -133,7 +135,7 @@ def refuse_if_all_frozen(model: nn.Module, adapters: Adapters | None) -> None:
         raise Refusal(ALL_FROZEN)
 
 
-def refuse_what_ranks_would_change(model: Any, layout: Layout) -> None:
+def refuse_unsupported_config(model: Any, layout: Layout) -> None:
     settings = {} if isinstance(model, nn.Sequential) else vars(model.config.get_text_config(decoder=True))
     for key in ("layerdrop", "decoder_layerdrop"):
         if settings.get(key) and layout.ranks > 1:

@@ -4,14 +4,14 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from plait.engine.trial import Trial, Way
-from plait.errors import Refusal, some
+from plait.engine.trial import ExecutionConfig, ParityRunner
+from plait.errors import Refusal, list_some
 from plait.layout import Layout
 from plait.models.tree import count_parameters, find_blocks, tensors_with_names
 from plait.names import enclosing, is_inside, parent, unnumbered
-from plait.parallel.tensor.guesses import guess_parts
-from plait.plan.edits import LEAVE, Edits, Fuse, Part, Replace, Sync, Whole
-from plait.plan.plan import Plan, edits, left_to_plait, of_kind
+from plait.parallel.tensor.guesses import infer_tp_regions
+from plait.plan.edits import REDUCE_FROM_TP, Edits, Fuse, Replace, Sync, TPRegion, Whole
+from plait.plan.plan import Plan, edits, of_kind, unedited_regions
 from plait.plan.split import Split
 
 _WORTH_A_REMARK = (0.02, 2**18)
@@ -19,23 +19,25 @@ _WORTH_A_REMARK = (0.02, 2**18)
 
 
 @dataclass(frozen=True)
-class Splitting:
-    parts: list[Part] = field(default_factory=list)
+class TPResult:
+    parts: list[TPRegion] = field(default_factory=list)
     sequence_parallel: bool = False
     remarks: list[str] = field(default_factory=list)
 
 
-def choose_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way: Way) -> Splitting:
+def probe_tensor_parallel(
+    model: Any, plan: Plan, layout: Layout, trial: ParityRunner, way: ExecutionConfig
+) -> TPResult:
     own = _to_probe(plan, layout)
 
-    def fault(parts: list[Part], sequence_parallel: bool = False) -> str | None:
+    def fault(parts: list[TPRegion], sequence_parallel: bool = False) -> str | None:
         return trial.fault(way, with_parts(own, parts), replace(layout, sequence_parallel=sequence_parallel))
 
     if own and (found := fault([])):
         raise Refusal(_explain(found, own, layout, trial, way))
     if layout.tensor == 1:
-        return Splitting()
-    kinds = [[left_to_plait(plan, guess) for guess in guesses] for guesses in guess_parts(model)]
+        return TPResult()
+    kinds = [[unedited_regions(plan, guess) for guess in guesses] for guesses in infer_tp_regions(model)]
     replaced = [name for name, _ in of_kind(edits(plan, by_user=True), Replace)]
     kinds = [sorted(guesses, key=lambda guess: _exposes(guess, replaced)) for guesses in kinds if guesses[0]]
     # What the twin doesn't have can't be tried.
@@ -49,18 +51,18 @@ def choose_splits(model: Any, plan: Plan, layout: Layout, trial: Trial, way: Way
     remarks = _whole_remarks(model, with_parts(edits(plan, by_user=True), parts), layout, failed)
     if layout.sequence_parallel and fault(parts, sequence_parallel=True):
         remark = "Sequence parallel is off: this model's blocks mix or count tokens outside their split parts."
-        return Splitting(parts, False, [*remarks, remark])
-    return Splitting(parts, layout.sequence_parallel, remarks)
+        return TPResult(parts, False, [*remarks, remark])
+    return TPResult(parts, layout.sequence_parallel, remarks)
 
 
-def _exposes(guess: list[Part], replaced: list[str]) -> bool:
+def _exposes(guess: list[TPRegion], replaced: list[str]) -> bool:
     """Whether a user's code might get one term of a sum. It could clamp it, say, at values that no probe reaches."""
-    sums = {name for part in guess for name, edit in part.edits if edit == LEAVE}
+    sums = {name for part in guess for name, edit in part.edits if edit == REDUCE_FROM_TP}
     closing = {name for part in guess for name, edit in part.edits if isinstance(edit, Split)}
     return any(enclosing(name, sums - closing) for name in replaced)
 
 
-def leave_whole(model: Any, plan: Plan, layout: Layout, reason: str) -> Splitting:
+def skip_tensor_parallel(model: Any, plan: Plan, layout: Layout, reason: str) -> TPResult:
     """For a model without a twin."""
     if own := _to_probe(plan, layout):
         raise Refusal(
@@ -68,12 +70,12 @@ def leave_whole(model: Any, plan: Plan, layout: Layout, reason: str) -> Splittin
             "Leave splits, syncs and fusions out of the plan."
         )
     if layout.tensor == 1:
-        return Splitting()
+        return TPResult()
     remark = (
         f"No split can be probed, so the model stays whole and tensor ranks only repeat each other's work. "
         f"That costs {_cost(count_parameters(model), layout)}. layout.zero=3 shards any model."
     )
-    return Splitting(remarks=[remark])
+    return TPResult(remarks=[remark])
 
 
 def _to_probe(plan: Plan, layout: Layout) -> Edits:
@@ -81,11 +83,11 @@ def _to_probe(plan: Plan, layout: Layout) -> Edits:
     return [(name, edit) for name, edit in edits(plan, by_user=True) if isinstance(edit, kinds)]
 
 
-def with_parts(own: Edits, parts: list[Part]) -> Edits:
+def with_parts(own: Edits, parts: list[TPRegion]) -> Edits:
     return [*own, *(edit for part in parts for edit in part.edits)]
 
 
-def _explain(fault: str, own: Edits, layout: Layout, trial: Trial, way: Way) -> str:
+def _explain(fault: str, own: Edits, layout: Layout, trial: ParityRunner, way: ExecutionConfig) -> str:
     for name, fuse in of_kind(own, Fuse):
         if found := trial.fault(way, [(name, fuse)], Layout()):
             return (
@@ -94,7 +96,7 @@ def _explain(fault: str, own: Edits, layout: Layout, trial: Trial, way: Way) -> 
             )
     pieces: dict[str, list[Any]] = {}
     for name, edit in own:
-        pieces.setdefault(piece_of(name, trial.outline.blocks), []).append((name, edit))
+        pieces.setdefault(block_child(name, trial.outline.blocks), []).append((name, edit))
     wrong = next(
         (piece for piece, alone in pieces.items() if trial.fault(way, alone, Layout(tensor=layout.tensor)) == fault),
         None,
@@ -111,7 +113,7 @@ def _explain(fault: str, own: Edits, layout: Layout, trial: Trial, way: Way) -> 
     return f"With the plan's splits and syncs{place} on {layout.tensor} tensor ranks, {fault}. {remedy}"
 
 
-def piece_of(name: str, blocks: list[str]) -> str:
+def block_child(name: str, blocks: list[str]) -> str:
     """The child of a block that a module lies in, or else the module."""
     if (block := enclosing(name, blocks)) in (None, name):
         return name
@@ -120,11 +122,11 @@ def piece_of(name: str, blocks: list[str]) -> str:
 
 def _whole_remarks(model: Any, chosen: Edits, layout: Layout, guessed: list[str]) -> list[str]:
     blocks = find_blocks(model)
-    settled = {piece_of(name, blocks) for name, edit in chosen if isinstance(edit, Split | Whole)}
+    settled = {block_child(name, blocks) for name, edit in chosen if isinstance(edit, Split | Whole)}
     whole: Counter[str] = Counter()
     failed = set()
     for tensor, names in tensors_with_names(model).items():
-        piece = piece_of(parent(names[0]), blocks)
+        piece = block_child(parent(names[0]), blocks)
         if tensor.ndim > 1 and tensor.is_floating_point() and not any(enclosing(name, settled) for name in names):
             whole[unnumbered(piece)] += tensor.numel()
             failed |= {unnumbered(piece) for name in guessed if is_inside(names[0], name)}
@@ -133,7 +135,7 @@ def _whole_remarks(model: Any, chosen: Edits, layout: Layout, guessed: list[str]
         return []
     cost = _cost(sum(whole[piece] for piece in named), layout)
     return [
-        f"Whole on every tensor rank, since no split of it is known to be right: {some(named, 6)}. That costs {cost}."
+        f"Whole on every tensor rank, since no split of it is known to be right: {list_some(named, 6)}. That costs {cost}."
     ]
 
 

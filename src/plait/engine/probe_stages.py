@@ -8,46 +8,48 @@ import torch
 from torch import nn
 
 from plait import compat
-from plait.distributed.parcel import Parcel
-from plait.engine.trial import Trial, Way
+from plait.distributed.parcel import FlatTree
+from plait.engine.trial import ExecutionConfig, ParityRunner
 from plait.errors import Refusal
-from plait.kernels.fp64 import exactly
-from plait.layout import Layout, with_fewer_stages
-from plait.models.tree import find_trunk
+from plait.kernels.fp64 import force_fp64
+from plait.layout import Layout, suggest_fewer_stages
+from plait.models.tree import find_layers
 from plait.names import enclosing, unnumbered
-from plait.parallel.pipeline.staging import Crossing, Staging
+from plait.parallel.pipeline.staging import StageDeps, StagePartition
 
 
-def choose_crossing(layout: Layout, trial: Trial, way: Way) -> Crossing:
+def probe_pipeline(layout: Layout, trial: ParityRunner, way: ExecutionConfig) -> StageDeps:
     """The twin is cut after every block, so the answer holds wherever the model is cut."""
     if layout.pipeline == 1:
-        return Crossing()
+        return StageDeps()
     blocks = trial.trunk
     found = _reach(trial, blocks)
     for crossing in (replace(found, sends_all=False), found):
-        if trial.agrees(way, Staging(blocks, list(range(1, len(blocks) + 1)), crossing)):
+        if trial.agrees(way, StagePartition(blocks, list(range(1, len(blocks) + 1)), crossing)):
             return crossing
-    raise cannot_cut(layout, "its blocks share state that a cut would lose, or don't each run once, in their order")
-
-
-def cannot_cut(layout: Layout, reason: str) -> Refusal:
-    return Refusal(
-        f"layout.pipeline={layout.pipeline} can't be used with this model: {reason}. "
-        f"Set {with_fewer_stages(layout, 1)} layout.zero=3, which shards any model."
+    raise pipeline_refusal(
+        layout, "its blocks share state that a cut would lose, or don't each run once, in their order"
     )
 
 
-def flagged_blocks(model: Any) -> list[str]:
+def pipeline_refusal(layout: Layout, reason: str) -> Refusal:
+    return Refusal(
+        f"layout.pipeline={layout.pipeline} can't be used with this model: {reason}. "
+        f"Set {suggest_fewer_stages(layout, 1)} layout.zero=3, which shards any model."
+    )
+
+
+def blocks_with_distinct_flags(model: Any) -> list[str]:
     """The first block with each setting of switches. Blocks that borrow from others are told so by one."""
     firsts: dict[str, str] = {}
-    for name in find_trunk(model):
+    for name in find_layers(model):
         modules = model.get_submodule(name).modules()
         switches = [item for module in modules for item in vars(module).items() if type(item[1]) is bool]
         firsts.setdefault(repr(switches), name)
     return list(firsts.values())
 
 
-def _reach(trial: Trial, blocks: list[str]) -> Crossing:
+def _reach(trial: ParityRunner, blocks: list[str]) -> StageDeps:
     """With every block's output detached, the graph shows where each of the other parameters comes in."""
     outside = {
         parameter: [unnumbered(name) for name in names if not enclosing(name, blocks)]
@@ -57,7 +59,7 @@ def _reach(trial: Trial, blocks: list[str]) -> Crossing:
     reached: list[frozenset[str]] = []
 
     def note(output: Any) -> Any:
-        parcel = Parcel.of(output)
+        parcel = FlatTree.of(output)
         total = sum((tensor.sum() for tensor in parcel.differentiable), torch.zeros((), requires_grad=True))
         gradients = torch.autograd.grad(total, list(outside), retain_graph=True, allow_unused=True)
         pairs = zip(outside.values(), gradients, strict=True)
@@ -68,8 +70,8 @@ def _reach(trial: Trial, blocks: list[str]) -> Crossing:
         return note(output)
 
     compat.set_attention(trial.twin, "eager")
-    with ExitStack() as stack, exactly(trial.dtype):
+    with ExitStack() as stack, force_fp64(trial.dtype):
         for name in blocks:
             stack.enter_context(trial.modules[name].register_forward_hook(hook))
         note(trial.twin(input_ids=torch.arange(3, 12)[None], use_cache=False, return_dict=True).logits)
-    return Crossing(reached[0], frozenset().union(*reached[1:-1]), reached[-1])
+    return StageDeps(reached[0], frozenset().union(*reached[1:-1]), reached[-1])

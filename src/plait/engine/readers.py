@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from plait.data.fields import Fields
+from plait.data.fields import BaseBatch
 from plait.distributed.mesh import Mesh
 from plait.engine.output import Output, cross_entropy
 from plait.engine.results import Loss
@@ -49,10 +49,10 @@ def _as_floats(numbers: list[torch.Tensor | float]) -> list[float]:
 
 def add_up(reports: Sequence[Totals], mesh: Mesh) -> Totals:
     """Every rank's totals, with each data rank counted once."""
-    spoken, totals = mesh.of_speakers(reports), Totals()
+    spoken, totals = mesh.from_loss_ranks(reports), Totals()
     for rank, report in enumerate(reports):
         sums = report.sum, spoken[mesh.data_rank_of(rank)].sum
-        if mesh.sees_losses(rank) and all(map(isfinite, sums)) and not isclose(*sums, rel_tol=1e-4, abs_tol=1e-6):
+        if mesh.is_last_stage(rank) and all(map(isfinite, sums)) and not isclose(*sums, rel_tol=1e-4, abs_tol=1e-6):
             raise Refusal(
                 f"The loss is {sums[1]:g} on one tensor rank and {sums[0]:g} on another, for the same rows. Make it "
                 "the same on all: it can't depend on engine.rank, nor on random numbers other than torch's."
@@ -71,8 +71,10 @@ def _number(what: str, value: Any) -> torch.Tensor | float:
     raise Refusal(f"The loss's {what} {kind}; it must be one number. Add it up over the rows with .sum().")
 
 
-class LossReader:
-    def __init__(self, function: LossFunction | None, batch: Fields, device: torch.device, scale: float = 1.0) -> None:
+class LossAccumulator:
+    def __init__(
+        self, function: LossFunction | None, batch: BaseBatch, device: torch.device, scale: float = 1.0
+    ) -> None:
         self._function, self._batch, self._device, self._scale = function, batch, device, scale
         self.totals = Totals()
 
@@ -96,8 +98,8 @@ class LossReader:
         return loss.sum.reshape(()) * self._scale
 
 
-class ScoreReader:
-    def __init__(self, function: ScoreFunction, batch: Fields, device: torch.device) -> None:
+class ScoreCollector:
+    def __init__(self, function: ScoreFunction, batch: BaseBatch, device: torch.device) -> None:
         self._function, self._batch, self._device = function, batch, device
         self.parts: list[tuple[list[int], Any]] = []
 

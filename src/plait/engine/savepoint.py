@@ -12,7 +12,7 @@ class Savepoint:
         self._scale = self._updater.loss_scale.state() if self._updater else None
         self._begun, self._ended = self._updates()
 
-    def go_back(self) -> int | None:
+    def roll_back(self) -> int | None:
         """How many whole updates have been made since, which stay. `None` if the weights are half changed."""
         begun, ended = self._updates()
         if not self._passes.has_masters or begun - self._begun != ended - self._ended:

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from plait.distributed.collectives import everywhere
+from plait.distributed.collectives import run_on_all
 from plait.distributed.mesh import Mesh
-from plait.errors import PlaitError, some
-from plait.models.source import Source
-from plait.models.tree import like, put, tensor_at, tensors_with_names
-from plait.plan.table import Entry, Table, holdings_of, local
+from plait.errors import PlaitError, list_some
+from plait.models.source import WeightLoader
+from plait.models.tree import get_tensor, set_tensor, tensors_with_names, wrap_like
+from plait.plan.table import ParamSpec, ShardingTable, local_shards, to_local
 
 
 def allocate(
@@ -20,21 +20,26 @@ def allocate(
     """Give this rank's tensors storage one at a time, since offload takes some of it away again at once."""
     for blank, names in tensors_with_names(root).items():
         if blank not in absent:
-            tensor = like(blank, torch.empty_like(blank, device=device))
+            tensor = wrap_like(blank, torch.empty_like(blank, device=device))
             for name in names:
-                put(root, name, tensor)
+                set_tensor(root, name, tensor)
             replaced(blank)
 
 
-def fill(
-    root: nn.Module, table: Table, mesh: Mesh, source: Source, given: Mapping[str, torch.Tensor], seed: int
+def load_weights(
+    root: nn.Module,
+    table: ShardingTable,
+    mesh: Mesh,
+    source: WeightLoader,
+    given: Mapping[str, torch.Tensor],
+    seed: int,
 ) -> None:
     """Values come from `given`, as rank 0 has them, or else from the source, of which a rank reads its slices."""
-    held = {entry.name: holdings for entry, holdings in holdings_of(table, mesh.rank)}
+    held = {entry.name: holdings for entry, holdings in local_shards(table, mesh.rank)}
     unfilled = set(held)
 
     def write(name: str, parts: list[torch.Tensor]) -> None:
-        own = local(tensor_at(root, table[name].path))
+        own = to_local(get_tensor(root, table[name].path))
         for holding, part in zip(held[name], parts, strict=True):
             own[holding.local.index] = part
         unfilled.remove(name)
@@ -44,7 +49,7 @@ def fill(
         for name, parts in source.read(wanted, seed):
             write(name, parts)
 
-    everywhere("Engine", read_own)
+    run_on_all("Engine", read_own)
     for name, entry in table.items():
         if name in given:
             whole = given[name].detach().to(mesh.device, entry.dtype, copy=True).contiguous()
@@ -52,16 +57,16 @@ def fill(
             if name in held:
                 write(name, [whole[holding.box.index] for holding in held[name]])
     if unfilled:
-        raise PlaitError(f"Nothing gave a value to {some(sorted(unfilled))}.")
+        raise PlaitError(f"Nothing gave a value to {list_some(sorted(unfilled))}.")
 
 
-def gather(root: nn.Module, entries: list[Entry], mesh: Mesh) -> Iterator[tuple[Entry, torch.Tensor]]:
+def gather(root: nn.Module, entries: list[ParamSpec], mesh: Mesh) -> Iterator[tuple[ParamSpec, torch.Tensor]]:
     """Each whole tensor in turn, on every rank."""
     for entry in entries:
         whole = torch.zeros(entry.shape, dtype=entry.dtype, device=mesh.device)
-        for rectangle in entry.rectangles:
+        for rectangle in entry.chunks:
             if rectangle.owner == mesh.rank:
-                whole[rectangle.box.index] = local(tensor_at(root, entry.path))[rectangle.holders[mesh.rank].index]
+                whole[rectangle.box.index] = to_local(get_tensor(root, entry.path))[rectangle.holders[mesh.rank].index]
         # Each byte has one owner and zeros elsewhere, so the sum is bit for bit.
         dist.all_reduce(_as_bytes(whole))
         yield entry, whole

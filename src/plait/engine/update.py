@@ -17,15 +17,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from plait import compat
 from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
-from plait.engine.build import Built
-from plait.engine.loss_scale import LossScale
+from plait.engine.build import ParallelModel
+from plait.engine.loss_scale import LossScaler
 from plait.engine.results import Result
 from plait.errors import Refusal
-from plait.kernels.optimizer import fuse
-from plait.models.tree import tensor_at
+from plait.kernels.optimizer import enable_fused_optimizer
+from plait.models.tree import get_tensor
 from plait.phases import phase
-from plait.plan.box import Box
-from plait.plan.table import Entry, holdings_of, local
+from plait.plan.box import Region
+from plait.plan.table import ParamSpec, local_shards, to_local
 
 log = logging.getLogger("plait")
 
@@ -41,13 +41,13 @@ _ELEMENTWISE = (
 
 
 @dataclass(frozen=True)
-class Piece:
+class MasterShard:
     """This rank's master values of one logical parameter: the region `box` of its own tensor."""
 
-    entry: Entry
-    box: Box
+    entry: ParamSpec
+    box: Region
     value: nn.Parameter
-    counted: list[Box]
+    counted: list[Region]
     """The regions of its own tensor that this rank counts in the norm."""
 
 
@@ -61,23 +61,23 @@ class Gradients:
     lr: float | None
 
 
-class Updater:
+class MasterOptimizer:
     def __init__(
         self,
-        built: Built,
+        built: ParallelModel,
         mesh: Mesh,
         optimizer: OptimizerFactory,
         scheduler: SchedulerFactory | None,
         clip: float | None,
     ) -> None:
         self._root, self._copies, self._clip = built.root, built.copies, clip
-        self.loss_scale = LossScale(built.root.dtype)
+        self.loss_scale = LossScaler(built.root.dtype)
         trained = [entry for entry in built.table.values() if entry.trains]
         if not trained:
             raise Refusal(ALL_FROZEN)
         self.pieces = [
             self._piece(entry, [holding.local for holding in held], mesh.rank)
-            for entry, held in holdings_of(built.table, mesh.rank)
+            for entry, held in local_shards(built.table, mesh.rank)
             if entry.trains
         ]
         self.optimizer = self.scheduler = None
@@ -86,16 +86,16 @@ class Updater:
         """By this process. One that fails leaves the weights and the optimizer's state half changed."""
         if self.pieces:
             self.optimizer = _make_optimizer(optimizer, [(piece.entry.name, piece.value) for piece in self.pieces])
-            if any(len(entry.rectangles) > 1 for entry in trained):
+            if any(len(entry.chunks) > 1 for entry in trained):
                 _refuse_unless_elementwise(self.optimizer, optimizer, [piece.entry for piece in self.pieces])
-            fuse(self.optimizer)
+            enable_fused_optimizer(self.optimizer)
             self.scheduler = scheduler(self.optimizer) if scheduler else None
             _refuse_if_step_needs_arguments(self.optimizer)
             if self.scheduler:
                 _refuse_if_step_needs_arguments(self.scheduler)
         self._paths = {entry.path for entry in trained}
         self._unused = set(self._paths)
-        built.data_parallel.when_gathered(sorted(self._paths), self._watch)
+        built.data_parallel.on_first_unshard(sorted(self._paths), self._watch)
 
     @phase("update")
     def describe_gradients(self) -> Gradients:
@@ -141,7 +141,7 @@ class Updater:
     def follow_masters(self) -> None:
         """After offload has moved some of them to the device, where their state then goes too."""
         for piece in self.pieces:
-            piece.value.data = local(tensor_at(self._root, piece.entry.path))[piece.box.index]
+            piece.value.data = to_local(get_tensor(self._root, piece.entry.path))[piece.box.index]
         if self.optimizer and self.optimizer.state:
             self.optimizer.load_state_dict(self.optimizer.state_dict())
 
@@ -176,22 +176,22 @@ class Updater:
         for piece in self.pieces:
             piece.value.grad = None
         for path in self._paths:
-            tensor_at(self._root, path).grad = None
+            get_tensor(self._root, path).grad = None
         self._unused = set(self._paths)
 
-    def _piece(self, entry: Entry, regions: list[Box], rank: int) -> Piece:
-        box = Box.around(regions)
-        counted = [rectangle.holders[rank] for rectangle in entry.rectangles if rectangle.owner == rank]
-        return Piece(entry, box, nn.Parameter(local(tensor_at(self._root, entry.path))[box.index]), counted)
+    def _piece(self, entry: ParamSpec, regions: list[Region], rank: int) -> MasterShard:
+        box = Region.around(regions)
+        counted = [rectangle.holders[rank] for rectangle in entry.chunks if rectangle.owner == rank]
+        return MasterShard(entry, box, nn.Parameter(to_local(get_tensor(self._root, entry.path))[box.index]), counted)
 
-    def _gradient(self, piece: Piece) -> torch.Tensor | None:
-        gradient = tensor_at(self._root, piece.entry.path).grad
-        return None if gradient is None else local(gradient)
+    def _gradient(self, piece: MasterShard) -> torch.Tensor | None:
+        gradient = get_tensor(self._root, piece.entry.path).grad
+        return None if gradient is None else to_local(gradient)
 
     def _watch(self, path: str, parameter: torch.Tensor) -> None:
         def note_use(own: torch.Tensor) -> None:
             # The hook also runs where no gradient has come, as for a vision tower that the head's function has taken.
-            if (updater := alive()) is not None and own.grad is not None and not updater._root.is_weightless:
+            if (updater := alive()) is not None and own.grad is not None and not updater._root.is_dummy:
                 updater._unused.discard(path)
 
         alive = weakref.ref(self)  # the collector can't see through this hook, and would never free the model
@@ -222,7 +222,7 @@ def _refuse_if_step_needs_arguments(stepper: optim.Optimizer | LRScheduler) -> N
         ) from None
 
 
-def _refuse_unless_elementwise(optimizer: optim.Optimizer, factory: OptimizerFactory, entries: list[Entry]) -> None:
+def _refuse_unless_elementwise(optimizer: optim.Optimizer, factory: OptimizerFactory, entries: list[ParamSpec]) -> None:
     if type(optimizer) in _ELEMENTWISE:
         return
     whole, half = (_toy_updates(factory, entries, rows) for rows in (4, 2))
@@ -233,7 +233,7 @@ def _refuse_unless_elementwise(optimizer: optim.Optimizer, factory: OptimizerFac
         )
 
 
-def _toy_updates(factory: OptimizerFactory, entries: Iterable[Entry], rows: int) -> list[torch.Tensor]:
+def _toy_updates(factory: OptimizerFactory, entries: Iterable[ParamSpec], rows: int) -> list[torch.Tensor]:
     """How the first `rows` rows of small stand-ins for the parameters move in two steps."""
     named, starts = [], []
     for entry in entries:

@@ -22,14 +22,14 @@ from plait.kernels import flash, paths
 from plait.kernels.dropout import causal_attention
 from plait.kernels.paths import FastPath
 
-BY_ROW = "plait_by_row"
+VARLEN_ATTENTION = "plait_by_row"
 _OVERLAID = "the model lays a rule of its own over the causal mask"
 
 _lanes: ContextVar[Sequence[Sequence[int]]] = ContextVar("lanes")
 
 
 @contextmanager
-def packed_as(lanes: Sequence[Sequence[int]]) -> Iterator[None]:
+def packed_lengths(lanes: Sequence[Sequence[int]]) -> Iterator[None]:
     """Tell the masks made inside this block the lengths of the rows in each lane."""
     token = _lanes.set(lanes)
     try:
@@ -38,18 +38,18 @@ def packed_as(lanes: Sequence[Sequence[int]]) -> Iterator[None]:
         _lanes.reset(token)
 
 
-class RowMasks:
+class VarlenMask:
     """Stands in for a mask. Blocks get it as an argument, so recompute sees the same rows as forward did."""
 
     def __init__(self, mask_function: Any, local_size: int | None = None, **options: Any) -> None:
         self._mask_function, self._options, self._lanes = mask_function, options, _lanes.get()
         self._is_overlaid = options.get("use_vmap", False)
         self.local_size = local_size
-        self.rows: flash.Rows | None = None
+        self.rows: flash.CuSeqlens | None = None
         """For the kernel that takes all rows at once, where it runs."""
         is_plain = paths.applies(FastPath.FLASH_ATTENTION, _OVERLAID if self._is_overlaid else None)
         if is_plain and flash.runs_on(options["device"], options.get("dtype", torch.float32)):
-            self.rows = flash.Rows.of([*chain.from_iterable(self._lanes)], options["device"])
+            self.rows = flash.CuSeqlens.of([*chain.from_iterable(self._lanes)], options["device"])
 
     @cached_property
     def runs(self) -> list[tuple[int, int, torch.Tensor | None]]:
@@ -84,12 +84,12 @@ def _row_mask(mask_function: Any, lane: int, start: int, length: int, options: d
     )
 
 
-def attend_by_row(
+def varlen_attention(
     module: nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: RowMasks,
+    attention_mask: VarlenMask,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     lanes, _, lane_length, _ = query.shape
@@ -105,7 +105,7 @@ def attend_by_row(
 
 @torch.compiler.disable  # it would be compiled again for each new set of lengths
 def _attend_in_turn(
-    module: nn.Module, states_THD: list[torch.Tensor], masks: RowMasks, options: dict[str, Any], objection: str | None
+    module: nn.Module, states_THD: list[torch.Tensor], masks: VarlenMask, options: dict[str, Any], objection: str | None
 ) -> torch.Tensor:
     paths.applies(FastPath.FLASH_ATTENTION, objection)  # noted here, where no compiler follows
     sizes = [count * length for count, length, _ in masks.runs]
@@ -147,5 +147,5 @@ def _attend(
     return eager(module, *states, bias, **options)[0]
 
 
-AttentionInterface.register(BY_ROW, attend_by_row)
-AttentionMaskInterface.register(BY_ROW, RowMasks)
+AttentionInterface.register(VARLEN_ATTENTION, varlen_attention)
+AttentionMaskInterface.register(VARLEN_ATTENTION, VarlenMask)

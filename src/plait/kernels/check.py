@@ -14,7 +14,7 @@ log = logging.getLogger("plait")
 
 
 @contextmanager
-def aside(device: torch.device) -> Iterator[None]:
+def isolated(device: torch.device) -> Iterator[None]:
     """In the middle of a pass, compute gradients that neither its random numbers nor its recompute notice."""
     as_they_are = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
     unnoticed = seeds.keyed("probe", device=device)
@@ -22,10 +22,10 @@ def aside(device: torch.device) -> Iterator[None]:
         yield
 
 
-def holds(what: str, trial: Callable[[], bool], device: torch.device) -> bool:
+def passes_self_test(what: str, trial: Callable[[], bool], device: torch.device) -> bool:
     """Whether `trial` finds a fast path right. If not, the log says that it is off."""
     try:
-        with aside(device):
+        with isolated(device):
             if trial():
                 return True
         reason = "it differs from the stock code"
@@ -33,10 +33,10 @@ def holds(what: str, trial: Callable[[], bool], device: torch.device) -> bool:
         raise
     except Exception as error:  # an old GPU, a missing compiler: any of them only costs speed
         reason = first_line(error).rstrip(".")
-    paths.note_failure(what, f"its trial has failed: {reason}")
+    paths.record_failure(what, f"its trial has failed: {reason}")
     log.warning("%s is off: %s.", what, reason)
     return False
 
 
-def is_near(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+def is_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
     return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())

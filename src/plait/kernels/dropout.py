@@ -38,12 +38,12 @@ class Dropout(nn.Dropout):
         return dropout(input, self.p) if self.training else input
 
 
-def lean_dropout(old: nn.Module) -> nn.Module:
+def make_cpu_dropout(old: nn.Module) -> nn.Module:
     assert isinstance(old, nn.Dropout)
     return Dropout(old.p)
 
 
-def dropouts(model: nn.Module) -> list[str]:
+def find_dropouts(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if type(module) is nn.Dropout and module.p]
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from plait.kernels.override import intercepting
 
 
-def unstack_once(experts: nn.Module) -> None:
+def unbind_expert_weights(experts: nn.Module) -> None:
     forward = experts.forward
 
     def unstacking(*args: Any, **kwargs: Any) -> Any:

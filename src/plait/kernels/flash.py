@@ -14,28 +14,28 @@ from torch.utils.checkpoint import checkpoint
 
 from plait import compat
 from plait.kernels import keeping, paths
-from plait.kernels.check import holds, is_near
+from plait.kernels.check import is_close, passes_self_test
 from plait.kernels.paths import FastPath
 
 CUDNN_MULTIPLE = 256
 """cuDNN builds a kernel for each new shape, so it gets only round lengths, which come again."""
-SHORTEST_KEPT = 1024
+MIN_SAVED_SEQLEN = 1024
 """Attention over shorter rows is so small a part of a block's work that recompute may as well redo it."""
 _TOLERANCE = 2e-2
 
 
-class Rows(NamedTuple):
+class CuSeqlens(NamedTuple):
     """Where each row starts and the last one ends: on the GPU, and where the host can read it without waiting."""
 
     bounds: Tensor
     host_bounds: Tensor
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device) -> "Rows":
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "CuSeqlens":
         host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         rows = cls(host.pin_memory().to(device, non_blocking=True), host)
         for bounds in rows:
-            compat.let_vary(bounds, dim=0)
+            compat.mark_dynamic(bounds, dim=0)
         return rows
 
 
@@ -44,7 +44,7 @@ def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
     return is_fit and paths.is_allowed(FastPath.FLASH_ATTENTION) and _flash_agrees(device, dtype)
 
 
-def can_be_kept(device: torch.device, dtype: torch.dtype) -> bool:
+def can_save_output(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether recompute may keep attention's results."""
     return runs_on(device, dtype) and _keeping_agrees(device, dtype)
 
@@ -63,7 +63,9 @@ def objection_to(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> s
     return None
 
 
-def attend(states_THD: Sequence[Tensor], rows: Rows, scale: float | None, window: int | None, dropout: float) -> Tensor:
+def attend(
+    states_THD: Sequence[Tensor], rows: CuSeqlens, scale: float | None, window: int | None, dropout: float
+) -> Tensor:
     """A token sees the last `window` tokens of its row, itself included."""
     return _forward(*states_THD, *rows, scale, window, dropout)[0]
 
@@ -84,15 +86,15 @@ def _forward(
 
     def compute() -> Any:
         states = [each.contiguous() for each in (query, key, value)]
-        paths.note_run(FastPath.CUDNN_ATTENTION if for_cudnn else FastPath.FLASH_ATTENTION)
+        paths.record_run(FastPath.CUDNN_ATTENTION if for_cudnn else FastPath.FLASH_ATTENTION)
         if not for_cudnn:
             return compat.flash_forward(states, bounds, longest, scale, window, dropout)
         return *_cudnn_forward(states, longest, scale), query.new_empty(2, dtype=torch.uint64)
 
-    is_dear = keeping.is_running() and paths.applies(
-        FastPath.KEPT_ATTENTION, _against_keeping(longest, window, dropout)
+    is_dear = keeping.is_active() and paths.applies(FastPath.KEPT_ATTENTION, _against_keeping(longest, window, dropout))
+    results: Any = (
+        keeping.save_or_reuse(compute) if is_dear and paths.is_allowed(FastPath.KEPT_ATTENTION) else compute()
     )
-    results: Any = keeping.once(compute) if is_dear and paths.is_allowed(FastPath.KEPT_ATTENTION) else compute()
     return results
 
 
@@ -168,9 +170,9 @@ def _against_cudnn(query: Tensor, length: int | None, window: int | None, dropou
 def _against_keeping(longest: int, window: int | None, dropout: float) -> str | None:
     if dropout:
         return "the model's attention has dropout"
-    if window is not None and window < SHORTEST_KEPT:
-        return f"the model's attention has a window of {window} tokens, and it pays from {SHORTEST_KEPT:,}"
-    return None if longest >= SHORTEST_KEPT else f"no row reaches {SHORTEST_KEPT:,} tokens"
+    if window is not None and window < MIN_SAVED_SEQLEN:
+        return f"the model's attention has a window of {window} tokens, and it pays from {MIN_SAVED_SEQLEN:,}"
+    return None if longest >= MIN_SAVED_SEQLEN else f"no row reaches {MIN_SAVED_SEQLEN:,} tokens"
 
 
 @cache
@@ -210,10 +212,10 @@ def _flash_agrees(device: torch.device, dtype: torch.dtype) -> bool:
         mask = (row_of[:, None] == row_of).tril().triu(1 - (window or len(row_of))).to(device)
         query, key, value = (each.requires_grad_().float().transpose(0, 1) for each in states)
         expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.2, enable_gqa=True)
-        outputs = attend(states, Rows.of(lengths, device), 0.2, window, 0.0), expected.transpose(0, 1)
+        outputs = attend(states, CuSeqlens.of(lengths, device), 0.2, window, 0.0), expected.transpose(0, 1)
         return _are_near(*([output, *torch.autograd.grad(output, states, slopes)] for output in outputs))
 
-    return holds(FastPath.FLASH_ATTENTION, lambda: trial(None) and trial(5), device)
+    return passes_self_test(FastPath.FLASH_ATTENTION, lambda: trial(None) and trial(5), device)
 
 
 @cache
@@ -223,33 +225,33 @@ def _cudnn_agrees(device: torch.device, dtype: torch.dtype, width: int) -> bool:
 
     def trial() -> bool:
         slopes, *states = _random_states(2 * length, width, device, dtype)
-        options = Rows.of([length] * 2, device).bounds, length, 0.2, None, 0.0
+        options = CuSeqlens.of([length] * 2, device).bounds, length, 0.2, None, 0.0
         found, expected = _cudnn_forward(states, length, 0.2), compat.flash_forward(states, *options)
         return _are_near(
             [found[0], *_cudnn_backward(slopes, found, states, length, 0.2)],
             [expected[0], *compat.flash_backward(slopes, expected, states, *options)],
         )
 
-    return holds(FastPath.CUDNN_ATTENTION, trial, device)
+    return passes_self_test(FastPath.CUDNN_ATTENTION, trial, device)
 
 
 @cache
 def _keeping_agrees(device: torch.device, dtype: torch.dtype) -> bool:
     """Against a pass that isn't recomputed. Two calls show whether each gets its own results back."""
-    lengths = [SHORTEST_KEPT, 5]
+    lengths = [MIN_SAVED_SEQLEN, 5]
 
     def trial() -> bool:
         slopes, *states = _random_states(sum(lengths), 64, device, dtype)
-        rows = Rows.of(lengths, device)
+        rows = CuSeqlens.of(lengths, device)
 
         def twice(query: Tensor, *others: Tensor) -> Tensor:
             return attend([query + attend([query, *others], rows, 0.2, None, 0.0), *others], rows, 0.2, None, 0.0)
 
         plain = twice(*(each.requires_grad_() for each in states))
-        recomputed = checkpoint(twice, *states, use_reentrant=False, context_fn=keeping.forward_and_replay)
+        recomputed = checkpoint(twice, *states, use_reentrant=False, context_fn=keeping.checkpoint_contexts)
         return _are_near(*(torch.autograd.grad(output, states, slopes) for output in (recomputed, plain)))
 
-    return holds(FastPath.KEPT_ATTENTION, trial, device)
+    return passes_self_test(FastPath.KEPT_ATTENTION, trial, device)
 
 
 def _random_states(tokens: int, width: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
@@ -258,4 +260,4 @@ def _random_states(tokens: int, width: int, device: torch.device, dtype: torch.d
 
 
 def _are_near(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    return all(is_near(*pair, _TOLERANCE) for pair in zip(found, expected, strict=True))
+    return all(is_close(*pair, _TOLERANCE) for pair in zip(found, expected, strict=True))

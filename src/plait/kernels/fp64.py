@@ -51,7 +51,7 @@ def _widen(value: Any) -> Any:
 
 
 @contextmanager
-def exactly(dtype: torch.dtype) -> Iterator[None]:
+def force_fp64(dtype: torch.dtype) -> Iterator[None]:
     """If `dtype` is fp64, turn every cast to fp32 into one to fp64."""
     if dtype == torch.float64:
         with _NoNarrowing():

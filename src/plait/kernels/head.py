@@ -11,8 +11,8 @@ from torch.autograd.function import once_differentiable
 from plait.kernels import paths, softmax
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.paths import FastPath
-from plait.kernels.product import Sums, adding_into, is_bare_product
-from plait.kernels.vocabulary import Vocabulary
+from plait.kernels.product import Sums, accumulate_wgrad, is_bare_product
+from plait.kernels.vocabulary import VocabShard
 
 # Enough tokens for an efficient matrix product, and no more: up to two buffers of this many logits are live.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
@@ -24,15 +24,15 @@ def count_chunks(tokens: int, vocabulary: int, ranks: int, device: str) -> int:
 
 
 @dataclass(frozen=True)
-class Head:
+class LMHead:
     """Everything between a token's last hidden state and its logits."""
 
     logits: Callable[[torch.Tensor], torch.Tensor]
     parameters: list[nn.Parameter]
     product: nn.Module | None
     """The layer that multiplies by the vocabulary, if `logits` calls one."""
-    vocabulary: Vocabulary
-    has_filler: bool = False
+    vocabulary: VocabShard
+    has_padding: bool = False
     """Whether some tokens, which have negative targets, weigh nothing."""
     aliases: Mapping[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     """For some parameters, the tensor through which their gradient should go."""
@@ -49,12 +49,12 @@ class Head:
 
     def is_fused(self, logits: torch.Tensor) -> bool:
         """Whether one kernel takes these logits to their scores and slopes."""
-        is_split = self.vocabulary.group.size > 1 or self.has_filler
+        is_split = self.vocabulary.group.size > 1 or self.has_padding
         objection = "tensor ranks split the logits between them" if is_split else None
-        return paths.applies(FastPath.FUSED_LOSS, objection) and softmax.takes(logits)
+        return paths.applies(FastPath.FUSED_LOSS, objection) and softmax.is_supported(logits)
 
 
-def cross_entropy_sum(head: Head, hidden: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:
+def cross_entropy_sum(head: LMHead, hidden: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:
     """The summed loss, with its gradient taken in the same pass.
 
     `scale` is the gradient that the sum will get. It is applied early, where fp16 would underflow without it.
@@ -65,7 +65,7 @@ def cross_entropy_sum(head: Head, hidden: torch.Tensor, targets: torch.Tensor, s
 
 
 def token_scores(
-    head: Head, hidden: torch.Tensor, targets: torch.Tensor, entropy: bool
+    head: LMHead, hidden: torch.Tensor, targets: torch.Tensor, entropy: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each target's log-probability and, if asked, its distribution's entropy. Backward runs the chunks again."""
     return _TokenScores.apply(head, targets, entropy, hidden, *head.receivers)
@@ -74,7 +74,7 @@ def token_scores(
 class _CrossEntropySum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, head: Head, targets: torch.Tensor, scale: float, hidden: torch.Tensor, *_: torch.Tensor
+        ctx: Any, head: LMHead, targets: torch.Tensor, scale: float, hidden: torch.Tensor, *_: torch.Tensor
     ) -> torch.Tensor:
         total = hidden.new_zeros((), dtype=at_least_fp32(hidden.dtype))
 
@@ -88,7 +88,7 @@ class _CrossEntropySum(torch.autograd.Function):
             picked = logprobs.gather(1, places)
             total.sub_(picked.where(is_here, 0).sum())
             slopes = logprobs.exp_().scatter_(1, places, picked.expm1().where(is_here, picked.exp()))
-            if head.has_filler:
+            if head.has_padding:
                 slopes.mul_(targets[chunk, None] >= 0)
             return slopes if scale == 1 else slopes.mul_(scale)
 
@@ -104,14 +104,14 @@ class _CrossEntropySum(torch.autograd.Function):
 class _TokenScores(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, head: Head, targets: torch.Tensor, entropy: bool, hidden: torch.Tensor, *_: torch.Tensor
+        ctx: Any, head: LMHead, targets: torch.Tensor, entropy: bool, hidden: torch.Tensor, *_: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.head = head
         ctx.save_for_backward(hidden, targets)
         ctx.set_materialize_grads(False)
         picked, entropies = (hidden.new_zeros(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2))
         for chunk in head.chunks(hidden):
-            with adding_into({}, head.product):
+            with accumulate_wgrad({}, head.product):
                 picked[chunk], entropies[chunk] = _scores(head, head.logits(hidden[chunk]), targets[chunk], entropy)
         return head.vocabulary.group.sum(picked), entropies
 
@@ -140,7 +140,7 @@ class _TokenScores(torch.autograd.Function):
         return None, None, None, *_pull_back(ctx.head, hidden, slope)
 
 
-def _scores(head: Head, logits: torch.Tensor, targets: torch.Tensor, entropy: bool) -> tuple[torch.Tensor, Any]:
+def _scores(head: LMHead, logits: torch.Tensor, targets: torch.Tensor, entropy: bool) -> tuple[torch.Tensor, Any]:
     if head.is_fused(logits):
         return softmax.score(logits, targets)[:2]
     logprobs = head.vocabulary.log_softmax(logits)
@@ -150,7 +150,7 @@ def _scores(head: Head, logits: torch.Tensor, targets: torch.Tensor, entropy: bo
 
 
 def _pull_back(
-    head: Head, hidden: torch.Tensor, slope: Callable[[torch.Tensor, slice, bool], torch.Tensor]
+    head: LMHead, hidden: torch.Tensor, slope: Callable[[torch.Tensor, slice, bool], torch.Tensor]
 ) -> list[torch.Tensor | None]:
     """The gradients of `hidden` and of the head's parameters, given `slope`, that of a chunk's logits.
 
@@ -159,7 +159,7 @@ def _pull_back(
     sums: Sums = {}
     of_hidden = torch.empty_like(hidden)
     for chunk in head.chunks(hidden):
-        with torch.enable_grad(), adding_into(sums, head.product):
+        with torch.enable_grad(), accumulate_wgrad(sums, head.product):
             part = hidden[chunk].detach().requires_grad_()
             logits = head.logits(part)
         is_spare = is_bare_product(logits)

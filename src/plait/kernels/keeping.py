@@ -18,11 +18,11 @@ from plait.kernels.paths import FastPath
 
 Results = tuple[Tensor, ...]
 
-_running: ContextVar["_Pass | None"] = ContextVar("running", default=None)
+_running: ContextVar["_Context | None"] = ContextVar("running", default=None)
 
 
 @dataclass
-class _Pass:
+class _Context:
     kept: deque[Results]
     is_replay: bool
 
@@ -35,22 +35,22 @@ class _Pass:
             self.kept.clear()  # a replay may stop early, and a second one must not begin with the rest
 
 
-def forward_and_replay() -> tuple[Any, Any]:
+def checkpoint_contexts() -> tuple[Any, Any]:
     """The `context_fn` of torch's `checkpoint`."""
     kept: deque[Results] = deque()
-    return _Pass(kept, is_replay=False), _Pass(kept, is_replay=True)
+    return _Context(kept, is_replay=False), _Context(kept, is_replay=True)
 
 
-def is_running() -> bool:
+def is_active() -> bool:
     """Whether the caller is inside a recomputed module that keeps results."""
     return _running.get() is not None
 
 
-def once(compute: Callable[[], Results]) -> Results:
+def save_or_reuse(compute: Callable[[], Results]) -> Results:
     """In a replay, what `compute` gave in forward. It must draw no random numbers, or later draws would shift."""
     running = _running.get()
     if running is not None and running.is_replay and running.kept:
-        paths.note_run(FastPath.KEPT_ATTENTION)
+        paths.record_run(FastPath.KEPT_ATTENTION)
         return running.kept.popleft()
     results = compute()
     if running is not None and not running.is_replay:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait import compat
 from plait.kernels import paths
-from plait.kernels.check import holds, is_near
+from plait.kernels.check import is_close, passes_self_test
 from plait.kernels.paths import FastPath
 
 _SMALLEST_MATRIX = 2**16
@@ -23,29 +23,29 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "32")
 
 
-def suits(matrix: Tensor) -> bool:
+def is_worthwhile(matrix: Tensor) -> bool:
     """Whether products with a matrix of this size and dtype can gain, on the CPU."""
     return matrix.dtype == torch.float32 and matrix.numel() >= _SMALLEST_MATRIX and _is_x86()
 
 
-def takes(rows: Tensor, matrix: Tensor) -> bool:
-    if not (rows.is_cpu and rows.dtype == matrix.dtype and suits(matrix)) or torch.is_autocast_enabled("cpu"):
+def can_multiply(rows: Tensor, matrix: Tensor) -> bool:
+    if not (rows.is_cpu and rows.dtype == matrix.dtype and is_worthwhile(matrix)) or torch.is_autocast_enabled("cpu"):
         return False
-    return rows.shape[:-1].numel() >= _FEWEST_ROWS and paths.is_allowed(FastPath.ONEDNN) and _agrees()
+    return rows.shape[:-1].numel() >= _FEWEST_ROWS and paths.is_allowed(FastPath.ONEDNN) and _matches_torch()
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`. oneDNN reads `right` in either order as it lies, and needs `left` by rows."""
-    if _is_recorded(left, right) or not takes(left, right):
+    if _is_recorded(left, right) or not can_multiply(left, right):
         return left @ right if bias is None else torch.nn.functional.linear(left, right.T, bias)
     return _matmul(left, right, bias)
 
 
-def outer(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+def matmul_transposed(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """`left.T @ right`, added into `total` if there is one."""
     is_large = left.shape[1] * right.shape[1] >= _SMALLEST_MATRIX and len(left) >= _FEWEST_ROWS
     is_fit = left.is_cpu and left.dtype == right.dtype == torch.float32 and _is_x86()
-    if is_large and is_fit and not _is_recorded(left, right) and paths.is_allowed(FastPath.ONEDNN) and _agrees():
+    if is_large and is_fit and not _is_recorded(left, right) and paths.is_allowed(FastPath.ONEDNN) and _matches_torch():
         return _outer(left, right, total)
     return left.T @ right if total is None else total.addmm_(left.T, right)
 
@@ -70,7 +70,7 @@ def _outer(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    paths.note_run(FastPath.ONEDNN)
+    paths.record_run(FastPath.ONEDNN)
     # With gaps in a matrix, oneDNN would fall back on its reference code.
     dense = right if right.T.is_contiguous() else right.contiguous()
     return compat.onednn_linear(left, dense.T, None if bias is None else bias.contiguous())
@@ -93,7 +93,7 @@ def _is_x86() -> bool:
 
 
 @cache
-def _agrees() -> bool:
+def _matches_torch() -> bool:
     def trial() -> bool:
         left, right, (bias, *_) = torch.randn(75, 37, dtype=torch.float32, device="cpu").split([37, 37, 1])
         exact, turned = left.double() @ right.double(), left.T.contiguous()
@@ -102,6 +102,6 @@ def _agrees() -> bool:
             (_matmul(left, right.T.contiguous().T), exact),
             (_outer(turned, right, _outer(turned, right, None)), 2 * exact),
         ]
-        return all(is_near(found, expected, 1e-6) for found, expected in pairs)
+        return all(is_close(found, expected, 1e-6) for found, expected in pairs)
 
-    return holds(FastPath.ONEDNN, trial, torch.device("cpu"))
+    return passes_self_test(FastPath.ONEDNN, trial, torch.device("cpu"))

@@ -11,7 +11,7 @@ from plait.kernels import paths
 from plait.kernels.paths import FastPath
 
 
-def fuse(optimizer: Optimizer) -> None:
+def enable_fused_optimizer(optimizer: Optimizer) -> None:
     kind: Any = type(optimizer)
     if kind not in (Adam, AdamW, SGD):
         return
@@ -21,7 +21,7 @@ def fuse(optimizer: Optimizer) -> None:
             first = group["params"][0]
             if _fused_agrees(kind, first.device, first.dtype):
                 group["fused"] = True
-                paths.note_run(FastPath.FUSED_OPTIMIZER)
+                paths.record_run(FastPath.FUSED_OPTIMIZER)
 
 
 def _objection_to(group: dict[str, Any]) -> str | None:
@@ -41,9 +41,9 @@ def _fused_agrees(kind: type[Adam | SGD], device: torch.device, dtype: torch.dty
                 weights.grad = weights.detach().cos()
                 optimizer.step()
         except RuntimeError as error:
-            paths.note_failure(FastPath.FUSED_OPTIMIZER, f"its trial has failed: {first_line(error).rstrip('.')}")
+            paths.record_failure(FastPath.FUSED_OPTIMIZER, f"its trial has failed: {first_line(error).rstrip('.')}")
             return False
         results.append(weights.detach())
     if not (agrees := torch.allclose(results[0], results[1], rtol=0, atol=16 * torch.finfo(dtype).eps)):
-        paths.note_failure(FastPath.FUSED_OPTIMIZER, "its trial has failed: it differs from the stock code")
+        paths.record_failure(FastPath.FUSED_OPTIMIZER, "its trial has failed: it differs from the stock code")
     return agrees

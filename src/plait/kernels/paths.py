@@ -29,7 +29,7 @@ class FastPath(StrEnum):
 
 
 @dataclass
-class Record:
+class FastPathRecord:
     ran: set[str] = field(default_factory=set)
     passed_over: dict[str, str] = field(default_factory=dict)
     """Why a path wasn't taken, the last time that it wasn't."""
@@ -40,18 +40,18 @@ class Record:
 class _State:
     """Not a context variable, since a GPU's backward pass runs in a thread of its own."""
 
-    record: Record = field(default_factory=Record)
+    record: FastPathRecord = field(default_factory=FastPathRecord)
     switched_off: FastPath | None = None
 
 
 _state = _State()
 
 
-def note_run(path: FastPath) -> None:
+def record_run(path: FastPath) -> None:
     _state.record.ran.add(path)
 
 
-def note_failure(path: str, reason: str) -> None:
+def record_failure(path: str, reason: str) -> None:
     _state.record.failed[path] = reason
 
 
@@ -67,10 +67,10 @@ def is_allowed(path: FastPath) -> bool:
 
 
 @contextmanager
-def recording() -> Iterator[Record]:
+def recording() -> Iterator[FastPathRecord]:
     """What is noted inside goes to a new record. Failures go to all, since a trial is made only once."""
     outer = _state.record
-    _state.record = Record(failed=outer.failed)
+    _state.record = FastPathRecord(failed=outer.failed)
     try:
         yield _state.record
     finally:
@@ -78,7 +78,7 @@ def recording() -> Iterator[Record]:
 
 
 @contextmanager
-def switched_off(path: FastPath) -> Iterator[None]:
+def disabled(path: FastPath) -> Iterator[None]:
     """For those paths that ask `is_allowed` at each use."""
     _state.switched_off = path
     try:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from plait.kernels import onednn, paths
-from plait.kernels.check import holds, is_near
+from plait.kernels.check import is_close, passes_self_test
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.override import overriding
 from plait.kernels.paths import FastPath
@@ -19,7 +19,7 @@ Sums = dict[torch.Tensor, torch.Tensor]
 
 
 @contextmanager
-def adding_into(sums: Sums, layer: nn.Module | None) -> Iterator[None]:
+def accumulate_wgrad(sums: Sums, layer: nn.Module | None) -> Iterator[None]:
     """Make a linear layer add its weight's gradient to `sums`. Autograd would make a new one for each chunk."""
     if type(layer) is not nn.Linear or "multiplication" in vars(layer):
         paths.applies(FastPath.FUSED_HEAD_GRADIENT, "the head isn't a plain linear layer, or a grid splits it")
@@ -59,9 +59,9 @@ class _Product(torch.autograd.Function):
             if may_fuse and _adding_agrees(flat.device, weight.dtype):
                 ctx.sums[weight] = _add_in_fp32(total, flat.T, states)
             elif total is None:
-                ctx.sums[weight] = onednn.outer(flat, states).to(at_least_fp32(weight.dtype))
+                ctx.sums[weight] = onednn.matmul_transposed(flat, states).to(at_least_fp32(weight.dtype))
             elif total.dtype == weight.dtype:
-                onednn.outer(flat, states, total)
+                onednn.matmul_transposed(flat, states, total)
             else:
                 total.add_(flat.T @ states)
         return onednn.matmul(slopes, weight), flat.sum(0) if ctx.needs_input_grad[1] else None, None, None
@@ -69,7 +69,7 @@ class _Product(torch.autograd.Function):
 
 def _add_in_fp32(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """cuBLAS adds a product of 16-bit matrices straight into the sum."""
-    paths.note_run(FastPath.FUSED_HEAD_GRADIENT)
+    paths.record_run(FastPath.FUSED_HEAD_GRADIENT)
     if total is None:
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
@@ -80,6 +80,6 @@ def _adding_agrees(device: torch.device, dtype: torch.dtype) -> bool:
     def trial() -> bool:
         left, right = torch.randn(2, 64, 64, device=device, dtype=dtype)
         twice = _add_in_fp32(_add_in_fp32(None, left.T, right), left.T, right)
-        return is_near(twice, 2 * left.T.double() @ right.double(), 1e-4)
+        return is_close(twice, 2 * left.T.double() @ right.double(), 1e-4)
 
-    return holds(FastPath.FUSED_HEAD_GRADIENT, trial, device)
+    return passes_self_test(FastPath.FUSED_HEAD_GRADIENT, trial, device)

@@ -12,33 +12,33 @@ import torch
 
 from plait import compat
 from plait.kernels import paths
-from plait.kernels.check import holds
+from plait.kernels.check import passes_self_test
 from plait.kernels.paths import FastPath
 
 
 @contextmanager
-def without_waiting(attention: str, device: torch.device) -> Iterator[None]:
+def sync_free_masks(attention: str, device: torch.device) -> Iterator[None]:
     is_fit = attention != "sdpa" and device.type == "cuda" and paths.is_allowed(FastPath.MASKS_WITHOUT_SYNC)
-    if not (is_fit and _agrees(device)):
+    if not (is_fit and _sequence_ids_pass_self_test(device)):
         yield
         return
-    stock = compat.swap_row_finder(_row_numbers)
+    stock = compat.swap_packed_sequence_finder(_row_numbers)
     try:
         yield
     finally:
-        compat.swap_row_finder(stock)
+        compat.swap_packed_sequence_finder(stock)
 
 
 def _row_numbers(position_ids: torch.Tensor) -> torch.Tensor:
-    paths.note_run(FastPath.MASKS_WITHOUT_SYNC)
+    paths.record_run(FastPath.MASKS_WITHOUT_SYNC)
     return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
 
 
 @cache
-def _agrees(device: torch.device) -> bool:
+def _sequence_ids_pass_self_test(device: torch.device) -> bool:
     def trial() -> bool:
         positions = torch.tensor([[0, 1, 2, 0, 0, 1], [0, 1, 2, 3, 4, 5]], device=device)
-        compat.swap_row_finder(stock := compat.swap_row_finder(_row_numbers))
+        compat.swap_packed_sequence_finder(stock := compat.swap_packed_sequence_finder(_row_numbers))
         return torch.equal(_row_numbers(positions), stock(positions))
 
-    return holds(FastPath.MASKS_WITHOUT_SYNC, trial, device)
+    return passes_self_test(FastPath.MASKS_WITHOUT_SYNC, trial, device)

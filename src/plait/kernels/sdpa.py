@@ -9,7 +9,7 @@ from transformers import AttentionMaskInterface
 
 
 @contextmanager
-def without_cudnn() -> Iterator[None]:
+def disable_cudnn_sdpa() -> Iterator[None]:
     """On Hopper and later SDPA prefers cuDNN, which builds a plan for each new shape. The other back ends need none.
 
     The switch holds for all threads, so a replay in backward takes the back end that forward took.
@@ -24,7 +24,7 @@ def without_cudnn() -> Iterator[None]:
 
 
 @contextmanager
-def knowing_padding(has_padding: bool) -> Iterator[None]:
+def assume_padding(has_padding: bool) -> Iterator[None]:
     """Tell transformers' masks for SDPA whether any row is padded, which they would wait for the GPU to find out."""
     stock = AttentionMaskInterface()["sdpa"]
     known: dict[str, Any] = {"allow_is_causal_skip": False} if has_padding else {"attention_mask": None}

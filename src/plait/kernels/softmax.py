@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from plait.kernels import paths
-from plait.kernels.check import holds, is_near
+from plait.kernels.check import is_close, passes_self_test
 from plait.kernels.paths import FastPath
 
 
-def takes(logits: Tensor) -> bool:
+def is_supported(logits: Tensor) -> bool:
     path = FastPath.FUSED_LOSS
     is_fit = logits.is_cuda and paths.applies(path, None if logits.itemsize == 2 else "the logits are in fp32")
     return is_fit and paths.is_allowed(path) and _agrees(logits.device, logits.dtype, logits.shape[1])
@@ -22,7 +22,7 @@ def score(
     """Each target's log-probability, each entropy and, given the slopes of either, those of the logits."""
     from plait.kernels.softmax_kernel import score_rows  # only torch's GPU builds bring Triton
 
-    paths.note_run(FastPath.FUSED_LOSS)
+    paths.record_run(FastPath.FUSED_LOSS)
     rows, size = logits.shape
     picked, entropies = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
     slopes = logits.new_empty(0 if of_picked is None and of_entropy is None else logits.shape)
@@ -39,6 +39,6 @@ def _agrees(device: torch.device, dtype: torch.dtype, size: int) -> bool:
         logprobs = logits.log_softmax(-1)
         scores = logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
         expected = *scores, *torch.autograd.grad(scores, logits, tuple(weights))
-        return all(map(is_near, score(logits.detach().to(dtype), targets, *weights), expected, (1e-4, 1e-4, 1e-2)))
+        return all(map(is_close, score(logits.detach().to(dtype), targets, *weights), expected, (1e-4, 1e-4, 1e-2)))
 
-    return holds(FastPath.FUSED_LOSS, trial, device)
+    return passes_self_test(FastPath.FUSED_LOSS, trial, device)

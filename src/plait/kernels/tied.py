@@ -12,7 +12,7 @@ from plait.kernels.override import overriding
 
 
 @contextmanager
-def sharing_gradient(table: Any, head: Any) -> Iterator[dict[Tensor, Tensor]]:
+def share_tied_gradient(table: Any, head: Any) -> Iterator[dict[Tensor, Tensor]]:
     """Once `table` has run, the dict has an alias of its weight. A gradient that is sent there gets written into."""
     aliases: dict[Tensor, Tensor] = {}
     if not _can_share(table, head):

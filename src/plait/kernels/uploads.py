@@ -11,7 +11,7 @@ from plait import compat
 from plait.kernels.override import intercept
 
 
-class Places(NamedTuple):
+class Indices(NamedTuple):
     """Indices on the device, and the same where the host can read them without waiting."""
 
     on_device: torch.Tensor
@@ -25,7 +25,7 @@ def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Ten
     return tensor.to(device)
 
 
-def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[torch.Tensor]:
+def upload_batched(arrays: Sequence[np.ndarray], device: torch.device) -> list[torch.Tensor]:
     """Arrays of whole numbers, in one copy."""
     flat = upload(np.concatenate([array.ravel() for array in arrays], dtype=np.int64), device)
     parts = flat.split([array.size for array in arrays])
@@ -38,7 +38,7 @@ def upload_attributes(owner: object, device: torch.device) -> None:
         vars(owner).update(compat.with_copies(vars(owner), lambda each: each.is_cpu, lambda each: upload(each, device)))
 
 
-def fill_constants(module: nn.Module) -> None:
+def avoid_scalar_uploads(module: nn.Module) -> None:
     """Eager attention and its masks make numbers with `torch.tensor` in each pass, which is a copy that blocks."""
 
     def tensor(data: Any, **options: Any) -> torch.Tensor:

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from plait.distributed.differentiable import sum_forward
+from plait.distributed.differentiable import reduce_from_tp_region
 from plait.distributed.group import Group
 from plait.kernels.fp64 import at_least_fp32
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class VocabShard:
     size: int
     own: range
     """The tokens whose logits this rank has."""
     group: Group
 
     @classmethod
-    def whole(cls, size: int) -> "Vocabulary":
+    def whole(cls, size: int) -> "VocabShard":
         return cls(size, range(size), Group())
 
     def locate(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -45,4 +45,4 @@ class Vocabulary:
         """All ranks' logits side by side."""
         if self.group.size == 1:
             return logits
-        return sum_forward(nn.functional.pad(logits, (self.own.start, self.size - self.own.stop)), self.group)
+        return reduce_from_tp_region(nn.functional.pad(logits, (self.own.start, self.size - self.own.stop)), self.group)

@@ -14,14 +14,14 @@ import torch
 from torch import nn
 
 from plait import seeds
-from plait.errors import Refusal, first_line, nearest, some
+from plait.errors import Refusal, first_line, list_some, nearest
 from plait.lora import ALL_LINEAR, Lora
 from plait.models import linear
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.hub import has_file
-from plait.models.low_rank import MATRICES, LowRank
-from plait.models.token_rows import ROWS, TokenRows, is_replaceable, token_tables
-from plait.models.tree import head_name, on_meta, tensor_at, tensors_with_names
+from plait.models.low_rank import LORA_WEIGHTS, LoraAdapter
+from plait.models.token_rows import TOKEN_ROWS, TrainableTokens, is_replaceable, token_tables
+from plait.models.tree import get_tensor, head_name, meta_copy, tensors_with_names
 from plait.names import enclosing, leaf, matches, parent
 
 log = logging.getLogger("plait")
@@ -53,7 +53,7 @@ class Adapters:
         from peft import inject_adapter_in_model
         from peft.tuners import lora
 
-        own, adapted = copy.deepcopy(config), on_meta(model)
+        own, adapted = copy.deepcopy(config), meta_copy(model)
         own.modules_to_save, own.trainable_token_indices, own.init_lora_weights = None, None, True
         with warnings.catch_warnings(action="ignore"):  # that it has set fan_in_fan_out
             inject_adapter_in_model(own, adapted, low_cpu_mem_usage=True)
@@ -87,18 +87,18 @@ class Adapters:
         config.trainable_token_indices = rows or None
         return replace(self, config=config)
 
-    def freeze_the_rest(self, model: nn.Module) -> None:
+    def freeze_base(self, model: nn.Module) -> None:
         for tensor, names in tensors_with_names(model).items():
             if not any(enclosing(name, self.config.modules_to_save or ()) for name in names):
                 tensor.requires_grad_(False)
 
     def attach(self, model: nn.Module) -> None:
         for name, layer in self.layers.items():
-            LowRank(model.get_submodule(name), layer.r["default"], self.scale(name), self.config.lora_dropout)
+            LoraAdapter(model.get_submodule(name), layer.r["default"], self.scale(name), self.config.lora_dropout)
         for name, tokens in self.rows.items():
-            values = nn.Parameter(torch.empty(len(tokens), tensor_at(model, f"{name}.weight").shape[1], device="meta"))
+            values = nn.Parameter(torch.empty(len(tokens), get_tensor(model, f"{name}.weight").shape[1], device="meta"))
             for table in _tied_tables(model)[name]:
-                TokenRows(model.get_submodule(table), tokens, values)
+                TrainableTokens(model.get_submodule(table), tokens, values)
 
     def scale(self, name: str) -> float:
         return float(self.layers[name].scaling["default"])
@@ -108,7 +108,7 @@ class Adapters:
         return self.stored or {
             f"{name}.{own}": value
             for name, layer in self.layers.items()
-            for own, value in zip(MATRICES, _drawn(layer, seed, name), strict=True)
+            for own, value in zip(LORA_WEIGHTS, _drawn(layer, seed, name), strict=True)
         }
 
 
@@ -148,8 +148,10 @@ def _new(lora: Lora, model: Any) -> Adapters:
     refused = [own for own, name in firsts.items() if not _aimed(config, [name], model)]
     others = [name for name in targets if leaf(name) not in refused]
     if lora.targets != (ALL_LINEAR,) or not (others and (adapters := _aimed(config, others, model))):
-        raise Refusal(f"peft can't adapt {some(refused or targets)} in this model. Set model.lora.targets to others.")
-    log.info("peft can't adapt %s in this model, so only the other linear layers get LoRA.", some(refused))
+        raise Refusal(
+            f"peft can't adapt {list_some(refused or targets)} in this model. Set model.lora.targets to others."
+        )
+    log.info("peft can't adapt %s in this model, so only the other linear layers get LoRA.", list_some(refused))
     return adapters
 
 
@@ -240,15 +242,15 @@ def _check_tensors(source: str, stored: dict[str, torch.Tensor], adapters: Adapt
     wanted = {
         f"{name}.{own}": matrix["default"].weight.shape
         for name, layer in adapters.layers.items()
-        for own, matrix in zip(MATRICES, (layer.lora_A, layer.lora_B), strict=True)
+        for own, matrix in zip(LORA_WEIGHTS, (layer.lora_A, layer.lora_B), strict=True)
     }
     for name, tokens in adapters.rows.items():
-        wanted[f"{name}.{ROWS}"] = torch.Size([len(tokens), model.get_submodule(name).weight.shape[1]])
+        wanted[f"{name}.{TOKEN_ROWS}"] = torch.Size([len(tokens), model.get_submodule(name).weight.shape[1]])
     shapes = wanted | {name: tensor.shape for name, tensor in model.state_dict().items()}
     wrong = [name for name, tensor in stored.items() if shapes.get(name) != tensor.shape and name != SCORE_WEIGHT]
     if wrong := wrong or [name for name in wanted if name not in stored]:
         raise Refusal(
-            f"model.lora.adapter={source} doesn't fit this model in {some(wrong, 2)}. "
+            f"model.lora.adapter={source} doesn't fit this model in {list_some(wrong, 2)}. "
             f"Set model.name to the model that it was trained on, {adapters.config.base_model_name_or_path}."
         )
 
@@ -275,6 +277,6 @@ def _select(key: str, globs: Iterable[str], names: list[str], kind: str) -> list
             whole = " The head and embeddings can only train whole, in model.lora.train_also." * (key == "targets")
             raise Refusal(
                 f"model.lora.{key} has {glob!r}, which matches no {kind}. Give a list of names from "
-                f"{some(leaves, 12)}, such as model.lora.{key}=[{nearest(glob, leaves)}].{whole}"
+                f"{list_some(leaves, 12)}, such as model.lora.{key}=[{nearest(glob, leaves)}].{whole}"
             )
     return _matching(globs, names)

@@ -11,7 +11,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from plait import compat, seeds
 from plait.errors import Refusal
-from plait.models.tree import hidden_width
+from plait.models.tree import get_hidden_size
 
 log = logging.getLogger("plait")
 
@@ -47,7 +47,7 @@ def score_head(model: Any, labels: int, stored: torch.Tensor | None, seed: int) 
             "exported. Take another model, or train a head of your own with heads=."
         )
     with seeds.keyed(seed, SCORE), torch.no_grad():
-        head = nn.Linear(hidden_width(model), labels, bias=False, dtype=torch.float32)
+        head = nn.Linear(get_hidden_size(model), labels, bias=False, dtype=torch.float32)
         if stored is not None and stored.shape == head.weight.shape:
             head.weight.data = stored
         else:

@@ -9,11 +9,11 @@ from transformers import PreTrainedModel
 
 from plait import compat, seeds
 from plait.errors import Refusal
-from plait.models.tree import find_blocks, like, named_tensors, put
+from plait.models.tree import find_blocks, named_tensors, set_tensor, wrap_like
 from plait.names import enclosing, is_inside
 
 
-def draw(model: Any, names: Iterable[str], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
+def init_tensors(model: Any, names: Iterable[str], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
     """Whole values for some tensors of a stock model on the meta device.
 
     One block exists at a time, and each tensor outside the blocks on its own. A value depends on the seed and
@@ -34,16 +34,16 @@ def _draw_unit(model: Any, unit: str, wanted: list[str], seed: int) -> dict[str,
     draws = any(isinstance(before[name], nn.Parameter) for name in wanted)
     blanks = {name: _blank(before[name]) for name in before if (is_inside(name, unit) if draws else name in wanted)}
     for name, blank in blanks.items():
-        put(model, name, blank)
+        set_tensor(model, name, blank)
     try:
         for name, module, owner in _children_first(model, "", model, unit):
             with seeds.keyed(seed, "weights", unit, name):
-                compat.initialise(owner, module)
+                compat.init_weights(owner, module)
         after = dict(named_tensors(model))
     finally:
         for name, tensor in named_tensors(model):
             if name in before and tensor is not before[name]:
-                put(model, name, before[name])
+                set_tensor(model, name, before[name])
     for name in wanted:
         if _is_unfilled(after[name], blanks[name]):
             raise Refusal(
@@ -57,13 +57,13 @@ def _blank(tensor: torch.Tensor) -> torch.Tensor:
     # Parameters are drawn in fp32 at every precision, so that precisions start from the same weights.
     floating = tensor.is_floating_point()
     dtype = torch.float32 if floating and isinstance(tensor, nn.Parameter) else tensor.dtype
-    return like(tensor, torch.full(tensor.shape, torch.nan if floating else 0, dtype=dtype))
+    return wrap_like(tensor, torch.full(tensor.shape, torch.nan if floating else 0, dtype=dtype))
 
 
 def _is_unfilled(value: torch.Tensor, blank: torch.Tensor) -> bool:
     if value.is_floating_point():
         return bool(value.isnan().any())
-    return value is blank and not compat.edits_of(value) and not value.any()
+    return value is blank and not compat.tensor_version(value) and not value.any()
 
 
 def _children_first(

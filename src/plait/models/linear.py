@@ -19,15 +19,15 @@ def output_dim(layer: nn.Module) -> int:
     return int(isinstance(layer, Conv1D))
 
 
-def inputs(layer: Any) -> int:
+def in_features(layer: Any) -> int:
     return int(layer.weight.shape[1 - output_dim(layer)])
 
 
-def outputs(layer: Any) -> int:
+def out_features(layer: Any) -> int:
     return int(layer.weight.shape[output_dim(layer)])
 
 
-def restate_sizes(layer: nn.Module) -> None:
+def update_features(layer: nn.Module) -> None:
     """After its weight has changed shape."""
     names = ("nx", "nf") if isinstance(layer, Conv1D) else ("in_features", "out_features")
-    vars(layer).update(zip(names, (inputs(layer), outputs(layer)), strict=True))
+    vars(layer).update(zip(names, (in_features(layer), out_features(layer)), strict=True))

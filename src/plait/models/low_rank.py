@@ -11,17 +11,17 @@ import torch
 from torch import nn
 
 from plait.models import linear
-from plait.models.token_rows import ROWS
+from plait.models.token_rows import TOKEN_ROWS
 
-MATRICES = ("lora_A.weight", "lora_B.weight")
+LORA_WEIGHTS = ("lora_A.weight", "lora_B.weight")
 
 
-class LowRank:
+class LoraAdapter:
     def __init__(self, layer: Any, rank: int, scale: float, dropout: float) -> None:
         with torch.device("meta"):
             layer.lora_dropout = nn.Dropout(dropout)
-            layer.lora_A = nn.Linear(linear.inputs(layer), rank, bias=False)
-            layer.lora_B = nn.Linear(rank, linear.outputs(layer), bias=False)
+            layer.lora_A = nn.Linear(linear.in_features(layer), rank, bias=False)
+            layer.lora_B = nn.Linear(rank, linear.out_features(layer), bias=False)
         layer.low_rank, self.scale, self.is_on = self, scale, True
         self.between: Callable[[torch.Tensor], torch.Tensor] = lambda narrow: narrow
         """Takes A's output to where B needs it."""
@@ -35,15 +35,17 @@ class LowRank:
         return output + layer.lora_B(narrow * self.scale).to(output.dtype)
 
 
-def low_rank_of(layer: nn.Module) -> LowRank | None:
+def get_lora_adapter(layer: nn.Module) -> LoraAdapter | None:
     return vars(layer).get("low_rank")
 
 
-def matrix_along(layer: Any, dim: int) -> tuple[torch.Tensor, int]:
+def lora_weight_along(layer: Any, dim: int) -> tuple[torch.Tensor, int]:
     """The matrix, and its dimension, that runs along one of the layer's own weight."""
     return (layer.lora_B.weight, 0) if dim == linear.output_dim(layer) else (layer.lora_A.weight, 1)
 
 
-def adapted_weight(name: str) -> str:
+def base_weight_name(name: str) -> str:
     """For one of the matrices, or for trained rows, the name of the weight that it changes. Any other name stays."""
-    return next((name.removesuffix(own) + "weight" for own in (*MATRICES, ROWS) if name.endswith(f".{own}")), name)
+    return next(
+        (name.removesuffix(own) + "weight" for own in (*LORA_WEIGHTS, TOKEN_ROWS) if name.endswith(f".{own}")), name
+    )

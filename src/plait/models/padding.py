@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def agree_on_padding(config: Any, tokenizer: Any) -> None:
+def set_pad_token(config: Any, tokenizer: Any) -> None:
     """Give both the same one, on the right, so that a row scores alike alone and in a batch."""
     text = config.get_text_config()
     if (pad := _choose(getattr(text, "pad_token_id", None), tokenizer)) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait.models.twin import quiet
+from plait.models.twin import silence_transformers
 
 
 def position_limit(model: Any, twin: Any | None) -> int | None:
@@ -45,7 +45,7 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
 
 def _runs(twin: nn.Module, length: int) -> bool:
     try:
-        with quiet(), torch.no_grad():
+        with silence_transformers(), torch.no_grad():
             # On a copy, since some tables grow when they are overrun.
             copy.deepcopy(twin)(input_ids=torch.full((1, length), 5), use_cache=False)
     except Exception:

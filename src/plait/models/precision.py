@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from plait import compat
 from plait.models.tree import tensors_with_names
-from plait.models.twin import make_twin, quiet, random_tokens
+from plait.models.twin import make_tiny_model, random_tokens, silence_transformers
 
 
 def kept_in_fp32(model: nn.Module | None, dtype: torch.dtype) -> frozenset[str]:
@@ -30,7 +30,11 @@ def kept_in_fp32(model: nn.Module | None, dtype: torch.dtype) -> frozenset[str]:
 
 
 def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    with suppress(Exception), quiet(), torch.device("meta"):  # a user's own subclass may take other arguments
+    with (
+        suppress(Exception),
+        silence_transformers(),
+        torch.device("meta"),
+    ):  # a user's own subclass may take other arguments
         narrow = compat.construct(type(model), copy.deepcopy(model.config), dtype)
         return {name for name, tensor in narrow.state_dict().items() if tensor.dtype == torch.float32}
     return set()
@@ -38,13 +42,13 @@ def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 
 def _fails_as_built(model: Any, dtype: torch.dtype) -> bool:
     """Old models, such as XLNet and Reformer, build parameters in fp32 by oversight, and can't run with them so."""
-    if (twin := make_twin(model)) is None:
+    if (twin := make_tiny_model(model)) is None:
         return False
     is_listed, built = compat.listed_for_fp32(twin, dtype), _built_in_fp32(twin, dtype)
     for name, parameter in twin.named_parameters():
         if parameter.is_floating_point() and not (name in built or is_listed(name)):
             parameter.data = parameter.data.to(dtype)
-    with suppress(RuntimeError), quiet(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with suppress(RuntimeError), silence_transformers(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         twin(input_ids=random_tokens(twin, (1, 8)), use_cache=False)
         return False
     return True

@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 from plait import compat
 from plait.errors import Refusal, first_line
 from plait.models.tree import named_tensors
-from plait.models.weight_files import Stored, list_tensors
+from plait.models.weight_files import StoredTensor, list_tensors
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _Conversion:
 
     converter: Any
     first_name: str
-    sources: list[tuple[str, Stored]] = field(default_factory=list)
+    sources: list[tuple[str, StoredTensor]] = field(default_factory=list)
 
     def run(self, model: Any, meta: bool = False) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self.converter)
@@ -39,26 +39,26 @@ class _Conversion:
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-class Pretrained:
+class PretrainedWeights:
     """Reads slices of stored weights. Only a tensor that needs converting is read whole."""
 
     def __init__(self, model: Any, files: list[Path]) -> None:
         self._model = model
-        self._sources: dict[str, Stored | _Conversion] = {}
+        self._sources: dict[str, StoredTensor | _Conversion] = {}
         self.blanks: dict[str, torch.Tensor] = {}
         """The shape and dtype of each tensor that the files have."""
-        self.unused: dict[str, Stored] = {}
+        self.unused: dict[str, StoredTensor] = {}
         """By key, what the files have and the model has no place for."""
         self._match([stored for file in files for stored in list_tensors(file)])
 
     def read(self, name: str, indices: list[tuple[slice, ...]]) -> list[torch.Tensor]:
         source = self._sources[name]
-        if isinstance(source, Stored):
+        if isinstance(source, StoredTensor):
             return [source.read(index or ...) for index in indices]
         whole = source.run(self._model)[name]
         return [whole[index] for index in indices]
 
-    def _match(self, tensors: list[Stored]) -> None:
+    def _match(self, tensors: list[StoredTensor]) -> None:
         model = self._model
         wanted, known = model.state_dict(), dict(named_tensors(model))
         transforms = get_model_conversion_mapping(model)

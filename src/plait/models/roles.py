@@ -26,7 +26,11 @@ class Roles:
             name
             for name, layer in layers.items()
             if not re.fullmatch(f"{_QUERY}|{_KEY_OR_VALUE}", leaf(name))
-            and any(linear.outputs(layer) == linear.inputs(other) for other in layers.values() if other is not layer)
+            and any(
+                linear.out_features(layer) == linear.in_features(other)
+                for other in layers.values()
+                if other is not layer
+            )
         ]
         return max(
             reversed(back),

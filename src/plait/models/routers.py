@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 
-def wants_balancing(model: Any) -> bool:
+def has_balancing_loss(model: Any) -> bool:
     return bool(vars(model.config.get_text_config(decoder=True)).get("output_router_logits"))
 
 

@@ -29,7 +29,7 @@ def head_counts(module: nn.Module, width: int) -> tuple[int, int] | None:
     return heads, key_heads if key_heads and heads % key_heads == 0 else heads
 
 
-def keep_heads(module: nn.Module, queries: Fraction, keys: Fraction) -> None:
+def scale_head_counts(module: nn.Module, queries: Fraction, keys: Fraction) -> None:
     """Tell a module that it has only these shares of its query heads, and of its key/value heads."""
     counts = {_HEADS: queries, _KEY_HEADS: keys}
     _scale(vars(module), counts | {_GROUPS: queries / keys, _ALL_HEADS_WIDTH: queries})
@@ -38,7 +38,7 @@ def keep_heads(module: nn.Module, queries: Fraction, keys: Fraction) -> None:
         _scale(vars(module.config), counts)
 
 
-def keep_width(module: nn.Module, share: Fraction) -> None:
+def scale_intermediate_size(module: nn.Module, share: Fraction) -> None:
     _scale(vars(module), {_INNER_WIDTH: share})
 
 

@@ -15,28 +15,28 @@ from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from plait import compat
-from plait.errors import Refusal, first_line, some
+from plait.errors import Refusal, first_line, list_some
 from plait.lora import Lora
 from plait.models.adapters import Adapters
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.config import fetch_tokenizer, open_config, open_tokenizer
-from plait.models.fresh import draw
+from plait.models.fresh import init_tensors
 from plait.models.hub import commit_of, fetch, is_commit
 from plait.models.precision import kept_in_fp32
-from plait.models.pretrained import Pretrained
+from plait.models.pretrained import PretrainedWeights
 from plait.models.sequential import as_distinct_layers
 from plait.models.tree import (
+    get_tensor,
     head_name,
-    like,
     map_tensors,
+    meta_copy,
     named_tensors,
-    on_meta,
-    put,
-    tensor_at,
+    set_tensor,
     tensors_with_names,
     vocabulary_size,
+    wrap_like,
 )
-from plait.models.weight_files import digest_of, find_weight_files, release_files
+from plait.models.weight_files import find_weight_files, release_files, weights_digest
 from plait.names import parent
 
 log = logging.getLogger("plait")
@@ -45,7 +45,7 @@ Index = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelRef:
     """A model's name or folder, and how to open it."""
 
     name: str
@@ -82,23 +82,23 @@ class Origin:
             )
         return model
 
-    def pinned(self) -> "Origin":
+    def pinned(self) -> "ModelRef":
         """At the commit that its branch on the hub has now."""
         return replace(self, revision=commit_of(self.name, self.revision))
 
     def digest(self) -> str | None:
         """Of the weights files."""
-        return digest_of(find_weight_files(self.name, self.revision)) if self.pretrained else None
+        return weights_digest(find_weight_files(self.name, self.revision)) if self.pretrained else None
 
     def tokenizer(self) -> Any | None:
         return open_tokenizer(self.name, self.revision, self.trust_remote_code)
 
 
-def origin_of(model: str | os.PathLike[str] | nn.Module, **options: Any) -> Origin | nn.Module:
+def make_model_ref(model: str | os.PathLike[str] | nn.Module, **options: Any) -> ModelRef | nn.Module:
     """A model already built is its own origin."""
     if isinstance(model, str | os.PathLike):
-        return Origin(os.path.expanduser(model), **options)  # noqa: PTH111
-    defaults = vars(Origin(""))
+        return ModelRef(os.path.expanduser(model), **options)  # noqa: PTH111
+    defaults = vars(ModelRef(""))
     if given := [key for key, value in options.items() if value != defaults[key]]:
         raise Refusal(f"{given[0]}= applies to a model's name or folder, not to a model already built.")
     return model
@@ -107,17 +107,17 @@ def origin_of(model: str | os.PathLike[str] | nn.Module, **options: Any) -> Orig
 def refuse_gradient_hooks(module: nn.Module) -> None:
     if hooked := [name for name, tensor in named_tensors(module) if compat.has_gradient_hooks(tensor)]:
         raise Refusal(
-            f"The engine trains a copy, on which the gradient hooks of {some(hooked)} would never run. Remove them. "
+            f"The engine trains a copy, on which the gradient hooks of {list_some(hooked)} would never run. Remove them. "
             "To hold parameters still, pass freeze=; to edit gradients, do so in the optimizer's step."
         )
 
 
-class Source:
+class WeightLoader:
     """A stock model on the meta device, and the values of its tensors on request."""
 
     def __init__(
         self,
-        model: Origin | nn.Module,
+        model: ModelRef | nn.Module,
         compute_dtype: torch.dtype,
         master_dtype: torch.dtype,
         labels: int | None = None,
@@ -127,10 +127,10 @@ class Source:
         self.adapters: Adapters | None = None
         self.tokenizer: Any | None = None
         """In place of the origin's."""
-        self.origin = model.pinned() if isinstance(model, Origin) else None
+        self.origin = model.pinned() if isinstance(model, ModelRef) else None
         self.values: dict[str, torch.Tensor] = {}
         """The values of a model already built. They may differ between ranks; those of rank 0 count."""
-        self._pretrained: Pretrained | None = None
+        self._pretrained: PretrainedWeights | None = None
         self._stored_as: dict[str, str] = {}
         if self.origin is not None:
             # Buffers that the model computes get the dtype that it gives them at this precision.
@@ -142,9 +142,9 @@ class Source:
             model = as_distinct_layers(model) if isinstance(model, nn.Sequential) else model
             self.values = dict(named_tensors(model))
             if unfilled := [name for name, tensor in self.values.items() if tensor.is_meta]:
-                raise Refusal(f"The model has no values for {some(unfilled)}. Pass its name or folder instead.")
+                raise Refusal(f"The model has no values for {list_some(unfilled)}. Pass its name or folder instead.")
             refuse_gradient_hooks(model)
-            self.stock = on_meta(model)
+            self.stock = meta_copy(model)
         else:
             raise Refusal(
                 f"The model is a {type(model).__name__}. Pass a hub name, a folder, a causal language model "
@@ -178,7 +178,7 @@ class Source:
 
     def adapt(self, lora: Lora, seed: int) -> None:
         self.adapters = Adapters.of(lora, self.stock)
-        self.adapters.freeze_the_rest(self.stock)
+        self.adapters.freeze_base(self.stock)
         self.values |= self.adapters.values(seed)
 
     def let_go(self) -> None:
@@ -192,7 +192,7 @@ class Source:
         """Whether a tensor starts as just what the weights files hold under its name."""
         if not self._pretrained or self._stored_as.get(name) != name or name in self.values:
             return False
-        return self._pretrained.blanks[name].shape == tensor_at(self.stock, name).shape
+        return self._pretrained.blanks[name].shape == get_tensor(self.stock, name).shape
 
     def stored_score(self) -> torch.Tensor | None:
         """The head of a model or adapter that is a classifier already."""
@@ -209,7 +209,7 @@ class Source:
                 yield name, self._pretrained.read(key, indices)
             else:
                 fresh.append(name)
-        for name, whole in draw(self.stock, fresh, seed):
+        for name, whole in init_tensors(self.stock, fresh, seed):
             if self._pretrained and name in self._stored_as:
                 (kept,) = self._pretrained.read(self._stored_as[name], [()])
                 if len(whole) == vocabulary_size(self.stock):
@@ -218,14 +218,14 @@ class Source:
                 whole[: len(kept)] = kept
             yield name, [whole[index] for index in wanted[name]]
 
-    def _open_weights(self, origin: Origin) -> None:
+    def _open_weights(self, origin: ModelRef) -> None:
         files = find_weight_files(origin.name, origin.revision)
         if not files:
             raise Refusal(
                 f"model.name={origin.name} has no weights file (model.safetensors or pytorch_model.bin). "
                 "To start from fresh weights, set model.pretrained=false."
             )
-        self._pretrained = stored = Pretrained(self.stock, files)
+        self._pretrained = stored = PretrainedWeights(self.stock, files)
         self._untie_where_stored_apart(stored)
         # A head that the user unties starts as the copy that it was.
         was_tied = compat.possible_ties(self.stock) if origin.config.get("tie_word_embeddings") is False else {}
@@ -240,16 +240,16 @@ class Source:
         if not self._stored_as:
             raise Refusal(
                 f"No tensor in the weights of model.name={origin.name} belongs to this model; they have keys "
-                f"such as {some(list(stored.unused), 2)}. To start from fresh weights, set model.pretrained=false."
+                f"such as {list_some(list(stored.unused), 2)}. To start from fresh weights, set model.pretrained=false."
             )
         if missing and origin.pretrained != "partly":
             undo = "undo what model.config adds, " * bool(origin.config)
             raise Refusal(
-                f"The weights of model.name={origin.name} lack {some(missing)}, which would be drawn at random. "
+                f"The weights of model.name={origin.name} lack {list_some(missing)}, which would be drawn at random. "
                 f"Take a language model with all its weights, {undo}or set model.pretrained=partly to draw those."
             )
         if unused := [key for key in stored.unused if not (self.labels and key == SCORE_WEIGHT)]:
-            log.warning("In the weights, but not used by the model: %s.", some(unused))
+            log.warning("In the weights, but not used by the model: %s.", list_some(unused))
 
     def _must_be_stored(self, name: str, tensor: torch.Tensor) -> bool:
         """A classifier has no use for the language model's head, and the model computes its masks and positions."""
@@ -260,17 +260,17 @@ class Source:
         is_optional = any(re.search(pattern, name) for pattern in compat.keys_that_may_be_missing(self.stock))
         return tensor.dtype != torch.bool and not is_optional
 
-    def _untie_where_stored_apart(self, stored: Pretrained) -> None:
+    def _untie_where_stored_apart(self, stored: PretrainedWeights) -> None:
         """As transformers does, believe the weights where the config ties tensors that are stored unequal."""
         for tensor, names in tensors_with_names(self.stock).items():
             keys = [name for name in names if name in stored.blanks]
             for other in keys[1:]:
                 if not torch.equal(stored.read(keys[0], [()])[0], stored.read(other, [()])[0]):
                     log.info("%s and %s are stored with different values, so they aren't tied.", keys[0], other)
-                    put(self.stock, other, like(tensor, copy.copy(tensor.data)))
+                    set_tensor(self.stock, other, wrap_like(tensor, copy.copy(tensor.data)))
 
-    def _check_shape(self, origin: Origin, names: list[str], stored: torch.Tensor) -> None:
-        name, wanted = names[0], tensor_at(self.stock, names[0])
+    def _check_shape(self, origin: ModelRef, names: list[str], stored: torch.Tensor) -> None:
+        name, wanted = names[0], get_tensor(self.stock, names[0])
         if wanted.shape == stored.shape:
             return
         mismatch = f"{name} is stored with shape {list(stored.shape)}, but the config asks for {list(wanted.shape)}."

@@ -13,13 +13,13 @@ from torch import nn
 from plait.models.tree import vocabulary_size
 from plait.names import leaf
 
-ROWS = "token_adapter.trainable_tokens_delta"
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 """In spite of the name, peft keeps the rows' values there."""
 
 
-class TokenRows:
+class TrainableTokens:
     def __init__(self, layer: Any, tokens: list[int], values: nn.Parameter) -> None:
-        layer.token_adapter = self._holder = nn.ParameterDict({leaf(ROWS): values})
+        layer.token_adapter = self._holder = nn.ParameterDict({leaf(TOKEN_ROWS): values})
         layer.token_rows, self._tokens, self.is_on = self, tokens, True
         self.own = range(len(layer.weight))
         """The tokens that this rank's shard of the layer has."""
@@ -32,7 +32,7 @@ class TokenRows:
 
     @property
     def values(self) -> torch.Tensor:
-        values: torch.Tensor = getattr(self._holder, leaf(ROWS))
+        values: torch.Tensor = getattr(self._holder, leaf(TOKEN_ROWS))
         return values
 
     def settle(self, device: torch.device) -> None:
@@ -62,7 +62,7 @@ class TokenRows:
         return logits.index_copy_(-1, self._places, own.to(logits.dtype))
 
 
-def token_rows_of(layer: nn.Module) -> TokenRows | None:
+def get_trainable_tokens(layer: nn.Module) -> TrainableTokens | None:
     return vars(layer).get("token_rows")
 
 

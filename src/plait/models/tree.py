@@ -29,18 +29,18 @@ def tensors_with_names(module: nn.Module) -> dict[torch.Tensor, list[str]]:
     return found
 
 
-def like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+def wrap_like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """`data` as a parameter if `old` is one."""
     return nn.Parameter(data, requires_grad=old.requires_grad) if isinstance(old, nn.Parameter) else data
 
 
-def tensor_at(root: nn.Module, path: str) -> torch.Tensor:
+def get_tensor(root: nn.Module, path: str) -> torch.Tensor:
     module, _, name = path.rpartition(".")
     tensor: torch.Tensor = getattr(root.get_submodule(module), name)
     return tensor
 
 
-def put(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
+def set_tensor(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(module.get_submodule(owner), attribute, tensor)
 
@@ -48,15 +48,16 @@ def put(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
 def map_tensors(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Like `Module.to`, but tensors that were tied stay tied on every device."""
     for tensor, names in tensors_with_names(module).items():
-        changed = like(tensor, change(tensor))
+        changed = wrap_like(tensor, change(tensor))
         for name in names:
-            put(module, name, changed)
+            set_tensor(module, name, changed)
 
 
-def on_meta(module: M) -> M:
+def meta_copy(module: M) -> M:
     """A copy with shapes and no values."""
     blanks = {
-        id(old): like(old, torch.empty(old.shape, dtype=old.dtype, device="meta")) for _, old in named_tensors(module)
+        id(old): wrap_like(old, torch.empty(old.shape, dtype=old.dtype, device="meta"))
+        for _, old in named_tensors(module)
     }
     return copy.deepcopy(module, blanks)
 
@@ -83,7 +84,7 @@ def find_blocks(model: nn.Module) -> list[str]:
     return [f"{largest}.{index}" for index, child in children if not isinstance(child, nn.ModuleList)]
 
 
-def find_trunk(model: Any) -> list[str]:
+def find_layers(model: Any) -> list[str]:
     """The blocks that every token passes one after the other, and between which a pipeline can cut."""
     if isinstance(model, nn.Sequential):
         return [name for name, _ in model.named_children()]
@@ -101,13 +102,13 @@ def find_trunk(model: Any) -> list[str]:
     return lists.get(main, [])
 
 
-def hidden_width(model: Any) -> int:
+def get_hidden_size(model: Any) -> int:
     if isinstance(model, nn.Sequential):
         return max((min(parameter.shape) for parameter in model.parameters() if parameter.ndim > 1), default=1)
     return int(model.get_input_embeddings().weight.shape[-1])
 
 
-def candidate_bodies(model: Any) -> list[str]:
+def candidate_backbones(model: Any) -> list[str]:
     """Modules that may be all of the model but its head. Only a probe can tell."""
     names = {module: name for name, module in model.named_modules() if name}
     found = [names.get(module) for module in (model.get_decoder(), model.base_model)]

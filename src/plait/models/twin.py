@@ -20,7 +20,7 @@ import transformers
 
 from plait import compat, seeds
 from plait.errors import first_line
-from plait.models.tree import count_parameters, find_blocks, find_trunk, vocabulary_size
+from plait.models.tree import count_parameters, find_blocks, find_layers, vocabulary_size
 
 VOCABULARY = 97
 POSITIONS = 48
@@ -58,7 +58,7 @@ _FREE_WIDTHS = next(iter(_LIMITS))
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SizeOverrides:
     """For a twin of which some sizes should shrink less, or not at all."""
 
     of: Callable[[str, Any], Any] = lambda key, value: None
@@ -66,14 +66,14 @@ class Sizes:
     most_parameters: int = _MOST_PARAMETERS
 
 
-_USUAL = Sizes()
+_USUAL = SizeOverrides()
 
 
 class Unshrinkable(Exception):
     """How the smallest config has failed."""
 
 
-def make_twin(model: Any, needs: Sequence[str] = ()) -> Any | None:
+def make_tiny_model(model: Any, needs: Sequence[str] = ()) -> Any | None:
     """A twin that has the modules named in `needs`; `None` if no shrunken config builds and runs."""
     try:
         return shrink(model, needs)
@@ -81,9 +81,9 @@ def make_twin(model: Any, needs: Sequence[str] = ()) -> Any | None:
         return None
 
 
-def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: Sizes = _USUAL) -> Any:
+def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOverrides = _USUAL) -> Any:
     failures = []
-    with quiet(), seeds.keyed(seed, "twin"):
+    with silence_transformers(), seeds.keyed(seed, "twin"):
         for head_width, layers in product(_head_widths(model), _depths(model, needs)):
             try:
                 config = copy.deepcopy(model.config)
@@ -146,7 +146,7 @@ def _head_widths(model: Any) -> list[int | None]:
 
 def _depth(model: Any) -> int | None:
     """`num_hidden_layers` may count an encoder's layers, or parts of blocks."""
-    config, blocks = model.config.get_text_config(decoder=True), len(find_trunk(model))
+    config, blocks = model.config.get_text_config(decoder=True), len(find_layers(model))
     is_stated = any(re.fullmatch(_DEPTH, key) and value == blocks for key, value in vars(config).items())
     return blocks if is_stated else getattr(config, "num_hidden_layers", None)
 
@@ -175,7 +175,7 @@ def _telling_depth(model: Any, depth: int | None) -> int | None:
 
 
 def _shrink(
-    config: Any, head_width: int | None, layers: int | None, depth: int | None, sizes: Sizes, divisor: int = 0
+    config: Any, head_width: int | None, layers: int | None, depth: int | None, sizes: SizeOverrides, divisor: int = 0
 ) -> None:
     settings = vars(config)
     divisor = divisor or _width_divisor(config, head_width)
@@ -205,7 +205,7 @@ def _setting(config: Any, key: str) -> Any:
     return vars(config)[key] if key in vars(config) else getattr(config, key, None)
 
 
-def _shrunken(key: str, value: Any, divisor: int, sizes: Sizes) -> Any:
+def _shrunken(key: str, value: Any, divisor: int, sizes: SizeOverrides) -> Any:
     if (own := sizes.of(key, value)) is not None:
         return own
     if isinstance(value, dict):
@@ -244,7 +244,7 @@ def _width_divisor(config: Any, head_width: int | None) -> int:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def silence_transformers() -> Iterator[None]:
     """Silence transformers about a model that isn't the user's, such as the twin."""
     said = transformers.logging
     verbosity = said.get_verbosity()

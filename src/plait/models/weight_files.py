@@ -20,7 +20,7 @@ _PIECES, _PIECE_BYTES = 1024, 4096
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """One tensor on disk."""
 
     file: Path
@@ -51,7 +51,7 @@ def find_weight_files(name: str, revision: str | None) -> list[Path]:
     return [file for file in files.values() if file]
 
 
-def digest_of(files: list[Path]) -> str:
+def weights_digest(files: list[Path]) -> str:
     """From pieces all over each file, which tells one tuning from another without reading gigabytes."""
     digest = hashlib.sha256()
     for file in files:
@@ -63,13 +63,13 @@ def digest_of(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def list_tensors(file: Path) -> list[Stored]:
+def list_tensors(file: Path) -> list[StoredTensor]:
     try:
         if file.suffix == ".bin":
-            return [Stored(file, key, tuple(value.shape), value.dtype) for key, value in _unpickle(file).items()]
+            return [StoredTensor(file, key, tuple(value.shape), value.dtype) for key, value in _unpickle(file).items()]
         with safe_open(file, framework="pt") as tensors:
             views = {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
-            return [Stored(file, key, tuple(view.shape), view.dtype) for key, view in views.items()]
+            return [StoredTensor(file, key, tuple(view.shape), view.dtype) for key, view in views.items()]
     except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise _damaged(file, error) from error
 

@@ -11,27 +11,27 @@ from torch import nn
 from plait import compat
 from plait.errors import first_line
 from plait.kernels import paths
-from plait.kernels.check import aside, holds
+from plait.kernels.check import isolated, passes_self_test
 from plait.kernels.paths import FastPath
 from plait.layout import Layout
-from plait.models.routers import wants_balancing
+from plait.models.routers import has_balancing_loss
 from plait.models.tree import count_parameters, find_blocks
 
 log = logging.getLogger("plait")
 
-_FEWEST_TOKENS = 1024
+_MIN_TOKENS = 1024
 """A job whose micro-batches are all shorter doesn't wait for the compiler."""
-_TOO_SHORT = f"no micro-batch reaches {_FEWEST_TOKENS:,} tokens"
+_TOO_SHORT = f"no micro-batch reaches {_MIN_TOKENS:,} tokens"
 _TOLERANCE = 0.05
-_FEWEST_TO_COMPILE = 50_000_000
+_MIN_PARAMETERS = 50_000_000
 """Parameters in the blocks. A smaller model has often finished before it would be compiled."""
 
 
 def is_worth_compiling(model: Any, layout: Layout, dtype: torch.dtype, device: str) -> bool:
-    return against_compiling(model, layout, dtype, device) is None
+    return reason_not_to_compile(model, layout, dtype, device) is None
 
 
-def against_compiling(
+def reason_not_to_compile(
     model: Any, layout: Layout, dtype: torch.dtype, device: str, parameters: int | None = None
 ) -> str | None:
     """For a twin, `parameters` are those in the blocks of the model that it stands for."""
@@ -40,14 +40,14 @@ def against_compiling(
     # Such blocks have hooks that must run as they are.
     if layout.tensor * layout.pipeline > 1:
         return "the layout has a tensor or pipeline axis"
-    if wants_balancing(model):
+    if has_balancing_loss(model):
         return "the balancing loss reads the routers inside the blocks"
-    if (parameters := parameters or parameters_in_blocks(model)) < _FEWEST_TO_COMPILE:
-        return f"the model's blocks have {parameters:,} parameters, and it pays from {_FEWEST_TO_COMPILE:,}"
+    if (parameters := parameters or count_block_parameters(model)) < _MIN_PARAMETERS:
+        return f"the model's blocks have {parameters:,} parameters, and it pays from {_MIN_PARAMETERS:,}"
     return None
 
 
-def parameters_in_blocks(model: Any) -> int:
+def count_block_parameters(model: Any) -> int:
     return sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model))
 
 
@@ -56,13 +56,13 @@ def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     if switch := compat.compiler_switch():
         paths.applies(FastPath.COMPILE, f"{switch} switches it off")
         return
-    verdict = _Verdict()
+    verdict = _SharedStatus()
     for block in blocks:
         block.forward = _Compiled(block, verdict)
 
 
 @dataclass
-class _Verdict:
+class _SharedStatus:
     """Once one block has failed, the others don't spend a compilation each on finding the same."""
 
     has_failed: bool = False
@@ -71,7 +71,7 @@ class _Verdict:
 class _Compiled:
     """A compiled twin would be other code than this, so each block is tried itself, on its first inputs."""
 
-    def __init__(self, block: nn.Module, verdict: _Verdict) -> None:
+    def __init__(self, block: nn.Module, verdict: _SharedStatus) -> None:
         self._block, self._stock, self._verdict = block, block.forward, verdict
         # With torch's own random functions, dropout draws the stock masks.
         self._fast = torch.compile(block.forward, fullgraph=True, options={"fallback_random": True})
@@ -79,7 +79,7 @@ class _Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden = compat.tensors_in((args, kwargs))[0]
-        objection = None if hidden.shape[:-1].numel() >= _FEWEST_TOKENS else _TOO_SHORT
+        objection = None if hidden.shape[:-1].numel() >= _MIN_TOKENS else _TOO_SHORT
         if (
             torch.is_grad_enabled()
             and paths.applies(FastPath.COMPILE, objection)
@@ -90,11 +90,11 @@ class _Compiled:
             try:
                 if self._agrees:
                     output = self._run_fast(*args, **kwargs)
-                    paths.note_run(FastPath.COMPILE)
+                    paths.record_run(FastPath.COMPILE)
                     return output
             except compat.compile_errors() as error:  # on inputs of a new kind
                 log.warning("torch.compile is off for a block: %s", first_line(error))
-                paths.note_failure(FastPath.COMPILE, f"it has failed for a block: {first_line(error).rstrip('.')}")
+                paths.record_failure(FastPath.COMPILE, f"it has failed for a block: {first_line(error).rstrip('.')}")
                 self._agrees = False
         return self._stock(*args, **kwargs)
 
@@ -105,7 +105,7 @@ class _Compiled:
         tensors = compat.tensors_in((args, kwargs))
         for tensor in tensors:
             if tensor.shape[1:2] == tensors[0].shape[1:2]:
-                compat.let_vary(tensor, dim=1)
+                compat.mark_dynamic(tensor, dim=1)
         return self._fast(*args, **kwargs)
 
     def _try(self, inputs: Any, hidden: torch.Tensor) -> bool | None:
@@ -117,12 +117,12 @@ class _Compiled:
         def trial() -> bool:
             return all(map(_are_near, self._measure(self._run_fast, inputs, hidden), expected))
 
-        self._verdict.has_failed = not holds(FastPath.COMPILE, trial, hidden.device)
+        self._verdict.has_failed = not passes_self_test(FastPath.COMPILE, trial, hidden.device)
         return not self._verdict.has_failed
 
     def _measure(self, run: Callable[..., Any], inputs: Any, hidden: torch.Tensor) -> list[list[torch.Tensor]]:
         """The outputs; and under random slopes, the gradients of the inputs and those of the parameters."""
-        with aside(hidden.device):
+        with isolated(hidden.device):
             # Copies that end the graph, and that a block may write into.
             args, kwargs = inputs = compat.with_copies(inputs, lambda tensor: True, _cut_off)
             groups = [

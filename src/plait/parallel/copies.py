@@ -10,24 +10,24 @@ import torch.distributed as dist
 from torch import nn
 
 from plait.distributed.mesh import Mesh
-from plait.models.tree import tensor_at
-from plait.plan.box import Box
-from plait.plan.table import Entry, Table, local
+from plait.models.tree import get_tensor
+from plait.plan.box import Region
+from plait.plan.table import ParamSpec, ShardingTable, to_local
 
 
 class _Shared(NamedTuple):
-    entry: Entry
-    own: Box
+    entry: ParamSpec
+    own: Region
     """The region of this rank's tensor."""
     ranks: list[int]
 
 
 def _lie_alike(shared: _Shared) -> bool:
-    return len({tuple((held.box, held.local) for held in shared.entry.held_by(rank)) for rank in shared.ranks}) == 1
+    return len({tuple((held.box, held.local) for held in shared.entry.shards_of(rank)) for rank in shared.ranks}) == 1
 
 
-class Copies:
-    def __init__(self, root: nn.Module, table: Table, mesh: Mesh) -> None:
+class ReplicaSync:
+    def __init__(self, root: nn.Module, table: ShardingTable, mesh: Mesh) -> None:
         self._root, self._mesh = root, mesh
         trained = [entry for entry in table.values() if entry.trains]
         self._dtype = trained[0].dtype if trained else None
@@ -54,19 +54,19 @@ class Copies:
     def align(self) -> None:
         """Give all tensor ranks the first one's values. Kernels round by a number's place, and their places differ."""
         if self._mesh.shape.tensor > 1:
-            values = [local(tensor_at(self._root, shared.entry.path))[shared.own.index] for shared in self._aligned]
+            values = [to_local(get_tensor(self._root, shared.entry.path))[shared.own.index] for shared in self._aligned]
             # Offload's masters are pinned, so their upload could still be reading them when the host next writes.
             sent = [value if value.device == self._mesh.device else value.clone() for value in values]
             firsts = self._exchange(self._aligned, sent, lambda ranks: ranks[:1])
             for value, (first,) in zip(values, firsts, strict=True):
                 value.copy_(first)
 
-    def _shared(self, entry: Entry, axes: tuple[str, ...]) -> list[_Shared]:
+    def _shared(self, entry: ParamSpec, axes: tuple[str, ...]) -> list[_Shared]:
         """This rank's regions that others along `axes` hold too, in shards that may be cut elsewhere."""
         found, me = [], self._mesh.rank
         ignored = dict.fromkeys(axes, 0) | ({"shard": 0} if entry.shape else {})  # every shard has a scalar
         here = self._mesh.place._replace(**ignored)
-        for holders in (rectangle.holders for rectangle in entry.rectangles if me in rectangle.holders):
+        for holders in (rectangle.holders for rectangle in entry.chunks if me in rectangle.holders):
             ranks = [rank for rank in sorted(holders) if self._mesh.place_of(rank)._replace(**ignored) == here]
             found += [_Shared(entry, holders[me], ranks)] * (len(ranks) > 1)
         return found
@@ -101,8 +101,8 @@ class Copies:
             for shared, tensor in zip(regions, own, strict=True)
         ]
 
-    def _gradient(self, entry: Entry) -> torch.Tensor:
-        parameter = tensor_at(self._root, entry.path)
+    def _gradient(self, entry: ParamSpec) -> torch.Tensor:
+        parameter = get_tensor(self._root, entry.path)
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        return local(parameter.grad)
+        return to_local(parameter.grad)

@@ -25,10 +25,10 @@ from plait.distributed.differentiable import alias
 from plait.distributed.mesh import Mesh
 from plait.kernels.fp64 import at_least_fp32
 from plait.layout import Layout
-from plait.models.tree import tensor_at, tensors_with_names
+from plait.models.tree import get_tensor, tensors_with_names
 from plait.names import is_inside
 from plait.parallel.offload.offload import Offload
-from plait.plan.table import Entry, Holding, Table, extents
+from plait.plan.table import ParamSpec, Shard, ShardingTable, extents
 
 
 class DataParallel:
@@ -42,7 +42,7 @@ class DataParallel:
         root: nn.Module,
         blocks: list[nn.Module],
         absent: set[torch.Tensor],
-        table: Table,
+        table: ShardingTable,
         mesh: Mesh,
         layout: Layout,
         dtype: torch.dtype,
@@ -51,10 +51,10 @@ class DataParallel:
         assert layout.zero is not None
         self._mesh, self._zero = mesh, layout.zero
         is_streamed = layout.offload in ("parameters", "auto")
-        self.frees_blocks = layout.zero == 3 or is_streamed
+        self.reshards_blocks = layout.zero == 3 or is_streamed
         """Whether a block is gathered for each use."""
         self.offload: Offload | None = None
-        self._slots: dict[torch.Tensor, tuple[str, fsdp.Slot]] = {}
+        self._slots: dict[torch.Tensor, tuple[str, fsdp.ManagedParam]] = {}
         self._units: dict[str, Any] = {}
         self._scalars: list[str] = []
         self._root = root
@@ -71,11 +71,11 @@ class DataParallel:
         ready = {entry.path for entry in table.values() if is_gathered_anyway}
         ready -= {own.path for own in table.values() if own.trains or (own.dtype != dtype and own.path not in uncast)}
         for entry in list(table.values()):
-            if entry.shape and entry.path not in ready and isinstance(tensor_at(root, entry.path), nn.Parameter):
+            if entry.shape and entry.path not in ready and isinstance(get_tensor(root, entry.path), nn.Parameter):
                 table[entry.name] = _sharded(entry, rows, mesh)
         present = [block for block in blocks if not absent.issuperset(block.parameters())]
         empty = (parameter for parameter in root.parameters() if not parameter.numel())
-        left_alone = {*scalars, *empty, *absent, *(tensor_at(root, path) for path in ready)}
+        left_alone = {*scalars, *empty, *absent, *(get_tensor(root, path) for path in ready)}
         ignored = {parameter for parameter in root.parameters() if parameter in left_alone}
         for block in present:
             block.register_forward_hook(_own_storage)
@@ -83,7 +83,7 @@ class DataParallel:
             self._units[name] = unit = fully_shard(
                 root.get_submodule(name),
                 mesh=mesh.grid["replica", "shard"] if mesh.shape.replica > 1 else mesh.grid["shard"],
-                reshard_after_forward=self.frees_blocks and name != "",
+                reshard_after_forward=self.reshards_blocks and name != "",
                 mp_policy=MixedPrecisionPolicy(dtype, at_least_fp32(dtype), cast_forward_inputs=False),
                 ignored_params=ignored,
             )
@@ -93,13 +93,15 @@ class DataParallel:
         _set_prefetch([unit for name, unit in self._units.items() if name], root, mesh)
         for layer in present if isinstance(root.model, nn.Sequential) else ():
             layer.register_forward_pre_hook(_writable)
-        self._slots = {own.parameter: (name, own) for name, unit in self._units.items() for own in fsdp.slots_of(unit)}
-        for tensor in filter(self._slots.__contains__, (tensor_at(root, path) for path in uncast)):
+        self._slots = {
+            own.parameter: (name, own) for name, unit in self._units.items() for own in fsdp.managed_params(unit)
+        }
+        for tensor in filter(self._slots.__contains__, (get_tensor(root, path) for path in uncast)):
             self._slots[tensor][1].keep_dtype()
         if layout.offload != "none":
-            self.offload = Offload(self._units, layout.offload, self.frees_blocks, mesh.device, dtype)
+            self.offload = Offload(self._units, layout.offload, self.reshards_blocks, mesh.device, dtype)
 
-    def note_storage(self, blank: torch.Tensor) -> None:
+    def on_allocated(self, blank: torch.Tensor) -> None:
         """A tensor on the meta device has just been replaced by one with storage."""
         if blank in self._slots:
             name, slot = self._slots.pop(blank)
@@ -107,7 +109,7 @@ class DataParallel:
             if self.offload:
                 self.offload.take_over(name, slot)
 
-    def when_gathered(self, paths: list[str], visit: Callable[[str, torch.Tensor], None]) -> None:
+    def on_first_unshard(self, paths: list[str], visit: Callable[[str, torch.Tensor], None]) -> None:
         """Call `visit` once with the tensor that forward computes with, for each parameter's path."""
         units: dict[str, list[str]] = {}
         for path in paths:
@@ -116,7 +118,7 @@ class DataParallel:
 
             def visit_own(*_: Any, own: list[str] = own) -> None:
                 while own:
-                    visit(own[-1], tensor_at(self._root, own.pop()))
+                    visit(own[-1], get_tensor(self._root, own.pop()))
 
             self._root.get_submodule(name).register_forward_pre_hook(visit_own)
 
@@ -126,19 +128,19 @@ class DataParallel:
             finishes = is_last and unit in modules
             unit.set_requires_gradient_sync(finishes or (self._zero >= 2 and unit in modules), recurse=False)
             unit.set_requires_all_reduce(finishes, recurse=False)
-            unit.set_reshard_after_backward(finishes or (self.frees_blocks and name != ""), recurse=False)
+            unit.set_reshard_after_backward(finishes or (self.reshards_blocks and name != ""), recurse=False)
         self._finished.update(modules if is_last else ())
 
-    def take_gradients(self, modules: Collection[nn.Module], is_last: bool) -> None:
+    def reduce_deferred_grads(self, modules: Collection[nn.Module], is_last: bool) -> None:
         """As above, for gradients that come with no backward pass through the units."""
         if self._units:
             self.before_backward(modules, is_last)
             fsdp.end_backward(self._units[""])
 
     @contextmanager
-    def keeping_gathered(self) -> Iterator[None]:
+    def keep_unsharded(self) -> Iterator[None]:
         """Inside, a block is gathered only the first time that it runs."""
-        blocks = [unit for name, unit in self._units.items() if name and self.frees_blocks]
+        blocks = [unit for name, unit in self._units.items() if name and self.reshards_blocks]
         for unit in blocks:
             unit.set_reshard_after_forward(False, recurse=False)
         try:
@@ -156,7 +158,7 @@ class DataParallel:
     def finish(self, with_gradients: bool) -> None:
         """Leave no gradient unreduced, and nothing gathered, which an update would make stale."""
         if with_gradients:
-            self.take_gradients(set(self._units.values()) - self._finished, is_last=True)
+            self.reduce_deferred_grads(set(self._units.values()) - self._finished, is_last=True)
         self._finished.clear()
         for unit in self._units.values():
             fsdp.end_gathering(unit)
@@ -165,7 +167,7 @@ class DataParallel:
         if self.offload:
             self.offload.finish(with_gradients)
         for path in self._scalars if with_gradients else ():
-            scalar = tensor_at(self._root, path)
+            scalar = get_tensor(self._root, path)
             gradient = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
             scalar.grad = self._mesh.group("replica").sum(self._mesh.group("shard").sum(gradient))
 
@@ -198,7 +200,7 @@ def _set_collectives(unit: Any, device: torch.device) -> None:
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
     if device.type == "cpu":
-        gloo.serve(unit)
+        gloo.install_fsdp_collectives(unit)
 
 
 def _set_prefetch(blocks: list[Any], root: Any, mesh: Mesh) -> None:
@@ -217,7 +219,7 @@ def _give_zero_gradient(parameter: torch.Tensor) -> None:
     parameter.grad = torch.zeros_like(parameter)
 
 
-def _sharded(entry: Entry, rows: dict[tuple[str, int], int], mesh: Mesh) -> Entry:
+def _sharded(entry: ParamSpec, rows: dict[tuple[str, int], int], mesh: Mesh) -> ParamSpec:
     """FSDP cuts each rank's tensor along its first dimension into equal chunks; the last may be short."""
     holdings = []
     for held in entry.holdings:
@@ -225,5 +227,5 @@ def _sharded(entry: Entry, rows: dict[tuple[str, int], int], mesh: Mesh) -> Entr
         first = chunk * mesh.place_of(held.rank).shard
         shard = held.local.along(0, first, first + chunk)
         if (kept := held.local.overlap(shard)).numel:
-            holdings.append(Holding(held.rank, kept.carried(held.local, held.box), kept.shifted(0, -first)))
+            holdings.append(Shard(held.rank, kept.carried(held.local, held.box), kept.shifted(0, -first)))
     return replace(entry, holdings=tuple(holdings))

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 from plait.errors import Refusal
-from plait.kernels.fp64 import exactly
+from plait.kernels.fp64 import force_fp64
 from plait.models import linear
-from plait.models.tree import tensor_at
+from plait.models.tree import get_tensor
 from plait.names import parent
-from plait.parallel.multiplication import multiplication_of
+from plait.parallel.multiplication import linear_forward
 from plait.plan.edits import Edits, Fuse, Recompute
 from plait.plan.plan import of_kind
 from plait.plan.split import Split
-from plait.plan.table import Entry, Table, extents
+from plait.plan.table import ParamSpec, ShardingTable, extents
 
 
 def check_fusions(edits: Edits, modules: Mapping[str, nn.Module]) -> None:
@@ -34,7 +34,7 @@ def check_fusions(edits: Edits, modules: Mapping[str, nn.Module]) -> None:
         first, *others = (modules[name] for name in names)
         alike = [linear.is_linear(other) and type(other) is type(first) for other in others]
         if linear.is_linear(first) and all(alike):
-            if any(linear.inputs(other) != linear.inputs(first) for other in others):
+            if any(linear.in_features(other) != linear.in_features(first) for other in others):
                 raise Refusal(f"The plan fuses {', '.join(names)}, whose inputs differ in width. Fuse only siblings.")
         elif not linear.is_linear(first) or others[1:] or _is_no_activation(others[0]):
             kinds = ", ".join(f"{name} ({type(modules[name]).__name__})" for name in names)
@@ -43,11 +43,11 @@ def check_fusions(edits: Edits, modules: Mapping[str, nn.Module]) -> None:
             raise Refusal(f"The plan fuses {names[0]} with its activation, but it has no bias. Drop that fuse.")
 
 
-def fuse_modules(edits: Edits, tree: nn.Module, modules: Mapping[str, nn.Module], table: Table) -> None:
+def fuse_modules(edits: Edits, tree: nn.Module, modules: Mapping[str, nn.Module], table: ShardingTable) -> None:
     for names in _fusions(edits):
         members: list[Any] = [modules[name] for name in names]
         if linear.is_linear(members[1]):
-            entries = {tensor_at(tree, entry.path): entry for entry in table.values()}
+            entries = {get_tensor(tree, entry.path): entry for entry in table.values()}
             _join_weights(members, [entries[member.weight] for member in members], table)
             _OneProduct(members)
         else:
@@ -65,7 +65,7 @@ def _fusions(edits: Edits) -> list[list[str]]:
     return [[f"{name}.{member}" for member in fuse.members] for name, fuse in of_kind(edits, Fuse)]
 
 
-def _join_weights(layers: list[Any], entries: list[Entry], table: Table) -> None:
+def _join_weights(layers: list[Any], entries: list[ParamSpec], table: ShardingTable) -> None:
     """The first layer gets all weights as one parameter. The table still tells them apart."""
     if tied := [entry.name for entry in entries if entry.aliases]:
         raise Refusal(f"The plan fuses {tied[0]}, which is tied to another tensor. Leave it out.")
@@ -78,7 +78,7 @@ def _join_weights(layers: list[Any], entries: list[Entry], table: Table) -> None
     joined = torch.cat([layer.weight.detach() for layer in layers], dim)
     trains = any(layer.weight.requires_grad for layer in layers)
     for layer in layers:
-        layer.fused_outputs, layer.weight = linear.outputs(layer), None
+        layer.fused_outputs, layer.weight = linear.out_features(layer), None
     layers[0].weight = nn.Parameter(joined, requires_grad=trains)
 
 
@@ -86,7 +86,7 @@ class _OneProduct:
     """The layer that is called first multiplies for all, and the others pick up their columns."""
 
     def __init__(self, layers: list[Any]) -> None:
-        self._layers, self._multiply = layers, multiplication_of(layers[0])
+        self._layers, self._multiply = layers, linear_forward(layers[0])
         self._waiting: dict[int, torch.Tensor] = {}
         for number, layer in enumerate(layers):
             layer.forward = lambda states, number=number: self._output(number, states)
@@ -107,7 +107,7 @@ class _OneProduct:
 
 
 def _move_bias(layer: Any, activation: Any) -> None:
-    activate, multiply = activation.forward, multiplication_of(layer)
+    activate, multiply = activation.forward, linear_forward(layer)
     layer.forward = lambda states: multiply(states, None)
     activation.forward = lambda product: _BiasAndActivation.apply(product, layer.bias, activate)
 
@@ -126,7 +126,7 @@ class _BiasAndActivation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
         product, bias = ctx.saved_tensors
-        with torch.enable_grad(), exactly(product.dtype):
+        with torch.enable_grad(), force_fp64(product.dtype):
             shifted = (product + bias).detach().requires_grad_()
             (slopes,) = torch.autograd.grad(ctx.activate(shifted.clone()), shifted, slopes)
         return slopes, slopes.flatten(0, -2).sum(0), None

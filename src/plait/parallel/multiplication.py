@@ -10,7 +10,7 @@ from plait.kernels import onednn
 from plait.models import linear
 
 
-class Algorithm:
+class LinearImpl:
     """The three products of `y = x @ w` and its gradients, here on one rank."""
 
     def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
@@ -20,14 +20,14 @@ class Algorithm:
         return onednn.matmul(y_TN, w_MN.T)
 
     def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
-        return onednn.outer(x_TM, y_TN)
+        return onednn.matmul_transposed(x_TM, y_TN)
 
 
 @dataclass(frozen=True)
-class Transposed(Algorithm):
+class TransposedImpl(LinearImpl):
     """For a weight that is laid out as the other algorithm's, but multiplied from its other side."""
 
-    other: Algorithm
+    other: LinearImpl
 
     def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
         return self.other.times_transposed(x_TM, w_MN.T)
@@ -39,10 +39,10 @@ class Transposed(Algorithm):
         return self.other.outer(y_TN, x_TM).T
 
 
-class Owed(NamedTuple):
+class DeferredWeightGrad(NamedTuple):
     """A weight's gradient before it is computed. That takes no values of the weight, so ZeRO-3 needn't gather it."""
 
-    multiplication: "Multiplication"
+    multiplication: "LinearForward"
     weight: torch.Tensor
     states: torch.Tensor
     slopes: torch.Tensor
@@ -54,25 +54,25 @@ class Owed(NamedTuple):
         return self.multiplication.as_matrix(algorithm.outer(states, slopes))
 
 
-class Multiplication:
+class LinearForward:
     def __init__(self, layer: Any) -> None:
         self._layer = layer
         self.is_stored_transposed = linear.output_dim(layer) == 0
-        self.algorithm = Algorithm()
-        self.owed: list[Owed] | None = None
+        self.algorithm = LinearImpl()
+        self.owed: list[DeferredWeightGrad] | None = None
         """Where to note the weight's gradient, if it is put off."""
 
     def __call__(self, states: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         weight = self._layer.weight
         can_wait = weight.is_leaf and weight.requires_grad and not torch.is_autocast_enabled(states.device.type)
         owed = self.owed if can_wait else None
-        if owed is None and self.is_local and not onednn.takes(states, weight):
+        if owed is None and self.is_local and not onednn.can_multiply(states, weight):
             return self.affine(states, weight, bias)
-        return _Product.apply(states, weight, bias, self, owed)
+        return _LinearFunction.apply(states, weight, bias, self, owed)
 
     @property
     def is_local(self) -> bool:
-        return type(self.algorithm) is Algorithm
+        return type(self.algorithm) is LinearImpl
 
     def affine(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self.is_local:  # in one call, which rounds once
@@ -85,31 +85,31 @@ class Multiplication:
         return weight.T if self.is_stored_transposed else weight
 
 
-def multiplication_of(layer: Any) -> Multiplication:
+def linear_forward(layer: Any) -> LinearForward:
     """It becomes the layer's forward when it is first asked for."""
     if "multiplication" not in vars(layer):
-        layer.multiplication = own = Multiplication(layer)
+        layer.multiplication = own = LinearForward(layer)
         layer.forward = lambda input: own(input, layer.bias)
     return layer.multiplication
 
 
-def multiply_faster(blocks: Iterable[Any], device: torch.device, dtype: torch.dtype) -> None:
+def enable_onednn(blocks: Iterable[Any], device: torch.device, dtype: torch.dtype) -> None:
     """Take over the products of the layers for which oneDNN may be faster."""
     for block in blocks if device.type == "cpu" and dtype == torch.float32 else ():
         for layer in block.modules():
-            if linear.is_plain(layer) and onednn.suits(layer.weight):
-                multiplication_of(layer)
+            if linear.is_plain(layer) and onednn.is_worthwhile(layer.weight):
+                linear_forward(layer)
 
 
-class _Product(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         states: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        how: Multiplication,
-        owed: list[Owed] | None,
+        how: LinearForward,
+        owed: list[DeferredWeightGrad] | None,
     ) -> torch.Tensor:
         ctx.weight, ctx.how, ctx.owed = weight, how, owed
         ctx.save_for_backward(states)
@@ -120,7 +120,7 @@ class _Product(torch.autograd.Function):
         (states,), how, of_states, of_weight = ctx.saved_tensors, ctx.how, None, None
         if ctx.needs_input_grad[0]:
             of_states = how.algorithm.times_transposed(_flat(slopes), how.as_matrix(ctx.weight)).reshape(states.shape)
-        debt = Owed(how, ctx.weight, _flat(states), _flat(slopes))
+        debt = DeferredWeightGrad(how, ctx.weight, _flat(states), _flat(slopes))
         if ctx.owed is not None:
             ctx.owed.append(debt)
         elif ctx.needs_input_grad[1]:

@@ -10,16 +10,16 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from plait import compat
 from plait.kernels import keeping
-from plait.kernels.fp64 import exactly
+from plait.kernels.fp64 import force_fp64
 
 
-def spread(blocks: list[str], share: float) -> list[str]:
+def select_evenly(blocks: list[str], share: float) -> list[str]:
     """At least `share` of the blocks, evenly spaced from the first."""
     count = ceil(round(share * len(blocks), 6))
     return [blocks[number * len(blocks) // count] for number in range(count)]
 
 
-def recompute_modules(
+def checkpoint_modules(
     modules: Iterable[nn.Module], dtype: torch.dtype, is_probed: bool = True, keeps_dear: bool = False
 ) -> None:
     """Wraps `forward` itself, inside any hooks, so that FSDP has gathered the weights before a replay.
@@ -34,10 +34,10 @@ def recompute_modules(
 def _recomputed(
     forward: Callable[..., Any], dtype: torch.dtype, is_probed: bool, keeps_dear: bool
 ) -> Callable[..., Any]:
-    contexts = keeping.forward_and_replay if keeps_dear else noop_context_fn
+    contexts = keeping.checkpoint_contexts if keeps_dear else noop_context_fn
 
     def replayable(kwargs: dict[str, Any], *args: Any) -> Any:
-        with exactly(dtype):
+        with force_fp64(dtype):
             return forward(*(args if is_probed else compat.with_copies(args, lambda tensor: True)), **kwargs)
 
     def recomputing(*args: Any, **kwargs: Any) -> Any:
@@ -48,7 +48,7 @@ def _recomputed(
     return recomputing
 
 
-def take_over_checkpointing(model: nn.Module) -> bool:
+def disable_hf_checkpointing(model: nn.Module) -> bool:
     """Switch transformers' own gradient checkpointing off, and say whether it was on."""
     switched_on = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
     for module in switched_on:

@@ -7,11 +7,11 @@ from torch import nn
 
 from plait import seeds
 from plait.errors import Refusal
-from plait.models.tree import named_tensors, put
+from plait.models.tree import named_tensors, set_tensor
 from plait.plan.edits import Factory
 
 
-class Modules(dict[str, nn.Module]):
+class ModuleMap(dict[str, nn.Module]):
     """The module that now stands for each stock name, wherever a wrapper has moved it."""
 
     def __init__(self, *args: Any) -> None:
@@ -23,9 +23,9 @@ class Modules(dict[str, nn.Module]):
         return self.wrapped.get(name, self[name])
 
 
-def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> Modules:
+def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> ModuleMap:
     """Inner modules go first, so a factory sees its module with those already replaced."""
-    modules = Modules(model.named_modules())
+    modules = ModuleMap(model.named_modules())
     for name in sorted(factories, key=lambda name: (-name.count("."), name)):
         old = model.get_submodule(name)
         stock = dict(named_tensors(old))
@@ -37,7 +37,7 @@ def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: in
         for own_name, tensor in list(named_tensors(new)):
             namesake = stock.get(own_name)
             if tensor not in kept and namesake is not None and namesake.shape == tensor.shape:
-                put(new, own_name, namesake)
+                set_tensor(new, own_name, namesake)
         model.set_submodule(name, new)
         modules[name] = new
         if old in new.modules():

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.distributed.group import Group
-from plait.layout import Layout, grid_shape
-from plait.models.tree import find_blocks, head_name, hidden_width
-from plait.parallel.grid.apply import GridParallel
-from plait.parallel.grid.grid import Grid
-from plait.parallel.stream import Shares
+from plait.layout import Layout, tensor_mesh_shape
+from plait.models.tree import find_blocks, get_hidden_size, head_name
+from plait.parallel.grid.apply import TensorParallelND
+from plait.parallel.grid.grid import TensorMesh
+from plait.parallel.stream import TPState
 from plait.parallel.tensor.apply import TensorParallel
-from plait.parallel.tensor.cutter import Cutter
+from plait.parallel.tensor.cutter import Sharder
 from plait.plan.edits import Edits
 
 
@@ -24,11 +24,11 @@ class Outline:
 
     @classmethod
     def of(cls, model: Any) -> "Outline":
-        return cls(find_blocks(model), head_name(model), hidden_width(model))
+        return cls(find_blocks(model), head_name(model), get_hidden_size(model))
 
 
-def split_model(cutter: Cutter, edits: Edits, outline: Outline, layout: Layout, group: Group) -> Shares:
-    if shape := grid_shape(layout):
-        grid = Grid.of(group, shape, is_cube=layout.tensor_mode == "3d")
-        return GridParallel(cutter, grid, outline.width).apply(edits, outline.head)
+def split_model(cutter: Sharder, edits: Edits, outline: Outline, layout: Layout, group: Group) -> TPState:
+    if shape := tensor_mesh_shape(layout):
+        grid = TensorMesh.of(group, shape, is_cube=layout.tensor_mode == "3d")
+        return TensorParallelND(cutter, grid, outline.width).apply(edits, outline.head)
     return TensorParallel(cutter, group).apply(edits, outline.blocks * layout.sequence_parallel, outline.head)

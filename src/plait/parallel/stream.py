@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from plait.kernels.uploads import Places
-from plait.kernels.vocabulary import Vocabulary
+from plait.kernels.uploads import Indices
+from plait.kernels.vocabulary import VocabShard
 
 
-class Picked:
+class SelectedTokens:
     """Some tokens on their way through the head. Here every rank has them all."""
 
     def __init__(self, states: torch.Tensor) -> None:
@@ -28,10 +28,10 @@ class Picked:
         return value
 
 
-class Stream:
+class ActivationLayout:
     """The residual stream, here whole on every rank. Places count through the flattened lanes."""
 
-    lane_multiple = 1
+    batch_multiple = 1
 
     def turn_to(self, length: int) -> None:
         """Before each pass, forward or backward, over lanes of this length."""
@@ -43,17 +43,17 @@ class Stream:
     def leave(self, device: torch.device) -> None:
         """After the body."""
 
-    def pick(self, states: torch.Tensor, places: Places) -> Picked:
-        return Picked(states[places.on_device])
+    def pick(self, states: torch.Tensor, places: Indices) -> SelectedTokens:
+        return SelectedTokens(states[places.on_device])
 
-    def whole(self, states: torch.Tensor, places: Places) -> torch.Tensor:
+    def whole(self, states: torch.Tensor, places: Indices) -> torch.Tensor:
         return states[places.on_device]
 
 
 @dataclass(frozen=True)
-class Shares:
-    vocabulary: Vocabulary | None = None
+class TPState:
+    vocabulary: VocabShard | None = None
     """This rank's tokens, if the head is split."""
-    stream: Stream = field(default_factory=Stream)
+    stream: ActivationLayout = field(default_factory=ActivationLayout)
     terms: dict[nn.Module, int] = field(default_factory=dict)
     """The modules whose gradients the ranks add up, each with the number of terms."""

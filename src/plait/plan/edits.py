@@ -38,9 +38,9 @@ class Sync:
         return f"sync({self.what}, {self.direction})"
 
 
-ENTER, LEAVE = Sync("input", "backward"), Sync("output", "forward")
+COPY_TO_TP, REDUCE_FROM_TP = Sync("input", "backward"), Sync("output", "forward")
 """Between these two, each rank computes one term of a sum."""
-STATISTICS = Sync("statistics", "both")
+SYNC_STATISTICS = Sync("statistics", "both")
 
 
 @dataclass(frozen=True)
@@ -60,18 +60,18 @@ class Recompute:
 
 
 @dataclass(frozen=True)
-class NewStage:
+class SplitPoint:
     def __str__(self) -> str:
         return "cut"
 
 
-Edit = Replace | Whole | Split | Sync | Fuse | Recompute | NewStage
+Edit = Replace | Whole | Split | Sync | Fuse | Recompute | SplitPoint
 """In the order in which they are applied."""
 Edits = Sequence[tuple[str, Edit]]
 """Each with the stock name of its module."""
 
 
-def subject(edit: Edit) -> Hashable:
+def conflict_key(edit: Edit) -> Hashable:
     """What an edit decides. Two edits of one module with the same subject conflict, unless they are equal."""
     match edit:
         case Split():
@@ -82,7 +82,7 @@ def subject(edit: Edit) -> Hashable:
 
 
 @dataclass(frozen=True)
-class Part:
+class TPRegion:
     """Built-in splits and syncs that are only right together, such as those of one attention module."""
 
     scope: tuple[str, ...]

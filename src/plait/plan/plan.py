@@ -9,7 +9,19 @@ from torch import nn
 
 from plait.errors import Refusal, nearest
 from plait.names import is_inside, matches, unnumbered
-from plait.plan.edits import Edit, Edits, Factory, Fuse, NewStage, Part, Recompute, Replace, Sync, Whole, subject
+from plait.plan.edits import (
+    Edit,
+    Edits,
+    Factory,
+    Fuse,
+    Recompute,
+    Replace,
+    SplitPoint,
+    Sync,
+    TPRegion,
+    Whole,
+    conflict_key,
+)
 from plait.plan.split import Split
 
 E = TypeVar("E", bound=Edit)
@@ -29,7 +41,7 @@ class Plan:
     """A copy of the model's config, to read head counts from."""
     _own: dict[tuple[str, Hashable], Edit] = field(default_factory=dict)
     _defaults: dict[tuple[str, Hashable], Edit] = field(default_factory=dict)
-    _parts: list[Part] = field(default_factory=list)
+    _parts: list[TPRegion] = field(default_factory=list)
 
     def __getitem__(self, glob: str) -> "Selection":
         if not isinstance(glob, str):
@@ -142,15 +154,15 @@ class Selection:
     def cut(self) -> "Selection":
         """Begin a pipeline stage at each of these blocks, or at the head. This drops all built-in cuts."""
         plan = self._plan
-        plan._defaults = {key: edit for key, edit in plan._defaults.items() if not isinstance(edit, NewStage)}
-        return self._add(NewStage())
+        plan._defaults = {key: edit for key, edit in plan._defaults.items() if not isinstance(edit, SplitPoint)}
+        return self._add(SplitPoint())
 
     def _add(self, edit: Edit) -> "Selection":
         for name in self.names:
-            if (earlier := self._plan._own.get((name, subject(edit)), edit)) != edit:
+            if (earlier := self._plan._own.get((name, conflict_key(edit)), edit)) != edit:
                 remedy = "Make one function of the two" if isinstance(edit, Replace) else "Select it for only one"
                 raise Refusal(f"The plan edits {name} twice, with {earlier} and with {edit}. {remedy}.")
-        self._plan._own |= {(name, subject(edit)): edit for name in self.names}
+        self._plan._own |= {(name, conflict_key(edit)): edit for name in self.names}
         return self
 
 
@@ -162,23 +174,23 @@ def seal_defaults(plan: Plan) -> None:
     plan._defaults, plan._own = plan._own, {}
 
 
-def only_own(plan: Plan, kinds: type | UnionType) -> Plan:
+def filter_user_edits(plan: Plan, kinds: type | UnionType) -> Plan:
     """The same plan, with those of the user's edits alone that are of these kinds."""
     return replace(plan, _own={key: edit for key, edit in plan._own.items() if isinstance(edit, kinds)})
 
 
-def carry_over(own: Edits, plan: Plan) -> None:
+def copy_edits(own: Edits, plan: Plan) -> None:
     """Make a user's edits of a model in the plan of its twin, which has only some of the modules."""
     for name, edit in own:
         if name in plan._modules:
-            plan[name].cut() if isinstance(edit, NewStage) else plan[name]._add(edit)
+            plan[name].cut() if isinstance(edit, SplitPoint) else plan[name]._add(edit)
 
 
-def adopt(plan: Plan, parts: Iterable[Part]) -> None:
+def set_tp_regions(plan: Plan, parts: Iterable[TPRegion]) -> None:
     plan._parts = list(parts)
 
 
-def left_to_plait(plan: Plan, parts: Iterable[Part]) -> list[Part]:
+def unedited_regions(plan: Plan, parts: Iterable[TPRegion]) -> list[TPRegion]:
     """The parts in which the user has neither split nor synced anything, nor kept anything whole."""
     taken = {name for (name, _), edit in plan._own.items() if isinstance(edit, Split | Sync | Whole)}
     return [
@@ -191,7 +203,7 @@ def left_to_plait(plan: Plan, parts: Iterable[Part]) -> list[Part]:
 def edits(plan: Plan, by_user: bool = False) -> list[tuple[str, Edit]]:
     """In an order that doesn't depend on the one in which they were made."""
     found = [(name, edit) for (name, _), edit in (plan._own if by_user else plan._defaults | plan._own).items()]
-    found += [] if by_user else [pair for part in left_to_plait(plan, plan._parts) for pair in part.edits]
+    found += [] if by_user else [pair for part in unedited_regions(plan, plan._parts) for pair in part.edits]
     places = {name: place for place, name in enumerate(plan._modules)}
     return sorted(found, key=lambda pair: (places[pair[0]], get_args(Edit).index(type(pair[1])), str(pair[1])))
 
@@ -204,8 +216,8 @@ def replacements(plan: Plan) -> dict[str, Factory]:
     return {name: edit.factory for name, edit in of_kind(edits(plan), Replace)}
 
 
-def cuts(plan: Plan) -> list[str]:
-    return [name for name, _ in of_kind(edits(plan), NewStage)]
+def split_points(plan: Plan) -> list[str]:
+    return [name for name, _ in of_kind(edits(plan), SplitPoint)]
 
 
 def recomputed(plan: Plan) -> list[str]:

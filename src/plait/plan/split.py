@@ -28,16 +28,16 @@ class Split:
             words += [f"parts={self.parts}"] * (self.parts > 1) + ["interleaved"] * self.interleaved
         return f"split({', '.join(words)})"
 
-    def deal(self, size: int, ranks: int) -> "Deal":
+    def deal(self, size: int, ranks: int) -> "Partition":
         pieces = sum(self.heads) or self.parts
         if size % pieces:
             raise Refusal(f"dimension {self.dim} has {size} numbers, which don't make {pieces} equal pieces")
         counts = self.heads or (size // self.parts,) * (1 if self.interleaved else self.parts)
-        return Deal(counts, self.queries or counts[0], size // sum(counts), ranks)
+        return Partition(counts, self.queries or counts[0], size // sum(counts), ranks)
 
 
 @dataclass(frozen=True)
-class Deal:
+class Partition:
     """A split of a known size over a known number of ranks."""
 
     counts: tuple[int, ...]

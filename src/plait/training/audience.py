@@ -7,7 +7,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from plait.distributed.caller import InCaller
+from plait.distributed.caller import LauncherCallback
 from plait.errors import PlaitError, Refusal, first_line
 from plait.training.callbacks import Callback, RunState
 from plait.training.observer import Observer
@@ -25,7 +25,7 @@ def attending(callbacks: Callbacks | None) -> Iterator[Observer]:
         raise Refusal(f"callbacks is a {type(callbacks).__name__}. It takes a list: callbacks=[...].")
     audience = _Audience([_checked(callback) for callback in callbacks or ()])
     try:
-        yield _Messenger(InCaller(audience.hear)) if callbacks else Observer()
+        yield _Messenger(LauncherCallback(audience.hear)) if callbacks else Observer()
     except BaseException as error:
         audience.end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
         # The ranks know a callback's error only by its message.

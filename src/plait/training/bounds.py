@@ -19,7 +19,7 @@ _EACH_TIME = ". A value counts each time that it is referred to"
 
 
 @contextmanager
-def naming(what: object) -> Iterator[None]:
+def prefix_errors(what: object) -> Iterator[None]:
     """This module's refusals are clauses, which follow the name of what was read."""
     try:
         yield
@@ -57,7 +57,7 @@ class _Extent:
             raise Refusal((TOO_MANY if self.values > SETTINGS_VALUES else TOO_LARGE) + _EACH_TIME)
 
 
-def check_extent(root: Any) -> None:
+def check_size(root: Any) -> None:
     """A few shared lists can stand for billions of values, or for a loop, so the walk ends at the first limit."""
     extent = _Extent()
 

@@ -8,10 +8,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from plait.distributed.background import Task
-from plait.distributed.collectives import everywhere
+from plait.distributed.background import BackgroundTask
+from plait.distributed.collectives import run_on_all
 from plait.engine.checkpoint import folder as checkpoint_folder
-from plait.engine.checkpoint.folder import Damaged
+from plait.engine.checkpoint.folder import DamagedCheckpoint
 from plait.engine.engine import Engine
 from plait.errors import Refusal
 from plait.training.run_folder import RunFolder
@@ -19,12 +19,12 @@ from plait.training.run_folder import RunFolder
 log = logging.getLogger("plait")
 
 
-def last_whole(folder: RunFolder, steps: list[int], verify: Callable[[Path], object]) -> int | None:
+def find_last_valid(folder: RunFolder, steps: list[int], verify: Callable[[Path], object]) -> int | None:
     """`None` if there are none. If all are damaged, starting again from nothing isn't plait's to decide."""
     for step in steps:
         try:
             verify(folder.checkpoint(step))
-        except Damaged as damage:
+        except DamagedCheckpoint as damage:
             log.warning("The checkpoint %s is damaged, and is passed over: %s.", damage.path, damage.reason)
         else:
             return step
@@ -45,14 +45,14 @@ def tidy(folder: RunFolder, resumed: int) -> None:
         path.rename(next(name for name in names if not name.exists()))
 
 
-class Saver:
+class CheckpointManager:
     def __init__(
         self, engine: Engine, folder: RunFolder, keep: int, saved: int, announce: Callable[[Path], None]
     ) -> None:
         """On rank 0, `announce` gets each new checkpoint once it is whole, and before a later one can replace it."""
         self._engine, self._folder, self._keep, self._saved = engine, folder, keep, saved
         self._announce, self._whole = announce, saved
-        self._task: Task | None = None
+        self._task: BackgroundTask | None = None
         self._sweeper = ThreadPoolExecutor(1)
 
     @property
@@ -63,7 +63,7 @@ class Saver:
         """With `spare` one more stays until `close`, since these weights may yet turn out to be ruined."""
         if step > self._saved:
             self.wait()
-            everywhere("train", lambda: self._folder.flush_metrics() if self._engine.rank == 0 else None)
+            run_on_all("train", lambda: self._folder.flush_metrics() if self._engine.rank == 0 else None)
             self._task, self._saved = self._engine.save(self._folder.checkpoint(step), extra, wait=wait), step
             if self._engine.rank == 0:
                 self._sweeper.submit(self._sweep, self._task, self._keep + spare)
@@ -84,7 +84,7 @@ class Saver:
             self._sweeper.submit(self._sweep, None, self._keep)
         self._sweeper.shutdown()
 
-    def _sweep(self, task: Task | None, keep: int) -> None:
+    def _sweep(self, task: BackgroundTask | None, keep: int) -> None:
         """Old checkpoints go only once the new one is whole."""
         if task is not None:
             task.wait()

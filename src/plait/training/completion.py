@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from plait.data.chats.messages import turn
-from plait.data.prompts import completion_text, left_padded
-from plait.data.records import Chat, Pair
-from plait.data.tokens import Encoder
-from plait.distributed.collectives import everywhere
+from plait.data.chats.messages import make_message
+from plait.data.prompts import decode_completion, pad_left
+from plait.data.records import Chat, PromptCompletion
+from plait.data.tokens import RecordTokenizer
+from plait.distributed.collectives import run_on_all
 from plait.errors import Refusal
 from plait.models.classifier import is_classifier
 from plait.training.inputs import Inputs
@@ -22,26 +22,28 @@ def complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict
 
 
 def _complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
-    inputs = everywhere("generate", lambda: Inputs(recipe))
+    inputs = run_on_all("generate", lambda: Inputs(recipe))
     if recipe.train.objective == "reward" or is_classifier(inputs.config.get("architectures") or ()):
         raise Refusal("This model is a classifier, which scores texts and can't generate. Use `plait eval`.")
     if (tokenizer := inputs.tokenizer) is None:
         raise Refusal(f"model.name={recipe.model.name} has no tokenizer files. Set tokenizer.name.")
     if as_chat:
         inputs.use_chats()
-    records = [Chat([turn("user", prompt)], None) if as_chat else Pair(prompt, None) for prompt in prompts]
+    records = [
+        Chat([make_message("user", prompt)], None) if as_chat else PromptCompletion(prompt, None) for prompt in prompts
+    ]
     encoded = list(
-        Encoder(tokenizer, inputs.vocabulary, date=recipe.data.date)(
+        RecordTokenizer(tokenizer, inputs.vocabulary, date=recipe.data.date)(
             [(f"Prompt {at}", own) for at, own in enumerate(records)]
         )
     )
     ids = [own.row[0].tolist() for own in encoded]
     engine = Setup(recipe, inputs).policy(freeze="*")
     options = recipe.generate.model_dump() | {"tokenizer": tokenizer, "return_dict_in_generate": True}
-    generated = engine.generate(**left_padded(ids), **options)
+    generated = engine.generate(**pad_left(ids), **options)
     lines, width, per_prompt = [], max(map(len, ids)), len(generated.lengths) // len(prompts)
     for row, (sequence, length) in enumerate(zip(generated.sequences, generated.lengths, strict=True)):
         number, new = row // per_prompt, sequence[width : width + length].tolist()
-        text = completion_text(tokenizer, encoded[number].text, ids[number], new)
+        text = decode_completion(tokenizer, encoded[number].text, ids[number], new)
         lines.append({"prompt": prompts[number], "text": text, "tokens": new})
     return lines

@@ -1,16 +1,16 @@
 """What a recipe asks of its model, for the estimate. `plait train` and `plait plan` both take it from here."""
 
-from plait.engine.estimate.demand import Demand, Rows
+from plait.engine.estimate.demand import BatchStats, Workload
 from plait.training.inputs import Inputs
 from plait.training.recipe import Recipe
 from plait.training.rollouts import NEW_TOKENS
 
 
-def demand_of(recipe: Recipe, inputs: Inputs) -> Demand:
+def make_workload(recipe: Recipe, inputs: Inputs) -> Workload:
     """An objective of the user's counts as supervised training."""
     objective, optimizer, lora = recipe.train.objective, recipe.optimizer, recipe.model.lora
     is_its_own_reference = lora is not None and not (lora.train_also or lora.adapter)
-    return Demand(
+    return Workload(
         _rows(recipe, inputs),
         inputs.longest_row,
         moments=int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2,
@@ -27,7 +27,7 @@ def scores_with_reference(recipe: Recipe) -> bool:
     return objective in ("dpo", "ppo", "grpo") and getattr(recipe, objective).beta > 0
 
 
-def _rows(recipe: Recipe, inputs: Inputs) -> Rows:
+def _rows(recipe: Recipe, inputs: Inputs) -> BatchStats:
     """Without a sample they are full, and all their tokens are targets."""
     objective, count, limit = recipe.train.objective, recipe.train.batch_size, inputs.max_length
     sampled = [max(1, length) for sample in inputs.samples for length in sample.lengths]
@@ -37,7 +37,7 @@ def _rows(recipe: Recipe, inputs: Inputs) -> Rows:
         new = given if isinstance(given, int) and given > 0 else NEW_TOKENS
         lengths = [min(limit, length + new) for length in lengths] if sampled else lengths
         count *= recipe.grpo.group_size if objective == "grpo" else 1
-        return Rows.like(lengths, count, min(1.0, new * len(lengths) / sum(lengths)))
+        return BatchStats.like(lengths, count, min(1.0, new * len(lengths) / sum(lengths)))
     targets = sum(sample.targets for sample in inputs.samples) / sum(sampled) if sampled else 1.0
     together = 2 if objective in ("dpo", "reward") else 1
-    return Rows.like(lengths, count * together, targets, together)
+    return BatchStats.like(lengths, count * together, targets, together)

@@ -8,7 +8,7 @@ _UNITS |= {f"{word}s": size for word, size in _UNITS.items() if len(word) > 1}
 _PART = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
 
 
-def seconds_of(duration: str | float) -> float:
+def parse_duration(duration: str | float) -> float:
     """From a number of seconds, from `90s`, `10m` or `1h30m`, or from Slurm's `1-12:00:00`."""
     if not isinstance(duration, str):
         seconds = float(duration)
@@ -23,7 +23,7 @@ def seconds_of(duration: str | float) -> float:
     return seconds
 
 
-class Cadence:
+class Interval:
     """Every so many steps, or, given as text, every so often."""
 
     def __init__(self, every: int | str | None) -> None:
@@ -32,6 +32,6 @@ class Cadence:
     def is_due(self, step: int, clock: float) -> bool:
         if not isinstance(self._every, str):
             return self._every is not None and step % self._every == 0
-        if is_due := clock - self._last >= seconds_of(self._every):
+        if is_due := clock - self._last >= parse_duration(self._every):
             self._last = clock
         return is_due

@@ -6,15 +6,15 @@ from functools import partial
 from math import exp, isfinite
 
 from plait.data.dataset import Dataset
-from plait.distributed.collectives import everywhere, from_first
+from plait.distributed.collectives import run_on_all, run_on_rank0
 from plait.errors import PlaitError, Refusal
 from plait.training import migration
 from plait.training.inputs import Inputs
 from plait.training.newest import newest_model, run_named_by
-from plait.training.objectives.choice import Choice
+from plait.training.objectives.choice import ObjectiveFactory
 from plait.training.objectives.objective import Objective
 from plait.training.recipe import ModelSection, Recipe
-from plait.training.record import Record
+from plait.training.record import RunOrigin
 from plait.training.setup import Setup
 
 _EVAL_ROWS = 64
@@ -27,12 +27,12 @@ class NotFinite(PlaitError):
 
 def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
     run = run_named_by(recipe.model)
-    record = from_first("eval", lambda: Record.read(run)) if run else None
+    record = run_on_rank0("eval", lambda: RunOrigin.read(run)) if run else None
     if record and record.has_reference and first:
-        from_first("eval", lambda: record.check_base(first))
+        run_on_rank0("eval", lambda: record.check_base(first))
     with newest_model(recipe) as newest:
-        choice = Choice(newest)
-        is_migrated = from_first("eval", lambda: migration.has_old_data(recipe))
+        choice = ObjectiveFactory(newest)
+        is_migrated = run_on_rank0("eval", lambda: migration.has_old_data(recipe))
         read = partial(_read, choice, record, is_migrated)
         newest, (inputs, rows) = migration.leaving_out(newest, read) if is_migrated else (newest, read(newest))
         objective = choice.build(Setup(newest, inputs, first=first))
@@ -42,8 +42,10 @@ def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
     return means | {"perplexity": exp(min(means["loss"], 700)), "rows": len(rows), "targets": int(count)}
 
 
-def _read(choice: Choice, record: Record | None, is_migrated: bool, recipe: Recipe) -> tuple[Inputs, Dataset]:
-    inputs = everywhere("eval", lambda: Inputs(recipe))
+def _read(
+    choice: ObjectiveFactory, record: RunOrigin | None, is_migrated: bool, recipe: Recipe
+) -> tuple[Inputs, Dataset]:
+    inputs = run_on_all("eval", lambda: Inputs(recipe))
     if not isinstance(recipe.data.eval, float):
         return inputs, inputs.eval_rows(*choice.reading)
     trained, held_out = inputs.rows(*choice.reading)  # which rows a share has follows from the tokens of all

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from plait.errors import Refusal
 from plait.training.recipe import OBJECTIVES, Recipe, idle_sections
-from plait.training.values import names_code
+from plait.training.values import is_code_reference
 
 
 def refuse_idle_settings(recipe: Recipe) -> None:
@@ -29,5 +29,5 @@ def _others(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     if isinstance(held_out, list) and len({1 if own.weight is None else own.weight for own in held_out} - {0}) > 1:
         yield "A weight in data.eval", "an evaluation takes each row once", "Drop the weights"
     for source in (*recipe.ppo.reward, *recipe.grpo.reward):
-        if source.label and names_code(source.name):
+        if source.label and is_code_reference(source.name):
             yield f"A label in {objective}.reward", f"{source.name} is a function", "Drop it: it is for a classifier"

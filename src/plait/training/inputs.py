@@ -8,23 +8,23 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from plait.data.cache import cached, tokenizer_key
+from plait.data.cache import load_or_build, tokenizer_key
 from plait.data.chats.date import template_date
 from plait.data.chats.template import DEFAULT_TEMPLATE
-from plait.data.columns import Columns, Reads
-from plait.data.dataset import Dataset, Part
+from plait.data.columns import Columns, RowKind
+from plait.data.dataset import Dataset, DatasetPart
 from plait.data.files.source import Source
-from plait.data.lengths import Lengths
-from plait.data.preparation import Rules, prepare
-from plait.data.sample import Sample
-from plait.data.store import Store, StoreWriter
-from plait.data.watching import Stamps
-from plait.distributed.collectives import everywhere, however_long
+from plait.data.lengths import LengthLimits
+from plait.data.preparation import PrepareConfig, prepare
+from plait.data.sample import LengthSample
+from plait.data.store import TokenStore, TokenStoreWriter
+from plait.data.watching import FileStamps
+from plait.distributed.collectives import run_on_all, run_with_heartbeat
 from plait.errors import Refusal
 from plait.models.positions import declared_positions, position_limit
-from plait.models.source import Origin
-from plait.models.tree import count_parameters, hidden_width, vocabulary_size
-from plait.models.twin import make_twin
+from plait.models.source import ModelRef
+from plait.models.tree import count_parameters, get_hidden_size, vocabulary_size
+from plait.models.twin import make_tiny_model
 from plait.training.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
 from plait.training.remarks import check_usable, describe, remark_on_template
 from plait.training.sources import Use, sources_of
@@ -36,8 +36,8 @@ log = logging.getLogger("plait")
 _READINGS = 2
 
 
-def origin_of(model: ModelSection) -> Origin:
-    return Origin(**model.model_dump(exclude={"freeze", "lora", "plan"}))
+def make_model_ref(model: ModelSection) -> ModelRef:
+    return ModelRef(**model.model_dump(exclude={"freeze", "lora", "plan"}))
 
 
 class Inputs:
@@ -46,11 +46,11 @@ class Inputs:
         self._data, self._is_strict, self._has_chats = recipe.data, is_strict, False
         self.columns: dict[str, None] = {}
         """Those of the prompts that have been read."""
-        self.samples: list[Sample] = []
+        self.samples: list[LengthSample] = []
         """One for each source of data.train that has been read."""
         self.longest_row = 0
         """That data.train has or may have, beyond `samples`."""
-        self._origin = origin_of(recipe.model)
+        self._origin = make_model_ref(recipe.model)
         self.tokenizer: Any = tokenizer_of(recipe, self._origin)
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
         """For the engine, unless the model's own is right as it is."""
@@ -59,21 +59,21 @@ class Inputs:
         self.config = json.loads(model.config.to_json_string(use_diff=False))
         self._config_edits = config_for(recipe, self.tokenizer, model)
         self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))
-        self.hidden_size = hidden_width(model)
+        self.hidden_size = get_hidden_size(model)
         self.parameters = count_parameters(model)
-        limit = position_limit(model, make_twin(model))
+        limit = position_limit(model, make_tiny_model(model))
         wanted = recipe.data.max_length
         if wanted and limit and wanted > limit:
             raise Refusal(
                 f"data.max_length={wanted} is beyond the model's table of {limit} positions. Set "
                 f"data.max_length={limit}, or lengthen the table with model.config.max_position_embeddings={wanted}."
             )
-        self.lengths = Lengths(wanted, limit or declared_positions(model.config), recipe.data.overlong)
+        self.lengths = LengthLimits(wanted, limit or declared_positions(model.config), recipe.data.overlong)
         self.max_length = self.lengths.longest
 
     def fitted(self, model: ModelSection) -> ModelSection:
         """The recipe's model, or the one that it was trained from, with the tokenizer's size and special tokens."""
-        origin, edits = origin_of(model), dict(self._config_edits)
+        origin, edits = make_model_ref(model), dict(self._config_edits)
         if origin == self._origin and not edits:
             return model
         stock = origin.skeleton()
@@ -93,7 +93,7 @@ class Inputs:
         self.tokenizer.chat_template = self.tokenizer.chat_template or DEFAULT_TEMPLATE
         self.tokenizer_to_keep = self.tokenizer
 
-    def rows(self, reads: Reads, adds_eos: bool) -> tuple[Dataset, Dataset | None]:
+    def rows(self, reads: RowKind, adds_eos: bool) -> tuple[Dataset, Dataset | None]:
         """Those to train on, and those to evaluate. All ranks call it."""
         rows = self._read("train", reads, adds_eos)
         held_out = None
@@ -106,7 +106,7 @@ class Inputs:
             log.info("An epoch draws %s rows from these sources.", " and ".join(f"{count:,}" for count in rows.draws))
         return rows, self._read("eval", reads, adds_eos) if share and held_out is None else held_out
 
-    def sample(self, reads: Reads, adds_eos: bool) -> None:
+    def sample(self, reads: RowKind, adds_eos: bool) -> None:
         """Only as much of data.train as `samples` need, and only from files here."""
         samples = []
         for named, source in sources_of(self._data, "train"):
@@ -114,27 +114,27 @@ class Inputs:
             if not Path(source.path).is_absolute():
                 raise Refusal(f"{source.key}={source.path} would have to be downloaded.")
             rules = self._rules(named, reads, adds_eos)
-            samples.append(Sample.of_source(source, rules, self.tokenizer, self._transform))
+            samples.append(LengthSample.from_source(source, rules, self.tokenizer, self._transform))
         self.samples = samples
         self.longest_row = 0 if all(sample.is_whole for sample in samples) else self.lengths.usual
 
-    def eval_rows(self, reads: Reads, adds_eos: bool) -> Dataset:
+    def eval_rows(self, reads: RowKind, adds_eos: bool) -> Dataset:
         is_held_out = isinstance(self._data.eval, float)
         rows = self.rows(reads, adds_eos)[1] if is_held_out else self._read("eval", reads, adds_eos)
         assert rows is not None
         return rows
 
-    def _read(self, use: Use, reads: Reads, adds_eos: bool) -> Dataset:
+    def _read(self, use: Use, reads: RowKind, adds_eos: bool) -> Dataset:
         parts, sources = [], sources_of(self._data, use)
         for named, source in sources:
             store = self._store(source, self._rules(named, reads, adds_eos))
-            everywhere("data", partial(check_usable, source.place, store.summary, reads, self.lengths, self._is_strict))
+            run_on_all("data", partial(check_usable, source.place, store.summary, reads, self.lengths, self._is_strict))
             describe(source.place if sources[1:] else source.key, store.summary, reads, self.lengths)
-            parts.append(Part(store, named.weight if use == "train" else None))
+            parts.append(DatasetPart(store, named.weight if use == "train" else None))
         rows = Dataset(parts, reads)
         summary = rows.summary
         if use == "train":
-            self.samples = [Sample.of_store(part.store, 1 + (reads == "pairs")) for part in parts]
+            self.samples = [LengthSample.from_store(part.store, 1 + (reads == "pairs")) for part in parts]
             self.longest_row = max(map(int, summary.lengths), default=0)
         if summary.counts["plain"] and self.tokenizer.chat_template:
             log.info("Plain prompts get no chat template. For that, name them as data.columns.instruction.")
@@ -143,27 +143,29 @@ class Inputs:
         self.columns |= dict.fromkeys(summary.columns)
         return rows
 
-    def _rules(self, named: DataSource, reads: Reads, adds_eos: bool) -> Rules:
-        columns = Columns.as_set(reads, named.columns, self._data.columns)
-        return Rules(columns, adds_eos, self.vocabulary, self.lengths, self.date)
+    def _rules(self, named: DataSource, reads: RowKind, adds_eos: bool) -> PrepareConfig:
+        columns = Columns.from_settings(reads, named.columns, self._data.columns)
+        return PrepareConfig(columns, adds_eos, self.vocabulary, self.lengths, self.date)
 
-    def _store(self, source: Source, rules: Rules) -> Store:
+    def _store(self, source: Source, rules: PrepareConfig) -> TokenStore:
         # The first of each machine goes ahead, so that the others find the store, and a download happens once.
         is_first = os.environ.get("LOCAL_RANK", "0") == "0"
-        ahead = however_long("data", lambda: self._cached(source, rules) if is_first else None)
-        return however_long("data", lambda: self._cached(source, rules) if ahead is None else ahead)
+        ahead = run_with_heartbeat("data", lambda: self._cached(source, rules) if is_first else None)
+        return run_with_heartbeat("data", lambda: self._cached(source, rules) if ahead is None else ahead)
 
-    def _cached(self, source: Source, rules: Rules) -> Store:
+    def _cached(self, source: Source, rules: PrepareConfig) -> TokenStore:
         for _ in range(_READINGS):
             with source.blamed(), suppress(_Changed):
                 fill = partial(self._fill, source, rules, source.stamps())
                 transform = self._transform and self._transform.key
-                return cached(source.name, (source.identity(), rules, self._tokenizer_key, transform), fill)
+                return load_or_build(source.name, (source.identity(), rules, self._tokenizer_key, transform), fill)
             log.info("%s has changed while it was read.", source.place)
             self._transform = _transform_of(self._data)  # it may have kept state
         raise Refusal(f"{source.place} keeps changing while it is read. Wait until it is written, or train on a copy.")
 
-    def _fill(self, source: Source, rules: Rules, stamps: Stamps, writer: StoreWriter, unfinished: Path) -> None:
+    def _fill(
+        self, source: Source, rules: PrepareConfig, stamps: FileStamps, writer: TokenStoreWriter, unfinished: Path
+    ) -> None:
         prepare(source, rules, self.tokenizer, self._transform, writer, unfinished)
         if source.stamps() != stamps:  # the key is that of other rows
             raise _Changed

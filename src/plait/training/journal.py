@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass
-class Journal:
+class StepState:
     step: int = 0
     """The one that is under way."""
     draws: int = 0

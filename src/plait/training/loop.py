@@ -13,29 +13,29 @@ import torch
 
 from plait.data.dataset import Dataset
 from plait.distributed import memory
-from plait.distributed.collectives import from_first, naming_lost_ranks, together
+from plait.distributed.collectives import all_gather_call, reporting_lost_ranks, run_on_rank0
 from plait.distributed.interrupts import Stopped
-from plait.distributed.regrouping import regroup
-from plait.engine.checkpoint.contents import Contents, plain_copy
+from plait.distributed.regrouping import gather_after_failure
+from plait.engine.checkpoint.contents import CheckpointState, plain_copy
 from plait.engine.results import Result
 from plait.engine.savepoint import Savepoint
 from plait.errors import PlaitError, first_line
 from plait.phases import phase
 from plait.training import overdue
-from plait.training.checkpoints import Saver
-from plait.training.durations import Cadence
+from plait.training.checkpoints import CheckpointManager
+from plait.training.durations import Interval
 from plait.training.evaluation import NotFinite, evaluate
-from plait.training.journal import Journal
+from plait.training.journal import StepState
 from plait.training.loggers.choice import Loggers
 from plait.training.model_card import write_card
 from plait.training.objectives.objective import Objective
 from plait.training.observer import Observer
 from plait.training.profile.profiler import Profiler
-from plait.training.progress import Progress
+from plait.training.progress import TrainerState
 from plait.training.recipe import Recipe
 from plait.training.run_folder import RunFolder
 from plait.training.step_metrics import LEFT_OUT, is_finite, metrics_of, not_finite
-from plait.training.stopping import CALLBACK, TIME_LIMIT, Stop
+from plait.training.stopping import CALLBACK, TIME_LIMIT, StopRequest
 
 log = logging.getLogger("plait")
 
@@ -59,24 +59,24 @@ class _Due:
     export: bool = False
 
 
-class Loop:
+class Trainer:
     def __init__(
         self,
         objective: Objective,
-        journal: Journal,
+        journal: StepState,
         recipe: Recipe,
         folder: RunFolder,
-        progress: Progress,
+        progress: TrainerState,
         observer: Observer,
-        stop: Stop,
+        stop: StopRequest,
     ) -> None:
         self._objective, self._journal = objective, journal
         self._engine, self._recipe, self._folder = objective.engine, recipe, folder
         self._progress, self._observer, self._stop = progress, observer, stop
-        self._saver = Saver(self._engine, folder, recipe.output.keep, progress.step, observer.saved)
+        self._saver = CheckpointManager(self._engine, folder, recipe.output.keep, progress.step, observer.saved)
         self._loggers = Loggers(recipe, folder)
-        self._asks_observer = from_first("train", lambda: observer.has_a_say)
-        self._saves, self._exports = Cadence(recipe.output.save_every), Cadence(recipe.output.export_every)
+        self._asks_observer = run_on_rank0("train", lambda: observer.has_a_say)
+        self._saves, self._exports = Interval(recipe.output.save_every), Interval(recipe.output.export_every)
         self._began = time.monotonic()
         self._due = _Due()
         self._before: tuple[Savepoint, Any] | None = None
@@ -88,8 +88,8 @@ class Loop:
         # Loggers close after the save, since an upload may take long.
         with ExitStack() as outputs, overdue.rescuing(self._rescue):
             try:
-                with naming_lost_ranks():
-                    self._due = from_first("train", lambda: self._begin(outputs, eval_rows is not None))
+                with reporting_lost_ranks():
+                    self._due = run_on_rank0("train", lambda: self._begin(outputs, eval_rows is not None))
                     return self._leave(self._steps(rows, eval_rows))
             except (Exception, SystemExit) as error:
                 if (cause := self._rescue(error)) is error:
@@ -109,7 +109,7 @@ class Loop:
         """What was due when the checkpoint was saved, and hasn't been done since."""
         if not (step := self._progress.step):
             return _Due()
-        due = _Due(**Contents.read(self._folder.checkpoint(step)).extra.get("due", {}))
+        due = _Due(**CheckpointState.read(self._folder.checkpoint(step)).extra.get("due", {}))
         line = self._folder.metrics_of(step)
         evaluation = due.evaluation and can_evaluate and "eval_loss" not in line
         export = due.export and not self._export_folder.exists()
@@ -183,7 +183,7 @@ class Loop:
         own = _News(
             memory.peak(self._engine.device), time.monotonic() - self._began, self._stop.reason, self._saver.is_idle
         )
-        peaks, clocks, reasons, have_saved = zip(*together("train", lambda: own), strict=True)
+        peaks, clocks, reasons, have_saved = zip(*all_gather_call("train", lambda: own), strict=True)
         return _News(max(peaks), clocks[0], next(filter(None, reasons), None), all(have_saved))
 
     def _follow_up(self, eval_rows: Dataset | None) -> None:
@@ -209,11 +209,11 @@ class Loop:
             self._observer.stepped(metrics)
 
     def _stop_if_signalled(self) -> None:
-        if name := next(filter(None, together("train", lambda: self._stop.signal_name)), None):
+        if name := next(filter(None, all_gather_call("train", lambda: self._stop.signal_name)), None):
             raise Stopped(name)
 
     def _observer_wants_stop(self) -> bool:
-        return self._asks_observer and from_first("train", self._observer.wants_stop)
+        return self._asks_observer and run_on_rank0("train", self._observer.wants_stop)
 
     @contextmanager
     def _revocably(self) -> Iterator[None]:
@@ -228,7 +228,7 @@ class Loop:
         if self._before is None:
             return 0
         (savepoint, state), self._before = self._before, None
-        if (updates := savepoint.go_back()) == 0:
+        if (updates := savepoint.roll_back()) == 0:
             self._objective.state = state
         return updates
 
@@ -256,7 +256,7 @@ class Loop:
         if self._engine.device.type == "cuda":
             torch.cuda.set_device(self._engine.device)  # this may be another thread
         step, updates = self._progress.step, self._go_back()
-        cause, everyones = regroup(error, (step, updates))
+        cause, everyones = gather_after_failure(error, (step, updates))
         try:
             if everyones is None:
                 raise PlaitError("the ranks can't reach each other")
@@ -289,7 +289,7 @@ class Loop:
         if step:
             log.info("Step %d is saved, and `plait train %s` goes on from there.", step, self._folder.as_word)
         only_evaluation_failed = self._due.evaluation and step == self._progress.steps and self._progress.updates
-        if from_first("train", lambda: only_evaluation_failed and not isinstance(cause, NotFinite)):
+        if run_on_rank0("train", lambda: only_evaluation_failed and not isinstance(cause, NotFinite)):
             self._export(self._folder.model)
 
     @property
@@ -299,7 +299,7 @@ class Loop:
     def _export(self, folder: Path) -> None:
         recipe, step, steps = self._recipe.model_dump(mode="json"), self._progress.step, self._progress.steps
         self._engine.export(folder, dtype=self._recipe.output.dtype)
-        from_first("train", lambda: write_card(folder, recipe, step, steps, self._folder.metrics))
+        run_on_rank0("train", lambda: write_card(folder, recipe, step, steps, self._folder.metrics))
 
     def _save(self, wait: bool = True, spare: bool = False) -> None:
         extra = self._progress.as_extra(self._recipe) | {"objective": self._objective.state, "due": asdict(self._due)}

@@ -10,16 +10,16 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from plait.data.columns import IGNORE, Reads
+from plait.data.columns import IGNORE, RowKind
 from plait.errors import Undecided
 from plait.models.hub import fetch
 from plait.training.recipe import Recipe, RewardSource
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
-from plait.training.values import names_code
+from plait.training.values import is_code_reference
 
 if TYPE_CHECKING:
-    from plait.data.store import Summary
+    from plait.data.store import DataStats
 
 T = TypeVar("T")
 
@@ -67,12 +67,12 @@ def _day_of_start(folder: RunFolder) -> str:
 
 def _second_label(reward: RewardSource) -> str | None:
     """Of two, unless one is called positive. transformers stores no labels where they are its two default ones."""
-    config = None if names_code(reward.name) else fetch(reward.name, "config.json", revision=None)
+    config = None if is_code_reference(reward.name) else fetch(reward.name, "config.json", revision=None)
     labels = json.loads(config.read_bytes()).get("id2label", {"0": "LABEL_0", "1": "LABEL_1"}) if config else {}
     return labels["1"] if len(labels) == 2 and "positive" not in map(str.lower, labels.values()) else None
 
 
-def may_change_rows(recipe: Recipe, summary: "Summary", reads: Reads) -> bool:
+def may_change_rows(recipe: Recipe, summary: "DataStats", reads: RowKind) -> bool:
     """A checkpoint has only a digest of the tokens. Texts, ids and bare prompts with completions are as ever."""
     has_more_parts = len(summary.columns) > 2
     has_new_default = bool(recipe.model.lora and recipe.model.lora.adapter) or bool(summary.counts["chats"])

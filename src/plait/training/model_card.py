@@ -12,7 +12,7 @@ from plait.errors import writing
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX
 from plait.models.classifier import SCORE_WEIGHT
 from plait.training.metrics import numbers_of, read_metrics
-from plait.training.sharing import HIDDEN, shareable
+from plait.training.sharing import HIDDEN, redact_recipe
 
 _MARK = "<!-- plait writes this card again with each export. Remove this line to keep your edits. -->"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -41,7 +41,7 @@ def _card(folder: Path, recipe: Mapping[str, Any], length: str, numbers: Mapping
     name, is_pretrained = recipe["model"]["name"], recipe["model"]["pretrained"]
     if is_pretrained and _HUB_NAME.fullmatch(name) and not Path(name).exists():  # the hub refuses a folder's name
         front["base_model"] = name
-    shown = {section: own for section, own in shareable(recipe).items() if own and section != "output"}
+    shown = {section: own for section, own in redact_recipe(recipe).items() if own and section != "output"}
     results = {name: float(f"{value:.5g}") for name, value in numbers.items() if name.removeprefix("eval_") in _RESULTS}
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",

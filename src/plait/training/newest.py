@@ -9,17 +9,17 @@ from tempfile import TemporaryDirectory
 
 import torch.distributed as dist
 
-from plait.distributed.collectives import from_first, however_long
+from plait.distributed.collectives import run_on_rank0, run_with_heartbeat
 from plait.engine.checkpoint.folder import verify
 from plait.engine.choose import export_dtype
 from plait.engine.export.from_checkpoint import export_checkpoint
-from plait.engine.export.writer import Target
+from plait.engine.export.writer import ExportTarget
 from plait.errors import Refusal, writing
 from plait.models.adapters import ADAPTER_CONFIG
-from plait.training.checkpoints import last_whole
+from plait.training.checkpoints import find_last_valid
 from plait.training.migration import migrated
 from plait.training.recipe import ModelSection, Recipe
-from plait.training.record import Record
+from plait.training.record import RunOrigin
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 from plait.training.stopping import CALLBACK
@@ -39,8 +39,8 @@ def newest_model(recipe: Recipe) -> Iterator[Recipe]:
         yield recipe
         return
     with ExitStack() as stack:
-        own = however_long("eval", lambda: _turned(recipe, run, stack) if dist.get_rank() == 0 else recipe)
-        yield from_first("eval", lambda: own)
+        own = run_with_heartbeat("eval", lambda: _turned(recipe, run, stack) if dist.get_rank() == 0 else recipe)
+        yield run_on_rank0("eval", lambda: own)
 
 
 def _turned(recipe: Recipe, run: RunFolder, stack: ExitStack) -> Recipe:
@@ -53,7 +53,7 @@ def _turned(recipe: Recipe, run: RunFolder, stack: ExitStack) -> Recipe:
         model.name = str(folder)
     elif is_adapter:
         model.lora.adapter = str(folder)
-        if record := Record.read(run):
+        if record := RunOrigin.read(run):
             record.check_base(model.model_copy(update={"config": stored.model.config}))
     else:  # an adapter couldn't carry what the run has changed, so a whole model does
         model.name, model.revision, model.pretrained, model.lora = str(folder), None, True, None
@@ -65,13 +65,13 @@ def _newest_folder(run: RunFolder, stack: ExitStack) -> Path:
     has_ended_with_it = status.get("status") == "finished" or status.get("reason") == CALLBACK
     if _holds_a_model(run.model) and (has_ended_with_it or not steps):
         return run.model
-    if (step := last_whole(run, steps, verify)) is None:
+    if (step := find_last_valid(run, steps, verify)) is None:
         raise Refusal(f"The run in {run.path} has no model or checkpoint yet. output.save_every says when it saves.")
     log.info("Using the checkpoint of step %d, which is the run's newest.", step)
     beside = run.path if os.access(run.path, os.W_OK) else None  # which has room for models, and all ranks see
     with writing("The model", run.path):
         folder = Path(stack.enter_context(TemporaryDirectory(prefix=".model-", dir=beside))).absolute()
-    export_checkpoint(run.checkpoint(step), Target(folder, export_dtype(read_recipe(run.recipe).output.dtype)))
+    export_checkpoint(run.checkpoint(step), ExportTarget(folder, export_dtype(read_recipe(run.recipe).output.dtype)))
     return folder
 
 

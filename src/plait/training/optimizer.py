@@ -25,14 +25,14 @@ def make_optimizer(settings: OptimizerSection, named: list[tuple[str, nn.Paramet
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LRSchedule:
     steps: int
     warmup: int
     height: float = 1.0
     """Of the curve after the warm-up, above `min_lr`. See `with_length`."""
 
     @classmethod
-    def of(cls, settings: OptimizerSection, steps: int) -> "Schedule":
+    def of(cls, settings: OptimizerSection, steps: int) -> "LRSchedule":
         return cls(steps, ceil(round(settings.warmup * steps, 6)) if settings.warmup < 1 else int(settings.warmup))
 
     def rate(self, settings: OptimizerSection, done: int) -> float:
@@ -41,10 +41,10 @@ class Schedule:
             return settings.lr * (done + 1) / self.warmup
         return settings.min_lr + (settings.lr - settings.min_lr) * self._share(settings, done)
 
-    def with_length(self, settings: OptimizerSection, steps: int, done: int) -> "Schedule":
+    def with_length(self, settings: OptimizerSection, steps: int, done: int) -> "LRSchedule":
         """Without `reschedule`, the new curve is lowered until it passes through the rate of the last update."""
         if settings.reschedule:
-            return Schedule.of(settings, steps)
+            return LRSchedule.of(settings, steps)
         new = replace(self, steps=steps)
         if steps <= self.steps or done <= self.warmup:
             return new

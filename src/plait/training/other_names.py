@@ -93,12 +93,12 @@ _WITHOUT_A_KEY = {
 }
 
 
-def advice_on(key: str) -> str | None:
+def suggest_key(key: str) -> str | None:
     name = key.rpartition(".")[2]
     own = _OF_KEYS.get(key) or _OF_NAMES.get(name)
     return f"Did you mean {own}?" if own else _WITHOUT_A_KEY.get(name)
 
 
-def trainer_with(keys: Collection[str]) -> str | None:
+def detect_trainer(keys: Collection[str]) -> str | None:
     """The trainer whose config has these keys at its top."""
     return next((name for name, marks in _MARKS.items() if any(mark in keys for mark in marks.split())), None)

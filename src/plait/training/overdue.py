@@ -86,7 +86,7 @@ class _Limit:
                 for rescue in _rescues:
                     rescue(error)
             finally:
-                job.end_at_once(error)
+                job.abort_job(error)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if time.monotonic() >= self._until and self._noted(frame):

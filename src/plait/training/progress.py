@@ -8,8 +8,8 @@ from typing import Any
 from plait.data.dataset import Dataset
 from plait.errors import Refusal
 from plait.training import changes, migration
-from plait.training.optimizer import Schedule
-from plait.training.provenance import Changes, Digests
+from plait.training.optimizer import LRSchedule
+from plait.training.provenance import ChangeLog, Digests
 from plait.training.recipe import Recipe
 from plait.training.validation import validate
 
@@ -17,12 +17,12 @@ log = logging.getLogger("plait")
 
 
 @dataclass
-class Progress:
+class TrainerState:
     step: int
     """Also the data cursor: a step's rows follow from its number and the seed, on any layout."""
     updates: int
     """Skipped steps don't move the schedule."""
-    schedule: Schedule
+    schedule: LRSchedule
     rows: str
     """The fingerprint of the training rows."""
     config: dict[str, Any]
@@ -30,16 +30,16 @@ class Progress:
     """Of the users' code and the other models."""
 
     @classmethod
-    def new(cls, recipe: Recipe, rows: Dataset, config: dict[str, Any]) -> "Progress":
+    def new(cls, recipe: Recipe, rows: Dataset, config: dict[str, Any]) -> "TrainerState":
         steps = _length(recipe, rows)
         if recipe.optimizer.warmup > steps:
             log.warning("optimizer.warmup lasts beyond the last step, %d, so optimizer.lr is never reached.", steps)
-        return cls(0, 0, Schedule.of(recipe.optimizer, steps), rows.fingerprint(), config)
+        return cls(0, 0, LRSchedule.of(recipe.optimizer, steps), rows.fingerprint(), config)
 
     @classmethod
     def resumed(
-        cls, extra: dict[str, Any], recipe: Recipe, rows: Dataset, config: dict[str, Any], accepted: Changes
-    ) -> "Progress":
+        cls, extra: dict[str, Any], recipe: Recipe, rows: Dataset, config: dict[str, Any], accepted: ChangeLog
+    ) -> "TrainerState":
         folder = accepted.folder
         changes.continued(recipe, validate(extra["recipe"]), folder)  # recipe.yaml may have been edited
         changes.check_config(config, extra["config"], folder)
@@ -57,7 +57,7 @@ class Progress:
                 f"The run in {folder.path} is at step {step}, beyond the {steps} that it is now to have. "
                 f"Set train.steps={step} or more."
             )
-        old = Schedule(**extra["schedule"])
+        old = LRSchedule(**extra["schedule"])
         new = old.with_length(recipe.optimizer, steps, updates)
         if new.height < old.height:
             rate = old.rate(recipe.optimizer, updates - 1)

@@ -12,11 +12,11 @@ from typing import Any
 
 from plait.models.adapters import ADAPTER_WEIGHTS
 from plait.models.hub import fetch, has_file
-from plait.models.weight_files import digest_of, find_weight_files
+from plait.models.weight_files import find_weight_files, weights_digest
 from plait.training import changes
 from plait.training.recipe import Recipe, idle_sections
 from plait.training.run_folder import RunFolder, replace_file
-from plait.training.values import names_code
+from plait.training.values import is_code_reference
 
 log = logging.getLogger("plait")
 
@@ -29,13 +29,13 @@ def code_of(recipe: Recipe) -> Digests:
     sections = recipe.model_dump(
         exclude={"data", "tokenizer", "generate", "output", *idle_sections(recipe.train.objective)}
     )
-    files = (Path(text.rpartition(":")[0] or text) for text in _texts(sections) if names_code(text))
+    files = (Path(text.rpartition(":")[0] or text) for text in _texts(sections) if is_code_reference(text))
     return {str(file): _digest(file) for file in files if file.is_file()}
 
 
 def weights_of(models: list[str]) -> Digests:
     """Of teachers and reward classifiers, which may be adapters."""
-    return {name: digest_of(_weight_files(name)) for name in models}
+    return {name: weights_digest(_weight_files(name)) for name in models}
 
 
 def _weight_files(name: str) -> list[Path]:
@@ -74,7 +74,7 @@ def _imports(tree: ast.AST, file: Path, root: Path) -> Iterator[Path]:
 
 
 @dataclass
-class Changes:
+class ChangeLog:
     """Those that a resumed run goes on with. They enter `changes.jsonl` once nothing can refuse it any more."""
 
     folder: RunFolder
@@ -92,7 +92,7 @@ class Changes:
         # A run may have ended again before it has saved the digests that it went on with.
         then = {**then, **{line["of"]: line["digest"] for line in self._recorded_since() if "digest" in line}}
         for name in (name for name in now if then.get(name, now[name]) != now[name]):
-            what = f"the code of {name} has" if names_code(name) else f"the weights of {name} have"
+            what = f"the code of {name} has" if is_code_reference(name) else f"the weights of {name} have"
             if not (self.accepts_any or name in mended):
                 remedy = "Put that back, or set train.accept_changes=true to go on all the same."
                 raise changes.refusal(self.folder, f"{what} changed", remedy)

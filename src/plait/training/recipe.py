@@ -42,7 +42,7 @@ from plait.training.values import (
     absolute_unless_on_hub,
     as_list,
     file_and_function,
-    names_code,
+    is_code_reference,
     template_or_file,
     variables,
     whole_or_share,
@@ -233,7 +233,7 @@ _DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float
 
 class RewardSource(Section):
     name: Annotated[
-        Text, AfterValidator(lambda name: (file_and_function if names_code(name) else absolute_if_folder)(name))
+        Text, AfterValidator(lambda name: (file_and_function if is_code_reference(name) else absolute_if_folder)(name))
     ]
     weight: Annotated[float, Field(allow_inf_nan=False)] = 1.0
     label: Text | None = None

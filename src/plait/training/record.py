@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from plait.engine.base import check_base
-from plait.engine.checkpoint.contents import Contents
+from plait.engine.checkpoint.contents import CheckpointState
 from plait.errors import Refusal
 from plait.training import changes
-from plait.training.inputs import origin_of
+from plait.training.inputs import make_model_ref
 from plait.training.recipe import ModelSection
 from plait.training.run_folder import RunFolder, replace_file
 
 
 @dataclass(frozen=True)
-class Record:
+class RunOrigin:
     weights: str | None
     """The digest of the base's weights files, if an adapter or a reference needs those."""
     has_reference: bool
@@ -24,11 +24,11 @@ class Record:
     """The fingerprint of the training rows."""
 
     @classmethod
-    def of(cls, model: ModelSection, has_reference: bool, config: dict[str, Any], rows: str) -> "Record":
-        return cls(origin_of(model).digest() if model.lora or has_reference else None, has_reference, config, rows)
+    def of(cls, model: ModelSection, has_reference: bool, config: dict[str, Any], rows: str) -> "RunOrigin":
+        return cls(make_model_ref(model).digest() if model.lora or has_reference else None, has_reference, config, rows)
 
     @classmethod
-    def read(cls, run: RunFolder) -> "Record | None":
+    def read(cls, run: RunFolder) -> "RunOrigin | None":
         """From a file of its own, since users delete checkpoints. A run without that file has only those."""
         if _file(run).exists():
             try:
@@ -37,7 +37,7 @@ class Record:
                 raise Refusal(f"{_file(run)} is damaged. Delete it, and the run's checkpoints stand in.") from None
         for step in run.saved_steps():
             try:
-                contents = Contents.read(run.checkpoint(step))
+                contents = CheckpointState.read(run.checkpoint(step))
             except (Refusal, RuntimeError, EOFError):
                 continue
             extra, reference = contents.extra, contents.extra.get("first_weights")
@@ -48,7 +48,7 @@ class Record:
         replace_file(_file(run), json.dumps(asdict(self), indent=2) + "\n")
 
     def check_base(self, model: ModelSection) -> None:
-        origin = origin_of(model)
+        origin = make_model_ref(model)
         check_base(self.weights, origin.digest() if self.weights else None)
         config = json.loads(origin.skeleton().config.to_json_string(use_diff=False))
         if changed := list(changes.differences(config, self.config)):

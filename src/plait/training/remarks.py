@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
-from plait.data.columns import Reads
-from plait.data.lengths import Lengths
-from plait.data.store import Summary
-from plait.errors import Refusal, some
+from plait.data.columns import RowKind
+from plait.data.lengths import LengthLimits
+from plait.data.store import DataStats
+from plait.errors import Refusal, list_some
 
 log = logging.getLogger("plait")
 
@@ -23,7 +23,7 @@ _WARNINGS = {
 }
 
 
-def describe(name: str, summary: Summary, reads: Reads, lengths: Lengths) -> None:
+def describe(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimits) -> None:
     counts = summary.counts.copy()
     if reads == "pairs":
         counts["pairs"] = counts.pop("rows", 0) // 2
@@ -32,8 +32,8 @@ def describe(name: str, summary: Summary, reads: Reads, lengths: Lengths) -> Non
     sizes = ", ".join(counted(counts[what], what) for what in ("pairs", "rows", "tokens", "targets") if counts[what])
     dropped = f" data.transform has dropped {counts['dropped']:,}." * bool(counts["dropped"])
     fate_of_others = "For rewards" if reads == "prompts" else "Not trained on"
-    others = f" {fate_of_others}: {some(list(summary.unread), 12)}." * bool(summary.unread)
-    log.info("%s: %s, from %s.%s%s", name, sizes, some(list(summary.shapes)), others, dropped)
+    others = f" {fate_of_others}: {list_some(list(summary.unread), 12)}." * bool(summary.unread)
+    log.info("%s: %s, from %s.%s%s", name, sizes, list_some(list(summary.shapes)), others, dropped)
     fate = "cut" if lengths.overlong == "cut" else "dropped"
     for what, warning in _WARNINGS.items():
         if count := counts[what]:
@@ -45,7 +45,7 @@ def counted(count: int, things: str) -> str:
     return f"{count:,} {things.removesuffix('s') if count == 1 else things}"
 
 
-def check_usable(name: str, summary: Summary, reads: Reads, lengths: Lengths, needs_targets: bool) -> None:
+def check_usable(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimits, needs_targets: bool) -> None:
     counts = summary.counts
     if counts["targets" if needs_targets and reads != "prompts" else "rows"]:
         return

@@ -8,21 +8,21 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
-from plait.data.chats.messages import turn
-from plait.data.chats.template import Template
+from plait.data.chats.messages import make_message
+from plait.data.chats.template import ChatTemplate
 from plait.data.prompts import Prompt
 from plait.errors import Refusal, first_line
-from plait.kernels.sdpa import without_cudnn
+from plait.kernels.sdpa import disable_cudnn_sdpa
 from plait.models.adapters import ADAPTER_CONFIG, read_config
 from plait.models.classifier import SCORE, SCORE_WEIGHT
 from plait.models.config import open_tokenizer
 from plait.models.hub import has_file
 from plait.models.positions import declared_positions
-from plait.models.twin import quiet
+from plait.models.twin import silence_transformers
 from plait.training.run_folder import RunFolder
 
 
-class Text(NamedTuple):
+class ClassifierInput(NamedTuple):
     text: str
     is_framed: bool
     """Whether the tokenizer puts its own marks around it, such as a BOS. A template has written them already."""
@@ -36,7 +36,7 @@ class RewardClassifier:
     ) -> None:
         is_adapter = has_file(name, ADAPTER_CONFIG, None)
         try:
-            with quiet():
+            with silence_transformers():
                 model = _load(name, is_adapter, {"trust_remote_code": trust_remote_code, "dtype": _dtype_on(device)})
         except Exception as error:
             raise Refusal(
@@ -47,26 +47,26 @@ class RewardClassifier:
             raise Refusal(f"The reward {name} has no tokenizer files. Save its tokenizer into its folder.")
         tokenizer.truncation_side = "left"  # the completion is at the end
         self._model, self._tokenizer = model.eval().to(device), tokenizer
-        self._template = Template(tokenizer, date)
+        self._template = ChatTemplate(tokenizer, date)
         self._pad = _trained_padding(model, tokenizer, is_adapter)
         self._longest = declared_positions(model.config) or 2**20
         if not hasattr(model, SCORE):  # an encoder, such as RoBERTa, may keep some positions for itself
             self._longest = min(self._longest, tokenizer.model_max_length)
         self._label = _place_of(label, model.config.id2label, name)
 
-    def text_of(self, prompt: Prompt, completion: str) -> Text:
+    def text_of(self, prompt: Prompt, completion: str) -> ClassifierInput:
         """A chat is put as the classifier knows it, not as the policy does."""
         if prompt.messages is None:
             text, bos = prompt.text + completion, self._tokenizer.bos_token
-            return Text(text, not (bos and text.startswith(bos)))
-        chat = [*prompt.messages, turn("assistant", completion)]
+            return ClassifierInput(text, not (bos and text.startswith(bos)))
+        chat = [*prompt.messages, make_message("assistant", completion)]
         if not self._tokenizer.chat_template:
-            return Text("\n\n".join(str(message.get("content") or "") for message in chat), True)
-        return Text(self._template.render(chat, {}), False)
+            return ClassifierInput("\n\n".join(str(message.get("content") or "") for message in chat), True)
+        return ClassifierInput(self._template.render(chat, {}), False)
 
     @torch.no_grad()
-    @without_cudnn()
-    def __call__(self, texts: list[Text]) -> list[float]:
+    @disable_cudnn_sdpa()
+    def __call__(self, texts: list[ClassifierInput]) -> list[float]:
         rows = [
             self._tokenizer.encode(text, add_special_tokens=is_framed, truncation=True, max_length=self._longest)
             for text, is_framed in texts

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from plait.data.chats.messages import turn
+from plait.data.chats.messages import make_message
 from plait.data.prompts import Prompt
-from plait.distributed.collectives import from_first, together
-from plait.errors import PlaitError, Refusal, some
+from plait.distributed.collectives import all_gather_call, run_on_rank0
+from plait.errors import PlaitError, Refusal, list_some
 from plait.training.overdue import in_time
 from plait.training.recipe import RewardSource, reward_sources
 from plait.training.reward_classifier import RewardClassifier
-from plait.training.user_code import blaming, load_name
-from plait.training.values import names_code
+from plait.training.user_code import attribute_errors, load_object
+from plait.training.values import is_code_reference
 
 Scores = list[float | None]
 """`None` is for a completion that a function has no opinion on."""
@@ -61,8 +61,8 @@ class Rewards:
         """`given` is a function, or as `ppo.reward`. `columns` are those of the data."""
 
         def judge(source: RewardSource) -> Callable[[Completions], Scores]:
-            if names_code(source.name):
-                return _Function(load_name("reward", source.name, "function"), source.name, columns)
+            if is_code_reference(source.name):
+                return _Function(load_object("reward", source.name, "function"), source.name, columns)
             return partial(_classified, RewardClassifier(source.name, source.label, device, trust_remote_code, date))
 
         if callable(given):
@@ -89,7 +89,9 @@ def _classified(classifier: RewardClassifier, completions: Completions) -> Score
     texts = [classifier.text_of(row, text) for row, text in zip(completions.rows, completions.texts, strict=True)]
     firsts = range(0, len(texts), _TEXTS_AT_ONCE)
     own = firsts[dist.get_rank() :: dist.get_world_size()]
-    everyones = together("reward", lambda: {first: classifier(texts[first : first + _TEXTS_AT_ONCE]) for first in own})
+    everyones = all_gather_call(
+        "reward", lambda: {first: classifier(texts[first : first + _TEXTS_AT_ONCE]) for first in own}
+    )
     runs = {first: scores for found in everyones for first, scores in found.items()}
     return [score for first in firsts for score in runs[first]]
 
@@ -106,11 +108,11 @@ class _Function:
             signature.bind(**dict.fromkeys(self._takes))
         except TypeError as error:
             raise Refusal(
-                f"The reward {reference} can't be called: {error}. It can take {some(offered, 20)}, each as a list."
+                f"The reward {reference} can't be called: {error}. It can take {list_some(offered, 20)}, each as a list."
             ) from None
 
     def __call__(self, completions: Completions) -> Scores:
-        return from_first("reward", lambda: self._blamed(completions))
+        return run_on_rank0("reward", lambda: self._blamed(completions))
 
     def _blamed(self, completions: Completions) -> Scores:
         """To find the prompt at fault, each is tried alone."""
@@ -134,11 +136,11 @@ class _Function:
         given = {key: [row.columns[key] for row in rows] for key in rows[0].columns}
         given["prompts"] = [row.messages or row.text for row in rows]
         given["completions"] = [
-            [turn("assistant", text)] if row.messages else text
+            [make_message("assistant", text)] if row.messages else text
             for row, text in zip(rows, completions.texts, strict=True)
         ]
         given |= {"completion_ids": [[*ids] for ids in completions.ids]}
-        with blaming("reward", self._reference, always=True):
+        with attribute_errors("reward", self._reference, always=True):
             returned = self._called(**{key: given.get(key, [None] * len(rows)) for key in self._takes})
         try:
             scores = [None if score is None else _number(score) for score in _listed(returned)]

@@ -7,11 +7,11 @@ from transformers import MaxLengthCriteria
 
 from plait import seeds
 from plait.data.batch import NO_TARGET
-from plait.data.prompts import completion_text
+from plait.data.prompts import decode_completion
 from plait.engine.engine import Engine
 from plait.errors import Refusal
 from plait.training.inputs import Inputs
-from plait.training.journal import Journal
+from plait.training.journal import StepState
 from plait.training.rewards import Completions, Rewards
 
 NEW_TOKENS = 256
@@ -33,7 +33,7 @@ class Rollouts:
         inputs: Inputs,
         options: dict[str, Any],
         seed: int,
-        journal: Journal,
+        journal: StepState,
     ) -> None:
         self._engine, self._rewards, self._seed, self._journal = engine, rewards, seed, journal
         self._tokenizer, longest = inputs.tokenizer, inputs.max_length
@@ -76,7 +76,7 @@ class Rollouts:
         rows = [row for row in batch["prompts"] for _ in range(per_prompt)]
         completions = Completions(
             rows=rows,
-            texts=[completion_text(self._tokenizer, row.text, *own) for row, own in zip(rows, pieces, strict=True)],
+            texts=[decode_completion(self._tokenizer, row.text, *own) for row, own in zip(rows, pieces, strict=True)],
             ids=[new for _, new in pieces],
         )
         rewards = self._rewards(completions)

@@ -9,7 +9,7 @@ from math import sqrt
 from torch import nn, optim
 
 from plait.engine.engine import Engine, row_size_of, updates_of
-from plait.models.token_rows import ROWS
+from plait.models.token_rows import TOKEN_ROWS
 from plait.training.optimizer import make_optimizer
 from plait.training.recipe import OptimizerSection
 
@@ -19,8 +19,8 @@ _FIRST_STEP = 0.2
 
 def with_rows_apart(settings: OptimizerSection, named: list[tuple[str, nn.Parameter]]) -> optim.Optimizer:
     """The recipe's optimizer, with the rows in a last group that has no weight decay."""
-    rows = [(name, piece) for name, piece in named if name.endswith(ROWS)]
-    others = [(name, piece) for name, piece in named if not name.endswith(ROWS)]
+    rows = [(name, piece) for name, piece in named if name.endswith(TOKEN_ROWS)]
+    others = [(name, piece) for name, piece in named if not name.endswith(TOKEN_ROWS)]
     optimizer = make_optimizer(settings, others or rows)
     if rows and others:
         optimizer.add_param_group({"params": rows})
@@ -44,6 +44,6 @@ def speed_up_rows(engine: Engine, settings: OptimizerSection) -> None:
     def slow_down(own: optim.Optimizer, *_: object) -> None:
         own.param_groups[-1]["lr"] = rates.pop()
 
-    if any(name.endswith(ROWS) for name in optimizer.param_groups[-1].get("param_names", ())):
+    if any(name.endswith(TOKEN_ROWS) for name in optimizer.param_groups[-1].get("param_names", ())):
         optimizer.register_step_pre_hook(speed_up)
         optimizer.register_step_post_hook(slow_down)

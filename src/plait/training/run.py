@@ -13,30 +13,30 @@ import torch.distributed as dist
 
 from plait.data.dataset import Dataset
 from plait.distributed import job
-from plait.distributed.collectives import everywhere, from_first, naming_lost_ranks
-from plait.engine.checkpoint.contents import Contents
+from plait.distributed.collectives import reporting_lost_ranks, run_on_all, run_on_rank0
+from plait.engine.checkpoint.contents import CheckpointState
 from plait.engine.checkpoint.folder import verify
 from plait.engine.engine import Engine
 from plait.engine.export.writer import remove_leftovers
 from plait.errors import Refusal
 from plait.training import changes, migration
-from plait.training.checkpoints import last_whole, tidy
+from plait.training.checkpoints import find_last_valid, tidy
 from plait.training.inputs import Inputs
-from plait.training.journal import Journal
-from plait.training.loop import Loop
-from plait.training.objectives.choice import Choice
+from plait.training.journal import StepState
+from plait.training.loop import Trainer
+from plait.training.objectives.choice import ObjectiveFactory
 from plait.training.objectives.objective import Objective
 from plait.training.observer import Observer
-from plait.training.progress import Progress
-from plait.training.provenance import Changes, code_of, weights_of
+from plait.training.progress import TrainerState
+from plait.training.provenance import ChangeLog, code_of, weights_of
 from plait.training.recipe import LayoutSection, Recipe
-from plait.training.record import Record
+from plait.training.record import RunOrigin
 from plait.training.remarks import counted
 from plait.training.revision import pinned
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
 from plait.training.setup import Setup
-from plait.training.stopping import CALLBACK, CTRL_C, TIME_LIMIT, Stop
+from plait.training.stopping import CALLBACK, CTRL_C, TIME_LIMIT, StopRequest
 
 log = logging.getLogger("plait")
 
@@ -46,27 +46,27 @@ _FITTED = ("zero", "recompute", "micro_batch_tokens")
 """The fields of a layout whose rules read the ranks and their memory, which a resumed run may have changed."""
 
 
-def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
+def fit(recipe: Recipe, observer: Observer, stop: StopRequest) -> Path:
     with stop.listening(), ExitStack() as lock:
-        recipe, is_resumed = from_first("train", lambda: _claim(recipe, lock))
+        recipe, is_resumed = run_on_rank0("train", lambda: _claim(recipe, lock))
         folder = RunFolder(Path(str(recipe.output.dir)))
-        recipe = from_first("train", lambda: _settled(recipe))
+        recipe = run_on_rank0("train", lambda: _settled(recipe))
         extra = _last_saved(folder) if is_resumed else None
-        accepted = Changes(folder, extra["step"] if extra else 0, recipe.train.accept_changes)
-        digests = from_first("train", lambda: code_of(recipe))
-        everywhere("train", lambda: accepted.compare(digests, (extra or {}).get("digests", {})))
-        choice = Choice(recipe)
+        accepted = ChangeLog(folder, extra["step"] if extra else 0, recipe.train.accept_changes)
+        digests = run_on_rank0("train", lambda: code_of(recipe))
+        run_on_all("train", lambda: accepted.compare(digests, (extra or {}).get("digests", {})))
+        choice = ObjectiveFactory(recipe)
         recipe, (inputs, rows, eval_rows) = _read(recipe, choice, folder)
         progress = (
-            everywhere("train", lambda: Progress.resumed(extra, recipe, rows, inputs.config, accepted))
+            run_on_all("train", lambda: TrainerState.resumed(extra, recipe, rows, inputs.config, accepted))
             if extra
-            else Progress.new(recipe, rows, inputs.config)
+            else TrainerState.new(recipe, rows, inputs.config)
         )
-        journal = Journal()
+        journal = StepState()
         objective = choice.build(Setup(recipe, inputs, journal))
         engine = objective.engine
-        weights = from_first("train", lambda: weights_of(journal.other_models))
-        everywhere("train", lambda: accepted.compare(weights, progress.digests))
+        weights = run_on_rank0("train", lambda: weights_of(journal.other_models))
+        run_on_all("train", lambda: accepted.compare(weights, progress.digests))
         progress.digests = digests | weights
         if extra:
             _load(objective, extra, journal, folder)
@@ -74,23 +74,23 @@ def fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
         recipe = _as_chosen(recipe, engine)
 
         def begin() -> None:
-            record = Record.of(recipe.model, journal.first_weights is not None, inputs.config, progress.rows)
+            record = RunOrigin.of(recipe.model, journal.first_weights is not None, inputs.config, progress.rows)
             _begin(folder, recipe, choices, progress, None if is_resumed else lock)
             record.write(folder)
             accepted.record()
 
-        from_first("train", begin)
+        run_on_rank0("train", begin)
         try:
-            with job.noting_loss(folder.note_failure), naming_lost_ranks():
-                everywhere("train", lambda: _check_shared(folder))
-                reason = Loop(objective, journal, recipe, folder, progress, observer, stop).run(rows, eval_rows)
-                from_first("train", lambda: _end(folder, progress, reason))
+            with job.on_watchdog_exit(folder.note_failure), reporting_lost_ranks():
+                run_on_all("train", lambda: _check_shared(folder))
+                reason = Trainer(objective, journal, recipe, folder, progress, observer, stop).run(rows, eval_rows)
+                run_on_rank0("train", lambda: _end(folder, progress, reason))
         except BaseException as error:
             if engine.rank == 0:
                 folder.note_failure(error)
             raise
         if reason not in (None, CTRL_C, TIME_LIMIT, CALLBACK):
-            job.carry_on_unless_signalled(stop.signal_name is not None)
+            job.request_restart_unless_signalled(stop.signal_name is not None)
     return folder.path
 
 
@@ -101,16 +101,18 @@ def _settled(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def _read(recipe: Recipe, choice: Choice, folder: RunFolder) -> tuple[Recipe, tuple[Inputs, Dataset, Dataset | None]]:
+def _read(
+    recipe: Recipe, choice: ObjectiveFactory, folder: RunFolder
+) -> tuple[Recipe, tuple[Inputs, Dataset, Dataset | None]]:
     def read(recipe: Recipe) -> tuple[Inputs, Dataset, Dataset | None]:
-        inputs = everywhere("train", lambda: Inputs(recipe))
+        inputs = run_on_all("train", lambda: Inputs(recipe))
         return inputs, *inputs.rows(*choice.reading)
 
-    is_migrated = from_first("train", lambda: migration.applies_to(folder))
+    is_migrated = run_on_rank0("train", lambda: migration.applies_to(folder))
     return migration.leaving_out(recipe, read) if is_migrated else (recipe, read(recipe))
 
 
-def _load(objective: Objective, extra: dict[str, Any], journal: Journal, folder: RunFolder) -> None:
+def _load(objective: Objective, extra: dict[str, Any], journal: StepState, folder: RunFolder) -> None:
     if extra["first_weights"] != journal.first_weights:
         raise changes.refusal(folder, "the weights of model.name, which are the reference, have changed")
     objective.engine.load(folder.checkpoint(extra["step"]))
@@ -149,21 +151,21 @@ def _claim(recipe: Recipe, lock: ExitStack) -> tuple[Recipe, bool]:
 
 def _last_saved(folder: RunFolder) -> dict[str, Any] | None:
     def verify_together(path: Path) -> None:
-        everywhere("train", lambda: verify(path, dist.get_rank(), dist.get_world_size()))
+        run_on_all("train", lambda: verify(path, dist.get_rank(), dist.get_world_size()))
 
-    everywhere("train", lambda: _check_shared(folder))
-    if (step := last_whole(folder, from_first("train", folder.saved_steps), verify_together)) is None:
+    run_on_all("train", lambda: _check_shared(folder))
+    if (step := find_last_valid(folder, run_on_rank0("train", folder.saved_steps), verify_together)) is None:
         log.warning("The run in %s never reached a checkpoint, so it starts again from its first step.", folder.path)
         return None
     path = folder.checkpoint(step)
-    extra: dict[str, Any] = everywhere("train", lambda: Contents.read(path).extra)
+    extra: dict[str, Any] = run_on_all("train", lambda: CheckpointState.read(path).extra)
     if extra["step"] != step:
         raise Refusal(f"{path} holds step {extra['step']}. Give it its own name again, or move it out of the run.")
     return extra
 
 
 def _begin(
-    folder: RunFolder, recipe: Recipe, choices: dict[str, Any], progress: Progress, lock: ExitStack | None
+    folder: RunFolder, recipe: Recipe, choices: dict[str, Any], progress: TrainerState, lock: ExitStack | None
 ) -> None:
     """The first thing that changes the folder. Whatever is refused has been by now."""
     if lock is not None:
@@ -198,7 +200,7 @@ def _check_shared(folder: RunFolder) -> None:
         time.sleep(0.5)
 
 
-def _end(folder: RunFolder, progress: Progress, reason: str | None) -> None:
+def _end(folder: RunFolder, progress: TrainerState, reason: str | None) -> None:
     if reason is None:
         folder.write_status("finished", requeue=False)
         log.info("The model is in %s", folder.model)

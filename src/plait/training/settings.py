@@ -10,8 +10,8 @@ import yaml
 from plait.distributed import slurm, torchrun
 from plait.errors import Refusal
 from plait.limits import DEPTH, SETTINGS_BYTES
-from plait.training.bounds import TOO_DEEP, TOO_LARGE, check_extent, check_yaml, naming, read_text
-from plait.training.other_names import trainer_with
+from plait.training.bounds import TOO_DEEP, TOO_LARGE, check_size, check_yaml, prefix_errors, read_text
+from plait.training.other_names import detect_trainer
 from plait.training.recipe import Recipe
 from plait.training.run_folder import RunFolder
 from plait.training.validation import takes_text, validate
@@ -48,13 +48,13 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 def read_recipe(base: Mapping[str, Any] | Path | None, words: Sequence[str] = ()) -> Recipe:
     """Later settings win."""
     given = _read_file(base) if isinstance(base, Path) else base or {}
-    with naming(_CANNOT_BE_READ):
-        check_extent(words)
+    with prefix_errors(_CANNOT_BE_READ):
+        check_size(words)
     overrides = list(map(_setting, words))
     settings: dict[str, Any] = {}
-    with naming(_CANNOT_BE_READ):
-        check_extent(given)
-        check_extent([value for _, value in overrides])
+    with prefix_errors(_CANNOT_BE_READ):
+        check_size(given)
+        check_size([value for _, value in overrides])
         for key, value in given.items():
             _assign(settings, str(key), value)
     if isinstance(base, Path) and base.is_dir():
@@ -65,16 +65,16 @@ def read_recipe(base: Mapping[str, Any] | Path | None, words: Sequence[str] = ()
             # What a rule gave is chosen anew. A value that has been edited since is the user's.
             chosen = RunFolder(base).read_choices().items()
             settings["layout"] = {key: value for key, value in layout.items() if (f"layout.{key}", value) not in chosen}
-    with naming(_CANNOT_BE_READ):
+    with prefix_errors(_CANNOT_BE_READ):
         for key, value in overrides:
             _assign(settings, key, value)
-        check_extent(settings)
+        check_size(settings)
     return validate(settings)
 
 
 def check_storable(recipe: Recipe) -> None:
     """A run writes its recipe out in full, and must be able to read that again."""
-    with naming("The recipe can't be stored with its run"):
+    with prefix_errors("The recipe can't be stored with its run"):
         check_yaml(text := yaml.safe_dump(recipe.model_dump(), allow_unicode=True))
         if len(text.encode()) > SETTINGS_BYTES - _ROOM_FOR_CHOICES:
             raise Refusal(TOO_LARGE)
@@ -92,11 +92,11 @@ def _outdated(given: set[str]) -> Iterator[str]:
     """The keys of a run's own recipe that held only for its last length, or for its last machines."""
     if given & {"train.steps", "train.epochs"}:
         yield from ("train.steps", "optimizer.reschedule")
-    if torchrun.is_the_parent() or slurm.task():
+    if torchrun.is_under_torchrun() or slurm.slurm_task():
         yield "layout.data"
 
 
-def run_in(folder: Path) -> RunFolder:
+def find_run(folder: Path) -> RunFolder:
     if not (run := RunFolder(folder)).recipe.is_file():
         runs = (own for own in folder.absolute().parents[:2] if RunFolder(own).recipe.is_file())
         remedy = f"Give the run, {own}" if (own := next(runs, None)) else f"For a model, set model.name={folder}"
@@ -106,7 +106,7 @@ def run_in(folder: Path) -> RunFolder:
 
 def _read_file(path: Path) -> Mapping[str, Any]:
     if path.is_dir():
-        return {**_read_file(run_in(path).recipe), "output.dir": str(path)}  # it may have been moved
+        return {**_read_file(find_run(path).recipe), "output.dir": str(path)}  # it may have been moved
     if not path.is_file():
         if path.suffix in (".yaml", ".yml"):
             raise Refusal(f"There is no recipe file {path}. Give a YAML file, or settings as key=value.")
@@ -114,7 +114,7 @@ def _read_file(path: Path) -> Mapping[str, Any]:
     if path.suffix in _DATA_ENDINGS:
         raise Refusal(f"{path} holds rows, and is not a recipe. Set data.train={path}, or data.eval to evaluate.")
     try:
-        with naming(path):
+        with prefix_errors(path):
             settings = _load(read_text(path))
     except Refusal:
         raise
@@ -127,7 +127,7 @@ def _read_file(path: Path) -> Mapping[str, Any]:
         raise Refusal(f"{path} is not a recipe. It takes sections with keys, such as `model: {{name: gpt2}}`.")
     if KEYS_OF_CONFIGS.intersection(settings or ()):
         raise Refusal(f"{path} is another trainer's config. `plait convert {path}` turns it into a recipe.")
-    if "model_type" in (settings or ()) and not trainer_with(settings or ()):
+    if "model_type" in (settings or ()) and not detect_trainer(settings or ()):
         raise Refusal(f"{path} is a model's config, not a recipe. Give its folder, as model.name={path.parent}.")
     return settings or {}
 
@@ -136,7 +136,7 @@ def _value(key: str, text: str) -> Any:
     as_yaml = "\"'" if key in ("tokenizer.chat_template", "tokenizer.eos_token") else "[{\"'"
     is_plain_text = takes_text(key) and text not in ("", "null") and text[0] not in as_yaml
     try:
-        with naming(key):
+        with prefix_errors(key):
             return text if is_plain_text else _load(text)
     except Refusal:
         raise

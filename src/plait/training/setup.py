@@ -6,31 +6,31 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from plait.distributed.collectives import everywhere, from_first
+from plait.distributed.collectives import run_on_all, run_on_rank0
 from plait.engine.engine import Engine
 from plait.engine.readers import ScoreFunction
 from plait.errors import Refusal
-from plait.layout import Layout, as_settings
-from plait.training.demand import demand_of
-from plait.training.inputs import Inputs, origin_of
-from plait.training.journal import Journal
+from plait.layout import Layout, format_layout
+from plait.training.demand import make_workload
+from plait.training.inputs import Inputs, make_model_ref
+from plait.training.journal import StepState
 from plait.training.recipe import ModelSection, Recipe, reward_sources
 from plait.training.rewards import Rewards
 from plait.training.rollouts import Rollouts
 from plait.training.row_rate import speed_up_rows, with_rows_apart
-from plait.training.user_code import blaming, load_function
-from plait.training.values import names_code
+from plait.training.user_code import attribute_errors, load_function
+from plait.training.values import is_code_reference
 
 log = logging.getLogger("plait")
 
 
 class Setup:
     def __init__(
-        self, recipe: Recipe, inputs: Inputs, journal: Journal | None = None, first: ModelSection | None = None
+        self, recipe: Recipe, inputs: Inputs, journal: StepState | None = None, first: ModelSection | None = None
     ) -> None:
         """Without a `journal` nothing is trained. `first` is the model that training began with, if that is another."""
         self._recipe, self._inputs, self._first = recipe, inputs, first or recipe.model
-        self._trains, self._journal = journal is not None, journal or Journal()
+        self._trains, self._journal = journal is not None, journal or StepState()
         self.engine: Engine | None = None
         """What `policy` has returned."""
         self.tokenizer = inputs.tokenizer
@@ -43,12 +43,12 @@ class Setup:
         recipe = self._recipe
         if self._trains:
             own = {"optimizer": partial(with_rows_apart, recipe.optimizer), "clip": recipe.train.clip}
-            options = own | {"_demand": demand_of(recipe, self._inputs)} | options
+            options = own | {"_demand": make_workload(recipe, self._inputs)} | options
         options = {"tokenizer": self._inputs.tokenizer_to_keep} | options
-        self.engine = engine = self._built(self._inputs.fitted(recipe.model), recipe.layout.as_layout(), options)
+        self.engine = engine = self._model(self._inputs.fitted(recipe.model), recipe.layout.as_layout(), options)
         if recipe.train.objective == "sft":  # a preference or a reward says too little about a token for long steps
             speed_up_rows(engine, recipe.optimizer)
-        log.info("Running in %s on %s, with %s.", engine.precision, engine.device.type, as_settings(engine.layout))
+        log.info("Running in %s on %s, with %s.", engine.precision, engine.device.type, format_layout(engine.layout))
         return engine
 
     def frozen(self, name: str, **options: Any) -> Engine:
@@ -62,16 +62,18 @@ class Setup:
         has_adapters = self._recipe.model.lora is not None  # a run's export may have them merged
         if has_adapters and first.lora and not (first.lora.train_also or first.lora.adapter):
             return partial(_without_adapters, policy)
-        self._journal.first_weights = from_first("train", origin_of(first).digest)
+        self._journal.first_weights = run_on_rank0("train", make_model_ref(first).digest)
         return self._frozen(self._inputs.fitted(first), {"tokenizer": self._inputs.tokenizer_to_keep}).score
 
     def rollouts(self, reward: Any) -> Rollouts:
         """The policy's completions of a batch of prompts, rewarded by a function or by what `ppo.reward` takes."""
         policy, recipe, inputs = self._policy(), self._recipe, self._inputs
         trusts, date = recipe.model.trust_remote_code, recipe.data.date
-        rewards = everywhere("train", lambda: Rewards(reward, inputs.columns, policy.device, trusts, date))
+        rewards = run_on_all("train", lambda: Rewards(reward, inputs.columns, policy.device, trusts, date))
         if not callable(reward):
-            self._journal.other_models += [own.name for own in reward_sources(reward) if not names_code(own.name)]
+            self._journal.other_models += [
+                own.name for own in reward_sources(reward) if not is_code_reference(own.name)
+            ]
         return Rollouts(policy, rewards, inputs, recipe.generate.model_dump(), recipe.train.seed, self._journal)
 
     def _policy(self) -> Engine:
@@ -80,14 +82,14 @@ class Setup:
         return self.engine
 
     def _frozen(self, model: ModelSection, options: dict[str, Any]) -> Engine:
-        return self._built(model, replace(self._policy().layout, recompute=0), {"freeze": "*"} | options)
+        return self._model(model, replace(self._policy().layout, recompute=0), {"freeze": "*"} | options)
 
-    def _built(self, model: ModelSection, layout: Layout, options: dict[str, Any]) -> Engine:
+    def _model(self, model: ModelSection, layout: Layout, options: dict[str, Any]) -> Engine:
         train, reference = self._recipe.train, model.plan
-        plan = everywhere("Engine", lambda: load_function("model.plan", reference)) if reference else None
+        plan = run_on_all("Engine", lambda: load_function("model.plan", reference)) if reference else None
         settings = model.model_dump(exclude={"name"}) | train.model_dump(include={"precision", "seed", "device"})
         settings |= {"plan": plan, "layout": layout}
-        with blaming("model.plan", reference):  # the file's factories run after its function has returned
+        with attribute_errors("model.plan", reference):  # the file's factories run after its function has returned
             return Engine(model.name, **settings | options)
 
 

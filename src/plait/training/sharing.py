@@ -24,13 +24,13 @@ _LIKE_A_KEY = re.compile(r"(?<![\w-])(?=[\w-]*[^\W_]{16})(?=sk-|hf_|gh._|([a-zA-
 _LONGEST_MESSAGE = 2000
 
 
-def shareable(recipe: Mapping[str, Any]) -> dict[str, Any]:
+def redact_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """`recipe` is plain data, since a checkpoint of any version may have brought it."""
     idle = idle_sections(recipe.get("train", {}).get("objective", "sft"))
     return {section: _shown(section, own) for section, own in recipe.items() if section not in idle}
 
 
-def shareable_message(message: str, recipe: Mapping[str, Any]) -> str:
+def redact_message(message: str, recipe: Mapping[str, Any]) -> str:
     """A failure may quote whatever the recipe or the environment gave the code that failed."""
     private = {
         form: stand_in

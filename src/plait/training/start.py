@@ -12,16 +12,16 @@ from plait.distributed.interrupts import Stopped
 from plait.errors import Refusal
 from plait.training import changes, migration
 from plait.training.audience import Callbacks, attending
-from plait.training.durations import seconds_of
+from plait.training.durations import parse_duration
 from plait.training.idle import refuse_idle_settings
 from plait.training.loggers.choice import check_installed
 from plait.training.observer import Observer
 from plait.training.recipe import ModelSection, Recipe
-from plait.training.report.last_word import reporting
+from plait.training.report.last_word import _final_report
 from plait.training.run_folder import RunFolder
 from plait.training.settings import check_storable, read_recipe
 from plait.training.sources import check_sources
-from plait.training.stopping import CTRL_C, Stop
+from plait.training.stopping import CTRL_C, StopRequest
 
 if TYPE_CHECKING:
     from plait.data.dataset import Dataset
@@ -51,7 +51,7 @@ def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None
     if not migration.applies_to(folder):  # such a run's ranks check its data, and add the settings that it lacks
         _check_data(recipe)
     recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
-    with Stop.after(seconds_of(limit) if limit else None) as stop, reporting(folder, stop):
+    with StopRequest.after(parse_duration(limit) if limit else None) as stop, _final_report(folder, stop):
         try:
             return _on_ranks(_fit, recipe, observer, stop), stop.signal_name
         except BaseException as error:
@@ -63,12 +63,12 @@ def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None
                 if isinstance(error, Stopped):
                     from plait.distributed import job
 
-                    job.carry_on_unless_signalled(stop.signal_name is not None)
+                    job.request_restart_unless_signalled(stop.signal_name is not None)
                 return folder.path, signal
             raise
 
 
-def _signal_behind(error: BaseException, stop: Stop) -> str | None:
+def _signal_behind(error: BaseException, stop: StopRequest) -> str | None:
     """It may also have ended processes that weren't listening, such as ranks that were starting."""
     if isinstance(error, Stopped):
         return str(error)
@@ -98,11 +98,11 @@ def _prepare(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
     _check_data(recipe)
     from plait.distributed import job
     from plait.training.inputs import Inputs
-    from plait.training.objectives.choice import Choice
+    from plait.training.objectives.choice import ObjectiveFactory
 
     job.join("cpu")
     inputs = Inputs(recipe, is_strict)
-    return inputs.rows(*Choice(recipe).reading)[0], inputs.tokenizer
+    return inputs.rows(*ObjectiveFactory(recipe).reading)[0], inputs.tokenizer
 
 
 def _check_data(recipe: Recipe) -> None:
@@ -112,7 +112,7 @@ def _check_data(recipe: Recipe) -> None:
 
 
 def _folder_for(recipe: Recipe) -> RunFolder:
-    if not recipe.output.dir and torchrun.may_restart():
+    if not recipe.output.dir and torchrun.torchrun_may_restart():
         raise Refusal("Each of torchrun's restarts would begin a new run. Set output.dir, so that they resume one.")
     folder = RunFolder(Path(recipe.output.dir)) if recipe.output.dir else RunFolder.new(recipe.model.name)
     if folder.holds_a_run():
@@ -124,8 +124,8 @@ def _folder_for(recipe: Recipe) -> RunFolder:
 
 
 def _on_ranks(function: Callable[..., T], recipe: Recipe, observer: Observer, *args: Any) -> T:
-    if not (torchrun.has_set_the_ranks() or slurm.task() or "torch.distributed" in sys.modules):
-        host.check_ranks(recipe.layout.as_layout().ranks)  # as `launch` would, seconds later
+    if not (torchrun.has_rank_variables() or slurm.slurm_task() or "torch.distributed" in sys.modules):
+        host.check_local_ranks(recipe.layout.as_layout().ranks)  # as `launch` would, seconds later
     # torch loads only now, so that all refusals above come at once.
     from plait.distributed import job
     from plait.distributed.launch import launch
@@ -133,11 +133,11 @@ def _on_ranks(function: Callable[..., T], recipe: Recipe, observer: Observer, *a
     def on_rank() -> T:
         observer.enter_process()
         job.join(device, patience)
-        with job.limiting_hangs(patience):
+        with job.override_hang_timeout(patience):
             return function(recipe, observer, *args)
 
-    device, patience = recipe.train.device, seconds_of(recipe.train.hang_timeout)
-    ranks = job.laid_out(recipe.layout.as_layout(), device).ranks
+    device, patience = recipe.train.device, parse_duration(recipe.train.hang_timeout)
+    ranks = job.fit_layout_to_job(recipe.layout.as_layout(), device).ranks
     is_here = job.running_ranks() or ranks == 1
     return on_rank() if is_here else launch(on_rank, ranks, device=device, hang_timeout=patience)
 
@@ -145,7 +145,7 @@ def _on_ranks(function: Callable[..., T], recipe: Recipe, observer: Observer, *a
 # A parent that only starts ranks never imports these, nor spends the seconds and memory that transformers takes.
 
 
-def _fit(recipe: Recipe, observer: Observer, stop: Stop) -> Path:
+def _fit(recipe: Recipe, observer: Observer, stop: StopRequest) -> Path:
     from plait.distributed import job
     from plait.training.run import fit
 

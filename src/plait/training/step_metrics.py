@@ -9,7 +9,7 @@ from typing import Any
 from plait.engine.results import Result
 from plait.errors import PlaitError
 from plait.training.recipe import Recipe
-from plait.training.values import names_code
+from plait.training.values import is_code_reference
 
 LEFT_OUT = Result(loss=0.0, count=0, tokens=0, metrics={}, grad_norm=0.0, skipped=True)
 """Of a step in `train.skip_steps`."""
@@ -38,7 +38,7 @@ def is_finite(result: Result, loss_scale: float) -> bool:
 def not_finite(result: Result, step: int, places: Sequence[str], recipe: Recipe) -> PlaitError:
     what = f"gradient norm is {result.grad_norm}" if isfinite(result.loss) else f"loss is {result.loss}"
     skips = shlex.quote(f"train.skip_steps=[{','.join(map(str, sorted({*recipe.train.skip_steps, step})))}]")
-    code = [name for name in (recipe.train.objective, recipe.model.plan) if name and names_code(name)]
+    code = [name for name in (recipe.train.objective, recipe.model.plan) if name and is_code_reference(name)]
     remedy = "check the model's weights" if step == 1 else "try a lower optimizer.lr"
     precise = ", or set train.precision=bf16" if recipe.train.precision == "fp16" else ""
     return PlaitError(

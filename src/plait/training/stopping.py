@@ -23,7 +23,7 @@ _TRAINING = "training"
 
 
 @dataclass
-class Stop:
+class StopRequest:
     """Signals leave their names in a folder, which the process that starts ranks shares with them."""
 
     folder: Path
@@ -34,7 +34,7 @@ class Stop:
 
     @classmethod
     @contextmanager
-    def after(cls, seconds: float | None) -> Iterator["Stop"]:
+    def after(cls, seconds: float | None) -> Iterator["StopRequest"]:
         with tempfile.TemporaryDirectory(prefix="plait-") as folder:
             stop = cls(Path(folder), time.time() + seconds if seconds else None)
             with stop.listening(_SIGNALS):

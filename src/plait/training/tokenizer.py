@@ -4,10 +4,10 @@ from typing import Any
 
 from transformers import AddedToken
 
-from plait.data.chats.template import Template
+from plait.data.chats.template import ChatTemplate
 from plait.errors import Refusal
 from plait.models.config import open_tokenizer
-from plait.models.source import Origin
+from plait.models.source import ModelRef
 from plait.models.tokenizer import edit_tokenizer, tokenizer_of_adapter
 from plait.models.tree import vocabulary_size
 from plait.training.recipe import Recipe, TokenizerSection
@@ -15,7 +15,7 @@ from plait.training.recipe import Recipe, TokenizerSection
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def tokenizer_of(recipe: Recipe, origin: Origin) -> Any | None:
+def tokenizer_of(recipe: Recipe, origin: ModelRef) -> Any | None:
     """That of `tokenizer.name`, or else of the adapter that is continued, or else of the model."""
     section = recipe.tokenizer
     if section.name:
@@ -28,7 +28,7 @@ def tokenizer_of(recipe: Recipe, origin: Origin) -> Any | None:
         name = f"tokenizer.name={section.name}" if section.name else f"model.name={origin.name}"
         raise Refusal(f"{name} has no tokenizer files. Set tokenizer.name to a folder or hub name that has them.")
     edit_tokenizer(tokenizer, **section.model_dump(exclude={"name"}))
-    for stop in Template(tokenizer).stop_tokens if tokenizer.chat_template else ():
+    for stop in ChatTemplate(tokenizer).stop_tokens if tokenizer.chat_template else ():
         if stop in section.add_tokens:
             tokenizer.add_tokens([AddedToken(stop, special=True, normalized=False)])  # so that decoding leaves it out
     return tokenizer

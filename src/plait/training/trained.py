@@ -7,14 +7,14 @@ from plait.errors import Refusal
 from plait.training.migration import migrated
 from plait.training.recipe import ModelSection, Recipe
 from plait.training.run_folder import RunFolder
-from plait.training.settings import read_recipe, run_in
+from plait.training.settings import find_run, read_recipe
 
 
-def read_trained(base: Path | None, words: Sequence[str]) -> tuple[Recipe, ModelSection | None]:
+def read_trained_recipe(base: Path | None, words: Sequence[str]) -> tuple[Recipe, ModelSection | None]:
     """It is freed from its machines, and names the run as its model or adapter. The run's first model comes with it."""
     if base is None or not base.is_dir():
         return read_recipe(base, words), None
-    stored, given = read_recipe(run_in(base).recipe), {word.partition("=")[0] for word in words}
+    stored, given = read_recipe(find_run(base).recipe), {word.partition("=")[0] for word in words}
     settings = stored.model_dump(exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan"}})
     del settings["tokenizer"]  # the export's own has those edits
     if stored.model.lora:

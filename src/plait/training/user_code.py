@@ -16,16 +16,16 @@ _loaded: set[str] = set()
 
 
 def load_function(key: str, reference: str) -> Callable[..., Any]:
-    function = load_name(key, reference, "function")
+    function = load_object(key, reference, "function")
 
     def blamed(*args: Any, **kwargs: Any) -> Any:
-        with blaming(key, reference, always=True):
+        with attribute_errors(key, reference, always=True):
             return function(*args, **kwargs)
 
     return blamed
 
 
-def load_name(key: str, reference: str, kind: str) -> Any:
+def load_object(key: str, reference: str, kind: str) -> Any:
     file, _, name = reference.rpartition(":")
     if not Path(file).is_file():
         raise Refusal(f"{key}={reference}, but there is no file {file}. Give a Python file and a {kind} in it.")
@@ -35,7 +35,7 @@ def load_name(key: str, reference: str, kind: str) -> Any:
     sys.modules[loader.name] = module = importlib.util.module_from_spec(spec)
     _loaded.add(file)
     sys.path.append(str(Path(file).parent))  # for the files beside it
-    with blaming(key, reference, always=True):
+    with attribute_errors(key, reference, always=True):
         exec(loader.source_to_code(loader.get_data(file), file), vars(module))
     function = getattr(module, name, None)
     if not callable(function):
@@ -58,7 +58,7 @@ def files_of(file: Path) -> set[Path]:
 
 
 @contextmanager
-def blaming(key: str, reference: str | None, always: bool = False) -> Iterator[None]:
+def attribute_errors(key: str, reference: str | None, always: bool = False) -> Iterator[None]:
     """Turn an error that passed through the file, or with `always` any error, into a refusal."""
     file = (reference or "").rpartition(":")[0]
     try:

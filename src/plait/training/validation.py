@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from plait.errors import Refusal, is_misspelt
-from plait.training.other_names import advice_on
+from plait.training.other_names import suggest_key
 from plait.training.recipe import OBJECTIVES, DataSource, LoraSection, Recipe
 
 _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Recipe.model_fields.items()}
@@ -75,7 +75,7 @@ def _explain(problem: Any) -> str:
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         if "." not in key and isinstance(problem["input"], dict) and problem["input"]:
             key += f".{next(iter(problem['input']))}"
-        return f"{key[:200]} is not a key of a recipe. {advice_on(key) or _keys_meant(key)}"
+        return f"{key[:200]} is not a key of a recipe. {suggest_key(key) or _keys_meant(key)}"
     if key in _SECTIONS and "\N{NO-BREAK SPACE}" in str(problem["input"]):
         return f"{key} has a no-break space, where YAML takes only plain ones."
     if key in _SECTIONS:

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from plait.data.columns import IGNORE, NAMES, TEXT_ROLES
-from plait.data.files.listing import format_of
-from plait.training.durations import seconds_of
+from plait.data.columns import COLUMN_NAMES, IGNORE, TEXT_ROLES
+from plait.data.files.listing import file_format
+from plait.training.durations import parse_duration
 
 
-def names_code(name: str) -> bool:
+def is_code_reference(name: str) -> bool:
     return re.search(r"\.py(:|$)", name) is not None
 
 
@@ -30,7 +30,7 @@ def absolute_if_folder(name: str) -> str:
 
 
 def absolute_unless_on_hub(name: str) -> str:
-    is_remote = "://" in name or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not format_of(name))
+    is_remote = "://" in name or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not file_format(name))
     return absolute_if_folder(name) if is_remote else _absolute(name)
 
 
@@ -49,8 +49,10 @@ def variables(values: Any) -> Any:
 def _column_names(names: Any) -> Any:
     if not isinstance(names, dict):
         return {} if names is None else names
-    if unknown := [str(role) for role in names if role not in (*NAMES, IGNORE)]:
-        raise ValueError(f"{unknown[0]!r} is no part that a column plays. Those are {', '.join(NAMES)} and {IGNORE}")
+    if unknown := [str(role) for role in names if role not in (*COLUMN_NAMES, IGNORE)]:
+        raise ValueError(
+            f"{unknown[0]!r} is no part that a column plays. Those are {', '.join(COLUMN_NAMES)} and {IGNORE}"
+        )
     lists = {role: list(own) if isinstance(own, list | tuple) else [own] for role, own in names.items()}
     lists = {role: [str(name) if type(name) is int else name for name in own] for role, own in lists.items()}
     if wrong := [role for role, own in lists.items() if own[1:] and role not in (*TEXT_ROLES, IGNORE)]:
@@ -85,7 +87,7 @@ def whole_or_share(value: float) -> float:
 
 
 def _duration(value: Any) -> Any:
-    seconds_of(value if type(value) in (int, float, str) else 0)
+    parse_duration(value if type(value) in (int, float, str) else 0)
     return value
 
 

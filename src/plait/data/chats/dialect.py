@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from plait.data.chats.messages import REASONING, REASONING_KEYS, TOOL_ROLES, Message, is_loss_mark, turn
-from plait.data.files.json_text import json_value
+from plait.data.chats.messages import REASONING, REASONING_KEYS, TOOL_ROLES, Message, is_loss_mark, make_message
+from plait.data.files.json_text import parse_json
 
 STAND_IN = "qzjxstandin"
 """Put in place of a message's text, to see where the template puts that. No escaping changes it."""
 
-QUESTION = turn("user", "Hi")
+QUESTION = make_message("user", "Hi")
 _ID = "a12345678"  # Mistral's templates insist on nine characters
 
 
@@ -71,7 +71,10 @@ class Dialect:
 
     @cached_property
     def _reasoning_key(self) -> str:
-        question, replies = self.spelled(QUESTION), list(map(self.spelled, (turn("assistant", "Yes"), calling({}))))
+        question, replies = (
+            self.spelled(QUESTION),
+            list(map(self.spelled, (make_message("assistant", "Yes"), calling({})))),
+        )
         chats = ((key, [question, reply | {key: STAND_IN}]) for reply in replies for key in REASONING_KEYS)
         return next((key for key, chat in chats if STAND_IN in self._tried(chat)), REASONING)
 
@@ -110,7 +113,7 @@ def _parsed(arguments: Any) -> Any:
     value = arguments
     while isinstance(value, str) and value.strip():
         try:
-            value = json_value(value)
+            value = parse_json(value)
         except ValueError:
             return arguments
     return value if isinstance(value, dict) else {} if value is None or isinstance(value, str) else arguments

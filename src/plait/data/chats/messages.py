@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from plait.data.columns import Fields
-from plait.data.files.json_text import json_value
+from plait.data.columns import RowFields
+from plait.data.files.json_text import parse_json
 
 Message = dict[str, Any]
 
@@ -20,7 +20,7 @@ _TEXT_PARTS, _THOUGHT_PARTS = ("text", "input_text", "output_text"), ("thinking"
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 
 
-def turn(role: str, content: str) -> Message:
+def make_message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
@@ -34,7 +34,7 @@ def is_loss_mark(key: str, value: Any) -> bool:
     return key.lower() in _LOSS_MARKS and value in (*_ON, *_OFF)
 
 
-def messages_in(fields: Fields, role: str) -> list[Message]:
+def messages_in(fields: RowFields, role: str) -> list[Message]:
     given = fields.structure(role)
     given = [given] if isinstance(given, dict) else given or []
     if not isinstance(given, list):
@@ -94,7 +94,7 @@ def _text(part: dict[str, Any], is_text: bool) -> str:
 
 def _calls(text: Any) -> list[dict[str, Any]]:
     try:
-        calls = json_value(text)
+        calls = parse_json(text)
     except (ValueError, TypeError):
         raise ValueError('a function call that is no JSON such as {"name": "add", "arguments": {}}') from None
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from plait.data.chats.messages import REASONING, REASONING_KEYS, TOOL_ROLES, Message
-from plait.data.chats.pieces import RESULTS, THINK, Part
-from plait.data.chats.template import Options, Template
+from plait.data.chats.pieces import RESULTS, THINK, TextRef
+from plait.data.chats.template import ChatTemplate, Options
 from plait.data.unread import is_metadata
 from plait.errors import Undecided
 
@@ -25,14 +25,14 @@ def without(message: Message, ignored: Collection[str]) -> Message:
 
 @dataclass(frozen=True)
 class Omissions:
-    template: Template
+    template: ChatTemplate
     given: list[Message]
     messages: list[Message]
     """In their normal form."""
     options: Options
     prompting: bool
 
-    def refuse(self, text: str, lost: list[Part], ignored: Collection[str]) -> None:
+    def refuse(self, text: str, lost: list[TextRef], ignored: Collection[str]) -> None:
         """`lost` are the texts that aren't in `text`. Any other value is lost if the text is the same without it."""
         all_lost = set(lost)
         found = [self._named(part, all_lost) for part in lost]
@@ -54,14 +54,14 @@ class Omissions:
             {"ignore": names},
         )
 
-    def _named(self, part: Part, lost: set[Part]) -> tuple[str, str]:
+    def _named(self, part: TextRef, lost: set[TextRef]) -> tuple[str, str]:
         message, where = self.messages[part.place], f"message {part.place + 1}"
         if part.key == REASONING:
             key = next(key for key in REASONING_KEYS if self.given[part.place].get(key) == message[REASONING])
             return key, f"the `{key}` of {where}"
         if part.key == THINK:
             return THINK, f"the thoughts in the <think> tags of {where}"
-        if part.key == "tool_calls" and Part(part.place, part.key, (0, "name")) not in lost and part.path[0]:
+        if part.key == "tool_calls" and TextRef(part.place, part.key, (0, "name")) not in lost and part.path[0]:
             return "parallel_tool_calls", f"the calls after the first in {where}"
         if part.key != "content":
             return part.key, f"the `{part.key}` of {where}"

@@ -13,9 +13,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from plait.data.chats.dialect import STAND_IN
-from plait.data.chats.messages import REASONING, Message, turn
+from plait.data.chats.messages import REASONING, Message, make_message
 from plait.data.chats.overlap import shared_start
-from plait.data.chats.template import Options, Template
+from plait.data.chats.template import ChatTemplate, Options
 
 THINK, RESULTS = "think", "tool_responses"
 """A thought in the content's `<think>` tags; and Gemma's key for results, which it has in the assistant's message."""
@@ -24,7 +24,7 @@ _PREFIX = f"q{secrets.token_hex(6)}x"  # no row holds it, and no escaping change
 _TAG = re.compile(rf"{_PREFIX}(\d+)([ab])")
 
 
-class Part(NamedTuple):
+class TextRef(NamedTuple):
     """One of the texts in a chat."""
 
     place: int
@@ -32,39 +32,39 @@ class Part(NamedTuple):
     path: tuple[Any, ...] = ()
 
 
-class Piece(NamedTuple):
+class ChatSegment(NamedTuple):
     before: str
     """The template's own text since the last piece."""
     text: str
-    part: Part
+    part: TextRef
 
 
-class Layout(NamedTuple):
+class RenderedChat(NamedTuple):
     text: str
-    pieces: list[Piece]
+    pieces: list[ChatSegment]
     tail: str
-    absent: tuple[Part, ...] = ()
-    shortened: tuple[Part, ...] = ()
+    absent: tuple[TextRef, ...] = ()
+    shortened: tuple[TextRef, ...] = ()
 
 
 class _Found(NamedTuple):
     start: int
     end: int
-    part: Part
+    part: TextRef
 
 
-class Pieces:
-    def __init__(self, template: Template) -> None:
+class ChatSegmenter:
+    def __init__(self, template: ChatTemplate) -> None:
         self._template, self._skeleton = template, lru_cache(1024)(self._render_skeleton)
 
-    def of(self, messages: list[Message], options: Options, prompting: bool = False) -> Layout:
+    def of(self, messages: list[Message], options: Options, prompting: bool = False) -> RenderedChat:
         text = self._template.render_normal(messages, options, prompting)
         if layout := self._filled_in(text, messages, options, prompting):
             return layout
-        texts: dict[Part, str] = {}
+        texts: dict[TextRef, str] = {}
         _edited(messages, texts.setdefault)
 
-        def tagged(parts: list[Part]) -> str:
+        def tagged(parts: list[TextRef]) -> str:
             numbers = dict(zip(parts, count()))
             chat = _edited(messages, lambda part, own: _tagged(own, numbers[part]) if part in numbers else own)
             return self._template.tried(chat, options, prompting)
@@ -72,30 +72,34 @@ class Pieces:
         pieces, end = [], 0
         for found in sorted(_located(text, list(texts), tagged), key=lambda found: found[:2]):
             start = max(found.start, end)
-            pieces.append(Piece(text[end:start], text[start : (end := max(found.end, start))], found.part))
+            pieces.append(ChatSegment(text[end:start], text[start : (end := max(found.end, start))], found.part))
         shown = {piece.part: piece.text for piece in pieces}
         absent = tuple(part for part, own in texts.items() if part not in shown and own.strip())
-        return Layout(text, pieces, text[end:], absent, tuple(own for own in shown if _lacks(shown[own], texts[own])))
+        return RenderedChat(
+            text, pieces, text[end:], absent, tuple(own for own in shown if _lacks(shown[own], texts[own]))
+        )
 
-    def _filled_in(self, text: str, messages: list[Message], options: Options, prompting: bool) -> Layout | None:
+    def _filled_in(self, text: str, messages: list[Message], options: Options, prompting: bool) -> RenderedChat | None:
         """The quick way, where the template only puts each message's text between texts of its own."""
         if any(len(own) > 2 or type(own["content"]) is not str or "</think>" in own["content"] for own in messages):
             return None
         gaps = self._skeleton(tuple(own["role"] for own in messages), json.dumps(options, default=str), prompting)
         for trim in (str, str.strip) if gaps else ():
-            pieces = [Piece(gaps[at], trim(own["content"]), Part(at, "content")) for at, own in enumerate(messages)]
+            pieces = [
+                ChatSegment(gaps[at], trim(own["content"]), TextRef(at, "content")) for at, own in enumerate(messages)
+            ]
             if joined(pieces) + gaps[-1] == text:
-                return Layout(text, pieces, gaps[-1])
+                return RenderedChat(text, pieces, gaps[-1])
         return None
 
     def _render_skeleton(self, roles: tuple[str, ...], options: str, prompting: bool) -> list[str]:
         """The template's own texts around messages of these roles; none if it drops or reorders any."""
-        chat = [turn(role, f"{STAND_IN}{place}{STAND_IN}") for place, role in enumerate(roles)]
+        chat = [make_message(role, f"{STAND_IN}{place}{STAND_IN}") for place, role in enumerate(roles)]
         pieces = self._template.tried(chat, json.loads(options), prompting).split(STAND_IN)
         return pieces[::2] if pieces[1::2] == [str(place) for place in range(len(roles))] else []
 
 
-def joined(pieces: list[Piece]) -> str:
+def joined(pieces: list[ChatSegment]) -> str:
     return "".join(text for piece in pieces for text in piece[:2])
 
 
@@ -108,8 +112,8 @@ def think_tags(content: str) -> tuple[str, str, str, str]:
     return opening[0], thought, content[opening.end() + len(thought) : len(content) - len(answer)], answer
 
 
-def _edited(messages: list[Message], edit: Callable[[Part, str], str]) -> list[Message]:
-    def walked(value: Any, part: Part) -> Any:
+def _edited(messages: list[Message], edit: Callable[[TextRef, str], str]) -> list[Message]:
+    def walked(value: Any, part: TextRef) -> Any:
         if isinstance(value, dict):
             return {key: walked(own, part._replace(path=(*part.path, key))) for key, own in value.items()}
         if isinstance(value, list):
@@ -120,18 +124,18 @@ def _edited(messages: list[Message], edit: Callable[[Part, str], str]) -> list[M
     for place, message in enumerate(messages):
         own, content = dict(message), message["content"]
         for key in (key for key in (REASONING, RESULTS) if key in own):
-            own[key] = walked(own[key], Part(place, key))
+            own[key] = walked(own[key], TextRef(place, key))
         if own["role"] == "assistant":
             opening, thought, closing, answer = think_tags(content)
-            thought = walked(thought, Part(place, THINK))
-            answer = edit(Part(place, "content"), answer) if answer.strip() or "tool_calls" not in own else answer
+            thought = walked(thought, TextRef(place, THINK))
+            answer = edit(TextRef(place, "content"), answer) if answer.strip() or "tool_calls" not in own else answer
             own["content"] = opening + thought + closing + answer
         else:
-            part = Part(place, "content")
+            part = TextRef(place, "content")
             own["content"] = edit(part, content) if isinstance(content, str) else walked(content, part)
         if "tool_calls" in own:
             own["tool_calls"] = [
-                call | {"function": walked(call["function"], Part(place, "tool_calls", (at,)))}
+                call | {"function": walked(call["function"], TextRef(place, "tool_calls", (at,)))}
                 for at, call in enumerate(own["tool_calls"])
             ]
         chat.append(own)
@@ -145,7 +149,7 @@ def _tagged(text: str, number: int) -> str:
     return f"{text[:start]}{_PREFIX}{number}a{core}{_PREFIX}{number}b{text[start + len(core) :]}"
 
 
-def _located(text: str, parts: list[Part], tagged: Callable[[list[Part]], str]) -> Iterator[_Found]:
+def _located(text: str, parts: list[TextRef], tagged: Callable[[list[TextRef]], str]) -> Iterator[_Found]:
     """Where a template's choices depend on a text, tags change more than that text. Such parts are singled out."""
     plain, found = _untagged(tagged(parts), parts)
     if plain == text:
@@ -163,7 +167,7 @@ def _located(text: str, parts: list[Part], tagged: Callable[[list[Part]], str]) 
             yield _Found(place, place + end - start, part)
 
 
-def _untagged(text: str, parts: list[Part]) -> tuple[str, list[_Found]]:
+def _untagged(text: str, parts: list[TextRef]) -> tuple[str, list[_Found]]:
     """A part lies where it first comes. Some templates repeat a call's name in its result."""
     places: dict[int, dict[str, int]] = {}
     removed = 0

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterable
 
 from plait.data.chats.dialect import QUESTION, STAND_IN, calling, result
-from plait.data.chats.messages import REASONING, Message, turn
+from plait.data.chats.messages import REASONING, Message, make_message
 from plait.data.chats.overlap import shared_start
 
-_REPLY, _CALL = turn("assistant", STAND_IN), calling({"key": STAND_IN})
+_REPLY, _CALL = make_message("assistant", STAND_IN), calling({"key": STAND_IN})
 
 
 class Stops:
@@ -30,7 +30,7 @@ class Stops:
 
     def _of_text(self) -> tuple[str | None, str | None]:
         """The mark after the last reply, and the one after earlier replies."""
-        last, earlier = self._after(_REPLY), self._after(_REPLY, turn("user", STAND_IN))
+        last, earlier = self._after(_REPLY), self._after(_REPLY, make_message("user", STAND_IN))
         if shared := self._candidates(last[: shared_start(last, earlier)]):
             always_prompts = self._tried([QUESTION, _REPLY], prompting=True) == self._tried([QUESTION, _REPLY])
             return self._eos if self._eos in shared else shared[0 if always_prompts else -1], None

@@ -7,7 +7,7 @@ from typing import Any
 
 from plait.data.chats.date import dated, template_date
 from plait.data.chats.dialect import QUESTION, STAND_IN, Dialect, calling, result
-from plait.data.chats.messages import Message, turn
+from plait.data.chats.messages import Message, make_message
 from plait.data.chats.stops import Stops
 from plait.errors import Refusal, first_line
 
@@ -31,7 +31,7 @@ Options = Mapping[str, Any]
 """A template's variables, such as `tools`."""
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, tokenizer: Any, date: str | None = None) -> None:
         """`date` is what it takes for today."""
         self._tokenizer, self._date = tokenizer, template_date(tokenizer, date)
@@ -78,11 +78,11 @@ class Template:
         return Stops(partial(self.tried, options=json.loads(settings)), self._added, self._tokenizer.eos_token)
 
     def _find_prompt(self, after_tool: bool, settings: str) -> str:
-        chat = [QUESTION, calling({}), result(STAND_IN)] if after_tool else [turn("user", STAND_IN)]
+        chat = [QUESTION, calling({}), result(STAND_IN)] if after_tool else [make_message("user", STAND_IN)]
         options = json.loads(settings)
         text = self.tried(chat, options, prompting=True)
         if self.tried([QUESTION], options, prompting=True) == self.tried([QUESTION], options):  # it has none of its own
-            opened = self.tried([*chat, turn("assistant", STAND_IN)], options).rpartition(STAND_IN)[0]
+            opened = self.tried([*chat, make_message("assistant", STAND_IN)], options).rpartition(STAND_IN)[0]
             text = text if opened.rstrip() == text.rstrip() else opened
         if STAND_IN not in text:
             return self._prompt(False, settings) if after_tool else ""

@@ -17,8 +17,17 @@ from plait.data.chats.dialect import QUESTION
 from plait.data.chats.messages import REASONING, TOOL_ROLES, Message
 from plait.data.chats.omissions import Omissions, without
 from plait.data.chats.overlap import shared_start
-from plait.data.chats.pieces import RESULTS, THINK, Layout, Part, Piece, Pieces, joined, think_tags
-from plait.data.chats.template import Options, Template
+from plait.data.chats.pieces import (
+    RESULTS,
+    THINK,
+    ChatSegment,
+    ChatSegmenter,
+    RenderedChat,
+    TextRef,
+    joined,
+    think_tags,
+)
+from plait.data.chats.template import ChatTemplate, Options
 
 Span = tuple[int, int]
 
@@ -35,9 +44,9 @@ class Transcript(NamedTuple):
 
 
 class Transcripts:
-    def __init__(self, template: Template, is_stock: bool) -> None:
+    def __init__(self, template: ChatTemplate, is_stock: bool) -> None:
         """If it `is_stock`, the text is the template's alone, as a classifier is given it."""
-        self._template, self._pieces, self._is_stock = template, Pieces(template), is_stock
+        self._template, self._pieces, self._is_stock = template, ChatSegmenter(template), is_stock
 
     def of(
         self, given: list[Message], taught: Sequence[int] | None, options: Options, ignored: Collection[str]
@@ -45,7 +54,7 @@ class Transcripts:
         """`taught` has the places of the replies that are targets. It is `None` for a prompt."""
         messages = self._template.normal([without(message, ignored) for message in given])
         options = {key: value for key, value in options.items() if key.lower() not in ignored}
-        chat = _Chat(self._template, self._pieces, messages, options)
+        chat = _TranscriptBuilder(self._template, self._pieces, messages, options)
         layout = self._pieces.of(messages, options, prompting=taught is None)
         wanted = set(taught or ())
         pieces, absent = chat.restored(layout, wanted, may_add=not self._is_stock)
@@ -61,13 +70,15 @@ class Transcripts:
 
 
 @dataclass(frozen=True)
-class _Chat:
-    template: Template
-    locator: Pieces
+class _TranscriptBuilder:
+    template: ChatTemplate
+    locator: ChatSegmenter
     messages: list[Message]
     options: Options
 
-    def restored(self, layout: Layout, taught: set[int], may_add: bool) -> tuple[list[Piece], list[Part]]:
+    def restored(
+        self, layout: RenderedChat, taught: set[int], may_add: bool
+    ) -> tuple[list[ChatSegment], list[TextRef]]:
         """The pieces with the thoughts that a template strips though the model writes them, and what is still absent.
 
         A reply that is no target stays as the template has it, as it would at inference.
@@ -86,7 +97,7 @@ class _Chat:
             pieces += head if head and place in taught else [piece]
         return pieces, [part for parts in absent.values() for part in parts]
 
-    def transcript(self, pieces: list[Piece], tail: str, taught: set[int]) -> Transcript:
+    def transcript(self, pieces: list[ChatSegment], tail: str, taught: set[int]) -> Transcript:
         text, stops = joined(pieces) + tail, self.template.stops(self.options)
         spans, missing, start = [], [], None
         for previous, piece, following, (begin, end) in _in_order(pieces):
@@ -111,7 +122,7 @@ class _Chat:
             start = None
         return Transcript(text, spans, missing)
 
-    def _as_written(self, anchor: Piece, absent: list[Part]) -> list[Piece]:
+    def _as_written(self, anchor: ChatSegment, absent: list[TextRef]) -> list[ChatSegment]:
         """A reply up to `anchor`, as it is when it ends the chat. Only the step before it is rendered with it."""
         place = anchor.part.place
         first = next((at for at in reversed(range(place)) if self.messages[at]["role"] in ("user", "assistant")), 0)
@@ -121,7 +132,9 @@ class _Chat:
         head = next((own[: at + 1] for at, piece in enumerate(own) if piece.part == anchor.part), [])
         return head if set(absent) <= {piece.part for piece in head} else []
 
-    def _in_think_tags(self, previous: Piece | None, anchor: Piece, absent: list[Part], is_taught: bool) -> list[Piece]:
+    def _in_think_tags(
+        self, previous: ChatSegment | None, anchor: ChatSegment, absent: list[TextRef], is_taught: bool
+    ) -> list[ChatSegment]:
         """A thought that even the last reply loses follows the generation prompt, in `<think>` tags."""
         (part, *others), prompt = absent, self._prompt(previous)
         if others or part.key not in (THINK, REASONING) or not self.template.knows_think_tags:
@@ -133,9 +146,12 @@ class _Chat:
         opening, thought, closing, _ = think_tags(content)
         given, lacking, written = _divided(prompt, anchor.before)
         opening = "" if "<think>" in prompt else opening if "<think>" in opening else "<think>\n"
-        return [Piece(given + lacking + opening, thought, part), anchor._replace(before=closing + written.lstrip())]
+        return [
+            ChatSegment(given + lacking + opening, thought, part),
+            anchor._replace(before=closing + written.lstrip()),
+        ]
 
-    def _closing(self, piece: Piece, gap: str) -> int:
+    def _closing(self, piece: ChatSegment, gap: str) -> int:
         """How much of a gap without a stop token the model writes, such as the tag that closes a call."""
         reply = without(self.messages[piece.part.place], [RESULTS])
         if piece.part.key == "tool_calls":
@@ -148,17 +164,17 @@ class _Chat:
         shared = shared if shared == closing else _HALF_MARK.sub("", shared)
         return spaces + len(shared) if shared else 0
 
-    def _prompt(self, previous: Piece | None) -> str:
+    def _prompt(self, previous: ChatSegment | None) -> str:
         after_tool = previous is not None and (
             self._speaker(previous) in TOOL_ROLES or previous.part.key == "tool_calls"
         )
         return self.template.prompt(after_tool, self.options)
 
-    def _speaker(self, piece: Piece) -> str:
+    def _speaker(self, piece: ChatSegment) -> str:
         return "tool" if piece.part.key == RESULTS else str(self.messages[piece.part.place]["role"])
 
 
-def _in_order(pieces: list[Piece]) -> Iterator[tuple[Piece | None, Piece, Piece | None, Span]]:
+def _in_order(pieces: list[ChatSegment]) -> Iterator[tuple[ChatSegment | None, ChatSegment, ChatSegment | None, Span]]:
     """Each with its neighbours, and where its text lies."""
     end = 0
     for previous, piece, following in zip([None, *pieces], pieces, [*pieces[1:], None], strict=False):

@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from plait.data.files.json_text import json_value, number_typed_as
-from plait.data.files.opening import File
-from plait.data.files.row import Row, too_large
+from plait.data.files.json_text import number_typed_as, parse_json
+from plait.data.files.opening import DataFile
+from plait.data.files.row import SourceRow, row_too_large
 from plait.errors import Refusal, first_line
 from plait.limits import DEPTH, ROW_CHARACTERS
 
 BATCH_ROWS = 256
 
 
-def arrow_file_rows(file: File, is_parquet: bool) -> Iterator[Row]:
+def arrow_file_rows(file: DataFile, is_parquet: bool) -> Iterator[SourceRow]:
     with file.bytes() as raw:
         file.refuse_stand_in(raw)
         size = file.path.stat().st_size
@@ -33,7 +33,7 @@ def arrow_file_rows(file: File, is_parquet: bool) -> Iterator[Row]:
             else:
                 batches = pa.ipc.open_stream(raw)
             for row in batch_rows(file.name, batches, 1):
-                yield Row(row.place, row.fields, raw.tell() / size)
+                yield SourceRow(row.place, row.fields, raw.tell() / size)
         except pa.ArrowException as error:
             raise Refusal(
                 f"{file.name}: this isn't a whole {'Parquet' if is_parquet else 'Arrow'} file ({first_line(error)}). "
@@ -41,18 +41,18 @@ def arrow_file_rows(file: File, is_parquet: bool) -> Iterator[Row]:
             ) from None
 
 
-def _rows_at_once(file: File, metadata: Any) -> int:
+def _rows_at_once(file: DataFile, metadata: Any) -> int:
     """By the sizes that the file declares, so that large rows are refused before they are unpacked."""
     largest, first = 1, 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         largest = max(largest, group.total_byte_size // max(1, group.num_rows))
         if largest > 2 * ROW_CHARACTERS:
-            raise too_large(f"{file.name}, {'at or after ' * (group.num_rows > 1)}row {first}")
+            raise row_too_large(f"{file.name}, {'at or after ' * (group.num_rows > 1)}row {first}")
         first += group.num_rows
     return max(1, min(BATCH_ROWS, ROW_CHARACTERS // largest))
 
 
-def batch_rows(name: str, batches: Iterable[Any], total: int) -> Iterator[Row]:
+def batch_rows(name: str, batches: Iterable[Any], total: int) -> Iterator[SourceRow]:
     number = 0
     for whole in batches:
         if any(_depth(field.type) >= DEPTH for field in whole.schema):
@@ -67,7 +67,7 @@ def batch_rows(name: str, batches: Iterable[Any], total: int) -> Iterator[Row]:
             if batch.nbytes > ROW_CHARACTERS:
                 for index in range(len(batch)):
                     if batch.slice(index, 1).nbytes > ROW_CHARACTERS:
-                        raise too_large(f"{name}, row {number + index + 1}")
+                        raise row_too_large(f"{name}, row {number + index + 1}")
             try:
                 rows = batch.to_pylist()
                 for fields in rows:
@@ -78,7 +78,7 @@ def batch_rows(name: str, batches: Iterable[Any], total: int) -> Iterator[Row]:
                 raise Refusal(f"{name}, {span}: a value can't be read ({first_line(error)}). Mend it.") from None
             for fields in rows:
                 number += 1
-                yield Row(f"{name}, row {number}", fields, min(1.0, number / total))
+                yield SourceRow(f"{name}, row {number}", fields, min(1.0, number / total))
 
 
 def _depth(kind: Any) -> int:
@@ -103,7 +103,7 @@ def _cleaned(value: Any, kind: Any) -> Any:
     if value is None:
         return None
     if _is_json(kind):
-        return json_value(value)
+        return parse_json(value)
     if pa.types.is_struct(kind):
         # Arrow gives every object the keys of all the others, and a chat template would print them.
         return {each.name: _cleaned(value[each.name], each.type) for each in kind if value[each.name] is not None}

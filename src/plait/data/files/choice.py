@@ -6,10 +6,10 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from plait.data.files.listing import format_of
-from plait.data.files.opening import File
-from plait.data.files.splits import Split
-from plait.errors import Refusal, Undecided, some
+from plait.data.files.listing import file_format
+from plait.data.files.opening import DataFile
+from plait.data.files.splits import SplitRequest
+from plait.errors import Refusal, Undecided, list_some
 
 EVERY_SPLIT = "all"
 
@@ -21,15 +21,15 @@ _NO_ROWS = re.compile(
 
 
 @dataclass(frozen=True)
-class Choice:
+class FileSelector:
     path: Path
-    split: Split
+    split: SplitRequest
 
-    def among(self, found: list[File]) -> list[File]:
+    def among(self, found: list[DataFile]) -> list[DataFile]:
         is_folder = self.path.is_dir()
         files = [file for file in found if self._can_read(file, is_folder)]
         if not files:
-            others = f", only {some([file.name for file in found])}" if found else ""
+            others = f", only {list_some([file.name for file in found])}" if found else ""
             raise Refusal(
                 f"{self._place} has no data files{others}. It needs JSON, CSV, TSV, Parquet, Arrow or "
                 ".txt files: unpack archives, and name files with other endings by a glob."
@@ -42,12 +42,12 @@ class Choice:
         self._check_unreadable([file for file in found if not self._can_read(file, is_folder)], chosen)
         return chosen
 
-    def _can_read(self, file: File, is_folder: bool) -> bool:
-        return bool(format_of(file.name)) if is_folder else file.path.suffix not in (".part", ".crdownload")
+    def _can_read(self, file: DataFile, is_folder: bool) -> bool:
+        return bool(file_format(file.name)) if is_folder else file.path.suffix not in (".part", ".crdownload")
 
-    def _of_split(self, files: list[File], is_folder: bool) -> list[File]:
+    def _of_split(self, files: list[DataFile], is_folder: bool) -> list[DataFile]:
         split = self.split
-        by_split: dict[str | None, list[File]] = {}
+        by_split: dict[str | None, list[DataFile]] = {}
         for file in files:
             by_split.setdefault(self._word(file), []).append(file)
         words = [word for word in by_split if word]
@@ -59,16 +59,16 @@ class Choice:
             return [file for file in files if self._word(file) in (None, *split.wanted)]
         return by_split[split.among(self._place, words)]
 
-    def _check_prose(self, chosen: list[File]) -> None:
-        prose = [file.name for file in chosen if format_of(file.name) == "prose"]
+    def _check_prose(self, chosen: list[DataFile]) -> None:
+        prose = [file.name for file in chosen if file_format(file.name) == "prose"]
         if 0 < len(prose) < len(chosen):
-            suffix = next(file.path.suffix for file in chosen if format_of(file.name) != "prose")
+            suffix = next(file.path.suffix for file in chosen if file_format(file.name) != "prose")
             raise Refusal(
-                f"{self._place} holds plain text ({some(prose, 2)}) beside files of rows, and it may be notes or "
+                f"{self._place} holds plain text ({list_some(prose, 2)}) beside files of rows, and it may be notes or "
                 f"data. Name the files with a glob, such as *{suffix}"
             )
 
-    def _check_others(self, others: list[File], chosen: list[File]) -> None:
+    def _check_others(self, others: list[DataFile], chosen: list[DataFile]) -> None:
         """`blood-test.csv` may be no split, but `qa-test.csv` beside `qa-train.csv` is one."""
         if self.split.name:
             return
@@ -76,14 +76,14 @@ class Choice:
         if doubtful := [file.name for file in others if self._frame(file) not in frames or self._is_wanted(file)]:
             word = next(filter(None, map(self._word, chosen)), "train")
             raise self._undecided(
-                f"The names in {self._place} leave open whether {some(doubtful)} "
-                f"{'are' if doubtful[1:] else 'is'} to be read beside {some([file.name for file in chosen])}.\n"
+                f"The names in {self._place} leave open whether {list_some(doubtful)} "
+                f"{'are' if doubtful[1:] else 'is'} to be read beside {list_some([file.name for file in chosen])}.\n"
                 f"To read every file, set {self._with(EVERY_SPLIT)}\n"
                 f"To leave {'them' if doubtful[1:] else 'it'} out, name the files, or set {self._with(word)}",
                 chosen,
             )
 
-    def _check_unreadable(self, others: list[File], chosen: list[File]) -> None:
+    def _check_unreadable(self, others: list[DataFile], chosen: list[DataFile]) -> None:
         """A file with the stem of one that is read is its source or its copy."""
         stems, words = {_stem(file) for file in chosen}, set(map(self._word, chosen))
         others = [file for file in others if not _NO_ROWS.fullmatch(file.path.name) and _stem(file) not in stems]
@@ -95,24 +95,24 @@ class Choice:
             root = chosen[0].path.parents[chosen[0].name.count("/")]
             pattern = root / "**" / f"*{chosen[0].path.suffix}"
             raise self._undecided(
-                f"{self._place} holds {some([file.name for file in others])}, which may be data, but not in a form "
+                f"{self._place} holds {list_some([file.name for file in others])}, which may be data, but not in a form "
                 "that plait reads. Unpack or convert such files, finish their download, or give them their format's "
                 f"ending. To leave them out, name the others, as in {shlex.quote(f'{self.split.key}={pattern}')}",
                 chosen,
             )
 
-    def _is_wanted(self, file: File) -> bool:
+    def _is_wanted(self, file: DataFile) -> bool:
         """Of an evaluation's words only one is taken, but `train` and `training` mean the same."""
         return self.split.is_training and self._word(file) in self.split.wanted
 
-    def _word(self, file: File) -> str | None:
-        if format_of(file.name) != "prose":
+    def _word(self, file: DataFile) -> str | None:
+        if file_format(file.name) != "prose":
             return self.split.word_in(file.name)
         # Documents have titles, and `the-great-train-robbery.txt` is no split: here the word must stand alone.
         parts = [re.sub(r"[-_]?\d.*", "", part) for part in re.split(r"[/.]", file.name.lower())]
         return next((part for part in reversed(parts) if self.split.word_in(part) == part), None)
 
-    def _frame(self, file: File) -> tuple[str, str] | None:
+    def _frame(self, file: DataFile) -> tuple[str, str] | None:
         """What stands before and after a name's split word, without the numbers of shards."""
         word, parts = self._word(file), re.split(r"[/.]", file.name.lower())
         part = next((part for part in reversed(parts) if word and self.split.word_in(part) == word), None)
@@ -121,7 +121,7 @@ class Choice:
         before, _, after = part.rpartition(word)
         return re.sub(r"[\d\W_]", "", before), re.sub(r"\d.*|[\W_]", "", after)
 
-    def _undecided(self, message: str, chosen: list[File]) -> Undecided:
+    def _undecided(self, message: str, chosen: list[DataFile]) -> Undecided:
         return Undecided(message, {"path": [str(file.path) for file in chosen]})
 
     def _with(self, split: str) -> str:
@@ -133,6 +133,6 @@ class Choice:
         return f"{self.split.key}={self.path}"
 
 
-def _stem(file: File) -> str:
+def _stem(file: DataFile) -> str:
     """`shard.001` and `shard.002` have none in common."""
     return re.sub(r"(\.[a-z]\w*)?(\.(gz|gzip|bz2|xz|zstd?))?$", "", file.name.lower(), count=1)

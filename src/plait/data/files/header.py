@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Final
 
-from plait.data.files.opening import File
+from plait.data.files.opening import DataFile
 from plait.data.files.row import Knows
-from plait.errors import Refusal, some
+from plait.errors import Refusal, list_some
 
 DELIMITERS = ",;\t|"
 _RECORDS_SEARCHED = 30
@@ -23,12 +23,12 @@ class Header:
     is_spaced: bool = False  # typed with a space after each delimiter
 
 
-def find_header(file: File, lines: list[str], usual: str, knows: Knows, numbered: bool) -> Header | None:
+def find_header(file: DataFile, lines: list[str], usual: str, knows: Knows, numbered: bool) -> Header | None:
     """None for a table with nothing in it. `usual` is the delimiter that the file's name suggests."""
     delimiters = list(dict.fromkeys(usual + DELIMITERS))
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', lines[0], re.IGNORECASE)):
         delimiters, lines = [declared[1]], ["\n", *lines[1:]]
-    readings = [(delimiter, _records(lines, delimiter)) for delimiter in delimiters]
+    readings = [(delimiter, _first_records(lines, delimiter)) for delimiter in delimiters]
     if not all(records for _, records in readings):
         return None
     known = [] if numbered else [(each, found) for each, records in readings if (found := _known(records, knows))]
@@ -36,7 +36,7 @@ def find_header(file: File, lines: list[str], usual: str, knows: Knows, numbered
         delimiter, (line, cells) = min(known, key=lambda found: (found[1][0], -len(_filled(found[1][1]))))
         return _named(file, delimiter, line, cells, lines)
     if "\t" in delimiters:
-        readings.append(("\t", _records(lines, "\t", quoted=False)))
+        readings.append(("\t", _first_records(lines, "\t", quoted=False)))
     delimiter, records = max(readings, key=lambda reading: _regularity(reading[1], reading[0] == usual))
     line, cells = _below_titles(records, numbered)
     if numbered:
@@ -46,7 +46,7 @@ def find_header(file: File, lines: list[str], usual: str, knows: Knows, numbered
     return _named(file, delimiter, line, cells, lines)
 
 
-def _records(lines: list[str], delimiter: str, quoted: bool = True) -> list[_Record]:
+def _first_records(lines: list[str], delimiter: str, quoted: bool = True) -> list[_Record]:
     quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
     records, start = [], 1
@@ -102,7 +102,7 @@ def _looks_like_name(cell: str) -> bool:
     return len(cell) <= 40 and len(cell.split()) <= 4 and not re.fullmatch(r"[\d\W]+|.*[.?!。]", cell, re.DOTALL)
 
 
-def _named(file: File, delimiter: str, line: int, cells: list[str], lines: list[str]) -> Header:
+def _named(file: DataFile, delimiter: str, line: int, cells: list[str], lines: list[str]) -> Header:
     names = [cell.strip() for cell in cells]
     while not names[-1]:
         names.pop()
@@ -119,6 +119,6 @@ def _no_header(place: str, first: list[str], rows: list[list[str]]) -> Refusal:
     roles = ("prompt", "completion") if len(longest) > 1 else ("text",)
     guess = " ".join(f"data.columns.{role}={number}" for role, number in zip(roles, longest, strict=True))
     return Refusal(
-        f"{place}: the table has no header row. Its first cells are {some(shown, 8)}. "
+        f"{place}: the table has no header row. Its first cells are {list_some(shown, 8)}. "
         f"Add a header, or name the columns by number, such as {guess}"
     )

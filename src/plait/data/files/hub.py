@@ -8,12 +8,12 @@ from typing import Any
 import datasets
 
 from plait.data.files.arrow import BATCH_ROWS, batch_rows
-from plait.data.files.row import Row
-from plait.data.files.splits import Split
-from plait.errors import Refusal, first_line, some
+from plait.data.files.row import SourceRow
+from plait.data.files.splits import SplitRequest
+from plait.errors import Refusal, first_line, list_some
 
 
-def from_hub(place: str, name: str, config: str | None, revision: str | None, split: Split) -> Any:
+def from_hub(place: str, name: str, config: str | None, revision: str | None, split: SplitRequest) -> Any:
     with _explained(place, "No such file is here. For a hub name, check the network, and `hf auth login` if gated."):
         builder = _builder(place, name, config, revision)
         # Before the download, which may be long. Only a builder made from the cache, offline, has no data files.
@@ -23,19 +23,19 @@ def from_hub(place: str, name: str, config: str | None, revision: str | None, sp
         return builder.as_dataset(split=chosen)
 
 
-def from_disk(place: str, folder: Path, split: Split) -> Any:
+def from_disk(place: str, folder: Path, split: SplitRequest) -> Any:
     with _explained(place, "Save it again with save_to_disk."):
         saved = datasets.load_from_disk(str(folder))
         return saved[split.among(place, saved)] if isinstance(saved, dict) else saved
 
 
-def paths_in_card(place: str, folder: Path, config: str | None, split: Split) -> list[Path]:
+def paths_in_card(place: str, folder: Path, config: str | None, split: SplitRequest) -> list[Path]:
     with _explained(place, "Check the `configs` in its README.md, or name the files with a glob."):
         by_split = {str(name): paths for name, paths in _builder(place, str(folder), config).config.data_files.items()}
         return [Path(path) for path in by_split[split.among(place, by_split)]]
 
 
-def dataset_rows(name: str, dataset: Any) -> Iterator[Row]:
+def dataset_rows(name: str, dataset: Any) -> Iterator[SourceRow]:
     return batch_rows(name, dataset.with_format("arrow").iter(BATCH_ROWS), len(dataset))
 
 
@@ -47,7 +47,7 @@ def _builder(place: str, path: str, config: str | None, revision: str | None = N
         if config in configs or (config is None and len(configs) < 2):
             raise
         lack = f"has no config named {config}" if config else "needs a config"
-        raise Refusal(f"{place} {lack}. It has {some(configs, 12)}: name one as its `config`.") from None
+        raise Refusal(f"{place} {lack}. It has {list_some(configs, 12)}: name one as its `config`.") from None
 
 
 @contextmanager

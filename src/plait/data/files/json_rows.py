@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from plait.data.files.json_text import PIECE, Extent, decoder, is_too_deep
-from plait.data.files.opening import File, Text
-from plait.data.files.row import Knows, Row, too_large
-from plait.data.files.splits import Split
-from plait.errors import Refusal, Undecided, some
+from plait.data.files.json_text import PIECE, ValueScanner, decoder, is_too_deep
+from plait.data.files.opening import DataFile, TextStream
+from plait.data.files.row import Knows, SourceRow, row_too_large
+from plait.data.files.splits import SplitRequest
+from plait.errors import Refusal, Undecided, list_some
 from plait.limits import DEPTH, ROW_CHARACTERS, ROW_VALUES
 
 _CHUNK = 2**18
@@ -23,7 +23,7 @@ _MOST_BEFORE_ROWS = 50_000  # values of an object that is too large for a row, b
 _TOO_LARGE = object()
 
 
-def json_rows(file: File, knows: Knows, split: Split) -> Iterator[Row]:
+def json_rows(file: DataFile, knows: Knows, split: SplitRequest) -> Iterator[SourceRow]:
     with file.text() as text:
         cursor = _Cursor(file, text)
         if cursor.peek() == "{" and (keys := _wrapper_keys(cursor, knows, split)) is not None:
@@ -35,7 +35,7 @@ def json_rows(file: File, knows: Knows, split: Split) -> Iterator[Row]:
                 yield cursor.row()
 
 
-def _wrapper_keys(cursor: "_Cursor", knows: Knows, split: Split) -> list[str] | None:
+def _wrapper_keys(cursor: "_Cursor", knows: Knows, split: SplitRequest) -> list[str] | None:
     """The keys under which the first object holds rows: none if it is too large to tell, None if it is a row itself."""
     first, end = cursor.look()
     if first is _TOO_LARGE:
@@ -53,13 +53,13 @@ def _wrapper_keys(cursor: "_Cursor", knows: Knows, split: Split) -> list[str] | 
     return known or [key for key in lists if key in _WRAPPER_KEYS or len(lists) == 1] or None
 
 
-def _unwrapped(cursor: "_Cursor", keys: list[str], knows: Knows, split: Split) -> Iterator[Row]:
+def _unwrapped(cursor: "_Cursor", keys: list[str], knows: Knows, split: SplitRequest) -> Iterator[SourceRow]:
     place, is_wrapper, passed = cursor.place, False, count()
-    remedy = f"If it is a wrapper, put its rows under one of the keys {some(_WRAPPER_KEYS, 6)}."
+    remedy = f"If it is a wrapper, put its rows under one of the keys {list_some(_WRAPPER_KEYS, 6)}."
 
     def pass_over(key: str) -> None:
         if not (is_wrapper or keys or split.word_in(key) == key) and next(passed) > _MOST_BEFORE_ROWS:
-            raise too_large(place, remedy)
+            raise row_too_large(place, remedy)
         cursor.value()
 
     for _ in cursor.members("}"):
@@ -74,7 +74,7 @@ def _unwrapped(cursor: "_Cursor", keys: list[str], knows: Knows, split: Split) -
                 if holds_rows and not keys and key in split.wanted:
                     keys = [key]  # one split is enough
                 if not (holds_rows or is_wrapper or keys) and knows([key]):
-                    raise too_large(place)
+                    raise row_too_large(place)
                 if not holds_rows and keys and keys[0] in split.wanted and not split.name:
                     _check_other_list(cursor, key, keys[0], knows, split)
             if holds_rows:
@@ -83,10 +83,10 @@ def _unwrapped(cursor: "_Cursor", keys: list[str], knows: Knows, split: Split) -
             else:
                 pass_over(key)
     if not is_wrapper:
-        raise too_large(place, remedy)
+        raise row_too_large(place, remedy)
 
 
-def _check_other_list(cursor: "_Cursor", key: str, chosen: str, knows: Knows, split: Split) -> None:
+def _check_other_list(cursor: "_Cursor", key: str, chosen: str, knows: Knows, split: SplitRequest) -> None:
     if split.word_in(key) is None and isinstance(first := cursor.look()[0], dict) and knows(list(first)):
         raise Undecided(
             f"{cursor.place}: the rows under {key[:40]!r} would be left out, beside those under {chosen!r}. Put them "
@@ -95,7 +95,7 @@ def _check_other_list(cursor: "_Cursor", key: str, chosen: str, knows: Knows, sp
         )
 
 
-def _holds_rows(key: str, first: Any, knows: Knows, split: Split) -> bool:
+def _holds_rows(key: str, first: Any, knows: Knows, split: SplitRequest) -> bool:
     if split.word_in(key) == key:
         return key in split.wanted
     return isinstance(first, dict) and (key in _WRAPPER_KEYS or knows(list(first)))
@@ -104,7 +104,7 @@ def _holds_rows(key: str, first: Any, knows: Knows, split: Split) -> bool:
 class _Cursor:
     """A position in a stream of JSON, which holds little more than the next value in memory."""
 
-    def __init__(self, file: File, text: Text) -> None:
+    def __init__(self, file: DataFile, text: TextStream) -> None:
         self.file, self._text = file, text
         self._buffer, self._at, self._line, self._share = "", 0, 1, 0.0
 
@@ -136,17 +136,17 @@ class _Cursor:
         self._at += 1
         return key
 
-    def row(self) -> Row:
+    def row(self) -> SourceRow:
         place, fields = self.place, self.value()
         if not isinstance(fields, dict):
             kind = _KINDS.get(type(fields), "number")
             raise Refusal(f'{place}: a JSON {kind}. Each row must be an object, as {{"text": "..."}} is.')
-        return Row(place, fields, self._share)
+        return SourceRow(place, fields, self._share)
 
     def value(self) -> Any:
         value, size = self.look()
         if value is _TOO_LARGE:
-            raise too_large(self.place)
+            raise row_too_large(self.place)
         span = (self._at, self._at + size)
         if self._buffer.count("[", *span) + self._buffer.count("{", *span) > DEPTH and is_too_deep(value):
             raise self._too_deep()
@@ -182,7 +182,7 @@ class _Cursor:
 
     def _is_within_limits(self) -> bool:
         """Read on to the end of the next value, or of the file, without decoding it."""
-        extent, size = Extent(), 0
+        extent, size = ValueScanner(), 0
         while size <= ROW_CHARACTERS and extent.values <= ROW_VALUES:
             piece = self._buffer[self._at + size : self._at + size + PIECE]
             if extent.ends_in(piece) if piece else not self._read_on():

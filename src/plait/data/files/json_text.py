@@ -27,10 +27,10 @@ def number_typed_as(typed: str, value: float | None = None) -> float:
 decoder = json.JSONDecoder(parse_float=number_typed_as)
 
 
-def json_value(text: str) -> Any:
+def parse_json(text: str) -> Any:
     """Of JSON that lies as text in a row. Raises `ValueError`."""
     if len(text) > ROW_VALUES:
-        extent = Extent()
+        extent = ValueScanner()
         any(extent.ends_in(text[start : start + PIECE]) for start in range(0, len(text), PIECE))
         if extent.values > ROW_VALUES:
             raise ValueError(f"it has more than {ROW_VALUES:,} values")
@@ -53,7 +53,7 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-class Extent:
+class ValueScanner:
     """Finds a long value's end piece by piece. Decoding it would take 20 times its size, before it could be refused."""
 
     def __init__(self) -> None:

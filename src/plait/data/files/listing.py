@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from plait.data.files.opening import File
+from plait.data.files.opening import DataFile
 from plait.errors import Refusal, nearest
 
 _FORMATS = {
@@ -22,11 +22,11 @@ _JUNK = re.compile(
 )
 
 
-def format_of(name: str) -> str | None:
+def file_format(name: str) -> str | None:
     return _FORMATS.get(Path(_PACKED.sub("", name.lower())).suffix[1:])
 
 
-def files_at(place: str, path: Path) -> list[File]:
+def files_at(place: str, path: Path) -> list[DataFile]:
     """All the files, whatever their split or format, in the order in which people count: part2 before part10."""
     try:
         if path.is_dir():
@@ -35,14 +35,14 @@ def files_at(place: str, path: Path) -> list[File]:
             root, paths = path.parent, [path]
         else:
             root, paths = _matches(place, path)
-        for each in (each for each in paths if root != path or format_of(each.name)):
+        for each in (each for each in paths if root != path or file_format(each.name)):
             if not each.exists():
                 raise Refusal(f"{place}: {each} is a link to a file that is gone. Mend or remove it.")
             if not each.is_file():
                 raise Refusal(f"{place}: {each} is a pipe or a device, which can't be read twice. Save it to a file.")
     except OSError as error:
         raise Refusal(f"{place}: {error.filename} can't be read ({error.strerror}). Check its permissions.") from None
-    return sorted((File(each, str(each.relative_to(root))) for each in paths), key=_natural_order)
+    return sorted((DataFile(each, str(each.relative_to(root))) for each in paths), key=_natural_order)
 
 
 def _in_folder(folder: Path) -> list[Path]:
@@ -81,6 +81,6 @@ def _is_junk(path: Path) -> bool:
     return bool(_HIDDEN.match(path.name) or _JUNK.fullmatch(path.name) or is_of_datasets)
 
 
-def _natural_order(file: File) -> tuple[list[str | int], str]:
+def _natural_order(file: DataFile) -> tuple[list[str | int], str]:
     parts = re.split(r"(\d+)", file.name.lower())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], file.name

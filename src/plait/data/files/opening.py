@@ -39,7 +39,7 @@ _NOT_TEXT = {
 
 
 @dataclass(frozen=True)
-class File:
+class DataFile:
     path: Path
     name: str  # for messages
 
@@ -59,12 +59,12 @@ class File:
             raise Refusal(f"{self.name}: {cause}") from None
 
     @contextmanager
-    def text(self, errors: str = "strict") -> Iterator["Text"]:
+    def text(self, errors: str = "strict") -> Iterator["TextStream"]:
         with self.bytes() as raw:
             unpacked = _unpacked(raw)
             self.refuse_stand_in(unpacked, _STAND_INS | _NOT_TEXT)
             try:
-                with Text(unpacked, raw, errors) as text:
+                with TextStream(unpacked, raw, errors) as text:
                     yield text
             except UnicodeDecodeError as error:
                 raise Refusal(
@@ -96,7 +96,7 @@ class File:
         return line
 
 
-class Text(io.TextIOWrapper):
+class TextStream(io.TextIOWrapper):
     """A file's text, in which every kind of line end is a newline."""
 
     def __init__(self, unpacked: IO[bytes], raw: io.BufferedReader, errors: str) -> None:

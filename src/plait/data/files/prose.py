@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from plait.data.files.opening import File
-from plait.data.files.row import Row
+from plait.data.files.opening import DataFile
+from plait.data.files.row import SourceRow
 
 PIECE_SIZE = 100_000
 _LONGEST_LEAD_IN = 64
@@ -12,7 +12,7 @@ _LONGEST_LEAD_IN = 64
 _CUTS = [re.compile(f"(?s).*{cut}") for cut in (r"\w(?= \w)", r"\S\n(?=\w)", r"\w(?=[^\w\s])", r"\S(?=\s)")]
 
 
-def prose_rows(file: File) -> Iterator[Row]:
+def prose_rows(file: DataFile) -> Iterator[SourceRow]:
     with file.text() as text:
         rest, line, lead_in = "", 1, None
         while True:
@@ -22,7 +22,7 @@ def prose_rows(file: File) -> Iterator[Row]:
             piece, rest = rest[:cut], rest[cut:]
             file.refuse_nul(piece, line)
             if goes_on or lead_in or piece.strip():
-                yield Row(file.line(line), {"text": piece}, text.share(), lead_in, goes_on)
+                yield SourceRow(file.line(line), {"text": piece}, text.share(), lead_in, goes_on)
             if not goes_on:
                 return
             line += piece.count("\n")

@@ -11,7 +11,7 @@ Knows = Callable[[Sequence[str]], bool]  # whether training rows can be made fro
 
 
 @dataclass(frozen=True)
-class Row:
+class SourceRow:
     place: str  # for messages: "train.jsonl, line 3"
     fields: dict[str, Any]
     share: float  # how much of the source has been read, roughly, from 0 to 1
@@ -19,6 +19,8 @@ class Row:
     goes_on: bool = False  # another piece of the same plain text follows
 
 
-def too_large(place: str, remedy: str = "Split it into smaller rows, or save long documents as .txt files.") -> Refusal:
+def row_too_large(
+    place: str, remedy: str = "Split it into smaller rows, or save long documents as .txt files."
+) -> Refusal:
     limit = f"{ROW_CHARACTERS // 2**20} MiB or {ROW_VALUES:,} values"
     return Refusal(f"{place}: the row is larger than the limit of {limit}. {remedy}")

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plait.data.files.choice import Choice
+from plait.data.files.choice import FileSelector
 from plait.data.files.json_rows import json_rows
-from plait.data.files.listing import files_at, format_of
-from plait.data.files.opening import File
+from plait.data.files.listing import file_format, files_at
+from plait.data.files.opening import DataFile
 from plait.data.files.prose import prose_rows
-from plait.data.files.row import Knows, Row
-from plait.data.files.splits import Split
+from plait.data.files.row import Knows, SourceRow
+from plait.data.files.splits import SplitRequest
 from plait.data.files.tables import table_rows
-from plait.data.watching import Stamps, stamp
-from plait.errors import Refusal, Undecided, some
+from plait.data.watching import FileStamps, stamp
+from plait.errors import Refusal, Undecided, list_some
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        return some(self.files or [self.path], 2)
+        return list_some(self.files or [self.path], 2)
 
     @property
     def place(self) -> str:
@@ -55,7 +55,9 @@ class Source:
     def check(self) -> None:
         """Refuse what can be refused without reading rows or importing anything slow."""
         if not self._is_local:
-            if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.path) or (format_of(self.path) and "/" not in self.path):
+            if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.path) or (
+                file_format(self.path) and "/" not in self.path
+            ):
                 remedy = "Download it first." if "://" in self.path else "Check the path."
                 raise Refusal(f"{self.place} is neither a file here nor a hub name, such as openai/gsm8k. {remedy}")
         elif self._has_card or self._is_saved:
@@ -64,7 +66,7 @@ class Source:
             with self.blamed():
                 self._files()
 
-    def stamps(self) -> Stamps:
+    def stamps(self) -> FileStamps:
         """Unlike `identity`, they differ after a change that has been undone. A hub's files stay as they are."""
         return {str(file.path): stamp(file.path) for file in self._all_files()} if self._is_local else {}
 
@@ -76,7 +78,7 @@ class Source:
             parts = [(file.name, _content(file)) for file in self._all_files(tell=True)]
         return hashlib.sha256(repr((self.config, self._split.wanted, parts)).encode()).hexdigest()
 
-    def rows(self, knows: Knows, numbered: bool = False) -> Iterator[Row]:
+    def rows(self, knows: Knows, numbered: bool = False) -> Iterator[SourceRow]:
         """`knows` helps to find a table's header; with `numbered` there is none, and columns are "0", "1" and so on."""
         if not self._is_local or self._is_saved:
             from plait.data.files.hub import dataset_rows
@@ -89,12 +91,14 @@ class Source:
         for file, size in zip(files, sizes, strict=True):
             rows = self._rows_of(file, knows, numbered)
             if len(files) > 1:
-                rows = (Row(r.place, r.fields, (done + r.share * size) / total, r.lead_in, r.goes_on) for r in rows)
+                rows = (
+                    SourceRow(r.place, r.fields, (done + r.share * size) / total, r.lead_in, r.goes_on) for r in rows
+                )
             yield from rows
             done += size
 
-    def _rows_of(self, file: File, knows: Knows, numbered: bool) -> Iterator[Row]:
-        match kind := format_of(file.name):
+    def _rows_of(self, file: DataFile, knows: Knows, numbered: bool) -> Iterator[SourceRow]:
+        match kind := file_format(file.name):
             case "csv" | "tsv":
                 return table_rows(file, "," if kind == "csv" else "\t", knows, numbered)
             case "prose":
@@ -105,18 +109,18 @@ class Source:
                 return arrow_file_rows(file, is_parquet=kind == "parquet")
         return json_rows(file, knows, self._split)
 
-    def _all_files(self, tell: bool = False) -> list[File]:
+    def _all_files(self, tell: bool = False) -> list[DataFile]:
         if self._is_saved:
-            return [file for file in files_at(self.place, Path(self.path)) if format_of(file.name)]
+            return [file for file in files_at(self.place, Path(self.path)) if file_format(file.name)]
         return self._files(tell)
 
-    def _files(self, tell: bool = False) -> list[File]:
+    def _files(self, tell: bool = False) -> list[DataFile]:
         path = Path(self.path)
         if self._has_card:
             from plait.data.files.hub import paths_in_card
 
             return [
-                File(each, os.path.relpath(each, path))
+                DataFile(each, os.path.relpath(each, path))
                 for each in paths_in_card(self.place, path, self.config, self._split)
             ]
         files = files_at(self.place, path)
@@ -126,18 +130,18 @@ class Source:
             return self._listed()
         if path.is_file():
             return files
-        chosen = Choice(path, self._split).among(files)
-        others = {file.name for file in files if format_of(file.name)} - {file.name for file in chosen}
+        chosen = FileSelector(path, self._split).among(files)
+        others = {file.name for file in files if file_format(file.name)} - {file.name for file in chosen}
         if tell and others:
-            log.info("%s: left out %s, by the splits in the files' names.", self.place, some(sorted(others)))
+            log.info("%s: left out %s, by the splits in the files' names.", self.place, list_some(sorted(others)))
         return chosen
 
-    def _listed(self) -> list[File]:
+    def _listed(self) -> list[DataFile]:
         root = os.path.commonpath([Path(name).parent for name in self.files])
         for name in self.files:
             if [file.path for file in files_at(f"{self.key}={name}", Path(name))] != [Path(name)]:
                 raise Refusal(f"{self.key} has {name} in a `path` that lists files. Make it a source of its own.")
-        return [File(Path(name), os.path.relpath(name, root)) for name in self.files]
+        return [DataFile(Path(name), os.path.relpath(name, root)) for name in self.files]
 
     def _dataset(self) -> Any:
         if self._is_local:
@@ -150,8 +154,8 @@ class Source:
         return from_hub(self.place, self.path, self.config, self.revision, self._split)
 
     @property
-    def _split(self) -> Split:
-        return Split(self.key, self.split)
+    def _split(self) -> SplitRequest:
+        return SplitRequest(self.key, self.split)
 
     @property
     def _is_local(self) -> bool:
@@ -167,7 +171,7 @@ class Source:
         """Whether this is a folder in the hub's layout, whose README says which files make each config and split."""
         if self._is_saved or not self._holds("README.md"):
             return False
-        with File(Path(self.path, "README.md"), f"{self.path}/README.md").bytes() as card:
+        with DataFile(Path(self.path, "README.md"), f"{self.path}/README.md").bytes() as card:
             return bool(re.match(rb"(?s)---(?:(?!\n---).)*?\nconfigs:", card.read(2**22)))
 
     def _holds(self, name: str) -> bool:
@@ -175,7 +179,7 @@ class Source:
         return not self.files and os.path.isfile(Path(self.path, name))  # noqa: PTH113
 
 
-def _content(file: File) -> str:
+def _content(file: DataFile) -> str:
     with file.bytes() as raw:
         if file.path.stat().st_size > _LARGEST_HASHED:
             return f"{file.path} {stamp(file.path)}"

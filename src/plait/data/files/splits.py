@@ -4,14 +4,14 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from plait.errors import Refusal, some
+from plait.errors import Refusal, list_some
 
 _TRAIN = ("train", "training")
 _EVAL = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing")  # the most fitting first
 
 
 @dataclass(frozen=True)
-class Split:
+class SplitRequest:
     key: str
     name: str | None
 
@@ -38,7 +38,7 @@ class Split:
                 return word
         raise Refusal(
             f"{place} has no split named {self.name or self.wanted[0]}. "
-            f"It has {some(sorted(splits), 12) or 'none'}: name one as its `split`."
+            f"It has {list_some(sorted(splits), 12) or 'none'}: name one as its `split`."
         )
 
 

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Final
 
 from plait.data.files.header import DELIMITERS, Header, find_header
-from plait.data.files.opening import File, Text
-from plait.data.files.row import Knows, Row, too_large
+from plait.data.files.opening import DataFile, TextStream
+from plait.data.files.row import Knows, SourceRow, row_too_large
 from plait.errors import Refusal
 from plait.limits import ROW_CHARACTERS, ROW_VALUES
 
@@ -17,7 +17,7 @@ _QUOTING = 'A cell with a delimiter, a line break or a quote in it must be in qu
 _WELL_QUOTED = re.compile(r'[^"]*|"(?:[^"]++|"")*+"')
 
 
-def table_rows(file: File, usual_delimiter: str, knows: Knows, numbered: bool) -> Iterator[Row]:
+def table_rows(file: DataFile, usual_delimiter: str, knows: Knows, numbered: bool) -> Iterator[SourceRow]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_CHARACTERS))  # it can only be set for the whole process
     header = find_header(file, _head(file), usual_delimiter, knows, numbered)
     if header is None:
@@ -35,7 +35,7 @@ def table_rows(file: File, usual_delimiter: str, knows: Knows, numbered: bool) -
                     f"{width}. {remedy}"
                 )
             if numbered or stripped[:width] != names:  # concatenated files repeat the header
-                yield Row(place, _fields(names, cells), text.share())
+                yield SourceRow(place, _fields(names, cells), text.share())
 
 
 def _fields(names: list[str], cells: list[str]) -> dict[str, str]:
@@ -47,7 +47,7 @@ def _fields(names: list[str], cells: list[str]) -> dict[str, str]:
 class _Lines:
     """A table's lines, counted, and refused once too many characters have gone into one row."""
 
-    def __init__(self, file: File, text: Text) -> None:
+    def __init__(self, file: DataFile, text: TextStream) -> None:
         self._file, self._text, self._count = file, text, 0
         self.start_row()
 
@@ -59,9 +59,11 @@ class _Lines:
             self._count += 1
             self._room -= len(line)
             if self._room < 0:
-                raise too_large(self.place, "Close the quote that is open here, or split the row into smaller ones.")
+                raise row_too_large(
+                    self.place, "Close the quote that is open here, or split the row into smaller ones."
+                )
             if len(line) > ROW_VALUES and max(map(line.count, DELIMITERS)) > ROW_VALUES:
-                raise too_large(self.place)
+                raise row_too_large(self.place)
             self._file.refuse_nul(line, self._count)
             yield line.removeprefix("\ufeff")
 
@@ -71,7 +73,7 @@ class _Lines:
             self.start_row()
 
 
-def _head(file: File) -> list[str]:
+def _head(file: DataFile) -> list[str]:
     head, size = [], 0
     with file.text() as text:
         for line in islice(_Lines(file, text).singly(), _HEAD_LINES):
@@ -81,7 +83,7 @@ def _head(file: File) -> list[str]:
     return head
 
 
-def _has_raw_quotes(file: File, header: Header) -> bool:
+def _has_raw_quotes(file: DataFile, header: Header) -> bool:
     """Whether this is a TSV in which quotes are text: every line is a whole row, and some quote breaks CSV's rules.
 
     One such quote anywhere decides what `"Yes"` means everywhere, so this takes a pass of its own.

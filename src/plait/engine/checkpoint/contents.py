@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from plait.engine.checkpoint.folder import Damaged
-from plait.engine.export.description import Description, read_files, write_files
+from plait.engine.checkpoint.folder import DamagedCheckpoint
+from plait.engine.export.description import ExportMetadata, read_files, write_files
 from plait.errors import Refusal
 
 STATE_FILE = "state.pt"
@@ -26,7 +26,7 @@ def state_key(name: str, key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointState:
     weights: list[str]
     dtypes: dict[str, torch.dtype]
     repeats: dict[str, list[str]]
@@ -38,21 +38,23 @@ class Contents:
     """The digest of the files in which the weights under an adapter were left."""
 
     @classmethod
-    def read(cls, folder: Path) -> "Contents":
+    def read(cls, folder: Path) -> "CheckpointState":
         try:
             return cls(**unpack((folder / STATE_FILE).read_bytes()))
         except (pickle.UnpicklingError, FileNotFoundError):
-            raise Damaged(folder, f"{STATE_FILE} isn't plain data, and plait runs no code from files") from None
+            raise DamagedCheckpoint(
+                folder, f"{STATE_FILE} isn't plain data, and plait runs no code from files"
+            ) from None
 
-    def write(self, folder: Path, description: Description) -> list[Path]:
+    def write(self, folder: Path, description: ExportMetadata) -> list[Path]:
         (folder / STATE_FILE).write_bytes(pack(vars(self)))
         write_files(folder / MODEL_FOLDER, description.files)
         write_files(folder / _TOKENIZER_FOLDER, description.tokenizer_files)
         return [folder / STATE_FILE, *filter(Path.is_file, folder.glob("description/**/*"))]
 
-    def description(self, folder: Path) -> Description:
+    def description(self, folder: Path) -> ExportMetadata:
         files, tokenizer_files = (read_files(folder / inner) for inner in (MODEL_FOLDER, _TOKENIZER_FOLDER))
-        return Description(self.dtypes, self.repeats, files, tokenizer_files)
+        return ExportMetadata(self.dtypes, self.repeats, files, tokenizer_files)
 
 
 def pack(value: Any) -> bytes:

@@ -19,7 +19,7 @@ Digests = dict[str, dict[str, Any]]
 """Each file's bytes and SHA-256."""
 
 
-class Damaged(Refusal):
+class DamagedCheckpoint(Refusal):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(path, reason)
         self.path, self.reason = path, reason
@@ -87,12 +87,12 @@ def verify(path: Path, rank: int = 0, ranks: int = 1) -> None:
 def _verify(path: Path, rank: int, ranks: int) -> None:
     for name, digest in sorted(_read_manifest(path).items(), key=lambda item: (item[1]["bytes"], item[0]))[rank::ranks]:
         if not (file := path / name).is_file():
-            raise Damaged(path, f"{name} is missing")
+            raise DamagedCheckpoint(path, f"{name} is missing")
         status = file.stat()
         if status.st_size != digest["bytes"]:
-            raise Damaged(path, f"{name} has {status.st_size:,} bytes, not {digest['bytes']:,}")
+            raise DamagedCheckpoint(path, f"{name} has {status.st_size:,} bytes, not {digest['bytes']:,}")
         if _known_sha256(file, status.st_ino, status.st_ctime_ns) != digest["sha256"]:
-            raise Damaged(path, f"{name} has changed since it was written")
+            raise DamagedCheckpoint(path, f"{name} has changed since it was written")
 
 
 def remove(path: Path) -> None:
@@ -116,9 +116,9 @@ def _read_manifest(path: Path) -> Digests:
                 name: {"bytes": int(own["bytes"]), "sha256": own["sha256"]} for name, own in manifest["files"].items()
             }
     except FileNotFoundError:
-        raise Damaged(path, f"it has no {MANIFEST}, so it was never written to its end") from None
+        raise DamagedCheckpoint(path, f"it has no {MANIFEST}, so it was never written to its end") from None
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise Damaged(path, f"its {MANIFEST} can't be read") from None
+        raise DamagedCheckpoint(path, f"its {MANIFEST} can't be read") from None
     raise Refusal(f"The checkpoint {path} has format {found}, and this plait reads up to {FORMAT}. Upgrade plait.")
 
 

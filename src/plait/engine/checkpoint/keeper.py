@@ -11,23 +11,23 @@ import torch
 import torch.distributed as dist
 
 from plait.distributed import background
-from plait.distributed.collectives import everywhere, from_first, together
+from plait.distributed.collectives import all_gather_call, run_on_all, run_on_rank0
 from plait.distributed.memory import free_memory
 from plait.distributed.mesh import Mesh
-from plait.engine.base import Base, check_base
-from plait.engine.build import Built
+from plait.engine.base import BaseWeights, check_base
+from plait.engine.build import ParallelModel
 from plait.engine.checkpoint import folder
-from plait.engine.checkpoint.contents import Contents, plain_copy, weight_key
+from plait.engine.checkpoint.contents import CheckpointState, plain_copy, weight_key
 from plait.engine.checkpoint.optimizer import Parameters, check_optimizer, describe_optimizer, restore_optimizer
-from plait.engine.checkpoint.shards import Shard, Shards, write_shards
-from plait.engine.export.description import Description
-from plait.engine.passes import Passes
-from plait.engine.update import Updater
-from plait.errors import Refusal, some, writing
-from plait.models.token_rows import ROWS
-from plait.models.tree import tensor_at
-from plait.plan.box import Box
-from plait.plan.table import Entry, local
+from plait.engine.checkpoint.shards import SliceReader, TensorSlice, write_slices
+from plait.engine.export.description import ExportMetadata
+from plait.engine.passes import StepRunner
+from plait.engine.update import MasterOptimizer
+from plait.errors import Refusal, list_some, writing
+from plait.models.token_rows import TOKEN_ROWS
+from plait.models.tree import get_tensor
+from plait.plan.box import Region
+from plait.plan.table import ParamSpec, to_local
 
 log = logging.getLogger("plait")
 
@@ -40,10 +40,10 @@ _ONLY_THE_SAME = "A checkpoint loads only into the same model, with the same hea
 class _Snapshot:
     """One rank's part of a checkpoint."""
 
-    contents: Contents
+    contents: CheckpointState
     optimizer: str | None
     parameters: Parameters
-    shards: list[Shard]
+    shards: list[TensorSlice]
 
     def can_be_copied(self) -> bool:
         """With offload, the state itself may take most of the host's memory."""
@@ -54,22 +54,22 @@ class _Snapshot:
 
 
 @dataclass(frozen=True)
-class Keeper:
-    built: Built
+class Checkpointer:
+    built: ParallelModel
     mesh: Mesh
-    passes: Passes
-    updater: Updater | None
-    describe: Callable[[], Description]
-    base: Base
+    passes: StepRunner
+    updater: MasterOptimizer | None
+    describe: Callable[[], ExportMetadata]
+    base: BaseWeights
 
-    def save(self, path: Path, extra: Any, is_waited_for: bool) -> background.Task:
+    def save(self, path: Path, extra: Any, is_waited_for: bool) -> background.BackgroundTask:
         background.finish()
         with writing("The checkpoint", path):
             _agree_on("save", path)
-            snapshot = everywhere("save", lambda: self._snapshot(extra))
-            if copies := all(together("save", lambda: not is_waited_for and snapshot.can_be_copied())):
-                everywhere("save", snapshot.copy_to_host)
-            staging = together("save", lambda: folder.begin(path) if self.mesh.rank == 0 else path)[0]
+            snapshot = run_on_all("save", lambda: self._snapshot(extra))
+            if copies := all(all_gather_call("save", lambda: not is_waited_for and snapshot.can_be_copied())):
+                run_on_all("save", snapshot.copy_to_host)
+            staging = all_gather_call("save", lambda: folder.begin(path) if self.mesh.rank == 0 else path)[0]
         task = background.start(lambda group: self._write(snapshot, staging, path, group))
         if not copies:
             if not is_waited_for:
@@ -80,30 +80,32 @@ class Keeper:
     def load(self, path: Path) -> Any:
         background.finish()
         _agree_on("load", path)
-        path = from_first("load", lambda: folder.locate(path))
-        everywhere("load", lambda: folder.verify(path, self.mesh.rank, self.mesh.size))
-        contents, stored = everywhere("load", lambda: self._open(path))
-        everywhere("load", lambda: self._restore(contents, stored))
+        path = run_on_rank0("load", lambda: folder.locate(path))
+        run_on_all("load", lambda: folder.verify(path, self.mesh.rank, self.mesh.size))
+        contents, stored = run_on_all("load", lambda: self._open(path))
+        run_on_all("load", lambda: self._restore(contents, stored))
         return contents.extra
 
     @property
-    def _entries(self) -> list[Entry]:
+    def _entries(self) -> list[ParamSpec]:
         return [entry for entry in self.built.table.values() if entry.saved and entry.name not in self.base.names]
 
-    def _weight(self, entry: Entry, box: Box, own: Box) -> Shard:
-        return Shard(weight_key(entry.name), entry.shape, box, local(tensor_at(self.built.root, entry.path))[own.index])
+    def _weight(self, entry: ParamSpec, box: Region, own: Region) -> TensorSlice:
+        return TensorSlice(
+            weight_key(entry.name), entry.shape, box, to_local(get_tensor(self.built.root, entry.path))[own.index]
+        )
 
     def _snapshot(self, extra: Any) -> _Snapshot:
         rank, updater = self.mesh.rank, self.updater
         parameters, shards = describe_optimizer(updater, rank) if updater else ({}, [])
         for entry in self._entries:
-            shards += [self._weight(entry, own.box, own.holders[rank]) for own in entry.rectangles if own.owner == rank]
-            if not entry.rectangles and rank == 0:
+            shards += [self._weight(entry, own.box, own.holders[rank]) for own in entry.chunks if own.owner == rank]
+            if not entry.chunks and rank == 0:
                 empty = torch.empty(entry.shape, dtype=entry.dtype)
-                shards.append(Shard(weight_key(entry.name), entry.shape, Box.whole(entry.shape), empty))
+                shards.append(TensorSlice(weight_key(entry.name), entry.shape, Region.whole(entry.shape), empty))
         training = {"updates": updater.updates, "loss_scale": updater.loss_scale.state()} if updater else None
         names = [entry.name for entry in self._entries]
-        contents = Contents(
+        contents = CheckpointState(
             names, {}, {}, self.passes.random_state(), training, plain_copy("`extra`", extra), self.base.digest
         )
         kind = type(updater.optimizer).__name__ if updater and updater.optimizer else None
@@ -120,27 +122,27 @@ class Keeper:
 
         try:
             with writing("The checkpoint", path):
-                optimizers = together("save", lambda: (snapshot.optimizer, snapshot.parameters), group)
-                files = write_shards(staging, snapshot.shards, group)
+                optimizers = all_gather_call("save", lambda: (snapshot.optimizer, snapshot.parameters), group)
+                files = write_slices(staging, snapshot.shards, group)
                 snapshot.shards.clear()
-                everyones = together("save", lambda: finish_own(files, optimizers), group)
+                everyones = all_gather_call("save", lambda: finish_own(files, optimizers), group)
                 digests = {name: digest for own in everyones for name, digest in own.items()}
-                together("save", lambda: folder.commit(staging, path, digests) if is_first else None, group)
+                all_gather_call("save", lambda: folder.commit(staging, path, digests) if is_first else None, group)
         except Exception:
             snapshot.shards.clear()
             shutil.rmtree(staging, ignore_errors=True)
             raise
 
-    def _open(self, path: Path) -> tuple[Contents, Shards]:
+    def _open(self, path: Path) -> tuple[CheckpointState, SliceReader]:
         """Whatever is refused, is refused before a value has changed."""
-        contents, stored = Contents.read(path), Shards(path)
+        contents, stored = CheckpointState.read(path), SliceReader(path)
         saved = set(contents.weights)
         entries = self._to_load(contents)
         own = {entry.name for entry in entries}
         if missing := sorted(own - saved):
-            raise Refusal(f"The checkpoint {path} lacks this engine's {some(missing)}. {_ONLY_THE_SAME}")
+            raise Refusal(f"The checkpoint {path} lacks this engine's {list_some(missing)}. {_ONLY_THE_SAME}")
         if foreign := sorted(saved - own - self.base.names):
-            raise Refusal(f"The checkpoint {path} has {some(foreign)}, which this engine lacks. {_ONLY_THE_SAME}")
+            raise Refusal(f"The checkpoint {path} has {list_some(foreign)}, which this engine lacks. {_ONLY_THE_SAME}")
         for entry in entries:
             if (shape := stored.blank(weight_key(entry.name)).shape) != entry.shape:
                 raise Refusal(
@@ -152,14 +154,18 @@ class Keeper:
             check_optimizer(self.updater, contents.training)
         return contents, stored
 
-    def _to_load(self, contents: Contents) -> list[Entry]:
+    def _to_load(self, contents: CheckpointState) -> list[ParamSpec]:
         """Rows of tokens that were frozen under the checkpoint's adapters keep the values that they start with."""
         saved, has_stepped = set(contents.weights), bool(self.updater and self.updater.updates)
-        return [entry for entry in self._entries if has_stepped or entry.name in saved or not entry.name.endswith(ROWS)]
+        return [
+            entry
+            for entry in self._entries
+            if has_stepped or entry.name in saved or not entry.name.endswith(TOKEN_ROWS)
+        ]
 
-    def _restore(self, contents: Contents, stored: Shards) -> None:
+    def _restore(self, contents: CheckpointState, stored: SliceReader) -> None:
         rank, entries = self.mesh.rank, self._to_load(contents)
-        stored.fill(self._weight(entry, own.box, own.local) for entry in entries for own in entry.held_by(rank))
+        stored.fill(self._weight(entry, own.box, own.local) for entry in entries for own in entry.shards_of(rank))
         self.passes.restore_random_state(contents.random)
         if self.updater:
             training = contents.training or {"parameters": {}, "updates": 0, "loss_scale": None}
@@ -168,8 +174,8 @@ class Keeper:
 
 
 def _completed(
-    contents: Contents, optimizers: list[tuple[str | None, Parameters]], description: Description
-) -> Contents:
+    contents: CheckpointState, optimizers: list[tuple[str | None, Parameters]], description: ExportMetadata
+) -> CheckpointState:
     kind = next((kind for kind, _ in optimizers if kind), None)
     parameters = {name: state for _, own in optimizers for name, state in own.items()}
     training = contents.training and contents.training | {"optimizer": kind, "parameters": parameters}
@@ -177,7 +183,7 @@ def _completed(
 
 
 def _agree_on(call: str, path: Path) -> None:
-    paths = together(call, lambda: path)
+    paths = all_gather_call(call, lambda: path)
     if other := next((other for other in paths if other != paths[0]), None):
         raise Refusal(
             f"One rank gave `{call}` {paths[0]}, and another {other}. All ranks share one checkpoint: pass one path."

@@ -15,17 +15,17 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from plait import compat
-from plait.engine.checkpoint.folder import Damaged
+from plait.engine.checkpoint.folder import DamagedCheckpoint
 from plait.errors import first_line
-from plait.plan.box import Box
+from plait.plan.box import Region
 
 
-class Shard(NamedTuple):
+class TensorSlice(NamedTuple):
     """`values` are the region `box` of the tensor `key`, which has `shape`."""
 
     key: str
     shape: tuple[int, ...]
-    box: Box
+    box: Region
     values: torch.Tensor
 
     @property
@@ -33,9 +33,9 @@ class Shard(NamedTuple):
         return dcp.ChunkStorageMetadata(torch.Size(self.box.start), torch.Size(self.box.size))
 
 
-def write_shards(folder: Path, shards: list[Shard], group: dist.ProcessGroup) -> list[Path]:
+def write_slices(folder: Path, shards: list[TensorSlice], group: dist.ProcessGroup) -> list[Path]:
     """The ranks' shards cover each tensor once. Returns the files that this rank has written."""
-    writer = _Writer(folder, sync_files=False)
+    writer = _StreamingWriter(folder, sync_files=False)
     try:
         dcp.save({}, storage_writer=writer, planner=_Saving(shards), process_group=group)
     except dcp.CheckpointException as failed:
@@ -43,7 +43,7 @@ def write_shards(folder: Path, shards: list[Shard], group: dist.ProcessGroup) ->
     return [*folder.glob(f"__{group.rank()}_*"), *([folder / ".metadata"] if group.rank() == 0 else [])]
 
 
-class Shards:
+class SliceReader:
     """Reads any region, and takes no collective to do so."""
 
     def __init__(self, folder: Path) -> None:
@@ -51,7 +51,7 @@ class Shards:
             with (folder / ".metadata").open("rb") as file:
                 metadata = _MetadataUnpickler(file).load()
         except (pickle.UnpicklingError, FileNotFoundError) as error:
-            raise Damaged(folder, f"its .metadata can't be read ({first_line(error)})") from None
+            raise DamagedCheckpoint(folder, f"its .metadata can't be read ({first_line(error)})") from None
         self._stored: dict[str, Any] = metadata.state_dict_metadata
         self._reader = dcp.FileSystemReader(folder)
         self._reader.set_up_storage_reader(metadata, is_coordinator=False)
@@ -61,16 +61,16 @@ class Shards:
 
     def whole(self, key: str) -> torch.Tensor:
         values = torch.empty_like(self.blank(key), device="cpu")
-        self.fill([Shard(key, tuple(values.shape), Box.whole(values.shape), values)])
+        self.fill([TensorSlice(key, tuple(values.shape), Region.whole(values.shape), values)])
         return values
 
-    def fill(self, shards: Iterable[Shard]) -> None:
+    def fill(self, shards: Iterable[TensorSlice]) -> None:
         for shard in shards:
             items = create_read_items_for_chunk_list(shard.key, self._stored[shard.key], [shard.chunk])
             self._reader.read_data(dcp.LoadPlan(items), _Loading(shard.values)).wait()
 
 
-class _Writer(dcp.FileSystemWriter):
+class _StreamingWriter(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """It would record the folder's path, which doesn't stay the same."""
 
@@ -96,7 +96,7 @@ def _save(values: Any, file: BinaryIO) -> None:
 
 
 class _Saving(dcp.DefaultSavePlanner):
-    def __init__(self, shards: list[Shard]) -> None:
+    def __init__(self, shards: list[TensorSlice]) -> None:
         super().__init__(flatten_state_dict=False)
         self._shards = {MetadataIndex(shard.key, shard.box.start): shard for shard in shards}
 
@@ -115,7 +115,7 @@ def _with_own_storage(values: torch.Tensor) -> torch.Tensor:
     return values.new_empty(0).set_(values.untyped_storage()[start : start + values.nbytes]).view(values.shape)
 
 
-def _write_item(index: MetadataIndex, shard: Shard) -> dcp.WriteItem:
+def _write_item(index: MetadataIndex, shard: TensorSlice) -> dcp.WriteItem:
     data = TensorWriteData(shard.chunk, TensorProperties(shard.values.dtype), torch.Size(shard.shape))
     return dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data)
 

@@ -9,31 +9,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from plait.engine.estimate.counts import Counter, Counts, Running, total
-from plait.engine.estimate.demand import Demand
-from plait.engine.estimate.division import Division, Splits, guessed_splits
-from plait.engine.trial import Way
-from plait.kernels.attention import BY_ROW
-from plait.kernels.flash import SHORTEST_KEPT
+from plait.engine.estimate.counts import Counts, ModuleCounter, RunMode, sum_counts
+from plait.engine.estimate.demand import Workload
+from plait.engine.estimate.division import TensorSplits, TPShape, guessed_splits
+from plait.engine.trial import ExecutionConfig
+from plait.kernels.attention import VARLEN_ATTENTION
+from plait.kernels.flash import MIN_SAVED_SEQLEN
 from plait.layout import Layout
 from plait.models.adapters import Adapters
-from plait.models.tree import count_parameters, find_trunk, head_name, hidden_width
+from plait.models.tree import count_parameters, find_layers, get_hidden_size, head_name
 from plait.parallel.compile import is_worth_compiling
-from plait.parallel.pipeline.cuts import costs_of, refuse_too_many_stages, stage_starts
-from plait.parallel.recompute import spread
+from plait.parallel.pipeline.cuts import layer_costs, refuse_too_many_stages, stage_starts
+from plait.parallel.recompute import select_evenly
 
 
-class Stage(NamedTuple):
+class StageStats(NamedTuple):
     blocks: Counts
     replayed: Counts
     """Those of them that are recomputed."""
     replays: int
 
 
-class Holding(NamedTuple):
+class RankStats(NamedTuple):
     """What one rank of a pipeline has."""
 
-    stages: tuple[Stage, ...]
+    stages: tuple[StageStats, ...]
     blocks: Counts
     block: Counts
     """The largest."""
@@ -45,7 +45,7 @@ class Holding(NamedTuple):
     """The trained parameters that the pipeline's other end holds too."""
 
 
-class _Parts(NamedTuple):
+class _ModelCounts(NamedTuple):
     kinds: list[Counts]
     table: Counts
     head: Counts
@@ -54,26 +54,26 @@ class _Parts(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Anatomy:
+class ModelStats:
     """Before a probe has given `way` and `splits`, the fast paths and the likeliest splits are taken to hold."""
 
     model: Any
     dtype: torch.dtype
     device: str
-    demand: Demand
+    demand: Workload
     adapters: Adapters | None = None
-    way: Way | None = None
-    splits: Splits | None = None
-    _parts: dict[tuple[Division, bool], _Parts] = field(default_factory=dict, init=False)
-    _holdings: dict[tuple[Any, ...], dict[int, Holding]] = field(default_factory=dict, init=False)
+    way: ExecutionConfig | None = None
+    splits: TensorSplits | None = None
+    _parts: dict[tuple[TPShape, bool], _ModelCounts] = field(default_factory=dict, init=False)
+    _holdings: dict[tuple[Any, ...], dict[int, RankStats]] = field(default_factory=dict, init=False)
 
     @cached_property
     def blocks(self) -> list[str]:
-        return find_trunk(self.model)
+        return find_layers(self.model)
 
     @cached_property
     def width(self) -> int:
-        return hidden_width(self.model)
+        return get_hidden_size(self.model)
 
     @cached_property
     def is_tied(self) -> bool:
@@ -108,7 +108,7 @@ class Anatomy:
     def least_state(self) -> float:
         """The bytes of weights, gradients and optimizer state, if no rank held any of them twice."""
         own = self.holdings(Layout())[0]
-        counts, master = total([own.blocks, own.root]), max(4, self.dtype.itemsize)
+        counts, master = sum_counts([own.blocks, own.root]), max(4, self.dtype.itemsize)
         return master * (2 + self.demand.moments) * counts.trained + self.dtype.itemsize * counts.frozen
 
     def is_compiled(self, layout: Layout) -> bool:
@@ -116,16 +116,19 @@ class Anatomy:
 
     def keeps_attention(self, replayed: Counts, length: float) -> bool:
         """Whether recomputed blocks keep flash attention's output, and so needn't run it again."""
-        return self.device != "cpu" and self.dtype.itemsize == 2 and length >= SHORTEST_KEPT and not replayed.scores
+        return self.device != "cpu" and self.dtype.itemsize == 2 and length >= MIN_SAVED_SEQLEN and not replayed.scores
 
-    def holdings(self, layout: Layout, starts: tuple[int, ...] | None = None) -> dict[int, Holding]:
+    def holdings(self, layout: Layout, starts: tuple[int, ...] | None = None) -> dict[int, RankStats]:
         """By place in the pipeline. `starts` has the blocks before each stage, where a plan has cuts of its own."""
-        division, is_compiled = Division.of(layout), self.is_compiled(layout)
+        division, is_compiled = TPShape.of(layout), self.is_compiled(layout)
         refuse_too_many_stages(layout, len(self.blocks))
         starts = starts or (stage_starts(self._costs, layout) if layout.pipeline > 1 else (0,))
         key = (division, layout.pipeline, starts, layout.recompute)
         if key not in self._holdings:
-            parts, replayed = self._divided(division, is_compiled), set(spread(self.blocks, layout.recompute or 0))
+            parts, replayed = (
+                self._divided(division, is_compiled),
+                set(select_evenly(self.blocks, layout.recompute or 0)),
+            )
             spans = [self.blocks[start:stop] for start, stop in pairwise([*starts, len(self.blocks)])]
             self._holdings[key] = {
                 rank: self._holding(parts, spans[rank :: layout.pipeline], replayed, rank, layout.pipeline)
@@ -133,39 +136,46 @@ class Anatomy:
             }
         return self._holdings[key]
 
-    def _holding(self, parts: _Parts, spans: list[list[str]], replayed: set[str], rank: int, ranks: int) -> Holding:
+    def _holding(
+        self, parts: _ModelCounts, spans: list[list[str]], replayed: set[str], rank: int, ranks: int
+    ) -> RankStats:
         def of(names: list[str]) -> list[Counts]:
             return [parts.kinds[self._kind_of[name]] for name in names]
 
         again = [[name for name in span if name in replayed] for span in spans]
-        stages = [Stage(total(of(span)), total(of(own)), len(own)) for span, own in zip(spans, again, strict=True)]
+        stages = [
+            StageStats(sum_counts(of(span)), sum_counts(of(own)), len(own))
+            for span, own in zip(spans, again, strict=True)
+        ]
         largest = max((own for span in spans for own in of(span)), key=lambda own: own[:2], default=Counts())
         is_first, is_last = rank == 0, rank == ranks - 1
         ends = [parts.table, parts.rest] * is_first + [parts.head] * is_last + [parts.tied] * (is_first or is_last)
-        return Holding(
+        return RankStats(
             tuple(stages),
-            total(stage.blocks for stage in stages),
+            sum_counts(stage.blocks for stage in stages),
             largest,
-            total(ends),
-            total([parts.table, parts.tied] * is_first),
-            total([parts.head, parts.tied]) if is_last and self._head and self.demand.reads_logits else None,
+            sum_counts(ends),
+            sum_counts([parts.table, parts.tied] * is_first),
+            sum_counts([parts.head, parts.tied]) if is_last and self._head and self.demand.reads_logits else None,
             parts.tied.trained * (is_first != is_last),
         )
 
-    def _divided(self, division: Division, is_compiled: bool) -> _Parts:
+    def _divided(self, division: TPShape, is_compiled: bool) -> _ModelCounts:
         if (division, is_compiled) not in self._parts:
             is_eager = self.way.attention == "eager" if self.way else None
-            running = Running(self.dtype.itemsize, self.device == "cpu", is_compiled, self.demand.has_dropout, is_eager)
+            running = RunMode(self.dtype.itemsize, self.device == "cpu", is_compiled, self.demand.has_dropout, is_eager)
             splits = self._splits if division.inner > 1 else {}
-            counter = Counter(self.model, self.width, division, splits, self._low_ranks, running)
+            counter = ModuleCounter(self.model, self.width, division, splits, self._low_ranks, running)
             ends = {end: counter.weights(named) for end, named in self._ends.items()}
             if self._head:
-                ends["head"] = total([ends["head"], counter.head(self._head, self.model.get_submodule(self._head))])
+                ends["head"] = sum_counts(
+                    [ends["head"], counter.head(self._head, self.model.get_submodule(self._head))]
+                )
             for name, tokens in self.adapters.rows.items() if self.adapters else ():
                 end = "head" if name == self._head else "tied" if self.is_tied else "table"
-                ends[end] = total([ends[end], Counts(trained=len(tokens) * self.width)])
+                ends[end] = sum_counts([ends[end], Counts(trained=len(tokens) * self.width)])
             kinds = [counter.block(name) for name in self._kinds.values()]
-            self._parts[division, is_compiled] = _Parts(kinds, **ends)
+            self._parts[division, is_compiled] = _ModelCounts(kinds, **ends)
         return self._parts[division, is_compiled]
 
     @cached_property
@@ -204,10 +214,10 @@ class Anatomy:
 
     @cached_property
     def _costs(self) -> tuple[float, ...]:
-        return costs_of(self.model)
+        return layer_costs(self.model)
 
     @cached_property
-    def _splits(self) -> Splits:
+    def _splits(self) -> TensorSplits:
         return guessed_splits(self.model) if self.splits is None else self.splits
 
     @cached_property
@@ -216,5 +226,5 @@ class Anatomy:
 
     @cached_property
     def _compiles_when_whole(self) -> bool:
-        is_by_row = self.way.attention == BY_ROW if self.way else not isinstance(self.model, nn.Sequential)
+        is_by_row = self.way.attention == VARLEN_ATTENTION if self.way else not isinstance(self.model, nn.Sequential)
         return is_by_row and is_worth_compiling(self.model, Layout(), self.dtype, self.device)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from plait.engine.estimate.division import Division, Splits
+from plait.engine.estimate.division import TensorSplits, TPShape
 from plait.models import linear, sizes
 from plait.models.roles import Roles, expert_weights
 from plait.names import leaf
-from plait.parallel.pipeline.cuts import used_experts
+from plait.parallel.pipeline.cuts import experts_per_token
 
 
 class Counts(NamedTuple):
@@ -45,13 +45,13 @@ class Counts(NamedTuple):
     """Of the values that a layer makes of a token."""
 
 
-def total(counts: Iterable[Counts]) -> Counts:
+def sum_counts(counts: Iterable[Counts]) -> Counts:
     *sums, largest, widest = zip(Counts(), *counts, strict=True)
     return Counts._make([*map(sum, sums), max(largest), max(widest)])
 
 
 @dataclass(frozen=True)
-class Running:
+class RunMode:
     """What besides its shapes decides the values that a block keeps."""
 
     itemsize: int
@@ -62,7 +62,7 @@ class Running:
     """Whether attention writes out its scores, if a probe has said."""
 
 
-class _Layer(NamedTuple):
+class _LinearCounts(NamedTuple):
     inputs: float
     outputs: float
     """Both as one rank sees them."""
@@ -70,23 +70,23 @@ class _Layer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Counter:
+class ModuleCounter:
     model: Any
     width: int
-    division: Division
-    splits: Splits
+    division: TPShape
+    splits: TensorSplits
     low_ranks: Mapping[str, int]
-    running: Running
+    running: RunMode
 
     def weights(self, named: Iterable[tuple[str, nn.Parameter]]) -> Counts:
-        return total(self._weight(name, parameter) for name, parameter in named)
+        return sum_counts(self._weight(name, parameter) for name, parameter in named)
 
     def block(self, name: str) -> Counts:
         modules = dict(self.model.get_submodule(name).named_modules(prefix=name))
         counts = [self.weights(modules[name].named_parameters(name)), Counts(calls=len(modules))]
         for own, module in modules.items():
             counts += [self._experts(own, module), *self._children(own, module)]
-        return total([*counts, *self._group(name, modules[name], {name: modules[name]})])  # it may be one layer
+        return sum_counts([*counts, *self._group(name, modules[name], {name: modules[name]})])  # it may be one layer
 
     def head(self, name: str, module: nn.Module) -> Counts:
         return self._layer(name, module).counts if linear.is_linear(module) else Counts()
@@ -117,23 +117,25 @@ class Counter:
         if closing is not None:
             opened, inner = sum(layer.outputs for layer in opening), layers[closing].inputs
             if is_attention:
-                yield self._attention(module, linear.inputs(stock[closing]), inner, opened, is_fused=not opening[1:])
+                yield self._attention(
+                    module, linear.in_features(stock[closing]), inner, opened, is_fused=not opening[1:]
+                )
             else:
                 values += self._between(module, opened, inner)
-        yield total([Counts(kept=values * self.running.itemsize), *(layer.counts for layer in layers.values())])
+        yield sum_counts([Counts(kept=values * self.running.itemsize), *(layer.counts for layer in layers.values())])
         for own, child in children.items():
             if "norm" in type(child).__name__.lower() and own != name:
                 alike = [layer.outputs for other, layer in layers.items() if leaf(other)[0] == leaf(own)[0]]
                 yield self._norm(child, alike[0] if is_attention and alike else self._stream)
 
-    def _layer(self, name: str, layer: nn.Module) -> _Layer:
+    def _layer(self, name: str, layer: nn.Module) -> _LinearCounts:
         division, split = self.division, self.splits.get(f"{name}.weight")
-        inputs, outputs = linear.inputs(layer) / division.outer, linear.outputs(layer) / division.outer
+        inputs, outputs = linear.in_features(layer) / division.outer, linear.out_features(layer) / division.outer
         opens = split is not None and split.dim == linear.output_dim(layer)
         if opens:
-            outputs = division.dealt(split, linear.outputs(layer))
+            outputs = division.dealt(split, linear.out_features(layer))
         elif split is not None:
-            inputs = division.dealt(split, linear.inputs(layer))
+            inputs = division.dealt(split, linear.in_features(layer))
         adapter = self.low_ranks.get(name, 0) * (inputs + outputs)
         weights, others = inputs * outputs * division.outer, division.inner - 1
         counts = Counts(
@@ -149,8 +151,8 @@ class Counter:
             sent = others * (inputs + outputs * division.is_cube)
             counts = counts._replace(sent=sent, weights_sent=others * stored, messages=2 * division.inner)
         elif split is not None and not opens:
-            counts = total([counts, self._sum(outputs)])
-        return _Layer(inputs, outputs, counts)
+            counts = sum_counts([counts, self._sum(outputs)])
+        return _LinearCounts(inputs, outputs, counts)
 
     def _sum(self, width: float) -> Counts:
         """Round a ring, once to add up and once to hand out."""
@@ -193,7 +195,7 @@ class Counter:
         if (found := expert_weights(module)) is None:
             return Counts()
         stacks = {own: module.get_parameter(own) for own in (*found[0], found[1])}
-        experts, used = len(stacks[found[1]]), used_experts(self.model)
+        experts, used = len(stacks[found[1]]), experts_per_token(self.model)
         held = {own: self._weight(f"{name}.{own}", stack) for own, stack in stacks.items()}
         widths = {own: (each.trained + each.frozen) / experts / self.width for own, each in held.items()}
         inner = widths.pop(found[1])
@@ -206,7 +208,7 @@ class Counter:
             stacked=trained,
             calls=4 * experts,
         )
-        return total([counts, self._sum(self.width)]) if f"{name}.{found[1]}" in self.splits else counts
+        return sum_counts([counts, self._sum(self.width)]) if f"{name}.{found[1]}" in self.splits else counts
 
     @property
     def _stream(self) -> float:

@@ -6,14 +6,14 @@ from math import ceil, sqrt
 from statistics import fmean, pstdev
 from typing import NamedTuple
 
-from plait.layout import Layout, grid_shape
+from plait.layout import Layout, tensor_mesh_shape
 
 _UNLUCKY = 2
 """Standard deviations by which a rank's tokens lie above their mean in the fullest step."""
 
 
 @dataclass(frozen=True)
-class Rows:
+class BatchStats:
     """Those of one step, over all ranks."""
 
     count: int
@@ -26,13 +26,13 @@ class Rows:
     """So many always share a micro-batch, as the two of a pair do."""
 
     @classmethod
-    def like(cls, lengths: Sequence[int], count: int, targets: float = 1.0, together: int = 1) -> "Rows":
+    def like(cls, lengths: Sequence[int], count: int, targets: float = 1.0, together: int = 1) -> "BatchStats":
         return cls(count, max(lengths), fmean(lengths), pstdev(lengths), targets, together)
 
 
 @dataclass(frozen=True)
-class Demand:
-    rows: Rows | None = None
+class Workload:
+    rows: BatchStats | None = None
     """An engine of a user's script doesn't know them before its first step."""
     longest_row: int = 0
     """That all the data has or may have, where `rows` are from a sample."""
@@ -46,11 +46,11 @@ class Demand:
     is_pretrained: bool = False
     tokenizer_size: int = 0
 
-    def at_worst(self, rows: Rows) -> Rows:
+    def at_worst(self, rows: BatchStats) -> BatchStats:
         return replace(rows, longest=max(rows.longest, self.longest_row))
 
 
-class MicroBatches(NamedTuple):
+class MicroBatchStats(NamedTuple):
     """Those of the busiest data rank. Tokens are those of one rank, which on a grid has only some lanes."""
 
     number: int
@@ -64,14 +64,14 @@ class MicroBatches(NamedTuple):
     """The length of a typical token's row."""
 
 
-def lanes_of(layout: Layout) -> int:
-    depth, side, _ = grid_shape(layout) or (1, 1, 1)
+def num_batch_shards(layout: Layout) -> int:
+    depth, side, _ = tensor_mesh_shape(layout) or (1, 1, 1)
     return depth * side
 
 
-def micro_batches(rows: Rows, layout: Layout, is_packed: bool = True) -> MicroBatches:
+def estimate_micro_batches(rows: BatchStats, layout: Layout, is_packed: bool = True) -> MicroBatchStats:
     """As `data/packing.py` makes them. Unless `is_packed`, each row has a forward pass to itself."""
-    lanes, budget = lanes_of(layout), layout.micro_batch_tokens or 1
+    lanes, budget = num_batch_shards(layout), layout.micro_batch_tokens or 1
     own = rows.together * ceil(rows.count / rows.together / layout.data_ranks)
     fewest = rows.together * ceil(lanes / rows.together) if is_packed else rows.together
     of_rows = rows.longest, rows.targets, rows.mean + rows.deviation**2 / rows.mean
@@ -79,11 +79,11 @@ def micro_batches(rows: Rows, layout: Layout, is_packed: bool = True) -> MicroBa
         each = min(own, max(fewest, budget // rows.longest // fewest * fewest) if is_packed else fewest)
         number, deepest = ceil(own / each), ceil(each / lanes)
         mean_depth = ((number - 1) * deepest + ceil((own - (number - 1) * each) / lanes)) / number
-        return MicroBatches(number, mean_depth * rows.mean, deepest * rows.longest, *of_rows)
+        return MicroBatchStats(number, mean_depth * rows.mean, deepest * rows.longest, *of_rows)
     # Dealing evens the ranks out, but only a rank that has several rows.
     typical = max(own * rows.mean, rows.mean + rows.deviation * (rows.count > 1))
     fullest = min(own * rows.longest, max(rows.longest, own * rows.mean + _UNLUCKY * sqrt(own) * rows.deviation))
     number = max(1, min(ceil(own / fewest), ceil(typical / budget)))
     tokens = max(typical / number / lanes, min(rows.longest, rows.mean + rows.deviation) * (lanes > 1))
     most = max(min(budget, fullest) / lanes, rows.longest * ceil(rows.together / lanes))
-    return MicroBatches(number, tokens, most, *of_rows)
+    return MicroBatchStats(number, tokens, most, *of_rows)

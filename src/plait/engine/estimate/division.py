@@ -7,28 +7,28 @@ from typing import Any
 
 from torch import nn
 
-from plait.layout import Layout, grid_shape
-from plait.parallel.tensor.guesses import guess_parts
+from plait.layout import Layout, tensor_mesh_shape
+from plait.parallel.tensor.guesses import infer_tp_regions
 from plait.plan.edits import Edits
 from plait.plan.plan import of_kind
 from plait.plan.split import Split
 
-Splits = Mapping[str, Split]
+TensorSplits = Mapping[str, Split]
 """By the name of the tensor."""
 
 
-def splits_in(edits: Edits) -> Splits:
+def splits_in(edits: Edits) -> TensorSplits:
     return {f"{module}.{split.tensor}": split for module, split in of_kind(edits, Split)}
 
 
-def guessed_splits(model: Any) -> Splits:
+def guessed_splits(model: Any) -> TensorSplits:
     """Those that the probe will try first."""
-    kinds = [] if isinstance(model, nn.Sequential) else guess_parts(model)
+    kinds = [] if isinstance(model, nn.Sequential) else infer_tp_regions(model)
     return splits_in([edit for guesses in kinds for part in guesses[0] for edit in part.edits])
 
 
 @dataclass(frozen=True)
-class Division:
+class TPShape:
     inner: int = 1
     """The ranks over which heads, inner widths and the vocabulary are dealt out."""
     outer: int = 1
@@ -39,8 +39,8 @@ class Division:
     """Those that divide the tokens outside the split parts."""
 
     @classmethod
-    def of(cls, layout: Layout) -> "Division":
-        if shape := grid_shape(layout):
+    def of(cls, layout: Layout) -> "TPShape":
+        if shape := tensor_mesh_shape(layout):
             return cls(shape[1], shape[2], shape[0], layout.tensor_mode == "3d")
         return cls(layout.tensor, stretches=layout.tensor if layout.sequence_parallel else 1)
 

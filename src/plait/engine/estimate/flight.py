@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from plait.parallel.pipeline.schedule import Phase, turns
+from plait.parallel.pipeline.schedule import Phase, compute_order
 
 
-class Flight(NamedTuple):
+class InFlight(NamedTuple):
     """As a backward pass begins."""
 
     held: tuple[int, ...]
@@ -20,25 +20,25 @@ class Flight(NamedTuple):
     is_last: bool
 
 
-def fullest_flights(schedule: str, rank: int, ranks: int, own_stages: int, micro_batches: int) -> list[Flight]:
+def peak_in_flight(schedule: str, rank: int, ranks: int, own_stages: int, micro_batches: int) -> list[InFlight]:
     # Only gpipe never settles into a pattern.
-    return _flights(
+    return _simulate_schedule(
         schedule, rank, ranks, own_stages, min(micro_batches, 2**12 if schedule == "gpipe" else 2 * ranks + 1)
     )
 
 
 @lru_cache(2**14)
-def _flights(schedule: str, rank: int, ranks: int, own_stages: int, micro_batches: int) -> list[Flight]:
+def _simulate_schedule(schedule: str, rank: int, ranks: int, own_stages: int, micro_batches: int) -> list[InFlight]:
     held, owed, has_sums = [0] * own_stages, 0, False
-    fullest: dict[tuple[int, bool, bool], Flight] = {}
-    for turn in turns(schedule, rank, ranks, own_stages * ranks, micro_batches):
+    fullest: dict[tuple[int, bool, bool], InFlight] = {}
+    for turn in compute_order(schedule, rank, ranks, own_stages * ranks, micro_batches):
         stage = turn.stage // ranks
         if turn.phase is Phase.FORWARD:
             held[stage] += 1
         elif turn.phase is Phase.WEIGHTS:
             owed, has_sums = owed - 1, True
         else:
-            now = Flight(tuple(held), stage, owed, has_sums, turn.number == micro_batches - 1)
+            now = InFlight(tuple(held), stage, owed, has_sums, turn.number == micro_batches - 1)
             kind = stage, has_sums, now.is_last
             fullest[kind] = max(fullest.get(kind, now), now, key=lambda flight: sum(flight.held) + flight.owed)
             held[stage] -= 1

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from plait.engine.estimate.anatomy import Anatomy, Holding, Stage
-from plait.engine.estimate.counts import Counts, total
-from plait.engine.estimate.demand import MicroBatches
-from plait.engine.estimate.division import Division
-from plait.engine.estimate.flight import Flight, fullest_flights
-from plait.engine.estimate.state import Sharding, returns_pages
+from plait.engine.estimate.anatomy import ModelStats, RankStats, StageStats
+from plait.engine.estimate.counts import Counts, sum_counts
+from plait.engine.estimate.demand import MicroBatchStats
+from plait.engine.estimate.division import TPShape
+from plait.engine.estimate.flight import InFlight, peak_in_flight
+from plait.engine.estimate.state import StateBytes, releases_freed_memory
 from plait.kernels.head import count_chunks
 from plait.layout import Layout
 
@@ -26,7 +26,7 @@ _GAPS = 0.05
 """Between tensors, as a share of them."""
 
 
-class Tensors(NamedTuple):
+class TensorBytes(NamedTuple):
     parameters: float = 0
     gradients: float = 0
     optimizer: float = 0
@@ -35,8 +35,8 @@ class Tensors(NamedTuple):
     """Those of collectives, and whatever else lives only for a moment."""
 
 
-class Memory(NamedTuple):
-    tensors: Tensors
+class MemoryEstimate(NamedTuple):
+    tensors: TensorBytes
     """On the device, at their peak."""
     process: float
     """What is resident besides, on the CPU."""
@@ -54,77 +54,79 @@ class Memory(NamedTuple):
         return self.on_device + self.host * self.is_cpu
 
 
-def memory_of_rank(
-    anatomy: Anatomy, layout: Layout, micro: MicroBatches, starts: tuple[int, ...] | None, rank: int
-) -> Memory:
+def estimate_rank_memory(
+    anatomy: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None, rank: int
+) -> MemoryEstimate:
     """By its place in the pipeline."""
-    sharding = Sharding.of(anatomy, layout, anatomy.rounds_frozen)
-    return _Rank(anatomy, layout, micro, anatomy.holdings(layout, starts)[rank], sharding).memory(rank)
+    sharding = StateBytes.of(anatomy, layout, anatomy.rounds_frozen)
+    return _RankMemory(anatomy, layout, micro, anatomy.holdings(layout, starts)[rank], sharding).memory(rank)
 
 
-def fullest(anatomy: Anatomy, layout: Layout, micro: MicroBatches, starts: tuple[int, ...] | None = None) -> Memory:
+def estimate_peak_memory(
+    anatomy: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None = None
+) -> MemoryEstimate:
     # Of the ranks that hold the same, the earliest has the most micro-batches under way.
     firsts = {holding: rank for rank, holding in reversed(anatomy.holdings(layout, starts).items())}
-    ranks = [memory_of_rank(anatomy, layout, micro, starts, rank) for rank in firsts.values()]
+    ranks = [estimate_rank_memory(anatomy, layout, micro, starts, rank) for rank in firsts.values()]
     return max(ranks, key=lambda memory: memory.peak)._replace(host=max(memory.host for memory in ranks))
 
 
 @dataclass
-class _Rank:
-    anatomy: Anatomy
+class _RankMemory:
+    anatomy: ModelStats
     layout: Layout
-    micro: MicroBatches
-    own: Holding
-    sharding: Sharding
+    micro: MicroBatchStats
+    own: RankStats
+    sharding: StateBytes
 
     def __post_init__(self) -> None:
-        self._all = total([self.own.blocks, self.own.root])
-        self._division, self._is_cpu = Division.of(self.layout), self.anatomy.device == "cpu"
+        self._all = sum_counts([self.own.blocks, self.own.root])
+        self._division, self._is_cpu = TPShape.of(self.layout), self.anatomy.device == "cpu"
         self._size, self._master = self.sharding.size, self.sharding.master
         self._stays = self.layout.offload == "none"
         self._resident, self._host = self.sharding.resident(self._all), self.sharding.on_host(self._all)
         if self.anatomy.demand.has_reference:
             frozen = Counts(frozen=self._all.trained + self._all.frozen)
-            reference = Sharding.of(self.anatomy, self.layout, self.anatomy.is_stored_rounded)
+            reference = StateBytes.of(self.anatomy, self.layout, self.anatomy.is_stored_rounded)
             self._resident += reference.resident(frozen)
             self._host += reference.on_host(frozen)
 
-    def memory(self, rank: int) -> Memory:
+    def memory(self, rank: int) -> MemoryEstimate:
         layout, demand = self.layout, self.anatomy.demand
         schedule = layout.pipeline_schedule if layout.pipeline > 1 else "1f1b"
-        flights = fullest_flights(schedule, rank, layout.pipeline, len(self.own.stages), self.micro.number)
+        flights = peak_in_flight(schedule, rank, layout.pipeline, len(self.own.stages), self.micro.number)
         moments = [self._scoring()]
         if demand.trains:
             moments = [self._updating(), *(moment for flight in flights for moment in self._backward(flight))]
         peak = max(moments, key=sum)
         if not self._is_cpu:
-            return Memory(peak, 0, self._host, is_cpu=False)
+            return MemoryEstimate(peak, 0, self._host, is_cpu=False)
         unreused = sum(map(max, zip(*moments, strict=True))) - sum(peak)
-        gaps = 0 if returns_pages(layout, "cpu") else _UNREUSED * unreused + _GAPS * sum(peak)
+        gaps = 0 if releases_freed_memory(layout, "cpu") else _UNREUSED * unreused + _GAPS * sum(peak)
         process = _PROCESS + _LIBRARIES * (layout.ranks == 1) + _PER_TOKENIZER_ENTRY * demand.tokenizer_size
         loading = self._loading()
         if sum(loading) > sum(peak) + gaps:
-            return Memory(loading, process, self._host, is_cpu=True)
-        return Memory(peak, process + gaps, self._host, is_cpu=True)
+            return MemoryEstimate(loading, process, self._host, is_cpu=True)
+        return MemoryEstimate(peak, process + gaps, self._host, is_cpu=True)
 
-    def _at(self, gathered: float, gradients: float, activations: float = 0, buffers: float = 0) -> Tensors:
+    def _at(self, gathered: float, gradients: float, activations: float = 0, buffers: float = 0) -> TensorBytes:
         optimizer = self._stays * self.anatomy.demand.trains * self.sharding.moments * self.sharding.shard(self._all)
-        return Tensors(self._resident + gathered, gradients, optimizer, activations, buffers)
+        return TensorBytes(self._resident + gathered, gradients, optimizer, activations, buffers)
 
-    def _loading(self) -> Tensors:
+    def _loading(self) -> TensorBytes:
         """Fresh weights are drawn whole in fp32 and checked; stored ones are read a tensor at a time."""
         largest = self.anatomy.largest_whole
-        return Tensors(self._resident, buffers=4 * largest if self.anatomy.demand.is_pretrained else 5 * largest)
+        return TensorBytes(self._resident, buffers=4 * largest if self.anatomy.demand.is_pretrained else 5 * largest)
 
-    def _scoring(self) -> Tensors:
+    def _scoring(self) -> TensorBytes:
         return self._at(self._gathered, 0, self._kept(self.own.block) + self._logits)
 
-    def _updating(self) -> Tensors:
+    def _updating(self) -> TensorBytes:
         """Copies on other ranks are sent, received and added up."""
         copies = self._master * (3 * self.own.tied + 2 * self._all.copied) / self.sharding.shards
         return self._at(0, self._stays * self.sharding.shard(self._all), buffers=copies)
 
-    def _backward(self, flight: Flight) -> Iterator[Tensors]:
+    def _backward(self, flight: InFlight) -> Iterator[TensorBytes]:
         """At the head, in the last block, in the first, and at the embedding."""
         own, sharding, size = self.own, self.sharding, self._size
         tokens, stage = self.micro.most_tokens, own.stages[flight.stage]
@@ -157,7 +159,7 @@ class _Rank:
         last = sharding.gathered(own.block) * (flight.is_last and not flight.owed)
         yield self._at(gathered + last, after + waiting + fresh, left + self._kept(own.block) + slopes, buffers)
 
-        if sharding.frees_blocks:
+        if sharding.reshards_blocks:
             gathered = sharding.gathered(own.root)
         # On the CPU a tied table adds its rows to the head's gradient.
         is_shared = self.anatomy.is_tied and self._is_cpu and not own.tied and self.layout.tensor == 1
@@ -175,7 +177,7 @@ class _Rank:
     def _kept(self, counts: Counts) -> float:
         return self.micro.most_tokens * (counts.kept + self.micro.length * counts.scores)
 
-    def _kept_by(self, stage: Stage) -> float:
+    def _kept_by(self, stage: StageStats) -> float:
         """A recomputed block keeps its input, and where flash attention runs over long rows, that one's output."""
         division = self._division
         survivors = stage.replays * self.anatomy.width / division.outer / division.stretches
@@ -187,7 +189,7 @@ class _Rank:
     def _gathered(self) -> float:
         own = self.own
         return self.sharding.gathered(own.root) + self.sharding.gathered(
-            own.block if self.sharding.frees_blocks else own.blocks
+            own.block if self.sharding.reshards_blocks else own.blocks
         )
 
     @property
@@ -195,7 +197,7 @@ class _Rank:
         """The next block, on its way."""
         sharding, block = self.sharding, self.own.block
         coming = sharding.is_streamed * 2 * (sharding.shard(block) + sharding.frozen_shard(block))
-        return coming + (not self._is_cpu and sharding.frees_blocks) * sharding.gathered(block)
+        return coming + (not self._is_cpu and sharding.reshards_blocks) * sharding.gathered(block)
 
     @property
     def _logits(self) -> float:

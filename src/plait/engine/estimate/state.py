@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from plait.engine.estimate.anatomy import Anatomy
+from plait.engine.estimate.anatomy import ModelStats
 from plait.engine.estimate.counts import Counts
 from plait.layout import Layout
 
 
-def returns_pages(layout: Layout, device: str) -> bool:
+def releases_freed_memory(layout: Layout, device: str) -> bool:
     """Whether freed tensors go back to the system. Whoever sets both of these trades time for memory."""
     return device == "cpu" and layout.zero == 3 and bool(layout.recompute)
 
 
 @dataclass(frozen=True)
-class Sharding:
+class StateBytes:
     """`parallel/data.py` and `parallel/offload/` in numbers."""
 
     size: int
@@ -29,7 +29,7 @@ class Sharding:
     """Whether gloo moves tensors as they lie, without FSDP's buffers."""
 
     @classmethod
-    def of(cls, anatomy: Anatomy, layout: Layout, rounds_frozen: bool) -> "Sharding":
+    def of(cls, anatomy: ModelStats, layout: Layout, rounds_frozen: bool) -> "StateBytes":
         size, zero = anatomy.dtype.itemsize, layout.zero or 0
         master, shards = max(4, size), layout.data_ranks // layout.replicas if zero else 1
         has_fsdp = layout.data_ranks > 1 or size < master or layout.offload != "none"
@@ -41,7 +41,7 @@ class Sharding:
         return self.offload in ("parameters", "auto")
 
     @property
-    def frees_blocks(self) -> bool:
+    def reshards_blocks(self) -> bool:
         return self.zero == 3 or self.is_streamed
 
     @property
@@ -69,7 +69,7 @@ class Sharding:
             return self.shard(counts) + self.frozen_shard(counts)
         if self.is_streamed:
             return 0
-        return self.frozen_shard(counts) + self.frees_blocks * self.size * counts.trained / self.shards
+        return self.frozen_shard(counts) + self.reshards_blocks * self.size * counts.trained / self.shards
 
     def uploaded(self, counts: Counts) -> float:
         """The offloaded shards of weights, in the dtype of the computation."""

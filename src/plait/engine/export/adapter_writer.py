@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from plait.engine.export.description import Description, write_files
-from plait.engine.export.writer import Target, Writer
+from plait.engine.export.description import ExportMetadata, write_files
+from plait.engine.export.writer import ExportTarget, ExportWriter
 from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX
 from plait.names import enclosing
 
 
-class AdapterWriter(Writer):
+class AdapterWriter(ExportWriter):
     """Tensors keep the precision that they were trained in, since they are small."""
 
     marker = ADAPTER_CONFIG
     outdated = (GENERATION_CONFIG_NAME,)
 
-    def __init__(self, description: Description, target: Target, stack: ExitStack, model: Any = None) -> None:
+    def __init__(self, description: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any = None) -> None:
         super().__init__(description, target, stack, model)
         self._whole = (description.adapter_config or {}).get("modules_to_save") or ()
         self._file = self._weights_file(ADAPTER_WEIGHTS)

@@ -5,21 +5,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from plait.models.source import Source
+from plait.models.source import WeightLoader
 from plait.models.token_rows import peft_replaces_alike, token_tables
 from plait.models.tree import head_name, named_tensors, tensors_with_names, vocabulary_size
 from plait.names import enclosing, is_inside, parent
 
-CARRIED = re.compile(r"_token_id$|vocab_size|dropout|pdrop|jitter|aux_loss|^(use_cache|initializer_range|output_\w+)$")
+ADAPTER_SAFE_SETTINGS = re.compile(
+    r"_token_id$|vocab_size|dropout|pdrop|jitter|aux_loss|^(use_cache|initializer_range|output_\w+)$"
+)
 """Settings that only bear on training, or that an adapter's folder has in other ways."""
 
 
-def beyond_an_adapter(source: Source) -> str | None:
+def reason_to_merge(source: WeightLoader) -> str | None:
     """The first change that none can carry."""
     return next(_changes(source), None) if source.adapters else None
 
 
-def _changes(source: Source) -> Iterator[str]:
+def _changes(source: WeightLoader) -> Iterator[str]:
     model, origin, adapters = source.stock, source.origin, source.adapters
     assert adapters is not None
     if adapters.rows:
@@ -55,5 +57,5 @@ def _differences(now: dict[str, Any], then: dict[str, Any]) -> Iterator[str]:
     for key, value in now.items():
         if isinstance(value, dict) and isinstance(then.get(key), dict):
             yield from (f"{key}.{inner}" for inner in _differences(value, then[key]))
-        elif value != then.get(key) and not CARRIED.search(str(key)):
+        elif value != then.get(key) and not ADAPTER_SAFE_SETTINGS.search(str(key)):
             yield key

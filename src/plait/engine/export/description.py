@@ -14,9 +14,9 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from plait.models.adapters import ADAPTER_CONFIG, Adapters
 from plait.models.classifier import SCORE, classifier_config, is_classifier
-from plait.models.padding import agree_on_padding
-from plait.models.source import Source
-from plait.models.tree import tensor_at, tensors_with_names
+from plait.models.padding import set_pad_token
+from plait.models.source import WeightLoader
+from plait.models.tree import get_tensor, tensors_with_names
 
 Files = dict[str, bytes]
 
@@ -25,7 +25,7 @@ ONLY_MERGED = "only_merged.txt"
 
 
 @dataclass(frozen=True)
-class Description:
+class ExportMetadata:
     dtypes: dict[str, torch.dtype]
     """Those in which the stock model's tensors came."""
     repeats: dict[str, list[str]]
@@ -36,7 +36,7 @@ class Description:
     """Or else it is the model's own."""
 
     @classmethod
-    def of(cls, source: Source, beyond_an_adapter: str | None) -> "Description":
+    def of(cls, source: WeightLoader, beyond_an_adapter: str | None) -> "ExportMetadata":
         model = source.stock
         dtypes = {name: source.stored_dtypes.get(name, source.main_dtype) for name in model.state_dict()}
         repeats = {first: others for first, *others in tensors_with_names(model).values()}
@@ -86,18 +86,18 @@ def _written_by(save: Callable[[Path], None]) -> Files:
         return read_files(Path(folder))
 
 
-def _save_configs(source: Source, tokenizer: Any | None, folder: Path) -> None:
+def _save_configs(source: WeightLoader, tokenizer: Any | None, folder: Path) -> None:
     model, dtype = source.stock, source.main_dtype
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     if source.labels:
         config = classifier_config(model, source.labels)
         if tokenizer is not None:
-            agree_on_padding(config, tokenizer)
+            set_pad_token(config, tokenizer)
     if source.adapters:
         _save_adapter_config(source.adapters, source, folder)
     ties = model.get_expanded_tied_weights_keys(all_submodels=True).items()
-    is_untied = any(tensor_at(model, one) is not tensor_at(model, other) for one, other in ties)
+    is_untied = any(get_tensor(model, one) is not get_tensor(model, other) for one, other in ties)
     for part in (config, config.get_text_config(decoder=True)):
         part.dtype = dtype
         if is_untied:
@@ -110,7 +110,7 @@ def _save_configs(source: Source, tokenizer: Any | None, folder: Path) -> None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _save_adapter_config(adapters: Adapters, source: Source, folder: Path) -> None:
+def _save_adapter_config(adapters: Adapters, source: WeightLoader, folder: Path) -> None:
     config, origin = copy.deepcopy(adapters.config), source.origin
     config.base_model_name_or_path = origin.name if origin else source.stock.name_or_path or None
     if origin and Path(origin.name).exists():

@@ -9,23 +9,23 @@ from typing import Any
 import torch
 
 from plait.engine.base import check_base
-from plait.engine.checkpoint.contents import MODEL_FOLDER, Contents, weight_key
-from plait.engine.checkpoint.shards import Shards
+from plait.engine.checkpoint.contents import MODEL_FOLDER, CheckpointState, weight_key
+from plait.engine.checkpoint.shards import SliceReader
 from plait.engine.export.adapter_writer import AdapterWriter
 from plait.engine.export.model_writer import ModelWriter
-from plait.engine.export.writer import Target, Writer, in_groups
-from plait.errors import Refusal, some, writing
+from plait.engine.export.writer import ExportTarget, ExportWriter, group_by_block
+from plait.errors import Refusal, list_some, writing
 from plait.models.adapters import Adapters, read_config
-from plait.models.pretrained import Pretrained
-from plait.models.source import Origin
-from plait.models.weight_files import digest_of, find_weight_files
+from plait.models.pretrained import PretrainedWeights
+from plait.models.source import ModelRef
+from plait.models.weight_files import find_weight_files, weights_digest
 
 Readers = dict[str, Callable[[], torch.Tensor]]
 
 
-def export_checkpoint(checkpoint: Path, target: Target) -> None:
+def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
     """`checkpoint` has been verified."""
-    contents, shards, model = Contents.read(checkpoint), Shards(checkpoint), _stock_model(checkpoint)
+    contents, shards, model = CheckpointState.read(checkpoint), SliceReader(checkpoint), _stock_model(checkpoint)
     description = contents.description(checkpoint)
     readers: Readers = {name: partial(shards.whole, weight_key(name)) for name in contents.weights}
     adapters = None
@@ -35,12 +35,12 @@ def export_checkpoint(checkpoint: Path, target: Target) -> None:
         adapters = Adapters.described(read_config(str(checkpoint / MODEL_FOLDER)), model)
         readers = _base_weights(model, adapters.config, contents) | readers
     with ExitStack() as stack, writing("The model", target.folder):
-        writer: Writer
+        writer: ExportWriter
         if description.is_adapter(target.merge):
             writer = AdapterWriter(description, target, stack, model)
         else:
             writer = ModelWriter(description, target, stack, model, adapters)
-        for names in in_groups(filter(writer.wants, readers), model):
+        for names in group_by_block(filter(writer.wants, readers), model):
             writer.add({name: readers[name]() for name in names})
         writer.finish()
 
@@ -48,23 +48,23 @@ def export_checkpoint(checkpoint: Path, target: Target) -> None:
 def _stock_model(checkpoint: Path) -> Any | None:
     """An `nn.Sequential` has none, nor has a model that brings its own code. Neither renames its keys."""
     try:
-        return Origin(str(checkpoint / MODEL_FOLDER), pretrained=False).skeleton()
+        return ModelRef(str(checkpoint / MODEL_FOLDER), pretrained=False).skeleton()
     except Refusal:
         return None
 
 
-def _base_weights(model: Any, config: Any, contents: Contents) -> Readers:
+def _base_weights(model: Any, config: Any, contents: CheckpointState) -> Readers:
     """Those that the checkpoint has left in the files of the adapter's base model."""
     if not (shapes := {name: each.shape for name, each in model.named_parameters() if name not in contents.weights}):
         return {}
     files = find_weight_files(config.base_model_name_or_path, config.revision)
-    base = Pretrained(model, files)
+    base = PretrainedWeights(model, files)
     if missing := [name for name in shapes if name not in base.blanks or base.blanks[name].shape != shapes[name]]:
         raise Refusal(
             f"A merge needs the model that the adapter was trained on, and {config.base_model_name_or_path} doesn't "
-            f"have its {some(missing, 2)} now. Put it back there, or export the adapter alone."
+            f"have its {list_some(missing, 2)} now. Put it back there, or export the adapter alone."
         )
-    check_base(contents.base, digest_of(files))
+    check_base(contents.base, weights_digest(files))
 
     def whole(name: str) -> torch.Tensor:
         return base.read(name, [()])[0]

@@ -3,30 +3,30 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from plait.distributed.collectives import from_first
+from plait.distributed.collectives import run_on_rank0
 from plait.distributed.mesh import Mesh
-from plait.engine.base import Base, check_base
-from plait.engine.build import Built
+from plait.engine.base import BaseWeights, check_base
+from plait.engine.build import ParallelModel
 from plait.engine.export.adapter_writer import AdapterWriter
-from plait.engine.export.description import Description
+from plait.engine.export.description import ExportMetadata
 from plait.engine.export.model_writer import ModelWriter
-from plait.engine.export.writer import Target, Writer, in_groups
+from plait.engine.export.writer import ExportTarget, ExportWriter, group_by_block
 from plait.engine.tensors import gather
 from plait.errors import writing
-from plait.models.source import Source
+from plait.models.source import WeightLoader
 
 
 def export_engine(
-    built: Built,
+    built: ParallelModel,
     mesh: Mesh,
-    source: Source,
-    describe: Callable[[], Description],
-    base: Base,
-    target: Target,
+    source: WeightLoader,
+    describe: Callable[[], ExportMetadata],
+    base: BaseWeights,
+    target: ExportTarget,
 ) -> None:
     """Rank 0 writes, and holds one block at a time."""
     with ExitStack() as stack, writing("The model", target.folder):
-        writers: list[Writer] = []
+        writers: list[ExportWriter] = []
 
         def begin() -> list[str]:
             if describe().is_adapter(target.merge):
@@ -40,8 +40,8 @@ def export_engine(
             wholes = gather(built.root, [built.table[name] for name in names if name not in base.names], mesh)
             gathered = {entry.name: whole.cpu() for entry, whole in wholes if writers}
             read = source.read({name: [()] for name in names if name in base.names}, seed=0)
-            from_first("export", lambda: writers[0].add(gathered | {name: whole for name, (whole,) in read}))
+            run_on_rank0("export", lambda: writers[0].add(gathered | {name: whole for name, (whole,) in read}))
 
-        for names in in_groups(from_first("export", begin), source.stock):
+        for names in group_by_block(run_on_rank0("export", begin), source.stock):
             add(names)
-        from_first("export", lambda: writers[0].finish())
+        run_on_rank0("export", lambda: writers[0].finish())

@@ -9,27 +9,27 @@ import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from plait.engine.export.description import ONLY_MERGED, Description, write_files
-from plait.engine.export.writer import Target, Writer
+from plait.engine.export.description import ONLY_MERGED, ExportMetadata, write_files
+from plait.engine.export.writer import ExportTarget, ExportWriter
 from plait.kernels.fp64 import at_least_fp32
 from plait.models import linear
 from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapters
 from plait.models.classifier import SCORE_WEIGHT, classifier_names
-from plait.models.low_rank import MATRICES
-from plait.models.token_rows import ROWS
+from plait.models.low_rank import LORA_WEIGHTS
+from plait.models.token_rows import TOKEN_ROWS
 from plait.names import parent
 
 _FILE_BYTES = 2 * 2**30
 
 
-class ModelWriter(Writer):
+class ModelWriter(ExportWriter):
     """`model` is the stock one on the meta device, which knows the keys that its weight files use."""
 
     marker = "config.json"
     outdated = ("model.safetensors*", "model-*-of-*.safetensors", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
     def __init__(
-        self, description: Description, target: Target, stack: ExitStack, model: Any, merged: Adapters | None
+        self, description: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any, merged: Adapters | None
     ) -> None:
         super().__init__(description, target, stack, model)
         self._model, self._merged, self._dtypes = model, merged, description.dtypes
@@ -60,11 +60,11 @@ class ModelWriter(Writer):
         if self._merged is None or name != f"{layer}.weight":
             return tensors[name]
         if tokens := self._merged.rows.get(layer):
-            rows = tensors[f"{layer}.{ROWS}"]
+            rows = tensors[f"{layer}.{TOKEN_ROWS}"]
             return tensors[name].to(rows.dtype).index_copy(0, torch.tensor(tokens), rows)
         if layer not in self._merged.layers:
             return tensors[name]
-        down, up = (tensors[f"{layer}.{own}"] for own in MATRICES)
+        down, up = (tensors[f"{layer}.{own}"] for own in LORA_WEIGHTS)
         change = (up @ down).to(at_least_fp32(tensors[name].dtype)) * self._merged.scale(layer)
         return tensors[name] + (change.T if linear.output_dim(self._model.get_submodule(layer)) else change)
 

@@ -8,28 +8,28 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from plait.engine.export.description import Description, Files, write_files
+from plait.engine.export.description import ExportMetadata, Files, write_files
 from plait.errors import Refusal
 from plait.models.config import has_tokenizer, open_tokenizer
 
 log = logging.getLogger("plait")
 
-GLOBS = (
+TOKENIZER_GLOBS = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 """Those that transformers reads, so that one left behind would mix with the new."""
 
 
-def note_on(files: Files) -> dict[str, str]:
+def _tokenizer_digest(files: Files) -> dict[str, str]:
     """For the header of a weights file, by which a later export knows these files as plait's."""
     digest = hashlib.sha256()
-    for name in sorted(name for name in files if any(map(Path(name).match, GLOBS))):
+    for name in sorted(name for name in files if any(map(Path(name).match, TOKENIZER_GLOBS))):
         digest.update(files[name])
     return {"tokenizer_sha256": digest.hexdigest()}
 
 
-def stays(folder: Path, description: Description) -> bool:
+def _keeps_tokenizer(folder: Path, description: ExportMetadata) -> bool:
     if description.is_tokenizer_given or not has_tokenizer(str(folder), None) or _is_of_an_export(folder):
         return False
     with tempfile.TemporaryDirectory(prefix="plait-") as own, suppress(Refusal):
@@ -41,8 +41,10 @@ def stays(folder: Path, description: Description) -> bool:
 
 
 def _is_of_an_export(folder: Path) -> bool:
-    files = {file.relative_to(folder).as_posix(): file.read_bytes() for glob in GLOBS for file in folder.glob(glob)}
+    files = {
+        file.relative_to(folder).as_posix(): file.read_bytes() for glob in TOKENIZER_GLOBS for file in folder.glob(glob)
+    }
     for file in folder.glob("*model*.safetensors"):
         with suppress(SafetensorError), safe_open(file, "pt") as weights:
-            return note_on(files).items() <= (weights.metadata() or {}).items()
+            return _tokenizer_digest(files).items() <= (weights.metadata() or {}).items()
     return False

@@ -12,12 +12,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from plait.engine.export import tokenizer_files
-from plait.engine.export.description import ONLY_MERGED, Description, write_files
+from plait.engine.export.description import ONLY_MERGED, ExportMetadata, write_files
 from plait.engine.export.tensor_file import TensorFile
 from plait.errors import PlaitError, Refusal
 from plait.models.adapters import ADAPTER_CONFIG
 from plait.models.classifier import SCORE_WEIGHT
-from plait.models.low_rank import adapted_weight
+from plait.models.low_rank import base_weight_name
 from plait.models.precision import kept_in_fp32
 from plait.models.tree import find_blocks
 from plait.names import enclosing
@@ -28,18 +28,18 @@ EXTRAS_FILE = "extras.safetensors"
 _STAGING = ".export-"
 
 
-class Target(NamedTuple):
+class ExportTarget(NamedTuple):
     folder: Path
     dtype: torch.dtype | None
     merge: bool = False
 
 
-def in_groups(names: Iterable[str], model: Any | None) -> list[list[str]]:
+def group_by_block(names: Iterable[str], model: Any | None) -> list[list[str]]:
     """A conversion or a merge may need several tensors at once, but never from two blocks."""
     blocks = find_blocks(model) if model is not None else []
     groups: dict[str | None, list[str]] = {}
     for name in names:
-        groups.setdefault(enclosing(name, blocks) if blocks else adapted_weight(name), []).append(name)
+        groups.setdefault(enclosing(name, blocks) if blocks else base_weight_name(name), []).append(name)
     return list(groups.values())
 
 
@@ -49,13 +49,13 @@ def remove_leftovers(folder: Path) -> None:
         shutil.rmtree(staging)
 
 
-class Writer(ABC):
+class ExportWriter(ABC):
     marker: ClassVar[str]
     """The file that tells loaders what a folder holds."""
     outdated: ClassVar[tuple[str, ...]] = ()
     """Globs of an earlier export's files, which a loader might take in place of this one's."""
 
-    def __init__(self, description: Description, target: Target, stack: ExitStack, model: Any) -> None:
+    def __init__(self, description: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any) -> None:
         """`model` is the stock one on the meta device, if there is one."""
         self._description, self._folder, self._dtype = description, target.folder, target.dtype
         self._labels = description.labels
@@ -76,12 +76,12 @@ class Writer(ABC):
     def _finish_own(self) -> None: ...
 
     def add(self, tensors: dict[str, torch.Tensor]) -> None:
-        """Whole tensors by their names in the table, one of `in_groups` at a time."""
+        """Whole tensors by their names in the table, one of `group_by_block` at a time."""
         own = {}
         for name, tensor in tensors.items():
             if self._labels and name == f"heads.{SCORE_WEIGHT}":
                 own[SCORE_WEIGHT] = tensor
-            elif adapted_weight(name) in self._description.dtypes:
+            elif base_weight_name(name) in self._description.dtypes:
                 own[name] = tensor
             else:
                 self._extras.add(name, tensor)
@@ -92,9 +92,9 @@ class Writer(ABC):
         if self._extras.blanks:
             self._extras.finish()
         outdated = [*self.outdated, EXTRAS_FILE]
-        if not tokenizer_files.stays(self._folder, self._description):
+        if not tokenizer_files._keeps_tokenizer(self._folder, self._description):
             write_files(self._staging, self._description.tokenizer_files)
-            outdated += tokenizer_files.GLOBS
+            outdated += tokenizer_files.TOKENIZER_GLOBS
         written = {file.relative_to(self._staging) for file in self._staging.rglob("*") if file.is_file()}
         for name in sorted(written, key=lambda name: name.name == self.marker):
             (self._folder / name).parent.mkdir(exist_ok=True)
@@ -105,7 +105,7 @@ class Writer(ABC):
                     file.unlink()
 
     def _weights_file(self, name: str) -> TensorFile:
-        return TensorFile(self._staging / name, tokenizer_files.note_on(self._description.tokenizer_files))
+        return TensorFile(self._staging / name, tokenizer_files._tokenizer_digest(self._description.tokenizer_files))
 
     def _cast(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """To `dtype`, unless the user has asked for another, or transformers keeps it in fp32."""

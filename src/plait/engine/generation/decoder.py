@@ -10,31 +10,31 @@ import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
 from plait.data.micro_batch import MicroBatch
-from plait.distributed.parcel import Parcel
-from plait.engine.causal_root import CausalRoot
+from plait.distributed.parcel import FlatTree
+from plait.engine.causal_root import CausalLMWithLoss
 from plait.engine.output import Output
-from plait.kernels.sdpa import knowing_padding
-from plait.kernels.uploads import Places, upload, upload_attributes, upload_together
+from plait.kernels.sdpa import assume_padding
+from plait.kernels.uploads import Indices, upload, upload_attributes, upload_batched
 from plait.parallel.pipeline.staging import Stage
-from plait.parallel.pipeline.visit import Visit
+from plait.parallel.pipeline.visit import StageCall
 
 
 class Prefill(NamedTuple):
     prompts: list[list[int]]
 
 
-class Extend(NamedTuple):
+class Decode(NamedTuple):
     """Each row is now one of the rows before, and a token. A prompt's rows stay next to each other."""
 
     parents: list[int]
     tokens: list[int]
 
 
-Move = Prefill | Extend
+GenerationStep = Prefill | Decode
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodeConfig:
     """How a model is run to generate. The defaults are the stock forward on whole rows, which needs no probe."""
 
     attention: str = "eager"
@@ -47,25 +47,30 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Post:
+class StageTransport:
     """Both take the number of the stage that the letter is for."""
 
-    send: Callable[[int, Parcel], None]
-    receive: Callable[[int], Parcel]
+    send: Callable[[int, FlatTree], None]
+    receive: Callable[[int], FlatTree]
 
 
 class Decoder:
     """A grid deals lanes out in equal shares. Rows stay in theirs, so no cache travels, and filler evens them up."""
 
     def __init__(
-        self, root: CausalRoot, stages: list[Stage], post: Post, decoding: Decoding, device: torch.device
+        self,
+        root: CausalLMWithLoss,
+        stages: list[Stage],
+        post: StageTransport,
+        decoding: DecodeConfig,
+        device: torch.device,
     ) -> None:
         self._root, self._stages, self._post, self._decoding, self._device = root, stages, post, decoding, device
-        self._shares = root.shares.stream.lane_multiple
+        self._shares = root.shares.stream.batch_multiple
         self._takes = inspect.signature(root.model.forward).parameters.keys()
         self._caches: dict[int, Any] = {}
 
-    def logits(self, move: Move) -> torch.Tensor | None:
+    def logits(self, move: GenerationStep) -> torch.Tensor | None:
         """For each row's next token, on the last stage."""
         if isinstance(move, Prefill):
             self._begin(move.prompts)
@@ -77,10 +82,10 @@ class Decoder:
             found.append(output.logits[:, 0])
 
         for stage in self._stages:
-            visit = Visit(stage, self._post.receive(stage.index) if stage.index else None)
+            visit = StageCall(stage, self._post.receive(stage.index) if stage.index else None)
             if self._decoding.cache:
                 visit.caching = {"use_cache": True, self._decoding.cache: self._caches[stage.index]}
-            with knowing_padding(bool(self._padding.any())):
+            with assume_padding(bool(self._padding.any())):
                 self._root(micro, read, visit)
             if visit.leaving is not None:
                 self._post.send(stage.index + 1, visit.leaving)
@@ -98,7 +103,7 @@ class Decoder:
         self._padding = np.array([width - len(prompt) for prompt in filled])
         self._forget()
 
-    def _extend(self, move: Extend) -> None:
+    def _extend(self, move: Decode) -> None:
         before, parents = len(self._ids) // self._shares, self._lanes[move.parents]
         shares = parents // before
         now = np.bincount(shares).max()
@@ -141,17 +146,17 @@ class Decoder:
         rows = len(self._lanes)
         last = (self._lanes + 1) * length - 1
         arrays = [*inputs.values(), last, np.arange(rows)]
-        *values, tokens, places = upload_together(arrays, self._device)
+        *values, tokens, places = upload_batched(arrays, self._device)
         none = places[:0]
         return MicroBatch(
             inputs=dict(zip(inputs, values, strict=True)),
-            lane_lengths=[[length]] * lanes,
+            segment_lengths=[[length]] * lanes,
             indices=list(range(rows)),
             width=1,
-            tokens=Places(tokens, last),
+            tokens=Indices(tokens, last),
             row_sizes=[(1, 0)] * rows,
             token_places=places,
-            predictors=Places(none, last[:0]),
+            predictors=Indices(none, last[:0]),
             targets=none,
             target_places=none,
         )

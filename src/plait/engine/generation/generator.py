@@ -11,24 +11,24 @@ import torch
 
 from plait import compat, seeds
 from plait.data.batch import Batch
-from plait.data.feed import TokenFeed
-from plait.distributed.collectives import everywhere, together
+from plait.data.feed import TokenMicroBatcher
+from plait.distributed.collectives import all_gather_call, run_on_all
 from plait.distributed.memory import allocated, free_memory
 from plait.distributed.mesh import Mesh
-from plait.engine.build import Built
-from plait.engine.causal_root import CausalRoot
-from plait.engine.generation.decoder import Decoder, Decoding, Post, Prefill
-from plait.engine.generation.processors import Processors
-from plait.engine.generation.rules import Rulebook
+from plait.engine.build import ParallelModel
+from plait.engine.causal_root import CausalLMWithLoss
+from plait.engine.generation.decoder import DecodeConfig, Decoder, Prefill, StageTransport
+from plait.engine.generation.processors import BatchedProcessors
+from plait.engine.generation.rules import SamplingParams
 from plait.engine.generation.search import search_for
 from plait.engine.generation.sequences import Request
-from plait.engine.generation.stopping import Stopping
-from plait.engine.generation.waves import Room, Waves
-from plait.engine.passes import Passes
+from plait.engine.generation.stopping import BatchedStopping
+from plait.engine.generation.waves import BatchScheduler, KVBudget
+from plait.engine.passes import StepRunner
 from plait.engine.results import Generated
 from plait.errors import Refusal
 from plait.kernels.uploads import upload
-from plait.layout import Layout, bytes_of
+from plait.layout import Layout, parse_bytes
 from plait.phases import phase
 
 _CACHED_MICRO_BATCHES = 8
@@ -40,32 +40,32 @@ _FILLER = Prefill([[0]])
 
 @dataclass(frozen=True)
 class Generator:
-    built: Built
+    built: ParallelModel
     mesh: Mesh
     layout: Layout
-    passes: Passes
+    passes: StepRunner
     model: Any
     """The stock one, on the meta device."""
-    decoding: Callable[[], Decoding]
+    decoding: Callable[[], DecodeConfig]
 
     @phase("generation")
     def generate(
         self, given: Mapping[str, Any], options: Mapping[str, Any], local: bool, seed: int | None
     ) -> Generated:
         feed, mesh = self.built.feed, self.mesh
-        if not isinstance(feed, TokenFeed):
+        if not isinstance(feed, TokenMicroBatcher):
             raise Refusal("Only a language model can generate, and this engine has an nn.Sequential.")
 
-        def propose() -> tuple[tuple[Batch, Rulebook], Batch, int]:
+        def propose() -> tuple[tuple[Batch, SamplingParams], Batch, int]:
             batch = Batch({**given, "options": {"seed": seed, **options}}, replace(feed.limits, positions=None))
-            return (batch, Rulebook(self.model, options, feed.limits.positions, mesh.device)), batch, batch.size
+            return (batch, SamplingParams(self.model, options, feed.limits.positions, mesh.device)), batch, batch.size
 
         proposed, sizes = self.passes.agree("generate", local, propose)
         batch, rulebook = proposed
         first = sum(sizes[: mesh.data_rank]) if local else 0
         prompts: dict[int, list[int]] = {first + index: [] for index in range(batch.size)}
         prompts |= {first + row.index: batch.input_ids[row.index, row.columns].tolist() for row in batch.rows}
-        everywhere("generate", lambda: rulebook.check_room(prompts))
+        run_on_all("generate", lambda: rulebook.check_room(prompts))
 
         key = self.passes.next_key("generate") if seed is None else ("generate", seed)
         by_length = sorted(prompts, key=lambda number: len(prompts[number]))
@@ -74,31 +74,31 @@ class Generator:
         def request(number: int) -> Request:
             return Request(number, prompts[number], rulebook.rules(prompts[number], number), seeds.derive(*key, number))
 
-        requests = everywhere("generate", lambda: [request(number) for number in own if mesh.speaks(mesh.rank)])
-        room = Room(_CACHED_MICRO_BATCHES * feed.packing.budget, feed.limits.positions, self.decoding())
-        processors, stopping = Processors(rulebook, mesh.device), Stopping(rulebook, mesh.device)
-        waves = Waves(requests, room, lambda wave: search_for(wave, processors, stopping))
+        requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.speaks(mesh.rank)])
+        room = KVBudget(_CACHED_MICRO_BATCHES * feed.packing.budget, feed.limits.positions, self.decoding())
+        processors, stopping = BatchedProcessors(rulebook, mesh.device), BatchedStopping(rulebook, mesh.device)
+        waves = BatchScheduler(requests, room, lambda wave: search_for(wave, processors, stopping))
         with seeds.keyed(*key, device=mesh.device):
             self._decode(waves, room.decoding)
-        found = together("generate", lambda: waves.results)
+        found = all_gather_call("generate", lambda: waves.results)
         results = {number: sequences for own in found for number, sequences in own.items()}
         return _assembled(batch, [new for number in prompts for new in results[number]], rulebook, given["input_ids"])
 
-    def _decode(self, waves: Waves, decoding: Decoding) -> None:
+    def _decode(self, waves: BatchScheduler, decoding: DecodeConfig) -> None:
         built, mesh, links = self.built, self.mesh, self.built.links
-        assert isinstance(built.root, CausalRoot)
-        post = Post(
+        assert isinstance(built.root, CausalLMWithLoss)
+        post = StageTransport(
             lambda stage, parcel: links.send(stage % links.size, ("generate", stage), parcel),
             lambda stage: links.receive((stage - 1) % links.size, ("generate", stage)),
         )
         decoder = Decoder(built.root, built.staging.stages[links.rank :: links.size], post, decoding, mesh.device)
-        stays_gathered = not built.data_parallel.frees_blocks or all(
-            together("generate", self._has_room_for_all_weights)
+        stays_gathered = not built.data_parallel.reshards_blocks or all(
+            all_gather_call("generate", self._has_room_for_all_weights)
         )
         logits, must_gather = None, True
         with self._decoding_as(decoding, stays_gathered):
-            while any(moves := together("generate", partial(waves.next_move, logits))):
-                move = mesh.of_speakers(moves)[mesh.data_rank]
+            while any(moves := all_gather_call("generate", partial(waves.next_move, logits))):
+                move = mesh.from_loss_ranks(moves)[mesh.data_rank]
                 if move or must_gather:
                     with self.passes.running(training=False):
                         logits = decoder.logits(move or _FILLER)
@@ -106,26 +106,26 @@ class Generator:
                 must_gather = not stays_gathered
 
     @contextmanager
-    def _decoding_as(self, decoding: Decoding, stays_gathered: bool) -> Iterator[None]:
+    def _decoding_as(self, decoding: DecodeConfig, stays_gathered: bool) -> Iterator[None]:
         built = self.built
         built.root.train(False)
         compat.set_attention(built.root.model, decoding.attention)
         try:
-            with built.data_parallel.keeping_gathered() if stays_gathered else nullcontext():
+            with built.data_parallel.keep_unsharded() if stays_gathered else nullcontext():
                 yield
         finally:
             compat.set_attention(built.root.model, built.found.way.attention)
             built.data_parallel.finish(with_gradients=False)
 
     def _has_room_for_all_weights(self) -> bool:
-        held = [entry.held_by(self.mesh.rank) for entry in self.built.table.values()]
+        held = [entry.shards_of(self.mesh.rank) for entry in self.built.table.values()]
         gathered = self.mesh.shape.shard * sum(holding.box.numel for own in held for holding in own)
         device = self.mesh.device
-        room = min(free_memory(device), (bytes_of(self.layout.device_memory) or inf) - allocated(device))
+        room = min(free_memory(device), (parse_bytes(self.layout.device_memory) or inf) - allocated(device))
         return gathered * self.built.root.dtype.itemsize <= _FREE_SHARE * room
 
 
-def _assembled(batch: Batch, sequences: list[list[int]], rulebook: Rulebook, given: Any) -> Generated:
+def _assembled(batch: Batch, sequences: list[list[int]], rulebook: SamplingParams, given: Any) -> Generated:
     """As transformers returns them: each prompt as it was given, its new tokens, and padding."""
     lengths = torch.tensor([len(new) for new in sequences], dtype=torch.long)
     ends = torch.full((len(sequences), max(map(len, sequences), default=0)), rulebook.padding)

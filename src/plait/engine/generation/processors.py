@@ -9,13 +9,13 @@ import torch
 from transformers import LogitsProcessorList, SequenceBiasLogitsProcessor
 
 from plait.engine.generation.batching import ACTS_AT, Batching
-from plait.engine.generation.rules import Rulebook
+from plait.engine.generation.rules import SamplingParams
 from plait.engine.generation.sequences import Sequences
 from plait.kernels.uploads import upload, upload_attributes
 
 
-class Processors:
-    def __init__(self, rulebook: Rulebook, device: torch.device) -> None:
+class BatchedProcessors:
+    def __init__(self, rulebook: SamplingParams, device: torch.device) -> None:
         self._shared, self._device = rulebook.processors, device
         for batching, processor in self._shared:
             if batching in (Batching.PADDED_WITH_OWN_TOKEN, Batching.PADDED_WITH_NO_TOKEN):

@@ -14,7 +14,7 @@ from transformers.generation import MaxLengthCriteria, SequenceBiasLogitsProcess
 from plait.engine.generation.batching import Batching, batched
 from plait.errors import Refusal, did_you_mean, first_line
 from plait.models.tree import vocabulary_size
-from plait.models.twin import quiet
+from plait.models.twin import silence_transformers
 
 log = logging.getLogger("plait")
 
@@ -36,7 +36,7 @@ _HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Rules:
+class PromptParams:
     config: Any
     """A `GenerationConfig` with every default filled in, whose `max_length` is this prompt's."""
     processors: Any
@@ -44,7 +44,7 @@ class Rules:
     """The most tokens that a row can come to, with its prompt."""
 
 
-class Rulebook:
+class SamplingParams:
     """`model` is stock and may be on the meta device. `positions` is the length of its table, if it has one."""
 
     def __init__(self, model: Any, options: Mapping[str, Any], positions: int | None, device: torch.device) -> None:
@@ -74,7 +74,7 @@ class Rulebook:
         self._differs_by_prompt = any(
             batching is Batching.BY_PROMPT and not self._is_users(each) for batching, each in self.processors
         )
-        self._by_length: dict[int, Rules] = {}
+        self._by_length: dict[int, PromptParams] = {}
         if not self.config.do_sample and (
             idle := [key for key in _ONLY_IN_SAMPLING if options.get(key) not in (None, 0, 1)]
         ):
@@ -103,7 +103,7 @@ class Rulebook:
                 f"max_length={self._settings['max_length']}. Set max_new_tokens, which counts only those."
             )
 
-    def rules(self, prompt: list[int], number: int) -> Rules:
+    def rules(self, prompt: list[int], number: int) -> PromptParams:
         if self._differs_by_prompt:
             return self._prepared(prompt, number, self._device)[0]
         if len(prompt) not in self._by_length:
@@ -122,7 +122,7 @@ class Rulebook:
                 with _refusing():
                     processor(scores[:, :1].long(), scores)
 
-    def _prepared(self, prompt: list[int], number: int, device: torch.device) -> tuple[Rules, list[Any]]:
+    def _prepared(self, prompt: list[int], number: int, device: torch.device) -> tuple[PromptParams, list[Any]]:
         """With the stopping criteria."""
 
         def hand_over(_: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Any:
@@ -133,13 +133,13 @@ class Rulebook:
         if allowed := self._options.get("prefix_allowed_tokens_fn"):
             options["prefix_allowed_tokens_fn"] = lambda _, ids: allowed(number, ids)
         ids = torch.tensor([prompt], device=device)
-        with _refusing(), quiet():
+        with _refusing(), silence_transformers():
             config, processors, criteria = GenerationMixin.generate(
                 self._model, ids, attention_mask=torch.ones_like(ids), custom_generate=hand_over, **options
             )
         limits = [criterion.max_length for criterion in criteria if type(criterion) is MaxLengthCriteria]
         longest = min(config.max_length, self._positions or config.max_length, *limits)
-        return Rules(config, processors, max(longest, len(prompt) + 1)), criteria
+        return PromptParams(config, processors, max(longest, len(prompt) + 1)), criteria
 
 
 @contextmanager

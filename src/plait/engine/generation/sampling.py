@@ -19,7 +19,7 @@ _LEAST_NOISE = 1e-20
 """With a zero, a token that is ruled out would get 0 / 0."""
 
 
-def draw(scores: torch.Tensor, streams: Sequence[np.random.Generator]) -> tuple[torch.Tensor, torch.Tensor]:
+def sample_tokens(scores: torch.Tensor, streams: Sequence[np.random.Generator]) -> tuple[torch.Tensor, torch.Tensor]:
     """As `scores.max(-1)` gives them: a value that is NaN where a row has no distribution, and the token."""
     rows, vocabulary = scores.shape
     size = isqrt(vocabulary - 1) + 1

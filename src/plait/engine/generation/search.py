@@ -8,19 +8,19 @@ from abc import ABC, abstractmethod
 import numpy as np
 import torch
 
-from plait.engine.generation.decoder import Extend
-from plait.engine.generation.processors import Processors
-from plait.engine.generation.sampling import draw, with_gumbel_noise
+from plait.engine.generation.decoder import Decode
+from plait.engine.generation.processors import BatchedProcessors
+from plait.engine.generation.sampling import sample_tokens, with_gumbel_noise
 from plait.engine.generation.sequences import Request, Sequences
-from plait.engine.generation.stopping import Stopping
+from plait.engine.generation.stopping import BatchedStopping
 from plait.errors import PlaitError
 from plait.kernels.uploads import upload
 
 _OUT_OF_THE_RACE = -1e9
 
 
-class Search(ABC):
-    def __init__(self, requests: list[Request], processors: Processors, stopping: Stopping) -> None:
+class TokenSearch(ABC):
+    def __init__(self, requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> None:
         self.results: dict[int, list[list[int]]] = {}
         """By its number, the new tokens of each sequence that is returned for a prompt that has ended."""
         self._processors, self._stopping = processors, stopping
@@ -30,7 +30,7 @@ class Search(ABC):
         """The row of the logits for each sequence. At first a prompt has only one."""
 
     @abstractmethod
-    def advance(self, logits: torch.Tensor) -> Extend | None:
+    def advance(self, logits: torch.Tensor) -> Decode | None:
         """From the logits of the last pass to the next one, if any row runs on."""
 
     def _processed(self, scores: torch.Tensor) -> torch.Tensor:
@@ -39,24 +39,24 @@ class Search(ABC):
             scores = scores.index_select(0, upload(self._rows.ravel(), scores.device))
         return self._processors(self._sequences, scores)
 
-    def _run_on(self, sequences: Sequences, parents: np.ndarray, is_running: np.ndarray) -> Extend | None:
+    def _run_on(self, sequences: Sequences, parents: np.ndarray, is_running: np.ndarray) -> Decode | None:
         """`parents` are rows of the last pass. A sequence that has ended borrows the logits of its prompt's first."""
         counts = is_running.sum(1, keepdims=True)
         rows = counts.cumsum(0) - counts + np.where(is_running, is_running.cumsum(1) - 1, 0)
         is_kept = counts[:, 0] > 0
         self._sequences, self._rows = sequences.only(is_kept), rows[is_kept]
         tokens = sequences.ids[..., -1]
-        return Extend(parents[is_running].tolist(), tokens[is_running].tolist()) if is_running.any() else None
+        return Decode(parents[is_running].tolist(), tokens[is_running].tolist()) if is_running.any() else None
 
 
-def search_for(requests: list[Request], processors: Processors, stopping: Stopping) -> Search:
-    return (Beams if requests[0].rules.config.num_beams > 1 else Draws)(requests, processors, stopping)
+def search_for(requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> TokenSearch:
+    return (BeamSearch if requests[0].rules.config.num_beams > 1 else SampleSearch)(requests, processors, stopping)
 
 
-class Draws(Search):
+class SampleSearch(TokenSearch):
     """Sequences that don't depend on each other. Processors see all of a prompt's to its end, as in transformers."""
 
-    def __init__(self, requests: list[Request], processors: Processors, stopping: Stopping) -> None:
+    def __init__(self, requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> None:
         super().__init__(requests, processors, stopping)
         self._is_running = np.ones(self._rows.shape, dtype=bool)
         self.results = {request.number: [[] for _ in range(self._width)] for request in requests}
@@ -66,10 +66,12 @@ class Draws(Search):
             if self._config.do_sample
         }
 
-    def advance(self, logits: torch.Tensor) -> Extend | None:
+    def advance(self, logits: torch.Tensor) -> Decode | None:
         requests, scores = self._sequences.requests, self._processed(logits.float())
         if self._config.do_sample:
-            best, chosen = draw(scores, [stream for request in requests for stream in self._streams[request.number]])
+            best, chosen = sample_tokens(
+                scores, [stream for request in requests for stream in self._streams[request.number]]
+            )
         else:
             best, chosen = scores.max(-1)
         tokens = chosen.masked_fill(best.isnan(), -1).cpu().numpy().reshape(self._rows.shape)
@@ -83,8 +85,8 @@ class Draws(Search):
         return self._run_on(sequences, self._rows, is_running)
 
 
-class Beams(Search):
-    def __init__(self, requests: list[Request], processors: Processors, stopping: Stopping) -> None:
+class BeamSearch(TokenSearch):
+    def __init__(self, requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> None:
         super().__init__(requests, processors, stopping)
         self._scores = torch.full(self._rows.shape, _OUT_OF_THE_RACE, dtype=torch.float32, device="cpu")
         self._scores[:, 0] = 0
@@ -95,7 +97,7 @@ class Beams(Search):
         # So many that enough run on even if each beam's best are all ends.
         self._candidates = self._width * (1 + (max(1, len(ends)) if isinstance(ends, list | tuple) else 1))
 
-    def advance(self, logits: torch.Tensor) -> Extend | None:
+    def advance(self, logits: torch.Tensor) -> Decode | None:
         scores, beams, tokens = self._best_candidates(logits)
         candidates = self._sequences.picked(beams).extended(tokens)
         stops = self._stopping(candidates)

@@ -7,8 +7,8 @@ from itertools import compress
 import numpy as np
 import torch
 
-from plait.engine.generation.rules import Rules
-from plait.kernels.uploads import upload_together
+from plait.engine.generation.rules import PromptParams
+from plait.kernels.uploads import upload_batched
 
 _PADDING = -1
 
@@ -17,7 +17,7 @@ _PADDING = -1
 class Request:
     number: int
     prompt: list[int]
-    rules: Rules
+    rules: PromptParams
     seed: int
 
     @property
@@ -54,7 +54,7 @@ class Sequences:
 
     def unpadded(self, device: torch.device) -> list[torch.Tensor]:
         """For each request, the `input_ids` that stock `generate` has when it runs alone."""
-        return upload_together([own[:, -length:] for own, length in zip(self.ids, self.lengths, strict=True)], device)
+        return upload_batched([own[:, -length:] for own, length in zip(self.ids, self.lengths, strict=True)], device)
 
     def new_tokens(self, request: int, sequence: int) -> list[int]:
         tokens: list[int] = self.ids[request, sequence, -self.new :].tolist()

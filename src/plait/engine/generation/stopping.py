@@ -5,15 +5,15 @@ import torch
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria
 from transformers.generation import StoppingCriteriaList as Criteria
 
-from plait.engine.generation.rules import Rulebook
+from plait.engine.generation.rules import SamplingParams
 from plait.engine.generation.sequences import Sequences
 
 _NO_TOKEN = 2**31 - 1
 """Beyond any tokenizer's vocabulary, so it is no part of a stop string."""
 
 
-class Stopping:
-    def __init__(self, rulebook: Rulebook, device: torch.device) -> None:
+class BatchedStopping:
+    def __init__(self, rulebook: SamplingParams, device: torch.device) -> None:
         self._on_host, self._by_prompt, self._device = Criteria(), Criteria(), device
         for criterion in rulebook.criteria:
             if type(criterion) is MaxLengthCriteria:

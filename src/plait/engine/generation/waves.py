@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.engine.generation.decoder import Decoding, Move, Prefill
-from plait.engine.generation.search import Search
+from plait.engine.generation.decoder import DecodeConfig, GenerationStep, Prefill
+from plait.engine.generation.search import TokenSearch
 from plait.engine.generation.sequences import Request
 
 _MOST_ROWS = 512
@@ -14,12 +14,12 @@ _MOST_ROWS = 512
 
 
 @dataclass(frozen=True)
-class Room:
+class KVBudget:
     tokens: int
     """Of the cache, padding included. A prompt that needs more goes alone."""
     positions: int | None
     """Some models cut their masks from a table of this length, in which padding counts."""
-    decoding: Decoding
+    decoding: DecodeConfig
 
     def fits(self, requests: list[Request]) -> bool:
         rows, lengths = len(requests) * requests[0].width, {len(request.prompt) for request in requests}
@@ -35,15 +35,17 @@ class Room:
         )
 
 
-class Waves:
-    def __init__(self, requests: Iterable[Request], room: Room, begin: Callable[[list[Request]], Search]) -> None:
+class BatchScheduler:
+    def __init__(
+        self, requests: Iterable[Request], room: KVBudget, begin: Callable[[list[Request]], TokenSearch]
+    ) -> None:
         self.results: dict[int, list[list[int]]] = {}
         """Those of the waves that have ended."""
         self._waiting, self._room, self._begin = sorted(requests, key=lambda each: len(each.prompt)), room, begin
-        self._search: Search | None = None
+        self._search: TokenSearch | None = None
 
     @torch.no_grad()
-    def next_move(self, logits: torch.Tensor | None) -> Move | None:
+    def next_move(self, logits: torch.Tensor | None) -> GenerationStep | None:
         """`logits` are those of the last move. `None` comes once all prompts have ended."""
         if self._search is not None:
             assert logits is not None

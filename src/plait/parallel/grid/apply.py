@@ -12,35 +12,35 @@ from torch import nn
 from plait.distributed.group import Group
 from plait.kernels.override import intercept
 from plait.models import linear
-from plait.models.low_rank import LowRank, low_rank_of, matrix_along
-from plait.models.token_rows import TokenRows, token_rows_of
-from plait.models.tree import tensor_at
+from plait.models.low_rank import LoraAdapter, get_lora_adapter, lora_weight_along
+from plait.models.token_rows import TrainableTokens, get_trainable_tokens
+from plait.models.tree import get_tensor
 from plait.names import leaf, parent
-from plait.parallel.grid.cube import Cube, Slices
-from plait.parallel.grid.grid import Grid, part
-from plait.parallel.grid.lanes import Lanes
-from plait.parallel.grid.norms import Statistics
-from plait.parallel.grid.summa import Summa
-from plait.parallel.grid.tables import LookUp
-from plait.parallel.multiplication import Algorithm, Transposed, multiplication_of
-from plait.parallel.stream import Shares
+from plait.parallel.grid.cube import DepthShards, Linear3D
+from plait.parallel.grid.grid import TensorMesh, chunk_range
+from plait.parallel.grid.lanes import MeshActivations
+from plait.parallel.grid.norms import DistributedNorm
+from plait.parallel.grid.summa import SummaLinear
+from plait.parallel.grid.tables import MeshEmbedding
+from plait.parallel.multiplication import LinearImpl, TransposedImpl, linear_forward
+from plait.parallel.stream import TPState
 from plait.parallel.tensor import shards
-from plait.parallel.tensor.cutter import Cutter
-from plait.parallel.tensor.hooks import weigh
+from plait.parallel.tensor.cutter import Sharder
+from plait.parallel.tensor.hooks import scale_parameters
 from plait.parallel.tensor.resolve import resolve_splits
-from plait.parallel.tensor.shards import Cut
-from plait.plan.edits import STATISTICS, Edits
+from plait.parallel.tensor.shards import ShardSpec
+from plait.plan.edits import SYNC_STATISTICS, Edits
 from plait.plan.table import by_any_name
 
 
 @dataclass(frozen=True)
-class GridParallel:
-    cutter: Cutter
-    grid: Grid
+class TensorParallelND:
+    cutter: Sharder
+    grid: TensorMesh
     width: int
     """Of the hidden state."""
 
-    def apply(self, edits: Edits, head: str | None) -> Shares:
+    def apply(self, edits: Edits, head: str | None) -> TPState:
         cutter, inner = self.cutter, self.grid.inner_features
         cuts, of_arguments = resolve_splits(edits, cutter.tree, cutter.modules, cutter.table, self.grid.side)
         for name, split in of_arguments:
@@ -50,19 +50,19 @@ class GridParallel:
         for name, cut in {entries[name].name: cut for name, cut in cuts.items()}.items():
             self._split(cutter.paths(name), cut)
         for name, edit in edits:
-            if edit == STATISTICS:
+            if edit == SYNC_STATISTICS:
                 self._share_statistics(cutter.modules[name])
         cutter.sum_gradients(cutter.modules[""].parameters())  # every rank sees other tokens or other features
-        vocabulary = shards.vocabulary_of(cuts[f"{head}.weight"], inner) if f"{head}.weight" in cuts else None
-        return Shares(vocabulary, Lanes(self.grid, self.width))
+        vocabulary = shards.vocab_shard(cuts[f"{head}.weight"], inner) if f"{head}.weight" in cuts else None
+        return TPState(vocabulary, MeshActivations(self.grid, self.width))
 
-    def _split(self, paths: list[str], cut: Cut) -> None:
+    def _split(self, paths: list[str], cut: ShardSpec) -> None:
         grid = self.grid
         holders: list[Any] = [self.cutter.tree.get_submodule(parent(path)) for path in paths]
         tables = [holder for holder in holders if isinstance(holder, nn.Embedding)]
         layers = [holder for holder in holders if linear.is_linear(holder)]
         if leaf(paths[0]) != "weight" or not (tables or layers):
-            self._deal(tensor_at(self.cutter.tree, paths[0]), cut, grid.inner_features)
+            self._deal(get_tensor(self.cutter.tree, paths[0]), cut, grid.inner_features)
             return
         # SUMMA has a weight's inputs along the rows. A table's are its ids, and a head that is tied to it must follow.
         opens = not tables and cut.dim == linear.output_dim(layers[0])
@@ -71,73 +71,73 @@ class GridParallel:
         self._divide(holders[0].weight, 1 - cut.dim, outer, is_sliced=grid.is_cube)
         for table in tables:
             slices = self._slices(dim=1) if grid.is_cube else None
-            intercept(table, {nn.functional.embedding: LookUp(grid, shards.vocabulary_of(cut, inner), slices)})
+            intercept(table, {nn.functional.embedding: MeshEmbedding(grid, shards.vocab_shard(cut, inner), slices)})
         for layer in layers:
             self._adapt(layer, cut, is_tied=bool(tables))
         for holder in holders:
-            if rows := token_rows_of(holder):
+            if rows := get_trainable_tokens(holder):
                 self._split_rows(holder, rows, cut, inner if holder in tables else grid.inner_features)
 
-    def _split_rows(self, layer: Any, rows: TokenRows, cut: Cut, axis: Group) -> None:
+    def _split_rows(self, layer: Any, rows: TrainableTokens, cut: ShardSpec, axis: Group) -> None:
         """They stay whole, and a rank uses its features of them. `axis` deals out the tokens of its ids or logits."""
-        features = part(range(rows.values.shape[1]), self.grid.side, self.grid.column.rank)
-        rows.own, rows.features = shards.vocabulary_of(cut, axis).own, slice(features.start, features.stop)
+        features = chunk_range(range(rows.values.shape[1]), self.grid.side, self.grid.column.rank)
+        rows.own, rows.features = shards.vocab_shard(cut, axis).own, slice(features.start, features.stop)
         if linear.is_linear(layer):
-            algorithm: Any = multiplication_of(layer).algorithm
+            algorithm: Any = linear_forward(layer).algorithm
             rows.between = getattr(algorithm, "other", algorithm).added_up  # a tied head's is transposed
 
-    def _adapt(self, layer: Any, cut: Cut, is_tied: bool) -> None:
+    def _adapt(self, layer: Any, cut: ShardSpec, is_tied: bool) -> None:
         grid, opens = self.grid, cut.dim == linear.output_dim(layer)
-        multiplication_of(layer).algorithm = self._algorithm(cut, opens, is_tied)
+        linear_forward(layer).algorithm = self._algorithm(cut, opens, is_tied)
         if opens and cut.deal.is_uneven:
             shards.repeat_key_heads(layer, cut.deal, grid.inner_features.rank)
         if not opens and layer.bias is not None:
             self._divide(layer.bias, 0, grid.column)
         if not opens and cut.deal.has_spares:
-            weigh(layer, {"weight": float(not cut.deal.is_spare(grid.row.rank))})
-        if term := low_rank_of(layer):
+            scale_parameters(layer, {"weight": float(not cut.deal.is_spare(grid.row.rank))})
+        if term := get_lora_adapter(layer):
             self._split_low_rank(layer, term, cut, opens)
 
-    def _split_low_rank(self, layer: Any, term: LowRank, cut: Cut, opens: bool) -> None:
+    def _split_low_rank(self, layer: Any, term: LoraAdapter, cut: ShardSpec, opens: bool) -> None:
         """A has the features of the layer's input, and B those of its output. Only what lies between them travels."""
         grid = self.grid
-        (inner, inner_dim), (outer, outer_dim) = (matrix_along(layer, dim) for dim in (cut.dim, 1 - cut.dim))
+        (inner, inner_dim), (outer, outer_dim) = (lora_weight_along(layer, dim) for dim in (cut.dim, 1 - cut.dim))
         self.cutter.cut(inner, inner_dim, lambda rank: cut.deal.spans(grid.number(grid.inner_features, rank)))
         self._divide(outer, outer_dim, grid.column)
         weight = float(opens or not cut.deal.is_spare(grid.inner_features.rank))
-        algorithm: Any = multiplication_of(layer).algorithm
+        algorithm: Any = linear_forward(layer).algorithm
         term.between = lambda narrow: algorithm.added_up(narrow * weight)
 
-    def _algorithm(self, cut: Cut, opens: bool, is_tied: bool) -> Algorithm:
+    def _algorithm(self, cut: ShardSpec, opens: bool, is_tied: bool) -> LinearImpl:
         grid = self.grid
         if grid.is_cube:
             axes = (grid.column, grid.row) if opens else (grid.row, grid.column)
-            return Cube(*axes, self._slices(dim=0 if opens else 1))
+            return Linear3D(*axes, self._slices(dim=0 if opens else 1))
         if opens and not is_tied:
-            return Summa(grid, self._widths)
-        summa = Summa(grid, [sum(map(len, cut.deal.spans(rank))) for rank in range(grid.side)])
-        return Transposed(summa) if opens else summa
+            return SummaLinear(grid, self._widths)
+        summa = SummaLinear(grid, [sum(map(len, cut.deal.spans(rank))) for rank in range(grid.side)])
+        return TransposedImpl(summa) if opens else summa
 
     def _share_statistics(self, norm: nn.Module) -> None:
         for parameter in list(norm.parameters()):
             self._divide(parameter, parameter.ndim - 1, self.grid.column)
-        intercept(norm, Statistics(self.grid.column, self._widths).functions)
+        intercept(norm, DistributedNorm(self.grid.column, self._widths).functions)
 
-    def _deal(self, tensor: Any, cut: Cut, axis: Group) -> None:
+    def _deal(self, tensor: Any, cut: ShardSpec, axis: Group) -> None:
         self.cutter.cut(tensor, cut.dim, lambda rank: cut.deal.spans(self.grid.number(axis, rank)))
 
     def _divide(self, tensor: Any, dim: int, axis: Group, is_sliced: bool = False) -> None:
         def spans(rank: int) -> list[range]:
-            own = part(range(tensor.shape[dim]), grid.side, grid.number(axis, rank))
-            return [part(own, grid.side, grid.number(grid.depth, rank)) if is_sliced else own]
+            own = chunk_range(range(tensor.shape[dim]), grid.side, grid.number(axis, rank))
+            return [chunk_range(own, grid.side, grid.number(grid.depth, rank)) if is_sliced else own]
 
         grid = self.grid
         self.cutter.cut(tensor, dim, spans)
 
     @property
     def _widths(self) -> list[int]:
-        return [len(part(range(self.width), self.grid.side, number)) for number in range(self.grid.side)]
+        return [len(chunk_range(range(self.width), self.grid.side, number)) for number in range(self.grid.side)]
 
-    def _slices(self, dim: int) -> Slices:
+    def _slices(self, dim: int) -> DepthShards:
         own, side = range(self._widths[self.grid.column.rank]), self.grid.side
-        return Slices(self.grid.depth, dim, [len(part(own, side, number)) for number in range(side)])
+        return DepthShards(self.grid.depth, dim, [len(chunk_range(own, side, number)) for number in range(side)])

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from plait.distributed.differentiable import paired
+from plait.distributed.differentiable import with_adjoint
 from plait.distributed.group import Group
 from plait.kernels.fp64 import at_least_fp32
-from plait.parallel.multiplication import Algorithm
+from plait.parallel.multiplication import LinearImpl
 
 
 @dataclass(frozen=True)
-class Slices:
+class DepthShards:
     """A block of a weight, cut once more along the depth. The slices may differ in size."""
 
     depth: Group
@@ -30,7 +30,7 @@ class Slices:
     def summed(self, block: torch.Tensor) -> torch.Tensor:
         """This rank's slice of the sum of all ranks' blocks."""
         parts = torch.stack([self._filled(part) for part in block.split(self.sizes, self.dim)])
-        own = self.depth.sum_own(parts.to(at_least_fp32(block.dtype)))
+        own = self.depth.reduce_scatter(parts.to(at_least_fp32(block.dtype)))
         return own.narrow(self.dim, 0, self.sizes[self.depth.rank]).to(block.dtype)
 
     def _filled(self, part: torch.Tensor) -> torch.Tensor:
@@ -39,26 +39,26 @@ class Slices:
 
 
 @dataclass(frozen=True)
-class Cube(Algorithm):
+class Linear3D(LinearImpl):
     m_axis: Group
     """Divides M, and the lanes of `y`."""
     n_axis: Group
     """Divides N, and the lanes of `x`."""
-    slices: Slices
+    slices: DepthShards
 
     def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return self.m_axis.sum_own(self.n_axis.gather(x_TM) @ self.slices.joined(w_MN))
+        return self.m_axis.reduce_scatter(self.n_axis.gather(x_TM) @ self.slices.joined(w_MN))
 
     def times_transposed(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return self.n_axis.sum_own(self.m_axis.gather(y_TN) @ self.slices.joined(w_MN).T)
+        return self.n_axis.reduce_scatter(self.m_axis.gather(y_TN) @ self.slices.joined(w_MN).T)
 
     def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
         return self.slices.summed(self.n_axis.gather(x_TM).flatten(0, 1).T @ self.m_axis.gather(y_TN).flatten(0, 1))
 
     def added_up(self, term: torch.Tensor) -> torch.Tensor:
         """From a product with this rank's features of `x` to that with all, on its lanes of `y`."""
-        return paired(
+        return with_adjoint(
             term,
-            lambda term: self.m_axis.sum_own(self.n_axis.gather(term)),
-            lambda slopes: self.n_axis.sum_own(self.m_axis.gather(slopes)),
+            lambda term: self.m_axis.reduce_scatter(self.n_axis.gather(term)),
+            lambda slopes: self.n_axis.reduce_scatter(self.m_axis.gather(slopes)),
         )

@@ -12,7 +12,7 @@ from plait.distributed.group import Group
 
 
 @dataclass(frozen=True)
-class Grid:
+class TensorMesh:
     """Each axis is this rank and those that differ from it in that number alone."""
 
     everyone: Group
@@ -22,7 +22,7 @@ class Grid:
     is_cube: bool
 
     @classmethod
-    def of(cls, group: Group, shape: tuple[int, int, int], is_cube: bool) -> "Grid":
+    def of(cls, group: Group, shape: tuple[int, int, int], is_cube: bool) -> "TensorMesh":
         depth, row, column = group.axes(shape)
         return cls(group, depth, row, column, is_cube)
 
@@ -44,5 +44,5 @@ class Grid:
         return rank // stride % axis.size
 
 
-def part(whole: range, count: int, number: int) -> range:
+def chunk_range(whole: range, count: int, number: int) -> range:
     return whole[len(whole) * number // count : len(whole) * (number + 1) // count]

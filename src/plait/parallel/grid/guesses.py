@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import nn
 
-from plait.models.tree import hidden_width
-from plait.plan.edits import LEAVE, STATISTICS, Part
+from plait.models.tree import get_hidden_size
+from plait.plan.edits import REDUCE_FROM_TP, SYNC_STATISTICS, TPRegion
 from plait.plan.split import Split
 
 
-def stream_parts(model: Any) -> Iterator[Part]:
+def infer_residual_regions(model: Any) -> Iterator[TPRegion]:
     """Norms of the hidden state, and the tables that are added to it, such as that of positions."""
-    width, tokens = hidden_width(model), model.get_input_embeddings().weight
+    width, tokens = get_hidden_size(model), model.get_input_embeddings().weight
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding):
             if module.weight is not tokens and module.embedding_dim == width:
-                yield Part((name,), ((name, Split("weight", 0)), (name, LEAVE)))
+                yield TPRegion((name,), ((name, Split("weight", 0)), (name, REDUCE_FROM_TP)))
         elif "norm" in type(module).__name__.lower() and all(each.shape == (width,) for each in module.parameters()):
-            yield Part((name,), ((name, STATISTICS),))
+            yield TPRegion((name,), ((name, SYNC_STATISTICS),))

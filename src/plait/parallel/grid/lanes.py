@@ -12,55 +12,55 @@ import torch
 from torch import nn
 
 from plait import seeds
-from plait.distributed.differentiable import sum_forward
+from plait.distributed.differentiable import reduce_from_tp_region
 from plait.distributed.group import Group
-from plait.kernels.uploads import Places
-from plait.parallel.grid.grid import Grid, part
-from plait.parallel.stream import Picked, Stream
+from plait.kernels.uploads import Indices
+from plait.parallel.grid.grid import TensorMesh, chunk_range
+from plait.parallel.stream import ActivationLayout, SelectedTokens
 
 
-class Lanes(Stream):
-    def __init__(self, grid: Grid, width: int) -> None:
+class MeshActivations(ActivationLayout):
+    def __init__(self, grid: TensorMesh, width: int) -> None:
         self._grid, self._width = grid, width
-        self.lane_multiple = grid.depth.size * grid.side
+        self.batch_multiple = grid.depth.size * grid.side
 
     def enter(self, lanes: int, device: torch.device) -> slice:
         seeds.fork("grid", self._grid.everyone.rank, device)  # no two ranks have the same values
-        own = part(range(lanes), self.lane_multiple, self._share(self._grid.inner_lanes))
+        own = chunk_range(range(lanes), self.batch_multiple, self._share(self._grid.inner_lanes))
         return slice(own.start, own.stop)
 
     def leave(self, device: torch.device) -> None:
         seeds.fork("loss", None, device)
 
-    def pick(self, states: torch.Tensor, places: Places) -> Picked:
+    def pick(self, states: torch.Tensor, places: Indices) -> SelectedTokens:
         """Every rank gets as many as the fullest, so that their chunks and collectives match."""
         runs = self._runs(states, places)
         most, own = max(map(len, runs)), runs[self._share(self._grid.row)]
         filled = nn.functional.pad(
             states[places.on_device[own.start : own.stop] % len(states)], (0, 0, 0, most - len(own))
         )
-        return _Picked(filled, self._grid, runs[self._share(self._grid.inner_lanes)], len(places.on_host))
+        return _MeshTokens(filled, self._grid, runs[self._share(self._grid.inner_lanes)], len(places.on_host))
 
-    def whole(self, states: torch.Tensor, places: Places) -> torch.Tensor:
+    def whole(self, states: torch.Tensor, places: Indices) -> torch.Tensor:
         own = self._runs(states, places)[self._share(self._grid.row)]
-        features = part(range(self._width), self._grid.side, self._grid.column.rank)
+        features = chunk_range(range(self._width), self._grid.side, self._grid.column.rank)
         around = (features.start, self._width - features.stop, own.start, len(places.on_host) - own.stop)
         block = nn.functional.pad(states[places.on_device[own.start : own.stop] % len(states)], around)
-        return sum_forward(block, self._grid.everyone)
+        return reduce_from_tp_region(block, self._grid.everyone)
 
     def _share(self, axis: Group) -> int:
         return self._grid.depth.rank * self._grid.side + axis.rank
 
-    def _runs(self, states: torch.Tensor, places: Places) -> list[range]:
+    def _runs(self, states: torch.Tensor, places: Indices) -> list[range]:
         """Which of `places`, which rise, lie in each share of the lanes."""
-        edges = len(states) * np.arange(self.lane_multiple + 1)
+        edges = len(states) * np.arange(self.batch_multiple + 1)
         return [range(*pair) for pair in pairwise(np.searchsorted(places.on_host, edges).tolist())]
 
 
 @dataclass(frozen=True)
-class _Picked(Picked):
+class _MeshTokens(SelectedTokens):
     states: torch.Tensor
-    grid: Grid
+    grid: TensorMesh
     run: range
     count: int
 
@@ -73,4 +73,4 @@ class _Picked(Picked):
         return self.total(nn.functional.pad(values[: len(self.run)], around))
 
     def total(self, value: torch.Tensor) -> torch.Tensor:
-        return sum_forward(sum_forward(value, self.grid.inner_lanes), self.grid.depth)
+        return reduce_from_tp_region(reduce_from_tp_region(value, self.grid.inner_lanes), self.grid.depth)

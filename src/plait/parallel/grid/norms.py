@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait.distributed.differentiable import paired
+from plait.distributed.differentiable import with_adjoint
 from plait.distributed.group import Group
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.uploads import upload
 
 
 @dataclass(frozen=True)
-class Statistics:
+class DistributedNorm:
     group: Group
     widths: list[int]
     """Each rank's features."""
@@ -32,7 +32,7 @@ class Statistics:
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         """Each rank uses the result for other features, so its gradient is a sum over the ranks too."""
         own = values.sum(-1, keepdim=True, dtype=at_least_fp32(values.dtype)) / sum(self.widths)
-        return paired(own, self.group.sum, self.group.sum)
+        return with_adjoint(own, self.group.sum, self.group.sum)
 
     def mean_and_variance(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """From those of each rank. A sum of squares would lose digits where the mean is large."""
@@ -66,7 +66,7 @@ class _Standardised(torch.autograd.Function):
     """One collective each way, and only the result is kept for backward."""
 
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, statistics: Statistics, eps: float) -> torch.Tensor:
+    def forward(ctx: Any, values: torch.Tensor, statistics: DistributedNorm, eps: float) -> torch.Tensor:
         wide = values.to(at_least_fp32(values.dtype))
         mean, variance = statistics.mean_and_variance(wide)
         scale = (variance + eps).rsqrt()

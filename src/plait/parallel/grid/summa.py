@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.distributed.differentiable import paired
+from plait.distributed.differentiable import with_adjoint
 from plait.kernels.fp64 import at_least_fp32
-from plait.parallel.grid.grid import Grid
-from plait.parallel.multiplication import Algorithm
+from plait.parallel.grid.grid import TensorMesh
+from plait.parallel.multiplication import LinearImpl
 
 
 @dataclass(frozen=True)
-class Summa(Algorithm):
-    grid: Grid
+class SummaLinear(LinearImpl):
+    grid: TensorMesh
     widths: list[int]
     """Of the q blocks of M."""
 
@@ -28,18 +28,18 @@ class Summa(Algorithm):
 
     def times_transposed(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
         """x[i, k] is the sum over j of y[i, j] w[k, j]^T."""
-        sums = [self.grid.column.sum_on(k, y_TN @ self._w_of(k, w_MN).T) for k in range(self.grid.side)]
+        sums = [self.grid.column.reduce(k, y_TN @ self._w_of(k, w_MN).T) for k in range(self.grid.side)]
         return next(own for own in sums if own is not None)
 
     def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
         """w[k, j] is the sum over i of x[i, k]^T y[i, j]."""
         wide = at_least_fp32(x_TM.dtype)
-        sums = [self.grid.row.sum_on(k, (self._x_of(k, x_TM).T @ y_TN).to(wide)) for k in range(self.grid.side)]
+        sums = [self.grid.row.reduce(k, (self._x_of(k, x_TM).T @ y_TN).to(wide)) for k in range(self.grid.side)]
         return next(own for own in sums if own is not None).to(x_TM.dtype)
 
     def added_up(self, term: torch.Tensor) -> torch.Tensor:
         """From a product with this rank's features of `x` to that with all, for its features of `y`."""
-        return paired(term, self.grid.column.sum, self.grid.column.sum)
+        return with_adjoint(term, self.grid.column.sum, self.grid.column.sum)
 
     def _x_of(self, k: int, own: torch.Tensor) -> torch.Tensor:
         return self.grid.column.broadcast(k, own, (len(own), self.widths[k]))

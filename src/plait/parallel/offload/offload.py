@@ -16,11 +16,11 @@ import torch
 
 from plait.compat import fsdp
 from plait.distributed import memory
-from plait.distributed.collectives import everywhere, together
+from plait.distributed.collectives import all_gather_call, run_on_all
 from plait.errors import Refusal
 from plait.parallel.offload import transfers
-from plait.parallel.offload.transfers import Transfers, Underway
-from plait.parallel.offload.unit import Unit, host_dtypes
+from plait.parallel.offload.transfers import CopyStreams, PendingCopy
+from plait.parallel.offload.unit import OffloadedUnit, host_dtypes
 
 log = logging.getLogger("plait")
 
@@ -33,30 +33,30 @@ class Offload:
         self, modules: Mapping[str, Any], mode: str, gathers_often: bool, device: torch.device, dtype: torch.dtype
     ) -> None:
         """`modules` are the FSDP units by path: the blocks in their order, and the root."""
-        self._way = Transfers.to(device)
+        self._way = CopyStreams.to(device)
         self._order = sorted(modules, key=bool)
-        self._units: dict[str, Unit] = {}
-        self._ahead: Unit | None = None
-        self._leaving: Underway | None = None
+        self._units: dict[str, OffloadedUnit] = {}
+        self._ahead: OffloadedUnit | None = None
+        self._leaving: PendingCopy | None = None
         self.is_settled = mode != "auto"
         taken = {
-            name: [own for own in fsdp.slots_of(module) if mode != "optimizer" or own.parameter.requires_grad]
+            name: [own for own in fsdp.managed_params(module) if mode != "optimizer" or own.parameter.requires_grad]
             for name, module in modules.items()
         }
-        everywhere("Engine", lambda: _check_host([own for slots in taken.values() for own in slots], mode, dtype))
+        run_on_all("Engine", lambda: _check_host([own for slots in taken.values() for own in slots], mode, dtype))
         for name, module in modules.items():
             if slots := taken[name]:
-                self._units[name] = Unit(module, slots, self._way, dtype)
+                self._units[name] = OffloadedUnit(module, slots, self._way, dtype)
                 self._units[name].keeps_copy = mode == "optimizer" and gathers_often and name != ""
                 fsdp.around_gathering(module, partial(self._before_gather, name), partial(self._after_gather, name))
                 fsdp.after_reduction(module, partial(self._after_reduction, name))
 
-    def take_over(self, name: str, slot: fsdp.Slot) -> None:
+    def take_over(self, name: str, slot: fsdp.ManagedParam) -> None:
         if (unit := self._units.get(name)) and slot in unit.shards:
             unit.take_over(slot)
 
     @property
-    def travelling_bytes(self) -> int:
+    def streamed_bytes(self) -> int:
         """The most that is on the device of what is streamed: the root, and two blocks, with their gradients."""
         sizes = {name: unit.resident_bytes for name, unit in self._units.items()}
         return sizes.pop("", 0) + 2 * max(sizes.values(), default=0)
@@ -74,7 +74,7 @@ class Offload:
     def settle(self, room: float) -> None:
         """Keep as much on the device as fits into `room` bytes."""
         costs = {name: (unit.copy_bytes, unit.resident_bytes) for name, unit in self._units.items()}
-        copied, resident = _placed(together("step", lambda: (room, costs)))
+        copied, resident = _place_units(all_gather_call("step", lambda: (room, costs)))
         for name in costs:
             self._units[name].keeps_copy = name in copied
             if name in resident:
@@ -113,11 +113,11 @@ class Offload:
 
     def _await_gradients(self) -> None:
         for buffer in self._way.arrived(self._leaving) if self._leaving else ():
-            transfers.release(buffer)
+            transfers.free_storage(buffer)
         self._leaving = None
 
 
-def _check_host(slots: list[fsdp.Slot], mode: str, dtype: torch.dtype) -> None:
+def _check_host(slots: list[fsdp.ManagedParam], mode: str, dtype: torch.dtype) -> None:
     """The system would kill the rank without a word."""
     sizes: Counter[str] = Counter()
     for slot in slots:
@@ -133,7 +133,7 @@ def _check_host(slots: list[fsdp.Slot], mode: str, dtype: torch.dtype) -> None:
         log.warning("Adam's state may not fit the host beside the weights. layout.offload=auto uses the device too.")
 
 
-def _placed(ranks: list[tuple[float, Costs]]) -> tuple[set[str], set[str]]:
+def _place_units(ranks: list[tuple[float, Costs]]) -> tuple[set[str], set[str]]:
     """The units whose copies stay, since those save the most traffic for their bytes, and then those that move in.
 
     All holders of a unit decide alike: the host's and the device's optimizers round differently.

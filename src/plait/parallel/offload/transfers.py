@@ -15,30 +15,30 @@ from typing import Any, NamedTuple
 import torch
 
 from plait.kernels import paths
-from plait.kernels.check import holds
+from plait.kernels.check import passes_self_test
 from plait.kernels.paths import FastPath
 
 log = logging.getLogger("plait")
 
 
-class Underway(NamedTuple):
+class PendingCopy(NamedTuple):
     buffers: list[torch.Tensor]
     """Those on the device."""
     done: Any
 
 
-def release(buffer: torch.Tensor) -> None:
+def free_storage(buffer: torch.Tensor) -> None:
     buffer.untyped_storage().resize_(0)
 
 
-class Transfers:
+class CopyStreams:
     def __init__(self, device: torch.device, overlaps: bool) -> None:
         self.device, self._kind = device, torch.get_device_module(device)
         self._up, self._down = (self._kind.Stream() if overlaps else self._kind.current_stream() for _ in range(2))
         self._pins = overlaps
 
     @classmethod
-    def to(cls, device: torch.device) -> "Transfers":
+    def to(cls, device: torch.device) -> "CopyStreams":
         return cls(device, device.type == "cuda" and _can_overlap(device))
 
     def host_memory(self, size: int, owner: object) -> torch.Tensor:
@@ -48,21 +48,23 @@ class Transfers:
             weakref.finalize(owner, _unpin, pages).atexit = False
         elif self._pins:
             log.warning("The system refuses to pin more of the host's memory, so offload's transfers will be slower.")
-            paths.note_failure(FastPath.OFFLOAD_OVERLAP, "the system refuses to pin more of the host's memory")
+            paths.record_failure(FastPath.OFFLOAD_OVERLAP, "the system refuses to pin more of the host's memory")
             self._pins = False
         return pages
 
-    def upload(self, sources: Sequence[torch.Tensor]) -> Underway:
+    def upload(self, sources: Sequence[torch.Tensor]) -> PendingCopy:
         if self._pins:
-            paths.note_run(FastPath.OFFLOAD_OVERLAP)
+            paths.record_run(FastPath.OFFLOAD_OVERLAP)
         buffers = [torch.empty_like(source, device=self.device) for source in sources]
         self._up.wait_stream(self._kind.current_stream())
         with self._kind.stream(self._up):
             for buffer, source in zip(buffers, sources, strict=True):
                 buffer.copy_(source, non_blocking=True)
-            return Underway(buffers, self._up.record_event())
+            return PendingCopy(buffers, self._up.record_event())
 
-    def download(self, buffers: list[torch.Tensor], sums: Sequence[torch.Tensor], adds: bool, after: Any) -> Underway:
+    def download(
+        self, buffers: list[torch.Tensor], sums: Sequence[torch.Tensor], adds: bool, after: Any
+    ) -> PendingCopy:
         """With `adds`, the sums so far come up and are added on the device, so that the host needn't wait for any."""
         self._down.wait_stream(self._kind.current_stream())
         if after is not None:
@@ -72,9 +74,9 @@ class Transfers:
                 if adds:
                     buffer += total.to(self.device, non_blocking=True)
                 total.copy_(buffer, non_blocking=True)
-            return Underway(buffers, self._down.record_event())
+            return PendingCopy(buffers, self._down.record_event())
 
-    def arrived(self, underway: Underway) -> list[torch.Tensor]:
+    def arrived(self, underway: PendingCopy) -> list[torch.Tensor]:
         """For the device, which waits if it must. The host goes on."""
         self._kind.current_stream().wait_event(underway.done)
         return underway.buffers
@@ -101,7 +103,7 @@ def _unpin(pages: torch.Tensor) -> None:
 @cache
 def _can_overlap(device: torch.device) -> bool:
     def trial() -> bool:
-        transfers = Transfers(device, overlaps=True)
+        transfers = CopyStreams(device, overlaps=True)
         values, sums = transfers.host_memory(2**25, transfers).view(torch.float32).view(2, -1)
         values.uniform_()
         for adds in (False, True):
@@ -110,4 +112,4 @@ def _can_overlap(device: torch.device) -> bool:
         transfers.finish()
         return torch.equal(sums, 4 * values)
 
-    return holds(FastPath.OFFLOAD_OVERLAP, trial, device)
+    return passes_self_test(FastPath.OFFLOAD_OVERLAP, trial, device)

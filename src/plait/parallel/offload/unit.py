@@ -8,8 +8,8 @@ import torch
 
 from plait.compat import fsdp
 from plait.parallel.offload import transfers
-from plait.parallel.offload.transfers import Transfers, Underway
-from plait.plan.table import local
+from plait.parallel.offload.transfers import CopyStreams, PendingCopy
+from plait.plan.table import to_local
 
 _ALIGNMENT = 64
 _MOMENTS = 2
@@ -17,7 +17,7 @@ _MOMENTS = 2
 
 
 @dataclass
-class _Shard:
+class _HostBuffers:
     master: torch.Tensor
     """Padded to the size that all ranks have."""
     narrow: torch.Tensor
@@ -27,24 +27,24 @@ class _Shard:
     """What the parameter's `.grad` will be, with its numbers in that room."""
 
 
-def host_dtypes(slot: fsdp.Slot, dtype: torch.dtype) -> dict[str, torch.dtype]:
+def host_dtypes(slot: fsdp.ManagedParam, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """Of the buffers that a shard has on the host."""
     master = slot.parameter.dtype
     narrow = {"narrow": dtype} if master.is_floating_point and master != dtype and not slot.keeps_dtype else {}
     return {"master": master} | narrow | ({"gradient": master} if slot.parameter.requires_grad else {})
 
 
-class Unit:
-    def __init__(self, module: Any, slots: list[fsdp.Slot], way: Transfers, dtype: torch.dtype) -> None:
+class OffloadedUnit:
+    def __init__(self, module: Any, slots: list[fsdp.ManagedParam], way: CopyStreams, dtype: torch.dtype) -> None:
         self.module, self._way, self._dtype = module, way, dtype
         self.keeps_copy = False
         """Whether the device's copy stays until the call ends."""
         self.shards = dict(zip(slots, self._lay_out(slots), strict=True))
-        self._coming: Underway | None = None
+        self._coming: PendingCopy | None = None
         self._copy: list[torch.Tensor] = []
         self._has_sums = self._is_cast = False
 
-    def _lay_out(self, slots: list[fsdp.Slot]) -> list[_Shard]:
+    def _lay_out(self, slots: list[fsdp.ManagedParam]) -> list[_HostBuffers]:
         wanted = [(slot, dtype) for slot in slots for dtype in host_dtypes(slot, self._dtype).values()]
         sizes = [slot.padded_shape.numel() * dtype.itemsize for slot, dtype in wanted]
         starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
@@ -54,9 +54,9 @@ class Unit:
             for (slot, dtype), start, size in zip(wanted, starts, sizes, strict=False)
         )
         named = ({name: next(rooms) for name in host_dtypes(slot, self._dtype)} for slot in slots)
-        return [_Shard(own["master"], own.get("narrow", own["master"]), own.get("gradient")) for own in named]
+        return [_HostBuffers(own["master"], own.get("narrow", own["master"]), own.get("gradient")) for own in named]
 
-    def take_over(self, slot: fsdp.Slot) -> None:
+    def take_over(self, slot: fsdp.ManagedParam) -> None:
         """Of a parameter that has just been given storage on the device, and has no values yet."""
         shard = self.shards[slot]
         if shard.room_for_sum is not None:
@@ -96,18 +96,18 @@ class Unit:
 
     def release(self) -> None:
         for buffer in self._way.arrived(self._coming) if self._coming else self._copy:
-            transfers.release(buffer)
+            transfers.free_storage(buffer)
         self._coming, self._copy = None, []
 
-    def send_gradients(self, reduced: Any) -> Underway | None:
+    def send_gradients(self, reduced: Any) -> PendingCopy | None:
         """Those that FSDP has just reduced, by the event `reduced`. It reduces all of a unit's, or none."""
         trained = {slot: shard.gradient for slot, shard in self.shards.items() if shard.gradient is not None}
-        fresh = [local(gradient) for slot in trained if (gradient := slot.parameter.grad) is not None]
+        fresh = [to_local(gradient) for slot in trained if (gradient := slot.parameter.grad) is not None]
         if not fresh:
             return None
         for slot in trained:
             slot.parameter.grad = None
-        sums = [local(gradient) for gradient in trained.values()]
+        sums = [to_local(gradient) for gradient in trained.values()]
         adds, self._has_sums = self._has_sums, True
         return self._way.download(fresh, sums, adds, reduced)
 
@@ -123,4 +123,4 @@ class Unit:
         for slot, shard in self.shards.items():
             slot.keep_in(shard.master.to(self._way.device, copy=True))
             if shard.gradient is not None:
-                fsdp.relocate(shard.gradient, local(shard.gradient).to(self._way.device, copy=True))
+                fsdp.relocate(shard.gradient, to_local(shard.gradient).to(self._way.device, copy=True))

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from plait.errors import Refusal, some
-from plait.layout import Layout, with_fewer_stages
+from plait.errors import Refusal, list_some
+from plait.layout import Layout, suggest_fewer_stages
 from plait.models.roles import expert_weights
-from plait.models.tree import find_trunk, head_name
+from plait.models.tree import find_layers, head_name
 
 log = logging.getLogger("plait")
 
@@ -18,13 +18,13 @@ _HEAD_SHARE = 0.75
 """The head runs only at targets, and its one large product is faster for each weight than a block's several."""
 
 
-def balanced_cuts(model: Any, layout: Layout) -> list[str]:
+def balanced_split_points(model: Any, layout: Layout) -> list[str]:
     """The modules that begin the stages after the first. The last stage may have only the head."""
     if layout.pipeline == 1:
         return []
-    blocks, places = find_trunk(model), _places(model)
+    blocks, places = find_layers(model), _places(model)
     refuse_too_many_stages(layout, len(blocks))
-    starts = stage_starts(costs_of(model), layout)
+    starts = stage_starts(layer_costs(model), layout)
     if layout.pipeline_schedule == "interleaved" and len(starts) == layout.pipeline:
         log.warning(
             "%d blocks are too few to interleave on %d ranks, so they run as in 1f1b.", len(blocks), len(starts)
@@ -36,11 +36,11 @@ def refuse_too_many_stages(layout: Layout, blocks: int) -> None:
     if layout.pipeline > max(1, blocks):
         raise Refusal(
             f"layout.pipeline={layout.pipeline} needs a block for each stage, and the model has {blocks}. "
-            f"Set {with_fewer_stages(layout, blocks)}."
+            f"Set {suggest_fewer_stages(layout, blocks)}."
         )
 
 
-def costs_of(model: Any) -> tuple[float, ...]:
+def layer_costs(model: Any) -> tuple[float, ...]:
     """Of each block, and of the head."""
     head = head_name(model)
     return tuple(_cost(model, name) * (_HEAD_SHARE if name == head else 1) for name in _places(model))
@@ -51,7 +51,7 @@ def stage_starts(costs: tuple[float, ...], layout: Layout) -> tuple[int, ...]:
     return _even_starts(costs, layout.pipeline * (1 + interleaves)) if layout.pipeline > 1 else (0,)
 
 
-def blocks_before(cuts: list[str], model: Any, layout: Layout) -> list[int]:
+def split_point_indices(cuts: list[str], model: Any, layout: Layout) -> list[int]:
     """For each of a plan's cuts. Like splits, they do nothing on an axis of one rank."""
     if layout.pipeline == 1:
         return []
@@ -64,16 +64,16 @@ def blocks_before(cuts: list[str], model: Any, layout: Layout) -> list[int]:
     stages, is_interleaved = len(cuts) + 1, layout.pipeline_schedule == "interleaved"
     if stages % layout.pipeline or (stages > layout.pipeline and not is_interleaved):
         fitting = f"layout.pipeline={stages}" if stages % layout.pipeline else "layout.pipeline_schedule=interleaved"
-        is_possible = not stages % layout.pipeline or stages <= len(find_trunk(model))
+        is_possible = not stages % layout.pipeline or stages <= len(find_layers(model))
         raise Refusal(
-            f"The plan's cuts at {some(cuts)} make {stages} stages, but layout.pipeline={layout.pipeline}. "
+            f"The plan's cuts at {list_some(cuts)} make {stages} stages, but layout.pipeline={layout.pipeline}. "
             f"{f'Set {fitting}, or cut' if is_possible else 'Cut'} at {layout.pipeline - 1} block(s)."
         )
     return sorted(map(places.index, cuts))
 
 
 def _places(model: Any) -> list[str]:
-    return [*find_trunk(model), *filter(None, [head_name(model)])]
+    return [*find_layers(model), *filter(None, [head_name(model)])]
 
 
 def _cost(model: Any, name: str) -> float:
@@ -81,12 +81,12 @@ def _cost(model: Any, name: str) -> float:
     cost = 1.0
     for module in model.get_submodule(name).modules():
         own = list(module.parameters(recurse=False)) if not isinstance(module, nn.Embedding) else []
-        share = used_experts(model) / len(own[0]) if expert_weights(module) else 1
+        share = experts_per_token(model) / len(own[0]) if expert_weights(module) else 1
         cost += min(1, share) * sum(parameter.numel() for parameter in own)
     return cost
 
 
-def used_experts(model: Any) -> int:
+def experts_per_token(model: Any) -> int:
     config = model.config.get_text_config(decoder=True) if hasattr(model, "config") else None
     return getattr(config, "num_experts_per_tok", None) or 2
 

@@ -13,7 +13,7 @@ class Phase(Enum):
     """The weights' gradients, where backward has put them off."""
 
 
-class Turn(NamedTuple):
+class Action(NamedTuple):
     phase: Phase
     stage: int
     number: int
@@ -24,15 +24,15 @@ class Transfer(NamedTuple):
     """Activations or their gradients, from the stage `source` to the turn that needs them."""
 
     source: int
-    target: Turn
+    target: Action
 
 
-def turns(schedule: str, rank: int, ranks: int, stages: int, micro_batches: int) -> list[Turn]:
+def compute_order(schedule: str, rank: int, ranks: int, stages: int, micro_batches: int) -> list[Action]:
     """Every schedule runs some forward passes ahead, and then takes one forward and one backward in turns."""
     own = range(rank, stages, ranks)
     rounds = [range(first, first + ranks) for first in range(0, micro_batches, ranks)]
-    forward = [Turn(Phase.FORWARD, stage, number) for each in rounds for stage in own for number in each]
-    backward = [Turn(Phase.BACKWARD, stage, number) for each in rounds for stage in own[::-1] for number in each]
+    forward = [Action(Phase.FORWARD, stage, number) for each in rounds for stage in own for number in each]
+    backward = [Action(Phase.BACKWARD, stage, number) for each in rounds for stage in own[::-1] for number in each]
     later_ranks = ranks - 1 - rank
     if len(own) > 1:
         ahead = 2 * later_ranks + (len(own) - 1) * ranks
@@ -51,13 +51,13 @@ def turns(schedule: str, rank: int, ranks: int, stages: int, micro_batches: int)
 
 
 @lru_cache(32)
-def actions(schedule: str, rank: int, ranks: int, stages: int, micro_batches: int) -> tuple[Turn | Transfer, ...]:
+def actions(schedule: str, rank: int, ranks: int, stages: int, micro_batches: int) -> tuple[Action | Transfer, ...]:
     """A rank's turns, with the places between them at which it sends and receives.
 
     A send holds a GPU until it is received, and the sender's next kernel may have to wait for that. So all ranks take
     their transfers in one order, that of the times at which the data would be ready, and none can wait in a cycle.
     """
-    timed: list[tuple[int, bool, Turn | Transfer]] = []
+    timed: list[tuple[int, bool, Action | Transfer]] = []
     for turn, (start, end) in _timeline(schedule, ranks, stages, micro_batches).items():
         if turn.stage % ranks == rank:
             timed.append((start, True, turn))
@@ -66,16 +66,16 @@ def actions(schedule: str, rank: int, ranks: int, stages: int, micro_batches: in
     return tuple(action for _, _, action in sorted(timed, key=lambda each: each[:2]))
 
 
-def _next_after(turn: Turn, stages: int) -> Turn | None:
+def _next_after(turn: Action, stages: int) -> Action | None:
     stage = turn.stage + (1 if turn.phase is Phase.FORWARD else -1)
     return turn._replace(stage=stage) if turn.phase is not Phase.WEIGHTS and 0 <= stage < stages else None
 
 
-def _timeline(schedule: str, ranks: int, stages: int, micro_batches: int) -> dict[Turn, tuple[int, int]]:
+def _timeline(schedule: str, ranks: int, stages: int, micro_batches: int) -> dict[Action, tuple[int, int]]:
     """When each turn starts and ends, if a forward pass takes 1 and each of backward's two products as long."""
-    waiting = [deque(turns(schedule, rank, ranks, stages, micro_batches)) for rank in range(ranks)]
+    waiting = [deque(compute_order(schedule, rank, ranks, stages, micro_batches)) for rank in range(ranks)]
     inputs = {_next_after(turn, stages) for own in waiting for turn in own}
-    clocks, arrivals, timeline = [0] * ranks, dict[Turn | None, int](), {}
+    clocks, arrivals, timeline = [0] * ranks, dict[Action | None, int](), {}
     while any(waiting):
         for rank, own in enumerate(waiting):
             while own and (own[0] in arrivals or own[0] not in inputs):

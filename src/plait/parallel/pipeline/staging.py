@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from plait.distributed.mesh import Mesh
-from plait.models.low_rank import adapted_weight
-from plait.models.tree import like, put, tensor_at, tensors_with_names
+from plait.models.low_rank import base_weight_name
+from plait.models.tree import get_tensor, set_tensor, tensors_with_names, wrap_like
 from plait.names import enclosing, unnumbered
-from plait.plan.table import Table
+from plait.plan.table import ShardingTable
 
 
 @dataclass(frozen=True)
-class Crossing:
+class StageDeps:
     """What a probe has found out about cutting a model. The sets name parameters outside the blocks, unnumbered."""
 
     before: frozenset[str] = frozenset()
@@ -36,11 +36,11 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Staging:
+class StagePartition:
     blocks: list[str]
     cuts: list[int] = field(default_factory=list)
     """How many blocks lie before each stage but the first."""
-    crossing: Crossing = field(default_factory=Crossing)
+    crossing: StageDeps = field(default_factory=StageDeps)
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -53,7 +53,7 @@ class Staging:
     def users(self, names: list[str], tensor: torch.Tensor) -> set[int]:
         """The stages that need a tensor, which has several names if it is tied."""
         found: set[int] = set()
-        for name in map(adapted_weight, names):
+        for name in map(base_weight_name, names):
             kind = unnumbered(name)
             if block := enclosing(name, self.blocks):
                 found.add(sum(cut <= self.blocks.index(block) for cut in self.cuts))
@@ -67,11 +67,11 @@ class Staging:
 
 
 def keep_own_stages(
-    root: nn.Module, table: Table, staging: Staging, mesh: Mesh, dtype: torch.dtype
+    root: nn.Module, table: ShardingTable, staging: StagePartition, mesh: Mesh, dtype: torch.dtype
 ) -> set[torch.Tensor]:
     """Enter the stages in the table. Returns the placeholders that now stand for the other ranks' tensors."""
     paths, absent = tensors_with_names(root), set()
-    tensors = {name: tensor_at(root, entry.path) for name, entry in table.items()}
+    tensors = {name: get_tensor(root, entry.path) for name, entry in table.items()}
     for name, entry in list(table.items()):
         holders = {stage % mesh.shape.pipeline for stage in staging.users([name, *entry.aliases], tensors[name])}
         holdings = tuple(held for held in entry.holdings if mesh.place_of(held.rank).pipeline in holders)
@@ -81,7 +81,7 @@ def keep_own_stages(
     placeholders = {tensor: placeholder(tensor, dtype, mesh.device) for tensor in absent}
     for tensor, stand_in in placeholders.items():
         for path in paths[tensor]:
-            put(root, path, stand_in)
+            set_tensor(root, path, stand_in)
     return set(placeholders.values())
 
 
@@ -89,4 +89,4 @@ def placeholder(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) 
     """Zeros that take no memory. A later stage embeds its tokens with them, to make its masks and tables."""
     is_computed_with = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
     zero = torch.zeros((), dtype=dtype if is_computed_with else tensor.dtype, device=device)
-    return like(tensor, zero.expand(tensor.shape)).requires_grad_(False)
+    return wrap_like(tensor, zero.expand(tensor.shape)).requires_grad_(False)

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 from plait.distributed.differentiable import alias
-from plait.distributed.parcel import Parcel
+from plait.distributed.parcel import FlatTree
 from plait.errors import PlaitError
 from plait.parallel.pipeline.staging import Stage
 
 
-class Visit:
-    def __init__(self, stage: Stage, arrived: Parcel | None) -> None:
+class StageCall:
+    def __init__(self, stage: Stage, arrived: FlatTree | None) -> None:
         self.stage = stage
-        self.leaving: Parcel | None = None
+        self.leaving: FlatTree | None = None
         self.caching: dict[str, Any] = {"use_cache": False}
         """Arguments of the model's forward. In generation each stage has a cache of its own."""
         self._leaves = arrived.differentiable if arrived else []
@@ -53,7 +53,7 @@ class Visit:
         output = block(*args, **kwargs)
         if type(output) in (tuple, list) and not self.stage.sends_all:
             output = type(output)([output[0], *[None] * (len(output) - 1)])
-        self.leaving = Parcel.of((output, self.carried))
+        self.leaving = FlatTree.of((output, self.carried))
         raise _Left
 
 

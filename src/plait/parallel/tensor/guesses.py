@@ -10,8 +10,8 @@ from torch import nn
 from plait.models import linear, roles, sizes
 from plait.models.tree import find_blocks, tensors_with_names
 from plait.names import leaf, parent, unnumbered
-from plait.parallel.tensor.hooks import arguments_of
-from plait.plan.edits import ENTER, LEAVE, Edit, Part
+from plait.parallel.tensor.hooks import forward_arguments
+from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edit, TPRegion
 from plait.plan.split import Split
 
 Splits = list[tuple[str, Split]]
@@ -28,10 +28,10 @@ class _Pair:
     guesses: list[Splits]
 
 
-def guess_parts(model: Any) -> list[list[list[Part]]]:
+def infer_tp_regions(model: Any) -> list[list[list[TPRegion]]]:
     """For each kind of part its guesses, and in each guess all parts of that kind."""
     reader = _Reader(model)
-    kinds: dict[Hashable, list[list[Part]]] = {}
+    kinds: dict[Hashable, list[list[TPRegion]]] = {}
     for guesses in [*reader.vocabulary(), *(found for block in find_blocks(model) for found in reader.block(block))]:
         modules = {name: model.get_submodule(name) for name in guesses[0].scope}
         kind = tuple(
@@ -46,7 +46,7 @@ class _Reader:
     def __init__(self, model: Any) -> None:
         self._model, self._roles = model, roles.Roles(model)
 
-    def vocabulary(self) -> Iterator[list[Part]]:
+    def vocabulary(self) -> Iterator[list[TPRegion]]:
         """The embedding and the head: one part if they are tied."""
         names = tensors_with_names(self._model)
         ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
@@ -54,11 +54,14 @@ class _Reader:
             holders = {parent(name): self._model.get_submodule(parent(name)) for name in names.get(weight, ())}
             edits: list[tuple[str, Edit]] = []
             for name, module in holders.items():
-                edits += [(name, Split("weight", 0)), (name, ENTER if linear.is_linear(module) else LEAVE)]
+                edits += [
+                    (name, Split("weight", 0)),
+                    (name, COPY_TO_TP if linear.is_linear(module) else REDUCE_FROM_TP),
+                ]
             if edits:
-                yield [Part(tuple(holders), tuple(edits))]
+                yield [TPRegion(tuple(holders), tuple(edits))]
 
-    def block(self, block: str) -> Iterator[list[Part]]:
+    def block(self, block: str) -> Iterator[list[TPRegion]]:
         loose: dict[str, nn.Module] = {}
         for name in self._pieces(block):
             pairs, unpaired = self._pairs(name)
@@ -73,10 +76,10 @@ class _Reader:
                 syncs.append([_around([pair.home for pair in pairs])] * len(splits))
             elif linear.is_linear(self._model.get_submodule(pairs[0].closing)):
                 syncs.append([self._at_layers(own, pairs[0].closing) for own in splits])
-            yield [Part((name,), (*own, *sync)) for way in syncs for own, sync in zip(splits, way, strict=True)]
+            yield [TPRegion((name,), (*own, *sync)) for way in syncs for own, sync in zip(splits, way, strict=True)]
         if pair := self._linear_pair(block, loose):
             yield [
-                Part(tuple(name for name, _ in own), (*own, *self._at_layers(own, pair.closing)))
+                TPRegion(tuple(name for name, _ in own), (*own, *self._at_layers(own, pair.closing)))
                 for own in pair.guesses
             ]
 
@@ -108,7 +111,7 @@ class _Reader:
         if (closing := self._roles.closing(layers)) is None:
             return None
         opening = {name: layers[name] for name in self._roles.opening(layers, closing)}
-        module, width = self._model.get_submodule(home), linear.inputs(layers[closing])
+        module, width = self._model.get_submodule(home), linear.in_features(layers[closing])
         has_heads = "att" in f"{type(module).__name__} {leaf(home)}".lower()
         counts = sizes.head_counts(module, width) if has_heads else None
         guesses = _head_splits(opening, width, *counts) if counts else _column_splits(opening, width)
@@ -121,11 +124,11 @@ class _Reader:
 
     def _at_layers(self, splits: Splits, closing: str) -> list[tuple[str, Edit]]:
         layers = [name for name, _ in splits if linear.is_linear(self._model.get_submodule(name))]
-        return [(name, LEAVE if name == closing else ENTER) for name in layers]
+        return [(name, REDUCE_FROM_TP if name == closing else COPY_TO_TP) for name in layers]
 
 
 def _around(names: list[str]) -> list[tuple[str, Edit]]:
-    return [(name, sync) for name in names for sync in (ENTER, LEAVE)]
+    return [(name, sync) for name in names for sync in (COPY_TO_TP, REDUCE_FROM_TP)]
 
 
 def _by_outputs(name: str, layer: nn.Module, **how: Any) -> tuple[str, Split]:
@@ -134,7 +137,9 @@ def _by_outputs(name: str, layer: nn.Module, **how: Any) -> tuple[str, Split]:
 
 def _column_splits(opening: dict[str, nn.Module], width: int) -> Iterator[tuple[Splits, int]]:
     parts = {
-        name: linear.outputs(layer) // width for name, layer in opening.items() if linear.outputs(layer) % width == 0
+        name: linear.out_features(layer) // width
+        for name, layer in opening.items()
+        if linear.out_features(layer) % width == 0
     }
     for interleaved in (False, True)[: 1 + (max(parts.values()) > 1)] if parts else ():
         hows = {name: {"parts": count, "interleaved": interleaved and count > 1} for name, count in parts.items()}
@@ -145,7 +150,7 @@ def _head_splits(opening: dict[str, nn.Module], width: int, heads: int, key_head
     """Each guess, with the number of units that it deals out."""
     if len(opening) > 1:
         counts = {name: key_heads if roles.is_key_or_value(name) else heads for name in opening}
-        fitting = {name: count for name, count in counts.items() if linear.outputs(opening[name]) % count == 0}
+        fitting = {name: count for name, count in counts.items() if linear.out_features(opening[name]) % count == 0}
         if fitting:
             yield (
                 [_by_outputs(name, opening[name], heads=(own,), queries=heads) for name, own in fitting.items()],
@@ -155,15 +160,15 @@ def _head_splits(opening: dict[str, nn.Module], width: int, heads: int, key_head
     for name, layer in opening.items():
         # One product for all: queries, then keys, then values; or each key/value head beside its queries.
         for parts in dict.fromkeys([(heads, key_heads, key_heads), (key_heads,), (heads, 1, 1)]):
-            if linear.outputs(layer) % sum(parts) == 0 and (
-                len(parts) == 1 or linear.outputs(layer) * heads == sum(parts) * width
+            if linear.out_features(layer) % sum(parts) == 0 and (
+                len(parts) == 1 or linear.out_features(layer) * heads == sum(parts) * width
             ):
                 yield [_by_outputs(name, layer, heads=parts, queries=parts[0])], parts[0]
 
 
 def _table_splits(home: str, module: nn.Module, heads: int, key_heads: int) -> Splits:
     """Parameters, buffers and arguments with a row for each head, such as sinks and slopes."""
-    found = [(home, name, heads) for name in roles.PER_HEAD_ARGUMENTS if name in arguments_of(module)]
+    found = [(home, name, heads) for name in roles.PER_HEAD_ARGUMENTS if name in forward_arguments(module)]
     for holder, inner in module.named_modules(prefix=home):
         own = [*inner.named_parameters(recurse=False), *inner.named_buffers(recurse=False)]
         for name, tensor in own if not linear.is_linear(inner) else ():

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-Change = Callable[[torch.Tensor], torch.Tensor]
+TensorFn = Callable[[torch.Tensor], torch.Tensor]
 
 
-def arguments_of(module: nn.Module) -> list[str]:
+def forward_arguments(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
-def on_input(module: nn.Module, change: Change, others: Change | None = None, name: str | None = None) -> None:
+def hook_input(module: nn.Module, change: TensorFn, others: TensorFn | None = None, name: str | None = None) -> None:
     """`change` gets the argument `name`, by default the first, and `others` each further tensor."""
-    names = arguments_of(module)
+    names = forward_arguments(module)
     place = names.index(name) if name else 0
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -35,7 +35,7 @@ def on_input(module: nn.Module, change: Change, others: Change | None = None, na
     module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-def on_output(module: nn.Module, change: Change) -> None:
+def hook_output(module: nn.Module, change: TensorFn) -> None:
     """`change` gets the output, or the first of several."""
 
     def hook(_: nn.Module, args: Any, output: Any) -> Any:
@@ -44,7 +44,7 @@ def on_output(module: nn.Module, change: Change) -> None:
     module.register_forward_hook(hook)
 
 
-def weigh(module: nn.Module, factors: dict[str, float]) -> None:
+def scale_parameters(module: nn.Module, factors: dict[str, float]) -> None:
     """Make the module's forward see some of its parameters times a factor."""
     forward = module.forward
 
@@ -60,7 +60,7 @@ def weigh(module: nn.Module, factors: dict[str, float]) -> None:
     module.forward = weighed
 
 
-def _each_tensor(value: Any, change: Change) -> Any:
+def _each_tensor(value: Any, change: TensorFn) -> Any:
     if type(value) in (tuple, list):
         return type(value)(_each_tensor(inner, change) for inner in value)
     return change(value) if isinstance(value, torch.Tensor) else value

@@ -8,23 +8,23 @@ from torch import nn
 from plait.errors import Refusal, nearest
 from plait.models import linear
 from plait.names import enclosing, is_inside, leaf, parent
-from plait.parallel.tensor.hooks import arguments_of
-from plait.parallel.tensor.shards import Cut
-from plait.plan.edits import ENTER, LEAVE, Edits, Sync, Whole
+from plait.parallel.tensor.hooks import forward_arguments
+from plait.parallel.tensor.shards import ShardSpec
+from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Sync, Whole
 from plait.plan.plan import of_kind
 from plait.plan.split import Split
-from plait.plan.table import Table, by_any_name
+from plait.plan.table import ShardingTable, by_any_name
 
 
 def resolve_splits(
-    edits: Edits, tree: nn.Module, modules: Mapping[str, nn.Module], table: Table, ranks: int
-) -> tuple[dict[str, Cut], list[tuple[str, Split]]]:
+    edits: Edits, tree: nn.Module, modules: Mapping[str, nn.Module], table: ShardingTable, ranks: int
+) -> tuple[dict[str, ShardSpec], list[tuple[str, Split]]]:
     """The cut of each tensor, by the name that the plan gives it; and the splits that are of arguments."""
     entries = by_any_name(table)
     cuts, of_arguments = {}, []
     for module, split in of_kind(edits, Split):
         name = f"{module}.{split.tensor}"
-        if name not in entries and split.heads and split.tensor in arguments_of(modules[module]):
+        if name not in entries and split.heads and split.tensor in forward_arguments(modules[module]):
             of_arguments.append((module, split))
             continue
         cuts[name] = cut = _cut(name, split, _shape(name, module, entries), ranks)
@@ -32,7 +32,7 @@ def resolve_splits(
         layer = modules.get(parent(name), layer) if entries[name].aliases else layer
         is_by_outputs = linear.is_linear(layer) and leaf(name) == "weight" and split.dim == linear.output_dim(layer)
         if is_by_outputs and (bias := f"{parent(name)}.bias") in entries:
-            cuts.setdefault(bias, Cut(replace(split, tensor="bias", dim=0), cut.deal))
+            cuts.setdefault(bias, ShardSpec(replace(split, tensor="bias", dim=0), cut.deal))
     for name, cut in cuts.items():
         for alias in (entries[name].name, *entries[name].aliases) if leaf(name) != "bias" else ():
             if alias not in cuts or (cuts[alias].dim, cuts[alias].deal) != (cut.dim, cut.deal):
@@ -43,7 +43,7 @@ def resolve_splits(
     return cuts, of_arguments
 
 
-def _shape(name: str, module: str, entries: Table) -> tuple[int, ...]:
+def _shape(name: str, module: str, entries: ShardingTable) -> tuple[int, ...]:
     if name not in entries:
         inside = [known for known in entries if is_inside(known, module)]
         raise Refusal(
@@ -52,11 +52,11 @@ def _shape(name: str, module: str, entries: Table) -> tuple[int, ...]:
     return entries[name].shape
 
 
-def _cut(name: str, split: Split, shape: tuple[int, ...], ranks: int) -> Cut:
+def _cut(name: str, split: Split, shape: tuple[int, ...], ranks: int) -> ShardSpec:
     try:
         if split.dim >= len(shape):
             raise Refusal(f"it has no dimension {split.dim}")
-        return Cut(split, split.deal(shape[split.dim], ranks))
+        return ShardSpec(split, split.deal(shape[split.dim], ranks))
     except Refusal as cause:
         raise Refusal(f"The plan has {split} for {name}, of shape {list(shape)}: {cause}.") from None
 
@@ -79,13 +79,13 @@ def check_pairing(edits: Edits, modules: Mapping[str, nn.Module], blocks: list[s
                 is_inside(name, other) if sync == needed else enclosing(other, blocks) == enclosing(name, blocks)
                 for other, sync in near
             ):
-                wrong = "its input's gradient" if needed == ENTER else "its output"
+                wrong = "its input's gradient" if needed == COPY_TO_TP else "its output"
                 raise Refusal(
                     f"The plan has {split} for {name} without its sync, so each rank would have only one term of "
                     f"{wrong}. Add .sync({needed.what!r}, {needed.direction!r}) to it, or to a module around it."
                 )
     for name, sync in syncs:
-        if sync in (ENTER, LEAVE) and not any(is_inside(other, name) for other, _ in splits):
+        if sync in (COPY_TO_TP, REDUCE_FROM_TP) and not any(is_inside(other, name) for other, _ in splits):
             raise Refusal(
                 f"The plan has {sync} for {name}, but splits nothing in it, so the sum would count each rank's copy. "
                 "Your first split or sync in a part takes the place of all built-in ones there: add the splits too."
@@ -96,5 +96,5 @@ def _needs(module: nn.Module, split: Split) -> list[Sync]:
     if split.tensor != "weight":
         return []
     if linear.is_linear(module):
-        return [ENTER if split.dim == linear.output_dim(module) else LEAVE]
-    return [LEAVE] if isinstance(module, nn.Embedding) and split.dim == 0 else []
+        return [COPY_TO_TP if split.dim == linear.output_dim(module) else REDUCE_FROM_TP]
+    return [REDUCE_FROM_TP] if isinstance(module, nn.Embedding) and split.dim == 0 else []

@@ -12,18 +12,18 @@ import torch
 from torch import nn
 
 from plait.distributed.group import Group
-from plait.kernels.vocabulary import Vocabulary
+from plait.kernels.vocabulary import VocabShard
 from plait.models import linear, sizes
-from plait.parallel.tensor.hooks import on_input, on_output, weigh
-from plait.plan.split import Deal, Split
+from plait.parallel.tensor.hooks import hook_input, hook_output, scale_parameters
+from plait.plan.split import Partition, Split
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShardSpec:
     """A split of a tensor of known shape."""
 
     split: Split
-    deal: Deal
+    deal: Partition
 
     @property
     def dim(self) -> int:
@@ -42,58 +42,58 @@ def cut_argument(module: nn.Module, split: Split, group: Group) -> None:
     def own_heads(table: torch.Tensor) -> torch.Tensor:
         return take(table.unflatten(split.dim, (-1, heads)), split.dim + 1, spans).flatten(split.dim, split.dim + 1)
 
-    on_input(module, own_heads, name=split.tensor)
+    hook_input(module, own_heads, name=split.tensor)
 
 
-def splits_outputs(module: nn.Module, cuts: dict[str, Cut]) -> bool:
+def splits_outputs(module: nn.Module, cuts: dict[str, ShardSpec]) -> bool:
     return linear.is_linear(module) and "weight" in cuts and cuts["weight"].dim == linear.output_dim(module)
 
 
-def adapt(module: nn.Module, cuts: dict[str, Cut], group: Group) -> list[str]:
+def adapt(module: nn.Module, cuts: dict[str, ShardSpec], group: Group) -> list[str]:
     """Make a module work on the shards that it holds. Returns its whole parameters that count on one rank only."""
     if linear.is_linear(module):
-        linear.restate_sizes(module)
+        linear.update_features(module)
     if splits_outputs(module, cuts):
         if cuts["weight"].deal.is_uneven:
             repeat_key_heads(module, cuts["weight"].deal, group.rank)
         return []
     if isinstance(module, nn.Embedding) and "weight" in cuts and cuts["weight"].dim == 0:
-        _look_up_own_tokens(module, vocabulary_of(cuts["weight"], group))
+        _look_up_own_tokens(module, vocab_shard(cuts["weight"], group))
     # The output is one term of a sum, to which a bias must be added once, and a spare rank adds nothing.
     biases = [name for name, _ in module.named_parameters(recurse=False) if name.endswith("bias") and name not in cuts]
     factors = dict.fromkeys(biases, float(group.rank == 0))
     factors |= {name: float(not cut.deal.is_spare(group.rank)) for name, cut in cuts.items() if cut.deal.has_spares}
     if factors:
-        weigh(module, factors)
+        scale_parameters(module, factors)
     return biases
 
 
-def restate_counts(module: nn.Module, cuts: list[Cut], rank: int) -> None:
+def restate_counts(module: nn.Module, cuts: list[ShardSpec], rank: int) -> None:
     """Tell a module how many heads or how much width the layers inside it now have."""
     if deals := [cut.deal for cut in cuts if cut.split.heads]:
         deal = min(deals, key=lambda deal: min(deal.counts))
         key_heads = min(deal.counts)
         queries = Fraction(len(deal.queries_of(rank)), deal.queries)
-        sizes.keep_heads(module, queries, Fraction(sum(deal.repeats(rank, key_heads)), key_heads))
+        sizes.scale_head_counts(module, queries, Fraction(sum(deal.repeats(rank, key_heads)), key_heads))
     else:
-        sizes.keep_width(module, Fraction(len(cuts[0].deal.queries_of(rank)), cuts[0].deal.queries))
+        sizes.scale_intermediate_size(module, Fraction(len(cuts[0].deal.queries_of(rank)), cuts[0].deal.queries))
 
 
-def vocabulary_of(cut: Cut, group: Group) -> Vocabulary:
-    return Vocabulary(sum(cut.deal.counts) * cut.deal.unit, cut.deal.spans(group.rank)[0], group)
+def vocab_shard(cut: ShardSpec, group: Group) -> VocabShard:
+    return VocabShard(sum(cut.deal.counts) * cut.deal.unit, cut.deal.spans(group.rank)[0], group)
 
 
-def repeat_key_heads(layer: nn.Module, deal: Deal, rank: int) -> None:
+def repeat_key_heads(layer: nn.Module, deal: Partition, rank: int) -> None:
     repeats = [times for count in deal.counts for times in deal.repeats(rank, count)]
 
     def repeated(output: torch.Tensor) -> torch.Tensor:
         heads = output.split(deal.unit, dim=-1)
         return torch.cat([head for head, times in zip(heads, repeats, strict=True) for _ in range(times)], dim=-1)
 
-    on_output(layer, repeated)
+    hook_output(layer, repeated)
 
 
-def _look_up_own_tokens(table: nn.Embedding, vocabulary: Vocabulary) -> None:
+def _look_up_own_tokens(table: nn.Embedding, vocabulary: VocabShard) -> None:
     forward, own, padding = table.forward, vocabulary.own, table.padding_idx
     table.num_embeddings = len(own)
     table.padding_idx = padding - own.start if padding is not None and padding in own else None

@@ -11,32 +11,32 @@ from torch import nn
 from plait.distributed.job import DeviceType
 from plait.engine.engine import Engine
 from plait.engine.prepare import make_plan
-from plait.engine.probe import Findings
+from plait.engine.probe import ProbeResult
 from plait.engine.results import Result
 from plait.engine.update import OptimizerFactory
 from plait.layout import Layout
-from plait.models.tree import tensor_at
-from plait.plan.box import Box
+from plait.models.tree import get_tensor
+from plait.plan.box import Region
 from plait.plan.edits import Edits
-from plait.plan.plan import Plan, carry_over
-from plait.plan.table import Entry, holdings_of, local
-from plait.tools.check.reference import CLIP, Rows
-from plait.tools.check.toy import Toy
+from plait.plan.plan import Plan, copy_edits
+from plait.plan.table import ParamSpec, local_shards, to_local
+from plait.tools.check.reference import CLIP, TokenBatch
+from plait.tools.check.toy import TinyModel
 
-Regions = Iterator[tuple[Entry, Box, torch.Tensor]]
+Regions = Iterator[tuple[ParamSpec, Region, torch.Tensor]]
 """Values, each with the region of the logical tensor that they are."""
 
 
 @dataclass(frozen=True)
-class Setting:
+class CheckSetup:
     """What rank 0 settles for all."""
 
-    toy: Toy
+    toy: TinyModel
     layout: Layout
-    found: Findings
+    found: ProbeResult
     precision: str
     has_dropout: bool
-    batches: list[Rows]
+    batches: list[TokenBatch]
     device: DeviceType = "cpu"
 
 
@@ -49,8 +49,8 @@ class _OwnCopy(str):
         return isinstance(other, _OwnCopy)
 
 
-class Candidate(Engine):
-    def __init__(self, setting: Setting, own: Edits, optimizer: OptimizerFactory) -> None:
+class EngineUnderTest(Engine):
+    def __init__(self, setting: CheckSetup, own: Edits, optimizer: OptimizerFactory) -> None:
         self._found, self._own, toy = setting.found, own, setting.toy
         super().__init__(
             toy.model,
@@ -64,27 +64,27 @@ class Candidate(Engine):
             trust_remote_code=isinstance(toy.model, Path) and toy.trust_remote_code,
             device=setting.device,
         )
-        self.modules, self.table, self.place = self._built.modules, self._built.table, self._mesh.place
+        self.modules, self.table, self.place = self._model.modules, self._model.table, self._mesh.place
         self._seen: dict[str, torch.Tensor] = {}
         if self.optimizer:
             self.optimizer.register_step_pre_hook(self._note_gradients)
 
-    def _planned(self, stock: nn.Module, edit: Callable[[Plan], object] | None) -> tuple[Plan, Findings]:
+    def _planned(self, stock: nn.Module, edit: Callable[[Plan], object] | None) -> tuple[Plan, ProbeResult]:
         plan, present = make_plan(stock, self.layout, self.device, None), dict(stock.named_modules())
-        carry_over(self._own, plan)
+        copy_edits(self._own, plan)
         parts = [part for part in self._found.splitting.parts if part.scope[0] in present]
         return plan, replace(self._found, splitting=replace(self._found.splitting, parts=parts))
 
     def weights(self) -> Regions:
-        for entry, holdings in holdings_of(self.table, self.rank):
-            if isinstance(own := tensor_at(self._built.root, entry.path), nn.Parameter):
-                yield from ((entry, held.box, local(own)[held.local.index]) for held in holdings)
+        for entry, holdings in local_shards(self.table, self.rank):
+            if isinstance(own := get_tensor(self._model.root, entry.path), nn.Parameter):
+                yield from ((entry, held.box, to_local(own)[held.local.index]) for held in holdings)
 
     def gradients(self, result: Result) -> Regions:
         """Those that the optimizer got in the step with this result, as they were before clipping."""
         assert result.grad_norm is not None
         clipping = min(1.0, CLIP / (result.grad_norm + 1e-6))
-        for entry, holdings in holdings_of(self.table, self.rank):
+        for entry, holdings in local_shards(self.table, self.rank):
             for held in holdings if entry.name in self._seen else ():
                 yield entry, held.box, self._seen[entry.name][held.local.index] / clipping
 

@@ -10,38 +10,40 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait.distributed.collectives import from_first, together
+from plait.distributed.collectives import all_gather_call, run_on_rank0
 from plait.errors import RankLost, Refusal, first_line
 from plait.layout import Layout
 from plait.models.chunks import short_chunks
-from plait.models.twin import quiet
+from plait.models.twin import silence_transformers
 from plait.names import leaf, parent
-from plait.plan.edits import ENTER, LEAVE, Edits, Replace
+from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Replace
 from plait.plan.plan import edits, of_kind
-from plait.tools.check.candidate import Candidate
-from plait.tools.check.comparison import Miss, misses, relative, worst
-from plait.tools.check.placing import Placing
-from plait.tools.check.preparation import Prepared, prepare
-from plait.tools.check.reference import Reference, Step
-from plait.tools.check.subject import Subject
+from plait.tools.check.candidate import EngineUnderTest
+from plait.tools.check.comparison import TensorError, compare_tensors, max_error, relative_error
+from plait.tools.check.placing import Localizer
+from plait.tools.check.preparation import PreparedCheck, prepare
+from plait.tools.check.reference import Reference, ReferenceStep
+from plait.tools.check.subject import CheckConfig
 from plait.tools.check.tracing import Trace
 from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, Verdict
-from plait.training.user_code import blaming
+from plait.training.user_code import attribute_errors
 
 
-def examine(subject: Subject, layout: Layout, folder: Path) -> Verdict:
-    folder = from_first("check", lambda: folder)  # under torchrun each rank has made one
-    if not all(together("check", folder.is_dir)):
+def run_check(subject: CheckConfig, layout: Layout, folder: Path) -> Verdict:
+    folder = run_on_rank0("check", lambda: folder)  # under torchrun each rank has made one
+    if not all(all_gather_call("check", folder.is_dir)):
         raise Refusal("A check runs on one machine. Start it alone, without torchrun or srun, or add --on-device.")
     with checking(subject):
         prepared = prepare(subject, layout, folder)
-        examination = _Examination(prepared, folder)
+        examination = _Check(prepared, folder)
         difference = examination.run()
-    remarks = [*prepared.remarks, *on_the_plan(subject, prepared.own, prepared.objection, difference)]
-    return verdict_of(examination.errors, difference, remarks)
+    remarks = [*prepared.remarks, *plan_remarks(subject, prepared.own, prepared.objection, difference)]
+    return make_verdict(examination.errors, difference, remarks)
 
 
-def on_the_plan(subject: Subject, own: Edits, objection: Refusal | None, difference: Difference | None) -> list[str]:
+def plan_remarks(
+    subject: CheckConfig, own: Edits, objection: Refusal | None, difference: Difference | None
+) -> list[str]:
     """Remarks on the user's edits. Raises training's objection to them, if the check has found nothing better."""
     if objection and not difference:
         raise objection
@@ -52,26 +54,29 @@ def on_the_plan(subject: Subject, own: Edits, objection: Refusal | None, differe
     return []
 
 
-def verdict_of(errors: dict[str, float], difference: Difference | None, remarks: list[str]) -> Verdict:
+def make_verdict(errors: dict[str, float], difference: Difference | None, remarks: list[str]) -> Verdict:
     if difference is None:
         return Verdict(errors, remarks=remarks)
     return Verdict(errors, f"{difference}.", difference.module, difference.direction, remarks)
 
 
 @contextmanager
-def checking(subject: Subject) -> Iterator[None]:
+def checking(subject: CheckConfig) -> Iterator[None]:
     """It silences the engine, which would speak about the twin."""
     log = logging.getLogger("plait")
     level = log.level
     log.setLevel(logging.ERROR)
     try:
-        with quiet(), blaming("model.plan", subject.plan if isinstance(subject.plan, str) else None):
+        with (
+            silence_transformers(),
+            attribute_errors("model.plan", subject.plan if isinstance(subject.plan, str) else None),
+        ):
             yield
     finally:
         log.setLevel(level)
 
 
-def as_difference(crash: Exception, modules: Mapping[str, nn.Module]) -> Difference:
+def locate_crash(crash: Exception, modules: Mapping[str, nn.Module]) -> Difference:
     frames = [frame for frame, _ in traceback.walk_tb(crash.__traceback__)]
     names = {id(module): name for name, module in modules.items()}
     inside = [name for frame in frames if (name := names.get(id(frame.f_locals.get("self"))))]
@@ -81,8 +86,8 @@ def as_difference(crash: Exception, modules: Mapping[str, nn.Module]) -> Differe
     return Difference(what, inside[-1] if inside else None, direction)
 
 
-class _Examination:
-    def __init__(self, prepared: Prepared, folder: Path) -> None:
+class _Check:
+    def __init__(self, prepared: PreparedCheck, folder: Path) -> None:
         self._prepared, self._setting, self._folder = prepared, prepared.setting, folder
         self._tolerance = TOLERANCES[prepared.setting.precision]
         self.errors: dict[str, float] = {}
@@ -95,12 +100,12 @@ class _Examination:
             engine.save(checkpoint)
             return self._step(engine, 1) or self._resume(checkpoint) or self._export(engine)
 
-    def _step(self, engine: Candidate, number: int) -> Difference | None:
+    def _step(self, engine: EngineUnderTest, number: int) -> Difference | None:
         expected, result = self._prepared.steps[number], engine.step(self._setting.batches[number])
-        gradients = misses(engine.gradients(result), expected.gradients)
-        weights = misses(engine.weights(), expected.weights)
-        loss, norm = relative(result.loss, expected.loss), relative(result.grad_norm, expected.norm)
-        errors = {"loss": loss, "gradients": worst(gradients), "norm": norm, "update": worst(weights)}
+        gradients = compare_tensors(engine.gradients(result), expected.gradients)
+        weights = compare_tensors(engine.weights(), expected.weights)
+        loss, norm = relative_error(result.loss, expected.loss), relative_error(result.grad_norm, expected.norm)
+        errors = {"loss": loss, "gradients": max_error(gradients), "norm": norm, "update": max_error(weights)}
         self.errors |= {what: max(error, self.errors.get(what, 0)) for what, error in errors.items()}
         if loss > self._tolerance:
             unplaced = Difference(f"the loss is {result.loss:.12g}, not {expected.loss:.12g}", None, "forward")
@@ -114,28 +119,30 @@ class _Examination:
     def _resume(self, checkpoint: Path) -> Difference | None:
         engine = self._prepared.candidate()
         engine.load(checkpoint)
-        loaded = misses(engine.weights(), self._prepared.steps[0].weights)
+        loaded = compare_tensors(engine.weights(), self._prepared.steps[0].weights)
         engine.step(self._setting.batches[1])
-        updated = misses(engine.weights(), self._prepared.steps[1].weights)
-        self.errors["resume"] = max(worst(loaded), worst(updated))
+        updated = compare_tensors(engine.weights(), self._prepared.steps[1].weights)
+        self.errors["resume"] = max(max_error(loaded), max_error(updated))
         return self._of_weight(loaded, "after a save and a load") or self._of_weight(
             updated, "the weights are loaded right, but after the next update"
         )
 
-    def _export(self, engine: Candidate) -> Difference | None:
+    def _export(self, engine: EngineUnderTest) -> Difference | None:
         """Stock transformers must read back what the engine holds. In fp32, to which it rounds some weights anyway."""
         toy, path = self._setting.toy, self._folder / "export"
         if toy.adapter or not isinstance(toy.model, Path):
             return None
         engine.export(path, dtype=torch.float32)
-        stored = from_first("check", lambda: toy.read(path, torch.float32).state_dict())
-        found = misses(
+        stored = run_on_rank0("check", lambda: toy.read(path, torch.float32).state_dict())
+        found = compare_tensors(
             ((entry, box, own.float()) for entry, box, own in engine.weights() if entry.name in stored), stored
         )
-        self.errors["export"] = worst(found)
+        self.errors["export"] = max_error(found)
         return self._of_weight(found, "in the export")
 
-    def _of_gradient(self, engine: Candidate, found: dict[str, Miss], expected: Step) -> Difference:
+    def _of_gradient(
+        self, engine: EngineUnderTest, found: dict[str, TensorError], expected: ReferenceStep
+    ) -> Difference:
         """Backward goes wrong from some point on, and the last parameter is nearest to that."""
         wrong = [name for name in engine.table if name in found and found[name].error > self._tolerance]
         if not wrong:
@@ -146,7 +153,7 @@ class _Examination:
         tie = "".join(f", which is tied to {alias}," for alias in engine.table[name].aliases[:1])
         return Difference(f"the gradient of its {leaf(name)}{tie} {found[name].how}", parent(name), "backward")
 
-    def _of_weight(self, found: dict[str, Miss], when: str) -> Difference | None:
+    def _of_weight(self, found: dict[str, TensorError], when: str) -> Difference | None:
         name = max(found, key=lambda name: found[name].error)
         is_wrong = found[name].error > self._tolerance
         return Difference(f"{when}, its {leaf(name)} {found[name].how}", parent(name)) if is_wrong else None
@@ -155,7 +162,7 @@ class _Examination:
         """On new models, since the hooks could hide a fault, or cause one."""
         *earlier, batch = self._setting.batches[: number + 1]
 
-        def trace(model: Candidate | Reference) -> Trace:
+        def trace(model: EngineUnderTest | Reference) -> Trace:
             for before in earlier:
                 model.step(before)
             recorded = Trace(model.modules)
@@ -166,20 +173,24 @@ class _Examination:
             groups: dict[object, list[Any]] = {}
             for where, values in ranks:
                 groups.setdefault(where._replace(tensor=0), []).append(values)
-            synced = [name for name, edit in edits(engine.plan) if edit == (LEAVE if direction == "forward" else ENTER)]
+            synced = [
+                name
+                for name, edit in edits(engine.plan)
+                if edit == (REDUCE_FROM_TP if direction == "forward" else COPY_TO_TP)
+            ]
             reference = trace(self._prepared.reference())
-            return Placing(reference, list(groups.values()), direction, synced, self._tolerance).difference()
+            return Localizer(reference, list(groups.values()), direction, synced, self._tolerance).difference()
 
         engine = self._prepared.candidate()
         own = dict(trace(engine).values)
-        ranks = together("check", lambda: (engine.place, own))
-        return from_first("check", place)
+        ranks = all_gather_call("check", lambda: (engine.place, own))
+        return run_on_rank0("check", place)
 
     @contextmanager
-    def _noting_crash(self, engine: Candidate) -> Iterator[None]:
+    def _noting_crash(self, engine: EngineUnderTest) -> Iterator[None]:
         try:
             yield
         except (Refusal, RankLost):
             raise
         except Exception as error:
-            raise Crash(verdict_of({}, as_difference(error, engine.modules), self._prepared.remarks)) from error
+            raise Crash(make_verdict({}, locate_crash(error, engine.modules), self._prepared.remarks)) from error

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from plait.layout import Layout, grid_shape
+from plait.layout import Layout, tensor_mesh_shape
 
 _WANTED = 8
 _MOST = 16
 """A cube alone has 8 ranks, and should meet the other axes all the same."""
 
 
-def folded(layout: Layout) -> list[Layout]:
+def shrink_layout(layout: Layout) -> list[Layout]:
     """One layout; or, if its axes don't fit together, one with the data axis and one with the pipeline."""
     if layout.ranks <= _WANTED:
         return [layout]
@@ -19,7 +19,7 @@ def folded(layout: Layout) -> list[Layout]:
     if small.ranks > _MOST:
         return [replace(small, pipeline=1), replace(small, data=1)]
     # Tensor ranks come first, since heads divide differently for each number of them.
-    for axis in ["tensor"] * (not grid_shape(layout)) + ["pipeline"] + ["data"] * (small.replicas == 1):
+    for axis in ["tensor"] * (not tensor_mesh_shape(layout)) + ["pipeline"] + ["data"] * (small.replicas == 1):
         size = getattr(small, axis)
         small = replace(small, **{axis: min(getattr(layout, axis), max(size, _WANTED * size // small.ranks))})
     return [small]

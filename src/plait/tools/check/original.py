@@ -7,33 +7,33 @@ import torch
 
 from plait.distributed import job, memory
 from plait.engine.choose import PRECISIONS, choose_layout, choose_precision
-from plait.engine.estimate.anatomy import Anatomy
-from plait.engine.estimate.demand import Demand
+from plait.engine.estimate.anatomy import ModelStats
+from plait.engine.estimate.demand import Workload
 from plait.engine.prepare import (
     freeze_parameters,
-    grown_for,
     make_plan,
     refuse_if_all_frozen,
-    refuse_what_ranks_would_change,
+    refuse_unsupported_config,
+    with_adapter_vocabulary,
 )
-from plait.engine.probe import Findings, probe, twin_needs
+from plait.engine.probe import ProbeResult, probe, required_modules
 from plait.errors import Refusal
-from plait.layout import Layout, bytes_of
+from plait.layout import Layout, parse_bytes
 from plait.lora import Lora
 from plait.models.adapters import Adapters
-from plait.models.source import Origin
+from plait.models.source import ModelRef
 from plait.models.tokenizer import tokenizer_of_adapter
-from plait.models.tree import find_blocks, find_trunk, on_meta
+from plait.models.tree import find_blocks, find_layers, meta_copy
 from plait.names import enclosing, is_inside
 from plait.parallel.fuse import check_fusions
-from plait.parallel.pipeline.cuts import balanced_cuts, blocks_before
-from plait.parallel.recompute import take_over_checkpointing
+from plait.parallel.pipeline.cuts import balanced_split_points, split_point_indices
+from plait.parallel.recompute import disable_hf_checkpointing
 from plait.parallel.replace import replace_modules
 from plait.parallel.tensor.resolve import check_pairing
-from plait.plan.edits import Edits, NewStage, Replace, Whole
-from plait.plan.plan import Plan, adopt, edits, of_kind, only_own, replacements
+from plait.plan.edits import Edits, Replace, SplitPoint, Whole
+from plait.plan.plan import Plan, edits, filter_user_edits, of_kind, replacements, set_tp_regions
 from plait.plan.split import Split
-from plait.tools.check.subject import Subject
+from plait.tools.check.subject import CheckConfig
 from plait.training.recipe import TokenizerSection
 
 SHORT_MICRO_BATCH = 32
@@ -47,16 +47,16 @@ class Conditions:
     device: torch.device
     precision: str
     capacity: int
-    demand: Demand
+    demand: Workload
 
     @classmethod
-    def here(cls, subject: Subject) -> "Conditions":
+    def here(cls, subject: CheckConfig) -> "Conditions":
         device = torch.device(job.pick_device(subject.device if torch.cuda.is_available() else "cpu", 1))
-        return cls(device, choose_precision(subject.precision, device), memory.capacity(device), Demand())
+        return cls(device, choose_precision(subject.precision, device), memory.capacity(device), Workload())
 
 
 @dataclass(frozen=True)
-class Original:
+class FullModel:
     model: Any
     adapters: Adapters | None
     wanted: Layout
@@ -66,12 +66,12 @@ class Original:
     """That the twin runs on."""
 
     @classmethod
-    def of(cls, subject: Subject, folded: Layout, conditions: Conditions) -> "Original":
+    def of(cls, subject: CheckConfig, folded: Layout, conditions: Conditions) -> "FullModel":
         lora = None if subject.lora is None else Lora.of(subject.lora)
-        model = _skeleton(Origin(**subject.model), lora) if isinstance(subject.model, dict) else subject.model
+        model = _skeleton(ModelRef(**subject.model), lora) if isinstance(subject.model, dict) else subject.model
         if adapters := _adapters(subject, lora, model) if lora else None:
-            adapters.freeze_the_rest(model)
-        refuse_what_ranks_would_change(model, subject.layout)
+            adapters.freeze_base(model)
+        refuse_unsupported_config(model, subject.layout)
         freeze_parameters(model, subject.freeze)
         refuse_if_all_frozen(model, adapters)
         chosen = _chosen(subject, model, adapters, conditions)
@@ -83,12 +83,12 @@ class Original:
     def plan(self) -> Plan:
         return make_plan(self.model, self.layout, self.device, None)
 
-    def findings(self, plan: Plan) -> tuple[Findings, Refusal | None]:
+    def findings(self, plan: Plan) -> tuple[ProbeResult, Refusal | None]:
         """What the probe finds. If it refuses the user's edits, that comes too: they run all the same, to be placed."""
         model, own = self.model, edits(plan, by_user=True)
-        cuts = [name for name, _ in of_kind(own, NewStage)]
-        blocks_before(cuts or balanced_cuts(model, self.wanted), model, self.wanted)
-        modules = replace_modules(on_meta(model), replacements(plan), 0) if own else {}
+        cuts = [name for name, _ in of_kind(own, SplitPoint)]
+        split_point_indices(cuts or balanced_split_points(model, self.wanted), model, self.wanted)
+        modules = replace_modules(meta_copy(model), replacements(plan), 0) if own else {}
         check_fusions(own, modules)
         try:
             check_pairing(own, modules, find_blocks(model))
@@ -96,7 +96,7 @@ class Original:
         except Refusal as objection:
             if not own:
                 raise
-            return probe(model, only_own(plan, Replace | Whole), self.layout), objection
+            return probe(model, filter_user_edits(plan, Replace | Whole), self.layout), objection
 
     def needs(self, plan: Plan, own: Edits) -> list[str]:
         """The modules that the twin must have: a block for each stage, and the first of each kind of treatment."""
@@ -108,14 +108,14 @@ class Original:
         firsts: dict[frozenset[str], str] = {}
         for block in find_blocks(model):
             firsts.setdefault(frozenset(name.removeprefix(block) for name in marked if is_inside(name, block)), block)
-        cuts = [name for name, _ in of_kind(own, NewStage)]
-        return [*twin_needs(model, plan, layout), *find_trunk(model)[:stages], *firsts.values(), *cuts]
+        cuts = [name for name, _ in of_kind(own, SplitPoint)]
+        return [*required_modules(model, plan, layout), *find_layers(model)[:stages], *firsts.values(), *cuts]
 
-    def split_share(self, plan: Plan, found: Findings) -> float:
+    def split_share(self, plan: Plan, found: ProbeResult) -> float:
         """Of the matrices in the blocks, by size."""
-        adopt(plan, found.splitting.parts)
+        set_tp_regions(plan, found.splitting.parts)
         split = {f"{name}.{edit.tensor}" for name, edit in of_kind(edits(plan), Split)}
-        blocks = find_trunk(self.model)
+        blocks = find_layers(self.model)
         sizes = {
             name: parameter.numel()
             for name, parameter in self.model.named_parameters()
@@ -124,11 +124,13 @@ class Original:
         return sum(sizes[name] for name in split & sizes.keys()) / max(1, sum(sizes.values()))
 
 
-def _skeleton(origin: Origin, lora: Lora | None) -> Any:
-    return grown_for(origin, tokenizer_of_adapter(lora.adapter if lora else None, origin.trust_remote_code)).skeleton()
+def _skeleton(origin: ModelRef, lora: Lora | None) -> Any:
+    return with_adapter_vocabulary(
+        origin, tokenizer_of_adapter(lora.adapter if lora else None, origin.trust_remote_code)
+    ).skeleton()
 
 
-def _adapters(subject: Subject, lora: Lora, model: Any) -> Adapters:
+def _adapters(subject: CheckConfig, lora: Lora, model: Any) -> Adapters:
     """With a row that trains, if the run may have some. The twin has other tokens anyway."""
     is_edited = subject.recipe is not None and subject.recipe.tokenizer != TokenizerSection()
     has_rows = is_edited if lora.train_tokens is None else bool(lora.train_tokens)
@@ -136,9 +138,9 @@ def _adapters(subject: Subject, lora: Lora, model: Any) -> Adapters:
     return adapters.with_rows(model, [0]) if has_rows and not adapters.rows else adapters
 
 
-def _chosen(subject: Subject, model: Any, adapters: Adapters | None, conditions: Conditions) -> Layout:
+def _chosen(subject: CheckConfig, model: Any, adapters: Adapters | None, conditions: Conditions) -> Layout:
     layout = subject.layout
-    if take_over_checkpointing(model) and layout.recompute is None:
+    if disable_hf_checkpointing(model) and layout.recompute is None:
         layout = replace(layout, recompute=1.0)
-    anatomy = Anatomy(model, PRECISIONS[conditions.precision], conditions.device.type, conditions.demand, adapters)
-    return choose_layout(layout, anatomy, bytes_of(layout.device_memory) or conditions.capacity)
+    anatomy = ModelStats(model, PRECISIONS[conditions.precision], conditions.device.type, conditions.demand, adapters)
+    return choose_layout(layout, anatomy, parse_bytes(layout.device_memory) or conditions.capacity)

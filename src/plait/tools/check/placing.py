@@ -12,10 +12,10 @@ from functools import cached_property
 import torch
 
 from plait.names import enclosing, parent
-from plait.tools.check.tracing import Point, Trace
+from plait.tools.check.tracing import Trace, TracePoint
 from plait.tools.check.verdict import Difference, Direction
 
-Values = Mapping[Point, Mapping[int, torch.Tensor]]
+Values = Mapping[TracePoint, Mapping[int, torch.Tensor]]
 
 
 class Match(Enum):
@@ -23,7 +23,7 @@ class Match(Enum):
 
 
 @dataclass(frozen=True)
-class Placing:
+class Localizer:
     reference: Trace
     groups: Sequence[Sequence[Values]]
     """The ranks' traces, those of tensor ranks that work together side by side."""
@@ -69,7 +69,7 @@ class Placing:
         return children
 
     def _match(self, module: str, side: str) -> Match:
-        point = Point(module, side, self.direction)
+        point = TracePoint(module, side, self.direction)
         wanted = self._wanted(point)
         own = [tensor for group in self.groups for rank in group for tensor in rank.get(point, {}).values()]
         if not (wanted and own):
@@ -78,13 +78,13 @@ class Placing:
             return Match.SAME
         return Match.AS_A_SUM if self._contains([*self._sums(point)], wanted) else Match.DIFFERENT
 
-    def _wanted(self, point: Point) -> list[torch.Tensor]:
+    def _wanted(self, point: TracePoint) -> list[torch.Tensor]:
         """Without the tokens that no loss depends on, at which the head doesn't run."""
         values, slopes = (self.reference.values.get(own, {}) for own in (point, point._replace(direction="backward")))
         kept = [own[slopes[call].ne(0).any(-1)] if call in slopes and own.ndim else own for call, own in values.items()]
         return [tensor for tensor in kept if tensor.numel()]
 
-    def _sums(self, point: Point) -> Iterable[torch.Tensor]:
+    def _sums(self, point: TracePoint) -> Iterable[torch.Tensor]:
         for first, *others in self.groups:
             for call, tensor in first.get(point, {}).items():
                 terms = [rank[point][call] for rank in others if call in rank.get(point, {})]

@@ -15,17 +15,17 @@ from plait.data.batch import NO_TARGET
 from plait.engine.choose import PRECISIONS
 from plait.engine.update import OptimizerFactory
 from plait.errors import Refusal, first_line
-from plait.kernels.fp64 import at_least_fp32, exactly
+from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.layout import Layout
-from plait.models.routers import balancing_loss, wants_balancing
+from plait.models.routers import balancing_loss, has_balancing_loss
 from plait.models.twin import random_tokens
 from plait.parallel.replace import replace_modules
 from plait.plan.edits import Factory
-from plait.tools.check.toy import Toy, cast, stock_name
+from plait.tools.check.toy import TinyModel, cast, stock_name
 from plait.training.optimizer import make_optimizer
 from plait.training.recipe import OptimizerSection
 
-Rows = dict[str, torch.Tensor]
+TokenBatch = dict[str, torch.Tensor]
 Tensors = dict[str, torch.Tensor]
 
 _LENGTHS = (27, 4, 14, 9, 9, 21, 3)
@@ -34,7 +34,7 @@ CLIP = 0.01
 
 
 @dataclass(frozen=True)
-class Step:
+class ReferenceStep:
     loss: float
     norm: float
     gradients: Tensors
@@ -55,13 +55,13 @@ class Measurement:
         return all(tensor.isfinite().all() for tensor in (self.losses, *self.gradients.values()))
 
 
-def batches(layout: Layout, twin: nn.Module, positions: int | None) -> list[Rows]:
+def make_batches(layout: Layout, twin: nn.Module, positions: int | None) -> list[TokenBatch]:
     """One with several micro-batches for each rank, and one that leaves some ranks idle."""
     with seeds.keyed("check"):
         return [_batch(count, twin, positions) for count in (3 + 2 * layout.data_ranks * layout.pipeline, 3)]
 
 
-def _batch(count: int, twin: nn.Module, positions: int | None) -> Rows:
+def _batch(count: int, twin: nn.Module, positions: int | None) -> TokenBatch:
     lengths = torch.tensor([*islice(cycle(_LENGTHS), count)])[:, None].clamp(max=positions or max(_LENGTHS))
     places = torch.arange(int(lengths.max()))
     mask = places < lengths
@@ -77,7 +77,7 @@ def untrainable(model: nn.Module, failure: Exception) -> Refusal:
     )
 
 
-def telling_optimizer(settings: OptimizerSection) -> OptimizerFactory:
+def make_check_optimizer(settings: OptimizerSection) -> OptimizerFactory:
     """The recipe's, with steps that show, and an eps that doesn't blow rounding up into one."""
     return partial(make_optimizer, settings.model_copy(update={"lr": 0.05, "eps": 1e-4, "weight_decay": 0.1}))
 
@@ -85,7 +85,7 @@ def telling_optimizer(settings: OptimizerSection) -> OptimizerFactory:
 class Reference:
     def __init__(
         self,
-        toy: Toy,
+        toy: TinyModel,
         precision: str,
         replacements: Mapping[str, Factory],
         optimizer: OptimizerFactory,
@@ -102,16 +102,16 @@ class Reference:
         self._trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
         self._optimizer = optimizer(list(self._trained.items()))
 
-    def repeats_itself(self, batch: Rows) -> bool:
+    def repeats_itself(self, batch: TokenBatch) -> bool:
         with torch.no_grad():
             return torch.equal(next(self._row_losses(batch)), next(self._row_losses(batch)))
 
-    def step(self, batch: Rows) -> Step:
+    def step(self, batch: TokenBatch) -> ReferenceStep:
         self._optimizer.zero_grad()
         total = 0.0
         for loss in self._row_losses(batch):
             total += loss.sum().item()
-            with exactly(self._dtype):
+            with force_fp64(self._dtype):
                 loss.sum().backward()
         count = int((batch["labels"] != NO_TARGET).sum())
         gradients = {name: own.grad.div_(count).clone() for name, own in self._trained.items() if own.grad is not None}
@@ -120,15 +120,15 @@ class Reference:
             raise FloatingPointError("its loss or gradient isn't finite")
         self._optimizer.step()
         weights = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
-        return Step(total / count, norm, gradients, weights)
+        return ReferenceStep(total / count, norm, gradients, weights)
 
-    def measure(self, batch: Rows, loss_scale: float = 1.0, tokens: int = 0) -> Measurement:
+    def measure(self, batch: TokenBatch, loss_scale: float = 1.0, tokens: int = 0) -> Measurement:
         """Passes of up to `tokens`, or of one row, are added up in at least fp32, as the engine's are."""
         count, wide = int((batch["labels"] != NO_TARGET).sum()), at_least_fp32(self._dtype)
         losses, sums = [], {name: torch.zeros_like(own, dtype=wide) for name, own in self._trained.items()}
         for loss in self._row_losses(batch, only_at_targets=True, tokens=tokens):
             losses.append(loss.detach())
-            with exactly(self._dtype):
+            with force_fp64(self._dtype):
                 scaled = loss.sum() * (loss_scale / count)
                 found = torch.autograd.grad(scaled, list(self._trained.values()), allow_unused=True)
             for total, gradient in zip(sums.values(), found, strict=True):
@@ -136,22 +136,22 @@ class Reference:
         gradients = {name: total.div_(loss_scale).cpu() for name, total in sums.items()}
         return Measurement(torch.cat(losses).cpu().double(), gradients)
 
-    def _row_losses(self, batch: Rows, only_at_targets: bool = False, tokens: int = 0) -> Iterator[torch.Tensor]:
+    def _row_losses(self, batch: TokenBatch, only_at_targets: bool = False, tokens: int = 0) -> Iterator[torch.Tensor]:
         """One for each target. With a real vocabulary, the logits of other tokens would be most of the work."""
         can_pick = only_at_targets and "logits_to_keep" in inspect.signature(self.model.forward).parameters
         for passed in _passes(batch, tokens):
             rows, places, targets = (each.to(self._device) for each in passed)
-            with exactly(self._dtype):
+            with force_fp64(self._dtype):
                 picking = {"logits_to_keep": places} if can_pick else {}
                 logits = self.model(input_ids=rows, use_cache=False, return_dict=True, **picking).logits
                 logits = (logits if logits.shape[1] == len(places) else logits[:, places]).flatten(0, 1)
                 loss = nn.functional.cross_entropy(logits.to(at_least_fp32(logits.dtype)), targets, reduction="none")
-                if wants_balancing(self.model):
+                if has_balancing_loss(self.model):
                     loss = loss + balancing_loss(self.model, rows)
             yield loss
 
 
-def _passes(batch: Rows, tokens: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+def _passes(batch: TokenBatch, tokens: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Rows, the places that predict a target, and the targets. Neighbours of one length share up to `tokens`.
 
     In a check's batches, a row's length tells where its targets are.

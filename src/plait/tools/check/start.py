@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from plait.errors import RankLost, Refusal
 from plait.layout import Layout
-from plait.tools.check.folding import folded
-from plait.tools.check.subject import Subject
+from plait.tools.check.folding import shrink_layout
+from plait.tools.check.subject import CheckConfig
 from plait.tools.check.verdict import Crash, Verdict
-from plait.training.durations import seconds_of
+from plait.training.durations import parse_duration
 from plait.training.recipe import TrainSection
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
@@ -54,19 +54,21 @@ def check(
     given: dict[str, Any] = {"layout": layout, "plan": plan, "lora": lora, "freeze": freeze}
     given |= {"precision": precision, "device": device}
     given = {key: value for key, value in given.items() if value is not None}
-    return start_check(replace(_subject(model), keeps_replacements=keep_replacements, is_on_device=on_device, **given))
+    return start_check(
+        replace(_make_config(model), keeps_replacements=keep_replacements, is_on_device=on_device, **given)
+    )
 
 
-def start_check(subject: Subject) -> Verdict:
+def start_check(subject: CheckConfig) -> Verdict:
     # torch loads only now, so that a recipe's refusals come at once.
     from plait.distributed import job
 
-    wanted = job.laid_out(subject.layout, subject.device)
+    wanted = job.fit_layout_to_job(subject.layout, subject.device)
     if subject.is_on_device:
         return _on_device(replace(subject, layout=wanted))
     verdict = Verdict({})
-    for layout in [wanted] if job.running_ranks() else folded(wanted):
-        own = _launched(replace(subject, layout=wanted), layout, "cpu", _HANG_TIMEOUT)
+    for layout in [wanted] if job.running_ranks() else shrink_layout(wanted):
+        own = _launch(replace(subject, layout=wanted), layout, "cpu", _HANG_TIMEOUT)
         errors = {what: max(error, verdict.errors.get(what, 0)) for what, error in own.errors.items()}
         verdict = replace(own, errors=errors, remarks=list(dict.fromkeys(verdict.remarks + own.remarks)))
         if not verdict.ok:
@@ -74,7 +76,7 @@ def start_check(subject: Subject) -> Verdict:
     return verdict
 
 
-def _on_device(subject: Subject) -> Verdict:
+def _on_device(subject: CheckConfig) -> Verdict:
     import torch
 
     from plait.distributed import job
@@ -91,44 +93,44 @@ def _on_device(subject: Subject) -> Verdict:
             "Start it under torchrun or srun on the job's machines, or leave --on-device out to check a folded layout."
         )
     train = subject.recipe.train if subject.recipe else TrainSection()
-    return _launched(subject, subject.layout, subject.device, seconds_of(train.hang_timeout))
+    return _launch(subject, subject.layout, subject.device, parse_duration(train.hang_timeout))
 
 
-def _subject(model: Any) -> Subject:
+def _make_config(model: Any) -> CheckConfig:
     if isinstance(model, Mapping):
-        return Subject.of(read_recipe(model))
+        return CheckConfig.of(read_recipe(model))
     if isinstance(model, str | os.PathLike):
         path = Path(model).expanduser()
         is_recipe = path.suffix in (".yaml", ".yml") or os.path.isfile(path) or os.path.isfile(RunFolder(path).recipe)  # noqa: PTH113
-        return Subject.of(read_recipe(path if is_recipe else {"model.name": os.fspath(model)}))
+        return CheckConfig.of(read_recipe(path if is_recipe else {"model.name": os.fspath(model)}))
     from transformers import PreTrainedModel
 
-    from plait.models.tree import on_meta
+    from plait.models.tree import meta_copy
 
     if not (isinstance(model, PreTrainedModel) and hasattr(model, "generate")):
         raise Refusal(
             f"A {type(model).__name__} has no config to build a toy from. Pass a recipe, or a causal language model "
             "of transformers: its name, its folder or the model itself."
         )
-    return Subject(on_meta(model))
+    return CheckConfig(meta_copy(model))
 
 
-def _launched(subject: Subject, layout: Layout, device: Any, patience: float) -> Verdict:
+def _launch(subject: CheckConfig, layout: Layout, device: Any, patience: float) -> Verdict:
     from plait.distributed.launch import launch
 
     with tempfile.TemporaryDirectory(prefix="plait-check-") as folder:
         try:
-            return launch(_examine, layout.ranks, subject, layout, folder, device=device, hang_timeout=patience)
+            return launch(_run_on_rank, layout.ranks, subject, layout, folder, device=device, hang_timeout=patience)
         except Crash as crash:
             return crash.args[0]
         except RankLost as error:
             return Verdict({}, str(error))
 
 
-def _examine(subject: Subject, layout: Layout, folder: str) -> Verdict:
-    from plait.tools.check.examination import examine
-    from plait.tools.check.on_device.examination import examine_on_device
+def _run_on_rank(subject: CheckConfig, layout: Layout, folder: str) -> Verdict:
+    from plait.tools.check.examination import run_check
+    from plait.tools.check.on_device.examination import run_device_check
 
     if subject.is_on_device:
-        return examine_on_device(subject, Path(folder))
-    return examine(subject, layout, Path(folder))
+        return run_device_check(subject, Path(folder))
+    return run_check(subject, layout, Path(folder))

@@ -9,7 +9,7 @@ from plait.training.recipe import OptimizerSection, Recipe
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckConfig:
     model: Any
     """The fields of an `Origin`, or a model on the meta device."""
     layout: Layout = field(default_factory=Layout)

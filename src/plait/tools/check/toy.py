@@ -12,20 +12,20 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from plait import seeds
-from plait.engine.probe import altered_module
+from plait.engine.probe import find_altered_module
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
 from plait.models.precision import kept_in_fp32
-from plait.models.token_rows import ROWS
-from plait.models.tree import find_trunk, vocabulary_size
-from plait.models.twin import Sizes, Unshrinkable, perturb, shrink
-from plait.tools.check.original import Original
+from plait.models.token_rows import TOKEN_ROWS
+from plait.models.tree import find_layers, vocabulary_size
+from plait.models.twin import SizeOverrides, Unshrinkable, perturb, shrink
+from plait.tools.check.original import FullModel
 
 _NOISE = r"drop|jitter"
 
 
 @dataclass(frozen=True)
-class Toy:
+class TinyModel:
     model: Any
     """Its folder, or the model itself."""
     trust_remote_code: bool
@@ -35,7 +35,7 @@ class Toy:
     """Why it has no folder, although the model has one."""
 
     @classmethod
-    def of(cls, original: Original, twin: Any, source: Any, folder: Path, keeps_noise: bool = False) -> "Toy":
+    def of(cls, original: FullModel, twin: Any, source: Any, folder: Path, keeps_noise: bool = False) -> "TinyModel":
         names = dict(twin.named_parameters())
         frozen = [name for name, own in original.model.named_parameters() if not own.requires_grad and name in names]
         adapter = _save_adapter(original.adapters, twin, folder / "adapter", keeps_noise) if original.adapters else None
@@ -84,26 +84,28 @@ def stock_name(name: str) -> str:
     return re.sub(r"(\.token_adapter)?\.base_layer\b|((?<=\.lora_[AB])|(?<=_tokens_delta))\.default\b", "", name)
 
 
-def twin_of(model: Any, needs: list[str], sizes: Sizes | None = None, keeps_noise: bool = False) -> Any:
-    twin = _twin(model, needs, sizes or Sizes(), keeps_noise)
+def make_check_model(
+    model: Any, needs: list[str], sizes: SizeOverrides | None = None, keeps_noise: bool = False
+) -> Any:
+    twin = _shrink_model(model, needs, sizes or SizeOverrides(), keeps_noise)
     if _flaw(twin.config):  # other settings may have to add up to the depth
-        twin = _twin(model, [*needs, *find_trunk(model)], sizes or Sizes(), keeps_noise)
+        twin = _shrink_model(model, [*needs, *find_layers(model)], sizes or SizeOverrides(), keeps_noise)
     if flaw := _flaw(twin.config):
         raise _unshrinkable(model, flaw)
     return twin
 
 
-def _twin(model: Any, needs: list[str], sizes: Sizes, keeps_noise: bool) -> Any:
+def _shrink_model(model: Any, needs: list[str], sizes: SizeOverrides, keeps_noise: bool) -> Any:
     calm = copy.copy(model)
     calm.config = copy.deepcopy(model.config)
     if not keeps_noise:
-        for config, key in noise_in(calm.config):
+        for config, key in find_dropout_settings(calm.config):
             vars(config)[key] = 0.0
     try:
         twin = shrink(calm, needs, seed=1, sizes=sizes)  # other weights than those that the probe has seen
     except Unshrinkable as reason:
         raise _unshrinkable(model, str(reason)) from None
-    if name := altered_module(model, twin):
+    if name := find_altered_module(model, twin):
         raise Refusal(
             f"{name} isn't as the config builds it, so no toy would have it. Make that change with a plan's replace."
         )
@@ -126,11 +128,11 @@ def _flaw(config: Any) -> str | None:
     return None
 
 
-def noise_in(config: Any) -> Iterator[tuple[Any, str]]:
+def find_dropout_settings(config: Any) -> Iterator[tuple[Any, str]]:
     """The settings that ask for dropout or jitter, each with its config."""
     for key, value in vars(config).items():
         if hasattr(value, "sub_configs"):
-            yield from noise_in(value)
+            yield from find_dropout_settings(value)
         elif isinstance(value, float) and value and re.search(_NOISE, key):
             yield config, key
 
@@ -144,7 +146,7 @@ def _save_adapter(adapters: Adapters, twin: Any, folder: Path, keeps_noise: bool
     tokens = list(range(3, vocabulary_size(twin), vocabulary_size(twin) // 12))  # some on every rank
     config.trainable_token_indices = dict.fromkeys(adapters.rows, tokens) or None
     values = Adapters.described(config, twin).values(seed=0)
-    values |= {f"{name}.{ROWS}": twin.get_submodule(name).weight.detach()[tokens] for name in adapters.rows}
+    values |= {f"{name}.{TOKEN_ROWS}": twin.get_submodule(name).weight.detach()[tokens] for name in adapters.rows}
     with seeds.keyed("check"):
         perturb(values.values())
     config.save_pretrained(str(folder))

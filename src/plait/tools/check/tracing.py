@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from plait import compat
-from plait.distributed.differentiable import paired
+from plait.distributed.differentiable import with_adjoint
 from plait.tools.check.verdict import Direction
 
 
-class Point(NamedTuple):
+class TracePoint(NamedTuple):
     module: str
     side: str
     """`input` or `output`."""
@@ -24,7 +24,7 @@ class Trace:
     """Of each call it takes the first tensor of floats on either side. The hooks stay, so the model is spent."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self.values: dict[Point, dict[int, torch.Tensor]] = defaultdict(dict)
+        self.values: dict[TracePoint, dict[int, torch.Tensor]] = defaultdict(dict)
         """By the number of the call."""
         self.order: dict[str, None] = {}
         for name, module in modules.items():
@@ -35,12 +35,12 @@ class Trace:
 
     def _enter(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> Any:
         self.order.setdefault(name)
-        return self._tapped((args, kwargs), Point(name, "input", "forward"))
+        return self._tapped((args, kwargs), TracePoint(name, "input", "forward"))
 
     def _leave(self, name: str, _: nn.Module, args: Any, output: Any) -> Any:
-        return self._tapped(output, Point(name, "output", "forward"))
+        return self._tapped(output, TracePoint(name, "output", "forward"))
 
-    def _tapped(self, value: Any, point: Point) -> Any:
+    def _tapped(self, value: Any, point: TracePoint) -> Any:
         first = next((tensor for tensor in compat.tensors_in(value) if tensor.is_floating_point()), None)
         if first is None:
             return value
@@ -52,5 +52,5 @@ class Trace:
             return slopes
 
         # A hook on the tensor would see the gradients of all its users together.
-        tap = partial(paired, forward=lambda tensor: tensor, backward=note)
+        tap = partial(with_adjoint, forward=lambda tensor: tensor, backward=note)
         return compat.with_copies(value, lambda tensor: tensor is first and tensor.requires_grad, tap)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from plait.errors import Refusal
 from plait.tools.convert import reasons
-from plait.tools.convert.batch import Batch, carry_batch
-from plait.tools.convert.config import Config, Entry
+from plait.tools.convert.batch import BatchSettings, carry_batch
+from plait.tools.convert.config import ConfigEntry, ForeignConfig
 from plait.tools.convert.deepspeed import carry_stage_and_offload, convert_deepspeed
-from plait.tools.convert.draft import Draft
+from plait.tools.convert.draft import RecipeDraft
 from plait.tools.convert.fsdp import carry_fsdp, carry_parallelism
-from plait.tools.convert.kinds import Amount, Count, Ranks, RanksOrNone, Stage
+from plait.tools.convert.kinds import Amount, Count, Ranks, RanksOrNone, ZeroStage
 from plait.tools.convert.offload import DEVICES, carry_offload
 from plait.tools.convert.quoting import quoted
 
@@ -36,19 +36,19 @@ _DROPPED = {
 }
 
 
-def is_accelerate(config: Config) -> bool:
+def is_accelerate(config: ForeignConfig) -> bool:
     return any(map(config.has, _TELLING_KEYS))
 
 
-def convert_accelerate(draft: Draft, config: Config) -> None:
+def convert_accelerate(draft: RecipeDraft, config: ForeignConfig) -> None:
     kind = config.read_choice(_TYPES, "distributed_type")
     if kind.value is None:
         raise Refusal(f"{quoted(config.path)} has no distributed_type, which Accelerate requires too. Add it.")
     for name, section in _SECTIONS.items():
         if name != kind.value:
             config.section(section).drop({f"Accelerate ignores it unless distributed_type is {name.upper()}": "*"})
-    batch = Batch(processes=config.read(RanksOrNone, "num_processes"))
-    file = config.read(str, "deepspeed_config.deepspeed_config_file") if kind.value == "deepspeed" else Entry()
+    batch = BatchSettings(processes=config.read(RanksOrNone, "num_processes"))
+    file = config.read(str, "deepspeed_config.deepspeed_config_file") if kind.value == "deepspeed" else ConfigEntry()
     if file.value and file.value != "none":
         _follow(draft, config, file, batch.processes)
     else:
@@ -61,7 +61,7 @@ def convert_accelerate(draft: Draft, config: Config) -> None:
     config.drop(_DROPPED)
 
 
-def _carry_layout(draft: Draft, config: Config, kind: str, batch: Batch) -> None:
+def _carry_layout(draft: RecipeDraft, config: ForeignConfig, kind: str, batch: BatchSettings) -> None:
     if kind == "deepspeed":
         _carry_inline_deepspeed(draft, config.section("deepspeed_config"), batch)
     elif kind == "fsdp":
@@ -77,10 +77,10 @@ def _carry_layout(draft: Draft, config: Config, kind: str, batch: Batch) -> None
         carry_parallelism(draft, config.section("parallelism_config"), batch, is_fsdp=kind == "fsdp")
 
 
-def _carry_inline_deepspeed(draft: Draft, section: Config, batch: Batch) -> None:
+def _carry_inline_deepspeed(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings) -> None:
     carry_stage_and_offload(
         draft,
-        stage=section.read(Stage, "zero_stage"),
+        stage=section.read(ZeroStage, "zero_stage"),
         default_stage=_DEFAULT_STAGE,
         optimizer=section.read_choice(DEVICES, "offload_optimizer_device"),
         parameters=section.read_choice(DEVICES, "offload_param_device"),
@@ -92,8 +92,8 @@ def _carry_inline_deepspeed(draft: Draft, section: Config, batch: Batch) -> None
     batch.accumulation = section.read(Count, "gradient_accumulation_steps")
 
 
-def _carry_megatron(draft: Draft, section: Config, batch: Batch) -> None:
-    def read(kind: object, name: str) -> Entry:
+def _carry_megatron(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings) -> None:
+    def read(kind: object, name: str) -> ConfigEntry:
         return section.read(kind, f"megatron_lm_{name}")
 
     draft.carry("layout.tensor", read(Ranks, "tp_degree"))
@@ -108,8 +108,8 @@ def _carry_megatron(draft: Draft, section: Config, batch: Batch) -> None:
     section.drop({"plait recomputes whole blocks, a share of them given by layout.recompute": "*_recompute_*"})
 
 
-def _follow(draft: Draft, config: Config, file: Entry, processes: Entry) -> None:
-    deepspeed = Config.load(_located(config, file))
+def _follow(draft: RecipeDraft, config: ForeignConfig, file: ConfigEntry, processes: ConfigEntry) -> None:
+    deepspeed = ForeignConfig.load(_located(config, file))
     draft.configs.append(deepspeed)
     file.carried_to.append("the keys of that file")
     draft.carry("layout.tensor", config.read(Ranks, "parallelism_config.parallelism_config_tp_size"))
@@ -117,7 +117,7 @@ def _follow(draft: Draft, config: Config, file: Entry, processes: Entry) -> None
     config.section("deepspeed_config").drop({"the DeepSpeed file decides it": "gradient_* zero_stage offload_*"})
 
 
-def _located(config: Config, file: Entry) -> Path:
+def _located(config: ForeignConfig, file: ConfigEntry) -> Path:
     """Accelerate looks from the folder that it was started in, which is often the config's or the one above."""
     name, folder = Path(file.value), config.path.absolute().parent
     for path in (name, folder / name, folder.parent / name, folder / name.name):
@@ -129,7 +129,7 @@ def _located(config: Config, file: Entry) -> Path:
     )
 
 
-def _carry_precision(draft: Draft, config: Config) -> None:
+def _carry_precision(draft: RecipeDraft, config: ForeignConfig) -> None:
     """The recipe has fp32 so far, unless a DeepSpeed file says otherwise."""
     precision = config.read_choice(_PRECISIONS, "mixed_precision")
     if precision.written is None:
@@ -143,7 +143,7 @@ def _carry_precision(draft: Draft, config: Config) -> None:
         draft.carry("train.precision", precision)
 
 
-def _carry_device(draft: Draft, config: Config, kind: Entry) -> None:
+def _carry_device(draft: RecipeDraft, config: ForeignConfig, kind: ConfigEntry) -> None:
     use_cpu = config.read(bool, "use_cpu")
     if use_cpu.value or str(kind.written).lower() == "multi_cpu":
         draft.set("train.device", "cpu", use_cpu)

@@ -2,27 +2,27 @@
 
 from dataclasses import dataclass, field
 
-from plait.tools.convert.config import Entry
-from plait.tools.convert.draft import Draft
+from plait.tools.convert.config import ConfigEntry
+from plait.tools.convert.draft import RecipeDraft
 
 NO_CONTEXT_PARALLEL = "plait doesn't split attention along the sequence; these ranks become data ranks"
 OWN_PASSES = "plait splits a step into passes itself, by layout.micro_batch_tokens"
 
 
 @dataclass
-class Batch:
+class BatchSettings:
     """What a config says of: total = per_rank x accumulation x data ranks."""
 
-    total: Entry = field(default_factory=Entry)
-    per_rank: Entry = field(default_factory=Entry)
-    accumulation: Entry = field(default_factory=Entry)
-    processes: Entry = field(default_factory=Entry)
+    total: ConfigEntry = field(default_factory=ConfigEntry)
+    per_rank: ConfigEntry = field(default_factory=ConfigEntry)
+    accumulation: ConfigEntry = field(default_factory=ConfigEntry)
+    processes: ConfigEntry = field(default_factory=ConfigEntry)
     """On all axes together."""
-    context: Entry = field(default_factory=Entry)
+    context: ConfigEntry = field(default_factory=ConfigEntry)
     """Ranks that share the same rows on an axis that plait lacks."""
 
 
-def carry_batch(draft: Draft, batch: Batch) -> None:
+def carry_batch(draft: RecipeDraft, batch: BatchSettings) -> None:
     """Call it once the other axes are set."""
     context = batch.context.value or 1
     batch.context.drop(NO_CONTEXT_PARALLEL if context > 1 else "turned off")
@@ -44,7 +44,7 @@ def carry_batch(draft: Draft, batch: Batch) -> None:
         _explain_unknown(draft, batch, ranks)
 
 
-def _carry_processes(draft: Draft, processes: Entry) -> None:
+def _carry_processes(draft: RecipeDraft, processes: ConfigEntry) -> None:
     if processes.value is None or processes.value < 1:
         processes.drop("left to the launcher; plait uses all visible GPUs")
         return
@@ -56,7 +56,7 @@ def _carry_processes(draft: Draft, processes: Entry) -> None:
         draft.set("layout.data", data, processes)
 
 
-def _compare_with_parts(draft: Draft, batch: Batch, ranks: int | None, context: int) -> None:
+def _compare_with_parts(draft: RecipeDraft, batch: BatchSettings, ranks: int | None, context: int) -> None:
     if batch.per_rank.value and batch.accumulation.value:
         implied, left_over = divmod(batch.total.value, batch.per_rank.value * batch.accumulation.value)
         if left_over or ranks not in (None, implied):
@@ -67,7 +67,7 @@ def _compare_with_parts(draft: Draft, batch: Batch, ranks: int | None, context: 
     batch.accumulation.drop(OWN_PASSES)
 
 
-def _explain_unknown(draft: Draft, batch: Batch, ranks: int | None) -> None:
+def _explain_unknown(draft: RecipeDraft, batch: BatchSettings, ranks: int | None) -> None:
     draft.set("train.batch_size", None, batch.total, batch.per_rank, batch.accumulation)
     for part in (batch.per_rank, batch.accumulation):
         part.drop("only one factor of train.batch_size, and the others are not in the config")

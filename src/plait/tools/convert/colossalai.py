@@ -1,12 +1,12 @@
 """ColossalAI's Python configs: its own dicts, and the constants that its examples' scripts read."""
 
 from plait.tools.convert import reasons
-from plait.tools.convert.batch import OWN_PASSES, Batch, carry_batch
+from plait.tools.convert.batch import OWN_PASSES, BatchSettings, carry_batch
 from plait.tools.convert.colossalai_optimizer import carry_colossalai_optimizer
 from plait.tools.convert.colossalai_plugins import PLACEMENTS, carry_placement, carry_plugin
-from plait.tools.convert.config import Config, Entry
-from plait.tools.convert.draft import Draft
-from plait.tools.convert.kinds import Amount, Count, Integer, Ranks, Stage
+from plait.tools.convert.config import ConfigEntry, ForeignConfig
+from plait.tools.convert.draft import RecipeDraft
+from plait.tools.convert.kinds import Amount, Count, Integer, Ranks, ZeroStage
 from plait.tools.convert.offload import DEVICES, carry_offload
 
 _TENSOR_MODES = {"none": "1d", "1d": "1d", "2d": "2d", "2.5d": "2.5d", "2p5d": "2.5d", "3d": "3d", "sequence": "ring"}
@@ -26,8 +26,8 @@ _DROPPED = {
 }
 
 
-def convert_colossalai(draft: Draft, config: Config) -> None:
-    batch = Batch(
+def convert_colossalai(draft: RecipeDraft, config: ForeignConfig) -> None:
+    batch = BatchSettings(
         total=config.read(Count, "GLOBAL_BATCH_SIZE"),
         per_rank=config.read(Count, "BATCH_SIZE", "batch_size"),
         accumulation=config.read(Count, "gradient_accumulation", "engine.gradient_accumulation"),
@@ -52,15 +52,15 @@ def convert_colossalai(draft: Draft, config: Config) -> None:
     config.drop(_DROPPED)
 
 
-def _axis(config: Config, name: str) -> Entry:
+def _axis(config: ForeignConfig, name: str) -> ConfigEntry:
     """An axis is a number, or a dict with a size."""
     key = f"parallel.{name}"
     return config.read(Ranks, f"{key}.size" if isinstance(config.written(key), dict) else key)
 
 
-def _carry_parallel(draft: Draft, config: Config, batch: Batch) -> None:
+def _carry_parallel(draft: RecipeDraft, config: ForeignConfig, batch: BatchSettings) -> None:
     draft.carry("layout.pipeline", _axis(config, "pipeline"))
-    size, mode = _axis(config, "tensor"), Entry()
+    size, mode = _axis(config, "tensor"), ConfigEntry()
     if isinstance(config.written("parallel.tensor"), dict):
         mode = config.read_choice(_TENSOR_MODES, "parallel.tensor.mode")
     if mode.value == "ring":
@@ -76,13 +76,13 @@ def _carry_parallel(draft: Draft, config: Config, batch: Batch) -> None:
     draft.set("layout.data", data.value and data.value * (batch.context.value or 1), data)
 
 
-def _carry_zero(draft: Draft, config: Config) -> None:
+def _carry_zero(draft: RecipeDraft, config: ForeignConfig) -> None:
     if not config.has("zero"):
         draft.set("layout.zero", 0)
         return
     zero = config.section("zero")
     # Only the first versions had levels. Later ones always shard the parameters.
-    draft.carry("layout.zero", zero.read(Stage, "level"), 3)
+    draft.carry("layout.zero", zero.read(ZeroStage, "level"), 3)
     for key in ("model_config.shard_strategy.type", "model_config.shard_strategy"):
         if zero.has(key) and not isinstance(zero.written(key), dict):
             draft.set("layout.zero", draft.settings.get("layout.zero"), zero.read_name(key))
@@ -96,20 +96,20 @@ def _carry_zero(draft: Draft, config: Config) -> None:
     carry_placement(draft, zero.read_choice(PLACEMENTS, "model_config.tensor_placement_policy"))
 
 
-def _carry_precision(draft: Draft, config: Config) -> None:
+def _carry_precision(draft: RecipeDraft, config: ForeignConfig) -> None:
     mode = config.read_name("fp16.mode")
     is_half = mode.value not in (None, "none") or config.has("zero")  # its ZeRO always computes in fp16
     draft.set("train.precision", "fp16" if is_half else None if mode.is_open else "fp32", mode)
 
 
-def _carry_model(draft: Draft, model: Config) -> None:
+def _carry_model(draft: RecipeDraft, model: ForeignConfig) -> None:
     draft.carry_recompute(model.read(bool, "checkpoint"))
     chunks = model.read(Count, "num_chunks")
     if chunks.value and draft.settings.get("layout.pipeline", 1) > 1:
         draft.set("layout.pipeline_schedule", "interleaved" if chunks.value > 1 else "1f1b", chunks)
 
 
-def _carry_lengths(draft: Draft, config: Config, rows: Entry) -> None:
+def _carry_lengths(draft: RecipeDraft, config: ForeignConfig, rows: ConfigEntry) -> None:
     length = config.read(Count, "SEQ_LEN", "SEQ_LENGTH", "MAX_SEQ_LEN", "MAX_LENGTH")
     draft.carry("data.max_length", length)
     passes = config.read(Count, "NUM_MICRO_BATCHES")

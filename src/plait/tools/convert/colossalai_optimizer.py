@@ -1,8 +1,8 @@
 """The optimizer and the schedule of a ColossalAI config."""
 
-from plait.tools.convert.config import Config
-from plait.tools.convert.draft import Draft
-from plait.tools.convert.kinds import Amount, Share, Whole
+from plait.tools.convert.config import ForeignConfig
+from plait.tools.convert.draft import RecipeDraft
+from plait.tools.convert.kinds import Amount, Fraction, Whole
 from plait.tools.convert.optimizers import TORCH_ADAMW_DECAY, carry_min_lr, carry_optimizer, drop_optimizer
 
 _TORCH = {"adam": "adam", "adamw": "adamw", "sgd": "sgd", "fusedsgd": "sgd"}
@@ -10,7 +10,7 @@ _OWN_ADAMS = ("hybridadam", "cpuadam", "fusedadam")
 _SCHEDULES = {"cosineannealinglr": "cosine", "cosineannealingwarmuplr": "cosine", "linearwarmuplr": "linear"}
 
 
-def carry_colossalai_optimizer(draft: Draft, config: Config) -> None:
+def carry_colossalai_optimizer(draft: RecipeDraft, config: ForeignConfig) -> None:
     if config.has("optimizer"):
         _carry_optimizer(draft, config.section("optimizer"))
     for key, names in (("lr", ("LEARNING_RATE", "LR", "lr")), ("weight_decay", ("WEIGHT_DECAY", "weight_decay"))):
@@ -27,7 +27,7 @@ def carry_colossalai_optimizer(draft: Draft, config: Config) -> None:
     config.section("lr_scheduler").drop({"the script decides whether it counts steps or epochs; see optimizer.*": "*"})
 
 
-def _carry_optimizer(draft: Draft, optimizer: Config) -> None:
+def _carry_optimizer(draft: RecipeDraft, optimizer: ForeignConfig) -> None:
     kind = optimizer.read_name("type")
     if kind.value in _OWN_ADAMS:
         mode = optimizer.read(bool, "adamw_mode", "adam_w_mode")
@@ -39,8 +39,8 @@ def _carry_optimizer(draft: Draft, optimizer: Config) -> None:
     optimizer.drop({"plait hands the optimizer its parameters": "argument_1 params model_params"})
 
 
-def _carry_warmup(draft: Draft, config: Config) -> None:
-    steps, share = config.read(Whole, "WARMUP_STEPS"), config.read(Share, "WARMUP_FRACTION", "WARMUP_RATIO")
+def _carry_warmup(draft: RecipeDraft, config: ForeignConfig) -> None:
+    steps, share = config.read(Whole, "WARMUP_STEPS"), config.read(Fraction, "WARMUP_FRACTION", "WARMUP_RATIO")
     epochs, all_epochs = config.read(Amount, "WARMUP_EPOCHS"), draft.settings.get("train.epochs")
     if steps.value is not None or share.value is not None:
         draft.carry("optimizer.warmup", share if steps.value is None else steps)

@@ -18,7 +18,7 @@ _adapter = cache(TypeAdapter)
 
 
 @dataclass
-class Entry:
+class ConfigEntry:
     """One key. An entry without arguments stands for a key that the config lacks."""
 
     key: str = ""
@@ -42,18 +42,18 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Config:
+class ForeignConfig:
     """A file, or one section of it."""
 
     path: Path
     tree: dict[str, Any]
-    entries: dict[tuple[str, ...], Entry]
+    entries: dict[tuple[str, ...], ConfigEntry]
     prefix: tuple[str, ...] = ()
 
     @classmethod
     def load(cls, path: Path) -> Self:
         tree = read_tree(path)
-        return cls(path, tree, {place: Entry(quoted(".".join(place)), value) for place, value in _leaves(tree)})
+        return cls(path, tree, {place: ConfigEntry(quoted(".".join(place)), value) for place, value in _leaves(tree)})
 
     def section(self, key: str) -> Self:
         return replace(self, prefix=self._place(key))
@@ -67,7 +67,7 @@ class Config:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
-    def read(self, kind: Any, *spellings: str) -> Entry:
+    def read(self, kind: Any, *spellings: str) -> ConfigEntry:
         """The first of the keys that the config has."""
         entry = self._find(spellings)
         if entry.written is not None and not entry.is_open:
@@ -78,7 +78,7 @@ class Config:
                 raise self.refusal(entry, reason[0].lower() + reason[1:]) from None
         return entry
 
-    def read_name(self, *spellings: str) -> Entry:
+    def read_name(self, *spellings: str) -> ConfigEntry:
         """A word or an imported name, in lower case."""
         entry = self._find(spellings)
         if isinstance(entry.written, Code):
@@ -87,7 +87,7 @@ class Config:
             entry.value = _word(entry.written)
         return entry
 
-    def read_choice(self, meanings: Mapping[str, Any], *spellings: str) -> Entry:
+    def read_choice(self, meanings: Mapping[str, Any], *spellings: str) -> ConfigEntry:
         """The meaning of one of a few words, in any letter case."""
         entry = self._find(spellings)
         word = _word(entry.written)
@@ -106,13 +106,13 @@ class Config:
                     if place[:start] == self.prefix and any(fnmatchcase(name, glob) for name in place[start:]):
                         entry.drop(reason)
 
-    def refusal(self, entry: Entry, reason: str) -> Refusal:
+    def refusal(self, entry: ConfigEntry, reason: str) -> Refusal:
         return Refusal(f"{quoted(self.path)}: {entry.key} is {quoted(repr(entry.written))}: {reason}.")
 
     def _place(self, key: str) -> tuple[str, ...]:
         return (*self.prefix, *key.split("."))
 
-    def _find(self, spellings: tuple[str, ...]) -> Entry:
+    def _find(self, spellings: tuple[str, ...]) -> ConfigEntry:
         places = [self._place(key) for key in spellings]
         given = [self.entries[place] for key, place in zip(spellings, places, strict=True) if self._is_leaf(key)]
         for entry in given[1:]:
@@ -123,10 +123,10 @@ class Config:
             raise Refusal(f"{quoted(self.path)}: {'.'.join(self._place(key))} is a section, but should be one value.")
         for outer in (self.entries.get(place[:length]) for place in places for length in range(1, len(place))):
             if outer and outer.is_open:
-                return Entry(outer.key, outer.written)
+                return ConfigEntry(outer.key, outer.written)
             if outer and outer.value is None and outer.written not in (None, {}):
                 raise self.refusal(outer, "input should be a section with keys")
-        return Entry()
+        return ConfigEntry()
 
     def _is_leaf(self, key: str) -> bool:
         return self.has(key) and self._place(key) in self.entries

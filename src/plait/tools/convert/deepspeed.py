@@ -2,11 +2,11 @@
 
 from plait.errors import Refusal
 from plait.tools.convert import reasons
-from plait.tools.convert.batch import Batch, carry_batch
-from plait.tools.convert.config import Config, Entry
+from plait.tools.convert.batch import BatchSettings, carry_batch
+from plait.tools.convert.config import ConfigEntry, ForeignConfig
 from plait.tools.convert.deepspeed_optimizer import carry_deepspeed_optimizer
-from plait.tools.convert.draft import Draft
-from plait.tools.convert.kinds import Amount, Count, Ranks, RanksOrNone, Stage, Whole
+from plait.tools.convert.draft import RecipeDraft
+from plait.tools.convert.kinds import Amount, Count, Ranks, RanksOrNone, Whole, ZeroStage
 from plait.tools.convert.offload import DEVICES, carry_offload
 from plait.tools.convert.quoting import quoted
 
@@ -34,24 +34,24 @@ _DROPPED = {
 }
 
 
-def is_deepspeed(config: Config) -> bool:
+def is_deepspeed(config: ForeignConfig) -> bool:
     is_yaml = config.path.suffix.lower() in (".yaml", ".yml")
     return any(map(config.has, _TELLING_KEYS if is_yaml else (*_TELLING_KEYS, *_COMMON_KEYS)))
 
 
 def convert_deepspeed(
-    draft: Draft, config: Config, processes: Entry | None = None, context: Entry | None = None
+    draft: RecipeDraft, config: ForeignConfig, processes: ConfigEntry | None = None, context: ConfigEntry | None = None
 ) -> None:
     """A launcher that refers to the file may know the processes, and how many of them share a row."""
     _carry_precision(draft, config)
     draft.carry("train.clip", config.read(Amount, "gradient_clipping"), _DEFAULT_CLIP)
     _carry_zero(draft, config)
     _carry_model_axes(draft, config)
-    batch = Batch(
+    batch = BatchSettings(
         total=config.read(Count, "train_batch_size"),
         per_rank=config.read(Count, "train_micro_batch_size_per_gpu"),
         accumulation=config.read(Count, "gradient_accumulation_steps"),
-        processes=processes or Entry(),
+        processes=processes or ConfigEntry(),
         context=context if context and context.value else config.read(Ranks, "sequence_parallel_size"),
     )
     carry_batch(draft, batch)
@@ -61,7 +61,7 @@ def convert_deepspeed(
     config.drop(_DROPPED)
 
 
-def _carry_precision(draft: Draft, config: Config) -> None:
+def _carry_precision(draft: RecipeDraft, config: ForeignConfig) -> None:
     switches = [
         ("fp16", config.read(bool, "fp16.enabled")),
         ("fp16", config.read(bool, "amp.enabled")),
@@ -79,7 +79,7 @@ def _carry_precision(draft: Draft, config: Config) -> None:
     draft.set("train.precision", precision, *(switch for _, switch in switches))
 
 
-def _carry_zero(draft: Draft, config: Config) -> None:
+def _carry_zero(draft: RecipeDraft, config: ForeignConfig) -> None:
     if isinstance(config.written("zero_optimization"), bool):  # from before there were stages
         switch = config.read(bool, "zero_optimization")
         draft.set("layout.zero", int(switch.value), switch)
@@ -87,7 +87,7 @@ def _carry_zero(draft: Draft, config: Config) -> None:
     zero = config.section("zero_optimization")
     carry_stage_and_offload(
         draft,
-        stage=zero.read(Stage, "stage"),
+        stage=zero.read(ZeroStage, "stage"),
         default_stage=0,
         optimizer=zero.read_choice(DEVICES, "offload_optimizer.device", "cpu_offload"),
         parameters=zero.read_choice(DEVICES, "offload_param.device", "cpu_offload_param", "cpu_offload_params"),
@@ -95,7 +95,7 @@ def _carry_zero(draft: Draft, config: Config) -> None:
 
 
 def carry_stage_and_offload(
-    draft: Draft, stage: Entry, default_stage: int, optimizer: Entry, parameters: Entry
+    draft: RecipeDraft, stage: ConfigEntry, default_stage: int, optimizer: ConfigEntry, parameters: ConfigEntry
 ) -> None:
     draft.carry("layout.zero", stage, default_stage)
     switches = {}
@@ -107,7 +107,7 @@ def carry_stage_and_offload(
     carry_offload(draft, **switches)
 
 
-def _carry_model_axes(draft: Draft, config: Config) -> None:
+def _carry_model_axes(draft: RecipeDraft, config: ForeignConfig) -> None:
     tensor = config.read(RanksOrNone, "tensor_parallel.autotp_size")
     if tensor.value is None or tensor.value > 0:
         draft.carry("layout.tensor", tensor)
@@ -121,7 +121,7 @@ def _carry_model_axes(draft: Draft, config: Config) -> None:
             draft.carry_recompute(switch)
 
 
-def _carry_shard_size(draft: Draft, config: Config) -> None:
+def _carry_shard_size(draft: RecipeDraft, config: ForeignConfig) -> None:
     size, data = config.read(RanksOrNone, "zero_optimization.mics_shard_size"), draft.settings.get("layout.data")
     if size.value is None or size.value < 1:
         return
@@ -131,7 +131,7 @@ def _carry_shard_size(draft: Draft, config: Config) -> None:
         size.drop("set layout.replicas to the data ranks divided by this")
 
 
-def _carry_loggers(draft: Draft, config: Config) -> None:
+def _carry_loggers(draft: RecipeDraft, config: ForeignConfig) -> None:
     switches = {name: config.read(bool, f"{name}.enabled") for name in ("tensorboard", "wandb")}
     if enabled := {name: switch for name, switch in switches.items() if switch.value}:
         draft.set("output.loggers", list(enabled), *enabled.values())

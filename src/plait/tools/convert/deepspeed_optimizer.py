@@ -1,7 +1,7 @@
 """The optimizer and the scheduler of a DeepSpeed config."""
 
-from plait.tools.convert.config import Config
-from plait.tools.convert.draft import Draft
+from plait.tools.convert.config import ForeignConfig
+from plait.tools.convert.draft import RecipeDraft
 from plait.tools.convert.kinds import Amount, Count, Whole
 from plait.tools.convert.optimizers import TORCH_ADAMW_DECAY, carry_min_lr, carry_optimizer, drop_optimizer
 
@@ -11,7 +11,7 @@ _DEFAULT_DECAY_PEAK = 1e-3
 _DEFAULT_COSINE_FLOOR = 1e-4
 
 
-def carry_deepspeed_optimizer(draft: Draft, config: Config) -> None:
+def carry_deepspeed_optimizer(draft: RecipeDraft, config: ForeignConfig) -> None:
     if config.has("optimizer"):
         _carry_optimizer(draft, config.section("optimizer"))
     if config.has("scheduler"):
@@ -21,7 +21,7 @@ def carry_deepspeed_optimizer(draft: Draft, config: Config) -> None:
         draft.notes.append("The config has no scheduler, so the rate is constant. Your script may have brought one.")
 
 
-def _carry_optimizer(draft: Draft, optimizer: Config) -> None:
+def _carry_optimizer(draft: RecipeDraft, optimizer: ForeignConfig) -> None:
     kind, arguments = optimizer.read_name("type"), optimizer.section("params")
     if kind.value == "sgd":
         carry_optimizer(draft, arguments, "sgd", kind)
@@ -35,7 +35,7 @@ def _carry_optimizer(draft: Draft, optimizer: Config) -> None:
         drop_optimizer(draft, optimizer, kind)
 
 
-def _carry_scheduler(draft: Draft, config: Config) -> None:
+def _carry_scheduler(draft: RecipeDraft, config: ForeignConfig) -> None:
     kind, arguments = config.read_name("scheduler.type"), config.section("scheduler.params")
     schedule = _SCHEDULES.get(kind.value)
     if not schedule:
@@ -57,7 +57,7 @@ def _carry_scheduler(draft: Draft, config: Config) -> None:
         draft.notes.append("DeepSpeed's warm-up is logarithmic by default. plait's is linear, so it rises later.")
 
 
-def _carry_peak(draft: Draft, config: Config, default: float | None) -> None:
+def _carry_peak(draft: RecipeDraft, config: ForeignConfig, default: float | None) -> None:
     """These schedulers overwrite the optimizer's rate. WarmupLR has no default of its own, and then keeps it."""
     peak = config.read(Amount, "scheduler.params.warmup_max_lr")
     if peak.or_default(default) not in (None, draft.settings.get("optimizer.lr")):
@@ -71,7 +71,7 @@ def _carry_peak(draft: Draft, config: Config, default: float | None) -> None:
     draft.carry("optimizer.lr", peak, default)
 
 
-def _carry_cosine_floor(draft: Draft, arguments: Config) -> None:
+def _carry_cosine_floor(draft: RecipeDraft, arguments: ForeignConfig) -> None:
     ratio = arguments.read(Amount, "cos_min_ratio")
     share, lr = ratio.or_default(_DEFAULT_COSINE_FLOOR), draft.settings.get("optimizer.lr")
     if lr is not None and share is not None:

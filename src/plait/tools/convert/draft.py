@@ -3,18 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from plait.tools.convert.config import Config, Entry
+from plait.tools.convert.config import ConfigEntry, ForeignConfig
 
 
 @dataclass
-class Draft:
-    configs: list[Config]
+class RecipeDraft:
+    configs: list[ForeignConfig]
     """The given file, and any that it refers to."""
     settings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """Where the recipe may not mean the same. They become comments in it, so they never quote the config's text."""
 
-    def set(self, key: str, value: Any, *sources: Entry) -> None:
+    def set(self, key: str, value: Any, *sources: ConfigEntry) -> None:
         """A value of `None` is unknown, and sets nothing."""
         for source in sources:
             if value is not None and source.value is not None:
@@ -25,11 +25,11 @@ class Draft:
         if value is not None:
             self.settings[key] = value
 
-    def carry(self, key: str, entry: Entry, default: Any = None) -> None:
+    def carry(self, key: str, entry: ConfigEntry, default: Any = None) -> None:
         """The default is the other framework's, which is written out since plait's may differ."""
         self.set(key, entry.or_default(default), entry)
 
-    def carry_recompute(self, switch: Entry) -> None:
+    def carry_recompute(self, switch: ConfigEntry) -> None:
         """Off means little, since a script can turn it on. plait then recomputes only if memory is short."""
         if switch.value:
             self.set("layout.recompute", 1, switch)

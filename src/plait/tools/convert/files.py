@@ -13,7 +13,7 @@ import yaml
 from plait.errors import Refusal, first_line
 from plait.tools.convert.python_source import parse_python
 from plait.tools.convert.quoting import quoted
-from plait.training.bounds import check_extent, check_separators, check_yaml, naming, read_text
+from plait.training.bounds import check_separators, check_size, check_yaml, prefix_errors, read_text
 
 
 def is_python(path: Path) -> bool:
@@ -21,10 +21,10 @@ def is_python(path: Path) -> bool:
 
 
 def read_tree(path: Path) -> dict[str, Any]:
-    with naming(quoted(path)):
+    with prefix_errors(quoted(path)):
         text = read_text(path)
         tree = _parser(path, text)(text) if text.strip() else None
-        check_extent(tree)
+        check_size(tree)
     if not tree or not isinstance(tree, dict):
         raise Refusal(
             f"{quoted(path)} holds no settings. Give DeepSpeed JSON, Accelerate YAML or a ColossalAI .py file."

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from plait.tools.convert import reasons
-from plait.tools.convert.batch import NO_CONTEXT_PARALLEL, Batch
-from plait.tools.convert.config import Config, Entry
-from plait.tools.convert.draft import Draft
+from plait.tools.convert.batch import NO_CONTEXT_PARALLEL, BatchSettings
+from plait.tools.convert.config import ConfigEntry, ForeignConfig
+from plait.tools.convert.draft import RecipeDraft
 from plait.tools.convert.kinds import Ranks
 from plait.tools.convert.offload import carry_offload
 
@@ -28,14 +28,14 @@ _STRATEGIES = {
     **{str(number): strategy for number, strategy in enumerate(_NAMED.values(), 1)},
     **{"true": _Strategy(3), "false": _Strategy(2)},
 }
-_DROPPED = {
+_FSDP_DROPPED = {
     "plait shards block by block": "*auto_wrap_policy *min_num_params *_to_wrap *ignored_modules *use_orig_params",
     reasons.SAVING: "*state_dict_type *cpu_ram_efficient_loading *sync_module_states",
     reasons.TUNING: "*prefetch* *limit_all_gathers *checkpointing_offload",
 }
 
 
-def carry_fsdp(draft: Draft, config: Config) -> None:
+def carry_fsdp(draft: RecipeDraft, config: ForeignConfig) -> None:
     section = config.section("fsdp_config")
     version = section.read(Ranks, *_spellings("version"))
     names = ["sharding_strategy", "reshard_after_forward"]
@@ -46,15 +46,15 @@ def carry_fsdp(draft: Draft, config: Config) -> None:
         draft.carry("layout.replicas", config.read(Ranks, "num_machines"))
     draft.carry_recompute(section.read(bool, *_spellings("activation_checkpointing")))
     carry_offload(draft, parameters=[section.read(bool, *_spellings("offload_params"))])
-    section.drop(_DROPPED)
+    section.drop(_FSDP_DROPPED)
 
 
 def _spellings(*names: str) -> list[str]:
     return [prefix + name for name in names for prefix in ("fsdp_", "")]
 
 
-def carry_parallelism(draft: Draft, section: Config, batch: Batch, is_fsdp: bool) -> None:
-    def read(axis: str) -> Entry:
+def carry_parallelism(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings, is_fsdp: bool) -> None:
+    def read(axis: str) -> ConfigEntry:
         return section.read(Ranks, f"parallelism_config_{axis}_size", f"{axis}_size")
 
     replicate, shard, ring, ulysses = read("dp_replicate"), read("dp_shard"), read("cp"), read("sp")

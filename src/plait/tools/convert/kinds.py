@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from plait.layout import MOST_RANKS
+from plait.layout import MAX_RANKS
 
 
 def _number(value: Any) -> Any:
@@ -19,10 +19,10 @@ def _number(value: Any) -> Any:
 Integer = Annotated[int, Field(ge=-(2**53), le=2**53), BeforeValidator(_number)]
 Whole = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1, le=2**53), BeforeValidator(_number)]
-Ranks = Annotated[int, Field(ge=1, le=MOST_RANKS), BeforeValidator(_number)]
-RanksOrNone = Annotated[int, Field(ge=-1, le=MOST_RANKS), BeforeValidator(_number)]
+Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS), BeforeValidator(_number)]
+RanksOrNone = Annotated[int, Field(ge=-1, le=MAX_RANKS), BeforeValidator(_number)]
 """Where 0 or -1 means that the number is left open."""
-Stage = Annotated[int, Field(ge=0, le=3), BeforeValidator(_number)]
+ZeroStage = Annotated[int, Field(ge=0, le=3), BeforeValidator(_number)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
-Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
-Betas = Annotated[list[Share], Field(min_length=2, max_length=2)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Betas = Annotated[list[Fraction], Field(min_length=2, max_length=2)]

@@ -1,13 +1,13 @@
 """What the other frameworks keep off the GPU."""
 
-from plait.tools.convert.config import Entry
-from plait.tools.convert.draft import Draft
+from plait.tools.convert.config import ConfigEntry
+from plait.tools.convert.draft import RecipeDraft
 
 DEVICES = {"none": False, "false": False, "cuda": False, "cpu": True, "nvme": True, "true": True}
 """Whether a device, or an older switch, offloads."""
 
 
-def carry_offload(draft: Draft, **switches: list[Entry]) -> None:
+def carry_offload(draft: RecipeDraft, **switches: list[ConfigEntry]) -> None:
     """The keywords are values of `layout.offload`. Offloading parameters takes the optimizer along."""
     offload = next((name for name in ("auto", "parameters", "optimizer") if _any_on(switches.get(name, []))), None)
     for switch in (switch for group in switches.values() for switch in group):
@@ -19,5 +19,5 @@ def carry_offload(draft: Draft, **switches: list[Entry]) -> None:
             draft.notes.append("What was offloaded to NVMe goes to the host's memory.")
 
 
-def _any_on(switches: list[Entry]) -> bool:
+def _any_on(switches: list[ConfigEntry]) -> bool:
     return any(switch.value for switch in switches)

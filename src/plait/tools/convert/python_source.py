@@ -51,13 +51,13 @@ def parse_python(text: str) -> dict[str, Any]:
         raise Refusal(f"{line} is not Python: {quoted(error.args[0])}") from None
     except MemoryError:  # how the parser says that its stack is full
         raise Refusal(TOO_DEEP) from None
-    reader = _Reader()
+    reader = _ConstantEvaluator()
     for statement in module.body:
         reader.read(statement)
     return reader.variables | _plugin(module, reader)
 
 
-def _plugin(module: ast.Module, reader: "_Reader") -> dict[str, Any]:
+def _plugin(module: ast.Module, reader: "_ConstantEvaluator") -> dict[str, Any]:
     calls = [node for node in ast.walk(module) if isinstance(node, ast.Call) and _called(node).endswith("Plugin")]
     if len(calls) > 1:
         lines = quoted(", ".join(map(str, sorted(call.lineno for call in calls))))
@@ -67,7 +67,9 @@ def _plugin(module: ast.Module, reader: "_Reader") -> dict[str, Any]:
     if calls[0] not in reader.calls:
         # It is in a function or a branch, whose own variables hide those of the file.
         home = next(statement for statement in module.body if calls[0] in ast.walk(statement))
-        scope = _Reader(reader.variables | dict.fromkeys(_bound_in(home), Code(calls[0].lineno)), reader.imported)
+        scope = _ConstantEvaluator(
+            reader.variables | dict.fromkeys(_bound_in(home), Code(calls[0].lineno)), reader.imported
+        )
         return {"plugin": scope.value(calls[0])}
     return {"plugin": reader.calls[calls[0]]}
 
@@ -93,7 +95,7 @@ def _bound_in(statement: ast.AST) -> list[str]:
 
 
 @dataclass
-class _Reader:
+class _ConstantEvaluator:
     variables: dict[str, Any] = field(default_factory=dict)
     imported: dict[str, str] = field(default_factory=dict)
     """The original of each name that an import changed."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from plait.tools.convert.config import Config, Entry
+from plait.tools.convert.config import ConfigEntry, ForeignConfig
 from plait.tools.convert.python_source import Code
 from plait.tools.convert.quoting import quoted
 from plait.training.recipe import Recipe
@@ -26,7 +26,7 @@ def recipe_text(framework: str, settings: Mapping[str, Any], notes: list[str]) -
     return "\n".join([*comments, yaml.safe_dump(sections, sort_keys=False) if sections else ""])
 
 
-def account_of(config: Config) -> Iterator[str]:
+def account_of(config: ForeignConfig) -> Iterator[str]:
     """Every key appears once. Those that are dropped for one reason stand together."""
     yield f"{quoted(config.path)}:"
     dropped: dict[str, list[str]] = {}
@@ -39,7 +39,7 @@ def account_of(config: Config) -> Iterator[str]:
         yield f"  dropped {', '.join(keys)}: {reason}"
 
 
-def _reason(entry: Entry) -> str:
+def _reason(entry: ConfigEntry) -> str:
     if entry.written in (None, {}, []):
         return "empty"
     if entry.dropped_because:

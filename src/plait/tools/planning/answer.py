@@ -3,24 +3,24 @@
 from dataclasses import dataclass, replace
 
 from plait.engine.choose import choose_layout
-from plait.engine.estimate.memory import Memory, memory_of_rank
-from plait.layout import Layout, in_units
+from plait.engine.estimate.memory import MemoryEstimate, estimate_rank_memory
+from plait.layout import Layout, format_bytes
 from plait.tools.planning import cautions
-from plait.tools.planning.basis import on_hardware
+from plait.tools.planning.basis import describe_hardware
 from plait.tools.planning.forecast import Forecast, Forecaster
 from plait.tools.planning.hardware import HERE
 from plait.tools.planning.opening import open_forecaster
-from plait.tools.planning.request import Request, cannot_make, fixed_keys
-from plait.tools.planning.search import Search
+from plait.tools.planning.request import PlanRequest, cannot_make, fixed_keys
+from plait.tools.planning.search import LayoutSearch
 from plait.tools.planning.shortfall import nothing_fits
-from plait.tools.planning.space import Space
+from plait.tools.planning.space import SearchSpace
 
 
 @dataclass(frozen=True)
-class Answer:
+class PlanResult:
     forecasts: list[Forecast]
     """The best first."""
-    stages: list[Memory]
+    stages: list[MemoryEstimate]
     """Of the first, for each place in its pipeline."""
     tokens: float
     """Of a step."""
@@ -34,33 +34,33 @@ class Answer:
     warnings: list[str]
 
 
-def answer(request: Request) -> Answer:
+def run_planner(request: PlanRequest) -> PlanResult:
     forecaster, basis = open_forecaster(request)
     probed, layout = forecaster.probed, request.recipe.layout.as_layout()
     if request.searches:
-        forecasts = searched(request, forecaster)
+        forecasts = search_layouts(request, forecaster)
     else:
-        probed.confirm(layout := as_chosen(layout, forecaster))
+        probed.confirm(layout := resolve_layout(layout, forecaster))
         forecasts = [forecaster(layout)]
     best, case = forecasts[0], probed.case(forecasts[0].layout)
-    return Answer(
+    return PlanResult(
         forecasts,
-        [forecaster.settled(case, memory_of_rank(*case, rank))[0] for rank in range(best.layout.pipeline)],
+        [forecaster.settled(case, estimate_rank_memory(*case, rank))[0] for rank in range(best.layout.pipeline)],
         probed.rows.count * probed.rows.mean,
         forecaster.hardware.name,
         forecaster.capacity(best.layout.ranks),
         forecaster.fits(best.layout),
-        [*basis, on_hardware(request, forecaster, best.layout.ranks)],
+        [*basis, describe_hardware(request, forecaster, best.layout.ranks)],
         [
             *probed.remarks(best.layout),
-            *cautions.on_memory(best, forecaster),
-            *cautions.on_idling(best, forecaster),
-            *cautions.on_gaps(request.recipe, forecaster),
+            *cautions.memory_warnings(best, forecaster),
+            *cautions.idle_warnings(best, forecaster),
+            *cautions.coverage_warnings(request.recipe, forecaster),
         ],
     )
 
 
-def as_chosen(layout: Layout, forecaster: Forecaster) -> Layout:
+def resolve_layout(layout: Layout, forecaster: Forecaster) -> Layout:
     """On the ranks that `plait train` would start, and with its choices."""
     hardware = forecaster.hardware
     gpus = hardware.per_machine if hardware.name == HERE and hardware.device == "cuda" else 0
@@ -68,9 +68,9 @@ def as_chosen(layout: Layout, forecaster: Forecaster) -> Layout:
     return choose_layout(layout, forecaster.probed.unprobed, forecaster.capacity(layout.ranks))
 
 
-def searched(request: Request, forecaster: Forecaster) -> list[Forecast]:
-    space = Space(fixed_keys(request.recipe), forecaster.hardware, len(forecaster.probed.unprobed.blocks))
-    search = Search(forecaster, space)
+def search_layouts(request: PlanRequest, forecaster: Forecaster) -> list[Forecast]:
+    space = SearchSpace(fixed_keys(request.recipe), forecaster.hardware, len(forecaster.probed.unprobed.blocks))
+    search = LayoutSearch(forecaster, space)
     found = search.fastest(request.ranks) if request.ranks else []
     if not found:
         forecaster.probed.confirm(request.recipe.layout.as_layout())  # the settings may be at fault, not the memory
@@ -87,5 +87,5 @@ def _told_the_memory(layout: Layout, forecaster: Forecaster) -> Layout:
     """`auto` would fill the whole device."""
     if layout.offload != "auto" or forecaster.given_memory in (None, forecaster.hardware.memory):
         return layout
-    told = in_units(forecaster.capacity(layout.ranks)).replace(" ", "")
+    told = format_bytes(forecaster.capacity(layout.ranks)).replace(" ", "")
     return replace(layout, device_memory=told) if layout.device_memory == "all" else layout

@@ -1,15 +1,15 @@
 """What a plan has taken as given, in words."""
 
-from plait.engine.estimate.demand import Demand
-from plait.layout import in_units
+from plait.engine.estimate.demand import Workload
+from plait.layout import format_bytes
 from plait.models.tree import count_parameters
 from plait.tools.planning.forecast import Forecaster
 from plait.tools.planning.probed import ProbedModel
-from plait.tools.planning.request import Request
+from plait.tools.planning.request import PlanRequest
 from plait.training.recipe import Recipe
 
 
-def on_model(recipe: Recipe, probed: ProbedModel, precision: str) -> str:
+def describe_model(recipe: Recipe, probed: ProbedModel, precision: str) -> str:
     count, blocks = count_parameters(probed.model), len(probed.unprobed.blocks)
     size = f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
     how = f"{precision}, {recipe.optimizer.name}" + ", LoRA" * (recipe.model.lora is not None)
@@ -17,7 +17,7 @@ def on_model(recipe: Recipe, probed: ProbedModel, precision: str) -> str:
     return f"Model: {recipe.model.name}, {size} parameters in {blocks} blocks; {how}."
 
 
-def on_rows(recipe: Recipe, demand: Demand, is_sampled: bool, unread: str | None) -> str:
+def describe_rows(recipe: Recipe, demand: Workload, is_sampled: bool, unread: str | None) -> str:
     rows, batch_size = demand.rows, recipe.train.batch_size
     assert rows is not None
     each = f"{rows.count // batch_size} for each of " * (rows.count > batch_size)
@@ -33,8 +33,8 @@ def on_rows(recipe: Recipe, demand: Demand, is_sampled: bool, unread: str | None
     )
 
 
-def on_hardware(request: Request, forecaster: Forecaster, ranks: int) -> str:
+def describe_hardware(request: PlanRequest, forecaster: Forecaster, ranks: int) -> str:
     hardware, capacity = forecaster.hardware, forecaster.capacity(ranks)
     fewest = ", the fewest that fit," * (request.searches and not request.ranks)
     chosen = " --hardware names another." * (request.hardware is None)
-    return f"Hardware: {hardware.description}; {ranks:,} rank(s){fewest} of {in_units(capacity)}.{chosen}"
+    return f"Hardware: {hardware.description}; {ranks:,} rank(s){fewest} of {format_bytes(capacity)}.{chosen}"

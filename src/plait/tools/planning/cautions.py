@@ -5,8 +5,8 @@ from math import ceil
 
 from torch import nn
 
-from plait.engine.estimate.demand import lanes_of
-from plait.layout import in_units
+from plait.engine.estimate.demand import num_batch_shards
+from plait.layout import format_bytes
 from plait.models.roles import expert_weights
 from plait.tools.planning.forecast import Forecast, Forecaster
 from plait.training.recipe import OBJECTIVES, Recipe
@@ -14,29 +14,31 @@ from plait.training.recipe import OBJECTIVES, Recipe
 _MANY_EXPERTS = 32
 
 
-def on_memory(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
+def memory_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
     layout, memory, hardware = forecast.layout, forecast.memory, forecaster.hardware
     capacity, worst = forecaster.capacity(layout.ranks), forecaster.worst_peak(layout)
     if capacity > (own := hardware.memory_of_a_rank(layout.ranks)):
-        yield f"The memory given is for each rank, and is more than the {in_units(own)} that this hardware has for one."
+        yield f"The memory given is for each rank, and is more than the {format_bytes(own)} that this hardware has for one."
     if not forecaster.has_room(layout):
-        size = in_units(capacity).replace(" ", "")
+        size = format_bytes(capacity).replace(" ", "")
         verdict = "won't fit" if worst > capacity else "only just fits"
         when = " a row of data.max_length" * (worst > memory.peak and forecaster.within_margin(memory.peak, layout))
         yield (
-            f"This layout {verdict}{when}: {in_units(worst)} of {in_units(capacity)}. "
+            f"This layout {verdict}{when}: {format_bytes(worst)} of {format_bytes(capacity)}. "
             f"For others, add layout=null --ranks {layout.ranks} --memory {size} --hardware {hardware.name}."
         )
     if memory.host and not memory.is_cpu:
         verdict = "Offload takes" if forecaster.fits_host(memory) else "The host may not hold what is offloaded:"
-        yield f"{verdict} {in_units(memory.host)} of the {in_units(hardware.host_memory)} that a host has for a rank."
+        yield f"{verdict} {format_bytes(memory.host)} of the {format_bytes(hardware.host_memory)} that a host has for a rank."
 
 
-def on_idling(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
+def idle_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
     layout, rows = forecast.layout, forecaster.probed.rows
     # A pipeline idles for under a fifth of the time with four micro-batches for each stage.
     wanted = (
-        layout.data_ranks * max(lanes_of(layout), rows.together) * (4 * layout.pipeline if layout.pipeline > 1 else 1)
+        layout.data_ranks
+        * max(num_batch_shards(layout), rows.together)
+        * (4 * layout.pipeline if layout.pipeline > 1 else 1)
     )
     if rows.count < wanted:
         yield (
@@ -45,7 +47,7 @@ def on_idling(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
         )
 
 
-def on_gaps(recipe: Recipe, forecaster: Forecaster) -> Iterator[str]:
+def coverage_warnings(recipe: Recipe, forecaster: Forecaster) -> Iterator[str]:
     objective, probed = recipe.train.objective, forecaster.probed
     if forecaster.hardware.device != "cpu":
         yield "Times and memory on GPUs are estimates that no measurement backs: plait has never been run on one."

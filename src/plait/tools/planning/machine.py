@@ -15,13 +15,13 @@ _SOCKET_COPIES = 20
 """Sending a byte over gloo and receiving another takes a core as long as moving so many through memory."""
 
 
-def this_machine(device: str, dtype: torch.dtype) -> Hardware:
+def measure_hardware(device: str, dtype: torch.dtype) -> Hardware:
     return _gpus(dtype) if device == "cuda" else _cores(dtype)
 
 
 def _cores(dtype: torch.dtype) -> Hardware:
     """All are measured at once, since they may share caches, memory and even their arithmetic."""
-    cores, total = torch.get_num_threads(), host.memory().total
+    cores, total = torch.get_num_threads(), host.host_memory().total
     flops, bandwidth = (rate / cores for rate in _rates(torch.device("cpu"), dtype, tokens=256 * cores, width=768))
     return Hardware(
         name=HERE,
@@ -53,7 +53,7 @@ def _gpus(dtype: torch.dtype) -> Hardware:
         narrow_flops=flops,
         wide_flops=flops,
         bandwidth=bandwidth,
-        host_memory=host.memory().total / count,
+        host_memory=host.host_memory().total / count,
         per_machine=count,
     )
 
@@ -65,7 +65,7 @@ def _rates(device: torch.device, dtype: torch.dtype, tokens: int, width: int) ->
     total, term = torch.ones(2, 2**24 if device.type == "cpu" else 2**26, device=device)
 
     def multiply() -> object:
-        return onednn.matmul(states, weight.T), onednn.matmul(slopes, weight), onednn.outer(slopes, states)
+        return onednn.matmul(states, weight.T), onednn.matmul(slopes, weight), onednn.matmul_transposed(slopes, states)
 
     flops = 6 * tokens * weight.numel() / _fastest(multiply, device)
     return flops, 3 * total.nbytes / _fastest(lambda: total.add_(term), device)

@@ -5,25 +5,25 @@ import torch
 from plait.distributed import host, job
 from plait.engine.choose import PRECISIONS, choose_precision
 from plait.errors import Refusal
-from plait.tools.planning.basis import on_model, on_rows
+from plait.tools.planning.basis import describe_model, describe_rows
 from plait.tools.planning.forecast import Forecaster
 from plait.tools.planning.hardware import GPUS, HERE, Hardware, gpu_with
-from plait.tools.planning.machine import this_machine
+from plait.tools.planning.machine import measure_hardware
 from plait.tools.planning.probed import ProbedModel
-from plait.tools.planning.request import Request
-from plait.tools.planning.timing import Passes
-from plait.training.demand import demand_of, scores_with_reference
+from plait.tools.planning.request import PlanRequest
+from plait.tools.planning.timing import PassCounts
+from plait.training.demand import make_workload, scores_with_reference
 from plait.training.inputs import Inputs
-from plait.training.objectives.choice import Choice
+from plait.training.objectives.choice import ObjectiveFactory
 from plait.training.recipe import Recipe
 
 
-def open_forecaster(request: Request) -> tuple[Forecaster, list[str]]:
+def open_forecaster(request: PlanRequest) -> tuple[Forecaster, list[str]]:
     """With what has been taken as the model and as its rows, in words."""
     job.join("cpu")
     recipe = request.recipe
     inputs = Inputs(recipe)
-    unread = sample_rows(recipe, inputs, Choice(recipe))
+    unread = sample_rows(recipe, inputs, ObjectiveFactory(recipe))
     precision: str
     if gpu := _gpu_of_the_table(request, inputs.parameters):
         device, precision = "cuda", recipe.train.precision or "bf16"
@@ -31,14 +31,14 @@ def open_forecaster(request: Request) -> tuple[Forecaster, list[str]]:
         device = job.pick_device(recipe.train.device, 1)
         precision = choose_precision(recipe.train.precision, torch.device(device))
     dtype = PRECISIONS[precision]
-    demand = demand_of(recipe, inputs)
+    demand = make_workload(recipe, inputs)
     probed = ProbedModel(inputs.fitted(recipe.model), dtype, device, demand, inputs.tokenizer_to_keep)
     is_sampled = any(sample.lengths for sample in inputs.samples)
-    basis = [on_model(recipe, probed, precision), on_rows(recipe, demand, is_sampled, unread)]
-    return Forecaster(probed, gpu or this_machine(device, dtype), _passes(recipe), request.memory), basis
+    basis = [describe_model(recipe, probed, precision), describe_rows(recipe, demand, is_sampled, unread)]
+    return Forecaster(probed, gpu or measure_hardware(device, dtype), _passes(recipe), request.memory), basis
 
 
-def sample_rows(recipe: Recipe, inputs: Inputs, objective: Choice) -> str | None:
+def sample_rows(recipe: Recipe, inputs: Inputs, objective: ObjectiveFactory) -> str | None:
     """Returns why it can't. A recipe is often planned far from its data."""
     try:
         if recipe.data.train:
@@ -48,7 +48,7 @@ def sample_rows(recipe: Recipe, inputs: Inputs, objective: Choice) -> str | None
     return None
 
 
-def _gpu_of_the_table(request: Request, parameters: int) -> Hardware | None:
+def _gpu_of_the_table(request: PlanRequest, parameters: int) -> Hardware | None:
     """`None` stands for this machine, which is meant unless the request describes another or plainly can't run here."""
     if request.hardware:
         return None if request.hardware == HERE else GPUS[request.hardware]
@@ -58,13 +58,13 @@ def _gpu_of_the_table(request: Request, parameters: int) -> Hardware | None:
     if (memory and request.searches) or recipe.train.device == "cuda" or (request.ranks or 1) > torch.get_num_threads():
         return gpu_with(memory)
     state = parameters * (4 if recipe.model.lora else 16)
-    return gpu_with(memory) if state > host.memory().total else None
+    return gpu_with(memory) if state > host.host_memory().total else None
 
 
-def _passes(recipe: Recipe) -> Passes:
+def _passes(recipe: Recipe) -> PassCounts:
     objective, scorings = recipe.train.objective, int(scores_with_reference(recipe))
     if objective == "ppo":
-        return Passes(recipe.ppo.epochs, scorings + 1, replays_head=True)
+        return PassCounts(recipe.ppo.epochs, scorings + 1, replays_head=True)
     if objective == "grpo":
-        return Passes(recipe.grpo.num_iterations, scorings + (recipe.grpo.num_iterations > 1), replays_head=True)
-    return Passes(1, scorings, replays_head=objective == "dpo")
+        return PassCounts(recipe.grpo.num_iterations, scorings + (recipe.grpo.num_iterations > 1), replays_head=True)
+    return PassCounts(1, scorings, replays_head=objective == "dpo")

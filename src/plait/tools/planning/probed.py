@@ -8,61 +8,61 @@ from typing import Any, NamedTuple
 
 import torch
 
-from plait.data.packing import Arrangement
-from plait.engine.estimate.anatomy import Anatomy
-from plait.engine.estimate.demand import Demand, MicroBatches, Rows, micro_batches
-from plait.engine.estimate.division import Division, splits_in
+from plait.data.packing import PackingMode
+from plait.engine.estimate.anatomy import ModelStats
+from plait.engine.estimate.demand import BatchStats, MicroBatchStats, Workload, estimate_micro_batches
+from plait.engine.estimate.division import TPShape, splits_in
 from plait.engine.prepare import (
     freeze_parameters,
     make_plan,
     open_source,
     refuse_if_all_frozen,
-    refuse_what_ranks_would_change,
+    refuse_unsupported_config,
 )
-from plait.engine.probe import Findings, probe
+from plait.engine.probe import ProbeResult, probe
 from plait.errors import Refusal
 from plait.layout import Layout
 from plait.lora import Lora
 from plait.models.positions import rotary_threshold
-from plait.models.source import Source
-from plait.models.tree import find_blocks, on_meta
+from plait.models.source import WeightLoader
+from plait.models.tree import find_blocks, meta_copy
 from plait.models.twin import Unshrinkable, shrink
 from plait.parallel.fuse import check_fusions
-from plait.parallel.pipeline.cuts import blocks_before, refuse_too_many_stages
+from plait.parallel.pipeline.cuts import refuse_too_many_stages, split_point_indices
 from plait.parallel.replace import replace_modules
 from plait.parallel.tensor.resolve import check_pairing
-from plait.plan.plan import Plan, adopt, cuts, edits, replacements
-from plait.training.inputs import origin_of
+from plait.plan.plan import Plan, edits, replacements, set_tp_regions, split_points
+from plait.training.inputs import make_model_ref
 from plait.training.recipe import ModelSection
-from plait.training.user_code import blaming, load_function
+from plait.training.user_code import attribute_errors, load_function
 
 
-class Case(NamedTuple):
+class EstimateInputs(NamedTuple):
     """All that an estimate reads."""
 
-    anatomy: Anatomy
+    anatomy: ModelStats
     layout: Layout
     """As it runs: without sequence parallel, if the probe switches that off."""
-    micro: MicroBatches
+    micro: MicroBatchStats
     starts: tuple[int, ...] | None
 
 
 class _Probed(NamedTuple):
-    found: Findings
-    anatomy: Anatomy
+    found: ProbeResult
+    anatomy: ModelStats
 
 
 class ProbedModel:
     """A probe takes seconds, and a search tries thousands of layouts. So one with every axis stands in for them."""
 
     def __init__(
-        self, section: ModelSection, dtype: torch.dtype, device: str, demand: Demand, tokenizer: Any = None
+        self, section: ModelSection, dtype: torch.dtype, device: str, demand: Workload, tokenizer: Any = None
     ) -> None:
         source = _opened(section, dtype, demand, tokenizer)
         assert demand.rows is not None
-        self.rows: Rows = demand.rows
+        self.rows: BatchStats = demand.rows
         self.model: Any = source.stock
-        self.unprobed = Anatomy(self.model, dtype, device, demand, source.adapters)
+        self.unprobed = ModelStats(self.model, dtype, device, demand, source.adapters)
         """What an engine chooses by."""
         self._file = section.plan
         self._edit: Callable[[Plan], object] | None = load_function("model.plan", self._file) if self._file else None
@@ -70,20 +70,20 @@ class ProbedModel:
         self._starts: dict[tuple[int, str], tuple[int, ...]] = {}
         self._is_long = self.rows.longest > (rotary_threshold(self.model.config) or self.rows.longest)
 
-    def case(self, layout: Layout, at_worst: bool = False) -> Case:
+    def case(self, layout: Layout, at_worst: bool = False) -> EstimateInputs:
         """Raises a refusal where `plait train` would; but for a grid, only `confirm` can tell."""
-        refuse_what_ranks_would_change(self.model, layout)
+        refuse_unsupported_config(self.model, layout)
         refuse_too_many_stages(layout, len(self.unprobed.blocks))
         found, anatomy = self._probe(layout) if layout in self._outcomes else self._standing_in(layout)
-        is_packed = found.way.arrangement is not Arrangement.ALONE and not self._is_long
+        is_packed = found.way.arrangement is not PackingMode.ALONE and not self._is_long
         if layout.sequence_parallel and not (found.splitting.sequence_parallel and layout.tensor > 1):
             layout = replace(layout, sequence_parallel=False)
         rows = anatomy.demand.at_worst(self.rows) if at_worst else self.rows
-        return Case(anatomy, layout, micro_batches(rows, layout, is_packed), self._own_cuts(layout))
+        return EstimateInputs(anatomy, layout, estimate_micro_batches(rows, layout, is_packed), self._own_cuts(layout))
 
     def confirm(self, layout: Layout) -> list[str]:
         """Probe this very layout. Returns the remarks that `plait train` would make, or raises its refusal."""
-        refuse_what_ranks_would_change(self.model, layout)
+        refuse_unsupported_config(self.model, layout)
         return self._probe(layout).found.remarks
 
     def remarks(self, layout: Layout) -> list[str]:
@@ -102,7 +102,7 @@ class ProbedModel:
     def _standing_in(self, layout: Layout) -> _Probed:
         """Each axis is probed apart from the others, so more of them can only add refusals."""
         # plait's own splits are never refused, and hold on any number of ranks. Those of a user's plan may not.
-        tensor = Division.of(layout).inner if self._edit else 2
+        tensor = TPShape.of(layout).inner if self._edit else 2
         pipelines, shares = (2, 1)[: 1 + (layout.pipeline == 1)], (1, 0)[: 1 + (not layout.recompute)]
         *wider, narrowest = (
             Layout(tensor=tensor, sequence_parallel=True, pipeline=pipeline, recompute=share)
@@ -116,7 +116,7 @@ class ProbedModel:
     def _probe(self, layout: Layout) -> _Probed:
         if layout not in self._outcomes:
             try:
-                with blaming("model.plan", self._file), _on_one_thread():
+                with attribute_errors("model.plan", self._file), _on_one_thread():
                     self._outcomes[layout] = self._tried(self._plan(layout), layout)
             except Refusal as refusal:
                 self._outcomes[layout] = refusal
@@ -126,30 +126,30 @@ class ProbedModel:
 
     def _tried(self, plan: Plan, layout: Layout) -> _Probed:
         if own := edits(plan, by_user=True):
-            modules = replace_modules(on_meta(self.model), replacements(plan), 0)
+            modules = replace_modules(meta_copy(self.model), replacements(plan), 0)
             check_pairing(own, modules, find_blocks(self.model))
             check_fusions(own, modules)
         found = probe(self.model, plan, layout)
-        adopt(plan, found.splitting.parts)
+        set_tp_regions(plan, found.splitting.parts)
         return _Probed(found, replace(self.unprobed, way=found.way, splits=splits_in(edits(plan))))
 
     def _own_cuts(self, layout: Layout) -> tuple[int, ...] | None:
         if not self._edit or layout.pipeline == 1:
             return None
         if (key := (layout.pipeline, layout.pipeline_schedule)) not in self._starts:
-            with blaming("model.plan", self._file):
+            with attribute_errors("model.plan", self._file):
                 plan = self._plan(Layout(pipeline=layout.pipeline, pipeline_schedule=layout.pipeline_schedule))
-            self._starts[key] = 0, *blocks_before(cuts(plan), self.model, layout)
+            self._starts[key] = 0, *split_point_indices(split_points(plan), self.model, layout)
         return self._starts[key]
 
     def _plan(self, layout: Layout) -> Plan:
         return make_plan(self.model, layout, torch.device(self.unprobed.device), self._edit)
 
 
-def _opened(section: ModelSection, dtype: torch.dtype, demand: Demand, tokenizer: Any) -> Source:
+def _opened(section: ModelSection, dtype: torch.dtype, demand: Workload, tokenizer: Any) -> WeightLoader:
     lora = None if section.lora is None else Lora.of(section.lora.model_dump())
     labels = None if demand.reads_logits else 1
-    source = open_source(replace(origin_of(section), pretrained=False), dtype, lora, labels, tokenizer, seed=0)
+    source = open_source(replace(make_model_ref(section), pretrained=False), dtype, lora, labels, tokenizer, seed=0)
     source.let_go()
     freeze_parameters(source.stock, section.freeze)
     refuse_if_all_frozen(source.stock, source.adapters)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.errors import Refusal
-from plait.layout import bytes_of
+from plait.layout import parse_bytes
 from plait.tools.planning.hardware import HERE, check_name
 from plait.training.recipe import Recipe
 
@@ -14,7 +14,7 @@ _KEYS_OF_THE_MESH = ("data", "replicas", "tensor", "tensor_mode", "tensor_depth"
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     recipe: Recipe
     ranks: int | None
     memory: int | None
@@ -23,7 +23,7 @@ class Request:
     searches: bool
 
     @classmethod
-    def of(cls, recipe: Recipe, ranks: int | None, memory: str | None, hardware: str | None) -> "Request":
+    def of(cls, recipe: Recipe, ranks: int | None, memory: str | None, hardware: str | None) -> "PlanRequest":
         layout = recipe.layout.as_layout()
         if ranks is not None and not 1 <= ranks <= MOST_RANKS:
             raise Refusal(f"--ranks is {ranks}; it takes a whole number from 1 to {MOST_RANKS:,}, such as 8.")
@@ -32,7 +32,7 @@ class Request:
         hardware = None if hardware is None else check_name(hardware)
         if recipe.train.device == "cpu" and hardware not in (None, HERE):
             raise Refusal(f"--hardware {hardware} is a GPU, but train.device=cpu. Set train.device=null.")
-        size = bytes_of(layout.device_memory) if memory is None else bytes_of(memory, "--memory")
+        size = parse_bytes(layout.device_memory) if memory is None else parse_bytes(memory, "--memory")
         return cls(recipe, ranks, size, hardware, searches=ranks is not None or memory is not None)
 
 

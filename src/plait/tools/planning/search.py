@@ -7,34 +7,34 @@ from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Any
 
-from plait.engine.estimate.demand import MicroBatches, lanes_of, micro_batches
+from plait.engine.estimate.demand import MicroBatchStats, estimate_micro_batches, num_batch_shards
 from plait.errors import Refusal
-from plait.layout import Layout, grid_shape
+from plait.layout import Layout, tensor_mesh_shape
 from plait.tools.planning.forecast import Forecast, Forecaster
-from plait.tools.planning.probed import Case
+from plait.tools.planning.probed import EstimateInputs
 from plait.tools.planning.request import MOST_RANKS
-from plait.tools.planning.space import Space
+from plait.tools.planning.space import SearchSpace
 from plait.tools.planning.timing import ZERO_BUBBLE_GAIN, time_step
 
 _ARRANGEMENTS = 6
 """The search ends once no other can beat so many."""
 
 
-def arrangement(layout: Layout) -> tuple[Any, ...]:
+def mesh_key(layout: Layout) -> tuple[Any, ...]:
     """Layouts that share it are variants of each other."""
     return layout.data, layout.tensor, layout.tensor_mode, layout.tensor_depth, layout.pipeline
 
 
 @dataclass(frozen=True)
-class Search:
+class LayoutSearch:
     forecaster: Forecaster
-    space: Space
+    space: SearchSpace
 
     def fastest(self, ranks: int) -> list[Forecast]:
         """Those that fit, best first."""
         found: list[Forecast] = []
         for variants in self._best_first(ranks):
-            if len({arrangement(each.layout) for each in found + variants}) > _ARRANGEMENTS:
+            if len({mesh_key(each.layout) for each in found + variants}) > _ARRANGEMENTS:
                 break
             found += variants if self._is_confirmed(variants[0].layout) else []
         return _in_order(found)
@@ -61,9 +61,11 @@ class Search:
     def _bound(self, mesh: Layout) -> float:
         """One data rank's rows on even stages, with the best of each size of micro-batch, and no memory to save."""
         probed, budgets = self.forecaster.probed, self.space.budgets()
-        large, small = (micro_batches(probed.rows, replace(mesh, micro_batch_tokens=budgets[end])) for end in (0, -1))
+        large, small = (
+            estimate_micro_batches(probed.rows, replace(mesh, micro_batch_tokens=budgets[end])) for end in (0, -1)
+        )
         alone = replace(mesh, data=1, replicas=1, pipeline=1, zero=0, offload="none", recompute=0)
-        case = Case(probed.unprobed, alone, large, None)
+        case = EstimateInputs(probed.unprobed, alone, large, None)
         seconds = time_step(case, self.forecaster.hardware, self.forecaster.passes).seconds
         idle = (mesh.pipeline - 1) / ZERO_BUBBLE_GAIN / small.number
         return (seconds.computing + seconds.sending) / mesh.pipeline * (1 + idle)
@@ -89,11 +91,11 @@ class Search:
 
     def _sizes(self, mesh: Layout) -> list[int]:
         """Of budgets that make the same micro-batches, the one that is nearest to their size."""
-        budgets: dict[MicroBatches, list[int]] = {}
+        budgets: dict[MicroBatchStats, list[int]] = {}
         for tokens in self.space.budgets():
             micro = self.forecaster.probed.case(replace(mesh, micro_batch_tokens=tokens)).micro
             budgets.setdefault(micro, []).append(tokens)
-        lanes = lanes_of(mesh)
+        lanes = num_batch_shards(mesh)
         return [min(own, key=lambda tokens: abs(tokens - lanes * micro.most_tokens)) for micro, own in budgets.items()]
 
     def _shares(self, mesh: Layout) -> list[float]:
@@ -127,7 +129,7 @@ class Search:
         return bool(shares) and self.forecaster.fits(replace(smallest, recompute=shares[-1]))
 
     def _is_confirmed(self, layout: Layout) -> bool:
-        if grid_shape(layout):
+        if tensor_mesh_shape(layout):
             grid = {key: getattr(layout, key) for key in ("tensor", "tensor_mode", "tensor_depth")}
             try:
                 self.forecaster.probed.confirm(Layout(**grid))

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from plait.errors import Refusal
-from plait.layout import in_units
+from plait.layout import format_bytes
 from plait.tools.planning.hardware import HERE
-from plait.tools.planning.request import MOST_RANKS, Request, as_words, has_free_axis
-from plait.tools.planning.search import Search
+from plait.tools.planning.request import MOST_RANKS, PlanRequest, as_words, has_free_axis
+from plait.tools.planning.search import LayoutSearch
 
 
-def nothing_fits(request: Request, search: Search, fewest: int | None) -> Refusal:
+def nothing_fits(request: PlanRequest, search: LayoutSearch, fewest: int | None) -> Refusal:
     hardware, kept = search.forecaster.hardware, as_words(search.space.fixed)
-    size = in_units(search.forecaster.capacity(request.ranks or 1))
+    size = format_bytes(search.forecaster.capacity(request.ranks or 1))
     where = f"on {request.ranks:,} rank(s) of {size}" if request.ranks else f"in {size} a rank"
     said = f"No layout{f' with {kept}' * bool(kept)} fits {where} ({hardware.description})."
     if fewest:
@@ -29,13 +29,13 @@ def nothing_fits(request: Request, search: Search, fewest: int | None) -> Refusa
     return Refusal(f"{said}{more} Try {', or '.join(remedies)}.")
 
 
-def _on_offload(search: Search, fewest: int) -> str:
+def _on_offload(search: LayoutSearch, fewest: int) -> str:
     if len(search.space.offloads()) == 1:
         return ""
     space = replace(search.space, fixed={**search.space.fixed, "offload": "none"})
     without = replace(search, space=space).fewest_ranks()
     if without == fewest:
         return ""
-    host = in_units(search.forecaster.hardware.host_memory)
+    host = format_bytes(search.forecaster.hardware.host_memory)
     otherwise = f"; without it, they are {without}" if without else ""
     return f" That takes offload, to a host with up to {host} for each rank{otherwise}."

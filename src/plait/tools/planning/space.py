@@ -7,7 +7,7 @@ from itertools import product
 from math import isqrt
 from typing import Any
 
-from plait.engine.choose import FEWEST_TOKENS, MOST_TOKENS
+from plait.engine.choose import MAX_MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS
 from plait.errors import Refusal
 from plait.layout import TENSOR_MODES, Layout
 from plait.tools.planning.hardware import Hardware
@@ -16,7 +16,7 @@ _MOST_TENSOR_RANKS = 64
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     fixed: Mapping[str, Any]
     hardware: Hardware
     blocks: int
@@ -69,7 +69,7 @@ class Space:
 
     def budgets(self) -> Sequence[int]:
         """The largest first."""
-        most, fewest = (tokens[self.hardware.device] for tokens in (MOST_TOKENS, FEWEST_TOKENS))
+        most, fewest = (tokens[self.hardware.device] for tokens in (MAX_MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS))
         return self.options(
             "micro_batch_tokens", [most >> halved for halved in range((4 * most // fewest).bit_length())]
         )

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from plait.engine.estimate.anatomy import Holding
-from plait.engine.estimate.counts import Counts, total
-from plait.engine.estimate.division import Division
-from plait.engine.estimate.state import Sharding, returns_pages
+from plait.engine.estimate.anatomy import RankStats
+from plait.engine.estimate.counts import Counts, sum_counts
+from plait.engine.estimate.division import TPShape
+from plait.engine.estimate.state import StateBytes, releases_freed_memory
 from plait.kernels.head import count_chunks
 from plait.tools.planning.hardware import HERE, Hardware
-from plait.tools.planning.probed import Case
+from plait.tools.planning.probed import EstimateInputs
 
 
-class _Habits(NamedTuple):
+class _Efficiency(NamedTuple):
     """How near a kind of device comes to its rates. Those of the CPU are measured, and those of GPUs assumed."""
 
     products: float
@@ -29,9 +29,9 @@ class _Habits(NamedTuple):
     """The share by which compute takes longer where tensor ranks wait for the slowest at every sum."""
 
 
-_HABITS = {
-    "cpu": _Habits(products=0.9, attention=0.4, bandwidth=1, passes=13, call=1.5e-4, message=6e-4, lockstep=0.1),
-    "cuda": _Habits(products=0.7, attention=0.4, bandwidth=0.8, passes=6, call=1e-4, message=5e-6, lockstep=0),
+_EFFICIENCY = {
+    "cpu": _Efficiency(products=0.9, attention=0.4, bandwidth=1, passes=13, call=1.5e-4, message=6e-4, lockstep=0.1),
+    "cuda": _Efficiency(products=0.7, attention=0.4, bandwidth=0.8, passes=6, call=1e-4, message=5e-6, lockstep=0),
 }
 _FORWARD = 1 / 3
 """Of a pass."""
@@ -46,7 +46,7 @@ ZERO_BUBBLE_GAIN = 2
 """In theory 3, if the three parts of a pass were equal."""
 
 
-class Passes(NamedTuple):
+class PassCounts(NamedTuple):
     """What an objective does in a step."""
 
     updates: int = 1
@@ -78,11 +78,11 @@ class Timing(NamedTuple):
     traffic: Traffic
 
 
-def time_step(case: Case, hardware: Hardware, passes: Passes, offloaded: float = 1) -> Timing:
+def time_step(case: EstimateInputs, hardware: Hardware, passes: PassCounts, offloaded: float = 1) -> Timing:
     """For the slowest rank of a pipeline. `offloaded` is the share of the state that `auto` leaves on the host."""
     layout, number = case.layout, case.micro.number
     holdings = list(case.anatomy.holdings(layout, case.starts).values())
-    works = {own: _Work(case, own, hardware, offloaded).of_update(passes.replays_head) for own in set(holdings)}
+    works = {own: _RankTiming(case, own, hardware, offloaded).of_update(passes.replays_head) for own in set(holdings)}
     ranks = [works[own] for own in holdings]
     slowest = max(ranks, key=lambda rank: sum(rank.seconds))
     each = [rank.micro_batch for rank in ranks]
@@ -103,33 +103,33 @@ def time_step(case: Case, hardware: Hardware, passes: Passes, offloaded: float =
     return Timing(seconds._replace(computing=seconds.computing + scoring), traffic)
 
 
-class _Update(NamedTuple):
+class _UpdateTiming(NamedTuple):
     micro_batch: float
     seconds: Seconds
     traffic: Traffic
 
 
 @dataclass
-class _Work:
-    case: Case
-    own: Holding
+class _RankTiming:
+    case: EstimateInputs
+    own: RankStats
     hardware: Hardware
     offloaded: float
 
     def __post_init__(self) -> None:
         anatomy, layout, hardware = self.case.anatomy, self.case.layout, self.hardware
-        self._layout, self._micro, self._division = layout, self.case.micro, Division.of(layout)
-        self._sharding = Sharding.of(anatomy, layout, anatomy.rounds_frozen)
-        self._all, self._size = total([self.own.blocks, self.own.root]), anatomy.dtype.itemsize
-        self._is_cpu, self._habits = hardware.device == "cpu", _HABITS[hardware.device]
+        self._layout, self._micro, self._division = layout, self.case.micro, TPShape.of(layout)
+        self._sharding = StateBytes.of(anatomy, layout, anatomy.rounds_frozen)
+        self._all, self._size = sum_counts([self.own.blocks, self.own.root]), anatomy.dtype.itemsize
+        self._is_cpu, self._habits = hardware.device == "cpu", _EFFICIENCY[hardware.device]
         threads = max(1, hardware.per_machine // layout.ranks) if self._is_cpu else 1
         self._flops = threads * (hardware.narrow_flops if self._size == 2 else hardware.wide_flops)
         if hardware.name == HERE and not self._is_cpu:
             self._flops /= self._habits.products  # it is no peak, but what a product has reached
         self._bandwidth = threads * hardware.bandwidth * self._habits.bandwidth
 
-    def of_update(self, replays_head: bool) -> _Update:
-        number, replayed = self._micro.number, total(stage.replayed for stage in self.own.stages)
+    def of_update(self, replays_head: bool) -> _UpdateTiming:
+        number, replayed = self._micro.number, sum_counts(stage.replayed for stage in self.own.stages)
         computing = self._blocks(self.own.blocks) + self._head(replays_head) + self._summing() + self._faulting()
         recomputing = self._blocks(replayed, is_replay=True)
         tensor, of_tensor = self._among_tensor_ranks(replayed)
@@ -141,7 +141,7 @@ class _Work:
         tied, copied = (self._sharding.shard(Counts(trained=count)) for count in (self.own.tied, self._all.copied))
         once += once_to_host + self._sending(tied, self._far_speed) + self._sending(copied, self._tensor_speed)
         sending = of_tensor + of_pipeline + each + each_to_host
-        return _Update(
+        return _UpdateTiming(
             computing + recomputing + sending,
             Seconds(number * computing, number * recomputing, number * sending + once, self._updating()),
             Traffic(data, number * tensor + copied, number * pipeline + tied, host),
@@ -180,7 +180,7 @@ class _Work:
     def _faulting(self) -> float:
         """Gradients and gathered weights get new pages each time."""
         made = self._size * (self._all.trained + self._all.stacked) + self._sharding.gathered(self._all)
-        return returns_pages(self._layout, self.hardware.device) * _FAULT_PASSES * made / self._bandwidth
+        return releases_freed_memory(self._layout, self.hardware.device) * _FAULT_PASSES * made / self._bandwidth
 
     def _among_tensor_ranks(self, replayed: Counts) -> tuple[float, float]:
         """Bytes and seconds for a micro-batch. Compute waits for all of them."""
@@ -225,14 +225,14 @@ class _Work:
         across = 2 * gradients * (replicas - 1) / replicas
         far = self.hardware.speed_between(replicas, shards * layout.tensor, layout.ranks)
         joining = self._sending(across, far, 2 * units * (replicas - 1))
-        gathers, reductions = 2 * number if sharding.frees_blocks else 1, 1 if sharding.sums_whole else number
+        gathers, reductions = 2 * number if sharding.reshards_blocks else 1, 1 if sharding.sums_whole else number
         sent = others * (gathers * blocks + root + reductions * shards * gradients) + across
 
         forward, backward = _FORWARD * busy, (1 - _FORWARD) * busy
-        in_backward = gathering * sharding.frees_blocks + reducing * (not sharding.sums_whole)
-        each = self._beside(gathering * sharding.frees_blocks, forward) + self._beside(in_backward, backward)
+        in_backward = gathering * sharding.reshards_blocks + reducing * (not sharding.sums_whole)
+        each = self._beside(gathering * sharding.reshards_blocks, forward) + self._beside(in_backward, backward)
         last = self._beside(in_backward + reducing * sharding.sums_whole + joining, backward)
-        once = self._beside(gathering * (not sharding.frees_blocks), forward) + collective(root, 1, copies)
+        once = self._beside(gathering * (not sharding.reshards_blocks), forward) + collective(root, 1, copies)
         return sent, each, once + last - self._beside(in_backward, backward)
 
     def _to_host(self, busy: float) -> tuple[float, float, float]:

@@ -14,7 +14,7 @@ from plait.training.loggers.logger import Logger
 from plait.training.metrics import curve_name, numbers_of, read_metrics
 from plait.training.recipe import Recipe
 from plait.training.run_folder import RunFolder
-from plait.training.sharing import shareable
+from plait.training.sharing import redact_recipe
 
 log = logging.getLogger("plait")
 
@@ -73,7 +73,7 @@ class WandbLogger(Logger):
             reinit="create_new",  # the user's script may have a run of its own
             settings=wandb.Settings(finish_timeout=_SECONDS_TO_UPLOAD, **_NOTHING_PRIVATE),
         )
-        self._run.config.update(shareable(self._recipe.model_dump(mode="json")), allow_val_change=True)
+        self._run.config.update(redact_recipe(self._recipe.model_dump(mode="json")), allow_val_change=True)
         if self._run.resumed:  # the server knows best: a kill may have come before an upload
             expected = self._run.step
             self._sent = {step: line for step, line in self._sent.items() if step < expected}

@@ -3,8 +3,8 @@
 import inspect
 from typing import Any, get_args
 
-from plait.data.columns import Reads
-from plait.distributed.collectives import everywhere
+from plait.data.columns import RowKind
+from plait.distributed.collectives import run_on_all
 from plait.engine.checkpoint.contents import plain_copy
 from plait.errors import Refusal
 from plait.training.objectives.dpo import DPO
@@ -14,7 +14,7 @@ from plait.training.objectives.ppo import PPO
 from plait.training.objectives.reward import RewardModelling
 from plait.training.recipe import Recipe
 from plait.training.setup import Setup
-from plait.training.user_code import blaming, load_name
+from plait.training.user_code import attribute_errors, load_object
 
 _BUILT_IN: dict[str, type[Objective]] = {
     "sft": Objective,
@@ -26,16 +26,16 @@ _BUILT_IN: dict[str, type[Objective]] = {
 _KEY = "train.objective"
 
 
-class Choice:
+class ObjectiveFactory:
     def __init__(self, recipe: Recipe) -> None:
         self._name = name = recipe.train.objective
         section = getattr(recipe, name, None) if name in _BUILT_IN else recipe.objective
         self._settings = section.model_dump() if section else {}
-        self._kind = _BUILT_IN.get(name) or everywhere("train", lambda: _users(name, self._settings))
+        self._kind = _BUILT_IN.get(name) or run_on_all("train", lambda: _users(name, self._settings))
         self.reading = self._kind.reads, self._kind.adds_eos
 
     def build(self, setup: Setup) -> Objective:
-        with blaming(_KEY, self._name):
+        with attribute_errors(_KEY, self._name):
             objective = self._kind(setup, **self._settings)
         if setup.engine is None or getattr(objective, "engine", None) is not setup.engine:
             raise Refusal(f"{_KEY}={self._name} has no engine. In its __init__, set self.engine = setup.policy().")
@@ -44,11 +44,11 @@ class Choice:
 
 
 def _users(reference: str, settings: dict[str, Any]) -> type[Objective]:
-    kind = load_name(_KEY, reference, "class")
+    kind = load_object(_KEY, reference, "class")
     if not (isinstance(kind, type) and issubclass(kind, Objective)):
         raise Refusal(f"{_KEY}={reference} must be a class that derives from plait.Objective.")
-    if kind.reads not in get_args(Reads):
-        raise Refusal(f"{_KEY}={reference} has reads={kind.reads!r}; it takes one of {get_args(Reads)}.")
+    if kind.reads not in get_args(RowKind):
+        raise Refusal(f"{_KEY}={reference} has reads={kind.reads!r}; it takes one of {get_args(RowKind)}.")
     signature = inspect.signature(kind)
     try:
         signature.bind(None, **settings)

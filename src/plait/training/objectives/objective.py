@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from plait.data.columns import Reads
+from plait.data.columns import RowKind
 from plait.engine.results import Result
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class Objective:
     """Every rank has one, and makes the same calls on it. Its section of the recipe comes as keyword arguments."""
 
-    reads: ClassVar[Reads] = "examples"
+    reads: ClassVar[RowKind] = "examples"
     """What the rows of the data are taken as."""
     adds_eos: ClassVar[bool] = True
     """Whether the texts of pairs end in an EOS."""

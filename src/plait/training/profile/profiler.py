@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from plait import phases
-from plait.distributed.collectives import everywhere, from_first, however_long, together
+from plait.distributed.collectives import all_gather_call, run_on_all, run_on_rank0, run_with_heartbeat
 from plait.errors import PlaitError, first_line
-from plait.training.profile.table import table
-from plait.training.profile.times import Times, add_up
+from plait.training.profile.table import format_table
+from plait.training.profile.times import TraceSummary, summarize_trace
 from plait.training.run_folder import RunFolder, replace_file
 
 log = logging.getLogger("plait")
@@ -52,7 +52,7 @@ class Profiler:
                 with warnings.catch_warnings(action="ignore"):  # about cycles, of which there is one
                     stack.enter_context(recording)
 
-            everywhere("train", start)  # or a slow start would look like a slow rank
+            run_on_all("train", start)  # or a slow start would look like a slow rank
             with phases.marking():
                 yield
                 self._let_the_device_finish()
@@ -63,15 +63,15 @@ class Profiler:
         if (recorded := self._recorded) is None:
             return
         self._recorded = None
-        own = however_long("train", lambda: _write_trace(recorded, self._folder))
-        ranks = together("train", lambda: own)
-        from_first("train", lambda: self._write_table(ranks))
+        own = run_with_heartbeat("train", lambda: _write_trace(recorded, self._folder))
+        ranks = all_gather_call("train", lambda: own)
+        run_on_rank0("train", lambda: self._write_table(ranks))
 
-    def _write_table(self, ranks: list[Times | str]) -> None:
+    def _write_table(self, ranks: list[TraceSummary | str]) -> None:
         try:
             if failure := next((rank for rank in ranks if isinstance(rank, str)), None):
                 raise PlaitError(failure)
-            text = table(self._step, [rank for rank in ranks if isinstance(rank, Times)])
+            text = format_table(self._step, [rank for rank in ranks if isinstance(rank, TraceSummary)])
             log.info("%s\n\nThe table and the traces are in %s", text, self._folder)
             replace_file(self._folder / "table.txt", f"{text}\n")
         except PlaitError as error:
@@ -82,13 +82,13 @@ class Profiler:
             torch.cuda.synchronize(self._device)
 
 
-def _write_trace(recorded: profile, folder: Path) -> Times | str:
+def _write_trace(recorded: profile, folder: Path) -> TraceSummary | str:
     """What it adds up to, or what went wrong."""
     file = folder / f"rank-{dist.get_rank()}.json.gz"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         recorded.export_chrome_trace(str(file))
         with gzip.open(file, "rt", encoding="utf-8", errors="replace") as text:
-            return add_up(json.load(text, strict=False))
+            return summarize_trace(json.load(text, strict=False))
     except (OSError, RuntimeError, ValueError) as error:
         return f"{file}: {first_line(error)}"

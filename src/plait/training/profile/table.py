@@ -5,21 +5,21 @@ from statistics import fmean
 from typing import get_args
 
 from plait.phases import Phase
-from plait.training.profile.times import Times
+from plait.training.profile.times import TraceSummary
 
 _MOST_OPERATORS = 10
 _NAME_WIDTH = 44
 _LABELS = {"loss": "head and loss", "waiting": "waiting for other ranks"}
 
 
-def table(step: int, ranks: Sequence[Times]) -> str:
+def format_table(step: int, ranks: Sequence[TraceSummary]) -> str:
     whole = fmean(sum(rank.host.phases.values()) for rank in ranks)
     means = f" Times are means over its {len(ranks)} ranks." if len(ranks) > 1 else ""
     heading = f"Step {step} took {whole / 1000:,.1f} ms under the profiler.{means}"
     return "\n".join([heading, "", *_phases(ranks, whole), "", *_operators(ranks, whole)])
 
 
-def _phases(ranks: Sequence[Times], whole: float) -> Iterator[str]:
+def _phases(ranks: Sequence[TraceSummary], whole: float) -> Iterator[str]:
     hosts, devices = [rank.host.phases for rank in ranks], [rank.device.phases for rank in ranks]
     extremes = ["least (rank)", "most (rank)"] if len(ranks) > 1 else []
     yield _line("phase", "ms", "share", *["GPU ms"] * any(devices), *extremes)
@@ -31,7 +31,7 @@ def _phases(ranks: Sequence[Times], whole: float) -> Iterator[str]:
             yield _line(_LABELS.get(name, name), _ms(mean), f"{mean / whole:.1%}", *on_device, *ends)
 
 
-def _operators(ranks: Sequence[Times], whole: float) -> Iterator[str]:
+def _operators(ranks: Sequence[TraceSummary], whole: float) -> Iterator[str]:
     on_gpu = any(rank.device.operators for rank in ranks)
     clocks = [(rank.device if on_gpu else rank.host).operators for rank in ranks]
     means = {name: _mean(clocks, name) for name in set().union(*clocks)}

@@ -15,16 +15,16 @@ _LETTERS = ("gloo:send", "gloo:recv")
 
 
 @dataclass
-class Clock:
+class Durations:
     """Microseconds."""
 
     phases: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     operators: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
-class Times(NamedTuple):
-    host: Clock
-    device: Clock
+class TraceSummary(NamedTuple):
+    host: Durations
+    device: Durations
     calls: Counter[str]
 
 
@@ -34,7 +34,7 @@ class _Span(NamedTuple):
     name: str
 
 
-def add_up(trace: Mapping[str, Any]) -> Times:
+def summarize_trace(trace: Mapping[str, Any]) -> TraceSummary:
     """`trace` is in Chrome's format, as torch writes it."""
     events: dict[str, list[Any]] = defaultdict(list)
     for event in trace["traceEvents"]:
@@ -47,7 +47,7 @@ def add_up(trace: Mapping[str, Any]) -> Times:
     operators = [event for event in events["cpu_op"] if not event["name"].startswith("c10d::")]
     collectives = [note for note in notes if note.name.startswith("gloo:") and not note.name.startswith(_LETTERS)]
 
-    times = Times(Clock(), Clock(), Counter(event["name"] for event in operators))
+    times = TraceSummary(Durations(), Durations(), Counter(event["name"] for event in operators))
     for span in phases:
         times.host.phases[span.name] += span.end - span.start
     busy = list(_innermost(_spans(operators)))
@@ -60,7 +60,7 @@ def add_up(trace: Mapping[str, Any]) -> Times:
     return times
 
 
-def _add_kernels(times: Times, events: Mapping[str, list[Any]], phases: list[_Span]) -> None:
+def _add_kernels(times: TraceSummary, events: Mapping[str, list[Any]], phases: list[_Span]) -> None:
     """A kernel runs later than it is launched, and belongs to the phase and the operator that launched it."""
     launched = {_link(event, "correlation"): event["ts"] for kind in _LAUNCHES for event in events[kind]}
     names = {_link(event, "External id"): event["name"] for event in events["cpu_op"]}

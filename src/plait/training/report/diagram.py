@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from plait.layout import Layout, grid_shape
+from plait.layout import Layout, tensor_mesh_shape
 
 Shown = list[int | None]
 """Places along an axis. `None` stands for those that are left out."""
@@ -26,7 +26,7 @@ class Diagram:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return grid_shape(self.layout) or (1, 1, self.layout.tensor)
+        return tensor_mesh_shape(self.layout) or (1, 1, self.layout.tensor)
 
     @property
     def replicas(self) -> Shown:

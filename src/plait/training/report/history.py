@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.errors import Refusal, first_line, some
+from plait.errors import Refusal, first_line, list_some
 from plait.layout import Layout
 from plait.training.metrics import numbers_of, read_metrics
 from plait.training.run_folder import RunFolder
 from plait.training.settings import read_recipe
-from plait.training.sharing import shareable, shareable_message
+from plait.training.sharing import redact_message, redact_recipe
 
 
 class Curve(NamedTuple):
@@ -22,7 +22,7 @@ class Curve(NamedTuple):
     values: np.ndarray
 
 
-class Setting(NamedTuple):
+class SettingValue(NamedTuple):
     shown: Any = None
     given: Any = None
     """Only to tell whether runs differ in it."""
@@ -33,7 +33,7 @@ class History:
     name: str
     status: dict[str, Any]
     layout: Layout | None = None
-    settings: dict[str, Setting] = field(default_factory=dict)
+    settings: dict[str, SettingValue] = field(default_factory=dict)
     """By their dotted keys."""
     reason: str | None = None
     """Why it ended, as that may be shown."""
@@ -64,13 +64,13 @@ class History:
         try:
             recipe = read_recipe(file)
         except Refusal as error:
-            self.troubles.append(f"Its settings and layout are left out. {shareable_message(first_line(error), {})}")
+            self.troubles.append(f"Its settings and layout are left out. {redact_message(first_line(error), {})}")
             # Without the recipe, nothing tells which words of a failure are secret.
             self.reason = "see status.json" if self.status.get("status") == "failed" else self.status.get("reason")
         else:
             given = recipe.model_dump()
-            self.layout, self.settings = recipe.layout.as_layout(), dict(_flat(shareable(given), given))
-            self.reason = shareable_message(str(self.status.get("reason") or ""), given)
+            self.layout, self.settings = recipe.layout.as_layout(), dict(_flat(redact_recipe(given), given))
+            self.reason = redact_message(str(self.status.get("reason") or ""), given)
 
     def _read_metrics(self, file: Path) -> None:
         damaged: list[int] = []
@@ -86,7 +86,7 @@ class History:
         self.curves = {metric: _in_order(np.array(own[0]), np.array(own[1])) for metric, own in columns.items()}
         if damaged:
             self.troubles.append(
-                f"In {file.name}, these lines are left out: {some(list(map(str, damaged)))}. "
+                f"In {file.name}, these lines are left out: {list_some(list(map(str, damaged)))}. "
                 'A line holds one object of numbers, such as {"step": 1, "loss": 2.5}, in UTF-8.'
             )
 
@@ -110,9 +110,9 @@ def _in_order(steps: np.ndarray, values: np.ndarray) -> Curve:
     return Curve(unique, values[::-1][places])
 
 
-def _flat(shown: Mapping[str, Any], given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Setting]]:
+def _flat(shown: Mapping[str, Any], given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, SettingValue]]:
     for key, value in shown.items():
         if isinstance(value, Mapping):
             yield from _flat(value, given[key], f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", Setting(value, given[key])
+            yield f"{prefix}{key}", SettingValue(value, given[key])

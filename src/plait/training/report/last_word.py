@@ -6,23 +6,23 @@ from contextlib import contextmanager
 
 from plait.errors import first_line
 from plait.training.run_folder import RunFolder
-from plait.training.stopping import Stop
+from plait.training.stopping import StopRequest
 
 log = logging.getLogger("plait")
 
 
 @contextmanager
-def reporting(folder: RunFolder, stop: Stop) -> Iterator[None]:
+def _final_report(folder: RunFolder, stop: StopRequest) -> Iterator[None]:
     """Around the ranks, so that a run whose ranks were killed gets one too. A second Ctrl-C doesn't wait for it."""
     try:
         yield
     except Exception:
-        _leave_report(folder, stop)
+        _write_final_report(folder, stop)
         raise
-    _leave_report(folder, stop)
+    _write_final_report(folder, stop)
 
 
-def _leave_report(folder: RunFolder, stop: Stop) -> None:
+def _write_final_report(folder: RunFolder, stop: StopRequest) -> None:
     if not stop.has_trained:
         return
     import torch.distributed as dist  # training has loaded it

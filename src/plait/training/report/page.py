@@ -13,10 +13,10 @@ from zlib import crc32
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from plait.errors import Refusal, printable, some
+from plait.errors import Refusal, list_some, printable
 from plait.training.report.charts import Pen, charts_of
 from plait.training.report.diagram import Diagram
-from plait.training.report.history import History, Setting, is_run
+from plait.training.report.history import History, SettingValue, is_run
 from plait.training.run_folder import RunFolder, replace_file
 
 log = logging.getLogger("plait")
@@ -24,7 +24,7 @@ log = logging.getLogger("plait")
 _LONGEST_VALUE = 2000
 
 
-class _Row(NamedTuple):
+class _SettingRow(NamedTuple):
     key: str
     values: list[str]
     """One for each run whose recipe could be read."""
@@ -55,7 +55,7 @@ def _without_strays(paths: Sequence[Path]) -> Sequence[Path]:
     """`runs/*` also names logs and earlier reports. A path that doesn't exist is a typo, and stays to be refused."""
     kept = [path for path in paths if is_run(path) or not path.exists()]
     if kept and (strays := [str(path) for path in paths if path not in kept]):
-        log.warning("These are no runs, and are left out: %s.", some(strays))
+        log.warning("These are no runs, and are left out: %s.", list_some(strays))
     return kept or paths
 
 
@@ -116,13 +116,13 @@ def _page(runs: list[History]) -> str:
     )
 
 
-def _settings(runs: list[History]) -> list[_Row]:
+def _settings(runs: list[History]) -> list[_SettingRow]:
     """`model.lora` is null in a run without LoRA, and a section in one with it. Its keys then tell the difference."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     sections = {key.rpartition(".")[0] for key in keys}
-    values = {key: [run.settings.get(key, Setting()) for run in runs] for key in keys}
+    values = {key: [run.settings.get(key, SettingValue()) for run in runs] for key in keys}
     return [
-        _Row(key, [_text(each.shown) for each in own], len({repr(each.given) for each in own}) > 1)
+        _SettingRow(key, [_text(each.shown) for each in own], len({repr(each.given) for each in own}) > 1)
         for key, own in values.items()
         if key not in sections or any(each.given is not None for each in own)
     ]

@@ -12,10 +12,10 @@ import torch
 from plait import compat
 from plait.engine.update import OptimizerFactory
 from plait.errors import Refusal
-from plait.kernels.flash import SHORTEST_KEPT
+from plait.kernels.flash import MIN_SAVED_SEQLEN
 from plait.plan.edits import Factory
-from plait.tools.check.reference import Measurement, Reference, Rows, Tensors, untrainable
-from plait.tools.check.toy import Toy
+from plait.tools.check.reference import Measurement, Reference, Tensors, TokenBatch, untrainable
+from plait.tools.check.toy import TinyModel
 from plait.tools.check.verdict import TOLERANCES
 
 MULTIPLE = 3
@@ -45,12 +45,12 @@ class Expected:
 class Baseline:
     def __init__(
         self,
-        toy: Toy,
+        toy: TinyModel,
         precision: str,
         device: torch.device,
         replacements: Mapping[str, Factory],
         optimizer: OptimizerFactory,
-        sample: Rows,
+        sample: TokenBatch,
         has_sdpa: bool,
     ) -> None:
         self._has_sdpa = has_sdpa
@@ -81,7 +81,7 @@ class Baseline:
             for name in reference.parameters.keys() & weights.keys():
                 reference.parameters[name].copy_(weights[name])
 
-    def expect(self, batch: Rows, loss_scale: float) -> Expected:
+    def expect(self, batch: TokenBatch, loss_scale: float) -> Expected:
         """Errors may cancel by luck. So the loss gets the mean of its targets', and the norm the whole gradient's."""
         exact = self.exact.measure(batch)
         norms = {name: _norm(gradient) for name, gradient in exact.gradients.items()}
@@ -96,7 +96,9 @@ class Baseline:
             {name: own.float() if is_narrow else own for name, own in exact.gradients.items()},
         )
 
-    def _stock_errors(self, batch: Rows, loss_scale: float, exact: Measurement) -> list[tuple[float, dict[str, float]]]:
+    def _stock_errors(
+        self, batch: TokenBatch, loss_scale: float, exact: Measurement
+    ) -> list[tuple[float, dict[str, float]]]:
         """Row by row under eager attention; and in batches under torch's fused one, which rounds in other places."""
 
         def errors(attention: str, tokens: int) -> tuple[float, dict[str, float]]:
@@ -110,7 +112,7 @@ class Baseline:
 
         eager = errors("eager", 0)
         with suppress(Exception):  # a model or a GPU without such kernels has only the one figure
-            batched = errors("sdpa" if self._has_sdpa else "eager", SHORTEST_KEPT)
+            batched = errors("sdpa" if self._has_sdpa else "eager", MIN_SAVED_SEQLEN)
             # A kernel that is wrong, or that leaves out a soft cap, must not widen the limits.
             if hypot(*batched[1].values()) <= 2 * hypot(*eager[1].values()):
                 return [eager, batched]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from plait.distributed.collectives import together
+from plait.distributed.collectives import all_gather_call
 from plait.engine.results import Result
 from plait.names import leaf, parent
-from plait.plan.box import Box
-from plait.tools.check.candidate import Candidate
-from plait.tools.check.comparison import relative
+from plait.plan.box import Region
+from plait.tools.check.candidate import EngineUnderTest
+from plait.tools.check.comparison import relative_error
 from plait.tools.check.on_device.baseline import Allowance, Expected
 from plait.tools.check.verdict import Difference
 
@@ -45,9 +45,9 @@ class Comparison:
     """In the model's order."""
 
     @classmethod
-    def of(cls, engine: Candidate, result: Result, expected: Expected) -> "Comparison":
-        loss = Deviation(relative(result.loss, expected.loss.size), expected.loss)
-        norm = Deviation(relative(result.grad_norm, expected.norm.size), expected.norm)
+    def of(cls, engine: EngineUnderTest, result: Result, expected: Expected) -> "Comparison":
+        loss = Deviation(relative_error(result.loss, expected.loss.size), expected.loss)
+        norm = Deviation(relative_error(result.grad_norm, expected.norm.size), expected.norm)
         return cls(loss, norm, [] if result.skipped else _gradients(engine, result, expected))
 
     @property
@@ -71,10 +71,10 @@ class Comparison:
         return Difference(f"the gradients agree, but their norm {self.norm}") if self.norm.share > 1 else None
 
 
-def _gradients(engine: Candidate, result: Result, expected: Expected) -> list[Deviation]:
+def _gradients(engine: EngineUnderTest, result: Result, expected: Expected) -> list[Deviation]:
     """Over all of a tensor's shards, and of each shard's copies the worst. What the reference lacks counts as zeros."""
 
-    def on_rank() -> list[tuple[str, Box, list[float]]]:
+    def on_rank() -> list[tuple[str, Region, list[float]]]:
         found = []
         for entry, box, gradient in engine.gradients(result):
             got = gradient.cpu().double()
@@ -83,8 +83,8 @@ def _gradients(engine: Candidate, result: Result, expected: Expected) -> list[De
             found.append((entry.name, box, [each.sum().item() for each in products]))
         return found
 
-    copies = defaultdict[str, dict[Box, list[list[float]]]](lambda: defaultdict(list))
-    for own in together("check", on_rank):
+    copies = defaultdict[str, dict[Region, list[list[float]]]](lambda: defaultdict(list))
+    for own in all_gather_call("check", on_rank):
         for name, box, sums in own:
             copies[name][box].append(sums)
     deviations = []

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from plait.engine.choose import PRECISIONS
-from plait.errors import some
-from plait.kernels.paths import FastPath, Record
-from plait.tools.check.candidate import Setting
+from plait.errors import list_some
+from plait.kernels.paths import FastPath, FastPathRecord
+from plait.tools.check.candidate import CheckSetup
 from plait.tools.check.verdict import PathStatus
 
 _NEEDS = {
@@ -32,7 +32,7 @@ def name_of(path: FastPath) -> str:
     return path.name.lower()
 
 
-def statuses(records: Mapping[int, Record], setting: Setting) -> dict[str, PathStatus]:
+def statuses(records: Mapping[int, FastPathRecord], setting: CheckSetup) -> dict[str, PathStatus]:
     """`records` are by rank. A rank that never comes to a path, as a first stage to the loss, has no say in it."""
     found: dict[str, PathStatus] = {}
     reasons: dict[int, dict[FastPath, str | None]] = {rank: _reasons(own, setting) for rank, own in records.items()}
@@ -42,7 +42,7 @@ def statuses(records: Mapping[int, Record], setting: Setting) -> dict[str, PathS
         if not on:
             reason = next(iter(off.values()), _UNREACHED.get(path, "no pass has come to it"))
         elif off:
-            ranks = some([str(rank) for rank in off], 8)
+            ranks = list_some([str(rank) for rank in off], 8)
             reason = f"only on rank{'s' * (len(off) > 1)} {ranks}: {next(iter(off.values()))}"
         else:
             reason = next(filter(None, (_exception(records[rank], path) for rank in on)), None)
@@ -50,7 +50,7 @@ def statuses(records: Mapping[int, Record], setting: Setting) -> dict[str, PathS
     return found
 
 
-def _reasons(record: Record, setting: Setting) -> dict[FastPath, str | None]:
+def _reasons(record: FastPathRecord, setting: CheckSetup) -> dict[FastPath, str | None]:
     """For each path that a rank hasn't run, what it knows against it."""
     reasons: dict[FastPath, str | None] = {}
     for path in FastPath:
@@ -60,7 +60,7 @@ def _reasons(record: Record, setting: Setting) -> dict[FastPath, str | None]:
     return reasons
 
 
-def _unfit(path: FastPath, setting: Setting) -> str | None:
+def _unfit(path: FastPath, setting: CheckSetup) -> str | None:
     if path in _ON_GPUS and setting.device != "cuda":
         return "it is for GPUs"
     if path in _IN_16_BITS and PRECISIONS[setting.precision].itemsize != 2:
@@ -70,7 +70,7 @@ def _unfit(path: FastPath, setting: Setting) -> str | None:
     return None
 
 
-def _exception(record: Record, path: FastPath) -> str | None:
+def _exception(record: FastPathRecord, path: FastPath) -> str | None:
     """Of a path that has run. Most are passed over for some micro-batches, which is no news."""
     by_block = record.passed_over.get(path) if path is FastPath.FLASH_ATTENTION else None
     reason = record.failed.get(path) or by_block

@@ -6,21 +6,21 @@ import torch
 
 from plait import seeds
 from plait.data.batch import NO_TARGET
-from plait.kernels.flash import CUDNN_MULTIPLE, SHORTEST_KEPT
+from plait.kernels.flash import CUDNN_MULTIPLE, MIN_SAVED_SEQLEN
 from plait.models.tree import vocabulary_size
 from plait.models.twin import VOCABULARY, random_tokens
-from plait.tools.check.reference import Rows
+from plait.tools.check.reference import TokenBatch
 
-_LONG = SHORTEST_KEPT + 77
+_LONG = MIN_SAVED_SEQLEN + 77
 _SHORTER = (150, 37, 2)
 _TARGETS = 64
 """For each data rank. Each costs a product with the whole vocabulary, and its gradient reaches the tokens before it."""
 
 
-def long_batches(twin: Any, data_ranks: int, longest: int | None, is_by_row: bool) -> list[Rows]:
+def long_batches(twin: Any, data_ranks: int, longest: int | None, is_by_row: bool) -> list[TokenBatch]:
     """One of ragged rows, and one of even rows. Without attention by row, no fast path asks for length."""
     longest = max(2, min(longest or _LONG, _LONG if is_by_row else CUDNN_MULTIPLE))
-    tokens = SHORTEST_KEPT if is_by_row else CUDNN_MULTIPLE  # which is enough for a block to be compiled, too
+    tokens = MIN_SAVED_SEQLEN if is_by_row else CUDNN_MULTIPLE  # which is enough for a block to be compiled, too
     ragged = [longest, *(min(length, longest) for length in _SHORTER)]
     while sum(ragged) < tokens:
         ragged.append(longest)
@@ -29,7 +29,7 @@ def long_batches(twin: Any, data_ranks: int, longest: int | None, is_by_row: boo
         return [_batch(twin, lengths, data_ranks) for lengths in (ragged, even) if lengths]
 
 
-def _batch(twin: Any, each_ranks: list[int], data_ranks: int) -> Rows:
+def _batch(twin: Any, each_ranks: list[int], data_ranks: int) -> TokenBatch:
     lengths = torch.tensor(sorted(each_ranks * data_ranks))[:, None]
     places = torch.arange(max(each_ranks))
     mask = places < lengths

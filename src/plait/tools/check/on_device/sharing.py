@@ -6,15 +6,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from plait.distributed.collectives import everywhere, from_first, naming_lost_ranks
+from plait.distributed.collectives import reporting_lost_ranks, run_on_all, run_on_rank0
 from plait.errors import writing
-from plait.tools.check.toy import Toy
+from plait.tools.check.toy import TinyModel
 
 
 def broadcast(value: Any) -> Any:
     """Rank 0's. An agreement would take a buffer of its size for each rank, on each rank."""
     box = [value]
-    with naming_lost_ranks():
+    with reporting_lost_ranks():
         dist.broadcast_object_list(box, src=0)
     return box[0]
 
@@ -22,14 +22,14 @@ def broadcast(value: Any) -> Any:
 def gather(value: Any) -> list[Any]:
     """Every rank's on rank 0, and none elsewhere."""
     values: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    with naming_lost_ranks():
+    with reporting_lost_ranks():
         dist.gather_object(value, values, dst=0)
     return values or []
 
 
-def with_own_files(toy: Toy, folder: Path) -> Toy:
+def with_own_files(toy: TinyModel, folder: Path) -> TinyModel:
     """`toy` is as rank 0 has it, in its own `folder`."""
-    first = from_first("check", lambda: folder)
+    first = run_on_rank0("check", lambda: folder)
     sources = folder.rglob("*") if dist.get_rank() == 0 else ()
     files = broadcast({path.relative_to(folder): path.read_bytes() for path in sources if path.is_file()})
 
@@ -43,5 +43,5 @@ def with_own_files(toy: Toy, folder: Path) -> Toy:
     def moved(path: Any) -> Any:
         return folder / path.relative_to(first) if isinstance(path, Path) else path
 
-    everywhere("check", write)
+    run_on_all("check", write)
     return replace(toy, model=moved(toy.model), adapter=moved(toy.adapter))

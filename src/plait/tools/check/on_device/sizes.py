@@ -15,13 +15,13 @@ from torch import nn
 
 from plait import seeds
 from plait.errors import Refusal
-from plait.kernels.flash import SHORTEST_KEPT
+from plait.kernels.flash import MIN_SAVED_SEQLEN
 from plait.models import linear, twin
-from plait.models.tree import find_trunk
+from plait.models.tree import find_layers
 from plait.names import enclosing
 from plait.plan.edits import Edit, Edits
 from plait.plan.split import Split
-from plait.tools.check.toy import twin_of
+from plait.tools.check.toy import make_check_model
 
 _MOST_PARAMETERS = 250_000_000
 _HIDDEN = 64
@@ -52,7 +52,7 @@ class HeadCounts:
 
 
 @dataclass(frozen=True)
-class Resized:
+class WideTinyModel:
     twin: Any
     heads: HeadCounts = field(default_factory=HeadCounts)
     shortfall: str | None = None
@@ -61,23 +61,25 @@ class Resized:
     """Where its positions are fewer than the model's."""
 
 
-def resized(model: Any, needs: list[str], tensor_ranks: int, is_by_row: bool, keeps_noise: bool) -> Resized:
+def make_wide_tiny_model(
+    model: Any, needs: list[str], tensor_ranks: int, is_by_row: bool, keeps_noise: bool
+) -> WideTinyModel:
     """Only attention by row has kernels of plait's that depend on the heads."""
 
     def attempt(source: Any, of: Any) -> Any | None:
         try:
-            return _sharpened(twin_of(source, needs, twin.Sizes(of, _MOST_PARAMETERS), keeps_noise))
+            return _sharpened(make_check_model(source, needs, twin.SizeOverrides(of, _MOST_PARAMETERS), keeps_noise))
         except Refusal:
             return None
 
     for source, heads, hidden in _with_real_heads(model, tensor_ranks) if is_by_row else ():
         found = attempt(source, partial(_size_with_real_heads, _text(model).hidden_size, hidden, heads))
         if found is not None and _head_widths(found).items() <= _head_widths(model).items():
-            return Resized(found, HeadCounts(heads, find_trunk(found)))
+            return WideTinyModel(found, HeadCounts(heads, find_layers(found)))
     if (found := attempt(model, _size)) is not None:
-        return Resized(found, shortfall="the width of the model's heads" if is_by_row else None)
-    usual = twin_of(model, needs, keeps_noise=keeps_noise)
-    return Resized(usual, shortfall="the model's heads, vocabulary or positions", longest_row=twin.POSITIONS - 4)
+        return WideTinyModel(found, shortfall="the width of the model's heads" if is_by_row else None)
+    usual = make_check_model(model, needs, keeps_noise=keeps_noise)
+    return WideTinyModel(usual, shortfall="the model's heads, vocabulary or positions", longest_row=twin.POSITIONS - 4)
 
 
 def _with_real_heads(model: Any, tensor_ranks: int) -> Iterator[tuple[Any, dict[int, int], int]]:
@@ -114,7 +116,7 @@ def _size_with_real_heads(full_hidden: int, hidden: int, heads: dict[int, int], 
     if re.fullmatch(_HIDDEN_WIDTHS, key) and value == full_hidden:
         return hidden
     # No kernel tells longer windows apart, and the longest row crosses this one.
-    return min(value, SHORTEST_KEPT) if re.fullmatch(twin.WINDOW_KEYS, key) else _size(key, value)
+    return min(value, MIN_SAVED_SEQLEN) if re.fullmatch(twin.WINDOW_KEYS, key) else _size(key, value)
 
 
 def _size(key: str, value: Any) -> Any:
@@ -131,7 +133,7 @@ def _size(key: str, value: Any) -> Any:
 def _head_widths(model: Any) -> dict[tuple[str, str], int]:
     return {
         (name, key): value
-        for block in find_trunk(model)
+        for block in find_layers(model)
         for name, module in model.get_submodule(block).named_modules(prefix=block)
         for key, value in vars(module).items()
         if type(value) is int and re.fullmatch(_HEAD_WIDTHS, key)
@@ -143,9 +145,9 @@ def _sharpened(model: nn.Module) -> nn.Module:
     """Behind layers that widen so much, a twin's small weights would leave each softmax flat, and its faults unseen."""
     with seeds.keyed("check"):
         for layer in filter(linear.is_plain, model.modules()):
-            if linear.outputs(layer) > 4 * linear.inputs(layer):
+            if linear.out_features(layer) > 4 * linear.in_features(layer):
                 weight: Any = layer.weight
-                weight.add_(torch.randn_like(weight), alpha=linear.inputs(layer) ** -0.5)
+                weight.add_(torch.randn_like(weight), alpha=linear.in_features(layer) ** -0.5)
     return model
 
 

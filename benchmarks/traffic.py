@@ -6,7 +6,7 @@ import torch.distributed as dist
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import plait
-from plait.layout import tensor_mesh_shape
+from plait.config.layout import tensor_mesh_shape
 
 WIDTH, HEADS, ROWS, LENGTH = 192, 48, 16, 128
 LAYOUTS = [

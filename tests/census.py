@@ -19,7 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import plait
 from plait.errors import first_line
-from plait.models.twin import silence_transformers
+from plait.models.tiny import silence_transformers
 
 PAGE = Path(__file__).parents[1] / "docs" / "model-types.md"
 LAYOUTS = {

@@ -67,7 +67,7 @@ def ranks_that_start_with_what_tests_import():
     from tests.support.models import FAMILIES
 
     classes = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]] for family in FAMILIES)
-    PRELOAD[:0] = ["pytest", "plait.training.loggers.tensor_board", *(each.__module__ for each in classes)]
+    PRELOAD[:0] = ["pytest", "plait.training.monitor.tensorboard_logger", *(each.__module__ for each in classes)]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,7 +86,7 @@ def same_random_numbers():
 def reports_only_where_they_are_tested(request, monkeypatch):
     """Drawing takes longer than a tiny run does, and the tests make hundreds of those."""
     if "with_report" not in request.keywords:
-        monkeypatch.setattr("plait.training.report.last_word._write_final_report", lambda folder, stop: None)
+        monkeypatch.setattr("plait.training.api._write_final_report", lambda folder, stop: None)
 
 
 @pytest.fixture(scope="session")

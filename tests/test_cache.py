@@ -18,9 +18,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import plait
-from plait.data import preparation
+from plait.data import prepare
 from plait.data.cache import load_or_build
-from plait.data.files.source import Source
+from plait.data.readers.source import Source
 from tests.support.data import dataset_rows, read_rows
 from tests.support.objectives import write_rows
 from tests.support.runs import command, process_tree, started, wait_until
@@ -48,7 +48,7 @@ def read(tmp_path, gpt2_folder):
 @pytest.fixture
 def tokenized(monkeypatch):
     """The first line of each group of ten rows that has been tokenized. It stops before those in `stops`."""
-    call = preparation._Tokenizing.__call__
+    call = prepare._Tokenizing.__call__
 
     class Lines(list):
         stops = ()
@@ -59,8 +59,8 @@ def tokenized(monkeypatch):
         lines.append(line)
         return call(self, rows)
 
-    monkeypatch.setattr(preparation, "_ROWS_AT_ONCE", 10)
-    monkeypatch.setattr(preparation._Tokenizing, "__call__", counted)
+    monkeypatch.setattr(prepare, "_ROWS_AT_ONCE", 10)
+    monkeypatch.setattr(prepare._Tokenizing, "__call__", counted)
     return (lines := Lines())
 
 

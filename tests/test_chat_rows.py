@@ -12,10 +12,9 @@ import plait
 from plait.cli.app import app
 from plait.cli.preview import print_preview
 from plait.errors import Undecided
-from plait.training.observer import Observer
-from plait.training.reward_classifier import RewardClassifier
-from plait.training.start import start_generation
-from plait.training.trained import read_trained_recipe
+from plait.training.api import read_trained_recipe, start_generation
+from plait.training.callbacks import Observer
+from plait.training.rl.reward_classifier import RewardClassifier
 from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows

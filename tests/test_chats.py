@@ -8,9 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
 from plait.data.chats.template import DEFAULT_TEMPLATE
-from plait.training.observer import Observer
-from plait.training.start import start_evaluation, start_generation
-from plait.training.trained import read_trained_recipe
+from plait.training.api import read_trained_recipe, start_evaluation, start_generation
+from plait.training.callbacks import Observer
 from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows

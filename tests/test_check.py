@@ -11,10 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 import plait
 from plait import Layout
 from plait.kernels.fp64 import force_fp64
-from plait.models.chunks import short_chunks
-from plait.models.tree import find_layers
-from plait.models.twin import make_tiny_model
-from plait.tools.check.folding import shrink_layout
+from plait.models.structure import find_layers
+from plait.models.tiny import make_tiny_model, short_chunks
+from plait.tools.check.config import shrink_layout
 from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny, tiny_config
 from tests.support.runs import command

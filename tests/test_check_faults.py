@@ -8,12 +8,12 @@ from torch import nn
 
 import plait
 from plait import Layout
-from plait.engine import update
-from plait.engine.checkpoint.keeper import Checkpointer
+from plait.engine import optim
+from plait.engine.checkpoint.checkpointer import Checkpointer
 from plait.engine.engine import Engine
-from plait.parallel import copies, data
-from plait.parallel.pipeline.visit import StageCall
-from plait.parallel.tensor import shards
+from plait.parallel import fsdp, sharding
+from plait.parallel.pipeline.stage import StageCall
+from plait.parallel.tensor import layers
 from tests.support.marks import sweep_except
 from tests.support.models import tiny_config
 
@@ -91,16 +91,16 @@ def replacement_that_crashes(plan):
 
 def bias_added_on_every_rank(plan):
     split_mlp(plan, 1).sync("input", "backward").sync("output", "forward")
-    shards.weigh = lambda module, factors: None
+    layers.weigh = lambda module, factors: None
 
 
 def lost_tie(plan):
-    copies.ReplicaSync.add_up = lambda self: None
+    sharding.ReplicaSync.add_up = lambda self: None
 
 
 def gradients_averaged_over_ranks(plan):
-    stock = data._set_collectives
-    data._set_collectives = lambda unit, device: (stock(unit, device), unit.set_gradient_divide_factor(2.0))
+    stock = fsdp._set_collectives
+    fsdp._set_collectives = lambda unit, device: (stock(unit, device), unit.set_gradient_divide_factor(2.0))
 
 
 def gradient_lost_between_stages(plan):
@@ -109,22 +109,22 @@ def gradient_lost_between_stages(plan):
 
 
 def copies_counted_twice_in_the_norm(plan):
-    stock = update.MasterOptimizer._piece
+    stock = optim.MasterOptimizer._piece
 
     def piece(self, entry, regions, rank):
         return replace(stock(self, entry, regions, rank), counted=regions)
 
-    update.MasterOptimizer._piece = piece
+    optim.MasterOptimizer._piece = piece
 
 
 def update_that_misses_a_shard(plan):
-    stock = update._make_optimizer
+    stock = optim._make_optimizer
 
     def make(factory, named):
         is_missed = torch.distributed.get_rank() == 1
         return stock(factory, [pair for pair in named if not (is_missed and pair[0] == "model.norm.weight")])
 
-    update._make_optimizer = make
+    optim._make_optimizer = make
 
 
 def moments_lost_in_a_resume(plan):

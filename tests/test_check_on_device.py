@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.tools.check.on_device.sizes import make_wide_tiny_model
+from plait.tools.check.on_device.tiny_model import make_wide_tiny_model
 from tests.support.marks import sweep_except
 from tests.support.models import tiny_config
 from tests.support.runs import TORCHRUN, command, kill_all

@@ -20,7 +20,7 @@ from torch.optim import lr_scheduler
 import plait
 from examples.fused_tensor_parallel import edit as fused_plan
 from plait import Layout
-from plait.engine.checkpoint import keeper
+from plait.engine.checkpoint import checkpointer
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
 from tests.support.models import tiny
@@ -173,8 +173,8 @@ def test_extra_comes_back_as_it_was_when_it_was_saved(tmp_path):
 
 
 def test_training_goes_on_while_a_save_is_written(tmp_path, monkeypatch):
-    engine, has_stepped, write = engine_of(tiny()), threading.Event(), keeper.write_shards
-    monkeypatch.setattr(keeper, "write_shards", lambda *args: has_stepped.wait(60) and write(*args))
+    engine, has_stepped, write = engine_of(tiny()), threading.Event(), checkpointer.write_shards
+    monkeypatch.setattr(checkpointer, "write_shards", lambda *args: has_stepped.wait(60) and write(*args))
     before = engine.full_state_dict()
     saving = engine.save(tmp_path / "saved", wait=False)
     engine.step(BATCHES[0])
@@ -306,7 +306,7 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_whole_checkpoint(saved, tmp_pat
 
             return call
 
-        for owner, name in ((keeper, "write_shards"), (os, "fsync"), (os, "rename"), (shutil, "rmtree")):
+        for owner, name in ((checkpointer, "write_shards"), (os, "fsync"), (os, "rename"), (shutil, "rmtree")):
             setattr(owner, name, counted(getattr(owner, name)))
         engine.save(path, {"step": 2})
         return True

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 import plait
 from plait.errors import Undecided
-from plait.training.settings import read_recipe
-from plait.training.start import start_preparation
+from plait.training.api import start_preparation
+from plait.training.recipes import read_recipe
 from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows

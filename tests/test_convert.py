@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from plait.cli.app import app
 from plait.errors import Refusal
 from plait.tools.convert.conversion import convert
-from plait.training.settings import read_recipe
+from plait.training.recipes import read_recipe
 
 
 def settings_of(conversion):

@@ -10,8 +10,8 @@ import yaml
 from plait.errors import Refusal
 from plait.limits import SETTINGS_BYTES
 from plait.tools.convert.conversion import convert
-from plait.tools.convert.files import read_tree
-from plait.training.settings import read_recipe
+from plait.tools.convert.parsing import read_tree
+from plait.training.recipes import read_recipe
 from tests.test_convert import CUBE, remark_on, settings_of
 
 DEEPSPEED = {

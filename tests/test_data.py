@@ -13,7 +13,7 @@ from plait.cli.app import app
 from plait.data import workers
 from plait.distributed import job
 from plait.training.inputs import Inputs
-from plait.training.settings import read_recipe
+from plait.training.recipes import read_recipe
 from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.objectives import write_rows
 from tests.support.runs import metrics_of

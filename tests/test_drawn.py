@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from plait import Layout
-from plait.layout import OFFLOADS, SCHEDULES
+from plait.config.layout import OFFLOADS, SCHEDULES
 from tests.support.batches import ragged
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import assert_parity

@@ -13,12 +13,12 @@ import torch
 from safetensors.torch import load_file
 
 import plait
-from plait.distributed import aborts
-from plait.distributed.collectives import all_gather_call, picklable_error
-from plait.distributed.regrouping import gather_after_failure
-from plait.engine.checkpoint import keeper
+from plait.distributed import shutdown
+from plait.distributed.recovery import gather_after_failure
+from plait.distributed.sync import all_gather_call, picklable_error
+from plait.engine.checkpoint import checkpointer
 from plait.errors import RankLost
-from plait.training.run_folder import RunFolder
+from plait.training.run.folder import RunFolder
 from tests.planted import plant, planted
 from tests.support.marks import sweep_except
 from tests.support.objectives import REWARD, run_of, weights_of
@@ -159,7 +159,7 @@ def test_a_failure_on_the_last_rank_alone_keeps_the_step_too(settings, run, unbr
 def test_a_rank_that_hears_of_an_aborted_collective_first_still_raises_the_cause():
     def fail():
         rank, aborted = torch.distributed.get_rank(), RuntimeError("pair closure")
-        aborts.abortable_groups.are_aborted = rank == 0
+        shutdown.abortable_groups.are_aborted = rank == 0
         cause, _ = gather_after_failure([aborted, picklable_error(aborted, 0), torch.OutOfMemoryError()][rank], None)
         return all_gather_call("test", lambda: type(cause))
 
@@ -206,8 +206,8 @@ def test_after_a_save_that_has_failed_the_last_step_is_tried(settings, run, monk
     def write_unless_first(folder, *args):
         return Path("/dev/full").write_text("x") if "step-1" in folder.name else write(folder, *args)
 
-    write = keeper.write_shards
-    monkeypatch.setattr(keeper, "write_shards", write_unless_first)
+    write = checkpointer.write_shards
+    monkeypatch.setattr(checkpointer, "write_shards", write_unless_first)
     with pytest.raises(plait.PlaitError, match="step-1: No space left on device"):
         plait.train(settings | {"output.save_every": 1})
     assert (ending_of(run), steps_done(run)) == (("failed", False, 2), 2)

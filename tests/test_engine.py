@@ -10,10 +10,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import plait
 from plait import Layout
-from plait.data.fields import BaseBatch
-from plait.engine.choose import choose_layout
-from plait.engine.estimate.anatomy import ModelStats
-from plait.engine.estimate.demand import Workload
+from plait.data.batch import BaseBatch
+from plait.resolve.auto_layout import choose_layout
+from plait.resolve.memory.stats import ModelStats
+from plait.resolve.memory.workload import Workload
 from tests.support.batches import ragged
 from tests.support.models import tiny, tiny_config
 from tests.support.parity import (

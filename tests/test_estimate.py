@@ -12,12 +12,12 @@ import plait
 from plait import Layout
 from plait.data.batch import Batch, InputLimits
 from plait.data.packing import Packing, PackingMode
-from plait.engine.choose import PRECISIONS, choose_layout
-from plait.engine.estimate.anatomy import ModelStats
-from plait.engine.estimate.counts import sum_counts
-from plait.engine.estimate.demand import BatchStats, Workload, estimate_micro_batches, num_batch_shards
-from plait.engine.estimate.memory import estimate_peak_memory
-from plait.models.tree import count_parameters
+from plait.models.structure import count_parameters
+from plait.resolve.auto_layout import PRECISIONS, choose_layout
+from plait.resolve.memory.counts import sum_counts
+from plait.resolve.memory.peak import estimate_peak_memory
+from plait.resolve.memory.stats import ModelStats
+from plait.resolve.memory.workload import BatchStats, Workload, estimate_micro_batches, num_batch_shards
 from tests.support.live_bytes import LiveBytes
 from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny, tiny_config

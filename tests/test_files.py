@@ -18,8 +18,9 @@ import zipfile
 import pytest
 import zstandard
 
-from plait.data.files import json_rows, prose, tables
-from plait.data.files.source import Source
+from plait.data.readers import json_rows, tables
+from plait.data.readers import text as prose
+from plait.data.readers.source import Source
 from plait.errors import Refusal, Undecided
 
 ROWS = [{"prompt": "café, 007", "completion": 'a "b"\nc'}, {"prompt": "null", "completion": "NA"}]
@@ -387,7 +388,7 @@ def test_the_identity_follows_the_content(tmp_path):
 
 def test_text_files_need_no_slow_imports(tmp_path):
     code = (
-        "import sys; from plait.data.files.source import Source; Source('data.train', 'some/name').check();"
+        "import sys; from plait.data.readers.source import Source; Source('data.train', 'some/name').check();"
         "source = Source('data.train', sys.argv[1]); source.check(); source.identity(); list(source.rows(bool));"
         "assert not {'torch', 'datasets', 'pyarrow'} & set(sys.modules)"
     )

@@ -4,7 +4,7 @@ import datasets
 import pyarrow.feather
 import pytest
 
-from plait.data.files.source import Source
+from plait.data.readers.source import Source
 from plait.errors import Refusal
 from tests.test_files import CSV, JSONL, ROWS, fields, rows_at, write
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from plait.training.settings import read_recipe
+from plait.training.recipes import read_recipe
 from tests.fixtures.make_format_1 import HERE, RUNS, settings_of
 from tests.support.parity import assert_bit_equal
 from tests.support.runs import as_arguments, command, metrics_of, status_of

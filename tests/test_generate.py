@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 import plait
 from examples.fused_tensor_parallel import edit as fused_plan
 from plait import Layout
-from plait.distributed import gloo
-from plait.distributed.collectives import all_gather_call
+from plait.cpu import gloo
+from plait.distributed.sync import all_gather_call
 from plait.engine.generation import generator
 from tests.support.adapters import make_peft_model
 from tests.support.batches import ragged, rows_of

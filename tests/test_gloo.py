@@ -9,7 +9,7 @@ import torch
 import plait
 from plait import Layout
 from plait.compat import fsdp
-from plait.distributed import gloo, threads
+from plait.cpu import gloo, threads
 from tests.support.batches import ragged
 from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.models import tiny

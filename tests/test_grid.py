@@ -11,13 +11,11 @@ from transformers import AutoModelForCausalLM
 import plait
 from examples.fused_tensor_parallel import edit as fused_plan
 from plait import Layout
-from plait.distributed.collectives import all_gather_call
-from plait.distributed.simulation import ThreadGroup, run_on_threads
-from plait.kernels import head
+from plait.distributed.comm import ThreadGroup, run_on_threads
+from plait.distributed.sync import all_gather_call
+from plait.kernels import lm_head
 from plait.kernels.fp64 import force_fp64
-from plait.parallel.grid.cube import DepthShards, Linear3D
-from plait.parallel.grid.grid import TensorMesh, chunk_range
-from plait.parallel.grid.summa import SummaLinear
+from plait.parallel.tensor_nd.matmul import DepthShards, Linear3D, SummaLinear, TensorMesh, chunk_range
 from tests.support.batches import ragged
 from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny
@@ -144,7 +142,7 @@ def test_a_loss_of_ones_own_that_reads_everything_in_several_chunks(mode):
         return plait.Loss(values.sum() + out.entropy.sum() - out.logprobs.sum(), out.mask.sum())
 
     def run():
-        head._CHUNK_LOGITS["cpu"] = 1
+        lm_head._CHUNK_LOGITS["cpu"] = 1
         scores = plait.Engine(model, layout=MODES[mode], **FP64).score(batch, lambda out, rows: out.logprobs)
         return scores, [measure_engine(model, MODES[mode], batch, own, heads=heads, **FP64) for own in (loss, None)]
 

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import plait
-from plait.distributed import host, memory
-from plait.training import lock
-from plait.training.run_folder import RunFolder
+from plait.distributed import environment, memory
+from plait.training.run import lock
+from plait.training.run.folder import RunFolder
 from tests.support.runs import PLAIT, as_arguments, small_run
 
 GIB = 2**30
@@ -31,7 +31,7 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
 
-    monkeypatch.setattr(host, "_PROCESS", tmp_path)
+    monkeypatch.setattr(environment, "_PROCESS", tmp_path)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=60 * GIB))
     return write
 
@@ -47,7 +47,7 @@ def test_the_limit_of_a_group_above_counts_and_cached_files_give_way(machine, tm
             "v2/job/memory.stat": f"anon {4 * GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}",
         }
     )
-    assert host.host_memory() == (8 * GIB, 4 * GIB)
+    assert environment.host_memory() == (8 * GIB, 4 * GIB)
     assert (memory.capacity(torch.device("cpu")), memory.free_memory(torch.device("cpu"))) == (8 * GIB, 4 * GIB)
 
 
@@ -61,7 +61,7 @@ def test_a_container_of_cgroup_version_1_sees_its_own_group_as_the_root(machine,
             "v1/memory.usage_in_bytes": GIB,
         }
     )
-    assert host.host_memory() == expected
+    assert environment.host_memory() == expected
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_container_of_cgroup_version_1_sees_its_own_group_as_the_root(machine,
 def test_what_slurm_has_granted_counts(machine, monkeypatch, variables, gib):
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert host.host_memory().available < host.host_memory().total == gib * GIB
+    assert environment.host_memory().available < environment.host_memory().total == gib * GIB
 
 
 def test_a_save_makes_no_copy_that_the_container_has_no_room_for(machine, tmp_path, gpt2_folder):

@@ -12,7 +12,7 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 import plait
-from plait.training.settings import read_recipe
+from plait.training.recipes import read_recipe
 from tests.support.models import save_with_tokenizer
 from tests.support.runs import as_arguments, command, metrics_of, small_run
 

@@ -30,7 +30,7 @@ def test_a_new_run_is_refused(words, message, gpt2_folder, tmp_path):
 def test_a_stored_run_goes_on_and_its_recipe_starts_another(gpt2_folder, tmp_path, monkeypatch):
     settings = small_run(gpt2_folder, tmp_path) | {"train.steps": 1, "dpo.beta": 0.2}
     with monkeypatch.context() as patch:
-        patch.setattr("plait.training.start.refuse_idle_settings", lambda recipe: None)
+        patch.setattr("plait.training.api.refuse_idle_settings", lambda recipe: None)
         run = plait.train(settings)
     assert len(metrics_of(plait.train(settings | {"train.steps": 2}))) == 2
     stored = yaml.safe_load((run / "recipe.yaml").read_text()) | {"output.dir": tmp_path / "again"}

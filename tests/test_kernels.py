@@ -7,9 +7,9 @@ import torch
 
 import plait
 from plait import Layout, compat
+from plait.cpu import dropout as kernels
 from plait.engine import build
-from plait.kernels import dropout as kernels
-from plait.kernels import flash, row_numbers
+from plait.kernels import attention, flash
 from plait.kernels.fp64 import force_fp64
 from plait.parallel import compile as compiling
 from tests.support.batches import ragged
@@ -152,7 +152,7 @@ def test_recompute_keeps_attention_over_long_rows(is_compiled, flash_attention_o
 
 
 def test_rows_are_numbered_as_transformers_numbers_them():
-    assert row_numbers._sequence_ids_pass_self_test(torch.device("cpu"))
+    assert attention._sequence_ids_pass_self_test(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("options", [{"padding": 3}, {"bias": False}, {"dilation": 2}, {"padding": "same"}], ids=str)

@@ -10,7 +10,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import plait
-from plait.training.loggers.tensor_board import TensorBoardLogger
+from plait.training.monitor.tensorboard_logger import TensorBoardLogger
 from tests.support.runs import as_arguments, as_if_killed, command, metrics_of, small_run, status_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]

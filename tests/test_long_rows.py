@@ -7,7 +7,7 @@ import sys
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from plait.data import encoding
+from plait.data import tokenization
 from tests.support.models import save_with_tokenizer
 
 WORDS = ["the", "cat", "Übung", "naïve", "日本語", "👩‍👧", "1234567", "\n\n", "    ", "a" * 9, "</s>", "it's", "==="]
@@ -42,13 +42,13 @@ def trained(kind):
 
 @pytest.mark.parametrize("kind", ["bytes", "one word", "unigram", "word pieces"])
 def test_windows_give_the_ids_and_offsets_of_the_whole(kind, monkeypatch):
-    monkeypatch.setattr(encoding, "WINDOW", 1024)
-    monkeypatch.setattr(encoding, "OVERLAP", 256)
+    monkeypatch.setattr(tokenization, "WINDOW", 1024)
+    monkeypatch.setattr(tokenization, "OVERLAP", 256)
     tokenizer = trained(kind)
     runs = ("a" * 5001, "1234567" * 700, " " * 5000, "日本語" * 1500, "\n" + " " * 900 + "\n", "=" * 3001)
     texts = [drawn(2000), drawn(2001, ""), *runs, *(drawn(100) + run + drawn(300) for run in runs)]
     for is_framed in (False, True):
-        for text, found in zip(texts, encoding.Encodings(tokenizer)(texts, is_framed), strict=True):
+        for text, found in zip(texts, tokenization.Encodings(tokenizer)(texts, is_framed), strict=True):
             whole = tokenizer.encode(text, add_special_tokens=is_framed)
             assert (list(found.ids), list(map(tuple, found.offsets))) == (whole.ids, whole.offsets), text[:20]
 
@@ -58,7 +58,7 @@ import resource, sys
 from transformers import AutoTokenizer
 from plait.data.chats.messages import turn
 from plait.data.records import Chat, Document, Pair
-from plait.data.tokens import Encoder
+from plait.data.tokenization import Encoder
 import psutil
 
 encoder, size = Encoder(AutoTokenizer.from_pretrained(sys.argv[1]), 301), int(sys.argv[2])

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 import plait
 from examples.fused_tensor_parallel import edit as fused_plan
 from plait import Layout
-from plait.models.tree import get_tensor
-from plait.plan.table import to_local
+from plait.models.structure import get_tensor
+from plait.parallel.sharding import to_local
 from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
 from tests.support.marks import sweep_except

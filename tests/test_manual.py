@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from plait.training.settings import read_recipe
+from plait.training.recipes import read_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,7 +7,7 @@ import torch
 
 import plait
 from plait import Layout
-from plait.models.tree import count_parameters
+from plait.models.structure import count_parameters
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
 from tests.support.marks import sweep_except

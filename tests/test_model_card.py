@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import plait
-from plait.training.model_card import write_card
+from plait.training.run.model_card import write_card
 from tests.support.runs import command, metrics_of, small_run
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")

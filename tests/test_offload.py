@@ -9,13 +9,13 @@ import torch
 
 import plait
 from plait import Layout
-from plait.distributed import gloo
-from plait.engine.checkpoint import keeper
+from plait.config.layout import SCHEDULES
+from plait.cpu import gloo
+from plait.engine.checkpoint import checkpointer
 from plait.engine.generation import generator
-from plait.layout import SCHEDULES
-from plait.models.tree import count_parameters
-from plait.parallel.offload import transfers
-from plait.parallel.offload.offload import _place_units
+from plait.models.structure import count_parameters
+from plait.parallel import cpu_offload
+from plait.parallel.cpu_offload import _place_units
 from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
 from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
@@ -54,7 +54,7 @@ LAYOUTS = {
 def poisoned(ranks, function, fewest_direct=gloo._MIN_UNBUFFERED_NUMEL):
     def run():
         with (
-            mock.patch.object(transfers, "free_storage", lambda buffer: buffer.fill_(nan)),
+            mock.patch.object(cpu_offload, "free_storage", lambda buffer: buffer.fill_(nan)),
             mock.patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", fewest_direct),
         ):
             return function()
@@ -139,7 +139,7 @@ def test_how_often_a_block_is_sent_for_four_micro_batches(mode, uploads):
     engine = plait.Engine(tiny(), layout=offloaded(Layout(zero=3), mode), optimizer=adamw, **FP64)
     first = next(iter(units_on_host(engine)["model.transformer.h.0"].shards.values())).master
     with mock.patch.object(
-        transfers.CopyStreams, "upload", autospec=True, side_effect=transfers.CopyStreams.upload
+        cpu_offload.CopyStreams, "upload", autospec=True, side_effect=cpu_offload.CopyStreams.upload
     ) as sent:
         engine.step(ragged((16,) * 4))
     assert sum(call.args[1][0] is first for call in sent.call_args_list) == uploads
@@ -187,8 +187,8 @@ def test_a_save_waits_if_one_rank_has_no_room_for_a_copy(tmp_path):
     def save():
         engine = plait.Engine(tiny(), layout=Layout(data=2, offload="optimizer"), optimizer=adamw, **FP64)
         with (
-            mock.patch.object(keeper, "free_memory", lambda device: 2**40 * (engine.rank == 0)),
-            mock.patch.object(keeper._Snapshot, "copy_to_host", side_effect=MemoryError),
+            mock.patch.object(checkpointer, "free_memory", lambda device: 2**40 * (engine.rank == 0)),
+            mock.patch.object(checkpointer._Snapshot, "copy_to_host", side_effect=MemoryError),
         ):
             return engine.save(tmp_path, wait=False).done()
 
@@ -219,7 +219,7 @@ def test_generation_counts_what_is_allocated_against_device_memory(monkeypatch):
 
 
 def test_memory_that_cannot_be_pinned_serves_unpinned():
-    way, runtime = transfers.CopyStreams(torch.device("cpu"), overlaps=True), mock.Mock()
+    way, runtime = cpu_offload.CopyStreams(torch.device("cpu"), overlaps=True), mock.Mock()
     runtime.cudaHostRegister.return_value = 2
     with mock.patch.object(torch.cuda, "cudart", lambda: runtime), logged_warnings() as said:
         assert [len(way.host_memory(size, way)) for size in (64, 128)] == [64, 128]

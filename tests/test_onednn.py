@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from plait import Layout, compat
-from plait.kernels import onednn
+from plait.cpu import onednn
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import assert_same, logged_warnings, measure_engine, measure_reference, on_ranks

@@ -7,7 +7,7 @@ import torch
 
 import plait
 from plait import Layout
-from plait.kernels import head
+from plait.kernels import lm_head
 from plait.kernels.fp64 import force_fp64
 from tests.support.batches import ragged, rows_of
 from tests.support.marks import sweep_except
@@ -123,7 +123,7 @@ def test_head_in_several_chunks(family, own_loss, monkeypatch):
     def loss(out, rows):
         return plait.Loss(out.entropy.sum() - out.logprobs.sum(), out.mask.sum())
 
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setitem(lm_head._CHUNK_LOGITS, "cpu", 1)
     assert_parity(tiny(family, torch.float64), [Layout()], ragged((60, 50, 61, 55, 47)), loss if own_loss else None)
 
 

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import all_gather_call
+from plait.config.layout import SCHEDULES
+from plait.distributed.sync import all_gather_call
 from plait.kernels.fp64 import force_fp64
-from plait.layout import SCHEDULES
 from tests.support.batches import ragged, rows_of
 from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny

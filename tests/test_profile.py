@@ -9,9 +9,8 @@ import sys
 import pytest
 
 import plait
-from plait.training.profile.table import format_table
-from plait.training.profile.times import summarize_trace
-from plait.training.settings import read_recipe
+from plait.training.monitor.trace_summary import format_table, summarize_trace
+from plait.training.recipes import read_recipe
 from tests.support.runs import DROPOUT, as_arguments, assert_same_run, command, small_run
 
 PHASES = ["data", "forward", "head and loss", "backward", "update", "waiting for other ranks", "other"]

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from plait.data.chats.template import ChatTemplate
 from plait.data.records import Chat
-from plait.data.tokens import RecordTokenizer
+from plait.data.tokenization import RecordTokenizer
 from plait.errors import Refusal, Undecided
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")

@@ -6,10 +6,11 @@ import torch
 from transformers import GenerationConfig
 
 import plait
-from plait.training import other_names, validation
-from plait.training.durations import parse_duration
-from plait.training.optimizer import LRSchedule, make_optimizer
-from plait.training.settings import read_recipe
+from plait.config import key_aliases
+from plait.training import validation
+from plait.training.optim import LRSchedule, make_optimizer
+from plait.training.recipes import read_recipe
+from plait.training.values import parse_duration
 
 
 def recipe(*words, base=None):
@@ -106,7 +107,7 @@ def test_a_model_or_rows_in_the_recipes_place_are_refused_with_their_key(tmp_pat
 
 
 def test_other_trainers_names_lead_to_keys_that_exist():
-    for key in {*other_names._ANYWHERE, *other_names._OF_KEYS.values()}:
+    for key in {*key_aliases._ANYWHERE, *key_aliases._OF_KEYS.values()}:
         assert key in validation._KEYS or key.removeprefix("generate.") in GenerationConfig().to_dict()
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import plait
 from plait.limits import DEPTH, SETTINGS_BYTES, SETTINGS_VALUES
-from plait.training.settings import check_storable, read_recipe
+from plait.training.recipes import check_storable, read_recipe
 
 MANY, DEEP, LARGE = "more than 100,000 keys and values", "more than 100 levels", "larger than 1 MiB"
 

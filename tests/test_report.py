@@ -17,7 +17,7 @@ import plait
 from plait.distributed.mesh import Mesh, Place
 from plait.training.report.diagram import Diagram
 from plait.training.report.history import History
-from plait.training.run_folder import RunFolder
+from plait.training.run.folder import RunFolder
 from tests.support.runs import command, metrics_of, small_run
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
-from plait.engine.checkpoint import keeper
-from plait.training.run_folder import RunFolder
-from plait.training.settings import read_recipe
+from plait.engine.checkpoint import checkpointer
+from plait.training.recipes import read_recipe
+from plait.training.run.folder import RunFolder
 from tests.support.batches import ragged
 from tests.support.marks import sweep_except
 from tests.support.models import tiny
@@ -166,8 +166,8 @@ def test_a_full_disk_fails_the_run_and_keeps_its_checkpoints(settings, run, monk
     def write_until_full(folder, *args):
         return write(folder, *args) if "step-2" in folder.name else Path("/dev/full").write_text("x")
 
-    write = keeper.write_shards
-    monkeypatch.setattr(keeper, "write_shards", write_until_full)
+    write = checkpointer.write_shards
+    monkeypatch.setattr(checkpointer, "write_shards", write_until_full)
     done = train(settings | {"output.keep": 1})
     assert (done.exit_code, "step-4: No space left on device" in done.stderr) == (1, True)
     assert names_in(run / "checkpoints") == ["step-2"]

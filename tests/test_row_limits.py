@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from plait.data.files.json_text import ValueScanner, parse_json
+from plait.data.readers.json_values import ValueScanner, parse_json
 from plait.errors import Refusal
 from plait.limits import DEPTH, ROW_CHARACTERS
 from tests.test_files import drawn_text, drawn_value, rows_at
@@ -18,7 +18,7 @@ READER = """
 import json, resource, sys, time
 import numpy, psutil
 from plait.data.columns import Columns
-from plait.data.files.source import Source
+from plait.data.readers.source import Source
 from plait.errors import Refusal
 
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 300 * 2**20,) * 2)

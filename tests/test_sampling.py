@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import plait
-from plait.engine.generation.sampling import sample_tokens
+from plait.engine.generation.search import sample_tokens
 from tests.support.models import tiny
 
 

@@ -8,9 +8,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import plait
 from plait import Layout
-from plait.engine import probe
 from plait.kernels.attention import VARLEN_ATTENTION
-from plait.training.reward_classifier import ClassifierInput, RewardClassifier
+from plait.resolve.probe import probe
+from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
 from tests.support.batches import ragged
 from tests.support.generation import prompts
 from tests.support.models import tiny

@@ -11,8 +11,8 @@ from torch import nn
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import all_gather_call
-from plait.layout import SCHEDULES
+from plait.config.layout import SCHEDULES
+from plait.distributed.sync import all_gather_call
 from tests.support.batches import ragged, rows_of
 from tests.support.parity import Measured, assert_bit_equal, assert_same, measure_engine, on_ranks, sgd
 

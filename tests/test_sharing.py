@@ -3,8 +3,8 @@
 import pytest
 
 import plait
-from plait.training.settings import read_recipe
-from plait.training.sharing import HIDDEN, redact_message, redact_recipe
+from plait.training.monitor.redaction import HIDDEN, redact_message, redact_recipe
+from plait.training.recipes import read_recipe
 from tests.support.runs import command, small_run
 from tests.test_loggers import offline  # noqa: F401
 from tests.test_report import Page, line, stored_run

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import plait
-from plait.distributed import job, rendezvous, slurm
-from plait.training.settings import read_recipe
+from plait.distributed import environment, job
+from plait.training.recipes import read_recipe
 from tests.support.runs import small_run
 from tests.support.srun import as_task
 
@@ -19,7 +19,7 @@ def task(monkeypatch):
     def become(rank=0, size=2, **others):
         for name, value in as_task(rank, size, **others).items():
             monkeypatch.setenv(name, value)
-        return slurm.slurm_task()
+        return environment.slurm_task()
 
     monkeypatch.setattr(os, "environ", {})
     return become
@@ -55,14 +55,14 @@ def test_a_port_in_use_is_named(task, monkeypatch):
     with socket.create_server(("", 0)) as other:
         monkeypatch.setenv("MASTER_PORT", str(other.getsockname()[1]))
         with pytest.raises(plait.PlaitError, match=r"is in use\. Name a free one in MASTER_PORT"):
-            rendezvous.srun_rendezvous(task(), timedelta(seconds=1))
+            job.srun_rendezvous(task(), timedelta(seconds=1))
 
 
 def test_a_task_that_never_comes_is_an_error(task, monkeypatch):
     with socket.create_server(("", 0)) as free:
         monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
     with pytest.raises(plait.PlaitError, match=r"2 tasks haven't all met .* Every task must run plait"):
-        rendezvous.srun_rendezvous(task(), timedelta(seconds=1))
+        job.srun_rendezvous(task(), timedelta(seconds=1))
 
 
 def test_tasks_that_see_one_gpu_each_must_not_all_see_the_same(task, monkeypatch):

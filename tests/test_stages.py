@@ -10,9 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import all_gather_call
-from plait.layout import SCHEDULES
-from plait.parallel.pipeline.cuts import balanced_split_points
+from plait.config.layout import SCHEDULES
+from plait.distributed.sync import all_gather_call
+from plait.parallel.pipeline.partition import balanced_split_points
 from plait.parallel.pipeline.schedule import Action, Phase, actions, compute_order
 from plait.plan.plan import split_points
 from tests.support.batches import ragged

@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import all_gather_call
-from plait.engine.choose import PRECISIONS
+from plait.distributed.sync import all_gather_call
 from plait.kernels.fp64 import force_fp64
-from plait.plan.split import Split
+from plait.plan.edits import Split
+from plait.resolve.auto_layout import PRECISIONS
 from tests.support.batches import ragged, rows_of
 from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny

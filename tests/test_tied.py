@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from plait.kernels.tied import share_tied_gradient
+from plait.kernels.lm_head import share_tied_gradient
 
 
 def scaled_in_place(table, tokens):

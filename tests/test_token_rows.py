@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import plait
 from plait import Layout
 from plait.models.adapters import read_config
-from plait.models.token_rows import TOKEN_ROWS
+from plait.models.lora_layers import TOKEN_ROWS
 from plait.parallel.tensor.apply import TensorParallel
 from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import plait
-from plait.training.run_folder import RunFolder
+from plait.training.run.folder import RunFolder
 from tests.support.marks import sweep_except
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of

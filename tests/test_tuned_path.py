@@ -10,12 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, GPT2LMHeadModel
 import plait
 from plait import Layout
 from plait.data.batch import Batch, InputLimits
-from plait.data.micro_batch import collate
-from plait.data.packing import Packing, PackingMode
-from plait.engine.choose import choose_layout
-from plait.engine.estimate.anatomy import ModelStats
-from plait.engine.estimate.demand import Workload
-from plait.kernels import head
+from plait.data.packing import Packing, PackingMode, collate
+from plait.kernels import lm_head
+from plait.resolve.auto_layout import choose_layout
+from plait.resolve.memory.stats import ModelStats
+from plait.resolve.memory.workload import Workload
 from tests.support.batches import LENGTHS, ragged
 from tests.support.models import FAMILIES, tiny, tiny_config
 from tests.support.parity import adamw, assert_parity, cross_entropy, measure_reference, measure_row_by_row, sgd
@@ -58,7 +57,7 @@ def test_the_body_sees_no_padding_and_keeps_to_its_budget():
 
 
 def test_the_head_runs_in_chunks_and_only_at_targets(monkeypatch):
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 97 * 64)
+    monkeypatch.setitem(lm_head._CHUNK_LOGITS, "cpu", 97 * 64)
     engine, shapes = watched(tiny(), "lm_head")
     result = engine.step(ragged((60, 50, 61, 55, 47)))
     assert sum(tokens for _, tokens, _ in shapes) == result.count

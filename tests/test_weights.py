@@ -13,9 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import plait
 from plait import Layout
 from plait.distributed import memory
-from plait.engine.export import model_writer
-from plait.plan.box import Region
-from plait.plan.table import ParamSpec, Shard
+from plait.engine.export import writers
+from plait.parallel.sharding import ParamSpec, Region, Shard
 from tests.support.batches import ragged
 from tests.support.models import FAMILIES, save_with_tokenizer, tiny, tiny_config
 from tests.support.parity import assert_bit_equal, on_ranks, sgd
@@ -262,7 +261,7 @@ def test_export_keeps_dtype_tokenizer_generation_settings_and_heads(gpt2_folder,
 def test_a_large_export_comes_in_several_files_and_replaces_an_earlier_one(tmp_path, monkeypatch):
     plait.Engine(tiny(seed=1), device="cpu").export(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
-    monkeypatch.setattr(model_writer, "_FILE_BYTES", 20_000)
+    monkeypatch.setattr(writers, "_FILE_BYTES", 20_000)
     plait.Engine(tiny(), device="cpu").export(tmp_path)
     assert len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())) > 1
     assert_bit_equal(reload(tmp_path).state_dict(), tiny().state_dict())

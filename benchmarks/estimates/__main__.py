@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 from benchmarks.estimates.measuring import Measured, measure
 from benchmarks.estimates.workloads import FITTED, HELD_OUT
-from plait.engine.choose import MAX_MEMORY_FRACTION
-from plait.layout import Layout, format_layout
-from plait.tools.planning.answer import resolve_layout, search_layouts
-from plait.tools.planning.forecast import Forecast
-from plait.tools.planning.hardware import Hardware
-from plait.tools.planning.opening import open_forecaster
-from plait.tools.planning.request import PlanRequest
-from plait.training.settings import read_recipe
+from plait.config.layout import Layout, format_layout
+from plait.resolve.auto_layout import MAX_MEMORY_FRACTION
+from plait.tools.planner.api import open_forecaster, resolve_layout, search_layouts
+from plait.tools.planner.forecast import Forecast
+from plait.tools.planner.hardware import Hardware
+from plait.tools.planner.request import PlanRequest
+from plait.training.recipes import read_recipe
 
 RANKS = 2
 """Of the searches."""

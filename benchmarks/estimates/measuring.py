@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from plait.errors import PlaitError
-from plait.training.observer import Observer
-from plait.training.settings import read_recipe
-from plait.training.start import start_training
+from plait.training.api import start_training
+from plait.training.callbacks import Observer
+from plait.training.recipes import read_recipe
 
 STEPS = 3
 """The first makes the optimizer's state and faults its pages in, and isn't timed."""

@@ -8,10 +8,9 @@ import time
 from pathlib import Path
 
 from benchmarks.estimates.workloads import shaped
-from plait.tools.planning.answer import resolve_layout
-from plait.tools.planning.opening import open_forecaster
-from plait.tools.planning.request import PlanRequest
-from plait.training.settings import read_recipe
+from plait.tools.planner.api import open_forecaster, resolve_layout
+from plait.tools.planner.request import PlanRequest
+from plait.training.recipes import read_recipe
 
 LENGTH = 8192
 LLAMAS = {

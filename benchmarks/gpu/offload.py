@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import plait
-from plait.layout import OFFLOADS
+from plait.config.layout import OFFLOADS
 
 ROWS, LENGTH = 16, 2048
 

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 from plait.errors import PlaitError, Refusal
 
 if TYPE_CHECKING:
+    from plait.config.layout import Layout
     from plait.distributed.launch import launch
     from plait.engine.engine import Engine
-    from plait.engine.output import Output
-    from plait.engine.results import Loss, Result
-    from plait.layout import Layout
+    from plait.engine.loss import Loss, Result
+    from plait.parallel.output import Output
     from plait.plan.plan import Plan
-    from plait.tools.check.start import check
+    from plait.tools.check.api import check
     from plait.tools.check.verdict import Verdict
+    from plait.training.api import train
     from plait.training.callbacks import Callback, RunState
-    from plait.training.objectives.objective import Objective
-    from plait.training.start import train
+    from plait.training.objectives.base import Objective
 
 __all__ = [
     "Callback",
@@ -40,17 +40,17 @@ __all__ = [
 _HOMES = {
     "Callback": "plait.training.callbacks",
     "Engine": "plait.engine.engine",
-    "Layout": "plait.layout",
-    "Loss": "plait.engine.results",
-    "Objective": "plait.training.objectives.objective",
-    "Output": "plait.engine.output",
+    "Layout": "plait.config.layout",
+    "Loss": "plait.engine.loss",
+    "Objective": "plait.training.objectives.base",
+    "Output": "plait.parallel.output",
     "Plan": "plait.plan.plan",
-    "Result": "plait.engine.results",
+    "Result": "plait.engine.loss",
     "RunState": "plait.training.callbacks",
     "Verdict": "plait.tools.check.verdict",
-    "check": "plait.tools.check.start",
+    "check": "plait.tools.check.api",
     "launch": "plait.distributed.launch",
-    "train": "plait.training.start",
+    "train": "plait.training.api",
 }
 
 

@@ -11,7 +11,7 @@ from triton.compiler import ASTSource
 
 from plait import compat
 from plait.kernels import flash, softmax, softmax_kernel
-from plait.kernels.product import _add_in_fp32
+from plait.kernels.lm_head import _add_in_fp32
 
 pytestmark = pytest.mark.cuda_build
 

@@ -7,8 +7,8 @@ import torch
 
 import plait
 from plait import Layout
-from plait.distributed import links
-from plait.layout import SCHEDULES
+from plait.config.layout import SCHEDULES
+from plait.parallel.pipeline import p2p
 from tests.support.batches import ragged
 from tests.support.gpu import on_gpus
 from tests.support.models import tiny
@@ -62,7 +62,7 @@ def test_after_a_failure_no_send_is_left_for_the_next_engine(schedule, ranks, fa
 
     def run():
         engine, older = (plait.Engine(model, layout=layout, optimizer=each, precision="fp32") for each in (adamw, None))
-        built, post = engine._model, links.P2P._post_next
+        built, post = engine._model, p2p.P2P._post_next
         if engine.rank == failing:
             built.modules[built.staging.stages[failing].own[0]].register_forward_pre_hook(fail_on_call(2))
         elif failing is None and engine.rank == 1:

@@ -7,7 +7,7 @@ import torch
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import all_gather_call
+from plait.distributed.sync import all_gather_call
 from tests.support.batches import ragged
 from tests.support.gpu import host_syncs, on_gpus, tiny_with_head_dim
 from tests.support.models import FAMILIES, tiny

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import plait
 from plait import Layout
-from plait.distributed.collectives import all_gather_call
+from plait.distributed.sync import all_gather_call
 from plait.engine.generation import generator
 from tests.support.generation import BATCHED_PROCESSORS, EOS_TOKENS, new_tokens, prompts
 from tests.support.gpu import host_syncs, launches, on_gpus

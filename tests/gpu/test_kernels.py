@@ -8,7 +8,7 @@ import torch
 
 import plait
 from plait import Layout, compat
-from plait.kernels import head, softmax
+from plait.kernels import lm_head, softmax
 from plait.parallel import compile as compiling
 from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
@@ -104,7 +104,7 @@ def test_the_heads_chunks_add_up():
     model, batch = tiny("gemma2"), ragged((60, 50, 61, 55, 47))
 
     def measure():
-        head._CHUNK_LOGITS["cuda"] = 97 * 64
+        lm_head._CHUNK_LOGITS["cuda"] = 97 * 64
         return measure_engine(model, Layout(), batch, precision="fp16")
 
     assert_same(on_gpus(measure, ranks=1), measure_reference(model, batch), 5e-3)

@@ -9,9 +9,9 @@ import torch
 
 import plait
 from plait import Layout
-from plait.engine.checkpoint import keeper
-from plait.models.tree import count_parameters
-from plait.parallel.offload.transfers import CopyStreams
+from plait.engine.checkpoint import checkpointer
+from plait.models.structure import count_parameters
+from plait.parallel.cpu_offload import CopyStreams
 from tests.support.batches import ragged
 from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.gpu import on_gpus
@@ -93,7 +93,10 @@ def test_a_save_on_a_host_without_room_holds_one_tensor_at_a_time(tmp_path):
                 held.append(len(copies))
             save(value, file)
 
-        with mock.patch.object(keeper, "free_memory", lambda device: 0), mock.patch.object(torch, "save", watched):
+        with (
+            mock.patch.object(checkpointer, "free_memory", lambda device: 0),
+            mock.patch.object(torch, "save", watched),
+        ):
             assert engine.save(tmp_path / "saved", wait=False).done()
         loaded = plait.Engine(tiny("llama", seed=1))
         loaded.load(tmp_path / "saved")

@@ -6,10 +6,10 @@ import pytest
 
 import plait
 from plait import Layout
-from plait.distributed import links
-from plait.distributed.collectives import all_gather_call
-from plait.engine.readers import ScoreCollector
-from plait.parallel.offload.transfers import CopyStreams
+from plait.distributed.sync import all_gather_call
+from plait.engine.loss import ScoreCollector
+from plait.parallel.cpu_offload import CopyStreams
+from plait.parallel.pipeline import p2p
 from tests.support.batches import ragged
 from tests.support.gpu import on_gpus
 from tests.support.models import tiny
@@ -65,7 +65,7 @@ def without_waiting_for_receives(own, rank, subject):
         ("parameters", (CopyStreams, "arrived", lambda own, underway: underway.buffers), "transfers.py"),
         ("pipeline", (CopyStreams, "finish", lambda own: None), "update.py"),
         ("optimizer", (ScoreCollector, "downloaded", lambda own: own.parts), "readers.py"),
-        ("pipeline", (links.P2P, "receive", without_waiting_for_receives), "links.py"),
+        ("pipeline", (p2p.P2P, "receive", without_waiting_for_receives), "links.py"),
     ],
     ids=["upload", "download", "scores", "receive"],
 )

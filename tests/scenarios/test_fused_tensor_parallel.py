@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import plait
 from examples.fused_tensor_parallel import edit
 from plait import Layout
-from plait.plan.table import to_local
+from plait.parallel.sharding import to_local
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, assert_parity, assert_same_weights, on_ranks, train_reference

@@ -1,8 +1,8 @@
 import json
 from itertools import groupby
 
-from plait.training.settings import read_recipe
-from plait.training.start import start_preparation
+from plait.training.api import start_preparation
+from plait.training.recipes import read_recipe
 
 
 def read_rows(model, file, content, *words):

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import plait
 from plait.distributed import job
-from plait.engine.probe import probe
-from plait.kernels import head
+from plait.kernels import lm_head
+from plait.resolve.probe.probe import probe
 from tests.support.live_bytes import LiveBytes
 
 _LARGE = 2**26
@@ -66,11 +66,11 @@ def step_of_one_rank(folder, layout, rows, length):
                 stack.enter_context(hollow)
                 return plan, found
 
-        stack.enter_context(patch("plait.distributed.collectives._exchange", all_say_the_same))
+        stack.enter_context(patch("plait.distributed.sync._exchange", all_say_the_same))
         stack.enter_context(patch("plait.engine.build.fill"))
         # As on a GPU: FSDP's own collectives, and large chunks of logits.
-        stack.enter_context(patch("plait.distributed.gloo.install_fsdp_collectives"))
-        stack.enter_context(patch.dict(head._CHUNK_LOGITS, cpu=head._CHUNK_LOGITS["cuda"]))
+        stack.enter_context(patch("plait.cpu.gloo.install_fsdp_collectives"))
+        stack.enter_context(patch.dict(lm_head._CHUNK_LOGITS, cpu=lm_head._CHUNK_LOGITS["cuda"]))
         engine = Engine(
             folder, layout=layout, optimizer=torch.optim.AdamW, precision="bf16", pretrained=False, device="cpu"
         )

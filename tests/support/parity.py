@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import torch
 
 import plait
-from plait.distributed.collectives import all_gather_call
+from plait.distributed.sync import all_gather_call
 from plait.kernels.fp64 import force_fp64
-from plait.models.tree import get_tensor
-from plait.plan import table as tables
+from plait.models.structure import get_tensor
+from plait.parallel import sharding as tables
 
 TOLERANCES = {"fp32": 1e-5, "fp64": 1e-10}
 DTYPES = {"fp32": torch.float32, "fp64": torch.float64}

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from plait.cli.app import app
-from plait.training.run_folder import RunFolder
+from plait.training.run.folder import RunFolder
 from tests.support.parity import assert_bit_equal
 
 PAIRS = [{"prompt": "the cat" + " sat" * row, "completion": " on the mat." * (1 + row % 3)} for row in range(10)]

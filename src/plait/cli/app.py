@@ -13,18 +13,22 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from plait.allocator import reexec_with_malloc_tunables
-from plait.cli.checking import print_verdict
-from plait.cli.display import Display, console, described, printable, show
-from plait.distributed import slurm, torchrun
+from plait.cli.display import Display, console, described, print_verdict, printable, show
+from plait.cpu.allocator import reexec_with_malloc_tunables
+from plait.distributed import environment
 from plait.errors import INTERRUPTED, PlaitError, Refusal, format_traceback
-from plait.tools.check.start import start_check
-from plait.tools.check.subject import CheckConfig
-from plait.tools.planning.hardware import GPUS, HERE
-from plait.tools.planning.request import PlanRequest
-from plait.training.settings import read_recipe
-from plait.training.start import start_evaluation, start_generation, start_preparation, start_training
-from plait.training.trained import read_trained_recipe
+from plait.tools.check.api import start_check
+from plait.tools.check.config import CheckConfig
+from plait.tools.planner.hardware import GPUS, HERE
+from plait.tools.planner.request import PlanRequest
+from plait.training.api import (
+    read_trained_recipe,
+    start_evaluation,
+    start_generation,
+    start_preparation,
+    start_training,
+)
+from plait.training.recipes import read_recipe
 
 app = typer.Typer(
     add_completion=False,
@@ -196,7 +200,7 @@ def plan(
     with _errors_as_exit_codes():
         request = PlanRequest.of(read_recipe(*_split(words)), ranks, memory, hardware)
         from plait.cli.planning import as_data, as_lines
-        from plait.tools.planning.answer import run_planner
+        from plait.tools.planner.api import run_planner
 
         with redirect_stdout(sys.stderr):  # a user's plan or transform may print
             found = run_planner(request)
@@ -221,7 +225,7 @@ def export(
     For example: plait export runs/first tuned --dtype bf16
     """
     with _errors_as_exit_codes():
-        from plait.training.export import export_run
+        from plait.training.run.export import export_run
 
         export_run(source.expanduser(), destination.expanduser(), dtype, merge)
 
@@ -266,7 +270,7 @@ def convert(config: Annotated[Path, typer.Argument(metavar="CONFIG")]) -> None:
 
 
 def _print(lines: list[str]) -> None:
-    rank = task.rank if (task := slurm.slurm_task()) else int(os.environ.get("RANK", "0"))
+    rank = task.rank if (task := environment.slurm_task()) else int(os.environ.get("RANK", "0"))
     if rank == 0:
         print("\n".join(lines).rstrip("\n"))
 
@@ -300,7 +304,7 @@ def _exit_for(error: BaseException, code: int) -> NoReturn:
 
 
 def _is_a_rank() -> bool:
-    return torchrun.has_rank_variables() or slurm.slurm_task() is not None
+    return environment.has_rank_variables() or environment.slurm_task() is not None
 
 
 def _job() -> ModuleType:

@@ -3,9 +3,9 @@
 import json
 import time
 
+from plait.config.layout import format_bytes
 from plait.data.cache_folder import DAYS_KEPT, CacheEntry, list_entries, token_cache_dir
 from plait.errors import printable
-from plait.layout import format_bytes
 
 
 def listing(as_json: bool) -> list[str]:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from io import StringIO
@@ -16,8 +16,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
-from plait.errors import printable
-from plait.training.observer import Observer
+from plait.errors import PlaitError, RankLost, printable
+from plait.tools.check.verdict import Verdict, as_json_line
+from plait.training.callbacks import Observer
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_AVERAGED = 20
@@ -102,3 +103,24 @@ class Display(Observer):
             show(f"step {step}/{self._steps}  {status}")
         if scores := {name.removeprefix("eval_"): metrics[name] for name in metrics if name.startswith("eval_")}:
             show(f"step {step}/{self._steps}  eval {described(scores)}")
+
+
+def print_verdict(verdict: Verdict, as_json: bool) -> None:
+    """A launcher ends all ranks as soon as one fails, so none leaves before the report is out."""
+    import torch.distributed as dist
+
+    from plait.distributed import job
+    from plait.distributed.sync import all_gather_call
+
+    report = as_json_line(verdict) if as_json else "\n".join(map(printable, str(verdict).splitlines()))
+    if not job.running_ranks():
+        print(report)
+    elif verdict.errors:
+        if dist.get_rank() == 0:
+            print(report, flush=True)
+        with suppress(RankLost):
+            all_gather_call("check", lambda: None)
+    else:  # only a rank that has crashed knows why, and rank 0 may still wait for it
+        if job.should_show_error():
+            print(report, flush=True)
+        job.fail(PlaitError(verdict.first_difference), 1)

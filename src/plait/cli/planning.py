@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from plait.engine.estimate.memory import MemoryEstimate, TensorBytes
+from plait.config.layout import format_bytes, format_layout
 from plait.errors import printable
-from plait.layout import format_bytes, format_layout
-from plait.tools.planning.answer import PlanResult
-from plait.tools.planning.forecast import Forecast
-from plait.tools.planning.search import mesh_key
+from plait.resolve.memory.peak import MemoryEstimate, TensorBytes
+from plait.tools.planner.api import PlanResult
+from plait.tools.planner.forecast import Forecast
+from plait.tools.planner.search import mesh_key
 
 _SHOWN = 5
 _STAGES_SHOWN = 8

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from plait.data.cache_folder import LABEL, make_private, prune, token_cache_dir, try_lock
+from plait.data.file_watcher import are_unchanged
 from plait.data.store import TokenStore, TokenStoreWriter
-from plait.data.watching import are_unchanged
 from plait.errors import Refusal, writing
 
 log = logging.getLogger("plait")

@@ -9,8 +9,8 @@ from functools import cached_property, lru_cache
 from math import isfinite
 from typing import Any, Literal
 
-from plait.data.files.json_text import Number, parse_json
-from plait.data.files.row import SourceRow
+from plait.data.readers.files import SourceRow
+from plait.data.readers.json_values import Number, parse_json
 from plait.errors import Refusal, list_some
 
 RowKind = Literal["examples", "pairs", "prompts"]

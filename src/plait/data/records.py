@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from plait.data.batch import NO_TARGET
-from plait.data.chats.messages import Message, is_taught, make_message, messages_in
-from plait.data.chats.overlap import shared_start
+from plait.data.chats.messages import Message, is_taught, make_message, messages_in, shared_start
 from plait.data.columns import PREFERENCE, PREFERENCE_IDS, RowFields, RowKind, plain_name
 
 

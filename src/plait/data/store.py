@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.watching import FileStamps
+from plait.data.file_watcher import FileStamps
 
 _SUMMARY, _PIECES = "summary.json", ("rows", "notes", "places")
 

@@ -1,15 +1,22 @@
 """Mapping a function over a stream in order: in this process, and on all cores once that proves worth their start."""
 
+import logging
 import os
 import signal
+import struct
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, Generic, NamedTuple, TypeVar
 
-from plait.distributed.host import host_memory
+import zstandard
+
+from plait.distributed.environment import host_memory
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -70,3 +77,56 @@ def _end_with(parent: int) -> None:
 
 def _work(task: Any) -> Any:
     return _function(task)
+
+
+log = logging.getLogger("plait")
+
+_HEAD = struct.Struct("<32sQ")
+"""A task's digest, and the size of its result."""
+
+
+class Unfinished(NamedTuple, Generic[U]):
+    path: Path
+    encode: Callable[[U], bytes]
+    decode: Callable[[bytes], U]
+
+    def results(
+        self, tasks: Iterator[tuple[bytes, T]], work: Callable[[Iterator[T]], Generator[U, None, None]]
+    ) -> Generator[U, None, None]:
+        """Each task comes with its digest. Kept results serve for as long as the tasks are the same as then."""
+        self.path.touch(0o600)
+        with self.path.open("r+b") as file:
+            for digest, task in tasks:
+                if (kept := _next_in(file, digest)) is None:
+                    tasks = chain([(digest, task)], tasks)
+                    break
+                yield self.decode(kept)
+            if file.truncate():
+                log.info("Tokenizing goes on where an earlier start has stopped.")
+            digests: deque[bytes] = deque()
+
+            def noted() -> Iterator[T]:
+                for digest, task in tasks:
+                    digests.append(digest)
+                    yield task
+
+            packer = zstandard.ZstdCompressor(level=1, write_checksum=True)
+            with closing(work(noted())) as results:
+                for result in results:
+                    packed = packer.compress(self.encode(result))
+                    file.write(_HEAD.pack(digests.popleft(), len(packed)) + packed)
+                    file.flush()
+                    yield result
+
+
+def _next_in(file: IO[bytes], digest: bytes) -> bytes | None:
+    """Where there is none, or a kill has torn it, the file's position stays."""
+    start = file.tell()
+    try:
+        kept, size = _HEAD.unpack(file.read(_HEAD.size))
+        if kept == digest and size <= os.fstat(file.fileno()).st_size:
+            return zstandard.decompress(file.read(size))
+    except (struct.error, zstandard.ZstdError):
+        pass
+    file.seek(start)
+    return None

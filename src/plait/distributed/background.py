@@ -8,7 +8,7 @@ from functools import cache
 import torch.distributed as dist
 
 from plait.distributed import job, shutdown
-from plait.distributed.whereabouts import BACKGROUND_THREAD
+from plait.distributed.watchdog import BACKGROUND_THREAD
 from plait.watched import Waits, waits
 
 

@@ -11,15 +11,60 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from types import TracebackType
 from typing import Literal
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
 
-from plait.distributed import aborts, rendezvous, shutdown, slurm, torchrun
-from plait.distributed.collectives import all_gather_call
+from plait.config.layout import Layout
+from plait.distributed import environment, shutdown
+from plait.distributed.sync import all_gather_call
 from plait.distributed.watchdog import HANG_TIMEOUT, End, Watchdog
-from plait.errors import INTERRUPTED, PlaitError, RankLost, Refusal
-from plait.layout import Layout
+from plait.errors import INTERRUPTED, PlaitError, RankLost, Refusal, first_line
+
+# A part of torchrun's store that no earlier start of the same job has written to.
+#
+# torchrun keeps one store through restarts, and doesn't count those for a machine that comes or goes. Ranks would
+# find the addresses of their dead predecessors there.
+
+
+def restart_store(store: dist.Store, rank: int, size: int, deadline: timedelta) -> dist.Store:
+    """Rank 0 names the round. It answers each rank under a word of that rank's own, so no answer can be stale."""
+    word = uuid4().hex
+    if rank:
+        store.set(f"plait/asks/{rank}", word)
+        own = dist.PrefixStore(store.get(f"plait/answers/{word}").decode(), store)
+        own.add("arrived", 1)
+        return own
+    own, until = dist.PrefixStore(f"plait/{word}", store), time.monotonic() + deadline.total_seconds()
+    while own.add("arrived", 0) < size - 1:
+        if time.monotonic() > until:
+            raise dist.DistStoreError("Not all of the job's ranks have started.")
+        for asked in store.multi_get([f"plait/asks/{other}" for other in range(1, size)]):
+            store.set(f"plait/answers/{asked.decode()}", f"plait/{word}")
+        time.sleep(0.02)
+    return own
+
+
+def torchrun_rendezvous(deadline: timedelta) -> tuple[dist.Store, int, int]:
+    """The store, this process's rank, and the job's size."""
+    shared, rank, size = next(dist.rendezvous("env://", timeout=deadline))
+    return restart_store(shared, rank, size, deadline), rank, size
+
+
+def srun_rendezvous(task: environment.SlurmTask, deadline: timedelta) -> tuple[dist.Store, int, int]:
+    try:
+        shared = dist.TCPStore(task.host, task.port, task.size, task.hosts_the_store, deadline)
+    except dist.DistError as error:
+        if task.hosts_the_store and "EADDRINUSE" in str(error):
+            raise PlaitError(f"Port {task.port} of {task.host} is in use. Name a free one in MASTER_PORT.") from error
+        raise RankLost(
+            f"srun's {task.size} tasks haven't all met at {task.host}:{task.port}: {first_line(error)} Every task must "
+            "run plait. If the others know the first node by another name, set MASTER_ADDR."
+        ) from error
+    os.environ.update(LOCAL_RANK=str(task.local_rank), LOCAL_WORLD_SIZE=str(task.local_size))  # as other launchers do
+    return dist.PrefixStore(f"plait/{task.step}", shared), task.rank, task.size
+
 
 log = logging.getLogger("plait")
 
@@ -57,9 +102,9 @@ class Job:
 
 def running_ranks() -> int | None:
     """The size of the job that this process belongs to; `None` if it was started alone."""
-    if torchrun.has_rank_variables():
+    if environment.has_rank_variables():
         return int(os.environ["WORLD_SIZE"])
-    if task := slurm.slurm_task():
+    if task := environment.slurm_task():
         return task.size
     if dist.is_initialized() and dist.get_world_size() > 1:
         return dist.get_world_size()
@@ -75,11 +120,11 @@ def fit_layout_to_job(layout: Layout, device: str | None) -> Layout:
 def local_ranks() -> int:
     if "LOCAL_WORLD_SIZE" in os.environ:
         return int(os.environ["LOCAL_WORLD_SIZE"])
-    return task.local_size if (task := slurm.slurm_task()) else 1
+    return task.local_size if (task := environment.slurm_task()) else 1
 
 
 def local_rank() -> int:
-    return task.local_rank if (task := slurm.slurm_task()) else int(os.environ.get("LOCAL_RANK", "0"))
+    return task.local_rank if (task := environment.slurm_task()) else int(os.environ.get("LOCAL_RANK", "0"))
 
 
 def pick_device(wanted: str | None, ranks: int) -> DeviceType:
@@ -89,7 +134,7 @@ def pick_device(wanted: str | None, ranks: int) -> DeviceType:
     gpus = torch.cuda.device_count()
     if wanted == "cpu" or (wanted is None and not gpus):
         return "cpu"
-    if gpus < ranks and not slurm.slurm_hides_gpus(gpus):
+    if gpus < ranks and not environment.slurm_hides_gpus(gpus):
         fewer = (
             f"Make the layout's axes multiply to {gpus}, as layout.data={gpus} alone does, or set" if gpus else "Set"
         )
@@ -155,14 +200,14 @@ def join(device: str | None = None, hang_timeout: float = HANG_TIMEOUT) -> Job:
 
 
 def _join_the_launchers(device: str | None, hang_timeout: float) -> None:
-    if task := slurm.slurm_task():
+    if task := environment.slurm_task():
         if task.rank == 0 and device != "cpu" and (gpus := torch.cuda.device_count()) > task.local_size:
             log.warning("Each task uses one GPU. For all %d of a node, give srun --ntasks-per-node=%d.", gpus, gpus)
-        store, rank, size = rendezvous.srun_rendezvous(task, collective_timeout())
+        store, rank, size = srun_rendezvous(task, collective_timeout())
         if "OMP_NUM_THREADS" not in os.environ:  # not every cluster binds a task to its cores
             torch.set_num_threads(min(torch.get_num_threads(), int(os.environ.get("SLURM_CPUS_PER_TASK", "1"))))
     else:
-        store, rank, size = rendezvous.torchrun_rendezvous(collective_timeout())
+        store, rank, size = torchrun_rendezvous(collective_timeout())
     _connection.has_launcher = True
     _connection.store = store if size > 1 else None
     try:
@@ -203,7 +248,7 @@ def fail(error: BaseException, code: int, waits_for_a_save: bool = True) -> None
     """Once `error` has been shown, end this rank of torchrun's or srun's, and with it the job. Otherwise it returns."""
     store, watchdog = _connection.store, _connection.watchdog
     if watchdog is None and (running_ranks() or 1) > 1:
-        slurm.cancel_slurm_step()  # the others wait for it to join, and have no watchdog yet
+        environment.cancel_slurm_step()  # the others wait for it to join, and have no watchdog yet
     elif watchdog and store is not None and _connection.has_launcher:
         watchdog.has_failed = True
         with suppress(KeyboardInterrupt):
@@ -217,7 +262,7 @@ def abort_collectives() -> None:
     """Have every rank's watchdog free its rank from the model's collectives."""
     if (store := _connection.store) is not None:
         with suppress(RuntimeError):  # its machine has gone
-            aborts.abortable_groups.ask_to_abort(store)
+            shutdown.abortable_groups.ask_to_abort(store)
 
 
 def peer_failure() -> PlaitError | None:
@@ -262,7 +307,7 @@ def _end_alone(error: PlaitError | None) -> None:
 
 def request_restart_unless_signalled(was_signalled: bool) -> None:
     """If only some machines were told to stop, torchrun should go on without them. It restarts only ranks that fail."""
-    if torchrun.torchrun_may_restart():
+    if environment.torchrun_may_restart():
         machine = os.environ["GROUP_RANK"]
         if (machine, True) not in all_gather_call("train", lambda: (machine, was_signalled)):
             raise RankLost("Another machine was told to stop. The run is saved, and torchrun may restart it.")

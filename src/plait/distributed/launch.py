@@ -21,10 +21,10 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from plait.allocator import malloc_tunables
-from plait.distributed import background, host, job, shutdown
+from plait.cpu.allocator import malloc_tunables
+from plait.distributed import background, environment, job, shutdown
 from plait.distributed.caller import CallbackRequest, LauncherCallback
-from plait.distributed.collectives import picklable_error, run_on_rank0
+from plait.distributed.sync import picklable_error, run_on_rank0
 from plait.distributed.watchdog import HANG_TIMEOUT
 from plait.errors import PlaitError, RankLost, Refusal
 
@@ -69,7 +69,7 @@ def launch(
             "Make that object inside the function."
         ) from error
     device = job.pick_device(device, ranks)
-    host.check_local_ranks(ranks)
+    environment.check_local_ranks(ranks)
     with tempfile.TemporaryDirectory(prefix="plait-") as folder:
         order = _Order(call, ranks, device, hang_timeout, f"{folder}/store", dict(os.environ))
         with _started(order) as processes:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from plait import compat
-from plait.distributed import host
+from plait.distributed import environment
 from plait.distributed.job import local_ranks
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
@@ -27,13 +27,13 @@ def use_expandable_segments() -> None:
 def capacity(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return host.host_memory(local_ranks()).total // local_ranks()
+    return environment.host_memory(local_ranks()).total // local_ranks()
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return host.host_memory(local_ranks()).available // local_ranks()
+    return environment.host_memory(local_ranks()).available // local_ranks()
 
 
 def allocated(device: torch.device) -> int:

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from plait.distributed import aborts
-from plait.distributed.group import DistGroup, Group, get_subgroup
+from plait.config.layout import Layout
+from plait.distributed import shutdown
+from plait.distributed.comm import DistGroup, Group, get_subgroup
 from plait.distributed.job import Job
-from plait.layout import Layout
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class Mesh:
 
 def reset_groups() -> None:
     """On all ranks, after a failure: later engines get groups that aren't aborted, and hold no stale message."""
-    aborts.reset_abortable_groups()
+    shutdown.reset_abortable_groups()
     get_subgroup.cache_clear()
     _grid.cache_clear()
 

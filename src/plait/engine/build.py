@@ -11,20 +11,14 @@ import torch
 from torch import nn
 
 from plait import compat
+from plait.config.layout import Layout
 from plait.data.batch import InputLimits
-from plait.data.feed import MicroBatcher, TokenMicroBatcher
-from plait.data.packing import Packing
-from plait.data.plain import SequentialMicroBatcher
-from plait.distributed.collectives import run_on_rank0
-from plait.distributed.links import P2P
+from plait.data.packing import MicroBatcher, Packing, TokenMicroBatcher
+from plait.data.sequential import SequentialMicroBatcher
 from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
-from plait.engine.causal_root import CausalLMWithLoss
-from plait.engine.choose import should_compile
-from plait.engine.probe import ProbeResult, probe, record_fast_paths
-from plait.engine.root import ModelWithLoss
-from plait.engine.tensors import allocate, load_weights
-from plait.engine.trial import ExecutionConfig
+from plait.distributed.sync import run_on_rank0
+from plait.engine.weights import allocate, load_weights
 from plait.errors import Refusal, list_some
 from plait.kernels import flash
 from plait.kernels.attention import VARLEN_ATTENTION
@@ -32,13 +26,12 @@ from plait.kernels.experts import unbind_expert_weights
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.override import intercept
 from plait.kernels.uploads import avoid_scalar_uploads
-from plait.layout import Layout
+from plait.models.lora_layers import get_trainable_tokens
+from plait.models.moe import find_routers, has_balancing_loss
 from plait.models.positions import rotary_threshold
 from plait.models.roles import expert_weights
-from plait.models.routers import find_routers, has_balancing_loss
 from plait.models.source import WeightLoader, refuse_gradient_hooks
-from plait.models.token_rows import get_trainable_tokens
-from plait.models.tree import (
+from plait.models.structure import (
     count_parameters,
     find_blocks,
     find_layers,
@@ -48,20 +41,22 @@ from plait.models.tree import (
     vocabulary_size,
 )
 from plait.parallel.compile import compile_blocks
-from plait.parallel.copies import ReplicaSync
-from plait.parallel.data import DataParallel
+from plait.parallel.fsdp import DataParallel
 from plait.parallel.fuse import check_fusions, fuse_modules
-from plait.parallel.multiplication import enable_onednn
-from plait.parallel.pipeline.cuts import split_point_indices
-from plait.parallel.pipeline.deferral import WeightGradStore
-from plait.parallel.pipeline.staging import StagePartition, keep_own_stages
+from plait.parallel.linear import WeightGradStore, enable_onednn
+from plait.parallel.model import CausalLMWithLoss, ModelWithLoss
+from plait.parallel.parallelize import Outline, split_model
+from plait.parallel.pipeline.p2p import P2P
+from plait.parallel.pipeline.partition import split_point_indices
+from plait.parallel.pipeline.stage import StagePartition, keep_own_stages
 from plait.parallel.recompute import checkpoint_modules
 from plait.parallel.replace import replace_modules
-from plait.parallel.split import Outline, split_model
-from plait.parallel.tensor.cutter import Sharder
-from plait.parallel.tensor.resolve import check_pairing, resolve_splits
+from plait.parallel.sharding import ParamSpec, ReplicaSync, ShardingTable, whole_entry
+from plait.parallel.tensor.sharder import Sharder, check_pairing, resolve_splits
 from plait.plan.plan import Plan, edits, recomputed, replacements, set_tp_regions, split_points
-from plait.plan.table import ParamSpec, ShardingTable, whole_entry
+from plait.resolve.auto_layout import should_compile
+from plait.resolve.probe.probe import ProbeResult, probe, record_fast_paths
+from plait.resolve.probe.runner import ExecutionConfig
 
 log = logging.getLogger("plait")
 

@@ -14,15 +14,40 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from plait.allocator import release_large_blocks
-from plait.distributed import job, memory, threads
+from plait.config.layout import Layout, parse_bytes
+from plait.config.lora import Lora
+from plait.cpu import threads
+from plait.cpu.allocator import release_large_blocks
+from plait.distributed import job, memory
 from plait.distributed.background import BackgroundTask
-from plait.distributed.collectives import all_gather_call, run_on_all, run_on_rank0
 from plait.distributed.mesh import Mesh
-from plait.engine.base import BaseWeights
+from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0
 from plait.engine.build import build
-from plait.engine.checkpoint.keeper import Checkpointer
-from plait.engine.choose import (
+from plait.engine.checkpoint.checkpointer import Checkpointer
+from plait.engine.export.exporter import export_engine
+from plait.engine.export.metadata import ExportMetadata, reason_to_merge
+from plait.engine.export.writers import ExportTarget
+from plait.engine.generation.generator import Generator
+from plait.engine.loss import (
+    LossAccumulator,
+    LossFunction,
+    Result,
+    ScoreCollector,
+    ScoreFunction,
+    Totals,
+    add_up,
+    in_order,
+)
+from plait.engine.optim import Gradients, MasterOptimizer, OptimizerFactory, SchedulerFactory, UserParamGuard
+from plait.engine.step import SplitBatch, StepRunner, refuse_if_nested
+from plait.engine.weights import BaseWeights, gather
+from plait.errors import Refusal
+from plait.models.classifier import SCORE, score_head
+from plait.models.lora_layers import get_lora_adapter, get_trainable_tokens
+from plait.models.source import make_model_ref
+from plait.parallel.recompute import disable_hf_checkpointing
+from plait.plan.plan import Plan
+from plait.resolve.auto_layout import (
     PRECISIONS,
     choose_layout,
     choose_precision,
@@ -30,33 +55,13 @@ from plait.engine.choose import (
     offload_headroom,
     warn_if_too_large,
 )
-from plait.engine.estimate.anatomy import ModelStats
-from plait.engine.estimate.demand import Workload
-from plait.engine.estimate.state import releases_freed_memory
-from plait.engine.export.carrying import reason_to_merge
-from plait.engine.export.description import ExportMetadata
-from plait.engine.export.from_engine import export_engine
-from plait.engine.export.writer import ExportTarget
-from plait.engine.generation.generator import Generator
-from plait.engine.generation.probe import probe_decoding
-from plait.engine.marks import init_token_rows, log_trainable_tokens
-from plait.engine.originals import UserParamGuard
-from plait.engine.passes import SplitBatch, StepRunner, refuse_if_nested
-from plait.engine.prepare import freeze_parameters, make_plan, open_source, refuse_unsupported_config
-from plait.engine.probe import ProbeResult
-from plait.engine.readers import LossAccumulator, LossFunction, ScoreCollector, ScoreFunction, Totals, add_up, in_order
-from plait.engine.results import Result
-from plait.engine.tensors import gather
-from plait.engine.update import Gradients, MasterOptimizer, OptimizerFactory, SchedulerFactory
-from plait.errors import Refusal
-from plait.layout import Layout, parse_bytes
-from plait.lora import Lora
-from plait.models.classifier import SCORE, score_head
-from plait.models.low_rank import get_lora_adapter
-from plait.models.source import make_model_ref
-from plait.models.token_rows import get_trainable_tokens
-from plait.parallel.recompute import disable_hf_checkpointing
-from plait.plan.plan import Plan
+from plait.resolve.memory.peak import releases_freed_memory
+from plait.resolve.memory.stats import ModelStats
+from plait.resolve.memory.workload import Workload
+from plait.resolve.probe.generation import probe_decoding
+from plait.resolve.probe.probe import ProbeResult
+from plait.resolve.resolve import freeze_parameters, make_plan, open_source, refuse_unsupported_config
+from plait.resolve.trainable_tokens import init_token_rows, log_trainable_tokens
 from plait.watched import engine_call
 
 log = logging.getLogger("plait")

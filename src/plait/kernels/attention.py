@@ -8,19 +8,22 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, groupby
 from typing import Any
 
 import torch
 from torch import nn
+from torch.backends import cuda
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from plait.kernels import flash, paths
-from plait.kernels.dropout import causal_attention
-from plait.kernels.paths import FastPath
+from plait import compat, fast_paths
+from plait.cpu.dropout import causal_attention
+from plait.fast_paths import FastPath
+from plait.kernels import flash
+from plait.self_test import passes_self_test
 
 VARLEN_ATTENTION = "plait_by_row"
 _OVERLAID = "the model lays a rule of its own over the causal mask"
@@ -47,7 +50,7 @@ class VarlenMask:
         self.local_size = local_size
         self.rows: flash.CuSeqlens | None = None
         """For the kernel that takes all rows at once, where it runs."""
-        is_plain = paths.applies(FastPath.FLASH_ATTENTION, _OVERLAID if self._is_overlaid else None)
+        is_plain = fast_paths.applies(FastPath.FLASH_ATTENTION, _OVERLAID if self._is_overlaid else None)
         if is_plain and flash.runs_on(options["device"], options.get("dtype", torch.float32)):
             self.rows = flash.CuSeqlens.of([*chain.from_iterable(self._lanes)], options["device"])
 
@@ -107,7 +110,7 @@ def varlen_attention(
 def _attend_in_turn(
     module: nn.Module, states_THD: list[torch.Tensor], masks: VarlenMask, options: dict[str, Any], objection: str | None
 ) -> torch.Tensor:
-    paths.applies(FastPath.FLASH_ATTENTION, objection)  # noted here, where no compiler follows
+    fast_paths.applies(FastPath.FLASH_ATTENTION, objection)  # noted here, where no compiler follows
     sizes = [count * length for count, length, _ in masks.runs]
     outputs = []
     for (count, length, mask), *run in zip(masks.runs, *(states.split(sizes) for states in states_THD), strict=True):
@@ -149,3 +152,64 @@ def _attend(
 
 AttentionInterface.register(VARLEN_ATTENTION, varlen_attention)
 AttentionMaskInterface.register(VARLEN_ATTENTION, VarlenMask)
+
+
+@contextmanager
+def disable_cudnn_sdpa() -> Iterator[None]:
+    """On Hopper and later SDPA prefers cuDNN, which builds a plan for each new shape. The other back ends need none.
+
+    The switch holds for all threads, so a replay in backward takes the back end that forward took.
+    """
+    was_enabled = cuda.cudnn_sdp_enabled()
+    if cuda.math_sdp_enabled():  # a caller who has turned that off might be left with no back end
+        cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
+def assume_padding(has_padding: bool) -> Iterator[None]:
+    """Tell transformers' masks for SDPA whether any row is padded, which they would wait for the GPU to find out."""
+    stock = AttentionMaskInterface()["sdpa"]
+    known: dict[str, Any] = {"allow_is_causal_skip": False} if has_padding else {"attention_mask": None}
+    AttentionMaskInterface.register("sdpa", lambda *args, **options: stock(*args, **options | known))
+    try:
+        yield
+    finally:
+        AttentionMaskInterface.register("sdpa", stock)
+
+
+# Numbering packed rows for transformers' masks, without waiting for the GPU.
+#
+# The stock code reads the numbers back to see whether every lane is one row. That would stop the host at each
+# micro-batch, and with it the gathers that run ahead. Only SDPA has a use for the answer.
+
+
+@contextmanager
+def sync_free_masks(attention: str, device: torch.device) -> Iterator[None]:
+    is_fit = attention != "sdpa" and device.type == "cuda" and fast_paths.is_allowed(FastPath.MASKS_WITHOUT_SYNC)
+    if not (is_fit and _sequence_ids_pass_self_test(device)):
+        yield
+        return
+    stock = compat.swap_packed_sequence_finder(_row_numbers)
+    try:
+        yield
+    finally:
+        compat.swap_packed_sequence_finder(stock)
+
+
+def _row_numbers(position_ids: torch.Tensor) -> torch.Tensor:
+    fast_paths.record_run(FastPath.MASKS_WITHOUT_SYNC)
+    return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
+
+
+@cache
+def _sequence_ids_pass_self_test(device: torch.device) -> bool:
+    def trial() -> bool:
+        positions = torch.tensor([[0, 1, 2, 0, 0, 1], [0, 1, 2, 3, 4, 5]], device=device)
+        compat.swap_packed_sequence_finder(stock := compat.swap_packed_sequence_finder(_row_numbers))
+        return torch.equal(_row_numbers(positions), stock(positions))
+
+    return passes_self_test(FastPath.MASKS_WITHOUT_SYNC, trial, device)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from plait import compat
-from plait.kernels import keeping, paths
-from plait.kernels.check import is_close, passes_self_test
-from plait.kernels.paths import FastPath
+from plait import compat, fast_paths
+from plait.fast_paths import FastPath
+from plait.kernels import selective_checkpoint
+from plait.self_test import is_close, passes_self_test
 
 CUDNN_MULTIPLE = 256
 """cuDNN builds a kernel for each new shape, so it gets only round lengths, which come again."""
@@ -41,7 +41,7 @@ class CuSeqlens(NamedTuple):
 
 def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
     is_fit = device.type == "cuda" and dtype.itemsize == 2
-    return is_fit and paths.is_allowed(FastPath.FLASH_ATTENTION) and _flash_agrees(device, dtype)
+    return is_fit and fast_paths.is_allowed(FastPath.FLASH_ATTENTION) and _flash_agrees(device, dtype)
 
 
 def can_save_output(device: torch.device, dtype: torch.dtype) -> bool:
@@ -86,14 +86,18 @@ def _forward(
 
     def compute() -> Any:
         states = [each.contiguous() for each in (query, key, value)]
-        paths.record_run(FastPath.CUDNN_ATTENTION if for_cudnn else FastPath.FLASH_ATTENTION)
+        fast_paths.record_run(FastPath.CUDNN_ATTENTION if for_cudnn else FastPath.FLASH_ATTENTION)
         if not for_cudnn:
             return compat.flash_forward(states, bounds, longest, scale, window, dropout)
         return *_cudnn_forward(states, longest, scale), query.new_empty(2, dtype=torch.uint64)
 
-    is_dear = keeping.is_active() and paths.applies(FastPath.KEPT_ATTENTION, _against_keeping(longest, window, dropout))
+    is_dear = selective_checkpoint.is_active() and fast_paths.applies(
+        FastPath.KEPT_ATTENTION, _against_keeping(longest, window, dropout)
+    )
     results: Any = (
-        keeping.save_or_reuse(compute) if is_dear and paths.is_allowed(FastPath.KEPT_ATTENTION) else compute()
+        selective_checkpoint.save_or_reuse(compute)
+        if is_dear and fast_paths.is_allowed(FastPath.KEPT_ATTENTION)
+        else compute()
     )
     return results
 
@@ -148,8 +152,8 @@ def _survey(query: Tensor, host_bounds: Tensor, window: int | None, dropout: flo
     longest = max(2, int(host_bounds.diff().max()))  # flash attention takes single tokens for decoding
     is_even = longest % CUDNN_MULTIPLE == 0 and longest * (len(host_bounds) - 1) == len(query)
     path = FastPath.CUDNN_ATTENTION
-    suits = paths.applies(path, _against_cudnn(query, longest if is_even else None, window, dropout))
-    return longest, suits and paths.is_allowed(path) and _cudnn_agrees(query.device, query.dtype, query.shape[-1])
+    suits = fast_paths.applies(path, _against_cudnn(query, longest if is_even else None, window, dropout))
+    return longest, suits and fast_paths.is_allowed(path) and _cudnn_agrees(query.device, query.dtype, query.shape[-1])
 
 
 def _against_cudnn(query: Tensor, length: int | None, window: int | None, dropout: float) -> str | None:
@@ -248,7 +252,9 @@ def _keeping_agrees(device: torch.device, dtype: torch.dtype) -> bool:
             return attend([query + attend([query, *others], rows, 0.2, None, 0.0), *others], rows, 0.2, None, 0.0)
 
         plain = twice(*(each.requires_grad_() for each in states))
-        recomputed = checkpoint(twice, *states, use_reentrant=False, context_fn=keeping.checkpoint_contexts)
+        recomputed = checkpoint(
+            twice, *states, use_reentrant=False, context_fn=selective_checkpoint.checkpoint_contexts
+        )
         return _are_near(*(torch.autograd.grad(output, states, slopes) for output in (recomputed, plain)))
 
     return passes_self_test(FastPath.KEPT_ATTENTION, trial, device)

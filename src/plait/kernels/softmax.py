@@ -5,15 +5,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from plait.kernels import paths
-from plait.kernels.check import is_close, passes_self_test
-from plait.kernels.paths import FastPath
+from plait import fast_paths
+from plait.fast_paths import FastPath
+from plait.self_test import is_close, passes_self_test
 
 
 def is_supported(logits: Tensor) -> bool:
     path = FastPath.FUSED_LOSS
-    is_fit = logits.is_cuda and paths.applies(path, None if logits.itemsize == 2 else "the logits are in fp32")
-    return is_fit and paths.is_allowed(path) and _agrees(logits.device, logits.dtype, logits.shape[1])
+    is_fit = logits.is_cuda and fast_paths.applies(path, None if logits.itemsize == 2 else "the logits are in fp32")
+    return is_fit and fast_paths.is_allowed(path) and _agrees(logits.device, logits.dtype, logits.shape[1])
 
 
 def score(
@@ -22,7 +22,7 @@ def score(
     """Each target's log-probability, each entropy and, given the slopes of either, those of the logits."""
     from plait.kernels.softmax_kernel import score_rows  # only torch's GPU builds bring Triton
 
-    paths.record_run(FastPath.FUSED_LOSS)
+    fast_paths.record_run(FastPath.FUSED_LOSS)
     rows, size = logits.shape
     picked, entropies = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
     slopes = logits.new_empty(0 if of_picked is None and of_entropy is None else logits.shape)

@@ -14,14 +14,20 @@ import torch
 from torch import nn
 
 from plait import seeds
+from plait.config.lora import ALL_LINEAR, Lora
 from plait.errors import Refusal, first_line, list_some, nearest
-from plait.lora import ALL_LINEAR, Lora
 from plait.models import linear
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.hub import has_file
-from plait.models.low_rank import LORA_WEIGHTS, LoraAdapter
-from plait.models.token_rows import TOKEN_ROWS, TrainableTokens, is_replaceable, token_tables
-from plait.models.tree import get_tensor, head_name, meta_copy, tensors_with_names
+from plait.models.lora_layers import (
+    LORA_WEIGHTS,
+    TOKEN_ROWS,
+    LoraAdapter,
+    TrainableTokens,
+    is_replaceable,
+    token_tables,
+)
+from plait.models.structure import get_tensor, head_name, meta_copy, tensors_with_names
 from plait.names import enclosing, leaf, matches, parent
 
 log = logging.getLogger("plait")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait.models.twin import silence_transformers
+from plait.models.tiny import silence_transformers
 
 
 def position_limit(model: Any, twin: Any | None) -> int | None:

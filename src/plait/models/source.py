@@ -4,7 +4,9 @@ import copy
 import logging
 import os
 import re
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import mode
@@ -15,17 +17,14 @@ from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from plait import compat
+from plait.config.lora import Lora
 from plait.errors import Refusal, first_line, list_some
-from plait.lora import Lora
 from plait.models.adapters import Adapters
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.config import fetch_tokenizer, open_config, open_tokenizer
-from plait.models.fresh import init_tensors
 from plait.models.hub import commit_of, fetch, is_commit
-from plait.models.precision import kept_in_fp32
-from plait.models.pretrained import PretrainedWeights
-from plait.models.sequential import as_distinct_layers
-from plait.models.tree import (
+from plait.models.init import init_tensors
+from plait.models.structure import (
     get_tensor,
     head_name,
     map_tensors,
@@ -36,8 +35,81 @@ from plait.models.tree import (
     vocabulary_size,
     wrap_like,
 )
-from plait.models.weight_files import find_weight_files, release_files, weights_digest
+from plait.models.tiny import make_tiny_model, random_tokens, silence_transformers
+from plait.models.weights import PretrainedWeights, find_weight_files, release_files, weights_digest
 from plait.names import parent
+
+
+def kept_in_fp32(model: nn.Module | None, dtype: torch.dtype) -> frozenset[str]:
+    """By name, as `from_pretrained` has them: those that the class lists, and those that it builds in fp32."""
+    if dtype.itemsize >= 4 or not isinstance(model, PreTrainedModel):
+        return frozenset()
+    is_listed, built = compat.listed_for_fp32(model, dtype), _built_in_fp32(model, dtype)
+    unlisted = {name for name, _ in model.named_parameters() if name in built and not is_listed(name)}
+    if unlisted and _fails_as_built(model, dtype):
+        built -= unlisted
+    return frozenset(
+        name
+        for tensor, names in tensors_with_names(model).items()
+        if tensor.is_floating_point() and (names[0] in built or is_listed(names[0]))
+        for name in names
+    )
+
+
+def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    with (
+        suppress(Exception),
+        silence_transformers(),
+        torch.device("meta"),
+    ):  # a user's own subclass may take other arguments
+        narrow = compat.construct(type(model), copy.deepcopy(model.config), dtype)
+        return {name for name, tensor in narrow.state_dict().items() if tensor.dtype == torch.float32}
+    return set()
+
+
+def _fails_as_built(model: Any, dtype: torch.dtype) -> bool:
+    """Old models, such as XLNet and Reformer, build parameters in fp32 by oversight, and can't run with them so."""
+    if (twin := make_tiny_model(model)) is None:
+        return False
+    is_listed, built = compat.listed_for_fp32(twin, dtype), _built_in_fp32(twin, dtype)
+    for name, parameter in twin.named_parameters():
+        if parameter.is_floating_point() and not (name in built or is_listed(name)):
+            parameter.data = parameter.data.to(dtype)
+    with suppress(RuntimeError), silence_transformers(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        twin(input_ids=random_tokens(twin, (1, 8)), use_cache=False)
+        return False
+    return True
+
+
+def as_distinct_layers(model: nn.Sequential) -> nn.Sequential:
+    """A layer that is used twice becomes two with tied tensors, which may lie on different stages."""
+    _refuse_unless_plain(model)
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if name and "." not in name:
+            tied = {id(tensor): tensor for _, tensor in named_tensors(layer)}
+            layers[name] = copy.deepcopy(layer, tied) if layer in layers.values() else layer
+    return nn.Sequential(layers)
+
+
+def _refuse_unless_plain(model: nn.Sequential) -> None:
+    has_tensors = any("." not in name for name, _ in named_tensors(model))
+    if type(model).forward is not nn.Sequential.forward or compat.has_hooks(model) or has_tensors:
+        raise Refusal(
+            f"The {type(model).__name__} has a forward, hooks or tensors of its own, beside its layers. "
+            "Move those into a layer."
+        )
+    if not any(parameter.numel() for parameter in model.parameters()):
+        raise Refusal("The nn.Sequential has no parameters. Give it layers whose sizes are known, not lazy ones.")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise Refusal(f"Layer {name} has sparse gradients, which ranks can't add up. Build it with sparse=False.")
+        if compat.is_batch_norm(module):
+            raise Refusal(
+                f"Layer {name} is a {type(module).__name__}, whose numbers depend on how a batch is split. "
+                "Use nn.GroupNorm or nn.LayerNorm."
+            )
+
 
 log = logging.getLogger("plait")
 

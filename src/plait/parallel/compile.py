@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait import compat
+from plait import compat, fast_paths
+from plait.config.layout import Layout
 from plait.errors import first_line
-from plait.kernels import paths
-from plait.kernels.check import isolated, passes_self_test
-from plait.kernels.paths import FastPath
-from plait.layout import Layout
-from plait.models.routers import has_balancing_loss
-from plait.models.tree import count_parameters, find_blocks
+from plait.fast_paths import FastPath
+from plait.models.moe import has_balancing_loss
+from plait.models.structure import count_parameters, find_blocks
+from plait.self_test import isolated, passes_self_test
 
 log = logging.getLogger("plait")
 
@@ -54,7 +53,7 @@ def count_block_parameters(model: Any) -> int:
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     """Wraps `forward` itself, inside FSDP's hooks. Passes without gradients run the stock code."""
     if switch := compat.compiler_switch():
-        paths.applies(FastPath.COMPILE, f"{switch} switches it off")
+        fast_paths.applies(FastPath.COMPILE, f"{switch} switches it off")
         return
     verdict = _SharedStatus()
     for block in blocks:
@@ -82,19 +81,21 @@ class _Compiled:
         objection = None if hidden.shape[:-1].numel() >= _MIN_TOKENS else _TOO_SHORT
         if (
             torch.is_grad_enabled()
-            and paths.applies(FastPath.COMPILE, objection)
-            and paths.is_allowed(FastPath.COMPILE)
+            and fast_paths.applies(FastPath.COMPILE, objection)
+            and fast_paths.is_allowed(FastPath.COMPILE)
         ):
             if self._agrees is None:
                 self._agrees = not self._verdict.has_failed and self._try((args, kwargs), hidden)
             try:
                 if self._agrees:
                     output = self._run_fast(*args, **kwargs)
-                    paths.record_run(FastPath.COMPILE)
+                    fast_paths.record_run(FastPath.COMPILE)
                     return output
             except compat.compile_errors() as error:  # on inputs of a new kind
                 log.warning("torch.compile is off for a block: %s", first_line(error))
-                paths.record_failure(FastPath.COMPILE, f"it has failed for a block: {first_line(error).rstrip('.')}")
+                fast_paths.record_failure(
+                    FastPath.COMPILE, f"it has failed for a block: {first_line(error).rstrip('.')}"
+                )
                 self._agrees = False
         return self._stock(*args, **kwargs)
 

@@ -11,13 +11,12 @@ from torch import nn
 from plait.errors import Refusal
 from plait.kernels.fp64 import force_fp64
 from plait.models import linear
-from plait.models.tree import get_tensor
+from plait.models.structure import get_tensor
 from plait.names import parent
-from plait.parallel.multiplication import linear_forward
-from plait.plan.edits import Edits, Fuse, Recompute
+from plait.parallel.linear import linear_forward
+from plait.parallel.sharding import ParamSpec, ShardingTable, extents
+from plait.plan.edits import Edits, Fuse, Recompute, Split
 from plait.plan.plan import of_kind
-from plait.plan.split import Split
-from plait.plan.table import ParamSpec, ShardingTable, extents
 
 
 def check_fusions(edits: Edits, modules: Mapping[str, nn.Module]) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from plait import compat
-from plait.kernels import keeping
+from plait.kernels import selective_checkpoint
 from plait.kernels.fp64 import force_fp64
 
 
@@ -34,7 +34,7 @@ def checkpoint_modules(
 def _recomputed(
     forward: Callable[..., Any], dtype: torch.dtype, is_probed: bool, keeps_dear: bool
 ) -> Callable[..., Any]:
-    contexts = keeping.checkpoint_contexts if keeps_dear else noop_context_fn
+    contexts = selective_checkpoint.checkpoint_contexts if keeps_dear else noop_context_fn
 
     def replayable(kwargs: dict[str, Any], *args: Any) -> Any:
         with force_fp64(dtype):

@@ -7,7 +7,7 @@ from torch import nn
 
 from plait import seeds
 from plait.errors import Refusal
-from plait.models.tree import named_tensors, set_tensor
+from plait.models.structure import named_tensors, set_tensor
 from plait.plan.edits import Factory
 
 

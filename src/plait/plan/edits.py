@@ -1,11 +1,91 @@
-"""What a plan can say about one module."""
+"""How one dimension of a tensor is dealt out over ranks. It speaks in counts, so it fits the twin too."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from math import gcd
 
 from torch import nn
 
-from plait.plan.split import Split
+from plait.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Split:
+    """The dimension is a row of parts, each a row of equal units. A rank gets a run of units from each part."""
+
+    tensor: str
+    dim: int
+    parts: int = 1
+    interleaved: bool = False
+    heads: tuple[int, ...] = ()
+    """The units in each part. Without them, a unit is one number, or one of each part if those are interleaved."""
+    queries: int = 0
+    """The heads that are dealt out. A part with fewer gives a rank those that its queries use."""
+
+    def __str__(self) -> str:
+        words = [self.tensor, f"dim={self.dim}"]
+        if self.heads:
+            words.append(f"heads={self.heads if self.heads[1:] else self.heads[0]}")
+            words += [f"queries={self.queries}"] * (self.queries != max(self.heads))
+        else:
+            words += [f"parts={self.parts}"] * (self.parts > 1) + ["interleaved"] * self.interleaved
+        return f"split({', '.join(words)})"
+
+    def deal(self, size: int, ranks: int) -> "Partition":
+        pieces = sum(self.heads) or self.parts
+        if size % pieces:
+            raise Refusal(f"dimension {self.dim} has {size} numbers, which don't make {pieces} equal pieces")
+        counts = self.heads or (size // self.parts,) * (1 if self.interleaved else self.parts)
+        return Partition(counts, self.queries or counts[0], size // sum(counts), ranks)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A split of a known size over a known number of ranks."""
+
+    counts: tuple[int, ...]
+    queries: int
+    unit: int
+    ranks: int
+
+    @property
+    def has_spares(self) -> bool:
+        """Ranks that outnumber the units hold a copy of the last, since no model runs without heads."""
+        return self.ranks > self.queries
+
+    def is_spare(self, rank: int) -> bool:
+        return rank >= self.queries
+
+    def queries_of(self, rank: int) -> range:
+        if self.has_spares:
+            return range(min(rank, self.queries - 1), min(rank + 1, self.queries))
+        return range(self.queries * rank // self.ranks, self.queries * (rank + 1) // self.ranks)
+
+    def spans(self, rank: int) -> list[range]:
+        """The numbers that a rank holds, in the order in which it holds them."""
+        own, spans, offset = self.queries_of(rank), [], 0
+        for count in self.counts:
+            sharing = self.queries // count
+            first, last = offset + own[0] // sharing, offset + own[-1] // sharing
+            spans.append(range(first * self.unit, (last + 1) * self.unit))
+            offset += count
+        return spans
+
+    def repeats(self, rank: int, count: int) -> list[int]:
+        """How often a rank needs each of its heads of a part of `count`, so that each copy serves equally many.
+
+        Stock attention knows only equal groups, and 9 query heads over 2 ranks use their 3 key heads as 3+2 and 1+3.
+        """
+        if count == self.queries:
+            return [1] * len(self.queries_of(rank))
+        used = [query // (self.queries // count) for query in self.queries_of(rank)]
+        served = [used.count(head) for head in range(used[0], used[-1] + 1)]
+        return [number // gcd(*served) for number in served]
+
+    @property
+    def is_uneven(self) -> bool:
+        return any(max(self.repeats(rank, count)) > 1 for rank in range(self.ranks) for count in set(self.counts))
+
 
 Factory = Callable[[nn.Module], nn.Module]
 

@@ -16,13 +16,13 @@ from plait.plan.edits import (
     Fuse,
     Recompute,
     Replace,
+    Split,
     SplitPoint,
     Sync,
     TPRegion,
     Whole,
     conflict_key,
 )
-from plait.plan.split import Split
 
 E = TypeVar("E", bound=Edit)
 

@@ -3,33 +3,110 @@
 import json
 import logging
 import os
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from plait.data.cache import load_or_build, tokenizer_key
-from plait.data.chats.date import template_date
-from plait.data.chats.template import DEFAULT_TEMPLATE
+from transformers import AddedToken
+
+from plait.config.user_code import files_of, load_function
+from plait.data.cache import code_key, load_or_build, tokenizer_key
+from plait.data.chats.template import DEFAULT_TEMPLATE, ChatTemplate, template_date
 from plait.data.columns import Columns, RowKind
 from plait.data.dataset import Dataset, DatasetPart
-from plait.data.files.source import Source
-from plait.data.lengths import LengthLimits
-from plait.data.preparation import PrepareConfig, prepare
-from plait.data.sample import LengthSample
+from plait.data.file_watcher import FileStamps, FileWatcher, string_literals
+from plait.data.prepare import LengthLimits, LengthSample, PrepareConfig, prepare
+from plait.data.readers.files import SourceRow, row_too_large
+from plait.data.readers.source import Source
 from plait.data.store import TokenStore, TokenStoreWriter
-from plait.data.watching import FileStamps
-from plait.distributed.collectives import run_on_all, run_with_heartbeat
+from plait.distributed.sync import run_on_all, run_with_heartbeat
 from plait.errors import Refusal
+from plait.limits import ROW_CHARACTERS
+from plait.models.config import edit_tokenizer, open_tokenizer, tokenizer_of_adapter
 from plait.models.positions import declared_positions, position_limit
 from plait.models.source import ModelRef
-from plait.models.tree import count_parameters, get_hidden_size, vocabulary_size
-from plait.models.twin import make_tiny_model
+from plait.models.structure import count_parameters, get_hidden_size, vocabulary_size
+from plait.models.tiny import make_tiny_model
+from plait.training.data_stats import check_usable, describe, remark_on_template
 from plait.training.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
-from plait.training.remarks import check_usable, describe, remark_on_template
 from plait.training.sources import Use, sources_of
-from plait.training.tokenizer import config_for, tokenizer_of
-from plait.training.transform import Transform
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def tokenizer_of(recipe: Recipe, origin: ModelRef) -> Any | None:
+    """That of `tokenizer.name`, or else of the adapter that is continued, or else of the model."""
+    section = recipe.tokenizer
+    if section.name:
+        tokenizer = open_tokenizer(section.name, None, origin.trust_remote_code)
+    else:
+        tokenizer = _adapters_own(recipe) or origin.tokenizer()
+    if section == TokenizerSection():
+        return tokenizer
+    if tokenizer is None:
+        name = f"tokenizer.name={section.name}" if section.name else f"model.name={origin.name}"
+        raise Refusal(f"{name} has no tokenizer files. Set tokenizer.name to a folder or hub name that has them.")
+    edit_tokenizer(tokenizer, **section.model_dump(exclude={"name"}))
+    for stop in ChatTemplate(tokenizer).stop_tokens if tokenizer.chat_template else ():
+        if stop in section.add_tokens:
+            tokenizer.add_tokens([AddedToken(stop, special=True, normalized=False)])  # so that decoding leaves it out
+    return tokenizer
+
+
+def config_for(recipe: Recipe, tokenizer: Any, model: Any) -> dict[str, Any]:
+    """The settings of the model's config that follow the section."""
+    section, base = recipe.tokenizer, recipe.model
+    keys = list(_TOKEN_IDS) if section.name else ["eos_token_id"] if section.eos_token else []
+    may_grow = bool(section.name or section.add_tokens or section.eos_token)
+    if not section.name and _adapters_own(recipe):
+        # It is often just the model's own, whose config may know better, as with several stop tokens.
+        own = open_tokenizer(base.name, base.revision, base.trust_remote_code)
+        keys += [key for key in _TOKEN_IDS if getattr(tokenizer, key) != getattr(own, key, None)]
+        may_grow = may_grow or len(tokenizer) > len(own or ())
+    edits = {key: getattr(tokenizer, key) for key in keys}
+    if may_grow and len(tokenizer) > vocabulary_size(model):
+        edits["vocab_size"] = len(tokenizer)
+    return edits
+
+
+def _adapters_own(recipe: Recipe) -> Any | None:
+    lora = recipe.model.lora
+    return tokenizer_of_adapter(lora.adapter if lora else None, recipe.model.trust_remote_code)
+
+
+class Transform:
+    def __init__(self, reference: str) -> None:
+        self._reference, file = reference, Path(reference.rpartition(":")[0])
+        variables = [
+            (name, os.environ[name]) for name in string_literals(file) if name.isascii() and name in os.environ
+        ]
+        self.key = reference, code_key(code := files_of(file)), variables
+        """All that is known before it runs. `watch` has the rest."""
+        self.watch = FileWatcher(file, code)
+
+    def __call__(self, row: SourceRow) -> dict[str, Any] | None:
+        with self.watch.on():
+            function = self._function
+            try:
+                fields = function(dict(row.fields))
+            except Refusal as error:
+                raise Refusal(f"{error}\nThe row is from {row.place}.") from None
+        if not isinstance(fields, Mapping | None):
+            raise Refusal(
+                f"{row.place}: data.transform returned a {type(fields).__name__}. Return a dict, or None to drop."
+            )
+        if fields is None:
+            return None
+        if sum(len(value) for value in fields.values() if isinstance(value, str | list)) > ROW_CHARACTERS:
+            raise row_too_large(row.place, "data.transform has made it so.")
+        return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in fields.items()}
+
+    @cached_property
+    def _function(self) -> Callable[..., Any]:
+        return load_function("data.transform", self._reference)
+
 
 log = logging.getLogger("plait")
 

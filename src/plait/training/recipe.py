@@ -19,9 +19,9 @@ from pydantic import (
     ValidationError,
 )
 
+from plait.config.layout import Layout
+from plait.config.lora import Lora
 from plait.errors import Refusal
-from plait.layout import Layout
-from plait.lora import Lora
 from plait.training.values import (
     Amount,
     ColumnNames,

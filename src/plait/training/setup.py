@@ -6,20 +6,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from plait.distributed.collectives import run_on_all, run_on_rank0
+from plait.config.layout import Layout, format_layout
+from plait.config.user_code import attribute_errors, load_function
+from plait.distributed.sync import run_on_all, run_on_rank0
 from plait.engine.engine import Engine
-from plait.engine.readers import ScoreFunction
+from plait.engine.loss import ScoreFunction
 from plait.errors import Refusal
-from plait.layout import Layout, format_layout
-from plait.training.demand import make_workload
 from plait.training.inputs import Inputs, make_model_ref
-from plait.training.journal import StepState
+from plait.training.optim import speed_up_rows, with_rows_apart
 from plait.training.recipe import ModelSection, Recipe, reward_sources
-from plait.training.rewards import Rewards
-from plait.training.rollouts import Rollouts
-from plait.training.row_rate import speed_up_rows, with_rows_apart
-from plait.training.user_code import attribute_errors, load_function
+from plait.training.rl.rewards import Rewards
+from plait.training.rl.rollouts import Rollouts
+from plait.training.state import StepState
 from plait.training.values import is_code_reference
+from plait.training.workload import make_workload
 
 log = logging.getLogger("plait")
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from plait.data.files.source import Source
+from plait.data.readers.source import Source
 from plait.errors import Refusal
 from plait.training.recipe import DataSection, DataSource
 

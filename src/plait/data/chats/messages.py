@@ -1,9 +1,11 @@
 """A column's messages in the form that chat templates take. What has that form already stays as it is."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from typing import Any
 
 from plait.data.columns import RowFields
-from plait.data.files.json_text import parse_json
+from plait.data.readers.json_values import parse_json
 
 Message = dict[str, Any]
 
@@ -98,3 +100,7 @@ def _calls(text: Any) -> list[dict[str, Any]]:
     except (ValueError, TypeError):
         raise ValueError('a function call that is no JSON such as {"name": "add", "arguments": {}}') from None
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
+
+
+def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda last: one[: last + 1] != other[: last + 1])

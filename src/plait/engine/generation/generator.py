@@ -1,6 +1,6 @@
 """A call of `generate` on all ranks. They agree on each forward pass, so none waits for one that has ended."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,26 +10,76 @@ from typing import Any
 import torch
 
 from plait import compat, seeds
+from plait.config.layout import Layout, parse_bytes
 from plait.data.batch import Batch
-from plait.data.feed import TokenMicroBatcher
-from plait.distributed.collectives import all_gather_call, run_on_all
+from plait.data.packing import TokenMicroBatcher
 from plait.distributed.memory import allocated, free_memory
 from plait.distributed.mesh import Mesh
+from plait.distributed.sync import all_gather_call, run_on_all
 from plait.engine.build import ParallelModel
-from plait.engine.causal_root import CausalLMWithLoss
-from plait.engine.generation.decoder import DecodeConfig, Decoder, Prefill, StageTransport
-from plait.engine.generation.processors import BatchedProcessors
-from plait.engine.generation.rules import SamplingParams
-from plait.engine.generation.search import search_for
-from plait.engine.generation.sequences import Request
-from plait.engine.generation.stopping import BatchedStopping
-from plait.engine.generation.waves import BatchScheduler, KVBudget
-from plait.engine.passes import StepRunner
-from plait.engine.results import Generated
+from plait.engine.generation.params import SamplingParams
+from plait.engine.generation.processors import BatchedProcessors, BatchedStopping, Request
+from plait.engine.generation.search import TokenSearch, search_for
+from plait.engine.loss import Generated
+from plait.engine.step import StepRunner
 from plait.errors import Refusal
 from plait.kernels.uploads import upload
-from plait.layout import Layout, parse_bytes
+from plait.parallel.decoder import DecodeConfig, Decoder, GenerationStep, Prefill, StageTransport
+from plait.parallel.model import CausalLMWithLoss
 from plait.phases import phase
+
+_MOST_ROWS = 512
+"""Each has logits over the whole vocabulary."""
+
+
+@dataclass(frozen=True)
+class KVBudget:
+    tokens: int
+    """Of the cache, padding included. A prompt that needs more goes alone."""
+    positions: int | None
+    """Some models cut their masks from a table of this length, in which padding counts."""
+    decoding: DecodeConfig
+
+    def fits(self, requests: list[Request]) -> bool:
+        rows, lengths = len(requests) * requests[0].width, {len(request.prompt) for request in requests}
+        width = max(lengths) + max(request.rules.longest - len(request.prompt) for request in requests)
+        longest = max(request.rules.longest for request in requests)
+        return (
+            self.decoding.cache is not None
+            and (self.decoding.pads or len(lengths) == 1)
+            and longest <= (self.decoding.rotary_threshold or longest)
+            and width <= (self.positions or width)
+            and rows <= _MOST_ROWS
+            and rows * width <= self.tokens
+        )
+
+
+class BatchScheduler:
+    def __init__(
+        self, requests: Iterable[Request], room: KVBudget, begin: Callable[[list[Request]], TokenSearch]
+    ) -> None:
+        self.results: dict[int, list[list[int]]] = {}
+        """Those of the waves that have ended."""
+        self._waiting, self._room, self._begin = sorted(requests, key=lambda each: len(each.prompt)), room, begin
+        self._search: TokenSearch | None = None
+
+    @torch.no_grad()
+    def next_move(self, logits: torch.Tensor | None) -> GenerationStep | None:
+        """`logits` are those of the last move. `None` comes once all prompts have ended."""
+        if self._search is not None:
+            assert logits is not None
+            if (move := self._search.advance(logits)) is not None:
+                return move
+            self.results |= self._search.results
+        return self._next_wave()
+
+    def _next_wave(self) -> Prefill | None:
+        wave: list[Request] = []
+        while self._waiting and (not wave or self._room.fits([*wave, self._waiting[-1]])):
+            wave.append(self._waiting.pop())
+        self._search = self._begin(wave) if wave else None
+        return Prefill([request.prompt for request in wave]) if wave else None
+
 
 _CACHED_MICRO_BATCHES = 8
 """A token's keys and values take about a twelfth of what training keeps for it."""

@@ -1,17 +1,81 @@
 """Running logits processors on a whole wave at once, so that each prompt gets what it would get alone."""
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import LogitsProcessorList, SequenceBiasLogitsProcessor
+from transformers.generation import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria
+from transformers.generation import StoppingCriteriaList as Criteria
 
-from plait.engine.generation.batching import ACTS_AT, Batching
-from plait.engine.generation.rules import SamplingParams
-from plait.engine.generation.sequences import Sequences
-from plait.kernels.uploads import upload, upload_attributes
+from plait.engine.generation.params import ACTS_AT, Batching, PromptParams, SamplingParams
+from plait.kernels.uploads import upload, upload_attributes, upload_batched
+
+_PADDING = -1
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int
+    prompt: list[int]
+    rules: PromptParams
+    seed: int
+
+    @property
+    def width(self) -> int:
+        """How many sequences it has at a time."""
+        return int(max(self.rules.config.num_beams, self.rules.config.num_return_sequences))
+
+
+@dataclass(frozen=True)
+class Sequences:
+    requests: list[Request]
+    ids: np.ndarray
+    """`[requests, sequences of each, tokens]`, padded on the left."""
+    new: int
+    """How many tokens each has after its prompt."""
+
+    @classmethod
+    def of(cls, requests: list[Request]) -> "Sequences":
+        longest = max(len(request.prompt) for request in requests)
+        ids = np.full((len(requests), requests[0].width, longest), _PADDING, dtype=np.int64)
+        for own, request in zip(ids, requests, strict=True):
+            own[:, -len(request.prompt) :] = request.prompt
+        return cls(requests, ids, 0)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Of each request's sequences, without padding."""
+        return np.array([len(request.prompt) + self.new for request in self.requests], dtype=np.int64)
+
+    def padded_with(self, token: int | None) -> np.ndarray:
+        """`[sequences, tokens]`. With `None`, each is padded with its own last token."""
+        rows = self.ids.reshape(-1, self.ids.shape[2])
+        return np.where(rows == _PADDING, rows[:, -1:] if token is None else token, rows)
+
+    def unpadded(self, device: torch.device) -> list[torch.Tensor]:
+        """For each request, the `input_ids` that stock `generate` has when it runs alone."""
+        return upload_batched([own[:, -length:] for own, length in zip(self.ids, self.lengths, strict=True)], device)
+
+    def new_tokens(self, request: int, sequence: int) -> list[int]:
+        tokens: list[int] = self.ids[request, sequence, -self.new :].tolist()
+        return tokens
+
+    def extended(self, tokens: np.ndarray) -> "Sequences":
+        return Sequences(self.requests, np.concatenate([self.ids, tokens[..., None]], axis=2), self.new + 1)
+
+    def picked(self, sequences: np.ndarray) -> "Sequences":
+        """Each request with the sequences that its row of `sequences` names."""
+        return Sequences(self.requests, self.ids[np.arange(len(sequences))[:, None], sequences], self.new)
+
+    def only(self, is_kept: np.ndarray) -> "Sequences":
+        """With some of the requests."""
+        needless = self.ids.shape[2] - self.lengths[is_kept].max(initial=0)
+        return Sequences(list(compress(self.requests, is_kept)), self.ids[is_kept, :, needless:], self.new)
 
 
 class BatchedProcessors:
@@ -63,3 +127,29 @@ class BatchedProcessors:
             return chosen
         rows = is_chosen.repeat(len(others) // len(is_chosen))
         return chosen.where(upload(rows[:, None], self._device), others)
+
+
+_NO_TOKEN = 2**31 - 1
+"""Beyond any tokenizer's vocabulary, so it is no part of a stop string."""
+
+
+class BatchedStopping:
+    def __init__(self, rulebook: SamplingParams, device: torch.device) -> None:
+        self._on_host, self._by_prompt, self._device = Criteria(), Criteria(), device
+        for criterion in rulebook.criteria:
+            if type(criterion) is MaxLengthCriteria:
+                # Each prompt's rules have its limit. This one is left to warn of rows beyond the model's positions.
+                self._on_host.append(MaxLengthCriteria(_NO_TOKEN, criterion.max_position_embeddings))
+            elif type(criterion) in (EosTokenCriteria, MaxTimeCriteria, StopStringCriteria):
+                self._on_host.append(criterion)
+            else:
+                self._by_prompt.append(criterion)
+
+    def __call__(self, sequences: Sequences) -> np.ndarray:
+        """`[requests, sequences of each]`."""
+        stops = self._on_host(torch.from_numpy(sequences.padded_with(_NO_TOKEN)), None)
+        if self._by_prompt:
+            stops |= torch.cat([self._by_prompt(ids, None) for ids in sequences.unpadded(self._device)]).bool().cpu()
+        is_full = sequences.lengths >= [request.rules.longest for request in sequences.requests]
+        ended: np.ndarray = stops.numpy().reshape(len(is_full), -1) | is_full[:, None]
+        return ended

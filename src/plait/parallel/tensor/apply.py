@@ -8,24 +8,26 @@ import torch
 from torch import nn
 
 from plait import seeds
-from plait.distributed.differentiable import copy_to_tp_region, reduce_from_tp_region
-from plait.distributed.group import Group
+from plait.distributed.comm import Group, copy_to_tp_region, reduce_from_tp_region
 from plait.errors import Refusal
 from plait.models import linear
-from plait.models.low_rank import LoraAdapter, get_lora_adapter, lora_weight_along
-from plait.models.token_rows import TrainableTokens, get_trainable_tokens
-from plait.models.tree import get_tensor
+from plait.models.lora_layers import (
+    LoraAdapter,
+    TrainableTokens,
+    get_lora_adapter,
+    get_trainable_tokens,
+    lora_weight_along,
+)
+from plait.models.structure import get_tensor
 from plait.names import enclosing, leaf, parent
-from plait.parallel.stream import TPState
-from plait.parallel.tensor import shards
-from plait.parallel.tensor.cutter import Sharder
-from plait.parallel.tensor.hooks import TensorFn, hook_input, hook_output
-from plait.parallel.tensor.resolve import resolve_splits
+from plait.parallel.output import TPState
+from plait.parallel.sharding import by_any_name
+from plait.parallel.tensor import layers
+from plait.parallel.tensor.layers import ShardSpec, TensorFn, hook_input, hook_output
 from plait.parallel.tensor.sequence import SequenceParallel
-from plait.parallel.tensor.shards import ShardSpec
+from plait.parallel.tensor.sharder import Sharder, resolve_splits
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edits, Sync
 from plait.plan.plan import of_kind
-from plait.plan.table import by_any_name
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,13 @@ class TensorParallel:
         if self.group.size == 1:
             return TPState()
         for name, split in of_arguments:
-            shards.cut_argument(self.cutter.modules[name], split, self.group)
+            layers.cut_argument(self.cutter.modules[name], split, self.group)
         stretches = SequenceParallel(self.group)
         self._scatter(sequence_blocks, stretches)
         self._split(cuts)
         self._sync(of_kind(edits, Sync), sequence_blocks, stretches)
         self._gather(sequence_blocks, stretches)
-        vocabulary = shards.vocab_shard(cuts[f"{head}.weight"], self.group) if f"{head}.weight" in cuts else None
+        vocabulary = layers.vocab_shard(cuts[f"{head}.weight"], self.group) if f"{head}.weight" in cuts else None
         modules = self.cutter.modules
         summed = [
             modules.innermost(name) for name, edit in edits if edit == COPY_TO_TP and (name, REDUCE_FROM_TP) in edits
@@ -64,13 +66,13 @@ class TensorParallel:
             self.cutter.cut(get_tensor(self.cutter.tree, entries[name].path), cut.dim, cut.deal.spans)
         for path, held in holders.items():
             module = self.cutter.tree.get_submodule(path)
-            self.cutter.sum_gradients([getattr(module, bias) for bias in shards.adapt(module, held, self.group)])
+            self.cutter.sum_gradients([getattr(module, bias) for bias in layers.adapt(module, held, self.group)])
             if (term := get_lora_adapter(module)) and "weight" in held:
                 self._split_low_rank(path, module, term, held["weight"])
             if (rows := get_trainable_tokens(module)) and "weight" in held:
                 self._split_rows(path, rows, held["weight"])
             # Dropout differs between ranks from where they have heads or columns of their own, to where those end.
-            if shards.splits_outputs(module, held):
+            if layers.splits_outputs(module, held):
                 hook_output(module, self._forking(path, is_own=True))
             elif linear.is_linear(module):
                 hook_input(module, self._forking(path, is_own=False))
@@ -96,7 +98,7 @@ class TensorParallel:
                 f"The plan splits {path.removeprefix('model.')} by features, but some of its rows train beside LoRA. "
                 "Split it along dim=0, or name it in model.lora.train_also."
             )
-        rows.own = shards.vocab_shard(cut, self.group).own
+        rows.own = layers.vocab_shard(cut, self.group).own
         self.cutter.sum_gradients([rows.values])
 
     def _sync(self, syncs: list[tuple[str, Sync]], sequence_blocks: list[str], stretches: SequenceParallel) -> None:

@@ -3,9 +3,8 @@
 import torch
 from torch import nn
 
-from plait.distributed.differentiable import with_adjoint
-from plait.distributed.group import Group
-from plait.parallel.stream import ActivationLayout
+from plait.distributed.comm import Group, with_adjoint
+from plait.parallel.output import ActivationLayout
 
 
 class SequenceParallel(ActivationLayout):

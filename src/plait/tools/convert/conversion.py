@@ -1,20 +1,60 @@
 """From a config's file to a recipe that plait accepts, and remarks on it."""
 
+import textwrap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import yaml
+
+from plait.config.key_aliases import detect_trainer
 from plait.errors import Refusal
 from plait.tools.convert.accelerate import convert_accelerate, is_accelerate
 from plait.tools.convert.colossalai import convert_colossalai
-from plait.tools.convert.config import ForeignConfig
+from plait.tools.convert.core import ConfigEntry, ForeignConfig, RecipeDraft
 from plait.tools.convert.deepspeed import convert_deepspeed, is_deepspeed
-from plait.tools.convert.draft import RecipeDraft
-from plait.tools.convert.files import is_python
-from plait.tools.convert.quoting import quoted
-from plait.tools.convert.writing import account_of, recipe_text
-from plait.training.other_names import detect_trainer
+from plait.tools.convert.parsing import Code, is_python, quoted
 from plait.training.recipe import Recipe
-from plait.training.settings import KEYS_OF_CONFIGS, read_recipe
+from plait.training.recipes import KEYS_OF_CONFIGS, read_recipe
+
+_COMMENT_WIDTH = 100
+
+
+def recipe_text(framework: str, settings: Mapping[str, Any], notes: list[str]) -> str:
+    sections: dict[str, dict[str, Any]] = {}
+    for name, section in Recipe.model_fields.items():
+        for key in getattr(section.annotation, "model_fields", ()):
+            if f"{name}.{key}" in settings:
+                sections.setdefault(name, {})[key] = settings[f"{name}.{key}"]
+    comments = [f"# Converted from {framework}. Run it with: plait train RECIPE.yaml model.name=MODEL data.train=DATA"]
+    for note in notes:
+        comments += textwrap.wrap(note, _COMMENT_WIDTH, initial_indent="# - ", subsequent_indent="#   ")
+    return "\n".join([*comments, yaml.safe_dump(sections, sort_keys=False) if sections else ""])
+
+
+def account_of(config: ForeignConfig) -> Iterator[str]:
+    """Every key appears once. Those that are dropped for one reason stand together."""
+    yield f"{quoted(config.path)}:"
+    dropped: dict[str, list[str]] = {}
+    for entry in config.entries.values():
+        if entry.carried_to:
+            yield f"  carried {entry.key} -> {', '.join(dict.fromkeys(entry.carried_to))}"
+        else:
+            dropped.setdefault(_reason(entry), []).append(entry.key)
+    for reason, keys in dropped.items():
+        yield f"  dropped {', '.join(keys)}: {reason}"
+
+
+def _reason(entry: ConfigEntry) -> str:
+    if entry.written in (None, {}, []):
+        return "empty"
+    if entry.dropped_because:
+        return entry.dropped_because
+    if isinstance(entry.written, Code):
+        return f"only running line {entry.written.line} would give its value"
+    return "not a setting that plait knows"
+
 
 _DECISIVE_KEYS = (
     *("train.batch_size", "train.epochs", "train.precision", "train.clip"),

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.nn.functional import logsigmoid
 
-from plait.engine.output import Output
-from plait.engine.results import Loss
-from plait.training.objectives.objective import Objective
+from plait.engine.loss import Loss
+from plait.parallel.output import Output
+from plait.training.objectives.base import Objective
 from plait.training.setup import Setup
 
 

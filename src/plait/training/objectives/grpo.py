@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from plait.engine.output import Output
-from plait.engine.results import Loss, Result
+from plait.engine.loss import Loss, Result
+from plait.parallel.output import Output
 from plait.training.objectives.on_policy import OnPolicy, clipped
 from plait.training.setup import Setup
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from plait.engine.output import Output
-from plait.engine.results import Result
-from plait.training.objectives.objective import Objective
-from plait.training.rollouts import Rollouts
+from plait.engine.loss import Result
+from plait.parallel.output import Output
+from plait.training.objectives.base import Objective
+from plait.training.rl.rollouts import Rollouts
 
 
 class OnPolicy(Objective):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait.engine.output import Output
-from plait.engine.results import Loss, Result
+from plait.engine.loss import Loss, Result
+from plait.parallel.output import Output
 from plait.training.objectives.on_policy import OnPolicy, clipped
 from plait.training.setup import Setup
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from plait.layout import Layout, tensor_mesh_shape
+from plait.config.layout import Layout, tensor_mesh_shape
 
 Shown = list[int | None]
 """Places along an axis. `None` stands for those that are left out."""

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait.config.layout import Layout
 from plait.errors import Refusal, first_line, list_some
-from plait.layout import Layout
-from plait.training.metrics import numbers_of, read_metrics
-from plait.training.run_folder import RunFolder
-from plait.training.settings import read_recipe
-from plait.training.sharing import redact_message, redact_recipe
+from plait.training.monitor.metrics import numbers_of, read_metrics
+from plait.training.monitor.redaction import redact_message, redact_recipe
+from plait.training.recipes import read_recipe
+from plait.training.run.folder import RunFolder
 
 
 class Curve(NamedTuple):

@@ -17,7 +17,7 @@ from plait.errors import Refusal, list_some, printable
 from plait.training.report.charts import Pen, charts_of
 from plait.training.report.diagram import Diagram
 from plait.training.report.history import History, SettingValue, is_run
-from plait.training.run_folder import RunFolder, replace_file
+from plait.training.run.folder import RunFolder, replace_file
 
 log = logging.getLogger("plait")
 

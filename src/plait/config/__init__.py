@@ -1,0 +1,1 @@
+"""Settings as plain data, and reading them from files. Nothing here imports torch."""

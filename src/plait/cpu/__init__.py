@@ -1,0 +1,1 @@
+"""Code that serves only the CPU: its allocator, threads, collectives and kernels."""

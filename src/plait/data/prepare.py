@@ -1,0 +1,360 @@
+"""Fitting tokenized rows to a length: text is cut into blocks, and other rows only if the user says so."""
+
+import hashlib
+import json
+import logging
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from plait.data.batch import NO_TARGET
+from plait.data.columns import PREFERENCE_IDS, Columns, RowFields
+from plait.data.dataset import decode_completion
+from plait.data.readers.files import SourceRow
+from plait.data.readers.source import Source
+from plait.data.records import Chat, Document, Ids, PromptCompletion, Record, records_of
+from plait.data.store import DataStats, TokenStore, TokenStoreWriter
+from plait.data.tokenization import RecordTokenizer, Tokens
+from plait.data.unused_columns import lost_columns, undecided
+from plait.data.workers import Unfinished, in_order
+from plait.errors import Refusal
+from plait.limits import BLOCK_TOKENS
+
+_USUAL = 4096
+_PLACES_KEPT = 3
+
+
+@dataclass(frozen=True)
+class LengthLimits:
+    given: int | None
+    """`data.max_length`."""
+    positions: int | None
+    """The model's, if it has a limit."""
+    overlong: Literal["cut", "drop", "error"]
+
+    @property
+    def longest(self) -> int:
+        """That a row may be."""
+        return self.given or self.positions or sys.maxsize
+
+    @property
+    def usual(self) -> int:
+        """Of a block of text, and of rows that haven't been read."""
+        return self.given or min(self.longest, _USUAL)
+
+    def __str__(self) -> str:
+        return f"data.max_length={self.given}" if self.given else f"the model's {self.positions} positions"
+
+
+class Item(NamedTuple):
+    """One of a source's rows."""
+
+    place: str
+    rows: list[Any]
+    """Each is `[2, length]`: ids and labels."""
+    is_document: bool
+    note: dict[str, Any] | None
+
+
+class Fitter:
+    """Documents are joined and cut into blocks, of which the last is shorter. Other rows follow `data.overlong`."""
+
+    def __init__(self, lengths: LengthLimits, writer: TokenStoreWriter) -> None:
+        self._lengths, self._writer = lengths, writer
+        self._rest: list[np.ndarray] = []
+        self._rest_length, self._rest_place = 0, ""
+
+    def add(self, item: Item) -> None:
+        if item.is_document:
+            self._add_document(item)
+            return
+        limit, counts = self._lengths.longest, self._writer.summary.counts
+        lengths = [row.shape[1] for row in item.rows]
+        if len(lengths) > 1 and not all(lengths):
+            raise Refusal(f"{item.place}: a completion and its prompt are both empty. Fill or remove the row.")
+        if max(lengths) + (item.note is not None) > limit:
+            counts["overlong"] += 1
+            if counts["overlong"] <= _PLACES_KEPT:
+                self._writer.summary.too_long[item.place] = max(lengths)
+            if self._lengths.overlong == "drop":
+                return
+            self._check_cut(item, max(lengths))
+        counts["equal"] += len(lengths) > 1 and np.array_equal(item.rows[0][:, :limit], item.rows[1][:, :limit])
+        self._writer.add(item.rows, limit, item.place)
+        if item.note is not None:
+            self._writer.add_note(item.place, **item.note)
+
+    def finish(self) -> None:
+        if self._rest_length > 1:
+            self._writer.add([np.concatenate(self._rest, 1)], self._rest_length, self._rest_place)
+
+    def _add_document(self, item: Item) -> None:
+        size, (row,) = self._lengths.usual, item.rows
+        if size > max(BLOCK_TOKENS, self._lengths.positions or 0):
+            raise Refusal(
+                f"{item.place}: text is joined and cut into blocks of {self._lengths}, which is more than the model "
+                f"can take. Leave data.max_length out, or set it to {self._lengths.positions or _USUAL} or less."
+            )
+        self._rest_place = self._rest_place if self._rest_length else item.place
+        self._rest.append(row)
+        self._rest_length += row.shape[1]
+        if self._rest_length >= size:
+            *blocks, rest = np.split(np.concatenate(self._rest, 1), range(size, self._rest_length + 1, size), 1)
+            for block in blocks:
+                self._writer.add([block], size, self._rest_place)
+                self._rest_place = item.place
+            self._rest, self._rest_length = [rest], rest.shape[1]
+
+    def _check_cut(self, item: Item, length: int) -> None:
+        lengths = self._lengths
+        if item.note is not None:  # a prompt that is cut would ask something else
+            raise Refusal(
+                f"{item.place}: the prompt has {length} tokens, which leaves no room for new ones within {lengths}. "
+                f"Shorten it, {'raise data.max_length, ' * bool(lengths.given)}or set data.overlong=drop."
+            )
+        if not lengths.given:
+            raise Refusal(
+                f"{item.place}: the row has {length} tokens, which is more than {lengths}. To cut such rows, set "
+                f"data.max_length={lengths.positions}; to leave them out, set data.overlong=drop."
+            )
+        if lengths.overlong == "error":
+            raise Refusal(
+                f"{item.place}: the row has {length} tokens, and data.max_length is {lengths.given}. "
+                f"Set data.overlong=cut, data.overlong=drop, or data.max_length={length}."
+            )
+
+
+log = logging.getLogger("plait")
+
+Transform = Callable[[SourceRow], dict[str, Any] | None]
+
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 2**20
+_SECONDS_BETWEEN_LINES = 10
+
+
+@dataclass(frozen=True)
+class PrepareConfig:
+    """All that settles a source's tokens, besides the tokenizer and a transform."""
+
+    columns: Columns
+    adds_eos: bool
+    vocabulary: int
+    lengths: LengthLimits
+    date: str | None
+    """The day that the chat template writes, if it writes one."""
+
+
+class _Tokenized(NamedTuple):
+    """A group of rows."""
+
+    items: list[Item]
+    found: DataStats
+
+    def as_bytes(self) -> bytes:
+        items = [item._replace(rows=[row.shape[1] for row in item.rows]) for item in self.items]
+        head = json.dumps([items, vars(self.found)], default=str).encode()
+        return b"".join([head, b"\n", *(row.tobytes() for item in self.items for row in item.rows)])
+
+    @classmethod
+    def of(cls, stored: bytes) -> "_Tokenized":
+        head, _, tokens = stored.partition(b"\n")
+        items, found = json.loads(head)
+        ends = np.cumsum([2 * length for _, lengths, *_ in items for length in lengths], dtype=int)
+        rows = (row.reshape(2, -1) for row in np.split(np.frombuffer(tokens, "<i4"), ends))
+        return cls([Item(place, [next(rows) for _ in own], *rest) for place, own, *rest in items], DataStats.of(found))
+
+
+def prepare(
+    source: Source,
+    rules: PrepareConfig,
+    tokenizer: Any,
+    transform: Transform | None,
+    writer: TokenStoreWriter,
+    unfinished: Path | None = None,
+) -> None:
+    """Rows whose tokens are in `unfinished` are still read and transformed, since a transform may keep state."""
+    summary, fitter = writer.summary, Fitter(rules.lengths, writer)
+    rows = _with_progress(source, source.rows(rules.columns.fit, rules.columns.are_numbered))
+    rows = _transformed(rows, transform, summary.counts) if transform else rows
+    work = partial(in_order, partial(_Tokenizing, rules, tokenizer))
+    if unfinished:
+        results = Unfinished(unfinished, _Tokenized.as_bytes, _Tokenized.of).results(_groups(rows), work)
+    else:
+        results = work(group for _, group in _groups(rows))
+    with closing(results):  # which ends the workers
+        for items, found in results:
+            summary += found
+            for item in items:
+                fitter.add(item)
+    fitter.finish()
+    rules.columns.check_named(source.place, list(summary.columns))
+
+
+def _with_progress(source: Source, rows: Iterator[SourceRow]) -> Iterator[SourceRow]:
+    next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+    for row in rows:
+        if time.monotonic() > next_line:
+            next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            log.info("Tokenizing %s: %.0f%%", source.name, 100 * row.share)
+        yield row
+
+
+def _transformed(rows: Iterator[SourceRow], transform: Transform, counts: Counter[str]) -> Iterator[SourceRow]:
+    for row in rows:
+        if (fields := transform(row)) is None:
+            counts["dropped"] += 1
+        else:
+            yield replace(row, fields=fields)
+
+
+def _groups(rows: Iterator[SourceRow]) -> Iterator[tuple[bytes, list[SourceRow]]]:
+    """Each with its digest."""
+    group, size, digest = [], 0, hashlib.sha256()
+    for row in rows:
+        group.append(row)
+        size += len(text := f"{row.place}{row.goes_on}{row.fields!r}")
+        digest.update(text.encode(errors="backslashreplace"))
+        if len(group) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
+            yield digest.digest(), group
+            group, size = [], 0
+    if group:
+        yield digest.digest(), group
+
+
+class _Tokenizing:
+    """The part of the work that other processes can do."""
+
+    def __init__(self, rules: PrepareConfig, tokenizer: Any) -> None:
+        self._columns, self._encoder = (
+            rules.columns,
+            RecordTokenizer(tokenizer, rules.vocabulary, rules.adds_eos, rules.date),
+        )
+
+    def __call__(self, rows: list[SourceRow]) -> _Tokenized:
+        reads, found, kept = self._columns.reads, DataStats(), []
+        lost: dict[str, RowFields] = {}
+        self._encoder.remarks = remarks = found.counts
+        for row in rows:
+            if _is_blank(row.fields) and not (reads == "prompts" and self._columns.fit(list(row.fields))):
+                continue
+            fields = self._columns.of(row)
+            records = records_of(fields, reads)
+            lost |= {name: fields for name in lost_columns(fields) if name not in lost}
+            if isinstance(records[0], Document) and not (records[0].text.strip() or row.lead_in or row.goes_on):
+                continue
+            for record in records:
+                if isinstance(record, Ids):
+                    self._check_ids(fields, record)
+            kept.append((fields, records))
+            is_chat = isinstance(records[0], Chat)
+            found.columns.update(map(str, row.fields))
+            found.unread.update(fields.unread)
+            found.shapes[" and ".join(fields.names[role] for role in fields.shape) + " as chats" * is_chat] += 1
+            remarks.update(
+                chats=is_chat,
+                plain=isinstance(records[0], PromptCompletion),
+                chosen=reads == "examples" and ("rejected" in fields or fields.shape == PREFERENCE_IDS),
+            )
+        if lost:
+            raise undecided(next(iter(lost.values())), list(lost))
+        tokens = self._encoder([(fields.row.place, record) for fields, records in kept for record in records])
+        items = [self._item(fields, records[0], [next(tokens) for _ in records]) for fields, records in kept]
+        return _Tokenized(items, found)
+
+    def _check_ids(self, fields: RowFields, record: Ids) -> None:
+        size = self._encoder.vocabulary
+        for roles, ids in (
+            (("input_ids", "prompt_ids", *PREFERENCE_IDS), record.input_ids),
+            (("labels",), set(record.labels) - {NO_TARGET}),
+        ):
+            if ids and not 0 <= min(ids) <= max(ids) < size:
+                wrong = min(ids) if min(ids) < 0 else max(ids)
+                raise fields.wrong(
+                    next(role for role in roles if fields.has_read(role) and wrong in fields.ids(role)),
+                    f"has {wrong}, but the model's token ids run from 0 to {size - 1}. Use the model's own tokenizer"
+                    + f", or set model.config.vocab_size={wrong + 1}" * (wrong > 0),
+                )
+
+    def _item(self, fields: RowFields, record: Record, tokens: list[Tokens]) -> Item:
+        row, note = fields.row, None
+        if tokens[1:] and isinstance(record, PromptCompletion) and not record.prompt:
+            self._mask_shared_start(tokens[0].row, tokens[1].row)
+        if self._columns.reads == "prompts":
+            text = tokens[0].text
+            if isinstance(record, Ids):
+                text = fields.text("prompt") or decode_completion(self._encoder.tokenizer, "", [], record.input_ids)
+            columns = {name: value for name, value in row.fields.items() if name not in self._columns.joined}
+            note = {"text": text, "columns": columns, "messages": getattr(record, "messages", None)}
+        return Item(row.place, [own.row for own in tokens], isinstance(record, Document), note)
+
+    def _mask_shared_start(self, chosen: np.ndarray, rejected: np.ndarray) -> None:
+        """It is their prompt, but for a space at its end. Each side keeps a target."""
+        most = max(0, min(chosen.shape[1], rejected.shape[1]) - 1)
+        shared = int(np.argmax([*(chosen[0, :most] != rejected[0, :most]), True]))
+        shared -= bool(shared) and not self._encoder.tokenizer.decode(chosen[0, shared - 1 : shared]).strip(" ")
+        chosen[1, :shared] = rejected[1, :shared] = NO_TARGET
+
+
+def _is_blank(fields: Mapping[str, Any]) -> bool:
+    return all(value is None or (isinstance(value, str) and not value.strip()) for value in fields.values())
+
+
+_MOST_ROWS, _MOST_TOKENS = 512, 2**17
+_MOST_READ = 20_000
+"""Of a source's rows, in case nearly all are dropped."""
+
+
+class _Enough(Exception):
+    pass
+
+
+class LengthSample(TokenStoreWriter):
+    def __init__(self) -> None:
+        self.summary = DataStats()
+        self.lengths: list[int] = []
+        self.targets = 0
+        self.is_whole = False
+
+    @classmethod
+    def from_store(cls, store: TokenStore, rows_per_item: int) -> "LengthSample":
+        sample = cls()
+        with suppress(_Enough):
+            for first in range(0, len(store), rows_per_item):
+                sample.add([store.row(first + side) for side in range(rows_per_item)])
+        store.let_go()
+        return sample
+
+    @classmethod
+    def from_source(
+        cls, source: Source, rules: PrepareConfig, tokenizer: Any, transform: Transform | None
+    ) -> "LengthSample":
+        sample, read = cls(), count()
+
+        def bounded(row: SourceRow) -> dict[str, Any] | None:
+            if next(read) == _MOST_READ:
+                raise _Enough
+            return transform(row) if transform else row.fields
+
+        with suppress(_Enough):
+            prepare(source, rules, tokenizer, bounded, sample)
+            sample.is_whole = True
+        return sample
+
+    def add(self, rows: list[np.ndarray], limit: int | None = None, place: str = "") -> None:
+        for row in (row[:, :limit] for row in rows):
+            self.lengths.append(row.shape[1])
+            self.targets += int(np.count_nonzero(row[1, 1:] != NO_TARGET))
+        if len(self.lengths) >= _MOST_ROWS or sum(self.lengths) >= _MOST_TOKENS:
+            raise _Enough
+
+    def add_note(self, place: str, **content: Any) -> None:
+        pass

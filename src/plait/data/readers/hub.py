@@ -1,0 +1,67 @@
+"""What only the datasets library can find: hub names, saved data sets, and the configs in a folder's card."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from plait.data.readers.arrow import BATCH_ROWS, batch_rows
+from plait.data.readers.files import SourceRow
+from plait.data.readers.listing import SplitRequest
+from plait.errors import Refusal, first_line, list_some
+
+
+def from_hub(place: str, name: str, config: str | None, revision: str | None, split: SplitRequest) -> Any:
+    with _explained(place, "No such file is here. For a hub name, check the network, and `hf auth login` if gated."):
+        builder = _builder(place, name, config, revision)
+        # Before the download, which may be long. Only a builder made from the cache, offline, has no data files.
+        chosen = split.among(place, [str(each) for each in builder.config.data_files or builder.info.splits])
+    with _explained(place, "Check the network and the disk, or download its files and name their folder."):
+        builder.download_and_prepare()
+        return builder.as_dataset(split=chosen)
+
+
+def from_disk(place: str, folder: Path, split: SplitRequest) -> Any:
+    with _explained(place, "Save it again with save_to_disk."):
+        saved = datasets.load_from_disk(str(folder))
+        return saved[split.among(place, saved)] if isinstance(saved, dict) else saved
+
+
+def paths_in_card(place: str, folder: Path, config: str | None, split: SplitRequest) -> list[Path]:
+    with _explained(place, "Check the `configs` in its README.md, or name the files with a glob."):
+        by_split = {str(name): paths for name, paths in _builder(place, str(folder), config).config.data_files.items()}
+        return [Path(path) for path in by_split[split.among(place, by_split)]]
+
+
+def dataset_rows(name: str, dataset: Any) -> Iterator[SourceRow]:
+    return batch_rows(name, dataset.with_format("arrow").iter(BATCH_ROWS), len(dataset))
+
+
+def _builder(place: str, path: str, config: str | None, revision: str | None = None) -> Any:
+    try:
+        return datasets.load_dataset_builder(path, config, revision=revision)
+    except ValueError:
+        configs = datasets.get_dataset_config_names(path, revision=revision)
+        if config in configs or (config is None and len(configs) < 2):
+            raise
+        lack = f"has no config named {config}" if config else "needs a config"
+        raise Refusal(f"{place} {lack}. It has {list_some(configs, 12)}: name one as its `config`.") from None
+
+
+@contextmanager
+def _explained(place: str, remedy: str) -> Iterator[None]:
+    had_bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:  # the library raises all kinds, and those of its HTTP client
+        is_wrapped = isinstance(error, datasets.exceptions.DatasetGenerationError)
+        cause = first_line((is_wrapped and error.__cause__) or error)
+        raise Refusal(f"{place} can't be loaded as a data set ({cause}). {remedy}") from error
+    finally:
+        if had_bars:
+            datasets.enable_progress_bars()

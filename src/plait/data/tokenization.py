@@ -1,0 +1,290 @@
+"""Texts as a tokenizer's ids, at little memory.
+
+The tokenizer takes about 150 bytes for each character of a text. So it is given a long one in overlapping windows,
+which are joined where both have the same tokens. These are the ids that it would give the whole.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers.models import BPE
+
+from plait.data.batch import NO_TARGET
+from plait.data.chats.template import ChatTemplate
+from plait.data.chats.transcript import Span, Transcripts
+from plait.data.records import Chat, Document, Ids, PromptCompletion, Record
+from plait.errors import Refusal, Undecided
+
+WINDOW, OVERLAP = 2**17, 2**11
+_SHIFTS = 64
+_WORD = re.compile(r"\S")
+
+
+class Encoding(NamedTuple):
+    """As much of the tokenizer's own as plait reads."""
+
+    ids: Any
+    offsets: Any
+    """Each token's start and end in the text. Both are 0 for a mark that the tokenizer has put around it."""
+
+
+class Encodings:
+    def __init__(self, backend: Any) -> None:
+        self._backend, self._is_bpe = backend, isinstance(backend.model, BPE)
+
+    def __call__(self, texts: Sequence[str], is_framed: bool) -> Iterator[Encoding]:
+        """If they are framed, the tokenizer puts its own marks around them, such as a BOS."""
+        short = [text for text in texts if len(text) <= WINDOW]
+        encodings = iter(self._backend.encode_batch(short, add_special_tokens=is_framed))
+        return (next(encodings) if len(text) <= WINDOW else self._long(text, is_framed) for text in texts)
+
+    def _long(self, text: str, is_framed: bool) -> Encoding:
+        start, first, end = 0, 0, _window_end(text, WINDOW)
+        done, tokens = [], self._tokens(text, start, end)
+        while end < len(text):
+            further = _window_end(text, end + WINDOW)
+            if join := self._joined(text, tokens[first:], end, further):
+                start, following, last, next_first = join
+                done.append(tokens[first : first + last, :3].copy())
+                tokens, first, end = following, next_first, further
+            else:  # inside a long word that the tokenizer must see whole
+                end = _window_end(text, 2 * end - start)
+                tokens = self._tokens(text, start, end)
+        before, after = self._frame if is_framed else (tokens[:0, :3], tokens[:0, :3])
+        whole = np.concatenate([before, *done, tokens[first:, :3], after])
+        return Encoding(whole[:, 0], whole[:, 1:])
+
+    def _joined(self, text: str, tokens: np.ndarray, end: int, further: int) -> tuple[int, np.ndarray, int, int] | None:
+        """The next window's start and tokens, and the place in each of the two at which one follows the other."""
+        if (near := np.searchsorted(tokens[:, 1], end - OVERLAP)) == len(tokens):
+            return None
+        low, high = end - OVERLAP * 3 // 4, end - OVERLAP // 4
+        last, stop = np.searchsorted(tokens[:, 1], (low, high))
+        # BPE decides each token by its neighbours, but other models by the whole word.
+        if stop == last or not (self._is_bpe or tokens[last, 3] != tokens[stop - 1, 3]):
+            return None
+        # In a run of one letter, tokens are counted from its start. Some shift puts the next window in step.
+        for start in range(tokens[near, 1], min(tokens[near, 1] + _SHIFTS, low)):
+            for reach in (end, further):
+                following = self._tokens(text, start, reach)
+                first = np.searchsorted(following[:, 1], low)
+                if not np.array_equal(following[first : first + stop - last, :3], tokens[last:stop, :3]):
+                    break
+            else:
+                return start, following, int(last), int(first)
+        return None
+
+    def _tokens(self, text: str, start: int, end: int) -> np.ndarray:
+        """`[count, 4]`: each token's id, start, end and word."""
+        encoding = self._backend.encode(text[start:end], add_special_tokens=False)
+        offsets = np.array(encoding.offsets, "<i4").reshape(-1, 2) + np.int32(start)
+        return np.column_stack([np.array(encoding.ids, "<i4"), offsets, np.array(encoding.word_ids, "<i4")])
+
+    @cached_property
+    def _frame(self) -> tuple[np.ndarray, np.ndarray]:
+        encoding = self._backend.encode("a", add_special_tokens=True)
+        own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        marks = np.array([(mark, 0, 0) for mark in encoding.ids], "<i4")
+        return marks[: own[0]], marks[own[-1] + 1 :]
+
+
+def _window_end(text: str, wanted: int) -> int:
+    """Past a run of spaces, whose tokens depend on how it ends."""
+    word = _WORD.search(text, wanted, wanted + WINDOW)
+    return min(word.end() if word else wanted, len(text))
+
+
+_START, _END = itemgetter(0), itemgetter(1)
+
+
+class Tokens(NamedTuple):
+    row: np.ndarray
+    """`[2, length]`: ids and labels."""
+    text: str
+    """Of a prompt, as the model is given it."""
+
+
+class _RenderedRecord(NamedTuple):
+    text: str
+    spans: Sequence[Span] = ()
+    stops: Sequence[tuple[int, str]] = ()
+    is_framed: bool = False
+    """Whether the tokenizer puts its own marks around it, such as a BOS."""
+
+
+@dataclass
+class RecordTokenizer:
+    tokenizer: Any
+    """`None` if the model has none."""
+    vocabulary: int
+    adds_eos: bool = True
+    """To a completion that has no stop token. Without, rows are as a stock classifier is given them."""
+    date: str | None = None
+    """The day that a template sees."""
+    remarks: Counter[str] = field(default_factory=Counter)
+
+    def __call__(self, records: Sequence[tuple[str, Record]]) -> Iterator[Tokens]:
+        """Each record comes with its place, for messages."""
+        texts: list[_RenderedRecord | None] = []
+        for place, record in records:
+            with _blaming(place):
+                texts.append(None if isinstance(record, Ids) else self._text_of(record))
+        encodings = {is_framed: self._encoded(texts, is_framed) for is_framed in (False, True)}
+        for (place, record), text in zip(records, texts, strict=True):
+            with _blaming(place):
+                if text is None:
+                    assert isinstance(record, Ids)
+                    row = np.array([record.input_ids, record.labels], dtype="<i4")
+                else:
+                    row = self._labelled(record, text, next(encodings[text.is_framed]))
+                    self._check(row)
+            yield Tokens(row, text.text if text and _is_prompt(record) else "")
+
+    def _text_of(self, record: PromptCompletion | Document | Chat) -> _RenderedRecord:
+        _check_tokenizer(self.tokenizer, needs_eos=not _is_prompt(record))
+        if isinstance(record, Document):
+            text = _RenderedRecord(
+                (record.lead_in or "") + record.text, is_framed=record.lead_in is None and self._needs_bos(record.text)
+            )
+        elif isinstance(record, PromptCompletion):
+            whole = record.prompt + (record.completion or "")
+            spans = [(len(record.prompt), len(whole))] * (record.completion is not None)
+            text = _RenderedRecord(whole, spans, is_framed=self._needs_bos(whole))
+            self.remarks["empty"] += record.completion == ""
+        elif record.messages:
+            text = _RenderedRecord(
+                *self._transcripts.of(record.messages, record.taught, record.options, record.ignored)
+            )
+        else:
+            text = _RenderedRecord("")
+        try:
+            text.text.encode()
+        except UnicodeEncodeError:
+            raise Refusal("the text isn't valid UTF-8, or has half of a character. Save it in UTF-8.") from None
+        return text
+
+    def _needs_bos(self, text: str) -> bool:
+        return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+
+    def _encoded(self, texts: list[_RenderedRecord | None], is_framed: bool) -> Iterator[Encoding]:
+        own = [text.text for text in texts if text and text.is_framed == is_framed]
+        return self._encodings(own, is_framed) if own else iter(())
+
+    def _labelled(self, record: Record, text: _RenderedRecord, encoding: Encoding) -> np.ndarray:
+        if isinstance(record, Document):
+            return np.stack([self._of_document(record, encoding)] * 2)
+        if _is_prompt(record):
+            return _without_targets(self._of_prompt(text, encoding))
+        ids, labels = row = _without_targets(encoding.ids)
+        offsets = _offsets_of_text(encoding)
+        for start, end in text.spans:
+            start = self._start_of_reply(text.text, start) if end > start else start
+            first = bisect_right(offsets, start, key=_END)
+            stop = bisect_left(offsets, end, key=_START) if end < len(text.text) else len(offsets)
+            labels[first:stop] = ids[first:stop]
+            self.remarks["straddling"] += bool(
+                isinstance(record, PromptCompletion) and first < stop and offsets[first][0] < start
+            )
+        for end, token in text.stops:
+            labels[bisect_left(offsets, end, key=_START) :][:1] = self.tokenizer.convert_tokens_to_ids(token)
+        if not (isinstance(record, PromptCompletion) and self.adds_eos):
+            return row
+        row, eos = row[:, : len(offsets)], self.tokenizer.eos_token_id
+        return row if row[1, -1:].tolist() == [eos] else np.append(row, np.full((2, 1), eos, "<i4"), 1)
+
+    def _of_document(self, document: Document, encoding: Encoding) -> np.ndarray:
+        ids, eos = np.array(encoding.ids, "<i4"), self.tokenizer.eos_token_id
+        if document.lead_in or document.goes_on:
+            offsets = _offsets_of_text(encoding)
+            first = bisect_right(offsets, len(document.lead_in), key=_END) if document.lead_in else 0
+            ids = ids[first : len(offsets) if document.goes_on else None]
+        return ids if document.goes_on or ids[-1:].tolist() == [eos] else np.append(ids, np.int32(eos))
+
+    def _of_prompt(self, text: _RenderedRecord, encoding: Encoding) -> Sequence[int]:
+        """An empty one is the start of a text."""
+        if (end := self._start_of_reply(text.text, len(text.text))) < len(text.text):
+            (encoding,) = self._encodings([text.text[:end]], text.is_framed)
+        ids: Sequence[int] = encoding.ids[: len(_offsets_of_text(encoding))]
+        if not len(ids) and self.tokenizer.bos_token_id is None:
+            raise Refusal("the prompt is empty, and the model has no token that begins a text. Give it a word.")
+        return ids if len(ids) else [self.tokenizer.bos_token_id]
+
+    def _start_of_reply(self, text: str, end_of_prompt: int) -> int:
+        """Where tokens begin with their space, a prompt's last space is the reply's, in training and in generation."""
+        is_spaced = end_of_prompt > 1 and text[end_of_prompt - 1] == " " and not text[end_of_prompt - 2].isspace()
+        return end_of_prompt - (is_spaced and self._glues_spaces)
+
+    def _check(self, row: np.ndarray) -> None:
+        if (largest := row.max(initial=0)) >= self.vocabulary:
+            raise Refusal(
+                f"the tokenizer gives the id {largest}, but the model's token ids run from 0 to {self.vocabulary - 1}. "
+                f"Use the model's own tokenizer, or set model.config.vocab_size={largest + 1}."
+            )
+
+    @cached_property
+    def _backend(self) -> Any:
+        self.tokenizer("")  # which takes off the padding and truncation that its file may have
+        return self.tokenizer.backend_tokenizer
+
+    @cached_property
+    def _glues_spaces(self) -> bool:
+        alone, followed = (self._backend.encode(text, add_special_tokens=False).ids for text in ("on ", "on the"))
+        return bool(followed[: len(alone)] != alone)
+
+    @cached_property
+    def _encodings(self) -> Encodings:
+        return Encodings(self._backend)
+
+    @cached_property
+    def _transcripts(self) -> Transcripts:
+        return Transcripts(ChatTemplate(self.tokenizer, self.date), is_stock=not self.adds_eos)
+
+
+def _without_targets(ids: Sequence[int]) -> np.ndarray:
+    row = np.full((2, len(ids)), NO_TARGET, "<i4")
+    row[0] = ids
+    return row
+
+
+def _offsets_of_text(encoding: Encoding) -> Sequence[Span]:
+    """Without the marks that the tokenizer has put at its end."""
+    offsets: Sequence[Span] = encoding.offsets
+    while len(offsets) > 1 and not offsets[-1][1]:
+        offsets = offsets[:-1]
+    return offsets
+
+
+def _is_prompt(record: Record) -> bool:
+    return (isinstance(record, PromptCompletion) and record.completion is None) or (
+        isinstance(record, Chat) and record.taught is None
+    )
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Undecided as error:
+        raise Undecided(f"{place}: {error}", error.leaving_out) from None
+    except Refusal as error:
+        raise Refusal(f"{place}: {error}") from None
+
+
+def _check_tokenizer(tokenizer: Any, needs_eos: bool) -> None:
+    if tokenizer is None:
+        problem = "the model has no tokenizer files. Set tokenizer.name"
+    elif needs_eos and tokenizer.eos_token is None:
+        problem = "the model's tokenizer has no EOS token to end it with. Set tokenizer.eos_token"
+    elif not tokenizer.is_fast:
+        problem = "the model's tokenizer can't say where its tokens begin. Add a tokenizer.json"
+    else:
+        return
+    raise Refusal(f"the row is text, but {problem}, or give rows of `input_ids`.")

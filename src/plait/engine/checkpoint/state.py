@@ -1,0 +1,77 @@
+"""What a checkpoint of format 1 holds besides its large tensors. docs/checkpoints.md describes it."""
+
+import pickle
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plait.engine.checkpoint.folder import DamagedCheckpoint
+from plait.engine.export.metadata import ExportMetadata, read_files, write_files
+from plait.errors import Refusal
+
+STATE_FILE = "state.pt"
+MODEL_FOLDER = "description/model"
+_TOKENIZER_FOLDER = "description/tokenizer"
+
+
+def weight_key(name: str) -> str:
+    return f"model/{name}"
+
+
+def state_key(name: str, key: str) -> str:
+    return f"optimizer/{key}/{name}"
+
+
+@dataclass(frozen=True)
+class CheckpointState:
+    weights: list[str]
+    dtypes: dict[str, torch.dtype]
+    repeats: dict[str, list[str]]
+    random: dict[str, Any]
+    training: dict[str, Any] | None
+    """`None` from a frozen engine."""
+    extra: Any
+    base: str | None
+    """The digest of the files in which the weights under an adapter were left."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "CheckpointState":
+        try:
+            return cls(**unpack((folder / STATE_FILE).read_bytes()))
+        except (pickle.UnpicklingError, FileNotFoundError):
+            raise DamagedCheckpoint(
+                folder, f"{STATE_FILE} isn't plain data, and plait runs no code from files"
+            ) from None
+
+    def write(self, folder: Path, description: ExportMetadata) -> list[Path]:
+        (folder / STATE_FILE).write_bytes(pack(vars(self)))
+        write_files(folder / MODEL_FOLDER, description.files)
+        write_files(folder / _TOKENIZER_FOLDER, description.tokenizer_files)
+        return [folder / STATE_FILE, *filter(Path.is_file, folder.glob("description/**/*"))]
+
+    def description(self, folder: Path) -> ExportMetadata:
+        files, tokenizer_files = (read_files(folder / inner) for inner in (MODEL_FOLDER, _TOKENIZER_FOLDER))
+        return ExportMetadata(self.dtypes, self.repeats, files, tokenizer_files)
+
+
+def pack(value: Any) -> bytes:
+    torch.save(value, file := BytesIO())
+    return file.getvalue()
+
+
+def unpack(packed: bytes) -> Any:
+    return torch.load(BytesIO(packed), map_location="cpu", weights_only=True)
+
+
+def plain_copy(what: str, value: Any) -> Any:
+    """`value` as it will come back."""
+    try:
+        return unpack(pack(value))
+    except (pickle.PickleError, AttributeError, TypeError):
+        raise Refusal(
+            f"{what} can't be saved, since loading it would run code. It may hold tensors, Python's own numbers, text "
+            "and None, in lists, tuples and dicts. Convert anything else, as .tolist() does numpy's values."
+        ) from None

@@ -1,0 +1,105 @@
+"""Exporting the weights that an engine's ranks hold."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plait.distributed.mesh import Mesh
+from plait.distributed.sync import run_on_rank0
+from plait.engine.build import ParallelModel
+from plait.engine.checkpoint.state import MODEL_FOLDER, CheckpointState, weight_key
+from plait.engine.checkpoint.storage import SliceReader
+from plait.engine.export.metadata import ExportMetadata
+from plait.engine.export.writers import AdapterWriter, ExportTarget, ExportWriter, ModelWriter, group_by_block
+from plait.engine.weights import BaseWeights, check_base, gather
+from plait.errors import Refusal, list_some, writing
+from plait.models.adapters import Adapters, read_config
+from plait.models.source import ModelRef, WeightLoader
+from plait.models.weights import PretrainedWeights, find_weight_files, weights_digest
+
+
+def export_engine(
+    built: ParallelModel,
+    mesh: Mesh,
+    source: WeightLoader,
+    describe: Callable[[], ExportMetadata],
+    base: BaseWeights,
+    target: ExportTarget,
+) -> None:
+    """Rank 0 writes, and holds one block at a time."""
+    with ExitStack() as stack, writing("The model", target.folder):
+        writers: list[ExportWriter] = []
+
+        def begin() -> list[str]:
+            if describe().is_adapter(target.merge):
+                writers.append(AdapterWriter(describe(), target, stack, source.stock))
+            else:
+                check_base(base.digest, source.origin.digest() if source.origin and base.digest else None)
+                writers.append(ModelWriter(describe(), target, stack, source.stock, source.adapters))
+            return [name for name, entry in built.table.items() if entry.saved and writers[0].wants(name)]
+
+        def add(names: list[str]) -> None:
+            wholes = gather(built.root, [built.table[name] for name in names if name not in base.names], mesh)
+            gathered = {entry.name: whole.cpu() for entry, whole in wholes if writers}
+            read = source.read({name: [()] for name in names if name in base.names}, seed=0)
+            run_on_rank0("export", lambda: writers[0].add(gathered | {name: whole for name, (whole,) in read}))
+
+        for names in group_by_block(run_on_rank0("export", begin), source.stock):
+            add(names)
+        run_on_rank0("export", lambda: writers[0].finish())
+
+
+Readers = dict[str, Callable[[], torch.Tensor]]
+
+
+def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
+    """`checkpoint` has been verified."""
+    contents, shards, model = CheckpointState.read(checkpoint), SliceReader(checkpoint), _stock_model(checkpoint)
+    description = contents.description(checkpoint)
+    readers: Readers = {name: partial(shards.whole, weight_key(name)) for name in contents.weights}
+    adapters = None
+    if description.adapter_config and not description.is_adapter(target.merge):
+        if model is None:
+            raise Refusal("This model brings its own code, so merge with Engine.export(path, merge=True), or peft.")
+        adapters = Adapters.described(read_config(str(checkpoint / MODEL_FOLDER)), model)
+        readers = _base_weights(model, adapters.config, contents) | readers
+    with ExitStack() as stack, writing("The model", target.folder):
+        writer: ExportWriter
+        if description.is_adapter(target.merge):
+            writer = AdapterWriter(description, target, stack, model)
+        else:
+            writer = ModelWriter(description, target, stack, model, adapters)
+        for names in group_by_block(filter(writer.wants, readers), model):
+            writer.add({name: readers[name]() for name in names})
+        writer.finish()
+
+
+def _stock_model(checkpoint: Path) -> Any | None:
+    """An `nn.Sequential` has none, nor has a model that brings its own code. Neither renames its keys."""
+    try:
+        return ModelRef(str(checkpoint / MODEL_FOLDER), pretrained=False).skeleton()
+    except Refusal:
+        return None
+
+
+def _base_weights(model: Any, config: Any, contents: CheckpointState) -> Readers:
+    """Those that the checkpoint has left in the files of the adapter's base model."""
+    if not (shapes := {name: each.shape for name, each in model.named_parameters() if name not in contents.weights}):
+        return {}
+    files = find_weight_files(config.base_model_name_or_path, config.revision)
+    base = PretrainedWeights(model, files)
+    if missing := [name for name in shapes if name not in base.blanks or base.blanks[name].shape != shapes[name]]:
+        raise Refusal(
+            f"A merge needs the model that the adapter was trained on, and {config.base_model_name_or_path} doesn't "
+            f"have its {list_some(missing, 2)} now. Put it back there, or export the adapter alone."
+        )
+    check_base(contents.base, weights_digest(files))
+
+    def whole(name: str) -> torch.Tensor:
+        return base.read(name, [()])[0]
+
+    return {name: partial(whole, name) for name in shapes}

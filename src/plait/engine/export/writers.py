@@ -1,0 +1,318 @@
+"""What every export shares: it is written aside and moved in at the end, so that a failure loses nothing."""
+
+import hashlib
+import json
+import logging
+import shutil
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from statistics import mode
+from typing import Any, ClassVar, NamedTuple
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from plait.engine.export.metadata import ONLY_MERGED, ExportMetadata, Files, write_files
+from plait.errors import PlaitError, Refusal
+from plait.kernels.fp64 import at_least_fp32
+from plait.models import linear
+from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX, Adapters
+from plait.models.classifier import SCORE_WEIGHT, classifier_names
+from plait.models.config import has_tokenizer, open_tokenizer
+from plait.models.lora_layers import LORA_WEIGHTS, TOKEN_ROWS, base_weight_name
+from plait.models.source import kept_in_fp32
+from plait.models.structure import find_blocks
+from plait.names import enclosing, parent
+
+
+class TensorFile:
+    """The header comes first and lists every tensor, so until `finish` their bytes wait in files beside it."""
+
+    def __init__(self, path: Path, notes: dict[str, str] | None = None) -> None:
+        self.path, self._notes = path, notes or {}
+        self.blanks: dict[str, torch.Tensor] = {}
+
+    @property
+    def bytes(self) -> int:
+        return sum(blank.nbytes for blank in self.blanks.values())
+
+    def add(self, key: str, tensor: torch.Tensor) -> None:
+        self.blanks[key] = tensor.to("meta")
+        with self._waiting(tensor.itemsize).open("ab") as file:
+            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+    def finish(self) -> None:
+        header: dict[str, object] = {"__metadata__": {"format": "pt"} | self._notes}
+        start = 0
+        # Wide dtypes go first, so that every tensor is aligned.
+        for key, blank in sorted(self.blanks.items(), key=lambda item: -item[1].itemsize):
+            span = [start, start := start + blank.nbytes]
+            header[key] = {"dtype": _name_of(blank.dtype), "shape": list(blank.shape), "data_offsets": span}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with self.path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for width in sorted({blank.itemsize for blank in self.blanks.values()}, reverse=True):
+                with self._waiting(width).open("rb") as waiting:
+                    shutil.copyfileobj(waiting, file, 2**22)
+                self._waiting(width).unlink()
+
+    def _waiting(self, width: int) -> Path:
+        return self.path.with_name(f"{self.path.name}.{width}")
+
+
+@cache
+def _name_of(dtype: torch.dtype) -> str:
+    ((_, described),) = safetensors.deserialize(safetensors.torch.save({"one": torch.zeros(1, dtype=dtype)}))
+    return described["dtype"]
+
+
+log = logging.getLogger("plait")
+
+TOKENIZER_GLOBS = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+"""Those that transformers reads, so that one left behind would mix with the new."""
+
+
+def _tokenizer_digest(files: Files) -> dict[str, str]:
+    """For the header of a weights file, by which a later export knows these files as plait's."""
+    digest = hashlib.sha256()
+    for name in sorted(name for name in files if any(map(Path(name).match, TOKENIZER_GLOBS))):
+        digest.update(files[name])
+    return {"tokenizer_sha256": digest.hexdigest()}
+
+
+def _keeps_tokenizer(folder: Path, description: ExportMetadata) -> bool:
+    if description.is_tokenizer_given or not has_tokenizer(str(folder), None) or _is_of_an_export(folder):
+        return False
+    with tempfile.TemporaryDirectory(prefix="plait-") as own, suppress(Refusal):
+        write_files(Path(own), description.files | description.tokenizer_files)
+        ours, present = (open_tokenizer(str(each), None, False) for each in (own, folder))
+        if ours is not None and present is not None and ours.get_vocab() != present.get_vocab():
+            log.warning("%s keeps the tokenizer that it had, which isn't the model's. tokenizer= replaces it.", folder)
+    return True
+
+
+def _is_of_an_export(folder: Path) -> bool:
+    files = {
+        file.relative_to(folder).as_posix(): file.read_bytes() for glob in TOKENIZER_GLOBS for file in folder.glob(glob)
+    }
+    for file in folder.glob("*model*.safetensors"):
+        with suppress(SafetensorError), safe_open(file, "pt") as weights:
+            return _tokenizer_digest(files).items() <= (weights.metadata() or {}).items()
+    return False
+
+
+EXTRAS_FILE = "extras.safetensors"
+"""Extra heads, and tensors that a plan's replacements added."""
+
+_STAGING = ".export-"
+
+
+class ExportTarget(NamedTuple):
+    folder: Path
+    dtype: torch.dtype | None
+    merge: bool = False
+
+
+def group_by_block(names: Iterable[str], model: Any | None) -> list[list[str]]:
+    """A conversion or a merge may need several tensors at once, but never from two blocks."""
+    blocks = find_blocks(model) if model is not None else []
+    groups: dict[str | None, list[str]] = {}
+    for name in names:
+        groups.setdefault(enclosing(name, blocks) if blocks else base_weight_name(name), []).append(name)
+    return list(groups.values())
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Those of exports that were killed."""
+    for staging in folder.glob(f"{_STAGING}*"):
+        shutil.rmtree(staging)
+
+
+class ExportWriter(ABC):
+    marker: ClassVar[str]
+    """The file that tells loaders what a folder holds."""
+    outdated: ClassVar[tuple[str, ...]] = ()
+    """Globs of an earlier export's files, which a loader might take in place of this one's."""
+
+    def __init__(self, description: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any) -> None:
+        """`model` is the stock one on the meta device, if there is one."""
+        self._description, self._folder, self._dtype = description, target.folder, target.dtype
+        self._labels = description.labels
+        floating = [dtype for dtype in description.dtypes.values() if dtype.is_floating_point]
+        self._in_fp32 = kept_in_fp32(model, target.dtype or mode(floating or [torch.float32]))
+        self._refuse_foreign()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_STAGING, dir=self._folder)))
+        self._extras = TensorFile(self._staging / EXTRAS_FILE)
+
+    @abstractmethod
+    def wants(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def _add_own(self, tensors: dict[str, torch.Tensor]) -> None: ...
+
+    @abstractmethod
+    def _finish_own(self) -> None: ...
+
+    def add(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Whole tensors by their names in the table, one of `group_by_block` at a time."""
+        own = {}
+        for name, tensor in tensors.items():
+            if self._labels and name == f"heads.{SCORE_WEIGHT}":
+                own[SCORE_WEIGHT] = tensor
+            elif base_weight_name(name) in self._description.dtypes:
+                own[name] = tensor
+            else:
+                self._extras.add(name, tensor)
+        self._add_own(own)
+
+    def finish(self) -> None:
+        self._finish_own()
+        if self._extras.blanks:
+            self._extras.finish()
+        outdated = [*self.outdated, EXTRAS_FILE]
+        if not _keeps_tokenizer(self._folder, self._description):
+            write_files(self._staging, self._description.tokenizer_files)
+            outdated += TOKENIZER_GLOBS
+        written = {file.relative_to(self._staging) for file in self._staging.rglob("*") if file.is_file()}
+        for name in sorted(written, key=lambda name: name.name == self.marker):
+            (self._folder / name).parent.mkdir(exist_ok=True)
+            (self._staging / name).replace(self._folder / name)
+        for pattern in outdated:
+            for file in self._folder.glob(pattern):
+                if file.relative_to(self._folder) not in written:
+                    file.unlink()
+
+    def _weights_file(self, name: str) -> TensorFile:
+        return TensorFile(self._staging / name, _tokenizer_digest(self._description.tokenizer_files))
+
+    def _cast(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """To `dtype`, unless the user has asked for another, or transformers keeps it in fp32."""
+        if not tensor.is_floating_point():
+            return tensor
+        cast = tensor.to(torch.float32 if name in self._in_fp32 else self._dtype or dtype)
+        if tensor.isnan().any():
+            raise PlaitError(f"{name} holds NaN, so nothing was exported. Check the optimizer's settings.")
+        if cast.isinf().count_nonzero() > tensor.isinf().count_nonzero():
+            raise PlaitError(
+                f"{name} is too large for {cast.dtype}, so nothing was exported. Export with the dtype bf16 or fp32."
+            )
+        return cast
+
+    def _refuse_foreign(self) -> None:
+        folder, config = self._folder, self._folder / "config.json"
+        if folder.is_file() or (config.exists() and b'"model_type"' not in config.read_bytes()):
+            raise Refusal(f"{folder} holds something other than a model. Export to a new or empty folder.")
+        # A model that can only be merged takes the place of the adapter that an earlier export has made of it.
+        replaced = (self.marker, ADAPTER_CONFIG) if ONLY_MERGED in self._description.files else (self.marker,)
+        for marker, kind in ((config.name, "a whole model"), (ADAPTER_CONFIG, "an adapter")):
+            if marker not in replaced and (folder / marker).exists():
+                raise Refusal(f"{folder} holds {kind}, which loaders would mix up with this. Export to a new folder.")
+
+
+_FILE_BYTES = 2 * 2**30
+
+
+class ModelWriter(ExportWriter):
+    """`model` is the stock one on the meta device, which knows the keys that its weight files use."""
+
+    marker = "config.json"
+    outdated = ("model.safetensors*", "model-*-of-*.safetensors", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+
+    def __init__(
+        self, description: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any, merged: Adapters | None
+    ) -> None:
+        super().__init__(description, target, stack, model)
+        self._model, self._merged, self._dtypes = model, merged, description.dtypes
+        self._files = [self._weights_file("0")]
+        self._unwanted: set[str] = set()
+        if self._labels:
+            self._unwanted = self._dtypes.keys() - classifier_names(model, self._labels)
+            self._dtypes = self._dtypes | {SCORE_WEIGHT: mode(self._dtypes.values())}
+
+    def wants(self, name: str) -> bool:
+        return name not in self._unwanted
+
+    def _add_own(self, tensors: dict[str, torch.Tensor]) -> None:
+        stock: dict[str, torch.Tensor] = {}
+        repeats = {} if self._merged else self._description.repeats
+        for name in filter(self._dtypes.__contains__, tensors):
+            cast = self._cast(name, self._with_adapter(name, tensors), self._dtypes[name])
+            stock |= dict.fromkeys([name, *repeats.get(name, ())], cast)
+        if stock and self._files[-1].bytes >= _FILE_BYTES:
+            self._files[-1].finish()
+            self._files.append(self._weights_file(str(len(self._files))))
+        stored = revert_weight_conversion(self._model, stock) if isinstance(self._model, PreTrainedModel) else stock
+        for key, tensor in sorted(stored.items()):
+            self._files[-1].add(key, tensor)
+
+    def _with_adapter(self, name: str, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+        layer = parent(name)
+        if self._merged is None or name != f"{layer}.weight":
+            return tensors[name]
+        if tokens := self._merged.rows.get(layer):
+            rows = tensors[f"{layer}.{TOKEN_ROWS}"]
+            return tensors[name].to(rows.dtype).index_copy(0, torch.tensor(tokens), rows)
+        if layer not in self._merged.layers:
+            return tensors[name]
+        down, up = (tensors[f"{layer}.{own}"] for own in LORA_WEIGHTS)
+        change = (up @ down).to(at_least_fp32(tensors[name].dtype)) * self._merged.scale(layer)
+        return tensors[name] + (change.T if linear.output_dim(self._model.get_submodule(layer)) else change)
+
+    def _finish_own(self) -> None:
+        self._files[-1].finish()
+        count = len(self._files)
+        names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+        for file, name in zip(self._files, names, strict=True):
+            file.path.rename(self._staging / (name if count > 1 else "model.safetensors"))
+        if count > 1:
+            weight_map = {key: name for name, file in zip(names, self._files, strict=True) for key in file.blanks}
+            index = {"metadata": {"total_size": sum(file.bytes for file in self._files)}, "weight_map": weight_map}
+            (self._staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        self._write_configs()
+
+    def _write_configs(self) -> None:
+        def retyped(settings: dict[str, Any]) -> dict[str, Any]:
+            return settings | ({"dtype": str(self._dtype).removeprefix("torch.")} if settings.get("dtype") else {})
+
+        files = self._description.files
+        write_files(self._staging, {name: files[name] for name in files.keys() - {ADAPTER_CONFIG, ONLY_MERGED}})
+        if self._dtype and (config := self._staging / "config.json").exists():
+            config.write_text(json.dumps(json.loads(config.read_bytes(), object_hook=retyped), indent=2) + "\n")
+
+
+class AdapterWriter(ExportWriter):
+    """Tensors keep the precision that they were trained in, since they are small."""
+
+    marker = ADAPTER_CONFIG
+    outdated = (GENERATION_CONFIG_NAME,)
+
+    def __init__(self, description: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any = None) -> None:
+        super().__init__(description, target, stack, model)
+        self._whole = (description.adapter_config or {}).get("modules_to_save") or ()
+        self._file = self._weights_file(ADAPTER_WEIGHTS)
+
+    def wants(self, name: str) -> bool:
+        return name not in self._description.dtypes or enclosing(name, self._whole) is not None
+
+    def _add_own(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            for key in (name, *self._description.repeats.get(name, ())):
+                self._file.add(KEY_PREFIX + key, self._cast(name, tensor, tensor.dtype))
+
+    def _finish_own(self) -> None:
+        self._file.finish()
+        files = self._description.files  # peft doesn't read the stop tokens, but the model card's code does
+        write_files(self._staging, {name: files[name] for name in files.keys() & {self.marker, GENERATION_CONFIG_NAME}})

@@ -1,0 +1,301 @@
+"""The twin: a model shrunk to a toy that keeps its awkward traits. Every probe runs on it.
+
+It keeps the class, the tying, the head counts and one block of each kind. Widths, the vocabulary and the experts
+shrink, and so does every length at which behaviour changes, so that short rows cross windows and thresholds.
+"""
+
+import copy
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from math import gcd
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from plait import compat, seeds
+from plait.errors import first_line
+from plait.models.structure import count_parameters, find_blocks, find_layers, vocabulary_size
+
+VOCABULARY = 97
+POSITIONS = 48
+ROTARY_THRESHOLD = 16
+CHUNK = 8
+_MOST_PARAMETERS = 40_000_000
+_NUDGE, _MOST_MAGNIFICATION, _MOST_HALVINGS = 1e-6, 20, 4
+
+# Config keys by meaning. They are the only knowledge of model families here.
+_DEPTH = r"num_hidden_layers|n_layers?|num_layers|decoder_layers|num_decoder_layers|num_blocks"
+_WIDTH = (
+    r"(\w+_)?(hidden_size|head_dim|head_size|d_head|headdim|embed(ding)?_(dim|size))|hidden_size_\w+|d_model|n_embd"
+    r"|dim_head|emb_dim|rotary_dim|kv_channels|\w+_lora_rank|lru_width|word_embed_proj_dim|mamba_d_ssm|mrope_section"
+)
+VOCABULARY_KEYS = r"(\w+_)?vocab_size(_\w+)?|\w+_group_vocab"
+POSITION_KEYS = r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions"
+WINDOW_KEYS = r"(\w+_)?window(_size|_len)?|local_attention"
+EXPERT_KEYS = r"(\w+_)?(num|n)_(local_|routed_)?experts"
+CHOSEN_EXPERT_KEYS = r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts"
+EXPERT_GROUP_KEYS = r"n_group|num_expert_group"
+_LIMITS = {
+    r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|n_inner|dff|dim_ff|d_inner|feed_forward_size": 24,
+    r"unpadded_vocab_size": VOCABULARY - 1,
+    VOCABULARY_KEYS: VOCABULARY,
+    POSITION_KEYS: POSITIONS,
+    r"original_max_position_embeddings": ROTARY_THRESHOLD,
+    rf"{WINDOW_KEYS}|floor_scale|log_scaling_n_floor|index_topk": 6,
+    r"(\w+_)?chunk_size|indexer_budget": CHUNK,
+    rf"{EXPERT_KEYS}|zero_expert_num": 8,
+    rf"{CHOSEN_EXPERT_KEYS}|{EXPERT_GROUP_KEYS}": 2,
+    r"topk_group": 1,
+    r"(\w+_)?(state_size|d_state)": 8,
+}
+_FREE_WIDTHS = next(iter(_LIMITS))
+
+
+@dataclass(frozen=True)
+class SizeOverrides:
+    """For a twin of which some sizes should shrink less, or not at all."""
+
+    of: Callable[[str, Any], Any] = lambda key, value: None
+    """From a key of the language model's config and its value, the twin's; or `None`, to shrink it as usual."""
+    most_parameters: int = _MOST_PARAMETERS
+
+
+_USUAL = SizeOverrides()
+
+
+class Unshrinkable(Exception):
+    """How the smallest config has failed."""
+
+
+def make_tiny_model(model: Any, needs: Sequence[str] = ()) -> Any | None:
+    """A twin that has the modules named in `needs`; `None` if no shrunken config builds and runs."""
+    try:
+        return shrink(model, needs)
+    except Unshrinkable:
+        return None
+
+
+def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOverrides = _USUAL) -> Any:
+    failures = []
+    with silence_transformers(), seeds.keyed(seed, "twin"):
+        for head_width, layers in product(_head_widths(model), _depths(model, needs)):
+            try:
+                config = copy.deepcopy(model.config)
+                _shrink(config, head_width, layers, _depth(model), sizes)
+                return _build(type(model), config, needs, sizes.most_parameters)
+            except Exception as error:  # a config whose sizes don't fit together fails in any number of ways
+                failures.append(f"{type(error).__name__}: {first_line(error).rstrip('.')}")
+    raise Unshrinkable(failures[0])
+
+
+def _build(model_class: type, config: Any, needs: Sequence[str], most_parameters: int) -> Any:
+    with torch.device("meta"):
+        outline = compat.construct(model_class, copy.deepcopy(config), torch.float32)
+    for name in needs:
+        outline.get_submodule(name)
+    if count_parameters(outline) > most_parameters:
+        raise MemoryError(f"it still has {count_parameters(outline):,} parameters")
+    twin = compat.construct(model_class, config, torch.float32).eval()
+    perturb(twin.parameters())
+    _calm(twin)
+    if {*map(type, twin.modules())} != {*map(type, outline.modules())}:
+        raise TypeError("on short rows it swaps its modules for others")
+    return twin
+
+
+@torch.no_grad()
+def _calm(twin: Any) -> None:
+    """A deep twin with sharp attention can magnify rounding until it looks like a fault. Smaller weights don't."""
+    weights = [parameter for parameter in twin.parameters() if parameter.is_floating_point()]
+    run = partial(twin, input_ids=torch.arange(3, 12)[None], use_cache=False)
+    for _ in range(_MOST_HALVINGS):
+        before = run()[0]
+        for weight in weights:
+            weight.addcmul_(weight, torch.randn_like(weight), value=_NUDGE)
+        if not (run()[0] - before).abs().max() > _MOST_MAGNIFICATION * _NUDGE * before.abs().max():
+            return
+        for weight in weights:
+            weight.mul_(0.5)
+
+
+def random_tokens(twin: Any, shape: Sequence[int]) -> torch.Tensor:
+    """None that is special, and none of those that some embeddings have beyond the head's."""
+    return torch.randint(3, min(vocabulary_size(twin), VOCABULARY) - 1, tuple(shape))
+
+
+@torch.no_grad()
+def perturb(parameters: Iterable[torch.Tensor]) -> None:
+    """Zero biases, closed gates and adapters that start at zero would hide whatever goes wrong behind them."""
+    for parameter in parameters:
+        if parameter.is_floating_point():
+            spread = max(parameter.shape[-2:]) ** -0.5 if parameter.ndim > 1 else 0.1
+            parameter.add_(torch.randn_like(parameter), alpha=spread)
+
+
+def _head_widths(model: Any) -> list[int | None]:
+    """Those to try in turn. The twin keeps all heads, so many of them must be narrower."""
+    heads = _setting(model.config.get_text_config(decoder=True), "num_attention_heads")
+    return [4, 8, 32, None] if isinstance(heads, int) and heads > 32 else [8, 32, 4, None]
+
+
+def _depth(model: Any) -> int | None:
+    """`num_hidden_layers` may count an encoder's layers, or parts of blocks."""
+    config, blocks = model.config.get_text_config(decoder=True), len(find_layers(model))
+    is_stated = any(re.fullmatch(_DEPTH, key) and value == blocks for key, value in vars(config).items())
+    return blocks if is_stated else getattr(config, "num_hidden_layers", None)
+
+
+def _depths(model: Any, needs: Sequence[str]) -> list[int | None]:
+    """Those to try, the smallest first. `None` is the model's own."""
+    if (telling := _telling_depth(model, _depth(model))) is None:
+        return [None]
+    numbers = [int(found[1]) for name in needs if (found := re.search(r"\.(\d+)(\.|$)", name))]
+    return [min(_depth(model) or 0, max([telling, *(number + 1 for number in numbers)])), None]
+
+
+def _telling_depth(model: Any, depth: int | None) -> int | None:
+    """The fewest leading layers that include one of each kind."""
+    if not isinstance(depth, int):
+        return None
+    config = model.config.get_text_config(decoder=True)
+    columns = [value for value in vars(config).values() if isinstance(value, list | tuple) and len(value) == depth]
+    columns = [column for column in columns if list(column) != [*range(depth)]]  # as in "the layers with experts"
+    blocks = [model.get_submodule(name) for name in find_blocks(model)]
+    if len(blocks) == depth:
+        columns.append([[type(module) for module in block.modules()] for block in blocks])
+        columns.append([[parameter.shape for parameter in block.parameters()] for block in blocks])
+    kinds = [repr([column[layer] for column in columns]) for layer in range(depth)]
+    return min(depth, max(2, 1 + max(map(kinds.index, kinds), default=0)))
+
+
+def _shrink(
+    config: Any, head_width: int | None, layers: int | None, depth: int | None, sizes: SizeOverrides, divisor: int = 0
+) -> None:
+    settings = vars(config)
+    divisor = divisor or _width_divisor(config, head_width)
+    per_layer = config.to_dict().get("per_layer_config") or {}
+    for key, value in list(settings.items()):
+        if isinstance(value, transformers.PreTrainedConfig):
+            has_own_width = _setting(value, "num_attention_heads") is not None
+            own_depth = getattr(value, "num_hidden_layers", None)
+            own_layers = layers if own_depth == depth else 1 if layers else None
+            is_tower = has_own_width and value is not config.get_text_config(decoder=True)
+            _shrink(
+                value, head_width, own_layers, own_depth, _USUAL if is_tower else sizes, 0 if has_own_width else divisor
+            )
+        elif layers and re.fullmatch(_DEPTH, key) and value == depth:
+            settings[key] = layers
+        elif layers and isinstance(value, list | tuple) and len(value) == depth:
+            settings[key] = _shrunken(key, value[:layers], divisor, sizes)
+        else:
+            settings[key] = _shrunken(key, value, divisor, sizes)
+    if per_layer:
+        kept = {int(layer): own for layer, own in per_layer.items() if not layers or int(layer) < layers}
+        config.per_layer_config = {layer: _shrunken("", own, divisor, sizes) for layer, own in kept.items()}
+
+
+def _setting(config: Any, key: str) -> Any:
+    """The value for the whole model, which a config with per-layer values won't give as an attribute."""
+    return vars(config)[key] if key in vars(config) else getattr(config, key, None)
+
+
+def _shrunken(key: str, value: Any, divisor: int, sizes: SizeOverrides) -> Any:
+    if (own := sizes.of(key, value)) is not None:
+        return own
+    if isinstance(value, dict):
+        return {name: _shrunken(str(name), inner, divisor, sizes) for name, inner in value.items()}
+    if key in ("short_factor", "long_factor"):
+        return value[: max(1, len(value) // divisor)]
+    if isinstance(value, list | tuple):
+        return type(value)(_shrunken(key, inner, divisor, sizes) for inner in value)
+    if type(value) is not int:
+        return value
+    if re.fullmatch(r"\w+_(token_id|token_index)|(pad|mask)_index", key):
+        return value if value < VOCABULARY else VOCABULARY - 1
+    for pattern, limit in _LIMITS.items():
+        if re.fullmatch(pattern, key):
+            return min(value, limit)
+    return max(1, value // divisor) if value > 0 and re.fullmatch(_WIDTH, key) else value
+
+
+def _width_divisor(config: Any, head_width: int | None) -> int:
+    """What divides all widths, so that they still fit together and a head keeps about `head_width` numbers."""
+    hidden = _setting(config, "hidden_size")
+    if head_width is None or not isinstance(hidden, int):
+        return 1
+    heads = _setting(config, "num_attention_heads")
+    widths = [
+        value // 2 if re.search("head|rotary", key) else value  # rotary tables pair a head's numbers up
+        for key, value in vars(config).items()
+        if type(value) is int and re.fullmatch(_WIDTH, key) and not re.fullmatch(_FREE_WIDTHS, key)
+    ]
+    per_head = _setting(config, "head_dim")
+    if not per_head:
+        per_head = hidden // heads if isinstance(heads, int) and heads else hidden // 8
+        widths.append(per_head // 2)
+    common = gcd(*widths)
+    return max(size for size in range(1, max(1, per_head // head_width) + 1) if common % size == 0)
+
+
+@contextmanager
+def silence_transformers() -> Iterator[None]:
+    """Silence transformers about a model that isn't the user's, such as the twin."""
+    said = transformers.logging
+    verbosity = said.get_verbosity()
+    said.set_verbosity(said.CRITICAL)
+    hook = said.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        said.set_verbosity(verbosity)
+        said.set_tqdm_hook(hook)
+
+
+# Shrinking a length that no config reaches: some recurrent layers have that of their chunks as a function's default.
+#
+# At 64 tokens no row of a twin would cross a chunk's end, and each would take the time and memory of a whole chunk.
+
+
+@contextmanager
+def short_chunks(model: nn.Module) -> Iterator[None]:
+    """It holds for all models of the same code, so only twins may run inside."""
+    files = filter(None, map(inspect.getmodule, {*map(type, model.modules())}))
+    stock = {(file, name): own for file in files for name, own in vars(file).items() if _has_default_chunks(own)}
+    try:
+        for (file, name), function in stock.items():
+            setattr(file, name, _shortened(function))
+        yield
+    finally:
+        for (file, name), function in stock.items():
+            setattr(file, name, function)
+
+
+def _signature(function: Any) -> inspect.Signature:
+    """transformers wraps a function in a module if a hub's kernel may take its place."""
+    return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+
+
+def _has_default_chunks(value: Any) -> bool:
+    if not (inspect.isfunction(value) or isinstance(value, nn.Module)):
+        return False
+    parameter = _signature(value).parameters.get("chunk_size")
+    return parameter is not None and type(parameter.default) is int
+
+
+def _shortened(function: Callable[..., Any]) -> Callable[..., Any]:
+    place = list(_signature(function).parameters).index("chunk_size")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **({"chunk_size": CHUNK} if len(args) <= place else {}) | kwargs)
+
+    return call

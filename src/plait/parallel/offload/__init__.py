@@ -1,1 +1,0 @@
-"""Keeping master weights, their gradients and the optimizer's state in the host's memory."""

@@ -1,0 +1,211 @@
+"""What a loss sees of the model: values for whole rows at the batch's width, each computed on demand."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait.data.packing import MicroBatch
+from plait.errors import PlaitError, Refusal
+from plait.kernels.fp64 import at_least_fp32
+from plait.kernels.lm_head import LMHead, VocabShard, accumulate_wgrad, cross_entropy_sum, token_scores
+from plait.kernels.uploads import Indices
+
+
+class SelectedTokens:
+    """Some tokens on their way through the head. Here every rank has them all."""
+
+    def __init__(self, states: torch.Tensor) -> None:
+        self.states = states
+
+    def own(self, targets: torch.Tensor) -> torch.Tensor:
+        """Those for the logits that this rank gets. Filler has a negative one."""
+        return targets
+
+    def whole(self, values: torch.Tensor) -> torch.Tensor:
+        """From a value for each of this rank's logits to one for each token."""
+        return values
+
+    def total(self, value: torch.Tensor) -> torch.Tensor:
+        """From a sum over this rank's logits to that over all."""
+        return value
+
+
+class ActivationLayout:
+    """The residual stream, here whole on every rank. Places count through the flattened lanes."""
+
+    batch_multiple = 1
+
+    def turn_to(self, length: int) -> None:
+        """Before each pass, forward or backward, over lanes of this length."""
+
+    def enter(self, lanes: int, device: torch.device) -> slice:
+        """The lanes whose ids, positions and masks this rank's model gets."""
+        return slice(None)
+
+    def leave(self, device: torch.device) -> None:
+        """After the body."""
+
+    def pick(self, states: torch.Tensor, places: Indices) -> SelectedTokens:
+        return SelectedTokens(states[places.on_device])
+
+    def whole(self, states: torch.Tensor, places: Indices) -> torch.Tensor:
+        return states[places.on_device]
+
+
+@dataclass(frozen=True)
+class TPState:
+    vocabulary: VocabShard | None = None
+    """This rank's tokens, if the head is split."""
+    stream: ActivationLayout = field(default_factory=ActivationLayout)
+    terms: dict[nn.Module, int] = field(default_factory=dict)
+    """The modules whose gradients the ranks add up, each with the number of terms."""
+
+
+def _on_demand(compute: Callable[["Output"], torch.Tensor]) -> "cached_property[torch.Tensor]":
+    """A value first read under `no_grad` is kept, so it must have its gradient all the same."""
+
+    @wraps(compute)
+    def with_gradient(output: "Output") -> torch.Tensor:
+        with torch.set_grad_enabled(output._is_training):
+            return compute(output)
+
+    return cached_property(with_gradient)
+
+
+class Output:
+    """`logprobs`, `entropy` and `mask` are `[rows, length]`: place t is about token t, and 0 if no target.
+
+    `hidden`, `heads[name]` and `logits` are as the stock model gives them: place t has seen token t.
+    Padding has a hidden state of 0.
+    """
+
+    def __init__(
+        self,
+        micro: MicroBatch,
+        head: LMHead,
+        stream: ActivationLayout,
+        heads: nn.ModuleDict,
+        states: torch.Tensor,
+        hidden: torch.Tensor | None,
+        balance: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        self._micro, self._head, self._states, self._hidden = micro, head, states, hidden
+        self._scores: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._stream, self._modules, self._balance = stream, heads, balance
+        self._is_training = torch.is_grad_enabled()
+        self._head_values: dict[str, Any] = {}
+        self._announce: Callable[[str], None] = lambda name: None
+
+    @_on_demand
+    def mask(self) -> torch.Tensor:
+        return self._in_rows(torch.ones_like(self._micro.targets, dtype=torch.bool), self._micro.target_places)
+
+    @_on_demand
+    def logprobs(self) -> torch.Tensor:
+        scores = self._scores or self._token_scores(entropy=False)
+        return self._in_rows(scores[0], self._micro.target_places)
+
+    @_on_demand
+    def entropy(self) -> torch.Tensor:
+        self._scores = self._token_scores(entropy=True)
+        return self._in_rows(self._scores[1], self._micro.target_places)
+
+    @_on_demand
+    def balancing_loss(self) -> torch.Tensor:
+        """At each target, what a mixture of experts would add to the loss of that row alone; 0 for other models."""
+        micro = self._micro
+        terms = [self._states.new_zeros(0 if self._balance else len(micro.targets), dtype=self._loss_dtype)]
+        rows = micro.tokens.on_device.split([tokens for tokens, _ in micro.row_sizes])
+        for tokens, (_, targets) in zip(rows, micro.row_sizes, strict=True):
+            terms += [self._balance(tokens).expand(targets)] if self._balance and targets else []
+        return self._in_rows(torch.cat(terms), micro.target_places)
+
+    @_on_demand
+    def hidden(self) -> torch.Tensor:
+        if self._hidden is None:
+            raise PlaitError("This model doesn't give out its last hidden state. Use out.logprobs or out.logits.")
+        if self._stream.batch_multiple > 1:
+            self._announce("hidden")
+        return self._in_rows(self._stream.whole(self._hidden, self._micro.tokens), self._micro.token_places)
+
+    @property
+    def heads(self) -> Mapping[str, Any]:
+        return _LazyMapping(list(self._modules), self._head_value)
+
+    @_on_demand
+    def logits(self) -> torch.Tensor:
+        self._announce("logits")
+        picked = self._stream.pick(self._states, self._micro.tokens)
+        with nullcontext() if self._is_training else accumulate_wgrad({}, self._head.product):  # its product is faster
+            logits = picked.whole(self._head.vocabulary.joined(self._head.logits(picked.states)))
+        return self._in_rows(logits, self._micro.token_places)
+
+    def at_temperature(self, temperature: float) -> "Output":
+        """The same rows with their logits divided by `temperature`, which is what sampling at it draws from."""
+        if temperature == 1:
+            return self
+        plain = self._head.logits
+        head = replace(self._head, logits=lambda states: plain(states).to(self._loss_dtype) / temperature)
+        other = Output(self._micro, head, self._stream, self._modules, self._states, self._hidden, self._balance)
+        other._is_training, other._announce = self._is_training, self._announce
+        return other
+
+    @property
+    def _loss_dtype(self) -> torch.dtype:
+        return at_least_fp32(self._states.dtype)
+
+    def _token_scores(self, entropy: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        self._announce("entropy" if entropy else "logprobs")
+        picked = self._stream.pick(self._states, self._micro.predictors)
+        logprobs, entropies = token_scores(self._head, picked.states, picked.own(self._micro.targets), entropy)
+        return picked.whole(logprobs), picked.whole(entropies) if entropy else entropies
+
+    def _head_value(self, name: str) -> Any:
+        if name not in self._modules:
+            raise Refusal(f"The engine has no head {name!r}. Build it with heads={{{name!r}: module}}.")
+        if name not in self._head_values:
+            with torch.set_grad_enabled(self._is_training):
+                self._head_values[name] = self._modules[name](self.hidden)
+        return self._head_values[name]
+
+    def _in_rows(self, values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        rows, width = len(self._micro.indices), self._micro.width
+        flat = values.new_zeros((rows * width, *values.shape[1:])).index_put((places,), values)
+        return flat.unflatten(0, (rows, width))
+
+
+def announce_reads(output: Any, announce: Callable[[str], None]) -> None:
+    """Have `announce` called with the name of each value that takes collectives, before it is computed."""
+    if isinstance(output, Output):
+        output._announce = announce
+
+
+def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int]:
+    """The built-in loss's sum and count. `scale` is the gradient that the sum will get."""
+    if not len(targets := output._micro.targets):
+        return output._states.new_zeros((), dtype=output._loss_dtype), 0
+    picked = output._stream.pick(output._states, output._micro.predictors)
+    total = picked.total(cross_entropy_sum(output._head, picked.states, picked.own(targets), scale))
+    return total + output.balancing_loss.sum() if output._balance else total, len(targets)
+
+
+class _LazyMapping(Mapping[str, Any]):
+    def __init__(self, names: list[str], compute: Callable[[str], Any]) -> None:
+        self._names, self._compute = names, compute
+
+    def __getitem__(self, name: str) -> Any:
+        return self._compute(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,1 @@
+"""Estimating a layout's memory without running it."""

@@ -1,0 +1,1 @@
+"""Proving each guess about a model on a tiny copy of it."""

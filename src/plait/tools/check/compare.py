@@ -1,0 +1,290 @@
+"""The stock twin, trained in one process with each row alone: some models let padding or neighbours change a row."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle, groupby, islice
+from math import inf, isfinite
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait import seeds
+from plait.config.layout import Layout
+from plait.data.batch import NO_TARGET
+from plait.distributed.job import DeviceType
+from plait.distributed.sync import all_gather_call
+from plait.engine.engine import Engine
+from plait.engine.loss import Result
+from plait.engine.optim import OptimizerFactory
+from plait.errors import Refusal, first_line
+from plait.kernels.fp64 import at_least_fp32, force_fp64
+from plait.models.moe import balancing_loss, has_balancing_loss
+from plait.models.structure import get_tensor
+from plait.models.tiny import random_tokens
+from plait.parallel.replace import replace_modules
+from plait.parallel.sharding import ParamSpec, Region, local_shards, to_local
+from plait.plan.edits import Edits, Factory
+from plait.plan.plan import Plan, copy_edits
+from plait.resolve.auto_layout import PRECISIONS
+from plait.resolve.probe.probe import ProbeResult
+from plait.resolve.resolve import make_plan
+from plait.tools.check.models import TinyModel, cast, stock_name
+from plait.training.optim import make_optimizer
+from plait.training.recipe import OptimizerSection
+
+TokenBatch = dict[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]
+
+_LENGTHS = (27, 4, 14, 9, 9, 21, 3)
+CLIP = 0.01
+"""So low that it bites."""
+
+
+@dataclass(frozen=True)
+class ReferenceStep:
+    loss: float
+    norm: float
+    gradients: Tensors
+    """Before clipping."""
+    weights: Tensors
+    """After the update."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    losses: torch.Tensor
+    """One for each target."""
+    gradients: Tensors
+    """Of their mean."""
+
+    @property
+    def is_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in (self.losses, *self.gradients.values()))
+
+
+def make_batches(layout: Layout, twin: nn.Module, positions: int | None) -> list[TokenBatch]:
+    """One with several micro-batches for each rank, and one that leaves some ranks idle."""
+    with seeds.keyed("check"):
+        return [_batch(count, twin, positions) for count in (3 + 2 * layout.data_ranks * layout.pipeline, 3)]
+
+
+def _batch(count: int, twin: nn.Module, positions: int | None) -> TokenBatch:
+    lengths = torch.tensor([*islice(cycle(_LENGTHS), count)])[:, None].clamp(max=positions or max(_LENGTHS))
+    places = torch.arange(int(lengths.max()))
+    mask = places < lengths
+    ids = random_tokens(twin, mask.shape) * mask
+    labels = ids.masked_fill(~mask | (places < (lengths // 3).clamp(min=1)), NO_TARGET)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def untrainable(model: nn.Module, failure: Exception) -> Refusal:
+    return Refusal(
+        f"Stock transformers can't train a toy of {type(model).__name__} "
+        f"({type(failure).__name__}: {first_line(failure).rstrip('.')}), so there is nothing to check against."
+    )
+
+
+def make_check_optimizer(settings: OptimizerSection) -> OptimizerFactory:
+    """The recipe's, with steps that show, and an eps that doesn't blow rounding up into one."""
+    return partial(make_optimizer, settings.model_copy(update={"lr": 0.05, "eps": 1e-4, "weight_decay": 0.1}))
+
+
+class Reference:
+    def __init__(
+        self,
+        toy: TinyModel,
+        precision: str,
+        replacements: Mapping[str, Factory],
+        optimizer: OptimizerFactory,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self._dtype, self._device = PRECISIONS[precision], device
+        self.model = model = toy.stock(self._dtype)
+        names = {parameter: stock_name(name) for name, parameter in model.named_parameters()}
+        present = dict(model.named_modules())
+        self.modules = replace_modules(model, {name: new for name, new in replacements.items() if name in present}, 0)
+        names_by_path = {path: names.get(own) or stock_name(path) for path, own in model.named_parameters()}
+        moved = cast(model, self._dtype).to(device)
+        self.parameters = {names_by_path[path]: parameter for path, parameter in moved.named_parameters()}
+        self._trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        self._optimizer = optimizer(list(self._trained.items()))
+
+    def repeats_itself(self, batch: TokenBatch) -> bool:
+        with torch.no_grad():
+            return torch.equal(next(self._row_losses(batch)), next(self._row_losses(batch)))
+
+    def step(self, batch: TokenBatch) -> ReferenceStep:
+        self._optimizer.zero_grad()
+        total = 0.0
+        for loss in self._row_losses(batch):
+            total += loss.sum().item()
+            with force_fp64(self._dtype):
+                loss.sum().backward()
+        count = int((batch["labels"] != NO_TARGET).sum())
+        gradients = {name: own.grad.div_(count).clone() for name, own in self._trained.items() if own.grad is not None}
+        norm = nn.utils.clip_grad_norm_(self._trained.values(), CLIP).item()
+        if not isfinite(total + norm):
+            raise FloatingPointError("its loss or gradient isn't finite")
+        self._optimizer.step()
+        weights = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+        return ReferenceStep(total / count, norm, gradients, weights)
+
+    def measure(self, batch: TokenBatch, loss_scale: float = 1.0, tokens: int = 0) -> Measurement:
+        """Passes of up to `tokens`, or of one row, are added up in at least fp32, as the engine's are."""
+        count, wide = int((batch["labels"] != NO_TARGET).sum()), at_least_fp32(self._dtype)
+        losses, sums = [], {name: torch.zeros_like(own, dtype=wide) for name, own in self._trained.items()}
+        for loss in self._row_losses(batch, only_at_targets=True, tokens=tokens):
+            losses.append(loss.detach())
+            with force_fp64(self._dtype):
+                scaled = loss.sum() * (loss_scale / count)
+                found = torch.autograd.grad(scaled, list(self._trained.values()), allow_unused=True)
+            for total, gradient in zip(sums.values(), found, strict=True):
+                total += 0 if gradient is None else gradient
+        gradients = {name: total.div_(loss_scale).cpu() for name, total in sums.items()}
+        return Measurement(torch.cat(losses).cpu().double(), gradients)
+
+    def _row_losses(self, batch: TokenBatch, only_at_targets: bool = False, tokens: int = 0) -> Iterator[torch.Tensor]:
+        """One for each target. With a real vocabulary, the logits of other tokens would be most of the work."""
+        can_pick = only_at_targets and "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        for passed in _passes(batch, tokens):
+            rows, places, targets = (each.to(self._device) for each in passed)
+            with force_fp64(self._dtype):
+                picking = {"logits_to_keep": places} if can_pick else {}
+                logits = self.model(input_ids=rows, use_cache=False, return_dict=True, **picking).logits
+                logits = (logits if logits.shape[1] == len(places) else logits[:, places]).flatten(0, 1)
+                loss = nn.functional.cross_entropy(logits.to(at_least_fp32(logits.dtype)), targets, reduction="none")
+                if has_balancing_loss(self.model):
+                    loss = loss + balancing_loss(self.model, rows)
+            yield loss
+
+
+def _passes(batch: TokenBatch, tokens: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Rows, the places that predict a target, and the targets. Neighbours of one length share up to `tokens`.
+
+    In a check's batches, a row's length tells where its targets are.
+    """
+    lengths = batch["attention_mask"].sum(1).tolist()
+    for length, alike in groupby(range(len(lengths)), key=lengths.__getitem__):
+        for rows in torch.tensor([*alike]).split(max(1, tokens // length)):
+            labels = batch["labels"][rows]
+            places = (labels[0, 1:] != NO_TARGET).nonzero()[:, 0]
+            yield batch["input_ids"][rows, :length], places, labels[:, places + 1].flatten()
+
+
+Regions = Iterator[tuple[ParamSpec, Region, torch.Tensor]]
+"""Values, each with the region of the logical tensor that they are."""
+
+
+@dataclass(frozen=True)
+class CheckSetup:
+    """What rank 0 settles for all."""
+
+    toy: TinyModel
+    layout: Layout
+    found: ProbeResult
+    precision: str
+    has_dropout: bool
+    batches: list[TokenBatch]
+    device: DeviceType = "cpu"
+
+
+class _OwnCopy(str):
+    """The path of a rank's own copy of the adapter. An engine refuses ranks whose settings aren't equal."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _OwnCopy)
+
+
+class EngineUnderTest(Engine):
+    def __init__(self, setting: CheckSetup, own: Edits, optimizer: OptimizerFactory) -> None:
+        self._found, self._own, toy = setting.found, own, setting.toy
+        super().__init__(
+            toy.model,
+            layout=setting.layout,
+            optimizer=optimizer,
+            clip=CLIP,
+            precision=setting.precision,
+            lora={"adapter": _OwnCopy(toy.adapter)} if toy.adapter else None,
+            dropout=setting.has_dropout,
+            freeze=toy.frozen,
+            trust_remote_code=isinstance(toy.model, Path) and toy.trust_remote_code,
+            device=setting.device,
+        )
+        self.modules, self.table, self.place = self._model.modules, self._model.table, self._mesh.place
+        self._seen: dict[str, torch.Tensor] = {}
+        if self.optimizer:
+            self.optimizer.register_step_pre_hook(self._note_gradients)
+
+    def _planned(self, stock: nn.Module, edit: Callable[[Plan], object] | None) -> tuple[Plan, ProbeResult]:
+        plan, present = make_plan(stock, self.layout, self.device, None), dict(stock.named_modules())
+        copy_edits(self._own, plan)
+        parts = [part for part in self._found.splitting.parts if part.scope[0] in present]
+        return plan, replace(self._found, splitting=replace(self._found.splitting, parts=parts))
+
+    def weights(self) -> Regions:
+        for entry, holdings in local_shards(self.table, self.rank):
+            if isinstance(own := get_tensor(self._model.root, entry.path), nn.Parameter):
+                yield from ((entry, held.box, to_local(own)[held.local.index]) for held in holdings)
+
+    def gradients(self, result: Result) -> Regions:
+        """Those that the optimizer got in the step with this result, as they were before clipping."""
+        assert result.grad_norm is not None
+        clipping = min(1.0, CLIP / (result.grad_norm + 1e-6))
+        for entry, holdings in local_shards(self.table, self.rank):
+            for held in holdings if entry.name in self._seen else ():
+                yield entry, held.box, self._seen[entry.name][held.local.index] / clipping
+
+    def _note_gradients(self, *_: Any) -> None:
+        assert self._updater is not None
+        for piece in self._updater.pieces:
+            self._seen[piece.entry.name] = own = piece.value.new_zeros(piece.box.stop)
+            own[piece.box.index] = 0 if piece.value.grad is None else piece.value.grad
+
+
+@dataclass(frozen=True)
+class TensorError:
+    """A parameter's largest error on any rank, relative to the largest value of all parameters."""
+
+    error: float
+    how: str
+
+
+def relative_error(got: float | None, expected: float) -> float:
+    return abs(got / expected - 1) if got is not None and isfinite(got) else inf
+
+
+def compare_tensors(regions: Regions, expected: Tensors) -> dict[str, TensorError]:
+    """What the reference lacks counts as zeros."""
+    largest = max(own.abs().max().item() for own in expected.values() if own.numel())
+
+    def on_rank() -> list[tuple[str, TensorError]]:
+        return [
+            (
+                entry.name,
+                _tensor_error(got, expected[entry.name][box.index] if entry.name in expected else 0 * got, largest),
+            )
+            for entry, box, got in regions
+            if box.numel
+        ]
+
+    found = [pair for own in all_gather_call("check", on_rank) for pair in own]
+    return dict(sorted(found, key=lambda pair: pair[1].error))
+
+
+def max_error(found: dict[str, TensorError]) -> float:
+    return max((miss.error for miss in found.values()), default=inf)
+
+
+def _tensor_error(got: torch.Tensor, expected: torch.Tensor, largest: float) -> TensorError:
+    if not got.isfinite().all():
+        return TensorError(inf, "isn't finite")
+    error = (got - expected).abs().max().item() / largest
+    factor = ((got * expected).sum() / expected.square().sum()).nan_to_num().item()
+    is_scaled = (got - factor * expected).abs().max().item() <= 1e-4 * error * largest
+    return TensorError(error, f"is {factor:.4g} times the reference's" if is_scaled else f"is off by {error:.1e}")

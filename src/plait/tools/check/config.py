@@ -1,0 +1,81 @@
+"""What is to be checked, from a recipe or from arguments like those of an engine."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from plait.config.layout import Layout, tensor_mesh_shape
+from plait.training.recipe import OptimizerSection, Recipe
+
+
+@dataclass(frozen=True)
+class CheckConfig:
+    model: Any
+    """The fields of an `Origin`, or a model on the meta device."""
+    layout: Layout = field(default_factory=Layout)
+    plan: Callable[[Any], object] | str | None = None
+    """A function, or `file.py:function`."""
+    lora: Mapping[str, Any] | None = None
+    freeze: str | Sequence[str] = ()
+    optimizer: OptimizerSection = field(default_factory=OptimizerSection)
+    precision: str | None = None
+    device: str | None = None
+    """This and the precision are those of the real run. Unless `is_on_device`, they only bear on what is chosen."""
+    keeps_replacements: bool = False
+    objective: str = "sft"
+    is_on_device: bool = False
+    recipe: Recipe | None = None
+    """From which a check on the device takes the run's rows, tokenizer and patience."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, keeps_replacements: bool = False, is_on_device: bool = False) -> Self:
+        model, train = recipe.model, recipe.train
+        return cls(
+            model.model_dump(include={"name", "revision", "trust_remote_code", "config"}),
+            recipe.layout.as_layout(),
+            model.plan,
+            model.lora.model_dump() if model.lora else None,
+            model.freeze,
+            recipe.optimizer,
+            train.precision,
+            train.device,
+            keeps_replacements,
+            train.objective,
+            is_on_device,
+            recipe,
+        )
+
+
+_WANTED = 8
+_MOST = 16
+"""A cube alone has 8 ranks, and should meet the other axes all the same."""
+
+
+def shrink_layout(layout: Layout) -> list[Layout]:
+    """One layout; or, if its axes don't fit together, one with the data axis and one with the pipeline."""
+    if layout.ranks <= _WANTED:
+        return [layout]
+    small = _smallest(layout)
+    if small.ranks > _MOST:
+        small = replace(small, data=2, replicas=1)
+    if small.ranks > _MOST:
+        return [replace(small, pipeline=1), replace(small, data=1)]
+    # Tensor ranks come first, since heads divide differently for each number of them.
+    for axis in ["tensor"] * (not tensor_mesh_shape(layout)) + ["pipeline"] + ["data"] * (small.replicas == 1):
+        size = getattr(small, axis)
+        small = replace(small, **{axis: min(getattr(layout, axis), max(size, _WANTED * size // small.ranks))})
+    return [small]
+
+
+def _smallest(layout: Layout) -> Layout:
+    replicas, shards = min(2, layout.replicas), min(2, layout.data_ranks // layout.replicas)
+    depth = min(2, layout.tensor_depth)
+    tensor = {"1d": 2, "3d": 8}.get(layout.tensor_mode, 4 * depth)
+    return replace(
+        layout,
+        data=replicas * shards,
+        replicas=replicas,
+        tensor=tensor if tensor <= layout.tensor else min(depth, layout.tensor),
+        tensor_depth=depth,
+        pipeline=min(2, layout.pipeline),
+    )

@@ -1,0 +1,1 @@
+"""`plait plan`: estimating memory and step time, and searching for a layout."""

@@ -1,0 +1,149 @@
+"""From a request to its layouts: the recipe's own, or those that a search finds."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from plait.config.layout import Layout, format_bytes
+from plait.distributed import environment, job
+from plait.errors import Refusal
+from plait.resolve.auto_layout import PRECISIONS, choose_layout, choose_precision
+from plait.resolve.memory.peak import MemoryEstimate, estimate_rank_memory
+from plait.tools.planner import forecast
+from plait.tools.planner.forecast import Forecast, Forecaster, describe_hardware, describe_model, describe_rows
+from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
+from plait.tools.planner.model import ProbedModel
+from plait.tools.planner.request import PlanRequest, cannot_make, fixed_keys
+from plait.tools.planner.search import LayoutSearch, SearchSpace, nothing_fits
+from plait.tools.planner.timing import PassCounts, measure_hardware
+from plait.training.inputs import Inputs
+from plait.training.objectives.registry import ObjectiveFactory
+from plait.training.recipe import Recipe
+from plait.training.workload import make_workload, scores_with_reference
+
+
+def open_forecaster(request: PlanRequest) -> tuple[Forecaster, list[str]]:
+    """With what has been taken as the model and as its rows, in words."""
+    job.join("cpu")
+    recipe = request.recipe
+    inputs = Inputs(recipe)
+    unread = sample_rows(recipe, inputs, ObjectiveFactory(recipe))
+    precision: str
+    if gpu := _gpu_of_the_table(request, inputs.parameters):
+        device, precision = "cuda", recipe.train.precision or "bf16"
+    else:
+        device = job.pick_device(recipe.train.device, 1)
+        precision = choose_precision(recipe.train.precision, torch.device(device))
+    dtype = PRECISIONS[precision]
+    demand = make_workload(recipe, inputs)
+    probed = ProbedModel(inputs.fitted(recipe.model), dtype, device, demand, inputs.tokenizer_to_keep)
+    is_sampled = any(sample.lengths for sample in inputs.samples)
+    basis = [describe_model(recipe, probed, precision), describe_rows(recipe, demand, is_sampled, unread)]
+    return Forecaster(probed, gpu or measure_hardware(device, dtype), _passes(recipe), request.memory), basis
+
+
+def sample_rows(recipe: Recipe, inputs: Inputs, objective: ObjectiveFactory) -> str | None:
+    """Returns why it can't. A recipe is often planned far from its data."""
+    try:
+        if recipe.data.train:
+            inputs.sample(*objective.reading)
+    except Refusal as refusal:
+        return str(refusal)
+    return None
+
+
+def _gpu_of_the_table(request: PlanRequest, parameters: int) -> Hardware | None:
+    """`None` stands for this machine, which is meant unless the request describes another or plainly can't run here."""
+    if request.hardware:
+        return None if request.hardware == HERE else GPUS[request.hardware]
+    recipe, memory = request.recipe, request.memory
+    if recipe.train.device == "cpu" or torch.cuda.device_count():
+        return None
+    if (memory and request.searches) or recipe.train.device == "cuda" or (request.ranks or 1) > torch.get_num_threads():
+        return gpu_with(memory)
+    state = parameters * (4 if recipe.model.lora else 16)
+    return gpu_with(memory) if state > environment.host_memory().total else None
+
+
+def _passes(recipe: Recipe) -> PassCounts:
+    objective, scorings = recipe.train.objective, int(scores_with_reference(recipe))
+    if objective == "ppo":
+        return PassCounts(recipe.ppo.epochs, scorings + 1, replays_head=True)
+    if objective == "grpo":
+        return PassCounts(recipe.grpo.num_iterations, scorings + (recipe.grpo.num_iterations > 1), replays_head=True)
+    return PassCounts(1, scorings, replays_head=objective == "dpo")
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    forecasts: list[Forecast]
+    """The best first."""
+    stages: list[MemoryEstimate]
+    """Of the first, for each place in its pipeline."""
+    tokens: float
+    """Of a step."""
+    hardware: str
+    capacity: int
+    """Of a rank."""
+    fits: bool
+    """Whether the first does, with the margin. All that a search finds do."""
+    basis: list[str]
+    """The model, the rows and the hardware that were taken."""
+    warnings: list[str]
+
+
+def run_planner(request: PlanRequest) -> PlanResult:
+    forecaster, basis = open_forecaster(request)
+    probed, layout = forecaster.probed, request.recipe.layout.as_layout()
+    if request.searches:
+        forecasts = search_layouts(request, forecaster)
+    else:
+        probed.confirm(layout := resolve_layout(layout, forecaster))
+        forecasts = [forecaster(layout)]
+    best, case = forecasts[0], probed.case(forecasts[0].layout)
+    return PlanResult(
+        forecasts,
+        [forecaster.settled(case, estimate_rank_memory(*case, rank))[0] for rank in range(best.layout.pipeline)],
+        probed.rows.count * probed.rows.mean,
+        forecaster.hardware.name,
+        forecaster.capacity(best.layout.ranks),
+        forecaster.fits(best.layout),
+        [*basis, describe_hardware(request, forecaster, best.layout.ranks)],
+        [
+            *probed.remarks(best.layout),
+            *forecast.memory_warnings(best, forecaster),
+            *forecast.idle_warnings(best, forecaster),
+            *forecast.coverage_warnings(request.recipe, forecaster),
+        ],
+    )
+
+
+def resolve_layout(layout: Layout, forecaster: Forecaster) -> Layout:
+    """On the ranks that `plait train` would start, and with its choices."""
+    hardware = forecaster.hardware
+    gpus = hardware.per_machine if hardware.name == HERE and hardware.device == "cuda" else 0
+    layout = layout.on(layout.ranks if layout.data else max(gpus, layout.ranks))
+    return choose_layout(layout, forecaster.probed.unprobed, forecaster.capacity(layout.ranks))
+
+
+def search_layouts(request: PlanRequest, forecaster: Forecaster) -> list[Forecast]:
+    space = SearchSpace(fixed_keys(request.recipe), forecaster.hardware, len(forecaster.probed.unprobed.blocks))
+    search = LayoutSearch(forecaster, space)
+    found = search.fastest(request.ranks) if request.ranks else []
+    if not found:
+        forecaster.probed.confirm(request.recipe.layout.as_layout())  # the settings may be at fault, not the memory
+        if request.ranks and not any(space.meshes(request.ranks)):
+            raise cannot_make(request.recipe, request.ranks)
+        fewest = search.fewest_ranks()
+        if request.ranks or not fewest:
+            raise nothing_fits(request, search, fewest)
+        found = search.fastest(fewest)
+    return [each._replace(layout=_told_the_memory(each.layout, forecaster)) for each in found]
+
+
+def _told_the_memory(layout: Layout, forecaster: Forecaster) -> Layout:
+    """`auto` would fill the whole device."""
+    if layout.offload != "auto" or forecaster.given_memory in (None, forecaster.hardware.memory):
+        return layout
+    told = format_bytes(forecaster.capacity(layout.ranks)).replace(" ", "")
+    return replace(layout, device_memory=told) if layout.device_memory == "all" else layout

@@ -1,0 +1,167 @@
+"""One layout's memory and time on some hardware."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import NamedTuple
+
+from torch import nn
+
+from plait.config.layout import Layout, format_bytes
+from plait.models.roles import expert_weights
+from plait.models.structure import count_parameters
+from plait.resolve.auto_layout import MAX_MEMORY_FRACTION
+from plait.resolve.memory.peak import MemoryEstimate, TensorBytes, estimate_peak_memory
+from plait.resolve.memory.workload import MicroBatchStats, Workload, num_batch_shards
+from plait.tools.planner.hardware import Hardware
+from plait.tools.planner.model import EstimateInputs, ProbedModel
+from plait.tools.planner.request import PlanRequest
+from plait.tools.planner.timing import PassCounts, Seconds, Traffic, time_step
+from plait.training.recipe import OBJECTIVES, Recipe
+
+
+class Forecast(NamedTuple):
+    layout: Layout
+    memory: MemoryEstimate
+    seconds: Seconds
+    traffic: Traffic
+    micro: MicroBatchStats
+
+    @property
+    def step_seconds(self) -> float:
+        return sum(self.seconds)
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    probed: ProbedModel
+    hardware: Hardware
+    passes: PassCounts
+    given_memory: int | None
+    """For each rank, in place of the hardware's."""
+
+    def capacity(self, ranks: int) -> int:
+        return self.given_memory or self.hardware.memory_of_a_rank(ranks)
+
+    def __call__(self, layout: Layout) -> Forecast:
+        case = self.probed.case(layout)
+        memory, offloaded = self.settled(case, estimate_peak_memory(*case))
+        return Forecast(layout, memory, *time_step(case, self.hardware, self.passes, offloaded), case.micro)
+
+    def fits(self, layout: Layout) -> bool:
+        if not self.has_room(layout):
+            return False
+        case = self.probed.case(layout)
+        return layout.offload == "none" or self.fits_host(self.settled(case, estimate_peak_memory(*case))[0])
+
+    def has_room(self, layout: Layout) -> bool:
+        return self.within_margin(self.worst_peak(layout), layout)
+
+    def within_margin(self, peak: float, layout: Layout) -> bool:
+        return peak <= MAX_MEMORY_FRACTION * self.capacity(layout.ranks)
+
+    def worst_peak(self, layout: Layout) -> float:
+        """With the longest row that the data may have, and with `auto` leaving all on the host."""
+        return estimate_peak_memory(*self.probed.case(layout, at_worst=True)).peak
+
+    def fits_host(self, memory: MemoryEstimate) -> bool:
+        return memory.is_cpu or memory.host <= MAX_MEMORY_FRACTION * self.hardware.host_memory
+
+    def settled(self, case: EstimateInputs, memory: MemoryEstimate) -> tuple[MemoryEstimate, float]:
+        """After `auto` has filled the device, with the share of the state that it has left on the host."""
+        if case.layout.offload != "auto" or memory.is_cpu or not memory.host:
+            return memory, 1
+        room = MAX_MEMORY_FRACTION * self.capacity(case.layout.ranks) - memory.peak
+        share = min(1.0, max(0.0, room / memory.host))
+        whole = estimate_peak_memory(*case._replace(layout=replace(case.layout, offload="none"))).tensors
+        tensors = TensorBytes(
+            *(least + share * (most - least) for least, most in zip(memory.tensors, whole, strict=True))
+        )
+        # The first step runs with all weights and gradients on the host.
+        first = 2 / (2 + case.anatomy.demand.moments)
+        return memory._replace(tensors=tensors, host=max(first, 1 - share) * memory.host), 1 - share
+
+
+def describe_model(recipe: Recipe, probed: ProbedModel, precision: str) -> str:
+    count, blocks = count_parameters(probed.model), len(probed.unprobed.blocks)
+    size = f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
+    how = f"{precision}, {recipe.optimizer.name}" + ", LoRA" * (recipe.model.lora is not None)
+    how += ", and a frozen copy as the reference" * probed.unprobed.demand.has_reference
+    return f"Model: {recipe.model.name}, {size} parameters in {blocks} blocks; {how}."
+
+
+def describe_rows(recipe: Recipe, demand: Workload, is_sampled: bool, unread: str | None) -> str:
+    rows, batch_size = demand.rows, recipe.train.batch_size
+    assert rows is not None
+    each = f"{rows.count // batch_size} for each of " * (rows.count > batch_size)
+    counted = f"Rows: {rows.count:,} a step ({each}train.batch_size)"
+    setting = "data.max_length" if recipe.data.max_length else "set data.max_length for another length"
+    if not is_sampled:
+        full = f"{counted}, each taken to have {rows.longest:,} tokens ({setting})."
+        return f"{full} The data wasn't read: {unread}" if unread else full
+    later = f" Later ones are unread, and must fit with up to {demand.longest_row:,} ({setting})."
+    return (
+        f"{counted}, like the first of data.train: {rows.mean:,.0f} tokens on average and {rows.longest:,} at most, "
+        f"{rows.targets:.0%} of them targets.{later * (demand.longest_row > rows.longest)}"
+    )
+
+
+def describe_hardware(request: PlanRequest, forecaster: Forecaster, ranks: int) -> str:
+    hardware, capacity = forecaster.hardware, forecaster.capacity(ranks)
+    fewest = ", the fewest that fit," * (request.searches and not request.ranks)
+    chosen = " --hardware names another." * (request.hardware is None)
+    return f"Hardware: {hardware.description}; {ranks:,} rank(s){fewest} of {format_bytes(capacity)}.{chosen}"
+
+
+_MANY_EXPERTS = 32
+
+
+def memory_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
+    layout, memory, hardware = forecast.layout, forecast.memory, forecaster.hardware
+    capacity, worst = forecaster.capacity(layout.ranks), forecaster.worst_peak(layout)
+    if capacity > (own := hardware.memory_of_a_rank(layout.ranks)):
+        yield f"The memory given is for each rank, and is more than the {format_bytes(own)} that this hardware has for one."
+    if not forecaster.has_room(layout):
+        size = format_bytes(capacity).replace(" ", "")
+        verdict = "won't fit" if worst > capacity else "only just fits"
+        when = " a row of data.max_length" * (worst > memory.peak and forecaster.within_margin(memory.peak, layout))
+        yield (
+            f"This layout {verdict}{when}: {format_bytes(worst)} of {format_bytes(capacity)}. "
+            f"For others, add layout=null --ranks {layout.ranks} --memory {size} --hardware {hardware.name}."
+        )
+    if memory.host and not memory.is_cpu:
+        verdict = "Offload takes" if forecaster.fits_host(memory) else "The host may not hold what is offloaded:"
+        yield f"{verdict} {format_bytes(memory.host)} of the {format_bytes(hardware.host_memory)} that a host has for a rank."
+
+
+def idle_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
+    layout, rows = forecast.layout, forecaster.probed.rows
+    # A pipeline idles for under a fifth of the time with four micro-batches for each stage.
+    wanted = (
+        layout.data_ranks
+        * max(num_batch_shards(layout), rows.together)
+        * (4 * layout.pipeline if layout.pipeline > 1 else 1)
+    )
+    if rows.count < wanted:
+        yield (
+            f"With {rows.count:,} row(s) a step, ranks idle. This layout has work for {wanted:,}, so a "
+            f"train.batch_size that is {ceil(wanted / rows.count):,} times as large would use it better."
+        )
+
+
+def coverage_warnings(recipe: Recipe, forecaster: Forecaster) -> Iterator[str]:
+    objective, probed = recipe.train.objective, forecaster.probed
+    if forecaster.hardware.device != "cpu":
+        yield "Times and memory on GPUs are estimates that no measurement backs: plait has never been run on one."
+    if objective in ("ppo", "grpo"):
+        yield "Not counted: the time of generation and its cache, and reward models."
+    if objective not in OBJECTIVES:
+        yield "Your objective is counted as supervised training, without any further models or passes."
+    if recipe.model.plan:
+        yield "Of model.plan only splits and cuts are counted, not what it replaces, fuses or recomputes."
+    modules = [module for name in probed.unprobed.blocks for module in probed.model.get_submodule(name).modules()]
+    if any(isinstance(module, nn.Conv1d) for module in modules):
+        yield "Not counted: the states of this model's convolutions or scans, which may outweigh its other activations."
+    experts = max((len(each.get_parameter(own[1])) for each in modules if (own := expert_weights(each))), default=0)
+    if experts >= _MANY_EXPERTS and forecaster.hardware.device != "cpu":
+        yield f"A block's {experts} experts run one after another, so the GPU may wait for its host most of the time."

@@ -1,0 +1,57 @@
+"""The command's flags, checked before torch is imported."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from plait.config.layout import parse_bytes
+from plait.errors import Refusal
+from plait.tools.planner.hardware import HERE, check_name
+from plait.training.recipe import Recipe
+
+MOST_RANKS = 2**14
+_KEYS_OF_THE_MESH = ("data", "replicas", "tensor", "tensor_mode", "tensor_depth", "pipeline")
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    recipe: Recipe
+    ranks: int | None
+    memory: int | None
+    """For each rank."""
+    hardware: str | None
+    searches: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe, ranks: int | None, memory: str | None, hardware: str | None) -> "PlanRequest":
+        layout = recipe.layout.as_layout()
+        if ranks is not None and not 1 <= ranks <= MOST_RANKS:
+            raise Refusal(f"--ranks is {ranks}; it takes a whole number from 1 to {MOST_RANKS:,}, such as 8.")
+        if ranks is not None and (ranks % layout.ranks or (ranks > layout.ranks and not has_free_axis(recipe))):
+            raise cannot_make(recipe, ranks)
+        hardware = None if hardware is None else check_name(hardware)
+        if recipe.train.device == "cpu" and hardware not in (None, HERE):
+            raise Refusal(f"--hardware {hardware} is a GPU, but train.device=cpu. Set train.device=null.")
+        size = parse_bytes(layout.device_memory) if memory is None else parse_bytes(memory, "--memory")
+        return cls(recipe, ranks, size, hardware, searches=ranks is not None or memory is not None)
+
+
+def fixed_keys(recipe: Recipe) -> dict[str, Any]:
+    return recipe.layout.model_dump(exclude_unset=True, exclude_none=True)
+
+
+def as_words(keys: Mapping[str, Any]) -> str:
+    return " ".join(f"layout.{key}={value}" for key, value in keys.items())
+
+
+def has_free_axis(recipe: Recipe) -> bool:
+    """Whether one is left to take more ranks."""
+    return not fixed_keys(recipe).keys() >= {"data", "tensor", "pipeline"}
+
+
+def cannot_make(recipe: Recipe, ranks: int) -> Refusal:
+    named = as_words({key: value for key, value in fixed_keys(recipe).items() if key in _KEYS_OF_THE_MESH})
+    return Refusal(
+        f"{named} can't make {ranks} ranks, and a search keeps the settings that are given. "
+        "Give other --ranks, or clear the recipe's layout with layout=null."
+    )

@@ -1,0 +1,69 @@
+"""What there is to say about a source's rows, once they are tokenized."""
+
+import logging
+from typing import Any
+
+from plait.data.columns import RowKind
+from plait.data.prepare import LengthLimits
+from plait.data.store import DataStats
+from plait.errors import Refusal, list_some
+
+log = logging.getLogger("plait")
+
+_WARNINGS = {
+    "overlong": "longer than {lengths}, and {fate}, as at {places}",
+    "empty": "whose completion is empty, so that the model learns to say nothing",
+    "idle": "without a target, and so without effect",
+    "equal": "with the same tokens on both sides, and so without effect",
+    "chosen": "of preferences, of which sft learns the chosen side. To use both, set train.objective=dpo",
+    "straddling": (
+        "in which one token spans the prompt's end and the reply's start. It is a target, but the prompt alone ends "
+        "in another token: begin the reply with a space, or end the prompt with a newline"
+    ),
+}
+
+
+def describe(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimits) -> None:
+    counts = summary.counts.copy()
+    if reads == "pairs":
+        counts["pairs"] = counts.pop("rows", 0) // 2
+    if reads == "prompts":
+        del counts["idle"]
+    sizes = ", ".join(counted(counts[what], what) for what in ("pairs", "rows", "tokens", "targets") if counts[what])
+    dropped = f" data.transform has dropped {counts['dropped']:,}." * bool(counts["dropped"])
+    fate_of_others = "For rewards" if reads == "prompts" else "Not trained on"
+    others = f" {fate_of_others}: {list_some(list(summary.unread), 12)}." * bool(summary.unread)
+    log.info("%s: %s, from %s.%s%s", name, sizes, list_some(list(summary.shapes)), others, dropped)
+    fate = "cut" if lengths.overlong == "cut" else "dropped"
+    for what, warning in _WARNINGS.items():
+        if count := counts[what]:
+            said = warning.format(lengths=lengths, fate=fate, places="; ".join(summary.too_long))
+            log.warning("%s: %s %s.", name, counted(count, "rows"), said)
+
+
+def counted(count: int, things: str) -> str:
+    return f"{count:,} {things.removesuffix('s') if count == 1 else things}"
+
+
+def check_usable(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimits, needs_targets: bool) -> None:
+    counts = summary.counts
+    if counts["targets" if needs_targets and reads != "prompts" else "rows"]:
+        return
+    if counts["overlong"]:
+        left = "room" if reads == "prompts" else "target"
+        remedy = "Raise it" if lengths.given else "Shorten them"
+        cause = f"{counts['overlong']} are longer than {lengths}, which leaves no {left}. {remedy}"
+    elif counts["chats"]:
+        cause = "none has a target. A chat needs a message of the assistant"
+    elif counts["rows"]:
+        cause = "none has a target. A row needs a label other than -100 after its first token"
+    elif counts["dropped"]:
+        cause = "data.transform has dropped them all. It must return each row that is to stay"
+    else:
+        cause = 'it is empty. It takes rows such as {"text": "..."}'
+    raise Refusal(f"{name} has no usable rows: {cause}.")
+
+
+def remark_on_template(tokenizer: Any) -> None:
+    if not tokenizer.chat_template:
+        log.info("The model has no chat template, so it gets plait's: `### User`, `### Assistant` and an EOS.")

@@ -1,0 +1,49 @@
+"""`plait generate`: the model's completions of some prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from plait.data.chats.messages import make_message
+from plait.data.dataset import decode_completion, pad_left
+from plait.data.records import Chat, PromptCompletion
+from plait.data.tokenization import RecordTokenizer
+from plait.distributed.sync import run_on_all
+from plait.errors import Refusal
+from plait.models.classifier import is_classifier
+from plait.training.inputs import Inputs
+from plait.training.recipe import Recipe
+from plait.training.run.export import newest_model
+from plait.training.setup import Setup
+
+
+def complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
+    with newest_model(recipe) as newest:
+        return _complete(newest, prompts, as_chat)
+
+
+def _complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
+    inputs = run_on_all("generate", lambda: Inputs(recipe))
+    if recipe.train.objective == "reward" or is_classifier(inputs.config.get("architectures") or ()):
+        raise Refusal("This model is a classifier, which scores texts and can't generate. Use `plait eval`.")
+    if (tokenizer := inputs.tokenizer) is None:
+        raise Refusal(f"model.name={recipe.model.name} has no tokenizer files. Set tokenizer.name.")
+    if as_chat:
+        inputs.use_chats()
+    records = [
+        Chat([make_message("user", prompt)], None) if as_chat else PromptCompletion(prompt, None) for prompt in prompts
+    ]
+    encoded = list(
+        RecordTokenizer(tokenizer, inputs.vocabulary, date=recipe.data.date)(
+            [(f"Prompt {at}", own) for at, own in enumerate(records)]
+        )
+    )
+    ids = [own.row[0].tolist() for own in encoded]
+    engine = Setup(recipe, inputs).policy(freeze="*")
+    options = recipe.generate.model_dump() | {"tokenizer": tokenizer, "return_dict_in_generate": True}
+    generated = engine.generate(**pad_left(ids), **options)
+    lines, width, per_prompt = [], max(map(len, ids)), len(generated.lengths) // len(prompts)
+    for row, (sequence, length) in enumerate(zip(generated.sequences, generated.lengths, strict=True)):
+        number, new = row // per_prompt, sequence[width : width + length].tolist()
+        text = decode_completion(tokenizer, encoded[number].text, ids[number], new)
+        lines.append({"prompt": prompts[number], "text": text, "tokens": new})
+    return lines

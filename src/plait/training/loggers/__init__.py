@@ -1,1 +1,0 @@
-"""Sending a run's metrics to the dashboards that `output.loggers` names."""

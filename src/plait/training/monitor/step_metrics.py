@@ -1,0 +1,61 @@
+"""What a step's result comes to: its line of metrics, or the error that ends the run."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from math import isfinite
+from typing import Any
+
+from plait.engine.loss import Result
+from plait.errors import PlaitError
+from plait.training.recipe import Recipe
+from plait.training.values import is_code_reference
+
+LEFT_OUT = Result(loss=0.0, count=0, tokens=0, metrics={}, grad_norm=0.0, skipped=True)
+"""Of a step in `train.skip_steps`."""
+
+
+def metrics_of(step: int, result: Result, seconds: float, peak_memory: int) -> dict[str, Any]:
+    metrics = {
+        "step": step,
+        "loss": result.loss,
+        "grad_norm": result.grad_norm,
+        "lr": result.lr,
+        "tokens": result.tokens,
+    }
+    metrics |= {"seconds": seconds, "peak_memory": peak_memory}
+    metrics |= {name: value for name, value in result.metrics.items() if name not in metrics}
+    cause = "train.skip_steps" if result is LEFT_OUT else "empty" if result.empty else "overflow"
+    numbers = {name: value if type(value) is int or value is None else float(value) for name, value in metrics.items()}
+    return numbers | ({"skipped": cause} if result.skipped else {})
+
+
+def is_finite(result: Result, loss_scale: float) -> bool:
+    """In fp16 a gradient that overflows only lowers the loss scale, for as long as that can fall."""
+    return isfinite(result.loss) and (loss_scale > 1 or isfinite(result.grad_norm or 0))
+
+
+def not_finite(result: Result, step: int, places: Sequence[str], recipe: Recipe) -> PlaitError:
+    what = f"gradient norm is {result.grad_norm}" if isfinite(result.loss) else f"loss is {result.loss}"
+    skips = shlex.quote(f"train.skip_steps=[{','.join(map(str, sorted({*recipe.train.skip_steps, step})))}]")
+    code = [name for name in (recipe.train.objective, recipe.model.plan) if name and is_code_reference(name)]
+    remedy = "check the model's weights" if step == 1 else "try a lower optimizer.lr"
+    precise = ", or set train.precision=bf16" if recipe.train.precision == "fp16" else ""
+    return PlaitError(
+        f"At step {step} the {what}, which is not finite, so the run has stopped.\n"
+        f"The batch's rows: {_listed(places)}.\n"
+        f"To go on without this batch: plait train {shlex.quote(str(recipe.output.dir))} {skips}\n"
+        + (f"The cause may also lie in {' or '.join(code)}. " if code else "")
+        + f"For a run in a new output.dir, {remedy}{precise}."
+    )
+
+
+def _listed(places: Sequence[str]) -> str:
+    """Each file is named once."""
+    numbers = defaultdict(list)
+    for place in dict.fromkeys(places):
+        start, _, number = place.rpartition(" ")
+        numbers[start].append(number)
+    return "; ".join(
+        f"{start} {', '.join(sorted(own, key=lambda number: (len(number), number)))}" for start, own in numbers.items()
+    )

@@ -1,1 +1,0 @@
-"""`train.profile`: a trace of one step, and a table of where its time goes."""

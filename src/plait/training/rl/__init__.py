@@ -1,0 +1,1 @@
+"""Rollouts and rewards for on-policy training."""

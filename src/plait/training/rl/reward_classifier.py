@@ -1,0 +1,122 @@
+"""A stock sequence classifier as a reward. Every rank holds it whole."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification
+
+from plait.data.chats.messages import make_message
+from plait.data.chats.template import ChatTemplate
+from plait.data.dataset import Prompt
+from plait.errors import Refusal, first_line
+from plait.kernels.attention import disable_cudnn_sdpa
+from plait.models.adapters import ADAPTER_CONFIG, read_config
+from plait.models.classifier import SCORE, SCORE_WEIGHT
+from plait.models.config import open_tokenizer
+from plait.models.hub import has_file
+from plait.models.positions import declared_positions
+from plait.models.tiny import silence_transformers
+from plait.training.run.folder import RunFolder
+
+
+class ClassifierInput(NamedTuple):
+    text: str
+    is_framed: bool
+    """Whether the tokenizer puts its own marks around it, such as a BOS. A template has written them already."""
+
+
+class RewardClassifier:
+    """One with a single output gives that; any other, the probability of `label`. A text scores as it does alone."""
+
+    def __init__(
+        self, name: str, label: str | None, device: torch.device, trust_remote_code: bool, date: str | None = None
+    ) -> None:
+        is_adapter = has_file(name, ADAPTER_CONFIG, None)
+        try:
+            with silence_transformers():
+                model = _load(name, is_adapter, {"trust_remote_code": trust_remote_code, "dtype": _dtype_on(device)})
+        except Exception as error:
+            raise Refusal(
+                f"The reward {name} can't be opened as a classifier: {first_line(error)}\nIt takes a classifier's hub "
+                "name or folder, such as a reward run's model/, or a function as FILE.py:FUNCTION."
+            ) from error
+        if (tokenizer := open_tokenizer(name, None, trust_remote_code)) is None:
+            raise Refusal(f"The reward {name} has no tokenizer files. Save its tokenizer into its folder.")
+        tokenizer.truncation_side = "left"  # the completion is at the end
+        self._model, self._tokenizer = model.eval().to(device), tokenizer
+        self._template = ChatTemplate(tokenizer, date)
+        self._pad = _trained_padding(model, tokenizer, is_adapter)
+        self._longest = declared_positions(model.config) or 2**20
+        if not hasattr(model, SCORE):  # an encoder, such as RoBERTa, may keep some positions for itself
+            self._longest = min(self._longest, tokenizer.model_max_length)
+        self._label = _place_of(label, model.config.id2label, name)
+
+    def text_of(self, prompt: Prompt, completion: str) -> ClassifierInput:
+        """A chat is put as the classifier knows it, not as the policy does."""
+        if prompt.messages is None:
+            text, bos = prompt.text + completion, self._tokenizer.bos_token
+            return ClassifierInput(text, not (bos and text.startswith(bos)))
+        chat = [*prompt.messages, make_message("assistant", completion)]
+        if not self._tokenizer.chat_template:
+            return ClassifierInput("\n\n".join(str(message.get("content") or "") for message in chat), True)
+        return ClassifierInput(self._template.render(chat, {}), False)
+
+    @torch.no_grad()
+    @disable_cudnn_sdpa()
+    def __call__(self, texts: list[ClassifierInput]) -> list[float]:
+        rows = [
+            self._tokenizer.encode(text, add_special_tokens=is_framed, truncation=True, max_length=self._longest)
+            for text, is_framed in texts
+        ]
+        ends = {token for row in rows for token in row[-1:]}
+        pad = next(token for token in count() if token not in ends) if self._pad is None else self._pad
+        self._model.config.get_text_config().pad_token_id = pad
+        ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, pad)
+        mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+        device = self._model.device
+        logits = self._model(input_ids=ids.to(device), attention_mask=mask.long().to(device)).logits.double()
+        scores: list[float] = (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(1)[:, self._label]).tolist()
+        return scores
+
+
+def _dtype_on(device: torch.device) -> Any:
+    return "auto" if device.type == "cuda" else torch.float32
+
+
+def _load(name: str, is_adapter: bool, options: dict[str, Any]) -> Any:
+    if (run := RunFolder(Path(name))).recipe.is_file():
+        raise ValueError(f"it is a run. Give its model, {run.model}.")
+    if is_adapter:
+        from peft import AutoPeftModelForSequenceClassification, load_peft_weights
+
+        heads = [tensor for key, tensor in load_peft_weights(name, "cpu").items() if key.endswith(SCORE_WEIGHT)]
+        if read_config(name).task_type != "SEQ_CLS" or not heads:
+            raise ValueError("it is an adapter without a head.")
+        return AutoPeftModelForSequenceClassification.from_pretrained(name, num_labels=len(heads[0]), **options)
+    model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **options)
+    if missing := report["missing_keys"]:
+        raise ValueError(f"it has no {min(missing)}, so its scores would be random.")
+    return model
+
+
+def _trained_padding(model: Any, tokenizer: Any, is_adapter: bool) -> int | None:
+    """It decides which token is scored. An adapter has no config of its own, so its tokenizer tells."""
+    own = tokenizer.pad_token_id if is_adapter else None
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None) if own is None else own
+    return pad if pad is not None and pad >= 0 else None
+
+
+def _place_of(label: str | None, labels: dict[int, str], name: str) -> int:
+    """By default the only one, or the one that is called positive."""
+    places = {own.lower(): place for place, own in labels.items()}
+    if (place := places.get((label or "positive").lower())) is not None:
+        return place
+    if label is None and len(labels) == 1:
+        return 0
+    raise Refusal(
+        f"The reward {name} has the labels {', '.join(labels.values())}. Say which one is wanted, as in "
+        f"reward: [{{name: {name}, label: LABEL}}]."
+    )

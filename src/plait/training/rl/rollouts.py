@@ -1,0 +1,95 @@
+"""Completing a batch of prompts and rewarding the completions, as a batch to train on."""
+
+from typing import Any
+
+import torch
+from transformers import MaxLengthCriteria
+
+from plait import seeds
+from plait.data.batch import NO_TARGET
+from plait.data.dataset import decode_completion
+from plait.engine.engine import Engine
+from plait.errors import Refusal
+from plait.training.inputs import Inputs
+from plait.training.rl.rewards import Completions, Rewards
+from plait.training.state import StepState
+
+NEW_TOKENS = 256
+_FIXED = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "max_length": None}
+_PLAIN_SAMPLING = {
+    **{"max_new_tokens": NEW_TOKENS, "temperature": 1.0, "top_k": 0, "top_p": 1.0},
+    **dict.fromkeys(("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")),
+    **dict.fromkeys(("repetition_penalty", "no_repeat_ngram_size")),
+}
+"""In place of the model's own settings, under which samples wouldn't come from the distribution that is trained."""
+_SAMPLES_LOGGED = 4
+
+
+class Rollouts:
+    def __init__(
+        self,
+        engine: Engine,
+        rewards: Rewards,
+        inputs: Inputs,
+        options: dict[str, Any],
+        seed: int,
+        journal: StepState,
+    ) -> None:
+        self._engine, self._rewards, self._seed, self._journal = engine, rewards, seed, journal
+        self._tokenizer, longest = inputs.tokenizer, inputs.max_length
+
+        for key, plain in _FIXED.items():
+            if options.get(key, plain) not in (plain, None):
+                raise Refusal(
+                    f"generate.{key} can't be set for samples to learn from. Drop it. Their length is set by "
+                    "generate.max_new_tokens and data.max_length, and their number by grpo.group_size."
+                )
+
+        self._options: dict[str, Any] = _PLAIN_SAMPLING | options
+        self._options |= _FIXED | {"stopping_criteria": [MaxLengthCriteria(longest)], "tokenizer": self._tokenizer}
+        self.temperature = self._options["temperature"] or 1.0
+        engine.generate([], seed=seed, **self._options)  # so that bad options are refused before the run begins
+
+    def __call__(self, batch: dict[str, Any], per_prompt: int = 1, for_evaluation: bool = False) -> dict[str, Any]:
+        """`input_ids`, `attention_mask` and `labels`; `completion_mask`; and `rewards`, one a row in fp64.
+
+        A prompt's rows follow each other. An evaluation always draws the same noise, and leaves that of training alone.
+        """
+        options: dict[str, Any] = self._options | {"num_return_sequences": per_prompt}
+        journal = self._journal
+        journal.draws += not for_evaluation
+        generated = self._engine.generate(
+            batch["input_ids"],
+            batch["attention_mask"],
+            seed=self._seed if for_evaluation else seeds.derive(self._seed, journal.step, journal.draws),
+            return_dict_in_generate=True,
+            **options,
+        )
+        ids, of_prompts = generated.sequences, batch["attention_mask"].bool().repeat_interleave(per_prompt, dim=0)
+        is_new = torch.arange(ids.shape[1] - of_prompts.shape[1]) < generated.lengths[:, None]
+        mask = torch.cat([torch.zeros_like(of_prompts), is_new], dim=1)
+        is_real = torch.cat([of_prompts, is_new], dim=1)
+
+        pieces = [
+            (row[real & ~own].tolist(), row[own].tolist()) for row, real, own in zip(ids, is_real, mask, strict=True)
+        ]
+        rows = [row for row in batch["prompts"] for _ in range(per_prompt)]
+        completions = Completions(
+            rows=rows,
+            texts=[decode_completion(self._tokenizer, row.text, *own) for row, own in zip(rows, pieces, strict=True)],
+            ids=[new for _, new in pieces],
+        )
+        rewards = self._rewards(completions)
+        if not for_evaluation:
+            shown = range(0, len(ids), -(-len(ids) // _SAMPLES_LOGGED))
+            journal.samples += [
+                {"prompt": completions.rows[row].text, "completion": completions.texts[row], "reward": rewards[row]}
+                for row in shown
+            ]
+        return {
+            "input_ids": ids,
+            "attention_mask": is_real.long(),
+            "labels": ids.masked_fill(~mask, NO_TARGET),
+            "completion_mask": mask,
+            "rewards": torch.tensor(rewards, dtype=torch.float64),
+        }

@@ -1,0 +1,126 @@
+"""`plait export`: a stock folder from a checkpoint, or from a run's last whole one."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch.distributed as dist
+
+from plait.distributed.sync import run_on_rank0, run_with_heartbeat
+from plait.engine.checkpoint.folder import locate, verify
+from plait.engine.checkpoint.state import MODEL_FOLDER, CheckpointState
+from plait.engine.export.exporter import export_checkpoint
+from plait.engine.export.metadata import ADAPTER_SAFE_SETTINGS
+from plait.engine.export.writers import ExportTarget
+from plait.errors import Refusal, writing
+from plait.models.adapters import ADAPTER_CONFIG
+from plait.resolve.auto_layout import export_dtype
+from plait.training.recipe import ModelSection, Recipe
+from plait.training.recipes import read_recipe
+from plait.training.run.checkpoints import find_last_valid
+from plait.training.run.folder import RunFolder
+from plait.training.run.migration import migrated
+from plait.training.run.model_card import write_card
+from plait.training.run.provenance import RunOrigin
+from plait.training.run.stopping import CALLBACK
+
+log = logging.getLogger("plait")
+
+
+def export_run(source: Path, destination: Path, dtype: str | None, merge: bool) -> None:
+    export_dtype(dtype)
+    if destination.is_file() or any(destination.glob("*")):
+        raise Refusal(f"{destination} already holds files. Export to a new or empty folder.")
+    if (run := RunFolder(source)).recipe.is_file():
+        if (step := find_last_valid(run, run.saved_steps(), verify)) is None:
+            raise Refusal(f"The run in {source} has no checkpoint yet. output.save_every says when it saves one.")
+        recipe, checkpoint = read_recipe(run.recipe), run.checkpoint(step)
+        # An adapter would name that folder as its base. A hub model's has a commit, and needn't be downloaded.
+        model = recipe.model
+        if model.lora and model.pretrained and Path(model.name).is_dir() and (record := RunOrigin.read(run)):
+            record.check_base(model)
+        dtype = dtype or recipe.output.dtype
+    else:
+        verify(checkpoint := locate(source))
+    merge = merge or _is_beyond_an_adapter(checkpoint)
+    export_checkpoint(checkpoint, ExportTarget(destination, export_dtype(dtype), merge))
+    _add_card(checkpoint, destination)
+    log.info("The model of %s is in %s", checkpoint, destination)
+
+
+def _is_beyond_an_adapter(checkpoint: Path) -> bool:
+    """A checkpoint of b56fd55 doesn't say so itself, as later ones do, but its run's recipe tells."""
+    match CheckpointState.read(checkpoint).extra:
+        case {"recipe": {"model": {"lora": dict(lora)} as model}, "config": config} as extra if "digests" not in extra:
+            trained = json.loads((checkpoint / MODEL_FOLDER / "config.json").read_bytes())
+            has_frozen_rows = trained.get("vocab_size") != config.get("vocab_size") and not lora["train_also"]
+            return (
+                has_frozen_rows
+                or not model["pretrained"]
+                or not all(map(ADAPTER_SAFE_SETTINGS.search, model["config"]))
+            )
+    return False
+
+
+def _add_card(checkpoint: Path, destination: Path) -> None:
+    """A checkpoint that a script has saved through `Engine.save` has no recipe."""
+    match CheckpointState.read(checkpoint).extra:
+        case {"recipe": {"model": {"name": str()}, "train": {}} as recipe, "step": step, "schedule": {"steps": steps}}:
+            run = RunFolder(checkpoint.absolute().parent.parent)
+            write_card(destination, recipe, step, steps, run.metrics)
+
+
+def run_named_by(model: ModelSection) -> RunFolder | None:
+    run = RunFolder(Path(model.lora.adapter if model.lora and model.lora.adapter else model.name))
+    return run if run.recipe.is_file() and not _holds_a_model(run.path) else None
+
+
+@contextmanager
+def newest_model(recipe: Recipe) -> Iterator[Recipe]:
+    """`recipe`, with that folder in place of a run that it names as its model or adapter. All ranks enter it."""
+    if (run := run_named_by(recipe.model)) is None:
+        yield recipe
+        return
+    with ExitStack() as stack:
+        own = run_with_heartbeat("eval", lambda: _turned(recipe, run, stack) if dist.get_rank() == 0 else recipe)
+        yield run_on_rank0("eval", lambda: own)
+
+
+def _turned(recipe: Recipe, run: RunFolder, stack: ExitStack) -> Recipe:
+    stored, folder = read_recipe(run.recipe), _newest_folder(run, stack)
+    turned = migrated(recipe, run).model_copy(deep=True)
+    model, is_adapter = turned.model, (folder / ADAPTER_CONFIG).is_file()
+    if not (model.lora and model.lora.adapter):
+        if is_adapter:
+            raise Refusal(f"The run in {run.path} has trained an adapter. Give the run first, not as model.name.")
+        model.name = str(folder)
+    elif is_adapter:
+        model.lora.adapter = str(folder)
+        if record := RunOrigin.read(run):
+            record.check_base(model.model_copy(update={"config": stored.model.config}))
+    else:  # an adapter couldn't carry what the run has changed, so a whole model does
+        model.name, model.revision, model.pretrained, model.lora = str(folder), None, True, None
+    return turned
+
+
+def _newest_folder(run: RunFolder, stack: ExitStack) -> Path:
+    status, steps = run.read_status(), run.saved_steps()
+    has_ended_with_it = status.get("status") == "finished" or status.get("reason") == CALLBACK
+    if _holds_a_model(run.model) and (has_ended_with_it or not steps):
+        return run.model
+    if (step := find_last_valid(run, steps, verify)) is None:
+        raise Refusal(f"The run in {run.path} has no model or checkpoint yet. output.save_every says when it saves.")
+    log.info("Using the checkpoint of step %d, which is the run's newest.", step)
+    beside = run.path if os.access(run.path, os.W_OK) else None  # which has room for models, and all ranks see
+    with writing("The model", run.path):
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix=".model-", dir=beside))).absolute()
+    export_checkpoint(run.checkpoint(step), ExportTarget(folder, export_dtype(read_recipe(run.recipe).output.dtype)))
+    return folder
+
+
+def _holds_a_model(folder: Path) -> bool:
+    return any((folder / marker).is_file() for marker in ("config.json", ADAPTER_CONFIG))

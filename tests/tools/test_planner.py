@@ -11,7 +11,7 @@ from transformers import LlamaConfig
 import plait
 from plait import Layout
 from tests.support.batches import ragged
-from tests.support.hollow import step_of_one_rank
+from tests.support.fake_rank import step_of_one_rank
 from tests.support.models import tiny_config
 from tests.support.parity import adamw
 from tests.support.runs import as_arguments, command, small_run

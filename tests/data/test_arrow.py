@@ -6,7 +6,7 @@ import pytest
 
 from plait.data.readers.source import Source
 from plait.errors import Refusal
-from tests.test_files import CSV, JSONL, ROWS, fields, rows_at, write
+from tests.data.test_readers import CSV, JSONL, ROWS, fields, rows_at, write
 
 CHATS = [{"messages": [{"role": "user", "arguments": {key: 1}}, {"role": key}]} for key in "xy"]
 CARD = """---

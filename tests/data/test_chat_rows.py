@@ -15,10 +15,10 @@ from plait.errors import Undecided
 from plait.training.api import read_trained_recipe, start_generation
 from plait.training.callbacks import Observer
 from plait.training.rl.reward_classifier import RewardClassifier
+from tests.data.test_published_templates import FOLDER, TOOLS, calls, inline, reply, result, user
 from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows
-from tests.test_published_templates import FOLDER, TOOLS, calls, inline, reply, result, user
 
 END = "<｜end▁of▁sentence｜>"
 MARKS = [END, "<|im_end|>", "<|user|>", "<|assistant|>", "<|observation|>", "<|end|>", "<|return|>", "<|eot_id|>"]

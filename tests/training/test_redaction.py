@@ -6,8 +6,8 @@ import plait
 from plait.training.monitor.redaction import HIDDEN, redact_message, redact_recipe
 from plait.training.recipes import read_recipe
 from tests.support.runs import command, small_run
-from tests.test_loggers import offline  # noqa: F401
-from tests.test_report import Page, line, stored_run
+from tests.training.test_loggers import offline  # noqa: F401
+from tests.training.test_report import Page, line, stored_run
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 

@@ -12,7 +12,7 @@ import pytest
 from plait.data.readers.json_values import ValueScanner, parse_json
 from plait.errors import Refusal
 from plait.limits import DEPTH, ROW_CHARACTERS
-from tests.test_files import drawn_text, drawn_value, rows_at
+from tests.data.test_readers import drawn_text, drawn_value, rows_at
 
 READER = """
 import json, resource, sys, time

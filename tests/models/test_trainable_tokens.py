@@ -15,13 +15,13 @@ from plait import Layout
 from plait.models.adapters import read_config
 from plait.models.lora_layers import TOKEN_ROWS
 from plait.parallel.tensor.apply import TensorParallel
+from tests.engine.test_lora import LAYOUTS
 from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
 from tests.support.marks import sweep_except
 from tests.support.models import save_with_tokenizer, tiny
 from tests.support.parity import adamw, assert_bit_equal, assert_parity, on_ranks
 from tests.support.runs import as_arguments, command, small_run
-from tests.test_lora import LAYOUTS
 
 TOKENS = [95, 0, *range(4, 90, 7)]
 """In no order, on every rank, and with the padding among them."""

@@ -12,7 +12,7 @@ from plait.limits import SETTINGS_BYTES
 from plait.tools.convert.conversion import convert
 from plait.tools.convert.parsing import read_tree
 from plait.training.recipes import read_recipe
-from tests.test_convert import CUBE, remark_on, settings_of
+from tests.tools.test_convert import CUBE, remark_on, settings_of
 
 DEEPSPEED = {
     "train_batch_size": 32,

@@ -38,7 +38,7 @@ test-cluster: setup
 
 sweep: setup
 	.venv/bin/pytest -q -n 2 -m "sweep and not gpu"
-	PLAIT_DRAWS=200 .venv/bin/pytest -q -n 2 tests/test_drawn.py
+	PLAIT_DRAWS=200 .venv/bin/pytest -q -n 2 tests/engine/test_drawn.py
 
 soak: setup
 	.venv/bin/python -m tests.soak $(ARGS)

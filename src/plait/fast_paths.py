@@ -31,7 +31,7 @@ class FastPath(StrEnum):
 @dataclass
 class FastPathRecord:
     ran: set[str] = field(default_factory=set)
-    passed_over: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
     """Why a path wasn't taken, the last time that it wasn't."""
     failed: dict[str, str] = field(default_factory=dict)
 
@@ -58,7 +58,7 @@ def record_failure(path: str, reason: str) -> None:
 def applies(path: FastPath, objection: str | None) -> bool:
     """Whether nothing speaks against a path. If something does, that is noted."""
     if objection is not None:
-        _state.record.passed_over[path] = objection
+        _state.record.skipped[path] = objection
     return objection is None
 
 

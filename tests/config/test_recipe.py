@@ -137,7 +137,7 @@ def test_decay_skips_parameters_of_one_dimension():
 
 
 def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[1] / "docs/recipe.md").read_text().partition("## A run's folder")[0]
+    manual = (Path(__file__).parents[2] / "docs/recipe.md").read_text().partition("## A run's folder")[0]
     keys = {f"{section}.{key}" for section, settings in recipe().model_dump().items() for key in settings}
     assert set(re.findall(r"^\| `(\w+\.\w+)`", manual, re.MULTILINE)) == keys
 

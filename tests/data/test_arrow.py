@@ -61,7 +61,7 @@ def test_a_saved_dictionary_gives_the_fitting_split(tmp_path):
     splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(CHATS)}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
     assert (fields(rows_at(tmp_path)), fields(rows_at(tmp_path, "data.eval"))) == (ROWS, CHATS)
-    assert Source("data.train", str(tmp_path)).identity() != Source("data.eval", str(tmp_path)).identity()
+    assert Source("data.train", str(tmp_path)).fingerprint() != Source("data.eval", str(tmp_path)).fingerprint()
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
@@ -79,7 +79,9 @@ def test_configs_and_splits_are_chosen_or_listed(repository, monkeypatch, capfd,
     path = str(repository) if is_local else "some/name"
     assert fields(rows_at(path, config="main")) == ROWS * 2
     assert fields(rows_at(path, "data.eval", config="main")) == ROWS
-    main, again, other = (Source("data.train", path, "main", split).identity() for split in ("train", "train", "test"))
+    main, again, other = (
+        Source("data.train", path, "main", split).fingerprint() for split in ("train", "train", "test")
+    )
     assert main == again != other
     assert capfd.readouterr().err == ""
     for options, message in [

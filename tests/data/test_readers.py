@@ -381,7 +381,7 @@ def test_a_pipe_and_an_unreadable_file_are_refused(tmp_path, read, monkeypatch):
 def test_the_identity_follows_the_content(tmp_path):
     def identity(content, name="a.csv"):
         write(tmp_path / name, content)
-        return Source("data.train", str(tmp_path)).identity()
+        return Source("data.train", str(tmp_path)).fingerprint()
 
     assert identity("one") == identity("one") == identity("", "README.md") != identity("two") != identity("", "b.csv")
 

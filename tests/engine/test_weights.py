@@ -326,7 +326,7 @@ def test_holdings_that_overlap_unevenly_make_rectangles_with_one_owner_each():
     holdings = [Shard(rank, Region((start, 0), (4, 5)), Region.whole((4, 5))) for rank, start in enumerate((0, 2))]
     entry = ParamSpec("key.weight", (), (6, 5), torch.float32, True, True, "key.weight", tuple(holdings))
     found = [
-        (part.box.start[0], part.owner, {rank: box.start[0] for rank, box in part.holders.items()})
+        (part.region.start[0], part.owner, {rank: box.start[0] for rank, box in part.holders.items()})
         for part in entry.chunks
     ]
     assert found == [(0, 0, {0: 0}), (2, 0, {0: 2, 1: 0}), (4, 1, {1: 2})]

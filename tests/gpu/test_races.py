@@ -62,10 +62,10 @@ def without_waiting_for_receives(own, rank, subject):
 @pytest.mark.parametrize(
     ("name", "plant", "place"),
     [
-        ("parameters", (CopyStreams, "arrived", lambda own, underway: underway.buffers), "transfers.py"),
-        ("pipeline", (CopyStreams, "finish", lambda own: None), "update.py"),
-        ("optimizer", (ScoreCollector, "downloaded", lambda own: own.parts), "readers.py"),
-        ("pipeline", (p2p.P2P, "receive", without_waiting_for_receives), "links.py"),
+        ("parameters", (CopyStreams, "arrived", lambda own, underway: underway.buffers), "cpu_offload.py"),
+        ("pipeline", (CopyStreams, "finish", lambda own: None), "optim.py"),
+        ("optimizer", (ScoreCollector, "downloaded", lambda own: own.parts), "loss.py"),
+        ("pipeline", (p2p.P2P, "receive", without_waiting_for_receives), "p2p.py"),
     ],
     ids=["upload", "download", "scores", "receive"],
 )

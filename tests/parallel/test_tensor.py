@@ -112,7 +112,7 @@ def test_every_number_is_dealt_to_the_queries_that_use_it(seed):
     draw = random.Random(seed)
     key_heads, groups, ranks = draw.randint(1, 8), draw.randint(1, 7), draw.randint(1, 16)
     heads = key_heads * groups
-    deal = Split("weight", 0, heads=(heads, key_heads), queries=heads).deal(heads + key_heads, ranks)
+    deal = Split("weight", 0, heads=(heads, key_heads), queries=heads).partition(heads + key_heads, ranks)
     served = []
     for rank in range(ranks):
         queries, keys = deal.spans(rank)
@@ -122,7 +122,7 @@ def test_every_number_is_dealt_to_the_queries_that_use_it(seed):
         assert [query // groups for query in queries] == [
             key for key in copies for _ in range(len(queries) // len(copies))
         ]
-        served += [] if deal.is_spare(rank) else queries
+        served += [] if deal.is_padding_rank(rank) else queries
     assert served == list(range(heads))
 
 

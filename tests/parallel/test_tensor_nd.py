@@ -94,7 +94,7 @@ def test_the_three_products_on_a_side_of_three(is_cube):
         grid = TensorMesh.of(groups[rank], (3, 3, 3), is_cube)
         depth, row, column = grid.depth.rank, grid.row.rank, grid.column.rank
         lanes, own_m = chunk_range(range(18), 9, 3 * depth + row), chunk_range(range(11), 3, column)
-        y_lanes = chunk_range(range(18), 9, 3 * depth + grid.inner_lanes.rank)
+        y_lanes = chunk_range(range(18), 9, 3 * depth + grid.inner_batch.rank)
         own_n = chunk_range(range(7), 3, grid.inner_features.rank)
         if is_cube:
             w_rows, summed = chunk_range(own_m, 3, depth), range(18)
@@ -105,9 +105,9 @@ def test_the_three_products_on_a_side_of_three(is_cube):
             w_rows, summed = chunk_range(range(11), 3, row), chunk_range(range(18), 3, depth)
             algorithm = SummaLinear(grid, [3, 4, 4])
         own_x, own_w, own_y = x[lanes][:, own_m], w[w_rows][:, own_n], y[y_lanes][:, own_n]
-        torch.testing.assert_close(algorithm.times(own_x, own_w), (x @ w)[y_lanes][:, own_n])
-        torch.testing.assert_close(algorithm.times_transposed(own_y, own_w), (y @ w.T)[lanes][:, own_m])
-        torch.testing.assert_close(algorithm.outer(own_x, own_y), (x[summed].T @ y[summed])[w_rows][:, own_n])
+        torch.testing.assert_close(algorithm.fprop(own_x, own_w), (x @ w)[y_lanes][:, own_n])
+        torch.testing.assert_close(algorithm.dgrad(own_y, own_w), (y @ w.T)[lanes][:, own_m])
+        torch.testing.assert_close(algorithm.wgrad(own_x, own_y), (x[summed].T @ y[summed])[w_rows][:, own_n])
 
     run_on_threads(groups, check)
 

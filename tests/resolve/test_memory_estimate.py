@@ -81,7 +81,7 @@ def on_meta(family, **sizes):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_stages_hold_every_parameter_once_and_a_tied_table_twice(family):
     model = on_meta(family)
-    stages = ModelStats(model, torch.float32, "cpu", Workload()).holdings(Layout(pipeline=2)).values()
+    stages = ModelStats(model, torch.float32, "cpu", Workload()).by_pipeline_rank(Layout(pipeline=2)).values()
     twice = model.get_input_embeddings().weight.numel() * model.config.tie_word_embeddings
     assert sum(sum_counts([own.blocks, own.root]).trained for own in stages) == count_parameters(model) + twice
 
@@ -115,6 +115,6 @@ def test_an_nn_sequential_gets_its_choices_from_the_same_estimate():
     with torch.device("meta"):
         model = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(8192, 8192), nn.ReLU())))
     anatomy = ModelStats(model, torch.float32, "cuda", Workload())
-    assert anatomy.least_state == 16 * count_parameters(model)
+    assert anatomy.min_state_bytes == 16 * count_parameters(model)
     stages = [choose_layout(Layout(data=8), anatomy, gibibytes * 2**30).zero for gibibytes in (80, 16, 8)]
     assert stages == [1, 2, 3]

@@ -206,7 +206,7 @@ def assert_replicas_are_bit_equal(engine):
     """Returns how many regions have more than one holder."""
     table, root = engine._model.table, engine._model.root
     own = {
-        (entry.name, rectangle.box): tables.to_local(get_tensor(root, entry.path))[
+        (entry.name, rectangle.region): tables.to_local(get_tensor(root, entry.path))[
             rectangle.holders[engine.rank].index
         ].clone()
         for entry in table.values()

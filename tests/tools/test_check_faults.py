@@ -95,7 +95,7 @@ def bias_added_on_every_rank(plan):
 
 
 def lost_tie(plan):
-    sharding.ReplicaSync.add_up = lambda self: None
+    sharding.ReplicaSync.reduce_grads = lambda self: None
 
 
 def gradients_averaged_over_ranks(plan):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures/format-1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", tmp_path / "copy"))
 
 
 def lines_of(file):

@@ -168,7 +168,7 @@ def test_rounding_does_not_fill_a_chart(tmp_path):
 
 
 def test_the_command_reads_a_run_of_format_1_without_torch(tmp_path):
-    run = Path(__file__).parent / "fixtures/format-1/plain"
+    run = Path(__file__).parents[1] / "fixtures/format-1/plain"
     words = [sys.executable, "-m", "plait", "report", run, "--output", tmp_path / "page.html"]
     done = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0, done.stderr
@@ -235,7 +235,7 @@ def test_the_picture_stays_small_and_numbers_ranks_as_the_mesh_does(layout):
         axes = (diagram.stages, diagram.data_ranks(replica), diagram.layers, diagram.rows, diagram.columns)
         for stage, data_rank, *inner in product(*map(drawn, axes)):
             ranks.append(rank := diagram.rank(stage, data_rank, *inner))
-            assert (*mesh.place_of(rank)[:2], mesh.data_rank_of(rank)) == (stage, replica, data_rank)
+            assert (*mesh.coordinate_of(rank)[:2], mesh.data_rank_of(rank)) == (stage, replica, data_rank)
     assert (min(ranks), max(ranks)) == (0, layout.ranks - 1)
     assert len(set(ranks)) == len(ranks) <= 256
 

@@ -14,7 +14,10 @@ def listing(as_json: bool) -> list[str]:
         rows = [{"source": entry.source, "bytes": size, "last_use": entry.last_use} for entry, size in found]
         return [json.dumps({"folder": str(token_cache_dir()), "entries": rows})]
     lines = [f"{format_bytes(size):>10}  {_when(entry)}  {_name(entry)}" for entry, size in found]
-    total = f"{format_bytes(sum(size for _, size in found))} in {token_cache_dir()}. What is unused for {DAYS_KEPT} days is removed."
+    total = (
+        f"{format_bytes(sum(size for _, size in found))} in {token_cache_dir()}. What is unused "
+        f"for {DAYS_KEPT} days is removed."
+    )
     return (
         [f"{'size':>10}  {'last use':16}  source", *lines, "", total] if found else [f"{token_cache_dir()} is empty."]
     )

@@ -85,10 +85,10 @@ class Dataset:
         return replace(self, parts=kept), replace(self, parts=held)
 
     def steps_per_epoch(self, batch_size: int) -> int:
-        return -(-sum(self.draws) // batch_size)
+        return -(-sum(self.samples_per_epoch) // batch_size)
 
     @property
-    def draws(self) -> list[int]:
+    def samples_per_epoch(self) -> list[int]:
         """How many items of each part an epoch has."""
         if not self._is_weighted:
             return self.sizes
@@ -99,20 +99,20 @@ class Dataset:
         first, *others = (part.store.fingerprint for part in self.parts)
         if not others and self.parts[0].kept is None:
             return first
-        return hashlib.sha256(repr((first, others, self.sizes, self.draws)).encode()).hexdigest()
+        return hashlib.sha256(repr((first, others, self.sizes, self.samples_per_epoch)).encode()).hexdigest()
 
-    def in_order(self, batch_size: int) -> Iterator[dict[str, Any]]:
+    def sequential_batches(self, batch_size: int) -> Iterator[dict[str, Any]]:
         """Each item once."""
         return self._batches(np.arange(len(self)), batch_size)
 
-    def epochs(self, batch_size: int, shuffle: bool, seed: int, skipped: int = 0) -> Iterator[dict[str, Any]]:
+    def iter_batches(self, batch_size: int, shuffle: bool, seed: int, skipped: int = 0) -> Iterator[dict[str, Any]]:
         """Batches without end, after the first `skipped`, in an order that follows from the seed alone."""
         first, skipped = divmod(skipped, self.steps_per_epoch(batch_size))
         for epoch in count(first):
             order = self._order(epoch, seed if shuffle else None)
             yield from self._batches(order[skipped * batch_size * (epoch == first) :], batch_size)
 
-    def places(self, batch_size: int, shuffle: bool, seed: int, step: int) -> list[str]:
+    def batch_locations(self, batch_size: int, shuffle: bool, seed: int, step: int) -> list[str]:
         """Where the items of a step's batch come from; for a block of text, where it begins. Steps count from 1."""
         epoch, skipped = divmod(step - 1, self.steps_per_epoch(batch_size))
         items = self._order(epoch, seed if shuffle else None)[skipped * batch_size :][:batch_size]
@@ -126,7 +126,7 @@ class Dataset:
             return one_pass(len(self), epoch)
         # Each part goes on where the last epoch left it, so all its items come before any comes again.
         items, moments = [], []
-        for number, (size, draws) in enumerate(zip(self.sizes, self.draws, strict=True)):
+        for number, (size, draws) in enumerate(zip(self.sizes, self.samples_per_epoch, strict=True)):
             first, start = divmod(epoch * draws, size)
             passes = [one_pass(size, first + later, number) for later in range(-(-(start + draws) // size))]
             items.append(sum(self.sizes[:number]) + np.concatenate(passes)[start : start + draws])

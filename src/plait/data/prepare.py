@@ -42,14 +42,14 @@ class LengthLimits:
     overlong: Literal["cut", "drop", "error"]
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         """That a row may be."""
         return self.given or self.positions or sys.maxsize
 
     @property
-    def usual(self) -> int:
+    def block_size(self) -> int:
         """Of a block of text, and of rows that haven't been read."""
-        return self.given or min(self.longest, _USUAL)
+        return self.given or min(self.max_length, _USUAL)
 
     def __str__(self) -> str:
         return f"data.max_length={self.given}" if self.given else f"the model's {self.positions} positions"
@@ -77,7 +77,7 @@ class Fitter:
         if item.is_document:
             self._add_document(item)
             return
-        limit, counts = self._lengths.longest, self._writer.summary.counts
+        limit, counts = self._lengths.max_length, self._writer.summary.counts
         lengths = [row.shape[1] for row in item.rows]
         if len(lengths) > 1 and not all(lengths):
             raise Refusal(f"{item.place}: a completion and its prompt are both empty. Fill or remove the row.")
@@ -98,7 +98,7 @@ class Fitter:
             self._writer.add([np.concatenate(self._rest, 1)], self._rest_length, self._rest_place)
 
     def _add_document(self, item: Item) -> None:
-        size, (row,) = self._lengths.usual, item.rows
+        size, (row,) = self._lengths.block_size, item.rows
         if size > max(BLOCK_TOKENS, self._lengths.positions or 0):
             raise Refusal(
                 f"{item.place}: text is joined and cut into blocks of {self._lengths}, which is more than the model "
@@ -257,7 +257,7 @@ class _Tokenizing:
             kept.append((fields, records))
             is_chat = isinstance(records[0], Chat)
             found.columns.update(map(str, row.fields))
-            found.unread.update(fields.unread)
+            found.unused_columns.update(fields.unread)
             found.shapes[" and ".join(fields.names[role] for role in fields.shape) + " as chats" * is_chat] += 1
             remarks.update(
                 chats=is_chat,

@@ -27,7 +27,7 @@ class DataStats:
     """How many of the source's rows were read from which columns."""
     columns: Counter[str] = field(default_factory=Counter)
     """Those that any row has."""
-    unread: Counter[str] = field(default_factory=Counter)
+    unused_columns: Counter[str] = field(default_factory=Counter)
     """Those that have gone into no tokens, and hold only metadata or what other columns do."""
     too_long: Counter[str] = field(default_factory=Counter)
     """The places of the first such rows, and their lengths."""

@@ -48,7 +48,8 @@ def undecided(fields: RowFields, names: Sequence[str]) -> Undecided:
         elif isinstance(fields.row.fields[own], str):
             remedy = f"To put `{names[0]}` before `{own}`, set {_word(role, joined[role])}, or use data.transform."
     return Undecided(
-        f"{fields.row.place}: {list_some([f'`{name[:40]}`' for name in names], 12)} would be left out, since the row is "
+        f"{fields.row.place}: {list_some([f'`{name[:40]}`' for name in names], 12)} would be left "
+        "out, since the row is "
         f"read from {list_some([f'`{name}`' for name in fields.read], 12)}. {remedy}\n"
         f"To train without {'them' if names[1:] else 'it'}, set {_word('ignore', [*columns.ignored, *names])}",
         {"ignore": list(names)},

@@ -20,28 +20,28 @@ class Group:
     rank = 0
     size = 1
 
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked in rank order."""
         return tensor[None]
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same bits on every rank."""
-        return tensor if self.size == 1 else self.gather(tensor).sum(0)
+        return tensor if self.size == 1 else self.all_gather(tensor).sum(0)
 
     def reduce_scatter(self, parts: torch.Tensor) -> torch.Tensor:
         """The sum of every rank's `parts[self.rank]`."""
-        return self.sum(parts)[self.rank]
+        return self.all_reduce(parts)[self.rank]
 
     def broadcast(self, source: int, own: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """The tensor of rank `source`, which has `shape`."""
-        return self.gather(own if source == self.rank else own.new_empty(shape))[source]
+        return self.all_gather(own if source == self.rank else own.new_empty(shape))[source]
 
     def reduce(self, target: int, tensor: torch.Tensor) -> torch.Tensor | None:
         """The sum, which only rank `target` gets."""
-        total = self.sum(tensor)
+        total = self.all_reduce(tensor)
         return total if target == self.rank else None
 
-    def axes(self, shape: tuple[int, ...]) -> list["Group"]:
+    def subgroups(self, shape: tuple[int, ...]) -> list["Group"]:
         """With the ranks arranged in `shape`, for each axis those that differ from this one on it alone."""
         return [Group() for _ in shape]
 
@@ -50,14 +50,14 @@ class DistGroup(Group):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
 
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         stacked = tensor.new_empty((self.size, *tensor.shape))
         stacked[self.rank] = tensor
         collective = gloo.AllGather() if tensor.is_cpu else compat.all_gather_single
         collective(stacked.view(-1), stacked[self.rank].view(-1), self._group)
         return stacked
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)  # gloo is silently wrong on any other
         dist.all_reduce(total, group=self._group)
         return total
@@ -79,7 +79,7 @@ class DistGroup(Group):
         dist.gather(tensor.contiguous(), None if terms is None else list(terms), group=self._group, group_dst=target)
         return None if terms is None else terms.sum(0)
 
-    def axes(self, shape: tuple[int, ...]) -> list[Group]:
+    def subgroups(self, shape: tuple[int, ...]) -> list[Group]:
         """For a group of neighbours. All of the job's ranks must ask at once."""
         return [
             DistGroup(get_subgroup(dist.group.WORLD, shape, axis)) if size > 1 else Group()
@@ -111,12 +111,12 @@ def with_adjoint(tensor: torch.Tensor, forward: TensorOp, backward: TensorOp) ->
 
 def reduce_from_tp_region(partial: torch.Tensor, group: Group) -> torch.Tensor:
     """From a term on each rank to their sum on all."""
-    return with_adjoint(partial, group.sum, _unchanged)
+    return with_adjoint(partial, group.all_reduce, _unchanged)
 
 
 def copy_to_tp_region(shared: torch.Tensor, group: Group) -> torch.Tensor:
     """For a tensor that all ranks have, and that each uses for its own part of the work."""
-    return with_adjoint(shared, _unchanged, group.sum)
+    return with_adjoint(shared, _unchanged, group.all_reduce)
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -157,7 +157,7 @@ class ThreadGroup(Group):
         mail: list[list[SimpleQueue[torch.Tensor | None]]] = [[SimpleQueue() for _ in range(size)] for _ in range(size)]
         return [cls(rank, list(range(size)), mail) for rank in range(size)]
 
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         self.post(tensor.detach().clone())
         received = []
         for sender in self._members:
@@ -166,7 +166,7 @@ class ThreadGroup(Group):
             received.append(part)
         return torch.stack(received)
 
-    def axes(self, shape: tuple[int, ...]) -> list[Group]:
+    def subgroups(self, shape: tuple[int, ...]) -> list[Group]:
         everyones = (line for axis in range(len(shape)) for line in subgroup_ranks(self.size, shape, axis))
         return [ThreadGroup(self._own, line, self._mail) for line in everyones if self._own in line]
 

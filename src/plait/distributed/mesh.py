@@ -45,8 +45,8 @@ class Mesh:
         return Place(*self.grid.shape)
 
     @cached_property
-    def place(self) -> Place:
-        return self.place_of(self.rank)
+    def coordinate(self) -> Place:
+        return self.coordinate_of(self.rank)
 
     @property
     def size(self) -> int:
@@ -61,10 +61,10 @@ class Mesh:
         return self.data_rank_of(self.rank)
 
     def data_rank_of(self, rank: int) -> int:
-        place = self.place_of(rank)
+        place = self.coordinate_of(rank)
         return place.replica * self.shape.shard + place.shard
 
-    def place_of(self, rank: int) -> Place:
+    def coordinate_of(self, rank: int) -> Place:
         numbers = []
         for size in reversed(self.shape):
             rank, number = divmod(rank, size)
@@ -72,14 +72,14 @@ class Mesh:
         return Place(*reversed(numbers))
 
     def is_last_stage(self, rank: int) -> bool:
-        return self.place_of(rank).pipeline == self.shape.pipeline - 1
+        return self.coordinate_of(rank).pipeline == self.shape.pipeline - 1
 
-    def speaks(self, rank: int) -> bool:
+    def is_loss_rank(self, rank: int) -> bool:
         """Whether `rank` reports the losses and scores of its data rank, which others have too."""
-        return self.is_last_stage(rank) and self.place_of(rank).tensor == 0
+        return self.is_last_stage(rank) and self.coordinate_of(rank).tensor == 0
 
     def from_loss_ranks(self, everyones: Sequence[T]) -> list[T]:
-        return [value for rank, value in enumerate(everyones) if self.speaks(rank)]
+        return [value for rank, value in enumerate(everyones) if self.is_loss_rank(rank)]
 
     def group(self, axis: str) -> Group:
         """This rank, and those that differ from it on `axis` alone."""

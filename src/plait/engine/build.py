@@ -76,16 +76,16 @@ _OTHER_INPUTS = (
 class ParallelModel:
     root: ModelWithLoss
     table: ShardingTable
-    feed: MicroBatcher
+    batcher: MicroBatcher
     data_parallel: DataParallel
-    copies: ReplicaSync
-    staging: StagePartition
+    replicas: ReplicaSync
+    partition: StagePartition
     modules: dict[str, nn.Module]
     """By stock name."""
     schedule: str
-    deferral: WeightGradStore | None
-    links: P2P
-    found: ProbeResult
+    weight_grads: WeightGradStore | None
+    p2p: P2P
+    probe: ProbeResult
 
 
 def build(
@@ -100,7 +100,7 @@ def build(
     found: ProbeResult | None,
 ) -> ParallelModel:
     """Apply the axes in their order, on the meta device, and only then fill in values."""
-    stock, model = source.stock, meta_copy(source.stock)
+    stock, model = source.hf_model, meta_copy(source.hf_model)
     if source.adapters:
         source.adapters.attach(model)
     stock_tensors, saved = tensors_with_names(model), set(model.state_dict())
@@ -111,22 +111,25 @@ def build(
     table, given = _tabulate(root, stock_tensors, saved, source, mesh)
     starts = split_point_indices(split_points(plan), stock, layout)
     found = found or _probed(plan, stock, layout, root, modules, table)
-    set_tp_regions(plan, found.splitting.parts)
-    staging = StagePartition(find_layers(stock) if starts else find_blocks(stock), starts, found.crossing)
+    set_tp_regions(plan, found.tensor.regions)
+    staging = StagePartition(find_layers(stock) if starts else find_blocks(stock), starts, found.stage_deps)
     blocks = [modules[name] for name in staging.blocks]
 
     schedule = layout.pipeline_schedule if starts else "1f1b"
     deferral = WeightGradStore(blocks) if schedule == "zero-bubble" else None
     if isinstance(root, CausalLMWithLoss):
-        _tune(root, stock, modules, found.way)
+        _tune(root, stock, modules, found.execution)
         record_fast_paths(found)
-        if found.way.attention == "eager" and mesh.device.type == "cuda":
-            for module in [*blocks, *([modules[root.body]] if root.body else [])]:  # a replay runs a block alone
+        if found.execution.attention == "eager" and mesh.device.type == "cuda":
+            for module in [
+                *blocks,
+                *([modules[root.backbone]] if root.backbone else []),
+            ]:  # a replay runs a block alone
                 avoid_scalar_uploads(module)
         enable_onednn(blocks, mesh.device, dtype)
-        cutter = Sharder(root, modules, table, mesh.rank, lambda rank: mesh.place_of(rank).tensor)
-        probed = replace(layout, sequence_parallel=found.splitting.sequence_parallel)
-        root.shares = split_model(cutter, edits(plan), Outline.of(stock), probed, mesh.group("tensor"))
+        cutter = Sharder(root, modules, table, mesh.rank, lambda rank: mesh.coordinate_of(rank).tensor)
+        probed = replace(layout, sequence_parallel=found.tensor.sequence_parallel)
+        root.tp_state = split_model(cutter, edits(plan), Outline.of(stock), probed, mesh.group("tensor"))
         _settle_rows(root, mesh.device)
         for experts in filter(expert_weights, modules.values()):
             unbind_expert_weights(experts)
@@ -134,8 +137,8 @@ def build(
     if should_compile(stock, found, layout, dtype, mesh.device):
         compile_blocks(blocks)
     if replayed := [modules[name] for name in recomputed(plan)]:
-        keeps_dear = found.way.attention == VARLEN_ATTENTION and flash.can_save_output(mesh.device, dtype)
-        checkpoint_modules(replayed, root.narrowest, isinstance(root, CausalLMWithLoss), keeps_dear)
+        keeps_dear = found.execution.attention == VARLEN_ATTENTION and flash.can_save_output(mesh.device, dtype)
+        checkpoint_modules(replayed, root.upcast_dtype, isinstance(root, CausalLMWithLoss), keeps_dear)
     absent = keep_own_stages(root, table, staging, mesh, dtype)
     units = [modules[name] for name in find_blocks(stock)]
     data_parallel = DataParallel(root, units, absent, table, mesh, layout, dtype, source.in_fp32)
@@ -159,7 +162,7 @@ def _root(model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> Mod
 
 
 def _tune(root: CausalLMWithLoss, stock: Any, modules: dict[str, nn.Module], way: ExecutionConfig) -> None:
-    root.body = way.body
+    root.backbone = way.backbone
     compat.set_attention(root.model, way.attention)
     if has_balancing_loss(stock):
         root.routers = {modules[name]: place for name, place in find_routers(stock).items()}
@@ -183,7 +186,7 @@ def _probed(
     check_pairing(own, modules, find_blocks(stock))
     check_fusions(own, modules)
     found = run_on_rank0("Engine", lambda: probe(stock, plan, layout))
-    for remark in found.remarks:
+    for remark in found.warnings:
         log.warning(remark)
     return found
 
@@ -234,16 +237,16 @@ def _feed(root: ModelWithLoss, stock: Any, found: ProbeResult, layout: Layout) -
     assert layout.micro_batch_tokens is not None
     if not isinstance(root, CausalLMWithLoss):
         return SequentialMicroBatcher(layout.micro_batch_tokens, root.dtype)
-    packing = _packing(stock, found.way, layout.micro_batch_tokens)
+    packing = _packing(stock, found.execution, layout.micro_batch_tokens)
     return TokenMicroBatcher(
-        replace(packing, batch_multiple=root.shares.stream.batch_multiple), _limits(stock, found.positions)
+        replace(packing, batch_multiple=root.tp_state.activations.batch_multiple), _limits(stock, found.max_positions)
     )
 
 
 def _packing(model: Any, way: ExecutionConfig, budget: int) -> Packing:
     body = sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model))
-    target_cost = model.get_input_embeddings().weight.numel() / max(1, body) if way.body else 0.0
-    return Packing(way.arrangement, budget, rotary_threshold(model.config), target_cost)
+    target_cost = model.get_input_embeddings().weight.numel() / max(1, body) if way.backbone else 0.0
+    return Packing(way.packing, budget, rotary_threshold(model.config), target_cost)
 
 
 def _limits(model: Any, positions: int | None) -> InputLimits:

@@ -146,10 +146,10 @@ class Engine:
             if beyond:
                 log.info("An adapter can't carry %s, so exports are whole models.", beyond)
         if num_labels is not None:
-            heads = {**(heads or {}), SCORE: score_head(source.stock, num_labels, source.stored_score(), seed)}
-        refuse_unsupported_config(source.stock, layout)
-        freeze_parameters(source.stock, freeze)
-        if disable_hf_checkpointing(source.stock) and layout.recompute is None:
+            heads = {**(heads or {}), SCORE: score_head(source.hf_model, num_labels, source.stored_score(), seed)}
+        refuse_unsupported_config(source.hf_model, layout)
+        freeze_parameters(source.hf_model, freeze)
+        if disable_hf_checkpointing(source.hf_model) and layout.recompute is None:
             layout = replace(layout, recompute=1.0)
         least_memory = _agree_on(
             parse_bytes(layout.device_memory) or memory.capacity(self.device),
@@ -163,17 +163,17 @@ class Engine:
             dropout=dropout,
         )
         demand = _demand or Workload(trains=optimizer is not None, has_dropout=dropout)
-        self._anatomy = ModelStats(source.stock, dtype, self.device.type, demand, source.adapters)
+        self._anatomy = ModelStats(source.hf_model, dtype, self.device.type, demand, source.adapters)
         self.layout = choose_layout(layout, self._anatomy, least_memory)
         warn_if_too_large(self.layout, self._anatomy, least_memory)
         if releases_freed_memory(self.layout, self.device.type):
             release_large_blocks()
-        self.plan, found = self._planned(source.stock, plan)
+        self.plan, found = self._planned(source.hf_model, plan)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
         self._model = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed, dropout, found)
         self._base = BaseWeights.of(source, self._model.table)
-        source.let_go()
+        source.release()
         self._passes = StepRunner(self._model, self._mesh, seed)
         self._originals = _originals(model, heads or {})
         self._updater = None
@@ -187,9 +187,9 @@ class Engine:
             threads.use_share_of_cores()
         self._describe = cache(lambda: ExportMetadata.of(source, beyond))
         self._keeper = Checkpointer(self._model, self._mesh, self._passes, self._updater, self._describe, self._base)
-        probe = partial(probe_decoding, source.stock, self.plan, self.layout, self._model.found)
+        probe = partial(probe_decoding, source.hf_model, self.plan, self.layout, self._model.probe)
         decoding = cache(lambda: run_on_rank0("generate", probe))
-        self._generator = Generator(self._model, self._mesh, self.layout, self._passes, source.stock, decoding)
+        self._generator = Generator(self._model, self._mesh, self.layout, self._passes, source.hf_model, decoding)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
@@ -247,7 +247,7 @@ class Engine:
         reader = ScoreCollector(function, portion.share.batch, self.device)
         mesh = self._mesh
         has_own = local and mesh.shape.pipeline == 1
-        is_told = mesh.speaks(self.rank) and not has_own
+        is_told = mesh.is_loss_rank(self.rank) and not has_own
         gathered = self._passes.run(portion, reader, lambda: reader.downloaded() * is_told)
         spoken = mesh.from_loss_ranks(gathered)
         parts = reader.parts if has_own else spoken[self.data_rank] if local else [*chain.from_iterable(spoken)]
@@ -336,9 +336,11 @@ class Engine:
 
     def _settle_offload(self, updater: MasterOptimizer, portion: SplitBatch) -> None:
         """Before the first update, so that the optimizer makes its state where it is to stay."""
-        if (offload := self._model.data_parallel.offload) and not offload.is_settled and portion.count:
+        if (offload := self._model.data_parallel.offload) and not offload.is_placed and portion.count:
             tokens = portion.share.tokens // portion.count
-            offload.settle(offload_headroom(self.layout, self._anatomy, self.device, tokens, offload.streamed_bytes))
+            offload.choose_placement(
+                offload_headroom(self.layout, self._anatomy, self.device, tokens, offload.streamed_bytes)
+            )
             updater.follow_masters()
 
     def _result(self, reports: Sequence[Totals], portion: SplitBatch) -> Result:

@@ -201,7 +201,7 @@ class TPConsistencyCheck:
     def announce(self, word: str) -> None:
         """Tell the others what this rank reads next."""
         if self._error is None and self._group.size > 1:
-            said = [_WORDS[number] for number in self._group.gather(torch.tensor(_WORDS.index(word), device="cpu"))]
+            said = [_WORDS[number] for number in self._group.all_gather(torch.tensor(_WORDS.index(word), device="cpu"))]
             if "failed" in said:
                 self._error = OtherRankFailed()
             elif other := next((other for other in said if other != said[0]), None):

@@ -98,12 +98,12 @@ class MasterOptimizer:
         scheduler: SchedulerFactory | None,
         clip: float | None,
     ) -> None:
-        self._root, self._copies, self._clip = built.root, built.copies, clip
+        self._root, self._copies, self._clip = built.root, built.replicas, clip
         self.loss_scale = LossScaler(built.root.dtype)
         trained = [entry for entry in built.table.values() if entry.trains]
         if not trained:
             raise Refusal(ALL_FROZEN)
-        self.pieces = [
+        self.shards = [
             self._piece(entry, [holding.local for holding in held], mesh.rank)
             for entry, held in local_shards(built.table, mesh.rank)
             if entry.trains
@@ -112,10 +112,10 @@ class MasterOptimizer:
         self.updates, self._make_scheduler = 0, scheduler
         self.updates_begun = 0
         """By this process. One that fails leaves the weights and the optimizer's state half changed."""
-        if self.pieces:
-            self.optimizer = _make_optimizer(optimizer, [(piece.entry.name, piece.value) for piece in self.pieces])
+        if self.shards:
+            self.optimizer = _make_optimizer(optimizer, [(piece.entry.name, piece.value) for piece in self.shards])
             if any(len(entry.chunks) > 1 for entry in trained):
-                _refuse_unless_elementwise(self.optimizer, optimizer, [piece.entry for piece in self.pieces])
+                _refuse_unless_elementwise(self.optimizer, optimizer, [piece.entry for piece in self.shards])
             enable_fused_optimizer(self.optimizer)
             self.scheduler = scheduler(self.optimizer) if scheduler else None
             _refuse_if_step_needs_arguments(self.optimizer)
@@ -168,7 +168,7 @@ class MasterOptimizer:
 
     def follow_masters(self) -> None:
         """After offload has moved some of them to the device, where their state then goes too."""
-        for piece in self.pieces:
+        for piece in self.shards:
             piece.value.data = to_local(get_tensor(self._root, piece.entry.path))[piece.box.index]
         if self.optimizer and self.optimizer.state:
             self.optimizer.load_state_dict(self.optimizer.state_dict())
@@ -176,7 +176,7 @@ class MasterOptimizer:
     def _squared_norm(self) -> float:
         """This rank's part of the squared gradient norm."""
         norms = defaultdict[torch.device, list[torch.Tensor]](list)
-        for piece in self.pieces:
+        for piece in self.shards:
             if (gradient := self._gradient(piece)) is None:
                 continue
             for box in piece.counted:
@@ -187,28 +187,28 @@ class MasterOptimizer:
 
     def _apply(self, factor: float, unused: set[str]) -> None:
         """Step on the gradients times `factor`. Parameters that no rank used have none, as in one process."""
-        for piece in self.pieces:
+        for piece in self.shards:
             gradient = None if piece.entry.path in unused else self._gradient(piece)
             piece.value.grad = None if gradient is None else gradient[piece.box.index]
-        compat.multiply_all([piece.value.grad for piece in self.pieces if piece.value.grad is not None], factor)
+        compat.multiply_all([piece.value.grad for piece in self.shards if piece.value.grad is not None], factor)
         self.updates_begun += 1
         if self.optimizer:
             with naming_remedies():  # its first step makes its state
                 self.optimizer.step()
-        self._copies.align()
+        self._copies.broadcast_params()
         self.updates += 1
         if self.scheduler:
             self.scheduler.step()
 
     def clear(self) -> None:
-        for piece in self.pieces:
+        for piece in self.shards:
             piece.value.grad = None
         for path in self._paths:
             get_tensor(self._root, path).grad = None
         self._unused = set(self._paths)
 
     def _piece(self, entry: ParamSpec, regions: list[Region], rank: int) -> MasterShard:
-        box = Region.around(regions)
+        box = Region.bounding(regions)
         counted = [rectangle.holders[rank] for rectangle in entry.chunks if rectangle.owner == rank]
         return MasterShard(entry, box, nn.Parameter(to_local(get_tensor(self._root, entry.path))[box.index]), counted)
 

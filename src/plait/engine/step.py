@@ -50,7 +50,7 @@ class ScheduleRunner:
 
     def run(self, key: tuple[int | str, ...], device: torch.device) -> None:
         """Without gradients the turns are the same, and the empty letters back keep early stages from running away."""
-        built, links, stages = self.built, self.built.links, self.built.staging.stages
+        built, links, stages = self.built, self.built.p2p, self.built.partition.stages
         phases = {Phase.FORWARD: self._forward, Phase.BACKWARD: self._backward, Phase.WEIGHTS: self._pay}
         built.root.train(self.training)
         for action in actions(built.schedule, links.rank, links.size, len(stages), self.count):
@@ -64,7 +64,7 @@ class ScheduleRunner:
         built.data_parallel.finish(with_gradients=self.training and self.count > 0)
         links.finish()
         if self.training and self.count:
-            built.copies.add_up()
+            built.replicas.reduce_grads()
 
     @phase("forward")
     def _forward(self, turn: Action, stage: Stage) -> None:
@@ -94,18 +94,18 @@ class ScheduleRunner:
     ) -> None:
         built, is_last = self.built, turn.number == self.count - 1
         blocks = [built.modules[name] for name in stage.own]
-        filled = blocks.copy() if built.deferral is None else []
+        filled = blocks.copy() if built.weight_grads is None else []
         if (stage.is_last or not stage.index) and not is_last:
             filled.append(built.root)  # its last gradients wait for those of the rank's other stages
-        if built.deferral is not None:
-            built.deferral.take(blocks)  # from gradients that a layer took for itself, in its forward
+        if built.weight_grads is not None:
+            built.weight_grads.take(blocks)  # from gradients that a layer took for itself, in its forward
         if objective.requires_grad:
             built.data_parallel.before_backward(filled, is_last)
             torch.autograd.backward(list(starts), list(starts.values()))
         else:
             built.data_parallel.reduce_deferred_grads(filled, is_last)  # other data ranks may have had a loss
-        if built.deferral is not None:
-            owed = built.deferral.take(blocks)
+        if built.weight_grads is not None:
+            owed = built.weight_grads.take(blocks)
             self._owed[stage.index, turn.number] = {block: [] for block in owed} if built.root.is_dummy else owed
 
     @phase("backward")
@@ -122,7 +122,7 @@ class ScheduleRunner:
         self._outgoing[turn._replace(stage=stage)] = parcel
 
     def _receive(self, turn: Action, stage: int) -> FlatTree:
-        return self.built.links.receive(stage % self.built.links.size, turn)
+        return self.built.p2p.receive(stage % self.built.p2p.size, turn)
 
 
 T = TypeVar("T")
@@ -197,7 +197,7 @@ class StepRunner:
     def share_out(self, call: str, given: Mapping[str, Any], local: bool, has_function: bool) -> SplitBatch:
         def propose() -> tuple[LocalBatch, BaseBatch, tuple[int, int, int, Any]]:
             ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
-            share = self._model.feed.share(given, ranks, rank, has_function)
+            share = self._model.batcher.share(given, ranks, rank, has_function)
             return share, share.batch, (share.count, share.tokens, share.targets, share.sample if local else None)
 
         own, proposals = self.agree(call, local, propose)
@@ -240,7 +240,7 @@ class StepRunner:
         def micro_batch(number: int) -> Any:
             return portion.share.micro_batch(number, self._mesh.device, portion.sample)
 
-        with self.running(training), sync_free_masks(self._model.found.way.attention, self._mesh.device):
+        with self.running(training), sync_free_masks(self._model.probe.execution.attention, self._mesh.device):
             key = (*self.next_key(portion.call), self._mesh.data_rank)
             ScheduleRunner(self._model, portion.count, micro_batch, work, training).run(key, self._mesh.device)
         return all_gather_call(portion.call, report_or_fail)
@@ -255,8 +255,8 @@ class StepRunner:
                     yield
             except BaseException as error:
                 self._is_out_of_step, self.has_masters = self._mesh.size > 1, False
-                self._model.links.fail(error)
-                self._model.data_parallel.abandon()
+                self._model.p2p.fail(error)
+                self._model.data_parallel.reset_after_error()
                 self.has_masters = True
                 raise
 

@@ -47,7 +47,7 @@ def load_weights(
         unfilled.remove(name)
 
     def read_own() -> None:
-        wanted = {name: [holding.box.index for holding in held[name]] for name in held if name not in given}
+        wanted = {name: [holding.region.index for holding in held[name]] for name in held if name not in given}
         for name, parts in source.read(wanted, seed):
             write(name, parts)
 
@@ -57,7 +57,7 @@ def load_weights(
             whole = given[name].detach().to(mesh.device, entry.dtype, copy=True).contiguous()
             dist.broadcast(_as_bytes(whole), src=0)
             if name in held:
-                write(name, [whole[holding.box.index] for holding in held[name]])
+                write(name, [whole[holding.region.index] for holding in held[name]])
     if unfilled:
         raise PlaitError(f"Nothing gave a value to {list_some(sorted(unfilled))}.")
 
@@ -68,7 +68,9 @@ def gather(root: nn.Module, entries: list[ParamSpec], mesh: Mesh) -> Iterator[tu
         whole = torch.zeros(entry.shape, dtype=entry.dtype, device=mesh.device)
         for rectangle in entry.chunks:
             if rectangle.owner == mesh.rank:
-                whole[rectangle.box.index] = to_local(get_tensor(root, entry.path))[rectangle.holders[mesh.rank].index]
+                whole[rectangle.region.index] = to_local(get_tensor(root, entry.path))[
+                    rectangle.holders[mesh.rank].index
+                ]
         # Each byte has one owner and zeros elsewhere, so the sum is bit for bit.
         dist.all_reduce(_as_bytes(whole))
         yield entry, whole
@@ -89,7 +91,7 @@ class BaseWeights:
         if source.adapters is None or source.origin is None:
             return cls()
         whole = source.adapters.config.modules_to_save or ()
-        frozen = [name for name, _ in source.stock.named_parameters() if not table[name].trains]
+        frozen = [name for name, _ in source.hf_model.named_parameters() if not table[name].trains]
         names = frozenset(name for name in frozen if source.is_in_files(name) and not enclosing(name, whole))
         return cls(names, source.origin.digest() if names else None)
 

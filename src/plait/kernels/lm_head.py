@@ -28,7 +28,7 @@ class VocabShard:
     group: Group
 
     @classmethod
-    def whole(cls, size: int) -> "VocabShard":
+    def unsharded(cls, size: int) -> "VocabShard":
         return cls(size, range(size), Group())
 
     def locate(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -46,12 +46,12 @@ class VocabShard:
         if largest is None:
             return logprobs
         own_log_sum = largest - logprobs.amax(-1, keepdim=True)
-        return logprobs.add_(self.group.gather(own_log_sum).log_softmax(0)[self.group.rank])
+        return logprobs.add_(self.group.all_gather(own_log_sum).log_softmax(0)[self.group.rank])
 
     def entropy(self, logprobs: torch.Tensor) -> torch.Tensor:
-        return self.group.sum(torch.special.entr(logprobs.exp()).sum(-1))
+        return self.group.all_reduce(torch.special.entr(logprobs.exp()).sum(-1))
 
-    def joined(self, logits: torch.Tensor) -> torch.Tensor:
+    def all_gather_logits(self, logits: torch.Tensor) -> torch.Tensor:
         """All ranks' logits side by side."""
         if self.group.size == 1:
             return logits
@@ -210,7 +210,7 @@ class _CrossEntropySum(torch.autograd.Function):
             return slopes if scale == 1 else slopes.mul_(scale)
 
         ctx.gradients = _pull_back(head, hidden, slope)
-        return head.vocabulary.group.sum(total)
+        return head.vocabulary.group.all_reduce(total)
 
     @staticmethod
     @once_differentiable
@@ -230,7 +230,7 @@ class _TokenScores(torch.autograd.Function):
         for chunk in head.chunks(hidden):
             with accumulate_wgrad({}, head.product):
                 picked[chunk], entropies[chunk] = _scores(head, head.logits(hidden[chunk]), targets[chunk], entropy)
-        return head.vocabulary.group.sum(picked), entropies
+        return head.vocabulary.group.all_reduce(picked), entropies
 
     @staticmethod
     @once_differentiable

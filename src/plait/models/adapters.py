@@ -55,7 +55,7 @@ class Adapters:
         return _continued(lora, model) if lora.adapter else _new(lora.with_defaults(), model)
 
     @classmethod
-    def described(cls, config: Any, model: Any) -> "Adapters":
+    def from_peft_config(cls, config: Any, model: Any) -> "Adapters":
         from peft import inject_adapter_in_model
         from peft.tuners import lora
 
@@ -167,7 +167,7 @@ def _aimed(config: Any, targets: list[str], model: Any) -> Adapters | None:
         own = copy.deepcopy(config)
         own.target_modules = names
         with suppress(ValueError):
-            if list((adapters := Adapters.described(own, model)).layers) == targets:
+            if list((adapters := Adapters.from_peft_config(own, model)).layers) == targets:
                 return adapters
     return None
 
@@ -185,7 +185,7 @@ def _continued(lora: Lora, model: Any) -> Adapters:
             raise Refusal(f"{_ONLY_PLAIN}, which leaves the model's own weights as they are")
         config.modules_to_save = _with_ties(_matching(config.modules_to_save or (), _holders(model)), model) or None
         config.trainable_token_indices = _rows_by_table(config.trainable_token_indices, model)
-        adapters = Adapters.described(config, model)
+        adapters = Adapters.from_peft_config(config, model)
         stored = {
             key.removeprefix(KEY_PREFIX).replace(".token_adapter.base_layer.", "."): value
             for key, value in load_peft_weights(name, "cpu").items()

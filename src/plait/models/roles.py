@@ -23,7 +23,7 @@ class Roles:
     def __init__(self, model: Any) -> None:
         self._declared = {name: str(style) for name, style in (getattr(model, "tp_plan", None) or {}).items()}
 
-    def closing(self, layers: dict[str, nn.Module]) -> str | None:
+    def row_parallel(self, layers: dict[str, nn.Module]) -> str | None:
         """Of some linear layers, the one that leads back to the width that the others start from."""
         back = [
             name
@@ -41,7 +41,7 @@ class Roles:
             default=None,
         )
 
-    def opening(self, layers: dict[str, nn.Module], closing: str) -> list[str]:
+    def column_parallel(self, layers: dict[str, nn.Module], closing: str) -> list[str]:
         """The layers whose outputs go to the closing one in columns or heads."""
         others = [name for name in layers if name != closing and not re.fullmatch(_BOTTLENECK, leaf(name))]
         return [name for name in others if self._is("colwise", name)] or others

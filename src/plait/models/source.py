@@ -126,7 +126,7 @@ class ModelRef:
     config: Mapping[str, Any] = field(default_factory=dict)
     pretrained: bool | Literal["partly"] = True
 
-    def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
+    def build_on_meta(self, dtype: torch.dtype = torch.float32) -> Any:
         """The stock model on the meta device."""
         config = open_config(self.name, self.revision, self.trust_remote_code, self.config)
         if getattr(config, "quantization_config", None):
@@ -179,7 +179,8 @@ def make_model_ref(model: str | os.PathLike[str] | nn.Module, **options: Any) ->
 def refuse_gradient_hooks(module: nn.Module) -> None:
     if hooked := [name for name, tensor in named_tensors(module) if compat.has_gradient_hooks(tensor)]:
         raise Refusal(
-            f"The engine trains a copy, on which the gradient hooks of {list_some(hooked)} would never run. Remove them. "
+            f"The engine trains a copy, on which the gradient hooks of {list_some(hooked)} would "
+            "never run. Remove them. "
             "To hold parameters still, pass freeze=; to edit gradients, do so in the optimizer's step."
         )
 
@@ -206,7 +207,7 @@ class WeightLoader:
         self._stored_as: dict[str, str] = {}
         if self.origin is not None:
             # Buffers that the model computes get the dtype that it gives them at this precision.
-            self.stock = self.origin.skeleton(compute_dtype)
+            self.hf_model = self.origin.build_on_meta(compute_dtype)
             if is_commit(self.origin.revision):  # the hub may be out of reach by the first save
                 fetch_tokenizer(self.origin.name, self.origin.revision)
                 _ = self.own_tokenizer
@@ -216,7 +217,7 @@ class WeightLoader:
             if unfilled := [name for name, tensor in self.values.items() if tensor.is_meta]:
                 raise Refusal(f"The model has no values for {list_some(unfilled)}. Pass its name or folder instead.")
             refuse_gradient_hooks(model)
-            self.stock = meta_copy(model)
+            self.hf_model = meta_copy(model)
         else:
             raise Refusal(
                 f"The model is a {type(model).__name__}. Pass a hub name, a folder, a causal language model "
@@ -225,19 +226,21 @@ class WeightLoader:
                 * hasattr(model, "peft_config")
             )
         self.stored_dtypes = {name: tensor.dtype for name, tensor in self.values.items()}
-        self._is_saved = set(self.stock.state_dict())
-        saved = {tensor for name, tensor in named_tensors(self.stock) if name in self._is_saved}
-        map_tensors(self.stock, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old)
+        self._is_saved = set(self.hf_model.state_dict())
+        saved = {tensor for name, tensor in named_tensors(self.hf_model) if name in self._is_saved}
+        map_tensors(
+            self.hf_model, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old
+        )
         if self.origin is not None and self.origin.pretrained:
             self._open_weights(self.origin)
-        self.in_fp32 = kept_in_fp32(self.stock, compute_dtype)
+        self.in_fp32 = kept_in_fp32(self.hf_model, compute_dtype)
         """The names of the tensors that are never cast to the dtype of the computation."""
 
     @property
     def main_dtype(self) -> torch.dtype:
         """The dtype in which most tensors came."""
         floating = [dtype for dtype in self.stored_dtypes.values() if dtype.is_floating_point]
-        return mode(floating) if floating else self.stock.config.dtype or torch.float32
+        return mode(floating) if floating else self.hf_model.config.dtype or torch.float32
 
     @cached_property
     def own_tokenizer(self) -> Any | None:
@@ -248,12 +251,12 @@ class WeightLoader:
             log.warning("Exports have no tokenizer, unless you pass tokenizer=. %s", first_line(error))
             return None
 
-    def adapt(self, lora: Lora, seed: int) -> None:
-        self.adapters = Adapters.of(lora, self.stock)
-        self.adapters.freeze_base(self.stock)
+    def apply_lora(self, lora: Lora, seed: int) -> None:
+        self.adapters = Adapters.of(lora, self.hf_model)
+        self.adapters.freeze_base(self.hf_model)
         self.values |= self.adapters.values(seed)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Of the values, once they are filled in, so that the caller's model may be freed."""
         self.values.clear()
         release_files()
@@ -264,7 +267,7 @@ class WeightLoader:
         """Whether a tensor starts as just what the weights files hold under its name."""
         if not self._pretrained or self._stored_as.get(name) != name or name in self.values:
             return False
-        return self._pretrained.blanks[name].shape == get_tensor(self.stock, name).shape
+        return self._pretrained.meta_tensors[name].shape == get_tensor(self.hf_model, name).shape
 
     def stored_score(self) -> torch.Tensor | None:
         """The head of a model or adapter that is a classifier already."""
@@ -273,18 +276,18 @@ class WeightLoader:
 
     def read(self, wanted: Mapping[str, list[Index]], seed: int) -> Iterator[tuple[str, list[torch.Tensor]]]:
         """The wanted slices of each tensor: as stored, or else drawn fresh."""
-        shapes = {name: tensor.shape for name, tensor in named_tensors(self.stock)}
+        shapes = {name: tensor.shape for name, tensor in named_tensors(self.hf_model)}
         fresh = []
         for name, indices in wanted.items():
             key = self._stored_as.get(name)
-            if self._pretrained and key and self._pretrained.blanks[key].shape == shapes[name]:
+            if self._pretrained and key and self._pretrained.meta_tensors[key].shape == shapes[name]:
                 yield name, self._pretrained.read(key, indices)
             else:
                 fresh.append(name)
-        for name, whole in init_tensors(self.stock, fresh, seed):
+        for name, whole in init_tensors(self.hf_model, fresh, seed):
             if self._pretrained and name in self._stored_as:
                 (kept,) = self._pretrained.read(self._stored_as[name], [()])
-                if len(whole) == vocabulary_size(self.stock):
+                if len(whole) == vocabulary_size(self.hf_model):
                     # Trained logits may all lie far below zero, where a new token's would swamp them.
                     whole += kept.mean(0, dtype=whole.dtype)
                 whole[: len(kept)] = kept
@@ -297,16 +300,16 @@ class WeightLoader:
                 f"model.name={origin.name} has no weights file (model.safetensors or pytorch_model.bin). "
                 "To start from fresh weights, set model.pretrained=false."
             )
-        self._pretrained = stored = PretrainedWeights(self.stock, files)
+        self._pretrained = stored = PretrainedWeights(self.hf_model, files)
         self._untie_where_stored_apart(stored)
         # A head that the user unties starts as the copy that it was.
-        was_tied = compat.possible_ties(self.stock) if origin.config.get("tie_word_embeddings") is False else {}
+        was_tied = compat.possible_ties(self.hf_model) if origin.config.get("tie_word_embeddings") is False else {}
         missing = []
-        for tensor, names in tensors_with_names(self.stock).items():
-            if key := next((name for name in (*names, was_tied.get(names[0])) if name in stored.blanks), None):
-                self._check_shape(origin, names, stored.blanks[key])
+        for tensor, names in tensors_with_names(self.hf_model).items():
+            if key := next((name for name in (*names, was_tied.get(names[0])) if name in stored.meta_tensors), None):
+                self._check_shape(origin, names, stored.meta_tensors[key])
                 self._stored_as[names[0]] = key
-                self.stored_dtypes[names[0]] = stored.blanks[key].dtype
+                self.stored_dtypes[names[0]] = stored.meta_tensors[key].dtype
             elif self._must_be_stored(names[0], tensor):
                 missing.append(names[0])
         if not self._stored_as:
@@ -325,31 +328,34 @@ class WeightLoader:
 
     def _must_be_stored(self, name: str, tensor: torch.Tensor) -> bool:
         """A classifier has no use for the language model's head, and the model computes its masks and positions."""
-        if name not in self._is_saved or (self.labels and parent(name) == head_name(self.stock)):
+        if name not in self._is_saved or (self.labels and parent(name) == head_name(self.hf_model)):
             return False
         if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
             return True
-        is_optional = any(re.search(pattern, name) for pattern in compat.keys_that_may_be_missing(self.stock))
+        is_optional = any(re.search(pattern, name) for pattern in compat.keys_that_may_be_missing(self.hf_model))
         return tensor.dtype != torch.bool and not is_optional
 
     def _untie_where_stored_apart(self, stored: PretrainedWeights) -> None:
         """As transformers does, believe the weights where the config ties tensors that are stored unequal."""
-        for tensor, names in tensors_with_names(self.stock).items():
-            keys = [name for name in names if name in stored.blanks]
+        for tensor, names in tensors_with_names(self.hf_model).items():
+            keys = [name for name in names if name in stored.meta_tensors]
             for other in keys[1:]:
                 if not torch.equal(stored.read(keys[0], [()])[0], stored.read(other, [()])[0]):
                     log.info("%s and %s are stored with different values, so they aren't tied.", keys[0], other)
-                    set_tensor(self.stock, other, wrap_like(tensor, copy.copy(tensor.data)))
+                    set_tensor(self.hf_model, other, wrap_like(tensor, copy.copy(tensor.data)))
 
     def _check_shape(self, origin: ModelRef, names: list[str], stored: torch.Tensor) -> None:
-        name, wanted = names[0], get_tensor(self.stock, names[0])
+        name, wanted = names[0], get_tensor(self.hf_model, names[0])
         if wanted.shape == stored.shape:
             return
         mismatch = f"{name} is stored with shape {list(stored.shape)}, but the config asks for {list(wanted.shape)}."
-        unedited = dict(named_tensors(replace(origin, config={}).skeleton()))
+        unedited = dict(named_tensors(replace(origin, config={}).build_on_meta()))
         if name in unedited and unedited[name].shape == wanted.shape:
             raise Refusal(f"{mismatch} Correct the config.json of model.name={origin.name}, or set model.config.")
-        modules, head = [self.stock.get_submodule(parent(own)) for own in names], self.stock.get_output_embeddings()
+        modules, head = (
+            [self.hf_model.get_submodule(parent(own)) for own in names],
+            self.hf_model.get_output_embeddings(),
+        )
         is_table = any(isinstance(module, nn.Embedding) or module is head for module in modules)
         if not (is_table and wanted.shape[1:] == stored.shape[1:] and len(wanted) > len(stored)):
             raise Refusal(

@@ -129,7 +129,7 @@ class PretrainedWeights:
     def __init__(self, model: Any, files: list[Path]) -> None:
         self._model = model
         self._sources: dict[str, StoredTensor | _Conversion] = {}
-        self.blanks: dict[str, torch.Tensor] = {}
+        self.meta_tensors: dict[str, torch.Tensor] = {}
         """The shape and dtype of each tensor that the files have."""
         self.unused: dict[str, StoredTensor] = {}
         """By key, what the files have and the model has no place for."""
@@ -160,7 +160,7 @@ class PretrainedWeights:
                     self.unused[stored.key] = stored
             elif pattern is None:
                 self._sources[name] = stored
-                self.blanks[name] = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+                self.meta_tensors[name] = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
             else:
                 conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], name))
                 conversion.sources.append((pattern, stored))
@@ -172,6 +172,6 @@ class PretrainedWeights:
                     f"{conversion.first_name} can't be put together from its parts in the weights files "
                     f"({first_line(error)}). Fetch or copy them again."
                 ) from error
-            self.blanks.update(blanks)
+            self.meta_tensors.update(blanks)
             self._sources.update(dict.fromkeys(blanks, conversion))
         compat.remember_conversions(model, [transform for transform in transforms if transform.was_used()])

@@ -260,7 +260,7 @@ class Offload:
         self._units: dict[str, OffloadedUnit] = {}
         self._ahead: OffloadedUnit | None = None
         self._leaving: PendingCopy | None = None
-        self.is_settled = mode != "auto"
+        self.is_placed = mode != "auto"
         taken = {
             name: [own for own in fsdp.managed_params(module) if mode != "optimizer" or own.parameter.requires_grad]
             for name, module in modules.items()
@@ -293,7 +293,7 @@ class Offload:
         for unit in self._units.values():
             unit.finish(with_gradients)
 
-    def settle(self, room: float) -> None:
+    def choose_placement(self, room: float) -> None:
         """Keep as much on the device as fits into `room` bytes."""
         costs = {name: (unit.copy_bytes, unit.resident_bytes) for name, unit in self._units.items()}
         copied, resident = _place_units(all_gather_call("step", lambda: (room, costs)))
@@ -301,7 +301,7 @@ class Offload:
             self._units[name].keeps_copy = name in copied
             if name in resident:
                 self._units.pop(name).move_in()
-        self.is_settled = True
+        self.is_placed = True
         moved, total = (sum(costs[name][1] for name in costs if name in own) for own in (resident, costs))
         log.info(
             "Offload: %.1f of %.1f GiB of weights and their state stay on the device. Of the other blocks, "

@@ -65,7 +65,7 @@ class Decoder:
         device: torch.device,
     ) -> None:
         self._root, self._stages, self._post, self._decoding, self._device = root, stages, post, decoding, device
-        self._shares = root.shares.stream.batch_multiple
+        self._shares = root.tp_state.activations.batch_multiple
         self._takes = inspect.signature(root.model.forward).parameters.keys()
         self._caches: dict[int, Any] = {}
 
@@ -125,7 +125,7 @@ class Decoder:
                 upload_attributes(layer, self._device)
 
     def _own_lanes(self) -> slice:
-        return self._root.shares.stream.enter(len(self._ids), self._device)
+        return self._root.tp_state.activations.enter(len(self._ids), self._device)
 
     def _catch_up(self, cache: Any) -> None:
         """The model sizes its masks by layers that may be another stage's, so those get one number a token."""

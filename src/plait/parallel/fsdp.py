@@ -149,7 +149,7 @@ class DataParallel:
             for unit in blocks:
                 unit.set_reshard_after_forward(True, recurse=False)
 
-    def abandon(self) -> None:
+    def reset_after_error(self) -> None:
         """After an exception in the middle of a pass, put the master shards back into the modules."""
         for unit in self._units.values():
             fsdp.reset_pass(unit)
@@ -169,7 +169,7 @@ class DataParallel:
         for path in self._scalars if with_gradients else ():
             scalar = get_tensor(self._root, path)
             gradient = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
-            scalar.grad = self._mesh.group("replica").sum(self._mesh.group("shard").sum(gradient))
+            scalar.grad = self._mesh.group("replica").all_reduce(self._mesh.group("shard").all_reduce(gradient))
 
 
 def _self_contained(root: nn.Module, blocks: list[nn.Module]) -> list[str]:
@@ -222,10 +222,10 @@ def _give_zero_gradient(parameter: torch.Tensor) -> None:
 def _sharded(entry: ParamSpec, rows: dict[tuple[str, int], int], mesh: Mesh) -> ParamSpec:
     """FSDP cuts each rank's tensor along its first dimension into equal chunks; the last may be short."""
     holdings = []
-    for held in entry.holdings:
+    for held in entry.shards:
         chunk = -(-rows[entry.path, held.rank] // mesh.shape.shard)
-        first = chunk * mesh.place_of(held.rank).shard
+        first = chunk * mesh.coordinate_of(held.rank).shard
         shard = held.local.along(0, first, first + chunk)
-        if (kept := held.local.overlap(shard)).numel:
-            holdings.append(Shard(held.rank, kept.carried(held.local, held.box), kept.shifted(0, -first)))
-    return replace(entry, holdings=tuple(holdings))
+        if (kept := held.local.intersect(shard)).numel:
+            holdings.append(Shard(held.rank, kept.translate(held.local, held.region), kept.shifted(0, -first)))
+    return replace(entry, shards=tuple(holdings))

@@ -71,8 +71,8 @@ def _join_weights(layers: list[Any], entries: list[ParamSpec], table: ShardingTa
     dim, path = linear.output_dim(layers[0]), entries[0].path
     offsets: Counter[int] = Counter()
     for entry in entries:
-        holdings = tuple(replace(held, local=held.local.shifted(dim, offsets[held.rank])) for held in entry.holdings)
-        table[entry.name] = replace(entry, path=path, holdings=holdings)
+        holdings = tuple(replace(held, local=held.local.shifted(dim, offsets[held.rank])) for held in entry.shards)
+        table[entry.name] = replace(entry, path=path, shards=holdings)
         offsets.update({rank: size for (_, rank), size in extents({entry.name: entry}, dim).items()})
     joined = torch.cat([layer.weight.detach() for layer in layers], dim)
     trains = any(layer.weight.requires_grad for layer in layers)

@@ -14,13 +14,13 @@ from plait.models import linear
 class LinearImpl:
     """The three products of `y = x @ w` and its gradients, here on one rank."""
 
-    def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+    def fprop(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
         return onednn.matmul(x_TM, w_MN)
 
-    def times_transposed(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+    def dgrad(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
         return onednn.matmul(y_TN, w_MN.T)
 
-    def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
+    def wgrad(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
         return onednn.matmul_transposed(x_TM, y_TN)
 
 
@@ -30,14 +30,14 @@ class TransposedImpl(LinearImpl):
 
     other: LinearImpl
 
-    def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return self.other.times_transposed(x_TM, w_MN.T)
+    def fprop(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        return self.other.dgrad(x_TM, w_MN.T)
 
-    def times_transposed(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return self.other.times(y_TN, w_MN.T)
+    def dgrad(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        return self.other.fprop(y_TN, w_MN.T)
 
-    def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
-        return self.other.outer(y_TN, x_TM).T
+    def wgrad(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
+        return self.other.wgrad(y_TN, x_TM).T
 
 
 class DeferredWeightGrad(NamedTuple):
@@ -51,8 +51,8 @@ class DeferredWeightGrad(NamedTuple):
     def gradient(self) -> torch.Tensor:
         algorithm, states, slopes = self.multiplication.algorithm, self.states.detach(), self.slopes.detach()
         if self.multiplication.is_stored_transposed and self.multiplication.is_local:
-            return algorithm.outer(slopes, states)  # in the weight's own order, which saves autograd a copy
-        return self.multiplication.as_matrix(algorithm.outer(states, slopes))
+            return algorithm.wgrad(slopes, states)  # in the weight's own order, which saves autograd a copy
+        return self.multiplication.as_matrix(algorithm.wgrad(states, slopes))
 
 
 class LinearForward:
@@ -78,7 +78,7 @@ class LinearForward:
     def affine(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self.is_local:  # in one call, which rounds once
             return onednn.matmul(states, self.as_matrix(weight), bias)
-        product = self.algorithm.times(_flat(states), self.as_matrix(weight))
+        product = self.algorithm.fprop(_flat(states), self.as_matrix(weight))
         return (product if bias is None else product.add_(bias)).reshape(*states.shape[:-1], product.shape[-1])
 
     def as_matrix(self, weight: torch.Tensor) -> torch.Tensor:

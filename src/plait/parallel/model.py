@@ -38,7 +38,7 @@ class ModelWithLoss(nn.Module):
         self.model = model
         self.heads = nn.ModuleDict(heads)
         self.dtype = dtype
-        self.narrowest = torch.float32
+        self.upcast_dtype = torch.float32
         """What the casts to fp32 in the model become. Those in a user's own layers stay as they are."""
         self.is_dummy = False
         """Whether the backward pass under way only keeps this rank in step with the others."""
@@ -49,7 +49,7 @@ class ModelWithLoss(nn.Module):
 
     def forward(self, micro: Any, work: Work, visit: StageCall) -> torch.Tensor:
         self.turn_to(micro)
-        with force_fp64(self.narrowest):
+        with force_fp64(self.upcast_dtype):
             with visit.confining(self.model):
                 reading, values = self._run(micro, visit)
             if visit.leaving is not None:
@@ -91,32 +91,32 @@ class _Anchor(torch.autograd.Function):
 class CausalLMWithLoss(ModelWithLoss):
     def __init__(self, model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> None:
         super().__init__(model, heads, dtype)
-        self.narrowest = at_least_fp32(dtype)
-        self.body: str | None = None
+        self.upcast_dtype = at_least_fp32(dtype)
+        self.backbone: str | None = None
         """The module whose output the head reads. Without one, the stock forward runs whole."""
         self.routers: dict[nn.Module, int] = {}
         """Those that the balancing loss reads, each with the place of the logits in its output."""
-        self.shares = TPState()
-        self._whole_vocabulary = VocabShard.whole(vocabulary_size(model))
+        self.tp_state = TPState()
+        self._whole_vocabulary = VocabShard.unsharded(vocabulary_size(model))
         self._takes = inspect.signature(model.forward).parameters.keys()
 
     def turn_to(self, micro: MicroBatch) -> None:
         super().turn_to(micro)
-        self.shares.stream.turn_to(micro.inputs["input_ids"].shape[1])
+        self.tp_state.activations.turn_to(micro.inputs["input_ids"].shape[1])
 
     def _run(self, micro: MicroBatch, visit: StageCall) -> tuple[Reading, tuple[Any, ...]]:
-        stream, device = self.shares.stream, micro.targets.device
+        stream, device = self.tp_state.activations, micro.targets.device
         own = stream.enter(len(micro.segment_lengths), device)
         given = {key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes}
         inputs = {key: value[own] for key, value in given.items()} | visit.caching
         with packed_lengths(micro.segment_lengths[own]):
-            ran = self._run_whole(micro, inputs) if self.body is None else self._run_body(micro, inputs, visit)
+            ran = self._run_whole(micro, inputs) if self.backbone is None else self._run_body(micro, inputs, visit)
         stream.leave(device)
         return ran
 
     def _head(self, logits: Callable[..., torch.Tensor], trained: list[nn.Parameter], product: Any) -> LMHead:
-        vocabulary = self.shares.vocabulary or self._whole_vocabulary
-        return LMHead(logits, trained, product, vocabulary, has_padding=self.shares.stream.batch_multiple > 1)
+        vocabulary = self.tp_state.vocabulary or self._whole_vocabulary
+        return LMHead(logits, trained, product, vocabulary, has_padding=self.tp_state.activations.batch_multiple > 1)
 
     def _run_whole(self, micro: MicroBatch, inputs: dict[str, Any]) -> tuple[Reading, tuple[Any, ...]]:
         output = self.model(**inputs, output_hidden_states=True, return_dict=True)
@@ -124,10 +124,10 @@ class CausalLMWithLoss(ModelWithLoss):
         is_per_token = isinstance(hidden, torch.Tensor) and hidden.shape[:-1] == output.logits.shape[:-1]
         head = self._head(lambda logits: logits, [], None)
         values = output.logits.flatten(0, 1), hidden.flatten(0, 1) if is_per_token else None
-        return partial(Output, micro, head, self.shares.stream, self.heads), values
+        return partial(Output, micro, head, self.tp_state.activations, self.heads), values
 
     def _run_body(self, micro: MicroBatch, inputs: dict[str, Any], visit: StageCall) -> tuple[Reading, tuple[Any, ...]]:
-        name = self.body
+        name = self.backbone
         assert name is not None
         body = self.model.get_submodule(name)
         outputs = []
@@ -161,7 +161,9 @@ class CausalLMWithLoss(ModelWithLoss):
                 own = tuple(layer.flatten(0, -2)[tokens] for layer in routed)
                 return after_body(partial(balancing_loss, self.model), states[:0].detach(), router_logits=own)
 
-            return Output(micro, head, self.shares.stream, self.heads, states, states, balance if routed else None)
+            return Output(
+                micro, head, self.tp_state.activations, self.heads, states, states, balance if routed else None
+            )
 
         named = self.model.named_parameters(remove_duplicate=False) if torch.is_grad_enabled() else ()
         trained = {parameter: None for own, parameter in named if parameter.requires_grad and not is_inside(own, name)}
@@ -173,7 +175,7 @@ class CausalLMWithLoss(ModelWithLoss):
         def record(router: nn.Module, args: Any, output: Any) -> None:
             logits = output[self.routers[router]] if isinstance(output, tuple) else output
             # Every tensor rank has the whole balancing loss, and would add all of its gradient to their sum.
-            terms = self.shares.terms.get(router, 1)
+            terms = self.tp_state.terms.get(router, 1)
             if logits is not None:
                 routed.append(with_adjoint(logits, lambda logits: logits, lambda slopes: slopes / terms))
 

@@ -50,7 +50,7 @@ class ActivationLayout:
     def leave(self, device: torch.device) -> None:
         """After the body."""
 
-    def pick(self, states: torch.Tensor, places: Indices) -> SelectedTokens:
+    def select_tokens(self, states: torch.Tensor, places: Indices) -> SelectedTokens:
         return SelectedTokens(states[places.on_device])
 
     def whole(self, states: torch.Tensor, places: Indices) -> torch.Tensor:
@@ -61,7 +61,7 @@ class ActivationLayout:
 class TPState:
     vocabulary: VocabShard | None = None
     """This rank's tokens, if the head is split."""
-    stream: ActivationLayout = field(default_factory=ActivationLayout)
+    activations: ActivationLayout = field(default_factory=ActivationLayout)
     terms: dict[nn.Module, int] = field(default_factory=dict)
     """The modules whose gradients the ranks add up, each with the number of terms."""
 
@@ -140,9 +140,9 @@ class Output:
     @_on_demand
     def logits(self) -> torch.Tensor:
         self._announce("logits")
-        picked = self._stream.pick(self._states, self._micro.tokens)
+        picked = self._stream.select_tokens(self._states, self._micro.tokens)
         with nullcontext() if self._is_training else accumulate_wgrad({}, self._head.product):  # its product is faster
-            logits = picked.whole(self._head.vocabulary.joined(self._head.logits(picked.states)))
+            logits = picked.whole(self._head.vocabulary.all_gather_logits(self._head.logits(picked.states)))
         return self._in_rows(logits, self._micro.token_places)
 
     def at_temperature(self, temperature: float) -> "Output":
@@ -161,7 +161,7 @@ class Output:
 
     def _token_scores(self, entropy: bool) -> tuple[torch.Tensor, torch.Tensor]:
         self._announce("entropy" if entropy else "logprobs")
-        picked = self._stream.pick(self._states, self._micro.predictors)
+        picked = self._stream.select_tokens(self._states, self._micro.predictors)
         logprobs, entropies = token_scores(self._head, picked.states, picked.own(self._micro.targets), entropy)
         return picked.whole(logprobs), picked.whole(entropies) if entropy else entropies
 
@@ -189,7 +189,7 @@ def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int]:
     """The built-in loss's sum and count. `scale` is the gradient that the sum will get."""
     if not len(targets := output._micro.targets):
         return output._states.new_zeros((), dtype=output._loss_dtype), 0
-    picked = output._stream.pick(output._states, output._micro.predictors)
+    picked = output._stream.select_tokens(output._states, output._micro.predictors)
     total = picked.total(cross_entropy_sum(output._head, picked.states, picked.own(targets), scale))
     return total + output.balancing_loss.sum() if output._balance else total, len(targets)
 

@@ -29,7 +29,7 @@ class Region:
         return cls((0,) * len(shape), tuple(shape))
 
     @classmethod
-    def around(cls, boxes: Sequence["Region"]) -> "Region":
+    def bounding(cls, boxes: Sequence["Region"]) -> "Region":
         start = tuple(map(min, zip(*(box.start for box in boxes), strict=True)))
         stop = tuple(map(max, zip(*(box.stop for box in boxes), strict=True)))
         return cls(start, tuple(high - low for low, high in zip(start, stop, strict=True)))
@@ -56,12 +56,12 @@ class Region:
     def shifted(self, dim: int, distance: int) -> "Region":
         return self.along(dim, self.start[dim] + distance, self.stop[dim] + distance)
 
-    def overlap(self, other: "Region") -> "Region":
+    def intersect(self, other: "Region") -> "Region":
         start = tuple(map(max, self.start, other.start))
         stop = tuple(map(min, self.stop, other.stop))
         return Region(start, tuple(max(0, high - low) for low, high in zip(start, stop, strict=True)))
 
-    def carried(self, source: "Region", target: "Region") -> "Region":
+    def translate(self, source: "Region", target: "Region") -> "Region":
         """Where this box lands when `source` is moved onto `target`."""
         corners = zip(self.start, source.start, target.start, strict=True)
         return Region(tuple(own - old + new for own, old, new in corners), self.size)
@@ -72,7 +72,7 @@ class Shard:
     """`rank` keeps the region `box` of a logical tensor in the region `local` of its own tensor."""
 
     rank: int
-    box: Region
+    region: Region
     local: Region
 
 
@@ -80,7 +80,7 @@ class Shard:
 class Chunk:
     """A region of a logical tensor. An entry's rectangles cover it, and never overlap."""
 
-    box: Region
+    region: Region
     holders: dict[int, Region]
     """Each rank that has a copy, and where in its own tensor."""
 
@@ -103,7 +103,7 @@ class ParamSpec:
     """False for buffers that the model computes and never stores."""
     path: str
     """Where the ranks' own tensors sit in the edited module tree."""
-    holdings: tuple[Shard, ...]
+    shards: tuple[Shard, ...]
     is_summed: bool = False
     """Whether copies do different work, so that each gets only one term of their gradient."""
 
@@ -111,22 +111,22 @@ class ParamSpec:
     def chunks(self) -> list[Chunk]:
         """The holdings, cut wherever one begins or ends inside another."""
         edges = [
-            sorted({edge for held in self.holdings for edge in (held.box.start[dim], held.box.stop[dim])})
+            sorted({edge for held in self.shards for edge in (held.region.start[dim], held.region.stop[dim])})
             for dim in range(len(self.shape))
         ]
         cells: dict[Region, dict[int, Region]] = {}
-        for held in self.holdings:
+        for held in self.shards:
             spans = [
                 pairwise([edge for edge in dim_edges if start <= edge <= stop])
-                for dim_edges, start, stop in zip(edges, held.box.start, held.box.stop, strict=True)
+                for dim_edges, start, stop in zip(edges, held.region.start, held.region.stop, strict=True)
             ]
             for span in product(*spans):
                 cell = Region(tuple(low for low, _ in span), tuple(high - low for low, high in span))
-                cells.setdefault(cell, {})[held.rank] = cell.carried(held.box, held.local)
+                cells.setdefault(cell, {})[held.rank] = cell.translate(held.region, held.local)
         return [Chunk(box, cells[box]) for box in sorted(cells)]
 
     def shards_of(self, rank: int) -> list[Shard]:
-        return [held for held in self.holdings if held.rank == rank]
+        return [held for held in self.shards if held.rank == rank]
 
 
 ShardingTable = dict[str, ParamSpec]
@@ -143,7 +143,7 @@ def extents(table: ShardingTable, dim: int) -> dict[tuple[str, int], int]:
     """The size of each rank's own tensor in one dimension, by path and rank."""
     sizes: dict[tuple[str, int], int] = {}
     for entry in table.values():
-        for held in entry.holdings if dim < len(entry.shape) else ():
+        for held in entry.shards if dim < len(entry.shape) else ():
             sizes[entry.path, held.rank] = max(sizes.get((entry.path, held.rank), 0), held.local.stop[dim])
     return sizes
 
@@ -172,7 +172,9 @@ class _Shared(NamedTuple):
 
 
 def _lie_alike(shared: _Shared) -> bool:
-    return len({tuple((held.box, held.local) for held in shared.entry.shards_of(rank)) for rank in shared.ranks}) == 1
+    return (
+        len({tuple((held.region, held.local) for held in shared.entry.shards_of(rank)) for rank in shared.ranks}) == 1
+    )
 
 
 class ReplicaSync:
@@ -193,14 +195,14 @@ class ReplicaSync:
             if not (entry.is_summed and _lie_alike(shared))
         ]
 
-    def add_up(self) -> None:
+    def reduce_grads(self) -> None:
         """Sum the gradients of copies that did different work. Every holder adds the terms in the same order."""
         if self._mesh.size > self._mesh.data_size:
             gradients = [self._gradient(shared.entry)[shared.own.index] for shared in self._summed]
             for gradient, terms in zip(gradients, self._exchange(self._summed, gradients, list), strict=True):
                 gradient.copy_(reduce(torch.add, terms))
 
-    def align(self) -> None:
+    def broadcast_params(self) -> None:
         """Give all tensor ranks the first one's values. Kernels round by a number's place, and their places differ."""
         if self._mesh.shape.tensor > 1:
             values = [to_local(get_tensor(self._root, shared.entry.path))[shared.own.index] for shared in self._aligned]
@@ -214,9 +216,9 @@ class ReplicaSync:
         """This rank's regions that others along `axes` hold too, in shards that may be cut elsewhere."""
         found, me = [], self._mesh.rank
         ignored = dict.fromkeys(axes, 0) | ({"shard": 0} if entry.shape else {})  # every shard has a scalar
-        here = self._mesh.place._replace(**ignored)
+        here = self._mesh.coordinate._replace(**ignored)
         for holders in (rectangle.holders for rectangle in entry.chunks if me in rectangle.holders):
-            ranks = [rank for rank in sorted(holders) if self._mesh.place_of(rank)._replace(**ignored) == here]
+            ranks = [rank for rank in sorted(holders) if self._mesh.coordinate_of(rank)._replace(**ignored) == here]
             found += [_Shared(entry, holders[me], ranks)] * (len(ranks) > 1)
         return found
 

@@ -31,7 +31,7 @@ class Split:
             words += [f"parts={self.parts}"] * (self.parts > 1) + ["interleaved"] * self.interleaved
         return f"split({', '.join(words)})"
 
-    def deal(self, size: int, ranks: int) -> "Partition":
+    def partition(self, size: int, ranks: int) -> "Partition":
         pieces = sum(self.heads) or self.parts
         if size % pieces:
             raise Refusal(f"dimension {self.dim} has {size} numbers, which don't make {pieces} equal pieces")
@@ -49,15 +49,15 @@ class Partition:
     ranks: int
 
     @property
-    def has_spares(self) -> bool:
+    def has_padding_ranks(self) -> bool:
         """Ranks that outnumber the units hold a copy of the last, since no model runs without heads."""
         return self.ranks > self.queries
 
-    def is_spare(self, rank: int) -> bool:
+    def is_padding_rank(self, rank: int) -> bool:
         return rank >= self.queries
 
     def queries_of(self, rank: int) -> range:
-        if self.has_spares:
+        if self.has_padding_ranks:
             return range(min(rank, self.queries - 1), min(rank + 1, self.queries))
         return range(self.queries * rank // self.ranks, self.queries * (rank + 1) // self.ranks)
 

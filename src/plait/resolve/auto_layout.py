@@ -69,7 +69,7 @@ def choose_layout(layout: Layout, anatomy: ModelStats, capacity: int) -> Layout:
     if offload == "auto" and holds_state(kept := replace(layout, offload="optimizer")):
         layout = kept
     if layout.recompute is None:
-        layout = replace(layout, recompute=float(anatomy.demand.trains and not fits(layout)))
+        layout = replace(layout, recompute=float(anatomy.workload.trains and not fits(layout)))
     # A pipeline idles while it fills and drains, so it wants many micro-batches more than large ones.
     tokens = (
         layout.micro_batch_tokens
@@ -81,11 +81,11 @@ def choose_layout(layout: Layout, anatomy: ModelStats, capacity: int) -> Layout:
 
 
 def warn_if_too_large(layout: Layout, anatomy: ModelStats, capacity: int) -> None:
-    if (rows := anatomy.demand.rows) is None:
+    if (rows := anatomy.workload.rows) is None:
         return
     if (
         needed := estimate_peak_memory(
-            anatomy, layout, estimate_micro_batches(anatomy.demand.at_worst(rows), layout)
+            anatomy, layout, estimate_micro_batches(anatomy.workload.at_worst(rows), layout)
         ).peak
     ) > capacity:
         log.warning(
@@ -118,7 +118,7 @@ def _when_full(anatomy: ModelStats, layout: Layout, tokens: int) -> MemoryEstima
 
 def _full(anatomy: ModelStats, layout: Layout, tokens: int) -> MicroBatchStats:
     """Enough micro-batches to fill a pipeline, each of so many tokens, or of a row that is longer."""
-    rows, lanes, number = anatomy.demand.rows, num_batch_shards(layout), 2 * layout.pipeline
+    rows, lanes, number = anatomy.workload.rows, num_batch_shards(layout), 2 * layout.pipeline
     if rows is None or not tokens:
         return MicroBatchStats(
             number, tokens / lanes, tokens / lanes, min(tokens, MIN_MICRO_BATCH_TOKENS[anatomy.device])
@@ -128,7 +128,7 @@ def _full(anatomy: ModelStats, layout: Layout, tokens: int) -> MicroBatchStats:
 
 
 def should_compile(model: Any, found: ProbeResult, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
-    if found.way.attention != VARLEN_ATTENTION:
+    if found.execution.attention != VARLEN_ATTENTION:
         return False
     return fast_paths.applies(
         FastPath.COMPILE, reason_not_to_compile(model, layout, dtype, device.type, found.block_parameters)

@@ -45,10 +45,10 @@ def open_source(
     if (tokenizer := adapters_own if tokenizer is None else tokenizer) is not None:
         _take_tokenizer(source, tokenizer, _stops_of(adapter) if adapter else [])
     if lora is not None:
-        source.adapt(lora, seed)
+        source.apply_lora(lora, seed)
         choose_trainable_tokens(source, lora.train_tokens)
-    if labels is not None and (head := head_name(source.stock)):
-        for tensor, names in tensors_with_names(source.stock).items():
+    if labels is not None and (head := head_name(source.hf_model)):
+        for tensor, names in tensors_with_names(source.hf_model).items():
             if all(is_inside(name, head) for name in names):
                 tensor.requires_grad_(False)  # a classifier has no use for it
     return source
@@ -78,10 +78,10 @@ def _listed(stops: list[int] | int | None) -> list[int]:
 
 
 def _take_tokenizer(source: WeightLoader, tokenizer: Any, more_stops: list[int]) -> None:
-    if not (isinstance(tokenizer, PreTrainedTokenizerBase) and hasattr(source.stock, "generation_config")):
+    if not (isinstance(tokenizer, PreTrainedTokenizerBase) and hasattr(source.hf_model, "generation_config")):
         raise Refusal("tokenizer= takes what AutoTokenizer.from_pretrained returns, for a language model.")
     source.tokenizer = copy.deepcopy(tokenizer)
-    source.stock.generation_config = config = copy.deepcopy(source.stock.generation_config)
+    source.hf_model.generation_config = config = copy.deepcopy(source.hf_model.generation_config)
     stops = list(dict.fromkeys([*_listed(config.eos_token_id), *more_stops, *stop_tokens(tokenizer)]))
     config.eos_token_id = stops if stops[1:] else next(iter(stops), None)
 
@@ -103,7 +103,7 @@ def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[
             raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
         if layout.tensor > 1:
             set_tp_regions(
-                plan, run_on_rank0("Engine", lambda: probe(model, plan, replace(layout, pipeline=1)).splitting.parts)
+                plan, run_on_rank0("Engine", lambda: probe(model, plan, replace(layout, pipeline=1)).tensor.regions)
             )
         tables = all_gather_call("Engine", lambda: _edited(plan, edit))
         if len(set(tables)) > 1:

@@ -41,8 +41,8 @@ def choose_trainable_tokens(source: WeightLoader, named: Sequence[str] | None) -
     else:
         untrained = _special_tokens(source.tokenizer) if _has_untrained_stop(source, source.tokenizer) else set()
         tokens = sorted(_new_tokens(source, source.tokenizer) | untrained)
-    tokens = [token for token in tokens if token < vocabulary_size(source.stock)]
-    source.adapters = source.adapters.with_rows(source.stock, tokens, has_head=source.labels is None)
+    tokens = [token for token in tokens if token < vocabulary_size(source.hf_model)]
+    source.adapters = source.adapters.with_rows(source.hf_model, tokens, has_head=source.labels is None)
 
 
 def init_token_rows(source: WeightLoader, seed: int) -> float | None:
@@ -52,7 +52,7 @@ def init_token_rows(source: WeightLoader, seed: int) -> float | None:
     """
     if source.adapters is None:
         return None
-    middle = vocabulary_size(source.stock) // 2
+    middle = vocabulary_size(source.hf_model) // 2
     ordinary, sizes = list(range(middle, 2 * middle)[:_SAMPLED]), []
     for table, tokens in source.adapters.rows.items():
         stored = source.values.get(f"{table}.{TOKEN_ROWS}", torch.empty(0))
@@ -81,7 +81,7 @@ def _ids_of(named: Sequence[str], source: WeightLoader) -> list[int]:
 
 def _own_tokenizer(source: WeightLoader) -> Any | None:
     """A model that is already built remembers where it came from."""
-    if source.origin is None and (name := source.stock.name_or_path):
+    if source.origin is None and (name := source.hf_model.name_or_path):
         with suppress(Refusal):
             return open_tokenizer(name, None, trust_remote_code=False)
     return source.own_tokenizer
@@ -91,7 +91,7 @@ def _new_tokens(source: WeightLoader, tokenizer: Any) -> set[int]:
     """Those that the model's own tokenizer lacks, or has but doesn't use as marks."""
     added = tokenizer.get_added_vocab()
     if (own := _own_tokenizer(source)) is None:
-        config = vars(source.stock.config.get_text_config(decoder=True))
+        config = vars(source.hf_model.config.get_text_config(decoder=True))
         return {number for number in added.values() if number != config.get("bos_token_id")}
     known = own.get_vocab()
     lacking = {number for token, number in added.items() if known.get(token) != number}
@@ -111,12 +111,12 @@ def _special_tokens(tokenizer: Any) -> set[int]:
 
 def _has_untrained_stop(source: WeightLoader, tokenizer: Any) -> bool:
     """Some base models come with the template of their chat model. Other marks tell nothing: they are no targets."""
-    size = vocabulary_size(source.stock)
+    size = vocabulary_size(source.hf_model)
     spare = range(len(tokenizer), size)[:8]
     tokens = sorted(token for token in {*tokenizer.get_added_vocab().values(), *spare} if token < size)
     stops = [tokens.index(stop) for stop in stop_tokens(tokenizer) if stop in tokens]
-    names = tensors_with_names(source.stock)
-    for table in {names[table.weight][0].removesuffix(".weight") for table in token_tables(source.stock).values()}:
+    names = tensors_with_names(source.hf_model)
+    for table in {names[table.weight][0].removesuffix(".weight") for table in token_tables(source.hf_model).values()}:
         if not stops or f"{table}.weight" not in source.stored_dtypes:
             continue
         rows = _rows(source, table, tokens, seed=0).float()
@@ -128,7 +128,7 @@ def _has_untrained_stop(source: WeightLoader, tokenizer: Any) -> bool:
 
 
 def _rows(source: WeightLoader, table: str, tokens: list[int], seed: int) -> torch.Tensor:
-    names = tensors_with_names(source.stock)[source.stock.get_submodule(table).weight]
+    names = tensors_with_names(source.hf_model)[source.hf_model.get_submodule(table).weight]
     for given in (source.values[name] for name in names if name in source.values):
         return given.detach()[tokens].cpu()
     runs = [[token for _, token in run] for _, run in groupby(enumerate(tokens), lambda pair: pair[1] - pair[0])]

@@ -32,7 +32,7 @@ def describe(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimit
     sizes = ", ".join(counted(counts[what], what) for what in ("pairs", "rows", "tokens", "targets") if counts[what])
     dropped = f" data.transform has dropped {counts['dropped']:,}." * bool(counts["dropped"])
     fate_of_others = "For rewards" if reads == "prompts" else "Not trained on"
-    others = f" {fate_of_others}: {list_some(list(summary.unread), 12)}." * bool(summary.unread)
+    others = f" {fate_of_others}: {list_some(list(summary.unused_columns), 12)}." * bool(summary.unused_columns)
     log.info("%s: %s, from %s.%s%s", name, sizes, list_some(list(summary.shapes)), others, dropped)
     fate = "cut" if lengths.overlong == "cut" else "dropped"
     for what, warning in _WARNINGS.items():

@@ -64,7 +64,7 @@ def evaluate(
 ) -> tuple[dict[str, float], float]:
     """The means, and the count that they are over."""
     results = []
-    for batch in rows.in_order(max(batch_size, _EVAL_ROWS)):
+    for batch in rows.sequential_batches(max(batch_size, _EVAL_ROWS)):
         before_batch()
         results.append(objective.evaluate(batch))
     count, means = sum(result.count for result in results), defaultdict[str, float](float)

@@ -132,7 +132,7 @@ class Inputs:
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
         """For the engine, unless the model's own is right as it is."""
         self.date = template_date(self.tokenizer, recipe.data.date)
-        model = self._origin.skeleton()
+        model = self._origin.build_on_meta()
         self.config = json.loads(model.config.to_json_string(use_diff=False))
         self._config_edits = config_for(recipe, self.tokenizer, model)
         self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))
@@ -146,14 +146,14 @@ class Inputs:
                 f"data.max_length={limit}, or lengthen the table with model.config.max_position_embeddings={wanted}."
             )
         self.lengths = LengthLimits(wanted, limit or declared_positions(model.config), recipe.data.overlong)
-        self.max_length = self.lengths.longest
+        self.max_length = self.lengths.max_length
 
     def fitted(self, model: ModelSection) -> ModelSection:
         """The recipe's model, or the one that it was trained from, with the tokenizer's size and special tokens."""
         origin, edits = make_model_ref(model), dict(self._config_edits)
         if origin == self._origin and not edits:
             return model
-        stock = origin.skeleton()
+        stock = origin.build_on_meta()
         if vocabulary_size(stock) < self.vocabulary:
             edits["vocab_size"] = self.vocabulary
         own = stock.config.get_text_config(decoder=True)
@@ -179,8 +179,11 @@ class Inputs:
             if not len(held_out):
                 raise Refusal(f"data.eval={share} would leave no row to train on. Give more rows, or a file for it.")
             log.info("data.eval: %s of them, held out.", f"{len(held_out):,}")
-        if rows.draws != rows.sizes:
-            log.info("An epoch draws %s rows from these sources.", " and ".join(f"{count:,}" for count in rows.draws))
+        if rows.samples_per_epoch != rows.sizes:
+            log.info(
+                "An epoch draws %s rows from these sources.",
+                " and ".join(f"{count:,}" for count in rows.samples_per_epoch),
+            )
         return rows, self._read("eval", reads, adds_eos) if share and held_out is None else held_out
 
     def sample(self, reads: RowKind, adds_eos: bool) -> None:
@@ -193,7 +196,7 @@ class Inputs:
             rules = self._rules(named, reads, adds_eos)
             samples.append(LengthSample.from_source(source, rules, self.tokenizer, self._transform))
         self.samples = samples
-        self.longest_row = 0 if all(sample.is_whole for sample in samples) else self.lengths.usual
+        self.longest_row = 0 if all(sample.is_whole for sample in samples) else self.lengths.block_size
 
     def eval_rows(self, reads: RowKind, adds_eos: bool) -> Dataset:
         is_held_out = isinstance(self._data.eval, float)
@@ -232,10 +235,10 @@ class Inputs:
 
     def _cached(self, source: Source, rules: PrepareConfig) -> TokenStore:
         for _ in range(_READINGS):
-            with source.blamed(), suppress(_Changed):
+            with source.tag_errors(), suppress(_Changed):
                 fill = partial(self._fill, source, rules, source.stamps())
                 transform = self._transform and self._transform.key
-                return load_or_build(source.name, (source.identity(), rules, self._tokenizer_key, transform), fill)
+                return load_or_build(source.name, (source.fingerprint(), rules, self._tokenizer_key, transform), fill)
             log.info("%s has changed while it was read.", source.place)
             self._transform = _transform_of(self._data)  # it may have kept state
         raise Refusal(f"{source.place} keeps changing while it is read. Wait until it is written, or train on a copy.")

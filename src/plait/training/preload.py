@@ -6,7 +6,7 @@ import gc
 gc.disable()  # imports make many objects and no garbage
 import torch._dynamo  # noqa: E402, F401
 
-import plait.training.run  # noqa: E402, F401
+import plait.training.trainer  # noqa: E402, F401
 
 gc.freeze()  # or each rank's first collection would copy the pages that it shares with the others
 gc.enable()

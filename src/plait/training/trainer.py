@@ -130,7 +130,7 @@ class Trainer:
 
     def _steps(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
         progress, train = self._progress, self._recipe.train
-        batches = rows.epochs(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=progress.step)
+        batches = rows.iter_batches(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=progress.step)
         profiler = Profiler(train.profile, progress.step, progress.steps, self._folder, self._engine.device)
         try:
             # The time limit waits for one step, or a job with a slow start would be requeued for ever.
@@ -187,7 +187,7 @@ class Trainer:
         if not isinstance(result, Result):
             raise PlaitError(f"The objective's step returned a {type(result).__name__}; return what engine.step does.")
         if not is_finite(result, loss_scale):
-            places = rows.places(recipe.train.batch_size, recipe.data.shuffle, recipe.train.seed, step)
+            places = rows.batch_locations(recipe.train.batch_size, recipe.data.shuffle, recipe.train.seed, step)
             raise not_finite(result, step, places, recipe)
         return result
 

@@ -13,7 +13,7 @@ def make_workload(recipe: Recipe, inputs: Inputs) -> Workload:
     return Workload(
         _rows(recipe, inputs),
         inputs.longest_row,
-        moments=int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2,
+        num_optim_states=int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2,
         has_reference=scores_with_reference(recipe) and not is_its_own_reference,
         reads_logits=objective != "reward",
         has_dropout=objective not in ("dpo", "reward", "ppo", "grpo"),
@@ -31,7 +31,7 @@ def _rows(recipe: Recipe, inputs: Inputs) -> BatchStats:
     """Without a sample they are full, and all their tokens are targets."""
     objective, count, limit = recipe.train.objective, recipe.train.batch_size, inputs.max_length
     sampled = [max(1, length) for sample in inputs.samples for length in sample.lengths]
-    lengths = sampled or [inputs.lengths.usual]
+    lengths = sampled or [inputs.lengths.block_size]
     if objective in ("ppo", "grpo"):
         given = recipe.generate.model_dump().get("max_new_tokens")
         new = given if isinstance(given, int) and given > 0 else NEW_TOKENS

@@ -109,7 +109,8 @@ def _without_arguments(message: Message) -> Message:
 
 # A chat as the text to train on. Two rules hold for every template.
 #
-# 1. The targets are what the model itself writes: from the end of the generation prompt through the token that stops it.
+# 1. The targets are what the model itself writes: from the end of the generation prompt through
+# the token that stops it.
 # 2. All that the chat holds is in the text, or the user has said that it may be left out.
 
 

@@ -214,7 +214,8 @@ class FileSelector:
             root = chosen[0].path.parents[chosen[0].name.count("/")]
             pattern = root / "**" / f"*{chosen[0].path.suffix}"
             raise self._undecided(
-                f"{self._place} holds {list_some([file.name for file in others])}, which may be data, but not in a form "
+                f"{self._place} holds {list_some([file.name for file in others])}, which may be "
+                "data, but not in a form "
                 "that plait reads. Unpack or convert such files, finish their download, or give them their format's "
                 f"ending. To leave them out, name the others, as in {shlex.quote(f'{self.split.key}={pattern}')}",
                 chosen,

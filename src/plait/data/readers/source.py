@@ -42,7 +42,7 @@ class Source:
         return f"{self.key}={self.name}"
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def tag_errors(self) -> Iterator[None]:
         try:
             yield
         except Undecided as error:
@@ -60,14 +60,14 @@ class Source:
         elif self._has_card or self._is_saved:
             files_at(self.place, Path(self.path))
         else:
-            with self.blamed():
+            with self.tag_errors():
                 self._files()
 
     def stamps(self) -> FileStamps:
         """Unlike `identity`, they differ after a change that has been undone. A hub's files stay as they are."""
         return {str(file.path): stamp(file.path) for file in self._all_files()} if self._is_local else {}
 
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         """Changes whenever the rows may have changed."""
         if not self._is_local:
             parts = [self.path, self._dataset()._fingerprint]

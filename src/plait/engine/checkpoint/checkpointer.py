@@ -44,7 +44,7 @@ def describe_optimizer(updater: MasterOptimizer, rank: int) -> tuple[Parameters,
             assert updater.optimizer is not None
             entry, state = piece.entry, updater.optimizer.state.get(piece.value, {})
             sharded = [key for key, value in state.items() if entry.shape and _has_shape(value, piece.value.shape)]
-            owned = [(each.box, each.holders[rank]) for each in entry.chunks if each.owner == rank]
+            owned = [(each.region, each.holders[rank]) for each in entry.chunks if each.owner == rank]
             shards += [shard for key in sharded for shard in _shards(piece, key, state[key], owned)]
             if entry.chunks[0].owner == rank:
                 whole = {key: value for key, value in state.items() if key not in sharded}
@@ -86,7 +86,7 @@ def _load_state(
     for number, piece in enumerate(piece for _, pieces in _groups(updater) for piece in pieces):
         if saved := parameters.get(piece.entry.name):
             loaded["state"][number] = state = dict(saved["whole"])
-            held = [(each.box, each.local) for each in piece.entry.shards_of(rank)]
+            held = [(each.region, each.local) for each in piece.entry.shards_of(rank)]
             for key in saved["sharded"]:
                 state[key] = torch.zeros_like(piece.value, dtype=stored.blank(state_key(piece.entry.name, key)).dtype)
                 stored.fill(_shards(piece, key, state[key], held))
@@ -94,7 +94,7 @@ def _load_state(
 
 
 def _groups(updater: MasterOptimizer) -> list[tuple[dict[str, Any], list[MasterShard]]]:
-    pieces = {piece.value: piece for piece in updater.pieces}
+    pieces = {piece.value: piece for piece in updater.shards}
     groups = updater.optimizer.param_groups if updater.optimizer else []
     return [(group, [pieces[value] for value in group["params"]]) for group in groups]
 
@@ -112,7 +112,7 @@ def _shards(
 ) -> Iterator[TensorSlice]:
     """`regions` are in the logical tensor and in the rank's own, of which the piece may be a part."""
     for box, own in regions:
-        within = own.carried(piece.box, Region.whole(values.shape))
+        within = own.translate(piece.box, Region.whole(values.shape))
         yield TensorSlice(state_key(piece.entry.name, key), piece.entry.shape, box, values[within.index])
 
 
@@ -186,7 +186,7 @@ class Checkpointer:
         rank, updater = self.mesh.rank, self.updater
         parameters, shards = describe_optimizer(updater, rank) if updater else ({}, [])
         for entry in self._entries:
-            shards += [self._weight(entry, own.box, own.holders[rank]) for own in entry.chunks if own.owner == rank]
+            shards += [self._weight(entry, own.region, own.holders[rank]) for own in entry.chunks if own.owner == rank]
             if not entry.chunks and rank == 0:
                 empty = torch.empty(entry.shape, dtype=entry.dtype)
                 shards.append(TensorSlice(weight_key(entry.name), entry.shape, Region.whole(entry.shape), empty))
@@ -252,7 +252,7 @@ class Checkpointer:
 
     def _restore(self, contents: CheckpointState, stored: SliceReader) -> None:
         rank, entries = self.mesh.rank, self._to_load(contents)
-        stored.fill(self._weight(entry, own.box, own.local) for entry in entries for own in entry.shards_of(rank))
+        stored.fill(self._weight(entry, own.region, own.local) for entry in entries for own in entry.shards_of(rank))
         self.passes.restore_random_state(contents.random)
         if self.updater:
             training = contents.training or {"parameters": {}, "updates": 0, "loss_scale": None}

@@ -52,7 +52,7 @@ class CheckpointState:
         write_files(folder / _TOKENIZER_FOLDER, description.tokenizer_files)
         return [folder / STATE_FILE, *filter(Path.is_file, folder.glob("description/**/*"))]
 
-    def description(self, folder: Path) -> ExportMetadata:
+    def export_metadata(self, folder: Path) -> ExportMetadata:
         files, tokenizer_files = (read_files(folder / inner) for inner in (MODEL_FOLDER, _TOKENIZER_FOLDER))
         return ExportMetadata(self.dtypes, self.repeats, files, tokenizer_files)
 

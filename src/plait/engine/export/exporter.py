@@ -36,10 +36,10 @@ def export_engine(
 
         def begin() -> list[str]:
             if describe().is_adapter(target.merge):
-                writers.append(AdapterWriter(describe(), target, stack, source.stock))
+                writers.append(AdapterWriter(describe(), target, stack, source.hf_model))
             else:
                 check_base(base.digest, source.origin.digest() if source.origin and base.digest else None)
-                writers.append(ModelWriter(describe(), target, stack, source.stock, source.adapters))
+                writers.append(ModelWriter(describe(), target, stack, source.hf_model, source.adapters))
             return [name for name, entry in built.table.items() if entry.saved and writers[0].wants(name)]
 
         def add(names: list[str]) -> None:
@@ -48,7 +48,7 @@ def export_engine(
             read = source.read({name: [()] for name in names if name in base.names}, seed=0)
             run_on_rank0("export", lambda: writers[0].add(gathered | {name: whole for name, (whole,) in read}))
 
-        for names in group_by_block(run_on_rank0("export", begin), source.stock):
+        for names in group_by_block(run_on_rank0("export", begin), source.hf_model):
             add(names)
         run_on_rank0("export", lambda: writers[0].finish())
 
@@ -59,13 +59,13 @@ Readers = dict[str, Callable[[], torch.Tensor]]
 def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
     """`checkpoint` has been verified."""
     contents, shards, model = CheckpointState.read(checkpoint), SliceReader(checkpoint), _stock_model(checkpoint)
-    description = contents.description(checkpoint)
+    description = contents.export_metadata(checkpoint)
     readers: Readers = {name: partial(shards.whole, weight_key(name)) for name in contents.weights}
     adapters = None
     if description.adapter_config and not description.is_adapter(target.merge):
         if model is None:
             raise Refusal("This model brings its own code, so merge with Engine.export(path, merge=True), or peft.")
-        adapters = Adapters.described(read_config(str(checkpoint / MODEL_FOLDER)), model)
+        adapters = Adapters.from_peft_config(read_config(str(checkpoint / MODEL_FOLDER)), model)
         readers = _base_weights(model, adapters.config, contents) | readers
     with ExitStack() as stack, writing("The model", target.folder):
         writer: ExportWriter
@@ -81,7 +81,7 @@ def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
 def _stock_model(checkpoint: Path) -> Any | None:
     """An `nn.Sequential` has none, nor has a model that brings its own code. Neither renames its keys."""
     try:
-        return ModelRef(str(checkpoint / MODEL_FOLDER), pretrained=False).skeleton()
+        return ModelRef(str(checkpoint / MODEL_FOLDER), pretrained=False).build_on_meta()
     except Refusal:
         return None
 
@@ -92,7 +92,9 @@ def _base_weights(model: Any, config: Any, contents: CheckpointState) -> Readers
         return {}
     files = find_weight_files(config.base_model_name_or_path, config.revision)
     base = PretrainedWeights(model, files)
-    if missing := [name for name in shapes if name not in base.blanks or base.blanks[name].shape != shapes[name]]:
+    if missing := [
+        name for name in shapes if name not in base.meta_tensors or base.meta_tensors[name].shape != shapes[name]
+    ]:
         raise Refusal(
             f"A merge needs the model that the adapter was trained on, and {config.base_model_name_or_path} doesn't "
             f"have its {list_some(missing, 2)} now. Put it back there, or export the adapter alone."

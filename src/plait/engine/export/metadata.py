@@ -39,7 +39,7 @@ class ExportMetadata:
 
     @classmethod
     def of(cls, source: WeightLoader, beyond_an_adapter: str | None) -> "ExportMetadata":
-        model = source.stock
+        model = source.hf_model
         dtypes = {name: source.stored_dtypes.get(name, source.main_dtype) for name in model.state_dict()}
         repeats = {first: others for first, *others in tensors_with_names(model).values()}
         if isinstance(model, nn.Sequential):
@@ -89,7 +89,7 @@ def _written_by(save: Callable[[Path], None]) -> Files:
 
 
 def _save_configs(source: WeightLoader, tokenizer: Any | None, folder: Path) -> None:
-    model, dtype = source.stock, source.main_dtype
+    model, dtype = source.hf_model, source.main_dtype
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     if source.labels:
@@ -114,7 +114,7 @@ def _save_configs(source: WeightLoader, tokenizer: Any | None, folder: Path) -> 
 
 def _save_adapter_config(adapters: Adapters, source: WeightLoader, folder: Path) -> None:
     config, origin = copy.deepcopy(adapters.config), source.origin
-    config.base_model_name_or_path = origin.name if origin else source.stock.name_or_path or None
+    config.base_model_name_or_path = origin.name if origin else source.hf_model.name_or_path or None
     if origin and Path(origin.name).exists():
         config.base_model_name_or_path = str(Path(origin.name).absolute())
     config.revision, config.inference_mode = origin.revision if origin else None, True
@@ -136,7 +136,7 @@ def reason_to_merge(source: WeightLoader) -> str | None:
 
 
 def _changes(source: WeightLoader) -> Iterator[str]:
-    model, origin, adapters = source.stock, source.origin, source.adapters
+    model, origin, adapters = source.hf_model, source.origin, source.adapters
     assert adapters is not None
     if adapters.rows:
         tables = token_tables(model)
@@ -147,9 +147,9 @@ def _changes(source: WeightLoader) -> Iterator[str]:
         return  # whoever has built the model puts the adapter on it
     if not origin.pretrained:
         yield "fresh weights"
-    base = replace(origin, config={}).skeleton() if origin.config else model
+    base = replace(origin, config={}).build_on_meta() if origin.config else model
     if base is not model:
-        settings = _differences(origin.skeleton().config.to_dict(), base.config.to_dict())
+        settings = _differences(origin.build_on_meta().config.to_dict(), base.config.to_dict())
         yield from (f"model.config.{key}" for key in settings)
     # peft makes the tables as long as the tokenizer, and draws the new rows anew.
     size, stored_size = vocabulary_size(model), vocabulary_size(base)

@@ -102,7 +102,7 @@ class Generator:
     def generate(
         self, given: Mapping[str, Any], options: Mapping[str, Any], local: bool, seed: int | None
     ) -> Generated:
-        feed, mesh = self.built.feed, self.mesh
+        feed, mesh = self.built.batcher, self.mesh
         if not isinstance(feed, TokenMicroBatcher):
             raise Refusal("Only a language model can generate, and this engine has an nn.Sequential.")
 
@@ -124,7 +124,7 @@ class Generator:
         def request(number: int) -> Request:
             return Request(number, prompts[number], rulebook.rules(prompts[number], number), seeds.derive(*key, number))
 
-        requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.speaks(mesh.rank)])
+        requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.is_loss_rank(mesh.rank)])
         room = KVBudget(_CACHED_MICRO_BATCHES * feed.packing.budget, feed.limits.positions, self.decoding())
         processors, stopping = BatchedProcessors(rulebook, mesh.device), BatchedStopping(rulebook, mesh.device)
         waves = BatchScheduler(requests, room, lambda wave: search_for(wave, processors, stopping))
@@ -135,13 +135,13 @@ class Generator:
         return _assembled(batch, [new for number in prompts for new in results[number]], rulebook, given["input_ids"])
 
     def _decode(self, waves: BatchScheduler, decoding: DecodeConfig) -> None:
-        built, mesh, links = self.built, self.mesh, self.built.links
+        built, mesh, links = self.built, self.mesh, self.built.p2p
         assert isinstance(built.root, CausalLMWithLoss)
         post = StageTransport(
             lambda stage, parcel: links.send(stage % links.size, ("generate", stage), parcel),
             lambda stage: links.receive((stage - 1) % links.size, ("generate", stage)),
         )
-        decoder = Decoder(built.root, built.staging.stages[links.rank :: links.size], post, decoding, mesh.device)
+        decoder = Decoder(built.root, built.partition.stages[links.rank :: links.size], post, decoding, mesh.device)
         stays_gathered = not built.data_parallel.reshards_blocks or all(
             all_gather_call("generate", self._has_room_for_all_weights)
         )
@@ -164,12 +164,12 @@ class Generator:
             with built.data_parallel.keep_unsharded() if stays_gathered else nullcontext():
                 yield
         finally:
-            compat.set_attention(built.root.model, built.found.way.attention)
+            compat.set_attention(built.root.model, built.probe.execution.attention)
             built.data_parallel.finish(with_gradients=False)
 
     def _has_room_for_all_weights(self) -> bool:
         held = [entry.shards_of(self.mesh.rank) for entry in self.built.table.values()]
-        gathered = self.mesh.shape.shard * sum(holding.box.numel for own in held for holding in own)
+        gathered = self.mesh.shape.shard * sum(holding.region.numel for own in held for holding in own)
         device = self.mesh.device
         room = min(free_memory(device), (parse_bytes(self.layout.device_memory) or inf) - allocated(device))
         return gathered * self.built.root.dtype.itemsize <= _FREE_SHARE * room

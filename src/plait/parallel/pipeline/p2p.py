@@ -101,7 +101,7 @@ class P2P:
     """
 
     def __init__(self, mesh: Mesh) -> None:
-        self.rank, self.size, self._device = mesh.place.pipeline, mesh.shape.pipeline, mesh.device
+        self.rank, self.size, self._device = mesh.coordinate.pipeline, mesh.shape.pipeline, mesh.device
         self._groups = mesh.p2p_groups() if self.size > 1 else ()
         self._tag = next(_tags)
         self._others = [rank for rank in range(self.size) if rank != self.rank]

@@ -80,9 +80,9 @@ def keep_own_stages(
     tensors = {name: get_tensor(root, entry.path) for name, entry in table.items()}
     for name, entry in list(table.items()):
         holders = {stage % mesh.shape.pipeline for stage in staging.users([name, *entry.aliases], tensors[name])}
-        holdings = tuple(held for held in entry.holdings if mesh.place_of(held.rank).pipeline in holders)
-        table[name] = replace(entry, holdings=holdings)
-        if mesh.place.pipeline not in holders:
+        holdings = tuple(held for held in entry.shards if mesh.coordinate_of(held.rank).pipeline in holders)
+        table[name] = replace(entry, shards=holdings)
+        if mesh.coordinate.pipeline not in holders:
             absent.add(tensors[name])
     placeholders = {tensor: placeholder(tensor, dtype, mesh.device) for tensor in absent}
     for tensor, stand_in in placeholders.items():

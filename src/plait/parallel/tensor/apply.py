@@ -63,7 +63,7 @@ class TensorParallel:
         for name, cut in {entries[name].name: cut for name, cut in cuts.items()}.items():
             for path in self.cutter.paths(name):
                 holders.setdefault(parent(path), {})[leaf(path)] = cut
-            self.cutter.cut(get_tensor(self.cutter.tree, entries[name].path), cut.dim, cut.deal.spans)
+            self.cutter.cut(get_tensor(self.cutter.tree, entries[name].path), cut.dim, cut.partition.spans)
         for path, held in holders.items():
             module = self.cutter.tree.get_submodule(path)
             self.cutter.sum_gradients([getattr(module, bias) for bias in layers.adapt(module, held, self.group)])
@@ -83,13 +83,13 @@ class TensorParallel:
     def _split_low_rank(self, path: str, layer: Any, term: LoraAdapter, cut: ShardSpec) -> None:
         """One matrix is cut as the weight is. The other stays whole, and the layer's own syncs serve for both."""
         matrix, dim = lora_weight_along(layer, cut.dim)
-        self.cutter.cut(matrix, dim, cut.deal.spans)
+        self.cutter.cut(matrix, dim, cut.partition.spans)
         self.cutter.sum_gradients([layer.lora_A.weight, layer.lora_B.weight])
         has_own_inputs = cut.dim != linear.output_dim(layer)
         hook_input(layer.lora_dropout, self._forking(path, is_own=has_own_inputs))
         if has_own_inputs:
             hook_output(layer.lora_dropout, self._forking(path, is_own=False))
-            term.scale *= not cut.deal.is_spare(self.group.rank)
+            term.scale *= not cut.partition.is_padding_rank(self.group.rank)
 
     def _split_rows(self, path: str, rows: TrainableTokens, cut: ShardSpec) -> None:
         """Each is used by the rank that has its token."""

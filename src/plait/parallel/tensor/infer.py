@@ -107,9 +107,9 @@ class _Reader:
         return ([*pairs, pair], {}) if pair else (pairs, loose)
 
     def _linear_pair(self, home: str, layers: dict[str, nn.Module]) -> _Pair | None:
-        if (closing := self._roles.closing(layers)) is None:
+        if (closing := self._roles.row_parallel(layers)) is None:
             return None
-        opening = {name: layers[name] for name in self._roles.opening(layers, closing)}
+        opening = {name: layers[name] for name in self._roles.column_parallel(layers, closing)}
         module, width = self._model.get_submodule(home), linear.in_features(layers[closing])
         has_heads = "att" in f"{type(module).__name__} {leaf(home)}".lower()
         counts = roles.head_counts(module, width) if has_heads else None

@@ -84,7 +84,7 @@ class ShardSpec:
     """A split of a tensor of known shape."""
 
     split: Split
-    deal: Partition
+    partition: Partition
 
     @property
     def dim(self) -> int:
@@ -98,7 +98,7 @@ def take(whole: torch.Tensor, dim: int, spans: list[range]) -> torch.Tensor:
 def cut_argument(module: nn.Module, split: Split, group: Group) -> None:
     """For a per-head table that the model passes in. Some repeat it for each lane along the same dimension."""
     heads = sum(split.heads)
-    spans = split.deal(heads, group.size).spans(group.rank)
+    spans = split.partition(heads, group.size).spans(group.rank)
 
     def own_heads(table: torch.Tensor) -> torch.Tensor:
         return take(table.unflatten(split.dim, (-1, heads)), split.dim + 1, spans).flatten(split.dim, split.dim + 1)
@@ -115,15 +115,19 @@ def adapt(module: nn.Module, cuts: dict[str, ShardSpec], group: Group) -> list[s
     if linear.is_linear(module):
         linear.update_features(module)
     if splits_outputs(module, cuts):
-        if cuts["weight"].deal.is_uneven:
-            repeat_key_heads(module, cuts["weight"].deal, group.rank)
+        if cuts["weight"].partition.is_uneven:
+            repeat_key_heads(module, cuts["weight"].partition, group.rank)
         return []
     if isinstance(module, nn.Embedding) and "weight" in cuts and cuts["weight"].dim == 0:
         _look_up_own_tokens(module, vocab_shard(cuts["weight"], group))
     # The output is one term of a sum, to which a bias must be added once, and a spare rank adds nothing.
     biases = [name for name, _ in module.named_parameters(recurse=False) if name.endswith("bias") and name not in cuts]
     factors = dict.fromkeys(biases, float(group.rank == 0))
-    factors |= {name: float(not cut.deal.is_spare(group.rank)) for name, cut in cuts.items() if cut.deal.has_spares}
+    factors |= {
+        name: float(not cut.partition.is_padding_rank(group.rank))
+        for name, cut in cuts.items()
+        if cut.partition.has_padding_ranks
+    }
     if factors:
         scale_parameters(module, factors)
     return biases
@@ -131,17 +135,19 @@ def adapt(module: nn.Module, cuts: dict[str, ShardSpec], group: Group) -> list[s
 
 def restate_counts(module: nn.Module, cuts: list[ShardSpec], rank: int) -> None:
     """Tell a module how many heads or how much width the layers inside it now have."""
-    if deals := [cut.deal for cut in cuts if cut.split.heads]:
+    if deals := [cut.partition for cut in cuts if cut.split.heads]:
         deal = min(deals, key=lambda deal: min(deal.counts))
         key_heads = min(deal.counts)
         queries = Fraction(len(deal.queries_of(rank)), deal.queries)
         roles.scale_head_counts(module, queries, Fraction(sum(deal.repeats(rank, key_heads)), key_heads))
     else:
-        roles.scale_intermediate_size(module, Fraction(len(cuts[0].deal.queries_of(rank)), cuts[0].deal.queries))
+        roles.scale_intermediate_size(
+            module, Fraction(len(cuts[0].partition.queries_of(rank)), cuts[0].partition.queries)
+        )
 
 
 def vocab_shard(cut: ShardSpec, group: Group) -> VocabShard:
-    return VocabShard(sum(cut.deal.counts) * cut.deal.unit, cut.deal.spans(group.rank)[0], group)
+    return VocabShard(sum(cut.partition.counts) * cut.partition.unit, cut.partition.spans(group.rank)[0], group)
 
 
 def repeat_key_heads(layer: nn.Module, deal: Partition, rank: int) -> None:

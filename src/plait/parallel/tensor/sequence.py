@@ -49,4 +49,4 @@ class SequenceParallel(ActivationLayout):
         return self._group.reduce_scatter(self._all(partial))
 
     def _join(self, own: torch.Tensor, length: int) -> torch.Tensor:
-        return self._group.gather(own).movedim(0, -3).flatten(-3, -2)[..., :length, :].contiguous()
+        return self._group.all_gather(own).movedim(0, -3).flatten(-3, -2)[..., :length, :].contiguous()

@@ -45,16 +45,16 @@ class Sharder:
             set_tensor(self.tree, path, shard)
         self._names[shard], self._paths[shard] = name, paths
         holdings = []
-        for held in self.table[name].holdings:
+        for held in self.table[name].shards:
             offset = 0
             for span in filter(None, spans_of(self._tensor_rank_of(held.rank))):
                 box, local = (
-                    held.box.along(dim, span.start, span.stop),
+                    held.region.along(dim, span.start, span.stop),
                     held.local.along(dim, offset, offset + len(span)),
                 )
                 holdings.append(Shard(held.rank, box, local))
                 offset += len(span)
-        self.table[name] = replace(self.table[name], holdings=tuple(holdings), is_summed=True)
+        self.table[name] = replace(self.table[name], shards=tuple(holdings), is_summed=True)
 
     def sum_gradients(self, parameters: Iterable[torch.Tensor]) -> None:
         """Their copies do different work."""
@@ -95,10 +95,10 @@ def resolve_splits(
         layer = modules.get(parent(name), layer) if entries[name].aliases else layer
         is_by_outputs = linear.is_linear(layer) and leaf(name) == "weight" and split.dim == linear.output_dim(layer)
         if is_by_outputs and (bias := f"{parent(name)}.bias") in entries:
-            cuts.setdefault(bias, ShardSpec(replace(split, tensor="bias", dim=0), cut.deal))
+            cuts.setdefault(bias, ShardSpec(replace(split, tensor="bias", dim=0), cut.partition))
     for name, cut in cuts.items():
         for alias in (entries[name].name, *entries[name].aliases) if leaf(name) != "bias" else ():
-            if alias not in cuts or (cuts[alias].dim, cuts[alias].deal) != (cut.dim, cut.deal):
+            if alias not in cuts or (cuts[alias].dim, cuts[alias].partition) != (cut.dim, cut.partition):
                 raise Refusal(f"The plan has {cut.split} for {name}, which is tied to {alias}. Split both alike.")
     for module, sync in of_kind(edits, Sync):
         if sync.is_of_parameter:
@@ -119,7 +119,7 @@ def _cut(name: str, split: Split, shape: tuple[int, ...], ranks: int) -> ShardSp
     try:
         if split.dim >= len(shape):
             raise Refusal(f"it has no dimension {split.dim}")
-        return ShardSpec(split, split.deal(shape[split.dim], ranks))
+        return ShardSpec(split, split.partition(shape[split.dim], ranks))
     except Refusal as cause:
         raise Refusal(f"The plan has {split} for {name}, of shape {list(shape)}: {cause}.") from None
 

@@ -65,11 +65,11 @@ class TensorParallelND:
             return
         # SUMMA has a weight's inputs along the rows. A table's are its ids, and a head that is tied to it must follow.
         opens = not tables and cut.dim == linear.output_dim(layers[0])
-        inner, outer = (grid.column, grid.row) if opens and not grid.is_cube else (grid.row, grid.column)
+        inner, outer = (grid.column, grid.row) if opens and not grid.is_3d else (grid.row, grid.column)
         self._deal(holders[0].weight, cut, inner)
-        self._divide(holders[0].weight, 1 - cut.dim, outer, is_sliced=grid.is_cube)
+        self._divide(holders[0].weight, 1 - cut.dim, outer, is_sliced=grid.is_3d)
         for table in tables:
-            slices = self._slices(dim=1) if grid.is_cube else None
+            slices = self._slices(dim=1) if grid.is_3d else None
             intercept(table, {nn.functional.embedding: MeshEmbedding(grid, shards.vocab_shard(cut, inner), slices)})
         for layer in layers:
             self._adapt(layer, cut, is_tied=bool(tables))
@@ -88,12 +88,12 @@ class TensorParallelND:
     def _adapt(self, layer: Any, cut: ShardSpec, is_tied: bool) -> None:
         grid, opens = self.grid, cut.dim == linear.output_dim(layer)
         linear_forward(layer).algorithm = self._algorithm(cut, opens, is_tied)
-        if opens and cut.deal.is_uneven:
-            shards.repeat_key_heads(layer, cut.deal, grid.inner_features.rank)
+        if opens and cut.partition.is_uneven:
+            shards.repeat_key_heads(layer, cut.partition, grid.inner_features.rank)
         if not opens and layer.bias is not None:
             self._divide(layer.bias, 0, grid.column)
-        if not opens and cut.deal.has_spares:
-            scale_parameters(layer, {"weight": float(not cut.deal.is_spare(grid.row.rank))})
+        if not opens and cut.partition.has_padding_ranks:
+            scale_parameters(layer, {"weight": float(not cut.partition.is_padding_rank(grid.row.rank))})
         if term := get_lora_adapter(layer):
             self._split_low_rank(layer, term, cut, opens)
 
@@ -101,20 +101,20 @@ class TensorParallelND:
         """A has the features of the layer's input, and B those of its output. Only what lies between them travels."""
         grid = self.grid
         (inner, inner_dim), (outer, outer_dim) = (lora_weight_along(layer, dim) for dim in (cut.dim, 1 - cut.dim))
-        self.cutter.cut(inner, inner_dim, lambda rank: cut.deal.spans(grid.number(grid.inner_features, rank)))
+        self.cutter.cut(inner, inner_dim, lambda rank: cut.partition.spans(grid.number(grid.inner_features, rank)))
         self._divide(outer, outer_dim, grid.column)
-        weight = float(opens or not cut.deal.is_spare(grid.inner_features.rank))
+        weight = float(opens or not cut.partition.is_padding_rank(grid.inner_features.rank))
         algorithm: Any = linear_forward(layer).algorithm
         term.between = lambda narrow: algorithm.added_up(narrow * weight)
 
     def _algorithm(self, cut: ShardSpec, opens: bool, is_tied: bool) -> LinearImpl:
         grid = self.grid
-        if grid.is_cube:
+        if grid.is_3d:
             axes = (grid.column, grid.row) if opens else (grid.row, grid.column)
             return Linear3D(*axes, self._slices(dim=0 if opens else 1))
         if opens and not is_tied:
             return SummaLinear(grid, self._widths)
-        summa = SummaLinear(grid, [sum(map(len, cut.deal.spans(rank))) for rank in range(grid.side)])
+        summa = SummaLinear(grid, [sum(map(len, cut.partition.spans(rank))) for rank in range(grid.side)])
         return TransposedImpl(summa) if opens else summa
 
     def _share_statistics(self, norm: nn.Module) -> None:
@@ -123,7 +123,7 @@ class TensorParallelND:
         intercept(norm, DistributedNorm(self.grid.column, self._widths).functions)
 
     def _deal(self, tensor: Any, cut: ShardSpec, axis: Group) -> None:
-        self.cutter.cut(tensor, cut.dim, lambda rank: cut.deal.spans(self.grid.number(axis, rank)))
+        self.cutter.cut(tensor, cut.dim, lambda rank: cut.partition.spans(self.grid.number(axis, rank)))
 
     def _divide(self, tensor: Any, dim: int, axis: Group, is_sliced: bool = False) -> None:
         def spans(rank: int) -> list[range]:

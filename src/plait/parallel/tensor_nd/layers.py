@@ -29,20 +29,20 @@ class MeshActivations(ActivationLayout):
 
     def enter(self, lanes: int, device: torch.device) -> slice:
         seeds.fork("grid", self._grid.everyone.rank, device)  # no two ranks have the same values
-        own = chunk_range(range(lanes), self.batch_multiple, self._share(self._grid.inner_lanes))
+        own = chunk_range(range(lanes), self.batch_multiple, self._share(self._grid.inner_batch))
         return slice(own.start, own.stop)
 
     def leave(self, device: torch.device) -> None:
         seeds.fork("loss", None, device)
 
-    def pick(self, states: torch.Tensor, places: Indices) -> SelectedTokens:
+    def select_tokens(self, states: torch.Tensor, places: Indices) -> SelectedTokens:
         """Every rank gets as many as the fullest, so that their chunks and collectives match."""
         runs = self._runs(states, places)
         most, own = max(map(len, runs)), runs[self._share(self._grid.row)]
         filled = nn.functional.pad(
             states[places.on_device[own.start : own.stop] % len(states)], (0, 0, 0, most - len(own))
         )
-        return _MeshTokens(filled, self._grid, runs[self._share(self._grid.inner_lanes)], len(places.on_host))
+        return _MeshTokens(filled, self._grid, runs[self._share(self._grid.inner_batch)], len(places.on_host))
 
     def whole(self, states: torch.Tensor, places: Indices) -> torch.Tensor:
         own = self._runs(states, places)[self._share(self._grid.row)]
@@ -76,7 +76,7 @@ class _MeshTokens(SelectedTokens):
         return self.total(nn.functional.pad(values[: len(self.run)], around))
 
     def total(self, value: torch.Tensor) -> torch.Tensor:
-        return reduce_from_tp_region(reduce_from_tp_region(value, self.grid.inner_lanes), self.grid.depth)
+        return reduce_from_tp_region(reduce_from_tp_region(value, self.grid.inner_batch), self.grid.depth)
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,11 @@ class DistributedNorm:
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         """Each rank uses the result for other features, so its gradient is a sum over the ranks too."""
         own = values.sum(-1, keepdim=True, dtype=at_least_fp32(values.dtype)) / sum(self.widths)
-        return with_adjoint(own, self.group.sum, self.group.sum)
+        return with_adjoint(own, self.group.all_reduce, self.group.all_reduce)
 
     def mean_and_variance(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """From those of each rank. A sum of squares would lose digits where the mean is large."""
-        variances, means = self.group.gather(torch.stack(torch.var_mean(values, -1, correction=0))).unbind(1)
+        variances, means = self.group.all_gather(torch.stack(torch.var_mean(values, -1, correction=0))).unbind(1)
         widths = upload(torch.tensor(self.widths, dtype=values.dtype, device="cpu"), values.device)
         shares = (widths / sum(self.widths)).view(-1, *[1] * (values.ndim - 1))
         mean = (shares * means).sum(0)
@@ -163,7 +163,7 @@ class MeshEmbedding:
         own, row = self.entries.own, self.grid.row
         if self.slices:
             table = with_adjoint(table, self.slices.joined, self.slices.summed)
-        places, is_here = self.entries.locate(self.grid.inner_lanes.gather(ids))
+        places, is_here = self.entries.locate(self.grid.inner_batch.all_gather(ids))
         padding = padding_idx - own.start if padding_idx is not None and padding_idx in own else None
         found = nn.functional.embedding(places, table, padding).where(is_here[..., None], 0)
-        return with_adjoint(found, row.reduce_scatter, row.gather)
+        return with_adjoint(found, row.reduce_scatter, row.all_gather)

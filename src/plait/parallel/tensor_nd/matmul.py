@@ -24,11 +24,11 @@ class TensorMesh:
     depth: Group
     row: Group
     column: Group
-    is_cube: bool
+    is_3d: bool
 
     @classmethod
     def of(cls, group: Group, shape: tuple[int, int, int], is_cube: bool) -> "TensorMesh":
-        depth, row, column = group.axes(shape)
+        depth, row, column = group.subgroups(shape)
         return cls(group, depth, row, column, is_cube)
 
     @property
@@ -37,11 +37,11 @@ class TensorMesh:
 
     @property
     def inner_features(self) -> Group:
-        return self.row if self.is_cube else self.column
+        return self.row if self.is_3d else self.column
 
     @property
-    def inner_lanes(self) -> Group:
-        return self.column if self.is_cube else self.row
+    def inner_batch(self) -> Group:
+        return self.column if self.is_3d else self.row
 
     def number(self, axis: Group, rank: int) -> int:
         """Where on `axis` one of all the grid's ranks lies."""
@@ -64,19 +64,19 @@ class SummaLinear(LinearImpl):
     widths: list[int]
     """Of the q blocks of M."""
 
-    def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+    def fprop(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
         """y[i, j] is the sum over k of x[i, k] w[k, j]."""
         y_TN = x_TM.new_zeros((len(x_TM), w_MN.shape[1]), dtype=at_least_fp32(x_TM.dtype))
         for k in range(self.grid.side):
             y_TN += self._x_of(k, x_TM) @ self._w_of(k, w_MN)
         return y_TN.to(x_TM.dtype)
 
-    def times_transposed(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+    def dgrad(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
         """x[i, k] is the sum over j of y[i, j] w[k, j]^T."""
         sums = [self.grid.column.reduce(k, y_TN @ self._w_of(k, w_MN).T) for k in range(self.grid.side)]
         return next(own for own in sums if own is not None)
 
-    def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
+    def wgrad(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
         """w[k, j] is the sum over i of x[i, k]^T y[i, j]."""
         wide = at_least_fp32(x_TM.dtype)
         sums = [self.grid.row.reduce(k, (self._x_of(k, x_TM).T @ y_TN).to(wide)) for k in range(self.grid.side)]
@@ -84,7 +84,7 @@ class SummaLinear(LinearImpl):
 
     def added_up(self, term: torch.Tensor) -> torch.Tensor:
         """From a product with this rank's features of `x` to that with all, for its features of `y`."""
-        return with_adjoint(term, self.grid.column.sum, self.grid.column.sum)
+        return with_adjoint(term, self.grid.column.all_reduce, self.grid.column.all_reduce)
 
     def _x_of(self, k: int, own: torch.Tensor) -> torch.Tensor:
         return self.grid.column.broadcast(k, own, (len(own), self.widths[k]))
@@ -95,7 +95,8 @@ class SummaLinear(LinearImpl):
 
 # The 3D product on q x q x q ranks: gather two operands along one axis each, multiply, and sum along the third.
 #
-# A rank stores a q^3-th of each matrix, and multiplies blocks of a q^2-th. The result has its lanes on the axis on which
+# A rank stores a q^3-th of each matrix, and multiplies blocks of a q^2-th. The result has its
+# lanes on the axis on which
 # the input had its features, so a layer that opens and one that closes undo each other's turn.
 
 
@@ -108,7 +109,7 @@ class DepthShards:
     sizes: list[int]
 
     def joined(self, own: torch.Tensor) -> torch.Tensor:
-        parts = zip(self.depth.gather(self._filled(own)), self.sizes, strict=True)
+        parts = zip(self.depth.all_gather(self._filled(own)), self.sizes, strict=True)
         return torch.cat([part.narrow(self.dim, 0, size) for part, size in parts], self.dim)
 
     def summed(self, block: torch.Tensor) -> torch.Tensor:
@@ -130,19 +131,21 @@ class Linear3D(LinearImpl):
     """Divides N, and the lanes of `x`."""
     slices: DepthShards
 
-    def times(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return self.m_axis.reduce_scatter(self.n_axis.gather(x_TM) @ self.slices.joined(w_MN))
+    def fprop(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        return self.m_axis.reduce_scatter(self.n_axis.all_gather(x_TM) @ self.slices.joined(w_MN))
 
-    def times_transposed(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return self.n_axis.reduce_scatter(self.m_axis.gather(y_TN) @ self.slices.joined(w_MN).T)
+    def dgrad(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        return self.n_axis.reduce_scatter(self.m_axis.all_gather(y_TN) @ self.slices.joined(w_MN).T)
 
-    def outer(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
-        return self.slices.summed(self.n_axis.gather(x_TM).flatten(0, 1).T @ self.m_axis.gather(y_TN).flatten(0, 1))
+    def wgrad(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
+        return self.slices.summed(
+            self.n_axis.all_gather(x_TM).flatten(0, 1).T @ self.m_axis.all_gather(y_TN).flatten(0, 1)
+        )
 
     def added_up(self, term: torch.Tensor) -> torch.Tensor:
         """From a product with this rank's features of `x` to that with all, on its lanes of `y`."""
         return with_adjoint(
             term,
-            lambda term: self.m_axis.reduce_scatter(self.n_axis.gather(term)),
-            lambda slopes: self.n_axis.reduce_scatter(self.m_axis.gather(slopes)),
+            lambda term: self.m_axis.reduce_scatter(self.n_axis.all_gather(term)),
+            lambda slopes: self.n_axis.reduce_scatter(self.m_axis.all_gather(slopes)),
         )

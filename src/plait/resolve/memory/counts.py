@@ -67,7 +67,7 @@ class TPShape:
 
 @cache
 def _fullest(split: Split, size: int, ranks: int) -> int:
-    deal = split.deal(size, ranks)
+    deal = split.partition(size, ranks)
     return max(sum(map(len, deal.spans(rank))) for rank in range(ranks))
 
 
@@ -166,7 +166,7 @@ class ModuleCounter:
         """The linear layers that one module calls, and the norms among them."""
         stock = {own: child for own, child in children.items() if linear.is_linear(child)}
         layers = {own: self._layer(own, child) for own, child in stock.items()}
-        closing = Roles(self.model).closing(stock) if len(stock) > 1 else None
+        closing = Roles(self.model).row_parallel(stock) if len(stock) > 1 else None
         opening = [layer for own, layer in layers.items() if own != closing]
         is_attention = closing is not None and "att" in f"{type(module).__name__} {leaf(name)}".lower()
         values = sum({layer.inputs for layer in opening})

@@ -67,7 +67,7 @@ class StateBytes:
     """Of a number in the computation."""
     master: int
     frozen: int
-    moments: int
+    num_optim_states: int
     zero: int
     shards: int
     offload: str
@@ -81,7 +81,9 @@ class StateBytes:
         master, shards = max(4, size), layout.data_ranks // layout.replicas if zero else 1
         has_fsdp = layout.data_ranks > 1 or size < master or layout.offload != "none"
         frozen, is_direct = size if rounds_frozen else master, anatomy.device == "cpu" and shards > 1
-        return cls(size, master, frozen, anatomy.demand.moments, zero, shards, layout.offload, has_fsdp, is_direct)
+        return cls(
+            size, master, frozen, anatomy.workload.num_optim_states, zero, shards, layout.offload, has_fsdp, is_direct
+        )
 
     @property
     def is_streamed(self) -> bool:
@@ -128,7 +130,7 @@ class StateBytes:
         narrowed = counts.trained * (self.master > self.size) + self.is_streamed * counts.frozen * (
             self.frozen > self.size
         )
-        masters = (2 + self.moments) * self.shard(counts) + self.is_streamed * self.frozen_shard(counts)
+        masters = (2 + self.num_optim_states) * self.shard(counts) + self.is_streamed * self.frozen_shard(counts)
         return masters + self.size * narrowed / self.shards
 
     def reducing(self, counts: Counts) -> float:
@@ -183,14 +185,14 @@ def estimate_rank_memory(
 ) -> MemoryEstimate:
     """By its place in the pipeline."""
     sharding = StateBytes.of(anatomy, layout, anatomy.rounds_frozen)
-    return _RankMemory(anatomy, layout, micro, anatomy.holdings(layout, starts)[rank], sharding).memory(rank)
+    return _RankMemory(anatomy, layout, micro, anatomy.by_pipeline_rank(layout, starts)[rank], sharding).memory(rank)
 
 
 def estimate_peak_memory(
     anatomy: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None = None
 ) -> MemoryEstimate:
     # Of the ranks that hold the same, the earliest has the most micro-batches under way.
-    firsts = {holding: rank for rank, holding in reversed(anatomy.holdings(layout, starts).items())}
+    firsts = {holding: rank for rank, holding in reversed(anatomy.by_pipeline_rank(layout, starts).items())}
     ranks = [estimate_rank_memory(anatomy, layout, micro, starts, rank) for rank in firsts.values()]
     return max(ranks, key=lambda memory: memory.peak)._replace(host=max(memory.host for memory in ranks))
 
@@ -209,14 +211,14 @@ class _RankMemory:
         self._size, self._master = self.sharding.size, self.sharding.master
         self._stays = self.layout.offload == "none"
         self._resident, self._host = self.sharding.resident(self._all), self.sharding.on_host(self._all)
-        if self.anatomy.demand.has_reference:
+        if self.anatomy.workload.has_reference:
             frozen = Counts(frozen=self._all.trained + self._all.frozen)
             reference = StateBytes.of(self.anatomy, self.layout, self.anatomy.is_stored_rounded)
             self._resident += reference.resident(frozen)
             self._host += reference.on_host(frozen)
 
     def memory(self, rank: int) -> MemoryEstimate:
-        layout, demand = self.layout, self.anatomy.demand
+        layout, demand = self.layout, self.anatomy.workload
         schedule = layout.pipeline_schedule if layout.pipeline > 1 else "1f1b"
         flights = peak_in_flight(schedule, rank, layout.pipeline, len(self.own.stages), self.micro.number)
         moments = [self._scoring()]
@@ -234,13 +236,15 @@ class _RankMemory:
         return MemoryEstimate(peak, process + gaps, self._host, is_cpu=True)
 
     def _at(self, gathered: float, gradients: float, activations: float = 0, buffers: float = 0) -> TensorBytes:
-        optimizer = self._stays * self.anatomy.demand.trains * self.sharding.moments * self.sharding.shard(self._all)
+        optimizer = (
+            self._stays * self.anatomy.workload.trains * self.sharding.num_optim_states * self.sharding.shard(self._all)
+        )
         return TensorBytes(self._resident + gathered, gradients, optimizer, activations, buffers)
 
     def _loading(self) -> TensorBytes:
         """Fresh weights are drawn whole in fp32 and checked; stored ones are read a tensor at a time."""
         largest = self.anatomy.largest_whole
-        return TensorBytes(self._resident, buffers=4 * largest if self.anatomy.demand.is_pretrained else 5 * largest)
+        return TensorBytes(self._resident, buffers=4 * largest if self.anatomy.workload.is_pretrained else 5 * largest)
 
     def _scoring(self) -> TensorBytes:
         return self._at(self._gathered, 0, self._kept(self.own.block) + self._logits)
@@ -335,7 +339,7 @@ class _RankMemory:
         is_in_place = self._is_cpu and size == self._master and not self._division.is_grid
         each = 2 * size if is_fused else size if is_in_place else size + 2 * self._master
         each += 3 * size * anatomy.reworks_logits + size * anatomy.trains_rows
-        whole = 2 * size * tokens if anatomy.way and anatomy.way.body is None else 0
+        whole = 2 * size * tokens if anatomy.execution and anatomy.execution.backbone is None else 0
         states = tokens * anatomy.width / self._division.outer * (self._master + 4 * size)
         return (chunk * each + whole) * head.widest + states
 

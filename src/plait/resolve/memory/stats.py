@@ -67,9 +67,9 @@ class ModelStats:
     model: Any
     dtype: torch.dtype
     device: str
-    demand: Workload
+    workload: Workload
     adapters: Adapters | None = None
-    way: ExecutionConfig | None = None
+    execution: ExecutionConfig | None = None
     splits: TensorSplits | None = None
     _parts: dict[tuple[TPShape, bool], _ModelCounts] = field(default_factory=dict, init=False)
     _holdings: dict[tuple[Any, ...], dict[int, RankStats]] = field(default_factory=dict, init=False)
@@ -109,14 +109,14 @@ class ModelStats:
 
     @cached_property
     def is_stored_rounded(self) -> bool:
-        return self.demand.is_pretrained and self.model.config.dtype == self.dtype
+        return self.workload.is_pretrained and self.model.config.dtype == self.dtype
 
     @cached_property
-    def least_state(self) -> float:
+    def min_state_bytes(self) -> float:
         """The bytes of weights, gradients and optimizer state, if no rank held any of them twice."""
-        own = self.holdings(Layout())[0]
+        own = self.by_pipeline_rank(Layout())[0]
         counts, master = sum_counts([own.blocks, own.root]), max(4, self.dtype.itemsize)
-        return master * (2 + self.demand.moments) * counts.trained + self.dtype.itemsize * counts.frozen
+        return master * (2 + self.workload.num_optim_states) * counts.trained + self.dtype.itemsize * counts.frozen
 
     def is_compiled(self, layout: Layout) -> bool:
         return layout.tensor == layout.pipeline == 1 and self._compiles_when_whole
@@ -125,7 +125,7 @@ class ModelStats:
         """Whether recomputed blocks keep flash attention's output, and so needn't run it again."""
         return self.device != "cpu" and self.dtype.itemsize == 2 and length >= MIN_SAVED_SEQLEN and not replayed.scores
 
-    def holdings(self, layout: Layout, starts: tuple[int, ...] | None = None) -> dict[int, RankStats]:
+    def by_pipeline_rank(self, layout: Layout, starts: tuple[int, ...] | None = None) -> dict[int, RankStats]:
         """By place in the pipeline. `starts` has the blocks before each stage, where a plan has cuts of its own."""
         division, is_compiled = TPShape.of(layout), self.is_compiled(layout)
         refuse_too_many_stages(layout, len(self.blocks))
@@ -163,14 +163,16 @@ class ModelStats:
             largest,
             sum_counts(ends),
             sum_counts([parts.table, parts.tied] * is_first),
-            sum_counts([parts.head, parts.tied]) if is_last and self._head and self.demand.reads_logits else None,
+            sum_counts([parts.head, parts.tied]) if is_last and self._head and self.workload.reads_logits else None,
             parts.tied.trained * (is_first != is_last),
         )
 
     def _divided(self, division: TPShape, is_compiled: bool) -> _ModelCounts:
         if (division, is_compiled) not in self._parts:
-            is_eager = self.way.attention == "eager" if self.way else None
-            running = RunMode(self.dtype.itemsize, self.device == "cpu", is_compiled, self.demand.has_dropout, is_eager)
+            is_eager = self.execution.attention == "eager" if self.execution else None
+            running = RunMode(
+                self.dtype.itemsize, self.device == "cpu", is_compiled, self.workload.has_dropout, is_eager
+            )
             splits = self._splits if division.inner > 1 else {}
             counter = ModuleCounter(self.model, self.width, division, splits, self._low_ranks, running)
             ends = {end: counter.weights(named) for end, named in self._ends.items()}
@@ -233,5 +235,9 @@ class ModelStats:
 
     @cached_property
     def _compiles_when_whole(self) -> bool:
-        is_by_row = self.way.attention == VARLEN_ATTENTION if self.way else not isinstance(self.model, nn.Sequential)
+        is_by_row = (
+            self.execution.attention == VARLEN_ATTENTION
+            if self.execution
+            else not isinstance(self.model, nn.Sequential)
+        )
         return is_by_row and is_worth_compiling(self.model, Layout(), self.dtype, self.device)

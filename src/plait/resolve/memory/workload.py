@@ -37,7 +37,7 @@ class Workload:
     longest_row: int = 0
     """That all the data has or may have, where `rows` are from a sample."""
     trains: bool = True
-    moments: int = 2
+    num_optim_states: int = 2
     """Tensors of a parameter's size that the optimizer keeps. It doesn't exist yet, so by default those of Adam."""
     has_reference: bool = False
     """Whether a frozen copy of the model lies on the same ranks."""

@@ -30,11 +30,11 @@ def probe_decoding(model: Any, plan: Plan, layout: Layout, found: ProbeResult) -
     takes = inspect.signature(model.forward).parameters
     cache = next((name for name in _CACHE_ARGUMENTS if name in takes), None)
     with suppress(CannotProbe), parity_runner(model, tiny_model_for(model, plan, layout), plan) as trial:
-        cuts = range(1, len(trial.trunk) + 1) if layout.pipeline > 1 else ()
-        staging = StagePartition(trial.trunk, list(cuts), found.crossing)
+        cuts = range(1, len(trial.layers) + 1) if layout.pipeline > 1 else ()
+        staging = StagePartition(trial.layers, list(cuts), found.stage_deps)
         for attention, pads in (("sdpa", True), ("eager", True), ("eager", False)) if cache else ():
             if _agrees(
-                trial, found, staging, DecodeConfig(attention, cache, pads, rotary_threshold(trial.twin.config))
+                trial, found, staging, DecodeConfig(attention, cache, pads, rotary_threshold(trial.tiny.config))
             ):
                 if not pads:
                     log.warning("Padding changes this model's numbers, so only equally long prompts run together.")
@@ -49,7 +49,7 @@ def _agrees(trial: ParityRunner, found: ProbeResult, staging: StagePartition, de
         return torch.randint(3, 90, (count,)).tolist()
 
     mail: dict[int, FlatTree] = {}
-    root = trial.root(found.way)
+    root = trial.root(found.execution)
     decoder = Decoder(root, staging.stages, StageTransport(mail.__setitem__, mail.pop), decoding, torch.device("cpu"))
     moves: list[GenerationStep] = [Prefill([tokens(length if decoding.pads else 4) for length in (9, 4, 2)])]
     moves += [Decode(parents, tokens(len(parents))) for parents in _PARENTS]
@@ -61,13 +61,13 @@ def _agrees(trial: ParityRunner, found: ProbeResult, staging: StagePartition, de
             move.prompts if isinstance(move, Prefill) else [[*rows[row], new] for row, new in zip(*move, strict=True)]
         )
         try:
-            compat.set_attention(trial.twin, decoding.attention)
+            compat.set_attention(trial.tiny, decoding.attention)
             logits = decoder.logits(move)
         except Exception:  # a way that crashes is as wrong as one that differs
             return False
-        compat.set_attention(trial.twin, "eager")
+        compat.set_attention(trial.tiny, "eager")
         with force_fp64(trial.dtype):
-            stock = torch.stack([trial.twin(torch.tensor([row]), use_cache=False).logits[0, -1] for row in rows])
-        if logits is None or not trial.is_near(logits, stock, stock.abs().max()):
+            stock = torch.stack([trial.tiny(torch.tensor([row]), use_cache=False).logits[0, -1] for row in rows])
+        if logits is None or not trial.is_close(logits, stock, stock.abs().max()):
             return False
     return True

@@ -22,10 +22,10 @@ def probe_pipeline(layout: Layout, trial: ParityRunner, way: ExecutionConfig) ->
     """The twin is cut after every block, so the answer holds wherever the model is cut."""
     if layout.pipeline == 1:
         return StageDeps()
-    blocks = trial.trunk
+    blocks = trial.layers
     found = _reach(trial, blocks)
     for crossing in (replace(found, sends_all=False), found):
-        if trial.agrees(way, StagePartition(blocks, list(range(1, len(blocks) + 1)), crossing)):
+        if trial.matches(way, StagePartition(blocks, list(range(1, len(blocks) + 1)), crossing)):
             return crossing
     raise pipeline_refusal(
         layout, "its blocks share state that a cut would lose, or don't each run once, in their order"
@@ -69,9 +69,9 @@ def _reach(trial: ParityRunner, blocks: list[str]) -> StageDeps:
     def hook(_: nn.Module, args: Any, output: Any) -> Any:
         return note(output)
 
-    compat.set_attention(trial.twin, "eager")
+    compat.set_attention(trial.tiny, "eager")
     with ExitStack() as stack, force_fp64(trial.dtype):
         for name in blocks:
             stack.enter_context(trial.modules[name].register_forward_hook(hook))
-        note(trial.twin(input_ids=torch.arange(3, 12)[None], use_cache=False, return_dict=True).logits)
+        note(trial.tiny(input_ids=torch.arange(3, 12)[None], use_cache=False, return_dict=True).logits)
     return StageDeps(reached[0], frozenset().union(*reached[1:-1]), reached[-1])

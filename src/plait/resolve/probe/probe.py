@@ -45,13 +45,13 @@ _WAYS = [
 
 @dataclass(frozen=True)
 class ProbeResult:
-    way: ExecutionConfig
-    positions: int | None
-    splitting: TPResult
-    crossing: StageDeps = field(default_factory=StageDeps)
-    remarks: list[str] = field(default_factory=list)
+    execution: ExecutionConfig
+    max_positions: int | None
+    tensor: TPResult
+    stage_deps: StageDeps = field(default_factory=StageDeps)
+    warnings: list[str] = field(default_factory=list)
     """The fast paths and splits that are off, and why."""
-    unprobed: str | None = None
+    skip_reason: str | None = None
     """Why no fast path could be tried."""
     block_parameters: int | None = None
     """Of the probed model, so that a twin with these findings is compiled if that would be."""
@@ -61,13 +61,13 @@ def probe(model: Any, plan: Plan, layout: Layout) -> ProbeResult:
     """`model` is stock and may be on the meta device."""
     if isinstance(model, nn.Sequential):
         splitting = _unsplit(model, plan, layout, "an nn.Sequential has no config to build a toy from")
-        return ProbeResult(ExecutionConfig(), None, splitting, remarks=splitting.remarks)
+        return ProbeResult(ExecutionConfig(), None, splitting, warnings=splitting.warnings)
     twin = tiny_model_for(model, plan, layout)
     positions = position_limit(model, twin)
     try:
         with parity_runner(model, twin, plan) as trial:
             way = _fastest(trial)
-            if has_balancing_loss(model) and not trial.agrees(way):
+            if has_balancing_loss(model) and not trial.matches(way):
                 raise _cannot_balance("this model doesn't let plait compute row by row")
             crossing = probe_pipeline(layout, trial, way)
             splitting = (probe_tensor_nd if tensor_mesh_shape(layout) else probe_tensor_parallel)(
@@ -81,25 +81,25 @@ def probe(model: Any, plan: Plan, layout: Layout) -> ProbeResult:
         if layout.pipeline > 1:
             raise pipeline_refusal(layout, f"no cut can be probed, since {reason}") from None
         splitting = _unsplit(model, plan, layout, str(reason))
-        remark = f"No fast path is on, and rows run {ExecutionConfig.arrangement.value}: {reason}."
+        remark = f"No fast path is on, and rows run {ExecutionConfig.packing.value}: {reason}."
         return ProbeResult(
-            ExecutionConfig(), positions, splitting, remarks=[remark, *splitting.remarks], unprobed=str(reason)
+            ExecutionConfig(), positions, splitting, warnings=[remark, *splitting.warnings], skip_reason=str(reason)
         )
-    remarks = [*_remarks(way), *splitting.remarks]
+    remarks = [*_remarks(way), *splitting.warnings]
     return ProbeResult(way, positions, splitting, crossing, remarks, block_parameters=count_block_parameters(model))
 
 
 def record_fast_paths(found: ProbeResult) -> None:
     """Of an engine that is built on these findings."""
-    way = found.way
+    way = found.execution
     taken = {
-        FastPath.PACKING: way.arrangement in (PackingMode.PACKED, PackingMode.SHORT_PACKED),
+        FastPath.PACKING: way.packing in (PackingMode.PACKED, PackingMode.SHORT_PACKED),
         FastPath.ATTENTION_BY_ROW: way.attention == VARLEN_ATTENTION,
-        FastPath.CHUNKED_HEAD: way.body is not None,
+        FastPath.CHUNKED_HEAD: way.backbone is not None,
     }
     reason = (
-        f"it can't be probed: {found.unprobed}"
-        if found.unprobed
+        f"it can't be probed: {found.skip_reason}"
+        if found.skip_reason
         else "the probe finds that this model doesn't allow it"
     )
     for path, is_taken in taken.items():
@@ -174,29 +174,32 @@ def find_altered_module(model: Any, twin: Any) -> str | None:
 
 
 def _fastest(trial: ParityRunner) -> ExecutionConfig:
-    body = next((body for body in candidate_backbones(trial.twin) if trial.agrees(ExecutionConfig(body=body))), None)
-    stock = ExecutionConfig(body=body)
-    ways = (replace(stock, attention=attention, arrangement=arrangement) for attention, arrangement in _WAYS)
-    return next(filter(trial.agrees, ways), stock)
+    body = next(
+        (body for body in candidate_backbones(trial.tiny) if trial.matches(ExecutionConfig(backbone=body))), None
+    )
+    stock = ExecutionConfig(backbone=body)
+    ways = (replace(stock, attention=attention, packing=arrangement) for attention, arrangement in _WAYS)
+    return next(filter(trial.matches, ways), stock)
 
 
 def _remarks(way: ExecutionConfig) -> list[str]:
     remarks = []
-    if way.body is None:
+    if way.backbone is None:
         remarks.append("The head can't be run in chunks on this model, so whole logits are computed.")
-    if way.arrangement in (PackingMode.PADDED, PackingMode.ALONE):
-        remarks.append(f"Packing changes this model's numbers, so rows run {way.arrangement.value}.")
+    if way.packing in (PackingMode.PADDED, PackingMode.ALONE):
+        remarks.append(f"Packing changes this model's numbers, so rows run {way.packing.value}.")
     return remarks
 
 
 def _check_recompute(trial: ParityRunner, way: ExecutionConfig, plan: Plan) -> None:
     # The twin has fewer blocks, so each stands for all of its class.
     kinds = {type(trial.modules[name]) for name in recomputed(plan) if name in trial.modules}
-    checkpoint_modules([module for module in trial.twin.modules() if type(module) in kinds], trial.dtype)
-    if not trial.agrees(way):
+    checkpoint_modules([module for module in trial.tiny.modules() if type(module) in kinds], trial.dtype)
+    if not trial.matches(way):
         own = [name for name, edit in edits(plan, by_user=True) if edit == Recompute()]
         raise Refusal(
-            f"Recomputing {list_some(own)}, as the plan does, would change the gradients. Recompute only blocks or modules "
+            f"Recomputing {list_some(own)}, as the plan does, would change the gradients. Recompute "
+            "only blocks or modules "
             "inside them, and none that alters state."
             if own
             else "Recompute would change this model's gradients: its blocks alter state that they share. "

@@ -51,8 +51,8 @@ class ExecutionConfig:
     """How a model is run. The defaults are the stock path, which needs no probe."""
 
     attention: str = "eager"
-    arrangement: PackingMode = PackingMode.ALONE
-    body: str | None = None
+    packing: PackingMode = PackingMode.ALONE
+    backbone: str | None = None
 
 
 class ParityRunner:
@@ -61,7 +61,7 @@ class ParityRunner:
     def __init__(self, twin: Any, replacements: Mapping[str, Factory]) -> None:
         stock = tensors_with_names(twin)
         self.outline, vocabulary = Outline.of(twin), vocabulary_size(twin)
-        self.trunk, self._routers = find_layers(twin), find_routers(twin) if has_balancing_loss(twin) else {}
+        self.layers, self._routers = find_layers(twin), find_routers(twin) if has_balancing_loss(twin) else {}
         present = dict(twin.named_modules())
         try:
             modules = replace_modules(twin, {name: new for name, new in replacements.items() if name in present}, 0)
@@ -76,9 +76,9 @@ class ParityRunner:
         given = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~mask, NO_TARGET)}
         self._batch = Batch(given, InputLimits(vocabulary))
         for self.dtype in _TOLERANCES:
-            self.twin, self.modules = copy.deepcopy((twin.eval(), modules))
+            self.tiny, self.modules = copy.deepcopy((twin.eval(), modules))
             try:
-                self._loss, self._gradients = _measure(self.twin.to(self.dtype), self._run_stock)
+                self._loss, self._gradients = _measure(self.tiny.to(self.dtype), self._run_stock)
             except Exception as error:
                 failure = error
             else:
@@ -89,26 +89,26 @@ class ParityRunner:
     @property
     def names(self) -> dict[torch.Tensor, list[str]]:
         """The stock names of the twin's tensors."""
-        return {get_tensor(self.twin, path): names for path, names in self._names.items()}
+        return {get_tensor(self.tiny, path): names for path, names in self._names.items()}
 
     def root(self, way: ExecutionConfig) -> CausalLMWithLoss:
-        return self._root(self.twin, self.modules, way)
+        return self._root(self.tiny, self.modules, way)
 
-    def agrees(self, way: ExecutionConfig, staging: StagePartition = _UNCUT) -> bool:
-        compat.set_attention(self.twin, way.attention)
+    def matches(self, way: ExecutionConfig, staging: StagePartition = _UNCUT) -> bool:
+        compat.set_attention(self.tiny, way.attention)
         root = self.root(way)
         try:
-            loss, gradients = _measure(self.twin, lambda: self._run(root, way, staging))
+            loss, gradients = _measure(self.tiny, lambda: self._run(root, way, staging))
         except Exception:  # a way that crashes is as wrong as one that differs
             return False
-        return self.is_near(loss, self._loss, self._loss) and all(
-            self.is_near(gradients[parameter], expected, self._largest)
+        return self.is_close(loss, self._loss, self._loss) and all(
+            self.is_close(gradients[parameter], expected, self._largest)
             for parameter, expected in self._gradients.items()
         )
 
     def fault(self, way: ExecutionConfig, edits: Edits, layout: Layout) -> str | None:
         """What goes wrong when `edits` are carried out on the layout's tensor ranks; `None` if nothing does."""
-        compat.set_attention(self.twin, way.attention)
+        compat.set_attention(self.tiny, way.attention)
         edits = [(name, edit) for name, edit in edits if name in self.modules]
         groups = ThreadGroup.connected(layout.tensor)
         try:
@@ -117,11 +117,11 @@ class ParityRunner:
             measured = run_on_threads(groups, lambda rank: _measure(roots[rank], lambda: self._run(roots[rank], way)))
         except Exception as error:
             return f"a shrunken model fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
-        if not all(self.is_near(loss, self._loss, self._loss) for loss, _ in measured):
+        if not all(self.is_close(loss, self._loss, self._loss) for loss, _ in measured):
             return "the loss changes"
         # Backward goes wrong from some point on, and the last parameter is nearest to that.
         for path, names in reversed(self._names.items()):
-            if (expected := self._gradients.get(get_tensor(self.twin, path))) is not None:
+            if (expected := self._gradients.get(get_tensor(self.tiny, path))) is not None:
                 entry = table[names[0]]
                 own = [
                     found[get_tensor(root.model, entry.path)] for root, (_, found) in zip(roots, measured, strict=True)
@@ -132,52 +132,52 @@ class ParityRunner:
 
     def _root(self, twin: Any, modules: Mapping[str, nn.Module], way: ExecutionConfig) -> CausalLMWithLoss:
         root = CausalLMWithLoss(twin, {}, self.dtype)
-        root.body, root.routers = way.body, {modules[name]: place for name, place in self._routers.items()}
+        root.backbone, root.routers = way.backbone, {modules[name]: place for name, place in self._routers.items()}
         return root
 
     def _edited(
         self, way: ExecutionConfig, edits: Edits, group: ThreadGroup, layout: Layout
     ) -> tuple[CausalLMWithLoss, ShardingTable]:
-        twin, modules = copy.deepcopy((self.twin, self.modules))
+        twin, modules = copy.deepcopy((self.tiny, self.modules))
         root = self._root(twin, modules, way)
         table = {
             names[0]: whole_entry(names, get_tensor(twin, path), path, True, group.size)
             for path, names in self._names.items()
         }
         cutter = Sharder(twin, modules, table, group.rank, lambda rank: rank)
-        root.shares = split_model(cutter, edits, self.outline, layout, group)
+        root.tp_state = split_model(cutter, edits, self.outline, layout, group)
         fuse_modules(edits, twin, modules, table)
         return root, table
 
     def _gradients_agree(self, entry: ParamSpec, by_rank: list[torch.Tensor], expected: torch.Tensor) -> bool:
         for rectangle in entry.chunks:
             copies = torch.stack([by_rank[rank][own.index] for rank, own in rectangle.holders.items()])
-            if not self.is_near(
-                copies.sum(0) if entry.is_summed else copies, expected[rectangle.box.index], self._largest
+            if not self.is_close(
+                copies.sum(0) if entry.is_summed else copies, expected[rectangle.region.index], self._largest
             ):
                 return False
         return True
 
-    def is_near(self, got: torch.Tensor, expected: torch.Tensor, scale: torch.Tensor) -> bool:
+    def is_close(self, got: torch.Tensor, expected: torch.Tensor, scale: torch.Tensor) -> bool:
         return bool(((got - expected).abs() <= _TOLERANCES[self.dtype] * scale.abs()).all())
 
     def _run_stock(self) -> torch.Tensor:
         with force_fp64(self.dtype):
             logits = [
-                self.twin(input_ids=row[None], use_cache=False, return_dict=True).logits[0, :-1] for row in self._rows
+                self.tiny(input_ids=row[None], use_cache=False, return_dict=True).logits[0, :-1] for row in self._rows
             ]
             targets = [row[1:] for row in self._rows]
             loss = nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets), reduction="sum")
-            for row in self._rows if has_balancing_loss(self.twin) else ():
-                loss = loss + (len(row) - 1) * balancing_loss(self.twin, row[None])
+            for row in self._rows if has_balancing_loss(self.tiny) else ():
+                loss = loss + (len(row) - 1) * balancing_loss(self.tiny, row[None])
             return loss
 
     def _run(self, root: CausalLMWithLoss, way: ExecutionConfig, staging: StagePartition = _UNCUT) -> torch.Tensor:
         def work(output: Output) -> torch.Tensor:
             return cross_entropy(output, scale=1.0)[0]
 
-        threshold, lanes = rotary_threshold(self.twin.config), root.shares.stream.batch_multiple
-        packing = Packing(way.arrangement, budget=1024, alone_beyond=threshold, batch_multiple=lanes)
+        threshold, lanes = rotary_threshold(self.tiny.config), root.tp_state.activations.batch_multiple
+        packing = Packing(way.packing, budget=1024, alone_beyond=threshold, batch_multiple=lanes)
         rows = sorted(packing.shares(self._batch, 1)[0], key=lambda bundle: bundle.indices)
         bundles = packing.fill(rows[:-_ALONE]) + rows[-_ALONE:]
         micro_batches = [collate(self._batch, bundle, packing, torch.device("cpu")) for bundle in bundles]
@@ -191,16 +191,16 @@ class ParityRunner:
 
     @contextmanager
     def _holding_only(self, staging: StagePartition, stage: int) -> Iterator[None]:
-        paths = tensors_with_names(self.twin)
+        paths = tensors_with_names(self.tiny)
         absent = [tensor for tensor, names in self.names.items() if stage not in staging.users(names, tensor)]
         stock = {path: tensor for tensor in absent for path in paths[tensor]}
         try:
             for path, tensor in stock.items():
-                set_tensor(self.twin, path, placeholder(tensor, self.dtype, tensor.device))
+                set_tensor(self.tiny, path, placeholder(tensor, self.dtype, tensor.device))
             yield
         finally:
             for path, tensor in stock.items():
-                set_tensor(self.twin, path, tensor)
+                set_tensor(self.tiny, path, tensor)
 
 
 def _measure(model: nn.Module, run: Callable[[], torch.Tensor]) -> LossAndGradients:

@@ -21,9 +21,9 @@ _WORTH_A_REMARK = (0.02, 2**18)
 
 @dataclass(frozen=True)
 class TPResult:
-    parts: list[TPRegion] = field(default_factory=list)
+    regions: list[TPRegion] = field(default_factory=list)
     sequence_parallel: bool = False
-    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def probe_tensor_parallel(
@@ -76,7 +76,7 @@ def skip_tensor_parallel(model: Any, plan: Plan, layout: Layout, reason: str) ->
         f"No split can be probed, so the model stays whole and tensor ranks only repeat each other's work. "
         f"That costs {_cost(count_parameters(model), layout)}. layout.zero=3 shards any model."
     )
-    return TPResult(remarks=[remark])
+    return TPResult(warnings=[remark])
 
 
 def _to_probe(plan: Plan, layout: Layout) -> Edits:
@@ -136,7 +136,8 @@ def _whole_remarks(model: Any, chosen: Edits, layout: Layout, guessed: list[str]
         return []
     cost = _cost(sum(whole[piece] for piece in named), layout)
     return [
-        f"Whole on every tensor rank, since no split of it is known to be right: {list_some(named, 6)}. That costs {cost}."
+        f"Whole on every tensor rank, since no split of it is known to be right: "
+        f"{list_some(named, 6)}. That costs {cost}."
     ]
 
 
@@ -155,7 +156,7 @@ def probe_tensor_nd(model: Any, plan: Plan, layout: Layout, trial: ParityRunner,
             layout, f"its {get_hidden_size(model)} hidden features are fewer than the grid's {side} columns"
         )
     line = replace(layout, tensor=max(2, side), tensor_mode="1d", tensor_depth=1, sequence_parallel=False)
-    splits, own = probe_tensor_parallel(model, plan, line, trial, way).parts, edits(plan, by_user=True)
+    splits, own = probe_tensor_parallel(model, plan, line, trial, way).regions, edits(plan, by_user=True)
     stream = unedited_regions(plan, infer_residual_regions(model))
     # A norm inside a split part may be of the stream, or of a head that happens to be as wide.
     scopes = [name for part in splits for name in part.scope]

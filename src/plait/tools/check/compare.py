@@ -183,9 +183,9 @@ Regions = Iterator[tuple[ParamSpec, Region, torch.Tensor]]
 class CheckSetup:
     """What rank 0 settles for all."""
 
-    toy: TinyModel
+    tiny: TinyModel
     layout: Layout
-    found: ProbeResult
+    probe: ProbeResult
     precision: str
     has_dropout: bool
     batches: list[TokenBatch]
@@ -203,7 +203,7 @@ class _OwnCopy(str):
 
 class EngineUnderTest(Engine):
     def __init__(self, setting: CheckSetup, own: Edits, optimizer: OptimizerFactory) -> None:
-        self._found, self._own, toy = setting.found, own, setting.toy
+        self._found, self._own, toy = setting.probe, own, setting.tiny
         super().__init__(
             toy.model,
             layout=setting.layout,
@@ -216,7 +216,7 @@ class EngineUnderTest(Engine):
             trust_remote_code=isinstance(toy.model, Path) and toy.trust_remote_code,
             device=setting.device,
         )
-        self.modules, self.table, self.place = self._model.modules, self._model.table, self._mesh.place
+        self.modules, self.table, self.place = self._model.modules, self._model.table, self._mesh.coordinate
         self._seen: dict[str, torch.Tensor] = {}
         if self.optimizer:
             self.optimizer.register_step_pre_hook(self._note_gradients)
@@ -224,13 +224,13 @@ class EngineUnderTest(Engine):
     def _planned(self, stock: nn.Module, edit: Callable[[Plan], object] | None) -> tuple[Plan, ProbeResult]:
         plan, present = make_plan(stock, self.layout, self.device, None), dict(stock.named_modules())
         copy_edits(self._own, plan)
-        parts = [part for part in self._found.splitting.parts if part.scope[0] in present]
-        return plan, replace(self._found, splitting=replace(self._found.splitting, parts=parts))
+        parts = [part for part in self._found.tensor.regions if part.scope[0] in present]
+        return plan, replace(self._found, tensor=replace(self._found.tensor, regions=parts))
 
     def weights(self) -> Regions:
         for entry, holdings in local_shards(self.table, self.rank):
             if isinstance(own := get_tensor(self._model.root, entry.path), nn.Parameter):
-                yield from ((entry, held.box, to_local(own)[held.local.index]) for held in holdings)
+                yield from ((entry, held.region, to_local(own)[held.local.index]) for held in holdings)
 
     def gradients(self, result: Result) -> Regions:
         """Those that the optimizer got in the step with this result, as they were before clipping."""
@@ -238,11 +238,11 @@ class EngineUnderTest(Engine):
         clipping = min(1.0, CLIP / (result.grad_norm + 1e-6))
         for entry, holdings in local_shards(self.table, self.rank):
             for held in holdings if entry.name in self._seen else ():
-                yield entry, held.box, self._seen[entry.name][held.local.index] / clipping
+                yield entry, held.region, self._seen[entry.name][held.local.index] / clipping
 
     def _note_gradients(self, *_: Any) -> None:
         assert self._updater is not None
-        for piece in self._updater.pieces:
+        for piece in self._updater.shards:
             self._seen[piece.entry.name] = own = piece.value.new_zeros(piece.box.stop)
             own[piece.box.index] = 0 if piece.value.grad is None else piece.value.grad
 

@@ -61,7 +61,8 @@ class Trace:
 
 # Finding the module where the ranks' numbers begin to differ from the reference's.
 #
-# Packing, data ranks and splits all move numbers about, but in fp64 each number is its own fingerprint. So a point agrees
+# Packing, data ranks and splits all move numbers about, but in fp64 each number is its own
+# fingerprint. So a point agrees
 # if every number of the reference is found on some rank, or in a sum over tensor ranks, wherever it lies.
 
 

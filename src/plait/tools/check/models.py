@@ -121,7 +121,7 @@ class FullModel:
 
     def split_share(self, plan: Plan, found: ProbeResult) -> float:
         """Of the matrices in the blocks, by size."""
-        set_tp_regions(plan, found.splitting.parts)
+        set_tp_regions(plan, found.tensor.regions)
         split = {f"{name}.{edit.tensor}" for name, edit in of_kind(edits(plan), Split)}
         blocks = find_layers(self.model)
         sizes = {
@@ -135,7 +135,7 @@ class FullModel:
 def _skeleton(origin: ModelRef, lora: Lora | None) -> Any:
     return with_adapter_vocabulary(
         origin, tokenizer_of_adapter(lora.adapter if lora else None, origin.trust_remote_code)
-    ).skeleton()
+    ).build_on_meta()
 
 
 def _adapters(subject: CheckConfig, lora: Lora, model: Any) -> Adapters:
@@ -278,7 +278,7 @@ def _save_adapter(adapters: Adapters, twin: Any, folder: Path, keeps_noise: bool
     config.modules_to_save = [name for name in config.modules_to_save or () if name in present] or None
     tokens = list(range(3, vocabulary_size(twin), vocabulary_size(twin) // 12))  # some on every rank
     config.trainable_token_indices = dict.fromkeys(adapters.rows, tokens) or None
-    values = Adapters.described(config, twin).values(seed=0)
+    values = Adapters.from_peft_config(config, twin).values(seed=0)
     values |= {f"{name}.{TOKEN_ROWS}": twin.get_submodule(name).weight.detach()[tokens] for name in adapters.rows}
     with seeds.keyed("check"):
         perturb(values.values())

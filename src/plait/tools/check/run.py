@@ -57,7 +57,7 @@ class PreparedCheck:
         return EngineUnderTest(self.setting, self.own, self.optimizer)
 
     def reference(self) -> Reference:
-        reference = Reference(self.setting.toy, self.setting.precision, self.kept, self.optimizer)
+        reference = Reference(self.setting.tiny, self.setting.precision, self.kept, self.optimizer)
         reference.model.train(self.setting.has_dropout)
         return reference
 
@@ -136,13 +136,13 @@ def describe_check(
         remarks.append(f"The layout's {wanted.ranks:,} ranks are folded down to these {layout.ranks}.")
     if layout.pipeline != wanted.pipeline and of_kind(edits(plan, by_user=True), SplitPoint):
         remarks.append("Fewer stages need other cuts, so the plan's own aren't checked.")
-    if setting.toy.unsaved and not subject.is_on_device:
-        remarks.append(f"Loading and export aren't checked: the stock toy doesn't load back ({setting.toy.unsaved}).")
+    if setting.tiny.unsaved and not subject.is_on_device:
+        remarks.append(f"Loading and export aren't checked: the stock toy doesn't load back ({setting.tiny.unsaved}).")
     if setting.precision != "fp64" and not subject.is_on_device:
         remarks.append(f"The stock model doesn't run in fp64, so errors up to {TOLERANCES['fp32']:.0e} pass.")
     if layout.tensor > 1:
-        remarks.append(f"Tensor ranks split {original.split_share(plan, setting.found):.0%} of the blocks' weights.")
-    return remarks + setting.found.remarks
+        remarks.append(f"Tensor ranks split {original.split_share(plan, setting.probe):.0%} of the blocks' weights.")
+    return remarks + setting.probe.warnings
 
 
 def run_check(subject: CheckConfig, layout: Layout, folder: Path) -> Verdict:
@@ -245,7 +245,7 @@ class _Check:
 
     def _export(self, engine: EngineUnderTest) -> Difference | None:
         """Stock transformers must read back what the engine holds. In fp32, to which it rounds some weights anyway."""
-        toy, path = self._setting.toy, self._folder / "export"
+        toy, path = self._setting.tiny, self._folder / "export"
         if toy.adapter or not isinstance(toy.model, Path):
             return None
         engine.export(path, dtype=torch.float32)

@@ -78,7 +78,7 @@ class Forecaster:
             *(least + share * (most - least) for least, most in zip(memory.tensors, whole, strict=True))
         )
         # The first step runs with all weights and gradients on the host.
-        first = 2 / (2 + case.anatomy.demand.moments)
+        first = 2 / (2 + case.stats.workload.num_optim_states)
         return memory._replace(tensors=tensors, host=max(first, 1 - share) * memory.host), 1 - share
 
 
@@ -86,7 +86,7 @@ def describe_model(recipe: Recipe, probed: ProbedModel, precision: str) -> str:
     count, blocks = count_parameters(probed.model), len(probed.unprobed.blocks)
     size = f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
     how = f"{precision}, {recipe.optimizer.name}" + ", LoRA" * (recipe.model.lora is not None)
-    how += ", and a frozen copy as the reference" * probed.unprobed.demand.has_reference
+    how += ", and a frozen copy as the reference" * probed.unprobed.workload.has_reference
     return f"Model: {recipe.model.name}, {size} parameters in {blocks} blocks; {how}."
 
 
@@ -120,7 +120,10 @@ def memory_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]
     layout, memory, hardware = forecast.layout, forecast.memory, forecaster.hardware
     capacity, worst = forecaster.capacity(layout.ranks), forecaster.worst_peak(layout)
     if capacity > (own := hardware.memory_of_a_rank(layout.ranks)):
-        yield f"The memory given is for each rank, and is more than the {format_bytes(own)} that this hardware has for one."
+        yield (
+            f"The memory given is for each rank, and is more than the {format_bytes(own)} that "
+            "this hardware has for one."
+        )
     if not forecaster.has_room(layout):
         size = format_bytes(capacity).replace(" ", "")
         verdict = "won't fit" if worst > capacity else "only just fits"
@@ -131,7 +134,10 @@ def memory_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]
         )
     if memory.host and not memory.is_cpu:
         verdict = "Offload takes" if forecaster.fits_host(memory) else "The host may not hold what is offloaded:"
-        yield f"{verdict} {format_bytes(memory.host)} of the {format_bytes(hardware.host_memory)} that a host has for a rank."
+        yield (
+            f"{verdict} {format_bytes(memory.host)} of the {format_bytes(hardware.host_memory)} "
+            "that a host has for a rank."
+        )
 
 
 def idle_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:

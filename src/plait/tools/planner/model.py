@@ -40,7 +40,7 @@ from plait.training.recipe import ModelSection
 class EstimateInputs(NamedTuple):
     """All that an estimate reads."""
 
-    anatomy: ModelStats
+    stats: ModelStats
     layout: Layout
     """As it runs: without sequence parallel, if the probe switches that off."""
     micro: MicroBatchStats
@@ -61,7 +61,7 @@ class ProbedModel:
         source = _opened(section, dtype, demand, tokenizer)
         assert demand.rows is not None
         self.rows: BatchStats = demand.rows
-        self.model: Any = source.stock
+        self.model: Any = source.hf_model
         self.unprobed = ModelStats(self.model, dtype, device, demand, source.adapters)
         """What an engine chooses by."""
         self._file = section.plan
@@ -75,19 +75,19 @@ class ProbedModel:
         refuse_unsupported_config(self.model, layout)
         refuse_too_many_stages(layout, len(self.unprobed.blocks))
         found, anatomy = self._probe(layout) if layout in self._outcomes else self._standing_in(layout)
-        is_packed = found.way.arrangement is not PackingMode.ALONE and not self._is_long
-        if layout.sequence_parallel and not (found.splitting.sequence_parallel and layout.tensor > 1):
+        is_packed = found.execution.packing is not PackingMode.ALONE and not self._is_long
+        if layout.sequence_parallel and not (found.tensor.sequence_parallel and layout.tensor > 1):
             layout = replace(layout, sequence_parallel=False)
-        rows = anatomy.demand.at_worst(self.rows) if at_worst else self.rows
+        rows = anatomy.workload.at_worst(self.rows) if at_worst else self.rows
         return EstimateInputs(anatomy, layout, estimate_micro_batches(rows, layout, is_packed), self._own_cuts(layout))
 
     def confirm(self, layout: Layout) -> list[str]:
         """Probe this very layout. Returns the remarks that `plait train` would make, or raises its refusal."""
         refuse_unsupported_config(self.model, layout)
-        return self._probe(layout).found.remarks
+        return self._probe(layout).found.warnings
 
     def remarks(self, layout: Layout) -> list[str]:
-        if layout not in self._outcomes and not self._standing_in(layout).found.remarks:
+        if layout not in self._outcomes and not self._standing_in(layout).found.warnings:
             return []
         remarks = self.confirm(layout)
         return [*remarks, *self._on_twin()] if remarks else []
@@ -130,8 +130,8 @@ class ProbedModel:
             check_pairing(own, modules, find_blocks(self.model))
             check_fusions(own, modules)
         found = probe(self.model, plan, layout)
-        set_tp_regions(plan, found.splitting.parts)
-        return _Probed(found, replace(self.unprobed, way=found.way, splits=splits_in(edits(plan))))
+        set_tp_regions(plan, found.tensor.regions)
+        return _Probed(found, replace(self.unprobed, execution=found.execution, splits=splits_in(edits(plan))))
 
     def _own_cuts(self, layout: Layout) -> tuple[int, ...] | None:
         if not self._edit or layout.pipeline == 1:
@@ -150,9 +150,9 @@ def _opened(section: ModelSection, dtype: torch.dtype, demand: Workload, tokeniz
     lora = None if section.lora is None else Lora.of(section.lora.model_dump())
     labels = None if demand.reads_logits else 1
     source = open_source(replace(make_model_ref(section), pretrained=False), dtype, lora, labels, tokenizer, seed=0)
-    source.let_go()
-    freeze_parameters(source.stock, section.freeze)
-    refuse_if_all_frozen(source.stock, source.adapters)
+    source.release()
+    freeze_parameters(source.hf_model, section.freeze)
+    refuse_if_all_frozen(source.hf_model, source.adapters)
     return source
 
 

@@ -198,7 +198,7 @@ class LayoutSearch:
         """No rank can do with less than its share of the state."""
         forecaster = self.forecaster
         room = forecaster.capacity(1) + forecaster.hardware.host_memory * (forecaster.hardware.device != "cpu")
-        return max(1, int(forecaster.probed.unprobed.least_state // room))
+        return max(1, int(forecaster.probed.unprobed.min_state_bytes // room))
 
     def _any_fits(self, ranks: int) -> bool:
         return any(self._leanest_fits(mesh) and self._is_confirmed(mesh) for mesh in self.space.meshes(ranks))

@@ -86,7 +86,7 @@ class Timing(NamedTuple):
 def time_step(case: EstimateInputs, hardware: Hardware, passes: PassCounts, offloaded: float = 1) -> Timing:
     """For the slowest rank of a pipeline. `offloaded` is the share of the state that `auto` leaves on the host."""
     layout, number = case.layout, case.micro.number
-    holdings = list(case.anatomy.holdings(layout, case.starts).values())
+    holdings = list(case.stats.by_pipeline_rank(layout, case.starts).values())
     works = {own: _RankTiming(case, own, hardware, offloaded).of_update(passes.replays_head) for own in set(holdings)}
     ranks = [works[own] for own in holdings]
     slowest = max(ranks, key=lambda rank: sum(rank.seconds))
@@ -122,7 +122,7 @@ class _RankTiming:
     offloaded: float
 
     def __post_init__(self) -> None:
-        anatomy, layout, hardware = self.case.anatomy, self.case.layout, self.hardware
+        anatomy, layout, hardware = self.case.stats, self.case.layout, self.hardware
         self._layout, self._micro, self._division = layout, self.case.micro, TPShape.of(layout)
         self._sharding = StateBytes.of(anatomy, layout, anatomy.rounds_frozen)
         self._all, self._size = sum_counts([self.own.blocks, self.own.root]), anatomy.dtype.itemsize
@@ -156,10 +156,10 @@ class _RankTiming:
         habits, tokens, length = self._habits, self._micro.tokens, self._micro.attended
         share = _FORWARD if is_replay else 1
         weights = counts.multiplied if is_replay else 2 * counts.multiplied + counts.differentiated
-        keeps_attention = self.case.anatomy.keeps_attention(counts, length)
+        keeps_attention = self.case.stats.keeps_attention(counts, length)
         # Backward makes the scores again, and four products with them.
         attended = length * counts.attending * ((not keeps_attention) if is_replay else 3.5)
-        passes = habits.passes * (_COMPILED_PASSES if self.case.anatomy.is_compiled(self._layout) else 1)
+        passes = habits.passes * (_COMPILED_PASSES if self.case.stats.is_compiled(self._layout) else 1)
         moved = share * passes * tokens * (counts.kept + length * counts.scores)
         moved += share * 3 * self._size * (counts.trained + counts.frozen) * self._division.outer
         moved += 0 if is_replay else 2 * self._size * counts.stacked
@@ -198,16 +198,16 @@ class _RankTiming:
             numbers += times * (tokens * counts.sent + counts.weights_sent)
             messages += times * counts.messages
         ends = (own.table.trained + own.table.frozen > 0) + (own.head is not None)
-        numbers += ends * 2 * tokens * self.case.anatomy.width * (division.inner - 1) / division.inner
+        numbers += ends * 2 * tokens * self.case.stats.width * (division.inner - 1) / division.inner
         return self._size * numbers, self._sending(self._size * numbers, self._tensor_speed, messages)
 
     def _between_stages(self) -> tuple[float, float]:
         if self._layout.pipeline == 1:
             return 0, 0
         division, letters = self._division, 2 * len(self.own.stages) - (self._layout.pipeline == 2)
-        sent = letters * self._size * self._micro.tokens * self.case.anatomy.width / division.outer / division.stretches
+        sent = letters * self._size * self._micro.tokens * self.case.stats.width / division.outer / division.stretches
         # Each stage also walks through the stand-ins of the blocks before it.
-        walking = len(self.own.stages) * len(self.case.anatomy.blocks) * self._habits.call
+        walking = len(self.own.stages) * len(self.case.stats.blocks) * self._habits.call
         return sent, self._sending(sent, self._far_speed, 3 * letters) + walking
 
     def _among_data_ranks(self, busy: float) -> tuple[float, float, float]:
@@ -254,7 +254,7 @@ class _RankTiming:
 
     def _updating(self) -> float:
         """The norm and clipping take three passes, and the optimizer reads the gradient and rewrites all else."""
-        moved = (6 + 2 * self._sharding.moments) * self._sharding.shard(self._all)
+        moved = (6 + 2 * self._sharding.num_optim_states) * self._sharding.shard(self._all)
         on_host = 0 if self._is_cpu or self._sharding.offload == "none" else self.offloaded
         is_cast = self._sharding.size < self._sharding.master
         casting = is_cast * (self._sharding.shard(self._all) + self._sharding.uploaded(self._all))

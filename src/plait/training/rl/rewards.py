@@ -108,7 +108,8 @@ class _Function:
             signature.bind(**dict.fromkeys(self._takes))
         except TypeError as error:
             raise Refusal(
-                f"The reward {reference} can't be called: {error}. It can take {list_some(offered, 20)}, each as a list."
+                f"The reward {reference} can't be called: {error}. It can take "
+                f"{list_some(offered, 20)}, each as a list."
             ) from None
 
     def __call__(self, completions: Completions) -> Scores:

@@ -155,7 +155,7 @@ class RunOrigin:
     def check_base(self, model: ModelSection) -> None:
         origin = make_model_ref(model)
         check_base(self.weights, origin.digest() if self.weights else None)
-        config = json.loads(origin.skeleton().config.to_json_string(use_diff=False))
+        config = json.loads(origin.build_on_meta().config.to_json_string(use_diff=False))
         if changed := list(resume.differences(config, self.config)):
             raise Refusal(
                 f"The config of model.name={model.name} isn't the one that the run was trained with: "

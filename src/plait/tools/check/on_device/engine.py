@@ -67,10 +67,10 @@ class DeviceEngineUnderTest(EngineUnderTest):
 
     def full_step(self, batch: TokenBatch, tokens: int | None = None) -> Result:
         """In micro-batches of at most `tokens`. As in a run, fp16's loss scale falls until the step goes through."""
-        feed = self._model.feed
+        feed = self._model.batcher
         assert isinstance(feed, TokenMicroBatcher)
         packing = replace(feed.packing, budget=min(feed.packing.budget, tokens or feed.packing.budget))
-        self._passes = StepRunner(replace(self._model, feed=replace(feed, packing=packing)), self._mesh, seed=0)
+        self._passes = StepRunner(replace(self._model, batcher=replace(feed, packing=packing)), self._mesh, seed=0)
         while (result := self.step(batch)).skipped and self.loss_scale > 1:
             pass
         return result
@@ -88,7 +88,7 @@ class DeviceEngineUnderTest(EngineUnderTest):
         own = [
             (
                 entry.name,
-                region.box,
+                region.region,
                 to_local(get_tensor(self._model.root, entry.path))[region.holders[self.rank].index],
             )
             for entry in trained
@@ -116,9 +116,9 @@ def wrong_collective(groups: Mapping[str, Group], device: torch.device) -> str |
         pattern = (1 + (ranks[:, None] + torch.arange(_NUMBERS)) % 7).float()
         own, total = ((1 + group.rank) * pattern).to(device), (1 + ranks).sum() * pattern
         outcomes = {
-            "all-reduce": (group.sum(own), total),
+            "all-reduce": (group.all_reduce(own), total),
             "reduce-scatter": (group.reduce_scatter(own), total[group.rank]),
-            "all-gather": (group.gather(own[0]), (1 + ranks[:, None]) * pattern[0]),
+            "all-gather": (group.all_gather(own[0]), (1 + ranks[:, None]) * pattern[0]),
         }
         wrong += [
             f"the {kind} of the {name}" for kind, (got, right) in outcomes.items() if not torch.equal(got.cpu(), right)

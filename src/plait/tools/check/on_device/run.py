@@ -92,7 +92,7 @@ def _reasons(record: FastPathRecord, setting: CheckSetup) -> dict[FastPath, str 
     for path in FastPath:
         needed = _NEEDS.get(path)
         lacks = f"it needs {name_of(needed)}" if needed and needed not in record.ran and reasons[needed] else None
-        reasons[path] = _unfit(path, setting) or lacks or record.failed.get(path) or record.passed_over.get(path)
+        reasons[path] = _unfit(path, setting) or lacks or record.failed.get(path) or record.skipped.get(path)
     return reasons
 
 
@@ -108,7 +108,7 @@ def _unfit(path: FastPath, setting: CheckSetup) -> str | None:
 
 def _exception(record: FastPathRecord, path: FastPath) -> str | None:
     """Of a path that has run. Most are passed over for some micro-batches, which is no news."""
-    by_block = record.passed_over.get(path) if path is FastPath.FLASH_ATTENTION else None
+    by_block = record.skipped.get(path) if path is FastPath.FLASH_ATTENTION else None
     reason = record.failed.get(path) or by_block
     return f"but not everywhere: {reason}" if reason else None
 
@@ -175,7 +175,7 @@ def prepare(subject: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Ed
             remarks.append(f"No twin keeps {small.shortfall}, so the run may get other kernels than these.")
         if is_noisy:
             remarks.append("The fast paths are those of steps with dropout. The numbers are compared without it.")
-        setting = replace(setting, found=_fitted(found, small.heads))
+        setting = replace(setting, probe=_fitted(found, small.heads))
         return PreparedDeviceCheck(setting, short, first, is_noisy, small.heads, objection, remarks), baseline
 
     settled, baseline = compute_on_rank0(settle) or [None] * 2
@@ -192,14 +192,16 @@ def _as_in_the_run(
         return subject, Workload(), None, []
     inputs = Inputs(subject.recipe)
     unread = sample_rows(subject.recipe, inputs, objective)
-    remarks = [f"The layout is chosen for rows of {inputs.lengths.usual:,} tokens, since the data isn't read: {unread}"]
+    remarks = [
+        f"The layout is chosen for rows of {inputs.lengths.block_size:,} tokens, since the data isn't read: {unread}"
+    ]
     fitted = replace(subject, model=subject.model | {"config": inputs.fitted(subject.recipe.model).config})
-    return fitted, make_workload(subject.recipe, inputs), inputs.lengths.usual, remarks if unread else []
+    return fitted, make_workload(subject.recipe, inputs), inputs.lengths.block_size, remarks if unread else []
 
 
 def _fitted(found: ProbeResult, heads: HeadCounts) -> ProbeResult:
-    parts = [replace(part, edits=tuple(heads.fitted(part.edits))) for part in found.splitting.parts]
-    return replace(found, splitting=replace(found.splitting, parts=parts))
+    parts = [replace(part, edits=tuple(heads.fitted(part.edits))) for part in found.tensor.regions]
+    return replace(found, tensor=replace(found.tensor, regions=parts))
 
 
 def _name_of(device: torch.device) -> str:

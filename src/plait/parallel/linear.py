@@ -120,7 +120,7 @@ class _LinearFunction(torch.autograd.Function):
     def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (states,), how, of_states, of_weight = ctx.saved_tensors, ctx.how, None, None
         if ctx.needs_input_grad[0]:
-            of_states = how.algorithm.times_transposed(_flat(slopes), how.as_matrix(ctx.weight)).reshape(states.shape)
+            of_states = how.algorithm.dgrad(_flat(slopes), how.as_matrix(ctx.weight)).reshape(states.shape)
         debt = DeferredWeightGrad(how, ctx.weight, _flat(states), _flat(slopes))
         if ctx.owed is not None:
             ctx.owed.append(debt)

@@ -1,4 +1,4 @@
-"""GPT-2 arrives with gradient checkpointing switched on, and trains under ZeRO-3 with offload on two ranks.
+"""Train a GPT-2 instance that has gradient checkpointing enabled, under ZeRO-3 with offload on two ranks.
 
 python examples/checkpointing_under_zero3.py [MODEL]
 """

@@ -1,4 +1,6 @@
-"""GPT-2 under 3D tensor parallel on eight ranks, in fp16 with recompute, with one row of positions for all rows.
+"""Train GPT-2 under 3D tensor parallel on eight ranks, in fp16 with activation checkpointing.
+
+The batch has a single row of `position_ids`, which is broadcast to all sequences.
 
 python examples/cube_in_fp16.py [MODEL]
 """
@@ -28,7 +30,7 @@ def train(name):
     )
     before, updates = engine.evaluate(batch).loss, 0
     while updates < 2:
-        updates += not engine.step(batch).skipped  # fp16 skips steps until its loss scale fits
+        updates += not engine.step(batch).skipped  # fp16 skips steps until its loss scale is low enough
     return before, engine.evaluate(batch).loss
 
 

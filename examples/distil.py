@@ -1,4 +1,6 @@
-"""An objective of your own: a student learns a teacher's odds on its likeliest tokens. They need one vocabulary.
+"""Distil a teacher with a custom objective: the student learns the teacher's distribution over its top-k tokens.
+
+The two models must have the same vocabulary.
 
 plait train model.name=distilbert/distilgpt2 data.train=examples/ropework.jsonl \
     train.objective=examples/distil.py:Distil objective.teacher=openai-community/gpt2
@@ -28,5 +30,5 @@ class Distil(plait.Objective):
 
 
 def before_targets(out):
-    """Place t gets the log-probabilities from which token t is drawn."""
+    """Return log-probabilities shifted by one, so that position t holds the distribution that predicts token t."""
     return out.logits.roll(1, dims=1).log_softmax(-1, dtype=torch.promote_types(out.logits.dtype, torch.float32))

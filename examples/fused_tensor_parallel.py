@@ -1,4 +1,4 @@
-"""A plan for GPT-Neo, written out: tensor parallel, with Q, K and V in one product and the bias inside the GELU.
+"""Shard GPT-Neo with an explicit tensor-parallel plan, which also fuses Q, K and V, and the MLP's bias with its GELU.
 
 plait train model.name=EleutherAI/gpt-neo-125m model.plan=examples/fused_tensor_parallel.py:edit \
     data.train=examples/ropework.jsonl layout.data=2 layout.zero=1 layout.tensor=2
@@ -14,15 +14,15 @@ def attention(plan):
 
 
 def mlp(plan):
-    plan["*.mlp.c_fc"].split("weight", dim=0)  # the bias follows
-    plan["*.mlp.c_proj"].split("weight", dim=1)  # the bias stays whole, and is added once
+    plan["*.mlp.c_fc"].split("weight", dim=0)  # column-parallel; the bias is sharded too
+    plan["*.mlp.c_proj"].split("weight", dim=1)  # row-parallel; the bias is replicated, and added once
     plan["*.mlp"].sync("input", "backward").sync("output", "forward")
     plan["*.mlp"].fuse("c_fc", "act")
 
 
 def vocabulary(plan):
     plan["transformer.wte"].split("weight", dim=0).sync("output", "forward")
-    plan["lm_head"].split("weight", dim=0).sync("input", "backward")  # the loss works on split logits
+    plan["lm_head"].split("weight", dim=0).sync("input", "backward")  # the loss is vocabulary-parallel
 
 
 def edit(plan):

@@ -1,4 +1,4 @@
-# Teaches distilgpt2 to go on in a good mood, by GRPO on two CPU ranks. From the project's root:
+# Teaches distilgpt2 to write positive continuations, with GRPO on two CPU ranks. From the project's root:
 #
 #     plait train examples/grpo.yaml
 model:

@@ -1,4 +1,4 @@
-"""A Llama on four pipeline stages, with masked prompts and batches padded to their own longest row.
+"""Train a Llama on four pipeline stages, with masked prompts and each batch padded to its own longest sequence.
 
 python examples/pipeline_with_masks.py [MODEL]
 """

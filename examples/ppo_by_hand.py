@@ -1,4 +1,6 @@
-"""PPO on GPT-2 with a value head under ZeRO-3: `generate` comes first and between steps, with no warm-up and no flag.
+"""Run a PPO loop on GPT-2 with a value head, under ZeRO-3.
+
+`generate` is called before the first step and between steps. It needs no warm-up step and no special flag.
 
 python examples/ppo_by_hand.py [MODEL]
 """

@@ -1,35 +1,67 @@
-"""The manual's links lead somewhere, and its commands have settings and files that exist."""
+"""The manual's links resolve, its commands use real settings and files, and its Python examples run."""
 
+import json
+import math
 import re
 from pathlib import Path
 
 import pytest
+import torch
 
+import plait
 from plait.training.recipes import read_recipe
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted({*MANUAL, *ROOT.glob("*.md")})
 
 
 def name_of(file):
     return str(file.relative_to(ROOT))
 
 
+def without_code_blocks(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    """Return the anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.+)", without_code_blocks(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def links_of(page):
+    """Return the target file and the anchor of each relative link."""
+    prose = re.sub(r"`[^`\n]*`", "", without_code_blocks(page))
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
+
+
+def python_examples(page, model):
+    """Return a page's Python code blocks, with a local model in place of the hub's."""
+    text = (ROOT / page).read_text().replace("distilbert/distilgpt2", str(model))
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+def test_relative_links_and_anchors_resolve(page):
+    for target, anchor in links_of(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors_of(target), f"{target}#{anchor}"
 
 
-@pytest.mark.parametrize("file", [*PAGES, *sorted(ROOT.glob("examples/*.py"))], ids=name_of)
+def test_every_page_of_the_manual_is_linked_from_another():
+    linked = {target for page in PAGES for target, _ in links_of(page) if target != page}
+    assert [name_of(page) for page in MANUAL[1:] if page.resolve() not in linked] == []
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=name_of)
+def test_repository_paths_exist(page):
+    for path in re.findall(r"`(?:pytest )?((?:src|tests|benchmarks|examples)/[\w./-]*)`", page.read_text()):
+        assert (ROOT / path).exists(), path
+
+
+@pytest.mark.parametrize("file", [*MANUAL, *sorted(ROOT.glob("examples/*.py"))], ids=name_of)
 def test_commands_have_settings_and_files_that_exist(file, monkeypatch):
     monkeypatch.chdir(ROOT)
     text = file.read_text().replace("\\\n", "")
@@ -38,3 +70,25 @@ def test_commands_have_settings_and_files_that_exist(file, monkeypatch):
         read_recipe({"model.name": "some/model"}, [word for word in words if re.match(r"[\w.]+=", word)])
         for path in re.findall(r"examples/[\w.]+|[\w/]+\.jsonl", line):
             assert Path(path).exists(), line
+
+
+def test_the_engine_script_trains_and_exports(gpt2_folder, tmp_path, capsys):
+    script = python_examples("docs/engine.md", gpt2_folder)[0].replace('"tuned"', repr(str(tmp_path / "tuned")))
+    exec(script, {"__name__": "__main__"})
+    losses = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert len(losses) == 3
+    assert all(map(math.isfinite, losses))
+    assert (tmp_path / "tuned/model.safetensors").exists()
+
+
+def test_the_engine_snippets_run(gpt2_folder):
+    _, custom_loss, second_model = python_examples("docs/engine.md", gpt2_folder)
+    engine = plait.Engine(gpt2_folder, optimizer=lambda named: torch.optim.SGD(named, lr=0.01), dropout=False)
+    batch = {"input_ids": torch.arange(3, 19).view(2, 8)}
+    names = {"plait": plait, "name": gpt2_folder, "engine": engine, "batch": batch, "weights": torch.ones(2, 8)}
+    before = engine.evaluate(batch)
+
+    exec(second_model, names)
+    assert -batch["reference"].sum().item() / before.count == pytest.approx(before.loss)
+    exec(custom_loss, names)
+    assert engine.evaluate(batch).loss < before.loss

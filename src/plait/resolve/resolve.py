@@ -30,7 +30,7 @@ from plait.names import is_inside, matches
 from plait.parallel.pipeline.partition import balanced_split_points
 from plait.parallel.recompute import select_evenly
 from plait.plan.plan import Plan, seal_defaults, set_tp_regions
-from plait.resolve.probe.probe import probe
+from plait.resolve.probe.probe import cached_probe
 from plait.resolve.trainable_tokens import choose_trainable_tokens, stop_tokens
 
 
@@ -103,7 +103,7 @@ def make_plan(model: Any, layout: Layout, device: torch.device, edit: Callable[[
             raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
         if layout.tensor > 1:
             set_tp_regions(
-                plan, run_on_rank0("Engine", lambda: probe(model, plan, replace(layout, pipeline=1)).tensor.regions)
+                plan, run_on_rank0("Engine", lambda: cached_probe(model, plan, replace(layout, pipeline=1)).tensor.regions)
             )
         tables = all_gather_call("Engine", lambda: _edited(plan, edit))
         if len(set(tables)) > 1:

@@ -1,9 +1,9 @@
-"""Finding the fastest way to run a model that gives the stock numbers, by trying each way on its twin."""
+"""The probe finds the fastest way to run a model that gives the stock numbers, by trying each on a tiny model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
@@ -22,8 +22,10 @@ from plait.names import enclosing
 from plait.parallel.compile import count_block_parameters
 from plait.parallel.pipeline.stage import StageDeps
 from plait.parallel.recompute import checkpoint_modules, disable_hf_checkpointing
-from plait.plan.edits import Recompute, Replace, SplitPoint
+from plait.plan.edits import Edit, Recompute, Replace, SplitPoint, TPRegion
 from plait.plan.plan import Plan, edits, recomputed, replacements
+from plait.resolve.probe.cache import load_result, save_result
+from plait.resolve.probe.cache_key import cache_key
 from plait.resolve.probe.pipeline import blocks_with_distinct_flags, pipeline_refusal, probe_pipeline
 from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner
 from plait.resolve.probe.tensor import (
@@ -41,65 +43,81 @@ _WAYS = [
     ("sdpa", PackingMode.PADDED),
     ("eager", PackingMode.PADDED),
 ]
+"""The pairs of attention and packing that are tried, from the fastest to the slowest."""
 
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """How a model may be run under a layout. It is plain data, so ranks can share it and the cache can store it."""
+
     execution: ExecutionConfig
     max_positions: int | None
     tensor: TPResult
     stage_deps: StageDeps = field(default_factory=StageDeps)
     warnings: list[str] = field(default_factory=list)
-    """The fast paths and splits that are off, and why."""
+    """They say which fast paths and splits are off, and why."""
     skip_reason: str | None = None
-    """Why no fast path could be tried."""
+    """Why no fast path could be tried, if none could."""
     block_parameters: int | None = None
-    """Of the probed model, so that a twin with these findings is compiled if that would be."""
+    """The size of the full model's blocks. `plait check` compiles its tiny model if the full one would be compiled."""
+
+
+_CACHED_TYPES = (ProbeResult, ExecutionConfig, PackingMode, TPResult, TPRegion, StageDeps, *get_args(Edit))
+
+
+def cached_probe(model: Any, plan: Plan, layout: Layout) -> ProbeResult:
+    """Return what `probe` would, from the disk if an earlier run has probed the same model in the same way."""
+    key = cache_key(model, plan, layout, _WAYS)
+    if key and isinstance(cached := load_result(key, _CACHED_TYPES), ProbeResult):
+        return cached
+    result = probe(model, plan, layout)
+    if key and not result.skip_reason:  # The tiny model may have failed by chance, such as for lack of memory.
+        save_result(key, result)
+    return result
 
 
 def probe(model: Any, plan: Plan, layout: Layout) -> ProbeResult:
-    """`model` is stock and may be on the meta device."""
+    """Try the fast paths, splits, split points and recompute on a tiny copy of `model`, which may be on meta."""
     if isinstance(model, nn.Sequential):
-        splitting = _unsplit(model, plan, layout, "an nn.Sequential has no config to build a toy from")
-        return ProbeResult(ExecutionConfig(), None, splitting, warnings=splitting.warnings)
-    twin = tiny_model_for(model, plan, layout)
-    positions = position_limit(model, twin)
+        tensor = _skip_tensor_probe(model, plan, layout, "an nn.Sequential has no config to build a toy from")
+        return ProbeResult(ExecutionConfig(), None, tensor, warnings=tensor.warnings)
+    tiny = tiny_model_for(model, plan, layout)
+    positions = position_limit(model, tiny)
     try:
-        with parity_runner(model, twin, plan) as trial:
-            way = _fastest(trial)
-            if has_balancing_loss(model) and not trial.matches(way):
-                raise _cannot_balance("this model doesn't let plait compute row by row")
-            crossing = probe_pipeline(layout, trial, way)
-            splitting = (probe_tensor_nd if tensor_mesh_shape(layout) else probe_tensor_parallel)(
-                model, plan, layout, trial, way
-            )
+        with parity_runner(model, tiny, plan) as runner:
+            execution = _fastest_execution(runner)
+            if has_balancing_loss(model) and not runner.matches(execution):
+                raise _balancing_refusal("this model doesn't let plait compute row by row")
+            stage_deps = probe_pipeline(layout, runner, execution)
+            probe_tensor = probe_tensor_nd if tensor_mesh_shape(layout) else probe_tensor_parallel
+            tensor = probe_tensor(model, plan, layout, runner, execution)
             if recomputed(plan):
-                _check_recompute(trial, way, plan)
+                _check_recompute(runner, execution, plan)
     except CannotProbe as reason:
         if has_balancing_loss(model):
-            raise _cannot_balance(f"can't be probed: {reason}") from None
+            raise _balancing_refusal(f"can't be probed: {reason}") from None
         if layout.pipeline > 1:
             raise pipeline_refusal(layout, f"no cut can be probed, since {reason}") from None
-        splitting = _unsplit(model, plan, layout, str(reason))
-        remark = f"No fast path is on, and rows run {ExecutionConfig.packing.value}: {reason}."
+        tensor = _skip_tensor_probe(model, plan, layout, str(reason))
+        warning = f"No fast path is on, and rows run {ExecutionConfig.packing.value}: {reason}."
         return ProbeResult(
-            ExecutionConfig(), positions, splitting, warnings=[remark, *splitting.warnings], skip_reason=str(reason)
+            ExecutionConfig(), positions, tensor, warnings=[warning, *tensor.warnings], skip_reason=str(reason)
         )
-    remarks = [*_remarks(way), *splitting.warnings]
-    return ProbeResult(way, positions, splitting, crossing, remarks, block_parameters=count_block_parameters(model))
+    warnings = [*_slow_path_warnings(execution), *tensor.warnings]
+    return ProbeResult(execution, positions, tensor, stage_deps, warnings, block_parameters=count_block_parameters(model))
 
 
-def record_fast_paths(found: ProbeResult) -> None:
-    """Of an engine that is built on these findings."""
-    way = found.execution
+def record_fast_paths(result: ProbeResult) -> None:
+    """Record the fast paths that an engine built on this result takes, and why it leaves the others out."""
+    execution = result.execution
     taken = {
-        FastPath.PACKING: way.packing in (PackingMode.PACKED, PackingMode.SHORT_PACKED),
-        FastPath.ATTENTION_BY_ROW: way.attention == VARLEN_ATTENTION,
-        FastPath.CHUNKED_HEAD: way.backbone is not None,
+        FastPath.PACKING: execution.packing in (PackingMode.PACKED, PackingMode.SHORT_PACKED),
+        FastPath.ATTENTION_BY_ROW: execution.attention == VARLEN_ATTENTION,
+        FastPath.CHUNKED_HEAD: execution.backbone is not None,
     }
     reason = (
-        f"it can't be probed: {found.skip_reason}"
-        if found.skip_reason
+        f"it can't be probed: {result.skip_reason}"
+        if result.skip_reason
         else "the probe finds that this model doesn't allow it"
     )
     for path, is_taken in taken.items():
@@ -112,12 +130,14 @@ def tiny_model_for(model: Any, plan: Plan, layout: Layout) -> Any | None:
 
 
 def required_modules(model: Any, plan: Plan, layout: Layout) -> list[str]:
-    return _telling_modules(model, plan) + blocks_with_distinct_flags(model) * (layout.pipeline > 1)
+    """Return the names of the modules that a tiny model must keep to stand for `model` under this plan."""
+    names = _distinctly_edited_modules(model, plan)
+    return names + blocks_with_distinct_flags(model) if layout.pipeline > 1 else names
 
 
 @contextmanager
-def parity_runner(model: Any, twin: Any | None, plan: Plan) -> Iterator[ParityRunner]:
-    """Raises `CannotProbe` if nothing can be tried."""
+def parity_runner(model: Any, tiny: Any | None, plan: Plan) -> Iterator[ParityRunner]:
+    """Set up for trials on the tiny model, or raise `CannotProbe` if none can be made."""
     with (
         silence_transformers(),
         short_chunks(model),
@@ -125,23 +145,23 @@ def parity_runner(model: Any, twin: Any | None, plan: Plan) -> Iterator[ParityRu
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        yield ParityRunner(_as_built(model, twin), replacements(plan))
+        yield ParityRunner(_check_tiny_model(model, tiny), replacements(plan))
 
 
-def _unsplit(model: Any, plan: Plan, layout: Layout, reason: str) -> TPResult:
+def _skip_tensor_probe(model: Any, plan: Plan, layout: Layout, reason: str) -> TPResult:
     if tensor_mesh_shape(layout):
         raise tensor_nd_refusal(layout, f"no split can be probed, since {reason}")
     return skip_tensor_parallel(model, plan, layout, reason)
 
 
-def _cannot_balance(which: str) -> Refusal:
+def _balancing_refusal(which: str) -> Refusal:
     return Refusal(
         f"The config adds the experts' balancing loss, which {which}. Set model.config.output_router_logits=false."
     )
 
 
-def _telling_modules(model: Any, plan: Plan) -> list[str]:
-    """The modules that the twin needs: the first block for each way in which the user edits one, or leaves it be.
+def _distinctly_edited_modules(model: Any, plan: Plan) -> list[str]:
+    """Return the first block for each way in which the user edits a block, or leaves it alone.
 
     A factory may do something else for each module, so every block with a replacement is one of a kind.
     """
@@ -156,51 +176,51 @@ def _telling_modules(model: Any, plan: Plan) -> list[str]:
     return list({tuple(own): block for block, own in reversed(by_block.items())}.values())
 
 
-def _as_built(model: Any, twin: Any | None) -> Any:
-    if twin is None:
+def _check_tiny_model(model: Any, tiny: Any | None) -> Any:
+    if tiny is None:
         raise CannotProbe("the model can't be shrunk to a toy to try them on")
-    if name := find_altered_module(model, twin):
+    if name := find_altered_module(model, tiny):
         raise CannotProbe(f"{name} isn't as the config builds it (a plan's replace can be probed)")
-    disable_hf_checkpointing(twin)
-    return twin
+    disable_hf_checkpointing(tiny)
+    return tiny
 
 
-def find_altered_module(model: Any, twin: Any) -> str | None:
-    known = {type(module) for module in twin.modules()}
+def find_altered_module(model: Any, tiny: Any) -> str | None:
+    """Return the first module with a class, a hook or a `forward` that a model built from the config lacks."""
+    known = {type(module) for module in tiny.modules()}
     for name, module in model.named_modules():
         if type(module) not in known or compat.has_hooks(module) or "forward" in vars(module):
             return name or "the model"
     return None
 
 
-def _fastest(trial: ParityRunner) -> ExecutionConfig:
-    body = next(
-        (body for body in candidate_backbones(trial.tiny) if trial.matches(ExecutionConfig(backbone=body))), None
+def _fastest_execution(runner: ParityRunner) -> ExecutionConfig:
+    backbone = next(
+        (backbone for backbone in candidate_backbones(runner.tiny) if runner.matches(ExecutionConfig(backbone=backbone))), None
     )
-    stock = ExecutionConfig(backbone=body)
-    ways = (replace(stock, attention=attention, packing=arrangement) for attention, arrangement in _WAYS)
-    return next(filter(trial.matches, ways), stock)
+    unpacked = ExecutionConfig(backbone=backbone)
+    candidates = (replace(unpacked, attention=attention, packing=packing) for attention, packing in _WAYS)
+    return next(filter(runner.matches, candidates), unpacked)
 
 
-def _remarks(way: ExecutionConfig) -> list[str]:
-    remarks = []
-    if way.backbone is None:
-        remarks.append("The head can't be run in chunks on this model, so whole logits are computed.")
-    if way.packing in (PackingMode.PADDED, PackingMode.ALONE):
-        remarks.append(f"Packing changes this model's numbers, so rows run {way.packing.value}.")
-    return remarks
+def _slow_path_warnings(execution: ExecutionConfig) -> list[str]:
+    warnings = []
+    if execution.backbone is None:
+        warnings.append("The head can't be run in chunks on this model, so whole logits are computed.")
+    if execution.packing in (PackingMode.PADDED, PackingMode.ALONE):
+        warnings.append(f"Packing changes this model's numbers, so rows run {execution.packing.value}.")
+    return warnings
 
 
-def _check_recompute(trial: ParityRunner, way: ExecutionConfig, plan: Plan) -> None:
-    # The twin has fewer blocks, so each stands for all of its class.
-    kinds = {type(trial.modules[name]) for name in recomputed(plan) if name in trial.modules}
-    checkpoint_modules([module for module in trial.tiny.modules() if type(module) in kinds], trial.dtype)
-    if not trial.matches(way):
+def _check_recompute(runner: ParityRunner, execution: ExecutionConfig, plan: Plan) -> None:
+    # The tiny model has fewer blocks, so each stands for all of its class.
+    kinds = {type(runner.modules[name]) for name in recomputed(plan) if name in runner.modules}
+    checkpoint_modules([module for module in runner.tiny.modules() if type(module) in kinds], runner.dtype)
+    if not runner.matches(execution):
         own = [name for name, edit in edits(plan, by_user=True) if edit == Recompute()]
         raise Refusal(
-            f"Recomputing {list_some(own)}, as the plan does, would change the gradients. Recompute "
-            "only blocks or modules "
-            "inside them, and none that alters state."
+            f"Recomputing {list_some(own)}, as the plan does, would change the gradients. "
+            "Recompute only blocks or modules inside them, and none that alters state."
             if own
             else "Recompute would change this model's gradients: its blocks alter state that they share. "
             "Set layout.recompute=0."

@@ -25,7 +25,7 @@ from plait.plan.plan import Plan, edits, replacements, set_tp_regions, split_poi
 from plait.resolve.memory.counts import TPShape, splits_in
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import BatchStats, MicroBatchStats, Workload, estimate_micro_batches
-from plait.resolve.probe.probe import ProbeResult, probe
+from plait.resolve.probe.probe import ProbeResult, cached_probe
 from plait.resolve.resolve import (
     freeze_parameters,
     make_plan,
@@ -129,7 +129,7 @@ class ProbedModel:
             modules = replace_modules(meta_copy(self.model), replacements(plan), 0)
             check_pairing(own, modules, find_blocks(self.model))
             check_fusions(own, modules)
-        found = probe(self.model, plan, layout)
+        found = cached_probe(self.model, plan, layout)
         set_tp_regions(plan, found.tensor.regions)
         return _Probed(found, replace(self.unprobed, execution=found.execution, splits=splits_in(edits(plan))))
 

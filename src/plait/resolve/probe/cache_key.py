@@ -1,0 +1,150 @@
+"""The key under which a probe's result is cached: a hash of everything that the probe reads.
+
+A stale hit would train with wrong numbers, so whatever can't be described completely gets no key.
+"""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+import plait
+from plait import compat, fast_paths
+from plait.config.layout import Layout
+from plait.models.structure import tensors_with_names
+from plait.plan.edits import Replace
+from plait.plan.plan import Plan, edits
+
+_KNOWN_PACKAGES = {
+    *("plait", "torch", "transformers", "huggingface_hub", "kernels", "typing_extensions"),
+    *sys.stdlib_module_names,
+}
+"""Code from anywhere else may depend on state that no key holds."""
+_SHARED_CODE = ("torch.nn.functional", "transformers.activations", "transformers.masking_utils")
+"""Models call into these, and kernel libraries patch them."""
+_UNREAD_LAYOUT_FIELDS = {"data", "zero", "replicas", "offload", "device_memory", "micro_batch_tokens", "recompute"}
+"""The probe runs one data rank on rows of its own, and reads what is recomputed from the plan."""
+_UNREAD_ATTRIBUTES = {"name_or_path", "_name_or_path", "_commit_hash"}
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
+
+
+class _NoKey(Exception):
+    pass
+
+
+def _hash_files(files: list[Path]) -> str:
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+
+
+# Hashed on import, because the files may change on disk while this process runs the old code.
+_PLAIT_SOURCE = _hash_files(sorted(Path(plait.__file__).parent.rglob("*.py")))
+
+
+def cache_key(model: Any, plan: Plan, layout: Layout, candidates: object) -> str | None:
+    """Return `None` for a model with hooks, patches or code of its own, and for a plan with a user's function.
+
+    `candidates` are the options that the probe chooses from.
+    """
+    if not isinstance(model, transformers.PreTrainedModel):
+        return None
+    axes = {key: value for key, value in asdict(layout).items() if key not in _UNREAD_LAYOUT_FIELDS}
+    try:
+        parts = [*_plan(plan), _config(model.config), *_module_tree(model), *_code(model)]
+    except (_NoKey, OSError):
+        return None
+    return hashlib.sha256(repr([_environment(), candidates, axes, parts]).encode()).hexdigest()
+
+
+def _environment() -> list[Any]:
+    return [
+        _PLAIT_SOURCE,
+        torch.__version__,
+        transformers.__version__,
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled("cpu"),
+        [path for path in fast_paths.FastPath if not fast_paths.is_allowed(path)],
+    ]
+
+
+def _plan(plan: Plan) -> Iterator[Any]:
+    by_user = edits(plan, by_user=True)
+    if any(isinstance(edit, Replace) for _, edit in by_user):
+        raise _NoKey
+    yield by_user
+    for name, edit in edits(plan):
+        yield name, _describe(edit.factory) if isinstance(edit, Replace) else edit
+
+
+def _config(config: Any) -> Any:
+    """The tiny model is built from the config, so every value in it must be plain data."""
+    return _describe(type(config)), _describe(vars(config), strict=True)
+
+
+def _module_tree(model: nn.Module) -> Iterator[Any]:
+    for name, module in model.named_modules():
+        if compat.has_hooks(module) or "forward" in vars(module):
+            raise _NoKey
+        attributes = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
+        yield name, _describe(type(module)), _describe(attributes)
+    for tensor, names in tensors_with_names(model).items():
+        yield names, tuple(tensor.shape), tensor.dtype, tensor.requires_grad
+
+
+def _code(model: Any) -> Iterator[Any]:
+    """Name the function behind each method and global that the model may call, which shows any monkey patch."""
+    classes = {base for each in (model.config, *model.modules()) for base in type(each).__mro__[:-1]}
+    for each in sorted(classes, key=_describe):
+        yield _describe(each), _callables(vars(each))
+    own = sorted({each.__module__ for each in classes if each.__module__.startswith("transformers.models.")})
+    yield _hash_files([Path(inspect.getfile(sys.modules[name])) for name in own])
+    for name in [*own, *_SHARED_CODE]:
+        yield name, _callables(vars(sys.modules[name]))
+    yield _describe(transformers.AttentionInterface()["sdpa"])
+
+
+def _callables(namespace: Mapping[str, Any]) -> list[Any]:
+    values = ((name, getattr(value, "__func__", value)) for name, value in sorted(namespace.items()))
+    return [(name, _describe(value)) for name, value in values if callable(value)]
+
+
+def _describe(value: Any, strict: bool = False) -> Any:
+    """Turn a value into data whose `repr` is the same in every process. Unless `strict`, an object is its type."""
+    if value is None or isinstance(value, bool | int | float | str | torch.dtype):
+        return value
+    if isinstance(value, list | tuple):
+        return [_describe(each, strict) for each in value]
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_describe(each, strict)) for each in value)
+    if isinstance(value, dict):
+        kept = (key for key in value if key not in _UNREAD_ATTRIBUTES)
+        return sorted((repr(_describe(key, strict)), _describe(value[key], strict)) for key in kept)
+    if strict:
+        if isinstance(value, transformers.PreTrainedConfig):
+            return _config(value)
+        raise _NoKey
+    if isinstance(value, partial):
+        return _describe([value.func, value.args, value.keywords])
+    if inspect.ismethod(value):
+        return _describe(value.__func__)
+    if inspect.isfunction(value):
+        # `functools.wraps` copies a function's name, but not its globals or its code.
+        name = _qualified_name(value.__globals__.get("__name__", ""), value.__code__.co_qualname)
+        return name, _describe(getattr(value, "__wrapped__", None))
+    if inspect.isbuiltin(value):
+        return value.__name__
+    kind = value if isinstance(value, type) else type(value)
+    return _qualified_name(kind.__module__, kind.__qualname__)
+
+
+def _qualified_name(module: str, name: str) -> str:
+    if module.partition(".")[0] not in _KNOWN_PACKAGES:
+        raise _NoKey
+    return f"{module}.{name}"

@@ -4,26 +4,24 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from plait.config.layout import Layout, parse_bytes
-from plait.config.lora import Lora
+from plait.config.layout import Layout
 from plait.cpu import threads
 from plait.cpu.allocator import release_large_blocks
-from plait.distributed import job, memory
+from plait.distributed import job
 from plait.distributed.background import BackgroundTask
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0
 from plait.engine.build import build
 from plait.engine.checkpoint.checkpointer import Checkpointer
+from plait.engine.config import EngineConfig
 from plait.engine.export.exporter import export_engine
 from plait.engine.export.metadata import ExportMetadata, reason_to_merge
 from plait.engine.export.writers import ExportTarget
@@ -44,23 +42,16 @@ from plait.engine.weights import BaseWeights, gather
 from plait.errors import Refusal
 from plait.models.classifier import SCORE, score_head
 from plait.models.lora_layers import get_lora_adapter, get_trainable_tokens
-from plait.models.source import make_model_ref
-from plait.parallel.recompute import disable_hf_checkpointing
+from plait.models.source import WeightLoader
 from plait.plan.plan import Plan
 from plait.resolve.auto_layout import (
-    PRECISIONS,
-    choose_layout,
-    choose_precision,
     export_dtype,
     offload_headroom,
-    warn_if_too_large,
 )
 from plait.resolve.memory.peak import releases_freed_memory
-from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.generation import probe_decoding
-from plait.resolve.probe.probe import ProbeResult
-from plait.resolve.resolve import freeze_parameters, make_plan, open_source, refuse_unsupported_config
+from plait.resolve.resolve import Resolved
 from plait.resolve.trainable_tokens import init_token_rows, log_trainable_tokens
 from plait.watched import engine_call
 
@@ -87,7 +78,8 @@ class Engine:
         plan: gets the built-in `Plan`, and edits it.
         freeze: globs of parameters that don't train.
         tokenizer: is saved with exports in place of the model's own. Its EOS, and the token with which its chat
-            template ends a turn, also stop generation. With `lora`, the rows of its new and untrained marks train.
+            template ends a turn, also stop generation. With `lora`, the rows of its new and untrained special
+            tokens train.
         config: overrides for the model's config. This and the next three need a name or a folder.
         pretrained: `False` draws fresh weights, and `"partly"` those that the files lack.
         revision: of a hub model.
@@ -120,72 +112,49 @@ class Engine:
         device: job.DeviceType | None = None,
         _demand: Workload | None = None,  # a recipe knows its rows and its optimizer beforehand
     ) -> None:
-        _check_arguments(layout, optimizer, scheduler, clip, heads)
-        ranks = job.join(device)
-        layout = (layout or Layout()).on(ranks.size)
-        self.rank, self.device = ranks.rank, ranks.device
-        if self.device.type == "cuda":
-            memory.use_expandable_segments()
-        self.precision = choose_precision(precision, self.device)
-        dtype = PRECISIONS[self.precision]
-        origin = make_model_ref(
-            model,
-            config=config or {},
-            pretrained=pretrained,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-        )
-        low_rank = None if lora is None else Lora.of(lora)
-        opening = partial(open_source, origin, dtype, low_rank, num_labels, tokenizer, seed)
-        self._source = source = run_on_all("Engine", opening)
-        row_size = run_on_all("Engine", partial(init_token_rows, source, seed))
-        self._row_size = run_on_rank0("Engine", lambda: row_size)  # the values of a built model are rank 0's
-        beyond = run_on_rank0("Engine", partial(reason_to_merge, source))
-        if optimizer is not None:
-            log_trainable_tokens(source)
-            if beyond:
-                log.info("An adapter can't carry %s, so exports are whole models.", beyond)
-        if num_labels is not None:
-            heads = {**(heads or {}), SCORE: score_head(source.hf_model, num_labels, source.stored_score(), seed)}
-        refuse_unsupported_config(source.hf_model, layout)
-        freeze_parameters(source.hf_model, freeze)
-        if disable_hf_checkpointing(source.hf_model) and layout.recompute is None:
-            layout = replace(layout, recompute=1.0)
-        least_memory = _agree_on(
-            parse_bytes(layout.device_memory) or memory.capacity(self.device),
-            layout=layout,
-            precision=self.precision,
-            seed=seed,
-            clip=clip,
-            freeze=freeze,
-            heads=list(heads or ()),
-            lora=low_rank,
-            dropout=dropout,
-        )
-        demand = _demand or Workload(trains=optimizer is not None, has_dropout=dropout)
-        self._anatomy = ModelStats(source.hf_model, dtype, self.device.type, demand, source.adapters)
-        self.layout = choose_layout(layout, self._anatomy, least_memory)
-        warn_if_too_large(self.layout, self._anatomy, least_memory)
+        arguments = EngineConfig(**{name: value for name, value in locals().items() if name not in ("self", "_demand")})
+        self._build(arguments, arguments.resolve(_demand))
+
+    @engine_call("Engine")
+    def _build(self, config: EngineConfig, resolved: Resolved) -> None:
+        """Parallelize the model, load this rank's weights, and set up what the methods need."""
+        ranks, source, optimizer, seed = job.join(config.device), resolved.source, config.optimizer, config.seed
+        self.rank, self.device, self.precision = ranks.rank, ranks.device, resolved.device.precision
+        self.layout, self.plan = resolved.layout, resolved.plan
+        self._source, self._anatomy = source, resolved.stats
         if releases_freed_memory(self.layout, self.device.type):
             release_large_blocks()
-        self.plan, found = self._planned(source.hf_model, plan)
+        self._row_size, merge_reason = _prepare_adapters(source, seed, trains=optimizer is not None)
+        heads = dict(config.heads or {})
+        if config.num_labels is not None:
+            heads[SCORE] = score_head(source.hf_model, config.num_labels, source.stored_score(), seed)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
-        self._model = build(source, heads or {}, self.plan, self.layout, self._mesh, dtype, seed, dropout, found)
+        self._model = build(
+            source,
+            heads,
+            self.plan,
+            self.layout,
+            self._mesh,
+            resolved.device.dtype,
+            seed,
+            config.dropout,
+            resolved.probe,
+        )
         self._base = BaseWeights.of(source, self._model.table)
         source.release()
         self._passes = StepRunner(self._model, self._mesh, seed)
-        self._originals = _originals(model, heads or {})
+        self._originals = _originals(config.model, heads)
         self._updater = None
         if optimizer is not None:
             self._updater = run_on_all(
-                "Engine", lambda: MasterOptimizer(self._model, self._mesh, optimizer, scheduler, clip)
+                "Engine", lambda: MasterOptimizer(self._model, self._mesh, optimizer, config.scheduler, config.clip)
             )
         if self.device.type == "cpu":
             threads.pin_threads()
-        elif optimizer is not None and layout.offload != "none":
+        elif optimizer is not None and self.layout.offload != "none":
             threads.use_share_of_cores()
-        self._describe = cache(lambda: ExportMetadata.of(source, beyond))
+        self._describe = cache(lambda: ExportMetadata.of(source, merge_reason))
         self._keeper = Checkpointer(self._model, self._mesh, self._passes, self._updater, self._describe, self._base)
         probe = partial(probe_decoding, source.hf_model, self.plan, self.layout, self._model.probe)
         decoding = cache(lambda: run_on_rank0("generate", probe))
@@ -330,10 +299,6 @@ class Engine:
         refuse_if_nested("load")
         return self._keeper.load(Path(path).expanduser().resolve())
 
-    def _planned(self, stock: nn.Module, edit: Callable[[Plan], object] | None) -> tuple[Plan, ProbeResult | None]:
-        """A check has findings already: it runs a twin as the probe has found that the full model can be run."""
-        return make_plan(stock, self.layout, self.device, edit), None
-
     def _settle_offload(self, updater: MasterOptimizer, portion: SplitBatch) -> None:
         """Before the first update, so that the optimizer makes its state where it is to stay."""
         if (offload := self._model.data_parallel.offload) and not offload.is_placed and portion.count:
@@ -349,6 +314,13 @@ class Engine:
         return Result(loss=loss, count=totals.count, tokens=portion.tokens, metrics=totals.metrics)
 
 
+def build_engine(config: EngineConfig, resolved: Resolved) -> Engine:
+    """Do what `Engine(...)` does, from `config.resolve(workload)`."""
+    engine = Engine.__new__(Engine)
+    engine._build(config, resolved)
+    return engine
+
+
 def updates_of(engine: Engine) -> int:
     return engine._updater.updates if engine._updater else 0
 
@@ -356,6 +328,20 @@ def updates_of(engine: Engine) -> int:
 def row_size_of(engine: Engine) -> float | None:
     """The root mean square of trained tokens' rows, if there are new ones that train beside LoRA."""
     return engine._row_size
+
+
+def _prepare_adapters(source: WeightLoader, seed: int, trains: bool) -> tuple[float | None, str | None]:
+    """Start the rows of trainable tokens. Return their scale, and why exports can't be adapters if they can't."""
+    if source.adapters is None:
+        return None, None
+    own_size = run_on_all("Engine", partial(init_token_rows, source, seed))
+    # The values of a model that came built are those of rank 0.
+    row_size, merge_reason = run_on_rank0("Engine", lambda: (own_size, reason_to_merge(source)))
+    if trains:
+        log_trainable_tokens(source)
+        if merge_reason:
+            log.info("An adapter can't carry %s, so exports are whole models.", merge_reason)
+    return row_size, merge_reason
 
 
 def _originals(model: object, heads: Mapping[str, nn.Module]) -> UserParamGuard:
@@ -367,30 +353,3 @@ def _originals(model: object, heads: Mapping[str, nn.Module]) -> UserParamGuard:
         )
     complaint = "The loss calls a head itself, but the engine trains its own copy. Use out.heads[name]."
     return UserParamGuard(nn.ModuleDict(heads).parameters(), complaint)
-
-
-def _agree_on(capacity: int, **settings: Any) -> int:
-    """Check that the ranks were given the same settings, and return the memory of the smallest."""
-    reports = all_gather_call("Engine", lambda: (settings, capacity))
-    first = reports[0][0]
-    for rank, (own, _) in enumerate(reports):
-        if key := next((key for key in first if own[key] != first[key]), None):
-            raise Refusal(
-                f"Rank 0 has {key}={first[key]}, but rank {rank} has {own[key]}. Pass the same on every rank."
-            )
-    return min(capacity for _, capacity in reports)
-
-
-def _check_arguments(layout: object, optimizer: object, scheduler: object, clip: object, heads: object) -> None:
-    if not isinstance(layout, Layout | None):
-        raise Refusal(f"layout is a {type(layout).__name__}; pass a plait.Layout, such as Layout(data=2, zero=3).")
-    if optimizer is not None and not callable(optimizer):
-        raise Refusal("optimizer takes a function, not an optimizer: lambda named: torch.optim.AdamW(named, lr=1e-4).")
-    if scheduler is not None and not (callable(scheduler) and optimizer is not None):
-        raise Refusal("scheduler takes a function of the optimizer, and needs optimizer= too.")
-    if clip is not None and not (isinstance(clip, Real) and float(clip) >= 0):
-        raise Refusal(f"clip is {clip!r}; it takes a gradient norm such as 1.0, or None.")
-    if heads is not None and not (
-        isinstance(heads, Mapping | nn.ModuleDict) and all(isinstance(head, nn.Module) for head in heads.values())
-    ):
-        raise Refusal("heads takes modules by name, such as {'value': torch.nn.Linear(hidden_size, 1)}.")

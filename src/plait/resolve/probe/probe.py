@@ -104,7 +104,9 @@ def probe(model: Any, plan: Plan, layout: Layout) -> ProbeResult:
             ExecutionConfig(), positions, tensor, warnings=[warning, *tensor.warnings], skip_reason=str(reason)
         )
     warnings = [*_slow_path_warnings(execution), *tensor.warnings]
-    return ProbeResult(execution, positions, tensor, stage_deps, warnings, block_parameters=count_block_parameters(model))
+    return ProbeResult(
+        execution, positions, tensor, stage_deps, warnings, block_parameters=count_block_parameters(model)
+    )
 
 
 def record_fast_paths(result: ProbeResult) -> None:
@@ -196,7 +198,12 @@ def find_altered_module(model: Any, tiny: Any) -> str | None:
 
 def _fastest_execution(runner: ParityRunner) -> ExecutionConfig:
     backbone = next(
-        (backbone for backbone in candidate_backbones(runner.tiny) if runner.matches(ExecutionConfig(backbone=backbone))), None
+        (
+            backbone
+            for backbone in candidate_backbones(runner.tiny)
+            if runner.matches(ExecutionConfig(backbone=backbone))
+        ),
+        None,
     )
     unpacked = ExecutionConfig(backbone=backbone)
     candidates = (replace(unpacked, attention=attention, packing=packing) for attention, packing in _WAYS)

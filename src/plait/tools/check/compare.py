@@ -1,7 +1,7 @@
 """The stock twin, trained in one process with each row alone: some models let padding or neighbours change a row."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, groupby, islice
@@ -17,6 +17,7 @@ from plait.config.layout import Layout
 from plait.data.batch import NO_TARGET
 from plait.distributed.job import DeviceType
 from plait.distributed.sync import all_gather_call
+from plait.engine.config import EngineConfig
 from plait.engine.engine import Engine
 from plait.engine.loss import Result
 from plait.engine.optim import OptimizerFactory
@@ -28,10 +29,11 @@ from plait.models.tiny import random_tokens
 from plait.parallel.replace import replace_modules
 from plait.parallel.sharding import ParamSpec, Region, local_shards, to_local
 from plait.plan.edits import Edits, Factory
-from plait.plan.plan import Plan, copy_edits
+from plait.plan.plan import copy_edits, set_tp_regions
 from plait.resolve.auto_layout import PRECISIONS
+from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.probe import ProbeResult
-from plait.resolve.resolve import make_plan
+from plait.resolve.resolve import DeviceSpec, Resolved, Resolver
 from plait.tools.check.models import TinyModel, cast, stock_name
 from plait.training.optim import make_optimizer
 from plait.training.recipe import OptimizerSection
@@ -192,40 +194,38 @@ class CheckSetup:
     device: DeviceType = "cpu"
 
 
-class _OwnCopy(str):
-    """The path of a rank's own copy of the adapter. An engine refuses ranks whose settings aren't equal."""
-
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _OwnCopy)
+def _resolve_tiny_model(config: EngineConfig, setup: CheckSetup, user_edits: Edits) -> Resolved:
+    """Nothing is chosen or probed for the tiny model. It runs with the full model's layout, edits and probe result."""
+    device = DeviceSpec(setup.device, setup.precision)
+    resolver = Resolver(config.model_spec(), Workload(has_dropout=setup.has_dropout), device, collective=True)
+    plan, present = resolver.make_plan(setup.layout), dict(resolver.hf_model.named_modules())
+    copy_edits(user_edits, plan)
+    regions = [region for region in setup.probe.tensor.regions if region.scope[0] in present]
+    set_tp_regions(plan, regions)
+    result = replace(setup.probe, tensor=replace(setup.probe.tensor, regions=regions))
+    return Resolved(resolver.source, device, setup.layout, plan, result, resolver.stats)
 
 
 class EngineUnderTest(Engine):
-    def __init__(self, setting: CheckSetup, own: Edits, optimizer: OptimizerFactory) -> None:
-        self._found, self._own, toy = setting.probe, own, setting.tiny
-        super().__init__(
-            toy.model,
-            layout=setting.layout,
+    """An engine on the tiny model that shows each rank's own gradients and weights, replicas included."""
+
+    def __init__(self, setup: CheckSetup, user_edits: Edits, optimizer: OptimizerFactory) -> None:
+        tiny = setup.tiny
+        config = EngineConfig(
+            model=tiny.model,
             optimizer=optimizer,
             clip=CLIP,
-            precision=setting.precision,
-            lora={"adapter": _OwnCopy(toy.adapter)} if toy.adapter else None,
-            dropout=setting.has_dropout,
-            freeze=toy.frozen,
-            trust_remote_code=isinstance(toy.model, Path) and toy.trust_remote_code,
-            device=setting.device,
+            lora={"adapter": tiny.adapter} if tiny.adapter else None,
+            dropout=setup.has_dropout,
+            freeze=tiny.frozen,
+            trust_remote_code=isinstance(tiny.model, Path) and tiny.trust_remote_code,
+            device=setup.device,
         )
+        self._build(config, _resolve_tiny_model(config, setup, user_edits))
         self.modules, self.table, self.place = self._model.modules, self._model.table, self._mesh.coordinate
         self._seen: dict[str, torch.Tensor] = {}
         if self.optimizer:
             self.optimizer.register_step_pre_hook(self._note_gradients)
-
-    def _planned(self, stock: nn.Module, edit: Callable[[Plan], object] | None) -> tuple[Plan, ProbeResult]:
-        plan, present = make_plan(stock, self.layout, self.device, None), dict(stock.named_modules())
-        copy_edits(self._own, plan)
-        parts = [part for part in self._found.tensor.regions if part.scope[0] in present]
-        return plan, replace(self._found, tensor=replace(self._found.tensor, regions=parts))
 
     def weights(self) -> Regions:
         for entry, holdings in local_shards(self.table, self.rank):

@@ -10,8 +10,8 @@ from plait.training.recipe import OptimizerSection, Recipe
 
 @dataclass(frozen=True)
 class CheckConfig:
-    model: Any
-    """The fields of an `Origin`, or a model on the meta device."""
+    model: Any | None
+    """A model on the meta device, or `None` for the recipe's."""
     layout: Layout = field(default_factory=Layout)
     plan: Callable[[Any], object] | str | None = None
     """A function, or `file.py:function`."""
@@ -25,13 +25,13 @@ class CheckConfig:
     objective: str = "sft"
     is_on_device: bool = False
     recipe: Recipe | None = None
-    """From which a check on the device takes the run's rows, tokenizer and patience."""
+    """It gives the model, the tokenizer and the workload. The fields above win over its own."""
 
     @classmethod
     def of(cls, recipe: Recipe, keeps_replacements: bool = False, is_on_device: bool = False) -> Self:
         model, train = recipe.model, recipe.train
         return cls(
-            model.model_dump(include={"name", "revision", "trust_remote_code", "config"}),
+            None,
             recipe.layout.as_layout(),
             model.plan,
             model.lora.model_dump() if model.lora else None,

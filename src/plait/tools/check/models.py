@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,146 +12,95 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from plait import seeds
-from plait.config.layout import Layout, parse_bytes
+from plait.config.layout import Layout
 from plait.config.lora import Lora
-from plait.distributed import job, memory
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
-from plait.models.config import tokenizer_of_adapter
 from plait.models.lora_layers import TOKEN_ROWS
-from plait.models.source import ModelRef, kept_in_fp32
-from plait.models.structure import find_blocks, find_layers, meta_copy, vocabulary_size
+from plait.models.source import kept_in_fp32
+from plait.models.structure import find_blocks, find_layers, map_tensors, vocabulary_size
 from plait.models.tiny import SizeOverrides, Unshrinkable, perturb, shrink
 from plait.names import enclosing, is_inside
-from plait.parallel.fuse import check_fusions
 from plait.parallel.pipeline.partition import balanced_split_points, split_point_indices
-from plait.parallel.recompute import disable_hf_checkpointing
-from plait.parallel.replace import replace_modules
-from plait.parallel.tensor.sharder import check_pairing
 from plait.plan.edits import Edits, Replace, Split, SplitPoint, Whole
-from plait.plan.plan import Plan, edits, filter_user_edits, of_kind, replacements, set_tp_regions
-from plait.resolve.auto_layout import PRECISIONS, choose_layout, choose_precision
-from plait.resolve.memory.stats import ModelStats
+from plait.plan.plan import Plan, edits, filter_user_edits, of_kind, set_tp_regions
 from plait.resolve.memory.workload import Workload
-from plait.resolve.probe.probe import ProbeResult, find_altered_module, probe, required_modules
-from plait.resolve.resolve import (
-    freeze_parameters,
-    make_plan,
-    refuse_if_all_frozen,
-    refuse_unsupported_config,
-    with_adapter_vocabulary,
-)
+from plait.resolve.model import ModelSpec
+from plait.resolve.plan import validate_edits
+from plait.resolve.probe.probe import ProbeResult, find_altered_module, required_modules
+from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.config import CheckConfig
+from plait.tools.dry_run import DryRun, make_resolver
+from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.recipe import TokenizerSection
 
 SHORT_MICRO_BATCH = 32
-"""Tokens: few enough that each rank adds up several micro-batches, and enough for rows to share one."""
+"""With so few tokens each rank adds up several micro-batches, and yet rows share one."""
 
 
-@dataclass(frozen=True)
-class Conditions:
-    """What the run's layout is chosen by."""
-
-    device: torch.device
-    precision: str
-    capacity: int
-    demand: Workload
-
-    @classmethod
-    def here(cls, subject: CheckConfig) -> "Conditions":
-        device = torch.device(job.pick_device(subject.device if torch.cuda.is_available() else "cpu", 1))
-        return cls(device, choose_precision(subject.precision, device), memory.capacity(device), Workload())
-
-
-@dataclass(frozen=True)
 class FullModel:
-    model: Any
-    adapters: Adapters | None
-    wanted: Layout
-    layout: Layout
-    """For the twin: folded, and with the choices that are made for the full model."""
-    device: torch.device
-    """That the twin runs on."""
+    """The user's model without weights, resolved as `plait train` would resolve it. Only rank 0 has it."""
 
-    @classmethod
-    def of(cls, subject: CheckConfig, folded: Layout, conditions: Conditions) -> "FullModel":
-        lora = None if subject.lora is None else Lora.of(subject.lora)
-        model = _skeleton(ModelRef(**subject.model), lora) if isinstance(subject.model, dict) else subject.model
-        if adapters := _adapters(subject, lora, model) if lora else None:
-            adapters.freeze_base(model)
-        refuse_unsupported_config(model, subject.layout)
-        freeze_parameters(model, subject.freeze)
-        refuse_if_all_frozen(model, adapters)
-        chosen = _chosen(subject, model, adapters, conditions)
-        if subject.is_on_device:
-            return cls(model, adapters, subject.layout, chosen, conditions.device)
-        layout = replace(folded, zero=chosen.zero, recompute=chosen.recompute, micro_batch_tokens=SHORT_MICRO_BATCH)
-        return cls(model, adapters, subject.layout, layout, torch.device("cpu"))
+    def __init__(
+        self, config: CheckConfig, objective: ObjectiveFactory | None, device: DeviceSpec, memory: int
+    ) -> None:
+        self.dry_run = DryRun(config.recipe, objective) if config.recipe and objective else None
+        self.workload = self.dry_run.workload if self.dry_run else Workload()
+        spec = self.dry_run.spec if self.dry_run else ModelSpec(_with_placeholder_values(config.model))
+        lora = None if config.lora is None else Lora.of(config.lora)
+        self._resolver = make_resolver(replace(spec, lora=lora, freeze=config.freeze), self.workload, device)
+        self.model, self.ref = self._resolver.hf_model, self._resolver.source.origin
+        self.layout = self._resolver.choose_layout(config.layout, memory)
+        """The layout of the real run."""
+        self.adapters = self._resolver.source.adapters
+        # Only the weights would show which special tokens are untrained, so assume that an edited tokenizer has one.
+        edits_tokenizer = config.recipe is not None and config.recipe.tokenizer != TokenizerSection()
+        if self.adapters and not self.adapters.rows and lora and lora.train_tokens is None and edits_tokenizer:
+            self.adapters = self.adapters.with_rows(self.model, [0])
 
-    def plan(self) -> Plan:
-        return make_plan(self.model, self.layout, self.device, None)
-
-    def findings(self, plan: Plan) -> tuple[ProbeResult, Refusal | None]:
-        """What the probe finds. If it refuses the user's edits, that comes too: they run all the same, to be placed."""
-        model, own = self.model, edits(plan, by_user=True)
-        cuts = [name for name, _ in of_kind(own, SplitPoint)]
-        split_point_indices(cuts or balanced_split_points(model, self.wanted), model, self.wanted)
-        modules = replace_modules(meta_copy(model), replacements(plan), 0) if own else {}
-        check_fusions(own, modules)
+    def probe(self, plan: Plan, layout: Layout) -> tuple[ProbeResult, Refusal | None]:
+        """Probe afresh. A refusal of the user's edits is returned, since the check runs them to locate the fault."""
+        user_edits = edits(plan, by_user=True)
+        points = [name for name, _ in of_kind(user_edits, SplitPoint)]
+        split_point_indices(points or balanced_split_points(self.model, self.layout), self.model, self.layout)
+        validate_edits(self._resolver.source, plan, layout, allow_missing_syncs=True)
         try:
-            check_pairing(own, modules, find_blocks(model))
-            return probe(model, plan, self.layout), None
+            return self._resolver.probe(plan, layout, use_cache=False), None
         except Refusal as objection:
-            if not own:
+            if not user_edits:
                 raise
-            return probe(model, filter_user_edits(plan, Replace | Whole), self.layout), objection
+            return self._resolver.probe(filter_user_edits(plan, Replace | Whole), layout, use_cache=False), objection
 
-    def needs(self, plan: Plan, own: Edits) -> list[str]:
-        """The modules that the twin must have: a block for each stage, and the first of each kind of treatment."""
-        model, layout = self.model, self.layout
+    def required_modules(self, plan: Plan, layout: Layout, user_edits: Edits) -> list[str]:
+        """The tiny model needs a block for each stage, and the first block that is frozen or edited in each way."""
+        model = self.model
         stages = layout.pipeline * (2 if layout.pipeline_schedule == "interleaved" else 1)
         marked = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
         marked += [*(self.adapters.layers if self.adapters else ())]
-        marked += [f"{name}.{edit}" for name, edit in own]
+        marked += [f"{name}.{edit}" for name, edit in user_edits]
         firsts: dict[frozenset[str], str] = {}
         for block in find_blocks(model):
             firsts.setdefault(frozenset(name.removeprefix(block) for name in marked if is_inside(name, block)), block)
-        cuts = [name for name, _ in of_kind(own, SplitPoint)]
-        return [*required_modules(model, plan, layout), *find_layers(model)[:stages], *firsts.values(), *cuts]
+        points = [name for name, _ in of_kind(user_edits, SplitPoint)]
+        return [*required_modules(model, plan, layout), *find_layers(model)[:stages], *firsts.values(), *points]
 
-    def split_share(self, plan: Plan, found: ProbeResult) -> float:
-        """Of the matrices in the blocks, by size."""
-        set_tp_regions(plan, found.tensor.regions)
-        split = {f"{name}.{edit.tensor}" for name, edit in of_kind(edits(plan), Split)}
+    def sharded_fraction(self, plan: Plan, result: ProbeResult) -> float:
+        """Return the fraction of the blocks' matrices, by size, that tensor parallel shards."""
+        set_tp_regions(plan, result.tensor.regions)
+        sharded = {f"{name}.{edit.tensor}" for name, edit in of_kind(edits(plan), Split)}
         blocks = find_layers(self.model)
         sizes = {
             name: parameter.numel()
             for name, parameter in self.model.named_parameters()
             if parameter.ndim > 1 and enclosing(name, blocks)
         }
-        return sum(sizes[name] for name in split & sizes.keys()) / max(1, sum(sizes.values()))
+        return sum(sizes[name] for name in sharded & sizes.keys()) / max(1, sum(sizes.values()))
 
 
-def _skeleton(origin: ModelRef, lora: Lora | None) -> Any:
-    return with_adapter_vocabulary(
-        origin, tokenizer_of_adapter(lora.adapter if lora else None, origin.trust_remote_code)
-    ).build_on_meta()
-
-
-def _adapters(subject: CheckConfig, lora: Lora, model: Any) -> Adapters:
-    """With a row that trains, if the run may have some. The twin has other tokens anyway."""
-    is_edited = subject.recipe is not None and subject.recipe.tokenizer != TokenizerSection()
-    has_rows = is_edited if lora.train_tokens is None else bool(lora.train_tokens)
-    adapters = Adapters.of(lora, model)
-    return adapters.with_rows(model, [0]) if has_rows and not adapters.rows else adapters
-
-
-def _chosen(subject: CheckConfig, model: Any, adapters: Adapters | None, conditions: Conditions) -> Layout:
-    layout = subject.layout
-    if disable_hf_checkpointing(model) and layout.recompute is None:
-        layout = replace(layout, recompute=1.0)
-    anatomy = ModelStats(model, PRECISIONS[conditions.precision], conditions.device.type, conditions.demand, adapters)
-    return choose_layout(layout, anatomy, parse_bytes(layout.device_memory) or conditions.capacity)
+def _with_placeholder_values(model: Any) -> Any:
+    """A model that comes built must have values to be opened. These take no memory, and are never read."""
+    map_tensors(model, lambda tensor: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape))
+    return model
 
 
 _NOISE = r"drop|jitter"
@@ -168,14 +117,14 @@ class TinyModel:
     """Why it has no folder, although the model has one."""
 
     @classmethod
-    def of(cls, original: FullModel, twin: Any, source: Any, folder: Path, keeps_noise: bool = False) -> "TinyModel":
+    def of(cls, original: FullModel, twin: Any, folder: Path, keeps_noise: bool = False) -> "TinyModel":
         names = dict(twin.named_parameters())
         frozen = [name for name, own in original.model.named_parameters() if not own.requires_grad and name in names]
         adapter = _save_adapter(original.adapters, twin, folder / "adapter", keeps_noise) if original.adapters else None
-        if not isinstance(source, Mapping):
+        if original.ref is None:
             return cls(twin, False, adapter, frozen)
         twin.generation_config = type(twin.generation_config)()  # the model's own may not pass for a toy's
-        toy = cls(folder / "model", source["trust_remote_code"], adapter, frozen)
+        toy = cls(folder / "model", original.ref.trust_remote_code, adapter, frozen)
         try:
             twin.save_pretrained(toy.model)
             toy.read(toy.model, torch.float32)

@@ -14,6 +14,7 @@ from torch import nn
 
 from plait.config.layout import Layout, format_layout
 from plait.config.user_code import attribute_errors, load_function
+from plait.distributed import job, memory
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0, run_with_heartbeat
 from plait.engine.optim import OptimizerFactory
 from plait.errors import RankLost, Refusal, first_line
@@ -22,6 +23,9 @@ from plait.models.tiny import short_chunks, silence_transformers
 from plait.names import leaf, parent
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Factory, Replace, SplitPoint
 from plait.plan.plan import Plan, edits, of_kind
+from plait.resolve.auto_layout import choose_precision
+from plait.resolve.plan import default_plan
+from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.compare import (
     CheckSetup,
     EngineUnderTest,
@@ -37,8 +41,9 @@ from plait.tools.check.compare import (
 )
 from plait.tools.check.config import CheckConfig
 from plait.tools.check.localize import Localizer, Trace
-from plait.tools.check.models import Conditions, FullModel, TinyModel, make_check_model
+from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel, make_check_model
 from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, Verdict
+from plait.training.objectives.registry import ObjectiveFactory
 
 
 @dataclass(frozen=True)
@@ -68,45 +73,70 @@ def compute_on_rank0(work: Callable[[], Any]) -> Any:
     return run_with_heartbeat("check", lambda: work() if is_first else None)
 
 
-def edited_plan(subject: CheckConfig, layout: Layout, original: FullModel) -> tuple[Plan, Edits, dict[str, Factory]]:
-    """The full model's plan, the user's edits in it, and the replacements that the reference gets too."""
-    plan = run_on_rank0("check", lambda: original.plan())
-    if edit := subject.plan:
+def open_full_model(config: CheckConfig, device: DeviceSpec, capacity: int) -> tuple[FullModel, Layout]:
+    """All ranks get the layout of the real run. Only rank 0 gets the model, since only it may have the files."""
+    objective = ObjectiveFactory(config.recipe) if config.recipe else None
+    full: FullModel = compute_on_rank0(lambda: FullModel(config, objective, device, capacity))
+    return full, run_on_rank0("check", lambda: full.layout)
+
+
+def edited_plan(
+    config: CheckConfig, full: FullModel, layout: Layout, device_type: str
+) -> tuple[Plan, Edits, dict[str, Factory]]:
+    """Return the full model's plan, the user's edits in it, and the replacements that the reference gets too."""
+    plan = run_on_rank0("check", lambda: default_plan(full.model, layout, device_type))
+    if edit := config.plan:
         run_on_all("check", lambda: (load_function("model.plan", edit) if isinstance(edit, str) else edit)(plan))
-    own = edits(plan, by_user=True)
-    if layout.pipeline != subject.layout.pipeline:  # the user's cuts are for their own number of stages
-        own = [pair for pair in own if not isinstance(pair[1], SplitPoint)]
-    kept = {name: edit.factory for name, edit in of_kind(own, Replace) if subject.keeps_replacements}
-    return plan, own, kept
+    user_edits = edits(plan, by_user=True)
+    if layout.pipeline != config.layout.pipeline:  # The user's split points are for their own number of stages.
+        user_edits = [pair for pair in user_edits if not isinstance(pair[1], SplitPoint)]
+    kept = {name: edit.factory for name, edit in of_kind(user_edits, Replace) if config.keeps_replacements}
+    return plan, user_edits, kept
 
 
-def prepare(subject: CheckConfig, layout: Layout, folder: Path) -> PreparedCheck:
-    optimizer = make_check_optimizer(subject.optimizer)
-    original = compute_on_rank0(lambda: FullModel.of(subject, layout, Conditions.here(subject)))
-    plan, own, kept = edited_plan(subject, layout, original)
+def device_of_run(config: CheckConfig) -> tuple[DeviceSpec, int]:
+    """Return the device that `plait train` would use on this machine, and the memory that a rank would have."""
+    device = torch.device(job.pick_device(config.device if torch.cuda.is_available() else "cpu", 1))
+    capacity = memory.capacity(device)
+    if device.type == "cpu":  # The run's ranks would share it, and may be more than the check's.
+        capacity = capacity * job.local_ranks() // config.layout.ranks
+    return DeviceSpec(device.type, choose_precision(config.precision, device)), capacity
 
-    def settle() -> tuple[CheckSetup, list[str], Refusal | None]:
-        found, objection = original.findings(plan)
-        toy = TinyModel.of(original, make_check_model(original.model, original.needs(plan, own)), subject.model, folder)
-        with short_chunks(original.model):
-            reference, precision, rows, steps = _trained(toy, original, found.positions, kept, optimizer)
+
+def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedCheck:
+    """Rank 0 resolves the full model, makes the tiny one and trains the reference, while the others wait."""
+    optimizer = make_check_optimizer(config.optimizer)
+    full, chosen = open_full_model(config, *run_on_rank0("check", lambda: device_of_run(config)))
+    layout = replace(shrunken, zero=chosen.zero, recompute=chosen.recompute, micro_batch_tokens=SHORT_MICRO_BATCH)
+    plan, user_edits, kept = edited_plan(config, full, layout, "cpu")
+
+    def set_up() -> tuple[CheckSetup, list[str], Refusal | None]:
+        result, objection = full.probe(plan, layout)
+        tiny = TinyModel.of(full, make_check_model(full.model, full.required_modules(plan, layout, user_edits)), folder)
+        with short_chunks(full.model):
+            reference, precision, rows, steps = _trained(tiny, full, layout, result.max_positions, kept, optimizer)
         torch.save([vars(step) for step in steps], folder / "steps.pt")
-        setting = CheckSetup(toy, original.layout, found, precision, reference.model.training, rows)
-        return setting, describe_check(subject, original, plan, setting, reference), objection
+        setup = CheckSetup(tiny, layout, result, precision, reference.model.training, rows)
+        return setup, describe_check(config, full, plan, setup, reference), objection
 
-    settled = compute_on_rank0(settle)
-    setting, remarks, objection = run_on_rank0("check", lambda: settled)
+    on_rank0 = compute_on_rank0(set_up)
+    setup, remarks, objection = run_on_rank0("check", lambda: on_rank0)
     steps = [ReferenceStep(**step) for step in torch.load(folder / "steps.pt", mmap=True)]
-    return PreparedCheck(setting, steps, remarks, objection, own, kept, optimizer)
+    return PreparedCheck(setup, steps, remarks, objection, user_edits, kept, optimizer)
 
 
 def _trained(
-    toy: TinyModel, original: FullModel, positions: int | None, kept: dict[str, Factory], optimizer: OptimizerFactory
+    toy: TinyModel,
+    original: FullModel,
+    layout: Layout,
+    positions: int | None,
+    kept: dict[str, Factory],
+    optimizer: OptimizerFactory,
 ) -> tuple[Reference, str, list[Any], list[ReferenceStep]]:
     for precision in TOLERANCES:
         try:
             reference = Reference(toy, precision, kept, optimizer)
-            rows = make_batches(original.layout, reference.model, positions)
+            rows = make_batches(layout, reference.model, positions)
             reference.model.train()
             reference.model.train(reference.repeats_itself(rows[0]))
             return reference, precision, rows, [reference.step(batch) for batch in rows]
@@ -120,13 +150,16 @@ def _trained(
 def describe_check(
     subject: CheckConfig, original: FullModel, plan: Plan, setting: CheckSetup, reference: Reference
 ) -> list[str]:
-    wanted, layout, model = original.wanted, setting.layout, original.model
+    wanted, layout, model = subject.layout, setting.layout, original.model
     tokens = layout.micro_batch_tokens if subject.is_on_device else None
     settings = format_layout(replace(layout, device_memory="all", micro_batch_tokens=tokens))
     remarks = [
         f"The twin of {type(model).__name__}, with {len(find_blocks(reference.model))} of its "
         f"{len(find_blocks(model))} blocks, in {setting.precision} under {settings}."
     ]
+    if original.dry_run and (reason := original.dry_run.unread_reason):
+        length = original.dry_run.inputs.lengths.block_size
+        remarks.append(f"The layout is chosen for rows of {length:,} tokens, since the data isn't read: {reason}")
     chosen = " and ".join(f"layout.{key}" for key in ("zero", "recompute") if getattr(wanted, key) is None)
     if chosen and not subject.is_on_device:
         remarks.append(f"This machine's memory has decided {chosen}. For another, paste what `plait plan` prints.")
@@ -141,7 +174,9 @@ def describe_check(
     if setting.precision != "fp64" and not subject.is_on_device:
         remarks.append(f"The stock model doesn't run in fp64, so errors up to {TOLERANCES['fp32']:.0e} pass.")
     if layout.tensor > 1:
-        remarks.append(f"Tensor ranks split {original.split_share(plan, setting.probe):.0%} of the blocks' weights.")
+        remarks.append(
+            f"Tensor ranks split {original.sharded_fraction(plan, setting.probe):.0%} of the blocks' weights."
+        )
     return remarks + setting.probe.warnings
 
 

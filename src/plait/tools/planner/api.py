@@ -5,51 +5,52 @@ from dataclasses import dataclass, replace
 import torch
 
 from plait.config.layout import Layout, format_bytes
+from plait.config.user_code import load_function
 from plait.distributed import environment, job
-from plait.errors import Refusal
-from plait.resolve.auto_layout import PRECISIONS, choose_layout, choose_precision
+from plait.resolve.auto_layout import choose_precision
 from plait.resolve.memory.peak import MemoryEstimate, estimate_rank_memory
-from plait.tools.planner import forecast
-from plait.tools.planner.forecast import Forecast, Forecaster, describe_hardware, describe_model, describe_rows
+from plait.resolve.resolve import DeviceSpec
+from plait.tools.dry_run import DryRun, make_resolver
+from plait.tools.planner.forecast import (
+    Forecast,
+    Forecaster,
+    coverage_warnings,
+    describe_hardware,
+    describe_model,
+    describe_rows,
+    idle_warnings,
+    memory_warnings,
+)
 from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.tools.planner.model import ProbedModel
 from plait.tools.planner.request import PlanRequest, cannot_make, fixed_keys
 from plait.tools.planner.search import LayoutSearch, SearchSpace, nothing_fits
 from plait.tools.planner.timing import PassCounts, measure_hardware
-from plait.training.inputs import Inputs
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.recipe import Recipe
-from plait.training.workload import make_workload, scores_with_reference
+from plait.training.workload import scores_with_reference
 
 
 def open_forecaster(request: PlanRequest) -> tuple[Forecaster, list[str]]:
     """With what has been taken as the model and as its rows, in words."""
     job.join("cpu")
     recipe = request.recipe
-    inputs = Inputs(recipe)
-    unread = sample_rows(recipe, inputs, ObjectiveFactory(recipe))
-    precision: str
-    if gpu := _gpu_of_the_table(request, inputs.parameters):
-        device, precision = "cuda", recipe.train.precision or "bf16"
+    dry_run = DryRun(recipe, ObjectiveFactory(recipe))
+    if gpu := _gpu_of_the_table(request, dry_run.inputs.parameters):
+        device = DeviceSpec("cuda", recipe.train.precision or "bf16")
     else:
-        device = job.pick_device(recipe.train.device, 1)
-        precision = choose_precision(recipe.train.precision, torch.device(device))
-    dtype = PRECISIONS[precision]
-    demand = make_workload(recipe, inputs)
-    probed = ProbedModel(inputs.fitted(recipe.model), dtype, device, demand, inputs.tokenizer_to_keep)
-    is_sampled = any(sample.lengths for sample in inputs.samples)
-    basis = [describe_model(recipe, probed, precision), describe_rows(recipe, demand, is_sampled, unread)]
-    return Forecaster(probed, gpu or measure_hardware(device, dtype), _passes(recipe), request.memory), basis
-
-
-def sample_rows(recipe: Recipe, inputs: Inputs, objective: ObjectiveFactory) -> str | None:
-    """Returns why it can't. A recipe is often planned far from its data."""
-    try:
-        if recipe.data.train:
-            inputs.sample(*objective.reading)
-    except Refusal as refusal:
-        return str(refusal)
-    return None
+        here = job.pick_device(recipe.train.device, 1)
+        device = DeviceSpec(here, choose_precision(recipe.train.precision, torch.device(here)))
+    plan_file = recipe.model.plan
+    spec = replace(dry_run.spec, plan=load_function("model.plan", plan_file) if plan_file else None)
+    probed = ProbedModel(make_resolver(spec, dry_run.workload, device), plan_file)
+    is_sampled = any(sample.lengths for sample in dry_run.inputs.samples)
+    basis = [
+        describe_model(recipe, probed, device.precision),
+        describe_rows(recipe, dry_run.workload, is_sampled, dry_run.unread_reason),
+    ]
+    hardware = gpu or measure_hardware(device.type, device.dtype)
+    return Forecaster(probed, hardware, _passes(recipe), request.memory), basis
 
 
 def _gpu_of_the_table(request: PlanRequest, parameters: int) -> Hardware | None:
@@ -100,7 +101,7 @@ def run_planner(request: PlanRequest) -> PlanResult:
     else:
         probed.confirm(layout := resolve_layout(layout, forecaster))
         forecasts = [forecaster(layout)]
-    best, case = forecasts[0], probed.case(forecasts[0].layout)
+    best, case = forecasts[0], probed.estimate_inputs(forecasts[0].layout)
     return PlanResult(
         forecasts,
         [forecaster.settled(case, estimate_rank_memory(*case, rank))[0] for rank in range(best.layout.pipeline)],
@@ -110,10 +111,10 @@ def run_planner(request: PlanRequest) -> PlanResult:
         forecaster.fits(best.layout),
         [*basis, describe_hardware(request, forecaster, best.layout.ranks)],
         [
-            *probed.remarks(best.layout),
-            *forecast.memory_warnings(best, forecaster),
-            *forecast.idle_warnings(best, forecaster),
-            *forecast.coverage_warnings(request.recipe, forecaster),
+            *probed.warnings(best.layout),
+            *memory_warnings(best, forecaster),
+            *idle_warnings(best, forecaster),
+            *coverage_warnings(request.recipe, forecaster),
         ],
     )
 
@@ -123,11 +124,11 @@ def resolve_layout(layout: Layout, forecaster: Forecaster) -> Layout:
     hardware = forecaster.hardware
     gpus = hardware.per_machine if hardware.name == HERE and hardware.device == "cuda" else 0
     layout = layout.on(layout.ranks if layout.data else max(gpus, layout.ranks))
-    return choose_layout(layout, forecaster.probed.unprobed, forecaster.capacity(layout.ranks))
+    return forecaster.probed.resolver.choose_layout(layout, forecaster.capacity(layout.ranks))
 
 
 def search_layouts(request: PlanRequest, forecaster: Forecaster) -> list[Forecast]:
-    space = SearchSpace(fixed_keys(request.recipe), forecaster.hardware, len(forecaster.probed.unprobed.blocks))
+    space = SearchSpace(fixed_keys(request.recipe), forecaster.hardware, len(forecaster.probed.stats.blocks))
     search = LayoutSearch(forecaster, space)
     found = search.fastest(request.ranks) if request.ranks else []
     if not found:

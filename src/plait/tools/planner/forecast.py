@@ -44,14 +44,14 @@ class Forecaster:
         return self.given_memory or self.hardware.memory_of_a_rank(ranks)
 
     def __call__(self, layout: Layout) -> Forecast:
-        case = self.probed.case(layout)
+        case = self.probed.estimate_inputs(layout)
         memory, offloaded = self.settled(case, estimate_peak_memory(*case))
         return Forecast(layout, memory, *time_step(case, self.hardware, self.passes, offloaded), case.micro)
 
     def fits(self, layout: Layout) -> bool:
         if not self.has_room(layout):
             return False
-        case = self.probed.case(layout)
+        case = self.probed.estimate_inputs(layout)
         return layout.offload == "none" or self.fits_host(self.settled(case, estimate_peak_memory(*case))[0])
 
     def has_room(self, layout: Layout) -> bool:
@@ -62,7 +62,7 @@ class Forecaster:
 
     def worst_peak(self, layout: Layout) -> float:
         """With the longest row that the data may have, and with `auto` leaving all on the host."""
-        return estimate_peak_memory(*self.probed.case(layout, at_worst=True)).peak
+        return estimate_peak_memory(*self.probed.estimate_inputs(layout, worst_case=True)).peak
 
     def fits_host(self, memory: MemoryEstimate) -> bool:
         return memory.is_cpu or memory.host <= MAX_MEMORY_FRACTION * self.hardware.host_memory
@@ -83,10 +83,10 @@ class Forecaster:
 
 
 def describe_model(recipe: Recipe, probed: ProbedModel, precision: str) -> str:
-    count, blocks = count_parameters(probed.model), len(probed.unprobed.blocks)
+    count, blocks = count_parameters(probed.model), len(probed.stats.blocks)
     size = f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
     how = f"{precision}, {recipe.optimizer.name}" + ", LoRA" * (recipe.model.lora is not None)
-    how += ", and a frozen copy as the reference" * probed.unprobed.workload.has_reference
+    how += ", and a frozen copy as the reference" * probed.stats.workload.has_reference
     return f"Model: {recipe.model.name}, {size} parameters in {blocks} blocks; {how}."
 
 
@@ -165,7 +165,7 @@ def coverage_warnings(recipe: Recipe, forecaster: Forecaster) -> Iterator[str]:
         yield "Your objective is counted as supervised training, without any further models or passes."
     if recipe.model.plan:
         yield "Of model.plan only splits and cuts are counted, not what it replaces, fuses or recomputes."
-    modules = [module for name in probed.unprobed.blocks for module in probed.model.get_submodule(name).modules()]
+    modules = [module for name in probed.stats.blocks for module in probed.model.get_submodule(name).modules()]
     if any(isinstance(module, nn.Conv1d) for module in modules):
         yield "Not counted: the states of this model's convolutions or scans, which may outweigh its other activations."
     experts = max((len(each.get_parameter(own[1])) for each in modules if (own := expert_weights(each))), default=0)

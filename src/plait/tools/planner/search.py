@@ -149,7 +149,7 @@ class LayoutSearch:
             estimate_micro_batches(probed.rows, replace(mesh, micro_batch_tokens=budgets[end])) for end in (0, -1)
         )
         alone = replace(mesh, data=1, replicas=1, pipeline=1, zero=0, offload="none", recompute=0)
-        case = EstimateInputs(probed.unprobed, alone, large, None)
+        case = EstimateInputs(probed.stats, alone, large, None)
         seconds = time_step(case, self.forecaster.hardware, self.forecaster.passes).seconds
         idle = (mesh.pipeline - 1) / ZERO_BUBBLE_GAIN / small.number
         return (seconds.computing + seconds.sending) / mesh.pipeline * (1 + idle)
@@ -177,7 +177,7 @@ class LayoutSearch:
         """Of budgets that make the same micro-batches, the one that is nearest to their size."""
         budgets: dict[MicroBatchStats, list[int]] = {}
         for tokens in self.space.budgets():
-            micro = self.forecaster.probed.case(replace(mesh, micro_batch_tokens=tokens)).micro
+            micro = self.forecaster.probed.estimate_inputs(replace(mesh, micro_batch_tokens=tokens)).micro
             budgets.setdefault(micro, []).append(tokens)
         lanes = num_batch_shards(mesh)
         return [min(own, key=lambda tokens: abs(tokens - lanes * micro.most_tokens)) for micro, own in budgets.items()]
@@ -187,7 +187,7 @@ class LayoutSearch:
         shares = []
         for share in self.space.recomputes():
             try:
-                case = self.forecaster.probed.case(replace(mesh, recompute=share))
+                case = self.forecaster.probed.estimate_inputs(replace(mesh, recompute=share))
             except Refusal:
                 break
             if case.layout.sequence_parallel == mesh.sequence_parallel or "sequence_parallel" in self.space.fixed:
@@ -198,7 +198,7 @@ class LayoutSearch:
         """No rank can do with less than its share of the state."""
         forecaster = self.forecaster
         room = forecaster.capacity(1) + forecaster.hardware.host_memory * (forecaster.hardware.device != "cpu")
-        return max(1, int(forecaster.probed.unprobed.min_state_bytes // room))
+        return max(1, int(forecaster.probed.stats.min_state_bytes // room))
 
     def _any_fits(self, ranks: int) -> bool:
         return any(self._leanest_fits(mesh) and self._is_confirmed(mesh) for mesh in self.space.meshes(ranks))

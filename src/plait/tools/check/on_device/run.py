@@ -20,11 +20,11 @@ from plait.kernels.attention import VARLEN_ATTENTION
 from plait.models.tiny import short_chunks
 from plait.plan.edits import Edits
 from plait.resolve.auto_layout import PRECISIONS, choose_precision
-from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.probe import ProbeResult
+from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.compare import CheckSetup, TokenBatch, make_batches
 from plait.tools.check.config import CheckConfig
-from plait.tools.check.models import SHORT_MICRO_BATCH, Conditions, FullModel, TinyModel, find_dropout_settings
+from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, find_dropout_settings
 from plait.tools.check.on_device.compare import MULTIPLE, Baseline, Comparison, Deviation, Expected
 from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast, with_own_files, wrong_collective
 from plait.tools.check.on_device.tiny_model import HeadCounts, long_batches, make_wide_tiny_model
@@ -35,14 +35,11 @@ from plait.tools.check.run import (
     edited_plan,
     locate_crash,
     make_verdict,
+    open_full_model,
     plan_remarks,
 )
 from plait.tools.check.verdict import Crash, Difference, PathStatus, Verdict
-from plait.tools.planner.api import sample_rows
-from plait.training.inputs import Inputs
-from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.optim import make_optimizer
-from plait.training.workload import make_workload
 
 _NEEDS = {
     FastPath.FLASH_ATTENTION: FastPath.ATTENTION_BY_ROW,
@@ -138,30 +135,28 @@ def prepare(subject: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Ed
     precision = choose_precision(subject.precision, device)
     capacities, names = zip(*all_gather_call("check", lambda: (memory.capacity(device), _name_of(device))), strict=True)
     optimizer = partial(make_optimizer, subject.optimizer.model_copy(update={"lr": _LR}))
-    objective = ObjectiveFactory(subject.recipe) if subject.recipe else None
-
-    def open_model() -> tuple[FullModel, Workload, int | None, list[str]]:
-        fitted, demand, longest, remarks = _as_in_the_run(subject, objective)
-        conditions = Conditions(device, precision, min(capacities), demand)
-        return FullModel.of(fitted, subject.layout, conditions), demand, longest, remarks
-
-    original, demand, longest, on_rows = compute_on_rank0(open_model) or [None] * 4
-    plan, own, kept = edited_plan(subject, subject.layout, original)
+    if device.type == "cuda":
+        memory.use_expandable_segments()
+    original, layout = open_full_model(subject, DeviceSpec(device.type, precision), min(capacities))
+    plan, own, kept = edited_plan(subject, original, layout, device.type)
 
     def settle() -> tuple[PreparedDeviceCheck, Baseline]:
-        model, layout = original.model, original.layout
-        found, objection = original.findings(plan)
-        is_by_row = found.way.attention == VARLEN_ATTENTION
+        model, demand = original.model, original.workload
+        longest = original.dry_run.inputs.lengths.block_size if original.dry_run else None
+        found, objection = original.probe(plan, layout)
+        is_by_row = found.execution.attention == VARLEN_ATTENTION
         has_noise = any(find_dropout_settings(model.config)) or bool(
             original.adapters and original.adapters.config.lora_dropout
         )
         is_noisy = demand.has_dropout and has_noise
-        small = make_wide_tiny_model(model, original.needs(plan, own), layout.tensor, is_by_row, is_noisy)
-        toy = TinyModel.of(original, small.twin, subject.model, folder, is_noisy)
-        limit = min(filter(None, [longest, found.positions, small.longest_row]), default=None)
+        small = make_wide_tiny_model(
+            model, original.required_modules(plan, layout, own), layout.tensor, is_by_row, is_noisy
+        )
+        toy = TinyModel.of(original, small.twin, folder, is_noisy)
+        limit = min(filter(None, [longest, found.max_positions, small.longest_row]), default=None)
         short, first = make_batches(layout, small.twin, limit)
         with short_chunks(model):
-            baseline = Baseline(toy, precision, device, kept, optimizer, first, found.way.attention != "eager")
+            baseline = Baseline(toy, precision, device, kept, optimizer, first, found.execution.attention != "eager")
             baseline.train(True)
             is_training = demand.has_dropout and not is_noisy and baseline.exact.repeats_itself(first)
             baseline.train(is_training)
@@ -170,7 +165,7 @@ def prepare(subject: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Ed
             toy, layout, found, precision, is_training, rows, "cuda" if device.type == "cuda" else "cpu"
         )
         about, *remarks = describe_check(subject, original, plan, setting, baseline.exact)
-        remarks = [about, _on_devices(subject, setting, names), _on_limits(setting, baseline), *on_rows, *remarks]
+        remarks = [about, _on_devices(subject, setting, names), _on_limits(setting, baseline), *remarks]
         if small.shortfall:
             remarks.append(f"No twin keeps {small.shortfall}, so the run may get other kernels than these.")
         if is_noisy:
@@ -180,23 +175,8 @@ def prepare(subject: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Ed
 
     settled, baseline = compute_on_rank0(settle) or [None] * 2
     prepared = broadcast(settled)
-    setting = replace(prepared.setting, toy=with_own_files(prepared.setting.toy, folder))
+    setting = replace(prepared.setting, tiny=with_own_files(prepared.setting.tiny, folder))
     return replace(prepared, setting=setting), prepared.heads.fitted(own), optimizer, baseline
-
-
-def _as_in_the_run(
-    subject: CheckConfig, objective: ObjectiveFactory | None
-) -> tuple[CheckConfig, Workload, int | None, list[str]]:
-    """With the tokenizer's vocabulary; what the run asks of the model; its longest row; and remarks."""
-    if not (subject.recipe and objective):
-        return subject, Workload(), None, []
-    inputs = Inputs(subject.recipe)
-    unread = sample_rows(subject.recipe, inputs, objective)
-    remarks = [
-        f"The layout is chosen for rows of {inputs.lengths.block_size:,} tokens, since the data isn't read: {unread}"
-    ]
-    fitted = replace(subject, model=subject.model | {"config": inputs.fitted(subject.recipe.model).config})
-    return fitted, make_workload(subject.recipe, inputs), inputs.lengths.block_size, remarks if unread else []
 
 
 def _fitted(found: ProbeResult, heads: HeadCounts) -> ProbeResult:

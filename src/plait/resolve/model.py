@@ -1,0 +1,118 @@
+"""Opening a model on the meta device, with its tokenizer, its adapters and its frozen parameters settled."""
+
+import copy
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from plait.config.layout import Layout
+from plait.config.lora import Lora
+from plait.errors import Refusal, nearest
+from plait.kernels.fp64 import at_least_fp32
+from plait.models.config import open_config, tokenizer_of_adapter
+from plait.models.hub import fetch, has_file
+from plait.models.source import ModelRef, WeightLoader
+from plait.models.structure import find_blocks, head_name, tensors_with_names
+from plait.names import is_inside, matches
+from plait.plan.plan import Plan
+from plait.resolve.trainable_tokens import choose_trainable_tokens, stop_tokens
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Which model is trained and how it is changed. The fields mean what `Engine`'s arguments of those names do."""
+
+    model: ModelRef | nn.Module
+    lora: Lora | None = None
+    freeze: str | Sequence[str] = ()
+    num_labels: int | None = None
+    tokenizer: Any | None = None
+    plan: Callable[[Plan], object] | None = None
+    seed: int = 0
+
+
+def open_model(spec: ModelSpec, dtype: torch.dtype) -> WeightLoader:
+    """Build the model on the meta device. A continued adapter brings its tokenizer, unless the spec has one."""
+    model, adapter = spec.model, spec.lora.adapter if spec.lora else None
+    adapter_tokenizer = tokenizer_of_adapter(adapter, isinstance(model, ModelRef) and model.trust_remote_code)
+    if isinstance(model, ModelRef) and adapter_tokenizer is not None:
+        model = _with_vocabulary_of(adapter_tokenizer, model)
+    source = WeightLoader(model, dtype, at_least_fp32(dtype), spec.num_labels)
+    if (tokenizer := adapter_tokenizer if spec.tokenizer is None else spec.tokenizer) is not None:
+        _set_tokenizer(source, tokenizer, _adapter_stop_tokens(adapter) if adapter else [])
+    if spec.lora is not None:
+        source.apply_lora(spec.lora, spec.seed)
+        choose_trainable_tokens(source, spec.lora.train_tokens)
+    if spec.num_labels is not None:
+        _freeze_lm_head(source.hf_model)
+    _freeze_parameters(source.hf_model, spec.freeze)
+    return source
+
+
+def refuse_unsupported_config(model: Any, layout: Layout) -> None:
+    """Refuse config options under which the ranks' models would drift apart."""
+    settings = {} if isinstance(model, nn.Sequential) else vars(model.config.get_text_config(decoder=True))
+    for key in ("layerdrop", "decoder_layerdrop"):
+        if settings.get(key) and layout.ranks > 1:
+            raise Refusal(f"With {key}, ranks would skip different blocks. Set model.config.{key}=0.")
+    if (every := settings.get("rescale_every")) and (layout.pipeline > 1 or every < len(find_blocks(model))):
+        raise Refusal("With rescale_every, evaluating would rewrite the weights. Set model.config.rescale_every=0.")
+
+
+def _with_vocabulary_of(tokenizer: Any, ref: ModelRef) -> ModelRef:
+    """Grow the embeddings by the tokens that an adapter's tokenizer has added to the model's own."""
+    config = open_config(ref.name, ref.revision, ref.trust_remote_code, ref.config)
+    text = config.get_text_config(decoder=True)
+    if len(tokenizer) <= text.vocab_size or len(tokenizer) <= len(ref.tokenizer() or ()):
+        return ref
+    edits: dict[str, Any] = {"vocab_size": len(tokenizer)}
+    edits = edits if text is config else {"text_config": ref.config.get("text_config", {}) | edits}
+    return replace(ref, config={**ref.config, **edits})
+
+
+def _adapter_stop_tokens(adapter: str) -> list[int]:
+    name = os.path.expanduser(adapter)  # noqa: PTH111
+    file = has_file(name, GENERATION_CONFIG_NAME, None) and fetch(name, GENERATION_CONFIG_NAME, revision=None)
+    return _as_list(json.loads(file.read_bytes()).get("eos_token_id")) if file else []
+
+
+def _as_list(stops: list[int] | int | None) -> list[int]:
+    return stops if isinstance(stops, list) else [] if stops is None else [stops]
+
+
+def _set_tokenizer(source: WeightLoader, tokenizer: Any, more_stops: list[int]) -> None:
+    if not (isinstance(tokenizer, PreTrainedTokenizerBase) and hasattr(source.hf_model, "generation_config")):
+        raise Refusal("tokenizer= takes what AutoTokenizer.from_pretrained returns, for a language model.")
+    source.tokenizer = copy.deepcopy(tokenizer)
+    source.hf_model.generation_config = config = copy.deepcopy(source.hf_model.generation_config)
+    stops = list(dict.fromkeys([*_as_list(config.eos_token_id), *more_stops, *stop_tokens(tokenizer)]))
+    config.eos_token_id = stops if stops[1:] else next(iter(stops), None)
+
+
+def _freeze_lm_head(model: Any) -> None:
+    """A classifier has no use for the head, unless its weight is tied to the embeddings."""
+    if head := head_name(model):
+        for tensor, names in tensors_with_names(model).items():
+            if all(is_inside(name, head) for name in names):
+                tensor.requires_grad_(False)
+
+
+def _freeze_parameters(model: nn.Module, globs: str | Sequence[str]) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for glob in [globs] if isinstance(globs, str) else globs:
+        names = [name for name in parameters if fnmatchcase(name, glob) or matches(name, f"{glob}.**")]
+        if not names:
+            raise Refusal(
+                f"model.freeze has {glob!r}, which matches no parameter. "
+                f"The nearest names are {nearest(glob, parameters, most=3)}."
+            )
+        for name in names:
+            parameters[name].requires_grad_(False)

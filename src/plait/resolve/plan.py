@@ -1,0 +1,55 @@
+"""The built-in plan of a model, and the checks of a user's edits that need no probe."""
+
+import copy
+from typing import Any
+
+from plait.config.layout import Layout
+from plait.cpu.dropout import find_dropouts, make_cpu_dropout
+from plait.kernels.fused import fusable_activations, fused_gelu
+from plait.models.source import WeightLoader
+from plait.models.structure import find_blocks, meta_copy, tensors_with_names
+from plait.parallel.fuse import check_fusions
+from plait.parallel.pipeline.partition import balanced_split_points
+from plait.parallel.recompute import select_evenly
+from plait.parallel.replace import replace_modules
+from plait.parallel.sharding import whole_entry
+from plait.parallel.tensor.sharder import check_pairing, resolve_splits
+from plait.plan.plan import Plan, edits, replacements, seal_defaults
+
+
+def default_plan(model: Any, layout: Layout, device_type: str) -> Plan:
+    """Return the built-in plan. Its tensor-parallel splits are added once the probe has proved them."""
+    plan = Plan([name for name, _ in model.named_modules() if name], copy.deepcopy(getattr(model, "config", None)))
+    for name in fusable_activations(model):
+        plan[name].replace(fused_gelu)
+    if device_type == "cpu":
+        for name in find_dropouts(model):
+            plan[name].replace(make_cpu_dropout)
+    for name in select_evenly(find_blocks(model), layout.recompute or 0):
+        plan[name].recompute()
+    for name in balanced_split_points(model, layout):
+        plan[name].cut()
+    seal_defaults(plan)
+    return plan
+
+
+def validate_edits(source: WeightLoader, plan: Plan, layout: Layout, allow_missing_syncs: bool = False) -> None:
+    """Refuse the user's edits where the full model's shapes show them to be wrong.
+
+    A split without its sync can be run, although it gives wrong numbers. `plait check` runs it to show where.
+    """
+    if not (user_edits := edits(plan, by_user=True)):
+        return
+    model = meta_copy(source.hf_model)
+    if source.adapters:
+        source.adapters.attach(model)
+    hf_names = tensors_with_names(model)
+    modules = replace_modules(model, replacements(plan), seed=0)
+    specs = [
+        whole_entry(hf_names.get(tensor, paths), tensor, paths[0], True, 1)
+        for tensor, paths in tensors_with_names(model).items()
+    ]
+    resolve_splits(user_edits, model, modules, {spec.name: spec for spec in specs}, layout.tensor)
+    if not allow_missing_syncs:
+        check_pairing(user_edits, modules, find_blocks(source.hf_model))
+    check_fusions(user_edits, modules)

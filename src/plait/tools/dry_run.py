@@ -1,0 +1,47 @@
+"""A recipe's model and workload as `plait train` would see them, without its weights and with a sample of its data."""
+
+from dataclasses import replace
+
+from plait.config.lora import Lora
+from plait.engine.optim import ALL_FROZEN
+from plait.errors import Refusal
+from plait.resolve.memory.workload import Workload
+from plait.resolve.model import ModelSpec
+from plait.resolve.resolve import DeviceSpec, Resolver
+from plait.training.inputs import Inputs, make_model_ref
+from plait.training.objectives.registry import ObjectiveFactory
+from plait.training.recipe import Recipe
+from plait.training.workload import make_workload
+
+
+class DryRun:
+    """`plait plan` and `plait check` both start from it. Its spec lacks the plan's function, which each loads."""
+
+    def __init__(self, recipe: Recipe, objective: ObjectiveFactory) -> None:
+        self.inputs = Inputs(recipe)
+        self.unread_reason: str | None = None
+        """Why the data couldn't be sampled. A recipe is often planned far from its data."""
+        try:
+            if recipe.data.train:
+                self.inputs.sample(*objective.reading)
+        except Refusal as refusal:
+            self.unread_reason = str(refusal)
+        self.workload = make_workload(recipe, self.inputs)
+        model = self.inputs.fitted(recipe.model)
+        self.spec = ModelSpec(
+            replace(make_model_ref(model), pretrained=False),
+            None if model.lora is None else Lora.of(model.lora.model_dump()),
+            model.freeze,
+            num_labels=None if self.workload.reads_logits else 1,
+            tokenizer=self.inputs.tokenizer_to_keep,
+        )
+
+
+def make_resolver(spec: ModelSpec, workload: Workload, device: DeviceSpec) -> Resolver:
+    """Open the model in this process alone, and refuse it if the run's optimizer would have nothing to train."""
+    resolver = Resolver(spec, workload, device)
+    source = resolver.source
+    source.release()
+    if not (source.adapters or spec.num_labels or any(each.requires_grad for each in source.hf_model.parameters())):
+        raise Refusal(ALL_FROZEN)
+    return resolver

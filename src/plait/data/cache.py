@@ -3,7 +3,6 @@
 A store is filled in the entry named by its key, and moves to an entry of its own when it is whole.
 """
 
-import fcntl
 import hashlib
 import json
 import logging
@@ -19,10 +18,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from plait.data.cache_folder import LABEL, make_private, prune, token_cache_dir, try_lock
+from plait.data.cache_folder import LABEL, make_private, prune, token_cache_dir
 from plait.data.file_watcher import are_unchanged
 from plait.data.store import TokenStore, TokenStoreWriter
 from plait.errors import Refusal, writing
+from plait.flock import try_lock
 
 log = logging.getLogger("plait")
 
@@ -51,7 +51,7 @@ def _found(entry: Path) -> TokenStore | None:
     for folder in entry.parent.glob(f"{entry.name}-*"):
         with suppress(OSError), ExitStack() as hold:
             label = hold.enter_context((folder / LABEL).open("rb"))
-            is_there = try_lock(label, fcntl.LOCK_SH) != "taken" and TokenStore.is_whole(folder)
+            is_there = try_lock(label, shared=True) != "taken" and TokenStore.is_whole(folder)
             if is_there and are_unchanged((store := TokenStore(folder)).watched):
                 with suppress(OSError):  # the cache may be mounted read-only
                     os.utime(folder / LABEL)
@@ -101,7 +101,7 @@ def _turn_at(entry: Path, source: str) -> Iterator[bool]:
             with suppress(FileNotFoundError):  # whoever was before removes the entry
                 entry.mkdir(0o700, exist_ok=True)
                 label = hold.enter_context(_label(entry, source).open("ab"))
-                found = try_lock(label, fcntl.LOCK_EX)
+                found = try_lock(label)
                 lock = found if os.path.samestat(os.fstat(label.fileno()), (entry / LABEL).stat()) else lock
             if lock != "taken":
                 yield lock == "held"
@@ -124,7 +124,7 @@ def _filled(folder: Path, source: str, fill: Fill) -> TokenStore:
     with TokenStoreWriter(folder) as writer:
         fill(writer, entry / _UNFINISHED)
     with ExitStack() as hold:
-        try_lock(hold.enter_context(_label(folder, source).open("rb")), fcntl.LOCK_SH)
+        try_lock(hold.enter_context(_label(folder, source).open("rb")), shared=True)
         store = TokenStore(folder.rename(entry.with_name(f"{entry.name}-{secrets.token_hex(4)}")))
         weakref.finalize(store, hold.pop_all().close)
     return store

@@ -1,13 +1,13 @@
 """Where tokens are cached, who may read them, and when they are removed."""
 
-import fcntl
 import os
 import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal
+
+from plait.flock import try_lock
 
 DAYS_KEPT = 30
 LABEL = "source"
@@ -31,16 +31,6 @@ def make_private(folder: Path) -> None:
         folder.chmod(0o700)
 
 
-def try_lock(file: IO[bytes], kind: int) -> Literal["held", "taken", "unsupported"]:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return "taken"
-    except OSError:
-        return "unsupported"
-    return "held"
-
-
 @dataclass(frozen=True)
 class CacheEntry:
     folder: Path
@@ -57,7 +47,7 @@ class CacheEntry:
         """Unless a process uses it. Where locks can't tell, one is taken to do so for a day."""
         try:
             with (self.folder / LABEL).open("ab") as label:
-                lock = try_lock(label, fcntl.LOCK_EX)
+                lock = try_lock(label)
                 if lock == "taken" or (lock == "unsupported" and time.time() - self.last_use < _DAY):
                     return False
                 shutil.rmtree(self.folder, ignore_errors=True)

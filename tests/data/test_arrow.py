@@ -43,7 +43,7 @@ def test_the_nulls_that_arrow_adds_are_dropped(tmp_path, path):
     dataset.save_to_disk(tmp_path / "saved")
     rows = rows_at(tmp_path / path)
     assert fields(rows) == CHATS * 150
-    assert rows[-1].place.endswith(", row 300") and 0.8 < rows[-1].share <= 1
+    assert rows[-1].place.endswith(", row 300") and 0.8 < rows[-1].progress <= 1
 
 
 @pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this release of datasets has no JSON feature")

@@ -103,7 +103,7 @@ def test_a_file_that_changes_after_it_is_hashed_gives_fresh_rows_then_and_later(
             write_rows(tmp_path / "rows.jsonl", whole[: versions.pop()])
         return found
 
-    monkeypatch.setattr(Source, "identity", hashed_and_changed)
+    monkeypatch.setattr(Source, "fingerprint", hashed_and_changed)
     code = "seen = set()\ndef edit(row): return None if str(row) in seen else seen.add(str(row)) or row"
     assert firsts(read(whole, code=code)) == [0]
     assert firsts(read(whole, code=code)) == [0, 1, 2, 3]

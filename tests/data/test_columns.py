@@ -132,7 +132,7 @@ def test_a_sources_own_ignore_adds_to_the_common_columns_and_rewards_still_get_i
     sources = [{"path": str(tmp_path / "rows.jsonl"), "columns": {"ignore": "choices"}}]
     row = {"q": "the cat", "hint": "a", "choices": ["b"], "context": "c"}
     words = [f"data.train={json.dumps(sources)}", "data.columns={prompt: [hint, q], ignore: context}", *GRPO]
-    (prompt,) = next(read([row], *words).in_order(1))["prompts"]
+    (prompt,) = next(read([row], *words).sequential_batches(1))["prompts"]
     assert (prompt.text, prompt.columns) == ("a\n\nthe cat", row)
 
 
@@ -211,8 +211,8 @@ def test_the_advice_on_a_folder_reads_all_of_it_or_one_file(gpt2_folder, tmp_pat
 
 def test_a_batchs_rows_are_known_by_their_places(read):
     rows = read([*({"input_ids": [line, 1]} for line in range(1, 6)), {"text": "7" * 70}, {"text": "7" * 70}])
-    lines = [[int(place.split()[-1]) for place in rows.places(3, False, 0, step)] for step in (1, 2, 3, 4)]
+    lines = [[int(place.split()[-1]) for place in rows.batch_locations(3, False, 0, step)] for step in (1, 2, 3, 4)]
     assert lines == [[1, 2, 3], [4, 5, 6], [6, 7], [1, 2, 3]]
-    firsts = next(rows.epochs(3, True, 7, skipped=4))["input_ids"][:, 0].tolist()
-    for first, place in zip(firsts, rows.places(3, True, 7, 5), strict=True):
+    firsts = next(rows.iter_batches(3, True, 7, skipped=4))["input_ids"][:, 0].tolist()
+    for first, place in zip(firsts, rows.batch_locations(3, True, 7, 5), strict=True):
         assert first > 5 or place == f"rows.jsonl, line {first}"

@@ -151,7 +151,7 @@ def test_each_epoch_has_every_row_once_in_an_order_of_its_own(read):
     dataset = read([{"input_ids": [row, 1]} for row in range(10)])
 
     def order(shuffle, seed):
-        return [batch["input_ids"][:, 0].tolist() for batch in islice(dataset.epochs(4, shuffle, seed), 6)]
+        return [batch["input_ids"][:, 0].tolist() for batch in islice(dataset.iter_batches(4, shuffle, seed), 6)]
 
     assert order(False, 0) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]] * 2
     shuffled = order(True, 0)
@@ -290,7 +290,8 @@ def test_sources_mix_by_weight_and_resume_anywhere(read, tmp_path, shuffle):
 
     def order(skipped):
         return [
-            batch["input_ids"][:, 0].tolist() for batch in islice(rows.epochs(4, shuffle, 0, skipped), 10 - skipped)
+            batch["input_ids"][:, 0].tolist()
+            for batch in islice(rows.iter_batches(4, shuffle, 0, skipped), 10 - skipped)
         ]
 
     assert [sum(first >= 100 for first in batch) for batch in order(0)] == [3] * 10

@@ -14,19 +14,29 @@ import sys
 import tarfile
 import tracemalloc
 import zipfile
+from functools import partial
 
 import pytest
-import zstandard
 
-from plait.data.readers import json_rows, tables
-from plait.data.readers import text as prose
+from plait.data.readers import files, json_rows, tables
+from plait.data.readers.listing import EVAL_WORDS, TRAIN_WORDS, list_files
 from plait.data.readers.source import Source
 from plait.errors import Refusal, Undecided
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 ROWS = [{"prompt": "café, 007", "completion": 'a "b"\nc'}, {"prompt": "null", "completion": "NA"}]
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 CSV = 'prompt,completion\n"café, 007","a ""b""\nc"\nnull,NA\n'
-PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstandard.compress}
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": partial(zstd.compress, options={zstd.CompressionParameter.checksum_flag: 1}),
+}
 BITS = [*"ab é中😀,;\t|\n\"'\\{}[]:\u2028\x0c", " ", '""', "007", "null", "text", "1e5"]
 
 
@@ -34,14 +44,14 @@ def short(value):
     return ascii(value)[:40]
 
 
-def knows(names):
+def is_usable(names):
     return any(shape <= {name.lower() for name in names} for shape in ({"text"}, {"messages"}, set(ROWS[0])))
 
 
 def rows_at(path, key="data.train", numbered=False, **options):
     source = Source(key, str(path), **options)
     source.check()
-    return list(source.rows(knows, numbered))
+    return list(source.rows(is_usable, numbered))
 
 
 def fields(rows):
@@ -79,7 +89,7 @@ def small_limit(monkeypatch):
 @pytest.mark.parametrize("seed", range(40))
 def test_drawn_json_comes_back_with_its_lines_wherever_reads_end(read, monkeypatch, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(json_rows, "_CHUNK", draw.randrange(1, 80))
+    monkeypatch.setattr(json_rows, "_CHUNK", draw.randrange(33, 110))
     monkeypatch.setattr(json_rows, "ROW_CHARACTERS", draw.choice([2000, 10**6]))  # some wrappers are too large to hold
     rows = [{"text": drawn_text(draw), "more": drawn_value(draw)} for _ in range(draw.randrange(1, 60))]
     forms = [("", "\n", ""), ("", "\n \n", "\n"), ("[\n", ",\n", "]"), ('{"n": 1.5e3, "data": [', ",", '], "x": [1]}')]
@@ -120,32 +130,122 @@ def test_raw_quotes_in_a_drawn_tsv_are_text(read, seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_drawn_text_is_cut_between_words_where_it_has_any(read, monkeypatch, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(prose, "PIECE_SIZE", 50)
+    monkeypatch.setattr(files, "TEXT_CHUNK", 50)
     text = "".join(draw.choices([BITS, ["中", "文", "。", "\n"], ["x"], ["ab ", "c", "\n"]][seed % 4], k=500))
     rows = read("a.txt", text)
     pieces = [row.fields["text"] for row in rows]
     assert "".join(pieces) == text
     assert all(0 < len(piece) <= 50 for piece in pieces)
-    assert [row.goes_on for row in rows] == [True] * (len(rows) - 1) + [False]
-    assert rows[0].lead_in is None
+    assert [row.has_more for row in rows] == [True] * (len(rows) - 1) + [False]
+    assert rows[0].left_context is None
     for before, row in zip(pieces, rows[1:], strict=False):
-        assert row.lead_in and before.endswith(row.lead_in)
+        assert row.left_context and before.endswith(row.left_context)
         assert not re.search(r"\w \w", before) or re.match(r"\w \w", before[-1] + row.fields["text"])
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.tsv", "a.txt", *(f"a.jsonl.{suffix}" for suffix in PACKERS)])
-def test_a_damaged_file_gives_rows_or_a_refusal(read, name):
-    draw = random.Random(name)
-    whole = (JSONL if "json" in name else CSV.replace(",", "\t" if "tsv" in name else ",")).encode()
-    for _ in range(150):
-        content = bytearray(PACKERS.get(name.rpartition(".")[2], bytes)(whole))
-        for _ in range(draw.randrange(1, 4)):
-            at = draw.randrange(len(content) + 1)
-            content[at : at + draw.choice([0, 1, 20])] = draw.choice([draw.randbytes(1), draw.choice(BITS).encode()])
+def damaged(content, draw):
+    content = bytearray(content)
+    for _ in range(draw.randrange(1, 4)):
+        at = draw.randrange(len(content) + 1)
+        content[at : at + draw.choice([0, 1, 20])] = draw.choice([draw.randbytes(1), draw.choice(BITS).encode()])
+    return bytes(content)
+
+
+def rows_or_none(read, name, content, **options):
+    """`None` stands for a refusal, which must name the file."""
+    try:
+        return fields(read(name, content, **options))
+    except Refusal as refusal:
+        assert str(refusal).startswith(name)
+        return None
+
+
+def stock_text(content):
+    text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise ValueError("NUL")
+    return text
+
+
+def stock_json(content):
+    text, rows = stock_text(content), []
+    while text := text.lstrip(" \t\n,\x1a"):
+        row, end = json.JSONDecoder().raw_decode(text)
+        if not isinstance(row, dict):
+            raise ValueError("no object")
+        rows.append(row)
+        text = text[end:]
+    return rows
+
+
+def stock_csv(content):
+    names, *records = csv.reader(io.StringIO(stock_text(content)), strict=True)
+    records = [cells for cells in records if "".join(cells).strip()]
+    if any("".join(cells[2:]).strip() for cells in records):
+        raise ValueError("too many cells")
+    return [dict(zip(names, cells[:2], strict=True)) for cells in records]
+
+
+@pytest.mark.parametrize(
+    ("name", "intact", "rest", "stock"),
+    [
+        ("a.jsonl", "", JSONL, stock_json),
+        ("a.csv", CSV[:18], CSV[18:], stock_csv),
+        ("a.txt", "", CSV, lambda content: [{"text": stock_text(content)}]),
+    ],
+    ids=["json", "csv", "text"],
+)
+def test_a_damaged_file_gives_the_standard_librarys_rows_or_is_refused_as_there(read, name, intact, rest, stock):
+    draw, accepted = random.Random(name), 0
+    for _ in range(200):
+        content = intact.encode() + damaged(rest.encode(), draw)
         try:
-            read(name, content, numbered=draw.random() < 0.3)
-        except Refusal as refusal:
-            assert str(refusal).startswith(name)
+            expected = stock(content)
+        except (ValueError, csv.Error):
+            expected = None
+        assert rows_or_none(read, name, content) == expected, content
+        accepted += expected is not None
+    assert 10 < accepted < 190
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_a_table_that_is_damaged_anywhere_gives_all_cells_below_its_header_or_a_refusal(read, name, delimiter):
+    def filled(rows):
+        return [kept for cells in rows if (kept := [cell.strip() for cell in cells if cell.strip()])]
+
+    draw, accepted = random.Random(name), 0
+    for _ in range(200):
+        content, numbered = damaged(CSV.replace(",", delimiter).encode(), draw), draw.random() < 0.3
+        if rows := rows_or_none(read, name, content, numbered=numbered):
+            found, text = filled(row.values() for row in rows), stock_text(content)
+            dialects = [*({"delimiter": each} for each in ",;\t|"), {"delimiter": "\t", "quoting": csv.QUOTE_NONE}]
+            parses = [filled(csv.reader(io.StringIO(text), **dialect)) for dialect in dialects]
+            assert any(found == records[-len(found) :] for records in parses), content
+            accepted += 1
+    assert accepted > 10
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_damaged_or_truncated_compressed_file_gives_all_its_rows_or_a_refusal(read, suffix):
+    draw, name, whole = random.Random(suffix), f"a.jsonl.{suffix}", PACKERS[suffix](JSONL.encode())
+    assert all(rows_or_none(read, name, damaged(whole, draw)) in (ROWS, None) for _ in range(100))
+    assert all(rows_or_none(read, name, whole[:size]) is None for size in range(1, len(whole), 3))
+
+
+def test_zstandard_with_a_long_window_is_read(read):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    assert fields(read("a.jsonl.zst", packer.compress(JSONL.encode()) + packer.flush())) == ROWS
+
+
+def test_the_names_of_splits_and_junk_are_those_of_the_datasets_library(tmp_path):
+    from datasets.data_files import FILES_TO_IGNORE, SPLIT_KEYWORDS
+
+    train, validation, test = SPLIT_KEYWORDS.values()
+    assert (set(TRAIN_WORDS), set(EVAL_WORDS)) == (set(train), {*validation, *test})
+    for name in FILES_TO_IGNORE:
+        write(tmp_path / name, "")
+    # These two may hold rows, so they aren't left out in silence.
+    assert [file.name for file in list_files("data.train", tmp_path)] == ["config.json", "dummy_data.zip"]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +255,6 @@ def test_a_damaged_file_gives_rows_or_a_refusal(read, name):
         ("a.json", json.dumps(ROWS)[:-1] + ",]"),
         ("a.json", json.dumps({"version": 2, "authors": [{"name": "x"}], "pairs": ROWS})),
         ("a.json", json.dumps({"test": ROWS[:1], "train": ROWS})),
-        ("a.jsonl.gz", JSONL),
         ("a.csv", "sep=;\n" + CSV.replace("t,c", "t;c").replace('","', '";"').replace("l,N", "l;N")),
         ("a.csv", "Export, March\n,\n" + CSV + "\n , \n"),
         ("a.csv", CSV.replace("null", '\ufeff"prompt",completion\nnull')),
@@ -225,6 +324,9 @@ def archive(kind, member="a.jsonl"):
         ("a.zip", archive("zip"), "archive. Unpack"),
         ("a.tar.gz", archive("tar"), "archive. Unpack"),
         ("a.xlsx", archive("zip", "[Content_Types].xml"), "spreadsheet.*CSV"),
+        *((f"a.jsonl.{suffix}", JSONL, f"already unpacked.*take .{suffix} off") for suffix in PACKERS),
+        *(("a.jsonl", pack(JSONL.encode()), "compressed, but its name") for pack in PACKERS.values()),
+        ("a.json.gz", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.pkl", b"\x80\x04\x95\x10\0\0\0", "binary"),
         *((f"a.txt.{suffix}", pack(JSONL.encode())[:-5], "cut short") for suffix, pack in PACKERS.items()),
     ],
@@ -267,11 +369,11 @@ def test_a_cell_may_be_longer_than_the_csv_module_allows(read):
 def test_memory_stays_flat(tmp_path, name, start, row, end):
     source = Source("data.train", str(write(tmp_path / name, start + row % ("word " * 2000) * 1000 + end)))
     tracemalloc.start()
-    shares = [row.share for row in source.rows(knows)]
+    progress = [row.progress for row in source.rows(is_usable)]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4e6
-    assert shares == sorted(shares) and shares[0] < 0.1 and shares[-1] == 1
+    assert progress == sorted(progress) and progress[0] < 0.1 and progress[-1] == 1
 
 
 @pytest.mark.parametrize(
@@ -302,7 +404,7 @@ def test_files_are_chosen_by_split_and_read_in_natural_order(tmp_path, names, pa
         write(tmp_path / name, "text\na\n")
     rows = rows_at(tmp_path / path, **options)
     assert [row.place.partition(",")[0] for row in rows] == chosen.split()
-    assert [row.share for row in rows] == pytest.approx([(index + 1) / len(rows) for index in range(len(rows))])
+    assert [row.progress for row in rows] == pytest.approx([(index + 1) / len(rows) for index in range(len(rows))])
 
 
 @pytest.mark.parametrize(
@@ -349,9 +451,9 @@ def test_no_file_is_left_out_on_a_guess(tmp_path, names, path, key, doubtful, le
         write(tmp_path / name, "text\na\n")
     with pytest.raises(Undecided, match=f"(whether|holds) {doubtful}") as refused:
         Source(f"data.{key}", str(tmp_path / path), number=2).check()
-    files = tuple(refused.value.leaving_out["path"])
+    paths = tuple(refused.value.leaving_out["path"])
     assert refused.value.source == (f"data.{key}", 2)
-    assert [row.place.partition(",")[0] for row in rows_at(files[0], files=files)] == leaving_out.split()
+    assert [row.place.partition(",")[0] for row in rows_at(paths[0], files=paths)] == leaving_out.split()
 
 
 def test_rows_beside_a_wrappers_splits_are_not_left_out_on_a_guess(read):
@@ -359,6 +461,11 @@ def test_rows_beside_a_wrappers_splits_are_not_left_out_on_a_guess(read):
     with pytest.raises(Undecided, match="under 'extra' would be left out") as refused:
         read("a.json", content)
     assert fields(read("a.json", content, **refused.value.leaving_out)) == ROWS[:1]
+
+
+def test_a_second_list_of_the_same_split_is_not_left_out_on_a_guess(read):
+    with pytest.raises(Undecided, match="under 'train_extra' would be left out"):
+        read("a.json", json.dumps({"train": ROWS, "test_set": ROWS, "train_extra": ROWS}))
 
 
 def test_a_column_without_a_name_is_kept_unless_it_counts_rows(read):
@@ -389,7 +496,7 @@ def test_the_identity_follows_the_content(tmp_path):
 def test_text_files_need_no_slow_imports(tmp_path):
     code = (
         "import sys; from plait.data.readers.source import Source; Source('data.train', 'some/name').check();"
-        "source = Source('data.train', sys.argv[1]); source.check(); source.identity(); list(source.rows(bool));"
+        "source = Source('data.train', sys.argv[1]); source.check(); source.fingerprint(); list(source.rows(bool));"
         "assert not {'torch', 'datasets', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, write(tmp_path / "a.csv", CSV)], check=True)

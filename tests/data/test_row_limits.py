@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from plait.data.readers.json_values import ValueScanner, parse_json
+from plait.data.readers.json_rows import ValueScanner, parse_json
 from plait.errors import Refusal
 from plait.limits import DEPTH, ROW_CHARACTERS
 from tests.data.test_readers import drawn_text, drawn_value, rows_at

@@ -10,7 +10,7 @@ from math import isfinite
 from typing import Any, Literal
 
 from plait.data.readers.files import SourceRow
-from plait.data.readers.json_values import Number, parse_json
+from plait.data.readers.json_rows import FloatLiteral, parse_json
 from plait.errors import Refusal, list_some
 
 RowKind = Literal["examples", "pairs", "prompts"]
@@ -211,8 +211,8 @@ class Columns:
 
 
 def _as_text(value: Any, row: SourceRow, column: str) -> str:
-    if isinstance(value, Number):
-        return value.typed
+    if isinstance(value, FloatLiteral):
+        return value.literal
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, str | int | Decimal) or (isinstance(value, float) and isfinite(value)):

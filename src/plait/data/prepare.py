@@ -204,7 +204,7 @@ def _with_progress(source: Source, rows: Iterator[SourceRow]) -> Iterator[Source
     for row in rows:
         if time.monotonic() > next_line:
             next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            log.info("Tokenizing %s: %.0f%%", source.name, 100 * row.share)
+            log.info("Tokenizing %s: %.0f%%", source.name, 100 * row.progress)
         yield row
 
 
@@ -221,7 +221,7 @@ def _groups(rows: Iterator[SourceRow]) -> Iterator[tuple[bytes, list[SourceRow]]
     group, size, digest = [], 0, hashlib.sha256()
     for row in rows:
         group.append(row)
-        size += len(text := f"{row.place}{row.goes_on}{row.fields!r}")
+        size += len(text := f"{row.place}{row.has_more}{row.fields!r}")
         digest.update(text.encode(errors="backslashreplace"))
         if len(group) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
             yield digest.digest(), group
@@ -249,7 +249,7 @@ class _Tokenizing:
             fields = self._columns.of(row)
             records = records_of(fields, reads)
             lost |= {name: fields for name in lost_columns(fields) if name not in lost}
-            if isinstance(records[0], Document) and not (records[0].text.strip() or row.lead_in or row.goes_on):
+            if isinstance(records[0], Document) and not (records[0].text.strip() or row.left_context or row.has_more):
                 continue
             for record in records:
                 if isinstance(record, Ids):

@@ -25,9 +25,9 @@ class PromptCompletion:
 @dataclass(frozen=True)
 class Document:
     text: str
-    lead_in: str | None = None
+    left_context: str | None = None
     """Of a later piece of a long document, the word before it."""
-    goes_on: bool = False
+    has_more: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _example(fields: RowFields) -> Record:
         case ("instruction", reply):
             return _chat(fields, _instruction(fields), _turns(fields, reply, "assistant"))
         case ("text",):
-            return Document(fields.text("text"), fields.row.lead_in, fields.row.goes_on)
+            return Document(fields.text("text"), fields.row.left_context, fields.row.has_more)
     return _completed(fields, "completion")
 
 

@@ -152,7 +152,8 @@ class RecordTokenizer:
         _check_tokenizer(self.tokenizer, needs_eos=not _is_prompt(record))
         if isinstance(record, Document):
             text = _RenderedRecord(
-                (record.lead_in or "") + record.text, is_framed=record.lead_in is None and self._needs_bos(record.text)
+                (record.left_context or "") + record.text,
+                is_framed=record.left_context is None and self._needs_bos(record.text),
             )
         elif isinstance(record, PromptCompletion):
             whole = record.prompt + (record.completion or "")
@@ -202,11 +203,11 @@ class RecordTokenizer:
 
     def _of_document(self, document: Document, encoding: Encoding) -> np.ndarray:
         ids, eos = np.array(encoding.ids, "<i4"), self.tokenizer.eos_token_id
-        if document.lead_in or document.goes_on:
+        if document.left_context or document.has_more:
             offsets = _offsets_of_text(encoding)
-            first = bisect_right(offsets, len(document.lead_in), key=_END) if document.lead_in else 0
-            ids = ids[first : len(offsets) if document.goes_on else None]
-        return ids if document.goes_on or ids[-1:].tolist() == [eos] else np.append(ids, np.int32(eos))
+            first = bisect_right(offsets, len(document.left_context), key=_END) if document.left_context else 0
+            ids = ids[first : len(offsets) if document.has_more else None]
+        return ids if document.has_more or ids[-1:].tolist() == [eos] else np.append(ids, np.int32(eos))
 
     def _of_prompt(self, text: _RenderedRecord, encoding: Encoding) -> Sequence[int]:
         """An empty one is the start of a text."""

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import struct
+import sys
 import threading
 import time
 from collections import deque
@@ -14,9 +15,12 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
-import zstandard
-
 from plait.distributed.environment import host_memory
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -81,6 +85,10 @@ def _work(task: Any) -> Any:
 
 log = logging.getLogger("plait")
 
+_COMPRESSION: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
 _HEAD = struct.Struct("<32sQ")
 """A task's digest, and the size of its result."""
 
@@ -110,10 +118,9 @@ class Unfinished(NamedTuple, Generic[U]):
                     digests.append(digest)
                     yield task
 
-            packer = zstandard.ZstdCompressor(level=1, write_checksum=True)
             with closing(work(noted())) as results:
                 for result in results:
-                    packed = packer.compress(self.encode(result))
+                    packed = zstd.compress(self.encode(result), options=_COMPRESSION)
                     file.write(_HEAD.pack(digests.popleft(), len(packed)) + packed)
                     file.flush()
                     yield result
@@ -125,8 +132,8 @@ def _next_in(file: IO[bytes], digest: bytes) -> bytes | None:
     try:
         kept, size = _HEAD.unpack(file.read(_HEAD.size))
         if kept == digest and size <= os.fstat(file.fileno()).st_size:
-            return zstandard.decompress(file.read(size))
-    except (struct.error, zstandard.ZstdError):
+            return zstd.decompress(file.read(size))
+    except (struct.error, zstd.ZstdError):
         pass
     file.seek(start)
     return None

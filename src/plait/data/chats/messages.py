@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.data.columns import RowFields
-from plait.data.readers.json_values import parse_json
+from plait.data.readers.json_rows import parse_json
 
 Message = dict[str, Any]
 

@@ -16,7 +16,7 @@ from plait.data.chats.messages import (
     make_message,
     shared_start,
 )
-from plait.data.readers.json_values import parse_json
+from plait.data.readers.json_rows import parse_json
 from plait.errors import Refusal, first_line
 
 _FUNCTION = "strftime_now"

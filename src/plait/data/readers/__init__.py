@@ -1,1 +1,1 @@
-"""From whatever a user names as data to a stream of raw rows."""
+"""Readers that stream rows from files, folders and hub data sets. docs/files.md says what they promise."""

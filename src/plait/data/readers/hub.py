@@ -1,4 +1,4 @@
-"""What only the datasets library can find: hub names, saved data sets, and the configs in a folder's card."""
+"""Loads what only the datasets library can find: hub names, saved data sets, and the configs in a README's card."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,39 +7,45 @@ from typing import Any
 
 import datasets
 
-from plait.data.readers.arrow import BATCH_ROWS, batch_rows
+from plait.data.readers.arrow import BATCH_ROWS, read_batches
 from plait.data.readers.files import SourceRow
 from plait.data.readers.listing import SplitRequest
 from plait.errors import Refusal, first_line, list_some
 
 
-def from_hub(place: str, name: str, config: str | None, revision: str | None, split: SplitRequest) -> Any:
-    with _explained(place, "No such file is here. For a hub name, check the network, and `hf auth login` if gated."):
-        builder = _builder(place, name, config, revision)
+def load_from_hub(place: str, name: str, config: str | None, revision: str | None, split: SplitRequest) -> Any:
+    with _explain_errors(
+        place, "No such file is here. For a hub name, check the network, and `hf auth login` if gated."
+    ):
+        builder = _load_builder(place, name, config, revision)
         # Before the download, which may be long. Only a builder made from the cache, offline, has no data files.
-        chosen = split.among(place, [str(each) for each in builder.config.data_files or builder.info.splits])
-    with _explained(place, "Check the network and the disk, or download its files and name their folder."):
+        chosen = split.choose(place, [str(each) for each in builder.config.data_files or builder.info.splits])
+    with _explain_errors(place, "Check the network and the disk, or download its files and name their folder."):
         builder.download_and_prepare()
         return builder.as_dataset(split=chosen)
 
 
-def from_disk(place: str, folder: Path, split: SplitRequest) -> Any:
-    with _explained(place, "Save it again with save_to_disk."):
+def load_saved(place: str, folder: Path, split: SplitRequest) -> Any:
+    """Load a folder that `save_to_disk` wrote."""
+    with _explain_errors(place, "Save it again with save_to_disk."):
         saved = datasets.load_from_disk(str(folder))
-        return saved[split.among(place, saved)] if isinstance(saved, dict) else saved
+        return saved[split.choose(place, saved)] if isinstance(saved, dict) else saved
 
 
 def paths_in_card(place: str, folder: Path, config: str | None, split: SplitRequest) -> list[Path]:
-    with _explained(place, "Check the `configs` in its README.md, or name the files with a glob."):
-        by_split = {str(name): paths for name, paths in _builder(place, str(folder), config).config.data_files.items()}
-        return [Path(path) for path in by_split[split.among(place, by_split)]]
+    """Return the files that a folder's README.md lists for this config and split."""
+    with _explain_errors(place, "Check the `configs` in its README.md, or name the files with a glob."):
+        by_split = {
+            str(name): paths for name, paths in _load_builder(place, str(folder), config).config.data_files.items()
+        }
+        return [Path(path) for path in by_split[split.choose(place, by_split)]]
 
 
-def dataset_rows(name: str, dataset: Any) -> Iterator[SourceRow]:
-    return batch_rows(name, dataset.with_format("arrow").iter(BATCH_ROWS), len(dataset))
+def read_dataset(name: str, dataset: Any) -> Iterator[SourceRow]:
+    return read_batches(name, dataset.with_format("arrow").iter(BATCH_ROWS), len(dataset))
 
 
-def _builder(place: str, path: str, config: str | None, revision: str | None = None) -> Any:
+def _load_builder(place: str, path: str, config: str | None, revision: str | None = None) -> Any:
     try:
         return datasets.load_dataset_builder(path, config, revision=revision)
     except ValueError:
@@ -51,7 +57,7 @@ def _builder(place: str, path: str, config: str | None, revision: str | None = N
 
 
 @contextmanager
-def _explained(place: str, remedy: str) -> Iterator[None]:
+def _explain_errors(place: str, remedy: str) -> Iterator[None]:
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:

@@ -1,221 +1,196 @@
-"""Rows from JSON: objects one after another, in arrays, or in a wrapper such as {"data": [...]}."""
+"""Reads JSON rows: objects one after another, in arrays, or in a wrapper such as {"data": [...]}.
+
+The `json` module decodes every value. This module only steps through the array or wrapper around the rows, so that
+a file of any size is streamed, and holds each row to the limits.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
-from plait.data.readers.files import DataFile, Knows, SourceRow, TextStream, row_too_large
-from plait.data.readers.json_values import PIECE, ValueScanner, decoder, is_too_deep
+from plait.data.readers.files import ColumnTest, DataFile, RowTooLarge, SourceRow, TextStream, row_too_large
 from plait.data.readers.listing import SplitRequest
 from plait.errors import Refusal, Undecided, list_some
 from plait.limits import DEPTH, ROW_CHARACTERS, ROW_VALUES
 
 _CHUNK = 2**18
-_LONGEST_TOKEN = 32  # a number, constant or escape that stops this near the buffer's end may just be cut off
-# Concatenated files leave byte-order marks between values. Commas say nothing there, so none is missing or too many.
+_LONGEST_TOKEN = 32  # an error this near the buffer's end may only mean that a number or an escape is cut off
+# Concatenated files leave byte-order marks between values. Commas carry no meaning there, so they are skipped too.
 _GAP = re.compile(r"[ \t\n,\ufeff\x1a]*")
 _WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "instances")
-_KINDS = {str: "string", list: "list", bool: "boolean", type(None): "null"}
-_MOST_BEFORE_ROWS = 50_000  # values of an object that is too large for a row, before it shows itself to be a wrapper
-_TOO_LARGE = object()
+_TYPE_NAMES = {str: "string", list: "list", bool: "boolean", type(None): "null"}
+_MOST_SKIPPED = 50_000  # values of an oversized object, before it shows itself to be a wrapper
+_NOT_STRUCTURAL = bytes(set(range(256)) - set(b'"[]{},'))
 
 
-def json_rows(file: DataFile, knows: Knows, split: SplitRequest) -> Iterator[SourceRow]:
-    with file.text() as text:
-        cursor = _Cursor(file, text)
-        if cursor.peek() == "{" and (keys := _wrapper_keys(cursor, knows, split)) is not None:
-            yield from _unwrapped(cursor, keys, knows, split)
-        while start := cursor.peek():
-            if start == "[":
-                yield from (cursor.row() for _ in cursor.members("]"))
-            else:
-                yield cursor.row()
+def read_json(file: DataFile, is_usable: ColumnTest, split: SplitRequest) -> Iterator[SourceRow]:
+    keys = _find_wrapper_keys(file, is_usable, split)
+    with file.open_text() as text:
+        stream = _JsonStream(text)
+        if stream.peek() and keys is not None:
+            yield from _unwrap(stream, keys, is_usable, split)
+        while stream.peek():
+            for place, item in stream.items():
+                yield stream.to_row(place, item)
 
 
-def _wrapper_keys(cursor: "_Cursor", knows: Knows, split: SplitRequest) -> list[str] | None:
-    """The keys under which the first object holds rows: none if it is too large to tell, None if it is a row itself."""
-    first, end = cursor.look()
-    if first is _TOO_LARGE:
-        return []
-    if not cursor.ends_at(end):
-        return None
+def _find_wrapper_keys(file: DataFile, is_usable: ColumnTest, split: SplitRequest) -> list[str] | None:
+    """Return the keys that hold the rows, `None` if the file is no wrapper, or `[]` if it is too large to tell."""
+    with file.open_text() as text:
+        stream = _JsonStream(text)
+        if stream.peek() != "{":
+            return None
+        place = stream.place
+        try:
+            first = stream.value(check_depth=False)
+        except RowTooLarge:
+            return []
+        if stream.peek():
+            return None
     lists = [key for key, value in first.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if splits := [key for key in lists if split.word_in(key) == key]:
-        return [split.among(cursor.file.name, splits)] if len(lists) > 1 or split.name else splits
+    if splits := [key for key in lists if split.is_split_name(key)]:
+        return [split.choose(file.name, splits)] if len(lists) > 1 or split.name else splits
     if first and all(isinstance(value, dict) and "0" in value for value in first.values()):
-        raise Refusal(f'{cursor.place}: this table is stored by columns. Save it with to_json(orient="records").')
-    if knows(list(first)):
-        return [key for key in lists if key in _WRAPPER_KEYS and knows(list(first[key][0]))] or None
-    known = [key for key in lists if knows(list(first[key][0]))]
-    return known or [key for key in lists if key in _WRAPPER_KEYS or len(lists) == 1] or None
+        raise Refusal(f'{place}: this table is stored by columns. Save it with to_json(orient="records").')
+    usable = [key for key in lists if is_usable(list(first[key][0]))]
+    if is_usable(list(first)):
+        return [key for key in usable if key in _WRAPPER_KEYS] or None
+    return usable or [key for key in lists if key in _WRAPPER_KEYS or len(lists) == 1] or None
 
 
-def _unwrapped(cursor: "_Cursor", keys: list[str], knows: Knows, split: SplitRequest) -> Iterator[SourceRow]:
-    place, is_wrapper, passed = cursor.place, False, count()
+def _unwrap(stream: "_JsonStream", keys: list[str], is_usable: ColumnTest, split: SplitRequest) -> Iterator[SourceRow]:
+    """Yield the rows under `keys`. Without keys, each list is judged by its name and first item as it comes."""
+    start, has_rows, skipped = stream.place, False, 0
     remedy = f"If it is a wrapper, put its rows under one of the keys {list_some(_WRAPPER_KEYS, 6)}."
-
-    def pass_over(key: str) -> None:
-        if not (is_wrapper or keys or split.word_in(key) == key) and next(passed) > _MOST_BEFORE_ROWS:
-            raise row_too_large(place, remedy)
-        cursor.value()
-
-    for _ in cursor.members("}"):
-        key = cursor.key()
-        if cursor.peek() != "[":
-            pass_over(key)
-            continue
-        holds_rows = None
-        for _ in cursor.members("]"):
-            if holds_rows is None:
-                holds_rows = key in keys if keys else _holds_rows(key, cursor.look()[0], knows, split)
-                if holds_rows and not keys and key in split.wanted:
-                    keys = [key]  # one split is enough
-                if not (holds_rows or is_wrapper or keys) and knows([key]):
-                    raise row_too_large(place)
-                if not holds_rows and keys and keys[0] in split.wanted and not split.name:
-                    _check_other_list(cursor, key, keys[0], knows, split)
+    for _ in stream.members("}"):
+        key = stream.key()
+        is_list, is_split, holds_rows = stream.peek() == "[", split.is_split_name(key), False
+        for index, (place, item) in enumerate(stream.items()):
+            if is_list and index == 0:
+                looks_usable = isinstance(item, dict) and not is_split and is_usable(list(item))
+                if keys:
+                    holds_rows = key in keys
+                    is_doubtful = looks_usable and not holds_rows and split.word_in(key) in (None, keys[0])
+                    if is_doubtful and keys[0] in split.candidates and not split.name:
+                        raise _rows_left_out(place, key, keys[0], split)
+                elif key in split.candidates:
+                    holds_rows, keys = True, [key]  # one split is enough
+                elif looks_usable or (isinstance(item, dict) and key in _WRAPPER_KEYS):
+                    holds_rows = True
+                elif not has_rows and is_usable([key]):  # a column such as `messages`, so the object is one row
+                    raise row_too_large(start)
             if holds_rows:
-                is_wrapper = True
-                yield cursor.row()
-            else:
-                pass_over(key)
-    if not is_wrapper:
-        raise row_too_large(place, remedy)
+                has_rows = True
+                yield stream.to_row(place, item)
+            elif not (has_rows or keys or is_split) and (skipped := skipped + 1) > _MOST_SKIPPED:
+                raise row_too_large(start, remedy)
+    if not has_rows:
+        raise row_too_large(start, remedy)
 
 
-def _check_other_list(cursor: "_Cursor", key: str, chosen: str, knows: Knows, split: SplitRequest) -> None:
-    if split.word_in(key) is None and isinstance(first := cursor.look()[0], dict) and knows(list(first)):
-        raise Undecided(
-            f"{cursor.place}: the rows under {key[:40]!r} would be left out, beside those under {chosen!r}. Put them "
-            f"into one list, or choose with the source's `split`, as in '{split.key}={{path: FILE, split: {chosen}}}'.",
-            {"split": chosen},
-        )
+def _rows_left_out(place: str, key: str, chosen: str, split: SplitRequest) -> Undecided:
+    return Undecided(
+        f"{place}: the rows under {key[:40]!r} would be left out, beside those under {chosen!r}. Put them "
+        f"into one list, or choose with the source's `split`, as in '{split.key}={{path: FILE, split: {chosen}}}'.",
+        {"split": chosen},
+    )
 
 
-def _holds_rows(key: str, first: Any, knows: Knows, split: SplitRequest) -> bool:
-    if split.word_in(key) == key:
-        return key in split.wanted
-    return isinstance(first, dict) and (key in _WRAPPER_KEYS or knows(list(first)))
+class _JsonStream:
+    """A position in a stream of JSON. It buffers a chunk ahead, and more only for a value that is longer."""
 
-
-class _Cursor:
-    """A position in a stream of JSON, which holds little more than the next value in memory."""
-
-    def __init__(self, file: DataFile, text: TextStream) -> None:
-        self.file, self._text = file, text
-        self._buffer, self._at, self._line, self._share = "", 0, 1, 0.0
+    def __init__(self, text: TextStream) -> None:
+        self._text, self._buffer, self._index, self._line, self._progress = text, "", 0, 1, 0.0
+        self._has_begun = False  # whether anything has been read as JSON
 
     @property
     def place(self) -> str:
-        return self.file.line(self._line)
+        return self._text.place(self._line)
 
     def peek(self) -> str:
-        """Move to the next character that says something. There is none at the end of the file."""
+        """Move to the start of the next token, and return its first character, or "" at the end of the file."""
         while True:
-            self._move(self._after_gap(self._at))
-            if self._at < len(self._buffer) or not self._read_on():
-                return self._buffer[self._at : self._at + 1]
+            self._move_to(_GAP.match(self._buffer, self._index).end())  # type: ignore[union-attr]
+            if len(self._buffer) - self._index >= _CHUNK or not (more := self._text.read(_CHUNK)):
+                return self._buffer[self._index : self._index + 1]
+            self._buffer, self._index, self._progress = self._buffer[self._index :] + more, 0, self._text.progress
 
     def members(self, closer: str) -> Iterator[None]:
-        """Enter an array or an object, and stop before each member, which the caller must take."""
-        place = self.place
-        self._at += 1
+        """Enter an array or an object, and stop before each member, which the caller must consume."""
+        place, self._has_begun = self.place, True
+        self._index += 1
         while (start := self.peek()) != closer:
             if not start:
                 raise Refusal(f"{place}: the file ends before the `{closer}` that closes this. Is it cut short?")
             yield
-        self._at += 1
+        self._index += 1
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        """Yield each item of the next value with its place, or the value itself if it is no array."""
+        if self._buffer.startswith("[", self._index):
+            for _ in self.members("]"):
+                yield self.place, self.value()
+        else:
+            yield self.place, self.value()
 
     def key(self) -> str:
         key = self.value()
         if not isinstance(key, str) or self.peek() != ":":
             raise Refusal(f"{self.place}: not JSON (expecting a key and a colon). Mend this line.")
-        self._at += 1
+        self._index += 1
         return key
 
-    def row(self) -> SourceRow:
-        place, fields = self.place, self.value()
-        if not isinstance(fields, dict):
-            kind = _KINDS.get(type(fields), "number")
+    def to_row(self, place: str, value: Any) -> SourceRow:
+        if not isinstance(value, dict):
+            kind = _TYPE_NAMES.get(type(value), "number")
             raise Refusal(f'{place}: a JSON {kind}. Each row must be an object, as {{"text": "..."}} is.')
-        return SourceRow(place, fields, self._share)
+        return SourceRow(place, value, self._progress)
 
-    def value(self) -> Any:
-        value, size = self.look()
-        if value is _TOO_LARGE:
+    def value(self, check_depth: bool = True) -> Any:
+        """Decode the value that `peek` has found, and move past it."""
+        try:
+            value, end = self._decode()
+            if check_depth and _is_too_deep(value, self._buffer, self._index, end):
+                raise RecursionError
+        except json.JSONDecodeError as error:
+            raise self._not_json(error) from None
+        except RecursionError:
+            problem = f"the row is nested more than {DEPTH} levels deep. Flatten or remove it."
+            raise Refusal(f"{self.place}: {problem}") from None
+        except Refusal:
+            raise
+        except ValueError:
+            raise Refusal(f"{self.place}: a number has thousands of digits. Put it in quotes.") from None
+        if end - self._index > ROW_CHARACTERS:
             raise row_too_large(self.place)
-        span = (self._at, self._at + size)
-        if self._buffer.count("[", *span) + self._buffer.count("{", *span) > DEPTH and is_too_deep(value):
-            raise self._too_deep()
-        self._move(span[1])
+        self._move_to(end)
+        self._has_begun = True
         return value
 
-    def look(self) -> tuple[Any, int]:
-        """The next value and its size, without moving past it."""
-        is_measured = False
-        while True:
-            near_end = len(self._buffer) - _LONGEST_TOKEN
-            try:
-                value, end = decoder.raw_decode(self._buffer, self._at)
-            except json.JSONDecodeError as error:
-                is_cut_off = error.pos >= near_end or error.msg.startswith("Unterminated")
-                if is_cut_off and near_end - self._at > ROW_CHARACTERS:
-                    return _TOO_LARGE, 0
-                if is_cut_off and near_end - self._at > PIECE and not is_measured:
-                    if not (is_measured := self._is_within_limits()):
-                        return _TOO_LARGE, 0
-                elif not (is_cut_off and self._read_on()):
-                    raise self._not_json(error) from None
-            except RecursionError:
-                raise self._too_deep() from None
-            except ValueError:
-                raise Refusal(f"{self.place}: a number has thousands of digits. Put it in quotes.") from None
-            else:
-                size = end - self._at
-                if size > ROW_CHARACTERS or (size > ROW_VALUES and not (is_measured or self._is_within_limits())):
-                    return _TOO_LARGE, 0
-                if end < near_end or not self._read_on():
-                    return value, size
+    def _decode(self) -> tuple[Any, int]:
+        try:
+            return _DECODER.raw_decode(self._buffer, self._index)
+        except json.JSONDecodeError as error:
+            if error.pos < len(self._buffer) - _LONGEST_TOKEN and not error.msg.startswith("Unterminated"):
+                raise
+        # The value runs past the buffer. Measure it first, since decoding takes up to 20 times its size in memory.
+        scanner, chunks = ValueScanner(), [self._buffer[self._index :]]
+        while not scanner.ends_in(chunks[-1]) and chunks[-1] and scanner.values <= ROW_VALUES:
+            if sum(map(len, chunks)) > ROW_CHARACTERS:
+                raise row_too_large(self.place)
+            chunks.append(self._text.read(_CHUNK))
+        if scanner.values > ROW_VALUES:
+            raise row_too_large(self.place)
+        self._buffer, self._index, self._progress = "".join(chunks), 0, self._text.progress
+        return _DECODER.raw_decode(self._buffer)
 
-    def _is_within_limits(self) -> bool:
-        """Read on to the end of the next value, or of the file, without decoding it."""
-        extent, size = ValueScanner(), 0
-        while size <= ROW_CHARACTERS and extent.values <= ROW_VALUES:
-            piece = self._buffer[self._at + size : self._at + size + PIECE]
-            if extent.ends_in(piece) if piece else not self._read_on():
-                return extent.values <= ROW_VALUES
-            size += len(piece)
-        return False
-
-    def ends_at(self, size: int) -> bool:
-        """Whether nothing follows the next `size` characters."""
-        while self._after_gap(self._at + size) == len(self._buffer):
-            if len(self._buffer) > 2 * ROW_CHARACTERS or not self._read_on():
-                return True
-        return False
-
-    def _after_gap(self, start: int) -> int:
-        return _GAP.match(self._buffer, start).end()  # type: ignore[union-attr]
-
-    def _move(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def _read_on(self) -> bool:
-        # Doubling keeps the time linear, though a long value is decoded anew after each read.
-        held = len(self._buffer) - self._at
-        more = self._text.read(max(_CHUNK, min(held, ROW_CHARACTERS - held)))
-        if more:
-            self._buffer, self._at, self._share = self._buffer[self._at :] + more, 0, self._text.share()
-        return bool(more)
-
-    def _too_deep(self) -> Refusal:
-        return Refusal(f"{self.place}: the row is nested more than {DEPTH} levels deep. Flatten or remove it.")
+    def _move_to(self, index: int) -> None:
+        self._line += self._buffer.count("\n", self._index, index)
+        self._index = index
 
     def _not_json(self, error: json.JSONDecodeError) -> Refusal:
-        line = self._line + self._buffer.count("\n", self._at, error.pos)
+        line = self._line + self._buffer.count("\n", self._index, error.pos)
         found = self._buffer[error.pos : error.pos + 30].partition("\n")[0]
         cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
         remedy = "Mend or remove this row."
@@ -227,9 +202,78 @@ class _Cursor:
             remedy = "This looks like Python's own notation: write the rows with json.dumps."
         elif found.startswith(("//", "/*", "#", "```")):
             remedy = "JSON has no comments or Markdown fences: remove them."
-        elif self._buffer[self._at : error.pos + 1].rstrip("]} \t\n").endswith(",") and found[:1] in ",]}":
+        elif self._buffer[self._index : error.pos + 1].rstrip("]} \t\n").endswith(",") and found[:1] in ",]}":
             remedy = "Remove the comma before the closing bracket."
-        elif error.pos == 0 and self._line == 1:
+        elif error.pos == self._index and not self._has_begun:
             remedy = "A table's name must end in .csv or .tsv, and a plain text's in .txt."
         where = (f" at {found!r}" if found else "") + (f" on line {line}" if found and line != self._line else "")
         return Refusal(f"{self.place}: not JSON ({cause}{where}). {remedy}")
+
+
+class ValueScanner:
+    """Finds the end of a long JSON value and counts its members, chunk by chunk, without decoding it."""
+
+    def __init__(self) -> None:
+        self.values = 0
+        self._depth, self._is_quoted, self._escape = 0, False, b""
+
+    def ends_in(self, chunk: str) -> bool:
+        import numpy as np
+
+        plain = (self._escape + chunk.encode("ascii", "replace")).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" if plain.endswith(b"\\") else b""
+        if not len(signs := np.frombuffer(plain.translate(None, _NOT_STRUCTURAL), np.uint8)):
+            return False
+        is_quoted = np.logical_xor.accumulate(signs == ord('"')) ^ self._is_quoted
+        opens, closes, commas = (((signs == one) | (signs == two)) & ~is_quoted for one, two in (b"[{", b"]}", b",,"))
+        depths = self._depth + np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)
+        ends = np.flatnonzero((depths <= 0) & ~is_quoted)
+        self.values += int(np.count_nonzero((opens | commas)[: ends[0] if len(ends) else None]))
+        self._depth, self._is_quoted = int(depths[-1]), bool(is_quoted[-1])
+        return bool(len(ends))
+
+
+class FloatLiteral(float):
+    """A float that remembers its spelling, where Python would print it differently, as with 2.50."""
+
+    __slots__ = ("literal",)
+    literal: str
+
+
+def parse_float(literal: str, value: float | None = None) -> float:
+    if repr(value := float(literal) if value is None else value) == literal:
+        return value
+    number = FloatLiteral(value)
+    number.literal = literal
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=parse_float)
+
+
+def parse_json(text: str) -> Any:
+    """Decode JSON that a row holds as text, within the limits on a row. Raises `ValueError`."""
+    if len(text) > ROW_VALUES:
+        scanner = ValueScanner()
+        any(scanner.ends_in(text[start : start + _CHUNK]) for start in range(0, len(text), _CHUNK))
+        if scanner.values > ROW_VALUES:
+            raise ValueError(f"it has more than {ROW_VALUES:,} values")
+    try:
+        if not _is_too_deep(value := _DECODER.decode(text), text, 0, len(text)):
+            return value
+    except RecursionError:
+        pass
+    raise ValueError(f"it is nested more than {DEPTH} levels deep")
+
+
+def _is_too_deep(value: Any, text: str, start: int, end: int) -> bool:
+    """`value` was decoded from `text[start:end]`, whose few brackets usually spare the walk through it."""
+    if text.count("[", start, end) + text.count("{", start, end) <= DEPTH:
+        return False
+    level = [value]
+    for _ in range(DEPTH + 1):
+        nested = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        if not nested:
+            return False
+        level = [member for members in nested for member in members]
+    return True

@@ -1,4 +1,4 @@
-"""A file, glob, folder or hub name that a user has given as data."""
+"""A data source: a file, glob, folder or hub name. It picks the files and the reader for each."""
 
 import hashlib
 import logging
@@ -6,16 +6,15 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from plait.data.file_watcher import FileStamps, stamp
-from plait.data.readers.files import DataFile, Knows, SourceRow
-from plait.data.readers.json_rows import json_rows
-from plait.data.readers.listing import FileSelector, SplitRequest, file_format, files_at
-from plait.data.readers.tables import table_rows
-from plait.data.readers.text import prose_rows
+from plait.data.readers.files import ColumnTest, DataFile, SourceRow, read_plain_text
+from plait.data.readers.json_rows import read_json
+from plait.data.readers.listing import FileSelector, SplitRequest, file_format, list_files
+from plait.data.readers.tables import read_table
 from plait.errors import Refusal, Undecided, list_some
 
 log = logging.getLogger(__name__)
@@ -25,13 +24,15 @@ _LARGEST_HASHED = 64 * 10**6
 
 @dataclass(frozen=True)
 class Source:
+    """One entry of `data.train` or `data.eval`. It imports pyarrow and datasets only if it needs them."""
+
     key: str  # the setting, for messages: "data.train" or "data.eval"
     path: str  # a local one is absolute; any other is a hub name
     config: str | None = None
     split: str | None = None
     revision: str | None = None
     files: tuple[str, ...] = ()  # where the user has listed them; `path` is then the first
-    number: int = 0  # its place among the sources of `key`
+    number: int = 0  # its index among the sources of `key`
 
     @property
     def name(self) -> str:
@@ -43,6 +44,7 @@ class Source:
 
     @contextmanager
     def tag_errors(self) -> Iterator[None]:
+        """Note in an `Undecided` which source it is about, so that a resumed run can apply its settings."""
         try:
             yield
         except Undecided as error:
@@ -58,60 +60,61 @@ class Source:
                 remedy = "Download it first." if "://" in self.path else "Check the path."
                 raise Refusal(f"{self.place} is neither a file here nor a hub name, such as openai/gsm8k. {remedy}")
         elif self._has_card or self._is_saved:
-            files_at(self.place, Path(self.path))
+            list_files(self.place, Path(self.path))
         else:
             with self.tag_errors():
                 self._files()
 
     def stamps(self) -> FileStamps:
-        """Unlike `identity`, they differ after a change that has been undone. A hub's files stay as they are."""
+        """Return the local files' stamps. Unlike `fingerprint`, they differ after a change that has been undone."""
         return {str(file.path): stamp(file.path) for file in self._all_files()} if self._is_local else {}
 
     def fingerprint(self) -> str:
-        """Changes whenever the rows may have changed."""
+        """Return a digest that changes whenever the rows may have changed."""
         if not self._is_local:
             parts = [self.path, self._dataset()._fingerprint]
         else:
-            parts = [(file.name, _content(file)) for file in self._all_files(tell=True)]
-        return hashlib.sha256(repr((self.config, self._split.wanted, parts)).encode()).hexdigest()
+            parts = [(file.name, _hash_file(file)) for file in self._all_files(log_left_out=True)]
+        return hashlib.sha256(repr((self.config, self._split.candidates, parts)).encode()).hexdigest()
 
-    def rows(self, knows: Knows, numbered: bool = False) -> Iterator[SourceRow]:
-        """`knows` helps to find a table's header; with `numbered` there is none, and columns are "0", "1" and so on."""
+    def rows(self, is_usable: ColumnTest, numbered: bool = False) -> Iterator[SourceRow]:
+        """Stream the rows. `is_usable` helps to find a table's header, or the rows in a JSON wrapper.
+
+        With `numbered`, tables have no header, and their columns are called "0", "1" and so on.
+        """
         if not self._is_local or self._is_saved:
-            from plait.data.readers.hub import dataset_rows
+            from plait.data.readers.hub import read_dataset
 
-            yield from dataset_rows(Path(self.path).name if self._is_local else self.path, self._dataset())
+            yield from read_dataset(Path(self.path).name if self._is_local else self.path, self._dataset())
             return
         files = self._files()
         sizes = [file.path.stat().st_size for file in files]
         done, total = 0, max(1, sum(sizes))
         for file, size in zip(files, sizes, strict=True):
-            rows = self._rows_of(file, knows, numbered)
+            rows = self._read_file(file, is_usable, numbered)
             if len(files) > 1:
-                rows = (
-                    SourceRow(r.place, r.fields, (done + r.share * size) / total, r.lead_in, r.goes_on) for r in rows
-                )
+                rows = (replace(row, progress=(done + row.progress * size) / total) for row in rows)
             yield from rows
             done += size
 
-    def _rows_of(self, file: DataFile, knows: Knows, numbered: bool) -> Iterator[SourceRow]:
+    def _read_file(self, file: DataFile, is_usable: ColumnTest, numbered: bool) -> Iterator[SourceRow]:
         match kind := file_format(file.name):
             case "csv" | "tsv":
-                return table_rows(file, "," if kind == "csv" else "\t", knows, numbered)
-            case "prose":
-                return prose_rows(file)
+                return read_table(file, "," if kind == "csv" else "\t", is_usable, numbered)
+            case "text":
+                return read_plain_text(file)
             case "parquet" | "arrow":
-                from plait.data.readers.arrow import arrow_file_rows
+                from plait.data.readers.arrow import read_arrow_file
 
-                return arrow_file_rows(file, is_parquet=kind == "parquet")
-        return json_rows(file, knows, self._split)
+                return read_arrow_file(file, is_parquet=kind == "parquet")
+        return read_json(file, is_usable, self._split)
 
-    def _all_files(self, tell: bool = False) -> list[DataFile]:
+    def _all_files(self, log_left_out: bool = False) -> list[DataFile]:
         if self._is_saved:
-            return [file for file in files_at(self.place, Path(self.path)) if file_format(file.name)]
-        return self._files(tell)
+            return [file for file in list_files(self.place, Path(self.path)) if file_format(file.name)]
+        return self._files(log_left_out)
 
-    def _files(self, tell: bool = False) -> list[DataFile]:
+    def _files(self, log_left_out: bool = False) -> list[DataFile]:
         path = Path(self.path)
         if self._has_card:
             from plait.data.readers.hub import paths_in_card
@@ -120,35 +123,35 @@ class Source:
                 DataFile(each, os.path.relpath(each, path))
                 for each in paths_in_card(self.place, path, self.config, self._split)
             ]
-        files = files_at(self.place, path)
+        files = list_files(self.place, path)
         if self.config or self.revision:
             raise Refusal(f"{self.place} is local and lists no configs, so leave out `config` and `revision`.")
         if self.files:
-            return self._listed()
+            return self._listed_files()
         if path.is_file():
             return files
-        chosen = FileSelector(path, self._split).among(files)
+        chosen = FileSelector(path, self._split).select(files)
         others = {file.name for file in files if file_format(file.name)} - {file.name for file in chosen}
-        if tell and others:
+        if log_left_out and others:
             log.info("%s: left out %s, by the splits in the files' names.", self.place, list_some(sorted(others)))
         return chosen
 
-    def _listed(self) -> list[DataFile]:
+    def _listed_files(self) -> list[DataFile]:
         root = os.path.commonpath([Path(name).parent for name in self.files])
         for name in self.files:
-            if [file.path for file in files_at(f"{self.key}={name}", Path(name))] != [Path(name)]:
+            if [file.path for file in list_files(f"{self.key}={name}", Path(name))] != [Path(name)]:
                 raise Refusal(f"{self.key} has {name} in a `path` that lists files. Make it a source of its own.")
         return [DataFile(Path(name), os.path.relpath(name, root)) for name in self.files]
 
     def _dataset(self) -> Any:
         if self._is_local:
-            from plait.data.readers.hub import from_disk
+            from plait.data.readers.hub import load_saved
 
-            return from_disk(self.place, Path(self.path), self._split)
-        from plait.data.readers.hub import from_hub
+            return load_saved(self.place, Path(self.path), self._split)
+        from plait.data.readers.hub import load_from_hub
 
         self.check()
-        return from_hub(self.place, self.path, self.config, self.revision, self._split)
+        return load_from_hub(self.place, self.path, self.config, self.revision, self._split)
 
     @property
     def _split(self) -> SplitRequest:
@@ -161,23 +164,25 @@ class Source:
     @property
     def _is_saved(self) -> bool:
         """Whether this is a folder that `save_to_disk` wrote."""
-        return self._holds("dataset_dict.json") or (self._holds("state.json") and self._holds("dataset_info.json"))
+        return self._contains("dataset_dict.json") or (
+            self._contains("state.json") and self._contains("dataset_info.json")
+        )
 
     @property
     def _has_card(self) -> bool:
         """Whether this is a folder in the hub's layout, whose README says which files make each config and split."""
-        if self._is_saved or not self._holds("README.md"):
+        if self._is_saved or not self._contains("README.md"):
             return False
-        with DataFile(Path(self.path, "README.md"), f"{self.path}/README.md").bytes() as card:
+        with DataFile(Path(self.path, "README.md"), f"{self.path}/README.md").open_binary() as card:
             return bool(re.match(rb"(?s)---(?:(?!\n---).)*?\nconfigs:", card.read(2**22)))
 
-    def _holds(self, name: str) -> bool:
+    def _contains(self, name: str) -> bool:
         # Path.is_file raises where access is denied.
         return not self.files and os.path.isfile(Path(self.path, name))  # noqa: PTH113
 
 
-def _content(file: DataFile) -> str:
-    with file.bytes() as raw:
+def _hash_file(file: DataFile) -> str:
+    with file.open_binary() as raw:
         if file.path.stat().st_size > _LARGEST_HASHED:
             return f"{file.path} {stamp(file.path)}"
         return hashlib.file_digest(raw, "sha256").hexdigest()

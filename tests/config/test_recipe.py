@@ -7,10 +7,10 @@ from transformers import GenerationConfig
 
 import plait
 from plait.config import key_aliases
-from plait.training import validation
+from plait.config import validation
 from plait.training.optim import LRSchedule, make_optimizer
 from plait.training.recipes import read_recipe
-from plait.training.values import parse_duration
+from plait.config.values import parse_duration
 
 
 def recipe(*words, base=None):

@@ -15,8 +15,8 @@ import yaml
 
 import plait
 from plait.distributed.mesh import Mesh, Place
-from plait.training.report.diagram import Diagram
-from plait.training.report.history import History
+from plait.training.monitor.report.diagram import Diagram
+from plait.training.monitor.report.history import History
 from plait.training.run.folder import RunFolder
 from tests.support.runs import command, metrics_of, small_run
 
@@ -77,7 +77,7 @@ def test_a_run_leaves_a_report_however_it_ends(gpt2_folder, tmp_path):
 
 @pytest.mark.with_report
 def test_a_report_that_fails_does_not_fail_the_run(gpt2_folder, tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "plait.training.report.page", None)
+    monkeypatch.setitem(sys.modules, "plait.training.monitor.report.page", None)
     assert (plait.train(small_run(gpt2_folder, tmp_path)) / "model/config.json").exists()
     assert "The run has no new report" in caplog.text
 

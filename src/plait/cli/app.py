@@ -248,7 +248,7 @@ def report(
     For example: plait report runs/first runs/second --output both.html
     """
     with _errors_as_exit_codes():
-        from plait.training.report.page import write_report
+        from plait.training.monitor.report.page import write_report
 
         write_report([run.expanduser() for run in runs], output and output.expanduser())
 

@@ -13,15 +13,15 @@ from plait.distributed.interrupts import Stopped
 from plait.errors import Refusal, first_line
 from plait.training.callbacks import Callbacks, Observer, attending
 from plait.training.monitor.loggers import check_installed
-from plait.training.recipe import ModelSection, Recipe
+from plait.config.recipe import ModelSection, Recipe
 from plait.training.recipes import check_storable, find_run, read_recipe
 from plait.training.run import migration, resume
 from plait.training.run.folder import RunFolder
 from plait.training.run.migration import migrated
 from plait.training.run.stopping import CTRL_C, StopRequest
 from plait.training.sources import check_sources
-from plait.training.validation import refuse_idle_settings
-from plait.training.values import parse_duration
+from plait.config.validation import refuse_idle_settings
+from plait.config.values import parse_duration
 
 log = logging.getLogger("plait")
 
@@ -45,7 +45,7 @@ def _write_final_report(folder: RunFolder, stop: StopRequest) -> None:
     if dist.is_initialized() and dist.get_rank():
         return
     try:
-        from plait.training.report.page import write_report
+        from plait.training.monitor.report.page import write_report
 
         write_report([folder.path], None)
     except Exception as error:

@@ -11,7 +11,7 @@ from plait.errors import PlaitError, Refusal
 from plait.training.inputs import Inputs
 from plait.training.objectives.base import Objective
 from plait.training.objectives.registry import ObjectiveFactory
-from plait.training.recipe import ModelSection, Recipe
+from plait.config.recipe import ModelSection, Recipe
 from plait.training.run import migration
 from plait.training.run.export import newest_model, run_named_by
 from plait.training.run.provenance import RunOrigin

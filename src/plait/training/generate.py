@@ -11,7 +11,7 @@ from plait.distributed.sync import run_on_all
 from plait.errors import Refusal
 from plait.models.classifier import is_classifier
 from plait.training.inputs import Inputs
-from plait.training.recipe import Recipe
+from plait.config.recipe import Recipe
 from plait.training.run.export import newest_model
 from plait.training.setup import Setup
 

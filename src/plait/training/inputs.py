@@ -30,7 +30,7 @@ from plait.models.source import ModelRef
 from plait.models.structure import count_parameters, get_hidden_size, vocabulary_size
 from plait.models.tiny import make_tiny_model
 from plait.training.data_stats import check_usable, describe, remark_on_template
-from plait.training.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
+from plait.config.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
 from plait.training.sources import Use, sources_of
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")

@@ -7,7 +7,7 @@ from torch import nn, optim
 
 from plait.engine.engine import Engine, row_size_of, updates_of
 from plait.models.lora_layers import TOKEN_ROWS
-from plait.training.recipe import OptimizerSection
+from plait.config.recipe import OptimizerSection
 
 _WSD_DECAY_SHARE = 0.2
 

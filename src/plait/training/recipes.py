@@ -12,9 +12,9 @@ from plait.config.loading import TOO_DEEP, TOO_LARGE, check_size, check_yaml, pr
 from plait.distributed import environment
 from plait.errors import Refusal
 from plait.limits import DEPTH, SETTINGS_BYTES
-from plait.training.recipe import Recipe
+from plait.config.recipe import Recipe
 from plait.training.run.folder import RunFolder
-from plait.training.validation import takes_text, validate
+from plait.config.validation import takes_text, validate
 
 _DATA_ENDINGS = {".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow"}
 KEYS_OF_CONFIGS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "distributed_type"}

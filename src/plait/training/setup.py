@@ -14,11 +14,11 @@ from plait.engine.loss import ScoreFunction
 from plait.errors import Refusal
 from plait.training.inputs import Inputs, make_model_ref
 from plait.training.optim import speed_up_rows, with_rows_apart
-from plait.training.recipe import ModelSection, Recipe, reward_sources
+from plait.config.recipe import ModelSection, Recipe, reward_sources
 from plait.training.rl.rewards import Rewards
 from plait.training.rl.rollouts import Rollouts
 from plait.training.state import StepState
-from plait.training.values import is_code_reference
+from plait.config.values import is_code_reference
 from plait.training.workload import make_workload
 
 log = logging.getLogger("plait")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from plait.data.readers.source import Source
 from plait.errors import Refusal
-from plait.training.recipe import DataSection, DataSource
+from plait.config.recipe import DataSection, DataSource
 
 Use = Literal["train", "eval"]
 

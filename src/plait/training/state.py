@@ -8,10 +8,10 @@ from typing import Any
 from plait.data.dataset import Dataset
 from plait.errors import Refusal
 from plait.training.optim import LRSchedule
-from plait.training.recipe import Recipe
+from plait.config.recipe import Recipe
 from plait.training.run import migration, resume
 from plait.training.run.provenance import ChangeLog, Digests
-from plait.training.validation import validate
+from plait.config.validation import validate
 
 log = logging.getLogger("plait")
 

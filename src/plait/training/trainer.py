@@ -36,7 +36,7 @@ from plait.training.monitor.profiler import Profiler
 from plait.training.monitor.step_metrics import LEFT_OUT, is_finite, metrics_of, not_finite
 from plait.training.objectives.base import Objective
 from plait.training.objectives.registry import ObjectiveFactory
-from plait.training.recipe import LayoutSection, Recipe
+from plait.config.recipe import LayoutSection, Recipe
 from plait.training.recipes import read_recipe
 from plait.training.rl import timeout
 from plait.training.run import migration, resume
@@ -48,7 +48,7 @@ from plait.training.run.resume import pinned
 from plait.training.run.stopping import CALLBACK, CTRL_C, TIME_LIMIT, StopRequest
 from plait.training.setup import Setup
 from plait.training.state import StepState, TrainerState
-from plait.training.values import Interval
+from plait.config.values import Interval
 
 log = logging.getLogger("plait")
 

@@ -2,7 +2,7 @@
 
 from plait.resolve.memory.workload import BatchStats, Workload
 from plait.training.inputs import Inputs
-from plait.training.recipe import Recipe
+from plait.config.recipe import Recipe
 from plait.training.rl.rollouts import NEW_TOKENS
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.errors import Refusal, first_line
 from plait.training.monitor.logger import Logger
-from plait.training.recipe import Recipe
+from plait.config.recipe import Recipe
 from plait.training.run.folder import RunFolder
 
 log = logging.getLogger("plait")

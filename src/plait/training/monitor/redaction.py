@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from plait.training.recipe import idle_sections
+from plait.config.recipe import idle_sections
 
 HIDDEN = "<hidden>"
 

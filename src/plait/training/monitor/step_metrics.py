@@ -8,8 +8,8 @@ from typing import Any
 
 from plait.engine.loss import Result
 from plait.errors import PlaitError
-from plait.training.recipe import Recipe
-from plait.training.values import is_code_reference
+from plait.config.recipe import Recipe
+from plait.config.values import is_code_reference
 
 LEFT_OUT = Result(loss=0.0, count=0, tokens=0, metrics={}, grad_norm=0.0, skipped=True)
 """Of a step in `train.skip_steps`."""

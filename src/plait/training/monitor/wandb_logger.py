@@ -13,7 +13,7 @@ import wandb
 from plait.training.monitor.logger import Logger
 from plait.training.monitor.metrics import curve_name, numbers_of, read_metrics
 from plait.training.monitor.redaction import redact_recipe
-from plait.training.recipe import Recipe
+from plait.config.recipe import Recipe
 from plait.training.run.folder import RunFolder
 
 log = logging.getLogger("plait")

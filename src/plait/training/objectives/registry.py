@@ -13,7 +13,7 @@ from plait.training.objectives.dpo import DPO
 from plait.training.objectives.grpo import GRPO
 from plait.training.objectives.ppo import PPO
 from plait.training.objectives.reward import RewardModelling
-from plait.training.recipe import Recipe
+from plait.config.recipe import Recipe
 from plait.training.setup import Setup
 
 _BUILT_IN: dict[str, type[Objective]] = {

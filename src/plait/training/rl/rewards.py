@@ -16,10 +16,10 @@ from plait.data.chats.messages import make_message
 from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
-from plait.training.recipe import RewardSource, reward_sources
+from plait.config.recipe import RewardSource, reward_sources
 from plait.training.rl.reward_classifier import RewardClassifier
 from plait.training.rl.timeout import in_time
-from plait.training.values import is_code_reference
+from plait.config.values import is_code_reference
 
 Scores = list[float | None]
 """`None` is for a completion that a function has no opinion on."""

@@ -19,7 +19,7 @@ from plait.engine.export.writers import ExportTarget
 from plait.errors import Refusal, writing
 from plait.models.adapters import ADAPTER_CONFIG
 from plait.resolve.auto_layout import export_dtype
-from plait.training.recipe import ModelSection, Recipe
+from plait.config.recipe import ModelSection, Recipe
 from plait.training.recipes import read_recipe
 from plait.training.run.checkpoints import find_last_valid
 from plait.training.run.folder import RunFolder

@@ -20,7 +20,7 @@ from plait.config.user_code import files_in
 from plait.distributed.interrupts import Stopped
 from plait.errors import PlaitError, RankLost, Refusal, first_line, writing
 from plait.training.monitor.metrics import read_metrics
-from plait.training.recipe import Recipe
+from plait.config.recipe import Recipe
 from plait.training.run.lock import LEASE_FILE, LOCK_FILE, locked
 
 _SECONDS_FOR_THE_DYING = 2

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, TypeVar
 from plait.data.columns import IGNORE, RowKind
 from plait.errors import Undecided
 from plait.models.hub import fetch
-from plait.training.recipe import Recipe, RewardSource
+from plait.config.recipe import Recipe, RewardSource
 from plait.training.recipes import read_recipe
 from plait.training.run.folder import RunFolder
-from plait.training.values import is_code_reference
+from plait.config.values import is_code_reference
 
 if TYPE_CHECKING:
     from plait.data.store import DataStats

@@ -17,10 +17,10 @@ from plait.models.adapters import ADAPTER_WEIGHTS
 from plait.models.hub import fetch, has_file
 from plait.models.weights import find_weight_files, weights_digest
 from plait.training.inputs import make_model_ref
-from plait.training.recipe import ModelSection, Recipe, idle_sections
+from plait.config.recipe import ModelSection, Recipe, idle_sections
 from plait.training.run import resume
 from plait.training.run.folder import RunFolder, replace_file
-from plait.training.values import is_code_reference
+from plait.config.values import is_code_reference
 
 log = logging.getLogger("plait")
 

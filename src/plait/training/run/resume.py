@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.errors import Refusal
 from plait.models.hub import commit_of, fetch, is_commit
-from plait.training.recipe import ModelSection, Recipe
+from plait.config.recipe import ModelSection, Recipe
 from plait.training.run.folder import RunFolder
 from plait.training.run.migration import migrated
 

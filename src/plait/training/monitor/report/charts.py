@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from plait.training.report.history import Curve, History
+from plait.training.monitor.report.history import Curve, History
 
 _MOST_POINTS, _MOST_MARKERS = 400, 30
 _MOST_CHARTS = 40

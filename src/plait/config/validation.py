@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from plait.config.key_aliases import suggest_key
 from plait.errors import Refusal, is_misspelt
-from plait.training.recipe import OBJECTIVES, DataSource, LoraSection, Recipe, idle_sections
-from plait.training.values import is_code_reference
+from plait.config.recipe import OBJECTIVES, DataSource, LoraSection, Recipe, idle_sections
+from plait.config.values import is_code_reference
 
 _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Recipe.model_fields.items()}
 _KEYS = {f"{name}.{key}": field for name, section in _SECTIONS.items() for key, field in section.model_fields.items()}

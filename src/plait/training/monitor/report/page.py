@@ -14,9 +14,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from plait.errors import Refusal, list_some, printable
-from plait.training.report.charts import Pen, charts_of
-from plait.training.report.diagram import Diagram
-from plait.training.report.history import History, SettingValue, is_run
+from plait.training.monitor.report.charts import Pen, charts_of
+from plait.training.monitor.report.diagram import Diagram
+from plait.training.monitor.report.history import History, SettingValue, is_run
 from plait.training.run.folder import RunFolder, replace_file
 
 log = logging.getLogger("plait")

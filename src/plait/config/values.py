@@ -1,0 +1,156 @@
+"""The kinds of value that a recipe's keys take."""
+
+import re
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from plait.config.data_formats import COLUMN_NAMES, IGNORE, TEXT_ROLES, file_format
+
+_UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
+_UNITS |= {"d": 86400, "day": 86400}
+_UNITS |= {f"{word}s": size for word, size in _UNITS.items() if len(word) > 1}
+_PART = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
+
+
+def parse_duration(duration: str | float) -> float:
+    """From a number of seconds, from `90s`, `10m` or `1h30m`, or from Slurm's `1-12:00:00`."""
+    if not isinstance(duration, str):
+        seconds = float(duration)
+    elif clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", duration.strip()):
+        seconds = sum(int(part or 0) * _UNITS[unit] for part, unit in zip(clock.groups(), "dhms", strict=True))
+    elif re.fullmatch(f"(?:{_PART})+", text := duration.strip().lower()):
+        seconds = sum(float(count) * _UNITS.get(unit, float("nan")) for count, unit in re.findall(_PART, text))
+    else:
+        seconds = 0
+    if not 0 < seconds < 1e9:
+        raise ValueError("input should be a duration above zero, such as 90s, 10m, 1h30m or 1:30:00")
+    return seconds
+
+
+class Interval:
+    """Every so many steps, or, given as text, every so often."""
+
+    def __init__(self, every: int | str | None) -> None:
+        self._every, self._last = every, 0.0
+
+    def is_due(self, step: int, clock: float) -> bool:
+        if not isinstance(self._every, str):
+            return self._every is not None and step % self._every == 0
+        if is_due := clock - self._last >= parse_duration(self._every):
+            self._last = clock
+        return is_due
+
+
+def is_code_reference(name: str) -> bool:
+    return re.search(r"\.py(:|$)", name) is not None
+
+
+def _from_path(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _absolute(path: str) -> str:
+    """A stored recipe must mean the same from any working folder."""
+    return str(Path(path).expanduser().absolute())
+
+
+def absolute_if_folder(name: str) -> str:
+    return _absolute(name) if Path(name).expanduser().exists() else name
+
+
+def absolute_unless_on_hub(name: str) -> str:
+    is_remote = "://" in name or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not file_format(name))
+    return absolute_if_folder(name) if is_remote else _absolute(name)
+
+
+def template_or_file(template: str) -> str:
+    return template if "{" in template else _absolute(template)
+
+
+def variables(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    if not all(str(name).isidentifier() for name in values):
+        raise ValueError("its keys should be names of the template's variables")
+    return {name: str(value) if isinstance(value, date) else value for name, value in values.items()}
+
+
+def _column_names(names: Any) -> Any:
+    if not isinstance(names, dict):
+        return {} if names is None else names
+    if unknown := [str(role) for role in names if role not in (*COLUMN_NAMES, IGNORE)]:
+        raise ValueError(
+            f"{unknown[0]!r} is no part that a column plays. Those are {', '.join(COLUMN_NAMES)} and {IGNORE}"
+        )
+    lists = {role: list(own) if isinstance(own, list | tuple) else [own] for role, own in names.items()}
+    lists = {role: [str(name) if type(name) is int else name for name in own] for role, own in lists.items()}
+    if wrong := [role for role, own in lists.items() if own[1:] and role not in (*TEXT_ROLES, IGNORE)]:
+        raise ValueError(f"`{wrong[0]}` takes a single column")
+    given = {role: own for role, own in lists.items() if own not in ([], [None])}
+    return {role: own if role == IGNORE or own[1:] else own[0] for role, own in given.items()}
+
+
+def file_and_function(reference: str) -> str:
+    file, _, function = reference.rpartition(":")
+    if not file or not function.isidentifier():
+        raise ValueError("input should be a Python file and the name of a function in it, as FILE:FUNCTION")
+    return f"{_absolute(file)}:{function}"
+
+
+def as_list(value: Any) -> Any:
+    return (
+        []
+        if value is None
+        else [value]
+        if isinstance(value, str)
+        else list(value)
+        if isinstance(value, tuple)
+        else value
+    )
+
+
+def whole_or_share(value: float) -> float:
+    if value >= 1 and value % 1:
+        raise ValueError("input should be a whole number of steps, or a share below 1")
+    return int(value) if value % 1 == 0 else value
+
+
+def _duration(value: Any) -> Any:
+    parse_duration(value if type(value) in (int, float, str) else 0)
+    return value
+
+
+def _steps_or_duration(value: Any) -> Any:
+    if value is None or value == "never":
+        return None
+    try:
+        return value if type(value) is int and value > 0 else _duration(value if type(value) is str else 0)
+    except ValueError:
+        raise ValueError("input should be a number of steps from 1, a duration such as 30m, or never") from None
+
+
+def _switch_or_step(value: Any) -> Any:
+    if not (value is None or isinstance(value, bool) or (isinstance(value, int) and value > 0)):
+        raise ValueError("input should be true, false, or the number of a step from 1")
+    return value or False
+
+
+SwitchOrStep = Annotated[bool | int, BeforeValidator(_switch_or_step)]
+Duration = Annotated[int | float | str, BeforeValidator(_duration)]
+Every = Annotated[int | str | None, BeforeValidator(_steps_or_duration)]
+Text = Annotated[str, BeforeValidator(_from_path), Field(min_length=1)]
+File = Annotated[Text, AfterValidator(_absolute)]
+Count = Annotated[int, Field(ge=1)]
+Steps = Annotated[list[Count], BeforeValidator(lambda steps: [steps] if type(steps) is int else as_list(steps))]
+Day = Annotated[str, BeforeValidator(lambda day: date.fromisoformat(str(day)).isoformat())]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["fp32", "bf16", "fp16", "fp64"]
+Positive = Annotated[Amount, Field(gt=0)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
+ColumnNames = Annotated[dict[str, Text | list[Text]], BeforeValidator(_column_names)]
+Name = Annotated[Text, AfterValidator(absolute_if_folder)]
+"""Of a folder, or on a hub."""

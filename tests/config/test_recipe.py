@@ -7,10 +7,9 @@ from transformers import GenerationConfig
 
 import plait
 from plait.config import key_aliases
-from plait.config import validation
-from plait.training.optim import LRSchedule, make_optimizer
-from plait.training.recipes import read_recipe
 from plait.config.values import parse_duration
+from plait.training.optim import LRSchedule, make_optimizer
+from plait.training.recipes import read_recipe, recipe_schema
 
 
 def recipe(*words, base=None):
@@ -107,8 +106,8 @@ def test_a_model_or_rows_in_the_recipes_place_are_refused_with_their_key(tmp_pat
 
 
 def test_other_trainers_names_lead_to_keys_that_exist():
-    for key in {*key_aliases._ANYWHERE, *key_aliases._OF_KEYS.values()}:
-        assert key in validation._KEYS or key.removeprefix("generate.") in GenerationConfig().to_dict()
+    for key in {*key_aliases._ALIASES, *key_aliases._BY_FULL_KEY.values()}:
+        assert key in recipe_schema().keys or key.removeprefix("generate.") in GenerationConfig().to_dict()
 
 
 @pytest.mark.parametrize(

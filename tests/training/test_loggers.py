@@ -65,13 +65,13 @@ def test_a_tensorboard_that_is_running_drops_the_steps_that_were_lost(settings, 
 
 
 def test_a_logger_that_fails_loses_nothing_and_catches_up_later(settings, monkeypatch, caplog):
-    def log(self, metrics, log=TensorBoardLogger.log):
+    def on_step(self, run, metrics, on_step=TensorBoardLogger.on_step):
         if metrics["step"] >= 3:
             raise OSError(errno.ENOSPC, "No space left on device")
-        log(self, metrics)
+        on_step(self, run, metrics)
 
     with monkeypatch.context() as patch:
-        patch.setattr(TensorBoardLogger, "log", log)
+        patch.setattr(TensorBoardLogger, "on_step", on_step)
         run = plait.train(settings)
     assert caplog.text.count("The tensorboard logger has failed") == 1
     assert (status_of(run)["status"], len(curve(board_of(run)))) == ("finished", 2)

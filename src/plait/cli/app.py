@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from plait.cli.display import Display, console, described, print_verdict, printable, show
+from plait.cli.display import ProgressBar, console, described, print_verdict, printable, set_up_logging, show
 from plait.cpu.allocator import reexec_with_malloc_tunables
 from plait.distributed import environment
 from plait.errors import INTERRUPTED, PlaitError, Refusal, format_traceback
@@ -22,13 +22,13 @@ from plait.tools.check.config import CheckConfig
 from plait.tools.planner.hardware import GPUS, HERE
 from plait.tools.planner.request import PlanRequest
 from plait.training.api import (
-    read_trained_recipe,
     start_evaluation,
     start_generation,
     start_preparation,
     start_training,
 )
 from plait.training.recipes import read_recipe
+from plait.training.run.resume import read_trained_recipe
 
 app = typer.Typer(
     add_completion=False,
@@ -72,7 +72,7 @@ def train(words: Words = None) -> None:
     For example: plait train model.name=distilbert/distilgpt2 data.train=rows.jsonl layout.data=2
     """
     with _errors_as_exit_codes():
-        start_training(read_recipe(*_split(words)), Display())
+        start_training(read_recipe(*_split(words)), [ProgressBar()], set_up_logging)
 
 
 @app.command("eval", short_help="Measure the loss or reward on held-out rows.")
@@ -85,7 +85,7 @@ def evaluate(
     For example: plait eval runs/first data.eval=held_out.jsonl
     """
     with _errors_as_exit_codes():
-        scores = start_evaluation(*read_trained_recipe(*_split(words)), Display())
+        scores = start_evaluation(*read_trained_recipe(*_split(words)), set_up_logging)
     _print([json.dumps(scores) if as_json else described(scores)])
 
 
@@ -104,7 +104,7 @@ def generate(
     """
     with _errors_as_exit_codes():
         recipe, _ = read_trained_recipe(*_split(words))
-        lines = start_generation(recipe, prompts or [], as_chat, Display())
+        lines = start_generation(recipe, prompts or [], as_chat, set_up_logging)
     texts = (printable(line["prompt"] + "\n" * as_chat + line["text"]) + "\n" for line in lines)
     _print(list(map(json.dumps, lines) if as_json else texts))
 
@@ -144,7 +144,9 @@ def prepare(words: Words = None) -> None:
 
 @app.command(short_help="List the token cache, or clear it.")
 def cache(
-    clears: Annotated[bool, typer.Option("--clear", help="Remove all that no run is using.")] = False,
+    clears: Annotated[
+        bool, typer.Option("--clear", help="Remove all that no run is using, and forget the probes' results.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, of what is left.")] = False,
 ) -> None:
     """List the tokenized sources in the cache, with their size and last use. PLAIT_CACHE sets its place.
@@ -283,7 +285,7 @@ def _split(words: list[str] | None) -> tuple[Path | None, list[str]]:
 
 @contextmanager
 def _errors_as_exit_codes() -> Iterator[None]:
-    Display().enter_process()
+    set_up_logging()
     try:
         yield
     except KeyboardInterrupt as error:

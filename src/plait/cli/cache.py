@@ -6,6 +6,7 @@ import time
 from plait.config.layout import format_bytes
 from plait.data.cache_folder import DAYS_KEPT, CacheEntry, list_entries, token_cache_dir
 from plait.errors import printable
+from plait.resolve.probe.cache import clear_probe_cache
 
 
 def listing(as_json: bool) -> list[str]:
@@ -24,6 +25,7 @@ def listing(as_json: bool) -> list[str]:
 
 
 def clear() -> list[str]:
+    clear_probe_cache()
     found = [(entry, entry.size, entry.remove()) for entry in list_entries()]
     kept = [f"Kept, since it is in use: {_name(entry)}" for entry, _, is_gone in found if not is_gone]
     return [

@@ -5,8 +5,8 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from io import StringIO
@@ -18,7 +18,7 @@ from rich.table import Column
 
 from plait.errors import PlaitError, RankLost, printable
 from plait.tools.check.verdict import Verdict, as_json_line
-from plait.training.callbacks import Observer
+from plait.training.callbacks import Callback, RunState
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_AVERAGED = 20
@@ -62,47 +62,53 @@ def described(scores: Mapping[str, float]) -> str:
     return printable("  ".join(f"{name} {value:{form(name)}}" for name, value in scores.items()))
 
 
-class _Remarks(logging.Handler):
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         show(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else None)
 
 
-class Display(Observer):
-    """A bar on a terminal; elsewhere, as in a job's log, a line every few seconds."""
+def set_up_logging() -> None:
+    """Shows plait's log on standard error. The command and each of its ranks call this first."""
+    log = logging.getLogger("plait")
+    log.handlers, log.propagate = [_LogHandler()], False
+    log.setLevel(log.level or logging.INFO)
 
-    def enter_process(self) -> None:
-        log = logging.getLogger("plait")
-        log.handlers, log.propagate = [_Remarks()], False
-        log.setLevel(log.level or logging.INFO)
 
-    @contextmanager
-    def training(self, done: int, steps: int) -> Iterator[None]:
-        self._steps, self._last_line = steps, float("-inf")
+class ProgressBar(Callback):
+    """Shows a bar on a terminal. Elsewhere, as in a job's log, it prints a line every few seconds."""
+
+    def on_start(self, run: RunState) -> None:
+        steps, self._last_line = run.total_steps, float("-inf")
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
         columns = (
             MofNCompleteColumn(table_column=Column(no_wrap=True, min_width=2 * len(str(steps)) + 1)),
             BarColumn(bar_width=20),
             TextColumn("{task.description}", table_column=Column()),
         )
-        with Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal) as self._bar:
-            self._task = self._bar.add_task("", total=steps, completed=done)
-            yield
+        self._bar = Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal)
+        self._bar.start()
+        self._task = self._bar.add_task("", total=steps, completed=run.step)
 
-    def stepped(self, metrics: Mapping[str, Any]) -> None:
+    def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
         self._recent.append(metrics)
         step, seconds = metrics["step"], sum(recent["seconds"] for recent in self._recent)
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
-        left = timedelta(seconds=round((self._steps - step) * seconds / len(self._recent)))
+        left = timedelta(seconds=round((run.total_steps - step) * seconds / len(self._recent)))
         loss = f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:z.4f}"
         loss = "  ".join([loss, *(f"{name} {metrics[name]:z.4f}" for name in _SHOWN if name in metrics)])
         status = f"{loss}  {speed:,.0f} tokens/s  {metrics['peak_memory'] / 2**30:.2f} GiB  {left} left"
         if console().is_terminal:
             self._bar.update(self._task, completed=step, description=status, refresh=True)
-        elif step == self._steps or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
+        elif step == run.total_steps or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            show(f"step {step}/{self._steps}  {status}")
-        if scores := {name.removeprefix("eval_"): metrics[name] for name in metrics if name.startswith("eval_")}:
-            show(f"step {step}/{self._steps}  eval {described(scores)}")
+            show(f"step {step}/{run.total_steps}  {status}")
+
+    def on_evaluate(self, run: RunState, metrics: dict[str, Any]) -> None:
+        scores = {name.removeprefix("eval_"): value for name, value in metrics.items()}
+        show(f"step {run.step}/{run.total_steps}  eval {described(scores)}")
+
+    def on_end(self, run: RunState, status: str) -> None:
+        self._bar.stop()
 
 
 def print_verdict(verdict: Verdict, as_json: bool) -> None:

@@ -1,16 +1,16 @@
-"""What plait has for the settings of other trainers, where no spelling would lead from theirs."""
+"""Maps the settings of other trainers to plait's keys, where the spelling alone wouldn't lead there."""
 
 from collections.abc import Collection
 
-_MARKS = {
+_TRAINER_KEYS = {
     "Axolotl": "base_model sequence_len sample_packing",
     "LlamaFactory": "finetuning_type cutoff_len lora_target pref_beta",
     "TRL or transformers' Trainer": "model_name_or_path dataset_name dataset_mixture per_device_train_batch_size "
     "num_train_epochs lr_scheduler_type learning_rate output_dir",
 }
-"""The keys by which each one's config is known. The first two also have those of the last."""
+"""The keys by which each trainer's config is recognised. The first two also have those of the last."""
 
-_OF_KEYS = {
+_BY_FULL_KEY = {
     "model.lora.r": "model.lora.rank",
     "ppo.kl_coef": "ppo.beta",
     "ppo.epsilon": "ppo.cliprange",
@@ -32,7 +32,7 @@ _OF_KEYS = {
     "lora.r": "model.lora.rank",
 }
 
-_ANYWHERE = {
+_ALIASES = {
     "model.name": "model_name_or_path model_name base_model",
     "model.revision": "model_revision",
     "model.lora.adapter": "adapter_name_or_path lora_model_dir",
@@ -76,10 +76,10 @@ _ANYWHERE = {
     "output.keep": "save_total_limit",
     "output.loggers": "report_to",
 }
-"""Their settings have no sections, so these are known in whichever a user has tried."""
-_OF_NAMES = {name: key for key, names in _ANYWHERE.items() for name in names.split()}
+"""Other trainers' settings have no sections, so these are recognised in any section."""
+_BY_NAME = {name: key for key, names in _ALIASES.items() for name in names.split()}
 
-_WITHOUT_A_KEY = {
+_ADVICE = {
     **dict.fromkeys(
         ("gradient_accumulation_steps", "per_device_train_batch_size", "micro_batch_size"),
         "Set train.batch_size to the rows of a whole step, over all ranks. layout.micro_batch_tokens splits it.",
@@ -94,11 +94,12 @@ _WITHOUT_A_KEY = {
 
 
 def suggest_key(key: str) -> str | None:
+    """Returns a sentence that says what to set in place of an unknown key, if it is another trainer's."""
     name = key.rpartition(".")[2]
-    own = _OF_KEYS.get(key) or _OF_NAMES.get(name)
-    return f"Did you mean {own}?" if own else _WITHOUT_A_KEY.get(name)
+    plait_key = _BY_FULL_KEY.get(key) or _BY_NAME.get(name)
+    return f"Did you mean {plait_key}?" if plait_key else _ADVICE.get(name)
 
 
 def detect_trainer(keys: Collection[str]) -> str | None:
-    """The trainer whose config has these keys at its top."""
-    return next((name for name, marks in _MARKS.items() if any(mark in keys for mark in marks.split())), None)
+    """Returns the trainer whose config has these top-level keys, if it is a known one."""
+    return next((name for name, known in _TRAINER_KEYS.items() if any(key in keys for key in known.split())), None)

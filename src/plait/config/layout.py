@@ -1,8 +1,8 @@
-"""How many ranks lie on each axis, and the memory options."""
+"""The parallel layout: how many ranks lie on each axis, and the memory options."""
 
 import re
 import shlex
-from dataclasses import asdict, dataclass, replace
+from dataclasses import Field, asdict, dataclass, field, fields, replace
 from itertools import count
 from math import gcd, isqrt
 from numbers import Real
@@ -14,53 +14,53 @@ TENSOR_MODES = ("1d", "2d", "2.5d", "3d")
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 OFFLOADS = ("none", "optimizer", "parameters", "auto")
 MAX_RANKS = 2**20
-"""On one axis."""
+"""The most ranks that one axis may have."""
+
+
+def _option(default: Any, example: str) -> Any:
+    """Declares a field of `Layout`, which is thereby also a key of a recipe. Error messages quote the example."""
+    return field(default=default, metadata={"example": example})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Where numbers live. No field changes what they are. A field left at `None` is chosen by rule.
+    """How a model is spread over ranks. No field changes the results, and plait chooses those left at `None`.
 
     Args:
         data: data-parallel ranks in all; by default the ranks left over.
         zero: 0 shards nothing, 1 the optimizer state, 2 gradients too, 3 parameters too.
         replicas: the data ranks form this many groups, each sharding within itself.
         tensor: ranks that split each layer between them.
-        tensor_mode: `1d`; or `2d`, `2.5d` or `3d`, which arrange them in a grid that splits activations too.
-        tensor_depth: the layers of a `2.5d` grid.
+        tensor_mode: `1d`; or `2d`, `2.5d` or `3d`, which arrange them in a mesh that shards activations too.
+        tensor_depth: the depth of a `2.5d` mesh.
         sequence_parallel: in `1d`, the tensor ranks also split norms and residuals, along the sequence.
         pipeline: ranks that each run some of the blocks, one after the other.
         pipeline_schedule: `gpipe`, `1f1b`, `interleaved` or `zero-bubble`.
-        recompute: the share of blocks whose activations are recomputed in backward, 0 to 1.
+        recompute: the share of blocks that use activation checkpointing, 0 to 1.
         offload: `optimizer` keeps master weights, gradients and optimizer state on the host; `parameters` also sends
             each block's weights to the device only for its use; `auto` keeps on the device as much as fits.
         device_memory: what a rank may use of its device, such as `"24GiB"`, for all that is chosen.
         micro_batch_tokens: most tokens in one forward pass; a longer row goes alone.
     """
 
-    data: int | None = None
-    zero: int | None = None
-    replicas: int = 1
-    tensor: int = 1
-    tensor_mode: str = "1d"
-    tensor_depth: int = 1
-    sequence_parallel: bool = False
-    pipeline: int = 1
-    pipeline_schedule: str = "1f1b"
-    recompute: float | None = None
-    offload: str = "none"
-    device_memory: int | str = "all"
-    micro_batch_tokens: int | None = None
+    data: int | None = _option(None, "2")
+    zero: int | None = _option(None, "3")
+    replicas: int = _option(1, "2")
+    tensor: int = _option(1, "2")
+    tensor_mode: str = _option("1d", "2d")
+    tensor_depth: int = _option(1, "2")
+    sequence_parallel: bool = _option(False, "true")
+    pipeline: int = _option(1, "2")
+    pipeline_schedule: str = _option("1f1b", "zero-bubble")
+    recompute: float | None = _option(None, "0.5")
+    offload: str = _option("none", "optimizer")
+    device_memory: int | str = _option("all", "24GiB")
+    micro_batch_tokens: int | None = _option(None, "2048")
 
     def __post_init__(self) -> None:
-        examples = {"data": 2, "replicas": 1, "tensor": 2, "tensor_depth": 2, "pipeline": 2, "micro_batch_tokens": 2048}
-        for key, example in examples.items():
-            value = getattr(self, key)
-            chosen = value is None and getattr(Layout, key) is None
-            if not chosen and (type(value) is not int or value < 1):
-                raise Refusal(f"layout.{key} is {value!r}; it takes a whole number from 1, such as {example}.")
-            if not chosen and value > MAX_RANKS and key != "micro_batch_tokens":
-                raise Refusal(f"layout.{key} is more than {MAX_RANKS:,}, which is the limit. It counts ranks.")
+        for option in fields(self):
+            if option.type in (int, int | None) and option.name != "zero":
+                _check_count(option, getattr(self, option.name))
         if self.zero is not None and (type(self.zero) is not int or not 0 <= self.zero <= 3):
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
         if type(self.sequence_parallel) is not bool:
@@ -68,7 +68,7 @@ class Layout:
         for key, names in (("tensor_mode", TENSOR_MODES), ("pipeline_schedule", SCHEDULES), ("offload", OFFLOADS)):
             if getattr(self, key) not in names:
                 raise Refusal(f"layout.{key} is {getattr(self, key)!r}; it takes one of {', '.join(names)}.")
-        _check_grid(self)
+        _check_tensor_mesh(self)
         parse_bytes(self.device_memory)
         share = self.recompute
         if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
@@ -82,7 +82,7 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        """The ranks that this layout names; the fewest that it can run on, if `data` is left open."""
+        """The number of ranks in this layout. If `data` is left open, it is the fewest that it can run on."""
         return self.data_ranks * self.tensor * self.pipeline
 
     @property
@@ -90,15 +90,15 @@ class Layout:
         return self.data or self.replicas
 
     def on(self, ranks: int) -> Self:
-        """This layout on a job of `ranks` ranks."""
+        """Returns this layout with `data` set for a job of `ranks` ranks, or refuses a job that it doesn't fit."""
         data, left_over = divmod(ranks, self.tensor * self.pipeline)
         if left_over or self.data not in (None, data):
             axes = {key: getattr(self, key) for key in ("tensor", "pipeline") if getattr(self, key) > 1}
-            named = _settings({"data": self.data} | axes if self.data else axes)
+            named = _format_settings({"data": self.data} | axes if self.data else axes)
             tensor = gcd(ranks, self.tensor)
             pipeline = gcd(ranks // tensor, self.pipeline)
-            line = {"tensor_mode": "1d", "tensor_depth": 1} if tensor != self.tensor else {}
-            fitting = _changed(self, ranks // tensor // pipeline, tensor=tensor, **line, pipeline=pipeline)
+            one_d = {"tensor_mode": "1d", "tensor_depth": 1} if tensor != self.tensor else {}
+            fitting = _format_changes(self, ranks // tensor // pipeline, tensor=tensor, **one_d, pipeline=pipeline)
             raise Refusal(
                 f"{named} needs {'' if self.data else 'a multiple of '}{self.ranks} ranks, but this job has {ranks}. "
                 f"Set {fitting}, or start {self.ranks} ranks with plait.launch or torchrun."
@@ -107,6 +107,7 @@ class Layout:
 
 
 def parse_bytes(size: int | str, key: str = "layout.device_memory") -> int | None:
+    """Parses a size such as `24GiB`. It returns `None` for `all`, and names `key` if it refuses."""
     if size == "all":
         return None
     found = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(size).strip().upper())
@@ -123,28 +124,40 @@ def format_bytes(size: float) -> str:
 
 
 def tensor_mesh_shape(layout: Layout) -> tuple[int, int, int] | None:
-    """The depth, rows and columns of the tensor ranks; `None` in 1D, and for a single rank."""
+    """Returns the depth, rows and columns of a 2D, 2.5D or 3D tensor-parallel mesh, or `None` if there is none."""
     if layout.tensor_mode == "1d" or layout.tensor == 1:
         return None
-    side = next(side for side in count(1) if _grid_ranks(layout, side) >= layout.tensor)
+    side = next(side for side in count(1) if _tensor_mesh_size(layout, side) >= layout.tensor)
     return layout.tensor // side**2, side, side
 
 
-def _grid_ranks(layout: Layout, side: int) -> int:
+def _tensor_mesh_size(layout: Layout, side: int) -> int:
     return side**2 * (side if layout.tensor_mode == "3d" else layout.tensor_depth)
 
 
-def _check_grid(layout: Layout) -> None:
+def _check_count(option: Field[Any], value: Any) -> None:
+    key, example = f"layout.{option.name}", option.metadata["example"]
+    if value is None and option.default is None:
+        return
+    if type(value) is not int or value < 1:
+        raise Refusal(f"{key} is {value!r}; it takes a whole number from 1, such as {example}.")
+    if value > MAX_RANKS and option.name != "micro_batch_tokens":
+        raise Refusal(f"{key} is more than {MAX_RANKS:,}, which is the limit. It counts ranks.")
+
+
+def _check_tensor_mesh(layout: Layout) -> None:
     mode, ranks, depth = layout.tensor_mode, layout.tensor, layout.tensor_depth
     if depth > 1 and mode != "2.5d":
         raise Refusal(
             f"layout.tensor_depth={depth} is for layout.tensor_mode=2.5d, not {mode}. Set that, or leave it out."
         )
-    side = next(side for side in count(1) if _grid_ranks(layout, side) >= ranks)
-    if mode == "1d" or _grid_ranks(layout, side) == ranks:
+    side = next(side for side in count(1) if _tensor_mesh_size(layout, side) >= ranks)
+    if mode == "1d" or _tensor_mesh_size(layout, side) == ranks:
         return
     shape = {"2d": "a square of", "2.5d": f"q x q x {depth}", "3d": "a cube of"}[mode]
-    fitting = [f"layout.tensor={_grid_ranks(layout, near)}" for near in (side - 1, side) if near > 1 or near == side]
+    fitting = [
+        f"layout.tensor={_tensor_mesh_size(layout, near)}" for near in (side - 1, side) if near > 1 or near == side
+    ]
     depths = [ranks // near**2 for near in range(isqrt(ranks), 1, -1) if ranks % near**2 == 0 and mode == "2.5d"]
     fitting += [f"layout.tensor_depth={other}" for other in depths[:1]]
     raise Refusal(
@@ -154,22 +167,24 @@ def _check_grid(layout: Layout) -> None:
 
 
 def format_layout(layout: Layout) -> str:
-    """Those that differ from the defaults, to paste into a command."""
-    return _settings({key: value for key, value in asdict(layout).items() if value != getattr(Layout, key)})
+    """Formats the fields that differ from their defaults, to paste into a command."""
+    return _format_settings({key: value for key, value in asdict(layout).items() if value != getattr(Layout, key)})
 
 
 def suggest_fewer_stages(layout: Layout, most: int) -> str:
-    """Settings for as many ranks, with a pipeline of at most `most`."""
+    """Formats settings that use as many ranks, with a pipeline of at most `most` stages."""
     pipeline = max(size for size in range(1, max(1, most) + 1) if layout.pipeline % size == 0)
-    return _changed(layout, layout.data_ranks * layout.pipeline // pipeline, pipeline=pipeline)
+    return _format_changes(layout, layout.data_ranks * layout.pipeline // pipeline, pipeline=pipeline)
 
 
-def _changed(layout: Layout, data: int, **others: object) -> str:
-    return _settings({"data": data} | {key: value for key, value in others.items() if value != getattr(layout, key)})
+def _format_changes(layout: Layout, data: int, **others: object) -> str:
+    return _format_settings(
+        {"data": data} | {key: value for key, value in others.items() if value != getattr(layout, key)}
+    )
 
 
-def _settings(values: dict[str, Any]) -> str:
-    def typed(value: Any) -> Any:
+def _format_settings(values: dict[str, Any]) -> str:
+    def as_text(value: Any) -> Any:
         return "true" if value is True else f"{value:g}" if isinstance(value, float) else value
 
-    return shlex.join(f"layout.{key}={typed(value)}" for key, value in values.items())
+    return shlex.join(f"layout.{key}={as_text(value)}" for key, value in values.items())

@@ -1,6 +1,10 @@
-"""Holding a recipe, or another trainer's config, to the limits before it has cost time or memory."""
+"""Reads settings from YAML and from `key=value` arguments.
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+Size limits are checked first, so that a hostile or broken file costs neither time nor memory.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -20,7 +24,7 @@ _EACH_TIME = ". A value counts each time that it is referred to"
 
 @contextmanager
 def prefix_errors(what: object) -> Iterator[None]:
-    """This module's refusals are clauses, which follow the name of what was read."""
+    """Puts the name of what was read before this module's refusals, which are only clauses."""
     try:
         yield
     except (Refusal, RecursionError) as error:
@@ -28,6 +32,7 @@ def prefix_errors(what: object) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
+    """Reads a settings file in UTF-8 or UTF-16."""
     try:
         with path.open("rb") as file:
             content = file.read(SETTINGS_BYTES + 1)
@@ -44,7 +49,7 @@ def read_text(path: Path) -> str:
 
 
 @dataclass
-class _Extent:
+class _SizeCounter:
     values: int = 0
     characters: int = 0
 
@@ -58,22 +63,22 @@ class _Extent:
 
 
 def check_size(root: Any) -> None:
-    """A few shared lists can stand for billions of values, or for a loop, so the walk ends at the first limit."""
-    extent = _Extent()
+    """Checks loaded values against the limits. It stops at the first, since aliases can stand for billions of them."""
+    counter = _SizeCounter()
 
     def walk(value: Any, depth: int) -> None:
         if isinstance(value, Mapping | Set | list | tuple):
-            extent.add(1, 0, depth + 1)
+            counter.add(1, 0, depth + 1)
             for inner in chain.from_iterable(value.items()) if isinstance(value, Mapping) else value:
                 walk(inner, depth + 1)
         else:
-            extent.add(1, len(value) if isinstance(value, str | bytes) else 0, depth)
+            counter.add(1, len(value) if isinstance(value, str | bytes) else 0, depth)
 
     walk(root, 0)
 
 
 def check_yaml(text: str) -> None:
-    """The same for YAML, before anything is built of it. Text that is no YAML raises PyYAML's error."""
+    """Checks YAML against the limits before anything is built from it. Invalid YAML raises PyYAML's error."""
     try:
         _check_events(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
     except (yaml.YAMLError, UnicodeError):  # libyaml is many times as fast, but takes less and says less
@@ -81,25 +86,87 @@ def check_yaml(text: str) -> None:
 
 
 def _check_events(events: Iterable[yaml.Event]) -> None:
-    extent, anchored = _Extent(), dict[str | None, tuple[int, int]]()
+    counter, anchored = _SizeCounter(), dict[str | None, tuple[int, int]]()
     opened: list[tuple[str | None, int, int]] = []
     for event in events:
         if isinstance(event, yaml.ScalarEvent):
             anchored[event.anchor] = size = 1, len(event.value)
-            extent.add(*size, len(opened))
+            counter.add(*size, len(opened))
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, extent.values, extent.characters))
-            extent.add(1, 0, len(opened))
+            opened.append((event.anchor, counter.values, counter.characters))
+            counter.add(1, 0, len(opened))
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, values, characters = opened.pop()
-            anchored[anchor] = extent.values - values, extent.characters - characters
+            anchored[anchor] = counter.values - values, counter.characters - characters
         elif isinstance(event, yaml.AliasEvent):
             if any(event.anchor == anchor for anchor, _, _ in opened):  # it holds itself
                 raise Refusal(TOO_DEEP)
-            extent.add(*anchored.get(event.anchor, (1, 0)), len(opened))
+            counter.add(*anchored.get(event.anchor, (1, 0)), len(opened))
 
 
 def check_separators(text: str) -> None:
-    """For JSON and Python, whose parsers can't be stopped: each comma or colon stands for a key or a value."""
+    """Checks JSON or Python, whose parsers can't be stopped, by counting each comma or colon as a value."""
     if text.count(",") + text.count(":") > SETTINGS_VALUES:
         raise Refusal(TOO_MANY)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
+        if ":" in node.value:
+            return node.value
+        return int(node.value) if node.value.isdecimal() else super().construct_yaml_int(node)
+
+
+# PyYAML reads YAML 1.1, in which 1e-4 is text, 010 is 8 and 1:30:00 is 5400.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+
+
+def load_yaml(text: str) -> Any:
+    """Parses YAML within the limits. A key that is given twice is an error."""
+    check_yaml(text)
+    return yaml.load(text, _Loader)
+
+
+def parse_override(argument: str, takes_text: Callable[[str], bool]) -> tuple[str, Any]:
+    """Parses `key=value`. The value is YAML, except where the key takes plain text."""
+    key, equals_sign, text = argument.partition("=")
+    if not equals_sign or not key or key.startswith("-"):
+        hint = " A text to generate from goes after --prompt." if " " in argument else ""
+        raise Refusal(
+            f"{argument!r} is not a setting. After the recipe, write key=value, such as train.steps=100.{hint}"
+        )
+    yaml_starts = "\"'" if key in ("tokenizer.chat_template", "tokenizer.eos_token") else "[{\"'"
+    if takes_text(key) and text not in ("", "null") and text[0] not in yaml_starts:
+        return key, text
+    try:
+        with prefix_errors(key):
+            return key, load_yaml(text)
+    except Refusal:
+        raise
+    except (yaml.YAMLError, ValueError, OverflowError):
+        raise Refusal(f"The value in {key}={text} isn't YAML. Close its brackets, and put globs in quotes.") from None
+
+
+def set_nested(settings: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a dotted key in nested settings. A mapping is merged into what is there."""
+    if key.count(".") > DEPTH:
+        raise Refusal(TOO_DEEP)
+    first, _, rest = key.partition(".")
+    if not rest and not (isinstance(value, Mapping) and value):
+        settings[first] = {} if isinstance(value, Mapping) else value
+        return
+    if not isinstance(settings.get(first), dict):
+        settings[first] = {}
+    for inner, inner_value in [(rest, value)] if rest else value.items():
+        set_nested(settings[first], str(inner), inner_value)

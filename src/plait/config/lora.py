@@ -1,7 +1,7 @@
-"""The settings of LoRA, as a recipe or an engine is given them."""
+"""The settings of LoRA. They are declared here once, for `Engine(lora=...)` and for a recipe's `model.lora`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from math import isfinite
 from os import PathLike, fspath
 from typing import Any, Self
@@ -10,7 +10,7 @@ from plait.errors import Refusal, did_you_mean
 
 ALL_LINEAR = "all-linear"
 
-_NAMES_IN_PEFT = {
+_PEFT_ALIASES = {
     "r": "rank",
     "modules_to_save": "train_also",
     "target_modules": "targets",
@@ -18,36 +18,61 @@ _NAMES_IN_PEFT = {
 }
 
 
+def _setting(takes: str, example: str, is_valid: Callable[[Any], object]) -> Any:
+    return field(default=None, metadata={"takes": takes, "example": example, "is_valid": is_valid})
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and isfinite(value)
+
+
+def _are_names(value: Any) -> bool:
+    return isinstance(value, str | list | tuple) and all(isinstance(name, str) for name in value)
+
+
 @dataclass(frozen=True)
 class Lora:
-    """What is `None` comes from the `adapter` that is continued, or else has its default."""
+    """A setting that is `None` comes from the `adapter` that is continued, or else has its default."""
 
-    rank: int | None = None
-    alpha: float | None = None
-    targets: tuple[str, ...] | None = None
-    dropout: float | None = None
-    train_also: tuple[str, ...] | None = None
-    adapter: str | None = None
-    train_tokens: tuple[str, ...] | None = None
-    """Whose rows of the embeddings and the head train. `None` stays: it stands for the new and untrained marks."""
+    rank: int | None = _setting("a whole number from 1, such as 8", "8", lambda rank: type(rank) is int and rank > 0)
+    alpha: int | float | None = _setting(
+        "a number above 0, such as 16", "16", lambda alpha: _is_number(alpha) and alpha > 0
+    )
+    targets: tuple[str, ...] | None = _setting(
+        f"{ALL_LINEAR}, or names such as [q_proj, v_proj]",
+        "[q_proj, v_proj]",
+        lambda names: _are_names(names) and names,
+    )
+    dropout: float | None = _setting(
+        "a share from 0 to below 1, such as 0.05", "0.05", lambda share: _is_number(share) and 0 <= share < 1
+    )
+    train_also: tuple[str, ...] | None = _setting("names of modules, such as [lm_head]", "[lm_head]", _are_names)
+    adapter: str | None = _setting(
+        "an adapter's folder or hub name", "runs/first/model", lambda name: isinstance(name, str | PathLike) and name
+    )
+    train_tokens: tuple[str, ...] | None = _setting(
+        "tokens, such as [<call>, </call>], or [] for none",
+        "[<call>, </call>]",
+        lambda tokens: _are_names(tokens) and all(tokens) and tokens != "",
+    )
+    """The tokens whose rows in the embeddings and the head train. `None` means the new and untrained special tokens."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
+        """Checks a mapping of settings, and refuses unknown keys and bad values."""
         if not isinstance(settings, Mapping):
             raise Refusal(f"lora is a {type(settings).__name__}; pass its settings, such as lora={{'rank': 8}}.")
-        known = [field.name for field in fields(cls)]
-        for key in settings.keys() - known:
-            own = _NAMES_IN_PEFT.get(key, str(key).removeprefix("lora_"))
-            guess = did_you_mean(own, known, "model.lora.") or f" Those are {', '.join(known)}."
+        for key in settings.keys() - _FIELDS:
+            alias = _PEFT_ALIASES.get(key, str(key).removeprefix("lora_"))
+            guess = did_you_mean(alias, _FIELDS, "model.lora.") or f" Those are {', '.join(_FIELDS)}."
             raise Refusal(f"model.lora.{key} is not a setting of LoRA.{guess}")
-        given = {key: value for key, value in settings.items() if value is not None}
-        for key, value in given.items():
-            is_valid, wanted = _CHECKS[key]
-            if not is_valid(value):
-                raise Refusal(f"model.lora.{key} is {value!r}; it takes {wanted}.")
-        for key in given.keys() & {"targets", "train_also", "train_tokens"}:
-            given[key] = (given[key],) if isinstance(given[key], str) else tuple(given[key])
-        return cls(**given | ({"adapter": fspath(given["adapter"])} if "adapter" in given else {}))
+        parsed = {}
+        for key, value in settings.items():
+            try:
+                parsed[key] = parse_setting(key, value)
+            except ValueError as error:
+                raise Refusal(f"model.lora.{key} is {value!r}; {error}.") from None
+        return cls(**parsed)
 
     def with_defaults(self) -> "Lora":
         rank = self.rank or 8
@@ -61,20 +86,16 @@ class Lora:
         )
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and isfinite(value)
+_FIELDS = {setting.name: setting for setting in fields(Lora)}
 
 
-def _are_names(value: Any) -> bool:
-    return isinstance(value, str | list | tuple) and all(isinstance(name, str) for name in value)
-
-
-_CHECKS = {
-    "rank": (lambda value: type(value) is int and value > 0, "a whole number from 1, such as 8"),
-    "alpha": (lambda value: _is_number(value) and value > 0, "a number above 0, such as 16"),
-    "targets": (lambda value: _are_names(value) and value, f"{ALL_LINEAR}, or names such as [q_proj, v_proj]"),
-    "dropout": (lambda value: _is_number(value) and 0 <= value < 1, "a share from 0 to below 1, such as 0.05"),
-    "train_also": (_are_names, "names of modules, such as [lm_head]"),
-    "adapter": (lambda value: isinstance(value, str | PathLike) and value, "an adapter's folder or hub name"),
-    "train_tokens": (_are_names, "tokens, such as [<call>, </call>], or [] for none"),
-}
+def parse_setting(key: str, value: Any) -> Any:
+    """Returns a value as the field `key` of `Lora` holds it, or raises a `ValueError` that says what it takes."""
+    if value is None:
+        return None
+    setting = _FIELDS[key]
+    if not setting.metadata["is_valid"](value):
+        raise ValueError(f"it takes {setting.metadata['takes']}")
+    if setting.type == tuple[str, ...] | None:
+        return (value,) if isinstance(value, str) else tuple(value)
+    return fspath(value) if isinstance(value, PathLike) else value

@@ -1,8 +1,12 @@
-"""The recipe: everything that one run needs. docs/recipe.md describes each key."""
+"""The recipe: the settings of one run, in sections. docs/recipe.md describes each key.
+
+The sections of the built-in objectives are declared beside them, in `plait.training.objectives`.
+"""
 
 import re
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -17,11 +21,13 @@ from pydantic import (
     Tag,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
+    create_model,
 )
 
 from plait.config.layout import Layout
-from plait.config.lora import Lora
-from plait.errors import Refusal
+from plait.config.lora import Lora, parse_setting
+from plait.config.optimizers import OPTIMIZERS, OptimizerSpec
 from plait.config.values import (
     Amount,
     ColumnNames,
@@ -44,68 +50,88 @@ from plait.config.values import (
     file_and_function,
     is_code_reference,
     template_or_file,
-    variables,
+    template_variables,
     whole_or_share,
 )
-
-OBJECTIVES = ("sft", "dpo", "reward", "ppo", "grpo")
-
-
-def idle_sections(objective: str) -> list[str]:
-    """Those of the other objectives."""
-    used = objective if objective in OBJECTIVES else "objective"
-    return [name for name in (*OBJECTIVES[1:], "objective") if name != used]
+from plait.errors import Refusal
 
 
-def _setting(default: Any, example: str) -> Any:
+def setting(default: Any, example: str) -> Any:
+    """Declares a key of a section. A refusal of a bad value suggests the example."""
     return Field(default, examples=[example])
 
 
 class Section(BaseModel):
+    """A section of a recipe. It refuses unknown keys, and converts no value to another type."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
 class OpenSection(Section):
-    """Its keys are checked by whoever gets them."""
+    """A section that takes any key, and leaves the checks to the code that gets them."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class LoraSection(Section):
-    rank: Count | None = _setting(None, "8")
-    alpha: Count | Positive | None = _setting(None, "16")
-    targets: Annotated[Names, Field(min_length=1)] | None = _setting(None, "[q_proj, v_proj]")
-    dropout: Share | None = _setting(None, "0.05")
-    train_also: Names | None = _setting(None, "[lm_head]")
-    adapter: Name | None = _setting(None, "runs/first/model")
-    train_tokens: Annotated[list[Text], BeforeValidator(as_list)] | None = _setting(None, "[<call>, </call>]")
+def _section_for(declaration: type, annotations: Mapping[str, Any]) -> Any:
+    """Makes a section with the fields, defaults and examples of a dataclass. `annotations` replace its own types."""
+    keys: dict[str, Any] = {
+        each.name: (annotations.get(each.name, each.type), setting(each.default, each.metadata["example"]))
+        for each in fields(declaration)
+    }
+    return create_model(f"{declaration.__name__}Fields", __base__=Section, **keys)
+
+
+def _parse_lora_setting(key: str, value: Any) -> Any:
+    """A recipe is stored as YAML, so it holds lists where `Lora` has tuples, and absolute paths."""
+    value = parse_setting(key, value)
+    if key == "adapter" and value:
+        return absolute_if_folder(value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+_LayoutFields: Any = _section_for(Layout, {})
+_LoraFields: Any = _section_for(
+    Lora,
+    {
+        each.name: Annotated[
+            list[str] | None if each.type == tuple[str, ...] | None else each.type,
+            BeforeValidator(partial(_parse_lora_setting, each.name)),
+        ]
+        for each in fields(Lora)
+    },
+)
+
+
+class LoraSection(_LoraFields):
+    """Its keys are the fields of `Lora`."""
 
     def with_defaults(self) -> "LoraSection":
-        """An adapter that is continued has settings of its own."""
+        """Fills in the defaults, unless an adapter is continued, which has settings of its own."""
         return self if self.adapter else LoraSection(**asdict(Lora.of(self.model_dump()).with_defaults()))
 
 
-def _switched(value: Any) -> Any:
+def _section_from_bool(value: Any) -> Any:
     return {} if value is True else None if value is False else value
 
 
 class ModelSection(Section):
-    name: Name = _setting(..., "distilbert/distilgpt2")
-    revision: Text | None = _setting(None, "main")
-    trust_remote_code: bool = _setting(False, "true")
-    config: dict[str, Any] = _setting({}, "{attn_pdrop: 0}")
-    pretrained: bool | Literal["partly"] = _setting(True, "false")
-    freeze: Names = _setting([], "[transformer.wte.weight]")
-    lora: Annotated[LoraSection | None, BeforeValidator(_switched)] = _setting(None, "{rank: 8}")
-    plan: Annotated[Text, AfterValidator(file_and_function)] | None = _setting(None, "plan.py:edit")
+    name: Name = setting(..., "distilbert/distilgpt2")
+    revision: Text | None = setting(None, "main")
+    trust_remote_code: bool = setting(False, "true")
+    config: dict[str, Any] = setting({}, "{attn_pdrop: 0}")
+    pretrained: bool | Literal["partly"] = setting(True, "false")
+    freeze: Names = setting([], "[transformer.wte.weight]")
+    lora: Annotated[LoraSection | None, BeforeValidator(_section_from_bool)] = setting(None, "{rank: 8}")
+    plan: Annotated[Text, AfterValidator(file_and_function)] | None = setting(None, "plan.py:edit")
 
 
 class TokenizerSection(Section):
-    name: Name | None = _setting(None, "openai-community/gpt2")
-    add_tokens: Annotated[list[Text], BeforeValidator(as_list)] = _setting([], "[<call>, </call>]")
-    eos_token: Text | None = _setting(None, "</s>")
-    chat_template: Annotated[Text, AfterValidator(template_or_file)] | None = _setting(None, "template.jinja")
-    template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(variables)] = _setting(
+    name: Name | None = setting(None, "openai-community/gpt2")
+    add_tokens: Annotated[list[Text], BeforeValidator(as_list)] = setting([], "[<call>, </call>]")
+    eos_token: Text | None = setting(None, "</s>")
+    chat_template: Annotated[Text, AfterValidator(template_or_file)] | None = setting(None, "template.jinja")
+    template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(template_variables)] = setting(
         {}, "{enable_thinking: false}"
     )
 
@@ -120,7 +146,7 @@ class DataSource(Section):
 
 
 def _as_sources(key: str) -> BeforeValidator:
-    """One source or a list of them, of which any may be just its `key`."""
+    """Accepts one source or a list of them, and a bare value for a source that sets only `key`."""
 
     def listed(value: Any) -> Any:
         sources = value if isinstance(value, list | tuple) else [] if value is None else [value]
@@ -129,101 +155,103 @@ def _as_sources(key: str) -> BeforeValidator:
     return BeforeValidator(listed)
 
 
-def _as_typed(sources: list[DataSource]) -> Any:
+def _shorten_sources(sources: list[DataSource]) -> Any:
     settings = [source.model_dump(exclude_defaults=True) for source in sources]
-    short = [own["path"] if len(own) == 1 and isinstance(own["path"], str) else own for own in settings]
+    short = [values["path"] if len(values) == 1 and isinstance(values["path"], str) else values for values in settings]
     return short[0] if len(short) == 1 and isinstance(short[0], str) else short or None
 
 
-def _kind_of_eval(value: Any) -> str:
+def _eval_kind(value: Any) -> str:
     is_number = isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"\d*\.\d+|\d+", value))
     return "share" if is_number else "sources"
 
 
-DataSources = Annotated[list[DataSource], _as_sources("path"), PlainSerializer(_as_typed)]
+DataSources = Annotated[list[DataSource], _as_sources("path"), PlainSerializer(_shorten_sources)]
 _Share = Annotated[float, BeforeValidator(float), Field(gt=0, lt=1)]
 _Evaluation = Annotated[
-    Annotated[DataSources, Tag("sources")] | Annotated[_Share, Tag("share")], Discriminator(_kind_of_eval)
+    Annotated[DataSources, Tag("sources")] | Annotated[_Share, Tag("share")], Discriminator(_eval_kind)
 ]
 
 
 class DataSection(Section):
-    train: DataSources = _setting([], "train.jsonl")
-    eval: _Evaluation = _setting([], "eval.jsonl, or a share of data.train such as 0.05")
-    columns: ColumnNames = _setting({}, "{prompt: question, completion: answer}")
-    transform: Annotated[Text, AfterValidator(file_and_function)] | None = _setting(None, "rows.py:edit")
-    max_length: Annotated[int, Field(ge=2)] | None = _setting(None, "1024")
-    overlong: Literal["cut", "drop", "error"] = _setting("cut", "drop")
-    shuffle: bool = _setting(True, "false")
-    date: Day | None = _setting(None, "2026-01-31")
+    train: DataSources = setting([], "train.jsonl")
+    eval: _Evaluation = setting([], "eval.jsonl, or a share of data.train such as 0.05")
+    columns: ColumnNames = setting({}, "{prompt: question, completion: answer}")
+    transform: Annotated[Text, AfterValidator(file_and_function)] | None = setting(None, "rows.py:edit")
+    max_length: Annotated[int, Field(ge=2)] | None = setting(None, "1024")
+    overlong: Literal["cut", "drop", "error"] = setting("cut", "drop")
+    shuffle: bool = setting(True, "false")
+    date: Day | None = setting(None, "2026-01-31")
 
 
-class LayoutSection(Section):
-    data: int | None = _setting(None, "2")
-    zero: int | None = _setting(None, "3")
-    replicas: int = _setting(1, "2")
-    tensor: int = _setting(1, "2")
-    tensor_mode: str = _setting("1d", "2d")
-    tensor_depth: int = _setting(1, "2")
-    sequence_parallel: bool = _setting(False, "true")
-    pipeline: int = _setting(1, "2")
-    pipeline_schedule: str = _setting("1f1b", "zero-bubble")
-    recompute: float | None = _setting(None, "0.5")
-    offload: str = _setting("none", "optimizer")
-    device_memory: int | str = _setting("all", "24GiB")
-    micro_batch_tokens: int | None = _setting(None, "2048")
+class LayoutSection(_LayoutFields):
+    """Its keys are the fields of `Layout`."""
 
     def as_layout(self) -> Layout:
         return Layout(**self.model_dump())
 
 
-def _objective(name: str) -> str:
-    if name not in OBJECTIVES and ":" not in name:
-        raise ValueError(f"input should be one of {', '.join(OBJECTIVES)}, or a class of yours as FILE.py:CLASS")
-    return name if name in OBJECTIVES else file_and_function(name)
+def _check_objective(name: str, info: ValidationInfo) -> str:
+    """The validation's context lists the built-in objectives."""
+    if ":" in name:
+        return file_and_function(name)
+    if info.context and name not in info.context:
+        raise ValueError(f"input should be one of {', '.join(info.context)}, or a class of yours as FILE.py:CLASS")
+    return name
 
 
 class TrainSection(Section):
-    objective: Annotated[Text, AfterValidator(_objective)] = _setting("sft", "dpo")
-    batch_size: Count = _setting(8, "8")
-    steps: Count | None = _setting(None, "100")
-    epochs: Positive = _setting(1.0, "3")
-    precision: Precision | None = _setting(None, "bf16")
-    clip: Amount = _setting(1.0, "1.0")
-    seed: int = _setting(0, "0")
-    skip_steps: Steps = _setting([], "[21]")
-    accept_changes: bool = _setting(False, "true")
-    eval_every: Count | None = _setting(None, "100")
-    time_limit: Duration | None = _setting(None, "3h50m")
-    hang_timeout: Duration = _setting("10m", "10m")
-    device: Literal["cpu", "cuda"] | None = _setting(None, "cpu")
-    profile: SwitchOrStep = _setting(False, "true")
+    objective: Annotated[Text, AfterValidator(_check_objective)] = setting("sft", "dpo")
+    batch_size: Count = setting(8, "8")
+    steps: Count | None = setting(None, "100")
+    epochs: Positive = setting(1.0, "3")
+    precision: Precision | None = setting(None, "bf16")
+    clip: Amount = setting(1.0, "1.0")
+    seed: int = setting(0, "0")
+    skip_steps: Steps = setting([], "[21]")
+    accept_changes: bool = setting(False, "true")
+    eval_every: Count | None = setting(None, "100")
+    time_limit: Duration | None = setting(None, "3h50m")
+    hang_timeout: Duration = setting("10m", "10m")
+    device: Literal["cpu", "cuda"] | None = setting(None, "cpu")
+    profile: SwitchOrStep = setting(False, "true")
+
+
+def _check_optimizer_name(name: str) -> str:
+    if name not in OPTIMIZERS:
+        *others, last = map(repr, OPTIMIZERS)
+        raise ValueError(f"input should be {', '.join(others)} or {last}")
+    return name
 
 
 class OptimizerSection(Section):
-    name: Literal["adamw", "adam", "sgd"] = _setting("adamw", "adamw")
-    lr: Amount = _setting(2e-5, "2e-5")
-    betas: Annotated[list[Share], BeforeValidator(as_list), Field(min_length=2, max_length=2)] = _setting(
+    name: Annotated[str, AfterValidator(_check_optimizer_name)] = setting("adamw", "adamw")
+    lr: Amount = setting(2e-5, "2e-5")
+    betas: Annotated[list[Share], BeforeValidator(as_list), Field(min_length=2, max_length=2)] = setting(
         [0.9, 0.999], "[0.9, 0.95]"
     )
-    eps: Amount = _setting(1e-8, "1e-8")
-    momentum: Share = _setting(0.0, "0.9")
-    weight_decay: Amount = _setting(0.0, "0.1")
-    schedule: Literal["cosine", "linear", "constant", "wsd"] = _setting("cosine", "linear")
-    warmup: Annotated[Amount, AfterValidator(whole_or_share)] = _setting(0, "100")
-    min_lr: Amount = _setting(0.0, "1e-6")
-    reschedule: bool = _setting(True, "false")
+    eps: Amount = setting(1e-8, "1e-8")
+    momentum: Share = setting(0.0, "0.9")
+    weight_decay: Amount = setting(0.0, "0.1")
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = setting("cosine", "linear")
+    warmup: Annotated[Amount, AfterValidator(whole_or_share)] = setting(0, "100")
+    min_lr: Amount = setting(0.0, "1e-6")
+    reschedule: bool = setting(True, "false")
+
+    @property
+    def spec(self) -> OptimizerSpec:
+        return OPTIMIZERS[self.name]
 
 
 class OutputSection(Section):
-    dir: File | None = _setting(None, "runs/first")
-    save_every: Every = _setting("30m", "30m")
-    keep: Count = _setting(2, "2")
-    export_every: Every = _setting(None, "1000")
-    dtype: Annotated[Precision, BeforeValidator(lambda name: _DTYPE_NAMES.get(str(name), name))] | None = _setting(
+    dir: File | None = setting(None, "runs/first")
+    save_every: Every = setting("30m", "30m")
+    keep: Count = setting(2, "2")
+    export_every: Every = setting(None, "1000")
+    dtype: Annotated[Precision, BeforeValidator(lambda name: _DTYPE_NAMES.get(str(name), name))] | None = setting(
         None, "bf16"
     )
-    loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = _setting(
+    loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = setting(
         ["tensorboard"], "[tensorboard,wandb]"
     )
 
@@ -243,44 +271,24 @@ RewardSources = Annotated[list[RewardSource], _as_sources("name")]
 
 
 def reward_sources(value: Any) -> list[RewardSource]:
+    """Parses the rewards that an objective passes to `setup.rollouts`."""
     try:
         return TypeAdapter(Annotated[RewardSources, Field(min_length=1)]).validate_python(value)
     except ValidationError:
         raise Refusal(f"{value!r} is no reward. Give a classifier, FILE.py:FUNCTION, or a list of them.") from None
 
 
-class DPOSection(Section):
-    beta: Positive = _setting(0.1, "0.1")
-    loss_type: Literal["sigmoid", "hinge", "ipo"] = _setting("sigmoid", "ipo")
+class RewardedSection(Section):
+    """The base of the sections of objectives that learn from rewards. `reward` is required for the one in use."""
 
-
-class RewardSection(Section):
-    center_rewards_coefficient: Amount = _setting(0.0, "0.01")
-
-
-class PPOSection(Section):
-    reward: RewardSources = _setting([], "reward.py:score")
-    epochs: Count = _setting(4, "4")
-    beta: Amount = _setting(0.05, "0.05")
-    num_mini_batches: Count = _setting(1, "2")
-    cliprange: Positive = _setting(0.2, "0.2")
-    cliprange_value: Positive = _setting(0.2, "0.2")
-    vf_coef: Amount = _setting(0.1, "0.1")
-    gamma: Annotated[Amount, Field(le=1)] = _setting(1.0, "1")
-    lam: Annotated[Amount, Field(le=1)] = _setting(0.95, "0.95")
-
-
-class GRPOSection(Section):
-    reward: RewardSources = _setting([], "reward.py:score")
-    group_size: Annotated[int, Field(ge=2)] = _setting(8, "8")
-    beta: Amount = _setting(0.0, "0.04")
-    num_iterations: Count = _setting(1, "2")
-    epsilon: Positive = _setting(0.2, "0.2")
-    epsilon_high: Positive | None = _setting(None, "0.28")
-    scale_rewards: Literal["group", "batch", "none"] = _setting("group", "none")
+    reward: RewardSources = setting([], "reward.py:score")
 
 
 class Recipe(Section):
+    """Besides these sections, a recipe that `RecipeSchema` has validated has one for each built-in objective."""
+
+    model_config = ConfigDict(extra="allow")
+
     model: ModelSection
     tokenizer: TokenizerSection
     data: DataSection
@@ -288,9 +296,23 @@ class Recipe(Section):
     train: TrainSection
     optimizer: OptimizerSection
     generate: OpenSection
-    dpo: DPOSection
-    reward: RewardSection
-    ppo: PPOSection
-    grpo: GRPOSection
     objective: OpenSection
+    """The settings of a user's objective."""
     output: OutputSection
+
+    @property
+    def objective_settings(self) -> Section:
+        """The section of the objective that `train.objective` names."""
+        name = self.train.objective
+        return self.objective if ":" in name else (self.model_extra or {}).get(name, Section())
+
+    @property
+    def rewards(self) -> list[RewardSource]:
+        """The rewards of the built-in objective that is in use, if it has any."""
+        return settings.reward if isinstance(settings := self.objective_settings, RewardedSection) else []
+
+
+def unused_sections(sections: Iterable[str], objective: str) -> list[str]:
+    """Returns those of a recipe's `sections` that belong to other objectives than `objective`."""
+    of_objectives = [name for name in sections if name == "objective" or name not in Recipe.model_fields]
+    return [name for name in of_objectives if name != ("objective" if ":" in objective else objective)]

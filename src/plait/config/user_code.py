@@ -1,4 +1,4 @@
-"""Code that a recipe names as `file.py:name`. Its errors are refusals that name the line."""
+"""Loads the code that a recipe names as `file.py:name`. Its errors become refusals that name the line."""
 
 import importlib.util
 import re
@@ -16,16 +16,18 @@ _loaded: set[str] = set()
 
 
 def load_function(key: str, reference: str) -> Callable[..., Any]:
+    """Loads the function that the setting `key` names, wrapped so that its errors become refusals."""
     function = load_object(key, reference, "function")
 
-    def blamed(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         with attribute_errors(key, reference, always=True):
             return function(*args, **kwargs)
 
-    return blamed
+    return wrapper
 
 
 def load_object(key: str, reference: str, kind: str) -> Any:
+    """Runs the file of `reference`, and returns the callable that it names. `kind` is its noun in messages."""
     file, _, name = reference.rpartition(":")
     if not Path(file).is_file():
         raise Refusal(f"{key}={reference}, but there is no file {file}. Give a Python file and a {kind} in it.")
@@ -39,27 +41,29 @@ def load_object(key: str, reference: str, kind: str) -> Any:
         exec(loader.source_to_code(loader.get_data(file), file), vars(module))
     function = getattr(module, name, None)
     if not callable(function):
-        own = [own for own, value in vars(module).items() if getattr(value, "__module__", None) == loader.name]
-        raise Refusal(f"{key}={reference}, but the file has no {kind} {name}. It defines: {', '.join(own) or 'none'}.")
+        defined = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == loader.name]
+        raise Refusal(
+            f"{key}={reference}, but the file has no {kind} {name}. It defines: {', '.join(defined) or 'none'}."
+        )
     return function
 
 
-def files_in(error: BaseException) -> list[str]:
-    """The users' files that an error has passed through or names, on whichever rank it was raised."""
-    told = "".join(traceback.format_exception(error))
-    return sorted(file for file in _loaded if file in told)
+def user_files_in(error: BaseException) -> list[str]:
+    """Returns the user's files that an error has passed through or names, on whichever rank it was raised."""
+    trace = "".join(traceback.format_exception(error))
+    return sorted(file for file in _loaded if file in trace)
 
 
-def files_of(file: Path) -> set[Path]:
-    """A file, the Python files beside it, and those of the packages there that it imports."""
+def code_files(file: Path) -> set[Path]:
+    """Returns a file, the Python files beside it, and those of the packages there that it imports."""
     names = re.findall(rb"(?:from|import) +(\w+)", file.read_bytes()) if file.is_file() else []
-    packages = (own for name in names for own in (file.parent / name.decode()).rglob("*.py"))
+    packages = (path for name in names for path in (file.parent / name.decode()).rglob("*.py"))
     return {file, *file.parent.glob("*.py"), *packages}
 
 
 @contextmanager
 def attribute_errors(key: str, reference: str | None, always: bool = False) -> Iterator[None]:
-    """Turn an error that passed through the file, or with `always` any error, into a refusal."""
+    """Turns an error that passed through the file, or with `always` any error, into a refusal."""
     file = (reference or "").rpartition(":")[0]
     try:
         yield

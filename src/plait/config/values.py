@@ -1,4 +1,4 @@
-"""The kinds of value that a recipe's keys take."""
+"""The types of value that a recipe's keys take, with their parsers."""
 
 import re
 from datetime import date
@@ -16,7 +16,7 @@ _PART = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
 
 
 def parse_duration(duration: str | float) -> float:
-    """From a number of seconds, from `90s`, `10m` or `1h30m`, or from Slurm's `1-12:00:00`."""
+    """Returns the seconds in a number, in `90s`, `10m` or `1h30m`, or in Slurm's `1-12:00:00`."""
     if not isinstance(duration, str):
         seconds = float(duration)
     elif clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", duration.strip()):
@@ -30,21 +30,8 @@ def parse_duration(duration: str | float) -> float:
     return seconds
 
 
-class Interval:
-    """Every so many steps, or, given as text, every so often."""
-
-    def __init__(self, every: int | str | None) -> None:
-        self._every, self._last = every, 0.0
-
-    def is_due(self, step: int, clock: float) -> bool:
-        if not isinstance(self._every, str):
-            return self._every is not None and step % self._every == 0
-        if is_due := clock - self._last >= parse_duration(self._every):
-            self._last = clock
-        return is_due
-
-
 def is_code_reference(name: str) -> bool:
+    """Returns whether `name` points into a Python file, as `reward.py:score` does."""
     return re.search(r"\.py(:|$)", name) is not None
 
 
@@ -53,7 +40,7 @@ def _from_path(value: Any) -> Any:
 
 
 def _absolute(path: str) -> str:
-    """A stored recipe must mean the same from any working folder."""
+    """Makes a path absolute, since a stored recipe must mean the same from any working folder."""
     return str(Path(path).expanduser().absolute())
 
 
@@ -70,7 +57,7 @@ def template_or_file(template: str) -> str:
     return template if "{" in template else _absolute(template)
 
 
-def variables(values: Any) -> Any:
+def template_variables(values: Any) -> Any:
     if not isinstance(values, dict):
         return values
     if not all(str(name).isidentifier() for name in values):
@@ -85,12 +72,12 @@ def _column_names(names: Any) -> Any:
         raise ValueError(
             f"{unknown[0]!r} is no part that a column plays. Those are {', '.join(COLUMN_NAMES)} and {IGNORE}"
         )
-    lists = {role: list(own) if isinstance(own, list | tuple) else [own] for role, own in names.items()}
-    lists = {role: [str(name) if type(name) is int else name for name in own] for role, own in lists.items()}
-    if wrong := [role for role, own in lists.items() if own[1:] and role not in (*TEXT_ROLES, IGNORE)]:
+    lists = {role: list(columns) if isinstance(columns, list | tuple) else [columns] for role, columns in names.items()}
+    lists = {role: [str(name) if type(name) is int else name for name in columns] for role, columns in lists.items()}
+    if wrong := [role for role, columns in lists.items() if columns[1:] and role not in (*TEXT_ROLES, IGNORE)]:
         raise ValueError(f"`{wrong[0]}` takes a single column")
-    given = {role: own for role, own in lists.items() if own not in ([], [None])}
-    return {role: own if role == IGNORE or own[1:] else own[0] for role, own in given.items()}
+    given = {role: columns for role, columns in lists.items() if columns not in ([], [None])}
+    return {role: columns if role == IGNORE or columns[1:] else columns[0] for role, columns in given.items()}
 
 
 def file_and_function(reference: str) -> str:
@@ -101,15 +88,12 @@ def file_and_function(reference: str) -> str:
 
 
 def as_list(value: Any) -> Any:
-    return (
-        []
-        if value is None
-        else [value]
-        if isinstance(value, str)
-        else list(value)
-        if isinstance(value, tuple)
-        else value
-    )
+    """Accepts nothing, a single string or a tuple where a list is expected."""
+    if value is None:
+        return []
+    if isinstance(value, str):
+        return [value]
+    return list(value) if isinstance(value, tuple) else value
 
 
 def whole_or_share(value: float) -> float:
@@ -153,4 +137,4 @@ Positive = Annotated[Amount, Field(gt=0)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
 ColumnNames = Annotated[dict[str, Text | list[Text]], BeforeValidator(_column_names)]
 Name = Annotated[Text, AfterValidator(absolute_if_folder)]
-"""Of a folder, or on a hub."""
+"""The name of a folder, or of a repository on a hub."""

@@ -49,7 +49,6 @@ from plait.resolve.auto_layout import (
     offload_headroom,
 )
 from plait.resolve.memory.peak import releases_freed_memory
-from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.generation import probe_decoding
 from plait.resolve.resolve import Resolved
 from plait.resolve.trainable_tokens import init_token_rows, log_trainable_tokens
@@ -110,10 +109,9 @@ class Engine:
         revision: str | None = None,
         trust_remote_code: bool = False,
         device: job.DeviceType | None = None,
-        _demand: Workload | None = None,  # a recipe knows its rows and its optimizer beforehand
     ) -> None:
-        arguments = EngineConfig(**{name: value for name, value in locals().items() if name not in ("self", "_demand")})
-        self._build(arguments, arguments.resolve(_demand))
+        arguments = EngineConfig(**{name: value for name, value in locals().items() if name != "self"})
+        self._build(arguments, arguments.resolve())
 
     @engine_call("Engine")
     def _build(self, config: EngineConfig, resolved: Resolved) -> None:

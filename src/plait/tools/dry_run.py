@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from plait.config.lora import Lora
+from plait.config.recipe import Recipe
 from plait.engine.optim import ALL_FROZEN
 from plait.errors import Refusal
 from plait.resolve.memory.workload import Workload
@@ -10,7 +11,6 @@ from plait.resolve.model import ModelSpec
 from plait.resolve.resolve import DeviceSpec, Resolver
 from plait.training.inputs import Inputs, make_model_ref
 from plait.training.objectives.registry import ObjectiveFactory
-from plait.training.recipe import Recipe
 from plait.training.workload import make_workload
 
 
@@ -26,7 +26,7 @@ class DryRun:
                 self.inputs.sample(*objective.reading)
         except Refusal as refusal:
             self.unread_reason = str(refusal)
-        self.workload = make_workload(recipe, self.inputs)
+        self.workload = make_workload(recipe, self.inputs, objective.traits)
         model = self.inputs.fitted(recipe.model)
         self.spec = ModelSpec(
             replace(make_model_ref(model), pretrained=False),

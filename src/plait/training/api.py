@@ -1,4 +1,4 @@
-"""From a recipe to the ranks that run it."""
+"""The entry points that take a recipe. They refuse what they can without torch, and then start the ranks."""
 
 import logging
 import os
@@ -8,27 +8,133 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from plait.config.recipe import ModelSection, Recipe
+from plait.config.validation import refuse_idle_settings
+from plait.config.values import parse_duration
 from plait.distributed import environment
 from plait.distributed.interrupts import Stopped
 from plait.errors import Refusal, first_line
-from plait.training.callbacks import Callbacks, Observer, attending
+from plait.training.callbacks import Callback, UserCallbacks, user_callbacks
 from plait.training.monitor.loggers import check_installed
-from plait.config.recipe import ModelSection, Recipe
-from plait.training.recipes import check_storable, find_run, read_recipe
-from plait.training.run import migration, resume
+from plait.training.objectives.registry import ObjectiveFactory
+from plait.training.recipes import check_storable, read_recipe
+from plait.training.run import resume
 from plait.training.run.folder import RunFolder
-from plait.training.run.migration import migrated
+from plait.training.run.resume import read_trained_recipe  # noqa: F401
 from plait.training.run.stopping import CTRL_C, StopRequest
 from plait.training.sources import check_sources
-from plait.config.validation import refuse_idle_settings
-from plait.config.values import parse_duration
+
+if TYPE_CHECKING:
+    from plait.data.dataset import Dataset
+
 
 log = logging.getLogger("plait")
+
+T = TypeVar("T")
+InitProcess = Callable[[], None] | None
+"""A function that each rank calls first. The command sets up its logging with it."""
+
+
+def train(recipe: str | os.PathLike[str] | Mapping[str, Any], callbacks: UserCallbacks | None = None) -> Path:
+    """Runs `plait train` on a recipe's file, its settings as a dict, or a run's folder. Returns the run's folder.
+
+    `callbacks` are instances of `plait.Callback`, or functions of each step's metrics.
+    After Ctrl-C it saves, and then raises `KeyboardInterrupt`.
+    """
+    with user_callbacks(callbacks) as forwarders:
+        folder, signal = start_training(
+            read_recipe(recipe if isinstance(recipe, Mapping) else Path(recipe)), forwarders
+        )
+    if signal == CTRL_C:
+        raise KeyboardInterrupt
+    return folder
+
+
+def start_training(
+    recipe: Recipe, callbacks: Sequence[Callback] = (), init_process: InitProcess = None
+) -> tuple[Path, str | None]:
+    """Trains, with `callbacks` on rank 0. Returns the run's folder, and the signal that this process got, if any."""
+    check_installed(recipe)
+    folder = _choose_folder(recipe)
+    resume.read_data(recipe, _check_sources)
+    recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
+    with StopRequest.after(parse_duration(limit) if limit else None) as stop, _final_report(folder, stop):
+        try:
+            return _run_on_ranks(_fit, recipe, init_process, callbacks, stop), stop.signal_name
+        except BaseException as error:
+            if stop.has_trained:
+                folder.note_failure_of_ranks(error)
+            elif signal := _signal_that_caused(error, stop):
+                folder.note_early_stop(signal)
+                log.warning("Stopped by %s before the first step.", signal)
+                if isinstance(error, Stopped):
+                    from plait.distributed import job
+
+                    job.request_restart_unless_signalled(stop.signal_name is not None)
+                return folder.path, signal
+            raise
+
+
+def _signal_that_caused(error: BaseException, stop: StopRequest) -> str | None:
+    """A signal may also have ended processes that weren't listening yet, such as ranks that were starting."""
+    if isinstance(error, Stopped):
+        return str(error)
+    return None if isinstance(error, Refusal | KeyboardInterrupt) else stop.signal_name
+
+
+def start_evaluation(
+    recipe: Recipe, initial_model: ModelSection | None, init_process: InitProcess = None
+) -> dict[str, float]:
+    """Returns the objective's metrics on `data.eval`. `initial_model` is the reference of a trained model."""
+    resume.read_data(recipe, lambda recipe: check_sources(recipe.data, "eval"), is_training=False)
+    return _run_on_ranks(_evaluate, recipe, init_process, initial_model)
+
+
+def start_generation(
+    recipe: Recipe, prompts: list[str], as_chat: bool, init_process: InitProcess = None
+) -> list[dict[str, Any]]:
+    """Returns the prompt, the text and the tokens of each completion."""
+    if not prompts:
+        raise Refusal("There is no prompt. Give one or more, as --prompt 'Once upon a time'.")
+    return _run_on_ranks(_generate, recipe, init_process, prompts, as_chat)
+
+
+def start_preparation(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
+    """Tokenizes the data in this process, whatever the layout. Returns the training rows and the tokenizer."""
+    return resume.read_data(recipe, lambda recipe: _prepare(recipe, is_strict), is_training=False)[1]
+
+
+def _prepare(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
+    _check_sources(recipe)
+    from plait.distributed import job
+    from plait.training.inputs import Inputs
+
+    job.join("cpu")
+    inputs = Inputs(recipe, is_strict)
+    return inputs.rows(*ObjectiveFactory(recipe).reading)[0], inputs.tokenizer
+
+
+def _check_sources(recipe: Recipe) -> None:
+    check_sources(recipe.data, "train")
+    if recipe.data.eval or recipe.train.eval_every:
+        check_sources(recipe.data, "eval")
+
+
+def _choose_folder(recipe: Recipe) -> RunFolder:
+    if not recipe.output.dir and environment.torchrun_may_restart():
+        raise Refusal("Each of torchrun's restarts would begin a new run. Set output.dir, so that they resume one.")
+    folder = RunFolder(Path(recipe.output.dir)) if recipe.output.dir else RunFolder.new(recipe.model.name)
+    if folder.holds_a_run():
+        resume.continue_recipe(recipe, read_recipe(folder.recipe), folder)
+    else:
+        refuse_idle_settings(recipe)
+        check_storable(recipe)
+    return folder
 
 
 @contextmanager
 def _final_report(folder: RunFolder, stop: StopRequest) -> Iterator[None]:
-    """Around the ranks, so that a run whose ranks were killed gets one too. A second Ctrl-C doesn't wait for it."""
+    """Writes report.html after the ranks have ended, even if they were killed. A second Ctrl-C doesn't wait for it."""
     try:
         yield
     except Exception:
@@ -52,106 +158,8 @@ def _write_final_report(folder: RunFolder, stop: StopRequest) -> None:
         log.warning("The run has no new report: %s. Try `plait report %s`.", first_line(error), folder.as_word)
 
 
-if TYPE_CHECKING:
-    from plait.data.dataset import Dataset
-
-
-T = TypeVar("T")
-
-
-def train(recipe: str | os.PathLike[str] | Mapping[str, Any], callbacks: Callbacks | None = None) -> Path:
-    """`plait train`, on a recipe's file, its settings as a dict, or a run's folder. Returns the run's folder.
-
-    `callbacks` are instances of `plait.Callback`, or functions of each step's metrics.
-    After Ctrl-C it saves, and then raises `KeyboardInterrupt`.
-    """
-    with attending(callbacks) as observer:
-        folder, signal = start_training(read_recipe(recipe if isinstance(recipe, Mapping) else Path(recipe)), observer)
-    if signal == CTRL_C:
-        raise KeyboardInterrupt
-    return folder
-
-
-def start_training(recipe: Recipe, observer: Observer) -> tuple[Path, str | None]:
-    """Returns the run's folder, and the signal that this process got, if any."""
-    check_installed(recipe)
-    folder = _folder_for(recipe)
-    if not migration.applies_to(folder):  # such a run's ranks check its data, and add the settings that it lacks
-        _check_data(recipe)
-    recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
-    with StopRequest.after(parse_duration(limit) if limit else None) as stop, _final_report(folder, stop):
-        try:
-            return _on_ranks(_fit, recipe, observer, stop), stop.signal_name
-        except BaseException as error:
-            if stop.has_trained:
-                folder.note_failure_of_ranks(error)
-            elif signal := _signal_behind(error, stop):
-                folder.note_early_stop(signal)
-                log.warning("Stopped by %s before the first step.", signal)
-                if isinstance(error, Stopped):
-                    from plait.distributed import job
-
-                    job.request_restart_unless_signalled(stop.signal_name is not None)
-                return folder.path, signal
-            raise
-
-
-def _signal_behind(error: BaseException, stop: StopRequest) -> str | None:
-    """It may also have ended processes that weren't listening, such as ranks that were starting."""
-    if isinstance(error, Stopped):
-        return str(error)
-    return None if isinstance(error, Refusal | KeyboardInterrupt) else stop.signal_name
-
-
-def start_evaluation(recipe: Recipe, first: ModelSection | None, observer: Observer) -> dict[str, float]:
-    if not migration.has_old_data(recipe):
-        check_sources(recipe.data, "eval")
-    return _on_ranks(_assess, recipe, observer, first)
-
-
-def start_generation(recipe: Recipe, prompts: list[str], as_chat: bool, observer: Observer) -> list[dict[str, Any]]:
-    if not prompts:
-        raise Refusal("There is no prompt. Give one or more, as --prompt 'Once upon a time'.")
-    return _on_ranks(_complete, recipe, observer, prompts, as_chat)
-
-
-def start_preparation(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
-    """The training rows and the tokenizer, in this process and without a GPU, whatever the layout."""
-    if migration.has_old_data(recipe):
-        return migration.leaving_out(recipe, lambda own: _prepare(own, is_strict))[1]
-    return _prepare(recipe, is_strict)
-
-
-def _prepare(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
-    _check_data(recipe)
-    from plait.distributed import job
-    from plait.training.inputs import Inputs
-    from plait.training.objectives.registry import ObjectiveFactory
-
-    job.join("cpu")
-    inputs = Inputs(recipe, is_strict)
-    return inputs.rows(*ObjectiveFactory(recipe).reading)[0], inputs.tokenizer
-
-
-def _check_data(recipe: Recipe) -> None:
-    check_sources(recipe.data, "train")
-    if recipe.data.eval or recipe.train.eval_every:
-        check_sources(recipe.data, "eval")
-
-
-def _folder_for(recipe: Recipe) -> RunFolder:
-    if not recipe.output.dir and environment.torchrun_may_restart():
-        raise Refusal("Each of torchrun's restarts would begin a new run. Set output.dir, so that they resume one.")
-    folder = RunFolder(Path(recipe.output.dir)) if recipe.output.dir else RunFolder.new(recipe.model.name)
-    if folder.holds_a_run():
-        resume.continued(recipe, read_recipe(folder.recipe), folder)
-    else:
-        refuse_idle_settings(recipe)
-        check_storable(recipe)
-    return folder
-
-
-def _on_ranks(function: Callable[..., T], recipe: Recipe, observer: Observer, *args: Any) -> T:
+def _run_on_ranks(function: Callable[..., T], recipe: Recipe, init_process: InitProcess, *args: Any) -> T:
+    """Calls `function(recipe, *args)` on each rank: in this process if it is one, and else in new ones."""
     if not (environment.has_rank_variables() or environment.slurm_task() or "torch.distributed" in sys.modules):
         environment.check_local_ranks(recipe.layout.as_layout().ranks)  # as `launch` would, seconds later
     # torch loads only now, so that all refusals above come at once.
@@ -159,61 +167,36 @@ def _on_ranks(function: Callable[..., T], recipe: Recipe, observer: Observer, *a
     from plait.distributed.launch import launch
 
     def on_rank() -> T:
-        observer.enter_process()
-        job.join(device, patience)
-        with job.override_hang_timeout(patience):
-            return function(recipe, observer, *args)
+        if init_process:
+            init_process()
+        job.join(device, hang_timeout)
+        with job.override_hang_timeout(hang_timeout):
+            return function(recipe, *args)
 
-    device, patience = recipe.train.device, parse_duration(recipe.train.hang_timeout)
+    device, hang_timeout = recipe.train.device, parse_duration(recipe.train.hang_timeout)
     ranks = job.fit_layout_to_job(recipe.layout.as_layout(), device).ranks
     is_here = job.running_ranks() or ranks == 1
-    return on_rank() if is_here else launch(on_rank, ranks, device=device, hang_timeout=patience)
+    return on_rank() if is_here else launch(on_rank, ranks, device=device, hang_timeout=hang_timeout)
 
 
 # A parent that only starts ranks never imports these, nor spends the seconds and memory that transformers takes.
 
 
-def _fit(recipe: Recipe, observer: Observer, stop: StopRequest) -> Path:
+def _fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Path:
     from plait.distributed import job
     from plait.training.trainer import fit
 
     with stop.raising_before_training(is_alone=(job.running_ranks() or 1) == 1):
-        return fit(recipe, observer, stop)
+        return fit(recipe, callbacks, stop)
 
 
-def _assess(recipe: Recipe, observer: Observer, first: ModelSection | None) -> dict[str, float]:
-    from plait.training.evaluate import assess
+def _evaluate(recipe: Recipe, initial_model: ModelSection | None) -> dict[str, float]:
+    from plait.training.evaluate import evaluate_recipe
 
-    return assess(recipe, first)
-
-
-def _complete(recipe: Recipe, observer: Observer, prompts: list[str], as_chat: bool) -> list[dict[str, Any]]:
-    from plait.training.generate import complete
-
-    return complete(recipe, prompts, as_chat)
+    return evaluate_recipe(recipe, initial_model)
 
 
-def read_trained_recipe(base: Path | None, words: Sequence[str]) -> tuple[Recipe, ModelSection | None]:
-    """It is freed from its machines, and names the run as its model or adapter. The run's first model comes with it."""
-    if base is None or not base.is_dir():
-        return read_recipe(base, words), None
-    stored, given = read_recipe(find_run(base).recipe), {word.partition("=")[0] for word in words}
-    settings = stored.model_dump(exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan"}})
-    del settings["tokenizer"]  # the export's own has those edits
-    if stored.model.lora:
-        settings["model"]["lora"] = {"adapter": str(base)}
-    else:
-        settings["model"] = {"name": str(base), "trust_remote_code": stored.model.trust_remote_code}
-    if "model.name" in given:
-        settings["model"].pop("revision", None)
-    if "generate.max_length" in given:
-        settings["generate"].pop("max_new_tokens", None)  # which would win
-    settings["output"]["dir"] = str(base)  # it may have been moved
-    recipe = read_recipe(settings, words)
-    if isinstance(share := recipe.data.eval, float) and share != stored.data.eval:
-        own = f"a share of {stored.data.eval}" if isinstance(stored.data.eval, float) else "nothing"
-        raise Refusal(
-            f"data.eval={share} isn't what the run in {base} held out of its training, which was {own}. "
-            "Set data.eval to a file of other rows."
-        )
-    return recipe, migrated(stored, RunFolder(base)).model
+def _generate(recipe: Recipe, prompts: list[str], as_chat: bool) -> list[dict[str, Any]]:
+    from plait.training.generate import complete_prompts
+
+    return complete_prompts(recipe, prompts, as_chat)

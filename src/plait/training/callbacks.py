@@ -1,12 +1,16 @@
-"""What users' callbacks are made of. All of it is public; docs/watching.md describes it."""
+"""Callbacks: the public `Callback` and `RunState`, which docs/watching.md describes, and the code that calls them.
+
+The trainer has one `CallbackHandler` on rank 0, with the loggers and the progress bar. A user's callbacks stay in the
+process that called `plait.train`, in a handler of their own, and one more callback on rank 0 forwards each hook to it.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from plait.distributed.caller import LauncherCallback
 from plait.errors import PlaitError, Refusal, first_line
@@ -41,146 +45,148 @@ class Callback:
     """
 
     def on_start(self, run: RunState) -> None:
-        """Before the first step, also of a run that is resumed."""
+        """Called before the first step, also when a run is resumed."""
 
     def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
-        """After each step, with its line of `metrics.jsonl`."""
+        """Called after each step, with its line of `metrics.jsonl`."""
 
     def on_evaluate(self, run: RunState, metrics: dict[str, Any]) -> None:
-        """After `on_step` of a step that has evaluated, with its `eval_*` metrics."""
+        """Called after `on_step` of a step that was evaluated, with its `eval_*` metrics."""
 
     def on_save(self, run: RunState, checkpoint: Path) -> None:
-        """Once a checkpoint is whole. It is written beside training, so `run.step` may have moved on."""
+        """Called once a checkpoint is complete. It is written in the background, so `run.step` may have moved on."""
 
     def on_end(self, run: RunState, status: str) -> None:
-        """Last, in every run that got to `on_start`. `status` is `finished`, `stopped` or `failed`."""
+        """Called last, in every run that got to `on_start`. `status` is `finished`, `stopped` or `failed`."""
 
 
-class Observer:
-    """Watches in silence. The command has one that prints."""
-
-    has_a_say = False
-    """Whether the ranks ask `wants_stop` between steps."""
-
-    def enter_process(self) -> None:
-        """Called first in every process."""
-
-    def started(self, folder: Path, done: int, steps: int) -> None:
-        """Before the steps, on rank 0."""
-
-    @contextmanager
-    def training(self, done: int, steps: int) -> Iterator[None]:
-        """Around the steps, on rank 0."""
-        yield
-
-    def stepped(self, metrics: Mapping[str, Any]) -> None:
-        """After each step, on rank 0."""
-
-    def saved(self, checkpoint: Path) -> None:
-        """Once a checkpoint is whole, on rank 0. The other ranks wouldn't learn of an error."""
-
-    def wants_stop(self) -> bool:
-        """On rank 0. If it raises a `PlaitError`, all ranks save, and then raise that."""
-        return False
+def Observer() -> None:
+    return None
 
 
-Callbacks = Sequence[Callback | Callable[[dict[str, Any]], object]]
-
+UserCallbacks = Sequence[Callback | Callable[[dict[str, Any]], object]]
+_Event = tuple[str, RunState, tuple[Any, ...]]
 _HOOKS = {name: list(inspect.signature(hook).parameters)[1:] for name, hook in vars(Callback).items() if "on_" in name}
 
 
-@contextmanager
-def attending(callbacks: Callbacks | None) -> Iterator[Observer]:
-    """Around a whole run, since `on_end` is due even if its ranks were killed."""
-    if not isinstance(callbacks, list | tuple | None):
-        raise Refusal(f"callbacks is a {type(callbacks).__name__}. It takes a list: callbacks=[...].")
-    audience = _Audience([_checked(callback) for callback in callbacks or ()])
-    try:
-        yield _Messenger(LauncherCallback(audience.hear)) if callbacks else Observer()
-    except BaseException as error:
-        audience.end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
-        # The ranks know a callback's error only by its message.
-        if not (isinstance(error, PlaitError) and str(error) == audience.complaint):
-            raise
-    else:
-        audience.end(None)
-    if audience.error is not None:
-        raise audience.error from audience.error.__cause__ or audience.error.__context__  # and not from the ranks' copy
+class CallbackHandler:
+    """Calls hooks on a list of callbacks. It holds back their first error, so that all ranks can raise it together."""
 
-
-class _Event(NamedTuple):
-    hook: str
-    run: RunState
-    details: tuple[Any, ...]
-
-
-class _Answer(NamedTuple):
-    wants_stop: bool = False
-    complaint: str | None = None
-
-
-class _Messenger(Observer):
-    """On rank 0. It keeps an error until all ranks ask for it."""
-
-    has_a_say = True
-
-    def __init__(self, tell: Callable[[_Event], _Answer]) -> None:
-        self._tell, self._answer = tell, _Answer()
-
-    def started(self, folder: Path, done: int, steps: int) -> None:
-        self._run = RunState(folder=folder, step=done, total_steps=steps)
-        self._announce("on_start")
-
-    def stepped(self, metrics: Mapping[str, Any]) -> None:
-        self._run.step = metrics["step"]
-        self._announce("on_step", dict(metrics))
-        if scores := {name: value for name, value in metrics.items() if name.startswith("eval_")}:
-            self._announce("on_evaluate", scores)
-
-    def saved(self, checkpoint: Path) -> None:
-        self._announce("on_save", checkpoint)
-
-    def wants_stop(self) -> bool:
-        if self._answer.complaint:
-            raise PlaitError(self._answer.complaint)
-        return self._answer.wants_stop
-
-    def _announce(self, hook: str, *details: Any) -> None:
-        if not self._answer.complaint:
-            self._answer = self._tell(_Event(hook, self._run, details))
-
-
-class _Audience:
-    def __init__(self, callbacks: list[Callback]) -> None:
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._callbacks = callbacks
-        self._run: RunState | None = None
+        self.run: RunState | None = None
+        """Every hook gets this one object, so a callback may keep it. No hook is called before `start` has set it."""
         self.error: BaseException | None = None
-        self.complaint: str | None = None
+        self.error_message: str | None = None
 
-    def hear(self, event: _Event) -> _Answer:
-        """Callbacks always get the same `RunState`, so one that they keep stays true, and can still stop the run."""
-        self._run = run = self._run or copy(event.run)
-        run.step = event.run.step
+    def start(self, run: RunState) -> None:
+        self.run = run
+        self._call("on_start")
+
+    def step(self, metrics: dict[str, Any]) -> None:
+        if self.run:
+            self.run.step = metrics["step"]
+        self._call("on_step", metrics)
+        if scores := {name: value for name, value in metrics.items() if name.startswith("eval_")}:
+            self._call("on_evaluate", scores)
+
+    def save(self, checkpoint: Path) -> None:
+        self._call("on_save", checkpoint)
+
+    def end(self, status: str) -> None:
+        self._call("on_end", status)
+
+    def should_stop(self) -> bool:
+        """Returns whether a callback has called `run.stop()`, or raises a `PlaitError` if one has failed."""
+        if self.error_message:
+            raise PlaitError(self.error_message)
+        return self.run is not None and self.run._is_asked_to_stop
+
+    def receive(self, event: _Event) -> tuple[bool, str | None]:
+        """Calls a hook that rank 0 has forwarded. Returns whether to stop, and the message of an error."""
+        hook, run, arguments = event
+        self.run = self.run or copy(run)
+        self.run.step = run.step
+        self._call(hook, *arguments)
+        return self.run._is_asked_to_stop, self.error_message
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        if self.run is None:
+            return
         for callback in self._callbacks:
             try:
-                getattr(callback, event.hook)(run, *map(copy, event.details))
+                getattr(callback, hook)(self.run, *map(copy, arguments))
+            except _ForwardedError as error:
+                self.error_message = self.error_message or str(error)
             except (Exception, SystemExit) as error:  # sys.exit would end the ranks before they have saved
-                self._note(error, f"{_name_of(callback, event.hook)} failed at step {run.step}")
-        return _Answer(run._is_asked_to_stop, self.complaint)
+                self._hold(error, f"{_name_of(callback, hook)} failed at step {self.run.step}")
 
-    def end(self, status: str | None) -> None:
-        if run := self._run:
-            self.hear(_Event("on_end", run, (status or RunFolder(run.folder).read_status().get("status"),)))
-
-    def _note(self, error: BaseException, what: str) -> None:
+    def _hold(self, error: BaseException, what: str) -> None:
+        cause = f"{type(error).__name__}: {first_line(error)}"
         if self.error is None:
-            self.error, self.complaint = error, f"The callback {what}: {type(error).__name__}: {first_line(error)}"
+            self.error, self.error_message = error, f"The callback {what}: {cause}"
             error.add_note(f"The callback {what}. Mend it, and train with the same output.dir to go on.")
         elif error is not self.error:
-            self.error.add_note(f"Then {what} too: {type(error).__name__}: {first_line(error)}")
+            self.error.add_note(f"Then {what} too: {cause}")
 
 
-class _Function(Callback):
+@contextmanager
+def user_callbacks(callbacks: UserCallbacks | None) -> Iterator[list[Callback]]:
+    """Keeps a user's callbacks in this process, and yields what the trainer needs to reach them.
+
+    This surrounds the whole run and calls `on_end` itself, since that is due even if the ranks were killed.
+    """
+    if not isinstance(callbacks, list | tuple | None):
+        raise Refusal(f"callbacks is a {type(callbacks).__name__}. It takes a list: callbacks=[...].")
+    handler = CallbackHandler([_as_callback(callback) for callback in callbacks or ()])
+    try:
+        yield [_Forwarder(LauncherCallback(handler.receive))] if callbacks else []
+    except BaseException as error:
+        handler.end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
+        # The ranks know a callback's error only by its message. The error itself is raised below.
+        if not (isinstance(error, PlaitError) and str(error) == handler.error_message):
+            raise
+    else:
+        if handler.run:
+            handler.end(RunFolder(handler.run.folder).read_status().get("status", "finished"))
+    if handler.error is not None:
+        raise handler.error from handler.error.__cause__ or handler.error.__context__  # and not from the ranks' copy
+
+
+class _ForwardedError(Exception):
+    """A user's callback has failed in the process that called `plait.train`."""
+
+
+class _Forwarder(Callback):
+    """Stands on rank 0 for the user's callbacks. It forwards hooks until one of them has failed."""
+
+    def __init__(self, send: Callable[[_Event], tuple[bool, str | None]]) -> None:
+        self._send, self._has_failed = send, False
+
+    def on_start(self, run: RunState) -> None:
+        self._forward("on_start", run)
+
+    def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
+        self._forward("on_step", run, metrics)
+
+    def on_evaluate(self, run: RunState, metrics: dict[str, Any]) -> None:
+        self._forward("on_evaluate", run, metrics)
+
+    def on_save(self, run: RunState, checkpoint: Path) -> None:
+        self._forward("on_save", run, checkpoint)
+
+    def _forward(self, hook: str, run: RunState, *arguments: Any) -> None:
+        if self._has_failed:
+            return
+        should_stop, error_message = self._send((hook, run, arguments))
+        if should_stop:
+            run.stop()
+        if error_message:
+            self._has_failed = True
+            raise _ForwardedError(error_message)
+
+
+class _FunctionCallback(Callback):
     def __init__(self, function: Callable[[dict[str, Any]], object]) -> None:
         self.function = function
 
@@ -189,19 +195,19 @@ class _Function(Callback):
 
 
 def _name_of(callback: Callback, hook: str) -> str:
-    if isinstance(callback, _Function):
+    if isinstance(callback, _FunctionCallback):
         return getattr(callback.function, "__name__", type(callback.function).__name__)
     return f"{type(callback).__name__}.{hook}"
 
 
-def _checked(callback: Any) -> Callback:
-    """A mistake should show now, not as the run ends."""
+def _as_callback(callback: Any) -> Callback:
+    """Checks a user's callback now, since a mistake in `on_end` would otherwise show only as the run ends."""
     if isinstance(callback, type):
         raise Refusal(f"callbacks holds the class {callback.__name__}. Pass an instance: {callback.__name__}().")
     if isinstance(callback, Callback):
         for hook in (name for name in dir(callback) if name.startswith("on_")):
             if hook in _HOOKS:
-                _check_call(getattr(callback, hook), _name_of(callback, hook), _HOOKS[hook])
+                _check_signature(getattr(callback, hook), _name_of(callback, hook), _HOOKS[hook])
             elif callable(getattr(type(callback), hook, None)):
                 raise Refusal(f"{_name_of(callback, hook)} would never be called. The hooks are {', '.join(_HOOKS)}.")
         return callback
@@ -210,12 +216,12 @@ def _checked(callback: Any) -> Callback:
             f"callbacks holds a {type(callback).__name__}. Derive it from plait.Callback, "
             "or pass a function of a step's metrics."
         )
-    wrapped = _Function(callback)
-    _check_call(callback, _name_of(wrapped, "on_step"), ["metrics"])
+    wrapped = _FunctionCallback(callback)
+    _check_signature(callback, _name_of(wrapped, "on_step"), ["metrics"])
     return wrapped
 
 
-def _check_call(function: Callable[..., object], name: str, arguments: list[str]) -> None:
+def _check_signature(function: Callable[..., object], name: str, arguments: list[str]) -> None:
     if inspect.iscoroutinefunction(function):
         raise Refusal(f"The callback {name} is async, and nothing would await it. Make it a plain function.")
     try:

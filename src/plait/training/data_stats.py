@@ -29,7 +29,9 @@ def describe(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimit
         counts["pairs"] = counts.pop("rows", 0) // 2
     if reads == "prompts":
         del counts["idle"]
-    sizes = ", ".join(counted(counts[what], what) for what in ("pairs", "rows", "tokens", "targets") if counts[what])
+    sizes = ", ".join(
+        format_count(counts[what], what) for what in ("pairs", "rows", "tokens", "targets") if counts[what]
+    )
     dropped = f" data.transform has dropped {counts['dropped']:,}." * bool(counts["dropped"])
     fate_of_others = "For rewards" if reads == "prompts" else "Not trained on"
     others = f" {fate_of_others}: {list_some(list(summary.unused_columns), 12)}." * bool(summary.unused_columns)
@@ -38,10 +40,10 @@ def describe(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimit
     for what, warning in _WARNINGS.items():
         if count := counts[what]:
             said = warning.format(lengths=lengths, fate=fate, places="; ".join(summary.too_long))
-            log.warning("%s: %s %s.", name, counted(count, "rows"), said)
+            log.warning("%s: %s %s.", name, format_count(count, "rows"), said)
 
 
-def counted(count: int, things: str) -> str:
+def format_count(count: int, things: str) -> str:
     return f"{count:,} {things.removesuffix('s') if count == 1 else things}"
 
 

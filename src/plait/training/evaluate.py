@@ -1,68 +1,62 @@
-"""An objective's measures on data.eval."""
+"""Measures an objective on `data.eval`, during a run or for `plait eval`."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from math import exp, isfinite
 
+from plait.config.recipe import ModelSection, Recipe
 from plait.data.dataset import Dataset
 from plait.distributed.sync import run_on_all, run_on_rank0
-from plait.errors import PlaitError, Refusal
+from plait.errors import PlaitError
 from plait.training.inputs import Inputs
 from plait.training.objectives.base import Objective
 from plait.training.objectives.registry import ObjectiveFactory
-from plait.config.recipe import ModelSection, Recipe
-from plait.training.run import migration
-from plait.training.run.export import newest_model, run_named_by
+from plait.training.run import resume
+from plait.training.run.export import newest_model
 from plait.training.run.provenance import RunOrigin
 from plait.training.setup import Setup
 
 _EVAL_ROWS = 64
-"""At least so many rows an evaluation call, since more pack better."""
+"""The fewest rows in an evaluation batch, since more pack better."""
 
 
 class NotFinite(PlaitError):
-    """The weights may be ruined."""
+    """The loss on `data.eval` isn't finite, so the weights may be ruined."""
 
 
-def assess(recipe: Recipe, first: ModelSection | None) -> dict[str, float]:
-    run = run_named_by(recipe.model)
-    record = run_on_rank0("eval", lambda: RunOrigin.read(run)) if run else None
-    if record and record.has_reference and first:
-        run_on_rank0("eval", lambda: record.check_base(first))
+def evaluate_recipe(recipe: Recipe, initial_model: ModelSection | None) -> dict[str, float]:
+    """Runs `plait eval` on this rank. `initial_model` is the model that the evaluated run began with."""
+    run = resume.run_named_by(recipe.model)
+    origin = run_on_rank0("eval", lambda: RunOrigin.read(run)) if run else None
+    if origin and origin.has_reference and initial_model:
+        run_on_rank0("eval", lambda: origin.check_base(initial_model))
     with newest_model(recipe) as newest:
-        choice = ObjectiveFactory(newest)
-        is_migrated = run_on_rank0("eval", lambda: migration.has_old_data(recipe))
-        read = partial(_read, choice, record, is_migrated)
-        newest, (inputs, rows) = migration.leaving_out(newest, read) if is_migrated else (newest, read(newest))
-        objective = choice.build(Setup(newest, inputs, first=first))
+        factory = ObjectiveFactory(newest)
+        newest, (inputs, trained, rows) = resume.read_data(newest, partial(_read_data, factory), is_training=False)
+        if origin and trained is not None:
+            run_on_rank0("eval", lambda: resume.check_held_out_share(recipe, trained, origin.rows))
+        objective = factory.build(Setup(newest, inputs, factory.traits, trains=False, initial_model=initial_model))
         means, count = evaluate(objective, rows, recipe.train.batch_size, "of the model")
-    if recipe.train.objective != "sft":
+    if not factory.traits.is_sft:
         return means | {"rows": len(rows)}
     return means | {"perplexity": exp(min(means["loss"], 700)), "rows": len(rows), "targets": int(count)}
 
 
-def _read(
-    choice: ObjectiveFactory, record: RunOrigin | None, is_migrated: bool, recipe: Recipe
-) -> tuple[Inputs, Dataset]:
+def _read_data(factory: ObjectiveFactory, recipe: Recipe) -> tuple[Inputs, Dataset | None, Dataset]:
+    """Reads the rows to evaluate, and the training rows only if those are a share of them."""
     inputs = run_on_all("eval", lambda: Inputs(recipe))
     if not isinstance(recipe.data.eval, float):
-        return inputs, inputs.eval_rows(*choice.reading)
-    trained, held_out = inputs.rows(*choice.reading)  # which rows a share has follows from the tokens of all
-    has_same_ids = is_migrated and trained.reads == "pairs" and not trained.summary.counts["chats"]  # but other targets
-    if record and trained.fingerprint() != record.rows and not has_same_ids:
-        raise Refusal(
-            "data.train gives other rows or tokens than in the run, so this share of it isn't the one that was held "
-            "out. Put the run's data and settings back, or set data.eval to a file of other rows."
-        )
+        return inputs, None, inputs.eval_rows(*factory.reading)
+    trained, held_out = inputs.rows(*factory.reading)
     assert held_out is not None
-    return inputs, held_out
+    return inputs, trained, held_out
 
 
 def evaluate(
     objective: Objective, rows: Dataset, batch_size: int, when: str, before_batch: Callable[[], None] = lambda: None
 ) -> tuple[dict[str, float], float]:
-    """The means, and the count that they are over."""
+    """Returns the means of the loss and the metrics, and the count that they are over."""
     results = []
     for batch in rows.sequential_batches(max(batch_size, _EVAL_ROWS)):
         before_batch()

@@ -1,8 +1,9 @@
-"""`plait generate`: the model's completions of some prompts."""
+"""`plait generate` completes prompts with a recipe's model."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from plait.config.recipe import Recipe
 from plait.data.chats.messages import make_message
 from plait.data.dataset import decode_completion, pad_left
 from plait.data.records import Chat, PromptCompletion
@@ -11,19 +12,23 @@ from plait.distributed.sync import run_on_all
 from plait.errors import Refusal
 from plait.models.classifier import is_classifier
 from plait.training.inputs import Inputs
-from plait.config.recipe import Recipe
+from plait.training.objectives.base import Traits
+from plait.training.objectives.registry import built_in_objectives
 from plait.training.run.export import newest_model
 from plait.training.setup import Setup
 
 
-def complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
+def complete_prompts(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
+    """Returns the prompt, the text and the tokens of each completion. All ranks call it."""
     with newest_model(recipe) as newest:
         return _complete(newest, prompts, as_chat)
 
 
 def _complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
     inputs = run_on_all("generate", lambda: Inputs(recipe))
-    if recipe.train.objective == "reward" or is_classifier(inputs.config.get("architectures") or ()):
+    built_in = built_in_objectives().get(recipe.train.objective)  # generating shouldn't need a user's objective file
+    traits = built_in.traits(recipe.objective_settings) if built_in else Traits()
+    if not traits.reads_logits or is_classifier(inputs.config.get("architectures") or ()):
         raise Refusal("This model is a classifier, which scores texts and can't generate. Use `plait eval`.")
     if (tokenizer := inputs.tokenizer) is None:
         raise Refusal(f"model.name={recipe.model.name} has no tokenizer files. Set tokenizer.name.")
@@ -34,11 +39,11 @@ def _complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dic
     ]
     encoded = list(
         RecordTokenizer(tokenizer, inputs.vocabulary, date=recipe.data.date)(
-            [(f"Prompt {at}", own) for at, own in enumerate(records)]
+            [(f"Prompt {number}", each) for number, each in enumerate(records)]
         )
     )
-    ids = [own.row[0].tolist() for own in encoded]
-    engine = Setup(recipe, inputs).policy(freeze="*")
+    ids = [each.row[0].tolist() for each in encoded]
+    engine = Setup(recipe, inputs, Traits(), trains=False).policy(freeze="*")
     options = recipe.generate.model_dump() | {"tokenizer": tokenizer, "return_dict_in_generate": True}
     generated = engine.generate(**pad_left(ids), **options)
     lines, width, per_prompt = [], max(map(len, ids)), len(generated.lengths) // len(prompts)

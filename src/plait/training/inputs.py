@@ -11,7 +11,8 @@ from typing import Any
 
 from transformers import AddedToken
 
-from plait.config.user_code import files_of, load_function
+from plait.config.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
+from plait.config.user_code import code_files, load_function
 from plait.data.cache import code_key, load_or_build, tokenizer_key
 from plait.data.chats.template import DEFAULT_TEMPLATE, ChatTemplate, template_date
 from plait.data.columns import Columns, RowKind
@@ -30,7 +31,6 @@ from plait.models.source import ModelRef
 from plait.models.structure import count_parameters, get_hidden_size, vocabulary_size
 from plait.models.tiny import make_tiny_model
 from plait.training.data_stats import check_usable, describe, remark_on_template
-from plait.config.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
 from plait.training.sources import Use, sources_of
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -82,7 +82,7 @@ class Transform:
         variables = [
             (name, os.environ[name]) for name in string_literals(file) if name.isascii() and name in os.environ
         ]
-        self.key = reference, code_key(code := files_of(file)), variables
+        self.key = reference, code_key(code := code_files(file)), variables
         """All that is known before it runs. `watch` has the rest."""
         self.watch = FileWatcher(file, code)
 

@@ -1,105 +1,110 @@
-"""A recipe's optimizer and learning-rate schedule."""
+"""Builds a recipe's optimizer, and sets its learning rates."""
 
+import pkgutil
 from dataclasses import dataclass, replace
 from math import ceil, cos, pi, sqrt
 
 from torch import nn, optim
 
+from plait.config.recipe import OptimizerSection
 from plait.engine.engine import Engine, row_size_of, updates_of
 from plait.models.lora_layers import TOKEN_ROWS
-from plait.config.recipe import OptimizerSection
 
 _WSD_DECAY_SHARE = 0.2
+_PEAK_LR = "peak_lr"
+"""The key of a parameter group that keeps the rate which the group was built with. Checkpoints save it."""
+_FIRST_ROW_UPDATE = 0.2
+"""How far the first update moves a new token's row, as a share of the size of a trained row's values."""
 
 
 def make_optimizer(settings: OptimizerSection, named: list[tuple[str, nn.Parameter]]) -> optim.Optimizer:
-    matrices = [(name, piece) for name, piece in named if piece.ndim > 1]
-    vectors = [(name, piece) for name, piece in named if piece.ndim <= 1]
+    """Builds the optimizer. Weight decay skips vectors, and the token rows that train beside LoRA, which come last."""
+    token_rows = [(name, value) for name, value in named if name.endswith(TOKEN_ROWS)]
+    others = [(name, value) for name, value in named if not name.endswith(TOKEN_ROWS)]
     groups = [
-        {"params": pieces, "weight_decay": decay}
-        for pieces, decay in ((matrices, settings.weight_decay), (vectors, 0.0))
-        if pieces
+        {"params": [(name, value) for name, value in others if value.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [(name, value) for name, value in others if value.ndim <= 1], "weight_decay": 0.0},
+        {"params": token_rows, "weight_decay": 0.0},
     ]
-    if settings.name == "sgd":
-        return optim.SGD(groups, lr=settings.lr, momentum=settings.momentum)
-    kind = optim.AdamW if settings.name == "adamw" else optim.Adam
-    return kind(groups, lr=settings.lr, betas=(settings.betas[0], settings.betas[1]), eps=settings.eps)
+    options = {key: getattr(settings, key) for key in settings.spec.options}
+    options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+    optimizer_class = pkgutil.resolve_name(settings.spec.class_name)
+    return optimizer_class([group for group in groups if group["params"]], lr=settings.lr, **options)
 
 
 @dataclass(frozen=True)
 class LRSchedule:
+    """The learning-rate curve of a run. It counts the run's steps, of which each may make several updates."""
+
     steps: int
     warmup: int
     height: float = 1.0
-    """Of the curve after the warm-up, above `min_lr`. See `with_length`."""
+    """Scales the part of the curve that lies above `min_lr` after the warm-up. See `with_length`."""
 
     @classmethod
     def of(cls, settings: OptimizerSection, steps: int) -> "LRSchedule":
         return cls(steps, ceil(round(settings.warmup * steps, 6)) if settings.warmup < 1 else int(settings.warmup))
 
     def rate(self, settings: OptimizerSection, done: int) -> float:
-        """For the update after `done` earlier ones. Neither the first nor the last is zero."""
+        """Returns what `optimizer.lr` has become after `done` steps. Neither the first nor the last rate is zero."""
         if done < self.warmup:
             return settings.lr * (done + 1) / self.warmup
-        return settings.min_lr + (settings.lr - settings.min_lr) * self._share(settings, done)
+        return settings.min_lr + (settings.lr - settings.min_lr) * self._decay(settings, done)
+
+    def apply(self, optimizer: optim.Optimizer, settings: OptimizerSection, done: int) -> None:
+        """Sets each group's rate to its own peak rate times the schedule's factor, which is `rate / optimizer.lr`."""
+        rate = self.rate(settings, done)
+        for group in optimizer.param_groups:
+            # In this order, a group that peaks at `optimizer.lr` gets exactly `rate`. So do those of old checkpoints.
+            group["lr"] = rate * (group.get(_PEAK_LR, settings.lr) / settings.lr) if settings.lr else 0.0
 
     def with_length(self, settings: OptimizerSection, steps: int, done: int) -> "LRSchedule":
-        """Without `reschedule`, the new curve is lowered until it passes through the rate of the last update."""
+        """Returns the curve for a new length. Without `reschedule`, it is lowered to pass through the last rate."""
         if settings.reschedule:
             return LRSchedule.of(settings, steps)
         new = replace(self, steps=steps)
         if steps <= self.steps or done <= self.warmup:
             return new
-        return replace(new, height=self.height * self._share(settings, done - 1) / new._share(settings, done - 1))
+        return replace(new, height=self.height * self._decay(settings, done - 1) / new._decay(settings, done - 1))
 
-    def _share(self, settings: OptimizerSection, done: int) -> float:
+    def _decay(self, settings: OptimizerSection, done: int) -> float:
         progress = min(1.0, (done - self.warmup) / max(1, self.steps - self.warmup))
-        shares = {
+        curves = {
             "constant": 1.0,
             "cosine": (1 + cos(pi * progress)) / 2,
             "linear": 1 - progress,
             "wsd": min(1.0, (1 - progress) / _WSD_DECAY_SHARE),
         }
-        return self.height * shares[settings.schedule]
+        return self.height * curves[settings.schedule]
 
 
-# The learning rate of the rows that train beside LoRA.
-#
-# An untrained row has to move by about its own size before the model says its token. Adam moves each number by about
-# the rate, so at a fine-tune's that would take thousands of steps.
+def record_peak_rates(optimizer: optim.Optimizer) -> None:
+    """Notes each group's own rate before a run's first step, for the schedule to scale."""
+    for group in optimizer.param_groups:
+        if group.get("lr") is not None:
+            group[_PEAK_LR] = float(group["lr"])
 
 
-_FIRST_STEP = 0.2
-"""Of the size of a trained row's numbers."""
+def boost_token_rows(engine: Engine, settings: OptimizerSection) -> None:
+    """Raises the rate of the token rows that train beside LoRA.
 
-
-def with_rows_apart(settings: OptimizerSection, named: list[tuple[str, nn.Parameter]]) -> optim.Optimizer:
-    """The recipe's optimizer, with the rows in a last group that has no weight decay."""
-    rows = [(name, piece) for name, piece in named if name.endswith(TOKEN_ROWS)]
-    others = [(name, piece) for name, piece in named if not name.endswith(TOKEN_ROWS)]
-    optimizer = make_optimizer(settings, others or rows)
-    if rows and others:
-        optimizer.add_param_group({"params": rows})
-    if rows:
-        optimizer.param_groups[-1]["weight_decay"] = 0.0
-    return optimizer
-
-
-def speed_up_rows(engine: Engine, settings: OptimizerSection) -> None:
-    """Only during an update, so that all groups have the one rate that is set, reported and saved."""
-    optimizer, size = engine.optimizer, row_size_of(engine)
-    if not (optimizer and size and settings.lr and settings.name != "sgd"):
+    An untrained row has to move by about its own size before the model predicts its token. Adam moves each value by
+    about the rate, so at a fine-tune's rate that would take thousands of steps. The boost lasts only while the
+    optimizer steps, so the rate that is reported and saved is the schedule's.
+    """
+    optimizer, row_size = engine.optimizer, row_size_of(engine)
+    if not (optimizer and row_size and settings.lr and settings.spec.is_adaptive):
         return
-    rates: list[float] = []
+    scheduled: list[float] = []
 
-    def speed_up(own: optim.Optimizer, *_: object) -> None:
-        wanted = _FIRST_STEP * size / sqrt(1 + updates_of(engine))
-        rates.append(own.param_groups[-1]["lr"])
-        own.param_groups[-1]["lr"] = rates[-1] * max(1.0, wanted / settings.lr)
+    def boost(optimizer: optim.Optimizer, *_: object) -> None:
+        wanted = _FIRST_ROW_UPDATE * row_size / sqrt(1 + updates_of(engine))
+        scheduled.append(optimizer.param_groups[-1]["lr"])
+        optimizer.param_groups[-1]["lr"] = scheduled[-1] * max(1.0, wanted / settings.lr)
 
-    def slow_down(own: optim.Optimizer, *_: object) -> None:
-        own.param_groups[-1]["lr"] = rates.pop()
+    def restore(optimizer: optim.Optimizer, *_: object) -> None:
+        optimizer.param_groups[-1]["lr"] = scheduled.pop()
 
     if any(name.endswith(TOKEN_ROWS) for name in optimizer.param_groups[-1].get("param_names", ())):
-        optimizer.register_step_pre_hook(speed_up)
-        optimizer.register_step_post_hook(slow_down)
+        optimizer.register_step_pre_hook(boost)
+        optimizer.register_step_post_hook(restore)

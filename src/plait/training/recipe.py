@@ -1,6 +1,5 @@
 """Has moved to `plait.config.recipe`."""
 
-from plait.config.recipe import ModelSection, OptimizerSection, Recipe, TokenizerSection, TrainSection
+from plait.config.recipe import Recipe
 
-OBJECTIVES = ("sft", "dpo", "reward", "ppo", "grpo")
-__all__ = ["OBJECTIVES", "ModelSection", "OptimizerSection", "Recipe", "TokenizerSection", "TrainSection"]
+__all__ = ["Recipe"]

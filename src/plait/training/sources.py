@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+from plait.config.recipe import DataSection, DataSource
 from plait.data.readers.source import Source
 from plait.errors import Refusal
-from plait.config.recipe import DataSection, DataSource
 
 Use = Literal["train", "eval"]
 

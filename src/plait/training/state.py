@@ -1,92 +1,96 @@
-"""How far a run has come, which is what its checkpoints hold besides the engine's state."""
+"""The state of a run: what its checkpoints hold besides the engine's state, and what one step keeps in passing."""
 
 import logging
 from dataclasses import asdict, dataclass, field
 from math import ceil
 from typing import Any
 
+from plait.config.recipe import Recipe
 from plait.data.dataset import Dataset
 from plait.errors import Refusal
 from plait.training.optim import LRSchedule
-from plait.config.recipe import Recipe
-from plait.training.run import migration, resume
-from plait.training.run.provenance import ChangeLog, Digests
-from plait.config.validation import validate
 
 log = logging.getLogger("plait")
 
 
 @dataclass
+class PendingWork:
+    """What is still to follow the last finished step. Checkpoints hold it, so that a resumed run catches up."""
+
+    metrics: dict[str, Any] | None = None
+    """The step's line of `metrics.jsonl`, until rank 0 has written it."""
+    evaluation: bool = False
+    export: bool = False
+
+
+@dataclass
 class TrainerState:
+    """How far a run has come, and what it was trained on. The names of the fields are keys of stored checkpoints."""
+
     step: int
-    """Also the data cursor: a step's rows follow from its number and the seed, on any layout."""
+    """The finished steps. This is also the position in the data, since a step's rows follow from it and the seed."""
     updates: int
-    """Skipped steps don't move the schedule."""
+    """The finished steps that weren't skipped. Only those advance the schedule."""
     schedule: LRSchedule
     rows: str
     """The fingerprint of the training rows."""
     config: dict[str, Any]
-    digests: Digests = field(default_factory=dict)
-    """Of the users' code and the other models."""
+    """The model's config."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """The digests of the user's code and of the other models."""
+    first_weights: str | None = None
+    """The digest of the files that the reference model was read from."""
+    due: PendingWork = field(default_factory=PendingWork)
 
     @classmethod
     def new(cls, recipe: Recipe, rows: Dataset, config: dict[str, Any]) -> "TrainerState":
-        steps = _length(recipe, rows)
+        steps = _total_steps(recipe, rows)
         if recipe.optimizer.warmup > steps:
             log.warning("optimizer.warmup lasts beyond the last step, %d, so optimizer.lr is never reached.", steps)
         return cls(0, 0, LRSchedule.of(recipe.optimizer, steps), rows.fingerprint(), config)
 
     @classmethod
-    def resumed(
-        cls, extra: dict[str, Any], recipe: Recipe, rows: Dataset, config: dict[str, Any], accepted: ChangeLog
-    ) -> "TrainerState":
-        folder = accepted.folder
-        resume.continued(recipe, validate(extra["recipe"]), folder)  # recipe.yaml may have been edited
-        resume.check_config(config, extra["config"], folder)
-        if (fingerprint := rows.fingerprint()) != extra["rows"]:
-            if "digests" in extra or not migration.may_change_rows(recipe, rows.summary, rows.reads):
-                raise resume.refusal(
-                    folder, "data.train has other rows or tokens than it had, or another mix or share held out"
-                )
-            accepted.note(migration.OTHER_ROWS + migration.OTHER_SHARE * isinstance(recipe.data.eval, float))
-        for change in migration.other_changes(recipe) if "digests" not in extra else ():
-            accepted.note(change)
-        steps, step, updates = _length(recipe, rows), extra["step"], extra["updates"]
+    def resumed(cls, saved: dict[str, Any], recipe: Recipe, rows: Dataset, config: dict[str, Any]) -> "TrainerState":
+        """Restores the state from a checkpoint, with the schedule fitted to the length that the recipe now has."""
+        steps, step, updates = _total_steps(recipe, rows), saved["step"], saved["updates"]
         if steps < step:
             raise Refusal(
-                f"The run in {folder.path} is at step {step}, beyond the {steps} that it is now to have. "
+                f"The run in {recipe.output.dir} is at step {step}, beyond the {steps} that it is now to have. "
                 f"Set train.steps={step} or more."
             )
-        old = LRSchedule(**extra["schedule"])
-        new = old.with_length(recipe.optimizer, steps, updates)
-        if new.height < old.height:
+        old = LRSchedule(**saved["schedule"])
+        schedule = old.with_length(recipe.optimizer, steps, updates)
+        if schedule.height < old.height:
             rate = old.rate(recipe.optimizer, updates - 1)
             log.warning("With optimizer.reschedule=false, the learning rate goes on falling from %.3g.", rate)
-        return cls(step, updates, new, fingerprint, config, extra.get("digests", {}))
+        digests, due = saved.get("digests", {}), PendingWork(**saved.get("due", {}))
+        return cls(step, updates, schedule, rows.fingerprint(), config, digests, saved["first_weights"], due)
 
     @property
-    def steps(self) -> int:
+    def total_steps(self) -> int:
         return self.schedule.steps
 
-    def as_extra(self, recipe: Recipe) -> dict[str, Any]:
-        return asdict(self) | {"recipe": recipe.model_dump(mode="json")}
+    @property
+    def is_finished(self) -> bool:
+        return self.step == self.total_steps
+
+    def to_checkpoint(self, recipe: Recipe, objective_state: Any) -> dict[str, Any]:
+        return asdict(self) | {"recipe": recipe.model_dump(mode="json"), "objective": objective_state}
 
 
-def _length(recipe: Recipe, rows: Dataset) -> int:
+def _total_steps(recipe: Recipe, rows: Dataset) -> int:
     return recipe.train.steps or ceil(recipe.train.epochs * rows.steps_per_epoch(recipe.train.batch_size))
 
 
 @dataclass
 class StepState:
-    step: int = 0
-    """The one that is under way."""
-    draws: int = 0
-    """How often it has sampled. With `step` that keys the samples, so a step that fails can be made again."""
-    samples: list[dict[str, Any]] = field(default_factory=list)
-    first_weights: str | None = None
-    """The digest of the files that the reference was read from."""
-    other_models: list[str] = field(default_factory=list)
-    """The names of teachers and reward classifiers, whose weights a resumed run compares."""
+    """What the trainer and the rollouts share about the step that is under way."""
 
-    def turn_to(self, step: int) -> None:
-        self.step, self.draws, self.samples = step, 0, []
+    step: int = 0
+    num_rollouts: int = 0
+    """Together with `step` this seeds the sampling, so a step that fails can be repeated exactly."""
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    """A few completions, for `samples.jsonl`."""
+
+    def begin(self, step: int) -> None:
+        self.step, self.num_rollouts, self.samples = step, 0, []

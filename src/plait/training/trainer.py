@@ -1,370 +1,104 @@
-"""The steps of a run, and its one way out: whatever ends it, the last finished step is saved if it can be."""
+"""A training run on each rank: `fit` sets it up, and `Trainer` takes its steps.
+
+Whether a run ends by its last step, a signal, a callback or an error, its last finished step is saved if possible.
+"""
 
 import logging
-import os
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
-from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
+from plait.config.recipe import Recipe
+from plait.config.values import parse_duration
 from plait.data.dataset import Dataset
 from plait.distributed import job, memory
 from plait.distributed.interrupts import Stopped
 from plait.distributed.recovery import gather_after_failure
-from plait.distributed.sync import all_gather_call, reporting_lost_ranks, run_on_all, run_on_rank0
-from plait.engine.checkpoint.folder import verify
-from plait.engine.checkpoint.state import CheckpointState, plain_copy
-from plait.engine.engine import Engine
-from plait.engine.export.writers import remove_leftovers
+from plait.distributed.sync import all_gather_call as all_gather_floats
+from plait.distributed.sync import reporting_lost_ranks, run_on_all, run_on_rank0
+from plait.engine.checkpoint.state import plain_copy
 from plait.engine.loss import Result
 from plait.engine.savepoint import Savepoint
-from plait.errors import PlaitError, Refusal, first_line
+from plait.errors import PlaitError, first_line
 from plait.phases import phase
-from plait.training.callbacks import Observer
-from plait.training.data_stats import counted
+from plait.training.callbacks import Callback, CallbackHandler, RunState
 from plait.training.evaluate import NotFinite, evaluate
 from plait.training.inputs import Inputs
-from plait.training.monitor.loggers import Loggers
+from plait.training.monitor.loggers import make_loggers
 from plait.training.monitor.profiler import Profiler
-from plait.training.monitor.step_metrics import LEFT_OUT, is_finite, metrics_of, not_finite
+from plait.training.monitor.step_metrics import SKIPPED, is_finite, metrics_line, not_finite_error
 from plait.training.objectives.base import Objective
 from plait.training.objectives.registry import ObjectiveFactory
-from plait.config.recipe import LayoutSection, Recipe
-from plait.training.recipes import read_recipe
+from plait.training.optim import record_peak_rates
 from plait.training.rl import timeout
-from plait.training.run import migration, resume
-from plait.training.run.checkpoints import CheckpointManager, find_last_valid, tidy
+from plait.training.run import lifecycle, resume
+from plait.training.run.checkpoints import CheckpointManager
 from plait.training.run.folder import RunFolder
 from plait.training.run.model_card import write_card
-from plait.training.run.provenance import ChangeLog, RunOrigin, code_of, weights_of
-from plait.training.run.resume import pinned
-from plait.training.run.stopping import CALLBACK, CTRL_C, TIME_LIMIT, StopRequest
+from plait.training.run.provenance import ChangeLog, RunOrigin, digest_code, digest_weights
+from plait.training.run.stopping import CALLBACK, CTRL_C, STOP_REASONS, TIME_LIMIT, StopRequest
 from plait.training.setup import Setup
-from plait.training.state import StepState, TrainerState
-from plait.config.values import Interval
+from plait.training.state import PendingWork, StepState, TrainerState
 
 log = logging.getLogger("plait")
 
 
-class _News(NamedTuple):
-    """What a rank tells the others after a step."""
-
-    peak_memory: int
-    clock: float
-    stop_reason: str | None
-    has_saved: bool
-
-
-@dataclass
-class _Due:
-    """What is still to follow the last step. Checkpoints hold it, so that a resumed run makes up for it."""
-
-    metrics: dict[str, Any] | None = None
-    """Its line, until rank 0 has recorded that."""
-    evaluation: bool = False
-    export: bool = False
-
-
-class Trainer:
-    def __init__(
-        self,
-        objective: Objective,
-        journal: StepState,
-        recipe: Recipe,
-        folder: RunFolder,
-        progress: TrainerState,
-        observer: Observer,
-        stop: StopRequest,
-    ) -> None:
-        self._objective, self._journal = objective, journal
-        self._engine, self._recipe, self._folder = objective.engine, recipe, folder
-        self._progress, self._observer, self._stop = progress, observer, stop
-        self._saver = CheckpointManager(self._engine, folder, recipe.output.keep, progress.step, observer.saved)
-        self._loggers = Loggers(recipe, folder)
-        self._asks_observer = run_on_rank0("train", lambda: observer.has_a_say)
-        self._saves, self._exports = Interval(recipe.output.save_every), Interval(recipe.output.export_every)
-        self._began = time.monotonic()
-        self._due = _Due()
-        self._before: tuple[Savepoint, Any] | None = None
-        """While the objective works: the engine and the objective's state as they were."""
-
-    def run(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
-        """Returns why it has stopped early, if it has."""
-        self._stop.note_training()
-        # Loggers close after the save, since an upload may take long.
-        with ExitStack() as outputs, timeout.rescuing(self._rescue):
-            try:
-                with reporting_lost_ranks():
-                    self._due = run_on_rank0("train", lambda: self._begin(outputs, eval_rows is not None))
-                    return self._leave(self._steps(rows, eval_rows))
-            except (Exception, SystemExit) as error:
-                if (cause := self._rescue(error)) is error:
-                    raise
-                raise cause from None
-
-    def _begin(self, outputs: ExitStack, can_evaluate: bool) -> _Due:
-        done, steps, due = self._progress.step, self._progress.steps, self._left_over(can_evaluate)
-        if due.metrics:
-            self._folder.drop_metrics_of(done)
-        outputs.enter_context(self._loggers.opened(done - bool(due.metrics), steps))
-        self._observer.started(self._folder.path, done, steps)
-        outputs.enter_context(self._observer.training(done, steps))
-        return due
-
-    def _left_over(self, can_evaluate: bool) -> _Due:
-        """What was due when the checkpoint was saved, and hasn't been done since."""
-        if not (step := self._progress.step):
-            return _Due()
-        due = _Due(**CheckpointState.read(self._folder.checkpoint(step)).extra.get("due", {}))
-        line = self._folder.metrics_of(step)
-        evaluation = due.evaluation and can_evaluate and "eval_loss" not in line
-        export = due.export and not self._export_folder.exists()
-        return _Due(due.metrics if evaluation or not line else None, evaluation, export)
-
-    def _steps(self, rows: Dataset, eval_rows: Dataset | None) -> str | None:
-        progress, train = self._progress, self._recipe.train
-        batches = rows.iter_batches(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=progress.step)
-        profiler = Profiler(train.profile, progress.step, progress.steps, self._folder, self._engine.device)
-        try:
-            # The time limit waits for one step, or a job with a slow start would be requeued for ever.
-            self._stop_if_signalled()
-            self._follow_up(eval_rows)
-            while progress.step < progress.steps:
-                if self._observer_wants_stop():
-                    return CALLBACK
-                with profiler.around(progress.step + 1):
-                    news = self._step(batches, rows, eval_rows is not None)
-                is_last = progress.step == progress.steps
-                if news.has_saved:
-                    self._saver.wait()  # for its error
-                if is_last or news.stop_reason:
-                    self._save(spare=True)  # an evaluation or an export may take longer than the job has left
-                if news.stop_reason and not (is_last and news.stop_reason == TIME_LIMIT):
-                    profiler.write()
-                    return news.stop_reason
-                self._follow_up(eval_rows)
-                if not is_last and self._saves.is_due(progress.step, news.clock):
-                    self._save(wait=False)
-                profiler.write()
-        except Stopped as stopped:
-            self._go_back()
-            return str(stopped)
-        return None
-
-    def _step(self, batches: Iterator[dict[str, Any]], rows: Dataset, can_evaluate: bool) -> _News:
-        """The step is finished once all ranks have said so."""
-        progress, began = self._progress, time.perf_counter()
-        with phase("data"):
-            batch = next(batches)
-        step = progress.step + 1
-        self._journal.turn_to(step)
-        with self._revocably():
-            result = LEFT_OUT if step in self._recipe.train.skip_steps else self._update(step, batch, rows)
-            news = self._agree()
-        progress.step, progress.updates = step, progress.updates + (not result.skipped)
-        self._due = _Due(
-            metrics_of(step, result, time.perf_counter() - began, news.peak_memory),
-            can_evaluate and (step == progress.steps or step % (self._recipe.train.eval_every or progress.steps) == 0),
-            self._exports.is_due(step, news.clock),
-        )
-        if self._engine.rank == 0:
-            self._folder.append_samples([{"step": step, **sample} for sample in self._journal.samples])
-        return news
-
-    def _update(self, step: int, batch: dict[str, Any], rows: Dataset) -> Result:
-        engine, recipe = self._engine, self._recipe
-        for group in engine.optimizer.param_groups if engine.optimizer else ():
-            group["lr"] = self._progress.schedule.rate(recipe.optimizer, self._progress.updates)
-        loss_scale = engine.loss_scale
-        result = self._objective.step(batch)
-        if not isinstance(result, Result):
-            raise PlaitError(f"The objective's step returned a {type(result).__name__}; return what engine.step does.")
-        if not is_finite(result, loss_scale):
-            places = rows.batch_locations(recipe.train.batch_size, recipe.data.shuffle, recipe.train.seed, step)
-            raise not_finite(result, step, places, recipe)
-        return result
-
-    def _agree(self) -> _News:
-        self._stop.note_training()
-        own = _News(
-            memory.peak(self._engine.device), time.monotonic() - self._began, self._stop.reason, self._saver.is_idle
-        )
-        peaks, clocks, reasons, have_saved = zip(*all_gather_call("train", lambda: own), strict=True)
-        return _News(max(peaks), clocks[0], next(filter(None, reasons), None), all(have_saved))
-
-    def _follow_up(self, eval_rows: Dataset | None) -> None:
-        due, when = self._due, f"after step {self._progress.step}"
-        if due.evaluation:
-            assert due.metrics and eval_rows is not None
-            batch_size = self._recipe.train.batch_size
-            with self._revocably():
-                means, _ = evaluate(self._objective, eval_rows, batch_size, when, self._stop_if_signalled)
-            due.metrics |= {f"eval_{name}": mean for name, mean in means.items()}
-            due.evaluation = False
-        self._record()
-        if due.export:
-            self._stop_if_signalled()
-            self._export(self._export_folder)
-            due.export = False
-
-    def _record(self) -> None:
-        if (metrics := self._due.metrics) and self._engine.rank == 0:
-            self._folder.append_metrics(metrics)
-            self._due.metrics = None
-            self._loggers.log(metrics)
-            self._observer.stepped(metrics)
-
-    def _stop_if_signalled(self) -> None:
-        if name := next(filter(None, all_gather_call("train", lambda: self._stop.signal_name)), None):
-            raise Stopped(name)
-
-    def _observer_wants_stop(self) -> bool:
-        return self._asks_observer and run_on_rank0("train", self._observer.wants_stop)
-
-    @contextmanager
-    def _revocably(self) -> Iterator[None]:
-        """After an exception, `_go_back` undoes what was done inside, unless that was an update."""
-        state = self._objective.state if self._engine.rank == 0 else None  # only that one is saved
-        self._before = Savepoint(self._engine), state if state is None else plain_copy("The objective's state", state)
-        yield
-        self._before = None
-
-    def _go_back(self) -> int | None:
-        """How many updates this rank is beyond the last finished step; `None` if it is in the middle of one."""
-        if self._before is None:
-            return 0
-        (savepoint, state), self._before = self._before, None
-        if (updates := savepoint.roll_back()) == 0:
-            self._objective.state = state
-        return updates
-
-    def _leave(self, reason: str | None) -> str | None:
-        progress = self._progress
-        self._save()
-        self._record()
-        self._saver.close()
-        if reason and self._observer_wants_stop():
-            reason = CALLBACK
-        if reason is None or (reason == CALLBACK and progress.step):  # whoever stops early wants the model
-            if not progress.updates:
-                raise PlaitError(
-                    "Every step was skipped, so nothing was trained. See `skipped` in the metrics: `empty` means that "
-                    "a batch had no targets, and `overflow` that fp16 didn't suffice, as train.precision=bf16 does."
-                )
-            self._export(self._folder.model)
-        self._observer_wants_stop()  # for an error over the last step or checkpoint
-        return reason
-
-    def _rescue(self, error: BaseException) -> BaseException:
-        """Save what can be saved. Returns the error to raise: another rank's, if this one's only follows from that."""
-        if isinstance(error, MemoryError) or "memory" in str(error):
-            traceback.clear_frames(error.__traceback__)  # they hold the failed pass's tensors
-        if self._engine.device.type == "cuda":
-            torch.cuda.set_device(self._engine.device)  # this may be another thread
-        step, updates = self._progress.step, self._go_back()
-        cause, everyones = gather_after_failure(error, (step, updates))
-        try:
-            if everyones is None:
-                raise PlaitError("the ranks can't reach each other")
-            if updates is None or any(own != (step, updates) for own in everyones):
-                raise PlaitError("an update has left the weights half changed")
-            if updates and step:
-                self._count_the_failed_step()
-            self._keep_the_step(cause)
-        except Exception as failure:
-            if self._folder.saved_steps()[:1] != [step] and step:
-                log.warning("Step %d couldn't be saved: %s.", step, first_line(failure).rstrip("."))
-        return cause
-
-    def _count_the_failed_step(self) -> None:
-        """Its updates can't be undone, and the steps before it must not be lost for that. Its rest is left out."""
-        progress = self._progress
-        progress.step, progress.updates = progress.step + 1, progress.updates + 1
-        self._due = _Due(metrics_of(progress.step, LEFT_OUT, 0, 0) | {"skipped": "failed"})
-
-    def _keep_the_step(self, cause: BaseException) -> None:
-        step = self._progress.step
-        with suppress(Exception):  # an earlier save has failed, and this one may not
-            self._saver.wait()
-        try:
-            self._save(spare=True)
-        finally:
-            with suppress(Exception):
-                self._record()
-        self._saver.wait()
-        if step:
-            log.info("Step %d is saved, and `plait train %s` goes on from there.", step, self._folder.as_word)
-        only_evaluation_failed = self._due.evaluation and step == self._progress.steps and self._progress.updates
-        if run_on_rank0("train", lambda: only_evaluation_failed and not isinstance(cause, NotFinite)):
-            self._export(self._folder.model)
-
-    @property
-    def _export_folder(self) -> Path:
-        return self._folder.exports / f"step-{self._progress.step}"
-
-    def _export(self, folder: Path) -> None:
-        recipe, step, steps = self._recipe.model_dump(mode="json"), self._progress.step, self._progress.steps
-        self._engine.export(folder, dtype=self._recipe.output.dtype)
-        run_on_rank0("train", lambda: write_card(folder, recipe, step, steps, self._folder.metrics))
-
-    def _save(self, wait: bool = True, spare: bool = False) -> None:
-        extra = self._progress.as_extra(self._recipe) | {"objective": self._objective.state, "due": asdict(self._due)}
-        extra["first_weights"] = self._journal.first_weights
-        self._saver.save(self._progress.step, extra, wait, spare)
-
-
-_SECONDS_TO_SHOW_UP = 30
-"""A network file system may remember for a while that a folder wasn't there."""
-_FITTED = ("zero", "recompute", "micro_batch_tokens")
-"""The fields of a layout whose rules read the ranks and their memory, which a resumed run may have changed."""
-
-
-def fit(recipe: Recipe, observer: Observer, stop: StopRequest) -> Path:
+def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Path:
+    """Starts or resumes a run, and trains until it ends. Every rank calls this. Returns the run's folder."""
+    folder = RunFolder(Path(str(recipe.output.dir)))
     with stop.listening(), ExitStack() as lock:
-        recipe, is_resumed = run_on_rank0("train", lambda: _claim(recipe, lock))
-        folder = RunFolder(Path(str(recipe.output.dir)))
-        recipe = run_on_rank0("train", lambda: _settled(recipe))
-        extra = _last_saved(folder) if is_resumed else None
-        accepted = ChangeLog(folder, extra["step"] if extra else 0, recipe.train.accept_changes)
-        digests = run_on_rank0("train", lambda: code_of(recipe))
-        run_on_all("train", lambda: accepted.compare(digests, (extra or {}).get("digests", {})))
-        choice = ObjectiveFactory(recipe)
-        recipe, (inputs, rows, eval_rows) = _read(recipe, choice, folder)
-        progress = (
-            run_on_all("train", lambda: TrainerState.resumed(extra, recipe, rows, inputs.config, accepted))
-            if extra
-            else TrainerState.new(recipe, rows, inputs.config)
-        )
-        journal = StepState()
-        objective = choice.build(Setup(recipe, inputs, journal))
+        # Find the checkpoint to resume from, if there is one, and check that the user's code is still the same.
+        recipe, is_resumed = run_on_rank0("train", lambda: lifecycle.claim_folder(recipe, folder, lock))
+        saved = lifecycle.read_last_checkpoint(folder) if is_resumed else {}
+        changes = ChangeLog(folder, saved.get("step", 0), recipe.train.accept_changes)
+        code = run_on_rank0("train", lambda: digest_code(recipe))
+        run_on_all("train", lambda: changes.compare(code, saved.get("digests", {})))
+
+        # Tokenize the data, which gives the run's length.
+        factory = ObjectiveFactory(recipe)
+        recipe, (inputs, rows, eval_rows) = resume.read_data(recipe, lambda recipe: _read_data(recipe, factory))
+        if saved:
+            run_on_all("train", lambda: resume.check_checkpoint(saved, recipe, rows, inputs.config, changes))
+            state = run_on_all("train", lambda: TrainerState.resumed(saved, recipe, rows, inputs.config))
+        else:
+            state = TrainerState.new(recipe, rows, inputs.config)
+
+        # Build the models, and load the checkpoint into them.
+        setup = Setup(recipe, inputs, factory.traits, trains=True)
+        objective = factory.build(setup)
         engine = objective.engine
-        weights = run_on_rank0("train", lambda: weights_of(journal.other_models))
-        run_on_all("train", lambda: accepted.compare(weights, progress.digests))
-        progress.digests = digests | weights
-        if extra:
-            _load(objective, extra, journal, folder)
-        choices = _choices(recipe, engine)
-        recipe = _as_chosen(recipe, engine)
+        weights = run_on_rank0("train", lambda: digest_weights(setup.other_models))
+        run_on_all("train", lambda: changes.compare(weights, state.digests))
+        if saved:
+            if state.first_weights != setup.reference_digest:
+                raise resume.refusal(folder, "the weights of model.name, which are the reference, have changed")
+            engine.load(folder.checkpoint(state.step))
+            objective.state = saved["objective"]
+        elif engine.optimizer:
+            record_peak_rates(engine.optimizer)
+        state.digests, state.first_weights = code | weights, setup.reference_digest
 
-        def begin() -> None:
-            record = RunOrigin.of(recipe.model, journal.first_weights is not None, inputs.config, progress.rows)
-            _begin(folder, recipe, choices, progress, None if is_resumed else lock)
-            record.write(folder)
-            accepted.record()
+        # Nothing can refuse the run any more, so only now does its folder change.
+        recipe, choices = lifecycle.with_engine_choices(recipe, engine)
 
-        run_on_rank0("train", begin)
+        def open_folder() -> None:
+            origin = RunOrigin.of(recipe.model, state.first_weights is not None, inputs.config, state.rows)
+            lifecycle.begin_run(folder, recipe, choices, state, None if is_resumed else lock)
+            origin.write(folder)
+            changes.record()
+
+        run_on_rank0("train", open_folder)
         try:
             with job.on_watchdog_exit(folder.note_failure), reporting_lost_ranks():
-                run_on_all("train", lambda: _check_shared(folder))
-                reason = Trainer(objective, journal, recipe, folder, progress, observer, stop).run(rows, eval_rows)
-                run_on_rank0("train", lambda: _end(folder, progress, reason))
+                run_on_all("train", lambda: lifecycle.check_shared(folder))
+                trainer = Trainer(objective, recipe, rows, eval_rows, state, setup.step_state, callbacks, stop)
+                reason = trainer.run()
+                run_on_rank0("train", lambda: lifecycle.end_run(folder, state, reason))
         except BaseException as error:
             if engine.rank == 0:
                 folder.note_failure(error)
@@ -374,117 +108,288 @@ def fit(recipe: Recipe, observer: Observer, stop: StopRequest) -> Path:
     return folder.path
 
 
-def _settled(recipe: Recipe) -> Recipe:
-    """With what would otherwise move while the run lasts: the model's commit, and the day."""
-    recipe = pinned(recipe)
-    recipe.data = recipe.data.model_copy(update={"date": recipe.data.date or date.today().isoformat()})
-    return recipe
+def _read_data(recipe: Recipe, factory: ObjectiveFactory) -> tuple[Inputs, Dataset, Dataset | None]:
+    inputs = run_on_all("train", lambda: Inputs(recipe))
+    return inputs, *inputs.rows(*factory.reading)
 
 
-def _read(
-    recipe: Recipe, choice: ObjectiveFactory, folder: RunFolder
-) -> tuple[Recipe, tuple[Inputs, Dataset, Dataset | None]]:
-    def read(recipe: Recipe) -> tuple[Inputs, Dataset, Dataset | None]:
-        inputs = run_on_all("train", lambda: Inputs(recipe))
-        return inputs, *inputs.rows(*choice.reading)
+class _StepStatus(NamedTuple):
+    """What the ranks agree on after each step."""
 
-    is_migrated = run_on_rank0("train", lambda: migration.applies_to(folder))
-    return migration.leaving_out(recipe, read) if is_migrated else (recipe, read(recipe))
-
-
-def _load(objective: Objective, extra: dict[str, Any], journal: StepState, folder: RunFolder) -> None:
-    if extra["first_weights"] != journal.first_weights:
-        raise resume.refusal(folder, "the weights of model.name, which are the reference, have changed")
-    objective.engine.load(folder.checkpoint(extra["step"]))
-    objective.state = extra["objective"]
+    peak_memory: int
+    elapsed: float
+    """The seconds since training began, by rank 0's clock."""
+    stop_reason: str | None
+    is_save_done: bool
 
 
-def _choices(recipe: Recipe, engine: Engine) -> dict[str, Any]:
-    return {f"layout.{key}": getattr(engine.layout, key) for key in _FITTED if getattr(recipe.layout, key) is None}
+class Trainer:
+    """The training loop. Every rank runs it and makes the same calls, but only rank 0 logs and calls callbacks."""
 
-
-def _as_chosen(recipe: Recipe, engine: Engine) -> Recipe:
-    chosen = recipe.model_copy(deep=True)
-    chosen.layout = LayoutSection(**asdict(engine.layout))
-    chosen.train = chosen.train.model_copy(update={"precision": engine.precision, "device": engine.device.type})
-    chosen.train.accept_changes = False  # it holds for one start
-    return chosen
-
-
-def _claim(recipe: Recipe, lock: ExitStack) -> tuple[Recipe, bool]:
-    folder = RunFolder(Path(str(recipe.output.dir)))
-    if not folder.holds_a_run():
-        return recipe, False
-    lock.enter_context(folder.locked())
-    if not folder.saved_steps() and folder.model.exists():
-        raise Refusal(
-            f"The run in {folder.path} has a model but no checkpoint, so it can't be resumed. To train on from "
-            f"those weights, set model.name={folder.model} and a new output.dir."
+    def __init__(
+        self,
+        objective: Objective,
+        recipe: Recipe,
+        rows: Dataset,
+        eval_rows: Dataset | None,
+        state: TrainerState,
+        step_state: StepState,
+        callbacks: Sequence[Callback],
+        stop: StopRequest,
+    ) -> None:
+        self._objective, self._engine, self._recipe = objective, objective.engine, recipe
+        self._rows, self._eval_rows = rows, eval_rows
+        self._state, self._step_state, self._stop = state, step_state, stop
+        self._folder = folder = RunFolder(Path(str(recipe.output.dir)))
+        self._callbacks = CallbackHandler([*make_loggers(recipe, folder), *callbacks])
+        self._checkpoints = CheckpointManager(
+            self._engine, folder, recipe.output.keep, state.step, self._callbacks.save
         )
-    if not folder.saved_steps() and (step := folder.read_status().get("saved_step")):
-        raise Refusal(
-            f"The run in {folder.path} had saved step {step}, but {folder.checkpoints} holds no checkpoint now. "
-            "Put it back, or begin anew in another output.dir."
-        )
-    return resume.continued(recipe, read_recipe(folder.recipe), folder), True
+        self._save_interval = _Interval(recipe.output.save_every)
+        self._export_interval = _Interval(recipe.output.export_every)
+        self._start_time = time.monotonic()
+        self._rollback: tuple[Savepoint, Any] | None = None
+        """While the objective is at work, this has the engine's and the objective's state from before."""
 
+    def run(self) -> str | None:
+        """Trains, saves and exports. Returns the reason why the run has stopped early, if it has."""
+        self._stop.note_training()
+        status = "failed"
+        with timeout.rescuing(self._save_after_failure):
+            try:
+                with reporting_lost_ranks():
+                    self._state.due = run_on_rank0("train", self._start)
+                    reason = self._finish(self._loop())
+                status = "stopped" if reason else "finished"
+                return reason
+            except (Exception, SystemExit) as error:
+                if (cause := self._save_after_failure(error)) is error:
+                    raise
+                raise cause from None
+            finally:
+                self._callbacks.end(status)  # after the save, since a logger's last upload may take long
 
-def _last_saved(folder: RunFolder) -> dict[str, Any] | None:
-    def verify_together(path: Path) -> None:
-        run_on_all("train", lambda: verify(path, dist.get_rank(), dist.get_world_size()))
+    def _start(self) -> PendingWork:
+        """Starts the callbacks on rank 0. Returns the checkpoint's pending work, less what has been done since."""
+        state, folder = self._state, self._folder
+        line = folder.metrics_of(state.step)
+        evaluation = state.due.evaluation and self._eval_rows is not None and "eval_loss" not in line
+        metrics = state.due.metrics if evaluation or not line else None
+        if metrics:
+            folder.drop_metrics_of(state.step)
+        state.due = PendingWork(metrics, evaluation, state.due.export and not self._export_folder.exists())
+        self._callbacks.start(RunState(folder=folder.path, step=state.step, total_steps=state.total_steps))
+        return state.due
 
-    run_on_all("train", lambda: _check_shared(folder))
-    if (step := find_last_valid(folder, run_on_rank0("train", folder.saved_steps), verify_together)) is None:
-        log.warning("The run in %s never reached a checkpoint, so it starts again from its first step.", folder.path)
+    def _loop(self) -> str | None:
+        """Takes steps until the last one, or until there is a reason to stop, which it returns."""
+        state, train = self._state, self._recipe.train
+        batches = self._rows.iter_batches(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=state.step)
+        profiler = Profiler(train.profile, state.step, state.total_steps, self._folder, self._engine.device)
+        try:
+            # The time limit waits for one step, or a job with a slow start would be requeued for ever.
+            self._raise_if_signalled()
+            self._evaluate_log_and_export()
+            while not state.is_finished:
+                if self._callbacks_ask_to_stop():
+                    return CALLBACK
+                with profiler.around(state.step + 1):
+                    status = self._step(batches)
+                if status.is_save_done:
+                    self._checkpoints.wait()  # raises the save's error, if it had one
+                if state.is_finished or status.stop_reason:
+                    self._save(keep_extra=True)  # an evaluation or an export may take longer than the job has left
+                if status.stop_reason and not (state.is_finished and status.stop_reason == TIME_LIMIT):
+                    profiler.write()
+                    return status.stop_reason
+                self._evaluate_log_and_export()
+                if not state.is_finished and self._save_interval.is_due(state.step, status.elapsed):
+                    self._save(wait=False)
+                profiler.write()
+        except Stopped as stopped:
+            self._roll_back()
+            return str(stopped)
         return None
-    path = folder.checkpoint(step)
-    extra: dict[str, Any] = run_on_all("train", lambda: CheckpointState.read(path).extra)
-    if extra["step"] != step:
-        raise Refusal(f"{path} holds step {extra['step']}. Give it its own name again, or move it out of the run.")
-    return extra
+
+    def _step(self, batches: Iterator[dict[str, Any]]) -> _StepStatus:
+        """Trains on the next batch. The step counts as finished only once all ranks have reported their status."""
+        state, train, start_time = self._state, self._recipe.train, time.perf_counter()
+        step = state.step + 1
+        with phase("data"):
+            batch = next(batches)
+        self._step_state.begin(step)
+        with self._savepoint():
+            result = SKIPPED if step in train.skip_steps else self._update(step, batch)
+            status = self._all_gather_status()
+        state.step, state.updates = step, state.updates + (not result.skipped)
+        is_eval_step = state.is_finished or step % (train.eval_every or state.total_steps) == 0
+        state.due = PendingWork(
+            metrics=metrics_line(step, result, time.perf_counter() - start_time, status.peak_memory),
+            evaluation=is_eval_step and self._eval_rows is not None,
+            export=self._export_interval.is_due(step, status.elapsed),
+        )
+        if self._engine.rank == 0:
+            self._folder.append_samples([{"step": step, **sample} for sample in self._step_state.samples])
+        return status
+
+    def _update(self, step: int, batch: dict[str, Any]) -> Result:
+        engine, recipe = self._engine, self._recipe
+        if engine.optimizer:
+            self._state.schedule.apply(engine.optimizer, recipe.optimizer, self._state.updates)
+        loss_scale = engine.loss_scale
+        result = self._objective.step(batch)
+        if not isinstance(result, Result):
+            raise PlaitError(f"The objective's step returned a {type(result).__name__}; return what engine.step does.")
+        if not is_finite(result, loss_scale):
+            rows = self._rows.batch_locations(recipe.train.batch_size, recipe.data.shuffle, recipe.train.seed, step)
+            raise not_finite_error(result, step, rows, recipe)
+        return result
+
+    def _evaluate_log_and_export(self) -> None:
+        """Does the work that is pending after the last finished step."""
+        due = self._state.due
+        if due.evaluation:
+            assert due.metrics and self._eval_rows is not None
+            batch_size, when = self._recipe.train.batch_size, f"after step {self._state.step}"
+            with self._savepoint():
+                means, _ = evaluate(self._objective, self._eval_rows, batch_size, when, self._raise_if_signalled)
+            due.metrics |= {f"eval_{name}": mean for name, mean in means.items()}
+            due.evaluation = False
+        self._log_metrics()
+        if due.export:
+            self._raise_if_signalled()
+            self._export(self._export_folder)
+            due.export = False
+
+    def _finish(self, reason: str | None) -> str | None:
+        """Saves the last step, and exports the model unless the run is to be resumed. Returns the final reason."""
+        self._save()
+        self._log_metrics()
+        self._checkpoints.close()
+        if reason and self._callbacks_ask_to_stop():
+            reason = CALLBACK
+        if reason is None or (reason == CALLBACK and self._state.step):  # whoever stops early wants the model
+            if not self._state.updates:
+                raise PlaitError(
+                    "Every step was skipped, so nothing was trained. See `skipped` in the metrics: `empty` means that "
+                    "a batch had no targets, and `overflow` that fp16 didn't suffice, as train.precision=bf16 does."
+                )
+            self._export(self._folder.model)
+        self._callbacks_ask_to_stop()  # raises a callback's error over the last step or checkpoint
+        return reason
+
+    # Output
+
+    def _log_metrics(self) -> None:
+        if (metrics := self._state.due.metrics) and self._engine.rank == 0:
+            self._folder.append_metrics(metrics)
+            self._state.due.metrics = None
+            self._callbacks.step(metrics)
+
+    def _save(self, wait: bool = True, keep_extra: bool = False) -> None:
+        extra = self._state.to_checkpoint(self._recipe, self._objective.state)
+        self._checkpoints.save(self._state.step, extra, wait, keep_extra)
+
+    def _export(self, folder: Path) -> None:
+        recipe, step, steps = self._recipe.model_dump(mode="json"), self._state.step, self._state.total_steps
+        self._engine.export(folder, dtype=self._recipe.output.dtype)
+        run_on_rank0("train", lambda: write_card(folder, recipe, step, steps, self._folder.metrics))
+
+    @property
+    def _export_folder(self) -> Path:
+        return self._folder.exports / f"step-{self._state.step}"
+
+    # Agreement between the ranks. It takes a few numbers, so nothing is pickled unless a rank has an error.
+
+    def _all_gather_status(self) -> _StepStatus:
+        self._stop.note_training()
+        peak, elapsed = memory.peak(self._engine.device), time.monotonic() - self._start_time
+        status = [peak, elapsed, STOP_REASONS.index(self._stop.reason), self._checkpoints.is_idle]
+        peaks, clocks, reasons, are_idle = zip(*all_gather_floats("train: status", lambda: status), strict=True)
+        return _StepStatus(int(max(peaks)), clocks[0], _first_reason(reasons), all(are_idle))
+
+    def _raise_if_signalled(self) -> None:
+        signals = all_gather_floats("train: signals", lambda: [STOP_REASONS.index(self._stop.signal_name)])
+        if name := _first_reason([signal for (signal,) in signals]):
+            raise Stopped(name)
+
+    def _callbacks_ask_to_stop(self) -> bool:
+        """If a callback has failed instead, all ranks raise its error."""
+        return bool(all_gather_floats("train: callbacks", lambda: [self._callbacks.should_stop()])[0][0])
+
+    # Failures
+
+    @contextmanager
+    def _savepoint(self) -> Iterator[None]:
+        """After an exception, `_roll_back` undoes what was done inside this, unless that was an update."""
+        state = self._objective.state if self._engine.rank == 0 else None  # only rank 0's is saved
+        self._rollback = Savepoint(self._engine), None if state is None else plain_copy("The objective's state", state)
+        yield
+        self._rollback = None
+
+    def _roll_back(self) -> int | None:
+        """Returns how many updates this rank is beyond the last finished step, or `None` in the middle of one."""
+        if self._rollback is None:
+            return 0
+        (savepoint, state), self._rollback = self._rollback, None
+        if (updates := savepoint.roll_back()) == 0:
+            self._objective.state = state
+        return updates
+
+    def _save_after_failure(self, error: BaseException) -> BaseException:
+        """Saves what can be saved. Returns the error to raise, which is another rank's if that caused this one."""
+        if isinstance(error, MemoryError) or "memory" in str(error):
+            traceback.clear_frames(error.__traceback__)  # they hold the failed pass's tensors
+        if self._engine.device.type == "cuda":
+            torch.cuda.set_device(self._engine.device)  # this may be another thread
+        state = self._state
+        step, updates = state.step, self._roll_back()
+        cause, positions = gather_after_failure(error, (step, updates))
+        try:
+            if positions is None:
+                raise PlaitError("the ranks can't reach each other")
+            if updates is None or any(position != (step, updates) for position in positions):
+                raise PlaitError("an update has left the weights half changed")
+            if updates and step:
+                # Updates can't be undone, and earlier steps must not be lost for that. So the failed step counts.
+                state.step, state.updates = step + 1, state.updates + 1
+                state.due = PendingWork(metrics_line(state.step, SKIPPED, 0, 0) | {"skipped": "failed"})
+            self._save_last_step(cause)
+        except Exception as failure:
+            if self._folder.saved_steps()[:1] != [step] and step:
+                log.warning("Step %d couldn't be saved: %s.", step, first_line(failure).rstrip("."))
+        return cause
+
+    def _save_last_step(self, cause: BaseException) -> None:
+        state = self._state
+        with suppress(Exception):  # an earlier save has failed, but this one may not
+            self._checkpoints.wait()
+        try:
+            self._save(keep_extra=True)
+        finally:
+            with suppress(Exception):
+                self._log_metrics()
+        self._checkpoints.wait()
+        if state.step:
+            log.info("Step %d is saved, and `plait train %s` goes on from there.", state.step, self._folder.as_word)
+        only_evaluation_failed = state.due.evaluation and state.is_finished and state.updates
+        if run_on_rank0("train", lambda: only_evaluation_failed and not isinstance(cause, NotFinite)):
+            self._export(self._folder.model)
 
 
-def _begin(
-    folder: RunFolder, recipe: Recipe, choices: dict[str, Any], progress: TrainerState, lock: ExitStack | None
-) -> None:
-    """The first thing that changes the folder. Whatever is refused has been by now."""
-    if lock is not None:
-        lock.enter_context(folder.locked())
-        if folder.holds_a_run():
-            raise Refusal(f"Another run has begun in {folder.path} meanwhile. Choose another output.dir.")
-    migration.keep_first_recipe(folder)
-    folder.write_recipe(recipe)
-    folder.write_choices(choices)
-    folder.write_status("running", requeue=True)  # as a kill leaves it
-    folder.keep_metrics(progress.step)
-    tidy(folder, progress.step)
-    for export in (folder.model, *folder.exports.glob("*")):
-        remove_leftovers(export)
-    steps = counted(progress.steps, "steps")
-    if progress.step == progress.steps:
-        log.info("The run in %s has done its %s. For more, raise train.steps.", folder.path, steps)
-    elif progress.step:
-        log.info("Resuming after step %d of %d in %s", progress.step, progress.steps, folder.path)
-    else:
-        log.info("Training for %s into %s", steps, folder.path)
+def _first_reason(indices: Sequence[float]) -> str | None:
+    return STOP_REASONS[int(next(filter(None, indices), 0))]
 
 
-def _check_shared(folder: RunFolder) -> None:
-    until = time.monotonic() + _SECONDS_TO_SHOW_UP
-    while not folder.recipe.exists():
-        if time.monotonic() > until:
-            raise Refusal(
-                f"Rank {dist.get_rank()}, on {os.uname().nodename}, doesn't see {folder.path}. "
-                "Set output.dir to a folder on storage that all machines share."
-            )
-        time.sleep(0.5)
+class _Interval:
+    """Says when something is due: every so many steps, or, given a duration as text, every so often."""
 
+    def __init__(self, every: int | str | None) -> None:
+        self._every, self._last = every, 0.0
 
-def _end(folder: RunFolder, progress: TrainerState, reason: str | None) -> None:
-    if reason is None:
-        folder.write_status("finished", requeue=False)
-        log.info("The model is in %s", folder.model)
-    else:
-        folder.write_status("stopped", reason not in (CTRL_C, CALLBACK), reason)
-        cause = "Ctrl-C" if reason == CTRL_C else reason
-        log.warning("Stopped by %s after step %d. To go on: plait train %s", cause, progress.step, folder.as_word)
+    def is_due(self, step: int, elapsed: float) -> bool:
+        if not isinstance(self._every, str):
+            return self._every is not None and step % self._every == 0
+        if is_due := elapsed - self._last >= parse_duration(self._every):
+            self._last = elapsed
+        return is_due

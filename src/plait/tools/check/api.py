@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from plait.config.layout import Layout
+from plait.config.recipe import TrainSection
+from plait.config.values import parse_duration
 from plait.errors import RankLost, Refusal
 from plait.tools.check.config import CheckConfig, shrink_layout
 from plait.tools.check.verdict import Crash, Verdict
-from plait.training.recipe import TrainSection
 from plait.training.recipes import read_recipe
 from plait.training.run.folder import RunFolder
-from plait.training.values import parse_duration
 
 if TYPE_CHECKING:
     from torch import nn

@@ -14,6 +14,7 @@ from torch import nn
 
 from plait import seeds
 from plait.config.layout import Layout
+from plait.config.recipe import OptimizerSection
 from plait.data.batch import NO_TARGET
 from plait.distributed.job import DeviceType
 from plait.distributed.sync import all_gather_call
@@ -36,7 +37,6 @@ from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec, Resolved, Resolver
 from plait.tools.check.models import TinyModel, cast, stock_name
 from plait.training.optim import make_optimizer
-from plait.training.recipe import OptimizerSection
 
 TokenBatch = dict[str, torch.Tensor]
 Tensors = dict[str, torch.Tensor]

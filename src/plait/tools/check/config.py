@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from plait.config.layout import Layout, tensor_mesh_shape
-from plait.training.recipe import OptimizerSection, Recipe
+from plait.config.recipe import OptimizerSection, Recipe
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from plait import seeds
 from plait.config.layout import Layout
 from plait.config.lora import Lora
+from plait.config.recipe import TokenizerSection
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
 from plait.models.lora_layers import TOKEN_ROWS
@@ -32,7 +33,6 @@ from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.config import CheckConfig
 from plait.tools.dry_run import DryRun, make_resolver
 from plait.training.objectives.registry import ObjectiveFactory
-from plait.training.recipe import TokenizerSection
 
 SHORT_MICRO_BATCH = 32
 """With so few tokens each rank adds up several micro-batches, and yet rows share one."""

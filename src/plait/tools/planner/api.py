@@ -26,16 +26,16 @@ from plait.tools.planner.model import ProbedModel
 from plait.tools.planner.request import PlanRequest, cannot_make, fixed_keys
 from plait.tools.planner.search import LayoutSearch, SearchSpace, nothing_fits
 from plait.tools.planner.timing import PassCounts, measure_hardware
+from plait.training.objectives.base import Traits
 from plait.training.objectives.registry import ObjectiveFactory
-from plait.training.recipe import Recipe
-from plait.training.workload import scores_with_reference
 
 
-def open_forecaster(request: PlanRequest) -> tuple[Forecaster, list[str]]:
+def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = None) -> tuple[Forecaster, list[str]]:
     """With what has been taken as the model and as its rows, in words."""
     job.join("cpu")
     recipe = request.recipe
-    dry_run = DryRun(recipe, ObjectiveFactory(recipe))
+    objective = objective or ObjectiveFactory(recipe)
+    dry_run = DryRun(recipe, objective)
     if gpu := _gpu_of_the_table(request, dry_run.inputs.parameters):
         device = DeviceSpec("cuda", recipe.train.precision or "bf16")
     else:
@@ -50,7 +50,7 @@ def open_forecaster(request: PlanRequest) -> tuple[Forecaster, list[str]]:
         describe_rows(recipe, dry_run.workload, is_sampled, dry_run.unread_reason),
     ]
     hardware = gpu or measure_hardware(device.type, device.dtype)
-    return Forecaster(probed, hardware, _passes(recipe), request.memory), basis
+    return Forecaster(probed, hardware, _passes(objective.traits), request.memory), basis
 
 
 def _gpu_of_the_table(request: PlanRequest, parameters: int) -> Hardware | None:
@@ -66,13 +66,8 @@ def _gpu_of_the_table(request: PlanRequest, parameters: int) -> Hardware | None:
     return gpu_with(memory) if state > environment.host_memory().total else None
 
 
-def _passes(recipe: Recipe) -> PassCounts:
-    objective, scorings = recipe.train.objective, int(scores_with_reference(recipe))
-    if objective == "ppo":
-        return PassCounts(recipe.ppo.epochs, scorings + 1, replays_head=True)
-    if objective == "grpo":
-        return PassCounts(recipe.grpo.num_iterations, scorings + (recipe.grpo.num_iterations > 1), replays_head=True)
-    return PassCounts(1, scorings, replays_head=objective == "dpo")
+def _passes(traits: Traits) -> PassCounts:
+    return PassCounts(traits.updates, traits.scoring_passes, traits.replays_head)
 
 
 @dataclass(frozen=True)
@@ -94,7 +89,9 @@ class PlanResult:
 
 
 def run_planner(request: PlanRequest) -> PlanResult:
-    forecaster, basis = open_forecaster(request)
+    job.join("cpu")
+    objective = ObjectiveFactory(request.recipe)
+    forecaster, basis = open_forecaster(request, objective)
     probed, layout = forecaster.probed, request.recipe.layout.as_layout()
     if request.searches:
         forecasts = search_layouts(request, forecaster)
@@ -114,7 +111,7 @@ def run_planner(request: PlanRequest) -> PlanResult:
             *probed.warnings(best.layout),
             *memory_warnings(best, forecaster),
             *idle_warnings(best, forecaster),
-            *coverage_warnings(request.recipe, forecaster),
+            *coverage_warnings(request.recipe, objective, forecaster),
         ],
     )
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 from plait.config.layout import Layout, format_bytes
+from plait.config.recipe import Recipe
 from plait.models.roles import expert_weights
 from plait.models.structure import count_parameters
 from plait.resolve.auto_layout import MAX_MEMORY_FRACTION
@@ -17,7 +18,7 @@ from plait.tools.planner.hardware import Hardware
 from plait.tools.planner.model import EstimateInputs, ProbedModel
 from plait.tools.planner.request import PlanRequest
 from plait.tools.planner.timing import PassCounts, Seconds, Traffic, time_step
-from plait.training.recipe import OBJECTIVES, Recipe
+from plait.training.objectives.registry import ObjectiveFactory
 
 
 class Forecast(NamedTuple):
@@ -155,13 +156,13 @@ def idle_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
         )
 
 
-def coverage_warnings(recipe: Recipe, forecaster: Forecaster) -> Iterator[str]:
-    objective, probed = recipe.train.objective, forecaster.probed
+def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: Forecaster) -> Iterator[str]:
+    probed = forecaster.probed
     if forecaster.hardware.device != "cpu":
         yield "Times and memory on GPUs are estimates that no measurement backs: plait has never been run on one."
-    if objective in ("ppo", "grpo"):
+    if objective.traits.samples_per_prompt:
         yield "Not counted: the time of generation and its cache, and reward models."
-    if objective not in OBJECTIVES:
+    if not objective.declares_traits:
         yield "Your objective is counted as supervised training, without any further models or passes."
     if recipe.model.plan:
         yield "Of model.plan only splits and cuts are counted, not what it replaces, fuses or recomputes."

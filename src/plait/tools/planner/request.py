@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.config.layout import parse_bytes
+from plait.config.recipe import Recipe
 from plait.errors import Refusal
 from plait.tools.planner.hardware import HERE, check_name
-from plait.training.recipe import Recipe
 
 MOST_RANKS = 2**14
 _KEYS_OF_THE_MESH = ("data", "replicas", "tensor", "tensor_mode", "tensor_depth", "pipeline")

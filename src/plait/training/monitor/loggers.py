@@ -1,20 +1,28 @@
-"""The loggers that a recipe names. The run goes on without one that fails."""
+"""Sends a run's metrics to the dashboards that `output.loggers` names. The run goes on without one that fails."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import Any
 
-from plait.errors import Refusal, first_line
-from plait.training.monitor.logger import Logger
 from plait.config.recipe import Recipe
+from plait.errors import Refusal, first_line
+from plait.training.callbacks import Callback, RunState
 from plait.training.run.folder import RunFolder
 
 log = logging.getLogger("plait")
 
+_CLASSES = {
+    "tensorboard": "plait.training.monitor.tensorboard_logger:TensorBoardLogger",
+    "wandb": "plait.training.monitor.wandb_logger:WandbLogger",
+}
+"""Each is a callback. `metrics.jsonl` is the run's history, and `on_start` makes the dashboard agree with it."""
+
 
 def check_installed(recipe: Recipe) -> None:
+    """Refuses a logger whose package is missing."""
     # wandb leaves folders of its name behind, which Python finds as packages without an origin.
     if "wandb" in recipe.output.loggers and not ((spec := find_spec("wandb")) and spec.origin):
         raise Refusal(
@@ -23,52 +31,42 @@ def check_installed(recipe: Recipe) -> None:
         )
 
 
-class Loggers:
-    def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
-        self._recipe, self._folder = recipe, folder
-        self._working: dict[str, Logger] = {}
+def make_loggers(recipe: Recipe, folder: RunFolder) -> list[Callback]:
+    return [_OptionalLogger(name, recipe, folder) for name in dict.fromkeys(recipe.output.loggers)]
+
+
+class _OptionalLogger(Callback):
+    """Imports a logger as the run starts, so only on rank 0, and drops it with a warning once it fails."""
+
+    def __init__(self, name: str, recipe: Recipe, folder: RunFolder) -> None:
+        self._name, self._recipe, self._folder = name, recipe, folder
+        self._logger = Callback()
+
+    def on_start(self, run: RunState) -> None:
+        with self._dropping_on_error(run):
+            self._logger = resolve_name(_CLASSES[self._name])(self._folder, self._recipe)
+            self._logger.on_start(run)
+
+    def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
+        with self._dropping_on_error(run):
+            self._logger.on_step(run, metrics)
+
+    def on_end(self, run: RunState, status: str) -> None:
+        logger, self._logger = self._logger, Callback()
+        with self._dropping_on_error(run):
+            logger.on_end(run, status)
 
     @contextmanager
-    def opened(self, done: int, steps: int) -> Iterator[None]:
-        name: str
-        for name in dict.fromkeys(self._recipe.output.loggers):
-            with self._surviving(name):
-                self._working[name] = self._open(name, done, steps)
-        has_failed = True
-        try:
-            yield
-            has_failed = False
-        finally:
-            for name in list(self._working):
-                with self._surviving(name):
-                    self._working.pop(name).close(has_failed)
-
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        for name, logger in list(self._working.items()):
-            with self._surviving(name):
-                logger.log(metrics)
-
-    def _open(self, name: str, done: int, steps: int) -> Logger:
-        """Only rank 0 gets here, and pays for the import."""
-        if name == "wandb":
-            from plait.training.monitor.wandb_logger import WandbLogger
-
-            return WandbLogger(self._folder, self._recipe, steps)
-        from plait.training.monitor.tensorboard_logger import TensorBoardLogger
-
-        return TensorBoardLogger(self._folder, done)
-
-    @contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _dropping_on_error(self, run: RunState) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             log.warning(
                 "The %s logger has failed, and the run goes on without it: %s: %s. %s keeps every step, and the "
                 "logger catches up if you run `plait train %s` afterwards.",
-                *(name, type(error).__name__, first_line(error).rstrip(".")),
+                *(self._name, type(error).__name__, first_line(error).rstrip(".")),
                 *(self._folder.metrics.name, self._folder.as_word),
             )
-            if logger := self._working.pop(name, None):
-                with suppress(Exception):
-                    logger.close(has_failed=True)
+            logger, self._logger = self._logger, Callback()
+            with suppress(Exception):
+                logger.on_end(run, "failed")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from plait.config.recipe import idle_sections
+from plait.config.recipe import unused_sections
 
 HIDDEN = "<hidden>"
 
@@ -26,8 +26,8 @@ _LONGEST_MESSAGE = 2000
 
 def redact_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """`recipe` is plain data, since a checkpoint of any version may have brought it."""
-    idle = idle_sections(recipe.get("train", {}).get("objective", "sft"))
-    return {section: _shown(section, own) for section, own in recipe.items() if section not in idle}
+    unused = unused_sections(recipe, recipe.get("train", {}).get("objective", "sft"))
+    return {section: _shown(section, own) for section, own in recipe.items() if section not in unused}
 
 
 def redact_message(message: str, recipe: Mapping[str, Any]) -> str:

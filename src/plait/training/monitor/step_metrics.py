@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from math import isfinite
 from typing import Any
 
-from plait.engine.loss import Result
-from plait.errors import PlaitError
 from plait.config.recipe import Recipe
 from plait.config.values import is_code_reference
+from plait.engine.loss import Result
+from plait.errors import PlaitError
 
-LEFT_OUT = Result(loss=0.0, count=0, tokens=0, metrics={}, grad_norm=0.0, skipped=True)
+SKIPPED = Result(loss=0.0, count=0, tokens=0, metrics={}, grad_norm=0.0, skipped=True)
 """Of a step in `train.skip_steps`."""
 
 
-def metrics_of(step: int, result: Result, seconds: float, peak_memory: int) -> dict[str, Any]:
+def metrics_line(step: int, result: Result, seconds: float, peak_memory: int) -> dict[str, Any]:
     metrics = {
         "step": step,
         "loss": result.loss,
@@ -25,7 +25,7 @@ def metrics_of(step: int, result: Result, seconds: float, peak_memory: int) -> d
     }
     metrics |= {"seconds": seconds, "peak_memory": peak_memory}
     metrics |= {name: value for name, value in result.metrics.items() if name not in metrics}
-    cause = "train.skip_steps" if result is LEFT_OUT else "empty" if result.empty else "overflow"
+    cause = "train.skip_steps" if result is SKIPPED else "empty" if result.empty else "overflow"
     numbers = {name: value if type(value) is int or value is None else float(value) for name, value in metrics.items()}
     return numbers | ({"skipped": cause} if result.skipped else {})
 
@@ -35,7 +35,7 @@ def is_finite(result: Result, loss_scale: float) -> bool:
     return isfinite(result.loss) and (loss_scale > 1 or isfinite(result.grad_norm or 0))
 
 
-def not_finite(result: Result, step: int, places: Sequence[str], recipe: Recipe) -> PlaitError:
+def not_finite_error(result: Result, step: int, places: Sequence[str], recipe: Recipe) -> PlaitError:
     what = f"gradient norm is {result.grad_norm}" if isfinite(result.loss) else f"loss is {result.loss}"
     skips = shlex.quote(f"train.skip_steps=[{','.join(map(str, sorted({*recipe.train.skip_steps, step})))}]")
     code = [name for name in (recipe.train.objective, recipe.model.plan) if name and is_code_reference(name)]

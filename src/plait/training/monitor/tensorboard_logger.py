@@ -1,8 +1,7 @@
-"""TensorBoard's event files, one for each start of a run."""
+"""Writes TensorBoard's event files, one for each start of a run."""
 
 import os
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from plait.training.monitor.logger import Logger
+from plait.config.recipe import Recipe
+from plait.training.callbacks import Callback, RunState
 from plait.training.monitor.metrics import curve_name, numbers_of, read_metrics
 from plait.training.run.folder import RunFolder
 
@@ -20,27 +20,34 @@ _FILE = "events.out.tfevents.{}.plait"
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
 
 
-class TensorBoardLogger(Logger):
-    """Not torch's SummaryWriter, whose thread would hide a full disk, and lose the last steps to a kill."""
+class TensorBoardLogger(Callback):
+    """This doesn't use `SummaryWriter`, whose thread would hide a full disk, and lose the last steps to a kill."""
 
-    def __init__(self, folder: RunFolder, done: int) -> None:
+    def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
+        self._folder = folder
+
+    def on_start(self, run: RunState) -> None:
+        folder = self._folder
+        # A resumed run may still owe the line of its last step, whose old event then has to go too.
+        done = run.step if folder.metrics_of(run.step) else max(0, run.step - 1)
         folder.tensorboard.mkdir(exist_ok=True)
         earlier = sorted(folder.tensorboard.glob(_FILE.format("[0-9]" * 6)))
-        logged = max((_cut_after(file, done) for file in earlier), default=0)
+        logged = max((_truncate_after(file, done) for file in earlier), default=0)
         number = int(earlier[-1].name.split(".")[-2]) + 1 if earlier else 1
         self._records = RecordWriter((folder.tensorboard / _FILE.format(f"{number:06}")).open("xb"))
         self._write(file_version="brain.Event:2")
-        # A TensorBoard that is running has already read the steps that were cut, and this makes it drop them.
+        # A TensorBoard that is running has already read the steps that were removed, and this makes it drop them.
         self._write(step=logged + 1, session_log=SessionLog(status=SessionLog.START))
-        for metrics in read_metrics(folder.metrics) if logged < done else ():
-            if metrics["step"] > logged:
-                self.log(metrics)
+        if logged < done:
+            for metrics in read_metrics(folder.metrics):
+                if metrics["step"] > logged:
+                    self.on_step(run, metrics)
 
-    def log(self, metrics: Mapping[str, Any]) -> None:
+    def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
         values = [Summary.Value(tag=curve_name(key), simple_value=value) for key, value in numbers_of(metrics).items()]
         self._write(step=metrics["step"], summary=Summary(value=values))
 
-    def close(self, has_failed: bool) -> None:
+    def on_end(self, run: RunState, status: str) -> None:
         self._records.close()
 
     def _write(self, **fields: Any) -> None:
@@ -48,8 +55,8 @@ class TensorBoardLogger(Logger):
         self._records.flush()
 
 
-def _cut_after(file: Path, step: int) -> int:
-    """Remove later steps, which will run again, and a record that a kill has torn. Returns the last step left."""
+def _truncate_after(file: Path, step: int) -> int:
+    """Removes later steps, which will run again, and a record that a kill has torn. Returns the last step left."""
     size, kept, last = file.stat().st_size, 0, 0
     with file.open("rb") as stream, suppress(DecodeError):
         while header := stream.read(_LENGTH_BYTES + _CHECKSUM_BYTES):

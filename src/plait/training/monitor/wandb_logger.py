@@ -1,4 +1,4 @@
-"""Weights & Biases. Its history can only grow, so the run's folder remembers what was sent."""
+"""Logs to Weights & Biases. Its history can only grow, so the run's folder remembers what was sent."""
 
 import json
 import logging
@@ -10,19 +10,19 @@ from typing import Any
 
 import wandb
 
-from plait.training.monitor.logger import Logger
+from plait.config.recipe import Recipe
+from plait.training.callbacks import Callback, RunState
 from plait.training.monitor.metrics import curve_name, numbers_of, read_metrics
 from plait.training.monitor.redaction import redact_recipe
-from plait.config.recipe import Recipe
 from plait.training.run.folder import RunFolder
 
 log = logging.getLogger("plait")
 
 _SECONDS_TO_UPLOAD = 120
-"""As the run ends. W&B alone would wait for ever for a network that is down."""
+"""How long the end of a run waits for uploads. W&B alone would wait for ever for a network that is down."""
 _TOLERANCES = {"lr": 1e-9, "loss": 1e-2}
-"""Within these a step that runs again is the one that was sent. Another layout or GPU rounds otherwise."""
-_NOTHING_PRIVATE: dict[str, Any] = {
+"""Within these, a repeated step counts as the one that was sent. Another layout or GPU rounds differently."""
+_PRIVACY_SETTINGS: dict[str, Any] = {
     "console": "off",
     "x_disable_meta": True,
     "x_disable_machine_info": True,
@@ -33,37 +33,40 @@ _NOTHING_PRIVATE: dict[str, Any] = {
 """W&B would upload the command line, with any secret on it, and the folders, the git remote and the script."""
 
 
-class WandbLogger(Logger):
-    def __init__(self, folder: RunFolder, recipe: Recipe, steps: int) -> None:
+class WandbLogger(Callback):
+    def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
         self._folder, self._recipe = folder, recipe
         self._id_file, self._sent_file = folder.wandb / "plait-id.txt", folder.wandb / "plait-sent.jsonl"
+
+    def on_start(self, run: RunState) -> None:
+        folder, steps = self._folder, run.total_steps
         folder.wandb.mkdir(exist_ok=True)
         self._sent = {line["step"]: line for line in read_metrics(self._sent_file)}
         if not self._id_file.exists():
-            self._turn_to(os.environ.get("WANDB_RUN_ID") or token_hex(8))
+            self._use_run_id(os.environ.get("WANDB_RUN_ID") or token_hex(8))
         elif max(self._sent, default=0) > steps:
-            self._leave_behind(steps + 1)
+            self._abandon_run(steps + 1)
         elif changed := next(filter(self._contradicts, read_metrics(folder.metrics)), None):  # in a start without W&B
-            self._leave_behind(changed["step"])
+            self._abandon_run(changed["step"])
         self._connect()
 
-    def log(self, metrics: Mapping[str, Any]) -> None:
+    def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
         if metrics["step"] not in self._sent:
             self._send(metrics)
         elif self._contradicts(metrics):
             self._run.finish()
-            self._leave_behind(metrics["step"])
+            self._abandon_run(metrics["step"])
             self._connect()
 
-    def close(self, has_failed: bool) -> None:
-        self._run.finish(exit_code=int(has_failed))
+    def on_end(self, run: RunState, status: str) -> None:
+        self._run.finish(exit_code=int(status == "failed"))
 
     def _contradicts(self, metrics: Mapping[str, Any]) -> bool:
         sent = self._sent.get(metrics["step"], metrics)
-        return not all(isclose(sent[key], metrics[key], rel_tol=share) for key, share in _TOLERANCES.items())
+        return not all(isclose(sent[key], metrics[key], rel_tol=tolerance) for key, tolerance in _TOLERANCES.items())
 
     def _connect(self) -> None:
-        """And send the steps of `metrics.jsonl` that W&B lacks."""
+        """Opens the W&B run, and sends it the steps of `metrics.jsonl` that it lacks."""
         self._run = wandb.init(
             id=self._id_file.read_text().strip(),
             resume="allow",
@@ -71,7 +74,7 @@ class WandbLogger(Logger):
             name=os.environ.get("WANDB_NAME", self._folder.path.name),
             dir=self._folder.path,
             reinit="create_new",  # the user's script may have a run of its own
-            settings=wandb.Settings(finish_timeout=_SECONDS_TO_UPLOAD, **_NOTHING_PRIVATE),
+            settings=wandb.Settings(finish_timeout=_SECONDS_TO_UPLOAD, **_PRIVACY_SETTINGS),
         )
         self._run.config.update(redact_recipe(self._recipe.model_dump(mode="json")), allow_val_change=True)
         if self._run.resumed:  # the server knows best: a kill may have come before an upload
@@ -88,11 +91,11 @@ class WandbLogger(Logger):
             # The line break comes first, so that a line that a kill has torn spoils no other.
             file.write("\n" + json.dumps({key: metrics[key] for key in ("step", *_TOLERANCES)}))
 
-    def _leave_behind(self, step: int) -> None:
+    def _abandon_run(self, step: int) -> None:
         log.warning("W&B holds a step %d that this run no longer has, so its curves move to a new W&B run.", step)
-        self._turn_to(token_hex(8))
+        self._use_run_id(token_hex(8))
 
-    def _turn_to(self, run_id: str) -> None:
+    def _use_run_id(self, run_id: str) -> None:
         self._sent = {}
         self._sent_file.unlink(missing_ok=True)
         self._id_file.write_text(run_id)

@@ -1,33 +1,51 @@
 """Direct preference optimisation (Rafailov et al., 2023)."""
 
-from typing import Any
+from __future__ import annotations
 
-from torch.nn.functional import logsigmoid
+from typing import TYPE_CHECKING, Any, Literal
 
-from plait.engine.loss import Loss
-from plait.parallel.output import Output
-from plait.training.objectives.base import Objective
-from plait.training.setup import Setup
+import plait
+from plait.config.recipe import Section, setting
+from plait.config.values import Positive
+from plait.training.objectives.base import Objective, Traits, register_objective
+
+if TYPE_CHECKING:
+    from plait.training.setup import Setup
 
 
+class DPOSettings(Section):
+    beta: Positive = setting(0.1, "0.1")
+    loss_type: Literal["sigmoid", "hinge", "ipo"] = setting("sigmoid", "ipo")
+
+
+@register_objective("dpo")
 class DPO(Objective):
+    Settings = DPOSettings
     reads = "pairs"
 
+    @classmethod
+    def traits(cls, settings: DPOSettings) -> Traits:
+        return Traits(dropout=False, has_reference=True, scoring_passes=1, replays_head=True)
+
     def __init__(self, setup: Setup, beta: float, loss_type: str) -> None:
-        self.engine = setup.policy(dropout=False)
+        self.engine = setup.policy()
         self.reference = setup.reference()
         self.beta, self.loss_type = beta, loss_type
 
     def prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return batch | {"reference": self.reference(batch, lambda out, rows: out.logprobs)}
+        return batch | {"ref_logprobs": self.reference(batch, lambda out, rows: out.logprobs)}
 
-    def loss(self, out: Output, rows: dict[str, Any]) -> Loss:
-        gains = (out.logprobs - rows["reference"]).sum(1).view(-1, 2)
-        chosen, rejected = (self.beta * gains).unbind(1)
+    def loss(self, out: plait.Output, rows: dict[str, Any]) -> plait.Loss:
+        from torch.nn.functional import logsigmoid
+
+        log_ratios = (out.logprobs - rows["ref_logprobs"]).sum(1).view(-1, 2)
+        chosen, rejected = (self.beta * log_ratios).unbind(1)
         if self.loss_type == "ipo":
-            per_token = gains / out.mask.sum(1).view(-1, 2).clamp(min=1)
+            per_token = log_ratios / out.mask.sum(1).view(-1, 2).clamp(min=1)
             losses = (per_token[:, 0] - per_token[:, 1] - 1 / (2 * self.beta)).square()
+        elif self.loss_type == "hinge":
+            losses = (1 - (chosen - rejected)).relu()
         else:
-            losses = (1 - (chosen - rejected)).relu() if self.loss_type == "hinge" else -logsigmoid(chosen - rejected)
+            losses = -logsigmoid(chosen - rejected)
         metrics = {"accuracy": chosen > rejected, "chosen_reward": chosen, "rejected_reward": rejected}
-        return Loss(losses.sum(), len(losses), {name: values.sum() for name, values in metrics.items()})
+        return plait.Loss(losses.sum(), len(losses), {name: values.sum() for name, values in metrics.items()})

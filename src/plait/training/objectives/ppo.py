@@ -1,80 +1,107 @@
 """Proximal policy optimisation (Schulman et al., 2017), with a value head and a KL penalty in each token's reward."""
 
-from dataclasses import InitVar, dataclass
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Annotated, Any
 
-from plait.engine.loss import Loss, Result
-from plait.parallel.output import Output
-from plait.training.objectives.on_policy import OnPolicy, clipped
-from plait.training.setup import Setup
+from pydantic import Field
+
+import plait
+from plait.config.recipe import RewardedSection, setting
+from plait.config.values import Amount, Count, Positive
+from plait.training.objectives.base import Traits, register_objective
+from plait.training.objectives.on_policy import OnPolicy, clipped_surrogate
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from plait.training.setup import Setup
 
 
-@dataclass
+class PPOSettings(RewardedSection):
+    epochs: Count = setting(4, "4")
+    beta: Amount = setting(0.05, "0.05")
+    num_mini_batches: Count = setting(1, "2")
+    cliprange: Positive = setting(0.2, "0.2")
+    cliprange_value: Positive = setting(0.2, "0.2")
+    vf_coef: Amount = setting(0.1, "0.1")
+    gamma: Annotated[Amount, Field(le=1)] = setting(1.0, "1")
+    lam: Annotated[Amount, Field(le=1)] = setting(0.95, "0.95")
+
+
+@register_objective("ppo")
 class PPO(OnPolicy):
-    setup: InitVar[Setup]
-    reward: Any
-    epochs: int
-    beta: float
-    num_mini_batches: int
-    cliprange: float
-    cliprange_value: float
-    vf_coef: float
-    gamma: float
-    lam: float
+    Settings = PPOSettings
 
-    def __post_init__(self, setup: Setup) -> None:
+    @classmethod
+    def traits(cls, settings: PPOSettings) -> Traits:
+        return Traits(
+            dropout=False,
+            has_reference=settings.beta > 0,
+            samples_per_prompt=1,
+            updates=settings.epochs,
+            scoring_passes=1 + (settings.beta > 0),
+            replays_head=True,
+        )
+
+    def __init__(self, setup: Setup, reward: Any, **settings: Any) -> None:
+        from torch import nn
+
+        self.settings = PPOSettings(**settings)
         value_head = nn.Linear(setup.hidden_size, 1)
         for parameter in value_head.parameters():
             nn.init.zeros_(parameter)
-        self.engine = setup.policy(heads={"value": value_head}, dropout=False)
-        self.rollouts = setup.rollouts(self.reward)
-        self.reference = setup.reference() if self.beta else None
+        self.engine = setup.policy(heads={"value": value_head})
+        self.rollouts = setup.rollouts(reward)
+        self.reference = setup.reference() if self.settings.beta else None
 
-    def step(self, batch: dict[str, Any]) -> Result:
-        rolled = self.rollouts(batch)
-        mask = rolled["completion_mask"]
-        drawn, values = self.engine.score(rolled, lambda out, rows: (self.logprobs(out, rows), _values(out)))
-        kl = drawn - self.reference(rolled, self.logprobs) if self.reference else torch.zeros_like(drawn)
+    def step(self, batch: dict[str, Any]) -> plait.Result:
+        settings, rollout = self.settings, self.rollouts(batch)
+        mask = rollout["completion_mask"]
+        logprobs, values = self.engine.score(rollout, lambda out, rows: (self.logprobs(out, rows), _values(out)))
+        kl = logprobs - self.reference(rollout, self.logprobs) if self.reference else logprobs.new_zeros(logprobs.shape)
         is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
-        rewards = (rolled["rewards"][:, None] * is_last - self.beta * kl).to(values.dtype)
-        gains = advantages(rewards, values, mask, self.gamma, self.lam)
-        rolled |= {"drawn": drawn, "values": values, "returns": gains + values, "advantages": whitened(gains, mask)}
+        rewards = (rollout["rewards"][:, None] * is_last - settings.beta * kl).to(values.dtype)
+        advantages = estimate_advantages(rewards, values, mask, settings.gamma, settings.lam)
+        rollout |= {"old_logprobs": logprobs, "old_values": values}
+        rollout |= {"returns": advantages + values, "advantages": whiten(advantages, mask)}
+        count = min(settings.num_mini_batches, len(mask))
+        mini_batches = [{key: value[first::count] for key, value in rollout.items()} for first in range(count)]
+        updates = [self.engine.step(each, self.loss) for _ in range(settings.epochs) for each in mini_batches]
+        return self.summarize(updates, rollout, **{"kl": kl[mask].mean().item()} if settings.beta else {})
 
-        count = min(self.num_mini_batches, len(mask))
-        parts = [{key: value[first::count] for key, value in rolled.items()} for first in range(count)]
-        updates = [self.engine.step(part, self.loss) for _ in range(self.epochs) for part in parts]
-        return self.summary(updates, rolled, **{"kl": kl[mask].mean().item()} if self.beta else {})
-
-    def loss(self, out: Output, rows: dict[str, Any]) -> Loss:
-        out = out.at_temperature(self.rollouts.temperature)
-        entropy, gains = out.entropy, out.logprobs - rows["drawn"]
-        of_policy, is_clipped = clipped(gains, rows["advantages"], self.cliprange, self.cliprange)
-        free = _values(out)
-        held = free.clamp(rows["values"] - self.cliprange_value, rows["values"] + self.cliprange_value)
-        of_values = torch.maximum((free - rows["returns"]).square(), (held - rows["returns"]).square()).sum() / 2
-        metrics = {"entropy": entropy.sum(), "clip_share": is_clipped.sum(), "value_loss": of_values}
-        return Loss(of_policy.sum() + self.vf_coef * of_values, out.mask.sum(), metrics)
+    def loss(self, out: plait.Output, rows: dict[str, Any]) -> plait.Loss:
+        settings, out = self.settings, out.at_temperature(self.rollouts.temperature)
+        entropy, log_ratios = out.entropy, out.logprobs - rows["old_logprobs"]
+        losses, is_clipped = clipped_surrogate(log_ratios, rows["advantages"], settings.cliprange, settings.cliprange)
+        values, old_values, returns = _values(out), rows["old_values"], rows["returns"]
+        clipped = values.clamp(old_values - settings.cliprange_value, old_values + settings.cliprange_value)
+        value_loss = (values - returns).square().maximum((clipped - returns).square()).sum() / 2
+        metrics = {"entropy": entropy.sum(), "clip_share": is_clipped.sum(), "value_loss": value_loss}
+        return plait.Loss(losses.sum() + settings.vf_coef * value_loss, out.mask.sum(), metrics)
 
 
-def _values(out: Output) -> torch.Tensor:
-    """At each new token, the value of the state in which it was drawn."""
+def _values(out: plait.Output) -> Tensor:
+    """Returns, at each new token, the value of the state in which it was sampled."""
+    import torch
+
     values = out.heads["value"][..., 0].roll(1, dims=1) * out.mask
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def advantages(
-    rewards: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, gamma: float, lam: float
-) -> torch.Tensor:
-    """Generalised advantage estimation. Rewards and values are 0 outside the mask."""
-    surprises = rewards + gamma * nn.functional.pad(values[:, 1:], (0, 1)) - values
-    for place in reversed(range(mask.shape[1] - 1)):
-        surprises[:, place] += gamma * lam * surprises[:, place + 1]
-    return surprises * mask
+def estimate_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+    """Runs generalised advantage estimation. Rewards and values must be 0 outside the mask."""
+    from torch.nn.functional import pad
+
+    advantages = rewards + gamma * pad(values[:, 1:], (0, 1)) - values
+    for position in reversed(range(mask.shape[1] - 1)):
+        advantages[:, position] += gamma * lam * advantages[:, position + 1]
+    return advantages * mask
 
 
-def whitened(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    """Gives the values inside the mask a mean of 0 and a variance of 1."""
+    import torch
+
     variance, mean = torch.var_mean(values[mask], correction=int(mask.sum() > 1))
     return (values - mean) * (variance + 1e-8).rsqrt() * mask

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from plait.config.recipe import RewardSource, reward_sources
 from plait.config.user_code import attribute_errors, load_object
+from plait.config.values import is_code_reference
 from plait.data.chats.messages import make_message
 from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
-from plait.config.recipe import RewardSource, reward_sources
 from plait.training.rl.reward_classifier import RewardClassifier
 from plait.training.rl.timeout import in_time
-from plait.config.values import is_code_reference
 
 Scores = list[float | None]
 """`None` is for a completion that a function has no opinion on."""

@@ -33,9 +33,9 @@ class Rollouts:
         inputs: Inputs,
         options: dict[str, Any],
         seed: int,
-        journal: StepState,
+        step_state: StepState,
     ) -> None:
-        self._engine, self._rewards, self._seed, self._journal = engine, rewards, seed, journal
+        self._engine, self._rewards, self._seed, self._step_state = engine, rewards, seed, step_state
         self._tokenizer, longest = inputs.tokenizer, inputs.max_length
 
         for key, plain in _FIXED.items():
@@ -56,12 +56,12 @@ class Rollouts:
         A prompt's rows follow each other. An evaluation always draws the same noise, and leaves that of training alone.
         """
         options: dict[str, Any] = self._options | {"num_return_sequences": per_prompt}
-        journal = self._journal
-        journal.draws += not for_evaluation
+        step_state = self._step_state
+        step_state.num_rollouts += not for_evaluation
         generated = self._engine.generate(
             batch["input_ids"],
             batch["attention_mask"],
-            seed=self._seed if for_evaluation else seeds.derive(self._seed, journal.step, journal.draws),
+            seed=self._seed if for_evaluation else seeds.derive(self._seed, step_state.step, step_state.num_rollouts),
             return_dict_in_generate=True,
             **options,
         )
@@ -82,7 +82,7 @@ class Rollouts:
         rewards = self._rewards(completions)
         if not for_evaluation:
             shown = range(0, len(ids), -(-len(ids) // _SAMPLES_LOGGED))
-            journal.samples += [
+            step_state.samples += [
                 {"prompt": completions.rows[row].text, "completion": completions.texts[row], "reward": rewards[row]}
                 for row in shown
             ]

@@ -36,7 +36,7 @@ def find_last_valid(folder: RunFolder, steps: list[int], verify: Callable[[Path]
     return None
 
 
-def tidy(folder: RunFolder, resumed: int) -> None:
+def clean_up_checkpoints(folder: RunFolder, resumed: int) -> None:
     """Damaged checkpoints stay for a person to look at, under a name that no run reads or writes."""
     for name in checkpoint_folder.remove_leftovers(folder.checkpoints):
         log.info("The checkpoint %s was only half written, and is removed.", folder.checkpoints / name)
@@ -47,11 +47,11 @@ def tidy(folder: RunFolder, resumed: int) -> None:
 
 class CheckpointManager:
     def __init__(
-        self, engine: Engine, folder: RunFolder, keep: int, saved: int, announce: Callable[[Path], None]
+        self, engine: Engine, folder: RunFolder, keep: int, saved: int, on_save: Callable[[Path], None]
     ) -> None:
-        """On rank 0, `announce` gets each new checkpoint once it is whole, and before a later one can replace it."""
+        """On rank 0, `on_save` gets each new checkpoint once it is whole, and before a later one can replace it."""
         self._engine, self._folder, self._keep, self._saved = engine, folder, keep, saved
-        self._announce, self._whole = announce, saved
+        self._on_save, self._whole = on_save, saved
         self._task: BackgroundTask | None = None
         self._sweeper = ThreadPoolExecutor(1)
 
@@ -59,14 +59,14 @@ class CheckpointManager:
     def is_idle(self) -> bool:
         return self._task is None or self._task.done()
 
-    def save(self, step: int, extra: dict[str, Any], wait: bool, spare: bool) -> None:
-        """With `spare` one more stays until `close`, since these weights may yet turn out to be ruined."""
+    def save(self, step: int, extra: dict[str, Any], wait: bool, keep_extra: bool) -> None:
+        """With `keep_extra` one more stays until `close`, since these weights may yet turn out to be ruined."""
         if step > self._saved:
             self.wait()
             run_on_all("train", lambda: self._folder.flush_metrics() if self._engine.rank == 0 else None)
             self._task, self._saved = self._engine.save(self._folder.checkpoint(step), extra, wait=wait), step
             if self._engine.rank == 0:
-                self._sweeper.submit(self._sweep, self._task, self._keep + spare)
+                self._sweeper.submit(self._sweep, self._task, self._keep + keep_extra)
 
     def wait(self) -> None:
         task, self._task = self._task, None
@@ -75,7 +75,7 @@ class CheckpointManager:
             task.wait()
             self._saved = self._whole = step
             if self._engine.rank == 0:
-                self._announce(self._folder.checkpoint(step))
+                self._on_save(self._folder.checkpoint(step))
 
     def close(self) -> None:
         """A kill may have come between a save and its sweep."""

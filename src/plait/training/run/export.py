@@ -1,4 +1,4 @@
-"""`plait export`: a stock folder from a checkpoint, or from a run's last whole one."""
+"""Turns checkpoints into folders for `from_pretrained`, for `plait export` and for the commands that take a run."""
 
 import json
 import logging
@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 import torch.distributed as dist
 
+from plait.config.recipe import Recipe
 from plait.distributed.sync import run_on_rank0, run_with_heartbeat
 from plait.engine.checkpoint.folder import locate, verify
 from plait.engine.checkpoint.state import MODEL_FOLDER, CheckpointState
@@ -19,19 +20,19 @@ from plait.engine.export.writers import ExportTarget
 from plait.errors import Refusal, writing
 from plait.models.adapters import ADAPTER_CONFIG
 from plait.resolve.auto_layout import export_dtype
-from plait.config.recipe import ModelSection, Recipe
 from plait.training.recipes import read_recipe
 from plait.training.run.checkpoints import find_last_valid
-from plait.training.run.folder import RunFolder
-from plait.training.run.migration import migrated
+from plait.training.run.folder import RunFolder, holds_a_model
 from plait.training.run.model_card import write_card
 from plait.training.run.provenance import RunOrigin
+from plait.training.run.resume import run_named_by
 from plait.training.run.stopping import CALLBACK
 
 log = logging.getLogger("plait")
 
 
 def export_run(source: Path, destination: Path, dtype: str | None, merge: bool) -> None:
+    """Exports a checkpoint, or a run's newest undamaged one."""
     export_dtype(dtype)
     if destination.is_file() or any(destination.glob("*")):
         raise Refusal(f"{destination} already holds files. Export to a new or empty folder.")
@@ -41,19 +42,19 @@ def export_run(source: Path, destination: Path, dtype: str | None, merge: bool) 
         recipe, checkpoint = read_recipe(run.recipe), run.checkpoint(step)
         # An adapter would name that folder as its base. A hub model's has a commit, and needn't be downloaded.
         model = recipe.model
-        if model.lora and model.pretrained and Path(model.name).is_dir() and (record := RunOrigin.read(run)):
-            record.check_base(model)
+        if model.lora and model.pretrained and Path(model.name).is_dir() and (origin := RunOrigin.read(run)):
+            origin.check_base(model)
         dtype = dtype or recipe.output.dtype
     else:
         verify(checkpoint := locate(source))
-    merge = merge or _is_beyond_an_adapter(checkpoint)
+    merge = merge or _needs_merging(checkpoint)
     export_checkpoint(checkpoint, ExportTarget(destination, export_dtype(dtype), merge))
     _add_card(checkpoint, destination)
     log.info("The model of %s is in %s", checkpoint, destination)
 
 
-def _is_beyond_an_adapter(checkpoint: Path) -> bool:
-    """A checkpoint of b56fd55 doesn't say so itself, as later ones do, but its run's recipe tells."""
+def _needs_merging(checkpoint: Path) -> bool:
+    """Returns whether an old checkpoint has changes that an adapter can't carry. Later ones say so themselves."""
     match CheckpointState.read(checkpoint).extra:
         case {"recipe": {"model": {"lora": dict(lora)} as model}, "config": config} as extra if "digests" not in extra:
             trained = json.loads((checkpoint / MODEL_FOLDER / "config.json").read_bytes())
@@ -67,60 +68,54 @@ def _is_beyond_an_adapter(checkpoint: Path) -> bool:
 
 
 def _add_card(checkpoint: Path, destination: Path) -> None:
-    """A checkpoint that a script has saved through `Engine.save` has no recipe."""
+    """Adds a model card, unless a script saved the checkpoint through `Engine.save`, so that it has no recipe."""
     match CheckpointState.read(checkpoint).extra:
         case {"recipe": {"model": {"name": str()}, "train": {}} as recipe, "step": step, "schedule": {"steps": steps}}:
             run = RunFolder(checkpoint.absolute().parent.parent)
             write_card(destination, recipe, step, steps, run.metrics)
 
 
-def run_named_by(model: ModelSection) -> RunFolder | None:
-    run = RunFolder(Path(model.lora.adapter if model.lora and model.lora.adapter else model.name))
-    return run if run.recipe.is_file() and not _holds_a_model(run.path) else None
-
-
 @contextmanager
 def newest_model(recipe: Recipe) -> Iterator[Recipe]:
-    """`recipe`, with that folder in place of a run that it names as its model or adapter. All ranks enter it."""
+    """Yields the recipe with a run's newest weights in place of the run that it names. All ranks enter it."""
     if (run := run_named_by(recipe.model)) is None:
         yield recipe
         return
     with ExitStack() as stack:
-        own = run_with_heartbeat("eval", lambda: _turned(recipe, run, stack) if dist.get_rank() == 0 else recipe)
-        yield run_on_rank0("eval", lambda: own)
+        newest = run_with_heartbeat(
+            "eval", lambda: _with_newest_folder(recipe, run, stack) if dist.get_rank() == 0 else recipe
+        )
+        yield run_on_rank0("eval", lambda: newest)
 
 
-def _turned(recipe: Recipe, run: RunFolder, stack: ExitStack) -> Recipe:
+def _with_newest_folder(recipe: Recipe, run: RunFolder, stack: ExitStack) -> Recipe:
     stored, folder = read_recipe(run.recipe), _newest_folder(run, stack)
-    turned = migrated(recipe, run).model_copy(deep=True)
-    model, is_adapter = turned.model, (folder / ADAPTER_CONFIG).is_file()
+    newest = recipe.model_copy(deep=True)
+    model, is_adapter = newest.model, (folder / ADAPTER_CONFIG).is_file()
     if not (model.lora and model.lora.adapter):
         if is_adapter:
             raise Refusal(f"The run in {run.path} has trained an adapter. Give the run first, not as model.name.")
         model.name = str(folder)
     elif is_adapter:
         model.lora.adapter = str(folder)
-        if record := RunOrigin.read(run):
-            record.check_base(model.model_copy(update={"config": stored.model.config}))
+        if origin := RunOrigin.read(run):
+            origin.check_base(model.model_copy(update={"config": stored.model.config}))
     else:  # an adapter couldn't carry what the run has changed, so a whole model does
         model.name, model.revision, model.pretrained, model.lora = str(folder), None, True, None
-    return turned
+    return newest
 
 
 def _newest_folder(run: RunFolder, stack: ExitStack) -> Path:
+    """Returns the run's `model/`, or a temporary export of a checkpoint that is newer than that."""
     status, steps = run.read_status(), run.saved_steps()
     has_ended_with_it = status.get("status") == "finished" or status.get("reason") == CALLBACK
-    if _holds_a_model(run.model) and (has_ended_with_it or not steps):
+    if holds_a_model(run.model) and (has_ended_with_it or not steps):
         return run.model
     if (step := find_last_valid(run, steps, verify)) is None:
         raise Refusal(f"The run in {run.path} has no model or checkpoint yet. output.save_every says when it saves.")
     log.info("Using the checkpoint of step %d, which is the run's newest.", step)
-    beside = run.path if os.access(run.path, os.W_OK) else None  # which has room for models, and all ranks see
+    parent = run.path if os.access(run.path, os.W_OK) else None  # which has room for models, and all ranks see
     with writing("The model", run.path):
-        folder = Path(stack.enter_context(TemporaryDirectory(prefix=".model-", dir=beside))).absolute()
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix=".model-", dir=parent))).absolute()
     export_checkpoint(run.checkpoint(step), ExportTarget(folder, export_dtype(read_recipe(run.recipe).output.dtype)))
     return folder
-
-
-def _holds_a_model(folder: Path) -> bool:
-    return any((folder / marker).is_file() for marker in ("config.json", ADAPTER_CONFIG))

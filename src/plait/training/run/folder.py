@@ -16,11 +16,11 @@ from typing import Any, Literal
 
 import yaml
 
-from plait.config.user_code import files_in
+from plait.config.recipe import Recipe
+from plait.config.user_code import user_files_in
 from plait.distributed.interrupts import Stopped
 from plait.errors import PlaitError, RankLost, Refusal, first_line, writing
 from plait.training.monitor.metrics import read_metrics
-from plait.config.recipe import Recipe
 from plait.training.run.lock import LEASE_FILE, LOCK_FILE, locked
 
 _SECONDS_FOR_THE_DYING = 2
@@ -150,7 +150,7 @@ class RunFolder:
         """Empty if there are none."""
         return next((line for line in read_metrics(self.metrics) if line["step"] == step), {})
 
-    def keep_metrics(self, steps: int) -> None:
+    def truncate_metrics(self, steps: int) -> None:
         """Later steps will run again."""
         for file in (self.metrics, *filter(Path.exists, [self.samples])):
             _keep_lines(file, steps)
@@ -181,7 +181,7 @@ class RunFolder:
             elif isinstance(error, Stopped):
                 self.write_status("stopped", True, str(error))
             else:
-                self.write_status("failed", isinstance(error, RankLost), first_line(error), files_in(error))
+                self.write_status("failed", isinstance(error, RankLost), first_line(error), user_files_in(error))
 
     def note_failure_of_ranks(self, error: BaseException) -> None:
         """Ranks that were killed couldn't say so. The status of another job, which has the lock, stays."""
@@ -193,6 +193,11 @@ class RunFolder:
         """A job script must learn of a stop that came before any rank took the folder."""
         with suppress(OSError, PlaitError), self.locked(patience=0):
             self.write_status("stopped", True, reason)
+
+
+def holds_a_model(folder: Path) -> bool:
+    """Returns whether a folder holds a model or an adapter that `from_pretrained` loads."""
+    return any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
 
 
 def _keep_lines(file: Path, steps: int) -> None:

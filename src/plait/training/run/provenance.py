@@ -10,6 +10,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from plait.config.recipe import ModelSection, Recipe, unused_sections
+from plait.config.resume_rules import config_changes
+from plait.config.values import is_code_reference
 from plait.engine.checkpoint.state import CheckpointState
 from plait.engine.weights import check_base
 from plait.errors import Refusal
@@ -17,10 +20,8 @@ from plait.models.adapters import ADAPTER_WEIGHTS
 from plait.models.hub import fetch, has_file
 from plait.models.weights import find_weight_files, weights_digest
 from plait.training.inputs import make_model_ref
-from plait.config.recipe import ModelSection, Recipe, idle_sections
 from plait.training.run import resume
 from plait.training.run.folder import RunFolder, replace_file
-from plait.config.values import is_code_reference
 
 log = logging.getLogger("plait")
 
@@ -28,16 +29,16 @@ Digests = dict[str, str]
 """By the path of a Python file, or the name of a model."""
 
 
-def code_of(recipe: Recipe) -> Digests:
+def digest_code(recipe: Recipe) -> Digests:
     """A transform isn't among it, since the rows that it gives are compared."""
     sections = recipe.model_dump(
-        exclude={"data", "tokenizer", "generate", "output", *idle_sections(recipe.train.objective)}
+        exclude={"data", "tokenizer", "generate", "output", *unused_sections(dict(recipe), recipe.train.objective)}
     )
     files = (Path(text.rpartition(":")[0] or text) for text in _texts(sections) if is_code_reference(text))
     return {str(file): _digest(file) for file in files if file.is_file()}
 
 
-def weights_of(models: list[str]) -> Digests:
+def digest_weights(models: list[str]) -> Digests:
     """Of teachers and reward classifiers, which may be adapters."""
     return {name: weights_digest(_weight_files(name)) for name in models}
 
@@ -156,7 +157,7 @@ class RunOrigin:
         origin = make_model_ref(model)
         check_base(self.weights, origin.digest() if self.weights else None)
         config = json.loads(origin.build_on_meta().config.to_json_string(use_diff=False))
-        if changed := list(resume.differences(config, self.config)):
+        if changed := list(config_changes(config, self.config)):
             raise Refusal(
                 f"The config of model.name={model.name} isn't the one that the run was trained with: "
                 f"{'; '.join(changed)}. Put that one back, or set model.name to a copy that has it."

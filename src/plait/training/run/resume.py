@@ -1,33 +1,163 @@
-"""What a run may change when it is resumed. All else would make it another run under the same name."""
+"""Takes up an existing run: to train it further, if nothing has changed that may not, or to use its trained model.
+
+Runs of older releases are migrated here and nowhere else, so the rest of the trainer sees only current ones.
+"""
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from plait.errors import Refusal
-from plait.models.hub import commit_of, fetch, is_commit
+from plait.config import resume_rules
 from plait.config.recipe import ModelSection, Recipe
-from plait.training.run.folder import RunFolder
-from plait.training.run.migration import migrated
+from plait.errors import Refusal, Undecided
+from plait.models.hub import commit_of, fetch, is_commit
+from plait.training.recipes import find_run, read_recipe, recipe_schema
+from plait.training.run import migration
+from plait.training.run.folder import RunFolder, holds_a_model
+
+if TYPE_CHECKING:
+    from plait.data.dataset import Dataset
+    from plait.training.run.provenance import ChangeLog
+
+T = TypeVar("T")
 
 
-def pinned(recipe: Recipe) -> Recipe:
-    """With a commit for `model.revision`. An adapter that is continued has the default."""
+def continue_recipe(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
+    """Returns `recipe` with the choices that the run made at its start, or refuses a change that it can't take."""
+    if not (folder.saved_steps() or (folder.metrics.exists() and folder.metrics.stat().st_size)):
+        return recipe  # nothing was done yet, so nothing could come out mixed
+    recipe = migration.upgrade_recipe(resume_rules.inherit_choices(recipe, stored), folder)
+    changes = resume_rules.forbidden_changes(recipe, migration.upgrade_recipe(stored, folder))
+    if "model.revision" in changes and _is_same_revision(recipe.model, stored.model.revision):
+        del changes["model.revision"]
+    if changes:
+        raise refusal(folder, "; ".join(changes.values()))
+    return recipe
+
+
+def check_checkpoint(
+    saved: dict[str, Any], recipe: Recipe, rows: "Dataset", config: dict[str, Any], change_log: "ChangeLog"
+) -> None:
+    """Refuses a checkpoint that was trained with another recipe, model config or rows."""
+    folder = change_log.folder
+    continue_recipe(recipe, recipe_schema().validate(saved["recipe"]), folder)  # recipe.yaml may have been edited
+    if changes := list(resume_rules.config_changes(config, saved["config"])):
+        raise refusal(folder, f"in the config of model.name, {'; '.join(changes)}")
+    has_same_rows = rows.fingerprint() == saved["rows"]
+    accepted = migration.changes_since(saved, recipe, rows, has_same_rows)
+    if accepted is None and not has_same_rows:
+        raise refusal(folder, "data.train has other rows or tokens than it had, or another mix or share held out")
+    for change in accepted or ():
+        change_log.note(change)
+
+
+def refusal(folder: RunFolder, change: str, advice: str = "") -> Refusal:
+    """Returns the error for a run that can't be resumed because of `change`."""
+    weights = shlex.quote(f"{folder.path}-weights")
+    advice = advice or f"Only these may change: {', '.join(resume_rules.MAY_CHANGE)} (if it isn't held out)."
+    export = f"`plait export {folder.as_word} {weights} --merge`"
+    afresh = f"To start afresh from its weights, run {export}, and train with model.name={weights}"
+    remedy = f"{afresh} and" if folder.saved_steps() else "For another run, choose"
+    return Refusal(f"The run in {folder.path} can't be resumed: {change}.\n{advice}\n{remedy} a new output.dir.")
+
+
+def store_recipe(folder: RunFolder, recipe: Recipe, choices: dict[str, Any]) -> None:
+    """Writes the recipe that the run goes on with, and which of its settings plait has chosen."""
+    migration.keep_first_recipe(folder)
+    folder.write_recipe(recipe)
+    folder.write_choices(choices)
+
+
+def read_data(recipe: Recipe, read: Callable[[Recipe], T], is_training: bool = True) -> tuple[Recipe, T]:
+    """Calls `read`, and returns its result with the recipe that it took.
+
+    An old run gets the settings that leave out the files and columns which it has always left out. Outside training,
+    that holds only for the run's own data.
+    """
+    given = recipe
+    while True:
+        try:
+            return recipe, read(recipe)
+        except Undecided as undecided:
+            if not migration.names_old_data(given, is_training):
+                raise
+            recipe, previous = migration.leave_out(recipe, undecided), recipe
+            if recipe == previous:
+                raise
+
+
+def check_held_out_share(recipe: Recipe, trained: "Dataset", fingerprint: str) -> None:
+    """Refuses to evaluate on a share of `data.train` if the other rows aren't those that the run was trained on."""
+    if trained.fingerprint() != fingerprint and not migration.has_only_other_targets(recipe, trained):
+        raise Refusal(
+            "data.train gives other rows or tokens than in the run, so this share of it isn't the one that was held "
+            "out. Put the run's data and settings back, or set data.eval to a file of other rows."
+        )
+
+
+def read_trained_recipe(base: Path | None, arguments: Sequence[str]) -> tuple[Recipe, ModelSection | None]:
+    """Reads the recipe for `plait eval` or `plait generate`.
+
+    If `base` is a run, the recipe names that run as its model or adapter and has no layout, and the model that the run
+    began with is returned too.
+    """
+    initial_model = None
+    if base is None or not base.is_dir():
+        recipe = read_recipe(base, arguments)
+    else:
+        stored = read_recipe(find_run(base).recipe)
+        recipe = _recipe_of_trained_model(base, stored, arguments)
+        initial_model = migration.upgrade_recipe(stored, RunFolder(base)).model
+    run = run_named_by(recipe.model)
+    return migration.upgrade_recipe(recipe, run) if run else recipe, initial_model
+
+
+def run_named_by(model: ModelSection) -> RunFolder | None:
+    """Returns the run whose folder a recipe gives as its model or adapter, if it does."""
+    run = RunFolder(Path(model.lora.adapter if model.lora and model.lora.adapter else model.name))
+    return run if run.recipe.is_file() and not holds_a_model(run.path) else None
+
+
+def _recipe_of_trained_model(base: Path, stored: Recipe, arguments: Sequence[str]) -> Recipe:
+    given = {argument.partition("=")[0] for argument in arguments}
+    settings = stored.model_dump(exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan"}})
+    del settings["tokenizer"]  # the export's own has those edits
+    if stored.model.lora:
+        settings["model"]["lora"] = {"adapter": str(base)}
+    else:
+        settings["model"] = {"name": str(base), "trust_remote_code": stored.model.trust_remote_code}
+    if "model.name" in given:
+        settings["model"].pop("revision", None)
+    if "generate.max_length" in given:
+        settings["generate"].pop("max_new_tokens", None)  # which would win
+    settings["output"]["dir"] = str(base)  # it may have been moved
+    recipe = read_recipe(settings, arguments)
+    if isinstance(share := recipe.data.eval, float) and share != stored.data.eval:
+        held_out = f"a share of {stored.data.eval}" if isinstance(stored.data.eval, float) else "nothing"
+        raise Refusal(
+            f"data.eval={share} isn't what the run in {base} held out of its training, which was {held_out}. "
+            "Set data.eval to a file of other rows."
+        )
+    return recipe
+
+
+def pin_revision(recipe: Recipe) -> Recipe:
+    """Returns the recipe with a commit for `model.revision`. A continued adapter gives the default revision."""
     model = recipe.model
-    revision = commit_of(model.name, model.revision or _of_the_adapter(model))
+    revision = commit_of(model.name, model.revision or _adapter_revision(model))
     return recipe.model_copy(update={"model": model.model_copy(update={"revision": revision})})
 
 
-def goes_on_from(model: ModelSection, stored: str | None) -> bool:
-    """Whether `model.revision` is a resumed run's own, in another spelling."""
+def _is_same_revision(model: ModelSection, stored: str | None) -> bool:
+    """Returns whether `model.revision` is the resumed run's own, in another spelling."""
     if not is_commit(stored):  # it began unpinned, so its config and its weights' digest decide
         return is_commit(model.revision)
     return commit_of(model.name, model.revision) == stored
 
 
-def _of_the_adapter(model: ModelSection) -> str | None:
+def _adapter_revision(model: ModelSection) -> str | None:
     if not (model.lora and model.lora.adapter) or Path(model.name).exists():
         return None
     file = fetch(model.lora.adapter, "adapter_config.json", revision=None)
@@ -36,70 +166,3 @@ def _of_the_adapter(model: ModelSection) -> str | None:
     except (ValueError, TypeError):
         return None  # it is refused as it is loaded
     return config.get("revision") if config.get("base_model_name_or_path") == model.name else None
-
-
-_SECTIONS_THAT_MAY_CHANGE = ("layout", "output")
-_KEYS_THAT_MAY_CHANGE = (
-    *("train.steps", "train.epochs", "train.time_limit", "train.hang_timeout", "train.eval_every", "train.device"),
-    *("train.profile", "train.skip_steps", "train.accept_changes", "optimizer.reschedule", "data.eval"),
-)
-_MAY_MOVE = "data.train"
-"""Its rows are compared instead."""
-_CHOSEN_ONCE = ("train.precision", "data.max_length", "data.date", "model.revision")
-
-
-def continued(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
-    """`recipe`, with the choices that the run made at its start."""
-    if not (folder.saved_steps() or (folder.metrics.exists() and folder.metrics.stat().st_size)):
-        return recipe  # nothing was done, so nothing could come out mixed
-    recipe = recipe.model_copy(deep=True)
-    for section, name in (key.split(".") for key in _CHOSEN_ONCE):
-        if getattr(getattr(recipe, section), name) is None:
-            setattr(getattr(recipe, section), name, getattr(getattr(stored, section), name))
-    recipe = migrated(recipe, folder)
-    now, then = _fixed(recipe), _fixed(migrated(stored, folder))
-    if recipe.model.revision != stored.model.revision and goes_on_from(recipe.model, stored.model.revision):
-        now["model.revision"] = then["model.revision"]
-    if changed := [_change(key, now, then) for key in now | then if now.get(key) != then.get(key)]:
-        raise refusal(folder, "; ".join(changed))
-    return recipe
-
-
-def check_config(now: dict[str, Any], then: dict[str, Any], folder: RunFolder) -> None:
-    """A model's folder may have been edited, or its branch on a hub may have moved."""
-    if changed := list(differences(now, then)):
-        raise refusal(folder, f"in the config of model.name, {'; '.join(changed)}")
-
-
-def refusal(folder: RunFolder, change: str, advice: str = "") -> Refusal:
-    run, weights = folder.as_word, shlex.quote(f"{folder.path}-weights")
-    free = ", ".join([*(f"{section}.*" for section in _SECTIONS_THAT_MAY_CHANGE), *_KEYS_THAT_MAY_CHANGE])
-    advice = advice or f"Only these may change: {free} (if it isn't held out)."
-    export = f"`plait export {run} {weights} --merge`"
-    afresh = f"To start afresh from its weights, run {export}, and train with model.name={weights}"
-    remedy = f"{afresh} and" if folder.saved_steps() else "For another run, choose"
-    return Refusal(f"The run in {folder.path} can't be resumed: {change}.\n{advice}\n{remedy} a new output.dir.")
-
-
-def _fixed(recipe: Recipe) -> dict[str, Any]:
-    sections = recipe.model_dump(exclude=set(_SECTIONS_THAT_MAY_CHANGE))
-    settings = {f"{section}.{name}": value for section, own in sections.items() for name, value in own.items()}
-    return {key: value for key, value in settings.items() if key not in (*_KEYS_THAT_MAY_CHANGE, _MAY_MOVE)}
-
-
-def differences(now: dict[str, Any], then: dict[str, Any]) -> Iterator[str]:
-    """Of the keys that both have: releases of transformers add and drop others."""
-    for key in now:
-        if key in then and key != "transformers_version" and not key.startswith("_"):
-            if isinstance(now[key], dict) and isinstance(then[key], dict):
-                yield from (f"{key}.{change}" for change in differences(now[key], then[key]))
-            elif now[key] != then[key]:
-                yield _change(key, now, then)
-
-
-def _change(key: str, now: dict[str, Any], then: dict[str, Any]) -> str:
-    return f"{key} was {_show(then.get(key))} and is {_show(now.get(key))}"
-
-
-def _show(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -19,6 +19,8 @@ log = logging.getLogger("plait")
 CTRL_C, TIME_LIMIT, CALLBACK = "SIGINT", "train.time_limit", "a callback"
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+STOP_REASONS = (None, *(number.name for number in _SIGNALS), TIME_LIMIT)
+"""All values of `StopRequest.reason`. Ranks tell each other theirs by its index."""
 _TRAINING = "training"
 
 

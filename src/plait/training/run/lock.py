@@ -4,7 +4,6 @@ Some file systems have no `flock`, and some have one that holds on one machine o
 to a lease, which another run takes over only once that has stopped.
 """
 
-import fcntl
 import json
 import os
 import sys
@@ -18,6 +17,7 @@ from secrets import token_hex
 import psutil
 
 from plait.errors import Refusal, writing
+from plait.flock import try_lock
 
 LOCK_FILE, LEASE_FILE = ".lock", ".lease"
 
@@ -36,19 +36,10 @@ def locked(folder: Path, patience: float) -> Iterator[None]:
         time.sleep(0.1)
 
     with (folder / LOCK_FILE).open("a") as file:
-        while (has_flock := _flock(file.fileno())) is False:
+        while (outcome := try_lock(file)) == "taken":
             wait()
-        with _Lease(folder / LEASE_FILE).held(bool(has_flock), wait):
+        with _Lease(folder / LEASE_FILE).held(outcome == "held", wait):
             yield
-
-
-def _flock(descriptor: int) -> bool | None:
-    """`None` if the file system has none. The system lets go of it when the process ends, however that happens."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if isinstance(error, BlockingIOError) else None
-    return True
 
 
 class _Lease:

@@ -172,13 +172,13 @@ dropping_a_rank = reduce_scatter_that(lambda terms: terms * (dist.get_rank() == 
 
 
 def small_gradient_that_is_a_tenth_off(plan):
-    stock = MasterOptimizer.describe_gradients
+    stock = MasterOptimizer.squared_grad_norm
 
     def describe(self):
         self._root.model.model.layers[0].self_attn.q_proj.bias.grad *= 1.1
         return stock(self)
 
-    MasterOptimizer.describe_gradients = describe
+    MasterOptimizer.squared_grad_norm = describe
 
 
 def device_that_multiplies_badly_in_16_bits(plan):

@@ -56,7 +56,7 @@ def test_there_is_no_race(name):
 
 def without_waiting_for_receives(own, rank, subject):
     own._post_until(rank, subject)
-    return own._inbox.pop((rank, subject)).parcel
+    return own._inbox.pop((rank, subject)).tree
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import plait
 from plait.distributed import job
+from plait.distributed.sync import _Received
 from plait.kernels import lm_head
 from plait.resolve.probe.probe import probe
 from tests.support.live_bytes import LiveBytes
@@ -54,8 +55,8 @@ def step_of_one_rank(folder, layout, rows, length):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.ranks)
     hollow = FakeTensors()
 
-    def all_say_the_same(call, error, result, group):
-        return [(call, None, result)] * layout.ranks
+    def all_say_the_same(call, error, message, group):
+        return [_Received(call, None, message)] * layout.ranks
 
     with ExitStack() as stack:
 
@@ -67,7 +68,7 @@ def step_of_one_rank(folder, layout, rows, length):
                 return plan, found
 
         stack.enter_context(patch("plait.distributed.sync._exchange", all_say_the_same))
-        stack.enter_context(patch("plait.engine.build.fill"))
+        stack.enter_context(patch("plait.engine.build.load_weights"))
         # As on a GPU: FSDP's own collectives, and large chunks of logits.
         stack.enter_context(patch("plait.cpu.gloo.install_fsdp_collectives"))
         stack.enter_context(patch.dict(lm_head._CHUNK_LOGITS, cpu=lm_head._CHUNK_LOGITS["cuda"]))

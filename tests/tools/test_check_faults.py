@@ -12,7 +12,7 @@ from plait.engine import optim
 from plait.engine.checkpoint.checkpointer import Checkpointer
 from plait.engine.engine import Engine
 from plait.parallel import fsdp, sharding
-from plait.parallel.pipeline.stage import StageCall
+from plait.parallel.model import MicroBatchContext
 from plait.parallel.tensor import layers
 from tests.support.marks import sweep_except
 from tests.support.models import tiny_config
@@ -104,17 +104,17 @@ def gradients_averaged_over_ranks(plan):
 
 
 def gradient_lost_between_stages(plan):
-    stock = StageCall.slopes
-    StageCall.slopes = lambda self: [None if slopes is None else 0 * slopes for slopes in stock(self)]
+    stock = MicroBatchContext.input_grads
+    MicroBatchContext.input_grads = lambda self: [None if slopes is None else 0 * slopes for slopes in stock(self)]
 
 
 def copies_counted_twice_in_the_norm(plan):
-    stock = optim.MasterOptimizer._piece
+    stock = optim.MasterOptimizer._master_shard
 
     def piece(self, entry, regions, rank):
         return replace(stock(self, entry, regions, rank), counted=regions)
 
-    optim.MasterOptimizer._piece = piece
+    optim.MasterOptimizer._master_shard = piece
 
 
 def update_that_misses_a_shard(plan):

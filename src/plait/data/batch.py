@@ -1,4 +1,4 @@
-"""A batch as a collator makes it, checked and taken apart into rows without their padding."""
+"""A batch as a collator makes it, checked and taken apart into its sequences, without their padding."""
 
 import hashlib
 import json
@@ -14,16 +14,19 @@ from plait.kernels.uploads import upload
 
 
 class BaseBatch:
+    """Named values, most of them with an entry for each row."""
+
     def __init__(self, given: dict[str, Any], size: int) -> None:
         self.given, self.size = given, size
         self.groups = self._groups()
 
-    def fingerprint(self) -> bytes:
+    def fingerprint(self) -> int:
+        """Return a hash by which ranks compare their batches. It has 48 bits, which fp64 holds exactly."""
         text = json.dumps([self.groups, sorted(self._comparable().items())], default=_digest, skipkeys=True)
-        return hashlib.blake2b(text.encode(), digest_size=16).digest()
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest())
 
     def select(self, indices: list[int], device: torch.device) -> dict[str, Any]:
-        """Every key of the batch for some of its rows. What has no entry per row is passed whole."""
+        """Return every key of the batch for some of its rows. What has no entry per row is passed whole."""
         return {key: self._select(value, indices, device) for key, value in self._selectable().items()}
 
     def _comparable(self) -> dict[str, Any]:
@@ -45,7 +48,7 @@ class BaseBatch:
         return value
 
     def _groups(self) -> list[list[int]]:
-        """The indices of rows that must reach a loss together."""
+        """Return the indices of the rows that must reach a loss together."""
         keys: Any = self.given.get("group", range(self.size))
         keys = keys.tolist() if isinstance(keys, torch.Tensor | np.ndarray) else keys
         if (
@@ -61,7 +64,7 @@ class BaseBatch:
 
 
 def _digest(value: Any) -> Any:
-    """What stands for a value in a batch's fingerprint. Objects of other kinds aren't compared."""
+    """Return what stands for a value in a batch's fingerprint. Objects of other kinds aren't compared."""
     if isinstance(value, torch.Tensor):
         data = (
             torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()).flatten().view(torch.uint8).numpy().data

@@ -248,14 +248,18 @@ def collate(batch: Batch, bundle: SampleGroup, packing: Packing, device: torch.d
 
 @dataclass(frozen=True)
 class LocalBatch:
+    """One data rank's part of a batch."""
+
     batch: BaseBatch
     count: int
+    """How many micro-batches it makes."""
     tokens: int
     targets: int
-    micro_batch: Callable[[int, torch.device, Any], Any]
-    """By number, device and some rank's `sample`. Those beyond `count` are filler."""
-    sample: Any = None
-    """What a rank without rows can make filler from, where it can't make any up."""
+    micro_batch: Callable[..., Any]
+    """Makes one from its index and a device. Those beyond `count` are dummies."""
+    lacks_inputs: bool = False
+    """Whether this rank can make dummies only if `micro_batch` is also given another rank's `example`."""
+    example: Callable[[], Any] = lambda: None
 
 
 class MicroBatcher(Protocol):
@@ -274,7 +278,7 @@ class TokenMicroBatcher:
         bundles = packing.fill(packing.shares(batch, ranks, whole_rows=has_function)[rank])
         rows = [row for bundle in bundles for row in bundle.rows]
 
-        def micro_batch(number: int, device: torch.device, sample: None) -> MicroBatch:
+        def micro_batch(number: int, device: torch.device) -> MicroBatch:
             return collate(batch, bundles[number] if number < len(bundles) else SampleGroup(), packing, device)
 
         return LocalBatch(batch, len(bundles), sum(map(len, rows)), sum(row.targets for row in rows), micro_batch)

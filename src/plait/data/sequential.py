@@ -1,4 +1,4 @@
-"""Batches for a plain `nn.Sequential`. They are cut between rows, and otherwise left as they are."""
+"""Batches for a plain `nn.Sequential`. They are split between rows, and otherwise left as they are."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -82,20 +82,23 @@ class SequentialMicroBatcher:
                     f"Input {place} has as many entries as there are rows in some batches, where it is cut between "
                     "micro-batches, and not in others. Give a tensor that all rows share a first dimension of 1."
                 )
-        bundles: list[list[int]] = []
+        micro_batches: list[list[int]] = []
         for group in balance(batch.groups, ranks, len)[rank]:
-            if not bundles or (len(bundles[-1]) + len(group)) * batch.row_tokens > self.budget:
-                bundles.append([])
-            bundles[-1] += group
+            if not micro_batches or (len(micro_batches[-1]) + len(group)) * batch.row_tokens > self.budget:
+                micro_batches.append([])
+            micro_batches[-1] += group
 
-        def micro_batch(number: int, device: torch.device, sample: Any) -> SequentialMicroBatch:
-            indices = bundles[number] if number < len(bundles) else []
-            source = batch if batch.size else SequentialBatch({"inputs": sample})
+        def micro_batch(number: int, device: torch.device, example: Any = None) -> SequentialMicroBatch:
+            indices = micro_batches[number] if number < len(micro_batches) else []
+            source = batch if batch.size else SequentialBatch(example)
             return SequentialMicroBatch(self._cast(source.inputs(indices or [0], device)), indices)
 
-        tokens = sum(map(len, bundles)) * batch.row_tokens
-        sample = batch.inputs([0], torch.device("cpu")) if batch.size and ranks == 1 else None
-        return LocalBatch(batch, len(bundles), tokens, tokens, micro_batch, sample)
+        tokens = sum(map(len, micro_batches)) * batch.row_tokens
+
+        def example() -> dict[str, Any] | None:
+            return {"inputs": batch.inputs([0], torch.device("cpu"))} if batch.size else None
+
+        return LocalBatch(batch, len(micro_batches), tokens, tokens, micro_batch, not batch.size, example)
 
     def _cast(self, inputs: Any) -> Any:
         """The first tensor is what the layers compute on. The others may be masks or weights, and keep their dtype."""

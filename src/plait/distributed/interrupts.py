@@ -1,9 +1,10 @@
-"""Stopping all ranks at their next agreement, when any has a reason to. This loads no torch."""
+"""Stopping all ranks at their next call in `sync`, when any has a reason to. This module loads no torch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_sources: list[Callable[[], str | None]] = []
+sources: list[Callable[[], str | None]] = []
+"""Each returns this rank's reason to stop, if it has one."""
 
 
 class Stopped(BaseException):
@@ -12,12 +13,9 @@ class Stopped(BaseException):
 
 @contextmanager
 def heeding(reason: Callable[[], str | None]) -> Iterator[None]:
-    _sources.append(reason)
+    """Inside, the ranks stop once `reason` returns one."""
+    sources.append(reason)
     try:
         yield
     finally:
-        _sources.remove(reason)
-
-
-def pending() -> str | None:
-    return next(filter(None, (reason() for reason in _sources)), None)
+        sources.remove(reason)

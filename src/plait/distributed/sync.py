@@ -1,14 +1,20 @@
-"""How ranks agree. Each exchange carries the name of its call, so ranks that drift apart get an error."""
+"""Calls that all ranks make together, and that share an error on any rank with all of them.
+
+Each begins with an all-gather of one small tensor, which names the call and has room for some numbers. So ranks that
+have drifted apart get an error in place of a hang. Objects and errors are pickled in a second round, if there are any.
+"""
 
 import ctypes
 import pickle
 import threading
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
+import torch
 import torch.distributed as dist
 
 from plait.distributed import interrupts
@@ -20,47 +26,87 @@ from plait.watched import Waits, waits
 T = TypeVar("T")
 U = TypeVar("U")
 
+MAX_FLOATS = 64
+
 _AFTER_FAILURE = "after a failure"
-_SECONDS_BETWEEN_MEETINGS, _SECONDS_TO_UNWIND = 0.25, 5.0
+_HEARTBEAT_SECONDS, _UNWIND_SECONDS = 0.25, 5.0
 
 
-def all_gather_call(call: str, work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
-    """Every rank's result of `work`, in rank order. If it raises on one rank, it raises on all."""
+class Message(NamedTuple):
+    """What one rank contributes to an all-gather."""
+
+    floats: Sequence[float] = ()
+    """Up to `MAX_FLOATS` numbers, which travel as fp64."""
+    payload: Any = None
+    """Any object. Unless it is `None` on every rank, it costs a second round."""
+
+
+class _Received(NamedTuple):
+    call: str
+    pickled_error: bytes | None
+    message: Message
+
+
+def all_gather_message(call: str, work: Callable[[], Message], group: dist.ProcessGroup | None = None) -> list[Message]:
+    """Return every rank's result of `work`, in rank order. If it raises on one rank, it raises on all."""
     if dist.get_world_size() == 1:
         return [work()]
     rank = dist.get_rank()
     try:
-        result = work()
+        message = work()
     except Exception as error:
-        _exchange(call, picklable_error(error, rank), None, group)
+        _exchange(call, picklable_error(error, rank), Message(), group)
         raise
-    messages = _exchange(call, None, result, group)
-    for _, failure, _ in messages:
-        if failure is not None:
-            raise pickle.loads(failure)
-    for other, (other_call, _, _) in enumerate(messages):
-        if other_call != call:
+    received = _exchange(call, None, message, group)
+    for each in received:
+        if each.pickled_error is not None:
+            raise pickle.loads(each.pickled_error)
+    for other, each in enumerate(received):
+        if each.call != call:
             raise PlaitError(
-                f"Rank {rank} is in `{call}` while rank {other} is in `{other_call}`. "
+                f"Rank {rank} is in `{call}` while rank {other} is in `{each.call}`. "
                 "Every rank must make the same calls in the same order."
             )
-    return [result for _, _, result in messages]
+    return [each.message for each in received]
+
+
+def all_gather_floats(call: str, work: Callable[[], Sequence[float]]) -> list[list[float]]:
+    """Return every rank's numbers. Nothing is pickled unless a rank fails or stops."""
+    return [[*map(float, message.floats)] for message in all_gather_message(call, lambda: Message(work()))]
+
+
+def all_gather_call(call: str, work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+    """Return every rank's result of `work`, which may be any object."""
+    return [message.payload for message in all_gather_message(call, lambda: Message(payload=work()), group)]
 
 
 @waits(Waits.FOR_RANK0)
 def run_on_rank0(call: str, work: Callable[[], T]) -> T:
-    """Do `work` on rank 0 alone; every rank gets its result, or its error."""
-    first: Any = all_gather_call(call, lambda: work() if dist.get_rank() == 0 else None)[0]
-    return first
+    """Run `work` on rank 0 alone. Every rank gets its result, or its error."""
+    result: Any = all_gather_call(call, lambda: work() if dist.get_rank() == 0 else None)[0]
+    return result
 
 
 def run_on_all(call: str, work: Callable[[], T]) -> T:
-    """Do `work` on every rank; each keeps its own result, but all share an error."""
+    """Run `work` on every rank. Each keeps its own result, but all share an error."""
     return run_and_all_gather(call, lambda: (work(), None))[0]
 
 
+def run_and_all_gather(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U]]:
+    """Run `work`, which returns one value that stays on this rank and one that is all-gathered."""
+    kept: list[T] = []
+
+    def shared_part() -> U:
+        own, shared = work()
+        kept.append(own)
+        return shared
+
+    gathered = all_gather_call(call, shared_part)
+    return kept[0], gathered
+
+
 def run_with_heartbeat(call: str, work: Callable[[], T]) -> T:
-    """As `everywhere`, but never a hang: `work` runs in a thread, while the ranks keep meeting."""
+    """Like `run_on_all`, for work of any length: it runs in a thread, and the ranks' heartbeats calm the watchdog."""
     if dist.get_world_size() == 1:
         return work()
     future = Future[T]()
@@ -71,50 +117,57 @@ def run_with_heartbeat(call: str, work: Callable[[], T]) -> T:
         except BaseException as error:
             future.set_exception(error)
 
-    def has_ended() -> bool:
-        if wait([future], _SECONDS_BETWEEN_MEETINGS).done:
+    def has_ended() -> list[float]:
+        if wait([future], _HEARTBEAT_SECONDS).done:
             future.result()
-        return future.done()
+        return [future.done()]
 
     (worker := threading.Thread(target=run, daemon=True)).start()
     try:
-        while not all(all_gather_call(call, has_ended)):
+        while not all(ended for (ended,) in all_gather_floats(call, has_ended)):
             pass
     except Stopped:
-        if not future.done():  # it gets to wind up, as it would in the main thread
+        if not future.done():  # it gets to clean up, as it would in the main thread
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(worker.ident or 0), ctypes.py_object(Stopped))
-            worker.join(_SECONDS_TO_UNWIND)
+            worker.join(_UNWIND_SECONDS)
         raise
     return run_on_all(call, future.result)
 
 
 def all_gather_errors(error: Exception, result: T) -> list[tuple[Exception, T]]:
-    """Every rank's `error` and `result`. A rank that is in another agreement raises `error` there, and so comes too."""
+    """Return every rank's `error` and `result`. A rank that is in another call raises `error` there, and then joins."""
     while True:
-        messages = _exchange(_AFTER_FAILURE, error, result, None)
-        if all(call == _AFTER_FAILURE for call, _, _ in messages):
-            return [(pickle.loads(failure), own) for _, failure, own in messages]
-
-
-def run_and_all_gather(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U]]:
-    """`work` gives one value for this rank to keep, and one that it tells to all."""
-    kept: list[T] = []
-
-    def told() -> U:
-        own, shared = work()
-        kept.append(own)
-        return shared
-
-    everyones = all_gather_call(call, told)
-    return kept[0], everyones
+        received = _exchange(_AFTER_FAILURE, error, Message(payload=result), None)
+        if all(each.call == _AFTER_FAILURE for each in received):
+            return [(pickle.loads(each.pickled_error or b""), each.message.payload) for each in received]
 
 
 @phase("waiting")
-def _exchange(call: str, error: Exception | None, result: Any, group: dist.ProcessGroup | None) -> list[Any]:
-    messages: list[Any] = [None] * dist.get_world_size()
-    message = call, None if error is None else cloudpickle.dumps(error), result
+def all_reduce_any(flags: list[bool]) -> list[bool]:
+    """Return whether any rank has set each flag. It shares no error, so call it right after a call that does."""
+    if dist.get_world_size() == 1:
+        return flags
+    reduced = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+    with reporting_lost_ranks():
+        dist.all_reduce(reduced, dist.ReduceOp.MAX)
+    return reduced.bool().tolist()
+
+
+@phase("waiting")
+def _exchange(call: str, error: Exception | None, message: Message, group: dist.ProcessGroup | None) -> list[_Received]:
+    floats, size, call_id = message.floats, dist.get_world_size(), zlib.crc32(call.encode())
+    assert len(floats) <= MAX_FLOATS
+    stop = None if group else next(filter(None, (reason() for reason in interrupts.sources)), None)
+    has_objects = stop is not None or error is not None or message.payload is not None
+    own = [call_id, has_objects, len(floats), *floats, *[0] * (MAX_FLOATS - len(floats))]
+    gathered = torch.empty((size, len(own)), dtype=torch.float64, device="cpu")
+    objects: list[Any] = [(None, call, None, None)] * size
     try:
-        dist.all_gather_object(messages, (None if group else interrupts.pending(), message), group)
+        dist.all_gather(list(gathered), gathered.new_tensor(own), group)
+        headers = gathered.tolist()
+        if any(header[0] != call_id or header[1] for header in headers):
+            pickled_error = None if error is None else cloudpickle.dumps(error)
+            dist.all_gather_object(objects, (stop, call, pickled_error, message.payload), group)
     except RuntimeError as lost:
         if error is not None:
             raise error from None
@@ -122,9 +175,12 @@ def _exchange(call: str, error: Exception | None, result: Any, group: dist.Proce
             f"Rank {dist.get_rank()} waited in `{call}` for a rank that has ended or never came. "
             "If that one wasn't killed, check that every rank makes the same calls in the same order."
         ) from lost
-    if reason := next((reason for reason, _ in messages if reason), None):
+    if reason := next((reason for reason, *_ in objects if reason), None):
         raise Stopped(reason)
-    return [message for _, message in messages]
+    return [
+        _Received(name, pickled_error, Message(numbers[: int(count)], payload))
+        for (_, _, count, *numbers), (_, name, pickled_error, payload) in zip(headers, objects, strict=True)
+    ]
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,17 +26,13 @@ from plait.engine.export.metadata import ExportMetadata, reason_to_merge
 from plait.engine.export.writers import ExportTarget
 from plait.engine.generation.generator import Generator
 from plait.engine.loss import (
-    LossAccumulator,
     LossFunction,
     Result,
-    ScoreCollector,
     ScoreFunction,
-    Totals,
-    add_up,
-    in_order,
+    refuse_if_nested,
 )
-from plait.engine.optim import Gradients, MasterOptimizer, OptimizerFactory, SchedulerFactory, UserParamGuard
-from plait.engine.step import SplitBatch, StepRunner, refuse_if_nested
+from plait.engine.optim import MasterOptimizer, OptimizerFactory, SchedulerFactory, UserParamGuard
+from plait.engine.step import SplitBatch, StepRunner
 from plait.engine.weights import BaseWeights, gather
 from plait.errors import Refusal
 from plait.models.classifier import SCORE, score_head
@@ -181,28 +176,14 @@ class Engine:
         """
         if not (updater := self._updater):
             raise Refusal("This engine is frozen. To train, pass optimizer=lambda named: torch.optim.AdamW(named).")
-        portion = self._passes.share_out("step", batch, local, has_function=loss is not None)
-        scale = updater.loss_scale.for_sum_over(portion.targets)
-        reader = LossAccumulator(loss, portion.share.batch, self.device, scale)
-        check_originals = self._originals.watch()
-
-        def report() -> tuple[Totals, Gradients]:
-            check_originals()
-            return reader.totals.as_floats(), updater.describe_gradients()
-
-        try:
-            totals, gradients = zip(*self._passes.run(portion, reader, report, training=True), strict=True)
-            self._settle_offload(updater, portion)
-            return updater.update(self._result(totals, portion), gradients, scale)
-        finally:
-            updater.clear()
+        return self._passes.train_step(
+            batch, loss, local, updater, self._originals, partial(self._settle_offload, updater)
+        )
 
     @engine_call("evaluate")
     def evaluate(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """`step` without gradients, dropout or update."""
-        portion = self._passes.share_out("evaluate", batch, local, has_function=loss is not None)
-        reader = LossAccumulator(loss, portion.share.batch, self.device)
-        return self._result(self._passes.run(portion, reader, reader.totals.as_floats), portion)
+        return self._passes.evaluate(batch, loss, local)
 
     @engine_call("score")
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, *, local: bool = False) -> Any:
@@ -210,16 +191,7 @@ class Engine:
 
         It returns a tensor with one entry a row, or a tuple or dict of them. They come back on the batch's device.
         """
-        portion = self._passes.share_out("score", batch, local, has_function=True)
-        reader = ScoreCollector(function, portion.share.batch, self.device)
-        mesh = self._mesh
-        has_own = local and mesh.shape.pipeline == 1
-        is_told = mesh.is_loss_rank(self.rank) and not has_own
-        gathered = self._passes.run(portion, reader, lambda: reader.downloaded() * is_told)
-        spoken = mesh.from_loss_ranks(gathered)
-        parts = reader.parts if has_own else spoken[self.data_rank] if local else [*chain.from_iterable(spoken)]
-        ids = batch.get("input_ids")
-        return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
+        return self._passes.score(batch, function, local)
 
     @engine_call("generate")
     def generate(
@@ -299,17 +271,12 @@ class Engine:
 
     def _settle_offload(self, updater: MasterOptimizer, portion: SplitBatch) -> None:
         """Before the first update, so that the optimizer makes its state where it is to stay."""
-        if (offload := self._model.data_parallel.offload) and not offload.is_placed and portion.count:
-            tokens = portion.share.tokens // portion.count
+        if (offload := self._model.data_parallel.offload) and not offload.is_placed and portion.num_micro_batches:
+            tokens = portion.local.tokens // portion.num_micro_batches
             offload.choose_placement(
                 offload_headroom(self.layout, self._anatomy, self.device, tokens, offload.streamed_bytes)
             )
             updater.follow_masters()
-
-    def _result(self, reports: Sequence[Totals], portion: SplitBatch) -> Result:
-        totals = add_up(reports, self._mesh)
-        loss = totals.sum / totals.count if totals.count else 0.0
-        return Result(loss=loss, count=totals.count, tokens=portion.tokens, metrics=totals.metrics)
 
 
 def build_engine(config: EngineConfig, resolved: Resolved) -> Engine:

@@ -1,6 +1,8 @@
-"""What a loss gives to the engine, and what its calls give back."""
+"""Calling a loss or score function on each micro-batch, and adding up its results over micro-batches and ranks."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import isclose, isfinite
 from numbers import Real
@@ -11,8 +13,10 @@ import torch
 from plait.data.batch import BaseBatch
 from plait.distributed.comm import Group
 from plait.distributed.mesh import Mesh
+from plait.distributed.sync import MAX_FLOATS, Message, all_gather_message
 from plait.errors import Refusal
-from plait.parallel.output import Output, cross_entropy
+from plait.parallel.output import announce_reads, cross_entropy
+from plait.phases import phase
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Result:
     count: float
     """The losses' counts added up: targets, for the built-in loss."""
     tokens: int
-    """Real tokens, without padding or filler."""
+    """Real tokens, without padding."""
     metrics: dict[str, float]
     grad_norm: float | None = None
     """Before clipping; `None` from `evaluate`."""
@@ -60,53 +64,102 @@ class Generated:
 
 LossFunction = Callable[[Any, dict[str, Any]], Loss]
 ScoreFunction = Callable[[Any, dict[str, Any]], Any]
-"""Both get an `Output`, or what the last layer of an `nn.Sequential` returns."""
+"""Both get an `Output`, or what the last layer of an `nn.Sequential` returns, and the rows' fields."""
 
-_MOST_PINNED = 2**20
-"""Bytes of one micro-batch's scores. A download that doesn't block takes pinned memory, which torch then keeps."""
+_MAX_PINNED_BYTES = 2**20
+"""Of one micro-batch's scores. A download that doesn't block takes pinned memory, which torch then keeps."""
 
-
-@dataclass
-class Totals:
-    sum: Any = 0.0
-    count: Any = 0.0
-    metrics: dict[str, Any] = field(default_factory=dict)
-
-    def add(self, other: "Totals | Loss") -> None:
-        self.sum += _number("sum", other.sum)
-        self.count += _number("count", other.count)
-        for name, value in other.metrics.items():
-            self.metrics[name] = self.metrics.get(name, 0.0) + _number(f"metric {name!r}", value)
-
-    def as_floats(self) -> "Totals":
-        """Until now they stay on the device, so that the host needn't wait for it."""
-        total, count, *metrics = _as_floats([self.sum, self.count, *self.metrics.values()])
-        return Totals(total, count, dict(zip(self.metrics, metrics, strict=True)))
+_is_in_loss = ContextVar("is_in_loss", default=False)
 
 
-def _as_floats(numbers: list[torch.Tensor | float]) -> list[float]:
-    """With one wait for all that are on a GPU."""
-    on_gpu = {place: each for place, each in enumerate(numbers) if isinstance(each, torch.Tensor) and each.is_cuda}
-    read = dict(zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True)) if on_gpu else {}
-    return [float(read.get(place, each)) for place, each in enumerate(numbers)]
+def refuse_if_nested(call: str) -> None:
+    """Ranks call a loss different numbers of times, so collectives inside one would hang."""
+    if _is_in_loss.get():
+        raise Refusal(
+            f"`{call}` was called inside a loss or score function. Call it before, and put its result in the batch."
+        )
 
 
-def add_up(reports: Sequence[Totals], mesh: Mesh) -> Totals:
-    """Every rank's totals, with each data rank counted once."""
-    spoken, totals = mesh.from_loss_ranks(reports), Totals()
-    for rank, report in enumerate(reports):
-        sums = report.sum, spoken[mesh.data_rank_of(rank)].sum
-        if mesh.is_last_stage(rank) and all(map(isfinite, sums)) and not isclose(*sums, rel_tol=1e-4, abs_tol=1e-6):
+class LossCaller(ABC):
+    """Calls a user's function on each micro-batch.
+
+    An error is kept until `raise_error`, so that this rank first finishes the collectives that the others wait in.
+    """
+
+    def __init__(self, batch: BaseBatch, device: torch.device, tp_group: Group) -> None:
+        self._batch, self._device, self._tp_check = batch, device, TPConsistencyCheck(tp_group)
+        self._error: Exception | None = None
+
+    @phase("loss")
+    def __call__(self, indices: list[int], output: Any) -> torch.Tensor | None:
+        """Return the tensor that backward starts from, if any. A dummy micro-batch has no `indices`."""
+        if self._error is not None or not indices:
+            return None
+        token = _is_in_loss.set(True)
+        announce_reads(output, self._tp_check.announce)
+        try:
+            loss = self._call(indices, output)
+            self._tp_check.announce("nothing more")
+            return loss
+        except Exception as error:
+            self._tp_check.announce("failed")
+            self._error = error
+            return None
+        finally:
+            _is_in_loss.reset(token)
+
+    def raise_error(self) -> None:
+        if self._error is not None and not isinstance(self._error, _OtherRankFailed):
+            raise self._error
+
+    @abstractmethod
+    def _call(self, indices: list[int], output: Any) -> torch.Tensor | None: ...
+
+
+class LossAccumulator(LossCaller):
+    """Its sums stay on the device until `totals`, so that the host needn't wait for each micro-batch."""
+
+    def __init__(
+        self, function: LossFunction | None, batch: BaseBatch, device: torch.device, tp_group: Group, scale: float = 1.0
+    ) -> None:
+        super().__init__(batch, device, tp_group)
+        self._function, self._scale = function, scale
+        self._sum: Any = 0.0
+        self._count: Any = 0.0
+        self._metrics: dict[str, Any] = {}
+
+    def _call(self, indices: list[int], output: Any) -> torch.Tensor | None:
+        if self._function is not None:
+            loss = self._function(output, self._batch.select(indices, self._device))
+        elif "shift_labels" in self._batch.given:
             raise Refusal(
-                f"The loss is {sums[1]:g} on one tensor rank and {sums[0]:g} on another, for the same rows. Make it "
-                "the same on all: it can't depend on engine.rank, nor on random numbers other than torch's."
+                "The batch has `shift_labels`, which the built-in loss doesn't read. Give unshifted `labels`."
             )
-    for report in spoken:
-        totals.add(report)
-    return totals
+        else:
+            loss = Loss(*cross_entropy(output, self._scale))
+        if not isinstance(loss, Loss):
+            raise Refusal(
+                f"The loss function returned a {type(loss).__name__}. Return plait.Loss(sum=..., count=...): "
+                "a mean can't be added up over micro-batches and ranks."
+            )
+        self._sum += _as_number("sum", loss.sum)
+        self._count += _as_number("count", loss.count)
+        for name, value in loss.metrics.items():
+            self._metrics[name] = self._metrics.get(name, 0.0) + _as_number(f"metric {name!r}", value)
+        if not (isinstance(loss.sum, torch.Tensor) and loss.sum.requires_grad):
+            return None
+        return loss.sum.reshape(()) * self._scale
+
+    def totals(self) -> tuple[float, float, dict[str, float]]:
+        """Return this rank's sum, count and metrics, with one wait for all that are on a GPU."""
+        numbers = [self._sum, self._count, *self._metrics.values()]
+        on_gpu = {index: each for index, each in enumerate(numbers) if isinstance(each, torch.Tensor) and each.is_cuda}
+        read = dict(zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True)) if on_gpu else {}
+        total, count, *metrics = (float(read.get(index, each)) for index, each in enumerate(numbers))
+        return total, count, dict(zip(self._metrics, metrics, strict=True))
 
 
-def _number(what: str, value: Any) -> torch.Tensor | float:
+def _as_number(what: str, value: Any) -> torch.Tensor | float:
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.detach().double().reshape(())
     if isinstance(value, Real):
@@ -115,40 +168,66 @@ def _number(what: str, value: Any) -> torch.Tensor | float:
     raise Refusal(f"The loss's {what} {kind}; it must be one number. Add it up over the rows with .sum().")
 
 
-class LossAccumulator:
-    def __init__(
-        self, function: LossFunction | None, batch: BaseBatch, device: torch.device, scale: float = 1.0
-    ) -> None:
-        self._function, self._batch, self._device, self._scale = function, batch, device, scale
-        self.totals = Totals()
+class TotalsReducer:
+    """Adds up the ranks' sums, counts and metrics with one all-gather of a small tensor.
 
-    def __call__(self, output: Output, indices: list[int]) -> torch.Tensor | None:
-        if self._function is None:
-            if "shift_labels" in self._batch.given:
+    A metric's name is pickled the first time that it occurs. After that its index stands for it.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._metric_names: list[str] = []
+
+    def all_reduce(
+        self, call: str, losses: LossAccumulator, tokens: int, stats: Callable[[], Sequence[float]] = tuple
+    ) -> tuple[Result, list[list[float]]]:
+        """Return the result over all ranks, and each rank's `stats`. An error in any rank's loss is raised on all."""
+        names = self._metric_names
+
+        def pack() -> Message:
+            losses.raise_error()
+            total, count, metrics = losses.totals()
+            own = stats()
+            floats = [total, count, len(own), *own]
+            if len(floats) + 2 * len(metrics) > MAX_FLOATS or not metrics.keys() <= set(names):
+                return Message(floats, metrics)
+            return Message([*floats, *(x for name, value in metrics.items() for x in (names.index(name), value))])
+
+        totals, all_stats = [], []
+        for (total, count, num_stats, *rest), pickled in all_gather_message(call, pack):
+            pairs = rest[int(num_stats) :]
+            metrics = pickled or {names[int(index)]: x for index, x in zip(pairs[::2], pairs[1::2], strict=True)}
+            names += [name for name in metrics if name not in names]
+            totals.append((total, count, metrics))
+            all_stats.append(rest[: int(num_stats)])
+        return self._add_up(totals, tokens), all_stats
+
+    def _add_up(self, totals: list[tuple[float, float, dict[str, float]]], tokens: int) -> Result:
+        """Each data rank counts once. Its other tensor ranks have the same loss."""
+        mesh = self._mesh
+        by_data_rank = mesh.from_loss_ranks(totals)
+        for rank, (own, _, _) in enumerate(totals):
+            sums = own, by_data_rank[mesh.data_rank_of(rank)][0]
+            if mesh.is_last_stage(rank) and all(map(isfinite, sums)) and not isclose(*sums, rel_tol=1e-4, abs_tol=1e-6):
                 raise Refusal(
-                    "The batch has `shift_labels`, which the built-in loss doesn't read. Give unshifted `labels`."
+                    f"The loss is {sums[1]:g} on one tensor rank and {sums[0]:g} on another, for the same rows. Make "
+                    "it the same on all: it can't depend on engine.rank, nor on random numbers other than torch's."
                 )
-            loss = Loss(*cross_entropy(output, self._scale))
-        else:
-            loss = self._function(output, self._batch.select(indices, self._device))
-        if not isinstance(loss, Loss):
-            raise Refusal(
-                f"The loss function returned a {type(loss).__name__}. Return plait.Loss(sum=..., count=...): "
-                "a mean can't be added up over micro-batches and ranks."
-            )
-        self.totals.add(loss)
-        if not (isinstance(loss.sum, torch.Tensor) and loss.sum.requires_grad):
-            return None
-        return loss.sum.reshape(()) * self._scale
+        total, count, metrics = 0.0, 0.0, dict[str, float]()
+        for own_total, own_count, own_metrics in by_data_rank:
+            total, count = total + own_total, count + own_count
+            metrics |= {name: metrics.get(name, 0.0) + value for name, value in own_metrics.items()}
+        return Result(loss=total / count if count else 0.0, count=count, tokens=tokens, metrics=metrics)
 
 
-class ScoreCollector:
-    def __init__(self, function: ScoreFunction, batch: BaseBatch, device: torch.device) -> None:
-        self._function, self._batch, self._device = function, batch, device
+class ScoreCollector(LossCaller):
+    def __init__(self, function: ScoreFunction, batch: BaseBatch, device: torch.device, tp_group: Group) -> None:
+        super().__init__(batch, device, tp_group)
+        self._function = function
         self.parts: list[tuple[list[int], Any]] = []
 
-    def __call__(self, output: Output, indices: list[int]) -> None:
-        def keep(values: list[Any]) -> torch.Tensor:
+    def _call(self, indices: list[int], output: Any) -> None:
+        def download(values: list[Any]) -> torch.Tensor:
             (value,) = values
             if not isinstance(value, torch.Tensor) or value.shape[:1] != (len(indices),):
                 kind = f"shape {list(value.shape)}" if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
@@ -156,58 +235,59 @@ class ScoreCollector:
                     f"The score function returned {kind} for {len(indices)} rows. "
                     "Return a tensor with one entry a row, or a tuple or dict of them."
                 )
-            return value.detach().to("cpu", copy=True, non_blocking=value.nbytes <= _MOST_PINNED)
+            return value.detach().to("cpu", copy=True, non_blocking=value.nbytes <= _MAX_PINNED_BYTES)
 
         scores = self._function(output, self._batch.select(indices, self._device))
-        self.parts.append((indices, _across([scores], keep)))
+        self.parts.append((indices, _map_leaves([scores], download)))
 
     def downloaded(self) -> list[tuple[list[int], Any]]:
-        """`parts`, which the host may not read before this."""
+        """Return `parts`, which the host may not read before this call."""
         if self.parts and self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return self.parts
 
 
 def in_order(parts: list[tuple[list[int], Any]], device: torch.device) -> Any:
+    """Concatenate the micro-batches' scores in the order of the batch's rows."""
     if not parts:
         return torch.empty(0, device=device)
     order = torch.tensor([index for indices, _ in parts for index in indices]).argsort()
-    return _across([scores for _, scores in parts], lambda tensors: torch.cat(tensors)[order].to(device))
+    return _map_leaves([scores for _, scores in parts], lambda tensors: torch.cat(tensors)[order].to(device))
 
 
-def _across(trees: list[Any], combine: Callable[[list[Any]], torch.Tensor]) -> Any:
+def _map_leaves(trees: list[Any], combine: Callable[[list[Any]], torch.Tensor]) -> Any:
     """Combine the corresponding leaves of several tensors, tuples or dicts."""
     if isinstance(trees[0], Mapping):
-        return {key: _across([tree[key] for tree in trees], combine) for key in trees[0]}
+        return {key: _map_leaves([tree[key] for tree in trees], combine) for key in trees[0]}
     if isinstance(trees[0], tuple):
-        return tuple(_across(list(leaves), combine) for leaves in zip(*trees, strict=True))
+        return tuple(_map_leaves(list(leaves), combine) for leaves in zip(*trees, strict=True))
     return combine(trees)
 
 
-_WORDS = ("logprobs", "entropy", "logits", "hidden", "nothing more", "failed")
-
-
-class OtherRankFailed(Exception):
+class _OtherRankFailed(Exception):
     """That rank reports its own error."""
 
 
 class TPConsistencyCheck:
-    """Once ranks have said different things, they say no more."""
+    """Checks that all tensor ranks read the same values of `out`, since each read is a collective."""
+
+    _READS = ("logprobs", "entropy", "logits", "hidden", "nothing more", "failed")
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._error: Exception | None = None
 
-    def announce(self, word: str) -> None:
-        """Tell the others what this rank reads next."""
+    def announce(self, read: str) -> None:
+        """Tell the others what this rank reads next. After a difference nothing more is sent."""
         if self._error is None and self._group.size > 1:
-            said = [_WORDS[number] for number in self._group.all_gather(torch.tensor(_WORDS.index(word), device="cpu"))]
-            if "failed" in said:
-                self._error = OtherRankFailed()
-            elif other := next((other for other in said if other != said[0]), None):
+            own = torch.tensor(self._READS.index(read), device="cpu")
+            reads = [self._READS[index] for index in self._group.all_gather(own)]
+            if "failed" in reads:
+                self._error = _OtherRankFailed()
+            elif other := next((other for other in reads if other != reads[0]), None):
                 self._error = Refusal(
-                    f"A loss or score function reads {said[0]} of `out` on one tensor rank, and {other} on another. "
+                    f"A loss or score function reads {reads[0]} of `out` on one tensor rank, and {other} on another. "
                     "These ranks compute each value together, so read the same on all, whatever engine.rank is."
                 )
-        if self._error is not None and word != "failed":
+        if self._error is not None and read != "failed":
             raise self._error

@@ -1,13 +1,14 @@
-"""The one update path: norm, clipping, loss scale and optimizer, on the master pieces that the table hands out."""
+"""The user's optimizer on this rank's master shards, with the gradient norm and fp16's loss scale."""
 
 import inspect
-import logging
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from math import ceil, isfinite, log2, sqrt
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import ceil, log2
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,45 +18,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from plait import compat
 from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
+from plait.distributed.sync import all_reduce_any
 from plait.engine.build import ParallelModel
-from plait.engine.loss import Result
 from plait.errors import Refusal
 from plait.kernels.fused import enable_fused_optimizer
-from plait.models.structure import get_tensor
+from plait.parallel.model import MicroBatchContext
 from plait.parallel.sharding import ParamSpec, Region, local_shards, to_local
 from plait.phases import phase
-
-
-class LossScaler:
-    """fp16's gradient scale: halved at an overflow, doubled after a stretch without one. Otherwise it is 1."""
-
-    _STRETCH = 1000
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.is_dynamic = dtype == torch.float16
-        self.value = 2.0**14 if self.is_dynamic else 1.0
-        self._good_steps = 0
-
-    def for_sum_over(self, targets: int) -> float:
-        """Backward starts from a sum, whose count isn't known yet. A power of two near it keeps the range."""
-        return self.value / 2 ** ceil(log2(max(1, targets))) if self.is_dynamic else 1.0
-
-    def note(self, overflowed: bool) -> None:
-        self._good_steps = 0 if overflowed else self._good_steps + 1
-        if overflowed:
-            self.value = max(1.0, self.value / 2)  # any lower, and good gradients would vanish unnoticed
-        elif self.is_dynamic and self._good_steps % self._STRETCH == 0:
-            self.value *= 2
-
-    def state(self) -> tuple[float, int] | None:
-        return (self.value, self._good_steps) if self.is_dynamic else None
-
-    def restore(self, state: tuple[float, int] | None) -> None:
-        if self.is_dynamic and state is not None:
-            self.value, self._good_steps = state
-
-
-log = logging.getLogger("plait")
 
 ALL_FROZEN = "Every parameter is frozen, so the optimizer has nothing to train. Freeze fewer."
 
@@ -79,75 +48,85 @@ class MasterShard:
     """The regions of its own tensor that this rank counts in the norm."""
 
 
-@dataclass(frozen=True)
-class Gradients:
-    """What one rank tells the others after backward."""
-
-    squared_norm: float
-    unused: set[str]
-    """Paths of the parameters that no loss has reached on this rank."""
-    lr: float | None
-
-
 class MasterOptimizer:
+    """The torch optimizer gets plain tensors that share the master shards' storage, so it knows nothing of FSDP."""
+
     def __init__(
         self,
-        built: ParallelModel,
+        model: ParallelModel,
         mesh: Mesh,
         optimizer: OptimizerFactory,
         scheduler: SchedulerFactory | None,
         clip: float | None,
     ) -> None:
-        self._root, self._copies, self._clip = built.root, built.replicas, clip
-        self.loss_scale = LossScaler(built.root.dtype)
-        trained = [entry for entry in built.table.values() if entry.trains]
+        self._root, self._replicas, self.max_grad_norm = model.root, model.replicas, clip
+        self.loss_scale = LossScaler(model.root.dtype)
+        trained = [spec for spec in model.table.values() if spec.trains]
         if not trained:
             raise Refusal(ALL_FROZEN)
         self.shards = [
-            self._piece(entry, [holding.local for holding in held], mesh.rank)
-            for entry, held in local_shards(built.table, mesh.rank)
-            if entry.trains
+            self._master_shard(spec, [shard.local for shard in own], mesh.rank)
+            for spec, own in local_shards(model.table, mesh.rank)
+            if spec.trains
         ]
         self.optimizer = self.scheduler = None
         self.updates, self._make_scheduler = 0, scheduler
         self.updates_begun = 0
-        """By this process. One that fails leaves the weights and the optimizer's state half changed."""
+        """Counted in this process. An update that fails leaves the weights and the optimizer's state half changed."""
         if self.shards:
-            self.optimizer = _make_optimizer(optimizer, [(piece.entry.name, piece.value) for piece in self.shards])
-            if any(len(entry.chunks) > 1 for entry in trained):
-                _refuse_unless_elementwise(self.optimizer, optimizer, [piece.entry for piece in self.shards])
+            self.optimizer = _make_optimizer(optimizer, [(shard.entry.name, shard.value) for shard in self.shards])
+            if any(len(spec.chunks) > 1 for spec in trained):
+                _refuse_unless_elementwise(self.optimizer, optimizer, [shard.entry for shard in self.shards])
             enable_fused_optimizer(self.optimizer)
             self.scheduler = scheduler(self.optimizer) if scheduler else None
             _refuse_if_step_needs_arguments(self.optimizer)
             if self.scheduler:
                 _refuse_if_step_needs_arguments(self.scheduler)
-        self._paths = {entry.path for entry in trained}
-        self._unused = set(self._paths)
-        built.data_parallel.on_first_unshard(sorted(self._paths), self._watch)
+        paths = sorted({spec.path for spec in trained})
+        self._local_paths = [path for path in paths if self._parameter(path).requires_grad]  # others are other stages'
+        self.used = UsedParameters(paths, self._local_paths)
+        model.data_parallel.on_first_unshard(self._local_paths, self.used.watch)
 
-    @phase("update")
-    def describe_gradients(self) -> Gradients:
+    @property
+    def lr(self) -> float | None:
         rate = self.optimizer.param_groups[0].get("lr") if self.optimizer else None
-        return Gradients(self._squared_norm(), self._unused, None if rate is None else float(rate))
+        return None if rate is None else float(rate)
 
     @phase("update")
-    def update(self, result: Result, ranks: Sequence[Gradients], scale: float) -> Result:
-        """Every rank has the same arguments here, so all skip or none does."""
-        result = replace(result, lr=next((rank.lr for rank in ranks if rank.lr is not None), None))
-        if result.empty:
-            return replace(result, grad_norm=0.0, skipped=True)
-        unused = set.intersection(*(rank.unused for rank in ranks))
-        if unused == self._paths:
-            raise Refusal("The loss's sum has no gradient. Compute it from `out` without .item() or .detach().")
-        factor = 1 / (scale * result.count)
-        norm = sqrt(sum(rank.squared_norm for rank in ranks)) * abs(factor)
-        is_finite = isfinite(norm) and isfinite(result.loss)
-        self.loss_scale.note(overflowed=not is_finite)
-        if is_finite:
-            self._apply(factor * (min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0), unused)
-        elif self.loss_scale.value == 1:
-            log.warning("A step changes nothing: its loss is %s and its gradient norm %s.", result.loss, norm)
-        return replace(result, grad_norm=norm, skipped=not is_finite)
+    def squared_grad_norm(self) -> float:
+        """Return this rank's part of the squared gradient norm. Of a region's replicas, only its owner counts it."""
+        norms = defaultdict[torch.device, list[torch.Tensor]](list)
+        for shard in self.shards:
+            if (grad := self._grad(shard)) is None:
+                continue
+            for region in shard.counted:
+                # By rows: one fp32 sum over a whole large tensor loses digits on the CPU.
+                rows = torch.atleast_2d(grad[region.index])
+                norms[rows.device].append(torch.linalg.vector_norm(rows, dim=-1).flatten())
+        return sum(torch.cat(own).double().square().sum().item() for own in norms.values())
+
+    @phase("update")
+    def step(self, factor: float, unused: set[str]) -> None:
+        """Update with the gradients times `factor`. Parameters that no rank has used get none, as in one process."""
+        for shard in self.shards:
+            grad = None if shard.entry.path in unused else self._grad(shard)
+            shard.value.grad = None if grad is None else grad[shard.box.index]
+        compat.multiply_all([shard.value.grad for shard in self.shards if shard.value.grad is not None], factor)
+        self.updates_begun += 1
+        if self.optimizer:
+            with naming_remedies():  # its first step makes its state
+                self.optimizer.step()
+        self._replicas.broadcast_params()
+        self.updates += 1
+        if self.scheduler:
+            self.scheduler.step()
+
+    def zero_grad(self) -> None:
+        for shard in self.shards:
+            shard.value.grad = None
+        for path in self._local_paths:
+            self._parameter(path).grad = None
+        self.used.clear()
 
     def move_to(self, updates: int, options: list[dict[str, Any]]) -> None:
         """Give each parameter group its options, as they were after so many updates.
@@ -167,72 +146,102 @@ class MasterOptimizer:
             group.update(saved)
 
     def follow_masters(self) -> None:
-        """After offload has moved some of them to the device, where their state then goes too."""
-        for piece in self.shards:
-            piece.value.data = to_local(get_tensor(self._root, piece.entry.path))[piece.box.index]
+        """Point at the master shards anew, after offload has moved some to the device. Their state goes there too."""
+        for shard in self.shards:
+            shard.value.data = to_local(self._parameter(shard.entry.path))[shard.box.index]
         if self.optimizer and self.optimizer.state:
             self.optimizer.load_state_dict(self.optimizer.state_dict())
 
-    def _squared_norm(self) -> float:
-        """This rank's part of the squared gradient norm."""
-        norms = defaultdict[torch.device, list[torch.Tensor]](list)
-        for piece in self.shards:
-            if (gradient := self._gradient(piece)) is None:
-                continue
-            for box in piece.counted:
-                # By rows: one fp32 sum over a whole large tensor loses digits on the CPU.
-                rows = torch.atleast_2d(gradient[box.index])
-                norms[rows.device].append(torch.linalg.vector_norm(rows, dim=-1).flatten())
-        return sum(torch.cat(own).double().square().sum().item() for own in norms.values())
+    def _master_shard(self, spec: ParamSpec, regions: list[Region], rank: int) -> MasterShard:
+        region = Region.bounding(regions)
+        counted = [chunk.holders[rank] for chunk in spec.chunks if chunk.owner == rank]
+        return MasterShard(spec, region, nn.Parameter(to_local(self._parameter(spec.path))[region.index]), counted)
 
-    def _apply(self, factor: float, unused: set[str]) -> None:
-        """Step on the gradients times `factor`. Parameters that no rank used have none, as in one process."""
-        for piece in self.shards:
-            gradient = None if piece.entry.path in unused else self._gradient(piece)
-            piece.value.grad = None if gradient is None else gradient[piece.box.index]
-        compat.multiply_all([piece.value.grad for piece in self.shards if piece.value.grad is not None], factor)
-        self.updates_begun += 1
-        if self.optimizer:
-            with naming_remedies():  # its first step makes its state
-                self.optimizer.step()
-        self._copies.broadcast_params()
-        self.updates += 1
-        if self.scheduler:
-            self.scheduler.step()
+    def _parameter(self, path: str) -> torch.Tensor:
+        return attrgetter(path)(self._root)
 
-    def clear(self) -> None:
-        for piece in self.shards:
-            piece.value.grad = None
-        for path in self._paths:
-            get_tensor(self._root, path).grad = None
-        self._unused = set(self._paths)
+    def _grad(self, shard: MasterShard) -> torch.Tensor | None:
+        grad = self._parameter(shard.entry.path).grad
+        return None if grad is None else to_local(grad)
 
-    def _piece(self, entry: ParamSpec, regions: list[Region], rank: int) -> MasterShard:
-        box = Region.bounding(regions)
-        counted = [rectangle.holders[rank] for rectangle in entry.chunks if rectangle.owner == rank]
-        return MasterShard(entry, box, nn.Parameter(to_local(get_tensor(self._root, entry.path))[box.index]), counted)
 
-    def _gradient(self, piece: MasterShard) -> torch.Tensor | None:
-        gradient = get_tensor(self._root, piece.entry.path).grad
-        return None if gradient is None else to_local(gradient)
+class UsedParameters:
+    """Notes which parameters a loss reaches in a step. The zeros that FSDP needs for the others would hide that."""
 
-    def _watch(self, path: str, parameter: torch.Tensor) -> None:
+    def __init__(self, paths: list[str], local_paths: list[str]) -> None:
+        self._paths, self._num_local = paths, len(local_paths)
+        self._used: set[str] = set()
+        self._context: MicroBatchContext | None = None
+
+    def watch(self, path: str, parameter: torch.Tensor) -> None:
         def note_use(own: torch.Tensor) -> None:
             # The hook also runs where no gradient has come, as for a vision tower that the head's function has taken.
-            if (updater := alive()) is not None and own.grad is not None and not updater._root.is_dummy:
-                updater._unused.discard(path)
+            if own.grad is not None and not (self._context and self._context.is_dummy):
+                self._used.add(path)
 
-        alive = weakref.ref(self)  # the collector can't see through this hook, and would never free the model
-        if parameter.requires_grad:  # or it stands for another stage's
+        if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(note_use)
+
+    @contextmanager
+    def running(self, context: MicroBatchContext) -> Iterator[None]:
+        """Surround a backward pass, whose gradients don't count if it turns out to be a dummy."""
+        self._context = context
+        try:
+            yield
+        finally:
+            self._context = None
+
+    @property
+    def misses_any(self) -> bool:
+        """Whether a parameter of this rank's stages is unused here."""
+        return len(self._used) < self._num_local
+
+    def unused_on_all_ranks(self) -> set[str]:
+        """This is a collective."""
+        flags = all_reduce_any([path in self._used for path in self._paths])
+        if not any(flags):
+            raise Refusal("The loss's sum has no gradient. Compute it from `out` without .item() or .detach().")
+        return {path for path, is_used in zip(self._paths, flags, strict=True) if not is_used}
+
+    def clear(self) -> None:
+        self._used.clear()
+
+
+class LossScaler:
+    """Dynamic loss scaling for fp16: halved at an overflow, and doubled after many steps without one. Else it is 1."""
+
+    _GROWTH_INTERVAL = 1000
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.is_dynamic = dtype == torch.float16
+        self.value = 2.0**14 if self.is_dynamic else 1.0
+        self._good_steps = 0
+
+    def for_sum_over(self, targets: int) -> float:
+        """Backward starts from a sum, whose count isn't known yet. A power of two near it keeps the range."""
+        return self.value / 2 ** ceil(log2(max(1, targets))) if self.is_dynamic else 1.0
+
+    def note(self, overflowed: bool) -> None:
+        self._good_steps = 0 if overflowed else self._good_steps + 1
+        if overflowed:
+            self.value = max(1.0, self.value / 2)  # any lower, and good gradients would vanish unnoticed
+        elif self.is_dynamic and self._good_steps % self._GROWTH_INTERVAL == 0:
+            self.value *= 2
+
+    def state(self) -> tuple[float, int] | None:
+        return (self.value, self._good_steps) if self.is_dynamic else None
+
+    def restore(self, state: tuple[float, int] | None) -> None:
+        if self.is_dynamic and state is not None:
+            self.value, self._good_steps = state
 
 
 def _make_optimizer(factory: OptimizerFactory, named: list[tuple[str, nn.Parameter]]) -> optim.Optimizer:
     optimizer = factory(named)
     if not isinstance(optimizer, optim.Optimizer):
         raise Refusal(f"The optimizer function returned a {type(optimizer).__name__}; return a torch optimizer.")
-    pieces = {value for _, value in named}
-    if any(value not in pieces for group in optimizer.param_groups for value in group["params"]):
+    shards = {value for _, value in named}
+    if any(value not in shards for group in optimizer.param_groups for value in group["params"]):
         raise Refusal(
             "The optimizer holds tensors that the engine doesn't train. Build it from the pairs that the function "
             "gets, not from the model: lambda named: torch.optim.AdamW(named, lr=1e-4)."
@@ -250,10 +259,10 @@ def _refuse_if_step_needs_arguments(stepper: optim.Optimizer | LRScheduler) -> N
         ) from None
 
 
-def _refuse_unless_elementwise(optimizer: optim.Optimizer, factory: OptimizerFactory, entries: list[ParamSpec]) -> None:
+def _refuse_unless_elementwise(optimizer: optim.Optimizer, factory: OptimizerFactory, specs: list[ParamSpec]) -> None:
     if type(optimizer) in _ELEMENTWISE:
         return
-    whole, half = (_toy_updates(factory, entries, rows) for rows in (4, 2))
+    whole, half = (_trial_updates(factory, specs, rows) for rows in (4, 2))
     if not all(torch.allclose(one[:2], other, atol=1e-12, rtol=1e-6) for one, other in zip(whole, half, strict=True)):
         raise Refusal(
             f"{type(optimizer).__name__}'s update changes when a matrix is split, as this layout splits them. "
@@ -261,38 +270,38 @@ def _refuse_unless_elementwise(optimizer: optim.Optimizer, factory: OptimizerFac
         )
 
 
-def _toy_updates(factory: OptimizerFactory, entries: Iterable[ParamSpec], rows: int) -> list[torch.Tensor]:
-    """How the first `rows` rows of small stand-ins for the parameters move in two steps."""
+def _trial_updates(factory: OptimizerFactory, specs: Iterable[ParamSpec], rows: int) -> list[torch.Tensor]:
+    """Return how the first `rows` rows of small stand-ins for the parameters move in two steps."""
     named, starts = [], []
-    for entry in entries:
-        if ndim := len(entry.shape):
-            starts.append(torch.arange(1, 4**ndim + 1, dtype=entry.dtype).view((4,) * ndim)[:rows].square().sin())
-            named.append((entry.name, nn.Parameter(starts[-1].clone())))
+    for spec in specs:
+        if ndim := len(spec.shape):
+            starts.append(torch.arange(1, 4**ndim + 1, dtype=spec.dtype).view((4,) * ndim)[:rows].square().sin())
+            named.append((spec.name, nn.Parameter(starts[-1].clone())))
     if named:
         optimizer = factory(named)
         for step in (1, 2):
-            for (_, toy), start in zip(named, starts, strict=True):
-                toy.grad = (3 * step * start).cos()
+            for (_, tiny), start in zip(named, starts, strict=True):
+                tiny.grad = (3 * step * start).cos()
             optimizer.step()
-    return [toy.detach() - start for (_, toy), start in zip(named, starts, strict=True)]
+    return [tiny.detach() - start for (_, tiny), start in zip(named, starts, strict=True)]
 
 
 class UserParamGuard:
-    """It keeps none of them alive."""
+    """Notices gradients that go to a user's own modules, of which the engine trains copies. It keeps none alive."""
 
     def __init__(self, parameters: Iterable[torch.Tensor], complaint: str) -> None:
         self._parameters, self._complaint = [weakref.ref(parameter) for parameter in parameters], complaint
 
     def watch(self) -> Callable[[], None]:
-        """Returns a check that no gradient has reached them since."""
-        before = self._edits()
+        """Return a check that no gradient has reached them since."""
+        before = self._versions()
 
         def check() -> None:
-            if any(now not in (None, then) for now, then in zip(self._edits(), before, strict=True)):
+            if any(now not in (None, then) for now, then in zip(self._versions(), before, strict=True)):
                 raise Refusal(self._complaint)
 
         return check
 
-    def _edits(self) -> list[int | None]:
+    def _versions(self) -> list[int | None]:
         gradients = (getattr(parameter(), "grad", None) for parameter in self._parameters)
         return [None if gradient is None else compat.tensor_version(gradient) for gradient in gradients]

@@ -1,12 +1,18 @@
-"""Taking one batch through the model: the same micro-batches and collectives for step, evaluate and score."""
+"""One training step, from top to bottom: forward, backward, reduce, clip, update.
 
+`StepRunner.train_step` is the same for every layout, since a model without a pipeline is a pipeline of one stage.
+`evaluate` and `score` run the same forward passes.
+"""
+
+import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain
+from math import isfinite, isnan, nan, sqrt
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -16,159 +22,172 @@ from plait.data.batch import BaseBatch
 from plait.data.packing import LocalBatch
 from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
-from plait.distributed.sync import all_gather_call, run_and_all_gather
+from plait.distributed.sync import Message, all_gather_call, all_gather_message
 from plait.engine.build import ParallelModel
-from plait.engine.loss import OtherRankFailed, TPConsistencyCheck
+from plait.engine.loss import (
+    LossAccumulator,
+    LossCaller,
+    LossFunction,
+    Result,
+    ScoreCollector,
+    ScoreFunction,
+    TotalsReducer,
+    in_order,
+    refuse_if_nested,
+)
+from plait.engine.optim import MasterOptimizer, UsedParameters, UserParamGuard
 from plait.errors import PlaitError, Refusal
 from plait.kernels.attention import disable_cudnn_sdpa, sync_free_masks
 from plait.parallel.linear import DeferredWeightGrad
-from plait.parallel.output import Output, announce_reads
-from plait.parallel.pipeline.p2p import FlatTree
+from plait.parallel.model import MicroBatchContext
+from plait.parallel.pipeline.p2p import FlatTree, MessageId
 from plait.parallel.pipeline.schedule import Action, Phase, actions
-from plait.parallel.pipeline.stage import Stage, StageCall
+from plait.parallel.pipeline.stage import Stage
 from plait.phases import phase
 
-
-class _InFlight(NamedTuple):
-    micro: Any
-    visit: StageCall
-    objective: torch.Tensor
-
-
-@dataclass
-class ScheduleRunner:
-    built: ParallelModel
-    count: int
-    micro_batch: Callable[[int], Any]
-    work: Callable[[list[int], Any], torch.Tensor | None]
-    """Gets the indices of a micro-batch's rows and its output, on the last stage."""
-    training: bool
-    _in_flight: dict[tuple[int, int], _InFlight] = field(default_factory=dict)
-    _outgoing: dict[Action, FlatTree] = field(default_factory=dict)
-    """By the turn that needs it."""
-    _owed: dict[tuple[int, int], dict[nn.Module, list[DeferredWeightGrad]]] = field(default_factory=dict)
-
-    def run(self, key: tuple[int | str, ...], device: torch.device) -> None:
-        """Without gradients the turns are the same, and the empty letters back keep early stages from running away."""
-        built, links, stages = self.built, self.built.p2p, self.built.partition.stages
-        phases = {Phase.FORWARD: self._forward, Phase.BACKWARD: self._backward, Phase.WEIGHTS: self._pay}
-        built.root.train(self.training)
-        for action in actions(built.schedule, links.rank, links.size, len(stages), self.count):
-            if isinstance(action, Action):
-                with seeds.keyed(*key, action.phase.value, action.stage, action.number, device=device):
-                    phases[action.phase](action, stages[action.stage])
-            elif action.source % links.size == links.rank:
-                links.send(action.target.stage % links.size, action.target, self._outgoing.pop(action.target))
-            else:
-                links.prefetch(action.source % links.size, action.target)
-        built.data_parallel.finish(with_gradients=self.training and self.count > 0)
-        links.finish()
-        if self.training and self.count:
-            built.replicas.reduce_grads()
-
-    @phase("forward")
-    def _forward(self, turn: Action, stage: Stage) -> None:
-        micro = self.micro_batch(turn.number)
-        visit = StageCall(stage, self._receive(turn, stage.index - 1) if stage.index else None)
-        objective = self.built.root(micro, partial(self.work, micro.indices), visit)
-        if visit.leaving is not None:
-            self._hand_on(turn, stage.index + 1, visit.leaving)
-        self._in_flight[stage.index, turn.number] = _InFlight(micro, visit, objective)
-
-    @phase("backward")
-    def _backward(self, turn: Action, stage: Stage) -> None:
-        micro, visit, objective = self._in_flight.pop((stage.index, turn.number))
-        starts: dict[torch.Tensor, torch.Tensor | None] = {objective: None}
-        if visit.leaving is not None and (slopes := self._receive(turn, stage.index + 1).opened()):
-            pairs = zip(visit.leaving.differentiable, slopes, strict=True)
-            starts |= {tensor: slope for tensor, slope in pairs if slope is not None}
-        root = self.built.root
-        root.turn_to(micro)
-        if self.training:
-            self._differentiate(turn, stage, objective, starts)
-        if stage.index:
-            self._hand_on(turn, stage.index - 1, FlatTree.of([] if root.is_dummy else visit.slopes()))
-
-    def _differentiate(
-        self, turn: Action, stage: Stage, objective: torch.Tensor, starts: dict[torch.Tensor, Any]
-    ) -> None:
-        built, is_last = self.built, turn.number == self.count - 1
-        blocks = [built.modules[name] for name in stage.own]
-        filled = blocks.copy() if built.weight_grads is None else []
-        if (stage.is_last or not stage.index) and not is_last:
-            filled.append(built.root)  # its last gradients wait for those of the rank's other stages
-        if built.weight_grads is not None:
-            built.weight_grads.take(blocks)  # from gradients that a layer took for itself, in its forward
-        if objective.requires_grad:
-            built.data_parallel.before_backward(filled, is_last)
-            torch.autograd.backward(list(starts), list(starts.values()))
-        else:
-            built.data_parallel.reduce_deferred_grads(filled, is_last)  # other data ranks may have had a loss
-        if built.weight_grads is not None:
-            owed = built.weight_grads.take(blocks)
-            self._owed[stage.index, turn.number] = {block: [] for block in owed} if built.root.is_dummy else owed
-
-    @phase("backward")
-    def _pay(self, turn: Action, stage: Stage) -> None:
-        self.built.root.is_dummy = False
-        owed = self._owed.pop((stage.index, turn.number), {})
-        while owed:
-            block, debts = owed.popitem()
-            for debt in debts:
-                debt.weight.backward(debt.gradient())
-            self.built.data_parallel.reduce_deferred_grads([block], is_last=turn.number == self.count - 1)
-
-    def _hand_on(self, turn: Action, stage: int, parcel: FlatTree) -> None:
-        self._outgoing[turn._replace(stage=stage)] = parcel
-
-    def _receive(self, turn: Action, stage: int) -> FlatTree:
-        return self.built.p2p.receive(stage % self.built.p2p.size, turn)
-
+log = logging.getLogger("plait")
 
 T = TypeVar("T")
-U = TypeVar("U")
-
-Reader = Callable[[Output, list[int]], torch.Tensor | None]
-"""Gets a micro-batch's output and the indices of its rows; returns what backward starts from, if anything."""
-
-_is_reading = ContextVar("is_reading", default=False)
 
 
 @dataclass(frozen=True)
 class SplitBatch:
-    """This rank's part of a batch, and the totals that the ranks agreed on."""
+    """This rank's part of a batch, and the totals over all ranks."""
 
     call: str
-    share: LocalBatch
-    count: int
-    """Of micro-batches. Every rank runs as many, the last as filler if need be."""
-    sample: Any
+    local: LocalBatch
+    num_micro_batches: int
+    """The most that any rank has. The others make up the difference with dummy micro-batches."""
     tokens: int
     targets: int
 
 
 class StepRunner:
-    def __init__(self, built: ParallelModel, mesh: Mesh, seed: int) -> None:
-        self._model, self._mesh, self._seed = built, mesh, seed
+    def __init__(self, model: ParallelModel, mesh: Mesh, seed: int) -> None:
+        self._model, self._mesh, self._seed = model, mesh, seed
+        self._tp_group, self._totals = mesh.group("tensor"), TotalsReducer(mesh)
         self._calls: Counter[str] = Counter()
         self._is_out_of_step = False
         self.has_masters = True
         """Whether the modules hold the master shards between calls. After a failed pass they have to be put back."""
 
-    def random_state(self) -> dict[str, Any]:
-        """Every mask follows from the seed and from the number of its call."""
-        return {"seed": self._seed, "calls": dict(self._calls)}
+    def train_step(
+        self,
+        batch: Mapping[str, Any],
+        loss_fn: LossFunction | None,
+        local: bool,
+        optimizer: MasterOptimizer,
+        guard: UserParamGuard,
+        before_update: Callable[[SplitBatch], None],
+    ) -> Result:
+        model = self._model
+        split = self._split_batch("step", batch, local, has_function=loss_fn is not None)
+        loss_scale = optimizer.loss_scale.for_sum_over(split.targets)
+        losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._tp_group, loss_scale)
+        check_user_params = guard.watch()
 
-    def restore_random_state(self, state: Mapping[str, Any]) -> None:
-        self._seed, self._calls = state["seed"], Counter(state["calls"])
+        def gradient_stats() -> tuple[float, float, bool]:
+            check_user_params()
+            return (
+                optimizer.squared_grad_norm(),
+                nan if optimizer.lr is None else optimizer.lr,
+                optimizer.used.misses_any,
+            )
 
-    def next_key(self, call: str) -> tuple[int, str, int]:
-        self._calls[call] += 1
-        return self._seed, call, self._calls[call]
+        try:
+            with self.running(training=True):
+                # Forward and backward. Gradients are those of the loss's sum, so micro-batches and ranks just add up.
+                self._forward_backward(split, losses, optimizer.used)
+                # Reduce: FSDP sums over the data ranks, and then replicas sum over tensor ranks and stages.
+                model.data_parallel.finish(with_gradients=split.num_micro_batches > 0)
+                model.p2p.finish()
+                if split.num_micro_batches:
+                    model.replicas.reduce_grads()
+            # From here on all ranks have the same numbers, or the same error, so they all decide alike.
+            result, stats = self._totals.all_reduce("step", losses, split.tokens, gradient_stats)
+            squared_norms, rates, misses_any = zip(*stats, strict=True)
+            result = replace(result, lr=next((rate for rate in rates if not isnan(rate)), None))
+            before_update(split)
+            if result.empty:
+                return replace(result, grad_norm=0.0, skipped=True)
+            unused = optimizer.used.unused_on_all_ranks() if any(misses_any) else set()
 
-    def agree(self, call: str, local: bool, propose: Callable[[], tuple[T, BaseBatch, U]]) -> tuple[T, list[U]]:
-        """Begin a call. `propose` gives what this rank keeps, its batch, and what its data rank tells the others."""
+            # Clip. This factor is also the only division by the count.
+            factor = 1 / (loss_scale * result.count)
+            grad_norm = sqrt(sum(squared_norms)) * abs(factor)
+            is_finite = isfinite(grad_norm) and isfinite(result.loss)
+            if is_finite and optimizer.max_grad_norm:
+                factor *= min(1.0, optimizer.max_grad_norm / (grad_norm + 1e-6))
+
+            # Update.
+            optimizer.loss_scale.note(overflowed=not is_finite)
+            if is_finite:
+                optimizer.step(factor, unused)
+            elif optimizer.loss_scale.value == 1:
+                log.warning("A step changes nothing: its loss is %s and its gradient norm %s.", result.loss, grad_norm)
+            return replace(result, grad_norm=grad_norm, skipped=not is_finite)
+        finally:
+            optimizer.zero_grad()
+
+    def evaluate(self, batch: Mapping[str, Any], loss_fn: LossFunction | None, local: bool) -> Result:
+        split = self._split_batch("evaluate", batch, local, has_function=loss_fn is not None)
+        losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._tp_group)
+        self._forward_only(split, losses)
+        return self._totals.all_reduce("evaluate", losses, split.tokens)[0]
+
+    def score(self, batch: Mapping[str, Any], function: ScoreFunction, local: bool) -> Any:
         mesh = self._mesh
+        split = self._split_batch("score", batch, local, has_function=True)
+        scores = ScoreCollector(function, split.local.batch, mesh.device, self._tp_group)
+        self._forward_only(split, scores)
+        has_own = local and self._model.p2p.size == 1
+
+        def scores_to_send() -> list[Any] | None:
+            scores.raise_error()
+            parts = scores.downloaded()
+            return parts if mesh.is_loss_rank(mesh.rank) and not has_own else None
+
+        gathered: list[Any] = mesh.from_loss_ranks(all_gather_call("score", scores_to_send))
+        parts = scores.parts if has_own else gathered[mesh.data_rank] if local else [*chain.from_iterable(gathered)]
+        ids = batch.get("input_ids")
+        return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
+
+    @phase("data")
+    def _split_batch(self, call: str, batch: Mapping[str, Any], local: bool, has_function: bool) -> SplitBatch:
+        """Every rank balances the batch over the data ranks in the same way, and keeps its own micro-batches."""
+
+        def split() -> tuple[LocalBatch, BaseBatch, tuple[int, ...]]:
+            ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
+            own = self._model.batcher.share(batch, ranks, rank, has_function)
+            return own, own.batch, (own.count, own.tokens, own.targets, own.lacks_inputs)
+
+        own, by_data_rank = self.begin_call(call, local, split)
+        counts, tokens, targets, lacks_inputs = zip(*by_data_rank, strict=True)
+        if any(lacks_inputs) and any(counts):
+            examples = all_gather_call(call, own.example)
+            own = replace(own, micro_batch=partial(own.micro_batch, example=next(filter(None, examples))))
+        return SplitBatch(call, own, max(counts), sum(tokens), sum(targets))
+
+    def _forward_backward(self, split: SplitBatch, loss: LossCaller, used: UsedParameters | None) -> None:
+        device = self._mesh.device
+        with sync_free_masks(self._model.probe.execution.attention, device):
+            seed_key = (*self.next_key(split.call), self._mesh.data_rank)
+            ScheduleRunner(self._model, split, loss, used, device).run(seed_key)
+
+    def _forward_only(self, split: SplitBatch, loss: LossCaller) -> None:
+        with self.running(training=False):
+            self._forward_backward(split, loss, None)
+            self._model.data_parallel.finish(with_gradients=False)
+            self._model.p2p.finish()
+
+    def begin_call(
+        self, call: str, local: bool, prepare: Callable[[], tuple[T, BaseBatch, Sequence[int]]]
+    ) -> tuple[T, list[list[int]]]:
+        """Check that the ranks make the same call on the same batch.
+
+        `prepare` returns a value for this rank, its batch, and some counts, which come back for each data rank.
+        """
+        mesh, kept = self._mesh, list[T]()
         refuse_if_nested(call)
         if self._is_out_of_step:
             raise PlaitError(
@@ -176,78 +195,28 @@ class StepRunner:
                 "The weights are whole: save or export them, and build a new engine."
             )
 
-        def with_fingerprint() -> tuple[T, tuple[bytes | None, U]]:
-            kept, batch, told = propose()
-            return kept, (None if mesh.size == (mesh.data_size if local else 1) else batch.fingerprint(), told)
+        def fingerprint_and_counts() -> Message:
+            own, batch, counts = prepare()
+            kept.append(own)
+            is_compared = mesh.size > (mesh.data_size if local else 1)
+            return Message([batch.fingerprint() if is_compared else 0, *counts])
 
-        own, proposals = run_and_all_gather(f"{call}(local=True)" if local else call, with_fingerprint)
+        gathered = all_gather_message(f"{call}(local=True)" if local else call, fingerprint_and_counts)
         firsts: dict[int, int] = {}
-        for rank, (fingerprint, _) in enumerate(proposals):
+        for rank, message in enumerate(gathered):
             first = firsts.setdefault(mesh.data_rank_of(rank) if local else 0, rank)
-            if fingerprint != proposals[first][0]:
+            if message.floats[0] != gathered[first].floats[0]:
                 remedy = (
                     "They hold one model between them, so pick a rank's rows by engine.data_rank."
                     if local
                     else "Pass the whole batch on every rank, or pass local=True if each rank has rows of its own."
                 )
                 raise Refusal(f"Ranks {first} and {rank} passed different batches to `{call}`. {remedy}")
-        return own, [told for _, told in mesh.from_loss_ranks(proposals)]
-
-    @phase("data")
-    def share_out(self, call: str, given: Mapping[str, Any], local: bool, has_function: bool) -> SplitBatch:
-        def propose() -> tuple[LocalBatch, BaseBatch, tuple[int, int, int, Any]]:
-            ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
-            share = self._model.batcher.share(given, ranks, rank, has_function)
-            return share, share.batch, (share.count, share.tokens, share.targets, share.sample if local else None)
-
-        own, proposals = self.agree(call, local, propose)
-        counts, tokens, targets, samples = zip(*proposals, strict=True)
-        sample = next((sample for sample in samples if sample is not None), None)
-        return SplitBatch(call, own, max(counts), sample, sum(tokens), sum(targets))
-
-    def run(self, portion: SplitBatch, read: Reader, report: Callable[[], T], training: bool = False) -> list[T]:
-        """Run this rank's micro-batches, and collect every rank's report on them.
-
-        After an error in `read`, the rank first finishes the collectives that the others wait in.
-        """
-        failures: list[Exception] = []
-
-        lockstep = TPConsistencyCheck(self._mesh.group("tensor"))
-
-        @phase("loss")
-        def work(indices: list[int], output: Output) -> torch.Tensor | None:
-            if failures or not indices:
-                return None
-            reading = _is_reading.set(True)
-            announce_reads(output, lockstep.announce)
-            try:
-                objective = read(output, indices)
-                lockstep.announce("nothing more")
-                return objective
-            except Exception as error:
-                lockstep.announce("failed")
-                failures.append(error)
-                return None
-            finally:
-                _is_reading.reset(reading)
-
-        def report_or_fail() -> T:
-            if failures and not isinstance(failures[0], OtherRankFailed):
-                raise failures[0]
-            return report()
-
-        @phase("data")
-        def micro_batch(number: int) -> Any:
-            return portion.share.micro_batch(number, self._mesh.device, portion.sample)
-
-        with self.running(training), sync_free_masks(self._model.probe.execution.attention, self._mesh.device):
-            key = (*self.next_key(portion.call), self._mesh.data_rank)
-            ScheduleRunner(self._model, portion.count, micro_batch, work, training).run(key, self._mesh.device)
-        return all_gather_call(portion.call, report_or_fail)
+        return kept[0], [[*map(int, message.floats[1:])] for message in mesh.from_loss_ranks(gathered)]
 
     @contextmanager
     def running(self, training: bool) -> Iterator[None]:
-        """Around passes through the model, which an exception leaves in the middle of their collectives."""
+        """Surround passes through the model, which an exception leaves in the middle of their collectives."""
         # The engine's precision and gradients are its own, whatever the caller has switched on around it.
         with torch.inference_mode(False), torch.autocast(self._mesh.device.type, enabled=False):
             try:
@@ -260,10 +229,109 @@ class StepRunner:
                 self.has_masters = True
                 raise
 
+    def next_key(self, call: str) -> tuple[int, str, int]:
+        """Every dropout mask and sample follows from the seed, and from the name and number of its call."""
+        self._calls[call] += 1
+        return self._seed, call, self._calls[call]
 
-def refuse_if_nested(call: str) -> None:
-    """Ranks call a loss different numbers of times, so collectives inside one would hang."""
-    if _is_reading.get():
-        raise Refusal(
-            f"`{call}` was called inside a loss or score function. Call it before, and put its result in the batch."
-        )
+    def random_state(self) -> dict[str, Any]:
+        return {"seed": self._seed, "calls": dict(self._calls)}
+
+    def restore_random_state(self, state: Mapping[str, Any]) -> None:
+        self._seed, self._calls = state["seed"], Counter(state["calls"])
+
+
+class ScheduleRunner:
+    """Runs one batch's micro-batches through this rank's stages, in the schedule's order.
+
+    Without `used` no gradients are computed. The schedule stays the same, and the empty messages of its backward
+    passes keep early stages from running ahead.
+    """
+
+    def __init__(
+        self,
+        model: ParallelModel,
+        split: SplitBatch,
+        loss: LossCaller,
+        used: UsedParameters | None,
+        device: torch.device,
+    ) -> None:
+        self._model, self._split, self._loss, self._used, self._device = model, split, loss, used, device
+        self._in_flight: dict[tuple[int, int], tuple[MicroBatchContext, torch.Tensor]] = {}
+        self._deferred: dict[tuple[int, int], dict[nn.Module, list[DeferredWeightGrad]]] = {}
+        self._outgoing: dict[Action, FlatTree] = {}
+        """Activations and gradients that wait to be sent, by the action that needs them."""
+
+    def run(self, seed_key: tuple[int | str, ...]) -> None:
+        model, p2p, stages = self._model, self._model.p2p, self._model.partition.stages
+        passes = {Phase.FORWARD: self._forward, Phase.BACKWARD: self._backward, Phase.WEIGHTS: self._backward_weight}
+        model.root.train(self._used is not None)
+        for action in actions(model.schedule, p2p.rank, p2p.size, len(stages), self._split.num_micro_batches):
+            if isinstance(action, Action):
+                with seeds.keyed(*seed_key, action.phase.value, action.stage, action.number, device=self._device):
+                    passes[action.phase](action, stages[action.stage])
+            elif action.source % p2p.size == p2p.rank:
+                p2p.send(action.target.stage % p2p.size, _message_id(action.target), self._outgoing.pop(action.target))
+            else:
+                p2p.prefetch(action.source % p2p.size, _message_id(action.target))
+
+    @phase("forward")
+    def _forward(self, action: Action, stage: Stage) -> None:
+        with phase("data"):
+            micro_batch = self._split.local.micro_batch(action.number, self._device)
+        received = self._receive(action, stage.index - 1) if stage.index else None
+        context = MicroBatchContext(micro_batch, stage, partial(self._loss, micro_batch.indices), received)
+        self._in_flight[stage.index, action.number] = context, self._model.root(context)
+        if context.to_send is not None:
+            self._outgoing[action._replace(stage=stage.index + 1)] = context.to_send
+
+    @phase("backward")
+    def _backward(self, action: Action, stage: Stage) -> None:
+        context, loss = self._in_flight.pop((stage.index, action.number))
+        grad_outputs: dict[torch.Tensor, torch.Tensor | None] = {loss: None}
+        if context.to_send is not None and (grads := self._receive(action, stage.index + 1).opened()):
+            pairs = zip(context.to_send.differentiable, grads, strict=True)
+            grad_outputs |= {tensor: grad for tensor, grad in pairs if grad is not None}
+        if self._used is not None:
+            with self._model.root.running(context), self._used.running(context):
+                self._compute_grads(context, action.number, loss, grad_outputs)
+        if stage.index:
+            self._outgoing[action._replace(stage=stage.index - 1)] = FlatTree.of(context.input_grads())
+
+    def _compute_grads(
+        self, context: MicroBatchContext, number: int, loss: torch.Tensor, grad_outputs: dict[torch.Tensor, Any]
+    ) -> None:
+        model, stage, is_last = self._model, context.stage, number == self._split.num_micro_batches - 1
+        layers = [model.modules[name] for name in stage.own]
+        # FSDP reduces every unit whose gradient sync is on, so it is switched on only for this stage's.
+        units = layers.copy() if model.weight_grads is None else []
+        if (stage.is_last or not stage.index) and not is_last:
+            units.append(model.root)  # its last gradients wait for those of the rank's other stages
+        if model.weight_grads is not None:
+            model.weight_grads.take(layers)  # drops those of a layer that has run autograd inside its own forward
+        if loss.requires_grad:
+            model.data_parallel.before_backward(units, is_last)
+            torch.autograd.backward(list(grad_outputs), list(grad_outputs.values()))
+        else:
+            model.data_parallel.reduce_deferred_grads(units, is_last)  # other data ranks may have had a loss
+        if model.weight_grads is not None:
+            deferred = model.weight_grads.take(layers)
+            self._deferred[stage.index, number] = {layer: [] for layer in deferred} if context.is_dummy else deferred
+
+    @phase("backward")
+    def _backward_weight(self, action: Action, stage: Stage) -> None:
+        """Compute the weight gradients that zero-bubble's backward pass has deferred, last layer first."""
+        deferred = self._deferred.pop((stage.index, action.number), {})
+        while deferred:
+            layer, weight_grads = deferred.popitem()
+            for each in weight_grads:
+                each.weight.backward(each.gradient())
+            is_last = action.number == self._split.num_micro_batches - 1
+            self._model.data_parallel.reduce_deferred_grads([layer], is_last)
+
+    def _receive(self, action: Action, source_stage: int) -> FlatTree:
+        return self._model.p2p.receive(source_stage % self._model.p2p.size, _message_id(action))
+
+
+def _message_id(action: Action) -> MessageId:
+    return int(action.phase is Phase.BACKWARD), action.stage, action.number

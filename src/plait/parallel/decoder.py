@@ -12,10 +12,10 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache
 from plait.data.packing import MicroBatch
 from plait.kernels.attention import assume_padding
 from plait.kernels.uploads import Indices, upload, upload_attributes, upload_batched
-from plait.parallel.model import CausalLMWithLoss
+from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
 from plait.parallel.output import Output
 from plait.parallel.pipeline.p2p import FlatTree
-from plait.parallel.pipeline.stage import Stage, StageCall
+from plait.parallel.pipeline.stage import Stage
 
 
 class Prefill(NamedTuple):
@@ -81,13 +81,14 @@ class Decoder:
             found.append(output.logits[:, 0])
 
         for stage in self._stages:
-            visit = StageCall(stage, self._post.receive(stage.index) if stage.index else None)
-            if self._decoding.cache:
-                visit.caching = {"use_cache": True, self._decoding.cache: self._caches[stage.index]}
+            received = self._post.receive(stage.index) if stage.index else None
+            cache = self._decoding.cache
+            cache_kwargs = {"use_cache": True, cache: self._caches[stage.index]} if cache else None
+            context = MicroBatchContext(micro, stage, read, received, cache_kwargs)
             with assume_padding(bool(self._padding.any())):
-                self._root(micro, read, visit)
-            if visit.leaving is not None:
-                self._post.send(stage.index + 1, visit.leaving)
+                self._root(context)
+            if context.to_send is not None:
+                self._post.send(stage.index + 1, context.to_send)
             if self._decoding.cache and (stage.index or not stage.is_last):
                 self._catch_up(self._caches[stage.index])
         self._cached = self._ids.shape[1] if self._decoding.cache else 0

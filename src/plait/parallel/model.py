@@ -1,8 +1,9 @@
-"""The module at the top: blocks, head and loss run inside its one forward, where FSDP has them gathered."""
+"""The root module. Layers, head and loss all run inside its forward, where FSDP has the head's weights all-gathered."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -11,27 +12,58 @@ import torch
 from torch import nn
 
 from plait.data.packing import MicroBatch
-from plait.distributed.comm import with_adjoint
+from plait.distributed.comm import alias, with_adjoint
 from plait.kernels.attention import packed_lengths
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.lm_head import LMHead, VocabShard, share_tied_gradient
 from plait.kernels.override import overriding
 from plait.models.moe import balancing_loss
 from plait.models.structure import vocabulary_size
-from plait.names import is_inside
 from plait.parallel.output import Output, TPState
 from plait.parallel.pipeline.p2p import FlatTree
-from plait.parallel.pipeline.stage import StageCall
+from plait.parallel.pipeline.stage import Stage, StageExit, only_stage
 
-Work = Callable[[Any], torch.Tensor | None]
-"""Reads a micro-batch's output, and returns what backward starts from, if anything."""
+_ModelOutputs = tuple[Callable[..., Any], tuple[Any, ...]]
+"""A function that makes the `out` that a loss sees, and its arguments."""
 
-Reading = Callable[..., Any]
-"""Makes the output that a loss sees, from the values that came with it."""
+
+class MicroBatchContext:
+    """All that belongs to one micro-batch on one stage, from its forward pass to its backward pass.
+
+    It is no dataclass, since FSDP would search one for tensors to move and to hook.
+    """
+
+    def __init__(
+        self,
+        micro_batch: Any,
+        stage: Stage,
+        loss_fn: Callable[[Any], torch.Tensor | None],
+        received: FlatTree | None = None,
+        cache_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.micro_batch, self.stage = micro_batch, stage
+        self.loss_fn = loss_fn
+        """Is called with `out` on the last stage, and returns the tensor that backward starts from, if any."""
+        self.cache_kwargs = cache_kwargs or {"use_cache": False}
+        self._inputs = received.differentiable if received else []
+        # Layers may write into their inputs, which autograd forbids for leaves.
+        contents: Any = received.through(lambda leaves: [*map(alias, leaves)]).opened() if received else (None, [])
+        self.stage_input: Any = contents[0]
+        """What the previous stage's last layer has returned."""
+        self.router_logits: list[torch.Tensor] = contents[1]
+        """Each stage appends its own, for the balancing loss on the last."""
+        self.to_send: FlatTree | None = None
+        """Forward leaves the next stage's input here."""
+        self.is_dummy = False
+        """Backward sets this if no gradient reaches the layers, and it runs only to join their collectives."""
+
+    def input_grads(self) -> list[torch.Tensor | None]:
+        """Return the gradients that the previous stage needs, after backward."""
+        return [] if self.is_dummy else [leaf.grad for leaf in self._inputs]
 
 
 class ModelWithLoss(nn.Module):
-    """As it stands, for a plain `nn.Sequential`, whose loss gets what the last layer returns."""
+    """This class itself serves a plain `nn.Sequential`, whose loss gets what the last layer returns."""
 
     def __init__(self, model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> None:
         super().__init__()
@@ -39,145 +71,156 @@ class ModelWithLoss(nn.Module):
         self.heads = nn.ModuleDict(heads)
         self.dtype = dtype
         self.upcast_dtype = torch.float32
-        """What the casts to fp32 in the model become. Those in a user's own layers stay as they are."""
-        self.is_dummy = False
-        """Whether the backward pass under way only keeps this rank in step with the others."""
+        """What the model's casts to fp32 become. Those in a user's own layers stay as they are."""
         self.has_dropout = True
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.has_dropout)
 
-    def forward(self, micro: Any, work: Work, visit: StageCall) -> torch.Tensor:
-        self.turn_to(micro)
-        with force_fp64(self.upcast_dtype):
-            with visit.confining(self.model):
-                reading, values = self._run(micro, visit)
-            if visit.leaving is not None:
-                anchor, visit.leaving = self._anchored(visit.leaving)
-                return anchor
-            anchor, parcel = self._anchored(FlatTree.of(values))
-            objective = work(reading(*parcel.opened()))
-            return anchor if objective is None else objective + anchor
+    def forward(self, context: MicroBatchContext) -> torch.Tensor:
+        """Run one stage, and return the scalar that backward starts from: the loss, or a zero before the last stage."""
+        with force_fp64(self.upcast_dtype), self.running(context):
+            try:
+                with only_stage(self.model, context.stage, context.stage_input):
+                    make_output, values = self._run_model(context)
+            except StageExit as exited:
+                zero, context.to_send = _anchor(context, (exited.output, context.router_logits))
+                return zero
+            zero, anchored = _anchor(context, values)
+            loss = context.loss_fn(make_output(*anchored.opened()))
+            return zero if loss is None else loss + zero
 
-    def turn_to(self, micro: Any) -> None:
-        """Before each pass, forward or backward. In a pipeline, other micro-batches have run between the two."""
-        self.is_dummy = False
+    def running(self, context: MicroBatchContext) -> AbstractContextManager[None]:
+        """Show `context` to the model's hooks, which take no arguments of ours. Backward needs this for recompute."""
+        return nullcontext()
 
-    def _run(self, micro: Any, visit: StageCall) -> tuple[Reading, tuple[Any, ...]]:
-        return lambda output: output, (self.model(micro.inputs),)
+    def _run_model(self, context: MicroBatchContext) -> _ModelOutputs:
+        return lambda output: output, (self.model(context.micro_batch.inputs),)
 
-    def _anchored(self, parcel: FlatTree) -> tuple[torch.Tensor, FlatTree]:
-        if not parcel.differentiable:
-            return torch.zeros(()), parcel
-        anchor, *tensors = _Anchor.apply(self, *parcel.differentiable)
-        return anchor, parcel.through(lambda _: tensors)
+
+def _anchor(context: MicroBatchContext, value: Any) -> tuple[torch.Tensor, FlatTree]:
+    tree = FlatTree.of(value)
+    if not tree.differentiable:
+        return torch.zeros(()), tree
+    zero, *tensors = _Anchor.apply(context, *tree.differentiable)
+    return zero, tree.through(lambda _: tensors)
 
 
 class _Anchor(torch.autograd.Function):
-    """A zero to add to any loss, so that backward runs through every block and its collectives on every rank."""
+    """Gives a zero to add to any loss, so that backward runs through every layer and its collectives on every rank."""
 
     @staticmethod
-    def forward(ctx: Any, root: ModelWithLoss, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.root, ctx.blank = root, tensors[0].new_zeros(()).expand(tensors[0].shape)
+    def forward(ctx: Any, context: MicroBatchContext, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.context = weakref.ref(context)  # it holds this node's outputs, and the collector can't see that cycle
+        ctx.zeros = tensors[0].new_zeros(()).expand(tensors[0].shape)
         ctx.set_materialize_grads(False)
         return tensors[0].real.new_zeros(()), *(tensor.detach() for tensor in tensors)
 
     @staticmethod
-    def backward(ctx: Any, _: Any, *slopes: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        ctx.root.is_dummy = all(each is None for each in slopes)
-        return None, ctx.blank.contiguous() if ctx.root.is_dummy else slopes[0], *slopes[1:]
+    def backward(ctx: Any, _: Any, *grad_outputs: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        is_dummy = all(grad is None for grad in grad_outputs)
+        if (context := ctx.context()) is not None:
+            context.is_dummy = is_dummy
+        return None, ctx.zeros.contiguous() if is_dummy else grad_outputs[0], *grad_outputs[1:]
 
 
 class CausalLMWithLoss(ModelWithLoss):
+    """Runs the backbone once, and then the model's own forward with a stub for the backbone on each chunk of tokens."""
+
     def __init__(self, model: Any, heads: Mapping[str, nn.Module], dtype: torch.dtype) -> None:
         super().__init__(model, heads, dtype)
         self.upcast_dtype = at_least_fp32(dtype)
         self.backbone: str | None = None
-        """The module whose output the head reads. Without one, the stock forward runs whole."""
+        """The name of the module whose output the LM head reads. Without one, the model's forward runs whole."""
         self.routers: dict[nn.Module, int] = {}
-        """Those that the balancing loss reads, each with the place of the logits in its output."""
+        """The routers that the balancing loss reads, each with the index of the logits in its output."""
         self.tp_state = TPState()
         self._whole_vocabulary = VocabShard.unsharded(vocabulary_size(model))
-        self._takes = inspect.signature(model.forward).parameters.keys()
+        self._takes_token_types = "token_type_ids" in inspect.signature(model.forward).parameters
 
-    def turn_to(self, micro: MicroBatch) -> None:
-        super().turn_to(micro)
-        self.tp_state.activations.turn_to(micro.inputs["input_ids"].shape[1])
+    def running(self, context: MicroBatchContext) -> AbstractContextManager[None]:
+        return self.tp_state.activations.running(context.micro_batch)
 
-    def _run(self, micro: MicroBatch, visit: StageCall) -> tuple[Reading, tuple[Any, ...]]:
-        stream, device = self.tp_state.activations, micro.targets.device
-        own = stream.enter(len(micro.segment_lengths), device)
-        given = {key: value for key, value in micro.inputs.items() if key != "token_type_ids" or key in self._takes}
-        inputs = {key: value[own] for key, value in given.items()} | visit.caching
+    def _run_model(self, context: MicroBatchContext) -> _ModelOutputs:
+        micro: MicroBatch = context.micro_batch
+        activations, device = self.tp_state.activations, micro.targets.device
+        own = activations.enter(len(micro.segment_lengths), device)
+        inputs = {key: value[own] for key, value in micro.inputs.items()} | dict(context.cache_kwargs)
+        if not self._takes_token_types:
+            inputs.pop("token_type_ids", None)
         with packed_lengths(micro.segment_lengths[own]):
-            ran = self._run_whole(micro, inputs) if self.backbone is None else self._run_body(micro, inputs, visit)
-        stream.leave(device)
-        return ran
+            if self.backbone is None:
+                outputs = self._run_whole(micro, inputs)
+            else:
+                outputs = self._run_backbone(self.backbone, micro, inputs, context.router_logits)
+        activations.leave(device)
+        return outputs
 
-    def _head(self, logits: Callable[..., torch.Tensor], trained: list[nn.Parameter], product: Any) -> LMHead:
-        vocabulary = self.tp_state.vocabulary or self._whole_vocabulary
-        return LMHead(logits, trained, product, vocabulary, has_padding=self.tp_state.activations.batch_multiple > 1)
-
-    def _run_whole(self, micro: MicroBatch, inputs: dict[str, Any]) -> tuple[Reading, tuple[Any, ...]]:
+    def _run_whole(self, micro: MicroBatch, inputs: dict[str, Any]) -> _ModelOutputs:
         output = self.model(**inputs, output_hidden_states=True, return_dict=True)
         hidden = (output.get("hidden_states") or [None])[-1]
         is_per_token = isinstance(hidden, torch.Tensor) and hidden.shape[:-1] == output.logits.shape[:-1]
-        head = self._head(lambda logits: logits, [], None)
+        head = self._lm_head(lambda logits: logits, [], None)
         values = output.logits.flatten(0, 1), hidden.flatten(0, 1) if is_per_token else None
         return partial(Output, micro, head, self.tp_state.activations, self.heads), values
 
-    def _run_body(self, micro: MicroBatch, inputs: dict[str, Any], visit: StageCall) -> tuple[Reading, tuple[Any, ...]]:
-        name = self.backbone
-        assert name is not None
-        body = self.model.get_submodule(name)
+    def _run_backbone(
+        self, name: str, micro: MicroBatch, inputs: dict[str, Any], router_logits: list[torch.Tensor]
+    ) -> _ModelOutputs:
+        backbone, projection = self.model.get_submodule(name), self.model.get_output_embeddings()
         outputs = []
 
         def leave(_: nn.Module, args: Any, output: Any) -> None:
             outputs.append(output)
-            raise _BodyHasRun
+            raise _BackboneHasRun
 
-        product = self.model.get_output_embeddings()
         with (
-            share_tied_gradient(self.model.get_input_embeddings(), product) as aliases,
-            self._recording_routers(visit.carried),
-            body.register_forward_hook(leave),
-            suppress(_BodyHasRun),
+            share_tied_gradient(self.model.get_input_embeddings(), projection) as aliases,
+            self._recording_routers(router_logits),
+            backbone.register_forward_hook(leave),
+            suppress(_BackboneHasRun),
         ):
             self.model(**inputs, return_dict=True)
         output = outputs.pop()
-        wrap = type(output)
+        output_type = type(output)
 
-        def after_body(call: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor, **more: Any) -> torch.Tensor:
-            """The model's own forward, so that it scales or caps logits and weighs its experts in its own way."""
-            stub = wrap(last_hidden_state=states[None], **more)
-            with force_fp64(self.dtype), overriding(body, lambda *args, **kwargs: stub):
-                return call(states.new_zeros((1, len(states)), dtype=torch.long))
+        def on_hidden(call: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor, **more: Any) -> torch.Tensor:
+            """Call the model itself, so that it scales or caps logits and weighs its experts in its own way."""
+            stub = output_type(last_hidden_state=hidden[None], **more)
+            with force_fp64(self.dtype), overriding(backbone, lambda *args, **kwargs: stub):
+                return call(hidden.new_zeros((1, len(hidden)), dtype=torch.long))
 
         def logits(ids: torch.Tensor) -> torch.Tensor:
             return self.model(input_ids=ids, use_cache=False, return_dict=True).logits.squeeze(0)
 
-        def reading(states: torch.Tensor, routed: list[torch.Tensor]) -> Output:
+        def make_output(hidden: torch.Tensor, routed: list[torch.Tensor]) -> Output:
             def balance(tokens: torch.Tensor) -> torch.Tensor:
                 own = tuple(layer.flatten(0, -2)[tokens] for layer in routed)
-                return after_body(partial(balancing_loss, self.model), states[:0].detach(), router_logits=own)
+                return on_hidden(partial(balancing_loss, self.model), hidden[:0].detach(), router_logits=own)
 
-            return Output(
-                micro, head, self.tp_state.activations, self.heads, states, states, balance if routed else None
-            )
+            activations = self.tp_state.activations
+            return Output(micro, head, activations, self.heads, hidden, hidden, balance if routed else None)
 
-        named = self.model.named_parameters(remove_duplicate=False) if torch.is_grad_enabled() else ()
-        trained = {parameter: None for own, parameter in named if parameter.requires_grad and not is_inside(own, name)}
-        head = replace(self._head(partial(after_body, logits), list(trained), product), aliases=aliases)
-        return reading, (output.last_hidden_state.flatten(0, 1), visit.carried)
+        trained = self._trained_outside(name) if torch.is_grad_enabled() else []
+        head = replace(self._lm_head(partial(on_hidden, logits), trained, projection), aliases=aliases)
+        return make_output, (output.last_hidden_state.flatten(0, 1), router_logits)
+
+    def _lm_head(self, logits: Callable[..., torch.Tensor], trained: list[nn.Parameter], projection: Any) -> LMHead:
+        vocabulary = self.tp_state.vocabulary or self._whole_vocabulary
+        return LMHead(logits, trained, projection, vocabulary, has_padding=self.tp_state.activations.batch_multiple > 1)
+
+    def _trained_outside(self, backbone: str) -> list[nn.Parameter]:
+        named, prefix = self.model.named_parameters(remove_duplicate=False), f"{backbone}."
+        return list({own: None for name, own in named if own.requires_grad and not name.startswith(prefix)})
 
     @contextmanager
-    def _recording_routers(self, routed: list[torch.Tensor]) -> Iterator[None]:
+    def _recording_routers(self, router_logits: list[torch.Tensor]) -> Iterator[None]:
         def record(router: nn.Module, args: Any, output: Any) -> None:
             logits = output[self.routers[router]] if isinstance(output, tuple) else output
             # Every tensor rank has the whole balancing loss, and would add all of its gradient to their sum.
             terms = self.tp_state.terms.get(router, 1)
             if logits is not None:
-                routed.append(with_adjoint(logits, lambda logits: logits, lambda slopes: slopes / terms))
+                router_logits.append(with_adjoint(logits, lambda logits: logits, lambda grad: grad / terms))
 
         with ExitStack() as stack:
             for router in self.routers:
@@ -185,5 +228,5 @@ class CausalLMWithLoss(ModelWithLoss):
             yield
 
 
-class _BodyHasRun(Exception):
+class _BackboneHasRun(Exception):
     pass

@@ -1,7 +1,7 @@
-"""What a loss sees of the model: values for whole rows at the batch's width, each computed on demand."""
+"""`out`, which a loss sees of the model, and how its tokens are sharded over the tensor ranks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from typing import Any
@@ -17,50 +17,53 @@ from plait.kernels.uploads import Indices
 
 
 class SelectedTokens:
-    """Some tokens on their way through the head. Here every rank has them all."""
+    """The hidden states of the tokens that go through the LM head. In this base class every rank has them all."""
 
     def __init__(self, states: torch.Tensor) -> None:
         self.states = states
 
     def own(self, targets: torch.Tensor) -> torch.Tensor:
-        """Those for the logits that this rank gets. Filler has a negative one."""
+        """Return the targets of this rank's logits. Padding has a negative one."""
         return targets
 
     def whole(self, values: torch.Tensor) -> torch.Tensor:
-        """From a value for each of this rank's logits to one for each token."""
+        """Turn a value for each of this rank's logits into one for each token."""
         return values
 
     def total(self, value: torch.Tensor) -> torch.Tensor:
-        """From a sum over this rank's logits to that over all."""
+        """Turn a sum over this rank's logits into the sum over all ranks'."""
         return value
 
 
 class ActivationLayout:
-    """The residual stream, here whole on every rank. Places count through the flattened lanes."""
+    """How the residual stream is sharded over the tensor ranks. In this base class it is replicated."""
 
     batch_multiple = 1
 
-    def turn_to(self, length: int) -> None:
-        """Before each pass, forward or backward, over lanes of this length."""
+    def running(self, micro_batch: MicroBatch) -> AbstractContextManager[None]:
+        """Surround each pass over `micro_batch`, forward or backward."""
+        return nullcontext()
 
-    def enter(self, lanes: int, device: torch.device) -> slice:
-        """The lanes whose ids, positions and masks this rank's model gets."""
+    def enter(self, batch_size: int, device: torch.device) -> slice:
+        """Return the part of the batch dimension whose ids, positions and masks this rank's model gets."""
         return slice(None)
 
     def leave(self, device: torch.device) -> None:
-        """After the body."""
+        """This is called after the backbone."""
 
-    def select_tokens(self, states: torch.Tensor, places: Indices) -> SelectedTokens:
-        return SelectedTokens(states[places.on_device])
+    def select_tokens(self, states: torch.Tensor, indices: Indices) -> SelectedTokens:
+        return SelectedTokens(states[indices.on_device])
 
-    def whole(self, states: torch.Tensor, places: Indices) -> torch.Tensor:
-        return states[places.on_device]
+    def whole(self, states: torch.Tensor, indices: Indices) -> torch.Tensor:
+        return states[indices.on_device]
 
 
 @dataclass(frozen=True)
 class TPState:
+    """What the root module must know of a tensor-parallel model."""
+
     vocabulary: VocabShard | None = None
-    """This rank's tokens, if the head is split."""
+    """This rank's part of the vocabulary, if the LM head is vocab-parallel."""
     activations: ActivationLayout = field(default_factory=ActivationLayout)
     terms: dict[nn.Module, int] = field(default_factory=dict)
     """The modules whose gradients the ranks add up, each with the number of terms."""
@@ -78,17 +81,17 @@ def _on_demand(compute: Callable[["Output"], torch.Tensor]) -> "cached_property[
 
 
 class Output:
-    """`logprobs`, `entropy` and `mask` are `[rows, length]`: place t is about token t, and 0 if no target.
+    """`logprobs`, `entropy` and `mask` are `[rows, length]`: position t is about token t, and 0 if no target.
 
-    `hidden`, `heads[name]` and `logits` are as the stock model gives them: place t has seen token t.
-    Padding has a hidden state of 0.
+    `hidden`, `heads[name]` and `logits` are as the unmodified model gives them: position t has seen token t.
+    Padding has a hidden state of 0. Each value is computed when it is first read.
     """
 
     def __init__(
         self,
         micro: MicroBatch,
         head: LMHead,
-        stream: ActivationLayout,
+        activations: ActivationLayout,
         heads: nn.ModuleDict,
         states: torch.Tensor,
         hidden: torch.Tensor | None,
@@ -96,7 +99,7 @@ class Output:
     ) -> None:
         self._micro, self._head, self._states, self._hidden = micro, head, states, hidden
         self._scores: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._stream, self._modules, self._balance = stream, heads, balance
+        self._activations, self._modules, self._balance = activations, heads, balance
         self._is_training = torch.is_grad_enabled()
         self._head_values: dict[str, Any] = {}
         self._announce: Callable[[str], None] = lambda name: None
@@ -122,16 +125,17 @@ class Output:
         terms = [self._states.new_zeros(0 if self._balance else len(micro.targets), dtype=self._loss_dtype)]
         rows = micro.tokens.on_device.split([tokens for tokens, _ in micro.row_sizes])
         for tokens, (_, targets) in zip(rows, micro.row_sizes, strict=True):
-            terms += [self._balance(tokens).expand(targets)] if self._balance and targets else []
+            if self._balance and targets:
+                terms.append(self._balance(tokens).expand(targets))
         return self._in_rows(torch.cat(terms), micro.target_places)
 
     @_on_demand
     def hidden(self) -> torch.Tensor:
         if self._hidden is None:
             raise PlaitError("This model doesn't give out its last hidden state. Use out.logprobs or out.logits.")
-        if self._stream.batch_multiple > 1:
+        if self._activations.batch_multiple > 1:
             self._announce("hidden")
-        return self._in_rows(self._stream.whole(self._hidden, self._micro.tokens), self._micro.token_places)
+        return self._in_rows(self._activations.whole(self._hidden, self._micro.tokens), self._micro.token_places)
 
     @property
     def heads(self) -> Mapping[str, Any]:
@@ -140,9 +144,9 @@ class Output:
     @_on_demand
     def logits(self) -> torch.Tensor:
         self._announce("logits")
-        picked = self._stream.select_tokens(self._states, self._micro.tokens)
+        selected = self._activations.select_tokens(self._states, self._micro.tokens)
         with nullcontext() if self._is_training else accumulate_wgrad({}, self._head.product):  # its product is faster
-            logits = picked.whole(self._head.vocabulary.all_gather_logits(self._head.logits(picked.states)))
+            logits = selected.whole(self._head.vocabulary.all_gather_logits(self._head.logits(selected.states)))
         return self._in_rows(logits, self._micro.token_places)
 
     def at_temperature(self, temperature: float) -> "Output":
@@ -151,7 +155,7 @@ class Output:
             return self
         plain = self._head.logits
         head = replace(self._head, logits=lambda states: plain(states).to(self._loss_dtype) / temperature)
-        other = Output(self._micro, head, self._stream, self._modules, self._states, self._hidden, self._balance)
+        other = Output(self._micro, head, self._activations, self._modules, self._states, self._hidden, self._balance)
         other._is_training, other._announce = self._is_training, self._announce
         return other
 
@@ -161,9 +165,9 @@ class Output:
 
     def _token_scores(self, entropy: bool) -> tuple[torch.Tensor, torch.Tensor]:
         self._announce("entropy" if entropy else "logprobs")
-        picked = self._stream.select_tokens(self._states, self._micro.predictors)
-        logprobs, entropies = token_scores(self._head, picked.states, picked.own(self._micro.targets), entropy)
-        return picked.whole(logprobs), picked.whole(entropies) if entropy else entropies
+        selected = self._activations.select_tokens(self._states, self._micro.predictors)
+        logprobs, entropies = token_scores(self._head, selected.states, selected.own(self._micro.targets), entropy)
+        return selected.whole(logprobs), selected.whole(entropies) if entropy else entropies
 
     def _head_value(self, name: str) -> Any:
         if name not in self._modules:
@@ -173,9 +177,9 @@ class Output:
                 self._head_values[name] = self._modules[name](self.hidden)
         return self._head_values[name]
 
-    def _in_rows(self, values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    def _in_rows(self, values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         rows, width = len(self._micro.indices), self._micro.width
-        flat = values.new_zeros((rows * width, *values.shape[1:])).index_put((places,), values)
+        flat = values.new_zeros((rows * width, *values.shape[1:])).index_put((indices,), values)
         return flat.unflatten(0, (rows, width))
 
 
@@ -186,11 +190,11 @@ def announce_reads(output: Any, announce: Callable[[str], None]) -> None:
 
 
 def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int]:
-    """The built-in loss's sum and count. `scale` is the gradient that the sum will get."""
+    """Return the built-in loss's sum and count. `scale` is the gradient that the sum will get."""
     if not len(targets := output._micro.targets):
         return output._states.new_zeros((), dtype=output._loss_dtype), 0
-    picked = output._stream.select_tokens(output._states, output._micro.predictors)
-    total = picked.total(cross_entropy_sum(output._head, picked.states, picked.own(targets), scale))
+    selected = output._activations.select_tokens(output._states, output._micro.predictors)
+    total = selected.total(cross_entropy_sum(output._head, selected.states, selected.own(targets), scale))
     return total + output.balancing_loss.sum() if output._balance else total, len(targets)
 
 

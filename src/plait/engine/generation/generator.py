@@ -26,6 +26,7 @@ from plait.errors import Refusal
 from plait.kernels.uploads import upload
 from plait.parallel.decoder import DecodeConfig, Decoder, GenerationStep, Prefill, StageTransport
 from plait.parallel.model import CausalLMWithLoss
+from plait.parallel.pipeline.p2p import GENERATION
 from plait.phases import phase
 
 _MOST_ROWS = 512
@@ -106,13 +107,13 @@ class Generator:
         if not isinstance(feed, TokenMicroBatcher):
             raise Refusal("Only a language model can generate, and this engine has an nn.Sequential.")
 
-        def propose() -> tuple[tuple[Batch, SamplingParams], Batch, int]:
+        def propose() -> tuple[tuple[Batch, SamplingParams], Batch, list[int]]:
             batch = Batch({**given, "options": {"seed": seed, **options}}, replace(feed.limits, positions=None))
-            return (batch, SamplingParams(self.model, options, feed.limits.positions, mesh.device)), batch, batch.size
+            return (batch, SamplingParams(self.model, options, feed.limits.positions, mesh.device)), batch, [batch.size]
 
-        proposed, sizes = self.passes.agree("generate", local, propose)
+        proposed, sizes = self.passes.begin_call("generate", local, propose)
         batch, rulebook = proposed
-        first = sum(sizes[: mesh.data_rank]) if local else 0
+        first = sum(size for (size,) in sizes[: mesh.data_rank]) if local else 0
         prompts: dict[int, list[int]] = {first + index: [] for index in range(batch.size)}
         prompts |= {first + row.index: batch.input_ids[row.index, row.columns].tolist() for row in batch.rows}
         run_on_all("generate", lambda: rulebook.check_room(prompts))
@@ -138,8 +139,8 @@ class Generator:
         built, mesh, links = self.built, self.mesh, self.built.p2p
         assert isinstance(built.root, CausalLMWithLoss)
         post = StageTransport(
-            lambda stage, parcel: links.send(stage % links.size, ("generate", stage), parcel),
-            lambda stage: links.receive((stage - 1) % links.size, ("generate", stage)),
+            lambda stage, parcel: links.send(stage % links.size, (GENERATION, stage, 0), parcel),
+            lambda stage: links.receive((stage - 1) % links.size, (GENERATION, stage, 0)),
         )
         decoder = Decoder(built.root, built.partition.stages[links.rank :: links.size], post, decoding, mesh.device)
         stays_gathered = not built.data_parallel.reshards_blocks or all(

@@ -1,7 +1,7 @@
-"""Which stage has which blocks and tensors, and making a rank's model hold only those."""
+"""Pipeline stages: which layers and parameters each has, and running the unmodified model on one stage alone."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -10,26 +10,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait.distributed.comm import alias
 from plait.distributed.mesh import Mesh
 from plait.errors import PlaitError
 from plait.models.lora_layers import base_weight_name
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, wrap_like
 from plait.names import enclosing, unnumbered
-from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.sharding import ShardingTable
 
 
 @dataclass(frozen=True)
 class StageDeps:
-    """What a probe has found out about cutting a model. The sets name parameters outside the blocks, unnumbered."""
+    """Which stages need the parameters outside the layers, as the probe has found. Names are unnumbered."""
 
     before: frozenset[str] = frozenset()
+    """Those that feed the first layer."""
     beside: frozenset[str] = frozenset()
-    """Those that feed later blocks directly, so that every stage needs them."""
+    """Those that feed later layers directly, so that every stage needs them."""
     after: frozenset[str] = frozenset()
+    """Those that come after the last layer."""
     sends_all: bool = True
-    """Whether all that a block returns must cross a cut, or only the first of it."""
+    """Whether the next stage needs all that a layer returns, or only its first element."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Stage:
 class StagePartition:
     blocks: list[str]
     cuts: list[int] = field(default_factory=list)
-    """How many blocks lie before each stage but the first."""
+    """The split points: how many layers lie before each stage but the first."""
     crossing: StageDeps = field(default_factory=StageDeps)
 
     @cached_property
@@ -57,7 +57,7 @@ class StagePartition:
         ]
 
     def users(self, names: list[str], tensor: torch.Tensor) -> set[int]:
-        """The stages that need a tensor, which has several names if it is tied."""
+        """Return the stages that need a tensor, which has several names if it is tied."""
         found: set[int] = set()
         for name in map(base_weight_name, names):
             kind = unnumbered(name)
@@ -66,7 +66,7 @@ class StagePartition:
             elif kind in self.crossing.beside or not isinstance(tensor, nn.Parameter):
                 found.update(range(len(self.stages)))
             elif kind in self.crossing.after or name.startswith("heads."):
-                found.update([len(self.cuts), *[0] * (kind in self.crossing.before)])
+                found.update([0, len(self.cuts)] if kind in self.crossing.before else [len(self.cuts)])
             else:
                 found.add(0)
         return found
@@ -92,65 +92,53 @@ def keep_own_stages(
 
 
 def placeholder(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Zeros that take no memory. A later stage embeds its tokens with them, to make its masks and tables."""
+    """Return zeros that take no memory. A later stage embeds its tokens with them, to make its masks and tables."""
     is_computed_with = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
     zero = torch.zeros((), dtype=dtype if is_computed_with else tensor.dtype, device=device)
     return wrap_like(tensor, zero.expand(tensor.shape)).requires_grad_(False)
 
 
-class StageCall:
-    def __init__(self, stage: Stage, arrived: FlatTree | None) -> None:
-        self.stage = stage
-        self.leaving: FlatTree | None = None
-        self.caching: dict[str, Any] = {"use_cache": False}
-        """Arguments of the model's forward. In generation each stage has a cache of its own."""
-        self._leaves = arrived.differentiable if arrived else []
-        # Blocks may write into their inputs, which autograd forbids for leaves.
-        contents: Any = arrived.through(lambda own: [*map(alias, own)]).opened() if arrived else (None, [])
-        self._output = contents[0]
-        self.carried: list[torch.Tensor] = contents[1]
-        """What the stages collect for the last one."""
+class StageExit(BaseException):
+    """Leaves the model's forward with a stage's output. It is no error, so no `except Exception` may stop it."""
 
-    @contextmanager
-    def confining(self, model: nn.Module) -> Iterator[None]:
-        """Inside, the model's forward runs only this stage's blocks. Except on the last stage it ends after them."""
-        calls: dict[str, Callable[..., Any]] = dict.fromkeys(self.stage.earlier, lambda *args, **kwargs: self._output)
-        if not self.stage.is_last:
-            calls[self.stage.own[-1]] = partial(self._leave_after, model.get_submodule(self.stage.own[-1]))
-        blocks = {name: model.get_submodule(name) for name in calls}
-        try:
-            for name, call in calls.items():
-                model.set_submodule(name, _StandIn(blocks[name], call))
-            with suppress(_Left):
-                yield
-        finally:
-            for name, block in blocks.items():
-                model.set_submodule(name, block)
-        if self.leaving is None and not self.stage.is_last:
-            raise PlaitError(f"The model's forward never calls {self.stage.own[-1]}, where a stage ends.")
+    def __init__(self, output: Any) -> None:
+        self.output = output
 
-    def slopes(self) -> list[torch.Tensor | None]:
-        """After backward, the gradients of what has arrived."""
-        return [leaf.grad for leaf in self._leaves]
 
-    def _leave_after(self, block: nn.Module, *args: Any, **kwargs: Any) -> None:
-        output = block(*args, **kwargs)
-        if type(output) in (tuple, list) and not self.stage.sends_all:
+@contextmanager
+def only_stage(model: nn.Module, stage: Stage, stage_input: Any) -> Iterator[None]:
+    """Inside, the model's forward runs only this stage's layers, and before the last stage it raises `StageExit`.
+
+    Every stage runs that forward from the token ids, and so makes its own masks and rotary tables.
+    """
+
+    def exit_after(layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+        output = layer(*args, **kwargs)
+        if type(output) in (tuple, list) and not stage.sends_all:
             output = type(output)([output[0], *[None] * (len(output) - 1)])
-        self.leaving = FlatTree.of((output, self.carried))
-        raise _Left
+        raise StageExit(output)
+
+    calls: dict[str, Callable[..., Any]] = dict.fromkeys(stage.earlier, lambda *args, **kwargs: stage_input)
+    if not stage.is_last:
+        calls[stage.own[-1]] = partial(exit_after, model.get_submodule(stage.own[-1]))
+    layers = {name: model.get_submodule(name) for name in calls}
+    try:
+        for name, call in calls.items():
+            model.set_submodule(name, _LayerStub(layers[name], call))
+        yield
+    finally:
+        for name, layer in layers.items():
+            model.set_submodule(name, layer)
+    if not stage.is_last:
+        raise PlaitError(f"The model's forward never calls {stage.own[-1]}, where a stage ends.")
 
 
-class _Left(BaseException):
-    """No error, so no `except Exception` in a model may stop it."""
+class _LayerStub(nn.Module):
+    """Has a layer's attributes, which models read, and none of its hooks."""
 
-
-class _StandIn(nn.Module):
-    """Has a block's attributes, which models read, and none of its hooks."""
-
-    def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:
+    def __init__(self, layer: nn.Module, call: Callable[..., Any]) -> None:
         super().__init__()
-        vars(self).update(_block=block, forward=call)
+        vars(self).update(_layer=layer, forward=call)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_block"], name)
+        return getattr(vars(self)["_layer"], name)

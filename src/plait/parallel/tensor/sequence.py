@@ -1,52 +1,67 @@
-"""Sequence parallel: outside the split parts of a block, each rank has only its own stretch of the tokens."""
+"""Sequence parallel: outside the tensor-parallel regions, each rank has only its own shard of the sequence."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
+from plait.data.packing import MicroBatch
 from plait.distributed.comm import Group, with_adjoint
 from plait.parallel.output import ActivationLayout
 
 
 class SequenceParallel(ActivationLayout):
-    """Moves between whole lanes and equal stretches of them. The last stretches are filled up with zeros."""
+    """Moves between whole sequences and equal shards of them. The last shards are padded with zeros."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._length = 0
+        self._micro_batch: MicroBatch | None = None
 
-    def turn_to(self, length: int) -> None:
-        self._length = length
+    @contextmanager
+    def running(self, micro_batch: MicroBatch) -> Iterator[None]:
+        self._micro_batch = micro_batch
+        try:
+            yield
+        finally:
+            self._micro_batch = None
+
+    @property
+    def _length(self) -> int:
+        """The length to which an all-gather trims its padding."""
+        assert self._micro_batch is not None, "the pass must run inside `root.running(context)`"
+        return self._micro_batch.inputs["input_ids"].shape[1]
 
     def scatter(self, whole: torch.Tensor) -> torch.Tensor:
-        """Before the first block."""
+        """Keep this rank's shard, before the first layer."""
         length = whole.shape[-2]
-        return with_adjoint(whole, self._own, lambda slopes: self._join(slopes, length))
+        return with_adjoint(whole, self._own_shard, lambda grad: self._all_gather(grad, length))
 
-    def gather(self, own: torch.Tensor) -> torch.Tensor:
-        """After the last block, where all ranks do the same again."""
-        return with_adjoint(own, lambda own: self._join(own, self._length), self._own)
+    def gather(self, shard: torch.Tensor) -> torch.Tensor:
+        """All-gather after the last layer, from where all ranks do the same again."""
+        return with_adjoint(shard, lambda shard: self._all_gather(shard, self._length), self._own_shard)
 
-    def enter_part(self, own: torch.Tensor) -> torch.Tensor:
-        """In place of a sum in backward."""
-        # Lanes that the model has flattened have their filling all over, and it comes to no harm there.
-        length = self._length if own.ndim > 2 else len(own) * self._group.size
-        return with_adjoint(own, lambda own: self._join(own, length), self._sum_own)
+    def enter_part(self, shard: torch.Tensor) -> torch.Tensor:
+        """All-gather before a column-parallel layer, and reduce-scatter in backward."""
+        # Where the model has flattened the batch, padding lies all over it, and does no harm.
+        length = self._length if shard.ndim > 2 else len(shard) * self._group.size
+        return with_adjoint(shard, lambda shard: self._all_gather(shard, length), self._reduce_scatter)
 
     def leave_part(self, partial: torch.Tensor) -> torch.Tensor:
-        """In place of a sum in forward."""
+        """Reduce-scatter after a row-parallel layer, and all-gather in backward."""
         length = partial.shape[-2]
-        return with_adjoint(partial, self._sum_own, lambda slopes: self._join(slopes, length))
+        return with_adjoint(partial, self._reduce_scatter, lambda grad: self._all_gather(grad, length))
 
-    def _all(self, whole: torch.Tensor) -> torch.Tensor:
+    def _shards(self, whole: torch.Tensor) -> torch.Tensor:
         missing = -whole.shape[-2] % self._group.size
-        filled = nn.functional.pad(whole, (0, 0, 0, missing)) if missing else whole
-        return filled.unflatten(-2, (self._group.size, -1)).movedim(-3, 0)
+        padded = nn.functional.pad(whole, (0, 0, 0, missing)) if missing else whole
+        return padded.unflatten(-2, (self._group.size, -1)).movedim(-3, 0)
 
-    def _own(self, whole: torch.Tensor) -> torch.Tensor:
-        return self._all(whole)[self._group.rank].clone(memory_format=torch.contiguous_format)
+    def _own_shard(self, whole: torch.Tensor) -> torch.Tensor:
+        return self._shards(whole)[self._group.rank].clone(memory_format=torch.contiguous_format)
 
-    def _sum_own(self, partial: torch.Tensor) -> torch.Tensor:
-        return self._group.reduce_scatter(self._all(partial))
+    def _reduce_scatter(self, partial: torch.Tensor) -> torch.Tensor:
+        return self._group.reduce_scatter(self._shards(partial))
 
-    def _join(self, own: torch.Tensor, length: int) -> torch.Tensor:
-        return self._group.all_gather(own).movedim(0, -3).flatten(-3, -2)[..., :length, :].contiguous()
+    def _all_gather(self, shard: torch.Tensor, length: int) -> torch.Tensor:
+        return self._group.all_gather(shard).movedim(0, -3).flatten(-3, -2)[..., :length, :].contiguous()

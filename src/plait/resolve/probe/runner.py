@@ -21,11 +21,11 @@ from plait.models.positions import rotary_threshold
 from plait.models.structure import find_layers, get_tensor, set_tensor, tensors_with_names, vocabulary_size
 from plait.models.tiny import perturb, random_tokens
 from plait.parallel.fuse import fuse_modules
-from plait.parallel.model import CausalLMWithLoss
+from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
 from plait.parallel.output import Output, cross_entropy
 from plait.parallel.parallelize import Outline, split_model
 from plait.parallel.pipeline.p2p import FlatTree
-from plait.parallel.pipeline.stage import StageCall, StagePartition, placeholder
+from plait.parallel.pipeline.stage import StagePartition, placeholder
 from plait.parallel.replace import replace_modules
 from plait.parallel.sharding import ParamSpec, ShardingTable, whole_entry
 from plait.parallel.tensor.sharder import Sharder
@@ -183,10 +183,12 @@ class ParityRunner:
         micro_batches = [collate(self._batch, bundle, packing, torch.device("cpu")) for bundle in bundles]
         parcels: list[FlatTree | None] = [None] * len(micro_batches)
         for stage in staging.stages:
-            visits = [StageCall(stage, parcel) for parcel in parcels]
+            contexts = [
+                MicroBatchContext(micro, stage, work, own) for micro, own in zip(micro_batches, parcels, strict=True)
+            ]
             with self._holding_only(staging, stage.index):
-                losses = [root(micro, work, visit) for micro, visit in zip(micro_batches, visits, strict=True)]
-            parcels = [visit.leaving for visit in visits]
+                losses = [root(context) for context in contexts]
+            parcels = [context.to_send for context in contexts]
         return torch.stack(losses).sum()
 
     @contextmanager

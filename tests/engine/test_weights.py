@@ -14,7 +14,6 @@ import plait
 from plait import Layout
 from plait.distributed import memory
 from plait.engine.export import writers
-from plait.parallel.sharding import ParamSpec, Region, Shard
 from tests.support.batches import ragged
 from tests.support.models import FAMILIES, save_with_tokenizer, tiny, tiny_config
 from tests.support.parity import assert_bit_equal, on_ranks, sgd
@@ -320,13 +319,3 @@ def test_a_folder_that_cannot_load_is_refused(tmp_path, spoil, options, message)
     spoil(tmp_path / "model.safetensors")
     with pytest.raises(plait.Refusal, match=message):
         weights_of(tmp_path, **options)
-
-
-def test_holdings_that_overlap_unevenly_make_rectangles_with_one_owner_each():
-    holdings = [Shard(rank, Region((start, 0), (4, 5)), Region.whole((4, 5))) for rank, start in enumerate((0, 2))]
-    entry = ParamSpec("key.weight", (), (6, 5), torch.float32, True, True, "key.weight", tuple(holdings))
-    found = [
-        (part.region.start[0], part.owner, {rank: box.start[0] for rank, box in part.holders.items()})
-        for part in entry.chunks
-    ]
-    assert found == [(0, 0, {0: 0}), (2, 0, {0: 2, 1: 0}), (4, 1, {1: 2})]

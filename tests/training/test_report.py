@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 import plait
-from plait.distributed.mesh import Mesh, Place
+from plait.distributed.mesh import Mesh, axes_of
 from plait.training.monitor.report.diagram import Diagram
 from plait.training.monitor.report.history import History
 from plait.training.run.folder import RunFolder
@@ -224,8 +224,7 @@ def test_bad_places_are_refused(tmp_path):
 )
 def test_the_picture_stays_small_and_numbers_ranks_as_the_mesh_does(layout):
     diagram = Diagram.of(layout := plait.Layout(**layout))
-    mesh = Mesh(0, None, None)
-    vars(mesh)["shape"] = Place(layout.pipeline, layout.replicas, layout.data // layout.replicas, layout.tensor)
+    mesh = Mesh(axes_of(layout), 0, None)
 
     def drawn(places):
         return [place for place in places if place is not None]
@@ -235,7 +234,11 @@ def test_the_picture_stays_small_and_numbers_ranks_as_the_mesh_does(layout):
         axes = (diagram.stages, diagram.data_ranks(replica), diagram.layers, diagram.rows, diagram.columns)
         for stage, data_rank, *inner in product(*map(drawn, axes)):
             ranks.append(rank := diagram.rank(stage, data_rank, *inner))
-            assert (*mesh.coordinate_of(rank)[:2], mesh.data_rank_of(rank)) == (stage, replica, data_rank)
+            assert (*list(mesh.coordinate_of(rank).values())[:2], mesh.data_rank_of(rank)) == (
+                stage,
+                replica,
+                data_rank,
+            )
     assert (min(ranks), max(ranks)) == (0, layout.ranks - 1)
     assert len(set(ranks)) == len(ranks) <= 256
 

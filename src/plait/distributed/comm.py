@@ -1,8 +1,14 @@
-"""Ranks that compute on parts of the same tensors, and the collectives among them."""
+"""Groups of ranks and their collectives, which have torch's names but return new tensors.
 
-from collections.abc import Callable
+A `Group` is one rank alone, a `DistGroup` is backed by a process group, and a `ThreadGroup` by threads, so that the
+probe runs the same parallel code in one process. `with_adjoint` makes a collective differentiable.
+"""
+
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import accumulate
+from math import prod
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -13,40 +19,45 @@ from plait import compat
 from plait.cpu import gloo
 from plait.distributed import job, shutdown
 
+T = TypeVar("T")
+TensorOp = Callable[[torch.Tensor], torch.Tensor]
+
 
 class Group:
-    """A rank on its own, and what all groups have in common. No collective changes its argument."""
+    """A group of one rank, and the base of all groups. No collective modifies its argument."""
 
     rank = 0
     size = 1
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Every rank's tensor, stacked in rank order."""
+        """Return every rank's tensor, stacked in rank order."""
         return tensor[None]
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The same bits on every rank."""
+        """Return the sum over the ranks, with the same bits on each."""
         return tensor if self.size == 1 else self.all_gather(tensor).sum(0)
 
     def reduce_scatter(self, parts: torch.Tensor) -> torch.Tensor:
-        """The sum of every rank's `parts[self.rank]`."""
+        """Return the sum of every rank's `parts[self.rank]`."""
         return self.all_reduce(parts)[self.rank]
 
     def broadcast(self, source: int, own: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        """The tensor of rank `source`, which has `shape`."""
+        """Return the tensor of rank `source`, which has `shape`."""
         return self.all_gather(own if source == self.rank else own.new_empty(shape))[source]
 
     def reduce(self, target: int, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The sum, which only rank `target` gets."""
+        """Return the sum on rank `target`, and `None` on the others."""
         total = self.all_reduce(tensor)
         return total if target == self.rank else None
 
     def subgroups(self, shape: tuple[int, ...]) -> list["Group"]:
-        """With the ranks arranged in `shape`, for each axis those that differ from this one on it alone."""
+        """Arrange the ranks in `shape`, and return this rank's group along each dimension."""
         return [Group() for _ in shape]
 
 
 class DistGroup(Group):
+    """A torch process group, on gloo or NCCL."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
 
@@ -80,47 +91,81 @@ class DistGroup(Group):
         return None if terms is None else terms.sum(0)
 
     def subgroups(self, shape: tuple[int, ...]) -> list[Group]:
-        """For a group of neighbours. All of the job's ranks must ask at once."""
+        """The group's ranks must be consecutive, and all of the job's ranks must call this together."""
         return [
-            DistGroup(get_subgroup(dist.group.WORLD, shape, axis)) if size > 1 else Group()
-            for axis, size in enumerate(shape)
+            DistGroup(get_subgroup(dist.group.WORLD, shape, (dim,))) if size > 1 else Group()
+            for dim, size in enumerate(shape)
         ]
 
 
-def subgroup_ranks(ranks: int, shape: tuple[int, ...], axis: int) -> list[list[int]]:
-    """With the ranks arranged in `shape` again and again, those that differ on one axis alone."""
-    return torch.arange(ranks).view(-1, *shape).movedim(1 + axis, -1).flatten(0, -2).tolist()
+def subgroup_ranks(ranks: int, shape: tuple[int, ...], dims: tuple[int, ...]) -> list[list[int]]:
+    """Arrange the ranks in as many meshes of `shape` as they fill, and list those that differ on `dims` alone."""
+    meshes = torch.arange(ranks).view(-1, *shape).movedim([1 + dim for dim in dims], list(range(-len(dims), 0)))
+    return meshes.reshape(-1, prod(shape[dim] for dim in dims)).tolist()
 
 
 @cache
-def get_subgroup(world: dist.ProcessGroup, shape: tuple[int, ...], axis: int, copy: int = 0) -> dist.ProcessGroup:
-    """This rank's of those lines. Engines share it, for as long as `world` lasts and no run fails."""
+def get_subgroup(
+    world: dist.ProcessGroup, shape: tuple[int, ...], dims: tuple[int, ...], copy: int = 0
+) -> dist.ProcessGroup:
+    """Return this rank's group among `subgroup_ranks`. Engines share it until `world` ends or a run fails."""
     group = dist.new_subgroups_by_enumeration(
-        subgroup_ranks(world.size(), shape, axis), timeout=job.collective_timeout()
+        subgroup_ranks(world.size(), shape, dims), timeout=job.collective_timeout()
     )[0]
     shutdown.abortable_groups.members.append(group)
     return group
 
 
-TensorOp = Callable[[torch.Tensor], torch.Tensor]
+def all_to_all(
+    sends: Sequence[tuple[int, torch.Tensor]],
+    receives: Sequence[tuple[int, Sequence[int]]],
+    dtype: torch.dtype,
+    device: torch.device,
+    destinations: Sequence[torch.device] | None = None,
+) -> list[torch.Tensor]:
+    """Send tensors to single ranks, and return those received, in one collective that all of the job's ranks join.
+
+    `sends` has pairs of a rank and a tensor, and `receives` of a rank and a shape. Between two ranks, tensors arrive in
+    the order in which they were sent. They travel on `device`, and `destinations` may name another for each result.
+    """
+    send_bytes, receive_bytes = [0] * dist.get_world_size(), [0] * dist.get_world_size()
+    for rank, tensor in sends:
+        send_bytes[rank] += tensor.nbytes
+    for rank, shape in receives:
+        receive_bytes[rank] += prod(shape) * dtype.itemsize
+    parts = [tensor.flatten().to(device, non_blocking=True) for _, tensor in sorted(sends, key=lambda send: send[0])]
+    outgoing = torch.cat(parts) if parts else torch.empty(0, dtype=dtype, device=device)
+    del parts
+    incoming = outgoing.new_empty(sum(receive_bytes) // dtype.itemsize)
+    # As bytes, since the backends lack some dtypes.
+    dist.all_to_all_single(incoming.view(torch.uint8), outgoing.view(torch.uint8), receive_bytes, send_bytes)
+    destinations = destinations or [device] * len(receives)
+    buffers = {destination: incoming.to(destination) for destination in set(destinations)}
+    starts = [start // dtype.itemsize for start in accumulate(receive_bytes, initial=0)]
+    received = []
+    for (rank, shape), destination in zip(receives, destinations, strict=True):
+        received.append(buffers[destination].narrow(0, starts[rank], prod(shape)).view(shape))
+        starts[rank] += prod(shape)
+    return received
 
 
 def with_adjoint(tensor: torch.Tensor, forward: TensorOp, backward: TensorOp) -> torch.Tensor:
+    """Apply `forward` to the tensor, and in the backward pass apply `backward` to its gradient."""
     return _WithAdjoint.apply(tensor, forward, backward)
 
 
 def reduce_from_tp_region(partial: torch.Tensor, group: Group) -> torch.Tensor:
-    """From a term on each rank to their sum on all."""
+    """All-reduce in forward, and do nothing in backward: Megatron's `g`, after a row-parallel layer."""
     return with_adjoint(partial, group.all_reduce, _unchanged)
 
 
 def copy_to_tp_region(shared: torch.Tensor, group: Group) -> torch.Tensor:
-    """For a tensor that all ranks have, and that each uses for its own part of the work."""
+    """Do nothing in forward, and all-reduce in backward: Megatron's `f`, before a column-parallel layer."""
     return with_adjoint(shared, _unchanged, group.all_reduce)
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
-    """The same numbers in the same storage, as a result that may be written into."""
+    """Return the same storage as a tensor that autograd allows to be modified in place."""
     return with_adjoint(tensor, _unchanged, _unchanged)
 
 
@@ -131,63 +176,66 @@ def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
 class _WithAdjoint(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, forward: TensorOp, backward: TensorOp) -> torch.Tensor:
-        ctx.backward_move = backward
+        ctx.backward_op = backward
         # Autograd forbids writing into a view that a function returns, and models do write into their inputs.
         return forward(tensor).detach()
 
     @staticmethod
-    def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.backward_move(slopes), None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.backward_op(grad_output), None, None
 
 
-T = TypeVar("T")
-
-
-class _OutOfStep(Exception):
+class _PeerEnded(Exception):
     pass
 
 
 class ThreadGroup(Group):
-    def __init__(self, own: int, members: list[int], mail: list[list[SimpleQueue[torch.Tensor | None]]]) -> None:
+    """Threads in place of ranks. A mismatch of collectives ends in an exception here, never in a hang."""
+
+    def __init__(self, own: int, members: list[int], queues: list[list[SimpleQueue[torch.Tensor | None]]]) -> None:
         self.rank, self.size = members.index(own), len(members)
-        self._own, self._members, self._mail = own, members, mail
+        self._own, self._members, self._queues = own, members, queues
 
     @classmethod
     def connected(cls, size: int) -> list["ThreadGroup"]:
-        mail: list[list[SimpleQueue[torch.Tensor | None]]] = [[SimpleQueue() for _ in range(size)] for _ in range(size)]
-        return [cls(rank, list(range(size)), mail) for rank in range(size)]
+        """Return each rank's view of a new group."""
+        queues = [[SimpleQueue[torch.Tensor | None]() for _ in range(size)] for _ in range(size)]
+        return [cls(rank, list(range(size)), queues) for rank in range(size)]
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.post(tensor.detach().clone())
+        self._send_to_all(tensor.detach().clone())
         received = []
         for sender in self._members:
-            if (part := self._mail[sender][self._own].get()) is None:
-                raise _OutOfStep("a rank waits for one that has ended")
+            if (part := self._queues[sender][self._own].get()) is None:
+                raise _PeerEnded("a rank waits for one that has ended")
             received.append(part)
         return torch.stack(received)
 
     def subgroups(self, shape: tuple[int, ...]) -> list[Group]:
-        everyones = (line for axis in range(len(shape)) for line in subgroup_ranks(self.size, shape, axis))
-        return [ThreadGroup(self._own, line, self._mail) for line in everyones if self._own in line]
+        groups = (ranks for dim in range(len(shape)) for ranks in subgroup_ranks(self.size, shape, (dim,)))
+        return [ThreadGroup(self._own, ranks, self._queues) for ranks in groups if self._own in ranks]
 
-    def post(self, tensor: torch.Tensor | None) -> None:
-        """`None` says that nothing more will come."""
+    def close(self) -> None:
+        """Tell the other ranks that this one will join no further collective."""
+        self._send_to_all(None)
+
+    def _send_to_all(self, tensor: torch.Tensor | None) -> None:
         for member in self._members:
-            self._mail[self._own][member].put(tensor)
+            self._queues[self._own][member].put(tensor)
 
 
 def run_on_threads(ranks: list[ThreadGroup], work: Callable[[int], T]) -> list[T]:
-    """Each rank's result of `work(rank)`."""
+    """Run `work(rank)` for each rank in a thread, and return the results in rank order."""
 
     def run(rank: ThreadGroup) -> T:
         try:
             return work(rank.rank)
         finally:
-            rank.post(None)
+            rank.close()
 
     with ThreadPoolExecutor(len(ranks)) as pool:
         outcomes = [pool.submit(run, rank) for rank in ranks]
     # The failure that stopped the others is the one to raise.
-    for outcome in sorted(outcomes, key=lambda outcome: isinstance(outcome.exception(), _OutOfStep)):
+    for outcome in sorted(outcomes, key=lambda outcome: isinstance(outcome.exception(), _PeerEnded)):
         outcome.result()
     return [outcome.result() for outcome in outcomes]

@@ -51,7 +51,7 @@ from plait.parallel.pipeline.partition import split_point_indices
 from plait.parallel.pipeline.stage import StagePartition, keep_own_stages
 from plait.parallel.recompute import checkpoint_modules
 from plait.parallel.replace import replace_modules
-from plait.parallel.sharding import ParamSpec, ReplicaSync, ShardingTable, whole_entry
+from plait.parallel.sharding import ParamSpec, ReplicaSync, ShardingTable
 from plait.parallel.tensor.sharder import Sharder, check_pairing, resolve_splits
 from plait.plan.plan import Plan, edits, recomputed, replacements, set_tp_regions, split_points
 from plait.resolve.auto_layout import should_compile
@@ -219,7 +219,7 @@ def _tabulate(
         values = (source.values[name] for name in names if name in source.values)
         if (value := next(values, None) if tensor in stock else tensor) is not None:
             given[names[0]] = value
-        entry = whole_entry(names, tensor, paths[0], names[0] in saved, mesh.size)
+        entry = ParamSpec.replicated(names, tensor, paths[0], names[0] in saved, mesh.shape)
         is_cast = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
         table[entry.name] = replace(entry, dtype=_kept_in(entry, source, root.dtype)) if is_cast else entry
     dtypes = {tensor: entry.dtype for tensor, entry in zip(present, table.values(), strict=True)}

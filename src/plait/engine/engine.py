@@ -33,7 +33,7 @@ from plait.engine.loss import (
 )
 from plait.engine.optim import MasterOptimizer, OptimizerFactory, SchedulerFactory, UserParamGuard
 from plait.engine.step import SplitBatch, StepRunner
-from plait.engine.weights import BaseWeights, gather
+from plait.engine.weights import BaseWeights, full_state_dict
 from plait.errors import Refusal
 from plait.models.classifier import SCORE, score_head
 from plait.models.lora_layers import get_lora_adapter, get_trainable_tokens
@@ -233,11 +233,7 @@ class Engine:
         """Whole master tensors on the CPU under their original names; those of heads under `heads.NAME.`."""
         refuse_if_nested("full_state_dict")
         all_gather_call("full_state_dict", lambda: None)
-        entries = [entry for entry in self._model.table.values() if entry.saved]
-        tensors: dict[str, torch.Tensor] = {}
-        for entry, whole in gather(self._model.root, entries, self._mesh):
-            tensors |= dict.fromkeys((entry.name, *entry.aliases), whole.cpu())
-        return tensors
+        return full_state_dict(self._model.root, self._model.table, self._mesh)
 
     @engine_call("export")
     def export(

@@ -154,7 +154,7 @@ class MasterOptimizer:
 
     def _master_shard(self, spec: ParamSpec, regions: list[Region], rank: int) -> MasterShard:
         region = Region.bounding(regions)
-        counted = [chunk.holders[rank] for chunk in spec.chunks if chunk.owner == rank]
+        counted = [shard.local for shard in spec.owned_by(rank)]
         return MasterShard(spec, region, nn.Parameter(to_local(self._parameter(spec.path))[region.index]), counted)
 
     def _parameter(self, path: str) -> torch.Tensor:

@@ -1,7 +1,8 @@
-"""Moving values between whole logical tensors and the ranks' pieces of them, through the table."""
+"""Giving a parallelized model its storage and its values, and reading them back whole."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -11,21 +12,22 @@ from plait.distributed.mesh import Mesh
 from plait.distributed.sync import run_on_all
 from plait.errors import PlaitError, Refusal, list_some
 from plait.models.source import WeightLoader
-from plait.models.structure import get_tensor, set_tensor, tensors_with_names, wrap_like
+from plait.models.structure import set_tensor, tensors_with_names, wrap_like
 from plait.names import enclosing
-from plait.parallel.sharding import ParamSpec, ShardingTable, local_shards, to_local
+from plait.parallel import redistribute
+from plait.parallel.sharding import ShardingTable, local_shards, local_tensor
 
 
 def allocate(
-    root: nn.Module, device: torch.device, absent: set[torch.Tensor], replaced: Callable[[torch.Tensor], None]
+    root: nn.Module, device: torch.device, absent: set[torch.Tensor], on_allocated: Callable[[torch.Tensor], None]
 ) -> None:
     """Give this rank's tensors storage one at a time, since offload takes some of it away again at once."""
-    for blank, names in tensors_with_names(root).items():
-        if blank not in absent:
-            tensor = wrap_like(blank, torch.empty_like(blank, device=device))
+    for meta, names in tensors_with_names(root).items():
+        if meta not in absent:
+            tensor = wrap_like(meta, torch.empty_like(meta, device=device))
             for name in names:
                 set_tensor(root, name, tensor)
-            replaced(blank)
+            on_allocated(meta)
 
 
 def load_weights(
@@ -36,54 +38,42 @@ def load_weights(
     given: Mapping[str, torch.Tensor],
     seed: int,
 ) -> None:
-    """Values come from `given`, as rank 0 has them, or else from the source, of which a rank reads its slices."""
-    held = {entry.name: holdings for entry, holdings in local_shards(table, mesh.rank)}
-    unfilled = set(held)
-
-    def write(name: str, parts: list[torch.Tensor]) -> None:
-        own = to_local(get_tensor(root, table[name].path))
-        for holding, part in zip(held[name], parts, strict=True):
-            own[holding.local.index] = part
-        unfilled.remove(name)
+    """Fill this rank's shards: from rank 0's `given` tensors, or else from the source, of which it reads its slices."""
+    unread = {spec.name: shards for spec, shards in local_shards(table, mesh.rank) if spec.name not in given}
 
     def read_own() -> None:
-        wanted = {name: [holding.region.index for holding in held[name]] for name in held if name not in given}
+        wanted = {name: [shard.region.index for shard in shards] for name, shards in unread.items()}
         for name, parts in source.read(wanted, seed):
-            write(name, parts)
+            local = local_tensor(root, table[name])
+            for shard, part in zip(unread.pop(name), parts, strict=True):
+                local[shard.local.index] = part
 
     run_on_all("Engine", read_own)
-    for name, entry in table.items():
-        if name in given:
-            whole = given[name].detach().to(mesh.device, entry.dtype, copy=True).contiguous()
-            dist.broadcast(_as_bytes(whole), src=0)
-            if name in held:
-                write(name, [whole[holding.region.index] for holding in held[name]])
-    if unfilled:
-        raise PlaitError(f"Nothing gave a value to {list_some(sorted(unfilled))}.")
+    for specs in redistribute.buckets(spec for spec in table.values() if spec.name in given):
+        redistribute.scatter(specs, given, partial(local_tensor, root), mesh)
+    if unread:
+        raise PlaitError(f"Nothing gave a value to {list_some(sorted(unread))}.")
 
 
-def gather(root: nn.Module, entries: list[ParamSpec], mesh: Mesh) -> Iterator[tuple[ParamSpec, torch.Tensor]]:
-    """Each whole tensor in turn, on every rank."""
-    for entry in entries:
-        whole = torch.zeros(entry.shape, dtype=entry.dtype, device=mesh.device)
-        for rectangle in entry.chunks:
-            if rectangle.owner == mesh.rank:
-                whole[rectangle.region.index] = to_local(get_tensor(root, entry.path))[
-                    rectangle.holders[mesh.rank].index
-                ]
-        # Each byte has one owner and zeros elsewhere, so the sum is bit for bit.
-        dist.all_reduce(_as_bytes(whole))
-        yield entry, whole
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).view(torch.uint8)
+def full_state_dict(root: nn.Module, table: ShardingTable, mesh: Mesh) -> dict[str, torch.Tensor]:
+    """Return every saved tensor whole, on the CPU of every rank. Tied names share one tensor."""
+    tensors: dict[str, torch.Tensor] = {}
+    for specs in redistribute.buckets(spec for spec in table.values() if spec.saved):
+        wholes = redistribute.gather(specs, partial(local_tensor, root), mesh)
+        for spec in specs:
+            whole = wholes[spec.name] if wholes else torch.empty(spec.shape, dtype=spec.dtype, device=mesh.device)
+            if mesh.size > 1:
+                dist.broadcast(whole.view(-1).view(torch.uint8), src=0)  # as bytes, since the backends lack some dtypes
+            tensors |= dict.fromkeys((spec.name, *spec.aliases), whole.cpu())
+    return tensors
 
 
 @dataclass(frozen=True)
 class BaseWeights:
+    """The frozen weights under an adapter, which a checkpoint needn't copy and a merge reads unrounded."""
+
     names: frozenset[str] = frozenset()
-    """Those that lie unchanged in the model's weights files."""
+    """The parameters that lie unchanged in the model's weights files."""
     digest: str | None = None
 
     @classmethod
@@ -97,6 +87,7 @@ class BaseWeights:
 
 
 def check_base(then: str | None, now: str | None) -> None:
+    """Refuse base weights whose digest has changed since training."""
     if then and now and then != now:
         raise Refusal(
             "The weights files of this model's base aren't those that it was trained on. Put those back; for a hub "

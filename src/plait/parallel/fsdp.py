@@ -1,6 +1,6 @@
-"""Data parallel: every ZeRO stage and hybrid sharding, as settings of FSDP2.
+"""Data parallel: every ZeRO stage and hybrid sharding (HSDP), as settings of FSDP2.
 
-| stage | parameters are gathered | gradients are reduced |
+| stage | parameters are all-gathered | gradients are reduce-scattered |
 | 0 | never: the mesh has one shard | after the last micro-batch |
 | 1 | once a step | after the last micro-batch |
 | 2 | once a step | after every micro-batch |
@@ -8,9 +8,8 @@
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -23,18 +22,22 @@ from plait.compat import fsdp
 from plait.config.layout import Layout
 from plait.cpu import gloo
 from plait.distributed.comm import alias
-from plait.distributed.mesh import Mesh
+from plait.distributed.mesh import FSDPAxes, Mesh
 from plait.kernels.fp64 import at_least_fp32
 from plait.models.structure import get_tensor, tensors_with_names
-from plait.names import is_inside
+from plait.names import is_inside, parent
 from plait.parallel.cpu_offload import Offload
-from plait.parallel.sharding import ParamSpec, Shard, ShardingTable, extents
+from plait.parallel.sharding import ParamSpec, ShardingTable, shard_rows
 
 
 class DataParallel:
-    """Shards `root`, each block as one unit and the rest as another, and enters that in the table.
+    """Applies `fully_shard` to each block and then to `root`, and records the shards in the table.
 
-    `absent` are the placeholders for other stages' tensors. `in_fp32` names those that aren't cast to `dtype`.
+    Args:
+        absent: the placeholders for other pipeline stages' tensors.
+        in_fp32: the names of the parameters that aren't cast to `dtype`.
+        unit_axes: blocks, or modules inside them, that are FSDP units on a mesh of their own. All ranks must name the
+            same. Their gradients are left to `ReplicaSync` along the data-parallel axes that their mesh lacks.
     """
 
     def __init__(
@@ -47,73 +50,108 @@ class DataParallel:
         layout: Layout,
         dtype: torch.dtype,
         in_fp32: Collection[str] = (),
+        unit_axes: Mapping[nn.Module, FSDPAxes] | None = None,
     ) -> None:
         assert layout.zero is not None
-        self._mesh, self._zero = mesh, layout.zero
-        is_streamed = layout.offload in ("parameters", "auto")
-        self.reshards_blocks = layout.zero == 3 or is_streamed
-        """Whether a block is gathered for each use."""
+        self._root, self._mesh, self._zero = root, mesh, layout.zero
+        self._is_streamed = layout.offload in ("parameters", "auto")
+        self.reshards_blocks = layout.zero == 3 or self._is_streamed
+        """Whether a block is all-gathered for each use."""
         self.offload: Offload | None = None
-        self._slots: dict[torch.Tensor, tuple[str, fsdp.ManagedParam]] = {}
         self._units: dict[str, Any] = {}
+        """By path, with each before those that contain it. The root's path is empty."""
+        self._block_of: dict[nn.Module, nn.Module] = {}
+        """For each unit, the block with which it gets its gradients. The root stands for itself."""
+        self._unallocated: dict[torch.Tensor, tuple[str, fsdp.ManagedParam]] = {}
         self._scalars: list[str] = []
-        self._root = root
-        self._finished: set[nn.Module] = set()
+        self._reduced: set[nn.Module] = set()
+        """The blocks that have had their last backward pass of this step."""
         # One rank needs FSDP only to compute in a narrower dtype than that of the master weights, or apart from them.
-        if mesh.data_size == 1 and dtype == at_least_fp32(dtype) and layout.offload == "none":
+        if (
+            mesh.shape.size_of(mesh.fsdp_axes.reduced) == 1
+            and dtype == at_least_fp32(dtype)
+            and layout.offload == "none"
+        ):
             return
-        scalars = {parameter: name for name, parameter in root.named_parameters() if not parameter.ndim}
-        self._scalars = [name for parameter, name in scalars.items() if parameter.requires_grad]
-        is_gathered_anyway = not is_streamed and (layout.zero < 3 or mesh.shape.shard == 1)
-        rows = extents(table, dim=0)
-        uncast = {entry.path for entry in table.values() if entry.name in in_fp32}
-        # A frozen weight that is ready to compute with would only be held twice, and gathered at every step.
-        ready = {entry.path for entry in table.values() if is_gathered_anyway}
-        ready -= {own.path for own in table.values() if own.trains or (own.dtype != dtype and own.path not in uncast)}
-        for entry in list(table.values()):
-            if entry.shape and entry.path not in ready and isinstance(get_tensor(root, entry.path), nn.Parameter):
-                table[entry.name] = _sharded(entry, rows, mesh)
+        axes_by_path = _find_units(root, blocks, unit_axes or {}, mesh.fsdp_axes)
+        uncast = {spec.path for spec in table.values() if spec.name in in_fp32}
+        sharded = {get_tensor(root, path) for path in self._shard_table(table, axes_by_path, dtype, uncast)} - absent
+        self._scalars = [name for name, own in root.named_parameters() if not own.ndim and own.requires_grad]
+        ignored = {parameter for parameter in root.parameters() if parameter not in sharded or not parameter.numel()}
         present = [block for block in blocks if not absent.issuperset(block.parameters())]
-        empty = (parameter for parameter in root.parameters() if not parameter.numel())
-        left_alone = {*scalars, *empty, *absent, *(get_tensor(root, path) for path in ready)}
-        ignored = {parameter for parameter in root.parameters() if parameter in left_alone}
-        for block in present:
-            block.register_forward_hook(_own_storage)
-        for name in [*_self_contained(root, present), ""]:
+        for module in dict.fromkeys([*present, *(unit_axes or ())]):
+            module.register_forward_hook(_copy_aliased_outputs)
+        self._fully_shard(axes_by_path, present, ignored, dtype)
+        if isinstance(root.model, nn.Sequential):
+            for layer in present:
+                layer.register_forward_pre_hook(_make_inputs_writable)
+        for name, unit in self._units.items():
+            self._unallocated |= {managed.parameter: (name, managed) for managed in fsdp.managed_params(unit)}
+        for path in uncast:
+            if (tensor := get_tensor(root, path)) in self._unallocated:
+                self._unallocated[tensor][1].keep_dtype()
+        if layout.offload != "none":
+            self.offload = Offload(self._units, layout.offload, self.reshards_blocks, mesh.device, dtype)
+
+    def _shard_table(
+        self, table: ShardingTable, axes_by_path: dict[str, FSDPAxes], dtype: torch.dtype, uncast: set[str]
+    ) -> list[str]:
+        """Record in the table how FSDP will shard the parameters, and return the paths of those that it will."""
+        by_path: dict[str, list[ParamSpec]] = {}
+        for spec in table.values():
+            if spec.shape and isinstance(get_tensor(self._root, spec.path), nn.Parameter):
+                by_path.setdefault(spec.path, []).append(spec)
+        sharded = []
+        for path, specs in by_path.items():
+            axes = axes_by_path[_innermost(path, axes_by_path)]
+            stays_gathered = not self._is_streamed and (self._zero < 3 or self._mesh.shape.size_of(axes.shard) == 1)
+            # A frozen weight that is ready to compute with would only be held twice, and gathered at every step.
+            if stays_gathered and all(not spec.trains and (spec.dtype == dtype or path in uncast) for spec in specs):
+                continue
+            unreduced = self._mesh.shape.ordered(set(self._mesh.fsdp_axes.reduced) - set(axes.reduced))
+            table.update({spec.name: spec.partial(*unreduced) for spec in shard_rows(specs, axes)})
+            sharded.append(path)
+        return sharded
+
+    def _fully_shard(
+        self,
+        axes_by_path: dict[str, FSDPAxes],
+        present: list[nn.Module],
+        ignored: set[nn.Parameter],
+        dtype: torch.dtype,
+    ) -> None:
+        # Every rank makes every mesh, even for a unit on another stage, since making a process group is a collective.
+        meshes = {axes: self._mesh.device_mesh(axes) for axes in dict.fromkeys(axes_by_path.values())}
+        block_of = {module: block for block in present for module in block.modules()} | {self._root: self._root}
+        for name, axes in axes_by_path.items():
+            if (module := self._root.get_submodule(name)) not in block_of:
+                continue
+            self._block_of[module] = block_of[module]
             self._units[name] = unit = fully_shard(
-                root.get_submodule(name),
-                mesh=mesh.grid["replica", "shard"] if mesh.shape.replica > 1 else mesh.grid["shard"],
+                module,
+                mesh=meshes[axes],
                 reshard_after_forward=self.reshards_blocks and name != "",
                 mp_policy=MixedPrecisionPolicy(dtype, at_least_fp32(dtype), cast_forward_inputs=False),
                 ignored_params=ignored,
             )
-            _set_collectives(unit, mesh.device)
+            _set_collectives(unit, self._mesh.device)
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
             fsdp.before_reduction(unit, _give_zero_gradient)
-        _set_prefetch([unit for name, unit in self._units.items() if name], root, mesh)
-        for layer in present if isinstance(root.model, nn.Sequential) else ():
-            layer.register_forward_pre_hook(_writable)
-        self._slots = {
-            own.parameter: (name, own) for name, unit in self._units.items() for own in fsdp.managed_params(unit)
-        }
-        for tensor in filter(self._slots.__contains__, (get_tensor(root, path) for path in uncast)):
-            self._slots[tensor][1].keep_dtype()
-        if layout.offload != "none":
-            self.offload = Offload(self._units, layout.offload, self.reshards_blocks, mesh.device, dtype)
+        _set_prefetch([unit for name, unit in self._units.items() if name], self._root, self._mesh)
 
-    def on_allocated(self, blank: torch.Tensor) -> None:
-        """A tensor on the meta device has just been replaced by one with storage."""
-        if blank in self._slots:
-            name, slot = self._slots.pop(blank)
-            slot.follow_module()
+    def on_allocated(self, meta: torch.Tensor) -> None:
+        """Note that a tensor on the meta device has just been replaced by one with storage."""
+        if meta in self._unallocated:
+            name, managed = self._unallocated.pop(meta)
+            managed.follow_module()
             if self.offload:
-                self.offload.take_over(name, slot)
+                self.offload.take_over(name, managed)
 
     def on_first_unshard(self, paths: list[str], visit: Callable[[str, torch.Tensor], None]) -> None:
-        """Call `visit` once with the tensor that forward computes with, for each parameter's path."""
+        """For each parameter's path, call `visit` once with the tensor that forward computes with."""
         units: dict[str, list[str]] = {}
         for path in paths:
-            units.setdefault(next((name for name in self._units if is_inside(path, name)), ""), []).append(path)
+            units.setdefault(_innermost(path, self._units), []).append(path)
         for name, own in units.items():
 
             def visit_own(*_: Any, own: list[str] = own) -> None:
@@ -123,23 +161,29 @@ class DataParallel:
             self._root.get_submodule(name).register_forward_pre_hook(visit_own)
 
     def before_backward(self, modules: Collection[nn.Module], is_last: bool) -> None:
-        """The units among `modules` are about to get gradients, with `is_last` their last of this step."""
+        """Switch gradient sync on for the blocks, or the root, that are about to get gradients, and off for the rest.
+
+        As a backward pass ends, FSDP reduce-scatters every unit that has it on. `is_last` says that these are the
+        modules' last gradients of the step.
+        """
         for name, unit in self._units.items():
-            finishes = is_last and unit in modules
-            unit.set_requires_gradient_sync(finishes or (self._zero >= 2 and unit in modules), recurse=False)
+            gets_gradients = self._block_of[unit] in modules
+            finishes = is_last and gets_gradients
+            unit.set_requires_gradient_sync(finishes or (self._zero >= 2 and gets_gradients), recurse=False)
             unit.set_requires_all_reduce(finishes, recurse=False)
             unit.set_reshard_after_backward(finishes or (self.reshards_blocks and name != ""), recurse=False)
-        self._finished.update(modules if is_last else ())
+        if is_last:
+            self._reduced.update(modules)
 
     def reduce_deferred_grads(self, modules: Collection[nn.Module], is_last: bool) -> None:
-        """As above, for gradients that come with no backward pass through the units."""
+        """Reduce gradients that came with no backward pass through the units. The arguments are `before_backward`'s."""
         if self._units:
             self.before_backward(modules, is_last)
             fsdp.end_backward(self._units[""])
 
     @contextmanager
     def keep_unsharded(self) -> Iterator[None]:
-        """Inside, a block is gathered only the first time that it runs."""
+        """Inside this context, a block is all-gathered only the first time that it runs."""
         blocks = [unit for name, unit in self._units.items() if name and self.reshards_blocks]
         for unit in blocks:
             unit.set_reshard_after_forward(False, recurse=False)
@@ -156,39 +200,61 @@ class DataParallel:
         self.finish(with_gradients=False)
 
     def finish(self, with_gradients: bool) -> None:
-        """Leave no gradient unreduced, and nothing gathered, which an update would make stale."""
+        """End a call: leave no gradient unreduced, and no parameter gathered, which an update would make stale."""
         if with_gradients:
-            self.reduce_deferred_grads(set(self._units.values()) - self._finished, is_last=True)
-        self._finished.clear()
+            self.reduce_deferred_grads(set(self._block_of.values()) - self._reduced, is_last=True)
+        self._reduced.clear()
         for unit in self._units.values():
             fsdp.end_gathering(unit)
             unit.reshard()
             fsdp.forget_forward_passes(unit)
         if self.offload:
             self.offload.finish(with_gradients)
-        for path in self._scalars if with_gradients else ():
+        if with_gradients:
+            self._reduce_scalar_grads()
+
+    def _reduce_scalar_grads(self) -> None:
+        """FSDP can't shard a parameter without dimensions, and so doesn't reduce its gradient either."""
+        for path in self._scalars:
             scalar = get_tensor(self._root, path)
             gradient = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
-            scalar.grad = self._mesh.group("replica").all_reduce(self._mesh.group("shard").all_reduce(gradient))
+            for axis in reversed(self._mesh.fsdp_axes.reduced):
+                gradient = self._mesh.group(axis).all_reduce(gradient)
+            scalar.grad = gradient
 
 
-def _self_contained(root: nn.Module, blocks: list[nn.Module]) -> list[str]:
-    """The paths of the blocks that share no parameter with the rest. The others stay in the root's unit."""
-    shared = [
+def _find_units(
+    root: nn.Module, blocks: list[nn.Module], unit_axes: Mapping[nn.Module, FSDPAxes], default: FSDPAxes
+) -> dict[str, FSDPAxes]:
+    """Return each unit's axes by path, inner units first. A module that shares a parameter with others is no unit."""
+    tied = [
         names
         for tensor, names in tensors_with_names(root).items()
         if len(names) > 1 and isinstance(tensor, nn.Parameter)
     ]
-    paths = [path for path, module in root.named_modules() if module in blocks]
-    return [path for path in paths if not any(len({is_inside(name, path) for name in names}) > 1 for names in shared)]
+    paths, wanted = {module: path for path, module in root.named_modules()}, set(blocks)
+    units = {}
+    for block in filter(wanted.__contains__, paths):
+        inner = [module for module in block.modules() if module in unit_axes and module is not block]
+        for module in [*reversed(inner), block]:
+            if not any(len({is_inside(name, paths[module]) for name in names}) > 1 for names in tied):
+                units[paths[module]] = unit_axes.get(module, default)
+    return units | {"": default}
 
 
-def _own_storage(_: nn.Module, args: Any, output: Any) -> Any:
+def _innermost(path: str, units: Collection[str]) -> str:
+    """Return the path of the unit that manages a parameter."""
+    while path and path not in units:
+        path = parent(path)
+    return path
+
+
+def _copy_aliased_outputs(_: nn.Module, args: Any, output: Any) -> Any:
     """FSDP frees a parameter that a block returns, and loses its hook on a view that the next one writes into."""
     return compat.with_copies(output, lambda tensor: isinstance(tensor, nn.Parameter) or compat.is_view(tensor))
 
 
-def _writable(_: nn.Module, args: Any) -> Any:
+def _make_inputs_writable(_: nn.Module, args: Any) -> Any:
     """FSDP passes inputs on as views that a layer can't write into. For those that overlap, torch's error must stay."""
     users = Counter(tensor.untyped_storage().data_ptr() for tensor in compat.tensors_in(args))
     return compat.with_copies(
@@ -217,15 +283,3 @@ def _set_prefetch(blocks: list[Any], root: Any, mesh: Mesh) -> None:
 
 def _give_zero_gradient(parameter: torch.Tensor) -> None:
     parameter.grad = torch.zeros_like(parameter)
-
-
-def _sharded(entry: ParamSpec, rows: dict[tuple[str, int], int], mesh: Mesh) -> ParamSpec:
-    """FSDP cuts each rank's tensor along its first dimension into equal chunks; the last may be short."""
-    holdings = []
-    for held in entry.shards:
-        chunk = -(-rows[entry.path, held.rank] // mesh.shape.shard)
-        first = chunk * mesh.coordinate_of(held.rank).shard
-        shard = held.local.along(0, first, first + chunk)
-        if (kept := held.local.intersect(shard)).numel:
-            holdings.append(Shard(held.rank, kept.translate(held.local, held.region), kept.shifted(0, -first)))
-    return replace(entry, shards=tuple(holdings))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from plait.models import linear
 from plait.models.structure import get_tensor
 from plait.names import parent
 from plait.parallel.linear import linear_forward
-from plait.parallel.sharding import ParamSpec, ShardingTable, extents
+from plait.parallel.sharding import ParamSpec, ShardingTable, concatenate
 from plait.plan.edits import Edits, Fuse, Recompute, Split
 from plait.plan.plan import of_kind
 
@@ -68,12 +67,8 @@ def _join_weights(layers: list[Any], entries: list[ParamSpec], table: ShardingTa
     """The first layer gets all weights as one parameter. The table still tells them apart."""
     if tied := [entry.name for entry in entries if entry.aliases]:
         raise Refusal(f"The plan fuses {tied[0]}, which is tied to another tensor. Leave it out.")
-    dim, path = linear.output_dim(layers[0]), entries[0].path
-    offsets: Counter[int] = Counter()
-    for entry in entries:
-        holdings = tuple(replace(held, local=held.local.shifted(dim, offsets[held.rank])) for held in entry.shards)
-        table[entry.name] = replace(entry, path=path, shards=holdings)
-        offsets.update({rank: size for (_, rank), size in extents({entry.name: entry}, dim).items()})
+    dim = linear.output_dim(layers[0])
+    table.update({spec.name: spec for spec in concatenate(entries, dim)})
     joined = torch.cat([layer.weight.detach() for layer in layers], dim)
     trains = any(layer.weight.requires_grad for layer in layers)
     for layer in layers:

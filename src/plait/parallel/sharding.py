@@ -1,26 +1,31 @@
-"""The table of logical parameters: what the stock model calls each tensor, and who holds which part of it.
+"""The sharding table: what the Hugging Face model calls each tensor, and which rank holds which region of it.
 
-Axes edit the table as they cut the model up. Loading, clipping, the optimizer and export read only the table.
+Each parallel axis edits the table as it shards the model. Loading, clipping, the optimizer, checkpoints and export read
+only the table, and so know no layout. `ReplicaSync` reads it to keep replicated and tied parameters equal.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, reduce
-from itertools import accumulate, pairwise, product
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, reduce
+from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from plait.distributed.mesh import Mesh
+from plait.distributed.comm import all_to_all
+from plait.distributed.mesh import ByAxis, FSDPAxes, Mesh, MeshShape
 from plait.models.structure import get_tensor
+
+_CACHED_PLACEMENTS = 1024
 
 
 @dataclass(frozen=True, order=True)
 class Region:
+    """A rectangular region of a tensor."""
+
     start: tuple[int, ...]
     size: tuple[int, ...]
 
@@ -29,16 +34,16 @@ class Region:
         return cls((0,) * len(shape), tuple(shape))
 
     @classmethod
-    def bounding(cls, boxes: Sequence["Region"]) -> "Region":
-        start = tuple(map(min, zip(*(box.start for box in boxes), strict=True)))
-        stop = tuple(map(max, zip(*(box.stop for box in boxes), strict=True)))
+    def bounding(cls, regions: Sequence["Region"]) -> "Region":
+        start = tuple(map(min, zip(*(region.start for region in regions), strict=True)))
+        stop = tuple(map(max, zip(*(region.stop for region in regions), strict=True)))
         return cls(start, tuple(high - low for low, high in zip(start, stop, strict=True)))
 
     @property
     def stop(self) -> tuple[int, ...]:
         return tuple(start + size for start, size in zip(self.start, self.size, strict=True))
 
-    @property
+    @cached_property
     def index(self) -> tuple[slice, ...]:
         return tuple(slice(start, stop) for start, stop in zip(self.start, self.stop, strict=True))
 
@@ -47,7 +52,7 @@ class Region:
         return prod(self.size)
 
     def along(self, dim: int, start: int, stop: int) -> "Region":
-        """This box with `start` to `stop` as its extent in one dimension."""
+        """Return this region with `start` to `stop` as its extent in one dimension."""
         return Region(
             (*self.start[:dim], start, *self.start[dim + 1 :]),
             (*self.size[:dim], stop - start, *self.size[dim + 1 :]),
@@ -62,38 +67,101 @@ class Region:
         return Region(start, tuple(max(0, high - low) for low, high in zip(start, stop, strict=True)))
 
     def translate(self, source: "Region", target: "Region") -> "Region":
-        """Where this box lands when `source` is moved onto `target`."""
+        """Return where this region lands when `source` is moved onto `target`."""
         corners = zip(self.start, source.start, target.start, strict=True)
         return Region(tuple(own - old + new for own, old, new in corners), self.size)
 
 
-@dataclass(frozen=True)
-class Shard:
-    """`rank` keeps the region `box` of a logical tensor in the region `local` of its own tensor."""
+class Shard(NamedTuple):
+    """A rank keeps `region` of a logical tensor in the region `local` of its own tensor."""
 
-    rank: int
     region: Region
     local: Region
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Chunk:
-    """A region of a logical tensor. An entry's rectangles cover it, and never overlap."""
+    """A region of a logical tensor that a rank holds wholly or not at all. A tensor's chunks cover it exactly once."""
 
     region: Region
-    holders: dict[int, Region]
-    """Each rank that has a copy, and where in its own tensor."""
+    mesh: MeshShape
+    copies: dict[ByAxis, Region]
+    """Where it lies in the local tensor, by coordinate on the placement's axes."""
 
-    @property
+    @cached_property
     def owner(self) -> int:
-        """The one holder that counts this region in the norm, and hands it out."""
-        return min(self.holders)
+        """The one rank that counts it in the gradient norm, saves it, and sends it to whoever gathers the tensor."""
+        return min(map(self.mesh.rank_of, self.copies))
+
+    @cached_property
+    def holders(self) -> dict[int, Region]:
+        """`copies`, spelled out for every rank."""
+        others = list(self.mesh.coordinates(self.mesh.keys() - next(iter(self.copies)).keys()))
+        ranks = {self.mesh.rank_of(at | other): local for at, local in self.copies.items() for other in others}
+        return dict(sorted(ranks.items()))
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """A tensor's shards by coordinate on `axes`. Along the mesh's other axes the tensor is replicated.
+
+    The functions that make placements are cached, so all tensors that are sharded alike share one. A table then costs
+    what one block's tensors cost, however many blocks and replicas there are.
+    """
+
+    mesh: MeshShape
+    axes: tuple[str, ...]
+    shards: dict[ByAxis, tuple[Shard, ...]]
+
+    @classmethod
+    def of(cls, mesh: MeshShape, axes: Iterable[str], shards_at: Callable[[ByAxis], Iterable[Shard]]) -> "Placement":
+        names = mesh.ordered(axes)
+        return cls(mesh, names, {at: tuple(shards_at(at)) for at in mesh.coordinates(names)})
+
+    def project(self, coordinate: Mapping[str, int]) -> ByAxis:
+        return ByAxis((axis, coordinate[axis]) for axis in self.axes)
+
+    def at(self, coordinate: Mapping[str, int]) -> tuple[Shard, ...]:
+        return self.shards[self.project(coordinate)]
+
+    def extent(self, coordinate: Mapping[str, int], dim: int) -> int:
+        """Return how far the shards at a coordinate reach along one dimension of the local tensor."""
+        return max((shard.local.stop[dim] for shard in self.at(coordinate)), default=0)
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        """The shards, divided wherever one begins or ends inside another."""
+        corners = [
+            end for own in self.shards.values() for shard in own for end in (shard.region.start, shard.region.stop)
+        ]
+        edges = [sorted(set(along_dim)) for along_dim in zip(*corners, strict=True)]
+        cells: dict[Region, dict[ByAxis, Region]] = {}
+        for at, shards in self.shards.items():
+            for region, local in shards:
+                spans = [
+                    pairwise([edge for edge in dim_edges if start <= edge <= stop])
+                    for dim_edges, start, stop in zip(edges, region.start, region.stop, strict=True)
+                ]
+                for span in product(*spans):
+                    cell = Region(tuple(low for low, _ in span), tuple(high - low for low, high in span))
+                    cells.setdefault(cell, {})[at] = cell.translate(region, local)
+        return [Chunk(region, self.mesh, cells[region]) for region in sorted(cells)]
+
+    @cached_property
+    def by_owner(self) -> dict[int, list[Shard]]:
+        owned: dict[int, list[Shard]] = {}
+        for chunk in self.chunks:
+            local = chunk.copies[self.project(self.mesh.coordinate_of(chunk.owner))]
+            owned.setdefault(chunk.owner, []).append(Shard(chunk.region, local))
+        return owned
 
 
 @dataclass(frozen=True)
 class ParamSpec:
+    """One logical parameter or buffer. The methods that shard it return a new spec, to be put into the table."""
+
     name: str
-    """The key in the stock model's `state_dict()`."""
+    """The key in the Hugging Face model's `state_dict()`."""
     aliases: tuple[str, ...]
     """The other keys of a tied tensor."""
     shape: tuple[int, ...]
@@ -102,158 +170,237 @@ class ParamSpec:
     saved: bool
     """False for buffers that the model computes and never stores."""
     path: str
-    """Where the ranks' own tensors sit in the edited module tree."""
-    shards: tuple[Shard, ...]
-    is_summed: bool = False
-    """Whether copies do different work, so that each gets only one term of their gradient."""
+    """Where the local tensors sit in the parallelized module tree."""
+    placement: Placement
+    partial_axes: frozenset[str] = frozenset()
+    """The axes along which copies do different work, so that each gets only one term of their gradient."""
+    fsdp_axes: FSDPAxes | None = None
+    """The mesh of the FSDP unit that manages it, if one does."""
 
-    @cached_property
+    @classmethod
+    def replicated(cls, names: list[str], tensor: torch.Tensor, path: str, saved: bool, mesh: MeshShape) -> "ParamSpec":
+        """Describe a tensor that every rank holds whole."""
+        shape = tuple(tensor.shape)
+        placement = _replicated(tuple(mesh.items()), shape)
+        return cls(names[0], tuple(names[1:]), shape, tensor.dtype, tensor.requires_grad, saved, path, placement)
+
+    @property
     def chunks(self) -> list[Chunk]:
-        """The holdings, cut wherever one begins or ends inside another."""
-        edges = [
-            sorted({edge for held in self.shards for edge in (held.region.start[dim], held.region.stop[dim])})
-            for dim in range(len(self.shape))
-        ]
-        cells: dict[Region, dict[int, Region]] = {}
-        for held in self.shards:
-            spans = [
-                pairwise([edge for edge in dim_edges if start <= edge <= stop])
-                for dim_edges, start, stop in zip(edges, held.region.start, held.region.stop, strict=True)
-            ]
-            for span in product(*spans):
-                cell = Region(tuple(low for low, _ in span), tuple(high - low for low, high in span))
-                cells.setdefault(cell, {})[held.rank] = cell.translate(held.region, held.local)
-        return [Chunk(box, cells[box]) for box in sorted(cells)]
+        return self.placement.chunks
 
-    def shards_of(self, rank: int) -> list[Shard]:
-        return [held for held in self.shards if held.rank == rank]
+    def shards_of(self, rank: int) -> tuple[Shard, ...]:
+        """Return all that `rank` holds."""
+        return self.placement.at(self.placement.mesh.coordinate_of(rank))
+
+    def owned_by(self, rank: int) -> list[Shard]:
+        """Return the chunks that `rank` owns. Those of all ranks cover the tensor exactly once."""
+        return self.placement.by_owner.get(rank, [])
+
+    def partial(self, *axes: str) -> "ParamSpec":
+        """Note that the gradients of copies along `axes` have to be summed."""
+        return replace(self, partial_axes=self.partial_axes.union(axes))
+
+    def split(self, axis: str, dim: int, spans_of: Callable[[int], Iterable[range]]) -> "ParamSpec":
+        """Shard a dimension that is still whole: index `i` along `axis` keeps `spans_of(i)`, end to end.
+
+        Ranks whose spans overlap, as they do for shared key-value heads, each get one term of the gradient there.
+        """
+        spans = tuple(tuple(filter(None, spans_of(index))) for index in range(self.placement.mesh[axis]))
+        return replace(self, placement=_split(self.placement, axis, dim, spans)).partial(axis)
+
+    def restrict(self, axis: str, indices: Collection[int]) -> "ParamSpec":
+        """Keep the tensor only at some indices along `axis`, each of which does work of its own with it."""
+        spec = replace(self, placement=_restricted(self.placement, axis, frozenset(indices)))
+        return spec.partial(axis) if len(indices) > 1 else spec
 
 
 ShardingTable = dict[str, ParamSpec]
 
 
-def whole_entry(names: list[str], tensor: torch.Tensor, path: str, saved: bool, ranks: int) -> ParamSpec:
-    """The entry of a tensor that every rank holds whole."""
-    box = Region.whole(tensor.shape)
-    holdings = tuple(Shard(rank, box, box) for rank in range(ranks))
-    return ParamSpec(names[0], tuple(names[1:]), box.size, tensor.dtype, tensor.requires_grad, saved, path, holdings)
+def concatenate(specs: Sequence[ParamSpec], dim: int) -> list[ParamSpec]:
+    """Describe tensors whose local shards are concatenated along `dim`, into one tensor at the first one's path."""
+    placements = tuple(spec.placement for spec in specs)
+    return [
+        replace(spec, path=specs[0].path, placement=_appended(spec.placement, placements[:number], dim))
+        for number, spec in enumerate(specs)
+    ]
 
 
-def extents(table: ShardingTable, dim: int) -> dict[tuple[str, int], int]:
-    """The size of each rank's own tensor in one dimension, by path and rank."""
-    sizes: dict[tuple[str, int], int] = {}
-    for entry in table.values():
-        for held in entry.shards if dim < len(entry.shape) else ():
-            sizes[entry.path, held.rank] = max(sizes.get((entry.path, held.rank), 0), held.local.stop[dim])
-    return sizes
+def shard_rows(specs: Sequence[ParamSpec], axes: FSDPAxes) -> list[ParamSpec]:
+    """Describe what FSDP does to the one local tensor that `specs` lie in."""
+    placements = tuple(spec.placement for spec in specs)
+    return [
+        replace(spec, placement=_row_sharded(spec.placement, placements, axes.shard), fsdp_axes=axes) for spec in specs
+    ]
 
 
 def by_any_name(table: ShardingTable) -> ShardingTable:
-    return {name: entry for entry in table.values() for name in (entry.name, *entry.aliases)}
+    """Return the table with each tied tensor under its aliases too."""
+    return {name: spec for spec in table.values() for name in (spec.name, *spec.aliases)}
+
+
+def local_shards(table: ShardingTable, rank: int) -> Iterator[tuple[ParamSpec, tuple[Shard, ...]]]:
+    """Yield each tensor of which `rank` holds anything, with what it holds."""
+    for spec in table.values():
+        if shards := spec.shards_of(rank):
+            yield spec, shards
 
 
 def to_local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's own numbers of a tensor that FSDP may have sharded, sharing their storage."""
+    """Return this rank's values of a tensor that FSDP may have sharded, detached and in the same storage."""
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def local_shards(table: ShardingTable, rank: int) -> Iterator[tuple[ParamSpec, list[Shard]]]:
-    for entry in table.values():
-        if held := entry.shards_of(rank):
-            yield entry, held
+def local_tensor(root: nn.Module, spec: ParamSpec) -> torch.Tensor:
+    """Return the tensor that this rank's `Shard.local` regions of `spec` refer to."""
+    return to_local(get_tensor(root, spec.path))
 
 
-class _Shared(NamedTuple):
-    entry: ParamSpec
-    own: Region
-    """The region of this rank's tensor."""
+@lru_cache(_CACHED_PLACEMENTS)
+def _replicated(sizes: tuple[tuple[str, int], ...], shape: tuple[int, ...]) -> Placement:
+    whole = Region.whole(shape)
+    return Placement.of(MeshShape(sizes), (), lambda _: [Shard(whole, whole)])
+
+
+@lru_cache(_CACHED_PLACEMENTS)
+def _split(old: Placement, axis: str, dim: int, spans: tuple[tuple[range, ...], ...]) -> Placement:
+    def shards_at(at: ByAxis) -> Iterator[Shard]:
+        for region, local in old.at(at):
+            offset = 0
+            for span in spans[at.get(axis, 0)]:
+                yield Shard(region.along(dim, span.start, span.stop), local.along(dim, offset, offset + len(span)))
+                offset += len(span)
+
+    return Placement.of(old.mesh, (*old.axes, axis), shards_at)
+
+
+@lru_cache(_CACHED_PLACEMENTS)
+def _restricted(old: Placement, axis: str, indices: frozenset[int]) -> Placement:
+    if len(indices) == old.mesh[axis]:
+        return old
+    return Placement.of(old.mesh, (*old.axes, axis), lambda at: old.at(at) if at[axis] in indices else ())
+
+
+@lru_cache(_CACHED_PLACEMENTS)
+def _appended(old: Placement, earlier: tuple[Placement, ...], dim: int) -> Placement:
+    def shards_at(at: ByAxis) -> list[Shard]:
+        offset = sum(placement.extent(at, dim) for placement in earlier)
+        return [Shard(region, local.shifted(dim, offset)) for region, local in old.at(at)]
+
+    return Placement.of(old.mesh, (axis for placement in (old, *earlier) for axis in placement.axes), shards_at)
+
+
+@lru_cache(_CACHED_PLACEMENTS)
+def _row_sharded(old: Placement, in_same_tensor: tuple[Placement, ...], axes: tuple[str, ...]) -> Placement:
+    """FSDP shards a local tensor's first dimension as `torch.chunk` does, so the last shards may be short or empty."""
+
+    def shards_at(at: ByAxis) -> Iterator[Shard]:
+        rows = -(-max(placement.extent(at, 0) for placement in in_same_tensor) // old.mesh.size_of(axes))
+        first = rows * old.mesh.index_of(at, axes)
+        for region, local in old.at(at):
+            if (kept := local.intersect(local.along(0, first, first + rows))).numel:
+                yield Shard(kept.translate(local, region), kept.shifted(0, -first))
+
+    return Placement.of(old.mesh, (*axes, *(axis for each in in_same_tensor for axis in each.axes)), shards_at)
+
+
+class _Replica(NamedTuple):
+    """A region of this rank's local tensor, and the ranks that it is synchronized with, this one among them."""
+
+    spec: ParamSpec
+    local: Region
     ranks: list[int]
 
 
-def _lie_alike(shared: _Shared) -> bool:
-    return (
-        len({tuple((held.region, held.local) for held in shared.entry.shards_of(rank)) for rank in shared.ranks}) == 1
-    )
-
-
 class ReplicaSync:
+    """Keeps the copies that FSDP doesn't know of bit-equal, once a step and in master precision.
+
+    They are tied weights on several pipeline stages, and all that tensor-parallel ranks hold in common.
+    """
+
     def __init__(self, root: nn.Module, table: ShardingTable, mesh: Mesh) -> None:
         self._root, self._mesh = root, mesh
-        trained = [entry for entry in table.values() if entry.trains]
-        self._dtype = trained[0].dtype if trained else None
-        self._summed = [
-            shared
-            for entry in trained
-            for shared in self._shared(entry, ("pipeline", "tensor") if entry.is_summed else ("pipeline",))
-        ]
-        # Copies that get the same sum and lie in the same places, as tied ones on two stages do, round alike.
-        self._aligned = [
-            shared
-            for entry in trained
-            for shared in self._shared(entry, ("tensor",))
-            if not (entry.is_summed and _lie_alike(shared))
-        ]
+        trained = [spec for spec in table.values() if spec.trains]
+        self._dtype = trained[0].dtype if trained else torch.float32
+        self._summed: list[_Replica] = []
+        self._broadcast: list[_Replica] = []
+        # These are the same on all ranks, since one with nothing to send still has to join the all-to-all.
+        self._any_summed = self._any_broadcast = False
+        for spec in trained:
+            fsdp_axes = spec.fsdp_axes or FSDPAxes(mesh.fsdp_axes.reduced, shard=())
+            at = spec.placement.project(mesh.coordinate)
+            for chunk, summed, broadcast in _axes_to_sync(spec.placement, spec.partial_axes, fsdp_axes):
+                self._any_summed |= bool(summed)
+                self._any_broadcast |= bool(broadcast)
+                for replicas, axes in ((self._summed, summed), (self._broadcast, broadcast)):
+                    if axes and at in chunk.copies and len(ranks := self._peers(chunk, axes, fsdp_axes)) > 1:
+                        replicas.append(_Replica(spec, chunk.copies[at], ranks))
 
     def reduce_grads(self) -> None:
-        """Sum the gradients of copies that did different work. Every holder adds the terms in the same order."""
-        if self._mesh.size > self._mesh.data_size:
-            gradients = [self._gradient(shared.entry)[shared.own.index] for shared in self._summed]
-            for gradient, terms in zip(gradients, self._exchange(self._summed, gradients, list), strict=True):
+        """Sum the gradients of copies along their `partial_axes`. Every rank adds the terms in the same order."""
+        if self._any_summed:
+            gradients = [self._gradient(replica.spec)[replica.local.index] for replica in self._summed]
+            for gradient, terms in zip(gradients, self._exchange(self._summed, gradients, slice(None)), strict=True):
                 gradient.copy_(reduce(torch.add, terms))
 
     def broadcast_params(self) -> None:
-        """Give all tensor ranks the first one's values. Kernels round by a number's place, and their places differ."""
-        if self._mesh.shape.tensor > 1:
-            values = [to_local(get_tensor(self._root, shared.entry.path))[shared.own.index] for shared in self._aligned]
-            # Offload's masters are pinned, so their upload could still be reading them when the host next writes.
+        """Give all copies the first one's values, since vectorized kernels round by a number's place in its tensor."""
+        if self._any_broadcast:
+            values = [local_tensor(self._root, replica.spec)[replica.local.index] for replica in self._broadcast]
+            # Offloaded masters are pinned, so their upload could still be reading them when the host next writes.
             sent = [value if value.device == self._mesh.device else value.clone() for value in values]
-            firsts = self._exchange(self._aligned, sent, lambda ranks: ranks[:1])
-            for value, (first,) in zip(values, firsts, strict=True):
+            for value, (first,) in zip(values, self._exchange(self._broadcast, sent, slice(1)), strict=True):
                 value.copy_(first)
 
-    def _shared(self, entry: ParamSpec, axes: tuple[str, ...]) -> list[_Shared]:
-        """This rank's regions that others along `axes` hold too, in shards that may be cut elsewhere."""
-        found, me = [], self._mesh.rank
-        ignored = dict.fromkeys(axes, 0) | ({"shard": 0} if entry.shape else {})  # every shard has a scalar
-        here = self._mesh.coordinate._replace(**ignored)
-        for holders in (rectangle.holders for rectangle in entry.chunks if me in rectangle.holders):
-            ranks = [rank for rank in sorted(holders) if self._mesh.coordinate_of(rank)._replace(**ignored) == here]
-            found += [_Shared(entry, holders[me], ranks)] * (len(ranks) > 1)
-        return found
+    def _peers(self, chunk: Chunk, axes: Collection[str], fsdp_axes: FSDPAxes) -> list[int]:
+        """Return the holders of `chunk` along `axes`. FSDP may have put it into another shard for each of them."""
+        shape, own, free = self._mesh.shape, self._mesh.coordinate, {*axes, *fsdp_axes.shard}
+        return sorted(
+            shape.rank_of(own | at | other)
+            for at in chunk.copies
+            if all(axis in free or at[axis] == own[axis] for axis in at)
+            for other in shape.coordinates(set(axes) - at.keys())
+        )
 
-    def _exchange(
-        self, regions: list[_Shared], own: list[torch.Tensor], senders: Callable[[list[int]], list[int]]
-    ) -> list[list[torch.Tensor]]:
-        """For each region, what its senders have there."""
-        me = self._mesh.rank
-        letters: list[list[torch.Tensor]] = [[] for _ in range(self._mesh.size)]
-        sizes = [0] * self._mesh.size
-        for shared, tensor in zip(regions, own, strict=True):
-            sending = senders(shared.ranks)
-            for other in set(shared.ranks) - {me}:
-                letters[other] += [tensor.flatten().to(self._mesh.device, non_blocking=True)] if me in sending else []
-                sizes[other] += tensor.numel() if other in sending else 0
-        nothing = torch.empty(0, dtype=self._dtype, device=self._mesh.device)
-        outgoing = torch.cat([nothing, *(part for letter in letters for part in letter)])
-        incoming = nothing.new_empty(sum(sizes))
-        dist.all_to_all_single(incoming, outgoing, sizes, [sum(map(len, letter)) for letter in letters])
-        copies = {
-            device: incoming.to(device) for device in {tensor.device for tensor in own}
-        }  # offload's are the host's
-        starts = [0, *accumulate(sizes)]
+    def _exchange(self, replicas: list[_Replica], own: list[torch.Tensor], senders: slice) -> list[list[torch.Tensor]]:
+        """Return, for each replica, the tensors of `ranks[senders]`."""
+        me, pairs = self._mesh.rank, list(zip(replicas, own, strict=True))
+        sends = [(to, tensor) for each, tensor in pairs if me in each.ranks[senders] for to in each.ranks if to != me]
+        receives = [(rank, tensor.shape) for each, tensor in pairs for rank in each.ranks[senders] if rank != me]
+        # With offload some tensors are on the host, and then one download serves them all.
+        devices = [tensor.device for each, tensor in pairs for rank in each.ranks[senders] if rank != me]
+        received = iter(all_to_all(sends, receives, self._dtype, self._mesh.device, devices))
+        return [[tensor if rank == me else next(received) for rank in each.ranks[senders]] for each, tensor in pairs]
 
-        def next_from(rank: int, like: torch.Tensor) -> torch.Tensor:
-            starts[rank] += like.numel()
-            return copies[like.device][starts[rank] - like.numel() : starts[rank]].view(like.shape)
-
-        return [
-            [tensor if rank == me else next_from(rank, tensor) for rank in senders(shared.ranks)]
-            for shared, tensor in zip(regions, own, strict=True)
-        ]
-
-    def _gradient(self, entry: ParamSpec) -> torch.Tensor:
-        parameter = get_tensor(self._root, entry.path)
+    def _gradient(self, spec: ParamSpec) -> torch.Tensor:
+        parameter = get_tensor(self._root, spec.path)
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         return to_local(parameter.grad)
+
+
+@lru_cache(_CACHED_PLACEMENTS)
+def _axes_to_sync(
+    placement: Placement, partial_axes: frozenset[str], fsdp_axes: FSDPAxes
+) -> list[tuple[Chunk, list[str], list[str]]]:
+    """Return the chunks that have copies, with the axes to sum gradients along and those to broadcast values along."""
+    found, mesh = [], placement.mesh
+    for chunk in placement.chunks:
+        summed, broadcast = [], []
+        for axis in mesh.ordered(mesh.keys() - fsdp_axes.reduced):
+            lines: dict[ByAxis, list[tuple[Shard, ...]]] = {}
+            for at in chunk.copies:
+                lines.setdefault(at.replace(**dict.fromkeys([axis, *fsdp_axes.shard], 0)), []).append(
+                    placement.shards[at]
+                )
+            if axis in placement.axes and all(len(line) == 1 for line in lines.values()):
+                continue
+            if axis in partial_axes:
+                summed.append(axis)
+            # Copies that get the same sum and lie in the same places, as tied ones on two stages do, round alike.
+            if axis not in partial_axes or any(len(set(line)) > 1 for line in lines.values()):
+                broadcast.append(axis)
+        if summed or broadcast:
+            found.append((chunk, summed, broadcast))
+    return found

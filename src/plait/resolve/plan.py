@@ -5,6 +5,7 @@ from typing import Any
 
 from plait.config.layout import Layout
 from plait.cpu.dropout import find_dropouts, make_cpu_dropout
+from plait.distributed.mesh import MeshShape
 from plait.kernels.fused import fusable_activations, fused_gelu
 from plait.models.source import WeightLoader
 from plait.models.structure import find_blocks, meta_copy, tensors_with_names
@@ -12,7 +13,7 @@ from plait.parallel.fuse import check_fusions
 from plait.parallel.pipeline.partition import balanced_split_points
 from plait.parallel.recompute import select_evenly
 from plait.parallel.replace import replace_modules
-from plait.parallel.sharding import whole_entry
+from plait.parallel.sharding import ParamSpec
 from plait.parallel.tensor.sharder import check_pairing, resolve_splits
 from plait.plan.plan import Plan, edits, replacements, seal_defaults
 
@@ -46,7 +47,7 @@ def validate_edits(source: WeightLoader, plan: Plan, layout: Layout, allow_missi
     hf_names = tensors_with_names(model)
     modules = replace_modules(model, replacements(plan), seed=0)
     specs = [
-        whole_entry(hf_names.get(tensor, paths), tensor, paths[0], True, 1)
+        ParamSpec.replicated(hf_names.get(tensor, paths), tensor, paths[0], True, MeshShape(tensor=layout.tensor))
         for tensor, paths in tensors_with_names(model).items()
     ]
     resolve_splits(user_edits, model, modules, {spec.name: spec for spec in specs}, layout.tensor)

@@ -15,11 +15,13 @@ from plait.engine.checkpoint.state import MODEL_FOLDER, CheckpointState, weight_
 from plait.engine.checkpoint.storage import SliceReader
 from plait.engine.export.metadata import ExportMetadata
 from plait.engine.export.writers import AdapterWriter, ExportTarget, ExportWriter, ModelWriter, group_by_block
-from plait.engine.weights import BaseWeights, check_base, gather
+from plait.engine.weights import BaseWeights, check_base
 from plait.errors import Refusal, list_some, writing
 from plait.models.adapters import Adapters, read_config
 from plait.models.source import ModelRef, WeightLoader
 from plait.models.weights import PretrainedWeights, find_weight_files, weights_digest
+from plait.parallel import redistribute
+from plait.parallel.sharding import local_tensor
 
 
 def export_engine(
@@ -43,8 +45,11 @@ def export_engine(
             return [name for name, entry in built.table.items() if entry.saved and writers[0].wants(name)]
 
         def add(names: list[str]) -> None:
-            wholes = gather(built.root, [built.table[name] for name in names if name not in base.names], mesh)
-            gathered = {entry.name: whole.cpu() for entry, whole in wholes if writers}
+            gathered: dict[str, torch.Tensor] = {}
+            for specs in redistribute.buckets(built.table[name] for name in names if name not in base.names):
+                gathered |= redistribute.gather(
+                    specs, partial(local_tensor, built.root), mesh, device=torch.device("cpu")
+                )
             read = source.read({name: [()] for name in names if name in base.names}, seed=0)
             run_on_rank0("export", lambda: writers[0].add(gathered | {name: whole for name, (whole,) in read}))
 

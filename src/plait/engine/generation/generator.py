@@ -170,7 +170,9 @@ class Generator:
 
     def _has_room_for_all_weights(self) -> bool:
         held = [entry.shards_of(self.mesh.rank) for entry in self.built.table.values()]
-        gathered = self.mesh.shape.shard * sum(holding.region.numel for own in held for holding in own)
+        gathered = self.mesh.shape.size_of(self.mesh.fsdp_axes.shard) * sum(
+            holding.region.numel for own in held for holding in own
+        )
         device = self.mesh.device
         room = min(free_memory(device), (parse_bytes(self.layout.device_memory) or inf) - allocated(device))
         return gathered * self.built.root.dtype.itemsize <= _FREE_SHARE * room

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -80,8 +80,7 @@ def keep_own_stages(
     tensors = {name: get_tensor(root, entry.path) for name, entry in table.items()}
     for name, entry in list(table.items()):
         holders = {stage % mesh.shape.pipeline for stage in staging.users([name, *entry.aliases], tensors[name])}
-        holdings = tuple(held for held in entry.shards if mesh.coordinate_of(held.rank).pipeline in holders)
-        table[name] = replace(entry, shards=holdings)
+        table[name] = entry.restrict("pipeline", holders)
         if mesh.coordinate.pipeline not in holders:
             absent.add(tensors[name])
     placeholders = {tensor: placeholder(tensor, dtype, mesh.device) for tensor in absent}

@@ -11,7 +11,7 @@ from plait.models import linear
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, wrap_like
 from plait.names import enclosing, is_inside, leaf, parent
 from plait.parallel.replace import ModuleMap
-from plait.parallel.sharding import Shard, ShardingTable, by_any_name
+from plait.parallel.sharding import ShardingTable, by_any_name
 from plait.parallel.tensor import layers
 from plait.parallel.tensor.layers import ShardSpec, forward_arguments
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Split, Sync, Whole
@@ -30,7 +30,7 @@ class Sharder:
         tensor_rank_of: Callable[[int], int],
     ) -> None:
         self.tree, self.modules, self.table = tree, modules, table
-        self._tensor_rank_of, self._own = tensor_rank_of, tensor_rank_of(rank)
+        self._own = tensor_rank_of(rank)
         self._paths = tensors_with_names(tree)
         self._names = {get_tensor(tree, entry.path): name for name, entry in table.items()}
 
@@ -44,22 +44,12 @@ class Sharder:
         for path in paths:
             set_tensor(self.tree, path, shard)
         self._names[shard], self._paths[shard] = name, paths
-        holdings = []
-        for held in self.table[name].shards:
-            offset = 0
-            for span in filter(None, spans_of(self._tensor_rank_of(held.rank))):
-                box, local = (
-                    held.region.along(dim, span.start, span.stop),
-                    held.local.along(dim, offset, offset + len(span)),
-                )
-                holdings.append(Shard(held.rank, box, local))
-                offset += len(span)
-        self.table[name] = replace(self.table[name], shards=tuple(holdings), is_summed=True)
+        self.table[name] = self.table[name].split("tensor", dim, spans_of)
 
     def sum_gradients(self, parameters: Iterable[torch.Tensor]) -> None:
         """Their copies do different work."""
         for name in map(self._names.__getitem__, parameters):
-            self.table[name] = replace(self.table[name], is_summed=True)
+            self.table[name] = self.table[name].partial("tensor")
 
     def restate_counts(self, cuts: dict[str, layers.ShardSpec], rank: int) -> None:
         entries = by_any_name(self.table)

@@ -14,6 +14,7 @@ from plait.config.layout import Layout
 from plait.data.batch import NO_TARGET, Batch, InputLimits
 from plait.data.packing import Packing, PackingMode, collate
 from plait.distributed.comm import ThreadGroup, run_on_threads
+from plait.distributed.mesh import MeshShape
 from plait.errors import first_line
 from plait.kernels.fp64 import force_fp64
 from plait.models.moe import balancing_loss, find_routers, has_balancing_loss
@@ -27,7 +28,7 @@ from plait.parallel.parallelize import Outline, split_model
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import StagePartition, placeholder
 from plait.parallel.replace import replace_modules
-from plait.parallel.sharding import ParamSpec, ShardingTable, whole_entry
+from plait.parallel.sharding import ParamSpec, ShardingTable
 from plait.parallel.tensor.sharder import Sharder
 from plait.plan.edits import Edits, Factory
 
@@ -141,7 +142,7 @@ class ParityRunner:
         twin, modules = copy.deepcopy((self.tiny, self.modules))
         root = self._root(twin, modules, way)
         table = {
-            names[0]: whole_entry(names, get_tensor(twin, path), path, True, group.size)
+            names[0]: ParamSpec.replicated(names, get_tensor(twin, path), path, True, MeshShape(tensor=group.size))
             for path, names in self._names.items()
         }
         cutter = Sharder(twin, modules, table, group.rank, lambda rank: rank)
@@ -153,7 +154,7 @@ class ParityRunner:
         for rectangle in entry.chunks:
             copies = torch.stack([by_rank[rank][own.index] for rank, own in rectangle.holders.items()])
             if not self.is_close(
-                copies.sum(0) if entry.is_summed else copies, expected[rectangle.region.index], self._largest
+                copies.sum(0) if entry.partial_axes else copies, expected[rectangle.region.index], self._largest
             ):
                 return False
         return True

@@ -323,7 +323,7 @@ class _Check:
         def place() -> Difference | None:
             groups: dict[object, list[Any]] = {}
             for where, values in ranks:
-                groups.setdefault(where._replace(tensor=0), []).append(values)
+                groups.setdefault(where.replace(tensor=0), []).append(values)
             synced = [
                 name
                 for name, edit in edits(engine.plan)

@@ -57,7 +57,7 @@ def with_own_files(toy: TinyModel, folder: Path) -> TinyModel:
     return replace(toy, model=moved(toy.model), adapter=moved(toy.adapter))
 
 
-_AXES = {"shard": "data ranks", "replica": "replicas", "tensor": "tensor ranks"}
+_AXES = {"dp_shard": "data ranks", "dp_replicate": "replicas", "tensor": "tensor ranks"}
 
 
 class DeviceEngineUnderTest(EngineUnderTest):

@@ -31,7 +31,7 @@ class Undecided(Refusal):
     """The setting, `data.train` or `data.eval`, and the source's place in its list."""
 
     def __init__(self, message: str, leaving_out: Mapping[str, Any]) -> None:
-        """`leaving_out` has the source's settings that do say so: `path`, as a list of files; `split`; or `ignore`."""
+        """`leaving_out` has the settings that would allow it: `path`, as a list of files; `split`; or `ignore`."""
         super().__init__(message, leaving_out)
         self.leaving_out = leaving_out
 
@@ -58,7 +58,7 @@ def writing(what: str, place: object) -> Iterator[None]:
 
 
 def nearest(word: str, known: Iterable[str], most: int = 1, cutoff: float = 0) -> str:
-    """The known words that are most like `word`, ready for a message."""
+    """List the known words that are most like `word`, for a message."""
     return ", ".join(difflib.get_close_matches(word, list(known), n=most, cutoff=cutoff))
 
 
@@ -67,7 +67,7 @@ def _letters(word: str) -> str:
 
 
 def is_misspelt(word: str, known: str) -> bool:
-    """By case, dashes, or one letter that is wrong, missing, extra or swapped. Words further apart differ in sense."""
+    """Return whether two words differ only by case, dashes, or one letter that is wrong, missing, extra or swapped."""
     one, other = _letters(word), _letters(known)
     if one[:1] != other[:1]:  # as in bos and eos
         return False
@@ -78,14 +78,14 @@ def is_misspelt(word: str, known: str) -> bool:
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A question to end a message with, or nothing."""
+    """Return a suggestion to end a message with, or nothing if `word` is no misspelling of a known one."""
     near = [own for own in dict.fromkeys(known) if is_misspelt(word, own)]
     meant = [prefix + own for own in [own for own in near if _letters(own) == _letters(word)] or near]
     return f" Did you mean {' or '.join(meant)}?" if meant else ""
 
 
 def list_some(names: Sequence[str], most: int = 4) -> str:
-    """The first few of `names`, and how many more there are."""
+    """List the first few of `names`, and say how many more there are."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
@@ -97,27 +97,27 @@ _HIDDEN = re.compile(
 
 
 def printable(text: str) -> str:
-    """Messages quote users' files and models. What would steer the terminal, or reorder or hide text, is spelt out."""
+    """Escape the characters that would steer a terminal, or reorder or hide text. Messages quote users' files."""
     return _HIDDEN.sub(lambda found: found[1] or ascii(found[0])[1:-1], text)
 
 
 def note_origin(copy: BaseException, error: BaseException, rank: int) -> None:
-    """A traceback doesn't survive pickling, so the copy for other ranks carries it as a note."""
+    """Add the rank and traceback of `error` to its copy as a note, since a traceback doesn't survive pickling."""
     copy.add_note(f"{_ORIGIN}{rank}:\n{format_traceback(error)}")
 
 
 def has_origin(error: BaseException) -> bool:
-    """Whether it is the copy of a rank's error."""
+    """Return whether `error` is the copy of another process's error."""
     return any(note.startswith(_ORIGIN) for note in getattr(error, "__notes__", ()))
 
 
 def format_traceback(error: BaseException) -> str:
-    """With its traceback. A copy shows only the original's, since its own just tells how it was passed on."""
+    """Format an error with its traceback. For a copy that is the original's, not that of how it was passed on."""
     if has_origin(error):
         return "\n".join(dropwhile(lambda note: not note.startswith(_ORIGIN), error.__notes__))
     return "".join(traceback.format_exception(error)).rstrip()
 
 
 def first_line(error: BaseException) -> str:
-    """With the next one, if it only announces that."""
+    """Return the first line of an error's message, and the second too if the first ends in a colon."""
     return re.sub(r":\s*\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0] or type(error).__name__

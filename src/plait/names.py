@@ -1,4 +1,4 @@
-"""Dotted names of modules and tensors."""
+"""Functions on the dotted names of modules and tensors, such as `model.layers.0.mlp`."""
 
 import re
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ def is_inside(name: str, module: str) -> bool:
 
 
 def enclosing(name: str, modules: Iterable[str]) -> str | None:
+    """Return the first of `modules` that is `name` or contains it."""
     return next((module for module in modules if is_inside(name, module)), None)
 
 
@@ -22,11 +23,12 @@ def leaf(name: str) -> str:
 
 
 def unnumbered(name: str) -> str:
-    """The glob for a module and its namesakes in the other blocks."""
+    """Replace the block numbers in a name by `*`, which gives a glob for that module in every block."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
 def matches(name: str, glob: str) -> bool:
+    """Match a name part by part. `**` stands for any number of parts, and a leading `*` for one or more."""
     globs = glob.split(".")
     return _match(name.split("."), ["**", *globs] if globs[0] == "*" else globs)
 

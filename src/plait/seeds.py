@@ -1,4 +1,4 @@
-"""Randomness that follows from a key, whatever was drawn before and on whichever rank."""
+"""Random streams that follow from a key alone, whatever was drawn before and on whichever rank."""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,14 +8,15 @@ import torch
 
 
 def derive(*key: int | str) -> int:
+    """Hash a key to a seed of 63 bits."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
 
 
 def fork(name: str, rank: int | None, device: torch.device) -> None:
-    """From here on draw numbers of `rank`'s own, or with `None` the same as every rank that has come the same way.
+    """Reseed torch's generators with a stream of `rank`'s own, or with `None` one that all tensor ranks share.
 
-    The upper half of a seed is common to those ranks, and torch's generator is the only state, so recompute
-    replays a fork along with the rest.
+    This does the job of Megatron's RNG tracker. The upper half of the seed stays common to those ranks, and torch's
+    generator is the only state, so activation checkpointing replays a fork along with the rest.
     """
     common = derive(torch.initial_seed() >> 32, name) >> 32
     _seed(common << 32 | derive(common, str(rank)) >> 31, device.type == "cuda")

@@ -22,12 +22,12 @@ _SETTINGS = {
 _TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _SETTINGS.items())
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 _LARGE = 2**22
-"""Bytes. Such blocks come in huge pages, which are quick to fault in."""
+"""Blocks of this many bytes come in huge pages, which are quick to fault in."""
 
 
 @contextmanager
 def malloc_tunables() -> Iterator[bool]:
-    """Programs started inside get the settings, unless the user has their own. Yields whether they are new."""
+    """Set the tunables for programs started in this block, unless the user has set any. Yield whether it did."""
     is_new = sys.platform == "linux" and _VARIABLE not in os.environ
     if is_new:
         os.environ[_VARIABLE] = _TUNABLES
@@ -39,7 +39,7 @@ def malloc_tunables() -> Iterator[bool]:
 
 
 def release_large_blocks() -> None:
-    """From now on, for those who trade time for memory. Kept pages have gaps between them, a sixth of the peak."""
+    """From now on, return large blocks to the kernel. That costs time, and saves about a sixth of the peak memory."""
     if os.environ.get(_VARIABLE, _TUNABLES) == _TUNABLES and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.mallopt(_M_MMAP_MAX, 2**16)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGE)

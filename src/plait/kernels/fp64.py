@@ -1,4 +1,4 @@
-"""True fp64. Stock models cast to fp32 in norms and softmax, which would leave errors of 1e-7."""
+"""Computing wholly in fp64. Models cast to fp32 in their norms and softmax, which would leave errors of 1e-7."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-class _NoNarrowing(TorchFunctionMode):
+class _ForceFp64(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -54,11 +54,12 @@ def _widen(value: Any) -> Any:
 def force_fp64(dtype: torch.dtype) -> Iterator[None]:
     """If `dtype` is fp64, turn every cast to fp32 into one to fp64."""
     if dtype == torch.float64:
-        with _NoNarrowing():
+        with _ForceFp64():
             yield
     else:
         yield
 
 
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which to add up values of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,4 +1,4 @@
-"""torch's fused optimizer kernels, switched on where the user left the choice open."""
+"""torch's own fused kernels, for optimizers and for activations that transformers spells out in eight operations."""
 
 from functools import cache
 from typing import Any
@@ -14,26 +14,27 @@ from plait.fast_paths import FastPath
 
 
 def enable_fused_optimizer(optimizer: Optimizer) -> None:
+    """Set `fused=True` on the parameter groups for which the user has chosen no implementation."""
     kind: Any = type(optimizer)
     if kind not in (Adam, AdamW, SGD):
         return
     for group in optimizer.param_groups:
-        left_open = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
-        if left_open and group["params"] and fast_paths.applies(FastPath.FUSED_OPTIMIZER, _objection_to(group)):
+        is_unspecified = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
+        if is_unspecified and group["params"] and fast_paths.applies(FastPath.FUSED_OPTIMIZER, _skip_reason(group)):
             first = group["params"][0]
-            if _fused_agrees(kind, first.device, first.dtype):
+            if _fused_passes_self_test(kind, first.device, first.dtype):
                 group["fused"] = True
                 fast_paths.record_run(FastPath.FUSED_OPTIMIZER)
 
 
-def _objection_to(group: dict[str, Any]) -> str | None:
+def _skip_reason(group: dict[str, Any]) -> str | None:
     if group.get("momentum"):  # it fails once a parameter that was idle joins those that already have momentum
         return "SGD with momentum isn't fused"
-    return None if all(piece.is_contiguous() for piece in group["params"]) else "some shards aren't contiguous"
+    return None if all(shard.is_contiguous() for shard in group["params"]) else "some shards aren't contiguous"
 
 
 @cache
-def _fused_agrees(kind: type[Adam | SGD], device: torch.device, dtype: torch.dtype) -> bool:
+def _fused_passes_self_test(kind: type[Adam | SGD], device: torch.device, dtype: torch.dtype) -> bool:
     results = []
     for fused in (False, True):
         weights = torch.linspace(-1, 1, 37, device=device, dtype=dtype).requires_grad_()
@@ -61,7 +62,7 @@ def fused_gelu(old: nn.Module) -> nn.Module:
 
 
 def fusable_activations(model: nn.Module) -> list[str]:
-    """The modules for which `fused_gelu` gives the same values."""
+    """List the modules for which `fused_gelu` gives the same values."""
     points = torch.linspace(-6, 6, 101, dtype=torch.float64)
     return [
         name

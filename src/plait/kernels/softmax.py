@@ -1,4 +1,4 @@
-"""From 16-bit logits to their scores and slopes in one GPU kernel, with no fp32 copy of them."""
+"""A fused cross-entropy: one GPU kernel turns 16-bit logits into scores and their gradient, with no fp32 copy."""
 
 from functools import cache
 
@@ -11,29 +11,34 @@ from plait.self_test import is_close, passes_self_test
 
 
 def is_supported(logits: Tensor) -> bool:
+    """Return whether the kernel takes these logits, and has passed its self-test for their dtype and size."""
     path = FastPath.FUSED_LOSS
-    is_fit = logits.is_cuda and fast_paths.applies(path, None if logits.itemsize == 2 else "the logits are in fp32")
-    return is_fit and fast_paths.is_allowed(path) and _agrees(logits.device, logits.dtype, logits.shape[1])
+    is_16_bit = logits.is_cuda and fast_paths.applies(path, None if logits.itemsize == 2 else "the logits are in fp32")
+    return (
+        is_16_bit
+        and fast_paths.is_allowed(path)
+        and _kernel_passes_self_test(logits.device, logits.dtype, logits.shape[1])
+    )
 
 
 def score(
-    logits: Tensor, targets: Tensor, of_picked: Tensor | None = None, of_entropy: Tensor | None = None
+    logits: Tensor, targets: Tensor, grad_logprobs: Tensor | None = None, grad_entropy: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each target's log-probability, each entropy and, given the slopes of either, those of the logits."""
+    """Return each target's log-probability, each entropy and, given the gradient of either, that of the logits."""
     from plait.kernels.softmax_kernel import score_rows  # only torch's GPU builds bring Triton
 
     fast_paths.record_run(FastPath.FUSED_LOSS)
     rows, size = logits.shape
-    picked, entropies = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
-    slopes = logits.new_empty(0 if of_picked is None and of_entropy is None else logits.shape)
-    given = (None if each is None else each.contiguous() for each in (logits, targets, of_picked, of_entropy))
-    score_rows[(rows,)](*given, picked, entropies, slopes, size, BLOCK=8192, num_warps=16)
-    return picked, entropies, slopes
+    target_logprobs, entropies = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
+    grad_logits = logits.new_empty(0 if grad_logprobs is None and grad_entropy is None else logits.shape)
+    inputs = (None if each is None else each.contiguous() for each in (logits, targets, grad_logprobs, grad_entropy))
+    score_rows[(rows,)](*inputs, target_logprobs, entropies, grad_logits, size, BLOCK=8192, num_warps=16)
+    return target_logprobs, entropies, grad_logits
 
 
 @cache
-def _agrees(device: torch.device, dtype: torch.dtype, size: int) -> bool:
-    def trial() -> bool:
+def _kernel_passes_self_test(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    def test() -> bool:
         logits = (4 * torch.randn(3, size, device=device)).to(dtype).float().requires_grad_()
         targets, weights = logits.argmax(-1), torch.randn(2, 3, device=device)
         logprobs = logits.log_softmax(-1)
@@ -41,4 +46,4 @@ def _agrees(device: torch.device, dtype: torch.dtype, size: int) -> bool:
         expected = *scores, *torch.autograd.grad(scores, logits, tuple(weights))
         return all(map(is_close, score(logits.detach().to(dtype), targets, *weights), expected, (1e-4, 1e-4, 1e-2)))
 
-    return passes_self_test(FastPath.FUSED_LOSS, trial, device)
+    return passes_self_test(FastPath.FUSED_LOSS, test, device)

@@ -1,7 +1,7 @@
 """The fast paths, and a record of what has become of each in this process.
 
-The code that chooses a path notes its choice here, so a report tells what has run, and not what should have.
-A compiled block must note nothing, or it would be compiled again whenever the record changes.
+The code that chooses a path records its choice here, so `plait check` reports what has run, and not what should have.
+A compiled block must record nothing, or it would be compiled again whenever the record changes.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from enum import StrEnum
 
 
 class FastPath(StrEnum):
-    """The values are what the log calls them. A path comes after those that it needs."""
+    """A fast path, whose value is its name in the log. Each is listed after those that it needs."""
 
     PACKING = "Packing"
     ATTENTION_BY_ROW = "Attention by row"
@@ -30,58 +30,60 @@ class FastPath(StrEnum):
 
 @dataclass
 class FastPathRecord:
+    """Which fast paths have run, and why others were skipped or have failed."""
+
     ran: set[str] = field(default_factory=set)
     skipped: dict[str, str] = field(default_factory=dict)
-    """Why a path wasn't taken, the last time that it wasn't."""
+    """The latest reason for which each path was skipped."""
     failed: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
-class _State:
-    """Not a context variable, since a GPU's backward pass runs in a thread of its own."""
+class FastPathState:
+    """The process has one. A context variable wouldn't reach the thread in which a GPU's backward pass runs."""
 
     record: FastPathRecord = field(default_factory=FastPathRecord)
-    switched_off: FastPath | None = None
+    disabled: FastPath | None = None
 
 
-_state = _State()
+state = FastPathState()
 
 
 def record_run(path: FastPath) -> None:
-    _state.record.ran.add(path)
+    state.record.ran.add(path)
 
 
 def record_failure(path: str, reason: str) -> None:
-    _state.record.failed[path] = reason
+    state.record.failed[path] = reason
 
 
-def applies(path: FastPath, objection: str | None) -> bool:
-    """Whether nothing speaks against a path. If something does, that is noted."""
-    if objection is not None:
-        _state.record.skipped[path] = objection
-    return objection is None
+def applies(path: FastPath, skip_reason: str | None) -> bool:
+    """Return whether there is no reason to skip a path. If there is one, record it."""
+    if skip_reason is not None:
+        state.record.skipped[path] = skip_reason
+    return skip_reason is None
 
 
 def is_allowed(path: FastPath) -> bool:
-    return path is not _state.switched_off
+    return path is not state.disabled
 
 
 @contextmanager
 def recording() -> Iterator[FastPathRecord]:
-    """What is noted inside goes to a new record. Failures go to all, since a trial is made only once."""
-    outer = _state.record
-    _state.record = FastPathRecord(failed=outer.failed)
+    """Start a new record for this block. Failures are shared by all records, since a self-test runs only once."""
+    outer = state.record
+    state.record = FastPathRecord(failed=outer.failed)
     try:
-        yield _state.record
+        yield state.record
     finally:
-        _state.record = outer
+        state.record = outer
 
 
 @contextmanager
 def disabled(path: FastPath) -> Iterator[None]:
-    """For those paths that ask `is_allowed` at each use."""
-    _state.switched_off = path
+    """Switch a path off inside this block, to see whether it causes a fault. The path must check at each use."""
+    state.disabled = path
     try:
         yield
     finally:
-        _state.switched_off = None
+        state.disabled = None

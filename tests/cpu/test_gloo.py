@@ -30,8 +30,8 @@ FP64 = {"precision": "fp64", "device": "cpu"}
 def measure_directly(model, layout, precision):
     with (
         patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", 1),
-        patch.object(gloo, "_start_gather", wraps=gloo._start_gather) as gather,
-        patch.object(gloo, "_reduce", wraps=gloo._reduce) as reduce,
+        patch.object(gloo, "_start_all_gather", wraps=gloo._start_all_gather) as gather,
+        patch.object(gloo, "_reduce_scatter_unbuffered", wraps=gloo._reduce_scatter_unbuffered) as reduce,
     ):
         measured = measure_engine(model, layout, ragged(), precision=precision, device="cpu")
     assert gather.called and reduce.called
@@ -71,17 +71,17 @@ def test_teams_of_threads_that_fill_the_machine_keep_to_their_cores(monkeypatch,
     monkeypatch.setattr(threads, "_cores", lambda: [[core, core + 4] for core in range(4)])
     monkeypatch.setattr(torch, "get_num_threads", lambda: team)
     monkeypatch.setattr("os.sched_setaffinity", lambda _, numbers: placed.add(tuple(numbers)))
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    threads.pin_threads()
+    threads.pin_threads(local_rank=1, local_ranks=2)
     assert placed == expected
 
 
-def test_bf16_gives_the_same_bits_as_through_buffers():
+def test_bf16_gives_the_same_bits_under_a_torch_that_the_patches_do_not_fit():
+    assert gloo._patches_fit_torch()
     model, layout = tiny("gpt2"), Layout(data=2, zero=2, micro_batch_tokens=16)
 
     def both():
-        buffered = measure_engine(model, layout, ragged(), precision="bf16", device="cpu")
+        with patch.multiple(gloo, _MIN_UNBUFFERED_NUMEL=1, _patches_fit_torch=lambda: False):
+            buffered = measure_engine(model, layout, ragged(), precision="bf16", device="cpu")
         return buffered.gradients, measure_directly(model, layout, "bf16").gradients
 
     assert_bit_equal(*on_ranks(2, both))

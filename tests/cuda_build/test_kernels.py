@@ -11,7 +11,7 @@ from triton.compiler import ASTSource
 
 from plait import compat
 from plait.kernels import flash, softmax, softmax_kernel
-from plait.kernels.lm_head import _add_in_fp32
+from plait.kernels.lm_head import _addmm_in_fp32
 
 pytestmark = pytest.mark.cuda_build
 
@@ -73,6 +73,6 @@ def test_attentions_operators_give_the_shapes_that_plait_tells_the_compiler():
 
 def test_cublas_has_products_of_16_bits_that_add_up_in_32():
     left = torch.empty(8, 8, dtype=torch.bfloat16, device="meta")
-    assert _add_in_fp32(None, left, left).dtype == torch.float32
+    assert _addmm_in_fp32(None, left, left).dtype == torch.float32
     for operator in ("aten::mm.dtype", "aten::addmm.dtype_out"):
         assert torch._C._dispatch_has_kernel_for_dispatch_key(operator, "CUDA")

@@ -8,7 +8,6 @@ import torch
 import plait
 from plait import Layout, compat
 from plait.cpu import dropout as kernels
-from plait.engine import build
 from plait.kernels import attention, flash
 from plait.kernels.fp64 import force_fp64
 from plait.parallel import compile as compiling
@@ -93,9 +92,9 @@ def test_compiled_blocks_run_only_on_long_passes_with_gradients(monkeypatch):
 def flash_attention_on_the_cpu(monkeypatch):
     """Attention under a dense mask stands in for torch's two kernels, and all that is around them runs as it is."""
 
-    def forward(states, bounds, longest, scale, window, dropout):
+    def forward(states, cu_seqlens, max_seqlen, scale, window, dropout):
         tokens, heads, _ = states[0].shape
-        rows = torch.bucketize(torch.arange(tokens), bounds, right=True)
+        rows = torch.bucketize(torch.arange(tokens), cu_seqlens, right=True)
         mask = (rows[:, None] == rows).tril().triu(1 - (window or tokens))
         wide = (each.float().transpose(0, 1) for each in states)
         output = torch.nn.functional.scaled_dot_product_attention(*wide, mask, scale=scale, enable_gqa=True)
@@ -105,16 +104,17 @@ def flash_attention_on_the_cpu(monkeypatch):
             torch.zeros(2, dtype=torch.uint64),
         )
 
-    def backward(slopes, results, states, *options):
+    def backward(grad_output, results, states, *options):
         leaves = [each.detach().requires_grad_() for each in states]
         with ThreadPoolExecutor() as pool:  # autograd is off inside an operator, on its own thread
-            found = pool.submit(lambda: torch.autograd.grad(forward(leaves, *options)[0], leaves, slopes)).result()
+            found = pool.submit(lambda: torch.autograd.grad(forward(leaves, *options)[0], leaves, grad_output)).result()
         return tuple(each.contiguous() for each in found)
 
     monkeypatch.setattr(compat, "flash_forward", forward)
     monkeypatch.setattr(compat, "flash_backward", backward)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
-    monkeypatch.setattr(flash, "runs_on", lambda device, dtype: dtype == torch.float16)
+    monkeypatch.setattr(flash, "DEVICES", ("cpu",))
+    monkeypatch.setattr(flash, "is_available", lambda device, dtype: dtype == torch.float16)
 
 
 def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, monkeypatch):
@@ -125,7 +125,7 @@ def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, mon
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda forward, **_: compile_with(forward, fullgraph=True, backend=backend))
-    monkeypatch.setattr(build, "compiling_pays", lambda *_: True)
+    monkeypatch.setattr(compiling, "reason_not_to_compile", lambda *_: None)
     monkeypatch.setattr(compiling, "_MIN_TOKENS", 2)
     model, layout = tiny("mistral", head_dim=8), Layout(micro_batch_tokens=40, recompute=0.5)
     measured = measure_engine(model, layout, ragged(), precision="fp16", device="cpu")
@@ -135,11 +135,13 @@ def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, mon
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_recompute_keeps_attention_over_long_rows(is_compiled, flash_attention_on_the_cpu, monkeypatch):
-    calls, attend, compile_with = [], flash.keeping.once, torch.compile
-    monkeypatch.setattr(flash.keeping, "once", lambda compute: attend(lambda: calls.append(1) or compute()))
+    calls, attend, compile_with = [], flash.selective_checkpoint.save_or_reuse, torch.compile
+    monkeypatch.setattr(
+        flash.selective_checkpoint, "save_or_reuse", lambda compute: attend(lambda: calls.append(1) or compute())
+    )
     monkeypatch.setattr(flash, "MIN_SAVED_SEQLEN", 8)
     monkeypatch.setattr(torch, "compile", lambda forward, **_: compile_with(forward, backend="aot_eager"))
-    monkeypatch.setattr(build, "compiling_pays", lambda *_: is_compiled)
+    monkeypatch.setattr(compiling, "reason_not_to_compile", lambda *_: None if is_compiled else "off")
     monkeypatch.setattr(compiling, "_MIN_TOKENS", 2)
     model, batch, layout = tiny("llama", head_dim=8), ragged((20, 3)), Layout(recompute=1)
     measured = measure_engine(model, layout, batch, precision="fp16", device="cpu")

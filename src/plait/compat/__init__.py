@@ -1,14 +1,16 @@
-"""Every use of a private name of torch or transformers, but for those of FSDP2."""
+"""Every use of a private name of torch or transformers. Those of FSDP2 are in `compat.fsdp` and `cpu.gloo`."""
 
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils import _pytree
 
 # --- torch ---
 
@@ -21,46 +23,54 @@ CHECKPOINT_METADATA = {
         *("TensorProperties", "_MEM_FORMAT_ENCODING"),
     },
 }
-"""By module, what the pickled metadata of a distributed checkpoint is made of, besides dtypes."""
+"""The names, by module, that the pickled metadata of a distributed checkpoint refers to, besides dtypes."""
 
 # torch 2.13 has renamed these two, and warns of the old names.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
+# A step calls these often, so they are bound once, and have no wrapper.
+foreach_mul_ = torch._foreach_mul_
+is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
+tensor_version: Callable[[torch.Tensor], int] = attrgetter("_version")
+"""Returns how often a tensor has been written in place."""
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+onednn_linear: Callable[..., torch.Tensor] = nn.functional.linear
+if hasattr(torch.ops.mkldnn, "_linear_pointwise"):  # not every build has oneDNN
+    onednn_linear = partial(torch.ops.mkldnn._linear_pointwise, attr="none", scalars=[], algorithm="")
+
+
 def set_allocator_settings(settings: str) -> None:
-    """The environment variable is read only once, which may have been before plait had a say."""
+    """Configure the GPU's allocator, which may have read its environment variable before plait could set it."""
     torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def storage_info(file: str, offset: int, length: int) -> Any:
-    """Where a distributed checkpoint has put one tensor."""
+    """Return the record that tells a distributed checkpoint where one tensor is stored."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
+
+
+def dump_nccl_trace() -> bytes:
+    """Return the pickled buffer of NCCL's flight recorder. Only builds of torch that have NCCL can."""
+    return torch._C._distributed_c10d._dump_nccl_trace()  # type: ignore[attr-defined]
 
 
 def process_groups() -> list[Any]:
     return list(torch.distributed.distributed_c10d._world.pg_map)
 
 
-def tensor_version(tensor: torch.Tensor) -> int:
-    """How often a tensor has been written in place."""
-    return tensor._version
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
-
-
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """List the tensors in nested tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def with_copies(
     value: Any, is_copied: Callable[[torch.Tensor], bool], copy: Callable[[torch.Tensor], torch.Tensor] = torch.clone
 ) -> Any:
-    """`value` with copies of some tensors in its tuples, lists and dicts. One that occurs twice is copied once."""
+    """Return `value` with some of its nested tensors copied. One that occurs twice is copied once."""
     copies = {tensor: copy(tensor) for tensor in dict.fromkeys(tensors_in(value)) if is_copied(tensor)}
     return tree_map_only(torch.Tensor, lambda tensor: copies.get(tensor, tensor), value) if copies else value
 
@@ -70,31 +80,27 @@ def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
-def onednn_linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
-
-
 def flash_forward(
-    states: Sequence[Any], bounds: Any, longest: int, scale: float | None, window: int | None, dropout: float
+    qkv: Sequence[Any], cu_seqlens: Any, max_seqlen: int, scale: float | None, window: int | None, dropout: float
 ) -> Any:
-    """torch's public `varlen_attn` has no dropout, nor in 2.11 shared key heads."""
-    rows, options = (bounds, bounds, longest, longest), _flash_options(scale, window)
-    return torch.ops.aten._flash_attention_forward(*states, *rows, dropout, True, False, **options)[:3]
+    """Run causal flash attention. torch's public `varlen_attn` has no dropout, and in 2.11 no grouped queries."""
+    sizes, options = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), _flash_options(scale, window)
+    return torch.ops.aten._flash_attention_forward(*qkv, *sizes, dropout, True, False, **options)[:3]
 
 
 def flash_backward(
-    slopes: Any,
+    grad_output: Any,
     results: Sequence[Any],
-    states: Sequence[Any],
-    bounds: Any,
-    longest: int,
+    qkv: Sequence[Any],
+    cu_seqlens: Any,
+    max_seqlen: int,
     scale: float | None,
     window: int | None,
     dropout: float,
 ) -> Any:
-    rows, options = (bounds, bounds, longest, longest), _flash_options(scale, window)
+    sizes, options = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), _flash_options(scale, window)
     return torch.ops.aten._flash_attention_backward(
-        slopes, *states, *results[:2], *rows, dropout, True, results[2], slopes.new_empty(0), **options
+        grad_output, *qkv, *results[:2], *sizes, dropout, True, results[2], grad_output.new_empty(0), **options
     )
 
 
@@ -102,25 +108,25 @@ def _flash_options(scale: float | None, window: int | None) -> dict[str, Any]:
     return {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
 
 
-def cudnn_forward(states: Sequence[Any], scale: float | None) -> Any:
-    """Causal attention, and its softmax's log-sums."""
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(*states, None, True, 0.0, True, scale=scale)[:2]
+def cudnn_forward(qkv: Sequence[Any], scale: float | None) -> Any:
+    """Run cuDNN's causal attention, and return its output and logsumexp."""
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True, scale=scale)[:2]
 
 
-def cudnn_backward(slopes: Any, output: Any, log_sums: Any, states: Sequence[Any], scale: float | None) -> Any:
-    no_seed, length = slopes.new_empty((), dtype=torch.int64), slopes.shape[2]
+def cudnn_backward(grad_output: Any, output: Any, logsumexp: Any, qkv: Sequence[Any], scale: float | None) -> Any:
+    no_seed, length = grad_output.new_empty((), dtype=torch.int64), grad_output.shape[2]
     return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-        slopes, *states, output, log_sums, no_seed, no_seed, None, None, None, length, length, 0.0, True, scale=scale
+        grad_output, *qkv, output, logsumexp, no_seed, no_seed, None, None, None, length, length, 0.0, True, scale=scale
     )
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
-    """Have `torch.compile` expect other sizes there from the start."""
+    """Have `torch.compile` expect other sizes in this dimension from the start."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def compiler_switch() -> str | None:
-    """The variable by which `torch.compile` is switched off, if it is."""
+    """Return the environment variable that has switched `torch.compile` off, if one has."""
     if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
         return "TORCHDYNAMO_DISABLE"
     return (
@@ -143,7 +149,7 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether code other than transformers' own output recorder runs around this module's forward."""
+    """Return whether code other than transformers' own output recorder runs around this module's forward."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
@@ -152,12 +158,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def construct(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    """A model of a known class, as `from_config` builds it, with the code paths that every model has."""
+    """Build a model of a known class as `from_config` does, with eager attention and experts, which all models have."""
     return model_class._from_config(config, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
 
 
 def set_attention(model: nn.Module, name: str) -> None:
-    """Switch attention without asking the model whether it can: a probe has the last word on that."""
+    """Set `attn_implementation` without asking whether the model supports it, which the probe finds out."""
     for config in _configs(model):
         config._attn_implementation_internal = name
 
@@ -171,7 +177,7 @@ def _configs(model: nn.Module) -> Iterator[Any]:
 
 
 def swap_packed_sequence_finder(finder: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
-    """Set how the mask code numbers packed rows from their positions, and return the way that it had."""
+    """Replace the function by which masks find packed sequences in `position_ids`, and return the previous one."""
     from transformers import masking_utils
 
     before, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, finder
@@ -183,12 +189,12 @@ def block_class_names(model: nn.Module) -> set[str]:
 
 
 def possible_ties(model: Any) -> dict[str, str]:
-    """Which tensor is tied to which when the config says so."""
+    """Map each tensor that `tie_word_embeddings` would tie to the one that it would be tied to."""
     return dict(model._tied_weights_keys or {})
 
 
 def listed_for_fp32(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
-    """Whether `_keep_in_fp32_modules`, or its strict form, covers a tensor's name in a model of this dtype."""
+    """Return a test of whether `_keep_in_fp32_modules`, or its strict form, covers a tensor's name at this dtype."""
     globs = [*(model._keep_in_fp32_modules_strict or ())]
     globs += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
     return lambda name: any(re.search(glob.replace("*", ".*"), name) for glob in globs)
@@ -208,10 +214,10 @@ _COMPUTED = (r"inv_freq$", r"position_ids$", r"masked_bias$")
 
 
 def keys_ignored_on_load(model: Any) -> list[str]:
-    """Patterns of keys that weight files may have and the model has no use for."""
+    """Return patterns of the keys that weight files may have and the model has no use for."""
     return [*(model._keys_to_ignore_on_load_unexpected or ()), *_COMPUTED]
 
 
 def keys_that_may_be_missing(model: Any) -> list[str]:
-    """Patterns of keys that the model's class doesn't expect weight files to have."""
+    """Return patterns of the keys that the model's class doesn't expect weight files to have."""
     return [*(model._keys_to_ignore_on_load_missing or ()), *_COMPUTED]

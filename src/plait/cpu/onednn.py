@@ -11,11 +11,11 @@ from plait.fast_paths import FastPath
 from plait.self_test import is_close, passes_self_test
 
 _SMALLEST_MATRIX = 2**16
-"""Elements. Below this, oneDNN's cost for each call outweighs its speed."""
+"""With fewer elements than this, oneDNN's cost for each call outweighs its speed."""
 _FEWEST_ROWS = 16
 _STRIP = 1024
 _LONGEST_WHOLE = 8192
-"""A longer side, such as a vocabulary, is taken in strips that stay in the cache."""
+"""A longer side, such as a vocabulary, is multiplied in strips that stay in the cache."""
 
 # oneDNN and torch each keep code for 1,024 shapes, half a megabyte apiece, and micro-batches rarely repeat theirs.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -23,73 +23,73 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 
 def is_worthwhile(matrix: Tensor) -> bool:
-    """Whether products with a matrix of this size and dtype can gain, on the CPU."""
+    """Return whether oneDNN can speed up products with a matrix of this size and dtype on this processor."""
     return matrix.dtype == torch.float32 and matrix.numel() >= _SMALLEST_MATRIX and _is_x86()
 
 
 def can_multiply(rows: Tensor, matrix: Tensor) -> bool:
+    """Return whether `matmul` would use oneDNN for these two."""
     if not (rows.is_cpu and rows.dtype == matrix.dtype and is_worthwhile(matrix)) or torch.is_autocast_enabled("cpu"):
         return False
-    return rows.shape[:-1].numel() >= _FEWEST_ROWS and fast_paths.is_allowed(FastPath.ONEDNN) and _matches_torch()
+    return rows.shape[:-1].numel() >= _FEWEST_ROWS and _is_enabled()
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias`. oneDNN reads `right` in either order as it lies, and needs `left` by rows."""
-    if _is_recorded(left, right) or not can_multiply(left, right):
+    """Return `left @ right + bias`, through oneDNN where that is faster, and else through torch."""
+    if _needs_grad(left, right) or not can_multiply(left, right):
         return left @ right if bias is None else torch.nn.functional.linear(left, right.T, bias)
     return _matmul(left, right, bias)
 
 
 def matmul_transposed(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    """`left.T @ right`, added into `total` if there is one."""
+    """Return `left.T @ right`, as for a weight's gradient. If `total` is given, add the product into it."""
     is_large = left.shape[1] * right.shape[1] >= _SMALLEST_MATRIX and len(left) >= _FEWEST_ROWS
-    is_fit = left.is_cpu and left.dtype == right.dtype == torch.float32 and _is_x86()
-    if (
-        is_large
-        and is_fit
-        and not _is_recorded(left, right)
-        and fast_paths.is_allowed(FastPath.ONEDNN)
-        and _matches_torch()
-    ):
-        return _outer(left, right, total)
+    is_supported = left.is_cpu and left.dtype == right.dtype == torch.float32 and _is_x86()
+    if is_large and is_supported and not _needs_grad(left, right) and _is_enabled():
+        return _matmul_transposed(left, right, total)
     return left.T @ right if total is None else total.addmm_(left.T, right)
 
 
 def _matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if len(right) <= _LONGEST_WHOLE or not right.is_contiguous():
-        return _product(left, right, bias)
-    total = _product(left[..., :_STRIP], right[:_STRIP], bias)
+        return _gemm(left, right, bias)
+    total = _gemm(left[..., :_STRIP], right[:_STRIP], bias)
     for start in range(_STRIP, len(right), _STRIP):
-        total += _product(left[..., start : start + _STRIP], right[start : start + _STRIP])
+        total += _gemm(left[..., start : start + _STRIP], right[start : start + _STRIP])
     return total
 
 
-def _outer(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
+def _matmul_transposed(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
     if total is None and left.shape[1] <= _LONGEST_WHOLE:
-        return _product(_turned(left), right)
+        return _gemm(_transpose(left), right)
     result = left.new_empty(left.shape[1], right.shape[1]) if total is None else total
     right = right.contiguous()
     for strip, columns in zip(result.split(_STRIP), left.split(_STRIP, dim=1), strict=True):
-        (strip.copy_ if total is None else strip.add_)(_product(_turned(columns), right))
+        (strip.copy_ if total is None else strip.add_)(_gemm(_transpose(columns), right))
     return result
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    fast_paths.record_run(FastPath.ONEDNN)
+def _gemm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """oneDNN reads `right` in row-major or column-major order, and needs `left` row-major."""
+    fast_paths.state.record.ran.add(FastPath.ONEDNN)
     # With gaps in a matrix, oneDNN would fall back on its reference code.
     dense = right if right.T.is_contiguous() else right.contiguous()
     return compat.onednn_linear(left, dense.T, None if bias is None else bias.contiguous())
 
 
-def _turned(matrix: Tensor) -> Tensor:
-    """`matrix.T.contiguous()`, three times as fast: only the shuffle of channels has a vectorised transposition."""
+def _transpose(matrix: Tensor) -> Tensor:
+    """Return `matrix.T.contiguous()`, three times as fast: only `channel_shuffle` has a vectorised transposition."""
     pixel = matrix.contiguous().view(1, 1, 1, -1).permute(0, 3, 1, 2)
     return torch.channel_shuffle(pixel, len(matrix)).reshape(matrix.shape[::-1])
 
 
-def _is_recorded(*tensors: Tensor) -> bool:
+def _needs_grad(*tensors: Tensor) -> bool:
     """Autograd has no derivative for oneDNN's product."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _is_enabled() -> bool:
+    return fast_paths.state.disabled is not FastPath.ONEDNN and _matches_torch()
 
 
 @cache
@@ -99,14 +99,14 @@ def _is_x86() -> bool:
 
 @cache
 def _matches_torch() -> bool:
-    def trial() -> bool:
+    def test() -> bool:
         left, right, (bias, *_) = torch.randn(75, 37, dtype=torch.float32, device="cpu").split([37, 37, 1])
-        exact, turned = left.double() @ right.double(), left.T.contiguous()
+        exact, transposed = left.double() @ right.double(), left.T.contiguous()
         pairs = [
             (_matmul(left[None], right, bias)[0], exact + bias),
             (_matmul(left, right.T.contiguous().T), exact),
-            (_outer(turned, right, _outer(turned, right, None)), 2 * exact),
+            (_matmul_transposed(transposed, right, _matmul_transposed(transposed, right, None)), 2 * exact),
         ]
-        return all(is_close(found, expected, 1e-6) for found, expected in pairs)
+        return all(is_close(actual, expected, 1e-6) for actual, expected in pairs)
 
-    return passes_self_test(FastPath.ONEDNN, trial, torch.device("cpu"))
+    return passes_self_test(FastPath.ONEDNN, test, torch.device("cpu"))

@@ -1,4 +1,4 @@
-"""Which of a machine's cores a rank computes on."""
+"""How many threads a rank computes with, and on which of the machine's cores they run."""
 
 import os
 from collections import defaultdict
@@ -9,20 +9,18 @@ from pathlib import Path
 import psutil
 import torch
 
-from plait.distributed.job import local_ranks
 
-
-def use_share_of_cores() -> None:
-    """For an optimizer on the host. torchrun leaves each rank one thread."""
+def use_share_of_cores(local_ranks: int) -> None:
+    """Give an offloaded optimizer this rank's share of the cores, where torchrun has left the rank one thread."""
     if torch.get_num_threads() == 1:
-        torch.set_num_threads(max(1, (len(_cores()) or os.cpu_count() or 1) // local_ranks()))
+        torch.set_num_threads(max(1, (len(_cores()) or os.cpu_count() or 1) // local_ranks))
 
 
-def pin_threads() -> None:
-    """Where the ranks' teams of threads fill the machine, keep each team on neighbouring cores, near its memory."""
-    threads, cores, ranks = torch.get_num_threads(), _cores(), local_ranks()
-    if min(threads, ranks) > 1 and threads == len(cores) // ranks and "OMP_PROC_BIND" not in os.environ:
-        first = threads * int(os.environ.get("LOCAL_RANK", "0"))
+def pin_threads(local_rank: int, local_ranks: int) -> None:
+    """If the ranks' threads fill the machine, pin each rank's to neighbouring cores, near its memory."""
+    threads, cores = torch.get_num_threads(), _cores()
+    if min(threads, local_ranks) > 1 and threads == len(cores) // local_ranks and "OMP_PROC_BIND" not in os.environ:
+        first = threads * local_rank
         for thread in psutil.Process().threads():
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(thread.id, [number for core in cores[first : first + threads] for number in core])
@@ -30,7 +28,7 @@ def pin_threads() -> None:
 
 @cache
 def _cores() -> list[list[int]]:
-    """The physical cores that this process began with, socket by socket, each with its processors' numbers."""
+    """List the physical cores that this process began with, socket by socket, each as its logical processors."""
     cores = defaultdict(list)
     with suppress(OSError, AttributeError):  # only Linux tells
         for number in os.sched_getaffinity(0):

@@ -144,9 +144,9 @@ class Engine:
                 "Engine", lambda: MasterOptimizer(self._model, self._mesh, optimizer, config.scheduler, config.clip)
             )
         if self.device.type == "cpu":
-            threads.pin_threads()
+            threads.pin_threads(job.local_rank(), job.local_ranks())
         elif optimizer is not None and self.layout.offload != "none":
-            threads.use_share_of_cores()
+            threads.use_share_of_cores(job.local_ranks())
         self._describe = cache(lambda: ExportMetadata.of(source, merge_reason))
         self._keeper = Checkpointer(self._model, self._mesh, self._passes, self._updater, self._describe, self._base)
         probe = partial(probe_decoding, source.hf_model, self.plan, self.layout, self._model.probe)

@@ -1,9 +1,10 @@
-"""Causal attention over all rows of a lane in one GPU kernel.
+"""Causal attention over packed sequences in one GPU kernel: torch's flash attention, or cuDNN's where that is faster.
 
-It is an operator of its own, so that a compiled block sees no row lengths and needn't be compiled again for others.
+It is a custom operator, so that a compiled block sees no sequence lengths and needn't be compiled again for others.
+Tensors are `[tokens, heads, head_dim]` (THD), except for cuDNN, which takes `[batch, heads, length, head_dim]` (BHLD).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -17,57 +18,63 @@ from plait.fast_paths import FastPath
 from plait.kernels import selective_checkpoint
 from plait.self_test import is_close, passes_self_test
 
+DEVICES = ("cuda",)
+"""The types of device that have these kernels."""
 CUDNN_MULTIPLE = 256
-"""cuDNN builds a kernel for each new shape, so it gets only round lengths, which come again."""
+"""cuDNN builds a kernel for each new shape, so it gets only multiples of this length, which come again."""
 MIN_SAVED_SEQLEN = 1024
-"""Attention over shorter rows is so small a part of a block's work that recompute may as well redo it."""
+"""Attention over shorter sequences is so cheap that activation checkpointing may as well recompute it."""
 _TOLERANCE = 2e-2
 
 
 class CuSeqlens(NamedTuple):
-    """Where each row starts and the last one ends: on the GPU, and where the host can read it without waiting."""
+    """The cumulative sequence lengths, on the GPU and also on the host, which can read them without a sync."""
 
-    bounds: Tensor
-    host_bounds: Tensor
+    on_device: Tensor
+    on_host: Tensor
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "CuSeqlens":
-        host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-        rows = cls(host.pin_memory().to(device, non_blocking=True), host)
-        for bounds in rows:
-            compat.mark_dynamic(bounds, dim=0)
-        return rows
+        on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+        both = cls(on_host.pin_memory().to(device, non_blocking=True), on_host)
+        for tensor in both:
+            compat.mark_dynamic(tensor, dim=0)
+        return both
 
 
-def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
-    is_fit = device.type == "cuda" and dtype.itemsize == 2
-    return is_fit and fast_paths.is_allowed(FastPath.FLASH_ATTENTION) and _flash_agrees(device, dtype)
+def is_available(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether flash attention runs on this device and dtype, and has passed its self-test there."""
+    is_supported = device.type in DEVICES and dtype.itemsize == 2
+    return is_supported and fast_paths.is_allowed(FastPath.FLASH_ATTENTION) and _flash_passes_self_test(device, dtype)
 
 
 def can_save_output(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether recompute may keep attention's results."""
-    return runs_on(device, dtype) and _keeping_agrees(device, dtype)
+    """Return whether selective activation checkpointing may save attention's output."""
+    return is_available(device, dtype) and _saving_passes_self_test(device, dtype)
 
 
-def objection_to(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> str | None:
-    """It has no sizes in its words, since a compiled block may know those only as symbols."""
-    width = query.shape[-1]
+def skip_reason(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> str | None:
+    """Say why the kernel can't take these inputs. The text has no sizes, which a compiled block knows as symbols."""
+    head_dim = query.shape[-1]
     if not query.dtype == key.dtype == value.dtype != torch.float32:
         return "the model widens its queries, keys or values to fp32"
-    if width != value.shape[-1]:
+    if head_dim != value.shape[-1]:
         return "the model's keys and values differ in width"
-    if width % 8:
+    if head_dim % 8:
         return "the width of the model's heads isn't a multiple of 8"
-    if width > (192 if dropout else 256):
+    if head_dim > (192 if dropout else 256):
         return "the model's heads are wider than 256, or than 192 with dropout"
     return None
 
 
 def attend(
-    states_THD: Sequence[Tensor], rows: CuSeqlens, scale: float | None, window: int | None, dropout: float
+    qkv_THD: Sequence[Tensor], cu_seqlens: CuSeqlens, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
-    """A token sees the last `window` tokens of its row, itself included."""
-    return _forward(*states_THD, *rows, scale, window, dropout)[0]
+    """Let each token attend to the last `window` tokens of its sequence, itself included, or to all earlier ones."""
+    return _forward(*qkv_THD, *cu_seqlens, scale, window, dropout)[0]
+
+
+# --- The operators ---
 
 
 @torch.library.custom_op("plait::attend", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
@@ -75,89 +82,103 @@ def _forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    bounds: Tensor,
-    host_bounds: Tensor,
+    cu_seqlens: Tensor,
+    host_cu_seqlens: Tensor,
     scale: float | None,
     window: int | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and for backward the softmax's log-sums and dropout's random state."""
-    longest, for_cudnn = _survey(query, host_bounds, window, dropout)
+    """Return the output, and for backward the softmax's logsumexp and dropout's random state."""
+    max_seqlen, use_cudnn = _choose_kernel(query, host_cu_seqlens, window, dropout)
 
     def compute() -> Any:
-        states = [each.contiguous() for each in (query, key, value)]
-        fast_paths.record_run(FastPath.CUDNN_ATTENTION if for_cudnn else FastPath.FLASH_ATTENTION)
-        if not for_cudnn:
-            return compat.flash_forward(states, bounds, longest, scale, window, dropout)
-        return *_cudnn_forward(states, longest, scale), query.new_empty(2, dtype=torch.uint64)
+        qkv = [each.contiguous() for each in (query, key, value)]
+        fast_paths.record_run(FastPath.CUDNN_ATTENTION if use_cudnn else FastPath.FLASH_ATTENTION)
+        if not use_cudnn:
+            return compat.flash_forward(qkv, cu_seqlens, max_seqlen, scale, window, dropout)
+        return *_cudnn_forward(qkv, max_seqlen, scale), query.new_empty(2, dtype=torch.uint64)
 
-    is_dear = selective_checkpoint.is_active() and fast_paths.applies(
-        FastPath.KEPT_ATTENTION, _against_keeping(longest, window, dropout)
+    should_save = (
+        selective_checkpoint.is_active()
+        and fast_paths.applies(FastPath.KEPT_ATTENTION, _saving_skip_reason(max_seqlen, window, dropout))
+        and fast_paths.is_allowed(FastPath.KEPT_ATTENTION)
     )
-    results: Any = (
-        selective_checkpoint.save_or_reuse(compute)
-        if is_dear and fast_paths.is_allowed(FastPath.KEPT_ATTENTION)
-        else compute()
-    )
+    results: Any = selective_checkpoint.save_or_reuse(compute) if should_save else compute()
     return results
 
 
 @torch.library.custom_op("plait::attend_backward", mutates_args=())
 def _backward(
-    slopes: Tensor,
+    grad_output: Tensor,
     results: Sequence[Tensor],
-    states: Sequence[Tensor],
-    bounds: Tensor,
-    host_bounds: Tensor,
+    qkv: Sequence[Tensor],
+    cu_seqlens: Tensor,
+    host_cu_seqlens: Tensor,
     scale: float | None,
     window: int | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    slopes, *states = (each.contiguous() for each in (slopes, *states))
-    longest, for_cudnn = _survey(states[0], host_bounds, window, dropout)
-    if not for_cudnn:
-        return compat.flash_backward(slopes, results, states, bounds, longest, scale, window, dropout)
-    return _cudnn_backward(slopes, results, states, longest, scale)
+    grad_output, *qkv = (each.contiguous() for each in (grad_output, *qkv))
+    max_seqlen, use_cudnn = _choose_kernel(qkv[0], host_cu_seqlens, window, dropout)
+    if not use_cudnn:
+        return compat.flash_backward(grad_output, results, qkv, cu_seqlens, max_seqlen, scale, window, dropout)
+    return _cudnn_backward(grad_output, results, qkv, max_seqlen, scale)
 
 
 @_forward.register_fake
 def _forward_shapes(query: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    log_sums = query.new_empty((query.shape[1], query.shape[0]), dtype=torch.float32)
-    return query.new_empty(query.shape), log_sums, query.new_empty(2, dtype=torch.uint64)
+    logsumexp = query.new_empty((query.shape[1], query.shape[0]), dtype=torch.float32)
+    return query.new_empty(query.shape), logsumexp, query.new_empty(2, dtype=torch.uint64)
 
 
 @_backward.register_fake
-def _backward_shapes(slopes: Tensor, results: Any, states: Sequence[Tensor], *_: Any) -> tuple[Tensor, ...]:
-    return tuple(each.new_empty(each.shape) for each in states)
+def _backward_shapes(grad_output: Tensor, results: Any, qkv: Sequence[Tensor], *_: Any) -> tuple[Tensor, ...]:
+    return tuple(each.new_empty(each.shape) for each in qkv)
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output, *inputs[:5])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.options = inputs[5:]
 
 
-def _differentiate(ctx: Any, slopes: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+def _autograd_backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    if grad_output is None:
+        return (None,) * 8
     saved = ctx.saved_tensors
-    found = [None] * 3 if slopes is None else _backward(slopes, saved[:3], saved[3:6], *saved[6:], *ctx.options)
-    return *found, *[None] * 5
+    return *_backward(grad_output, saved[:3], saved[3:6], *saved[6:], *ctx.options), *[None] * 5
 
 
-_forward.register_autograd(_differentiate, setup_context=_keep)
+_forward.register_autograd(_autograd_backward, setup_context=_setup_context)
 
 
-def _survey(query: Tensor, host_bounds: Tensor, window: int | None, dropout: float) -> tuple[int, bool]:
-    """The longest row, and whether these rows suit cuDNN, which is the faster where it runs."""
-    longest = max(2, int(host_bounds.diff().max()))  # flash attention takes single tokens for decoding
-    is_even = longest % CUDNN_MULTIPLE == 0 and longest * (len(host_bounds) - 1) == len(query)
+def _choose_kernel(query: Tensor, host_cu_seqlens: Tensor, window: int | None, dropout: float) -> tuple[int, bool]:
+    """Return the longest sequence's length, and whether to use cuDNN, which is the faster where it runs."""
+    max_seqlen = max(2, int(host_cu_seqlens.diff().max()))  # flash attention takes a length of 1 for decoding
+    is_uniform = max_seqlen % CUDNN_MULTIPLE == 0 and max_seqlen * (len(host_cu_seqlens) - 1) == len(query)
     path = FastPath.CUDNN_ATTENTION
-    suits = fast_paths.applies(path, _against_cudnn(query, longest if is_even else None, window, dropout))
-    return longest, suits and fast_paths.is_allowed(path) and _cudnn_agrees(query.device, query.dtype, query.shape[-1])
+    use_cudnn = (
+        fast_paths.applies(path, _cudnn_skip_reason(query, max_seqlen if is_uniform else None, window, dropout))
+        and fast_paths.is_allowed(path)
+        and _cudnn_passes_self_test(query.device, query.dtype, query.shape[-1])
+    )
+    return max_seqlen, use_cudnn
 
 
-def _against_cudnn(query: Tensor, length: int | None, window: int | None, dropout: float) -> str | None:
-    """`length` is that of all rows, if they have one that is round."""
+def _saving_skip_reason(max_seqlen: int, window: int | None, dropout: float) -> str | None:
+    if dropout:
+        return "the model's attention has dropout"
+    if window is not None and window < MIN_SAVED_SEQLEN:
+        return f"the model's attention has a window of {window} tokens, and it pays from {MIN_SAVED_SEQLEN:,}"
+    return None if max_seqlen >= MIN_SAVED_SEQLEN else f"no row reaches {MIN_SAVED_SEQLEN:,} tokens"
+
+
+# --- cuDNN ---
+
+
+def _cudnn_skip_reason(query: Tensor, length: int | None, window: int | None, dropout: float) -> str | None:
+    """`length` is that of all sequences, if they share one that is a multiple of `CUDNN_MULTIPLE`."""
     if not _is_hopper_or_later(query.device):
         return "it is the faster only on NVIDIA's GPUs from Hopper on"
     if query.shape[-1] not in (64, 128):
@@ -171,99 +192,97 @@ def _against_cudnn(query: Tensor, length: int | None, window: int | None, dropou
     return None if length else f"no micro-batch has rows of one length that is a multiple of {CUDNN_MULTIPLE}"
 
 
-def _against_keeping(longest: int, window: int | None, dropout: float) -> str | None:
-    if dropout:
-        return "the model's attention has dropout"
-    if window is not None and window < MIN_SAVED_SEQLEN:
-        return f"the model's attention has a window of {window} tokens, and it pays from {MIN_SAVED_SEQLEN:,}"
-    return None if longest >= MIN_SAVED_SEQLEN else f"no row reaches {MIN_SAVED_SEQLEN:,} tokens"
-
-
 @cache
 def _is_hopper_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 9
 
 
-def _cudnn_forward(states: Sequence[Tensor], length: int, scale: float | None) -> tuple[Tensor, Tensor]:
-    output, log_sums = compat.cudnn_forward([_by_row(each, length) for each in states], scale)
-    return _by_token(output), log_sums.view(output.shape[1], -1)  # only in the shape that flash's have
+def _cudnn_forward(qkv: Sequence[Tensor], length: int, scale: float | None) -> tuple[Tensor, Tensor]:
+    output, logsumexp = compat.cudnn_forward([_to_bhld(each, length) for each in qkv], scale)
+    return _to_thd(output), logsumexp.view(output.shape[1], -1)  # in flash attention's shape, but not in its order
 
 
 def _cudnn_backward(
-    slopes: Tensor, results: Sequence[Tensor], states: Sequence[Tensor], length: int, scale: float | None
+    grad_output: Tensor, results: Sequence[Tensor], qkv: Sequence[Tensor], length: int, scale: float | None
 ) -> Any:
-    slopes, output, *states = (_by_row(each, length) for each in (slopes, results[0], *states))
-    log_sums = results[1].view(*output.shape[:3], 1)
-    return tuple(map(_by_token, compat.cudnn_backward(slopes, output, log_sums, states, scale)))
+    grad_output, output, *qkv = (_to_bhld(each, length) for each in (grad_output, results[0], *qkv))
+    logsumexp = results[1].view(*output.shape[:3], 1)
+    return tuple(map(_to_thd, compat.cudnn_backward(grad_output, output, logsumexp, qkv, scale)))
 
 
-def _by_row(states_THD: Tensor, length: int) -> Tensor:
+def _to_bhld(states_THD: Tensor, length: int) -> Tensor:
     return states_THD.unflatten(0, (-1, length)).transpose(1, 2)
 
 
-def _by_token(states_RHLD: Tensor) -> Tensor:
-    return states_RHLD.transpose(1, 2).flatten(0, 1).contiguous()
+def _to_thd(states_BHLD: Tensor) -> Tensor:
+    return states_BHLD.transpose(1, 2).flatten(0, 1).contiguous()
+
+
+# --- Self-tests ---
 
 
 @cache
-def _flash_agrees(device: torch.device, dtype: torch.dtype) -> bool:
-    """Against torch's attention under a dense mask, in fp32."""
+def _flash_passes_self_test(device: torch.device, dtype: torch.dtype) -> bool:
+    """Compare flash attention with SDPA under a dense mask, in fp32."""
     lengths = [150, 1, 37, 2]
 
-    def trial(window: int | None) -> bool:
-        slopes, *states = _random_states(sum(lengths), 64, device, dtype)
-        row_of = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-        mask = (row_of[:, None] == row_of).tril().triu(1 - (window or len(row_of))).to(device)
-        query, key, value = (each.requires_grad_().float().transpose(0, 1) for each in states)
+    def test(window: int | None) -> bool:
+        grad_output, *qkv = _random_inputs(sum(lengths), 64, device, dtype)
+        sequence_ids = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+        mask = (sequence_ids[:, None] == sequence_ids).tril().triu(1 - (window or len(sequence_ids))).to(device)
+        query, key, value = (each.requires_grad_().float().transpose(0, 1) for each in qkv)
         expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.2, enable_gqa=True)
-        outputs = attend(states, CuSeqlens.of(lengths, device), 0.2, window, 0.0), expected.transpose(0, 1)
-        return _are_near(*([output, *torch.autograd.grad(output, states, slopes)] for output in outputs))
+        outputs = attend(qkv, CuSeqlens.of(lengths, device), 0.2, window, 0.0), expected.transpose(0, 1)
+        return _all_close(*([output, *torch.autograd.grad(output, qkv, grad_output)] for output in outputs))
 
-    return passes_self_test(FastPath.FLASH_ATTENTION, lambda: trial(None) and trial(5), device)
+    return _passes(FastPath.FLASH_ATTENTION, lambda: test(None) and test(5), device)
 
 
 @cache
-def _cudnn_agrees(device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    """Against flash attention, which has been tried by now."""
+def _cudnn_passes_self_test(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Compare cuDNN with flash attention, which has passed its own test by now."""
     length = CUDNN_MULTIPLE
 
-    def trial() -> bool:
-        slopes, *states = _random_states(2 * length, width, device, dtype)
-        options = CuSeqlens.of([length] * 2, device).bounds, length, 0.2, None, 0.0
-        found, expected = _cudnn_forward(states, length, 0.2), compat.flash_forward(states, *options)
-        return _are_near(
-            [found[0], *_cudnn_backward(slopes, found, states, length, 0.2)],
-            [expected[0], *compat.flash_backward(slopes, expected, states, *options)],
+    def test() -> bool:
+        grad_output, *qkv = _random_inputs(2 * length, head_dim, device, dtype)
+        options = CuSeqlens.of([length] * 2, device).on_device, length, 0.2, None, 0.0
+        actual, expected = _cudnn_forward(qkv, length, 0.2), compat.flash_forward(qkv, *options)
+        return _all_close(
+            [actual[0], *_cudnn_backward(grad_output, actual, qkv, length, 0.2)],
+            [expected[0], *compat.flash_backward(grad_output, expected, qkv, *options)],
         )
 
-    return passes_self_test(FastPath.CUDNN_ATTENTION, trial, device)
+    return _passes(FastPath.CUDNN_ATTENTION, test, device)
 
 
 @cache
-def _keeping_agrees(device: torch.device, dtype: torch.dtype) -> bool:
-    """Against a pass that isn't recomputed. Two calls show whether each gets its own results back."""
+def _saving_passes_self_test(device: torch.device, dtype: torch.dtype) -> bool:
+    """Compare a checkpointed pass with a plain one. Two calls show whether each gets its own saved output back."""
     lengths = [MIN_SAVED_SEQLEN, 5]
 
-    def trial() -> bool:
-        slopes, *states = _random_states(sum(lengths), 64, device, dtype)
-        rows = CuSeqlens.of(lengths, device)
+    def test() -> bool:
+        grad_output, *qkv = _random_inputs(sum(lengths), 64, device, dtype)
+        options = CuSeqlens.of(lengths, device), 0.2, None, 0.0
 
         def twice(query: Tensor, *others: Tensor) -> Tensor:
-            return attend([query + attend([query, *others], rows, 0.2, None, 0.0), *others], rows, 0.2, None, 0.0)
+            return attend([query + attend([query, *others], *options), *others], *options)
 
-        plain = twice(*(each.requires_grad_() for each in states))
-        recomputed = checkpoint(
-            twice, *states, use_reentrant=False, context_fn=selective_checkpoint.checkpoint_contexts
-        )
-        return _are_near(*(torch.autograd.grad(output, states, slopes) for output in (recomputed, plain)))
+        plain = twice(*(each.requires_grad_() for each in qkv))
+        recomputed = checkpoint(twice, *qkv, use_reentrant=False, context_fn=selective_checkpoint.checkpoint_contexts)
+        return _all_close(*(torch.autograd.grad(output, qkv, grad_output) for output in (recomputed, plain)))
 
-    return passes_self_test(FastPath.KEPT_ATTENTION, trial, device)
+    return _passes(FastPath.KEPT_ATTENTION, test, device)
 
 
-def _random_states(tokens: int, width: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """Slopes, queries, keys and values."""
-    return [torch.randn(tokens, heads, width, device=device, dtype=dtype) for heads in (4, 4, 2, 2)]
+def _passes(path: FastPath, test: Callable[[], bool], device: torch.device) -> bool:
+    with selective_checkpoint.paused():  # the first use may be inside a checkpointed block
+        return passes_self_test(path, test, device)
 
 
-def _are_near(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    return all(is_close(*pair, _TOLERANCE) for pair in zip(found, expected, strict=True))
+def _random_inputs(tokens: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Return a grad_output, queries, keys and values."""
+    return [torch.randn(tokens, heads, head_dim, device=device, dtype=dtype) for heads in (4, 4, 2, 2)]
+
+
+def _all_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    return all(is_close(*pair, _TOLERANCE) for pair in zip(actual, expected, strict=True))

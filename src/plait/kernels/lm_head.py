@@ -1,4 +1,8 @@
-"""The head and its loss in chunks of tokens, so that the logits of a whole micro-batch never exist."""
+"""The language-model head and its cross-entropy, in chunks of tokens, so that a micro-batch's logits never exist whole.
+
+`cross_entropy_sum` is the built-in loss, and `token_scores` gives a custom loss its log-probabilities. Both work on a
+vocabulary that is sharded over tensor-parallel ranks.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,12 +20,19 @@ from plait.distributed.comm import Group, reduce_from_tp_region
 from plait.fast_paths import FastPath
 from plait.kernels import softmax
 from plait.kernels.fp64 import at_least_fp32
-from plait.kernels.override import overriding
 from plait.self_test import is_close, passes_self_test
+
+# Enough tokens for an efficient matrix product, and no more: up to two buffers of this many logits are live.
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+
+GradSums = dict[Tensor, Tensor]
+"""Maps each parameter to its gradient so far, in at least fp32."""
 
 
 @dataclass(frozen=True)
 class VocabShard:
+    """This rank's shard of the vocabulary, and a softmax over all shards, as in Megatron's vocab-parallel loss."""
+
     size: int
     own: range
     """The tokens whose logits this rank has."""
@@ -31,112 +42,35 @@ class VocabShard:
     def unsharded(cls, size: int) -> "VocabShard":
         return cls(size, range(size), Group())
 
-    def locate(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each token's place among this rank's, and whether it is one of them. The others get place 0."""
-        is_here = (tokens >= self.own.start) & (tokens < self.own.stop)
-        return (tokens - self.own.start).where(is_here, 0), is_here
+    def locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's index in this shard, and whether it lies there. Other tokens get index 0."""
+        is_local = (tokens >= self.own.start) & (tokens < self.own.stop)
+        return (tokens - self.own.start).where(is_local, 0), is_local
 
-    def log_softmax(self, logits: torch.Tensor, is_spare: bool = False) -> torch.Tensor:
-        """Only one number a token crosses the ranks. Spare logits may be overwritten."""
+    def log_softmax(self, logits: Tensor, may_overwrite: bool = False) -> Tensor:
+        """Normalize this shard's logits over the whole vocabulary. The ranks exchange one number for each token."""
         largest = logits.amax(-1, keepdim=True) if self.group.size > 1 else None
-        if is_spare and logits.is_cpu and logits.dtype == at_least_fp32(logits.dtype):
+        if may_overwrite and logits.is_cpu and logits.dtype == at_least_fp32(logits.dtype):
             logprobs = torch.log_softmax(logits, -1, out=logits)
         else:
             logprobs = logits.log_softmax(-1, dtype=at_least_fp32(logits.dtype))
         if largest is None:
             return logprobs
-        own_log_sum = largest - logprobs.amax(-1, keepdim=True)
-        return logprobs.add_(self.group.all_gather(own_log_sum).log_softmax(0)[self.group.rank])
+        local_logsumexp = largest - logprobs.amax(-1, keepdim=True)
+        return logprobs.add_(self.group.all_gather(local_logsumexp).log_softmax(0)[self.group.rank])
 
-    def entropy(self, logprobs: torch.Tensor) -> torch.Tensor:
+    def entropy(self, logprobs: Tensor) -> Tensor:
         return self.group.all_reduce(torch.special.entr(logprobs.exp()).sum(-1))
 
-    def all_gather_logits(self, logits: torch.Tensor) -> torch.Tensor:
-        """All ranks' logits side by side."""
+    def all_gather_logits(self, logits: Tensor) -> Tensor:
+        """Return the logits of the whole vocabulary. The result is differentiable."""
         if self.group.size == 1:
             return logits
         return reduce_from_tp_region(nn.functional.pad(logits, (self.own.start, self.size - self.own.stop)), self.group)
 
 
-Sums = dict[torch.Tensor, torch.Tensor]
-"""Gradients by parameter, added up in at least fp32."""
-
-
-@contextmanager
-def accumulate_wgrad(sums: Sums, layer: nn.Module | None) -> Iterator[None]:
-    """Make a linear layer add its weight's gradient to `sums`. Autograd would make a new one for each chunk."""
-    if type(layer) is not nn.Linear or "multiplication" in vars(layer):
-        fast_paths.applies(FastPath.FUSED_HEAD_GRADIENT, "the head isn't a plain linear layer, or a grid splits it")
-        yield
-        return
-
-    def forward(states: torch.Tensor) -> torch.Tensor:
-        return _Product.apply(states, layer.bias, layer, sums)
-
-    with overriding(layer, forward):
-        yield
-
-
-def is_bare_product(logits: torch.Tensor) -> bool:
-    """Whether nothing was done to the product's result, so that backward doesn't need its values."""
-    node: Any = logits.grad_fn
-    while node is not None and node.name().startswith(("Squeeze", "Alias", "Slice", "View", "IndexCopy")):
-        node = node.next_functions[0][0]
-    return hasattr(node, "sums") and logits.is_contiguous()
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, states: torch.Tensor, bias: torch.Tensor | None, layer: nn.Linear, sums: Sums
-    ) -> torch.Tensor:
-        ctx.weight, ctx.sums = layer.weight, sums
-        ctx.save_for_backward(states)
-        return onednn.matmul(states, layer.weight.T, bias).detach()  # a view couldn't be written into
-
-    @staticmethod
-    def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        weight, flat = ctx.weight, slopes.flatten(0, -2)
-        if fast_paths.applies(FastPath.FUSED_HEAD_GRADIENT, None if weight.requires_grad else "the head is frozen"):
-            states, total = ctx.saved_tensors[0].flatten(0, -2), ctx.sums.get(weight)
-            may_fuse = (
-                flat.is_cuda and weight.dtype.itemsize == 2 and fast_paths.is_allowed(FastPath.FUSED_HEAD_GRADIENT)
-            )
-            if may_fuse and _adding_agrees(flat.device, weight.dtype):
-                ctx.sums[weight] = _add_in_fp32(total, flat.T, states)
-            elif total is None:
-                ctx.sums[weight] = onednn.matmul_transposed(flat, states).to(at_least_fp32(weight.dtype))
-            elif total.dtype == weight.dtype:
-                onednn.matmul_transposed(flat, states, total)
-            else:
-                total.add_(flat.T @ states)
-        return onednn.matmul(slopes, weight), flat.sum(0) if ctx.needs_input_grad[1] else None, None, None
-
-
-def _add_in_fp32(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """cuBLAS adds a product of 16-bit matrices straight into the sum."""
-    fast_paths.record_run(FastPath.FUSED_HEAD_GRADIENT)
-    if total is None:
-        return torch.mm(left, right, out_dtype=torch.float32)
-    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-
-
-@cache
-def _adding_agrees(device: torch.device, dtype: torch.dtype) -> bool:
-    def trial() -> bool:
-        left, right = torch.randn(2, 64, 64, device=device, dtype=dtype)
-        twice = _add_in_fp32(_add_in_fp32(None, left.T, right), left.T, right)
-        return is_close(twice, 2 * left.T.double() @ right.double(), 1e-4)
-
-    return passes_self_test(FastPath.FUSED_HEAD_GRADIENT, trial, device)
-
-
-# Enough tokens for an efficient matrix product, and no more: up to two buffers of this many logits are live.
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
-
-
 def count_chunks(tokens: int, vocabulary: int, ranks: int, device: str) -> int:
-    """For a vocabulary that is split over so many ranks."""
+    """Return the number of chunks in which the head runs, for a vocabulary that is sharded over `ranks` ranks."""
     return -(-tokens // max(64, _CHUNK_LOGITS[device] * ranks // vocabulary))
 
 
@@ -144,191 +78,285 @@ def count_chunks(tokens: int, vocabulary: int, ranks: int, device: str) -> int:
 class LMHead:
     """Everything between a token's last hidden state and its logits."""
 
-    logits: Callable[[torch.Tensor], torch.Tensor]
+    logits: Callable[[Tensor], Tensor]
     parameters: list[nn.Parameter]
     product: nn.Module | None
-    """The layer that multiplies by the vocabulary, if `logits` calls one."""
+    """The linear layer that projects onto the vocabulary, if `logits` calls one."""
     vocabulary: VocabShard
     has_padding: bool = False
-    """Whether some tokens, which have negative targets, weigh nothing."""
-    aliases: Mapping[torch.Tensor, torch.Tensor] = field(default_factory=dict)
-    """For some parameters, the tensor through which their gradient should go."""
+    """Whether some tokens are padding. They have negative targets, and add nothing to the loss."""
+    aliases: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """Maps a tied weight to the tensor through which its gradient should flow: see `share_tied_gradient`."""
 
     @property
-    def receivers(self) -> list[torch.Tensor]:
+    def autograd_inputs(self) -> list[Tensor]:
         return [self.aliases.get(parameter, parameter) for parameter in self.parameters]
 
-    def chunks(self, hidden: torch.Tensor) -> Iterator[slice]:
-        """Equal chunks, since a short last one would cost a whole pass over the weights."""
+    def chunks(self, hidden: Tensor) -> Iterator[slice]:
+        """Yield equal chunks of tokens, since a short last one would cost a whole pass over the weights."""
         count = count_chunks(len(hidden), self.vocabulary.size, self.vocabulary.group.size, hidden.device.type)
         for chunk in range(count):
             yield slice(len(hidden) * chunk // count, len(hidden) * (chunk + 1) // count)
 
-    def is_fused(self, logits: torch.Tensor) -> bool:
-        """Whether one kernel takes these logits to their scores and slopes."""
-        is_split = self.vocabulary.group.size > 1 or self.has_padding
-        objection = "tensor ranks split the logits between them" if is_split else None
-        return fast_paths.applies(FastPath.FUSED_LOSS, objection) and softmax.is_supported(logits)
+    def can_fuse_softmax(self, logits: Tensor) -> bool:
+        """Return whether one GPU kernel can compute the scores and the gradient of these logits."""
+        if not logits.is_cuda:
+            return False
+        is_sharded = self.vocabulary.group.size > 1 or self.has_padding
+        skip_reason = "tensor ranks split the logits between them" if is_sharded else None
+        return fast_paths.applies(FastPath.FUSED_LOSS, skip_reason) and softmax.is_supported(logits)
 
 
-def cross_entropy_sum(head: LMHead, hidden: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:
-    """The summed loss, with its gradient taken in the same pass.
+# --- The loss ---
+
+
+def cross_entropy_sum(head: LMHead, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
+    """Return the summed cross-entropy. Its gradients are computed in the same pass, and handed out in backward.
 
     `scale` is the gradient that the sum will get. It is applied early, where fp16 would underflow without it.
     """
     if not torch.is_grad_enabled():
         return -token_scores(head, hidden, targets, entropy=False)[0].sum()
-    return _CrossEntropySum.apply(head, targets, scale, hidden, *head.receivers)
+    return _CrossEntropySum.apply(head, targets, scale, hidden, *head.autograd_inputs)
 
 
-def token_scores(
-    head: LMHead, hidden: torch.Tensor, targets: torch.Tensor, entropy: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each target's log-probability and, if asked, its distribution's entropy. Backward runs the chunks again."""
-    return _TokenScores.apply(head, targets, entropy, hidden, *head.receivers)
+def token_scores(head: LMHead, hidden: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
+    """Return each target's log-probability and, if asked, the entropy there. Backward recomputes the chunks."""
+    return _TokenScores.apply(head, targets, entropy, hidden, *head.autograd_inputs)
 
 
 class _CrossEntropySum(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, head: LMHead, targets: torch.Tensor, scale: float, hidden: torch.Tensor, *_: torch.Tensor
-    ) -> torch.Tensor:
+    def forward(ctx: Any, head: LMHead, targets: Tensor, scale: float, hidden: Tensor, *_: Tensor) -> Tensor:
         total = hidden.new_zeros((), dtype=at_least_fp32(hidden.dtype))
 
-        def slope(logits: torch.Tensor, chunk: slice, is_spare: bool) -> torch.Tensor:
-            if head.is_fused(logits):
-                picked, _, slopes = softmax.score(logits, targets[chunk], total.new_full((len(logits),), -scale))
-                total.sub_(picked.sum())
-                return slopes
-            logprobs = head.vocabulary.log_softmax(logits, is_spare)
-            places, is_here = head.vocabulary.locate(targets[chunk, None])
-            picked = logprobs.gather(1, places)
-            total.sub_(picked.where(is_here, 0).sum())
-            slopes = logprobs.exp_().scatter_(1, places, picked.expm1().where(is_here, picked.exp()))
+        def logits_grad(logits: Tensor, chunk: slice, may_overwrite: bool) -> Tensor:
+            if head.can_fuse_softmax(logits):
+                target_logprobs, _, grad = softmax.score(logits, targets[chunk], total.new_full((len(logits),), -scale))
+                total.sub_(target_logprobs.sum())
+                return grad
+            logprobs = head.vocabulary.log_softmax(logits, may_overwrite)
+            index, is_local = head.vocabulary.locate(targets[chunk, None])
+            target_logprobs = logprobs.gather(1, index)
+            total.sub_(target_logprobs.where(is_local, 0).sum())
+            grad = logprobs.exp_().scatter_(1, index, target_logprobs.expm1().where(is_local, target_logprobs.exp()))
             if head.has_padding:
-                slopes.mul_(targets[chunk, None] >= 0)
-            return slopes if scale == 1 else slopes.mul_(scale)
+                grad.mul_(targets[chunk, None] >= 0)
+            return grad if scale == 1 else grad.mul_(scale)
 
-        ctx.gradients = _pull_back(head, hidden, slope)
+        ctx.gradients = _chunked_backward(head, hidden, logits_grad)
         return head.vocabulary.group.all_reduce(total)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, None, None, *vars(ctx).pop("gradients")  # let go, so that autograd needn't copy them
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *vars(ctx).pop("gradients")  # with no reference left, autograd needn't copy them
 
 
 class _TokenScores(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, head: LMHead, targets: torch.Tensor, entropy: bool, hidden: torch.Tensor, *_: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx: Any, head: LMHead, targets: Tensor, entropy: bool, hidden: Tensor, *_: Tensor
+    ) -> tuple[Tensor, Tensor]:
         ctx.head = head
         ctx.save_for_backward(hidden, targets)
         ctx.set_materialize_grads(False)
-        picked, entropies = (hidden.new_zeros(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2))
+        logprobs, entropies = (hidden.new_zeros(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2))
         for chunk in head.chunks(hidden):
             with accumulate_wgrad({}, head.product):
-                picked[chunk], entropies[chunk] = _scores(head, head.logits(hidden[chunk]), targets[chunk], entropy)
-        return head.vocabulary.group.all_reduce(picked), entropies
+                logprobs[chunk], entropies[chunk] = _score(head, head.logits(hidden[chunk]), targets[chunk], entropy)
+        return head.vocabulary.group.all_reduce(logprobs), entropies
 
     @staticmethod
     @once_differentiable
-    def backward(
-        ctx: Any, of_picked: torch.Tensor | None, of_entropy: torch.Tensor | None
-    ) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, targets = ctx.saved_tensors
         vocabulary = ctx.head.vocabulary
 
-        def slope(logits: torch.Tensor, chunk: slice, is_spare: bool) -> torch.Tensor:
-            if ctx.head.is_fused(logits):
-                given = (None if slopes is None else slopes[chunk] for slopes in (of_picked, of_entropy))
-                return softmax.score(logits, targets[chunk], *given)[2]
+        def logits_grad(logits: Tensor, chunk: slice, may_overwrite: bool) -> Tensor:
+            if ctx.head.can_fuse_softmax(logits):
+                grad_outputs = (None if grad is None else grad[chunk] for grad in (grad_logprobs, grad_entropy))
+                return softmax.score(logits, targets[chunk], *grad_outputs)[2]
             # d log p_t = onehot - p, and d H = -p (log p + H).
-            logprobs = vocabulary.log_softmax(logits, is_spare)
-            weights = logprobs.new_zeros(len(logprobs), 1) if of_picked is None else of_picked[chunk, None]
+            logprobs = vocabulary.log_softmax(logits, may_overwrite)
+            weights = logprobs.new_zeros(len(logprobs), 1) if grad_logprobs is None else grad_logprobs[chunk, None]
             factor = -weights
-            if of_entropy is not None:
+            if grad_entropy is not None:
                 finite = logprobs.clamp_min(-1e4)  # a banned token has -inf, and probability 0
-                factor = factor - of_entropy[chunk, None] * (finite + vocabulary.entropy(logprobs)[:, None])
-            places, is_here = vocabulary.locate(targets[chunk, None])
-            return logprobs.exp_().mul_(factor).scatter_add_(1, places, weights.where(is_here, 0))
+                factor = factor - grad_entropy[chunk, None] * (finite + vocabulary.entropy(logprobs)[:, None])
+            index, is_local = vocabulary.locate(targets[chunk, None])
+            return logprobs.exp_().mul_(factor).scatter_add_(1, index, weights.where(is_local, 0))
 
-        return None, None, None, *_pull_back(ctx.head, hidden, slope)
+        return None, None, None, *_chunked_backward(ctx.head, hidden, logits_grad)
 
 
-def _scores(head: LMHead, logits: torch.Tensor, targets: torch.Tensor, entropy: bool) -> tuple[torch.Tensor, Any]:
-    if head.is_fused(logits):
+def _score(head: LMHead, logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Any]:
+    if head.can_fuse_softmax(logits):
         return softmax.score(logits, targets)[:2]
     logprobs = head.vocabulary.log_softmax(logits)
     del logits
-    places, is_here = head.vocabulary.locate(targets[:, None])
-    return logprobs.gather(1, places).where(is_here, 0)[:, 0], head.vocabulary.entropy(logprobs) if entropy else 0
+    index, is_local = head.vocabulary.locate(targets[:, None])
+    return logprobs.gather(1, index).where(is_local, 0)[:, 0], head.vocabulary.entropy(logprobs) if entropy else 0
 
 
-def _pull_back(
-    head: LMHead, hidden: torch.Tensor, slope: Callable[[torch.Tensor, slice, bool], torch.Tensor]
-) -> list[torch.Tensor | None]:
-    """The gradients of `hidden` and of the head's parameters, given `slope`, that of a chunk's logits.
+def _chunked_backward(
+    head: LMHead, hidden: Tensor, logits_grad: Callable[[Tensor, slice, bool], Tensor]
+) -> list[Tensor | None]:
+    """Run the head forward and backward on each chunk, and return the gradients of `hidden` and of its parameters.
 
-    `slope` is told whether it may write into them.
+    `logits_grad` turns a chunk's logits into their gradient, and is told whether it may overwrite them.
     """
-    sums: Sums = {}
-    of_hidden = torch.empty_like(hidden)
+    sums: GradSums = {}
+    grad_hidden = torch.empty_like(hidden)
     for chunk in head.chunks(hidden):
         with torch.enable_grad(), accumulate_wgrad(sums, head.product):
             part = hidden[chunk].detach().requires_grad_()
             logits = head.logits(part)
-        is_spare = is_bare_product(logits)
-        slopes = slope(logits.data if is_spare else logits.detach(), chunk, is_spare).to(logits.dtype)
-        of_hidden[chunk], *found = torch.autograd.grad(logits, [part, *head.parameters], slopes, allow_unused=True)
-        for parameter, gradient in zip(head.parameters, found, strict=True):
+        may_overwrite = _is_linear_output(logits)
+        grad = logits_grad(logits.data if may_overwrite else logits.detach(), chunk, may_overwrite).to(logits.dtype)
+        grad_hidden[chunk], *grads = torch.autograd.grad(logits, [part, *head.parameters], grad, allow_unused=True)
+        for parameter, gradient in zip(head.parameters, grads, strict=True):
             if gradient is not None:
                 sums[parameter] = gradient.to(at_least_fp32(gradient.dtype)) + sums.get(parameter, 0)
-        del logits, slopes
-    return [of_hidden, *(sums.pop(each).to(each.dtype) if each in sums else None for each in head.parameters)]
+        del logits, grad
+    return [grad_hidden, *(sums.pop(each).to(each.dtype) if each in sums else None for each in head.parameters)]
+
+
+# --- The projection onto the vocabulary ---
 
 
 @contextmanager
-def share_tied_gradient(table: Any, head: Any) -> Iterator[dict[Tensor, Tensor]]:
-    """Once `table` has run, the dict has an alias of its weight. A gradient that is sent there gets written into."""
+def overriding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Replace a module's forward inside this block. Its hooks still run."""
+    original = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if original is not None:
+            module.forward = original
+
+
+@contextmanager
+def accumulate_wgrad(sums: GradSums, layer: nn.Module | None) -> Iterator[None]:
+    """Make a linear layer add its weight's gradient to `sums`. Autograd would allocate a new one for each chunk."""
+    if type(layer) is not nn.Linear or "forward" in vars(layer):
+        skip_reason = "the head isn't a plain linear layer, or 2D or 3D tensor parallel splits it"
+        fast_paths.applies(FastPath.FUSED_HEAD_GRADIENT, skip_reason)
+        yield
+        return
+
+    def forward(states: Tensor) -> Tensor:
+        return _AccumulatingLinear.apply(states, layer.bias, layer, sums)
+
+    with overriding(layer, forward):
+        yield
+
+
+def _is_linear_output(logits: Tensor) -> bool:
+    """Return whether the logits are only a view of the projection's output, whose values backward doesn't need."""
+    node: Any = logits.grad_fn
+    while node is not None and node.name().startswith(("Squeeze", "Alias", "Slice", "View", "IndexCopy")):
+        node = node.next_functions[0][0]
+    return hasattr(node, "sums") and logits.is_contiguous()
+
+
+class _AccumulatingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, bias: Tensor | None, layer: nn.Linear, sums: GradSums) -> Tensor:
+        ctx.weight, ctx.sums = layer.weight, sums
+        ctx.save_for_backward(states)
+        return onednn.matmul(states, layer.weight.T, bias).detach()  # a view couldn't be written into
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        weight, flat = ctx.weight, grad_output.flatten(0, -2)
+        if weight.requires_grad:
+            states, total = ctx.saved_tensors[0].flatten(0, -2), ctx.sums.get(weight)
+            if flat.is_cuda and _can_addmm_in_fp32(flat.device, weight.dtype):
+                ctx.sums[weight] = _addmm_in_fp32(total, flat.T, states)
+            elif total is None:
+                ctx.sums[weight] = onednn.matmul_transposed(flat, states).to(at_least_fp32(weight.dtype))
+            elif total.dtype == weight.dtype:
+                onednn.matmul_transposed(flat, states, total)
+            else:
+                total.add_(flat.T @ states)
+        else:
+            fast_paths.applies(FastPath.FUSED_HEAD_GRADIENT, "the head is frozen")
+        return onednn.matmul(grad_output, weight), flat.sum(0) if ctx.needs_input_grad[1] else None, None, None
+
+
+def _addmm_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Have cuBLAS add a product of 16-bit matrices straight into an fp32 sum."""
+    fast_paths.record_run(FastPath.FUSED_HEAD_GRADIENT)
+    if total is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+def _can_addmm_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    is_wanted = dtype.itemsize == 2 and fast_paths.is_allowed(FastPath.FUSED_HEAD_GRADIENT)
+    return is_wanted and _addmm_passes_self_test(device, dtype)
+
+
+@cache
+def _addmm_passes_self_test(device: torch.device, dtype: torch.dtype) -> bool:
+    def test() -> bool:
+        left, right = torch.randn(2, 64, 64, device=device, dtype=dtype)
+        twice = _addmm_in_fp32(_addmm_in_fp32(None, left.T, right), left.T, right)
+        return is_close(twice, 2 * left.T.double() @ right.double(), 1e-4)
+
+    return passes_self_test(FastPath.FUSED_HEAD_GRADIENT, test, device)
+
+
+# --- Tied embeddings ---
+
+
+@contextmanager
+def share_tied_gradient(embedding: Any, head: Any) -> Iterator[dict[Tensor, Tensor]]:
+    """Make a tied embedding add its few rows of gradient to the head's. Autograd would allocate a second whole matrix.
+
+    Once `embedding` has run, the dict maps its weight to an alias. The gradient sent to that alias is written into.
+    """
     aliases: dict[Tensor, Tensor] = {}
-    if not _can_share(table, head):
+    if not _can_share_gradient(embedding, head):
         yield aliases
         return
 
-    def look_up(input: Tensor) -> Tensor:
-        rows, alias = _LookUp.apply(input, table.weight, table.padding_idx)
+    def forward(input: Tensor) -> Tensor:
+        output, alias = _TiedEmbedding.apply(input, embedding.weight, embedding.padding_idx)
         if alias.requires_grad:  # under no_grad it would swallow the head's gradient
-            aliases[table.weight] = alias
-        return rows
+            aliases[embedding.weight] = alias
+        return output
 
-    with overriding(table, look_up):
+    with overriding(embedding, forward):
         yield aliases
 
 
-def _can_share(table: Any, head: Any) -> bool:
-    if type(table) is not nn.Embedding or "forward" in vars(table) or table.weight is not getattr(head, "weight", None):
+def _can_share_gradient(embedding: Any, head: Any) -> bool:
+    if type(embedding) is not nn.Embedding or "forward" in vars(embedding):
         return False
-    is_plain = table.max_norm is None and not table.scale_grad_by_freq and not table.sparse
-    # On a GPU, index_add_ adds in no fixed order.
-    return is_plain and table.weight.is_cpu and table.weight.requires_grad and torch.is_grad_enabled()
+    is_tied = embedding.weight is getattr(head, "weight", None)
+    is_plain = embedding.max_norm is None and not embedding.scale_grad_by_freq and not embedding.sparse
+    is_trained = embedding.weight.requires_grad and torch.is_grad_enabled()
+    return is_tied and is_plain and is_trained and embedding.weight.is_cpu  # a GPU's index_add_ isn't deterministic
 
 
-class _LookUp(torch.autograd.Function):
+class _TiedEmbedding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
-        ctx.shape, ctx.padding = weight.shape, -1 if padding is None else padding
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding_idx: int | None) -> tuple[Tensor, Tensor]:
+        ctx.shape, ctx.padding_idx = weight.shape, -1 if padding_idx is None else padding_idx
         ctx.save_for_backward(tokens)
         ctx.set_materialize_grads(False)
         return nn.functional.embedding(tokens, weight), weight.detach()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_rows: Tensor | None, total: Tensor | None) -> tuple[None, Tensor | None, None]:
-        if of_rows is not None:
+    def backward(ctx: Any, grad_output: Tensor | None, grad_weight: Tensor | None) -> tuple[None, Tensor | None, None]:
+        if grad_output is not None:
             (tokens,) = ctx.saved_tensors
-            counts = tokens != ctx.padding
-            total = of_rows.new_zeros(ctx.shape) if total is None else total
-            total.index_add_(0, tokens[counts], of_rows[counts])
-        return None, total, None
+            is_real = tokens != ctx.padding_idx
+            grad_weight = grad_output.new_zeros(ctx.shape) if grad_weight is None else grad_weight
+            grad_weight.index_add_(0, tokens[is_real], grad_output[is_real])
+        return None, grad_weight, None

@@ -12,6 +12,7 @@ from plait import compat, fast_paths
 from plait.config.layout import Layout
 from plait.errors import first_line
 from plait.fast_paths import FastPath
+from plait.kernels import selective_checkpoint
 from plait.models.moe import has_balancing_loss
 from plait.models.structure import count_parameters, find_blocks
 from plait.self_test import isolated, passes_self_test
@@ -123,7 +124,7 @@ class _Compiled:
 
     def _measure(self, run: Callable[..., Any], inputs: Any, hidden: torch.Tensor) -> list[list[torch.Tensor]]:
         """The outputs; and under random slopes, the gradients of the inputs and those of the parameters."""
-        with isolated(hidden.device):
+        with isolated(hidden.device), selective_checkpoint.paused():
             # Copies that end the graph, and that a block may write into.
             args, kwargs = inputs = compat.with_copies(inputs, lambda tensor: True, _cut_off)
             groups = [

@@ -10,9 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import plait
 from plait.errors import PlaitError
-from plait.training.api import start_training
-from plait.training.callbacks import Observer
 from plait.training.recipes import read_recipe
 
 STEPS = 3
@@ -33,7 +32,7 @@ def measure(words: Sequence[str]) -> Measured:
             _in_a_process_of_its_own(words, metrics)
         else:
             with suppress(_Enough):
-                start_training(recipe, _Impatient())
+                plait.train(recipe.model_dump(), callbacks=[_stop_after_enough])
         steps = [json.loads(line) for line in metrics.read_text().splitlines()[:STEPS]]
     return Measured(steps[-1]["peak_memory"], min(step["seconds"] for step in steps[1:]))
 
@@ -42,10 +41,9 @@ class _Enough(Exception):
     pass
 
 
-class _Impatient(Observer):
-    def stepped(self, metrics: Mapping[str, Any]) -> None:
-        if metrics["step"] == STEPS:
-            raise _Enough
+def _stop_after_enough(metrics: Mapping[str, Any]) -> None:
+    if metrics["step"] == STEPS:
+        raise _Enough
 
 
 def _in_a_process_of_its_own(words: Sequence[str], metrics: Path) -> None:

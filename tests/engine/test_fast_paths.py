@@ -97,7 +97,7 @@ def test_a_replacement_that_would_leak_gets_one_row_per_lane(caplog):
             expected=expected,
             plan=lambda plan: plan["transformer.h.4.mlp"].replace(LooksBack),
         )
-    assert "rows run one to a lane" in caplog.text
+    assert "rows run one to a sequence" in caplog.text
 
 
 @pytest.mark.parametrize("surgery", ["module", "hook"])

@@ -1,4 +1,7 @@
-"""Which rows go into which micro-batch, and into which of its lanes."""
+"""Sequence packing: from a batch to each data rank's micro-batches.
+
+A micro-batch is a `[batch, length]` tensor of tokens. Each of its sequences holds one or more of the batch's rows.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,15 +18,15 @@ from plait.kernels.uploads import Indices, upload
 T = TypeVar("T")
 
 _SWAP_UP_TO = 16
-"""Items a hand. With more, dealing alone comes out even."""
+"""Items in a bin. With more, the greedy pass alone comes out even."""
 
 
 class PackingMode(Enum):
     """How closely a model lets rows share a forward pass, the fastest way first."""
 
     PACKED = "packed end to end"
-    SHORT_PACKED = "packed into lanes as long as the longest row"
-    PADDED = "one to a lane, padded"
+    SHORT_PACKED = "packed into sequences as long as the longest row"
+    PADDED = "one to a sequence, padded"
     ALONE = "one to a forward pass"
 
 
@@ -53,7 +56,7 @@ class SampleGroup:
 class Packing:
     arrangement: PackingMode
     budget: int
-    """Most tokens in a micro-batch, filler included. A bundle that is larger goes alone."""
+    """Most tokens in a micro-batch, padding included. A group that is larger goes alone."""
     alone_beyond: int | None = None
     """A row longer than this changes its neighbours' numbers, so it gets none."""
     target_cost: float = 0.0
@@ -71,7 +74,7 @@ class Packing:
         return self.arrangement in (PackingMode.PACKED, PackingMode.SHORT_PACKED)
 
     def shares(self, batch: Batch, count: int, whole_rows: bool = True) -> list[list[SampleGroup]]:
-        """The batch, dealt into `count` shares of about equal work.
+        """Split the batch into `count` parts of about equal work.
 
         Without `whole_rows`, groups come apart, and so do rows that a collator has packed.
         """
@@ -79,62 +82,64 @@ class Packing:
             rows: dict[int, list[Segment]] = {}
             for row in batch.rows:
                 rows.setdefault(row.index, []).append(row)
-            bundles = [
-                SampleGroup(tuple(group), tuple(row for index in group for row in rows.get(index, ())))
-                for group in batch.groups
+            groups = [
+                SampleGroup(tuple(indices), tuple(row for index in indices for row in rows.get(index, ())))
+                for indices in batch.groups
             ]
         else:
-            bundles = [SampleGroup((row.index,), (row,)) for row in batch.rows]
-        return balance(bundles, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows))
+            groups = [SampleGroup((row.index,), (row,)) for row in batch.rows]
+        return balance(groups, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows))
 
     def fill(self, share: list[SampleGroup]) -> list[SampleGroup]:
-        """One bundle for each micro-batch. The longest rows go first, each into the first that has room."""
+        """Return one group for each micro-batch, by first-fit decreasing."""
         filled: list[SampleGroup] = []
-        for bundle in sorted(share, key=lambda bundle: -bundle.longest):
-            place = next((place for place, held in enumerate(filled) if self._has_room(held, bundle)), None)
-            if place is None:
-                filled.append(bundle)
+        for group in sorted(share, key=lambda group: -group.longest):
+            index = next((index for index, held in enumerate(filled) if self._has_room(held, group)), None)
+            if index is None:
+                filled.append(group)
             else:
-                filled[place] += bundle
+                filled[index] += group
         return filled
 
-    def lanes(self, bundle: SampleGroup) -> list[list[Segment]]:
-        lanes: list[list[Segment]] = []
+    def lanes(self, group: SampleGroup) -> list[list[Segment]]:
+        sequences: list[list[Segment]] = []
         if self.arrangement is PackingMode.PACKED:
-            lanes = balance(bundle.rows, self.batch_multiple, len)
+            sequences = balance(group.rows, self.batch_multiple, len)
         elif self.arrangement is PackingMode.SHORT_PACKED:
-            for row in sorted(bundle.rows, key=len, reverse=True):
-                lane = next((lane for lane in lanes if sum(map(len, lane)) + len(row) <= bundle.longest), None)
-                if lane is None:
-                    lanes.append([row])
+            for row in sorted(group.rows, key=len, reverse=True):
+                sequence = next(
+                    (sequence for sequence in sequences if sum(map(len, sequence)) + len(row) <= group.longest), None
+                )
+                if sequence is None:
+                    sequences.append([row])
                 else:
-                    lane.append(row)
+                    sequence.append(row)
         else:
-            lanes = [[row] for row in bundle.rows]
-        return lanes + [[] for _ in range(round_up(max(1, len(lanes)), self.batch_multiple) - len(lanes))]
+            sequences = [[row] for row in group.rows]
+        return sequences + [[] for _ in range(round_up(max(1, len(sequences)), self.batch_multiple) - len(sequences))]
 
-    def length(self, lanes: list[list[Segment]]) -> int:
+    def length(self, sequences: list[list[Segment]]) -> int:
         # Some models take a single token for a step of decoding.
-        return round_up(max(2, *(sum(map(len, lane)) for lane in lanes)), self.length_multiple)
+        return round_up(max(2, *(sum(map(len, sequence)) for sequence in sequences)), self.length_multiple)
 
     def _has_room(self, held: SampleGroup, more: SampleGroup) -> bool:
         tokens = held.tokens + more.tokens
-        has_idle_lanes = self.batch_multiple > 1 and self._footprint(held + more) == self._footprint(held)
-        if self.arrangement is PackingMode.ALONE or (tokens > self.budget and not has_idle_lanes):
+        has_idle_sequences = self.batch_multiple > 1 and self._footprint(held + more) == self._footprint(held)
+        if self.arrangement is PackingMode.ALONE or (tokens > self.budget and not has_idle_sequences):
             return False
         if self.alone_beyond is not None and max(held.longest, more.longest) > self.alone_beyond:
             return False
         if self.arrangement is PackingMode.PACKED and self.batch_multiple == 1:
             return round_up(max(2, tokens), self.length_multiple) <= self.budget
-        # Rows of very different lengths are better off apart than padded. Packed lanes even out as they fill.
-        lanes = self.lanes(held + more)
-        padded = sum(map(bool, lanes)) * self.length(lanes) if self.arrangement is not PackingMode.PACKED else 0
+        # Rows of very different lengths are better off apart than padded. Packed sequences even out as they fill.
+        sequences = self.lanes(held + more)
+        padded = sum(map(bool, sequences)) * self.length(sequences) if self.arrangement is not PackingMode.PACKED else 0
         is_tight = padded <= max(1.25 * tokens, tokens + 64)
-        return has_idle_lanes or (is_tight and self._footprint(held + more) <= self.budget)
+        return has_idle_sequences or (is_tight and self._footprint(held + more) <= self.budget)
 
-    def _footprint(self, bundle: SampleGroup) -> int:
-        lanes = self.lanes(bundle)
-        return len(lanes) * self.length(lanes)
+    def _footprint(self, group: SampleGroup) -> int:
+        sequences = self.lanes(group)
+        return len(sequences) * self.length(sequences)
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -142,19 +147,19 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def balance(items: Sequence[T], count: int, cost: Callable[[T], float]) -> list[list[T]]:
-    """The dearest item first, each to the hand that has least so far; then swaps that relieve the fullest."""
-    hands: list[list[tuple[float, T]]] = [[] for _ in range(count)]
+    """Put the costliest item first into the lightest bin, and so on; then swap items to relieve the fullest."""
+    bins: list[list[tuple[float, T]]] = [[] for _ in range(count)]
     loads = [0.0] * count
-    for card in sorted(((cost(item), item) for item in items), key=lambda card: -card[0]):
+    for entry in sorted(((cost(item), item) for item in items), key=lambda entry: -entry[0]):
         lightest = loads.index(min(loads))
-        hands[lightest].append(card)
-        loads[lightest] += card[0]
+        bins[lightest].append(entry)
+        loads[lightest] += entry[0]
     for _ in range(count if len(items) <= _SWAP_UP_TO * count else 0):
         fullest, lightest = loads.index(max(loads)), loads.index(min(loads))
-        moved = _swap(hands[fullest], hands[lightest], loads[fullest] - loads[lightest])
+        moved = _swap(bins[fullest], bins[lightest], loads[fullest] - loads[lightest])
         loads[fullest] -= moved
         loads[lightest] += moved
-    return [[item for _, item in hand] for hand in hands]
+    return [[item for _, item in held] for held in bins]
 
 
 def _swap(full: list[tuple[float, T]], light: list[tuple[float, T]], gap: float) -> float:
@@ -169,40 +174,42 @@ def _swap(full: list[tuple[float, T]], light: list[tuple[float, T]], gap: float)
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """One forward pass's inputs, and the indices that lead from its tokens back to the batch's rows."""
+
     inputs: dict[str, torch.Tensor]
-    """The model's arguments, each `[lanes, length]`."""
+    """The model's arguments, each `[batch, length]`."""
     segment_lengths: list[list[int]]
-    """The lengths of each lane's rows. Filler makes rows of its own."""
+    """The lengths of the segments in each sequence, as for `cu_seqlens`. Padding makes segments of its own."""
     indices: list[int]
-    """The batch's rows that are here; none in a micro-batch that only keeps a rank in step."""
+    """The batch's rows that are here; a dummy micro-batch has none."""
     width: int
     tokens: Indices
-    """Where the real tokens are, in the flattened lanes."""
+    """Where the real tokens are, in the flattened `[batch, length]`."""
     row_sizes: list[tuple[int, int]]
     """How many of those, and how many of the targets, belong to each row in turn."""
     token_places: torch.Tensor
     """Where the real tokens are in the flattened `[len(indices), width]`."""
     predictors: Indices
-    """Where the tokens before targets are, in the flattened lanes."""
+    """Where the tokens before targets are, in the flattened `[batch, length]`."""
     targets: torch.Tensor
     target_places: torch.Tensor
 
 
-def collate(batch: Batch, bundle: SampleGroup, packing: Packing, device: torch.device) -> MicroBatch:
-    lanes = packing.lanes(bundle)
-    length = packing.length(lanes)
-    slots = {index: slot for slot, index in enumerate(bundle.indices)}
-    # In packed lanes filler is cut into short rows, which no position table is too short for.
-    longest_filler = max(2, bundle.longest) if packing.packs_rows else length
+def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.device) -> MicroBatch:
+    sequences = packing.lanes(group)
+    length = packing.length(sequences)
+    slots = {index: slot for slot, index in enumerate(group.indices)}
+    # In packed sequences padding is cut into short rows, which no position table is too short for.
+    longest_padding = max(2, group.longest) if packing.packs_rows else length
 
     segment_lengths = []
     tokens, sources, places, is_first = [], [], [], []
-    for number, lane in enumerate(lanes):
-        lengths = [len(row) for row in lane]
-        whole, rest = divmod(length - sum(lengths), longest_filler)
-        segment_lengths.append(lengths + [longest_filler] * whole + [rest] * (rest > 0))
+    for number, sequence in enumerate(sequences):
+        lengths = [len(row) for row in sequence]
+        whole, rest = divmod(length - sum(lengths), longest_padding)
+        segment_lengths.append(lengths + [longest_padding] * whole + [rest] * (rest > 0))
         tokens.append(number * length + np.arange(sum(lengths)))
-        for row in lane:
+        for row in sequence:
             sources.append(row.index * batch.width + row.columns)
             places.append(slots[row.index] * batch.width + row.columns)
             is_first.append(np.arange(len(row)) == 0)
@@ -210,14 +217,14 @@ def collate(batch: Batch, bundle: SampleGroup, packing: Packing, device: torch.d
         np.concatenate([np.zeros(0, int), *parts]) for parts in (tokens, sources, places, is_first)
     )
 
-    def in_lanes(values: np.ndarray) -> np.ndarray:
-        flat = np.zeros(len(lanes) * length, dtype=np.int64)
+    def in_sequences(values: np.ndarray) -> np.ndarray:
+        flat = np.zeros(len(sequences) * length, dtype=np.int64)
         flat[token] = values.reshape(-1)[source]
-        return flat.reshape(len(lanes), length)
+        return flat.reshape(len(sequences), length)
 
-    inputs = {"input_ids": in_lanes(batch.input_ids)}
+    inputs = {"input_ids": in_sequences(batch.input_ids)}
     inputs |= {
-        key: in_lanes(batch.per_token[key]) for key in ("position_ids", "token_type_ids") if key in batch.per_token
+        key: in_sequences(batch.per_token[key]) for key in ("position_ids", "token_type_ids") if key in batch.per_token
     }
     if packing.packs_rows:
         inputs["position_ids"] = np.stack(
@@ -235,10 +242,10 @@ def collate(batch: Batch, bundle: SampleGroup, packing: Packing, device: torch.d
     return MicroBatch(
         inputs={key: upload(value, device) for key, value in inputs.items()},
         segment_lengths=segment_lengths,
-        indices=list(bundle.indices),
+        indices=list(group.indices),
         width=batch.width,
         tokens=Indices(upload(token, device), token),
-        row_sizes=[(len(row), row.targets) for lane in lanes for row in lane],
+        row_sizes=[(len(row), row.targets) for sequence in sequences for row in sequence],
         token_places=upload(place, device),
         predictors=Indices(upload(predictor, device), predictor),
         targets=upload(labels[is_target], device),
@@ -264,7 +271,7 @@ class LocalBatch:
 
 class MicroBatcher(Protocol):
     def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
-        """A user's function must get each row and group in one piece."""
+        """Return `rank`'s micro-batches. With `has_function`, a user's function must get each row and group whole."""
 
 
 @dataclass(frozen=True)
@@ -275,10 +282,10 @@ class TokenMicroBatcher:
     def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         batch = Batch(given, self.limits)
         packing = self.packing.suited_to(batch)
-        bundles = packing.fill(packing.shares(batch, ranks, whole_rows=has_function)[rank])
-        rows = [row for bundle in bundles for row in bundle.rows]
+        groups = packing.fill(packing.shares(batch, ranks, whole_rows=has_function)[rank])
+        rows = [row for group in groups for row in group.rows]
 
         def micro_batch(number: int, device: torch.device) -> MicroBatch:
-            return collate(batch, bundles[number] if number < len(bundles) else SampleGroup(), packing, device)
+            return collate(batch, groups[number] if number < len(groups) else SampleGroup(), packing, device)
 
-        return LocalBatch(batch, len(bundles), sum(map(len, rows)), sum(row.targets for row in rows), micro_batch)
+        return LocalBatch(batch, len(groups), sum(map(len, rows)), sum(row.targets for row in rows), micro_batch)

@@ -16,7 +16,7 @@ from torch import nn, optim
 from torch.optim.lr_scheduler import LRScheduler
 
 from plait import compat
-from plait.distributed.memory import naming_remedies
+from plait.distributed.memory import add_oom_advice
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import all_reduce_any
 from plait.engine.build import ParallelModel
@@ -111,11 +111,15 @@ class MasterOptimizer:
         for shard in self.shards:
             grad = None if shard.entry.path in unused else self._grad(shard)
             shard.value.grad = None if grad is None else grad[shard.box.index]
-        compat.multiply_all([shard.value.grad for shard in self.shards if shard.value.grad is not None], factor)
+        if grads := [shard.value.grad for shard in self.shards if shard.value.grad is not None]:
+            compat.foreach_mul_(grads, factor)
         self.updates_begun += 1
         if self.optimizer:
-            with naming_remedies():  # its first step makes its state
+            try:
                 self.optimizer.step()
+            except torch.OutOfMemoryError as error:  # its first step makes its state
+                add_oom_advice(error)
+                raise
         self._replicas.broadcast_params()
         self.updates += 1
         if self.scheduler:

@@ -20,7 +20,7 @@ from torch import nn
 from plait import seeds
 from plait.data.batch import BaseBatch
 from plait.data.packing import LocalBatch
-from plait.distributed.memory import naming_remedies
+from plait.distributed.memory import add_oom_advice
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import Message, all_gather_call, all_gather_message
 from plait.engine.build import ParallelModel
@@ -220,9 +220,10 @@ class StepRunner:
         # The engine's precision and gradients are its own, whatever the caller has switched on around it.
         with torch.inference_mode(False), torch.autocast(self._mesh.device.type, enabled=False):
             try:
-                with torch.set_grad_enabled(training), naming_remedies(), disable_cudnn_sdpa():
+                with torch.set_grad_enabled(training), disable_cudnn_sdpa():
                     yield
             except BaseException as error:
+                add_oom_advice(error)
                 self._is_out_of_step, self.has_masters = self._mesh.size > 1, False
                 self._model.p2p.fail(error)
                 self._model.data_parallel.reset_after_error()

@@ -15,8 +15,7 @@ from plait.data.packing import MicroBatch
 from plait.distributed.comm import alias, with_adjoint
 from plait.kernels.attention import packed_lengths
 from plait.kernels.fp64 import at_least_fp32, force_fp64
-from plait.kernels.lm_head import LMHead, VocabShard, share_tied_gradient
-from plait.kernels.override import overriding
+from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gradient
 from plait.models.moe import balancing_loss
 from plait.models.structure import vocabulary_size
 from plait.parallel.output import Output, TPState

@@ -35,7 +35,7 @@ def assert_gives(conversion, expected):
     assert {key: settings_of(conversion).get(key) for key in wanted} == wanted
 
 
-def remark_on(conversion, key):
+def line_about(conversion, key):
     (line,) = (line for line in conversion.account[1:] if key in line.partition(": ")[0].replace(",", "").split())
     return line
 
@@ -168,7 +168,7 @@ def test_accelerate_lends_its_ranks_to_a_deepspeed_file(converted, fp16, precisi
     converted({MICRO: 2, ACCUMULATION: 3, "fp16": {"enabled": fp16}, "zero_optimization": {"stage": 3}}, "ds.json")
     conversion = converted(LAUNCHER, "launch.yaml")
     assert_gives(conversion, f"train.batch_size=24 layout.data=4 layout.zero=3 train.precision={precision}")
-    assert "train.batch_size" in remark_on(conversion, MICRO)
+    assert "train.batch_size" in line_about(conversion, MICRO)
 
 
 def test_a_missing_deepspeed_file_is_named(converted):
@@ -284,10 +284,10 @@ def test_offload(converted, config, name, offload):
 
 def test_remarks_give_reasons(converted):
     conversion = converted({MICRO: 2, "gradient_clipping": "auto", "fp16": {"loss_scale": 0}, "gradient_cliping": 1})
-    assert "carried" in remark_on(conversion, MICRO)
-    assert "auto, so left to the training script; set train.clip" in remark_on(conversion, "gradient_clipping")
-    assert "dynamically" in remark_on(conversion, "fp16.loss_scale")
-    assert "not a setting" in remark_on(conversion, "gradient_cliping")
+    assert "carried" in line_about(conversion, MICRO)
+    assert "auto, so left to the training script; set train.clip" in line_about(conversion, "gradient_clipping")
+    assert "dynamically" in line_about(conversion, "fp16.loss_scale")
+    assert "not a setting" in line_about(conversion, "gradient_cliping")
     assert "how many ranks" in conversion.notes[0]
     assert "how many ranks" in conversion.recipe
 

@@ -12,7 +12,7 @@ from plait.limits import SETTINGS_BYTES
 from plait.tools.convert.conversion import convert
 from plait.tools.convert.parsing import read_tree
 from plait.training.recipes import read_recipe
-from tests.tools.test_convert import CUBE, remark_on, settings_of
+from tests.tools.test_convert import CUBE, line_about, settings_of
 
 DEEPSPEED = {
     "train_batch_size": 32,
@@ -213,7 +213,7 @@ def test_drawn_edits_give_a_valid_recipe_and_a_full_account_or_a_refusal(saved, 
         read_recipe(saved("recipe", conversion.recipe), ["model.name=a/b", "data.train=c"])
         for owner, place in places(tree):
             if not (isinstance(owner[place[-1]], dict) and owner[place[-1]]):
-                assert remark_on(conversion, ".".join(place)), seed
+                assert line_about(conversion, ".".join(place)), seed
     assert accepted > 15
 
 

@@ -1,28 +1,31 @@
-"""The config of `accelerate launch`, in the spellings of all its versions."""
+"""Converts the config of `accelerate launch`, with FSDP 1 and 2, in the spellings of all its versions."""
 
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 from plait.errors import Refusal
-from plait.tools.convert import reasons
 from plait.tools.convert.core import (
     DEVICES,
+    LAUNCH,
     NO_CONTEXT_PARALLEL,
-    Amount,
+    NO_SUCH_FEATURE,
+    SAVING,
+    TUNING,
     BatchSettings,
     ConfigEntry,
-    Count,
     ForeignConfig,
-    Ranks,
-    RanksOrNone,
+    NonNegativeFloat,
+    PositiveInt,
+    RankCount,
+    RankCountOrAuto,
     RecipeDraft,
     ZeroStage,
     carry_batch,
     carry_offload,
 )
 from plait.tools.convert.deepspeed import carry_stage_and_offload, convert_deepspeed
-from plait.tools.convert.parsing import quoted
+from plait.tools.convert.parsing import quote
 
 
 class _Strategy(NamedTuple):
@@ -45,32 +48,32 @@ _STRATEGIES = {
 }
 _FSDP_DROPPED = {
     "plait shards block by block": "*auto_wrap_policy *min_num_params *_to_wrap *ignored_modules *use_orig_params",
-    reasons.SAVING: "*state_dict_type *cpu_ram_efficient_loading *sync_module_states",
-    reasons.TUNING: "*prefetch* *limit_all_gathers *checkpointing_offload",
+    SAVING: "*state_dict_type *cpu_ram_efficient_loading *sync_module_states",
+    TUNING: "*prefetch* *limit_all_gathers *checkpointing_offload",
 }
 
 
-def carry_fsdp(draft: RecipeDraft, config: ForeignConfig) -> None:
+def _carry_fsdp(draft: RecipeDraft, config: ForeignConfig) -> None:
     section = config.section("fsdp_config")
-    version = section.read(Ranks, *_spellings("version"))
+    version = section.read(RankCount, *_aliases("version"))
     names = ["sharding_strategy", "reshard_after_forward"]
-    strategy = section.read_choice(_STRATEGIES, *_spellings(*(names[::-1] if version.value == 2 else names)))
+    strategy = section.read_choice(_STRATEGIES, *_aliases(*(names[::-1] if version.value == 2 else names)))
     zero, is_hybrid = strategy.value or _NAMED["full_shard"]
     draft.set("layout.zero", zero, strategy, version)
     if is_hybrid:  # it shards within each machine
-        draft.carry("layout.replicas", config.read(Ranks, "num_machines"))
-    draft.carry_recompute(section.read(bool, *_spellings("activation_checkpointing")))
-    carry_offload(draft, parameters=[section.read(bool, *_spellings("offload_params"))])
+        draft.carry("layout.replicas", config.read(RankCount, "num_machines"))
+    draft.carry_recompute(section.read(bool, *_aliases("activation_checkpointing")))
+    carry_offload(draft, parameters=[section.read(bool, *_aliases("offload_params"))])
     section.drop(_FSDP_DROPPED)
 
 
-def _spellings(*names: str) -> list[str]:
+def _aliases(*names: str) -> list[str]:
     return [prefix + name for name in names for prefix in ("fsdp_", "")]
 
 
-def carry_parallelism(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings, is_fsdp: bool) -> None:
+def _carry_parallelism(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings, is_fsdp: bool) -> None:
     def read(axis: str) -> ConfigEntry:
-        return section.read(Ranks, f"parallelism_config_{axis}_size", f"{axis}_size")
+        return section.read(RankCount, f"parallelism_config_{axis}_size", f"{axis}_size")
 
     replicate, shard, ring, ulysses = read("dp_replicate"), read("dp_shard"), read("cp"), read("sp")
     batch.context, unused = (ulysses, ring) if (ulysses.value or 1) > 1 else (ring, ulysses)
@@ -85,7 +88,7 @@ def carry_parallelism(draft: RecipeDraft, section: ForeignConfig, batch: BatchSe
     section.drop({NO_CONTEXT_PARALLEL: "*cp_[!s]* *sp_[!s]* *sp_seq*", "turned off": "*dp_*_size"})
 
 
-_TELLING_KEYS = ("distributed_type", "compute_environment", "deepspeed_config", "fsdp_config", "num_processes")
+_IDENTIFYING_KEYS = ("distributed_type", "compute_environment", "deepspeed_config", "fsdp_config", "num_processes")
 _SECTIONS = {"deepspeed": "deepspeed_config", "fsdp": "fsdp_config", "megatron_lm": "megatron_lm_config"}
 _PLAIN_DEVICES = ("cpu", "gpu", "npu", "mlu", "musa", "xpu", "hpu", "sdaa", "neuron")
 _TYPES = {
@@ -97,36 +100,36 @@ _TYPES = {
 _PRECISIONS = {"no": "fp32", "false": "fp32", "fp16": "fp16", "bf16": "bf16", "fp8": "fp8"}
 _DEFAULT_STAGE = 2
 _DROPPED = {
-    reasons.LAUNCH: "compute_environment machine_rank main_* num_machines rdzv_* same_network gpu_ids command* debug "
+    LAUNCH: "compute_environment machine_rank main_* num_machines rdzv_* same_network gpu_ids command* debug "
     "mpirun_config *_multinode_launcher *_hostfile *clusion_filter enable_cpu_affinity num_cpu_threads_per_process",
     "plait runs on CUDA and on the CPU": "tpu_* downcast_bf16 ipex_config use_xpu",
     "plait has fast paths of its own, and compiles nothing": "dynamo_*",
-    reasons.SAVING: "zero3_init_flag zero3_save_16bit_model",
-    reasons.TUNING: "*_nvme_path deepspeed_moe_layer_cls_names",
-    reasons.NO_SUCH_FEATURE: "fp8_config *expert_*",
+    SAVING: "zero3_init_flag zero3_save_16bit_model",
+    TUNING: "*_nvme_path deepspeed_moe_layer_cls_names",
+    NO_SUCH_FEATURE: "fp8_config *expert_*",
 }
 
 
 def is_accelerate(config: ForeignConfig) -> bool:
-    return any(map(config.has, _TELLING_KEYS))
+    return any(map(config.has, _IDENTIFYING_KEYS))
 
 
 def convert_accelerate(draft: RecipeDraft, config: ForeignConfig) -> None:
     kind = config.read_choice(_TYPES, "distributed_type")
     if kind.value is None:
-        raise Refusal(f"{quoted(config.path)} has no distributed_type, which Accelerate requires too. Add it.")
+        raise Refusal(f"{quote(config.path)} has no distributed_type, which Accelerate requires too. Add it.")
     for name, section in _SECTIONS.items():
         if name != kind.value:
             config.section(section).drop({f"Accelerate ignores it unless distributed_type is {name.upper()}": "*"})
-    batch = BatchSettings(processes=config.read(RanksOrNone, "num_processes"))
+    batch = BatchSettings(processes=config.read(RankCountOrAuto, "num_processes"))
     file = config.read(str, "deepspeed_config.deepspeed_config_file") if kind.value == "deepspeed" else ConfigEntry()
     if file.value and file.value != "none":
-        _follow(draft, config, file, batch.processes)
+        _convert_deepspeed_file(draft, config, file, batch.processes)
     else:
         _carry_layout(draft, config, kind.value, batch)
         carry_batch(draft, batch)
         draft.set("train.precision", "fp32")
-    kind.carried_to.append("layout")
+    kind.mapped_to.append("layout")
     _carry_precision(draft, config)
     _carry_device(draft, config, kind)
     config.drop(_DROPPED)
@@ -136,16 +139,16 @@ def _carry_layout(draft: RecipeDraft, config: ForeignConfig, kind: str, batch: B
     if kind == "deepspeed":
         _carry_inline_deepspeed(draft, config.section("deepspeed_config"), batch)
     elif kind == "fsdp":
-        carry_fsdp(draft, config)
+        _carry_fsdp(draft, config)
     elif kind == "megatron_lm":
         _carry_megatron(draft, config.section("megatron_lm_config"), batch)
     elif kind == "no":
         draft.set("layout.data", 1)
     else:
         draft.set("layout.zero", 0)
-    draft.carry("layout.tensor", config.read(Ranks, "tp_config.tp_size"))
+    draft.carry("layout.tensor", config.read(RankCount, "tp_config.tp_size"))
     if config.has("parallelism_config"):
-        carry_parallelism(draft, config.section("parallelism_config"), batch, is_fsdp=kind == "fsdp")
+        _carry_parallelism(draft, config.section("parallelism_config"), batch, is_fsdp=kind == "fsdp")
 
 
 def _carry_inline_deepspeed(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings) -> None:
@@ -159,43 +162,47 @@ def _carry_inline_deepspeed(draft: RecipeDraft, section: ForeignConfig, batch: B
     if section.written("gradient_clipping") in ("none", "None"):  # how old versions write that there is none
         draft.set("train.clip", 0.0, section.read_name("gradient_clipping"))
     else:
-        draft.carry("train.clip", section.read(Amount, "gradient_clipping"))
-    batch.accumulation = section.read(Count, "gradient_accumulation_steps")
+        draft.carry("train.clip", section.read(NonNegativeFloat, "gradient_clipping"))
+    batch.accumulation = section.read(PositiveInt, "gradient_accumulation_steps")
 
 
 def _carry_megatron(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings) -> None:
     def read(kind: object, name: str) -> ConfigEntry:
         return section.read(kind, f"megatron_lm_{name}")
 
-    draft.carry("layout.tensor", read(Ranks, "tp_degree"))
-    draft.carry("layout.pipeline", read(Ranks, "pp_degree"))
+    draft.carry("layout.tensor", read(RankCount, "tp_degree"))
+    draft.carry("layout.pipeline", read(RankCount, "pp_degree"))
     draft.carry("layout.sequence_parallel", read(bool, "sequence_parallelism"))
     sharded = read(bool, "use_distributed_optimizer")
     draft.set("layout.zero", int(bool(sharded.value)), sharded)
     draft.carry_recompute(read(bool, "recompute_activations"))
-    draft.carry("train.clip", read(Amount, "gradient_clipping"), 1.0)
+    draft.carry("train.clip", read(NonNegativeFloat, "gradient_clipping"), 1.0)
     carry_offload(draft, optimizer=[read(bool, "optimizer_cpu_offload")])
-    batch.accumulation, batch.context = read(Count, "num_micro_batches"), read(Ranks, "context_parallel_size")
+    batch.accumulation, batch.context = read(PositiveInt, "num_micro_batches"), read(RankCount, "context_parallel_size")
     section.drop({"plait recomputes whole blocks, a share of them given by layout.recompute": "*_recompute_*"})
 
 
-def _follow(draft: RecipeDraft, config: ForeignConfig, file: ConfigEntry, processes: ConfigEntry) -> None:
-    deepspeed = ForeignConfig.load(_located(config, file))
+def _convert_deepspeed_file(
+    draft: RecipeDraft, config: ForeignConfig, file: ConfigEntry, processes: ConfigEntry
+) -> None:
+    deepspeed = ForeignConfig.load(_find_deepspeed_file(config, file))
     draft.configs.append(deepspeed)
-    file.carried_to.append("the keys of that file")
-    draft.carry("layout.tensor", config.read(Ranks, "parallelism_config.parallelism_config_tp_size"))
-    convert_deepspeed(draft, deepspeed, processes, config.read(Ranks, "parallelism_config.parallelism_config_sp_size"))
+    file.mapped_to.append("the keys of that file")
+    draft.carry("layout.tensor", config.read(RankCount, "parallelism_config.parallelism_config_tp_size"))
+    convert_deepspeed(
+        draft, deepspeed, processes, config.read(RankCount, "parallelism_config.parallelism_config_sp_size")
+    )
     config.section("deepspeed_config").drop({"the DeepSpeed file decides it": "gradient_* zero_stage offload_*"})
 
 
-def _located(config: ForeignConfig, file: ConfigEntry) -> Path:
+def _find_deepspeed_file(config: ForeignConfig, file: ConfigEntry) -> Path:
     """Accelerate looks from the folder that it was started in, which is often the config's or the one above."""
     name, folder = Path(file.value), config.path.absolute().parent
     for path in (name, folder / name, folder.parent / name, folder / name.name):
         if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
             return path
     raise Refusal(
-        f"{quoted(config.path)} refers to the DeepSpeed file {quoted(name)}, which is missing. "
+        f"{quote(config.path)} refers to the DeepSpeed file {quote(name)}, which is missing. "
         "Put it beside the config, or convert that file itself."
     )
 

@@ -1,20 +1,23 @@
-"""ColossalAI's Python configs: its own dicts, and the constants that its examples' scripts read."""
+"""Converts ColossalAI's Python configs: its dicts, its booster plugins, and the constants that its examples read."""
 
-from plait.tools.convert import reasons
 from plait.tools.convert.core import (
     DEVICES,
-    OWN_PASSES,
+    LAUNCH,
+    LOGGING,
+    LOSS_SCALE,
+    OWN_ACCUMULATION,
     TORCH_ADAMW_DECAY,
-    Amount,
+    TUNING,
     BatchSettings,
     ConfigEntry,
-    Count,
     ForeignConfig,
     Fraction,
     Integer,
-    Ranks,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    RankCount,
     RecipeDraft,
-    Whole,
     ZeroStage,
     carry_batch,
     carry_min_lr,
@@ -23,7 +26,7 @@ from plait.tools.convert.core import (
     drop_optimizer,
 )
 
-PLACEMENTS = {"cuda": "", "static": "", "cpu": "parameters", "const": "auto", "auto": "auto"}
+_PLACEMENTS = {"cuda": "", "static": "", "cpu": "parameters", "const": "auto", "auto": "auto"}
 _DEFAULT_STAGES = {
     "torchddpplugin": 0,
     "hybridparallelplugin": 0,
@@ -36,11 +39,11 @@ _PLUGIN_PRECISIONS = {name: name for name in ("fp16", "bf16", "fp32")}
 _STYLES = {"1f1b": "1f1b", "interleaved": "interleaved", "zbv": "zero-bubble"}
 
 
-def carry_placement(draft: RecipeDraft, placement: ConfigEntry) -> None:
+def _carry_placement(draft: RecipeDraft, placement: ConfigEntry) -> None:
     carry_offload(draft, **{placement.value or "optimizer": [placement]})
 
 
-def carry_plugin(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSettings) -> None:
+def _carry_plugin(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSettings) -> None:
     kind = plugin.read_name("type")
     if kind.value not in _DEFAULT_STAGES:
         plugin.drop({"it is none of ColossalAI's own plugins": "*"})
@@ -50,20 +53,21 @@ def carry_plugin(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSettings
     if kind.value.startswith("torch"):  # these leave precision and clipping to the script
         return
     draft.carry("train.precision", plugin.read_choice(_PLUGIN_PRECISIONS, "precision"), "fp16")
-    draft.carry("train.clip", plugin.read(Amount, "max_norm"), 0.0)
-    is_hybrid = "hybrid" in kind.value
-    draft.carry("layout.tensor", plugin.read(Ranks, "tp_size", *["argument_1"] * is_hybrid))
-    draft.carry("layout.pipeline", plugin.read(Ranks, "pp_size", *["argument_2"] * is_hybrid))
+    draft.carry("train.clip", plugin.read(NonNegativeFloat, "max_norm"), 0.0)
+    is_hybrid = "hybrid" in kind.value  # these take the two sizes as positional arguments too
+    tensor, pipeline = (["argument_1"], ["argument_2"]) if is_hybrid else ([], [])
+    draft.carry("layout.tensor", plugin.read(RankCount, "tp_size", *tensor))
+    draft.carry("layout.pipeline", plugin.read(RankCount, "pp_size", *pipeline))
     draft.carry("layout.pipeline_schedule", plugin.read_choice(_STYLES, "pp_style"))
-    draft.carry("layout.replicas", plugin.read(Ranks, "extra_dp_size"))
+    draft.carry("layout.replicas", plugin.read(RankCount, "extra_dp_size"))
     _carry_sequence_parallel(draft, plugin, batch)
     carry_offload(
         draft,
-        optimizer=[plugin.read(bool, "cpu_offload"), plugin.read(Amount, "offload_optim_frac")],
-        parameters=[plugin.read(Amount, "offload_param_frac")],
+        optimizer=[plugin.read(bool, "cpu_offload"), plugin.read(NonNegativeFloat, "offload_optim_frac")],
+        parameters=[plugin.read(NonNegativeFloat, "offload_param_frac")],
     )
-    carry_placement(draft, plugin.read_choice(PLACEMENTS, "placement_policy"))
-    sharded = plugin.read(Amount, "shard_param_frac")
+    _carry_placement(draft, plugin.read_choice(_PLACEMENTS, "placement_policy"))
+    sharded = plugin.read(NonNegativeFloat, "shard_param_frac")
     if sharded.value is not None:
         draft.set("layout.zero", 3 if sharded.value else 2, sharded)
     plugin.drop({"plait chooses how many stages a rank has": "num_model_chunks"})
@@ -73,7 +77,7 @@ def _carry_sequence_parallel(draft: RecipeDraft, plugin: ForeignConfig, batch: B
     """Two of the modes have an axis of their own; the others split along the sequence on the tensor ranks."""
     switch, mode = plugin.read(bool, "enable_sequence_parallelism"), plugin.read_name("sequence_parallelism_mode")
     if switch.value and mode.value in ("all_to_all", "ring_attn"):
-        batch.context = plugin.read(Ranks, "sp_size")
+        batch.context = plugin.read(RankCount, "sp_size")
         plugin.drop({"plait has only Megatron's kind of sequence parallel": "*sequence_parallelism*"})
     else:
         draft.set("layout.sequence_parallel", switch.value, switch, mode)
@@ -84,16 +88,16 @@ _OWN_ADAMS = ("hybridadam", "cpuadam", "fusedadam")
 _SCHEDULES = {"cosineannealinglr": "cosine", "cosineannealingwarmuplr": "cosine", "linearwarmuplr": "linear"}
 
 
-def carry_colossalai_optimizer(draft: RecipeDraft, config: ForeignConfig) -> None:
+def _carry_optimizer_and_schedule(draft: RecipeDraft, config: ForeignConfig) -> None:
     if config.has("optimizer"):
         _carry_optimizer(draft, config.section("optimizer"))
     for key, names in (("lr", ("LEARNING_RATE", "LR", "lr")), ("weight_decay", ("WEIGHT_DECAY", "weight_decay"))):
-        constant = config.read(Amount, *names)
+        constant = config.read(NonNegativeFloat, *names)
         if not config.has(f"optimizer.{key}") or draft.settings.get(f"optimizer.{key}") == constant.value:
             draft.carry(f"optimizer.{key}", constant)
         else:
             constant.drop(f"the optimizer has its own {key}")
-    floor = config.read(Amount, "MIN_LR")
+    floor = config.read(NonNegativeFloat, "MIN_LR")
     carry_min_lr(draft, floor.value, floor)
     _carry_warmup(draft, config)
     scheduler = config.read_name("lr_scheduler.type")
@@ -114,8 +118,8 @@ def _carry_optimizer(draft: RecipeDraft, optimizer: ForeignConfig) -> None:
 
 
 def _carry_warmup(draft: RecipeDraft, config: ForeignConfig) -> None:
-    steps, share = config.read(Whole, "WARMUP_STEPS"), config.read(Fraction, "WARMUP_FRACTION", "WARMUP_RATIO")
-    epochs, all_epochs = config.read(Amount, "WARMUP_EPOCHS"), draft.settings.get("train.epochs")
+    steps, share = config.read(NonNegativeInt, "WARMUP_STEPS"), config.read(Fraction, "WARMUP_FRACTION", "WARMUP_RATIO")
+    epochs, all_epochs = config.read(NonNegativeFloat, "WARMUP_EPOCHS"), draft.settings.get("train.epochs")
     if steps.value is not None or share.value is not None:
         draft.carry("optimizer.warmup", share if steps.value is None else steps)
     elif epochs.value is not None and epochs.value < (all_epochs or 0):
@@ -127,10 +131,10 @@ def _carry_warmup(draft: RecipeDraft, config: ForeignConfig) -> None:
 _TENSOR_MODES = {"none": "1d", "1d": "1d", "2d": "2d", "2.5d": "2.5d", "2p5d": "2.5d", "3d": "3d", "sequence": "ring"}
 _CLIPS = ("clip_grad_norm", "gradient_clipping", "fp16.clip_grad_norm", "fp16.clip_grad", "zero.clip_grad")
 _DROPPED = {
-    reasons.LOSS_SCALE: "*_scale growth_* backoff_factor hysteresis",
-    reasons.LAUNCH: "rank host port backend",
-    reasons.LOGGING: "verbose log_* LOG_* logging hooks",
-    reasons.TUNING: "shard_strategy reuse_fp16_shard *_mb *_size_m search_range_m gpu_margin_mem_ratio overlap_* "
+    LOSS_SCALE: "*_scale growth_* backoff_factor hysteresis",
+    LAUNCH: "rank host port backend",
+    LOGGING: "verbose log_* LOG_* logging hooks",
+    TUNING: "shard_strategy reuse_fp16_shard *_mb *_size_m search_range_m gpu_margin_mem_ratio overlap_* "
     "*bucket_size* pin_memory nvme_* opt_level fp32_reduce_scatter gradient_predivide_factor gradient_handler "
     "enable_* *microbatch* hidden_dim *_ratio max_prefetch strict_ddp_mode find_unused_parameters torch_ddp",
     "plait finds the shapes between stages itself": "TENSOR_SHAPE",
@@ -143,34 +147,34 @@ _DROPPED = {
 
 def convert_colossalai(draft: RecipeDraft, config: ForeignConfig) -> None:
     batch = BatchSettings(
-        total=config.read(Count, "GLOBAL_BATCH_SIZE"),
-        per_rank=config.read(Count, "BATCH_SIZE", "batch_size"),
-        accumulation=config.read(Count, "gradient_accumulation", "engine.gradient_accumulation"),
-        processes=config.read(Ranks, "WORLD_SIZE", "world_size"),
+        total=config.read(PositiveInt, "GLOBAL_BATCH_SIZE"),
+        per_rank=config.read(PositiveInt, "BATCH_SIZE", "batch_size"),
+        accumulation=config.read(PositiveInt, "gradient_accumulation", "engine.gradient_accumulation"),
+        processes=config.read(RankCount, "WORLD_SIZE", "world_size"),
     )
     if config.has("plugin"):
-        carry_plugin(draft, config.section("plugin"), batch)
+        _carry_plugin(draft, config.section("plugin"), batch)
         config.drop({"the plugin decides it": "parallel zero fp16 clip_grad_norm"})
     else:
         _carry_parallel(draft, config, batch)
         _carry_zero(draft, config)
         _carry_precision(draft, config)
-        draft.carry("train.clip", config.read(Amount, *_CLIPS, "engine.clip_grad_norm"), 0.0)
+        draft.carry("train.clip", config.read(NonNegativeFloat, *_CLIPS, "engine.clip_grad_norm"), 0.0)
     if isinstance(config.written("model"), dict):
         _carry_model(draft, config.section("model"))
-    draft.carry("train.epochs", config.read(Amount, "NUM_EPOCHS", "num_epochs", "EPOCHS"))
-    draft.carry("train.steps", config.read(Count, "TRAIN_ITERS", "NUM_STEPS", "MAX_STEPS"))
+    draft.carry("train.epochs", config.read(NonNegativeFloat, "NUM_EPOCHS", "num_epochs", "EPOCHS"))
+    draft.carry("train.steps", config.read(PositiveInt, "TRAIN_ITERS", "NUM_STEPS", "MAX_STEPS"))
     draft.carry("train.seed", config.read(Integer, "SEED", "seed"))
     _carry_lengths(draft, config, batch.per_rank)
     carry_batch(draft, batch)
-    carry_colossalai_optimizer(draft, config)
+    _carry_optimizer_and_schedule(draft, config)
     config.drop(_DROPPED)
 
 
 def _axis(config: ForeignConfig, name: str) -> ConfigEntry:
     """An axis is a number, or a dict with a size."""
     key = f"parallel.{name}"
-    return config.read(Ranks, f"{key}.size" if isinstance(config.written(key), dict) else key)
+    return config.read(RankCount, f"{key}.size" if isinstance(config.written(key), dict) else key)
 
 
 def _carry_parallel(draft: RecipeDraft, config: ForeignConfig, batch: BatchSettings) -> None:
@@ -185,7 +189,7 @@ def _carry_parallel(draft: RecipeDraft, config: ForeignConfig, batch: BatchSetti
         draft.carry("layout.tensor", size)
         draft.carry("layout.tensor_mode", mode)
     if mode.value == "2.5d" and size.value:
-        draft.carry("layout.tensor_depth", config.read(Ranks, "parallel.tensor.depth"))
+        draft.carry("layout.tensor_depth", config.read(RankCount, "parallel.tensor.depth"))
     config.section("parallel.tensor").drop({"only a 2.5d grid of a known size has a depth": "depth"})
     data = _axis(config, "data")
     draft.set("layout.data", data.value and data.value * (batch.context.value or 1), data)
@@ -208,27 +212,27 @@ def _carry_zero(draft: RecipeDraft, config: ForeignConfig) -> None:
         ],
         parameters=[zero.read_choice(DEVICES, "model_config.offload_config.device", "offload_param_config.device")],
     )
-    carry_placement(draft, zero.read_choice(PLACEMENTS, "model_config.tensor_placement_policy"))
+    _carry_placement(draft, zero.read_choice(_PLACEMENTS, "model_config.tensor_placement_policy"))
 
 
 def _carry_precision(draft: RecipeDraft, config: ForeignConfig) -> None:
     mode = config.read_name("fp16.mode")
     is_half = mode.value not in (None, "none") or config.has("zero")  # its ZeRO always computes in fp16
-    draft.set("train.precision", "fp16" if is_half else None if mode.is_open else "fp32", mode)
+    draft.set("train.precision", "fp16" if is_half else None if mode.is_deferred else "fp32", mode)
 
 
 def _carry_model(draft: RecipeDraft, model: ForeignConfig) -> None:
     draft.carry_recompute(model.read(bool, "checkpoint"))
-    chunks = model.read(Count, "num_chunks")
+    chunks = model.read(PositiveInt, "num_chunks")
     if chunks.value and draft.settings.get("layout.pipeline", 1) > 1:
         draft.set("layout.pipeline_schedule", "interleaved" if chunks.value > 1 else "1f1b", chunks)
 
 
 def _carry_lengths(draft: RecipeDraft, config: ForeignConfig, rows: ConfigEntry) -> None:
-    length = config.read(Count, "SEQ_LEN", "SEQ_LENGTH", "MAX_SEQ_LEN", "MAX_LENGTH")
+    length = config.read(PositiveInt, "SEQ_LEN", "SEQ_LENGTH", "MAX_SEQ_LEN", "MAX_LENGTH")
     draft.carry("data.max_length", length)
-    passes = config.read(Count, "NUM_MICRO_BATCHES")
-    if passes.value and length.value and rows.value and draft.settings.get("layout.pipeline", 1) > 1:
-        draft.set("layout.micro_batch_tokens", max(1, rows.value // passes.value) * length.value, passes)
+    micro_batches = config.read(PositiveInt, "NUM_MICRO_BATCHES")
+    if micro_batches.value and length.value and rows.value and draft.settings.get("layout.pipeline", 1) > 1:
+        draft.set("layout.micro_batch_tokens", max(1, rows.value // micro_batches.value) * length.value, micro_batches)
     else:
-        passes.drop(OWN_PASSES)
+        micro_batches.drop(OWN_ACCUMULATION)

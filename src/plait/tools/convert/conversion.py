@@ -1,4 +1,4 @@
-"""From a config's file to a recipe that plait accepts, and remarks on it."""
+"""Picks the converter for a config file, and writes the recipe with an account of what became of each key."""
 
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -14,14 +14,14 @@ from plait.tools.convert.accelerate import convert_accelerate, is_accelerate
 from plait.tools.convert.colossalai import convert_colossalai
 from plait.tools.convert.core import ConfigEntry, ForeignConfig, RecipeDraft
 from plait.tools.convert.deepspeed import convert_deepspeed, is_deepspeed
-from plait.tools.convert.parsing import Code, is_python, quoted
+from plait.tools.convert.parsing import RuntimeValue, is_python, quote
 from plait.training.recipe import Recipe
 from plait.training.recipes import KEYS_OF_CONFIGS, read_recipe
 
 _COMMENT_WIDTH = 100
 
 
-def recipe_text(framework: str, settings: Mapping[str, Any], notes: list[str]) -> str:
+def format_recipe(framework: str, settings: Mapping[str, Any], notes: list[str]) -> str:
     sections: dict[str, dict[str, Any]] = {}
     for name, section in Recipe.model_fields.items():
         for key in getattr(section.annotation, "model_fields", ()):
@@ -33,13 +33,13 @@ def recipe_text(framework: str, settings: Mapping[str, Any], notes: list[str]) -
     return "\n".join([*comments, yaml.safe_dump(sections, sort_keys=False) if sections else ""])
 
 
-def account_of(config: ForeignConfig) -> Iterator[str]:
-    """Every key appears once. Those that are dropped for one reason stand together."""
-    yield f"{quoted(config.path)}:"
+def describe_keys(config: ForeignConfig) -> Iterator[str]:
+    """Yield lines in which every key appears once. Keys that are dropped for one reason stand together."""
+    yield f"{quote(config.path)}:"
     dropped: dict[str, list[str]] = {}
     for entry in config.entries.values():
-        if entry.carried_to:
-            yield f"  carried {entry.key} -> {', '.join(dict.fromkeys(entry.carried_to))}"
+        if entry.mapped_to:
+            yield f"  carried {entry.key} -> {', '.join(dict.fromkeys(entry.mapped_to))}"
         else:
             dropped.setdefault(_reason(entry), []).append(entry.key)
     for reason, keys in dropped.items():
@@ -49,9 +49,9 @@ def account_of(config: ForeignConfig) -> Iterator[str]:
 def _reason(entry: ConfigEntry) -> str:
     if entry.written in (None, {}, []):
         return "empty"
-    if entry.dropped_because:
-        return entry.dropped_because
-    if isinstance(entry.written, Code):
+    if entry.drop_reason:
+        return entry.drop_reason
+    if isinstance(entry.written, RuntimeValue):
         return f"only running line {entry.written.line} would give its value"
     return "not a setting that plait knows"
 
@@ -60,13 +60,13 @@ _DECISIVE_KEYS = (
     *("train.batch_size", "train.epochs", "train.precision", "train.clip"),
     *("optimizer.name", "optimizer.lr", "optimizer.weight_decay", "optimizer.schedule", "optimizer.warmup"),
 )
-"""Those that change what is learnt, and that a training script often holds."""
+"""These keys change what is learnt, and often stand in a training script instead of its config."""
 
 
 @dataclass(frozen=True)
 class Conversion:
     recipe: str
-    """In YAML."""
+    """The recipe as YAML."""
     account: list[str]
     """Lines that say what became of each key."""
     notes: list[str]
@@ -75,25 +75,26 @@ class Conversion:
 def convert(path: Path) -> Conversion:
     config = ForeignConfig.load(path)
     draft = RecipeDraft([config])
-    framework = _fill(draft, config)
+    framework = _run_converter(draft, config)
     if not framework:
         raise Refusal(
-            f"{quoted(path)} has no setting of DeepSpeed, Accelerate or ColossalAI. Give one of their configs."
+            f"{quote(path)} has no setting of DeepSpeed, Accelerate or ColossalAI. Give one of their configs."
         )
-    _note_defaults(draft, _validated(draft, path))
+    _note_defaults(draft, _validate(draft, path))
     notes = list(dict.fromkeys(draft.notes))
-    account = [line for each in draft.configs for line in account_of(each)]
-    return Conversion(recipe_text(framework, draft.settings, notes), account, notes)
+    account = [line for each in draft.configs for line in describe_keys(each)]
+    return Conversion(format_recipe(framework, draft.settings, notes), account, notes)
 
 
-def _fill(draft: RecipeDraft, config: ForeignConfig) -> str | None:
+def _run_converter(draft: RecipeDraft, config: ForeignConfig) -> str | None:
+    """Fill in the draft, and return the name of the config's framework, if it has one."""
     if is_python(config.path):
         convert_colossalai(draft, config)
         has_own_dicts = any(map(config.has, ("parallel", "zero", "fp16", "plugin")))
-        return "ColossalAI" if has_own_dicts or any(entry.carried_to for entry in config.entries.values()) else None
+        return "ColossalAI" if has_own_dicts or any(entry.mapped_to for entry in config.entries.values()) else None
     if (trainer := detect_trainer(config.tree)) and not any(map(config.has, KEYS_OF_CONFIGS)):
         raise Refusal(
-            f"{quoted(config.path)} is a config of {trainer}, which plait can't convert. It converts those of "
+            f"{quote(config.path)} is a config of {trainer}, which plait can't convert. It converts those of "
             "DeepSpeed, Accelerate and ColossalAI. Write a recipe: a setting that you give by its old name is refused "
             "with the key that takes its place."
         )
@@ -106,16 +107,16 @@ def _fill(draft: RecipeDraft, config: ForeignConfig) -> str | None:
     return None
 
 
-def _validated(draft: RecipeDraft, path: Path) -> Recipe:
+def _validate(draft: RecipeDraft, path: Path) -> Recipe:
     try:
         return read_recipe(draft.settings | {"model.name": "any/model"})
     except Refusal as error:
-        raise Refusal(f"{quoted(path)} gives a recipe that can't run: {error}") from None
+        raise Refusal(f"{quote(path)} gives a recipe that can't run: {error}") from None
 
 
 def _note_defaults(draft: RecipeDraft, recipe: Recipe) -> None:
     values = {f"{name}.{key}": value for name, section in recipe.model_dump().items() for key, value in section.items()}
-    settled = {*draft.settings, *["train.epochs"] * ("train.steps" in draft.settings)}
+    settled = {*draft.settings, "train.epochs"} if "train.steps" in draft.settings else set(draft.settings)
     defaults = [key if values[key] is None else f"{key}={values[key]}" for key in _DECISIVE_KEYS if key not in settled]
     if defaults:
         draft.notes.append(

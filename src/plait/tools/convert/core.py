@@ -1,4 +1,4 @@
-"""The kinds of value that a config's keys take. A number or a switch may be written as text."""
+"""What the converters share: the source config with a record for each key, the recipe draft, and common settings."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,10 +11,21 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from plait.config.layout import MAX_RANKS
 from plait.errors import Refusal
-from plait.tools.convert.parsing import Code, quoted, read_tree
+from plait.tools.convert.parsing import RuntimeValue, quote, read_tree
+
+# Why a key is dropped, where several frameworks have one like it.
+LOSS_SCALE = "plait scales the loss of fp16 dynamically, by itself"
+TUNING = "tunes speed or memory, and doesn't change the training"
+LOGGING = "plait shows its progress, and writes every step to metrics.jsonl"
+LAUNCH = "belongs to the launch; plait starts its own ranks, or joins torchrun's"
+SAVING = "plait loads shard by shard, and writes its own checkpoints and a whole model"
+NO_SUCH_FEATURE = "plait has no such feature"
+NO_CONTEXT_PARALLEL = "plait doesn't split attention along the sequence; these ranks become data ranks"
+OWN_ACCUMULATION = "plait splits a step into passes itself, by layout.micro_batch_tokens"
 
 
 def _number(value: Any) -> Any:
+    """A config may have its numbers as text."""
     if isinstance(value, bool):
         raise ValueError("input should be a number")
     try:
@@ -24,13 +35,13 @@ def _number(value: Any) -> Any:
 
 
 Integer = Annotated[int, Field(ge=-(2**53), le=2**53), BeforeValidator(_number)]
-Whole = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(_number)]
-Count = Annotated[int, Field(ge=1, le=2**53), BeforeValidator(_number)]
-Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS), BeforeValidator(_number)]
-RanksOrNone = Annotated[int, Field(ge=-1, le=MAX_RANKS), BeforeValidator(_number)]
-"""Where 0 or -1 means that the number is left open."""
+NonNegativeInt = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(_number)]
+PositiveInt = Annotated[int, Field(ge=1, le=2**53), BeforeValidator(_number)]
+RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS), BeforeValidator(_number)]
+RankCountOrAuto = Annotated[int, Field(ge=-1, le=MAX_RANKS), BeforeValidator(_number)]
+"""Here 0 or -1 leaves the number to the launcher."""
 ZeroStage = Annotated[int, Field(ge=0, le=3), BeforeValidator(_number)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+NonNegativeFloat = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Betas = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
 
@@ -40,31 +51,32 @@ _adapter = cache(TypeAdapter)
 
 @dataclass
 class ConfigEntry:
-    """One key. An entry without arguments stands for a key that the config lacks."""
+    """One key of a config, and what became of it. An entry without arguments stands for a missing key."""
 
     key: str = ""
     written: Any = None
     value: Any = None
-    """What is written, as the kind that it was read as; `None` if it is missing or open."""
-    carried_to: list[str] = field(default_factory=list)
-    dropped_because: str | None = None
+    """What is written, converted to the type that it was read as. It is `None` if it is missing or deferred."""
+    mapped_to: list[str] = field(default_factory=list)
+    drop_reason: str | None = None
 
     @property
-    def is_open(self) -> bool:
-        """Whether the config has the key, but leaves its value to a program."""
-        return self.value is None and (isinstance(self.written, Code) or _word(self.written) == "auto")
+    def is_deferred(self) -> bool:
+        """Whether the config has the key, but leaves its value to a program, as `"auto"` does."""
+        return self.value is None and (isinstance(self.written, RuntimeValue) or _lower(self.written) == "auto")
 
     def or_default(self, default: Any) -> Any:
-        """The default is that of the config's framework, so it doesn't hold for a value that is open."""
-        return default if self.value is None and not self.is_open else self.value
+        """The default is that of the config's framework, so it doesn't hold for a deferred value."""
+        return default if self.value is None and not self.is_deferred else self.value
 
     def drop(self, reason: str) -> None:
-        self.dropped_because = self.dropped_because or reason
+        """Note why the key isn't carried over. The first reason counts."""
+        self.drop_reason = self.drop_reason or reason
 
 
 @dataclass(frozen=True)
 class ForeignConfig:
-    """A file, or one section of it."""
+    """Another framework's config file, or one section of it."""
 
     path: Path
     tree: dict[str, Any]
@@ -74,7 +86,7 @@ class ForeignConfig:
     @classmethod
     def load(cls, path: Path) -> Self:
         tree = read_tree(path)
-        return cls(path, tree, {place: ConfigEntry(quoted(".".join(place)), value) for place, value in _leaves(tree)})
+        return cls(path, tree, {place: ConfigEntry(quote(".".join(place)), value) for place, value in _leaves(tree)})
 
     def section(self, key: str) -> Self:
         return replace(self, prefix=self._place(key))
@@ -88,10 +100,10 @@ class ForeignConfig:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
-    def read(self, kind: Any, *spellings: str) -> ConfigEntry:
-        """The first of the keys that the config has."""
-        entry = self._find(spellings)
-        if entry.written is not None and not entry.is_open:
+    def read(self, kind: Any, *aliases: str) -> ConfigEntry:
+        """Return the first of the keys that the config has, validated as the type `kind`."""
+        entry = self._find(aliases)
+        if entry.written is not None and not entry.is_deferred:
             try:
                 entry.value = _adapter(kind).validate_python(entry.written)
             except ValidationError as error:
@@ -99,27 +111,27 @@ class ForeignConfig:
                 raise self.refusal(entry, reason[0].lower() + reason[1:]) from None
         return entry
 
-    def read_name(self, *spellings: str) -> ConfigEntry:
-        """A word or an imported name, in lower case."""
-        entry = self._find(spellings)
-        if isinstance(entry.written, Code):
+    def read_name(self, *aliases: str) -> ConfigEntry:
+        """Read a word or an imported name, in lower case."""
+        entry = self._find(aliases)
+        if isinstance(entry.written, RuntimeValue):
             entry.value = entry.written.name and entry.written.name.lower()
-        elif entry.written is not None and not entry.is_open:
-            entry.value = _word(entry.written)
+        elif entry.written is not None and not entry.is_deferred:
+            entry.value = _lower(entry.written)
         return entry
 
-    def read_choice(self, meanings: Mapping[str, Any], *spellings: str) -> ConfigEntry:
-        """The meaning of one of a few words, in any letter case."""
-        entry = self._find(spellings)
-        word = _word(entry.written)
+    def read_choice(self, meanings: Mapping[str, Any], *aliases: str) -> ConfigEntry:
+        """Read one of the words in `meanings`, in any letter case, as its meaning."""
+        entry = self._find(aliases)
+        word = _lower(entry.written)
         if word in meanings:
             entry.value = meanings[word]
-        elif entry.written is not None and not entry.is_open:
+        elif entry.written is not None and not entry.is_deferred:
             raise self.refusal(entry, f"input should be one of {', '.join(meanings)}")
         return entry
 
     def drop(self, reasons: Mapping[str, str]) -> None:
-        """Give reasons to the keys of this section that lack one. Each has globs, which match any part of a key."""
+        """Give a reason to each key of this section that lacks one. A reason's globs may match any part of a key."""
         start = len(self.prefix)
         for reason, globs in reasons.items():
             for glob in globs.split():
@@ -128,22 +140,22 @@ class ForeignConfig:
                         entry.drop(reason)
 
     def refusal(self, entry: ConfigEntry, reason: str) -> Refusal:
-        return Refusal(f"{quoted(self.path)}: {entry.key} is {quoted(repr(entry.written))}: {reason}.")
+        return Refusal(f"{quote(self.path)}: {entry.key} is {quote(repr(entry.written))}: {reason}.")
 
     def _place(self, key: str) -> tuple[str, ...]:
         return (*self.prefix, *key.split("."))
 
-    def _find(self, spellings: tuple[str, ...]) -> ConfigEntry:
-        places = [self._place(key) for key in spellings]
-        given = [self.entries[place] for key, place in zip(spellings, places, strict=True) if self._is_leaf(key)]
+    def _find(self, aliases: tuple[str, ...]) -> ConfigEntry:
+        places = [self._place(key) for key in aliases]
+        given = [self.entries[place] for key, place in zip(aliases, places, strict=True) if self._is_leaf(key)]
         for entry in given[1:]:
             entry.drop(f"{given[0].key} is taken instead")
         if given:
             return given[0]
-        if key := next(filter(self.has, spellings), None):
-            raise Refusal(f"{quoted(self.path)}: {'.'.join(self._place(key))} is a section, but should be one value.")
+        if key := next(filter(self.has, aliases), None):
+            raise Refusal(f"{quote(self.path)}: {'.'.join(self._place(key))} is a section, but should be one value.")
         for outer in (self.entries.get(place[:length]) for place in places for length in range(1, len(place))):
-            if outer and outer.is_open:
+            if outer and outer.is_deferred:
                 return ConfigEntry(outer.key, outer.written)
             if outer and outer.value is None and outer.written not in (None, {}):
                 raise self.refusal(outer, "input should be a section with keys")
@@ -153,7 +165,7 @@ class ForeignConfig:
         return self.has(key) and self._place(key) in self.entries
 
 
-def _word(value: Any) -> str:
+def _lower(value: Any) -> str:
     return "" if value is None else str(value).strip().lower()
 
 
@@ -167,54 +179,52 @@ def _leaves(section: dict[str, Any], prefix: tuple[str, ...] = ()) -> Iterator[t
 
 @dataclass
 class RecipeDraft:
+    """The recipe's settings and notes, as the converters fill them in."""
+
     configs: list[ForeignConfig]
     """The given file, and any that it refers to."""
     settings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    """Where the recipe may not mean the same. They become comments in it, so they never quote the config's text."""
+    """Warnings that the recipe may differ in meaning. They become its comments, so they never quote the config."""
 
     def set(self, key: str, value: Any, *sources: ConfigEntry) -> None:
-        """A value of `None` is unknown, and sets nothing."""
+        """Set a recipe key, and note that in the entries that it comes from. `None` is unknown, and sets nothing."""
         for source in sources:
             if value is not None and source.value is not None:
-                source.carried_to.append(key)
-            elif source.is_open:
+                source.mapped_to.append(key)
+            elif source.is_deferred:
                 cause = "auto" if isinstance(source.written, str) else "known only when the file runs"
                 source.drop(f"{cause}, so left to the training script; set {key}")
         if value is not None:
             self.settings[key] = value
 
     def carry(self, key: str, entry: ConfigEntry, default: Any = None) -> None:
-        """The default is the other framework's, which is written out since plait's may differ."""
+        """Copy an entry's value. `default` is the other framework's, and is written out since plait's may differ."""
         self.set(key, entry.or_default(default), entry)
 
     def carry_recompute(self, switch: ConfigEntry) -> None:
-        """Off means little, since a script can turn it on. plait then recomputes only if memory is short."""
+        """Carry activation checkpointing over if it is on. Off means little, since a script can still turn it on."""
         if switch.value:
             self.set("layout.recompute", 1, switch)
         else:
             switch.drop("not turned on here; plait recomputes only if memory is short")
 
 
-NO_CONTEXT_PARALLEL = "plait doesn't split attention along the sequence; these ranks become data ranks"
-OWN_PASSES = "plait splits a step into passes itself, by layout.micro_batch_tokens"
-
-
 @dataclass
 class BatchSettings:
-    """What a config says of: total = per_rank x accumulation x data ranks."""
+    """What a config says about the terms of: total = per_rank x accumulation x data ranks."""
 
     total: ConfigEntry = field(default_factory=ConfigEntry)
     per_rank: ConfigEntry = field(default_factory=ConfigEntry)
     accumulation: ConfigEntry = field(default_factory=ConfigEntry)
     processes: ConfigEntry = field(default_factory=ConfigEntry)
-    """On all axes together."""
+    """The world size."""
     context: ConfigEntry = field(default_factory=ConfigEntry)
-    """Ranks that share the same rows on an axis that plait lacks."""
+    """The context-parallel size, an axis that plait lacks."""
 
 
 def carry_batch(draft: RecipeDraft, batch: BatchSettings) -> None:
-    """Call it once the other axes are set."""
+    """Set the global batch size and the data ranks. Call it once the other axes are set."""
     context = batch.context.value or 1
     batch.context.drop(NO_CONTEXT_PARALLEL if context > 1 else "turned off")
     _carry_processes(draft, batch.processes)
@@ -223,7 +233,7 @@ def carry_batch(draft: RecipeDraft, batch: BatchSettings) -> None:
     if batch.total.value:
         draft.carry("train.batch_size", batch.total)
         _compare_with_parts(draft, batch, ranks, context)
-    elif batch.per_rank.value and not batch.accumulation.is_open:
+    elif batch.per_rank.value and not batch.accumulation.is_deferred:
         rows = batch.per_rank.value * batch.accumulation.or_default(1)
         draft.set("train.batch_size", rows * (ranks or 1), batch.total, batch.per_rank, batch.accumulation)
         if not ranks:
@@ -254,8 +264,8 @@ def _compare_with_parts(draft: RecipeDraft, batch: BatchSettings, ranks: int | N
             draft.notes.append("The config's batch is not micro-batch x accumulation x ranks. The total is taken.")
         else:
             draft.set("layout.data", implied * context, batch.per_rank, batch.accumulation)
-    batch.per_rank.drop(OWN_PASSES)
-    batch.accumulation.drop(OWN_PASSES)
+    batch.per_rank.drop(OWN_ACCUMULATION)
+    batch.accumulation.drop(OWN_ACCUMULATION)
 
 
 def _explain_unknown(draft: RecipeDraft, batch: BatchSettings, ranks: int | None) -> None:
@@ -272,14 +282,14 @@ def _explain_unknown(draft: RecipeDraft, batch: BatchSettings, ranks: int | None
 
 
 DEVICES = {"none": False, "false": False, "cuda": False, "cpu": True, "nvme": True, "true": True}
-"""Whether a device, or an older switch, offloads."""
+"""Whether each device name, or an older on/off switch, means offloading."""
 
 
 def carry_offload(draft: RecipeDraft, **switches: list[ConfigEntry]) -> None:
     """The keywords are values of `layout.offload`. Offloading parameters takes the optimizer along."""
     offload = next((name for name in ("auto", "parameters", "optimizer") if _any_on(switches.get(name, []))), None)
     for switch in (switch for group in switches.values() for switch in group):
-        if switch.value or switch.is_open:
+        if switch.value or switch.is_deferred:
             draft.set("layout.offload", offload, switch)
         else:
             switch.drop("turned off")
@@ -298,21 +308,22 @@ _DEFAULT_LR = 1e-3
 def carry_optimizer(
     draft: RecipeDraft, arguments: ForeignConfig, name: str, *sources: ConfigEntry, default_decay: float = 0.0
 ) -> None:
+    """Carry an optimizer's arguments over. All frameworks name them as torch does."""
     draft.set("optimizer.name", name, *sources)
-    draft.carry("optimizer.lr", arguments.read(Amount, "lr"), _DEFAULT_LR)
+    draft.carry("optimizer.lr", arguments.read(NonNegativeFloat, "lr"), _DEFAULT_LR)
     if name == "sgd":
         draft.carry("optimizer.momentum", arguments.read(Fraction, "momentum"))
     else:
         draft.carry("optimizer.betas", arguments.read(Betas, "betas"))
-        draft.carry("optimizer.eps", arguments.read(Amount, "eps"))
-    draft.carry("optimizer.weight_decay", arguments.read(Amount, "weight_decay"), default_decay)
+        draft.carry("optimizer.eps", arguments.read(NonNegativeFloat, "eps"))
+    draft.carry("optimizer.weight_decay", arguments.read(NonNegativeFloat, "weight_decay"), default_decay)
     if draft.settings.get("optimizer.weight_decay"):
         draft.notes.append("plait's weight decay skips biases and norms. Your script may have decayed them too.")
     arguments.drop({"plait's optimizers have no such option": "amsgrad nesterov dampening bias_correction maximize"})
 
 
 def drop_optimizer(draft: RecipeDraft, section: ForeignConfig, kind: ConfigEntry) -> None:
-    """Another optimizer's rate and decay would mislead."""
+    """Drop an unknown optimizer's whole section, since its rate and decay would mislead."""
     reason = "it can't be told which optimizer this is" if kind.value is None else "plait has adamw, adam and sgd only"
     section.drop({reason: "*"})
     draft.notes.append("The optimizer is not carried over. Choose optimizer.name, and a rate that suits it.")

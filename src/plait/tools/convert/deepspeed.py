@@ -1,19 +1,23 @@
-"""DeepSpeed's JSON."""
+"""Converts DeepSpeed's JSON config, with its optimizer and scheduler."""
 
 from plait.errors import Refusal
-from plait.tools.convert import reasons
 from plait.tools.convert.core import (
     DEVICES,
+    LOGGING,
+    LOSS_SCALE,
+    NO_SUCH_FEATURE,
+    SAVING,
     TORCH_ADAMW_DECAY,
-    Amount,
+    TUNING,
     BatchSettings,
     ConfigEntry,
-    Count,
     ForeignConfig,
-    Ranks,
-    RanksOrNone,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    RankCount,
+    RankCountOrAuto,
     RecipeDraft,
-    Whole,
     ZeroStage,
     carry_batch,
     carry_min_lr,
@@ -21,7 +25,7 @@ from plait.tools.convert.core import (
     carry_optimizer,
     drop_optimizer,
 )
-from plait.tools.convert.parsing import quoted
+from plait.tools.convert.parsing import quote
 
 _SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
 _DEFAULT_WARMUP = 1000
@@ -29,7 +33,7 @@ _DEFAULT_DECAY_PEAK = 1e-3
 _DEFAULT_COSINE_FLOOR = 1e-4
 
 
-def carry_deepspeed_optimizer(draft: RecipeDraft, config: ForeignConfig) -> None:
+def _carry_optimizer_and_scheduler(draft: RecipeDraft, config: ForeignConfig) -> None:
     if config.has("optimizer"):
         _carry_optimizer(draft, config.section("optimizer"))
     if config.has("scheduler"):
@@ -60,15 +64,15 @@ def _carry_scheduler(draft: RecipeDraft, config: ForeignConfig) -> None:
         config.section("scheduler").drop({"of DeepSpeed's schedulers, plait has the three named Warmup...": "*"})
         return
     draft.set("optimizer.schedule", schedule, kind)
-    draft.carry("optimizer.warmup", arguments.read(Whole, "warmup_num_steps"), _DEFAULT_WARMUP)
+    draft.carry("optimizer.warmup", arguments.read(NonNegativeInt, "warmup_num_steps"), _DEFAULT_WARMUP)
     if schedule != "constant":
-        draft.carry("train.steps", arguments.read(Count, "total_num_steps"))
+        draft.carry("train.steps", arguments.read(PositiveInt, "total_num_steps"))
     if schedule == "cosine":
         _carry_cosine_floor(draft, arguments)
     else:
         _carry_peak(draft, config, _DEFAULT_DECAY_PEAK if schedule == "linear" else None)
     if schedule == "linear":  # the decay ends where the warm-up began
-        floor = arguments.read(Amount, "warmup_min_lr")
+        floor = arguments.read(NonNegativeFloat, "warmup_min_lr")
         carry_min_lr(draft, floor.value, floor)
     arguments.drop({"plait's warm-up is linear, from 0": "warmup_min_* warmup_type"})
     if draft.settings.get("optimizer.warmup") != 0 and arguments.read_name("warmup_type").value != "linear":
@@ -77,11 +81,11 @@ def _carry_scheduler(draft: RecipeDraft, config: ForeignConfig) -> None:
 
 def _carry_peak(draft: RecipeDraft, config: ForeignConfig, default: float | None) -> None:
     """These schedulers overwrite the optimizer's rate. WarmupLR has no default of its own, and then keeps it."""
-    peak = config.read(Amount, "scheduler.params.warmup_max_lr")
+    peak = config.read(NonNegativeFloat, "scheduler.params.warmup_max_lr")
     if peak.or_default(default) not in (None, draft.settings.get("optimizer.lr")):
-        overwritten = config.read(Amount, "optimizer.params.lr")
-        overwritten.carried_to.clear()
-        overwritten.dropped_because = "the scheduler's warmup_max_lr overwrites it"
+        overwritten = config.read(NonNegativeFloat, "optimizer.params.lr")
+        overwritten.mapped_to.clear()
+        overwritten.drop_reason = "the scheduler's warmup_max_lr overwrites it"
         if peak.value is None:
             draft.notes.append(
                 f"Without warmup_max_lr, WarmupDecayLR peaks at {default}, whatever the optimizer's rate."
@@ -90,7 +94,7 @@ def _carry_peak(draft: RecipeDraft, config: ForeignConfig, default: float | None
 
 
 def _carry_cosine_floor(draft: RecipeDraft, arguments: ForeignConfig) -> None:
-    ratio = arguments.read(Amount, "cos_min_ratio")
+    ratio = arguments.read(NonNegativeFloat, "cos_min_ratio")
     share, lr = ratio.or_default(_DEFAULT_COSINE_FLOOR), draft.settings.get("optimizer.lr")
     if lr is not None and share is not None:
         carry_min_lr(draft, float(f"{lr * share:.12g}"), ratio)
@@ -98,33 +102,33 @@ def _carry_cosine_floor(draft: RecipeDraft, arguments: ForeignConfig) -> None:
         ratio.drop("set optimizer.min_lr to this share of optimizer.lr")
 
 
-_TELLING_KEYS = (
+_IDENTIFYING_KEYS = (
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping", "zero_optimization"),
     *("fp16.enabled", "bf16.enabled", "bfloat16.enabled", "optimizer.type", "scheduler.type", "steps_per_print"),
 )
 _COMMON_KEYS = ("gradient_accumulation_steps", "fp16", "bf16", "bfloat16")
-"""Many trainers' YAML has these too."""
+"""Many trainers' YAML files have these keys too."""
 _DEFAULT_CLIP = 1.0
 _DTYPES = {"float16": "fp16", "fp16": "fp16", "half": "fp16", "bfloat16": "bf16", "bf16": "bf16"}
 _DROPPED = {
-    reasons.LOSS_SCALE: "*loss_scale* initial_scale_power *hysteresis fp16_scale_tolerance",
-    reasons.SAVING: "*_on_model_save checkpoint *_checkpoint load_from_fp32_weights nebula",
-    reasons.LOGGING: "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger "
+    LOSS_SCALE: "*loss_scale* initial_scale_power *hysteresis fp16_scale_tolerance",
+    SAVING: "*_on_model_save checkpoint *_checkpoint load_from_fp32_weights nebula",
+    LOGGING: "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger "
     "csv_monitor comet tensorboard wandb",
     "sets how activations are recomputed, not whether; layout.recompute=1 turns it on": "activation_checkpointing",
-    reasons.TUNING: "*bucket_size allgather_* overlap_* reduce_scatter contiguous_* sub_group_size stage3_* pin_memory "
+    TUNING: "*bucket_size allgather_* overlap_* reduce_scatter contiguous_* sub_group_size stage3_* pin_memory "
     "round_robin_gradients buffer_* nvme_path fast_init pipeline_read pipeline_write max_in_cpu ratio aio auto_cast "
     "zero_hpz_* mics_* memory_efficient_linear prescale_gradients gradient_predivide_factor sparse_gradients "
     "communication_data_type data_types opt_level torch_adam zero_allow_untested_* zero_force_* compile pipeline "
     "ignore_unused_parameters cpu_offload_use_pin_memory hybrid_engine",
-    reasons.NO_SUCH_FEATURE: "zero_quantized_* compression_training sparse_attention curriculum_learning "
+    NO_SUCH_FEATURE: "zero_quantized_* compression_training sparse_attention curriculum_learning "
     "data_efficiency progressive_layer_drop elasticity autotuning eigenvalue quantize_training",
 }
 
 
 def is_deepspeed(config: ForeignConfig) -> bool:
     is_yaml = config.path.suffix.lower() in (".yaml", ".yml")
-    return any(map(config.has, _TELLING_KEYS if is_yaml else (*_TELLING_KEYS, *_COMMON_KEYS)))
+    return any(map(config.has, _IDENTIFYING_KEYS if is_yaml else (*_IDENTIFYING_KEYS, *_COMMON_KEYS)))
 
 
 def convert_deepspeed(
@@ -132,19 +136,19 @@ def convert_deepspeed(
 ) -> None:
     """A launcher that refers to the file may know the processes, and how many of them share a row."""
     _carry_precision(draft, config)
-    draft.carry("train.clip", config.read(Amount, "gradient_clipping"), _DEFAULT_CLIP)
+    draft.carry("train.clip", config.read(NonNegativeFloat, "gradient_clipping"), _DEFAULT_CLIP)
     _carry_zero(draft, config)
     _carry_model_axes(draft, config)
     batch = BatchSettings(
-        total=config.read(Count, "train_batch_size"),
-        per_rank=config.read(Count, "train_micro_batch_size_per_gpu"),
-        accumulation=config.read(Count, "gradient_accumulation_steps"),
+        total=config.read(PositiveInt, "train_batch_size"),
+        per_rank=config.read(PositiveInt, "train_micro_batch_size_per_gpu"),
+        accumulation=config.read(PositiveInt, "gradient_accumulation_steps"),
         processes=processes or ConfigEntry(),
-        context=context if context and context.value else config.read(Ranks, "sequence_parallel_size"),
+        context=context if context and context.value else config.read(RankCount, "sequence_parallel_size"),
     )
     carry_batch(draft, batch)
     _carry_shard_size(draft, config)
-    carry_deepspeed_optimizer(draft, config)
+    _carry_optimizer_and_scheduler(draft, config)
     _carry_loggers(draft, config)
     config.drop(_DROPPED)
 
@@ -161,9 +165,9 @@ def _carry_precision(draft: RecipeDraft, config: ForeignConfig) -> None:
         switches += [(dtype.value or "fp16", autocast), (dtype.value or "fp16", dtype)]
     enabled = {name for name, switch in switches if switch.value}
     if len(enabled) > 1:
-        raise Refusal(f"{quoted(config.path)}: fp16 and bf16 are both enabled. Turn one off.")
-    is_open = any(switch.is_open for _, switch in switches)
-    precision = enabled.pop() if enabled else None if is_open else "fp32"
+        raise Refusal(f"{quote(config.path)}: fp16 and bf16 are both enabled. Turn one off.")
+    is_deferred = any(switch.is_deferred for _, switch in switches)
+    precision = enabled.pop() if enabled else None if is_deferred else "fp32"
     draft.set("train.precision", precision, *(switch for _, switch in switches))
 
 
@@ -196,13 +200,13 @@ def carry_stage_and_offload(
 
 
 def _carry_model_axes(draft: RecipeDraft, config: ForeignConfig) -> None:
-    tensor = config.read(RanksOrNone, "tensor_parallel.autotp_size")
+    tensor = config.read(RankCountOrAuto, "tensor_parallel.autotp_size")
     if tensor.value is None or tensor.value > 0:
         draft.carry("layout.tensor", tensor)
     else:
         tensor.drop("turned off")
-    draft.carry("layout.pipeline", config.read(Ranks, "pipeline.stages"))
-    draft.carry_recompute(config.read(Whole, "pipeline.activation_checkpoint_interval"))
+    draft.carry("layout.pipeline", config.read(RankCount, "pipeline.stages"))
+    draft.carry_recompute(config.read(NonNegativeInt, "pipeline.activation_checkpoint_interval"))
     # These two say how to recompute. Whoever turned one on did recompute.
     for key in ("partition_activations", "cpu_checkpointing"):
         if (switch := config.read(bool, f"activation_checkpointing.{key}")).value:
@@ -210,7 +214,7 @@ def _carry_model_axes(draft: RecipeDraft, config: ForeignConfig) -> None:
 
 
 def _carry_shard_size(draft: RecipeDraft, config: ForeignConfig) -> None:
-    size, data = config.read(RanksOrNone, "zero_optimization.mics_shard_size"), draft.settings.get("layout.data")
+    size, data = config.read(RankCountOrAuto, "zero_optimization.mics_shard_size"), draft.settings.get("layout.data")
     if size.value is None or size.value < 1:
         return
     if data and data % size.value == 0:

@@ -1,4 +1,4 @@
-"""Quoting a config's text in a message."""
+"""Parses a JSON, YAML or Python config into plain dicts, lists and values. A Python file is never run."""
 
 import ast
 import json
@@ -21,8 +21,8 @@ from plait.limits import SETTINGS_VALUES
 _MOST_CHARACTERS = 200
 
 
-def quoted(value: Any) -> str:
-    """One short line without control characters, so that it can't pass for a remark or steer the terminal."""
+def quote(value: Any) -> str:
+    """Return one short line without control characters, so that it can't pass for a message or steer the terminal."""
     text = str(value)
     text = (
         text if len(text) <= _MOST_CHARACTERS else f"{text[: _MOST_CHARACTERS // 2]}...{text[-_MOST_CHARACTERS // 2 :]}"
@@ -47,63 +47,63 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {"int": int, "float": float, "min": 
 
 
 @dataclass(frozen=True)
-class Code:
+class RuntimeValue:
     """A value that only running the file would give."""
 
     line: int = field(compare=False)
     name: str | None = None
-    """Of something imported, such as the NAIVE of `AMP_TYPE.NAIVE`."""
+    """The name of something imported, such as the NAIVE of `AMP_TYPE.NAIVE`."""
 
     def __repr__(self) -> str:
         return self.name or "..."
 
 
 def parse_python(text: str) -> dict[str, Any]:
-    """The file's variables. A call is a dict of its keywords and its `type`; a booster plugin is under `plugin`."""
+    """Return the file's variables. A call becomes a dict of its keywords and its `type`. A plugin is under `plugin`."""
     check_separators(text)
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse(text)
     except (SyntaxError, ValueError) as error:
         line = f"line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else "it"
-        raise Refusal(f"{line} is not Python: {quoted(error.args[0])}") from None
+        raise Refusal(f"{line} is not Python: {quote(error.args[0])}") from None
     except MemoryError:  # how the parser says that its stack is full
         raise Refusal(TOO_DEEP) from None
-    reader = _ConstantEvaluator()
+    evaluator = _ConstantEvaluator()
     for statement in module.body:
-        reader.read(statement)
-    return reader.variables | _plugin(module, reader)
+        evaluator.read(statement)
+    return evaluator.variables | _find_plugin(module, evaluator)
 
 
-def _plugin(module: ast.Module, reader: "_ConstantEvaluator") -> dict[str, Any]:
-    calls = [node for node in ast.walk(module) if isinstance(node, ast.Call) and _called(node).endswith("Plugin")]
+def _find_plugin(module: ast.Module, evaluator: "_ConstantEvaluator") -> dict[str, Any]:
+    calls = [node for node in ast.walk(module) if isinstance(node, ast.Call) and _callee_name(node).endswith("Plugin")]
     if len(calls) > 1:
-        lines = quoted(", ".join(map(str, sorted(call.lineno for call in calls))))
+        lines = quote(", ".join(map(str, sorted(call.lineno for call in calls))))
         raise Refusal(f"it makes several plugins, in lines {lines}. Convert a copy that has only the one that you use")
     if not calls:
         return {}
-    if calls[0] not in reader.calls:
+    if calls[0] not in evaluator.calls:
         # It is in a function or a branch, whose own variables hide those of the file.
         home = next(statement for statement in module.body if calls[0] in ast.walk(statement))
         scope = _ConstantEvaluator(
-            reader.variables | dict.fromkeys(_bound_in(home), Code(calls[0].lineno)), reader.imported
+            evaluator.variables | dict.fromkeys(_bound_names(home), RuntimeValue(calls[0].lineno)), evaluator.imported
         )
         return {"plugin": scope.value(calls[0])}
-    return {"plugin": reader.calls[calls[0]]}
+    return {"plugin": evaluator.calls[calls[0]]}
 
 
-def _called(call: ast.Call) -> str:
+def _callee_name(call: ast.Call) -> str:
     return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
 
 
 def _root(node: ast.AST) -> str | None:
-    """The `a` of `a.b["c"]`."""
+    """Return the `a` of `a.b["c"]`."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else None
 
 
-def _bound_in(statement: ast.AST) -> list[str]:
+def _bound_names(statement: ast.AST) -> list[str]:
     names = (
         node.arg if isinstance(node, ast.arg) else _root(node)
         for node in ast.walk(statement)
@@ -114,6 +114,8 @@ def _bound_in(statement: ast.AST) -> list[str]:
 
 @dataclass
 class _ConstantEvaluator:
+    """Evaluates the constants of a Python file from its syntax tree."""
+
     variables: dict[str, Any] = field(default_factory=dict)
     imported: dict[str, str] = field(default_factory=dict)
     """The original of each name that an import changed."""
@@ -132,7 +134,7 @@ class _ConstantEvaluator:
             case ast.AugAssign(target=target, op=op, value=node):
                 self._assign(target, self._calculate(_OPERATORS.get(type(op)), [target, node], statement.lineno))
             case ast.ImportFrom(module=module, names=[ast.alias(name="*")]):
-                self.variables[f"from {module} import *"] = Code(statement.lineno)
+                self.variables[f"from {module} import *"] = RuntimeValue(statement.lineno)
             case ast.Import(names=names) | ast.ImportFrom(names=names):
                 self.imported |= {alias.asname: alias.name for alias in names if alias.asname}
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
@@ -144,7 +146,7 @@ class _ConstantEvaluator:
         """What a branch, a loop or a method such as `update` may have changed is no longer known."""
         owners = (_root(call.func) for call in ast.walk(node) if isinstance(call, ast.Call))
         changed = [name for name in owners if name in self.variables]
-        self.variables |= {name: Code(line) for name in (*_bound_in(node), *changed) if name}
+        self.variables |= {name: RuntimeValue(line) for name in (*_bound_names(node), *changed) if name}
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         match target:
@@ -161,14 +163,14 @@ class _ConstantEvaluator:
                 self._forget(target, target.lineno)
 
     def value(self, node: ast.expr) -> Any:
-        unknown = Code(node.lineno)
+        unknown = RuntimeValue(node.lineno)
         match node:
             case ast.Constant(value=value):
                 return value if isinstance(value, str | bool | None) or _is_number(value) else unknown
             case ast.Name(id=name):
-                return self.variables.get(name, Code(node.lineno, self.imported.get(name, name)))
+                return self.variables.get(name, RuntimeValue(node.lineno, self.imported.get(name, name)))
             case ast.Attribute(attr=name) if (root := _root(node)) and root not in self.variables:
-                return Code(node.lineno, name)
+                return RuntimeValue(node.lineno, name)
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 return [self.value(item) for item in items]
             case ast.Dict(keys=keys, values=values):
@@ -193,7 +195,7 @@ class _ConstantEvaluator:
         return "..." if isinstance(key, list | dict) else str(key)
 
     def _call(self, call: ast.Call) -> Any:
-        name, unknown = _called(call), Code(call.lineno)
+        name, unknown = _callee_name(call), RuntimeValue(call.lineno)
         name = self.imported.get(name, name)
         if name in _FUNCTIONS and not call.keywords:
             return self._calculate(_FUNCTIONS[name], call.args, call.lineno)
@@ -204,9 +206,11 @@ class _ConstantEvaluator:
             return unknown
         keywords += [(f"argument_{place}", argument) for place, argument in enumerate(call.args, 1)]
         section = self._section(keywords, unknown)
-        return {"type": Code(call.lineno, name), **section} if isinstance(section, dict) else unknown
+        return {"type": RuntimeValue(call.lineno, name), **section} if isinstance(section, dict) else unknown
 
-    def _section(self, items: list[tuple[str | None, ast.expr]], unknown: Code) -> dict[str, Any] | Code:
+    def _section(
+        self, items: list[tuple[str | None, ast.expr]], unknown: RuntimeValue
+    ) -> dict[str, Any] | RuntimeValue:
         """An item without a key is unpacked. As in Python, a later key wins."""
         section: dict[str, Any] = {}
         for key, node in items:
@@ -226,7 +230,7 @@ class _ConstantEvaluator:
             result = function(*numbers) if function and all(map(_is_number, numbers)) else None
         except (ArithmeticError, TypeError):
             result = None
-        return result if _is_number(result) else Code(line)
+        return result if _is_number(result) else RuntimeValue(line)
 
 
 def _is_number(value: Any) -> bool:
@@ -238,13 +242,14 @@ def is_python(path: Path) -> bool:
 
 
 def read_tree(path: Path) -> dict[str, Any]:
-    with prefix_errors(quoted(path)):
+    """Parse a config file, within the limits on settings."""
+    with prefix_errors(quote(path)):
         text = read_text(path)
         tree = _parser(path, text)(text) if text.strip() else None
         check_size(tree)
     if not tree or not isinstance(tree, dict):
         raise Refusal(
-            f"{quoted(path)} holds no settings. Give DeepSpeed JSON, Accelerate YAML or a ColossalAI .py file."
+            f"{quote(path)} holds no settings. Give DeepSpeed JSON, Accelerate YAML or a ColossalAI .py file."
         )
     return tree
 
@@ -261,12 +266,12 @@ def _parse_json(text: str) -> Any:
     """JSON5 is JSON with the comments and trailing commas that people leave in it."""
     check_separators(text)
     with suppress(json.JSONDecodeError):  # json5 is a hundred times as slow
-        return json.loads(text, object_pairs_hook=_without_repeats, parse_int=_as_written)
+        return json.loads(text, object_pairs_hook=_dict_without_duplicates, parse_int=_as_written)
     try:
-        return json5.loads(text, object_pairs_hook=_without_repeats, parse_int=_as_written)
+        return json5.loads(text, object_pairs_hook=_dict_without_duplicates, parse_int=_as_written)
     except ValueError as error:
         if place := re.match(r"<string>:(\d+) (.*)", str(error), re.DOTALL):
-            raise Refusal(f"line {place[1]} is not JSON: {quoted(place[2])}") from None
+            raise Refusal(f"line {place[1]} is not JSON: {quote(place[2])}") from None
         raise Refusal(str(error)) from None
 
 
@@ -285,8 +290,8 @@ def _parse_yaml(text: str) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise Refusal(f"line {line} is not YAML: {_yaml_cause(error, text.splitlines()[:line])}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise Refusal(f"it is not YAML in UTF-8: {quoted(first_line(error))}") from None
-    return _plain(root) if root else None
+        raise Refusal(f"it is not YAML in UTF-8: {quote(first_line(error))}") from None
+    return _from_yaml_node(root) if root else None
 
 
 def _yaml_cause(error: yaml.MarkedYAMLError, lines_so_far: list[str]) -> str:
@@ -296,18 +301,18 @@ def _yaml_cause(error: yaml.MarkedYAMLError, lines_so_far: list[str]) -> str:
         return "it has a tab, where YAML takes only spaces"
     if any("\N{NO-BREAK SPACE}" in line for line in lines_so_far[-2:]):
         return "it or the line before has a no-break space, where YAML takes only plain ones"
-    return quoted(problem)
+    return quote(problem)
 
 
-def _plain(node: yaml.Node) -> Any:
+def _from_yaml_node(node: yaml.Node) -> Any:
     """Scalars stay text until their key says what they are: YAML 1.1 would take `no` for false, but 1e-4 for text."""
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(child) for child in node.value]
+        return [_from_yaml_node(child) for child in node.value]
     if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
         raise Refusal(f"a key from line {node.start_mark.line + 1} on is no plain name. Fill in any {{{{ template }}}}")
-    mapping = _without_repeats((key.value, _plain(value)) for key, value in node.value)
+    mapping = _dict_without_duplicates((key.value, _from_yaml_node(value)) for key, value in node.value)
     merged = mapping.pop("<<", [])
     for base in merged if isinstance(merged, list) else [merged]:
         if not isinstance(base, dict):
@@ -316,11 +321,11 @@ def _plain(node: yaml.Node) -> Any:
     return mapping
 
 
-def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Of two values for one key, nobody can tell which was meant."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping and mapping[key] != value:
-            raise Refusal(f"{quoted(key)} is given twice, with different values. Keep one")
+            raise Refusal(f"{quote(key)} is given twice, with different values. Keep one")
         mapping[key] = value
     return mapping

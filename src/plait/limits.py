@@ -1,13 +1,14 @@
-"""How much of users' input plait reads. More is refused before it has cost time or memory."""
+"""Limits on users' input. Anything larger is refused before it has cost time or memory."""
 
 SETTINGS_BYTES = 2**20
-"""Of a recipe, or another trainer's config."""
+"""The size of a recipe, or of another trainer's config."""
 SETTINGS_VALUES = 100_000
-"""In one of those. A value counts each time that an alias refers to it."""
+"""The number of values in such a file. A value counts each time that a YAML alias refers to it."""
 ROW_CHARACTERS = 16 * 2**20
+"""The size of one row of data."""
 ROW_VALUES = 2**22
-"""In a row's lists and mappings, or its cells: enough for the ids, labels and mask of a million tokens."""
+"""The number of values or cells in a row. It is enough for the ids, labels and mask of a million tokens."""
 BLOCK_TOKENS = 2**20
-"""In a block of text, unless the model has more positions."""
+"""The length of a block of text, unless the model has more positions."""
 DEPTH = 100
-"""Of lists and mappings inside each other, in settings and in rows."""
+"""How deep lists and mappings may be nested, in settings and in rows."""

@@ -48,7 +48,7 @@ def read(tmp_path, gpt2_folder):
 @pytest.fixture
 def tokenized(monkeypatch):
     """The first line of each group of ten rows that has been tokenized. It stops before those in `stops`."""
-    call = prepare._Tokenizing.__call__
+    call = prepare._GroupTokenizer.__call__
 
     class Lines(list):
         stops = ()
@@ -59,8 +59,8 @@ def tokenized(monkeypatch):
         lines.append(line)
         return call(self, rows)
 
-    monkeypatch.setattr(prepare, "_ROWS_AT_ONCE", 10)
-    monkeypatch.setattr(prepare._Tokenizing, "__call__", counted)
+    monkeypatch.setattr(prepare, "_GROUP_ROWS", 10)
+    monkeypatch.setattr(prepare._GroupTokenizer, "__call__", counted)
     return (lines := Lines())
 
 

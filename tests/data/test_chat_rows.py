@@ -21,7 +21,16 @@ from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows
 
 END = "<｜end▁of▁sentence｜>"
-MARKS = [END, "<|im_end|>", "<|user|>", "<|assistant|>", "<|observation|>", "<|end|>", "<|return|>", "<|eot_id|>"]
+SPECIAL_TOKENS = [
+    END,
+    "<|im_end|>",
+    "<|user|>",
+    "<|assistant|>",
+    "<|observation|>",
+    "<|end|>",
+    "<|return|>",
+    "<|eot_id|>",
+]
 UNMARKED = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 
 
@@ -29,7 +38,7 @@ UNMARKED = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 def model(tmp_path_factory):
     folder = save_with_tokenizer(tmp_path_factory.mktemp("chat"), n_positions=2048)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(MARKS, special_tokens=True)
+    tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -93,7 +102,7 @@ def test_earlier_thoughts_stay_in_targets_and_leave_the_history(texts, targets):
 
 
 def test_replies_that_are_marked_are_no_targets(targets):
-    marks = [
+    flags = [
         ("loss", False),
         ("loss", 0),
         ("loss_mask", 0),
@@ -101,8 +110,8 @@ def test_replies_that_are_marked_are_no_targets(targets):
         ("trainable", False),
         ("Weight", "0"),
     ]
-    rows = [[user(1) | {key: 1}, reply(1, **{key: off}), user(2), reply(2, **{key: True})] for key, off in marks]
-    assert targets("qwen2_5", rows) == [["Own2<|im_end|>"]] * len(marks)
+    rows = [[user(1) | {key: 1}, reply(1, **{key: off}), user(2), reply(2, **{key: True})] for key, off in flags]
+    assert targets("qwen2_5", rows) == [["Own2<|im_end|>"]] * len(flags)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +149,7 @@ def test_a_messages_metadata_passes_unless_it_may_mark_a_reply(targets):
 
 
 @pytest.mark.parametrize(("template", "end"), [("qwen3", "A \n<|im_end|></s>"), ("gptoss", "A \n</s>")])
-def test_marks_that_are_no_tokens_are_targets_whole_or_not_at_all(tmp_path, template, end):
+def test_tags_that_are_no_tokens_are_targets_whole_or_not_at_all(tmp_path, template, end):
     rows = [{"messages": [user(1), reply(1, content="\nA \n"), user(2), reply(2)]}]
     folder = save_with_tokenizer(tmp_path / "model", n_positions=1024)
     words = [f"tokenizer.chat_template={FOLDER / template}.jinja"]
@@ -186,7 +195,7 @@ def test_a_reward_model_gets_the_stock_text(texts):
     assert [text[-5:] for text in texts("glm4moe", [row], "train.objective=reward")] == ["\nOwn1", "\nOwn2"]
 
 
-def test_generation_and_the_export_stop_at_the_next_speakers_mark(model, tmp_path):
+def test_generation_and_the_export_stop_at_the_next_speakers_token(model, tmp_path):
     settings = {
         "model.name": model,
         "tokenizer.chat_template": FOLDER / "glm4moe.jinja",

@@ -1,4 +1,4 @@
-"""Chats have the ids of their template, and only the assistant's tokens and end marks as targets."""
+"""Chats have the ids of their template, and only the assistant's tokens and stop tokens as targets."""
 
 import json
 import random
@@ -83,7 +83,7 @@ def read(model, tmp_path):
     return read
 
 
-def stock_ids(tokenizer, template, messages, **options):
+def hf_ids(tokenizer, template, messages, **options):
     return tokenizer.apply_chat_template(messages, chat_template=template or DEFAULT_TEMPLATE, **options)["input_ids"]
 
 
@@ -98,8 +98,8 @@ def test_drawn_chats(read, tokenizer, name):
     ]
     for messages, (ids, labels) in zip(chats, read([{"messages": own} for own in chats], template), strict=True):
         *replies, final = (message["content"] for message in messages if message["role"] == "assistant")
-        stock = stock_ids(tokenizer, template, messages)
-        assert ids == ([*stock[:-1], tokenizer.eos_token_id] if name == "end in plain text" else stock)
+        expected = hf_ids(tokenizer, template, messages)
+        assert ids == ([*expected[:-1], tokenizer.eos_token_id] if name == "end in plain text" else expected)
         assert targets_of(tokenizer, labels) == [*map(earlier.format, replies), last.format(final)]
 
 
@@ -119,7 +119,7 @@ def test_what_the_generation_prompt_holds_is_no_target(read, tokenizer):
     assert found == [["yes<|end|>"], ["<think></think>yes<|end|>"]]
 
 
-def calling(name, arguments):
+def make_tool_call(name, arguments):
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     turns = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "7"}]
     tools = [{"name": name, "parameters": dict.fromkeys(arguments, "number")}]
@@ -130,17 +130,17 @@ def calling(name, arguments):
     ("template", "form"), [(WITH_TOOLS, "<call>{}</call><|end|>"), (None, "<tool_call>{}</tool_call></s>")]
 )
 def test_two_chats_whose_tools_take_different_arguments(read, tokenizer, template, form):
-    rows = [calling("add", {"x": 1, "y": 2}), calling("now", {}), calling("say", {"words": ["é"]})]
+    rows = [make_tool_call("add", {"x": 1, "y": 2}), make_tool_call("now", {}), make_tool_call("say", {"words": ["é"]})]
     for row, (ids, labels) in zip(rows, read(rows, template), strict=True):
         call = json.dumps(row["messages"][1]["tool_calls"][0]["function"], ensure_ascii=False)
-        assert ids == stock_ids(tokenizer, template, row["messages"], tools=row["tools"])
+        assert ids == hf_ids(tokenizer, template, row["messages"], tools=row["tools"])
         assert targets_of(tokenizer, labels) == [form.format(call), "yes" + form.rpartition("call>")[2]]
 
 
 def test_a_tools_answer_inside_the_assistants_turn_is_no_target(read, tokenizer):
     answer = "{% if m.tool_calls %}<|done|>{{ loop.nextitem.content }}<|go|>{% endif %}"
     turn = "<|go|>{{ m.role }}\n" + CALLS + answer + "{{ m.content }}<|end|>"
-    row = calling("now", {})
+    row = make_tool_call("now", {})
     row["messages"][1]["content"] = "no"
     ((_, labels),) = read([row], TOOLS + each("{% if m.role != 'tool' %}" + turn + "{% endif %}"))
     call, after, last = targets_of(tokenizer, labels)
@@ -152,8 +152,10 @@ def test_a_tools_answer_inside_the_assistants_turn_is_no_target(read, tokenizer)
     )
 
 
-def test_a_calls_closing_tags_are_targets_where_no_mark_ends_the_turn(read, tokenizer):
-    ((_, labels),) = read([calling("add", {"x": 1})], TOOLS + each("<|go|>{{ m.role }}\n{{ m.content or '' }}" + CALLS))
+def test_a_calls_closing_tags_are_targets_where_no_token_ends_the_turn(read, tokenizer):
+    ((_, labels),) = read(
+        [make_tool_call("add", {"x": 1})], TOOLS + each("<|go|>{{ m.role }}\n{{ m.content or '' }}" + CALLS)
+    )
     assert targets_of(tokenizer, labels) == ['<call>{"name": "add", "arguments": {"x": 1}}</call><|go|>', "yes<|go|>"]
 
 
@@ -190,10 +192,10 @@ def test_preferences_and_prompts_as_chats(read, tokenizer):
         {"prompt": good[:3], "chosen": "yes", "rejected": bad[3:]},
     ]
     pairs = read(rows, PLAIN, "train.objective=dpo")
-    assert [ids for ids, _ in pairs] == [stock_ids(tokenizer, PLAIN, side) for side in (good, bad)] * 2
+    assert [ids for ids, _ in pairs] == [hf_ids(tokenizer, PLAIN, side) for side in (good, bad)] * 2
     assert [targets_of(tokenizer, labels) for _, labels in pairs] == [["yes<|end|>"], ["no<|end|>"]] * 2
     prompts = read([{"messages": good}, {"prompt": good[:3]}], PLAIN, "train.objective=grpo", "grpo.reward=unused")
-    assert [ids for ids, _ in prompts] == [stock_ids(tokenizer, PLAIN, good[:3], add_generation_prompt=True)] * 2
+    assert [ids for ids, _ in prompts] == [hf_ids(tokenizer, PLAIN, good[:3], add_generation_prompt=True)] * 2
 
 
 @pytest.mark.parametrize(

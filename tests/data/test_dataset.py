@@ -315,7 +315,7 @@ def test_an_empty_completion_is_counted(read, caplog):
     assert "1 row whose completion is empty" in caplog.text
 
 
-def test_a_tokenizers_own_marks_come_once_and_end_no_prompt(read, no_tokenizer, gpt2_folder):
+def test_a_tokenizers_special_tokens_come_once_and_end_no_prompt(read, no_tokenizer, gpt2_folder):
     marking = AutoTokenizer.from_pretrained(gpt2_folder, bos_token="<s>")
     marking.backend_tokenizer.post_processor = TemplateProcessing("<s> $A </s>", None, [("<s>", 1), ("</s>", 2)])
     marking.save_pretrained(no_tokenizer)

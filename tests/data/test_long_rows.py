@@ -1,14 +1,18 @@
 """A long text has the tokenizer's own ids, and costs memory in proportion to its size."""
 
 import random
-import subprocess
-import sys
+import resource
 
+import psutil
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer
 
+import plait
 from plait.data import tokenization
-from tests.support.models import save_with_tokenizer
+from plait.data.chats.messages import make_message
+from plait.data.records import Chat, Document, PromptCompletion
+from plait.data.tokenization import RecordTokenizer
 
 WORDS = ["the", "cat", "Übung", "naïve", "日本語", "👩‍👧", "1234567", "\n\n", "    ", "a" * 9, "</s>", "it's", "==="]
 SPLIT = r"'s|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -47,36 +51,30 @@ def test_windows_give_the_ids_and_offsets_of_the_whole(kind, monkeypatch):
     tokenizer = trained(kind)
     runs = ("a" * 5001, "1234567" * 700, " " * 5000, "日本語" * 1500, "\n" + " " * 900 + "\n", "=" * 3001)
     texts = [drawn(2000), drawn(2001, ""), *runs, *(drawn(100) + run + drawn(300) for run in runs)]
-    for is_framed in (False, True):
-        for text, found in zip(texts, tokenization.Encodings(tokenizer)(texts, is_framed), strict=True):
-            whole = tokenizer.encode(text, add_special_tokens=is_framed)
+    for add_special_tokens in (False, True):
+        for text, found in zip(texts, tokenization.WindowedEncoder(tokenizer)(texts, add_special_tokens), strict=True):
+            whole = tokenizer.encode(text, add_special_tokens=add_special_tokens)
             assert (list(found.ids), list(map(tuple, found.offsets))) == (whole.ids, whole.offsets), text[:20]
 
 
-CAPPED = """
-import resource, sys
-from transformers import AutoTokenizer
-from plait.data.chats.messages import turn
-from plait.data.records import Chat, Document, Pair
-from plait.data.tokenization import Encoder
-import psutil
+def lengths_under_a_cap(folder, size):
+    tokenize = RecordTokenizer(AutoTokenizer.from_pretrained(folder), 301)
 
-encoder, size = Encoder(AutoTokenizer.from_pretrained(sys.argv[1]), 301), int(sys.argv[2])
+    def records(text):
+        messages = [make_message("user", "a"), make_message("assistant", text)]
+        return Document(text), PromptCompletion(text, " yes"), Chat(messages, (1,))
 
-def records(text):
-    return Document(text), Pair(text, " yes"), Chat([turn("user", "a"), turn("assistant", text)], (1,))
-
-list(encoder([("row", record) for record in records("the cat")]))
-text = "the cat sat on the mat. " * (size // 24)
-cap = psutil.Process().memory_info().data + 40 * 2**20 + 20 * size
-resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-for record in records(text):
-    print(next(encoder([("row", record)])).row.shape[1])
-"""
+    list(tokenize([("row", record) for record in records("the cat")]))
+    text = "the cat sat on the mat. " * (size // 24)
+    cap, before = psutil.Process().memory_info().data + 40 * 2**20 + 20 * size, resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, before[1]))
+    try:
+        return [next(tokenize([("row", record)])).row.shape[1] for record in records(text)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 @pytest.mark.parametrize("size", [960_000, pytest.param(15_000_000, marks=pytest.mark.sweep)])
-def test_a_long_row_is_tokenized_under_a_cap_on_memory(tmp_path, size):
-    command = [sys.executable, "-c", CAPPED, save_with_tokenizer(tmp_path), str(size)]
-    lengths = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert [int(length) // 100 for length in lengths] == [size // 24 * 7 // 100] * 3
+def test_a_long_row_is_tokenized_under_a_cap_on_memory(gpt2_folder, size):
+    lengths = plait.launch(lengths_under_a_cap, 1, gpt2_folder, size, device="cpu")  # in a fresh process
+    assert [length // 100 for length in lengths] == [size // 24 * 7 // 100] * 3

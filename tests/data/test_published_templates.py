@@ -18,8 +18,10 @@ from plait.errors import Refusal, Undecided
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 SOURCES = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.jinja"))}
-NAMES = [pytest.param(name, marks=[pytest.mark.sweep] * name.endswith("_training")) for name in SOURCES]
-MARK = re.compile(r"<[|｜][\w▁/]+[|｜]?>|<\w+\|>|</?[a-z]+_[a-z_]+>|</?(?:think|assistant|s)>|\[/?[A-Z_]{4,}\]")
+NAMES = [pytest.param(name, marks=pytest.mark.sweep if name.endswith("_training") else ()) for name in SOURCES]
+SPECIAL_TOKEN = re.compile(
+    r"<[|｜][\w▁/]+[|｜]?>|<\w+\|>|</?[a-z]+_[a-z_]+>|</?(?:think|assistant|s)>|\[/?[A-Z_]{4,}\]"
+)
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Given0", "parameters": SCHEMA}}]
@@ -84,11 +86,13 @@ KNOWN = {
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    """A token for each byte, and for each mark of any template."""
+    """A token for each byte, and for each special token of any template."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    backend.add_special_tokens(sorted({mark for source in SOURCES.values() for mark in MARK.findall(source)}))
+    backend.add_special_tokens(
+        sorted({token for source in SOURCES.values() for token in SPECIAL_TOKEN.findall(source)})
+    )
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
 
@@ -102,14 +106,14 @@ def options_of(chat):
 
 def trained(encoder, chat, ignored=()):
     """The row's text, and that of each run of targets."""
-    taught = tuple(place for place, message in enumerate(chat) if message["role"] == "assistant")
-    (tokens,) = encoder([("row", Chat(chat, taught, options_of(chat), frozenset(ignored)))])
+    target_turns = tuple(place for place, message in enumerate(chat) if message["role"] == "assistant")
+    (tokens,) = encoder([("row", Chat(chat, target_turns, options_of(chat), frozenset(ignored)))])
     ids, labels = tokens.row.tolist()
     runs = (list(run) for is_target, run in groupby(labels, lambda label: label != -100) if is_target)
     return encoder.tokenizer.decode(ids), list(map(encoder.tokenizer.decode, runs))
 
 
-def stock(tokenizer, chat, **options):
+def hf_text(tokenizer, chat, **options):
     """Empty where the template doesn't take the chat in this form."""
     try:
         text = tokenizer.apply_chat_template(chat, tokenize=False, **options)
@@ -126,7 +130,7 @@ def test_targets_are_what_the_model_writes_and_nothing_is_lost(tokenizer, name):
     assert set(stops) == known_stops | {"</s>"}
     for kind, chat in CHATS.items():
         options = options_of(chat)
-        held, whole = json.dumps([chat, options]), stock(tokenizer, chat, **options)
+        held, whole = json.dumps([chat, options]), hf_text(tokenizer, chat, **options)
         own, given = words(held, "own"), words(held, "given")
         is_whole = (words(whole, "own"), words(whole, "given")) == (own, given)
         try:
@@ -144,9 +148,9 @@ def test_targets_are_what_the_model_writes_and_nothing_is_lost(tokenizer, name):
             *_, after_stop = parts = re.split("|".join(map(re.escape, stops)), run)
             assert (len(parts), after_stop) == (2, ""), (kind, run)
         if is_whole and kind not in ("structure", "numbers", "agent"):
-            filled = stock(tokenizer, [own | {"content": own["content"] or ""} for own in chat], **options)
+            filled = hf_text(tokenizer, [own | {"content": own["content"] or ""} for own in chat], **options)
             assert text.startswith((whole.rstrip(), filled.rstrip() or whole)), kind
-        prompt = stock(tokenizer, chat[:-1], add_generation_prompt=True, **options)
+        prompt = hf_text(tokenizer, chat[:-1], add_generation_prompt=True, **options)
         if kind != "embedded" and is_whole and prompt and whole.startswith(prompt):
             written = whole.removeprefix(prompt)
             assert written.startswith(targets[-1]) or targets[-1].removeprefix(written.rstrip()) in stops, kind

@@ -133,12 +133,12 @@ def test_a_drawn_text_is_cut_between_words_where_it_has_any(read, monkeypatch, s
     monkeypatch.setattr(files, "TEXT_CHUNK", 50)
     text = "".join(draw.choices([BITS, ["中", "文", "。", "\n"], ["x"], ["ab ", "c", "\n"]][seed % 4], k=500))
     rows = read("a.txt", text)
-    pieces = [row.fields["text"] for row in rows]
-    assert "".join(pieces) == text
-    assert all(0 < len(piece) <= 50 for piece in pieces)
+    chunks = [row.fields["text"] for row in rows]
+    assert "".join(chunks) == text
+    assert all(0 < len(chunk) <= 50 for chunk in chunks)
     assert [row.has_more for row in rows] == [True] * (len(rows) - 1) + [False]
     assert rows[0].left_context is None
-    for before, row in zip(pieces, rows[1:], strict=False):
+    for before, row in zip(chunks, rows[1:], strict=False):
         assert row.left_context and before.endswith(row.left_context)
         assert not re.search(r"\w \w", before) or re.match(r"\w \w", before[-1] + row.fields["text"])
 
@@ -160,15 +160,15 @@ def rows_or_none(read, name, content, **options):
         return None
 
 
-def stock_text(content):
+def reference_text(content):
     text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise ValueError("NUL")
     return text
 
 
-def stock_json(content):
-    text, rows = stock_text(content), []
+def reference_json(content):
+    text, rows = reference_text(content), []
     while text := text.lstrip(" \t\n,\x1a"):
         row, end = json.JSONDecoder().raw_decode(text)
         if not isinstance(row, dict):
@@ -178,8 +178,8 @@ def stock_json(content):
     return rows
 
 
-def stock_csv(content):
-    names, *records = csv.reader(io.StringIO(stock_text(content)), strict=True)
+def reference_csv(content):
+    names, *records = csv.reader(io.StringIO(reference_text(content)), strict=True)
     records = [cells for cells in records if "".join(cells).strip()]
     if any("".join(cells[2:]).strip() for cells in records):
         raise ValueError("too many cells")
@@ -187,20 +187,20 @@ def stock_csv(content):
 
 
 @pytest.mark.parametrize(
-    ("name", "intact", "rest", "stock"),
+    ("name", "intact", "rest", "reference"),
     [
-        ("a.jsonl", "", JSONL, stock_json),
-        ("a.csv", CSV[:18], CSV[18:], stock_csv),
-        ("a.txt", "", CSV, lambda content: [{"text": stock_text(content)}]),
+        ("a.jsonl", "", JSONL, reference_json),
+        ("a.csv", CSV[:18], CSV[18:], reference_csv),
+        ("a.txt", "", CSV, lambda content: [{"text": reference_text(content)}]),
     ],
     ids=["json", "csv", "text"],
 )
-def test_a_damaged_file_gives_the_standard_librarys_rows_or_is_refused_as_there(read, name, intact, rest, stock):
+def test_a_damaged_file_gives_the_standard_librarys_rows_or_is_refused_as_there(read, name, intact, rest, reference):
     draw, accepted = random.Random(name), 0
     for _ in range(200):
         content = intact.encode() + damaged(rest.encode(), draw)
         try:
-            expected = stock(content)
+            expected = reference(content)
         except (ValueError, csv.Error):
             expected = None
         assert rows_or_none(read, name, content) == expected, content
@@ -217,7 +217,7 @@ def test_a_table_that_is_damaged_anywhere_gives_all_cells_below_its_header_or_a_
     for _ in range(200):
         content, numbered = damaged(CSV.replace(",", delimiter).encode(), draw), draw.random() < 0.3
         if rows := rows_or_none(read, name, content, numbered=numbered):
-            found, text = filled(row.values() for row in rows), stock_text(content)
+            found, text = filled(row.values() for row in rows), reference_text(content)
             dialects = [*({"delimiter": each} for each in ",;\t|"), {"delimiter": "\t", "quoting": csv.QUOTE_NONE}]
             parses = [filled(csv.reader(io.StringIO(text), **dialect)) for dialect in dialects]
             assert any(found == records[-len(found) :] for records in parses), content
@@ -338,7 +338,7 @@ def test_a_bad_file_is_refused_with_place_and_cause(read, name, content, message
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "filler"),
+    ("name", "start", "repeated"),
     [
         ("a.json", '\n{"text": "', "x"),
         ("a.json", '\n{"messages": [', '{"role": "user"},'),
@@ -347,9 +347,9 @@ def test_a_bad_file_is_refused_with_place_and_cause(read, name, content, message
         ("a.csv", 'text\n"', "x\n"),
     ],
 )
-def test_a_row_beyond_the_limit_is_refused(read, small_limit, name, start, filler):
+def test_a_row_beyond_the_limit_is_refused(read, small_limit, name, start, repeated):
     with pytest.raises(Refusal, match="line 2: the row is larger than the limit of 16 MiB"):
-        read(name, start + filler * 5000)
+        read(name, start + repeated * 5000)
 
 
 def test_a_wrapper_beyond_the_limit_gives_one_split(read, small_limit):

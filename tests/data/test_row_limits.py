@@ -25,7 +25,7 @@ resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 300
 for path in sys.argv[1:]:
     start = time.process_time()
     try:
-        said = len(list(Source("data.train", path).rows(Columns("examples").fit)))
+        said = len(list(Source("data.train", path).rows(Columns("examples").is_usable)))
     except Refusal as refusal:
         said = str(refusal)
     print(json.dumps([said, time.process_time() - start]))
@@ -33,8 +33,8 @@ for path in sys.argv[1:]:
 
 
 def read_under_a_cap(folder, files, size):
-    for name, (start, filler, end) in files.items():
-        (folder / name).write_text(start + filler * (size // len(filler)) + end)
+    for name, (start, repeated, end) in files.items():
+        (folder / name).write_text(start + repeated * (size // len(repeated)) + end)
     done = subprocess.run(
         [sys.executable, "-c", READER, *(folder / name for name in files)], capture_output=True, text=True
     )

@@ -1,6 +1,6 @@
-"""Stores under a key of all that went into them, so that a source is tokenized once.
+"""Caches token stores under a key of all that went into them, so that a source is tokenized once.
 
-A store is filled in the entry named by its key, and moves to an entry of its own when it is whole.
+A store is built inside the entry that its key names, and is renamed to an entry of its own when it is complete.
 """
 
 import hashlib
@@ -18,8 +18,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from plait.data.cache_folder import LABEL, make_private, prune, token_cache_dir
-from plait.data.file_watcher import are_unchanged
+from plait.data.cache_folder import LABEL, make_private_dir, prune, token_cache_dir
+from plait.data.file_watcher import stamps_match
 from plait.data.store import TokenStore, TokenStoreWriter
 from plait.errors import Refusal, writing
 from plait.flock import try_lock
@@ -27,32 +27,35 @@ from plait.flock import try_lock
 log = logging.getLogger("plait")
 
 Fill = Callable[[TokenStoreWriter, Path], None]
-"""It gets a file in which to keep its work, for the next start, if this one is stopped."""
+"""Writes a store. It also gets a file in which to keep its work for the next start, in case it is stopped."""
 
 _UNFINISHED = "unfinished"
 _SECONDS_BETWEEN_TRIES, _SECONDS_IN_SILENCE = 0.1, 5
 
 
 def load_or_build(source: str, ingredients: Iterable[object], fill: Fill) -> TokenStore:
-    """Of all who ask for a store at once, one fills it. It stays in the cache for as long as the result lives."""
-    entry = token_cache_dir() / _digest(repr(part).encode() for part in (_own_code(), *ingredients))[:32]
-    if (store := _found(entry)) is None:
+    """Open the store for these `ingredients`, or build it with `fill`.
+
+    Of all processes that ask at once, one builds it. It is safe from pruning for as long as the result lives.
+    """
+    entry = token_cache_dir() / _digest(repr(part).encode() for part in (_own_code_key(), *ingredients))[:32]
+    if (store := _open_store(entry)) is None:
         with writing("The tokens, whose place PLAIT_CACHE sets,", entry.parent):
-            make_private(entry.parent)
+            make_private_dir(entry.parent)
             prune()
-            with _working_in(entry, source) as folder:
-                store = _found(entry) or _filled(folder, source, fill)
+            with _work_folder(entry, source) as folder:
+                store = _open_store(entry) or _build_store(folder, source, fill)
         return store
     prune()
     return store
 
 
-def _found(entry: Path) -> TokenStore | None:
+def _open_store(entry: Path) -> TokenStore | None:
     for folder in entry.parent.glob(f"{entry.name}-*"):
         with suppress(OSError), ExitStack() as hold:
             label = hold.enter_context((folder / LABEL).open("rb"))
-            is_there = try_lock(label, shared=True) != "taken" and TokenStore.is_whole(folder)
-            if is_there and are_unchanged((store := TokenStore(folder)).watched):
+            is_there = try_lock(label, shared=True) != "taken" and TokenStore.is_complete(folder)
+            if is_there and stamps_match((store := TokenStore(folder)).watched):
                 with suppress(OSError):  # the cache may be mounted read-only
                     os.utime(folder / LABEL)
                 weakref.finalize(store, hold.pop_all().close)
@@ -61,23 +64,24 @@ def _found(entry: Path) -> TokenStore | None:
 
 
 @contextmanager
-def _working_in(entry: Path, source: str) -> Iterator[Path]:
-    """A folder of this process's own, since some file systems have no locks, or none between machines."""
+def _work_folder(entry: Path, source: str) -> Iterator[Path]:
+    """Give this process a folder of its own, since some file systems have no locks, or none between machines."""
     host = os.uname().nodename
-    folder, has_use = entry / f"{host}.{secrets.token_hex(4)}", False
-    with _removed_if_empty(entry), _turn_at(entry, source) as is_alone:
-        for left in entry.glob(f"{host}.{'?' * 8}") if is_alone else ():
-            shutil.rmtree(left, ignore_errors=True)
+    folder, can_resume = entry / f"{host}.{secrets.token_hex(4)}", False
+    with _removed_if_empty(entry), _lock_entry(entry, source) as is_locked:
+        if is_locked:  # then this host's other folders are those of killed processes
+            for left in entry.glob(f"{host}.{'?' * 8}"):
+                shutil.rmtree(left, ignore_errors=True)
         try:
             folder.mkdir(0o700)
             yield folder
         except BaseException as error:
-            has_use = not isinstance(error, Refusal | OSError)
+            can_resume = not isinstance(error, Refusal | OSError)
             raise
         finally:
             shutil.rmtree(folder, ignore_errors=True)
             with suppress(OSError):
-                if not has_use:
+                if not can_resume:
                     (entry / _UNFINISHED).unlink(missing_ok=True)
                 if list(entry.iterdir()) == [entry / LABEL]:
                     (entry / LABEL).unlink()
@@ -93,44 +97,46 @@ def _removed_if_empty(entry: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _turn_at(entry: Path, source: str) -> Iterator[bool]:
-    patience = time.monotonic() + _SECONDS_IN_SILENCE
+def _lock_entry(entry: Path, source: str) -> Iterator[bool]:
+    """Wait for the entry's exclusive lock. Yield `False` if the file system has no locks."""
+    quiet_until = time.monotonic() + _SECONDS_IN_SILENCE
     while True:
         with ExitStack() as hold:
             lock = "taken"
             with suppress(FileNotFoundError):  # whoever was before removes the entry
                 entry.mkdir(0o700, exist_ok=True)
-                label = hold.enter_context(_label(entry, source).open("ab"))
+                label = hold.enter_context(_write_label(entry, source).open("ab"))
                 found = try_lock(label)
                 lock = found if os.path.samestat(os.fstat(label.fileno()), (entry / LABEL).stat()) else lock
             if lock != "taken":
                 yield lock == "held"
                 return
-        if time.monotonic() > patience:
+        if time.monotonic() > quiet_until:
             log.info("Waiting for another process, which tokenizes the same rows in %s.", entry)
-            patience = float("inf")
+            quiet_until = float("inf")
         time.sleep(_SECONDS_BETWEEN_TRIES)
-        make_private(entry.parent)
+        make_private_dir(entry.parent)
 
 
-def _label(folder: Path, source: str) -> Path:
+def _write_label(folder: Path, source: str) -> Path:
     (label := folder / LABEL).touch(0o600)
     label.write_bytes(os.fsencode(source))
     return label
 
 
-def _filled(folder: Path, source: str, fill: Fill) -> TokenStore:
+def _build_store(folder: Path, source: str, fill: Fill) -> TokenStore:
     entry = folder.parent
     with TokenStoreWriter(folder) as writer:
         fill(writer, entry / _UNFINISHED)
     with ExitStack() as hold:
-        try_lock(hold.enter_context(_label(folder, source).open("rb")), shared=True)
+        try_lock(hold.enter_context(_write_label(folder, source).open("rb")), shared=True)
         store = TokenStore(folder.rename(entry.with_name(f"{entry.name}-{secrets.token_hex(4)}")))
         weakref.finalize(store, hold.pop_all().close)
     return store
 
 
 def tokenizer_key(tokenizer: Any | None) -> str | None:
+    """Return a digest of everything about a tokenizer that can change its tokens."""
     if tokenizer is None or not tokenizer.is_fast:
         return None
     tokenizer("")  # a call leaves its padding and truncation in the backend
@@ -144,7 +150,7 @@ def code_key(files: Iterable[Path]) -> str:
 
 
 @cache
-def _own_code() -> str:
+def _own_code_key() -> str:
     return code_key(Path(__file__).parent.rglob("*.py"))
 
 

@@ -1,4 +1,4 @@
-"""Where tokens are cached, who may read them, and when they are removed."""
+"""The token cache's folder: where it is, who may read it, and when entries are removed. It imports no torch."""
 
 import os
 import shutil
@@ -11,11 +11,12 @@ from plait.flock import try_lock
 
 DAYS_KEPT = 30
 LABEL = "source"
-"""The file in each entry that names its source. Those who use the entry touch it, and hold a lock on it."""
+"""The file in each entry that names its source. Processes that use the entry touch it, and hold a lock on it."""
 _DAY = 24 * 3600
 
 
 def token_cache_dir() -> Path:
+    """Return the cache's folder. If another user owns the usual one, this user gets a sibling of it."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plait"
     folder = Path(os.environ.get("PLAIT_CACHE") or default).expanduser() / "tokens"
     with suppress(OSError):
@@ -24,8 +25,8 @@ def token_cache_dir() -> Path:
     return folder
 
 
-def make_private(folder: Path) -> None:
-    """Tokens are as good as the text that they were made from."""
+def make_private_dir(folder: Path) -> None:
+    """Make a folder that only its owner can read, since tokens reveal the text that they were made from."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if (status := folder.stat()).st_mode & 0o077 and status.st_uid == os.getuid():
         folder.chmod(0o700)
@@ -44,7 +45,7 @@ class CacheEntry:
         return 0
 
     def remove(self) -> bool:
-        """Unless a process uses it. Where locks can't tell, one is taken to do so for a day."""
+        """Remove the entry unless a process uses it. Without locks, it is taken to be in use for a day."""
         try:
             with (self.folder / LABEL).open("ab") as label:
                 lock = try_lock(label)
@@ -59,7 +60,7 @@ class CacheEntry:
 
 
 def list_entries() -> list[CacheEntry]:
-    """The one that was used last comes first."""
+    """List the entries, the most recently used first."""
     found = []
     for folder in token_cache_dir().glob("[0-9a-f]" * 32 + "*"):
         with suppress(OSError):  # another process may be removing it
@@ -71,6 +72,7 @@ def list_entries() -> list[CacheEntry]:
 
 
 def prune() -> None:
+    """Remove the entries that have been unused for `DAYS_KEPT` days."""
     for entry in list_entries():
         if time.time() - entry.last_use > DAYS_KEPT * _DAY:
             entry.remove()

@@ -1,4 +1,4 @@
-"""Which of a row's columns plays which part: as `data.columns` says, or else by its name."""
+"""Maps a row's columns to roles such as prompt and completion: as `data.columns` says, or else by their names."""
 
 import json
 import shlex
@@ -14,8 +14,9 @@ from plait.data.readers.json_rows import FloatLiteral, parse_json
 from plait.errors import Refusal, list_some
 
 RowKind = Literal["examples", "pairs", "prompts"]
-Shape = tuple[str, ...]
-"""The roles that a row must have."""
+"""What an objective reads: single examples, preference pairs, or prompts to complete."""
+Schema = tuple[str, ...]
+"""The roles that a row must have to be of one format, such as `("prompt", "completion")`."""
 
 COLUMN_NAMES = {
     **{role: (role,) for role in ("input_ids", "labels", "attention_mask", "prompt_ids", "chosen_ids", "rejected_ids")},
@@ -34,14 +35,14 @@ COLUMN_NAMES = {
     "rejected": ("rejected",),
     "text": ("text", "content", "document"),
 }
-"""For each role the names that columns have it by, the first before the others."""
+"""The usual column names for each role, in order of preference."""
 
 TEXT_ROLES = ("system", "instruction", "input", "output", "prompt", "completion", "chosen", "rejected", "text")
-"""Those that several columns can play together."""
+"""The roles that several columns can be joined into."""
 IGNORE = "ignore"
 
 PREFERENCE, PREFERENCE_IDS = ("chosen", "rejected"), ("chosen_ids", "rejected_ids")
-_SHAPES: dict[RowKind, list[Shape]] = {
+_SCHEMAS: dict[RowKind, list[Schema]] = {
     "examples": [
         *(("input_ids",), ("messages",), ("instruction", "output"), ("prompt", "completion")),
         *(("instruction", "completion"), ("text",), PREFERENCE_IDS, PREFERENCE),
@@ -58,18 +59,18 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class RowFields:
-    """A row's values by their roles."""
+    """A row's values, looked up by role. It records which columns are read, so that none is dropped unnoticed."""
 
     row: SourceRow
-    shape: Shape
+    schema: Schema
     names: Mapping[str, str]
     columns: "Columns"
     read: dict[str, None] = field(default_factory=dict)
     """The columns whose values have been asked for."""
 
     @property
-    def unread(self) -> list[str]:
-        """The other columns, as far as they hold anything and no setting speaks of them."""
+    def unused(self) -> list[str]:
+        """The columns that hold something, but have neither been read nor been named in a setting."""
         own = ((name, value) for name, value in self.row.fields.items() if name not in self.read)
         return [name for name, value in own if value not in (None, "", [], {}) and self.columns.is_free(name)]
 
@@ -79,7 +80,7 @@ class RowFields:
     def __contains__(self, role: str) -> bool:
         return role in self.names
 
-    def wrong(self, role: str, problem: str) -> Refusal:
+    def error(self, role: str, problem: str) -> Refusal:
         return Refusal(f"{self.row.place}: `{self.names[role]}` {problem}.")
 
     def value(self, role: str) -> Any:
@@ -89,38 +90,42 @@ class RowFields:
         return self.row.fields[self.names[role]]
 
     def text(self, role: str) -> str:
-        """Empty, if the row has none."""
+        """Return the role's value as text, or "" if the row has none."""
         return _as_text(self.value(role), self.row, self.names[role]) if role in self else ""
 
     def structure(self, role: str) -> Any:
-        """A table's cell holds lists and mappings as JSON."""
+        """Return the role's value as a list or mapping. A table's cell holds those as JSON."""
         if not isinstance(value := self.value(role), str):
             return value
         try:
             return parse_json(value) if value.strip() else None
         except json.JSONDecodeError:
-            raise self.wrong(role, f"is the text {value[:40]!r}. It must be a list or a mapping, or JSON") from None
+            raise self.error(role, f"is the text {value[:40]!r}. It must be a list or a mapping, or JSON") from None
         except ValueError as error:
-            raise self.wrong(role, f"can't be read: {error}") from None
+            raise self.error(role, f"can't be read: {error}") from None
 
     def ids(self, role: str) -> list[int]:
         values = self.structure(role) if role in self else []
         if not isinstance(values, list) or not set(map(type, values)) <= {int}:
-            raise self.wrong(role, "must be a flat list of whole numbers")
+            raise self.error(role, "must be a flat list of whole numbers")
         return values
 
 
 @dataclass(frozen=True)
 class Columns:
+    """The `data.columns` settings of one source."""
+
     reads: RowKind
     named: Mapping[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     joined: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The columns that play a role together, by the name that `named` has for them."""
+    """The columns that are joined into one role, under the name that `named` gives them."""
 
     @classmethod
     def from_settings(cls, reads: RowKind, own: Mapping[str, Any], common: Mapping[str, Any]) -> "Columns":
-        """The roles that a source names replace those of `data.columns`. What either ignores is ignored."""
+        """Merge a source's `own` settings with the `common` ones. Its roles replace them, and its `ignore` adds to
+        them.
+        """
         first, second = ({role: name for role, name in each.items() if role != IGNORE} for each in (own, common))
         roles, ignored = first or second, dict.fromkeys([*own.get(IGNORE, ()), *common.get(IGNORE, ())])
         named = {role: name if isinstance(name, str) else " + ".join(name) for role, name in roles.items()}
@@ -128,28 +133,30 @@ class Columns:
         return cls(reads, named, tuple(ignored), joined)
 
     def is_free(self, name: str) -> bool:
-        """Whether it is neither ignored nor joined to another."""
-        return plain_name(name) not in self._taken
+        """Tell whether a column is neither ignored nor joined to another."""
+        return normalize_name(name) not in self._taken
 
     @cached_property
     def _taken(self) -> set[str]:
-        return {plain_name(name) for names in (self.ignored, *self.joined.values()) for name in names}
+        return {normalize_name(name) for names in (self.ignored, *self.joined.values()) for name in names}
 
     @property
-    def _each_named(self) -> list[tuple[str, str]]:
+    def _named_pairs(self) -> list[tuple[str, str]]:
         return [(role, own) for role, name in self.named.items() for own in self.joined.get(name, [name])]
 
     @property
     def are_numbered(self) -> bool:
-        return bool(self.named) and all(name.isdecimal() for _, name in self._each_named)
+        return bool(self.named) and all(name.isdecimal() for _, name in self._named_pairs)
 
-    def fit(self, names: Sequence[str]) -> bool:
-        present = set(map(plain_name, names))
-        joined = [name for name, parts in self.joined.items() if present.intersection(map(plain_name, parts))]
+    def is_usable(self, names: Sequence[str]) -> bool:
+        """Tell whether columns of these names fill one of the schemas."""
+        present = set(map(normalize_name, names))
+        joined = [name for name, parts in self.joined.items() if present.intersection(map(normalize_name, parts))]
         return self._match([*names, *joined]) is not None
 
-    def of(self, row: SourceRow) -> RowFields:
-        row = self._with_joined(row) if self.joined else row
+    def resolve(self, row: SourceRow) -> RowFields:
+        """Give the row's columns their roles, or refuse the row with the settings that would help."""
+        row = self._join_columns(row) if self.joined else row
         filled = [name for name, value in row.fields.items() if value is not None]
         match, meant = self._match(filled), self._match(row.fields)
         # Columns that are all null belong to other rows' shape. Half a pair is a fault.
@@ -159,40 +166,40 @@ class Columns:
         raise Refusal(f"{row.place}: the row has {list_some(keys, 12) or 'no columns'}. {self._remedy(row)}")
 
     def check_named(self, source: str, names: Sequence[str]) -> None:
-        """A single row may lack a column that it can do without, but if all do, its name is misspelt."""
-        for role, name in self._each_named if names else ():
-            if plain_name(name) not in map(plain_name, names):
+        """Refuse a named column that no row has. Single rows may lack one, but if all do, it is misspelt."""
+        for role, name in self._named_pairs:
+            if names and normalize_name(name) not in map(normalize_name, names):
                 raise Refusal(
                     f"data.columns.{role}={name}, but {source} has no such column. It has {list_some(names, 12)}."
                 )
 
-    def _match(self, names: Iterable[str]) -> tuple[Shape, dict[str, str]] | None:
+    def _match(self, names: Iterable[str]) -> tuple[Schema, dict[str, str]] | None:
         kept = filter(self.is_free, names) if self._taken else names
         return _match(self.reads, tuple(self.named.items()), tuple(kept))
 
-    def _with_joined(self, row: SourceRow) -> SourceRow:
-        """A blank line parts the columns, and a list has an entry on each line."""
-        values, fields = {plain_name(name): value for name, value in row.fields.items()}, dict(row.fields)
+    def _join_columns(self, row: SourceRow) -> SourceRow:
+        """Join with a blank line between the columns, and each entry of a list on a line of its own."""
+        values, fields = {normalize_name(name): value for name, value in row.fields.items()}, dict(row.fields)
         for name, parts in self.joined.items():
-            given = [(part, value) for part in parts if (value := values.get(plain_name(part))) is not None]
+            given = [(part, value) for part in parts if (value := values.get(normalize_name(part))) is not None]
             lists = [(part, value if isinstance(value, list) else [value]) for part, value in given]
             texts = ["\n".join(_as_text(line, row, part) for line in lines) for part, lines in lists]
             fields |= {name: "\n\n".join(text for text in texts if text.strip())} if given else {}
         return replace(row, fields=fields)
 
     def _remedy(self, row: SourceRow) -> str:
-        if self.fit(list(row.fields)):
+        if self.is_usable(list(row.fields)):
             return "Fill in what is null, or drop such rows with data.transform."
-        if replace(self, ignored=()).fit(list(row.fields)):
+        if replace(self, ignored=()).is_usable(list(row.fields)):
             return f"It needs one that data.columns.ignore leaves out: {list_some(self.ignored, 12)}."
-        if {"role", "content"} <= (present := set(map(plain_name, row.fields))):
+        if {"role", "content"} <= (present := set(map(normalize_name, row.fields))):
             return 'It is a single message. Put each chat into one row, as {"messages": [...]}.'
-        if absent := [role for role, name in self.named.items() if plain_name(name) not in present]:
-            return f"data.columns.{absent[0]}={self.named[absent[0]]} is none of them. {self._guess(row)}"
-        return f"It needs {_NEEDS[self.reads]}. {self._guess(row)}"
+        if absent := [role for role, name in self.named.items() if normalize_name(name) not in present]:
+            return f"data.columns.{absent[0]}={self.named[absent[0]]} is none of them. {self._suggest_settings(row)}"
+        return f"It needs {_NEEDS[self.reads]}. {self._suggest_settings(row)}"
 
-    def _guess(self, row: SourceRow) -> str:
-        """Short cells are more often labels than what there is to learn."""
+    def _suggest_settings(self, row: SourceRow) -> str:
+        """Suggest the longest columns, since short cells are more often labels than the text to learn."""
         lists = [name for name, value in row.fields.items() if value and isinstance(value, list)]
         texts = [name for name, value in row.fields.items() if isinstance(value, str)]
         if self.reads == "pairs":
@@ -201,8 +208,8 @@ class Columns:
             roles = ["prompt"] if self.reads == "prompts" else ["prompt", "completion"] if texts[1:] else ["text"]
         longest = sorted(texts, key=lambda name: -len(row.fields[name]))[: len(roles)]
         guess = dict(zip(roles, (name for name in texts if name in longest), strict=False))
-        for name in lists if self.reads != "pairs" else ():
-            if isinstance(row.fields[name][0], dict) or not guess:
+        for name in lists:
+            if self.reads != "pairs" and (isinstance(row.fields[name][0], dict) or not guess):
                 guess, roles = {"messages" if isinstance(row.fields[name][0], dict) else "input_ids": name}, ()
         if not guess or len(guess) < len(roles):
             return "data.transform can make them from its columns."
@@ -221,17 +228,18 @@ def _as_text(value: Any, row: SourceRow, column: str) -> str:
     raise Refusal(f"{row.place}: `{column}` is {what}. It must be text; data.transform can make it that.")
 
 
-def plain_name(name: object) -> str:
+def normalize_name(name: object) -> str:
     return str(name).strip().lower()
 
 
 @lru_cache(maxsize=256)
 def _match(
     reads: RowKind, named: tuple[tuple[str, str], ...], names: tuple[str, ...]
-) -> tuple[Shape, dict[str, str]] | None:
-    present, given = {plain_name(name): name for name in reversed(names)}, {}
+) -> tuple[Schema, dict[str, str]] | None:
+    """Return the first schema that these columns fill, and the column of each role."""
+    present, given = {normalize_name(name): name for name in reversed(names)}, {}
     for role, name in named:
-        if column := name if name in names else present.get(plain_name(name)):
+        if column := name if name in names else present.get(normalize_name(name)):
             given[role] = column
     free = {plain: name for plain, name in present.items() if name not in given.values()}
     if {"instruction", "input"} <= free.keys() and "instruction" not in dict(named):
@@ -240,9 +248,9 @@ def _match(
         del free["content"]  # a single message is no document
     found = {role: free[name] for role, own in COLUMN_NAMES.items() for name in reversed(own) if name in free}
     found = {role: name for role, name in found.items() if role not in dict(named)} | given
-    wanted = [shape for shape in _SHAPES[reads] if dict(named).keys() & set(shape)]
+    wanted = [schema for schema in _SCHEMAS[reads] if dict(named).keys() & set(schema)]
     if wanted == [("prompt", "completion")] and "completion" not in found:
         wanted.append(PREFERENCE)
-    shape = next((shape for shape in wanted or _SHAPES[reads] if found.keys() >= set(shape)), None)
+    schema = next((schema for schema in wanted or _SCHEMAS[reads] if found.keys() >= set(schema)), None)
     # A named prompt that the row lacks would leave the pair without one.
-    return (shape, found) if shape and not (shape == PREFERENCE and "prompt" in dict(named).keys() - given) else None
+    return (schema, found) if schema and not (schema == PREFERENCE and "prompt" in dict(named).keys() - given) else None

@@ -1,4 +1,4 @@
-"""Rows that are only prompts, for the model to complete. They keep their columns, which a reward may read."""
+"""The tokenized rows of one or more sources, and the batches that a run draws from them."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -19,16 +19,19 @@ from plait.data.store import DataStats, TokenStore
 
 @dataclass(frozen=True)
 class Prompt:
+    """A row for the model to complete. It keeps its columns, which a reward function may read."""
+
     place: str
     text: str
-    """As the model is given it."""
+    """The text that the model is given."""
     columns: dict[str, Any]
-    """Every key of the data, with `None` for those that this row lacks."""
+    """Every column of the data, with `None` for those that this row lacks."""
     messages: list[dict[str, Any]] | None
-    """Of a chat."""
+    """The messages, if the prompt is a chat."""
 
 
 def pad_left(prompts: Sequence[list[int]]) -> dict[str, Any]:
+    """Return `input_ids` and `attention_mask`, padded on the left as generation needs them."""
     width = max(map(len, prompts))
     return {
         "input_ids": torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts]),
@@ -37,7 +40,9 @@ def pad_left(prompts: Sequence[list[int]]) -> dict[str, Any]:
 
 
 def decode_completion(tokenizer: Any | None, text: str, prompt: list[int], new: list[int]) -> str:
-    """What follows the prompt's `text`. It is decoded after that, since many tokenizers drop a text's first space."""
+    """Decode the tokens that follow a prompt's `text`. They are decoded together with the prompt, since many tokenizers
+    drop a text's first space.
+    """
     if tokenizer is None:
         return "".join(f" {token}" for token in new)
     before, whole, alone = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt, prompt + new, new))
@@ -48,16 +53,18 @@ def decode_completion(tokenizer: Any | None, text: str, prompt: list[int], new: 
 
 @dataclass(frozen=True)
 class DatasetPart:
+    """The items of one source."""
+
     store: TokenStore
     weight: float | None
-    """Its share of an epoch, beside those of the other parts; by default that of its size."""
+    """Its share of an epoch, relative to the other parts. By default that follows its size."""
     kept: np.ndarray | None = None
-    """The numbers of its items, unless it has all of the store's."""
+    """The indices of its items in the store, or `None` for all of them."""
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Its items are rows, or pairs of them. They are numbered through all parts."""
+    """A mix of sources. An item is a row or a preference pair, and items are numbered through all parts."""
 
     parts: Sequence[DatasetPart]
     reads: RowKind
@@ -67,21 +74,21 @@ class Dataset:
 
     @property
     def summary(self) -> DataStats:
-        """Of the sources, with whatever is held out."""
+        """The statistics of all sources, including any rows that are held out."""
         return reduce(iadd, (part.store.summary for part in self.parts), DataStats())
 
     def rows(self, item: int) -> list[np.ndarray]:
-        """Each is `[2, length]`: ids and labels."""
-        store, number = self._find(item)
+        """Return the item's rows, each as `[2, length]`: ids and labels."""
+        store, number = self._locate(item)
         return [store.row(number * self._group_size + side) for side in range(self._group_size)]
 
     def split(self, share: float) -> tuple["Dataset", "Dataset"]:
-        """The items to train on, and a share of each source to hold out. Which is which follows from the tokens."""
+        """Return the items to train on, and a share of each source to hold out, chosen by their hashes."""
         kept, held = [], []
         for part, size in zip(self.parts, self.sizes, strict=True):
-            order, cut = np.argsort(part.store.lots, kind="stable"), min(max(round(share * size), 1), size - 1)
-            kept.append(replace(part, kept=np.sort(order[cut:])))
-            held.append(DatasetPart(part.store, None, np.sort(order[:cut])))
+            order, size_held = np.argsort(part.store.hashes, kind="stable"), min(max(round(share * size), 1), size - 1)
+            kept.append(replace(part, kept=np.sort(order[size_held:])))
+            held.append(DatasetPart(part.store, None, np.sort(order[:size_held])))
         return replace(self, parts=kept), replace(self, parts=held)
 
     def steps_per_epoch(self, batch_size: int) -> int:
@@ -89,76 +96,77 @@ class Dataset:
 
     @property
     def samples_per_epoch(self) -> list[int]:
-        """How many items of each part an epoch has."""
+        """The number of items that an epoch takes from each part."""
         if not self._is_weighted:
             return self.sizes
         weights = [1.0 if part.weight is None else part.weight for part in self.parts]
         return [max(1, round(len(self) * weight / sum(weights))) for weight in weights]
 
     def fingerprint(self) -> str:
+        """Return a digest of the tokens and the mix. Checkpoints store it, to notice other data on resuming."""
         first, *others = (part.store.fingerprint for part in self.parts)
         if not others and self.parts[0].kept is None:
             return first
         return hashlib.sha256(repr((first, others, self.sizes, self.samples_per_epoch)).encode()).hexdigest()
 
     def sequential_batches(self, batch_size: int) -> Iterator[dict[str, Any]]:
-        """Each item once."""
+        """Yield each item once, in order."""
         return self._batches(np.arange(len(self)), batch_size)
 
     def iter_batches(self, batch_size: int, shuffle: bool, seed: int, skipped: int = 0) -> Iterator[dict[str, Any]]:
-        """Batches without end, after the first `skipped`, in an order that follows from the seed alone."""
+        """Yield batches without end, after the first `skipped`, in an order that follows from the seed alone."""
         first, skipped = divmod(skipped, self.steps_per_epoch(batch_size))
         for epoch in count(first):
-            order = self._order(epoch, seed if shuffle else None)
-            yield from self._batches(order[skipped * batch_size * (epoch == first) :], batch_size)
+            order = self._epoch_order(epoch, seed if shuffle else None)
+            yield from self._batches(order[skipped * batch_size :] if epoch == first else order, batch_size)
 
     def batch_locations(self, batch_size: int, shuffle: bool, seed: int, step: int) -> list[str]:
-        """Where the items of a step's batch come from; for a block of text, where it begins. Steps count from 1."""
+        """Return the file and line of each item in a step's batch. Steps count from 1."""
         epoch, skipped = divmod(step - 1, self.steps_per_epoch(batch_size))
-        items = self._order(epoch, seed if shuffle else None)[skipped * batch_size :][:batch_size]
-        return [store.place(number) for store, number in map(self._find, items.tolist())]
+        items = self._epoch_order(epoch, seed if shuffle else None)[skipped * batch_size :][:batch_size]
+        return [store.place(number) for store, number in map(self._locate, items.tolist())]
 
-    def _order(self, epoch: int, seed: int | None) -> np.ndarray:
+    def _epoch_order(self, epoch: int, seed: int | None) -> np.ndarray:
         def one_pass(size: int, *key: int) -> np.ndarray:
             return np.arange(size) if seed is None else _shuffled(size, seed, *key)
 
         if not self._is_weighted:
             return one_pass(len(self), epoch)
         # Each part goes on where the last epoch left it, so all its items come before any comes again.
-        items, moments = [], []
+        items, times = [], []
         for number, (size, draws) in enumerate(zip(self.sizes, self.samples_per_epoch, strict=True)):
             first, start = divmod(epoch * draws, size)
             passes = [one_pass(size, first + later, number) for later in range(-(-(start + draws) // size))]
             items.append(sum(self.sizes[:number]) + np.concatenate(passes)[start : start + draws])
-            moments.append((np.arange(draws) + 0.5) / draws)
-        return np.concatenate(items)[np.argsort(np.concatenate(moments), kind="stable")]
+            times.append((np.arange(draws) + 0.5) / draws)
+        return np.concatenate(items)[np.argsort(np.concatenate(times), kind="stable")]
 
     def _batches(self, order: np.ndarray, batch_size: int) -> Iterator[dict[str, Any]]:
         for start in range(0, len(order), batch_size):
             batch = self._collate(order[start : start + batch_size].tolist())
             for part in self.parts:
-                part.store.let_go()
+                part.store.release_pages()
             yield batch
 
     def _collate(self, items: list[int]) -> dict[str, Any]:
         rows = [row for item in items for row in self.rows(item)]
         if self.reads == "prompts":
             blank = dict.fromkeys(column for part in self.parts for column in part.store.summary.columns)
-            notes = [store.note(number) for store, number in map(self._find, items)]
+            notes = [store.note(number) for store, number in map(self._locate, items)]
             prompts = [Prompt(**note | {"columns": blank | note["columns"]}) for note in notes]
             return pad_left([ids.tolist() for ids, _ in rows]) | {"prompts": prompts}
         ids, mask, labels = np.zeros((3, len(rows), max(1, *(row.shape[1] for row in rows))), dtype=np.int64)
         labels[:] = NO_TARGET
-        for place, row in enumerate(rows):
+        for index, row in enumerate(rows):
             length = row.shape[1]
-            ids[place, :length], labels[place, :length], mask[place, :length] = *row, 1
+            ids[index, :length], labels[index, :length], mask[index, :length] = *row, 1
         return {
             "input_ids": torch.from_numpy(ids),
             "attention_mask": torch.from_numpy(mask),
             "labels": torch.from_numpy(labels),
         } | ({"group": torch.arange(len(rows)) // 2} if self.reads == "pairs" else {})
 
-    def _find(self, item: int) -> tuple[TokenStore, int]:
+    def _locate(self, item: int) -> tuple[TokenStore, int]:
         for part, size in zip(self.parts, self.sizes, strict=True):
             if item < size:
                 return part.store, item if part.kept is None else int(part.kept[item])

@@ -1,4 +1,4 @@
-"""Noticing which files a transform reads, and later whether they have changed."""
+"""Records which files a transform reads, so that its cached rows can be dropped when one of them changes."""
 
 import ast
 import os
@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 FileStamps = Mapping[str, str | None]
-"""By path; `None` for a file that isn't there."""
+"""The stamp of each path, with `None` for a file that doesn't exist."""
 
 _active: dict[int, "FileWatcher"] = {}
-"""By the thread that has begun it. Each sees the files of all threads, since a transform may start some."""
+"""The watchers, by the thread that started each. They see all threads' files, since a transform may start some."""
 
 
 def stamp(path: str | Path) -> str | None:
-    """The time of the last change of any kind is among it, which no copy can set back."""
+    """Return a file's size, mtime and ctime. A copy can set the mtime back, but not the ctime."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):
@@ -28,12 +28,12 @@ def stamp(path: str | Path) -> str | None:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def are_unchanged(stamps: FileStamps) -> bool:
+def stamps_match(stamps: FileStamps) -> bool:
     return all(stamp(path) == then for path, then in stamps.items())
 
 
 def string_literals(code: Path) -> list[str]:
-    """Those that may name a file or an environment variable."""
+    """Return the strings in a Python file that may name a file or an environment variable."""
     try:
         nodes = ast.walk(ast.parse(code.read_bytes()))
     except (OSError, SyntaxError, ValueError):  # whoever runs it says what is wrong
@@ -43,6 +43,8 @@ def string_literals(code: Path) -> list[str]:
 
 
 class FileWatcher:
+    """Records the files that are opened while it is `on`, through Python's audit hook."""
+
     def __init__(self, code: Path, known: Iterable[Path]) -> None:
         """The `known` files are compared by their content elsewhere."""
         self._read: dict[str, str | None] = {}
@@ -50,12 +52,12 @@ class FileWatcher:
         # Compiled libraries, such as Arrow, open files without telling Python.
         for name in (text for text in string_literals(code) if re.search(r"\w\.\w+$", text)):
             for folder in (Path(), code.parent):
-                self._note(folder / os.path.expanduser(name), is_written=False)  # noqa: PTH111 (it never raises)
-        _listen()
+                self._record(folder / os.path.expanduser(name), is_written=False)  # noqa: PTH111 (it never raises)
+        _install_audit_hook()
 
     @property
     def stamps(self) -> FileStamps:
-        """From before each file was first read. Those that the transform writes are its own."""
+        """Each file's stamp from before it was first read. Files that the transform writes are left out."""
         return {path: own for path, own in self._read.items() if path not in self._exempt}
 
     @contextmanager
@@ -66,11 +68,11 @@ class FileWatcher:
         finally:
             _active.pop(threading.get_ident(), None)
 
-    def _note(self, given: Any, is_written: bool) -> None:
+    def _record(self, given: Any, is_written: bool) -> None:
         path = str(Path(os.fsdecode(given)).absolute())
         with suppress(ValueError):
             path = source_from_cache(path) if path.endswith(".pyc") else path
-        if path.startswith(_unwatched()):
+        if path.startswith(_unwatched_prefixes()):
             return
         if is_written and not os.fsdecode(given).endswith(".pyc"):
             self._exempt.add(path)
@@ -79,17 +81,17 @@ class FileWatcher:
 
 
 @cache
-def _unwatched() -> tuple[str, ...]:
+def _unwatched_prefixes() -> tuple[str, ...]:
     libraries = (path for path in sys.path if re.search(r"(-packages|python3\.\d+|lib-dynload)$", path))
     return ("/proc/", "/sys/", *(f"/dev/{name}" for name in ("null", "random", "urandom")), *libraries)
 
 
 @cache
-def _listen() -> None:
-    sys.addaudithook(_hear)  # for good: Python can't remove one
+def _install_audit_hook() -> None:
+    sys.addaudithook(_audit_hook)  # for good: Python can't remove one
 
 
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+def _audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
     if not _active or event not in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):
         return
     # Each import lists the folders of sys.path, in which much else changes.
@@ -98,4 +100,4 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         is_written = event == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_CREAT))
         for watch in list(_active.values()):
             with suppress(TypeError, OSError):
-                watch._note(arguments[0] or ".", is_written)
+                watch._record(arguments[0] or ".", is_written)

@@ -1,4 +1,4 @@
-"""Fitting tokenized rows to a length: text is cut into blocks, and other rows only if the user says so."""
+"""Streams a source's rows into a token store: read, transform, tokenize, fit to the length limit, and write."""
 
 import hashlib
 import json
@@ -21,42 +21,44 @@ from plait.data.columns import PREFERENCE_IDS, Columns, RowFields
 from plait.data.dataset import decode_completion
 from plait.data.readers.files import SourceRow
 from plait.data.readers.source import Source
-from plait.data.records import Chat, Document, Ids, PromptCompletion, Record, records_of
+from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds, make_records
 from plait.data.store import DataStats, TokenStore, TokenStoreWriter
-from plait.data.tokenization import RecordTokenizer, Tokens
-from plait.data.unused_columns import lost_columns, undecided
-from plait.data.workers import Unfinished, in_order
+from plait.data.tokenization import RecordTokenizer, TokenizedRecord
+from plait.data.unused_columns import find_lost_columns, lost_columns_error
+from plait.data.workers import ResultLog, parallel_map
 from plait.errors import Refusal
 from plait.limits import BLOCK_TOKENS
 
-_USUAL = 4096
+_DEFAULT_BLOCK_SIZE = 4096
 _PLACES_KEPT = 3
 
 
 @dataclass(frozen=True)
 class LengthLimits:
+    """How long rows may be, and what happens to longer ones."""
+
     given: int | None
-    """`data.max_length`."""
+    """The value of `data.max_length`."""
     positions: int | None
-    """The model's, if it has a limit."""
+    """The model's number of positions, if it has a limit."""
     overlong: Literal["cut", "drop", "error"]
 
     @property
     def max_length(self) -> int:
-        """That a row may be."""
+        """The most tokens that a row may have."""
         return self.given or self.positions or sys.maxsize
 
     @property
     def block_size(self) -> int:
-        """Of a block of text, and of rows that haven't been read."""
-        return self.given or min(self.max_length, _USUAL)
+        """The length of a block of text. It is also assumed for rows that haven't been read."""
+        return self.given or min(self.max_length, _DEFAULT_BLOCK_SIZE)
 
     def __str__(self) -> str:
         return f"data.max_length={self.given}" if self.given else f"the model's {self.positions} positions"
 
 
-class Item(NamedTuple):
-    """One of a source's rows."""
+class TokenizedItem(NamedTuple):
+    """The tokens of one source row: one sequence, or the two of a preference pair."""
 
     place: str
     rows: list[Any]
@@ -65,15 +67,15 @@ class Item(NamedTuple):
     note: dict[str, Any] | None
 
 
-class Fitter:
-    """Documents are joined and cut into blocks, of which the last is shorter. Other rows follow `data.overlong`."""
+class LengthFitter:
+    """Concatenates documents and splits them into blocks. Other rows that are too long follow `data.overlong`."""
 
     def __init__(self, lengths: LengthLimits, writer: TokenStoreWriter) -> None:
         self._lengths, self._writer = lengths, writer
         self._rest: list[np.ndarray] = []
         self._rest_length, self._rest_place = 0, ""
 
-    def add(self, item: Item) -> None:
+    def add(self, item: TokenizedItem) -> None:
         if item.is_document:
             self._add_document(item)
             return
@@ -87,7 +89,7 @@ class Fitter:
                 self._writer.summary.too_long[item.place] = max(lengths)
             if self._lengths.overlong == "drop":
                 return
-            self._check_cut(item, max(lengths))
+            self._check_truncation(item, max(lengths))
         counts["equal"] += len(lengths) > 1 and np.array_equal(item.rows[0][:, :limit], item.rows[1][:, :limit])
         self._writer.add(item.rows, limit, item.place)
         if item.note is not None:
@@ -97,12 +99,13 @@ class Fitter:
         if self._rest_length > 1:
             self._writer.add([np.concatenate(self._rest, 1)], self._rest_length, self._rest_place)
 
-    def _add_document(self, item: Item) -> None:
+    def _add_document(self, item: TokenizedItem) -> None:
         size, (row,) = self._lengths.block_size, item.rows
         if size > max(BLOCK_TOKENS, self._lengths.positions or 0):
+            most = self._lengths.positions or _DEFAULT_BLOCK_SIZE
             raise Refusal(
                 f"{item.place}: text is joined and cut into blocks of {self._lengths}, which is more than the model "
-                f"can take. Leave data.max_length out, or set it to {self._lengths.positions or _USUAL} or less."
+                f"can take. Leave data.max_length out, or set it to {most} or less."
             )
         self._rest_place = self._rest_place if self._rest_length else item.place
         self._rest.append(row)
@@ -114,12 +117,12 @@ class Fitter:
                 self._rest_place = item.place
             self._rest, self._rest_length = [rest], rest.shape[1]
 
-    def _check_cut(self, item: Item, length: int) -> None:
+    def _check_truncation(self, item: TokenizedItem, length: int) -> None:
         lengths = self._lengths
         if item.note is not None:  # a prompt that is cut would ask something else
             raise Refusal(
                 f"{item.place}: the prompt has {length} tokens, which leaves no room for new ones within {lengths}. "
-                f"Shorten it, {'raise data.max_length, ' * bool(lengths.given)}or set data.overlong=drop."
+                f"Shorten it, {'raise data.max_length, ' if lengths.given else ''}or set data.overlong=drop."
             )
         if not lengths.given:
             raise Refusal(
@@ -137,13 +140,13 @@ log = logging.getLogger("plait")
 
 Transform = Callable[[SourceRow], dict[str, Any] | None]
 
-_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 2**20
+_GROUP_ROWS, _GROUP_CHARACTERS = 512, 2**20
 _SECONDS_BETWEEN_LINES = 10
 
 
 @dataclass(frozen=True)
 class PrepareConfig:
-    """All that settles a source's tokens, besides the tokenizer and a transform."""
+    """Everything that determines a source's tokens, besides the tokenizer and a transform."""
 
     columns: Columns
     adds_eos: bool
@@ -153,50 +156,59 @@ class PrepareConfig:
     """The day that the chat template writes, if it writes one."""
 
 
-class _Tokenized(NamedTuple):
-    """A group of rows."""
+class _TokenizedGroup(NamedTuple):
+    """The result for one group of rows, which is the unit of work for workers and for resuming."""
 
-    items: list[Item]
-    found: DataStats
+    items: list[TokenizedItem]
+    stats: DataStats
 
-    def as_bytes(self) -> bytes:
+    def to_bytes(self) -> bytes:
         items = [item._replace(rows=[row.shape[1] for row in item.rows]) for item in self.items]
-        head = json.dumps([items, vars(self.found)], default=str).encode()
+        head = json.dumps([items, vars(self.stats)], default=str).encode()
         return b"".join([head, b"\n", *(row.tobytes() for item in self.items for row in item.rows)])
 
     @classmethod
-    def of(cls, stored: bytes) -> "_Tokenized":
+    def from_bytes(cls, stored: bytes) -> "_TokenizedGroup":
         head, _, tokens = stored.partition(b"\n")
-        items, found = json.loads(head)
+        items, stats = json.loads(head)
         ends = np.cumsum([2 * length for _, lengths, *_ in items for length in lengths], dtype=int)
         rows = (row.reshape(2, -1) for row in np.split(np.frombuffer(tokens, "<i4"), ends))
-        return cls([Item(place, [next(rows) for _ in own], *rest) for place, own, *rest in items], DataStats.of(found))
+        return cls(
+            [TokenizedItem(place, [next(rows) for _ in own], *rest) for place, own, *rest in items],
+            DataStats.from_dict(stats),
+        )
 
 
 def prepare(
     source: Source,
-    rules: PrepareConfig,
+    config: PrepareConfig,
     tokenizer: Any,
     transform: Transform | None,
     writer: TokenStoreWriter,
     unfinished: Path | None = None,
 ) -> None:
-    """Rows whose tokens are in `unfinished` are still read and transformed, since a transform may keep state."""
-    summary, fitter = writer.summary, Fitter(rules.lengths, writer)
-    rows = _with_progress(source, source.rows(rules.columns.fit, rules.columns.are_numbered))
-    rows = _transformed(rows, transform, summary.counts) if transform else rows
-    work = partial(in_order, partial(_Tokenizing, rules, tokenizer))
+    """Tokenize `source` into `writer`.
+
+    The file `unfinished` keeps the results for a later start. Rows that are found there are still read and transformed,
+    since a transform may keep state.
+    """
+    summary, fitter = writer.summary, LengthFitter(config.lengths, writer)
+    rows = _with_progress(source, source.rows(config.columns.is_usable, config.columns.are_numbered))
+    rows = _apply_transform(rows, transform, summary.counts) if transform else rows
+    work = partial(parallel_map, partial(_GroupTokenizer, config, tokenizer))
     if unfinished:
-        results = Unfinished(unfinished, _Tokenized.as_bytes, _Tokenized.of).results(_groups(rows), work)
+        results = ResultLog(unfinished, _TokenizedGroup.to_bytes, _TokenizedGroup.from_bytes).results(
+            _group_rows(rows), work
+        )
     else:
-        results = work(group for _, group in _groups(rows))
+        results = work(group for _, group in _group_rows(rows))
     with closing(results):  # which ends the workers
-        for items, found in results:
-            summary += found
+        for items, stats in results:
+            summary += stats
             for item in items:
                 fitter.add(item)
     fitter.finish()
-    rules.columns.check_named(source.place, list(summary.columns))
+    config.columns.check_named(source.place, list(summary.columns))
 
 
 def _with_progress(source: Source, rows: Iterator[SourceRow]) -> Iterator[SourceRow]:
@@ -208,7 +220,7 @@ def _with_progress(source: Source, rows: Iterator[SourceRow]) -> Iterator[Source
         yield row
 
 
-def _transformed(rows: Iterator[SourceRow], transform: Transform, counts: Counter[str]) -> Iterator[SourceRow]:
+def _apply_transform(rows: Iterator[SourceRow], transform: Transform, counts: Counter[str]) -> Iterator[SourceRow]:
     for row in rows:
         if (fields := transform(row)) is None:
             counts["dropped"] += 1
@@ -216,61 +228,63 @@ def _transformed(rows: Iterator[SourceRow], transform: Transform, counts: Counte
             yield replace(row, fields=fields)
 
 
-def _groups(rows: Iterator[SourceRow]) -> Iterator[tuple[bytes, list[SourceRow]]]:
-    """Each with its digest."""
+def _group_rows(rows: Iterator[SourceRow]) -> Iterator[tuple[bytes, list[SourceRow]]]:
+    """Yield groups of rows, each with a digest of all rows so far."""
     group, size, digest = [], 0, hashlib.sha256()
     for row in rows:
         group.append(row)
         size += len(text := f"{row.place}{row.has_more}{row.fields!r}")
         digest.update(text.encode(errors="backslashreplace"))
-        if len(group) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
+        if len(group) == _GROUP_ROWS or size > _GROUP_CHARACTERS:
             yield digest.digest(), group
             group, size = [], 0
     if group:
         yield digest.digest(), group
 
 
-class _Tokenizing:
-    """The part of the work that other processes can do."""
+class _GroupTokenizer:
+    """Turns a group of rows into tokens. This is the part of the work that other processes can do."""
 
-    def __init__(self, rules: PrepareConfig, tokenizer: Any) -> None:
+    def __init__(self, config: PrepareConfig, tokenizer: Any) -> None:
         self._columns, self._encoder = (
-            rules.columns,
-            RecordTokenizer(tokenizer, rules.vocabulary, rules.adds_eos, rules.date),
+            config.columns,
+            RecordTokenizer(tokenizer, config.vocabulary, config.adds_eos, config.date),
         )
 
-    def __call__(self, rows: list[SourceRow]) -> _Tokenized:
-        reads, found, kept = self._columns.reads, DataStats(), []
+    def __call__(self, rows: list[SourceRow]) -> _TokenizedGroup:
+        reads, stats, kept = self._columns.reads, DataStats(), []
         lost: dict[str, RowFields] = {}
-        self._encoder.remarks = remarks = found.counts
+        self._encoder.counts = counts = stats.counts
         for row in rows:
-            if _is_blank(row.fields) and not (reads == "prompts" and self._columns.fit(list(row.fields))):
+            if _is_blank(row.fields) and not (reads == "prompts" and self._columns.is_usable(list(row.fields))):
                 continue
-            fields = self._columns.of(row)
-            records = records_of(fields, reads)
-            lost |= {name: fields for name in lost_columns(fields) if name not in lost}
+            fields = self._columns.resolve(row)
+            records = make_records(fields, reads)
+            lost |= {name: fields for name in find_lost_columns(fields) if name not in lost}
             if isinstance(records[0], Document) and not (records[0].text.strip() or row.left_context or row.has_more):
                 continue
             for record in records:
-                if isinstance(record, Ids):
+                if isinstance(record, TokenIds):
                     self._check_ids(fields, record)
             kept.append((fields, records))
             is_chat = isinstance(records[0], Chat)
-            found.columns.update(map(str, row.fields))
-            found.unused_columns.update(fields.unread)
-            found.shapes[" and ".join(fields.names[role] for role in fields.shape) + " as chats" * is_chat] += 1
-            remarks.update(
+            stats.columns.update(map(str, row.fields))
+            stats.unused_columns.update(fields.unused)
+            stats.shapes[
+                " and ".join(fields.names[role] for role in fields.schema) + (" as chats" if is_chat else "")
+            ] += 1
+            counts.update(
                 chats=is_chat,
                 plain=isinstance(records[0], PromptCompletion),
-                chosen=reads == "examples" and ("rejected" in fields or fields.shape == PREFERENCE_IDS),
+                chosen=reads == "examples" and ("rejected" in fields or fields.schema == PREFERENCE_IDS),
             )
         if lost:
-            raise undecided(next(iter(lost.values())), list(lost))
+            raise lost_columns_error(next(iter(lost.values())), list(lost))
         tokens = self._encoder([(fields.row.place, record) for fields, records in kept for record in records])
-        items = [self._item(fields, records[0], [next(tokens) for _ in records]) for fields, records in kept]
-        return _Tokenized(items, found)
+        items = [self._make_item(fields, records[0], [next(tokens) for _ in records]) for fields, records in kept]
+        return _TokenizedGroup(items, stats)
 
-    def _check_ids(self, fields: RowFields, record: Ids) -> None:
+    def _check_ids(self, fields: RowFields, record: TokenIds) -> None:
         size = self._encoder.vocabulary
         for roles, ids in (
             (("input_ids", "prompt_ids", *PREFERENCE_IDS), record.input_ids),
@@ -278,26 +292,26 @@ class _Tokenizing:
         ):
             if ids and not 0 <= min(ids) <= max(ids) < size:
                 wrong = min(ids) if min(ids) < 0 else max(ids)
-                raise fields.wrong(
+                raise fields.error(
                     next(role for role in roles if fields.has_read(role) and wrong in fields.ids(role)),
                     f"has {wrong}, but the model's token ids run from 0 to {size - 1}. Use the model's own tokenizer"
-                    + f", or set model.config.vocab_size={wrong + 1}" * (wrong > 0),
+                    + (f", or set model.config.vocab_size={wrong + 1}" if wrong > 0 else ""),
                 )
 
-    def _item(self, fields: RowFields, record: Record, tokens: list[Tokens]) -> Item:
+    def _make_item(self, fields: RowFields, record: Record, tokens: list[TokenizedRecord]) -> TokenizedItem:
         row, note = fields.row, None
         if tokens[1:] and isinstance(record, PromptCompletion) and not record.prompt:
-            self._mask_shared_start(tokens[0].row, tokens[1].row)
+            self._mask_common_prefix(tokens[0].row, tokens[1].row)
         if self._columns.reads == "prompts":
             text = tokens[0].text
-            if isinstance(record, Ids):
+            if isinstance(record, TokenIds):
                 text = fields.text("prompt") or decode_completion(self._encoder.tokenizer, "", [], record.input_ids)
             columns = {name: value for name, value in row.fields.items() if name not in self._columns.joined}
             note = {"text": text, "columns": columns, "messages": getattr(record, "messages", None)}
-        return Item(row.place, [own.row for own in tokens], isinstance(record, Document), note)
+        return TokenizedItem(row.place, [own.row for own in tokens], isinstance(record, Document), note)
 
-    def _mask_shared_start(self, chosen: np.ndarray, rejected: np.ndarray) -> None:
-        """It is their prompt, but for a space at its end. Each side keeps a target."""
+    def _mask_common_prefix(self, chosen: np.ndarray, rejected: np.ndarray) -> None:
+        """Take the tokens that both sides begin with as their prompt, except a last space. Each side keeps a target."""
         most = max(0, min(chosen.shape[1], rejected.shape[1]) - 1)
         shared = int(np.argmax([*(chosen[0, :most] != rejected[0, :most]), True]))
         shared -= bool(shared) and not self._encoder.tokenizer.decode(chosen[0, shared - 1 : shared]).strip(" ")
@@ -310,14 +324,19 @@ def _is_blank(fields: Mapping[str, Any]) -> bool:
 
 _MOST_ROWS, _MOST_TOKENS = 512, 2**17
 _MOST_READ = 20_000
-"""Of a source's rows, in case nearly all are dropped."""
+"""The most source rows that a sample reads, in case a transform drops nearly all."""
 
 
-class _Enough(Exception):
+class _SampleFull(Exception):
     pass
 
 
 class LengthSample(TokenStoreWriter):
+    """The lengths of a source's first rows, for the memory estimate.
+
+    They are the same whether they come from its store or from tokenizing only its beginning.
+    """
+
     def __init__(self) -> None:
         self.summary = DataStats()
         self.lengths: list[int] = []
@@ -327,25 +346,25 @@ class LengthSample(TokenStoreWriter):
     @classmethod
     def from_store(cls, store: TokenStore, rows_per_item: int) -> "LengthSample":
         sample = cls()
-        with suppress(_Enough):
+        with suppress(_SampleFull):
             for first in range(0, len(store), rows_per_item):
                 sample.add([store.row(first + side) for side in range(rows_per_item)])
-        store.let_go()
+        store.release_pages()
         return sample
 
     @classmethod
     def from_source(
-        cls, source: Source, rules: PrepareConfig, tokenizer: Any, transform: Transform | None
+        cls, source: Source, config: PrepareConfig, tokenizer: Any, transform: Transform | None
     ) -> "LengthSample":
         sample, read = cls(), count()
 
         def bounded(row: SourceRow) -> dict[str, Any] | None:
             if next(read) == _MOST_READ:
-                raise _Enough
+                raise _SampleFull
             return transform(row) if transform else row.fields
 
-        with suppress(_Enough):
-            prepare(source, rules, tokenizer, bounded, sample)
+        with suppress(_SampleFull):
+            prepare(source, config, tokenizer, bounded, sample)
             sample.is_whole = True
         return sample
 
@@ -354,7 +373,7 @@ class LengthSample(TokenStoreWriter):
             self.lengths.append(row.shape[1])
             self.targets += int(np.count_nonzero(row[1, 1:] != NO_TARGET))
         if len(self.lengths) >= _MOST_ROWS or sum(self.lengths) >= _MOST_TOKENS:
-            raise _Enough
+            raise _SampleFull
 
     def add_note(self, place: str, **content: Any) -> None:
         pass

@@ -1,119 +1,127 @@
-"""Rows of any shape as the four kinds of record that can be tokenized."""
+"""Turns a row of any schema into one of the four kinds of record that can be tokenized."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from plait.data.batch import NO_TARGET
-from plait.data.chats.messages import Message, is_taught, make_message, messages_in, shared_start
-from plait.data.columns import PREFERENCE, PREFERENCE_IDS, RowFields, RowKind, plain_name
+from plait.data.chats.messages import Message, common_prefix_length, is_target, make_message, read_messages
+from plait.data.columns import PREFERENCE, PREFERENCE_IDS, RowFields, RowKind, normalize_name
 
 
 @dataclass(frozen=True)
-class Ids:
+class TokenIds:
+    """A row that is tokenized already."""
+
     input_ids: list[int]
     labels: list[int]
 
 
 @dataclass(frozen=True)
 class PromptCompletion:
+    """Plain text without a chat template, of which only the completion is trained on."""
+
     prompt: str
     completion: str | None
-    """`None` where the model is to write it."""
+    """It is `None` where the model is to generate it."""
 
 
 @dataclass(frozen=True)
 class Document:
+    """Text that is trained on whole, or one chunk of such a text."""
+
     text: str
     left_context: str | None = None
-    """Of a later piece of a long document, the word before it."""
+    """In a later chunk, the word before it, which makes the tokenizer split as it would in the whole text."""
     has_more: bool = False
 
 
 @dataclass(frozen=True)
 class Chat:
+    """Messages to render with the chat template."""
+
     messages: list[Message]
-    taught: tuple[int, ...] | None
-    """The places of the messages that are targets; `None` where the model is to write the next one."""
+    target_turns: tuple[int, ...] | None
+    """The indices of the messages that are trained on, or `None` where the model is to generate the next one."""
     options: dict[str, Any] = field(default_factory=dict)
-    """For the template, such as `tools`."""
+    """The variables for the template, such as `tools`."""
     ignored: frozenset[str] = frozenset()
-    """`data.columns.ignore`, in lower case."""
+    """The names in `data.columns.ignore`, in lower case."""
 
 
-Record = Ids | PromptCompletion | Document | Chat
+Record = TokenIds | PromptCompletion | Document | Chat
 
 _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:')
 
 
-def records_of(fields: RowFields, reads: RowKind) -> tuple[Record, ...]:
-    """One, or the chosen and the rejected."""
+def make_records(fields: RowFields, reads: RowKind) -> tuple[Record, ...]:
+    """Return the row's one record, or the chosen and the rejected one of a preference pair."""
     if reads == "prompts":
-        return (_prompt(fields),)
-    if fields.shape in (PREFERENCE, PREFERENCE_IDS):
-        return _preference(fields)[: 2 if reads == "pairs" else 1]
-    return (_example(fields),)
+        return (_make_prompt(fields),)
+    if fields.schema in (PREFERENCE, PREFERENCE_IDS):
+        return _make_preference(fields)[: 2 if reads == "pairs" else 1]
+    return (_make_example(fields),)
 
 
-def _example(fields: RowFields) -> Record:
-    match fields.shape:
+def _make_example(fields: RowFields) -> Record:
+    match fields.schema:
         case ("input_ids",):
-            return _ids(fields)
+            return _make_token_ids(fields)
         case ("messages",):
-            messages = messages_in(fields, "messages")
+            messages = read_messages(fields, "messages")
             replies = [role for role in ("chosen", "completion") if role in fields]
             if replies and messages and messages[-1]["role"] != "assistant":
-                return _chat(fields, messages, _turns(fields, replies[0], "assistant"))
-            return _chat(fields, [], messages)
+                return _make_chat(fields, messages, _read_turns(fields, replies[0], "assistant"))
+            return _make_chat(fields, [], messages)
         case ("instruction", reply):
-            return _chat(fields, _instruction(fields), _turns(fields, reply, "assistant"))
+            return _make_chat(fields, _read_instruction(fields), _read_turns(fields, reply, "assistant"))
         case ("text",):
             return Document(fields.text("text"), fields.row.left_context, fields.row.has_more)
-    return _completed(fields, "completion")
+    return _make_completion(fields, "completion")
 
 
-def _prompt(fields: RowFields) -> Record:
-    (role,) = fields.shape
+def _make_prompt(fields: RowFields) -> Record:
+    (role,) = fields.schema
     if role == "input_ids":
-        if not (ids := _ids(fields).input_ids):
-            raise fields.wrong(role, "is empty. A prompt needs at least one token")
-        return Ids(ids, [NO_TARGET] * len(ids))
+        if not (ids := _make_token_ids(fields).input_ids):
+            raise fields.error(role, "is empty. A prompt needs at least one token")
+        return TokenIds(ids, [NO_TARGET] * len(ids))
     if role != "instruction" and role != "messages" and not _is_chat(fields, role):
         return PromptCompletion(fields.text(role), None)
-    messages = _instruction(fields) if role == "instruction" else messages_in(fields, role)
+    messages = _read_instruction(fields) if role == "instruction" else read_messages(fields, role)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not messages:
-        raise fields.wrong(role, "has no message for the assistant to answer")
-    return replace(_chat(fields, messages, []), taught=None)
+        raise fields.error(role, "has no message for the assistant to answer")
+    return replace(_make_chat(fields, messages, []), target_turns=None)
 
 
-def _preference(fields: RowFields) -> tuple[Record, ...]:
-    if fields.shape == PREFERENCE_IDS:
+def _make_preference(fields: RowFields) -> tuple[Record, ...]:
+    if fields.schema == PREFERENCE_IDS:
         before = fields.ids("prompt_ids")
-        return tuple(Ids(before + own, [NO_TARGET] * len(before) + own) for own in map(fields.ids, PREFERENCE_IDS))
+        return tuple(TokenIds(before + own, [NO_TARGET] * len(before) + own) for own in map(fields.ids, PREFERENCE_IDS))
     if all(_is_chat(fields, side) for side in PREFERENCE):
-        chosen, rejected = (messages_in(fields, side) for side in PREFERENCE)
-        if shared := shared_start(chosen[:-1], rejected[:-1]):  # each side is the whole chat
-            return tuple(_chat(fields, own[:shared], own[shared:]) for own in (chosen, rejected))
-    return tuple(_completed(fields, side) for side in PREFERENCE)
+        chosen, rejected = (read_messages(fields, side) for side in PREFERENCE)
+        if shared := common_prefix_length(chosen[:-1], rejected[:-1]):  # each side is the whole chat
+            return tuple(_make_chat(fields, own[:shared], own[shared:]) for own in (chosen, rejected))
+    return tuple(_make_completion(fields, side) for side in PREFERENCE)
 
 
-def _completed(fields: RowFields, role: str) -> PromptCompletion | Chat:
+def _make_completion(fields: RowFields, role: str) -> PromptCompletion | Chat:
     if "prompt" in fields or not fields.names.keys() & {"messages", "instruction"}:
         if not (_is_chat(fields, "prompt") or _is_chat(fields, role)):
             return PromptCompletion(fields.text("prompt"), fields.text(role))
-        before = _turns(fields, "prompt", "user")
+        before = _read_turns(fields, "prompt", "user")
     else:
-        before = messages_in(fields, "messages") if "messages" in fields else _instruction(fields)
-    return _chat(fields, before, _turns(fields, role, "assistant"))
+        before = read_messages(fields, "messages") if "messages" in fields else _read_instruction(fields)
+    return _make_chat(fields, before, _read_turns(fields, role, "assistant"))
 
 
-def _turns(fields: RowFields, role: str, speaker: str) -> list[Message]:
+def _read_turns(fields: RowFields, role: str, speaker: str) -> list[Message]:
     if role not in fields:
         return []
     is_text = role != "messages" and not _is_chat(fields, role)
-    return [make_message(speaker, fields.text(role))] if is_text else messages_in(fields, role)
+    return [make_message(speaker, fields.text(role))] if is_text else read_messages(fields, role)
 
 
 def _is_chat(fields: RowFields, role: str) -> bool:
@@ -121,12 +129,12 @@ def _is_chat(fields: RowFields, role: str) -> bool:
     return bool(_MESSAGES_AS_JSON.match(value)) if isinstance(value, str) else isinstance(value, list | dict)
 
 
-def _instruction(fields: RowFields) -> list[Message]:
+def _read_instruction(fields: RowFields) -> list[Message]:
     history = fields.structure("history") or []
     if not (
         isinstance(history, list) and all(type(own) is list and [*map(type, own)] == [str, str] for own in history)
     ):
-        raise fields.wrong("history", "must be a list of pairs, each of an instruction and its output")
+        raise fields.error("history", "must be a list of pairs, each of an instruction and its output")
     earlier = [
         make_message(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
@@ -134,31 +142,36 @@ def _instruction(fields: RowFields) -> list[Message]:
     return [*earlier, make_message("user", "\n\n".join(texts))]
 
 
-def _chat(fields: RowFields, before: list[Message], answers: list[Message]) -> Chat:
+def _make_chat(fields: RowFields, before: list[Message], answers: list[Message]) -> Chat:
     """Only the assistant's messages among `answers` are targets."""
     if all(message["role"] != "system" for message in [*before, *answers][:1]) and (system := fields.text("system")):
         before = [make_message("system", system), *before]
     if not isinstance(options := fields.structure("chat_template_kwargs") or {}, dict):
-        raise fields.wrong("chat_template_kwargs", 'must be a mapping, such as {"enable_thinking": false}')
+        raise fields.error("chat_template_kwargs", 'must be a mapping, such as {"enable_thinking": false}')
     if tools := fields.structure("tools"):
         if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-            raise fields.wrong("tools", "must be a list with a JSON schema for each tool")
+            raise fields.error("tools", "must be a list with a JSON schema for each tool")
         options = options | {"tools": tools}
-    taught = tuple(len(before) + place for place, message in enumerate(answers) if is_taught(message))
-    return Chat([*before, *answers], taught, options, frozenset(map(plain_name, fields.columns.ignored)))
+    target_turns = tuple(len(before) + index for index, message in enumerate(answers) if is_target(message))
+    return Chat([*before, *answers], target_turns, options, frozenset(map(normalize_name, fields.columns.ignored)))
 
 
-def _ids(fields: RowFields) -> Ids:
+def _make_token_ids(fields: RowFields) -> TokenIds:
     ids = fields.ids("input_ids")
     roles = "labels", "completion_mask", "attention_mask"
-    labels, taught, mask = lists = [fields.ids(role) if role in fields else None for role in roles]
+    labels, completion_mask, mask = lists = [fields.ids(role) if role in fields else None for role in roles]
     for role, values in zip(roles, lists, strict=True):
         if values is not None and len(values) != len(ids):
-            raise fields.wrong(
+            raise fields.error(
                 role,
                 f"has {len(values)} entries and `input_ids` {len(ids)}. "
                 "They must be equally long; labels are unshifted, with -100 for no target",
             )
     labels = labels or ids
-    both = ids, [label if mark else NO_TARGET for label, mark in zip(labels, taught, strict=True)] if taught else labels
-    return Ids(*([value for value, mark in zip(own, mask, strict=True) if mark] if mask else own for own in both))
+    both = (
+        ids,
+        [label if flag else NO_TARGET for label, flag in zip(labels, completion_mask, strict=True)]
+        if completion_mask
+        else labels,
+    )
+    return TokenIds(*([value for value, flag in zip(own, mask, strict=True) if flag] if mask else own for own in both))

@@ -1,4 +1,4 @@
-"""Tokenized rows on the disk. They are mapped into memory, so their number costs none."""
+"""Stores tokenized rows on disk. They are memory-mapped, so their number costs no memory."""
 
 import hashlib
 import json
@@ -14,26 +14,28 @@ import numpy as np
 from plait.data.batch import NO_TARGET
 from plait.data.file_watcher import FileStamps
 
-_SUMMARY, _PIECES = "summary.json", ("rows", "notes", "places")
+_SUMMARY, _ARRAYS = "summary.json", ("rows", "notes", "places")
 
 
 @dataclass
 class DataStats:
+    """What tokenizing has counted about a source."""
+
     counts: Counter[str] = field(default_factory=Counter)
-    """Of `rows`, `tokens` and `targets`, and of the rows that there is something to say about."""
+    """The numbers of `rows`, `tokens` and `targets`, and of the rows that deserve each kind of warning."""
     lengths: Counter[str] = field(default_factory=Counter)
     """How many rows have each length."""
     shapes: Counter[str] = field(default_factory=Counter)
     """How many of the source's rows were read from which columns."""
     columns: Counter[str] = field(default_factory=Counter)
-    """Those that any row has."""
+    """How many rows have each column."""
     unused_columns: Counter[str] = field(default_factory=Counter)
-    """Those that have gone into no tokens, and hold only metadata or what other columns do."""
+    """The columns that went into no tokens, and hold only metadata or repeats."""
     too_long: Counter[str] = field(default_factory=Counter)
-    """The places of the first such rows, and their lengths."""
+    """The places and lengths of the first rows that are too long."""
 
     @classmethod
-    def of(cls, stored: dict[str, dict[str, int]]) -> "DataStats":
+    def from_dict(cls, stored: dict[str, dict[str, int]]) -> "DataStats":
         return cls(**{name: Counter(counts) for name, counts in stored.items()})
 
     def __iadd__(self, other: "DataStats") -> "DataStats":
@@ -43,10 +45,10 @@ class DataStats:
 
 
 class _ByteArrays:
-    """Runs of bytes in one file, and where each ends in another."""
+    """A list of byte strings: one file holds their concatenation, and another their end offsets."""
 
     def __init__(self, path: Path) -> None:
-        self._bytes, self._ends = _mapped(path), _mapped(path.with_suffix(".ends"))
+        self._bytes, self._ends = _map_file(path), _map_file(path.with_suffix(".ends"))
 
     def __len__(self) -> int:
         return len(self._ends) // 8 - 1
@@ -55,47 +57,51 @@ class _ByteArrays:
         start, end = np.frombuffer(self._ends[8 * index : 8 * index + 16], "<i8")
         return self._bytes[start:end]
 
-    def let_go(self) -> None:
+    def release_pages(self) -> None:
         for mapped in (self._bytes, self._ends):
             if isinstance(mapped, mmap.mmap):
                 mapped.madvise(mmap.MADV_DONTNEED)
 
 
-class _PiecesWriter:
+class _ByteArraysWriter:
     def __init__(self, path: Path, stack: ExitStack) -> None:
-        self._bytes, self._ends = (stack.enter_context(_created(own)) for own in (path, path.with_suffix(".ends")))
+        self._bytes, self._ends = (
+            stack.enter_context(_create_private(own)) for own in (path, path.with_suffix(".ends"))
+        )
         self._end = 0
         self.add(b"")
 
-    def add(self, piece: bytes) -> None:
-        self._end += self._bytes.write(piece)
+    def add(self, content: bytes) -> None:
+        self._end += self._bytes.write(content)
         self._ends.write(self._end.to_bytes(8, "little"))
 
 
-def _created(path: Path) -> IO[bytes]:
+def _create_private(path: Path) -> IO[bytes]:
     path.touch(0o600)
     return path.open("wb")
 
 
-def _mapped(path: Path) -> mmap.mmap | bytes:
+def _map_file(path: Path) -> mmap.mmap | bytes:
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
 
 
 class TokenStore:
+    """Reads a folder that `TokenStoreWriter` has written."""
+
     def __init__(self, folder: Path) -> None:
         stored = json.loads((folder / _SUMMARY).read_bytes())
         self.fingerprint: str = stored["fingerprint"]
-        self.summary = DataStats.of(stored["summary"])
+        self.summary = DataStats.from_dict(stored["summary"])
         self.watched: FileStamps = stored["watched"]
-        """The files that the transform has read."""
-        self._rows, self._notes, self._places = (_ByteArrays(folder / name) for name in _PIECES)
-        self.lots = np.frombuffer(_mapped(folder / "lots"), "<u8")
-        """For each item a number that is as good as drawn, but follows from its tokens."""
+        """The stamps of the files that the transform has read."""
+        self._rows, self._notes, self._places = (_ByteArrays(folder / name) for name in _ARRAYS)
+        self.hashes = np.frombuffer(_map_file(folder / "hashes"), "<u8")
+        """A hash of each item's tokens, which decides whether it is held out."""
 
     @staticmethod
-    def is_whole(folder: Path) -> bool:
-        """A crash or a cleaner may have cut or removed some of its files."""
+    def is_complete(folder: Path) -> bool:
+        """Check the files' sizes, since a crash or a cleaner may have truncated or removed some."""
         try:
             sizes = json.loads((folder / _SUMMARY).read_bytes())["sizes"]
             return all((folder / name).stat().st_size == size for name, size in sizes.items())
@@ -106,28 +112,31 @@ class TokenStore:
         return len(self._rows)
 
     def row(self, index: int) -> np.ndarray:
-        """`[2, length]`: ids and labels."""
+        """Return `[2, length]`: ids and labels."""
         return np.frombuffer(self._rows[index], "<i4").reshape(2, -1)
 
     def note(self, index: int) -> Any:
+        """Return a prompt's text, columns and messages."""
         return json.loads(self._notes[index])
 
     def place(self, item: int) -> str:
         return self._places[item].decode()
 
-    def let_go(self) -> None:
-        """Of the pages that have been read, which would count as this process's memory."""
-        self._rows.let_go()
-        self._notes.let_go()
+    def release_pages(self) -> None:
+        """Unmap the pages that have been read, which would count as this process's memory."""
+        self._rows.release_pages()
+        self._notes.release_pages()
 
 
 class TokenStoreWriter:
+    """Writes a store. Its summary file comes last, and only if no exception has ended the `with` block."""
+
     def __init__(self, folder: Path) -> None:
         self.summary = DataStats()
         self.watched: FileStamps = {}
         self._folder, self._files, self._digest = folder, ExitStack(), hashlib.sha256()
-        self._rows, self._notes, self._places = (_PiecesWriter(folder / name, self._files) for name in _PIECES)
-        self._lots = self._files.enter_context(_created(folder / "lots"))
+        self._rows, self._notes, self._places = (_ByteArraysWriter(folder / name, self._files) for name in _ARRAYS)
+        self._hashes = self._files.enter_context(_create_private(folder / "hashes"))
 
     def __enter__(self) -> "TokenStoreWriter":
         return self
@@ -137,13 +146,13 @@ class TokenStoreWriter:
         if kind is None:
             sizes = {file.name: file.stat().st_size for file in self._folder.iterdir()}
             stored = {"fingerprint": self._digest.hexdigest(), "summary": vars(self.summary), "sizes": sizes}
-            with _created(self._folder / _SUMMARY) as file:
+            with _create_private(self._folder / _SUMMARY) as file:
                 file.write(json.dumps(stored | {"watched": self.watched}).encode())
 
     def add(self, rows: list[np.ndarray], limit: int, place: str) -> None:
-        """One item's rows, which are cut to `limit`."""
+        """Append one item's rows, truncated to `limit`."""
         self._places.add(place.encode(errors="backslashreplace"))
-        self._lots.write(hashlib.blake2b(rows[0][0].tobytes(), digest_size=8).digest())
+        self._hashes.write(hashlib.blake2b(rows[0][0].tobytes(), digest_size=8).digest())
         for row in (row[:, :limit] for row in rows):
             length, data, targets = row.shape[1], row.tobytes(), int(np.count_nonzero(row[1, 1:] != NO_TARGET))
             self._rows.add(data)

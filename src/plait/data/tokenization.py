@@ -1,8 +1,4 @@
-"""Texts as a tokenizer's ids, at little memory.
-
-The tokenizer takes about 150 bytes for each character of a text. So it is given a long one in overlapping windows,
-which are joined where both have the same tokens. These are the ids that it would give the whole.
-"""
+"""Tokenizes records into ids and labels. Each text is tokenized once, and its targets follow from character offsets."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -19,8 +15,8 @@ from tokenizers.models import BPE
 
 from plait.data.batch import NO_TARGET
 from plait.data.chats.template import ChatTemplate
-from plait.data.chats.transcript import Span, Transcripts
-from plait.data.records import Chat, Document, Ids, PromptCompletion, Record
+from plait.data.chats.transcript import Span, TranscriptRenderer
+from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds
 from plait.errors import Refusal, Undecided
 
 WINDOW, OVERLAP = 2**17, 2**11
@@ -29,41 +25,50 @@ _WORD = re.compile(r"\S")
 
 
 class Encoding(NamedTuple):
-    """As much of the tokenizer's own as plait reads."""
+    """The fields of a `tokenizers.Encoding` that plait reads."""
 
     ids: Any
     offsets: Any
-    """Each token's start and end in the text. Both are 0 for a mark that the tokenizer has put around it."""
+    """Each token's start and end in the text. Both are 0 for a special token that the tokenizer has added."""
 
 
-class Encodings:
+class WindowedEncoder:
+    """Encodes texts of any length in little memory.
+
+    The tokenizer takes about 150 bytes for each character. So it gets a long text in overlapping windows, which are
+    joined where both have the same tokens. The ids are those that it would give the whole text.
+    """
+
     def __init__(self, backend: Any) -> None:
         self._backend, self._is_bpe = backend, isinstance(backend.model, BPE)
 
-    def __call__(self, texts: Sequence[str], is_framed: bool) -> Iterator[Encoding]:
-        """If they are framed, the tokenizer puts its own marks around them, such as a BOS."""
+    def __call__(self, texts: Sequence[str], add_special_tokens: bool) -> Iterator[Encoding]:
         short = [text for text in texts if len(text) <= WINDOW]
-        encodings = iter(self._backend.encode_batch(short, add_special_tokens=is_framed))
-        return (next(encodings) if len(text) <= WINDOW else self._long(text, is_framed) for text in texts)
+        encodings = iter(self._backend.encode_batch(short, add_special_tokens=add_special_tokens))
+        return (
+            next(encodings) if len(text) <= WINDOW else self._encode_long(text, add_special_tokens) for text in texts
+        )
 
-    def _long(self, text: str, is_framed: bool) -> Encoding:
+    def _encode_long(self, text: str, add_special_tokens: bool) -> Encoding:
         start, first, end = 0, 0, _window_end(text, WINDOW)
         done, tokens = [], self._tokens(text, start, end)
         while end < len(text):
             further = _window_end(text, end + WINDOW)
-            if join := self._joined(text, tokens[first:], end, further):
+            if join := self._find_join(text, tokens[first:], end, further):
                 start, following, last, next_first = join
                 done.append(tokens[first : first + last, :3].copy())
                 tokens, first, end = following, next_first, further
             else:  # inside a long word that the tokenizer must see whole
                 end = _window_end(text, 2 * end - start)
                 tokens = self._tokens(text, start, end)
-        before, after = self._frame if is_framed else (tokens[:0, :3], tokens[:0, :3])
+        before, after = self._special_tokens if add_special_tokens else (tokens[:0, :3], tokens[:0, :3])
         whole = np.concatenate([before, *done, tokens[first:, :3], after])
         return Encoding(whole[:, 0], whole[:, 1:])
 
-    def _joined(self, text: str, tokens: np.ndarray, end: int, further: int) -> tuple[int, np.ndarray, int, int] | None:
-        """The next window's start and tokens, and the place in each of the two at which one follows the other."""
+    def _find_join(
+        self, text: str, tokens: np.ndarray, end: int, further: int
+    ) -> tuple[int, np.ndarray, int, int] | None:
+        """Return the next window's start and tokens, and the index in each window at which they join."""
         if (near := np.searchsorted(tokens[:, 1], end - OVERLAP)) == len(tokens):
             return None
         low, high = end - OVERLAP * 3 // 4, end - OVERLAP // 4
@@ -83,21 +88,22 @@ class Encodings:
         return None
 
     def _tokens(self, text: str, start: int, end: int) -> np.ndarray:
-        """`[count, 4]`: each token's id, start, end and word."""
+        """Return `[count, 4]`: each token's id, start, end and word."""
         encoding = self._backend.encode(text[start:end], add_special_tokens=False)
         offsets = np.array(encoding.offsets, "<i4").reshape(-1, 2) + np.int32(start)
         return np.column_stack([np.array(encoding.ids, "<i4"), offsets, np.array(encoding.word_ids, "<i4")])
 
     @cached_property
-    def _frame(self) -> tuple[np.ndarray, np.ndarray]:
+    def _special_tokens(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that the tokenizer adds before and after a text."""
         encoding = self._backend.encode("a", add_special_tokens=True)
-        own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-        marks = np.array([(mark, 0, 0) for mark in encoding.ids], "<i4")
-        return marks[: own[0]], marks[own[-1] + 1 :]
+        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        special = np.array([(token, 0, 0) for token in encoding.ids], "<i4")
+        return special[: own[0]], special[own[-1] + 1 :]
 
 
 def _window_end(text: str, wanted: int) -> int:
-    """Past a run of spaces, whose tokens depend on how it ends."""
+    """Extend a window past a run of spaces, whose tokens depend on how the run ends."""
     word = _WORD.search(text, wanted, wanted + WINDOW)
     return min(word.end() if word else wanted, len(text))
 
@@ -105,64 +111,70 @@ def _window_end(text: str, wanted: int) -> int:
 _START, _END = itemgetter(0), itemgetter(1)
 
 
-class Tokens(NamedTuple):
+class TokenizedRecord(NamedTuple):
     row: np.ndarray
-    """`[2, length]`: ids and labels."""
+    """The ids and the labels, as `[2, length]`."""
     text: str
-    """Of a prompt, as the model is given it."""
+    """A prompt's text as the model is given it, and "" for other records."""
 
 
 class _RenderedRecord(NamedTuple):
+    """A record's text, with the character spans that are targets."""
+
     text: str
     spans: Sequence[Span] = ()
     stops: Sequence[tuple[int, str]] = ()
-    is_framed: bool = False
-    """Whether the tokenizer puts its own marks around it, such as a BOS."""
+    add_special_tokens: bool = False
 
 
 @dataclass
 class RecordTokenizer:
+    """Renders records as text, tokenizes them in batches, and labels their targets."""
+
     tokenizer: Any
-    """`None` if the model has none."""
+    """It is `None` if the model has no tokenizer."""
     vocabulary: int
     adds_eos: bool = True
-    """To a completion that has no stop token. Without, rows are as a stock classifier is given them."""
+    """Whether a completion without a stop token gets an EOS. A reward model's rows don't, as in transformers."""
     date: str | None = None
-    """The day that a template sees."""
-    remarks: Counter[str] = field(default_factory=Counter)
+    """The day that a chat template takes for today."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """How many records deserve each kind of warning."""
 
-    def __call__(self, records: Sequence[tuple[str, Record]]) -> Iterator[Tokens]:
+    def __call__(self, records: Sequence[tuple[str, Record]]) -> Iterator[TokenizedRecord]:
         """Each record comes with its place, for messages."""
         texts: list[_RenderedRecord | None] = []
         for place, record in records:
-            with _blaming(place):
-                texts.append(None if isinstance(record, Ids) else self._text_of(record))
-        encodings = {is_framed: self._encoded(texts, is_framed) for is_framed in (False, True)}
+            with _prefix_errors(place):
+                texts.append(None if isinstance(record, TokenIds) else self._render(record))
+        encodings = {
+            add_special_tokens: self._encode(texts, add_special_tokens) for add_special_tokens in (False, True)
+        }
         for (place, record), text in zip(records, texts, strict=True):
-            with _blaming(place):
+            with _prefix_errors(place):
                 if text is None:
-                    assert isinstance(record, Ids)
+                    assert isinstance(record, TokenIds)
                     row = np.array([record.input_ids, record.labels], dtype="<i4")
                 else:
-                    row = self._labelled(record, text, next(encodings[text.is_framed]))
+                    row = self._label(record, text, next(encodings[text.add_special_tokens]))
                     self._check(row)
-            yield Tokens(row, text.text if text and _is_prompt(record) else "")
+            yield TokenizedRecord(row, text.text if text and _is_prompt(record) else "")
 
-    def _text_of(self, record: PromptCompletion | Document | Chat) -> _RenderedRecord:
+    def _render(self, record: PromptCompletion | Document | Chat) -> _RenderedRecord:
         _check_tokenizer(self.tokenizer, needs_eos=not _is_prompt(record))
         if isinstance(record, Document):
             text = _RenderedRecord(
                 (record.left_context or "") + record.text,
-                is_framed=record.left_context is None and self._needs_bos(record.text),
+                add_special_tokens=record.left_context is None and self._needs_bos(record.text),
             )
         elif isinstance(record, PromptCompletion):
             whole = record.prompt + (record.completion or "")
-            spans = [(len(record.prompt), len(whole))] * (record.completion is not None)
-            text = _RenderedRecord(whole, spans, is_framed=self._needs_bos(whole))
-            self.remarks["empty"] += record.completion == ""
+            spans = [] if record.completion is None else [(len(record.prompt), len(whole))]
+            text = _RenderedRecord(whole, spans, add_special_tokens=self._needs_bos(whole))
+            self.counts["empty"] += record.completion == ""
         elif record.messages:
             text = _RenderedRecord(
-                *self._transcripts.of(record.messages, record.taught, record.options, record.ignored)
+                *self._renderer.render(record.messages, record.target_turns, record.options, record.ignored)
             )
         else:
             text = _RenderedRecord("")
@@ -175,23 +187,23 @@ class RecordTokenizer:
     def _needs_bos(self, text: str) -> bool:
         return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
 
-    def _encoded(self, texts: list[_RenderedRecord | None], is_framed: bool) -> Iterator[Encoding]:
-        own = [text.text for text in texts if text and text.is_framed == is_framed]
-        return self._encodings(own, is_framed) if own else iter(())
+    def _encode(self, texts: list[_RenderedRecord | None], add_special_tokens: bool) -> Iterator[Encoding]:
+        own = [text.text for text in texts if text and text.add_special_tokens == add_special_tokens]
+        return self._encoder(own, add_special_tokens) if own else iter(())
 
-    def _labelled(self, record: Record, text: _RenderedRecord, encoding: Encoding) -> np.ndarray:
+    def _label(self, record: Record, text: _RenderedRecord, encoding: Encoding) -> np.ndarray:
         if isinstance(record, Document):
-            return np.stack([self._of_document(record, encoding)] * 2)
+            return np.stack([self._document_ids(record, encoding)] * 2)
         if _is_prompt(record):
-            return _without_targets(self._of_prompt(text, encoding))
+            return _without_targets(self._prompt_ids(text, encoding))
         ids, labels = row = _without_targets(encoding.ids)
-        offsets = _offsets_of_text(encoding)
+        offsets = _text_offsets(encoding)
         for start, end in text.spans:
             start = self._start_of_reply(text.text, start) if end > start else start
             first = bisect_right(offsets, start, key=_END)
             stop = bisect_left(offsets, end, key=_START) if end < len(text.text) else len(offsets)
             labels[first:stop] = ids[first:stop]
-            self.remarks["straddling"] += bool(
+            self.counts["straddling"] += bool(
                 isinstance(record, PromptCompletion) and first < stop and offsets[first][0] < start
             )
         for end, token in text.stops:
@@ -201,19 +213,19 @@ class RecordTokenizer:
         row, eos = row[:, : len(offsets)], self.tokenizer.eos_token_id
         return row if row[1, -1:].tolist() == [eos] else np.append(row, np.full((2, 1), eos, "<i4"), 1)
 
-    def _of_document(self, document: Document, encoding: Encoding) -> np.ndarray:
+    def _document_ids(self, document: Document, encoding: Encoding) -> np.ndarray:
         ids, eos = np.array(encoding.ids, "<i4"), self.tokenizer.eos_token_id
         if document.left_context or document.has_more:
-            offsets = _offsets_of_text(encoding)
+            offsets = _text_offsets(encoding)
             first = bisect_right(offsets, len(document.left_context), key=_END) if document.left_context else 0
             ids = ids[first : len(offsets) if document.has_more else None]
         return ids if document.has_more or ids[-1:].tolist() == [eos] else np.append(ids, np.int32(eos))
 
-    def _of_prompt(self, text: _RenderedRecord, encoding: Encoding) -> Sequence[int]:
-        """An empty one is the start of a text."""
+    def _prompt_ids(self, text: _RenderedRecord, encoding: Encoding) -> Sequence[int]:
+        """An empty prompt becomes the BOS."""
         if (end := self._start_of_reply(text.text, len(text.text))) < len(text.text):
-            (encoding,) = self._encodings([text.text[:end]], text.is_framed)
-        ids: Sequence[int] = encoding.ids[: len(_offsets_of_text(encoding))]
+            (encoding,) = self._encoder([text.text[:end]], text.add_special_tokens)
+        ids: Sequence[int] = encoding.ids[: len(_text_offsets(encoding))]
         if not len(ids) and self.tokenizer.bos_token_id is None:
             raise Refusal("the prompt is empty, and the model has no token that begins a text. Give it a word.")
         return ids if len(ids) else [self.tokenizer.bos_token_id]
@@ -221,7 +233,7 @@ class RecordTokenizer:
     def _start_of_reply(self, text: str, end_of_prompt: int) -> int:
         """Where tokens begin with their space, a prompt's last space is the reply's, in training and in generation."""
         is_spaced = end_of_prompt > 1 and text[end_of_prompt - 1] == " " and not text[end_of_prompt - 2].isspace()
-        return end_of_prompt - (is_spaced and self._glues_spaces)
+        return end_of_prompt - (is_spaced and self._has_leading_spaces)
 
     def _check(self, row: np.ndarray) -> None:
         if (largest := row.max(initial=0)) >= self.vocabulary:
@@ -236,17 +248,17 @@ class RecordTokenizer:
         return self.tokenizer.backend_tokenizer
 
     @cached_property
-    def _glues_spaces(self) -> bool:
+    def _has_leading_spaces(self) -> bool:
         alone, followed = (self._backend.encode(text, add_special_tokens=False).ids for text in ("on ", "on the"))
         return bool(followed[: len(alone)] != alone)
 
     @cached_property
-    def _encodings(self) -> Encodings:
-        return Encodings(self._backend)
+    def _encoder(self) -> WindowedEncoder:
+        return WindowedEncoder(self._backend)
 
     @cached_property
-    def _transcripts(self) -> Transcripts:
-        return Transcripts(ChatTemplate(self.tokenizer, self.date), is_stock=not self.adds_eos)
+    def _renderer(self) -> TranscriptRenderer:
+        return TranscriptRenderer(ChatTemplate(self.tokenizer, self.date), template_only=not self.adds_eos)
 
 
 def _without_targets(ids: Sequence[int]) -> np.ndarray:
@@ -255,8 +267,8 @@ def _without_targets(ids: Sequence[int]) -> np.ndarray:
     return row
 
 
-def _offsets_of_text(encoding: Encoding) -> Sequence[Span]:
-    """Without the marks that the tokenizer has put at its end."""
+def _text_offsets(encoding: Encoding) -> Sequence[Span]:
+    """Return the offsets without those of the special tokens at the end."""
     offsets: Sequence[Span] = encoding.offsets
     while len(offsets) > 1 and not offsets[-1][1]:
         offsets = offsets[:-1]
@@ -265,12 +277,12 @@ def _offsets_of_text(encoding: Encoding) -> Sequence[Span]:
 
 def _is_prompt(record: Record) -> bool:
     return (isinstance(record, PromptCompletion) and record.completion is None) or (
-        isinstance(record, Chat) and record.taught is None
+        isinstance(record, Chat) and record.target_turns is None
     )
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def _prefix_errors(place: str) -> Iterator[None]:
     try:
         yield
     except Undecided as error:

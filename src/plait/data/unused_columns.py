@@ -1,4 +1,4 @@
-"""Whether a row loses anything by the columns that have gone into none of its tokens."""
+"""Decides whether a column that went into no tokens holds content, which must not be dropped unnoticed."""
 
 import re
 import shlex
@@ -7,56 +7,59 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal
 
-from plait.data.columns import COLUMN_NAMES, PREFERENCE, RowFields, plain_name
+from plait.data.columns import COLUMN_NAMES, PREFERENCE, RowFields, normalize_name
 from plait.errors import Undecided, list_some
 
-_Kind = Literal["prompt", "role", "weight", "label", "remark", "metadata", "unknown"]
+_ColumnKind = Literal["prompt", "role", "weight", "label", "annotation", "metadata", "unknown"]
 
-_LAST_WORDS: dict[_Kind, str] = {
+_LAST_WORDS: dict[_ColumnKind, str] = {
     "prompt": "context passage paragraph article evidence background hint choice option candidate schema table image",
     "weight": "weight mask margin loss trainable",
     "label": "label",
-    "remark": "meta metadata tag keyword license licence",
+    "annotation": "meta metadata tag keyword license licence",
     "metadata": "id idx index uid uuid guid key hash sha source src origin dataset subset split config url uri link "
     "path file filename date time timestamp at created updated year language lang locale category type kind class "
     "topic subject domain task level difficulty grade score rating quality version model generator author annotator "
     "name status info note comment remark",
 }
 _KINDS = {word: kind for kind, words in _LAST_WORDS.items() for word in words.split()}
-_OF_A_PROMPT = ("system", "tools", "chat_template_kwargs", "history", "instruction", "input")
+_PROMPT_ROLES = ("system", "tools", "chat_template_kwargs", "history", "instruction", "input")
 _MOST_WORDS_OF_METADATA, _LONGEST_NUMBER = 12, 40
 _WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]|[^\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]+")
 _ALPACA = "Below is an instruction that describes a task"
 
 
-def lost_columns(fields: RowFields) -> list[str]:
-    return [name for name in fields.unread if _is_lost(fields, name)]
+def find_lost_columns(fields: RowFields) -> list[str]:
+    """Return the unused columns that are neither metadata nor a repeat of what is read."""
+    return [name for name in fields.unused if _is_lost(fields, name)]
 
 
-def undecided(fields: RowFields, names: Sequence[str]) -> Undecided:
-    """`fields` is the first row that would lose one of `names`."""
+def lost_columns_error(fields: RowFields, names: Sequence[str]) -> Undecided:
+    """Build the refusal and its remedies. `fields` is the first row that would lose one of `names`."""
     columns, remedy = fields.columns, "To use it, put it into the row with data.transform."
     role = next((role for role in ("instruction", "prompt", "text") if fields.has_read(role)), None)
-    if plain_name(names[0]) in COLUMN_NAMES["completion"] and (reply := {"completion", "output"} & set(fields.shape)):
-        remedy = f"To learn `{names[0]}` as the reply, set {_word(reply.pop(), names[0])}."
+    if normalize_name(names[0]) in COLUMN_NAMES["completion"] and (
+        reply := {"completion", "output"} & set(fields.schema)
+    ):
+        remedy = f"To learn `{names[0]}` as the reply, set {_setting(reply.pop(), names[0])}."
     elif role and all(isinstance(text, str) for text in _members(fields.row.fields[names[0]])):
         own = fields.names[role]
         joined = {**columns.named, role: [names[0], *columns.joined.get(own, [own])]}
-        if role == "prompt" and plain_name(names[0]) in COLUMN_NAMES["system"]:
-            remedy = f"To make chats of such rows, with a system message, set {_word('instruction', own)}"
+        if role == "prompt" and normalize_name(names[0]) in COLUMN_NAMES["system"]:
+            remedy = f"To make chats of such rows, with a system message, set {_setting('instruction', own)}"
             remedy += " in place of data.columns.prompt." if "prompt" in columns.named else "."
         elif isinstance(fields.row.fields[own], str):
-            remedy = f"To put `{names[0]}` before `{own}`, set {_word(role, joined[role])}, or use data.transform."
+            remedy = f"To put `{names[0]}` before `{own}`, set {_setting(role, joined[role])}, or use data.transform."
     return Undecided(
         f"{fields.row.place}: {list_some([f'`{name[:40]}`' for name in names], 12)} would be left "
         "out, since the row is "
         f"read from {list_some([f'`{name}`' for name in fields.read], 12)}. {remedy}\n"
-        f"To train without {'them' if names[1:] else 'it'}, set {_word('ignore', [*columns.ignored, *names])}",
+        f"To train without {'them' if names[1:] else 'it'}, set {_setting('ignore', [*columns.ignored, *names])}",
         {"ignore": list(names)},
     )
 
 
-def _word(role: str, names: str | Sequence[str]) -> str:
+def _setting(role: str, names: str | Sequence[str]) -> str:
     listed = [name if re.fullmatch(r"[A-Za-z_]\w*|\d+", name) else repr(name) for name in _members(names)]
     is_plain = listed == list(_members(names))[:1]
     return shlex.quote(f"data.columns.{role}={listed[0] if is_plain else '[' + ','.join(listed) + ']'}")
@@ -64,60 +67,66 @@ def _word(role: str, names: str | Sequence[str]) -> str:
 
 def _is_lost(fields: RowFields, name: str) -> bool:
     value, kind, columns = fields.row.fields[name], _kind_of(name), fields.columns
-    is_document = fields.shape == ("text",)
+    is_document = fields.schema == ("text",)
     if fields.has_read("input_ids") or fields.has_read("prompt_ids"):  # text beside ids is what they were made from
         is_per_token = isinstance(value, list) and any(value) and len(value) == len(fields.ids("input_ids"))
-        is_implied = plain_name(name) == "special_tokens_mask" or (is_per_token and value == list(range(len(value))))
-        has_a_say = (
-            kind == "weight" or plain_name(name).startswith("prompt_len") or (is_per_token and type(value[0]) is int)
+        is_implied = normalize_name(name) == "special_tokens_mask" or (
+            is_per_token and value == list(range(len(value)))
         )
-        return columns.reads != "prompts" and has_a_say and not is_implied
+        affects_loss = (
+            kind == "weight"
+            or normalize_name(name).startswith("prompt_len")
+            or (is_per_token and type(value[0]) is int)
+        )
+        return columns.reads != "prompts" and affects_loss and not is_implied
     if columns.reads == "prompts":  # rewards get the other columns
-        is_chosen = set(fields.shape) <= columns.named.keys()
-        may_be_prompt = not is_chosen and plain_name(name) in (*COLUMN_NAMES["prompt"], "document")
+        is_chosen = set(fields.schema) <= columns.named.keys()
+        may_be_prompt = not is_chosen and normalize_name(name) in (*COLUMN_NAMES["prompt"], "document")
         return (kind == "prompt" or may_be_prompt) and not _is_repeated(fields, name)
     if kind == "weight" or (kind == "label" and value is False):
         return True
-    if set(fields.shape) <= columns.named.keys():  # the user has chosen
+    if set(fields.schema) <= columns.named.keys():  # the user has chosen
         return kind == "prompt" and not is_document and not _is_repeated(fields, name)
     if name == fields.names.get("rejected"):  # train.objective has chosen
         return False
-    if is_document and (kind == "label" or plain_name(name) == "title" or (kind == "unknown" and _has_words(value, 1))):
+    if is_document and (
+        kind == "label" or normalize_name(name) == "title" or (kind == "unknown" and _has_words(value, 1))
+    ):
         return False
-    is_to_translate = plain_name(name) in ("source", "src") and "target" in map(plain_name, fields.read)
+    is_to_translate = normalize_name(name) in ("source", "src") and "target" in map(normalize_name, fields.read)
     return kind == "label" or not ((is_metadata(name, value) and not is_to_translate) or _is_repeated(fields, name))
 
 
 def is_metadata(name: str, value: Any) -> bool:
-    """Of a column, or of a message's key. A list of numbers, or a formula, may well be what a row asks about."""
+    """Judge a column or a message's key. A list of numbers, or a formula, may well be what a row asks about."""
     kind = _kind_of(name)
     if kind == "metadata":
-        is_info = isinstance(value, dict) and plain_name(name).endswith("info")
-        return is_info or _has_words(value, 3 if plain_name(name) == "task" else _MOST_WORDS_OF_METADATA)
-    return kind == "remark" or (kind == "unknown" and not isinstance(value, list | dict) and _is_number(str(value)))
+        is_info = isinstance(value, dict) and normalize_name(name).endswith("info")
+        return is_info or _has_words(value, 3 if normalize_name(name) == "task" else _MOST_WORDS_OF_METADATA)
+    return kind == "annotation" or (kind == "unknown" and not isinstance(value, list | dict) and _is_number(str(value)))
 
 
 def _has_words(value: Any, most: int) -> bool:
-    """In scripts without spaces, such as Chinese and Thai, each character counts as one."""
+    """Tell whether no text has more than `most` words. In Chinese, Thai and the like, each character is one."""
     return all(not any(islice(_WORD.finditer(text), most, None)) or _is_number(text) for text in _texts(value))
 
 
 @lru_cache(maxsize=1024)
-def _kind_of(name: str) -> _Kind:
-    if any(plain_name(name) in COLUMN_NAMES[role] for role in _OF_A_PROMPT):
+def _kind_of(name: str) -> _ColumnKind:
+    if any(normalize_name(name) in COLUMN_NAMES[role] for role in _PROMPT_ROLES):
         return "prompt"
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)] or [""]
     if re.fullmatch(r"((choice|option|answer) )?[a-e]", " ".join(words)):
         return "prompt"
-    if plain_name(name) == "train":
+    if normalize_name(name) == "train":
         return "weight"
-    if any(plain_name(name) in own for own in COLUMN_NAMES.values()):
+    if any(normalize_name(name) in own for own in COLUMN_NAMES.values()):
         return "role"
     return _KINDS.get(words[-1]) or _KINDS.get(words[-1].removesuffix("s"), "unknown")
 
 
 def _is_repeated(fields: RowFields, name: str) -> bool:
-    """Whether the columns that are read say the same, as a chat does with the `prompt` beside it."""
+    """Tell whether the columns that are read say the same, as a chat does with the `prompt` beside it."""
     replies = [fields.names.get(role) for role in ("completion", "output", *PREFERENCE)]
     is_of_prompt = _kind_of(name) == "prompt"
     if is_of_prompt and isinstance(own := fields.row.fields[name], list) and any(type(each) is str for each in own):
@@ -131,19 +140,19 @@ def _is_repeated(fields: RowFields, name: str) -> bool:
     )
     read, texts = list(_texts(list(kept))), list(_texts(fields.row.fields[name]))
     whole = "\n".join(read)
-    if all(_holds(whole, text) for text in set(texts).difference(read)):
+    if all(_contains(whole, text) for text in set(texts).difference(read)):
         return True
     if name != fields.names.get("text") or len(texts) != 1 or not all(own in texts[0] for own in read):
         return False
     return texts[0].startswith(_ALPACA) or len("".join(texts[0].split())) == len("".join(whole.split()))
 
 
-def _holds(whole: str, text: str) -> bool:
+def _contains(whole: str, text: str) -> bool:
     return text in whole and (len(text) > 20 or bool(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", whole)))
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Without the speakers of messages."""
+    """Yield all strings in a value, except the roles of messages."""
     if isinstance(value, dict):
         value = [member for key, member in value.items() if key not in ("role", "from")]
     if isinstance(value, list | tuple):
@@ -154,7 +163,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _is_number(text: str) -> bool:
-    """In any notation, or what a table has in its place."""
+    """Accept any notation of a number, and what spreadsheets put in place of one."""
     notations = r"\W*(\d[\d\s,.']*(e[-+]?\d+)?\W*)?|\d{4}-\d\d-\d\d[\d\stz:.+-]*|true|false|-?inf(inity)?"
     blanks = r"nan?|n/a|null|none|#[\w/]+[!?]?"
     return len(text) <= _LONGEST_NUMBER and bool(re.fullmatch(f"{notations}|{blanks}", text.strip(), re.IGNORECASE))

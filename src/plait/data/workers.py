@@ -1,4 +1,4 @@
-"""Mapping a function over a stream in order: in this process, and on all cores once that proves worth their start."""
+"""Maps a function over a stream of tasks: on all cores once that pays off, and resumably after a stop or a kill."""
 
 import logging
 import os
@@ -26,20 +26,22 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 SECONDS_ALONE = 20.0
-"""Workers take some seconds to start. Meanwhile the tokenizer's own threads use all cores for its part."""
+"""How long to work in this process before starting workers, which takes some seconds. Meanwhile the tokenizer's own
+threads use all cores for its part.
+"""
 
 _BYTES_PER_WORKER = 2**30
 
 _function: Any = None
 
 
-def in_order(make: Callable[[], Callable[[T], U]], tasks: Iterable[T]) -> Generator[U, None, None]:
-    """`make` gives the function, once in each process."""
+def parallel_map(make: Callable[[], Callable[[T], U]], tasks: Iterable[T]) -> Generator[U, None, None]:
+    """Yield the results in the order of `tasks`. `make` builds the function, once in each process."""
     tasks, function, until = iter(tasks), make(), time.monotonic() + SECONDS_ALONE
     for task in tasks:
         yield function(task)
         if time.monotonic() > until and (count := _worker_count()) > 1:
-            yield from _pooled(make, tasks, count)
+            yield from _map_in_pool(make, tasks, count)
 
 
 def _worker_count() -> int:
@@ -48,16 +50,16 @@ def _worker_count() -> int:
     return int(min(loky.cpu_count(), host_memory().available // _BYTES_PER_WORKER))
 
 
-def _pooled(make: Callable[[], Callable[[T], U]], tasks: Iterator[T], count: int) -> Iterator[U]:
+def _map_in_pool(make: Callable[[], Callable[[T], U]], tasks: Iterator[T], count: int) -> Iterator[U]:
     import loky
 
     pool = loky.ProcessPoolExecutor(
-        count, initializer=_begin, initargs=(make, os.getpid()), env={"TOKENIZERS_PARALLELISM": "0"}
+        count, initializer=_init_worker, initargs=(make, os.getpid()), env={"TOKENIZERS_PARALLELISM": "0"}
     )
     waiting: deque[Future[U]] = deque()
     try:
         for task in tasks:
-            waiting.append(pool.submit(_work, task))
+            waiting.append(pool.submit(_run_task, task))
             if len(waiting) > 2 * count:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
@@ -65,21 +67,21 @@ def _pooled(make: Callable[[], Callable[[T], U]], tasks: Iterator[T], count: int
         pool.shutdown(kill_workers=True)
 
 
-def _begin(make: Callable[[], Any], parent: int) -> None:
+def _init_worker(make: Callable[[], Any], parent: int) -> None:
     global _function
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):  # they reach the parent too, which ends its workers
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     _function = make()
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
 
 
-def _work(task: Any) -> Any:
+def _run_task(task: Any) -> Any:
     return _function(task)
 
 
@@ -89,11 +91,13 @@ _COMPRESSION: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.checksum_flag: 1,
 }
-_HEAD = struct.Struct("<32sQ")
-"""A task's digest, and the size of its result."""
+_HEADER = struct.Struct("<32sQ")
+"""Each entry of a result log starts with its task's digest and the size of its result."""
 
 
-class Unfinished(NamedTuple, Generic[U]):
+class ResultLog(NamedTuple, Generic[U]):
+    """A file of the results so far, which outlives a stop or a kill."""
+
     path: Path
     encode: Callable[[U], bytes]
     decode: Callable[[bytes], U]
@@ -101,11 +105,11 @@ class Unfinished(NamedTuple, Generic[U]):
     def results(
         self, tasks: Iterator[tuple[bytes, T]], work: Callable[[Iterator[T]], Generator[U, None, None]]
     ) -> Generator[U, None, None]:
-        """Each task comes with its digest. Kept results serve for as long as the tasks are the same as then."""
+        """Replay logged results for as long as the tasks' digests match, and give the remaining tasks to `work`."""
         self.path.touch(0o600)
         with self.path.open("r+b") as file:
             for digest, task in tasks:
-                if (kept := _next_in(file, digest)) is None:
+                if (kept := _read_result(file, digest)) is None:
                     tasks = chain([(digest, task)], tasks)
                     break
                 yield self.decode(kept)
@@ -113,24 +117,24 @@ class Unfinished(NamedTuple, Generic[U]):
                 log.info("Tokenizing goes on where an earlier start has stopped.")
             digests: deque[bytes] = deque()
 
-            def noted() -> Iterator[T]:
+            def recorded() -> Iterator[T]:
                 for digest, task in tasks:
                     digests.append(digest)
                     yield task
 
-            with closing(work(noted())) as results:
+            with closing(work(recorded())) as results:
                 for result in results:
-                    packed = zstd.compress(self.encode(result), options=_COMPRESSION)
-                    file.write(_HEAD.pack(digests.popleft(), len(packed)) + packed)
+                    compressed = zstd.compress(self.encode(result), options=_COMPRESSION)
+                    file.write(_HEADER.pack(digests.popleft(), len(compressed)) + compressed)
                     file.flush()
                     yield result
 
 
-def _next_in(file: IO[bytes], digest: bytes) -> bytes | None:
-    """Where there is none, or a kill has torn it, the file's position stays."""
+def _read_result(file: IO[bytes], digest: bytes) -> bytes | None:
+    """Return the next result. If it is missing, torn or of another task, leave the file's position as it was."""
     start = file.tell()
     try:
-        kept, size = _HEAD.unpack(file.read(_HEAD.size))
+        kept, size = _HEADER.unpack(file.read(_HEADER.size))
         if kept == digest and size <= os.fstat(file.fileno()).st_size:
             return zstd.decompress(file.read(size))
     except (struct.error, zstd.ZstdError):

@@ -1,4 +1,4 @@
-"""A column's messages in the form that chat templates take. What has that form already stays as it is."""
+"""Converts a column's messages to the form that chat templates take. Messages in that form stay as they are."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ REASONING_KEYS = (REASONING, "thinking", "reasoning")
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "bing", "bard", "model", "ai", "function_call"), "assistant")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
-_LOSS_MARKS = ("weight", "loss", "loss_mask", "step_loss_mask", "trainable", "train", "training")
+_LOSS_FLAGS = ("weight", "loss", "loss_mask", "step_loss_mask", "trainable", "train", "training")
 _ON, _OFF = (1, "1", "true", "True"), (0, "0", "false", "False")
 _TEXT_PARTS, _THOUGHT_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
@@ -26,30 +26,32 @@ def make_message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def is_taught(message: Message) -> bool:
-    is_off = any(is_loss_mark(key, value) and value in _OFF for key, value in message.items())
+def is_target(message: Message) -> bool:
+    """Tell whether a message is trained on: it is the assistant's, and no flag such as `weight: 0` turns it off."""
+    is_off = any(is_loss_flag(key, value) and value in _OFF for key, value in message.items())
     return message["role"] == "assistant" and not is_off
 
 
-def is_loss_mark(key: str, value: Any) -> bool:
-    """One that says yes or no. A weight of 0.5 says more than a target can."""
-    return key.lower() in _LOSS_MARKS and value in (*_ON, *_OFF)
+def is_loss_flag(key: str, value: Any) -> bool:
+    """Tell whether a key switches a message's loss on or off. A weight of 0.5 is no such switch."""
+    return key.lower() in _LOSS_FLAGS and value in (*_ON, *_OFF)
 
 
-def messages_in(fields: RowFields, role: str) -> list[Message]:
+def read_messages(fields: RowFields, role: str) -> list[Message]:
+    """Return the messages in the column that has this role, which may hold them as JSON text."""
     given = fields.structure(role)
     given = [given] if isinstance(given, dict) else given or []
     if not isinstance(given, list):
-        raise fields.wrong(role, 'must be a list of messages, such as [{"role": "user", "content": "Hi"}]')
+        raise fields.error(role, 'must be a list of messages, such as [{"role": "user", "content": "Hi"}]')
     messages: list[Message] = []
     try:
-        messages.extend(map(_message, given))
+        messages.extend(map(_parse_message, given))
     except ValueError as error:
-        raise fields.wrong(role, f"has, as message {len(messages) + 1}, {error}") from None
+        raise fields.error(role, f"has, as message {len(messages) + 1}, {error}") from None
     return messages
 
 
-def _message(given: Any) -> Message:
+def _parse_message(given: Any) -> Message:
     items = given.items() if isinstance(given, dict) else ()
     message: Message = {_KEYS.get(str(key).lower(), str(key)): value for key, value in items}
     if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls", "function_call"}:
@@ -59,9 +61,9 @@ def _message(given: Any) -> Message:
     if message["role"] not in _KNOWN_ROLES:
         raise ValueError(f"the role {speaker[:40]!r}. Make it one of {', '.join(_KNOWN_ROLES)} with data.transform")
     if "content" in message:
-        message |= _content(message)
+        message |= _parse_content(message)
     if speaker == "function_call":
-        message |= {"content": "", "tool_calls": _calls(message["content"])}
+        message |= {"content": "", "tool_calls": _parse_calls(message["content"])}
     if message.get("function_call") and not message.get("tool_calls"):
         message["tool_calls"] = [{"type": "function", "function": message["function_call"]}]
     calls = message.get("tool_calls") or []
@@ -72,29 +74,31 @@ def _message(given: Any) -> Message:
     return message
 
 
-def _content(message: Message) -> Message:
+def _parse_content(message: Message) -> Message:
     content, role = message["content"], message["role"]
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         thinks = role == "assistant" and not message.get(REASONING)
         thoughts = [part for part in content if thinks and part["type"] in _THOUGHT_PARTS]
         texts = [part for part in content if part not in thoughts]
-        own = {"content": "".join(_text(part, role in TOOL_ROLES or part["type"] in _TEXT_PARTS) for part in texts)}
-        return own | ({REASONING: "".join(_text(part, True) for part in thoughts)} if thoughts else {})
+        own = {
+            "content": "".join(_part_text(part, role in TOOL_ROLES or part["type"] in _TEXT_PARTS) for part in texts)
+        }
+        return own | ({REASONING: "".join(_part_text(part, True) for part in thoughts)} if thoughts else {})
     if not isinstance(content, str | None) and role not in TOOL_ROLES:
         raise ValueError(f"content of type {type(content).__name__}. It must be text")
     return {}
 
 
-def _text(part: dict[str, Any], is_text: bool) -> str:
+def _part_text(part: dict[str, Any], is_text: bool) -> str:
     text = next((part[key] for key in ("text", *_THOUGHT_PARTS) if part.get(key) is not None), None)
     if not (is_text and isinstance(text, str)):
         raise ValueError(f"a part of type {part['type']!r}. plait trains on text alone")
-    if marks := [key for key, value in part.items() if is_loss_mark(str(key), value) and value in _OFF]:
-        raise ValueError(f"a part with `{marks[0]}`. Only a whole message can be marked as no target")
+    if flags := [key for key, value in part.items() if is_loss_flag(str(key), value) and value in _OFF]:
+        raise ValueError(f"a part with `{flags[0]}`. Only a whole message can be marked as no target")
     return text
 
 
-def _calls(text: Any) -> list[dict[str, Any]]:
+def _parse_calls(text: Any) -> list[dict[str, Any]]:
     try:
         calls = parse_json(text)
     except (ValueError, TypeError):
@@ -102,5 +106,5 @@ def _calls(text: Any) -> list[dict[str, Any]]:
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
 
 
-def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
     return bisect_left(range(min(len(one), len(other))), True, key=lambda last: one[: last + 1] != other[: last + 1])

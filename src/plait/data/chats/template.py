@@ -1,4 +1,4 @@
-"""The day that a chat template sees when it asks for today's."""
+"""Wraps a tokenizer's chat template, and finds out how it behaves by rendering made-up chats. No model is named."""
 
 import json
 import re
@@ -12,9 +12,9 @@ from plait.data.chats.messages import (
     REASONING_KEYS,
     TOOL_ROLES,
     Message,
-    is_loss_mark,
+    common_prefix_length,
+    is_loss_flag,
     make_message,
-    shared_start,
 )
 from plait.data.readers.json_rows import parse_json
 from plait.errors import Refusal, first_line
@@ -24,15 +24,15 @@ _DIRECTIVES = [*"aAbBcCdDeFgGhHIjmMpRsSTuUVwWxXyYzZf", *(f"-{letter}" for letter
 
 
 def template_date(tokenizer: Any | None, day: str | None) -> str | None:
-    """`day`, or else today. `None` if the template writes no date, so that its tokens outlast the day."""
+    """Return `day`, or else today. Return `None` if the template writes no date, so that its tokens stay cached."""
     if _FUNCTION not in str(getattr(tokenizer, "chat_template", None)):
         return None
     return day or date.today().isoformat()
 
 
 @lru_cache(16)
-def dated(source: str, day: str) -> str:
-    """transformers lets no function reach a template, so a macro takes the place of its own."""
+def _with_fixed_date(source: str, day: str) -> str:
+    """Shadow `strftime_now` with a macro, since transformers lets no function of ours reach a template."""
     if _FUNCTION not in source:
         return source
     midnight = datetime.fromisoformat(day)
@@ -41,33 +41,35 @@ def dated(source: str, day: str) -> str:
     return f"{{% macro {_FUNCTION}(format) %}}{body}{{% endmacro %}}\n{source}"
 
 
-STAND_IN = "qzjxstandin"
-"""Put in place of a message's text, to see where the template puts that. No escaping changes it."""
+PLACEHOLDER = "qzjxstandin"
+"""Stands in for a message's text, to show where the template puts that. No escaping changes it."""
 
 QUESTION = make_message("user", "Hi")
 _ID = "a12345678"  # Mistral's templates insist on nine characters
 
 
-def calling(arguments: Any, count: int = 1) -> Message:
+def make_tool_call(arguments: Any, count: int = 1) -> Message:
     call = {"id": _ID, "type": "function", "function": {"name": "look", "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call] * count}
 
 
-def result(content: Any) -> Message:
+def make_tool_result(content: Any) -> Message:
     return {"role": "tool", "name": "look", "tool_call_id": _ID, "content": content}
 
 
-class Dialect:
-    def __init__(self, tried: Callable[[list[Message]], str]) -> None:
-        """`tried` renders messages as they are, and gives no text where the template fails."""
-        self._tried = tried
+class MessageFormat:
+    """The form in which a template takes messages: its key for reasoning, its form of tool calls, and so on."""
 
-    def normal(self, given: Message) -> Message:
-        """One form for all that means the same. Empty keys go, since templates take their presence for a value."""
+    def __init__(self, try_render: Callable[[list[Message]], str]) -> None:
+        """`try_render` renders messages as they are, and returns "" where the template fails."""
+        self._try_render = try_render
+
+    def normalize(self, given: Message) -> Message:
+        """Bring a message into one canonical form. Empty keys go, since templates take their presence for a value."""
         message = {
             key: value
             for key, value in given.items()
-            if value not in (None, "", [], {}) and not is_loss_mark(key, value)
+            if value not in (None, "", [], {}) and not is_loss_flag(key, value)
         }
         content = message["content"] = "" if given.get("content") is None else given["content"]
         if not (isinstance(content, str) or (isinstance(content, dict | list) and self._takes_structures)):
@@ -77,72 +79,77 @@ class Dialect:
             message = {key: own for key, own in message.items() if key not in keys or own != thought}
             message[REASONING] = thought
         if "tool_calls" in message:
-            message["tool_calls"] = list(map(_normal_call, message["tool_calls"]))
+            message["tool_calls"] = list(map(_normalize_call, message["tool_calls"]))
         return message
 
-    def spelled(self, normal: Message) -> Message:
-        message = dict(normal)
+    def adapt(self, normalized: Message) -> Message:
+        """Convert a normalized message to the form that this template takes."""
+        message = dict(normalized)
         if REASONING in message:
             message[self._reasoning_key] = message.pop(REASONING)
         if "tool_calls" in message:
-            return self._spelled_calls(message, *self._form_of_calls)
-        return message if message["role"] in TOOL_ROLES else self._in_parts(message)
+            return self._adapt_calls(message, *self._form_of_calls)
+        return message if message["role"] in TOOL_ROLES else self._to_parts(message)
 
-    def _spelled_calls(self, message: Message, no_content: str | None, as_text: bool) -> Message:
+    def _adapt_calls(self, message: Message, no_content: str | None, as_text: bool) -> Message:
         calls = [_with_text_arguments(call) if as_text else call for call in message["tool_calls"]]
         message = message | {"tool_calls": calls}
-        return self._in_parts(message) if message["content"] else message | {"content": no_content}
+        return self._to_parts(message) if message["content"] else message | {"content": no_content}
 
-    def _in_parts(self, message: Message) -> Message:
+    def _to_parts(self, message: Message) -> Message:
         return message | {"content": [{"type": "text", "text": message["content"]}]} if self._needs_parts else message
 
     @cached_property
     def _needs_parts(self) -> bool:
-        contents = STAND_IN, [{"type": "text", "text": STAND_IN}]
-        text, parts = (self._tried([QUESTION | {"content": content}]) for content in contents)
-        return STAND_IN not in text and STAND_IN in parts
+        contents = PLACEHOLDER, [{"type": "text", "text": PLACEHOLDER}]
+        text, parts = (self._try_render([QUESTION | {"content": content}]) for content in contents)
+        return PLACEHOLDER not in text and PLACEHOLDER in parts
 
     @cached_property
     def _reasoning_key(self) -> str:
         question, replies = (
-            self.spelled(QUESTION),
-            list(map(self.spelled, (make_message("assistant", "Yes"), calling({})))),
+            self.adapt(QUESTION),
+            list(map(self.adapt, (make_message("assistant", "Yes"), make_tool_call({})))),
         )
-        chats = ((key, [question, reply | {key: STAND_IN}]) for reply in replies for key in REASONING_KEYS)
-        return next((key for key, chat in chats if STAND_IN in self._tried(chat)), REASONING)
+        chats = ((key, [question, reply | {key: PLACEHOLDER}]) for reply in replies for key in REASONING_KEYS)
+        return next((key for key, chat in chats if PLACEHOLDER in self._try_render(chat)), REASONING)
 
     @cached_property
     def _form_of_calls(self) -> tuple[str | None, bool]:
         """The content of a message that only calls, and whether arguments are given as JSON text."""
-        question, arguments, endings = self._in_parts(QUESTION), {"key": STAND_IN}, {}
+        question, arguments, endings = self._to_parts(QUESTION), {"key": PLACEHOLDER}, {}
         for as_text in (False, True):
             for form in ((None, as_text), ("", as_text)):
-                text = self._tried([question, self._spelled_calls(calling(arguments), *form)])
-                has_python = str(arguments) in text or text.count("None") > self._tried([question]).count("None")
-                if STAND_IN in text and not has_python:
-                    endings[form] = len(text.rpartition(STAND_IN)[2])  # without content, some lose their end mark
+                text = self._try_render([question, self._adapt_calls(make_tool_call(arguments), *form)])
+                has_python = str(arguments) in text or text.count("None") > self._try_render([question]).count("None")
+                if PLACEHOLDER in text and not has_python:
+                    endings[form] = len(text.rpartition(PLACEHOLDER)[2])  # without content, some lose their end token
             if endings:
                 return max(endings, key=endings.__getitem__)
         return "", False
 
     @cached_property
     def _takes_structures(self) -> bool:
-        """As a tool's result."""
-        chat = [QUESTION, calling({}), result({"key": STAND_IN})]
-        return STAND_IN in self._tried(list(map(self.spelled, chat)))
+        """Whether a tool's result may be a list or a mapping."""
+        chat = [QUESTION, make_tool_call({}), make_tool_result({"key": PLACEHOLDER})]
+        return PLACEHOLDER in self._try_render(list(map(self.adapt, chat)))
 
 
-def _normal_call(call: dict[str, Any]) -> dict[str, Any]:
+def _normalize_call(call: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function := call.get("function"), dict):
         function = {key: value for key, value in call.items() if key not in ("id", "type")}
         call = {key: value for key, value in call.items() if key == "id"}
     if "arguments" not in function:
         function = {"arguments" if key in ("parameters", "args") else key: own for key, own in function.items()}
-    return {"type": "function", **call, "function": function | {"arguments": _parsed(function.get("arguments"))}}
+    return {
+        "type": "function",
+        **call,
+        "function": function | {"arguments": _parse_arguments(function.get("arguments"))},
+    }
 
 
-def _parsed(arguments: Any) -> Any:
-    """APIs give the mapping as JSON text, which most templates would encode once more."""
+def _parse_arguments(arguments: Any) -> Any:
+    """Decode arguments that an API has given as JSON text, which most templates would encode once more."""
     value = arguments
     while isinstance(value, str) and value.strip():
         try:
@@ -162,48 +169,54 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-_REPLY, _CALL = make_message("assistant", STAND_IN), calling({"key": STAND_IN})
+_REPLY, _CALL = make_message("assistant", PLACEHOLDER), make_tool_call({"key": PLACEHOLDER})
 
 
-class Stops:
-    def __init__(self, tried: Callable[..., str], added: Iterable[str], eos: str | None) -> None:
-        self._tried, self._eos = tried, eos
+class StopTokens:
+    """The special tokens with which a model ends its replies under a template."""
+
+    def __init__(self, try_render: Callable[..., str], added: Iterable[str], eos: str | None) -> None:
+        self._try_render, self._eos = try_render, eos
         self._known = [token for token in (*added, eos) if token and token.strip()]
-        # What a reply goes on after can't stop it: gpt-oss ends its thoughts with the mark that ends earlier turns.
-        long_replies = _REPLY | {REASONING: STAND_IN}, calling({"key": STAND_IN}, 2)
-        inner = (gap for reply in long_replies for gap in tried([QUESTION, reply]).split(STAND_IN)[1:-1])
+        # What a reply goes on after can't stop it: gpt-oss ends its thoughts with the token that ends earlier turns.
+        long_replies = _REPLY | {REASONING: PLACEHOLDER}, make_tool_call({"key": PLACEHOLDER}, 2)
+        inner = (gap for reply in long_replies for gap in try_render([QUESTION, reply]).split(PLACEHOLDER)[1:-1])
         self._inner = {token for gap in inner for token in self._tokens_in(gap)} - {eos}
-        self.after_text, in_history = self._of_text()
-        self.after_calls = self._of_calls([self.after_text, in_history, eos])
+        self.after_text, in_history = self._find_text_stops()
+        self.after_calls = self._find_call_stop([self.after_text, in_history, eos])
         stops = self.after_text, in_history, self.after_calls, eos
         self.tokens = [token for token in dict.fromkeys(stops) if token]
 
-    def first_in(self, text: str) -> tuple[int, int] | None:
-        """Where it begins and ends."""
-        found = [(place, place + len(token)) for token in self.tokens if (place := text.find(token)) >= 0]
+    def find_first(self, text: str) -> tuple[int, int] | None:
+        """Return the start and end of the first stop token in `text`."""
+        found = [(index, index + len(token)) for token in self.tokens if (index := text.find(token)) >= 0]
         return min(found, default=None)
 
-    def _of_text(self) -> tuple[str | None, str | None]:
-        """The mark after the last reply, and the one after earlier replies."""
-        last, earlier = self._after(_REPLY), self._after(_REPLY, make_message("user", STAND_IN))
-        if shared := self._candidates(last[: shared_start(last, earlier)]):
-            always_prompts = self._tried([QUESTION, _REPLY], prompting=True) == self._tried([QUESTION, _REPLY])
+    def _find_text_stops(self) -> tuple[str | None, str | None]:
+        """Return the token after the last reply, and the one after earlier replies."""
+        last, earlier = self._text_after(_REPLY), self._text_after(_REPLY, make_message("user", PLACEHOLDER))
+        if shared := self._candidates(last[: common_prefix_length(last, earlier)]):
+            always_prompts = self._try_render([QUESTION, _REPLY], add_generation_prompt=True) == self._try_render(
+                [QUESTION, _REPLY]
+            )
             return self._eos if self._eos in shared else shared[0 if always_prompts else -1], None
         following = next((token for token in self._tokens_in(earlier)[:1] if token not in self._inner), None)
         if own := self._candidates(last):
             is_next_turn = not (following and earlier.partition(following)[2].strip())
             return own[0], None if is_next_turn else following
-        return following or self._eos, None  # as with GLM, the next speaker's mark ends a reply
+        return following or self._eos, None  # as with GLM, the next speaker's token ends a reply
 
-    def _of_calls(self, of_text: list[str | None]) -> str | None:
-        second = _CALL | {"tool_calls": calling({})["tool_calls"] + _CALL["tool_calls"]}  # R1 ends no single call
-        answered = (self._after(reply, result(STAND_IN)) for reply in (second, _CALL))
-        tokens = self._candidates(next(filter(None, answered), "") or self._after(_CALL))
-        return next((token for token in (*(own for own in tokens if own in of_text), *tokens)), self.after_text)
+    def _find_call_stop(self, text_stops: list[str | None]) -> str | None:
+        second = _CALL | {
+            "tool_calls": make_tool_call({})["tool_calls"] + _CALL["tool_calls"]
+        }  # R1 ends no single call
+        answered = (self._text_after(reply, make_tool_result(PLACEHOLDER)) for reply in (second, _CALL))
+        tokens = self._candidates(next(filter(None, answered), "") or self._text_after(_CALL))
+        return next((token for token in (*(own for own in tokens if own in text_stops), *tokens)), self.after_text)
 
-    def _after(self, reply: Message, *following: Message) -> str:
-        """The template's text after a reply, up to that of the next message."""
-        gaps = self._tried([QUESTION, reply, *following]).split(STAND_IN)
+    def _text_after(self, reply: Message, *following: Message) -> str:
+        """Return the template's text after a reply, up to the next message's content."""
+        gaps = self._try_render([QUESTION, reply, *following]).split(PLACEHOLDER)
         return gaps[1] if len(gaps) == 2 + len(following) else ""
 
     def _candidates(self, text: str) -> list[str]:
@@ -235,26 +248,27 @@ Options = Mapping[str, Any]
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, or the default one, and what it puts before and after the assistant's replies."""
+
     def __init__(self, tokenizer: Any, date: str | None = None) -> None:
-        """`date` is what it takes for today."""
+        """`date` is the day that the template takes for today."""
         self._tokenizer, self._date = tokenizer, template_date(tokenizer, date)
         self._added = list(tokenizer.get_added_vocab())
-        self._dialect = Dialect(partial(self._applied_or_empty, options={}))
+        self._format = MessageFormat(partial(self._apply_or_empty, options={}))
         self._stops, self._prompt = lru_cache(64)(self._find_stops), lru_cache(64)(self._find_prompt)
 
-    def normal(self, messages: list[Message]) -> list[Message]:
-        return list(map(self._dialect.normal, messages))
+    def normalize(self, messages: list[Message]) -> list[Message]:
+        return list(map(self._format.normalize, messages))
 
-    def render(self, messages: list[Message], options: Options, prompting: bool = False) -> str:
-        """With `prompting`, it ends in the start of the assistant's turn."""
-        return self.render_normal(self.normal(messages), options, prompting)
+    def render(self, messages: list[Message], options: Options, add_generation_prompt: bool = False) -> str:
+        return self.render_normalized(self.normalize(messages), options, add_generation_prompt)
 
-    def render_normal(self, messages: list[Message], options: Options, prompting: bool = False) -> str:
-        return self._applied(list(map(self._dialect.spelled, messages)), options, prompting)
+    def render_normalized(self, messages: list[Message], options: Options, add_generation_prompt: bool = False) -> str:
+        return self._apply(list(map(self._format.adapt, messages)), options, add_generation_prompt)
 
-    def tried(self, messages: list[Message], options: Options, prompting: bool = False) -> str:
-        """Empty if the template refuses this made-up chat, as it may although it takes the real one."""
-        return self._applied_or_empty(list(map(self._dialect.spelled, messages)), options, prompting)
+    def tried(self, messages: list[Message], options: Options, add_generation_prompt: bool = False) -> str:
+        """Render a made-up chat. Return "" if the template refuses it, as it may although it takes the real one."""
+        return self._apply_or_empty(list(map(self._format.adapt, messages)), options, add_generation_prompt)
 
     @property
     def knows_think_tags(self) -> bool:
@@ -262,38 +276,48 @@ class ChatTemplate:
 
     @property
     def stop_token(self) -> str | None:
-        """The one that ends a plain reply: the template's mark, or else the EOS."""
+        """The token that ends a plain reply: the template's end-of-turn token, or else the EOS."""
         return self.stops({}).after_text
 
     @property
     def stop_tokens(self) -> list[str]:
-        """All that may be the target at a reply's end, and so must stop generation."""
+        """All tokens that may be the target at a reply's end, and so must stop generation."""
         return list(dict.fromkeys([*self.stops({}).tokens, *self.stops({"tools": True}).tokens]))
 
-    def stops(self, options: Options) -> Stops:
-        return self._stops(_settings(options))
+    def stops(self, options: Options) -> StopTokens:
+        return self._stops(_cache_key(options))
 
-    def prompt(self, after_tool: bool, options: Options) -> str:
-        """What a model is given after the text of a user's message or a tool's result, for it to reply."""
-        return self._prompt(after_tool, _settings(options))
+    def generation_prompt(self, after_tool: bool, options: Options) -> str:
+        """Return the text that follows a user's message or a tool's result when the model is to reply."""
+        return self._prompt(after_tool, _cache_key(options))
 
-    def _find_stops(self, settings: str) -> Stops:
-        return Stops(partial(self.tried, options=json.loads(settings)), self._added, self._tokenizer.eos_token)
+    def _find_stops(self, settings: str) -> StopTokens:
+        return StopTokens(partial(self.tried, options=json.loads(settings)), self._added, self._tokenizer.eos_token)
 
     def _find_prompt(self, after_tool: bool, settings: str) -> str:
-        chat = [QUESTION, calling({}), result(STAND_IN)] if after_tool else [make_message("user", STAND_IN)]
+        chat = (
+            [QUESTION, make_tool_call({}), make_tool_result(PLACEHOLDER)]
+            if after_tool
+            else [make_message("user", PLACEHOLDER)]
+        )
         options = json.loads(settings)
-        text = self.tried(chat, options, prompting=True)
-        if self.tried([QUESTION], options, prompting=True) == self.tried([QUESTION], options):  # it has none of its own
-            opened = self.tried([*chat, make_message("assistant", STAND_IN)], options).rpartition(STAND_IN)[0]
+        text = self.tried(chat, options, add_generation_prompt=True)
+        if self.tried([QUESTION], options, add_generation_prompt=True) == self.tried(
+            [QUESTION], options
+        ):  # it has none of its own
+            opened = self.tried([*chat, make_message("assistant", PLACEHOLDER)], options).rpartition(PLACEHOLDER)[0]
             text = text if opened.rstrip() == text.rstrip() else opened
-        if STAND_IN not in text:
+        if PLACEHOLDER not in text:
             return self._prompt(False, settings) if after_tool else ""
-        return text.rpartition(STAND_IN)[2]
+        return text.rpartition(PLACEHOLDER)[2]
 
-    def _applied(self, messages: list[Message], options: Options, prompting: bool) -> str:
+    def _apply(self, messages: list[Message], options: Options, add_generation_prompt: bool) -> str:
         try:
-            own = {"chat_template": self._source(options), "tokenize": False, "add_generation_prompt": prompting}
+            own = {
+                "chat_template": self._source(options),
+                "tokenize": False,
+                "add_generation_prompt": add_generation_prompt,
+            }
             return str(self._tokenizer.apply_chat_template(messages, **options, **own))
         except Exception as error:
             raise Refusal(
@@ -301,9 +325,9 @@ class ChatTemplate:
                 "Mend or drop them with data.transform, or set tokenizer.chat_template."
             ) from None
 
-    def _applied_or_empty(self, messages: list[Message], options: Options, prompting: bool = False) -> str:
+    def _apply_or_empty(self, messages: list[Message], options: Options, add_generation_prompt: bool = False) -> str:
         try:
-            return self._applied(messages, options, prompting)
+            return self._apply(messages, options, add_generation_prompt)
         except Refusal:
             return ""
 
@@ -311,9 +335,9 @@ class ChatTemplate:
         if not self._tokenizer.chat_template:
             return DEFAULT_TEMPLATE
         source: str = self._tokenizer.get_chat_template(tools=options.get("tools"))
-        return dated(source, self._date) if self._date else source
+        return _with_fixed_date(source, self._date) if self._date else source
 
 
-def _settings(options: Options) -> str:
-    """As a key. Each row may have other tools, and they only matter where they choose the template."""
+def _cache_key(options: Options) -> str:
+    """Leave the tools' content out, since each row may have others, and they only matter in choosing the template."""
     return json.dumps({**options, "tools": [] if options.get("tools") else None}, default=str)

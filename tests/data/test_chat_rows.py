@@ -12,9 +12,9 @@ import plait
 from plait.cli.app import app
 from plait.cli.preview import print_preview
 from plait.errors import Undecided
-from plait.training.api import read_trained_recipe, start_generation
-from plait.training.callbacks import Observer
+from plait.training.api import start_generation
 from plait.training.rl.reward_classifier import RewardClassifier
+from plait.training.run.resume import read_trained_recipe
 from tests.data.test_published_templates import FOLDER, TOOLS, calls, inline, reply, result, user
 from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
@@ -209,7 +209,7 @@ def test_generation_and_the_export_stop_at_the_next_speakers_token(model, tmp_pa
     assert tokenizer.decode(new) == "\n<think></think>\nyes<|user|>"
     assert tokenizer.convert_tokens_to_ids("<|observation|>") in tuned.generation_config.eos_token_id
     recipe, _ = read_trained_recipe(run, ["train.device=cpu"])
-    assert start_generation(recipe, ["Given1"], True, Observer())[0]["tokens"] == new
+    assert start_generation(recipe, ["Given1"], True)[0]["tokens"] == new
 
 
 @pytest.mark.parametrize("words", [[], ["train.objective=grpo", "grpo.reward=unused"]])

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
 from plait.data.chats.template import DEFAULT_TEMPLATE
-from plait.training.api import read_trained_recipe, start_evaluation, start_generation
-from plait.training.callbacks import Observer
+from plait.training.api import start_evaluation, start_generation
+from plait.training.run.resume import read_trained_recipe
 from tests.support.data import dataset_rows, read_rows, targets_of
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import write_rows
@@ -234,8 +234,8 @@ def test_a_base_model_learns_new_tokens_and_its_export_stops_at_the_end_of_a_tur
     new = tuned.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(new) == "yes<|end|>"
     recipe, first = read_trained_recipe(run, ["train.device=cpu"])
-    assert start_generation(recipe, ["a"], True, Observer()) == [{"prompt": "a", "text": "yes", "tokens": new.tolist()}]
-    assert start_evaluation(recipe, first, Observer())["loss"] == pytest.approx(metrics_of(run)[-1]["eval_loss"])
+    assert start_generation(recipe, ["a"], True) == [{"prompt": "a", "text": "yes", "tokens": new.tolist()}]
+    assert start_evaluation(recipe, first)["loss"] == pytest.approx(metrics_of(run)[-1]["eval_loss"])
 
 
 def test_a_reward_gets_chats_as_messages(gpt2_folder, tmp_path):

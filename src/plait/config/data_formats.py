@@ -34,7 +34,7 @@ IGNORE = "ignore"
 
 _FORMATS = {
     **dict.fromkeys(("jsonl", "json", "ndjson"), "json"),
-    **dict.fromkeys(("txt", "text", "md"), "prose"),
+    **dict.fromkeys(("txt", "text", "md"), "text"),
     **{"csv": "csv", "tsv": "tsv", "tab": "tsv", "parquet": "parquet", "pq": "parquet", "arrow": "arrow"},
 }
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
@@ -42,4 +42,8 @@ _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
 
 def file_format(name: str) -> str | None:
     """Returns the format that a file's name stands for, or `None` if it isn't the name of a data file."""
-    return _FORMATS.get(Path(_COMPRESSION_SUFFIX.sub("", name.lower())).suffix[1:])
+    return _FORMATS.get(Path(strip_compression(name.lower())).suffix[1:])
+
+
+def strip_compression(name: str) -> str:
+    return _COMPRESSION_SUFFIX.sub("", name)

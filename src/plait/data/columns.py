@@ -7,39 +7,16 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from math import isfinite
-from typing import Any, Literal
+from typing import Any
 
+from plait.config.data_formats import COLUMN_NAMES, IGNORE, RowKind
 from plait.data.readers.files import SourceRow
 from plait.data.readers.json_rows import FloatLiteral, parse_json
 from plait.errors import Refusal, list_some
 
-RowKind = Literal["examples", "pairs", "prompts"]
-"""What an objective reads: single examples, preference pairs, or prompts to complete."""
 Schema = tuple[str, ...]
 """The roles that a row must have to be of one format, such as `("prompt", "completion")`."""
 
-COLUMN_NAMES = {
-    **{role: (role,) for role in ("input_ids", "labels", "attention_mask", "prompt_ids", "chosen_ids", "rejected_ids")},
-    "messages": ("messages", "conversations", "conversation", "chat"),
-    "completion_mask": ("completion_mask", "assistant_masks"),
-    "history": ("history",),
-    "system": ("system", "system_prompt"),
-    "tools": ("tools",),
-    "chat_template_kwargs": ("chat_template_kwargs",),
-    "instruction": ("instruction",),
-    "input": ("input", "context"),
-    "output": ("output", "response"),
-    "prompt": ("prompt", "question", "inputs", "input", "query", "problem"),
-    "completion": ("completion", "answer", "targets", "target", "response", "output", "outputs", "solution"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-    "text": ("text", "content", "document"),
-}
-"""The usual column names for each role, in order of preference."""
-
-TEXT_ROLES = ("system", "instruction", "input", "output", "prompt", "completion", "chosen", "rejected", "text")
-"""The roles that several columns can be joined into."""
-IGNORE = "ignore"
 
 PREFERENCE, PREFERENCE_IDS = ("chosen", "rejected"), ("chosen_ids", "rejected_ids")
 _SCHEMAS: dict[RowKind, list[Schema]] = {

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from plait import seeds
+from plait.config.data_formats import RowKind
 from plait.data.batch import NO_TARGET
-from plait.data.columns import RowKind
 from plait.data.store import DataStats, TokenStore
 
 

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from plait.config.data_formats import RowKind
 from plait.data.batch import NO_TARGET
 from plait.data.chats.messages import Message, common_prefix_length, is_target, make_message, read_messages
-from plait.data.columns import PREFERENCE, PREFERENCE_IDS, RowFields, RowKind, normalize_name
+from plait.data.columns import PREFERENCE, PREFERENCE_IDS, RowFields, normalize_name
 
 
 @dataclass(frozen=True)

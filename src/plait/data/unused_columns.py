@@ -7,7 +7,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal
 
-from plait.data.columns import COLUMN_NAMES, PREFERENCE, RowFields, normalize_name
+from plait.config.data_formats import COLUMN_NAMES
+from plait.data.columns import PREFERENCE, RowFields, normalize_name
 from plait.errors import Undecided, list_some
 
 _ColumnKind = Literal["prompt", "role", "weight", "label", "annotation", "metadata", "unknown"]

@@ -26,7 +26,7 @@ ColumnTest = Callable[[Sequence[str]], bool]
 """Tells whether training rows can be made from columns of these names."""
 
 # fsspec.open would take brackets in a path for a glob, and read only the first member of a zip archive.
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {
+_DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     **{".gz": gzip.open, ".gzip": gzip.open, ".bz2": bz2.open, ".xz": lzma.open},
     # The larger window is for files that were written with `zstd --long`.
     **dict.fromkeys((".zst", ".zstd"), partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})),
@@ -93,7 +93,7 @@ class DataFile:
                 cause = f"the file can't be read ({error.strerror}). Check its permissions and its disk."
             else:
                 cause = f"the file is cut short or damaged ({first_line(error)}). Copy or download it again."
-                if self.path.suffix.lower() in DECOMPRESSORS and not isinstance(error, EOFError):
+                if self.path.suffix.lower() in _DECOMPRESSORS and not isinstance(error, EOFError):
                     cause += (
                         f" If it is already unpacked, as a browser may leave it, take {self.path.suffix} off its name."
                     )
@@ -104,7 +104,7 @@ class DataFile:
         """Decompress the file by the ending of its name, and decode it as UTF-8."""
         with self.open_binary() as raw:
             self.check_signature(raw)
-            with DECOMPRESSORS.get(self.path.suffix.lower(), nullcontext)(raw) as stream:
+            with _DECOMPRESSORS.get(self.path.suffix.lower(), nullcontext)(raw) as stream:
                 self.check_signature(stream, _NOT_DATA | _NOT_TEXT)
                 with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
                     yield TextStream(self, raw, text)

@@ -12,7 +12,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from plait.data.readers.files import DECOMPRESSORS, DataFile
+from plait.config.data_formats import file_format, strip_compression
+from plait.data.readers.files import DataFile
 from plait.errors import Refusal, Undecided, list_some, nearest
 
 # These are the words of `datasets.data_files`, which takes seconds to import. A test keeps them equal.
@@ -20,12 +21,6 @@ TRAIN_WORDS = ("train", "training")
 EVAL_WORDS = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing")  # by preference
 EVERY_SPLIT = "all"
 
-_FORMATS = {
-    **dict.fromkeys(("jsonl", "json", "ndjson"), "json"),
-    **dict.fromkeys(("txt", "text", "md"), "text"),
-    **{"csv": "csv", "tsv": "tsv", "tab": "tsv", "parquet": "parquet", "pq": "parquet", "arrow": "arrow"},
-}
-_COMPRESSED = "|".join(map(re.escape, DECOMPRESSORS))
 _HIDDEN = re.compile(r"\.|__|~\$")
 _JUNK = re.compile(
     r"(readme(\.\w+|[-_.][^.]*(\.(txt|md|rst))?)?|(licen[cs]e|copying|notice|changelog)(\.(txt|md))?|thumbs\.db"
@@ -38,11 +33,6 @@ _NEVER_DATA = re.compile(
     re.IGNORECASE,
 )
 _NO_AFFIXES = ("", "")
-
-
-def file_format(name: str) -> str | None:
-    """Return "json", "csv", "tsv", "text", "parquet" or "arrow", or `None` if the name's ending is unknown."""
-    return _FORMATS.get(Path(re.sub(f"({_COMPRESSED})$", "", name.lower())).suffix[1:])
 
 
 def list_files(place: str, path: Path) -> list[DataFile]:
@@ -245,4 +235,4 @@ class FileSelector:
 
 def _stem(file: DataFile) -> str:
     """Strip the endings, but no number: `shard.001` and `shard.002` have no stem in common."""
-    return re.sub(rf"(\.[a-z]\w*)?({_COMPRESSED})?$", "", file.name.lower(), count=1)
+    return re.sub(r"\.[a-z]\w*$", "", strip_compression(file.name.lower()))

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from plait.config.data_formats import file_format
 from plait.data.file_watcher import FileStamps, stamp
 from plait.data.readers.files import ColumnTest, DataFile, SourceRow, read_plain_text
 from plait.data.readers.json_rows import read_json
-from plait.data.readers.listing import FileSelector, SplitRequest, file_format, list_files
+from plait.data.readers.listing import FileSelector, SplitRequest, list_files
 from plait.data.readers.tables import read_table
 from plait.errors import Refusal, Undecided, list_some
 

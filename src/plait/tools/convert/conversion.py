@@ -9,13 +9,13 @@ from typing import Any
 import yaml
 
 from plait.config.key_aliases import detect_trainer
+from plait.config.recipe import Recipe
 from plait.errors import Refusal
 from plait.tools.convert.accelerate import convert_accelerate, is_accelerate
 from plait.tools.convert.colossalai import convert_colossalai
 from plait.tools.convert.core import ConfigEntry, ForeignConfig, RecipeDraft
 from plait.tools.convert.deepspeed import convert_deepspeed, is_deepspeed
 from plait.tools.convert.parsing import RuntimeValue, is_python, quote
-from plait.training.recipe import Recipe
 from plait.training.recipes import KEYS_OF_CONFIGS, read_recipe
 
 _COMMENT_WIDTH = 100

@@ -1,4 +1,4 @@
-"""Every use of a private name of FSDP2."""
+"""FSDP2's private names, behind functions that say what plait needs of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -50,9 +50,10 @@ def after_reduction(unit: FSDPModule, visit: Callable[[Any], None]) -> None:
 
 
 def around_gathering(unit: FSDPModule, before: Callable[[bool], bool], after: Callable[[], None]) -> None:
-    """`before` is told whether it is for backward, and says whether it has put shards in place on the current stream.
+    """Call `before` as a unit's all-gather starts, and `after` once the current stream has waited for it.
 
-    By `after`, that stream has waited until they were read.
+    `before` is told whether this is the backward pass. It returns whether it has put new shards in place on the current
+    stream; only then does the all-gather wait for that stream, and only then is `after` called.
     """
     group = _parameter_group(unit)
     unshard, wait_for_unshard = group.unshard, group.wait_for_unshard
@@ -77,19 +78,19 @@ def around_gathering(unit: FSDPModule, before: Callable[[bool], bool], after: Ca
 
 
 def is_gathered(unit: FSDPModule) -> bool:
-    """Or about to be."""
+    """Whether a unit's parameters are unsharded, or their all-gather has started."""
     group = _parameter_group(unit)
     return bool(group.is_unsharded or group._all_gather_result is not None or "plait_wait" in vars(group))
 
 
 def stays_gathered(unit: FSDPModule) -> bool:
-    """After a forward pass."""
+    """Whether a unit's parameters stay unsharded after its forward pass."""
     return not _parameter_group(unit)._reshard_after_forward
 
 
 @dataclass(frozen=True)
 class ManagedParam:
-    """Where FSDP looks for this rank's shard of one parameter."""
+    """FSDP's record of one parameter (`FSDPParam`), which says where this rank's shard lies."""
 
     _managed: Any
 
@@ -106,19 +107,21 @@ class ManagedParam:
         return "init_dtype_attrs" in vars(self._managed)
 
     def keep_dtype(self) -> None:
-        """Gather it as it is. FSDP's policy is one for a whole unit, but its gathering takes mixed dtypes."""
+        """All-gather it without a cast. FSDP has one policy for a whole unit, but its all-gather takes mixed dtypes."""
         settle = self._managed.init_dtype_attrs
         self._managed.init_dtype_attrs = lambda policy: settle(replace(policy, param_dtype=None))
 
     def follow_module(self) -> None:
-        """Take the parameter that its module has now."""
+        """Make FSDP use the parameter that its module has now."""
         self._managed.reset_sharded_param()
 
     def keep_in(self, padded: torch.Tensor) -> None:
+        """Store the shard in `padded`, and all-gather from there."""
         relocate(self.parameter, padded)
         self.gather_from(padded)
 
     def gather_from(self, padded: torch.Tensor) -> None:
+        """All-gather from `padded`, a copy of the shard."""
         self._managed._sharded_param_data = padded.view(-1)
 
 
@@ -128,7 +131,7 @@ def managed_params(unit: FSDPModule) -> list[ManagedParam]:
 
 
 def relocate(sharded: Any, padded: torch.Tensor) -> None:
-    """Make `padded` hold a DTensor's own numbers. It still reports the device that it had, as models expect."""
+    """Make `padded` hold a DTensor's local values. It still reports the device that it had, as models expect."""
     sharded._local_tensor = padded[: len(sharded._local_tensor)]
 
 
@@ -194,7 +197,7 @@ def gather_in_place(unit: FSDPModule, fewest: int, start: Callable[[list[Any], A
 
 
 def end_gathering(unit: FSDPModule) -> None:
-    """Of a unit that was sent for, and then not used. Its weights would be stale at its next use."""
+    """Complete the all-gather of a unit that was prefetched and not used, whose weights would be stale later."""
     if (group := _parameter_group(unit)) is not None:
         group.wait_for_unshard()
 

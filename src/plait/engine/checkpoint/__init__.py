@@ -1,1 +1,1 @@
-"""Training state on disk, as logical tensors under their stock names. It knows no layout."""
+"""Training state on disk, as logical tensors under their Hugging Face names, so that it loads on any layout."""

@@ -88,8 +88,10 @@ def _load_state(
             loaded["state"][number] = state = dict(saved["whole"])
             held = [(each.region, each.local) for each in piece.entry.shards_of(rank)]
             for key in saved["sharded"]:
-                state[key] = torch.zeros_like(piece.value, dtype=stored.blank(state_key(piece.entry.name, key)).dtype)
-                stored.fill(_shards(piece, key, state[key], held))
+                state[key] = torch.zeros_like(
+                    piece.value, dtype=stored.meta_tensor(state_key(piece.entry.name, key)).dtype
+                )
+                stored.read_into(_shards(piece, key, state[key], held))
     optimizer.load_state_dict(loaded)
 
 
@@ -231,7 +233,7 @@ class Checkpointer:
         if foreign := sorted(saved - own - self.base.names):
             raise Refusal(f"The checkpoint {path} has {list_some(foreign)}, which this engine lacks. {_ONLY_THE_SAME}")
         for entry in entries:
-            if (shape := stored.blank(weight_key(entry.name)).shape) != entry.shape:
+            if (shape := stored.meta_tensor(weight_key(entry.name)).shape) != entry.shape:
                 raise Refusal(
                     f"{entry.name} has shape {list(shape)} in the checkpoint {path}, "
                     f"but {list(entry.shape)} in this engine. {_ONLY_THE_SAME}"
@@ -252,7 +254,9 @@ class Checkpointer:
 
     def _restore(self, contents: CheckpointState, stored: SliceReader) -> None:
         rank, entries = self.mesh.rank, self._to_load(contents)
-        stored.fill(self._weight(entry, own.region, own.local) for entry in entries for own in entry.shards_of(rank))
+        stored.read_into(
+            self._weight(entry, own.region, own.local) for entry in entries for own in entry.shards_of(rank)
+        )
         self.passes.restore_random_state(contents.random)
         if self.updater:
             training = contents.training or {"parameters": {}, "updates": 0, "loss_scale": None}

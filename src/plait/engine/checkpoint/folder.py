@@ -29,7 +29,7 @@ class DamagedCheckpoint(Refusal):
 
 
 def begin(path: Path) -> Path:
-    """The hidden folder that is written first."""
+    """Create and return the hidden staging folder, which `commit` later renames to `path`."""
     if path.exists() and not (path / MANIFEST).is_file() and (path.is_file() or any(path.iterdir())):
         raise Refusal(f"{path} holds something other than a checkpoint. Save to a new or empty folder.")
     staging = _beside(path, _STAGING)
@@ -39,13 +39,14 @@ def begin(path: Path) -> Path:
 
 
 def digests_of(folder: Path, files: list[Path]) -> Digests:
-    """These files are on the disk once it returns."""
+    """Flush the files to the disk, and return their sizes and hashes for the manifest."""
     for file in files:
         _flush(file)
     return {str(file.relative_to(folder)): {"bytes": file.stat().st_size, "sha256": _sha256(file)} for file in files}
 
 
 def commit(staging: Path, path: Path, digests: Digests) -> None:
+    """Write the manifest, and rename the staging folder to `path`, in place of any checkpoint there."""
     if unseen := [name for name in digests if not (staging / name).exists()]:
         raise Refusal(f"Rank 0 doesn't see {staging / unseen[0]}, which another wrote. Save to storage that all share.")
     (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": digests}, indent=2, sort_keys=True) + "\n")
@@ -62,7 +63,7 @@ def commit(staging: Path, path: Path, digests: Digests) -> None:
 
 
 def locate(path: Path) -> Path:
-    """A save over a checkpoint takes two renames. If it was killed between them, the old one still counts."""
+    """Return the checkpoint's folder. If a save over it was killed between its two renames, that is the old one."""
     if not path.exists() and (replaced := _beside(path, _REPLACED)).exists():
         return replaced
     if not path.is_dir():
@@ -75,7 +76,7 @@ def locate(path: Path) -> Path:
 
 
 def verify(path: Path, rank: int = 0, ranks: int = 1) -> None:
-    """Ranks share the reading. What can't be read may be whole, so it doesn't count as damaged."""
+    """Check this rank's share of the files against the manifest. An unreadable file doesn't count as damaged."""
     try:
         _verify(path, rank, ranks)
     except OSError as error:
@@ -96,12 +97,12 @@ def _verify(path: Path, rank: int, ranks: int) -> None:
 
 
 def remove(path: Path) -> None:
-    """Out of sight first, so that a kill leaves no half of it behind."""
+    """Delete a checkpoint. It is hidden first, so that a kill leaves no half of it behind."""
     shutil.rmtree(path.rename(_beside(path, _REMOVED)))
 
 
 def remove_leftovers(parent: Path) -> list[str]:
-    """Those of saves and removals that were killed. Returns the names of the saves."""
+    """Delete what killed saves and removals have left, and return the names of those saves."""
     half_written = [path.name[1:].removesuffix(f".{_STAGING}") for path in parent.glob(f".*.{_STAGING}")]
     for path in [*parent.glob(f".*.{_STAGING}"), *parent.glob(f".*.{_REMOVED}")]:
         shutil.rmtree(path)
@@ -140,7 +141,7 @@ def _sha256(file: Path) -> str:
 
 @lru_cache(maxsize=1024)
 def _known_sha256(file: Path, *version: int) -> str:
-    """A run verifies a checkpoint as it picks it, and `load` does so again."""
+    """Cache a file's hash, since a run verifies a checkpoint as it picks it, and `load` does so again."""
     return _sha256(file)
 
 

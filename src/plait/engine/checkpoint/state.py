@@ -27,12 +27,14 @@ def state_key(name: str, key: str) -> str:
 
 @dataclass(frozen=True)
 class CheckpointState:
+    """The contents of `state.pt`. The fields' names are its keys, and so part of the format."""
+
     weights: list[str]
     dtypes: dict[str, torch.dtype]
     repeats: dict[str, list[str]]
     random: dict[str, Any]
     training: dict[str, Any] | None
-    """`None` from a frozen engine."""
+    """The optimizer's and the loss scaler's state, or `None` from a frozen engine."""
     extra: Any
     base: str | None
     """The digest of the files in which the weights under an adapter were left."""
@@ -46,10 +48,10 @@ class CheckpointState:
                 folder, f"{STATE_FILE} isn't plain data, and plait runs no code from files"
             ) from None
 
-    def write(self, folder: Path, description: ExportMetadata) -> list[Path]:
+    def write(self, folder: Path, metadata: ExportMetadata) -> list[Path]:
         (folder / STATE_FILE).write_bytes(pack(vars(self)))
-        write_files(folder / MODEL_FOLDER, description.files)
-        write_files(folder / _TOKENIZER_FOLDER, description.tokenizer_files)
+        write_files(folder / MODEL_FOLDER, metadata.files)
+        write_files(folder / _TOKENIZER_FOLDER, metadata.tokenizer_files)
         return [folder / STATE_FILE, *filter(Path.is_file, folder.glob("description/**/*"))]
 
     def export_metadata(self, folder: Path) -> ExportMetadata:
@@ -67,7 +69,7 @@ def unpack(packed: bytes) -> Any:
 
 
 def plain_copy(what: str, value: Any) -> Any:
-    """`value` as it will come back."""
+    """Return `value` as loading would return it, or refuse it if it isn't plain data."""
     try:
         return unpack(pack(value))
     except (pickle.PickleError, AttributeError, TypeError):

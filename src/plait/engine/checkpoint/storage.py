@@ -1,4 +1,4 @@
-"""Regions of logical tensors in torch's distributed checkpoint. Left to itself, it takes local shards for replicas."""
+"""Slices of logical tensors in torch's distributed checkpoint (DCP), which would take plain shards for replicas."""
 
 import pickle
 from collections.abc import Iterable
@@ -21,30 +21,30 @@ from plait.parallel.sharding import Region
 
 
 class TensorSlice(NamedTuple):
-    """`values` are the region `box` of the tensor `key`, which has `shape`."""
+    """`values` are the `region` of the tensor `key`, which has `shape`."""
 
     key: str
     shape: tuple[int, ...]
-    box: Region
+    region: Region
     values: torch.Tensor
 
     @property
     def chunk(self) -> dcp.ChunkStorageMetadata:
-        return dcp.ChunkStorageMetadata(torch.Size(self.box.start), torch.Size(self.box.size))
+        return dcp.ChunkStorageMetadata(torch.Size(self.region.start), torch.Size(self.region.size))
 
 
-def write_slices(folder: Path, shards: list[TensorSlice], group: dist.ProcessGroup) -> list[Path]:
-    """The ranks' shards cover each tensor once. Returns the files that this rank has written."""
+def write_slices(folder: Path, slices: list[TensorSlice], group: dist.ProcessGroup) -> list[Path]:
+    """Write this rank's slices, and return its files. All ranks' slices must cover each tensor exactly once."""
     writer = _StreamingWriter(folder, sync_files=False)
     try:
-        dcp.save({}, storage_writer=writer, planner=_Saving(shards), process_group=group)
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(slices), process_group=group)
     except dcp.CheckpointException as failed:
         raise next(iter(failed.failures.values()))[0] from None
     return [*folder.glob(f"__{group.rank()}_*"), *([folder / ".metadata"] if group.rank() == 0 else [])]
 
 
 class SliceReader:
-    """Reads any region, and takes no collective to do so."""
+    """Reads any region of a checkpoint's tensors, without a collective."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -56,26 +56,26 @@ class SliceReader:
         self._reader = dcp.FileSystemReader(folder)
         self._reader.set_up_storage_reader(metadata, is_coordinator=False)
 
-    def blank(self, key: str) -> torch.Tensor:
+    def meta_tensor(self, key: str) -> torch.Tensor:
         return torch.empty(self._stored[key].size, dtype=self._stored[key].properties.dtype, device="meta")
 
-    def whole(self, key: str) -> torch.Tensor:
-        values = torch.empty_like(self.blank(key), device="cpu")
-        self.fill([TensorSlice(key, tuple(values.shape), Region.whole(values.shape), values)])
+    def read_whole(self, key: str) -> torch.Tensor:
+        values = torch.empty_like(self.meta_tensor(key), device="cpu")
+        self.read_into([TensorSlice(key, tuple(values.shape), Region.whole(values.shape), values)])
         return values
 
-    def fill(self, shards: Iterable[TensorSlice]) -> None:
-        for shard in shards:
-            items = create_read_items_for_chunk_list(shard.key, self._stored[shard.key], [shard.chunk])
-            self._reader.read_data(dcp.LoadPlan(items), _Loading(shard.values)).wait()
+    def read_into(self, slices: Iterable[TensorSlice]) -> None:
+        for part in slices:
+            items = create_read_items_for_chunk_list(part.key, self._stored[part.key], [part.chunk])
+            self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(part.values)).wait()
 
 
 class _StreamingWriter(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
-        """It would record the folder's path, which doesn't stay the same."""
+        """Record nothing. torch would record the folder's path, which changes."""
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        """torch's own would keep each tensor's copy on the host until the whole file is written."""
+        """Write one tensor at a time. torch would keep each one's copy on the host until the whole file is written."""
         name, results = f"{plan.storage_data.prefix}0.distcp", []
         with (Path(self.path) / name).open("wb") as file:
             for item in plan.items:
@@ -95,32 +95,32 @@ def _save(values: Any, file: BinaryIO) -> None:
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-class _Saving(dcp.DefaultSavePlanner):
-    def __init__(self, shards: list[TensorSlice]) -> None:
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, slices: list[TensorSlice]) -> None:
         super().__init__(flatten_state_dict=False)
-        self._shards = {MetadataIndex(shard.key, shard.box.start): shard for shard in shards}
+        self._slices = {MetadataIndex(part.key, part.region.start): part for part in slices}
 
     def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan([_write_item(index, shard) for index, shard in self._shards.items()])
+        return dcp.SavePlan([_write_item(index, part) for index, part in self._slices.items()])
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return _with_own_storage(self._shards[write_item.index].values.detach())
+        return _with_own_storage(self._slices[write_item.index].values.detach())
 
 
 def _with_own_storage(values: torch.Tensor) -> torch.Tensor:
-    """On the host, with no copy where it lies there in one piece. torch.save writes all of a tensor's storage."""
+    """torch.save writes all of a tensor's storage, so narrow that, with no copy if it is contiguous on the host."""
     if not (values.is_cpu and values.is_contiguous() and values.numel()):
         return values.to("cpu", copy=True)
     start = int(values.storage_offset()) * values.element_size()
     return values.new_empty(0).set_(values.untyped_storage()[start : start + values.nbytes]).view(values.shape)
 
 
-def _write_item(index: MetadataIndex, shard: TensorSlice) -> dcp.WriteItem:
-    data = TensorWriteData(shard.chunk, TensorProperties(shard.values.dtype), torch.Size(shard.shape))
+def _write_item(index: MetadataIndex, part: TensorSlice) -> dcp.WriteItem:
+    data = TensorWriteData(part.chunk, TensorProperties(part.values.dtype), torch.Size(part.shape))
     return dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data)
 
 
-class _Loading(dcp.DefaultLoadPlanner):
+class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, values: torch.Tensor) -> None:
         super().__init__()
         self._values = values
@@ -130,7 +130,7 @@ class _Loading(dcp.DefaultLoadPlanner):
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """torch's own reader would call whatever the file names."""
+    """Reads only DCP's metadata classes. torch's own reader would call whatever the file names."""
 
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)

@@ -1,1 +1,1 @@
-"""Writing a folder that stock `from_pretrained` loads, from an engine or from a checkpoint."""
+"""Writing a folder that `from_pretrained` loads, from an engine or from a checkpoint."""

@@ -1,4 +1,4 @@
-"""Exporting the weights that an engine's ranks hold."""
+"""Exporting the weights of an engine's ranks, or those of a checkpoint."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -28,20 +28,20 @@ def export_engine(
     built: ParallelModel,
     mesh: Mesh,
     source: WeightLoader,
-    describe: Callable[[], ExportMetadata],
+    get_metadata: Callable[[], ExportMetadata],
     base: BaseWeights,
     target: ExportTarget,
 ) -> None:
-    """Rank 0 writes, and holds one block at a time."""
+    """Gather one block at a time on rank 0, which writes it. All ranks must call this together."""
     with ExitStack() as stack, writing("The model", target.folder):
         writers: list[ExportWriter] = []
 
         def begin() -> list[str]:
-            if describe().is_adapter(target.merge):
-                writers.append(AdapterWriter(describe(), target, stack, source.hf_model))
+            if get_metadata().is_adapter(target.merge):
+                writers.append(AdapterWriter(get_metadata(), target, stack, source.hf_model))
             else:
                 check_base(base.digest, source.origin.digest() if source.origin and base.digest else None)
-                writers.append(ModelWriter(describe(), target, stack, source.hf_model, source.adapters))
+                writers.append(ModelWriter(get_metadata(), target, stack, source.hf_model, source.adapters))
             return [name for name, entry in built.table.items() if entry.saved and writers[0].wants(name)]
 
         def add(names: list[str]) -> None:
@@ -62,38 +62,38 @@ Readers = dict[str, Callable[[], torch.Tensor]]
 
 
 def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
-    """`checkpoint` has been verified."""
-    contents, shards, model = CheckpointState.read(checkpoint), SliceReader(checkpoint), _stock_model(checkpoint)
-    description = contents.export_metadata(checkpoint)
-    readers: Readers = {name: partial(shards.whole, weight_key(name)) for name in contents.weights}
+    """Export a verified checkpoint, in one process and with no code but that of transformers and peft."""
+    state, stored, model = CheckpointState.read(checkpoint), SliceReader(checkpoint), _hf_model(checkpoint)
+    metadata = state.export_metadata(checkpoint)
+    readers: Readers = {name: partial(stored.read_whole, weight_key(name)) for name in state.weights}
     adapters = None
-    if description.adapter_config and not description.is_adapter(target.merge):
+    if metadata.adapter_config and not metadata.is_adapter(target.merge):
         if model is None:
             raise Refusal("This model brings its own code, so merge with Engine.export(path, merge=True), or peft.")
         adapters = Adapters.from_peft_config(read_config(str(checkpoint / MODEL_FOLDER)), model)
-        readers = _base_weights(model, adapters.config, contents) | readers
+        readers = _base_weights(model, adapters.config, state) | readers
     with ExitStack() as stack, writing("The model", target.folder):
         writer: ExportWriter
-        if description.is_adapter(target.merge):
-            writer = AdapterWriter(description, target, stack, model)
+        if metadata.is_adapter(target.merge):
+            writer = AdapterWriter(metadata, target, stack, model)
         else:
-            writer = ModelWriter(description, target, stack, model, adapters)
+            writer = ModelWriter(metadata, target, stack, model, adapters)
         for names in group_by_block(filter(writer.wants, readers), model):
             writer.add({name: readers[name]() for name in names})
         writer.finish()
 
 
-def _stock_model(checkpoint: Path) -> Any | None:
-    """An `nn.Sequential` has none, nor has a model that brings its own code. Neither renames its keys."""
+def _hf_model(checkpoint: Path) -> Any | None:
+    """Return the model on the meta device, or `None` for an `nn.Sequential` or remote code, which rename no keys."""
     try:
         return ModelRef(str(checkpoint / MODEL_FOLDER), pretrained=False).build_on_meta()
     except Refusal:
         return None
 
 
-def _base_weights(model: Any, config: Any, contents: CheckpointState) -> Readers:
-    """Those that the checkpoint has left in the files of the adapter's base model."""
-    if not (shapes := {name: each.shape for name, each in model.named_parameters() if name not in contents.weights}):
+def _base_weights(model: Any, config: Any, state: CheckpointState) -> Readers:
+    """Return readers for the weights that the checkpoint has left in the files of the adapter's base model."""
+    if not (shapes := {name: each.shape for name, each in model.named_parameters() if name not in state.weights}):
         return {}
     files = find_weight_files(config.base_model_name_or_path, config.revision)
     base = PretrainedWeights(model, files)
@@ -104,7 +104,7 @@ def _base_weights(model: Any, config: Any, contents: CheckpointState) -> Readers
             f"A merge needs the model that the adapter was trained on, and {config.base_model_name_or_path} doesn't "
             f"have its {list_some(missing, 2)} now. Put it back there, or export the adapter alone."
         )
-    check_base(contents.base, weights_digest(files))
+    check_base(state.base, weights_digest(files))
 
     def whole(name: str) -> torch.Tensor:
         return base.read(name, [()])[0]

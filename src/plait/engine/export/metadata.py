@@ -1,4 +1,4 @@
-"""All that a stock folder has besides the values of its tensors. It is plain data, so a checkpoint can carry it."""
+"""What an exported folder has besides its tensors' values, and whether an adapter can represent the trained model."""
 
 import copy
 import json
@@ -23,22 +23,24 @@ from plait.names import enclosing, is_inside, parent
 Files = dict[str, bytes]
 
 ONLY_MERGED = "only_merged.txt"
-"""Among the files if no adapter can carry the model, with the reason."""
+"""This file is present, with the reason, if no adapter can represent the model."""
 
 
 @dataclass(frozen=True)
 class ExportMetadata:
+    """Configs, tokenizer files and dtypes. It is plain data, so a checkpoint can carry it."""
+
     dtypes: dict[str, torch.dtype]
-    """Those in which the stock model's tensors came."""
+    """The dtypes in which the Hugging Face model's tensors were stored."""
     repeats: dict[str, list[str]]
     """A tied tensor's other names, for what has no config to tie it by: an `nn.Sequential`, or an adapter."""
     files: Files
     tokenizer_files: Files
     is_tokenizer_given: bool = field(default=False, kw_only=True)
-    """Or else it is the model's own."""
+    """False if the tokenizer is the model's own."""
 
     @classmethod
-    def of(cls, source: WeightLoader, beyond_an_adapter: str | None) -> "ExportMetadata":
+    def of(cls, source: WeightLoader, merge_reason: str | None) -> "ExportMetadata":
         model = source.hf_model
         dtypes = {name: source.stored_dtypes.get(name, source.main_dtype) for name in model.state_dict()}
         repeats = {first: others for first, *others in tensors_with_names(model).values()}
@@ -47,17 +49,17 @@ class ExportMetadata:
         tokenizer = source.own_tokenizer if source.tokenizer is None else source.tokenizer
         files = _written_by(lambda folder: _save_configs(source, tokenizer, folder))
         tokenizer_files = _written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
-        files |= {ONLY_MERGED: beyond_an_adapter.encode()} if beyond_an_adapter else {}
+        files |= {ONLY_MERGED: merge_reason.encode()} if merge_reason else {}
         is_given = source.tokenizer is not None
         return cls(dtypes, repeats if source.adapters else {}, files, tokenizer_files, is_tokenizer_given=is_given)
 
     def is_adapter(self, merge: bool) -> bool:
-        """Whether an export is one."""
+        """Whether the export is an adapter, and not a whole model."""
         return ADAPTER_CONFIG in self.files and not (merge or ONLY_MERGED in self.files)
 
     @property
     def labels(self) -> int | None:
-        """How many the model has, if it is to be a classifier."""
+        """The number of labels, if the model is exported as a classifier."""
         config = json.loads(self.files.get("config.json", "{}"))
         return len(config.get("id2label", range(2))) if is_classifier(config.get("architectures") or ()) else None
 
@@ -131,7 +133,7 @@ ADAPTER_SAFE_SETTINGS = re.compile(
 
 
 def reason_to_merge(source: WeightLoader) -> str | None:
-    """The first change that none can carry."""
+    """Return the first change to the base model that an adapter, loaded by peft, would lose."""
     return next(_changes(source), None) if source.adapters else None
 
 

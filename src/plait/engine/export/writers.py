@@ -1,4 +1,4 @@
-"""What every export shares: it is written aside and moved in at the end, so that a failure loses nothing."""
+"""Writing a model's or an adapter's folder. Files are staged and moved in at the end, so a failure loses nothing."""
 
 import hashlib
 import json
@@ -34,33 +34,36 @@ from plait.names import enclosing, parent
 
 
 class TensorFile:
-    """The header comes first and lists every tensor, so until `finish` their bytes wait in files beside it."""
+    """A safetensors file, written one tensor at a time. The library's own writer needs them all in memory at once.
 
-    def __init__(self, path: Path, notes: dict[str, str] | None = None) -> None:
-        self.path, self._notes = path, notes or {}
-        self.blanks: dict[str, torch.Tensor] = {}
+    The header comes first and lists every tensor, so until `finish` their bytes wait in files beside it.
+    """
+
+    def __init__(self, path: Path, header_metadata: dict[str, str] | None = None) -> None:
+        self.path, self._header_metadata = path, header_metadata or {}
+        self.meta_tensors: dict[str, torch.Tensor] = {}
 
     @property
     def bytes(self) -> int:
-        return sum(blank.nbytes for blank in self.blanks.values())
+        return sum(meta.nbytes for meta in self.meta_tensors.values())
 
     def add(self, key: str, tensor: torch.Tensor) -> None:
-        self.blanks[key] = tensor.to("meta")
+        self.meta_tensors[key] = tensor.to("meta")
         with self._waiting(tensor.itemsize).open("ab") as file:
             file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def finish(self) -> None:
-        header: dict[str, object] = {"__metadata__": {"format": "pt"} | self._notes}
+        header: dict[str, object] = {"__metadata__": {"format": "pt"} | self._header_metadata}
         start = 0
         # Wide dtypes go first, so that every tensor is aligned.
-        for key, blank in sorted(self.blanks.items(), key=lambda item: -item[1].itemsize):
-            span = [start, start := start + blank.nbytes]
-            header[key] = {"dtype": _name_of(blank.dtype), "shape": list(blank.shape), "data_offsets": span}
+        for key, meta in sorted(self.meta_tensors.items(), key=lambda item: -item[1].itemsize):
+            span = [start, start := start + meta.nbytes]
+            header[key] = {"dtype": _name_of(meta.dtype), "shape": list(meta.shape), "data_offsets": span}
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         with self.path.open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
-            for width in sorted({blank.itemsize for blank in self.blanks.values()}, reverse=True):
+            for width in sorted({meta.itemsize for meta in self.meta_tensors.values()}, reverse=True):
                 with self._waiting(width).open("rb") as waiting:
                     shutil.copyfileobj(waiting, file, 2**22)
                 self._waiting(width).unlink()
@@ -81,22 +84,23 @@ TOKENIZER_GLOBS = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
-"""Those that transformers reads, so that one left behind would mix with the new."""
+"""The tokenizer files that transformers reads. One that is left behind would mix with the new ones."""
 
 
 def _tokenizer_digest(files: Files) -> dict[str, str]:
-    """For the header of a weights file, by which a later export knows these files as plait's."""
+    """Return an entry for a weights file's header, by which a later export knows these files as plait's."""
     digest = hashlib.sha256()
     for name in sorted(name for name in files if any(map(Path(name).match, TOKENIZER_GLOBS))):
         digest.update(files[name])
     return {"tokenizer_sha256": digest.hexdigest()}
 
 
-def _keeps_tokenizer(folder: Path, description: ExportMetadata) -> bool:
-    if description.is_tokenizer_given or not has_tokenizer(str(folder), None) or _is_of_an_export(folder):
+def _keeps_tokenizer(folder: Path, metadata: ExportMetadata) -> bool:
+    """Whether the tokenizer in `folder` stays. The user's own does, and that of an earlier export is replaced."""
+    if metadata.is_tokenizer_given or not has_tokenizer(str(folder), None) or _is_of_an_export(folder):
         return False
     with tempfile.TemporaryDirectory(prefix="plait-") as own, suppress(Refusal):
-        write_files(Path(own), description.files | description.tokenizer_files)
+        write_files(Path(own), metadata.files | metadata.tokenizer_files)
         ours, present = (open_tokenizer(str(each), None, False) for each in (own, folder))
         if ours is not None and present is not None and ours.get_vocab() != present.get_vocab():
             log.warning("%s keeps the tokenizer that it had, which isn't the model's. tokenizer= replaces it.", folder)
@@ -126,7 +130,7 @@ class ExportTarget(NamedTuple):
 
 
 def group_by_block(names: Iterable[str], model: Any | None) -> list[list[str]]:
-    """A conversion or a merge may need several tensors at once, but never from two blocks."""
+    """Group names by block. A key conversion or a merge may need several tensors at once, but never of two blocks."""
     blocks = find_blocks(model) if model is not None else []
     groups: dict[str | None, list[str]] = {}
     for name in names:
@@ -135,22 +139,24 @@ def group_by_block(names: Iterable[str], model: Any | None) -> list[list[str]]:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Those of exports that were killed."""
+    """Delete the staging folders of exports that were killed."""
     for staging in folder.glob(f"{_STAGING}*"):
         shutil.rmtree(staging)
 
 
 class ExportWriter(ABC):
+    """What all exports share: staging, casting, extra heads and the tokenizer."""
+
     marker: ClassVar[str]
     """The file that tells loaders what a folder holds."""
     outdated: ClassVar[tuple[str, ...]] = ()
     """Globs of an earlier export's files, which a loader might take in place of this one's."""
 
-    def __init__(self, description: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any) -> None:
-        """`model` is the stock one on the meta device, if there is one."""
-        self._description, self._folder, self._dtype = description, target.folder, target.dtype
-        self._labels = description.labels
-        floating = [dtype for dtype in description.dtypes.values() if dtype.is_floating_point]
+    def __init__(self, metadata: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any) -> None:
+        """`model` is the Hugging Face model on the meta device, if there is one."""
+        self._metadata, self._folder, self._dtype = metadata, target.folder, target.dtype
+        self._labels = metadata.labels
+        floating = [dtype for dtype in metadata.dtypes.values() if dtype.is_floating_point]
         self._in_fp32 = kept_in_fp32(model, target.dtype or mode(floating or [torch.float32]))
         self._refuse_foreign()
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -167,12 +173,12 @@ class ExportWriter(ABC):
     def _finish_own(self) -> None: ...
 
     def add(self, tensors: dict[str, torch.Tensor]) -> None:
-        """Whole tensors by their names in the table, one of `group_by_block` at a time."""
+        """Write whole tensors, named as in the table. Each call takes one group of `group_by_block`."""
         own = {}
         for name, tensor in tensors.items():
             if self._labels and name == f"heads.{SCORE_WEIGHT}":
                 own[SCORE_WEIGHT] = tensor
-            elif base_weight_name(name) in self._description.dtypes:
+            elif base_weight_name(name) in self._metadata.dtypes:
                 own[name] = tensor
             else:
                 self._extras.add(name, tensor)
@@ -180,11 +186,11 @@ class ExportWriter(ABC):
 
     def finish(self) -> None:
         self._finish_own()
-        if self._extras.blanks:
+        if self._extras.meta_tensors:
             self._extras.finish()
         outdated = [*self.outdated, EXTRAS_FILE]
-        if not _keeps_tokenizer(self._folder, self._description):
-            write_files(self._staging, self._description.tokenizer_files)
+        if not _keeps_tokenizer(self._folder, self._metadata):
+            write_files(self._staging, self._metadata.tokenizer_files)
             outdated += TOKENIZER_GLOBS
         written = {file.relative_to(self._staging) for file in self._staging.rglob("*") if file.is_file()}
         for name in sorted(written, key=lambda name: name.name == self.marker):
@@ -196,10 +202,10 @@ class ExportWriter(ABC):
                     file.unlink()
 
     def _weights_file(self, name: str) -> TensorFile:
-        return TensorFile(self._staging / name, _tokenizer_digest(self._description.tokenizer_files))
+        return TensorFile(self._staging / name, _tokenizer_digest(self._metadata.tokenizer_files))
 
     def _cast(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """To `dtype`, unless the user has asked for another, or transformers keeps it in fp32."""
+        """Cast to `dtype`, unless the user has asked for another, or transformers keeps it in fp32."""
         if not tensor.is_floating_point():
             return tensor
         cast = tensor.to(torch.float32 if name in self._in_fp32 else self._dtype or dtype)
@@ -216,7 +222,7 @@ class ExportWriter(ABC):
         if folder.is_file() or (config.exists() and b'"model_type"' not in config.read_bytes()):
             raise Refusal(f"{folder} holds something other than a model. Export to a new or empty folder.")
         # A model that can only be merged takes the place of the adapter that an earlier export has made of it.
-        replaced = (self.marker, ADAPTER_CONFIG) if ONLY_MERGED in self._description.files else (self.marker,)
+        replaced = (self.marker, ADAPTER_CONFIG) if ONLY_MERGED in self._metadata.files else (self.marker,)
         for marker, kind in ((config.name, "a whole model"), (ADAPTER_CONFIG, "an adapter")):
             if marker not in replaced and (folder / marker).exists():
                 raise Refusal(f"{folder} holds {kind}, which loaders would mix up with this. Export to a new folder.")
@@ -226,16 +232,16 @@ _FILE_BYTES = 2 * 2**30
 
 
 class ModelWriter(ExportWriter):
-    """`model` is the stock one on the meta device, which knows the keys that its weight files use."""
+    """Writes a whole model for `from_pretrained`. `model`, on the meta device, knows the keys of its weight files."""
 
     marker = "config.json"
     outdated = ("model.safetensors*", "model-*-of-*.safetensors", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
     def __init__(
-        self, description: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any, merged: Adapters | None
+        self, metadata: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any, merged: Adapters | None
     ) -> None:
-        super().__init__(description, target, stack, model)
-        self._model, self._merged, self._dtypes = model, merged, description.dtypes
+        super().__init__(metadata, target, stack, model)
+        self._model, self._merged, self._dtypes = model, merged, metadata.dtypes
         self._files = [self._weights_file("0")]
         self._unwanted: set[str] = set()
         if self._labels:
@@ -246,15 +252,17 @@ class ModelWriter(ExportWriter):
         return name not in self._unwanted
 
     def _add_own(self, tensors: dict[str, torch.Tensor]) -> None:
-        stock: dict[str, torch.Tensor] = {}
-        repeats = {} if self._merged else self._description.repeats
+        converted: dict[str, torch.Tensor] = {}
+        repeats = {} if self._merged else self._metadata.repeats
         for name in filter(self._dtypes.__contains__, tensors):
             cast = self._cast(name, self._with_adapter(name, tensors), self._dtypes[name])
-            stock |= dict.fromkeys([name, *repeats.get(name, ())], cast)
-        if stock and self._files[-1].bytes >= _FILE_BYTES:
+            converted |= dict.fromkeys([name, *repeats.get(name, ())], cast)
+        if converted and self._files[-1].bytes >= _FILE_BYTES:
             self._files[-1].finish()
             self._files.append(self._weights_file(str(len(self._files))))
-        stored = revert_weight_conversion(self._model, stock) if isinstance(self._model, PreTrainedModel) else stock
+        stored = (
+            revert_weight_conversion(self._model, converted) if isinstance(self._model, PreTrainedModel) else converted
+        )
         for key, tensor in sorted(stored.items()):
             self._files[-1].add(key, tensor)
 
@@ -278,7 +286,7 @@ class ModelWriter(ExportWriter):
         for file, name in zip(self._files, names, strict=True):
             file.path.rename(self._staging / (name if count > 1 else "model.safetensors"))
         if count > 1:
-            weight_map = {key: name for name, file in zip(names, self._files, strict=True) for key in file.blanks}
+            weight_map = {key: name for name, file in zip(names, self._files, strict=True) for key in file.meta_tensors}
             index = {"metadata": {"total_size": sum(file.bytes for file in self._files)}, "weight_map": weight_map}
             (self._staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         self._write_configs()
@@ -287,32 +295,32 @@ class ModelWriter(ExportWriter):
         def retyped(settings: dict[str, Any]) -> dict[str, Any]:
             return settings | ({"dtype": str(self._dtype).removeprefix("torch.")} if settings.get("dtype") else {})
 
-        files = self._description.files
+        files = self._metadata.files
         write_files(self._staging, {name: files[name] for name in files.keys() - {ADAPTER_CONFIG, ONLY_MERGED}})
         if self._dtype and (config := self._staging / "config.json").exists():
             config.write_text(json.dumps(json.loads(config.read_bytes(), object_hook=retyped), indent=2) + "\n")
 
 
 class AdapterWriter(ExportWriter):
-    """Tensors keep the precision that they were trained in, since they are small."""
+    """Writes an adapter for peft. Its tensors are small, so they keep the precision that they were trained in."""
 
     marker = ADAPTER_CONFIG
     outdated = (GENERATION_CONFIG_NAME,)
 
-    def __init__(self, description: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any = None) -> None:
-        super().__init__(description, target, stack, model)
-        self._whole = (description.adapter_config or {}).get("modules_to_save") or ()
+    def __init__(self, metadata: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any = None) -> None:
+        super().__init__(metadata, target, stack, model)
+        self._whole = (metadata.adapter_config or {}).get("modules_to_save") or ()
         self._file = self._weights_file(ADAPTER_WEIGHTS)
 
     def wants(self, name: str) -> bool:
-        return name not in self._description.dtypes or enclosing(name, self._whole) is not None
+        return name not in self._metadata.dtypes or enclosing(name, self._whole) is not None
 
     def _add_own(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
-            for key in (name, *self._description.repeats.get(name, ())):
+            for key in (name, *self._metadata.repeats.get(name, ())):
                 self._file.add(KEY_PREFIX + key, self._cast(name, tensor, tensor.dtype))
 
     def _finish_own(self) -> None:
         self._file.finish()
-        files = self._description.files  # peft doesn't read the stop tokens, but the model card's code does
+        files = self._metadata.files  # peft doesn't read the stop tokens, but the model card's code does
         write_files(self._staging, {name: files[name] for name in files.keys() & {self.marker, GENERATION_CONFIG_NAME}})

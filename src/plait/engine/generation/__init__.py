@@ -1,1 +1,1 @@
-"""Generating from a sharded model. One rank of each model searches, and all of its ranks run what that one asks."""
+"""Generating from a sharded model. One rank of each model replica picks tokens, and all run its forward passes."""

@@ -43,8 +43,8 @@ class KVBudget:
 
     def fits(self, requests: list[Request]) -> bool:
         rows, lengths = len(requests) * requests[0].width, {len(request.prompt) for request in requests}
-        width = max(lengths) + max(request.rules.longest - len(request.prompt) for request in requests)
-        longest = max(request.rules.longest for request in requests)
+        width = max(lengths) + max(request.params.longest - len(request.prompt) for request in requests)
+        longest = max(request.params.longest for request in requests)
         return (
             self.decoding.cache is not None
             and (self.decoding.pads or len(lengths) == 1)
@@ -116,14 +116,16 @@ class Generator:
         first = sum(size for (size,) in sizes[: mesh.data_rank]) if local else 0
         prompts: dict[int, list[int]] = {first + index: [] for index in range(batch.size)}
         prompts |= {first + row.index: batch.input_ids[row.index, row.columns].tolist() for row in batch.rows}
-        run_on_all("generate", lambda: rulebook.check_room(prompts))
+        run_on_all("generate", lambda: rulebook.check_lengths(prompts))
 
         key = self.passes.next_key("generate") if seed is None else ("generate", seed)
         by_length = sorted(prompts, key=lambda number: len(prompts[number]))
         own = by_length if local else by_length[mesh.data_rank :: mesh.data_size]
 
         def request(number: int) -> Request:
-            return Request(number, prompts[number], rulebook.rules(prompts[number], number), seeds.derive(*key, number))
+            return Request(
+                number, prompts[number], rulebook.for_prompt(prompts[number], number), seeds.derive(*key, number)
+            )
 
         requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.is_loss_rank(mesh.rank)])
         room = KVBudget(_CACHED_MICRO_BATCHES * feed.packing.budget, feed.limits.positions, self.decoding())

@@ -1,4 +1,4 @@
-"""What transformers makes of the options of `generate` for one prompt on its own."""
+"""The options of `generate`, prepared by transformers as for each prompt alone, and how to run them on a batch."""
 
 import inspect
 import logging
@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
-from transformers.generation import MaxLengthCriteria, SequenceBiasLogitsProcessor, StopStringCriteria
-from transformers.generation import logits_process as stock
+from transformers.generation import MaxLengthCriteria, SequenceBiasLogitsProcessor, StopStringCriteria, logits_process
 
 from plait.errors import Refusal, did_you_mean, first_line
 from plait.models.structure import vocabulary_size
@@ -19,6 +18,8 @@ from plait.models.tiny import silence_transformers
 
 
 class Batching(Enum):
+    """How a logits processor can run on many prompts at once, and yet not notice their padding."""
+
     PADDED_WITH_OWN_TOKEN = auto()
     """It reads at most which tokens a row has, so one of those may be repeated."""
     PADDED_WITH_NO_TOKEN = auto()
@@ -29,47 +30,47 @@ class Batching(Enum):
 
 
 ACTS_AT: dict[type, Callable[[Any, int], bool]] = {
-    stock.MinLengthLogitsProcessor: lambda own, length: length < own.min_length,
-    stock.MinNewTokensLengthLogitsProcessor: lambda own, length: (
+    logits_process.MinLengthLogitsProcessor: lambda own, length: length < own.min_length,
+    logits_process.MinNewTokensLengthLogitsProcessor: lambda own, length: (
         length - own.prompt_length_to_skip < own.min_new_tokens
     ),
-    stock.ForcedBOSTokenLogitsProcessor: lambda own, length: length == 1,
-    stock.ForcedEOSTokenLogitsProcessor: lambda own, length: length == own.max_length - 1,
-    stock.SuppressTokensAtBeginLogitsProcessor: lambda own, length: length == own.begin_index,
-    # Its strength follows from the number of new tokens, which a wave's rows have in common.
-    stock.ExponentialDecayLengthPenalty: lambda own, length: length > own.regulation_start,
+    logits_process.ForcedBOSTokenLogitsProcessor: lambda own, length: length == 1,
+    logits_process.ForcedEOSTokenLogitsProcessor: lambda own, length: length == own.max_length - 1,
+    logits_process.SuppressTokensAtBeginLogitsProcessor: lambda own, length: length == own.begin_index,
+    # Its strength follows from the number of new tokens, which a batch's rows have in common.
+    logits_process.ExponentialDecayLengthPenalty: lambda own, length: length > own.regulation_start,
 }
 """Whether a prompt's own processor changes the scores of a row of that length."""
 
-_READ_NO_ORDER = (
-    stock.TemperatureLogitsWarper,
-    stock.TopKLogitsWarper,
-    stock.TopPLogitsWarper,
-    stock.TopHLogitsWarper,
-    stock.MinPLogitsWarper,
-    stock.TypicalLogitsWarper,
-    stock.EpsilonLogitsWarper,
-    stock.EtaLogitsWarper,
-    stock.InfNanRemoveLogitsProcessor,
-    stock.LogitNormalization,
-    stock.SuppressTokensLogitsProcessor,
+_ORDER_INDEPENDENT = (
+    logits_process.TemperatureLogitsWarper,
+    logits_process.TopKLogitsWarper,
+    logits_process.TopPLogitsWarper,
+    logits_process.TopHLogitsWarper,
+    logits_process.MinPLogitsWarper,
+    logits_process.TypicalLogitsWarper,
+    logits_process.EpsilonLogitsWarper,
+    logits_process.EtaLogitsWarper,
+    logits_process.InfNanRemoveLogitsProcessor,
+    logits_process.LogitNormalization,
+    logits_process.SuppressTokensLogitsProcessor,
 )
-_MATCH_ENDINGS = (
-    stock.NoRepeatNGramLogitsProcessor,
-    stock.SequenceBiasLogitsProcessor,
-    stock.NoBadWordsLogitsProcessor,
+_SUFFIX_MATCHING = (
+    logits_process.NoRepeatNGramLogitsProcessor,
+    logits_process.SequenceBiasLogitsProcessor,
+    logits_process.NoBadWordsLogitsProcessor,
 )
 
 
 def batched(processor: Any) -> tuple[Batching, Any]:
-    """For one that transformers has made from the options: how it runs, and what runs in its place."""
+    """Return how one of transformers' own processors runs on a batch, and the processor that runs in its place."""
     kind = type(processor)
-    if kind is stock.RepetitionPenaltyLogitsProcessor:
+    if kind is logits_process.RepetitionPenaltyLogitsProcessor:
         # The given one may hold how much padding each row has of the batch that it was made for.
         return Batching.PADDED_WITH_OWN_TOKEN, kind(processor.penalty)
-    if kind in _READ_NO_ORDER:
+    if kind in _ORDER_INDEPENDENT:
         return Batching.PADDED_WITH_OWN_TOKEN, processor
-    if kind in _MATCH_ENDINGS:
+    if kind in _SUFFIX_MATCHING:
         return Batching.PADDED_WITH_NO_TOKEN, processor
     return Batching.BY_LENGTH if kind in ACTS_AT else Batching.BY_PROMPT, processor
 
@@ -85,16 +86,18 @@ _UNSUPPORTED = (
 _OFF_AT_ONE = ("guidance_scale", "num_beam_groups")
 _ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _FLOATS = ("temperature", "repetition_penalty", "encoder_repetition_penalty", "length_penalty")
-_NEEDLESS = ("synced_gpus",)
-_OTHER_NAMES = {"max_tokens": "max_new_tokens", "stop": "stop_strings", "n": "num_return_sequences"}
-"""Those of OpenAI's API and of vLLM."""
+_IGNORED = ("synced_gpus",)
+_ALIASES = {"max_tokens": "max_new_tokens", "stop": "stop_strings", "n": "num_return_sequences"}
+"""The names that OpenAI's API and vLLM have for these options."""
 _LEFT_TO_PLAIT = {"use_cache": False, "cache_implementation": None, "stop_strings": None}
 _HOST = torch.device("cpu")
-"""Preparing rules on a GPU would wait for it many times."""
+"""Preparing processors on a GPU would wait for it many times."""
 
 
 @dataclass(frozen=True)
 class PromptParams:
+    """The settings and logits processors of one prompt."""
+
     config: Any
     """A `GenerationConfig` with every default filled in, whose `max_length` is this prompt's."""
     processors: Any
@@ -103,7 +106,11 @@ class PromptParams:
 
 
 class SamplingParams:
-    """`model` is stock and may be on the meta device. `positions` is the length of its table, if it has one."""
+    """The checked options of one call of `generate`.
+
+    `model` is the Hugging Face model, and may be on the meta device. `positions` is the length of its table of position
+    embeddings, if it has one.
+    """
 
     def __init__(self, model: Any, options: Mapping[str, Any], positions: int | None, device: torch.device) -> None:
         self._model, self._positions, self._device = model, positions, device
@@ -128,7 +135,7 @@ class SamplingParams:
         self.processors = [
             (Batching.BY_PROMPT, each) if self._is_users(each) else batched(each) for each in sample.processors
         ]
-        """In the order that each prompt's rules have them."""
+        """The shared processors, in the order in which each prompt's own stand."""
         self._differs_by_prompt = any(
             batching is Batching.BY_PROMPT and not self._is_users(each) for batching, each in self.processors
         )
@@ -143,7 +150,7 @@ class SamplingParams:
         given = (self.config.pad_token_id, self.config.eos_token_id, 0)
         return int(torch.as_tensor(next(token for token in given if token is not None)).flatten()[0])
 
-    def check_room(self, prompts: Mapping[int, list[int]]) -> None:
+    def check_lengths(self, prompts: Mapping[int, list[int]]) -> None:
         for number, prompt in prompts.items():
             self._check_length(len(prompt), number)
 
@@ -161,7 +168,7 @@ class SamplingParams:
                 f"max_length={self._settings['max_length']}. Set max_new_tokens, which counts only those."
             )
 
-    def rules(self, prompt: list[int], number: int) -> PromptParams:
+    def for_prompt(self, prompt: list[int], number: int) -> PromptParams:
         if self._differs_by_prompt:
             return self._prepared(prompt, number, self._device)[0]
         if len(prompt) not in self._by_length:
@@ -181,9 +188,9 @@ class SamplingParams:
                     processor(scores[:, :1].long(), scores)
 
     def _prepared(self, prompt: list[int], number: int, device: torch.device) -> tuple[PromptParams, list[Any]]:
-        """With the stopping criteria."""
+        """Let transformers prepare one prompt's processors and stopping criteria, and stop it before it generates."""
 
-        def hand_over(_: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Any:
+        def capture(_: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Any:
             return rest["generation_config"], logits_processor, [*stopping_criteria, *self._given_criteria]
 
         options = {key: value for key, value in self._options.items() if key not in _CALLABLES} | _LEFT_TO_PLAIT
@@ -193,7 +200,7 @@ class SamplingParams:
         ids = torch.tensor([prompt], device=device)
         with _refusing(), silence_transformers():
             config, processors, criteria = GenerationMixin.generate(
-                self._model, ids, attention_mask=torch.ones_like(ids), custom_generate=hand_over, **options
+                self._model, ids, attention_mask=torch.ones_like(ids), custom_generate=capture, **options
             )
         limits = [criterion.max_length for criterion in criteria if type(criterion) is MaxLengthCriteria]
         longest = min(config.max_length, self._positions or config.max_length, *limits)
@@ -209,13 +216,13 @@ def _refusing() -> Iterator[None]:
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    own = {key: value for key, value in options.items() if key not in _NEEDLESS}
+    own = {key: value for key, value in options.items() if key not in _IGNORED}
     if (config := own.pop("generation_config", None)) is not None:
         own = {key: value for key, value in vars(config).items() if value is not None and key in _fields()} | own
     for key in own.keys() - _fields() - set(_CALLABLES):
         if key in inspect.signature(GenerationMixin.generate).parameters:
             raise Refusal(f"plait's generate has no {key}. Leave it out.")
-        guess = did_you_mean(_OTHER_NAMES.get(key, key), [*_fields(), *_CALLABLES])
+        guess = did_you_mean(_ALIASES.get(key, key), [*_fields(), *_CALLABLES])
         raise Refusal(f"{key} is not an option of generate.{guess or ' It takes those of a GenerationConfig.'}")
     for key in ("max_new_tokens", "max_length", "num_beams", "num_return_sequences"):
         if own.get(key) is not None and (type(own[key]) is not int or own[key] < 1):

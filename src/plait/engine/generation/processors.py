@@ -1,4 +1,4 @@
-"""Running logits processors on a whole wave at once, so that each prompt gets what it would get alone."""
+"""Running logits processors and stopping criteria on a batch, so that each prompt gets what it would get alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,19 +20,23 @@ _PADDING = -1
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt to complete. `number` is its index in the whole call."""
+
     number: int
     prompt: list[int]
-    rules: PromptParams
+    params: PromptParams
     seed: int
 
     @property
     def width(self) -> int:
         """How many sequences it has at a time."""
-        return int(max(self.rules.config.num_beams, self.rules.config.num_return_sequences))
+        return int(max(self.params.config.num_beams, self.params.config.num_return_sequences))
 
 
 @dataclass(frozen=True)
 class Sequences:
+    """The tokens of a batch's sequences so far, which the host keeps."""
+
     requests: list[Request]
     ids: np.ndarray
     """`[requests, sequences of each, tokens]`, padded on the left."""
@@ -49,16 +53,16 @@ class Sequences:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """Of each request's sequences, without padding."""
+        """The length of each request's sequences, without padding."""
         return np.array([len(request.prompt) + self.new for request in self.requests], dtype=np.int64)
 
     def padded_with(self, token: int | None) -> np.ndarray:
-        """`[sequences, tokens]`. With `None`, each is padded with its own last token."""
+        """Return the ids as `[sequences, tokens]`. With `None`, each is padded with its own last token."""
         rows = self.ids.reshape(-1, self.ids.shape[2])
         return np.where(rows == _PADDING, rows[:, -1:] if token is None else token, rows)
 
     def unpadded(self, device: torch.device) -> list[torch.Tensor]:
-        """For each request, the `input_ids` that stock `generate` has when it runs alone."""
+        """Return each request's `input_ids`, as transformers' `generate` has them when it runs alone."""
         return upload_batched([own[:, -length:] for own, length in zip(self.ids, self.lengths, strict=True)], device)
 
     def new_tokens(self, request: int, sequence: int) -> list[int]:
@@ -68,19 +72,21 @@ class Sequences:
     def extended(self, tokens: np.ndarray) -> "Sequences":
         return Sequences(self.requests, np.concatenate([self.ids, tokens[..., None]], axis=2), self.new + 1)
 
-    def picked(self, sequences: np.ndarray) -> "Sequences":
-        """Each request with the sequences that its row of `sequences` names."""
+    def select(self, sequences: np.ndarray) -> "Sequences":
+        """Keep for each request the sequences that its row of `sequences` names."""
         return Sequences(self.requests, self.ids[np.arange(len(sequences))[:, None], sequences], self.new)
 
-    def only(self, is_kept: np.ndarray) -> "Sequences":
-        """With some of the requests."""
+    def filter(self, is_kept: np.ndarray) -> "Sequences":
+        """Keep some of the requests, and drop the padding that they no longer need."""
         needless = self.ids.shape[2] - self.lengths[is_kept].max(initial=0)
         return Sequences(list(compress(self.requests, is_kept)), self.ids[is_kept, :, needless:], self.new)
 
 
 class BatchedProcessors:
-    def __init__(self, rulebook: SamplingParams, device: torch.device) -> None:
-        self._shared, self._device = rulebook.processors, device
+    """Runs the logits processors on the device, each as its `Batching` says."""
+
+    def __init__(self, params: SamplingParams, device: torch.device) -> None:
+        self._shared, self._device = params.processors, device
         for batching, processor in self._shared:
             if batching in (Batching.PADDED_WITH_OWN_TOKEN, Batching.PADDED_WITH_NO_TOKEN):
                 upload_attributes(processor, device)
@@ -90,14 +96,14 @@ class BatchedProcessors:
         padded = cache(lambda token: upload(sequences.padded_with(token), self._device))
         unpadded = cache(lambda: sequences.unpadded(self._device))
         for place, (batching, shared) in enumerate(self._shared):
-            own = [request.rules.processors[place] for request in sequences.requests]
+            own = [request.params.processors[place] for request in sequences.requests]
             if batching is Batching.BY_PROMPT:
                 parts = zip(own, unpadded(), scores.chunk(len(own)), strict=True)
                 scores = torch.cat([LogitsProcessorList([each])(ids, part) for each, ids, part in parts])
             elif batching is Batching.BY_LENGTH:
                 scores = self._by_length(own, sequences.lengths, padded, scores)
             elif batching is Batching.PADDED_WITH_NO_TOKEN:
-                scores = self._by_endings(shared, sequences.lengths, padded(scores.shape[1]), scores)
+                scores = self._by_suffix(shared, sequences.lengths, padded(scores.shape[1]), scores)
             else:
                 scores = shared(padded(None), scores)
         return scores
@@ -113,7 +119,7 @@ class BatchedProcessors:
         upload_attributes(own[first], self._device)
         return self._where(acts, own[first](padded(None)[:, -lengths[first] :], scores), scores)
 
-    def _by_endings(self, shared: Any, lengths: np.ndarray, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def _by_suffix(self, shared: Any, lengths: np.ndarray, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         processed: torch.Tensor = shared(ids, scores)
         if isinstance(shared, SequenceBiasLogitsProcessor):
             # transformers 5.17 skips a phrase that is longer than the row, in which it would count the padding.
@@ -134,11 +140,13 @@ _NO_TOKEN = 2**31 - 1
 
 
 class BatchedStopping:
-    def __init__(self, rulebook: SamplingParams, device: torch.device) -> None:
+    """Tells which sequences have ended. Only a user's own criteria run on the device."""
+
+    def __init__(self, params: SamplingParams, device: torch.device) -> None:
         self._on_host, self._by_prompt, self._device = Criteria(), Criteria(), device
-        for criterion in rulebook.criteria:
+        for criterion in params.criteria:
             if type(criterion) is MaxLengthCriteria:
-                # Each prompt's rules have its limit. This one is left to warn of rows beyond the model's positions.
+                # Each prompt's params have its limit. This one is left to warn of rows beyond the model's positions.
                 self._on_host.append(MaxLengthCriteria(_NO_TOKEN, criterion.max_position_embeddings))
             elif type(criterion) in (EosTokenCriteria, MaxTimeCriteria, StopStringCriteria):
                 self._on_host.append(criterion)
@@ -146,10 +154,10 @@ class BatchedStopping:
                 self._by_prompt.append(criterion)
 
     def __call__(self, sequences: Sequences) -> np.ndarray:
-        """`[requests, sequences of each]`."""
+        """Return whether each has ended, as `[requests, sequences of each]`."""
         stops = self._on_host(torch.from_numpy(sequences.padded_with(_NO_TOKEN)), None)
         if self._by_prompt:
             stops |= torch.cat([self._by_prompt(ids, None) for ids in sequences.unpadded(self._device)]).bool().cpu()
-        is_full = sequences.lengths >= [request.rules.longest for request in sequences.requests]
+        is_full = sequences.lengths >= [request.params.longest for request in sequences.requests]
         ended: np.ndarray = stops.numpy().reshape(len(is_full), -1) | is_full[:, None]
         return ended

@@ -1,4 +1,4 @@
-"""Choosing a wave's tokens from its logits: for each prompt those that stock `generate` would choose for it alone.
+"""Greedy decoding, sampling and beam search, which choose what transformers would choose for each prompt alone.
 
 The device scores all rows at once, and the host reads its choice back in one copy and does the rest.
 """
@@ -16,81 +16,83 @@ from plait.errors import PlaitError
 from plait.kernels.uploads import upload
 from plait.parallel.decoder import Decode
 
-# Drawing a token for each row of a batch, each from a random stream of its own.
-#
-# Of weights that are each divided by an exponential number, the largest is a draw in proportion to them: the Gumbel-max
-# trick. Rounding changes that far more rarely than a draw from a running sum. It is used twice, for a block of the
-# vocabulary and then for a token in it. So a row needs only about twice the square root of the vocabulary in random
-# numbers, which the host can make, and which are the same for every device.
-
-
-_LEAST_NOISE = 1e-20
+_MIN_NOISE = 1e-20
 """With a zero, a token that is ruled out would get 0 / 0."""
 
 
 def sample_tokens(scores: torch.Tensor, streams: Sequence[np.random.Generator]) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `scores.max(-1)` gives them: a value that is NaN where a row has no distribution, and the token."""
+    """Sample a token for each row, each from a random stream of its own, by the Gumbel-max trick.
+
+    Of weights that are each divided by an exponential number, the largest is a draw in proportion to them. Rounding
+    changes that far more rarely than a draw from a cumulative sum. The trick picks a block of the vocabulary and then a
+    token in it, so a row needs only about twice the square root of the vocabulary in random numbers. The host makes
+    those, so they are the same for every device.
+
+    Like `scores.max(-1)`, it returns values and tokens. A value is NaN where a row has no distribution.
+    """
     rows, vocabulary = scores.shape
     size = isqrt(vocabulary - 1) + 1
     noise = np.empty((rows, 2, size))
     for own, stream in zip(noise, streams, strict=True):
         stream.standard_exponential(out=own)
-    of_blocks, of_tokens = upload(noise.astype(np.float32).clip(_LEAST_NOISE), scores.device).unbind(1)
+    of_blocks, of_tokens = upload(noise.astype(np.float32).clip(_MIN_NOISE), scores.device).unbind(1)
 
-    odds = nn.functional.pad(scores.float().softmax(-1), (0, size * size - vocabulary)).reshape(rows, size, size)
-    blocks = (odds.sum(-1) / of_blocks).argmax(-1)
-    within = odds.gather(1, blocks[:, None, None].expand(rows, 1, size))[:, 0]
+    probs = nn.functional.pad(scores.float().softmax(-1), (0, size * size - vocabulary)).reshape(rows, size, size)
+    blocks = (probs.sum(-1) / of_blocks).argmax(-1)
+    within = probs.gather(1, blocks[:, None, None].expand(rows, 1, size))[:, 0]
     best, places = (within / of_tokens).max(-1)
     return best, places.add_(blocks, alpha=size)
 
 
 def with_gumbel_noise(scores: torch.Tensor, generators: Sequence[torch.Generator]) -> torch.Tensor:
-    """The best few of a row are then a draw without replacement, as beams need. Each row takes a kernel launch."""
+    """Add noise so that a row's top k are a sample without replacement, as beams need. It takes a kernel a row."""
     noise = torch.empty_like(scores)
     for own, generator in zip(noise, generators, strict=True):
         own.uniform_(generator=generator)
     return noise.log_().neg_().log_().neg_().add_(scores)
 
 
-_OUT_OF_THE_RACE = -1e9
+_MASKED_SCORE = -1e9
 
 
 class TokenSearch(ABC):
+    """Chooses the tokens of one batch of requests, a forward pass at a time."""
+
     def __init__(self, requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> None:
         self.results: dict[int, list[list[int]]] = {}
         """By its number, the new tokens of each sequence that is returned for a prompt that has ended."""
         self._processors, self._stopping = processors, stopping
-        self._config, self._width = requests[0].rules.config, requests[0].width
+        self._config, self._width = requests[0].params.config, requests[0].width
         self._sequences = Sequences.of(requests)
         self._rows = np.arange(len(requests))[:, None].repeat(self._width, axis=1)
         """The row of the logits for each sequence. At first a prompt has only one."""
 
     @abstractmethod
     def advance(self, logits: torch.Tensor) -> Decode | None:
-        """From the logits of the last pass to the next one, if any row runs on."""
+        """Take the logits of the last pass, and return the next decode step, or `None` if all rows have ended."""
 
     def _processed(self, scores: torch.Tensor) -> torch.Tensor:
-        """With a row for each sequence."""
+        """Return the scores after the logits processors, with a row for each sequence."""
         if self._rows.size != len(scores):
             scores = scores.index_select(0, upload(self._rows.ravel(), scores.device))
         return self._processors(self._sequences, scores)
 
-    def _run_on(self, sequences: Sequences, parents: np.ndarray, is_running: np.ndarray) -> Decode | None:
+    def _next_step(self, sequences: Sequences, parents: np.ndarray, is_running: np.ndarray) -> Decode | None:
         """`parents` are rows of the last pass. A sequence that has ended borrows the logits of its prompt's first."""
         counts = is_running.sum(1, keepdims=True)
         rows = counts.cumsum(0) - counts + np.where(is_running, is_running.cumsum(1) - 1, 0)
         is_kept = counts[:, 0] > 0
-        self._sequences, self._rows = sequences.only(is_kept), rows[is_kept]
+        self._sequences, self._rows = sequences.filter(is_kept), rows[is_kept]
         tokens = sequences.ids[..., -1]
         return Decode(parents[is_running].tolist(), tokens[is_running].tolist()) if is_running.any() else None
 
 
 def search_for(requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> TokenSearch:
-    return (BeamSearch if requests[0].rules.config.num_beams > 1 else SampleSearch)(requests, processors, stopping)
+    return (BeamSearch if requests[0].params.config.num_beams > 1 else SampleSearch)(requests, processors, stopping)
 
 
 class SampleSearch(TokenSearch):
-    """Sequences that don't depend on each other. Processors see all of a prompt's to its end, as in transformers."""
+    """Greedy decoding or sampling. Processors see all of a prompt's sequences until the last ends."""
 
     def __init__(self, requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> None:
         super().__init__(requests, processors, stopping)
@@ -111,23 +113,25 @@ class SampleSearch(TokenSearch):
         else:
             best, chosen = scores.max(-1)
         tokens = chosen.masked_fill(best.isnan(), -1).cpu().numpy().reshape(self._rows.shape)
-        _check((tokens[self._is_running] < 0).any())
+        _raise_if_nan((tokens[self._is_running] < 0).any())
         sequences = self._sequences.extended(tokens.clip(0))
         stops = self._stopping(sequences)
         for place, sequence in np.argwhere(self._is_running & stops):
             self.results[requests[place].number][sequence] = sequences.new_tokens(place, sequence)
         is_running = self._is_running & ~stops
         self._is_running = is_running[is_running.any(1)]
-        return self._run_on(sequences, self._rows, is_running)
+        return self._next_step(sequences, self._rows, is_running)
 
 
 class BeamSearch(TokenSearch):
+    """Beam search, with or without sampling."""
+
     def __init__(self, requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> None:
         super().__init__(requests, processors, stopping)
-        self._scores = torch.full(self._rows.shape, _OUT_OF_THE_RACE, dtype=torch.float32, device="cpu")
+        self._scores = torch.full(self._rows.shape, _MASKED_SCORE, dtype=torch.float32, device="cpu")
         self._scores[:, 0] = 0
-        self._ended: dict[int, list[tuple[float, list[int]]]] = {request.number: [] for request in requests}
-        """For each prompt the best so far, best first."""
+        self._finished: dict[int, list[tuple[float, list[int]]]] = {request.number: [] for request in requests}
+        """For each prompt, the best finished hypotheses so far, best first."""
         self._generators: dict[int, torch.Generator] = {}
         ends = self._config.eos_token_id
         # So many that enough run on even if each beam's best are all ends.
@@ -135,24 +139,26 @@ class BeamSearch(TokenSearch):
 
     def advance(self, logits: torch.Tensor) -> Decode | None:
         scores, beams, tokens = self._best_candidates(logits)
-        candidates = self._sequences.picked(beams).extended(tokens)
+        candidates = self._sequences.select(beams).extended(tokens)
         stops = self._stopping(candidates)
-        self._note_ends(candidates, scores[:, : self._width], stops[:, : self._width])
-        scores, kept = (scores + torch.from_numpy(stops) * _OUT_OF_THE_RACE).topk(self._width)
-        has_ended = stops.all(1) | self._are_settled(candidates, scores[:, 0])
+        self._add_finished(candidates, scores[:, : self._width], stops[:, : self._width])
+        scores, kept = (scores + torch.from_numpy(stops) * _MASKED_SCORE).topk(self._width)
+        has_ended = stops.all(1) | self._are_done(candidates, scores[:, 0])
         for place in np.flatnonzero(has_ended):
             number = candidates.requests[place].number
-            self.results[number] = [new for _, new in self._ended[number][: self._config.num_return_sequences]]
+            self.results[number] = [new for _, new in self._finished[number][: self._config.num_return_sequences]]
         self._scores = scores[torch.from_numpy(~has_ended)]
         parents = np.take_along_axis(self._rows, np.take_along_axis(beams, kept.numpy(), 1), 1)
-        return self._run_on(candidates.picked(kept.numpy()), parents, ~has_ended[:, None].repeat(self._width, axis=1))
+        return self._next_step(
+            candidates.select(kept.numpy()), parents, ~has_ended[:, None].repeat(self._width, axis=1)
+        )
 
     def _best_candidates(self, logits: torch.Tensor) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
-        """For each prompt, best first and on the host: their scores, the beams that they extend, and their tokens."""
+        """Return the scores, beams and tokens of each prompt's best continuations, best first and on the host."""
         device, logprobs = logits.device, self._processed(logits.float().log_softmax(-1))
         totals = (logprobs + upload(self._scores.reshape(-1, 1), device)).reshape(len(self._scores), -1)
-        contested = with_gumbel_noise(totals, self._generators_on(device)) if self._config.do_sample else totals
-        places = contested.topk(self._candidates).indices
+        keys = with_gumbel_noise(totals, self._generators_on(device)) if self._config.do_sample else totals
+        places = keys.topk(self._candidates).indices
         # fp64 holds both exactly, so one copy brings them.
         found, places = torch.stack([totals.gather(1, places).double(), places.double()]).cpu()
         scores, order = found.to(totals.dtype).sort(descending=True, stable=True)
@@ -166,29 +172,29 @@ class BeamSearch(TokenSearch):
         }
         return [self._generators[request.number] for request in requests]
 
-    def _note_ends(self, candidates: Sequences, scores: torch.Tensor, stops: np.ndarray) -> None:
+    def _add_finished(self, candidates: Sequences, scores: torch.Tensor, stops: np.ndarray) -> None:
         per_token = (scores / candidates.new**self._config.length_penalty).numpy()
-        _check(np.isnan(per_token).any())
+        _raise_if_nan(np.isnan(per_token).any())
         for place, candidate in np.argwhere(stops):
-            ended = self._ended[candidates.requests[place].number]
+            ended = self._finished[candidates.requests[place].number]
             ended.append((float(per_token[place, candidate]), candidates.new_tokens(place, candidate)))
             ended[:] = sorted(ended, key=lambda each: -each[0])[: self._width]
 
-    def _are_settled(self, sequences: Sequences, best: torch.Tensor) -> np.ndarray:
+    def _are_done(self, sequences: Sequences, best: torch.Tensor) -> np.ndarray:
         """For each prompt, whether its best beam can no longer beat those that have ended."""
         config = self._config
         may_gain_by_length = config.early_stopping == "never" and config.length_penalty > 0
 
-        def is_settled(place: int, request: Request) -> bool:
-            if len(ended := self._ended[request.number]) < self._width:
+        def is_done(place: int, request: Request) -> bool:
+            if len(ended := self._finished[request.number]) < self._width:
                 return False
-            length = request.rules.config.max_length - len(request.prompt) if may_gain_by_length else sequences.new
+            length = request.params.config.max_length - len(request.prompt) if may_gain_by_length else sequences.new
             return config.early_stopping is True or float(best[place] / length**config.length_penalty) <= ended[-1][0]
 
-        return np.array([is_settled(*each) for each in enumerate(sequences.requests)])
+        return np.array([is_done(*each) for each in enumerate(sequences.requests)])
 
 
-def _check(has_nan: bool | np.bool_) -> None:
+def _raise_if_nan(has_nan: bool | np.bool_) -> None:
     if has_nan:
         raise PlaitError(
             "The scores of the next token hold NaN, or leave no token to draw. Check the model's weights and the "

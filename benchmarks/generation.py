@@ -18,7 +18,7 @@ OPTIONS = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "pad_toke
 Generate = Callable[[torch.Tensor], torch.Tensor]
 
 
-def stock(reshards: bool) -> Generate:
+def hf_generate(reshards: bool) -> Generate:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     for block in model.transformer.h:
         fully_shard(block, reshard_after_forward=reshards)
@@ -37,8 +37,8 @@ def race() -> dict[str, list[float]]:
     engine = plait.Engine(MODEL, layout=plait.Layout(data=RANKS, zero=3), device="cpu")
     contestants = {
         "plait": lambda ids: engine.generate(ids, local=True, **OPTIONS),
-        "fully_shard": stock(reshards=True),
-        "fully_shard, kept gathered": stock(reshards=False),
+        "fully_shard": hf_generate(reshards=True),
+        "fully_shard, kept gathered": hf_generate(reshards=False),
     }
     prompts = torch.randint(1000, 20000, (PROMPTS, PROMPT_LENGTH), generator=torch.Generator().manual_seed(0))
     own = prompts.chunk(RANKS)[engine.rank]

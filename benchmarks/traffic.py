@@ -23,15 +23,15 @@ LAYOUTS = [
 
 def in_theory(layout: plait.Layout, tokens: int, width: int) -> tuple[float, float]:
     """Numbers sent and saved. docs/grids.md has the formulas in words."""
-    ranks, stream, weights = layout.tensor, tokens * width, 12 * width**2
+    ranks, activations, weights = layout.tensor, tokens * width, 12 * width**2
     if (shape := tensor_mesh_shape(layout)) is None:
         unsplit = 2 if layout.sequence_parallel else 4
-        return 8 * stream * (ranks - 1) / ranks, stream * (unsplit + (16 - unsplit) / ranks)
+        return 8 * activations * (ranks - 1) / ranks, activations * (unsplit + (16 - unsplit) / ranks)
     depth, side, _ = shape
     if layout.tensor_mode == "3d":
-        return 3 * (side - 1) * (16 * stream + weights) / ranks, 16 * stream / ranks
-    products = 3 * (side - 1) * (7 * stream / depth + weights) / side**2
-    return products + (depth - 1) * weights / side**2, 16 * stream / ranks
+        return 3 * (side - 1) * (16 * activations + weights) / ranks, 16 * activations / ranks
+    products = 3 * (side - 1) * (7 * activations / depth + weights) / side**2
+    return products + (depth - 1) * weights / side**2, 16 * activations / ranks
 
 
 def count_step(layout: plait.Layout, blocks: int) -> torch.Tensor:
@@ -39,7 +39,7 @@ def count_step(layout: plait.Layout, blocks: int) -> torch.Tensor:
     no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
     model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=WIDTH, n_head=HEADS, n_layer=blocks, **no_dropout))
     engine = plait.Engine(model, layout=layout, optimizer=torch.optim.SGD, device="cpu")
-    weights = {piece.untyped_storage() for piece in engine.optimizer.param_groups[0]["params"]}
+    weights = {shard.untyped_storage() for shard in engine.optimizer.param_groups[0]["params"]}
     saved = set()
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,7 +70,10 @@ def main() -> None:
         counted, cells = plait.launch(count_block, layout.ranks, whole, device="cpu"), []
         for count, numbers in zip(counted, in_theory(layout, ROWS * LENGTH, WIDTH), strict=True):
             cells += [f"{count / 2**20:.2f}", f"{4 * numbers / 2**20:.2f}", f"{count / (4 * numbers):.2f}"]
-        print(line(layout.tensor_mode + ", sequence" * layout.sequence_parallel, layout.ranks, *cells), flush=True)
+        print(
+            line(layout.tensor_mode + (", sequence" if layout.sequence_parallel else ""), layout.ranks, *cells),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

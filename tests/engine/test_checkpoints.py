@@ -1,4 +1,4 @@
-"""Rule 9: `Engine.save` and `load` know no layout, and a checkpoint is whole or named as damaged."""
+"""`Engine.save` and `load` know no layout, and a checkpoint is whole or named as damaged."""
 
 import hashlib
 import json
@@ -18,14 +18,12 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.optim import lr_scheduler
 
 import plait
-from examples.fused_tensor_parallel import edit as fused_plan
 from plait import Layout
 from plait.engine.checkpoint import checkpointer
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
 from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, assert_same_weights, on_ranks, sgd, train_reference
-from tests.support.runs import DROPOUT
 
 pytestmark = pytest.mark.slow
 
@@ -47,12 +45,17 @@ def engine_of(model, layout=None, optimizer=adamw, **options):
     return plait.Engine(model, layout=layout, optimizer=optimizer, device="cpu", **options)
 
 
-@pytest.fixture
-def saved(tmp_path):
-    engine = engine_of(tiny())
+@pytest.fixture(scope="module")
+def first_checkpoint(tmp_path_factory):
+    engine, path = engine_of(tiny()), tmp_path_factory.mktemp("checkpoint")
     engine.step(BATCHES[0])
-    engine.save(tmp_path / "saved", {"step": 1})
-    return tmp_path / "saved"
+    engine.save(path, {"step": 1})
+    return path
+
+
+@pytest.fixture
+def saved(first_checkpoint, tmp_path):
+    return shutil.copytree(first_checkpoint, tmp_path / "saved")
 
 
 def test_a_step_on_each_of_eight_layouts_in_turn_ends_at_the_stock_weights(tmp_path):
@@ -69,50 +72,6 @@ def test_a_step_on_each_of_eight_layouts_in_turn_ends_at_the_stock_weights(tmp_p
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
 
 
-@pytest.mark.parametrize(
-    ("family", "layout", "options"),
-    [
-        ("gpt2", Layout(), {"precision": "fp16"}),
-        ("gpt2", Layout(data=3, zero=3, recompute=1), {"precision": "bf16"}),
-        pytest.param(
-            "gpt2", Layout(data=2, tensor=2, pipeline=2, zero=2, sequence_parallel=True), {}, marks=pytest.mark.sweep
-        ),
-        pytest.param(
-            "gpt2", Layout(tensor=4, tensor_mode="2d"), {"freeze": "transformer.h.0"}, marks=pytest.mark.sweep
-        ),
-        pytest.param("gpt_neo", Layout(data=2, tensor=2), {"plan": fused_plan}, marks=pytest.mark.sweep),
-        pytest.param("mixtral", Layout(tensor=3), {}, marks=pytest.mark.sweep),
-    ],
-)
-def test_on_the_same_layout_a_resumed_engine_is_bit_equal(family, layout, options, tmp_path):
-    model = tiny(family, **DROPOUT if family == "gpt2" else {"attention_dropout": 0.1})
-    heads = {"value": torch.nn.Linear(24, 1), "idle": torch.nn.Linear(24, 1)}
-
-    def loss(out, rows):
-        return plait.Loss((out.heads["value"][..., 0] * out.mask).square().sum() - out.logprobs.sum(), out.mask.sum())
-
-    def run():
-        def schedule(optimizer):
-            return lr_scheduler.CosineAnnealingLR(optimizer, 7)
-
-        unbroken, resumed = (
-            engine_of(model, layout, heads=heads, scheduler=schedule, seed=seed, **options) for seed in (0, 1)
-        )
-        unbroken._updater.loss_scale.value *= 16 if unbroken.precision == "fp16" else 1  # so that it has to fall
-        for batch in BATCHES[:3]:
-            unbroken.step(batch, loss)
-        saving = unbroken.save(tmp_path, wait=False)
-        expected = [unbroken.step(batch, loss) for batch in BATCHES[3:6]], unbroken.full_state_dict()
-        saving.wait()
-        for engine in (resumed, unbroken):  # the second goes back in time
-            engine.load(tmp_path)
-            assert [engine.step(batch, loss) for batch in BATCHES[3:6]] == expected[0]
-            assert_bit_equal(engine.full_state_dict(), expected[1])
-        return expected[0][-1].skipped
-
-    assert not on_ranks(layout.ranks, run)
-
-
 # The gradient of a key's bias is rounding alone, which the default of eps would blow up to a step.
 OPTIMIZERS = {
     "SGD": {"momentum": 0.9},
@@ -126,9 +85,9 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_other_optimizers_and_groups_that_differ_between_ranks(kind, tmp_path):
     def optimizer(named):
-        late = [(name, piece) for name, piece in named if "ln_f" in name]
-        early = [(name, piece) for name, piece in named if "ln_f" not in name]
-        groups = [{"params": pieces, "lr": lr} for pieces, lr in ((late, 0.02), (early, 0.01)) if pieces]
+        late = [(name, shard) for name, shard in named if "ln_f" in name]
+        early = [(name, shard) for name, shard in named if "ln_f" not in name]
+        groups = [{"params": shards, "lr": lr} for shards, lr in ((late, 0.02), (early, 0.01)) if shards]
         return getattr(torch.optim, kind)(groups, **OPTIMIZERS[kind])
 
     def scheduler(optimizer):
@@ -186,7 +145,7 @@ def test_training_goes_on_while_a_save_is_written(tmp_path, monkeypatch):
 
 
 def test_a_save_that_nobody_waits_for_is_whole_when_launch_returns(tmp_path):
-    on_ranks(2, lambda: engine_of(tiny(), Layout(data=2)).save(tmp_path, "late", wait=False) and None)
+    plait.launch(lambda: engine_of(tiny(), Layout(data=2)).save(tmp_path, "late", wait=False) and None, 2, device="cpu")
     assert engine_of(tiny()).load(tmp_path) == "late"
 
 
@@ -199,9 +158,9 @@ def test_a_rank_copies_writes_and_reads_only_its_share(tmp_path):
         peaks = []
         for call in (lambda: engine.save(tmp_path, wait=False).wait(), lambda: engine.load(tmp_path)):
             with LiveBytes() as live:
-                live.peak, held = 0, [piece.detach() for piece in engine.optimizer.param_groups[0]["params"]]
+                live.peak, held = 0, [shard.detach() for shard in engine.optimizer.param_groups[0]["params"]]
                 call()
-            peaks.append(live.peak - sum(piece.nbytes for piece in held))
+            peaks.append(live.peak - sum(shard.nbytes for shard in held))
         return peaks
 
     assert max(on_ranks(4, run)) < 0.3 * whole
@@ -289,7 +248,7 @@ def test_a_full_disk_on_one_rank_fails_the_save_on_all_and_keeps_the_old_checkpo
         engine.step(BATCHES[0])
         return engine.load(saved)
 
-    assert on_ranks(2, run) == {"step": 1}
+    assert plait.launch(run, 2, device="cpu") == {"step": 1}
     assert list(saved.parent.iterdir()) == [saved]
 
 

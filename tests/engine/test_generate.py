@@ -1,6 +1,7 @@
 """Generation gives each prompt the tokens of stock `generate` on it alone, on every layout."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -40,37 +41,50 @@ LAYOUTS = {
 }
 
 
-def assert_like_stock(model, layouts, stock=None, batch=None, slow=None, **options):
+@pytest.fixture(scope="module")
+def gpt2_engine():
+    """Tests may share it, since only sampling without a seed depends on an engine's earlier calls."""
+    return plait.Engine(tiny(), device="cpu")
+
+
+@pytest.fixture(scope="module")
+def llama():
+    """A model, and an engine whose KV cache takes the prompts only in several batches."""
+    model = tiny("llama", torch.float64)
+    return model, plait.Engine(model, layout=Layout(micro_batch_tokens=12), **FP64)
+
+
+def assert_like_transformers(model, layouts, reference=None, batch=None, slow=None, **options):
     batch = batch or prompts()
 
     def generate(layout):
         engine = plait.Engine(model, layout=layout, **FP64, **options)
-        with logged_warnings() as said:
-            return [new_tokens(engine, batch, **search) for search in (GREEDY, BEAMS)], said
+        with logged_warnings() as warnings:
+            return [new_tokens(engine, batch, **search) for search in (GREEDY, BEAMS)], warnings
 
-    expected = [reference_tokens(stock or model, batch, **search) for search in (GREEDY, BEAMS)]
-    for tokens, said in on_ranks(layouts[0].ranks, lambda: [*map(generate, layouts)]):
+    expected = [reference_tokens(reference or model, batch, **search) for search in (GREEDY, BEAMS)]
+    for tokens, warnings in on_ranks(layouts[0].ranks, lambda: [*map(generate, layouts)]):
         assert tokens == expected
-        assert [slow in remark for remark in said] == [True] if slow else said == []
+        assert [slow in warning for warning in warnings] == [True] if slow else warnings == []
 
 
 @pytest.mark.parametrize("layout", sweep_except([Layout(), Layout(pipeline=3), Layout(tensor=2)], Layout()), ids=str)
 @pytest.mark.parametrize("family", sweep_except(FAMILIES, "gpt2", "gpt_neo", "llama", "gemma2", "mixtral"))
 def test_families(family, layout):
-    assert_like_stock(tiny(family, torch.float64), [layout])
+    assert_like_transformers(tiny(family, torch.float64), [layout])
 
 
 @pytest.mark.parametrize("family", sweep_except(["gpt2", "gemma2"], "gemma2"))
 @pytest.mark.parametrize("axis", sweep_except(LAYOUTS, "zero", "all"))
 def test_axes(axis, family):
-    assert_like_stock(tiny(family, torch.float64), LAYOUTS[axis])
+    assert_like_transformers(tiny(family, torch.float64), LAYOUTS[axis])
 
 
 @pytest.mark.sweep
 def test_adapters_in_fused_layers(tmp_path):
     model = tiny("gpt_neo", torch.float64)
-    stock = make_peft_model(copy.deepcopy(model), tmp_path)
-    assert_like_stock(model, [Layout(tensor=2)], stock, lora={"adapter": tmp_path}, plan=fused_plan)
+    reference = make_peft_model(copy.deepcopy(model), tmp_path)
+    assert_like_transformers(model, [Layout(tensor=2)], reference, lora={"adapter": tmp_path}, plan=fused_plan)
 
 
 def test_rows_that_grow_past_a_rotary_threshold():
@@ -89,9 +103,11 @@ def test_a_replacement_that_cant_use_a_cache_generates_without_one():
         def forward(self, states):
             return self.mlp(states) + states.cumsum(1)
 
-    model, stock = (tiny("llama", torch.float64) for _ in range(2))
-    stock.model.layers[0].mlp, stock.generation_config.use_cache = Mixing(stock.model.layers[0].mlp), False
-    assert_like_stock(model, [Layout()], stock, slow="No cache", plan=lambda plan: plan["*.0.mlp"].replace(Mixing))
+    model, reference = (tiny("llama", torch.float64) for _ in range(2))
+    reference.model.layers[0].mlp, reference.generation_config.use_cache = Mixing(reference.model.layers[0].mlp), False
+    assert_like_transformers(
+        model, [Layout()], reference, slow="No cache", plan=lambda plan: plan["*.0.mlp"].replace(Mixing)
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,11 +130,11 @@ def test_a_replacement_that_cant_use_a_cache_generates_without_one():
     ],
     ids=lambda options: " ".join(options),
 )
-def test_options_never_see_padding(options):
-    model, options = tiny("llama", torch.float64), {"eos_token_id": EOS_TOKENS} | options
-    engine = plait.Engine(model, layout=Layout(micro_batch_tokens=12), **FP64)
+def test_options_never_see_padding(options, llama):
+    (model, engine), options = llama, {"eos_token_id": EOS_TOKENS} | options
+    expected = reference_tokens(model, prompts(), **options)
     for left in (True, False):
-        assert new_tokens(engine, prompts(left=left), **options) == reference_tokens(model, prompts(), **options)
+        assert new_tokens(engine, prompts(left=left), **options) == expected
 
 
 def test_padding_is_no_token_to_penalise_and_no_part_of_a_phrase():
@@ -134,28 +150,27 @@ def test_padding_is_no_token_to_penalise_and_no_part_of_a_phrase():
         assert new_tokens(engine, batch, **options) == reference_tokens(model, batch, **options)
 
 
-def test_a_criterion_of_length_counts_no_padding():
+def test_a_criterion_of_length_counts_no_padding(gpt2_engine):
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "stopping_criteria": [MaxLengthCriteria(9)]}
-    tokens = new_tokens(plait.Engine(tiny(), device="cpu"), prompts(), **options)
+    tokens = new_tokens(gpt2_engine, prompts(), **options)
     assert [len(row) for row in tokens] == [1, 6, 1, 4, 6]
 
 
 @pytest.mark.parametrize(
     ("value", "options"), [(torch.nan, {}), (torch.nan, {"num_beams": 2}), (-torch.inf, {"do_sample": True})]
 )
-def test_scores_without_a_choice_are_an_error(value, options):
+def test_scores_without_a_choice_are_an_error(value, options, gpt2_engine):
     def spoil(ids, scores):
         return torch.full_like(scores, value) if ids.shape[1] == 3 else scores
 
     with pytest.raises(plait.PlaitError, match="hold NaN, or leave no token to draw"):
-        plait.Engine(tiny(), device="cpu").generate(**prompts(), logits_processor=[spoil], **options)
+        gpt2_engine.generate(**prompts(), logits_processor=[spoil], **options)
 
 
-def test_the_result_is_laid_out_as_the_stock_one():
+def test_the_result_is_laid_out_as_the_stock_one(gpt2_engine):
     model, options = tiny(), {"generation_config": GenerationConfig(max_new_tokens=9, eos_token_id=EOS_TOKENS)}
-    engine = plait.Engine(model, device="cpu")
-    assert torch.equal(engine.generate(**prompts(), **options), model.eval().generate(**prompts(), **options))
-    assert engine.generate(torch.zeros((0, 4), dtype=torch.long)).shape == (0, 4)
+    assert torch.equal(gpt2_engine.generate(**prompts(), **options), model.eval().generate(**prompts(), **options))
+    assert gpt2_engine.generate(torch.zeros((0, 4), dtype=torch.long)).shape == (0, 4)
 
 
 def test_stop_strings_and_allowed_tokens(gpt2_folder):
@@ -191,7 +206,7 @@ def test_samples_follow_the_models_distribution():
     torch.testing.assert_close(drawn[best.indices], best.values.softmax(0), rtol=0, atol=0.03)
 
 
-def test_samples_dont_depend_on_their_neighbours_or_their_wave():
+def test_samples_dont_depend_on_their_neighbours_or_their_batch():
     model, batch = tiny("llama", torch.float64), prompts()
     whole, narrow = (plait.Engine(model, layout=Layout(micro_batch_tokens=tokens), **FP64) for tokens in (512, 8))
     others = {key: torch.cat([value[:2], prompts((12, 1, 3), seed=1)[key]]) for key, value in batch.items()}
@@ -229,23 +244,29 @@ def test_under_zero3_ranks_end_at_different_times_and_training_goes_on(fits):
         is_end = ids.shape[1] - 3 == (2 if ids[0, 0] == batch["input_ids"][0, 0] else 9)
         return scores.index_fill(1, torch.tensor([2]), 1e9 if is_end else -1e9)
 
-    def run(generates):
-        generator.free_memory, gathers, gather = lambda device: 2**40 * fits, [], gloo.AllGather.__call__
-        gloo.AllGather.__call__ = lambda *args, **kwargs: gathers.append(gather(*args, **kwargs))
+    def run(generates, gathers):
         engine = plait.Engine(model, layout=Layout(data=2, zero=3, recompute=1), optimizer=adamw, device="cpu")
         lengths, counts = [], []
         for rows in ([0, 1], [1]):
-            gathers.clear()
+            gathers.reset_mock()
             if generates:
                 lengths += map(len, new_tokens(engine, rows_of(batch, rows), logits_processor=[end_at]))
-                counts.append(len(gathers))
+                counts.append(gathers.call_count)
                 own = rows_of(batch, [0] * engine.rank)
                 lengths += map(len, new_tokens(engine, own, logits_processor=[end_at], local=True))
             engine.step(ragged())
-        gloo.AllGather.__call__ = gather
         return lengths, counts, engine.full_state_dict()
 
-    (lengths, counts, weights), (_, _, undisturbed) = on_ranks(2, lambda: (run(True), run(False)))
+    def with_and_without_generation():
+        with (
+            mock.patch.object(generator, "free_memory", lambda device: 2**40 if fits else 0),
+            mock.patch.object(
+                gloo.AllGather, "__call__", autospec=True, side_effect=gloo.AllGather.__call__
+            ) as gathers,
+        ):
+            return run(True, gathers), run(False, gathers)
+
+    (lengths, counts, weights), (_, _, undisturbed) = on_ranks(2, with_and_without_generation)
     assert lengths == [2, 9, 9]
     assert counts == [1 + 3 * (1 if fits else 9)] * 2
     assert_bit_equal(weights, undisturbed)
@@ -282,6 +303,6 @@ def test_an_error_in_a_processor_reaches_all_ranks_and_the_engine_goes_on():
         ((3,), {"stop_strings": "."}, r"tokenizer="),
     ],
 )
-def test_refusals(lengths, options, message):
+def test_refusals(lengths, options, message, gpt2_engine):
     with pytest.raises(plait.Refusal, match=message):
-        plait.Engine(tiny(), device="cpu").generate(**prompts(lengths), **options)
+        gpt2_engine.generate(**prompts(lengths), **options)

@@ -21,7 +21,7 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role[0] }}|{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>a|{% endif %}"
 )
-MARKS = ["<|start|>", "<|end|>"]
+SPECIAL_TOKENS = ["<|start|>", "<|end|>"]
 PROMPTS = [[{"role": "user", "content": "the cat" + " sat" * row}] for row in range(4)]
 CHOSEN, REJECTED = ([{"role": "assistant", "content": text}] for text in ("yes", "no mat."))
 REWARD = "def short(completions, **_):\n    return [-len(str(text)) for text in completions]\n"
@@ -29,11 +29,11 @@ REWARD = "def short(completions, **_):\n    return [-len(str(text)) for text in 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """Bases whose tokenizer has the marks but no template, as SmolLM2's has; and a chat model's tokenizer."""
+    """Bases whose tokenizer has the special tokens but no template, as SmolLM2's has; and a chat model's tokenizer."""
     folder = tmp_path_factory.mktemp("bases")
     for name, family in (("tied", "llama"), ("untied", "mistral")):
         tokenizer = AutoTokenizer.from_pretrained(save_with_tokenizer(folder / name, family))
-        tokenizer.add_tokens(MARKS, special_tokens=True)
+        tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
         tokenizer.add_tokens([f"<{number}>" for number in range(301 - len(tokenizer))])
         tokenizer.save_pretrained(folder / name)
     tokenizer.chat_template, tokenizer.eos_token = TEMPLATE, "<|end|>"
@@ -114,7 +114,7 @@ def assert_is_the_run(folder, run, engine, objective):
     ids = ids_of(tokenizer, PROMPTS[1] + REJECTED)
     live = engine.score({"input_ids": ids}, lambda out, rows: out.logits)
     torch.testing.assert_close(model(ids).logits, live, rtol=0, atol=1e-4)
-    # The mark that ends a turn is made to come third.
+    # The special token that ends a turn is made to come third.
     prompt, end = ids_of(tokenizer, PROMPTS[0], add_generation_prompt=True), ids[0, -1].item()
     options = {"do_sample": False, "max_new_tokens": 8}
     options["prefix_allowed_tokens_fn"] = lambda _, so_far: [end] if len(so_far) == prompt.shape[1] + 2 else [9, 10]

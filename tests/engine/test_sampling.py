@@ -13,9 +13,9 @@ def streams(numbers):
     return [np.random.default_rng(number) for number in numbers]
 
 
-def assert_fits(tokens, odds):
+def assert_fits(tokens, probs):
     """Pearson's chi-squared test, failing in one of a million honest tries."""
-    counts, expected = tokens.flatten().bincount(minlength=len(odds)), odds.double() * tokens.numel()
+    counts, expected = tokens.flatten().bincount(minlength=len(probs)), probs.double() * tokens.numel()
     is_possible = expected > 0
     assert not counts[~is_possible].any()
     statistic = ((counts - expected) ** 2 / expected)[is_possible].sum()
@@ -47,11 +47,11 @@ def test_a_row_draws_the_same_in_any_batch_and_under_rounding():
 
 def test_prompts_sequences_steps_and_calls_draw_independently():
     engine = plait.Engine(tiny(n_layer=1), device="cpu")
-    odds = torch.zeros(97).index_put((torch.tensor([3, 4, 13, 14, 96]),), torch.tensor([0.1, 0.15, 0.2, 0.25, 0.3]))
+    probs = torch.zeros(97).index_put((torch.tensor([3, 4, 13, 14, 96]),), torch.tensor([0.1, 0.15, 0.2, 0.25, 0.3]))
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": 8, "num_return_sequences": 8}
-    options["logits_processor"] = [lambda ids, scores: odds.log().expand_as(scores)]
+    options["logits_processor"] = [lambda ids, scores: probs.log().expand_as(scores)]
     calls = [engine.generate(torch.full((40, 1), 5), **options)[:, 1:] for _ in range(2)]
     tokens = torch.stack(calls).view(2, 40, 8, 8)
     for axis in range(4):
         one, neighbour = tokens.unflatten(axis, (-1, 2)).unbind(axis + 1)
-        assert_fits(one * 97 + neighbour, odds.outer(odds).flatten())
+        assert_fits(one * 97 + neighbour, probs.outer(probs).flatten())

@@ -1,4 +1,4 @@
-"""Rules 2 and 4: loading by slices, fresh weights, and export."""
+"""A rank loads only its slices, fresh weights follow from the seed, and an export loads in transformers."""
 
 import json
 from statistics import mean
@@ -215,7 +215,9 @@ def test_a_built_model_is_taken_with_rank_0s_values_and_left_as_it_is():
 
 def test_a_rank_loads_about_its_shard_and_one_tensor(tmp_path):
     sizes = {"hidden_size": 384, "intermediate_size": 2048, "num_hidden_layers": 24, "vocab_size": 8000}
-    model = tiny("llama", **sizes)
+    with torch.device("meta"):  # drawing so many values would take longer than the test
+        model = AutoModelForCausalLM.from_config(tiny_config("llama", **sizes))
+    model.to_empty(device="cpu").tie_weights()
     model.save_pretrained(tmp_path / "large")
     whole = 4 * model.num_parameters()
 
@@ -228,7 +230,7 @@ def test_a_rank_loads_about_its_shard_and_one_tensor(tmp_path):
         torch.distributed.all_reduce(grown, torch.distributed.ReduceOp.MAX)
         return grown.item()
 
-    assert whole / 8 < on_ranks(4, growth) < 1.2 * (whole / 4 + model.lm_head.weight.nbytes)
+    assert whole / 8 < plait.launch(growth, 4, device="cpu") < 1.2 * (whole / 4 + model.lm_head.weight.nbytes)
 
 
 def test_a_head_stored_apart_from_its_embedding_stays_apart(tmp_path):

@@ -1,6 +1,8 @@
 """Host waits and kernel launches for each generated token, counted over whole calls of few tokens."""
 
+from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -44,7 +46,7 @@ def on_one_gpu(function):
     return on_gpus(with_one_thread, ranks=1)
 
 
-def stock_model(family):
+def hf_model_on_gpu(family):
     model = tiny(family).to("cuda", torch.bfloat16).eval()
     model.set_attn_implementation("sdpa")
     return model
@@ -67,7 +69,7 @@ def warm_engine(model, **options):
 @pytest.mark.parametrize("family", sweep_except(["llama", "gpt2", "gemma3_text"], "llama"))
 def test_the_budgets_hold_for_any_number_of_prompts(family):
     def measure():
-        ways, counts = (warm_engine(tiny(family)).generate, stock_model(family).generate), {}
+        ways, counts = (warm_engine(tiny(family)).generate, hf_model_on_gpu(family).generate), {}
         for name, options in SEARCHES.items():
             for count in (4, 64, 256) if name == "rows that end" else (4, 64):
                 batch = ragged_prompts(count)
@@ -81,13 +83,13 @@ def test_the_budgets_hold_for_any_number_of_prompts(family):
         assert own <= MOST_LAUNCHES * stock, case
 
 
-def test_a_further_wave_costs_what_a_further_call_of_stock_generate_does():
+def test_a_further_batch_costs_what_a_further_call_of_stock_generate_does():
     def measure():
         # The cache then holds 16 rows of 6 + 8 tokens.
         engine = warm_engine(tiny("llama"), layout=Layout(micro_batch_tokens=28))
         options = FULL_LENGTH | SAMPLING
         own = per_token(engine.generate, prompts([6] * 64), **options)
-        return own, per_token(stock_model("llama").generate, prompts([6] * 16), **options)
+        return own, per_token(hf_model_on_gpu("llama").generate, prompts([6] * 16), **options)
 
     (waits, own), (_, stock) = on_one_gpu(measure)
     assert int(waits) == 4
@@ -144,11 +146,10 @@ def test_rollouts_wait_once_a_token(objective, gpt2_folder, tmp_path):
 )
 def test_only_the_ranks_that_search_wait(layout, stays_gathered, expected):
     def measure():
-        if not stays_gathered:
-            generator.free_memory = lambda device: 0
         engine, counts = warm_engine(tiny("llama"), layout=layout), []
         for count in (4, 64):
-            waits = host_syncs(partial(engine.generate, **ragged_prompts(count), **FULL_LENGTH, **SAMPLING))
+            with nullcontext() if stays_gathered else mock.patch.object(generator, "free_memory", lambda device: 0):
+                waits = host_syncs(partial(engine.generate, **ragged_prompts(count), **FULL_LENGTH, **SAMPLING))
             counts.append(all_gather_call("test", partial(len, waits)))
         return counts
 

@@ -38,7 +38,7 @@ def test_steps_a_resume_and_generation_give_the_stock_numbers(mode, recompute, t
 
     def train():
         engine = plait.Engine(model, layout=layout, **options)
-        assert all(piece.is_pinned() for piece in engine.optimizer.param_groups[0]["params"])
+        assert all(shard.is_pinned() for shard in engine.optimizer.param_groups[0]["params"])
         engine.step(BATCHES[0])
         engine.save(tmp_path / "saved")
         engine = plait.Engine(model, layout=replace(layout, device_memory="all"), **options)

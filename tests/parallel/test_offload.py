@@ -200,7 +200,7 @@ def test_a_save_writes_the_masters_from_where_they_lie(tmp_path):
     with mock.patch.object(torch, "save", wraps=torch.save) as save:
         engine.save(tmp_path)
     written = {call.args[0].data_ptr() for call in save.call_args_list if isinstance(call.args[0], torch.Tensor)}
-    assert written >= {piece.data_ptr() for piece in engine.optimizer.param_groups[0]["params"]}
+    assert written >= {shard.data_ptr() for shard in engine.optimizer.param_groups[0]["params"]}
 
 
 def test_generation_holds_no_block_both_gathered_and_as_a_copy():
@@ -219,11 +219,11 @@ def test_generation_counts_what_is_allocated_against_device_memory(monkeypatch):
 
 
 def test_memory_that_cannot_be_pinned_serves_unpinned():
-    way, runtime = cpu_offload.CopyStreams(torch.device("cpu"), overlaps=True), mock.Mock()
+    streams, runtime = cpu_offload.CopyStreams(torch.device("cpu"), overlaps=True), mock.Mock()
     runtime.cudaHostRegister.return_value = 2
-    with mock.patch.object(torch.cuda, "cudart", lambda: runtime), logged_warnings() as said:
-        assert [len(way.host_memory(size, way)) for size in (64, 128)] == [64, 128]
-    assert ["refuses to pin" in remark for remark in said] == [True]
+    with mock.patch.object(torch.cuda, "cudart", lambda: runtime), logged_warnings() as warnings:
+        assert [len(streams.host_memory(size, streams)) for size in (64, 128)] == [64, 128]
+    assert ["refuses to pin" in warning for warning in warnings] == [True]
 
 
 def test_a_loss_that_fails_leaves_no_gradient_behind():

@@ -4,7 +4,7 @@ from plait.engine.engine import Engine
 
 
 class Savepoint:
-    """It copies no tensor, so it holds only until an update begins."""
+    """Remembers an engine's small state. It copies no tensor, so it holds only until an update begins."""
 
     def __init__(self, engine: Engine) -> None:
         self._passes, self._updater = engine._passes, engine._updater
@@ -13,7 +13,10 @@ class Savepoint:
         self._begun, self._ended = self._updates()
 
     def roll_back(self) -> int | None:
-        """How many whole updates have been made since, which stay. `None` if the weights are half changed."""
+        """Return how many whole updates have been made since, or `None` if the weights are half changed.
+
+        Updates stay. If there were none, the random state and the loss scale go back to what they were.
+        """
         begun, ended = self._updates()
         if not self._passes.has_masters or begun - self._begun != ended - self._ended:
             return None

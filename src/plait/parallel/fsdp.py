@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -216,7 +217,7 @@ class DataParallel:
     def _reduce_scalar_grads(self) -> None:
         """FSDP can't shard a parameter without dimensions, and so doesn't reduce its gradient either."""
         for path in self._scalars:
-            scalar = get_tensor(self._root, path)
+            scalar = attrgetter(path)(self._root)
             gradient = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
             for axis in reversed(self._mesh.fsdp_axes.reduced):
                 gradient = self._mesh.group(axis).all_reduce(gradient)

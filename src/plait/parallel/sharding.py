@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from itertools import pairwise, product
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,6 @@ from torch.distributed.tensor import DTensor
 
 from plait.distributed.comm import all_to_all
 from plait.distributed.mesh import ByAxis, FSDPAxes, Mesh, MeshShape
-from plait.models.structure import get_tensor
 
 _CACHED_PLACEMENTS = 1024
 
@@ -254,7 +254,7 @@ def to_local(tensor: torch.Tensor) -> torch.Tensor:
 
 def local_tensor(root: nn.Module, spec: ParamSpec) -> torch.Tensor:
     """Return the tensor that this rank's `Shard.local` regions of `spec` refer to."""
-    return to_local(get_tensor(root, spec.path))
+    return to_local(attrgetter(spec.path)(root))
 
 
 @lru_cache(_CACHED_PLACEMENTS)
@@ -374,7 +374,7 @@ class ReplicaSync:
         return [[tensor if rank == me else next(received) for rank in each.ranks[senders]] for each, tensor in pairs]
 
     def _gradient(self, spec: ParamSpec) -> torch.Tensor:
-        parameter = get_tensor(self._root, spec.path)
+        parameter = attrgetter(spec.path)(self._root)
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         return to_local(parameter.grad)

@@ -25,7 +25,7 @@ from plait.parallel.sharding import local_tensor
 
 
 def export_engine(
-    built: ParallelModel,
+    model: ParallelModel,
     mesh: Mesh,
     source: WeightLoader,
     get_metadata: Callable[[], ExportMetadata],
@@ -42,13 +42,13 @@ def export_engine(
             else:
                 check_base(base.digest, source.origin.digest() if source.origin and base.digest else None)
                 writers.append(ModelWriter(get_metadata(), target, stack, source.hf_model, source.adapters))
-            return [name for name, entry in built.table.items() if entry.saved and writers[0].wants(name)]
+            return [name for name, spec in model.table.items() if spec.saved and writers[0].wants(name)]
 
         def add(names: list[str]) -> None:
             gathered: dict[str, torch.Tensor] = {}
-            for specs in redistribute.buckets(built.table[name] for name in names if name not in base.names):
+            for specs in redistribute.buckets(model.table[name] for name in names if name not in base.names):
                 gathered |= redistribute.gather(
-                    specs, partial(local_tensor, built.root), mesh, device=torch.device("cpu")
+                    specs, partial(local_tensor, model.root), mesh, device=torch.device("cpu")
                 )
             read = source.read({name: [()] for name in names if name in base.names}, seed=0)
             run_on_rank0("export", lambda: writers[0].add(gathered | {name: whole for name, (whole,) in read}))

@@ -1,4 +1,8 @@
-"""A call of `generate` on all ranks. They agree on each forward pass, so none waits for one that has ended."""
+"""`Engine.generate`: scheduling prompts into batches that fit the KV cache, and running them on all ranks.
+
+The loss rank of each model replica picks the tokens. It tells the others each prefill or decode step, which they only
+carry out, so no rank waits for one that has finished.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -29,164 +33,177 @@ from plait.parallel.model import CausalLMWithLoss
 from plait.parallel.pipeline.p2p import GENERATION
 from plait.phases import phase
 
-_MOST_ROWS = 512
-"""Each has logits over the whole vocabulary."""
+_MAX_ROWS = 512
+"""Each row has logits over the whole vocabulary."""
+_CACHED_MICRO_BATCHES = 8
+"""A token's keys and values take about a twelfth of what training keeps for it."""
+_FREE_SHARE = 0.5
+"""The share of free memory that all-gathered weights may take. The KV cache needs the rest."""
+_DUMMY_STEP = Prefill([[0]])
+"""A replica that has finished runs this, to join the all-gathers of the others."""
 
 
 @dataclass(frozen=True)
 class KVBudget:
+    """Decides which requests can share a batch."""
+
     tokens: int
-    """Of the cache, padding included. A prompt that needs more goes alone."""
+    """The size of the KV cache, padding included. A prompt that needs more runs alone."""
     positions: int | None
-    """Some models cut their masks from a table of this length, in which padding counts."""
-    decoding: DecodeConfig
+    """Some models slice their masks from a table of this length, in which padding counts."""
+    config: DecodeConfig
 
     def fits(self, requests: list[Request]) -> bool:
         rows, lengths = len(requests) * requests[0].width, {len(request.prompt) for request in requests}
         width = max(lengths) + max(request.params.longest - len(request.prompt) for request in requests)
         longest = max(request.params.longest for request in requests)
         return (
-            self.decoding.cache is not None
-            and (self.decoding.pads or len(lengths) == 1)
-            and longest <= (self.decoding.rotary_threshold or longest)
+            self.config.cache is not None
+            and (self.config.pads or len(lengths) == 1)
+            and longest <= (self.config.rotary_threshold or longest)
             and width <= (self.positions or width)
-            and rows <= _MOST_ROWS
+            and rows <= _MAX_ROWS
             and rows * width <= self.tokens
         )
 
 
 class BatchScheduler:
+    """Runs requests in static batches, longest prompts first. A batch's rows share each pass until they end."""
+
     def __init__(
-        self, requests: Iterable[Request], room: KVBudget, begin: Callable[[list[Request]], TokenSearch]
+        self, requests: Iterable[Request], budget: KVBudget, start_search: Callable[[list[Request]], TokenSearch]
     ) -> None:
         self.results: dict[int, list[list[int]]] = {}
-        """Those of the waves that have ended."""
-        self._waiting, self._room, self._begin = sorted(requests, key=lambda each: len(each.prompt)), room, begin
+        """The new tokens of the finished batches, by the prompt's number."""
+        self._waiting, self._budget, self._start_search = (
+            sorted(requests, key=lambda each: len(each.prompt)),
+            budget,
+            start_search,
+        )
         self._search: TokenSearch | None = None
 
     @torch.no_grad()
-    def next_move(self, logits: torch.Tensor | None) -> GenerationStep | None:
-        """`logits` are those of the last move. `None` comes once all prompts have ended."""
+    def next_step(self, logits: torch.Tensor | None) -> GenerationStep | None:
+        """Take the last step's logits, and return the next step, or `None` once all prompts have ended."""
         if self._search is not None:
             assert logits is not None
-            if (move := self._search.advance(logits)) is not None:
-                return move
+            if (step := self._search.advance(logits)) is not None:
+                return step
             self.results |= self._search.results
-        return self._next_wave()
+        return self._next_batch()
 
-    def _next_wave(self) -> Prefill | None:
-        wave: list[Request] = []
-        while self._waiting and (not wave or self._room.fits([*wave, self._waiting[-1]])):
-            wave.append(self._waiting.pop())
-        self._search = self._begin(wave) if wave else None
-        return Prefill([request.prompt for request in wave]) if wave else None
-
-
-_CACHED_MICRO_BATCHES = 8
-"""A token's keys and values take about a twelfth of what training keeps for it."""
-_FREE_SHARE = 0.5
-"""Of the memory that is free, for gathered weights. The cache needs the rest."""
-_FILLER = Prefill([[0]])
+    def _next_batch(self) -> Prefill | None:
+        requests: list[Request] = []
+        while self._waiting and (not requests or self._budget.fits([*requests, self._waiting[-1]])):
+            requests.append(self._waiting.pop())
+        self._search = self._start_search(requests) if requests else None
+        return Prefill([request.prompt for request in requests]) if requests else None
 
 
 @dataclass(frozen=True)
 class Generator:
-    built: ParallelModel
+    """Implements `Engine.generate`."""
+
+    model: ParallelModel
     mesh: Mesh
     layout: Layout
-    passes: StepRunner
-    model: Any
-    """The stock one, on the meta device."""
-    decoding: Callable[[], DecodeConfig]
+    runner: StepRunner
+    hf_model: Any
+    """The Hugging Face model, on the meta device."""
+    get_config: Callable[[], DecodeConfig]
 
     @phase("generation")
     def generate(
         self, given: Mapping[str, Any], options: Mapping[str, Any], local: bool, seed: int | None
     ) -> Generated:
-        feed, mesh = self.built.batcher, self.mesh
-        if not isinstance(feed, TokenMicroBatcher):
+        batcher, mesh = self.model.batcher, self.mesh
+        if not isinstance(batcher, TokenMicroBatcher):
             raise Refusal("Only a language model can generate, and this engine has an nn.Sequential.")
 
         def propose() -> tuple[tuple[Batch, SamplingParams], Batch, list[int]]:
-            batch = Batch({**given, "options": {"seed": seed, **options}}, replace(feed.limits, positions=None))
-            return (batch, SamplingParams(self.model, options, feed.limits.positions, mesh.device)), batch, [batch.size]
+            batch = Batch({**given, "options": {"seed": seed, **options}}, replace(batcher.limits, positions=None))
+            return (
+                (batch, SamplingParams(self.hf_model, options, batcher.limits.positions, mesh.device)),
+                batch,
+                [batch.size],
+            )
 
-        proposed, sizes = self.passes.begin_call("generate", local, propose)
-        batch, rulebook = proposed
+        proposed, sizes = self.runner.begin_call("generate", local, propose)
+        batch, params = proposed
         first = sum(size for (size,) in sizes[: mesh.data_rank]) if local else 0
         prompts: dict[int, list[int]] = {first + index: [] for index in range(batch.size)}
         prompts |= {first + row.index: batch.input_ids[row.index, row.columns].tolist() for row in batch.rows}
-        run_on_all("generate", lambda: rulebook.check_lengths(prompts))
+        run_on_all("generate", lambda: params.check_lengths(prompts))
 
-        key = self.passes.next_key("generate") if seed is None else ("generate", seed)
+        key = self.runner.next_key("generate") if seed is None else ("generate", seed)
         by_length = sorted(prompts, key=lambda number: len(prompts[number]))
         own = by_length if local else by_length[mesh.data_rank :: mesh.data_size]
 
         def request(number: int) -> Request:
             return Request(
-                number, prompts[number], rulebook.for_prompt(prompts[number], number), seeds.derive(*key, number)
+                number, prompts[number], params.for_prompt(prompts[number], number), seeds.derive(*key, number)
             )
 
         requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.is_loss_rank(mesh.rank)])
-        room = KVBudget(_CACHED_MICRO_BATCHES * feed.packing.budget, feed.limits.positions, self.decoding())
-        processors, stopping = BatchedProcessors(rulebook, mesh.device), BatchedStopping(rulebook, mesh.device)
-        waves = BatchScheduler(requests, room, lambda wave: search_for(wave, processors, stopping))
+        budget = KVBudget(_CACHED_MICRO_BATCHES * batcher.packing.budget, batcher.limits.positions, self.get_config())
+        processors, stopping = BatchedProcessors(params, mesh.device), BatchedStopping(params, mesh.device)
+        scheduler = BatchScheduler(requests, budget, lambda together: search_for(together, processors, stopping))
         with seeds.keyed(*key, device=mesh.device):
-            self._decode(waves, room.decoding)
-        found = all_gather_call("generate", lambda: waves.results)
+            self._decode(scheduler, budget.config)
+        found = all_gather_call("generate", lambda: scheduler.results)
         results = {number: sequences for own in found for number, sequences in own.items()}
-        return _assembled(batch, [new for number in prompts for new in results[number]], rulebook, given["input_ids"])
+        return _assemble(batch, [new for number in prompts for new in results[number]], params, given["input_ids"])
 
-    def _decode(self, waves: BatchScheduler, decoding: DecodeConfig) -> None:
-        built, mesh, links = self.built, self.mesh, self.built.p2p
-        assert isinstance(built.root, CausalLMWithLoss)
-        post = StageTransport(
-            lambda stage, parcel: links.send(stage % links.size, (GENERATION, stage, 0), parcel),
-            lambda stage: links.receive((stage - 1) % links.size, (GENERATION, stage, 0)),
+    def _decode(self, scheduler: BatchScheduler, config: DecodeConfig) -> None:
+        model, mesh, p2p = self.model, self.mesh, self.model.p2p
+        assert isinstance(model.root, CausalLMWithLoss)
+        transport = StageTransport(
+            lambda stage, tree: p2p.send(stage % p2p.size, (GENERATION, stage, 0), tree),
+            lambda stage: p2p.receive((stage - 1) % p2p.size, (GENERATION, stage, 0)),
         )
-        decoder = Decoder(built.root, built.partition.stages[links.rank :: links.size], post, decoding, mesh.device)
-        stays_gathered = not built.data_parallel.reshards_blocks or all(
+        decoder = Decoder(model.root, model.partition.stages[p2p.rank :: p2p.size], transport, config, mesh.device)
+        stays_gathered = not model.data_parallel.reshards_blocks or all(
             all_gather_call("generate", self._has_room_for_all_weights)
         )
         logits, must_gather = None, True
-        with self._decoding_as(decoding, stays_gathered):
-            while any(moves := all_gather_call("generate", partial(waves.next_move, logits))):
-                move = mesh.from_loss_ranks(moves)[mesh.data_rank]
-                if move or must_gather:
-                    with self.passes.running(training=False):
-                        logits = decoder.logits(move or _FILLER)
-                        links.finish()
+        with self._generation_mode(config, stays_gathered):
+            while any(steps := all_gather_call("generate", partial(scheduler.next_step, logits))):
+                step = mesh.from_loss_ranks(steps)[mesh.data_rank]
+                if step or must_gather:
+                    with self.runner.running(training=False):
+                        logits = decoder.logits(step or _DUMMY_STEP)
+                        p2p.finish()
                 must_gather = not stays_gathered
 
     @contextmanager
-    def _decoding_as(self, decoding: DecodeConfig, stays_gathered: bool) -> Iterator[None]:
-        built = self.built
-        built.root.train(False)
-        compat.set_attention(built.root.model, decoding.attention)
+    def _generation_mode(self, config: DecodeConfig, stays_gathered: bool) -> Iterator[None]:
+        model = self.model
+        model.root.train(False)
+        compat.set_attention(model.root.model, config.attention)
         try:
-            with built.data_parallel.keep_unsharded() if stays_gathered else nullcontext():
+            with model.data_parallel.keep_unsharded() if stays_gathered else nullcontext():
                 yield
         finally:
-            compat.set_attention(built.root.model, built.probe.execution.attention)
-            built.data_parallel.finish(with_gradients=False)
+            compat.set_attention(model.root.model, model.probe.execution.attention)
+            model.data_parallel.finish(with_gradients=False)
 
     def _has_room_for_all_weights(self) -> bool:
-        held = [entry.shards_of(self.mesh.rank) for entry in self.built.table.values()]
+        held = [spec.shards_of(self.mesh.rank) for spec in self.model.table.values()]
         gathered = self.mesh.shape.size_of(self.mesh.fsdp_axes.shard) * sum(
-            holding.region.numel for own in held for holding in own
+            shard.region.numel for own in held for shard in own
         )
         device = self.mesh.device
-        room = min(free_memory(device), (parse_bytes(self.layout.device_memory) or inf) - allocated(device))
-        return gathered * self.built.root.dtype.itemsize <= _FREE_SHARE * room
+        free = min(free_memory(device), (parse_bytes(self.layout.device_memory) or inf) - allocated(device))
+        return gathered * self.model.root.dtype.itemsize <= _FREE_SHARE * free
 
 
-def _assembled(batch: Batch, sequences: list[list[int]], rulebook: SamplingParams, given: Any) -> Generated:
-    """As transformers returns them: each prompt as it was given, its new tokens, and padding."""
+def _assemble(batch: Batch, sequences: list[list[int]], params: SamplingParams, given: Any) -> Generated:
+    """Lay out the result as transformers does: each prompt as it was given, its new tokens, and padding."""
     lengths = torch.tensor([len(new) for new in sequences], dtype=torch.long)
-    ends = torch.full((len(sequences), max(map(len, sequences), default=0)), rulebook.padding)
+    ends = torch.full((len(sequences), max(map(len, sequences), default=0)), params.padding)
     ends[torch.arange(ends.shape[1]) < lengths[:, None]] = torch.tensor(
         [token for new in sequences for token in new], dtype=torch.long
     )
-    prompts = torch.tensor(batch.input_ids).repeat_interleave(rulebook.config.num_return_sequences, dim=0)
+    prompts = torch.tensor(batch.input_ids).repeat_interleave(params.config.num_return_sequences, dim=0)
     device = given.device if isinstance(given, torch.Tensor) else lengths.device
     return Generated(upload(torch.cat([prompts, ends], dim=1), device), upload(lengths, device))

@@ -1,8 +1,10 @@
-"""FSDP2's private names, behind functions that say what plait needs of them."""
+"""FSDP2's private names, behind functions that say what plait needs of them.
+
+The patches that only speed gloo up are in `cpu/gloo.py`. It keeps its pending all-gather as a group's `plait_wait`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -163,60 +165,10 @@ def reset_pass(unit: FSDPModule) -> None:
                 managed.unsharded_param.grad = None
 
 
-def gather_in_place(unit: FSDPModule, fewest: int, start: Callable[[list[Any], Any], Callable[[], None]]) -> None:
-    """From `fewest` elements on, `start` gets pairs of a whole and its shard, and their group, and returns a wait.
-
-    FSDP would copy the shards into a buffer, gather that, and copy the result out.
-    """
-    group = _parameter_group(unit)
-    if group is None or sum(managed.sharded_param.numel() for managed in group.fsdp_params) < fewest:
-        return
-    ranks = group._all_gather_process_group
-
-    @torch.no_grad()
-    def unshard(*_: Any, **__: Any) -> None:
-        if is_gathered(unit):
-            return
-        pairs = []
-        for managed in group.fsdp_params:
-            (shard,) = managed.all_gather_inputs
-            managed.init_all_gather_outputs([shard.numel()], [shard.dtype], ranks.size(), group.device)
-            managed.alloc_all_gather_outputs()
-            pairs.append((managed.all_gather_outputs[0].data, shard))  # autograd must not see it as an edit
-        group.plait_wait = start(pairs, ranks)
-
-    def wait_for_unshard() -> None:
-        if (wait := vars(group).pop("plait_wait", None)) is not None:
-            wait()
-            for managed in group.fsdp_params:
-                managed.init_unsharded_param()
-            group._to_unsharded()
-
-    if ranks.size() > 1:
-        group.unshard, group.wait_for_unshard = unshard, wait_for_unshard
-
-
 def end_gathering(unit: FSDPModule) -> None:
     """Complete the all-gather of a unit that was prefetched and not used, whose weights would be stale later."""
     if (group := _parameter_group(unit)) is not None:
         group.wait_for_unshard()
-
-
-@cache
-def offer_gradients() -> None:
-    """From now on, FSDP hands a buffer that has a list `gradients` the gradients themselves, in place of copies."""
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
-
-    copy_in = collectives.foreach_reduce_scatter_copy_in
-
-    def offer(unsharded_grads: list[torch.Tensor], reduce_scatter_input: Any, world_size: int) -> None:
-        if world_size > 1 and hasattr(reduce_scatter_input, "gradients"):
-            reduce_scatter_input.gradients.extend(unsharded_grads)
-            reduce_scatter_input.untyped_storage().resize_(0)
-        else:
-            copy_in(unsharded_grads, reduce_scatter_input, world_size)
-
-    collectives.foreach_reduce_scatter_copy_in = offer
 
 
 def _parameter_group(unit: Any) -> Any:

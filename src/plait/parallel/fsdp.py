@@ -252,7 +252,9 @@ def _innermost(path: str, units: Collection[str]) -> str:
 
 def _copy_aliased_outputs(_: nn.Module, args: Any, output: Any) -> Any:
     """FSDP frees a parameter that a block returns, and loses its hook on a view that the next one writes into."""
-    return compat.with_copies(output, lambda tensor: isinstance(tensor, nn.Parameter) or compat.is_view(tensor))
+    tensors = [leaf for leaf in compat.tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+    aliased = {tensor for tensor in tensors if isinstance(tensor, nn.Parameter) or compat.is_view(tensor)}
+    return compat.with_copies(output, aliased.__contains__) if aliased else output
 
 
 def _make_inputs_writable(_: nn.Module, args: Any) -> Any:

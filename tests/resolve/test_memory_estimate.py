@@ -88,14 +88,14 @@ def test_stages_hold_every_parameter_once_and_a_tied_table_twice(family):
 
 def test_each_memory_option_saves_on_a_gpu():
     model = on_meta("mistral", hidden_size=3072, intermediate_size=8192, num_hidden_layers=24)
-    anatomy, layout = ModelStats(model, PRECISIONS["bf16"], "cuda", Workload()), Layout(data=8, micro_batch_tokens=4096)
+    stats, layout = ModelStats(model, PRECISIONS["bf16"], "cuda", Workload()), Layout(data=8, micro_batch_tokens=4096)
     changes = [{"zero": stage} for stage in range(4)] + [{"recompute": 0.5}, {"recompute": 1}]
     changes += [{"offload": "optimizer"}, {"offload": "parameters"}, {"tensor": 2}, {"sequence_parallel": True}]
     peaks = []
     for change in changes:
         layout = replace(layout, **change)
         peaks.append(
-            estimate_peak_memory(anatomy, layout, estimate_micro_batches(BatchStats(64, 4096, 4096), layout)).peak
+            estimate_peak_memory(stats, layout, estimate_micro_batches(BatchStats(64, 4096, 4096), layout)).peak
         )
     assert peaks == sorted(set(peaks), reverse=True)
 
@@ -108,13 +108,13 @@ def test_full_rows_are_counted_into_the_micro_batches_that_packing_makes(layout,
     bundles = max(map(packing.fill, shares), key=len)
     micro = estimate_micro_batches(BatchStats(11, 16, 16), replace(layout, micro_batch_tokens=budget))
     assert micro.number == len(bundles)
-    assert micro.most_tokens == max(packing.length(packing.lanes(bundle)) for bundle in bundles)
+    assert micro.max_tokens == max(packing.length(packing.lanes(bundle)) for bundle in bundles)
 
 
 def test_an_nn_sequential_gets_its_choices_from_the_same_estimate():
     with torch.device("meta"):
         model = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(8192, 8192), nn.ReLU())))
-    anatomy = ModelStats(model, torch.float32, "cuda", Workload())
-    assert anatomy.min_state_bytes == 16 * count_parameters(model)
-    stages = [choose_layout(Layout(data=8), anatomy, gibibytes * 2**30).zero for gibibytes in (80, 16, 8)]
+    stats = ModelStats(model, torch.float32, "cuda", Workload())
+    assert stats.min_state_bytes == 16 * count_parameters(model)
+    stages = [choose_layout(Layout(data=8), stats, gibibytes * 2**30).zero for gibibytes in (80, 16, 8)]
     assert stages == [1, 2, 3]

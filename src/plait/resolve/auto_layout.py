@@ -1,4 +1,4 @@
-"""The rules that fill in what a layout leaves open. They read sizes, never clocks, so ranks and runs agree."""
+"""These rules fill in what a layout leaves open. They read sizes, never clocks, so that ranks and runs agree."""
 
 import logging
 from dataclasses import replace
@@ -22,12 +22,12 @@ log = logging.getLogger("plait")
 
 PRECISIONS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_STATE_SHARE = 0.5
-"""Of a device's memory, for parameters, gradients and optimizer state."""
-_USABLE_SHARE = 0.8
-"""What the rules fill, which know neither what the probe will find nor all the rows."""
+_STATE_FRACTION = 0.5
+"""Parameters, gradients and optimizer state may take this much of a device's memory."""
+_USABLE_FRACTION = 0.8
+"""The rules fill only this much, since they know neither what the probe will find nor all the rows."""
 MAX_MEMORY_FRACTION = 0.9
-"""What is usable once those are known. The allocator loses some to gaps."""
+"""This much is usable once those are known. The allocator loses the rest to fragmentation."""
 MAX_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 MIN_MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 2048}
 
@@ -42,61 +42,57 @@ def choose_precision(wanted: str | None, device: torch.device) -> str:
 
 
 def export_dtype(wanted: torch.dtype | str | None) -> torch.dtype | None:
+    """Parse the `dtype` of an export, which may be given by plait's name, by torch's name or as itself."""
     known = {name: dtype for short, dtype in PRECISIONS.items() for name in (short, str(dtype).removeprefix("torch."))}
     if wanted is not None and (name := str(wanted).removeprefix("torch.")) not in known:
         raise Refusal(f"dtype is {wanted!r}; it takes one of {', '.join(map(repr, PRECISIONS))}, or torch's.")
     return None if wanted is None else known[name]
 
 
-def choose_layout(layout: Layout, anatomy: ModelStats, capacity: int) -> Layout:
-    """The lowest ZeRO stage that fits, then the largest micro-batch, and recompute if even a small one doesn't."""
-    fewest = layout.micro_batch_tokens or MIN_MICRO_BATCH_TOKENS[anatomy.device]
+def choose_layout(layout: Layout, stats: ModelStats, capacity: int) -> Layout:
+    """Take the lowest ZeRO stage that fits, then the largest micro-batch. Recompute if even a small one won't fit."""
+    min_tokens = layout.micro_batch_tokens or MIN_MICRO_BATCH_TOKENS[stats.device]
 
-    def holds_state(trial: Layout) -> bool:
-        return sum(_when_full(anatomy, trial, tokens=0).tensors) <= _STATE_SHARE * capacity
+    def holds_state(candidate: Layout) -> bool:
+        return sum(_estimate_when_full(stats, candidate, tokens=0).tensors) <= _STATE_FRACTION * capacity
 
-    def fits(trial: Layout, tokens: int = fewest) -> bool:
-        return _when_full(anatomy, trial, tokens).on_device <= _USABLE_SHARE * capacity
+    def fits(candidate: Layout, tokens: int = min_tokens) -> bool:
+        return _estimate_when_full(stats, candidate, tokens).on_device <= _USABLE_FRACTION * capacity
 
     if layout.zero is None:
         # Stage 1 moves no more bytes than stage 0, and divides the optimizer's work.
         is_sharded = layout.data_ranks > layout.replicas
         stages = {"none": (1, 2) if is_sharded else (0,), "optimizer": (2,)}.get(layout.offload, ())
-        trials = (replace(layout, zero=stage) for stage in stages)
-        layout = next(filter(holds_state, trials), replace(layout, zero=3))
+        candidates = (replace(layout, zero=stage) for stage in stages)
+        layout = next(filter(holds_state, candidates), replace(layout, zero=3))
     # Activations shouldn't take the room in which `auto` could keep the weights.
     offload = layout.offload
     if offload == "auto" and holds_state(kept := replace(layout, offload="optimizer")):
         layout = kept
     if layout.recompute is None:
-        layout = replace(layout, recompute=float(anatomy.workload.trains and not fits(layout)))
+        layout = replace(layout, recompute=float(stats.workload.trains and not fits(layout)))
     # A pipeline idles while it fills and drains, so it wants many micro-batches more than large ones.
-    tokens = (
-        layout.micro_batch_tokens
-        or (MAX_MICRO_BATCH_TOKENS if layout.pipeline == 1 else MIN_MICRO_BATCH_TOKENS)[anatomy.device]
-    )
-    while tokens > fewest and not fits(layout, tokens):
+    limits = MAX_MICRO_BATCH_TOKENS if layout.pipeline == 1 else MIN_MICRO_BATCH_TOKENS
+    tokens = layout.micro_batch_tokens or limits[stats.device]
+    while tokens > min_tokens and not fits(layout, tokens):
         tokens //= 2
     return replace(layout, offload=offload, micro_batch_tokens=tokens)
 
 
-def warn_if_too_large(layout: Layout, anatomy: ModelStats, capacity: int) -> None:
-    if (rows := anatomy.workload.rows) is None:
+def warn_if_too_large(layout: Layout, stats: ModelStats, capacity: int) -> None:
+    if (rows := stats.workload.rows) is None:
         return
-    if (
-        needed := estimate_peak_memory(
-            anatomy, layout, estimate_micro_batches(anatomy.workload.at_worst(rows), layout)
-        ).peak
-    ) > capacity:
+    micro = estimate_micro_batches(stats.workload.at_worst(rows), layout)
+    if (needed := estimate_peak_memory(stats, layout, micro).peak) > capacity:
         log.warning(
             "This layout is unlikely to fit: a rank needs about %s, and has %s. To see layouts that do, give "
-            "`plait plan` the same words, and then layout=null --ranks %d --memory %s --hardware here.",
+            "`plait plan` the same arguments, and then layout=null --ranks %d --memory %s --hardware here.",
             *(format_bytes(needed), format_bytes(capacity), layout.ranks, format_bytes(capacity).replace(" ", "")),
         )
 
 
-def offload_headroom(layout: Layout, anatomy: ModelStats, device: torch.device, tokens: int, streamed: int) -> float:
-    """For `offload=auto`, after micro-batches of so many tokens. Later ones may be full.
+def offload_headroom(layout: Layout, stats: ModelStats, device: torch.device, tokens: int, streamed: int) -> float:
+    """Return the bytes that `offload=auto` may fill after micro-batches of `tokens`, given that later ones may be full.
 
     The CPU has no memory of its own to measure, so `streamed` bytes and the estimate for all tokens stand in.
     """
@@ -105,31 +101,29 @@ def offload_headroom(layout: Layout, anatomy: ModelStats, device: torch.device, 
     if device.type == "cuda":
         budget = min(budget, memory.free_memory(device) + torch.cuda.memory_allocated(device))
         used, seen = memory.peak(device), tokens / num_batch_shards(layout)
-    full = _full(anatomy, layout, layout.micro_batch_tokens or 0)
-    now, later = (
-        estimate_peak_memory(anatomy, layout, each).tensors for each in (full._replace(most_tokens=seen), full)
-    )
+    full = _full_micro_batches(stats, layout, layout.micro_batch_tokens or 0)
+    now, later = (estimate_peak_memory(stats, layout, each).tensors for each in (full._replace(max_tokens=seen), full))
     return MAX_MEMORY_FRACTION * budget - used - max(0, sum(later) - sum(now))
 
 
-def _when_full(anatomy: ModelStats, layout: Layout, tokens: int) -> MemoryEstimate:
-    return estimate_peak_memory(anatomy, layout, _full(anatomy, layout, tokens))
+def _estimate_when_full(stats: ModelStats, layout: Layout, tokens: int) -> MemoryEstimate:
+    return estimate_peak_memory(stats, layout, _full_micro_batches(stats, layout, tokens))
 
 
-def _full(anatomy: ModelStats, layout: Layout, tokens: int) -> MicroBatchStats:
-    """Enough micro-batches to fill a pipeline, each of so many tokens, or of a row that is longer."""
-    rows, lanes, number = anatomy.workload.rows, num_batch_shards(layout), 2 * layout.pipeline
+def _full_micro_batches(stats: ModelStats, layout: Layout, tokens: int) -> MicroBatchStats:
+    """Assume enough micro-batches to fill a pipeline, each with `tokens` or with one row that is longer."""
+    rows, batch_shards, number = stats.workload.rows, num_batch_shards(layout), 2 * layout.pipeline
     if rows is None or not tokens:
         return MicroBatchStats(
-            number, tokens / lanes, tokens / lanes, min(tokens, MIN_MICRO_BATCH_TOKENS[anatomy.device])
+            number, tokens / batch_shards, tokens / batch_shards, min(tokens, MIN_MICRO_BATCH_TOKENS[stats.device])
         )
     real = estimate_micro_batches(rows, replace(layout, micro_batch_tokens=tokens))
-    return real._replace(number=max(number, real.number), most_tokens=max(tokens / lanes, real.most_tokens))
+    return real._replace(number=max(number, real.number), max_tokens=max(tokens / batch_shards, real.max_tokens))
 
 
-def should_compile(model: Any, found: ProbeResult, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
-    if found.execution.attention != VARLEN_ATTENTION:
+def should_compile(model: Any, result: ProbeResult, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
+    if result.execution.attention != VARLEN_ATTENTION:
         return False
     return fast_paths.applies(
-        FastPath.COMPILE, reason_not_to_compile(model, layout, dtype, device.type, found.block_parameters)
+        FastPath.COMPILE, reason_not_to_compile(model, layout, dtype, device.type, result.block_parameters)
     )

@@ -1,4 +1,4 @@
-"""Which tokens' rows train under LoRA. No adapter can make the model say a token whose row was never trained."""
+"""Choosing the tokens whose embedding rows train beside LoRA. No adapter can produce a token with an untrained row."""
 
 import logging
 from collections.abc import Sequence
@@ -18,15 +18,16 @@ from plait.models.structure import tensors_with_names, vocabulary_size
 
 log = logging.getLogger("plait")
 
-_ALIKE = 0.999
+_MIN_COSINE = 0.999
 """The cosine from which two rows count as one. Those of tokens that never occur have all had the same gradient:
 SmolLM2's end of a turn has 0.9999 with such a row in the base model, and 0.9906 in the chat model."""
-_SAMPLED = 128
-_VANISHED = 1e-3
-"""Of the longest row. Weight decay takes an embedding that is never looked up towards zero."""
+_SAMPLED_ROWS = 128
+_MIN_RELATIVE_NORM = 1e-3
+"""This is relative to the longest row. Weight decay takes an embedding that is never looked up towards zero."""
 
 
 def stop_tokens(tokenizer: Any) -> list[int]:
+    """Return the ids of the EOS token and of the tokens with which the chat template ends a turn."""
     ends = [*(ChatTemplate(tokenizer).stop_tokens if tokenizer.chat_template else ()), tokenizer.eos_token]
     return [stop for stop in tokenizer.convert_tokens_to_ids([end for end in ends if end]) if stop is not None]
 
@@ -46,18 +47,18 @@ def choose_trainable_tokens(source: WeightLoader, named: Sequence[str] | None) -
 
 
 def init_token_rows(source: WeightLoader, seed: int) -> float | None:
-    """From the adapter that is continued, as far as it has them, and else from the tables.
+    """Start the trainable rows from the adapter that is continued, as far as it has them, and else from the tables.
 
-    If there are such new ones, it returns the root mean square of ordinary rows, in the table where that is least.
+    If any come from the tables, return the root mean square of ordinary rows, in the table where that is least.
     """
     if source.adapters is None:
         return None
     middle = vocabulary_size(source.hf_model) // 2
-    ordinary, sizes = list(range(middle, 2 * middle)[:_SAMPLED]), []
+    ordinary, sizes = list(range(middle, 2 * middle)[:_SAMPLED_ROWS]), []
     for table, tokens in source.adapters.rows.items():
         stored = source.values.get(f"{table}.{TOKEN_ROWS}", torch.empty(0))
         if new := tokens[len(stored) :]:
-            own, others = _rows(source, table, [*new, *ordinary], seed).split([len(new), len(ordinary)])
+            own, others = _read_rows(source, table, [*new, *ordinary], seed).split([len(new), len(ordinary)])
             source.values[f"{table}.{TOKEN_ROWS}"] = torch.cat([stored, own])
             sizes.append(others.float().square().mean().sqrt().item())
     return min(sizes, default=None)
@@ -88,7 +89,7 @@ def _own_tokenizer(source: WeightLoader) -> Any | None:
 
 
 def _new_tokens(source: WeightLoader, tokenizer: Any) -> set[int]:
-    """Those that the model's own tokenizer lacks, or has but doesn't use as marks."""
+    """Return the tokens that the model's own tokenizer lacks, or has but doesn't use as special tokens."""
     added = tokenizer.get_added_vocab()
     if (own := _own_tokenizer(source)) is None:
         config = vars(source.hf_model.config.get_text_config(decoder=True))
@@ -99,35 +100,34 @@ def _new_tokens(source: WeightLoader, tokenizer: Any) -> set[int]:
 
 
 def _special_tokens(tokenizer: Any) -> set[int]:
-    """The tokens that begin and end a text, and the added ones that the chat template writes."""
+    """Return the tokens that begin and end a text, and the added ones that the chat template writes."""
     text = str(tokenizer.chat_template or "")
-    for roles in (("user", "assistant"), ("system", "user")) if text else ():
-        text += ChatTemplate(tokenizer).tried(
-            [make_message(role, "Hi") for role in roles], {}
-        )  # it may make a mark of a role
+    if text:  # A template may build a special token from a role's name.
+        for roles in (("user", "assistant"), ("system", "user")):
+            text += ChatTemplate(tokenizer).tried([make_message(role, "Hi") for role in roles], {})
     written = {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in text}
     return written | {number for number in (tokenizer.bos_token_id, tokenizer.eos_token_id) if number is not None}
 
 
 def _has_untrained_stop(source: WeightLoader, tokenizer: Any) -> bool:
-    """Some base models come with the template of their chat model. Other marks tell nothing: they are no targets."""
+    """Some base models come with their chat model's template. Only stop tokens show it, as only they are targets."""
     size = vocabulary_size(source.hf_model)
-    spare = range(len(tokenizer), size)[:8]
-    tokens = sorted(token for token in {*tokenizer.get_added_vocab().values(), *spare} if token < size)
+    unused = range(len(tokenizer), size)[:8]
+    tokens = sorted(token for token in {*tokenizer.get_added_vocab().values(), *unused} if token < size)
     stops = [tokens.index(stop) for stop in stop_tokens(tokenizer) if stop in tokens]
     names = tensors_with_names(source.hf_model)
     for table in {names[table.weight][0].removesuffix(".weight") for table in token_tables(source.hf_model).values()}:
         if not stops or f"{table}.weight" not in source.stored_dtypes:
             continue
-        rows = _rows(source, table, tokens, seed=0).float()
+        rows = _read_rows(source, table, tokens, seed=0).float()
         lengths, directions = rows.norm(dim=1), torch.nn.functional.normalize(rows)
-        twins = (directions[stops] @ directions.T > _ALIKE).sum(1) - 1
-        if twins.any() or (lengths[stops] < _VANISHED * lengths.max()).any():
+        lookalikes = (directions[stops] @ directions.T > _MIN_COSINE).sum(1) - 1
+        if lookalikes.any() or (lengths[stops] < _MIN_RELATIVE_NORM * lengths.max()).any():
             return True
     return False
 
 
-def _rows(source: WeightLoader, table: str, tokens: list[int], seed: int) -> torch.Tensor:
+def _read_rows(source: WeightLoader, table: str, tokens: list[int], seed: int) -> torch.Tensor:
     names = tensors_with_names(source.hf_model)[source.hf_model.get_submodule(table).weight]
     for given in (source.values[name] for name in names if name in source.values):
         return given.detach()[tokens].cpu()

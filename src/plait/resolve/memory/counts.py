@@ -1,4 +1,4 @@
-"""How tensor ranks divide a model's weights, and the values that flow through them."""
+"""Counting the weights, activations, multiplications and traffic of a module on the tensor rank that has the most."""
 
 import re
 import sys
@@ -19,7 +19,7 @@ from plait.plan.edits import Edits, Split
 from plait.plan.plan import of_kind
 
 TensorSplits = Mapping[str, Split]
-"""By the name of the tensor."""
+"""The keys are the names of tensors."""
 
 
 def splits_in(edits: Edits) -> TensorSplits:
@@ -27,88 +27,92 @@ def splits_in(edits: Edits) -> TensorSplits:
 
 
 def guessed_splits(model: Any) -> TensorSplits:
-    """Those that the probe will try first."""
+    """Return the splits that the probe will try first."""
     kinds = [] if isinstance(model, nn.Sequential) else infer_tp_regions(model)
-    return splits_in([edit for guesses in kinds for part in guesses[0] for edit in part.edits])
+    return splits_in([edit for guesses in kinds for region in guesses[0] for edit in region.edits])
 
 
 @dataclass(frozen=True)
 class TPShape:
+    """The degrees of tensor parallelism."""
+
     inner: int = 1
-    """The ranks over which heads, inner widths and the vocabulary are dealt out."""
+    """The ranks over which heads, inner widths and the vocabulary are sharded."""
     outer: int = 1
-    """Those that divide the hidden features, as only a grid does."""
+    """The ranks that shard the hidden features, as only 2D and 3D tensor parallel do."""
     depth: int = 1
-    is_cube: bool = False
-    stretches: int = 1
-    """Those that divide the tokens outside the split parts."""
+    is_3d: bool = False
+    sequence: int = 1
+    """The ranks over which sequence parallel shards the tokens."""
 
     @classmethod
     def of(cls, layout: Layout) -> "TPShape":
         if shape := tensor_mesh_shape(layout):
             return cls(shape[1], shape[2], shape[0], layout.tensor_mode == "3d")
-        return cls(layout.tensor, stretches=layout.tensor if layout.sequence_parallel else 1)
+        return cls(layout.tensor, sequence=layout.tensor if layout.sequence_parallel else 1)
 
     @property
-    def is_grid(self) -> bool:
+    def is_nd(self) -> bool:
         return self.outer > 1
 
-    def dealt(self, split: Split | None, size: int) -> int:
-        """What the fullest rank gets of a dimension."""
-        return size if split is None or self.inner == 1 else _fullest(split, size, self.inner)
+    def shard_size(self, split: Split | None, size: int) -> int:
+        """Return the size of the largest shard of a dimension."""
+        return size if split is None or self.inner == 1 else _largest_shard(split, size, self.inner)
 
-    def held(self, split: Split | None, shape: tuple[int, ...], numel: int) -> float:
-        """What the fullest rank stores of a tensor."""
+    def shard_numel(self, split: Split | None, shape: tuple[int, ...], numel: int) -> float:
+        """Return the size of the largest shard of a tensor."""
         if split is None or not numel or split.dim >= len(shape):
             return numel / self.outer
-        others = self.outer * (self.depth if self.is_cube else 1) if len(shape) > 1 else 1
-        return numel * self.dealt(split, shape[split.dim]) / shape[split.dim] / others
+        others = self.outer * (self.depth if self.is_3d else 1) if len(shape) > 1 else 1
+        return numel * self.shard_size(split, shape[split.dim]) / shape[split.dim] / others
 
 
 @cache
-def _fullest(split: Split, size: int, ranks: int) -> int:
-    deal = split.partition(size, ranks)
-    return max(sum(map(len, deal.spans(rank))) for rank in range(ranks))
+def _largest_shard(split: Split, size: int, ranks: int) -> int:
+    partition = split.partition(size, ranks)
+    return max(sum(map(len, partition.spans(rank))) for rank in range(ranks))
 
 
 class Counts(NamedTuple):
+    """The sizes of one or more modules on one rank. `trained` and `frozen` count parameters."""
+
     trained: float = 0
     frozen: float = 0
-    copied: float = 0
-    """Of the trained parameters, those that several tensor ranks hold, and exchange once a step."""
-    kept: float = 0
-    """Bytes for backward, for each token."""
-    scores: float = 0
-    """The same, for each token and each token of its row."""
-    passing: float = 0
-    """Bytes of the linear layers' inputs and outputs, for each token."""
-    multiplied: float = 0
+    replicated: float = 0
+    """The trained parameters that several tensor ranks hold, and exchange once a step."""
+    saved_bytes: float = 0
+    """The bytes that are saved for backward, per token."""
+    score_bytes: float = 0
+    """The bytes of attention scores that are saved for backward, per pair of tokens in a row."""
+    linear_io_bytes: float = 0
+    """The bytes of the linear layers' inputs and outputs, per token."""
+    matmul_weights: float = 0
     """The weights that a token is multiplied by."""
-    differentiated: float = 0
-    """Those of them that get a gradient."""
-    attending: float = 0
-    """Multiplications in attention, for each token and each token of its row."""
-    stacked: float = 0
-    """Numbers of gradients that backward makes for each expert, and then copies into one stack."""
+    wgrad_weights: float = 0
+    """The multiplied weights that get a gradient."""
+    attention_macs: float = 0
+    """The multiplications in attention, per pair of tokens in a row."""
+    expert_grads: float = 0
+    """The gradient values that backward makes expert by expert, and then copies into one stack."""
     sent: float = 0
-    """Numbers to other tensor ranks in a forward pass, for each token."""
+    """The values that go to other tensor ranks in a forward pass, per token."""
     weights_sent: float = 0
     messages: float = 0
     calls: float = 0
     largest: float = 0
-    """Of one trained tensor. This and the next don't add up."""
-    widest: float = 0
-    """Of the values that a layer makes of a token."""
+    """The size of the largest trained tensor. This field and the next combine by maximum."""
+    max_width: float = 0
+    """The output width of the widest layer."""
 
 
 def sum_counts(counts: Iterable[Counts]) -> Counts:
-    *sums, largest, widest = zip(Counts(), *counts, strict=True)
-    return Counts._make([*map(sum, sums), max(largest), max(widest)])
+    *sums, largest, max_width = zip(Counts(), *counts, strict=True)
+    return Counts._make([*map(sum, sums), max(largest), max(max_width)])
 
 
 @dataclass(frozen=True)
 class RunMode:
-    """What besides its shapes decides the values that a block keeps."""
+    """What besides its shapes decides the activations that a block saves."""
 
     itemsize: int
     is_cpu: bool
@@ -121,7 +125,7 @@ class RunMode:
 class _LinearCounts(NamedTuple):
     inputs: float
     outputs: float
-    """Both as one rank sees them."""
+    """Both widths are those of one rank's shard."""
     counts: Counts
 
 
@@ -129,10 +133,10 @@ class _LinearCounts(NamedTuple):
 class ModuleCounter:
     model: Any
     width: int
-    division: TPShape
+    tp: TPShape
     splits: TensorSplits
-    low_ranks: Mapping[str, int]
-    running: RunMode
+    lora_ranks: Mapping[str, int]
+    mode: RunMode
 
     def weights(self, named: Iterable[tuple[str, nn.Parameter]]) -> Counts:
         return sum_counts(self._weight(name, parameter) for name, parameter in named)
@@ -148,104 +152,110 @@ class ModuleCounter:
         return self._layer(name, module).counts if linear.is_linear(module) else Counts()
 
     def _weight(self, name: str, parameter: nn.Parameter) -> Counts:
-        division, split = self.division, self.splits.get(name)
-        held = division.held(split, parameter.shape, parameter.numel())
+        tp, split = self.tp, self.splits.get(name)
+        held = tp.shard_numel(split, parameter.shape, parameter.numel())
         if not parameter.requires_grad:
             return Counts(frozen=held)
-        layers = 0 if division.is_cube else division.depth - 1
-        return Counts(trained=held, copied=held * (layers if split else division.inner > 1), largest=held)
+        layers = 0 if tp.is_3d else tp.depth - 1
+        return Counts(trained=held, replicated=held * (layers if split else tp.inner > 1), largest=held)
 
     def _children(self, name: str, module: nn.Module) -> Iterator[Counts]:
         children = {f"{name}.{own}": child for own, child in module.named_children()}
         yield from self._group(name, module, children)
         for own, child in children.items():
-            if isinstance(child, nn.Dropout) and child.p and self.running.has_dropout and "att" not in leaf(own):
-                yield Counts(kept=self._stream)
+            if isinstance(child, nn.Dropout) and child.p and self.mode.has_dropout and "att" not in leaf(own):
+                yield Counts(saved_bytes=self._hidden_per_rank)
 
     def _group(self, name: str, module: nn.Module, children: dict[str, Any]) -> Iterator[Counts]:
-        """The linear layers that one module calls, and the norms among them."""
-        stock = {own: child for own, child in children.items() if linear.is_linear(child)}
-        layers = {own: self._layer(own, child) for own, child in stock.items()}
-        closing = Roles(self.model).row_parallel(stock) if len(stock) > 1 else None
-        opening = [layer for own, layer in layers.items() if own != closing]
-        is_attention = closing is not None and "att" in f"{type(module).__name__} {leaf(name)}".lower()
-        values = sum({layer.inputs for layer in opening})
-        if closing is not None:
-            opened, inner = sum(layer.outputs for layer in opening), layers[closing].inputs
+        """Count the linear layers that one module calls, and the norms among them."""
+        linears = {own: child for own, child in children.items() if linear.is_linear(child)}
+        layers = {own: self._layer(own, child) for own, child in linears.items()}
+        row_parallel = Roles(self.model).row_parallel(linears) if len(linears) > 1 else None
+        column_parallel = [layer for own, layer in layers.items() if own != row_parallel]
+        is_attention = row_parallel is not None and "att" in f"{type(module).__name__} {leaf(name)}".lower()
+        values = sum({layer.inputs for layer in column_parallel})
+        if row_parallel is not None:
+            column_outputs, inner = sum(layer.outputs for layer in column_parallel), layers[row_parallel].inputs
             if is_attention:
                 yield self._attention(
-                    module, linear.in_features(stock[closing]), inner, opened, is_fused=not opening[1:]
+                    module,
+                    linear.in_features(linears[row_parallel]),
+                    inner,
+                    column_outputs,
+                    is_fused=not column_parallel[1:],
                 )
             else:
-                values += self._between(module, opened, inner)
-        yield sum_counts([Counts(kept=values * self.running.itemsize), *(layer.counts for layer in layers.values())])
+                values += self._intermediate_values(module, column_outputs, inner)
+        yield sum_counts(
+            [Counts(saved_bytes=values * self.mode.itemsize), *(layer.counts for layer in layers.values())]
+        )
         for own, child in children.items():
             if "norm" in type(child).__name__.lower() and own != name:
                 alike = [layer.outputs for other, layer in layers.items() if leaf(other)[0] == leaf(own)[0]]
-                yield self._norm(child, alike[0] if is_attention and alike else self._stream)
+                yield self._norm(child, alike[0] if is_attention and alike else self._hidden_per_rank)
 
     def _layer(self, name: str, layer: nn.Module) -> _LinearCounts:
-        division, split = self.division, self.splits.get(f"{name}.weight")
-        inputs, outputs = linear.in_features(layer) / division.outer, linear.out_features(layer) / division.outer
-        opens = split is not None and split.dim == linear.output_dim(layer)
-        if opens:
-            outputs = division.dealt(split, linear.out_features(layer))
+        tp, split = self.tp, self.splits.get(f"{name}.weight")
+        inputs, outputs = linear.in_features(layer) / tp.outer, linear.out_features(layer) / tp.outer
+        is_column_parallel = split is not None and split.dim == linear.output_dim(layer)
+        if is_column_parallel:
+            outputs = tp.shard_size(split, linear.out_features(layer))
         elif split is not None:
-            inputs = division.dealt(split, linear.in_features(layer))
-        adapter = self.low_ranks.get(name, 0) * (inputs + outputs)
-        weights, others = inputs * outputs * division.outer, division.inner - 1
+            inputs = tp.shard_size(split, linear.in_features(layer))
+        adapter = self.lora_ranks.get(name, 0) * (inputs + outputs)
+        weights, others = inputs * outputs * tp.outer, tp.inner - 1
         counts = Counts(
             trained=adapter,
-            passing=(inputs + outputs) * self.running.itemsize,
-            multiplied=weights + adapter,
-            differentiated=weights * layer.get_parameter("weight").requires_grad + adapter,
+            linear_io_bytes=(inputs + outputs) * self.mode.itemsize,
+            matmul_weights=weights + adapter,
+            wgrad_weights=weights * layer.get_parameter("weight").requires_grad + adapter,
             calls=4 * bool(adapter),
-            widest=outputs,
+            max_width=outputs,
         )
-        if division.is_grid:
-            stored = inputs * outputs / (division.depth if division.is_cube else 1)
-            sent = others * (inputs + outputs * division.is_cube)
-            counts = counts._replace(sent=sent, weights_sent=others * stored, messages=2 * division.inner)
-        elif split is not None and not opens:
-            counts = sum_counts([counts, self._sum(outputs)])
+        if tp.is_nd:
+            stored = inputs * outputs / (tp.depth if tp.is_3d else 1)
+            sent = others * (inputs + outputs * tp.is_3d)
+            counts = counts._replace(sent=sent, weights_sent=others * stored, messages=2 * tp.inner)
+        elif split is not None and not is_column_parallel:
+            counts = sum_counts([counts, self._all_reduce(outputs)])
         return _LinearCounts(inputs, outputs, counts)
 
-    def _sum(self, width: float) -> Counts:
-        """Round a ring, once to add up and once to hand out."""
-        ranks = self.division.inner
+    def _all_reduce(self, width: float) -> Counts:
+        """A ring all-reduce goes round twice: a reduce-scatter, and then an all-gather."""
+        ranks = self.tp.inner
         return Counts(sent=2 * width * (ranks - 1) / ranks, messages=2 * (ranks - 1))
 
-    def _between(self, module: nn.Module, opened: float, inner: float) -> float:
-        """From the opening layers' outputs to the closing one's input, which a gate's activation comes before."""
-        if opened >= 2 * inner:
-            return opened + inner * (1 if self.running.is_compiled else 2)
-        return inner + (0 if any(isinstance(child, nn.ReLU) for child in module.children()) else opened)
+    def _intermediate_values(self, module: nn.Module, column_outputs: float, inner: float) -> float:
+        """Count the values saved between the column-parallel layers' outputs and the row-parallel layer's input."""
+        if column_outputs >= 2 * inner:
+            return column_outputs + inner * (1 if self.mode.is_compiled else 2)
+        return inner + (0 if any(isinstance(child, nn.ReLU) for child in module.children()) else column_outputs)
 
-    def _attention(self, module: nn.Module, width: int, inner: float, opened: float, is_fused: bool) -> Counts:
-        running, settings = self.running, vars(module)
-        size, wide = running.itemsize, max(4, running.itemsize)
+    def _attention(self, module: nn.Module, width: int, inner: float, column_outputs: float, is_fused: bool) -> Counts:
+        mode, settings = self.mode, vars(module)
+        size, wide = mode.itemsize, max(4, mode.itemsize)
         heads = (roles.head_counts(module, width) or (1, 1))[0] * inner / width
         rates = [value for key, value in settings.items() if re.fullmatch(r"(att\w*_)?dropout", key)]
         rates += [child.p for own, child in module.named_children() if isinstance(child, nn.Dropout) and "att" in own]
-        drops = running.has_dropout and any(isinstance(rate, float) and rate for rate in rates)
+        drops = mode.has_dropout and any(isinstance(rate, float) and rate for rate in rates)
         is_capped = any(value is not None for key, value in settings.items() if "softcap" in key)
         has_interface = hasattr(sys.modules.get(type(module).__module__), "eager_attention_forward")
         is_eager = is_capped or hasattr(module, "sinks")
-        is_eager = is_eager or (not has_interface if running.is_eager is None else running.is_eager)
-        if not (is_eager or (drops and running.is_cpu)):
+        is_eager = is_eager or (not has_interface if mode.is_eager is None else mode.is_eager)
+        if not (is_eager or (drops and mode.is_cpu)):
             # Queries and keys are rotated into tensors of their own, and the values keep all of a fused product alive.
-            rotated = (opened + inner) / 2 if is_fused else 0
-            return Counts(kept=(opened + rotated + inner) * size, attending=inner)
+            rotated = (column_outputs + inner) / 2 if is_fused else 0
+            return Counts(saved_bytes=(column_outputs + rotated + inner) * size, attention_macs=inner)
         seen = 1 if is_eager else 0.5
         score = wide + size * (size < wide) + size * is_capped + (size + 1) * drops
-        return Counts(kept=4 * inner * size, scores=seen * heads * score, attending=2 * seen * inner)
+        return Counts(saved_bytes=4 * inner * size, score_bytes=seen * heads * score, attention_macs=2 * seen * inner)
 
     def _norm(self, norm: nn.Module, width: float) -> Counts:
-        """One that is spelled out keeps its input in fp32, and for its weight's gradient the normalised values."""
-        size, is_native = self.running.itemsize, isinstance(norm, nn.LayerNorm) and not self.division.is_grid
+        """An unfused norm saves its input in fp32, and the normalised values for its weight's gradient."""
+        size, is_native = self.mode.itemsize, isinstance(norm, nn.LayerNorm) and not self.tp.is_nd
         trains = any(parameter.requires_grad for parameter in norm.parameters())
-        each = size if is_native or self.running.is_compiled else max(4, size) + size * trains
-        return Counts(kept=width * each, messages=2 * self.division.is_grid)
+        each = size if is_native or self.mode.is_compiled else max(4, size) + size * trains
+        return Counts(saved_bytes=width * each, messages=2 * self.tp.is_nd)
 
     def _experts(self, name: str, module: Any) -> Counts:
         if (found := expert_weights(module)) is None:
@@ -255,17 +265,17 @@ class ModuleCounter:
         held = {own: self._weight(f"{name}.{own}", stack) for own, stack in stacks.items()}
         widths = {own: (each.trained + each.frozen) / experts / self.width for own, each in held.items()}
         inner = widths.pop(found[1])
-        opened, trained = sum(widths.values()), sum(each.trained for each in held.values())
-        values = 3 * self.width + self._between(module, opened, inner)
+        column_outputs, trained = sum(widths.values()), sum(each.trained for each in held.values())
+        values = 3 * self.width + self._intermediate_values(module, column_outputs, inner)
         counts = Counts(
-            kept=used * values * self.running.itemsize,
-            multiplied=used * (opened + inner) * self.width,
-            differentiated=used * trained / experts,
-            stacked=trained,
+            saved_bytes=used * values * self.mode.itemsize,
+            matmul_weights=used * (column_outputs + inner) * self.width,
+            wgrad_weights=used * trained / experts,
+            expert_grads=trained,
             calls=4 * experts,
         )
-        return sum_counts([counts, self._sum(self.width)]) if f"{name}.{found[1]}" in self.splits else counts
+        return sum_counts([counts, self._all_reduce(self.width)]) if f"{name}.{found[1]}" in self.splits else counts
 
     @property
-    def _stream(self) -> float:
-        return self.width / self.division.outer / self.division.stretches
+    def _hidden_per_rank(self) -> float:
+        return self.width / self.tp.outer / self.tp.sequence

@@ -1,4 +1,4 @@
-"""How many micro-batches a rank holds at once under a schedule."""
+"""A rank's peak memory, taken as the most that it holds at any of the points in a step where a peak can lie."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,20 +15,21 @@ from plait.resolve.memory.workload import MicroBatchStats
 
 
 class InFlight(NamedTuple):
-    """As a backward pass begins."""
+    """The micro-batches that a rank holds as a backward pass begins."""
 
     held: tuple[int, ...]
     """For each of the rank's stages, the micro-batches whose activations it keeps."""
     stage: int
-    """The one of them that backward runs through."""
-    owed: int
-    """The earlier passes whose weights' gradients are still put off."""
-    has_sums: bool
+    """The stage that this backward pass runs through."""
+    deferred: int
+    """The number of earlier passes whose weight gradients are still deferred."""
+    has_grads: bool
     """Whether an earlier pass has left gradients."""
     is_last: bool
 
 
 def peak_in_flight(schedule: str, rank: int, ranks: int, own_stages: int, micro_batches: int) -> list[InFlight]:
+    """Return the points in a schedule at which this rank's memory may peak."""
     # Only gpipe never settles into a pattern.
     return _simulate_schedule(
         schedule, rank, ranks, own_stages, min(micro_batches, 2**12 if schedule == "gpipe" else 2 * ranks + 1)
@@ -37,34 +38,34 @@ def peak_in_flight(schedule: str, rank: int, ranks: int, own_stages: int, micro_
 
 @lru_cache(2**14)
 def _simulate_schedule(schedule: str, rank: int, ranks: int, own_stages: int, micro_batches: int) -> list[InFlight]:
-    held, owed, has_sums = [0] * own_stages, 0, False
-    fullest: dict[tuple[int, bool, bool], InFlight] = {}
-    for turn in compute_order(schedule, rank, ranks, own_stages * ranks, micro_batches):
-        stage = turn.stage // ranks
-        if turn.phase is Phase.FORWARD:
+    held, deferred, has_grads = [0] * own_stages, 0, False
+    peaks: dict[tuple[int, bool, bool], InFlight] = {}
+    for action in compute_order(schedule, rank, ranks, own_stages * ranks, micro_batches):
+        stage = action.stage // ranks
+        if action.phase is Phase.FORWARD:
             held[stage] += 1
-        elif turn.phase is Phase.WEIGHTS:
-            owed, has_sums = owed - 1, True
+        elif action.phase is Phase.WEIGHTS:
+            deferred, has_grads = deferred - 1, True
         else:
-            now = InFlight(tuple(held), stage, owed, has_sums, turn.number == micro_batches - 1)
-            kind = stage, has_sums, now.is_last
-            fullest[kind] = max(fullest.get(kind, now), now, key=lambda flight: sum(flight.held) + flight.owed)
+            now = InFlight(tuple(held), stage, deferred, has_grads, action.number == micro_batches - 1)
+            kind = stage, has_grads, now.is_last
+            peaks[kind] = max(peaks.get(kind, now), now, key=lambda in_flight: sum(in_flight.held) + in_flight.deferred)
             held[stage] -= 1
-            owed, has_sums = owed + (schedule == "zero-bubble"), has_sums or schedule != "zero-bubble"
-    return list(fullest.values())
+            deferred, has_grads = deferred + (schedule == "zero-bubble"), has_grads or schedule != "zero-bubble"
+    return list(peaks.values())
 
 
 def releases_freed_memory(layout: Layout, device: str) -> bool:
-    """Whether freed tensors go back to the system. Whoever sets both of these trades time for memory."""
+    """Whether freed tensors go back to the system. A user who sets both options trades time for memory."""
     return device == "cpu" and layout.zero == 3 and bool(layout.recompute)
 
 
 @dataclass(frozen=True)
 class StateBytes:
-    """`parallel/data.py` and `parallel/offload/` in numbers."""
+    """The bytes that weights, gradients and optimizer state cost a rank under ZeRO and offload."""
 
     size: int
-    """Of a number in the computation."""
+    """The bytes of a value in the compute dtype. The next two fields are those of master and frozen weights."""
     master: int
     frozen: int
     num_optim_states: int
@@ -72,17 +73,17 @@ class StateBytes:
     shards: int
     offload: str
     has_fsdp: bool
-    is_direct: bool
+    is_unbuffered: bool
     """Whether gloo moves tensors as they lie, without FSDP's buffers."""
 
     @classmethod
-    def of(cls, anatomy: ModelStats, layout: Layout, rounds_frozen: bool) -> "StateBytes":
-        size, zero = anatomy.dtype.itemsize, layout.zero or 0
+    def of(cls, stats: ModelStats, layout: Layout, rounds_frozen: bool) -> "StateBytes":
+        size, zero = stats.dtype.itemsize, layout.zero or 0
         master, shards = max(4, size), layout.data_ranks // layout.replicas if zero else 1
         has_fsdp = layout.data_ranks > 1 or size < master or layout.offload != "none"
-        frozen, is_direct = size if rounds_frozen else master, anatomy.device == "cpu" and shards > 1
+        frozen, is_unbuffered = size if rounds_frozen else master, stats.device == "cpu" and shards > 1
         return cls(
-            size, master, frozen, anatomy.workload.num_optim_states, zero, shards, layout.offload, has_fsdp, is_direct
+            size, master, frozen, stats.workload.num_optim_states, zero, shards, layout.offload, has_fsdp, is_unbuffered
         )
 
     @property
@@ -94,7 +95,7 @@ class StateBytes:
         return self.zero == 3 or self.is_streamed
 
     @property
-    def sums_whole(self) -> bool:
+    def accumulates_unsharded(self) -> bool:
         """Whether gradients add up unsharded, and are reduced only after the last micro-batch."""
         return self.zero < 2 or not self.has_fsdp
 
@@ -103,7 +104,7 @@ class StateBytes:
         return self.frozen == self.size and not self.is_streamed and (self.zero < 3 or self.shards == 1)
 
     def shard(self, counts: Counts) -> float:
-        """This rank's part of what trains: of the master weights, of their gradients, or of one moment."""
+        """This rank's shard of the master weights. Their gradients and each optimizer state are as large."""
         return self.master * counts.trained / self.shards
 
     def frozen_shard(self, counts: Counts) -> float:
@@ -134,22 +135,22 @@ class StateBytes:
         return masters + self.size * narrowed / self.shards
 
     def reducing(self, counts: Counts) -> float:
-        """The buffers of one unit's reduction: a copy of its gradients, and this rank's part of their sum."""
+        """The buffers of one unit's reduction: a copy of its gradients, and this rank's shard of their sum."""
         whole, shard = self.master * counts.trained, self.shard(counts)
-        copies = shard * ((self.shards > 2) + 2 * (self.size < self.master)) if self.is_direct else whole
+        copies = shard * ((self.shards > 2) + 2 * (self.size < self.master)) if self.is_unbuffered else whole
         return self.has_fsdp * (copies + shard)
 
 
 # These five are fitted to runs on the CPU under Linux. All else is counted.
 _PROCESS = 380 * 2**20
-"""Resident in a rank without its tensors: the interpreter, torch and transformers."""
+"""The interpreter, torch and transformers take this much in each rank."""
 _LIBRARIES = 55 * 2**20
-"""More in the command's own process, where a single rank runs. A forked rank doesn't count code that it never runs."""
+"""A single rank runs in the command's own process, which takes this much more than a forked one."""
 _PER_TOKENIZER_ENTRY = 1000
 _UNREUSED = 0.6
-"""Of the pages that one kind of tensor has let go, the share that another can't use, since the holes don't suit it."""
+"""This fraction of the pages that one kind of tensor has freed is too fragmented for another kind to use."""
 _GAPS = 0.05
-"""Between tensors, as a share of them."""
+"""The gaps between tensors add this fraction to their size."""
 
 
 class TensorBytes(NamedTuple):
@@ -158,16 +159,16 @@ class TensorBytes(NamedTuple):
     optimizer: float = 0
     activations: float = 0
     buffers: float = 0
-    """Those of collectives, and whatever else lives only for a moment."""
+    """The buffers of collectives, and other temporaries."""
 
 
 class MemoryEstimate(NamedTuple):
     tensors: TensorBytes
-    """On the device, at their peak."""
+    """The tensors on the device, at their peak."""
     process: float
-    """What is resident besides, on the CPU."""
+    """The rest of a CPU rank's resident memory."""
     host: float
-    """What is offloaded."""
+    """The bytes that are offloaded."""
     is_cpu: bool
 
     @property
@@ -176,173 +177,186 @@ class MemoryEstimate(NamedTuple):
 
     @property
     def peak(self) -> float:
-        """As `peak_memory` in a run's metrics has it."""
+        """The estimate of `peak_memory` in a run's metrics."""
         return self.on_device + self.host * self.is_cpu
 
 
 def estimate_rank_memory(
-    anatomy: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None, rank: int
+    stats: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None, rank: int
 ) -> MemoryEstimate:
-    """By its place in the pipeline."""
-    sharding = StateBytes.of(anatomy, layout, anatomy.rounds_frozen)
-    return _RankMemory(anatomy, layout, micro, anatomy.by_pipeline_rank(layout, starts)[rank], sharding).memory(rank)
+    """Estimate the peak of the rank at this index in the pipeline."""
+    state = StateBytes.of(stats, layout, stats.rounds_frozen)
+    return _RankMemory(stats, layout, micro, stats.by_pipeline_rank(layout, starts)[rank], state).memory(rank)
 
 
 def estimate_peak_memory(
-    anatomy: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None = None
+    stats: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None = None
 ) -> MemoryEstimate:
+    """Estimate the peak of the rank that needs the most."""
     # Of the ranks that hold the same, the earliest has the most micro-batches under way.
-    firsts = {holding: rank for rank, holding in reversed(anatomy.by_pipeline_rank(layout, starts).items())}
-    ranks = [estimate_rank_memory(anatomy, layout, micro, starts, rank) for rank in firsts.values()]
+    firsts = {rank_stats: rank for rank, rank_stats in reversed(stats.by_pipeline_rank(layout, starts).items())}
+    ranks = [estimate_rank_memory(stats, layout, micro, starts, rank) for rank in firsts.values()]
     return max(ranks, key=lambda memory: memory.peak)._replace(host=max(memory.host for memory in ranks))
 
 
 @dataclass
 class _RankMemory:
-    anatomy: ModelStats
+    stats: ModelStats
     layout: Layout
     micro: MicroBatchStats
-    own: RankStats
-    sharding: StateBytes
+    rank: RankStats
+    state: StateBytes
 
     def __post_init__(self) -> None:
-        self._all = sum_counts([self.own.blocks, self.own.root])
-        self._division, self._is_cpu = TPShape.of(self.layout), self.anatomy.device == "cpu"
-        self._size, self._master = self.sharding.size, self.sharding.master
-        self._stays = self.layout.offload == "none"
-        self._resident, self._host = self.sharding.resident(self._all), self.sharding.on_host(self._all)
-        if self.anatomy.workload.has_reference:
+        self._all = sum_counts([self.rank.blocks, self.rank.root])
+        self._tp, self._is_cpu = TPShape.of(self.layout), self.stats.device == "cpu"
+        self._size, self._master = self.state.size, self.state.master
+        self._is_on_device = self.layout.offload == "none"
+        self._resident, self._host = self.state.resident(self._all), self.state.on_host(self._all)
+        if self.stats.workload.has_reference:
             frozen = Counts(frozen=self._all.trained + self._all.frozen)
-            reference = StateBytes.of(self.anatomy, self.layout, self.anatomy.is_stored_rounded)
+            reference = StateBytes.of(self.stats, self.layout, self.stats.is_stored_rounded)
             self._resident += reference.resident(frozen)
             self._host += reference.on_host(frozen)
 
-    def memory(self, rank: int) -> MemoryEstimate:
-        layout, demand = self.layout, self.anatomy.workload
+    def memory(self, index: int) -> MemoryEstimate:
+        layout, workload = self.layout, self.stats.workload
         schedule = layout.pipeline_schedule if layout.pipeline > 1 else "1f1b"
-        flights = peak_in_flight(schedule, rank, layout.pipeline, len(self.own.stages), self.micro.number)
-        moments = [self._scoring()]
-        if demand.trains:
-            moments = [self._updating(), *(moment for flight in flights for moment in self._backward(flight))]
+        candidates = peak_in_flight(schedule, index, layout.pipeline, len(self.rank.stages), self.micro.number)
+        moments = [self._in_inference()]
+        if workload.trains:
+            moments = [
+                self._in_update(),
+                *(moment for in_flight in candidates for moment in self._in_backward(in_flight)),
+            ]
         peak = max(moments, key=sum)
         if not self._is_cpu:
             return MemoryEstimate(peak, 0, self._host, is_cpu=False)
         unreused = sum(map(max, zip(*moments, strict=True))) - sum(peak)
         gaps = 0 if releases_freed_memory(layout, "cpu") else _UNREUSED * unreused + _GAPS * sum(peak)
-        process = _PROCESS + _LIBRARIES * (layout.ranks == 1) + _PER_TOKENIZER_ENTRY * demand.tokenizer_size
-        loading = self._loading()
+        process = _PROCESS + _LIBRARIES * (layout.ranks == 1) + _PER_TOKENIZER_ENTRY * workload.tokenizer_size
+        loading = self._in_loading()
         if sum(loading) > sum(peak) + gaps:
             return MemoryEstimate(loading, process, self._host, is_cpu=True)
         return MemoryEstimate(peak, process + gaps, self._host, is_cpu=True)
 
-    def _at(self, gathered: float, gradients: float, activations: float = 0, buffers: float = 0) -> TensorBytes:
+    def _tensors(self, gathered: float, gradients: float, activations: float = 0, buffers: float = 0) -> TensorBytes:
         optimizer = (
-            self._stays * self.anatomy.workload.trains * self.sharding.num_optim_states * self.sharding.shard(self._all)
+            self._is_on_device * self.stats.workload.trains * self.state.num_optim_states * self.state.shard(self._all)
         )
         return TensorBytes(self._resident + gathered, gradients, optimizer, activations, buffers)
 
-    def _loading(self) -> TensorBytes:
+    def _in_loading(self) -> TensorBytes:
         """Fresh weights are drawn whole in fp32 and checked; stored ones are read a tensor at a time."""
-        largest = self.anatomy.largest_whole
-        return TensorBytes(self._resident, buffers=4 * largest if self.anatomy.workload.is_pretrained else 5 * largest)
+        largest = self.stats.largest_init_unit
+        return TensorBytes(self._resident, buffers=4 * largest if self.stats.workload.is_pretrained else 5 * largest)
 
-    def _scoring(self) -> TensorBytes:
-        return self._at(self._gathered, 0, self._kept(self.own.block) + self._logits)
+    def _in_inference(self) -> TensorBytes:
+        return self._tensors(self._gathered, 0, self._saved(self.rank.block) + self._logits)
 
-    def _updating(self) -> TensorBytes:
-        """Copies on other ranks are sent, received and added up."""
-        copies = self._master * (3 * self.own.tied + 2 * self._all.copied) / self.sharding.shards
-        return self._at(0, self._stays * self.sharding.shard(self._all), buffers=copies)
+    def _in_update(self) -> TensorBytes:
+        """The gradients of replicated parameters are sent, received and added up."""
+        copies = self._master * (3 * self.rank.tied + 2 * self._all.replicated) / self.state.shards
+        return self._tensors(0, self._is_on_device * self.state.shard(self._all), buffers=copies)
 
-    def _backward(self, flight: InFlight) -> Iterator[TensorBytes]:
-        """At the head, in the last block, in the first, and at the embedding."""
-        own, sharding, size = self.own, self.sharding, self._size
-        tokens, stage = self.micro.most_tokens, own.stages[flight.stage]
-        held = sum(count * self._kept_by(each) for count, each in zip(flight.held, own.stages, strict=True))
-        held += flight.owed * tokens * stage.blocks.passing
-        left = held - self._kept_by(stage)
+    def _in_backward(self, in_flight: InFlight) -> Iterator[TensorBytes]:
+        """Yield what is held at the head, in the last block, in the first block, and at the embeddings."""
+        rank, state, size = self.rank, self.state, self._size
+        tokens, stage = self.micro.max_tokens, rank.stages[in_flight.stage]
+        held = sum(count * self._saved_by(each) for count, each in zip(in_flight.held, rank.stages, strict=True))
+        held += in_flight.deferred * tokens * stage.blocks.linear_io_bytes
+        left = held - self._saved_by(stage)
         if self.layout.pipeline > 1 and self.layout.pipeline_schedule == "zero-bubble":
-            left += tokens * stage.blocks.passing
-        before = self._sums(self._all, is_last=False) * flight.has_sums
-        has_head = own.head is not None and flight.stage == len(own.stages) - 1
-        head = own.head.trained if own.head and has_head else 0
+            left += tokens * stage.blocks.linear_io_bytes
+        before = self._accumulated_grads(self._all, is_last=False) * in_flight.has_grads
+        has_head = rank.head is not None and in_flight.stage == len(rank.stages) - 1
+        head = rank.head.trained if rank.head and has_head else 0
         if has_head:
             casts = size * head * (size < self._master)
-            yield self._at(self._gathered, before + self._master * head, held + self._logits, casts + self._grid(head))
+            yield self._tensors(
+                self._gathered, before + self._master * head, held + self._logits, casts + self._nd_buffers(head)
+            )
 
         # In master precision autograd adds a gradient to the last at once, unless the table's is still to come.
-        adds_at_once = flight.has_sums and sharding.sums_whole and size == self._master
-        waiting = 0 if adds_at_once and (own.tied or not self.anatomy.is_tied) else size * head
-        reduces = flight.is_last or not sharding.sums_whole
-        fresh = size * (own.block.largest if adds_at_once else own.block.trained)
-        fresh += size * own.block.largest * bool(own.block.stacked)
-        buffers = reduces * sharding.reducing(own.block) + self._ahead + self._grid(own.block.largest)
-        slopes = tokens * size * (2 * own.block.widest + 2 * self.anatomy.width / self._division.outer)
-        slopes += tokens * self.micro.length * own.block.scores
-        replay = self._kept(own.block) * bool(stage.replays)
-        yield self._at(self._gathered, before + waiting + fresh, held + replay + slopes, buffers)
+        accumulates_in_place = in_flight.has_grads and state.accumulates_unsharded and size == self._master
+        waiting = 0 if accumulates_in_place and (rank.tied or not self.stats.is_tied) else size * head
+        reduces = in_flight.is_last or not state.accumulates_unsharded
+        fresh = size * (rank.block.largest if accumulates_in_place else rank.block.trained)
+        fresh += size * rank.block.largest * bool(rank.block.expert_grads)
+        buffers = reduces * state.reducing(rank.block) + self._prefetched + self._nd_buffers(rank.block.largest)
+        grad_outputs = tokens * size * (2 * rank.block.max_width + 2 * self.stats.width / self._tp.outer)
+        grad_outputs += tokens * self.micro.length * rank.block.score_bytes
+        recomputing = self._saved(rank.block) * bool(stage.num_recomputed)
+        yield self._tensors(self._gathered, before + waiting + fresh, held + recomputing + grad_outputs, buffers)
 
-        after = self._sums(own.blocks, flight.is_last) + self._sums(own.root, is_last=False) * flight.has_sums
-        gathered = sharding.gathered(own.root) + (0 if flight.is_last else self._gathered - sharding.gathered(own.root))
-        last = sharding.gathered(own.block) * (flight.is_last and not flight.owed)
-        yield self._at(gathered + last, after + waiting + fresh, left + self._kept(own.block) + slopes, buffers)
+        after = (
+            self._accumulated_grads(rank.blocks, in_flight.is_last)
+            + self._accumulated_grads(rank.root, is_last=False) * in_flight.has_grads
+        )
+        gathered = state.gathered(rank.root) + (0 if in_flight.is_last else self._gathered - state.gathered(rank.root))
+        last = state.gathered(rank.block) * (in_flight.is_last and not in_flight.deferred)
+        yield self._tensors(
+            gathered + last, after + waiting + fresh, left + self._saved(rank.block) + grad_outputs, buffers
+        )
 
-        if sharding.reshards_blocks:
-            gathered = sharding.gathered(own.root)
+        if state.reshards_blocks:
+            gathered = state.gathered(rank.root)
         # On the CPU a tied table adds its rows to the head's gradient.
-        is_shared = self.anatomy.is_tied and self._is_cpu and not own.tied and self.layout.tensor == 1
-        table = 0 if is_shared else size * own.table.trained * (1 + (self.anatomy.is_tied and not own.tied))
-        yield self._at(gathered, after + waiting + table, left)
-        root = size * own.root.trained * (not adds_at_once and sharding.has_fsdp)
-        yield self._at(gathered * (not flight.is_last), after + root, left, reduces * sharding.reducing(own.root))
+        is_shared = self.stats.is_tied and self._is_cpu and not rank.tied and self.layout.tensor == 1
+        table = 0 if is_shared else size * rank.table.trained * (1 + (self.stats.is_tied and not rank.tied))
+        yield self._tensors(gathered, after + waiting + table, left)
+        root = size * rank.root.trained * (not accumulates_in_place and state.has_fsdp)
+        yield self._tensors(gathered * (not in_flight.is_last), after + root, left, reduces * state.reducing(rank.root))
 
-    def _sums(self, counts: Counts, is_last: bool) -> float:
+    def _accumulated_grads(self, counts: Counts, is_last: bool) -> float:
         """The gradients that stay on the device after a backward pass."""
-        if self.sharding.sums_whole and not (is_last and self.sharding.has_fsdp):
+        if self.state.accumulates_unsharded and not (is_last and self.state.has_fsdp):
             return self._master * counts.trained
-        return self._stays * self.sharding.shard(counts)
+        return self._is_on_device * self.state.shard(counts)
 
-    def _kept(self, counts: Counts) -> float:
-        return self.micro.most_tokens * (counts.kept + self.micro.length * counts.scores)
+    def _saved(self, counts: Counts) -> float:
+        return self.micro.max_tokens * (counts.saved_bytes + self.micro.length * counts.score_bytes)
 
-    def _kept_by(self, stage: StageStats) -> float:
-        """A recomputed block keeps its input, and where flash attention runs over long rows, that one's output."""
-        division = self._division
-        survivors = stage.replays * self.anatomy.width / division.outer / division.stretches
-        if self.anatomy.keeps_attention(stage.replayed, self.micro.length):
-            survivors += stage.replayed.attending
-        return self._kept(stage.blocks) - self._kept(stage.replayed) + self.micro.most_tokens * survivors * self._size
-
-    @property
-    def _gathered(self) -> float:
-        own = self.own
-        return self.sharding.gathered(own.root) + self.sharding.gathered(
-            own.block if self.sharding.reshards_blocks else own.blocks
+    def _saved_by(self, stage: StageStats) -> float:
+        """A recomputed block saves its input. On long rows it also saves the output of flash attention."""
+        tp = self._tp
+        survivors = stage.num_recomputed * self.stats.width / tp.outer / tp.sequence
+        if self.stats.saves_attention(stage.recomputed, self.micro.length):
+            survivors += stage.recomputed.attention_macs
+        return (
+            self._saved(stage.blocks) - self._saved(stage.recomputed) + self.micro.max_tokens * survivors * self._size
         )
 
     @property
-    def _ahead(self) -> float:
-        """The next block, on its way."""
-        sharding, block = self.sharding, self.own.block
-        coming = sharding.is_streamed * 2 * (sharding.shard(block) + sharding.frozen_shard(block))
-        return coming + (not self._is_cpu and sharding.reshards_blocks) * sharding.gathered(block)
+    def _gathered(self) -> float:
+        rank = self.rank
+        return self.state.gathered(rank.root) + self.state.gathered(
+            rank.block if self.state.reshards_blocks else rank.blocks
+        )
+
+    @property
+    def _prefetched(self) -> float:
+        """The bytes of the next block, which is gathered or uploaded ahead."""
+        state, block = self.state, self.rank.block
+        coming = state.is_streamed * 2 * (state.shard(block) + state.frozen_shard(block))
+        return coming + (not self._is_cpu and state.reshards_blocks) * state.gathered(block)
 
     @property
     def _logits(self) -> float:
-        """One chunk's, with the states before and after the last norm."""
-        if not (head := self.own.head):
+        """The bytes of one chunk of logits, and of the hidden states before and after the last norm."""
+        if not (head := self.rank.head):
             return 0
-        anatomy, size, tokens = self.anatomy, self._size, self.micro.most_tokens
+        stats, size, tokens = self.stats, self._size, self.micro.max_tokens
         targets = max(1, ceil(tokens * self.micro.targets))
-        chunk = targets / count_chunks(targets, max(1, round(head.widest)), 1, anatomy.device)
+        chunk = targets / count_chunks(targets, max(1, round(head.max_width)), 1, stats.device)
         is_fused = not self._is_cpu and size == 2 and self.layout.tensor == 1
-        is_in_place = self._is_cpu and size == self._master and not self._division.is_grid
+        is_in_place = self._is_cpu and size == self._master and not self._tp.is_nd
         each = 2 * size if is_fused else size if is_in_place else size + 2 * self._master
-        each += 3 * size * anatomy.reworks_logits + size * anatomy.trains_rows
-        whole = 2 * size * tokens if anatomy.execution and anatomy.execution.backbone is None else 0
-        states = tokens * anatomy.width / self._division.outer * (self._master + 4 * size)
-        return (chunk * each + whole) * head.widest + states
+        each += 3 * size * stats.transforms_logits + size * stats.trains_rows
+        whole = 2 * size * tokens if stats.execution and stats.execution.backbone is None else 0
+        states = tokens * stats.width / self._tp.outer * (self._master + 4 * size)
+        return (chunk * each + whole) * head.max_width + states
 
-    def _grid(self, weight: float) -> float:
-        """A grid's product holds other ranks' blocks of the weight, and their terms of its gradient."""
-        return self._master * weight * (self._division.inner + 1) if self._division.is_grid else 0
+    def _nd_buffers(self, weight: float) -> float:
+        """A 2D or 3D matmul holds other ranks' shards of the weight, and their terms of its gradient."""
+        return self._master * weight * (self._tp.inner + 1) if self._tp.is_nd else 0

@@ -1,4 +1,4 @@
-"""A model's blocks and ends, and which of them each rank of a layout has."""
+"""The sizes of a model's blocks, embeddings and head, and which of them each rank of a layout holds."""
 
 import re
 from dataclasses import dataclass, field
@@ -32,21 +32,22 @@ from plait.resolve.probe.runner import ExecutionConfig
 
 class StageStats(NamedTuple):
     blocks: Counts
-    replayed: Counts
-    """Those of them that are recomputed."""
-    replays: int
+    recomputed: Counts
+    """The sum over those blocks that are under activation checkpointing."""
+    num_recomputed: int
 
 
 class RankStats(NamedTuple):
-    """What one rank of a pipeline has."""
+    """What one rank of a pipeline holds."""
 
     stages: tuple[StageStats, ...]
     blocks: Counts
     block: Counts
-    """The largest."""
+    """The largest block."""
     root: Counts
     """All that lies outside the blocks."""
     table: Counts
+    """The input embeddings."""
     head: Counts | None
     tied: float
     """The trained parameters that the pipeline's other end holds too."""
@@ -62,7 +63,7 @@ class _ModelCounts(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ModelStats:
-    """Before a probe has given `way` and `splits`, the fast paths and the likeliest splits are taken to hold."""
+    """Until a probe has given `execution` and `splits`, the fast paths and the likeliest splits are assumed."""
 
     model: Any
     dtype: torch.dtype
@@ -71,8 +72,8 @@ class ModelStats:
     adapters: Adapters | None = None
     execution: ExecutionConfig | None = None
     splits: TensorSplits | None = None
-    _parts: dict[tuple[TPShape, bool], _ModelCounts] = field(default_factory=dict, init=False)
-    _holdings: dict[tuple[Any, ...], dict[int, RankStats]] = field(default_factory=dict, init=False)
+    _counts: dict[tuple[TPShape, bool], _ModelCounts] = field(default_factory=dict, init=False)
+    _by_rank: dict[tuple[Any, ...], dict[int, RankStats]] = field(default_factory=dict, init=False)
 
     @cached_property
     def blocks(self) -> list[str]:
@@ -84,22 +85,22 @@ class ModelStats:
 
     @cached_property
     def is_tied(self) -> bool:
-        return bool(self._ends["tied"])
+        return bool(self._outer_parameters["tied"])
 
     @cached_property
-    def largest_whole(self) -> int:
-        """Of the blocks and the tensors outside them, which fresh weights are drawn in."""
-        outside = (parameter.numel() for named in self._ends.values() for _, parameter in named)
+    def largest_init_unit(self) -> int:
+        """The size of the largest block or tensor outside the blocks. Fresh weights are drawn in such units."""
+        outside = (parameter.numel() for named in self._outer_parameters.values() for _, parameter in named)
         return max([*outside, *(count_parameters(self.model.get_submodule(name)) for name in self._kinds.values())])
 
     @cached_property
-    def reworks_logits(self) -> bool:
+    def transforms_logits(self) -> bool:
         settings = vars(self.model.config.get_text_config(decoder=True))
         return any(value for key, value in settings.items() if re.fullmatch(r"(final_)?logits?_(soft|scal)\w+", key))
 
     @cached_property
     def trains_rows(self) -> bool:
-        """Of some tokens, beside LoRA. Backward then copies a chunk's slopes, to leave theirs out."""
+        """Whether some tokens' rows train beside LoRA. Backward then copies the gradient of a chunk of logits."""
         return bool(self.adapters and self.adapters.rows)
 
     @cached_property
@@ -119,73 +120,79 @@ class ModelStats:
         return master * (2 + self.workload.num_optim_states) * counts.trained + self.dtype.itemsize * counts.frozen
 
     def is_compiled(self, layout: Layout) -> bool:
-        return layout.tensor == layout.pipeline == 1 and self._compiles_when_whole
+        return layout.tensor == layout.pipeline == 1 and self._compiles_when_unsplit
 
-    def keeps_attention(self, replayed: Counts, length: float) -> bool:
+    def saves_attention(self, recomputed: Counts, length: float) -> bool:
         """Whether recomputed blocks keep flash attention's output, and so needn't run it again."""
-        return self.device != "cpu" and self.dtype.itemsize == 2 and length >= MIN_SAVED_SEQLEN and not replayed.scores
+        return (
+            self.device != "cpu"
+            and self.dtype.itemsize == 2
+            and length >= MIN_SAVED_SEQLEN
+            and not recomputed.score_bytes
+        )
 
     def by_pipeline_rank(self, layout: Layout, starts: tuple[int, ...] | None = None) -> dict[int, RankStats]:
-        """By place in the pipeline. `starts` has the blocks before each stage, where a plan has cuts of its own."""
-        division, is_compiled = TPShape.of(layout), self.is_compiled(layout)
+        """`starts` has the first block of each stage, if the plan sets its own split points."""
+        tp, is_compiled = TPShape.of(layout), self.is_compiled(layout)
         refuse_too_many_stages(layout, len(self.blocks))
         starts = starts or (stage_starts(self._costs, layout) if layout.pipeline > 1 else (0,))
-        key = (division, layout.pipeline, starts, layout.recompute)
-        if key not in self._holdings:
-            parts, replayed = (
-                self._divided(division, is_compiled),
-                set(select_evenly(self.blocks, layout.recompute or 0)),
-            )
+        key = (tp, layout.pipeline, starts, layout.recompute)
+        if key not in self._by_rank:
+            counts = self._count_modules(tp, is_compiled)
+            recomputed = set(select_evenly(self.blocks, layout.recompute or 0))
             spans = [self.blocks[start:stop] for start, stop in pairwise([*starts, len(self.blocks)])]
-            self._holdings[key] = {
-                rank: self._holding(parts, spans[rank :: layout.pipeline], replayed, rank, layout.pipeline)
+            self._by_rank[key] = {
+                rank: self._rank_stats(counts, spans[rank :: layout.pipeline], recomputed, rank, layout.pipeline)
                 for rank in range(layout.pipeline)
             }
-        return self._holdings[key]
+        return self._by_rank[key]
 
-    def _holding(
-        self, parts: _ModelCounts, spans: list[list[str]], replayed: set[str], rank: int, ranks: int
+    def _rank_stats(
+        self, counts: _ModelCounts, spans: list[list[str]], recomputed: set[str], rank: int, ranks: int
     ) -> RankStats:
         def of(names: list[str]) -> list[Counts]:
-            return [parts.kinds[self._kind_of[name]] for name in names]
+            return [counts.kinds[self._kind_of[name]] for name in names]
 
-        again = [[name for name in span if name in replayed] for span in spans]
+        recomputed_spans = [[name for name in span if name in recomputed] for span in spans]
         stages = [
             StageStats(sum_counts(of(span)), sum_counts(of(own)), len(own))
-            for span, own in zip(spans, again, strict=True)
+            for span, own in zip(spans, recomputed_spans, strict=True)
         ]
         largest = max((own for span in spans for own in of(span)), key=lambda own: own[:2], default=Counts())
         is_first, is_last = rank == 0, rank == ranks - 1
-        ends = [parts.table, parts.rest] * is_first + [parts.head] * is_last + [parts.tied] * (is_first or is_last)
+        ends = [counts.table, counts.rest] if is_first else []
+        if is_last:
+            ends.append(counts.head)
+        if is_first or is_last:
+            ends.append(counts.tied)
         return RankStats(
             tuple(stages),
             sum_counts(stage.blocks for stage in stages),
             largest,
             sum_counts(ends),
-            sum_counts([parts.table, parts.tied] * is_first),
-            sum_counts([parts.head, parts.tied]) if is_last and self._head and self.workload.reads_logits else None,
-            parts.tied.trained * (is_first != is_last),
+            sum_counts([counts.table, counts.tied]) if is_first else Counts(),
+            sum_counts([counts.head, counts.tied]) if is_last and self._head and self.workload.reads_logits else None,
+            counts.tied.trained * (is_first != is_last),
         )
 
-    def _divided(self, division: TPShape, is_compiled: bool) -> _ModelCounts:
-        if (division, is_compiled) not in self._parts:
+    def _count_modules(self, tp: TPShape, is_compiled: bool) -> _ModelCounts:
+        if (tp, is_compiled) not in self._counts:
             is_eager = self.execution.attention == "eager" if self.execution else None
-            running = RunMode(
-                self.dtype.itemsize, self.device == "cpu", is_compiled, self.workload.has_dropout, is_eager
-            )
-            splits = self._splits if division.inner > 1 else {}
-            counter = ModuleCounter(self.model, self.width, division, splits, self._low_ranks, running)
-            ends = {end: counter.weights(named) for end, named in self._ends.items()}
+            mode = RunMode(self.dtype.itemsize, self.device == "cpu", is_compiled, self.workload.has_dropout, is_eager)
+            splits = self._splits if tp.inner > 1 else {}
+            counter = ModuleCounter(self.model, self.width, tp, splits, self._lora_ranks, mode)
+            ends = {end: counter.weights(named) for end, named in self._outer_parameters.items()}
             if self._head:
                 ends["head"] = sum_counts(
                     [ends["head"], counter.head(self._head, self.model.get_submodule(self._head))]
                 )
-            for name, tokens in self.adapters.rows.items() if self.adapters else ():
+            token_rows = self.adapters.rows if self.adapters else {}
+            for name, tokens in token_rows.items():
                 end = "head" if name == self._head else "tied" if self.is_tied else "table"
                 ends[end] = sum_counts([ends[end], Counts(trained=len(tokens) * self.width)])
             kinds = [counter.block(name) for name in self._kinds.values()]
-            self._parts[division, is_compiled] = _ModelCounts(kinds, **ends)
-        return self._parts[division, is_compiled]
+            self._counts[tp, is_compiled] = _ModelCounts(kinds, **ends)
+        return self._counts[tp, is_compiled]
 
     @cached_property
     def _kind_of(self) -> dict[str, int]:
@@ -195,7 +202,7 @@ class ModelStats:
 
     def _signature(self, block: str) -> tuple[Any, ...]:
         return tuple(
-            (each.shape, each.requires_grad, name in (self.splits or ()), name.rpartition(".")[0] in self._low_ranks)
+            (each.shape, each.requires_grad, name in (self.splits or ()), name.rpartition(".")[0] in self._lora_ranks)
             for name, each in self.model.get_submodule(block).named_parameters(block)
         )
 
@@ -204,7 +211,7 @@ class ModelStats:
         return {kind: name for name, kind in self._kind_of.items()}
 
     @cached_property
-    def _ends(self) -> dict[str, list[tuple[str, nn.Parameter]]]:
+    def _outer_parameters(self) -> dict[str, list[tuple[str, nn.Parameter]]]:
         ends: dict[str, list[tuple[str, nn.Parameter]]] = {"table": [], "head": [], "tied": [], "rest": []}
         if isinstance(self.model, nn.Sequential):
             return ends
@@ -230,14 +237,14 @@ class ModelStats:
         return guessed_splits(self.model) if self.splits is None else self.splits
 
     @cached_property
-    def _low_ranks(self) -> dict[str, int]:
+    def _lora_ranks(self) -> dict[str, int]:
         return {name: layer.r["default"] for name, layer in self.adapters.layers.items()} if self.adapters else {}
 
     @cached_property
-    def _compiles_when_whole(self) -> bool:
-        is_by_row = (
+    def _compiles_when_unsplit(self) -> bool:
+        is_varlen = (
             self.execution.attention == VARLEN_ATTENTION
             if self.execution
             else not isinstance(self.model, nn.Sequential)
         )
-        return is_by_row and is_worth_compiling(self.model, Layout(), self.dtype, self.device)
+        return is_varlen and is_worth_compiling(self.model, Layout(), self.dtype, self.device)

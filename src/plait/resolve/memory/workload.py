@@ -1,4 +1,4 @@
-"""What a run asks of its model: the rows of a step, and the micro-batches that a layout makes of them."""
+"""A workload is what a run asks of its model: the rows of a step, and the micro-batches that a layout makes of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,21 +9,21 @@ from typing import NamedTuple
 from plait.config.layout import Layout, tensor_mesh_shape
 
 _UNLUCKY = 2
-"""Standard deviations by which a rank's tokens lie above their mean in the fullest step."""
+"""In the largest step, a rank's tokens are taken to lie this many standard deviations above their mean."""
 
 
 @dataclass(frozen=True)
 class BatchStats:
-    """Those of one step, over all ranks."""
+    """The number and lengths of the rows in one step, over all ranks."""
 
     count: int
     longest: int
     mean: float
     deviation: float = 0.0
     targets: float = 1.0
-    """As a share of the tokens."""
+    """The fraction of the tokens that are targets."""
     together: int = 1
-    """So many always share a micro-batch, as the two of a pair do."""
+    """This many rows always share a micro-batch, as the two of a preference pair do."""
 
     @classmethod
     def like(cls, lengths: Sequence[int], count: int, targets: float = 1.0, together: int = 1) -> "BatchStats":
@@ -32,13 +32,15 @@ class BatchStats:
 
 @dataclass(frozen=True)
 class Workload:
+    """What the memory of a run depends on, besides its model and its layout."""
+
     rows: BatchStats | None = None
     """An engine of a user's script doesn't know them before its first step."""
     longest_row: int = 0
-    """That all the data has or may have, where `rows` are from a sample."""
+    """The longest row that all the data has or may have, where `rows` come from a sample."""
     trains: bool = True
     num_optim_states: int = 2
-    """Tensors of a parameter's size that the optimizer keeps. It doesn't exist yet, so by default those of Adam."""
+    """The optimizer keeps this many tensors of each parameter's size. The default is Adam's."""
     has_reference: bool = False
     """Whether a frozen copy of the model lies on the same ranks."""
     reads_logits: bool = True
@@ -47,43 +49,47 @@ class Workload:
     tokenizer_size: int = 0
 
     def at_worst(self, rows: BatchStats) -> BatchStats:
+        """Return the batch with the longest row that the data may have."""
         return replace(rows, longest=max(rows.longest, self.longest_row))
 
 
 class MicroBatchStats(NamedTuple):
-    """Those of the busiest data rank. Tokens are those of one rank, which on a grid has only some lanes."""
+    """The micro-batches of the busiest data rank. Tokens are counted after 2D or 3D tensor parallel shards them."""
 
     number: int
     tokens: float
-    """In a typical one, filler included."""
-    most_tokens: float
+    """The tokens in a typical micro-batch, padding included."""
+    max_tokens: float
     length: float
-    """Of the rows that attention sees in the fullest."""
+    """The length of the rows that attention sees in the largest micro-batch."""
     targets: float = 1.0
     attended: float = 0
     """The length of a typical token's row."""
 
 
 def num_batch_shards(layout: Layout) -> int:
+    """Return over how many tensor ranks the batch dimension is sharded, which is 1 in 1D tensor parallel."""
     depth, side, _ = tensor_mesh_shape(layout) or (1, 1, 1)
     return depth * side
 
 
 def estimate_micro_batches(rows: BatchStats, layout: Layout, is_packed: bool = True) -> MicroBatchStats:
-    """As `data/packing.py` makes them. Unless `is_packed`, each row has a forward pass to itself."""
-    lanes, budget = num_batch_shards(layout), layout.micro_batch_tokens or 1
-    own = rows.together * ceil(rows.count / rows.together / layout.data_ranks)
-    fewest = rows.together * ceil(lanes / rows.together) if is_packed else rows.together
-    of_rows = rows.longest, rows.targets, rows.mean + rows.deviation**2 / rows.mean
+    """Predict the micro-batches that `data/packing.py` makes. Unless `is_packed`, each row runs alone."""
+    batch_shards, budget = num_batch_shards(layout), layout.micro_batch_tokens or 1
+    per_rank = rows.together * ceil(rows.count / rows.together / layout.data_ranks)
+    min_rows = rows.together * ceil(batch_shards / rows.together) if is_packed else rows.together
+    lengths = rows.longest, rows.targets, rows.mean + rows.deviation**2 / rows.mean
     if not is_packed or not rows.deviation:
-        each = min(own, max(fewest, budget // rows.longest // fewest * fewest) if is_packed else fewest)
-        number, deepest = ceil(own / each), ceil(each / lanes)
-        mean_depth = ((number - 1) * deepest + ceil((own - (number - 1) * each) / lanes)) / number
-        return MicroBatchStats(number, mean_depth * rows.mean, deepest * rows.longest, *of_rows)
-    # Dealing evens the ranks out, but only a rank that has several rows.
-    typical = max(own * rows.mean, rows.mean + rows.deviation * (rows.count > 1))
-    fullest = min(own * rows.longest, max(rows.longest, own * rows.mean + _UNLUCKY * sqrt(own) * rows.deviation))
-    number = max(1, min(ceil(own / fewest), ceil(typical / budget)))
-    tokens = max(typical / number / lanes, min(rows.longest, rows.mean + rows.deviation) * (lanes > 1))
-    most = max(min(budget, fullest) / lanes, rows.longest * ceil(rows.together / lanes))
-    return MicroBatchStats(number, tokens, most, *of_rows)
+        each = min(per_rank, max(min_rows, budget // rows.longest // min_rows * min_rows) if is_packed else min_rows)
+        number, deepest = ceil(per_rank / each), ceil(each / batch_shards)
+        mean_depth = ((number - 1) * deepest + ceil((per_rank - (number - 1) * each) / batch_shards)) / number
+        return MicroBatchStats(number, mean_depth * rows.mean, deepest * rows.longest, *lengths)
+    # Balancing evens the ranks out, but only a rank that has several rows.
+    typical = max(per_rank * rows.mean, rows.mean + rows.deviation * (rows.count > 1))
+    busiest = min(
+        per_rank * rows.longest, max(rows.longest, per_rank * rows.mean + _UNLUCKY * sqrt(per_rank) * rows.deviation)
+    )
+    number = max(1, min(ceil(per_rank / min_rows), ceil(typical / budget)))
+    tokens = max(typical / number / batch_shards, min(rows.longest, rows.mean + rows.deviation) * (batch_shards > 1))
+    most = max(min(budget, busiest) / batch_shards, rows.longest * ceil(rows.together / batch_shards))
+    return MicroBatchStats(number, tokens, most, *lengths)

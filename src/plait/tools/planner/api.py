@@ -1,4 +1,4 @@
-"""From a request to its layouts: the recipe's own, or those that a search finds."""
+"""`plait plan` forecasts the recipe's own layout, or those that a search finds."""
 
 from dataclasses import dataclass, replace
 
@@ -31,12 +31,12 @@ from plait.training.objectives.registry import ObjectiveFactory
 
 
 def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = None) -> tuple[Forecaster, list[str]]:
-    """With what has been taken as the model and as its rows, in words."""
+    """Also return the lines that say what has been taken as the model and as its rows."""
     job.join("cpu")
     recipe = request.recipe
     objective = objective or ObjectiveFactory(recipe)
     dry_run = DryRun(recipe, objective)
-    if gpu := _gpu_of_the_table(request, dry_run.inputs.parameters):
+    if gpu := _choose_gpu(request, dry_run.inputs.parameters):
         device = DeviceSpec("cuda", recipe.train.precision or "bf16")
     else:
         here = job.pick_device(recipe.train.device, 1)
@@ -53,7 +53,7 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
     return Forecaster(probed, hardware, _passes(objective.traits), request.memory), basis
 
 
-def _gpu_of_the_table(request: PlanRequest, parameters: int) -> Hardware | None:
+def _choose_gpu(request: PlanRequest, parameters: int) -> Hardware | None:
     """`None` stands for this machine, which is meant unless the request describes another or plainly can't run here."""
     if request.hardware:
         return None if request.hardware == HERE else GPUS[request.hardware]
@@ -73,16 +73,16 @@ def _passes(traits: Traits) -> PassCounts:
 @dataclass(frozen=True)
 class PlanResult:
     forecasts: list[Forecast]
-    """The best first."""
+    """The fastest layout comes first."""
     stages: list[MemoryEstimate]
-    """Of the first, for each place in its pipeline."""
+    """The memory of each pipeline rank under the first layout."""
     tokens: float
-    """Of a step."""
+    """The tokens of one step."""
     hardware: str
     capacity: int
-    """Of a rank."""
+    """The memory of one rank."""
     fits: bool
-    """Whether the first does, with the margin. All that a search finds do."""
+    """Whether the first layout fits, with the margin. All that a search finds do."""
     basis: list[str]
     """The model, the rows and the hardware that were taken."""
     warnings: list[str]
@@ -98,10 +98,13 @@ def run_planner(request: PlanRequest) -> PlanResult:
     else:
         probed.confirm(layout := resolve_layout(layout, forecaster))
         forecasts = [forecaster(layout)]
-    best, case = forecasts[0], probed.estimate_inputs(forecasts[0].layout)
+    best, inputs = forecasts[0], probed.estimate_inputs(forecasts[0].layout)
     return PlanResult(
         forecasts,
-        [forecaster.settled(case, estimate_rank_memory(*case, rank))[0] for rank in range(best.layout.pipeline)],
+        [
+            forecaster.after_auto_offload(inputs, estimate_rank_memory(*inputs, rank))[0]
+            for rank in range(best.layout.pipeline)
+        ],
         probed.rows.count * probed.rows.mean,
         forecaster.hardware.name,
         forecaster.capacity(best.layout.ranks),
@@ -117,7 +120,7 @@ def run_planner(request: PlanRequest) -> PlanResult:
 
 
 def resolve_layout(layout: Layout, forecaster: Forecaster) -> Layout:
-    """On the ranks that `plait train` would start, and with its choices."""
+    """Fill the layout in as `plait train` would, for the ranks that it would start."""
     hardware = forecaster.hardware
     gpus = hardware.per_machine if hardware.name == HERE and hardware.device == "cuda" else 0
     layout = layout.on(layout.ranks if layout.data else max(gpus, layout.ranks))
@@ -127,20 +130,20 @@ def resolve_layout(layout: Layout, forecaster: Forecaster) -> Layout:
 def search_layouts(request: PlanRequest, forecaster: Forecaster) -> list[Forecast]:
     space = SearchSpace(fixed_keys(request.recipe), forecaster.hardware, len(forecaster.probed.stats.blocks))
     search = LayoutSearch(forecaster, space)
-    found = search.fastest(request.ranks) if request.ranks else []
-    if not found:
+    forecasts = search.fastest(request.ranks) if request.ranks else []
+    if not forecasts:
         forecaster.probed.confirm(request.recipe.layout.as_layout())  # the settings may be at fault, not the memory
         if request.ranks and not any(space.meshes(request.ranks)):
             raise cannot_make(request.recipe, request.ranks)
         fewest = search.fewest_ranks()
         if request.ranks or not fewest:
             raise nothing_fits(request, search, fewest)
-        found = search.fastest(fewest)
-    return [each._replace(layout=_told_the_memory(each.layout, forecaster)) for each in found]
+        forecasts = search.fastest(fewest)
+    return [each._replace(layout=_with_device_memory(each.layout, forecaster)) for each in forecasts]
 
 
-def _told_the_memory(layout: Layout, forecaster: Forecaster) -> Layout:
-    """`auto` would fill the whole device."""
+def _with_device_memory(layout: Layout, forecaster: Forecaster) -> Layout:
+    """Without `device_memory`, `offload=auto` would fill the whole device."""
     if layout.offload != "auto" or forecaster.given_memory in (None, forecaster.hardware.memory):
         return layout
     told = format_bytes(forecaster.capacity(layout.ranks)).replace(" ", "")

@@ -1,4 +1,4 @@
-"""One layout's memory and time on some hardware."""
+"""Forecasting one layout's memory and time on some hardware, and telling the user what the forecast assumes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -39,21 +39,23 @@ class Forecaster:
     hardware: Hardware
     passes: PassCounts
     given_memory: int | None
-    """For each rank, in place of the hardware's."""
+    """The memory of each rank, if the user has given it in place of the hardware's."""
 
     def capacity(self, ranks: int) -> int:
         return self.given_memory or self.hardware.memory_of_a_rank(ranks)
 
     def __call__(self, layout: Layout) -> Forecast:
-        case = self.probed.estimate_inputs(layout)
-        memory, offloaded = self.settled(case, estimate_peak_memory(*case))
-        return Forecast(layout, memory, *time_step(case, self.hardware, self.passes, offloaded), case.micro)
+        inputs = self.probed.estimate_inputs(layout)
+        memory, offloaded = self.after_auto_offload(inputs, estimate_peak_memory(*inputs))
+        return Forecast(layout, memory, *time_step(inputs, self.hardware, self.passes, offloaded), inputs.micro)
 
     def fits(self, layout: Layout) -> bool:
         if not self.has_room(layout):
             return False
-        case = self.probed.estimate_inputs(layout)
-        return layout.offload == "none" or self.fits_host(self.settled(case, estimate_peak_memory(*case))[0])
+        inputs = self.probed.estimate_inputs(layout)
+        return layout.offload == "none" or self.fits_host(
+            self.after_auto_offload(inputs, estimate_peak_memory(*inputs))[0]
+        )
 
     def has_room(self, layout: Layout) -> bool:
         return self.within_margin(self.worst_peak(layout), layout)
@@ -62,55 +64,56 @@ class Forecaster:
         return peak <= MAX_MEMORY_FRACTION * self.capacity(layout.ranks)
 
     def worst_peak(self, layout: Layout) -> float:
-        """With the longest row that the data may have, and with `auto` leaving all on the host."""
+        """Return the peak with the longest row that the data may have, and with `auto` leaving all on the host."""
         return estimate_peak_memory(*self.probed.estimate_inputs(layout, worst_case=True)).peak
 
     def fits_host(self, memory: MemoryEstimate) -> bool:
         return memory.is_cpu or memory.host <= MAX_MEMORY_FRACTION * self.hardware.host_memory
 
-    def settled(self, case: EstimateInputs, memory: MemoryEstimate) -> tuple[MemoryEstimate, float]:
-        """After `auto` has filled the device, with the share of the state that it has left on the host."""
-        if case.layout.offload != "auto" or memory.is_cpu or not memory.host:
+    def after_auto_offload(self, inputs: EstimateInputs, memory: MemoryEstimate) -> tuple[MemoryEstimate, float]:
+        """Return the memory once `auto` has filled the device, and the fraction of the state left on the host."""
+        if inputs.layout.offload != "auto" or memory.is_cpu or not memory.host:
             return memory, 1
-        room = MAX_MEMORY_FRACTION * self.capacity(case.layout.ranks) - memory.peak
-        share = min(1.0, max(0.0, room / memory.host))
-        whole = estimate_peak_memory(*case._replace(layout=replace(case.layout, offload="none"))).tensors
+        room = MAX_MEMORY_FRACTION * self.capacity(inputs.layout.ranks) - memory.peak
+        fraction = min(1.0, max(0.0, room / memory.host))
+        whole = estimate_peak_memory(*inputs._replace(layout=replace(inputs.layout, offload="none"))).tensors
         tensors = TensorBytes(
-            *(least + share * (most - least) for least, most in zip(memory.tensors, whole, strict=True))
+            *(least + fraction * (most - least) for least, most in zip(memory.tensors, whole, strict=True))
         )
         # The first step runs with all weights and gradients on the host.
-        first = 2 / (2 + case.stats.workload.num_optim_states)
-        return memory._replace(tensors=tensors, host=max(first, 1 - share) * memory.host), 1 - share
+        first = 2 / (2 + inputs.stats.workload.num_optim_states)
+        return memory._replace(tensors=tensors, host=max(first, 1 - fraction) * memory.host), 1 - fraction
 
 
 def describe_model(recipe: Recipe, probed: ProbedModel, precision: str) -> str:
     count, blocks = count_parameters(probed.model), len(probed.stats.blocks)
     size = f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
-    how = f"{precision}, {recipe.optimizer.name}" + ", LoRA" * (recipe.model.lora is not None)
-    how += ", and a frozen copy as the reference" * probed.stats.workload.has_reference
+    how = f"{precision}, {recipe.optimizer.name}" + (", LoRA" if recipe.model.lora is not None else "")
+    if probed.stats.workload.has_reference:
+        how += ", and a frozen copy as the reference"
     return f"Model: {recipe.model.name}, {size} parameters in {blocks} blocks; {how}."
 
 
-def describe_rows(recipe: Recipe, demand: Workload, is_sampled: bool, unread: str | None) -> str:
-    rows, batch_size = demand.rows, recipe.train.batch_size
+def describe_rows(recipe: Recipe, workload: Workload, is_sampled: bool, unread: str | None) -> str:
+    rows, batch_size = workload.rows, recipe.train.batch_size
     assert rows is not None
-    each = f"{rows.count // batch_size} for each of " * (rows.count > batch_size)
+    each = f"{rows.count // batch_size} for each of " if rows.count > batch_size else ""
     counted = f"Rows: {rows.count:,} a step ({each}train.batch_size)"
     setting = "data.max_length" if recipe.data.max_length else "set data.max_length for another length"
     if not is_sampled:
         full = f"{counted}, each taken to have {rows.longest:,} tokens ({setting})."
         return f"{full} The data wasn't read: {unread}" if unread else full
-    later = f" Later ones are unread, and must fit with up to {demand.longest_row:,} ({setting})."
+    later = f" Later ones are unread, and must fit with up to {workload.longest_row:,} ({setting})."
     return (
         f"{counted}, like the first of data.train: {rows.mean:,.0f} tokens on average and {rows.longest:,} at most, "
-        f"{rows.targets:.0%} of them targets.{later * (demand.longest_row > rows.longest)}"
+        f"{rows.targets:.0%} of them targets.{later if workload.longest_row > rows.longest else ''}"
     )
 
 
 def describe_hardware(request: PlanRequest, forecaster: Forecaster, ranks: int) -> str:
     hardware, capacity = forecaster.hardware, forecaster.capacity(ranks)
-    fewest = ", the fewest that fit," * (request.searches and not request.ranks)
-    chosen = " --hardware names another." * (request.hardware is None)
+    fewest = ", the fewest that fit," if request.searches and not request.ranks else ""
+    chosen = " --hardware names another." if request.hardware is None else ""
     return f"Hardware: {hardware.description}; {ranks:,} rank(s){fewest} of {format_bytes(capacity)}.{chosen}"
 
 
@@ -128,7 +131,8 @@ def memory_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]
     if not forecaster.has_room(layout):
         size = format_bytes(capacity).replace(" ", "")
         verdict = "won't fit" if worst > capacity else "only just fits"
-        when = " a row of data.max_length" * (worst > memory.peak and forecaster.within_margin(memory.peak, layout))
+        fits_sampled_rows = worst > memory.peak and forecaster.within_margin(memory.peak, layout)
+        when = " a row of data.max_length" if fits_sampled_rows else ""
         yield (
             f"This layout {verdict}{when}: {format_bytes(worst)} of {format_bytes(capacity)}. "
             f"For others, add layout=null --ranks {layout.ranks} --memory {size} --hardware {hardware.name}."
@@ -165,7 +169,7 @@ def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: F
     if not objective.declares_traits:
         yield "Your objective is counted as supervised training, without any further models or passes."
     if recipe.model.plan:
-        yield "Of model.plan only splits and cuts are counted, not what it replaces, fuses or recomputes."
+        yield "Of model.plan only splits and split points are counted, not what it replaces, fuses or recomputes."
     modules = [module for name in probed.stats.blocks for module in probed.model.get_submodule(name).modules()]
     if any(isinstance(module, nn.Conv1d) for module in modules):
         yield "Not counted: the states of this model's convolutions or scans, which may outweigh its other activations."

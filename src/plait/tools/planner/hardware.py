@@ -11,30 +11,30 @@ _GiB, _G, _T = 2**30, 1e9, 1e12
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """Rates are a second's peak, for one GPU or one core. Those of links are for one direction."""
+    """Rates are peaks per second, for one GPU or one core. Those of links are for one direction."""
 
     name: str
     description: str
     device: str = "cuda"
     memory: int
-    """Of a GPU; on the CPU, of the machine."""
+    """The memory of one GPU, or on the CPU that of the machine."""
     narrow_flops: float
-    """In bf16 and fp16."""
+    """The rate in bf16 and fp16. The next field is that in fp32."""
     wide_flops: float
     bandwidth: float
     link: float
     network: float
     host_link: float
     host_memory: float
-    """For each rank."""
+    """The host's memory for each rank."""
     per_machine: int = 8
-    """GPUs, or cores."""
+    """The number of GPUs or cores in a machine."""
 
     def memory_of_a_rank(self, ranks: int) -> int:
         return self.memory // ranks if self.device == "cpu" else self.memory
 
     def speed_between(self, members: int, stride: int, ranks: int) -> float:
-        """For a ring of ranks that lie `stride` apart. Each that it has in a machine brings a network card."""
+        """Return the speed of a ring of ranks that lie `stride` apart. Each member in a machine has a network card."""
         if not self.spans_machines(members * stride, ranks):
             return self.link
         return min(self.link, self.network * max(1, min(members - 1, self.per_machine // stride)))
@@ -100,7 +100,7 @@ def check_name(name: str) -> str:
 
 
 def gpu_with(memory: int | None) -> Hardware:
-    """The smallest that has so much."""
+    """Return the smallest GPU that has this much memory."""
     if memory is None:
         return _H100
     return next((gpu for gpu in GPUS.values() if gpu.memory >= memory), GPUS["h200"])

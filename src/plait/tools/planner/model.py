@@ -1,4 +1,4 @@
-"""The model that is planned for, with what the probe says about it."""
+"""The model that `plait plan` is asked about, with the probe's results for the layouts that it tries."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

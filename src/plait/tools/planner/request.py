@@ -1,4 +1,4 @@
-"""The command's flags, checked before torch is imported."""
+"""The flags of `plait plan`, which are checked before torch is imported."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class PlanRequest:
     recipe: Recipe
     ranks: int | None
     memory: int | None
-    """For each rank."""
+    """The memory of each rank."""
     hardware: str | None
     searches: bool
 
@@ -45,7 +45,7 @@ def as_words(keys: Mapping[str, Any]) -> str:
 
 
 def has_free_axis(recipe: Recipe) -> bool:
-    """Whether one is left to take more ranks."""
+    """Tell whether the recipe leaves an axis open that could take more ranks."""
     return not fixed_keys(recipe).keys() >= {"data", "tensor", "pipeline"}
 
 

@@ -1,4 +1,4 @@
-"""The layouts of a number of ranks that keep to what the user has set."""
+"""Searching for the fastest layouts that fit, and for the fewest ranks on which any does."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +24,8 @@ _MOST_TENSOR_RANKS = 64
 
 @dataclass(frozen=True)
 class SearchSpace:
+    """The layouts that keep the settings that the user has `fixed`."""
+
     fixed: Mapping[str, Any]
     hardware: Hardware
     blocks: int
@@ -32,11 +34,13 @@ class SearchSpace:
     def fewest_named(self) -> int:
         """The ranks that the fixed keys alone ask for."""
         fixed = self.fixed
-        grid = {"2d": 4, "2.5d": 4 * fixed.get("tensor_depth", 2), "3d": 8}.get(fixed.get("tensor_mode", "1d"), 1)
-        return int(fixed.get("data", fixed.get("replicas", 1)) * fixed.get("tensor", grid) * fixed.get("pipeline", 1))
+        tensor_nd = {"2d": 4, "2.5d": 4 * fixed.get("tensor_depth", 2), "3d": 8}.get(fixed.get("tensor_mode", "1d"), 1)
+        return int(
+            fixed.get("data", fixed.get("replicas", 1)) * fixed.get("tensor", tensor_nd) * fixed.get("pipeline", 1)
+        )
 
     def meshes(self, ranks: int) -> Iterator[Layout]:
-        """Each way to arrange the ranks, with what else decides the blocks and values that a rank has."""
+        """Yield each way to arrange the ranks, with each pipeline schedule and each mode of tensor parallel."""
         tensors = self.options("tensor", [size for size in _divisors(ranks) if size <= _MOST_TENSOR_RANKS])
         pipelines = self.options("pipeline", [size for size in _divisors(ranks) if size <= max(1, self.blocks)])
         for tensor, pipeline in product(tensors, pipelines):
@@ -44,11 +48,9 @@ class SearchSpace:
             if left_over or self.fixed.get("data", data) != data:
                 continue
             # gpipe is never faster than 1f1b, and keeps more.
-            schedules = [
-                "1f1b",
-                *["zero-bubble"] * (pipeline > 1),
-                *["interleaved"] * (2 < 2 * pipeline <= self.blocks),
-            ]
+            schedules = ["1f1b", "zero-bubble"] if pipeline > 1 else ["1f1b"]
+            if 2 < 2 * pipeline <= self.blocks:
+                schedules.append("interleaved")
             for split, schedule in product(self._splits(tensor), self.options("pipeline_schedule", schedules)):
                 axes = {"data": data, "tensor": tensor, "pipeline": pipeline, "pipeline_schedule": schedule}
                 with suppress(Refusal):
@@ -59,10 +61,10 @@ class SearchSpace:
         return self.options("offload", ["none"] if self.hardware.device == "cpu" else ["none", "optimizer", "auto"])
 
     def shardings(self, mesh: Layout, offload: str) -> list[Layout]:
-        """The leanest last."""
+        """Return the choices of ZeRO stage and replicas. The one that needs the least memory comes last."""
         data, is_cpu = mesh.data_ranks, self.hardware.device == "cpu"
         # Hybrid sharding pays where it keeps a group within one machine or a few.
-        sizes = [count * self.hardware.per_machine // mesh.tensor for count in (1, 4, 16)] * (not is_cpu)
+        sizes = [count * self.hardware.per_machine // mesh.tensor for count in (1, 4, 16) if not is_cpu]
         groups = [data // size for size in sizes if 1 < size < data and data % size == 0]
         stages = {"none": (0, 1, 2, 3) if data > 1 else (0, 3), "optimizer": (2, 3)}.get(offload, (3,))
         return [
@@ -75,7 +77,7 @@ class SearchSpace:
         return self.options("recompute", (0.0, 0.25, 0.5, 0.75, 1.0))
 
     def budgets(self) -> Sequence[int]:
-        """The largest first."""
+        """Return the choices of `micro_batch_tokens`, the largest first."""
         most, fewest = (tokens[self.hardware.device] for tokens in (MAX_MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS))
         return self.options(
             "micro_batch_tokens", [most >> halved for halved in range((4 * most // fewest).bit_length())]
@@ -100,40 +102,44 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // size for size in small)})
 
 
-_ARRANGEMENTS = 6
-"""The search ends once no other can beat so many."""
+_MAX_MESHES = 6
+"""The search ends once it has this many meshes that no other can beat."""
 
 
 def mesh_key(layout: Layout) -> tuple[Any, ...]:
-    """Layouts that share it are variants of each other."""
+    """Layouts with the same key are variants of one mesh."""
     return layout.data, layout.tensor, layout.tensor_mode, layout.tensor_depth, layout.pipeline
 
 
 @dataclass(frozen=True)
 class LayoutSearch:
+    """The search is best-first, on a lower bound of each mesh's step time."""
+
     forecaster: Forecaster
     space: SearchSpace
 
     def fastest(self, ranks: int) -> list[Forecast]:
-        """Those that fit, best first."""
+        """Return the layouts that fit, the fastest first."""
         found: list[Forecast] = []
         for variants in self._best_first(ranks):
-            if len({mesh_key(each.layout) for each in found + variants}) > _ARRANGEMENTS:
+            if len({mesh_key(each.layout) for each in found + variants}) > _MAX_MESHES:
                 break
             found += variants if self._is_confirmed(variants[0].layout) else []
-        return _in_order(found)
+        return _sorted(found)
 
     def fewest_ranks(self) -> int | None:
         """More ranks don't always fit better, since a number may divide badly. So all below the first hit are tried."""
-        floor = self._floor()
+        floor = self._min_ranks()
         doubled = (self.space.fewest_named << power for power in range(MOST_RANKS.bit_length()))
         enough = next((ranks for ranks in doubled if floor <= ranks <= MOST_RANKS and self._any_fits(ranks)), None)
         return enough and next(filter(self._any_fits, range(floor, enough)), enough)
 
     def _best_first(self, ranks: int) -> Iterator[list[Forecast]]:
-        """The variants of each mesh. They are worked out only once its bound is the lowest time left."""
+        """Yield the variants of each mesh. They are worked out only once its bound is the lowest time left."""
         meshes = list(self.space.meshes(ranks))
-        queue: list[tuple[float, int, list[Forecast]]] = [(self._bound(mesh), n, []) for n, mesh in enumerate(meshes)]
+        queue: list[tuple[float, int, list[Forecast]]] = [
+            (self._lower_bound(mesh), n, []) for n, mesh in enumerate(meshes)
+        ]
         heapify(queue)
         while queue:
             _, number, variants = heappop(queue)
@@ -142,59 +148,63 @@ class LayoutSearch:
             elif variants := self._variants(meshes[number]):
                 heappush(queue, (variants[0].step_seconds, number, variants))
 
-    def _bound(self, mesh: Layout) -> float:
-        """One data rank's rows on even stages, with the best of each size of micro-batch, and no memory to save."""
+    def _lower_bound(self, mesh: Layout) -> float:
+        """Time one data rank's rows on even stages, without memory options, and with ideal micro-batch sizes."""
         probed, budgets = self.forecaster.probed, self.space.budgets()
         large, small = (
             estimate_micro_batches(probed.rows, replace(mesh, micro_batch_tokens=budgets[end])) for end in (0, -1)
         )
         alone = replace(mesh, data=1, replicas=1, pipeline=1, zero=0, offload="none", recompute=0)
-        case = EstimateInputs(probed.stats, alone, large, None)
-        seconds = time_step(case, self.forecaster.hardware, self.forecaster.passes).seconds
+        inputs = EstimateInputs(probed.stats, alone, large, None)
+        seconds = time_step(inputs, self.forecaster.hardware, self.forecaster.passes).seconds
         idle = (mesh.pipeline - 1) / ZERO_BUBBLE_GAIN / small.number
         return (seconds.computing + seconds.sending) / mesh.pipeline * (1 + idle)
 
     def _variants(self, mesh: Layout) -> list[Forecast]:
-        """For each sharding, the fastest micro-batch with the least recompute that lets it fit."""
+        """For each sharding, find the fastest micro-batch with the least recompute that lets it fit."""
         found: dict[tuple[float, float], Forecast] = {}
-        shares = self._shares(mesh)
-        sizes = self._sizes(mesh) if shares else []
+        fractions = self._recompute_fractions(mesh)
+        sizes = self._micro_batch_sizes(mesh) if fractions else []
         for offload in self.space.offloads():
             # Offload is worth its trouble only where nothing else fits, or where it saves recompute.
             least = min((each.layout.recompute or 0 for each in found.values()), default=inf)
-            lower = [share for share in shares if share < least]
+            lower = [fraction for fraction in fractions if fraction < least]
             for sharding in (each for each in self.space.shardings(mesh, offload) if self._can_fit(each, lower)):
                 layouts = (self._least_recompute(replace(sharding, micro_batch_tokens=size), lower) for size in sizes)
-                for best in _in_order([self.forecaster(layout) for layout in layouts if layout])[:1]:
-                    found.setdefault(_merit(best), best)  # some stages of ZeRO are alike on one data rank
-        return _in_order(list(found.values()))
+                for best in _sorted([self.forecaster(layout) for layout in layouts if layout])[:1]:
+                    found.setdefault(_sort_key(best), best)  # some stages of ZeRO are alike on one data rank
+        return _sorted(list(found.values()))
 
-    def _least_recompute(self, layout: Layout, shares: Sequence[float]) -> Layout | None:
-        place = bisect_left(shares, True, key=lambda share: self.forecaster.fits(replace(layout, recompute=share)))
-        return replace(layout, recompute=shares[place]) if place < len(shares) else None
+    def _least_recompute(self, layout: Layout, fractions: Sequence[float]) -> Layout | None:
+        index = bisect_left(
+            fractions, True, key=lambda fraction: self.forecaster.fits(replace(layout, recompute=fraction))
+        )
+        return replace(layout, recompute=fractions[index]) if index < len(fractions) else None
 
-    def _sizes(self, mesh: Layout) -> list[int]:
-        """Of budgets that make the same micro-batches, the one that is nearest to their size."""
+    def _micro_batch_sizes(self, mesh: Layout) -> list[int]:
+        """Where several budgets make the same micro-batches, keep the one that is nearest to their size."""
         budgets: dict[MicroBatchStats, list[int]] = {}
         for tokens in self.space.budgets():
             micro = self.forecaster.probed.estimate_inputs(replace(mesh, micro_batch_tokens=tokens)).micro
             budgets.setdefault(micro, []).append(tokens)
-        lanes = num_batch_shards(mesh)
-        return [min(own, key=lambda tokens: abs(tokens - lanes * micro.most_tokens)) for micro, own in budgets.items()]
+        batch_shards = num_batch_shards(mesh)
+        return [
+            min(own, key=lambda tokens: abs(tokens - batch_shards * micro.max_tokens)) for micro, own in budgets.items()
+        ]
 
-    def _shares(self, mesh: Layout) -> list[float]:
-        """Of recompute, as far as the model allows it on this mesh."""
-        shares = []
-        for share in self.space.recomputes():
+    def _recompute_fractions(self, mesh: Layout) -> list[float]:
+        """Return the fractions of recomputed blocks that the model allows on this mesh."""
+        fractions = []
+        for fraction in self.space.recomputes():
             try:
-                case = self.forecaster.probed.estimate_inputs(replace(mesh, recompute=share))
+                inputs = self.forecaster.probed.estimate_inputs(replace(mesh, recompute=fraction))
             except Refusal:
                 break
-            if case.layout.sequence_parallel == mesh.sequence_parallel or "sequence_parallel" in self.space.fixed:
-                shares.append(share)
-        return shares
+            if inputs.layout.sequence_parallel == mesh.sequence_parallel or "sequence_parallel" in self.space.fixed:
+                fractions.append(fraction)
+        return fractions
 
-    def _floor(self) -> int:
+    def _min_ranks(self) -> int:
         """No rank can do with less than its share of the state."""
         forecaster = self.forecaster
         room = forecaster.capacity(1) + forecaster.hardware.host_memory * (forecaster.hardware.device != "cpu")
@@ -204,53 +214,54 @@ class LayoutSearch:
         return any(self._leanest_fits(mesh) and self._is_confirmed(mesh) for mesh in self.space.meshes(ranks))
 
     def _leanest_fits(self, mesh: Layout) -> bool:
-        shares = self._shares(mesh)
-        return any(self._can_fit(self.space.shardings(mesh, each)[-1], shares) for each in self.space.offloads())
+        fractions = self._recompute_fractions(mesh)
+        return any(self._can_fit(self.space.shardings(mesh, each)[-1], fractions) for each in self.space.offloads())
 
-    def _can_fit(self, sharding: Layout, shares: Sequence[float]) -> bool:
-        """With the smallest micro-batch and the most recompute."""
+    def _can_fit(self, sharding: Layout, fractions: Sequence[float]) -> bool:
+        """Tell whether it fits with the smallest micro-batch and the most recompute."""
         smallest = replace(sharding, micro_batch_tokens=self.space.budgets()[-1])
-        return bool(shares) and self.forecaster.fits(replace(smallest, recompute=shares[-1]))
+        return bool(fractions) and self.forecaster.fits(replace(smallest, recompute=fractions[-1]))
 
     def _is_confirmed(self, layout: Layout) -> bool:
         if tensor_mesh_shape(layout):
-            grid = {key: getattr(layout, key) for key in ("tensor", "tensor_mode", "tensor_depth")}
+            tensor_nd = {key: getattr(layout, key) for key in ("tensor", "tensor_mode", "tensor_depth")}
             try:
-                self.forecaster.probed.confirm(Layout(**grid))
+                self.forecaster.probed.confirm(Layout(**tensor_nd))
             except Refusal:
                 return False
         return True
 
 
-def _merit(forecast: Forecast) -> tuple[float, float]:
+def _sort_key(forecast: Forecast) -> tuple[float, float]:
     return forecast.step_seconds, forecast.memory.peak
 
 
-def _in_order(forecasts: list[Forecast]) -> list[Forecast]:
-    return sorted(forecasts, key=_merit)
+def _sorted(forecasts: list[Forecast]) -> list[Forecast]:
+    return sorted(forecasts, key=_sort_key)
 
 
 def nothing_fits(request: PlanRequest, search: LayoutSearch, fewest: int | None) -> Refusal:
     hardware, kept = search.forecaster.hardware, as_words(search.space.fixed)
     size = format_bytes(search.forecaster.capacity(request.ranks or 1))
     where = f"on {request.ranks:,} rank(s) of {size}" if request.ranks else f"in {size} a rank"
-    said = f"No layout{f' with {kept}' * bool(kept)} fits {where} ({hardware.description})."
+    said = f"No layout{f' with {kept}' if kept else ''} fits {where} ({hardware.description})."
     if fewest:
         return Refusal(
             f"{said} The fewest ranks that would fit are {fewest}: give --ranks {fewest} --hardware {hardware.name}."
-            + _on_offload(search, fewest)
+            + _offload_note(search, fewest)
         )
     remedies = ["a lower data.max_length"]
     if request.memory:
         remedies.append("more --memory")
     elif hardware.name != "h200" and request.recipe.train.device != "cpu":
         remedies.append("--hardware h100" if hardware.name == HERE else "--hardware h200")
-    remedies += ["leaving those settings out"] * bool(kept)
-    more = f" Nor would more ranks, up to {MOST_RANKS:,}." * has_free_axis(request.recipe)
+    if kept:
+        remedies.append("leaving those settings out")
+    more = f" Nor would more ranks, up to {MOST_RANKS:,}." if has_free_axis(request.recipe) else ""
     return Refusal(f"{said}{more} Try {', or '.join(remedies)}.")
 
 
-def _on_offload(search: LayoutSearch, fewest: int) -> str:
+def _offload_note(search: LayoutSearch, fewest: int) -> str:
     if len(search.space.offloads()) == 1:
         return ""
     space = replace(search.space, fixed={**search.space.fixed, "offload": "none"})

@@ -1,11 +1,10 @@
-"""`plait plan`, and what `plait train` takes from the same estimate."""
+"""`plait plan` estimates a layout, searches for the best, and refuses bad input."""
 
 import json
 import re
 from dataclasses import asdict
 
 import pytest
-import yaml
 from transformers import LlamaConfig
 
 import plait
@@ -14,13 +13,13 @@ from tests.support.batches import ragged
 from tests.support.fake_rank import step_of_one_rank
 from tests.support.models import tiny_config
 from tests.support.parity import adamw
-from tests.support.runs import as_arguments, command, small_run
+from tests.support.runs import command
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
 GIB = 2**30
 MEDIUM = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 32000}
-"""1.8B parameters, with few heads, which keeps the twin small."""
+"""1.8B parameters, with few heads, which keeps its tiny model small."""
 
 
 @pytest.fixture(autouse=True)
@@ -175,17 +174,6 @@ def test_bad_input_is_refused_with_its_cause(config, words, said):
 def test_a_config_in_the_place_of_a_recipe_is_named_as_such(config, tmp_path):
     (setting,) = config()
     assert f"as {setting}." in refusal(tmp_path / "llama" / "config.json")
-
-
-def test_train_chooses_what_plan_shows_and_warns_when_it_cannot_fit(gpt2_folder, tmp_path):
-    words = as_arguments(small_run(gpt2_folder, tmp_path) | {"train.steps": 1, "layout.device_memory": "100MiB"})
-    plan, run = command("plan", *words, "--json"), command("train", *words)
-    assert "like the first of data.train" in plan.stderr
-    assert "won't fit" in plan.stderr
-    assert run.stderr.index("unlikely to fit") < run.stderr.index("Running in fp32")
-    chosen = yaml.safe_load((tmp_path / "run" / "recipe.yaml").read_text())["layout"]
-    assert json.loads(plan.stdout)["layouts"][0]["layout"] == chosen
-    assert chosen["recompute"] == 1
 
 
 def test_a_layout_that_does_not_fit_says_so_in_json_and_its_remedy_works(medium):

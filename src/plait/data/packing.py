@@ -6,7 +6,7 @@ A micro-batch is a `[batch, length]` tensor of tokens. Each of its sequences hol
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -239,17 +239,20 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
     is_target = (labels != NO_TARGET) & (first == 0)
 
     predictor = token[is_target] - 1
+    to_device: Callable[[np.ndarray], torch.Tensor] = (
+        partial(upload, device=device) if device.type == "cuda" else torch.from_numpy
+    )
     return MicroBatch(
-        inputs={key: upload(value, device) for key, value in inputs.items()},
+        inputs={key: to_device(value) for key, value in inputs.items()},
         segment_lengths=segment_lengths,
         indices=list(group.indices),
         width=batch.width,
-        tokens=Indices(upload(token, device), token),
+        tokens=Indices(to_device(token), token),
         row_sizes=[(len(row), row.targets) for sequence in sequences for row in sequence],
-        token_places=upload(place, device),
-        predictors=Indices(upload(predictor, device), predictor),
-        targets=upload(labels[is_target], device),
-        target_places=upload(place[is_target], device),
+        token_places=to_device(place),
+        predictors=Indices(to_device(predictor), predictor),
+        targets=to_device(labels[is_target]),
+        target_places=to_device(place[is_target]),
     )
 
 

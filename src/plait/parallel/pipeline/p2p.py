@@ -10,6 +10,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from io import BytesIO
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -260,14 +261,14 @@ class P2P:
             self._post_next(rank)
 
     def _next_header(self, rank: int) -> _Header:
-        @waits(Waits.FOR_RANKS)
-        def receive(length: int, dtype: torch.dtype) -> torch.Tensor:
-            self._irecv(rank, part := torch.empty(length, dtype=dtype, device="cpu")).wait()
-            return part
-
         if rank not in self._headers:
-            self._headers[rank] = _unpack_header(receive)
+            self._headers[rank] = _unpack_header(partial(self._receive_on_host, rank))
         return self._headers[rank]
+
+    @waits(Waits.FOR_RANKS)
+    def _receive_on_host(self, rank: int, length: int, dtype: torch.dtype) -> torch.Tensor:
+        self._irecv(rank, tensor := torch.empty(length, dtype=dtype, device="cpu")).wait()
+        return tensor
 
     def _post_next(self, rank: int) -> None:
         """All buffers exist before the first is posted, so that this can be tried again when memory has run out."""

@@ -134,7 +134,7 @@ def test_curves_leave_out_what_is_no_measurement(tmp_path):
     assert [column.tolist() for column in history.curves["loss"]] == [[1, 2, 4], [4, 2, 1]]
     assert history.curves["grad_norm"].steps.tolist() == [1, 2, 5]
     assert history.curves["tokens_per_second"].values.tolist() == [200] * 4
-    assert (history.step, history.skipped, history.troubles) == (5, {"empty": 1, "overflow": 1}, [])
+    assert (history.step, history.skipped, history.warnings) == (5, {"empty": 1, "overflow": 1}, [])
 
 
 def test_a_step_that_the_user_skips_has_no_loss(tmp_path):

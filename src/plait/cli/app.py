@@ -1,4 +1,4 @@
-"""The commands, and how errors become exit codes."""
+"""Defines the commands, and turns their errors into exit codes."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from plait.cli.display import ProgressBar, console, described, print_verdict, printable, set_up_logging, show
+from plait.cli.display import ProgressBar, console, format_scores, print_verdict, printable, set_up_logging, show
 from plait.cpu.allocator import reexec_with_malloc_tunables
 from plait.distributed import environment
 from plait.errors import INTERRUPTED, PlaitError, Refusal, format_traceback
@@ -38,7 +38,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Words = Annotated[
+Arguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[RECIPE.yaml | RUN] [key=value ...]",
@@ -66,18 +66,18 @@ def options(
 
 
 @app.command(short_help="Train a model, or resume a run.")
-def train(words: Words = None) -> None:
+def train(arguments: Arguments = None) -> None:
     """Train a model, and write a run's folder. On a folder that holds a run, resume it.
 
     For example: plait train model.name=distilbert/distilgpt2 data.train=rows.jsonl layout.data=2
     """
     with _errors_as_exit_codes():
-        start_training(read_recipe(*_split(words)), [ProgressBar()], set_up_logging)
+        start_training(read_recipe(*_split_arguments(arguments)), [ProgressBar()], set_up_logging)
 
 
 @app.command("eval", short_help="Measure the loss or reward on held-out rows.")
 def evaluate(
-    words: Words = None,
+    arguments: Arguments = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure the loss, or the reward, on data.eval; given a run's folder, that of its trained model.
@@ -85,13 +85,13 @@ def evaluate(
     For example: plait eval runs/first data.eval=held_out.jsonl
     """
     with _errors_as_exit_codes():
-        scores = start_evaluation(*read_trained_recipe(*_split(words)), set_up_logging)
-    _print([json.dumps(scores) if as_json else described(scores)])
+        scores = start_evaluation(*read_trained_recipe(*_split_arguments(arguments)), set_up_logging)
+    _print_on_rank0([json.dumps(scores) if as_json else format_scores(scores)])
 
 
 @app.command(short_help="Complete prompts.")
 def generate(
-    words: Words = None,
+    arguments: Arguments = None,
     prompts: Annotated[
         list[str] | None, typer.Option("--prompt", metavar="TEXT", help="A text to complete; repeat for more.")
     ] = None,
@@ -103,15 +103,16 @@ def generate(
     For example: plait generate runs/first generate.max_new_tokens=40 --prompt "A plait has"
     """
     with _errors_as_exit_codes():
-        recipe, _ = read_trained_recipe(*_split(words))
+        recipe, _ = read_trained_recipe(*_split_arguments(arguments))
         lines = start_generation(recipe, prompts or [], as_chat, set_up_logging)
-    texts = (printable(line["prompt"] + "\n" * as_chat + line["text"]) + "\n" for line in lines)
-    _print(list(map(json.dumps, lines) if as_json else texts))
+    separator = "\n" if as_chat else ""
+    texts = (printable(line["prompt"] + separator + line["text"]) + "\n" for line in lines)
+    _print_on_rank0(list(map(json.dumps, lines) if as_json else texts))
 
 
 @app.command(short_help="Show rows as the model will see them.")
 def preview(
-    words: Words = None,
+    arguments: Arguments = None,
     count: Annotated[
         int | None,
         typer.Option("--rows", min=0, metavar="N", help="How many; by default 5 of each source, and all with --json."),
@@ -123,7 +124,7 @@ def preview(
     For example: plait preview model.name=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
     """
     with _errors_as_exit_codes():
-        rows, tokenizer = start_preparation(read_recipe(*_split(words)), is_strict=False)
+        rows, tokenizer = start_preparation(read_recipe(*_split_arguments(arguments)), is_strict=False)
     from plait.cli.preview import print_as_json, print_preview
 
     if as_json:
@@ -133,13 +134,13 @@ def preview(
 
 
 @app.command(short_help="Tokenize the data ahead of a job.")
-def prepare(words: Words = None) -> None:
+def prepare(arguments: Arguments = None) -> None:
     """Tokenize data.train and data.eval on all cores, so that a job with the same settings starts at once.
 
     For example: plait prepare recipe.yaml
     """
     with _errors_as_exit_codes():
-        start_preparation(read_recipe(*_split(words)), is_strict=True)
+        start_preparation(read_recipe(*_split_arguments(arguments)), is_strict=True)
 
 
 @app.command(short_help="List the token cache, or clear it.")
@@ -157,12 +158,12 @@ def cache(
         from plait.cli.cache import clear, listing
 
         cleared = clear() if clears else []
-        _print(listing(as_json) if as_json or not clears else cleared)
+        _print_on_rank0(listing(as_json) if as_json or not clears else cleared)
 
 
 @app.command(short_help="Prove that a layout gives the numbers of one process.")
 def check(
-    words: Words = None,
+    arguments: Arguments = None,
     keep_replacements: Annotated[
         bool, typer.Option("--keep-replacements", help="Make the plan's replacements in the reference too.")
     ] = False,
@@ -171,21 +172,21 @@ def check(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Prove on a small twin of the model that the layout, plan and LoRA give the numbers of one process.
+    """Prove on a tiny version of the model that the layout, plan and LoRA give the numbers of one process.
 
     For example: plait check model.name=distilbert/distilgpt2 layout.data=2 layout.tensor=2 layout.pipeline=2
 
     With --on-device it runs on the GPUs here, or on the job's ranks under torchrun, and says which fast paths are on.
     """
     with _errors_as_exit_codes():
-        verdict = start_check(CheckConfig.of(read_recipe(*_split(words)), keep_replacements, on_device))
+        verdict = start_check(CheckConfig.of(read_recipe(*_split_arguments(arguments)), keep_replacements, on_device))
         print_verdict(verdict, as_json)
     raise typer.Exit(0 if verdict.ok else 1)
 
 
 @app.command(short_help="Estimate memory and time, or find the best layout.")
 def plan(
-    words: Words = None,
+    arguments: Arguments = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="Search the layouts of so many ranks.")] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Of each rank, such as 80GiB. Alone, it finds the fewest ranks.")
@@ -200,16 +201,17 @@ def plan(
     For example: plait plan model.name=HuggingFaceTB/SmolLM2-135M train.batch_size=64 --ranks 8 --memory 24GiB
     """
     with _errors_as_exit_codes():
-        request = PlanRequest.of(read_recipe(*_split(words)), ranks, memory, hardware)
+        request = PlanRequest.of(read_recipe(*_split_arguments(arguments)), ranks, memory, hardware)
         from plait.cli.planning import as_data, as_lines
         from plait.tools.planner.api import run_planner
 
         with redirect_stdout(sys.stderr):  # a user's plan or transform may print
-            found = run_planner(request)
-    for line in found.basis if as_json else ():
-        show(line)
-    _print([json.dumps(as_data(found))] if as_json else as_lines(found, request.searches))
-    for warning in found.warnings:
+            result = run_planner(request)
+    if as_json:
+        for line in result.basis:
+            show(line)
+    _print_on_rank0([json.dumps(as_data(result))] if as_json else as_lines(result, request.searches))
+    for warning in result.warnings:
         show(warning, "yellow")
 
 
@@ -222,7 +224,7 @@ def export(
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA adapter into its model's weights.")] = False,
 ) -> None:
-    """Turn a checkpoint, or a run's last one, into a folder for stock from_pretrained.
+    """Turn a checkpoint, or a run's last one, into a folder that from_pretrained loads.
 
     For example: plait export runs/first tuned --dtype bf16
     """
@@ -268,19 +270,19 @@ def convert(config: Annotated[Path, typer.Argument(metavar="CONFIG")]) -> None:
     show("\n".join(conversion.account))
     for note in conversion.notes:
         show(note, "yellow")
-    _print([conversion.recipe])
+    _print_on_rank0([conversion.recipe])
 
 
-def _print(lines: list[str]) -> None:
+def _print_on_rank0(lines: list[str]) -> None:
     rank = task.rank if (task := environment.slurm_task()) else int(os.environ.get("RANK", "0"))
     if rank == 0:
         print("\n".join(lines).rstrip("\n"))
 
 
-def _split(words: list[str] | None) -> tuple[Path | None, list[str]]:
-    if words and ("=" not in words[0] or os.path.exists(words[0])):  # noqa: PTH110
-        return Path(words[0]), words[1:]
-    return None, words or []
+def _split_arguments(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
+    if arguments and ("=" not in arguments[0] or os.path.exists(arguments[0])):  # noqa: PTH110
+        return Path(arguments[0]), arguments[1:]
+    return None, arguments or []
 
 
 @contextmanager
@@ -310,7 +312,7 @@ def _is_a_rank() -> bool:
 
 
 def _job() -> ModuleType:
-    """It loads torch, for which a refusal outside a job needn't wait."""
+    """Imports `job` late, since that loads torch, which a refusal outside a job needn't wait for."""
     from plait.distributed import job
 
     return job

@@ -1,4 +1,4 @@
-"""`plait cache`: what the token cache holds, and clearing it."""
+"""`plait cache` lists what the token cache holds, and clears it."""
 
 import json
 import time

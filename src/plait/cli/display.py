@@ -1,4 +1,4 @@
-"""What the command shows on standard error: remarks, progress and errors."""
+"""Shows the command's log, progress and errors on standard error, and prints a check's verdict."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ _SHOWN = ("accuracy", "reward", "kl")
 
 
 class _Stderr:
-    """A run outlives its display: a terminal that closes, a `tee` that got the same signal, or a log on a full disk."""
+    """Standard error that never fails, so a run outlives a closed terminal, a dead `tee` or a log on a full disk."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -52,10 +52,11 @@ def console() -> Console:
 
 
 def show(text: str, style: str | None = None) -> None:
+    """Prints text on standard error, with any control characters spelt out."""
     console().print(printable(text), style=style, soft_wrap=True)
 
 
-def described(scores: Mapping[str, float]) -> str:
+def format_scores(scores: Mapping[str, float]) -> str:
     def form(name: str) -> str:
         return "," if isinstance(scores[name], int) else ".2f" if name == "perplexity" else "z.4f"
 
@@ -105,14 +106,14 @@ class ProgressBar(Callback):
 
     def on_evaluate(self, run: RunState, metrics: dict[str, Any]) -> None:
         scores = {name.removeprefix("eval_"): value for name, value in metrics.items()}
-        show(f"step {run.step}/{run.total_steps}  eval {described(scores)}")
+        show(f"step {run.step}/{run.total_steps}  eval {format_scores(scores)}")
 
     def on_end(self, run: RunState, status: str) -> None:
         self._bar.stop()
 
 
 def print_verdict(verdict: Verdict, as_json: bool) -> None:
-    """A launcher ends all ranks as soon as one fails, so none leaves before the report is out."""
+    """Prints once for all ranks. A launcher ends all ranks as soon as one fails, so none leaves before that."""
     import torch.distributed as dist
 
     from plait.distributed import job

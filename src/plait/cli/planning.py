@@ -1,4 +1,4 @@
-"""Printing what `plait plan` has found."""
+"""Prints what `plait plan` has found."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -13,8 +13,8 @@ from plait.tools.planner.search import mesh_key
 
 _SHOWN = 5
 _STAGES_SHOWN = 8
-_WORTH_A_WORD = 0.02
-"""Of a step's time."""
+_LEAST_SHARE_NAMED = 0.02
+"""A cost is named only if it takes at least this share of a step's time."""
 _RECIPIENTS = {
     "data": "to data ranks",
     "tensor": "to tensor ranks",
@@ -39,12 +39,12 @@ def as_data(answer: PlanResult) -> dict[str, Any]:
 
 def as_lines(answer: PlanResult, was_searched: bool) -> list[str]:
     best, lines = answer.forecasts[0], [*answer.basis, ""]
-    for number, forecast in enumerate(_varied(answer.forecasts), 1):
+    for number, forecast in enumerate(_pick_varied(answer.forecasts), 1):
         speed = f"{_duration(forecast.step_seconds)} a step, {answer.tokens / forecast.step_seconds:,.0f} tokens/s"
         figures = f"{format_bytes(forecast.memory.peak)} on the fullest rank, {speed}."
-        reasons = _why(forecast, best if was_searched else None)
+        reasons = _explain(forecast, best if was_searched else None)
         lines += [
-            f"{number}. " * was_searched + figures,
+            f"{number}. {figures}" if was_searched else figures,
             *(f"   {line}" for line in (format_layout(forecast.layout), reasons)),
             "",
         ]
@@ -52,7 +52,7 @@ def as_lines(answer: PlanResult, was_searched: bool) -> list[str]:
         f"{format_bytes(size)} {_RECIPIENTS[axis]}" for axis, size in best.traffic._asdict().items() if size
     )
     lines += [
-        f"Memory of each rank{' under the first' * was_searched}, at its peak:",
+        f"Memory of each rank{' under the first' if was_searched else ''}, at its peak:",
         *_memory_table(answer.stages),
         "",
     ]
@@ -60,27 +60,28 @@ def as_lines(answer: PlanResult, was_searched: bool) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def _why(forecast: Forecast, best: Forecast | None) -> str:
-    """What a layout spends its time on besides the model's own work, and how it compares with a search's best."""
-    layout, seconds, whole = forecast.layout, forecast.seconds, forecast.step_seconds
+def _explain(forecast: Forecast, best: Forecast | None) -> str:
+    """Says what a layout spends its time on besides the model's own work, and how it compares with the best."""
+    layout, seconds, total = forecast.layout, forecast.seconds, forecast.step_seconds
     costs = {
         "recompute": seconds.recomputing,
         "traffic" if any(forecast.traffic) else "ZeRO's copies": seconds.sending,
         "an idle pipeline": seconds.idling,
-        "the update" + " on the host" * (layout.offload != "none"): seconds.updating,
+        "the update" if layout.offload == "none" else "the update on the host": seconds.updating,
     }
-    named = sorted((name for name in costs if costs[name] >= _WORTH_A_WORD * whole), key=lambda name: -costs[name])
-    spent = "".join(f", {costs[name] / whole:.0%} {name}" for name in named)
-    sentence = f"{seconds.computing / whole:.0%} of the step is forward and backward{spent}."
+    named = sorted((name for name in costs if costs[name] >= _LEAST_SHARE_NAMED * total), key=lambda name: -costs[name])
+    spent = "".join(f", {costs[name] / total:.0%} {name}" for name in named)
+    sentence = f"{seconds.computing / total:.0%} of the step is forward and backward{spent}."
     if best is None or forecast is best:
-        return "The fastest that fits. " * (best is not None) + sentence
-    slower, leaner = whole / best.step_seconds - 1, 1 - forecast.memory.peak / best.memory.peak
+        return sentence if best is None else f"The fastest that fits. {sentence}"
+    slower, leaner = total / best.step_seconds - 1, 1 - forecast.memory.peak / best.memory.peak
     pace = f"{slower:.0%} slower" if slower > 0.005 else "As fast"
-    return pace + f", in {leaner:.0%} less memory" * (leaner >= 0.05) + f". {sentence}"
+    saving = f", in {leaner:.0%} less memory" if leaner >= 0.05 else ""
+    return f"{pace}{saving}. {sentence}"
 
 
-def _varied(forecasts: list[Forecast]) -> list[Forecast]:
-    """The best of each arrangement, and their variants only where those are few."""
+def _pick_varied(forecasts: list[Forecast]) -> list[Forecast]:
+    """Picks the best layout of each mesh shape, and adds their variants only where those are few."""
     leaders = {mesh_key(each.layout): each for each in reversed(forecasts)}.values()
     shown = sorted(forecasts, key=lambda each: each not in leaders)[:_SHOWN]
     return [each for each in forecasts if each in shown]
@@ -94,15 +95,15 @@ def _memory_table(stages: list[MemoryEstimate]) -> Iterator[str]:
     kinds = [
         kind
         for kind in _by_kind(stages[0])
-        if kind in TensorBytes._fields or any(_by_kind(own)[kind] for own in stages)
+        if kind in TensorBytes._fields or any(_by_kind(stage)[kind] for stage in stages)
     ]
-    last, fullest = len(stages) - 1, max(range(len(stages)), key=lambda place: stages[place].peak)
-    places = range(len(stages)) if len(stages) <= _STAGES_SHOWN else sorted({0, 1, fullest, last // 2, last - 1, last})
+    last, fullest = len(stages) - 1, max(range(len(stages)), key=lambda index: stages[index].peak)
+    indices = range(len(stages)) if len(stages) <= _STAGES_SHOWN else sorted({0, 1, fullest, last // 2, last - 1, last})
     rows = [["stage", *kinds, "peak"]]
-    for place in places:
-        sizes = _by_kind(stages[place])
-        rows.append([str(place + 1), *(format_bytes(sizes[kind]) for kind in kinds), format_bytes(stages[place].peak)])
-    return _aligned([row[not last :] for row in rows])
+    for index in indices:
+        sizes = _by_kind(stages[index])
+        rows.append([str(index + 1), *(format_bytes(sizes[kind]) for kind in kinds), format_bytes(stages[index].peak)])
+    return _aligned(rows if last else [row[1:] for row in rows])
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

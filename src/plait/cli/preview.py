@@ -1,4 +1,4 @@
-"""`plait preview`: rows as the model will see them, and the spread of their lengths."""
+"""`plait preview` shows rows as the model will see them, and the spread of their lengths."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -18,28 +18,30 @@ _BARS, _LONGEST_BAR = 10, 40
 
 
 def print_as_json(rows: Dataset, count: int) -> None:
-    for _, (ids, labels) in _named(rows, range(min(count, len(rows)))):
+    for _, (ids, labels) in _named_rows(rows, range(min(count, len(rows)))):
         print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
 
 
 def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    marks = ("", "") if console.color_system and not console.no_color else ("«", "»")
-    console.print(Text.assemble("Targets look ", (f"{marks[0]}like this{marks[1]}", "green"), ".\n"))
-    firsts = zip(accumulate([0, *rows.sizes]), rows.sizes, strict=False)
-    items = (item for first, size in firsts for item in range(first, first + min(count, size)))
-    for name, (ids, labels) in _named(rows, items):
+    brackets = ("", "") if console.color_system and not console.no_color else ("«", "»")
+    console.print(Text.assemble("Targets look ", (f"{brackets[0]}like this{brackets[1]}", "green"), ".\n"))
+    starts = zip(accumulate([0, *rows.sizes]), rows.sizes, strict=False)
+    items = (item for first, size in starts for item in range(first, first + min(count, size)))
+    for name, (ids, labels) in _named_rows(rows, items):
         is_target = (labels != NO_TARGET) & (np.arange(len(ids)) > 0)
         console.print(f"{name}: {len(ids):,} tokens, {is_target.sum():,} targets", style="bold")
         text = Text()
-        for piece, is_taught in _pieces(*_as_shown(ids, labels, is_target), tokenizer):
-            text.append(printable(piece.join(marks) if is_taught else piece), "green" if is_taught else "dim")
+        for run_text, is_target_run in _decode_runs(*_as_shown(ids, labels, is_target), tokenizer):
+            text.append(
+                printable(run_text.join(brackets) if is_target_run else run_text), "green" if is_target_run else "dim"
+            )
         console.print(text, end="\n\n")
     for line in _histogram(rows.summary):
         console.print(line)
 
 
-def _named(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[str, np.ndarray]]:
+def _named_rows(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[str, np.ndarray]]:
     for item in items:
         for side, row in zip(
             (", chosen", ", rejected") if rows.reads == "pairs" else [""], rows.rows(item), strict=True
@@ -54,14 +56,14 @@ def _as_shown(ids: np.ndarray, labels: np.ndarray, is_target: np.ndarray) -> tup
     return np.insert(ids, others, labels[others]).tolist(), marked.tolist()
 
 
-def _pieces(ids: list[int], is_target: list[bool], tokenizer: Any | None) -> Iterator[tuple[str, bool]]:
+def _decode_runs(ids: list[int], is_target: list[bool], tokenizer: Any | None) -> Iterator[tuple[str, bool]]:
     """Each run is decoded after those before it, since a tokenizer may drop the space that a text begins with."""
     end, done = 0, ""
-    for is_taught, run in groupby(is_target):
+    for is_target_run, run in groupby(is_target):
         end += len(list(run))
         text = tokenizer.decode(ids[:end]) if tokenizer else " ".join(map(str, ids[:end]))
         text = text.rstrip("\ufffd") if end < len(ids) else text  # a character may go on in the next run
-        yield text[len(done) :], is_taught
+        yield text[len(done) :], is_target_run
         done = text
 
 

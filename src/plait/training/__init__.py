@@ -1,1 +1,1 @@
-"""A run: its recipe, its loop and its folder."""
+"""Training from a recipe: `api` has the entry points, and `trainer` the loop."""

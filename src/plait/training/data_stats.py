@@ -1,4 +1,4 @@
-"""What there is to say about a source's rows, once they are tokenized."""
+"""Logs statistics and warnings about a tokenized source, and refuses one that has no usable rows."""
 
 import logging
 from typing import Any
@@ -23,8 +23,8 @@ _WARNINGS = {
 }
 
 
-def describe(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimits) -> None:
-    counts = summary.counts.copy()
+def log_data_stats(name: str, stats: DataStats, reads: RowKind, lengths: LengthLimits) -> None:
+    counts = stats.counts.copy()
     if reads == "pairs":
         counts["pairs"] = counts.pop("rows", 0) // 2
     if reads == "prompts":
@@ -32,23 +32,25 @@ def describe(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimit
     sizes = ", ".join(
         format_count(counts[what], what) for what in ("pairs", "rows", "tokens", "targets") if counts[what]
     )
-    dropped = f" data.transform has dropped {counts['dropped']:,}." * bool(counts["dropped"])
-    fate_of_others = "For rewards" if reads == "prompts" else "Not trained on"
-    others = f" {fate_of_others}: {list_some(list(summary.unused_columns), 12)}." * bool(summary.unused_columns)
-    log.info("%s: %s, from %s.%s%s", name, sizes, list_some(list(summary.shapes)), others, dropped)
+    dropped = f" data.transform has dropped {counts['dropped']:,}." if counts["dropped"] else ""
+    use_of_others = "For rewards" if reads == "prompts" else "Not trained on"
+    others = f" {use_of_others}: {list_some(list(stats.unused_columns), 12)}." * bool(stats.unused_columns)
+    log.info("%s: %s, from %s.%s%s", name, sizes, list_some(list(stats.shapes)), others, dropped)
     fate = "cut" if lengths.overlong == "cut" else "dropped"
     for what, warning in _WARNINGS.items():
         if count := counts[what]:
-            said = warning.format(lengths=lengths, fate=fate, places="; ".join(summary.too_long))
-            log.warning("%s: %s %s.", name, format_count(count, "rows"), said)
+            text = warning.format(lengths=lengths, fate=fate, places="; ".join(stats.too_long))
+            log.warning("%s: %s %s.", name, format_count(count, "rows"), text)
 
 
 def format_count(count: int, things: str) -> str:
+    """Formats a count with its plural noun, as in `1,000 rows` or `1 row`."""
     return f"{count:,} {things.removesuffix('s') if count == 1 else things}"
 
 
-def check_usable(name: str, summary: DataStats, reads: RowKind, lengths: LengthLimits, needs_targets: bool) -> None:
-    counts = summary.counts
+def check_usable(name: str, stats: DataStats, reads: RowKind, lengths: LengthLimits, needs_targets: bool) -> None:
+    """Refuses a source that leaves nothing to train on, and names the cause."""
+    counts = stats.counts
     if counts["targets" if needs_targets and reads != "prompts" else "rows"]:
         return
     if counts["overlong"]:
@@ -66,6 +68,6 @@ def check_usable(name: str, summary: DataStats, reads: RowKind, lengths: LengthL
     raise Refusal(f"{name} has no usable rows: {cause}.")
 
 
-def remark_on_template(tokenizer: Any) -> None:
+def log_default_template(tokenizer: Any) -> None:
     if not tokenizer.chat_template:
         log.info("The model has no chat template, so it gets plait's: `### User`, `### Assistant` and an EOS.")

@@ -1,4 +1,4 @@
-"""A recipe's tokenizer and data, read and held against its model before any weights load."""
+"""Reads a recipe's tokenizer and data, and checks them against its model before any weights load."""
 
 import json
 import logging
@@ -30,60 +30,30 @@ from plait.models.positions import declared_positions, position_limit
 from plait.models.source import ModelRef
 from plait.models.structure import count_parameters, get_hidden_size, vocabulary_size
 from plait.models.tiny import make_tiny_model
-from plait.training.data_stats import check_usable, describe, remark_on_template
+from plait.training.data_stats import check_usable, log_data_stats, log_default_template
 from plait.training.sources import Use, sources_of
+
+log = logging.getLogger("plait")
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
-
-def tokenizer_of(recipe: Recipe, origin: ModelRef) -> Any | None:
-    """That of `tokenizer.name`, or else of the adapter that is continued, or else of the model."""
-    section = recipe.tokenizer
-    if section.name:
-        tokenizer = open_tokenizer(section.name, None, origin.trust_remote_code)
-    else:
-        tokenizer = _adapters_own(recipe) or origin.tokenizer()
-    if section == TokenizerSection():
-        return tokenizer
-    if tokenizer is None:
-        name = f"tokenizer.name={section.name}" if section.name else f"model.name={origin.name}"
-        raise Refusal(f"{name} has no tokenizer files. Set tokenizer.name to a folder or hub name that has them.")
-    edit_tokenizer(tokenizer, **section.model_dump(exclude={"name"}))
-    for stop in ChatTemplate(tokenizer).stop_tokens if tokenizer.chat_template else ():
-        if stop in section.add_tokens:
-            tokenizer.add_tokens([AddedToken(stop, special=True, normalized=False)])  # so that decoding leaves it out
-    return tokenizer
+_READ_ATTEMPTS = 2
 
 
-def config_for(recipe: Recipe, tokenizer: Any, model: Any) -> dict[str, Any]:
-    """The settings of the model's config that follow the section."""
-    section, base = recipe.tokenizer, recipe.model
-    keys = list(_TOKEN_IDS) if section.name else ["eos_token_id"] if section.eos_token else []
-    may_grow = bool(section.name or section.add_tokens or section.eos_token)
-    if not section.name and _adapters_own(recipe):
-        # It is often just the model's own, whose config may know better, as with several stop tokens.
-        own = open_tokenizer(base.name, base.revision, base.trust_remote_code)
-        keys += [key for key in _TOKEN_IDS if getattr(tokenizer, key) != getattr(own, key, None)]
-        may_grow = may_grow or len(tokenizer) > len(own or ())
-    edits = {key: getattr(tokenizer, key) for key in keys}
-    if may_grow and len(tokenizer) > vocabulary_size(model):
-        edits["vocab_size"] = len(tokenizer)
-    return edits
-
-
-def _adapters_own(recipe: Recipe) -> Any | None:
-    lora = recipe.model.lora
-    return tokenizer_of_adapter(lora.adapter if lora else None, recipe.model.trust_remote_code)
+def make_model_ref(model: ModelSection) -> ModelRef:
+    return ModelRef(**model.model_dump(exclude={"freeze", "lora", "plan"}))
 
 
 class Transform:
+    """The user's `data.transform`, with a cache key for the rows that it gives."""
+
     def __init__(self, reference: str) -> None:
         self._reference, file = reference, Path(reference.rpartition(":")[0])
         variables = [
             (name, os.environ[name]) for name in string_literals(file) if name.isascii() and name in os.environ
         ]
         self.key = reference, code_key(code := code_files(file)), variables
-        """All that is known before it runs. `watch` has the rest."""
+        """The key has what is known before the function runs. `watch` notes the files that it opens."""
         self.watch = FileWatcher(file, code)
 
     def __call__(self, row: SourceRow) -> dict[str, Any] | None:
@@ -108,33 +78,26 @@ class Transform:
         return load_function("data.transform", self._reference)
 
 
-log = logging.getLogger("plait")
-
-_READINGS = 2
-
-
-def make_model_ref(model: ModelSection) -> ModelRef:
-    return ModelRef(**model.model_dump(exclude={"freeze", "lora", "plan"}))
-
-
 class Inputs:
+    """A recipe's tokenizer, the facts about its model that the data must fit, and the methods that read the data."""
+
     def __init__(self, recipe: Recipe, is_strict: bool = True) -> None:
-        """Unless it `is_strict`, rows that can't be trained on are only remarked on."""
+        """Without `is_strict`, data that has no targets is accepted, so that it can be previewed."""
         self._data, self._is_strict, self._has_chats = recipe.data, is_strict, False
         self.columns: dict[str, None] = {}
-        """Those of the prompts that have been read."""
+        """The columns of the rows that have been read, as an ordered set."""
         self.samples: list[LengthSample] = []
-        """One for each source of data.train that has been read."""
+        """A sample of row lengths for each source of `data.train` that has been read."""
         self.longest_row = 0
-        """That data.train has or may have, beyond `samples`."""
-        self._origin = make_model_ref(recipe.model)
-        self.tokenizer: Any = tokenizer_of(recipe, self._origin)
+        """The longest row that `data.train` has or may have, beyond `samples`."""
+        self._model_ref = make_model_ref(recipe.model)
+        self.tokenizer: Any = _open_recipe_tokenizer(recipe, self._model_ref)
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
-        """For the engine, unless the model's own is right as it is."""
+        """The tokenizer that the engine should export, or `None` if the model's own is right as it is."""
         self.date = template_date(self.tokenizer, recipe.data.date)
-        model = self._origin.build_on_meta()
+        model = self._model_ref.build_on_meta()
         self.config = json.loads(model.config.to_json_string(use_diff=False))
-        self._config_edits = config_for(recipe, self.tokenizer, model)
+        self._config_edits = _config_edits_for(recipe, self.tokenizer, model)
         self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))
         self.hidden_size = get_hidden_size(model)
         self.parameters = count_parameters(model)
@@ -149,29 +112,29 @@ class Inputs:
         self.max_length = self.lengths.max_length
 
     def fitted(self, model: ModelSection) -> ModelSection:
-        """The recipe's model, or the one that it was trained from, with the tokenizer's size and special tokens."""
-        origin, edits = make_model_ref(model), dict(self._config_edits)
-        if origin == self._origin and not edits:
+        """Returns a model's section, with the config changed to the tokenizer's size and special tokens."""
+        model_ref, edits = make_model_ref(model), dict(self._config_edits)
+        if model_ref == self._model_ref and not edits:
             return model
-        stock = origin.build_on_meta()
-        if vocabulary_size(stock) < self.vocabulary:
+        hf_model = model_ref.build_on_meta()
+        if vocabulary_size(hf_model) < self.vocabulary:
             edits["vocab_size"] = self.vocabulary
-        own = stock.config.get_text_config(decoder=True)
-        edits = {key: value for key, value in edits.items() if hasattr(own, key)}
-        if edits and own is not stock.config:
+        text_config = hf_model.config.get_text_config(decoder=True)
+        edits = {key: value for key, value in edits.items() if hasattr(text_config, key)}
+        if edits and text_config is not hf_model.config:
             edits = {"text_config": model.config.get("text_config", {}) | edits}
         return model.model_copy(update={"config": model.config | edits})
 
     def use_chats(self) -> None:
-        """The model is to keep the template, and to stop at the end of a turn."""
+        """Notes that the data has chats, so the export keeps the template and stops at the end of a turn."""
         if not self._has_chats:
-            remark_on_template(self.tokenizer)
+            log_default_template(self.tokenizer)
         self._has_chats = True
         self.tokenizer.chat_template = self.tokenizer.chat_template or DEFAULT_TEMPLATE
         self.tokenizer_to_keep = self.tokenizer
 
     def rows(self, reads: RowKind, adds_eos: bool) -> tuple[Dataset, Dataset | None]:
-        """Those to train on, and those to evaluate. All ranks call it."""
+        """Returns the rows to train on, and those to evaluate. All ranks call it."""
         rows = self._read("train", reads, adds_eos)
         held_out = None
         if isinstance(share := self._data.eval, float):
@@ -187,14 +150,14 @@ class Inputs:
         return rows, self._read("eval", reads, adds_eos) if share and held_out is None else held_out
 
     def sample(self, reads: RowKind, adds_eos: bool) -> None:
-        """Only as much of data.train as `samples` need, and only from files here."""
+        """Reads only as much of `data.train` as `samples` needs, and only from local files."""
         samples = []
         for named, source in sources_of(self._data, "train"):
             source.check()
             if not Path(source.path).is_absolute():
                 raise Refusal(f"{source.key}={source.path} would have to be downloaded.")
-            rules = self._rules(named, reads, adds_eos)
-            samples.append(LengthSample.from_source(source, rules, self.tokenizer, self._transform))
+            config = self._prepare_config(named, reads, adds_eos)
+            samples.append(LengthSample.from_source(source, config, self.tokenizer, self._transform))
         self.samples = samples
         self.longest_row = 0 if all(sample.is_whole for sample in samples) else self.lengths.block_size
 
@@ -207,9 +170,9 @@ class Inputs:
     def _read(self, use: Use, reads: RowKind, adds_eos: bool) -> Dataset:
         parts, sources = [], sources_of(self._data, use)
         for named, source in sources:
-            store = self._store(source, self._rules(named, reads, adds_eos))
+            store = self._open_store(source, self._prepare_config(named, reads, adds_eos))
             run_on_all("data", partial(check_usable, source.place, store.summary, reads, self.lengths, self._is_strict))
-            describe(source.place if sources[1:] else source.key, store.summary, reads, self.lengths)
+            log_data_stats(source.place if sources[1:] else source.key, store.summary, reads, self.lengths)
             parts.append(DatasetPart(store, named.weight if use == "train" else None))
         rows = Dataset(parts, reads)
         summary = rows.summary
@@ -223,47 +186,88 @@ class Inputs:
         self.columns |= dict.fromkeys(summary.columns)
         return rows
 
-    def _rules(self, named: DataSource, reads: RowKind, adds_eos: bool) -> PrepareConfig:
+    def _prepare_config(self, named: DataSource, reads: RowKind, adds_eos: bool) -> PrepareConfig:
         columns = Columns.from_settings(reads, named.columns, self._data.columns)
         return PrepareConfig(columns, adds_eos, self.vocabulary, self.lengths, self.date)
 
-    def _store(self, source: Source, rules: PrepareConfig) -> TokenStore:
-        # The first of each machine goes ahead, so that the others find the store, and a download happens once.
+    def _open_store(self, source: Source, config: PrepareConfig) -> TokenStore:
+        # Each machine's first rank goes ahead, so that the others find the store, and a download happens once.
         is_first = os.environ.get("LOCAL_RANK", "0") == "0"
-        ahead = run_with_heartbeat("data", lambda: self._cached(source, rules) if is_first else None)
-        return run_with_heartbeat("data", lambda: self._cached(source, rules) if ahead is None else ahead)
+        ahead = run_with_heartbeat("data", lambda: self._load_or_build(source, config) if is_first else None)
+        return run_with_heartbeat("data", lambda: self._load_or_build(source, config) if ahead is None else ahead)
 
-    def _cached(self, source: Source, rules: PrepareConfig) -> TokenStore:
-        for _ in range(_READINGS):
-            with source.tag_errors(), suppress(_Changed):
-                fill = partial(self._fill, source, rules, source.stamps())
+    def _load_or_build(self, source: Source, config: PrepareConfig) -> TokenStore:
+        for _ in range(_READ_ATTEMPTS):
+            with source.tag_errors(), suppress(_SourceChanged):
+                fill = partial(self._tokenize, source, config, source.stamps())
                 transform = self._transform and self._transform.key
-                return load_or_build(source.name, (source.fingerprint(), rules, self._tokenizer_key, transform), fill)
+                return load_or_build(source.name, (source.fingerprint(), config, self._tokenizer_key, transform), fill)
             log.info("%s has changed while it was read.", source.place)
-            self._transform = _transform_of(self._data)  # it may have kept state
+            self._transform = _load_transform(self._data)  # it may have kept state
         raise Refusal(f"{source.place} keeps changing while it is read. Wait until it is written, or train on a copy.")
 
-    def _fill(
-        self, source: Source, rules: PrepareConfig, stamps: FileStamps, writer: TokenStoreWriter, unfinished: Path
+    def _tokenize(
+        self, source: Source, config: PrepareConfig, stamps: FileStamps, writer: TokenStoreWriter, unfinished: Path
     ) -> None:
-        prepare(source, rules, self.tokenizer, self._transform, writer, unfinished)
+        prepare(source, config, self.tokenizer, self._transform, writer, unfinished)
         if source.stamps() != stamps:  # the key is that of other rows
-            raise _Changed
+            raise _SourceChanged
         writer.watched = self._transform.watch.stamps if self._transform else {}
 
     @cached_property
     def _tokenizer_key(self) -> str | None:
-        """The default template, which may be put in later, renders as none does."""
+        """This is computed once, since the default template, which may be set later, renders as no template does."""
         return tokenizer_key(self.tokenizer)
 
     @cached_property
     def _transform(self) -> Transform | None:
-        return _transform_of(self._data)
+        return _load_transform(self._data)
 
 
-class _Changed(Refusal):
+class _SourceChanged(Refusal):
     pass
 
 
-def _transform_of(data: DataSection) -> Transform | None:
+def _load_transform(data: DataSection) -> Transform | None:
     return Transform(data.transform) if data.transform else None
+
+
+def _open_recipe_tokenizer(recipe: Recipe, model_ref: ModelRef) -> Any | None:
+    """Opens the tokenizer of `tokenizer.name`, or else of the continued adapter, or else of the model, and edits it."""
+    section = recipe.tokenizer
+    if section.name:
+        tokenizer = open_tokenizer(section.name, None, model_ref.trust_remote_code)
+    else:
+        tokenizer = _adapter_tokenizer(recipe) or model_ref.tokenizer()
+    if section == TokenizerSection():
+        return tokenizer
+    if tokenizer is None:
+        name = f"tokenizer.name={section.name}" if section.name else f"model.name={model_ref.name}"
+        raise Refusal(f"{name} has no tokenizer files. Set tokenizer.name to a folder or hub name that has them.")
+    edit_tokenizer(tokenizer, **section.model_dump(exclude={"name"}))
+    stop_tokens = ChatTemplate(tokenizer).stop_tokens if tokenizer.chat_template else ()
+    for stop in stop_tokens:
+        if stop in section.add_tokens:
+            tokenizer.add_tokens([AddedToken(stop, special=True, normalized=False)])  # so that decoding leaves it out
+    return tokenizer
+
+
+def _config_edits_for(recipe: Recipe, tokenizer: Any, model: Any) -> dict[str, Any]:
+    """Returns the settings of the model's config that must change to match the tokenizer."""
+    section, base = recipe.tokenizer, recipe.model
+    keys = list(_TOKEN_IDS) if section.name else ["eos_token_id"] if section.eos_token else []
+    may_grow = bool(section.name or section.add_tokens or section.eos_token)
+    if not section.name and _adapter_tokenizer(recipe):
+        # It is often just the model's own, whose config may know better, as with several stop tokens.
+        base_tokenizer = open_tokenizer(base.name, base.revision, base.trust_remote_code)
+        keys += [key for key in _TOKEN_IDS if getattr(tokenizer, key) != getattr(base_tokenizer, key, None)]
+        may_grow = may_grow or len(tokenizer) > len(base_tokenizer or ())
+    edits = {key: getattr(tokenizer, key) for key in keys}
+    if may_grow and len(tokenizer) > vocabulary_size(model):
+        edits["vocab_size"] = len(tokenizer)
+    return edits
+
+
+def _adapter_tokenizer(recipe: Recipe) -> Any | None:
+    lora = recipe.model.lora
+    return tokenizer_of_adapter(lora.adapter if lora else None, recipe.model.trust_remote_code)

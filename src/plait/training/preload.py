@@ -1,4 +1,4 @@
-"""What the fork server imports for all ranks. Nothing else may import this."""
+"""The fork server imports this once for all ranks. Nothing else may import it."""
 
 import atexit
 import gc

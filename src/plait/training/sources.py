@@ -1,4 +1,4 @@
-"""The sources that a recipe names. Checking them loads neither torch nor a file."""
+"""Lists and checks the data sources that a recipe names, without importing torch or reading a file."""
 
 from typing import Literal
 
@@ -10,23 +10,24 @@ Use = Literal["train", "eval"]
 
 
 def sources_of(data: DataSection, use: Use) -> list[tuple[DataSource, Source]]:
-    """Rows to evaluate that are held out have those of data.train."""
+    """Returns each source with its settings. If `data.eval` is a held-out share, its sources are `data.train`'s."""
     if use == "train" or isinstance(data.eval, float):
         key, named = "data.train", data.train
     else:
         key, named = "data.eval", data.eval
     if not named:
         raise Refusal(f"{key} is required. Set it to a file, glob, folder or hub name.")
-    if not (used := [(own, _source(key, number, own)) for number, own in enumerate(named) if own.weight != 0]):
+    if not (used := [(each, _make_source(key, index, each)) for index, each in enumerate(named) if each.weight != 0]):
         raise Refusal(f"Every source of {key} has the weight 0. Give one of them more.")
     return used
 
 
-def _source(key: str, number: int, named: DataSource) -> Source:
+def _make_source(key: str, index: int, named: DataSource) -> Source:
     path, files = (named.path, ()) if isinstance(named.path, str) else (named.path[0], tuple(named.path))
-    return Source(key, path, named.config, named.split, named.revision, files, number)
+    return Source(key, path, named.config, named.split, named.revision, files, index)
 
 
 def check_sources(data: DataSection, use: Use) -> None:
+    """Refuses sources that are missing or can't be read."""
     for _, source in sources_of(data, use):
         source.check()

@@ -19,8 +19,7 @@ from plait.data.dataset import Dataset
 from plait.distributed import job, memory
 from plait.distributed.interrupts import Stopped
 from plait.distributed.recovery import gather_after_failure
-from plait.distributed.sync import all_gather_call as all_gather_floats
-from plait.distributed.sync import reporting_lost_ranks, run_on_all, run_on_rank0
+from plait.distributed.sync import all_gather_floats, reporting_lost_ranks, run_on_all, run_on_rank0
 from plait.engine.checkpoint.state import plain_copy
 from plait.engine.loss import Result
 from plait.engine.savepoint import Savepoint

@@ -1,1 +1,1 @@
-"""Metrics, loggers and the profiler."""
+"""What a run shows of itself: its metrics, loggers, profiler and report."""

@@ -1,4 +1,4 @@
-"""Reading `metrics.jsonl` back, and the numbers in it that make curves."""
+"""Reads `metrics.jsonl` back, and picks the numbers in it that make curves."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -6,25 +6,25 @@ from pathlib import Path
 from typing import Any
 
 _LARGEST = 1e38
-"""Of a number that can be drawn: TensorBoard keeps 32 bits."""
-_OF_THE_MACHINE = ("tokens", "seconds", "tokens_per_second", "peak_memory")
-_ALWAYS_NUMBERS = ("loss", "grad_norm", "lr", *_OF_THE_MACHINE)
+"""The largest number that can be drawn, since TensorBoard keeps 32 bits."""
+_PERFORMANCE = ("tokens", "seconds", "tokens_per_second", "peak_memory")
+_ALWAYS_NUMBERS = ("loss", "grad_norm", "lr", *_PERFORMANCE)
 
 
 def read_metrics(file: Path, on_damage: Callable[[int], object] = lambda number: None) -> Iterator[dict[str, Any]]:
-    """`on_damage` gets the numbers of lines that hold no step. A last one may just be on its way, and isn't told."""
+    """Yields each step's line. `on_damage` gets the numbers of damaged lines, except an unfinished last one."""
     if not file.exists():
         return
     with file.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
-            if (metrics := _parsed(line)) is not None:
+            if (metrics := _parse_line(line)) is not None:
                 yield metrics
             elif line.strip() and (line.endswith("\n") or not line.startswith("{")):
                 on_damage(number)
 
 
-def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """With the speed, and without what would mislead: the loss of a step that ran no row is written as 0."""
+def curve_values(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Returns a step's numbers with its speed. It leaves out the loss of a step without rows, which is written as 0."""
     numbers = {name: value for name, value in metrics.items() if name != "step" and _is_drawable(value)}
     if metrics.get("skipped") in ("empty", "train.skip_steps", "failed"):
         numbers = {name: value for name, value in numbers.items() if name not in ("loss", "grad_norm")}
@@ -34,13 +34,13 @@ def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 def curve_name(metric: str) -> str:
-    """Dashboards group curves by what comes before a slash."""
+    """Returns a metric's name on a dashboard, which groups curves by what comes before a slash."""
     if metric.startswith("eval_"):
         return f"eval/{metric.removeprefix('eval_')}"
-    return f"{'performance' if metric in _OF_THE_MACHINE else 'train'}/{metric}"
+    return f"{'performance' if metric in _PERFORMANCE else 'train'}/{metric}"
 
 
-def _parsed(line: str) -> dict[str, Any] | None:
+def _parse_line(line: str) -> dict[str, Any] | None:
     try:
         metrics = json.loads(line)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Recording the step that `train.profile` names, and writing what was seen."""
+"""Records the step that `train.profile` names, and writes each rank's trace and a table of where the time goes."""
 
 import gzip
 import json
@@ -38,32 +38,36 @@ class Profiler:
 
     @contextmanager
     def around(self, step: int) -> Iterator[None]:
+        """Records the step inside it, if that is the one to profile."""
         if step != self._step:
             yield
             return
         if self._device.type == "cpu":
             os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
-        recording = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (self._device.type == "cuda")])
+        activities = [ProfilerActivity.CPU]
+        if self._device.type == "cuda":
+            activities.append(ProfilerActivity.CUDA)
+        recording = profile(activities=activities)
         with ExitStack() as stack:
 
             def start() -> None:
-                self._let_the_device_finish()
+                self._synchronize()
                 with warnings.catch_warnings(action="ignore"):  # about cycles, of which there is one
                     stack.enter_context(recording)
 
             run_on_all("train", start)  # or a slow start would look like a slow rank
             with phases.marking():
                 yield
-                self._let_the_device_finish()
+                self._synchronize()
         self._recorded = recording
 
     def write(self) -> None:
-        """If a step has just been recorded. A profile that can't be written doesn't end the run."""
+        """Writes the profile if a step has just been recorded. One that can't be written doesn't end the run."""
         if (recorded := self._recorded) is None:
             return
         self._recorded = None
-        own = run_with_heartbeat("train", lambda: _write_trace(recorded, self._folder))
-        ranks = all_gather_call("train", lambda: own)
+        summary = run_with_heartbeat("train", lambda: _write_trace(recorded, self._folder))
+        ranks = all_gather_call("train", lambda: summary)
         run_on_rank0("train", lambda: self._write_table(ranks))
 
     def _write_table(self, ranks: list[TraceSummary | str]) -> None:
@@ -76,13 +80,13 @@ class Profiler:
         except PlaitError as error:
             log.warning("The profile of step %d is not whole, and the run goes on: %s", self._step, error)
 
-    def _let_the_device_finish(self) -> None:
+    def _synchronize(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
 
 def _write_trace(recorded: profile, folder: Path) -> TraceSummary | str:
-    """What it adds up to, or what went wrong."""
+    """Writes this rank's trace. Returns its summary, or what went wrong."""
     file = folder / f"rank-{dist.get_rank()}.json.gz"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What of a recipe may enter a model card, a report or a logger: no secret, and no folder of the user's."""
+"""Removes secrets and the user's folders from what goes into a model card, a report or a logger."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from plait.config.recipe import unused_sections
 
 HIDDEN = "<hidden>"
 
-_FREE = ("objective.", "generate.", "tokenizer.template_kwargs.")
+_OPEN_SECTIONS = ("objective.", "generate.", "tokenizer.template_kwargs.")
 """Their keys are the user's own, so any value may be a secret, whatever it is called."""
 _TOKENS = ("tokenizer.add_tokens", "tokenizer.eos_token", "generate.stop_strings")
 """A token such as `/think` is no path."""
@@ -25,16 +25,16 @@ _LONGEST_MESSAGE = 2000
 
 
 def redact_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """`recipe` is plain data, since a checkpoint of any version may have brought it."""
+    """Returns the part of a recipe that may be shared. It takes plain data, which may come from an old checkpoint."""
     unused = unused_sections(recipe, recipe.get("train", {}).get("objective", "sft"))
-    return {section: _shown(section, own) for section, own in recipe.items() if section not in unused}
+    return {section: _redact(section, values) for section, values in recipe.items() if section not in unused}
 
 
 def redact_message(message: str, recipe: Mapping[str, Any]) -> str:
-    """A failure may quote whatever the recipe or the environment gave the code that failed."""
+    """Redacts an error message, which may quote whatever the recipe or the environment gave the code that failed."""
     private = {
-        form: stand_in
-        for text, stand_in in _private_parts(recipe)
+        form: replacement
+        for text, replacement in _private_parts(recipe)
         for line in text.splitlines()
         for form in (line, repr(line)[1:-1])
         if len(form) >= _SHORTEST_SECRET
@@ -45,22 +45,22 @@ def redact_message(message: str, recipe: Mapping[str, Any]) -> str:
     return _LIKE_A_KEY.sub(HIDDEN, _FOLDERS.sub("", message))
 
 
-def _shown(key: str, value: Any) -> Any:
+def _redact(key: str, value: Any) -> Any:
     if key in _TOKENS:
         return value
-    if key.startswith(_FREE):
+    if key.startswith(_OPEN_SECTIONS):
         return value if _is_plain_number(key, value) else HIDDEN
     if isinstance(value, Mapping):
-        return {name: _shown(f"{key}.{name}", inner) for name, inner in value.items()}
+        return {name: _redact(f"{key}.{name}", inner) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_shown(key, inner) for inner in value]
+        return [_redact(key, inner) for inner in value]
     if key == "tokenizer.chat_template" and "{" in str(value):
         return HIDDEN  # it may hold a system prompt
     return _last_part(value) if isinstance(value, str) else value
 
 
 def _is_plain_number(key: str, value: Any) -> bool:
-    """A password may be all digits. Sampling's token ids and lengths are as long."""
+    """Returns whether a number can't be a password. Long ones may be, except under `generate`, which has token ids."""
     if isinstance(value, list | tuple):
         return all(_is_plain_number(key, inner) for inner in value)
     if value is None or isinstance(value, bool):
@@ -70,7 +70,7 @@ def _is_plain_number(key: str, value: Any) -> bool:
 
 
 def _last_part(text: str) -> str:
-    """Folders name people and projects. Of an address, any part but a file's name may be a password."""
+    """Keeps only a file's name. Folders name people and projects, and any other part of a URL may be a password."""
     if "://" in text:
         file = re.fullmatch(r"[^/?#]*/(?:[^?#]*/)?([\w*-]+(?:\.\w+)+)(?:[?#].*)?", text.partition("://")[2])
         return file[1] if file else HIDDEN
@@ -78,15 +78,15 @@ def _last_part(text: str) -> str:
 
 
 def _private_parts(recipe: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each with what stands in for it. Folders are among them, since no pattern finds the end of one with a space."""
+    """Yields each private text with its replacement. It lists folders, since no pattern can find one with a space."""
     yield f"{Path.home()}/", "/home/"
     yield from ((value, HIDDEN) for name, value in os.environ.items() if _NAME_OF_SECRET.search(name))
     for key, value in _leaves("", recipe):
         text = str(value)
         if text.startswith("/") and key not in _TOKENS:
             yield from ((f"{folder}/", "/home/") for folder in PurePosixPath(text).parents[:-1])
-        if (shown := _shown(key, value)) != value:
-            yield text, str(shown)
+        if (redacted := _redact(key, value)) != value:
+            yield text, str(redacted)
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""What a step's result comes to: its line of metrics, or the error that ends the run."""
+"""Turns a step's result into its line of metrics, or into the error that ends the run."""
 
 import shlex
 from collections import defaultdict
@@ -12,7 +12,7 @@ from plait.engine.loss import Result
 from plait.errors import PlaitError
 
 SKIPPED = Result(loss=0.0, count=0, tokens=0, metrics={}, grad_norm=0.0, skipped=True)
-"""Of a step in `train.skip_steps`."""
+"""The result of a step that `train.skip_steps` leaves out."""
 
 
 def metrics_line(step: int, result: Result, seconds: float, peak_memory: int) -> dict[str, Any]:
@@ -31,11 +31,11 @@ def metrics_line(step: int, result: Result, seconds: float, peak_memory: int) ->
 
 
 def is_finite(result: Result, loss_scale: float) -> bool:
-    """In fp16 a gradient that overflows only lowers the loss scale, for as long as that can fall."""
+    """Returns whether the run can go on. In fp16 an overflow only lowers the loss scale, while that can fall."""
     return isfinite(result.loss) and (loss_scale > 1 or isfinite(result.grad_norm or 0))
 
 
-def not_finite_error(result: Result, step: int, places: Sequence[str], recipe: Recipe) -> PlaitError:
+def not_finite_error(result: Result, step: int, locations: Sequence[str], recipe: Recipe) -> PlaitError:
     what = f"gradient norm is {result.grad_norm}" if isfinite(result.loss) else f"loss is {result.loss}"
     skips = shlex.quote(f"train.skip_steps=[{','.join(map(str, sorted({*recipe.train.skip_steps, step})))}]")
     code = [name for name in (recipe.train.objective, recipe.model.plan) if name and is_code_reference(name)]
@@ -43,19 +43,20 @@ def not_finite_error(result: Result, step: int, places: Sequence[str], recipe: R
     precise = ", or set train.precision=bf16" if recipe.train.precision == "fp16" else ""
     return PlaitError(
         f"At step {step} the {what}, which is not finite, so the run has stopped.\n"
-        f"The batch's rows: {_listed(places)}.\n"
+        f"The batch's rows: {_format_locations(locations)}.\n"
         f"To go on without this batch: plait train {shlex.quote(str(recipe.output.dir))} {skips}\n"
         + (f"The cause may also lie in {' or '.join(code)}. " if code else "")
         + f"For a run in a new output.dir, {remedy}{precise}."
     )
 
 
-def _listed(places: Sequence[str]) -> str:
-    """Each file is named once."""
+def _format_locations(locations: Sequence[str]) -> str:
+    """Lists the rows' locations, naming each file once."""
     numbers = defaultdict(list)
-    for place in dict.fromkeys(places):
-        start, _, number = place.rpartition(" ")
+    for location in dict.fromkeys(locations):
+        start, _, number = location.rpartition(" ")
         numbers[start].append(number)
     return "; ".join(
-        f"{start} {', '.join(sorted(own, key=lambda number: (len(number), number)))}" for start, own in numbers.items()
+        f"{start} {', '.join(sorted(lines, key=lambda number: (len(number), number)))}"
+        for start, lines in numbers.items()
     )

@@ -13,7 +13,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from plait.config.recipe import Recipe
 from plait.training.callbacks import Callback, RunState
-from plait.training.monitor.metrics import curve_name, numbers_of, read_metrics
+from plait.training.monitor.metrics import curve_name, curve_values, read_metrics
 from plait.training.run.folder import RunFolder
 
 _FILE = "events.out.tfevents.{}.plait"
@@ -44,7 +44,9 @@ class TensorBoardLogger(Callback):
                     self.on_step(run, metrics)
 
     def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
-        values = [Summary.Value(tag=curve_name(key), simple_value=value) for key, value in numbers_of(metrics).items()]
+        values = [
+            Summary.Value(tag=curve_name(key), simple_value=value) for key, value in curve_values(metrics).items()
+        ]
         self._write(step=metrics["step"], summary=Summary(value=values))
 
     def on_end(self, run: RunState, status: str) -> None:

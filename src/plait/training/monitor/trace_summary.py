@@ -1,4 +1,4 @@
-"""Adding up one rank's trace by phase and by operator."""
+"""Adds up each rank's trace by phase and by operator, and formats the sums as a table."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -11,13 +11,13 @@ from plait.phases import PREFIX, Phase
 
 _ON_THE_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
-# These stay open while the rank computes, so the waits for them have marks of their own.
-_LETTERS = ("gloo:send", "gloo:recv")
+# These stay open while the rank computes, so the waits for them have annotations of their own.
+_P2P_SPANS = ("gloo:send", "gloo:recv")
 
 
 @dataclass
 class Durations:
-    """Microseconds."""
+    """Times in microseconds."""
 
     phases: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     operators: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -36,17 +36,25 @@ class _Span(NamedTuple):
 
 
 def summarize_trace(trace: Mapping[str, Any]) -> TraceSummary:
-    """`trace` is in Chrome's format, as torch writes it."""
+    """Adds up one rank's trace, which is in Chrome's format, as torch writes it."""
     events: dict[str, list[Any]] = defaultdict(list)
     for event in trace["traceEvents"]:
         if event.get("ph") == "X":
             events[event.get("cat")].append(event)
-    notes = _spans(events["user_annotation"])
+    annotations = _spans(events["user_annotation"])
     phases = list(
-        _innermost(note._replace(name=note.name.removeprefix(PREFIX)) for note in notes if note.name.startswith(PREFIX))
+        _innermost(
+            annotation._replace(name=annotation.name.removeprefix(PREFIX))
+            for annotation in annotations
+            if annotation.name.startswith(PREFIX)
+        )
     )
     operators = [event for event in events["cpu_op"] if not event["name"].startswith("c10d::")]
-    collectives = [note for note in notes if note.name.startswith("gloo:") and not note.name.startswith(_LETTERS)]
+    collectives = [
+        annotation
+        for annotation in annotations
+        if annotation.name.startswith("gloo:") and not annotation.name.startswith(_P2P_SPANS)
+    ]
 
     times = TraceSummary(Durations(), Durations(), Counter(event["name"] for event in operators))
     for span in phases:
@@ -68,8 +76,8 @@ def _add_kernels(times: TraceSummary, events: Mapping[str, list[Any]], phases: l
     names.pop(None, None)
     starts = [span.start for span in phases]
     for kernel in (event for kind in _ON_THE_DEVICE for event in events[kind]):
-        if place := bisect_right(starts, launched.get(_link(kernel, "correlation"), kernel["ts"])):
-            phase = "waiting" if kernel["name"].startswith("nccl") else phases[place - 1].name
+        if index := bisect_right(starts, launched.get(_link(kernel, "correlation"), kernel["ts"])):
+            phase = "waiting" if kernel["name"].startswith("nccl") else phases[index - 1].name
             times.device.phases[phase] += kernel["dur"]
             if (name := names.get(_link(kernel, "External id"))) is None:
                 times.calls[name := kernel["name"]] += 1
@@ -85,7 +93,7 @@ def _spans(events: Iterable[Any]) -> list[_Span]:
 
 
 def _innermost(spans: Iterable[_Span]) -> Iterator[_Span]:
-    """Pieces in order that don't overlap, each named for the span that began last of those that cover it."""
+    """Flattens nested spans into ones that don't overlap, each named for the innermost span that covers it."""
     opened: list[_Span] = []
     now, last = float("-inf"), _Span(float("inf"), float("inf"), "")
     for span in [*sorted(spans, key=lambda span: (span.start, -span.end)), last]:
@@ -99,19 +107,19 @@ def _innermost(spans: Iterable[_Span]) -> Iterator[_Span]:
         now = span.start
 
 
-def _gaps(pieces: list[_Span]) -> list[_Span]:
-    starts, ends = [float("-inf"), *(each.end for each in pieces)], [*(each.start for each in pieces), float("inf")]
+def _gaps(spans: list[_Span]) -> list[_Span]:
+    starts, ends = [float("-inf"), *(each.end for each in spans)], [*(each.start for each in spans), float("inf")]
     return [_Span(start, end, "") for start, end in zip(starts, ends, strict=True) if start < end]
 
 
-def _overlaps(pieces: Iterable[_Span], windows: list[_Span]) -> Iterator[_Span]:
-    """What lies inside `windows`, which are in order and don't overlap."""
+def _overlaps(spans: Iterable[_Span], windows: list[_Span]) -> Iterator[_Span]:
+    """Yields the parts of `spans` that lie inside `windows`, which are in order and don't overlap."""
     ends = [window.end for window in windows]
-    for piece in pieces:
-        place = bisect_right(ends, piece.start)
-        while place < len(windows) and (window := windows[place]).start < piece.end:
-            yield _Span(max(piece.start, window.start), min(piece.end, window.end), piece.name)
-            place += 1
+    for span in spans:
+        index = bisect_right(ends, span.start)
+        while index < len(windows) and (window := windows[index]).start < span.end:
+            yield _Span(max(span.start, window.start), min(span.end, window.end), span.name)
+            index += 1
 
 
 _MOST_OPERATORS = 10
@@ -120,25 +128,25 @@ _LABELS = {"loss": "head and loss", "waiting": "waiting for other ranks"}
 
 
 def format_table(step: int, ranks: Sequence[TraceSummary]) -> str:
-    whole = fmean(sum(rank.host.phases.values()) for rank in ranks)
+    total = fmean(sum(rank.host.phases.values()) for rank in ranks)
     means = f" Times are means over its {len(ranks)} ranks." if len(ranks) > 1 else ""
-    heading = f"Step {step} took {whole / 1000:,.1f} ms under the profiler.{means}"
-    return "\n".join([heading, "", *_phases(ranks, whole), "", *_operators(ranks, whole)])
+    heading = f"Step {step} took {total / 1000:,.1f} ms under the profiler.{means}"
+    return "\n".join([heading, "", *_phases(ranks, total), "", *_operators(ranks, total)])
 
 
-def _phases(ranks: Sequence[TraceSummary], whole: float) -> Iterator[str]:
+def _phases(ranks: Sequence[TraceSummary], total: float) -> Iterator[str]:
     hosts, devices = [rank.host.phases for rank in ranks], [rank.device.phases for rank in ranks]
     extremes = ["least (rank)", "most (rank)"] if len(ranks) > 1 else []
-    yield _line("phase", "ms", "share", *["GPU ms"] * any(devices), *extremes)
+    yield _line("phase", "ms", "share", *(["GPU ms"] if any(devices) else []), *extremes)
     for name in get_args(Phase):
         if (mean := _mean(hosts, name)) or _mean(devices, name):
             ordered = sorted((host.get(name, 0), rank) for rank, host in enumerate(hosts))
             ends = [f"{_ms(time)} ({rank})" for time, rank in (ordered[0], ordered[-1]) if extremes]
-            on_device = [_ms(_mean(devices, name))] * any(devices)
-            yield _line(_LABELS.get(name, name), _ms(mean), f"{mean / whole:.1%}", *on_device, *ends)
+            on_device = [_ms(_mean(devices, name))] if any(devices) else []
+            yield _line(_LABELS.get(name, name), _ms(mean), f"{mean / total:.1%}", *on_device, *ends)
 
 
-def _operators(ranks: Sequence[TraceSummary], whole: float) -> Iterator[str]:
+def _operators(ranks: Sequence[TraceSummary], total: float) -> Iterator[str]:
     on_gpu = any(rank.device.operators for rank in ranks)
     clocks = [(rank.device if on_gpu else rank.host).operators for rank in ranks]
     means = {name: _mean(clocks, name) for name in set().union(*clocks)}
@@ -146,7 +154,7 @@ def _operators(ranks: Sequence[TraceSummary], whole: float) -> Iterator[str]:
     for name in sorted(means, key=lambda name: -means[name])[:_MOST_OPERATORS]:
         calls = _mean([rank.calls for rank in ranks], name)
         label = name.removeprefix("autograd::engine::evaluate_function: ")
-        yield _line(label, _ms(means[name]), f"{means[name] / whole:.1%}", f"{calls:,.0f}")
+        yield _line(label, _ms(means[name]), f"{means[name] / total:.1%}", f"{calls:,.0f}")
 
 
 def _mean(ranks: Sequence[Mapping[str, float]], name: str) -> float:

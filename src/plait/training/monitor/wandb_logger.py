@@ -12,7 +12,7 @@ import wandb
 
 from plait.config.recipe import Recipe
 from plait.training.callbacks import Callback, RunState
-from plait.training.monitor.metrics import curve_name, numbers_of, read_metrics
+from plait.training.monitor.metrics import curve_name, curve_values, read_metrics
 from plait.training.monitor.redaction import redact_recipe
 from plait.training.run.folder import RunFolder
 
@@ -85,7 +85,7 @@ class WandbLogger(Callback):
                 self._send(metrics)
 
     def _send(self, metrics: Mapping[str, Any]) -> None:
-        curves = {curve_name(key): value for key, value in numbers_of(metrics).items()}
+        curves = {curve_name(key): value for key, value in curve_values(metrics).items()}
         self._run.log(curves, step=metrics["step"], commit=True)
         with self._sent_file.open("a") as file:
             # The line break comes first, so that a line that a kill has torn spoils no other.

@@ -1,4 +1,4 @@
-"""A stock sequence classifier as a reward. Every rank holds it whole."""
+"""Uses a Hugging Face sequence classifier as a reward. Every rank holds all of it."""
 
 from itertools import count
 from pathlib import Path
@@ -24,12 +24,12 @@ from plait.training.run.folder import RunFolder
 
 class ClassifierInput(NamedTuple):
     text: str
-    is_framed: bool
-    """Whether the tokenizer puts its own marks around it, such as a BOS. A template has written them already."""
+    adds_special_tokens: bool
+    """Whether the tokenizer should add its special tokens, such as a BOS. A template has written them already."""
 
 
 class RewardClassifier:
-    """One with a single output gives that; any other, the probability of `label`. A text scores as it does alone."""
+    """Scores by the classifier's single output, or else by the probability of `label`. Batching changes no score."""
 
     def __init__(
         self, name: str, label: str | None, device: torch.device, trust_remote_code: bool, date: str | None = None
@@ -48,14 +48,14 @@ class RewardClassifier:
         tokenizer.truncation_side = "left"  # the completion is at the end
         self._model, self._tokenizer = model.eval().to(device), tokenizer
         self._template = ChatTemplate(tokenizer, date)
-        self._pad = _trained_padding(model, tokenizer, is_adapter)
-        self._longest = declared_positions(model.config) or 2**20
+        self._pad = _pad_token_id(model, tokenizer, is_adapter)
+        self._max_length = declared_positions(model.config) or 2**20
         if not hasattr(model, SCORE):  # an encoder, such as RoBERTa, may keep some positions for itself
-            self._longest = min(self._longest, tokenizer.model_max_length)
-        self._label = _place_of(label, model.config.id2label, name)
+            self._max_length = min(self._max_length, tokenizer.model_max_length)
+        self._label = _label_index(label, model.config.id2label, name)
 
     def text_of(self, prompt: Prompt, completion: str) -> ClassifierInput:
-        """A chat is put as the classifier knows it, not as the policy does."""
+        """Formats a prompt and its completion. A chat gets the classifier's template, not the policy's."""
         if prompt.messages is None:
             text, bos = prompt.text + completion, self._tokenizer.bos_token
             return ClassifierInput(text, not (bos and text.startswith(bos)))
@@ -68,8 +68,10 @@ class RewardClassifier:
     @disable_cudnn_sdpa()
     def __call__(self, texts: list[ClassifierInput]) -> list[float]:
         rows = [
-            self._tokenizer.encode(text, add_special_tokens=is_framed, truncation=True, max_length=self._longest)
-            for text, is_framed in texts
+            self._tokenizer.encode(
+                text, add_special_tokens=adds_special_tokens, truncation=True, max_length=self._max_length
+            )
+            for text, adds_special_tokens in texts
         ]
         ends = {token for row in rows for token in row[-1:]}
         pad = next(token for token in count() if token not in ends) if self._pad is None else self._pad
@@ -102,18 +104,18 @@ def _load(name: str, is_adapter: bool, options: dict[str, Any]) -> Any:
     return model
 
 
-def _trained_padding(model: Any, tokenizer: Any, is_adapter: bool) -> int | None:
-    """It decides which token is scored. An adapter has no config of its own, so its tokenizer tells."""
-    own = tokenizer.pad_token_id if is_adapter else None
-    pad = getattr(model.config.get_text_config(), "pad_token_id", None) if own is None else own
+def _pad_token_id(model: Any, tokenizer: Any, is_adapter: bool) -> int | None:
+    """Returns the padding token, which decides where a row is scored. For an adapter, its tokenizer tells."""
+    of_tokenizer = tokenizer.pad_token_id if is_adapter else None
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None) if of_tokenizer is None else of_tokenizer
     return pad if pad is not None and pad >= 0 else None
 
 
-def _place_of(label: str | None, labels: dict[int, str], name: str) -> int:
-    """By default the only one, or the one that is called positive."""
-    places = {own.lower(): place for place, own in labels.items()}
-    if (place := places.get((label or "positive").lower())) is not None:
-        return place
+def _label_index(label: str | None, labels: dict[int, str], name: str) -> int:
+    """Returns the index of `label`. The default is the only label, or the one that is called positive."""
+    indices = {text.lower(): index for index, text in labels.items()}
+    if (index := indices.get((label or "positive").lower())) is not None:
+        return index
     if label is None and len(labels) == 1:
         return 0
     raise Refusal(

@@ -1,4 +1,4 @@
-"""Rewards from classifiers and from users' functions, the same on every rank."""
+"""Scores completions with classifiers and with users' functions. Every rank gets the same rewards."""
 
 import asyncio
 import inspect
@@ -19,10 +19,10 @@ from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
 from plait.training.rl.reward_classifier import RewardClassifier
-from plait.training.rl.timeout import in_time
+from plait.training.rl.timeout import run_with_timeout
 
 Scores = list[float | None]
-"""`None` is for a completion that a function has no opinion on."""
+"""A score is `None` for a completion that a function has no opinion on."""
 
 _TEXTS_AT_ONCE = 16
 
@@ -33,23 +33,25 @@ class Completions:
     texts: list[str]
     ids: list[list[int]]
 
-    def only(self, place: int) -> "Completions":
-        return Completions([self.rows[place]], [self.texts[place]], [self.ids[place]])
+    def only(self, index: int) -> "Completions":
+        return Completions([self.rows[index]], [self.texts[index]], [self.ids[index]])
 
-    def failure(self, place: int, what: str) -> PlaitError:
-        row = self.rows[place]
+    def failure(self, index: int, what: str) -> PlaitError:
+        row = self.rows[index]
         return PlaitError(
-            f"{what}\nThe prompt, from {row.place}: {row.text[:1000]!r}\nIts completion: {self.texts[place][:1000]!r}"
+            f"{what}\nThe prompt, from {row.place}: {row.text[:1000]!r}\nIts completion: {self.texts[index][:1000]!r}"
         )
 
 
-class _Judge(NamedTuple):
+class _WeightedReward(NamedTuple):
     name: str
     weight: float
     scores: Callable[[Completions], Scores]
 
 
 class Rewards:
+    """Gives each completion the weighted sum of its rewards."""
+
     def __init__(
         self,
         given: Any,
@@ -58,46 +60,50 @@ class Rewards:
         trust_remote_code: bool,
         date: str | None = None,
     ) -> None:
-        """`given` is a function, or as `ppo.reward`. `columns` are those of the data."""
+        """`given` is a function, or what `ppo.reward` takes. `columns` are those of the data."""
 
-        def judge(source: RewardSource) -> Callable[[Completions], Scores]:
+        def open_reward(source: RewardSource) -> Callable[[Completions], Scores]:
             if is_code_reference(source.name):
-                return _Function(load_object("reward", source.name, "function"), source.name, columns)
-            return partial(_classified, RewardClassifier(source.name, source.label, device, trust_remote_code, date))
+                return _RewardFunction(load_object("reward", source.name, "function"), source.name, columns)
+            return partial(
+                _classifier_scores, RewardClassifier(source.name, source.label, device, trust_remote_code, date)
+            )
 
         if callable(given):
             name = getattr(given, "__name__", type(given).__name__)
-            self._judges = [_Judge(name, 1.0, _Function(given, name, columns))]
+            self._rewards = [_WeightedReward(name, 1.0, _RewardFunction(given, name, columns))]
         else:
-            self._judges = [_Judge(source.name, source.weight, judge(source)) for source in reward_sources(given)]
+            self._rewards = [
+                _WeightedReward(source.name, source.weight, open_reward(source)) for source in reward_sources(given)
+            ]
 
     def __call__(self, completions: Completions) -> list[float]:
         totals = []
-        for place, scores in enumerate(zip(*(judge.scores(completions) for judge in self._judges), strict=True)):
-            given = [(judge, score) for judge, score in zip(self._judges, scores, strict=True) if score is not None]
+        for index, scores in enumerate(zip(*(reward.scores(completions) for reward in self._rewards), strict=True)):
+            given = [(reward, score) for reward, score in zip(self._rewards, scores, strict=True) if score is not None]
             if not given:
-                raise completions.failure(place, "Every reward is None for a completion. Let one give it a number.")
-            for judge, score in given:
+                raise completions.failure(index, "Every reward is None for a completion. Let one give it a number.")
+            for reward, score in given:
                 if not isfinite(score):
-                    raise completions.failure(place, f"The reward {judge.name} is {score}. It must be finite.")
-            totals.append(sum(judge.weight * score for judge, score in given))
+                    raise completions.failure(index, f"The reward {reward.name} is {score}. It must be finite.")
+            totals.append(sum(reward.weight * score for reward, score in given))
         return totals
 
 
-def _classified(classifier: RewardClassifier, completions: Completions) -> Scores:
-    """The ranks share out fixed runs of texts, so a score's rounding doesn't depend on how many they are."""
+def _classifier_scores(classifier: RewardClassifier, completions: Completions) -> Scores:
+    """The ranks split the texts in fixed chunks, so a score's rounding doesn't depend on the number of ranks."""
     texts = [classifier.text_of(row, text) for row, text in zip(completions.rows, completions.texts, strict=True)]
-    firsts = range(0, len(texts), _TEXTS_AT_ONCE)
-    own = firsts[dist.get_rank() :: dist.get_world_size()]
-    everyones = all_gather_call(
-        "reward", lambda: {first: classifier(texts[first : first + _TEXTS_AT_ONCE]) for first in own}
+    starts = range(0, len(texts), _TEXTS_AT_ONCE)
+    own_starts = starts[dist.get_rank() :: dist.get_world_size()]
+    by_rank = all_gather_call(
+        "reward", lambda: {start: classifier(texts[start : start + _TEXTS_AT_ONCE]) for start in own_starts}
     )
-    runs = {first: scores for found in everyones for first, scores in found.items()}
-    return [score for first in firsts for score in runs[first]]
+    chunks = {start: scores for found in by_rank for start, scores in found.items()}
+    return [score for start in starts for score in chunks[start]]
 
 
-class _Function:
-    """It runs on rank 0 alone and gets the whole batch, so it may keep state, draw at random or call a service."""
+class _RewardFunction:
+    """A user's function. It runs on rank 0 with the whole batch, so it may keep state, be random or call a service."""
 
     def __init__(self, function: Callable[..., Any], reference: str, columns: Collection[str]) -> None:
         self._function, self._reference = function, reference
@@ -113,24 +119,24 @@ class _Function:
             ) from None
 
     def __call__(self, completions: Completions) -> Scores:
-        return run_on_rank0("reward", lambda: self._blamed(completions))
+        return run_on_rank0("reward", lambda: self._score_or_find_culprit(completions))
 
-    def _blamed(self, completions: Completions) -> Scores:
-        """To find the prompt at fault, each is tried alone."""
+    def _score_or_find_culprit(self, completions: Completions) -> Scores:
+        """If the function fails, each completion is tried alone, to name the prompt at fault."""
         try:
-            return self._in_time(completions)
-        except Refusal as of_all:
-            for place in range(len(completions.rows)):
+            return self._score_with_timeout(completions)
+        except Refusal as batch_error:
+            for index in range(len(completions.rows)):
                 try:
-                    self._in_time(completions.only(place))
+                    self._score_with_timeout(completions.only(index))
                 except Refusal as error:
-                    raise completions.failure(place, str(error)) from None
+                    raise completions.failure(index, str(error)) from None
             raise completions.failure(
-                0, f"{of_all}\nNo row fails when it is tried alone, so this is only the batch's first."
+                0, f"{batch_error}\nNo row fails when it is tried alone, so this is only the batch's first."
             ) from None
 
-    def _in_time(self, completions: Completions) -> Scores:
-        return in_time(f"The reward {self._reference}", partial(self._scores, completions))
+    def _score_with_timeout(self, completions: Completions) -> Scores:
+        return run_with_timeout(f"The reward {self._reference}", partial(self._scores, completions))
 
     def _scores(self, completions: Completions) -> Scores:
         rows = completions.rows
@@ -142,9 +148,9 @@ class _Function:
         ]
         given |= {"completion_ids": [[*ids] for ids in completions.ids]}
         with attribute_errors("reward", self._reference, always=True):
-            returned = self._called(**{key: given.get(key, [None] * len(rows)) for key in self._takes})
+            returned = self._call(**{key: given.get(key, [None] * len(rows)) for key in self._takes})
         try:
-            scores = [None if score is None else _number(score) for score in _listed(returned)]
+            scores = [None if score is None else _as_number(score) for score in _as_list(returned)]
         except (TypeError, ValueError):
             scores = None
         if scores is None or len(scores) != len(rows):
@@ -155,7 +161,7 @@ class _Function:
             )
         return scores
 
-    def _called(self, **arguments: Any) -> Any:
+    def _call(self, **arguments: Any) -> Any:
         try:
             returned = self._function(**arguments)
             return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
@@ -163,13 +169,13 @@ class _Function:
             raise RuntimeError(f"it called sys.exit({end.code!r})") from end
 
 
-def _listed(returned: Any) -> list[Any]:
+def _as_list(returned: Any) -> list[Any]:
     if isinstance(returned, Mapping | Set):
         raise TypeError
     return list(returned)
 
 
-def _number(score: Any) -> float:
+def _as_number(score: Any) -> float:
     if isinstance(score, str | Iterable) and not hasattr(score, "item"):
         raise TypeError
     return float(score)

@@ -1,4 +1,4 @@
-"""Completing a batch of prompts and rewarding the completions, as a batch to train on."""
+"""Completes a batch of prompts and rewards the completions, which gives a batch to train on."""
 
 from typing import Any
 
@@ -16,12 +16,12 @@ from plait.training.state import StepState
 
 NEW_TOKENS = 256
 _FIXED = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "max_length": None}
-_PLAIN_SAMPLING = {
+_SAMPLING_DEFAULTS = {
     **{"max_new_tokens": NEW_TOKENS, "temperature": 1.0, "top_k": 0, "top_p": 1.0},
     **dict.fromkeys(("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")),
     **dict.fromkeys(("repetition_penalty", "no_repeat_ngram_size")),
 }
-"""In place of the model's own settings, under which samples wouldn't come from the distribution that is trained."""
+"""These replace the model's own settings, under which samples wouldn't come from the distribution that is trained."""
 _SAMPLES_LOGGED = 4
 
 
@@ -36,22 +36,22 @@ class Rollouts:
         step_state: StepState,
     ) -> None:
         self._engine, self._rewards, self._seed, self._step_state = engine, rewards, seed, step_state
-        self._tokenizer, longest = inputs.tokenizer, inputs.max_length
+        self._tokenizer, max_length = inputs.tokenizer, inputs.max_length
 
-        for key, plain in _FIXED.items():
-            if options.get(key, plain) not in (plain, None):
+        for key, required in _FIXED.items():
+            if options.get(key, required) not in (required, None):
                 raise Refusal(
                     f"generate.{key} can't be set for samples to learn from. Drop it. Their length is set by "
                     "generate.max_new_tokens and data.max_length, and their number by grpo.group_size."
                 )
 
-        self._options: dict[str, Any] = _PLAIN_SAMPLING | options
-        self._options |= _FIXED | {"stopping_criteria": [MaxLengthCriteria(longest)], "tokenizer": self._tokenizer}
+        self._options: dict[str, Any] = _SAMPLING_DEFAULTS | options
+        self._options |= _FIXED | {"stopping_criteria": [MaxLengthCriteria(max_length)], "tokenizer": self._tokenizer}
         self.temperature = self._options["temperature"] or 1.0
         engine.generate([], seed=seed, **self._options)  # so that bad options are refused before the run begins
 
     def __call__(self, batch: dict[str, Any], per_prompt: int = 1, for_evaluation: bool = False) -> dict[str, Any]:
-        """`input_ids`, `attention_mask` and `labels`; `completion_mask`; and `rewards`, one a row in fp64.
+        """Returns a batch with `input_ids`, `attention_mask`, `labels`, `completion_mask`, and `rewards` in fp64.
 
         A prompt's rows follow each other. An evaluation always draws the same noise, and leaves that of training alone.
         """
@@ -65,19 +65,22 @@ class Rollouts:
             return_dict_in_generate=True,
             **options,
         )
-        ids, of_prompts = generated.sequences, batch["attention_mask"].bool().repeat_interleave(per_prompt, dim=0)
-        is_new = torch.arange(ids.shape[1] - of_prompts.shape[1]) < generated.lengths[:, None]
-        mask = torch.cat([torch.zeros_like(of_prompts), is_new], dim=1)
-        is_real = torch.cat([of_prompts, is_new], dim=1)
+        ids, prompt_mask = generated.sequences, batch["attention_mask"].bool().repeat_interleave(per_prompt, dim=0)
+        is_new = torch.arange(ids.shape[1] - prompt_mask.shape[1]) < generated.lengths[:, None]
+        mask = torch.cat([torch.zeros_like(prompt_mask), is_new], dim=1)
+        is_real = torch.cat([prompt_mask, is_new], dim=1)
 
-        pieces = [
-            (row[real & ~own].tolist(), row[own].tolist()) for row, real, own in zip(ids, is_real, mask, strict=True)
+        token_lists = [
+            (row[real & ~new].tolist(), row[new].tolist()) for row, real, new in zip(ids, is_real, mask, strict=True)
         ]
         rows = [row for row in batch["prompts"] for _ in range(per_prompt)]
         completions = Completions(
             rows=rows,
-            texts=[decode_completion(self._tokenizer, row.text, *own) for row, own in zip(rows, pieces, strict=True)],
-            ids=[new for _, new in pieces],
+            texts=[
+                decode_completion(self._tokenizer, row.text, *tokens)
+                for row, tokens in zip(rows, token_lists, strict=True)
+            ],
+            ids=[new for _, new in token_lists],
         )
         rewards = self._rewards(completions)
         if not for_evaluation:

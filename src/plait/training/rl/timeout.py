@@ -1,4 +1,4 @@
-"""A limit on the time that a user's function takes. It stays in the main thread, where it may use signals itself."""
+"""Limits the time that a user's function takes. The function stays in the main thread, where it may use signals."""
 
 import signal
 import sys
@@ -15,8 +15,8 @@ from plait.errors import RankLost
 
 T = TypeVar("T")
 
-_SHARE = 0.9
-"""Of `train.hang_timeout`. The rest is for the save."""
+_TIMEOUT_SHARE = 0.9
+"""The share of `train.hang_timeout` that a function gets. The rest is for the save."""
 _SECONDS_BETWEEN_SIGNALS, _SECONDS_TO_GIVE_WAY = 0.25, 3.0
 _FRAMES_SHOWN = 8
 
@@ -37,9 +37,9 @@ def rescuing(rescue: Callable[[RankLost], object]) -> Iterator[None]:
         _rescues.remove(rescue)
 
 
-def in_time(what: str, work: Callable[[], T]) -> T:
-    """What `work` returns or raises once it has been interrupted doesn't count."""
-    with _Limit(what, _SHARE * job.hang_timeout()).watching():
+def run_with_timeout(what: str, work: Callable[[], T]) -> T:
+    """Returns what `work` returns, or raises `RankLost` if it takes too long, whatever it does once interrupted."""
+    with _Timeout(what, _TIMEOUT_SHARE * job.hang_timeout()).watching():
         return _interruptible(work)
 
 
@@ -47,7 +47,7 @@ def _interruptible(work: Callable[[], T]) -> T:
     return work()
 
 
-class _Limit:
+class _Timeout:
     def __init__(self, what: str, seconds: float) -> None:
         self._what, self._seconds, self._until = what, seconds, time.monotonic() + seconds
         self._thread, self._takes_signals = threading.get_ident(), threading.current_thread() is threading.main_thread()
@@ -81,7 +81,7 @@ class _Limit:
                 signal.pthread_kill(self._thread, signal.SIGVTALRM)
             if self._has_ended.wait(_SECONDS_BETWEEN_SIGNALS):
                 return
-        if error := self._noted(sys._current_frames()[self._thread]):
+        if error := self._timeout_error(sys._current_frames()[self._thread]):
             try:
                 for rescue in _rescues:
                     rescue(error)
@@ -89,18 +89,18 @@ class _Limit:
                 job.abort_job(error)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        if time.monotonic() >= self._until and self._noted(frame):
+        if time.monotonic() >= self._until and self._timeout_error(frame):
             raise _Interrupt
 
-    def _noted(self, top: FrameType | None) -> RankLost | None:
-        """The error, unless the function has returned meanwhile."""
+    def _timeout_error(self, top: FrameType | None) -> RankLost | None:
+        """Returns the error, with the function's stack, unless the function has returned meanwhile."""
         frames = list(traceback.walk_stack(top))
         codes = [frame.f_code for frame, _ in frames]
         if _interruptible.__code__ not in codes:
             return None
         if self._error is None:
-            own = [each for each in frames if not each[0].f_globals.get("__name__", "").startswith("plait.")]
-            inside = [each for each in own if each in frames[: codes.index(_interruptible.__code__)]]
+            user_frames = [each for each in frames if not each[0].f_globals.get("__name__", "").startswith("plait.")]
+            inside = [each for each in user_frames if each in frames[: codes.index(_interruptible.__code__)]]
             stack = "".join(traceback.StackSummary.extract(reversed(inside[-_FRAMES_SHOWN:])).format())
             self._error = RankLost(
                 f"{self._what} hangs: it hasn't returned after {self._seconds:g} seconds.\n{stack}"

@@ -1,10 +1,10 @@
-"""The checkpoints of a run: finding the last whole one, and saving new ones in place of old ones."""
+"""Finds a run's newest undamaged checkpoint, and saves new ones in place of old ones."""
 
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,10 @@ log = logging.getLogger("plait")
 
 
 def find_last_valid(folder: RunFolder, steps: list[int], verify: Callable[[Path], object]) -> int | None:
-    """`None` if there are none. If all are damaged, starting again from nothing isn't plait's to decide."""
+    """Returns the first of `steps` whose checkpoint is undamaged, or `None` if there are no steps.
+
+    If all are damaged it refuses, since starting again from nothing is the user's decision.
+    """
     for step in steps:
         try:
             verify(folder.checkpoint(step))
@@ -37,55 +40,59 @@ def find_last_valid(folder: RunFolder, steps: list[int], verify: Callable[[Path]
 
 
 def clean_up_checkpoints(folder: RunFolder, resumed: int) -> None:
-    """Damaged checkpoints stay for a person to look at, under a name that no run reads or writes."""
+    """Removes half-written checkpoints, and renames those beyond step `resumed`, which are damaged, out of the way."""
     for name in checkpoint_folder.remove_leftovers(folder.checkpoints):
         log.info("The checkpoint %s was only half written, and is removed.", folder.checkpoints / name)
     for path in (folder.checkpoint(step) for step in folder.saved_steps() if step > resumed):
-        names = (path.with_name(f"damaged-{path.name}{f'-{number}' * (number > 1)}") for number in count(1))
+        suffixes = chain([""], (f"-{number}" for number in count(2)))
+        names = (path.with_name(f"damaged-{path.name}{suffix}") for suffix in suffixes)
         path.rename(next(name for name in names if not name.exists()))
 
 
 class CheckpointManager:
+    """Saves a run's checkpoints, at most one at a time, and keeps only the newest `keep`."""
+
     def __init__(
         self, engine: Engine, folder: RunFolder, keep: int, saved: int, on_save: Callable[[Path], None]
     ) -> None:
         """On rank 0, `on_save` gets each new checkpoint once it is whole, and before a later one can replace it."""
-        self._engine, self._folder, self._keep, self._saved = engine, folder, keep, saved
-        self._on_save, self._whole = on_save, saved
+        self._engine, self._folder, self._keep, self._started = engine, folder, keep, saved
+        self._on_save, self._completed = on_save, saved
         self._task: BackgroundTask | None = None
-        self._sweeper = ThreadPoolExecutor(1)
+        self._remover = ThreadPoolExecutor(1)
 
     @property
     def is_idle(self) -> bool:
         return self._task is None or self._task.done()
 
     def save(self, step: int, extra: dict[str, Any], wait: bool, keep_extra: bool) -> None:
-        """With `keep_extra` one more stays until `close`, since these weights may yet turn out to be ruined."""
-        if step > self._saved:
+        """Saves a step unless it is saved. `keep_extra` keeps one more until `close`, in case this one is ruined."""
+        if step > self._started:
             self.wait()
             run_on_all("train", lambda: self._folder.flush_metrics() if self._engine.rank == 0 else None)
-            self._task, self._saved = self._engine.save(self._folder.checkpoint(step), extra, wait=wait), step
+            self._task, self._started = self._engine.save(self._folder.checkpoint(step), extra, wait=wait), step
             if self._engine.rank == 0:
-                self._sweeper.submit(self._sweep, self._task, self._keep + keep_extra)
+                self._remover.submit(self._remove_old, self._task, self._keep + keep_extra)
 
     def wait(self) -> None:
+        """Waits for the save that is under way, and raises its error."""
         task, self._task = self._task, None
         if task is not None:
-            step, self._saved = self._saved, self._whole  # if it has failed, that step can be saved again
+            step, self._started = self._started, self._completed  # if it has failed, that step can be saved again
             task.wait()
-            self._saved = self._whole = step
+            self._started = self._completed = step
             if self._engine.rank == 0:
                 self._on_save(self._folder.checkpoint(step))
 
     def close(self) -> None:
-        """A kill may have come between a save and its sweep."""
+        """Waits for the last save, and removes old checkpoints, which a kill may have left after an earlier save."""
         self.wait()
         if self._engine.rank == 0:
-            self._sweeper.submit(self._sweep, None, self._keep)
-        self._sweeper.shutdown()
+            self._remover.submit(self._remove_old, None, self._keep)
+        self._remover.shutdown()
 
-    def _sweep(self, task: BackgroundTask | None, keep: int) -> None:
-        """Old checkpoints go only once the new one is whole."""
+    def _remove_old(self, task: BackgroundTask | None, keep: int) -> None:
+        """Removes old checkpoints, but only once the new one is complete."""
         if task is not None:
             task.wait()
         for step in self._folder.saved_steps()[keep:]:

@@ -23,7 +23,7 @@ from plait.errors import PlaitError, RankLost, Refusal, first_line, writing
 from plait.training.monitor.metrics import read_metrics
 from plait.training.run.lock import LEASE_FILE, LOCK_FILE, locked
 
-_SECONDS_FOR_THE_DYING = 2
+_LOCK_TIMEOUT = 2
 """The ranks of a run that was killed a moment ago may still hold the lock."""
 
 
@@ -33,12 +33,12 @@ class RunFolder:
 
     @classmethod
     def new(cls, model: str) -> "RunFolder":
-        """Named now and made later, since a refusal leaves nothing behind."""
+        """Names a new folder without making it, since a refusal should leave nothing behind."""
         return cls(Path("runs", f"{Path(model).name}-{datetime.now():%Y%m%d-%H%M%S}-{token_hex(2)}").absolute())
 
     @property
     def as_word(self) -> str:
-        """For a command that a message suggests."""
+        """The path, quoted for a command that a message suggests."""
         return shlex.quote(str(self.path))
 
     @property
@@ -92,12 +92,12 @@ class RunFolder:
         return self.path / "profiles" / f"step-{step}"
 
     def saved_steps(self) -> list[int]:
-        """Newest first."""
+        """Returns the steps that have a checkpoint, newest first."""
         names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def holds_a_run(self) -> bool:
-        """Refuses a folder that can't be written to, or that holds anything else."""
+        """Returns whether a run is here. It refuses a folder that can't be written to, or that holds anything else."""
         existing = next(path for path in (self.path, *self.path.parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise Refusal(
@@ -108,8 +108,14 @@ class RunFolder:
         # A user's own folder may well have a recipe.yaml.
         if self.recipe.exists() and any(map(Path.exists, (lock, self.status, self.checkpoints))):
             return True
-        own = (lock, self.path / LEASE_FILE, self.status, self.report, *map(_unfinished, (self.status, self.recipe)))
-        leftovers = own if lock.exists() else ()
+        own_files = (
+            lock,
+            self.path / LEASE_FILE,
+            self.status,
+            self.report,
+            *map(_partial_file, (self.status, self.recipe)),
+        )
+        leftovers = own_files if lock.exists() else ()
         if any(path not in leftovers for path in self.path.glob("*")):
             free = next(other for number in count(2) if not (other := Path(f"{self.path}-{number}")).exists())
             raise Refusal(
@@ -117,22 +123,22 @@ class RunFolder:
             )
         return False
 
-    def locked(self, patience: float = _SECONDS_FOR_THE_DYING) -> AbstractContextManager[None]:
+    def locked(self, patience: float = _LOCK_TIMEOUT) -> AbstractContextManager[None]:
         return locked(self.path, patience)
 
     def write_recipe(self, recipe: Recipe) -> None:
         replace_file(self.recipe, yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True))
 
     def write_choices(self, choices: Mapping[str, Any]) -> None:
-        """Those of the recipe's settings that a rule gave, and not the user."""
+        """Records which of the recipe's settings plait has chosen, and not the user."""
         replace_file(self.choices, json.dumps(choices, indent=2) + "\n")
 
     def read_choices(self) -> dict[str, Any]:
         return _read_json(self.choices)
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
-        """JSON has no infinity, so the norm of an fp16 step that overflowed is null."""
-        finite = {key: None if _is_unbounded(value) else value for key, value in metrics.items()}
+        """Appends a step's line. JSON has no infinity, so the norm of an fp16 step that overflowed is null."""
+        finite = {key: None if _is_not_finite(value) else value for key, value in metrics.items()}
         with writing("The metrics", self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
 
@@ -142,16 +148,16 @@ class RunFolder:
                 file.writelines(json.dumps(sample) + "\n" for sample in samples)
 
     def flush_metrics(self) -> None:
-        """Before a save, which matters more."""
+        """Syncs the metrics to disk before a save. It ignores errors, since the save matters more."""
         with suppress(OSError), self.metrics.open("a") as file:
             os.fsync(file.fileno())
 
     def metrics_of(self, step: int) -> dict[str, Any]:
-        """Empty if there are none."""
+        """Returns a step's line of metrics, which is empty if there is none."""
         return next((line for line in read_metrics(self.metrics) if line["step"] == step), {})
 
     def truncate_metrics(self, steps: int) -> None:
-        """Later steps will run again."""
+        """Removes the metrics and samples of later steps, which will run again."""
         for file in (self.metrics, *filter(Path.exists, [self.samples])):
             _keep_lines(file, steps)
 
@@ -168,13 +174,13 @@ class RunFolder:
         reason: str | None = None,
         failed_in: Sequence[str] = (),
     ) -> None:
-        """`failed_in` are the users' files that the error has passed through."""
+        """Writes `status.json`. `failed_in` lists the user's files that an error has passed through."""
         saved = self.saved_steps()
         fields = {"status": status, "requeue": requeue, "reason": reason, "saved_step": saved[0] if saved else None}
         replace_file(self.status, json.dumps(fields | ({"failed_in": failed_in} if failed_in else {}), indent=2) + "\n")
 
     def note_failure(self, error: BaseException) -> None:
-        """Another try helps only if the trouble lay with a machine. The error matters more than this note of it."""
+        """Records a failure if it can. It asks for a requeue only if the trouble lay with a machine."""
         with suppress(Exception):
             if isinstance(error, KeyboardInterrupt):
                 self.write_status("stopped", False, "SIGINT")
@@ -184,13 +190,13 @@ class RunFolder:
                 self.write_status("failed", isinstance(error, RankLost), first_line(error), user_files_in(error))
 
     def note_failure_of_ranks(self, error: BaseException) -> None:
-        """Ranks that were killed couldn't say so. The status of another job, which has the lock, stays."""
+        """Records the failure of ranks that were killed, unless another job has taken the lock since."""
         if self.read_status().get("status") == "running":
             with suppress(OSError, PlaitError), self.locked(patience=0):
                 self.note_failure(error)
 
     def note_early_stop(self, reason: str) -> None:
-        """A job script must learn of a stop that came before any rank took the folder."""
+        """Records a stop that came before any rank took the folder, so that a job script learns of it."""
         with suppress(OSError, PlaitError), self.locked(patience=0):
             self.write_status("stopped", True, reason)
 
@@ -201,9 +207,10 @@ def holds_a_model(folder: Path) -> bool:
 
 
 def _keep_lines(file: Path, steps: int) -> None:
-    """A kill may have left half a line."""
+    """Keeps the lines up to step `steps`, and drops half a line that a kill may have left."""
     kept = []
-    for line in file.read_bytes().splitlines() if file.exists() else ():
+    lines = file.read_bytes().splitlines() if file.exists() else []
+    for line in lines:
         with suppress(ValueError, KeyError, TypeError):
             if json.loads(line)["step"] <= steps:
                 kept.append(f"{line.decode()}\n")
@@ -211,23 +218,24 @@ def _keep_lines(file: Path, steps: int) -> None:
 
 
 def _read_json(file: Path) -> dict[str, Any]:
-    """Empty if there is none."""
+    """Returns an empty dict if the file is missing or damaged."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads(file.read_bytes()))
     return {}
 
 
-def _is_unbounded(value: Any) -> bool:
+def _is_not_finite(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-def _unfinished(file: Path) -> Path:
+def _partial_file(file: Path) -> Path:
     return file.with_name(f".{file.name}.partial")
 
 
 def replace_file(file: Path, text: str) -> None:
-    with writing(file.name, file.parent), _unfinished(file).open("w", encoding="utf-8") as new:
+    """Replaces a file atomically."""
+    with writing(file.name, file.parent), _partial_file(file).open("w", encoding="utf-8") as new:
         new.write(text)
         new.flush()
         os.fsync(new.fileno())
-    _unfinished(file).replace(file)
+    _partial_file(file).replace(file)

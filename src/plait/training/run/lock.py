@@ -1,4 +1,4 @@
-"""Keeping a second run out of a folder.
+"""Keeps a second run out of a folder.
 
 Some file systems have no `flock`, and some have one that holds on one machine only. So the holder also keeps writing
 to a lease, which another run takes over only once that has stopped.
@@ -25,10 +25,10 @@ _SECONDS_BETWEEN_BEATS, _SECONDS_OF_SILENCE = 1.0, 15.0
 
 
 @contextmanager
-def locked(folder: Path, patience: float) -> Iterator[None]:
-    """`patience` is in seconds, for a holder that is about to end."""
+def locked(folder: Path, timeout: float) -> Iterator[None]:
+    """Holds the folder's lock. It waits for up to `timeout` seconds, in case the holder is about to end."""
     folder.mkdir(parents=True, exist_ok=True)
-    until = time.monotonic() + patience
+    until = time.monotonic() + timeout
 
     def wait() -> None:
         if time.monotonic() > until:
@@ -55,12 +55,12 @@ class _Lease:
                     self._file.unlink(missing_ok=True)
                 else:
                     wait()
-        (heart := threading.Thread(target=self._beat, daemon=True)).start()
+        (heartbeat := threading.Thread(target=self._beat, daemon=True)).start()
         try:
             yield
         finally:
             self._is_over.set()
-            heart.join()
+            heartbeat.join()
             if self._read().startswith(self._holder):
                 self._file.unlink(missing_ok=True)
 
@@ -71,12 +71,12 @@ class _Lease:
         return False
 
     def _is_abandoned(self, has_flock: bool) -> bool:
-        """Clocks differ between machines, so the lease is watched for a change."""
+        """Clocks differ between machines, so this watches the lease for a change rather than reading its age."""
         seen = self._read()
         with suppress(ValueError, TypeError):
-            machine, number, born, _ = json.loads(seen.partition(b"\n")[0])
+            machine, pid, create_time, _ = json.loads(seen.partition(b"\n")[0])
             if machine == _machine():
-                return has_flock or not _lives(number, born)
+                return has_flock or not _is_alive(pid, create_time)
         until = time.monotonic() + _SECONDS_OF_SILENCE
         while (now := self._read()) == seen and time.monotonic() < until:
             time.sleep(0.1)
@@ -100,12 +100,14 @@ class _Lease:
 
 
 def _machine() -> str:
-    """Containers may share a host's name, and number their processes apart."""
+    """Identifies this machine and its PID namespace, since containers may share a host's name."""
     return f"{os.uname().nodename} {Path('/proc/self/ns/pid').resolve().name}"
 
 
-def _lives(number: int, born: float) -> bool:
+def _is_alive(pid: int, create_time: float) -> bool:
     with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(number)
-        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - born) < _SECONDS_OF_SILENCE
+        process = psutil.Process(pid)
+        return (
+            process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - create_time) < _SECONDS_OF_SILENCE
+        )
     return False

@@ -1,4 +1,4 @@
-"""An export's README.md: what the model is, and the recipe that made it."""
+"""Writes an export's README.md, which says what the model is and gives the recipe that made it."""
 
 import re
 from collections.abc import Mapping
@@ -11,44 +11,46 @@ from safetensors import safe_open
 from plait.errors import writing
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX
 from plait.models.classifier import SCORE_WEIGHT
-from plait.training.monitor.metrics import numbers_of, read_metrics
+from plait.training.monitor.metrics import curve_values, read_metrics
 from plait.training.monitor.redaction import HIDDEN, redact_recipe
 
-_MARK = "<!-- plait writes this card again with each export. Remove this line to keep your edits. -->"
+_MARKER = "<!-- plait writes this card again with each export. Remove this line to keep your edits. -->"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _RESULTS = ("loss", "accuracy", "reward")
 
 
 def write_card(folder: Path, recipe: Mapping[str, Any], step: int, steps: int, metrics: Path) -> None:
-    """`folder` holds an export. `recipe` is plain data, since a checkpoint of any version may have brought it."""
+    """Writes the card of the export in `folder`. `recipe` is plain data, since it may come from an old checkpoint."""
     file = folder / "README.md"
     with writing("The model card", folder):
-        if not file.exists() or _MARK.encode() in file.read_bytes():
+        if not file.exists() or _MARKER.encode() in file.read_bytes():
             line = next((line for line in read_metrics(metrics) if line["step"] == step), {})
-            file.write_text(_card(folder, recipe, f"{step:,} of {steps:,} steps", numbers_of(line)), encoding="utf-8")
+            file.write_text(
+                _card_text(folder, recipe, f"{step:,} of {steps:,} steps", curve_values(line)), encoding="utf-8"
+            )
 
 
-def _card(folder: Path, recipe: Mapping[str, Any], length: str, numbers: Mapping[str, float]) -> str:
-    """Users' text appears only as YAML, in the front matter or in a fence."""
+def _card_text(folder: Path, recipe: Mapping[str, Any], length: str, numbers: Mapping[str, float]) -> str:
+    """A user's text appears only as YAML, in the front matter or in a fence, so that it can't become markup."""
     is_adapter = (folder / "adapter_config.json").exists()
     config = (folder / ("adapter_config.json" if is_adapter else "config.json")).read_text(encoding="utf-8")
     is_classifier = re.search(r'ForSequenceClassification"|"SEQ_CLS"', config) is not None
     front: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-classification" if is_classifier else "text-generation",
-        "tags": ["plait", *["lora"] * is_adapter],
+        "tags": ["plait", "lora"] if is_adapter else ["plait"],
     }
     name, is_pretrained = recipe["model"]["name"], recipe["model"]["pretrained"]
     if is_pretrained and _HUB_NAME.fullmatch(name) and not Path(name).exists():  # the hub refuses a folder's name
         front["base_model"] = name
-    shown = {section: own for section, own in redact_recipe(recipe).items() if own and section != "output"}
+    shown = {section: values for section, values in redact_recipe(recipe).items() if values and section != "output"}
     results = {name: float(f"{value:.5g}") for name, value in numbers.items() if name.removeprefix("eval_") in _RESULTS}
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
-        _MARK,
+        _MARKER,
         f"# {'A LoRA adapter' if is_adapter else 'A model'} trained with plait",
         f"These are the weights after {length} of the recipe below.",
-        f"```python\n{_loading(folder, is_adapter, is_classifier, recipe['model']['trust_remote_code'])}\n```",
+        f"```python\n{_loading_code(folder, is_adapter, is_classifier, recipe['model']['trust_remote_code'])}\n```",
         *(["## Metrics of that step", _fenced(results)] if results else []),
         "## Recipe",
         f"Paths are cut down to their last part, and what may be a secret is `{HIDDEN}`. "
@@ -58,23 +60,26 @@ def _card(folder: Path, recipe: Mapping[str, Any], length: str, numbers: Mapping
     return "\n\n".join(parts) + "\n"
 
 
-def _loading(folder: Path, is_adapter: bool, is_classifier: bool, has_own_code: bool) -> str:
-    """peft takes the labels, the padding and the stop tokens from the base, unless it is told this folder's."""
-    loader = f"Auto{'Peft' * is_adapter}ModelFor{'SequenceClassification' if is_classifier else 'CausalLM'}"
+def _loading_code(folder: Path, is_adapter: bool, is_classifier: bool, has_own_code: bool) -> str:
+    """Returns code that loads the export. It names the labels, padding and stops, as peft would use the base's."""
+    loader = f"Auto{'Peft' if is_adapter else ''}ModelFor{'SequenceClassification' if is_classifier else 'CausalLM'}"
     has_tokenizer = (folder / "tokenizer_config.json").exists()
     sets_stops = is_adapter and (folder / "generation_config.json").exists()
-    arguments = own = "folder" + ", trust_remote_code=True" * has_own_code
+    arguments = model_arguments = "folder, trust_remote_code=True" if has_own_code else "folder"
     if is_adapter and is_classifier:
         with safe_open(folder / ADAPTER_WEIGHTS, "pt") as weights:
             labels = len(weights.get_tensor(KEY_PREFIX + SCORE_WEIGHT))
-        own += f", num_labels={labels}" + ", pad_token_id=tokenizer.pad_token_id" * has_tokenizer
-    names = [loader] * (not is_adapter) + ["AutoTokenizer"] * has_tokenizer + ["GenerationConfig"] * sets_stops
+        model_arguments += f", num_labels={labels}"
+        if has_tokenizer:
+            model_arguments += ", pad_token_id=tokenizer.pad_token_id"
+    imports = {loader: not is_adapter, "AutoTokenizer": has_tokenizer, "GenerationConfig": sets_stops}
+    names = [name for name, is_needed in imports.items() if is_needed]
     lines = {
         f"from peft import {loader}": is_adapter,
         f"from transformers import {', '.join(names)}": bool(names),
         '\nfolder = "path/to/this/folder"': True,
         f"tokenizer = AutoTokenizer.from_pretrained({arguments})": has_tokenizer,
-        f"model = {loader}.from_pretrained({own})": True,
+        f"model = {loader}.from_pretrained({model_arguments})": True,
         "model.generation_config = GenerationConfig.from_pretrained(folder)": sets_stops,
     }
     return "\n".join(line for line, is_needed in lines.items() if is_needed)

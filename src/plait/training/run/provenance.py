@@ -1,4 +1,4 @@
-"""The code and the other models that a run depends on, and the record of what has changed since it began."""
+"""Records the code and the models that a run depends on, so that later commands notice if they have changed."""
 
 import ast
 import hashlib
@@ -26,20 +26,20 @@ from plait.training.run.folder import RunFolder, replace_file
 log = logging.getLogger("plait")
 
 Digests = dict[str, str]
-"""By the path of a Python file, or the name of a model."""
+"""Digests by the path of a Python file, or by the name of a model."""
 
 
 def digest_code(recipe: Recipe) -> Digests:
-    """A transform isn't among it, since the rows that it gives are compared."""
+    """Digests the user's code. `data.transform` is left out, since the rows that it gives are compared instead."""
     sections = recipe.model_dump(
         exclude={"data", "tokenizer", "generate", "output", *unused_sections(dict(recipe), recipe.train.objective)}
     )
-    files = (Path(text.rpartition(":")[0] or text) for text in _texts(sections) if is_code_reference(text))
+    files = (Path(text.rpartition(":")[0] or text) for text in _strings_in(sections) if is_code_reference(text))
     return {str(file): _digest(file) for file in files if file.is_file()}
 
 
 def digest_weights(models: list[str]) -> Digests:
-    """Of teachers and reward classifiers, which may be adapters."""
+    """Digests the weights of teachers and reward classifiers, which may be adapters."""
     return {name: weights_digest(_weight_files(name)) for name in models}
 
 
@@ -48,25 +48,28 @@ def _weight_files(name: str) -> list[Path]:
     return [adapter] if adapter else find_weight_files(name, None)
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _texts(inner)
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings_in(inner)
 
 
 def _digest(file: Path) -> str:
-    """Of the file and of what it imports from its own folder. Comments and formatting don't count."""
+    """Digests a file and what it imports from its own folder. Comments and formatting don't count."""
     digest, files = hashlib.sha256(), [file]
-    for own in files:
+    for path in files:
         with suppress(OSError, SyntaxError, ValueError):  # whoever runs the file says what is wrong with it
-            tree = ast.parse(own.read_bytes())
+            tree = ast.parse(path.read_bytes())
             digest.update(ast.unparse(tree).encode(errors="replace"))
-            files += sorted({found for found in _imports(tree, own, file.parent) if found.is_file()} - set(files))
+            files += sorted(
+                {found for found in _imported_files(tree, path, file.parent) if found.is_file()} - set(files)
+            )
     return digest.hexdigest()
 
 
-def _imports(tree: ast.AST, file: Path, root: Path) -> Iterator[Path]:
+def _imported_files(tree: ast.AST, file: Path, root: Path) -> Iterator[Path]:
     for node in ast.walk(tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
@@ -80,7 +83,7 @@ def _imports(tree: ast.AST, file: Path, root: Path) -> Iterator[Path]:
 
 @dataclass
 class ChangeLog:
-    """Those that a resumed run goes on with. They enter `changes.jsonl` once nothing can refuse it any more."""
+    """The changes that a resumed run accepts. They enter `changes.jsonl` once nothing can refuse the run any more."""
 
     folder: RunFolder
     step: int
@@ -90,18 +93,18 @@ class ChangeLog:
     def note(self, change: str, **details: Any) -> None:
         self.found.append({"after_step": self.step, "change": change, **details})
 
-    def compare(self, now: Digests, then: Digests) -> None:
-        """Code that has just failed may be mended without asking."""
+    def compare(self, current: Digests, previous: Digests) -> None:
+        """Refuses a changed digest, unless `train.accept_changes` is set or the run has just failed in that file."""
         status = self.folder.read_status()
-        mended = status.get("failed_in", ()) if status.get("status") == "failed" else ()
+        failed_files = status.get("failed_in", ()) if status.get("status") == "failed" else ()
         # A run may have ended again before it has saved the digests that it went on with.
-        then = {**then, **{line["of"]: line["digest"] for line in self._recorded_since() if "digest" in line}}
-        for name in (name for name in now if then.get(name, now[name]) != now[name]):
+        previous = {**previous, **{line["of"]: line["digest"] for line in self._recorded_since() if "digest" in line}}
+        for name in (name for name in current if previous.get(name, current[name]) != current[name]):
             what = f"the code of {name} has" if is_code_reference(name) else f"the weights of {name} have"
-            if not (self.accepts_any or name in mended):
+            if not (self.accepts_any or name in failed_files):
                 remedy = "Put that back, or set train.accept_changes=true to go on all the same."
                 raise resume.refusal(self.folder, f"{what} changed", remedy)
-            self.note(f"{what} changed", of=name, digest=now[name])
+            self.note(f"{what} changed", of=name, digest=current[name])
 
     def record(self) -> None:
         if new := [line for line in self.found if line not in self._recorded_since()]:
@@ -122,6 +125,8 @@ class ChangeLog:
 
 @dataclass(frozen=True)
 class RunOrigin:
+    """The base model and the rows that a run began from."""
+
     weights: str | None
     """The digest of the base's weights files, if an adapter or a reference needs those."""
     has_reference: bool
@@ -135,7 +140,7 @@ class RunOrigin:
 
     @classmethod
     def read(cls, run: RunFolder) -> "RunOrigin | None":
-        """From a file of its own, since users delete checkpoints. A run without that file has only those."""
+        """Reads `origin.json`, which outlives the checkpoints. For a run without that file, a checkpoint stands in."""
         if _file(run).exists():
             try:
                 return cls(**json.loads(_file(run).read_bytes()))
@@ -154,9 +159,10 @@ class RunOrigin:
         replace_file(_file(run), json.dumps(asdict(self), indent=2) + "\n")
 
     def check_base(self, model: ModelSection) -> None:
-        origin = make_model_ref(model)
-        check_base(self.weights, origin.digest() if self.weights else None)
-        config = json.loads(origin.build_on_meta().config.to_json_string(use_diff=False))
+        """Refuses a base model whose weights or config aren't those that the run was trained on."""
+        model_ref = make_model_ref(model)
+        check_base(self.weights, model_ref.digest() if self.weights else None)
+        config = json.loads(model_ref.build_on_meta().config.to_json_string(use_diff=False))
         if changed := list(config_changes(config, self.config)):
             raise Refusal(
                 f"The config of model.name={model.name} isn't the one that the run was trained with: "

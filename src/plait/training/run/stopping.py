@@ -1,4 +1,4 @@
-"""Being asked to stop: by a signal to any process of a run, or by the clock."""
+"""Notices that a run should stop, because any of its processes got a signal or its time limit has passed."""
 
 import logging
 import signal
@@ -26,17 +26,18 @@ _TRAINING = "training"
 
 @dataclass
 class StopRequest:
-    """Signals leave their names in a folder, which the process that starts ranks shares with them."""
+    """A signal sets a flag, which is a file in a folder that the launching process shares with its ranks."""
 
     folder: Path
     deadline: float | None
-    _own_notes: set[str] = field(default_factory=set)
-    """They count even if the folder's disk is full."""
+    _local_flags: set[str] = field(default_factory=set)
+    """The flags that this process has set. They count even if the folder's disk is full."""
     _raises: bool = False
 
     @classmethod
     @contextmanager
     def after(cls, seconds: float | None) -> Iterator["StopRequest"]:
+        """Listens for signals, with a time limit of `seconds` if there is one."""
         with tempfile.TemporaryDirectory(prefix="plait-") as folder:
             stop = cls(Path(folder), time.time() + seconds if seconds else None)
             with stop.listening(_SIGNALS):
@@ -44,10 +45,12 @@ class StopRequest:
 
     @contextmanager
     def listening(self, numbers: tuple[signal.Signals, ...] = _SIGNALS[1:]) -> Iterator[None]:
-        """A rank doesn't listen for Ctrl-C, which reaches its parent too and would count twice."""
+        """Handles these signals. A rank leaves out Ctrl-C, which reaches its parent too and would count twice."""
         can_listen = threading.current_thread() is threading.main_thread()
-        ignored = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) == signal.SIG_IGN)  # as under nohup
-        earlier = {own: signal.signal(own, self._hear) for own in numbers if can_listen and own not in ignored}
+        ignored = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []  # as under nohup
+        earlier = {
+            number: signal.signal(number, self._on_signal) for number in numbers if can_listen and number not in ignored
+        }
         try:
             yield
         finally:
@@ -56,8 +59,8 @@ class StopRequest:
 
     @contextmanager
     def raising_before_training(self, is_alone: bool) -> Iterator[None]:
-        """Until then nothing needs saving. One rank raises `Stopped` at once, and several at their next agreement."""
-        with self.listening(), interrupts.heeding(lambda: None if _TRAINING in self._own_notes else self.signal_name):
+        """Raises `Stopped` on a signal before training begins: at once on a single rank, or else at the next sync."""
+        with self.listening(), interrupts.heeding(lambda: None if _TRAINING in self._local_flags else self.signal_name):
             self._raises = is_alone
             try:
                 if is_alone and self.signal_name:
@@ -67,38 +70,38 @@ class StopRequest:
                 self._raises = False
 
     def note_training(self) -> None:
-        """After every step, since systems clear away temporary files that lie untouched."""
+        """Marks that training has begun. It is repeated each step, since systems clear away old temporary files."""
         self._raises = False
-        self._note(_TRAINING)
+        self._set_flag(_TRAINING)
 
     @property
     def has_trained(self) -> bool:
-        return self._has(_TRAINING)
+        return self._has_flag(_TRAINING)
 
     @property
     def signal_name(self) -> str | None:
-        return next((number.name for number in _SIGNALS if self._has(number.name)), None)
+        return next((number.name for number in _SIGNALS if self._has_flag(number.name)), None)
 
     @property
     def reason(self) -> str | None:
         return self.signal_name or (TIME_LIMIT if self.deadline and time.time() >= self.deadline else None)
 
-    def _hear(self, number: int, frame: Any) -> None:
+    def _on_signal(self, number: int, frame: Any) -> None:
         name = signal.Signals(number).name
-        if name == CTRL_C and (self._has(name) or not self.has_trained):
+        if name == CTRL_C and (self._has_flag(name) or not self.has_trained):
             raise KeyboardInterrupt
-        self._note(name)
+        self._set_flag(name)
         if name == CTRL_C:  # only now, or one that follows at once would count as the first
             log.warning("The run will save and stop after this step. Press Ctrl-C again to stop at once.")
         if self._raises:
             self._raises = False  # a second signal must not break into the unwinding
             raise Stopped(name)
 
-    def _note(self, name: str) -> None:
-        self._own_notes.add(name)
+    def _set_flag(self, name: str) -> None:
+        self._local_flags.add(name)
         with suppress(OSError):
             self.folder.mkdir(mode=0o700, exist_ok=True)
             (self.folder / name).touch()
 
-    def _has(self, name: str) -> bool:
-        return name in self._own_notes or (self.folder / name).exists()
+    def _has_flag(self, name: str) -> bool:
+        return name in self._local_flags or (self.folder / name).exists()

@@ -1,1 +1,1 @@
-"""`plait report`: runs as one HTML page, which loads nothing and runs no script. None of this imports torch."""
+"""`plait report` draws runs on one HTML page, which loads nothing and runs no script. None of this imports torch."""

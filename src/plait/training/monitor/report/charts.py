@@ -1,4 +1,4 @@
-"""Curves as SVG. Titles and legends are the page's, so no user's text meets matplotlib, which would read `$...$`."""
+"""Draws curves as SVG. The page adds titles and legends, since matplotlib would read `$...$` in a user's text."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _MOST_POINTS, _MOST_MARKERS = 400, 30
 _MOST_CHARTS = 40
 _SPAN_FOR_LOGARITHMS = 100
 _LEAST_SPAN = 1e-3
-"""Of an axis, as a share of its values. Within less, rounding would fill the chart, and all ticks would read alike."""
+"""The smallest span of an axis, as a share of its values. Within less, rounding would fill the chart."""
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f4c9b", "#555555")
 _DASHES = ("solid", "dashed", "dotted")
 _STYLE = {
@@ -34,64 +34,64 @@ _STYLE = {
 }
 
 
-class _Kind(NamedTuple):
+class _ChartSpec(NamedTuple):
     title: str
     unit: float = 1
     starts_at_zero: bool = False
 
 
-_KINDS = {
-    "loss": _Kind("Loss"),
-    "eval_loss": _Kind("Evaluation loss"),
-    "reward": _Kind("Reward"),
-    "eval_reward": _Kind("Evaluation reward"),
-    "grad_norm": _Kind("Gradient norm"),
-    "lr": _Kind("Learning rate", starts_at_zero=True),
-    "tokens_per_second": _Kind("Speed, tokens per second", starts_at_zero=True),
-    "peak_memory": _Kind("Peak memory of a rank, GiB", 2**30, starts_at_zero=True),
+_CHART_SPECS = {
+    "loss": _ChartSpec("Loss"),
+    "eval_loss": _ChartSpec("Evaluation loss"),
+    "reward": _ChartSpec("Reward"),
+    "eval_reward": _ChartSpec("Evaluation reward"),
+    "grad_norm": _ChartSpec("Gradient norm"),
+    "lr": _ChartSpec("Learning rate", starts_at_zero=True),
+    "tokens_per_second": _ChartSpec("Speed, tokens per second", starts_at_zero=True),
+    "peak_memory": _ChartSpec("Peak memory of a rank, GiB", 2**30, starts_at_zero=True),
 }
 _IN_THE_SPEED = ("tokens", "seconds")
 
 
-class Pen(NamedTuple):
+class LineStyle(NamedTuple):
     colour: str
     dashes: str
-    """A word that CSS and matplotlib both know."""
+    """A line style that CSS and matplotlib both know."""
 
     @classmethod
-    def of(cls, run: int) -> "Pen":
+    def of(cls, run: int) -> "LineStyle":
         return cls(_COLOURS[run % len(_COLOURS)], _DASHES[run // len(_COLOURS) % len(_DASHES)])
 
 
 class Chart(NamedTuple):
     title: str
-    remarks: list[str]
+    notes: list[str]
     svg: Markup
 
 
-def charts_of(runs: Sequence[History]) -> list[Chart]:
-    """The usual metrics first, and then those of the objective."""
+def draw_charts(runs: Sequence[History]) -> list[Chart]:
+    """Draws one chart for each metric: the usual ones first, and then those of the objective."""
     present = dict.fromkeys(metric for run in runs for metric in run.curves if metric not in _IN_THE_SPEED)
-    metrics = [metric for metric in _KINDS | present if metric in present][:_MOST_CHARTS]
+    metrics = [metric for metric in _CHART_SPECS | present if metric in present][:_MOST_CHARTS]
     with style.context(["default", _STYLE]):  # whatever the user's own matplotlibrc says
         return [_chart(runs, metric, number) for number, metric in enumerate(metrics)]
 
 
 def _chart(runs: Sequence[History], metric: str, number: int) -> Chart:
-    kind = _KINDS.get(metric, _Kind(metric))
-    curves = [(Pen.of(place), run.curves[metric]) for place, run in enumerate(runs) if metric in run.curves]
+    spec = _CHART_SPECS.get(metric, _ChartSpec(metric))
+    curves = [(LineStyle.of(index), run.curves[metric]) for index, run in enumerate(runs) if metric in run.curves]
     figure = Figure(figsize=(4.6, 2.6))
     axes = figure.add_axes((0.14, 0.16, 0.82, 0.8), xlabel="step")
-    for pen, curve in curves:
-        _draw(axes, Curve(curve.steps, curve.values / kind.unit), pen)
-    remarks = ["mean and range"] * any(len(curve.steps) > _MOST_POINTS for _, curve in curves)
+    for line, curve in curves:
+        _draw(axes, Curve(curve.steps, curve.values / spec.unit), line)
+    notes = ["mean and range"] if any(len(curve.steps) > _MOST_POINTS for _, curve in curves) else []
     values = np.concatenate([curve.values for _, curve in curves])
-    if kind.starts_at_zero:
-        axes.set_ylim(0, max(values.max(), 0) / kind.unit * 1.08 or 1)
+    if spec.starts_at_zero:
+        axes.set_ylim(0, max(values.max(), 0) / spec.unit * 1.08 or 1)
     elif values.min() > 0 and values.max() > _SPAN_FOR_LOGARITHMS * np.median(values):  # a spike would flatten the rest
         axes.set_yscale("log")
         axes.yaxis.set_minor_locator(NullLocator())
-        remarks.append("log scale")
+        notes.append("log scale")
     elif 0 < np.ptp(values) < (margin := _LEAST_SPAN * abs(values[0])):
         axes.set_ylim(values.min() - margin, values.max() + margin)
     last = max(run.step for run in runs)
@@ -99,18 +99,18 @@ def _chart(runs: Sequence[History], metric: str, number: int) -> Chart:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value)))
-    return Chart(kind.title, remarks, _svg(figure, f"chart{number}-"))
+    return Chart(spec.title, notes, _svg(figure, f"chart{number}-"))
 
 
-def _draw(axes: Axes, curve: Curve, pen: Pen) -> None:
+def _draw(axes: Axes, curve: Curve, line: LineStyle) -> None:
     steps, values = curve
     if len(steps) > _MOST_POINTS:  # the band keeps a single step's spike in sight
         edges = np.linspace(0, len(steps), _MOST_POINTS + 1).astype(int)
         least, most = (extreme.reduceat(values, edges[:-1]) for extreme in (np.minimum, np.maximum))
         steps, values = (np.add.reduceat(column, edges[:-1]) / np.diff(edges) for column in curve)
-        axes.fill_between(steps, least, most, color=pen.colour, alpha=0.2, linewidth=0.5)
+        axes.fill_between(steps, least, most, color=line.colour, alpha=0.2, linewidth=0.5)
     marker = "o" if len(steps) <= _MOST_MARKERS else ""
-    axes.plot(steps, values, color=pen.colour, linestyle=pen.dashes, linewidth=1.3, marker=marker, markersize=3)
+    axes.plot(steps, values, color=line.colour, linestyle=line.dashes, linewidth=1.3, marker=marker, markersize=3)
 
 
 def _tick(value: float) -> str:

@@ -1,11 +1,11 @@
-"""A layout as a picture: a row for each data rank, a column for each stage, and in each cell the tensor ranks."""
+"""Draws a layout: a row for each data rank, a column for each stage, and in each cell the tensor ranks."""
 
 from dataclasses import dataclass, replace
 
 from plait.config.layout import Layout, tensor_mesh_shape
 
 Shown = list[int | None]
-"""Places along an axis. `None` stands for those that are left out."""
+"""The indices along an axis that are drawn. `None` stands for those that are left out."""
 
 _SHARDED = ("", "the optimizer state", "gradients and optimizer state", "parameters, gradients and optimizer state")
 
@@ -51,10 +51,10 @@ class Diagram:
     def data_ranks(self, replica: int) -> Shown:
         size = self.layout.data_ranks // self.replica_count
         most = 3 if self.replica_count > 1 or self.shape[1] > 1 else 8 if size <= 8 else 4
-        return [place if place is None else replica * size + place for place in _shown(size, most)]
+        return [index if index is None else replica * size + index for index in _shown(size, most)]
 
     def rank(self, stage: int, data_rank: int, layer: int, row: int, column: int) -> int:
-        """As `distributed/mesh.py` numbers them."""
+        """Returns the rank at these coordinates, as `distributed/mesh.py` numbers them."""
         _, rows, columns = self.shape
         first = (stage * self.layout.data_ranks + data_rank) * self.layout.tensor
         return first + (layer * rows + row) * columns + column
@@ -83,7 +83,7 @@ class Diagram:
         if layout.tensor > 1:
             sides = " \N{MULTIPLICATION SIGN} ".join(str(side) for side in self.shape if side > 1)
             form = "in a line" if layout.tensor_mode == "1d" else f"as a grid of {sides}"
-            sequence = ", and norms and residuals along the sequence" * layout.sequence_parallel
+            sequence = ", and norms and residuals along the sequence" if layout.sequence_parallel else ""
             lines["Cells"] = f"{layout.tensor:,} tensor ranks split each layer {form} ({layout.tensor_mode}){sequence}."
         return lines or {"Alone": "One rank holds the whole model, and takes the whole batch."}
 

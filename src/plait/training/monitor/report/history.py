@@ -1,4 +1,4 @@
-"""All that a report shows of one run, read from its folder in whatever state that is."""
+"""Reads all that a report shows of one run from its folder, in whatever state that is."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ import numpy as np
 
 from plait.config.layout import Layout
 from plait.errors import Refusal, first_line, list_some
-from plait.training.monitor.metrics import numbers_of, read_metrics
+from plait.training.monitor.metrics import curve_values, read_metrics
 from plait.training.monitor.redaction import redact_message, redact_recipe
 from plait.training.recipes import read_recipe
 from plait.training.run.folder import RunFolder
@@ -25,7 +25,7 @@ class Curve(NamedTuple):
 class SettingValue(NamedTuple):
     shown: Any = None
     given: Any = None
-    """Only to tell whether runs differ in it."""
+    """The value before redaction, which is used only to tell whether runs differ."""
 
 
 @dataclass
@@ -34,14 +34,14 @@ class History:
     status: dict[str, Any]
     layout: Layout | None = None
     settings: dict[str, SettingValue] = field(default_factory=dict)
-    """By their dotted keys."""
+    """The recipe's settings, by their dotted keys."""
     reason: str | None = None
-    """Why it ended, as that may be shown."""
+    """The redacted reason why the run has ended."""
     curves: dict[str, Curve] = field(default_factory=dict)
     step: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
-    troubles: list[str] = field(default_factory=list)
-    """What couldn't be read."""
+    warnings: list[str] = field(default_factory=list)
+    """A sentence on each thing that couldn't be read."""
 
     @classmethod
     def of(cls, path: Path, name: str) -> "History":
@@ -64,7 +64,7 @@ class History:
         try:
             recipe = read_recipe(file)
         except Refusal as error:
-            self.troubles.append(f"Its settings and layout are left out. {redact_message(first_line(error), {})}")
+            self.warnings.append(f"Its settings and layout are left out. {redact_message(first_line(error), {})}")
             # Without the recipe, nothing tells which words of a failure are secret.
             self.reason = "see status.json" if self.status.get("status") == "failed" else self.status.get("reason")
         else:
@@ -79,13 +79,15 @@ class History:
             self.step = max(self.step, metrics["step"])
             if metrics.get("skipped"):
                 self.skipped[str(metrics["skipped"])] += 1
-            for metric, value in numbers_of(metrics).items():
+            for metric, value in curve_values(metrics).items():
                 steps, values = columns[metric]
                 steps.append(metrics["step"])
                 values.append(value)
-        self.curves = {metric: _in_order(np.array(own[0]), np.array(own[1])) for metric, own in columns.items()}
+        self.curves = {
+            metric: _in_order(np.array(column[0]), np.array(column[1])) for metric, column in columns.items()
+        }
         if damaged:
-            self.troubles.append(
+            self.warnings.append(
                 f"In {file.name}, these lines are left out: {list_some(list(map(str, damaged)))}. "
                 'A line holds one object of numbers, such as {"step": 1, "loss": 2.5}, in UTF-8.'
             )
@@ -105,9 +107,9 @@ def _run_at(path: Path) -> RunFolder:
 
 
 def _in_order(steps: np.ndarray, values: np.ndarray) -> Curve:
-    """Of a step that is there twice, the later line counts."""
-    unique, places = np.unique(steps[::-1], return_index=True)
-    return Curve(unique, values[::-1][places])
+    """Sorts a curve by step. If a step is there twice, the later line counts."""
+    unique, indices = np.unique(steps[::-1], return_index=True)
+    return Curve(unique, values[::-1][indices])
 
 
 def _flat(shown: Mapping[str, Any], given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, SettingValue]]:

@@ -1,4 +1,4 @@
-"""Putting the page together, and writing it."""
+"""Puts the report's page together, and writes it."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from plait.errors import Refusal, list_some, printable
-from plait.training.monitor.report.charts import Pen, charts_of
+from plait.training.monitor.report.charts import LineStyle, draw_charts
 from plait.training.monitor.report.diagram import Diagram
 from plait.training.monitor.report.history import History, SettingValue, is_run
 from plait.training.run.folder import RunFolder, replace_file
@@ -27,12 +27,13 @@ _LONGEST_VALUE = 2000
 class _SettingRow(NamedTuple):
     key: str
     values: list[str]
-    """One for each run whose recipe could be read."""
+    """It has one value for each run whose recipe could be read."""
     differs: bool
-    """Also in what isn't shown of them."""
+    """Whether the runs differ in it, if only in a part that is redacted."""
 
 
 def write_report(paths: Sequence[Path], output: Path | None) -> None:
+    """Writes one page about the runs in `paths`, by default into the first one's folder."""
     try:
         if output is not None:
             _check_output(output)
@@ -42,9 +43,9 @@ def write_report(paths: Sequence[Path], output: Path | None) -> None:
     except OSError as error:
         raise Refusal(f"{error.filename} can't be used: {error.strerror}. Check what it is, and whose.") from None
     for run in runs:
-        for trouble in run.troubles:
-            log.warning("%s: %s", run.name, trouble)
-    output = output or _default_place(paths[0], runs)
+        for warning in run.warnings:
+            log.warning("%s: %s", run.name, warning)
+    output = output or _default_output(paths[0], runs)
     if not os.access(output.parent, os.W_OK):
         raise Refusal(f"The report can't be written to {output.parent}. Choose another place with --output FILE.html.")
     replace_file(output, _page(runs))
@@ -68,21 +69,21 @@ def _check_output(output: Path) -> None:
         raise Refusal(f"--output {output} lies in a folder that doesn't exist. Make {output.parent} first.")
 
 
-def _default_place(first: Path, runs: list[History]) -> Path:
+def _default_output(first: Path, runs: list[History]) -> Path:
     """Each comparison has a file of its own, beside the first run's report."""
-    own, others = RunFolder(first).report, "+".join(run.name for run in runs[1:])
+    report, others = RunFolder(first).report, "+".join(run.name for run in runs[1:])
     if others and not re.fullmatch(r"[\w.+=-]{1,100}", others, re.ASCII):
         others = f"{crc32(os.fsencode(others)):08x}"
-    return own.with_stem(f"{own.stem}-vs-{others}") if others else own
+    return report.with_stem(f"{report.stem}-vs-{others}") if others else report
 
 
 def _names(folders: list[Path]) -> list[str]:
-    """No more of their paths than tells them apart."""
+    """Names each folder by no more of its path than tells it from the others."""
 
     def name(folder: Path) -> str:
         endings = (folder.parts[-length:] for length in range(1, len(folder.parts) + 1))
-        own = (end for end in endings if sum(other.parts[-len(end) :] == end for other in folders) == 1)
-        return str(Path(*next(own)))
+        unique = (end for end in endings if sum(other.parts[-len(end) :] == end for other in folders) == 1)
+        return str(Path(*next(unique)))
 
     return list(map(name, folders))
 
@@ -97,17 +98,17 @@ def _page(runs: list[History]) -> str:
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     environment.filters |= {"number": _number, "duration": _duration}
-    compared = [place for place, run in enumerate(runs) if run.settings]
-    settings = _settings([runs[place] for place in compared])
+    compared = [index for index, run in enumerate(runs) if run.settings]
+    settings = _settings([runs[index] for index in compared])
     diagrams: dict[Diagram, list[int]] = {}
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         if run.layout:
-            diagrams.setdefault(Diagram.of(run.layout), []).append(place)
+            diagrams.setdefault(Diagram.of(run.layout), []).append(index)
     return environment.get_template("page.html").render(
         runs=runs,
-        pens=[Pen.of(place) for place in range(len(runs))],
+        line_styles=[LineStyle.of(index) for index in range(len(runs))],
         scores=[name for name in ("loss", "eval_loss", "reward") if any(name in run.curves for run in runs)],
-        charts=charts_of(runs),
+        charts=draw_charts(runs),
         diagrams=diagrams,
         compared=compared,
         differing=[setting for setting in settings if setting.differs],
@@ -122,9 +123,9 @@ def _settings(runs: list[History]) -> list[_SettingRow]:
     sections = {key.rpartition(".")[0] for key in keys}
     values = {key: [run.settings.get(key, SettingValue()) for run in runs] for key in keys}
     return [
-        _SettingRow(key, [_text(each.shown) for each in own], len({repr(each.given) for each in own}) > 1)
-        for key, own in values.items()
-        if key not in sections or any(each.given is not None for each in own)
+        _SettingRow(key, [_text(each.shown) for each in of_runs], len({repr(each.given) for each in of_runs}) > 1)
+        for key, of_runs in values.items()
+        if key not in sections or any(each.given is not None for each in of_runs)
     ]
 
 
@@ -139,5 +140,5 @@ def _number(value: float | None, form: str, unit: float = 1) -> str:
 
 def _duration(seconds: float | None) -> str:
     if seconds is None or not 60 <= seconds < timedelta.max.days:
-        return _number(seconds, ".3g") + " s" * (seconds is not None)
+        return _number(seconds, ".3g") + ("" if seconds is None else " s")
     return str(timedelta(seconds=round(seconds)))

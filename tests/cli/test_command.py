@@ -31,7 +31,7 @@ def words(gpt2_folder, tmp_path, monkeypatch):
     ]
 
 
-def stock_loss(folder):
+def hf_loss(folder):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     total = targets = 0
     for pair in PAIRS:
@@ -71,7 +71,7 @@ def test_a_run_on_two_ranks_its_folder_and_its_evaluation(words, tmp_path):
     assert None not in recipe["layout"].values()
     assert (recipe["data"].get("max_length"), recipe["train"]["precision"]) == (None, "fp32")
 
-    loss, targets = stock_loss(folder / "model")
+    loss, targets = hf_loss(folder / "model")
     assert metrics[-1]["eval_loss"] == pytest.approx(loss, rel=1e-5)
     scores = json.loads(command("eval", str(folder), "train.device=cpu", "--json").stdout)
     assert scores == pytest.approx(

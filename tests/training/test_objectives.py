@@ -1,12 +1,14 @@
-"""Every objective gives one result on any layout and through a resume, and a user's own is written as they are."""
+"""Every objective gives one result through a resume, and a user's own is written as the built-in ones are."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
+from plait.training import setup
 from tests.support.marks import sweep_except
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of, weights_of
@@ -16,19 +18,6 @@ from tests.support.runs import DROPOUT, as_arguments, command, deterministic_met
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
 OBJECTIVES = ["dpo", "reward", "ppo", "grpo", "distil"]
-ALL_AXES = {"layout": {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_tokens": 32}}
-
-
-@pytest.mark.parametrize("lora", sweep_except([False, True], False))
-@pytest.mark.parametrize("objective", sweep_except(OBJECTIVES, "ppo"))
-def test_three_steps_on_all_axes(objective, lora, gpt2_folder, tmp_path):
-    alone, split = (
-        plait.train(run_of(objective, gpt2_folder, tmp_path / name) | {"model.lora": lora} | layout)
-        for name, layout in (("alone", {}), ("split", ALL_AXES))
-    )
-    torch.testing.assert_close(weights_of(split), weights_of(alone), rtol=0, atol=1e-9)
-    assert deterministic_metrics(split) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)]
-    assert all(line["grad_norm"] > 1e-3 for line in metrics_of(alone))
 
 
 @pytest.mark.parametrize(
@@ -58,8 +47,8 @@ def test_dropout_is_off(objective, gpt2_folder, tmp_path):
 
 
 def test_with_lora_the_reference_is_the_policy(gpt2_folder, tmp_path, monkeypatch):
-    built, build = [], plait.Engine.__init__
-    monkeypatch.setattr(plait.Engine, "__init__", lambda *args, **kwargs: built.append(build(*args, **kwargs)))
+    built, build = [], setup.build_engine
+    monkeypatch.setattr(setup, "build_engine", lambda *args: built.append(build(*args)) or built[-1])
     first, *_, last = metrics_of(plait.train(run_of("dpo", gpt2_folder, tmp_path) | {"model.lora.rank": 2}))
     assert (len(built), first["chosen_reward"]) == (1, 0)
     assert last["chosen_reward"] > last["rejected_reward"]
@@ -68,9 +57,9 @@ def test_with_lora_the_reference_is_the_policy(gpt2_folder, tmp_path, monkeypatc
 @pytest.mark.sweep
 def test_the_reference_is_sharded_like_the_policy(gpt2_folder, tmp_path):
     def layouts():
-        built, build = [], plait.Engine.__init__
-        plait.Engine.__init__ = lambda engine, *args, **kwargs: build(engine, *args, **kwargs) or built.append(engine)
-        plait.train(run_of("dpo", gpt2_folder, tmp_path) | {"layout.zero": 3})
+        built, build = [], setup.build_engine
+        with mock.patch.object(setup, "build_engine", lambda *args: built.append(build(*args)) or built[-1]):
+            plait.train(run_of("dpo", gpt2_folder, tmp_path) | {"layout.zero": 3})
         return [(engine.layout.data, engine.layout.zero) for engine in built]
 
     assert on_ranks(2, layouts) == [(2, 3), (2, 3)]
@@ -155,11 +144,11 @@ def test_generating_from_a_run(lora, gpt2_folder, tmp_path):
     assert command("export", run, tmp_path / "merged", "--merge").exit_code == 0
     prompts = ["--prompt", "the cat sat", "--prompt", "\x1b[31m=", "generate.max_new_tokens=12"]
     lines = [json.loads(line) for line in command("generate", run, *prompts, "--json").stdout.splitlines()]
-    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    hf_model = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
     for line in lines:
         ids = tokenizer(line["prompt"], return_tensors="pt").input_ids
-        assert line["tokens"] == stock.generate(ids, max_new_tokens=12)[0, ids.shape[1] :].tolist()
+        assert line["tokens"] == hf_model.generate(ids, max_new_tokens=12)[0, ids.shape[1] :].tolist()
         assert line["text"] == tokenizer.decode(line["tokens"], skip_special_tokens=True)
     shown = command("generate", *as_arguments({"model.name": str(tmp_path / "merged")}), *prompts).stdout
     assert shown.startswith("the cat sat" + lines[0]["text"][:4]) and "\n\n\\x1b[31m=" in shown

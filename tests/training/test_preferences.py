@@ -54,11 +54,11 @@ def test_a_reward_model_exports_as_a_stock_classifier(family, lora, tmp_path):
     for name, flags in (("again", []), ("merged", ["--merge"])):
         assert command("export", run, tmp_path / name / "model", *flags).exit_code == 0
     assert_bit_equal(weights_of(tmp_path / "again"), weights_of(run))
-    stock, report = AutoModelForSequenceClassification.from_pretrained(
+    hf_model, report = AutoModelForSequenceClassification.from_pretrained(
         tmp_path / "merged/model", output_loading_info=True
     )
     assert not any(report.values())
-    models, tokenizer = [stock], AutoTokenizer.from_pretrained(run / "model")
+    models, tokenizer = [hf_model], AutoTokenizer.from_pretrained(run / "model")
     if lora:
         models.append(AutoPeftModelForSequenceClassification.from_pretrained(run / "model", num_labels=1))
     texts = [row["prompt"] + row[side] for row in PREFERENCES for side in ("chosen", "rejected")]
@@ -72,7 +72,7 @@ def test_a_reward_model_exports_as_a_stock_classifier(family, lora, tmp_path):
     for line in (plait.train(rewarded | {"train.steps": 1}) / "samples.jsonl").read_text().splitlines():
         sample = json.loads(line)
         text = tokenizer(sample["prompt"] + sample["completion"], return_tensors="pt")
-        assert sample["reward"] == pytest.approx(stock(**text).logits.item(), abs=1e-4)
+        assert sample["reward"] == pytest.approx(hf_model(**text).logits.item(), abs=1e-4)
 
 
 def test_a_model_without_a_stock_classifier_is_refused():

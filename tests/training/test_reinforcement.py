@@ -246,18 +246,18 @@ def test_rewards_are_weighted_and_logged(gpt2_folder, tmp_path):
 )
 def test_no_label_but_positive_is_wanted_by_default(labels, label, place, gpt2_folder, tmp_path):
     config = AutoConfig.from_pretrained(gpt2_folder, id2label=dict(enumerate(labels)))
-    stock, tokenizer = (
+    hf_model, tokenizer = (
         AutoModelForSequenceClassification.from_config(config),
         AutoTokenizer.from_pretrained(gpt2_folder),
     )
-    for part in (stock, tokenizer):
+    for part in (hf_model, tokenizer):
         part.save_pretrained(tmp_path)
     opened = partial(RewardClassifier, str(tmp_path), label, torch.device("cpu"), False)
     if place is None:
         with pytest.raises(plait.Refusal, match=r"labels neutral, toxic\. Say which one is wanted.*label: LABEL"):
             opened()
     else:
-        odds = stock.eval()(**tokenizer("the cat", return_tensors="pt")).logits.softmax(1)
+        odds = hf_model.eval()(**tokenizer("the cat", return_tensors="pt")).logits.softmax(1)
         assert opened()([("the cat", True)]) == [pytest.approx(odds[0, place].item())]
 
 

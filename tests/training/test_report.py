@@ -95,14 +95,14 @@ def three_runs(tmp_path):
 
 
 def test_runs_are_overlaid_on_a_page_that_loads_nothing_and_keeps_text_as_text(three_runs):
-    page, remarks = report(*three_runs, three_runs[0])
+    page, logged = report(*three_runs, three_runs[0])
     shown = NASTY.replace("\x1b", "\\x1b")
     assert page.charts == ["Loss", "Reward", *USUAL[1:], shown]
     assert all(part in page.text for part in ("3 runs", "a/run", "b/run", "optimizer.lr 0.25 0.5 2e-05"))
     assert f"{shown} failed: {shown}" in page.text
     assert f"model.config.{shown} null null {shown}" in page.text
-    assert shown in remarks
-    assert "\x1b" not in page.source + remarks
+    assert shown in logged
+    assert "\x1b" not in page.source + logged
     assert not {"img", "script", "link", "iframe"} & {tag for tag, _ in page.tags}
     ids = [attributes["id"] for _, attributes in page.tags if "id" in attributes]
     assert len(ids) == len(set(ids))
@@ -145,10 +145,10 @@ def test_a_step_that_the_user_skips_has_no_loss(tmp_path):
 def test_what_cannot_be_read_is_named_and_the_rest_is_shown(tmp_path):
     run = stored_run(tmp_path / "run", ["[1]\n", line(1, loss="2,5"), "[" * 10**5 + "\n"], unknown={"key": 1})
     (run / "status.json").write_text("{")
-    page, remarks = report(run)
+    page, logged = report(run)
     assert "No step has been recorded yet" in page.text
     for trouble in ("these lines are left out: 1, 2, 3", "unknown.key is not a key"):
-        assert trouble in remarks
+        assert trouble in logged
         assert trouble in page.text
 
 

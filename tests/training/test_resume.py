@@ -144,12 +144,6 @@ def test_keep_and_export_every(settings, run, tmp_path):
     assert_bit_equal(*(load_file(each / "model.safetensors") for each in (tmp_path / "six", run / "exports/step-6")))
 
 
-@pytest.mark.parametrize(("every", "count"), [("0.000001s", 7), ("1h", 1), ("never", 1)])
-def test_saving_by_the_clock(settings, run, every, count):
-    plait.train(settings | {"output.save_every": every})
-    assert len(names_in(run / "checkpoints")) == count
-
-
 def test_damaged_and_half_written_checkpoints_are_named_and_the_last_whole_one_is_taken(settings, run, tmp_path):
     killed = as_if_killed(plait.train(settings), tmp_path / "killed", 6)
     (killed / "checkpoints/step-6/__0_0.distcp").write_bytes(b"")

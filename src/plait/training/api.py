@@ -20,7 +20,6 @@ from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.recipes import check_storable, read_recipe
 from plait.training.run import resume
 from plait.training.run.folder import RunFolder
-from plait.training.run.resume import read_trained_recipe  # noqa: F401
 from plait.training.run.stopping import CTRL_C, StopRequest
 from plait.training.sources import check_sources
 

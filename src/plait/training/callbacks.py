@@ -60,10 +60,6 @@ class Callback:
         """Called last, in every run that got to `on_start`. `status` is `finished`, `stopped` or `failed`."""
 
 
-def Observer() -> None:
-    return None
-
-
 UserCallbacks = Sequence[Callback | Callable[[dict[str, Any]], object]]
 _Event = tuple[str, RunState, tuple[Any, ...]]
 _HOOKS = {name: list(inspect.signature(hook).parameters)[1:] for name, hook in vars(Callback).items() if "on_" in name}

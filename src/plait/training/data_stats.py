@@ -34,7 +34,7 @@ def log_data_stats(name: str, stats: DataStats, reads: RowKind, lengths: LengthL
     )
     dropped = f" data.transform has dropped {counts['dropped']:,}." if counts["dropped"] else ""
     use_of_others = "For rewards" if reads == "prompts" else "Not trained on"
-    others = f" {use_of_others}: {list_some(list(stats.unused_columns), 12)}." * bool(stats.unused_columns)
+    others = f" {use_of_others}: {list_some(list(stats.unused_columns), 12)}." if stats.unused_columns else ""
     log.info("%s: %s, from %s.%s%s", name, sizes, list_some(list(stats.shapes)), others, dropped)
     fate = "cut" if lengths.overlong == "cut" else "dropped"
     for what, warning in _WARNINGS.items():

@@ -1,0 +1,50 @@
+"""Whole runs on several ranks: objectives on all axes against one process, and a kill against an unbroken run."""
+
+import pytest
+import torch
+
+import plait
+from plait.errors import RankLost
+from tests.planted import plant, planted
+from tests.support.objectives import run_of, weights_of
+from tests.support.parity import on_ranks
+from tests.support.runs import DROPOUT, assert_same_run, metrics_of, deterministic_metrics, small_run, status_of, steps_done
+
+ALL_AXES = {"layout": {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_tokens": 32}}
+MARKS = {"dpo": (), "grpo": (), "ppo": pytest.mark.slow, "reward": pytest.mark.slow, "distil": pytest.mark.sweep}
+
+
+@pytest.mark.parametrize("objective", [pytest.param(name, marks=marks) for name, marks in MARKS.items()])
+def test_three_steps_on_all_axes_with_and_without_lora(objective, gpt2_folder, tmp_path):
+    def recipes(name):
+        return [
+            run_of(objective, gpt2_folder, tmp_path / f"{name}-{lora}") | {"model.lora": lora} for lora in (False, True)
+        ]
+
+    parallel_recipes = recipes("parallel")
+    parallel_runs = on_ranks(8, lambda: [plait.train(recipe | ALL_AXES) for recipe in parallel_recipes])
+    for parallel, alone in zip(parallel_runs, map(plait.train, recipes("alone")), strict=True):
+        torch.testing.assert_close(weights_of(parallel), weights_of(alone), rtol=0, atol=1e-9)
+        assert deterministic_metrics(parallel) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)]
+        assert all(line["grad_norm"] > 1e-3 for line in metrics_of(alone))
+
+
+KILL_ONCE_STEP_2_IS_SAVED = """
+import time
+while not (self.folder / "run/checkpoints/step-2").exists():
+    time.sleep(0.01)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_run_that_is_killed_in_a_step_resumes_bit_for_bit(gpt2_folder, tmp_path):
+    settings = small_run(gpt2_folder, tmp_path) | planted(tmp_path) | {"model.config": DROPOUT, "train.steps": 5}
+    settings |= {"layout": {"data": 2, "zero": 3}, "output.save_every": 2}
+    plant(tmp_path, "backward", 4, KILL_ONCE_STEP_2_IS_SAVED, ranks=[0])
+    with pytest.raises(RankLost, match="Rank 0 was killed"):
+        plait.train(settings)
+    run = tmp_path / "run"
+    assert (steps_done(run), status_of(run)["saved_step"], status_of(run)["requeue"]) == (3, 2, True)
+    plant(tmp_path)
+    unbroken = settings | {"output.dir": tmp_path / "unbroken"}
+    assert_same_run(*on_ranks(2, lambda: (plait.train(settings), plait.train(unbroken))))

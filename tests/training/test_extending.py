@@ -83,7 +83,7 @@ def workloads(monkeypatch):
 def test_an_objective_in_one_file_has_its_section_and_its_workload(squared, workloads, gpt2_folder, tmp_path):
     name, section = squared
     settings = run_of("dpo", gpt2_folder, tmp_path) | {"train.objective": name, "train.steps": 1}
-    for key, value, message in [("margin", -1, "greater than 0"), ("margn", 1, rf"{section}\.margin")]:
+    for key, value, message in [("margin", 0, "greater than 0"), ("margn", 1, rf"{section}\.margin")]:
         with pytest.raises(plait.Refusal, match=rf"{section}\.{key}.*{message}"):
             plait.train(settings | {f"{section}.{key}": value})
 

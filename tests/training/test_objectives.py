@@ -4,12 +4,10 @@ import json
 from unittest import mock
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
 from plait.training import setup
-from tests.support.marks import sweep_except
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of, weights_of
 from tests.support.parity import assert_bit_equal, on_ranks

@@ -8,7 +8,15 @@ from plait.errors import RankLost
 from tests.planted import plant, planted
 from tests.support.objectives import run_of, weights_of
 from tests.support.parity import on_ranks
-from tests.support.runs import DROPOUT, assert_same_run, metrics_of, deterministic_metrics, small_run, status_of, steps_done
+from tests.support.runs import (
+    DROPOUT,
+    assert_same_run,
+    deterministic_metrics,
+    metrics_of,
+    small_run,
+    status_of,
+    steps_done,
+)
 
 ALL_AXES = {"layout": {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_tokens": 32}}
 MARKS = {"dpo": (), "grpo": (), "ppo": pytest.mark.slow, "reward": pytest.mark.slow, "distil": pytest.mark.sweep}
@@ -25,7 +33,9 @@ def test_three_steps_on_all_axes_with_and_without_lora(objective, gpt2_folder, t
     parallel_runs = on_ranks(8, lambda: [plait.train(recipe | ALL_AXES) for recipe in parallel_recipes])
     for parallel, alone in zip(parallel_runs, map(plait.train, recipes("alone")), strict=True):
         torch.testing.assert_close(weights_of(parallel), weights_of(alone), rtol=0, atol=1e-9)
-        assert deterministic_metrics(parallel) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)]
+        assert deterministic_metrics(parallel) == [
+            pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)
+        ]
         assert all(line["grad_norm"] > 1e-3 for line in metrics_of(alone))
 
 

@@ -1,7 +1,7 @@
-"""Results that a recomputed module keeps all the same, because they are small and dear to make again.
+"""Selective activation checkpointing: results that a checkpointed module saves, since they are small but slow to redo.
 
-torch's selective checkpointing would send every operation through Python. Here the dear operator asks for itself,
-which works alike in a compiled block.
+torch's own version would send every operation through Python. Here the slow operator asks for it itself, which also
+works in a compiled block.
 """
 
 from collections import deque
@@ -18,50 +18,50 @@ from plait.fast_paths import FastPath
 
 Results = tuple[Tensor, ...]
 
-_running: ContextVar["_Context | None"] = ContextVar("running", default=None)
+_active: ContextVar["_Context | None"] = ContextVar("active", default=None)
 
 
 @dataclass
 class _Context:
-    kept: deque[Results]
-    is_replay: bool
+    saved: deque[Results]
+    is_recomputing: bool
 
     def __enter__(self) -> None:
-        self._token = _running.set(self)
+        self._token = _active.set(self)
 
     def __exit__(self, *_: Any) -> None:
-        _running.reset(self._token)
-        if self.is_replay:
-            self.kept.clear()  # a replay may stop early, and a second one must not begin with the rest
+        _active.reset(self._token)
+        if self.is_recomputing:
+            self.saved.clear()  # a recomputation may stop early, and a second one must not begin with the rest
 
 
 def checkpoint_contexts() -> tuple[Any, Any]:
-    """The `context_fn` of torch's `checkpoint`."""
-    kept: deque[Results] = deque()
-    return _Context(kept, is_replay=False), _Context(kept, is_replay=True)
+    """Return the contexts for forward and for the recomputation. This is a `context_fn` for torch's `checkpoint`."""
+    saved: deque[Results] = deque()
+    return _Context(saved, is_recomputing=False), _Context(saved, is_recomputing=True)
 
 
 def is_active() -> bool:
-    """Whether the caller is inside a recomputed module that keeps results."""
-    return _running.get() is not None
+    """Return whether the caller is inside a checkpointed module that saves results."""
+    return _active.get() is not None
 
 
 def save_or_reuse(compute: Callable[[], Results]) -> Results:
-    """In a replay, what `compute` gave in forward. It must draw no random numbers, or later draws would shift."""
-    running = _running.get()
-    if running is not None and running.is_replay and running.kept:
+    """Call `compute` in forward, and reuse its results in the recomputation. It must draw no random numbers."""
+    context = _active.get()
+    if context is not None and context.is_recomputing and context.saved:
         fast_paths.record_run(FastPath.KEPT_ATTENTION)
-        return running.kept.popleft()
+        return context.saved.popleft()
     results = compute()
-    if running is not None and not running.is_replay:
-        running.kept.append(tuple(each.clone() for each in results))  # compiled code may write into the originals
+    if context is not None and not context.is_recomputing:
+        context.saved.append(tuple(each.clone() for each in results))  # compiled code may write into the originals
     return results
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    token = _running.set(None)
+    token = _active.set(None)
     try:
         yield
     finally:
-        _running.reset(token)
+        _active.reset(token)

@@ -1,4 +1,4 @@
-"""How one dimension of a tensor is dealt out over ranks. It speaks in counts, so it fits the twin too."""
+"""The edits that a plan can make to one module, and the arithmetic of sharding a dimension over ranks."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,11 @@ from plait.errors import Refusal
 
 @dataclass(frozen=True)
 class Split:
-    """The dimension is a row of parts, each a row of equal units. A rank gets a run of units from each part."""
+    """Shards one dimension of a tensor. It is given in counts and not in sizes, so it fits the tiny model too.
+
+    The dimension consists of parts, such as gate and up, and each part of equal units, such as heads. A rank gets
+    consecutive units from each part.
+    """
 
     tensor: str
     dim: int
@@ -20,15 +24,19 @@ class Split:
     heads: tuple[int, ...] = ()
     """The units in each part. Without them, a unit is one number, or one of each part if those are interleaved."""
     queries: int = 0
-    """The heads that are dealt out. A part with fewer gives a rank those that its queries use."""
+    """The number of query heads. Of a part with fewer heads, a rank gets those that its queries attend to."""
 
     def __str__(self) -> str:
         words = [self.tensor, f"dim={self.dim}"]
         if self.heads:
             words.append(f"heads={self.heads if self.heads[1:] else self.heads[0]}")
-            words += [f"queries={self.queries}"] * (self.queries != max(self.heads))
+            if self.queries != max(self.heads):
+                words.append(f"queries={self.queries}")
         else:
-            words += [f"parts={self.parts}"] * (self.parts > 1) + ["interleaved"] * self.interleaved
+            if self.parts > 1:
+                words.append(f"parts={self.parts}")
+            if self.interleaved:
+                words.append("interleaved")
         return f"split({', '.join(words)})"
 
     def partition(self, size: int, ranks: int) -> "Partition":
@@ -41,16 +49,19 @@ class Split:
 
 @dataclass(frozen=True)
 class Partition:
-    """A split of a known size over a known number of ranks."""
+    """A split applied to a dimension of known size, over a known number of ranks."""
 
     counts: tuple[int, ...]
+    """The units in each part."""
     queries: int
+    """The units that are shared out evenly: query heads, or else all units of one part."""
     unit: int
+    """The size of one unit."""
     ranks: int
 
     @property
     def has_padding_ranks(self) -> bool:
-        """Ranks that outnumber the units hold a copy of the last, since no model runs without heads."""
+        """Ranks beyond the last unit hold a copy of it, whose output counts as zero. No model runs without heads."""
         return self.ranks > self.queries
 
     def is_padding_rank(self, rank: int) -> bool:
@@ -62,7 +73,7 @@ class Partition:
         return range(self.queries * rank // self.ranks, self.queries * (rank + 1) // self.ranks)
 
     def spans(self, rank: int) -> list[range]:
-        """The numbers that a rank holds, in the order in which it holds them."""
+        """Return the ranges of the dimension that a rank holds, in the order in which it holds them."""
         own, spans, offset = self.queries_of(rank), [], 0
         for count in self.counts:
             sharing = self.queries // count
@@ -72,9 +83,9 @@ class Partition:
         return spans
 
     def repeats(self, rank: int, count: int) -> list[int]:
-        """How often a rank needs each of its heads of a part of `count`, so that each copy serves equally many.
+        """Return how often a rank repeats each of its heads of a part, so that each copy serves equally many queries.
 
-        Stock attention knows only equal groups, and 9 query heads over 2 ranks use their 3 key heads as 3+2 and 1+3.
+        transformers knows only equal groups, and 9 query heads over 2 ranks use their 3 KV heads as 3+1 and 2+3.
         """
         if count == self.queries:
             return [1] * len(self.queries_of(rank))
@@ -84,6 +95,7 @@ class Partition:
 
     @property
     def is_uneven(self) -> bool:
+        """Whether any rank has to repeat a KV head."""
         return any(max(self.repeats(rank, count)) > 1 for rank in range(self.ranks) for count in set(self.counts))
 
 
@@ -106,6 +118,8 @@ class Whole:
 
 @dataclass(frozen=True)
 class Sync:
+    """An all-reduce over the tensor-parallel ranks: of a value in forward, or of its gradient in backward."""
+
     what: str
     """`input`, `output`, `statistics` or a parameter's name."""
     direction: str
@@ -119,7 +133,7 @@ class Sync:
 
 
 COPY_TO_TP, REDUCE_FROM_TP = Sync("input", "backward"), Sync("output", "forward")
-"""Between these two, each rank computes one term of a sum."""
+"""Megatron's f and g. Between them lies a TP region, in which each rank computes one term of a sum."""
 SYNC_STATISTICS = Sync("statistics", "both")
 
 
@@ -146,13 +160,13 @@ class SplitPoint:
 
 
 Edit = Replace | Whole | Split | Sync | Fuse | Recompute | SplitPoint
-"""In the order in which they are applied."""
+"""The kinds of edit, in the order in which they are applied."""
 Edits = Sequence[tuple[str, Edit]]
-"""Each with the stock name of its module."""
+"""Edits, each with the name that its module has in the Hugging Face model."""
 
 
 def conflict_key(edit: Edit) -> Hashable:
-    """What an edit decides. Two edits of one module with the same subject conflict, unless they are equal."""
+    """Return what an edit decides. Two edits of one module with the same key conflict, unless they are equal."""
     match edit:
         case Split():
             return Split, edit.tensor

@@ -31,17 +31,17 @@ E = TypeVar("E", bound=Edit)
 class Plan:
     """What is done to each module of one model. It is plain data, and prints as a table.
 
-    `plan[glob]` selects modules by their stock names; `*` stands for one part of a dotted name; `**`, or a `*`
-    at the start, for any number of parts. The order of edits doesn't matter: yours win over the built-in ones,
-    and two of yours that disagree are refused.
+    `plan[glob]` selects modules by their names in the Hugging Face model. `*` stands for one part of a dotted name,
+    and `**`, or a `*` at the start, for any number of parts. The order of edits doesn't matter: yours win over the
+    built-in ones, and two of yours that disagree are refused.
     """
 
     _modules: list[str]
     config: Any
     """A copy of the model's config, to read head counts from."""
-    _own: dict[tuple[str, Hashable], Edit] = field(default_factory=dict)
+    _user_edits: dict[tuple[str, Hashable], Edit] = field(default_factory=dict)
     _defaults: dict[tuple[str, Hashable], Edit] = field(default_factory=dict)
-    _parts: list[TPRegion] = field(default_factory=list)
+    _regions: list[TPRegion] = field(default_factory=list)
 
     def __getitem__(self, glob: str) -> "Selection":
         if not isinstance(glob, str):
@@ -55,12 +55,12 @@ class Plan:
         return Selection(self, names)
 
     def __repr__(self) -> str:
-        said: dict[str, list[str]] = {}
+        descriptions: dict[str, list[str]] = {}
         for name, edit in edits(self):
-            said.setdefault(name, []).extend([] if edit == Recompute(False) else [str(edit)])
+            descriptions.setdefault(name, []).extend([] if edit == Recompute(False) else [str(edit)])
         alike: dict[str, dict[str, str]] = {}
         for name in self._modules:
-            alike.setdefault(unnumbered(name), {})[name] = ", ".join(said.get(name, ()))
+            alike.setdefault(unnumbered(name), {})[name] = ", ".join(descriptions.get(name, ()))
         rows = {"module": "edits"}
         for glob, own in alike.items():
             rows |= {glob: next(iter(own.values()))} if len(set(own.values())) == 1 else own
@@ -76,7 +76,7 @@ class Selection:
     names: list[str]
 
     def recompute(self, on: bool = True) -> "Selection":
-        """Keep only these modules' inputs in forward, and compute the rest again in backward."""
+        """Checkpoint these modules' activations: save only their inputs, and compute the rest again in backward."""
         return self._add(Recompute(bool(on)))
 
     def replace(self, factory: Factory) -> "Selection":
@@ -97,10 +97,12 @@ class Selection:
     ) -> "Selection":
         """Give each tensor rank a share of one dimension of a parameter, a buffer or an argument of `forward`.
 
+        A linear layer that is split along its outputs is column-parallel, and along its inputs row-parallel.
+
         Args:
             parts: the dimension holds this many equal parts, such as gate and up, and each is split alike.
             interleaved: the parts take turns, number by number or head by head, and don't follow each other.
-            heads: cut only between heads, of which each part has this many. A sequence gives each part its count.
+            heads: split only between heads, of which each part has this many. A sequence gives each part its count.
             queries: for key and value heads, the number of query heads that share them.
         """
         if not isinstance(tensor, str) or type(dim) is not int or dim < 0:
@@ -121,13 +123,17 @@ class Selection:
         return self._add(Split(tensor, dim, heads=counts, queries=queries))
 
     def sync(self, what: str, direction: str) -> "Selection":
-        """Add up the `"input"` or `"output"` over the tensor ranks: `"forward"` its value, `"backward"` its gradient.
+        """All-reduce the `"input"` or `"output"` over tensor ranks: `"forward"` its value, `"backward"` its gradient.
 
+        `sync("input", "backward")` is Megatron's copy to the TP region, and `sync("output", "forward")` its reduce.
         `what` may also name a parameter that all ranks hold, and that each uses for its own share of the work.
-        `sync("statistics", "both")` marks a norm of the hidden state, whose features a grid splits.
+        `sync("statistics", "both")` marks a norm of the hidden state, whose features 2D and 3D modes shard.
         """
         edit = Sync(what, direction)
-        directions = ["both"] if what == "statistics" else ["backward", *["forward"] * (not edit.is_of_parameter)]
+        if what == "statistics":
+            directions = ["both"]
+        else:
+            directions = ["backward"] if edit.is_of_parameter else ["backward", "forward"]
         if not isinstance(what, str) or direction not in directions:
             raise Refusal(
                 f"sync({what!r}, {direction!r}) takes 'input' or 'output' with 'forward' or 'backward', "
@@ -159,10 +165,10 @@ class Selection:
 
     def _add(self, edit: Edit) -> "Selection":
         for name in self.names:
-            if (earlier := self._plan._own.get((name, conflict_key(edit)), edit)) != edit:
+            if (earlier := self._plan._user_edits.get((name, conflict_key(edit)), edit)) != edit:
                 remedy = "Make one function of the two" if isinstance(edit, Replace) else "Select it for only one"
                 raise Refusal(f"The plan edits {name} twice, with {earlier} and with {edit}. {remedy}.")
-        self._plan._own |= {(name, conflict_key(edit)): edit for name in self.names}
+        self._plan._user_edits |= {(name, conflict_key(edit)): edit for name in self.names}
         return self
 
 
@@ -171,41 +177,49 @@ class Selection:
 
 def seal_defaults(plan: Plan) -> None:
     """Make the edits so far the built-in ones."""
-    plan._defaults, plan._own = plan._own, {}
+    plan._defaults, plan._user_edits = plan._user_edits, {}
 
 
 def filter_user_edits(plan: Plan, kinds: type | UnionType) -> Plan:
-    """The same plan, with those of the user's edits alone that are of these kinds."""
-    return replace(plan, _own={key: edit for key, edit in plan._own.items() if isinstance(edit, kinds)})
+    """Return a copy of the plan that keeps only these kinds of the user's edits."""
+    return replace(plan, _user_edits={key: edit for key, edit in plan._user_edits.items() if isinstance(edit, kinds)})
 
 
-def copy_edits(own: Edits, plan: Plan) -> None:
-    """Make a user's edits of a model in the plan of its twin, which has only some of the modules."""
-    for name, edit in own:
-        if name in plan._modules:
-            plan[name].cut() if isinstance(edit, SplitPoint) else plan[name]._add(edit)
+def copy_edits(user_edits: Edits, plan: Plan) -> None:
+    """Repeat a user's edits in the plan of the tiny model, which has only some of the modules."""
+    for name, edit in user_edits:
+        if name not in plan._modules:
+            continue
+        if isinstance(edit, SplitPoint):
+            plan[name].cut()
+        else:
+            plan[name]._add(edit)
 
 
-def set_tp_regions(plan: Plan, parts: Iterable[TPRegion]) -> None:
-    plan._parts = list(parts)
+def set_tp_regions(plan: Plan, regions: Iterable[TPRegion]) -> None:
+    """Set the built-in splits and syncs. Each region applies unless the user has edits of their own in it."""
+    plan._regions = list(regions)
 
 
-def unedited_regions(plan: Plan, parts: Iterable[TPRegion]) -> list[TPRegion]:
-    """The parts in which the user has neither split nor synced anything, nor kept anything whole."""
-    taken = {name for (name, _), edit in plan._own.items() if isinstance(edit, Split | Sync | Whole)}
+def unedited_regions(plan: Plan, regions: Iterable[TPRegion]) -> list[TPRegion]:
+    """Return the regions in which the user has neither split nor synced anything, nor kept anything whole."""
+    taken = {name for (name, _), edit in plan._user_edits.items() if isinstance(edit, Split | Sync | Whole)}
     return [
-        part
-        for part in parts
-        if not any(is_inside(name, scope) or is_inside(scope, name) for name in taken for scope in part.scope)
+        region
+        for region in regions
+        if not any(is_inside(name, scope) or is_inside(scope, name) for name in taken for scope in region.scope)
     ]
 
 
 def edits(plan: Plan, by_user: bool = False) -> list[tuple[str, Edit]]:
-    """In an order that doesn't depend on the one in which they were made."""
-    found = [(name, edit) for (name, _), edit in (plan._own if by_user else plan._defaults | plan._own).items()]
-    found += [] if by_user else [pair for part in unedited_regions(plan, plan._parts) for pair in part.edits]
-    places = {name: place for place, name in enumerate(plan._modules)}
-    return sorted(found, key=lambda pair: (places[pair[0]], get_args(Edit).index(type(pair[1])), str(pair[1])))
+    """Return all edits, or only the user's, in an order that doesn't depend on the one in which they were made."""
+    found = [
+        (name, edit) for (name, _), edit in (plan._user_edits if by_user else plan._defaults | plan._user_edits).items()
+    ]
+    if not by_user:
+        found += [pair for region in unedited_regions(plan, plan._regions) for pair in region.edits]
+    order = {name: index for index, name in enumerate(plan._modules)}
+    return sorted(found, key=lambda pair: (order[pair[0]], get_args(Edit).index(type(pair[1])), str(pair[1])))
 
 
 def of_kind(pairs: Iterable[tuple[str, Edit]], kind: type[E]) -> list[tuple[str, E]]:

@@ -1,4 +1,4 @@
-"""Where stages begin: balanced by cost, or as the plan says."""
+"""Choosing the split points of a pipeline, the modules at which its stages begin: by cost, or as the plan says."""
 
 import logging
 from functools import cache, lru_cache
@@ -19,17 +19,17 @@ _HEAD_SHARE = 0.75
 
 
 def balanced_split_points(model: Any, layout: Layout) -> list[str]:
-    """The modules that begin the stages after the first. The last stage may have only the head."""
+    """Return the modules that begin the stages after the first. The last stage may have only the head."""
     if layout.pipeline == 1:
         return []
-    blocks, places = find_layers(model), _places(model)
+    blocks, layers = find_layers(model), _layers_and_head(model)
     refuse_too_many_stages(layout, len(blocks))
     starts = stage_starts(layer_costs(model), layout)
     if layout.pipeline_schedule == "interleaved" and len(starts) == layout.pipeline:
         log.warning(
             "%d blocks are too few to interleave on %d ranks, so they run as in 1f1b.", len(blocks), len(starts)
         )
-    return [places[start] for start in starts[1:]]
+    return [layers[start] for start in starts[1:]]
 
 
 def refuse_too_many_stages(layout: Layout, blocks: int) -> None:
@@ -41,43 +41,46 @@ def refuse_too_many_stages(layout: Layout, blocks: int) -> None:
 
 
 def layer_costs(model: Any) -> tuple[float, ...]:
-    """Of each block, and of the head."""
+    """Return the relative cost of each block, and last that of the head."""
     head = head_name(model)
-    return tuple(_cost(model, name) * (_HEAD_SHARE if name == head else 1) for name in _places(model))
+    return tuple(_cost(model, name) * (_HEAD_SHARE if name == head else 1) for name in _layers_and_head(model))
 
 
 def stage_starts(costs: tuple[float, ...], layout: Layout) -> tuple[int, ...]:
+    """Return the index of each stage's first layer. An interleaved rank gets two stages if there are enough."""
     interleaves = layout.pipeline_schedule == "interleaved" and 2 * layout.pipeline <= len(costs)
-    return _even_starts(costs, layout.pipeline * (1 + interleaves)) if layout.pipeline > 1 else (0,)
+    stages = 2 * layout.pipeline if interleaves else layout.pipeline
+    return _balanced_starts(costs, stages) if layout.pipeline > 1 else (0,)
 
 
-def split_point_indices(cuts: list[str], model: Any, layout: Layout) -> list[int]:
-    """For each of a plan's cuts. Like splits, they do nothing on an axis of one rank."""
+def split_point_indices(split_points: list[str], model: Any, layout: Layout) -> list[int]:
+    """Return how many layers lie before each of a plan's split points. Without a pipeline they are ignored."""
     if layout.pipeline == 1:
         return []
-    places = _places(model)
-    if wrong := [name for name in cuts if name not in places[1:]]:
+    layers = _layers_and_head(model)
+    if wrong := [name for name in split_points if name not in layers[1:]]:
         raise Refusal(
             f"The plan cuts at {wrong[0]}, where no stage can begin. A cut goes on the block that begins a stage "
-            f"after the first: one from {places[1]} to {places[-1]}."
+            f"after the first: one from {layers[1]} to {layers[-1]}."
         )
-    stages, is_interleaved = len(cuts) + 1, layout.pipeline_schedule == "interleaved"
+    stages, is_interleaved = len(split_points) + 1, layout.pipeline_schedule == "interleaved"
     if stages % layout.pipeline or (stages > layout.pipeline and not is_interleaved):
         fitting = f"layout.pipeline={stages}" if stages % layout.pipeline else "layout.pipeline_schedule=interleaved"
         is_possible = not stages % layout.pipeline or stages <= len(find_layers(model))
         raise Refusal(
-            f"The plan's cuts at {list_some(cuts)} make {stages} stages, but layout.pipeline={layout.pipeline}. "
+            f"The plan's cuts at {list_some(split_points)} make {stages} stages, "
+            f"but layout.pipeline={layout.pipeline}. "
             f"{f'Set {fitting}, or cut' if is_possible else 'Cut'} at {layout.pipeline - 1} block(s)."
         )
-    return sorted(map(places.index, cuts))
+    return sorted(map(layers.index, split_points))
 
 
-def _places(model: Any) -> list[str]:
+def _layers_and_head(model: Any) -> list[str]:
     return [*find_layers(model), *filter(None, [head_name(model)])]
 
 
 def _cost(model: Any, name: str) -> float:
-    """The weights that a token is multiplied by."""
+    """Count the weights that one token is multiplied by."""
     cost = 1.0
     for module in model.get_submodule(name).modules():
         own = list(module.parameters(recurse=False)) if not isinstance(module, nn.Embedding) else []
@@ -92,8 +95,8 @@ def experts_per_token(model: Any) -> int:
 
 
 @lru_cache(256)
-def _even_starts(costs: tuple[float, ...], stages: int) -> tuple[int, ...]:
-    """The dearest stage is as cheap as can be. In a tie early stages get less, since they keep more activations."""
+def _balanced_starts(costs: tuple[float, ...], stages: int) -> tuple[int, ...]:
+    """Minimize the slowest stage's cost. In a tie early stages get less, since they keep more activations."""
     before = [0, *accumulate(costs)]
 
     @cache
@@ -102,9 +105,9 @@ def _even_starts(costs: tuple[float, ...], stages: int) -> tuple[int, ...]:
         for stop in range(start + 1, len(costs) - stages + 2) if stages > 1 else [len(costs)]:
             own = before[stop] - before[start]
             if options and own > options[-1][0]:
-                break  # this stage alone is dearer than any of the last option, and only grows
-            dearest, squares, starts = best(stop, stages - 1) if stages > 1 else (0, 0, ())
-            options.append((max(own, dearest), own**2 + squares, (start, *starts)))
+                break  # this stage alone is slower than any of the last option, and only grows
+            slowest, squares, starts = best(stop, stages - 1) if stages > 1 else (0, 0, ())
+            options.append((max(own, slowest), own**2 + squares, (start, *starts)))
         return min(options)
 
     return best(0, stages)[2]

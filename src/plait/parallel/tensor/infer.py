@@ -1,4 +1,7 @@
-"""Ways in which each part of a model might be split, the likeliest first. None is trusted before a probe."""
+"""Inferring a model's TP regions from its structure: candidate splits and syncs for each, the likeliest first.
+
+None is trusted until the probe has tried it on the tiny model.
+"""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -15,38 +18,38 @@ from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edit, 
 
 Splits = list[tuple[str, Split]]
 
-_MOST_GUESSES = 8
+_MAX_CANDIDATES = 8
 
 
 @dataclass(frozen=True)
-class _Pair:
-    """Layers that open into heads or columns, and the one that closes them again, inside the module `home`."""
+class _ColumnRowPair:
+    """Column-parallel layers and the row-parallel one that follows them, inside the module `owner`."""
 
-    home: str
-    closing: str
-    guesses: list[Splits]
+    owner: str
+    row: str
+    candidates: list[Splits]
 
 
 def infer_tp_regions(model: Any) -> list[list[list[TPRegion]]]:
-    """For each kind of part its guesses, and in each guess all parts of that kind."""
-    reader = _Reader(model)
+    """Return the candidates for each kind of region, such as attention. A candidate covers all regions of its kind."""
+    finder = _RegionFinder(model)
     kinds: dict[Hashable, list[list[TPRegion]]] = {}
-    for guesses in [*reader.vocabulary(), *(found for block in find_blocks(model) for found in reader.block(block))]:
-        modules = {name: model.get_submodule(name) for name in guesses[0].scope}
+    for candidates in [*finder.vocabulary(), *(found for block in find_blocks(model) for found in finder.block(block))]:
+        modules = {name: model.get_submodule(name) for name in candidates[0].scope}
         kind = tuple(
             (unnumbered(name), type(module), *(parameter.shape for parameter in module.parameters()))
             for name, module in modules.items()
         )
-        kinds.setdefault(kind, []).append(guesses)
-    return [[list(guess) for guess in zip(*alike, strict=False)] for alike in kinds.values()]
+        kinds.setdefault(kind, []).append(candidates)
+    return [[list(candidate) for candidate in zip(*alike, strict=False)] for alike in kinds.values()]
 
 
-class _Reader:
+class _RegionFinder:
     def __init__(self, model: Any) -> None:
         self._model, self._roles = model, roles.Roles(model)
 
     def vocabulary(self) -> Iterator[list[TPRegion]]:
-        """The embedding and the head: one part if they are tied."""
+        """Yield the vocab-parallel embedding and head, which are one region if they are tied."""
         names = tensors_with_names(self._model)
         ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
         for weight in dict.fromkeys(end.weight for end in ends if hasattr(end, "weight")):
@@ -61,117 +64,126 @@ class _Reader:
                 yield [TPRegion(tuple(holders), tuple(edits))]
 
     def block(self, block: str) -> Iterator[list[TPRegion]]:
-        loose: dict[str, nn.Module] = {}
-        for name in self._pieces(block):
+        """Yield the candidates for each region in a block."""
+        unmatched: dict[str, nn.Module] = {}
+        for name in self._called_modules(block):
             pairs, unpaired = self._pairs(name)
             if not pairs:
-                loose |= unpaired
+                unmatched |= unpaired
                 continue
-            combined = list(islice(product(*(pair.guesses for pair in pairs)), _MOST_GUESSES))
-            splits = [[split for own in guess for split in own] for guess in combined]
-            # Syncs around the whole piece cost least, but need all of it to be a sum of the ranks' terms.
-            syncs = [[_around([name])] * len(splits)]
+            combined = list(islice(product(*(pair.candidates for pair in pairs)), _MAX_CANDIDATES))
+            splits = [[split for own in candidate for split in own] for candidate in combined]
+            # Syncs around the whole module cost least, but need all of it to be a sum of the ranks' terms.
+            syncs = [[_syncs_around([name])] * len(splits)]
             if pairs[1:]:
-                syncs.append([_around([pair.home for pair in pairs])] * len(splits))
-            elif linear.is_linear(self._model.get_submodule(pairs[0].closing)):
-                syncs.append([self._at_layers(own, pairs[0].closing) for own in splits])
+                syncs.append([_syncs_around([pair.owner for pair in pairs])] * len(splits))
+            elif linear.is_linear(self._model.get_submodule(pairs[0].row)):
+                syncs.append([self._syncs_at_layers(own, pairs[0].row) for own in splits])
             yield [TPRegion((name,), (*own, *sync)) for way in syncs for own, sync in zip(splits, way, strict=True)]
-        if pair := self._linear_pair(block, loose):
+        if pair := self._linear_pair(block, unmatched):
             yield [
-                TPRegion(tuple(name for name, _ in own), (*own, *self._at_layers(own, pair.closing)))
-                for own in pair.guesses
+                TPRegion(tuple(name for name, _ in own), (*own, *self._syncs_at_layers(own, pair.row)))
+                for own in pair.candidates
             ]
 
-    def _pieces(self, name: str) -> Iterator[str]:
-        """The modules that a block calls."""
+    def _called_modules(self, name: str) -> Iterator[str]:
+        """Yield the modules that a block calls, looking through its containers."""
         for own_name, child in self._model.get_submodule(name).named_children():
             if isinstance(child, nn.ModuleList | nn.ModuleDict):
-                yield from self._pieces(f"{name}.{own_name}")
+                yield from self._called_modules(f"{name}.{own_name}")
             else:
                 yield f"{name}.{own_name}"
 
-    def _pairs(self, name: str) -> tuple[list[_Pair], dict[str, nn.Module]]:
-        """The pairs inside a module, and the linear layers that belong to none."""
+    def _pairs(self, name: str) -> tuple[list[_ColumnRowPair], dict[str, nn.Module]]:
+        """Return the pairs inside a module, and the linear layers that belong to none."""
         module = self._model.get_submodule(name)
         if linear.is_linear(module):
             return [], {name: module}
-        pairs: list[_Pair] = []
-        loose: dict[str, nn.Module] = {}
+        pairs: list[_ColumnRowPair] = []
+        unmatched: dict[str, nn.Module] = {}
         for own_name, _ in module.named_children():
             inner, unpaired = self._pairs(f"{name}.{own_name}")
             pairs += inner
-            loose |= unpaired
-        if guesses := list(_expert_splits(name, module)):
-            pairs.append(_Pair(name, name, guesses))
-        pair = self._linear_pair(name, loose)
-        return ([*pairs, pair], {}) if pair else (pairs, loose)
+            unmatched |= unpaired
+        if candidates := list(_expert_splits(name, module)):
+            pairs.append(_ColumnRowPair(name, name, candidates))
+        pair = self._linear_pair(name, unmatched)
+        return ([*pairs, pair], {}) if pair else (pairs, unmatched)
 
-    def _linear_pair(self, home: str, layers: dict[str, nn.Module]) -> _Pair | None:
-        if (closing := self._roles.row_parallel(layers)) is None:
+    def _linear_pair(self, owner: str, layers: dict[str, nn.Module]) -> _ColumnRowPair | None:
+        if (row := self._roles.row_parallel(layers)) is None:
             return None
-        opening = {name: layers[name] for name in self._roles.column_parallel(layers, closing)}
-        module, width = self._model.get_submodule(home), linear.in_features(layers[closing])
-        has_heads = "att" in f"{type(module).__name__} {leaf(home)}".lower()
+        columns = {name: layers[name] for name in self._roles.column_parallel(layers, row)}
+        module, width = self._model.get_submodule(owner), linear.in_features(layers[row])
+        has_heads = "att" in f"{type(module).__name__} {leaf(owner)}".lower()
         counts = roles.head_counts(module, width) if has_heads else None
-        guesses = _head_splits(opening, width, *counts) if counts else _column_splits(opening, width)
+        candidates = _head_splits(columns, width, *counts) if counts else _mlp_splits(columns, width)
         complete = []
-        for splits, heads in guesses:
-            last = Split("weight", 1 - linear.output_dim(layers[closing]), heads=(heads,) * bool(heads), queries=heads)
-            tables = _table_splits(home, module, heads, counts[1]) if counts else []
-            complete += [[*splits, (closing, last), *own] for own in ([tables, []] if tables else [[]])]
-        return _Pair(home, closing, complete) if complete else None
+        for splits, heads in candidates:
+            last = Split("weight", 1 - linear.output_dim(layers[row]), heads=(heads,) if heads else (), queries=heads)
+            tables = _per_head_splits(owner, module, heads, counts[1]) if counts else []
+            complete += [[*splits, (row, last), *own] for own in ([tables, []] if tables else [[]])]
+        return _ColumnRowPair(owner, row, complete) if complete else None
 
-    def _at_layers(self, splits: Splits, closing: str) -> list[tuple[str, Edit]]:
+    def _syncs_at_layers(self, splits: Splits, row: str) -> list[tuple[str, Edit]]:
         layers = [name for name, _ in splits if linear.is_linear(self._model.get_submodule(name))]
-        return [(name, REDUCE_FROM_TP if name == closing else COPY_TO_TP) for name in layers]
+        return [(name, REDUCE_FROM_TP if name == row else COPY_TO_TP) for name in layers]
 
 
-def _around(names: list[str]) -> list[tuple[str, Edit]]:
+def _syncs_around(names: list[str]) -> list[tuple[str, Edit]]:
     return [(name, sync) for name in names for sync in (COPY_TO_TP, REDUCE_FROM_TP)]
 
 
-def _by_outputs(name: str, layer: nn.Module, **how: Any) -> tuple[str, Split]:
+def _column_parallel(name: str, layer: nn.Module, **how: Any) -> tuple[str, Split]:
     return name, Split("weight", linear.output_dim(layer), **how)
 
 
-def _column_splits(opening: dict[str, nn.Module], width: int) -> Iterator[tuple[Splits, int]]:
+def _orders(parts: dict[str, int]) -> list[bool]:
+    """Return the values of `interleaved` to try. It matters only if a weight has several parts, as gate and up."""
+    return [False, True] if max(parts.values()) > 1 else [False]
+
+
+def _mlp_splits(columns: dict[str, nn.Module], width: int) -> Iterator[tuple[Splits, int]]:
     parts = {
         name: linear.out_features(layer) // width
-        for name, layer in opening.items()
+        for name, layer in columns.items()
         if linear.out_features(layer) % width == 0
     }
-    for interleaved in (False, True)[: 1 + (max(parts.values()) > 1)] if parts else ():
+    if not parts:
+        return
+    for interleaved in _orders(parts):
         hows = {name: {"parts": count, "interleaved": interleaved and count > 1} for name, count in parts.items()}
-        yield [_by_outputs(name, opening[name], **how) for name, how in hows.items()], 0
+        yield [_column_parallel(name, columns[name], **how) for name, how in hows.items()], 0
 
 
-def _head_splits(opening: dict[str, nn.Module], width: int, heads: int, key_heads: int) -> Iterator[tuple[Splits, int]]:
-    """Each guess, with the number of units that it deals out."""
-    if len(opening) > 1:
-        counts = {name: key_heads if roles.is_key_or_value(name) else heads for name in opening}
-        fitting = {name: count for name, count in counts.items() if linear.out_features(opening[name]) % count == 0}
+def _head_splits(columns: dict[str, nn.Module], width: int, heads: int, kv_heads: int) -> Iterator[tuple[Splits, int]]:
+    """Yield each candidate for attention's projections, with the number of heads or groups that it shards."""
+    if len(columns) > 1:
+        counts = {name: kv_heads if roles.is_key_or_value(name) else heads for name in columns}
+        fitting = {name: count for name, count in counts.items() if linear.out_features(columns[name]) % count == 0}
         if fitting:
             yield (
-                [_by_outputs(name, opening[name], heads=(own,), queries=heads) for name, own in fitting.items()],
+                [_column_parallel(name, columns[name], heads=(own,), queries=heads) for name, own in fitting.items()],
                 heads,
             )
         return
-    for name, layer in opening.items():
-        # One product for all: queries, then keys, then values; or each key/value head beside its queries.
-        for parts in dict.fromkeys([(heads, key_heads, key_heads), (key_heads,), (heads, 1, 1)]):
+    for name, layer in columns.items():
+        # One fused projection: queries, then keys, then values; or each key/value head beside its queries.
+        for parts in dict.fromkeys([(heads, kv_heads, kv_heads), (kv_heads,), (heads, 1, 1)]):
             if linear.out_features(layer) % sum(parts) == 0 and (
                 len(parts) == 1 or linear.out_features(layer) * heads == sum(parts) * width
             ):
-                yield [_by_outputs(name, layer, heads=parts, queries=parts[0])], parts[0]
+                yield [_column_parallel(name, layer, heads=parts, queries=parts[0])], parts[0]
 
 
-def _table_splits(home: str, module: nn.Module, heads: int, key_heads: int) -> Splits:
-    """Parameters, buffers and arguments with a row for each head, such as sinks and slopes."""
-    found = [(home, name, heads) for name in roles.PER_HEAD_ARGUMENTS if name in forward_arguments(module)]
-    for holder, inner in module.named_modules(prefix=home):
-        own = [*inner.named_parameters(recurse=False), *inner.named_buffers(recurse=False)]
-        for name, tensor in own if not linear.is_linear(inner) else ():
-            if tensor.ndim and len(tensor) in (heads, key_heads) and len(tensor) > 1:
+def _per_head_splits(owner: str, module: nn.Module, heads: int, kv_heads: int) -> Splits:
+    """Shard the parameters, buffers and arguments with an entry per head, such as sinks and ALiBi's slopes."""
+    found = [(owner, name, heads) for name in roles.PER_HEAD_ARGUMENTS if name in forward_arguments(module)]
+    for holder, inner in module.named_modules(prefix=owner):
+        if linear.is_linear(inner):
+            continue
+        for name, tensor in [*inner.named_parameters(recurse=False), *inner.named_buffers(recurse=False)]:
+            if tensor.ndim and len(tensor) in (heads, kv_heads) and len(tensor) > 1:
                 found.append((holder, name, len(tensor)))
     return [
         (holder, Split(name, 0, heads=(count,), queries=heads)) for holder, name, count in found if heads % count == 0
@@ -182,15 +194,15 @@ def _expert_splits(name: str, module: nn.Module) -> Iterator[Splits]:
     """Each expert is split as a dense MLP would be, so ranks have equal work however tokens are routed."""
     if (weights := roles.expert_weights(module)) is None:
         return
-    opening, closing = weights
+    columns, row = weights
     shapes = {own: parameter.shape for own, parameter in module.named_parameters(recurse=False)}
     for outputs, inputs in ((1, 2), (2, 1)):
-        width, hidden = shapes[closing][inputs], shapes[closing][outputs]
-        if any(shapes[own][inputs] != hidden or shapes[own][outputs] % width for own in opening):
+        width, hidden = shapes[row][inputs], shapes[row][outputs]
+        if any(shapes[own][inputs] != hidden or shapes[own][outputs] % width for own in columns):
             continue
-        parts = {own: shapes[own][outputs] // width for own in opening}
-        for interleaved in (False, True)[: 1 + (max(parts.values()) > 1)]:
-            splits = [Split(closing, inputs)]
+        parts = {own: shapes[own][outputs] // width for own in columns}
+        for interleaved in _orders(parts):
+            splits = [Split(row, inputs)]
             for own, count in parts.items():
                 dims = {own: outputs} | ({f"{own}_bias": 1} if f"{own}_bias" in shapes else {})
                 splits += [Split(tensor, dim, count, interleaved and count > 1) for tensor, dim in dims.items()]
@@ -198,7 +210,7 @@ def _expert_splits(name: str, module: nn.Module) -> Iterator[Splits]:
 
 
 def infer_residual_regions(model: Any) -> Iterator[TPRegion]:
-    """Norms of the hidden state, and the tables that are added to it, such as that of positions."""
+    """Yield what only 2D and 3D modes must shard: the residual stream's norms, and embeddings such as positions."""
     width, tokens = get_hidden_size(model), model.get_input_embeddings().weight
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding):

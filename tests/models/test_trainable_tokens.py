@@ -25,7 +25,7 @@ from tests.support.runs import as_arguments, command, small_run
 
 TOKENS = [95, 0, *range(4, 90, 7)]
 """In no order, on every rank, and with the padding among them."""
-MARKS = ["<|start|>", "<|end|>"]
+SPECIAL_TOKENS = ["<|start|>", "<|end|>"]
 TEMPLATE = "{% for m in messages %}<|start|>{{ m.role }} {{ m.content }}<|end|>{% endfor %}"
 AXES = LAYOUTS | {
     "one": [Layout()],
@@ -51,9 +51,9 @@ def test_gradients(axis, tmp_path):
         assert_parity(model, AXES[axis], ragged(), expected=expected, lora={"adapter": folder})
 
 
-def with_marks(base, **special):
+def with_special_tokens(base, **special):
     tokenizer = AutoTokenizer.from_pretrained(base, **special)
-    tokenizer.add_tokens(MARKS, special_tokens=True)
+    tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
     tokenizer.chat_template = TEMPLATE
     return tokenizer
 
@@ -63,9 +63,9 @@ def rows_of(engine, folder):
     return read_config(str(folder)).trainable_token_indices
 
 
-def test_only_new_or_untrained_marks_get_rows(gpt2_folder, tmp_path):
-    tokenizer = with_marks(gpt2_folder)
-    marks, eos = tokenizer.convert_tokens_to_ids(MARKS), tokenizer.eos_token_id
+def test_only_new_or_untrained_special_tokens_get_rows(gpt2_folder, tmp_path):
+    tokenizer = with_special_tokens(gpt2_folder)
+    added, eos = tokenizer.convert_tokens_to_ids(SPECIAL_TOKENS), tokenizer.eos_token_id
     model = tiny("mistral", vocab_size=len(tokenizer) + 2)
 
     def rows(own, **lora):
@@ -73,24 +73,24 @@ def test_only_new_or_untrained_marks_get_rows(gpt2_folder, tmp_path):
         own.save_pretrained(tmp_path / "base")
         return rows_of(plait.Engine(tmp_path / "base", tokenizer=tokenizer, lora=lora, device="cpu"), tmp_path / "out")
 
-    untemplated = with_marks(gpt2_folder)
+    untemplated = with_special_tokens(gpt2_folder)
     untemplated.chat_template = None
-    assert rows(untemplated) == {"model.embed_tokens": marks, "lm_head": marks}
-    assert rows(untemplated, train_also="lm_head") == {"model.embed_tokens": marks}
+    assert rows(untemplated) == {"model.embed_tokens": added, "lm_head": added}
+    assert rows(untemplated, train_also="lm_head") == {"model.embed_tokens": added}
     assert rows(untemplated, train_tokens=[]) is None
     assert rows(tokenizer) is None  # a chat model, whose adapter any server loads
     assert rows(tokenizer, train_tokens="<s>") == {"model.embed_tokens": [1], "lm_head": [1]}
     with pytest.raises(plait.Refusal, match="train_tokens has <x>, which the tokenizer lacks"):
         rows(tokenizer, train_tokens="<x>")
-    model.lm_head.weight.data[marks[1]] = model.lm_head.weight.data[-1] * 1.01  # a base that has its chat model's
-    assert rows(tokenizer)["lm_head"] == [eos, *marks]
+    model.lm_head.weight.data[added[1]] = model.lm_head.weight.data[-1] * 1.01  # a base that has its chat model's
+    assert rows(tokenizer)["lm_head"] == [eos, *added]
 
 
 @pytest.fixture(scope="module")
 def grown(tmp_path_factory):
     """The arguments of an engine whose tokenizer outgrows its base, and a batch with the new tokens."""
     base = save_with_tokenizer(tmp_path_factory.mktemp("untied"), "mistral")
-    tokenizer = with_marks(base)
+    tokenizer = with_special_tokens(base)
     tokenizer.add_tokens([f"<{number}>" for number in range(303 - len(tokenizer))])
     batch = ragged((9, 9), vocabulary=303)
     batch["input_ids"][:, 4:6] = batch["labels"][:, 4:6] = torch.tensor([301, 302])
@@ -155,11 +155,18 @@ def test_a_checkpoint_whose_rows_were_frozen_loads(grown, tmp_path):
 
 @pytest.mark.usefixtures("logging_as_it_was")
 def test_the_check_holds_them_against_peft(gpt2_folder, tmp_path):
-    recipe = small_run(gpt2_folder, tmp_path) | {"model.lora": True, "tokenizer.add_tokens": MARKS}
+    recipe = small_run(gpt2_folder, tmp_path) | {"model.lora": True, "tokenizer.add_tokens": SPECIAL_TOKENS}
     assert plait.check(recipe | {"layout.tensor": 2}).ok
 
     def with_a_fault():
-        with mock.patch.object(TensorParallel, "_split_rows"):
+        shard = TensorParallel._shard_trainable_tokens
+
+        def only_in_the_probe(self, path, tokens, weight):
+            """The probe would see a fault of its own, and leave the embedding replicated."""
+            if not tokens.values.is_meta:
+                shard(self, path, tokens, weight)
+
+        with mock.patch.object(TensorParallel, "_shard_trainable_tokens", only_in_the_probe):
             return plait.check(recipe | {"layout.tensor": 2}).ok
 
     assert not on_ranks(2, with_a_fault)
@@ -169,7 +176,7 @@ def test_the_check_holds_them_against_peft(gpt2_folder, tmp_path):
 def test_the_plan_counts_them(gpt2_folder, tmp_path):
     def state(*words):
         settings = as_arguments(small_run(gpt2_folder, tmp_path) | {"model.lora": True, "train.device": "cuda"})
-        result = command("plan", *settings, f"tokenizer.add_tokens={MARKS}", *words, "--ranks", 1, "--json")
+        result = command("plan", *settings, f"tokenizer.add_tokens={SPECIAL_TOKENS}", *words, "--ranks", 1, "--json")
         return json.loads(result.stdout)["layouts"][0]["memory"]["optimizer"]
 
-    assert state() - state("model.lora.train_tokens=[]") == len(MARKS) * 24 * 2 * 4
+    assert state() - state("model.lora.train_tokens=[]") == len(SPECIAL_TOKENS) * 24 * 2 * 4

@@ -123,17 +123,7 @@ class Engine:
             heads[SCORE] = score_head(source.hf_model, config.num_labels, source.stored_score(), seed)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
-        self._model = build(
-            source,
-            heads,
-            self.plan,
-            self.layout,
-            self._mesh,
-            resolved.device.dtype,
-            seed,
-            config.dropout,
-            resolved.probe,
-        )
+        self._model = build(resolved, heads, self._mesh, seed, config.dropout)
         self._base = BaseWeights.of(source, self._model.table)
         source.release()
         self._passes = StepRunner(self._model, self._mesh, seed)

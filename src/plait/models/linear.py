@@ -1,4 +1,4 @@
-"""The two kinds of linear layer: `nn.Linear` keeps its weight as [out, in], and `Conv1D` as [in, out]."""
+"""Shapes of the two kinds of linear layer: `nn.Linear` stores its weight as [out, in], and `Conv1D` as [in, out]."""
 
 from typing import Any
 
@@ -11,11 +11,12 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether its forward is the product and nothing else."""
-    return type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
+    """Return whether the module is a linear layer and no subclass, whose forward might do more than multiply."""
+    return type(module) in (nn.Linear, Conv1D)
 
 
 def output_dim(layer: nn.Module) -> int:
+    """Return the dimension of the weight that runs along the output features."""
     return int(isinstance(layer, Conv1D))
 
 
@@ -28,6 +29,6 @@ def out_features(layer: Any) -> int:
 
 
 def update_features(layer: nn.Module) -> None:
-    """After its weight has changed shape."""
+    """Set the layer's size attributes from the shape of its weight, after that has been sharded."""
     names = ("nx", "nf") if isinstance(layer, Conv1D) else ("in_features", "out_features")
     vars(layer).update(zip(names, (in_features(layer), out_features(layer)), strict=True))

@@ -1,7 +1,11 @@
-"""Fusing neighbours. Each module stays where the model's own forward calls it, and only its work moves."""
+"""The plan's `fuse`: one GEMM for sibling projections, or a bias added inside the activation that follows it.
+
+Each module stays where the model's own forward calls it, and only its work moves.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +13,7 @@ from torch import nn
 
 from plait.errors import Refusal
 from plait.kernels.fp64 import force_fp64
+from plait.kernels.override import replace_forward
 from plait.models import linear
 from plait.models.structure import get_tensor
 from plait.names import parent
@@ -19,6 +24,7 @@ from plait.plan.plan import of_kind
 
 
 def check_fusions(edits: Edits, modules: Mapping[str, nn.Module]) -> None:
+    """Refuse the fusions that the modules' types and shapes rule out. The probe tries the others."""
     fusions = _fusions(edits)
     counts = Counter(name for names in fusions for name in names)
     if twice := [name for name, count in counts.items() if count > 1]:
@@ -34,93 +40,93 @@ def check_fusions(edits: Edits, modules: Mapping[str, nn.Module]) -> None:
         if linear.is_linear(first) and all(alike):
             if any(linear.in_features(other) != linear.in_features(first) for other in others):
                 raise Refusal(f"The plan fuses {', '.join(names)}, whose inputs differ in width. Fuse only siblings.")
-        elif not linear.is_linear(first) or others[1:] or _is_no_activation(others[0]):
+        elif not linear.is_linear(first) or others[1:] or not _is_activation(others[0]):
             kinds = ", ".join(f"{name} ({type(modules[name]).__name__})" for name in names)
             raise Refusal(f"The plan fuses {kinds}. It takes linear layers of one kind, or one and its activation.")
         elif first.bias is None:
             raise Refusal(f"The plan fuses {names[0]} with its activation, but it has no bias. Drop that fuse.")
 
 
-def fuse_modules(edits: Edits, tree: nn.Module, modules: Mapping[str, nn.Module], table: ShardingTable) -> None:
+def fuse_modules(edits: Edits, root: nn.Module, modules: Mapping[str, nn.Module], table: ShardingTable) -> None:
+    """Apply the `Fuse` edits, and record in the table where each fused weight now lies."""
     for names in _fusions(edits):
         members: list[Any] = [modules[name] for name in names]
         if linear.is_linear(members[1]):
-            entries = {get_tensor(tree, entry.path): entry for entry in table.values()}
-            _join_weights(members, [entries[member.weight] for member in members], table)
-            _OneProduct(members)
+            specs = {get_tensor(root, spec.path): spec for spec in table.values()}
+            _fuse_linears(members, [specs[member.weight] for member in members], table)
         else:
-            _move_bias(*members)
-
-
-def _is_no_activation(module: nn.Module) -> bool:
-    """Backward runs the activation again, so it can have neither parameters nor randomness."""
-    return bool(list(module.parameters())) or any(
-        isinstance(inner, nn.Dropout | nn.RReLU) for inner in module.modules()
-    )
+            _fuse_bias_activation(*members)
 
 
 def _fusions(edits: Edits) -> list[list[str]]:
     return [[f"{name}.{member}" for member in fuse.members] for name, fuse in of_kind(edits, Fuse)]
 
 
-def _join_weights(layers: list[Any], entries: list[ParamSpec], table: ShardingTable) -> None:
-    """The first layer gets all weights as one parameter. The table still tells them apart."""
-    if tied := [entry.name for entry in entries if entry.aliases]:
+def _is_activation(module: nn.Module) -> bool:
+    """Backward runs the activation again, so it can have neither parameters nor randomness."""
+    is_random = any(isinstance(inner, nn.Dropout | nn.RReLU) for inner in module.modules())
+    return not is_random and not list(module.parameters())
+
+
+def _fuse_linears(layers: list[Any], specs: list[ParamSpec], table: ShardingTable) -> None:
+    """The first layer gets all the weights as one parameter. The table still tells them apart."""
+    if tied := [spec.name for spec in specs if spec.aliases]:
         raise Refusal(f"The plan fuses {tied[0]}, which is tied to another tensor. Leave it out.")
     dim = linear.output_dim(layers[0])
-    table.update({spec.name: spec for spec in concatenate(entries, dim)})
-    joined = torch.cat([layer.weight.detach() for layer in layers], dim)
-    trains = any(layer.weight.requires_grad for layer in layers)
-    for layer in layers:
-        layer.fused_outputs, layer.weight = linear.out_features(layer), None
-    layers[0].weight = nn.Parameter(joined, requires_grad=trains)
+    table.update({spec.name: spec for spec in concatenate(specs, dim)})
+    weight = torch.cat([layer.weight.detach() for layer in layers], dim)
+    requires_grad = any(layer.weight.requires_grad for layer in layers)
+    fused = _FusedLinear(layers)
+    for index, layer in enumerate(layers):
+        linear_forward(layer).fused = partial(fused.output, index)
+        layer.weight = None
+    layers[0].weight = nn.Parameter(weight, requires_grad=requires_grad)
 
 
-class _OneProduct:
-    """The layer that is called first multiplies for all, and the others pick up their columns."""
+class _FusedLinear:
+    """The layer that is called first runs one GEMM for all, and the others pick up their columns of it."""
 
     def __init__(self, layers: list[Any]) -> None:
-        self._layers, self._multiply = layers, linear_forward(layers[0])
-        self._waiting: dict[int, torch.Tensor] = {}
-        for number, layer in enumerate(layers):
-            layer.forward = lambda states, number=number: self._output(number, states)
+        self._layers, self._first = layers, linear_forward(layers[0])
+        self._widths = [linear.out_features(layer) for layer in layers]
+        self._pending: dict[int, torch.Tensor] = {}
 
-    def _output(self, number: int, states: torch.Tensor) -> torch.Tensor:
-        if number not in self._waiting:
-            widths = [layer.fused_outputs for layer in self._layers]
-            product = self._multiply(states, self._bias(states))
-            self._waiting = dict(enumerate(product.split(widths, dim=-1)))
-        return self._waiting.pop(number)
+    def output(self, index: int, input: torch.Tensor) -> torch.Tensor:
+        if index not in self._pending:
+            output = self._first.multiply(input, self._bias(input))
+            self._pending = dict(enumerate(output.split(self._widths, dim=-1)))
+        return self._pending.pop(index)
 
-    def _bias(self, states: torch.Tensor) -> torch.Tensor | None:
+    def _bias(self, input: torch.Tensor) -> torch.Tensor | None:
         if all(layer.bias is None for layer in self._layers):
             return None
-        return torch.cat(
-            [states.new_zeros(one.fused_outputs) if one.bias is None else one.bias for one in self._layers]
-        )
+        pairs = zip(self._layers, self._widths, strict=True)
+        return torch.cat([input.new_zeros(width) if layer.bias is None else layer.bias for layer, width in pairs])
 
 
-def _move_bias(layer: Any, activation: Any) -> None:
-    activate, multiply = activation.forward, linear_forward(layer)
-    layer.forward = lambda states: multiply(states, None)
-    activation.forward = lambda product: _BiasAndActivation.apply(product, layer.bias, activate)
+def _fuse_bias_activation(layer: Any, activation: nn.Module) -> None:
+    def forward(input: torch.Tensor) -> torch.Tensor:
+        return _BiasActivation.apply(input, layer.bias, activate)
+
+    linear_forward(layer).skip_bias_add = True
+    activate = replace_forward(activation, forward)
 
 
-class _BiasAndActivation(torch.autograd.Function):
-    """Keeps only the product for backward, however many steps the activation is spelled out in."""
+class _BiasActivation(torch.autograd.Function):
+    """Saves only its input for backward, however many operations the activation is spelled out in."""
 
     @staticmethod
     def forward(
-        ctx: Any, product: torch.Tensor, bias: torch.Tensor, activate: Callable[[torch.Tensor], torch.Tensor]
+        ctx: Any, input: torch.Tensor, bias: torch.Tensor, activate: Callable[[torch.Tensor], torch.Tensor]
     ) -> torch.Tensor:
         ctx.activate = activate
-        ctx.save_for_backward(product, bias)
-        return activate(product + bias)
+        ctx.save_for_backward(input, bias)
+        return activate(input + bias)
 
     @staticmethod
-    def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
-        product, bias = ctx.saved_tensors
-        with torch.enable_grad(), force_fp64(product.dtype):
-            shifted = (product + bias).detach().requires_grad_()
-            (slopes,) = torch.autograd.grad(ctx.activate(shifted.clone()), shifted, slopes)
-        return slopes, slopes.flatten(0, -2).sum(0), None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        input, bias = ctx.saved_tensors
+        with torch.enable_grad(), force_fp64(input.dtype):
+            biased = (input + bias).detach().requires_grad_()
+            (grad_input,) = torch.autograd.grad(ctx.activate(biased.clone()), biased, grad_output)
+        return grad_input, grad_input.flatten(0, -2).sum(0), None

@@ -1,6 +1,10 @@
-"""A linear layer's product, for those who change how it is computed, or when its weight gets its gradient."""
+"""The one owner of a linear layer's forward, which splits it into its three GEMMs: fprop, dgrad and wgrad.
 
-from collections.abc import Iterable
+A transform that changes how a linear layer computes never patches the layer. It gets the layer's `LinearForward` from
+`linear_forward` and sets one field, so such transforms combine in any order. Other layers keep their own forward.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,142 +12,181 @@ import torch
 from torch import nn
 
 from plait.cpu import onednn
+from plait.kernels.override import has_user_forward, replace_forward
 from plait.models import linear
 
 
 class LinearImpl:
-    """The three products of `y = x @ w` and its gradients, here on one rank."""
+    """The three GEMMs of `y = x @ w`, on one rank. T counts tokens, M input features and N output features."""
 
     def fprop(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        """Return the output."""
         return onednn.matmul(x_TM, w_MN)
 
     def dgrad(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
+        """Return the input's gradient, given the output's."""
         return onednn.matmul(y_TN, w_MN.T)
 
     def wgrad(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
+        """Return the weight's gradient, given the input and the output's gradient."""
         return onednn.matmul_transposed(x_TM, y_TN)
+
+    def reduce_partial(self, partial: torch.Tensor) -> torch.Tensor:
+        """Turn another product with this rank's share of `x` into the full one, for the tokens of its share of `y`."""
+        return partial
 
 
 @dataclass(frozen=True)
 class TransposedImpl(LinearImpl):
-    """For a weight that is laid out as the other algorithm's, but multiplied from its other side."""
+    """Multiplies by the transpose of a weight that is sharded as `inner` expects, as a tied head has to."""
 
-    other: LinearImpl
+    inner: LinearImpl
 
     def fprop(self, x_TM: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return self.other.dgrad(x_TM, w_MN.T)
+        return self.inner.dgrad(x_TM, w_MN.T)
 
     def dgrad(self, y_TN: torch.Tensor, w_MN: torch.Tensor) -> torch.Tensor:
-        return self.other.fprop(y_TN, w_MN.T)
+        return self.inner.fprop(y_TN, w_MN.T)
 
     def wgrad(self, x_TM: torch.Tensor, y_TN: torch.Tensor) -> torch.Tensor:
-        return self.other.wgrad(y_TN, x_TM).T
+        return self.inner.wgrad(y_TN, x_TM).T
+
+    def reduce_partial(self, partial: torch.Tensor) -> torch.Tensor:
+        return self.inner.reduce_partial(partial)
 
 
 class DeferredWeightGrad(NamedTuple):
-    """A weight's gradient before it is computed. That takes no values of the weight, so ZeRO-3 needn't gather it."""
+    """The operands of a wgrad that has yet to run. The weight's values aren't among them, so ZeRO-3 gathers nothing."""
 
-    multiplication: "LinearForward"
+    owner: "LinearForward"
     weight: torch.Tensor
-    states: torch.Tensor
-    slopes: torch.Tensor
+    input: torch.Tensor
+    grad_output: torch.Tensor
 
     def gradient(self) -> torch.Tensor:
-        algorithm, states, slopes = self.multiplication.algorithm, self.states.detach(), self.slopes.detach()
-        if self.multiplication.is_stored_transposed and self.multiplication.is_local:
-            return algorithm.wgrad(slopes, states)  # in the weight's own order, which saves autograd a copy
-        return self.multiplication.as_matrix(algorithm.wgrad(states, slopes))
+        return self.owner.wgrad(self.input, self.grad_output)
 
 
 class LinearForward:
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
-        self.is_stored_transposed = linear.output_dim(layer) == 0
-        self.algorithm = LinearImpl()
-        self.owed: list[DeferredWeightGrad] | None = None
-        """Where to note the weight's gradient, if it is put off."""
+    """The forward of one `nn.Linear` or `Conv1D`, with a field for each thing that a transform can change."""
 
-    def __call__(self, states: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def __init__(self, layer: Any) -> None:
+        self.impl = LinearImpl()
+        """2D and 3D tensor parallel put their distributed GEMMs here."""
+        self.deferred: list[DeferredWeightGrad] | None = None
+        """Under zero-bubble, backward appends to this list in place of running wgrad."""
+        self.skip_bias_add = False
+        """Set where the activation after the layer adds the bias."""
+        self.fused: Callable[[torch.Tensor], torch.Tensor] | None = None
+        """Set where the output is a slice of one GEMM that several layers share."""
+        self._layer = layer
+        self._is_stored_transposed = linear.output_dim(layer) == 0
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.fused is not None:
+            return self.fused(input)
+        return self.multiply(input, None if self.skip_bias_add else self._layer.bias)
+
+    def multiply(self, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Return `input @ weight + bias`, with the backward that the fields ask for."""
         weight = self._layer.weight
-        can_wait = weight.is_leaf and weight.requires_grad and not torch.is_autocast_enabled(states.device.type)
-        owed = self.owed if can_wait else None
-        if owed is None and self.is_local and not onednn.can_multiply(states, weight):
-            return self.affine(states, weight, bias)
-        return _LinearFunction.apply(states, weight, bias, self, owed)
+        can_defer = weight.is_leaf and weight.requires_grad and not torch.is_autocast_enabled(input.device.type)
+        deferred = self.deferred if can_defer else None
+        if deferred is None and self._is_local and not onednn.can_multiply(input, weight):
+            return self.fprop(input, weight, bias)  # autograd's own backward will do
+        return _LinearFunction.apply(input, weight, bias, self, deferred)
+
+    def fprop(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if self._is_local:  # the bias goes into the same call, which rounds once
+            return onednn.matmul(input, self._as_matrix(weight), bias)
+        output = self.impl.fprop(_flatten(input), self._as_matrix(weight))
+        return (output if bias is None else output.add_(bias)).reshape(*input.shape[:-1], output.shape[-1])
+
+    def dgrad(self, grad_output: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return self.impl.dgrad(_flatten(grad_output), self._as_matrix(weight))
+
+    def wgrad(self, input: torch.Tensor, grad_output: torch.Tensor) -> torch.Tensor:
+        input, grad_output = input.detach(), grad_output.detach()
+        if self._is_stored_transposed and self._is_local:
+            return self.impl.wgrad(grad_output, input)  # in the weight's own order, which saves autograd a copy
+        return self._as_matrix(self.impl.wgrad(input, grad_output))
 
     @property
-    def is_local(self) -> bool:
-        return type(self.algorithm) is LinearImpl
+    def _is_local(self) -> bool:
+        return type(self.impl) is LinearImpl
 
-    def affine(self, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if self.is_local:  # in one call, which rounds once
-            return onednn.matmul(states, self.as_matrix(weight), bias)
-        product = self.algorithm.fprop(_flat(states), self.as_matrix(weight))
-        return (product if bias is None else product.add_(bias)).reshape(*states.shape[:-1], product.shape[-1])
-
-    def as_matrix(self, weight: torch.Tensor) -> torch.Tensor:
-        """From the order in which it is stored to `[inputs, outputs]`, and back."""
-        return weight.T if self.is_stored_transposed else weight
-
-
-def linear_forward(layer: Any) -> LinearForward:
-    """It becomes the layer's forward when it is first asked for."""
-    if "multiplication" not in vars(layer):
-        layer.multiplication = own = LinearForward(layer)
-        layer.forward = lambda input: own(input, layer.bias)
-    return layer.multiplication
-
-
-def enable_onednn(blocks: Iterable[Any], device: torch.device, dtype: torch.dtype) -> None:
-    """Take over the products of the layers for which oneDNN may be faster."""
-    for block in blocks if device.type == "cpu" and dtype == torch.float32 else ():
-        for layer in block.modules():
-            if linear.is_plain(layer) and onednn.is_worthwhile(layer.weight):
-                linear_forward(layer)
+    def _as_matrix(self, weight: torch.Tensor) -> torch.Tensor:
+        """Convert from the stored order to `[in, out]`, or back."""
+        return weight.T if self._is_stored_transposed else weight
 
 
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        states: torch.Tensor,
+        input: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        how: LinearForward,
-        owed: list[DeferredWeightGrad] | None,
+        owner: LinearForward,
+        deferred: list[DeferredWeightGrad] | None,
     ) -> torch.Tensor:
-        ctx.weight, ctx.how, ctx.owed = weight, how, owed
-        ctx.save_for_backward(states)
-        return how.affine(states, weight, bias).detach()  # a view couldn't be written into
+        ctx.weight, ctx.owner, ctx.deferred = weight, owner, deferred
+        ctx.save_for_backward(input)
+        return owner.fprop(input, weight, bias).detach()  # autograd forbids writing into a view that is returned here
 
     @staticmethod
-    def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (states,), how, of_states, of_weight = ctx.saved_tensors, ctx.how, None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (input,) = ctx.saved_tensors
+        owner: LinearForward = ctx.owner
+        grad_input = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            of_states = how.algorithm.dgrad(_flat(slopes), how.as_matrix(ctx.weight)).reshape(states.shape)
-        debt = DeferredWeightGrad(how, ctx.weight, _flat(states), _flat(slopes))
-        if ctx.owed is not None:
-            ctx.owed.append(debt)
+            grad_input = owner.dgrad(grad_output, ctx.weight).reshape(input.shape)
+        if ctx.deferred is not None:
+            ctx.deferred.append(DeferredWeightGrad(owner, ctx.weight, _flatten(input), _flatten(grad_output)))
         elif ctx.needs_input_grad[1]:
-            of_weight = debt.gradient()
-        return of_states, of_weight, _flat(slopes).sum(0) if ctx.needs_input_grad[2] else None, None, None
+            grad_weight = owner.wgrad(_flatten(input), _flatten(grad_output))
+        if ctx.needs_input_grad[2]:
+            grad_bias = _flatten(grad_output).sum(0)
+        return grad_input, grad_weight, grad_bias, None, None
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.atleast_2d(tensor).flatten(0, -2)
+def linear_forward(layer: Any) -> LinearForward:
+    """Return the layer's `LinearForward`, which takes over the layer's forward when it is first asked for."""
+    if "linear_forward" not in vars(layer):
+        layer.linear_forward = LinearForward(layer)
+        replace_forward(layer, layer.linear_forward.forward)
+    return layer.linear_forward
+
+
+def enable_onednn(blocks: Iterable[nn.Module]) -> None:
+    """Take over the layers that are large enough to gain from oneDNN, which the default `LinearImpl` calls."""
+    for block in blocks:
+        for layer in _plain_layers(block):
+            if layer.weight is not None and onednn.is_worthwhile(layer.weight):
+                linear_forward(layer)
 
 
 class WeightGradStore:
+    """Collects the wgrads of the blocks' linear layers, which a zero-bubble schedule runs when it would be idle."""
+
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
-        self._owed: dict[nn.Module, list[DeferredWeightGrad]] = {block: [] for block in blocks}
-        for block, owed in self._owed.items():
-            for layer in block.modules():
-                if linear.is_plain(layer):
-                    linear_forward(layer).owed = owed
+        self._deferred: dict[nn.Module, list[DeferredWeightGrad]] = {block: [] for block in blocks}
+        for block, deferred in self._deferred.items():
+            for layer in _plain_layers(block):
+                linear_forward(layer).deferred = deferred
 
     def take(self, blocks: Iterable[nn.Module]) -> dict[nn.Module, list[DeferredWeightGrad]]:
-        """What the last backward pass through these blocks has left to do."""
-        taken = {block: self._owed[block].copy() for block in blocks}
+        """Remove and return the wgrads that backward has left in each of these blocks."""
+        taken = {block: self._deferred[block].copy() for block in blocks}
         for block in taken:
-            self._owed[block].clear()
+            self._deferred[block].clear()
         return taken
+
+
+def _plain_layers(block: nn.Module) -> Iterator[Any]:
+    """Yield the layers whose forward, as the user handed them over, is the product and nothing else."""
+    return (layer for layer in block.modules() if linear.is_plain(layer) and not has_user_forward(layer))
+
+
+def _flatten(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.atleast_2d(tensor).flatten(0, -2)

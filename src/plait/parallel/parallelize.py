@@ -1,34 +1,198 @@
-"""Splitting a model over its tensor ranks, in the layout's mode."""
+"""`parallelize`: the ordered transforms that turn a whole model into one rank's share of it.
 
-from dataclasses import dataclass
-from typing import Any
+The engine runs them on the meta device, before it loads weights. The probe runs the same list on a tiny model with
+threads for ranks, and checks that the loss and the gradients stay what they were. A new entry is thus probed too.
+"""
 
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from plait import compat
 from plait.config.layout import Layout, tensor_mesh_shape
-from plait.distributed.comm import Group
-from plait.models.structure import find_blocks, get_hidden_size, head_name
-from plait.parallel.output import TPState
-from plait.parallel.tensor.apply import TensorParallel
+from plait.distributed.mesh import Mesh
+from plait.kernels import flash
+from plait.kernels.attention import VARLEN_ATTENTION
+from plait.kernels.experts import unbind_expert_weights
+from plait.kernels.uploads import avoid_scalar_uploads
+from plait.models.roles import expert_weights
+from plait.parallel.compile import compile_blocks
+from plait.parallel.fsdp import DataParallel
+from plait.parallel.fuse import fuse_modules
+from plait.parallel.linear import WeightGradStore, enable_onednn
+from plait.parallel.model import CausalLMWithLoss, ModelWithLoss
+from plait.parallel.pipeline.stage import StageDeps, StagePartition, keep_own_stages
+from plait.parallel.recompute import checkpoint_modules
+from plait.parallel.replace import Architecture, EditedModel, ModuleMap, enable_trainable_tokens
+from plait.parallel.sharding import ShardingTable
+from plait.parallel.tensor.apply import TensorParallel, may_draw_random
 from plait.parallel.tensor.sharder import Sharder
 from plait.parallel.tensor_nd.apply import TensorParallelND
 from plait.parallel.tensor_nd.matmul import TensorMesh
-from plait.plan.edits import Edits
+from plait.plan.edits import Edits, Recompute
+from plait.plan.plan import of_kind
 
 
 @dataclass(frozen=True)
-class Outline:
-    """What is read from a model before a plan replaces any of its modules."""
+class ParallelConfig:
+    """All that the transforms go by. Every choice in it has been made beforehand, by the layout, plan and probe."""
 
-    blocks: list[str]
-    head: str | None
-    width: int
+    mesh: Mesh
+    layout: Layout
+    dtype: torch.dtype
+    edits: Edits = ()
+    attention: str = "eager"
+    backbone: str | None = None
+    split_points: list[int] = field(default_factory=list)
+    """How many layers lie before each pipeline stage but the first."""
+    stage_deps: StageDeps = field(default_factory=StageDeps)
+    dropout: bool = True
+    draws_random: bool = True
+    """False only if the probe has seen the model train without drawing a random number."""
+    compile: bool = False
+    in_fp32: Collection[str] = ()
+    """The names of the tensors that are never cast to `dtype`."""
 
-    @classmethod
-    def of(cls, model: Any) -> "Outline":
-        return cls(find_blocks(model), head_name(model), get_hidden_size(model))
+
+@dataclass
+class ShardedModel:
+    """One rank's share of a model. The transforms edit it in place."""
+
+    root: ModelWithLoss
+    modules: ModuleMap
+    architecture: Architecture
+    table: ShardingTable
+    partition: StagePartition
+    weight_grads: WeightGradStore | None = None
+    placeholders: set[torch.Tensor] = field(default_factory=set)
+    """The tensors that stand in for those of other ranks' pipeline stages, and need no storage."""
+    data_parallel: DataParallel = field(init=False)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [self.modules[name] for name in self.partition.blocks]
 
 
-def split_model(cutter: Sharder, edits: Edits, outline: Outline, layout: Layout, group: Group) -> TPState:
+def parallelize(edited: EditedModel, config: ParallelConfig) -> ShardedModel:
+    """Apply every transform to `edited`, in place. Each does nothing unless `config` asks for it."""
+    transforms: list[Callable[[ShardedModel, ParallelConfig], None]] = [
+        # These only set attributes, or fields of a layer's `LinearForward`, and could stand anywhere before FSDP.
+        set_execution,
+        defer_weight_grads,
+        # This judges a layer by the size of its whole weight, so that all tensor-parallel ranks choose alike.
+        use_fast_kernels,
+        # This shards weights under their original names, so it precedes whatever merges or moves them.
+        apply_tensor_parallel,
+        # This catches a look-up after tensor parallel has turned it into one in this rank's vocabulary shard.
+        apply_trainable_tokens,
+        # This concatenates the local shards, so that each rank keeps its own heads of each projection.
+        apply_fusions,
+        # This traces all that the transforms above have put inside a block.
+        apply_compile,
+        # This wraps the compiled forward, so that the recomputation runs compiled as well.
+        apply_activation_checkpointing,
+        # This drops other ranks' stages only now, since the table needs every stage's tensor-parallel shards.
+        apply_pipeline,
+        # FSDP shards whichever parameters are left, and its hooks must lie around all the others.
+        apply_fsdp,
+    ]
+    model = _wrap_in_root(edited, config)
+    for transform in transforms:
+        transform(model, config)
+    return model
+
+
+def set_execution(model: ShardedModel, config: ParallelConfig) -> None:
+    """Tell the root how to run the model: with or without dropout, with which attention, and where its head begins."""
+    root = model.root
+    root.has_dropout = config.dropout
+    if not isinstance(root, CausalLMWithLoss):
+        return
+    root.backbone = config.backbone
+    root.routers = {model.modules[name]: index for name, index in model.architecture.routers.items()}
+    compat.set_attention(root.model, config.attention)
+    # Packed sequences have no mask, so transformers would take a pad or EOS token at their end for a mistake.
+    for module in root.modules():
+        if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+            vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *args, **kwargs: None
+
+
+def defer_weight_grads(model: ShardedModel, config: ParallelConfig) -> None:
+    if config.layout.pipeline > 1 and config.layout.pipeline_schedule == "zero-bubble":
+        model.weight_grads = WeightGradStore(model.blocks)
+
+
+def use_fast_kernels(model: ShardedModel, config: ParallelConfig) -> None:
+    if not isinstance(model.root, CausalLMWithLoss):
+        return
+    device = config.mesh.device.type
+    if device == "cpu" and config.dtype == torch.float32:
+        enable_onednn(model.blocks)
+    if device == "cuda" and config.attention == "eager":
+        for block in model.blocks:  # activation checkpointing reruns a block outside the backbone
+            avoid_scalar_uploads(block)
+        if config.backbone:
+            avoid_scalar_uploads(model.modules[config.backbone])
+    for experts in filter(expert_weights, model.modules.values()):
+        unbind_expert_weights(experts)
+
+
+def apply_tensor_parallel(model: ShardedModel, config: ParallelConfig) -> None:
+    root, layout, architecture = model.root, config.layout, model.architecture
+    if layout.tensor == 1 or not isinstance(root, CausalLMWithLoss):
+        return
+    group = config.mesh.group("tensor")
+    sharder = Sharder(root, model.modules, model.table, group.rank)
     if shape := tensor_mesh_shape(layout):
-        grid = TensorMesh.of(group, shape, is_cube=layout.tensor_mode == "3d")
-        return TensorParallelND(cutter, grid, outline.width).apply(edits, outline.head)
-    return TensorParallel(cutter, group).apply(edits, outline.blocks * layout.sequence_parallel, outline.head)
+        mesh = TensorMesh.of(group, shape, layout.tensor_mode == "3d")
+        root.tp_state = TensorParallelND(sharder, mesh, architecture.hidden_size).apply(config.edits, architecture.head)
+    else:
+        sequence_blocks = architecture.blocks if layout.sequence_parallel else []
+        forks_rng = config.draws_random or may_draw_random(root.model) or may_draw_random(root.heads)
+        root.tp_state = TensorParallel(sharder, group, sequence_blocks, forks_rng).apply(
+            config.edits, architecture.head
+        )
+
+
+def apply_trainable_tokens(model: ShardedModel, config: ParallelConfig) -> None:
+    enable_trainable_tokens(model.root, config.mesh.device)
+
+
+def apply_fusions(model: ShardedModel, config: ParallelConfig) -> None:
+    fuse_modules(config.edits, model.root, model.modules, model.table)
+
+
+def apply_compile(model: ShardedModel, config: ParallelConfig) -> None:
+    if config.compile:
+        compile_blocks(model.blocks)
+
+
+def apply_activation_checkpointing(model: ShardedModel, config: ParallelConfig) -> None:
+    if modules := [model.modules[name] for name, edit in of_kind(config.edits, Recompute) if edit.on]:
+        is_probed = isinstance(model.root, CausalLMWithLoss)
+        save_attention = config.attention == VARLEN_ATTENTION and flash.can_save_output(
+            config.mesh.device, config.dtype
+        )
+        checkpoint_modules(modules, model.root.upcast_dtype, copy_inputs=not is_probed, save_attention=save_attention)
+
+
+def apply_pipeline(model: ShardedModel, config: ParallelConfig) -> None:
+    model.placeholders = keep_own_stages(model.root, model.table, model.partition, config.mesh, config.dtype)
+
+
+def apply_fsdp(model: ShardedModel, config: ParallelConfig) -> None:
+    units = [model.modules[name] for name in model.architecture.blocks]
+    model.data_parallel = DataParallel(
+        model.root, units, model.placeholders, model.table, config.mesh, config.layout, config.dtype, config.in_fp32
+    )
+
+
+def _wrap_in_root(edited: EditedModel, config: ParallelConfig) -> ShardedModel:
+    hf_model, architecture = edited.tree["model"], edited.architecture
+    root_class = ModelWithLoss if isinstance(hf_model, nn.Sequential) else CausalLMWithLoss
+    root = root_class(hf_model, dict(edited.tree["heads"].items()), config.dtype)
+    blocks = architecture.layers if config.split_points else architecture.blocks
+    partition = StagePartition(blocks, config.split_points, config.stage_deps)
+    return ShardedModel(root, edited.modules, architecture, edited.replicated_table(config.mesh.shape), partition)

@@ -1,6 +1,9 @@
-"""Recompute: keep a module's inputs in forward, and make its other activations again in backward."""
+"""Activation checkpointing, which layouts and plans call `recompute`.
 
-from collections.abc import Callable, Iterable
+A checkpointed module saves only its inputs in forward, and computes its other activations again in backward.
+"""
+
+from collections.abc import Iterable
 from math import ceil
 from typing import Any
 
@@ -11,46 +14,45 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from plait import compat
 from plait.kernels import selective_checkpoint
 from plait.kernels.fp64 import force_fp64
+from plait.kernels.override import Forward, wrap_forward
 
 
 def select_evenly(blocks: list[str], share: float) -> list[str]:
-    """At least `share` of the blocks, evenly spaced from the first."""
+    """Return at least `share` of the blocks, evenly spaced from the first."""
     count = ceil(round(share * len(blocks), 6))
-    return [blocks[number * len(blocks) // count] for number in range(count)]
+    return [blocks[index * len(blocks) // count] for index in range(count)]
 
 
 def checkpoint_modules(
-    modules: Iterable[nn.Module], dtype: torch.dtype, is_probed: bool = True, keeps_dear: bool = False
+    modules: Iterable[nn.Module], dtype: torch.dtype, copy_inputs: bool = False, save_attention: bool = False
 ) -> None:
-    """Wraps `forward` itself, inside any hooks, so that FSDP has gathered the weights before a replay.
+    """Checkpoint each module's `forward` inside its hooks, so that FSDP has gathered the weights before it reruns.
 
-    A module that no probe has tried may write into its inputs, so it gets copies.
-    With `keeps_dear`, flash attention over long rows isn't run again.
+    Args:
+        copy_inputs: for modules that no probe has tried, which may write into their inputs.
+        save_attention: save the output of flash attention over long sequences, in place of computing it again.
     """
+    context_fn = selective_checkpoint.checkpoint_contexts if save_attention else noop_context_fn
+
+    def wrapper(forward: Forward) -> Forward:
+        def run(kwargs: dict[str, Any], *args: Any) -> Any:
+            with force_fp64(dtype):
+                return forward(*(compat.with_copies(args, lambda tensor: True) if copy_inputs else args), **kwargs)
+
+        def checkpointed(*args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            return checkpoint(run, kwargs, *args, use_reentrant=False, context_fn=context_fn)
+
+        return checkpointed
+
     for module in modules:
-        module.forward = _recomputed(module.forward, dtype, is_probed, keeps_dear)
-
-
-def _recomputed(
-    forward: Callable[..., Any], dtype: torch.dtype, is_probed: bool, keeps_dear: bool
-) -> Callable[..., Any]:
-    contexts = selective_checkpoint.checkpoint_contexts if keeps_dear else noop_context_fn
-
-    def replayable(kwargs: dict[str, Any], *args: Any) -> Any:
-        with force_fp64(dtype):
-            return forward(*(args if is_probed else compat.with_copies(args, lambda tensor: True)), **kwargs)
-
-    def recomputing(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(replayable, kwargs, *args, use_reentrant=False, context_fn=contexts)
-
-    return recomputing
+        wrap_forward(module, wrapper)
 
 
 def disable_hf_checkpointing(model: nn.Module) -> bool:
-    """Switch transformers' own gradient checkpointing off, and say whether it was on."""
-    switched_on = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
-    for module in switched_on:
+    """Switch transformers' own gradient checkpointing off, and return whether it was on."""
+    enabled = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+    for module in enabled:
         vars(module)["gradient_checkpointing"] = False
-    return bool(switched_on)
+    return bool(enabled)

@@ -8,12 +8,11 @@ from plait.cpu.dropout import find_dropouts, make_cpu_dropout
 from plait.distributed.mesh import MeshShape
 from plait.kernels.fused import fusable_activations, fused_gelu
 from plait.models.source import WeightLoader
-from plait.models.structure import find_blocks, meta_copy, tensors_with_names
+from plait.models.structure import find_blocks, meta_copy
 from plait.parallel.fuse import check_fusions
 from plait.parallel.pipeline.partition import balanced_split_points
 from plait.parallel.recompute import select_evenly
-from plait.parallel.replace import replace_modules
-from plait.parallel.sharding import ParamSpec
+from plait.parallel.replace import edit_model
 from plait.parallel.tensor.sharder import check_pairing, resolve_splits
 from plait.plan.plan import Plan, edits, replacements, seal_defaults
 
@@ -41,16 +40,8 @@ def validate_edits(source: WeightLoader, plan: Plan, layout: Layout, allow_missi
     """
     if not (user_edits := edits(plan, by_user=True)):
         return
-    model = meta_copy(source.hf_model)
-    if source.adapters:
-        source.adapters.attach(model)
-    hf_names = tensors_with_names(model)
-    modules = replace_modules(model, replacements(plan), seed=0)
-    specs = [
-        ParamSpec.replicated(hf_names.get(tensor, paths), tensor, paths[0], True, MeshShape(tensor=layout.tensor))
-        for tensor, paths in tensors_with_names(model).items()
-    ]
-    resolve_splits(user_edits, model, modules, {spec.name: spec for spec in specs}, layout.tensor)
+    edited = edit_model(meta_copy(source.hf_model), source.adapters, replacements(plan), heads={}, seed=0)
+    resolve_splits(user_edits, edited.tree, edited.modules, edited.replicated_table(MeshShape()), layout.tensor)
     if not allow_missing_syncs:
-        check_pairing(user_edits, modules, find_blocks(source.hf_model))
-    check_fusions(user_edits, modules)
+        check_pairing(user_edits, edited.modules, edited.architecture.blocks)
+    check_fusions(user_edits, edited.modules)

@@ -100,7 +100,8 @@ class Resolver:
         if not callable(edit):
             raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
         if layout.tensor > 1:  # The function may print the plan, to see the built-in splits.
-            unedited = self._run(run_on_rank0, lambda: cached_probe(self.hf_model, plan, replace(layout, pipeline=1)))
+            one_stage, adapters = replace(layout, pipeline=1), self.source.adapters
+            unedited = self._run(run_on_rank0, lambda: cached_probe(self.hf_model, plan, one_stage, adapters))
             set_tp_regions(plan, unedited.tensor.regions)
 
         def edit_and_print() -> str:
@@ -117,7 +118,7 @@ class Resolver:
 
         def validate_and_probe() -> ProbeResult:
             validate_edits(self.source, plan, layout)
-            return (cached_probe if use_cache else probe)(self.hf_model, plan, layout)
+            return (cached_probe if use_cache else probe)(self.hf_model, plan, layout, self.source.adapters)
 
         result = self._run(run_on_rank0, validate_and_probe)
         set_tp_regions(plan, result.tensor.regions)

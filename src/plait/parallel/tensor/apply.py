@@ -1,152 +1,214 @@
-"""Carrying out a plan's splits and syncs on one rank's model, and entering them in the table."""
+"""Applying a plan's `split` and `sync` edits to one rank's model, as 1D tensor parallel.
 
-from dataclasses import dataclass
+A linear layer that is split along its outputs is column-parallel, and one that is split along its inputs row-parallel.
+`sync("input", "backward")` copies to the TP region (Megatron's f), and `sync("output", "forward")` reduces from it (g).
+
+Dropout must differ between ranks where their activations do, and agree where those are replicated. So hooks fork the
+random stream at each such boundary. The keys of those forks decide the masks: changing one changes resumed runs.
+"""
+
+import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from plait import seeds
 from plait.distributed.comm import Group, copy_to_tp_region, reduce_from_tp_region
 from plait.errors import Refusal
 from plait.models import linear
-from plait.models.lora_layers import (
-    LoraAdapter,
-    TrainableTokens,
-    get_lora_adapter,
-    get_trainable_tokens,
-    lora_weight_along,
-)
-from plait.models.structure import get_tensor
+from plait.models.lora_layers import TrainableTokens, get_lora_adapter, get_trainable_tokens, lora_weight_along
 from plait.names import enclosing, leaf, parent
 from plait.parallel.output import TPState
-from plait.parallel.sharding import by_any_name
 from plait.parallel.tensor import layers
-from plait.parallel.tensor.layers import ShardSpec, TensorFn, hook_input, hook_output
+from plait.parallel.tensor.layers import TensorFn, hook_input, hook_output
 from plait.parallel.tensor.sequence import SequenceParallel
-from plait.parallel.tensor.sharder import Sharder, resolve_splits
+from plait.parallel.tensor.sharder import Sharder, ShardSpec
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edits, Sync
 from plait.plan.plan import of_kind
 
+_RANDOMNESS = re.compile("(?!summary_|classifier_).*(drop|jitter|noise|rrelu)", re.IGNORECASE)
+"""Names of modules and settings, but for those of classification heads that a language model doesn't have."""
+_KNOWN_PACKAGES = ("torch", "transformers", "plait")
 
-@dataclass(frozen=True)
+_Hook = Callable[[nn.Module, TensorFn], None]
+
+
 class TensorParallel:
-    cutter: Sharder
-    group: Group
+    """Shards one rank's model. In `sequence_blocks`, activations outside the TP regions are sharded by position."""
 
-    def apply(self, edits: Edits, sequence_blocks: list[str], head: str | None) -> TPState:
-        """`sequence_blocks` are split along the sequence."""
-        cuts, of_arguments = resolve_splits(
-            edits, self.cutter.tree, self.cutter.modules, self.cutter.table, self.group.size
-        )
-        if self.group.size == 1:
-            return TPState()
-        for name, split in of_arguments:
-            layers.cut_argument(self.cutter.modules[name], split, self.group)
-        stretches = SequenceParallel(self.group)
-        self._scatter(sequence_blocks, stretches)
-        self._split(cuts)
-        self._sync(of_kind(edits, Sync), sequence_blocks, stretches)
-        self._gather(sequence_blocks, stretches)
-        vocabulary = layers.vocab_shard(cuts[f"{head}.weight"], self.group) if f"{head}.weight" in cuts else None
-        modules = self.cutter.modules
-        summed = [
-            modules.innermost(name) for name, edit in edits if edit == COPY_TO_TP and (name, REDUCE_FROM_TP) in edits
+    def __init__(self, sharder: Sharder, group: Group, sequence_blocks: list[str], forks_rng: bool) -> None:
+        self._sharder, self._group, self._modules = sharder, group, sharder.modules
+        self._sequence_blocks, self._sequence = sequence_blocks, SequenceParallel(group)
+        self._forks_rng = forks_rng
+
+    def apply(self, edits: Edits, head: str | None) -> TPState:
+        """Shard the model, and return what the root must know about it. Hooks run in the order of adding."""
+        specs, syncs = self._sharder.prepare(edits, self._group), of_kind(edits, Sync)
+        self._scatter_sequence()
+        self._shard_modules(specs)
+        for name, sync in syncs:
+            self._add_sync(name, sync)
+        self._gather_sequence()
+
+        # Between a copy and a reduce on the same module, even replicated parameters see only partial results.
+        regions = [
+            self._modules.innermost(name)
+            for name, sync in syncs
+            if sync == COPY_TO_TP and (name, REDUCE_FROM_TP) in syncs
         ]
-        return TPState(vocabulary, stretches, {inner: self.group.size for outer in summed for inner in outer.modules()})
+        self._sharder.mark_partial(parameter for region in regions for parameter in region.parameters())
+        head_spec = specs.get(f"{head}.weight")
+        return TPState(
+            head_spec.vocab_shard(self._group) if head_spec else None,
+            self._sequence,
+            {module: self._group.size for region in regions for module in region.modules()},
+        )
 
-    def _split(self, cuts: dict[str, ShardSpec]) -> None:
-        entries = by_any_name(self.cutter.table)
-        holders: dict[str, dict[str, ShardSpec]] = {}
-        self.cutter.restate_counts(cuts, self.group.rank)
-        for name, cut in {entries[name].name: cut for name, cut in cuts.items()}.items():
-            for path in self.cutter.paths(name):
-                holders.setdefault(parent(path), {})[leaf(path)] = cut
-            self.cutter.cut(get_tensor(self.cutter.tree, entries[name].path), cut.dim, cut.partition.spans)
-        for path, held in holders.items():
-            module = self.cutter.tree.get_submodule(path)
-            self.cutter.sum_gradients([getattr(module, bias) for bias in layers.adapt(module, held, self.group)])
-            if (term := get_lora_adapter(module)) and "weight" in held:
-                self._split_low_rank(path, module, term, held["weight"])
-            if (rows := get_trainable_tokens(module)) and "weight" in held:
-                self._split_rows(path, rows, held["weight"])
-            # Dropout differs between ranks from where they have heads or columns of their own, to where those end.
-            if layers.splits_outputs(module, held):
-                hook_output(module, self._forking(path, is_own=True))
-            elif linear.is_linear(module):
-                hook_input(module, self._forking(path, is_own=False))
-            elif not isinstance(module, nn.Embedding) and not any(cut.split.heads for cut in held.values()):
-                hook_input(module, self._forking(path, is_own=True))
-                hook_output(module, self._forking(path, is_own=False))
+    def _shard_modules(self, specs: dict[str, ShardSpec]) -> None:
+        by_module: dict[str, dict[str, ShardSpec]] = {}
+        for name, spec in self._sharder.without_ties(specs).items():
+            for path in self._sharder.paths(name):
+                by_module.setdefault(parent(path), {})[leaf(path)] = spec
+            self._sharder.shard(self._sharder.tensor(name), spec.dim, spec.partition.spans)
+        for path, own_specs in by_module.items():
+            module, weight = self._sharder.root.get_submodule(path), own_specs.get("weight")
+            if linear.is_linear(module):
+                linear.update_features(module)
+                if weight and weight.dim == linear.output_dim(module):
+                    self._column_parallel(path, module, weight)
+                else:
+                    self._row_parallel(path, module, own_specs)
+            elif isinstance(module, nn.Embedding):
+                self._vocab_parallel(module, own_specs)
+            else:
+                self._partial_output(path, module, own_specs)
+            if weight and get_lora_adapter(module):
+                self._shard_lora(path, module, weight)
+            if weight and (tokens := get_trainable_tokens(module)):
+                self._shard_trainable_tokens(path, tokens, weight)
 
-    def _split_low_rank(self, path: str, layer: Any, term: LoraAdapter, cut: ShardSpec) -> None:
-        """One matrix is cut as the weight is. The other stays whole, and the layer's own syncs serve for both."""
-        matrix, dim = lora_weight_along(layer, cut.dim)
-        self.cutter.cut(matrix, dim, cut.partition.spans)
-        self.cutter.sum_gradients([layer.lora_A.weight, layer.lora_B.weight])
-        has_own_inputs = cut.dim != linear.output_dim(layer)
-        hook_input(layer.lora_dropout, self._forking(path, is_own=has_own_inputs))
-        if has_own_inputs:
-            hook_output(layer.lora_dropout, self._forking(path, is_own=False))
-            term.scale *= not cut.partition.is_padding_rank(self.group.rank)
+    def _column_parallel(self, path: str, layer: nn.Module, weight: ShardSpec) -> None:
+        if weight.partition.is_uneven:
+            layers.repeat_kv_heads(layer, weight.partition, self._group.rank)
+        self._fork_rng(hook_output, layer, path, per_rank=True)
 
-    def _split_rows(self, path: str, rows: TrainableTokens, cut: ShardSpec) -> None:
-        """Each is used by the rank that has its token."""
-        if cut.dim != 0:
+    def _row_parallel(self, path: str, layer: nn.Module, specs: dict[str, ShardSpec]) -> None:
+        self._count_once(layer, specs)
+        self._fork_rng(hook_input, layer, path, per_rank=False)
+
+    def _vocab_parallel(self, embedding: nn.Embedding, specs: dict[str, ShardSpec]) -> None:
+        if "weight" in specs and specs["weight"].dim == 0:
+            layers.make_vocab_parallel(embedding, specs["weight"].vocab_shard(self._group))
+        self._count_once(embedding, specs)
+
+    def _partial_output(self, path: str, module: nn.Module, specs: dict[str, ShardSpec]) -> None:
+        """Handle a module that holds sharded tensors itself: stacked experts, or attention with a value per head."""
+        self._count_once(module, specs)
+        if not any(spec.split.heads for spec in specs.values()):
+            self._fork_rng(hook_input, module, path, per_rank=True)
+            self._fork_rng(hook_output, module, path, per_rank=False)
+
+    def _count_once(self, module: nn.Module, specs: dict[str, ShardSpec]) -> None:
+        """The ranks' outputs are summed, so only rank 0 adds a replicated bias, and a padding rank adds nothing."""
+        rank = self._group.rank
+        biases = {
+            name: parameter
+            for name, parameter in module.named_parameters(recurse=False)
+            if name.endswith("bias") and name not in specs
+        }
+        self._sharder.mark_partial(biases.values())
+        factors = dict.fromkeys(biases, float(rank == 0))
+        for name, spec in specs.items():
+            if spec.partition.has_padding_ranks:
+                factors[name] = float(not spec.partition.is_padding_rank(rank))
+        if factors:
+            layers.scale_parameters(module, factors)
+
+    def _shard_lora(self, path: str, layer: Any, weight: ShardSpec) -> None:
+        """One matrix is sharded as the weight is. The other is replicated, and the layer's own syncs serve both."""
+        matrix, dim = lora_weight_along(layer, weight.dim)
+        self._sharder.shard(matrix, dim, weight.partition.spans)
+        self._sharder.mark_partial([layer.lora_A.weight, layer.lora_B.weight])
+        is_row_parallel = weight.dim != linear.output_dim(layer)
+        self._fork_rng(hook_input, layer.lora_dropout, path, per_rank=is_row_parallel)
+        if is_row_parallel:
+            self._fork_rng(hook_output, layer.lora_dropout, path, per_rank=False)
+            if weight.partition.is_padding_rank(self._group.rank):
+                layer.lora_adapter.scale = 0.0
+
+    def _shard_trainable_tokens(self, path: str, tokens: TrainableTokens, weight: ShardSpec) -> None:
+        """The trained rows stay replicated, and each is used by the rank that has its token."""
+        if weight.dim != 0:
             raise Refusal(
                 f"The plan splits {path.removeprefix('model.')} by features, but some of its rows train beside LoRA. "
                 "Split it along dim=0, or name it in model.lora.train_also."
             )
-        rows.own = layers.vocab_shard(cut, self.group).own
-        self.cutter.sum_gradients([rows.values])
+        tokens.local_vocab = weight.vocab_shard(self._group).own
+        self._sharder.mark_partial([tokens.values])
 
-    def _sync(self, syncs: list[tuple[str, Sync]], sequence_blocks: list[str], stretches: SequenceParallel) -> None:
-        entries = by_any_name(self.cutter.table)
-        for name, sync in syncs:
-            module = self.cutter.modules.innermost(name)  # a wrapper's own code must see whole values
-            if sync == SYNC_STATISTICS:
-                continue  # they are over the hidden features, which only a grid splits
-            if sync.is_of_parameter:
-                self.cutter.sum_gradients([get_tensor(self.cutter.tree, entries[f"{name}.{sync.what}"].path)])
-                continue
-            is_stretched = enclosing(name, sequence_blocks) is not None
-            is_forward = sync.direction == "forward"
-            whole = partial(reduce_from_tp_region if is_forward else copy_to_tp_region, group=self.group)
-            move: TensorFn = (stretches.leave_part if is_forward else stretches.enter_part) if is_stretched else whole
-            if is_forward or is_stretched:
-                move = self._forking(f"{name}.{sync}", is_own=is_stretched and is_forward, move=move)
-            if sync.what == "output":
-                hook_output(module, move)
-            else:
-                hook_input(module, move, others=None if is_forward else partial(_if_differentiable, whole))
-            if sync == COPY_TO_TP and (name, REDUCE_FROM_TP) in syncs:
-                self.cutter.sum_gradients(list(module.parameters()))
+    def _add_sync(self, name: str, sync: Sync) -> None:
+        if sync == SYNC_STATISTICS:
+            return  # a norm's statistics are over the hidden features, which only 2D and 3D modes shard
+        if sync.is_of_parameter:
+            self._sharder.mark_partial([self._sharder.tensor(f"{name}.{sync.what}")])
+            return
+        is_reduce = sync.direction == "forward"
+        is_sequence_parallel = enclosing(name, self._sequence_blocks) is not None
+        collective: TensorFn
+        if is_sequence_parallel:
+            collective = self._sequence.leave_part if is_reduce else self._sequence.enter_part
+        else:
+            collective = partial(reduce_from_tp_region if is_reduce else copy_to_tp_region, group=self._group)
+        if is_reduce or is_sequence_parallel:
+            collective = self._with_fork(f"{name}.{sync}", is_reduce and is_sequence_parallel, collective)
 
-    def _scatter(self, blocks: list[str], stretches: SequenceParallel) -> None:
-        firsts = {parent(name): name for name in reversed(blocks)}.values()
-        for name in blocks:  # any of them may begin a stage
-            move = stretches.scatter if name in firsts else None
-            hook_input(self.cutter.modules[name], self._forking(name, is_own=True, move=move))
+        module = self._modules.innermost(name)  # the code of a user's wrapper must see whole values
+        if sync.what == "output":
+            hook_output(module, collective)
+        else:
+            others = None if is_reduce else partial(layers.copy_if_differentiable, group=self._group)
+            hook_input(module, collective, others)
 
-    def _gather(self, blocks: list[str], stretches: SequenceParallel) -> None:
-        for last in {parent(name): name for name in blocks}.values():
-            hook_output(self.cutter.modules[last], self._forking(last, is_own=False, move=stretches.gather))
-        self.cutter.sum_gradients(
-            [parameter for name in blocks for parameter in self.cutter.modules[name].parameters()]
-        )
+    def _scatter_sequence(self) -> None:
+        firsts = {parent(name): name for name in reversed(self._sequence_blocks)}.values()
+        for name in self._sequence_blocks:
+            if name in firsts:
+                hook_input(self._modules[name], self._with_fork(name, True, self._sequence.scatter))
+            else:  # any block may begin a pipeline stage, whose random stream starts out shared
+                self._fork_rng(hook_input, self._modules[name], name, per_rank=True)
 
-    def _forking(self, name: str, is_own: bool, move: TensorFn | None = None) -> TensorFn:
-        """`move`, after which random numbers are this rank's own, or else common to the group."""
-        tree, rank = self.cutter.tree, self.group.rank if is_own else None
+    def _gather_sequence(self) -> None:
+        for last in {parent(name): name for name in self._sequence_blocks}.values():
+            hook_output(self._modules[last], self._with_fork(last, False, self._sequence.gather))
+        for name in self._sequence_blocks:
+            self._sharder.mark_partial(self._modules[name].parameters())
 
-        def forking(tensor: torch.Tensor) -> torch.Tensor:
-            if tree.training:
-                seeds.fork(name, rank, tensor.device)
-            return move(tensor) if move else tensor
+    def _fork_rng(self, hook: _Hook, module: nn.Module, key: str, per_rank: bool) -> None:
+        """From the module's input or output on, draw random numbers of this rank's own, or else the group's."""
+        if self._forks_rng:
+            hook(module, layers.with_rng_fork(self._sharder.root, key, self._group.rank if per_rank else None))
 
-        return forking
+    def _with_fork(self, key: str, per_rank: bool, collective: TensorFn) -> TensorFn:
+        if not self._forks_rng:
+            return collective
+        return layers.with_rng_fork(self._sharder.root, key, self._group.rank if per_rank else None, collective)
 
 
-def _if_differentiable(move: TensorFn, tensor: torch.Tensor) -> torch.Tensor:
-    return move(tensor) if tensor.requires_grad else tensor
+def may_draw_random(model: nn.Module) -> bool:
+    """Return whether a module or a setting suggests randomness that a run of the tiny model could have missed.
+
+    Rates can be set on a model after it is built, and the tiny model has none of the user's extra heads.
+    """
+    modules = list(model.modules())
+    for module in modules:
+        if type(module).__module__.partition(".")[0] not in _KNOWN_PACKAGES:
+            return True
+        if _RANDOMNESS.match(type(module).__name__) and getattr(module, "p", None) != 0:
+            return True
+    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    return any(
+        isinstance(value, int | float) and value != 0 and _RANDOMNESS.match(key)
+        for owner in (*modules, *configs.values())
+        for key, value in getattr(owner, "__dict__", {}).items()
+    )

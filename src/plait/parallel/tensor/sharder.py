@@ -1,111 +1,150 @@
-"""Cutting a model's tensors down to one rank's shards, and entering every rank's in the table."""
+"""From a plan's `split` edits to this rank's shards, with every rank's shards recorded in the sharding table."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import torch
 from torch import nn
 
+from plait.distributed.comm import Group
 from plait.errors import Refusal, nearest
-from plait.models import linear
+from plait.kernels.lm_head import VocabShard
+from plait.models import linear, roles
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, wrap_like
 from plait.names import enclosing, is_inside, leaf, parent
 from plait.parallel.replace import ModuleMap
 from plait.parallel.sharding import ShardingTable, by_any_name
-from plait.parallel.tensor import layers
-from plait.parallel.tensor.layers import ShardSpec, forward_arguments
-from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Split, Sync, Whole
+from plait.parallel.tensor.layers import forward_arguments, select_spans, shard_argument
+from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Partition, Split, Sync, Whole
 from plait.plan.plan import of_kind
 
 
-class Sharder:
-    """`tree` is what the table's paths start from, and `modules` are by stock name."""
+@dataclass(frozen=True)
+class ShardSpec:
+    """A plan's split, resolved for a tensor of known shape and a known number of ranks."""
 
-    def __init__(
-        self,
-        tree: nn.Module,
-        modules: ModuleMap,
-        table: ShardingTable,
-        rank: int,
-        tensor_rank_of: Callable[[int], int],
-    ) -> None:
-        self.tree, self.modules, self.table = tree, modules, table
-        self._own = tensor_rank_of(rank)
-        self._paths = tensors_with_names(tree)
-        self._names = {get_tensor(tree, entry.path): name for name, entry in table.items()}
+    split: Split
+    partition: Partition
+
+    @property
+    def dim(self) -> int:
+        return self.split.dim
+
+    def vocab_shard(self, group: Group) -> VocabShard:
+        """Return this rank's tokens, for an embedding or head that is sharded along the vocabulary."""
+        partition = self.partition
+        return VocabShard(sum(partition.counts) * partition.unit, partition.spans(group.rank)[0], group)
+
+
+class Sharder:
+    """Replaces a model's tensors by the shards of one tensor-parallel rank, and keeps the table in step."""
+
+    def __init__(self, root: nn.Module, modules: ModuleMap, table: ShardingTable, rank: int) -> None:
+        self.root, self.modules, self._table, self._rank = root, modules, table, rank
+        self._specs = by_any_name(table)  # read only for names and paths, which sharding doesn't change
+        self._paths = tensors_with_names(root)
+        self._names = {get_tensor(root, spec.path): name for name, spec in table.items()}
+
+    def prepare(self, edits: Edits, group: Group) -> dict[str, ShardSpec]:
+        """Resolve the splits over `group`, and tell modules their new sizes. Returns the spec for each tensor name."""
+        specs, argument_splits = resolve_splits(edits, self.root, self.modules, self._table, group.size)
+        for name, split in argument_splits:
+            shard_argument(self.modules[name], split, group)
+        by_module: dict[nn.Module, list[ShardSpec]] = {}
+        for name, spec in self.without_ties(specs).items():
+            for module in self._modules_around(name):
+                by_module.setdefault(module, []).append(spec)
+        for module, inner_specs in by_module.items():
+            _update_size_attributes(module, inner_specs, group.rank)
+        return specs
+
+    def without_ties(self, specs: dict[str, ShardSpec]) -> dict[str, ShardSpec]:
+        """Keep one name for each tied tensor."""
+        return dict({self._specs[name].name: (name, spec) for name, spec in specs.items()}.values())
+
+    def tensor(self, name: str) -> torch.Tensor:
+        return get_tensor(self.root, self._specs[name].path)
 
     def paths(self, name: str) -> list[str]:
-        return self._paths[get_tensor(self.tree, self.table[name].path)]
+        """Return every place under the root that holds the tensor."""
+        return self._paths[self.tensor(name)]
 
-    def cut(self, tensor: torch.Tensor, dim: int, spans_of: Callable[[int], list[range]]) -> None:
-        """Each tensor rank keeps some spans of a dimension that is still whole, in contiguous storage of its own."""
+    def shard(self, tensor: torch.Tensor, dim: int, spans_of: Callable[[int], list[range]]) -> None:
+        """Shard a dimension that is still whole. Each rank keeps `spans_of(rank)`, in contiguous storage of its own."""
         name, paths = self._names.pop(tensor), self._paths.pop(tensor)
-        shard = wrap_like(tensor, layers.take(tensor.detach(), dim, spans_of(self._own)))
+        shard = wrap_like(tensor, select_spans(tensor.detach(), dim, spans_of(self._rank)))
         for path in paths:
-            set_tensor(self.tree, path, shard)
+            set_tensor(self.root, path, shard)
         self._names[shard], self._paths[shard] = name, paths
-        self.table[name] = self.table[name].split("tensor", dim, spans_of)
+        self._table[name] = self._table[name].split("tensor", dim, spans_of)
 
-    def sum_gradients(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Their copies do different work."""
-        for name in map(self._names.__getitem__, parameters):
-            self.table[name] = self.table[name].partial("tensor")
+    def mark_partial(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Record that each rank gets only a partial gradient of these parameters, which must be summed each step."""
+        for parameter in parameters:
+            name = self._names[parameter]
+            self._table[name] = self._table[name].partial("tensor")
 
-    def restate_counts(self, cuts: dict[str, layers.ShardSpec], rank: int) -> None:
-        entries = by_any_name(self.table)
-        owners: dict[nn.Module, list[layers.ShardSpec]] = {}
-        for name, cut in {entries[name].name: (name, cut) for name, cut in cuts.items()}.values():
-            for owner in self._around(name, entries[name].path):
-                owners.setdefault(owner, []).append(cut)
-        for owner, own_cuts in owners.items():
-            layers.restate_counts(owner, own_cuts, rank)
-
-    def _around(self, name: str, path: str) -> list[nn.Module]:
-        """The modules that may count a tensor's heads: its holder, its parent, and any wrappers of theirs."""
-        outermost = self.modules.get(parent(parent(name)))
+    def _modules_around(self, name: str) -> list[nn.Module]:
+        """Return the modules that may count a tensor's heads: its layer, that layer's parent, and their wrappers."""
+        outermost, path = self.modules.get(parent(parent(name))), self._specs[name].path
         around: list[nn.Module] = []
         while (path := parent(path)) and outermost not in around:
-            around.append(self.tree.get_submodule(path))
+            around.append(self.root.get_submodule(path))
         return around if outermost in around else around[:2]
 
 
+def _update_size_attributes(module: nn.Module, specs: list[ShardSpec], rank: int) -> None:
+    """Tell a module how many heads, or what intermediate size, the layers inside it now have."""
+    if by_heads := [spec.partition for spec in specs if spec.split.heads]:
+        partition = min(by_heads, key=lambda partition: min(partition.counts))
+        kv_heads = min(partition.counts)
+        query_share = Fraction(len(partition.queries_of(rank)), partition.queries)
+        roles.scale_head_counts(module, query_share, Fraction(sum(partition.repeats(rank, kv_heads)), kv_heads))
+    else:
+        partition = specs[0].partition
+        roles.scale_intermediate_size(module, Fraction(len(partition.queries_of(rank)), partition.queries))
+
+
 def resolve_splits(
-    edits: Edits, tree: nn.Module, modules: Mapping[str, nn.Module], table: ShardingTable, ranks: int
+    edits: Edits, root: nn.Module, modules: Mapping[str, nn.Module], table: ShardingTable, ranks: int
 ) -> tuple[dict[str, ShardSpec], list[tuple[str, Split]]]:
-    """The cut of each tensor, by the name that the plan gives it; and the splits that are of arguments."""
-    entries = by_any_name(table)
-    cuts, of_arguments = {}, []
+    """Return each split tensor's spec by name, and the splits of `forward` arguments. Refuses splits that can't be."""
+    table = by_any_name(table)
+    specs, argument_splits = {}, []
     for module, split in of_kind(edits, Split):
         name = f"{module}.{split.tensor}"
-        if name not in entries and split.heads and split.tensor in forward_arguments(modules[module]):
-            of_arguments.append((module, split))
+        if name not in table and split.heads and split.tensor in forward_arguments(modules[module]):
+            argument_splits.append((module, split))
             continue
-        cuts[name] = cut = _cut(name, split, _shape(name, module, entries), ranks)
-        layer = tree.get_submodule(parent(entries[name].path))
-        layer = modules.get(parent(name), layer) if entries[name].aliases else layer
-        is_by_outputs = linear.is_linear(layer) and leaf(name) == "weight" and split.dim == linear.output_dim(layer)
-        if is_by_outputs and (bias := f"{parent(name)}.bias") in entries:
-            cuts.setdefault(bias, ShardSpec(replace(split, tensor="bias", dim=0), cut.partition))
-    for name, cut in cuts.items():
-        for alias in (entries[name].name, *entries[name].aliases) if leaf(name) != "bias" else ():
-            if alias not in cuts or (cuts[alias].dim, cuts[alias].partition) != (cut.dim, cut.partition):
-                raise Refusal(f"The plan has {cut.split} for {name}, which is tied to {alias}. Split both alike.")
+        specs[name] = spec = _shard_spec(name, split, _shape(name, module, table), ranks)
+        layer = root.get_submodule(parent(table[name].path))
+        layer = modules.get(parent(name), layer) if table[name].aliases else layer
+        is_column = linear.is_linear(layer) and leaf(name) == "weight" and split.dim == linear.output_dim(layer)
+        if is_column and (bias := f"{parent(name)}.bias") in table:
+            specs.setdefault(bias, ShardSpec(replace(split, tensor="bias", dim=0), spec.partition))
+    for name, spec in specs.items():
+        if leaf(name) == "bias":
+            continue
+        for alias in (table[name].name, *table[name].aliases):
+            if alias not in specs or (specs[alias].dim, specs[alias].partition) != (spec.dim, spec.partition):
+                raise Refusal(f"The plan has {spec.split} for {name}, which is tied to {alias}. Split both alike.")
     for module, sync in of_kind(edits, Sync):
         if sync.is_of_parameter:
-            _shape(f"{module}.{sync.what}", module, entries)
-    return cuts, of_arguments
+            _shape(f"{module}.{sync.what}", module, table)
+    return specs, argument_splits
 
 
-def _shape(name: str, module: str, entries: ShardingTable) -> tuple[int, ...]:
-    if name not in entries:
-        inside = [known for known in entries if is_inside(known, module)]
+def _shape(name: str, module: str, table: ShardingTable) -> tuple[int, ...]:
+    if name not in table:
+        inside = [known for known in table if is_inside(known, module)]
         raise Refusal(
-            f"The plan names {name}, which is no parameter. The nearest are {nearest(name, inside or entries, most=3)}."
+            f"The plan names {name}, which is no parameter. The nearest are {nearest(name, inside or table, most=3)}."
         )
-    return entries[name].shape
+    return table[name].shape
 
 
-def _cut(name: str, split: Split, shape: tuple[int, ...], ranks: int) -> ShardSpec:
+def _shard_spec(name: str, split: Split, shape: tuple[int, ...], ranks: int) -> ShardSpec:
     try:
         if split.dim >= len(shape):
             raise Refusal(f"it has no dimension {split.dim}")
@@ -115,13 +154,13 @@ def _cut(name: str, split: Split, shape: tuple[int, ...], ranks: int) -> ShardSp
 
 
 def check_pairing(edits: Edits, modules: Mapping[str, nn.Module], blocks: list[str]) -> None:
-    """Each split needs its syncs, and each sync a split. What this can't see is left to the probe."""
+    """Refuse a split without its sync, or a sync without a split. What this can't see is left to the probe."""
     splits, syncs = of_kind(edits, Split), of_kind(edits, Sync)
     for kept, _ in of_kind(edits, Whole):
         if name := next((name for name, _ in splits if is_inside(name, kept)), None):
             raise Refusal(f"The plan splits {name}, and also keeps {kept} whole. Drop one of the two.")
     for name, split in splits:
-        for needed in _needs(modules[name], split):
+        for needed in _required_syncs(modules[name], split):
             near = [
                 (other, sync)
                 for other, sync in syncs
@@ -145,7 +184,7 @@ def check_pairing(edits: Edits, modules: Mapping[str, nn.Module], blocks: list[s
             )
 
 
-def _needs(module: nn.Module, split: Split) -> list[Sync]:
+def _required_syncs(module: nn.Module, split: Split) -> list[Sync]:
     if split.tensor != "weight":
         return []
     if linear.is_linear(module):

@@ -1,1 +1,1 @@
-"""2D, 2.5D and 3D tensor parallel: weights and activations both lie in blocks on a grid of ranks."""
+"""2D, 2.5D and 3D tensor parallel, in which weights and activations are both sharded over a mesh of ranks."""

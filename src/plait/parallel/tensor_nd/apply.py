@@ -1,7 +1,8 @@
-"""Carrying out a plan on a grid. Its splits say how heads, inner widths and vocabularies are dealt out over q ranks.
+"""Applying a plan to one rank's model, as 2D, 2.5D or 3D tensor parallel.
 
-Each split layer's other dimension is the hidden one, which the grid divides too. The products bring their own
-collectives, so of the plan's syncs only those of statistics are left to do.
+The plan's splits say how heads, intermediate features and the vocabulary are sharded over the q ranks of one side of
+the mesh. Each split layer's other dimension is the hidden one, which is sharded over another side. The GEMMs bring
+their own collectives, so of the plan's syncs only those of a norm's statistics are left to do.
 """
 
 from dataclasses import dataclass
@@ -19,14 +20,11 @@ from plait.models.lora_layers import (
     get_trainable_tokens,
     lora_weight_along,
 )
-from plait.models.structure import get_tensor
 from plait.names import leaf, parent
 from plait.parallel.linear import LinearImpl, TransposedImpl, linear_forward
 from plait.parallel.output import TPState
-from plait.parallel.sharding import by_any_name
-from plait.parallel.tensor import layers as shards
-from plait.parallel.tensor.layers import ShardSpec, scale_parameters
-from plait.parallel.tensor.sharder import Sharder, resolve_splits
+from plait.parallel.tensor.layers import repeat_kv_heads, scale_parameters
+from plait.parallel.tensor.sharder import Sharder, ShardSpec
 from plait.parallel.tensor_nd.layers import DistributedNorm, MeshActivations, MeshEmbedding
 from plait.parallel.tensor_nd.matmul import DepthShards, Linear3D, SummaLinear, TensorMesh, chunk_range
 from plait.plan.edits import SYNC_STATISTICS, Edits
@@ -34,109 +32,112 @@ from plait.plan.edits import SYNC_STATISTICS, Edits
 
 @dataclass(frozen=True)
 class TensorParallelND:
-    cutter: Sharder
-    grid: TensorMesh
-    width: int
-    """Of the hidden state."""
+    """Shards one rank's model over a `TensorMesh`."""
+
+    sharder: Sharder
+    mesh: TensorMesh
+    hidden_size: int
 
     def apply(self, edits: Edits, head: str | None) -> TPState:
-        cutter, inner = self.cutter, self.grid.inner_features
-        cuts, of_arguments = resolve_splits(edits, cutter.tree, cutter.modules, cutter.table, self.grid.side)
-        for name, split in of_arguments:
-            shards.cut_argument(cutter.modules[name], split, inner)
-        cutter.restate_counts(cuts, inner.rank)
-        entries = by_any_name(cutter.table)
-        for name, cut in {entries[name].name: cut for name, cut in cuts.items()}.items():
-            self._split(cutter.paths(name), cut)
+        """Shard the model, and return what the root must know about it."""
+        sharder, inner = self.sharder, self.mesh.inner_features
+        specs = sharder.prepare(edits, inner)
+        for name, spec in sharder.without_ties(specs).items():
+            self._shard_tensor(name, spec)
         for name, edit in edits:
             if edit == SYNC_STATISTICS:
-                self._share_statistics(cutter.modules[name])
-        cutter.sum_gradients(cutter.modules[""].parameters())  # every rank sees other tokens or other features
-        vocabulary = shards.vocab_shard(cuts[f"{head}.weight"], inner) if f"{head}.weight" in cuts else None
-        return TPState(vocabulary, MeshActivations(self.grid, self.width))
+                self._shard_norm(sharder.modules[name])
+        sharder.mark_partial(sharder.modules[""].parameters())  # every rank sees other tokens or other features
+        head_spec = specs.get(f"{head}.weight")
+        vocabulary = head_spec.vocab_shard(inner) if head_spec else None
+        return TPState(vocabulary, MeshActivations(self.mesh, self.hidden_size))
 
-    def _split(self, paths: list[str], cut: ShardSpec) -> None:
-        grid = self.grid
-        holders: list[Any] = [self.cutter.tree.get_submodule(parent(path)) for path in paths]
-        tables = [holder for holder in holders if isinstance(holder, nn.Embedding)]
-        layers = [holder for holder in holders if linear.is_linear(holder)]
-        if leaf(paths[0]) != "weight" or not (tables or layers):
-            self._deal(get_tensor(self.cutter.tree, paths[0]), cut, grid.inner_features)
+    def _shard_tensor(self, name: str, spec: ShardSpec) -> None:
+        mesh, paths = self.mesh, self.sharder.paths(name)
+        modules: list[Any] = [self.sharder.root.get_submodule(parent(path)) for path in paths]
+        embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
+        linears = [module for module in modules if linear.is_linear(module)]
+        if leaf(paths[0]) != "weight" or not (embeddings or linears):
+            self._shard_as_planned(self.sharder.tensor(name), spec.dim, spec, mesh.inner_features)
             return
-        # SUMMA has a weight's inputs along the rows. A table's are its ids, and a head that is tied to it must follow.
-        opens = not tables and cut.dim == linear.output_dim(layers[0])
-        inner, outer = (grid.column, grid.row) if opens and not grid.is_3d else (grid.row, grid.column)
-        self._deal(holders[0].weight, cut, inner)
-        self._divide(holders[0].weight, 1 - cut.dim, outer, is_sliced=grid.is_3d)
-        for table in tables:
-            slices = self._slices(dim=1) if grid.is_3d else None
-            intercept(table, {nn.functional.embedding: MeshEmbedding(grid, shards.vocab_shard(cut, inner), slices)})
-        for layer in layers:
-            self._adapt(layer, cut, is_tied=bool(tables))
-        for holder in holders:
-            if rows := get_trainable_tokens(holder):
-                self._split_rows(holder, rows, cut, inner if holder in tables else grid.inner_features)
+        # SUMMA shards a weight's inputs over the rows. An embedding's inputs are its ids, and a tied head must follow.
+        is_column = not embeddings and spec.dim == linear.output_dim(linears[0])
+        inner, outer = (mesh.column, mesh.row) if is_column and not mesh.is_3d else (mesh.row, mesh.column)
+        self._shard_as_planned(modules[0].weight, spec.dim, spec, inner)
+        self._shard_evenly(modules[0].weight, 1 - spec.dim, outer, and_depth=mesh.is_3d)
+        for embedding in embeddings:
+            depth_shards = self._depth_shards(dim=1) if mesh.is_3d else None
+            intercept(embedding, {nn.functional.embedding: MeshEmbedding(mesh, spec.vocab_shard(inner), depth_shards)})
+        for layer in linears:
+            self._parallelize_linear(layer, spec, is_tied=bool(embeddings))
+        for module in modules:
+            if tokens := get_trainable_tokens(module):
+                self._shard_trainable_tokens(
+                    module, tokens, spec, inner if module in embeddings else mesh.inner_features
+                )
 
-    def _split_rows(self, layer: Any, rows: TrainableTokens, cut: ShardSpec, axis: Group) -> None:
-        """They stay whole, and a rank uses its features of them. `axis` deals out the tokens of its ids or logits."""
-        features = chunk_range(range(rows.values.shape[1]), self.grid.side, self.grid.column.rank)
-        rows.own, rows.features = shards.vocab_shard(cut, axis).own, slice(features.start, features.stop)
-        if linear.is_linear(layer):
-            algorithm: Any = linear_forward(layer).algorithm
-            rows.between = getattr(algorithm, "other", algorithm).added_up  # a tied head's is transposed
+    def _parallelize_linear(self, layer: Any, spec: ShardSpec, is_tied: bool) -> None:
+        mesh, is_column = self.mesh, spec.dim == linear.output_dim(layer)
+        linear_forward(layer).impl = self._linear_impl(spec, is_column, is_tied)
+        if is_column and spec.partition.is_uneven:
+            repeat_kv_heads(layer, spec.partition, mesh.inner_features.rank)
+        if not is_column and layer.bias is not None:
+            self._shard_evenly(layer.bias, 0, mesh.column)
+        if not is_column and spec.partition.has_padding_ranks:
+            scale_parameters(layer, {"weight": float(not spec.partition.is_padding_rank(mesh.row.rank))})
+        if adapter := get_lora_adapter(layer):
+            self._shard_lora(layer, adapter, spec, is_column)
 
-    def _adapt(self, layer: Any, cut: ShardSpec, is_tied: bool) -> None:
-        grid, opens = self.grid, cut.dim == linear.output_dim(layer)
-        linear_forward(layer).algorithm = self._algorithm(cut, opens, is_tied)
-        if opens and cut.partition.is_uneven:
-            shards.repeat_key_heads(layer, cut.partition, grid.inner_features.rank)
-        if not opens and layer.bias is not None:
-            self._divide(layer.bias, 0, grid.column)
-        if not opens and cut.partition.has_padding_ranks:
-            scale_parameters(layer, {"weight": float(not cut.partition.is_padding_rank(grid.row.rank))})
-        if term := get_lora_adapter(layer):
-            self._split_low_rank(layer, term, cut, opens)
+    def _linear_impl(self, spec: ShardSpec, is_column: bool, is_tied: bool) -> LinearImpl:
+        mesh = self.mesh
+        if mesh.is_3d:
+            axes = (mesh.column, mesh.row) if is_column else (mesh.row, mesh.column)
+            return Linear3D(*axes, self._depth_shards(dim=0 if is_column else 1))
+        if is_column and not is_tied:
+            return SummaLinear(mesh, self._hidden_sizes)
+        summa = SummaLinear(mesh, [sum(map(len, spec.partition.spans(rank))) for rank in range(mesh.side)])
+        return TransposedImpl(summa) if is_column else summa
 
-    def _split_low_rank(self, layer: Any, term: LoraAdapter, cut: ShardSpec, opens: bool) -> None:
-        """A has the features of the layer's input, and B those of its output. Only what lies between them travels."""
-        grid = self.grid
-        (inner, inner_dim), (outer, outer_dim) = (lora_weight_along(layer, dim) for dim in (cut.dim, 1 - cut.dim))
-        self.cutter.cut(inner, inner_dim, lambda rank: cut.partition.spans(grid.number(grid.inner_features, rank)))
-        self._divide(outer, outer_dim, grid.column)
-        weight = float(opens or not cut.partition.is_padding_rank(grid.inner_features.rank))
-        algorithm: Any = linear_forward(layer).algorithm
-        term.between = lambda narrow: algorithm.added_up(narrow * weight)
+    def _shard_lora(self, layer: Any, adapter: LoraAdapter, spec: ShardSpec, is_column: bool) -> None:
+        """A is sharded as the layer's input and B as its output, so only the low-rank product between them is sent."""
+        mesh = self.mesh
+        (inner, inner_dim), (outer, outer_dim) = (lora_weight_along(layer, dim) for dim in (spec.dim, 1 - spec.dim))
+        self._shard_as_planned(inner, inner_dim, spec, mesh.inner_features)
+        self._shard_evenly(outer, outer_dim, mesh.column)
+        factor = float(is_column or not spec.partition.is_padding_rank(mesh.inner_features.rank))
+        impl = linear_forward(layer).impl
+        adapter.reduce_partial = lambda low_rank: impl.reduce_partial(low_rank * factor)
 
-    def _algorithm(self, cut: ShardSpec, opens: bool, is_tied: bool) -> LinearImpl:
-        grid = self.grid
-        if grid.is_3d:
-            axes = (grid.column, grid.row) if opens else (grid.row, grid.column)
-            return Linear3D(*axes, self._slices(dim=0 if opens else 1))
-        if opens and not is_tied:
-            return SummaLinear(grid, self._widths)
-        summa = SummaLinear(grid, [sum(map(len, cut.partition.spans(rank))) for rank in range(grid.side)])
-        return TransposedImpl(summa) if opens else summa
+    def _shard_trainable_tokens(self, module: Any, tokens: TrainableTokens, spec: ShardSpec, vocab_axis: Group) -> None:
+        """The trained rows stay replicated, and a rank uses its own features of them."""
+        features = chunk_range(range(tokens.values.shape[1]), self.mesh.side, self.mesh.column.rank)
+        tokens.local_vocab = spec.vocab_shard(vocab_axis).own
+        tokens.local_features = slice(features.start, features.stop)
+        if linear.is_linear(module):
+            tokens.reduce_partial = linear_forward(module).impl.reduce_partial
 
-    def _share_statistics(self, norm: nn.Module) -> None:
+    def _shard_norm(self, norm: nn.Module) -> None:
         for parameter in list(norm.parameters()):
-            self._divide(parameter, parameter.ndim - 1, self.grid.column)
-        intercept(norm, DistributedNorm(self.grid.column, self._widths).functions)
+            self._shard_evenly(parameter, parameter.ndim - 1, self.mesh.column)
+        intercept(norm, DistributedNorm(self.mesh.column, self._hidden_sizes).substitutes)
 
-    def _deal(self, tensor: Any, cut: ShardSpec, axis: Group) -> None:
-        self.cutter.cut(tensor, cut.dim, lambda rank: cut.partition.spans(self.grid.number(axis, rank)))
+    def _shard_as_planned(self, tensor: Any, dim: int, spec: ShardSpec, axis: Group) -> None:
+        self.sharder.shard(tensor, dim, lambda rank: spec.partition.spans(self.mesh.index_on(axis, rank)))
 
-    def _divide(self, tensor: Any, dim: int, axis: Group, is_sliced: bool = False) -> None:
-        def spans(rank: int) -> list[range]:
-            own = chunk_range(range(tensor.shape[dim]), grid.side, grid.number(axis, rank))
-            return [chunk_range(own, grid.side, grid.number(grid.depth, rank)) if is_sliced else own]
+    def _shard_evenly(self, tensor: Any, dim: int, axis: Group, and_depth: bool = False) -> None:
+        mesh = self.mesh
 
-        grid = self.grid
-        self.cutter.cut(tensor, dim, spans)
+        def spans_of(rank: int) -> list[range]:
+            span = chunk_range(range(tensor.shape[dim]), mesh.side, mesh.index_on(axis, rank))
+            return [chunk_range(span, mesh.side, mesh.index_on(mesh.depth, rank)) if and_depth else span]
+
+        self.sharder.shard(tensor, dim, spans_of)
 
     @property
-    def _widths(self) -> list[int]:
-        return [len(chunk_range(range(self.width), self.grid.side, number)) for number in range(self.grid.side)]
+    def _hidden_sizes(self) -> list[int]:
+        """The number of hidden features that each column of the mesh has."""
+        return [len(chunk_range(range(self.hidden_size), self.mesh.side, index)) for index in range(self.mesh.side)]
 
-    def _slices(self, dim: int) -> DepthShards:
-        own, side = range(self._widths[self.grid.column.rank]), self.grid.side
-        return DepthShards(self.grid.depth, dim, [len(chunk_range(own, side, number)) for number in range(side)])
+    def _depth_shards(self, dim: int) -> DepthShards:
+        features, side = range(self._hidden_sizes[self.mesh.column.rank]), self.mesh.side
+        return DepthShards(self.mesh.depth, dim, [len(chunk_range(features, side, index)) for index in range(side)])

@@ -1,7 +1,7 @@
-"""The residual stream on a grid: a rank has some features of some lanes, from the embedding to the loss.
+"""Activations, norms and embeddings under 2D, 2.5D and 3D tensor parallel.
 
-In 3D, attention and the loss have other lanes than the stream. The model is given their ids, positions and masks,
-and its embedding, as a layer that closes, takes the tokens over to the stream's.
+From the embedding to the loss, a rank has some features of some of the micro-batch's packed sequences. Norms and
+embeddings span their own forward, with torch's mean, norm and look-up functions intercepted.
 """
 
 from collections.abc import Callable
@@ -23,71 +23,79 @@ from plait.parallel.tensor_nd.matmul import DepthShards, TensorMesh, chunk_range
 
 
 class MeshActivations(ActivationLayout):
-    def __init__(self, grid: TensorMesh, width: int) -> None:
-        self._grid, self._width = grid, width
-        self.batch_multiple = grid.depth.size * grid.side
+    """The residual stream, sharded along the batch and the hidden features.
 
-    def enter(self, lanes: int, device: torch.device) -> slice:
-        seeds.fork("grid", self._grid.everyone.rank, device)  # no two ranks have the same values
-        own = chunk_range(range(lanes), self.batch_multiple, self._share(self._grid.inner_batch))
+    In 3D, attention and the loss see other sequences than the residual stream has. The model is given the ids,
+    positions and masks of those, and its embedding, like a row-parallel layer, moves the tokens to the residual stream.
+    """
+
+    def __init__(self, mesh: TensorMesh, hidden_size: int) -> None:
+        self._mesh, self._hidden_size = mesh, hidden_size
+        self.batch_multiple = mesh.depth.size * mesh.side
+
+    def enter(self, batch_size: int, device: torch.device) -> slice:
+        seeds.fork("grid", self._mesh.all_ranks.rank, device)  # no two ranks have the same values
+        own = chunk_range(range(batch_size), self.batch_multiple, self._batch_shard(self._mesh.inner_batch))
         return slice(own.start, own.stop)
 
     def leave(self, device: torch.device) -> None:
         seeds.fork("loss", None, device)
 
-    def select_tokens(self, states: torch.Tensor, places: Indices) -> SelectedTokens:
-        """Every rank gets as many as the fullest, so that their chunks and collectives match."""
-        runs = self._runs(states, places)
-        most, own = max(map(len, runs)), runs[self._share(self._grid.row)]
-        filled = nn.functional.pad(
-            states[places.on_device[own.start : own.stop] % len(states)], (0, 0, 0, most - len(own))
+    def select_tokens(self, states: torch.Tensor, indices: Indices) -> SelectedTokens:
+        """Every rank pads its tokens to the largest count, so that their chunks and collectives match."""
+        ranges = self._ranges(states, indices)
+        most, own = max(map(len, ranges)), ranges[self._batch_shard(self._mesh.row)]
+        padded = nn.functional.pad(
+            states[indices.on_device[own.start : own.stop] % len(states)], (0, 0, 0, most - len(own))
         )
-        return _MeshTokens(filled, self._grid, runs[self._share(self._grid.inner_batch)], len(places.on_host))
+        return _MeshTokens(padded, self._mesh, ranges[self._batch_shard(self._mesh.inner_batch)], len(indices.on_host))
 
-    def whole(self, states: torch.Tensor, places: Indices) -> torch.Tensor:
-        own = self._runs(states, places)[self._share(self._grid.row)]
-        features = chunk_range(range(self._width), self._grid.side, self._grid.column.rank)
-        around = (features.start, self._width - features.stop, own.start, len(places.on_host) - own.stop)
-        block = nn.functional.pad(states[places.on_device[own.start : own.stop] % len(states)], around)
-        return reduce_from_tp_region(block, self._grid.everyone)
+    def whole(self, states: torch.Tensor, indices: Indices) -> torch.Tensor:
+        own = self._ranges(states, indices)[self._batch_shard(self._mesh.row)]
+        features = chunk_range(range(self._hidden_size), self._mesh.side, self._mesh.column.rank)
+        padding = (features.start, self._hidden_size - features.stop, own.start, len(indices.on_host) - own.stop)
+        block = nn.functional.pad(states[indices.on_device[own.start : own.stop] % len(states)], padding)
+        return reduce_from_tp_region(block, self._mesh.all_ranks)
 
-    def _share(self, axis: Group) -> int:
-        return self._grid.depth.rank * self._grid.side + axis.rank
+    def _batch_shard(self, axis: Group) -> int:
+        return self._mesh.depth.rank * self._mesh.side + axis.rank
 
-    def _runs(self, states: torch.Tensor, places: Indices) -> list[range]:
-        """Which of `places`, which rise, lie in each share of the lanes."""
+    def _ranges(self, states: torch.Tensor, indices: Indices) -> list[range]:
+        """Return, for each shard of the batch, the range of the ascending `indices` that lie in it."""
         edges = len(states) * np.arange(self.batch_multiple + 1)
-        return [range(*pair) for pair in pairwise(np.searchsorted(places.on_host, edges).tolist())]
+        return [range(*pair) for pair in pairwise(np.searchsorted(indices.on_host, edges).tolist())]
 
 
 @dataclass(frozen=True)
 class _MeshTokens(SelectedTokens):
     states: torch.Tensor
-    grid: TensorMesh
-    run: range
+    mesh: TensorMesh
+    span: range
     count: int
 
     def own(self, targets: torch.Tensor) -> torch.Tensor:
-        filler = len(self.states) - len(self.run)
-        return nn.functional.pad(targets[self.run.start : self.run.stop], (0, filler), value=-1)
+        missing = len(self.states) - len(self.span)
+        return nn.functional.pad(targets[self.span.start : self.span.stop], (0, missing), value=-1)
 
     def whole(self, values: torch.Tensor) -> torch.Tensor:
-        around = (*[0, 0] * (values.ndim - 1), self.run.start, self.count - self.run.stop)
-        return self.total(nn.functional.pad(values[: len(self.run)], around))
+        padding = (*[0, 0] * (values.ndim - 1), self.span.start, self.count - self.span.stop)
+        return self.total(nn.functional.pad(values[: len(self.span)], padding))
 
     def total(self, value: torch.Tensor) -> torch.Tensor:
-        return reduce_from_tp_region(reduce_from_tp_region(value, self.grid.inner_batch), self.grid.depth)
+        return reduce_from_tp_region(reduce_from_tp_region(value, self.mesh.inner_batch), self.mesh.depth)
 
 
 @dataclass(frozen=True)
 class DistributedNorm:
+    """Computes a norm's statistics over features that are sharded over `group`."""
+
     group: Group
     widths: list[int]
-    """Each rank's features."""
+    """The number of features that each rank has."""
 
     @property
-    def functions(self) -> dict[Callable[..., Any], Callable[..., Any]]:
-        """What stands in for each of torch's."""
+    def substitutes(self) -> dict[Callable[..., Any], Callable[..., Any]]:
+        """The functions to call in place of torch's, inside a norm's forward."""
         return {
             torch.mean: self._mean,
             torch.Tensor.mean: self._mean,
@@ -101,7 +109,7 @@ class DistributedNorm:
         return with_adjoint(own, self.group.all_reduce, self.group.all_reduce)
 
     def mean_and_variance(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """From those of each rank. A sum of squares would lose digits where the mean is large."""
+        """Combine each rank's own mean and variance. A sum of squares would lose digits where the mean is large."""
         variances, means = self.group.all_gather(torch.stack(torch.var_mean(values, -1, correction=0))).unbind(1)
         widths = upload(torch.tensor(self.widths, dtype=values.dtype, device="cpu"), values.device)
         shares = (widths / sum(self.widths)).view(-1, *[1] * (values.ndim - 1))
@@ -117,19 +125,19 @@ class DistributedNorm:
     def _layer_norm(
         self, input: torch.Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
     ) -> torch.Tensor:
-        normed = _Standardised.apply(input, self, eps)
+        normed = _Normalize.apply(input, self, eps)
         scaled = normed if weight is None else normed * weight
         return scaled if bias is None else scaled + bias
 
     def _rms_norm(self, input: torch.Tensor, shape: Any, weight: Any = None, eps: float | None = None) -> torch.Tensor:
         wide = input.to(at_least_fp32(input.dtype))
-        spread = self.mean(wide.square()) + (torch.finfo(wide.dtype).eps if eps is None else eps)
-        normed = (wide * spread.rsqrt()).to(input.dtype)
+        mean_square = self.mean(wide.square()) + (torch.finfo(wide.dtype).eps if eps is None else eps)
+        normed = (wide * mean_square.rsqrt()).to(input.dtype)
         return normed if weight is None else normed * weight
 
 
-class _Standardised(torch.autograd.Function):
-    """One collective each way, and only the result is kept for backward."""
+class _Normalize(torch.autograd.Function):
+    """Layer norm without its affine part. It takes one collective each way, and saves only its output."""
 
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, statistics: DistributedNorm, eps: float) -> torch.Tensor:
@@ -142,28 +150,31 @@ class _Standardised(torch.autograd.Function):
         return normed
 
     @staticmethod
-    def backward(ctx: Any, slopes: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         normed, scale = ctx.saved_tensors
-        wide = slopes.to(scale.dtype)
-        of_mean, of_variance = ctx.statistics.mean(torch.stack([wide, wide * normed]))
-        return ((wide - of_mean - normed * of_variance) * scale).to(slopes.dtype), None, None
+        wide = grad_output.to(scale.dtype)
+        grad_mean, grad_variance = ctx.statistics.mean(torch.stack([wide, wide * normed]))
+        return ((wide - grad_mean - normed * grad_variance) * scale).to(grad_output.dtype), None, None
 
 
 @dataclass(frozen=True)
 class MeshEmbedding:
-    """Ids travel, and are never split. So those that all lanes share, such as positions, need no care of their own."""
+    """A look-up in a table whose entries are sharded over the mesh's rows, and whose features over its columns.
 
-    grid: TensorMesh
+    The ids are all-gathered and never split, so ids that all sequences share, such as positions, need no special care.
+    """
+
+    mesh: TensorMesh
     entries: VocabShard
-    slices: DepthShards | None
+    depth_shards: DepthShards | None
 
     def __call__(
         self, ids: torch.Tensor, table: torch.Tensor, padding_idx: int | None = None, **_: Any
     ) -> torch.Tensor:
-        own, row = self.entries.own, self.grid.row
-        if self.slices:
-            table = with_adjoint(table, self.slices.joined, self.slices.summed)
-        places, is_here = self.entries.locate(self.grid.inner_batch.all_gather(ids))
+        own, row = self.entries.own, self.mesh.row
+        if self.depth_shards:
+            table = with_adjoint(table, self.depth_shards.all_gather, self.depth_shards.reduce_scatter)
+        indices, is_local = self.entries.locate(self.mesh.inner_batch.all_gather(ids))
         padding = padding_idx - own.start if padding_idx is not None and padding_idx in own else None
-        found = nn.functional.embedding(places, table, padding).where(is_here[..., None], 0)
+        found = nn.functional.embedding(indices, table, padding).where(is_local[..., None], 0)
         return with_adjoint(found, row.reduce_scatter, row.all_gather)

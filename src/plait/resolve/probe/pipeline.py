@@ -1,4 +1,4 @@
-"""Trying on the twin whether a model can be cut into stages, and what each of them then needs."""
+"""Probing whether a model can be split into pipeline stages, and which parameters outside the blocks each one needs."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,19 +14,19 @@ from plait.kernels.fp64 import force_fp64
 from plait.models.structure import find_layers
 from plait.names import enclosing, unnumbered
 from plait.parallel.pipeline.p2p import FlatTree
-from plait.parallel.pipeline.stage import StageDeps, StagePartition
+from plait.parallel.pipeline.stage import StageDeps
 from plait.resolve.probe.runner import ExecutionConfig, ParityRunner
 
 
-def probe_pipeline(layout: Layout, trial: ParityRunner, way: ExecutionConfig) -> StageDeps:
-    """The twin is cut after every block, so the answer holds wherever the model is cut."""
+def probe_pipeline(layout: Layout, runner: ParityRunner, execution: ExecutionConfig) -> StageDeps:
+    """The tiny model is split after every block, so the answer holds wherever the real one is split."""
     if layout.pipeline == 1:
         return StageDeps()
-    blocks = trial.layers
-    found = _reach(trial, blocks)
-    for crossing in (replace(found, sends_all=False), found):
-        if trial.matches(way, StagePartition(blocks, list(range(1, len(blocks) + 1)), crossing)):
-            return crossing
+    traced = _trace_dependencies(runner)
+    stages = Layout(pipeline=layout.pipeline, pipeline_schedule=layout.pipeline_schedule)
+    for stage_deps in (replace(traced, sends_all=False), traced):
+        if runner.fault(execution, layout=stages, stage_deps=stage_deps) is None:
+            return stage_deps
     raise pipeline_refusal(
         layout, "its blocks share state that a cut would lose, or don't each run once, in their order"
     )
@@ -40,38 +40,39 @@ def pipeline_refusal(layout: Layout, reason: str) -> Refusal:
 
 
 def blocks_with_distinct_flags(model: Any) -> list[str]:
-    """The first block with each setting of switches. Blocks that borrow from others are told so by one."""
+    """Return the first block for each combination of boolean attributes, such as one that says to share a KV cache."""
     firsts: dict[str, str] = {}
     for name in find_layers(model):
         modules = model.get_submodule(name).modules()
-        switches = [item for module in modules for item in vars(module).items() if type(item[1]) is bool]
-        firsts.setdefault(repr(switches), name)
+        flags = [item for module in modules for item in vars(module).items() if type(item[1]) is bool]
+        firsts.setdefault(repr(flags), name)
     return list(firsts.values())
 
 
-def _reach(trial: ParityRunner, blocks: list[str]) -> StageDeps:
+def _trace_dependencies(runner: ParityRunner) -> StageDeps:
     """With every block's output detached, the graph shows where each of the other parameters comes in."""
+    blocks = runner.layers
     outside = {
         parameter: [unnumbered(name) for name in names if not enclosing(name, blocks)]
-        for parameter, names in trial.names.items()
+        for parameter, names in runner.names.items()
         if parameter.requires_grad and not all(enclosing(name, blocks) for name in names)
     }
     reached: list[frozenset[str]] = []
 
-    def note(output: Any) -> Any:
-        parcel = FlatTree.of(output)
-        total = sum((tensor.sum() for tensor in parcel.differentiable), torch.zeros((), requires_grad=True))
+    def record_and_detach(output: Any) -> Any:
+        flat = FlatTree.of(output)
+        total = sum((tensor.sum() for tensor in flat.differentiable), torch.zeros((), requires_grad=True))
         gradients = torch.autograd.grad(total, list(outside), retain_graph=True, allow_unused=True)
         pairs = zip(outside.values(), gradients, strict=True)
         reached.append(frozenset(name for names, gradient in pairs if gradient is not None for name in names))
-        return parcel.through(lambda tensors: [tensor.detach() for tensor in tensors]).opened()
+        return flat.through(lambda tensors: [tensor.detach() for tensor in tensors]).opened()
 
     def hook(_: nn.Module, args: Any, output: Any) -> Any:
-        return note(output)
+        return record_and_detach(output)
 
-    compat.set_attention(trial.tiny, "eager")
-    with ExitStack() as stack, force_fp64(trial.dtype):
+    compat.set_attention(runner.tiny, "eager")
+    with ExitStack() as stack, force_fp64(runner.dtype):
         for name in blocks:
-            stack.enter_context(trial.modules[name].register_forward_hook(hook))
-        note(trial.tiny(input_ids=torch.arange(3, 12)[None], use_cache=False, return_dict=True).logits)
+            stack.enter_context(runner.modules[name].register_forward_hook(hook))
+        record_and_detach(runner.tiny(input_ids=torch.arange(3, 12)[None], use_cache=False, return_dict=True).logits)
     return StageDeps(reached[0], frozenset().union(*reached[1:-1]), reached[-1])

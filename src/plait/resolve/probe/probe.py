@@ -14,6 +14,7 @@ from plait.data.packing import PackingMode
 from plait.errors import Refusal, list_some
 from plait.fast_paths import FastPath
 from plait.kernels.attention import VARLEN_ATTENTION
+from plait.models.adapters import Adapters
 from plait.models.moe import has_balancing_loss
 from plait.models.positions import position_limit
 from plait.models.structure import candidate_backbones, find_blocks
@@ -21,13 +22,13 @@ from plait.models.tiny import make_tiny_model, short_chunks, silence_transformer
 from plait.names import enclosing
 from plait.parallel.compile import count_block_parameters
 from plait.parallel.pipeline.stage import StageDeps
-from plait.parallel.recompute import checkpoint_modules, disable_hf_checkpointing
+from plait.parallel.recompute import disable_hf_checkpointing
 from plait.plan.edits import Edit, Recompute, Replace, SplitPoint, TPRegion
 from plait.plan.plan import Plan, edits, recomputed, replacements
 from plait.resolve.probe.cache import load_result, save_result
 from plait.resolve.probe.cache_key import cache_key
 from plait.resolve.probe.pipeline import blocks_with_distinct_flags, pipeline_refusal, probe_pipeline
-from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner
+from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner, describe_adapters
 from plait.resolve.probe.tensor import (
     TPResult,
     probe_tensor_nd,
@@ -65,18 +66,18 @@ class ProbeResult:
 _CACHED_TYPES = (ProbeResult, ExecutionConfig, PackingMode, TPResult, TPRegion, StageDeps, *get_args(Edit))
 
 
-def cached_probe(model: Any, plan: Plan, layout: Layout) -> ProbeResult:
+def cached_probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = None) -> ProbeResult:
     """Return what `probe` would, from the disk if an earlier run has probed the same model in the same way."""
-    key = cache_key(model, plan, layout, _WAYS)
+    key = cache_key(model, plan, layout, (_WAYS, adapters and describe_adapters(adapters)))
     if key and isinstance(cached := load_result(key, _CACHED_TYPES), ProbeResult):
         return cached
-    result = probe(model, plan, layout)
+    result = probe(model, plan, layout, adapters)
     if key and not result.skip_reason:  # The tiny model may have failed by chance, such as for lack of memory.
         save_result(key, result)
     return result
 
 
-def probe(model: Any, plan: Plan, layout: Layout) -> ProbeResult:
+def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = None) -> ProbeResult:
     """Try the fast paths, splits, split points and recompute on a tiny copy of `model`, which may be on meta."""
     if isinstance(model, nn.Sequential):
         tensor = _skip_tensor_probe(model, plan, layout, "an nn.Sequential has no config to build a toy from")
@@ -84,7 +85,7 @@ def probe(model: Any, plan: Plan, layout: Layout) -> ProbeResult:
     tiny = tiny_model_for(model, plan, layout)
     positions = position_limit(model, tiny)
     try:
-        with parity_runner(model, tiny, plan) as runner:
+        with parity_runner(model, tiny, plan, adapters) as runner:
             execution = _fastest_execution(runner)
             if has_balancing_loss(model) and not runner.matches(execution):
                 raise _balancing_refusal("this model doesn't let plait compute row by row")
@@ -138,7 +139,7 @@ def required_modules(model: Any, plan: Plan, layout: Layout) -> list[str]:
 
 
 @contextmanager
-def parity_runner(model: Any, tiny: Any | None, plan: Plan) -> Iterator[ParityRunner]:
+def parity_runner(model: Any, tiny: Any | None, plan: Plan, adapters: Adapters | None = None) -> Iterator[ParityRunner]:
     """Set up for trials on the tiny model, or raise `CannotProbe` if none can be made."""
     with (
         silence_transformers(),
@@ -147,7 +148,7 @@ def parity_runner(model: Any, tiny: Any | None, plan: Plan) -> Iterator[ParityRu
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        yield ParityRunner(_check_tiny_model(model, tiny), replacements(plan))
+        yield ParityRunner(_check_tiny_model(model, tiny), replacements(plan), adapters)
 
 
 def _skip_tensor_probe(model: Any, plan: Plan, layout: Layout, reason: str) -> TPResult:
@@ -220,10 +221,7 @@ def _slow_path_warnings(execution: ExecutionConfig) -> list[str]:
 
 
 def _check_recompute(runner: ParityRunner, execution: ExecutionConfig, plan: Plan) -> None:
-    # The tiny model has fewer blocks, so each stands for all of its class.
-    kinds = {type(runner.modules[name]) for name in recomputed(plan) if name in runner.modules}
-    checkpoint_modules([module for module in runner.tiny.modules() if type(module) in kinds], runner.dtype)
-    if not runner.matches(execution):
+    if not runner.matches_with_recompute(execution, recomputed(plan)):
         own = [name for name, edit in edits(plan, by_user=True) if edit == Recompute()]
         raise Refusal(
             f"Recomputing {list_some(own)}, as the plan does, would change the gradients. "

@@ -1,212 +1,295 @@
-"""Running the twin in some way, and holding its loss and gradients against the stock ones."""
+"""Running the tiny model as the engine would run the real one, and comparing loss and gradients with a reference."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-from plait import compat
 from plait.config.layout import Layout
 from plait.data.batch import NO_TARGET, Batch, InputLimits
 from plait.data.packing import Packing, PackingMode, collate
-from plait.distributed.comm import ThreadGroup, run_on_threads
-from plait.distributed.mesh import MeshShape
+from plait.distributed.comm import Group, ThreadGroup, run_on_threads
+from plait.distributed.mesh import Mesh, axes_of
 from plait.errors import first_line
 from plait.kernels.fp64 import force_fp64
-from plait.models.moe import balancing_loss, find_routers, has_balancing_loss
+from plait.models.adapters import Adapters
+from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.positions import rotary_threshold
-from plait.models.structure import find_layers, get_tensor, set_tensor, tensors_with_names, vocabulary_size
+from plait.models.structure import get_tensor, set_tensor, tensors_with_names, vocabulary_size
 from plait.models.tiny import perturb, random_tokens
-from plait.parallel.fuse import fuse_modules
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
 from plait.parallel.output import Output, cross_entropy
-from plait.parallel.parallelize import Outline, split_model
+from plait.parallel.parallelize import ParallelConfig, ShardedModel, parallelize
 from plait.parallel.pipeline.p2p import FlatTree
-from plait.parallel.pipeline.stage import StagePartition, placeholder
-from plait.parallel.replace import replace_modules
-from plait.parallel.sharding import ParamSpec, ShardingTable
-from plait.parallel.tensor.sharder import Sharder
-from plait.plan.edits import Edits, Factory
+from plait.parallel.pipeline.stage import StageDeps, placeholder
+from plait.parallel.replace import EditedModel, edit_model, enable_trainable_tokens
+from plait.parallel.sharding import ParamSpec
+from plait.plan.edits import Edits, Factory, Recompute
 
+_CPU = torch.device("cpu")
 _ROW_LENGTHS = (19, 16, 8, 8, 2, 13, 4)
-"""Even in short lanes the two of 8 share one, so that a row longer than the twin's windows starts mid-lane."""
-_ALONE = 2
+"""The two rows of 8 are always packed together, so that a row longer than a sliding window starts mid-sequence."""
+_UNPACKED_ROWS = 2
 """The last rows run alone: without neighbours or padding transformers may skip the mask, which is another path."""
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}
-_UNCUT = StagePartition([])
+_ONE_RANK = Layout()
 
-LossAndGradients = tuple[torch.Tensor, dict[torch.Tensor, torch.Tensor]]
-"""A loss, and each parameter's gradient."""
+Gradients = dict[torch.Tensor, torch.Tensor]
+"""Each parameter's gradient."""
 
 
 class CannotProbe(Exception):
-    """Why nothing can be tried on this model's twin."""
+    """Says why nothing can be tried on this model's tiny model."""
 
 
 @dataclass(frozen=True)
 class ExecutionConfig:
-    """How a model is run. The defaults are the stock path, which needs no probe."""
+    """How a model is run. The defaults are what transformers itself does, and need no probe."""
 
     attention: str = "eager"
     packing: PackingMode = PackingMode.ALONE
     backbone: str | None = None
+    """The module whose output the head reads. With it, the head runs in chunks and only at targets."""
 
 
 class ParityRunner:
-    """The reference is the twin with the plan's replacements, each row alone under eager attention."""
+    """Passes copies of a tiny model through `parallelize`, and tells whether they still match the reference.
 
-    def __init__(self, twin: Any, replacements: Mapping[str, Factory]) -> None:
-        stock = tensors_with_names(twin)
-        self.outline, vocabulary = Outline.of(twin), vocabulary_size(twin)
-        self.layers, self._routers = find_layers(twin), find_routers(twin) if has_balancing_loss(twin) else {}
-        present = dict(twin.named_modules())
-        try:
-            modules = replace_modules(twin, {name: new for name, new in replacements.items() if name in present}, 0)
-        except Exception as error:
-            raise CannotProbe(f"the plan's replacements fail on a shrunken model ({first_line(error)})") from error
-        perturb(parameter for parameter in twin.parameters() if parameter not in stock)
-        self._names = {paths[0]: stock.get(tensor, paths) for tensor, paths in tensors_with_names(twin).items()}
+    The reference is the tiny model with LoRA and the plan's replacements, run on one row at a time in eager attention.
+    """
 
-        ids = random_tokens(twin, (len(_ROW_LENGTHS), max(_ROW_LENGTHS)))
+    def __init__(self, tiny: Any, replacements: Mapping[str, Factory], adapters: Adapters | None = None) -> None:
+        edited = _edit_tiny_model(tiny, replacements, adapters)
+        self.blocks, self.layers = edited.architecture.blocks, edited.architecture.layers
+
+        ids = random_tokens(tiny, (len(_ROW_LENGTHS), max(_ROW_LENGTHS)))
         mask = torch.arange(ids.shape[1]) < torch.tensor(_ROW_LENGTHS)[:, None]
         self._rows = [row[:length] for row, length in zip(ids, _ROW_LENGTHS, strict=True)]
-        given = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~mask, NO_TARGET)}
-        self._batch = Batch(given, InputLimits(vocabulary))
-        for self.dtype in _TOLERANCES:
-            self.tiny, self.modules = copy.deepcopy((twin.eval(), modules))
+        inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~mask, NO_TARGET)}
+        self._batch = Batch(inputs, InputLimits(vocabulary_size(tiny)))
+        for self.dtype in _TOLERANCES:  # some models can't run in fp64
+            self._template = copy.deepcopy(edited)
+            self._template.tree.to(self.dtype)
             try:
-                self._loss, self._gradients = _measure(self.tiny.to(self.dtype), self._run_stock)
+                self._run_reference()
             except Exception as error:
                 failure = error
             else:
-                self._largest = max(gradient.abs().max() for gradient in self._gradients.values() if gradient.numel())
                 return
         raise CannotProbe(f"a shrunken model fails to run ({first_line(failure)})")
 
     @property
     def names(self) -> dict[torch.Tensor, list[str]]:
-        """The stock names of the twin's tensors."""
-        return {get_tensor(self.tiny, path): names for path, names in self._names.items()}
+        """The names of each of the reference's tensors."""
+        return {get_tensor(self._reference.tree, path): names for path, names in self._reference.names.items()}
 
-    def root(self, way: ExecutionConfig) -> CausalLMWithLoss:
-        return self._root(self.tiny, self.modules, way)
+    def root(self, execution: ExecutionConfig) -> CausalLMWithLoss:
+        """Return a root around the reference itself, for a caller that makes its own comparison."""
+        root = parallelize(self._reference, self._config(execution, Group())).root
+        assert isinstance(root, CausalLMWithLoss)
+        return root
 
-    def matches(self, way: ExecutionConfig, staging: StagePartition = _UNCUT) -> bool:
-        compat.set_attention(self.tiny, way.attention)
-        root = self.root(way)
-        try:
-            loss, gradients = _measure(self.tiny, lambda: self._run(root, way, staging))
-        except Exception:  # a way that crashes is as wrong as one that differs
-            return False
-        return self.is_close(loss, self._loss, self._loss) and all(
-            self.is_close(gradients[parameter], expected, self._largest)
-            for parameter, expected in self._gradients.items()
-        )
+    def matches(self, execution: ExecutionConfig) -> bool:
+        return self.fault(execution) is None
 
-    def fault(self, way: ExecutionConfig, edits: Edits, layout: Layout) -> str | None:
-        """What goes wrong when `edits` are carried out on the layout's tensor ranks; `None` if nothing does."""
-        compat.set_attention(self.tiny, way.attention)
+    def matches_with_recompute(self, execution: ExecutionConfig, names: Collection[str]) -> bool:
+        """Try activation checkpointing. The tiny model has fewer blocks, so a module stands for all of its class."""
+        classes = {type(self.modules[name]) for name in names if name in self.modules}
+        edits = [(name, Recompute()) for name, module in self.modules.items() if type(module) in classes]
+        return self.fault(execution, edits) is None
+
+    def fault(
+        self,
+        execution: ExecutionConfig,
+        edits: Edits = (),
+        layout: Layout = _ONE_RANK,
+        stage_deps: StageDeps | None = None,
+    ) -> str | None:
+        """Describe what goes wrong with `edits` on the layout's tensor ranks, or return `None` if nothing does.
+
+        With `stage_deps`, a pipeline stage ends after every layer, and has only the tensors that they give it.
+        """
         edits = [(name, edit) for name, edit in edits if name in self.modules]
         groups = ThreadGroup.connected(layout.tensor)
         try:
-            built = [self._edited(way, edits, group, layout) for group in groups]
-            roots, table = [root for root, _ in built], built[0][1]
-            measured = run_on_threads(groups, lambda rank: _measure(roots[rank], lambda: self._run(roots[rank], way)))
-        except Exception as error:
+            configs = [self._config(execution, group, edits, layout, stage_deps) for group in groups]
+            models = [parallelize(copy.deepcopy(self._template), config) for config in configs]
+            if len(models) == 1:
+                results = [self._forward_backward(models[0], execution)]
+            else:
+                results = run_on_threads(groups, lambda rank: self._forward_backward(models[rank], execution))
+        except Exception as error:  # a crash is as wrong as a difference
             return f"a shrunken model fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
-        if not all(self.is_close(loss, self._loss, self._loss) for loss, _ in measured):
+        if not all(self.is_close(loss, self._loss, self._loss) for loss, _ in results):
             return "the loss changes"
-        # Backward goes wrong from some point on, and the last parameter is nearest to that.
-        for path, names in reversed(self._names.items()):
-            if (expected := self._gradients.get(get_tensor(self.tiny, path))) is not None:
-                entry = table[names[0]]
-                own = [
-                    found[get_tensor(root.model, entry.path)] for root, (_, found) in zip(roots, measured, strict=True)
-                ]
-                if not self._gradients_agree(entry, own, expected):
-                    return f"the gradient of {entry.name} changes"
+        # Backward goes wrong from some point on, and the last parameter that differs is nearest to that point.
+        for name, expected in reversed(self._gradients.items()):
+            spec = models[0].table[name]
+            by_rank = [own[get_tensor(model.root, spec.path)] for model, (_, own) in zip(models, results, strict=True)]
+            if not self._gradient_matches(spec, by_rank, expected):
+                return f"the gradient of {name} changes"
         return None
 
-    def _root(self, twin: Any, modules: Mapping[str, nn.Module], way: ExecutionConfig) -> CausalLMWithLoss:
-        root = CausalLMWithLoss(twin, {}, self.dtype)
-        root.backbone, root.routers = way.backbone, {modules[name]: place for name, place in self._routers.items()}
-        return root
+    def draws_random(self) -> bool:
+        """Return whether the tiny model draws any random number in training mode."""
+        tree = copy.deepcopy(self._template.tree).train()
+        enable_trainable_tokens(tree, _CPU)
+        with torch.random.fork_rng(devices=[]), force_fp64(self.dtype):
+            before = torch.get_rng_state()
+            try:
+                tree["model"](input_ids=self._rows[0][None], use_cache=False)
+            except Exception:
+                return True
+            return not torch.equal(torch.get_rng_state(), before)
 
-    def _edited(
-        self, way: ExecutionConfig, edits: Edits, group: ThreadGroup, layout: Layout
-    ) -> tuple[CausalLMWithLoss, ShardingTable]:
-        twin, modules = copy.deepcopy((self.tiny, self.modules))
-        root = self._root(twin, modules, way)
-        table = {
-            names[0]: ParamSpec.replicated(names, get_tensor(twin, path), path, True, MeshShape(tensor=group.size))
-            for path, names in self._names.items()
-        }
-        cutter = Sharder(twin, modules, table, group.rank, lambda rank: rank)
-        root.tp_state = split_model(cutter, edits, self.outline, layout, group)
-        fuse_modules(edits, twin, modules, table)
-        return root, table
+    def is_close(self, actual: torch.Tensor, expected: torch.Tensor, scale: torch.Tensor) -> bool:
+        return bool(((actual - expected).abs() <= _TOLERANCES[self.dtype] * scale.abs()).all())
 
-    def _gradients_agree(self, entry: ParamSpec, by_rank: list[torch.Tensor], expected: torch.Tensor) -> bool:
-        for rectangle in entry.chunks:
-            copies = torch.stack([by_rank[rank][own.index] for rank, own in rectangle.holders.items()])
-            if not self.is_close(
-                copies.sum(0) if entry.partial_axes else copies, expected[rectangle.region.index], self._largest
-            ):
-                return False
-        return True
-
-    def is_close(self, got: torch.Tensor, expected: torch.Tensor, scale: torch.Tensor) -> bool:
-        return bool(((got - expected).abs() <= _TOLERANCES[self.dtype] * scale.abs()).all())
-
-    def _run_stock(self) -> torch.Tensor:
+    def _run_reference(self) -> None:
+        self._reference = copy.deepcopy(self._template)
+        self.tiny, self.modules = self._reference.tree["model"], self._reference.modules
+        enable_trainable_tokens(self.tiny, _CPU)
         with force_fp64(self.dtype):
             logits = [
                 self.tiny(input_ids=row[None], use_cache=False, return_dict=True).logits[0, :-1] for row in self._rows
             ]
             targets = [row[1:] for row in self._rows]
             loss = nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets), reduction="sum")
-            for row in self._rows if has_balancing_loss(self.tiny) else ():
-                loss = loss + (len(row) - 1) * balancing_loss(self.tiny, row[None])
-            return loss
+            if has_balancing_loss(self.tiny):
+                for row in self._rows:
+                    loss = loss + (len(row) - 1) * balancing_loss(self.tiny, row[None])
+        gradients = _gradients(loss, self.tiny)
+        self._loss = loss.detach()
+        self._gradients = {names[0]: gradients[tensor] for tensor, names in self.names.items() if tensor in gradients}
+        self._largest = max(gradient.abs().max() for gradient in gradients.values() if gradient.numel())
 
-    def _run(self, root: CausalLMWithLoss, way: ExecutionConfig, staging: StagePartition = _UNCUT) -> torch.Tensor:
-        def work(output: Output) -> torch.Tensor:
+    def _config(
+        self,
+        execution: ExecutionConfig,
+        group: Group,
+        edits: Edits = (),
+        layout: Layout = _ONE_RANK,
+        stage_deps: StageDeps | None = None,
+    ) -> ParallelConfig:
+        """There is one data-parallel rank, and it runs all pipeline stages, one after the other."""
+        return ParallelConfig(
+            _ThreadMesh(group),
+            replace(layout, data=1, replicas=1, zero=0, offload="none"),
+            self.dtype,
+            edits,
+            execution.attention,
+            execution.backbone,
+            split_points=list(range(1, len(self.layers) + 1)) if stage_deps else [],
+            stage_deps=stage_deps or StageDeps(),
+        )
+
+    def _forward_backward(self, model: ShardedModel, execution: ExecutionConfig) -> tuple[torch.Tensor, Gradients]:
+        assert isinstance(model.root, CausalLMWithLoss)
+        model.root.eval()
+        loss = self._forward(model.root, model, execution.packing)
+        if model.weight_grads is None:
+            return loss.detach(), _gradients(loss, model.root)
+        model.weight_grads.take(model.blocks)  # from gradients that a layer took for itself, in its forward
+        gradients = _gradients(loss, model.root)
+        for deferred in chain.from_iterable(model.weight_grads.take(model.blocks).values()):
+            gradients[deferred.weight] = gradients[deferred.weight] + deferred.gradient()
+        return loss.detach(), gradients
+
+    def _gradient_matches(self, spec: ParamSpec, by_rank: list[torch.Tensor], expected: torch.Tensor) -> bool:
+        for chunk in spec.chunks:
+            copies = torch.stack([by_rank[rank][local.index] for rank, local in chunk.holders.items()])
+            actual = copies.sum(0) if spec.partial_axes else copies
+            if not self.is_close(actual, expected[chunk.region.index], self._largest):
+                return False
+        return True
+
+    def _forward(self, root: CausalLMWithLoss, model: ShardedModel, mode: PackingMode) -> torch.Tensor:
+        def loss_fn(output: Output) -> torch.Tensor:
             return cross_entropy(output, scale=1.0)[0]
 
-        threshold, lanes = rotary_threshold(self.tiny.config), root.tp_state.activations.batch_multiple
-        packing = Packing(way.packing, budget=1024, alone_beyond=threshold, batch_multiple=lanes)
-        rows = sorted(packing.shares(self._batch, 1)[0], key=lambda bundle: bundle.indices)
-        bundles = packing.fill(rows[:-_ALONE]) + rows[-_ALONE:]
-        micro_batches = [collate(self._batch, bundle, packing, torch.device("cpu")) for bundle in bundles]
-        parcels: list[FlatTree | None] = [None] * len(micro_batches)
-        for stage in staging.stages:
-            contexts = [
-                MicroBatchContext(micro, stage, work, own) for micro, own in zip(micro_batches, parcels, strict=True)
-            ]
-            with self._holding_only(staging, stage.index):
+        threshold, multiple = rotary_threshold(self.tiny.config), root.tp_state.activations.batch_multiple
+        packing = Packing(mode, budget=1024, alone_beyond=threshold, batch_multiple=multiple)
+        rows = sorted(packing.shares(self._batch, 1)[0], key=lambda group: group.indices)
+        groups = packing.fill(rows[:-_UNPACKED_ROWS]) + rows[-_UNPACKED_ROWS:]
+        micro_batches = [collate(self._batch, group, packing, _CPU) for group in groups]
+        received: list[FlatTree | None] = [None] * len(micro_batches)
+        for stage in model.partition.stages:
+            pairs = zip(micro_batches, received, strict=True)
+            contexts = [MicroBatchContext(micro_batch, stage, loss_fn, inputs) for micro_batch, inputs in pairs]
+            with _only_tensors_of(stage.index, model):
                 losses = [root(context) for context in contexts]
-            parcels = [context.to_send for context in contexts]
+            received = [context.to_send for context in contexts]
         return torch.stack(losses).sum()
 
-    @contextmanager
-    def _holding_only(self, staging: StagePartition, stage: int) -> Iterator[None]:
-        paths = tensors_with_names(self.tiny)
-        absent = [tensor for tensor, names in self.names.items() if stage not in staging.users(names, tensor)]
-        stock = {path: tensor for tensor in absent for path in paths[tensor]}
-        try:
-            for path, tensor in stock.items():
-                set_tensor(self.tiny, path, placeholder(tensor, self.dtype, tensor.device))
-            yield
-        finally:
-            for path, tensor in stock.items():
-                set_tensor(self.tiny, path, tensor)
+
+class _ThreadMesh(Mesh):
+    """A mesh with only a tensor-parallel axis, whose ranks are threads."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(axes_of(Layout(data=1, tensor=group.size)), group.rank, _CPU)
+        self._threads = group
+
+    def group(self, *axes: str) -> Group:
+        return self._threads if "tensor" in axes else Group()
 
 
-def _measure(model: nn.Module, run: Callable[[], torch.Tensor]) -> LossAndGradients:
-    trained: list[torch.Tensor] = [each.requires_grad_() for each in model.parameters() if each.is_floating_point()]
-    loss = run()
-    return loss.detach(), dict(zip(trained, torch.autograd.grad(loss, trained, materialize_grads=True), strict=True))
+def _edit_tiny_model(tiny: Any, replacements: Mapping[str, Factory], adapters: Adapters | None) -> EditedModel:
+    """Apply the edits whose modules the tiny model has. Every parameter trains, and none is left at zero."""
+    present = dict(tiny.named_modules())
+    factories = {name: factory for name, factory in replacements.items() if name in present}
+    try:
+        adapters = _shrink_adapters(adapters, present, vocabulary_size(tiny)) if adapters else None
+        edited = copy.deepcopy(edit_model(tiny, adapters, factories, {}, seed=0))  # a factory may reuse its tensors
+    except Exception as error:
+        raise CannotProbe(f"the plan's replacements fail on a shrunken model ({first_line(error)})") from error
+    for tensor, paths in tensors_with_names(edited.tree).items():
+        if not (isinstance(tensor, nn.Parameter) and tensor.is_floating_point()):
+            continue
+        parameter = nn.Parameter(torch.zeros(tensor.shape)) if tensor.is_meta else tensor.requires_grad_()
+        if tensor.is_meta or paths[0] in edited.new:  # LoRA's are on the meta device
+            perturb([parameter])
+        for path in paths:
+            set_tensor(edited.tree, path, parameter)
+    edited.tree.eval()
+    return edited
+
+
+def describe_adapters(adapters: Adapters) -> object:
+    """Return all that the runner reads of LoRA's settings, as plain data for the cache's key."""
+    layers = [(name, layer.r["default"], adapters.scale(name)) for name, layer in adapters.layers.items()]
+    return layers, sorted(adapters.rows), adapters.config.lora_dropout
+
+
+def _shrink_adapters(adapters: Adapters, present: Collection[str], vocabulary: int) -> Adapters:
+    config = copy.copy(adapters.config)
+    config.trainable_token_indices = {name: list(range(0, vocabulary, 3)) for name in adapters.rows if name in present}
+    layers = {name: layer for name, layer in adapters.layers.items() if name in present}
+    return replace(adapters, config=config, layers=layers)
+
+
+@contextmanager
+def _only_tensors_of(stage: int, model: ShardedModel) -> Iterator[None]:
+    """Put placeholders where a rank that had only this pipeline stage would have them."""
+    root, all_paths = model.root, tensors_with_names(model.root)
+    hidden: dict[str, torch.Tensor] = {}
+    for spec in model.table.values():
+        tensor = get_tensor(root, spec.path)
+        if stage not in model.partition.users([spec.name, *spec.aliases], tensor):
+            hidden |= dict.fromkeys(all_paths[tensor], tensor)
+    try:
+        for path, tensor in hidden.items():
+            set_tensor(root, path, placeholder(tensor, root.dtype, tensor.device))
+        yield
+    finally:
+        for path, tensor in hidden.items():
+            set_tensor(root, path, tensor)
+
+
+def _gradients(loss: torch.Tensor, model: nn.Module) -> Gradients:
+    parameters: list[torch.Tensor] = [each for each in model.parameters() if each.is_floating_point()]
+    return dict(zip(parameters, torch.autograd.grad(loss, parameters, materialize_grads=True), strict=True))

@@ -1,0 +1,138 @@
+"""The engine and the probe run the same transforms, which combine on a linear layer in any order."""
+
+import copy
+from itertools import permutations
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+import plait
+from plait import Layout, seeds
+from plait.config.lora import Lora
+from plait.distributed.mesh import MeshShape
+from plait.kernels.override import has_user_forward, replace_forward, wrap_forward
+from plait.models.adapters import Adapters
+from plait.parallel import parallelize
+from plait.parallel.fuse import fuse_modules
+from plait.parallel.linear import DeferredWeightGrad, WeightGradStore
+from plait.parallel.replace import edit_model
+from plait.parallel.tensor.apply import TensorParallel, may_draw_random
+from plait.parallel.tensor.layers import scale_parameters
+from plait.plan.edits import Fuse
+from plait.resolve.plan import default_plan
+from plait.resolve.probe.probe import parity_runner, probe, tiny_model_for
+from plait.resolve.probe.runner import ExecutionConfig
+from tests.support.batches import ragged
+from tests.support.models import tiny
+from tests.support.parity import on_ranks, sgd
+
+
+def probed(model, layout, adapters=None):
+    return probe(model, default_plan(model, layout, "cpu"), layout, adapters)
+
+
+def test_the_probe_sees_a_fault_in_how_lora_is_sharded():
+    model = tiny("llama", num_hidden_layers=1)
+    adapters = Adapters.of(Lora.of({"targets": ["down_proj"]}), model)
+    with mock.patch.object(TensorParallel, "_shard_lora"):
+        (warning,) = probed(model, Layout(tensor=2), adapters).warnings
+    assert "known to be right: model.layers.*.mlp. " in warning
+
+
+def test_the_probe_sees_a_fault_in_deferred_weight_gradients():
+    layout = Layout(pipeline=2, pipeline_schedule="zero-bubble")
+    with mock.patch.object(DeferredWeightGrad, "gradient", lambda _: 0), pytest.raises(plait.Refusal, match="pipeline"):
+        probed(tiny(), layout)
+
+
+def test_the_probe_sees_a_fault_in_the_experts_fast_path():
+    def doubled(experts):
+        wrap_forward(experts, lambda forward: lambda *args: 2 * forward(*args))
+
+    model = tiny("mixtral")
+    plan = default_plan(model, Layout(), "cpu")
+    with parity_runner(model, tiny_model_for(model, plan, Layout()), plan) as runner:
+        execution = ExecutionConfig()
+        assert runner.fault(execution) is None
+        with mock.patch.object(parallelize, "unbind_expert_weights", doubled):
+            assert runner.fault(execution) == "the loss changes"
+
+
+class Siblings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(3, 4), nn.Linear(3, 4)
+
+    def forward(self, input):
+        return self.gate(input) * self.up(input)
+
+
+@pytest.mark.parametrize("order", [*permutations(["defer", "fuse", "scale"])], ids="-".join)
+def test_transforms_of_a_linear_layer_combine_in_any_order(order):
+    model, input = nn.Sequential(Siblings()), torch.randn(5, 3)
+    reference = copy.deepcopy(model[0])
+    (reference.gate(input) * (input @ reference.up.weight.T + 2 * reference.up.bias)).sum().backward()
+
+    edited = edit_model(model, None, {}, {}, seed=0)
+    table, fusion = edited.replicated_table(MeshShape()), [("0", Fuse(("up", "gate")))]
+    transforms = {
+        "defer": lambda: WeightGradStore([model]),
+        "fuse": lambda: fuse_modules(fusion, edited.tree, edited.modules, table),
+        "scale": lambda: scale_parameters(model[0].up, {"bias": 2.0}),
+    }
+    store = {name: transforms[name]() for name in order}["defer"]
+    (model[0].up(input) * model[0].gate(input)).sum().backward()
+
+    (deferred,) = store.take([model])[model]
+    assert model[0].up.weight.grad is None
+    torch.testing.assert_close(deferred.gradient(), torch.cat([reference.up.weight.grad, reference.gate.weight.grad]))
+    torch.testing.assert_close(model[0].up.bias.grad, reference.up.bias.grad)
+
+
+def test_a_forward_that_the_user_has_set_is_left_alone():
+    layer = nn.Linear(3, 3)
+    layer.forward = lambda input: input
+    wrap_forward(layer, lambda forward: lambda input: forward(input) + 1)
+    WeightGradStore([layer])
+    assert has_user_forward(layer)
+    assert layer(torch.zeros(3)).tolist() == [1, 1, 1]
+
+
+def test_two_transforms_cannot_both_replace_a_forward():
+    replace_forward(module := nn.ReLU(), torch.tanh)
+    with pytest.raises(RuntimeError, match="Two transforms"):
+        replace_forward(module, torch.sigmoid)
+
+
+def test_tensor_ranks_fork_their_random_streams_only_if_something_draws():
+    def forks(model, **options):
+        engine = plait.Engine(model, layout=Layout(tensor=2), optimizer=sgd, device="cpu", **options)
+        with mock.patch.object(seeds, "fork", wraps=seeds.fork) as fork:
+            engine.step(ragged((9,)))
+        return fork.called
+
+    def run():
+        return [forks(tiny("llama")), forks(tiny("llama"), heads={"value": nn.Dropout(0.1)})]
+
+    assert on_ranks(2, run) == [False, True]
+
+
+def test_randomness_that_the_tiny_model_could_miss_is_found_in_the_model():
+    assert not any(may_draw_random(tiny(family)) for family in ("gpt2", "llama", "mixtral"))
+    assert may_draw_random(tiny("llama", attention_dropout=0.1))
+    assert may_draw_random(tiny("mixtral", router_jitter_noise=0.1))
+    assert may_draw_random(nn.Sequential(nn.RReLU()))
+    assert may_draw_random(Siblings())
+    edited = tiny("llama")
+    edited.model.layers[2].self_attn.attention_dropout = 0.1
+    assert may_draw_random(edited)
+
+
+def test_randomness_that_no_setting_names_is_found_by_the_probe(monkeypatch):
+    model, forward = tiny("llama", num_hidden_layers=1), LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: forward(mlp, x + torch.rand(()) if mlp.training else x))
+    assert not may_draw_random(model)
+    assert probed(model, Layout(tensor=2)).tensor.draws_random

@@ -1,4 +1,4 @@
-"""Rule 6: packing and the chunked head are on by default, probed, and never change a number."""
+"""Packing and the chunked head are on by default, probed, and never change a number."""
 
 import copy
 import logging
@@ -52,7 +52,7 @@ def test_every_fast_path_is_on_and_rows_do_not_see_each_other(family, caplog):
 def test_the_body_sees_no_padding_and_keeps_to_its_budget():
     engine, shapes = watched(tiny(), "transformer.wte", layout=Layout(micro_batch_tokens=30))
     engine.step(ragged())
-    assert sum(lanes * length for lanes, length in shapes) == sum(LENGTHS)
+    assert sum(batch_size * length for batch_size, length in shapes) == sum(LENGTHS)
     assert sorted(length for _, length in shapes)[-2:] == [30, 31]
 
 
@@ -73,7 +73,7 @@ def test_the_optimizer_and_the_activation_are_fused_unless_the_user_chose():
 
 
 class LooksBack(torch.nn.Module):
-    """Mixes in the token before, which in a packed lane would be another row's."""
+    """Mixes in the token before, which in a packed sequence would be another row's."""
 
     def __init__(self, mlp):
         super().__init__()
@@ -83,7 +83,7 @@ class LooksBack(torch.nn.Module):
         return self.mlp(hidden + torch.nn.functional.pad(hidden, (0, 0, 1, -1)))
 
 
-def test_a_replacement_that_would_leak_gets_one_row_per_lane(caplog):
+def test_a_replacement_that_would_leak_is_not_packed(caplog):
     model, batch = tiny("gpt2", torch.float64, n_layer=5), ragged()
     edited = copy.deepcopy(model)
     edited.transformer.h[4].mlp = LooksBack(edited.transformer.h[4].mlp)
@@ -127,7 +127,7 @@ def test_a_head_that_needs_more_than_the_hidden_state_is_not_chunked(caplog):
     assert "head can't be run in chunks" in caplog.text
 
 
-def test_an_unlisted_recurrent_family_gets_one_row_per_lane():
+def test_an_unlisted_recurrent_family_is_not_packed():
     model = tiny("mamba", state_size=4)
     assert_parity(model, [Layout(data=2, zero=3)], ragged(), expected=measure_row_by_row(model, ragged()))
 
@@ -139,7 +139,7 @@ def test_attention_that_is_causal_only_under_a_padding_mask_is_not_trusted():
     assert_parity(model, [Layout()], batch, expected=measure_row_by_row(model, batch))
 
 
-def test_attention_scaled_by_the_place_in_the_lane_is_not_packed():
+def test_attention_scaled_by_the_place_in_the_packed_sequence_is_not_packed():
     sizes = {"head_dim": 4, "intermediate_size_mlp": 38, "num_local_experts": 2, "no_rope_layers": [1, 0, 1]}
     model = tiny("llama4_text", floor_scale=8, attn_scale=1.0, **sizes)
     assert_parity(model, [Layout()], ragged(), expected=measure_row_by_row(model, ragged()))
@@ -192,9 +192,9 @@ def test_micro_batches_keep_to_the_multiples_that_a_layout_dictates(arrangement)
     seen = []
     for bundle in bundles:
         micro = collate(batch, bundle, packing, torch.device("cpu"))
-        lanes, length = micro.inputs["input_ids"].shape
-        assert (lanes % 2, length % 4) == (0, 0)
-        assert [sum(lengths) for lengths in micro.segment_lengths] == [length] * lanes
+        batch_size, length = micro.inputs["input_ids"].shape
+        assert (batch_size % 2, length % 4) == (0, 0)
+        assert [sum(lengths) for lengths in micro.segment_lengths] == [length] * batch_size
         in_rows = given["input_ids"][micro.indices].flatten()
         assert torch.equal(micro.inputs["input_ids"].flatten()[micro.tokens.on_device], in_rows[micro.token_places])
         assert torch.equal(micro.targets, given["labels"][micro.indices].flatten()[micro.target_places])

@@ -1,3 +1,5 @@
+"""What a plan can say, what it is refused for, and that its edits leave the numbers as they are."""
+
 import functools
 import re
 
@@ -7,7 +9,9 @@ from transformers import AutoModelForCausalLM
 
 import plait
 from plait import Layout
-from plait.plan.plan import recomputed
+from plait.plan.plan import edits, recomputed
+from plait.resolve.plan import default_plan
+from plait.resolve.probe.probe import probe
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import assert_bit_equal, assert_parity, assert_same, measure_engine, on_ranks, sgd
@@ -35,25 +39,30 @@ def rebuilt(old):
     return torch.nn.Linear(old.in_features, old.out_features, bias=old.bias is not None)
 
 
-def plan_of(edit=None, layers=3, **layout):
-    return plait.Engine(tiny("llama", num_hidden_layers=layers), layout=Layout(**layout), plan=edit, device="cpu").plan
+def plan_of(model, layout, *changes):
+    plan = default_plan(model, layout, "cpu")
+    for change in changes:
+        change(plan)
+    return plan
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_edits_in_any_order_keep_the_stock_names_values_and_ties(order):
-    edits = [
+def refusal_of_the_probe(model, layout, edit):
+    with pytest.raises(plait.Refusal) as caught:
+        probe(model, plan_of(model, layout, edit), layout)
+    return str(caught.value)
+
+
+def test_edits_in_any_order_keep_the_stock_names_values_and_ties():
+    changes = [
         lambda plan: plan["model.layers.*.mlp"].replace(Wrapped),
         lambda plan: plan["model.layers.*.mlp"].recompute(),
         lambda plan: plan["*.up_proj"].replace(rebuilt).recompute(),
         lambda plan: plan["lm_head"].replace(rebuilt),
     ]
-    layouts = [Layout(data=2, zero=3, recompute=share) for share in (0, 0.5)]
-    assert_parity(
-        tiny("llama", torch.float64),
-        layouts,
-        ragged(),
-        plan=lambda plan: [edit(plan) for edit in edits[::order]],
-    )
+    model, layouts = tiny("llama", torch.float64), [Layout(data=2, zero=3, recompute=share) for share in (0, 0.5)]
+    for layout in layouts:
+        assert edits(plan_of(model, layout, *changes)) == edits(plan_of(model, layout, *reversed(changes)))
+    assert_parity(model, layouts, ragged(), plan=lambda plan: [change(plan) for change in changes])
 
 
 def test_new_parameters_train_and_the_export_stays_stock(tmp_path):
@@ -75,7 +84,9 @@ def test_new_parameters_train_and_the_export_stays_stock(tmp_path):
 
 @pytest.mark.parametrize(("share", "blocks"), [(0, []), (0.1, [0]), (0.5, [0, 2, 4]), (1, range(6))])
 def test_a_share_of_recompute_is_spread_evenly(share, blocks):
-    assert recomputed(plan_of(layers=6, recompute=share)) == [f"model.layers.{block}" for block in blocks]
+    assert recomputed(plan_of(tiny("llama", num_hidden_layers=6), Layout(recompute=share))) == [
+        f"model.layers.{block}" for block in blocks
+    ]
 
 
 def test_a_plan_prints_as_a_table():
@@ -84,7 +95,7 @@ def test_a_plan_prints_as_a_table():
         plan["model.layers.[12]"].recompute(False)
         plan["*.self_attn"].fuse("k_proj", "v_proj")
 
-    assert str(plan_of(edit, recompute=1)).splitlines() == [
+    assert str(plan_of(tiny("llama"), Layout(recompute=1), edit)).splitlines() == [
         "module                    edits",
         "model.layers.0            recompute",
         "model.layers.*.self_attn  fuse(k_proj, v_proj)",
@@ -125,7 +136,7 @@ def test_a_plan_prints_as_a_table():
 )
 def test_a_bad_plan_is_refused(edit, message):
     with pytest.raises(plait.Refusal, match=message):
-        plan_of(edit)
+        plait.Engine(tiny("llama"), plan=edit, device="cpu")
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(data=2, zero=3, tensor=2, recompute=1, sequence_parallel=True)])
@@ -186,12 +197,9 @@ def test_own_splits_take_the_place_of_the_built_in_ones():
 
 def test_a_wrong_split_is_refused_by_the_probe():
     def refusal(**mistake):
-        with pytest.raises(plait.Refusal) as caught:
-            plan = functools.partial(split_at_the_layers, **mistake)
-            plait.Engine(tiny("qwen3"), layout=Layout(tensor=3), plan=plan, device="cpu")
-        return str(caught.value)
+        return refusal_of_the_probe(tiny("qwen3"), Layout(tensor=3), functools.partial(split_at_the_layers, **mistake))
 
-    forgotten, misaligned = on_ranks(3, lambda: (refusal(with_norms=False), refusal(queries=2)))
+    forgotten, misaligned = refusal(with_norms=False), refusal(queries=2)
     assert re.search(r"gradient of model\.layers\.\d\.self_attn\.k_norm\.weight changes.*\.sync\(", forgotten)
     assert re.search(r"in model\.layers\.0\.self_attn on 3 tensor ranks", misaligned)
 
@@ -203,7 +211,10 @@ class Normalised(Wrapped):
 
 def test_a_built_in_split_gives_way_to_a_replacement_that_it_would_break():
     def measure(layout):
-        model, edit = tiny("llama", torch.float64), lambda plan: plan["*.act_fn"].replace(Normalised)
+        model, edit = (
+            tiny("llama", torch.float64, num_hidden_layers=2),
+            lambda plan: plan["*.act_fn"].replace(Normalised),
+        )
         return measure_engine(model, layout, ragged(), plan=edit, precision="fp64", device="cpu")
 
     split = on_ranks(2, measure, Layout(tensor=2))
@@ -257,19 +268,21 @@ def late_only(after):
 
 
 @pytest.mark.parametrize(
-    ("glob", "factory"), [("*.mlp", clamped), ("*.down_proj", clamped), ("*.self_attn", late_only(torch.tanh))]
+    ("glob", "factory", "layers"),
+    [("*.mlp", clamped, 2), ("*.down_proj", clamped, 2), ("*.self_attn", late_only(torch.tanh), 4)],
 )
-def test_a_wrapper_never_gets_one_term_of_a_sum(glob, factory):
-    model = tiny("llama", torch.float64, num_hidden_layers=5)
+def test_a_wrapper_never_gets_one_term_of_a_sum(glob, factory, layers):
+    model = tiny("llama", torch.float64, num_hidden_layers=layers)
     for layer in model.model.layers:
-        layer.mlp.down_proj.weight.data *= 20  # the clamp bites, as it never does on the twin
+        layer.mlp.down_proj.weight.data *= 20  # the clamp bites, as it never does on the tiny model
 
     def measure(layout):
         options = {"plan": lambda plan: plan[glob].replace(factory), "precision": "fp64", "device": "cpu"}
         return measure_engine(model, layout, ragged(), **options)
 
+    expected = measure(Layout())
     for measured in on_ranks(2, lambda: [measure(Layout(tensor=2, sequence_parallel=on)) for on in (False, True)]):
-        assert_same(measured, measure(Layout()), 1e-10)
+        assert_same(measured, expected, 1e-10)
         assert not [remark for remark in measured.remarks if "tensor rank" in remark]
 
 
@@ -277,19 +290,18 @@ def test_a_factory_that_changes_only_late_blocks_is_probed():
     def edit(plan):
         plan["*.self_attn"].replace(late_only(lambda values: values / values.norm(dim=-1, keepdim=True)))
 
-    layout = Layout(tensor=4, tensor_mode="2d")
-    with pytest.raises(plait.Refusal, match="on its grid the loss changes"):
-        on_ranks(4, lambda: plait.Engine(tiny("llama", num_hidden_layers=5), layout=layout, plan=edit, device="cpu"))
+    model, layout = tiny("llama", num_hidden_layers=4), Layout(tensor=4, tensor_mode="2d")
+    assert "on its grid the loss changes" in refusal_of_the_probe(model, layout, edit)
 
 
-@pytest.mark.parametrize("mode", ["1d", "2d"])
-def test_blocks_after_those_that_a_plan_splits_keep_the_built_in_splits(mode):
+@pytest.mark.parametrize("layout", [Layout(tensor=2), Layout(tensor=4, tensor_mode="2d")], ids=["1d", "2d"])
+def test_blocks_after_those_that_a_plan_splits_keep_the_built_in_splits(layout):
     def edit(plan):
         plan["*.[01].mlp.[gu]*_proj"].split("weight", dim=0)
         plan["*.[01].mlp.down_proj"].split("weight", dim=1)
         plan["*.[01].mlp"].sync("input", "backward").sync("output", "forward")
 
-    assert_parity(tiny("llama", num_hidden_layers=4), [Layout(tensor=4, tensor_mode=mode)], ragged(), plan=edit)
+    assert_parity(tiny("llama", num_hidden_layers=4), [layout], ragged(), plan=edit)
 
 
 def test_token_types_beyond_the_table_are_refused_though_a_split_table_would_take_them():

@@ -76,7 +76,7 @@ def judge(folder, layout):
     said = " ".join(verdict.remarks)
     split = re.search(r"split (\d+)%", said)
     note = "The stock model doesn't run in fp64, so it is checked in fp32." * ("run in fp64" in said)
-    note += " Its stock toy doesn't load back, so loading and export aren't checked." * ("load back" in said)
+    note += " Its tiny model doesn't load back, so loading and export aren't checked." * ("load back" in said)
     return Cell("right", note.strip(), split and int(split[1]), verdict.worst_error)
 
 
@@ -111,14 +111,15 @@ def page(rows):
         "",
         f"`make census` writes this page. It runs [`plait check`](checking.md) on the default config of all "
         f"{len(rows)} causal language model types of transformers {transformers.__version__}, with torch "
-        f"{torch.__version__.partition('+')[0]} on two CPU ranks. Sizes that a default config leaves open are filled "
-        "in, encoders get `is_decoder`, and `layerdrop` and `rescale_every` are off. Your own config may fare "
-        "otherwise, so check it too.",
+        f"{torch.__version__.partition('+')[0]} on two CPU ranks. Sizes that a default config leaves unset are filled "
+        "in, encoders get `is_decoder`, and `layerdrop` and `rescale_every` are off. Your own config may give a "
+        "different result, so check it too.",
         "",
         *summary(rows),
         "",
-        "What isn't split stays whole on each tensor rank. A type that the check refuses because it can't be shrunk "
-        "may still train under ZeRO, [on its stock path](models.md#limits).",
+        "Weights that aren't split (sharded) are replicated on each tensor-parallel rank. A type that the check "
+        "refuses because it can't be shrunk to a tiny model may still train under ZeRO, "
+        "[without the fast paths](models.md#limits).",
         "",
         f"| type | {' | '.join(LAYOUTS)} | why |",
         "| --- " * (len(LAYOUTS) + 2) + "|",

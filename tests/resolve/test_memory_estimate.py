@@ -59,7 +59,7 @@ def live_and_estimated(folder, layout, options):
     peak = torch.tensor(live.peak)
     torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
     memory = estimate_peak_memory(
-        engine._anatomy, engine.layout, estimate_micro_batches(BatchStats(ROWS, LENGTH, LENGTH), engine.layout)
+        engine._stats, engine.layout, estimate_micro_batches(BatchStats(ROWS, LENGTH, LENGTH), engine.layout)
     )
     return peak.item(), sum(memory.tensors) + memory.host
 

@@ -122,4 +122,4 @@ def test_a_model_is_resolved_for_many_gpus_without_ranks_or_weights(tmp_path):
 def test_an_engines_config_has_the_arguments_and_defaults_of_an_engine():
     model, *options = inspect.signature(plait.Engine).parameters.values()
     defaults = {field.name: field.default for field in fields(EngineConfig) if field.name != model.name}
-    assert defaults == {option.name: option.default for option in options if not option.name.startswith("_")}
+    assert defaults == {option.name: option.default for option in options}

@@ -1,4 +1,4 @@
-"""`plait check` raises no false alarm, folds large layouts, and refuses what it can't check."""
+"""`plait check` raises no false alarm, shrinks large layouts, and refuses what it can't check."""
 
 import json
 from dataclasses import replace
@@ -101,13 +101,13 @@ def test_a_vision_tower_that_is_larger_than_the_blocks_is_not_taken_for_them():
     assert find_layers(model) == [f"git.encoder.layer.{number}" for number in range(6)]
 
 
-def test_a_twin_that_would_magnify_rounding_gets_smaller_weights():
-    twin = make_tiny_model(tiny("llama", initializer_range=1.0, num_hidden_layers=6), ["model.layers.5"]).double()
-    states = twin.get_input_embeddings()(torch.arange(3, 12)[None])
+def test_a_tiny_model_that_would_magnify_rounding_gets_smaller_weights():
+    small = make_tiny_model(tiny("llama", initializer_range=1.0, num_hidden_layers=6), ["model.layers.5"]).double()
+    states = small.get_input_embeddings()(torch.arange(3, 12)[None])
     with torch.no_grad(), force_fp64(torch.float64):
-        plain, nudged = (twin(inputs_embeds=states * (1 + size * states.sin())).logits for size in (0, 1e-9))
+        plain, nudged = (small(inputs_embeds=states * (1 + size * states.sin())).logits for size in (0, 1e-9))
     assert (nudged - plain).abs().max() < 20e-9 * plain.abs().max()
-    assert twin.lm_head.weight.std() < 0.6
+    assert small.lm_head.weight.std() < 0.6
 
 
 @pytest.mark.parametrize(
@@ -122,19 +122,19 @@ def test_a_twin_that_would_magnify_rounding_gets_smaller_weights():
         (Layout(data=4, tensor=27, tensor_mode="3d", pipeline=4), [(2, 1, 8, 1), (1, 1, 8, 2)]),
     ],
 )
-def test_a_large_layout_folds_without_losing_an_axis(layout, expected):
+def test_a_large_layout_shrinks_without_losing_an_axis(layout, expected):
     found = shrink_layout(layout)
     assert [(own.data, own.replicas, own.tensor, own.pipeline) for own in found] == expected
     assert {own.tensor_mode for own in found} == {layout.tensor_mode}
 
 
 @pytest.mark.sweep
-def test_a_model_too_large_for_this_machine_is_checked_on_a_folded_layout(tmp_path):
+def test_a_model_too_large_for_this_machine_is_checked_on_a_smaller_layout(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     folder = folder_of(AutoConfig.for_model("llama", num_hidden_layers=80, vocab_size=128256, **sizes), tmp_path)
     verdict = plait.check(folder, layout=replace(EVERY_AXIS, data=8, tensor=8, pipeline=16))
     assert verdict, verdict
-    assert "1,024 ranks are folded down to these 8" in str(verdict)
+    assert "1,024 ranks are reduced to these 8" in str(verdict)
     assert "split 100%" in str(verdict)
 
 
@@ -159,10 +159,10 @@ def test_the_command_fails_on_a_replacement_unless_told_that_it_is_meant(tmp_pat
         ("llama", {}, ["layout.pipeline=16"], "needs a block for each stage"),
         ("llama", {}, ["model.freeze=[nothing]"], "matches no parameter"),
         ("llama", {}, ["model.freeze=*"], "Every parameter is frozen"),
-        ("llama", {"head_dim": 3}, [], "can't be shrunk to a toy (RuntimeError"),
+        ("llama", {"head_dim": 3}, [], "can't be shrunk to a tiny model (RuntimeError"),
         ("t5", {}, [], "causal language model"),
     ],
-    ids=["too many stages", "freeze", "all frozen", "no toy", "not causal"],
+    ids=["too many stages", "freeze", "all frozen", "no tiny model", "not causal"],
 )
 @pytest.mark.sweep
 def test_what_cannot_be_checked_is_refused_with_the_reason(family, changes, words, message, tmp_path):
@@ -185,17 +185,17 @@ class PickyConfig(LlamaConfig):
             raise ValueError("A validator has failed:\n    too few positions.\nMore words.")
 
 
-def test_a_toy_whose_config_transformers_would_not_save_is_refused_with_the_cause():
+def test_a_tiny_model_whose_config_transformers_would_not_save_is_refused_with_the_cause():
     model = tiny("llama", max_position_embeddings=64)
     model.config.__class__ = PickyConfig
-    with pytest.raises(plait.Refusal, match=r"shrunk to a toy \(.*A validator has failed: too few positions\)"):
+    with pytest.raises(plait.Refusal, match=r"shrunk to a tiny model \(.*A validator has failed: too few positions\)"):
         plait.check(model)
 
 
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (torch.nn.Sequential(), {}, "no config to build a toy from"),
+        (torch.nn.Sequential(), {}, "no config to build a tiny model from"),
         ("any", {"layout": {"data": 2}}, "pass a plait.Layout"),
         ("any", {"plan": "edits.py:edit"}, "takes a function"),
     ],
@@ -206,15 +206,15 @@ def test_bad_arguments_are_refused(model, options, message):
         plait.check(model, **options)
 
 
-def test_a_twin_runs_its_recurrent_layers_in_short_chunks_and_other_models_do_not():
-    twin, ids = make_tiny_model(tiny("qwen3_next", num_hidden_layers=4, num_experts=4)), torch.arange(3, 24)[None]
+def test_a_tiny_model_runs_its_recurrent_layers_in_short_chunks_and_other_models_do_not():
+    small, ids = make_tiny_model(tiny("qwen3_next", num_hidden_layers=4, num_experts=4)), torch.arange(3, 24)[None]
 
     def run():
         with FlopCounterMode(display=False) as counter:
-            return twin(input_ids=ids, use_cache=False).logits, counter.get_total_flops()
+            return small(input_ids=ids, use_cache=False).logits, counter.get_total_flops()
 
     logits, operations = run()
-    with short_chunks(twin):
+    with short_chunks(small):
         own_logits, fewer = run()
     torch.testing.assert_close(own_logits, logits, rtol=0, atol=1e-3)
     assert fewer < operations == run()[1]

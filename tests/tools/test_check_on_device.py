@@ -61,7 +61,7 @@ def test_on_the_cpu_it_says_so_and_shows_each_limit(precision, folder):
     assert all(float(error) < float(limit) for _, error, _, limit, *_ in lines[-4:-1])
 
 
-def test_a_plans_own_splits_follow_the_twins_fewer_heads(tmp_path):
+def test_a_plans_own_splits_follow_the_tiny_models_fewer_heads(tmp_path):
     def split_attention(plan):
         attention = "model.layers.1.self_attn"
         for name, heads in {"q_proj": 12, "k_proj": 4, "v_proj": 4}.items():
@@ -76,14 +76,14 @@ def test_a_plans_own_splits_follow_the_twins_fewer_heads(tmp_path):
 
 
 @pytest.mark.parametrize(("family", "width"), [("qwen2", 128), ("gpt_neox", 96), ("gemma3_text", 256)])
-def test_the_twin_keeps_the_width_of_the_heads_and_the_vocabulary(family, width):
+def test_the_tiny_model_keeps_the_width_of_the_heads_and_the_vocabulary(family, width):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=5000))
     small = make_wide_tiny_model(model, [], tensor_ranks=1, is_by_row=True, keeps_noise=False)
-    config = small.twin.config
+    config = small.model.config
     assert getattr(config, "head_dim", config.hidden_size // config.num_attention_heads) == width
-    assert (len(small.twin.get_output_embeddings().weight), small.shortfall) == (5000, None)
-    assert small.twin.num_parameters() < 4_000_000
+    assert (len(small.model.get_output_embeddings().weight), small.shortfall) == (5000, None)
+    assert small.model.num_parameters() < 4_000_000
 
 
 @pytest.mark.parametrize(

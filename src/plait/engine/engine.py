@@ -1,4 +1,4 @@
-"""The engine: one model under one layout, used as if there were one process."""
+"""The engine runs one model under one layout, and is used as if there were one process."""
 
 import logging
 import os
@@ -25,12 +25,7 @@ from plait.engine.export.exporter import export_engine
 from plait.engine.export.metadata import ExportMetadata, reason_to_merge
 from plait.engine.export.writers import ExportTarget
 from plait.engine.generation.generator import Generator
-from plait.engine.loss import (
-    LossFunction,
-    Result,
-    ScoreFunction,
-    refuse_if_nested,
-)
+from plait.engine.loss import LossFunction, Result, ScoreFunction, refuse_if_nested
 from plait.engine.optim import MasterOptimizer, OptimizerFactory, SchedulerFactory, UserParamGuard
 from plait.engine.step import SplitBatch, StepRunner
 from plait.engine.weights import BaseWeights, full_state_dict
@@ -39,10 +34,7 @@ from plait.models.classifier import SCORE, score_head
 from plait.models.lora_layers import get_lora_adapter, get_trainable_tokens
 from plait.models.source import WeightLoader
 from plait.plan.plan import Plan
-from plait.resolve.auto_layout import (
-    export_dtype,
-    offload_headroom,
-)
+from plait.resolve.auto_layout import export_dtype, offload_headroom
 from plait.resolve.memory.peak import releases_freed_memory
 from plait.resolve.probe.generation import probe_decoding
 from plait.resolve.resolve import Resolved
@@ -59,7 +51,7 @@ class Engine:
         model: a hub name, a folder, a causal language model already built, or a plain `nn.Sequential`. A built
             model is copied, with rank 0's values, and left as it is.
         layout: where the numbers live. What it leaves open is chosen; `engine.layout` has the outcome.
-        optimizer: gets this rank's trainable pieces as (original name, tensor) pairs, and returns a torch
+        optimizer: gets this rank's trainable shards as (original name, tensor) pairs, and returns a torch
             optimizer. Without it the engine is frozen.
         scheduler: gets the optimizer, and returns a torch scheduler, which is stepped after each update.
         clip: the largest global gradient norm; `None` or 0 for no clipping.
@@ -114,7 +106,7 @@ class Engine:
         ranks, source, optimizer, seed = job.join(config.device), resolved.source, config.optimizer, config.seed
         self.rank, self.device, self.precision = ranks.rank, ranks.device, resolved.device.precision
         self.layout, self.plan = resolved.layout, resolved.plan
-        self._source, self._anatomy = source, resolved.stats
+        self._source, self._stats = source, resolved.stats
         if releases_freed_memory(self.layout, self.device.type):
             release_large_blocks()
         self._row_size, merge_reason = _prepare_adapters(source, seed, trains=optimizer is not None)
@@ -127,7 +119,7 @@ class Engine:
         self._base = BaseWeights.of(source, self._model.table)
         source.release()
         self._passes = StepRunner(self._model, self._mesh, seed)
-        self._originals = _originals(config.model, heads)
+        self._guard = _guard_user_parameters(config.model, heads)
         self._updater = None
         if optimizer is not None:
             self._updater = run_on_all(
@@ -137,15 +129,17 @@ class Engine:
             threads.pin_threads(job.local_rank(), job.local_ranks())
         elif optimizer is not None and self.layout.offload != "none":
             threads.use_share_of_cores(job.local_ranks())
-        self._describe = cache(lambda: ExportMetadata.of(source, merge_reason))
-        self._keeper = Checkpointer(self._model, self._mesh, self._passes, self._updater, self._describe, self._base)
+        self._export_metadata = cache(lambda: ExportMetadata.of(source, merge_reason))
+        self._checkpointer = Checkpointer(
+            self._model, self._mesh, self._passes, self._updater, self._export_metadata, self._base
+        )
         probe = partial(probe_decoding, source.hf_model, self.plan, self.layout, self._model.probe)
         decoding = cache(lambda: run_on_rank0("generate", probe))
         self._generator = Generator(self._model, self._mesh, self.layout, self._passes, source.hf_model, decoding)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
-        """What the `optimizer` function returned; `None` on a frozen engine, or a rank with no pieces."""
+        """What the `optimizer` function returned. It is `None` on a frozen engine, and on a rank with no shards."""
         return self._updater.optimizer if self._updater else None
 
     @property
@@ -155,29 +149,28 @@ class Engine:
 
     @property
     def pad_token_id(self) -> int | None:
-        """That of exports. A stock classifier scores the last token that isn't this one, so a loss must too."""
-        return self._describe().pad_token_id
+        """The pad token of exports. A stock classifier scores the last token that isn't one, so a loss must too."""
+        return self._export_metadata().pad_token_id
 
     @engine_call("step")
     def step(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
-        """One update on the whole batch. With `local`, each data rank passes rows of its own, any number.
+        """Make one update on the whole batch. With `local`, each data rank passes rows of its own, any number.
 
         `loss(out, rows)` runs once per micro-batch and returns a `Loss`; by default it is cross-entropy.
         """
-        if not (updater := self._updater):
+        if not (optimizer := self._updater):
             raise Refusal("This engine is frozen. To train, pass optimizer=lambda named: torch.optim.AdamW(named).")
-        return self._passes.train_step(
-            batch, loss, local, updater, self._originals, partial(self._settle_offload, updater)
-        )
+        before_update = partial(self._place_offloaded_state, optimizer)
+        return self._passes.train_step(batch, loss, local, optimizer, self._guard, before_update)
 
     @engine_call("evaluate")
     def evaluate(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
-        """`step` without gradients, dropout or update."""
+        """Do what `step` does, without gradients, dropout or update."""
         return self._passes.evaluate(batch, loss, local)
 
     @engine_call("score")
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, *, local: bool = False) -> Any:
-        """`function(out, rows)` for all rows in order, without gradients or dropout; with `local`, for one's own.
+        """Call `function(out, rows)` on all rows in order, without gradients or dropout; with `local`, on one's own.
 
         It returns a tensor with one entry a row, or a tuple or dict of them. They come back on the batch's device.
         """
@@ -194,7 +187,7 @@ class Engine:
         return_dict_in_generate: bool = False,
         **options: Any,
     ) -> Any:
-        """Each prompt with the tokens that stock `generate` gives it alone. `options` are those of that method.
+        """Return each prompt with the tokens that stock `generate` gives it alone. `options` are that method's.
 
         Samples follow from the engine's seed and the number of the call, or else from `seed` alone.
         With `return_dict_in_generate` the result has `.sequences`, and `.lengths`, which counts their new tokens.
@@ -220,7 +213,7 @@ class Engine:
 
     @engine_call("full_state_dict")
     def full_state_dict(self) -> dict[str, torch.Tensor]:
-        """Whole master tensors on the CPU under their original names; those of heads under `heads.NAME.`."""
+        """Return the full master tensors on the CPU under their original names, and heads under `heads.NAME.`."""
         refuse_if_nested("full_state_dict")
         all_gather_call("full_state_dict", lambda: None)
         return full_state_dict(self._model.root, self._model.table, self._mesh)
@@ -236,7 +229,7 @@ class Engine:
         """
         refuse_if_nested("export")
         target = ExportTarget(Path(path).expanduser(), export_dtype(dtype), merge)
-        export_engine(self._model, self._mesh, self._source, self._describe, self._base, target)
+        export_engine(self._model, self._mesh, self._source, self._export_metadata, self._base, target)
 
     @engine_call("save")
     def save(self, path: str | os.PathLike[str], extra: Any = None, *, wait: bool = True) -> BackgroundTask:
@@ -247,22 +240,22 @@ class Engine:
         If the host has no room for the copy, it waits all the same.
         """
         refuse_if_nested("save")
-        return self._keeper.save(Path(path).expanduser().resolve(), extra, is_waited_for=wait)
+        return self._checkpointer.save(Path(path).expanduser().resolve(), extra, is_waited_for=wait)
 
     @engine_call("load")
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint, and return its `extra`. A frozen engine takes only the weights."""
         refuse_if_nested("load")
-        return self._keeper.load(Path(path).expanduser().resolve())
+        return self._checkpointer.load(Path(path).expanduser().resolve())
 
-    def _settle_offload(self, updater: MasterOptimizer, portion: SplitBatch) -> None:
-        """Before the first update, so that the optimizer makes its state where it is to stay."""
-        if (offload := self._model.data_parallel.offload) and not offload.is_placed and portion.num_micro_batches:
-            tokens = portion.local.tokens // portion.num_micro_batches
+    def _place_offloaded_state(self, optimizer: MasterOptimizer, batch: SplitBatch) -> None:
+        """Under `offload=auto` this runs before the first update, so the optimizer makes its state where it stays."""
+        if (offload := self._model.data_parallel.offload) and not offload.is_placed and batch.num_micro_batches:
+            tokens = batch.local.tokens // batch.num_micro_batches
             offload.choose_placement(
-                offload_headroom(self.layout, self._anatomy, self.device, tokens, offload.streamed_bytes)
+                offload_headroom(self.layout, self._stats, self.device, tokens, offload.streamed_bytes)
             )
-            updater.follow_masters()
+            optimizer.follow_masters()
 
 
 def build_engine(config: EngineConfig, resolved: Resolved) -> Engine:
@@ -277,7 +270,7 @@ def updates_of(engine: Engine) -> int:
 
 
 def row_size_of(engine: Engine) -> float | None:
-    """The root mean square of trained tokens' rows, if there are new ones that train beside LoRA."""
+    """Return the root mean square of trained tokens' rows, if there are new ones that train beside LoRA."""
     return engine._row_size
 
 
@@ -295,7 +288,7 @@ def _prepare_adapters(source: WeightLoader, seed: int, trains: bool) -> tuple[fl
     return row_size, merge_reason
 
 
-def _originals(model: object, heads: Mapping[str, nn.Module]) -> UserParamGuard:
+def _guard_user_parameters(model: object, heads: Mapping[str, nn.Module]) -> UserParamGuard:
     if isinstance(model, nn.Sequential):
         return UserParamGuard(
             model.parameters(),

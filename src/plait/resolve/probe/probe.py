@@ -80,7 +80,7 @@ def cached_probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | No
 def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = None) -> ProbeResult:
     """Try the fast paths, splits, split points and recompute on a tiny copy of `model`, which may be on meta."""
     if isinstance(model, nn.Sequential):
-        tensor = _skip_tensor_probe(model, plan, layout, "an nn.Sequential has no config to build a toy from")
+        tensor = _skip_tensor_probe(model, plan, layout, "an nn.Sequential has no config to build a tiny model from")
         return ProbeResult(ExecutionConfig(), None, tensor, warnings=tensor.warnings)
     tiny = tiny_model_for(model, plan, layout)
     positions = position_limit(model, tiny)
@@ -181,7 +181,7 @@ def _distinctly_edited_modules(model: Any, plan: Plan) -> list[str]:
 
 def _check_tiny_model(model: Any, tiny: Any | None) -> Any:
     if tiny is None:
-        raise CannotProbe("the model can't be shrunk to a toy to try them on")
+        raise CannotProbe("the model can't be shrunk to a tiny one to try them on")
     if name := find_altered_module(model, tiny):
         raise CannotProbe(f"{name} isn't as the config builds it (a plan's replace can be probed)")
     disable_hf_checkpointing(tiny)

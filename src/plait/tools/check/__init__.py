@@ -1,1 +1,1 @@
-"""`plait check`: the twin under a layout, against the stock twin in one process."""
+"""`plait check` trains a tiny model under a layout, and compares it with the stock tiny model in one process."""

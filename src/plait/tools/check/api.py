@@ -1,4 +1,4 @@
-"""From what is to be checked to the ranks that check it."""
+"""`plait.check` and `plait check` start here: they work out what is to be checked, and launch its ranks."""
 
 import os
 import tempfile
@@ -37,7 +37,7 @@ def check(
     precision: str | None = None,
     device: str | None = None,
 ) -> Verdict:
-    """`plait check`: train a small twin of the model on local ranks, and hold it against the stock twin in one process.
+    """Train a tiny copy of the model on local ranks, and compare it with the same copy trained in one process.
 
     Args:
         model: a hub name, a folder or a model already built; or a recipe, as its file, a dict or a run's folder.
@@ -58,41 +58,42 @@ def check(
     )
 
 
-def start_check(subject: CheckConfig) -> Verdict:
+def start_check(config: CheckConfig) -> Verdict:
     # torch loads only now, so that a recipe's refusals come at once.
     from plait.distributed import job
 
-    wanted = job.fit_layout_to_job(subject.layout, subject.device)
-    if subject.is_on_device:
-        return _on_device(replace(subject, layout=wanted))
+    wanted = job.fit_layout_to_job(config.layout, config.device)
+    if config.is_on_device:
+        return _on_device(replace(config, layout=wanted))
     verdict = Verdict({})
     for layout in [wanted] if job.running_ranks() else shrink_layout(wanted):
-        own = _launch(replace(subject, layout=wanted), layout, "cpu", _HANG_TIMEOUT)
-        errors = {what: max(error, verdict.errors.get(what, 0)) for what, error in own.errors.items()}
-        verdict = replace(own, errors=errors, remarks=list(dict.fromkeys(verdict.remarks + own.remarks)))
+        result = _launch(replace(config, layout=wanted), layout, "cpu", _HANG_TIMEOUT)
+        errors = {what: max(error, verdict.errors.get(what, 0)) for what, error in result.errors.items()}
+        verdict = replace(result, errors=errors, remarks=list(dict.fromkeys(verdict.remarks + result.remarks)))
         if not verdict.ok:
             break
     return verdict
 
 
-def _on_device(subject: CheckConfig) -> Verdict:
+def _on_device(config: CheckConfig) -> Verdict:
     import torch
 
     from plait.distributed import job
 
-    ranks = subject.layout.ranks
-    if subject.device is None and torch.version.cuda and not torch.cuda.device_count():
+    ranks = config.layout.ranks
+    if config.device is None and torch.version.cuda and not torch.cuda.device_count():
         raise Refusal(
             "This build of torch is for GPUs, but it sees none: look at the driver and at CUDA_VISIBLE_DEVICES. "
             "To check the CPU, set train.device=cpu."
         )
-    if not job.running_ranks() and job.pick_device(subject.device, ranks) == "cpu" and ranks > _MOST_CPU_RANKS:
+    if not job.running_ranks() and job.pick_device(config.device, ranks) == "cpu" and ranks > _MOST_CPU_RANKS:
         raise Refusal(
             f"--on-device runs the layout's {ranks:,} ranks as they are, which is too many for this machine's CPU. "
-            "Start it under torchrun or srun on the job's machines, or leave --on-device out to check a folded layout."
+            "Start it under torchrun or srun on the job's machines, or leave --on-device out "
+            "to check a smaller layout."
         )
-    train = subject.recipe.train if subject.recipe else TrainSection()
-    return _launch(subject, subject.layout, subject.device, parse_duration(train.hang_timeout))
+    train = config.recipe.train if config.recipe else TrainSection()
+    return _launch(config, config.layout, config.device, parse_duration(train.hang_timeout))
 
 
 def _make_config(model: Any) -> CheckConfig:
@@ -108,28 +109,28 @@ def _make_config(model: Any) -> CheckConfig:
 
     if not (isinstance(model, PreTrainedModel) and hasattr(model, "generate")):
         raise Refusal(
-            f"A {type(model).__name__} has no config to build a toy from. Pass a recipe, or a causal language model "
+            f"A {type(model).__name__} has no config to build a tiny model from. Pass a recipe, or a causal language model "
             "of transformers: its name, its folder or the model itself."
         )
     return CheckConfig(meta_copy(model))
 
 
-def _launch(subject: CheckConfig, layout: Layout, device: Any, patience: float) -> Verdict:
+def _launch(config: CheckConfig, layout: Layout, device: Any, hang_timeout: float) -> Verdict:
     from plait.distributed.launch import launch
 
     with tempfile.TemporaryDirectory(prefix="plait-check-") as folder:
         try:
-            return launch(_run_on_rank, layout.ranks, subject, layout, folder, device=device, hang_timeout=patience)
+            return launch(_run_on_rank, layout.ranks, config, layout, folder, device=device, hang_timeout=hang_timeout)
         except Crash as crash:
             return crash.args[0]
         except RankLost as error:
             return Verdict({}, str(error))
 
 
-def _run_on_rank(subject: CheckConfig, layout: Layout, folder: str) -> Verdict:
+def _run_on_rank(config: CheckConfig, layout: Layout, folder: str) -> Verdict:
     from plait.tools.check.on_device.run import run_device_check
     from plait.tools.check.run import run_check
 
-    if subject.is_on_device:
-        return run_device_check(subject, Path(folder))
-    return run_check(subject, layout, Path(folder))
+    if config.is_on_device:
+        return run_device_check(config, Path(folder))
+    return run_check(config, layout, Path(folder))

@@ -1,4 +1,4 @@
-"""The stock twin, trained in one process with each row alone: some models let padding or neighbours change a row."""
+"""The two sides of a check, the reference and the engine under test, and the comparison of their tensors."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -35,7 +35,7 @@ from plait.resolve.auto_layout import PRECISIONS
 from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec, Resolved, Resolver
-from plait.tools.check.models import TinyModel, cast, stock_name
+from plait.tools.check.models import TinyModel, cast, hf_name
 from plait.training.optim import make_optimizer
 
 TokenBatch = dict[str, torch.Tensor]
@@ -43,7 +43,7 @@ Tensors = dict[str, torch.Tensor]
 
 _LENGTHS = (27, 4, 14, 9, 9, 21, 3)
 CLIP = 0.01
-"""So low that it bites."""
+"""The norm is so low that every step is clipped."""
 
 
 @dataclass(frozen=True)
@@ -51,65 +51,67 @@ class ReferenceStep:
     loss: float
     norm: float
     gradients: Tensors
-    """Before clipping."""
+    """They are taken before clipping."""
     weights: Tensors
-    """After the update."""
+    """They are taken after the update."""
 
 
 @dataclass(frozen=True)
 class Measurement:
     losses: torch.Tensor
-    """One for each target."""
+    """There is one for each target."""
     gradients: Tensors
-    """Of their mean."""
+    """They are the gradients of the mean loss."""
 
     @property
     def is_finite(self) -> bool:
         return all(tensor.isfinite().all() for tensor in (self.losses, *self.gradients.values()))
 
 
-def make_batches(layout: Layout, twin: nn.Module, positions: int | None) -> list[TokenBatch]:
-    """One with several micro-batches for each rank, and one that leaves some ranks idle."""
+def make_batches(layout: Layout, model: nn.Module, positions: int | None) -> list[TokenBatch]:
+    """Make one batch with several micro-batches for each rank, and one that leaves some ranks idle."""
     with seeds.keyed("check"):
-        return [_batch(count, twin, positions) for count in (3 + 2 * layout.data_ranks * layout.pipeline, 3)]
+        return [_batch(count, model, positions) for count in (3 + 2 * layout.data_ranks * layout.pipeline, 3)]
 
 
-def _batch(count: int, twin: nn.Module, positions: int | None) -> TokenBatch:
+def _batch(count: int, model: nn.Module, positions: int | None) -> TokenBatch:
     lengths = torch.tensor([*islice(cycle(_LENGTHS), count)])[:, None].clamp(max=positions or max(_LENGTHS))
-    places = torch.arange(int(lengths.max()))
-    mask = places < lengths
-    ids = random_tokens(twin, mask.shape) * mask
-    labels = ids.masked_fill(~mask | (places < (lengths // 3).clamp(min=1)), NO_TARGET)
+    indices = torch.arange(int(lengths.max()))
+    mask = indices < lengths
+    ids = random_tokens(model, mask.shape) * mask
+    labels = ids.masked_fill(~mask | (indices < (lengths // 3).clamp(min=1)), NO_TARGET)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
 
 
-def untrainable(model: nn.Module, failure: Exception) -> Refusal:
+def untrainable_refusal(model: nn.Module, failure: Exception) -> Refusal:
     return Refusal(
-        f"Stock transformers can't train a toy of {type(model).__name__} "
+        f"Stock transformers can't train a tiny copy of {type(model).__name__} "
         f"({type(failure).__name__}: {first_line(failure).rstrip('.')}), so there is nothing to check against."
     )
 
 
 def make_check_optimizer(settings: OptimizerSection) -> OptimizerFactory:
-    """The recipe's, with steps that show, and an eps that doesn't blow rounding up into one."""
+    """Take the recipe's optimizer, with updates large enough to show, and an eps that doesn't magnify rounding."""
     return partial(make_optimizer, settings.model_copy(update={"lr": 0.05, "eps": 1e-4, "weight_decay": 0.1}))
 
 
 class Reference:
+    """The stock tiny model in one process. Each row runs alone, since in some models padding changes a row."""
+
     def __init__(
         self,
-        toy: TinyModel,
+        tiny: TinyModel,
         precision: str,
         replacements: Mapping[str, Factory],
         optimizer: OptimizerFactory,
         device: torch.device | str = "cpu",
     ) -> None:
         self._dtype, self._device = PRECISIONS[precision], device
-        self.model = model = toy.stock(self._dtype)
-        names = {parameter: stock_name(name) for name, parameter in model.named_parameters()}
+        self.model = model = tiny.load_reference(self._dtype)
+        names = {parameter: hf_name(name) for name, parameter in model.named_parameters()}
         present = dict(model.named_modules())
         self.modules = replace_modules(model, {name: new for name, new in replacements.items() if name in present}, 0)
-        names_by_path = {path: names.get(own) or stock_name(path) for path, own in model.named_parameters()}
+        names_by_path = {path: names.get(own) or hf_name(path) for path, own in model.named_parameters()}
         moved = cast(model, self._dtype).to(device)
         self.parameters = {names_by_path[path]: parameter for path, parameter in moved.named_parameters()}
         self._trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
@@ -150,22 +152,22 @@ class Reference:
         return Measurement(torch.cat(losses).cpu().double(), gradients)
 
     def _row_losses(self, batch: TokenBatch, only_at_targets: bool = False, tokens: int = 0) -> Iterator[torch.Tensor]:
-        """One for each target. With a real vocabulary, the logits of other tokens would be most of the work."""
+        """Yield a loss for each target. With a real vocabulary, other tokens' logits would be most of the work."""
         can_pick = only_at_targets and "logits_to_keep" in inspect.signature(self.model.forward).parameters
-        for passed in _passes(batch, tokens):
-            rows, places, targets = (each.to(self._device) for each in passed)
+        for passed in _forward_batches(batch, tokens):
+            rows, indices, targets = (each.to(self._device) for each in passed)
             with force_fp64(self._dtype):
-                picking = {"logits_to_keep": places} if can_pick else {}
+                picking = {"logits_to_keep": indices} if can_pick else {}
                 logits = self.model(input_ids=rows, use_cache=False, return_dict=True, **picking).logits
-                logits = (logits if logits.shape[1] == len(places) else logits[:, places]).flatten(0, 1)
+                logits = (logits if logits.shape[1] == len(indices) else logits[:, indices]).flatten(0, 1)
                 loss = nn.functional.cross_entropy(logits.to(at_least_fp32(logits.dtype)), targets, reduction="none")
                 if has_balancing_loss(self.model):
                     loss = loss + balancing_loss(self.model, rows)
             yield loss
 
 
-def _passes(batch: TokenBatch, tokens: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Rows, the places that predict a target, and the targets. Neighbours of one length share up to `tokens`.
+def _forward_batches(batch: TokenBatch, tokens: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Yield rows, the positions that predict a target, and the targets. Rows of one length share up to `tokens`.
 
     In a check's batches, a row's length tells where its targets are.
     """
@@ -173,17 +175,17 @@ def _passes(batch: TokenBatch, tokens: int) -> Iterator[tuple[torch.Tensor, torc
     for length, alike in groupby(range(len(lengths)), key=lengths.__getitem__):
         for rows in torch.tensor([*alike]).split(max(1, tokens // length)):
             labels = batch["labels"][rows]
-            places = (labels[0, 1:] != NO_TARGET).nonzero()[:, 0]
-            yield batch["input_ids"][rows, :length], places, labels[:, places + 1].flatten()
+            indices = (labels[0, 1:] != NO_TARGET).nonzero()[:, 0]
+            yield batch["input_ids"][rows, :length], indices, labels[:, indices + 1].flatten()
 
 
 Regions = Iterator[tuple[ParamSpec, Region, torch.Tensor]]
-"""Values, each with the region of the logical tensor that they are."""
+"""Each item is a rank's values, with the region of the logical tensor that they cover."""
 
 
 @dataclass(frozen=True)
 class CheckSetup:
-    """What rank 0 settles for all."""
+    """What rank 0 decides for all ranks."""
 
     tiny: TinyModel
     layout: Layout
@@ -222,29 +224,31 @@ class EngineUnderTest(Engine):
             device=setup.device,
         )
         self._build(config, _resolve_tiny_model(config, setup, user_edits))
-        self.modules, self.table, self.place = self._model.modules, self._model.table, self._mesh.coordinate
-        self._seen: dict[str, torch.Tensor] = {}
+        self.modules, self.table, self.coordinate = self._model.modules, self._model.table, self._mesh.coordinate
+        self._recorded: dict[str, torch.Tensor] = {}
         if self.optimizer:
-            self.optimizer.register_step_pre_hook(self._note_gradients)
+            self.optimizer.register_step_pre_hook(self._record_gradients)
 
     def weights(self) -> Regions:
-        for entry, holdings in local_shards(self.table, self.rank):
-            if isinstance(own := get_tensor(self._model.root, entry.path), nn.Parameter):
-                yield from ((entry, held.region, to_local(own)[held.local.index]) for held in holdings)
+        for spec, shards in local_shards(self.table, self.rank):
+            if isinstance(own := get_tensor(self._model.root, spec.path), nn.Parameter):
+                yield from ((spec, shard.region, to_local(own)[shard.local.index]) for shard in shards)
 
     def gradients(self, result: Result) -> Regions:
-        """Those that the optimizer got in the step with this result, as they were before clipping."""
+        """Yield the gradients that the optimizer got in the step with this result, as they were before clipping."""
         assert result.grad_norm is not None
         clipping = min(1.0, CLIP / (result.grad_norm + 1e-6))
-        for entry, holdings in local_shards(self.table, self.rank):
-            for held in holdings if entry.name in self._seen else ():
-                yield entry, held.region, self._seen[entry.name][held.local.index] / clipping
+        for spec, shards in local_shards(self.table, self.rank):
+            if spec.name not in self._recorded:
+                continue
+            for shard in shards:
+                yield spec, shard.region, self._recorded[spec.name][shard.local.index] / clipping
 
-    def _note_gradients(self, *_: Any) -> None:
+    def _record_gradients(self, *_: Any) -> None:
         assert self._updater is not None
-        for piece in self._updater.shards:
-            self._seen[piece.entry.name] = own = piece.value.new_zeros(piece.box.stop)
-            own[piece.box.index] = 0 if piece.value.grad is None else piece.value.grad
+        for shard in self._updater.shards:
+            self._recorded[shard.entry.name] = own = shard.value.new_zeros(shard.box.stop)
+            own[shard.box.index] = 0 if shard.value.grad is None else shard.value.grad
 
 
 @dataclass(frozen=True)
@@ -260,17 +264,17 @@ def relative_error(got: float | None, expected: float) -> float:
 
 
 def compare_tensors(regions: Regions, expected: Tensors) -> dict[str, TensorError]:
-    """What the reference lacks counts as zeros."""
+    """Return each parameter's error, the same on all ranks. What the reference lacks counts as zeros."""
     largest = max(own.abs().max().item() for own in expected.values() if own.numel())
 
     def on_rank() -> list[tuple[str, TensorError]]:
         return [
             (
-                entry.name,
-                _tensor_error(got, expected[entry.name][box.index] if entry.name in expected else 0 * got, largest),
+                spec.name,
+                _tensor_error(got, expected[spec.name][region.index] if spec.name in expected else 0 * got, largest),
             )
-            for entry, box, got in regions
-            if box.numel
+            for spec, region, got in regions
+            if region.numel
         ]
 
     found = [pair for own in all_gather_call("check", on_rank) for pair in own]
@@ -278,7 +282,7 @@ def compare_tensors(regions: Regions, expected: Tensors) -> dict[str, TensorErro
 
 
 def max_error(found: dict[str, TensorError]) -> float:
-    return max((miss.error for miss in found.values()), default=inf)
+    return max((each.error for each in found.values()), default=inf)
 
 
 def _tensor_error(got: torch.Tensor, expected: torch.Tensor, largest: float) -> TensorError:

@@ -1,4 +1,4 @@
-"""What is to be checked, from a recipe or from arguments like those of an engine."""
+"""What is to be checked, and how a large layout is shrunk to the few ranks that a laptop can run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,24 +46,27 @@ class CheckConfig:
         )
 
 
-_WANTED = 8
-_MOST = 16
-"""A cube alone has 8 ranks, and should meet the other axes all the same."""
+_TARGET_RANKS = 8
+_MAX_RANKS = 16
+"""3D tensor parallel alone takes 8 ranks, and should be checked together with the other axes all the same."""
 
 
 def shrink_layout(layout: Layout) -> list[Layout]:
-    """One layout; or, if its axes don't fit together, one with the data axis and one with the pipeline."""
-    if layout.ranks <= _WANTED:
+    """Return a small layout with every axis, or if none fits, one with the data axis and one with the pipeline."""
+    if layout.ranks <= _TARGET_RANKS:
         return [layout]
     small = _smallest(layout)
-    if small.ranks > _MOST:
+    if small.ranks > _MAX_RANKS:
         small = replace(small, data=2, replicas=1)
-    if small.ranks > _MOST:
+    if small.ranks > _MAX_RANKS:
         return [replace(small, pipeline=1), replace(small, data=1)]
     # Tensor ranks come first, since heads divide differently for each number of them.
-    for axis in ["tensor"] * (not tensor_mesh_shape(layout)) + ["pipeline"] + ["data"] * (small.replicas == 1):
+    axes = ["pipeline"] if tensor_mesh_shape(layout) else ["tensor", "pipeline"]
+    if small.replicas == 1:
+        axes.append("data")
+    for axis in axes:
         size = getattr(small, axis)
-        small = replace(small, **{axis: min(getattr(layout, axis), max(size, _WANTED * size // small.ranks))})
+        small = replace(small, **{axis: min(getattr(layout, axis), max(size, _TARGET_RANKS * size // small.ranks))})
     return [small]
 
 

@@ -1,4 +1,8 @@
-"""Recording the numbers that go into and out of every module, forward and backward."""
+"""Tracing every module's inputs and outputs, to find where the ranks' numbers begin to differ from the reference's.
+
+Packing and sharding move numbers about, but in fp64 each number is its own fingerprint. So a point agrees if every
+number of the reference is found on some rank, or in a sum over tensor ranks, wherever it lies.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,16 +23,16 @@ from plait.tools.check.verdict import Difference, Direction
 class TracePoint(NamedTuple):
     module: str
     side: str
-    """`input` or `output`."""
+    """It is `input` or `output`."""
     direction: Direction
 
 
 class Trace:
-    """Of each call it takes the first tensor of floats on either side. The hooks stay, so the model is spent."""
+    """It records the first float tensor on either side of each call. The hooks stay, so the model can't be reused."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self.values: dict[TracePoint, dict[int, torch.Tensor]] = defaultdict(dict)
-        """By the number of the call."""
+        """The inner keys are the numbers of the calls."""
         self.order: dict[str, None] = {}
         for name, module in modules.items():
             if name:
@@ -50,20 +54,13 @@ class Trace:
         call = len(self.values[point])
         self.values[point][call] = first.detach().clone()
 
-        def note(slopes: torch.Tensor) -> torch.Tensor:
-            self.values[point._replace(direction="backward")][call] = slopes.detach().clone()
-            return slopes
+        def record(grads: torch.Tensor) -> torch.Tensor:
+            self.values[point._replace(direction="backward")][call] = grads.detach().clone()
+            return grads
 
         # A hook on the tensor would see the gradients of all its users together.
-        tap = partial(with_adjoint, forward=lambda tensor: tensor, backward=note)
+        tap = partial(with_adjoint, forward=lambda tensor: tensor, backward=record)
         return compat.with_copies(value, lambda tensor: tensor is first and tensor.requires_grad, tap)
-
-
-# Finding the module where the ranks' numbers begin to differ from the reference's.
-#
-# Packing, data ranks and splits all move numbers about, but in fp64 each number is its own
-# fingerprint. So a point agrees
-# if every number of the reference is found on some rank, or in a sum over tensor ranks, wherever it lies.
 
 
 Values = Mapping[TracePoint, Mapping[int, torch.Tensor]]
@@ -77,14 +74,14 @@ class Match(Enum):
 class Localizer:
     reference: Trace
     groups: Sequence[Sequence[Values]]
-    """The ranks' traces, those of tensor ranks that work together side by side."""
+    """The ranks' traces, grouped by tensor-parallel group."""
     direction: Direction
     synced: Sequence[str]
     """The modules around which the plan adds terms up in this direction."""
     tolerance: float
 
     def difference(self, module: str = "") -> Difference | None:
-        """From the top down, since what differs inside a module and is right again after it was no fault."""
+        """Search from the top down, since what differs inside a module and is right again after it was no fault."""
         start, end = ("input", "output") if self.direction == "forward" else ("output", "input")
         unsummed = None
         for child in self._children.get(module, []):
@@ -130,9 +127,9 @@ class Localizer:
         return Match.AS_A_SUM if self._contains([*self._sums(point)], wanted) else Match.DIFFERENT
 
     def _wanted(self, point: TracePoint) -> list[torch.Tensor]:
-        """Without the tokens that no loss depends on, at which the head doesn't run."""
-        values, slopes = (self.reference.values.get(own, {}) for own in (point, point._replace(direction="backward")))
-        kept = [own[slopes[call].ne(0).any(-1)] if call in slopes and own.ndim else own for call, own in values.items()]
+        """Return the reference's values, except at tokens that no loss depends on, where the head doesn't run."""
+        values, grads = (self.reference.values.get(own, {}) for own in (point, point._replace(direction="backward")))
+        kept = [own[grads[call].ne(0).any(-1)] if call in grads and own.ndim else own for call, own in values.items()]
         return [tensor for tensor in kept if tensor.numel()]
 
     def _sums(self, point: TracePoint) -> Iterable[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""The user's model at its full size and without values, and all that training would settle on it before it starts."""
+"""The two models of a check: the user's at its full size without weights, and the tiny copy that is trained."""
 
 import copy
 import re
@@ -103,11 +103,13 @@ def _with_placeholder_values(model: Any) -> Any:
     return model
 
 
-_NOISE = r"drop|jitter"
+_DROPOUT_KEYS = r"drop|jitter"
 
 
 @dataclass(frozen=True)
 class TinyModel:
+    """It has no dropout and an adapter that isn't zero, and it lies in a folder if the user's model does."""
+
     model: Any
     """Its folder, or the model itself."""
     trust_remote_code: bool
@@ -117,32 +119,32 @@ class TinyModel:
     """Why it has no folder, although the model has one."""
 
     @classmethod
-    def of(cls, original: FullModel, twin: Any, folder: Path, keeps_noise: bool = False) -> "TinyModel":
-        names = dict(twin.named_parameters())
-        frozen = [name for name, own in original.model.named_parameters() if not own.requires_grad and name in names]
-        adapter = _save_adapter(original.adapters, twin, folder / "adapter", keeps_noise) if original.adapters else None
-        if original.ref is None:
-            return cls(twin, False, adapter, frozen)
-        twin.generation_config = type(twin.generation_config)()  # the model's own may not pass for a toy's
-        toy = cls(folder / "model", original.ref.trust_remote_code, adapter, frozen)
+    def of(cls, full: FullModel, shrunken: Any, folder: Path, keeps_dropout: bool = False) -> "TinyModel":
+        names = dict(shrunken.named_parameters())
+        frozen = [name for name, own in full.model.named_parameters() if not own.requires_grad and name in names]
+        adapter = _save_adapter(full.adapters, shrunken, folder / "adapter", keeps_dropout) if full.adapters else None
+        if full.ref is None:
+            return cls(shrunken, False, adapter, frozen)
+        shrunken.generation_config = type(shrunken.generation_config)()  # the model's own may not be valid for it
+        tiny = cls(folder / "model", full.ref.trust_remote_code, adapter, frozen)
         try:
-            twin.save_pretrained(toy.model)
-            toy.read(toy.model, torch.float32)
+            shrunken.save_pretrained(tiny.model)
+            tiny.read(tiny.model, torch.float32)
         except Exception as error:  # some types can't read back what they have written
-            return cls(twin, False, adapter, frozen, first_line(error).rstrip(".:"))
-        return toy
+            return cls(shrunken, False, adapter, frozen, first_line(error).rstrip(".:"))
+        return tiny
 
-    def stock(self, dtype: torch.dtype) -> Any:
-        """As transformers and peft alone make it."""
+    def load_reference(self, dtype: torch.dtype) -> Any:
+        """Build the model with transformers and peft alone."""
         model = self.read(self.model, dtype) if isinstance(self.model, Path) else cast(copy.deepcopy(self.model), dtype)
         if self.adapter:
-            _inject(model, self.adapter)
+            _inject_adapter(model, self.adapter)
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(stock_name(name) not in self.frozen and parameter.is_floating_point())
+            parameter.requires_grad_(hf_name(name) not in self.frozen and parameter.is_floating_point())
         return cast(model, dtype)
 
     def read(self, folder: Path, dtype: torch.dtype) -> Any:
-        """Without the kernels that transformers would fetch from the hub for a GPU, which training doesn't use."""
+        """Load without the kernels that transformers would fetch from the hub, which training doesn't use."""
         eager = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
         model = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, trust_remote_code=self.trust_remote_code, **eager
@@ -154,55 +156,56 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
     """In 16 bits the buffers stay as they are. A rounded rotary table would cost far more than the precision does."""
     if dtype.itemsize > 2:
         return model.to(dtype)
-    wide = {stock_name(name) for name in kept_in_fp32(model, dtype)}
+    wide = {hf_name(name) for name in kept_in_fp32(model, dtype)}
     for name, parameter in model.named_parameters():
-        own = torch.float32 if stock_name(name) in wide else dtype
+        own = torch.float32 if hf_name(name) in wide else dtype
         parameter.data = parameter.data.to(own if parameter.is_floating_point() else None)
     return model
 
 
-def stock_name(name: str) -> str:
-    """Without what peft's wrappers put into it."""
+def hf_name(name: str) -> str:
+    """Strip what peft's wrappers put into a parameter's name."""
     return re.sub(r"(\.token_adapter)?\.base_layer\b|((?<=\.lora_[AB])|(?<=_tokens_delta))\.default\b", "", name)
 
 
 def make_check_model(
-    model: Any, needs: list[str], sizes: SizeOverrides | None = None, keeps_noise: bool = False
+    model: Any, needs: list[str], sizes: SizeOverrides | None = None, keeps_dropout: bool = False
 ) -> Any:
-    twin = _shrink_model(model, needs, sizes or SizeOverrides(), keeps_noise)
-    if _flaw(twin.config):  # other settings may have to add up to the depth
-        twin = _shrink_model(model, [*needs, *find_layers(model)], sizes or SizeOverrides(), keeps_noise)
-    if flaw := _flaw(twin.config):
-        raise _unshrinkable(model, flaw)
-    return twin
+    shrunken = _shrink_model(model, needs, sizes or SizeOverrides(), keeps_dropout)
+    if _config_error(shrunken.config):  # other settings may have to add up to the depth
+        shrunken = _shrink_model(model, [*needs, *find_layers(model)], sizes or SizeOverrides(), keeps_dropout)
+    if error := _config_error(shrunken.config):
+        raise _unshrinkable(model, error)
+    return shrunken
 
 
-def _shrink_model(model: Any, needs: list[str], sizes: SizeOverrides, keeps_noise: bool) -> Any:
-    calm = copy.copy(model)
-    calm.config = copy.deepcopy(model.config)
-    if not keeps_noise:
-        for config, key in find_dropout_settings(calm.config):
+def _shrink_model(model: Any, needs: list[str], sizes: SizeOverrides, keeps_dropout: bool) -> Any:
+    stand_in = copy.copy(model)
+    stand_in.config = copy.deepcopy(model.config)
+    if not keeps_dropout:
+        for config, key in find_dropout_settings(stand_in.config):
             vars(config)[key] = 0.0
     try:
-        twin = shrink(calm, needs, seed=1, sizes=sizes)  # other weights than those that the probe has seen
+        shrunken = shrink(stand_in, needs, seed=1, sizes=sizes)  # other weights than those that the probe has seen
     except Unshrinkable as reason:
         raise _unshrinkable(model, str(reason)) from None
-    if name := find_altered_module(model, twin):
+    if name := find_altered_module(model, shrunken):
         raise Refusal(
-            f"{name} isn't as the config builds it, so no toy would have it. Make that change with a plan's replace."
+            f"{name} isn't as the config builds it, so no tiny model would have it. "
+            "Make that change with a plan's replace."
         )
-    return twin
+    return shrunken
 
 
 def _unshrinkable(model: Any, reason: str) -> Refusal:
     return Refusal(
-        f"{type(model).__name__} can't be shrunk to a toy ({reason}), so it can't be checked. If its config is "
+        f"{type(model).__name__} can't be shrunk to a tiny model ({reason}), so it can't be checked. If its config is "
         "right, it still trains under ZeRO, on its stock path."
     )
 
 
-def _flaw(config: Any) -> str | None:
-    """Why transformers wouldn't save this config."""
+def _config_error(config: Any) -> str | None:
+    """Return why transformers wouldn't save this config, if it wouldn't."""
     try:
         config.validate()
     except Exception as error:  # each config has validators of its own
@@ -211,24 +214,24 @@ def _flaw(config: Any) -> str | None:
 
 
 def find_dropout_settings(config: Any) -> Iterator[tuple[Any, str]]:
-    """The settings that ask for dropout or jitter, each with its config."""
+    """Yield the settings that ask for dropout or jitter, each with its config."""
     for key, value in vars(config).items():
         if hasattr(value, "sub_configs"):
             yield from find_dropout_settings(value)
-        elif isinstance(value, float) and value and re.search(_NOISE, key):
+        elif isinstance(value, float) and value and re.search(_DROPOUT_KEYS, key):
             yield config, key
 
 
-def _save_adapter(adapters: Adapters, twin: Any, folder: Path, keeps_noise: bool) -> Path:
-    config, present = copy.deepcopy(adapters.config), dict(twin.named_modules())
+def _save_adapter(adapters: Adapters, shrunken: Any, folder: Path, keeps_dropout: bool) -> Path:
+    config, present = copy.deepcopy(adapters.config), dict(shrunken.named_modules())
     config.target_modules = {name for name in adapters.layers if name in present}
-    config.lora_dropout = config.lora_dropout if keeps_noise else 0.0
+    config.lora_dropout = config.lora_dropout if keeps_dropout else 0.0
     config.layers_to_transform = config.layers_pattern = None
     config.modules_to_save = [name for name in config.modules_to_save or () if name in present] or None
-    tokens = list(range(3, vocabulary_size(twin), vocabulary_size(twin) // 12))  # some on every rank
+    tokens = list(range(3, vocabulary_size(shrunken), vocabulary_size(shrunken) // 12))  # some on every rank
     config.trainable_token_indices = dict.fromkeys(adapters.rows, tokens) or None
-    values = Adapters.from_peft_config(config, twin).values(seed=0)
-    values |= {f"{name}.{TOKEN_ROWS}": twin.get_submodule(name).weight.detach()[tokens] for name in adapters.rows}
+    values = Adapters.from_peft_config(config, shrunken).values(seed=0)
+    values |= {f"{name}.{TOKEN_ROWS}": shrunken.get_submodule(name).weight.detach()[tokens] for name in adapters.rows}
     with seeds.keyed("check"):
         perturb(values.values())
     config.save_pretrained(str(folder))
@@ -236,7 +239,7 @@ def _save_adapter(adapters: Adapters, twin: Any, folder: Path, keeps_noise: bool
     return folder
 
 
-def _inject(model: Any, adapter: Path) -> None:
+def _inject_adapter(model: Any, adapter: Path) -> None:
     from peft import inject_adapter_in_model
 
     config = read_config(str(adapter))
@@ -245,4 +248,4 @@ def _inject(model: Any, adapter: Path) -> None:
     values = load_file(adapter / ADAPTER_WEIGHTS)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.copy_(values.get(KEY_PREFIX + stock_name(name), parameter))
+            parameter.copy_(values.get(KEY_PREFIX + hf_name(name), parameter))

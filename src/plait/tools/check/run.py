@@ -1,4 +1,4 @@
-"""Before a check's first step: rank 0 probes the full model, makes the twin and trains the reference."""
+"""What each rank does in a check: two steps, a resume and an export, and after a difference a traced repeat."""
 
 import logging
 import traceback
@@ -37,7 +37,7 @@ from plait.tools.check.compare import (
     make_check_optimizer,
     max_error,
     relative_error,
-    untrainable,
+    untrainable_refusal,
 )
 from plait.tools.check.config import CheckConfig
 from plait.tools.check.localize import Localizer, Trace
@@ -48,27 +48,27 @@ from plait.training.objectives.registry import ObjectiveFactory
 
 @dataclass(frozen=True)
 class PreparedCheck:
-    setting: CheckSetup
+    setup: CheckSetup
     steps: list[ReferenceStep]
     remarks: list[str]
     objection: Refusal | None
     """Why training would refuse the user's edits."""
-    own: Edits
+    user_edits: Edits
     kept: dict[str, Factory]
     """The replacements that the reference has too."""
     optimizer: OptimizerFactory
 
-    def candidate(self) -> EngineUnderTest:
-        return EngineUnderTest(self.setting, self.own, self.optimizer)
+    def make_engine(self) -> EngineUnderTest:
+        return EngineUnderTest(self.setup, self.user_edits, self.optimizer)
 
     def reference(self) -> Reference:
-        reference = Reference(self.setting.tiny, self.setting.precision, self.kept, self.optimizer)
-        reference.model.train(self.setting.has_dropout)
+        reference = Reference(self.setup.tiny, self.setup.precision, self.kept, self.optimizer)
+        reference.model.train(self.setup.has_dropout)
         return reference
 
 
 def compute_on_rank0(work: Callable[[], Any]) -> Any:
-    """On rank 0, which keeps the result, while the others wait for as long as it takes."""
+    """Run `work` on rank 0, which keeps the result, while the others wait for as long as it takes."""
     is_first = dist.get_rank() == 0
     return run_with_heartbeat("check", lambda: work() if is_first else None)
 
@@ -114,7 +114,9 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
         result, objection = full.probe(plan, layout)
         tiny = TinyModel.of(full, make_check_model(full.model, full.required_modules(plan, layout, user_edits)), folder)
         with short_chunks(full.model):
-            reference, precision, rows, steps = _trained(tiny, full, layout, result.max_positions, kept, optimizer)
+            reference, precision, rows, steps = _train_reference(
+                tiny, full, layout, result.max_positions, kept, optimizer
+            )
         torch.save([vars(step) for step in steps], folder / "steps.pt")
         setup = CheckSetup(tiny, layout, result, precision, reference.model.training, rows)
         return setup, describe_check(config, full, plan, setup, reference), objection
@@ -125,9 +127,9 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
     return PreparedCheck(setup, steps, remarks, objection, user_edits, kept, optimizer)
 
 
-def _trained(
-    toy: TinyModel,
-    original: FullModel,
+def _train_reference(
+    tiny: TinyModel,
+    full: FullModel,
     layout: Layout,
     positions: int | None,
     kept: dict[str, Factory],
@@ -135,7 +137,7 @@ def _trained(
 ) -> tuple[Reference, str, list[Any], list[ReferenceStep]]:
     for precision in TOLERANCES:
         try:
-            reference = Reference(toy, precision, kept, optimizer)
+            reference = Reference(tiny, precision, kept, optimizer)
             rows = make_batches(layout, reference.model, positions)
             reference.model.train()
             reference.model.train(reference.repeats_itself(rows[0]))
@@ -144,63 +146,62 @@ def _trained(
             raise
         except Exception as error:
             failure = error
-    raise untrainable(original.model, failure) from failure
+    raise untrainable_refusal(full.model, failure) from failure
 
 
 def describe_check(
-    subject: CheckConfig, original: FullModel, plan: Plan, setting: CheckSetup, reference: Reference
+    config: CheckConfig, full: FullModel, plan: Plan, setup: CheckSetup, reference: Reference
 ) -> list[str]:
-    wanted, layout, model = subject.layout, setting.layout, original.model
-    tokens = layout.micro_batch_tokens if subject.is_on_device else None
+    """Return the verdict's remarks on what has been checked, and what hasn't."""
+    wanted, layout, model = config.layout, setup.layout, full.model
+    tokens = layout.micro_batch_tokens if config.is_on_device else None
     settings = format_layout(replace(layout, device_memory="all", micro_batch_tokens=tokens))
     remarks = [
-        f"The twin of {type(model).__name__}, with {len(find_blocks(reference.model))} of its "
-        f"{len(find_blocks(model))} blocks, in {setting.precision} under {settings}."
+        f"A tiny copy of {type(model).__name__}, with {len(find_blocks(reference.model))} of its "
+        f"{len(find_blocks(model))} blocks, in {setup.precision} under {settings}."
     ]
-    if original.dry_run and (reason := original.dry_run.unread_reason):
-        length = original.dry_run.inputs.lengths.block_size
+    if full.dry_run and (reason := full.dry_run.unread_reason):
+        length = full.dry_run.inputs.lengths.block_size
         remarks.append(f"The layout is chosen for rows of {length:,} tokens, since the data isn't read: {reason}")
     chosen = " and ".join(f"layout.{key}" for key in ("zero", "recompute") if getattr(wanted, key) is None)
-    if chosen and not subject.is_on_device:
+    if chosen and not config.is_on_device:
         remarks.append(f"This machine's memory has decided {chosen}. For another, paste what `plait plan` prints.")
-    if subject.objective != "sft":
-        remarks.append(f"The loss is the built-in one, so train.objective={subject.objective} isn't checked.")
+    if config.objective != "sft":
+        remarks.append(f"The loss is the built-in one, so train.objective={config.objective} isn't checked.")
     if layout.ranks < wanted.ranks:
-        remarks.append(f"The layout's {wanted.ranks:,} ranks are folded down to these {layout.ranks}.")
+        remarks.append(f"The layout's {wanted.ranks:,} ranks are reduced to these {layout.ranks}.")
     if layout.pipeline != wanted.pipeline and of_kind(edits(plan, by_user=True), SplitPoint):
-        remarks.append("Fewer stages need other cuts, so the plan's own aren't checked.")
-    if setting.tiny.unsaved and not subject.is_on_device:
-        remarks.append(f"Loading and export aren't checked: the stock toy doesn't load back ({setting.tiny.unsaved}).")
-    if setting.precision != "fp64" and not subject.is_on_device:
+        remarks.append("Fewer stages need other split points, so the plan's own aren't checked.")
+    if setup.tiny.unsaved and not config.is_on_device:
+        remarks.append(f"Loading and export aren't checked: the tiny model doesn't load back ({setup.tiny.unsaved}).")
+    if setup.precision != "fp64" and not config.is_on_device:
         remarks.append(f"The stock model doesn't run in fp64, so errors up to {TOLERANCES['fp32']:.0e} pass.")
     if layout.tensor > 1:
-        remarks.append(
-            f"Tensor ranks split {original.sharded_fraction(plan, setting.probe):.0%} of the blocks' weights."
-        )
-    return remarks + setting.probe.warnings
+        remarks.append(f"Tensor ranks split {full.sharded_fraction(plan, setup.probe):.0%} of the blocks' weights.")
+    return remarks + setup.probe.warnings
 
 
-def run_check(subject: CheckConfig, layout: Layout, folder: Path) -> Verdict:
+def run_check(config: CheckConfig, layout: Layout, folder: Path) -> Verdict:
     folder = run_on_rank0("check", lambda: folder)  # under torchrun each rank has made one
     if not all(all_gather_call("check", folder.is_dir)):
         raise Refusal("A check runs on one machine. Start it alone, without torchrun or srun, or add --on-device.")
-    with checking(subject):
-        prepared = prepare(subject, layout, folder)
-        examination = _Check(prepared, folder)
-        difference = examination.run()
-    remarks = [*prepared.remarks, *plan_remarks(subject, prepared.own, prepared.objection, difference)]
-    return make_verdict(examination.errors, difference, remarks)
+    with quiet_check(config):
+        prepared = prepare(config, layout, folder)
+        check = _Check(prepared, folder)
+        difference = check.run()
+    remarks = [*prepared.remarks, *plan_remarks(config, prepared.user_edits, prepared.objection, difference)]
+    return make_verdict(check.errors, difference, remarks)
 
 
 def plan_remarks(
-    subject: CheckConfig, own: Edits, objection: Refusal | None, difference: Difference | None
+    config: CheckConfig, user_edits: Edits, objection: Refusal | None, difference: Difference | None
 ) -> list[str]:
-    """Remarks on the user's edits. Raises training's objection to them, if the check has found nothing better."""
+    """Comment on the user's edits. Raise training's objection to them, if the check has found nothing better."""
     if objection and not difference:
         raise objection
     if objection:
         return [f"Training refuses this plan. {objection}"]
-    if difference and not subject.keeps_replacements and of_kind(own, Replace):
+    if difference and not config.keeps_replacements and of_kind(user_edits, Replace):
         return ["If the plan's replacements are meant to change the numbers, add --keep-replacements."]
     return []
 
@@ -212,15 +213,15 @@ def make_verdict(errors: dict[str, float], difference: Difference | None, remark
 
 
 @contextmanager
-def checking(subject: CheckConfig) -> Iterator[None]:
-    """It silences the engine, which would speak about the twin."""
+def quiet_check(config: CheckConfig) -> Iterator[None]:
+    """Silence the engine, whose messages would be about the tiny model."""
     log = logging.getLogger("plait")
     level = log.level
     log.setLevel(logging.ERROR)
     try:
         with (
             silence_transformers(),
-            attribute_errors("model.plan", subject.plan if isinstance(subject.plan, str) else None),
+            attribute_errors("model.plan", config.plan if isinstance(config.plan, str) else None),
         ):
             yield
     finally:
@@ -228,6 +229,7 @@ def checking(subject: CheckConfig) -> Iterator[None]:
 
 
 def locate_crash(crash: Exception, modules: Mapping[str, nn.Module]) -> Difference:
+    """Read from the traceback in which module, and in which direction, a rank has crashed."""
     frames = [frame for frame, _ in traceback.walk_tb(crash.__traceback__)]
     names = {id(module): name for name, module in modules.items()}
     inside = [name for frame in frames if (name := names.get(id(frame.f_locals.get("self"))))]
@@ -239,59 +241,59 @@ def locate_crash(crash: Exception, modules: Mapping[str, nn.Module]) -> Differen
 
 class _Check:
     def __init__(self, prepared: PreparedCheck, folder: Path) -> None:
-        self._prepared, self._setting, self._folder = prepared, prepared.setting, folder
-        self._tolerance = TOLERANCES[prepared.setting.precision]
+        self._prepared, self._setup, self._folder = prepared, prepared.setup, folder
+        self._tolerance = TOLERANCES[prepared.setup.precision]
         self.errors: dict[str, float] = {}
 
     def run(self) -> Difference | None:
-        engine, checkpoint = self._prepared.candidate(), self._folder / "checkpoint"
-        with self._noting_crash(engine), short_chunks(engine.modules[""]):
+        engine, checkpoint = self._prepared.make_engine(), self._folder / "checkpoint"
+        with self._reporting_crash(engine), short_chunks(engine.modules[""]):
             if difference := self._step(engine, 0):
                 return difference
             engine.save(checkpoint)
             return self._step(engine, 1) or self._resume(checkpoint) or self._export(engine)
 
     def _step(self, engine: EngineUnderTest, number: int) -> Difference | None:
-        expected, result = self._prepared.steps[number], engine.step(self._setting.batches[number])
+        expected, result = self._prepared.steps[number], engine.step(self._setup.batches[number])
         gradients = compare_tensors(engine.gradients(result), expected.gradients)
         weights = compare_tensors(engine.weights(), expected.weights)
         loss, norm = relative_error(result.loss, expected.loss), relative_error(result.grad_norm, expected.norm)
         errors = {"loss": loss, "gradients": max_error(gradients), "norm": norm, "update": max_error(weights)}
         self.errors |= {what: max(error, self.errors.get(what, 0)) for what, error in errors.items()}
         if loss > self._tolerance:
-            unplaced = Difference(f"the loss is {result.loss:.12g}, not {expected.loss:.12g}", None, "forward")
-            return self._traced(number, "forward") or unplaced
+            unlocated = Difference(f"the loss is {result.loss:.12g}, not {expected.loss:.12g}", None, "forward")
+            return self._localize(number, "forward") or unlocated
         if errors["gradients"] > self._tolerance:
-            return self._traced(number, "backward") or self._of_gradient(engine, gradients, expected)
+            return self._localize(number, "backward") or self._gradient_difference(engine, gradients, expected)
         if norm > self._tolerance:
             return Difference(f"the gradients agree, but their norm is {result.grad_norm}, not {expected.norm}")
-        return self._of_weight(weights, "the gradients agree, but after the update")
+        return self._weight_difference(weights, "the gradients agree, but after the update")
 
     def _resume(self, checkpoint: Path) -> Difference | None:
-        engine = self._prepared.candidate()
+        engine = self._prepared.make_engine()
         engine.load(checkpoint)
         loaded = compare_tensors(engine.weights(), self._prepared.steps[0].weights)
-        engine.step(self._setting.batches[1])
+        engine.step(self._setup.batches[1])
         updated = compare_tensors(engine.weights(), self._prepared.steps[1].weights)
         self.errors["resume"] = max(max_error(loaded), max_error(updated))
-        return self._of_weight(loaded, "after a save and a load") or self._of_weight(
+        return self._weight_difference(loaded, "after a save and a load") or self._weight_difference(
             updated, "the weights are loaded right, but after the next update"
         )
 
     def _export(self, engine: EngineUnderTest) -> Difference | None:
-        """Stock transformers must read back what the engine holds. In fp32, to which it rounds some weights anyway."""
-        toy, path = self._setting.tiny, self._folder / "export"
-        if toy.adapter or not isinstance(toy.model, Path):
+        """Stock transformers must read back what the engine holds. It rounds some weights to fp32, so all are."""
+        tiny, path = self._setup.tiny, self._folder / "export"
+        if tiny.adapter or not isinstance(tiny.model, Path):
             return None
         engine.export(path, dtype=torch.float32)
-        stored = run_on_rank0("check", lambda: toy.read(path, torch.float32).state_dict())
+        stored = run_on_rank0("check", lambda: tiny.read(path, torch.float32).state_dict())
         found = compare_tensors(
-            ((entry, box, own.float()) for entry, box, own in engine.weights() if entry.name in stored), stored
+            ((spec, region, values.float()) for spec, region, values in engine.weights() if spec.name in stored), stored
         )
         self.errors["export"] = max_error(found)
-        return self._of_weight(found, "in the export")
+        return self._weight_difference(found, "in the export")
 
-    def _of_gradient(
+    def _gradient_difference(
         self, engine: EngineUnderTest, found: dict[str, TensorError], expected: ReferenceStep
     ) -> Difference:
         """Backward goes wrong from some point on, and the last parameter is nearest to that."""
@@ -304,14 +306,14 @@ class _Check:
         tie = "".join(f", which is tied to {alias}," for alias in engine.table[name].aliases[:1])
         return Difference(f"the gradient of its {leaf(name)}{tie} {found[name].how}", parent(name), "backward")
 
-    def _of_weight(self, found: dict[str, TensorError], when: str) -> Difference | None:
+    def _weight_difference(self, found: dict[str, TensorError], when: str) -> Difference | None:
         name = max(found, key=lambda name: found[name].error)
         is_wrong = found[name].error > self._tolerance
         return Difference(f"{when}, its {leaf(name)} {found[name].how}", parent(name)) if is_wrong else None
 
-    def _traced(self, number: int, direction: Direction) -> Difference | None:
-        """On new models, since the hooks could hide a fault, or cause one."""
-        *earlier, batch = self._setting.batches[: number + 1]
+    def _localize(self, number: int, direction: Direction) -> Difference | None:
+        """Repeat the step with tracing. It takes new models, since the hooks could hide a fault, or cause one."""
+        *earlier, batch = self._setup.batches[: number + 1]
 
         def trace(model: EngineUnderTest | Reference) -> Trace:
             for before in earlier:
@@ -320,10 +322,10 @@ class _Check:
             model.step(batch)
             return recorded
 
-        def place() -> Difference | None:
+        def locate() -> Difference | None:
             groups: dict[object, list[Any]] = {}
-            for where, values in ranks:
-                groups.setdefault(where.replace(tensor=0), []).append(values)
+            for coordinate, values in ranks:
+                groups.setdefault(coordinate.replace(tensor=0), []).append(values)
             synced = [
                 name
                 for name, edit in edits(engine.plan)
@@ -332,13 +334,13 @@ class _Check:
             reference = trace(self._prepared.reference())
             return Localizer(reference, list(groups.values()), direction, synced, self._tolerance).difference()
 
-        engine = self._prepared.candidate()
-        own = dict(trace(engine).values)
-        ranks = all_gather_call("check", lambda: (engine.place, own))
-        return run_on_rank0("check", place)
+        engine = self._prepared.make_engine()
+        own_trace = dict(trace(engine).values)
+        ranks = all_gather_call("check", lambda: (engine.coordinate, own_trace))
+        return run_on_rank0("check", locate)
 
     @contextmanager
-    def _noting_crash(self, engine: EngineUnderTest) -> Iterator[None]:
+    def _reporting_crash(self, engine: EngineUnderTest) -> Iterator[None]:
         try:
             yield
         except (Refusal, RankLost):

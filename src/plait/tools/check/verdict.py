@@ -35,7 +35,7 @@ class Verdict:
     """The largest relative error of each thing compared. The check ends at the first difference."""
     first_difference: str | None = None
     module: str | None = None
-    """Where that begins, by stock name."""
+    """The stock name of the module where the difference begins."""
     direction: Direction | None = None
     remarks: list[str] = field(default_factory=list)
     fast_paths: dict[str, PathStatus] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Verdict:
     """Beside each of `errors`, that of the stock model in the run's precision."""
     limits: dict[str, float] = field(default_factory=dict)
     worst_tensor: str | None = None
-    """The one whose gradient comes nearest to its limit, and stands for all in `errors`."""
+    """The tensor whose gradient comes nearest to its limit, and stands for all in `errors`."""
     device: str | None = None
     precision: str | None = None
 
@@ -54,7 +54,7 @@ class Verdict:
 
     @property
     def worst_error(self) -> float:
-        """Infinite after a crash, and for numbers that aren't finite."""
+        """It is infinite after a crash, and for numbers that aren't finite."""
         return max(self.errors.values(), default=float("inf"))
 
     def __bool__(self) -> bool:

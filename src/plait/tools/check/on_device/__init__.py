@@ -1,1 +1,1 @@
-"""`plait check --on-device`: the twin on the run's devices, within what its precision costs the stock twin."""
+"""`plait check --on-device` runs a wider tiny model on the real ranks, in the run's precision and fast paths."""

@@ -1,4 +1,4 @@
-"""What the run's precision costs the stock twin on this device, and the limits that follow from that."""
+"""Comparing a step with the reference, within limits set by the stock model's own error in the run's precision."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -26,15 +26,15 @@ from plait.tools.check.compare import (
     Tensors,
     TokenBatch,
     relative_error,
-    untrainable,
+    untrainable_refusal,
 )
 from plait.tools.check.models import TinyModel
 from plait.tools.check.verdict import TOLERANCES, Difference
 
 MULTIPLE = 3
-"""Of the stock model's own error, that passes."""
+"""An error of this many times the stock model's own still passes."""
 _SMALLEST_SHARE = 1e-2
-"""Of the largest gradient. A smaller one may be all rounding in the reference too."""
+"""A gradient below this fraction of the largest may be all rounding, in the reference too."""
 
 
 class Allowance(NamedTuple):
@@ -58,7 +58,7 @@ class Expected:
 class Baseline:
     def __init__(
         self,
-        toy: TinyModel,
+        tiny: TinyModel,
         precision: str,
         device: torch.device,
         replacements: Mapping[str, Factory],
@@ -67,10 +67,10 @@ class Baseline:
         has_sdpa: bool,
     ) -> None:
         self._has_sdpa = has_sdpa
-        self.stock = Reference(toy, precision, replacements, optimizer, device)
+        self.stock = Reference(tiny, precision, replacements, optimizer, device)
         for self.exact_precision in TOLERANCES:
             try:
-                self.exact = Reference(toy, self.exact_precision, replacements, optimizer, device)
+                self.exact = Reference(tiny, self.exact_precision, replacements, optimizer, device)
                 self.exact.model.eval()
                 if not self.exact.measure(sample).is_finite:
                     raise FloatingPointError("its loss or gradient isn't finite")
@@ -81,7 +81,7 @@ class Baseline:
             else:
                 self._least = TOLERANCES["fp64" if precision == self.exact_precision == "fp64" else "fp32"]
                 return
-        raise untrainable(self.stock.model, failure) from failure
+        raise untrainable_refusal(self.stock.model, failure) from failure
 
     def train(self, mode: bool) -> None:
         for reference in (self.exact, self.stock):
@@ -89,7 +89,7 @@ class Baseline:
 
     @torch.no_grad()
     def follow(self, weights: Tensors) -> None:
-        """Updates of their own would part the models by more than rounding does."""
+        """Copy the engine's weights, since separate updates would part the models by more than rounding does."""
         for reference in (self.exact, self.stock):
             for name in reference.parameters.keys() & weights.keys():
                 reference.parameters[name].copy_(weights[name])
@@ -112,7 +112,7 @@ class Baseline:
     def _stock_errors(
         self, batch: TokenBatch, loss_scale: float, exact: Measurement
     ) -> list[tuple[float, dict[str, float]]]:
-        """Row by row under eager attention; and in batches under torch's fused one, which rounds in other places."""
+        """Measure row by row under eager attention, and in batches under SDPA, which rounds in other places."""
 
         def errors(attention: str, tokens: int) -> tuple[float, dict[str, float]]:
             compat.set_attention(self.stock.model, attention)
@@ -156,11 +156,10 @@ class Deviation(NamedTuple):
     allowance: Allowance
     tensor: str | None = None
     factor: float | None = None
-    """By which the reference would have to be scaled to come within the limit, if there is one."""
+    """The factor by which the reference would have to be scaled to come within the limit, if there is one."""
 
     @property
-    def share(self) -> float:
-        """Of its limit."""
+    def fraction_of_limit(self) -> float:
         return self.error / self.allowance.limit
 
     def __str__(self) -> str:
@@ -176,7 +175,7 @@ class Comparison:
     loss: Deviation
     norm: Deviation
     gradients: list[Deviation]
-    """In the model's order."""
+    """They are in the model's order."""
 
     @classmethod
     def of(cls, engine: EngineUnderTest, result: Result, expected: Expected) -> "Comparison":
@@ -186,41 +185,47 @@ class Comparison:
 
     @property
     def rows(self) -> dict[str, Deviation]:
-        worst = {"gradients": max(self.gradients, key=lambda each: each.share)} if self.gradients else {}
+        worst = {"gradients": max(self.gradients, key=lambda each: each.fraction_of_limit)} if self.gradients else {}
         return {"loss": self.loss, **worst, "norm": self.norm}
 
     @property
     def difference(self) -> Difference | None:
-        if self.loss.share > 1:
+        if self.loss.fraction_of_limit > 1:
             return Difference(f"the loss {self.loss}", None, "forward")
         if not self.gradients:
             return Difference("the gradients aren't finite", None, "backward")
-        if wrong := [each for each in self.gradients if each.share > 1]:
+        if wrong := [each for each in self.gradients if each.fraction_of_limit > 1]:
             last = wrong[-1]  # backward goes wrong from some point on, and the last parameter is nearest to that
             assert last.tensor is not None
-            others = f"; {len(wrong) - 1} of the {len(self.gradients) - 1} other tensors differ too" * bool(wrong[1:])
+            others = (
+                f"; {len(wrong) - 1} of the {len(self.gradients) - 1} other tensors differ too" if wrong[1:] else ""
+            )
             return Difference(
                 f"the gradient of its {leaf(last.tensor)} {last}{others}", parent(last.tensor), "backward"
             )
-        return Difference(f"the gradients agree, but their norm {self.norm}") if self.norm.share > 1 else None
+        return (
+            Difference(f"the gradients agree, but their norm {self.norm}") if self.norm.fraction_of_limit > 1 else None
+        )
 
 
 def _gradients(engine: EngineUnderTest, result: Result, expected: Expected) -> list[Deviation]:
-    """Over all of a tensor's shards, and of each shard's copies the worst. What the reference lacks counts as zeros."""
+    """Sum over a tensor's shards, taking the worst replica of each. What the reference lacks counts as zeros."""
 
     def on_rank() -> list[tuple[str, Region, list[float]]]:
         found = []
-        for entry, box, gradient in engine.gradients(result):
+        for spec, region, gradient in engine.gradients(result):
             got = gradient.cpu().double()
-            wanted = expected.gradients[entry.name][box.index].double() if entry.name in expected.gradients else 0 * got
+            wanted = (
+                expected.gradients[spec.name][region.index].double() if spec.name in expected.gradients else 0 * got
+            )
             products = (got - wanted).square(), (got - wanted) * wanted, wanted.square()
-            found.append((entry.name, box, [each.sum().item() for each in products]))
+            found.append((spec.name, region, [each.sum().item() for each in products]))
         return found
 
     copies = defaultdict[str, dict[Region, list[list[float]]]](lambda: defaultdict(list))
     for own in all_gather_call("check", on_rank):
-        for name, box, sums in own:
-            copies[name][box].append(sums)
+        for name, region, sums in own:
+            copies[name][region].append(sums)
     deviations = []
     for name in filter(copies.__contains__, engine.table):
         squared, along, whole = torch.tensor([*map(max, copies[name].values())], dtype=torch.float64).sum(0).tolist()

@@ -1,4 +1,4 @@
-"""From the ranks' records to which fast paths are on, and why each other is off."""
+"""What each rank does in a check on the device: one update, the steps that are compared, and a report of fast paths."""
 
 import copy
 from collections.abc import Mapping
@@ -29,7 +29,6 @@ from plait.tools.check.on_device.compare import MULTIPLE, Baseline, Comparison, 
 from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast, with_own_files, wrong_collective
 from plait.tools.check.on_device.tiny_model import HeadCounts, long_batches, make_wide_tiny_model
 from plait.tools.check.run import (
-    checking,
     compute_on_rank0,
     describe_check,
     edited_plan,
@@ -37,6 +36,7 @@ from plait.tools.check.run import (
     make_verdict,
     open_full_model,
     plan_remarks,
+    quiet_check,
 )
 from plait.tools.check.verdict import Crash, Difference, PathStatus, Verdict
 from plait.training.optim import make_optimizer
@@ -57,7 +57,7 @@ _UNREACHED = {
     FastPath.MASKS_WITHOUT_SYNC: "the model's masks don't number packed rows, or are those of SDPA",
     FastPath.KEPT_ATTENTION: "no attention is recomputed",
     FastPath.OFFLOAD_OVERLAP: "nothing is offloaded",
-    FastPath.ONEDNN: "it is for x86 processors, and for larger matrices than the twin's",
+    FastPath.ONEDNN: "it is for x86 processors, and for larger matrices than the tiny model's",
 }
 
 
@@ -65,10 +65,10 @@ def name_of(path: FastPath) -> str:
     return path.name.lower()
 
 
-def statuses(records: Mapping[int, FastPathRecord], setting: CheckSetup) -> dict[str, PathStatus]:
-    """`records` are by rank. A rank that never comes to a path, as a first stage to the loss, has no say in it."""
+def path_statuses(records: Mapping[int, FastPathRecord], setup: CheckSetup) -> dict[str, PathStatus]:
+    """Say which paths are on, and why others are off. A rank that never reaches a path has no say in it."""
     found: dict[str, PathStatus] = {}
-    reasons: dict[int, dict[FastPath, str | None]] = {rank: _reasons(own, setting) for rank, own in records.items()}
+    reasons: dict[int, dict[FastPath, str | None]] = {rank: _reasons(record, setup) for rank, record in records.items()}
     for path in FastPath:
         on = [rank for rank, record in records.items() if path in record.ran]
         off = {rank: reason for rank in records if rank not in on and (reason := reasons[rank][path])}
@@ -76,130 +76,130 @@ def statuses(records: Mapping[int, FastPathRecord], setting: CheckSetup) -> dict
             reason = next(iter(off.values()), _UNREACHED.get(path, "no pass has come to it"))
         elif off:
             ranks = list_some([str(rank) for rank in off], 8)
-            reason = f"only on rank{'s' * (len(off) > 1)} {ranks}: {next(iter(off.values()))}"
+            reason = f"only on rank{'s' if len(off) > 1 else ''} {ranks}: {next(iter(off.values()))}"
         else:
-            reason = next(filter(None, (_exception(records[rank], path) for rank in on)), None)
+            reason = next(filter(None, (_partial_reason(records[rank], path) for rank in on)), None)
         found[name_of(path)] = PathStatus(on=bool(on) and not off, reason=reason)
     return found
 
 
-def _reasons(record: FastPathRecord, setting: CheckSetup) -> dict[FastPath, str | None]:
-    """For each path that a rank hasn't run, what it knows against it."""
+def _reasons(record: FastPathRecord, setup: CheckSetup) -> dict[FastPath, str | None]:
+    """For each path that a rank hasn't run, return the reason if it knows one."""
     reasons: dict[FastPath, str | None] = {}
     for path in FastPath:
         needed = _NEEDS.get(path)
         lacks = f"it needs {name_of(needed)}" if needed and needed not in record.ran and reasons[needed] else None
-        reasons[path] = _unfit(path, setting) or lacks or record.failed.get(path) or record.skipped.get(path)
+        reasons[path] = _why_unsupported(path, setup) or lacks or record.failed.get(path) or record.skipped.get(path)
     return reasons
 
 
-def _unfit(path: FastPath, setting: CheckSetup) -> str | None:
-    if path in _ON_GPUS and setting.device != "cuda":
+def _why_unsupported(path: FastPath, setup: CheckSetup) -> str | None:
+    if path in _ON_GPUS and setup.device != "cuda":
         return "it is for GPUs"
-    if path in _IN_16_BITS and PRECISIONS[setting.precision].itemsize != 2:
+    if path in _IN_16_BITS and PRECISIONS[setup.precision].itemsize != 2:
         return "it is for bf16 and fp16"
-    if path is FastPath.ONEDNN and (setting.device, setting.precision) != ("cpu", "fp32"):
+    if path is FastPath.ONEDNN and (setup.device, setup.precision) != ("cpu", "fp32"):
         return "it is for fp32 on the CPU"
     return None
 
 
-def _exception(record: FastPathRecord, path: FastPath) -> str | None:
-    """Of a path that has run. Most are passed over for some micro-batches, which is no news."""
+def _partial_reason(record: FastPathRecord, path: FastPath) -> str | None:
+    """Say where a path that has run didn't. Most are skipped for some micro-batches, which isn't worth saying."""
     by_block = record.skipped.get(path) if path is FastPath.FLASH_ATTENTION else None
     reason = record.failed.get(path) or by_block
     return f"but not everywhere: {reason}" if reason else None
 
 
 _LR = 3e-3
-"""So high that a weight that has missed the update shows, and so low that the twin stays as calm as it was."""
+"""It is high enough to show a weight that has missed the update, and low enough not to magnify rounding."""
 
 
 @dataclass(frozen=True)
 class PreparedDeviceCheck:
-    setting: CheckSetup
+    setup: CheckSetup
     """Its batches are those with long rows."""
     short: TokenBatch
-    """For many micro-batches."""
+    """A batch of short rows, which makes many micro-batches."""
     first: TokenBatch
-    """For the one update."""
-    is_noisy: bool
+    """The batch of the one update."""
+    run_has_dropout: bool
     """Whether the run has dropout, without which the comparisons are made."""
     heads: HeadCounts
     objection: Refusal | None
     remarks: list[str]
 
 
-def prepare(subject: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edits, OptimizerFactory, Baseline]:
-    """The edits are the user's, for the twin. Only rank 0 gets the baseline."""
-    device = job.join(subject.device).device
-    precision = choose_precision(subject.precision, device)
+def prepare(config: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edits, OptimizerFactory, Baseline]:
+    """Rank 0 resolves the run on these devices and makes the tiny model. Only rank 0 gets the baseline."""
+    device = job.join(config.device).device
+    precision = choose_precision(config.precision, device)
     capacities, names = zip(*all_gather_call("check", lambda: (memory.capacity(device), _name_of(device))), strict=True)
-    optimizer = partial(make_optimizer, subject.optimizer.model_copy(update={"lr": _LR}))
+    optimizer = partial(make_optimizer, config.optimizer.model_copy(update={"lr": _LR}))
     if device.type == "cuda":
         memory.use_expandable_segments()
-    original, layout = open_full_model(subject, DeviceSpec(device.type, precision), min(capacities))
-    plan, own, kept = edited_plan(subject, original, layout, device.type)
+    full, layout = open_full_model(config, DeviceSpec(device.type, precision), min(capacities))
+    plan, user_edits, kept = edited_plan(config, full, layout, device.type)
 
-    def settle() -> tuple[PreparedDeviceCheck, Baseline]:
-        model, demand = original.model, original.workload
-        longest = original.dry_run.inputs.lengths.block_size if original.dry_run else None
-        found, objection = original.probe(plan, layout)
-        is_by_row = found.execution.attention == VARLEN_ATTENTION
-        has_noise = any(find_dropout_settings(model.config)) or bool(
-            original.adapters and original.adapters.config.lora_dropout
+    def set_up() -> tuple[PreparedDeviceCheck, Baseline]:
+        model, workload = full.model, full.workload
+        longest = full.dry_run.inputs.lengths.block_size if full.dry_run else None
+        found, objection = full.probe(plan, layout)
+        is_varlen = found.execution.attention == VARLEN_ATTENTION
+        model_has_dropout = any(find_dropout_settings(model.config)) or bool(
+            full.adapters and full.adapters.config.lora_dropout
         )
-        is_noisy = demand.has_dropout and has_noise
+        run_has_dropout = workload.has_dropout and model_has_dropout
         small = make_wide_tiny_model(
-            model, original.required_modules(plan, layout, own), layout.tensor, is_by_row, is_noisy
+            model, full.required_modules(plan, layout, user_edits), layout.tensor, is_varlen, run_has_dropout
         )
-        toy = TinyModel.of(original, small.twin, folder, is_noisy)
+        tiny = TinyModel.of(full, small.model, folder, run_has_dropout)
         limit = min(filter(None, [longest, found.max_positions, small.longest_row]), default=None)
-        short, first = make_batches(layout, small.twin, limit)
+        short, first = make_batches(layout, small.model, limit)
         with short_chunks(model):
-            baseline = Baseline(toy, precision, device, kept, optimizer, first, found.execution.attention != "eager")
+            baseline = Baseline(tiny, precision, device, kept, optimizer, first, found.execution.attention != "eager")
             baseline.train(True)
-            is_training = demand.has_dropout and not is_noisy and baseline.exact.repeats_itself(first)
+            is_training = workload.has_dropout and not run_has_dropout and baseline.exact.repeats_itself(first)
             baseline.train(is_training)
-        rows = long_batches(small.twin, layout.data_ranks, limit, is_by_row)
-        setting = CheckSetup(
-            toy, layout, found, precision, is_training, rows, "cuda" if device.type == "cuda" else "cpu"
+        rows = long_batches(small.model, layout.data_ranks, limit, is_varlen)
+        setup = CheckSetup(
+            tiny, layout, found, precision, is_training, rows, "cuda" if device.type == "cuda" else "cpu"
         )
-        about, *remarks = describe_check(subject, original, plan, setting, baseline.exact)
-        remarks = [about, _on_devices(subject, setting, names), _on_limits(setting, baseline), *remarks]
+        about, *remarks = describe_check(config, full, plan, setup, baseline.exact)
+        remarks = [about, _describe_devices(config, setup, names), _describe_limits(setup, baseline), *remarks]
         if small.shortfall:
-            remarks.append(f"No twin keeps {small.shortfall}, so the run may get other kernels than these.")
-        if is_noisy:
+            remarks.append(f"No tiny model keeps {small.shortfall}, so the run may get other kernels than these.")
+        if run_has_dropout:
             remarks.append("The fast paths are those of steps with dropout. The numbers are compared without it.")
-        setting = replace(setting, probe=_fitted(found, small.heads))
-        return PreparedDeviceCheck(setting, short, first, is_noisy, small.heads, objection, remarks), baseline
+        setup = replace(setup, probe=_with_head_counts(found, small.heads))
+        return PreparedDeviceCheck(setup, short, first, run_has_dropout, small.heads, objection, remarks), baseline
 
-    settled, baseline = compute_on_rank0(settle) or [None] * 2
-    prepared = broadcast(settled)
-    setting = replace(prepared.setting, tiny=with_own_files(prepared.setting.tiny, folder))
-    return replace(prepared, setting=setting), prepared.heads.fitted(own), optimizer, baseline
+    on_rank0, baseline = compute_on_rank0(set_up) or [None] * 2
+    prepared = broadcast(on_rank0)
+    setup = replace(prepared.setup, tiny=with_own_files(prepared.setup.tiny, folder))
+    return replace(prepared, setup=setup), prepared.heads.fitted(user_edits), optimizer, baseline
 
 
-def _fitted(found: ProbeResult, heads: HeadCounts) -> ProbeResult:
-    parts = [replace(part, edits=tuple(heads.fitted(part.edits))) for part in found.tensor.regions]
-    return replace(found, tensor=replace(found.tensor, regions=parts))
+def _with_head_counts(found: ProbeResult, heads: HeadCounts) -> ProbeResult:
+    regions = [replace(region, edits=tuple(heads.fitted(region.edits))) for region in found.tensor.regions]
+    return replace(found, tensor=replace(found.tensor, regions=regions))
 
 
 def _name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
-def _on_devices(subject: CheckConfig, setting: CheckSetup, names: tuple[str, ...]) -> str:
-    plural = "s" * (len(names) > 1)
-    if setting.device == "cuda":
+def _describe_devices(config: CheckConfig, setup: CheckSetup, names: tuple[str, ...]) -> str:
+    plural = "s" if len(names) > 1 else ""
+    if setup.device == "cuda":
         return f"It ran on {len(names)} GPU{plural}: {', '.join(dict.fromkeys(names))}."
-    why = "as train.device=cpu asks" if subject.device == "cpu" else "since no GPU is in use"
+    why = "as train.device=cpu asks" if config.device == "cpu" else "since no GPU is in use"
     return f"It ran on {len(names)} CPU rank{plural}, {why}. That shows nothing about GPUs."
 
 
-def _on_limits(setting: CheckSetup, baseline: Baseline) -> str:
+def _describe_limits(setup: CheckSetup, baseline: Baseline) -> str:
     return (
-        f"Errors are against the stock twin in {baseline.exact_precision}, "
-        f"and may be {MULTIPLE} times those of the stock twin in {setting.precision}."
+        f"Errors are against the stock tiny model in {baseline.exact_precision}, "
+        f"and may be {MULTIPLE} times those of that model in {setup.precision}."
     )
 
 
@@ -207,54 +207,54 @@ _SUSPECTS = (
     *(FastPath.CUDNN_ATTENTION, FastPath.KEPT_ATTENTION, FastPath.COMPILE, FastPath.FLASH_ATTENTION),
     *(FastPath.FUSED_LOSS, FastPath.FUSED_HEAD_GRADIENT, FastPath.MASKS_WITHOUT_SYNC, FastPath.ONEDNN),
 )
-"""Those that a built engine can go without. Each comes before those whose end would be its own too."""
+"""A built engine can go without these paths. Each comes before the paths that it needs."""
 _MOST_STOCK_ERROR = {"bf16": 0.1, "fp16": 0.02, "fp32": 0.02, "fp64": 0.02}
-"""Of the whole gradient. fp32 may be set to multiply with as few bits as fp16 has."""
+"""These are relative to the whole gradient. fp32 may be set to multiply with as few bits as fp16 has."""
 
 
 class _ComparedStep(NamedTuple):
     batch: TokenBatch
     tokens: int | None
-    """Of a micro-batch, where they are fewer than the run's."""
+    """The tokens of a micro-batch, if they are fewer than the run's."""
     expected: Expected
     difference: Difference | None
 
 
-def run_device_check(subject: CheckConfig, folder: Path) -> Verdict:
-    with checking(subject):
-        prepared, own, optimizer, baseline = prepare(subject, folder)
+def run_device_check(config: CheckConfig, folder: Path) -> Verdict:
+    with quiet_check(config):
+        prepared, user_edits, optimizer, baseline = prepare(config, folder)
         with fast_paths.recording() as record:
-            examination = _DeviceCheck(prepared, baseline, record)
+            check = _DeviceCheck(prepared, baseline, record)
             try:
                 with reporting_lost_ranks():
-                    difference = examination.run(own, optimizer)
+                    difference = check.run(user_edits, optimizer)
             except (Refusal, RankLost):
                 raise
             except Exception as error:
-                raise Crash(examination.crashed(error)) from error
-    verdict = examination.verdict(difference)
-    return replace(verdict, remarks=verdict.remarks + plan_remarks(subject, own, prepared.objection, difference))
+                raise Crash(check.crashed(error)) from error
+    verdict = check.verdict(difference)
+    return replace(verdict, remarks=verdict.remarks + plan_remarks(config, user_edits, prepared.objection, difference))
 
 
 class _DeviceCheck:
     def __init__(self, prepared: PreparedDeviceCheck, baseline: Baseline, record: FastPathRecord) -> None:
-        self._prepared, self._setting, self._baseline, self._record = prepared, prepared.setting, baseline, record
+        self._prepared, self._setup, self._baseline, self._record = prepared, prepared.setup, baseline, record
         self._as_in_the_run = record
         self._engine: DeviceEngineUnderTest | None = None
         self._worst: dict[str, Deviation] = {}
 
-    def run(self, own: Edits, optimizer: OptimizerFactory) -> Difference | None:
-        prepared, setting = self._prepared, self._setting
-        self._engine = engine = DeviceEngineUnderTest(setting, own, optimizer)
+    def run(self, user_edits: Edits, optimizer: OptimizerFactory) -> Difference | None:
+        prepared, setup = self._prepared, self._setup
+        self._engine = engine = DeviceEngineUnderTest(setup, user_edits, optimizer)
         with short_chunks(engine.modules[""]):
-            engine.set_training(setting.has_dropout or prepared.is_noisy)
+            engine.set_training(setup.has_dropout or prepared.run_has_dropout)
             engine.full_step(prepared.first)
             engine.stop_learning()
-            difference = self._steps_with_dropout(engine) if prepared.is_noisy else None
+            difference = self._steps_with_dropout(engine) if prepared.run_has_dropout else None
             weights = engine.trained_weights()
             compute_on_rank0(lambda: self._baseline.follow(weights))
             # All steps run, even after a difference, since each reaches other fast paths.
-            steps = [*((batch, None) for batch in setting.batches), (prepared.short, SHORT_MICRO_BATCH)]
+            steps = [*((batch, None) for batch in setup.batches), (prepared.short, SHORT_MICRO_BATCH)]
             compared = [self._compared(engine, batch, tokens) for batch, tokens in steps]
             return next(filter(None, (self._difference(engine, step) for step in compared)), difference)
 
@@ -269,21 +269,21 @@ class _DeviceCheck:
         )
 
     def crashed(self, error: Exception) -> Verdict:
-        """From what this rank alone knows, since the others may be in the middle of a collective."""
+        """Make a verdict from what this rank alone knows, since the others may be in the middle of a collective."""
         difference = locate_crash(error, self._engine.modules if self._engine else {})
         rank = dist.get_rank()
         remarks = [*self._prepared.remarks, f"The fast paths are those of rank {rank}, up to its crash."]
         return self._described(make_verdict({}, difference, remarks), {rank: self._record})
 
     def _described(self, verdict: Verdict, records: dict[int, FastPathRecord]) -> Verdict:
-        setting = self._setting
+        setup = self._setup
         return replace(
-            verdict, fast_paths=statuses(records, setting), device=setting.device, precision=setting.precision
+            verdict, fast_paths=path_statuses(records, setup), device=setup.device, precision=setup.precision
         )
 
     def _steps_with_dropout(self, engine: DeviceEngineUnderTest) -> Difference | None:
         """Dropout rules some fast paths out, so these show which the run gets."""
-        results = [engine.full_step(batch) for batch in self._setting.batches]
+        results = [engine.full_step(batch) for batch in self._setup.batches]
         engine.set_training(False)
         self._as_in_the_run = copy.deepcopy(self._record)
         is_finite = not any(result.skipped for result in results)
@@ -293,12 +293,12 @@ class _DeviceCheck:
         result = engine.full_step(batch, tokens)
         expected = broadcast(compute_on_rank0(lambda: self._baseline.expect(batch, engine.loss_scale)))
         comparison = Comparison.of(engine, result, expected)
-        for what, own in comparison.rows.items():
-            self._worst[what] = max(self._worst.get(what, own), own, key=lambda each: each.share)
+        for what, new in comparison.rows.items():
+            self._worst[what] = max(self._worst.get(what, new), new, key=lambda each: each.fraction_of_limit)
         return _ComparedStep(batch, tokens, expected, comparison.difference)
 
     def _difference(self, engine: DeviceEngineUnderTest, step: _ComparedStep) -> Difference | None:
-        precision, stock = self._setting.precision, step.expected.norm.stock
+        precision, stock = self._setup.precision, step.expected.norm.stock
         if stock > _MOST_STOCK_ERROR[precision]:
             return Difference(
                 f"the stock model's own gradient is off by {stock:.0%} in {precision}, "

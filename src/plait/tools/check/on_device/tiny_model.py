@@ -1,6 +1,7 @@
-"""A twin that gets the full model's kernels: it keeps the width of its heads, its vocabulary and its positions.
+"""The tiny model of a check on the device, and batches that take it down every fast path.
 
-Its hidden state is narrow and its heads are few, so that its size hardly depends on the model's.
+It keeps the full model's head width, vocabulary and positions, so it gets the same kernels. Its hidden state is narrow
+and its heads are few, so its size hardly depends on the model's.
 """
 
 import copy
@@ -38,12 +39,12 @@ _HIDDEN_WIDTHS = r"hidden_size|d_model|n_embd|emb\w*_(dim|size)|word_embed_proj_
 @dataclass(frozen=True)
 class HeadCounts:
     own: dict[int, int] = field(default_factory=dict)
-    """For each of the model's, the twin's."""
+    """It maps each head count of the full model to that of the tiny one."""
     blocks: list[str] = field(default_factory=list)
-    """That have them. A vision tower's keep their own."""
+    """The blocks in which the counts change. Those of a vision tower keep theirs."""
 
     def fitted(self, edits: Iterable[tuple[str, Edit]]) -> Edits:
-        """The full model's edits, for the twin."""
+        """Adapt the full model's edits to the tiny model's head counts."""
         return [(name, self._fitted(edit) if enclosing(name, self.blocks) else edit) for name, edit in edits]
 
     def _fitted(self, edit: Edit) -> Edit:
@@ -55,57 +56,59 @@ class HeadCounts:
 
 @dataclass(frozen=True)
 class WideTinyModel:
-    twin: Any
+    model: Any
     heads: HeadCounts = field(default_factory=HeadCounts)
     shortfall: str | None = None
     """Which of the model's sizes it lacks."""
     longest_row: int | None = None
-    """Where its positions are fewer than the model's."""
+    """It is set if the tiny model has fewer positions than the full one."""
 
 
 def make_wide_tiny_model(
-    model: Any, needs: list[str], tensor_ranks: int, is_by_row: bool, keeps_noise: bool
+    model: Any, needs: list[str], tensor_ranks: int, is_varlen: bool, keeps_dropout: bool
 ) -> WideTinyModel:
-    """Only attention by row has kernels of plait's that depend on the heads."""
+    """Keep the real head width only for varlen attention, since no other kernel of plait's depends on it."""
 
     def attempt(source: Any, of: Any) -> Any | None:
         try:
-            return _sharpened(make_check_model(source, needs, tiny.SizeOverrides(of, _MOST_PARAMETERS), keeps_noise))
+            return _sharpen_softmax(
+                make_check_model(source, needs, tiny.SizeOverrides(of, _MOST_PARAMETERS), keeps_dropout)
+            )
         except Refusal:
             return None
 
-    for source, heads, hidden in _with_real_heads(model, tensor_ranks) if is_by_row else ():
+    for source, heads, hidden in _with_real_heads(model, tensor_ranks) if is_varlen else ():
         found = attempt(source, partial(_size_with_real_heads, _text(model).hidden_size, hidden, heads))
         if found is not None and _head_widths(found).items() <= _head_widths(model).items():
             return WideTinyModel(found, HeadCounts(heads, find_layers(found)))
     if (found := attempt(model, _size)) is not None:
-        return WideTinyModel(found, shortfall="the width of the model's heads" if is_by_row else None)
-    usual = make_check_model(model, needs, keeps_noise=keeps_noise)
+        return WideTinyModel(found, shortfall="the width of the model's heads" if is_varlen else None)
+    usual = make_check_model(model, needs, keeps_dropout=keeps_dropout)
     return WideTinyModel(usual, shortfall="the model's heads, vocabulary or positions", longest_row=tiny.POSITIONS - 4)
 
 
 def _with_real_heads(model: Any, tensor_ranks: int) -> Iterator[tuple[Any, dict[int, int], int]]:
-    """The ways to try: a model to shrink, the twin's head counts and its hidden size."""
+    """Yield the options to try: a model to shrink, the tiny model's head counts, and its hidden size."""
     settings = vars(config := _text(model))
     queries = getattr(config, "num_attention_heads", None)
     if not (isinstance(queries, int) and isinstance(getattr(config, "hidden_size", None), int)):
         return
     keys = settings.get("num_key_value_heads") or queries
     width = settings.get("head_dim") or config.hidden_size // queries
-    told = copy.copy(model)
-    told.config = copy.deepcopy(model.config)
-    vars(_text(told))["head_dim"] = width  # many models read it, although their configs don't have it
+    with_head_dim = copy.copy(model)
+    with_head_dim.config = copy.deepcopy(model.config)
+    vars(_text(with_head_dim))["head_dim"] = width  # many models read it, although their configs don't have it
     for heads in (_fewer_heads(queries, keys, tensor_ranks), {queries: queries}):
         if _head_widths(model):  # or nothing would show that the model has ignored it
-            yield told, heads, heads[queries] * 8 * -(-_HIDDEN // (8 * heads[queries]))
+            yield with_head_dim, heads, heads[queries] * 8 * -(-_HIDDEN // (8 * heads[queries]))
         yield model, heads, heads[queries] * width
 
 
 def _fewer_heads(queries: int, keys: int, ranks: int) -> dict[int, int]:
     """Heads that tensor ranks divide unevenly, or share, still are so."""
-    own_keys = min(keys, max(2, ranks + keys % ranks))
+    small_keys = min(keys, max(2, ranks + keys % ranks))
     group = queries // keys if keys % ranks else min(2, queries // keys)
-    return {keys: own_keys, queries: own_keys * group}
+    return {keys: small_keys, queries: small_keys * group}
 
 
 def _size_with_real_heads(full_hidden: int, hidden: int, heads: dict[int, int], key: str, value: Any) -> Any:
@@ -143,8 +146,8 @@ def _head_widths(model: Any) -> dict[tuple[str, str], int]:
 
 
 @torch.no_grad()
-def _sharpened(model: nn.Module) -> nn.Module:
-    """Behind layers that widen so much, a twin's small weights would leave each softmax flat, and its faults unseen."""
+def _sharpen_softmax(model: nn.Module) -> nn.Module:
+    """After layers that widen so much, small weights would leave each softmax flat, and hide its faults."""
     with seeds.keyed("check"):
         for layer in filter(linear.is_plain, model.modules()):
             if linear.out_features(layer) > 4 * linear.in_features(layer):
@@ -160,33 +163,33 @@ def _text(model: Any) -> Any:
 _LONG = MIN_SAVED_SEQLEN + 77
 _SHORTER = (150, 37, 2)
 _TARGETS = 64
-"""For each data rank. Each costs a product with the whole vocabulary, and its gradient reaches the tokens before it."""
+"""A data rank has this many. Each costs a matmul with the whole vocabulary, and gives earlier tokens a gradient."""
 
 
-def long_batches(twin: Any, data_ranks: int, longest: int | None, is_by_row: bool) -> list[TokenBatch]:
-    """One of ragged rows, and one of even rows. Without attention by row, no fast path asks for length."""
-    longest = max(2, min(longest or _LONG, _LONG if is_by_row else CUDNN_MULTIPLE))
-    tokens = MIN_SAVED_SEQLEN if is_by_row else CUDNN_MULTIPLE  # which is enough for a block to be compiled, too
+def long_batches(small: Any, data_ranks: int, longest: int | None, is_varlen: bool) -> list[TokenBatch]:
+    """Make one batch of ragged rows and one of even rows. Only varlen attention has fast paths that need long rows."""
+    longest = max(2, min(longest or _LONG, _LONG if is_varlen else CUDNN_MULTIPLE))
+    tokens = MIN_SAVED_SEQLEN if is_varlen else CUDNN_MULTIPLE  # which is enough for a block to be compiled, too
     ragged = [longest, *(min(length, longest) for length in _SHORTER)]
     while sum(ragged) < tokens:
         ragged.append(longest)
-    even = [CUDNN_MULTIPLE] * (tokens // CUDNN_MULTIPLE) * (is_by_row and longest >= CUDNN_MULTIPLE)
+    even = [CUDNN_MULTIPLE] * (tokens // CUDNN_MULTIPLE) if is_varlen and longest >= CUDNN_MULTIPLE else []
     with seeds.keyed("check", "long"):
-        return [_batch(twin, lengths, data_ranks) for lengths in (ragged, even) if lengths]
+        return [_batch(small, lengths, data_ranks) for lengths in (ragged, even) if lengths]
 
 
-def _batch(twin: Any, each_ranks: list[int], data_ranks: int) -> TokenBatch:
+def _batch(small: Any, each_ranks: list[int], data_ranks: int) -> TokenBatch:
     lengths = torch.tensor(sorted(each_ranks * data_ranks))[:, None]
-    places = torch.arange(max(each_ranks))
-    mask = places < lengths
-    ids = _tokens(twin, mask.shape) * mask
+    positions = torch.arange(max(each_ranks))
+    mask = positions < lengths
+    ids = _tokens(small, mask.shape) * mask
     stride = (lengths * len(each_ranks) // _TARGETS).clamp(min=1)
-    is_target = mask & (places > 0) & ((lengths - 1 - places) % stride == 0)
+    is_target = mask & (positions > 0) & ((lengths - 1 - positions) % stride == 0)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~is_target, NO_TARGET)}
 
 
-def _tokens(twin: Any, shape: torch.Size) -> torch.Tensor:
-    """From all over the vocabulary. The twin's special tokens lie at its start."""
-    settings = vars(twin.config.get_text_config(decoder=True))
-    size = min(vocabulary_size(twin), *(settings.get(key) or 2**31 for key in ("vocab_size", "unpadded_vocab_size")))
-    return torch.randint(VOCABULARY, size, shape) if size > 2 * VOCABULARY else random_tokens(twin, shape)
+def _tokens(small: Any, shape: torch.Size) -> torch.Tensor:
+    """Draw from all over the vocabulary, except its start, where the tiny model's special tokens lie."""
+    settings = vars(small.config.get_text_config(decoder=True))
+    size = min(vocabulary_size(small), *(settings.get(key) or 2**31 for key in ("vocab_size", "unpadded_vocab_size")))
+    return torch.randint(VOCABULARY, size, shape) if size > 2 * VOCABULARY else random_tokens(small, shape)

@@ -1,4 +1,4 @@
-"""Rules 1 and 3: a step counts globally, and no rank decides alone."""
+"""A step counts globally, and no rank decides alone."""
 
 import pytest
 import torch
@@ -32,9 +32,8 @@ def test_rows_of_2_to_30_targets_split_in_any_way(ranks):
     assert_parity(tiny("gpt2", torch.float64), layouts, ragged((3, 45, 7, 30, 12, 4, 21)))
 
 
-@pytest.mark.parametrize("zero", range(4))
-def test_one_row_on_four_ranks(zero):
-    assert_parity(tiny("qwen3", torch.float64), [Layout(data=4, zero=zero)], ragged((11,)))
+def test_one_row_on_four_ranks():
+    assert_parity(tiny("qwen3", torch.float64), [Layout(data=4, zero=zero) for zero in range(4)], ragged((11,)))
 
 
 def test_ranks_need_different_numbers_of_micro_batches():
@@ -112,8 +111,7 @@ class ExpertForLongRows(torch.nn.Module):
         return self.mlp(hidden) if hidden.shape[1] > 20 else hidden
 
 
-@pytest.mark.parametrize("zero", range(4))
-def test_an_expert_inside_a_block_idle_on_one_rank(zero):
+def test_an_expert_inside_a_block_idle_on_one_rank():
     model, batch = tiny("llama", torch.float64), ragged((30, 10))
 
     def plan(plan):
@@ -124,10 +122,11 @@ def test_an_expert_inside_a_block_idle_on_one_rank(zero):
 
     alone = measure(Layout(micro_batch_tokens=1))
     assert alone.gradients["model.layers.1.mlp.up_proj.weight"].any()
-    assert_same(on_ranks(2, measure, Layout(data=2, zero=zero)), alone, 1e-10)
+    for zero, sharded in enumerate(on_ranks(2, lambda: [measure(Layout(data=2, zero=zero)) for zero in range(4)])):
+        assert_same(sharded, alone, 1e-10, f"zero={zero}")
 
 
-def test_a_loss_that_leaves_the_body_out_gives_it_no_gradient():
+def test_a_loss_that_leaves_the_backbone_out_gives_it_no_gradient():
     def train():
         engine = engine_of(tiny(), Layout(data=2, zero=3), heads={"scale": Scalar()})
         before = engine.full_state_dict()

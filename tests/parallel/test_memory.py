@@ -5,8 +5,9 @@ import gc
 import pytest
 import torch
 
-import plait
 from plait import Layout
+from plait.engine.config import EngineConfig
+from plait.engine.engine import build_engine
 from plait.models.structure import count_parameters
 from tests.support.batches import ragged
 from tests.support.live_bytes import LiveBytes
@@ -16,8 +17,10 @@ from tests.support.parity import on_ranks
 
 
 def peak_bytes(model, layout, batch):
+    config = EngineConfig(model=model, layout=layout, optimizer=torch.optim.Adam, device="cpu")
+    resolved = config.resolve()
     with LiveBytes() as live:
-        engine = plait.Engine(model, layout=layout, optimizer=torch.optim.Adam, device="cpu")
+        engine = build_engine(config, resolved)
         gc.collect()
         live.peak = 0
         for _ in range(2):

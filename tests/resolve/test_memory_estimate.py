@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-import plait
 from plait import Layout
 from plait.data.batch import Batch, InputLimits
 from plait.data.packing import Packing, PackingMode
+from plait.engine.config import EngineConfig
+from plait.engine.engine import build_engine
 from plait.models.structure import count_parameters
 from plait.resolve.auto_layout import PRECISIONS, choose_layout
 from plait.resolve.memory.counts import sum_counts
@@ -34,7 +35,7 @@ CASES = {
     "zero 3 and recompute": ("llama", Layout(data=2, zero=3, recompute=1), {}),
     "tensor": ("gpt_neox", Layout(tensor=2), {}),
     "sequence": ("llama", Layout(tensor=2, sequence_parallel=True), {}),
-    "grid": ("llama", Layout(tensor=4, tensor_mode="2d"), {}),
+    "2d": ("llama", Layout(tensor=4, tensor_mode="2d"), {}),
     "1f1b": ("mistral", Layout(pipeline=2), {}),
     "gpipe": ("mistral", Layout(pipeline=2, pipeline_schedule="gpipe"), {}),
     "interleaved": ("mistral", Layout(pipeline=2, pipeline_schedule="interleaved"), {}),
@@ -50,8 +51,10 @@ CASES = {
 
 def live_and_estimated(folder, layout, options):
     batch = {"input_ids": torch.arange(ROWS * LENGTH).view(ROWS, LENGTH)}
+    config = EngineConfig(model=folder, layout=layout, optimizer=torch.optim.Adam, device="cpu", **options)
+    resolved = config.resolve()
     with LiveBytes() as live:
-        engine = plait.Engine(folder, layout=layout, optimizer=torch.optim.Adam, device="cpu", **options)
+        engine = build_engine(config, resolved)
         gc.collect()
         engine.step(batch)
         live.peak = 0
@@ -59,12 +62,12 @@ def live_and_estimated(folder, layout, options):
     peak = torch.tensor(live.peak)
     torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
     memory = estimate_peak_memory(
-        engine._stats, engine.layout, estimate_micro_batches(BatchStats(ROWS, LENGTH, LENGTH), engine.layout)
+        resolved.stats, engine.layout, estimate_micro_batches(BatchStats(ROWS, LENGTH, LENGTH), engine.layout)
     )
     return peak.item(), sum(memory.tensors) + memory.host
 
 
-@pytest.mark.parametrize("case", sweep_except(CASES, "one rank"))
+@pytest.mark.parametrize("case", sweep_except(CASES, "one rank", "zero 3 and recompute", "sequence", "1f1b"))
 def test_the_estimate_is_near_the_bytes_of_live_tensors(case, tmp_path):
     family, layout, options = CASES[case]
     tiny(family, **SIZES | ({"layer_types": None} if family == "gemma2" else {})).save_pretrained(tmp_path)
@@ -100,7 +103,7 @@ def test_each_memory_option_saves_on_a_gpu():
     assert peaks == sorted(set(peaks), reverse=True)
 
 
-@pytest.mark.parametrize("layout", [Layout(data=3), Layout(tensor=4, tensor_mode="2d")], ids=["data", "grid"])
+@pytest.mark.parametrize("layout", [Layout(data=3), Layout(tensor=4, tensor_mode="2d")], ids=["data", "2d"])
 @pytest.mark.parametrize("budget", [8, 40, 70, 1000])
 def test_full_rows_are_counted_into_the_micro_batches_that_packing_makes(layout, budget):
     packing = Packing(PackingMode.PACKED, budget, batch_multiple=num_batch_shards(layout))

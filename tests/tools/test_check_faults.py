@@ -14,8 +14,7 @@ from plait.engine.engine import Engine
 from plait.parallel import fsdp, sharding
 from plait.parallel.model import MicroBatchContext
 from plait.parallel.tensor import layers
-from tests.support.marks import sweep_except
-from tests.support.models import tiny_config
+from tests.support.models import tiny
 
 TENSOR, DATA, PIPELINE = Layout(data=1, tensor=2), Layout(data=2, zero=3), Layout(data=1, pipeline=2)
 
@@ -89,32 +88,37 @@ def replacement_that_crashes(plan):
 # A plan's function runs on every rank, so these can break plait there. The ranks end with the check.
 
 
+def plant(owner, name, faulty):
+    assert hasattr(owner, name), f"{name} has been renamed, so nothing would be planted"
+    setattr(owner, name, faulty)
+
+
 def bias_added_on_every_rank(plan):
     split_mlp(plan, 1).sync("input", "backward").sync("output", "forward")
-    layers.weigh = lambda module, factors: None
+    plant(layers, "scale_parameters", lambda module, factors: None)
 
 
 def lost_tie(plan):
-    sharding.ReplicaSync.reduce_grads = lambda self: None
+    plant(sharding.ReplicaSync, "reduce_grads", lambda self: None)
 
 
 def gradients_averaged_over_ranks(plan):
     stock = fsdp._set_collectives
-    fsdp._set_collectives = lambda unit, device: (stock(unit, device), unit.set_gradient_divide_factor(2.0))
+    plant(fsdp, "_set_collectives", lambda unit, device: (stock(unit, device), unit.set_gradient_divide_factor(2.0)))
 
 
 def gradient_lost_between_stages(plan):
     stock = MicroBatchContext.input_grads
-    MicroBatchContext.input_grads = lambda self: [None if slopes is None else 0 * slopes for slopes in stock(self)]
+    plant(MicroBatchContext, "input_grads", lambda self: [None if grad is None else 0 * grad for grad in stock(self)])
 
 
-def copies_counted_twice_in_the_norm(plan):
+def replicas_counted_twice_in_the_norm(plan):
     stock = optim.MasterOptimizer._master_shard
 
-    def piece(self, entry, regions, rank):
-        return replace(stock(self, entry, regions, rank), counted=regions)
+    def master_shard(self, spec, regions, rank):
+        return replace(stock(self, spec, regions, rank), counted=regions)
 
-    optim.MasterOptimizer._master_shard = piece
+    plant(optim.MasterOptimizer, "_master_shard", master_shard)
 
 
 def update_that_misses_a_shard(plan):
@@ -124,7 +128,7 @@ def update_that_misses_a_shard(plan):
         is_missed = torch.distributed.get_rank() == 1
         return stock(factory, [pair for pair in named if not (is_missed and pair[0] == "model.norm.weight")])
 
-    optim._make_optimizer = make
+    plant(optim, "_make_optimizer", make)
 
 
 def moments_lost_in_a_resume(plan):
@@ -134,11 +138,11 @@ def moments_lost_in_a_resume(plan):
         stock(self, path)
         self.optimizer.state.clear()
 
-    Engine.load = load
+    plant(Engine, "load", load)
 
 
 def weights_not_loaded(plan):
-    Checkpointer.load = lambda self, path: None
+    plant(Checkpointer, "load", lambda self, path: None)
 
 
 # Each has its family and layout, and the module, the direction and the words that the verdict must give.
@@ -157,19 +161,17 @@ FAULTS = {
     lost_tie: ("llama", PIPELINE, "model.embed_tokens", "backward", "tied to lm_head.weight"),
     gradients_averaged_over_ranks: ("mistral", DATA, "lm_head", "backward", "is 0.5 times"),
     gradient_lost_between_stages: ("mistral", PIPELINE, "model", "backward", "reaches model.layers.0"),
-    copies_counted_twice_in_the_norm: ("llama", TENSOR, None, None, "their norm is"),
+    replicas_counted_twice_in_the_norm: ("llama", TENSOR, None, None, "their norm is"),
     update_that_misses_a_shard: ("llama", DATA, "model.norm", None, "after the update"),
     moments_lost_in_a_resume: ("llama", DATA, ..., None, "after the next update"),
     weights_not_loaded: ("llama", DATA, ..., None, "after a save and a load"),
 }
-QUICK = no_sum_of_outputs, no_sum_of_input_gradients, doubled_gradient, wrong_qkv_order, unreduced_norm_weight, lost_tie
 
 
-@pytest.mark.parametrize("fault", sweep_except(FAULTS, *QUICK), ids=lambda fault: fault.__name__)
-def test_a_planted_fault_is_found_and_placed(fault, tmp_path):
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+def test_a_planted_fault_is_found_and_located(fault):
     family, layout, module, direction, words = FAULTS[fault]
-    tiny_config(family).save_pretrained(tmp_path)
-    verdict = plait.check(tmp_path, layout=layout, plan=fault)
+    verdict = plait.check(tiny(family), layout=layout, plan=fault)
     assert not verdict
     assert words in verdict.first_difference
     assert verdict.direction == direction, verdict

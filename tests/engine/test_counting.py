@@ -122,8 +122,8 @@ def test_an_expert_inside_a_block_idle_on_one_rank():
 
     alone = measure(Layout(micro_batch_tokens=1))
     assert alone.gradients["model.layers.1.mlp.up_proj.weight"].any()
-    for zero, sharded in enumerate(on_ranks(2, lambda: [measure(Layout(data=2, zero=zero)) for zero in range(4)])):
-        assert_same(sharded, alone, 1e-10, f"zero={zero}")
+    for stage, sharded in enumerate(on_ranks(2, lambda: [measure(Layout(data=2, zero=zero)) for zero in range(4)])):
+        assert_same(sharded, alone, 1e-10, f"zero={stage}")
 
 
 def test_a_loss_that_leaves_the_backbone_out_gives_it_no_gradient():

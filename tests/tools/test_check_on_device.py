@@ -22,22 +22,22 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 PLANS = """
 import time
 import torch.distributed as dist
-from plait.parallel import data
+from plait.parallel import fsdp
 
 def crash(plan):
     def fail(*_, **__):
         raise RuntimeError("an illegal memory access was encountered")
 
     if dist.get_rank() == 1:
-        data.DataParallel.before_backward = fail
+        fsdp.DataParallel.before_backward = fail
 
 def hang(plan):
     if dist.get_rank() == 1:
-        data.DataParallel.before_backward = lambda *_, **__: time.sleep(600)
+        fsdp.DataParallel.before_backward = lambda *_, **__: time.sleep(600)
 
 def average(plan):
-    stock = data._set_collectives
-    data._set_collectives = lambda unit, device: (stock(unit, device), unit.set_gradient_divide_factor(2.0))
+    stock = fsdp._set_collectives
+    fsdp._set_collectives = lambda unit, device: (stock(unit, device), unit.set_gradient_divide_factor(2.0))
 """
 
 
@@ -79,7 +79,7 @@ def test_a_plans_own_splits_follow_the_tiny_models_fewer_heads(tmp_path):
 def test_the_tiny_model_keeps_the_width_of_the_heads_and_the_vocabulary(family, width):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=5000))
-    small = make_wide_tiny_model(model, [], tensor_ranks=1, is_by_row=True, keeps_noise=False)
+    small = make_wide_tiny_model(model, [], tensor_ranks=1, is_varlen=True, keeps_dropout=False)
     config = small.model.config
     assert getattr(config, "head_dim", config.hidden_size // config.num_attention_heads) == width
     assert (len(small.model.get_output_embeddings().weight), small.shortfall) == (5000, None)

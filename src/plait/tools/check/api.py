@@ -89,8 +89,7 @@ def _on_device(config: CheckConfig) -> Verdict:
     if not job.running_ranks() and job.pick_device(config.device, ranks) == "cpu" and ranks > _MOST_CPU_RANKS:
         raise Refusal(
             f"--on-device runs the layout's {ranks:,} ranks as they are, which is too many for this machine's CPU. "
-            "Start it under torchrun or srun on the job's machines, or leave --on-device out "
-            "to check a smaller layout."
+            "Start it under torchrun or srun on the job's machines, or leave --on-device out to check a smaller layout."
         )
     train = config.recipe.train if config.recipe else TrainSection()
     return _launch(config, config.layout, config.device, parse_duration(train.hang_timeout))
@@ -109,8 +108,8 @@ def _make_config(model: Any) -> CheckConfig:
 
     if not (isinstance(model, PreTrainedModel) and hasattr(model, "generate")):
         raise Refusal(
-            f"A {type(model).__name__} has no config to build a tiny model from. Pass a recipe, or a causal language model "
-            "of transformers: its name, its folder or the model itself."
+            f"A {type(model).__name__} has no config to build a tiny model from. Pass a recipe, or a causal "
+            "language model of transformers: its name, its folder or the model itself."
         )
     return CheckConfig(meta_copy(model))
 

@@ -5,6 +5,11 @@ OLDEST := torch==2.11.0 transformers==5.17.0
 
 # These need more than the project's own environment, and have targets of their own.
 HERE := not cluster and not cuda_build
+# A worker that has finished its share takes tests from the other's.
+PARALLEL := -q -n 2 --dist worksteal
+
+# Each worker, fork server and started command would otherwise compile plait and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-slow test-cluster test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
 
@@ -14,12 +19,12 @@ demo: setup
 	.venv/bin/plait train examples/demo.yaml
 
 test: setup
-	.venv/bin/pytest -q -n 2 -m "not gpu and not slow and not sweep and $(HERE)"
-	.venv/bin/pytest -q -n 2 -rs -m "gpu and not slow and not sweep"
+	.venv/bin/pytest $(PARALLEL) -m "not gpu and not slow and not sweep and $(HERE)"
+	.venv/bin/pytest $(PARALLEL) -rs -m "gpu and not slow and not sweep" tests/gpu
 
 test-slow: setup
-	.venv/bin/pytest -q -n 2 -m "slow and not gpu and not sweep"
-	.venv/bin/pytest -q -n 2 -rs -m "gpu and (slow or sweep)"
+	.venv/bin/pytest $(PARALLEL) -m "slow and not gpu and not sweep"
+	.venv/bin/pytest $(PARALLEL) -rs -m "gpu and (slow or sweep)" tests/gpu
 
 # This and bench-gpu use the machine's own Python, since it may have no network and brings its own build of torch.
 test-gpu:
@@ -37,8 +42,8 @@ test-cluster: setup
 	.venv/bin/pytest -q -n 3 -m cluster tests/cluster
 
 sweep: setup
-	.venv/bin/pytest -q -n 2 -m "sweep and not gpu"
-	PLAIT_DRAWS=200 .venv/bin/pytest -q -n 2 tests/engine/test_drawn.py
+	.venv/bin/pytest $(PARALLEL) -m "sweep and not gpu"
+	PLAIT_DRAWS=200 .venv/bin/pytest $(PARALLEL) tests/engine/test_drawn.py
 
 soak: setup
 	.venv/bin/python -m tests.soak $(ARGS)
@@ -50,7 +55,7 @@ lint: setup
 	.venv/bin/lint-imports
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest -q -n 2 -m "not gpu and not sweep and $(HERE)"
+	.venv-oldest/bin/pytest $(PARALLEL) -m "not gpu and not sweep and $(HERE)"
 
 census: setup
 	.venv/bin/python -m tests.census $(ARGS)

@@ -1,5 +1,9 @@
+"""The set-up of a test session: emulated GPUs, pooled ranks, and the fixtures that all folders share."""
+
+import gc
 import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,12 +33,31 @@ def pytest_configure(config):
     if is_for_gpus and not startup.is_on(shared_gpus.__name__):
         os.environ.update(startup.environment_with(shared_gpus.__name__))
         shared_gpus.start()
+    if sys.platform == "linux":
+        # Ranks inherit this. Otherwise gloo's thread pre-empts a rank that holds its lock, and then spins on it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-    import torch
-    import transformers
 
-    transformers.logging.disable_progress_bar()
-    torch.set_num_threads(1)  # tests run side by side, and idle threads would spin
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """Imports make many objects and no garbage, so the collector is kept away from them for the whole session."""
+    if session.config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test, and needs no torch
+        return (yield)
+    gc.disable()
+    try:
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        torch.set_num_threads(1)  # tests run side by side, and idle threads would spin
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report all that is frozen as leaked
 
 
 def pytest_report_header():
@@ -60,19 +83,46 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def ranks_that_start_with_what_tests_import():
-    import transformers
-
+def rank_pool():
+    """Have the fork server import what the tests' ranks need, and end the pooled ranks with the session."""
     from plait.distributed.launch import PRELOAD
-    from tests.support.models import FAMILIES
+    from tests.support import pool
 
-    classes = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]] for family in FAMILIES)
-    PRELOAD[:0] = ["pytest", "plait.training.monitor.tensorboard_logger", *(each.__module__ for each in classes)]
+    PRELOAD.insert(0, "tests.support.preload")
+    yield
+    pool.shut_down()
+
+
+@pytest.fixture
+def pooled_ranks():
+    """Inside the test, `plait.launch`, `plait.train` and the commands run on pooled ranks."""
+    from tests.support import pool
+
+    def swap(old, new):
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] == "plait" and vars(module).get("launch") is old:
+                module.launch = new
+
+    swap(pool.launch_fresh, pool.launch)
+    yield
+    swap(pool.launch, pool.launch_fresh)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def a_cache_of_their_own(tmp_path_factory):
-    os.environ["PLAIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def session_cache(tmp_path_factory):
+    """One cache for all of xdist's workers, so that each finds the others' probe results."""
+    base = tmp_path_factory.getbasetemp()
+    (folder := (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache").mkdir(exist_ok=True)
+    os.environ["PLAIT_CACHE"] = str(folder)
+
+
+@pytest.fixture
+def no_probe_cache(tmp_path_factory, monkeypatch):
+    """For tests that patch code which the probe runs. A file in the place of the cache's folder makes it miss."""
+    from plait.resolve.probe.cache import probe_cache_dir
+
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path_factory.mktemp("no_probe_cache")))
+    probe_cache_dir().touch()
 
 
 @pytest.fixture(autouse=True)

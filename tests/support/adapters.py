@@ -20,11 +20,14 @@ def make_peft_model(model, folder, **settings):
     return stock
 
 
+def plait_name(name):
+    """The name under which plait has a parameter of a peft model."""
+    return name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
+
+
 def measure_peft(stock, batch):
     loss = reference_backward(stock, batch)
     gradients = {
-        name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", ""): parameter.grad
-        for name, parameter in stock.named_parameters()
-        if parameter.requires_grad
+        plait_name(name): parameter.grad for name, parameter in stock.named_parameters() if parameter.requires_grad
     }
     return Measured(loss, torch.cat([each.flatten() for each in gradients.values()]).norm().item(), gradients)

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-import plait
 from tests import emulator
+from tests.support import pool
 from tests.support.models import tiny
 
 HALF_PRECISIONS = [("bf16", 5e-2), ("fp16", 5e-3)]
@@ -15,7 +15,7 @@ HALF_PRECISIONS = [("bf16", 5e-2), ("fp16", 5e-3)]
 
 
 def on_gpus(function, ranks=2):
-    return plait.launch(function, ranks, device="cuda")
+    return pool.launch(function, ranks, device="cuda")
 
 
 def tiny_with_head_dim(width, family="llama", **changes):

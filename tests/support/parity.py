@@ -14,8 +14,10 @@ from plait.distributed.sync import all_gather_call
 from plait.kernels.fp64 import force_fp64
 from plait.models.structure import get_tensor
 from plait.parallel import sharding as tables
+from tests.support import pool
 
 TOLERANCES = {"fp32": 1e-5, "fp64": 1e-10}
+ADAMW = {"lr": 1e-2, "eps": 1e-4, "weight_decay": 0.1}
 DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
 
 
@@ -52,7 +54,8 @@ def logged_warnings():
 
 
 def on_ranks(ranks, function, *args, device="cpu"):
-    return function(*args) if ranks == 1 and device == "cpu" else plait.launch(function, ranks, *args, device=device)
+    """Run `function` on pooled ranks, or in this process if one CPU rank is enough."""
+    return function(*args) if ranks == 1 and device == "cpu" else pool.launch(function, ranks, *args, device=device)
 
 
 def reference_output(model, batch, heads=None):
@@ -145,9 +148,9 @@ def assert_same(measured, expected, tolerance, what=""):
 
 
 def assert_parity(models, layouts, batch, loss=None, heads=None, device="cpu", expected=None, whole=None, **options):
-    """For one model or a list, of one dtype, which sets the precision. All `layouts` must need as many ranks.
+    """Compare one model or a list of them with the reference, on `layouts` that all need as many ranks.
 
-    An axis that splits nothing would pass too easily, so a remark that it doesn't fails, unless `whole` matches it.
+    The models' dtype sets the precision. `whole` is as in `assert_all_is_sharded`.
     """
     models = models if isinstance(models, list) else [models]
     precision = next(name for name, dtype in DTYPES.items() if dtype == models[0].dtype)
@@ -161,8 +164,13 @@ def assert_parity(models, layouts, batch, loss=None, heads=None, device="cpu", e
         for layout, measured in zip(layouts, by_layout, strict=True):
             what = f"{type(model).__name__} under {layout}"
             assert_same(measured, stock, TOLERANCES[precision], what)
-            unsplit = " ".join(remark for remark in measured.remarks if re.search("tensor rank|Sequence par", remark))
-            assert re.search(whole, unsplit) if whole else not unsplit, f"{what}: {unsplit}"
+            assert_all_is_sharded(measured.remarks, whole, what)
+
+
+def assert_all_is_sharded(warnings, whole=None, what=""):
+    """An axis that shards nothing would pass too easily. `whole` must match the warnings that say so, if any do."""
+    unsharded = " ".join(warning for warning in warnings if re.search("tensor rank|Sequence par", warning))
+    assert re.search(whole, unsharded) if whole else not unsharded, f"{what}: {unsharded}"
 
 
 def assert_same_weights(weights, model, heads=None, tolerance=1e-10):
@@ -186,7 +194,7 @@ def sgd(named):
 
 
 def adamw(named):
-    return torch.optim.AdamW(named, lr=1e-2, eps=1e-4, weight_decay=0.1)
+    return torch.optim.AdamW(named, **ADAMW)
 
 
 def train_reference(model, batches, clip=None):

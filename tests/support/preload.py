@@ -1,0 +1,28 @@
+"""What the fork server imports for the tests' ranks, beside plait's own list. Each rank would import it otherwise."""
+
+import gc
+from importlib import import_module
+
+gc.disable()  # imports make many objects and no garbage; plait's own list comes next, and turns it on again
+
+import transformers  # noqa: E402
+
+from tests import emulator  # noqa: E402
+from tests.support.models import FAMILIES  # noqa: E402
+
+MODULES = (
+    "peft",
+    "pytest",
+    "plait.training.monitor.tensorboard_logger",
+    "tests.support.batches",
+    "tests.support.generation",
+    "tests.support.gpu",
+    "tests.support.parity",
+)
+
+for name in MODULES:
+    import_module(name)
+if emulator.is_on():
+    import_module("plait.kernels.softmax_kernel")
+for family in FAMILIES:
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]

@@ -1,0 +1,258 @@
+"""Every pair of features trains as the unmodified model does in one process, in fp64.
+
+`TABLE` has a column for each feature, and its rows cover every pair of values that can run together. To add a feature,
+add its values to `COLUMNS`, its column to `TABLE`, and its effect to `Case`. The first test names the pairs that are
+still missing.
+"""
+
+import copy
+from collections import namedtuple
+from itertools import combinations, product
+from math import prod
+
+import pytest
+import torch
+
+import plait
+from plait import Layout
+from plait.config.layout import OFFLOADS, SCHEDULES, TENSOR_MODES
+from tests.support.adapters import make_peft_model, plait_name
+from tests.support.batches import ragged
+from tests.support.models import tiny
+from tests.support.parity import (
+    ADAMW,
+    TOLERANCES,
+    Measured,
+    adamw,
+    assert_all_is_sharded,
+    assert_replicas_are_bit_equal,
+    assert_same,
+    logged_warnings,
+    named_parameters,
+    on_ranks,
+    reference_backward,
+)
+
+OFF = "-"
+COLUMNS = {
+    "family": ("gpt2", "gemma2", "mixtral"),
+    "data": (OFF, "2", "2x2"),  # 2x2 is HSDP: two replicas of two shards
+    "zero": (OFF, "0", "1", "2", "3"),
+    "tensor": (OFF, *TENSOR_MODES),
+    "sequence": (OFF, "yes"),
+    "pipeline": (OFF, *SCHEDULES),
+    "recompute": ("0", "0.5", "1"),
+    "lora": (OFF, "yes"),
+    "offload": OFFLOADS,
+    "fusion": (OFF, "yes"),
+}
+TABLE = """
+family   data  zero  tensor  sequence  pipeline     recompute  lora  offload     fusion
+mixtral  -     -     -       -         -            1          -     none        yes
+gemma2   -     -     1d      yes       gpipe        0.5        -     none        -
+mixtral  2     0     -       -         1f1b         0.5        -     none        -
+gemma2   2     0     -       -         zero-bubble  0.5        yes   parameters  yes
+gpt2     2     1     -       -         gpipe        0.5        -     parameters  yes
+gemma2   2     1     -       -         interleaved  1          -     optimizer   -
+gpt2     2     1     -       -         zero-bubble  1          -     none        yes
+mixtral  2     2     -       -         gpipe        0          -     none        yes
+gpt2     2     3     -       -         gpipe        1          -     none        -
+mixtral  2     3     -       -         interleaved  0          yes   parameters  yes
+gemma2   -     -     2d      -         gpipe        1          -     auto        -
+gpt2     -     -     2d      -         1f1b         1          yes   parameters  -
+gpt2     -     -     2d      -         interleaved  0          yes   optimizer   -
+gemma2   -     -     2d      -         zero-bubble  0          yes   none        -
+gpt2     -     -     2.5d    -         -            0          yes   none        yes
+gemma2   -     -     2.5d    -         -            0.5        -     optimizer   -
+gemma2   -     -     2.5d    -         -            0.5        yes   parameters  yes
+gemma2   -     -     2.5d    -         -            1          yes   auto        yes
+gemma2   -     -     3d      -         -            0          -     optimizer   -
+gemma2   -     -     3d      -         -            0.5        yes   parameters  -
+gpt2     -     -     3d      -         -            1          -     none        yes
+gemma2   -     -     3d      -         -            1          -     auto        -
+gemma2   2     0     1d      yes       interleaved  1          -     auto        yes
+gpt2     2     0     2d      -         -            0          yes   optimizer   yes
+gpt2     2     1     2d      -         -            0          -     none        -
+mixtral  2     2     1d      -         1f1b         0          -     parameters  -
+mixtral  2     2     1d      yes       zero-bubble  0          yes   auto        yes
+gemma2   2     2     2d      -         -            1          -     optimizer   -
+gemma2   2     3     1d      yes       1f1b         0.5        -     optimizer   yes
+gpt2     2     3     2d      -         -            0.5        yes   auto        yes
+mixtral  2x2   0     -       -         gpipe        1          yes   optimizer   -
+mixtral  2x2   1     -       -         1f1b         0.5        yes   auto        yes
+gpt2     2x2   1     1d      yes       -            0          -     parameters  -
+gpt2     2x2   2     -       -         interleaved  0.5        -     none        yes
+gemma2   2x2   3     -       -         zero-bubble  0          yes   optimizer   -
+"""
+MAX_RANKS = 8
+"""Pairs that need more, such as 3D tensor parallel in a pipeline, are in tests/parallel/test_tensor_nd.py."""
+
+CLIP = 0.1
+FUSIONS = {
+    "gpt2": ("*.mlp", "c_fc", "act"),
+    "gemma2": ("*.mlp", "gate_proj", "up_proj"),
+    "mixtral": ("*.self_attn", "q_proj", "k_proj", "v_proj"),
+}
+
+
+class Case(namedtuple("Case", COLUMNS)):
+    """One row of the table."""
+
+    def name(self):
+        return "-".join(f"{column}:{value}" for column, value in self._asdict().items() if value != OFF)
+
+    @property
+    def axes(self):
+        return {
+            "data": {OFF: 1, "2": 2, "2x2": 4}[self.data],
+            "tensor": {OFF: 1, "1d": 2, "2d": 4, "2.5d": 8, "3d": 8}[self.tensor],
+            "pipeline": 1 if self.pipeline == OFF else 2,
+        }
+
+    def is_valid(self):
+        return (
+            prod(self.axes.values()) <= MAX_RANKS
+            and (self.zero == OFF) == (self.data == OFF)
+            and (self.sequence == OFF or self.tensor == "1d")
+            and (self.family != "mixtral" or self.tensor in (OFF, "1d"))  # only 1D shards experts
+        )
+
+    def layout(self):
+        return Layout(
+            **self.axes,
+            replicas=2 if self.data == "2x2" else 1,
+            zero=None if self.zero == OFF else int(self.zero),
+            tensor_mode="1d" if self.tensor == OFF else self.tensor,
+            tensor_depth=2 if self.tensor == "2.5d" else 1,
+            sequence_parallel=self.sequence != OFF,
+            pipeline_schedule="1f1b" if self.pipeline == OFF else self.pipeline,
+            recompute=float(self.recompute),
+            offload=self.offload,
+            micro_batch_tokens=24,
+        )
+
+    def model(self):
+        """The fewest blocks that give each stage one."""
+        blocks = 4 if self.pipeline == "interleaved" else 2
+        windows = {"layer_types": ["sliding_attention", "full_attention"] * (blocks // 2)}
+        return tiny(self.family, torch.float64, num_hidden_layers=blocks, **windows if self.family == "gemma2" else {})
+
+    def edit_plan(self, plan):
+        if self.fusion != OFF:
+            parent, *members = FUSIONS[self.family]
+            plan[parent].fuse(*members)
+
+
+HEADER, *ROWS = (line.split() for line in TABLE.strip().splitlines())
+CASES = [Case(*row) for row in ROWS]
+
+
+def pairs_in(cases):
+    return {pair for case in cases for pair in combinations(zip(COLUMNS, case, strict=True), 2)}
+
+
+def test_the_table_covers_every_valid_pair():
+    valid = set(filter(Case.is_valid, map(Case._make, product(*COLUMNS.values()))))
+    assert list(COLUMNS) == HEADER
+    assert set(CASES) <= valid
+    assert sorted(pairs_in(valid) - pairs_in(CASES)) == []
+
+
+def own_loss(out, rows):
+    """It reads the log-probabilities, the entropy, the logits and a head."""
+    values = (out.heads["value"][..., 0].square() + out.logits.sin().mean(-1)) * out.mask
+    return plait.Loss(values.sum() - 0.3 * out.entropy.sum() - out.logprobs.sum(), out.mask.sum())
+
+
+STEPS = [(ragged((23, 4, 21, 9, 9, 17, 3, 20), seed=1), None), (ragged((13, 2, 14), seed=2), own_loss)]
+"""The first batch makes several micro-batches on each data rank, and the second leaves some ranks without a row."""
+
+
+class RecordingAdamW(torch.optim.AdamW):
+    """It keeps the clipped gradients of its last step."""
+
+    def __init__(self, named):
+        super().__init__(named, **ADAMW)
+        self.gradients = []
+
+    def shards(self):
+        return self.param_groups[0]["params"]
+
+    def step(self):
+        self.gradients = [torch.zeros_like(each) if each.grad is None else each.grad.clone() for each in self.shards()]
+        super().step()
+
+
+def local_weights(engine):
+    return [shard.detach().clone() for shard in engine.optimizer.shards()] if engine.optimizer else []
+
+
+def set_local_weights(engine, values):
+    for shard, value in zip(engine.optimizer.shards() if engine.optimizer else [], values, strict=True):
+        shard.detach().copy_(value)
+
+
+def measure_step(engine, batch, loss):
+    """The gradients are gathered as weights are, for which they take the weights' place for a moment."""
+    result = engine.step(batch, loss)
+    weights = local_weights(engine)
+    set_local_weights(engine, engine.optimizer.gradients if engine.optimizer else [])
+    gradients = engine.full_state_dict()
+    set_local_weights(engine, weights)
+    return Measured(result.loss, result.grad_norm, gradients)
+
+
+def train_engine(model, checkpoint, **options):
+    """Take both steps, then go back to the checkpoint between them and take the second again."""
+    with logged_warnings() as warnings:
+        engine = plait.Engine(model, optimizer=RecordingAdamW, clip=CLIP, precision="fp64", device="cpu", **options)
+    first = measure_step(engine, *STEPS[0])
+    engine.save(checkpoint)
+    second = measure_step(engine, *STEPS[1])
+    replicated, weights, unbroken = (
+        assert_replicas_are_bit_equal(engine),
+        engine.full_state_dict(),
+        local_weights(engine),
+    )
+
+    engine.load(checkpoint)
+    again = engine.step(*STEPS[1])
+    assert (again.loss, again.grad_norm) == (second.loss, second.grad_norm)
+    torch.testing.assert_close(local_weights(engine), unbroken, rtol=0, atol=0)
+    return [first, second], weights, replicated, warnings
+
+
+def train_reference(model, heads):
+    named = {plait_name(name): parameter for name, parameter in named_parameters(model, heads).items()}
+    optimizer, steps = adamw(list(named.items())), []
+    for batch, loss in STEPS:
+        optimizer.zero_grad()
+        value = reference_backward(model, batch, loss, heads)
+        norm = torch.nn.utils.clip_grad_norm_(named.values(), CLIP).item()
+        assert norm > 5 * CLIP
+        gradients = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in named.items()}
+        steps.append(Measured(value, norm, gradients))
+        optimizer.step()
+    return steps, {name: parameter.detach() for name, parameter in named.items()}
+
+
+@pytest.mark.parametrize("case", CASES, ids=Case.name)
+def test_case(case, tmp_path):
+    model, layout, heads = case.model(), case.layout(), {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
+    reference, lora = copy.deepcopy(model), None
+    if case.lora != OFF:
+        targets = ["q_proj", "o_proj"] if case.family == "mixtral" else "all-linear"
+        lora = {"adapter": tmp_path / "adapter"}
+        reference = make_peft_model(reference, lora["adapter"], target_modules=targets)
+    options = {"layout": layout, "heads": heads, "lora": lora, "plan": case.edit_plan}
+
+    steps, weights, replicated, warnings = on_ranks(
+        layout.ranks, lambda: train_engine(model, tmp_path / "checkpoint", **options)
+    )
+    expected_steps, expected_weights = train_reference(reference, copy.deepcopy(heads))
+    for number, (measured, expected) in enumerate(zip(steps, expected_steps, strict=True), start=1):
+        assert_same(measured, expected, TOLERANCES["fp64"], f"Step {number}")
+    torch.testing.assert_close({name: weights[name] for name in expected_weights}, expected_weights, rtol=0, atol=1e-10)
+    assert_all_is_sharded(warnings)
+    if case.tensor != OFF or case.data == "2x2" or case.zero == "0":
+        assert replicated

@@ -75,11 +75,6 @@ def with_copies(
     return tree_map_only(torch.Tensor, lambda tensor: copies.get(tensor, tensor), value) if copies else value
 
 
-def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
-    if tensors:
-        torch._foreach_mul_(tensors, factor)
-
-
 def flash_forward(
     qkv: Sequence[Any], cu_seqlens: Any, max_seqlen: int, scale: float | None, window: int | None, dropout: float
 ) -> Any:

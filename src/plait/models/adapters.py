@@ -1,4 +1,4 @@
-"""Which layers of a stock model get LoRA, at what rank and scale and from what values, as peft settles it."""
+"""Setting LoRA up through peft, which decides the target layers, their rank and scale, and their initial values."""
 
 import copy
 import logging
@@ -41,10 +41,12 @@ _ONLY_PLAIN = "plait trains plain LoRA on linear layers"
 
 @dataclass(frozen=True)
 class Adapters:
+    """The LoRA adapters of one model, before they are attached to its layers."""
+
     config: Any
     """peft's `LoraConfig`. Its `modules_to_save` and `trainable_token_indices` have the modules' full names."""
     layers: dict[str, Any]
-    """peft's own layer on the meta device, by the name of the stock one."""
+    """peft's own layer on the meta device, by the name of the layer that it adapts."""
     stored: dict[str, torch.Tensor] = field(default_factory=dict)
     """The tensors of the adapter that is continued."""
 
@@ -52,7 +54,7 @@ class Adapters:
     def of(cls, lora: Lora, model: Any) -> "Adapters":
         if isinstance(model, nn.Sequential):
             raise Refusal("lora= is for a language model. In an nn.Sequential, freeze layers and add your own.")
-        return _continued(lora, model) if lora.adapter else _new(lora.with_defaults(), model)
+        return _load_adapters(lora, model) if lora.adapter else _new_adapters(lora.with_defaults(), model)
 
     @classmethod
     def from_peft_config(cls, config: Any, model: Any) -> "Adapters":
@@ -75,13 +77,14 @@ class Adapters:
 
     @property
     def rows(self) -> dict[str, list[int]]:
-        """The tokens whose rows train, by table. One that is tied to an earlier one shares its rows."""
+        """The trainable tokens of each embedding or head. One that is tied to an earlier one shares its rows."""
         return self.config.trainable_token_indices or {}
 
     def with_rows(self, model: Any, tokens: list[int], has_head: bool = True) -> "Adapters":
-        """With those of `tokens` too, in each table that doesn't train whole."""
+        """Return adapters that also train the rows of `tokens`, in each table that doesn't train whole."""
         config, rows = copy.deepcopy(self.config), {}
-        for name, tied in _tied_tables(model).items() if tokens or self.rows else ():
+        tables = _tied_tables(model) if tokens or self.rows else {}
+        for name, tied in tables.items():
             own = list(dict.fromkeys([*self.rows.get(name, ()), *tokens]))
             if own and (has_head or name != head_name(model)) and not enclosing(name, config.modules_to_save or ()):
                 if odd := [each for each in tied if not is_replaceable(model.get_submodule(each))]:
@@ -110,11 +113,11 @@ class Adapters:
         return float(self.layers[name].scaling["default"])
 
     def values(self, seed: int) -> dict[str, torch.Tensor]:
-        """Fresh ones follow from the seed and the layer's name alone."""
+        """Return the stored LoRA weights, or else fresh ones, which follow from the seed and the layer's name alone."""
         return self.stored or {
             f"{name}.{own}": value
             for name, layer in self.layers.items()
-            for own, value in zip(LORA_WEIGHTS, _drawn(layer, seed, name), strict=True)
+            for own, value in zip(LORA_WEIGHTS, _init_lora_weights(layer, seed, name), strict=True)
         }
 
 
@@ -124,7 +127,7 @@ def read_config(name: str) -> Any:
     return PeftConfig.from_pretrained(name)
 
 
-def _drawn(layer: Any, seed: int, name: str) -> list[torch.Tensor]:
+def _init_lora_weights(layer: Any, seed: int, name: str) -> list[torch.Tensor]:
     own = copy.deepcopy(layer)
     matrices = [each["default"].to_empty(device="cpu").float() for each in (own.lora_A, own.lora_B)]
     with seeds.keyed(seed, "lora", name):
@@ -132,11 +135,13 @@ def _drawn(layer: Any, seed: int, name: str) -> list[torch.Tensor]:
     return [each.weight.detach() for each in matrices]
 
 
-def _new(lora: Lora, model: Any) -> Adapters:
+def _new_adapters(lora: Lora, model: Any) -> Adapters:
     from peft import LoraConfig
 
     modules = dict(model.named_modules())
-    whole = _with_ties(_select("train_also", lora.train_also or (), _holders(model), "module with parameters"), model)
+    whole = _with_ties(
+        _select("train_also", lora.train_also or (), _modules_with_parameters(model), "module with parameters"), model
+    )
     linears = [name for name in modules if linear.is_linear(modules[name]) and name != head_name(model)]
     globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
     targets = _select("targets", globs, [name for name in linears if not enclosing(name, whole)], "linear layer")
@@ -147,13 +152,13 @@ def _new(lora: Lora, model: Any) -> Adapters:
         modules_to_save=whole or None,
         fan_in_fan_out=bool(linear.output_dim(modules[targets[0]])),
     )
-    if adapters := _aimed(config, targets, model):
+    if adapters := _with_targets(config, targets, model):
         return adapters
     # A model may read a layer's weight without calling the layer, and peft knows of some that do.
     firsts = {leaf(name): name for name in reversed(targets)}
-    refused = [own for own, name in firsts.items() if not _aimed(config, [name], model)]
+    refused = [own for own, name in firsts.items() if not _with_targets(config, [name], model)]
     others = [name for name in targets if leaf(name) not in refused]
-    if lora.targets != (ALL_LINEAR,) or not (others and (adapters := _aimed(config, others, model))):
+    if lora.targets != (ALL_LINEAR,) or not (others and (adapters := _with_targets(config, others, model))):
         raise Refusal(
             f"peft can't adapt {list_some(refused or targets)} in this model. Set model.lora.targets to others."
         )
@@ -161,8 +166,8 @@ def _new(lora: Lora, model: Any) -> Adapters:
     return adapters
 
 
-def _aimed(config: Any, targets: list[str], model: Any) -> Adapters | None:
-    """By the last parts of their names if that means just these layers to peft, since vLLM knows only that form."""
+def _with_targets(config: Any, targets: list[str], model: Any) -> Adapters | None:
+    """Adapt exactly `targets`. vLLM knows only their names' last parts, so those are used if they mean no others."""
     for names in ({leaf(name) for name in targets}, set(targets)):
         own = copy.deepcopy(config)
         own.target_modules = names
@@ -172,18 +177,20 @@ def _aimed(config: Any, targets: list[str], model: Any) -> Adapters | None:
     return None
 
 
-def _continued(lora: Lora, model: Any) -> Adapters:
+def _load_adapters(lora: Lora, model: Any) -> Adapters:
     from peft import load_peft_weights
 
     name = os.path.expanduser(str(lora.adapter))  # noqa: PTH111
     if not has_file(name, ADAPTER_CONFIG, None):
-        raise Refusal(f"model.lora.adapter={name} has no {ADAPTER_CONFIG}. Use {_in_place_of(Path(name))}.")
+        raise Refusal(f"model.lora.adapter={name} has no {ADAPTER_CONFIG}. Use {_suggest_adapter(Path(name))}.")
     try:
         config = read_config(name)
         start = getattr(config, "init_lora_weights", None)
         if config.peft_type != "LORA" or config.bias != "none" or start not in (True, False, "gaussian", "eva"):
             raise Refusal(f"{_ONLY_PLAIN}, which leaves the model's own weights as they are")
-        config.modules_to_save = _with_ties(_matching(config.modules_to_save or (), _holders(model)), model) or None
+        config.modules_to_save = (
+            _with_ties(_matching(config.modules_to_save or (), _modules_with_parameters(model)), model) or None
+        )
         config.trainable_token_indices = _rows_by_table(config.trainable_token_indices, model)
         adapters = Adapters.from_peft_config(config, model)
         stored = {
@@ -198,7 +205,7 @@ def _continued(lora: Lora, model: Any) -> Adapters:
     return Adapters(config, adapters.layers, stored)
 
 
-def _in_place_of(folder: Path) -> str:
+def _suggest_adapter(folder: Path) -> str:
     for own in (folder, folder / "model"):
         if (own / ADAPTER_CONFIG).exists():
             return f"model.lora.adapter={own}"
@@ -208,7 +215,7 @@ def _in_place_of(folder: Path) -> str:
 
 
 def _tied_tables(model: Any) -> dict[str, list[str]]:
-    """The names of those that have one weight, by the first of them."""
+    """Group the embeddings and heads that share a weight, under the first one's name."""
     groups: dict[torch.Tensor, list[str]] = {}
     for name, table in token_tables(model).items():
         groups.setdefault(table.weight, []).append(name)
@@ -261,12 +268,12 @@ def _check_tensors(source: str, stored: dict[str, torch.Tensor], adapters: Adapt
         )
 
 
-def _holders(model: nn.Module) -> list[str]:
+def _modules_with_parameters(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if name and any(True for _ in module.parameters())]
 
 
 def _with_ties(modules: list[str], model: nn.Module) -> list[str]:
-    """peft trains a copy of each, so what is tied to one must be saved too. It takes no module inside another."""
+    """Add the modules tied to `modules_to_save`, since peft trains copies. Drop nested ones, which it doesn't take."""
     tied = [names for names in tensors_with_names(model).values() if any(enclosing(name, modules) for name in names)]
     found = dict.fromkeys([*modules, *(parent(name) for names in tied for name in names)])
     return [name for name in found if not enclosing(parent(name), found)]
@@ -280,9 +287,10 @@ def _select(key: str, globs: Iterable[str], names: list[str], kind: str) -> list
     for glob in globs:
         if not _matching([glob], names):
             leaves = list(dict.fromkeys(own for name in names if not (own := leaf(name)).isdigit()))
-            whole = " The head and embeddings can only train whole, in model.lora.train_also." * (key == "targets")
+            whole = " The head and embeddings can only train whole, in model.lora.train_also."
             raise Refusal(
                 f"model.lora.{key} has {glob!r}, which matches no {kind}. Give a list of names from "
-                f"{list_some(leaves, 12)}, such as model.lora.{key}=[{nearest(glob, leaves)}].{whole}"
+                f"{list_some(leaves, 12)}, such as model.lora.{key}=[{nearest(glob, leaves)}]."
+                + (whole if key == "targets" else "")
             )
     return _matching(globs, names)

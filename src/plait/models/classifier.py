@@ -1,4 +1,4 @@
-"""A language model as the body of a stock sequence classifier, whose own head is one linear layer."""
+"""A language model as the backbone of transformers' sequence classifier, whose head is one linear layer."""
 
 import copy
 import logging
@@ -31,13 +31,14 @@ def is_classifier(architectures: Iterable[str]) -> bool:
 
 
 def classifier_names(model: Any, labels: int) -> list[str]:
-    """The keys of the stock classifier's `state_dict()`."""
+    """List the keys of the classifier's `state_dict()`."""
     with torch.device("meta"):
         kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(model.config)]
         return list(compat.construct(kind, classifier_config(model, labels), torch.float32).state_dict())
 
 
 def score_head(model: Any, labels: int, stored: torch.Tensor | None, seed: int) -> nn.Module:
+    """Build the classifier's head, from its `stored` weight if that fits, and else from the seed."""
     if type(labels) is not int or labels < 1:
         raise Refusal(f"num_labels is {labels!r}; it takes a whole number from 1.")
     is_known = type(getattr(model, "config", None)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
@@ -58,7 +59,10 @@ def score_head(model: Any, labels: int, stored: torch.Tensor | None, seed: int) 
 
 
 def set_pad_token(config: Any, tokenizer: Any) -> None:
-    """Give both the same one, on the right, so that a row scores alike alone and in a batch."""
+    """Give config and tokenizer the same pad token, on the right, so that a sample scores alike alone and in a batch.
+
+    transformers' classifiers score the last token that isn't the pad token, and take no batch without one.
+    """
     text = config.get_text_config()
     if (pad := _choose(getattr(text, "pad_token_id", None), tokenizer)) is not None:
         text.pad_token_id = tokenizer.pad_token_id = pad
@@ -66,7 +70,7 @@ def set_pad_token(config: Any, tokenizer: Any) -> None:
 
 
 def _choose(configured: int | None, tokenizer: Any) -> int | None:
-    """The config's stays, since an adapter is loaded with its base's config. Any other is to end no row."""
+    """Keep the config's token, since an adapter is loaded with its base's config. Or pick one that ends no chat."""
     added = tokenizer.added_tokens_decoder  # making another token the padding would change how text is split
     if configured in added:
         return configured

@@ -18,6 +18,7 @@ _PER_LAYER_VOCABULARY = "vocab_size_per_layer_input"
 
 
 def open_config(name: str, revision: str | None, trust_remote_code: bool, overrides: Mapping[str, Any]) -> Any:
+    """Load a model's config, with the `overrides` of `model.config` applied."""
     if Path(name).exists() and not (Path(name) / "config.json").is_file():
         inside = Path(name) / "model"
         for adapter in (folder for folder in (Path(name), inside) if (folder / "adapter_config.json").is_file()):
@@ -96,7 +97,7 @@ def has_tokenizer(name: str, revision: str | None) -> bool:
 
 
 def fetch_tokenizer(name: str, revision: str | None) -> None:
-    """transformers passes over a file that it can't get, and the tokenizer would lose its template or its EOS."""
+    """Download all tokenizer files. transformers skips one that it can't get, and so loses a template or an EOS."""
     if any(has_file(name, file, revision) for file in _TOKENIZER_FILES):
         older = () if has_file(name, "tokenizer.json", revision) else (*_TOKENIZER_FILES, "merges.txt")
         for file in (*_TOKENIZER_SETTINGS, *older):
@@ -104,7 +105,7 @@ def fetch_tokenizer(name: str, revision: str | None) -> None:
 
 
 def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any | None:
-    """The model's tokenizer; `None` if it has no files for one, where transformers would make an empty one."""
+    """Load the model's tokenizer. Return `None` if it has no files, where transformers would make an empty one."""
     if not has_tokenizer(name, revision):
         return None
     fetch_tokenizer(name, revision)
@@ -115,7 +116,7 @@ def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
 
 
 def tokenizer_of_adapter(adapter: str | None, trust_remote_code: bool) -> Any | None:
-    """The one that it was trained with, if it has kept it."""
+    """Load the tokenizer that an adapter was trained with, if it was saved with one."""
     return open_tokenizer(os.path.expanduser(adapter), None, trust_remote_code) if adapter else None  # noqa: PTH111
 
 
@@ -126,6 +127,7 @@ def edit_tokenizer(
     chat_template: str | None,
     template_kwargs: Mapping[str, Any],
 ) -> None:
+    """Apply a recipe's `tokenizer` settings in place."""
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in add_tokens])
     if eos_token:
         tokenizer.add_special_tokens({"eos_token": AddedToken(eos_token, special=True, normalized=False)})

@@ -1,4 +1,4 @@
-"""The files of a model's folder or hub name. One that can't be fetched is never taken for one that doesn't exist."""
+"""Fetching the files of a model's folder or hub name. A failed download is never taken for a missing file."""
 
 import errno
 import re
@@ -11,7 +11,7 @@ from huggingface_hub import constants, errors
 from plait.errors import Refusal, first_line
 
 _absent: set[tuple[str, str | None, str]] = set()
-"""By name, commit and file. The hub's cache notes these too, but not behind every mirror."""
+"""The name, commit and file of each known miss. The hub's cache notes these too, but not behind every mirror."""
 
 
 class Unreachable(Refusal):
@@ -23,7 +23,7 @@ def is_commit(revision: str | None) -> bool:
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
-    """The commit that a hub model's branch or tag is at now. For a folder, `revision` as it is."""
+    """Resolve a hub model's branch or tag to its commit. For a folder, return `revision` as it is."""
     if _is_local(name) or is_commit(revision):
         return revision
     config = fetch(name, "config.json", revision=revision)
@@ -31,7 +31,7 @@ def commit_of(name: str, revision: str | None) -> str | None:
 
 
 def fetch(name: str, *files: str, revision: str | None) -> Path | None:
-    """The first of `files` that the model has, downloaded if need be. `None` only if it is known to have none."""
+    """Return the first of `files` that the model has, downloaded if need be, or `None` if it is known to have none."""
     if _is_local(name):
         return next(filter(Path.is_file, (Path(name, file) for file in files)), None)
     failure = None
@@ -47,7 +47,7 @@ def fetch(name: str, *files: str, revision: str | None) -> Path | None:
 
 
 def has_file(name: str, file: str, revision: str | None) -> bool:
-    """For one that comes with others, if at all. So with `HF_HUB_OFFLINE`, the cache has the last word."""
+    """Fetch an optional file, and return whether it exists. With `HF_HUB_OFFLINE`, only a cached one does."""
     try:
         return fetch(name, file, revision=revision) is not None
     except Unreachable:

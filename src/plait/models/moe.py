@@ -10,7 +10,7 @@ def has_balancing_loss(model: Any) -> bool:
 
 
 def find_routers(model: Any) -> dict[str, int]:
-    """The modules that the model records its router logits from, each with the place of those in its output."""
+    """Map the name of each router to the index of its logits in its output, as the model's output recorder has it."""
     declared = (getattr(module, "can_record_outputs", {}).get("router_logits", []) for module in model.modules())
     recorders = [each for own in declared for each in (own if isinstance(own, list) else [own])]
     routers = {}
@@ -23,7 +23,7 @@ def find_routers(model: Any) -> dict[str, int]:
 
 
 def balancing_loss(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    """What the model's own forward adds to its cross-entropy, coefficient included. It keeps no loss of its own."""
+    """Return the auxiliary loss that the model's forward adds, coefficient included. This disables its own loss."""
     model.loss_function = _no_loss
     return model(input_ids=ids, labels=ids, output_router_logits=True, use_cache=False, return_dict=True).loss
 

@@ -1,4 +1,4 @@
-"""How long a model's rows may be."""
+"""How long a sequence a model takes, by its position embeddings."""
 
 import copy
 from typing import Any
@@ -9,16 +9,16 @@ from torch import nn
 from plait.models.tiny import silence_transformers
 
 
-def position_limit(model: Any, twin: Any | None) -> int | None:
-    """The longest row that the model's tables allow; `None` if it has no such table."""
+def position_limit(model: Any, tiny_model: Any | None) -> int | None:
+    """Return the longest sequence that the model's position tables allow, or `None` if they set no limit."""
     declared = declared_positions(model.config)
-    if declared is None or twin is None:
+    if declared is None or tiny_model is None:
         return declared
     if any(rope.get("rope_type") == "dynamic" for rope in _ropes(model.config)):
-        return declared  # past it, the rotary table depends on the rows that came before
-    shrunken = declared_positions(twin.config) or declared
+        return declared  # past it, the rotary table depends on the sequences that came before
+    shrunken = declared_positions(tiny_model.config) or declared
     for longest in range(shrunken + 4, max(0, shrunken - 4), -1):
-        if _runs(twin, longest):
+        if _runs(tiny_model, longest):
             return None if longest == shrunken + 4 else declared + longest - shrunken
     return declared
 
@@ -30,7 +30,7 @@ def declared_positions(config: Any) -> int | None:
 
 
 def rotary_threshold(config: Any) -> int | None:
-    """The length beyond which a row switches the rotary table for every row in its forward pass."""
+    """Return the length beyond which one sequence switches LongRoPE's table for its whole forward pass."""
     text = config.get_text_config(decoder=True)
     for rope in _ropes(config):
         if rope.get("rope_type") == "longrope":
@@ -43,11 +43,11 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
     return [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]
 
 
-def _runs(twin: nn.Module, length: int) -> bool:
+def _runs(tiny_model: nn.Module, length: int) -> bool:
     try:
         with silence_transformers(), torch.no_grad():
             # On a copy, since some tables grow when they are overrun.
-            copy.deepcopy(twin)(input_ids=torch.full((1, length), 5), use_cache=False)
+            copy.deepcopy(tiny_model)(input_ids=torch.full((1, length), 5), use_cache=False)
     except Exception:
         return False
     return True

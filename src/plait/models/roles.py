@@ -1,4 +1,7 @@
-"""What a layer is probably for, from the model's own `tp_plan`, its name and its shape. A probe checks each guess."""
+"""Guesses for tensor parallel: which layers are column- or row-parallel, and where modules keep their head counts.
+
+They go by the model's own `tp_plan`, and by names and shapes. The probe checks each guess on the tiny model.
+"""
 
 import copy
 import re
@@ -13,19 +16,21 @@ from plait.names import leaf, unnumbered
 
 PER_HEAD_ARGUMENTS = ("alibi", "position_bias")
 
-_CLOSING = r"(o|out|output|c|down)_proj|dense(_4h_to_h)?|fc_?(2|out)|w(o|2)|output_linear"
+_ROW_PARALLEL = r"(o|out|output|c|down)_proj|dense(_4h_to_h)?|fc_?(2|out)|w(o|2)|output_linear"
 _KEY_OR_VALUE = r"w?[kv](_\w+)?|key|value"
 _QUERY = r"w?q(_\w+)?|query"
 _BOTTLENECK = r"\w+_a_proj\w*"
 
 
 class Roles:
+    """Guesses the roles of one model's linear layers."""
+
     def __init__(self, model: Any) -> None:
         self._declared = {name: str(style) for name, style in (getattr(model, "tp_plan", None) or {}).items()}
 
     def row_parallel(self, layers: dict[str, nn.Module]) -> str | None:
-        """Of some linear layers, the one that leads back to the width that the others start from."""
-        back = [
+        """Guess the row-parallel one of some linear layers: it projects back to the others' input size."""
+        candidates = [
             name
             for name, layer in layers.items()
             if not re.fullmatch(f"{_QUERY}|{_KEY_OR_VALUE}", leaf(name))
@@ -36,14 +41,14 @@ class Roles:
             )
         ]
         return max(
-            reversed(back),
-            key=lambda name: (self._is("rowwise", name), bool(re.fullmatch(_CLOSING, leaf(name)))),
+            reversed(candidates),
+            key=lambda name: (self._is("rowwise", name), bool(re.fullmatch(_ROW_PARALLEL, leaf(name)))),
             default=None,
         )
 
-    def column_parallel(self, layers: dict[str, nn.Module], closing: str) -> list[str]:
-        """The layers whose outputs go to the closing one in columns or heads."""
-        others = [name for name in layers if name != closing and not re.fullmatch(_BOTTLENECK, leaf(name))]
+    def column_parallel(self, layers: dict[str, nn.Module], row_parallel: str) -> list[str]:
+        """Guess the column-parallel layers, whose outputs feed the row-parallel one."""
+        others = [name for name in layers if name != row_parallel and not re.fullmatch(_BOTTLENECK, leaf(name))]
         return [name for name in others if self._is("colwise", name)] or others
 
     def _is(self, style: str, name: str) -> bool:
@@ -55,12 +60,13 @@ def is_key_or_value(name: str) -> bool:
 
 
 def expert_weights(module: nn.Module) -> tuple[list[str], str] | None:
-    """The opening weights and the closing one of a module that stacks its experts' matrices."""
+    """Name the column-parallel weights and the row-parallel one of a module that stacks its experts' matrices."""
     stacks = [name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3]
-    closing = next((name for name in stacks if re.fullmatch(_CLOSING, name)), None)
-    return ([name for name in stacks if name != closing], closing) if closing and stacks[1:] else None
+    row_parallel = next((name for name in stacks if re.fullmatch(_ROW_PARALLEL, name)), None)
+    return ([name for name in stacks if name != row_parallel], row_parallel) if row_parallel and stacks[1:] else None
 
 
+# The attributes under which modules keep their sizes.
 _HEADS = r"(num|n)_(attention_|attn_|query_|q_)?heads?|(decoder_)?attention_heads"
 _KEY_HEADS = r"(num|n)_(key_value|kv)_heads?|kv_n_heads"
 _GROUPS = r"num_key_value_groups"
@@ -70,7 +76,7 @@ _INNER_WIDTH = r"intermediate_(size|dim)|expert_dim|ffn_(dim|hidden_size)"
 
 
 def head_counts(module: nn.Module, width: int) -> tuple[int, int] | None:
-    """The query and key/value heads of an attention module whose heads together have `width` numbers."""
+    """Count the query and key/value heads of an attention module whose heads together are `width` wide."""
     own = {key: value for inner in reversed(list(module.modules())) for key, value in vars(inner).items()}
     config = vars(own["config"]) if isinstance(own.get("config"), PreTrainedConfig) else {}
     head_width = _find(own, "v_head_dim") or _find(own, _HEAD_WIDTH)
@@ -83,7 +89,7 @@ def head_counts(module: nn.Module, width: int) -> tuple[int, int] | None:
 
 
 def scale_head_counts(module: nn.Module, queries: Fraction, keys: Fraction) -> None:
-    """Tell a module that it has only these shares of its query heads, and of its key/value heads."""
+    """Tell a module that it has only these fractions of its query heads, and of its key/value heads."""
     counts = {_HEADS: queries, _KEY_HEADS: keys}
     _scale(vars(module), counts | {_GROUPS: queries / keys, _ALL_HEADS_WIDTH: queries})
     if isinstance(config := vars(module).get("config"), PreTrainedConfig):

@@ -1,4 +1,4 @@
-"""Where a model comes from: a name, a folder or a model already built, seen in one way."""
+"""Loading a model from a hub name, a folder or a module: first its structure on the meta device, then its weights."""
 
 import copy
 import logging
@@ -39,78 +39,6 @@ from plait.models.tiny import make_tiny_model, random_tokens, silence_transforme
 from plait.models.weights import PretrainedWeights, find_weight_files, release_files, weights_digest
 from plait.names import parent
 
-
-def kept_in_fp32(model: nn.Module | None, dtype: torch.dtype) -> frozenset[str]:
-    """By name, as `from_pretrained` has them: those that the class lists, and those that it builds in fp32."""
-    if dtype.itemsize >= 4 or not isinstance(model, PreTrainedModel):
-        return frozenset()
-    is_listed, built = compat.listed_for_fp32(model, dtype), _built_in_fp32(model, dtype)
-    unlisted = {name for name, _ in model.named_parameters() if name in built and not is_listed(name)}
-    if unlisted and _fails_as_built(model, dtype):
-        built -= unlisted
-    return frozenset(
-        name
-        for tensor, names in tensors_with_names(model).items()
-        if tensor.is_floating_point() and (names[0] in built or is_listed(names[0]))
-        for name in names
-    )
-
-
-def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    with (
-        suppress(Exception),
-        silence_transformers(),
-        torch.device("meta"),
-    ):  # a user's own subclass may take other arguments
-        narrow = compat.construct(type(model), copy.deepcopy(model.config), dtype)
-        return {name for name, tensor in narrow.state_dict().items() if tensor.dtype == torch.float32}
-    return set()
-
-
-def _fails_as_built(model: Any, dtype: torch.dtype) -> bool:
-    """Old models, such as XLNet and Reformer, build parameters in fp32 by oversight, and can't run with them so."""
-    if (twin := make_tiny_model(model)) is None:
-        return False
-    is_listed, built = compat.listed_for_fp32(twin, dtype), _built_in_fp32(twin, dtype)
-    for name, parameter in twin.named_parameters():
-        if parameter.is_floating_point() and not (name in built or is_listed(name)):
-            parameter.data = parameter.data.to(dtype)
-    with suppress(RuntimeError), silence_transformers(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        twin(input_ids=random_tokens(twin, (1, 8)), use_cache=False)
-        return False
-    return True
-
-
-def as_distinct_layers(model: nn.Sequential) -> nn.Sequential:
-    """A layer that is used twice becomes two with tied tensors, which may lie on different stages."""
-    _refuse_unless_plain(model)
-    layers: OrderedDict[str, nn.Module] = OrderedDict()
-    for name, layer in model.named_modules(remove_duplicate=False):
-        if name and "." not in name:
-            tied = {id(tensor): tensor for _, tensor in named_tensors(layer)}
-            layers[name] = copy.deepcopy(layer, tied) if layer in layers.values() else layer
-    return nn.Sequential(layers)
-
-
-def _refuse_unless_plain(model: nn.Sequential) -> None:
-    has_tensors = any("." not in name for name, _ in named_tensors(model))
-    if type(model).forward is not nn.Sequential.forward or compat.has_hooks(model) or has_tensors:
-        raise Refusal(
-            f"The {type(model).__name__} has a forward, hooks or tensors of its own, beside its layers. "
-            "Move those into a layer."
-        )
-    if not any(parameter.numel() for parameter in model.parameters()):
-        raise Refusal("The nn.Sequential has no parameters. Give it layers whose sizes are known, not lazy ones.")
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-            raise Refusal(f"Layer {name} has sparse gradients, which ranks can't add up. Build it with sparse=False.")
-        if compat.is_batch_norm(module):
-            raise Refusal(
-                f"Layer {name} is a {type(module).__name__}, whose numbers depend on how a batch is split. "
-                "Use nn.GroupNorm or nn.LayerNorm."
-            )
-
-
 log = logging.getLogger("plait")
 
 Index = tuple[slice, ...]
@@ -127,7 +55,7 @@ class ModelRef:
     pretrained: bool | Literal["partly"] = True
 
     def build_on_meta(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The stock model on the meta device."""
+        """Build the model on the meta device, with no values."""
         config = open_config(self.name, self.revision, self.trust_remote_code, self.config)
         if getattr(config, "quantization_config", None):
             raise Refusal(f"model.name={self.name} is quantized and can't be trained. Use its original weights.")
@@ -155,11 +83,11 @@ class ModelRef:
         return model
 
     def pinned(self) -> "ModelRef":
-        """At the commit that its branch on the hub has now."""
+        """Return this reference, fixed to the commit that its branch on the hub has now."""
         return replace(self, revision=commit_of(self.name, self.revision))
 
     def digest(self) -> str | None:
-        """Of the weights files."""
+        """Return a hash of the weights files, or `None` if the model starts from fresh weights."""
         return weights_digest(find_weight_files(self.name, self.revision)) if self.pretrained else None
 
     def tokenizer(self) -> Any | None:
@@ -167,7 +95,7 @@ class ModelRef:
 
 
 def make_model_ref(model: str | os.PathLike[str] | nn.Module, **options: Any) -> ModelRef | nn.Module:
-    """A model already built is its own origin."""
+    """Turn a name or folder into a `ModelRef`. A model already built is returned as it is, and takes no options."""
     if isinstance(model, str | os.PathLike):
         return ModelRef(os.path.expanduser(model), **options)  # noqa: PTH111
     defaults = vars(ModelRef(""))
@@ -179,14 +107,13 @@ def make_model_ref(model: str | os.PathLike[str] | nn.Module, **options: Any) ->
 def refuse_gradient_hooks(module: nn.Module) -> None:
     if hooked := [name for name, tensor in named_tensors(module) if compat.has_gradient_hooks(tensor)]:
         raise Refusal(
-            f"The engine trains a copy, on which the gradient hooks of {list_some(hooked)} would "
-            "never run. Remove them. "
-            "To hold parameters still, pass freeze=; to edit gradients, do so in the optimizer's step."
+            f"The engine trains a copy, on which the gradient hooks of {list_some(hooked)} would never run. "
+            "Remove them. To hold parameters still, pass freeze=; to edit gradients, do so in the optimizer's step."
         )
 
 
 class WeightLoader:
-    """A stock model on the meta device, and the values of its tensors on request."""
+    """Holds `hf_model`, the unmodified model on the meta device, and reads slices of its tensors on request."""
 
     def __init__(
         self,
@@ -196,10 +123,10 @@ class WeightLoader:
         labels: int | None = None,
     ) -> None:
         self.labels = labels
-        """How many the model has as a classifier; `None` for a language model."""
+        """A classifier's `num_labels`, or `None` for a language model."""
         self.adapters: Adapters | None = None
         self.tokenizer: Any | None = None
-        """In place of the origin's."""
+        """A tokenizer that exports get in place of the model's own."""
         self.origin = model.pinned() if isinstance(model, ModelRef) else None
         self.values: dict[str, torch.Tensor] = {}
         """The values of a model already built. They may differ between ranks; those of rank 0 count."""
@@ -219,11 +146,10 @@ class WeightLoader:
             refuse_gradient_hooks(model)
             self.hf_model = meta_copy(model)
         else:
+            lora_advice = " For LoRA, pass its base model and lora=." if hasattr(model, "peft_config") else ""
             raise Refusal(
                 f"The model is a {type(model).__name__}. Pass a hub name, a folder, a causal language model "
-                "of transformers, such as AutoModelForCausalLM builds, or an nn.Sequential."
-                + " For LoRA, pass its base model and lora=."
-                * hasattr(model, "peft_config")
+                f"of transformers, such as AutoModelForCausalLM builds, or an nn.Sequential.{lora_advice}"
             )
         self.stored_dtypes = {name: tensor.dtype for name, tensor in self.values.items()}
         self._is_saved = set(self.hf_model.state_dict())
@@ -244,7 +170,7 @@ class WeightLoader:
 
     @cached_property
     def own_tokenizer(self) -> Any | None:
-        """The origin's. An engine runs without one, so one that transformers can't open is no reason to refuse."""
+        """The model's own tokenizer. An engine runs without one, so a broken one is only warned of."""
         try:
             return self.origin.tokenizer() if self.origin else None
         except Refusal as error:
@@ -257,25 +183,25 @@ class WeightLoader:
         self.values |= self.adapters.values(seed)
 
     def release(self) -> None:
-        """Of the values, once they are filled in, so that the caller's model may be freed."""
+        """Drop the values once they are loaded, so that the caller's model may be freed."""
         self.values.clear()
         release_files()
         if self.adapters:
             self.adapters.stored.clear()
 
     def is_in_files(self, name: str) -> bool:
-        """Whether a tensor starts as just what the weights files hold under its name."""
+        """Return whether a tensor starts as just what the weights files hold under its name."""
         if not self._pretrained or self._stored_as.get(name) != name or name in self.values:
             return False
         return self._pretrained.meta_tensors[name].shape == get_tensor(self.hf_model, name).shape
 
     def stored_score(self) -> torch.Tensor | None:
-        """The head of a model or adapter that is a classifier already."""
+        """Return the stored head, if the model or adapter is a classifier already."""
         stored = self._pretrained.unused.get(SCORE_WEIGHT) if self._pretrained else None
         return self.values.get(SCORE_WEIGHT, stored.read() if stored else None)
 
     def read(self, wanted: Mapping[str, list[Index]], seed: int) -> Iterator[tuple[str, list[torch.Tensor]]]:
-        """The wanted slices of each tensor: as stored, or else drawn fresh."""
+        """Yield the wanted slices of each tensor, from the files if they have it, and else freshly initialised."""
         shapes = {name: tensor.shape for name, tensor in named_tensors(self.hf_model)}
         fresh = []
         for name, indices in wanted.items():
@@ -284,14 +210,14 @@ class WeightLoader:
                 yield name, self._pretrained.read(key, indices)
             else:
                 fresh.append(name)
-        for name, whole in init_tensors(self.hf_model, fresh, seed):
+        for name, full in init_tensors(self.hf_model, fresh, seed):
             if self._pretrained and name in self._stored_as:
                 (kept,) = self._pretrained.read(self._stored_as[name], [()])
-                if len(whole) == vocabulary_size(self.hf_model):
+                if len(full) == vocabulary_size(self.hf_model):
                     # Trained logits may all lie far below zero, where a new token's would swamp them.
-                    whole += kept.mean(0, dtype=whole.dtype)
-                whole[: len(kept)] = kept
-            yield name, [whole[index] for index in wanted[name]]
+                    full += kept.mean(0, dtype=full.dtype)
+                full[: len(kept)] = kept
+            yield name, [full[index] for index in wanted[name]]
 
     def _open_weights(self, origin: ModelRef) -> None:
         files = find_weight_files(origin.name, origin.revision)
@@ -301,7 +227,7 @@ class WeightLoader:
                 "To start from fresh weights, set model.pretrained=false."
             )
         self._pretrained = stored = PretrainedWeights(self.hf_model, files)
-        self._untie_where_stored_apart(stored)
+        self._untie_unequal_weights(stored)
         # A head that the user unties starts as the copy that it was.
         was_tied = compat.possible_ties(self.hf_model) if origin.config.get("tie_word_embeddings") is False else {}
         missing = []
@@ -318,7 +244,7 @@ class WeightLoader:
                 f"such as {list_some(list(stored.unused), 2)}. To start from fresh weights, set model.pretrained=false."
             )
         if missing and origin.pretrained != "partly":
-            undo = "undo what model.config adds, " * bool(origin.config)
+            undo = "undo what model.config adds, " if origin.config else ""
             raise Refusal(
                 f"The weights of model.name={origin.name} lack {list_some(missing)}, which would be drawn at random. "
                 f"Take a language model with all its weights, {undo}or set model.pretrained=partly to draw those."
@@ -335,7 +261,7 @@ class WeightLoader:
         is_optional = any(re.search(pattern, name) for pattern in compat.keys_that_may_be_missing(self.hf_model))
         return tensor.dtype != torch.bool and not is_optional
 
-    def _untie_where_stored_apart(self, stored: PretrainedWeights) -> None:
+    def _untie_unequal_weights(self, stored: PretrainedWeights) -> None:
         """As transformers does, believe the weights where the config ties tensors that are stored unequal."""
         for tensor, names in tensors_with_names(self.hf_model).items():
             keys = [name for name in names if name in stored.meta_tensors]
@@ -362,3 +288,77 @@ class WeightLoader:
                 f"{mismatch} model.config can only make a table longer: undo the change, or set model.pretrained=false."
             )
         log.info("%s keeps its %d rows and draws %d more.", name, len(stored), len(wanted) - len(stored))
+
+
+# --- Tensors that stay in fp32 ---
+
+
+def kept_in_fp32(model: nn.Module | None, dtype: torch.dtype) -> frozenset[str]:
+    """Name the tensors that `from_pretrained` keeps in fp32: those that the class lists, and those it builds so."""
+    if dtype.itemsize >= 4 or not isinstance(model, PreTrainedModel):
+        return frozenset()
+    is_listed, built = compat.listed_for_fp32(model, dtype), _built_in_fp32(model, dtype)
+    unlisted = {name for name, _ in model.named_parameters() if name in built and not is_listed(name)}
+    if unlisted and _fails_as_built(model, dtype):
+        built -= unlisted
+    return frozenset(
+        name
+        for tensor, names in tensors_with_names(model).items()
+        if tensor.is_floating_point() and (names[0] in built or is_listed(names[0]))
+        for name in names
+    )
+
+
+def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    # A user's own subclass may take other arguments.
+    with suppress(Exception), silence_transformers(), torch.device("meta"):
+        built = compat.construct(type(model), copy.deepcopy(model.config), dtype)
+        return {name for name, tensor in built.state_dict().items() if tensor.dtype == torch.float32}
+    return set()
+
+
+def _fails_as_built(model: Any, dtype: torch.dtype) -> bool:
+    """Old models, such as XLNet and Reformer, build parameters in fp32 by oversight, and can't run with them so."""
+    if (tiny_model := make_tiny_model(model)) is None:
+        return False
+    is_listed, built = compat.listed_for_fp32(tiny_model, dtype), _built_in_fp32(tiny_model, dtype)
+    for name, parameter in tiny_model.named_parameters():
+        if parameter.is_floating_point() and not (name in built or is_listed(name)):
+            parameter.data = parameter.data.to(dtype)
+    with suppress(RuntimeError), silence_transformers(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        tiny_model(input_ids=random_tokens(tiny_model, (1, 8)), use_cache=False)
+        return False
+    return True
+
+
+# --- nn.Sequential ---
+
+
+def as_distinct_layers(model: nn.Sequential) -> nn.Sequential:
+    """Turn a layer that is used twice into two with tied tensors, which may lie on different stages."""
+    _refuse_unless_plain(model)
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if name and "." not in name:
+            tied = {id(tensor): tensor for _, tensor in named_tensors(layer)}
+            layers[name] = copy.deepcopy(layer, tied) if layer in layers.values() else layer
+    return nn.Sequential(layers)
+
+
+def _refuse_unless_plain(model: nn.Sequential) -> None:
+    has_tensors = any("." not in name for name, _ in named_tensors(model))
+    if type(model).forward is not nn.Sequential.forward or compat.has_hooks(model) or has_tensors:
+        raise Refusal(
+            f"The {type(model).__name__} has a forward, hooks or tensors of its own, beside its layers. "
+            "Move those into a layer."
+        )
+    if not any(parameter.numel() for parameter in model.parameters()):
+        raise Refusal("The nn.Sequential has no parameters. Give it layers whose sizes are known, not lazy ones.")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise Refusal(f"Layer {name} has sparse gradients, which ranks can't add up. Build it with sparse=False.")
+        if compat.is_batch_norm(module):
+            raise Refusal(
+                f"Layer {name} is a {type(module).__name__}, whose numbers depend on how a batch is split. "
+                "Use nn.GroupNorm or nn.LayerNorm."
+            )

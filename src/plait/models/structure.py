@@ -1,4 +1,4 @@
-"""What can be read from a model's module tree: its tensors, its blocks and its body."""
+"""What can be read from a model's module tree: its tensors, its blocks, its backbone and its head."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -17,12 +17,13 @@ _TOKENS = "input_ids"
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Parameters and buffers, a tied one under each of its names."""
+    """Yield parameters and buffers, a tied one under each of its names."""
     yield from module.named_parameters(remove_duplicate=False)
     yield from module.named_buffers(remove_duplicate=False)
 
 
 def tensors_with_names(module: nn.Module) -> dict[torch.Tensor, list[str]]:
+    """Map each parameter and buffer to all of its names. A tied one has several."""
     found: dict[torch.Tensor, list[str]] = {}
     for name, tensor in named_tensors(module):
         found.setdefault(tensor, []).append(name)
@@ -30,7 +31,7 @@ def tensors_with_names(module: nn.Module) -> dict[torch.Tensor, list[str]]:
 
 
 def wrap_like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """`data` as a parameter if `old` is one."""
+    """Return `data` as a parameter if `old` is one."""
     return nn.Parameter(data, requires_grad=old.requires_grad) if isinstance(old, nn.Parameter) else data
 
 
@@ -54,7 +55,7 @@ def map_tensors(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor
 
 
 def meta_copy(module: M) -> M:
-    """A copy with shapes and no values."""
+    """Copy a module to the meta device, without copying any values."""
     blanks = {
         id(old): wrap_like(old, torch.empty(old.shape, dtype=old.dtype, device="meta"))
         for _, old in named_tensors(module)
@@ -67,7 +68,7 @@ def count_parameters(module: nn.Module) -> int:
 
 
 def find_blocks(model: nn.Module) -> list[str]:
-    """The names of the repeated layers, in order."""
+    """Name the repeated transformer blocks in order, those of a vision tower included."""
     if isinstance(model, nn.Sequential):
         return [name for name, layer in model.named_children() if count_parameters(layer)]
     declared = compat.block_class_names(model)
@@ -85,7 +86,7 @@ def find_blocks(model: nn.Module) -> list[str]:
 
 
 def find_layers(model: Any) -> list[str]:
-    """The blocks that every token passes one after the other, and between which a pipeline can cut."""
+    """Name the decoder's layers, which every token passes in turn, and between which a pipeline's split points lie."""
     if isinstance(model, nn.Sequential):
         return [name for name, _ in model.named_children()]
     lists: dict[str, list[str]] = {}
@@ -109,7 +110,7 @@ def get_hidden_size(model: Any) -> int:
 
 
 def candidate_backbones(model: Any) -> list[str]:
-    """Modules that may be all of the model but its head. Only a probe can tell."""
+    """Name the modules that may be all of the model but its head. Only the probe can tell which is."""
     names = {module: name for name, module in model.named_modules() if name}
     found = [names.get(module) for module in (model.get_decoder(), model.base_model)]
     return [name for name in dict.fromkeys(found) if name]

@@ -1,7 +1,7 @@
-"""The twin: a model shrunk to a toy that keeps its awkward traits. Every probe runs on it.
+"""The tiny model: the user's model with its config shrunk, which keeps its awkward traits. Every probe runs on it.
 
 It keeps the class, the tying, the head counts and one block of each kind. Widths, the vocabulary and the experts
-shrink, and so does every length at which behaviour changes, so that short rows cross windows and thresholds.
+shrink, and so does every length at which behaviour changes, so that short samples cross windows and thresholds.
 """
 
 import copy
@@ -28,8 +28,8 @@ VOCABULARY = 97
 POSITIONS = 48
 ROTARY_THRESHOLD = 16
 CHUNK = 8
-_MOST_PARAMETERS = 40_000_000
-_NUDGE, _MOST_MAGNIFICATION, _MOST_HALVINGS = 1e-6, 20, 4
+_MAX_PARAMETERS = 40_000_000
+_NOISE, _MAX_GAIN, _MAX_HALVINGS = 1e-6, 20, 4
 
 # Config keys by meaning. They are the only knowledge of model families here.
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|decoder_layers|num_decoder_layers|num_blocks"
@@ -61,29 +61,30 @@ _FREE_WIDTHS = next(iter(_LIMITS))
 
 @dataclass(frozen=True)
 class SizeOverrides:
-    """For a twin of which some sizes should shrink less, or not at all."""
+    """Makes some sizes of a tiny model shrink less, or not at all."""
 
     of: Callable[[str, Any], Any] = lambda key, value: None
-    """From a key of the language model's config and its value, the twin's; or `None`, to shrink it as usual."""
-    most_parameters: int = _MOST_PARAMETERS
+    """Maps a key of the language model's config and its value to the tiny value, or to `None` to shrink it as usual."""
+    most_parameters: int = _MAX_PARAMETERS
 
 
-_USUAL = SizeOverrides()
+_NO_OVERRIDES = SizeOverrides()
 
 
 class Unshrinkable(Exception):
-    """How the smallest config has failed."""
+    """No shrunken config builds and runs. The message says how the smallest one has failed."""
 
 
 def make_tiny_model(model: Any, needs: Sequence[str] = ()) -> Any | None:
-    """A twin that has the modules named in `needs`; `None` if no shrunken config builds and runs."""
+    """Like `shrink`, but return `None` if no shrunken config builds and runs."""
     try:
         return shrink(model, needs)
     except Unshrinkable:
         return None
 
 
-def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOverrides = _USUAL) -> Any:
+def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOverrides = _NO_OVERRIDES) -> Any:
+    """Build the smallest tiny model that runs and has the modules named in `needs`, or raise `Unshrinkable`."""
     failures = []
     with silence_transformers(), seeds.keyed(seed, "twin"):
         for head_width, layers in product(_head_widths(model), _depths(model, needs)):
@@ -98,42 +99,42 @@ def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOver
 
 def _build(model_class: type, config: Any, needs: Sequence[str], most_parameters: int) -> Any:
     with torch.device("meta"):
-        outline = compat.construct(model_class, copy.deepcopy(config), torch.float32)
+        on_meta = compat.construct(model_class, copy.deepcopy(config), torch.float32)
     for name in needs:
-        outline.get_submodule(name)
-    if count_parameters(outline) > most_parameters:
-        raise MemoryError(f"it still has {count_parameters(outline):,} parameters")
-    twin = compat.construct(model_class, config, torch.float32).eval()
-    perturb(twin.parameters())
-    _calm(twin)
-    if {*map(type, twin.modules())} != {*map(type, outline.modules())}:
+        on_meta.get_submodule(name)
+    if count_parameters(on_meta) > most_parameters:
+        raise MemoryError(f"it still has {count_parameters(on_meta):,} parameters")
+    tiny_model = compat.construct(model_class, config, torch.float32).eval()
+    perturb(tiny_model.parameters())
+    _limit_sensitivity(tiny_model)
+    if {*map(type, tiny_model.modules())} != {*map(type, on_meta.modules())}:
         raise TypeError("on short rows it swaps its modules for others")
-    return twin
+    return tiny_model
 
 
 @torch.no_grad()
-def _calm(twin: Any) -> None:
-    """A deep twin with sharp attention can magnify rounding until it looks like a fault. Smaller weights don't."""
-    weights = [parameter for parameter in twin.parameters() if parameter.is_floating_point()]
-    run = partial(twin, input_ids=torch.arange(3, 12)[None], use_cache=False)
-    for _ in range(_MOST_HALVINGS):
+def _limit_sensitivity(tiny_model: Any) -> None:
+    """Halve the weights while they magnify noise. Sharp attention can make rounding look like a fault."""
+    weights = [parameter for parameter in tiny_model.parameters() if parameter.is_floating_point()]
+    run = partial(tiny_model, input_ids=torch.arange(3, 12)[None], use_cache=False)
+    for _ in range(_MAX_HALVINGS):
         before = run()[0]
         for weight in weights:
-            weight.addcmul_(weight, torch.randn_like(weight), value=_NUDGE)
-        if not (run()[0] - before).abs().max() > _MOST_MAGNIFICATION * _NUDGE * before.abs().max():
+            weight.addcmul_(weight, torch.randn_like(weight), value=_NOISE)
+        if not (run()[0] - before).abs().max() > _MAX_GAIN * _NOISE * before.abs().max():
             return
         for weight in weights:
             weight.mul_(0.5)
 
 
-def random_tokens(twin: Any, shape: Sequence[int]) -> torch.Tensor:
-    """None that is special, and none of those that some embeddings have beyond the head's."""
-    return torch.randint(3, min(vocabulary_size(twin), VOCABULARY) - 1, tuple(shape))
+def random_tokens(tiny_model: Any, shape: Sequence[int]) -> torch.Tensor:
+    """Draw ordinary tokens: none that is special, and none of those that some embeddings have beyond the head's."""
+    return torch.randint(3, min(vocabulary_size(tiny_model), VOCABULARY) - 1, tuple(shape))
 
 
 @torch.no_grad()
 def perturb(parameters: Iterable[torch.Tensor]) -> None:
-    """Zero biases, closed gates and adapters that start at zero would hide whatever goes wrong behind them."""
+    """Add noise to parameters. Biases, gates and adapters that start at zero would hide any fault behind them."""
     for parameter in parameters:
         if parameter.is_floating_point():
             spread = max(parameter.shape[-2:]) ** -0.5 if parameter.ndim > 1 else 0.1
@@ -141,28 +142,28 @@ def perturb(parameters: Iterable[torch.Tensor]) -> None:
 
 
 def _head_widths(model: Any) -> list[int | None]:
-    """Those to try in turn. The twin keeps all heads, so many of them must be narrower."""
+    """List the head widths to try in turn. All heads are kept, so where there are many they must be narrower."""
     heads = _setting(model.config.get_text_config(decoder=True), "num_attention_heads")
     return [4, 8, 32, None] if isinstance(heads, int) and heads > 32 else [8, 32, 4, None]
 
 
 def _depth(model: Any) -> int | None:
-    """`num_hidden_layers` may count an encoder's layers, or parts of blocks."""
+    """Return the decoder's depth. `num_hidden_layers` may count an encoder's layers, or parts of blocks."""
     config, blocks = model.config.get_text_config(decoder=True), len(find_layers(model))
     is_stated = any(re.fullmatch(_DEPTH, key) and value == blocks for key, value in vars(config).items())
     return blocks if is_stated else getattr(config, "num_hidden_layers", None)
 
 
 def _depths(model: Any, needs: Sequence[str]) -> list[int | None]:
-    """Those to try, the smallest first. `None` is the model's own."""
-    if (telling := _telling_depth(model, _depth(model))) is None:
+    """List the depths to try, the smallest first. `None` stands for the model's own."""
+    if (representative := _representative_depth(model, _depth(model))) is None:
         return [None]
     numbers = [int(found[1]) for name in needs if (found := re.search(r"\.(\d+)(\.|$)", name))]
-    return [min(_depth(model) or 0, max([telling, *(number + 1 for number in numbers)])), None]
+    return [min(_depth(model) or 0, max([representative, *(number + 1 for number in numbers)])), None]
 
 
-def _telling_depth(model: Any, depth: int | None) -> int | None:
-    """The fewest leading layers that include one of each kind."""
+def _representative_depth(model: Any, depth: int | None) -> int | None:
+    """Return the fewest leading layers that include one of each kind."""
     if not isinstance(depth, int):
         return None
     config = model.config.get_text_config(decoder=True)
@@ -189,7 +190,12 @@ def _shrink(
             own_layers = layers if own_depth == depth else 1 if layers else None
             is_tower = has_own_width and value is not config.get_text_config(decoder=True)
             _shrink(
-                value, head_width, own_layers, own_depth, _USUAL if is_tower else sizes, 0 if has_own_width else divisor
+                value,
+                head_width,
+                own_layers,
+                own_depth,
+                _NO_OVERRIDES if is_tower else sizes,
+                0 if has_own_width else divisor,
             )
         elif layers and re.fullmatch(_DEPTH, key) and value == depth:
             settings[key] = layers
@@ -203,7 +209,7 @@ def _shrink(
 
 
 def _setting(config: Any, key: str) -> Any:
-    """The value for the whole model, which a config with per-layer values won't give as an attribute."""
+    """Return the value for the whole model, which a config with per-layer values won't give as an attribute."""
     return vars(config)[key] if key in vars(config) else getattr(config, key, None)
 
 
@@ -227,7 +233,7 @@ def _shrunken(key: str, value: Any, divisor: int, sizes: SizeOverrides) -> Any:
 
 
 def _width_divisor(config: Any, head_width: int | None) -> int:
-    """What divides all widths, so that they still fit together and a head keeps about `head_width` numbers."""
+    """Find a common divisor of all widths, so that they still fit together and a head stays about `head_width` wide."""
     hidden = _setting(config, "hidden_size")
     if head_width is None or not isinstance(hidden, int):
         return 1
@@ -247,37 +253,38 @@ def _width_divisor(config: Any, head_width: int | None) -> int:
 
 @contextmanager
 def silence_transformers() -> Iterator[None]:
-    """Silence transformers about a model that isn't the user's, such as the twin."""
-    said = transformers.logging
-    verbosity = said.get_verbosity()
-    said.set_verbosity(said.CRITICAL)
-    hook = said.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    """Silence transformers about a model that isn't the user's, such as the tiny model."""
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        said.set_verbosity(verbosity)
-        said.set_tqdm_hook(hook)
-
-
-# Shrinking a length that no config reaches: some recurrent layers have that of their chunks as a function's default.
-#
-# At 64 tokens no row of a twin would cross a chunk's end, and each would take the time and memory of a whole chunk.
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
 
 
 @contextmanager
 def short_chunks(model: nn.Module) -> Iterator[None]:
-    """It holds for all models of the same code, so only twins may run inside."""
-    files = filter(None, map(inspect.getmodule, {*map(type, model.modules())}))
-    stock = {(file, name): own for file in files for name, own in vars(file).items() if _has_default_chunks(own)}
+    """Shorten the chunks of recurrent layers whose chunk size is a function's default, which no config reaches.
+
+    At 64 tokens no sample of a tiny model would cross a chunk's end, and each would cost as much as a whole chunk. The
+    patch holds for all models of the same code, so only tiny models may run inside.
+    """
+    modules = filter(None, map(inspect.getmodule, {*map(type, model.modules())}))
+    originals = {
+        (module, name): own for module in modules for name, own in vars(module).items() if _has_default_chunks(own)
+    }
     try:
-        for (file, name), function in stock.items():
-            setattr(file, name, _shortened(function))
+        for (module, name), function in originals.items():
+            setattr(module, name, _shortened(function))
         yield
     finally:
-        for (file, name), function in stock.items():
-            setattr(file, name, function)
+        for (module, name), function in originals.items():
+            setattr(module, name, function)
 
 
 def _signature(function: Any) -> inspect.Signature:
@@ -293,9 +300,9 @@ def _has_default_chunks(value: Any) -> bool:
 
 
 def _shortened(function: Callable[..., Any]) -> Callable[..., Any]:
-    place = list(_signature(function).parameters).index("chunk_size")
+    position = list(_signature(function).parameters).index("chunk_size")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **({"chunk_size": CHUNK} if len(args) <= place else {}) | kwargs)
+        return function(*args, **({"chunk_size": CHUNK} if len(args) <= position else {}) | kwargs)
 
     return call

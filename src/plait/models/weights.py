@@ -1,4 +1,4 @@
-"""The tensors in a model's weight files, under the keys that the files use."""
+"""Reading a model's weight files, and mapping their keys to its `state_dict()` through transformers' conversions."""
 
 import copy
 import hashlib
@@ -27,7 +27,7 @@ from plait.models.hub import fetch
 from plait.models.structure import named_tensors
 
 _NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_PIECES, _PIECE_BYTES = 1024, 4096
+_DIGEST_SAMPLES, _DIGEST_SAMPLE_BYTES = 1024, 4096
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class StoredTensor:
 
 
 def find_weight_files(name: str, revision: str | None) -> list[Path]:
-    """The files of a folder or a hub model, downloaded if need be; none if it has no weights."""
+    """List the weight files of a folder or a hub model, downloading them if need be. There may be none."""
     first = fetch(name, *_NAMES, revision=revision)
     if first is None or first.suffix != ".json":
         return [first] if first else []
@@ -63,14 +63,14 @@ def find_weight_files(name: str, revision: str | None) -> list[Path]:
 
 
 def weights_digest(files: list[Path]) -> str:
-    """From pieces all over each file, which tells one tuning from another without reading gigabytes."""
+    """Hash samples from all over each file, which tells one fine-tune from another without reading gigabytes."""
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as opened:
             size = file.stat().st_size
-            for start in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
+            for start in range(0, size, max(_DIGEST_SAMPLE_BYTES, size // _DIGEST_SAMPLES)):
                 opened.seek(start)
-                digest.update(opened.read(_PIECE_BYTES))
+                digest.update(opened.read(_DIGEST_SAMPLE_BYTES))
     return digest.hexdigest()
 
 
@@ -86,7 +86,7 @@ def list_tensors(file: Path) -> list[StoredTensor]:
 
 
 def release_files() -> None:
-    """Free what had to be read whole."""
+    """Free the file that had to be read whole, if there is one."""
     _read_whole.cache_clear()
 
 
@@ -117,8 +117,8 @@ class _Conversion:
     def run(self, model: Any, meta: bool = False) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self.converter)
         for pattern, stored in self.sources:
-            blank = partial(torch.empty, stored.shape, dtype=stored.dtype, device="meta")
-            converter.add_tensor(self.first_name, stored.key, pattern, blank if meta else stored.read)
+            make_meta = partial(torch.empty, stored.shape, dtype=stored.dtype, device="meta")
+            converter.add_tensor(self.first_name, stored.key, pattern, make_meta if meta else stored.read)
         results = converter.convert(self.first_name, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
@@ -132,15 +132,15 @@ class PretrainedWeights:
         self.meta_tensors: dict[str, torch.Tensor] = {}
         """The shape and dtype of each tensor that the files have."""
         self.unused: dict[str, StoredTensor] = {}
-        """By key, what the files have and the model has no place for."""
+        """The stored tensors that the model has no place for, by their keys."""
         self._match([stored for file in files for stored in list_tensors(file)])
 
     def read(self, name: str, indices: list[tuple[slice, ...]]) -> list[torch.Tensor]:
         source = self._sources[name]
         if isinstance(source, StoredTensor):
             return [source.read(index or ...) for index in indices]
-        whole = source.run(self._model)[name]
-        return [whole[index] for index in indices]
+        full = source.run(self._model)[name]
+        return [full[index] for index in indices]
 
     def _match(self, tensors: list[StoredTensor]) -> None:
         model = self._model

@@ -13,6 +13,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Waits(StrEnum):
+    """What a marked function waits for."""
+
     FOR_RANKS = "ranks"
     """It blocks on other ranks itself, as by `Work.wait`. Calls into `torch.distributed` need no mark."""
     FOR_RANK0 = "rank 0"
@@ -26,6 +28,7 @@ ENGINE_CALLS: dict[CodeType, str] = {}
 
 
 def waits(kind: Waits) -> Callable[[F], F]:
+    """Mark a function that blocks. `FOR_RANKS` counts only while that function is the innermost Python frame."""
     return _registering(WAITS, kind)
 
 

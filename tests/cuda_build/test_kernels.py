@@ -1,5 +1,6 @@
 """What a CUDA build of torch shows without a GPU: that kernels compile, and that operators are as plait calls them."""
 
+import pickle
 from itertools import product
 
 import pytest
@@ -76,3 +77,7 @@ def test_cublas_has_products_of_16_bits_that_add_up_in_32():
     assert _addmm_in_fp32(None, left, left).dtype == torch.float32
     for operator in ("aten::mm.dtype", "aten::addmm.dtype_out"):
         assert torch._C._dispatch_has_kernel_for_dispatch_key(operator, "CUDA")
+
+
+def test_nccl_has_the_flight_recorder_that_the_watchdog_dumps():
+    assert {"version", "pg_config"} <= pickle.loads(compat.dump_nccl_trace()).keys()

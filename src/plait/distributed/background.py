@@ -1,4 +1,4 @@
-"""Work that all ranks do together beside training, one piece at a time, in a thread and a group of its own."""
+"""Collective work beside training, such as a save. Tasks run in turn, in a thread with a gloo group of its own."""
 
 import atexit
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from plait.watched import Waits, waits
 
 
 class BackgroundTask:
-    """Its outcome is the same on every rank, but ranks learn it at different moments."""
+    """A handle on background work. Its outcome is the same on every rank, but they learn it at different moments."""
 
     def __init__(self, future: Future[None]) -> None:
         self._future = future
@@ -23,25 +23,26 @@ class BackgroundTask:
 
     @waits(Waits.FOR_BACKGROUND)
     def wait(self) -> None:
-        """Until it has ended. If it failed, its error is raised."""
-        _unseen.discard(self)
+        """Wait until the work has ended, and raise its error if it failed."""
+        _unawaited.discard(self)
         self._future.result()
 
 
-_unseen: set[BackgroundTask] = set()
+_unawaited: set[BackgroundTask] = set()
 _worker = ThreadPoolExecutor(1, BACKGROUND_THREAD)
 
 
 def start(work: Callable[[dist.ProcessGroup], None]) -> BackgroundTask:
+    """Queue `work`, which gets the background process group. Every rank must call this."""
     future = _worker.submit(work, _group(dist.group.WORLD))
     shutdown.background_work.add(future)
-    _unseen.add(task := BackgroundTask(future))
+    _unawaited.add(task := BackgroundTask(future))
     return task
 
 
 def finish() -> None:
-    """Wait for what nobody has waited for, so that no error goes unnoticed."""
-    for task in list(_unseen):
+    """Wait for the tasks that nobody has waited for, so that no error goes unnoticed."""
+    for task in list(_unawaited):
         task.wait()
 
 
@@ -50,7 +51,7 @@ def _finish_at_exit() -> None:
     try:
         finish()
     except Exception:
-        shutdown.fail_after_python()
+        shutdown.force_failure_exit_code()
         raise
 
 

@@ -1,4 +1,4 @@
-"""Functions that stay in the process that has launched the ranks, where their effects can be seen."""
+"""Callbacks that run in the process that has launched the ranks, where the user can see their effects."""
 
 import pickle
 from collections.abc import Callable
@@ -10,19 +10,19 @@ from weakref import WeakValueDictionary
 A = TypeVar("A")
 R = TypeVar("R")
 
-_at_home: WeakValueDictionary[int, "LauncherCallback[Any, Any]"] = WeakValueDictionary()
+_callbacks: WeakValueDictionary[int, "LauncherCallback[Any, Any]"] = WeakValueDictionary()
 
 
 class LauncherCallback(Generic[A, R]):
-    """The function itself is never pickled. A launched rank sends its argument home, and waits for the result."""
+    """Wraps a function, which is never pickled. A rank sends its argument to the launcher, and waits for the result."""
 
-    line: ClassVar[Connection]
-    """In a launched rank, to its parent."""
+    pipe: ClassVar[Connection]
+    """A launched rank's connection to its parent."""
 
     def __init__(self, function: Callable[[A], R]) -> None:
         self._function: Callable[[A], R] | None = function
         self._key = id(self)
-        _at_home[self._key] = self
+        _callbacks[self._key] = self
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_function": None, "_key": self._key}
@@ -30,16 +30,18 @@ class LauncherCallback(Generic[A, R]):
     def __call__(self, argument: A) -> R:
         if self._function is not None:
             return self._function(argument)
-        self.line.send_bytes(pickle.dumps((None, CallbackRequest(self._key, argument))))
-        result: R = self.line.recv()
+        self.pipe.send_bytes(pickle.dumps((None, CallbackRequest(self._key, argument))))
+        result: R = self.pipe.recv()
         return result
 
 
 class CallbackRequest(NamedTuple):
+    """A rank's call of a `LauncherCallback`."""
+
     key: int
     argument: Any
 
-    def answer(self, line: Connection) -> None:
-        result = _at_home[self.key](self.argument)
+    def answer(self, pipe: Connection) -> None:
+        result = _callbacks[self.key](self.argument)
         with suppress(ConnectionError):  # the rank has died meanwhile, which the next read tells
-            line.send(result)
+            pipe.send(result)

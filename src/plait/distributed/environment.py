@@ -1,4 +1,4 @@
-"""What torchrun's agent tells a process about itself. This loads no torch, so the command can ask at once."""
+"""What torchrun, Slurm and the machine tell a process. This imports no torch, so the command can ask at once."""
 
 import os
 import re
@@ -13,6 +13,8 @@ import psutil
 
 from plait.errors import Refusal
 
+# --- torchrun ---
+
 
 def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
@@ -23,9 +25,11 @@ def torchrun_may_restart() -> bool:
 
 
 def has_rank_variables() -> bool:
-    """Or another launcher has, which sets the same variables."""
+    """Return whether torchrun, or a launcher that sets the same variables, has made this process a rank."""
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
+
+# --- Slurm ---
 
 # The ports lie below torchrun's, and below those that Linux hands out by itself. Their number is a prime.
 _FIRST_PORT, _PORTS = 15000, 12007
@@ -33,17 +37,19 @@ _PORTS_OF_A_JOB = 101
 
 
 class SlurmTask(NamedTuple):
+    """One of the processes that srun has started."""
+
     rank: int
     size: int
     local_rank: int
     local_size: int
     node: int
     step: str
-    """As Slurm writes it: the job's number, a dot, and the step's."""
+    """The step's id as Slurm writes it: the job's number, a dot, and the step's."""
 
     @property
     def hosts_the_store(self) -> bool:
-        """Rank 0 needn't be on the first node."""
+        """Whether this is the first task of the first node, which needn't be rank 0."""
         return (self.node, self.local_rank) == (0, 0)
 
     @property
@@ -53,7 +59,7 @@ class SlurmTask(NamedTuple):
 
     @property
     def port(self) -> int:
-        """The user's, or one that `srun --resv-ports` has set aside, or else one that follows from the step."""
+        """The store's port: the user's, one from `srun --resv-ports`, or else one derived from the step's id."""
         if given := re.match(r"\d+", os.environ.get("MASTER_PORT") or os.environ.get("SLURM_STEP_RESV_PORTS", "")):
             return int(given[0])
         job, step = map(int, self.step.split("."))
@@ -61,9 +67,9 @@ class SlurmTask(NamedTuple):
 
 
 def slurm_task() -> SlurmTask | None:
-    """This process, if srun has started it as one of several ranks."""
+    """Describe this process, if srun has started it as one of several ranks."""
     size = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
-    if size == 1 or has_rank_variables() or _runs_alone():
+    if size == 1 or has_rank_variables() or _has_inherited_step():
         return None
     rank, local_rank, node = (int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "LOCALID", "NODEID"))
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # such as 8(x3),4
@@ -73,19 +79,19 @@ def slurm_task() -> SlurmTask | None:
 
 
 def slurm_hides_gpus(visible: int) -> bool:
-    """Whether the node has a GPU for each task, though a task sees fewer, as under `--gpus-per-task`."""
+    """Return whether the node has a GPU for each task, though a task sees fewer, as under `--gpus-per-task`."""
     own = slurm_task()
     return own is not None and 0 < visible < own.local_size <= int(os.environ.get("SLURM_GPUS_ON_NODE", "0"))
 
 
 def cancel_slurm_step() -> None:
-    """Unlike torchrun, srun lets the other tasks run on when one has failed."""
+    """Kill all tasks of this step. Unlike torchrun, srun lets the others run on when one has failed."""
     if own := slurm_task():
         with suppress(OSError, subprocess.TimeoutExpired):  # a container may lack Slurm's commands
             subprocess.run(["scancel", "--signal=KILL", own.step], capture_output=True, timeout=10)
 
 
-def _runs_alone() -> bool:
+def _has_inherited_step() -> bool:
     """A batch script inherits the variables of the step that has submitted it, and `srun --pty` opens one shell."""
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():
@@ -96,13 +102,15 @@ def _runs_alone() -> bool:
     return is_in_a_shell and psutil.Process().terminal() is not None
 
 
+# --- The machine ---
+
 _PROCESS = Path("/proc/self")
 _CGROUP_FILES = {
     "cgroup2": (("memory.max", "memory.high"), "memory.current", ""),
     "cgroup": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
 }
 """For each version: its limits, its usage, and the prefix in memory.stat that takes in the groups below."""
-_RANKS_ANYWHERE, _RANKS_PER_CORE = 32, 4
+_RANKS_ALWAYS_ALLOWED, _RANKS_PER_CORE = 32, 4
 
 
 class HostMemory(NamedTuple):
@@ -111,10 +119,10 @@ class HostMemory(NamedTuple):
 
 
 def host_memory(ranks: int = 1) -> HostMemory:
-    """Bytes for this machine's `ranks` together: the least that the host, cgroups, Slurm and ulimit allow."""
+    """Return the bytes for this machine's `ranks` together: the least that host, cgroups, Slurm and ulimit allow."""
     host, own = psutil.virtual_memory(), psutil.Process().memory_info()
-    limits = [HostMemory(host.total, host.available), *_of_cgroups()]
-    if granted := _granted_by_slurm():  # some clusters enforce it without cgroups
+    limits = [HostMemory(host.total, host.available), *_cgroup_limits()]
+    if granted := _slurm_memory():  # some clusters enforce it without cgroups
         limits.append(HostMemory(granted, granted - ranks * own.rss))
     if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         limits.append(HostMemory(ranks * addresses, ranks * (addresses - own.vms)))
@@ -122,9 +130,9 @@ def host_memory(ranks: int = 1) -> HostMemory:
 
 
 def check_local_ranks(ranks: int) -> None:
-    """Before so many processes are started here."""
+    """Refuse to start far more processes than this machine has cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if ranks > (most := max(_RANKS_ANYWHERE, _RANKS_PER_CORE * cores)):
+    if ranks > (most := max(_RANKS_ALWAYS_ALLOWED, _RANKS_PER_CORE * cores)):
         raise Refusal(
             f"This job has {ranks:,} ranks, and on this machine's {cores} core(s) plait starts at most {most}. "
             "Lower layout.data, layout.tensor or layout.pipeline, or start the job on several machines "
@@ -132,7 +140,7 @@ def check_local_ranks(ranks: int) -> None:
         )
 
 
-def _granted_by_slurm() -> int:
+def _slurm_memory() -> int:
     def number(name: str) -> int:
         text = os.environ.get(f"SLURM_{name}", "")
         return int(text) if text.isdecimal() else 0
@@ -140,18 +148,18 @@ def _granted_by_slurm() -> int:
     return 2**20 * (number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE"))
 
 
-def _of_cgroups() -> Iterator[HostMemory]:
+def _cgroup_limits() -> Iterator[HostMemory]:
     for kind, folder in _cgroups():
         limits, usage, prefix = _CGROUP_FILES[kind]
         for limit in limits:
             with suppress(OSError, ValueError):  # `max` is no limit
                 total = int((folder / limit).read_text())
                 used = int((folder / usage).read_text())
-                yield HostMemory(total, total - used + _cached(folder, prefix))
+                yield HostMemory(total, total - used + _page_cache(folder, prefix))
 
 
-def _cached(folder: Path, prefix: str) -> int:
-    """Files' pages count as used, but give way."""
+def _page_cache(folder: Path, prefix: str) -> int:
+    """Return the bytes of cached files, which count as used but are freed on demand."""
     with suppress(OSError):
         counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
         return sum(int(counts.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
@@ -159,7 +167,7 @@ def _cached(folder: Path, prefix: str) -> int:
 
 
 def _cgroups() -> Iterator[tuple[str, Path]]:
-    """This process's memory cgroup and those above it, as far as they are mounted."""
+    """Yield this process's memory cgroup and those above it, as far as they are mounted."""
     try:
         groups, mounts = (os.fsdecode((_PROCESS / name).read_bytes()).splitlines() for name in ("cgroup", "mountinfo"))
     except OSError:

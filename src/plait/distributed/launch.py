@@ -1,4 +1,4 @@
-"""Starting local ranks, and ending all of them as soon as one fails."""
+"""`plait.launch`, which starts local ranks, and ends all of them as soon as one fails."""
 
 import multiprocessing
 import os
@@ -33,8 +33,8 @@ T = TypeVar("T")
 # Ranks fork from a server that has imported these once, which starts eight ranks in a second, not in thirty.
 PRELOAD = ["plait.training.preload"]
 _GRACE_SECONDS = 0.2
-_UNKNOWN = 255
-"""Every rank's exit code once the fork server has gone, as after a signal to the whole job. They live on."""
+_UNKNOWN_EXIT_CODE = 255
+"""Ranks show this code once the fork server has gone, as after a signal to the whole job, though they live on."""
 
 
 def launch(
@@ -71,13 +71,13 @@ def launch(
     device = job.pick_device(device, ranks)
     environment.check_local_ranks(ranks)
     with tempfile.TemporaryDirectory(prefix="plait-") as folder:
-        order = _Order(call, ranks, device, hang_timeout, f"{folder}/store", dict(os.environ))
-        with _started(order) as processes:
-            return _first_result(processes)
+        config = _LaunchConfig(call, ranks, device, hang_timeout, f"{folder}/store", dict(os.environ))
+        with _start_ranks(config) as processes:
+            return _wait_for_result(processes)
 
 
 @dataclass(frozen=True)
-class _Order:
+class _LaunchConfig:
     call: bytes
     ranks: int
     device: job.DeviceType
@@ -87,7 +87,7 @@ class _Order:
 
 
 @contextmanager
-def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
+def _start_ranks(config: _LaunchConfig) -> Iterator[dict[Connection, BaseProcess]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
     try:
@@ -103,55 +103,55 @@ def _started(order: _Order) -> Iterator[dict[Connection, BaseProcess]]:
         del main["__file__"]  # the ranks would try to run it as a file
     processes: dict[Connection, BaseProcess] = {}
     try:
-        for rank in range(order.ranks):
-            reports, report = context.Pipe()
-            process = context.Process(target=_run_rank, args=(order, rank, report), name=f"Rank {rank}")
+        for rank in range(config.ranks):
+            pipe, pipe_to_parent = context.Pipe()
+            process = context.Process(target=_run_rank, args=(config, rank, pipe_to_parent), name=f"Rank {rank}")
             try:
                 process.start()
             except (EOFError, ConnectionError) as error:
                 raise RankLost("The process that starts the ranks has ended.") from error
-            processes[reports] = process
-            report.close()
+            processes[pipe] = process
+            pipe_to_parent.close()
         yield processes
     finally:
         for started in processes.values():
             started.kill()
-        for reports, started in processes.items():
+        for pipe, started in processes.items():
             started.join()
             started.close()  # which ends it even if the fork server has gone
-            reports.close()
+            pipe.close()
 
 
-def _first_result(processes: dict[Connection, BaseProcess]) -> Any:
+def _wait_for_result(processes: dict[Connection, BaseProcess]) -> Any:
     results = {}
-    while waiting := [reports for reports in processes if reports not in results]:
-        reports: Any = wait(waiting)[0]
-        error, result = _read(reports, processes[reports])
+    while waiting := [pipe for pipe in processes if pipe not in results]:
+        pipe: Any = wait(waiting)[0]
+        error, result = _read(pipe, processes[pipe])
         if isinstance(result, CallbackRequest):
-            result.answer(reports)
+            result.answer(pipe)
             continue
-        results[reports] = result
+        results[pipe] = result
         if error is not None:
             # A rank that was killed shows up in the others as a broken connection. Name the real cause.
-            others = [other for other in waiting if other is not reports]
+            others = [other for other in waiting if other is not pipe]
             wait([processes[other].sentinel for other in others], _GRACE_SECONDS)
             for other in others:
-                if processes[other].exitcode not in (None, 0, _UNKNOWN):
-                    raise _death(processes[other])
+                if processes[other].exitcode not in (None, 0, _UNKNOWN_EXIT_CODE):
+                    raise _exit_error(processes[other])
             raise error
     for process in processes.values():
         process.join(HANG_TIMEOUT)
     return results[next(iter(processes))]
 
 
-def _read(reports: Connection, process: BaseProcess) -> tuple[BaseException | None, Any]:
+def _read(pipe: Connection, process: BaseProcess) -> tuple[BaseException | None, Any]:
     try:
-        return pickle.loads(reports.recv_bytes())
+        return pickle.loads(pipe.recv_bytes())
     except (EOFError, ConnectionError):
-        raise _death(process) from None
+        raise _exit_error(process) from None
 
 
-def _death(process: BaseProcess) -> PlaitError:
+def _exit_error(process: BaseProcess) -> PlaitError:
     process.join()
     code = process.exitcode or 0
     if code == -signal.SIGKILL:
@@ -161,7 +161,7 @@ def _death(process: BaseProcess) -> PlaitError:
         )
     if code < 0:
         return RankLost(f"{process.name} was ended by {signal.Signals(-code).name}.")
-    if code == _UNKNOWN:
+    if code == _UNKNOWN_EXIT_CODE:
         return RankLost(f"{process.name} has ended, and so has the process that started it.")
     return PlaitError(
         f"{process.name} exited with code {code} before its function returned. Each rank imports the "
@@ -169,12 +169,12 @@ def _death(process: BaseProcess) -> PlaitError:
     )
 
 
-def _run_rank(order: _Order, rank: int, report: Connection) -> None:
+def _run_rank(config: _LaunchConfig, rank: int, pipe_to_parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends all ranks
-    watcher = threading.Thread(target=_end_with_parent, daemon=True)
+    watcher = threading.Thread(target=_exit_with_parent, daemon=True)
     watcher.start()
-    _settle_in(order, rank)
-    LauncherCallback.line = report
+    _set_up_process(config, rank)
+    LauncherCallback.pipe = pipe_to_parent
     unsent = threading.Lock()
 
     def send(message: bytes) -> None:
@@ -182,15 +182,17 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError):  # its reader has gone, or its disk is full
                     stream.flush()
-            report.send_bytes(message)
+            pipe_to_parent.send_bytes(message)
 
     def end(lost: PlaitError | None) -> None:
         if lost is not None:
             send(cloudpickle.dumps((lost, None)))  # and the parent ends all ranks
 
     try:
-        job.connect(dist.FileStore(order.store, order.ranks), rank, order.ranks, order.device, order.hang_timeout, end)
-        function, args = pickle.loads(order.call)
+        job.connect(
+            dist.FileStore(config.store, config.ranks), rank, config.ranks, config.device, config.hang_timeout, end
+        )
+        function, args = pickle.loads(config.call)
         result = function(*args)
         background.finish()
         error, message = None, cloudpickle.dumps((None, result if rank == 0 else None))
@@ -204,20 +206,20 @@ def _run_rank(order: _Order, rank: int, report: Connection) -> None:
     job.leave()
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
     os._exit(1)
 
 
-def _settle_in(order: _Order, rank: int) -> None:
+def _set_up_process(config: _LaunchConfig, rank: int) -> None:
     os.environ.clear()  # it is the fork server's, which may be older than the caller's
-    os.environ.update(order.environment, LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(order.ranks))
+    os.environ.update(config.environment, LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(config.ranks))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     cores = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, cores // order.ranks))
-    if order.ranks > cores and sys.platform == "linux":
+        torch.set_num_threads(max(1, cores // config.ranks))
+    if config.ranks > cores and sys.platform == "linux":
         # Ranks that share a core otherwise pre-empt each other in the middle of every small collective.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

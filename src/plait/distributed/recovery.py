@@ -14,39 +14,40 @@ from plait.watched import Waits, waits
 
 T = TypeVar("T")
 
-_SECONDS_TO_COME_UNAIDED = 1.0
+_SECONDS_BEFORE_ABORT = 1.0
 
 
 def gather_after_failure(error: BaseException, report: T) -> tuple[BaseException, list[T] | None]:
-    """The failure's cause, and every rank's `report`, or `None` if they can't talk any more.
+    """Return the failure's root cause and every rank's `report`, which is `None` if the ranks can't talk any more.
 
-    A rank that waits in an agreement gets `error` there. One that waits in the model gets a broken connection.
+    A rank that waits in a call of `distributed.sync` gets `error` there. One that waits in the model's collectives is
+    freed by aborting them.
     """
     if dist.get_world_size() == 1:
         return error, [report]
-    is_only_an_effect = shutdown.abortable_groups.are_aborted or isinstance(error, RankLost)
-    # Only the rank that raised an error can tell whether the abort caused it, so its word goes before a copy.
-    doubt = is_only_an_effect, has_origin(error)
-    told, answers = picklable_error(error, dist.get_rank()), list[tuple[Exception, Any]]()
+    is_secondary = shutdown.abortable_groups.are_aborted or isinstance(error, RankLost)
+    # Only the rank that raised an error can tell whether the abort caused it, so it is trusted before a copy.
+    priority = is_secondary, has_origin(error)
+    picklable, answers = picklable_error(error, dist.get_rank()), list[tuple[Exception, Any]]()
 
-    def meet() -> None:
+    def gather() -> None:
         with suppress(Exception):  # a rank has gone
-            answers.extend(all_gather_errors(told, (doubt, report)))
+            answers.extend(all_gather_errors(picklable, (priority, report)))
 
-    ends_within = _start(meet)
-    if not ends_within(_SECONDS_TO_COME_UNAIDED):
+    ends_within = _start_thread(gather)
+    if not ends_within(_SECONDS_BEFORE_ABORT):
         job.abort_collectives()
         if not ends_within(job.hang_timeout() / 2):  # before the watchdog, which would blame a hang
             return error, None
     if not answers:
-        return (job.peer_failure() or error) if is_only_an_effect else error, None
+        return (job.peer_failure() or error) if is_secondary else error, None
     mesh.reset_groups()
-    cause, (least_doubt, _) = min(answers, key=lambda answer: answer[1][0])
-    return cause if least_doubt < doubt else error, [own for _, (_, own) in answers]
+    cause, (best_priority, _) = min(answers, key=lambda answer: answer[1][0])
+    return cause if best_priority < priority else error, [own for _, (_, own) in answers]
 
 
-def _start(work: Callable[[], None]) -> Callable[[float], bool]:
-    """In a thread. The wait is a bare lock, so the watchdog sees this rank as one that waits for others."""
+def _start_thread(work: Callable[[], None]) -> Callable[[float], bool]:
+    """Start `work`, and return a wait for it. That is on a bare lock, so the watchdog sees its frame innermost."""
     (busy := threading.Lock()).acquire()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""How a rank leaves a job of several, without waiting for ranks that may be waiting for it.
+"""How a rank leaves its job without a deadlock, and how ranks that wait for a failed one are freed.
 
 `destroy_process_group` waits for NCCL's queued kernels, and NCCL expects all of a machine's ranks to call it. Without
 it, the groups' destructors abort their communicators, which can block too. So either all ranks destroy their groups
@@ -27,19 +27,19 @@ from plait.compat import process_groups
 from plait.errors import RankLost, first_line
 from plait.watched import Waits, waits
 
-PATIENCE = 3.0
-"""Seconds for which a rank that may have failed waits for the others to leave with it."""
+EXIT_TIMEOUT = 3.0
+"""A rank that may have failed waits this many seconds for the others to leave with it."""
 
 _KEY, _ALL = "exit", "all"
-_SECONDS_BETWEEN_LOOKS = 0.01
+_POLL_INTERVAL = 0.01
 _SECONDS_TO_BE_HEARD = 0.6
-_SECONDS_FOR_QUEUED_WORK = 10
+_SECONDS_FOR_GPU_WORK = 10
 
 background_work: WeakSet[Future[None]] = WeakSet()
 
 
-class Exit(NamedTuple):
-    """Of a rank that has left before the others."""
+class EarlyExit(NamedTuple):
+    """What a rank that leaves before the others writes to the store."""
 
     rank: int
     error: str | None
@@ -47,44 +47,47 @@ class Exit(NamedTuple):
     """Whether that error was over a rank that died or hung."""
 
 
-def early_exit(store: dist.Store) -> Exit | None:
+def read_early_exit(store: dist.Store) -> EarlyExit | None:
     note = store.get(_KEY).decode() if store.check([_KEY]) else _ALL
-    return None if note == _ALL else Exit(*json.loads(note))
+    return None if note == _ALL else EarlyExit(*json.loads(note))
 
 
 @waits(Waits.FOR_BACKGROUND)
 def finish_background_work() -> None:
-    """A save needs no rank's main thread, so it can be committed whatever has become of those."""
+    """Wait for a save that is under way. It needs no rank's main thread, so it is committed even after a failure."""
     wait(list(background_work))
 
 
-def finish_queued_work(gpu: int) -> None:
-    """The others may need what this rank has queued. A collective that they never join would not end."""
-    _try_for(_SECONDS_FOR_QUEUED_WORK, lambda: torch.cuda.synchronize(gpu))
+def finish_gpu_work(gpu: int) -> None:
+    """Wait for queued kernels, which other ranks may need, but not for a collective that they will never join."""
+    run_with_timeout(_SECONDS_FOR_GPU_WORK, lambda: torch.cuda.synchronize(gpu))
 
 
-def all_leave(store: dist.Store, patience: float) -> bool:
-    """Whether every rank comes here within `patience` seconds. All get the same answer."""
-    rank, size, until = dist.get_rank(), dist.get_world_size(), time.monotonic() + patience
+def exit_barrier(store: dist.Store, timeout: float) -> bool:
+    """Return whether every rank arrives here within `timeout` seconds. All ranks get the same answer."""
+    rank, size, until = dist.get_rank(), dist.get_world_size(), time.monotonic() + timeout
     answers = []
 
-    def meet() -> None:
+    def wait_for_all() -> None:
         is_last = store.add("leaving", 1) == size
         while not (is_last or store.check([_KEY]) or time.monotonic() > until):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-        answers.append(store.compare_set(_KEY, "", _ALL if is_last else json.dumps(Exit(rank, None))).decode())
+            time.sleep(_POLL_INTERVAL)
+        answers.append(store.compare_set(_KEY, "", _ALL if is_last else json.dumps(EarlyExit(rank, None))).decode())
 
-    _try_for(patience + PATIENCE, meet)
+    run_with_timeout(timeout + EXIT_TIMEOUT, wait_for_all)
     return answers == [_ALL]
 
 
 def announce_failure(store: dist.Store, rank: int, error: BaseException) -> None:
-    """For the others' watchdogs. The store may live in this process, so they get time for a look."""
-    _try_for(1, lambda: store.set(_KEY, json.dumps(Exit(rank, first_line(error), isinstance(error, RankLost)))))
+    """Tell the other ranks' watchdogs, and give them time to read it, since the store may live in this process."""
+    run_with_timeout(
+        1, lambda: store.set(_KEY, json.dumps(EarlyExit(rank, first_line(error), isinstance(error, RankLost))))
+    )
     time.sleep(_SECONDS_TO_BE_HEARD)
 
 
-def exit_at_once(code: int) -> NoReturn:
+def exit_immediately(code: int) -> NoReturn:
+    """Flush the output and exit, without running exit hooks or destructors."""
     with suppress(Exception):
         logging.shutdown()
     for stream in (sys.stdout, sys.stderr):
@@ -94,23 +97,23 @@ def exit_at_once(code: int) -> NoReturn:
 
 
 def skip_destructors() -> None:
-    """Let Python finish, but not torch's C++.
+    """Let Python shut down, but skip the destructors of torch's C++.
 
-    This is for a program whose exit code is its own secret: no hook of Python's learns what `sys.exit` was given.
+    `os._exit` won't do here, since no hook of Python's learns the code that `sys.exit` was given.
     """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(process_groups()))
     if hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.on_exit(libc._exit, None)  # glibc passes it the exit code, ahead of all static destructors
 
 
-def fail_after_python() -> None:
+def force_failure_exit_code() -> None:
     """Exit with 1 once Python has finished. An error in an `atexit` hook leaves the code as it was."""
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
 
 
-def _try_for(seconds: float, work: Callable[[], None]) -> None:
-    """A store or a GPU that has failed raises, and one that waits for a machine which has vanished blocks."""
+def run_with_timeout(seconds: float, work: Callable[[], None]) -> None:
+    """Try `work` in a thread. A store or GPU raises if it has failed, and blocks if a machine has vanished."""
 
     def run() -> None:
         with suppress(RuntimeError):
@@ -121,10 +124,7 @@ def _try_for(seconds: float, work: Callable[[], None]) -> None:
     thread.join(seconds)
 
 
-# Freeing the ranks that wait in a model's collectives for one that has failed.
-#
-# Only the axes' groups are aborted. The default one stays, for the ranks to agree and to save over.
-
+# --- Aborting collectives ---
 
 _UNUSED_TAG = 2**30
 _MOST_INTERFACES = 16
@@ -132,7 +132,11 @@ _MOST_INTERFACES = 16
 
 @dataclass
 class AbortableGroups:
-    """Those made since the last failure. Every rank has the same `number`."""
+    """The mesh's process groups, which are aborted to free the ranks that wait in them for one that has failed.
+
+    The default group isn't among them, so the ranks can still share the error and save. Each failure starts a new
+    set, with the same `number` on every rank.
+    """
 
     number: int = 0
     members: list[dist.ProcessGroup] = field(default_factory=list)
@@ -142,7 +146,7 @@ class AbortableGroups:
         store.set(f"abort/{self.number}", "")
 
     def abort_if_asked(self, store: dist.Store) -> None:
-        """For a thread beside the one that waits."""
+        """Abort the groups if any rank has asked for it. The watchdog calls this while the main thread waits."""
         if self.are_aborted or not store.check([f"abort/{self.number}"]):
             return
         self.are_aborted = True

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import shlex
 import threading
 import time
@@ -52,15 +53,17 @@ def test_the_engines_collective_methods_and_work_on_rank_0_are_decorated():
     assert watched.WAITS[inspect.unwrap(sync.run_on_rank0).__code__] == watched.Waits.FOR_RANK0
 
 
-def undecorated_waits(node, function=None):
-    """Yield the line of each `x.wait()` whose innermost function has no `@waits`."""
+def undecorated_waits(node, text, function=None):
+    """Yield the line of each `x.wait()` whose innermost function has no `@waits`, and isn't a thread's target."""
+    if isinstance(node, ast.FunctionDef) and re.search(rf"Thread\(target=(self\.)?{node.name}\b", text):
+        return
     if isinstance(node, ast.FunctionDef | ast.Lambda):
         function = node
     is_wait = isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "wait" and not node.args
     if is_wait and not any(ast.unparse(each).startswith("waits(") for each in getattr(function, "decorator_list", ())):
         yield node.lineno
     for child in ast.iter_child_nodes(node):
-        yield from undecorated_waits(child, function)
+        yield from undecorated_waits(child, text, function)
 
 
 def test_every_wait_for_an_asynchronous_collective_is_decorated():
@@ -68,7 +71,7 @@ def test_every_wait_for_an_asynchronous_collective_is_decorated():
     texts = {str(file.relative_to(SOURCE)): file.read_text() for file in SOURCE.rglob("*.py")}
     starts = ("isend", "irecv", "async_op=True")
     found = {
-        file: [*undecorated_waits(ast.parse(text))]
+        file: [*undecorated_waits(ast.parse(text), text)]
         for file, text in texts.items()
         if any(start in text for start in starts)
     }

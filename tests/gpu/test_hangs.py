@@ -17,18 +17,22 @@ pytestmark = pytest.mark.gpu
 
 
 def report_of_a_hang():
+    timeout = 1 if emulator.is_on() else 20  # NCCL takes seconds to connect
+
     def leave_rank_0_waiting():
         if emulator.is_on():  # its collectives run over gloo, whose recorder writes the same format
             compat.dump_nccl_trace = torch._C._distributed_c10d._dump_fr_trace
         dist.all_reduce(total := torch.ones(3, device="cuda"))
         total.tolist()
         if dist.get_rank() == 1:
-            time.sleep(300)
+            time.sleep(timeout + 20)
+        elif emulator.is_on():  # it blocks in the call, where NCCL would return and leave the stream busy
+            type(torch.cuda.default_stream()).query = lambda stream: False
         dist.all_reduce(total := torch.ones(7, device="cuda"))
         total.tolist()
 
     with pytest.raises(plait.PlaitError, match="Rank 1 is late") as caught:
-        plait.launch(leave_rank_0_waiting, 2, device="cuda", hang_timeout=1 if emulator.is_on() else 20)
+        plait.launch(leave_rank_0_waiting, 2, device="cuda", hang_timeout=timeout)
     return str(caught.value)
 
 

@@ -1,7 +1,6 @@
 """Host-to-device copies that don't block the host."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +24,6 @@ def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Ten
     if tensor.is_cpu and device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def make_uploader(device: torch.device) -> Callable[[np.ndarray | torch.Tensor], torch.Tensor]:
-    """Return `upload` for one device. On the CPU there is nothing to copy, and torch's own function serves."""
-    return partial(upload if device.type == "cuda" else torch.as_tensor, device=device)
 
 
 def upload_batched(arrays: Sequence[np.ndarray], device: torch.device) -> list[torch.Tensor]:

@@ -32,7 +32,7 @@ def measure_counting(model, layout, **options):
         ("llama", Layout(pipeline=2, pipeline_schedule="zero-bubble")),
     ],
 )
-def test_gradients_are_the_stock_ones(family, layout):
+def test_gradients_are_the_references(family, layout):
     model = tiny(family, **{"n_inner" if family == "gpt2" else "intermediate_size": 34})
     measured, sizes = on_ranks(2, measure_counting, model, layout)
     assert_same(measured, measure_reference(model, ragged()), 1e-5)
@@ -62,4 +62,4 @@ def test_a_wrong_product_is_not_used(monkeypatch):
     left, right = torch.randn(2, 256, 256)
     with logged_warnings() as said:
         assert torch.equal(onednn.matmul(left, right), left @ right)
-    assert ["oneDNN is off" in remark for remark in said] == [True]
+    assert ["oneDNN is off" in warning for warning in said] == [True]

@@ -62,7 +62,7 @@ def test_a_task_that_never_comes_is_an_error(task, monkeypatch):
     with socket.create_server(("", 0)) as free:
         monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
     with pytest.raises(plait.PlaitError, match=r"2 tasks haven't all met .* Every task must run plait"):
-        job.srun_rendezvous(task(), timedelta(seconds=1))
+        job.srun_rendezvous(task(), timedelta(seconds=0.2))
 
 
 def test_tasks_that_see_one_gpu_each_must_not_all_see_the_same(task, monkeypatch):

@@ -12,6 +12,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sweep]
 
 @pytest.mark.parametrize("offload", ["none", "parameters"])
 def test_what_transformers_keeps_in_fp32_stays_fp32(offload, tmp_path):
-    stock, batch, layout = ernie(tmp_path), ragged(), Layout(data=2, zero=3, offload=offload, micro_batch_tokens=12)
+    hf_model, batch, layout = ernie(tmp_path), ragged(), Layout(data=2, zero=3, offload=offload, micro_batch_tokens=12)
     measured = on_ranks(2, lambda: measure_engine(tmp_path, layout, batch, precision="bf16"), device="cuda")
-    assert_same(measured, measure_reference(stock, batch), 5e-2)
+    assert_same(measured, measure_reference(hf_model, batch), 5e-2)

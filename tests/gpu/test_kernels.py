@@ -68,11 +68,11 @@ def test_the_fused_loss_with_banned_tokens_and_ruined_logits(size):
         logits[1, :-3], logits[2, 5], logits[3, 5] = -math.inf, math.nan, math.inf
         targets, ones = torch.full((4,), size - 1, device="cuda"), torch.ones(4, device="cuda")
         assert softmax.is_supported(logits)
-        picked, entropies, slopes = softmax.score(logits, targets, ones, ones)
+        picked, entropies, grad_logits = softmax.score(logits, targets, ones, ones)
         logprobs = logits[:2].double().log_softmax(-1)
         torch.testing.assert_close(picked[:2], logprobs[:, -1].float())
         torch.testing.assert_close(entropies[:2], torch.special.entr(logprobs.exp()).sum(-1).float())
-        assert slopes[:2].isfinite().all() and not slopes[1, :-3].any() and not picked[2:].isfinite().any()
+        assert grad_logits[:2].isfinite().all() and not grad_logits[1, :-3].any() and not picked[2:].isfinite().any()
 
     on_gpus(run, ranks=1)
 
@@ -110,7 +110,7 @@ def test_the_heads_chunks_add_up():
     assert_same(on_gpus(measure, ranks=1), measure_reference(model, batch), 5e-3)
 
 
-def test_compiled_blocks_give_the_stock_gradients_and_serve_all_lengths():
+def test_compiled_blocks_give_the_reference_gradients_and_serve_all_lengths():
     model = tiny_with_head_dim(64)
     batches = [ragged(lengths) for lengths in [(700, 31, 402), (1500,), (512,) * 4, range(2, 90), (9, 4)]]
 
@@ -148,14 +148,14 @@ def test_compiled_blocks_and_flash_attention_replay_dropout():
     model, batch = tiny_with_head_dim(8, "gpt2", attn_pdrop=0.3, resid_pdrop=0.3, n_layer=1), ragged(range(2, 60))
 
     def measure():
-        stock = measure_engine(model, Layout(), batch, precision="fp16")
+        eager = measure_engine(model, Layout(), batch, precision="fp16")
         compiling._MIN_PARAMETERS = 0
         with logged_warnings() as said:
-            return stock, measure_engine(model, Layout(recompute=1), batch, precision="fp16"), said
+            return eager, measure_engine(model, Layout(recompute=1), batch, precision="fp16"), said
 
-    stock, compiled, said = on_gpus(measure, ranks=1)
+    eager, compiled, said = on_gpus(measure, ranks=1)
     assert said == []
-    assert_same(compiled, stock, 5e-3)
+    assert_same(compiled, eager, 5e-3)
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

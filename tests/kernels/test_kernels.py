@@ -28,7 +28,7 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
-def test_attention_with_dropout_is_the_stock_one_where_nothing_is_dropped(family, monkeypatch):
+def test_attention_with_dropout_is_the_reference_where_nothing_is_dropped(family, monkeypatch):
     rates = []
     monkeypatch.setattr(kernels, "_QUERIES_AT_ONCE", 8)
     monkeypatch.setattr(kernels, "dropout", lambda values, rate: rates.append(rate) or values)
@@ -57,7 +57,7 @@ def fails(forward):
     ("compiler", "reason"),
     [(differs, "differs"), (differs_in_backward, "differs"), (fails, "no compiler")],
 )
-def test_blocks_that_compile_wrongly_run_the_stock_code(compiler, reason, monkeypatch):
+def test_blocks_that_compile_wrongly_run_eagerly(compiler, reason, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda forward, **options: compiler(forward))
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.5), torch.nn.Linear(4, 4))
     hidden = torch.randn(1, 1024, 4, requires_grad=True)
@@ -71,7 +71,7 @@ def test_blocks_that_compile_wrongly_run_the_stock_code(compiler, reason, monkey
     compiling.compile_blocks(model)
     with logged_warnings() as said:
         torch.testing.assert_close(measure(), expected, rtol=0, atol=0)
-    assert [reason in remark for remark in said] == [True]
+    assert [reason in warning for warning in said] == [True]
 
 
 def test_compiled_blocks_run_only_on_long_passes_with_gradients(monkeypatch):
@@ -176,14 +176,16 @@ def test_an_integer_mask_turns_into_fp64_not_fp32():
 @pytest.mark.parametrize("layout", [Layout(), Layout(zero=3, recompute=1)], ids=["plain", "recomputed"])
 def test_no_expert_makes_a_gradient_of_the_whole_stacks_size(layout):
     """With 64 experts and 3 tokens, most get none."""
-    model = tiny("mixtral", torch.float64, num_local_experts=64)
+    model = tiny("mixtral", torch.float64, num_local_experts=64, num_hidden_layers=1)
     batch = dict.fromkeys(("input_ids", "labels"), torch.tensor([[5, 6, 7]]))
-    piece = list(model.model.layers[0].mlp.experts.gate_up_proj.shape[1:])
+    expert_shape = list(model.model.layers[0].mlp.experts.gate_up_proj.shape[1:])
 
     def whole_gradients(work):
         with torch.profiler.profile(record_shapes=True) as profile:
             work()
-        return sum(each.name == "aten::select_backward" and each.input_shapes[0] == piece for each in profile.events())
+        return sum(
+            each.name == "aten::select_backward" and each.input_shapes[0] == expert_shape for each in profile.events()
+        )
 
     engine = plait.Engine(model, layout=layout, optimizer=sgd, precision="fp64")
     assert whole_gradients(lambda: engine.step(batch)) == 0

@@ -18,11 +18,11 @@ from tests.support.parity import adamw
 
 
 def cudnn_at_each_call(work):
-    found, stock = [], torch.nn.functional.scaled_dot_product_attention
+    found, original = [], torch.nn.functional.scaled_dot_product_attention
 
     def recording(*args, **options):
         found.append(cuda.cudnn_sdp_enabled())
-        return stock(*args, **options)
+        return original(*args, **options)
 
     before = cuda.cudnn_sdp_enabled()
     with pytest.MonkeyPatch.context() as patch:

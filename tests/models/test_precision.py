@@ -27,16 +27,19 @@ LAYOUTS = [Layout(data=1), Layout(data=2, zero=1), Layout(data=2, zero=3, recomp
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 5e-3)])
-def test_gradients_are_the_stock_ones_but_for_rounding(layout, precision, tolerance):
-    model, batch = tiny("llama"), ragged()
-    for loss in (None, cross_entropy):
-        measured = on_ranks(
-            layout.ranks,
-            lambda loss: measure_engine(model, layout, batch, loss, precision=precision, device="cpu"),
-            loss,
-        )
-        assert_same(measured, measure_reference(model, batch), tolerance)
+def test_gradients_are_the_references_but_for_rounding(layout):
+    model, batch, tolerances = tiny("llama"), ragged(), {"bf16": 5e-2, "fp16": 5e-3}
+
+    def measure():
+        return [
+            (precision, measure_engine(model, layout, batch, loss, precision=precision, device="cpu"))
+            for precision in tolerances
+            for loss in (None, cross_entropy)
+        ]
+
+    expected = measure_reference(model, batch)
+    for precision, measured in on_ranks(layout.ranks, measure):
+        assert_same(measured, expected, tolerances[precision])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -61,7 +64,7 @@ def test_masters_move_at_a_rate_that_bf16_cannot_hold():
 @pytest.mark.parametrize("zero", sweep_except(range(4), 2))
 def test_64_micro_batches_add_up_in_fp32(zero):
     """128 copies of a row have the row's own mean gradient. Sums in bf16 would be off by percents."""
-    model, row = tiny("llama"), ragged((12,))
+    model, row = tiny("llama", num_hidden_layers=1), ragged((12,))
 
     def measure(batch):
         layout = Layout(data=2, zero=zero, micro_batch_tokens=12)
@@ -100,14 +103,14 @@ KEPT_LAYOUTS = [
 
 @pytest.mark.parametrize("layout", sweep_except(KEPT_LAYOUTS, *KEPT_LAYOUTS[:2]), ids=str)
 def test_what_transformers_keeps_in_fp32_stays_fp32(layout, tmp_path):
-    stock, batch = ernie(tmp_path), ragged()
+    hf_model, batch = ernie(tmp_path), ragged()
 
     def measure():
         options = {"precision": "bf16", "device": "cpu"}
-        under_lora = plait.Engine(stock, layout=layout, lora={"targets": ["q_proj"]}, **options)
+        under_lora = plait.Engine(hf_model, layout=layout, lora={"targets": ["q_proj"]}, **options)
         return under_lora.evaluate(batch).loss, measure_engine(tmp_path, layout, batch, **options)
 
-    (frozen_loss, measured), expected = on_ranks(layout.ranks, measure), measure_reference(stock, batch)
+    (frozen_loss, measured), expected = on_ranks(layout.ranks, measure), measure_reference(hf_model, batch)
     assert frozen_loss == pytest.approx(measured.loss, rel=1e-5)
     assert_same(measured, expected, 5e-2)
 
@@ -120,13 +123,13 @@ def test_a_model_that_cannot_run_with_the_fp32_parameters_that_it_builds_has_the
 
 
 def test_an_export_in_bf16_has_the_dtypes_that_transformers_gives_it(tmp_path):
-    stock = ernie(tmp_path / "stock")
+    hf_model = ernie(tmp_path / "stock")
     engine = plait.Engine(tmp_path / "stock", optimizer=adamw, precision="bf16", device="cpu")
     engine.step(ragged())
     engine.export(tmp_path / "export", dtype="bf16")
     exported, stored = (load_file(tmp_path / name / "model.safetensors") for name in ("export", "stock"))
     assert {key: own.dtype for key, own in exported.items()} == {key: own.dtype for key, own in stored.items()}
-    trained = {name: engine.full_state_dict()[name].to(own.dtype) for name, own in stock.state_dict().items()}
+    trained = {name: engine.full_state_dict()[name].to(own.dtype) for name, own in hf_model.state_dict().items()}
     assert_bit_equal(AutoModelForCausalLM.from_pretrained(tmp_path / "export").state_dict(), trained)
 
 
@@ -155,7 +158,7 @@ def test_an_fp16_overflow_on_one_rank_makes_all_skip_with_one_scale(zero):
 
 
 def test_the_loss_scale_grows_back_after_a_stretch_without_overflow(monkeypatch):
-    monkeypatch.setattr("plait.engine.optim.LossScale._STRETCH", 2)
+    monkeypatch.setattr("plait.engine.optim.LossScaler._GROWTH_INTERVAL", 2)
     engine = plait.Engine(tiny(), optimizer=adamw, precision="fp16", device="cpu")
     scale = engine.loss_scale
     engine.step(ragged())
@@ -165,10 +168,11 @@ def test_the_loss_scale_grows_back_after_a_stretch_without_overflow(monkeypatch)
 
 
 def test_the_loss_scale_never_falls_so_low_that_gradients_vanish():
-    engine = plait.Engine(tiny(), optimizer=adamw, precision="fp16", device="cpu")
+    model = tiny(n_layer=1)
+    engine = plait.Engine(model, optimizer=adamw, precision="fp16", device="cpu")
     for _ in range(30):
         engine.step(ragged((4,)), lambda out, rows: plait.Loss(out.logprobs.sum() * torch.nan, 1))
-    assert engine.step(ragged()).grad_norm == pytest.approx(measure_reference(tiny(), ragged()).grad_norm, rel=5e-3)
+    assert engine.step(ragged()).grad_norm == pytest.approx(measure_reference(model, ragged()).grad_norm, rel=5e-3)
 
 
 def test_a_loss_that_is_not_finite_leaves_the_weights_alone():

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import plait
 from plait.distributed import background
-from tests.support.marks import sweep_except
+from tests.support.marks import sweep_only
 from tests.support.runs import TORCHRUN, started
 
 pytestmark = pytest.mark.slow
@@ -205,6 +205,6 @@ def test_under_torchrun_ranks_that_cannot_notice_a_failure_end_by_themselves(tmp
     assert (said.count("error: Rank 1 has failed: 'the cause'"), "SIGKILL" in said) == (1, False), said
 
 
-@pytest.mark.parametrize("ending", sweep_except(["sys.exit(1)", "raise KeyError"]))
+@pytest.mark.parametrize("ending", sweep_only(["sys.exit(1)", "raise KeyError"]))
 def test_a_rank_that_waits_to_exit_for_a_save_that_hangs_is_still_watched(tmp_path, ending):
     assert "Rank 0 is late" in output_under_torchrun(STUCK_SAVE_SCRIPT.format(ending=ending), 2, tmp_path)

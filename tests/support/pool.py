@@ -192,7 +192,7 @@ def _run(call, rank, connection):
         if error is not None:
             send(error)
 
-    LauncherCallback.line = connection
+    LauncherCallback.pipe = connection
     try:
         store = dist.FileStore(f"{call.folder}/store", call.ranks)
         job.connect(store, rank, call.ranks, call.device, call.hang_timeout, report_hang)

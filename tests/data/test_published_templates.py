@@ -84,6 +84,12 @@ KNOWN = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_constant_folding(monkeypatch):
+    """Jinja's optimizer changes no output, and takes longer than the few renderings here can win back."""
+    monkeypatch.setattr("jinja2.compiler.Optimizer", lambda environment: None)
+
+
 @pytest.fixture(scope="module")
 def tokenizer():
     """A token for each byte, and for each special token of any template."""

@@ -1,9 +1,11 @@
 """Configs as people save them, broken ones, and drawn ones."""
 
+import ast
 import json
 import random
 import time
 
+import json5
 import pytest
 import yaml
 
@@ -217,14 +219,28 @@ def test_drawn_edits_give_a_valid_recipe_and_a_full_account_or_a_refusal(saved, 
     assert accepted > 15
 
 
+RESAVERS = {
+    "json": lambda text: json.dumps(json5.loads(text)),
+    "yaml": lambda text: yaml.safe_dump(yaml.safe_load(text), sort_keys=False),
+    "py": lambda text: ast.unparse(ast.parse(text)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:invalid")  # escapes and literals in the damaged Python
 @pytest.mark.parametrize("suffix", SAMPLES)
-def test_drawn_damage_never_crashes(saved, suffix):
-    clean = (CUBE if suffix == "py" else WRITERS[suffix](SAMPLES[suffix])).encode()
+def test_drawn_damage_is_refused_or_converted_as_the_formats_own_parser_reads_it(saved, suffix):
+    clean, accepted = (CUBE if suffix == "py" else WRITERS[suffix](SAMPLES[suffix])).encode(), 0
     for seed in range(100):
         draw = random.Random(seed)
         start = draw.randrange(len(clean))
         noise = bytes(draw.choices(b"\0\t\n\x1b\xff \"'#&*!-.,:=[]{}()\\09ex", k=draw.randrange(3)))
+        damaged = clean[:start] + noise + clean[start + draw.randrange(4) :]
         try:
-            convert(saved(suffix, clean[:start] + noise + clean[start + draw.randrange(4) :]))
+            conversion = convert(saved(suffix, damaged))
         except Refusal as refusal:
-            assert str(refusal).isprintable(), seed
+            assert str(refusal).isprintable() and f"config.{suffix}" in str(refusal), seed
+            continue
+        accepted += 1
+        assert conversion.recipe == convert(saved(suffix, RESAVERS[suffix](damaged.decode()))).recipe, seed
+        read_recipe(saved("recipe", conversion.recipe), ["model.name=a/b", "data.train=c"])
+    assert accepted > 15

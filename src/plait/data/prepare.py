@@ -32,6 +32,17 @@ from plait.limits import BLOCK_TOKENS
 _DEFAULT_BLOCK_SIZE = 4096
 _PLACES_KEPT = 3
 
+log = logging.getLogger("plait")
+
+Transform = Callable[[SourceRow], dict[str, Any] | None]
+
+_GROUP_ROWS, _GROUP_CHARACTERS = 512, 2**20
+_SECONDS_BETWEEN_LINES = 10
+
+_SAMPLE_ROWS, _SAMPLE_TOKENS = 512, 2**17
+_SAMPLE_SOURCE_ROWS = 20_000
+"""The most source rows that a sample reads, in case a transform drops nearly all."""
+
 
 @dataclass(frozen=True)
 class LengthLimits:
@@ -57,93 +68,6 @@ class LengthLimits:
         return f"data.max_length={self.given}" if self.given else f"the model's {self.positions} positions"
 
 
-class TokenizedItem(NamedTuple):
-    """The tokens of one source row: one sequence, or the two of a preference pair."""
-
-    place: str
-    rows: list[Any]
-    """Each is `[2, length]`: ids and labels."""
-    is_document: bool
-    note: dict[str, Any] | None
-
-
-class LengthFitter:
-    """Concatenates documents and splits them into blocks. Other rows that are too long follow `data.overlong`."""
-
-    def __init__(self, lengths: LengthLimits, writer: TokenStoreWriter) -> None:
-        self._lengths, self._writer = lengths, writer
-        self._rest: list[np.ndarray] = []
-        self._rest_length, self._rest_place = 0, ""
-
-    def add(self, item: TokenizedItem) -> None:
-        if item.is_document:
-            self._add_document(item)
-            return
-        limit, counts = self._lengths.max_length, self._writer.summary.counts
-        lengths = [row.shape[1] for row in item.rows]
-        if len(lengths) > 1 and not all(lengths):
-            raise Refusal(f"{item.place}: a completion and its prompt are both empty. Fill or remove the row.")
-        if max(lengths) + (item.note is not None) > limit:
-            counts["overlong"] += 1
-            if counts["overlong"] <= _PLACES_KEPT:
-                self._writer.summary.too_long[item.place] = max(lengths)
-            if self._lengths.overlong == "drop":
-                return
-            self._check_truncation(item, max(lengths))
-        counts["equal"] += len(lengths) > 1 and np.array_equal(item.rows[0][:, :limit], item.rows[1][:, :limit])
-        self._writer.add(item.rows, limit, item.place)
-        if item.note is not None:
-            self._writer.add_note(item.place, **item.note)
-
-    def finish(self) -> None:
-        if self._rest_length > 1:
-            self._writer.add([np.concatenate(self._rest, 1)], self._rest_length, self._rest_place)
-
-    def _add_document(self, item: TokenizedItem) -> None:
-        size, (row,) = self._lengths.block_size, item.rows
-        if size > max(BLOCK_TOKENS, self._lengths.positions or 0):
-            most = self._lengths.positions or _DEFAULT_BLOCK_SIZE
-            raise Refusal(
-                f"{item.place}: text is joined and cut into blocks of {self._lengths}, which is more than the model "
-                f"can take. Leave data.max_length out, or set it to {most} or less."
-            )
-        self._rest_place = self._rest_place if self._rest_length else item.place
-        self._rest.append(row)
-        self._rest_length += row.shape[1]
-        if self._rest_length >= size:
-            *blocks, rest = np.split(np.concatenate(self._rest, 1), range(size, self._rest_length + 1, size), 1)
-            for block in blocks:
-                self._writer.add([block], size, self._rest_place)
-                self._rest_place = item.place
-            self._rest, self._rest_length = [rest], rest.shape[1]
-
-    def _check_truncation(self, item: TokenizedItem, length: int) -> None:
-        lengths = self._lengths
-        if item.note is not None:  # a prompt that is cut would ask something else
-            raise Refusal(
-                f"{item.place}: the prompt has {length} tokens, which leaves no room for new ones within {lengths}. "
-                f"Shorten it, {'raise data.max_length, ' if lengths.given else ''}or set data.overlong=drop."
-            )
-        if not lengths.given:
-            raise Refusal(
-                f"{item.place}: the row has {length} tokens, which is more than {lengths}. To cut such rows, set "
-                f"data.max_length={lengths.positions}; to leave them out, set data.overlong=drop."
-            )
-        if lengths.overlong == "error":
-            raise Refusal(
-                f"{item.place}: the row has {length} tokens, and data.max_length is {lengths.given}. "
-                f"Set data.overlong=cut, data.overlong=drop, or data.max_length={length}."
-            )
-
-
-log = logging.getLogger("plait")
-
-Transform = Callable[[SourceRow], dict[str, Any] | None]
-
-_GROUP_ROWS, _GROUP_CHARACTERS = 512, 2**20
-_SECONDS_BETWEEN_LINES = 10
-
-
 @dataclass(frozen=True)
 class PrepareConfig:
     """Everything that determines a source's tokens, besides the tokenizer and a transform."""
@@ -154,6 +78,16 @@ class PrepareConfig:
     lengths: LengthLimits
     date: str | None
     """The day that the chat template writes, if it writes one."""
+
+
+class TokenizedItem(NamedTuple):
+    """The tokens of one source row: one sequence, or the two of a preference pair."""
+
+    place: str
+    rows: list[Any]
+    """Each is `[2, length]`: ids and labels."""
+    is_document: bool
+    note: dict[str, Any] | None
 
 
 class _TokenizedGroup(NamedTuple):
@@ -322,9 +256,73 @@ def _is_blank(fields: Mapping[str, Any]) -> bool:
     return all(value is None or (isinstance(value, str) and not value.strip()) for value in fields.values())
 
 
-_MOST_ROWS, _MOST_TOKENS = 512, 2**17
-_MOST_READ = 20_000
-"""The most source rows that a sample reads, in case a transform drops nearly all."""
+class LengthFitter:
+    """Concatenates documents and splits them into blocks. Other rows that are too long follow `data.overlong`."""
+
+    def __init__(self, lengths: LengthLimits, writer: TokenStoreWriter) -> None:
+        self._lengths, self._writer = lengths, writer
+        self._rest: list[np.ndarray] = []
+        self._rest_length, self._rest_place = 0, ""
+
+    def add(self, item: TokenizedItem) -> None:
+        if item.is_document:
+            self._add_document(item)
+            return
+        limit, counts = self._lengths.max_length, self._writer.summary.counts
+        lengths = [row.shape[1] for row in item.rows]
+        if len(lengths) > 1 and not all(lengths):
+            raise Refusal(f"{item.place}: a completion and its prompt are both empty. Fill or remove the row.")
+        if max(lengths) + (item.note is not None) > limit:
+            counts["overlong"] += 1
+            if counts["overlong"] <= _PLACES_KEPT:
+                self._writer.summary.too_long[item.place] = max(lengths)
+            if self._lengths.overlong == "drop":
+                return
+            self._check_truncation(item, max(lengths))
+        counts["equal"] += len(lengths) > 1 and np.array_equal(item.rows[0][:, :limit], item.rows[1][:, :limit])
+        self._writer.add(item.rows, limit, item.place)
+        if item.note is not None:
+            self._writer.add_note(item.place, **item.note)
+
+    def finish(self) -> None:
+        if self._rest_length > 1:
+            self._writer.add([np.concatenate(self._rest, 1)], self._rest_length, self._rest_place)
+
+    def _add_document(self, item: TokenizedItem) -> None:
+        size, (row,) = self._lengths.block_size, item.rows
+        if size > max(BLOCK_TOKENS, self._lengths.positions or 0):
+            most = self._lengths.positions or _DEFAULT_BLOCK_SIZE
+            raise Refusal(
+                f"{item.place}: text is joined and cut into blocks of {self._lengths}, which is more than the model "
+                f"can take. Leave data.max_length out, or set it to {most} or less."
+            )
+        self._rest_place = self._rest_place if self._rest_length else item.place
+        self._rest.append(row)
+        self._rest_length += row.shape[1]
+        if self._rest_length >= size:
+            *blocks, rest = np.split(np.concatenate(self._rest, 1), range(size, self._rest_length + 1, size), 1)
+            for block in blocks:
+                self._writer.add([block], size, self._rest_place)
+                self._rest_place = item.place
+            self._rest, self._rest_length = [rest], rest.shape[1]
+
+    def _check_truncation(self, item: TokenizedItem, length: int) -> None:
+        lengths = self._lengths
+        if item.note is not None:  # a prompt that is cut would ask something else
+            raise Refusal(
+                f"{item.place}: the prompt has {length} tokens, which leaves no room for new ones within {lengths}. "
+                f"Shorten it, {'raise data.max_length, ' if lengths.given else ''}or set data.overlong=drop."
+            )
+        if not lengths.given:
+            raise Refusal(
+                f"{item.place}: the row has {length} tokens, which is more than {lengths}. To cut such rows, set "
+                f"data.max_length={lengths.positions}; to leave them out, set data.overlong=drop."
+            )
+        if lengths.overlong == "error":
+            raise Refusal(
+                f"{item.place}: the row has {length} tokens, and data.max_length is {lengths.given}. "
+                f"Set data.overlong=cut, data.overlong=drop, or data.max_length={length}."
+            )
 
 
 class _SampleFull(Exception):
@@ -359,7 +357,7 @@ class LengthSample(TokenStoreWriter):
         sample, read = cls(), count()
 
         def bounded(row: SourceRow) -> dict[str, Any] | None:
-            if next(read) == _MOST_READ:
+            if next(read) == _SAMPLE_SOURCE_ROWS:
                 raise _SampleFull
             return transform(row) if transform else row.fields
 
@@ -372,7 +370,7 @@ class LengthSample(TokenStoreWriter):
         for row in (row[:, :limit] for row in rows):
             self.lengths.append(row.shape[1])
             self.targets += int(np.count_nonzero(row[1, 1:] != NO_TARGET))
-        if len(self.lengths) >= _MOST_ROWS or sum(self.lengths) >= _MOST_TOKENS:
+        if len(self.lengths) >= _SAMPLE_ROWS or sum(self.lengths) >= _SAMPLE_TOKENS:
             raise _SampleFull
 
     def add_note(self, place: str, **content: Any) -> None:

@@ -23,91 +23,6 @@ WINDOW, OVERLAP = 2**17, 2**11
 _SHIFTS = 64
 _WORD = re.compile(r"\S")
 
-
-class Encoding(NamedTuple):
-    """The fields of a `tokenizers.Encoding` that plait reads."""
-
-    ids: Any
-    offsets: Any
-    """Each token's start and end in the text. Both are 0 for a special token that the tokenizer has added."""
-
-
-class WindowedEncoder:
-    """Encodes texts of any length in little memory.
-
-    The tokenizer takes about 150 bytes for each character. So it gets a long text in overlapping windows, which are
-    joined where both have the same tokens. The ids are those that it would give the whole text.
-    """
-
-    def __init__(self, backend: Any) -> None:
-        self._backend, self._is_bpe = backend, isinstance(backend.model, BPE)
-
-    def __call__(self, texts: Sequence[str], add_special_tokens: bool) -> Iterator[Encoding]:
-        short = [text for text in texts if len(text) <= WINDOW]
-        encodings = iter(self._backend.encode_batch(short, add_special_tokens=add_special_tokens))
-        return (
-            next(encodings) if len(text) <= WINDOW else self._encode_long(text, add_special_tokens) for text in texts
-        )
-
-    def _encode_long(self, text: str, add_special_tokens: bool) -> Encoding:
-        start, first, end = 0, 0, _window_end(text, WINDOW)
-        done, tokens = [], self._tokens(text, start, end)
-        while end < len(text):
-            further = _window_end(text, end + WINDOW)
-            if join := self._find_join(text, tokens[first:], end, further):
-                start, following, last, next_first = join
-                done.append(tokens[first : first + last, :3].copy())
-                tokens, first, end = following, next_first, further
-            else:  # inside a long word that the tokenizer must see whole
-                end = _window_end(text, 2 * end - start)
-                tokens = self._tokens(text, start, end)
-        before, after = self._special_tokens if add_special_tokens else (tokens[:0, :3], tokens[:0, :3])
-        whole = np.concatenate([before, *done, tokens[first:, :3], after])
-        return Encoding(whole[:, 0], whole[:, 1:])
-
-    def _find_join(
-        self, text: str, tokens: np.ndarray, end: int, further: int
-    ) -> tuple[int, np.ndarray, int, int] | None:
-        """Return the next window's start and tokens, and the index in each window at which they join."""
-        if (near := np.searchsorted(tokens[:, 1], end - OVERLAP)) == len(tokens):
-            return None
-        low, high = end - OVERLAP * 3 // 4, end - OVERLAP // 4
-        last, stop = np.searchsorted(tokens[:, 1], (low, high))
-        # BPE decides each token by its neighbours, but other models by the whole word.
-        if stop == last or not (self._is_bpe or tokens[last, 3] != tokens[stop - 1, 3]):
-            return None
-        # In a run of one letter, tokens are counted from its start. Some shift puts the next window in step.
-        for start in range(tokens[near, 1], min(tokens[near, 1] + _SHIFTS, low)):
-            for reach in (end, further):
-                following = self._tokens(text, start, reach)
-                first = np.searchsorted(following[:, 1], low)
-                if not np.array_equal(following[first : first + stop - last, :3], tokens[last:stop, :3]):
-                    break
-            else:
-                return start, following, int(last), int(first)
-        return None
-
-    def _tokens(self, text: str, start: int, end: int) -> np.ndarray:
-        """Return `[count, 4]`: each token's id, start, end and word."""
-        encoding = self._backend.encode(text[start:end], add_special_tokens=False)
-        offsets = np.array(encoding.offsets, "<i4").reshape(-1, 2) + np.int32(start)
-        return np.column_stack([np.array(encoding.ids, "<i4"), offsets, np.array(encoding.word_ids, "<i4")])
-
-    @cached_property
-    def _special_tokens(self) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that the tokenizer adds before and after a text."""
-        encoding = self._backend.encode("a", add_special_tokens=True)
-        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-        special = np.array([(token, 0, 0) for token in encoding.ids], "<i4")
-        return special[: own[0]], special[own[-1] + 1 :]
-
-
-def _window_end(text: str, wanted: int) -> int:
-    """Extend a window past a run of spaces, whose tokens depend on how the run ends."""
-    word = _WORD.search(text, wanted, wanted + WINDOW)
-    return min(word.end() if word else wanted, len(text))
-
-
 _START, _END = itemgetter(0), itemgetter(1)
 
 
@@ -125,6 +40,14 @@ class _RenderedRecord(NamedTuple):
     spans: Sequence[Span] = ()
     stops: Sequence[tuple[int, str]] = ()
     add_special_tokens: bool = False
+
+
+class Encoding(NamedTuple):
+    """The fields of a `tokenizers.Encoding` that plait reads."""
+
+    ids: Any
+    offsets: Any
+    """Each token's start and end in the text. Both are 0 for a special token that the tokenizer has added."""
 
 
 @dataclass
@@ -253,7 +176,7 @@ class RecordTokenizer:
         return bool(followed[: len(alone)] != alone)
 
     @cached_property
-    def _encoder(self) -> WindowedEncoder:
+    def _encoder(self) -> "WindowedEncoder":
         return WindowedEncoder(self._backend)
 
     @cached_property
@@ -301,3 +224,79 @@ def _check_tokenizer(tokenizer: Any, needs_eos: bool) -> None:
     else:
         return
     raise Refusal(f"the row is text, but {problem}, or give rows of `input_ids`.")
+
+
+class WindowedEncoder:
+    """Encodes texts of any length in little memory.
+
+    The tokenizer takes about 150 bytes for each character. So it gets a long text in overlapping windows, which are
+    joined where both have the same tokens. The ids are those that it would give the whole text.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        self._backend, self._is_bpe = backend, isinstance(backend.model, BPE)
+
+    def __call__(self, texts: Sequence[str], add_special_tokens: bool) -> Iterator[Encoding]:
+        short = [text for text in texts if len(text) <= WINDOW]
+        encodings = iter(self._backend.encode_batch(short, add_special_tokens=add_special_tokens))
+        return (
+            next(encodings) if len(text) <= WINDOW else self._encode_long(text, add_special_tokens) for text in texts
+        )
+
+    def _encode_long(self, text: str, add_special_tokens: bool) -> Encoding:
+        start, first, end = 0, 0, _window_end(text, WINDOW)
+        done, tokens = [], self._tokens(text, start, end)
+        while end < len(text):
+            further = _window_end(text, end + WINDOW)
+            if join := self._find_join(text, tokens[first:], end, further):
+                start, following, last, next_first = join
+                done.append(tokens[first : first + last, :3].copy())
+                tokens, first, end = following, next_first, further
+            else:  # inside a long word that the tokenizer must see whole
+                end = _window_end(text, 2 * end - start)
+                tokens = self._tokens(text, start, end)
+        before, after = self._special_tokens if add_special_tokens else (tokens[:0, :3], tokens[:0, :3])
+        whole = np.concatenate([before, *done, tokens[first:, :3], after])
+        return Encoding(whole[:, 0], whole[:, 1:])
+
+    def _find_join(
+        self, text: str, tokens: np.ndarray, end: int, further: int
+    ) -> tuple[int, np.ndarray, int, int] | None:
+        """Return the next window's start and tokens, and the index in each window at which they join."""
+        if (near := np.searchsorted(tokens[:, 1], end - OVERLAP)) == len(tokens):
+            return None
+        low, high = end - OVERLAP * 3 // 4, end - OVERLAP // 4
+        last, stop = np.searchsorted(tokens[:, 1], (low, high))
+        # BPE decides each token by its neighbours, but other models by the whole word.
+        if stop == last or not (self._is_bpe or tokens[last, 3] != tokens[stop - 1, 3]):
+            return None
+        # In a run of one letter, tokens are counted from its start. Some shift puts the next window in step.
+        for start in range(tokens[near, 1], min(tokens[near, 1] + _SHIFTS, low)):
+            for reach in (end, further):
+                following = self._tokens(text, start, reach)
+                first = np.searchsorted(following[:, 1], low)
+                if not np.array_equal(following[first : first + stop - last, :3], tokens[last:stop, :3]):
+                    break
+            else:
+                return start, following, int(last), int(first)
+        return None
+
+    def _tokens(self, text: str, start: int, end: int) -> np.ndarray:
+        """Return `[count, 4]`: each token's id, start, end and word."""
+        encoding = self._backend.encode(text[start:end], add_special_tokens=False)
+        offsets = np.array(encoding.offsets, "<i4").reshape(-1, 2) + np.int32(start)
+        return np.column_stack([np.array(encoding.ids, "<i4"), offsets, np.array(encoding.word_ids, "<i4")])
+
+    @cached_property
+    def _special_tokens(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that the tokenizer adds before and after a text."""
+        encoding = self._backend.encode("a", add_special_tokens=True)
+        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        special = np.array([(token, 0, 0) for token in encoding.ids], "<i4")
+        return special[: own[0]], special[own[-1] + 1 :]
+
+
+def _window_end(text: str, wanted: int) -> int:
+    """Extend a window past a run of spaces, whose tokens depend on how the run ends."""
+    word = _WORD.search(text, wanted, wanted + WINDOW)
+    return min(word.end() if word else wanted, len(text))

@@ -34,6 +34,15 @@ _BYTES_PER_WORKER = 2**30
 
 _function: Any = None
 
+log = logging.getLogger("plait")
+
+_COMPRESSION: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
+_HEADER = struct.Struct("<32sQ")
+"""Each entry of a result log starts with its task's digest and the size of its result."""
+
 
 def parallel_map(make: Callable[[], Callable[[T], U]], tasks: Iterable[T]) -> Generator[U, None, None]:
     """Yield the results in the order of `tasks`. `make` builds the function, once in each process."""
@@ -83,16 +92,6 @@ def _exit_with_parent(parent: int) -> None:
 
 def _run_task(task: Any) -> Any:
     return _function(task)
-
-
-log = logging.getLogger("plait")
-
-_COMPRESSION: dict[int, int] = {
-    zstd.CompressionParameter.compression_level: 1,
-    zstd.CompressionParameter.checksum_flag: 1,
-}
-_HEADER = struct.Struct("<32sQ")
-"""Each entry of a result log starts with its task's digest and the size of its result."""
 
 
 class ResultLog(NamedTuple, Generic[U]):

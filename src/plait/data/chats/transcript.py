@@ -34,84 +34,6 @@ _CALL_LINKS = ("tool_call_id", "name")
 _MEANINGFUL_KEY = re.compile("^name$|mask|loss|weight|train|learn|skip|ignore", re.IGNORECASE)
 """Matches keys that matter however short their value is: who speaks, or what may switch a reply's loss off."""
 
-
-def _without_keys(message: Message, ignored: Collection[str]) -> Message:
-    if not ignored:
-        return message
-    return {key: value for key, value in message.items() if key in ("role", "content") or key.lower() not in ignored}
-
-
-@dataclass(frozen=True)
-class OmissionCheck:
-    """Finds what a template leaves out of a chat, under the names that `data.columns.ignore` takes for it."""
-
-    template: ChatTemplate
-    given: list[Message]
-    messages: list[Message]
-    """The `given` messages in their normalized form."""
-    options: Options
-    add_generation_prompt: bool
-
-    def check(self, text: str, lost: list[TextRef], ignored: Collection[str]) -> None:
-        """Refuse the `lost` texts, and any value without which `text` is the same, unless they are ignored."""
-        all_lost = set(lost)
-        found = [self._describe(ref, all_lost) for ref in lost]
-        found += [
-            (name, what)
-            for name, what, messages, options in self._ablations()
-            if self.template.tried(messages, options, self.add_generation_prompt) == text
-        ]
-        if not (omitted := {name: what for name, what in reversed(found) if name.lower() not in ignored}):
-            return
-        names = sorted(omitted)
-        loses_thoughts = self.template.knows_think_tags and omitted.keys() & {THINK, *REASONING_KEYS}
-        switch = ", switch thinking on with tokenizer.template_kwargs" if loses_thoughts else ""
-        raise Undecided(
-            f"the chat template leaves out {', and '.join(omitted[name] for name in names)}. Set "
-            f"tokenizer.chat_template to one that has a place for that{switch}, or move it with data.transform. "
-            f"To train without it, set data.columns.ignore=[{','.join([*sorted(ignored), *names])}]",
-            {"ignore": names},
-        )
-
-    def _describe(self, ref: TextRef, lost: set[TextRef]) -> tuple[str, str]:
-        message, where = self.messages[ref.turn], f"message {ref.turn + 1}"
-        if ref.key == REASONING:
-            key = next(key for key in REASONING_KEYS if self.given[ref.turn].get(key) == message[REASONING])
-            return key, f"the `{key}` of {where}"
-        if ref.key == THINK:
-            return THINK, f"the thoughts in the <think> tags of {where}"
-        if ref.key == "tool_calls" and TextRef(ref.turn, ref.key, (0, "name")) not in lost and ref.path[0]:
-            return "parallel_tool_calls", f"the calls after the first in {where}"
-        if ref.key != "content":
-            return ref.key, f"the `{ref.key}` of {where}"
-        if "tool_calls" in message:
-            return "content_with_calls", f"the text beside the calls of {where}"
-        return f"{message['role']}_messages", f"text of {where}, which has the role {message['role']}"
-
-    def _ablations(self) -> Iterator[tuple[str, str, list[Message], Options]]:
-        """Yield the chat without each of its other values in turn."""
-        for key, value in self.options.items():
-            if value and isinstance(value, list | dict):  # a switch may well be at the template's default
-                yield key, f"the row's `{key}`", self.messages, {k: v for k, v in self.options.items() if k != key}
-        others = {(own["role"], key): at for at, own in enumerate(self.messages) for key in own if _is_other(own, key)}
-        for (role, key), index in others.items():
-            reduced = [{k: v for k, v in own.items() if (own["role"], k) != (role, key)} for own in self.messages]
-            yield key, f"the `{key[:40]}` of message {index + 1}", reduced, self.options
-        if any(call["function"]["arguments"] for own in self.messages for call in own.get("tool_calls", ())):
-            yield "tool_calls", "the calls' arguments", list(map(_without_arguments, self.messages)), self.options
-
-
-def _is_other(message: Message, key: str) -> bool:
-    if key in _LOCATED or key == "function_call" or (key in _CALL_LINKS and message["role"] in TOOL_ROLES):
-        return False
-    return bool(_MEANINGFUL_KEY.search(key)) or not is_metadata(key, message[key])
-
-
-def _without_arguments(message: Message) -> Message:
-    calls = [call | {"function": call["function"] | {"arguments": {}}} for call in message.get("tool_calls", ())]
-    return message | {"tool_calls": calls} if calls else message
-
-
 Span = tuple[int, int]
 
 _EMPTY_THOUGHT = re.compile(r"^\s*(<think>\s*)?</think>\s*")
@@ -299,3 +221,80 @@ def _match_prompt(prompt: str, gap: str) -> _SplitGap:
     end = in_gap + size if size else len(gap)
     # Where history closes a thought that the prompt opens, a model that isn't to think is given that as well.
     return _SplitGap(gap[:end], prompt[in_prompt + size :], _EMPTY_THOUGHT.sub("", gap[end:]))
+
+
+@dataclass(frozen=True)
+class OmissionCheck:
+    """Finds what a template leaves out of a chat, under the names that `data.columns.ignore` takes for it."""
+
+    template: ChatTemplate
+    given: list[Message]
+    messages: list[Message]
+    """The `given` messages in their normalized form."""
+    options: Options
+    add_generation_prompt: bool
+
+    def check(self, text: str, lost: list[TextRef], ignored: Collection[str]) -> None:
+        """Refuse the `lost` texts, and any value without which `text` is the same, unless they are ignored."""
+        all_lost = set(lost)
+        found = [self._describe(ref, all_lost) for ref in lost]
+        found += [
+            (name, what)
+            for name, what, messages, options in self._ablations()
+            if self.template.tried(messages, options, self.add_generation_prompt) == text
+        ]
+        if not (omitted := {name: what for name, what in reversed(found) if name.lower() not in ignored}):
+            return
+        names = sorted(omitted)
+        loses_thoughts = self.template.knows_think_tags and omitted.keys() & {THINK, *REASONING_KEYS}
+        switch = ", switch thinking on with tokenizer.template_kwargs" if loses_thoughts else ""
+        raise Undecided(
+            f"the chat template leaves out {', and '.join(omitted[name] for name in names)}. Set "
+            f"tokenizer.chat_template to one that has a place for that{switch}, or move it with data.transform. "
+            f"To train without it, set data.columns.ignore=[{','.join([*sorted(ignored), *names])}]",
+            {"ignore": names},
+        )
+
+    def _describe(self, ref: TextRef, lost: set[TextRef]) -> tuple[str, str]:
+        message, where = self.messages[ref.turn], f"message {ref.turn + 1}"
+        if ref.key == REASONING:
+            key = next(key for key in REASONING_KEYS if self.given[ref.turn].get(key) == message[REASONING])
+            return key, f"the `{key}` of {where}"
+        if ref.key == THINK:
+            return THINK, f"the thoughts in the <think> tags of {where}"
+        if ref.key == "tool_calls" and TextRef(ref.turn, ref.key, (0, "name")) not in lost and ref.path[0]:
+            return "parallel_tool_calls", f"the calls after the first in {where}"
+        if ref.key != "content":
+            return ref.key, f"the `{ref.key}` of {where}"
+        if "tool_calls" in message:
+            return "content_with_calls", f"the text beside the calls of {where}"
+        return f"{message['role']}_messages", f"text of {where}, which has the role {message['role']}"
+
+    def _ablations(self) -> Iterator[tuple[str, str, list[Message], Options]]:
+        """Yield the chat without each of its other values in turn."""
+        for key, value in self.options.items():
+            if value and isinstance(value, list | dict):  # a switch may well be at the template's default
+                yield key, f"the row's `{key}`", self.messages, {k: v for k, v in self.options.items() if k != key}
+        others = {(own["role"], key): at for at, own in enumerate(self.messages) for key in own if _is_other(own, key)}
+        for (role, key), index in others.items():
+            reduced = [{k: v for k, v in own.items() if (own["role"], k) != (role, key)} for own in self.messages]
+            yield key, f"the `{key[:40]}` of message {index + 1}", reduced, self.options
+        if any(call["function"]["arguments"] for own in self.messages for call in own.get("tool_calls", ())):
+            yield "tool_calls", "the calls' arguments", list(map(_without_arguments, self.messages)), self.options
+
+
+def _without_keys(message: Message, ignored: Collection[str]) -> Message:
+    if not ignored:
+        return message
+    return {key: value for key, value in message.items() if key in ("role", "content") or key.lower() not in ignored}
+
+
+def _is_other(message: Message, key: str) -> bool:
+    if key in _LOCATED or key == "function_call" or (key in _CALL_LINKS and message["role"] in TOOL_ROLES):
+        return False
+    return bool(_MEANINGFUL_KEY.search(key)) or not is_metadata(key, message[key])
+
+
+def _without_arguments(message: Message) -> Message:
+    calls = [call | {"function": call["function"] | {"arguments": {}}} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message

@@ -52,42 +52,6 @@ _FSDP_DROPPED = {
     TUNING: "*prefetch* *limit_all_gathers *checkpointing_offload",
 }
 
-
-def _carry_fsdp(draft: RecipeDraft, config: ForeignConfig) -> None:
-    section = config.section("fsdp_config")
-    version = section.read(RankCount, *_aliases("version"))
-    names = ["sharding_strategy", "reshard_after_forward"]
-    strategy = section.read_choice(_STRATEGIES, *_aliases(*(names[::-1] if version.value == 2 else names)))
-    zero, is_hybrid = strategy.value or _NAMED["full_shard"]
-    draft.set("layout.zero", zero, strategy, version)
-    if is_hybrid:  # it shards within each machine
-        draft.carry("layout.replicas", config.read(RankCount, "num_machines"))
-    draft.carry_recompute(section.read(bool, *_aliases("activation_checkpointing")))
-    carry_offload(draft, parameters=[section.read(bool, *_aliases("offload_params"))])
-    section.drop(_FSDP_DROPPED)
-
-
-def _aliases(*names: str) -> list[str]:
-    return [prefix + name for name in names for prefix in ("fsdp_", "")]
-
-
-def _carry_parallelism(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings, is_fsdp: bool) -> None:
-    def read(axis: str) -> ConfigEntry:
-        return section.read(RankCount, f"parallelism_config_{axis}_size", f"{axis}_size")
-
-    replicate, shard, ring, ulysses = read("dp_replicate"), read("dp_shard"), read("cp"), read("sp")
-    batch.context, unused = (ulysses, ring) if (ulysses.value or 1) > 1 else (ring, ulysses)
-    unused.drop("turned off")
-    draft.carry("layout.tensor", read("tp"))
-    # Under DeepSpeed the data ranks are those left over.
-    if is_fsdp or (replicate.value or 1) * (shard.value or 1) > 1:
-        data = (replicate.value or 1) * (shard.value or 1) * (batch.context.value or 1)
-        draft.set("layout.data", data, replicate, shard)
-    if is_fsdp:
-        draft.carry("layout.replicas", replicate, 1)
-    section.drop({NO_CONTEXT_PARALLEL: "*cp_[!s]* *sp_[!s]* *sp_seq*", "turned off": "*dp_*_size"})
-
-
 _IDENTIFYING_KEYS = ("distributed_type", "compute_environment", "deepspeed_config", "fsdp_config", "num_processes")
 _SECTIONS = {"deepspeed": "deepspeed_config", "fsdp": "fsdp_config", "megatron_lm": "megatron_lm_config"}
 _PLAIN_DEVICES = ("cpu", "gpu", "npu", "mlu", "musa", "xpu", "hpu", "sdaa", "neuron")
@@ -149,6 +113,41 @@ def _carry_layout(draft: RecipeDraft, config: ForeignConfig, kind: str, batch: B
     draft.carry("layout.tensor", config.read(RankCount, "tp_config.tp_size"))
     if config.has("parallelism_config"):
         _carry_parallelism(draft, config.section("parallelism_config"), batch, is_fsdp=kind == "fsdp")
+
+
+def _carry_fsdp(draft: RecipeDraft, config: ForeignConfig) -> None:
+    section = config.section("fsdp_config")
+    version = section.read(RankCount, *_aliases("version"))
+    names = ["sharding_strategy", "reshard_after_forward"]
+    strategy = section.read_choice(_STRATEGIES, *_aliases(*(names[::-1] if version.value == 2 else names)))
+    zero, is_hybrid = strategy.value or _NAMED["full_shard"]
+    draft.set("layout.zero", zero, strategy, version)
+    if is_hybrid:  # it shards within each machine
+        draft.carry("layout.replicas", config.read(RankCount, "num_machines"))
+    draft.carry_recompute(section.read(bool, *_aliases("activation_checkpointing")))
+    carry_offload(draft, parameters=[section.read(bool, *_aliases("offload_params"))])
+    section.drop(_FSDP_DROPPED)
+
+
+def _aliases(*names: str) -> list[str]:
+    return [prefix + name for name in names for prefix in ("fsdp_", "")]
+
+
+def _carry_parallelism(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings, is_fsdp: bool) -> None:
+    def read(axis: str) -> ConfigEntry:
+        return section.read(RankCount, f"parallelism_config_{axis}_size", f"{axis}_size")
+
+    replicate, shard, ring, ulysses = read("dp_replicate"), read("dp_shard"), read("cp"), read("sp")
+    batch.context, unused = (ulysses, ring) if (ulysses.value or 1) > 1 else (ring, ulysses)
+    unused.drop("turned off")
+    draft.carry("layout.tensor", read("tp"))
+    # Under DeepSpeed the data ranks are those left over.
+    if is_fsdp or (replicate.value or 1) * (shard.value or 1) > 1:
+        data = (replicate.value or 1) * (shard.value or 1) * (batch.context.value or 1)
+        draft.set("layout.data", data, replicate, shard)
+    if is_fsdp:
+        draft.carry("layout.replicas", replicate, 1)
+    section.drop({NO_CONTEXT_PARALLEL: "*cp_[!s]* *sp_[!s]* *sp_seq*", "turned off": "*dp_*_size"})
 
 
 def _carry_inline_deepspeed(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings) -> None:

@@ -38,95 +38,9 @@ _DEFAULT_STAGES = {
 _PLUGIN_PRECISIONS = {name: name for name in ("fp16", "bf16", "fp32")}
 _STYLES = {"1f1b": "1f1b", "interleaved": "interleaved", "zbv": "zero-bubble"}
 
-
-def _carry_placement(draft: RecipeDraft, placement: ConfigEntry) -> None:
-    carry_offload(draft, **{placement.value or "optimizer": [placement]})
-
-
-def _carry_plugin(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSettings) -> None:
-    kind = plugin.read_name("type")
-    if kind.value not in _DEFAULT_STAGES:
-        plugin.drop({"it is none of ColossalAI's own plugins": "*"})
-        return
-    stage = plugin.read(ZeroStage, "zero_stage", "stage")
-    draft.set("layout.zero", stage.or_default(_DEFAULT_STAGES[kind.value]), kind, stage)
-    if kind.value.startswith("torch"):  # these leave precision and clipping to the script
-        return
-    draft.carry("train.precision", plugin.read_choice(_PLUGIN_PRECISIONS, "precision"), "fp16")
-    draft.carry("train.clip", plugin.read(NonNegativeFloat, "max_norm"), 0.0)
-    is_hybrid = "hybrid" in kind.value  # these take the two sizes as positional arguments too
-    tensor, pipeline = (["argument_1"], ["argument_2"]) if is_hybrid else ([], [])
-    draft.carry("layout.tensor", plugin.read(RankCount, "tp_size", *tensor))
-    draft.carry("layout.pipeline", plugin.read(RankCount, "pp_size", *pipeline))
-    draft.carry("layout.pipeline_schedule", plugin.read_choice(_STYLES, "pp_style"))
-    draft.carry("layout.replicas", plugin.read(RankCount, "extra_dp_size"))
-    _carry_sequence_parallel(draft, plugin, batch)
-    carry_offload(
-        draft,
-        optimizer=[plugin.read(bool, "cpu_offload"), plugin.read(NonNegativeFloat, "offload_optim_frac")],
-        parameters=[plugin.read(NonNegativeFloat, "offload_param_frac")],
-    )
-    _carry_placement(draft, plugin.read_choice(_PLACEMENTS, "placement_policy"))
-    sharded = plugin.read(NonNegativeFloat, "shard_param_frac")
-    if sharded.value is not None:
-        draft.set("layout.zero", 3 if sharded.value else 2, sharded)
-    plugin.drop({"plait chooses how many stages a rank has": "num_model_chunks"})
-
-
-def _carry_sequence_parallel(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSettings) -> None:
-    """Two of the modes have an axis of their own; the others split along the sequence on the tensor ranks."""
-    switch, mode = plugin.read(bool, "enable_sequence_parallelism"), plugin.read_name("sequence_parallelism_mode")
-    if switch.value and mode.value in ("all_to_all", "ring_attn"):
-        batch.context = plugin.read(RankCount, "sp_size")
-        plugin.drop({"plait has only Megatron's kind of sequence parallel": "*sequence_parallelism*"})
-    else:
-        draft.set("layout.sequence_parallel", switch.value, switch, mode)
-
-
 _TORCH = {"adam": "adam", "adamw": "adamw", "sgd": "sgd", "fusedsgd": "sgd"}
 _OWN_ADAMS = ("hybridadam", "cpuadam", "fusedadam")
 _SCHEDULES = {"cosineannealinglr": "cosine", "cosineannealingwarmuplr": "cosine", "linearwarmuplr": "linear"}
-
-
-def _carry_optimizer_and_schedule(draft: RecipeDraft, config: ForeignConfig) -> None:
-    if config.has("optimizer"):
-        _carry_optimizer(draft, config.section("optimizer"))
-    for key, names in (("lr", ("LEARNING_RATE", "LR", "lr")), ("weight_decay", ("WEIGHT_DECAY", "weight_decay"))):
-        constant = config.read(NonNegativeFloat, *names)
-        if not config.has(f"optimizer.{key}") or draft.settings.get(f"optimizer.{key}") == constant.value:
-            draft.carry(f"optimizer.{key}", constant)
-        else:
-            constant.drop(f"the optimizer has its own {key}")
-    floor = config.read(NonNegativeFloat, "MIN_LR")
-    carry_min_lr(draft, floor.value, floor)
-    _carry_warmup(draft, config)
-    scheduler = config.read_name("lr_scheduler.type")
-    draft.set("optimizer.schedule", _SCHEDULES.get(scheduler.value), scheduler)
-    config.section("lr_scheduler").drop({"the script decides whether it counts steps or epochs; see optimizer.*": "*"})
-
-
-def _carry_optimizer(draft: RecipeDraft, optimizer: ForeignConfig) -> None:
-    kind = optimizer.read_name("type")
-    if kind.value in _OWN_ADAMS:
-        mode = optimizer.read(bool, "adamw_mode", "adam_w_mode")
-        carry_optimizer(draft, optimizer, "adam" if mode.value is False else "adamw", kind, mode)
-    elif name := _TORCH.get(kind.value):
-        carry_optimizer(draft, optimizer, name, kind, default_decay=TORCH_ADAMW_DECAY if name == "adamw" else 0.0)
-    else:
-        drop_optimizer(draft, optimizer, kind)
-    optimizer.drop({"plait hands the optimizer its parameters": "argument_1 params model_params"})
-
-
-def _carry_warmup(draft: RecipeDraft, config: ForeignConfig) -> None:
-    steps, share = config.read(NonNegativeInt, "WARMUP_STEPS"), config.read(Fraction, "WARMUP_FRACTION", "WARMUP_RATIO")
-    epochs, all_epochs = config.read(NonNegativeFloat, "WARMUP_EPOCHS"), draft.settings.get("train.epochs")
-    if steps.value is not None or share.value is not None:
-        draft.carry("optimizer.warmup", share if steps.value is None else steps)
-    elif epochs.value is not None and epochs.value < (all_epochs or 0):
-        draft.set("optimizer.warmup", epochs.value / all_epochs, epochs)
-    for entry in (steps, share, epochs):
-        entry.drop("optimizer.warmup takes one number: steps, or a share of the run")
-
 
 _TENSOR_MODES = {"none": "1d", "1d": "1d", "2d": "2d", "2.5d": "2.5d", "2p5d": "2.5d", "3d": "3d", "sequence": "ring"}
 _CLIPS = ("clip_grad_norm", "gradient_clipping", "fp16.clip_grad_norm", "fp16.clip_grad", "zero.clip_grad")
@@ -236,3 +150,87 @@ def _carry_lengths(draft: RecipeDraft, config: ForeignConfig, rows: ConfigEntry)
         draft.set("layout.micro_batch_tokens", max(1, rows.value // micro_batches.value) * length.value, micro_batches)
     else:
         micro_batches.drop(OWN_ACCUMULATION)
+
+
+def _carry_placement(draft: RecipeDraft, placement: ConfigEntry) -> None:
+    carry_offload(draft, **{placement.value or "optimizer": [placement]})
+
+
+def _carry_plugin(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSettings) -> None:
+    kind = plugin.read_name("type")
+    if kind.value not in _DEFAULT_STAGES:
+        plugin.drop({"it is none of ColossalAI's own plugins": "*"})
+        return
+    stage = plugin.read(ZeroStage, "zero_stage", "stage")
+    draft.set("layout.zero", stage.or_default(_DEFAULT_STAGES[kind.value]), kind, stage)
+    if kind.value.startswith("torch"):  # these leave precision and clipping to the script
+        return
+    draft.carry("train.precision", plugin.read_choice(_PLUGIN_PRECISIONS, "precision"), "fp16")
+    draft.carry("train.clip", plugin.read(NonNegativeFloat, "max_norm"), 0.0)
+    is_hybrid = "hybrid" in kind.value  # these take the two sizes as positional arguments too
+    tensor, pipeline = (["argument_1"], ["argument_2"]) if is_hybrid else ([], [])
+    draft.carry("layout.tensor", plugin.read(RankCount, "tp_size", *tensor))
+    draft.carry("layout.pipeline", plugin.read(RankCount, "pp_size", *pipeline))
+    draft.carry("layout.pipeline_schedule", plugin.read_choice(_STYLES, "pp_style"))
+    draft.carry("layout.replicas", plugin.read(RankCount, "extra_dp_size"))
+    _carry_sequence_parallel(draft, plugin, batch)
+    carry_offload(
+        draft,
+        optimizer=[plugin.read(bool, "cpu_offload"), plugin.read(NonNegativeFloat, "offload_optim_frac")],
+        parameters=[plugin.read(NonNegativeFloat, "offload_param_frac")],
+    )
+    _carry_placement(draft, plugin.read_choice(_PLACEMENTS, "placement_policy"))
+    sharded = plugin.read(NonNegativeFloat, "shard_param_frac")
+    if sharded.value is not None:
+        draft.set("layout.zero", 3 if sharded.value else 2, sharded)
+    plugin.drop({"plait chooses how many stages a rank has": "num_model_chunks"})
+
+
+def _carry_sequence_parallel(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSettings) -> None:
+    """Two of the modes have an axis of their own; the others split along the sequence on the tensor ranks."""
+    switch, mode = plugin.read(bool, "enable_sequence_parallelism"), plugin.read_name("sequence_parallelism_mode")
+    if switch.value and mode.value in ("all_to_all", "ring_attn"):
+        batch.context = plugin.read(RankCount, "sp_size")
+        plugin.drop({"plait has only Megatron's kind of sequence parallel": "*sequence_parallelism*"})
+    else:
+        draft.set("layout.sequence_parallel", switch.value, switch, mode)
+
+
+def _carry_optimizer_and_schedule(draft: RecipeDraft, config: ForeignConfig) -> None:
+    if config.has("optimizer"):
+        _carry_optimizer(draft, config.section("optimizer"))
+    for key, names in (("lr", ("LEARNING_RATE", "LR", "lr")), ("weight_decay", ("WEIGHT_DECAY", "weight_decay"))):
+        constant = config.read(NonNegativeFloat, *names)
+        if not config.has(f"optimizer.{key}") or draft.settings.get(f"optimizer.{key}") == constant.value:
+            draft.carry(f"optimizer.{key}", constant)
+        else:
+            constant.drop(f"the optimizer has its own {key}")
+    floor = config.read(NonNegativeFloat, "MIN_LR")
+    carry_min_lr(draft, floor.value, floor)
+    _carry_warmup(draft, config)
+    scheduler = config.read_name("lr_scheduler.type")
+    draft.set("optimizer.schedule", _SCHEDULES.get(scheduler.value), scheduler)
+    config.section("lr_scheduler").drop({"the script decides whether it counts steps or epochs; see optimizer.*": "*"})
+
+
+def _carry_optimizer(draft: RecipeDraft, optimizer: ForeignConfig) -> None:
+    kind = optimizer.read_name("type")
+    if kind.value in _OWN_ADAMS:
+        mode = optimizer.read(bool, "adamw_mode", "adam_w_mode")
+        carry_optimizer(draft, optimizer, "adam" if mode.value is False else "adamw", kind, mode)
+    elif name := _TORCH.get(kind.value):
+        carry_optimizer(draft, optimizer, name, kind, default_decay=TORCH_ADAMW_DECAY if name == "adamw" else 0.0)
+    else:
+        drop_optimizer(draft, optimizer, kind)
+    optimizer.drop({"plait hands the optimizer its parameters": "argument_1 params model_params"})
+
+
+def _carry_warmup(draft: RecipeDraft, config: ForeignConfig) -> None:
+    steps, share = config.read(NonNegativeInt, "WARMUP_STEPS"), config.read(Fraction, "WARMUP_FRACTION", "WARMUP_RATIO")
+    epochs, all_epochs = config.read(NonNegativeFloat, "WARMUP_EPOCHS"), draft.settings.get("train.epochs")
+    if steps.value is not None or share.value is not None:
+        draft.carry("optimizer.warmup", share if steps.value is None else steps)
+    elif epochs.value is not None and epochs.value < (all_epochs or 0):
+        draft.set("optimizer.warmup", epochs.value / all_epochs, epochs)
+    for entry in (steps, share, epochs):
+        entry.drop("optimizer.warmup takes one number: steps, or a share of the run")

@@ -20,6 +20,35 @@ from plait.training.recipes import KEYS_OF_CONFIGS, read_recipe
 
 _COMMENT_WIDTH = 100
 
+_DECISIVE_KEYS = (
+    *("train.batch_size", "train.epochs", "train.precision", "train.clip"),
+    *("optimizer.name", "optimizer.lr", "optimizer.weight_decay", "optimizer.schedule", "optimizer.warmup"),
+)
+"""These keys change what is learnt, and often stand in a training script instead of its config."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    recipe: str
+    """The recipe as YAML."""
+    account: list[str]
+    """Lines that say what became of each key."""
+    notes: list[str]
+
+
+def convert(path: Path) -> Conversion:
+    config = ForeignConfig.load(path)
+    draft = RecipeDraft([config])
+    framework = _run_converter(draft, config)
+    if not framework:
+        raise Refusal(
+            f"{quote(path)} has no setting of DeepSpeed, Accelerate or ColossalAI. Give one of their configs."
+        )
+    _note_defaults(draft, _validate(draft, path))
+    notes = list(dict.fromkeys(draft.notes))
+    account = [line for each in draft.configs for line in describe_keys(each)]
+    return Conversion(format_recipe(framework, draft.settings, notes), account, notes)
+
 
 def format_recipe(framework: str, settings: Mapping[str, Any], notes: list[str]) -> str:
     sections: dict[str, dict[str, Any]] = {}
@@ -54,36 +83,6 @@ def _reason(entry: ConfigEntry) -> str:
     if isinstance(entry.written, RuntimeValue):
         return f"only running line {entry.written.line} would give its value"
     return "not a setting that plait knows"
-
-
-_DECISIVE_KEYS = (
-    *("train.batch_size", "train.epochs", "train.precision", "train.clip"),
-    *("optimizer.name", "optimizer.lr", "optimizer.weight_decay", "optimizer.schedule", "optimizer.warmup"),
-)
-"""These keys change what is learnt, and often stand in a training script instead of its config."""
-
-
-@dataclass(frozen=True)
-class Conversion:
-    recipe: str
-    """The recipe as YAML."""
-    account: list[str]
-    """Lines that say what became of each key."""
-    notes: list[str]
-
-
-def convert(path: Path) -> Conversion:
-    config = ForeignConfig.load(path)
-    draft = RecipeDraft([config])
-    framework = _run_converter(draft, config)
-    if not framework:
-        raise Refusal(
-            f"{quote(path)} has no setting of DeepSpeed, Accelerate or ColossalAI. Give one of their configs."
-        )
-    _note_defaults(draft, _validate(draft, path))
-    notes = list(dict.fromkeys(draft.notes))
-    account = [line for each in draft.configs for line in describe_keys(each)]
-    return Conversion(format_recipe(framework, draft.settings, notes), account, notes)
 
 
 def _run_converter(draft: RecipeDraft, config: ForeignConfig) -> str | None:

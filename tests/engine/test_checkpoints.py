@@ -132,8 +132,8 @@ def test_extra_comes_back_as_it_was_when_it_was_saved(tmp_path):
 
 
 def test_training_goes_on_while_a_save_is_written(tmp_path, monkeypatch):
-    engine, has_stepped, write = engine_of(tiny()), threading.Event(), checkpointer.write_shards
-    monkeypatch.setattr(checkpointer, "write_shards", lambda *args: has_stepped.wait(60) and write(*args))
+    engine, has_stepped, write = engine_of(tiny()), threading.Event(), checkpointer.write_slices
+    monkeypatch.setattr(checkpointer, "write_slices", lambda *args: has_stepped.wait(60) and write(*args))
     before = engine.full_state_dict()
     saving = engine.save(tmp_path / "saved", wait=False)
     engine.step(BATCHES[0])
@@ -265,7 +265,7 @@ def test_a_kill_at_each_phase_of_a_save_leaves_a_whole_checkpoint(saved, tmp_pat
 
             return call
 
-        for owner, name in ((checkpointer, "write_shards"), (os, "fsync"), (os, "rename"), (shutil, "rmtree")):
+        for owner, name in ((checkpointer, "write_slices"), (os, "fsync"), (os, "rename"), (shutil, "rmtree")):
             setattr(owner, name, counted(getattr(owner, name)))
         engine.save(path, {"step": 2})
         return True

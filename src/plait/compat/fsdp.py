@@ -23,18 +23,22 @@ def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) ->
         # A unit that no forward pass ever reaches, such as a vision tower, has nothing gathered.
         if not hasattr(group.fsdp_params[0], "_unsharded_param"):
             return
+        if group.reduce_grads:
+            visit_missing()
+        post_backward()
+
+    def visit_missing() -> None:
         has_fp32 = any(
             managed.unsharded_accumulated_grad is not None
             or (ManagedParam(managed).keeps_dtype and managed.sharded_param.requires_grad)
             for managed in group.fsdp_params
         )
-        for managed in group.fsdp_params if group.reduce_grads else ():
+        for managed in group.fsdp_params:
             gathered = managed.unsharded_param
             if gathered.requires_grad and gathered.grad is None and managed.unsharded_accumulated_grad is None:
                 visit(gathered)
             if has_fp32 and managed.unsharded_accumulated_grad is None:
                 managed.to_accumulated_grad_if_needed()  # sums are fp32, and FSDP reduces only one dtype
-        post_backward()
 
     group.post_backward = visit_first
 

@@ -2,19 +2,19 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from plait.config.layout import Layout
 from plait.data.batch import InputLimits
 from plait.data.packing import MicroBatcher, Packing, TokenMicroBatcher
 from plait.data.sequential import SequentialMicroBatcher
 from plait.distributed.memory import naming_remedies
 from plait.distributed.mesh import Mesh
 from plait.engine.weights import allocate, load_weights
+from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.fp64 import at_least_fp32
 from plait.models.positions import rotary_threshold
 from plait.models.source import WeightLoader
@@ -24,19 +24,13 @@ from plait.models.structure import (
     meta_copy,
     vocabulary_size,
 )
-from plait.parallel.compile import count_block_parameters
-from plait.parallel.fsdp import DataParallel
-from plait.parallel.linear import WeightGradStore
+from plait.parallel.compile import count_block_parameters, should_compile
 from plait.parallel.model import CausalLMWithLoss, ModelWithLoss
-from plait.parallel.parallelize import ParallelConfig, parallelize
-from plait.parallel.pipeline.p2p import P2P
+from plait.parallel.parallelize import ParallelConfig, ParallelModel, parallelize
 from plait.parallel.pipeline.partition import split_point_indices
-from plait.parallel.pipeline.stage import StagePartition
 from plait.parallel.replace import EditedModel, edit_model
-from plait.parallel.sharding import ReplicaSync, ShardingTable
 from plait.plan.plan import edits, replacements, split_points
-from plait.resolve.auto_layout import should_compile
-from plait.resolve.probe.probe import ProbeResult, record_fast_paths
+from plait.resolve.probe.probe import record_fast_paths
 from plait.resolve.resolve import Resolved
 
 # A batch with an input whose name contains one of these is refused, since ignoring it would change the result.
@@ -51,22 +45,6 @@ _UNSUPPORTED_INPUTS = (
 )
 
 
-@dataclass(frozen=True)
-class ParallelModel:
-    root: ModelWithLoss
-    table: ShardingTable
-    batcher: MicroBatcher
-    data_parallel: DataParallel
-    replicas: ReplicaSync
-    partition: StagePartition
-    modules: dict[str, nn.Module]
-    """By stock name."""
-    schedule: str
-    weight_grads: WeightGradStore | None
-    p2p: P2P
-    probe: ProbeResult
-
-
 def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: int, dropout: bool) -> ParallelModel:
     """Return this rank's share of the model, with its weights loaded."""
     source, plan, layout, probe = resolved.source, resolved.plan, resolved.layout, resolved.probe
@@ -77,6 +55,9 @@ def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: 
 
     if not isinstance(hf_model, nn.Sequential):
         record_fast_paths(probe)
+    compiles = probe.execution.attention == VARLEN_ATTENTION and should_compile(
+        hf_model, layout, dtype, mesh.device.type, probe.block_parameters
+    )
     config = ParallelConfig(
         mesh,
         replace(layout, sequence_parallel=probe.tensor.sequence_parallel),
@@ -88,28 +69,15 @@ def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: 
         stage_deps=probe.stage_deps,
         dropout=dropout,
         draws_random=probe.tensor.draws_random,
-        compile=should_compile(hf_model, probe, layout, dtype, mesh.device),
+        compile=compiles,
         in_fp32=source.in_fp32,
     )
     model = parallelize(edited, config)
 
-    root, table = model.root, model.table
     with naming_remedies():
-        allocate(root, mesh.device, model.placeholders, model.data_parallel.on_allocated)
-        load_weights(root, table, mesh, source, in_memory, seed)
-    return ParallelModel(
-        root,
-        table,
-        _make_batcher(root, hf_model, probe, layout),
-        model.data_parallel,
-        ReplicaSync(root, table, mesh),
-        model.partition,
-        model.modules,
-        layout.pipeline_schedule if layout.pipeline > 1 else "1f1b",
-        model.weight_grads,
-        P2P(mesh),
-        probe,
-    )
+        allocate(model.root, mesh.device, model.placeholders, model.data_parallel.on_allocated)
+        load_weights(model.root, model.table, mesh, source, in_memory, seed)
+    return model
 
 
 def _values_in_memory(edited: EditedModel, source: WeightLoader) -> dict[str, torch.Tensor]:
@@ -141,7 +109,9 @@ def _storage_dtype(name: str, tensor: torch.Tensor, source: WeightLoader, dtype:
     return dtype if may_round and not tensor.requires_grad and name not in source.in_fp32 else at_least_fp32(dtype)
 
 
-def _make_batcher(root: ModelWithLoss, hf_model: Any, probe: ProbeResult, layout: Layout) -> MicroBatcher:
+def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
+    """Return what turns batches into the micro-batches that this model takes."""
+    hf_model, probe, layout = resolved.source.hf_model, resolved.probe, resolved.layout
     assert layout.micro_batch_tokens is not None
     if not isinstance(root, CausalLMWithLoss):
         return SequentialMicroBatcher(layout.micro_batch_tokens, root.dtype)

@@ -18,7 +18,7 @@ from plait.distributed import job
 from plait.distributed.background import BackgroundTask
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0
-from plait.engine.build import build
+from plait.engine.build import build, make_batcher
 from plait.engine.checkpoint.checkpointer import Checkpointer
 from plait.engine.config import EngineConfig
 from plait.engine.export.exporter import export_engine
@@ -118,7 +118,7 @@ class Engine:
         self._model = build(resolved, heads, self._mesh, seed, config.dropout)
         self._base = BaseWeights.of(source, self._model.table)
         source.release()
-        self._passes = StepRunner(self._model, self._mesh, seed)
+        self._passes = StepRunner(self._model, make_batcher(resolved, self._model.root), self._mesh, seed)
         self._guard = _guard_user_parameters(config.model, heads)
         self._updater = None
         if optimizer is not None:
@@ -133,7 +133,7 @@ class Engine:
         self._checkpointer = Checkpointer(
             self._model, self._mesh, self._passes, self._updater, self._export_metadata, self._base
         )
-        probe = partial(probe_decoding, source.hf_model, self.plan, self.layout, self._model.probe)
+        probe = partial(probe_decoding, source.hf_model, self.plan, self.layout, resolved.probe)
         decoding = cache(lambda: run_on_rank0("generate", probe))
         self._generator = Generator(self._model, self._mesh, self.layout, self._passes, source.hf_model, decoding)
 

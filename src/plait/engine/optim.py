@@ -19,10 +19,10 @@ from plait import compat
 from plait.distributed.memory import add_oom_advice
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import all_reduce_any
-from plait.engine.build import ParallelModel
 from plait.errors import Refusal
 from plait.kernels.fused import enable_fused_optimizer
 from plait.parallel.model import MicroBatchContext
+from plait.parallel.parallelize import ParallelModel
 from plait.parallel.sharding import ParamSpec, Region, local_shards, to_local
 from plait.phases import phase
 

@@ -19,11 +19,10 @@ from torch import nn
 
 from plait import seeds
 from plait.data.batch import BaseBatch
-from plait.data.packing import LocalBatch
+from plait.data.packing import LocalBatch, MicroBatcher
 from plait.distributed.memory import add_oom_advice
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import Message, all_gather_call, all_gather_message
-from plait.engine.build import ParallelModel
 from plait.engine.loss import (
     LossAccumulator,
     LossCaller,
@@ -40,7 +39,8 @@ from plait.errors import PlaitError, Refusal
 from plait.kernels.attention import disable_cudnn_sdpa, sync_free_masks
 from plait.parallel.linear import DeferredWeightGrad
 from plait.parallel.model import MicroBatchContext
-from plait.parallel.pipeline.p2p import FlatTree, MessageId
+from plait.parallel.parallelize import ParallelModel
+from plait.parallel.pipeline.p2p import P2P, FlatTree, MessageId
 from plait.parallel.pipeline.schedule import Action, Phase, actions
 from plait.parallel.pipeline.stage import Stage
 from plait.phases import phase
@@ -63,8 +63,9 @@ class SplitBatch:
 
 
 class StepRunner:
-    def __init__(self, model: ParallelModel, mesh: Mesh, seed: int) -> None:
+    def __init__(self, model: ParallelModel, batcher: MicroBatcher, mesh: Mesh, seed: int) -> None:
         self._model, self._mesh, self._seed = model, mesh, seed
+        self.batcher, self.p2p = batcher, P2P(mesh)
         self._tp_group, self._totals = mesh.group("tensor"), TotalsReducer(mesh)
         self._calls: Counter[str] = Counter()
         self._is_out_of_step = False
@@ -100,7 +101,7 @@ class StepRunner:
                 self._forward_backward(split, losses, optimizer.used)
                 # Reduce: FSDP sums over the data ranks, and then replicas sum over tensor ranks and stages.
                 model.data_parallel.finish(with_gradients=split.num_micro_batches > 0)
-                model.p2p.finish()
+                self.p2p.finish()
                 if split.num_micro_batches:
                     model.replicas.reduce_grads()
             # From here on all ranks have the same numbers, or the same error, so they all decide alike.
@@ -140,7 +141,7 @@ class StepRunner:
         split = self._split_batch("score", batch, local, has_function=True)
         scores = ScoreCollector(function, split.local.batch, mesh.device, self._tp_group)
         self._forward_only(split, scores)
-        has_own = local and self._model.p2p.size == 1
+        has_own = local and self.p2p.size == 1
 
         def scores_to_send() -> list[Any] | None:
             scores.raise_error()
@@ -158,7 +159,7 @@ class StepRunner:
 
         def split() -> tuple[LocalBatch, BaseBatch, tuple[int, ...]]:
             ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
-            own = self._model.batcher.share(batch, ranks, rank, has_function)
+            own = self.batcher.share(batch, ranks, rank, has_function)
             return own, own.batch, (own.count, own.tokens, own.targets, own.lacks_inputs)
 
         own, by_data_rank = self.begin_call(call, local, split)
@@ -170,15 +171,15 @@ class StepRunner:
 
     def _forward_backward(self, split: SplitBatch, loss: LossCaller, used: UsedParameters | None) -> None:
         device = self._mesh.device
-        with sync_free_masks(self._model.probe.execution.attention, device):
+        with sync_free_masks(self._model.config.attention, device):
             seed_key = (*self.next_key(split.call), self._mesh.data_rank)
-            ScheduleRunner(self._model, split, loss, used, device).run(seed_key)
+            ScheduleRunner(self._model, self.p2p, split, loss, used, device).run(seed_key)
 
     def _forward_only(self, split: SplitBatch, loss: LossCaller) -> None:
         with self.running(training=False):
             self._forward_backward(split, loss, None)
             self._model.data_parallel.finish(with_gradients=False)
-            self._model.p2p.finish()
+            self.p2p.finish()
 
     def begin_call(
         self, call: str, local: bool, prepare: Callable[[], tuple[T, BaseBatch, Sequence[int]]]
@@ -225,7 +226,7 @@ class StepRunner:
             except BaseException as error:
                 add_oom_advice(error)
                 self._is_out_of_step, self.has_masters = self._mesh.size > 1, False
-                self._model.p2p.fail(error)
+                self.p2p.fail(error)
                 self._model.data_parallel.reset_after_error()
                 self.has_masters = True
                 raise
@@ -252,19 +253,21 @@ class ScheduleRunner:
     def __init__(
         self,
         model: ParallelModel,
+        p2p: P2P,
         split: SplitBatch,
         loss: LossCaller,
         used: UsedParameters | None,
         device: torch.device,
     ) -> None:
         self._model, self._split, self._loss, self._used, self._device = model, split, loss, used, device
+        self._p2p = p2p
         self._in_flight: dict[tuple[int, int], tuple[MicroBatchContext, torch.Tensor]] = {}
         self._deferred: dict[tuple[int, int], dict[nn.Module, list[DeferredWeightGrad]]] = {}
         self._outgoing: dict[Action, FlatTree] = {}
         """Activations and gradients that wait to be sent, by the action that needs them."""
 
     def run(self, seed_key: tuple[int | str, ...]) -> None:
-        model, p2p, stages = self._model, self._model.p2p, self._model.partition.stages
+        model, p2p, stages = self._model, self._p2p, self._model.partition.stages
         passes = {Phase.FORWARD: self._forward, Phase.BACKWARD: self._backward, Phase.WEIGHTS: self._backward_weight}
         model.root.train(self._used is not None)
         for action in actions(model.schedule, p2p.rank, p2p.size, len(stages), self._split.num_micro_batches):
@@ -331,7 +334,7 @@ class ScheduleRunner:
             self._model.data_parallel.reduce_deferred_grads([layer], is_last)
 
     def _receive(self, action: Action, source_stage: int) -> FlatTree:
-        return self._model.p2p.receive(source_stage % self._model.p2p.size, _message_id(action))
+        return self._p2p.receive(source_stage % self._p2p.size, _message_id(action))
 
 
 def _message_id(action: Action) -> MessageId:

@@ -29,6 +29,11 @@ _MIN_PARAMETERS = 50_000_000
 """A model with fewer parameters in its blocks has often finished training before it would be compiled."""
 
 
+def should_compile(model: Any, layout: Layout, dtype: torch.dtype, device: str, parameters: int | None) -> bool:
+    """Decide for an engine, and record the reason in the report of fast paths."""
+    return fast_paths.applies(FastPath.COMPILE, reason_not_to_compile(model, layout, dtype, device, parameters))
+
+
 def is_worth_compiling(model: Any, layout: Layout, dtype: torch.dtype, device: str) -> bool:
     return reason_not_to_compile(model, layout, dtype, device) is None
 

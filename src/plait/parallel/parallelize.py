@@ -26,7 +26,7 @@ from plait.parallel.model import CausalLMWithLoss, ModelWithLoss
 from plait.parallel.pipeline.stage import StageDeps, StagePartition, keep_own_stages
 from plait.parallel.recompute import checkpoint_modules
 from plait.parallel.replace import Architecture, EditedModel, ModuleMap, enable_trainable_tokens
-from plait.parallel.sharding import ShardingTable
+from plait.parallel.sharding import ReplicaSync, ShardingTable
 from plait.parallel.tensor.apply import TensorParallel, may_draw_random
 from plait.parallel.tensor.sharder import Sharder
 from plait.parallel.tensor_nd.apply import TensorParallelND
@@ -57,27 +57,30 @@ class ParallelConfig:
 
 
 @dataclass
-class ShardedModel:
+class ParallelModel:
     """One rank's share of a model. The transforms edit it in place."""
 
+    config: ParallelConfig
     root: ModelWithLoss
     modules: ModuleMap
     architecture: Architecture
     table: ShardingTable
     partition: StagePartition
+    schedule: str
     weight_grads: WeightGradStore | None = None
     placeholders: set[torch.Tensor] = field(default_factory=set)
     """The tensors that stand in for those of other ranks' pipeline stages, and need no storage."""
     data_parallel: DataParallel = field(init=False)
+    replicas: ReplicaSync = field(init=False)
 
     @property
     def blocks(self) -> list[nn.Module]:
         return [self.modules[name] for name in self.partition.blocks]
 
 
-def parallelize(edited: EditedModel, config: ParallelConfig) -> ShardedModel:
+def parallelize(edited: EditedModel, config: ParallelConfig) -> ParallelModel:
     """Apply every transform to `edited`, in place. Each does nothing unless `config` asks for it."""
-    transforms: list[Callable[[ShardedModel, ParallelConfig], None]] = [
+    transforms: list[Callable[[ParallelModel, ParallelConfig], None]] = [
         # These only set attributes, or fields of a layer's `LinearForward`, and could stand anywhere before FSDP.
         set_execution,
         defer_weight_grads,
@@ -97,6 +100,8 @@ def parallelize(edited: EditedModel, config: ParallelConfig) -> ShardedModel:
         apply_pipeline,
         # FSDP shards whichever parameters are left, and its hooks must lie around all the others.
         apply_fsdp,
+        # This reads from the finished table which copies of a parameter FSDP leaves out.
+        sync_replicas,
     ]
     model = _wrap_in_root(edited, config)
     for transform in transforms:
@@ -104,7 +109,7 @@ def parallelize(edited: EditedModel, config: ParallelConfig) -> ShardedModel:
     return model
 
 
-def set_execution(model: ShardedModel, config: ParallelConfig) -> None:
+def set_execution(model: ParallelModel, config: ParallelConfig) -> None:
     """Tell the root how to run the model: with or without dropout, with which attention, and where its head begins."""
     root = model.root
     root.has_dropout = config.dropout
@@ -119,12 +124,12 @@ def set_execution(model: ShardedModel, config: ParallelConfig) -> None:
             vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *args, **kwargs: None
 
 
-def defer_weight_grads(model: ShardedModel, config: ParallelConfig) -> None:
-    if config.layout.pipeline > 1 and config.layout.pipeline_schedule == "zero-bubble":
+def defer_weight_grads(model: ParallelModel, config: ParallelConfig) -> None:
+    if model.schedule == "zero-bubble":
         model.weight_grads = WeightGradStore(model.blocks)
 
 
-def use_fast_kernels(model: ShardedModel, config: ParallelConfig) -> None:
+def use_fast_kernels(model: ParallelModel, config: ParallelConfig) -> None:
     if not isinstance(model.root, CausalLMWithLoss):
         return
     device = config.mesh.device.type
@@ -139,7 +144,7 @@ def use_fast_kernels(model: ShardedModel, config: ParallelConfig) -> None:
         unbind_expert_weights(experts)
 
 
-def apply_tensor_parallel(model: ShardedModel, config: ParallelConfig) -> None:
+def apply_tensor_parallel(model: ParallelModel, config: ParallelConfig) -> None:
     root, layout, architecture = model.root, config.layout, model.architecture
     if layout.tensor == 1 or not isinstance(root, CausalLMWithLoss):
         return
@@ -156,20 +161,20 @@ def apply_tensor_parallel(model: ShardedModel, config: ParallelConfig) -> None:
         )
 
 
-def apply_trainable_tokens(model: ShardedModel, config: ParallelConfig) -> None:
+def apply_trainable_tokens(model: ParallelModel, config: ParallelConfig) -> None:
     enable_trainable_tokens(model.root, config.mesh.device)
 
 
-def apply_fusions(model: ShardedModel, config: ParallelConfig) -> None:
+def apply_fusions(model: ParallelModel, config: ParallelConfig) -> None:
     fuse_modules(config.edits, model.root, model.modules, model.table)
 
 
-def apply_compile(model: ShardedModel, config: ParallelConfig) -> None:
+def apply_compile(model: ParallelModel, config: ParallelConfig) -> None:
     if config.compile:
         compile_blocks(model.blocks)
 
 
-def apply_activation_checkpointing(model: ShardedModel, config: ParallelConfig) -> None:
+def apply_activation_checkpointing(model: ParallelModel, config: ParallelConfig) -> None:
     if modules := [model.modules[name] for name, edit in of_kind(config.edits, Recompute) if edit.on]:
         is_probed = isinstance(model.root, CausalLMWithLoss)
         save_attention = config.attention == VARLEN_ATTENTION and flash.can_save_output(
@@ -178,21 +183,27 @@ def apply_activation_checkpointing(model: ShardedModel, config: ParallelConfig) 
         checkpoint_modules(modules, model.root.upcast_dtype, copy_inputs=not is_probed, save_attention=save_attention)
 
 
-def apply_pipeline(model: ShardedModel, config: ParallelConfig) -> None:
+def apply_pipeline(model: ParallelModel, config: ParallelConfig) -> None:
     model.placeholders = keep_own_stages(model.root, model.table, model.partition, config.mesh, config.dtype)
 
 
-def apply_fsdp(model: ShardedModel, config: ParallelConfig) -> None:
+def apply_fsdp(model: ParallelModel, config: ParallelConfig) -> None:
     units = [model.modules[name] for name in model.architecture.blocks]
     model.data_parallel = DataParallel(
         model.root, units, model.placeholders, model.table, config.mesh, config.layout, config.dtype, config.in_fp32
     )
 
 
-def _wrap_in_root(edited: EditedModel, config: ParallelConfig) -> ShardedModel:
+def sync_replicas(model: ParallelModel, config: ParallelConfig) -> None:
+    model.replicas = ReplicaSync(model.root, model.table, config.mesh)
+
+
+def _wrap_in_root(edited: EditedModel, config: ParallelConfig) -> ParallelModel:
     hf_model, architecture = edited.tree["model"], edited.architecture
     root_class = ModelWithLoss if isinstance(hf_model, nn.Sequential) else CausalLMWithLoss
     root = root_class(hf_model, dict(edited.tree["heads"].items()), config.dtype)
     blocks = architecture.layers if config.split_points else architecture.blocks
     partition = StagePartition(blocks, config.split_points, config.stage_deps)
-    return ShardedModel(root, edited.modules, architecture, edited.replicated_table(config.mesh.shape), partition)
+    table = edited.replicated_table(config.mesh.shape)
+    schedule = config.layout.pipeline_schedule if config.layout.pipeline > 1 else "1f1b"
+    return ParallelModel(config, root, edited.modules, architecture, table, partition, schedule)

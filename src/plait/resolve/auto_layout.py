@@ -2,21 +2,15 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from plait import fast_paths
 from plait.config.layout import Layout, format_bytes, parse_bytes
 from plait.distributed import memory
 from plait.errors import Refusal
-from plait.fast_paths import FastPath
-from plait.kernels.attention import VARLEN_ATTENTION
-from plait.parallel.compile import reason_not_to_compile
 from plait.resolve.memory.peak import MemoryEstimate, estimate_peak_memory
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats, estimate_micro_batches, num_batch_shards
-from plait.resolve.probe.probe import ProbeResult
 
 log = logging.getLogger("plait")
 
@@ -119,11 +113,3 @@ def _full_micro_batches(stats: ModelStats, layout: Layout, tokens: int) -> Micro
         )
     real = estimate_micro_batches(rows, replace(layout, micro_batch_tokens=tokens))
     return real._replace(number=max(number, real.number), max_tokens=max(tokens / batch_shards, real.max_tokens))
-
-
-def should_compile(model: Any, result: ProbeResult, layout: Layout, dtype: torch.dtype, device: torch.device) -> bool:
-    if result.execution.attention != VARLEN_ATTENTION:
-        return False
-    return fast_paths.applies(
-        FastPath.COMPILE, reason_not_to_compile(model, layout, dtype, device.type, result.block_parameters)
-    )

@@ -15,7 +15,6 @@ from plait.distributed import background
 from plait.distributed.memory import free_memory
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0
-from plait.engine.build import ParallelModel
 from plait.engine.checkpoint import folder
 from plait.engine.checkpoint.state import CheckpointState, plain_copy, state_key, weight_key
 from plait.engine.checkpoint.storage import SliceReader, TensorSlice, write_slices
@@ -25,6 +24,7 @@ from plait.engine.step import StepRunner
 from plait.engine.weights import BaseWeights, check_base
 from plait.errors import Refusal, list_some, writing
 from plait.models.lora_layers import TOKEN_ROWS
+from plait.parallel.parallelize import ParallelModel
 from plait.parallel.sharding import ParamSpec, Region, Shard, local_tensor
 
 log = logging.getLogger("plait")

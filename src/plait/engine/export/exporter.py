@@ -10,7 +10,6 @@ import torch
 
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import run_on_rank0
-from plait.engine.build import ParallelModel
 from plait.engine.checkpoint.state import MODEL_FOLDER, CheckpointState, weight_key
 from plait.engine.checkpoint.storage import SliceReader
 from plait.engine.export.metadata import ExportMetadata
@@ -21,6 +20,7 @@ from plait.models.adapters import Adapters, read_config
 from plait.models.source import ModelRef, WeightLoader
 from plait.models.weights import PretrainedWeights, find_weight_files, weights_digest
 from plait.parallel import redistribute
+from plait.parallel.parallelize import ParallelModel
 from plait.parallel.sharding import local_tensor
 
 

@@ -20,7 +20,6 @@ from plait.data.packing import TokenMicroBatcher
 from plait.distributed.memory import allocated, free_memory
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import all_gather_call, run_on_all
-from plait.engine.build import ParallelModel
 from plait.engine.generation.params import SamplingParams
 from plait.engine.generation.processors import BatchedProcessors, BatchedStopping, Request
 from plait.engine.generation.search import TokenSearch, search_for
@@ -30,6 +29,7 @@ from plait.errors import Refusal
 from plait.kernels.uploads import upload
 from plait.parallel.decoder import DecodeConfig, Decoder, GenerationStep, Prefill, StageTransport
 from plait.parallel.model import CausalLMWithLoss
+from plait.parallel.parallelize import ParallelModel
 from plait.parallel.pipeline.p2p import GENERATION
 from plait.phases import phase
 
@@ -116,7 +116,7 @@ class Generator:
     def generate(
         self, given: Mapping[str, Any], options: Mapping[str, Any], local: bool, seed: int | None
     ) -> Generated:
-        batcher, mesh = self.model.batcher, self.mesh
+        batcher, mesh = self.runner.batcher, self.mesh
         if not isinstance(batcher, TokenMicroBatcher):
             raise Refusal("Only a language model can generate, and this engine has an nn.Sequential.")
 
@@ -155,7 +155,7 @@ class Generator:
         return _assemble(batch, [new for number in prompts for new in results[number]], params, given["input_ids"])
 
     def _decode(self, scheduler: BatchScheduler, config: DecodeConfig) -> None:
-        model, mesh, p2p = self.model, self.mesh, self.model.p2p
+        model, mesh, p2p = self.model, self.mesh, self.runner.p2p
         assert isinstance(model.root, CausalLMWithLoss)
         transport = StageTransport(
             lambda stage, tree: p2p.send(stage % p2p.size, (GENERATION, stage, 0), tree),
@@ -184,7 +184,7 @@ class Generator:
             with model.data_parallel.keep_unsharded() if stays_gathered else nullcontext():
                 yield
         finally:
-            compat.set_attention(model.root.model, model.probe.execution.attention)
+            compat.set_attention(model.root.model, model.config.attention)
             model.data_parallel.finish(with_gradients=False)
 
     def _has_room_for_all_weights(self) -> bool:

@@ -24,7 +24,7 @@ from plait.models.structure import get_tensor, set_tensor, tensors_with_names, v
 from plait.models.tiny import perturb, random_tokens
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
 from plait.parallel.output import Output, cross_entropy
-from plait.parallel.parallelize import ParallelConfig, ShardedModel, parallelize
+from plait.parallel.parallelize import ParallelConfig, ParallelModel, parallelize
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import StageDeps, placeholder
 from plait.parallel.replace import EditedModel, edit_model, enable_trainable_tokens
@@ -188,7 +188,7 @@ class ParityRunner:
             stage_deps=stage_deps or StageDeps(),
         )
 
-    def _forward_backward(self, model: ShardedModel, execution: ExecutionConfig) -> tuple[torch.Tensor, Gradients]:
+    def _forward_backward(self, model: ParallelModel, execution: ExecutionConfig) -> tuple[torch.Tensor, Gradients]:
         assert isinstance(model.root, CausalLMWithLoss)
         model.root.eval()
         loss = self._forward(model.root, model, execution.packing)
@@ -208,7 +208,7 @@ class ParityRunner:
                 return False
         return True
 
-    def _forward(self, root: CausalLMWithLoss, model: ShardedModel, mode: PackingMode) -> torch.Tensor:
+    def _forward(self, root: CausalLMWithLoss, model: ParallelModel, mode: PackingMode) -> torch.Tensor:
         def loss_fn(output: Output) -> torch.Tensor:
             return cross_entropy(output, scale=1.0)[0]
 
@@ -273,7 +273,7 @@ def _shrink_adapters(adapters: Adapters, present: Collection[str], vocabulary: i
 
 
 @contextmanager
-def _only_tensors_of(stage: int, model: ShardedModel) -> Iterator[None]:
+def _only_tensors_of(stage: int, model: ParallelModel) -> Iterator[None]:
     """Put placeholders where a rank that had only this pipeline stage would have them."""
     root, all_paths = model.root, tensors_with_names(model.root)
     hidden: dict[str, torch.Tensor] = {}

@@ -78,10 +78,10 @@ class DeviceEngineUnderTest(EngineUnderTest):
 
     def full_step(self, batch: TokenBatch, tokens: int | None = None) -> Result:
         """Step in micro-batches of at most `tokens`. As in a run, fp16's loss scale falls until it goes through."""
-        batcher = self._model.batcher
+        batcher = self._passes.batcher
         assert isinstance(batcher, TokenMicroBatcher)
         packing = replace(batcher.packing, budget=min(batcher.packing.budget, tokens or batcher.packing.budget))
-        self._passes = StepRunner(replace(self._model, batcher=replace(batcher, packing=packing)), self._mesh, seed=0)
+        self._passes = StepRunner(self._model, replace(batcher, packing=packing), self._mesh, seed=0)
         while (result := self.step(batch)).skipped and self.loss_scale > 1:
             pass
         return result

@@ -95,9 +95,9 @@ def test_launch_refuses_500_ranks_on_two_cores(monkeypatch):
 
 UNSEEN_SAVE = """
 import pathlib, sys, torch, plait
-from plait.engine.checkpoint import keeper
+from plait.engine.checkpoint import checkpointer
 
-keeper.write_shards = lambda *_: pathlib.Path("/dev/full").write_text("x")
+checkpointer.write_slices = lambda *_: pathlib.Path("/dev/full").write_text("x")
 plait.Engine(sys.argv[1], optimizer=torch.optim.AdamW, device="cpu").save(sys.argv[2], wait=False)
 log = open(sys.argv[2] + ".log", "w")
 log.write("not yet flushed")

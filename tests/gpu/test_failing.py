@@ -38,9 +38,9 @@ sys.exit(main())
 JOIN = "plait.launch(int, 2)"
 WAIT = 'dist.all_reduce(total := torch.ones(1, device="cuda")); total.item()'
 SAVE_SLOWLY = """
-    from plait.engine.checkpoint import keeper
-    write = keeper.write_shards
-    keeper.write_shards = lambda *args: (time.sleep(2), write(*args))[1]
+    from plait.engine.checkpoint import checkpointer
+    write = checkpointer.write_slices
+    checkpointer.write_slices = lambda *args: (time.sleep(2), write(*args))[1]
     plait.Engine(sys.argv[1], optimizer=torch.optim.AdamW).save(folder / "saved", wait=False)
 """
 

@@ -206,8 +206,8 @@ def test_after_a_save_that_has_failed_the_last_step_is_tried(settings, run, monk
     def write_unless_first(folder, *args):
         return Path("/dev/full").write_text("x") if "step-1" in folder.name else write(folder, *args)
 
-    write = checkpointer.write_shards
-    monkeypatch.setattr(checkpointer, "write_shards", write_unless_first)
+    write = checkpointer.write_slices
+    monkeypatch.setattr(checkpointer, "write_slices", write_unless_first)
     with pytest.raises(plait.PlaitError, match="step-1: No space left on device"):
         plait.train(settings | {"output.save_every": 1})
     assert (ending_of(run), steps_done(run)) == (("failed", False, 2), 2)

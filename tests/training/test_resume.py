@@ -160,8 +160,8 @@ def test_a_full_disk_fails_the_run_and_keeps_its_checkpoints(settings, run, monk
     def write_until_full(folder, *args):
         return write(folder, *args) if "step-2" in folder.name else Path("/dev/full").write_text("x")
 
-    write = checkpointer.write_shards
-    monkeypatch.setattr(checkpointer, "write_shards", write_until_full)
+    write = checkpointer.write_slices
+    monkeypatch.setattr(checkpointer, "write_slices", write_until_full)
     done = train(settings | {"output.keep": 1})
     assert (done.exit_code, "step-4: No space left on device" in done.stderr) == (1, True)
     assert names_in(run / "checkpoints") == ["step-2"]

@@ -20,6 +20,7 @@ from plait.resolve.resolve import DeviceSpec, Resolver, resolve
 from plait.tools.planner.api import run_planner
 from plait.tools.planner.request import PlanRequest
 from plait.training.recipes import read_recipe
+from tests.support import pool
 from tests.support.models import tiny_config
 from tests.support.runs import as_arguments, command, small_run
 
@@ -86,7 +87,7 @@ def choices_of_the_commands(recipes):
 @pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 80), marks=pytest.mark.sweep)], ids=str)
 def test_train_plan_and_check_choose_one_layout_for_drawn_recipes(seeds, gpt2_folder, tmp_path):
     recipes = [draw_recipe(seed, gpt2_folder, tmp_path / str(seed)) for seed in seeds]
-    choices = plait.launch(choices_of_the_commands, 2, recipes, device="cpu")
+    choices = pool.launch(choices_of_the_commands, 2, recipes, device="cpu")
     for seed, recipe, train, plan, check in zip(seeds, recipes, *(choices[n::3] for n in range(3)), strict=True):
         assert train == plan == check, recipe
         assert train[0].recompute == 1 or seed % 3 != 1, "the config asks for gradient checkpointing"
@@ -94,7 +95,7 @@ def test_train_plan_and_check_choose_one_layout_for_drawn_recipes(seeds, gpt2_fo
         assert len({getattr(layout, key) for layout, _ in choices}) > 1, f"the draws never change {key}"
 
 
-@pytest.mark.usefixtures("logging_as_it_was")
+@pytest.mark.usefixtures("logging_as_it_was", "pooled_ranks")
 def test_the_commands_report_the_layout_that_they_share_and_warn_when_it_cannot_fit(gpt2_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("plait.tools.planner.timing._SECONDS_A_TRIAL", 0)
     arguments = as_arguments(small_run(gpt2_folder, tmp_path) | {"train.steps": 1, "layout.device_memory": "100MiB"})

@@ -44,6 +44,7 @@ def folder_of(config, tmp_path):
 
 
 @pytest.mark.parametrize("family", sweep_except(FAMILIES, "qwen3"))
+@pytest.mark.usefixtures("pooled_ranks")
 def test_no_false_alarm_on_eight_ranks(family, tmp_path):
     verdict = plait.check(folder_of(tiny_config(family), tmp_path), layout=EVERY_AXIS)
     assert verdict, verdict
@@ -66,12 +67,14 @@ def test_no_false_alarm_on_eight_ranks(family, tmp_path):
     ],
     ids=["alone", "hybrid", "offload", "2d", "3d", "interleaved", "zero-bubble"],
 )
+@pytest.mark.usefixtures("pooled_ranks")
 def test_no_false_alarm_under_other_layouts(layout, tmp_path):
     verdict = plait.check(folder_of(tiny_config("llama", num_hidden_layers=6), tmp_path), layout=layout)
     assert verdict, verdict
 
 
 @pytest.mark.parametrize("family", sweep_except(["gpt2", "llama"], "llama"))
+@pytest.mark.usefixtures("pooled_ranks")
 def test_lora_is_held_against_peft(family, tmp_path):
     layout = Layout(data=1, tensor=2)
     verdict = plait.check(folder_of(tiny_config(family), tmp_path), layout=layout, lora={"rank": 3, "dropout": 0.2})
@@ -80,6 +83,7 @@ def test_lora_is_held_against_peft(family, tmp_path):
 
 
 @pytest.mark.sweep
+@pytest.mark.usefixtures("pooled_ranks")
 def test_a_built_model_with_dropout_and_frozen_parts_is_checked_and_left_as_it_is():
     model = tiny("gpt2", resid_pdrop=0.3)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -88,6 +92,7 @@ def test_a_built_model_with_dropout_and_frozen_parts_is_checked_and_left_as_it_i
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
 
 
+@pytest.mark.usefixtures("pooled_ranks")
 def test_an_unused_vision_tower_does_not_decay_under_zero(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model("gemma3", text_config=tiny_config("gemma3_text").to_dict(), vision_config=vision)
@@ -129,6 +134,7 @@ def test_a_large_layout_shrinks_without_losing_an_axis(layout, expected):
 
 
 @pytest.mark.sweep
+@pytest.mark.usefixtures("pooled_ranks")
 def test_a_model_too_large_for_this_machine_is_checked_on_a_smaller_layout(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     folder = folder_of(AutoConfig.for_model("llama", num_hidden_layers=80, vocab_size=128256, **sizes), tmp_path)
@@ -172,6 +178,7 @@ def test_what_cannot_be_checked_is_refused_with_the_reason(family, changes, word
     assert message in " ".join(result.stderr.split())
 
 
+@pytest.mark.usefixtures("pooled_ranks")
 def test_the_report_says_what_was_chosen_here_and_what_was_left_out(tmp_path):
     folder = folder_of(tiny_config("llama"), tmp_path)
     said = command("check", f"model.name={folder}", "train.device=cpu", "train.objective=dpo", "layout.zero=1").stdout
@@ -185,6 +192,7 @@ class PickyConfig(LlamaConfig):
             raise ValueError("A validator has failed:\n    too few positions.\nMore words.")
 
 
+@pytest.mark.usefixtures("pooled_ranks")
 def test_a_tiny_model_whose_config_transformers_would_not_save_is_refused_with_the_cause():
     model = tiny("llama", max_position_embeddings=64)
     model.config.__class__ = PickyConfig

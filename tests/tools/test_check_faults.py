@@ -16,6 +16,8 @@ from plait.parallel.model import MicroBatchContext
 from plait.parallel.tensor import layers
 from tests.support.models import tiny
 
+pytestmark = pytest.mark.usefixtures("pooled_ranks")
+
 TENSOR, DATA, PIPELINE = Layout(data=1, tensor=2), Layout(data=2, zero=3), Layout(data=1, pipeline=2)
 
 
@@ -85,7 +87,7 @@ def replacement_that_crashes(plan):
     plan["model.layers.1.mlp"].replace(lambda old: Around(old, lambda values: values.view(1000, -1)))
 
 
-# A plan's function runs on every rank, so these can break plait there. The ranks end with the check.
+# A plan's function runs on every rank, so these can break plait there. The pool undoes that after the check.
 
 
 def plant(owner, name, faulty):

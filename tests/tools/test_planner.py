@@ -9,6 +9,7 @@ from transformers import LlamaConfig
 
 import plait
 from plait import Layout
+from tests.support import pool
 from tests.support.batches import ragged
 from tests.support.fake_rank import step_of_one_rank
 from tests.support.models import tiny_config
@@ -142,7 +143,7 @@ def test_a_search_offers_only_what_trains(config, tmp_path, family, sizes, never
             engine = plait.Engine(tmp_path / family, layout=Layout(**layout), optimizer=adamw, pretrained=False)
             engine.step(ragged())
 
-    plait.launch(step_each, 4, device="cpu")
+    pool.launch(step_each, 4, device="cpu")
 
 
 @pytest.mark.sweep

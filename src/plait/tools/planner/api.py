@@ -50,7 +50,7 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
         describe_rows(recipe, dry_run.workload, is_sampled, dry_run.unread_reason),
     ]
     hardware = gpu or measure_hardware(device.type, device.dtype)
-    return Forecaster(probed, hardware, _passes(objective.traits), request.memory), basis
+    return Forecaster(probed, hardware, _pass_counts(objective.traits), request.memory), basis
 
 
 def _choose_gpu(request: PlanRequest, parameters: int) -> Hardware | None:
@@ -66,7 +66,7 @@ def _choose_gpu(request: PlanRequest, parameters: int) -> Hardware | None:
     return gpu_with(memory) if state > environment.host_memory().total else None
 
 
-def _passes(traits: Traits) -> PassCounts:
+def _pass_counts(traits: Traits) -> PassCounts:
     return PassCounts(traits.updates, traits.scoring_passes, traits.replays_head)
 
 

@@ -6,6 +6,7 @@ import torch
 import plait
 from plait import Layout
 from tests.support.batches import ragged
+from tests.support.marks import layout_id
 from tests.support.models import tiny
 from tests.support.parity import assert_parity, measure_reference, measure_row_by_row
 
@@ -14,7 +15,7 @@ def mixture(**changes):
     return tiny("mixtral", torch.float64, **{"output_router_logits": True, "router_aux_loss_coef": 0.3} | changes)
 
 
-def stock_loss(model, ids, labels):
+def hf_loss(model, ids, labels):
     return model(input_ids=ids, labels=labels, use_cache=False).loss
 
 
@@ -30,10 +31,10 @@ def balancing_term(model, ids, labels):
         Layout(data=2, pipeline=2, pipeline_schedule="interleaved", zero=3, recompute=1, micro_batch_tokens=24),
         Layout(tensor=2, pipeline=2, sequence_parallel=True, recompute=0.5),
     ],
-    ids=str,
+    ids=layout_id,
 )
 def test_the_built_in_loss_adds_it_on_every_layout(layout):
-    expected = measure_row_by_row(mixture(), ragged(), stock_loss)
+    expected = measure_row_by_row(mixture(), ragged(), hf_loss)
     assert expected.loss > measure_reference(mixture(), ragged()).loss + 0.3
     assert_parity(mixture(), [layout], ragged(), expected=expected)
 

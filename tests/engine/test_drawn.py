@@ -1,4 +1,4 @@
-"""The promise on sizes, layouts and batches drawn from a seed. `make sweep` draws many more."""
+"""Parity with the unmodified model on sizes, layouts and batches drawn from a seed. `make sweep` draws more."""
 
 import os
 import random
@@ -13,7 +13,15 @@ from tests.support.models import FAMILIES, tiny
 from tests.support.parity import assert_parity
 
 DRAWS = int(os.environ.get("PLAIT_DRAWS", "2"))
-GRIDS = [("2d", 4, 1), ("2d", 4, 1), ("2d", 9, 1), ("2.5d", 3, 3), ("2.5d", 8, 2), ("2.5d", 12, 3), ("3d", 8, 1)]
+TENSOR_MESHES = [
+    ("2d", 4, 1),
+    ("2d", 4, 1),
+    ("2d", 9, 1),
+    ("2.5d", 3, 3),
+    ("2.5d", 8, 2),
+    ("2.5d", 12, 3),
+    ("3d", 8, 1),
+]
 
 
 def draw_model(draw, layout):
@@ -31,7 +39,7 @@ def draw_model(draw, layout):
 
 def draw_layout(draw):
     if draw.random() < 0.35:
-        mode, tensor, depth = draw.choice(GRIDS)
+        mode, tensor, depth = draw.choice(TENSOR_MESHES)
         pipeline = draw.randint(1, max(1, 8 // tensor))
     else:
         mode, pipeline, depth = "1d", draw.randint(1, 3), 1

@@ -11,10 +11,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 import plait
 from plait import Layout
 from plait.data.batch import BaseBatch
+from plait.distributed.sync import all_gather_call
+from plait.kernels.fp64 import force_fp64
 from plait.resolve.auto_layout import choose_layout
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import Workload
-from tests.support.batches import ragged
+from tests.support.batches import ragged, rows_of
+from tests.support.marks import layout_id
 from tests.support.models import tiny, tiny_config
 from tests.support.parity import (
     adamw,
@@ -32,7 +35,7 @@ def engine():
     return plait.Engine(tiny(), optimizer=sgd, device="cpu")
 
 
-def test_scores_come_back_in_order_and_as_the_stock_model_gives_them():
+def test_scores_come_back_in_order_and_as_the_reference_model_gives_them():
     model, batch = tiny("gemma2"), ragged()
     parts = ("logprobs", "entropy", "mask", "hidden", "logits")
 
@@ -43,12 +46,48 @@ def test_scores_come_back_in_order_and_as_the_stock_model_gives_them():
         )
 
     scores, result = on_ranks(3, score)
-    stock, real = reference_output(model, batch), batch["attention_mask"].bool()
+    reference, real = reference_output(model, batch), batch["attention_mask"].bool()
     for part in parts:
-        torch.testing.assert_close(scores[part][real], getattr(stock, part)[real], rtol=0, atol=2e-5)
+        torch.testing.assert_close(scores[part][real], getattr(reference, part)[real], rtol=0, atol=2e-5)
         assert not scores[part][~real].any()
     assert result.loss == pytest.approx(model(**batch).loss.item(), rel=1e-6)
-    assert (result.count, result.grad_norm) == (stock.mask.sum(), None)
+    assert (result.count, result.grad_norm) == (reference.mask.sum(), None)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        Layout(data=2, tensor=2, zero=3, sequence_parallel=True, micro_batch_tokens=32),
+        Layout(data=2, pipeline=2, zero=3, micro_batch_tokens=16),
+    ],
+    ids=layout_id,
+)
+def test_every_rank_gets_the_scores_and_metrics_of_a_global_or_a_local_batch(layout):
+    model, batch = tiny("gemma2", torch.float64), ragged()
+    heads = {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
+
+    def loss(out, rows):
+        real = (out.logits.sin().sum(-1) + out.heads["value"][..., 0].square()) * rows["attention_mask"]
+        total = real.sum() - 0.3 * out.entropy.sum() - out.logprobs.sum()
+        return plait.Loss(total, out.mask.sum(), {"rows": len(real)})
+
+    def logprobs(out, rows):
+        return out.logprobs
+
+    def run():
+        engine = plait.Engine(model, layout=layout, heads=heads, precision="fp64", device="cpu")
+        own, scores = [[0, 1, 2, 4, 5], [3, 6]][engine.data_rank], engine.score(batch, logprobs)
+        torch.testing.assert_close(engine.score(rows_of(batch, own), logprobs, local=True), scores[own])
+        results = engine.evaluate(batch, loss), engine.evaluate(rows_of(batch, own), loss, local=True)
+        return all_gather_call("results", lambda: (scores, results))
+
+    with force_fp64(torch.float64):
+        expected = reference_output(model, batch).logprobs
+    for scores, results in on_ranks(4, run):
+        torch.testing.assert_close(scores, expected, rtol=0, atol=1e-10)
+        for result in results:
+            assert (result.tokens, result.metrics) == (batch["attention_mask"].sum(), {"rows": 7})
+        assert results[0].loss == pytest.approx(results[1].loss, rel=1e-12)
 
 
 def test_a_loss_gets_every_key_for_whole_rows_and_groups_stay_together():
@@ -76,23 +115,23 @@ def test_a_batch_needs_only_input_ids(engine):
     assert engine.evaluate({"input_ids": ids.tolist()}) == engine.evaluate({"input_ids": ids, "labels": ids})
 
 
-def test_the_optimizer_gets_trainable_pieces_by_original_name_and_never_none():
+def test_the_optimizer_gets_trainable_shards_by_original_name_and_never_none():
     def run():
         def factory(named):
-            given.update({name: tuple(piece.shape) for name, piece in named})
+            given.update({name: tuple(shard.shape) for name, shard in named})
             return sgd(named)
 
-        given, everyones = {}, [None] * 3
+        given, gathered = {}, [None] * 3
         heads = {"value": torch.nn.Linear(24, 2)}
         engine = plait.Engine(
             tiny(), layout=Layout(data=3, zero=3), optimizer=factory, heads=heads, freeze="*", device="cpu"
         )
         result = engine.step(ragged(), lambda out, rows: plait.Loss(out.heads["value"].sum(), 1))
-        torch.distributed.all_gather_object(everyones, (given, engine.optimizer is None, result.lr))
-        return everyones
+        torch.distributed.all_gather_object(gathered, (given, engine.optimizer is None, result.lr))
+        return gathered
 
-    pieces = {"heads.value.weight": (1, 24), "heads.value.bias": (1,)}
-    assert on_ranks(3, run) == [(pieces, False, 0.1), (pieces, False, 0.1), ({}, True, 0.1)]
+    shards = {"heads.value.weight": (1, 24), "heads.value.bias": (1,)}
+    assert on_ranks(3, run) == [(shards, False, 0.1), (shards, False, 0.1), ({}, True, 0.1)]
 
 
 @pytest.mark.parametrize("part", ["entropy", "logprobs", "hidden"])
@@ -131,7 +170,7 @@ def test_a_head_that_joins_late_trains_under_momentum_but_only_through_out():
 
 
 def muon(named):
-    return torch.optim.Muon([(name, piece) for name, piece in named if piece.ndim == 2])
+    return torch.optim.Muon([(name, shard) for name, shard in named if shard.ndim == 2])
 
 
 @pytest.mark.parametrize("factory", [torch.optim.Adafactor, muon])

@@ -87,7 +87,7 @@ gemma2   2x2   3     -       -         zero-bubble  0          yes   optimizer  
 MAX_RANKS = 8
 """Pairs that need more, such as 3D tensor parallel in a pipeline, are in tests/parallel/test_tensor_nd.py."""
 
-CLIP = 0.1
+CLIP = 0.05
 FUSIONS = {
     "gpt2": ("*.mlp", "c_fc", "act"),
     "gemma2": ("*.mlp", "gate_proj", "up_proj"),
@@ -128,14 +128,15 @@ class Case(namedtuple("Case", COLUMNS)):
             pipeline_schedule="1f1b" if self.pipeline == OFF else self.pipeline,
             recompute=float(self.recompute),
             offload=self.offload,
-            micro_batch_tokens=24,
+            micro_batch_tokens=40 // self.axes["data"],
         )
 
     def model(self):
         """The fewest blocks that give each stage one."""
         blocks = 4 if self.pipeline == "interleaved" else 2
-        windows = {"layer_types": ["sliding_attention", "full_attention"] * (blocks // 2)}
-        return tiny(self.family, torch.float64, num_hidden_layers=blocks, **windows if self.family == "gemma2" else {})
+        # Of three key heads, two tensor ranks share the middle one.
+        gemma = {"layer_types": ["sliding_attention", "full_attention"] * (blocks // 2), "num_key_value_heads": 3}
+        return tiny(self.family, torch.float64, num_hidden_layers=blocks, **gemma if self.family == "gemma2" else {})
 
     def edit_plan(self, plan):
         if self.fusion != OFF:
@@ -236,7 +237,13 @@ def train_reference(model, heads):
     return steps, {name: parameter.detach() for name, parameter in named.items()}
 
 
-@pytest.mark.parametrize("case", CASES, ids=Case.name)
+def as_parameter(case):
+    """2D to 3D tensor parallel takes most of the table's time, so `make test` runs it only without offload."""
+    is_slow = case.tensor not in (OFF, "1d") and case.offload != "none"
+    return pytest.param(case, id=case.name(), marks=pytest.mark.slow if is_slow else ())
+
+
+@pytest.mark.parametrize("case", list(map(as_parameter, CASES)))
 def test_case(case, tmp_path):
     model, layout, heads = case.model(), case.layout(), {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
     reference, lora = copy.deepcopy(model), None

@@ -1,4 +1,4 @@
-"""LoRA gives stock peft's gradients on every layout, and adapters that stock peft loads."""
+"""LoRA gives peft's gradients, and adapters that unmodified peft loads."""
 
 import copy
 
@@ -15,7 +15,7 @@ from plait.models.structure import get_tensor
 from plait.parallel.sharding import to_local
 from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
-from tests.support.marks import sweep_except
+from tests.support.marks import layout_id, sweep_except
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     adamw,
@@ -48,19 +48,19 @@ def assert_like_peft(model, layouts, folder, plan=None, **settings):
 
 
 @pytest.mark.parametrize("family", sweep_except(["gpt2", "llama"], "llama"))
-@pytest.mark.parametrize("axis", sweep_except(LAYOUTS, "zero", "tensor", "pipeline"))
+@pytest.mark.parametrize("axis", sweep_except(LAYOUTS, "tensor"))
 def test_gradients(axis, family, tmp_path):
     assert_like_peft(tiny(family, torch.float64), LAYOUTS[axis], tmp_path)
 
 
-@pytest.mark.parametrize("family", sweep_except(FAMILIES, "gpt2", "mixtral"))
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, "gpt2"))
 def test_every_family_under_tensor_parallel(family, tmp_path):
     targets = ["q_proj", "o_proj"] if family == "mixtral" else "all-linear"
     assert_like_peft(tiny(family, torch.float64), [Layout(tensor=2)], tmp_path, target_modules=targets)
 
 
 @pytest.mark.parametrize(
-    "layout", sweep_except([Layout(tensor=2), *LAYOUTS["2d"], *LAYOUTS["3d"]], Layout(tensor=2)), ids=str
+    "layout", sweep_except([Layout(tensor=2), *LAYOUTS["2d"], *LAYOUTS["3d"]], Layout(tensor=2)), ids=layout_id
 )
 def test_more_ranks_than_heads(layout, tmp_path):
     assert_like_peft(tiny("gpt2", torch.float64, n_head=1), [layout], tmp_path)
@@ -82,7 +82,7 @@ def test_layers_after_the_blocks_go_with_the_last_stage(tmp_path):
     assert_like_peft(model, [Layout(pipeline=2)], tmp_path)
 
 
-def test_fresh_adapters_are_the_same_on_every_layout_and_their_copies_stay_equal():
+def test_fresh_adapters_are_the_same_on_every_layout_and_their_replicas_stay_equal():
     model = tiny("llama")
 
     def weights(layout):
@@ -93,9 +93,9 @@ def test_fresh_adapters_are_the_same_on_every_layout_and_their_copies_stay_equal
         return fresh, assert_replicas_are_bit_equal(engine)
 
     alone, _ = weights(Layout())
-    split, copies = on_ranks(2, weights, Layout(tensor=2, sequence_parallel=True))
+    split, replicas = on_ranks(2, weights, Layout(tensor=2, sequence_parallel=True))
     assert_bit_equal(split, alone)
-    assert copies == 3 * 7
+    assert replicas == 3 * 7
     down, up = (alone[f"model.layers.1.mlp.up_proj.lora_{own}.weight"] for own in "AB")
     assert (down.shape, bool(down.all()), bool(up.any())) == ((8, 24), True, False)
 

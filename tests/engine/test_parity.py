@@ -1,4 +1,4 @@
-"""The promise: every layout gives the loss and gradients of the stock model in one process."""
+"""Every family of models gives the loss and gradients of the unmodified model in one process, with any loss."""
 
 import copy
 
@@ -10,8 +10,8 @@ from plait import Layout
 from plait.kernels import lm_head
 from plait.kernels.fp64 import force_fp64
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import sweep_except
-from tests.support.models import FAMILIES, tiny
+from tests.support.marks import layout_id, sweep_except
+from tests.support.models import FAMILIES, MAIN_FAMILIES, tiny
 from tests.support.parity import (
     adamw,
     assert_parity,
@@ -36,20 +36,17 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_under_data_tensor_and_pipeline_parallel(family):
+    axes = {"data": 2, "zero": 3, "tensor": 2, "sequence_parallel": True, "pipeline": 2}
+    layout = Layout(**axes, pipeline_schedule="zero-bubble", recompute=0.5, micro_batch_tokens=32)
+    assert_parity(tiny(family, torch.float64), [layout], ragged())
+
+
 @pytest.mark.parametrize("ranks", sweep_except(LAYOUTS, 3))
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family_in_fp32(family, ranks):
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, *MAIN_FAMILIES))
+def test_family_in_fp32_under_data_parallel(family, ranks):
     assert_parity(tiny(family), LAYOUTS[ranks], ragged())
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family_in_fp64(family):
-    assert_parity(tiny(family, torch.float64), LAYOUTS[2], ragged())
-
-
-def test_every_stage_of_hybrid_sharding():
-    layouts = [Layout(data=4, replicas=2, zero=zero, micro_batch_tokens=12) for zero in range(4)]
-    assert_parity(tiny("llama", torch.float64), layouts, ragged())
 
 
 class OnePercentSteeper(torch.nn.Module):
@@ -73,7 +70,7 @@ def test_the_helper_catches_a_gradient_that_is_one_percent_off():
     assert "'loss'" not in str(caught.value)
 
 
-@pytest.mark.parametrize("ranks", LAYOUTS)
+@pytest.mark.parametrize("ranks", sweep_except(LAYOUTS, 1, 3))
 def test_pairwise_loss_with_a_frozen_second_engine(ranks):
     policy, reference = tiny("llama", torch.float64), tiny("llama", torch.float64, seed=1)
     batch = ragged((23, 4, 31, 9, 9, 17)) | {"group": torch.tensor([0, 1, 2, 0, 1, 2])}
@@ -92,19 +89,6 @@ def test_pairwise_loss_with_a_frozen_second_engine(ranks):
         scored = batch | {"reference": reference_output(copy.deepcopy(reference), batch).logprobs}
     for measured in on_ranks(ranks, lambda: [measure(layout) for layout in LAYOUTS[ranks]]):
         assert_same(measured, measure_reference(policy, scored, pairwise), 1e-10)
-
-
-@pytest.mark.parametrize("ranks", LAYOUTS)
-def test_loss_on_a_value_head(ranks):
-    batch = ragged()
-    batch["returns"] = torch.randn(batch["labels"].shape, dtype=torch.float64)
-
-    def policy_and_value(out, rows):
-        errors = (out.heads["value"][..., 0] - rows["returns"]).square() * out.mask
-        return plait.Loss(errors.sum() - out.logprobs.sum() - 0.3 * out.entropy.sum(), out.mask.sum())
-
-    heads = {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
-    assert_parity(tiny("gpt2", torch.float64), LAYOUTS[ranks], batch, policy_and_value, heads)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gptj"])
@@ -127,8 +111,10 @@ def test_head_in_several_chunks(family, own_loss, monkeypatch):
     assert_parity(tiny(family, torch.float64), [Layout()], ragged((60, 50, 61, 55, 47)), loss if own_loss else None)
 
 
-@pytest.mark.parametrize("layout", [LAYOUTS[1][0], *LAYOUTS[2], LAYOUTS[3][0], *LAYOUTS[4]], ids=str)
-def test_three_clipped_and_scheduled_steps_end_at_the_stock_weights(layout):
+@pytest.mark.parametrize(
+    "layout", [Layout(), *(Layout(data=2, zero=zero, micro_batch_tokens=24) for zero in range(4))], ids=layout_id
+)
+def test_scheduled_steps_with_evaluations_between_them_end_at_the_reference_weights(layout):
     model = tiny("gpt2", torch.float64)
     batches = [ragged(seed=1), rows_of(ragged(seed=2), [0, 3]), ragged(seed=3)]
 

@@ -14,6 +14,7 @@ from plait import Layout
 from plait.config.layout import SCHEDULES
 from plait.distributed.sync import all_gather_call
 from tests.support.batches import ragged, rows_of
+from tests.support.marks import layout_id
 from tests.support.parity import Measured, assert_bit_equal, assert_same, measure_engine, on_ranks, sgd
 
 
@@ -26,11 +27,11 @@ class Embed(nn.Embedding):
 
 class Mix(nn.Linear):
     def forward(self, inputs):
-        hidden, marks, mask, scale, nothing, note = inputs
-        assert (marks.dtype, mask.dtype, scale.dtype) == (torch.long, torch.bool, torch.float32)
+        hidden, large_ids, mask, scale, nothing, note = inputs
+        assert (large_ids.dtype, mask.dtype, scale.dtype) == (torch.long, torch.bool, torch.float32)
         assert (scale.requires_grad, nothing, note) == (False, None, "note")
         mixed = (hidden * mask[..., None] * scale[:, None].to(hidden.dtype)).cumsum(1) / 9
-        return hidden + super().forward(mixed).tanh() * (marks % 3)[..., None], *inputs[1:]
+        return hidden + super().forward(mixed).tanh() * (large_ids % 3)[..., None], *inputs[1:]
 
 
 class First(nn.Module):
@@ -73,7 +74,7 @@ def measure(model, layout, batch, loss=loss, **options):
         [Layout(pipeline=8, micro_batch_tokens=62)],
         [Layout(pipeline=2, tensor=2, recompute=1)],
     ],
-    ids=lambda layouts: str(layouts[0]),
+    ids=lambda layouts: layout_id(layouts[0]),
 )
 def test_the_gradients_are_those_of_one_process(layouts):
     model, batch = layers(), ragged()
@@ -100,7 +101,7 @@ def test_own_rows_of_floats_on_one_data_rank_only():
     torch.testing.assert_close(scores, model(batch["inputs"].double()))
 
 
-def test_bf16_with_cuts_by_hand_learns_and_exports_a_state_dict(tmp_path):
+def test_bf16_with_split_points_by_hand_learns_and_exports_a_state_dict(tmp_path):
     model, batch = layers().float(), rows_of(ragged(), [0, 2])
     batch = {"inputs": (batch["input_ids"], batch["attention_mask"]), "labels": batch["labels"]}
 
@@ -147,7 +148,7 @@ class Layer(nn.Module):
         return self.function(self.linear, inputs)
 
 
-def with_its_own_slope(linear, hidden):
+def with_its_own_gradient(linear, hidden):
     return (output := linear(hidden)) + torch.autograd.grad(output.tanh().sum(), hidden, create_graph=True)[0]
 
 
@@ -165,7 +166,7 @@ HABITS = {
         Layer(lambda linear, hidden: (linear(hidden), hidden)),
         Layer(lambda linear, pair: pair[0].mul_(2) + linear(pair[1])),
     ],
-    "a layer takes a gradient": [nn.Linear(8, 8), Layer(with_its_own_slope)],
+    "a layer takes a gradient": [nn.Linear(8, 8), Layer(with_its_own_gradient)],
 }
 
 

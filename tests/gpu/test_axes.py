@@ -1,4 +1,4 @@
-"""Each axis over NCCL, on the GPU's fast paths, against the stock model in one process."""
+"""Each axis over NCCL, on the GPU's fast paths, against the unmodified model in one process."""
 
 import warnings
 
@@ -30,7 +30,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_the_stock_gradients_with_no_deprecated_call(name):
+def test_the_reference_gradients_with_no_deprecated_call(name):
     """On the emulator every send blocks until it is received."""
     model, batch = tiny("llama", num_hidden_layers=4, head_dim=8), ragged((20, 11) * 5)
     layout = Layout(**LAYOUTS[name], micro_batch_tokens=32)
@@ -62,9 +62,11 @@ def test_after_a_failure_no_send_is_left_for_the_next_engine(schedule, ranks, fa
 
     def run():
         engine, older = (plait.Engine(model, layout=layout, optimizer=each, precision="fp32") for each in (adamw, None))
-        built, post = engine._model, p2p.P2P._post_next
+        parallel_model, post = engine._model, p2p.P2P._post_next
         if engine.rank == failing:
-            built.modules[built.partition.stages[failing].own[0]].register_forward_pre_hook(fail_on_call(2))
+            parallel_model.modules[parallel_model.partition.stages[failing].own[0]].register_forward_pre_hook(
+                fail_on_call(2)
+            )
         elif failing is None and engine.rank == 1:
             fail = fail_on_call(2)
             engine._passes.p2p._post_next = lambda rank: fail() or post(engine._passes.p2p, rank)

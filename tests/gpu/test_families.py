@@ -29,7 +29,7 @@ def test_parity_under_tensor_parallel():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_generation_gives_the_stock_tokens(family):
+def test_generation_gives_the_reference_tokens(family):
     model = tiny(family)
 
     def generate():

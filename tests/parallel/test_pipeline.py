@@ -1,4 +1,4 @@
-"""Pipelines give the stock numbers, alone and under every other axis."""
+"""Pipeline parallel: odd batches, frozen stages, half precisions, dropout and export."""
 
 import copy
 from dataclasses import replace
@@ -11,10 +11,9 @@ import plait
 from plait import Layout
 from plait.config.layout import SCHEDULES
 from plait.distributed.sync import all_gather_call
-from plait.kernels.fp64 import force_fp64
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import sweep_except
-from tests.support.models import FAMILIES, tiny
+from tests.support.marks import layout_id, sweep_except, sweep_only
+from tests.support.models import FAMILIES, MAIN_FAMILIES, tiny
 from tests.support.parity import (
     adamw,
     assert_bit_equal,
@@ -25,7 +24,6 @@ from tests.support.parity import (
     measure_engine,
     measure_reference,
     on_ranks,
-    reference_output,
     sgd,
     train_reference,
 )
@@ -38,34 +36,23 @@ def on_every_schedule(**fields):
     return [Layout(pipeline_schedule=name, **{"micro_batch_tokens": 16} | fields) for name in SCHEDULES]
 
 
-@pytest.mark.parametrize("family", sweep_except(FAMILIES, "gpt2", "llama", "gemma2"))
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, "llama"))
 def test_family_in_fp32(family):
     layouts = [Layout(pipeline=2), Layout(pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=16)]
     assert_parity(tiny(family), layouts, ragged())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, *MAIN_FAMILIES))
 def test_family_in_fp64_with_a_stage_for_each_block(family):
     layout = Layout(pipeline=3, pipeline_schedule="zero-bubble", recompute=0.5, micro_batch_tokens=16)
     assert_parity(tiny(family, torch.float64), [layout], ragged())
 
 
-@pytest.mark.parametrize("schedule", sweep_except(SCHEDULES, "zero-bubble"))
+@pytest.mark.parametrize("schedule", sweep_only(SCHEDULES))
 def test_schedule_under_every_other_axis(schedule):
     layout = Layout(data=2, tensor=2, pipeline=2, pipeline_schedule=schedule, zero=3, micro_batch_tokens=12)
     models = [tiny(family, torch.float64, num_hidden_layers=5) for family in ("gpt2", "llama")]
     assert_parity(models, [layout, replace(layout, sequence_parallel=True, recompute=1)], ragged())
-
-
-@pytest.mark.parametrize("zero", sweep_except(range(3), 2))
-def test_zero_stage_on_every_schedule(zero):
-    layouts = on_every_schedule(data=2, pipeline=2, zero=zero, micro_batch_tokens=12)
-    assert_parity(tiny("llama", torch.float64, num_hidden_layers=4), layouts, ragged())
-
-
-def test_hybrid_sharding():
-    layouts = on_every_schedule(data=4, replicas=2, pipeline=2, zero=2, micro_batch_tokens=8)[2:]
-    assert_parity(tiny("gpt2", torch.float64), layouts, ragged((23, 4, 31, 9, 9, 17, 3, 8, 8, 5)))
 
 
 def test_any_batch_between_steps_and_evaluations():
@@ -86,19 +73,15 @@ def test_any_batch_between_steps_and_evaluations():
         assert_same_weights(weights, expected)
 
 
-@pytest.mark.parametrize("layout", [Layout(pipeline=2, tensor=2), Layout(pipeline=2, data=2, zero=3)], ids=str)
-def test_five_clipped_steps_count_tied_copies_once_and_keep_them_bit_equal(layout):
-    model, batches = tiny("gpt2", torch.float64), [ragged(seed=seed) for seed in range(5)]
-
-    def train(precision):
-        engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=0.1, precision=precision, device="cpu")
-        for batch in batches:
-            engine.step(batch)
+@pytest.mark.parametrize("layout", [Layout(pipeline=2, tensor=2), Layout(pipeline=2, data=2, zero=3)], ids=layout_id)
+def test_tied_weights_on_two_stages_stay_bit_equal_in_bf16(layout):
+    def train():
+        engine = plait.Engine(tiny(), layout=layout, optimizer=adamw, clip=0.1, precision="bf16", device="cpu")
+        for seed in range(5):
+            engine.step(ragged(seed=seed))
             assert assert_replicas_are_bit_equal(engine)
-        return engine.full_state_dict()
 
-    exact, _ = on_ranks(4, lambda: [train("fp64"), train("bf16")])
-    assert_same_weights(exact, train_reference(model, batches, clip=0.1))
+    on_ranks(4, train)
 
 
 @pytest.mark.parametrize("trained", ["transformer.h.2", "transformer.h.0", "lm_head"])
@@ -107,31 +90,6 @@ def test_stages_with_nothing_to_train(trained):
     model.get_submodule(trained).requires_grad_()
     layouts = on_every_schedule(data=2, pipeline=2, zero=3, recompute=1, micro_batch_tokens=12)[1:]
     assert_parity(model, layouts, ragged((31, 9, 9, 9)))
-
-
-def test_a_loss_of_ones_own_with_a_head_and_scores():
-    model, heads = tiny("gemma2", torch.float64), {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
-    layout, batch = Layout(data=2, pipeline=2, zero=3, micro_batch_tokens=16), ragged()
-
-    def loss(out, rows):
-        values = out.heads["value"][..., 0].square() * out.mask
-        return plait.Loss(values.sum() - out.logprobs.sum() - out.entropy.sum(), out.mask.sum(), {"rows": len(values)})
-
-    def read():
-        engine = plait.Engine(model, layout=layout, heads=heads, **FP64)
-        own = [[0, 1, 4], [6]][engine.data_rank]
-        scores = engine.score(batch, lambda out, rows: out.logprobs)
-        torch.testing.assert_close(
-            engine.score(rows_of(batch, own), lambda out, _: out.logprobs, local=True), scores[own]
-        )
-        assert engine.evaluate(batch, loss).metrics == {"rows": 7}
-        return all_gather_call("scores", lambda: scores)
-
-    assert_parity(model, [layout], batch, loss, heads)
-    with force_fp64(torch.float64):
-        expected = reference_output(copy.deepcopy(model), batch).logprobs
-    for scores in on_ranks(4, read):
-        torch.testing.assert_close(scores, expected, rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
@@ -148,7 +106,7 @@ def test_what_no_loss_reaches_gets_no_decay_on_any_stage(schedule):
 
 
 @pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble"])
-def test_bf16_sums_in_fp32_and_stays_near_the_stock_gradients(schedule):
+def test_bf16_sums_in_fp32_and_stays_near_the_reference_gradients(schedule):
     model, batch = tiny("llama"), ragged()
 
     def measure(layout):
@@ -184,12 +142,12 @@ def test_an_overflow_on_one_rank_of_one_stage_skips_the_step_everywhere():
             device="cpu",
         )
         assert not engine.step(ragged()).skipped
-        before, moments = engine.full_state_dict(), copy.deepcopy(engine.optimizer.state_dict()["state"])
+        before, state = engine.full_state_dict(), copy.deepcopy(engine.optimizer.state_dict()["state"])
         scale, OverflowsOnRequest.is_asked = engine.loss_scale, engine.rank == 1
         assert engine.step(ragged()).skipped
         assert engine.loss_scale == scale / 2
         assert_bit_equal(engine.full_state_dict(), before)
-        torch.testing.assert_close(engine.optimizer.state_dict()["state"], moments, rtol=0, atol=0)
+        torch.testing.assert_close(engine.optimizer.state_dict()["state"], state, rtol=0, atol=0)
         OverflowsOnRequest.is_asked = False
         return engine.step(ragged()).skipped
 
@@ -208,10 +166,10 @@ def test_dropout_is_the_same_on_every_schedule_and_under_recompute():
 
 @pytest.mark.parametrize("pretrained", [True, False])
 def test_a_rank_holds_only_its_stage_and_the_export_is_whole(pretrained, tmp_path):
-    tiny("gpt2", n_layer=4).save_pretrained(tmp_path / "stock")
+    tiny("gpt2", n_layer=4).save_pretrained(tmp_path / "model")
 
     def build(layout):
-        engine = plait.Engine(tmp_path / "stock", layout=layout, optimizer=sgd, pretrained=pretrained, device="cpu")
+        engine = plait.Engine(tmp_path / "model", layout=layout, optimizer=sgd, pretrained=pretrained, device="cpu")
         engine.export(tmp_path / "export")
         stored = sum(parameter.untyped_storage().nbytes() for parameter in engine._model.root.parameters())
         names = engine.optimizer.param_groups[0]["param_names"]

@@ -1,4 +1,4 @@
-"""Where a pipeline is cut, in which order it runs, how much it keeps, and how it fails."""
+"""Where a pipeline is split, in which order it runs, how much it keeps, and how it fails."""
 
 import gc
 import re
@@ -22,7 +22,7 @@ from tests.support.models import tiny
 from tests.support.parity import assert_parity, logged_warnings, on_ranks, sgd
 
 
-def play(schedule, ranks, count):
+def simulate_step(schedule, ranks, count):
     """The time that a step takes if every third of a rank's work on a micro-batch takes 1."""
     stages = ranks * (2 if schedule == "interleaved" else 1)
     orders = [compute_order(schedule, rank, ranks, stages, count) for rank in range(ranks)]
@@ -50,7 +50,7 @@ def play(schedule, ranks, count):
 def test_a_schedule_finishes_any_count_with_the_bubble_of_its_paper(schedule):
     bubble = {"gpipe": 3, "1f1b": 3, "interleaved": 1.5, "zero-bubble": 1}[schedule]
     for ranks, count in product(range(2, 7), range(19)):
-        took = play(schedule, ranks, count)
+        took = simulate_step(schedule, ranks, count)
         if count and count % ranks == 0:
             assert took == 3 * count + bubble * (ranks - 1)
 
@@ -90,7 +90,7 @@ def test_a_schedule_finishes_if_every_send_blocks_until_it_is_received(schedule)
         ({"n_layer": 6, "vocab_size": 5000}, Layout(pipeline=3), ["3", "lm_head"]),
     ],
 )
-def test_cuts_balance_the_cost_with_that_of_the_head(sizes, layout, starts):
+def test_split_points_balance_the_cost_with_that_of_the_head(sizes, layout, starts):
     assert [name.rpartition(".")[2] for name in balanced_split_points(tiny("gpt2", **sizes), layout)] == starts
 
 
@@ -103,7 +103,7 @@ def test_too_few_blocks_to_interleave_run_as_one_stage_a_rank():
 @pytest.mark.parametrize(
     ("glob", "schedule"), [("*.h.5", "1f1b"), ("lm_head", "zero-bubble"), ("*.h.[1-5]", "interleaved")]
 )
-def test_cuts_by_hand_take_the_place_of_the_built_in_ones(glob, schedule):
+def test_split_points_by_hand_take_the_place_of_the_built_in_ones(glob, schedule):
     def edit(plan):
         assert "cut" in str(plan)
         plan[glob].cut()
@@ -118,7 +118,7 @@ def test_cuts_by_hand_take_the_place_of_the_built_in_ones(glob, schedule):
     assert_parity(model, [layout], ragged(), plan=edit)
 
 
-def test_a_plan_with_cuts_runs_in_one_process_too():
+def test_a_plan_with_split_points_runs_in_one_process_too():
     assert_parity(tiny(), [Layout()], ragged(), plan=lambda plan: plan["*.h.1"].cut())
 
 

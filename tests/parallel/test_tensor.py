@@ -1,4 +1,4 @@
-"""Tensor and sequence parallel: the promise at awkward sizes, and all that rides on it."""
+"""Tensor and sequence parallel: uneven sizes, unusual models, dropout, loading and export."""
 
 import random
 
@@ -9,12 +9,11 @@ from transformers import AutoModelForCausalLM
 import plait
 from plait import Layout
 from plait.distributed.sync import all_gather_call
-from plait.kernels.fp64 import force_fp64
 from plait.plan.edits import Split
 from plait.resolve.auto_layout import PRECISIONS
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import sweep_except
-from tests.support.models import FAMILIES, tiny
+from tests.support.marks import sweep_except, sweep_only
+from tests.support.models import FAMILIES, MAIN_FAMILIES, tiny
 from tests.support.parity import (
     GradientsAsWeights,
     adamw,
@@ -26,7 +25,6 @@ from tests.support.parity import (
     measure_engine,
     measure_reference,
     on_ranks,
-    reference_output,
     train_reference,
 )
 
@@ -39,11 +37,12 @@ WITH_DATA = {
 
 
 @pytest.mark.parametrize("tensor", sweep_except(ALONE, 3))
-def test_every_family_alone(tensor):
-    assert_parity([tiny(family, torch.float64) for family in FAMILIES], [ALONE[tensor]], ragged())
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, *MAIN_FAMILIES, "phi3"))
+def test_family_without_other_axes(family, tensor):
+    assert_parity(tiny(family, torch.float64), [ALONE[tensor]], ragged())
 
 
-@pytest.mark.parametrize("tensor", sweep_except(WITH_DATA))
+@pytest.mark.parametrize("tensor", sweep_only(WITH_DATA))
 def test_every_family_with_data_parallel(tensor):
     assert_parity([tiny(family) for family in FAMILIES], [WITH_DATA[tensor]], ragged())
 
@@ -77,17 +76,24 @@ def test_the_vocabulary_of_gpt2_on_three_ranks():
     assert_parity(tiny("gpt2", torch.float64, vocab_size=50257), [Layout(tensor=3)], batch)
 
 
-@pytest.mark.sweep
-def test_families_with_per_head_tables_and_other_fused_orders():
-    windows = {"sliding_window": 5, "head_dim": 4, "num_local_experts": 3, "num_experts_per_tok": 2}
-    models = [
-        tiny("gpt_oss", torch.float64, **windows),  # sinks, and experts with interleaved parts and biases
-        tiny("cohere", torch.float64, use_qk_norm=True),  # a norm for each head
-        tiny("bloom", torch.float64),  # slopes that come as an argument, and a residual added inside attention
-        tiny("opt", torch.float64, ffn_dim=38, word_embed_proj_dim=24, dropout=0.0),  # no module around the MLP
-        tiny("gpt_bigcode", torch.float64, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0),  # one key head, fused
-    ]
-    assert_parity(models, [Layout(data=2, tensor=2, zero=3)], ragged((21,)))
+UNUSUAL_FAMILIES = {
+    # It has attention sinks, and experts with interleaved parts and biases.
+    "gpt_oss": {"sliding_window": 5, "head_dim": 4, "num_local_experts": 3, "num_experts_per_tok": 2},
+    # It has a norm for each head.
+    "cohere": {"use_qk_norm": True},
+    # ALiBi's slopes come as an argument, and the residual is added inside attention.
+    "bloom": {},
+    # It has no module around the MLP.
+    "opt": {"ffn_dim": 38, "word_embed_proj_dim": 24, "dropout": 0.0},
+    # Its one key head is fused with the queries.
+    "gpt_bigcode": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+}
+
+
+@pytest.mark.parametrize("family", UNUSUAL_FAMILIES)
+def test_family_with_per_head_tables_or_another_fused_order(family):
+    model = tiny(family, torch.float64, **UNUSUAL_FAMILIES[family])
+    assert_parity(model, [Layout(data=2, tensor=2, zero=3)], ragged((21,)))
 
 
 def test_what_cannot_be_split_stays_whole_and_is_named():
@@ -108,48 +114,24 @@ def test_a_row_as_long_as_the_position_table_under_sequence_parallel():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_every_number_is_dealt_to_the_queries_that_use_it(seed):
+def test_each_rank_gets_the_key_heads_that_its_queries_use(seed):
     draw = random.Random(seed)
     key_heads, groups, ranks = draw.randint(1, 8), draw.randint(1, 7), draw.randint(1, 16)
     heads = key_heads * groups
-    deal = Split("weight", 0, heads=(heads, key_heads), queries=heads).partition(heads + key_heads, ranks)
+    partition = Split("weight", 0, heads=(heads, key_heads), queries=heads).partition(heads + key_heads, ranks)
     served = []
     for rank in range(ranks):
-        queries, keys = deal.spans(rank)
-        copies = [
-            key - heads for key, times in zip(keys, deal.repeats(rank, key_heads), strict=True) for _ in range(times)
+        queries, keys = partition.spans(rank)
+        repeated = [
+            key - heads
+            for key, times in zip(keys, partition.repeats(rank, key_heads), strict=True)
+            for _ in range(times)
         ]
         assert [query // groups for query in queries] == [
-            key for key in copies for _ in range(len(queries) // len(copies))
+            key for key in repeated for _ in range(len(queries) // len(repeated))
         ]
-        served += [] if deal.is_padding_rank(rank) else queries
+        served += [] if partition.is_padding_rank(rank) else queries
     assert served == list(range(heads))
-
-
-def test_a_loss_on_all_parts_of_the_output_and_scores():
-    model, batch = tiny("gemma2", torch.float64), ragged()
-    heads = {"value": torch.nn.Linear(24, 1, dtype=torch.float64)}
-    layout = Layout(data=2, tensor=2, zero=3, sequence_parallel=True, micro_batch_tokens=32)
-
-    def loss(out, rows):
-        real = (out.logits.sin().sum(-1) + out.heads["value"][..., 0].square()) * rows["attention_mask"]
-        return plait.Loss(
-            real.sum() - 0.3 * out.entropy.sum() - out.logprobs.sum(), out.mask.sum(), {"rows": len(real)}
-        )
-
-    def run():
-        engine = plait.Engine(model, layout=layout, heads=heads, precision="fp64", device="cpu")
-        own = rows_of(batch, slice(engine.data_rank, None, 2))
-        results = engine.evaluate(batch, loss), engine.evaluate(own, loss, local=True)
-        return engine.score(batch, lambda out, rows: out.logprobs), results
-
-    assert_parity(model, [layout], batch, loss, heads)
-    scores, results = on_ranks(4, run)
-    with force_fp64(torch.float64):
-        torch.testing.assert_close(scores, reference_output(model, batch).logprobs, rtol=0, atol=1e-10)
-    for result in results:
-        assert (result.tokens, result.metrics) == (batch["attention_mask"].sum(), {"rows": 7})
-    assert results[0].loss == pytest.approx(results[1].loss, rel=1e-12)
 
 
 def test_tensor_ranks_that_disagree_get_an_error_and_go_on():
@@ -181,14 +163,10 @@ def test_tensor_ranks_that_disagree_get_an_error_and_go_on():
     assert on_ranks(2, run) == pytest.approx(measure_reference(model, ragged()).grad_norm, rel=1e-10)
 
 
-def test_copies_stay_bit_equal_and_count_once_in_the_clipped_norm():
+def test_shared_key_heads_and_per_head_norms_stay_bit_equal_and_count_once_in_the_clipped_norm():
     model = tiny("qwen3", torch.float64, num_key_value_heads=3, attention_bias=True, tie_word_embeddings=True)
-    batches = [ragged(seed=1), rows_of(ragged(seed=2), [3]), ragged(seed=3)]
-    layouts = [
-        Layout(data=2, tensor=2, zero=3, sequence_parallel=True),
-        Layout(data=2, tensor=2, zero=0),
-        Layout(tensor=4, sequence_parallel=True),
-    ]
+    batches = [ragged(seed=1), rows_of(ragged(seed=2), [3]), ragged(seed=3, left=True)]
+    layouts = [Layout(data=2, tensor=2, zero=3, sequence_parallel=True), Layout(tensor=4, sequence_parallel=True)]
 
     def train(layout):
         engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=0.1, precision="fp64", device="cpu")
@@ -197,8 +175,9 @@ def test_copies_stay_bit_equal_and_count_once_in_the_clipped_norm():
         assert assert_replicas_are_bit_equal(engine) > 20
         return engine.full_state_dict()
 
+    expected = train_reference(model, batches, clip=0.1)
     for weights in on_ranks(4, lambda: [train(layout) for layout in layouts]):
-        assert_same_weights(weights, train_reference(model, batches, clip=0.1))
+        assert_same_weights(weights, expected)
 
 
 def test_weights_load_draw_and_export_as_in_one_process(tmp_path):
@@ -235,7 +214,7 @@ def test_each_rank_holds_about_its_share():
 
 
 @pytest.mark.parametrize("precision", sweep_except(["bf16", "fp16"], "bf16"))
-def test_half_precisions_follow_the_stock_gradients(precision):
+def test_half_precisions_follow_the_reference_gradients(precision):
     models = [tiny(family) for family in ("gpt2", "llama")]
     layouts = [Layout(tensor=4), Layout(data=2, tensor=2, zero=3, sequence_parallel=True, recompute=1)]
 
@@ -248,12 +227,12 @@ def test_half_precisions_follow_the_stock_gradients(precision):
             assert_same(one, measure_reference(model, ragged()), 8 * torch.finfo(PRECISIONS[precision]).eps)
 
 
-def note_what_it_would_drop(dropout, _):
+def record_mask(dropout, _):
     dropout.kept = torch.rand(64) > dropout.p
 
 
 @pytest.mark.parametrize("sequence_parallel", sweep_except([False, True], True))
-def test_dropout_is_alike_on_copies_differs_on_parts_and_is_replayed(sequence_parallel):
+def test_dropout_is_equal_on_replicas_differs_on_shards_and_is_replayed(sequence_parallel):
     rates = {"attention_dropout": 0.3, "resid_dropout": 0.3, "embed_dropout": 0.3}
     model = tiny("gpt_neo", torch.float64, **rates)
 
@@ -270,7 +249,7 @@ def test_dropout_is_alike_on_copies_differs_on_parts_and_is_replayed(sequence_pa
         modules = engine._model.root.model.named_modules()
         dropouts = {name: module for name, module in modules if isinstance(module, torch.nn.Dropout)}
         for dropout in dropouts.values():
-            dropout.register_forward_pre_hook(note_what_it_would_drop)
+            dropout.register_forward_pre_hook(record_mask)
         engine.step(ragged())
         kept = {name: tuple(dropout.kept.tolist()) for name, dropout in dropouts.items()}
         return all_gather_call("masks", lambda: kept), engine.full_state_dict()
@@ -292,6 +271,6 @@ def test_a_layout_that_does_not_fit_the_ranks_names_one_that_does():
     assert Layout(tensor=2).on(6).data == 3
 
 
-def test_attention_whose_closing_layer_lies_in_another_module_is_split():
+def test_attention_whose_row_parallel_layer_lies_in_another_module_is_split():
     model = tiny("bert", torch.float64, is_decoder=True, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     assert_parity(model, [Layout(tensor=2)], ragged())

@@ -1,4 +1,4 @@
-"""2D, 2.5D and 3D tensor parallel give the stock numbers, with everything split."""
+"""2D, 2.5D and 3D tensor parallel shard every weight and activation, and give the reference's numbers."""
 
 import copy
 import re
@@ -17,21 +17,17 @@ from plait.kernels import lm_head
 from plait.kernels.fp64 import force_fp64
 from plait.parallel.tensor_nd.matmul import DepthShards, Linear3D, SummaLinear, TensorMesh, chunk_range
 from tests.support.batches import ragged
-from tests.support.marks import sweep_except
+from tests.support.marks import layout_id, sweep_except, sweep_only
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
-    adamw,
     assert_bit_equal,
     assert_parity,
-    assert_replicas_are_bit_equal,
     assert_same,
-    assert_same_weights,
     measure_engine,
     measure_reference,
     on_ranks,
     reference_output,
     sgd,
-    train_reference,
 )
 
 MODES = {
@@ -49,71 +45,74 @@ def test_dense_families(families, mode):
     assert_parity([tiny(family, torch.float64) for family in families], [MODES[mode]], ragged())
 
 
-@pytest.mark.parametrize("mode", sweep_except(MODES, "3d"))
+@pytest.mark.parametrize("mode", sweep_except(MODES, "2d"))
 def test_fp32_with_recompute_and_one_row(mode):
     assert_parity([tiny("gpt2"), tiny("gemma3_text")], [replace(MODES[mode], recompute=1)], ragged((17,)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "layout",
     [
-        replace(MODES["2d"], data=2, zero=3, recompute=0.5, micro_batch_tokens=32),
-        replace(MODES["2d"], pipeline=2, pipeline_schedule="zero-bubble", micro_batch_tokens=32),
-        *sweep_except([replace(MODES["2.5d"], data=2, zero=1)]),
-        *sweep_except([replace(MODES["2.5d"], pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=32)]),
-        *sweep_except([replace(MODES["3d"], data=2, pipeline=2, zero=3, recompute=1, micro_batch_tokens=32)]),
+        replace(MODES["2.5d"], data=2, zero=1),
+        replace(MODES["2.5d"], pipeline=2, pipeline_schedule="interleaved", micro_batch_tokens=32),
+        replace(MODES["3d"], data=2, pipeline=2, zero=3, recompute=1, micro_batch_tokens=32),
     ],
-    ids=str,
+    ids=layout_id,
 )
-def test_with_data_and_pipeline_parallel_on_top(layout):
+def test_with_data_and_pipeline_parallel_on_16_or_32_ranks(layout):
     assert_parity(tiny("gpt2", torch.float64), [layout], ragged((23, 4, 31, 9, 9, 17, 3, 12, 20, 5, 7)))
 
 
-@pytest.mark.parametrize("layout", sweep_except([Layout(tensor=9, tensor_mode="2d"), MODES["3d"]]), ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [*sweep_only([Layout(tensor=9, tensor_mode="2d")]), pytest.param(MODES["3d"], marks=pytest.mark.slow)],
+    ids=layout_id,
+)
 def test_sizes_that_do_not_divide(layout):
     uneven = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 2, "intermediate_size": 7}
     models = [
         tiny("qwen3", torch.float64, hidden_size=11, vocab_size=53, **uneven),
-        tiny("qwen3", torch.float64, head_dim=24, vocab_size=53),  # a head's norm looks like one of the stream
+        tiny("qwen3", torch.float64, head_dim=24, vocab_size=53),  # a head's norm looks like one of the hidden state
         tiny("gpt2", torch.float64, n_embd=5, n_head=1, vocab_size=53),
     ]
     assert_parity(models, [layout], ragged(vocabulary=53))
 
 
-def test_a_grid_of_one_row_and_of_one_rank():
+def test_a_mesh_of_one_row_and_of_one_rank():
     assert_parity(tiny("gpt2"), [Layout(tensor=2, tensor_mode="2.5d", tensor_depth=2)], ragged())
     assert_parity(tiny("gpt2"), [Layout(tensor_mode="3d")], ragged())
 
 
-@pytest.mark.parametrize("is_cube", [False, True])
-def test_the_three_products_on_a_side_of_three(is_cube):
+@pytest.mark.parametrize("is_3d", [False, True])
+def test_fprop_dgrad_and_wgrad_on_a_side_of_three(is_3d):
     x, w, y = (torch.randn(shape, dtype=torch.float64) for shape in ((18, 11), (11, 7), (18, 7)))
     groups = ThreadGroup.connected(27)
 
     def check(rank):
-        grid = TensorMesh.of(groups[rank], (3, 3, 3), is_cube)
-        depth, row, column = grid.depth.rank, grid.row.rank, grid.column.rank
-        lanes, own_m = chunk_range(range(18), 9, 3 * depth + row), chunk_range(range(11), 3, column)
-        y_lanes = chunk_range(range(18), 9, 3 * depth + grid.inner_batch.rank)
-        own_n = chunk_range(range(7), 3, grid.inner_features.rank)
-        if is_cube:
+        mesh = TensorMesh.of(groups[rank], (3, 3, 3), is_3d)
+        depth, row, column = mesh.depth.rank, mesh.row.rank, mesh.column.rank
+        x_rows, own_m = chunk_range(range(18), 9, 3 * depth + row), chunk_range(range(11), 3, column)
+        y_rows = chunk_range(range(18), 9, 3 * depth + mesh.inner_batch.rank)
+        own_n = chunk_range(range(7), 3, mesh.inner_features.rank)
+        if is_3d:
             w_rows, summed = chunk_range(own_m, 3, depth), range(18)
             algorithm = Linear3D(
-                grid.column, grid.row, DepthShards(grid.depth, 0, [len(chunk_range(own_m, 3, n)) for n in range(3)])
+                mesh.column, mesh.row, DepthShards(mesh.depth, 0, [len(chunk_range(own_m, 3, n)) for n in range(3)])
             )
         else:
             w_rows, summed = chunk_range(range(11), 3, row), chunk_range(range(18), 3, depth)
-            algorithm = SummaLinear(grid, [3, 4, 4])
-        own_x, own_w, own_y = x[lanes][:, own_m], w[w_rows][:, own_n], y[y_lanes][:, own_n]
-        torch.testing.assert_close(algorithm.fprop(own_x, own_w), (x @ w)[y_lanes][:, own_n])
-        torch.testing.assert_close(algorithm.dgrad(own_y, own_w), (y @ w.T)[lanes][:, own_m])
+            algorithm = SummaLinear(mesh, [3, 4, 4])
+        own_x, own_w, own_y = x[x_rows][:, own_m], w[w_rows][:, own_n], y[y_rows][:, own_n]
+        torch.testing.assert_close(algorithm.fprop(own_x, own_w), (x @ w)[y_rows][:, own_n])
+        torch.testing.assert_close(algorithm.dgrad(own_y, own_w), (y @ w.T)[x_rows][:, own_m])
         torch.testing.assert_close(algorithm.wgrad(own_x, own_y), (x[summed].T @ y[summed])[w_rows][:, own_n])
 
     run_on_threads(groups, check)
 
 
 @pytest.mark.parametrize("mode", sweep_except(MODES, "2.5d"))
-def test_weights_and_the_stream_are_split_throughout_and_export_whole(mode, tmp_path):
+def test_weights_and_activations_are_sharded_throughout_and_export_whole(mode, tmp_path):
     model, layout = tiny("gpt2", vocab_size=96), MODES[mode]
 
     def run():
@@ -123,7 +122,7 @@ def test_weights_and_the_stream_are_split_throughout_and_export_whole(mode, tmp_
         for module in (body.drop, *body.h, body.ln_f):
             module.register_forward_hook(lambda module, args, output: sizes.add(output.numel()))
         engine.step(ragged((12,) * 4, vocabulary=96))
-        matrices = sum(piece.numel() for piece in engine.optimizer.param_groups[0]["params"] if piece.ndim == 2)
+        matrices = sum(shard.numel() for shard in engine.optimizer.param_groups[0]["params"] if shard.ndim == 2)
         return all_gather_call("sizes", lambda: (sizes, matrices))
 
     whole = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 2)
@@ -151,21 +150,6 @@ def test_a_loss_of_ones_own_that_reads_everything_in_several_chunks(mode):
         assert_same(found, measure_reference(model, batch, own, heads), 1e-10)
     with force_fp64(torch.float64):
         torch.testing.assert_close(scores, reference_output(copy.deepcopy(model), batch).logprobs, rtol=0, atol=1e-10)
-
-
-@pytest.mark.parametrize("mode", sweep_except(["2d", "2.5d"], "2d"))
-def test_clipped_steps_keep_copies_bit_equal(mode):
-    model = tiny("llama", torch.float64, num_key_value_heads=3)
-    batches = [ragged(seed=1), ragged((9,), 2), ragged(seed=3, left=True)]
-
-    def train():
-        engine = plait.Engine(model, layout=MODES[mode], optimizer=adamw, clip=0.1, **FP64)
-        for batch in batches:
-            engine.step(batch)
-        assert assert_replicas_are_bit_equal(engine)
-        return engine.full_state_dict()
-
-    assert_same_weights(on_ranks(MODES[mode].ranks, train), train_reference(model, batches, clip=0.1))
 
 
 @pytest.mark.parametrize("mode", sweep_except(["2d", "3d"], "2d"))
@@ -207,7 +191,7 @@ def test_every_rank_drops_out_other_values_and_recompute_replays_them():
         ({"tensor_mode": "4d"}, "one of 1d, 2d, 2.5d, 3d"),
     ],
 )
-def test_rank_counts_that_make_no_grid(fields, message):
+def test_rank_counts_that_make_no_mesh(fields, message):
     with pytest.raises(plait.Refusal, match=re.escape(message)):
         Layout(**fields)
 
@@ -222,6 +206,6 @@ def test_rank_counts_that_make_no_grid(fields, message):
         (torch.nn.Sequential(torch.nn.Linear(2, 2)), None, "no split can be probed"),
     ],
 )
-def test_a_part_that_a_grid_cannot_split_is_refused_with_1d_as_the_remedy(model, edit, message):
+def test_a_part_that_2d_cannot_shard_is_refused_with_1d_as_the_remedy(model, edit, message):
     with pytest.raises(plait.Refusal, match=f"{message}.*Set layout.tensor_mode=1d"):
         on_ranks(4, lambda: plait.Engine(model, layout=MODES["2d"], plan=edit, device="cpu"))

@@ -1,4 +1,4 @@
-"""Adapters made by stock peft, with no matrix left at zero."""
+"""Adapters made by unmodified peft, with no matrix left at zero."""
 
 import warnings
 
@@ -9,15 +9,15 @@ from tests.support.parity import Measured, reference_backward
 
 
 def make_peft_model(model, folder, **settings):
-    """A stock peft model around `model`, which it alters. Its adapter is saved in `folder`."""
+    """Wrap `model`, which is altered, in a peft model, and save its adapter in `folder`."""
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings)
     with warnings.catch_warnings(action="ignore"):
-        stock = peft.get_peft_model(model, config)
+        peft_model = peft.get_peft_model(model, config)
         with torch.no_grad():
-            for parameter in stock.parameters():
+            for parameter in peft_model.parameters():
                 parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
-        stock.save_pretrained(folder)
-    return stock
+        peft_model.save_pretrained(folder)
+    return peft_model
 
 
 def plait_name(name):
@@ -25,9 +25,9 @@ def plait_name(name):
     return name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
 
 
-def measure_peft(stock, batch):
-    loss = reference_backward(stock, batch)
+def measure_peft(peft_model, batch):
+    loss = reference_backward(peft_model, batch)
     gradients = {
-        plait_name(name): parameter.grad for name, parameter in stock.named_parameters() if parameter.requires_grad
+        plait_name(name): parameter.grad for name, parameter in peft_model.named_parameters() if parameter.requires_grad
     }
     return Measured(loss, torch.cat([each.flatten() for each in gradients.values()]).norm().item(), gradients)

@@ -5,11 +5,11 @@ from plait.training.api import start_preparation
 from plait.training.recipes import read_recipe
 
 
-def read_rows(model, file, content, *words):
+def read_rows(model, file, content, *overrides):
     if isinstance(content, list):
         content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in content)
     file.write_bytes(content.encode() if isinstance(content, str) else content)
-    return start_preparation(read_recipe({"model.name": model, "data.train": file}, words), is_strict=True)[0]
+    return start_preparation(read_recipe({"model.name": model, "data.train": file}, overrides), is_strict=True)[0]
 
 
 def dataset_rows(dataset):

@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
-import plait
 from plait.distributed import job
 from plait.distributed.sync import _Received
+from plait.engine.config import EngineConfig
+from plait.engine.engine import build_engine
 from plait.kernels import lm_head
-from plait.resolve.probe.probe import probe
 from tests.support.live_bytes import LiveBytes
 
 _LARGE = 2**26
@@ -50,31 +50,26 @@ class FakeTensors(LiveBytes):
 
 
 def step_of_one_rank(folder, layout, rows, length):
-    """For a process of its own. Returns the engine's tokens, the shapes that it has updated, and its peak of bytes."""
+    """Step in a process of its own. Returns the step's tokens, the parameters that it updated, and its peak bytes."""
     job.leave()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.ranks)
-    hollow = FakeTensors()
+    fake = FakeTensors()
 
     def all_say_the_same(call, error, message, group):
         return [_Received(call, None, message)] * layout.ranks
 
     with ExitStack() as stack:
-
-        class Engine(plait.Engine):
-            def _planned(self, stock, edit):
-                plan, _ = super()._planned(stock, edit)
-                found = probe(stock, plan, self.layout)  # on the twin, with real numbers
-                stack.enter_context(hollow)
-                return plan, found
-
         stack.enter_context(patch("plait.distributed.sync._exchange", all_say_the_same))
         stack.enter_context(patch("plait.engine.build.load_weights"))
         # As on a GPU: FSDP's own collectives, and large chunks of logits.
         stack.enter_context(patch("plait.cpu.gloo.install_fsdp_collectives"))
         stack.enter_context(patch.dict(lm_head._CHUNK_LOGITS, cpu=lm_head._CHUNK_LOGITS["cuda"]))
-        engine = Engine(
-            folder, layout=layout, optimizer=torch.optim.AdamW, precision="bf16", pretrained=False, device="cpu"
+        config = EngineConfig(
+            model=folder, layout=layout, optimizer=torch.optim.AdamW, precision="bf16", pretrained=False, device="cpu"
         )
+        resolved = config.resolve()  # the probe needs real numbers
+        stack.enter_context(fake)
+        engine = build_engine(config, resolved)
         result = engine.step({"input_ids": torch.ones(rows, length, dtype=torch.long)})
         updated = sum(state["exp_avg"].numel() for state in engine.optimizer.state.values())
-    return result.tokens, updated, hollow.peak
+    return result.tokens, updated, fake.peak

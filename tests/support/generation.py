@@ -1,4 +1,4 @@
-"""Holding generation against stock `generate` on each prompt alone."""
+"""Comparing generation with transformers' `generate` on each prompt alone."""
 
 import torch
 

@@ -1,6 +1,14 @@
-"""Marks that divide a test's parameters between `make test` and `make sweep`."""
+"""Naming a test's parameters, and dividing them between `make test` and `make sweep`."""
+
+from dataclasses import fields
 
 import pytest
+
+
+def layout_id(layout):
+    """A short name for a test's parameter, with only the fields that are set."""
+    changed = [field.name for field in fields(layout) if getattr(layout, field.name) != field.default]
+    return "-".join(f"{name}:{getattr(layout, name)}" for name in changed) or "one-rank"
 
 
 def sweep_except(values, *kept):

@@ -49,6 +49,8 @@ FAMILIES = {
     "phi3": _LLAMA_LIKE | {"sliding_window": 5, "original_max_position_embeddings": 64},
     "mixtral": _LLAMA_LIKE | {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 5},
 }
+MAIN_FAMILIES = ("gpt2", "gemma2", "mixtral")
+"""Between them they have fused and separate projections, tied and untied heads, windows, soft caps and experts."""
 
 
 def tiny_config(family, **changes):

@@ -1,4 +1,4 @@
-"""Holding any layout against the stock model in one process: loss, gradient norm and every gradient."""
+"""Comparing a layout's loss, gradient norm and gradients with the reference: the unmodified model in one process."""
 
 import copy
 import logging
@@ -30,15 +30,15 @@ class Measured:
 
 
 class GradientsAsWeights(torch.optim.Optimizer):
-    """Overwrites each piece with its gradient, so that `full_state_dict` gives the gradients, unrounded."""
+    """Overwrites each shard with its gradient, so that `full_state_dict` gives the gradients, unrounded."""
 
     def __init__(self, named):
         super().__init__(named, {})
 
     @torch.no_grad()
     def step(self):
-        for piece in self.param_groups[0]["params"]:
-            piece.copy_(torch.zeros_like(piece) if piece.grad is None else piece.grad)
+        for shard in self.param_groups[0]["params"]:
+            shard.copy_(torch.zeros_like(shard) if shard.grad is None else shard.grad)
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def on_ranks(ranks, function, *args, device="cpu"):
 
 
 def reference_output(model, batch, heads=None):
-    """What a loss sees as `out`, from the stock forward on the whole batch."""
+    """What a loss sees as `out`, from the model's own forward on the whole batch."""
     keys = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
     inputs = {key: batch[key] for key in keys if key in batch}
     output = model(**inputs, use_cache=False, output_hidden_states=True)
@@ -144,7 +144,7 @@ def differences(measured, expected):
 
 def assert_same(measured, expected, tolerance, what=""):
     wrong = {name: error for name, error in differences(measured, expected).items() if not error <= tolerance}
-    assert not wrong, f"{what} differs from the stock model: {wrong}"
+    assert not wrong, f"{what} differs from the reference: {wrong}"
 
 
 def assert_parity(models, layouts, batch, loss=None, heads=None, device="cpu", expected=None, whole=None, **options):
@@ -160,10 +160,10 @@ def assert_parity(models, layouts, batch, loss=None, heads=None, device="cpu", e
         return [[measure_engine(model, layout, batch, **options) for layout in layouts] for model in models]
 
     for model, by_layout in zip(models, on_ranks(layouts[0].ranks, measure_all, device=device), strict=True):
-        stock = expected or measure_reference(model, batch, loss, heads)
+        reference = expected or measure_reference(model, batch, loss, heads)
         for layout, measured in zip(layouts, by_layout, strict=True):
             what = f"{type(model).__name__} under {layout}"
-            assert_same(measured, stock, TOLERANCES[precision], what)
+            assert_same(measured, reference, TOLERANCES[precision], what)
             assert_all_is_sharded(measured.remarks, whole, what)
 
 
@@ -211,16 +211,16 @@ def train_reference(model, batches, clip=None):
 
 
 def assert_replicas_are_bit_equal(engine):
-    """Returns how many regions have more than one holder."""
+    """Compare all regions that several ranks hold, and return how many there are."""
     table, root = engine._model.table, engine._model.root
     own = {
-        (entry.name, rectangle.region): tables.to_local(get_tensor(root, entry.path))[
-            rectangle.holders[engine.rank].index
+        (entry.name, chunk.region): tables.to_local(get_tensor(root, entry.path))[
+            chunk.holders[engine.rank].index
         ].clone()
         for entry in table.values()
-        for rectangle in entry.chunks
-        if entry.trains and engine.rank in rectangle.holders and len(rectangle.holders) > 1
+        for chunk in entry.chunks
+        if entry.trains and engine.rank in chunk.holders and len(chunk.holders) > 1
     }
-    everyones = all_gather_call("copies", lambda: own)
-    assert [key for other in everyones for key in other if key in own and not torch.equal(own[key], other[key])] == []
-    return len({key for other in everyones for key in other})
+    gathered = all_gather_call("replicas", lambda: own)
+    assert [key for other in gathered for key in other if key in own and not torch.equal(own[key], other[key])] == []
+    return len({key for other in gathered for key in other})

@@ -13,6 +13,11 @@ from tests.support.models import FAMILIES  # noqa: E402
 MODULES = (
     "peft",
     "pytest",
+    "plait.cli.app",
+    "plait.tools.check.on_device.run",
+    "plait.tools.planner.api",
+    "plait.training.api",
+    *(f"plait.training.objectives.{name}" for name in ("sft", "dpo", "reward", "ppo", "grpo")),
     "plait.training.monitor.tensorboard_logger",
     "tests.support.batches",
     "tests.support.generation",

@@ -40,8 +40,8 @@ def as_arguments(settings):
     return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 
-def command(*words):
-    return CliRunner().invoke(app, list(map(str, words)))
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def metrics_of(folder):
@@ -88,10 +88,10 @@ def wait_until(condition, process, seconds=120):
 
 
 @contextmanager
-def started(words, **environment):
+def started(arguments, **environment):
     """In a session of its own, so that a test can signal the whole job. Nothing of it outlives the block."""
     process = subprocess.Popen(
-        words, stderr=subprocess.PIPE, text=True, start_new_session=True, env=os.environ | environment
+        arguments, stderr=subprocess.PIPE, text=True, start_new_session=True, env=os.environ | environment
     )
     try:
         yield process

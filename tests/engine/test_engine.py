@@ -81,9 +81,10 @@ def test_every_rank_gets_the_scores_and_metrics_of_a_global_or_a_local_batch(lay
         results = engine.evaluate(batch, loss), engine.evaluate(rows_of(batch, own), loss, local=True)
         return all_gather_call("results", lambda: (scores, results))
 
+    gathered = on_ranks(4, run)
     with force_fp64(torch.float64):
         expected = reference_output(model, batch).logprobs
-    for scores, results in on_ranks(4, run):
+    for scores, results in gathered:
         torch.testing.assert_close(scores, expected, rtol=0, atol=1e-10)
         for result in results:
             assert (result.tokens, result.metrics) == (batch["attention_mask"].sum(), {"rows": 7})

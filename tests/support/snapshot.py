@@ -20,6 +20,8 @@ _PACKAGES = ("plait", "tests", "examples", "torch.distributed.fsdp._fully_shard"
 """Their modules are restored in depth: classes, caches, containers and instances."""
 _NAMESPACES = ("os", "time", "torch", "torch._C", "torch.cuda", "torch.distributed", "torch.nn.functional")
 """Of these modules, only the names are restored."""
+_TRITON_KERNELS = "plait.kernels.softmax_kernel"
+"""Triton's interpreter adds names to this module only once, so they must stay."""
 _SKIPPED = {FunctionType, ModuleType, str, int, float, tuple}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
@@ -33,7 +35,7 @@ class Snapshot:
         for name in _NAMESPACES:
             self._namespaces.append((sys.modules[name], dict(vars(sys.modules[name]))))
         for name in self._modules:
-            if name.startswith(_PACKAGES):
+            if name.startswith(_PACKAGES) and name != _TRITON_KERNELS:
                 self._record_namespace(sys.modules[name])
         for logger in (logging.root, logging.getLogger("plait")):
             self._record_namespace(logger)

@@ -34,7 +34,7 @@ def shares_in(text):
     ],
     ids=str,
 )
-def test_a_profile_has_every_rank_and_phase_and_changes_no_number(gpt2_folder, tmp_path, layout):
+def test_a_profile_has_every_rank_and_phase_and_changes_no_number(gpt2_folder, tmp_path, layout, pooled_ranks):
     settings = small_run(gpt2_folder, tmp_path) | {"layout": layout, "train.steps": 4, "model.config": DROPOUT}
     run = plait.train(settings | {"train.profile": True})
     assert_same_run(run, plait.train(settings | {"output.dir": str(tmp_path / "plain")}))

@@ -63,7 +63,7 @@ def report(*runs):
 
 
 @pytest.mark.with_report
-def test_a_run_leaves_a_report_however_it_ends(gpt2_folder, tmp_path):
+def test_a_run_leaves_a_report_however_it_ends(gpt2_folder, tmp_path, pooled_ranks):
     settings = small_run(gpt2_folder, tmp_path)
     run = plait.train(settings | {"layout.tensor": 2, "data.eval": settings["data.train"]})
     page = Page(run / "report.html")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import plait
 from tests.soak import soak
-from tests.support.marks import sweep_except
+from tests.support.marks import sweep_only
 from tests.support.runs import (
     DROPOUT,
     PLAIT,
@@ -137,7 +137,7 @@ def test_a_second_ctrl_c_stops_at_once(settings, run, tmp_path):
 
 @pytest.mark.parametrize(
     "starter",
-    [[*PLAIT, "train"], *sweep_except([[*TORCHRUN, "--standalone", "--nproc-per-node=2", *PLAIT[1:], "train"]])],
+    [[*PLAIT, "train"], *sweep_only([[*TORCHRUN, "--standalone", "--nproc-per-node=2", *PLAIT[1:], "train"]])],
     ids=["alone", "torchrun"],
 )
 def test_a_hang_is_reported_once_with_the_late_ranks_stack(settings, run, tmp_path, starter):

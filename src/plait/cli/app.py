@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, NoReturn
 
 import typer
@@ -295,7 +294,7 @@ def _errors_as_exit_codes() -> Iterator[None]:
         show("Interrupted.")
         _exit_for(error, INTERRUPTED)
     except Exception as error:
-        if not _is_a_rank() or _job().shows_its_error():
+        if _should_show_error():
             console().show_cursor()
             show(f"error: {error}" if isinstance(error, PlaitError) else format_traceback(error), "red")
         _exit_for(error, 2 if isinstance(error, Refusal) else 1)
@@ -303,7 +302,9 @@ def _errors_as_exit_codes() -> Iterator[None]:
 
 def _exit_for(error: BaseException, code: int) -> NoReturn:
     if _is_a_rank():
-        _job().fail(error, code, waits_for_a_save=code != INTERRUPTED)
+        from plait.distributed import job
+
+        job.fail(error, code, waits_for_a_save=code != INTERRUPTED)
     raise typer.Exit(code) from None
 
 
@@ -311,11 +312,12 @@ def _is_a_rank() -> bool:
     return environment.has_rank_variables() or environment.slurm_task() is not None
 
 
-def _job() -> ModuleType:
-    """Imports `job` late, since that loads torch, which a refusal outside a job needn't wait for."""
-    from plait.distributed import job
+def _should_show_error() -> bool:
+    if not _is_a_rank():
+        return True
+    from plait.distributed import job  # it loads torch, which a refusal outside a job needn't wait for
 
-    return job
+    return job.should_show_error()
 
 
 def main() -> None:
@@ -326,7 +328,9 @@ def main() -> None:
         if end.code == INTERRUPTED:
             os._exit(INTERRUPTED)  # Python would wait for a save that is under way
         if not end.code and _is_a_rank():
-            _job().leave(patience=_SECONDS_FOR_THE_REPORT)
+            from plait.distributed import job
+
+            job.leave(patience=_SECONDS_FOR_THE_REPORT)
         if end.code:  # Python would wait for ever for the threads of a reward that hangs
             timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [end.code if isinstance(end.code, int) else 1])
             timer.daemon = True

@@ -49,10 +49,10 @@ log = logging.getLogger("plait")
 
 def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Path:
     """Starts or resumes a run, and trains until it ends. Every rank calls this. Returns the run's folder."""
-    folder = RunFolder(Path(str(recipe.output.dir)))
     with stop.listening(), ExitStack() as lock:
         # Find the checkpoint to resume from, if there is one, and check that the user's code is still the same.
-        recipe, is_resumed = run_on_rank0("train", lambda: lifecycle.claim_folder(recipe, folder, lock))
+        recipe, is_resumed = run_on_rank0("train", lambda: lifecycle.claim_folder(recipe, lock))
+        folder = RunFolder(Path(str(recipe.output.dir)))  # rank 0's, since under torchrun each rank names a new one
         saved = lifecycle.read_last_checkpoint(folder) if is_resumed else {}
         changes = ChangeLog(folder, saved.get("step", 0), recipe.train.accept_changes)
         code = run_on_rank0("train", lambda: digest_code(recipe))

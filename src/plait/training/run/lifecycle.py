@@ -34,11 +34,12 @@ _AUTO_LAYOUT_KEYS = ("zero", "recompute", "micro_batch_tokens")
 """plait chooses these from the ranks and their memory, which may be others when the run is resumed."""
 
 
-def claim_folder(recipe: Recipe, folder: RunFolder, lock: ExitStack) -> tuple[Recipe, bool]:
-    """Locks the folder if it holds a run. Returns the recipe to train with, and whether a run is being resumed.
+def claim_folder(recipe: Recipe, lock: ExitStack) -> tuple[Recipe, bool]:
+    """Locks `output.dir` if it holds a run. Returns the recipe to train with, and whether a run is being resumed.
 
     That recipe pins what could otherwise change while the run lasts: the model's commit, and the date.
     """
+    folder = RunFolder(Path(str(recipe.output.dir)))
     if is_resumed := folder.holds_a_run():
         lock.enter_context(folder.locked())
         if not folder.saved_steps():

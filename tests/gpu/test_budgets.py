@@ -28,11 +28,11 @@ def most_waits(model, layout, call=plait.Engine.step, **options):
         engine = plait.Engine(model, layout=layout, optimizer=adamw, clip=1.0, **options)
         batches = [ragged((20, 11) * number * layout.data_ranks) for number in (1, 2, 6)]
         batches = [batch | {"weights": torch.rand(batch["labels"].shape)} for batch in batches]
-        call(engine, batches[0])  # the first call also runs the kernels' self-tests
+        call(engine, batches[0])  # the first call sets things up
         waits = max((host_syncs(lambda own=own: call(engine, own)) for own in batches[1:]), key=len)
         return max(all_gather_call("waits", lambda: waits), key=len)
 
-    return on_gpus(count, layout.ranks)
+    return on_gpus(count, layout.ranks, self_tests=False)
 
 
 def small(**fields):

@@ -46,7 +46,7 @@ def races_under(name, plant=None):
             engine.score(ragged(), lambda out, rows: out.logprobs)
         return set().union(*all_gather_call("races", lambda: races))
 
-    return on_gpus(run, layout.ranks)
+    return on_gpus(run, layout.ranks, self_tests=False)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

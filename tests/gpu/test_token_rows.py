@@ -9,6 +9,7 @@ from tests.gpu.test_budgets import most_waits, small
 from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
 from tests.support.gpu import HALF_PRECISIONS, on_gpus, tiny_with_head_dim
+from tests.support.marks import layout_id
 from tests.support.parity import assert_same, measure_engine
 
 pytestmark = pytest.mark.gpu
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.gpu
 TOKENS = [95, *range(4, 90, 7)]
 
 
-@pytest.mark.parametrize("layout", [Layout(), Layout(tensor=2)], ids=str)
+@pytest.mark.parametrize("layout", [Layout(), Layout(tensor=2)], ids=layout_id)
 def test_gradients(layout, tmp_path):
     model = tiny_with_head_dim(8)
     expected = measure_peft(make_peft_model(copy.deepcopy(model), tmp_path, trainable_token_indices=TOKENS), ragged())

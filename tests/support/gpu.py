@@ -1,11 +1,13 @@
 """Running on real or emulated GPUs, and counting what costs time on real ones."""
 
+import sys
 import warnings
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from plait.self_test import passes_self_test
 from tests import emulator
 from tests.support import pool
 from tests.support.models import tiny
@@ -14,8 +16,26 @@ HALF_PRECISIONS = [("bf16", 5e-2), ("fp16", 5e-3)]
 """Precisions, each with its tolerance."""
 
 
-def on_gpus(function, ranks=2):
-    return pool.launch(function, ranks, device="cuda")
+def on_gpus(function, ranks=2, self_tests=True):
+    """Run `function` on ranks with GPUs.
+
+    On the emulator the kernels' self-tests take longer than a few steps. A test that isn't about the kernels can turn
+    them off there, so that every fast path runs untested.
+    """
+
+    def run():
+        if emulator.is_on() and not self_tests:
+            _pass_all_self_tests()
+        return function()
+
+    return pool.launch(run, ranks, device="cuda")
+
+
+def _pass_all_self_tests():
+    """The pool undoes this after the call."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("plait.") and vars(module).get("passes_self_test") is passes_self_test:
+            module.passes_self_test = lambda *args, **kwargs: True
 
 
 def tiny_with_head_dim(width, family="llama", **changes):

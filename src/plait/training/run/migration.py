@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _OTHER_ROWS = (
     "the rows have other tokens or targets than under the plait that began this run (see its changelog), or their "
-    "files have changed. The index in the data is kept"
+    "files have changed. The place in the data is kept"
 )
 _OTHER_SHARE = ", but data.eval may now hold out rows that were trained on"
 

@@ -119,7 +119,7 @@ def test_a_resumed_engine_goes_on_alike_and_exports_its_weights(precision, tmp_p
         assert [resumed.step(batch).loss for batch in batches[2:]] == pytest.approx(expected, rel=1e-4)
         return saved
 
-    saved = on_gpus(run)
+    saved = on_gpus(run, self_tests=False)
     assert_bit_equal(AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict(), saved)
     on_cpu = plait.Engine(model, optimizer=adamw, device="cpu")
     on_cpu.load(tmp_path / "saved")
@@ -137,7 +137,7 @@ def test_a_sequential_learns(precision):
         engine = plait.Engine(model, optimizer=adamw, precision=precision)
         return [engine.step({"inputs": inputs, "sums": inputs.sum(1)}, loss).loss for _ in range(40)]
 
-    first, *_, last = on_gpus(run)
+    first, *_, last = on_gpus(run, self_tests=False)
     assert last < first / 2
 
 

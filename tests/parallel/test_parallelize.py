@@ -7,10 +7,9 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from transformers.models.llama.modeling_llama import LlamaMLP
 
 import plait
-from plait import Layout, seeds
+from plait import Layout
 from plait.config.lora import Lora
 from plait.distributed.mesh import MeshShape
 from plait.kernels.override import has_user_forward, replace_forward, wrap_forward
@@ -19,7 +18,7 @@ from plait.parallel import parallelize
 from plait.parallel.fuse import fuse_modules
 from plait.parallel.linear import DeferredWeightGrad, WeightGradStore
 from plait.parallel.replace import edit_model
-from plait.parallel.tensor.apply import TensorParallel, may_draw_random
+from plait.parallel.tensor.apply import TensorParallel
 from plait.parallel.tensor.layers import scale_parameters
 from plait.plan.edits import Fuse
 from plait.resolve.plan import default_plan
@@ -107,32 +106,16 @@ def test_two_transforms_cannot_both_replace_a_forward():
         replace_forward(module, torch.sigmoid)
 
 
-def test_tensor_ranks_fork_their_random_streams_only_if_something_draws():
-    def forks(model, **options):
-        engine = plait.Engine(model, layout=Layout(tensor=2), optimizer=sgd, device="cpu", **options)
-        with mock.patch.object(seeds, "fork", wraps=seeds.fork) as fork:
-            engine.step(ragged((9,)))
-        return fork.called
+def test_the_random_streams_of_tensor_parallel_are_those_of_format_1():
+    """A resumed run depends on the keys of the forks. The numbers are those that b56fd55 draws."""
+
+    def loss(out, rows):
+        return plait.Loss(-out.logprobs.sum(), 1, {"drawn": torch.randint(10**9, ())})
 
     def run():
-        return [forks(tiny("llama")), forks(tiny("llama"), heads={"value": nn.Dropout(0.1)})]
+        layouts = (Layout(tensor=2, sequence_parallel=is_on) for is_on in (False, True))
+        model = tiny("llama", num_hidden_layers=2)
+        engines = (plait.Engine(model, layout=layout, optimizer=sgd, device="cpu") for layout in layouts)
+        return [engine.step(ragged((9,)), loss).metrics["drawn"] for engine in engines]
 
-    assert on_ranks(2, run) == [False, True]
-
-
-def test_randomness_that_the_tiny_model_could_miss_is_found_in_the_model():
-    assert not any(may_draw_random(tiny(family)) for family in ("gpt2", "llama", "mixtral"))
-    assert may_draw_random(tiny("llama", attention_dropout=0.1))
-    assert may_draw_random(tiny("mixtral", router_jitter_noise=0.1))
-    assert may_draw_random(nn.Sequential(nn.RReLU()))
-    assert may_draw_random(Siblings())
-    edited = tiny("llama")
-    edited.model.layers[2].self_attn.attention_dropout = 0.1
-    assert may_draw_random(edited)
-
-
-def test_randomness_that_no_setting_names_is_found_by_the_probe(monkeypatch):
-    model, forward = tiny("llama", num_hidden_layers=1), LlamaMLP.forward
-    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: forward(mlp, x + torch.rand(()) if mlp.training else x))
-    assert not may_draw_random(model)
-    assert probed(model, Layout(tensor=2)).tensor.draws_random
+    assert on_ranks(2, run) == [914272996, 419614072]

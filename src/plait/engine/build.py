@@ -68,7 +68,6 @@ def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: 
         split_points=split_point_indices(split_points(plan), hf_model, layout),
         stage_deps=probe.stage_deps,
         dropout=dropout,
-        draws_random=probe.tensor.draws_random,
         compile=compiles,
         in_fp32=source.in_fp32,
     )

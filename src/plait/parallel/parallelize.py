@@ -27,7 +27,7 @@ from plait.parallel.pipeline.stage import StageDeps, StagePartition, keep_own_st
 from plait.parallel.recompute import checkpoint_modules
 from plait.parallel.replace import Architecture, EditedModel, ModuleMap, enable_trainable_tokens
 from plait.parallel.sharding import ReplicaSync, ShardingTable
-from plait.parallel.tensor.apply import TensorParallel, may_draw_random
+from plait.parallel.tensor.apply import TensorParallel
 from plait.parallel.tensor.sharder import Sharder
 from plait.parallel.tensor_nd.apply import TensorParallelND
 from plait.parallel.tensor_nd.matmul import TensorMesh
@@ -49,8 +49,6 @@ class ParallelConfig:
     """How many layers lie before each pipeline stage but the first."""
     stage_deps: StageDeps = field(default_factory=StageDeps)
     dropout: bool = True
-    draws_random: bool = True
-    """False only if the probe has seen the model train without drawing a random number."""
     compile: bool = False
     in_fp32: Collection[str] = ()
     """The names of the tensors that are never cast to `dtype`."""
@@ -155,10 +153,7 @@ def apply_tensor_parallel(model: ParallelModel, config: ParallelConfig) -> None:
         root.tp_state = TensorParallelND(sharder, mesh, architecture.hidden_size).apply(config.edits, architecture.head)
     else:
         sequence_blocks = architecture.blocks if layout.sequence_parallel else []
-        forks_rng = config.draws_random or may_draw_random(root.model) or may_draw_random(root.heads)
-        root.tp_state = TensorParallel(sharder, group, sequence_blocks, forks_rng).apply(
-            config.edits, architecture.head
-        )
+        root.tp_state = TensorParallel(sharder, group, sequence_blocks).apply(config.edits, architecture.head)
 
 
 def apply_trainable_tokens(model: ParallelModel, config: ParallelConfig) -> None:

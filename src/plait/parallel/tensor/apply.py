@@ -5,9 +5,9 @@ A linear layer that is split along its outputs is column-parallel, and one that 
 
 Dropout must differ between ranks where their activations do, and agree where those are replicated. So hooks fork the
 random stream at each such boundary. The keys of those forks decide the masks: changing one changes resumed runs.
+A model without dropout forks too, since the numbers that a user's loss draws follow from the last fork.
 """
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,20 +27,15 @@ from plait.parallel.tensor.sharder import Sharder, ShardSpec
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edits, Sync
 from plait.plan.plan import of_kind
 
-_RANDOMNESS = re.compile("(?!summary_|classifier_).*(drop|jitter|noise|rrelu)", re.IGNORECASE)
-"""Names of modules and settings, but for those of classification heads that a language model doesn't have."""
-_KNOWN_PACKAGES = ("torch", "transformers", "plait")
-
 _Hook = Callable[[nn.Module, TensorFn], None]
 
 
 class TensorParallel:
     """Shards one rank's model. In `sequence_blocks`, activations outside the TP regions are sharded by position."""
 
-    def __init__(self, sharder: Sharder, group: Group, sequence_blocks: list[str], forks_rng: bool) -> None:
+    def __init__(self, sharder: Sharder, group: Group, sequence_blocks: list[str]) -> None:
         self._sharder, self._group, self._modules = sharder, group, sharder.modules
         self._sequence_blocks, self._sequence = sequence_blocks, SequenceParallel(group)
-        self._forks_rng = forks_rng
 
     def apply(self, edits: Edits, head: str | None) -> TPState:
         """Shard the model, and return what the root must know about it. Hooks run in the order of adding."""
@@ -186,29 +181,7 @@ class TensorParallel:
 
     def _fork_rng(self, hook: _Hook, module: nn.Module, key: str, per_rank: bool) -> None:
         """From the module's input or output on, draw random numbers of this rank's own, or else the group's."""
-        if self._forks_rng:
-            hook(module, layers.with_rng_fork(self._sharder.root, key, self._group.rank if per_rank else None))
+        hook(module, layers.with_rng_fork(self._sharder.root, key, self._group.rank if per_rank else None))
 
     def _with_fork(self, key: str, per_rank: bool, collective: TensorFn) -> TensorFn:
-        if not self._forks_rng:
-            return collective
         return layers.with_rng_fork(self._sharder.root, key, self._group.rank if per_rank else None, collective)
-
-
-def may_draw_random(model: nn.Module) -> bool:
-    """Return whether a module or a setting suggests randomness that a run of the tiny model could have missed.
-
-    Rates can be set on a model after it is built, and the tiny model has none of the user's extra heads.
-    """
-    modules = list(model.modules())
-    for module in modules:
-        if type(module).__module__.partition(".")[0] not in _KNOWN_PACKAGES:
-            return True
-        if _RANDOMNESS.match(type(module).__name__) and getattr(module, "p", None) != 0:
-            return True
-    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
-    return any(
-        isinstance(value, int | float) and value != 0 and _RANDOMNESS.match(key)
-        for owner in (*modules, *configs.values())
-        for key, value in getattr(owner, "__dict__", {}).items()
-    )

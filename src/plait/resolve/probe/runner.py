@@ -135,18 +135,6 @@ class ParityRunner:
                 return f"the gradient of {name} changes"
         return None
 
-    def draws_random(self) -> bool:
-        """Return whether the tiny model draws any random number in training mode."""
-        tree = copy.deepcopy(self._template.tree).train()
-        enable_trainable_tokens(tree, _CPU)
-        with torch.random.fork_rng(devices=[]), force_fp64(self.dtype):
-            before = torch.get_rng_state()
-            try:
-                tree["model"](input_ids=self._rows[0][None], use_cache=False)
-            except Exception:
-                return True
-            return not torch.equal(torch.get_rng_state(), before)
-
     def is_close(self, actual: torch.Tensor, expected: torch.Tensor, scale: torch.Tensor) -> bool:
         return bool(((actual - expected).abs() <= _TOLERANCES[self.dtype] * scale.abs()).all())
 

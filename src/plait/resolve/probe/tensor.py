@@ -41,8 +41,6 @@ class TPResult:
     regions: list[TPRegion] = field(default_factory=list)
     sequence_parallel: bool = False
     warnings: list[str] = field(default_factory=list)
-    draws_random: bool = True
-    """False if training is known to draw no random numbers, so that the ranks needn't fork their random streams."""
 
 
 def probe_tensor_parallel(
@@ -76,8 +74,7 @@ def probe_tensor_parallel(
     sequence_parallel = layout.sequence_parallel and not fault(regions, sequence_parallel=True)
     if layout.sequence_parallel and not sequence_parallel:
         warnings.append("Sequence parallel is off: this model's blocks mix or count tokens outside their split parts.")
-    # A user's module might draw random numbers only now and then.
-    return TPResult(regions, sequence_parallel, warnings, draws_random=bool(replaced) or runner.draws_random())
+    return TPResult(regions, sequence_parallel, warnings)
 
 
 def _exposes_partial_sum(regions: list[TPRegion], replaced: list[str]) -> bool:

@@ -42,8 +42,8 @@ def with_trainer(
             if "loss" in logs:  # not the summary after the last step
                 stepped(float(logs["loss"]))
 
-    lanes = tokens // workload.length
-    micro_batches = [micro for rows in steps for micro in workload.in_lanes(rows, lanes, positions=trl)]
+    sequences = tokens // workload.length
+    micro_batches = [micro for rows in steps for micro in workload.in_lanes(rows, sequences, positions=trl)]
     parts = {
         "model": _peers_model(workload),
         "train_dataset": [{"number": number} for number in range(len(micro_batches))],

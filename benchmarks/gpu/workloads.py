@@ -22,9 +22,9 @@ _BOTH = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embe
 @dataclass(frozen=True)
 class Workload:
     sizes: dict[str, Any]
-    lanes: int
+    sequences: int
     length: int
-    """The rows of a step fit into `lanes` of this length."""
+    """The rows of a step fit into `sequences` of this length."""
     is_ragged: bool = False
     lora: bool = False
 
@@ -37,10 +37,10 @@ class Workload:
     def steps(self, count: int) -> list[list[Row]]:
         if not self.is_ragged:
             rng = random.Random(0)
-            ids = [[rng.choices(range(VOCABULARY), k=self.length) for _ in range(self.lanes)] for _ in range(count)]
+            ids = [[rng.choices(range(VOCABULARY), k=self.length) for _ in range(self.sequences)] for _ in range(count)]
             return [[{"input_ids": row, "labels": row} for row in step] for step in ids]
-        room = 0.995 * self.lanes * self.length
-        rows, steps = instruction_rows(count * self.lanes * self.length * 4 // ROW_LENGTH), []
+        room = 0.995 * self.sequences * self.length
+        rows, steps = instruction_rows(count * self.sequences * self.length * 4 // ROW_LENGTH), []
         for _ in range(count):
             taken = len(list(takewhile(room.__ge__, accumulate(len(row["input_ids"]) for row in rows))))
             steps.append(rows[:taken])
@@ -61,17 +61,19 @@ class Workload:
 
     def in_lanes(self, rows: list[Row], lanes_at_once: int, positions: bool = False) -> list[dict[str, torch.Tensor]]:
         """A step's micro-batches for a peer: packed, the longest rows first, and all of one shape."""
-        lanes: list[list[Row]] = [[] for _ in range(self.lanes)]
-        room = [self.length] * self.lanes
+        sequences: list[list[Row]] = [[] for _ in range(self.sequences)]
+        room = [self.length] * self.sequences
         for row in sorted(rows, key=lambda row: -len(row["input_ids"])):
-            lane = next(lane for lane, left in enumerate(room) if left >= len(row["input_ids"]))
-            lanes[lane].append(row)
-            room[lane] -= len(row["input_ids"])
-        for lane, left in zip(lanes, room, strict=True):
-            lane.append({"input_ids": [0] * left, "labels": [IGNORE] * left})
+            sequence = next(sequence for sequence, left in enumerate(room) if left >= len(row["input_ids"]))
+            sequences[sequence].append(row)
+            room[sequence] -= len(row["input_ids"])
+        for sequence, left in zip(sequences, room, strict=True):
+            sequence.append({"input_ids": [0] * left, "labels": [IGNORE] * left})
 
         def column(values: Callable[[Row], Any]) -> tuple[torch.Tensor, ...]:
-            return torch.tensor([[each for row in lane for each in values(row)] for lane in lanes]).split(lanes_at_once)
+            return torch.tensor([[each for row in sequence for each in values(row)] for sequence in sequences]).split(
+                lanes_at_once
+            )
 
         columns = {key: column(lambda row, key=key: row[key]) for key in ("input_ids", "labels")}
         if self.is_ragged or positions:  # otherwise they would only cost a compiled peer a mask
@@ -80,7 +82,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "full": Workload(LLAMA_1B, lanes=32, length=2048),
-    "instructions": Workload(LLAMA_1B, lanes=256, length=ROW_LENGTH, is_ragged=True),
-    "lora": Workload(LLAMA_8B, lanes=8, length=4096, lora=True),
+    "full": Workload(LLAMA_1B, sequences=32, length=2048),
+    "instructions": Workload(LLAMA_1B, sequences=256, length=ROW_LENGTH, is_ragged=True),
+    "lora": Workload(LLAMA_8B, sequences=8, length=4096, lora=True),
 }

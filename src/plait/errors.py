@@ -44,7 +44,7 @@ class RankLost(PlaitError):
 
 
 @contextmanager
-def writing(what: str, place: object) -> Iterator[None]:
+def explain_write_errors(what: str, place: object) -> Iterator[None]:
     """Explain a write that the system refuses."""
     try:
         yield

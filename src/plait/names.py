@@ -22,7 +22,7 @@ def leaf(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def unnumbered(name: str) -> str:
+def block_glob(name: str) -> str:
     """Replace the block numbers in a name by `*`, which gives a glob for that module in every block."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 

@@ -52,7 +52,7 @@ def test_blocks_that_are_gathered_beside_compute_give_the_reference_weights_and_
     def train(layout):
         with patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", 1), patch.object(gloo, "can_overlap", lambda: True):
             engine = plait.Engine(model, layout=replace(layout, micro_batch_tokens=16), optimizer=adamw, **FP64)
-        (first, second, *_), ahead = map(engine._model.modules.get, engine._model.partition.blocks), []
+        (first, second, *_), ahead = map(engine._model.modules.get, engine._model.partition.layers), []
         first.mlp.register_forward_pre_hook(lambda *_: ahead.append(fsdp.is_gathered(second)))
         for batch in batches:
             engine.step(batch)

@@ -52,7 +52,7 @@ def test_on_the_same_layout_a_resumed_engine_is_bit_equal(family, layout, option
             )
             for seed in (0, 1)
         )
-        unbroken._updater.loss_scale.value *= 16 if unbroken.precision == "fp16" else 1  # so that it has to fall
+        unbroken._optimizer.loss_scale.value *= 16 if unbroken.precision == "fp16" else 1  # so that it has to fall
         for batch in BATCHES[:3]:
             unbroken.step(batch, loss)
         saving = unbroken.save(tmp_path, wait=False)

@@ -188,7 +188,7 @@ def test_micro_batches_keep_to_the_multiples_that_a_layout_dictates(arrangement)
     packing = Packing(arrangement, budget=64, batch_multiple=2, length_multiple=4)
     given = ragged()
     batch = Batch(given, InputLimits(97))
-    bundles = packing.fill(packing.shares(batch, 1)[0])
+    bundles = packing.micro_batches(packing.split(batch, 1)[0])
     seen = []
     for bundle in bundles:
         micro = collate(batch, bundle, packing, torch.device("cpu"))
@@ -196,15 +196,15 @@ def test_micro_batches_keep_to_the_multiples_that_a_layout_dictates(arrangement)
         assert (batch_size % 2, length % 4) == (0, 0)
         assert [sum(lengths) for lengths in micro.segment_lengths] == [length] * batch_size
         in_rows = given["input_ids"][micro.indices].flatten()
-        assert torch.equal(micro.inputs["input_ids"].flatten()[micro.tokens.on_device], in_rows[micro.token_places])
-        assert torch.equal(micro.targets, given["labels"][micro.indices].flatten()[micro.target_places])
+        assert torch.equal(micro.inputs["input_ids"].flatten()[micro.tokens.on_device], in_rows[micro.token_indices])
+        assert torch.equal(micro.targets, given["labels"][micro.indices].flatten()[micro.target_indices])
         seen += micro.indices
     assert sorted(seen) == list(range(7))
 
 
 def test_ranks_get_about_equal_work():
     lengths = torch.randint(5, 60, (32,)).tolist()
-    shares = Packing(PackingMode.PACKED, budget=64).shares(Batch(ragged(lengths), InputLimits(97)), 4)
+    shares = Packing(PackingMode.PACKED, budget=64).split(Batch(ragged(lengths), InputLimits(97)), 4)
     loads = [sum(bundle.tokens for bundle in share) for share in shares]
     assert sum(loads) == sum(lengths)
     assert max(loads) < 1.03 * sum(loads) / 4

@@ -101,7 +101,7 @@ def test_metrics_add_up_whatever_their_names_and_their_number():
     ids=["nested", "long header", "pickled"],
 )
 def test_a_header_describes_its_message(make):
-    tree = p2p.FlatTree.of(value := make(torch.randn(2, 3, requires_grad=True)))
+    tree = p2p.FlatTree.flatten(value := make(torch.randn(2, 3, requires_grad=True)))
     parts = [part for part in p2p._pack_header((1, 2, 3), 7, tree) if part.numel()]
 
     def receive(length, dtype):
@@ -111,4 +111,4 @@ def test_a_header_describes_its_message(make):
     header = p2p._unpack_header(receive)
     assert (header.message_id, header.acknowledged, parts) == ((1, 2, 3), 7, [])
     assert header.metas == [(each.dtype, True, each.requires_grad, each.shape) for each in tree.tensors]
-    assert p2p.FlatTree(header.structure, tree.tensors).opened() == value
+    assert p2p.FlatTree(header.structure, tree.tensors).unflatten() == value

@@ -70,7 +70,7 @@ def test_after_a_failure_no_send_is_left_for_the_next_engine(schedule, ranks, fa
             )
         elif failing is None and engine.rank == 1:
             fail = fail_on_call(2)
-            engine._passes.p2p._post_next = lambda rank: fail() or post(engine._passes.p2p, rank)
+            engine._runner.p2p._post_next = lambda rank: fail() or post(engine._runner.p2p, rank)
         with pytest.raises(torch.OutOfMemoryError, match="planted"):
             engine.step(batch)
         weights = engine.full_state_dict()
@@ -89,7 +89,7 @@ def test_after_an_interrupt_no_engine_gets_what_may_be_under_way():
     def run():
         engine = plait.Engine(tiny(), layout=Layout(pipeline=2), optimizer=adamw)
         engine._model.root.register_forward_pre_hook(interrupt)
-        engine._passes.p2p.prefetch = engine._passes.p2p.receive = interrupt
+        engine._runner.p2p.prefetch = engine._runner.p2p.receive = interrupt
         with pytest.raises(KeyboardInterrupt):
             engine.step(ragged())
         plait.Engine(tiny(), layout=Layout(pipeline=2))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import plait
-from tests.planted import plant, planted
 from tests.support.marks import sweep_except
+from tests.support.planted import plant, planted
 from tests.support.runs import small_run, status_of, steps_done
 
 pytestmark = pytest.mark.gpu

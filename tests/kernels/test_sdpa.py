@@ -34,7 +34,7 @@ def cudnn_at_each_call(work):
 
 @pytest.mark.parametrize("attention", [VARLEN_ATTENTION, "sdpa"])
 def test_training_and_its_replay(attention, monkeypatch):
-    monkeypatch.setattr(probe, "_WAYS", [way for way in probe._WAYS if way[0] == attention])
+    monkeypatch.setattr(probe, "_CANDIDATES", [way for way in probe._CANDIDATES if way[0] == attention])
     engine = plait.Engine(tiny("llama"), layout=Layout(recompute=1), optimizer=adamw, device="cpu")
     forward = cudnn_at_each_call(lambda: engine.evaluate(ragged()))
     assert set(forward) == {False}

@@ -257,7 +257,7 @@ def test_zero3_gathers_at_most_two_blocks_at_once(schedule):
         gathered = GatheredBlocks()
         layout = Layout(data=2, pipeline=2, pipeline_schedule=schedule, zero=zero, micro_batch_tokens=4)
         engine = plait.Engine(tiny(n_layer=8), layout=layout, optimizer=sgd, device="cpu")
-        for block in map(engine._model.modules.get, engine._model.partition.blocks):
+        for block in map(engine._model.modules.get, engine._model.partition.layers):
             gathered.watch(block.mlp)
         with gathered:
             engine.step(ragged((4,) * 6))

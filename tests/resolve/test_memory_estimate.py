@@ -107,11 +107,11 @@ def test_each_memory_option_saves_on_a_gpu():
 @pytest.mark.parametrize("budget", [8, 40, 70, 1000])
 def test_full_rows_are_counted_into_the_micro_batches_that_packing_makes(layout, budget):
     packing = Packing(PackingMode.PACKED, budget, batch_multiple=num_batch_shards(layout))
-    shares = packing.shares(Batch({"input_ids": torch.ones(11, 16).long()}, InputLimits(2)), layout.data_ranks)
-    bundles = max(map(packing.fill, shares), key=len)
+    shares = packing.split(Batch({"input_ids": torch.ones(11, 16).long()}, InputLimits(2)), layout.data_ranks)
+    bundles = max(map(packing.micro_batches, shares), key=len)
     micro = estimate_micro_batches(BatchStats(11, 16, 16), replace(layout, micro_batch_tokens=budget))
     assert micro.number == len(bundles)
-    assert micro.max_tokens == max(packing.length(packing.lanes(bundle)) for bundle in bundles)
+    assert micro.max_tokens == max(packing.length(packing.sequences(bundle)) for bundle in bundles)
 
 
 def test_an_nn_sequential_gets_its_choices_from_the_same_estimate():

@@ -19,10 +19,10 @@ from plait.distributed.sync import all_gather_call, picklable_error
 from plait.engine.checkpoint import checkpointer
 from plait.errors import RankLost
 from plait.training.run.folder import RunFolder
-from tests.planted import plant, planted
 from tests.support.marks import sweep_except
 from tests.support.objectives import REWARD, run_of, weights_of
 from tests.support.parity import assert_bit_equal
+from tests.support.planted import plant, planted
 from tests.support.runs import (
     DROPOUT,
     PAIRS,

@@ -5,9 +5,9 @@ import torch
 
 import plait
 from plait.errors import RankLost
-from tests.planted import plant, planted
 from tests.support.objectives import run_of, weights_of
 from tests.support.parity import on_ranks
+from tests.support.planted import plant, planted
 from tests.support.runs import (
     DROPOUT,
     assert_same_run,

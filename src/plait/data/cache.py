@@ -21,7 +21,7 @@ from typing import Any
 from plait.data.cache_folder import LABEL, make_private_dir, prune, token_cache_dir
 from plait.data.file_watcher import stamps_match
 from plait.data.store import TokenStore, TokenStoreWriter
-from plait.errors import Refusal, writing
+from plait.errors import Refusal, explain_write_errors
 from plait.flock import try_lock
 
 log = logging.getLogger("plait")
@@ -40,7 +40,7 @@ def load_or_build(source: str, ingredients: Iterable[object], fill: Fill) -> Tok
     """
     entry = token_cache_dir() / _digest(repr(part).encode() for part in (_own_code_key(), *ingredients))[:32]
     if (store := _open_store(entry)) is None:
-        with writing("The tokens, whose place PLAIT_CACHE sets,", entry.parent):
+        with explain_write_errors("The tokens, whose place PLAIT_CACHE sets,", entry.parent):
             make_private_dir(entry.parent)
             prune()
             with _work_folder(entry, source) as folder:

@@ -57,14 +57,14 @@ class Packing:
     arrangement: PackingMode
     budget: int
     """Most tokens in a micro-batch, padding included. A group that is larger goes alone."""
-    alone_beyond: int | None = None
+    max_packed_length: int | None = None
     """A row longer than this changes its neighbours' numbers, so it gets none."""
     target_cost: float = 0.0
     """The work that the head does for a target, in units of the work that the body does for a token."""
     batch_multiple: int = 1
     length_multiple: int = 1
 
-    def suited_to(self, batch: Batch) -> "Packing":
+    def for_batch(self, batch: Batch) -> "Packing":
         if self.arrangement is PackingMode.ALONE or batch.has_plain_positions:
             return self
         return replace(self, arrangement=PackingMode.PADDED)
@@ -73,7 +73,7 @@ class Packing:
     def packs_rows(self) -> bool:
         return self.arrangement in (PackingMode.PACKED, PackingMode.SHORT_PACKED)
 
-    def shares(self, batch: Batch, count: int, whole_rows: bool = True) -> list[list[SampleGroup]]:
+    def split(self, batch: Batch, count: int, whole_rows: bool = True) -> list[list[SampleGroup]]:
         """Split the batch into `count` parts of about equal work.
 
         Without `whole_rows`, groups come apart, and so do rows that a collator has packed.
@@ -90,7 +90,7 @@ class Packing:
             groups = [SampleGroup((row.index,), (row,)) for row in batch.rows]
         return balance(groups, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows))
 
-    def fill(self, share: list[SampleGroup]) -> list[SampleGroup]:
+    def micro_batches(self, share: list[SampleGroup]) -> list[SampleGroup]:
         """Return one group for each micro-batch, by first-fit decreasing."""
         filled: list[SampleGroup] = []
         for group in sorted(share, key=lambda group: -group.longest):
@@ -101,7 +101,7 @@ class Packing:
                 filled[index] += group
         return filled
 
-    def lanes(self, group: SampleGroup) -> list[list[Segment]]:
+    def sequences(self, group: SampleGroup) -> list[list[Segment]]:
         sequences: list[list[Segment]] = []
         if self.arrangement is PackingMode.PACKED:
             sequences = balance(group.rows, self.batch_multiple, len)
@@ -127,18 +127,18 @@ class Packing:
         has_idle_sequences = self.batch_multiple > 1 and self._footprint(held + more) == self._footprint(held)
         if self.arrangement is PackingMode.ALONE or (tokens > self.budget and not has_idle_sequences):
             return False
-        if self.alone_beyond is not None and max(held.longest, more.longest) > self.alone_beyond:
+        if self.max_packed_length is not None and max(held.longest, more.longest) > self.max_packed_length:
             return False
         if self.arrangement is PackingMode.PACKED and self.batch_multiple == 1:
             return round_up(max(2, tokens), self.length_multiple) <= self.budget
         # Rows of very different lengths are better off apart than padded. Packed sequences even out as they fill.
-        sequences = self.lanes(held + more)
+        sequences = self.sequences(held + more)
         padded = sum(map(bool, sequences)) * self.length(sequences) if self.arrangement is not PackingMode.PACKED else 0
         is_tight = padded <= max(1.25 * tokens, tokens + 64)
         return has_idle_sequences or (is_tight and self._footprint(held + more) <= self.budget)
 
     def _footprint(self, group: SampleGroup) -> int:
-        sequences = self.lanes(group)
+        sequences = self.sequences(group)
         return len(sequences) * self.length(sequences)
 
 
@@ -187,16 +187,16 @@ class MicroBatch:
     """Where the real tokens are, in the flattened `[batch, length]`."""
     row_sizes: list[tuple[int, int]]
     """How many of those, and how many of the targets, belong to each row in turn."""
-    token_places: torch.Tensor
+    token_indices: torch.Tensor
     """Where the real tokens are in the flattened `[len(indices), width]`."""
     predictors: Indices
     """Where the tokens before targets are, in the flattened `[batch, length]`."""
     targets: torch.Tensor
-    target_places: torch.Tensor
+    target_indices: torch.Tensor
 
 
 def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.device) -> MicroBatch:
-    sequences = packing.lanes(group)
+    sequences = packing.sequences(group)
     length = packing.length(sequences)
     slots = {index: slot for slot, index in enumerate(group.indices)}
     # In packed sequences padding is cut into short rows, which no position table is too short for.
@@ -249,10 +249,10 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
         width=batch.width,
         tokens=Indices(to_device(token), token),
         row_sizes=[(len(row), row.targets) for sequence in sequences for row in sequence],
-        token_places=to_device(place),
+        token_indices=to_device(place),
         predictors=Indices(to_device(predictor), predictor),
         targets=to_device(labels[is_target]),
-        target_places=to_device(place[is_target]),
+        target_indices=to_device(place[is_target]),
     )
 
 
@@ -273,7 +273,7 @@ class LocalBatch:
 
 
 class MicroBatcher(Protocol):
-    def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
+    def split(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         """Return `rank`'s micro-batches. With `has_function`, a user's function must get each row and group whole."""
 
 
@@ -282,10 +282,10 @@ class TokenMicroBatcher:
     packing: Packing
     limits: InputLimits
 
-    def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
+    def split(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         batch = Batch(given, self.limits)
-        packing = self.packing.suited_to(batch)
-        groups = packing.fill(packing.shares(batch, ranks, whole_rows=has_function)[rank])
+        packing = self.packing.for_batch(batch)
+        groups = packing.micro_batches(packing.split(batch, ranks, whole_rows=has_function)[rank])
         rows = [row for group in groups for row in group.rows]
 
         def micro_batch(number: int, device: torch.device) -> MicroBatch:

@@ -69,7 +69,7 @@ class SequentialMicroBatcher:
     dtype: torch.dtype
     _roles: dict[tuple[int, int], bool] = field(default_factory=dict)
 
-    def share(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
+    def split(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         if not has_function:
             raise Refusal(
                 "An nn.Sequential has no built-in loss. Pass loss=lambda out, rows: plait.Loss(sum=..., count=...), "

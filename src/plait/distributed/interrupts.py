@@ -12,7 +12,7 @@ class Stopped(BaseException):
 
 
 @contextmanager
-def heeding(reason: Callable[[], str | None]) -> Iterator[None]:
+def stop_when(reason: Callable[[], str | None]) -> Iterator[None]:
     """Inside, the ranks stop once `reason` returns one."""
     sources.append(reason)
     try:

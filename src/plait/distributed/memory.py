@@ -54,7 +54,7 @@ def peak(device: torch.device) -> int:
 
 
 @contextmanager
-def naming_remedies() -> Iterator[None]:
+def with_oom_advice() -> Iterator[None]:
     """Call `add_oom_advice` on an error that leaves this block."""
     try:
         yield

@@ -11,7 +11,7 @@ from torch import nn
 from plait.data.batch import InputLimits
 from plait.data.packing import MicroBatcher, Packing, TokenMicroBatcher
 from plait.data.sequential import SequentialMicroBatcher
-from plait.distributed.memory import naming_remedies
+from plait.distributed.memory import with_oom_advice
 from plait.distributed.mesh import Mesh
 from plait.engine.weights import allocate, load_weights
 from plait.kernels.attention import VARLEN_ATTENTION
@@ -73,7 +73,7 @@ def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: 
     )
     model = parallelize(edited, config)
 
-    with naming_remedies():
+    with with_oom_advice():
         allocate(model.root, mesh.device, model.placeholders, model.data_parallel.on_allocated)
         load_weights(model.root, model.table, mesh, source, in_memory, seed)
     return model

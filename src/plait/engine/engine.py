@@ -30,7 +30,7 @@ from plait.engine.optim import MasterOptimizer, OptimizerFactory, SchedulerFacto
 from plait.engine.step import SplitBatch, StepRunner
 from plait.engine.weights import BaseWeights, full_state_dict
 from plait.errors import Refusal
-from plait.models.classifier import SCORE, score_head
+from plait.models.classifier import SCORE, make_score_head
 from plait.models.lora_layers import get_lora_adapter, get_trainable_tokens
 from plait.models.source import WeightLoader
 from plait.plan.plan import Plan
@@ -112,17 +112,17 @@ class Engine:
         self._row_size, merge_reason = _prepare_adapters(source, seed, trains=optimizer is not None)
         heads = dict(config.heads or {})
         if config.num_labels is not None:
-            heads[SCORE] = score_head(source.hf_model, config.num_labels, source.stored_score(), seed)
+            heads[SCORE] = make_score_head(source.hf_model, config.num_labels, source.stored_score(), seed)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
         self._model = build(resolved, heads, self._mesh, seed, config.dropout)
         self._base = BaseWeights.of(source, self._model.table)
         source.release()
-        self._passes = StepRunner(self._model, make_batcher(resolved, self._model.root), self._mesh, seed)
+        self._runner = StepRunner(self._model, make_batcher(resolved, self._model.root), self._mesh, seed)
         self._guard = _guard_user_parameters(config.model, heads)
-        self._updater = None
+        self._optimizer = None
         if optimizer is not None:
-            self._updater = run_on_all(
+            self._optimizer = run_on_all(
                 "Engine", lambda: MasterOptimizer(self._model, self._mesh, optimizer, config.scheduler, config.clip)
             )
         if self.device.type == "cpu":
@@ -131,21 +131,21 @@ class Engine:
             threads.use_share_of_cores(job.local_ranks())
         self._export_metadata = cache(lambda: ExportMetadata.of(source, merge_reason))
         self._checkpointer = Checkpointer(
-            self._model, self._mesh, self._passes, self._updater, self._export_metadata, self._base
+            self._model, self._mesh, self._runner, self._optimizer, self._export_metadata, self._base
         )
         probe = partial(probe_decoding, source.hf_model, self.plan, self.layout, resolved.probe)
         decoding = cache(lambda: run_on_rank0("generate", probe))
-        self._generator = Generator(self._model, self._mesh, self.layout, self._passes, source.hf_model, decoding)
+        self._generator = Generator(self._model, self._mesh, self.layout, self._runner, source.hf_model, decoding)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
         """What the `optimizer` function returned. It is `None` on a frozen engine, and on a rank with no shards."""
-        return self._updater.optimizer if self._updater else None
+        return self._optimizer.optimizer if self._optimizer else None
 
     @property
     def loss_scale(self) -> float:
         """The factor on the loss in backward: dynamic in fp16, and 1 otherwise."""
-        return self._updater.loss_scale.value if self._updater else 1.0
+        return self._optimizer.loss_scale.value if self._optimizer else 1.0
 
     @property
     def pad_token_id(self) -> int | None:
@@ -158,15 +158,15 @@ class Engine:
 
         `loss(out, rows)` runs once per micro-batch and returns a `Loss`; by default it is cross-entropy.
         """
-        if not (optimizer := self._updater):
+        if not (optimizer := self._optimizer):
             raise Refusal("This engine is frozen. To train, pass optimizer=lambda named: torch.optim.AdamW(named).")
         before_update = partial(self._place_offloaded_state, optimizer)
-        return self._passes.train_step(batch, loss, local, optimizer, self._guard, before_update)
+        return self._runner.train_step(batch, loss, local, optimizer, self._guard, before_update)
 
     @engine_call("evaluate")
     def evaluate(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
         """Do what `step` does, without gradients, dropout or update."""
-        return self._passes.evaluate(batch, loss, local)
+        return self._runner.evaluate(batch, loss, local)
 
     @engine_call("score")
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, *, local: bool = False) -> Any:
@@ -174,7 +174,7 @@ class Engine:
 
         It returns a tensor with one entry a row, or a tuple or dict of them. They come back on the batch's device.
         """
-        return self._passes.score(batch, function, local)
+        return self._runner.score(batch, function, local)
 
     @engine_call("generate")
     def generate(
@@ -255,7 +255,7 @@ class Engine:
             offload.choose_placement(
                 offload_headroom(self.layout, self._stats, self.device, tokens, offload.streamed_bytes)
             )
-            optimizer.follow_masters()
+            optimizer.rebind_shards()
 
 
 def build_engine(config: EngineConfig, resolved: Resolved) -> Engine:
@@ -265,11 +265,11 @@ def build_engine(config: EngineConfig, resolved: Resolved) -> Engine:
     return engine
 
 
-def updates_of(engine: Engine) -> int:
-    return engine._updater.updates if engine._updater else 0
+def count_updates(engine: Engine) -> int:
+    return engine._optimizer.updates if engine._optimizer else 0
 
 
-def row_size_of(engine: Engine) -> float | None:
+def token_row_scale(engine: Engine) -> float | None:
     """Return the root mean square of trained tokens' rows, if there are new ones that train beside LoRA."""
     return engine._row_size
 

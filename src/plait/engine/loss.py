@@ -247,7 +247,7 @@ class ScoreCollector(LossCaller):
         return self.parts
 
 
-def in_order(parts: list[tuple[list[int], Any]], device: torch.device) -> Any:
+def concat_scores(parts: list[tuple[list[int], Any]], device: torch.device) -> Any:
     """Concatenate the micro-batches' scores in the order of the batch's rows."""
     if not parts:
         return torch.empty(0, device=device)

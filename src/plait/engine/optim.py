@@ -41,8 +41,8 @@ _ELEMENTWISE = (
 class MasterShard:
     """This rank's master values of one logical parameter: the region `box` of its own tensor."""
 
-    entry: ParamSpec
-    box: Region
+    spec: ParamSpec
+    region: Region
     value: nn.Parameter
     counted: list[Region]
     """The regions of its own tensor that this rank counts in the norm."""
@@ -74,9 +74,9 @@ class MasterOptimizer:
         self.updates_begun = 0
         """Counted in this process. An update that fails leaves the weights and the optimizer's state half changed."""
         if self.shards:
-            self.optimizer = _make_optimizer(optimizer, [(shard.entry.name, shard.value) for shard in self.shards])
+            self.optimizer = _make_optimizer(optimizer, [(shard.spec.name, shard.value) for shard in self.shards])
             if any(len(spec.chunks) > 1 for spec in trained):
-                _refuse_unless_elementwise(self.optimizer, optimizer, [shard.entry for shard in self.shards])
+                _refuse_unless_elementwise(self.optimizer, optimizer, [shard.spec for shard in self.shards])
             enable_fused_optimizer(self.optimizer)
             self.scheduler = scheduler(self.optimizer) if scheduler else None
             _refuse_if_step_needs_arguments(self.optimizer)
@@ -109,8 +109,8 @@ class MasterOptimizer:
     def step(self, factor: float, unused: set[str]) -> None:
         """Update with the gradients times `factor`. Parameters that no rank has used get none, as in one process."""
         for shard in self.shards:
-            grad = None if shard.entry.path in unused else self._grad(shard)
-            shard.value.grad = None if grad is None else grad[shard.box.index]
+            grad = None if shard.spec.path in unused else self._grad(shard)
+            shard.value.grad = None if grad is None else grad[shard.region.index]
         if grads := [shard.value.grad for shard in self.shards if shard.value.grad is not None]:
             compat.foreach_mul_(grads, factor)
         self.updates_begun += 1
@@ -132,7 +132,7 @@ class MasterOptimizer:
             self._parameter(path).grad = None
         self.used.clear()
 
-    def move_to(self, updates: int, options: list[dict[str, Any]]) -> None:
+    def restore_schedule(self, updates: int, options: list[dict[str, Any]]) -> None:
         """Give each parameter group its options, as they were after so many updates.
 
         A scheduler's own state is by group, and ranks differ in their groups. So a new one is stepped that far.
@@ -149,10 +149,10 @@ class MasterOptimizer:
         for group, saved in groups:
             group.update(saved)
 
-    def follow_masters(self) -> None:
+    def rebind_shards(self) -> None:
         """Point at the master shards anew, after offload has moved some to the device. Their state goes there too."""
         for shard in self.shards:
-            shard.value.data = to_local(self._parameter(shard.entry.path))[shard.box.index]
+            shard.value.data = to_local(self._parameter(shard.spec.path))[shard.region.index]
         if self.optimizer and self.optimizer.state:
             self.optimizer.load_state_dict(self.optimizer.state_dict())
 
@@ -165,7 +165,7 @@ class MasterOptimizer:
         return attrgetter(path)(self._root)
 
     def _grad(self, shard: MasterShard) -> torch.Tensor | None:
-        grad = self._parameter(shard.entry.path).grad
+        grad = self._parameter(shard.spec.path).grad
         return None if grad is None else to_local(grad)
 
 
@@ -221,11 +221,11 @@ class LossScaler:
         self.value = 2.0**14 if self.is_dynamic else 1.0
         self._good_steps = 0
 
-    def for_sum_over(self, targets: int) -> float:
+    def scale_for(self, targets: int) -> float:
         """Backward starts from a sum, whose count isn't known yet. A power of two near it keeps the range."""
         return self.value / 2 ** ceil(log2(max(1, targets))) if self.is_dynamic else 1.0
 
-    def note(self, overflowed: bool) -> None:
+    def update(self, overflowed: bool) -> None:
         self._good_steps = 0 if overflowed else self._good_steps + 1
         if overflowed:
             self.value = max(1.0, self.value / 2)  # any lower, and good gradients would vanish unnoticed

@@ -7,9 +7,9 @@ class Savepoint:
     """Remembers an engine's small state. It copies no tensor, so it holds only until an update begins."""
 
     def __init__(self, engine: Engine) -> None:
-        self._passes, self._updater = engine._passes, engine._updater
-        self._random = self._passes.random_state()
-        self._scale = self._updater.loss_scale.state() if self._updater else None
+        self._runner, self._optimizer = engine._runner, engine._optimizer
+        self._random = self._runner.random_state()
+        self._scale = self._optimizer.loss_scale.state() if self._optimizer else None
         self._begun, self._ended = self._updates()
 
     def roll_back(self) -> int | None:
@@ -18,13 +18,13 @@ class Savepoint:
         Updates stay. If there were none, the random state and the loss scale go back to what they were.
         """
         begun, ended = self._updates()
-        if not self._passes.has_masters or begun - self._begun != ended - self._ended:
+        if not self._runner.has_masters or begun - self._begun != ended - self._ended:
             return None
         if ended == self._ended:
-            self._passes.restore_random_state(self._random)
-            if self._updater:
-                self._updater.loss_scale.restore(self._scale)
+            self._runner.restore_random_state(self._random)
+            if self._optimizer:
+                self._optimizer.loss_scale.restore(self._scale)
         return ended - self._ended
 
     def _updates(self) -> tuple[int, int]:
-        return (self._updater.updates_begun, self._updater.updates) if self._updater else (0, 0)
+        return (self._optimizer.updates_begun, self._optimizer.updates) if self._optimizer else (0, 0)

@@ -31,7 +31,7 @@ from plait.engine.loss import (
     ScoreCollector,
     ScoreFunction,
     TotalsReducer,
-    in_order,
+    concat_scores,
     refuse_if_nested,
 )
 from plait.engine.optim import MasterOptimizer, UsedParameters, UserParamGuard
@@ -83,7 +83,7 @@ class StepRunner:
     ) -> Result:
         model = self._model
         split = self._split_batch("step", batch, local, has_function=loss_fn is not None)
-        loss_scale = optimizer.loss_scale.for_sum_over(split.targets)
+        loss_scale = optimizer.loss_scale.scale_for(split.targets)
         losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._tp_group, loss_scale)
         check_user_params = guard.watch()
 
@@ -121,7 +121,7 @@ class StepRunner:
                 factor *= min(1.0, optimizer.max_grad_norm / (grad_norm + 1e-6))
 
             # Update.
-            optimizer.loss_scale.note(overflowed=not is_finite)
+            optimizer.loss_scale.update(overflowed=not is_finite)
             if is_finite:
                 optimizer.step(factor, unused)
             elif optimizer.loss_scale.value == 1:
@@ -151,7 +151,7 @@ class StepRunner:
         gathered: list[Any] = mesh.from_loss_ranks(all_gather_call("score", scores_to_send))
         parts = scores.parts if has_own else gathered[mesh.data_rank] if local else [*chain.from_iterable(gathered)]
         ids = batch.get("input_ids")
-        return in_order(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
+        return concat_scores(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
 
     @phase("data")
     def _split_batch(self, call: str, batch: Mapping[str, Any], local: bool, has_function: bool) -> SplitBatch:
@@ -159,7 +159,7 @@ class StepRunner:
 
         def split() -> tuple[LocalBatch, BaseBatch, tuple[int, ...]]:
             ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
-            own = self.batcher.share(batch, ranks, rank, has_function)
+            own = self.batcher.split(batch, ranks, rank, has_function)
             return own, own.batch, (own.count, own.tokens, own.targets, own.lacks_inputs)
 
         own, by_data_rank = self.begin_call(call, local, split)
@@ -272,7 +272,7 @@ class ScheduleRunner:
         model.root.train(self._used is not None)
         for action in actions(model.schedule, p2p.rank, p2p.size, len(stages), self._split.num_micro_batches):
             if isinstance(action, Action):
-                with seeds.keyed(*seed_key, action.phase.value, action.stage, action.number, device=self._device):
+                with seeds.keyed(*seed_key, action.phase.value, action.stage, action.micro_batch, device=self._device):
                     passes[action.phase](action, stages[action.stage])
             elif action.source % p2p.size == p2p.rank:
                 p2p.send(action.target.stage % p2p.size, _message_id(action.target), self._outgoing.pop(action.target))
@@ -282,25 +282,25 @@ class ScheduleRunner:
     @phase("forward")
     def _forward(self, action: Action, stage: Stage) -> None:
         with phase("data"):
-            micro_batch = self._split.local.micro_batch(action.number, self._device)
+            micro_batch = self._split.local.micro_batch(action.micro_batch, self._device)
         received = self._receive(action, stage.index - 1) if stage.index else None
         context = MicroBatchContext(micro_batch, stage, partial(self._loss, micro_batch.indices), received)
-        self._in_flight[stage.index, action.number] = context, self._model.root(context)
+        self._in_flight[stage.index, action.micro_batch] = context, self._model.root(context)
         if context.to_send is not None:
             self._outgoing[action._replace(stage=stage.index + 1)] = context.to_send
 
     @phase("backward")
     def _backward(self, action: Action, stage: Stage) -> None:
-        context, loss = self._in_flight.pop((stage.index, action.number))
+        context, loss = self._in_flight.pop((stage.index, action.micro_batch))
         grad_outputs: dict[torch.Tensor, torch.Tensor | None] = {loss: None}
-        if context.to_send is not None and (grads := self._receive(action, stage.index + 1).opened()):
+        if context.to_send is not None and (grads := self._receive(action, stage.index + 1).unflatten()):
             pairs = zip(context.to_send.differentiable, grads, strict=True)
             grad_outputs |= {tensor: grad for tensor, grad in pairs if grad is not None}
         if self._used is not None:
             with self._model.root.running(context), self._used.running(context):
-                self._compute_grads(context, action.number, loss, grad_outputs)
+                self._compute_grads(context, action.micro_batch, loss, grad_outputs)
         if stage.index:
-            self._outgoing[action._replace(stage=stage.index - 1)] = FlatTree.of(context.input_grads())
+            self._outgoing[action._replace(stage=stage.index - 1)] = FlatTree.flatten(context.input_grads())
 
     def _compute_grads(
         self, context: MicroBatchContext, number: int, loss: torch.Tensor, grad_outputs: dict[torch.Tensor, Any]
@@ -325,12 +325,12 @@ class ScheduleRunner:
     @phase("backward")
     def _backward_weight(self, action: Action, stage: Stage) -> None:
         """Compute the weight gradients that zero-bubble's backward pass has deferred, last layer first."""
-        deferred = self._deferred.pop((stage.index, action.number), {})
+        deferred = self._deferred.pop((stage.index, action.micro_batch), {})
         while deferred:
             layer, weight_grads = deferred.popitem()
             for each in weight_grads:
                 each.weight.backward(each.gradient())
-            is_last = action.number == self._split.num_micro_batches - 1
+            is_last = action.micro_batch == self._split.num_micro_batches - 1
             self._model.data_parallel.reduce_deferred_grads([layer], is_last)
 
     def _receive(self, action: Action, source_stage: int) -> FlatTree:
@@ -338,4 +338,4 @@ class ScheduleRunner:
 
 
 def _message_id(action: Action) -> MessageId:
-    return int(action.phase is Phase.BACKWARD), action.stage, action.number
+    return int(action.phase is Phase.BACKWARD), action.stage, action.micro_batch

@@ -37,7 +37,7 @@ def classifier_names(model: Any, labels: int) -> list[str]:
         return list(compat.construct(kind, classifier_config(model, labels), torch.float32).state_dict())
 
 
-def score_head(model: Any, labels: int, stored: torch.Tensor | None, seed: int) -> nn.Module:
+def make_score_head(model: Any, labels: int, stored: torch.Tensor | None, seed: int) -> nn.Module:
     """Build the classifier's head, from its `stored` weight if that fits, and else from the seed."""
     if type(labels) is not int or labels < 1:
         raise Refusal(f"num_labels is {labels!r}; it takes a whole number from 1.")

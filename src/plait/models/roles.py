@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from plait.models import linear
-from plait.names import leaf, unnumbered
+from plait.names import block_glob, leaf
 
 PER_HEAD_ARGUMENTS = ("alibi", "position_bias")
 
@@ -52,7 +52,7 @@ class Roles:
         return [name for name in others if self._is("colwise", name)] or others
 
     def _is(self, style: str, name: str) -> bool:
-        return style in self._declared.get(unnumbered(name), "")
+        return style in self._declared.get(block_glob(name), "")
 
 
 def is_key_or_value(name: str) -> bool:

@@ -71,7 +71,7 @@ class SizeOverrides:
 _NO_OVERRIDES = SizeOverrides()
 
 
-class Unshrinkable(Exception):
+class CannotShrink(Exception):
     """No shrunken config builds and runs. The message says how the smallest one has failed."""
 
 
@@ -79,12 +79,12 @@ def make_tiny_model(model: Any, needs: Sequence[str] = ()) -> Any | None:
     """Like `shrink`, but return `None` if no shrunken config builds and runs."""
     try:
         return shrink(model, needs)
-    except Unshrinkable:
+    except CannotShrink:
         return None
 
 
 def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOverrides = _NO_OVERRIDES) -> Any:
-    """Build the smallest tiny model that runs and has the modules named in `needs`, or raise `Unshrinkable`."""
+    """Build the smallest tiny model that runs and has the modules named in `needs`, or raise `CannotShrink`."""
     failures = []
     with silence_transformers(), seeds.keyed(seed, "twin"):
         for head_width, layers in product(_head_widths(model), _depths(model, needs)):
@@ -94,7 +94,7 @@ def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOver
                 return _build(type(model), config, needs, sizes.most_parameters)
             except Exception as error:  # a config whose sizes don't fit together fails in any number of ways
                 failures.append(f"{type(error).__name__}: {first_line(error).rstrip('.')}")
-    raise Unshrinkable(failures[0])
+    raise CannotShrink(failures[0])
 
 
 def _build(model_class: type, config: Any, needs: Sequence[str], most_parameters: int) -> Any:

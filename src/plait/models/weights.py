@@ -107,7 +107,7 @@ def _read_whole(file: Path, version: int) -> dict[str, torch.Tensor]:
 
 
 @dataclass
-class _Conversion:
+class _WeightConversion:
     """Stored tensors that are merged, split or reordered on their way into the model."""
 
     converter: Any
@@ -128,7 +128,7 @@ class PretrainedWeights:
 
     def __init__(self, model: Any, files: list[Path]) -> None:
         self._model = model
-        self._sources: dict[str, StoredTensor | _Conversion] = {}
+        self._sources: dict[str, StoredTensor | _WeightConversion] = {}
         self.meta_tensors: dict[str, torch.Tensor] = {}
         """The shape and dtype of each tensor that the files have."""
         self.unused: dict[str, StoredTensor] = {}
@@ -150,7 +150,7 @@ class PretrainedWeights:
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         ignored = re.compile("|".join(compat.keys_ignored_on_load(model)))
-        conversions: dict[str, _Conversion] = {}
+        conversions: dict[str, _WeightConversion] = {}
         for stored in sorted(tensors, key=lambda stored: dot_natural_key(stored.key)):
             name, pattern = rename_source_key(stored.key, renamings, converters, model.base_model_prefix, wanted)
             if name not in wanted and stored.key in wanted:
@@ -162,7 +162,7 @@ class PretrainedWeights:
                 self._sources[name] = stored
                 self.meta_tensors[name] = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
             else:
-                conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], name))
+                conversion = conversions.setdefault(name, _WeightConversion(by_pattern[pattern], name))
                 conversion.sources.append((pattern, stored))
         for conversion in conversions.values():
             try:

@@ -166,8 +166,8 @@ class Decoder:
             width=1,
             tokens=Indices(tokens, last),
             row_sizes=[(1, 0)] * rows,
-            token_places=places,
+            token_indices=places,
             predictors=Indices(none, last[:0]),
             targets=none,
-            target_places=none,
+            target_indices=none,
         )

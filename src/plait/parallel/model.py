@@ -46,7 +46,9 @@ class MicroBatchContext:
         self.cache_kwargs = cache_kwargs or {"use_cache": False}
         self._inputs = received.differentiable if received else []
         # Layers may write into their inputs, which autograd forbids for leaves.
-        contents: Any = received.through(lambda leaves: [*map(alias, leaves)]).opened() if received else (None, [])
+        contents: Any = (
+            received.map_differentiable(lambda leaves: [*map(alias, leaves)]).unflatten() if received else (None, [])
+        )
         self.stage_input: Any = contents[0]
         """What the previous stage's last layer has returned."""
         self.router_logits: list[torch.Tensor] = contents[1]
@@ -86,7 +88,7 @@ class ModelWithLoss(nn.Module):
                 zero, context.to_send = _anchor(context, (exited.output, context.router_logits))
                 return zero
             zero, anchored = _anchor(context, values)
-            loss = context.loss_fn(make_output(*anchored.opened()))
+            loss = context.loss_fn(make_output(*anchored.unflatten()))
             return zero if loss is None else loss + zero
 
     def running(self, context: MicroBatchContext) -> AbstractContextManager[None]:
@@ -98,11 +100,11 @@ class ModelWithLoss(nn.Module):
 
 
 def _anchor(context: MicroBatchContext, value: Any) -> tuple[torch.Tensor, FlatTree]:
-    tree = FlatTree.of(value)
+    tree = FlatTree.flatten(value)
     if not tree.differentiable:
         return torch.zeros(()), tree
     zero, *tensors = _Anchor.apply(context, *tree.differentiable)
-    return zero, tree.through(lambda _: tensors)
+    return zero, tree.map_differentiable(lambda _: tensors)
 
 
 class _Anchor(torch.autograd.Function):

@@ -106,17 +106,17 @@ class Output:
 
     @_on_demand
     def mask(self) -> torch.Tensor:
-        return self._in_rows(torch.ones_like(self._micro.targets, dtype=torch.bool), self._micro.target_places)
+        return self._in_rows(torch.ones_like(self._micro.targets, dtype=torch.bool), self._micro.target_indices)
 
     @_on_demand
     def logprobs(self) -> torch.Tensor:
         scores = self._scores or self._token_scores(entropy=False)
-        return self._in_rows(scores[0], self._micro.target_places)
+        return self._in_rows(scores[0], self._micro.target_indices)
 
     @_on_demand
     def entropy(self) -> torch.Tensor:
         self._scores = self._token_scores(entropy=True)
-        return self._in_rows(self._scores[1], self._micro.target_places)
+        return self._in_rows(self._scores[1], self._micro.target_indices)
 
     @_on_demand
     def balancing_loss(self) -> torch.Tensor:
@@ -127,7 +127,7 @@ class Output:
         for tokens, (_, targets) in zip(rows, micro.row_sizes, strict=True):
             if self._balance and targets:
                 terms.append(self._balance(tokens).expand(targets))
-        return self._in_rows(torch.cat(terms), micro.target_places)
+        return self._in_rows(torch.cat(terms), micro.target_indices)
 
     @_on_demand
     def hidden(self) -> torch.Tensor:
@@ -135,7 +135,7 @@ class Output:
             raise PlaitError("This model doesn't give out its last hidden state. Use out.logprobs or out.logits.")
         if self._activations.batch_multiple > 1:
             self._announce("hidden")
-        return self._in_rows(self._activations.whole(self._hidden, self._micro.tokens), self._micro.token_places)
+        return self._in_rows(self._activations.whole(self._hidden, self._micro.tokens), self._micro.token_indices)
 
     @property
     def heads(self) -> Mapping[str, Any]:
@@ -147,7 +147,7 @@ class Output:
         selected = self._activations.select_tokens(self._states, self._micro.tokens)
         with nullcontext() if self._is_training else accumulate_wgrad({}, self._head.product):  # its product is faster
             logits = selected.whole(self._head.vocabulary.all_gather_logits(self._head.logits(selected.states)))
-        return self._in_rows(logits, self._micro.token_places)
+        return self._in_rows(logits, self._micro.token_indices)
 
     def at_temperature(self, temperature: float) -> "Output":
         """The same rows with their logits divided by `temperature`, which is what sampling at it draws from."""

@@ -73,7 +73,7 @@ class ParallelModel:
 
     @property
     def blocks(self) -> list[nn.Module]:
-        return [self.modules[name] for name in self.partition.blocks]
+        return [self.modules[name] for name in self.partition.layers]
 
 
 def parallelize(edited: EditedModel, config: ParallelConfig) -> ParallelModel:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 from torch import nn
 
 from plait.errors import Refusal, nearest
-from plait.names import is_inside, matches, unnumbered
+from plait.names import block_glob, is_inside, matches
 from plait.plan.edits import (
     Edit,
     Edits,
@@ -60,7 +60,7 @@ class Plan:
             descriptions.setdefault(name, []).extend([] if edit == Recompute(False) else [str(edit)])
         alike: dict[str, dict[str, str]] = {}
         for name in self._modules:
-            alike.setdefault(unnumbered(name), {})[name] = ", ".join(descriptions.get(name, ()))
+            alike.setdefault(block_glob(name), {})[name] = ", ".join(descriptions.get(name, ()))
         rows = {"module": "edits"}
         for glob, own in alike.items():
             rows |= {glob: next(iter(own.values()))} if len(set(own.values())) == 1 else own

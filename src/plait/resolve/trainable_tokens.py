@@ -104,7 +104,7 @@ def _special_tokens(tokenizer: Any) -> set[int]:
     text = str(tokenizer.chat_template or "")
     if text:  # A template may build a special token from a role's name.
         for roles in (("user", "assistant"), ("system", "user")):
-            text += ChatTemplate(tokenizer).tried([make_message(role, "Hi") for role in roles], {})
+            text += ChatTemplate(tokenizer).try_render([make_message(role, "Hi") for role in roles], {})
     written = {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in text}
     return written | {number for number in (tokenizer.bos_token_id, tokenizer.eos_token_id) if number is not None}
 

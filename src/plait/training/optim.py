@@ -7,7 +7,7 @@ from math import ceil, cos, pi, sqrt
 from torch import nn, optim
 
 from plait.config.recipe import OptimizerSection
-from plait.engine.engine import Engine, row_size_of, updates_of
+from plait.engine.engine import Engine, count_updates, token_row_scale
 from plait.models.lora_layers import TOKEN_ROWS
 
 _WSD_DECAY_SHARE = 0.2
@@ -92,13 +92,13 @@ def boost_token_rows(engine: Engine, settings: OptimizerSection) -> None:
     about the rate, so at a fine-tune's rate that would take thousands of steps. The boost lasts only while the
     optimizer steps, so the rate that is reported and saved is the schedule's.
     """
-    optimizer, row_size = engine.optimizer, row_size_of(engine)
+    optimizer, row_size = engine.optimizer, token_row_scale(engine)
     if not (optimizer and row_size and settings.lr and settings.spec.is_adaptive):
         return
     scheduled: list[float] = []
 
     def boost(optimizer: optim.Optimizer, *_: object) -> None:
-        wanted = _FIRST_ROW_UPDATE * row_size / sqrt(1 + updates_of(engine))
+        wanted = _FIRST_ROW_UPDATE * row_size / sqrt(1 + count_updates(engine))
         scheduled.append(optimizer.param_groups[-1]["lr"])
         optimizer.param_groups[-1]["lr"] = scheduled[-1] * max(1.0, wanted / settings.lr)
 

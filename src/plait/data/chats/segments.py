@@ -71,7 +71,7 @@ class ChatSegmenter:
         def render_tagged(refs: list[TextRef]) -> str:
             numbers = dict(zip(refs, count()))
             chat = _map_texts(messages, lambda ref, own: _add_tags(own, numbers[ref]) if ref in numbers else own)
-            return self._template.tried(chat, options, add_generation_prompt)
+            return self._template.try_render(chat, options, add_generation_prompt)
 
         segments, end = [], 0
         for found in sorted(_locate(text, list(texts), render_tagged), key=lambda found: found[:2]):
@@ -105,7 +105,7 @@ class ChatSegmenter:
     def _render_skeleton(self, roles: tuple[str, ...], options: str, add_generation_prompt: bool) -> list[str]:
         """Return the template's own texts around messages of these roles, or none if it drops or reorders any."""
         chat = [make_message(role, f"{PLACEHOLDER}{index}{PLACEHOLDER}") for index, role in enumerate(roles)]
-        segments = self._template.tried(chat, json.loads(options), add_generation_prompt).split(PLACEHOLDER)
+        segments = self._template.try_render(chat, json.loads(options), add_generation_prompt).split(PLACEHOLDER)
         return segments[::2] if segments[1::2] == [str(index) for index in range(len(roles))] else []
 
 

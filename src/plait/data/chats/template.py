@@ -266,7 +266,7 @@ class ChatTemplate:
     def render_normalized(self, messages: list[Message], options: Options, add_generation_prompt: bool = False) -> str:
         return self._apply(list(map(self._format.adapt, messages)), options, add_generation_prompt)
 
-    def tried(self, messages: list[Message], options: Options, add_generation_prompt: bool = False) -> str:
+    def try_render(self, messages: list[Message], options: Options, add_generation_prompt: bool = False) -> str:
         """Render a made-up chat. Return "" if the template refuses it, as it may although it takes the real one."""
         return self._apply_or_empty(list(map(self._format.adapt, messages)), options, add_generation_prompt)
 
@@ -292,7 +292,9 @@ class ChatTemplate:
         return self._prompt(after_tool, _cache_key(options))
 
     def _find_stops(self, settings: str) -> StopTokens:
-        return StopTokens(partial(self.tried, options=json.loads(settings)), self._added, self._tokenizer.eos_token)
+        return StopTokens(
+            partial(self.try_render, options=json.loads(settings)), self._added, self._tokenizer.eos_token
+        )
 
     def _find_prompt(self, after_tool: bool, settings: str) -> str:
         chat = (
@@ -301,11 +303,13 @@ class ChatTemplate:
             else [make_message("user", PLACEHOLDER)]
         )
         options = json.loads(settings)
-        text = self.tried(chat, options, add_generation_prompt=True)
-        if self.tried([QUESTION], options, add_generation_prompt=True) == self.tried(
+        text = self.try_render(chat, options, add_generation_prompt=True)
+        if self.try_render([QUESTION], options, add_generation_prompt=True) == self.try_render(
             [QUESTION], options
         ):  # it has none of its own
-            opened = self.tried([*chat, make_message("assistant", PLACEHOLDER)], options).rpartition(PLACEHOLDER)[0]
+            opened = self.try_render([*chat, make_message("assistant", PLACEHOLDER)], options).rpartition(PLACEHOLDER)[
+                0
+            ]
             text = text if opened.rstrip() == text.rstrip() else opened
         if PLACEHOLDER not in text:
             return self._prompt(False, settings) if after_tool else ""

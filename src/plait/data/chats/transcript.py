@@ -241,7 +241,7 @@ class OmissionCheck:
         found += [
             (name, what)
             for name, what, messages, options in self._ablations()
-            if self.template.tried(messages, options, self.add_generation_prompt) == text
+            if self.template.try_render(messages, options, self.add_generation_prompt) == text
         ]
         if not (omitted := {name: what for name, what in reversed(found) if name.lower() not in ignored}):
             return

@@ -22,7 +22,7 @@ from plait.engine.export.metadata import ExportMetadata
 from plait.engine.optim import MasterOptimizer, MasterShard
 from plait.engine.step import StepRunner
 from plait.engine.weights import BaseWeights, check_base
-from plait.errors import Refusal, list_some, writing
+from plait.errors import Refusal, explain_write_errors, list_some
 from plait.models.lora_layers import TOKEN_ROWS
 from plait.parallel.parallelize import ParallelModel
 from plait.parallel.sharding import ParamSpec, Region, Shard, local_tensor
@@ -70,7 +70,7 @@ class Checkpointer:
     def save(self, path: Path, extra: Any, is_waited_for: bool) -> background.BackgroundTask:
         """Take a snapshot, and write it in a background thread, which needs nothing more from the main thread."""
         background.finish()
-        with writing("The checkpoint", path):
+        with explain_write_errors("The checkpoint", path):
             _check_same_path("save", path)
             snapshot = run_on_all("save", lambda: self._snapshot(extra))
             if copies := all(all_gather_call("save", lambda: not is_waited_for and snapshot.can_be_copied())):
@@ -131,7 +131,7 @@ class Checkpointer:
             return folder.digests_of(staging, files)
 
         try:
-            with writing("The checkpoint", path):
+            with explain_write_errors("The checkpoint", path):
                 optimizers = all_gather_call("save", lambda: (snapshot.optimizer, snapshot.parameters), group)
                 files = write_slices(staging, snapshot.slices, group)
                 snapshot.slices.clear()
@@ -209,7 +209,7 @@ def _optimizer_snapshot(master_optimizer: MasterOptimizer, rank: int) -> tuple[O
         options = {key: value for key, value in group.items() if key not in _UNSAVED_OPTIONS}
         for master in masters:
             assert master_optimizer.optimizer is not None
-            spec, state = master.entry, master_optimizer.optimizer.state.get(master.value, {})
+            spec, state = master.spec, master_optimizer.optimizer.state.get(master.value, {})
             sharded = [key for key, value in state.items() if spec.shape and _has_shape(value, master.value.shape)]
             slices += [part for key in sharded for part in _state_slices(master, key, state[key], spec.owned_by(rank))]
             if spec.chunks[0].owner == rank:
@@ -245,7 +245,7 @@ def _restore_optimizer(
             optimizer.state.clear()
         _load_state(optimizer, master_optimizer, parameters, stored, rank)
     options = [next(iter(_options(masters, parameters).values()), {}) for _, masters in _groups(master_optimizer)]
-    master_optimizer.move_to(updates, options)
+    master_optimizer.restore_schedule(updates, options)
 
 
 def _load_state(
@@ -257,13 +257,13 @@ def _load_state(
 ) -> None:
     loaded = optimizer.state_dict()
     for number, master in enumerate(master for _, masters in _groups(master_optimizer) for master in masters):
-        if saved := parameters.get(master.entry.name):
+        if saved := parameters.get(master.spec.name):
             loaded["state"][number] = state = dict(saved["whole"])
             for key in saved["sharded"]:
                 state[key] = torch.zeros_like(
-                    master.value, dtype=stored.meta_tensor(state_key(master.entry.name, key)).dtype
+                    master.value, dtype=stored.meta_tensor(state_key(master.spec.name, key)).dtype
                 )
-                stored.read_into(_state_slices(master, key, state[key], master.entry.shards_of(rank)))
+                stored.read_into(_state_slices(master, key, state[key], master.spec.shards_of(rank)))
     optimizer.load_state_dict(loaded)
 
 
@@ -274,7 +274,7 @@ def _groups(master_optimizer: MasterOptimizer) -> list[tuple[dict[str, Any], lis
 
 
 def _options(masters: list[MasterShard], parameters: OptimizerState) -> dict[str, dict[str, Any]]:
-    return {name: parameters[name]["options"] for master in masters if (name := master.entry.name) in parameters}
+    return {name: parameters[name]["options"] for master in masters if (name := master.spec.name) in parameters}
 
 
 def _has_shape(value: Any, shape: torch.Size) -> bool:
@@ -286,5 +286,5 @@ def _state_slices(
 ) -> Iterator[TensorSlice]:
     """Yield slices of the state tensor `values`, which covers only the master shard's part of the local tensor."""
     for region, own in regions:
-        within = own.translate(master.box, Region.whole(values.shape))
-        yield TensorSlice(state_key(master.entry.name, key), master.entry.shape, region, values[within.index])
+        within = own.translate(master.region, Region.whole(values.shape))
+        yield TensorSlice(state_key(master.spec.name, key), master.spec.shape, region, values[within.index])

@@ -15,7 +15,7 @@ from plait.engine.checkpoint.storage import SliceReader
 from plait.engine.export.metadata import ExportMetadata
 from plait.engine.export.writers import AdapterWriter, ExportTarget, ExportWriter, ModelWriter, group_by_block
 from plait.engine.weights import BaseWeights, check_base
-from plait.errors import Refusal, list_some, writing
+from plait.errors import Refusal, explain_write_errors, list_some
 from plait.models.adapters import Adapters, read_config
 from plait.models.source import ModelRef, WeightLoader
 from plait.models.weights import PretrainedWeights, find_weight_files, weights_digest
@@ -33,7 +33,7 @@ def export_engine(
     target: ExportTarget,
 ) -> None:
     """Gather one block at a time on rank 0, which writes it. All ranks must call this together."""
-    with ExitStack() as stack, writing("The model", target.folder):
+    with ExitStack() as stack, explain_write_errors("The model", target.folder):
         writers: list[ExportWriter] = []
 
         def begin() -> list[str]:
@@ -72,7 +72,7 @@ def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
             raise Refusal("This model brings its own code, so merge with Engine.export(path, merge=True), or peft.")
         adapters = Adapters.from_peft_config(read_config(str(checkpoint / MODEL_FOLDER)), model)
         readers = _base_weights(model, adapters.config, state) | readers
-    with ExitStack() as stack, writing("The model", target.folder):
+    with ExitStack() as stack, explain_write_errors("The model", target.folder):
         writer: ExportWriter
         if metadata.is_adapter(target.merge):
             writer = AdapterWriter(metadata, target, stack, model)

@@ -52,7 +52,7 @@ class FlatTree(NamedTuple):
     tensors: list[torch.Tensor]
 
     @classmethod
-    def of(cls, value: Any) -> "FlatTree":
+    def flatten(cls, value: Any) -> "FlatTree":
         indices: dict[torch.Tensor, int] = {}
         with suppress(_NeedsPickle):
             return cls(tuple(_encode(value, indices)), list(indices))
@@ -60,7 +60,7 @@ class FlatTree(NamedTuple):
         pickler.dump(value)
         return cls(file.getvalue(), list(pickler.indices))
 
-    def opened(self) -> Any:
+    def unflatten(self) -> Any:
         if isinstance(self.structure, bytes):
             return _Unpickler(self.structure, self.tensors).load()
         return _decode(iter(self.structure), self.tensors)
@@ -69,7 +69,7 @@ class FlatTree(NamedTuple):
     def differentiable(self) -> list[torch.Tensor]:
         return [tensor for tensor in self.tensors if tensor.requires_grad]
 
-    def through(self, change: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> "FlatTree":
+    def map_differentiable(self, change: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> "FlatTree":
         """Return the tree with `change` applied to the tensors that need a gradient."""
         changed = iter(change(self.differentiable))
         return FlatTree(self.structure, [next(changed) if each.requires_grad else each for each in self.tensors])
@@ -124,7 +124,7 @@ class _TensorMeta(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _Header(NamedTuple):
+class _MessageHeader(NamedTuple):
     message_id: MessageId
     acknowledged: int
     """How many of the receiver's messages the sender has received."""
@@ -144,7 +144,7 @@ def _pack_header(message_id: MessageId, acknowledged: int, tree: FlatTree) -> li
     return [*parts, torch.frombuffer(bytearray(pickled), dtype=torch.uint8)] if pickled else parts
 
 
-def _unpack_header(receive: Callable[[int, torch.dtype], torch.Tensor]) -> _Header:
+def _unpack_header(receive: Callable[[int, torch.dtype], torch.Tensor]) -> _MessageHeader:
     length, pickled_length, *first = receive(_HEADER_LENGTH, torch.int64).tolist()
     rest = receive(length - _HEADER_LENGTH, torch.int64).tolist() if length > _HEADER_LENGTH else []
     numbers = iter([*first, *rest][: length - 2])
@@ -154,7 +154,7 @@ def _unpack_header(receive: Callable[[int, torch.dtype], torch.Tensor]) -> _Head
         dtype, is_cpu, requires_grad, ndim = islice(numbers, 4)
         metas.append(_TensorMeta(_DTYPES[dtype], bool(is_cpu), bool(requires_grad), tuple(islice(numbers, ndim))))
     structure = receive(pickled_length, torch.uint8).numpy().tobytes() if pickled_length else tuple(numbers)
-    return _Header((kind, stage, number), acknowledged, metas, structure)
+    return _MessageHeader((kind, stage, number), acknowledged, metas, structure)
 
 
 class _Incoming(NamedTuple):
@@ -174,7 +174,7 @@ class P2P:
         self._groups = mesh.p2p_groups() if self.size > 1 else ()
         self._tag = next(_tags)
         self._others = [rank for rank in range(self.size) if rank != self.rank]
-        self._headers: dict[int, _Header] = {}
+        self._headers: dict[int, _MessageHeader] = {}
         """Those that are read, but whose tensors' receives aren't posted yet."""
         self._inbox: dict[tuple[int, MessageId], _Incoming] = {}
         self._pending_sends: dict[int, deque[list[dist.Work]]] = defaultdict(deque)
@@ -208,7 +208,7 @@ class P2P:
     def finish(self) -> None:
         """Wait until every rank has come this far, or learn that one has failed."""
         for rank in self._others:
-            self.send(rank, _FINISHED, FlatTree.of(None))
+            self.send(rank, _FINISHED, FlatTree.flatten(None))
         for rank in self._others:
             self.receive(rank, _FINISHED)
         for rank in self._others:
@@ -257,10 +257,10 @@ class P2P:
         self._await_drains()
         while (rank, message_id) not in self._inbox:
             if (header := self._next_header(rank)).message_id == _FAILED:
-                raise FlatTree(header.structure, []).opened()
+                raise FlatTree(header.structure, []).unflatten()
             self._post_next(rank)
 
-    def _next_header(self, rank: int) -> _Header:
+    def _next_header(self, rank: int) -> _MessageHeader:
         if rank not in self._headers:
             self._headers[rank] = _unpack_header(partial(self._receive_on_host, rank))
         return self._headers[rank]

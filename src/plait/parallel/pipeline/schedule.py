@@ -18,7 +18,7 @@ class Phase(Enum):
 class Action(NamedTuple):
     phase: Phase
     stage: int
-    number: int
+    micro_batch: int
     """The micro-batch's index."""
 
 
@@ -49,7 +49,7 @@ def compute_order(schedule: str, rank: int, ranks: int, stages: int, micro_batch
     if schedule == "zero-bubble":
         order += [action._replace(phase=Phase.WEIGHTS) for action in backward[len(backward) - rank :]]
     # Leaving actions out of the last round makes nobody wait for longer, so it needs no dummy micro-batches.
-    return [action for action in order if action.number < micro_batches]
+    return [action for action in order if action.micro_batch < micro_batches]
 
 
 @lru_cache(32)

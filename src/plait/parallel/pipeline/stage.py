@@ -14,7 +14,7 @@ from plait.distributed.mesh import Mesh
 from plait.errors import PlaitError
 from plait.models.lora_layers import base_weight_name
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, wrap_like
-from plait.names import enclosing, unnumbered
+from plait.names import block_glob, enclosing
 from plait.parallel.sharding import ShardingTable
 
 
@@ -24,7 +24,7 @@ class StageDeps:
 
     before: frozenset[str] = frozenset()
     """Those that feed the first layer."""
-    beside: frozenset[str] = frozenset()
+    throughout: frozenset[str] = frozenset()
     """Those that feed later layers directly, so that every stage needs them."""
     after: frozenset[str] = frozenset()
     """Those that come after the last layer."""
@@ -43,30 +43,30 @@ class Stage:
 
 @dataclass(frozen=True)
 class StagePartition:
-    blocks: list[str]
-    cuts: list[int] = field(default_factory=list)
+    layers: list[str]
+    split_points: list[int] = field(default_factory=list)
     """The split points: how many layers lie before each stage but the first."""
-    crossing: StageDeps = field(default_factory=StageDeps)
+    deps: StageDeps = field(default_factory=StageDeps)
 
     @cached_property
     def stages(self) -> list[Stage]:
-        spans, blocks = pairwise([0, *self.cuts, len(self.blocks)]), self.blocks
+        spans, blocks = pairwise([0, *self.split_points, len(self.layers)]), self.layers
         return [
-            Stage(index, blocks[:start], blocks[start:stop], index == len(self.cuts), self.crossing.sends_all)
+            Stage(index, blocks[:start], blocks[start:stop], index == len(self.split_points), self.deps.sends_all)
             for index, (start, stop) in enumerate(spans)
         ]
 
-    def users(self, names: list[str], tensor: torch.Tensor) -> set[int]:
+    def stages_using(self, names: list[str], tensor: torch.Tensor) -> set[int]:
         """Return the stages that need a tensor, which has several names if it is tied."""
         found: set[int] = set()
         for name in map(base_weight_name, names):
-            kind = unnumbered(name)
-            if block := enclosing(name, self.blocks):
-                found.add(sum(cut <= self.blocks.index(block) for cut in self.cuts))
-            elif kind in self.crossing.beside or not isinstance(tensor, nn.Parameter):
+            kind = block_glob(name)
+            if block := enclosing(name, self.layers):
+                found.add(sum(cut <= self.layers.index(block) for cut in self.split_points))
+            elif kind in self.deps.throughout or not isinstance(tensor, nn.Parameter):
                 found.update(range(len(self.stages)))
-            elif kind in self.crossing.after or name.startswith("heads."):
-                found.update([0, len(self.cuts)] if kind in self.crossing.before else [len(self.cuts)])
+            elif kind in self.deps.after or name.startswith("heads."):
+                found.update([0, len(self.split_points)] if kind in self.deps.before else [len(self.split_points)])
             else:
                 found.add(0)
         return found
@@ -79,7 +79,7 @@ def keep_own_stages(
     paths, absent = tensors_with_names(root), set()
     tensors = {name: get_tensor(root, entry.path) for name, entry in table.items()}
     for name, entry in list(table.items()):
-        holders = {stage % mesh.shape.pipeline for stage in staging.users([name, *entry.aliases], tensors[name])}
+        holders = {stage % mesh.shape.pipeline for stage in staging.stages_using([name, *entry.aliases], tensors[name])}
         table[name] = entry.restrict("pipeline", holders)
         if mesh.coordinate.pipeline not in holders:
             absent.add(tensors[name])

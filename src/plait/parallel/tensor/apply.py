@@ -152,7 +152,9 @@ class TensorParallel:
         is_sequence_parallel = enclosing(name, self._sequence_blocks) is not None
         collective: TensorFn
         if is_sequence_parallel:
-            collective = self._sequence.leave_part if is_reduce else self._sequence.enter_part
+            collective = (
+                self._sequence.reduce_scatter_from_tp_region if is_reduce else self._sequence.all_gather_to_tp_region
+            )
         else:
             collective = partial(reduce_from_tp_region if is_reduce else copy_to_tp_region, group=self._group)
         if is_reduce or is_sequence_parallel:

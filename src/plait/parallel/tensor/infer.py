@@ -12,7 +12,7 @@ from torch import nn
 
 from plait.models import linear, roles
 from plait.models.structure import find_blocks, get_hidden_size, tensors_with_names
-from plait.names import leaf, parent, unnumbered
+from plait.names import block_glob, leaf, parent
 from plait.parallel.tensor.layers import forward_arguments
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edit, Split, TPRegion
 
@@ -37,7 +37,7 @@ def infer_tp_regions(model: Any) -> list[list[list[TPRegion]]]:
     for candidates in [*finder.vocabulary(), *(found for block in find_blocks(model) for found in finder.block(block))]:
         modules = {name: model.get_submodule(name) for name in candidates[0].scope}
         kind = tuple(
-            (unnumbered(name), type(module), *(parameter.shape for parameter in module.parameters()))
+            (block_glob(name), type(module), *(parameter.shape for parameter in module.parameters()))
             for name, module in modules.items()
         )
         kinds.setdefault(kind, []).append(candidates)

@@ -41,13 +41,13 @@ class SequenceParallel(ActivationLayout):
         """All-gather after the last layer, from where all ranks do the same again."""
         return with_adjoint(shard, lambda shard: self._all_gather(shard, self._length), self._own_shard)
 
-    def enter_part(self, shard: torch.Tensor) -> torch.Tensor:
+    def all_gather_to_tp_region(self, shard: torch.Tensor) -> torch.Tensor:
         """All-gather before a column-parallel layer, and reduce-scatter in backward."""
         # Where the model has flattened the batch, padding lies all over it, and does no harm.
         length = self._length if shard.ndim > 2 else len(shard) * self._group.size
         return with_adjoint(shard, lambda shard: self._all_gather(shard, length), self._reduce_scatter)
 
-    def leave_part(self, partial: torch.Tensor) -> torch.Tensor:
+    def reduce_scatter_from_tp_region(self, partial: torch.Tensor) -> torch.Tensor:
         """Reduce-scatter after a row-parallel layer, and all-gather in backward."""
         length = partial.shape[-2]
         return with_adjoint(partial, self._reduce_scatter, lambda grad: self._all_gather(grad, length))

@@ -47,7 +47,7 @@ def _simulate_schedule(schedule: str, rank: int, ranks: int, own_stages: int, mi
         elif action.phase is Phase.WEIGHTS:
             deferred, has_grads = deferred - 1, True
         else:
-            now = InFlight(tuple(held), stage, deferred, has_grads, action.number == micro_batches - 1)
+            now = InFlight(tuple(held), stage, deferred, has_grads, action.micro_batch == micro_batches - 1)
             kind = stage, has_grads, now.is_last
             peaks[kind] = max(peaks.get(kind, now), now, key=lambda in_flight: sum(in_flight.held) + in_flight.deferred)
             held[stage] -= 1

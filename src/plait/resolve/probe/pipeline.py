@@ -12,7 +12,7 @@ from plait.config.layout import Layout, suggest_fewer_stages
 from plait.errors import Refusal
 from plait.kernels.fp64 import force_fp64
 from plait.models.structure import find_layers
-from plait.names import enclosing, unnumbered
+from plait.names import block_glob, enclosing
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import StageDeps
 from plait.resolve.probe.runner import ExecutionConfig, ParityRunner
@@ -53,19 +53,19 @@ def _trace_dependencies(runner: ParityRunner) -> StageDeps:
     """With every block's output detached, the graph shows where each of the other parameters comes in."""
     blocks = runner.layers
     outside = {
-        parameter: [unnumbered(name) for name in names if not enclosing(name, blocks)]
+        parameter: [block_glob(name) for name in names if not enclosing(name, blocks)]
         for parameter, names in runner.names.items()
         if parameter.requires_grad and not all(enclosing(name, blocks) for name in names)
     }
     reached: list[frozenset[str]] = []
 
     def record_and_detach(output: Any) -> Any:
-        flat = FlatTree.of(output)
+        flat = FlatTree.flatten(output)
         total = sum((tensor.sum() for tensor in flat.differentiable), torch.zeros((), requires_grad=True))
         gradients = torch.autograd.grad(total, list(outside), retain_graph=True, allow_unused=True)
         pairs = zip(outside.values(), gradients, strict=True)
         reached.append(frozenset(name for names, gradient in pairs if gradient is not None for name in names))
-        return flat.through(lambda tensors: [tensor.detach() for tensor in tensors]).opened()
+        return flat.map_differentiable(lambda tensors: [tensor.detach() for tensor in tensors]).unflatten()
 
     def hook(_: nn.Module, args: Any, output: Any) -> Any:
         return record_and_detach(output)

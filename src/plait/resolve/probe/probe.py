@@ -37,7 +37,7 @@ from plait.resolve.probe.tensor import (
     tensor_nd_refusal,
 )
 
-_WAYS = [
+_CANDIDATES = [
     (VARLEN_ATTENTION, PackingMode.PACKED),
     ("sdpa", PackingMode.SHORT_PACKED),
     ("eager", PackingMode.SHORT_PACKED),
@@ -68,7 +68,7 @@ _CACHED_TYPES = (ProbeResult, ExecutionConfig, PackingMode, TPResult, TPRegion, 
 
 def cached_probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = None) -> ProbeResult:
     """Return what `probe` would, from the disk if an earlier run has probed the same model in the same way."""
-    key = cache_key(model, plan, layout, (_WAYS, adapters and describe_adapters(adapters)))
+    key = cache_key(model, plan, layout, (_CANDIDATES, adapters and describe_adapters(adapters)))
     if key and isinstance(cached := load_result(key, _CACHED_TYPES), ProbeResult):
         return cached
     result = probe(model, plan, layout, adapters)
@@ -207,7 +207,7 @@ def _fastest_execution(runner: ParityRunner) -> ExecutionConfig:
         None,
     )
     unpacked = ExecutionConfig(backbone=backbone)
-    candidates = (replace(unpacked, attention=attention, packing=packing) for attention, packing in _WAYS)
+    candidates = (replace(unpacked, attention=attention, packing=packing) for attention, packing in _CANDIDATES)
     return next(filter(runner.matches, candidates), unpacked)
 
 

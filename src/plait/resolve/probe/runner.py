@@ -201,9 +201,9 @@ class ParityRunner:
             return cross_entropy(output, scale=1.0)[0]
 
         threshold, multiple = rotary_threshold(self.tiny.config), root.tp_state.activations.batch_multiple
-        packing = Packing(mode, budget=1024, alone_beyond=threshold, batch_multiple=multiple)
-        rows = sorted(packing.shares(self._batch, 1)[0], key=lambda group: group.indices)
-        groups = packing.fill(rows[:-_UNPACKED_ROWS]) + rows[-_UNPACKED_ROWS:]
+        packing = Packing(mode, budget=1024, max_packed_length=threshold, batch_multiple=multiple)
+        rows = sorted(packing.split(self._batch, 1)[0], key=lambda group: group.indices)
+        groups = packing.micro_batches(rows[:-_UNPACKED_ROWS]) + rows[-_UNPACKED_ROWS:]
         micro_batches = [collate(self._batch, group, packing, _CPU) for group in groups]
         received: list[FlatTree | None] = [None] * len(micro_batches)
         for stage in model.partition.stages:
@@ -267,7 +267,7 @@ def _only_tensors_of(stage: int, model: ParallelModel) -> Iterator[None]:
     hidden: dict[str, torch.Tensor] = {}
     for spec in model.table.values():
         tensor = get_tensor(root, spec.path)
-        if stage not in model.partition.users([spec.name, *spec.aliases], tensor):
+        if stage not in model.partition.stages_using([spec.name, *spec.aliases], tensor):
             hidden |= dict.fromkeys(all_paths[tensor], tensor)
     try:
         for path, tensor in hidden.items():

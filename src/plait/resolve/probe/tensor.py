@@ -13,7 +13,7 @@ from torch import nn
 from plait.config.layout import Layout, tensor_mesh_shape
 from plait.errors import Refusal, list_some
 from plait.models.structure import count_parameters, find_blocks, get_hidden_size, tensors_with_names
-from plait.names import enclosing, is_inside, parent, unnumbered
+from plait.names import block_glob, enclosing, is_inside, parent
 from plait.parallel.tensor.infer import infer_residual_regions, infer_tp_regions
 from plait.plan.edits import (
     REDUCE_FROM_TP,
@@ -155,8 +155,8 @@ def _replication_warnings(model: Any, chosen: Edits, layout: Layout, inferred: l
     for tensor, names in tensors_with_names(model).items():
         child = block_child(parent(names[0]), blocks)
         if tensor.ndim > 1 and tensor.is_floating_point() and not any(enclosing(name, settled) for name in names):
-            whole[unnumbered(child)] += tensor.numel()
-            failed |= {unnumbered(child) for name in inferred if is_inside(names[0], name)}
+            whole[block_glob(child)] += tensor.numel()
+            failed |= {block_glob(child) for name in inferred if is_inside(names[0], name)}
     enough = max(_WARN_FROM_SHARE * count_parameters(model), _WARN_FROM_PARAMETERS)
     if not (named := [child for child, count in whole.most_common() if child in failed or count >= enough]):
         return []
@@ -216,4 +216,4 @@ def _unsharded_modules(model: Any, chosen: Edits) -> list[str]:
         for tensor, names in tensors_with_names(model).items()
         if isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and not enclosing(names[0], settled)
     ]
-    return list(dict.fromkeys(unnumbered(block_child(parent(name), blocks)) for name in whole))
+    return list(dict.fromkeys(block_glob(block_child(parent(name), blocks)) for name in whole))

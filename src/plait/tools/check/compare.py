@@ -245,10 +245,10 @@ class EngineUnderTest(Engine):
                 yield spec, shard.region, self._recorded[spec.name][shard.local.index] / clipping
 
     def _record_gradients(self, *_: Any) -> None:
-        assert self._updater is not None
-        for shard in self._updater.shards:
-            self._recorded[shard.entry.name] = own = shard.value.new_zeros(shard.box.stop)
-            own[shard.box.index] = 0 if shard.value.grad is None else shard.value.grad
+        assert self._optimizer is not None
+        for shard in self._optimizer.shards:
+            self._recorded[shard.spec.name] = own = shard.value.new_zeros(shard.region.stop)
+            own[shard.region.index] = 0 if shard.value.grad is None else shard.value.grad
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_co
 from plait.models.lora_layers import TOKEN_ROWS
 from plait.models.source import kept_in_fp32
 from plait.models.structure import find_blocks, find_layers, map_tensors, vocabulary_size
-from plait.models.tiny import SizeOverrides, Unshrinkable, perturb, shrink
+from plait.models.tiny import CannotShrink, SizeOverrides, perturb, shrink
 from plait.names import enclosing, is_inside
 from plait.parallel.pipeline.partition import balanced_split_points, split_point_indices
 from plait.plan.edits import Edits, Replace, Split, SplitPoint, Whole
@@ -187,7 +187,7 @@ def _shrink_model(model: Any, needs: list[str], sizes: SizeOverrides, keeps_drop
             vars(config)[key] = 0.0
     try:
         shrunken = shrink(stand_in, needs, seed=1, sizes=sizes)  # other weights than those that the probe has seen
-    except Unshrinkable as reason:
+    except CannotShrink as reason:
         raise _unshrinkable(model, str(reason)) from None
     if name := find_altered_module(model, shrunken):
         raise Refusal(

@@ -13,7 +13,7 @@ from plait.config.user_code import attribute_errors
 from plait.data.packing import PackingMode
 from plait.errors import Refusal
 from plait.models.positions import rotary_threshold
-from plait.models.tiny import Unshrinkable, shrink
+from plait.models.tiny import CannotShrink, shrink
 from plait.parallel.pipeline.partition import refuse_too_many_stages, split_point_indices
 from plait.plan.plan import edits, split_points
 from plait.resolve.memory.counts import TPShape, splits_in
@@ -79,7 +79,7 @@ class ProbedModel:
     def _shrink_warnings(self) -> list[str]:
         try:
             shrink(self.model)
-        except Unshrinkable as reason:
+        except CannotShrink as reason:
             return [f"No tiny copy of this model runs ({reason}). If its config is at fault, it won't train either."]
         return []
 

@@ -9,7 +9,7 @@ from plait.config.recipe import Recipe
 from plait.errors import Refusal
 from plait.tools.planner.hardware import HERE, check_name
 
-MOST_RANKS = 2**14
+MAX_SEARCH_RANKS = 2**14
 _KEYS_OF_THE_MESH = ("data", "replicas", "tensor", "tensor_mode", "tensor_depth", "pipeline")
 
 
@@ -25,8 +25,8 @@ class PlanRequest:
     @classmethod
     def of(cls, recipe: Recipe, ranks: int | None, memory: str | None, hardware: str | None) -> "PlanRequest":
         layout = recipe.layout.as_layout()
-        if ranks is not None and not 1 <= ranks <= MOST_RANKS:
-            raise Refusal(f"--ranks is {ranks}; it takes a whole number from 1 to {MOST_RANKS:,}, such as 8.")
+        if ranks is not None and not 1 <= ranks <= MAX_SEARCH_RANKS:
+            raise Refusal(f"--ranks is {ranks}; it takes a whole number from 1 to {MAX_SEARCH_RANKS:,}, such as 8.")
         if ranks is not None and (ranks % layout.ranks or (ranks > layout.ranks and not has_free_axis(recipe))):
             raise cannot_make(recipe, ranks)
         hardware = None if hardware is None else check_name(hardware)
@@ -40,7 +40,7 @@ def fixed_keys(recipe: Recipe) -> dict[str, Any]:
     return recipe.layout.model_dump(exclude_unset=True, exclude_none=True)
 
 
-def as_words(keys: Mapping[str, Any]) -> str:
+def format_settings(keys: Mapping[str, Any]) -> str:
     return " ".join(f"layout.{key}={value}" for key, value in keys.items())
 
 
@@ -50,7 +50,7 @@ def has_free_axis(recipe: Recipe) -> bool:
 
 
 def cannot_make(recipe: Recipe, ranks: int) -> Refusal:
-    named = as_words({key: value for key, value in fixed_keys(recipe).items() if key in _KEYS_OF_THE_MESH})
+    named = format_settings({key: value for key, value in fixed_keys(recipe).items() if key in _KEYS_OF_THE_MESH})
     return Refusal(
         f"{named} can't make {ranks} ranks, and a search keeps the settings that are given. "
         "Give other --ranks, or clear the recipe's layout with layout=null."

@@ -16,7 +16,7 @@ from plait.resolve.memory.workload import MicroBatchStats, estimate_micro_batche
 from plait.tools.planner.forecast import Forecast, Forecaster
 from plait.tools.planner.hardware import HERE, Hardware
 from plait.tools.planner.model import EstimateInputs
-from plait.tools.planner.request import MOST_RANKS, PlanRequest, as_words, has_free_axis
+from plait.tools.planner.request import MAX_SEARCH_RANKS, PlanRequest, format_settings, has_free_axis
 from plait.tools.planner.timing import ZERO_BUBBLE_GAIN, time_step
 
 _MOST_TENSOR_RANKS = 64
@@ -130,8 +130,10 @@ class LayoutSearch:
     def fewest_ranks(self) -> int | None:
         """More ranks don't always fit better, since a number may divide badly. So all below the first hit are tried."""
         floor = self._min_ranks()
-        doubled = (self.space.fewest_named << power for power in range(MOST_RANKS.bit_length()))
-        enough = next((ranks for ranks in doubled if floor <= ranks <= MOST_RANKS and self._any_fits(ranks)), None)
+        doubled = (self.space.fewest_named << power for power in range(MAX_SEARCH_RANKS.bit_length()))
+        enough = next(
+            (ranks for ranks in doubled if floor <= ranks <= MAX_SEARCH_RANKS and self._any_fits(ranks)), None
+        )
         return enough and next(filter(self._any_fits, range(floor, enough)), enough)
 
     def _best_first(self, ranks: int) -> Iterator[list[Forecast]]:
@@ -241,7 +243,7 @@ def _sorted(forecasts: list[Forecast]) -> list[Forecast]:
 
 
 def nothing_fits(request: PlanRequest, search: LayoutSearch, fewest: int | None) -> Refusal:
-    hardware, kept = search.forecaster.hardware, as_words(search.space.fixed)
+    hardware, kept = search.forecaster.hardware, format_settings(search.space.fixed)
     size = format_bytes(search.forecaster.capacity(request.ranks or 1))
     where = f"on {request.ranks:,} rank(s) of {size}" if request.ranks else f"in {size} a rank"
     said = f"No layout{f' with {kept}' if kept else ''} fits {where} ({hardware.description})."
@@ -257,7 +259,7 @@ def nothing_fits(request: PlanRequest, search: LayoutSearch, fewest: int | None)
         remedies.append("--hardware h100" if hardware.name == HERE else "--hardware h200")
     if kept:
         remedies.append("leaving those settings out")
-    more = f" Nor would more ranks, up to {MOST_RANKS:,}." if has_free_axis(request.recipe) else ""
+    more = f" Nor would more ranks, up to {MAX_SEARCH_RANKS:,}." if has_free_axis(request.recipe) else ""
     return Refusal(f"{said}{more} Try {', or '.join(remedies)}.")
 
 

@@ -19,7 +19,7 @@ from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
 from plait.training.rl.reward_classifier import RewardClassifier
-from plait.training.rl.timeout import run_with_timeout
+from plait.training.rl.timeout import call_with_timeout
 
 Scores = list[float | None]
 """A score is `None` for a completion that a function has no opinion on."""
@@ -136,7 +136,7 @@ class _RewardFunction:
             ) from None
 
     def _score_with_timeout(self, completions: Completions) -> Scores:
-        return run_with_timeout(f"The reward {self._reference}", partial(self._scores, completions))
+        return call_with_timeout(f"The reward {self._reference}", partial(self._scores, completions))
 
     def _scores(self, completions: Completions) -> Scores:
         rows = completions.rows

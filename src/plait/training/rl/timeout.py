@@ -37,7 +37,7 @@ def rescuing(rescue: Callable[[RankLost], object]) -> Iterator[None]:
         _rescues.remove(rescue)
 
 
-def run_with_timeout(what: str, work: Callable[[], T]) -> T:
+def call_with_timeout(what: str, work: Callable[[], T]) -> T:
     """Returns what `work` returns, or raises `RankLost` if it takes too long, whatever it does once interrupted."""
     with _Timeout(what, _TIMEOUT_SHARE * job.hang_timeout()).watching():
         return _interruptible(work)

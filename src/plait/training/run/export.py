@@ -17,7 +17,7 @@ from plait.engine.checkpoint.state import MODEL_FOLDER, CheckpointState
 from plait.engine.export.exporter import export_checkpoint
 from plait.engine.export.metadata import ADAPTER_SAFE_SETTINGS
 from plait.engine.export.writers import ExportTarget
-from plait.errors import Refusal, writing
+from plait.errors import Refusal, explain_write_errors
 from plait.models.adapters import ADAPTER_CONFIG
 from plait.resolve.auto_layout import export_dtype
 from plait.training.recipes import read_recipe
@@ -115,7 +115,7 @@ def _newest_folder(run: RunFolder, stack: ExitStack) -> Path:
         raise Refusal(f"The run in {run.path} has no model or checkpoint yet. output.save_every says when it saves.")
     log.info("Using the checkpoint of step %d, which is the run's newest.", step)
     parent = run.path if os.access(run.path, os.W_OK) else None  # which has room for models, and all ranks see
-    with writing("The model", run.path):
+    with explain_write_errors("The model", run.path):
         folder = Path(stack.enter_context(TemporaryDirectory(prefix=".model-", dir=parent))).absolute()
     export_checkpoint(run.checkpoint(step), ExportTarget(folder, export_dtype(read_recipe(run.recipe).output.dtype)))
     return folder

@@ -19,7 +19,7 @@ import yaml
 from plait.config.recipe import Recipe
 from plait.config.user_code import user_files_in
 from plait.distributed.interrupts import Stopped
-from plait.errors import PlaitError, RankLost, Refusal, first_line, writing
+from plait.errors import PlaitError, RankLost, Refusal, explain_write_errors, first_line
 from plait.training.monitor.metrics import read_metrics
 from plait.training.run.lock import LEASE_FILE, LOCK_FILE, locked
 
@@ -139,12 +139,12 @@ class RunFolder:
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Appends a step's line. JSON has no infinity, so the norm of an fp16 step that overflowed is null."""
         finite = {key: None if _is_not_finite(value) else value for key, value in metrics.items()}
-        with writing("The metrics", self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+        with explain_write_errors("The metrics", self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
 
     def append_samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
         if samples:
-            with writing("The samples", self.samples), self.samples.open("a", encoding="utf-8") as file:
+            with explain_write_errors("The samples", self.samples), self.samples.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(sample) + "\n" for sample in samples)
 
     def flush_metrics(self) -> None:
@@ -234,7 +234,7 @@ def _partial_file(file: Path) -> Path:
 
 def replace_file(file: Path, text: str) -> None:
     """Replaces a file atomically."""
-    with writing(file.name, file.parent), _partial_file(file).open("w", encoding="utf-8") as new:
+    with explain_write_errors(file.name, file.parent), _partial_file(file).open("w", encoding="utf-8") as new:
         new.write(text)
         new.flush()
         os.fsync(new.fileno())

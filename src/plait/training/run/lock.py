@@ -16,7 +16,7 @@ from secrets import token_hex
 
 import psutil
 
-from plait.errors import Refusal, writing
+from plait.errors import Refusal, explain_write_errors
 from plait.flock import try_lock
 
 LOCK_FILE, LEASE_FILE = ".lock", ".lease"
@@ -49,7 +49,7 @@ class _Lease:
 
     @contextmanager
     def held(self, has_flock: bool, wait: Callable[[], None]) -> Iterator[None]:
-        with writing("The lock", self._file):
+        with explain_write_errors("The lock", self._file):
             while not self._create():
                 if self._is_abandoned(has_flock):
                     self._file.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from safetensors import safe_open
 
-from plait.errors import writing
+from plait.errors import explain_write_errors
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX
 from plait.models.classifier import SCORE_WEIGHT
 from plait.training.monitor.metrics import curve_values, read_metrics
@@ -22,7 +22,7 @@ _RESULTS = ("loss", "accuracy", "reward")
 def write_card(folder: Path, recipe: Mapping[str, Any], step: int, steps: int, metrics: Path) -> None:
     """Writes the card of the export in `folder`. `recipe` is plain data, since it may come from an old checkpoint."""
     file = folder / "README.md"
-    with writing("The model card", folder):
+    with explain_write_errors("The model card", folder):
         if not file.exists() or _MARKER.encode() in file.read_bytes():
             line = next((line for line in read_metrics(metrics) if line["step"] == step), {})
             file.write_text(

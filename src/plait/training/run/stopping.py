@@ -60,7 +60,10 @@ class StopRequest:
     @contextmanager
     def raising_before_training(self, is_alone: bool) -> Iterator[None]:
         """Raises `Stopped` on a signal before training begins: at once on a single rank, or else at the next sync."""
-        with self.listening(), interrupts.heeding(lambda: None if _TRAINING in self._local_flags else self.signal_name):
+        with (
+            self.listening(),
+            interrupts.stop_when(lambda: None if _TRAINING in self._local_flags else self.signal_name),
+        ):
             self._raises = is_alone
             try:
                 if is_alone and self.signal_name:

@@ -17,7 +17,7 @@ from plait.distributed.sync import all_gather_call, reporting_lost_ranks, run_on
 from plait.engine.loss import Result
 from plait.engine.optim import OptimizerFactory
 from plait.engine.step import StepRunner
-from plait.errors import writing
+from plait.errors import explain_write_errors
 from plait.models.structure import get_tensor
 from plait.parallel.sharding import to_local
 from plait.plan.edits import Edits
@@ -48,7 +48,7 @@ def with_own_files(tiny: TinyModel, folder: Path) -> TinyModel:
     files = broadcast({path.relative_to(folder): path.read_bytes() for path in sources if path.is_file()})
 
     def write() -> None:
-        with writing("The check's tiny model", folder):
+        with explain_write_errors("The check's tiny model", folder):
             for name, content in files.items():
                 if not (path := folder / name).exists():
                     path.parent.mkdir(exist_ok=True)
@@ -78,10 +78,10 @@ class DeviceEngineUnderTest(EngineUnderTest):
 
     def full_step(self, batch: TokenBatch, tokens: int | None = None) -> Result:
         """Step in micro-batches of at most `tokens`. As in a run, fp16's loss scale falls until it goes through."""
-        batcher = self._passes.batcher
+        batcher = self._runner.batcher
         assert isinstance(batcher, TokenMicroBatcher)
         packing = replace(batcher.packing, budget=min(batcher.packing.budget, tokens or batcher.packing.budget))
-        self._passes = StepRunner(self._model, replace(batcher, packing=packing), self._mesh, seed=0)
+        self._runner = StepRunner(self._model, replace(batcher, packing=packing), self._mesh, seed=0)
         while (result := self.step(batch)).skipped and self.loss_scale > 1:
             pass
         return result

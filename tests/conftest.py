@@ -88,6 +88,8 @@ def rank_pool():
     from plait.distributed.launch import PRELOAD
     from tests.support import pool
 
+    # The fork server starts with the first launch, in whatever directory that test has moved to.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(GPU_TESTS.parents[1])]))
     PRELOAD.insert(0, "tests.support.preload")
     yield
     pool.shut_down()
@@ -126,14 +128,14 @@ def no_probe_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def same_random_numbers():
+def seed_torch():
     import torch
 
     torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
-def reports_only_where_they_are_tested(request, monkeypatch):
+def skip_reports(request, monkeypatch):
     """Drawing takes longer than a tiny run does, and the tests make hundreds of those."""
     if "with_report" not in request.keywords:
         monkeypatch.setattr("plait.training.api._write_final_report", lambda folder, stop: None)

@@ -3,12 +3,12 @@
 import gc
 import logging
 import os
+import sys
 import threading
 import time
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -30,7 +30,9 @@ def on_pool(function, ranks=2):
     return pool.launch(function, ranks, device="cpu")
 
 
-def test_the_same_processes_serve_every_world_size_and_keep_no_process_group(tmp_path):
+def test_the_same_processes_serve_every_world_size(tmp_path):
+    """A process that kept a group of the first job would have been replaced."""
+
     def train():
         layout = Layout(data=2, pipeline=2, zero=3)
         engine = plait.Engine(models.tiny(n_layer=2), layout=layout, optimizer=adamw, device="cpu")
@@ -40,7 +42,11 @@ def test_the_same_processes_serve_every_world_size_and_keep_no_process_group(tmp
 
     first = on_pool(train, 4)
     assert on_pool(process_ids, 3) == first[:3]
-    assert max(psutil.Process(each).num_threads() for each in first) <= 4
+
+
+def test_the_fork_server_has_imported_the_whole_preload_list():
+    """It passes over an `ImportError` in silence, and every rank would then be slow to start."""
+    assert on_pool(lambda: "tests.support.preload" in sys.modules, 1)
 
 
 def state():

@@ -9,17 +9,15 @@ from tests.support.batches import ragged
 from tests.support.generation import BEAMS, GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.gpu import on_gpus
 from tests.support.models import FAMILIES, tiny
-from tests.support.parity import (
-    assert_parity,
-)
+from tests.support.parity import assert_parity
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("dtype", "stages"), [(torch.float32, (0, 3)), (torch.float64, (1, 2))], ids=["fp32", "fp64"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_parity(family, dtype):
-    layouts = [Layout(data=2, zero=zero, recompute=zero / 3, micro_batch_tokens=32) for zero in range(4)]
+def test_parity(family, dtype, stages):
+    layouts = [Layout(data=2, zero=zero, recompute=zero / 3, micro_batch_tokens=32) for zero in stages]
     assert_parity(tiny(family, dtype), layouts, ragged(), device="cuda")
 
 

@@ -1,3 +1,5 @@
+"""Preparing small data sets, and reading their tokens and labels back."""
+
 import json
 from itertools import groupby
 

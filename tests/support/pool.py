@@ -15,6 +15,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing.connection import wait
@@ -36,6 +37,7 @@ from tests.support.snapshot import Snapshot
 
 MAX_RANKS = 9
 _SECONDS_TO_CLEAN_UP = 30
+_SECONDS_FOR_THREADS_TO_END = 0.2
 
 _workers = {}
 """The live processes, by rank."""
@@ -155,15 +157,18 @@ def _serve(rank, connection):
         _run(call, rank, connection)
         connection.recv()  # if any rank has failed, the parent kills this one here
         job.leave()
-        connection.send(_leftover(snapshot.restore(), psutil.Process().num_threads() - threads))
+        connection.send(_find_leftovers(snapshot.restore(), threads + 1))  # plait keeps one thread for saves
 
 
-def _leftover(imported, threads):
-    """What keeps this process from serving another call, if anything does."""
+def _find_leftovers(imported, max_threads):
+    """Return what keeps this process from serving another call, if anything does."""
     if imported:
         return f"it has imported {', '.join(imported)}, which tests/support/preload.py could list"
-    if threads > 1 or dist.is_initialized():  # plait keeps one thread for saves
-        return f"a process group or {threads} threads are left"
+    deadline = time.monotonic() + _SECONDS_FOR_THREADS_TO_END
+    while dist.is_initialized() or psutil.Process().num_threads() > max_threads:
+        if time.monotonic() > deadline:
+            return "a process group or a thread is left"
+        time.sleep(0.005)
     return None
 
 

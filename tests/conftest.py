@@ -149,7 +149,7 @@ def gpt2_folder(tmp_path_factory):
     return save_with_tokenizer(tmp_path_factory.mktemp("gpt2"))
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def logging_as_it_was(monkeypatch):
     """The command takes plait's logger over, which other tests listen to."""
     log = logging.getLogger("plait")

@@ -9,7 +9,7 @@ import plait
 from tests.support.models import save_with_tokenizer
 from tests.support.runs import command, metrics_of, small_run, status_of
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 class StopHalfway(plait.Callback):

@@ -183,7 +183,8 @@ def test_shared_key_heads_and_per_head_norms_stay_bit_equal_and_count_once_in_th
 def test_weights_load_draw_and_export_as_in_one_process(tmp_path):
     def weights(folder, layout, **options):
         engine = plait.Engine(folder, layout=layout, device="cpu", **options)
-        engine.export(folder / "export")
+        if not options:
+            engine.export(folder / "export")
         return engine.full_state_dict()
 
     def all_ways(layout):

@@ -40,9 +40,9 @@ FP64 = {"precision": "fp64", "device": "cpu"}
 
 
 @pytest.mark.parametrize("mode", sweep_except(MODES, "2d"))
-@pytest.mark.parametrize("families", sweep_except([DENSE[:4], DENSE[4:8], DENSE[8:]], DENSE[:4]), ids="-".join)
-def test_dense_families(families, mode):
-    assert_parity([tiny(family, torch.float64) for family in families], [MODES[mode]], ragged())
+@pytest.mark.parametrize("family", sweep_except(DENSE, "gptj", "gpt_neox", "llama"))
+def test_dense_family(family, mode):
+    assert_parity(tiny(family, torch.float64), [MODES[mode]], ragged())
 
 
 @pytest.mark.parametrize("mode", sweep_except(MODES, "2d"))

@@ -11,8 +11,9 @@ def layout_id(layout):
     return "-".join(f"{name}:{getattr(layout, name)}" for name in changed) or "one-rank"
 
 
-def sweep_except(values, *kept):
-    """`make test` runs the values that are `kept`, and only `make sweep` runs the others."""
+def sweep_except(values, first, *others):
+    """`make test` runs the values that are named after `values`, and only `make sweep` runs the rest."""
+    kept = [first, *others]
     return [pytest.param(value, marks=() if value in kept else pytest.mark.sweep) for value in values]
 
 

@@ -43,7 +43,7 @@ def with_trainer(
                 stepped(float(logs["loss"]))
 
     sequences = tokens // workload.length
-    micro_batches = [micro for rows in steps for micro in workload.in_lanes(rows, sequences, positions=trl)]
+    micro_batches = [micro for rows in steps for micro in workload.packed(rows, sequences, positions=trl)]
     parts = {
         "model": _peers_model(workload),
         "train_dataset": [{"number": number} for number in range(len(micro_batches))],
@@ -105,7 +105,7 @@ def with_fsdp(workload: Workload, steps: list[list[Row]], stepped: Stepped, toke
         fully_shard(unit, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32), reshard_after_forward=False)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = _adamw(trained, fused=True)
-    for micro_batches in [workload.in_lanes(rows, tokens // workload.length) for rows in steps]:
+    for micro_batches in [workload.packed(rows, tokens // workload.length) for rows in steps]:
         targets, total = sum(int((micro["labels"][:, 1:] != IGNORE).sum()) for micro in micro_batches), 0
         for micro in micro_batches:
             model.set_requires_gradient_sync(micro is micro_batches[-1])

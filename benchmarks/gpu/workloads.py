@@ -59,7 +59,7 @@ class Workload:
             total += per_weight * (body * tokens + VOCABULARY * width * targets) + 6 * layers * width * tokens**2
         return total
 
-    def in_lanes(self, rows: list[Row], lanes_at_once: int, positions: bool = False) -> list[dict[str, torch.Tensor]]:
+    def packed(self, rows: list[Row], batch_size: int, positions: bool = False) -> list[dict[str, torch.Tensor]]:
         """A step's micro-batches for a peer: packed, the longest rows first, and all of one shape."""
         sequences: list[list[Row]] = [[] for _ in range(self.sequences)]
         room = [self.length] * self.sequences
@@ -72,7 +72,7 @@ class Workload:
 
         def column(values: Callable[[Row], Any]) -> tuple[torch.Tensor, ...]:
             return torch.tensor([[each for row in sequence for each in values(row)] for sequence in sequences]).split(
-                lanes_at_once
+                batch_size
             )
 
         columns = {key: column(lambda row, key=key: row[key]) for key in ("input_ids", "labels")}

@@ -97,7 +97,7 @@ class Engine:
         trust_remote_code: bool = False,
         device: job.DeviceType | None = None,
     ) -> None:
-        arguments = EngineConfig(**{name: value for name, value in locals().items() if name != "self"})
+        arguments = EngineConfig(**{name: value for name, value in dict(locals()).items() if name != "self"})
         self._build(arguments, arguments.resolve())
 
     @engine_call("Engine")

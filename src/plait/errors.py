@@ -118,6 +118,11 @@ def format_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).rstrip()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's CPU allocator and CUDA's libraries raise a plain `RuntimeError`, so only the text tells."""
+    return isinstance(error, MemoryError) or "memory" in str(error)
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of an error's message, and the second too if the first ends in a colon."""
     return re.sub(r":\s*\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0] or type(error).__name__

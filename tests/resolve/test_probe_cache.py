@@ -1,11 +1,18 @@
 """The probe's cache gives back what the probe found, and never a result for another model, plan or layout."""
 
+import importlib.util
 import os
+import sys
 from dataclasses import replace
 from functools import wraps
+from unittest import mock
 
 import pytest
 import torch
+from transformers import modeling_rope_utils
+from transformers.cache_utils import DynamicLayer
+from transformers.integrations import sdpa_attention
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import plait
@@ -13,8 +20,9 @@ from plait import Layout, fast_paths
 from plait.resolve.plan import default_plan
 from plait.resolve.probe import cache_key as keys
 from plait.resolve.probe import probe as probing
-from plait.resolve.probe.cache import clear_probe_cache, probe_cache_dir
+from plait.resolve.probe.cache import probe_cache_dir
 from tests.support.models import FAMILIES, tiny
+from tests.support.runs import command
 
 LAYOUT = Layout(data=1, tensor=2, pipeline=2, sequence_parallel=True, recompute=0)
 RESULT = probing.ProbeResult(probing.ExecutionConfig(), 64, probing.TPResult(), warnings=["A warning."])
@@ -76,10 +84,13 @@ def test_each_thing_that_the_probe_reads_is_in_the_key(probes, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(modeling_llama, "repeat_kv", modeling_llama.rotate_half)
         run(models[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(modeling_llama.LlamaPreTrainedModel, "_no_split_modules", ["LlamaMLP"])
+        run(models[0])
     with fast_paths.disabled(fast_paths.FastPath.ONEDNN):
         run()
     run(edit=lambda plan: plan["*.mlp"].whole())
-    assert len(probes) == len(list(probe_cache_dir().iterdir())) == len(models) + len(changes) + len(versions) + 3
+    assert len(probes) == len(list(probe_cache_dir().iterdir())) == len(models) + len(changes) + len(versions) + 4
 
 
 def wrapped(function):
@@ -97,6 +108,13 @@ UNKEYED = {
     "object in the config": lambda model, patch: setattr(model.config, "extra", object()),
     "patched method": lambda model, patch: patch(type(model), "forward", wrapped(type(model).forward)),
     "patched function": lambda model, patch: patch(modeling_llama, "rotate_half", wrapped(modeling_llama.rotate_half)),
+    "patched registry": lambda model, patch: patch(
+        modeling_rope_utils, "ROPE_INIT_FUNCTIONS", {"linear": wrapped(abs)}
+    ),
+    "patched masks": lambda model, patch: patch(ALL_MASK_ATTENTION_FUNCTIONS, "_local_mapping", {"sdpa": wrapped(abs)}),
+    "patched attention": lambda model, patch: patch(sdpa_attention, "repeat_kv", wrapped(sdpa_attention.repeat_kv)),
+    "patched cache": lambda model, patch: patch(DynamicLayer, "update", wrapped(DynamicLayer.update)),
+    "global hook": lambda model, patch: patch(torch.nn.modules.module, "_global_forward_hooks", {0: print}),
     "patched torch": lambda model, patch: patch(torch.nn.functional, "silu", wrapped(torch.nn.functional.silu)),
 }
 
@@ -105,6 +123,17 @@ UNKEYED = {
 def test_a_model_with_code_of_the_users_is_probed_each_time(change, probes, monkeypatch):
     run(model := tiny("llama"))
     UNKEYED[change](model, monkeypatch.setattr)
+    run(model), run(model)
+    assert len(probes) == 3
+
+
+def test_a_users_file_with_the_name_of_a_library_is_the_users_code(probes, tmp_path, monkeypatch):
+    (file := tmp_path / "kernels.py").write_text("def rotate_half(x): return x")
+    spec = importlib.util.spec_from_file_location("kernels", file)
+    spec.loader.exec_module(own := importlib.util.module_from_spec(spec))
+    run(model := tiny("llama"))
+    monkeypatch.setitem(sys.modules, "kernels", own)
+    monkeypatch.setattr(modeling_llama, "rotate_half", own.rotate_half)
     run(model), run(model)
     assert len(probes) == 3
 
@@ -129,6 +158,14 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, probes):
     assert len(probes) == 2
 
 
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("can't start new thread")], ids=["memory", "threads"])
+def test_a_trial_that_fails_by_chance_is_no_lasting_verdict(error, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("plait.resolve.probe.runner.run_on_threads", mock.Mock(side_effect=error))
+        assert not run(layout=replace(LAYOUT, pipeline=1)).tensor.regions
+    assert run(layout=replace(LAYOUT, pipeline=1)).tensor.regions
+
+
 def test_a_cache_that_cannot_be_written_is_a_miss(probes, tmp_path):
     (tmp_path / "cache").touch()
     assert run() == run() == RESULT
@@ -141,7 +178,8 @@ def test_old_entries_are_removed_and_clearing_removes_all(probes):
     os.utime(old, (0, 0))
     run(tiny("gpt2"))
     assert not old.exists()
-    clear_probe_cache()
+    assert f"{probe_cache_dir()}: 1." in command("cache").stdout
+    assert "Probe results removed: 1." in command("cache", "--clear").stdout
     run(tiny("gpt2"))
     assert len(probes) == 3
 

@@ -143,6 +143,12 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules at once."""
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return any(getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Return whether code other than transformers' own output recorder runs around this module's forward."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

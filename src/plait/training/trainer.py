@@ -23,7 +23,7 @@ from plait.distributed.sync import all_gather_floats, reporting_lost_ranks, run_
 from plait.engine.checkpoint.state import plain_copy
 from plait.engine.loss import Result
 from plait.engine.savepoint import Savepoint
-from plait.errors import PlaitError, first_line
+from plait.errors import PlaitError, first_line, is_out_of_memory
 from plait.phases import phase
 from plait.training.callbacks import Callback, CallbackHandler, RunState
 from plait.training.evaluate import NotFinite, evaluate
@@ -337,7 +337,7 @@ class Trainer:
 
     def _save_after_failure(self, error: BaseException) -> BaseException:
         """Saves what can be saved. Returns the error to raise, which is another rank's if that caused this one."""
-        if isinstance(error, MemoryError) or "memory" in str(error):
+        if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # they hold the failed pass's tensors
         if self._engine.device.type == "cuda":
             torch.cuda.set_device(self._engine.device)  # this may be another thread

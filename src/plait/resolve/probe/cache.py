@@ -9,15 +9,19 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from plait.data.cache_folder import DAYS_KEPT, token_cache_dir
+from plait.errors import explain_write_errors, is_out_of_memory
 
+T = TypeVar("T")
+
+_chance_failures: list[type] = []
 _SECONDS_KEPT = DAYS_KEPT * 24 * 3600
 _CONTAINERS = (list, tuple, frozenset)
 
@@ -27,11 +31,33 @@ def probe_cache_dir() -> Path:
     return token_cache_dir().with_name(f"probes-{os.getuid()}")
 
 
+def count_probe_results() -> int:
+    return len(list(probe_cache_dir().glob("*.json")))
+
+
 def clear_probe_cache() -> None:
-    shutil.rmtree(probe_cache_dir(), ignore_errors=True)
+    with explain_write_errors("The probe's cache", probe_cache_dir()), suppress(FileNotFoundError):
+        shutil.rmtree(probe_cache_dir())
 
 
-def load_result(key: str, types: Iterable[type]) -> Any | None:
+def note_trial_error(error: Exception) -> None:
+    """The probe takes a crash as a verdict on the model. One that the machine may have caused must not be cached."""
+    if isinstance(error, OSError) or is_out_of_memory(error) or "start new thread" in str(error):
+        _chance_failures.append(type(error))
+
+
+def cached(key: str | None, types: Iterable[type], probe: Callable[[], T], is_kept: Callable[[T], bool]) -> T:
+    """Return the result that is saved under `key`, or else run `probe`, and save what `is_kept` accepts."""
+    if key and (saved := _load(key, types)) is not None:
+        return saved
+    failures = len(_chance_failures)
+    result = probe()
+    if key and len(_chance_failures) == failures and is_kept(result):
+        _save(key, result)
+    return result
+
+
+def _load(key: str, types: Iterable[type]) -> Any | None:
     """Return what was saved under `key`, or `None`. `types` are the dataclasses and enums that it may consist of."""
     file = probe_cache_dir() / f"{key}.json"
     try:
@@ -46,7 +72,7 @@ def load_result(key: str, types: Iterable[type]) -> Any | None:
     return result
 
 
-def save_result(key: str, result: Any) -> None:
+def _save(key: str, result: Any) -> None:
     """Write atomically, and remove the entries that have lain unused for too long."""
     folder, encoded = probe_cache_dir(), _encode(result)
     temporary = folder / f"{key}.{secrets.token_hex(4)}.tmp"

@@ -1,20 +1,24 @@
 """The key under which a probe's result is cached: a hash of everything that the probe reads.
 
-A stale hit would train with wrong numbers, so whatever can't be described completely gets no key.
+A stale hit would train with wrong numbers, so a model that runs a user's own code gets no key.
 """
 
 import hashlib
 import inspect
+import site
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from transformers.utils.generic import GeneralInterface
 
 import plait
 from plait import compat, fast_paths
@@ -23,13 +27,21 @@ from plait.models.structure import tensors_with_names
 from plait.plan.edits import Replace
 from plait.plan.plan import Plan, edits
 
-_KNOWN_PACKAGES = {
-    *("plait", "torch", "transformers", "huggingface_hub", "kernels", "typing_extensions"),
-    *sys.stdlib_module_names,
-}
-"""Code from anywhere else may depend on state that no key holds."""
-_SHARED_CODE = ("torch.nn.functional", "transformers.activations", "transformers.masking_utils")
+_KNOWN_PACKAGES = {"huggingface_hub", "kernels", "safetensors", "typing_extensions", *sys.stdlib_module_names}
+"""Besides plait, torch and transformers. Code from anywhere else may depend on state that no key holds."""
+_INSTALLED = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+_SHARED_CODE = (
+    "torch.nn.functional",
+    "transformers.activations",
+    "transformers.cache_utils",
+    "transformers.integrations.sdpa_attention",
+    "transformers.masking_utils",
+    "transformers.modeling_rope_utils",
+    "transformers.pytorch_utils",
+)
 """Models call into these, and kernel libraries patch them."""
+_PLAIN_TYPES = (bool, int, float, str, list, tuple, set, dict)
+_ADDED_ON_FIRST_USE = {"smart_apply"}
 _UNREAD_LAYOUT_FIELDS = {"data", "zero", "replicas", "offload", "device_memory", "micro_batch_tokens", "recompute"}
 """The probe runs one data rank on rows of its own, and reads what is recomputed from the plan."""
 _UNREAD_ATTRIBUTES = {"name_or_path", "_name_or_path", "_commit_hash"}
@@ -40,12 +52,10 @@ class _NoKey(Exception):
     pass
 
 
-def _hash_files(files: list[Path]) -> str:
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
-
-
 # Hashed on import, because the files may change on disk while this process runs the old code.
-_PLAIT_SOURCE = _hash_files(sorted(Path(plait.__file__).parent.rglob("*.py")))
+_PLAIT_SOURCE = hashlib.sha256(
+    b"\0".join(map(Path.read_bytes, sorted(Path(plait.__file__).parent.rglob("*.py"))))
+).hexdigest()
 
 
 def cache_key(model: Any, plan: Plan, layout: Layout, candidates: object) -> str | None:
@@ -53,7 +63,7 @@ def cache_key(model: Any, plan: Plan, layout: Layout, candidates: object) -> str
 
     `candidates` are the options that the probe chooses from.
     """
-    if not isinstance(model, transformers.PreTrainedModel):
+    if not isinstance(model, transformers.PreTrainedModel) or compat.has_global_hooks():
         return None
     axes = {key: value for key, value in asdict(layout).items() if key not in _UNREAD_LAYOUT_FIELDS}
     try:
@@ -99,20 +109,34 @@ def _module_tree(model: nn.Module) -> Iterator[Any]:
 
 
 def _code(model: Any) -> Iterator[Any]:
-    """Name the function behind each method and global that the model may call, which shows any monkey patch."""
+    """Name the function behind each method, global and registry entry that the model may call, to show any patch."""
     classes = {base for each in (model.config, *model.modules()) for base in type(each).__mro__[:-1]}
+    names = sorted({each.__module__ for each in classes if each.__module__.startswith("transformers.models.")})
+    modules = [import_module(name) for name in (*names, *_SHARED_CODE)]
+    for module in modules:
+        yield module.__name__, _functions(vars(module))
+        classes |= {
+            each for each in filter(inspect.isclass, vars(module).values()) if each.__module__ == module.__name__
+        }
     for each in sorted(classes, key=_describe):
-        yield _describe(each), _callables(vars(each))
-    own = sorted({each.__module__ for each in classes if each.__module__.startswith("transformers.models.")})
-    yield _hash_files([Path(inspect.getfile(sys.modules[name])) for name in own])
-    for name in [*own, *_SHARED_CODE]:
-        yield name, _callables(vars(sys.modules[name]))
-    yield _describe(transformers.AttentionInterface()["sdpa"])
+        data = {name: value for name, value in vars(each).items() if type(value) in _PLAIN_TYPES and name[:2] != "__"}
+        yield _describe(each), _functions(vars(each)), _describe(data)
+    # An editable install changes without a new version.
+    files = [*sorted(Path(transformers.__file__).parent.glob("*.py")), *map(Path, map(inspect.getfile, modules))]
+    yield [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
 
 
-def _callables(namespace: Mapping[str, Any]) -> list[Any]:
-    values = ((name, getattr(value, "__func__", value)) for name, value in sorted(namespace.items()))
-    return [(name, _describe(value)) for name, value in values if callable(value)]
+def _functions(namespace: Mapping[str, Any]) -> list[Any]:
+    found = []
+    for name, value in sorted(namespace.items()):
+        if isinstance(value, GeneralInterface) or (type(value) is dict and name[:2] != "__"):
+            found.append((name, [(key, _describe(each)) for key, each in value.items() if callable(each)]))
+        elif (
+            callable(function := getattr(value, "__func__", getattr(value, "fget", value)))
+            and name not in _ADDED_ON_FIRST_USE
+        ):
+            found.append((name, _describe(function)))
+    return found
 
 
 def _describe(value: Any, strict: bool = False) -> Any:
@@ -145,6 +169,14 @@ def _describe(value: Any, strict: bool = False) -> Any:
 
 
 def _qualified_name(module: str, name: str) -> str:
-    if module.partition(".")[0] not in _KNOWN_PACKAGES:
+    if not _is_known(module.partition(".")[0]):
         raise _NoKey
     return f"{module}.{name}"
+
+
+def _is_known(package: str) -> bool:
+    """A user's own file may be called `kernels.py` or `code.py`, so a name isn't enough."""
+    if package in ("plait", "torch", "transformers", *sys.builtin_module_names):
+        return True
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in _KNOWN_PACKAGES and file.startswith(tuple(_INSTALLED))

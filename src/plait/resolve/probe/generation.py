@@ -17,7 +17,7 @@ from plait.parallel.decoder import Decode, DecodeConfig, Decoder, GenerationStep
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import StagePartition
 from plait.plan.plan import Plan
-from plait.resolve.probe.cache import load_result, save_result
+from plait.resolve.probe.cache import cached, note_trial_error
 from plait.resolve.probe.cache_key import cache_key
 from plait.resolve.probe.probe import ProbeResult, parity_runner, tiny_model_for
 from plait.resolve.probe.runner import CannotProbe, ParityRunner
@@ -34,11 +34,9 @@ _PARENTS = ([0, 1, 1, 2], [0, 2, 1, 3], [0, 1, 2, 3], [2, 3])
 def probe_decoding(model: Any, plan: Plan, layout: Layout, probe: ProbeResult) -> DecodeConfig:
     """Return how to run `model` for generation, from the disk if an earlier run has found a way with a KV cache."""
     key = cache_key(model, plan, layout, (_CANDIDATES, probe.execution))
-    config = load_result(key, [DecodeConfig]) if key else None
-    if not isinstance(config, DecodeConfig):
-        config = _try_candidates(model, plan, layout, probe)
-        if key and config.cache:  # otherwise the tiny model may have failed by chance
-            save_result(key, config)
+    config = cached(
+        key, [DecodeConfig], lambda: _try_candidates(model, plan, layout, probe), lambda found: bool(found.cache)
+    )
     if not config.cache:
         log.warning("No cache is known to give this model's numbers here, so it generates slowly, from whole rows.")
     elif not config.pads:
@@ -84,7 +82,8 @@ def _matches_reference(
         try:
             compat.set_attention(runner.tiny, config.attention)
             logits = decoder.logits(step)
-        except Exception:  # a way that crashes is as wrong as one that differs
+        except Exception as error:  # a crash is as wrong as a difference
+            note_trial_error(error)
             return False
         compat.set_attention(runner.tiny, "eager")
         with force_fp64(runner.dtype):

@@ -25,7 +25,7 @@ from plait.parallel.pipeline.stage import StageDeps
 from plait.parallel.recompute import disable_hf_checkpointing
 from plait.plan.edits import Edit, Recompute, Replace, SplitPoint, TPRegion
 from plait.plan.plan import Plan, edits, recomputed, replacements
-from plait.resolve.probe.cache import load_result, save_result
+from plait.resolve.probe.cache import cached
 from plait.resolve.probe.cache_key import cache_key
 from plait.resolve.probe.pipeline import blocks_with_distinct_flags, pipeline_refusal, probe_pipeline
 from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner, describe_adapters
@@ -69,12 +69,7 @@ _CACHED_TYPES = (ProbeResult, ExecutionConfig, PackingMode, TPResult, TPRegion, 
 def cached_probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = None) -> ProbeResult:
     """Return what `probe` would, from the disk if an earlier run has probed the same model in the same way."""
     key = cache_key(model, plan, layout, (_CANDIDATES, adapters and describe_adapters(adapters)))
-    if key and isinstance(cached := load_result(key, _CACHED_TYPES), ProbeResult):
-        return cached
-    result = probe(model, plan, layout, adapters)
-    if key and not result.skip_reason:  # The tiny model may have failed by chance, such as for lack of memory.
-        save_result(key, result)
-    return result
+    return cached(key, _CACHED_TYPES, lambda: probe(model, plan, layout, adapters), lambda found: not found.skip_reason)
 
 
 def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = None) -> ProbeResult:

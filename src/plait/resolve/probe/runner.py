@@ -30,6 +30,7 @@ from plait.parallel.pipeline.stage import StageDeps, placeholder
 from plait.parallel.replace import EditedModel, edit_model, enable_trainable_tokens
 from plait.parallel.sharding import ParamSpec
 from plait.plan.edits import Edits, Factory, Recompute
+from plait.resolve.probe.cache import note_trial_error
 
 _CPU = torch.device("cpu")
 _ROW_LENGTHS = (19, 16, 8, 8, 2, 13, 4)
@@ -78,10 +79,10 @@ class ParityRunner:
             try:
                 self._run_reference()
             except Exception as error:
-                failure = error
+                note_trial_error(failure := error)
             else:
                 return
-        raise CannotProbe(f"a shrunken model fails to run ({first_line(failure)})")
+        raise CannotProbe(f"a tiny model fails to run ({first_line(failure)})")
 
     @property
     def names(self) -> dict[torch.Tensor, list[str]]:
@@ -124,7 +125,8 @@ class ParityRunner:
             else:
                 results = run_on_threads(groups, lambda rank: self._forward_backward(models[rank], execution))
         except Exception as error:  # a crash is as wrong as a difference
-            return f"a shrunken model fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
+            note_trial_error(error)
+            return f"a tiny model fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
         if not all(self.is_close(loss, self._loss, self._loss) for loss, _ in results):
             return "the loss changes"
         # Backward goes wrong from some point on, and the last parameter that differs is nearest to that point.
@@ -234,7 +236,7 @@ def _edit_tiny_model(tiny: Any, replacements: Mapping[str, Factory], adapters: A
         adapters = _shrink_adapters(adapters, present, vocabulary_size(tiny)) if adapters else None
         edited = copy.deepcopy(edit_model(tiny, adapters, factories, {}, seed=0))  # a factory may reuse its tensors
     except Exception as error:
-        raise CannotProbe(f"the plan's replacements fail on a shrunken model ({first_line(error)})") from error
+        raise CannotProbe(f"the plan's replacements fail on a tiny model ({first_line(error)})") from error
     for tensor, paths in tensors_with_names(edited.tree).items():
         if not (isinstance(tensor, nn.Parameter) and tensor.is_floating_point()):
             continue

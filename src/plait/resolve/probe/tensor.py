@@ -132,7 +132,7 @@ def _explain(fault: str, user_edits: Edits, layout: Layout, runner: ParityRunner
         "A whole parameter that works on split values needs .sync(NAME, 'backward'), and so does each input to them; "
         "any other such sync is one too many."
         if fault.startswith("the gradient")
-        else "heads= is for the heads of attention, which alone keep their number in the shrunken model."
+        else "heads= is for the heads of attention, which alone keep their number in the tiny model."
         if "equal pieces" in fault
         else "Check each split's dim, heads and parts, and that only a sum follows the row-parallel layer in a sync."
     )

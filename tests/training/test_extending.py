@@ -1,7 +1,9 @@
 """A new objective is one file, built in or a user's, and a new optimizer is one entry."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,21 +57,32 @@ class SquaredSettings(pydantic.BaseModel):
 class Squared(plait.Objective):{BODY}"""
 
 
+@pytest.fixture
+def add_built_in(tmp_path, monkeypatch):
+    """Puts one file among the built-in objectives."""
+    names = []
+
+    def add(name, code):
+        (tmp_path / f"{name}.py").write_text(code)
+        monkeypatch.setattr(objectives, "__path__", [*objectives.__path__, str(tmp_path)])
+        registry.built_in_objectives.cache_clear()
+        names.append(name)
+
+    yield add
+    for name in names:
+        base.REGISTERED.pop(name, None)
+        sys.modules.pop(f"{objectives.__name__}.{name}", None)
+    registry.built_in_objectives.cache_clear()
+
+
 @pytest.fixture(params=["built in", "of a user"])
-def squared(request, tmp_path, monkeypatch):
+def squared(request, tmp_path, add_built_in):
     """Adds one file, and gives the objective's name and that of its section."""
-    (folder := tmp_path / "code").mkdir()
     if request.param == "of a user":
-        (folder / "squared.py").write_text(OF_A_USER)
-        yield f"{folder}/squared.py:Squared", "objective"
-        return
-    (folder / "squared.py").write_text(BUILT_IN)
-    monkeypatch.setattr(objectives, "__path__", [*objectives.__path__, str(folder)])
-    registry.built_in_objectives.cache_clear()
-    yield "squared", "squared"
-    base.REGISTERED.pop("squared", None)
-    sys.modules.pop(f"{objectives.__name__}.squared", None)
-    registry.built_in_objectives.cache_clear()
+        (tmp_path / "squared.py").write_text(OF_A_USER)
+        return f"{tmp_path}/squared.py:Squared", "objective"
+    add_built_in("squared", BUILT_IN)
+    return "squared", "squared"
 
 
 @pytest.fixture
@@ -98,6 +111,21 @@ def test_an_objective_in_one_file_has_its_section_and_its_workload(squared, work
     assert "counted as supervised training" not in planned.stderr
 
 
+@pytest.mark.parametrize("name", ["dpo", "data"])
+def test_a_name_that_is_taken_is_refused(name):
+    registry.built_in_objectives()
+    with pytest.raises(ValueError, match="that name is taken"):
+        base.register_objective(name)(plait.Objective)
+
+
+def test_the_objective_of_the_architecture_page_trains(gpt2_folder, tmp_path, add_built_in):
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    add_built_in("margin", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    settings = run_of("dpo", gpt2_folder, tmp_path) | {"train.objective": "margin", "train.steps": 1}
+    runs = [plait.train(settings | {"margin.size": size, "output.dir": tmp_path / str(size)}) for size in (50, 53)]
+    assert metrics_of(runs[1])[0]["loss"] - metrics_of(runs[0])[0]["loss"] == pytest.approx(3, rel=1e-4)
+
+
 def test_reading_a_recipe_imports_every_objective_but_not_torch():
     code = (
         "import sys, plait.training.api as api; api.read_recipe({'model.name': 'm'}); sys.exit('torch' in sys.modules)"
@@ -121,7 +149,7 @@ TWO_RATES = """
 import plait, torch
 
 def two_groups(named):
-    return torch.optim.SGD([{"params": named[:1], "lr": 0.5}, {"params": named[1:], "lr": 0.25}])
+    return torch.optim.SGD([{"params": named[:1], "lr": 0.5}, {"params": named[1:]}])
 
 class TwoRates(plait.Objective):
     def __init__(self, setup):
@@ -135,7 +163,7 @@ class TwoRates(plait.Objective):
 """
 
 
-@pytest.mark.parametrize(("is_old", "peaks"), [(False, (0.5, 0.25)), (True, (1e-2, 1e-2))], ids=["new", "old"])
+@pytest.mark.parametrize(("is_old", "peaks"), [(False, (0.5, 1e-2)), (True, (1e-2, 1e-2))], ids=["new", "old"])
 def test_the_schedule_scales_each_groups_own_rate(is_old, peaks, gpt2_folder, tmp_path, monkeypatch):
     """An old run gave all groups `optimizer.lr`, and its checkpoints have no rates of their own."""
     (tmp_path / "own.py").write_text(TWO_RATES)

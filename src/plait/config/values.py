@@ -133,7 +133,7 @@ Day = Annotated[str, BeforeValidator(lambda day: date.fromisoformat(str(day)).is
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
-Positive = Annotated[Amount, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
 ColumnNames = Annotated[dict[str, Text | list[Text]], BeforeValidator(_column_names)]
 Name = Annotated[Text, AfterValidator(absolute_if_folder)]

@@ -79,9 +79,9 @@ class LRSchedule:
 
 
 def record_peak_rates(optimizer: optim.Optimizer) -> None:
-    """Notes each group's own rate before a run's first step, for the schedule to scale."""
+    """Notes the groups that were given rates of their own, for the schedule to scale. Others get `optimizer.lr`."""
     for group in optimizer.param_groups:
-        if group.get("lr") is not None:
+        if group.get("lr") not in (None, optimizer.defaults.get("lr")):
             group[_PEAK_LR] = float(group["lr"])
 
 

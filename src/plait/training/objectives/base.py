@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from plait.config.data_formats import RowKind
+from plait.config.recipe import Recipe
 
 if TYPE_CHECKING:
     from plait.engine.loss import Result
@@ -86,6 +87,8 @@ def register_objective(name: str) -> Callable[[ObjectiveClass], ObjectiveClass]:
     """Makes a class the built-in objective `train.objective=NAME`, whose `Settings` are the recipe's section `NAME`."""
 
     def register(objective: ObjectiveClass) -> ObjectiveClass:
+        if name in REGISTERED or name in Recipe.model_fields:
+            raise ValueError(f"{objective.__module__} registers the objective {name!r}, but that name is taken.")
         REGISTERED[name] = objective
         return objective
 

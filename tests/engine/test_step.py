@@ -14,6 +14,7 @@ from torch import nn
 
 import plait
 from plait import Layout
+from plait.distributed.recovery import gather_after_failure
 from plait.distributed.sync import MAX_FLOATS, all_gather_call
 from plait.parallel.pipeline import p2p
 from tests.support.batches import ragged
@@ -75,6 +76,22 @@ def test_a_step_on_all_axes_enters_at_most_25_files(on_all_axes):
 
 def test_a_healthy_step_pickles_nothing_once_its_metrics_have_names(on_all_axes):
     assert all(first > 0 and later == 0 for first, later, _ in on_all_axes)
+
+
+def test_a_rank_that_fails_just_before_the_update_is_heard_by_one_with_unused_parameters():
+    def fail(*_):
+        raise torch.OutOfMemoryError("planted")
+
+    def run():
+        engine = plait.Engine(tiny(), layout=Layout(data=2), optimizer=adamw)
+        if engine.rank == 1:
+            engine._place_offloaded_state = fail
+        with pytest.raises(torch.OutOfMemoryError, match="planted") as caught:
+            engine.step(ragged((9,)))
+            all_gather_call("next", lambda: None)
+        return gather_after_failure(caught.value, engine.rank)[1]
+
+    assert plait.launch(run, 2, hang_timeout=20) == [0, 1]
 
 
 def test_metrics_add_up_whatever_their_names_and_their_number():

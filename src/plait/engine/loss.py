@@ -23,7 +23,7 @@ from plait.phases import phase
 class Loss:
     """A loss over some rows. The engine adds up all sums and all counts, and divides once.
 
-    `metrics` are further sums, added up in the same way and never divided.
+    `metrics` are further sums. The engine adds them up too, and an `Objective` logs them divided by the count.
     """
 
     sum: torch.Tensor
@@ -52,14 +52,6 @@ class Result:
     @property
     def empty(self) -> bool:
         return self.count == 0
-
-
-@dataclass(frozen=True)
-class Generated:
-    sequences: torch.Tensor
-    """Each prompt as it was given, then its new tokens, then padding."""
-    lengths: torch.Tensor
-    """How many new tokens each sequence has, an EOS at its end included."""
 
 
 LossFunction = Callable[[Any, dict[str, Any]], Loss]
@@ -178,7 +170,7 @@ class TotalsReducer:
         self._mesh = mesh
         self._metric_names: list[str] = []
 
-    def all_reduce(
+    def gather(
         self, call: str, losses: LossAccumulator, tokens: int, stats: Callable[[], Sequence[float]] = tuple
     ) -> tuple[Result, list[list[float]]]:
         """Return the result over all ranks, and each rank's `stats`. An error in any rank's loss is raised on all."""

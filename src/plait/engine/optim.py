@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import ceil, log2
+from math import ceil, log2, nan
 from operator import attrgetter
 from typing import Any
 
@@ -88,9 +88,10 @@ class MasterOptimizer:
         model.data_parallel.on_first_unshard(self._local_paths, self.used.watch)
 
     @property
-    def lr(self) -> float | None:
+    def lr(self) -> float:
+        """The first group's learning rate, or NaN on a rank that has none."""
         rate = self.optimizer.param_groups[0].get("lr") if self.optimizer else None
-        return None if rate is None else float(rate)
+        return nan if rate is None else float(rate)
 
     @phase("update")
     def squared_grad_norm(self) -> float:
@@ -180,15 +181,15 @@ class UsedParameters:
     def watch(self, path: str, parameter: torch.Tensor) -> None:
         def note_use(own: torch.Tensor) -> None:
             # The hook also runs where no gradient has come, as for a vision tower that the head's function has taken.
-            if own.grad is not None and not (self._context and self._context.is_dummy):
+            if own.grad is not None and not (self._context and self._context.got_no_grad):
                 self._used.add(path)
 
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(note_use)
 
     @contextmanager
-    def running(self, context: MicroBatchContext) -> Iterator[None]:
-        """Surround a backward pass, whose gradients don't count if it turns out to be a dummy."""
+    def watching(self, context: MicroBatchContext) -> Iterator[None]:
+        """Surround a backward pass, whose gradients don't count if it runs only to join the collectives."""
         self._context = context
         try:
             yield

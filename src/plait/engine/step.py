@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from math import isfinite, isnan, nan, sqrt
-from typing import Any, TypeVar
+from math import isfinite, isnan, sqrt
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -62,6 +62,14 @@ class SplitBatch:
     targets: int
 
 
+class _GradStats(NamedTuple):
+    """What each rank tells the others after backward. The fields travel as floats."""
+
+    squared_norm: float
+    lr: float
+    misses_any: float
+
+
 class StepRunner:
     def __init__(self, model: ParallelModel, batcher: MicroBatcher, mesh: Mesh, seed: int) -> None:
         self._model, self._mesh, self._seed = model, mesh, seed
@@ -87,35 +95,33 @@ class StepRunner:
         losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._tp_group, loss_scale)
         check_user_params = guard.watch()
 
-        def gradient_stats() -> tuple[float, float, bool]:
-            check_user_params()
-            return (
-                optimizer.squared_grad_norm(),
-                nan if optimizer.lr is None else optimizer.lr,
-                optimizer.used.misses_any,
-            )
+        def grad_stats() -> _GradStats:
+            check_user_params()  # its refusal reaches all ranks with the totals
+            return _GradStats(optimizer.squared_grad_norm(), optimizer.lr, optimizer.used.misses_any)
 
         try:
             with self.running(training=True):
                 # Forward and backward. Gradients are those of the loss's sum, so micro-batches and ranks just add up.
-                self._forward_backward(split, losses, optimizer.used)
+                self._run_schedule(split, losses, optimizer.used)
                 # Reduce: FSDP sums over the data ranks, and then replicas sum over tensor ranks and stages.
                 model.data_parallel.finish(with_gradients=split.num_micro_batches > 0)
                 self.p2p.finish()
                 if split.num_micro_batches:
                     model.replicas.reduce_grads()
             # From here on all ranks have the same numbers, or the same error, so they all decide alike.
-            result, stats = self._totals.all_reduce("step", losses, split.tokens, gradient_stats)
-            squared_norms, rates, misses_any = zip(*stats, strict=True)
-            result = replace(result, lr=next((rate for rate in rates if not isnan(rate)), None))
+            result, gathered = self._totals.gather("step", losses, split.tokens, grad_stats)
+            by_rank = [_GradStats(*floats) for floats in gathered]
+            result = replace(result, lr=next((rank.lr for rank in by_rank if not isnan(rank.lr)), None))
+            # This all-reduce shares no errors, so nothing that can fail on one rank may come between it and the last.
+            has_unused = not result.empty and any(rank.misses_any for rank in by_rank)
+            unused = optimizer.used.unused_on_all_ranks() if has_unused else set()
             before_update(split)
             if result.empty:
                 return replace(result, grad_norm=0.0, skipped=True)
-            unused = optimizer.used.unused_on_all_ranks() if any(misses_any) else set()
 
             # Clip. This factor is also the only division by the count.
             factor = 1 / (loss_scale * result.count)
-            grad_norm = sqrt(sum(squared_norms)) * abs(factor)
+            grad_norm = sqrt(sum(rank.squared_norm for rank in by_rank)) * abs(factor)
             is_finite = isfinite(grad_norm) and isfinite(result.loss)
             if is_finite and optimizer.max_grad_norm:
                 factor *= min(1.0, optimizer.max_grad_norm / (grad_norm + 1e-6))
@@ -134,7 +140,7 @@ class StepRunner:
         split = self._split_batch("evaluate", batch, local, has_function=loss_fn is not None)
         losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._tp_group)
         self._forward_only(split, losses)
-        return self._totals.all_reduce("evaluate", losses, split.tokens)[0]
+        return self._totals.gather("evaluate", losses, split.tokens)[0]
 
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, local: bool) -> Any:
         mesh = self._mesh
@@ -169,7 +175,7 @@ class StepRunner:
             own = replace(own, micro_batch=partial(own.micro_batch, example=next(filter(None, examples))))
         return SplitBatch(call, own, max(counts), sum(tokens), sum(targets))
 
-    def _forward_backward(self, split: SplitBatch, loss: LossCaller, used: UsedParameters | None) -> None:
+    def _run_schedule(self, split: SplitBatch, loss: LossCaller, used: UsedParameters | None) -> None:
         device = self._mesh.device
         with sync_free_masks(self._model.config.attention, device):
             seed_key = (*self.next_key(split.call), self._mesh.data_rank)
@@ -177,7 +183,7 @@ class StepRunner:
 
     def _forward_only(self, split: SplitBatch, loss: LossCaller) -> None:
         with self.running(training=False):
-            self._forward_backward(split, loss, None)
+            self._run_schedule(split, loss, None)
             self._model.data_parallel.finish(with_gradients=False)
             self.p2p.finish()
 
@@ -297,7 +303,7 @@ class ScheduleRunner:
             pairs = zip(context.to_send.differentiable, grads, strict=True)
             grad_outputs |= {tensor: grad for tensor, grad in pairs if grad is not None}
         if self._used is not None:
-            with self._model.root.running(context), self._used.running(context):
+            with self._model.root.activate(context), self._used.watching(context):
                 self._compute_grads(context, action.micro_batch, loss, grad_outputs)
         if stage.index:
             self._outgoing[action._replace(stage=stage.index - 1)] = FlatTree.flatten(context.input_grads())
@@ -305,22 +311,28 @@ class ScheduleRunner:
     def _compute_grads(
         self, context: MicroBatchContext, number: int, loss: torch.Tensor, grad_outputs: dict[torch.Tensor, Any]
     ) -> None:
-        model, stage, is_last = self._model, context.stage, number == self._split.num_micro_batches - 1
+        model, stage, store = self._model, context.stage, self._model.weight_grads
+        is_last_micro_batch = number == self._split.num_micro_batches - 1
         layers = [model.modules[name] for name in stage.own]
-        # FSDP reduces every unit whose gradient sync is on, so it is switched on only for this stage's.
-        units = layers.copy() if model.weight_grads is None else []
-        if (stage.is_last or not stage.index) and not is_last:
-            units.append(model.root)  # its last gradients wait for those of the rank's other stages
-        if model.weight_grads is not None:
-            model.weight_grads.take(layers)  # drops those of a layer that has run autograd inside its own forward
-        if loss.requires_grad:
-            model.data_parallel.before_backward(units, is_last)
-            torch.autograd.backward(list(grad_outputs), list(grad_outputs.values()))
-        else:
-            model.data_parallel.reduce_deferred_grads(units, is_last)  # other data ranks may have had a loss
-        if model.weight_grads is not None:
-            deferred = model.weight_grads.take(layers)
-            self._deferred[stage.index, number] = {layer: [] for layer in deferred} if context.is_dummy else deferred
+
+        def backward(units: list[nn.Module]) -> None:
+            # FSDP reduces every unit whose gradient sync is on, so it is switched on only for this stage's.
+            if (stage.is_last or not stage.index) and not is_last_micro_batch:
+                units = [*units, model.root]  # its last gradients wait for those of the rank's other stages
+            if loss.requires_grad:
+                model.data_parallel.before_backward(units, is_last_micro_batch)
+                torch.autograd.backward(list(grad_outputs), list(grad_outputs.values()))
+            else:
+                model.data_parallel.reduce_deferred_grads(units, is_last_micro_batch)  # others may have had a loss
+
+        if store is None:
+            backward(layers)
+            return
+        # Zero-bubble: the layers' weight gradients, and so their reduce-scatters, are left to `_backward_weight`.
+        store.take(layers)  # drops those of a layer that has run autograd inside its own forward
+        backward([])
+        deferred = store.take(layers)
+        self._deferred[stage.index, number] = {layer: [] for layer in deferred} if context.got_no_grad else deferred
 
     @phase("backward")
     def _backward_weight(self, action: Action, stage: Stage) -> None:
@@ -330,8 +342,8 @@ class ScheduleRunner:
             layer, weight_grads = deferred.popitem()
             for each in weight_grads:
                 each.weight.backward(each.gradient())
-            is_last = action.micro_batch == self._split.num_micro_batches - 1
-            self._model.data_parallel.reduce_deferred_grads([layer], is_last)
+            is_last_micro_batch = action.micro_batch == self._split.num_micro_batches - 1
+            self._model.data_parallel.reduce_deferred_grads([layer], is_last_micro_batch)
 
     def _receive(self, action: Action, source_stage: int) -> FlatTree:
         return self._p2p.receive(source_stage % self._p2p.size, _message_id(action))

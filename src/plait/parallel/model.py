@@ -55,12 +55,12 @@ class MicroBatchContext:
         """Each stage appends its own, for the balancing loss on the last."""
         self.to_send: FlatTree | None = None
         """Forward leaves the next stage's input here."""
-        self.is_dummy = False
+        self.got_no_grad = False
         """Backward sets this if no gradient reaches the layers, and it runs only to join their collectives."""
 
     def input_grads(self) -> list[torch.Tensor | None]:
         """Return the gradients that the previous stage needs, after backward."""
-        return [] if self.is_dummy else [leaf.grad for leaf in self._inputs]
+        return [] if self.got_no_grad else [leaf.grad for leaf in self._inputs]
 
 
 class ModelWithLoss(nn.Module):
@@ -80,7 +80,7 @@ class ModelWithLoss(nn.Module):
 
     def forward(self, context: MicroBatchContext) -> torch.Tensor:
         """Run one stage, and return the scalar that backward starts from: the loss, or a zero before the last stage."""
-        with force_fp64(self.upcast_dtype), self.running(context):
+        with force_fp64(self.upcast_dtype), self.activate(context):
             try:
                 with only_stage(self.model, context.stage, context.stage_input):
                     make_output, values = self._run_model(context)
@@ -91,7 +91,7 @@ class ModelWithLoss(nn.Module):
             loss = context.loss_fn(make_output(*anchored.unflatten()))
             return zero if loss is None else loss + zero
 
-    def running(self, context: MicroBatchContext) -> AbstractContextManager[None]:
+    def activate(self, context: MicroBatchContext) -> AbstractContextManager[None]:
         """Show `context` to the model's hooks, which take no arguments of ours. Backward needs this for recompute."""
         return nullcontext()
 
@@ -119,10 +119,10 @@ class _Anchor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any, *grad_outputs: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        is_dummy = all(grad is None for grad in grad_outputs)
+        got_no_grad = all(grad is None for grad in grad_outputs)
         if (context := ctx.context()) is not None:
-            context.is_dummy = is_dummy
-        return None, ctx.zeros.contiguous() if is_dummy else grad_outputs[0], *grad_outputs[1:]
+            context.got_no_grad = got_no_grad
+        return None, ctx.zeros.contiguous() if got_no_grad else grad_outputs[0], *grad_outputs[1:]
 
 
 class CausalLMWithLoss(ModelWithLoss):
@@ -139,8 +139,8 @@ class CausalLMWithLoss(ModelWithLoss):
         self._whole_vocabulary = VocabShard.unsharded(vocabulary_size(model))
         self._takes_token_types = "token_type_ids" in inspect.signature(model.forward).parameters
 
-    def running(self, context: MicroBatchContext) -> AbstractContextManager[None]:
-        return self.tp_state.activations.running(context.micro_batch)
+    def activate(self, context: MicroBatchContext) -> AbstractContextManager[None]:
+        return self.tp_state.activations.activate(context.micro_batch)
 
     def _run_model(self, context: MicroBatchContext) -> _ModelOutputs:
         micro: MicroBatch = context.micro_batch

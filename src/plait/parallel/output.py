@@ -40,7 +40,7 @@ class ActivationLayout:
 
     batch_multiple = 1
 
-    def running(self, micro_batch: MicroBatch) -> AbstractContextManager[None]:
+    def activate(self, micro_batch: MicroBatch) -> AbstractContextManager[None]:
         """Surround each pass over `micro_batch`, forward or backward."""
         return nullcontext()
 

@@ -2,6 +2,7 @@
 
 The engine runs them on the meta device, before it loads weights. The probe runs the same list on a tiny model with
 threads for ranks, and checks that the loss and the gradients stay what they were. A new entry is thus probed too.
+The probe has one data rank and runs on the CPU, so FSDP, compile and the GPU's kernels are left to `plait check`.
 """
 
 from collections.abc import Callable, Collection

@@ -23,7 +23,6 @@ from plait.distributed.sync import all_gather_call, run_on_all
 from plait.engine.generation.params import SamplingParams
 from plait.engine.generation.processors import BatchedProcessors, BatchedStopping, Request
 from plait.engine.generation.search import TokenSearch, search_for
-from plait.engine.loss import Generated
 from plait.engine.step import StepRunner
 from plait.errors import Refusal
 from plait.kernels.uploads import upload
@@ -41,6 +40,14 @@ _FREE_SHARE = 0.5
 """The share of free memory that all-gathered weights may take. The KV cache needs the rest."""
 _DUMMY_STEP = Prefill([[0]])
 """A replica that has finished runs this, to join the all-gathers of the others."""
+
+
+@dataclass(frozen=True)
+class Generated:
+    sequences: torch.Tensor
+    """Each prompt as it was given, then its new tokens, then padding."""
+    lengths: torch.Tensor
+    """How many new tokens each sequence has, an EOS at its end included."""
 
 
 @dataclass(frozen=True)

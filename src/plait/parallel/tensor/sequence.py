@@ -19,7 +19,7 @@ class SequenceParallel(ActivationLayout):
         self._micro_batch: MicroBatch | None = None
 
     @contextmanager
-    def running(self, micro_batch: MicroBatch) -> Iterator[None]:
+    def activate(self, micro_batch: MicroBatch) -> Iterator[None]:
         self._micro_batch = micro_batch
         try:
             yield
@@ -29,7 +29,7 @@ class SequenceParallel(ActivationLayout):
     @property
     def _length(self) -> int:
         """The length to which an all-gather trims its padding."""
-        assert self._micro_batch is not None, "the pass must run inside `root.running(context)`"
+        assert self._micro_batch is not None, "the pass must run inside `root.activate(context)`"
         return self._micro_batch.inputs["input_ids"].shape[1]
 
     def scatter(self, whole: torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,7 @@ def launch(function, ranks, *args, device=None, hang_timeout=HANG_TIMEOUT):
             for worker in workers:
                 worker.connection.send(call)
             result = _collect(workers)
-            _release(workers)
+            _await_cleanup(workers)
         except BaseException:
             shut_down(range(ranks))
             raise
@@ -135,10 +135,8 @@ def _collect(workers):
     return results[0]
 
 
-def _release(workers):
-    """Let the ranks leave their job, and drop those that can't return to their first state."""
-    for worker in workers:
-        worker.connection.send(None)
+def _await_cleanup(workers):
+    """Wait until the ranks have left their job, and drop those that can't return to their first state."""
     for worker in workers:
         if reason := worker.receive() if worker.connection.poll(_SECONDS_TO_CLEAN_UP) else "it doesn't answer":
             print(f"Pooled rank {worker.rank} is replaced: {reason}.")
@@ -155,9 +153,10 @@ def _serve(rank, connection):
         _adopt_settings(call, rank)
         snapshot = Snapshot()
         _run(call, rank, connection)
-        connection.recv()  # if any rank has failed, the parent kills this one here
         job.leave()
-        connection.send(_find_leftovers(snapshot.restore(), threads + 1))  # plait keeps one thread for saves
+        connection.send(leftovers := _find_leftovers(snapshot.restore(), threads + 1))  # plait keeps one for saves
+        if leftovers:
+            os._exit(0)  # a rank that still waits for this one must see its connection close
 
 
 def _find_leftovers(imported, max_threads):
@@ -207,3 +206,4 @@ def _run(call, rank, connection):
         send(None, result if rank == 0 else None)
     except BaseException as error:
         send(picklable_error(error, rank))
+        threading.Event().wait()  # until the parent ends all ranks, or the others would fail too, for its absence

@@ -38,6 +38,7 @@ def measure_directly(model, layout, precision):
     return measured
 
 
+@pytest.mark.slow
 def test_short_and_empty_chunks_give_the_reference_gradients():
     model = tiny("mixtral", torch.float64, num_hidden_layers=1)  # 3 experts on 4 ranks
     layouts = [Layout(data=4, zero=3, recompute=1, micro_batch_tokens=8), Layout(data=4, replicas=2, zero=1)]
@@ -45,6 +46,7 @@ def test_short_and_empty_chunks_give_the_reference_gradients():
         assert_same(measured, measure_reference(model, ragged()), 1e-10)
 
 
+@pytest.mark.slow
 def test_blocks_that_are_gathered_beside_compute_give_the_reference_weights_and_tokens():
     model, batches = tiny("gpt2", torch.float64, n_layer=2), [ragged(seed=seed) for seed in range(2)]
     layouts = [Layout(data=3, zero=3, recompute=0.5), Layout(data=3, zero=1), Layout(data=3, offload="parameters")]

@@ -24,6 +24,7 @@ def measure_counting(model, layout, **options):
     return measured, {size for call in product.call_args_list for size in call.args[1].shape}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout"),
     [

@@ -271,6 +271,7 @@ def test_worker_processes_give_the_same_rows_and_errors(read, tmp_path, monkeypa
         read([*rows, {"x": 1}])
 
 
+@pytest.mark.slow
 def test_slow_tokenizing_is_no_hang(gpt2_folder, tmp_path):
     (tmp_path / "slow.py").write_text("import time\ndef edit(row): return time.sleep(4) or row")
     (tmp_path / "rows.txt").write_text("the cat sat")

@@ -74,6 +74,7 @@ def lengths_under_a_cap(folder, size):
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [960_000, pytest.param(15_000_000, marks=pytest.mark.sweep)])
 def test_a_long_row_is_tokenized_under_a_cap_on_memory(gpt2_folder, size):
     lengths = plait.launch(lengths_under_a_cap, 1, gpt2_folder, size, device="cpu")  # in a fresh process

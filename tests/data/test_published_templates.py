@@ -15,6 +15,7 @@ from plait.data.chats.template import ChatTemplate
 from plait.data.records import Chat
 from plait.data.tokenization import RecordTokenizer
 from plait.errors import Refusal, Undecided
+from tests.support.marks import slow_except
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 SOURCES = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.jinja"))}
@@ -128,7 +129,7 @@ def hf_text(tokenizer, chat, **options):
     return "" if "None" in text and any(message["content"] is None for message in chat) else text
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(NAMES, *list(NAMES)[::4]))
 def test_targets_are_what_the_model_writes_and_nothing_is_lost(tokenizer, name):
     tokenizer.chat_template = SOURCES[name]
     encoder, stops = RecordTokenizer(tokenizer, len(tokenizer)), ChatTemplate(tokenizer).stop_tokens

@@ -42,6 +42,7 @@ def read_under_a_cap(folder, files, size):
     return dict(zip(files, map(json.loads, done.stdout.splitlines()), strict=True))
 
 
+@pytest.mark.slow
 def test_a_row_of_30_mb_is_refused_within_a_second(tmp_path):
     files = {
         "text.jsonl": ('{"text": "', "a b ", '"}'),
@@ -58,6 +59,7 @@ def test_a_row_of_30_mb_is_refused_within_a_second(tmp_path):
         assert seconds < 1, name
 
 
+@pytest.mark.slow
 def test_below_that_size_a_row_is_read_unless_it_has_millions_of_values(tmp_path):
     files = {
         "text.jsonl": ('{"text": "', 'a, [b] \\"', '"}'),

@@ -111,6 +111,7 @@ class ExpertForLongRows(torch.nn.Module):
         return self.mlp(hidden) if hidden.shape[1] > 20 else hidden
 
 
+@pytest.mark.slow
 def test_an_expert_inside_a_block_idle_on_one_rank():
     model, batch = tiny("llama", torch.float64), ragged((30, 10))
 

@@ -238,8 +238,8 @@ def train_reference(model, heads):
 
 
 def as_parameter(case):
-    """2D to 3D tensor parallel takes most of the table's time, so `make test` runs it only without offload."""
-    is_slow = case.tensor not in (OFF, "1d") and case.offload != "none"
+    """2D to 3D tensor parallel takes most of the table's time, so `make test` runs only 2D without offload."""
+    is_slow = case.tensor in ("2.5d", "3d") or (case.tensor == "2d" and case.offload != "none")
     return pytest.param(case, id=case.name(), marks=pytest.mark.slow if is_slow else ())
 
 

@@ -218,6 +218,7 @@ def test_samples_dont_depend_on_their_neighbours_or_their_batch():
         assert len({len(row) for row in tokens}) > 1
 
 
+@pytest.mark.slow
 def test_samples_dont_depend_on_the_layout():
     model, batch = tiny(), rows_of(prompts(), [2] * 8)
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": 9, "eos_token_id": EOS_TOKENS}
@@ -236,6 +237,7 @@ def test_samples_dont_depend_on_the_layout():
     assert first != second != seeded == local
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fits", [True, False])
 def test_under_zero3_ranks_end_at_different_times_and_training_goes_on(fits):
     model, batch = tiny(resid_pdrop=0.3), prompts((4, 4))

@@ -47,6 +47,7 @@ def assert_like_peft(model, layouts, folder, plan=None, **settings):
     assert_parity(model, layouts, ragged(), expected=expected, lora={"adapter": folder}, plan=plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", sweep_except(["gpt2", "llama"], "llama"))
 @pytest.mark.parametrize("axis", sweep_except(LAYOUTS, "tensor"))
 def test_gradients(axis, family, tmp_path):
@@ -66,6 +67,7 @@ def test_more_ranks_than_heads(layout, tmp_path):
     assert_like_peft(tiny("gpt2", torch.float64, n_head=1), [layout], tmp_path)
 
 
+@pytest.mark.slow
 def test_fused_layers(tmp_path):
     assert_like_peft(tiny("gpt_neo", torch.float64), [Layout(tensor=2)], tmp_path, plan=fused_plan)
 
@@ -100,6 +102,7 @@ def test_fresh_adapters_are_the_same_on_every_layout_and_their_replicas_stay_equ
     assert (down.shape, bool(down.all()), bool(up.any())) == ((8, 24), True, False)
 
 
+@pytest.mark.slow
 def test_recompute_replays_the_adapters_dropout(tmp_path):
     model = tiny("gpt2")
     make_peft_model(copy.deepcopy(model), tmp_path)

@@ -10,7 +10,7 @@ from plait import Layout
 from plait.kernels import lm_head
 from plait.kernels.fp64 import force_fp64
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import layout_id, sweep_except
+from tests.support.marks import layout_id, slow_except, sweep_except
 from tests.support.models import FAMILIES, MAIN_FAMILIES, tiny
 from tests.support.parity import (
     adamw,
@@ -36,7 +36,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "gpt_neo", "gpt_neox", "llama", "qwen3", "phi3"))
 def test_family_under_data_tensor_and_pipeline_parallel(family):
     axes = {"data": 2, "zero": 3, "tensor": 2, "sequence_parallel": True, "pipeline": 2}
     layout = Layout(**axes, pipeline_schedule="zero-bubble", recompute=0.5, micro_batch_tokens=32)

@@ -170,6 +170,7 @@ HABITS = {
 }
 
 
+@pytest.mark.slow
 def test_habits_of_hand_written_layers():
     def run():
         for habit, middle in HABITS.items():

@@ -15,6 +15,7 @@ from plait import Layout
 from plait.distributed import memory
 from plait.engine.export import writers
 from tests.support.batches import ragged
+from tests.support.marks import slow_except
 from tests.support.models import FAMILIES, save_with_tokenizer, tiny, tiny_config
 from tests.support.parity import assert_bit_equal, on_ranks, sgd
 from tests.support.runs import PAIRS, metrics_of, small_run
@@ -38,7 +39,7 @@ def edit_weights(folder, edit):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "gpt2", "gemma2", "mixtral"))
 def test_a_trained_folder_exports_to_a_stock_model_with_the_live_logits(family, tmp_path):
     model, batch = tiny(family), ragged((20, 20))
     model.save_pretrained(tmp_path / "stock")

@@ -110,6 +110,7 @@ def test_the_heads_chunks_add_up():
     assert_same(on_gpus(measure, ranks=1), measure_reference(model, batch), 5e-3)
 
 
+@pytest.mark.slow
 def test_compiled_blocks_give_the_reference_gradients_and_serve_all_lengths():
     model = tiny_with_head_dim(64)
     batches = [ragged(lengths) for lengths in [(700, 31, 402), (1500,), (512,) * 4, range(2, 90), (9, 4)]]

@@ -84,6 +84,7 @@ def test_tied_weights_on_two_stages_stay_bit_equal_in_bf16(layout):
     on_ranks(4, train)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained", ["transformer.h.2", "transformer.h.0", "lm_head"])
 def test_stages_with_nothing_to_train(trained):
     model = tiny("gpt2", torch.float64, tie_word_embeddings=False).requires_grad_(False)
@@ -154,6 +155,7 @@ def test_an_overflow_on_one_rank_of_one_stage_skips_the_step_everywhere():
     assert not on_ranks(4, run)
 
 
+@pytest.mark.slow
 def test_dropout_is_the_same_on_every_schedule_and_under_recompute():
     model = tiny("gpt2", torch.float64, **DROPOUT)
     layout = Layout(pipeline=2, tensor=2, sequence_parallel=True, micro_batch_tokens=16)

@@ -164,6 +164,7 @@ def test_refusals_name_what_works(model, ranks, edit, message):
         on_ranks(ranks, lambda: plait.Engine(model, layout=Layout(pipeline=ranks), plan=edit, device="cpu"))
 
 
+@pytest.mark.slow
 def test_blocks_that_share_keys_and_values_are_refused_however_deep_they_lie():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "hidden_size_per_layer_input": 4}
     sizes |= {"vocab_size": 97, "vocab_size_per_layer_input": 97, "laurel_rank": 2, "num_hidden_layers": 12}
@@ -267,6 +268,7 @@ def test_zero3_gathers_at_most_two_blocks_at_once(schedule):
     assert 1 <= sharded <= 2 < kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", sweep_except(SCHEDULES, "gpipe", "1f1b"))
 def test_only_gpipe_keeps_more_for_more_micro_batches(schedule, tmp_path):
     tiny("llama", num_hidden_layers=4, hidden_size=48).save_pretrained(tmp_path)

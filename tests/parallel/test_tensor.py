@@ -180,6 +180,7 @@ def test_shared_key_heads_and_per_head_norms_stay_bit_equal_and_count_once_in_th
         assert_same_weights(weights, expected)
 
 
+@pytest.mark.slow
 def test_weights_load_draw_and_export_as_in_one_process(tmp_path):
     def weights(folder, layout, **options):
         engine = plait.Engine(folder, layout=layout, device="cpu", **options)
@@ -214,6 +215,7 @@ def test_each_rank_holds_about_its_share():
     assert max(on_ranks(3, held)) < 1.02 * 4 * model.num_parameters() / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", sweep_except(["bf16", "fp16"], "bf16"))
 def test_half_precisions_follow_the_reference_gradients(precision):
     models = [tiny(family) for family in ("gpt2", "llama")]

@@ -39,12 +39,14 @@ DENSE = [family for family in FAMILIES if family != "mixtral"]
 FP64 = {"precision": "fp64", "device": "cpu"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", sweep_except(MODES, "2d"))
 @pytest.mark.parametrize("family", sweep_except(DENSE, "gptj", "gpt_neox", "llama"))
 def test_dense_family(family, mode):
     assert_parity(tiny(family, torch.float64), [MODES[mode]], ragged())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", sweep_except(MODES, "2d"))
 def test_fp32_with_recompute_and_one_row(mode):
     assert_parity([tiny("gpt2"), tiny("gemma3_text")], [replace(MODES[mode], recompute=1)], ragged((17,)))
@@ -131,6 +133,7 @@ def test_weights_and_activations_are_sharded_throughout_and_export_whole(mode, t
     assert_bit_equal(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", sweep_except(["2d", "3d"], "2d"))
 def test_a_loss_of_ones_own_that_reads_everything_in_several_chunks(mode):
     model, batch = tiny("gemma2", torch.float64), ragged((60, 50, 61, 55, 47, 58, 3, 60))
@@ -152,11 +155,13 @@ def test_a_loss_of_ones_own_that_reads_everything_in_several_chunks(mode):
         torch.testing.assert_close(scores, reference_output(copy.deepcopy(model), batch).logprobs, rtol=0, atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", sweep_except(["2d", "3d"], "2d"))
 def test_a_plan_that_was_written_for_1d_runs_with_its_fusions(mode):
     assert_parity(tiny("gpt_neo", torch.float64), [MODES[mode]], ragged(), plan=fused_plan)
 
 
+@pytest.mark.slow
 def test_every_rank_drops_out_other_values_and_recompute_replays_them():
     model = tiny("gpt2", torch.float64, attn_pdrop=0.3, embd_pdrop=0.3, resid_pdrop=0.3)
     heads = {"noisy": torch.nn.Dropout(0.5)}

@@ -139,6 +139,7 @@ def test_a_bad_plan_is_refused(edit, message):
         plait.Engine(tiny("llama"), plan=edit, device="cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(), Layout(data=2, zero=3, tensor=2, recompute=1, sequence_parallel=True)])
 def test_fusions_on_top_of_the_built_in_plan(layout):
     def edit(plan):
@@ -267,6 +268,7 @@ def late_only(after):
     return lambda old: Then(old, after) if old.layer_idx > 2 else old
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("glob", "factory", "layers"),
     [("*.mlp", clamped, 2), ("*.down_proj", clamped, 2), ("*.self_attn", late_only(torch.tanh), 4)],
@@ -294,6 +296,7 @@ def test_a_factory_that_changes_only_late_blocks_is_probed():
     assert "on its grid the loss changes" in refusal_of_the_probe(model, layout, edit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(tensor=2), Layout(tensor=4, tensor_mode="2d")], ids=["1d", "2d"])
 def test_blocks_after_those_that_a_plan_splits_keep_the_built_in_splits(layout):
     def edit(plan):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -9,6 +10,7 @@ from examples.ppo_by_hand import PROMPTS, train
 from tests.support.parity import on_ranks
 
 
+@pytest.mark.slow
 def test_it_gives_the_texts_and_weights_of_one_process(gpt2_folder):
     run = partial(train, gpt2_folder, precision="fp64", device="cpu")
     (texts, weights), (expected_texts, expected_weights) = on_ranks(2, run), run()

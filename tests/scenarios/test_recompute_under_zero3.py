@@ -11,6 +11,7 @@ from tests.support.models import tiny
 from tests.support.parity import assert_parity, measure_reference, on_ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked_of", ["plait", "the model", "the model, reentrant"])
 def test_the_gradients_are_the_stock_ones(asked_of):
     stock = tiny("gpt2", torch.float64)

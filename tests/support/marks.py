@@ -1,4 +1,4 @@
-"""Naming a test's parameters, and dividing them between `make test` and `make sweep`."""
+"""Naming a test's parameters, and dividing them between `make test`, `make test-slow` and `make sweep`."""
 
 from dataclasses import fields
 
@@ -15,6 +15,12 @@ def sweep_except(values, first, *others):
     """`make test` runs the values that are named after `values`, and only `make sweep` runs the rest."""
     kept = [first, *others]
     return [pytest.param(value, marks=() if value in kept else pytest.mark.sweep) for value in values]
+
+
+def slow_except(values, first, *others):
+    """`make test` runs the values that are named after `values`, and `make test-slow` the rest."""
+    kept = [first, *others]
+    return [pytest.param(value, marks=() if value in kept else pytest.mark.slow) for value in values]
 
 
 def sweep_only(values):

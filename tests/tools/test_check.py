@@ -43,6 +43,7 @@ def folder_of(config, tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", sweep_except(FAMILIES, "qwen3"))
 @pytest.mark.usefixtures("pooled_ranks")
 def test_no_false_alarm_on_eight_ranks(family, tmp_path):

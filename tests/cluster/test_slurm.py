@@ -42,7 +42,7 @@ def fail_on_task_1():
 plait.launch(fail_on_task_1, 2, device="cpu")
 """
 
-IS_A_TASK = "from plait.distributed import slurm; print('is a task:', slurm.task() is not None)"
+IS_A_TASK = "from plait.distributed import environment; print('is a task:', environment.slurm_task() is not None)"
 
 
 class Job:

@@ -77,6 +77,7 @@ def test_teams_of_threads_that_fill_the_machine_keep_to_their_cores(monkeypatch,
     assert placed == expected
 
 
+@pytest.mark.slow
 def test_bf16_gives_the_same_bits_under_a_torch_that_the_patches_do_not_fit():
     assert gloo._patches_fit_torch()
     model, layout = tiny("gpt2"), Layout(data=2, zero=2, micro_batch_tokens=16)

@@ -15,11 +15,12 @@ from plait.data.chats.template import ChatTemplate
 from plait.data.records import Chat
 from plait.data.tokenization import RecordTokenizer
 from plait.errors import Refusal, Undecided
-from tests.support.marks import slow_except
+from tests.support.marks import slow_except, sweep_only
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 SOURCES = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.jinja"))}
-NAMES = [pytest.param(name, marks=pytest.mark.sweep if name.endswith("_training") else ()) for name in SOURCES]
+TRAINING_NAMES = [name for name in SOURCES if name.endswith("_training")]
+NAMES = [name for name in SOURCES if name not in TRAINING_NAMES]
 SPECIAL_TOKEN = re.compile(
     r"<[|｜][\w▁/]+[|｜]?>|<\w+\|>|</?[a-z]+_[a-z_]+>|</?(?:think|assistant|s)>|\[/?[A-Z_]{4,}\]"
 )
@@ -129,7 +130,7 @@ def hf_text(tokenizer, chat, **options):
     return "" if "None" in text and any(message["content"] is None for message in chat) else text
 
 
-@pytest.mark.parametrize("name", slow_except(NAMES, *list(NAMES)[::4]))
+@pytest.mark.parametrize("name", [*slow_except(NAMES, *NAMES[::4]), *sweep_only(TRAINING_NAMES)])
 def test_targets_are_what_the_model_writes_and_nothing_is_lost(tokenizer, name):
     tokenizer.chat_template = SOURCES[name]
     encoder, stops = RecordTokenizer(tokenizer, len(tokenizer)), ChatTemplate(tokenizer).stop_tokens

@@ -89,7 +89,7 @@ def small_limit(monkeypatch):
 @pytest.mark.parametrize("seed", range(40))
 def test_drawn_json_comes_back_with_its_lines_wherever_reads_end(read, monkeypatch, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(json_rows, "_CHUNK", draw.randrange(33, 110))
+    monkeypatch.setattr(json_rows, "_CHUNK", draw.randrange(1, 80))
     monkeypatch.setattr(json_rows, "ROW_CHARACTERS", draw.choice([2000, 10**6]))  # some wrappers are too large to hold
     rows = [{"text": drawn_text(draw), "more": drawn_value(draw)} for _ in range(draw.randrange(1, 60))]
     forms = [("", "\n", ""), ("", "\n \n", "\n"), ("[\n", ",\n", "]"), ('{"n": 1.5e3, "data": [', ",", '], "x": [1]}')]

@@ -61,6 +61,7 @@ def draw_layout(draw):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_drawn_case(seed):
     draw = random.Random(seed)

@@ -274,6 +274,7 @@ def test_under_zero3_ranks_end_at_different_times_and_training_goes_on(fits):
     assert_bit_equal(weights, undisturbed)
 
 
+@pytest.mark.slow
 def test_an_error_in_a_processor_reaches_all_ranks_and_the_engine_goes_on():
     model = tiny()
 

@@ -103,7 +103,7 @@ def test_loss_on_one_part_of_the_output(family, part):
 
 @pytest.mark.parametrize("family", ["gemma2", "gptj"])
 @pytest.mark.parametrize("own_loss", [False, True])
-def test_head_in_several_chunks(family, own_loss, monkeypatch):
+def test_head_in_several_chunks(family, own_loss, monkeypatch, no_probe_cache):
     def loss(out, rows):
         return plait.Loss(out.entropy.sum() - out.logprobs.sum(), out.mask.sum())
 

@@ -214,6 +214,7 @@ def test_a_built_model_is_taken_with_rank_0s_values_and_left_as_it_is():
     assert_bit_equal(on_ranks(2, run), tiny(seed=0).state_dict() | {"heads.value.weight": torch.ones(1, 24)})
 
 
+@pytest.mark.usefixtures("no_probe_cache")  # or the first engine may skip the probe, and not pay for its first use
 def test_a_rank_loads_about_its_shard_and_one_tensor(tmp_path):
     sizes = {"hidden_size": 384, "intermediate_size": 2048, "num_hidden_layers": 24, "vocab_size": 8000}
     with torch.device("meta"):  # drawing so many values would take longer than the test

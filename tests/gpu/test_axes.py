@@ -42,7 +42,7 @@ def test_the_reference_gradients_with_no_deprecated_call(name):
     # Between them, these two layouts reach every self-test that the others do.
     measured = on_gpus(measure, layout.ranks, self_tests=name in ("zero", "pipeline and tensor"))
     assert_same(measured, measure_reference(model, batch), 5e-3)
-    assert measured.remarks == []
+    assert measured.warnings == []
 
 
 def fail_on_call(number):

@@ -43,7 +43,7 @@ def test_flash_attention_keeps_rows_apart_and_to_their_windows(family):
 
     measured, tokens = on_gpus(measure, ranks=1)
     assert_same(measured, measure_reference(model, batch), tolerance)
-    assert measured.remarks == []
+    assert measured.warnings == []
     assert (88 in tokens) == (family != "gemma2")  # which caps its scores
 
 

@@ -130,7 +130,7 @@ def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, mon
     model, layout = tiny("mistral", head_dim=8), Layout(micro_batch_tokens=40, recompute=0.5)
     measured = measure_engine(model, layout, ragged(), precision="fp16", device="cpu")
     assert_same(measured, measure_reference(model, ragged()), 5e-3)
-    assert ["plait.attend" in graph for graph in graphs] == [True], measured.remarks
+    assert ["plait.attend" in graph for graph in graphs] == [True], measured.warnings
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

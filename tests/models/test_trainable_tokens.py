@@ -153,6 +153,7 @@ def test_a_checkpoint_whose_rows_were_frozen_loads(grown, tmp_path):
     assert engine.step(batch).loss < frozen.step(batch).loss
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("logging_as_it_was")
 def test_the_check_holds_them_against_peft(gpt2_folder, tmp_path):
     recipe = small_run(gpt2_folder, tmp_path) | {"model.lora": True, "tokenizer.add_tokens": SPECIAL_TOKENS}

@@ -30,6 +30,7 @@ def peak_bytes(model, layout, batch):
     return peak.item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", sweep_except([2, 4], 2))
 @pytest.mark.parametrize("zero", sweep_except(range(4), 3))
 def test_live_bytes_per_parameter(zero, ranks, tmp_path):

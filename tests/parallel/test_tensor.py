@@ -12,7 +12,7 @@ from plait.distributed.sync import all_gather_call
 from plait.plan.edits import Split
 from plait.resolve.auto_layout import PRECISIONS
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import sweep_except, sweep_only
+from tests.support.marks import slow_except, sweep_except, sweep_only
 from tests.support.models import FAMILIES, MAIN_FAMILIES, tiny
 from tests.support.parity import (
     GradientsAsWeights,
@@ -37,7 +37,7 @@ WITH_DATA = {
 
 
 @pytest.mark.parametrize("tensor", sweep_except(ALONE, 3))
-@pytest.mark.parametrize("family", sweep_except(FAMILIES, *MAIN_FAMILIES, "phi3"))
+@pytest.mark.parametrize("family", slow_except(FAMILIES, *MAIN_FAMILIES, "phi3"))
 def test_family_without_other_axes(family, tensor):
     assert_parity(tiny(family, torch.float64), [ALONE[tensor]], ragged())
 

@@ -201,6 +201,7 @@ def test_rank_counts_that_make_no_mesh(fields, message):
         Layout(**fields)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "edit", "message"),
     [

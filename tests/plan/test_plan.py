@@ -193,14 +193,17 @@ def test_own_splits_take_the_place_of_the_built_in_ones():
     split = on_ranks(3, measure, Layout(tensor=3))
     assert "model.layers.2.mlp.gate" in alone.gradients
     assert_same(split, alone, 1e-10)
-    assert not split.remarks
+    assert not split.warnings
 
 
 def test_a_wrong_split_is_refused_by_the_probe():
     def refusal(**mistake):
-        return refusal_of_the_probe(tiny("qwen3"), Layout(tensor=3), functools.partial(split_at_the_layers, **mistake))
+        plan = functools.partial(split_at_the_layers, **mistake)
+        with pytest.raises(plait.Refusal) as caught:
+            plait.Engine(tiny("qwen3"), layout=Layout(tensor=3), plan=plan, device="cpu")
+        return str(caught.value)
 
-    forgotten, misaligned = refusal(with_norms=False), refusal(queries=2)
+    forgotten, misaligned = on_ranks(3, lambda: (refusal(with_norms=False), refusal(queries=2)))
     assert re.search(r"gradient of model\.layers\.\d\.self_attn\.k_norm\.weight changes.*\.sync\(", forgotten)
     assert re.search(r"in model\.layers\.0\.self_attn on 3 tensor ranks", misaligned)
 
@@ -220,7 +223,7 @@ def test_a_built_in_split_gives_way_to_a_replacement_that_it_would_break():
 
     split = on_ranks(2, measure, Layout(tensor=2))
     assert_same(split, measure(Layout()), 1e-10)
-    assert re.search(r"Whole on every tensor rank.*: model\.layers\.\*\.mlp\. That costs .* MiB", split.remarks[0])
+    assert re.search(r"Whole on every tensor rank.*: model\.layers\.\*\.mlp\. That costs .* MiB", split.warnings[0])
 
 
 @pytest.mark.parametrize(
@@ -285,7 +288,7 @@ def test_a_wrapper_never_gets_one_term_of_a_sum(glob, factory, layers):
     expected = measure(Layout())
     for measured in on_ranks(2, lambda: [measure(Layout(tensor=2, sequence_parallel=on)) for on in (False, True)]):
         assert_same(measured, expected, 1e-10)
-        assert not [remark for remark in measured.remarks if "tensor rank" in remark]
+        assert not [each for each in measured.warnings if "tensor rank" in each]
 
 
 def test_a_factory_that_changes_only_late_blocks_is_probed():

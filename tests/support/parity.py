@@ -26,7 +26,7 @@ class Measured:
     loss: float
     grad_norm: float
     gradients: dict
-    remarks: list = field(default_factory=list)
+    warnings: list = field(default_factory=list)
 
 
 class GradientsAsWeights(torch.optim.Optimizer):
@@ -164,7 +164,7 @@ def assert_parity(models, layouts, batch, loss=None, heads=None, device="cpu", e
         for layout, measured in zip(layouts, by_layout, strict=True):
             what = f"{type(model).__name__} under {layout}"
             assert_same(measured, reference, TOLERANCES[precision], what)
-            assert_all_is_sharded(measured.remarks, whole, what)
+            assert_all_is_sharded(measured.warnings, whole, what)
 
 
 def assert_all_is_sharded(warnings, whole=None, what=""):

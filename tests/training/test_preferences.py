@@ -47,6 +47,7 @@ def test_evaluating_a_dpo_run_holds_it_against_its_first_model(gpt2_folder, tmp_
     assert (scores["loss"], scores["accuracy"], scores["rows"]) == (pytest.approx(last["eval_loss"]), 1, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "lora"), [("gpt2", False), ("mistral", False), ("mistral", True)])
 def test_a_reward_model_exports_as_a_stock_classifier(family, lora, tmp_path):
     settings = run_of("reward", save_with_tokenizer(tmp_path / "base", family), tmp_path) | {"model.lora": lora}

@@ -69,6 +69,7 @@ class DeviceEngineUnderTest(EngineUnderTest):
 
     def __init__(self, setup: CheckSetup, user_edits: Edits, optimizer: OptimizerFactory) -> None:
         super().__init__(setup, user_edits, optimizer)
+        self._full_batcher = self._runner.batcher
         if offload := self._model.data_parallel.offload:
             offload.is_placed = True  # `auto` would keep so small a model on the device, and nothing would be tested.
 
@@ -78,7 +79,7 @@ class DeviceEngineUnderTest(EngineUnderTest):
 
     def full_step(self, batch: TokenBatch, tokens: int | None = None) -> Result:
         """Step in micro-batches of at most `tokens`. As in a run, fp16's loss scale falls until it goes through."""
-        batcher = self._runner.batcher
+        batcher = self._full_batcher
         assert isinstance(batcher, TokenMicroBatcher)
         packing = replace(batcher.packing, budget=min(batcher.packing.budget, tokens or batcher.packing.budget))
         self._runner = StepRunner(self._model, replace(batcher, packing=packing), self._mesh, seed=0)

@@ -24,7 +24,6 @@ from plait.phases import phase
 from plait.watched import Waits, waits
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 MAX_FLOATS = 64
 
@@ -89,20 +88,9 @@ def run_on_rank0(call: str, work: Callable[[], T]) -> T:
 
 def run_on_all(call: str, work: Callable[[], T]) -> T:
     """Run `work` on every rank. Each keeps its own result, but all share an error."""
-    return run_and_all_gather(call, lambda: (work(), None))[0]
-
-
-def run_and_all_gather(call: str, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U]]:
-    """Run `work`, which returns one value that stays on this rank and one that is all-gathered."""
-    kept: list[T] = []
-
-    def shared_part() -> U:
-        own, shared = work()
-        kept.append(own)
-        return shared
-
-    gathered = all_gather_call(call, shared_part)
-    return kept[0], gathered
+    results: list[T] = []
+    all_gather_call(call, lambda: results.append(work()))
+    return results[0]
 
 
 def run_with_heartbeat(call: str, work: Callable[[], T]) -> T:

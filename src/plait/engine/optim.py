@@ -23,7 +23,7 @@ from plait.errors import Refusal
 from plait.kernels.fused import enable_fused_optimizer
 from plait.parallel.model import MicroBatchContext
 from plait.parallel.parallelize import ParallelModel
-from plait.parallel.sharding import ParamSpec, Region, local_shards, to_local
+from plait.parallel.sharding import ParamSpec, Region, local_shards, local_tensor, to_local
 from plait.phases import phase
 
 ALL_FROZEN = "Every parameter is frozen, so the optimizer has nothing to train. Freeze fewer."
@@ -153,14 +153,14 @@ class MasterOptimizer:
     def rebind_shards(self) -> None:
         """Point at the master shards anew, after offload has moved some to the device. Their state goes there too."""
         for shard in self.shards:
-            shard.value.data = to_local(self._parameter(shard.spec.path))[shard.region.index]
+            shard.value.data = local_tensor(self._root, shard.spec)[shard.region.index]
         if self.optimizer and self.optimizer.state:
             self.optimizer.load_state_dict(self.optimizer.state_dict())
 
     def _master_shard(self, spec: ParamSpec, regions: list[Region], rank: int) -> MasterShard:
         region = Region.bounding(regions)
         counted = [shard.local for shard in spec.owned_by(rank)]
-        return MasterShard(spec, region, nn.Parameter(to_local(self._parameter(spec.path))[region.index]), counted)
+        return MasterShard(spec, region, nn.Parameter(local_tensor(self._root, spec)[region.index]), counted)
 
     def _parameter(self, path: str) -> torch.Tensor:
         return attrgetter(path)(self._root)

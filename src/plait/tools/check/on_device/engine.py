@@ -16,10 +16,8 @@ from plait.distributed.comm import Group
 from plait.distributed.sync import all_gather_call, reporting_lost_ranks, run_on_all, run_on_rank0
 from plait.engine.loss import Result
 from plait.engine.optim import OptimizerFactory
-from plait.engine.step import StepRunner
 from plait.errors import explain_write_errors
-from plait.models.structure import get_tensor
-from plait.parallel.sharding import to_local
+from plait.parallel.sharding import local_tensor
 from plait.plan.edits import Edits
 from plait.tools.check.compare import CheckSetup, EngineUnderTest, Tensors, TokenBatch
 from plait.tools.check.models import TinyModel
@@ -82,7 +80,8 @@ class DeviceEngineUnderTest(EngineUnderTest):
         batcher = self._full_batcher
         assert isinstance(batcher, TokenMicroBatcher)
         packing = replace(batcher.packing, budget=min(batcher.packing.budget, tokens or batcher.packing.budget))
-        self._runner = StepRunner(self._model, replace(batcher, packing=packing), self._mesh, seed=0)
+        self._runner.batcher = replace(batcher, packing=packing)
+        self._runner.restore_random_state({"seed": 0, "calls": {}})
         while (result := self.step(batch)).skipped and self.loss_scale > 1:
             pass
         return result
@@ -99,14 +98,9 @@ class DeviceEngineUnderTest(EngineUnderTest):
         """Gather the trained weights on rank 0, each region from its owner."""
         trained = [spec for spec in self.table.values() if spec.trains]
         own = [
-            (
-                spec.name,
-                region.region,
-                to_local(get_tensor(self._model.root, spec.path))[region.holders[self.rank].index],
-            )
+            (spec.name, shard.region, local_tensor(self._model.root, spec)[shard.local.index])
             for spec in trained
-            for region in spec.chunks
-            if region.owner == self.rank
+            for shard in spec.owned_by(self.rank)
         ]
         weights = {spec.name: torch.zeros(spec.shape, dtype=spec.dtype) for spec in trained if self.rank == 0}
         for regions in gather([(name, box, values.detach().to("cpu", copy=True)) for name, box, values in own]):

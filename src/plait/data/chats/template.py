@@ -275,11 +275,6 @@ class ChatTemplate:
         return "think>" in str(self._tokenizer.chat_template or DEFAULT_TEMPLATE)
 
     @property
-    def stop_token(self) -> str | None:
-        """The token that ends a plain reply: the template's end-of-turn token, or else the EOS."""
-        return self.stops({}).after_text
-
-    @property
     def stop_tokens(self) -> list[str]:
         """All tokens that may be the target at a reply's end, and so must stop generation."""
         return list(dict.fromkeys([*self.stops({}).tokens, *self.stops({"tools": True}).tokens]))

@@ -88,7 +88,8 @@ def cancel_slurm_step() -> None:
     """Kill all tasks of this step. Unlike torchrun, srun lets the others run on when one has failed."""
     if own := slurm_task():
         with suppress(OSError, subprocess.TimeoutExpired):  # a container may lack Slurm's commands
-            subprocess.run(["scancel", "--signal=KILL", own.step], capture_output=True, timeout=10)
+            # Without --ctld, scancel calls each node itself, and may die with this task before it has called all.
+            subprocess.run(["scancel", "--ctld", "--signal=KILL", own.step], capture_output=True, timeout=10)
 
 
 def _has_inherited_step() -> bool:

@@ -22,8 +22,10 @@ from plait.errors import Refusal, first_line, list_some
 from plait.models.adapters import Adapters
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.config import fetch_tokenizer, open_config, open_tokenizer
+from plait.models.files import StoredTensor, find_weight_files, list_tensors, release_files, weights_digest
 from plait.models.hub import commit_of, fetch, is_commit
 from plait.models.init import init_tensors
+from plait.models.quantized import dequantized, pop_quantization
 from plait.models.structure import (
     get_tensor,
     head_name,
@@ -36,7 +38,7 @@ from plait.models.structure import (
     wrap_like,
 )
 from plait.models.tiny import make_tiny_model, random_tokens, silence_transformers
-from plait.models.weights import PretrainedWeights, find_weight_files, release_files, weights_digest
+from plait.models.weights import PretrainedWeights
 from plait.names import parent
 
 log = logging.getLogger("plait")
@@ -57,8 +59,7 @@ class ModelRef:
     def build_on_meta(self, dtype: torch.dtype = torch.float32) -> Any:
         """Build the model on the meta device, with no values."""
         config = open_config(self.name, self.revision, self.trust_remote_code, self.config)
-        if getattr(config, "quantization_config", None):
-            raise Refusal(f"model.name={self.name} is quantized and can't be trained. Use its original weights.")
+        pop_quantization(config, self.name)
         stored_dtype = config.dtype
         try:
             with torch.device("meta"):
@@ -85,6 +86,13 @@ class ModelRef:
     def pinned(self) -> "ModelRef":
         """Return this reference, fixed to the commit that its branch on the hub has now."""
         return replace(self, revision=commit_of(self.name, self.revision))
+
+    def stored_tensors(self) -> list[StoredTensor]:
+        """List the tensors of the weights files. Those of a quantized model are dequantized as they are read."""
+        tensors = [stored for file in find_weight_files(self.name, self.revision) for stored in list_tensors(file)]
+        if not tensors:
+            return []
+        return dequantized(tensors, open_config(self.name, self.revision, self.trust_remote_code, {}), self.name)
 
     def digest(self) -> str | None:
         """Return a hash of the weights files, or `None` if the model starts from fresh weights."""
@@ -220,13 +228,12 @@ class WeightLoader:
             yield name, [full[index] for index in wanted[name]]
 
     def _open_weights(self, origin: ModelRef) -> None:
-        files = find_weight_files(origin.name, origin.revision)
-        if not files:
+        if not (tensors := origin.stored_tensors()):
             raise Refusal(
                 f"model.name={origin.name} has no weights file (model.safetensors or pytorch_model.bin). "
                 "To start from fresh weights, set model.pretrained=false."
             )
-        self._pretrained = stored = PretrainedWeights(self.hf_model, files)
+        self._pretrained = stored = PretrainedWeights(self.hf_model, tensors)
         self._untie_unequal_weights(stored)
         # A head that the user unties starts as the copy that it was.
         was_tied = compat.possible_ties(self.hf_model) if origin.config.get("tie_word_embeddings") is False else {}

@@ -1,18 +1,12 @@
-"""Reading a model's weight files, and mapping their keys to its `state_dict()` through transformers' conversions."""
+"""Mapping the keys of a model's weights files to its `state_dict()`, through transformers' conversions."""
 
 import copy
-import hashlib
-import json
-import pickle
 import re
-import zipfile
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -23,87 +17,8 @@ from transformers.core_model_loading import (
 
 from plait import compat
 from plait.errors import Refusal, first_line
-from plait.models.hub import fetch
+from plait.models.files import StoredTensor
 from plait.models.structure import named_tensors
-
-_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_DIGEST_SAMPLES, _DIGEST_SAMPLE_BYTES = 1024, 4096
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """One tensor on disk."""
-
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def read(self, index: Any = ...) -> torch.Tensor:
-        # The file is mapped anew for each read, so that pages already copied don't stay resident.
-        if self.file.suffix == ".bin":
-            return _unpickle(self.file)[self.key][index].clone()
-        with safe_open(self.file, framework="pt") as tensors:
-            return tensors.get_slice(self.key)[index]
-
-
-def find_weight_files(name: str, revision: str | None) -> list[Path]:
-    """List the weight files of a folder or a hub model, downloading them if need be. There may be none."""
-    first = fetch(name, *_NAMES, revision=revision)
-    if first is None or first.suffix != ".json":
-        return [first] if first else []
-    try:
-        parts = sorted(set(json.loads(first.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _damaged(first, error) from error
-    files = {part: fetch(name, part, revision=revision) for part in parts}
-    if missing := [part for part, file in files.items() if file is None]:
-        raise Refusal(f"model.name={name} lacks its weights file {missing[0]}. Fetch or copy it again.")
-    return [file for file in files.values() if file]
-
-
-def weights_digest(files: list[Path]) -> str:
-    """Hash samples from all over each file, which tells one fine-tune from another without reading gigabytes."""
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as opened:
-            size = file.stat().st_size
-            for start in range(0, size, max(_DIGEST_SAMPLE_BYTES, size // _DIGEST_SAMPLES)):
-                opened.seek(start)
-                digest.update(opened.read(_DIGEST_SAMPLE_BYTES))
-    return digest.hexdigest()
-
-
-def list_tensors(file: Path) -> list[StoredTensor]:
-    try:
-        if file.suffix == ".bin":
-            return [StoredTensor(file, key, tuple(value.shape), value.dtype) for key, value in _unpickle(file).items()]
-        with safe_open(file, framework="pt") as tensors:
-            views = {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
-            return [StoredTensor(file, key, tuple(view.shape), view.dtype) for key, view in views.items()]
-    except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise _damaged(file, error) from error
-
-
-def release_files() -> None:
-    """Free the file that had to be read whole, if there is one."""
-    _read_whole.cache_clear()
-
-
-def _damaged(file: Path, error: Exception) -> Refusal:
-    return Refusal(f"{file} is damaged ({first_line(error)}). Fetch or copy it again.")
-
-
-def _unpickle(file: Path) -> dict[str, torch.Tensor]:
-    if zipfile.is_zipfile(file):
-        return torch.load(file, map_location="cpu", mmap=True, weights_only=True)
-    return _read_whole(file, file.stat().st_ctime_ns)
-
-
-@lru_cache(maxsize=1)
-def _read_whole(file: Path, version: int) -> dict[str, torch.Tensor]:
-    """What torch wrote before 1.6 can't be mapped."""
-    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 @dataclass
@@ -126,14 +41,14 @@ class _WeightConversion:
 class PretrainedWeights:
     """Reads slices of stored weights. Only a tensor that needs converting is read whole."""
 
-    def __init__(self, model: Any, files: list[Path]) -> None:
+    def __init__(self, model: Any, tensors: list[StoredTensor]) -> None:
         self._model = model
         self._sources: dict[str, StoredTensor | _WeightConversion] = {}
         self.meta_tensors: dict[str, torch.Tensor] = {}
         """The shape and dtype of each tensor that the files have."""
         self.unused: dict[str, StoredTensor] = {}
         """The stored tensors that the model has no place for, by their keys."""
-        self._match([stored for file in files for stored in list_tensors(file)])
+        self._match(tensors)
 
     def read(self, name: str, indices: list[tuple[slice, ...]]) -> list[torch.Tensor]:
         source = self._sources[name]

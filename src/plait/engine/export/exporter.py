@@ -18,7 +18,7 @@ from plait.engine.weights import BaseWeights, check_base
 from plait.errors import Refusal, explain_write_errors, list_some
 from plait.models.adapters import Adapters, read_config
 from plait.models.source import ModelRef, WeightLoader
-from plait.models.weights import PretrainedWeights, find_weight_files, weights_digest
+from plait.models.weights import PretrainedWeights
 from plait.parallel import redistribute
 from plait.parallel.parallelize import ParallelModel
 from plait.parallel.sharding import local_tensor
@@ -95,8 +95,8 @@ def _base_weights(model: Any, config: Any, state: CheckpointState) -> Readers:
     """Return readers for the weights that the checkpoint has left in the files of the adapter's base model."""
     if not (shapes := {name: each.shape for name, each in model.named_parameters() if name not in state.weights}):
         return {}
-    files = find_weight_files(config.base_model_name_or_path, config.revision)
-    base = PretrainedWeights(model, files)
+    origin = ModelRef(config.base_model_name_or_path, config.revision)
+    base = PretrainedWeights(model, origin.stored_tensors())
     if missing := [
         name for name in shapes if name not in base.meta_tensors or base.meta_tensors[name].shape != shapes[name]
     ]:
@@ -104,7 +104,7 @@ def _base_weights(model: Any, config: Any, state: CheckpointState) -> Readers:
             f"A merge needs the model that the adapter was trained on, and {config.base_model_name_or_path} doesn't "
             f"have its {list_some(missing, 2)} now. Put it back there, or export the adapter alone."
         )
-    check_base(state.base, weights_digest(files))
+    check_base(state.base, origin.digest())
 
     def whole(name: str) -> torch.Tensor:
         return base.read(name, [()])[0]

@@ -17,8 +17,8 @@ from plait.engine.checkpoint.state import CheckpointState
 from plait.engine.weights import check_base
 from plait.errors import Refusal
 from plait.models.adapters import ADAPTER_WEIGHTS
+from plait.models.files import find_weight_files, weights_digest
 from plait.models.hub import fetch, has_file
-from plait.models.weights import find_weight_files, weights_digest
 from plait.training.inputs import make_model_ref
 from plait.training.run import resume
 from plait.training.run.folder import RunFolder, replace_file

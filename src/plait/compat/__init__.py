@@ -149,6 +149,11 @@ def has_global_hooks() -> bool:
     return any(getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
 
 
+def clear_module(module: nn.Module) -> None:
+    for members in (module._modules, module._parameters, module._buffers):
+        members.clear()
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Return whether code other than transformers' own output recorder runs around this module's forward."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

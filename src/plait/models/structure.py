@@ -1,7 +1,7 @@
 """What can be read from a model's module tree: its tensors, its blocks, its backbone and its head."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -9,11 +9,12 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plait import compat
-from plait.names import enclosing, is_inside, parent
+from plait.names import enclosing, is_inside, leaf, parent
 
 M = TypeVar("M", bound=nn.Module)
 
 _TOKENS = "input_ids"
+_DROPPED = "dropped_by_plait"
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -61,6 +62,22 @@ def meta_copy(module: M) -> M:
         for _, old in named_tensors(module)
     }
     return copy.deepcopy(module, blanks)
+
+
+def drop_modules(model: nn.Module, paths: Iterable[str]) -> None:
+    """Remove the tensors at or under `paths`. A module stays, empty, since a forward may still ask for its class."""
+    modules, tensors = dict(model.named_modules(remove_duplicate=False)), dict(named_tensors(model))
+    vars(model)[_DROPPED] = paths = tuple(paths)
+    for path in paths:
+        if path in modules:
+            compat.clear_module(modules[path])
+        elif path in tensors:
+            setattr(modules[parent(path)], leaf(path), None)
+
+
+def dropped_modules(model: nn.Module) -> tuple[str, ...]:
+    paths: tuple[str, ...] = vars(model).get(_DROPPED, ())
+    return paths
 
 
 def count_parameters(module: nn.Module) -> int:

@@ -22,7 +22,14 @@ from torch import nn
 
 from plait import compat, seeds
 from plait.errors import first_line
-from plait.models.structure import count_parameters, find_blocks, find_layers, vocabulary_size
+from plait.models.structure import (
+    count_parameters,
+    drop_modules,
+    dropped_modules,
+    find_blocks,
+    find_layers,
+    vocabulary_size,
+)
 
 VOCABULARY = 97
 POSITIONS = 48
@@ -91,7 +98,9 @@ def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOver
             try:
                 config = copy.deepcopy(model.config)
                 _shrink(config, head_width, layers, _depth(model), sizes)
-                return _build(type(model), config, needs, sizes.most_parameters)
+                tiny_model = _build(type(model), config, needs, sizes.most_parameters)
+                drop_modules(tiny_model, dropped_modules(model))
+                return tiny_model
             except Exception as error:  # a config whose sizes don't fit together fails in any number of ways
                 failures.append(f"{type(error).__name__}: {first_line(error).rstrip('.')}")
     raise CannotShrink(failures[0])

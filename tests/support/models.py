@@ -74,7 +74,7 @@ def tiny(family="gpt2", dtype=torch.float32, seed=0, **changes):
     return model
 
 
-def save_with_tokenizer(folder, family="gpt2", **changes):
+def save_tokenizer(folder):
     bytewise = Tokenizer(models.BPE())
     bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bytewise.decoder = decoders.ByteLevel()
@@ -86,5 +86,9 @@ def save_with_tokenizer(folder, family="gpt2", **changes):
     )
     bytewise.train_from_iterator(["the cat sat on the mat. Answer: yes or no"] * 9, trainer)
     PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="</s>").save_pretrained(folder)
+
+
+def save_with_tokenizer(folder, family="gpt2", **changes):
+    save_tokenizer(folder)
     tiny(family, vocab_size=301, **changes).save_pretrained(folder)
     return folder

@@ -69,7 +69,14 @@ def list_tensors(file: Path) -> list[StoredTensor]:
                 views = {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
     except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise _damaged(file, error) from error
-    return [StoredTensor(key, tuple(view.shape), view.dtype, partial(_read, file, key)) for key, view in views.items()]
+    return [StoredTensor(key, tuple(view.shape), view.dtype, _reader(file, key, view)) for key, view in views.items()]
+
+
+def _reader(file: Path, key: str, view: torch.Tensor) -> Callable[[Any], torch.Tensor]:
+    # A packed mixture has a shape for each expert's matrix. Opening the file again for each would take minutes.
+    if key.endswith(".weight_shape"):
+        return view.clone().__getitem__
+    return partial(_read, file, key)
 
 
 def _read(file: Path, key: str, index: Any) -> torch.Tensor:

@@ -1,0 +1,108 @@
+"""Quantized checkpoints, which the rest of plait sees as the unquantized ones that they stand for."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from plait.errors import Refusal, list_some
+from plait.models.files import StoredTensor
+from plait.models.quantized.compressed_tensors import CompressedTensors
+from plait.models.quantized.format import Format, Unreadable, is_plain_float
+from plait.models.quantized.fp8 import Fp8
+from plait.models.quantized.mxfp4 import Mxfp4
+
+_FORMATS: dict[str, type[Format]] = {"fp8": Fp8, "mxfp8": Fp8, "mxfp4": Mxfp4, "compressed-tensors": CompressedTensors}
+_SETTINGS = ("quantization_config", "compression_config")
+_WEIGHT = re.compile(r"(^|\.)(q?weight|weight_packed|\w+_proj(_blocks)?)$")
+_WEIGHT_SCALE = re.compile(r"\.(weight_scale|\w+_scale_inv|\w+_proj_scales)$")
+_ACTIVATION_SCALE = re.compile(
+    r"([._]activation_scale|\.qscale_act|\.(input|output|q|k|v|kv)_(scale|global_scale|zero_point))$"
+)
+
+
+def pop_quantization(config: Any, name: str) -> None:
+    """Take the quantization out of the config of the model `name` and its sub-configs, or refuse it."""
+    is_quantized = _open_format(config, name) is not None
+    for own in _configs(config):
+        # DeepSeek V4 names its experts' format beside the quantization.
+        for key in (*_SETTINGS, "expert_dtype") if is_quantized else ("quantization_config",):
+            vars(own).pop(key, None)
+
+
+def dequantized(tensors: list[StoredTensor], config: Any, name: str) -> list[StoredTensor]:
+    """Return the tensors as the unquantized checkpoint has them. `config` is the model's, as it is stored."""
+    if (format := _open_format(config, name)) is None:
+        if quantized := [stored.key for stored in tensors if _is_quantized(stored.key, stored.dtype)]:
+            raise Refusal(
+                f"The weights of model.name={name} have quantized tensors ({list_some(quantized, 2)}), but its "
+                "config.json has no quantization_config. Put that back, or use the model's unquantized release."
+            )
+        return tensors
+    by_key, dtype = {stored.key: stored for stored in tensors}, _weights_dtype(config)
+    weights, used = [], set()
+    try:
+        for stored in tensors:
+            if found := format.open_weight(stored, by_key, dtype):
+                weights.append(found[0])
+                used.update(part.key for part in found[1])
+        rest = [stored for stored in tensors if stored.key not in used and not _ACTIVATION_SCALE.search(stored.key)]
+        for stored in rest:
+            if _WEIGHT_SCALE.search(stored.key):
+                raise Unreadable(f"{stored.key} scales no quantized weight")
+            if _is_quantized(stored.key, stored.dtype):
+                raise Unreadable(f"{stored.key} is of {stored.dtype}, which its quantization_config doesn't explain")
+    except Unreadable as error:
+        raise Refusal(
+            f"The weights of model.name={name} can't be dequantized: {error}. "
+            "Fetch or copy them again, or use the model's unquantized release."
+        ) from None
+    return rest + weights
+
+
+def refuse_quantized_module(model: nn.Module) -> None:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    if getattr(model, "is_quantized", False) is True or any(_is_quantized(key, own.dtype) for key, own in tensors):
+        raise Refusal(
+            "The model has quantized weights, which can't be trained. Pass its name or folder instead: "
+            "plait dequantizes fp8, mxfp4 and compressed-tensors checkpoints as it loads them."
+        )
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    yield config
+    for value in list(vars(config).values()):
+        if isinstance(value, PreTrainedConfig):
+            yield from _configs(value)
+
+
+def _open_format(config: Any, name: str) -> Format | None:
+    settings = next((found for own in _configs(config) for key in _SETTINGS if (found := vars(own).get(key))), None)
+    if settings is None:
+        return None
+    settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    try:
+        if not isinstance(settings, Mapping) or not (method := settings.get("quant_method")):
+            raise Unreadable("its quantization_config names no quant_method")
+        if not isinstance(method, str) or method.lower() not in _FORMATS:
+            raise Unreadable(f"its quant_method is {method}, and plait reads only {', '.join(_FORMATS)}")
+        return _FORMATS[method.lower()](settings)
+    except Unreadable as error:
+        raise Refusal(
+            f"model.name={name} can't be dequantized: {error}. Use the model's unquantized release."
+        ) from None
+
+
+def _weights_dtype(config: Any) -> torch.dtype:
+    named = (own.dtype for own in (config, config.get_text_config(decoder=True)))
+    return next((own for own in named if isinstance(own, torch.dtype) and is_plain_float(own)), torch.bfloat16)
+
+
+def _is_quantized(key: str, dtype: torch.dtype) -> bool:
+    """Models have tables of integers too, such as positions, so for those the key decides."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return dtype.itemsize == 1
+    return dtype != torch.bool and bool(_WEIGHT.search(key))

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import pickle
+import weakref
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,31 +62,55 @@ def weights_digest(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
+class _OpenFile:
+    """Holds a file open, since an export reads it long after the start, when it may have been moved or deleted."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self._descriptor = os.open(file, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.path = Path(f"/dev/fd/{self._descriptor}")
+        self.version = self._version()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _OpenFile, (self.file,)  # a copy needs a descriptor of its own
+
+    def read(self, key: str, index: Any) -> torch.Tensor:
+        if self._version() != self.version:
+            raise Refusal(
+                f"{self.file} has been overwritten since the model was opened, and {key} is still needed from it. "
+                "Put the original back, and go on from a checkpoint."
+            )
+        # The file is mapped anew for each read, so that pages already copied don't stay resident.
+        if self.file.suffix == ".bin":
+            return _unpickle(self)[key][index].clone()
+        with safe_open(self.path, framework="pt") as tensors:
+            return tensors.get_slice(key)[index]
+
+    def _version(self) -> tuple[int, ...]:
+        status = os.fstat(self._descriptor)
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def list_tensors(file: Path) -> list[StoredTensor]:
+    """List a file's tensors. It stays open as long as one of them is kept."""
+    opened = _OpenFile(file)
     try:
         if file.suffix == ".bin":
-            views = _unpickle(file)
+            views = _unpickle(opened)
         else:
-            with safe_open(file, framework="pt") as tensors:
+            with safe_open(opened.path, framework="pt") as tensors:
                 views = {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
     except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise _damaged(file, error) from error
-    return [StoredTensor(key, tuple(view.shape), view.dtype, _reader(file, key, view)) for key, view in views.items()]
+    return [StoredTensor(key, tuple(view.shape), view.dtype, _reader(opened, key, view)) for key, view in views.items()]
 
 
-def _reader(file: Path, key: str, view: torch.Tensor) -> Callable[[Any], torch.Tensor]:
-    # A packed mixture has a shape for each expert's matrix. Opening the file again for each would take minutes.
+def _reader(opened: _OpenFile, key: str, view: torch.Tensor) -> Callable[[Any], torch.Tensor]:
+    # A packed mixture has a shape for each expert's matrix, and each read parses the file's whole header.
     if key.endswith(".weight_shape"):
         return view.clone().__getitem__
-    return partial(_read, file, key)
-
-
-def _read(file: Path, key: str, index: Any) -> torch.Tensor:
-    # The file is mapped anew for each read, so that pages already copied don't stay resident.
-    if file.suffix == ".bin":
-        return _unpickle(file)[key][index].clone()
-    with safe_open(file, framework="pt") as tensors:
-        return tensors.get_slice(key)[index]
+    return partial(opened.read, key)
 
 
 def release_files() -> None:
@@ -96,13 +122,13 @@ def _damaged(file: Path, error: Exception) -> Refusal:
     return Refusal(f"{file} is damaged ({first_line(error)}). Fetch or copy it again.")
 
 
-def _unpickle(file: Path) -> dict[str, torch.Tensor]:
-    if zipfile.is_zipfile(file):
-        return torch.load(file, map_location="cpu", mmap=True, weights_only=True)
-    return _read_whole(file, file.stat().st_ctime_ns)
+def _unpickle(opened: _OpenFile) -> dict[str, torch.Tensor]:
+    if zipfile.is_zipfile(opened.path):
+        return torch.load(opened.path, map_location="cpu", mmap=True, weights_only=True)
+    return _read_whole(opened.path, opened.version)
 
 
 @lru_cache(maxsize=1)
-def _read_whole(file: Path, version: int) -> dict[str, torch.Tensor]:
+def _read_whole(file: Path, version: tuple[int, ...]) -> dict[str, torch.Tensor]:
     """What torch wrote before 1.6 can't be mapped."""
     return torch.load(file, map_location="cpu", weights_only=True)

@@ -43,7 +43,8 @@ def dequantized(tensors: list[StoredTensor], config: Any, name: str) -> list[Sto
             )
         return tensors
     by_key, dtype = {stored.key: stored for stored in tensors}, _weights_dtype(config)
-    weights, used = [], set()
+    weights = []
+    used: set[str] = set()
     try:
         for stored in tensors:
             if found := format.open_weight(stored, by_key, dtype):

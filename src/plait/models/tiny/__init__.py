@@ -1,0 +1,41 @@
+"""The tiny model: the user's model with its config shrunk, which keeps its awkward traits. Every probe runs on it.
+
+It keeps the class, the tying, the head counts and one block of each kind. Widths, the vocabulary and the experts
+shrink, and so does every length at which behaviour changes, so that short samples cross windows and thresholds.
+Towers for images and sound never run, so they only have to build.
+"""
+
+from plait.models.tiny.chunks import short_chunks
+from plait.models.tiny.config import (
+    CHOSEN_EXPERT_KEYS,
+    EXPERT_GROUP_KEYS,
+    EXPERT_KEYS,
+    POSITION_KEYS,
+    POSITIONS,
+    ROTARY_THRESHOLD,
+    VOCABULARY,
+    VOCABULARY_KEYS,
+    WINDOW_KEYS,
+    SizeOverrides,
+)
+from plait.models.tiny.model import CannotShrink, make_tiny_model, perturb, random_tokens, shrink, silence_transformers
+
+__all__ = [
+    "CHOSEN_EXPERT_KEYS",
+    "EXPERT_GROUP_KEYS",
+    "EXPERT_KEYS",
+    "POSITIONS",
+    "POSITION_KEYS",
+    "ROTARY_THRESHOLD",
+    "VOCABULARY",
+    "VOCABULARY_KEYS",
+    "WINDOW_KEYS",
+    "CannotShrink",
+    "SizeOverrides",
+    "make_tiny_model",
+    "perturb",
+    "random_tokens",
+    "short_chunks",
+    "shrink",
+    "silence_transformers",
+]

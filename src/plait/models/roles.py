@@ -20,6 +20,7 @@ _ROW_PARALLEL = r"(o|out|output|c|down)_proj|dense(_4h_to_h)?|fc_?(2|out)|w(o|2)
 _KEY_OR_VALUE = r"w?[kv](_\w+)?|key|value"
 _QUERY = r"w?q(_\w+)?|query"
 _BOTTLENECK = r"\w+_a_proj\w*"
+_STATE_PROJECTION = r"x_proj"
 
 
 class Roles:
@@ -48,7 +49,7 @@ class Roles:
 
     def column_parallel(self, layers: dict[str, nn.Module], row_parallel: str) -> list[str]:
         """Guess the column-parallel layers, whose outputs feed the row-parallel one."""
-        others = [name for name in layers if name != row_parallel and not re.fullmatch(_BOTTLENECK, leaf(name))]
+        others = [name for name in layers if name != row_parallel and not is_bottleneck(name)]
         return [name for name in others if self._is("colwise", name)] or others
 
     def _is(self, style: str, name: str) -> bool:
@@ -57,6 +58,22 @@ class Roles:
 
 def is_key_or_value(name: str) -> bool:
     return bool(re.fullmatch(_KEY_OR_VALUE, leaf(name)))
+
+
+def is_bottleneck(name: str) -> bool:
+    """Return whether a layer is the first of a low-rank pair, whose output all heads read."""
+    return bool(re.fullmatch(_BOTTLENECK, leaf(name)))
+
+
+def is_state_projection(name: str) -> bool:
+    """Return whether a layer makes Mamba-1's time steps, B and C."""
+    return bool(re.fullmatch(_STATE_PROJECTION, leaf(name)))
+
+
+def output_projection(module: nn.Module) -> str | None:
+    """Name the child that is called what a row-parallel layer usually is."""
+    layers = (name for name, child in module.named_children() if linear.is_linear(child))
+    return next((name for name in layers if re.fullmatch(_ROW_PARALLEL, name)), None)
 
 
 def expert_weights(module: nn.Module) -> tuple[list[str], str] | None:
@@ -79,33 +96,33 @@ def head_counts(module: nn.Module, width: int) -> tuple[int, int] | None:
     """Count the query and key/value heads of an attention module whose heads together are `width` wide."""
     own = {key: value for inner in reversed(list(module.modules())) for key, value in vars(inner).items()}
     config = vars(own["config"]) if isinstance(own.get("config"), PreTrainedConfig) else {}
-    head_width = _find(own, "v_head_dim") or _find(own, _HEAD_WIDTH)
-    heads = width // head_width if head_width and width % head_width == 0 else _find(own, _HEADS)
+    head_width = find_size(own, "v_head_dim") or find_size(own, _HEAD_WIDTH)
+    heads = width // head_width if head_width and width % head_width == 0 else find_size(own, _HEADS)
     if not heads:
         return None
-    groups = _find(own, _GROUPS)
-    key_heads = heads // groups if groups else _find(own, _KEY_HEADS) or _find(config, _KEY_HEADS) or heads
+    groups = find_size(own, _GROUPS)
+    key_heads = heads // groups if groups else find_size(own, _KEY_HEADS) or find_size(config, _KEY_HEADS) or heads
     return heads, key_heads if key_heads and heads % key_heads == 0 else heads
 
 
 def scale_head_counts(module: nn.Module, queries: Fraction, keys: Fraction) -> None:
     """Tell a module that it has only these fractions of its query heads, and of its key/value heads."""
     counts = {_HEADS: queries, _KEY_HEADS: keys}
-    _scale(vars(module), counts | {_GROUPS: queries / keys, _ALL_HEADS_WIDTH: queries})
+    scale_sizes(vars(module), counts | {_GROUPS: queries / keys, _ALL_HEADS_WIDTH: queries})
     if isinstance(config := vars(module).get("config"), PreTrainedConfig):
         module.config = copy.copy(config)  # the rest of the model still has all heads
-        _scale(vars(module.config), counts)
+        scale_sizes(vars(module.config), counts)
 
 
 def scale_intermediate_size(module: nn.Module, share: Fraction) -> None:
-    _scale(vars(module), {_INNER_WIDTH: share})
+    scale_sizes(vars(module), {_INNER_WIDTH: share})
 
 
-def _find(attributes: dict[str, Any], pattern: str) -> int | None:
+def find_size(attributes: dict[str, Any], pattern: str) -> int | None:
     return next((value for key, value in attributes.items() if type(value) is int and re.fullmatch(pattern, key)), None)
 
 
-def _scale(attributes: dict[str, Any], factors: dict[str, Fraction]) -> None:
+def scale_sizes(attributes: dict[str, Any], factors: dict[str, Fraction]) -> None:
     for key, value in attributes.items():
         for pattern, factor in factors.items():
             if type(value) is int and re.fullmatch(pattern, key) and (value * factor).denominator == 1:

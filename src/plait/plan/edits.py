@@ -25,6 +25,12 @@ class Split:
     """The units in each part. Without them, a unit is one number, or one of each part if those are interleaved."""
     queries: int = 0
     """The number of query heads. Of a part with fewer heads, a rank gets those that its queries attend to."""
+    groups: int = 0
+    """If set, a rank gets whole groups of heads, or heads of only one group, so that it never repeats a shared head."""
+    widths: tuple[int, ...] = ()
+    """The size of a head in each part, where those differ."""
+    part_names: tuple[str, ...] = ()
+    """The parts of a mixer's dimension, such as x, B and C. By them the tiny model's mixer gives its own sizes."""
 
     def __str__(self) -> str:
         words = [self.tensor, f"dim={self.dim}"]
@@ -32,6 +38,8 @@ class Split:
             words.append(f"heads={self.heads if self.heads[1:] else self.heads[0]}")
             if self.queries != max(self.heads):
                 words.append(f"queries={self.queries}")
+            if self.widths:
+                words.append(f"parts={'|'.join(self.part_names)}")
         else:
             if self.parts > 1:
                 words.append(f"parts={self.parts}")
@@ -40,11 +48,16 @@ class Split:
         return f"split({', '.join(words)})"
 
     def partition(self, size: int, ranks: int) -> "Partition":
+        if self.widths:
+            partition = Partition(self.heads, self.queries, self.widths, ranks, self.groups)
+            if partition.size != size:
+                raise Refusal(f"dimension {self.dim} has {size} numbers, but its parts have {partition.size}")
+            return partition
         pieces = sum(self.heads) or self.parts
         if size % pieces:
             raise Refusal(f"dimension {self.dim} has {size} numbers, which don't make {pieces} equal pieces")
         counts = self.heads or (size // self.parts,) * (1 if self.interleaved else self.parts)
-        return Partition(counts, self.queries or counts[0], size // sum(counts), ranks)
+        return Partition(counts, self.queries or counts[0], (size // sum(counts),) * len(counts), ranks, self.groups)
 
 
 @dataclass(frozen=True)
@@ -55,9 +68,15 @@ class Partition:
     """The units in each part."""
     queries: int
     """The units that are shared out evenly: query heads, or else all units of one part."""
-    unit: int
-    """The size of one unit."""
+    widths: tuple[int, ...]
+    """The size of one unit in each part."""
     ranks: int
+    groups: int = 0
+    """The groups of queries whose bounds a rank's share respects, if there are any."""
+
+    @property
+    def size(self) -> int:
+        return sum(count * width for count, width in zip(self.counts, self.widths, strict=True))
 
     @property
     def has_padding_ranks(self) -> bool:
@@ -70,16 +89,27 @@ class Partition:
     def queries_of(self, rank: int) -> range:
         if self.has_padding_ranks:
             return range(min(rank, self.queries - 1), min(rank + 1, self.queries))
-        return range(self.queries * rank // self.ranks, self.queries * (rank + 1) // self.ranks)
+        if not self.groups:
+            return _share(range(self.queries), rank, self.ranks)
+        per_group = self.queries // self.groups
+        if self.groups >= self.ranks:
+            own = _share(range(self.groups), rank, self.ranks)
+            return range(own.start * per_group, own.stop * per_group)
+        teams = [_share(range(self.ranks), group, self.groups) for group in range(self.groups)]
+        group, team = next((group, team) for group, team in enumerate(teams) if rank in team)
+        return _share(range(group * per_group, (group + 1) * per_group), team.index(rank), len(team))
+
+    def groups_of(self, rank: int) -> range:
+        own, per_group = self.queries_of(rank), self.queries // self.groups
+        return range(own[0] // per_group, own[-1] // per_group + 1)
 
     def spans(self, rank: int) -> list[range]:
         """Return the ranges of the dimension that a rank holds, in the order in which it holds them."""
         own, spans, offset = self.queries_of(rank), [], 0
-        for count in self.counts:
+        for count, width in zip(self.counts, self.widths, strict=True):
             sharing = self.queries // count
-            first, last = offset + own[0] // sharing, offset + own[-1] // sharing
-            spans.append(range(first * self.unit, (last + 1) * self.unit))
-            offset += count
+            spans.append(range(offset + own[0] // sharing * width, offset + (own[-1] // sharing + 1) * width))
+            offset += count * width
         return spans
 
     def repeats(self, rank: int, count: int) -> list[int]:
@@ -97,6 +127,11 @@ class Partition:
     def is_uneven(self) -> bool:
         """Whether any rank has to repeat a KV head."""
         return any(max(self.repeats(rank, count)) > 1 for rank in range(self.ranks) for count in set(self.counts))
+
+
+def _share(units: range, index: int, count: int) -> range:
+    """Return one of `count` consecutive shares, which differ by at most one unit."""
+    return units[len(units) * index // count : len(units) * (index + 1) // count]
 
 
 Factory = Callable[[nn.Module], nn.Module]

@@ -127,7 +127,7 @@ class Selection:
 
         `sync("input", "backward")` is Megatron's copy to the TP region, and `sync("output", "forward")` its reduce.
         `what` may also name a parameter that all ranks hold, and that each uses for its own share of the work.
-        `sync("statistics", "both")` marks a norm of the hidden state, whose features 2D and 3D modes shard.
+        `sync("statistics", "both")` marks a norm whose features are sharded: by a split of its weight, or in 2D and 3D.
         """
         edit = Sync(what, direction)
         if what == "statistics":

@@ -42,16 +42,13 @@ class TensorParallel:
         specs, syncs = self._sharder.prepare(edits, self._group), of_kind(edits, Sync)
         self._scatter_sequence()
         self._shard_modules(specs)
+        enclosed = [name for name, sync in syncs if sync == COPY_TO_TP and (name, REDUCE_FROM_TP) in syncs]
         for name, sync in syncs:
-            self._add_sync(name, sync)
+            self._add_sync(name, sync, is_nested=enclosing(parent(name), enclosed) is not None)
         self._gather_sequence()
 
         # Between a copy and a reduce on the same module, even replicated parameters see only partial results.
-        regions = [
-            self._modules.innermost(name)
-            for name, sync in syncs
-            if sync == COPY_TO_TP and (name, REDUCE_FROM_TP) in syncs
-        ]
+        regions = [self._modules.innermost(name) for name in enclosed]
         self._sharder.mark_partial(parameter for region in regions for parameter in region.parameters())
         head_spec = specs.get(f"{head}.weight")
         return TPState(
@@ -98,7 +95,7 @@ class TensorParallel:
         self._count_once(embedding, specs)
 
     def _partial_output(self, path: str, module: nn.Module, specs: dict[str, ShardSpec]) -> None:
-        """Handle a module that holds sharded tensors itself: stacked experts, or attention with a value per head."""
+        """Handle a module that holds sharded tensors itself: stacked experts, or a value for each head or channel."""
         self._count_once(module, specs)
         if not any(spec.split.heads for spec in specs.values()):
             self._fork_rng(hook_input, module, path, per_rank=True)
@@ -142,14 +139,15 @@ class TensorParallel:
         tokens.local_vocab = weight.vocab_shard(self._group).own
         self._sharder.mark_partial([tokens.values])
 
-    def _add_sync(self, name: str, sync: Sync) -> None:
+    def _add_sync(self, name: str, sync: Sync, is_nested: bool) -> None:
+        """`is_nested` is for a module inside a TP region, where sequences are whole even under sequence parallel."""
         if sync == SYNC_STATISTICS:
-            return  # a norm's statistics are over the hidden features, which only 2D and 3D modes shard
+            return  # the sharder sees to a norm whose weight is split, and 1D shards no other norm's features
         if sync.is_of_parameter:
             self._sharder.mark_partial([self._sharder.tensor(f"{name}.{sync.what}")])
             return
         is_reduce = sync.direction == "forward"
-        is_sequence_parallel = enclosing(name, self._sequence_blocks) is not None
+        is_sequence_parallel = not is_nested and enclosing(name, self._sequence_blocks) is not None
         collective: TensorFn
         if is_sequence_parallel:
             collective = (

@@ -3,7 +3,7 @@
 None is trusted until the probe has tried it on the tiny model.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any
@@ -11,10 +11,12 @@ from typing import Any
 from torch import nn
 
 from plait.models import linear, roles
+from plait.models.mixer_sizes import mixer_sizes
 from plait.models.structure import find_blocks, get_hidden_size, tensors_with_names
 from plait.names import block_glob, leaf, parent
 from plait.parallel.tensor.layers import forward_arguments
-from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edit, Split, TPRegion
+from plait.parallel.tensor.mixers import mixer_edits
+from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edit, Edits, Split, TPRegion
 
 Splits = list[tuple[str, Split]]
 
@@ -27,7 +29,9 @@ class _ColumnRowPair:
 
     owner: str
     row: str
-    candidates: list[Splits]
+    candidates: Sequence[Edits]
+    is_mixer: bool = False
+    """Then the syncs can only lie around `owner`, whose scan needs whole sequences."""
 
 
 def infer_tp_regions(model: Any) -> list[list[list[TPRegion]]]:
@@ -75,9 +79,9 @@ class _RegionFinder:
             splits = [[split for own in candidate for split in own] for candidate in combined]
             # Syncs around the whole module cost least, but need all of it to be a sum of the ranks' terms.
             syncs = [[_syncs_around([name])] * len(splits)]
-            if pairs[1:]:
+            if pairs[1:] or (pairs[0].is_mixer and pairs[0].owner != name):
                 syncs.append([_syncs_around([pair.owner for pair in pairs])] * len(splits))
-            elif linear.is_linear(self._model.get_submodule(pairs[0].row)):
+            elif not pairs[0].is_mixer and linear.is_linear(self._model.get_submodule(pairs[0].row)):
                 syncs.append([self._syncs_at_layers(own, pairs[0].row) for own in splits])
             yield [TPRegion((name,), (*own, *sync)) for way in syncs for own, sync in zip(splits, way, strict=True)]
         if pair := self._linear_pair(block, unmatched):
@@ -99,6 +103,9 @@ class _RegionFinder:
         module = self._model.get_submodule(name)
         if linear.is_linear(module):
             return [], {name: module}
+        if sizes := mixer_sizes(module):
+            edits = list(mixer_edits(name, module, sizes))
+            return [_ColumnRowPair(name, f"{name}.{sizes.output}", [edits], is_mixer=True)], {}
         pairs: list[_ColumnRowPair] = []
         unmatched: dict[str, nn.Module] = {}
         for own_name, _ in module.named_children():
@@ -125,7 +132,7 @@ class _RegionFinder:
             complete += [[*splits, (row, last), *own] for own in ([tables, []] if tables else [[]])]
         return _ColumnRowPair(owner, row, complete) if complete else None
 
-    def _syncs_at_layers(self, splits: Splits, row: str) -> list[tuple[str, Edit]]:
+    def _syncs_at_layers(self, splits: Edits, row: str) -> list[tuple[str, Edit]]:
         layers = [name for name, _ in splits if linear.is_linear(self._model.get_submodule(name))]
         return [(name, REDUCE_FROM_TP if name == row else COPY_TO_TP) for name in layers]
 

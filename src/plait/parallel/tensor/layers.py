@@ -116,7 +116,7 @@ def repeat_kv_heads(layer: nn.Module, partition: Partition, rank: int) -> None:
     repeats = [times for count in partition.counts for times in partition.repeats(rank, count)]
 
     def repeat(output: torch.Tensor) -> torch.Tensor:
-        heads = output.split(partition.unit, dim=-1)
+        heads = output.split(partition.widths[0], dim=-1)
         return torch.cat([head for head, times in zip(heads, repeats, strict=True) for _ in range(times)], dim=-1)
 
     hook_output(layer, repeat)

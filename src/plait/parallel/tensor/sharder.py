@@ -11,12 +11,14 @@ from plait.distributed.comm import Group
 from plait.errors import Refusal, nearest
 from plait.kernels.lm_head import VocabShard
 from plait.models import linear, roles
+from plait.models.mixer_sizes import is_depthwise, mixer_sizes, norm_groups
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, wrap_like
 from plait.names import enclosing, is_inside, leaf, parent
 from plait.parallel.replace import ModuleMap
 from plait.parallel.sharding import ShardingTable, by_any_name
 from plait.parallel.tensor.layers import forward_arguments, select_spans, shard_argument
-from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Partition, Split, Sync, Whole
+from plait.parallel.tensor.mixers import all_reduce_statistics, fit_split, localize_mixer
+from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edits, Partition, Split, Sync, Whole
 from plait.plan.plan import of_kind
 
 
@@ -33,8 +35,7 @@ class ShardSpec:
 
     def vocab_shard(self, group: Group) -> VocabShard:
         """Return this rank's tokens, for an embedding or head that is sharded along the vocabulary."""
-        partition = self.partition
-        return VocabShard(sum(partition.counts) * partition.unit, partition.spans(group.rank)[0], group)
+        return VocabShard(self.partition.size, self.partition.spans(group.rank)[0], group)
 
 
 class Sharder:
@@ -51,9 +52,16 @@ class Sharder:
         specs, argument_splits = resolve_splits(edits, self.root, self.modules, self._table, group.size)
         for name, split in argument_splits:
             shard_argument(self.modules[name], split, group)
+        for name, sync in of_kind(edits, Sync):
+            if sync == SYNC_STATISTICS and (weight := specs.get(f"{name}.weight")):
+                norm = self.modules.innermost(name)
+                all_reduce_statistics(norm, norm_groups(norm, weight.partition.size), weight.partition, group)
+        mixers = self._mixers(specs)
+        for path, convolutions in mixers.items():
+            localize_mixer(self.root.get_submodule(path), convolutions, group.rank)
         by_module: dict[nn.Module, list[ShardSpec]] = {}
         for name, spec in self.without_ties(specs).items():
-            for module in self._modules_around(name):
+            for module in [] if enclosing(self._specs[name].path, mixers) else self._modules_around(name):
                 by_module.setdefault(module, []).append(spec)
         for module, inner_specs in by_module.items():
             _update_size_attributes(module, inner_specs, group.rank)
@@ -84,6 +92,15 @@ class Sharder:
         for parameter in parameters:
             name = self._names[parameter]
             self._table[name] = self._table[name].partial("tensor")
+
+    def _mixers(self, specs: dict[str, ShardSpec]) -> dict[str, dict[nn.Module, Partition]]:
+        """Return the path of each mixer whose depthwise convolutions are split, and how those are."""
+        mixers: dict[str, dict[nn.Module, Partition]] = {}
+        for name, spec in self.without_ties(specs).items():
+            path = parent(self._specs[name].path)
+            if is_depthwise(layer := self.root.get_submodule(path)):
+                mixers.setdefault(parent(path), {})[layer] = spec.partition
+        return {path: own for path, own in mixers.items() if mixer_sizes(self.root.get_submodule(path))}
 
     def _modules_around(self, name: str) -> list[nn.Module]:
         """Return the modules that may count a tensor's heads: its layer, that layer's parent, and their wrappers."""
@@ -117,12 +134,13 @@ def resolve_splits(
         if name not in table and split.heads and split.tensor in forward_arguments(modules[module]):
             argument_splits.append((module, split))
             continue
-        specs[name] = spec = _shard_spec(name, split, _shape(name, module, table), ranks)
+        shape = _shape(name, module, table)
+        specs[name] = spec = _shard_spec(name, _fitted(split, root, table[name].path), shape, ranks)
         layer = root.get_submodule(parent(table[name].path))
         layer = modules.get(parent(name), layer) if table[name].aliases else layer
         is_column = linear.is_linear(layer) and leaf(name) == "weight" and split.dim == linear.output_dim(layer)
         if is_column and (bias := f"{parent(name)}.bias") in table:
-            specs.setdefault(bias, ShardSpec(replace(split, tensor="bias", dim=0), spec.partition))
+            specs.setdefault(bias, ShardSpec(replace(spec.split, tensor="bias", dim=0), spec.partition))
     for name, spec in specs.items():
         if leaf(name) == "bias":
             continue
@@ -133,6 +151,14 @@ def resolve_splits(
         if sync.is_of_parameter:
             _shape(f"{module}.{sync.what}", module, table)
     return specs, argument_splits
+
+
+def _fitted(split: Split, root: nn.Module, path: str) -> Split:
+    """Read the sizes of a split's named parts from the mixer around the tensor at `path`."""
+    while split.part_names and (path := parent(path)):
+        if sizes := mixer_sizes(root.get_submodule(path)):
+            return fit_split(split, sizes)
+    return split
 
 
 def _shape(name: str, module: str, table: ShardingTable) -> tuple[int, ...]:

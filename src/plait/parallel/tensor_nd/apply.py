@@ -45,7 +45,7 @@ class TensorParallelND:
         for name, spec in sharder.without_ties(specs).items():
             self._shard_tensor(name, spec)
         for name, edit in edits:
-            if edit == SYNC_STATISTICS:
+            if edit == SYNC_STATISTICS and f"{name}.weight" not in specs:
                 self._shard_norm(sharder.modules[name])
         sharder.mark_partial(sharder.modules[""].parameters())  # every rank sees other tokens or other features
         head_spec = specs.get(f"{head}.weight")

@@ -1,0 +1,106 @@
+"""Splitting a mixer (a gated delta-rule, Mamba or short-convolution layer) by heads, or by channels if it has none.
+
+Its depthwise convolution and its scan treat each head on its own, so it is one TP region, as attention is. Only
+Mamba-2's gated norm and Mamba-1's `x_proj` read across heads, and each costs a small all-reduce.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import nn
+
+from plait.distributed.comm import Group, with_adjoint
+from plait.kernels.override import intercept
+from plait.models import linear, roles
+from plait.models.mixer_sizes import HEADS, MixerSizes, is_depthwise, scale_mixer
+from plait.plan.edits import REDUCE_FROM_TP, SYNC_STATISTICS, Edit, Partition, Split, Sync
+
+
+def mixer_edits(name: str, mixer: nn.Module, sizes: MixerSizes) -> Iterator[tuple[str, Edit]]:
+    """Yield the splits of a mixer's tensors, and the syncs inside it."""
+    for path, module in mixer.named_modules(prefix=name):
+        if path == f"{name}.{sizes.output}":
+            yield path, _split(sizes, "weight", 1 - linear.output_dim(module), sizes.inner)
+        elif linear.is_linear(module):
+            yield from ((path, edit) for edit in _projection_edits(path, module, sizes))
+        elif is_depthwise(module):
+            yield from ((path, _split(sizes, own, 0, len(tensor))) for own, tensor in module.named_parameters())
+        elif "norm" in type(module).__name__.lower():
+            # A delta rule's norm serves each head in turn, and Mamba-1's follow `x_proj`. They stay replicated.
+            if sizes.groups and hasattr(module, "weight"):
+                yield from ((path, _split(sizes, "weight", 0, sizes.inner)), (path, SYNC_STATISTICS))
+        else:
+            for own, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                if tensor.numel() > 1:
+                    dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
+                    yield path, _split(sizes, own, dim, tensor.shape[dim])
+
+
+def _projection_edits(path: str, layer: nn.Module, sizes: MixerSizes) -> list[Edit]:
+    if roles.is_state_projection(path):  # it reads all channels, and each channel reads its whole output
+        split = _split(sizes, "weight", 1 - linear.output_dim(layer), sizes.inner)
+        return [split, REDUCE_FROM_TP, Sync("output", "backward")]
+    if roles.is_bottleneck(path):
+        return []
+    return [_split(sizes, "weight", linear.output_dim(layer), linear.out_features(layer))]
+
+
+def _split(sizes: MixerSizes, tensor: str, dim: int, size: int) -> Split:
+    if not sizes.heads:
+        return Split(tensor, dim, parts=max(1, size // sizes.inner))
+    return fit_split(Split(tensor, dim, part_names=sizes.parts_of(size) or HEADS), sizes)
+
+
+def fit_split(split: Split, sizes: MixerSizes) -> Split:
+    """Give a split's named parts the sizes that they have in one mixer, which may be the tiny model's."""
+    split = replace(split, queries=sizes.heads, groups=sizes.groups)
+    if split.part_names == HEADS:
+        return replace(split, heads=(sizes.heads,))
+    heads, widths = zip(*(sizes.parts[name] for name in split.part_names), strict=True)
+    return replace(split, heads=heads, widths=widths)
+
+
+def localize_mixer(mixer: nn.Module, convolutions: dict[nn.Module, Partition], rank: int) -> None:
+    """Make a mixer's own code run on this rank's shards, given how its convolutions' channels are split."""
+    partition = next(iter(convolutions.values()))
+    heads = Fraction(len(partition.queries_of(rank)), partition.queries)
+    groups = Fraction(len(partition.groups_of(rank)), partition.groups) if partition.groups else heads
+    scale_mixer(mixer, heads, groups, Fraction(sum(map(len, partition.spans(rank))), partition.size))
+    for convolution, own in convolutions.items():
+        vars(convolution).update(
+            dict.fromkeys(("in_channels", "out_channels", "groups"), sum(map(len, own.spans(rank))))
+        )
+    _avoid_fused_kernel(mixer)
+
+
+def _avoid_fused_kernel(mixer: nn.Module) -> None:
+    """Keep the mixer itself in eval mode, while the modules in it follow the model.
+
+    In training mode, transformers hands the norm's and the projections' weights to one kernel of mamba-ssm, if that is
+    installed. It would skip their collectives, and no probe on the CPU would see it. The scan's kernel still runs.
+    """
+
+    def train(mode: bool = True) -> nn.Module:
+        type(mixer).train(mixer, mode).training = False
+        return mixer
+
+    vars(mixer)["train"] = train
+    mixer.training = False
+
+
+def all_reduce_statistics(norm: nn.Module, groups: int, partition: Partition, group: Group) -> None:
+    """Make a norm's means span the ranks that share one of its `groups` of features."""
+    if groups >= group.size:  # each rank has whole groups
+        return
+    index = partition.queries_of(group.rank)[0] * groups // partition.queries
+    factor = 0.0 if partition.is_padding_rank(group.rank) else groups / partition.size
+
+    def mean(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        term = tensor.sum(*args, **kwargs) * factor
+        by_group = nn.functional.pad(term[..., None], (index, groups - 1 - index))
+        return with_adjoint(by_group, group.all_reduce, group.all_reduce)[..., index]
+
+    intercept(norm, {torch.mean: mean, torch.Tensor.mean: mean})

@@ -6,7 +6,6 @@ from itertools import product
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import plait
 from plait import Layout
@@ -162,20 +161,6 @@ def hooked():
 def test_refusals_name_what_works(model, ranks, edit, message):
     with pytest.raises(plait.Refusal, match=message):
         on_ranks(ranks, lambda: plait.Engine(model, layout=Layout(pipeline=ranks), plan=edit, device="cpu"))
-
-
-@pytest.mark.slow
-def test_blocks_that_share_keys_and_values_are_refused_however_deep_they_lie():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "hidden_size_per_layer_input": 4}
-    sizes |= {"vocab_size": 97, "vocab_size_per_layer_input": 97, "laurel_rank": 2, "num_hidden_layers": 12}
-
-    def gemma(shared):
-        return AutoModelForCausalLM.from_config(
-            AutoConfig.for_model("gemma3n_text", num_kv_shared_layers=shared, **sizes)
-        )
-
-    with pytest.raises(plait.Refusal, match="share state"):
-        on_ranks(2, lambda model: plait.Engine(model, layout=Layout(pipeline=2), device="cpu"), gemma(2))
 
 
 def test_layouts_that_cannot_be():

@@ -28,6 +28,7 @@ from plait.kernels.fp64 import at_least_fp32
 from plait.models.structure import get_tensor, tensors_with_names
 from plait.names import is_inside, parent
 from plait.parallel.cpu_offload import Offload
+from plait.parallel.pipeline.stage import mutable_arguments, with_arguments
 from plait.parallel.sharding import ParamSpec, ShardingTable, shard_rows
 
 
@@ -82,7 +83,8 @@ class DataParallel:
         present = [block for block in blocks if not absent.issuperset(block.parameters())]
         for module in dict.fromkeys([*present, *(unit_axes or ())]):
             module.register_forward_hook(_copy_aliased_outputs)
-        self._fully_shard(axes_by_path, present, ignored, dtype)
+        with _keeping_mutable_arguments(present):
+            self._fully_shard(axes_by_path, present, ignored, dtype)
         if isinstance(root.model, nn.Sequential):
             for layer in present:
                 layer.register_forward_pre_hook(_make_inputs_writable)
@@ -255,6 +257,34 @@ def _copy_aliased_outputs(_: nn.Module, args: Any, output: Any) -> Any:
     tensors = [leaf for leaf in compat.tree_leaves(output) if isinstance(leaf, torch.Tensor)]
     aliased = {tensor for tensor in tensors if isinstance(tensor, nn.Parameter) or compat.is_view(tensor)}
     return compat.with_copies(output, aliased.__contains__) if aliased else output
+
+
+@contextmanager
+def _keeping_mutable_arguments(blocks: list[nn.Module]) -> Iterator[None]:
+    """Put hooks around those that FSDP adds inside. It copies dicts and lists, so a block's writes would be lost."""
+    originals: dict[int | str, Any] = {}
+
+    def remember(_: nn.Module, args: Any, kwargs: Any) -> None:
+        originals.clear()
+        originals.update(mutable_arguments(args, kwargs))
+
+    def restore(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        restored = with_arguments(args, kwargs, originals) if originals else None
+        originals.clear()
+        return restored
+
+    for block in blocks:
+        block.register_forward_pre_hook(restore, prepend=True, with_kwargs=True)
+        block.register_forward_hook(_make_output_last, with_kwargs=True)
+    yield
+    for block in blocks:
+        block.register_forward_pre_hook(remember, prepend=True, with_kwargs=True)
+
+
+def _make_output_last(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    """FSDP all-gathers at the output's gradient, and autograd would begin with state that a block wrote after it."""
+    is_sharing = torch.is_grad_enabled() and mutable_arguments(args, kwargs)
+    return compat.with_copies(output, lambda tensor: tensor.requires_grad, alias) if is_sharing else output
 
 
 def _make_inputs_writable(_: nn.Module, args: Any) -> Any:

@@ -3,6 +3,7 @@
 A checkpointed module saves only its inputs in forward, and computes its other activations again in backward.
 """
 
+import copy
 from collections.abc import Iterable
 from math import ceil
 from typing import Any
@@ -15,6 +16,7 @@ from plait import compat
 from plait.kernels import selective_checkpoint
 from plait.kernels.fp64 import force_fp64
 from plait.kernels.override import Forward, wrap_forward
+from plait.parallel.pipeline.stage import mutable_arguments, with_arguments
 
 
 def select_evenly(blocks: list[str], share: float) -> list[str]:
@@ -35,19 +37,30 @@ def checkpoint_modules(
     context_fn = selective_checkpoint.checkpoint_contexts if save_attention else noop_context_fn
 
     def wrapper(forward: Forward) -> Forward:
-        def run(kwargs: dict[str, Any], *args: Any) -> Any:
-            with force_fp64(dtype):
-                return forward(*(compat.with_copies(args, lambda tensor: True) if copy_inputs else args), **kwargs)
-
         def checkpointed(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
+            # Later layers write into what they share with this one, and its rerun must see what its first run saw.
+            shared = mutable_arguments(args, kwargs)
+            args, kwargs = with_arguments(args, kwargs, _shallow_copies(shared))
+
+            def run(kwargs: dict[str, Any], *args: Any) -> Any:
+                own = shared or _shallow_copies(mutable_arguments(args, kwargs))
+                args, kwargs = with_arguments(args, kwargs, own)
+                shared.clear()  # only the first run writes into the originals
+                with force_fp64(dtype):
+                    return forward(*(compat.with_copies(args, lambda tensor: True) if copy_inputs else args), **kwargs)
+
             return checkpoint(run, kwargs, *args, use_reentrant=False, context_fn=context_fn)
 
         return checkpointed
 
     for module in modules:
         wrap_forward(module, wrapper)
+
+
+def _shallow_copies(arguments: dict[int | str, Any]) -> dict[int | str, Any]:
+    return {key: copy.copy(value) for key, value in arguments.items()}
 
 
 def disable_hf_checkpointing(model: nn.Module) -> bool:

@@ -1,7 +1,9 @@
 """Probing whether a model can be split into pipeline stages, and which parameters outside the blocks each one needs."""
 
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +16,18 @@ from plait.kernels.fp64 import force_fp64
 from plait.models.structure import find_layers
 from plait.names import block_glob, enclosing
 from plait.parallel.pipeline.p2p import FlatTree
-from plait.parallel.pipeline.stage import StageDeps
+from plait.parallel.pipeline.stage import SharedState, StageDeps
 from plait.resolve.probe.runner import ExecutionConfig, ParityRunner
+
+_TOKENS = torch.arange(3, 12, device="cpu")[None]
 
 
 def probe_pipeline(layout: Layout, runner: ParityRunner, execution: ExecutionConfig) -> StageDeps:
     """The tiny model is split after every block, so the answer holds wherever the real one is split."""
     if layout.pipeline == 1:
         return StageDeps()
-    traced = _trace_dependencies(runner)
     stages = Layout(pipeline=layout.pipeline, pipeline_schedule=layout.pipeline_schedule)
-    for stage_deps in (replace(traced, sends_all=False), traced):
+    for stage_deps in _candidates(runner):
         if runner.fault(execution, layout=stages, stage_deps=stage_deps) is None:
             return stage_deps
     raise pipeline_refusal(
@@ -49,8 +52,39 @@ def blocks_with_distinct_flags(model: Any) -> list[str]:
     return list(firsts.values())
 
 
-def _trace_dependencies(runner: ParityRunner) -> StageDeps:
-    """With every block's output detached, the graph shows where each of the other parameters comes in."""
+def _candidates(runner: ParityRunner) -> Iterator[StageDeps]:
+    """Yield those first under which a rank holds and sends the least."""
+    traced = _trace_dependencies(runner)
+    options = [traced]
+    if embeddings := _token_embeddings(runner, traced.throughout):
+        sent = _trace_dependencies(runner, embeddings)
+        options.insert(0, replace(sent, before=traced.before | traced.throughout, sent_embeddings=embeddings))
+    for option in options:
+        yield from (replace(option, sends_all=False), option)
+
+
+def _token_embeddings(runner: ParityRunner, among: Collection[str]) -> frozenset[str]:
+    """Name the embeddings with a weight in `among` that look each token up once, before the first layer runs."""
+    calls: list[tuple[str, bool]] = []
+
+    def record(name: str, _: nn.Module, args: Any) -> None:
+        calls.append((name, bool(args) and torch.equal(args[0], _TOKENS)))
+
+    names = [name for name, own in runner.tiny.named_modules() if isinstance(own, nn.Embedding)]
+    if not (names := [name for name in names if f"{name}.weight" in among]):
+        return frozenset()
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(runner.modules[name].register_forward_pre_hook(partial(record, name)))
+        for name in runner.layers:
+            stack.enter_context(runner.modules[name].register_forward_pre_hook(lambda *_: calls.append(("", False))))
+        _logits(runner)
+    early, called = calls[: calls.index(("", False))], [name for name, _ in calls]
+    return frozenset(name for name, reads_tokens in early if reads_tokens and called.count(name) == 1)
+
+
+def _trace_dependencies(runner: ParityRunner, sent_embeddings: Collection[str] = ()) -> StageDeps:
+    """With all that passes between stages detached, the graph shows where each of the other parameters comes in."""
     blocks = runner.layers
     outside = {
         parameter: [block_glob(name) for name in names if not enclosing(name, blocks)]
@@ -58,6 +92,7 @@ def _trace_dependencies(runner: ParityRunner) -> StageDeps:
         if parameter.requires_grad and not all(enclosing(name, blocks) for name in names)
     }
     reached: list[frozenset[str]] = []
+    shared, skipped = SharedState(), {type(runner.modules[name]).__name__ for name in blocks}
 
     def record_and_detach(output: Any) -> Any:
         flat = FlatTree.flatten(output)
@@ -67,12 +102,25 @@ def _trace_dependencies(runner: ParityRunner) -> StageDeps:
         reached.append(frozenset(name for names, gradient in pairs if gradient is not None for name in names))
         return flat.map_differentiable(lambda tensors: [tensor.detach() for tensor in tensors]).unflatten()
 
-    def hook(_: nn.Module, args: Any, output: Any) -> Any:
-        return record_and_detach(output)
+    def after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
+        skipped.discard(type(layer).__name__)
+        output, written = record_and_detach((output, shared.written()))
+        shared.write(written)
+        return output
 
-    compat.set_attention(runner.tiny, "eager")
-    with ExitStack() as stack, force_fp64(runner.dtype):
+    with ExitStack() as stack:
         for name in blocks:
-            stack.enter_context(runner.modules[name].register_forward_hook(hook))
-        record_and_detach(runner.tiny(input_ids=torch.arange(3, 12)[None], use_cache=False, return_dict=True).logits)
-    return StageDeps(reached[0], frozenset().union(*reached[1:-1]), reached[-1])
+            layer = runner.modules[name]
+            stack.enter_context(layer.register_forward_pre_hook(partial(shared.watch, name), with_kwargs=True))
+            stack.enter_context(layer.register_forward_hook(after_layer))
+        for name in sent_embeddings:
+            stack.enter_context(runner.modules[name].register_forward_hook(lambda _, args, output: output.detach()))
+        record_and_detach(_logits(runner))
+    return StageDeps(reached[0], frozenset().union(*reached[1:-1]), reached[-1], skipped=frozenset(skipped))
+
+
+def _logits(runner: ParityRunner) -> torch.Tensor:
+    compat.set_attention(runner.tiny, "eager")
+    with force_fp64(runner.dtype):
+        logits: torch.Tensor = runner.tiny(input_ids=_TOKENS, use_cache=False, return_dict=True).logits
+    return logits

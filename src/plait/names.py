@@ -1,7 +1,7 @@
 """Functions on the dotted names of modules and tensors, such as `model.layers.0.mlp`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
 
@@ -22,6 +22,11 @@ def leaf(name: str) -> str:
     return name.rpartition(".")[2]
 
 
+def unwrapped(name: str) -> str:
+    """Strip the containers in which a wrapper's names differ from those of its text model alone."""
+    return re.sub(r"^((model|language_model|text_model|thinker)\.)+", "", name)
+
+
 def block_glob(name: str) -> str:
     """Replace the block numbers in a name by `*`, which gives a glob for that module in every block."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
@@ -31,6 +36,12 @@ def matches(name: str, glob: str) -> bool:
     """Match a name part by part. `**` stands for any number of parts, and a leading `*` for one or more."""
     globs = glob.split(".")
     return _match(name.split("."), ["**", *globs] if globs[0] == "*" else globs)
+
+
+def select(names: Collection[str], glob: str, match: Callable[[str, str], bool] = matches) -> list[str]:
+    """Return the names that match `glob`. If none does, it may have the other form of a wrapped model's names."""
+    found = [name for name in names if match(name, glob)]
+    return found or [name for name in names if match(unwrapped(name), unwrapped(glob))]
 
 
 def _match(parts: list[str], globs: list[str]) -> bool:

@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -165,7 +167,30 @@ def has_hooks(module: nn.Module) -> bool:
 
 def construct(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     """Build a model of a known class as `from_config` does, with eager attention and experts, which all models have."""
-    return model_class._from_config(config, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
+    with without_timm():
+        return model_class._from_config(
+            config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+        )
+
+
+class TimmTower(nn.Module):
+    """Stands in for a vision tower of timm, which text doesn't reach and no config key shrinks."""
+
+
+@contextmanager
+def without_timm() -> Iterator[None]:
+    """Build wrappers with a `TimmTower` in place of such a tower, so that they open where timm isn't installed."""
+    from transformers import AutoModel
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    build = AutoModel.from_config
+
+    def from_config(config: Any, **options: Any) -> Any:
+        is_timm = MODEL_MAPPING_NAMES.get(config.model_type) == "TimmWrapperModel"
+        return TimmTower() if is_timm else build(config, **options)
+
+    with mock.patch.object(AutoModel, "from_config", from_config):
+        yield
 
 
 def set_attention(model: nn.Module, name: str) -> None:

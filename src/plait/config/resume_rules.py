@@ -36,10 +36,14 @@ def forbidden_changes(recipe: Recipe, stored: Recipe) -> dict[str, str]:
 
 def config_changes(new: dict[str, Any], old: dict[str, Any]) -> Iterator[str]:
     """Describes how two model configs differ. Only shared keys count, as releases of transformers add and drop some."""
+    if (text := new.get("text_config")) and text.get("model_type") == old.get("model_type"):
+        new = text | {"dtype": new.get("dtype")}  # the run has opened the text model without its wrapper
     for key in new:
         if key in old and key != "transformers_version" and not key.startswith("_"):
             if isinstance(new[key], dict) and isinstance(old[key], dict):
-                yield from (f"{key}.{change}" for change in config_changes(new[key], old[key]))
+                # Runs have recorded the inner configs with the dtype that the model was built in.
+                inner = {name: value for name, value in new[key].items() if name != "dtype"}
+                yield from (f"{key}.{change}" for change in config_changes(inner, old[key]))
             elif new[key] != old[key]:
                 yield _describe_change(key, new, old)
 

@@ -28,6 +28,7 @@ from plait.engine.generation.generator import Generator
 from plait.engine.loss import LossFunction, Result, ScoreFunction, refuse_if_nested
 from plait.engine.optim import MasterOptimizer, OptimizerFactory, SchedulerFactory, UserParamGuard
 from plait.engine.step import SplitBatch, StepRunner
+from plait.engine.untrained import UntrainedTensors
 from plait.engine.weights import BaseWeights, full_state_dict
 from plait.errors import Refusal
 from plait.models.classifier import SCORE, make_score_head
@@ -112,11 +113,12 @@ class Engine:
         self._row_size, merge_reason = _prepare_adapters(source, seed, trains=optimizer is not None)
         heads = dict(config.heads or {})
         if config.num_labels is not None:
-            heads[SCORE] = make_score_head(source.hf_model, config.num_labels, source.stored_score(), seed)
+            heads[SCORE] = make_score_head(source.whole_model, config.num_labels, source.stored_score(), seed)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
         self._model = build(resolved, heads, self._mesh, seed, config.dropout)
         self._base = BaseWeights.of(source, self._model.table)
+        self._untrained = UntrainedTensors(source, seed, are_left_in_base=self._base.digest is not None)
         source.release()
         self._runner = StepRunner(self._model, make_batcher(resolved, self._model.root), self._mesh, seed)
         self._guard = _guard_user_parameters(config.model, heads)
@@ -131,7 +133,7 @@ class Engine:
             threads.use_share_of_cores(job.local_ranks())
         self._export_metadata = cache(lambda: ExportMetadata.of(source, merge_reason))
         self._checkpointer = Checkpointer(
-            self._model, self._mesh, self._runner, self._optimizer, self._export_metadata, self._base
+            self._model, self._mesh, self._runner, self._optimizer, self._export_metadata, self._base, self._untrained
         )
         probe = partial(probe_decoding, source.hf_model, self.plan, self.layout, resolved.probe)
         decoding = cache(lambda: run_on_rank0("generate", probe))
@@ -216,7 +218,7 @@ class Engine:
         """Return the full master tensors on the CPU under their original names, and heads under `heads.NAME.`."""
         refuse_if_nested("full_state_dict")
         all_gather_call("full_state_dict", lambda: None)
-        return full_state_dict(self._model.root, self._model.table, self._mesh)
+        return full_state_dict(self._model.root, self._model.table, self._mesh) | self._untrained.state_dict()
 
     @engine_call("export")
     def export(
@@ -229,7 +231,7 @@ class Engine:
         """
         refuse_if_nested("export")
         target = ExportTarget(Path(path).expanduser(), export_dtype(dtype), merge)
-        export_engine(self._model, self._mesh, self._source, self._export_metadata, self._base, target)
+        export_engine(self._model, self._mesh, self._source, self._export_metadata, self._base, self._untrained, target)
 
     @engine_call("save")
     def save(self, path: str | os.PathLike[str], extra: Any = None, *, wait: bool = True) -> BackgroundTask:

@@ -3,8 +3,9 @@
 import copy
 import logging
 import os
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from plait import seeds
 from plait.config.lora import ALL_LINEAR, Lora
 from plait.errors import Refusal, first_line, list_some, nearest
 from plait.models import linear
+from plait.models.adapter_keys import renamed_for
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.hub import has_file
 from plait.models.lora_layers import (
@@ -27,8 +29,8 @@ from plait.models.lora_layers import (
     is_replaceable,
     token_tables,
 )
-from plait.models.structure import get_tensor, head_name, meta_copy, tensors_with_names
-from plait.names import enclosing, leaf, matches, parent
+from plait.models.structure import dropped_modules, get_tensor, head_name, meta_copy, tensors_with_names
+from plait.names import enclosing, leaf, matches, parent, select
 
 log = logging.getLogger("plait")
 
@@ -51,10 +53,11 @@ class Adapters:
     """The tensors of the adapter that is continued."""
 
     @classmethod
-    def of(cls, lora: Lora, model: Any) -> "Adapters":
+    def of(cls, lora: Lora, model: Any, towers: Collection[str] = ()) -> "Adapters":
+        """`towers` names the modules that `model` has dropped. A glob may name those too, and they get no adapter."""
         if isinstance(model, nn.Sequential):
             raise Refusal("lora= is for a language model. In an nn.Sequential, freeze layers and add your own.")
-        return _load_adapters(lora, model) if lora.adapter else _new_adapters(lora.with_defaults(), model)
+        return _load_adapters(lora, model) if lora.adapter else _new_adapters(lora.with_defaults(), model, towers)
 
     @classmethod
     def from_peft_config(cls, config: Any, model: Any) -> "Adapters":
@@ -127,6 +130,26 @@ def read_config(name: str) -> Any:
     return PeftConfig.from_pretrained(name)
 
 
+def read_tensors(name: str) -> dict[str, torch.Tensor]:
+    """Read an adapter's tensors, under the names that they have in the model that it was trained on."""
+    from peft import load_peft_weights
+
+    return {key.removeprefix(KEY_PREFIX): value for key, value in load_peft_weights(name, "cpu").items()}
+
+
+def adapted_names(adapter: str) -> list[str]:
+    """List an adapter's tensors. One that can't be read is refused later, with the reason."""
+    with suppress(Exception):
+        return list(read_tensors(os.path.expanduser(adapter)))  # noqa: PTH111
+    return []
+
+
+def _dropped_pattern(model: Any) -> str | None:
+    """Return an `exclude_modules` that keeps peft from adapting a wrapper's towers, whose layers have like names."""
+    paths = dropped_modules(model)
+    return rf"({'|'.join(map(re.escape, paths))})(\..*)?" if paths else None
+
+
 def _init_lora_weights(layer: Any, seed: int, name: str) -> list[torch.Tensor]:
     own = copy.deepcopy(layer)
     matrices = [each["default"].to_empty(device="cpu").float() for each in (own.lora_A, own.lora_B)]
@@ -135,21 +158,25 @@ def _init_lora_weights(layer: Any, seed: int, name: str) -> list[torch.Tensor]:
     return [each.weight.detach() for each in matrices]
 
 
-def _new_adapters(lora: Lora, model: Any) -> Adapters:
+def _new_adapters(lora: Lora, model: Any, towers: Collection[str]) -> Adapters:
     from peft import LoraConfig
 
     modules = dict(model.named_modules())
     whole = _with_ties(
-        _select("train_also", lora.train_also or (), _modules_with_parameters(model), "module with parameters"), model
+        _select("train_also", lora.train_also or (), _modules_with_parameters(model), "module with parameters", towers),
+        model,
     )
     linears = [name for name in modules if linear.is_linear(modules[name]) and name != head_name(model)]
     globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
-    targets = _select("targets", globs, [name for name in linears if not enclosing(name, whole)], "linear layer")
+    targets = _select(
+        "targets", globs, [name for name in linears if not enclosing(name, whole)], "linear layer", towers
+    )
     config = LoraConfig(
         r=lora.rank or 0,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout or 0.0,
         modules_to_save=whole or None,
+        exclude_modules=_dropped_pattern(model),
         fan_in_fan_out=bool(linear.output_dim(modules[targets[0]])),
     )
     if adapters := _with_targets(config, targets, model):
@@ -178,8 +205,6 @@ def _with_targets(config: Any, targets: list[str], model: Any) -> Adapters | Non
 
 
 def _load_adapters(lora: Lora, model: Any) -> Adapters:
-    from peft import load_peft_weights
-
     name = os.path.expanduser(str(lora.adapter))  # noqa: PTH111
     if not has_file(name, ADAPTER_CONFIG, None):
         raise Refusal(f"model.lora.adapter={name} has no {ADAPTER_CONFIG}. Use {_suggest_adapter(Path(name))}.")
@@ -188,15 +213,14 @@ def _load_adapters(lora: Lora, model: Any) -> Adapters:
         start = getattr(config, "init_lora_weights", None)
         if config.peft_type != "LORA" or config.bias != "none" or start not in (True, False, "gaussian", "eva"):
             raise Refusal(f"{_ONLY_PLAIN}, which leaves the model's own weights as they are")
+        config, tensors = renamed_for(model, config, read_tensors(name))
+        config.exclude_modules = config.exclude_modules or _dropped_pattern(model)
         config.modules_to_save = (
             _with_ties(_matching(config.modules_to_save or (), _modules_with_parameters(model)), model) or None
         )
         config.trainable_token_indices = _rows_by_table(config.trainable_token_indices, model)
         adapters = Adapters.from_peft_config(config, model)
-        stored = {
-            key.removeprefix(KEY_PREFIX).replace(".token_adapter.base_layer.", "."): value
-            for key, value in load_peft_weights(name, "cpu").items()
-        }
+        stored = {key.replace(".token_adapter.base_layer.", "."): value for key, value in tensors.items()}
     except Exception as error:
         raise Refusal(f"model.lora.adapter={name} can't be continued on this model: {first_line(error)}") from error
     _check_settings(lora, adapters)
@@ -280,12 +304,16 @@ def _with_ties(modules: list[str], model: nn.Module) -> list[str]:
 
 
 def _matching(globs: Iterable[str], names: list[str]) -> list[str]:
-    return [name for name in names if any(matches(name, f"**.{glob}") for glob in globs)]
+    found = {name for glob in globs for name in select(names, glob, lambda name, glob: matches(name, f"**.{glob}"))}
+    return [name for name in names if name in found]
 
 
-def _select(key: str, globs: Iterable[str], names: list[str], kind: str) -> list[str]:
+def _select(key: str, globs: Iterable[str], names: list[str], kind: str, towers: Collection[str]) -> list[str]:
+    may_name_towers = key == "train_also" or _matching(globs, names)
     for glob in globs:
-        if not _matching([glob], names):
+        if may_name_towers and not _matching([glob], names) and _matching([glob], list(towers)):
+            log.info("model.lora.%s has %s, which text doesn't reach, so it stays as it is.", key, glob)
+        elif not _matching([glob], names):
             leaves = list(dict.fromkeys(own for name in names if not (own := leaf(name)).isdigit()))
             whole = " The head and embeddings can only train whole, in model.lora.train_also."
             raise Refusal(

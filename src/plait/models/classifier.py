@@ -12,6 +12,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 from plait import compat, seeds
 from plait.errors import Refusal
 from plait.models.structure import get_hidden_size
+from plait.names import unwrapped
 
 log = logging.getLogger("plait")
 
@@ -19,29 +20,49 @@ SCORE = "score"
 SCORE_WEIGHT = f"{SCORE}.weight"
 
 
+def classifies_text_alone(model: Any) -> bool:
+    """Return whether transformers has no classifier for this wrapper, so that its text model's has to serve."""
+    return type(model.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+
+def _classifier_class(model: Any) -> Any | None:
+    config = model.config.get_text_config(decoder=True) if classifies_text_alone(model) else model.config
+    return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+
+
 def classifier_config(model: Any, labels: int) -> Any:
-    config = copy.deepcopy(model.config)
-    config.num_labels = labels
-    config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__]
+    config, kind = copy.deepcopy(model.config), _classifier_class(model)
+    assert kind is not None
+    config.num_labels, config.architectures = labels, [kind.__name__]
     return config
+
+
+def text_classifier_config(config: Any) -> Any:
+    """Take the text model's part out of a wrapper's `classifier_config`."""
+    text = config.get_text_config(decoder=True)
+    text.update({key: getattr(config, key) for key in ("architectures", "id2label", "label2id", "dtype")})
+    return text
 
 
 def is_classifier(architectures: Iterable[str]) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in architectures)
 
 
-def classifier_names(model: Any, labels: int) -> list[str]:
-    """List the keys of the classifier's `state_dict()`."""
+def classifier_names(model: Any, labels: int) -> dict[str, str]:
+    """Return the keys of the classifier's `state_dict()`, each under the name that its tensor has in `model`."""
+    config, own = classifier_config(model, labels), {}
+    if classifies_text_alone(model):
+        config, own = text_classifier_config(config), {unwrapped(name): name for name in model.state_dict()}
     with torch.device("meta"):
-        kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(model.config)]
-        return list(compat.construct(kind, classifier_config(model, labels), torch.float32).state_dict())
+        names = compat.construct(_classifier_class(model), config, torch.float32).state_dict()
+    return {own.get(unwrapped(name), name): name for name in names}
 
 
 def make_score_head(model: Any, labels: int, stored: torch.Tensor | None, seed: int) -> nn.Module:
     """Build the classifier's head, from its `stored` weight if that fits, and else from the seed."""
     if type(labels) is not int or labels < 1:
         raise Refusal(f"num_labels is {labels!r}; it takes a whole number from 1.")
-    is_known = type(getattr(model, "config", None)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    is_known = not isinstance(model, nn.Sequential) and _classifier_class(model) is not None
     if not is_known or set(classifier_names(model, labels)) - model.state_dict().keys() != {SCORE_WEIGHT}:
         raise Refusal(
             f"transformers has no classifier that is {type(model).__name__} with one linear head, so none could be "

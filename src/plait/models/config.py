@@ -1,8 +1,9 @@
 """Opening a model's config and tokenizer, from a folder or the hub."""
 
 import copy
+import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,16 @@ from jinja2 import TemplateSyntaxError
 from transformers import AddedToken, AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from plait.errors import Refusal, did_you_mean, first_line
-from plait.models.hub import fetch, has_file
+from plait.models.hub import fetch, fetch_optional, has_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+PROCESSOR_TEMPLATE = "chat_template.json"
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "spk_dict.pt", PROCESSOR_TEMPLATE),
+)
+"""What transformers reads for a multimodal model, beside its config, weights and tokenizer."""
 _PER_LAYER_VOCABULARY = "vocab_size_per_layer_input"
 
 
@@ -47,6 +54,14 @@ def open_config(name: str, revision: str | None, trust_remote_code: bool, overri
             "It takes a model's folder or its hub name, such as distilbert/distilgpt2."
         ) from error
     return _overridden(config, overrides) if overrides else config
+
+
+def all_configs(config: Any) -> Iterator[Any]:
+    """Yield a config and those inside it, such as its `text_config`."""
+    yield config
+    for inner in vars(config).values():
+        if isinstance(inner, PreTrainedConfig):
+            yield from all_configs(inner)
 
 
 def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
@@ -104,15 +119,23 @@ def fetch_tokenizer(name: str, revision: str | None) -> None:
             has_file(name, file, revision)
 
 
+def fetch_processor(name: str, revision: str | None) -> dict[str, bytes]:
+    """Read the processor's files. They are copied as they are, since opening a processor may need torchvision."""
+    return {file: path.read_bytes() for file in PROCESSOR_FILES if (path := fetch_optional(name, file, revision))}
+
+
 def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any | None:
     """Load the model's tokenizer. Return `None` if it has no files, where transformers would make an empty one."""
     if not has_tokenizer(name, revision):
         return None
     fetch_tokenizer(name, revision)
     try:
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        if not tokenizer.chat_template and (file := fetch_optional(name, PROCESSOR_TEMPLATE, revision)):
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]  # only its processor has one
     except Exception as error:
         raise Refusal(f"The tokenizer of model.name={name} can't be opened: {first_line(error)}") from error
+    return tokenizer
 
 
 def tokenizer_of_adapter(adapter: str | None, trust_remote_code: bool) -> Any | None:

@@ -46,14 +46,18 @@ def fetch(name: str, *files: str, revision: str | None) -> Path | None:
     return None
 
 
-def has_file(name: str, file: str, revision: str | None) -> bool:
-    """Fetch an optional file, and return whether it exists. With `HF_HUB_OFFLINE`, only a cached one does."""
+def fetch_optional(name: str, file: str, revision: str | None) -> Path | None:
+    """Like `fetch`, but with `HF_HUB_OFFLINE` a file that isn't cached counts as missing."""
     try:
-        return fetch(name, file, revision=revision) is not None
+        return fetch(name, file, revision=revision)
     except Unreachable:
         if hub.is_offline_mode():
-            return False
+            return None
         raise
+
+
+def has_file(name: str, file: str, revision: str | None) -> bool:
+    return fetch_optional(name, file, revision) is not None
 
 
 def _is_local(name: str) -> bool:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,19 +14,20 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from plait import compat
 from plait.config.lora import Lora
 from plait.errors import Refusal, first_line, list_some
 from plait.models.adapters import Adapters
 from plait.models.classifier import SCORE_WEIGHT
-from plait.models.config import fetch_tokenizer, open_config, open_tokenizer
+from plait.models.config import all_configs, fetch_processor, fetch_tokenizer, open_config, open_tokenizer
 from plait.models.files import StoredTensor, find_weight_files, list_tensors, release_files, weights_digest
 from plait.models.hub import commit_of, fetch, is_commit
 from plait.models.init import init_tensors
-from plait.models.quantized import dequantized, pop_quantization
+from plait.models.quantized import dequantized, pop_quantization, refuse_quantized_module
 from plait.models.structure import (
+    dropped_modules,
     get_tensor,
     head_name,
     map_tensors,
@@ -39,7 +40,8 @@ from plait.models.structure import (
 )
 from plait.models.tiny import make_tiny_model, random_tokens, silence_transformers
 from plait.models.weights import PretrainedWeights
-from plait.names import parent
+from plait.models.wrappers import auto_class, text_model
+from plait.names import enclosing, parent
 
 log = logging.getLogger("plait")
 
@@ -57,13 +59,13 @@ class ModelRef:
     pretrained: bool | Literal["partly"] = True
 
     def build_on_meta(self, dtype: torch.dtype = torch.float32) -> Any:
-        """Build the model on the meta device, with no values."""
+        """Build the model on the meta device, with no values, and inside its wrapper if it is published in one."""
         config = open_config(self.name, self.revision, self.trust_remote_code, self.config)
         pop_quantization(config, self.name)
-        stored_dtype = config.dtype
+        stored_dtypes = [(part, part.dtype) for part in all_configs(config)]
         try:
-            with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(
+            with torch.device("meta"), compat.without_timm():
+                model = auto_class(config, self.trust_remote_code).from_config(
                     config,
                     dtype=dtype,
                     trust_remote_code=self.trust_remote_code,
@@ -75,7 +77,9 @@ class ModelRef:
             raise Refusal(
                 f"model.name={self.name}{edited} can't be built as a causal language model: {first_line(error)}"
             ) from error
-        model.config.dtype = stored_dtype
+        for part, stored_dtype in stored_dtypes:
+            part.dtype = stored_dtype
+        model.config.dtype = config.dtype
         if file := fetch(self.name, "generation_config.json", revision=self.revision):
             model.generation_config = GenerationConfig.from_pretrained(file.parent)
             model.generation_config.update(
@@ -121,7 +125,7 @@ def refuse_gradient_hooks(module: nn.Module) -> None:
 
 
 class WeightLoader:
-    """Holds `hf_model`, the unmodified model on the meta device, and reads slices of its tensors on request."""
+    """Holds `hf_model`, the language model on the meta device, and reads slices of its tensors on request."""
 
     def __init__(
         self,
@@ -129,7 +133,9 @@ class WeightLoader:
         compute_dtype: torch.dtype,
         master_dtype: torch.dtype,
         labels: int | None = None,
+        adapted: Collection[str] = (),
     ) -> None:
+        """`adapted` names the tensors of an adapter that is continued. If it has changed a tower, the towers stay."""
         self.labels = labels
         """A classifier's `num_labels`, or `None` for a language model."""
         self.adapters: Adapters | None = None
@@ -138,21 +144,29 @@ class WeightLoader:
         self.origin = model.pinned() if isinstance(model, ModelRef) else None
         self.values: dict[str, torch.Tensor] = {}
         """The values of a model already built. They may differ between ranks; those of rank 0 count."""
+        self.stored_keys: list[str] = []
+        """All keys of the weights files."""
+        self.unread: list[StoredTensor] = []
+        """What the files have beyond the tensors of `hf_model`."""
+        self.processor_files: dict[str, bytes] = {}
         self._pretrained: PretrainedWeights | None = None
         self._stored_as: dict[str, str] = {}
         if self.origin is not None:
             # Buffers that the model computes get the dtype that it gives them at this precision.
-            self.hf_model = self.origin.build_on_meta(compute_dtype)
+            whole = self.origin.build_on_meta(compute_dtype)
             if is_commit(self.origin.revision):  # the hub may be out of reach by the first save
                 fetch_tokenizer(self.origin.name, self.origin.revision)
                 _ = self.own_tokenizer
         elif isinstance(model, nn.Sequential) or (isinstance(model, PreTrainedModel) and hasattr(model, "generate")):
             model = as_distinct_layers(model) if isinstance(model, nn.Sequential) else model
+            refuse_quantized_module(model)
             self.values = dict(named_tensors(model))
             if unfilled := [name for name, tensor in self.values.items() if tensor.is_meta]:
                 raise Refusal(f"The model has no values for {list_some(unfilled)}. Pass its name or folder instead.")
             refuse_gradient_hooks(model)
-            self.hf_model = meta_copy(model)
+            whole = meta_copy(model)
+            if isinstance(whole, PreTrainedModel):  # transformers may leave it in a model that it has dequantized
+                pop_quantization(whole.config, type(whole).__name__)
         else:
             lora_advice = " For LoRA, pass its base model and lora=." if hasattr(model, "peft_config") else ""
             raise Refusal(
@@ -160,11 +174,18 @@ class WeightLoader:
                 f"of transformers, such as AutoModelForCausalLM builds, or an nn.Sequential.{lora_advice}"
             )
         self.stored_dtypes = {name: tensor.dtype for name, tensor in self.values.items()}
-        self._is_saved = set(self.hf_model.state_dict())
-        saved = {tensor for name, tensor in named_tensors(self.hf_model) if name in self._is_saved}
-        map_tensors(
-            self.hf_model, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old
-        )
+        self._is_saved = set(whole.state_dict())
+        saved = {tensor for name, tensor in named_tensors(whole) if name in self._is_saved}
+        map_tensors(whole, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old)
+        self.whole_model, self.hf_model = whole, text_model(whole, adapted)
+        """They are one and the same, but that `hf_model` lacks the parts of a wrapper that text doesn't reach."""
+        dropped = self._is_saved - self.hf_model.state_dict().keys()
+        self._dropped = [names[0] for names in tensors_with_names(whole).values() if dropped.issuperset(names)]
+        self._dropped_values = {
+            name: self.values[name].detach().to("cpu", copy=True) for name in self._dropped if name in self.values
+        }
+        if self.origin is not None and whole is not self.hf_model:
+            self.processor_files = fetch_processor(self.origin.name, self.origin.revision)
         if self.origin is not None and self.origin.pretrained:
             self._open_weights(self.origin)
         self.in_fp32 = kept_in_fp32(self.hf_model, compute_dtype)
@@ -186,7 +207,9 @@ class WeightLoader:
             return None
 
     def apply_lora(self, lora: Lora, seed: int) -> None:
-        self.adapters = Adapters.of(lora, self.hf_model)
+        dropped = dropped_modules(self.hf_model)
+        towers = [name for name, _ in self.whole_model.named_modules() if enclosing(name, dropped)]
+        self.adapters = Adapters.of(lora, self.hf_model, towers)
         self.adapters.freeze_base(self.hf_model)
         self.values |= self.adapters.values(seed)
 
@@ -196,6 +219,15 @@ class WeightLoader:
         release_files()
         if self.adapters:
             self.adapters.stored.clear()
+        else:
+            self._pretrained = None  # only a merge reads the weights files again
+
+    def dropped_values(self, seed: int) -> dict[str, torch.Tensor]:
+        """Return the tensors that `hf_model` lacks and no file has: those of a built model, or fresh ones."""
+        if self.origin is None or self.origin.pretrained is True:
+            return self._dropped_values
+        fresh = init_tensors(self.whole_model, [name for name in self._dropped if name not in self.stored_dtypes], seed)
+        return {name: value.to(self.main_dtype) if value.is_floating_point() else value for name, value in fresh}
 
     def is_in_files(self, name: str) -> bool:
         """Return whether a tensor starts as just what the weights files hold under its name."""
@@ -205,7 +237,7 @@ class WeightLoader:
 
     def stored_score(self) -> torch.Tensor | None:
         """Return the stored head, if the model or adapter is a classifier already."""
-        stored = self._pretrained.unused.get(SCORE_WEIGHT) if self._pretrained else None
+        stored = self._pretrained.stored.get(SCORE_WEIGHT) if self._pretrained else None
         return self.values.get(SCORE_WEIGHT, stored.read() if stored else None)
 
     def read(self, wanted: Mapping[str, list[Index]], seed: int) -> Iterator[tuple[str, list[torch.Tensor]]]:
@@ -218,7 +250,7 @@ class WeightLoader:
                 yield name, self._pretrained.read(key, indices)
             else:
                 fresh.append(name)
-        for name, full in init_tensors(self.hf_model, fresh, seed):
+        for name, full in init_tensors(self.whole_model, fresh, seed):
             if self._pretrained and name in self._stored_as:
                 (kept,) = self._pretrained.read(self._stored_as[name], [()])
                 if len(full) == vocabulary_size(self.hf_model):
@@ -233,7 +265,7 @@ class WeightLoader:
                 f"model.name={origin.name} has no weights file (model.safetensors or pytorch_model.bin). "
                 "To start from fresh weights, set model.pretrained=false."
             )
-        self._pretrained = stored = PretrainedWeights(self.hf_model, tensors)
+        self._pretrained = stored = PretrainedWeights(self.whole_model, tensors)
         self._untie_unequal_weights(stored)
         # A head that the user unties starts as the copy that it was.
         was_tied = compat.possible_ties(self.hf_model) if origin.config.get("tie_word_embeddings") is False else {}
@@ -248,7 +280,7 @@ class WeightLoader:
         if not self._stored_as:
             raise Refusal(
                 f"No tensor in the weights of model.name={origin.name} belongs to this model; they have keys "
-                f"such as {list_some(list(stored.unused), 2)}. To start from fresh weights, set model.pretrained=false."
+                f"such as {list_some(list(stored.stored), 2)}. To start from fresh weights, set model.pretrained=false."
             )
         if missing and origin.pretrained != "partly":
             undo = "undo what model.config adds, " if origin.config else ""
@@ -256,8 +288,22 @@ class WeightLoader:
                 f"The weights of model.name={origin.name} lack {list_some(missing)}, which would be drawn at random. "
                 f"Take a language model with all its weights, {undo}or set model.pretrained=partly to draw those."
             )
-        if unused := [key for key in stored.unused if not (self.labels and key == SCORE_WEIGHT)]:
+        self.stored_keys, self.unread = list(stored.stored), self._list_unread(origin, stored)
+        self.stored_dtypes |= {
+            name: stored.meta_tensors[name].dtype for name in self._dropped if name in stored.meta_tensors
+        }
+        dropped = dropped_modules(self.hf_model)
+        unexpected = [key for key, name in stored.unexpected().items() if not enclosing(name, dropped)]
+        if unused := [key for key in unexpected if not (self.labels and key == SCORE_WEIGHT)]:
             log.warning("In the weights, but not used by the model: %s.", list_some(unused))
+
+    def _list_unread(self, origin: ModelRef, stored: PretrainedWeights) -> list[StoredTensor]:
+        """List what an export copies. That leaves out a head that is trained anew, and what `model.config` removes."""
+        removed = (
+            replace(origin, config={}).build_on_meta().state_dict().keys() - self._is_saved if origin.config else ()
+        )
+        others = {*self.hf_model.state_dict(), *removed, *([SCORE_WEIGHT] if self.labels else [])}
+        return [stored.stored[key] for key, name in stored.mapping.names.items() if name not in others]
 
     def _must_be_stored(self, name: str, tensor: torch.Tensor) -> bool:
         """A classifier has no use for the language model's head, and the model computes its masks and positions."""
@@ -275,7 +321,8 @@ class WeightLoader:
             for other in keys[1:]:
                 if not torch.equal(stored.read(keys[0], [()])[0], stored.read(other, [()])[0]):
                     log.info("%s and %s are stored with different values, so they aren't tied.", keys[0], other)
-                    set_tensor(self.hf_model, other, wrap_like(tensor, copy.copy(tensor.data)))
+                    for model in {self.hf_model, self.whole_model}:
+                        set_tensor(model, other, wrap_like(tensor, copy.copy(tensor.data)))
 
     def _check_shape(self, origin: ModelRef, names: list[str], stored: torch.Tensor) -> None:
         name, wanted = names[0], get_tensor(self.hf_model, names[0])

@@ -67,8 +67,8 @@ def meta_copy(module: M) -> M:
 def drop_modules(model: nn.Module, paths: Iterable[str]) -> None:
     """Remove the tensors at or under `paths`. A module stays, empty, since a forward may still ask for its class."""
     modules, tensors = dict(model.named_modules(remove_duplicate=False)), dict(named_tensors(model))
-    vars(model)[_DROPPED] = paths = tuple(paths)
-    for path in paths:
+    vars(model)[_DROPPED] = tuple(dict.fromkeys([*dropped_modules(model), *paths]))
+    for path in dropped_modules(model):
         if path in modules:
             compat.clear_module(modules[path])
         elif path in tensors:
@@ -88,11 +88,12 @@ def find_blocks(model: nn.Module) -> list[str]:
     """Name the repeated transformer blocks in order, those of a vision tower included."""
     if isinstance(model, nn.Sequential):
         return [name for name, layer in model.named_children() if count_parameters(layer)]
-    declared = compat.block_class_names(model)
+    declared, dropped = compat.block_class_names(model), dropped_modules(model)
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
     blocks: list[str] = []
     for name, module in model.named_modules():
         is_block = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in declared
+        is_block = is_block and name not in dropped
         if is_block and name.rpartition(".")[0] in lists and not (blocks and is_inside(name, blocks[-1])):
             blocks.append(name)
     if blocks or not lists:
@@ -129,7 +130,9 @@ def get_hidden_size(model: Any) -> int:
 def candidate_backbones(model: Any) -> list[str]:
     """Name the modules that may be all of the model but its head. Only the probe can tell which is."""
     names = {module: name for name, module in model.named_modules() if name}
-    found = [names.get(module) for module in (model.get_decoder(), model.base_model)]
+    # A wrapper looks tokens up outside its decoder, and would do so again for each chunk of the head.
+    inner, outer = model.get_decoder(), model.base_model
+    found = [names.get(module) for module in ((outer, inner) if dropped_modules(model) else (inner, outer))]
     return [name for name in dict.fromkeys(found) if name]
 
 

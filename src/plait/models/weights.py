@@ -1,7 +1,8 @@
-"""Mapping the keys of a model's weights files to its `state_dict()`, through transformers' conversions."""
+"""Mapping the keys of a model's weights files to its `state_dict()` and back, through transformers' conversions."""
 
 import copy
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,12 +14,48 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 from plait import compat
 from plait.errors import Refusal, first_line
 from plait.models.files import StoredTensor
-from plait.models.structure import named_tensors
+from plait.models.structure import named_tensors, tensors_with_names
+
+
+class KeyMapping:
+    """Tells which of a model's tensors each stored key belongs to. Without keys it goes by transformers' defaults."""
+
+    def __init__(self, model: Any, keys: Iterable[str]) -> None:
+        self._model = copy.copy(model)  # it is told of the conversions that these keys use
+        self.names: dict[str, str] = {}
+        """The name that each key has in the model, whether or not the model has such a tensor."""
+        self.converters: dict[str, tuple[Any, str]] = {}
+        """For the keys that are merged, split or reordered on their way: the converter, and its matching pattern."""
+        wanted, transforms = model.state_dict(), get_model_conversion_mapping(model)
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        for key in sorted(keys, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
+            if name not in wanted and key in wanted:
+                name, pattern = key, None
+            self.names[key] = name
+            if pattern is not None:
+                self.converters[key] = by_pattern[pattern], pattern
+        if self.names:
+            compat.remember_conversions(self._model, [transform for transform in transforms if transform.was_used()])
+        first = {name: names[0] for names in tensors_with_names(model).values() for name in names}
+        self._plain_keys: dict[str, list[str]] = {}
+        for key, name in self.names.items():
+            if name in wanted and key not in self.converters:
+                self._plain_keys.setdefault(first.get(name, name), []).append(key)
+
+    def to_stored(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Return tensors in the form and under the keys that they came in. A tied one may have had several."""
+        plain = {key: tensor for name, tensor in tensors.items() for key in self._plain_keys.get(name, ())}
+        others = {name: tensor for name, tensor in tensors.items() if name not in self._plain_keys}
+        return plain | (revert_weight_conversion(self._model, others) if others else {})
 
 
 @dataclass
@@ -44,11 +81,11 @@ class PretrainedWeights:
     def __init__(self, model: Any, tensors: list[StoredTensor]) -> None:
         self._model = model
         self._sources: dict[str, StoredTensor | _WeightConversion] = {}
+        self.stored = {stored.key: stored for stored in tensors}
+        self.mapping = KeyMapping(model, self.stored)
         self.meta_tensors: dict[str, torch.Tensor] = {}
-        """The shape and dtype of each tensor that the files have."""
-        self.unused: dict[str, StoredTensor] = {}
-        """The stored tensors that the model has no place for, by their keys."""
-        self._match(tensors)
+        """The shape and dtype of each of the model's tensors that the files have."""
+        self._match()
 
     def read(self, name: str, indices: list[tuple[slice, ...]]) -> list[torch.Tensor]:
         source = self._sources[name]
@@ -57,31 +94,28 @@ class PretrainedWeights:
         full = source.run(self._model)[name]
         return [full[index] for index in indices]
 
-    def _match(self, tensors: list[StoredTensor]) -> None:
-        model = self._model
-        wanted, known = model.state_dict(), dict(named_tensors(model))
-        transforms = get_model_conversion_mapping(model)
-        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        ignored = re.compile("|".join(compat.keys_ignored_on_load(model)))
+    def unexpected(self) -> dict[str, str]:
+        """Map the keys that the model neither has a place for nor is known to ignore to their names."""
+        known, ignored = (
+            dict(named_tensors(self._model)),
+            re.compile("|".join(compat.keys_ignored_on_load(self._model))),
+        )
+        return {key: name for key, name in self.mapping.names.items() if name not in known and not ignored.search(name)}
+
+    def _match(self) -> None:
+        wanted = self._model.state_dict()
         conversions: dict[str, _WeightConversion] = {}
-        for stored in sorted(tensors, key=lambda stored: dot_natural_key(stored.key)):
-            name, pattern = rename_source_key(stored.key, renamings, converters, model.base_model_prefix, wanted)
-            if name not in wanted and stored.key in wanted:
-                name, pattern = stored.key, None
-            if name not in wanted:
-                if name not in known and not ignored.search(name):
-                    self.unused[stored.key] = stored
-            elif pattern is None:
+        for key, name in self.mapping.names.items():
+            stored = self.stored[key]
+            if name in wanted and key in self.mapping.converters:
+                converter, pattern = self.mapping.converters[key]
+                conversions.setdefault(name, _WeightConversion(converter, name)).sources.append((pattern, stored))
+            elif name in wanted:
                 self._sources[name] = stored
                 self.meta_tensors[name] = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-            else:
-                conversion = conversions.setdefault(name, _WeightConversion(by_pattern[pattern], name))
-                conversion.sources.append((pattern, stored))
         for conversion in conversions.values():
             try:
-                blanks = conversion.run(model, meta=True)
+                blanks = conversion.run(self._model, meta=True)
             except (RuntimeError, ValueError, KeyError, IndexError) as error:
                 raise Refusal(
                     f"{conversion.first_name} can't be put together from its parts in the weights files "
@@ -89,4 +123,3 @@ class PretrainedWeights:
                 ) from error
             self.meta_tensors.update(blanks)
             self._sources.update(dict.fromkeys(blanks, conversion))
-        compat.remember_conversions(model, [transform for transform in transforms if transform.was_used()])

@@ -17,11 +17,12 @@ from plait.config.layout import Layout
 from plait.config.lora import Lora
 from plait.errors import Refusal, nearest
 from plait.kernels.fp64 import at_least_fp32
+from plait.models.adapters import adapted_names
 from plait.models.config import open_config, tokenizer_of_adapter
-from plait.models.hub import fetch, has_file
+from plait.models.hub import fetch_optional
 from plait.models.source import ModelRef, WeightLoader
-from plait.models.structure import find_blocks, head_name, tensors_with_names
-from plait.names import is_inside, matches
+from plait.models.structure import dropped_modules, find_blocks, head_name, tensors_with_names
+from plait.names import is_inside, matches, select
 from plait.plan.plan import Plan
 from plait.resolve.trainable_tokens import choose_trainable_tokens, stop_tokens
 
@@ -45,7 +46,9 @@ def open_model(spec: ModelSpec, dtype: torch.dtype) -> WeightLoader:
     adapter_tokenizer = tokenizer_of_adapter(adapter, isinstance(model, ModelRef) and model.trust_remote_code)
     if isinstance(model, ModelRef) and adapter_tokenizer is not None:
         model = _with_vocabulary_of(adapter_tokenizer, model)
-    source = WeightLoader(model, dtype, at_least_fp32(dtype), spec.num_labels)
+    source = WeightLoader(
+        model, dtype, at_least_fp32(dtype), spec.num_labels, adapted_names(adapter) if adapter else ()
+    )
     if (tokenizer := adapter_tokenizer if spec.tokenizer is None else spec.tokenizer) is not None:
         _set_tokenizer(source, tokenizer, _adapter_stop_tokens(adapter) if adapter else [])
     if spec.lora is not None:
@@ -53,7 +56,7 @@ def open_model(spec: ModelSpec, dtype: torch.dtype) -> WeightLoader:
         choose_trainable_tokens(source, spec.lora.train_tokens)
     if spec.num_labels is not None:
         _freeze_lm_head(source.hf_model)
-    _freeze_parameters(source.hf_model, spec.freeze)
+    _freeze_parameters(source, spec.freeze)
     return source
 
 
@@ -79,8 +82,7 @@ def _with_vocabulary_of(tokenizer: Any, ref: ModelRef) -> ModelRef:
 
 
 def _adapter_stop_tokens(adapter: str) -> list[int]:
-    name = os.path.expanduser(adapter)  # noqa: PTH111
-    file = has_file(name, GENERATION_CONFIG_NAME, None) and fetch(name, GENERATION_CONFIG_NAME, revision=None)
+    file = fetch_optional(os.path.expanduser(adapter), GENERATION_CONFIG_NAME, None)  # noqa: PTH111
     return _as_list(json.loads(file.read_bytes()).get("eos_token_id")) if file else []
 
 
@@ -105,14 +107,16 @@ def _freeze_lm_head(model: Any) -> None:
                 tensor.requires_grad_(False)
 
 
-def _freeze_parameters(model: nn.Module, globs: str | Sequence[str]) -> None:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+def _freeze_parameters(source: WeightLoader, globs: str | Sequence[str]) -> None:
+    """A glob may name a tower, which doesn't train anyway."""
+    parameters = dict(source.hf_model.named_parameters(remove_duplicate=False))
+    known = [*dict(source.whole_model.named_parameters(remove_duplicate=False)), *dropped_modules(source.hf_model)]
     for glob in [globs] if isinstance(globs, str) else globs:
-        names = [name for name in parameters if fnmatchcase(name, glob) or matches(name, f"{glob}.**")]
+        names = select(known, glob, lambda name, glob: fnmatchcase(name, glob) or matches(name, f"{glob}.**"))
         if not names:
             raise Refusal(
                 f"model.freeze has {glob!r}, which matches no parameter. "
                 f"The nearest names are {nearest(glob, parameters, most=3)}."
             )
-        for name in names:
+        for name in parameters.keys() & names:
             parameters[name].requires_grad_(False)

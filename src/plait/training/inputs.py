@@ -30,6 +30,7 @@ from plait.models.positions import declared_positions, position_limit
 from plait.models.source import ModelRef
 from plait.models.structure import count_parameters, get_hidden_size, vocabulary_size
 from plait.models.tiny import make_tiny_model
+from plait.models.wrappers import text_model
 from plait.training.data_stats import check_usable, log_data_stats, log_default_template
 from plait.training.sources import Use, sources_of
 
@@ -95,7 +96,7 @@ class Inputs:
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
         """The tokenizer that the engine should export, or `None` if the model's own is right as it is."""
         self.date = template_date(self.tokenizer, recipe.data.date)
-        model = self._model_ref.build_on_meta()
+        model = text_model(self._model_ref.build_on_meta())
         self.config = json.loads(model.config.to_json_string(use_diff=False))
         self._config_edits = _config_edits_for(recipe, self.tokenizer, model)
         self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))

@@ -16,14 +16,16 @@ from plait.distributed.memory import free_memory
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0
 from plait.engine.checkpoint import folder
-from plait.engine.checkpoint.state import CheckpointState, plain_copy, state_key, weight_key
+from plait.engine.checkpoint.state import CheckpointState, migrate_to_wrapper, plain_copy, state_key, weight_key
 from plait.engine.checkpoint.storage import SliceReader, TensorSlice, write_slices
 from plait.engine.export.metadata import ExportMetadata
 from plait.engine.optim import MasterOptimizer, MasterShard
 from plait.engine.step import StepRunner
+from plait.engine.untrained import UntrainedTensors
 from plait.engine.weights import BaseWeights, check_base
 from plait.errors import Refusal, explain_write_errors, list_some
 from plait.models.lora_layers import TOKEN_ROWS
+from plait.models.structure import dropped_modules
 from plait.parallel.parallelize import ParallelModel
 from plait.parallel.sharding import ParamSpec, Region, Shard, local_tensor
 
@@ -66,6 +68,7 @@ class Checkpointer:
     master_optimizer: MasterOptimizer | None
     get_metadata: Callable[[], ExportMetadata]
     base: BaseWeights
+    untrained: UntrainedTensors
 
     def save(self, path: Path, extra: Any, is_waited_for: bool) -> background.BackgroundTask:
         """Take a snapshot, and write it in a background thread, which needs nothing more from the main thread."""
@@ -91,6 +94,7 @@ class Checkpointer:
         run_on_all("load", lambda: folder.verify(path, self.mesh.rank, self.mesh.size))
         saved_state, stored = run_on_all("load", lambda: self._open(path))
         run_on_all("load", lambda: self._restore(saved_state, stored))
+        run_on_rank0("load", lambda: self.untrained.load(path))
         return saved_state.extra
 
     @property
@@ -128,6 +132,7 @@ class Checkpointer:
             if is_rank0:
                 metadata = self.get_metadata()
                 files = files + _merge_rank_states(snapshot.saved_state, optimizers, metadata).write(staging, metadata)
+                files += self.untrained.save(staging)
             return folder.digests_of(staging, files)
 
         try:
@@ -146,6 +151,7 @@ class Checkpointer:
     def _open(self, path: Path) -> tuple[CheckpointState, SliceReader]:
         """Check that the checkpoint fits this engine, so that any refusal comes before a value has changed."""
         saved_state, stored = CheckpointState.read(path), SliceReader(path)
+        saved_state = migrate_to_wrapper(saved_state, stored, self.model.table, dropped_modules(self.model.root.model))
         saved = set(saved_state.weights)
         specs = self._to_load(saved_state)
         own = {spec.name for spec in specs}

@@ -1,7 +1,8 @@
 """What a checkpoint of format 1 holds besides its large tensors. docs/checkpoints.md describes it."""
 
 import pickle
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 
 from plait.engine.checkpoint.folder import DamagedCheckpoint
+from plait.engine.checkpoint.storage import SliceReader
 from plait.engine.export.metadata import ExportMetadata, read_files, write_files
 from plait.errors import Refusal
+from plait.names import enclosing, unwrapped
 
 STATE_FILE = "state.pt"
 MODEL_FOLDER = "description/model"
@@ -57,6 +60,24 @@ class CheckpointState:
     def export_metadata(self, folder: Path) -> ExportMetadata:
         files, tokenizer_files = (read_files(folder / inner) for inner in (MODEL_FOLDER, _TOKENIZER_FOLDER))
         return ExportMetadata(self.dtypes, self.repeats, files, tokenizer_files)
+
+
+def migrate_to_wrapper(
+    state: CheckpointState, stored: SliceReader, names: Iterable[str], dropped: Collection[str]
+) -> CheckpointState:
+    """Fit a checkpoint to an engine whose wrapper has `dropped` its towers, and whose tensors have `names`.
+
+    The checkpoint may be of the text model alone, which has other names, or hold towers, which never had a gradient.
+    """
+    if not dropped:
+        return state
+    own = {unwrapped(name): name for name in names}
+    renamed = {name: own.get(unwrapped(name), name) for name in state.weights if not enclosing(name, dropped)}
+    stored.rename(lambda key: f"{key.rpartition('/')[0]}/{renamed.get(name := key.rpartition('/')[2], name)}")
+    if training := state.training:
+        parameters = {renamed[name]: saved for name, saved in training["parameters"].items() if name in renamed}
+        training = training | {"parameters": parameters}
+    return replace(state, weights=list(renamed.values()), training=training)
 
 
 def pack(value: Any) -> bytes:

@@ -1,7 +1,7 @@
 """Slices of logical tensors in torch's distributed checkpoint (DCP), which would take plain shards for replicas."""
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -53,11 +53,17 @@ class SliceReader:
         except (pickle.UnpicklingError, FileNotFoundError) as error:
             raise DamagedCheckpoint(folder, f"its .metadata can't be read ({first_line(error)})") from None
         self._stored: dict[str, Any] = metadata.state_dict_metadata
+        self._keys = {key: key for key in self._stored}
         self._reader = dcp.FileSystemReader(folder)
         self._reader.set_up_storage_reader(metadata, is_coordinator=False)
 
+    def rename(self, new_key: Callable[[str], str]) -> None:
+        """From now on, know each tensor by another key."""
+        self._keys = {new_key(key): key for key in self._stored}
+
     def meta_tensor(self, key: str) -> torch.Tensor:
-        return torch.empty(self._stored[key].size, dtype=self._stored[key].properties.dtype, device="meta")
+        stored = self._stored[self._keys[key]]
+        return torch.empty(stored.size, dtype=stored.properties.dtype, device="meta")
 
     def read_whole(self, key: str) -> torch.Tensor:
         values = torch.empty_like(self.meta_tensor(key), device="cpu")
@@ -66,7 +72,8 @@ class SliceReader:
 
     def read_into(self, slices: Iterable[TensorSlice]) -> None:
         for part in slices:
-            items = create_read_items_for_chunk_list(part.key, self._stored[part.key], [part.chunk])
+            key = self._keys[part.key]
+            items = create_read_items_for_chunk_list(key, self._stored[key], [part.chunk])
             self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(part.values)).wait()
 
 

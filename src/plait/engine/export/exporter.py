@@ -14,9 +14,11 @@ from plait.engine.checkpoint.state import MODEL_FOLDER, CheckpointState, weight_
 from plait.engine.checkpoint.storage import SliceReader
 from plait.engine.export.metadata import ExportMetadata
 from plait.engine.export.writers import AdapterWriter, ExportTarget, ExportWriter, ModelWriter, group_by_block
+from plait.engine.untrained import UntrainedTensors, read_untrained
 from plait.engine.weights import BaseWeights, check_base
 from plait.errors import Refusal, explain_write_errors, list_some
 from plait.models.adapters import Adapters, read_config
+from plait.models.files import StoredTensor
 from plait.models.source import ModelRef, WeightLoader
 from plait.models.weights import PretrainedWeights
 from plait.parallel import redistribute
@@ -30,6 +32,7 @@ def export_engine(
     source: WeightLoader,
     get_metadata: Callable[[], ExportMetadata],
     base: BaseWeights,
+    untrained: UntrainedTensors,
     target: ExportTarget,
 ) -> None:
     """Gather one block at a time on rank 0, which writes it. All ranks must call this together."""
@@ -41,7 +44,9 @@ def export_engine(
                 writers.append(AdapterWriter(get_metadata(), target, stack, source.hf_model))
             else:
                 check_base(base.digest, source.origin.digest() if source.origin and base.digest else None)
-                writers.append(ModelWriter(get_metadata(), target, stack, source.hf_model, source.adapters))
+                writers.append(
+                    ModelWriter(get_metadata(), target, stack, source.whole_model, source.adapters, untrained.tensors)
+                )
             return [name for name, spec in model.table.items() if spec.saved and writers[0].wants(name)]
 
         def add(names: list[str]) -> None:
@@ -66,18 +71,19 @@ def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
     state, stored, model = CheckpointState.read(checkpoint), SliceReader(checkpoint), _hf_model(checkpoint)
     metadata = state.export_metadata(checkpoint)
     readers: Readers = {name: partial(stored.read_whole, weight_key(name)) for name in state.weights}
-    adapters = None
+    adapters, base = None, list[StoredTensor]()
     if metadata.adapter_config and not metadata.is_adapter(target.merge):
         if model is None:
             raise Refusal("This model brings its own code, so merge with Engine.export(path, merge=True), or peft.")
         adapters = Adapters.from_peft_config(read_config(str(checkpoint / MODEL_FOLDER)), model)
-        readers = _base_weights(model, adapters.config, state) | readers
+        base_readers, base = _base_weights(model, adapters.config, state)
+        readers = base_readers | readers
     with ExitStack() as stack, explain_write_errors("The model", target.folder):
         writer: ExportWriter
         if metadata.is_adapter(target.merge):
             writer = AdapterWriter(metadata, target, stack, model)
         else:
-            writer = ModelWriter(metadata, target, stack, model, adapters)
+            writer = ModelWriter(metadata, target, stack, model, adapters, read_untrained(checkpoint, base))
         for names in group_by_block(filter(writer.wants, readers), model):
             writer.add({name: readers[name]() for name in names})
         writer.finish()
@@ -91,10 +97,11 @@ def _hf_model(checkpoint: Path) -> Any | None:
         return None
 
 
-def _base_weights(model: Any, config: Any, state: CheckpointState) -> Readers:
-    """Return readers for the weights that the checkpoint has left in the files of the adapter's base model."""
-    if not (shapes := {name: each.shape for name, each in model.named_parameters() if name not in state.weights}):
-        return {}
+def _base_weights(model: Any, config: Any, state: CheckpointState) -> tuple[Readers, list[StoredTensor]]:
+    """Return readers for the weights that the checkpoint has left in its base model, and all tensors there."""
+    left = state.dtypes.keys() - state.weights
+    if not (shapes := {name: each.shape for name, each in model.named_parameters() if name in left}):
+        return {}, []
     origin = ModelRef(config.base_model_name_or_path, config.revision)
     base = PretrainedWeights(model, origin.stored_tensors())
     if missing := [
@@ -109,4 +116,4 @@ def _base_weights(model: Any, config: Any, state: CheckpointState) -> Readers:
     def whole(name: str) -> torch.Tensor:
         return base.read(name, [()])[0]
 
-    return {name: partial(whole, name) for name in shapes}
+    return {name: partial(whole, name) for name in shapes}, list(base.stored.values())

@@ -14,16 +14,22 @@ from torch import nn
 from transformers.dynamic_module_utils import custom_object_save
 
 from plait.models.adapters import ADAPTER_CONFIG, Adapters
-from plait.models.classifier import SCORE, classifier_config, is_classifier, set_pad_token
+from plait.models.classifier import SCORE, classifier_config, classifies_text_alone, is_classifier, set_pad_token
+from plait.models.config import PROCESSOR_TEMPLATE
 from plait.models.lora_layers import peft_replaces_alike, token_tables
 from plait.models.source import WeightLoader
 from plait.models.structure import get_tensor, head_name, named_tensors, tensors_with_names, vocabulary_size
+from plait.models.wrappers import is_causal_lm
 from plait.names import enclosing, is_inside, parent
 
 Files = dict[str, bytes]
 
 ONLY_MERGED = "only_merged.txt"
 """This file is present, with the reason, if no adapter can represent the model."""
+
+
+KEYS = "keys.json"
+"""The keys of the weights files that the model came from, which an export has again."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class ExportMetadata:
         tokenizer = source.own_tokenizer if source.tokenizer is None else source.tokenizer
         files = _written_by(lambda folder: _save_configs(source, tokenizer, folder))
         tokenizer_files = _written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
+        tokenizer_files |= _processor_files(source, tokenizer)
+        files |= {KEYS: json.dumps(source.stored_keys).encode()} if source.stored_keys else {}
         files |= {ONLY_MERGED: merge_reason.encode()} if merge_reason else {}
         is_given = source.tokenizer is not None
         return cls(dtypes, repeats if source.adapters else {}, files, tokenizer_files, is_tokenizer_given=is_given)
@@ -56,6 +64,11 @@ class ExportMetadata:
     def is_adapter(self, merge: bool) -> bool:
         """Whether the export is an adapter, and not a whole model."""
         return ADAPTER_CONFIG in self.files and not (merge or ONLY_MERGED in self.files)
+
+    @property
+    def keys(self) -> list[str]:
+        keys: list[str] = json.loads(self.files.get(KEYS, "[]"))
+        return keys
 
     @property
     def labels(self) -> int | None:
@@ -90,6 +103,16 @@ def _written_by(save: Callable[[Path], None]) -> Files:
         return read_files(Path(folder))
 
 
+def _processor_files(source: WeightLoader, tokenizer: Any | None) -> Files:
+    """A processor prefers a chat template of its own to the tokenizer's, so that one goes if training had another."""
+    files = dict(source.processor_files)
+    if source.labels and classifies_text_alone(source.hf_model):
+        return {}
+    if files and getattr(tokenizer, "chat_template", None) != getattr(source.own_tokenizer, "chat_template", None):
+        files.pop(PROCESSOR_TEMPLATE, None)
+    return files
+
+
 def _save_configs(source: WeightLoader, tokenizer: Any | None, folder: Path) -> None:
     model, dtype = source.hf_model, source.main_dtype
     config = copy.deepcopy(model.config)
@@ -100,8 +123,9 @@ def _save_configs(source: WeightLoader, tokenizer: Any | None, folder: Path) -> 
             set_pad_token(config, tokenizer)
     if source.adapters:
         _save_adapter_config(source.adapters, source, folder)
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True).items()
-    is_untied = any(get_tensor(model, one) is not get_tensor(model, other) for one, other in ties)
+    whole = source.whole_model
+    ties = whole.get_expanded_tied_weights_keys(all_submodels=True).items()
+    is_untied = any(get_tensor(whole, one) is not get_tensor(whole, other) for one, other in ties)
     for part in (config, config.get_text_config(decoder=True)):
         part.dtype = dtype
         if is_untied:
@@ -120,9 +144,13 @@ def _save_adapter_config(adapters: Adapters, source: WeightLoader, folder: Path)
     if origin and Path(origin.name).exists():
         config.base_model_name_or_path = str(Path(origin.name).absolute())
     config.revision, config.inference_mode = origin.revision if origin else None, True
-    config.task_type = "SEQ_CLS" if source.labels else "CAUSAL_LM"
+    config.task_type, config.auto_mapping = "CAUSAL_LM", None
     if source.labels:
-        config.modules_to_save = [*(config.modules_to_save or ()), SCORE]
+        config.task_type, config.modules_to_save = "SEQ_CLS", [*(config.modules_to_save or ()), SCORE]
+    elif not is_causal_lm(whole := source.whole_model):
+        # With a task, peft's auto classes would build the text model alone, on which these keys have no effect.
+        kind = {"base_model_class": type(whole).__name__, "parent_library": type(whole).__module__}
+        config.task_type, config.auto_mapping = None, kind
     config.save_pretrained(str(folder))
 
 
@@ -140,6 +168,8 @@ def reason_to_merge(source: WeightLoader) -> str | None:
 def _changes(source: WeightLoader) -> Iterator[str]:
     model, origin, adapters = source.hf_model, source.origin, source.adapters
     assert adapters is not None
+    if source.labels and classifies_text_alone(model):
+        yield "a classifier's head on this wrapper"
     if adapters.rows:
         tables = token_tables(model)
         yield from (f"trained rows in {name}" for name, table in tables.items() if not peft_replaces_alike(table))

@@ -8,75 +8,29 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from functools import cache
 from pathlib import Path
 from statistics import mode
 from typing import Any, ClassVar, NamedTuple
 
-import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers import AutoConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from plait.engine.export.metadata import ONLY_MERGED, ExportMetadata, Files, write_files
+from plait.engine.export.metadata import KEYS, ONLY_MERGED, ExportMetadata, Files, write_files
+from plait.engine.export.tensor_file import TensorFile
 from plait.errors import PlaitError, Refusal
 from plait.kernels.fp64 import at_least_fp32
 from plait.models import linear
 from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX, Adapters
-from plait.models.classifier import SCORE_WEIGHT, classifier_names
-from plait.models.config import has_tokenizer, open_tokenizer
+from plait.models.classifier import SCORE_WEIGHT, classifier_names, classifies_text_alone, text_classifier_config
+from plait.models.config import PROCESSOR_TEMPLATE, has_tokenizer, open_tokenizer
+from plait.models.files import StoredTensor
 from plait.models.lora_layers import LORA_WEIGHTS, TOKEN_ROWS, base_weight_name
 from plait.models.source import kept_in_fp32
 from plait.models.structure import find_blocks
+from plait.models.weights import KeyMapping
 from plait.names import enclosing, parent
-
-
-class TensorFile:
-    """A safetensors file, written one tensor at a time. The library's own writer needs them all in memory at once.
-
-    The header comes first and lists every tensor, so until `finish` their bytes wait in files beside it.
-    """
-
-    def __init__(self, path: Path, header_metadata: dict[str, str] | None = None) -> None:
-        self.path, self._header_metadata = path, header_metadata or {}
-        self.meta_tensors: dict[str, torch.Tensor] = {}
-
-    @property
-    def bytes(self) -> int:
-        return sum(meta.nbytes for meta in self.meta_tensors.values())
-
-    def add(self, key: str, tensor: torch.Tensor) -> None:
-        self.meta_tensors[key] = tensor.to("meta")
-        with self._waiting(tensor.itemsize).open("ab") as file:
-            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-
-    def finish(self) -> None:
-        header: dict[str, object] = {"__metadata__": {"format": "pt"} | self._header_metadata}
-        start = 0
-        # Wide dtypes go first, so that every tensor is aligned.
-        for key, meta in sorted(self.meta_tensors.items(), key=lambda item: -item[1].itemsize):
-            span = [start, start := start + meta.nbytes]
-            header[key] = {"dtype": _name_of(meta.dtype), "shape": list(meta.shape), "data_offsets": span}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        with self.path.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for width in sorted({meta.itemsize for meta in self.meta_tensors.values()}, reverse=True):
-                with self._waiting(width).open("rb") as waiting:
-                    shutil.copyfileobj(waiting, file, 2**22)
-                self._waiting(width).unlink()
-
-    def _waiting(self, width: int) -> Path:
-        return self.path.with_name(f"{self.path.name}.{width}")
-
-
-@cache
-def _name_of(dtype: torch.dtype) -> str:
-    ((_, described),) = safetensors.deserialize(safetensors.torch.save({"one": torch.zeros(1, dtype=dtype)}))
-    return described["dtype"]
-
 
 log = logging.getLogger("plait")
 
@@ -191,7 +145,7 @@ class ExportWriter(ABC):
         outdated = [*self.outdated, EXTRAS_FILE]
         if not _keeps_tokenizer(self._folder, self._metadata):
             write_files(self._staging, self._metadata.tokenizer_files)
-            outdated += TOKENIZER_GLOBS
+            outdated += [*TOKENIZER_GLOBS, PROCESSOR_TEMPLATE]
         written = {file.relative_to(self._staging) for file in self._staging.rglob("*") if file.is_file()}
         for name in sorted(written, key=lambda name: name.name == self.marker):
             (self._folder / name).parent.mkdir(exist_ok=True)
@@ -238,14 +192,30 @@ class ModelWriter(ExportWriter):
     outdated = ("model.safetensors*", "model-*-of-*.safetensors", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
     def __init__(
-        self, metadata: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any, merged: Adapters | None
+        self,
+        metadata: ExportMetadata,
+        target: ExportTarget,
+        stack: ExitStack,
+        model: Any,
+        merged: Adapters | None,
+        untrained: list[StoredTensor],
     ) -> None:
         super().__init__(metadata, target, stack, model)
         self._model, self._merged, self._dtypes = model, merged, metadata.dtypes
         self._files = [self._weights_file("0")]
+        self._untrained = untrained
         self._unwanted: set[str] = set()
+        self._mapping = KeyMapping(model, metadata.keys) if isinstance(model, PreTrainedModel) else None
+        self._text_names: dict[str, str] = {}
+        """The names in a classifier that has only the wrapper's text model."""
         if self._labels:
-            self._unwanted = self._dtypes.keys() - classifier_names(model, self._labels)
+            names = classifier_names(model, self._labels)
+            self._unwanted = self._dtypes.keys() - names
+            if self._mapping and classifies_text_alone(model):
+                self._text_names, self._untrained = names, []
+            elif self._mapping:
+                kept = (key for key, name in self._mapping.names.items() if name not in self._unwanted)
+                self._mapping = KeyMapping(model, kept)
             self._dtypes = self._dtypes | {SCORE_WEIGHT: mode(self._dtypes.values())}
 
     def wants(self, name: str) -> bool:
@@ -257,12 +227,15 @@ class ModelWriter(ExportWriter):
         for name in filter(self._dtypes.__contains__, tensors):
             cast = self._cast(name, self._with_adapter(name, tensors), self._dtypes[name])
             converted |= dict.fromkeys([name, *repeats.get(name, ())], cast)
-        if converted and self._files[-1].bytes >= _FILE_BYTES:
+        if self._text_names:
+            self._write({self._text_names[name]: tensor for name, tensor in converted.items()})
+        else:
+            self._write(self._mapping.to_stored(converted) if self._mapping else converted)
+
+    def _write(self, stored: dict[str, torch.Tensor]) -> None:
+        if stored and self._files[-1].bytes >= _FILE_BYTES:
             self._files[-1].finish()
             self._files.append(self._weights_file(str(len(self._files))))
-        stored = (
-            revert_weight_conversion(self._model, converted) if isinstance(self._model, PreTrainedModel) else converted
-        )
         for key, tensor in sorted(stored.items()):
             self._files[-1].add(key, tensor)
 
@@ -280,6 +253,10 @@ class ModelWriter(ExportWriter):
         return tensors[name] + (change.T if linear.output_dim(self._model.get_submodule(layer)) else change)
 
     def _finish_own(self) -> None:
+        names_by_key = self._mapping.names if self._mapping else {}
+        for stored in self._untrained:
+            name, tensor = names_by_key.get(stored.key, stored.key), stored.read()
+            self._write({stored.key: self._cast(name, tensor, self._dtype) if self._dtype else tensor})
         self._files[-1].finish()
         count = len(self._files)
         names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
@@ -296,7 +273,9 @@ class ModelWriter(ExportWriter):
             return settings | ({"dtype": str(self._dtype).removeprefix("torch.")} if settings.get("dtype") else {})
 
         files = self._metadata.files
-        write_files(self._staging, {name: files[name] for name in files.keys() - {ADAPTER_CONFIG, ONLY_MERGED}})
+        write_files(self._staging, {name: files[name] for name in files.keys() - {ADAPTER_CONFIG, ONLY_MERGED, KEYS}})
+        if self._text_names:
+            text_classifier_config(AutoConfig.from_pretrained(self._staging)).save_pretrained(self._staging)
         if self._dtype and (config := self._staging / "config.json").exists():
             config.write_text(json.dumps(json.loads(config.read_bytes(), object_hook=retyped), indent=2) + "\n")
 

@@ -1,10 +1,13 @@
 """Uses a Hugging Face sequence classifier as a reward. Every rank holds all of it."""
 
+from functools import partial
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
+from safetensors.torch import save_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
@@ -13,9 +16,10 @@ from plait.data.chats.template import ChatTemplate
 from plait.data.dataset import Prompt
 from plait.errors import Refusal, first_line
 from plait.kernels.attention import disable_cudnn_sdpa
-from plait.models.adapters import ADAPTER_CONFIG, read_config
+from plait.models.adapter_keys import renamed_for
+from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX, read_config, read_tensors
 from plait.models.classifier import SCORE, SCORE_WEIGHT
-from plait.models.config import open_tokenizer
+from plait.models.config import open_config, open_tokenizer
 from plait.models.hub import has_file
 from plait.models.positions import declared_positions
 from plait.models.tiny import silence_transformers
@@ -92,16 +96,34 @@ def _load(name: str, is_adapter: bool, options: dict[str, Any]) -> Any:
     if (run := RunFolder(Path(name))).recipe.is_file():
         raise ValueError(f"it is a run. Give its model, {run.model}.")
     if is_adapter:
-        from peft import AutoPeftModelForSequenceClassification, load_peft_weights
-
-        heads = [tensor for key, tensor in load_peft_weights(name, "cpu").items() if key.endswith(SCORE_WEIGHT)]
-        if read_config(name).task_type != "SEQ_CLS" or not heads:
-            raise ValueError("it is an adapter without a head.")
-        return AutoPeftModelForSequenceClassification.from_pretrained(name, num_labels=len(heads[0]), **options)
+        return _load_adapter(name, options)
     model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **options)
     if missing := report["missing_keys"]:
         raise ValueError(f"it has no {min(missing)}, so its scores would be random.")
     return model
+
+
+def _load_adapter(name: str, options: dict[str, Any]) -> Any:
+    from peft import AutoPeftModelForSequenceClassification
+
+    config, tensors = read_config(name), read_tensors(name)
+    heads = [tensor for key, tensor in tensors.items() if key.endswith(SCORE_WEIGHT)]
+    if config.task_type != "SEQ_CLS" or not heads:
+        raise ValueError("it is an adapter without a head.")
+    load = partial(AutoPeftModelForSequenceClassification.from_pretrained, num_labels=len(heads[0]), **options)
+    trust = options["trust_remote_code"]
+    with torch.device("meta"):
+        base_config = open_config(config.base_model_name_or_path, config.revision, trust, {})
+        base = AutoModelForSequenceClassification.from_config(base_config, trust_remote_code=trust)
+    config, renamed = renamed_for(base, config, tensors)
+    if renamed is tensors:
+        return load(name)
+    with TemporaryDirectory(prefix="plait-") as folder:  # peft would skip the keys of the other form
+        config.save_pretrained(folder)
+        save_file({KEY_PREFIX + key: value for key, value in renamed.items()}, Path(folder, ADAPTER_WEIGHTS))
+        if (tokenizer := open_tokenizer(name, None, trust)) is not None:
+            tokenizer.save_pretrained(folder)  # peft makes the embeddings as long as it
+        return load(folder)
 
 
 def _pad_token_id(model: Any, tokenizer: Any, is_adapter: bool) -> int | None:

@@ -1,8 +1,10 @@
 """Writes an export's README.md, which says what the model is and gives the recipe that made it."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import yaml
@@ -11,6 +13,7 @@ from safetensors import safe_open
 from plait.errors import explain_write_errors
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX
 from plait.models.classifier import SCORE_WEIGHT
+from plait.models.wrappers import auto_class
 from plait.training.monitor.metrics import curve_values, read_metrics
 from plait.training.monitor.redaction import HIDDEN, redact_recipe
 
@@ -63,6 +66,8 @@ def _card_text(folder: Path, recipe: Mapping[str, Any], length: str, numbers: Ma
 def _loading_code(folder: Path, is_adapter: bool, is_classifier: bool, has_own_code: bool) -> str:
     """Returns code that loads the export. It names the labels, padding and stops, as peft would use the base's."""
     loader = f"Auto{'Peft' if is_adapter else ''}ModelFor{'SequenceClassification' if is_classifier else 'CausalLM'}"
+    if not (is_adapter or is_classifier):
+        loader = _auto_class_name(folder, has_own_code)
     has_tokenizer = (folder / "tokenizer_config.json").exists()
     sets_stops = is_adapter and (folder / "generation_config.json").exists()
     arguments = model_arguments = "folder, trust_remote_code=True" if has_own_code else "folder"
@@ -83,6 +88,12 @@ def _loading_code(folder: Path, is_adapter: bool, is_classifier: bool, has_own_c
         "model.generation_config = GenerationConfig.from_pretrained(folder)": sets_stops,
     }
     return "\n".join(line for line, is_needed in lines.items() if is_needed)
+
+
+def _auto_class_name(folder: Path, has_own_code: bool) -> str:
+    config = SimpleNamespace(**json.loads((folder / "config.json").read_bytes()))
+    name: str = auto_class(config, has_own_code).__name__
+    return name
 
 
 def _fenced(settings: Mapping[str, Any]) -> str:

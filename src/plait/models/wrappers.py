@@ -1,0 +1,180 @@
+"""Training the text model inside a multimodal wrapper.
+
+The wrapper keeps its class, its forward and its names. A tiny copy shows which of its modules text never reaches, such
+as towers and projectors, and those are emptied. Their tensors stay in the weights files until an export copies them.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, suppress
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
+
+from plait import compat, seeds
+from plait.errors import Refusal, first_line
+from plait.models.structure import drop_modules, find_layers, meta_copy, named_tensors
+from plait.models.tiny import CannotShrink, shrink, silence_transformers
+from plait.names import enclosing, unwrapped
+
+
+def auto_class(config: Any, trust_remote_code: bool = False) -> Any:
+    """Return the auto class that builds a checkpoint as it is published: with its wrapper, if it has one."""
+    has_own_code = trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    is_causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) in (config.architectures or ())
+    is_wrapped = config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not (has_own_code or is_causal)
+    return AutoModelForMultimodalLM if is_wrapped else AutoModelForCausalLM
+
+
+def is_wrapper(model: Any) -> bool:
+    return isinstance(model, PreTrainedModel) and model.config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+
+
+def is_causal_lm(model: Any) -> bool:
+    """Return whether `AutoModelForCausalLM` builds this model's class, as it does for a few wrappers."""
+    return not is_wrapper(model) or type(model).__name__ == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(
+        model.config.model_type
+    )
+
+
+def text_model(model: Any, adapted: Collection[str] = ()) -> Any:
+    """Return a wrapper as a language model, in a copy on the meta device. Any other model is returned as it is.
+
+    Its forward takes `input_ids` alone. It has only the tensors that these reach, unless an adapter has changed
+    others, by the names in `adapted`.
+    """
+    if not is_wrapper(model):
+        return model
+    name, failures = type(model).__name__, []
+    if model.config.is_encoder_decoder:
+        raise Refusal(f"{name} is an encoder-decoder model, and plait trains only decoders. Take a decoder-only model.")
+    own: type = type(model)
+    for kind in (own, *(_delegating(own, *inner) for inner in _language_models(model))):
+        text = meta_copy(model)
+        text.__class__ = kind
+        try:
+            with silence_transformers():
+                unreached = _unreached_paths(text, shrink(text))
+        except CannotShrink as reason:
+            failures.append(str(reason))
+            continue
+        if not any(enclosing(unwrapped(name), map(unwrapped, unreached)) for name in adapted):
+            drop_modules(text, unreached)
+        return text
+    if is_causal_lm(model):
+        return model  # transformers vouches that it runs on text
+    raise Refusal(
+        f"{name} can't be trained on text alone: a tiny copy of it doesn't run as a causal language model "
+        f"({failures[0]}). Take the language model that it was built on."
+    )
+
+
+# --- Wrappers whose own forward needs an image ---
+
+
+def _language_models(model: nn.Module) -> Iterator[tuple[str, type]]:
+    """Yield the models inside a wrapper that have an LM head of their own, the outermost first."""
+    for path, module in model.named_modules():
+        if path and isinstance(module, PreTrainedModel) and module.can_generate():
+            yield path, type(module)
+
+
+_DELEGATED = ("forward", "generate", "get_input_embeddings", "get_output_embeddings", "get_decoder")
+
+
+@cache
+def _delegating(wrapper: type, path: str, inner: type) -> type:
+    """Return a subclass of `wrapper` that stands for the language model at `path`, and keeps the wrapper's names."""
+
+    def delegate(method: str) -> Callable[..., Any]:
+        @wraps(getattr(inner, method))
+        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return getattr(self.get_submodule(path), method)(*args, **kwargs)
+
+        return call
+
+    members: dict[str, Any] = {method: delegate(method) for method in _DELEGATED}
+    members["main_input_name"] = "input_ids"
+    members["base_model"] = property(lambda self: self.get_submodule(path).base_model)
+    # transformers takes a class from another module for custom code, whose keys it doesn't convert.
+    return type(wrapper.__name__, (wrapper,), members | {"__module__": wrapper.__module__})
+
+
+# --- Finding what text never reaches ---
+
+
+class _Trace(TorchFunctionMode):
+    """Records the parameters that a forward computes with, and those that it only asks for their dtype or device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: set[torch.Tensor] = set()
+        self.inspected: set[torch.Tensor] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        found = self.used if compat.tensors_in(result) else self.inspected
+        found.update(each for each in compat.tensors_in((args, kwargs)) if isinstance(each, nn.Parameter))
+        return result
+
+
+@torch.no_grad()
+def _unreached_paths(model: Any, tiny: Any) -> list[str]:
+    """List the modules and parameters of `model` without which its tiny copy gives the same logits on text."""
+    tokens, called = torch.arange(3, 12)[None], set[nn.Module]()
+    with ExitStack() as hooks, _Trace() as trace, seeds.keyed("wrapper"):
+        for module in tiny.modules():
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.add(module)))
+        _logits(tiny.train(), tokens)
+        logits = _logits(tiny.eval(), tokens)
+    if not torch.allclose(_logits(tiny, tokens.where(tokens < tokens.max(), 3))[:, :-1], logits[:, :-1], atol=1e-4):
+        raise CannotShrink("its tokens attend to later ones")
+    for needed in (trace.used, trace.used | trace.inspected):
+        paths, dropped = _paths_without(model, tiny, called, needed), copy.deepcopy(tiny)
+        drop_modules(dropped, paths)
+        with suppress(CannotShrink):
+            if torch.equal(_logits(dropped, tokens), logits):
+                return paths
+    return []
+
+
+def _paths_without(model: Any, tiny: Any, called: set[nn.Module], needed: set[torch.Tensor]) -> list[str]:
+    """List the largest parts of `model` that, in its tiny copy, have no `called` module and no `needed` parameter."""
+
+    def is_reached(module: nn.Module) -> bool:
+        return not (called.isdisjoint(module.modules()) and needed.isdisjoint(module.parameters()))
+
+    modules, tensors, layers = dict(tiny.named_modules()), dict(named_tensors(tiny)), set(find_layers(model))
+    # The tiny model has fewer layers, so those go by their class. Text skips the ones that attend to images.
+    tiny_layers = [modules[name] for name in find_layers(tiny)]
+    skipped = {*map(type, tiny_layers)} - {type(layer) for layer in tiny_layers if is_reached(layer)}
+
+    def search(module: nn.Module, prefix: str) -> Iterator[str]:
+        for name, _ in module.named_parameters(prefix.rstrip("."), recurse=False):
+            if name in tensors and tensors[name] not in needed:
+                yield name
+        for name, child in ((prefix + name, child) for name, child in module.named_children()):
+            if name in layers:
+                yield from [name] if type(child) in skipped else []
+            elif name in modules and is_reached(modules[name]):
+                yield from search(child, f"{name}.")
+            elif name in modules and (child.state_dict() or isinstance(child, compat.TimmTower)):
+                yield name
+
+    return list(search(model, ""))
+
+
+def _logits(tiny: Any, tokens: torch.Tensor) -> torch.Tensor:
+    try:
+        logits: torch.Tensor = tiny(input_ids=tokens, use_cache=False, return_dict=True).logits
+    except Exception as error:  # a model that isn't made for text fails in any number of ways
+        raise CannotShrink(f"{type(error).__name__}: {first_line(error).rstrip('.')}") from error
+    return logits

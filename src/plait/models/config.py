@@ -180,11 +180,12 @@ def _read(file: Path) -> str:
 
 
 def _check(tokenizer: Any) -> None:
+    chats = [[{"role": "user", "content": content}] for content in ("Ping", [{"type": "text", "text": "Ping"}])]
     try:
-        text = tokenizer.apply_chat_template([{"role": "user", "content": "Ping"}], tokenize=False)
+        has_text = any("Ping" in tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats)
     except TemplateSyntaxError as error:
         raise Refusal(f"tokenizer.chat_template, line {error.lineno}: {error.message} It takes Jinja.") from None
     except Exception:
         return  # it may need more than this chat has
-    if "Ping" not in text:
+    if not has_text:
         raise Refusal("tokenizer.chat_template leaves out a message's text. It takes Jinja that renders `messages`.")

@@ -20,6 +20,7 @@ class FastPath(StrEnum):
     FLASH_ATTENTION = "Flash attention"
     CUDNN_ATTENTION = "cuDNN's attention"
     KEPT_ATTENTION = "Keeping attention's output under recompute"
+    RECURRENT_KERNELS = "Running recurrent layers in their makers' kernels"
     COMPILE = "torch.compile"
     FUSED_LOSS = "The fused loss"
     FUSED_HEAD_GRADIENT = "Adding up the head's gradient inside its product"

@@ -127,8 +127,8 @@ def test_a_head_that_needs_more_than_the_hidden_state_is_not_chunked(caplog):
     assert "head can't be run in chunks" in caplog.text
 
 
-def test_an_unlisted_recurrent_family_is_not_packed():
-    model = tiny("mamba", state_size=4)
+def test_a_recurrent_layer_with_a_scan_of_its_own_is_not_packed():
+    model = tiny("minimax", head_dim=4, num_local_experts=2, block_size=8)
     assert_parity(model, [Layout(data=2, zero=3)], ragged(), expected=measure_row_by_row(model, ragged()))
 
 

@@ -193,6 +193,8 @@ class MicroBatch:
     """Where the tokens before targets are, in the flattened `[batch, length]`."""
     targets: torch.Tensor
     target_indices: torch.Tensor
+    is_packed: bool = False
+    """Whether `segment_lengths` are all that keeps rows apart, with no attention mask and no KV cache."""
 
 
 def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.device) -> MicroBatch:
@@ -253,6 +255,7 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
         predictors=Indices(to_device(predictor), predictor),
         targets=to_device(labels[is_target]),
         target_indices=to_device(place[is_target]),
+        is_packed=packing.packs_rows,
     )
 
 

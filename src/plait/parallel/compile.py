@@ -15,6 +15,7 @@ from plait.errors import first_line
 from plait.fast_paths import FastPath
 from plait.kernels import selective_checkpoint
 from plait.kernels.override import Forward, wrap_forward
+from plait.kernels.recurrent.intercept import mixes_tokens_in_scans
 from plait.models.moe import has_balancing_loss
 from plait.models.structure import count_parameters, find_blocks
 from plait.self_test import isolated, passes_self_test
@@ -65,7 +66,15 @@ def compile_blocks(blocks: Iterable[nn.Module]) -> None:
         return
     status = _SharedStatus()
     for block in blocks:
-        wrap_forward(block, partial(_CompiledForward, block, status))
+        for part in _traceable_parts(block):
+            wrap_forward(part, partial(_CompiledForward, part, status))
+
+
+def _traceable_parts(block: nn.Module) -> list[nn.Module]:
+    """A recurrent layer's kernels can't be traced, so its block's norms and MLP are compiled one by one."""
+    if not mixes_tokens_in_scans(block):
+        return [block]
+    return [child for child in block.children() if count_parameters(child) and not mixes_tokens_in_scans(child)]
 
 
 @dataclass

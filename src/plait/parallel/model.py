@@ -16,6 +16,8 @@ from plait.distributed.comm import alias, with_adjoint
 from plait.kernels.attention import packed_lengths
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gradient
+from plait.kernels.recurrent.intercept import recurrent_pass
+from plait.kernels.recurrent.sequences import PackedSequences
 from plait.models.moe import balancing_loss
 from plait.models.structure import vocabulary_size
 from plait.parallel.output import Output, TPState
@@ -135,6 +137,7 @@ class CausalLMWithLoss(ModelWithLoss):
         """The name of the module whose output the LM head reads. Without one, the model's forward runs whole."""
         self.routers: dict[nn.Module, int] = {}
         """The routers that the balancing loss reads, each with the index of the logits in its output."""
+        self.has_recurrent_layers = False
         self.tp_state = TPState()
         self._whole_vocabulary = VocabShard.unsharded(vocabulary_size(model))
         self._takes_token_types = "token_type_ids" in inspect.signature(model.forward).parameters
@@ -149,13 +152,19 @@ class CausalLMWithLoss(ModelWithLoss):
         inputs = {key: value[own] for key, value in micro.inputs.items()} | dict(context.cache_kwargs)
         if not self._takes_token_types:
             inputs.pop("token_type_ids", None)
-        with packed_lengths(micro.segment_lengths[own]):
+        with packed_lengths(micro.segment_lengths[own]), self._recurrent_pass(micro, own):
             if self.backbone is None:
                 outputs = self._run_whole(micro, inputs)
             else:
                 outputs = self._run_backbone(self.backbone, micro, inputs, context.router_logits)
         activations.leave(device)
         return outputs
+
+    def _recurrent_pass(self, micro: MicroBatch, own: slice) -> AbstractContextManager[None]:
+        if not self.has_recurrent_layers:
+            return nullcontext()
+        lengths, device = micro.segment_lengths[own], micro.targets.device
+        return recurrent_pass(PackedSequences(lengths, device) if micro.is_packed else None)
 
     def _run_whole(self, micro: MicroBatch, inputs: dict[str, Any]) -> _ModelOutputs:
         output = self.model(**inputs, output_hidden_states=True, return_dict=True)

@@ -17,6 +17,7 @@ from plait.distributed.mesh import Mesh
 from plait.kernels import flash
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.experts import unbind_expert_weights
+from plait.kernels.recurrent.intercept import intercept_scans, keeping_sequences
 from plait.kernels.uploads import avoid_scalar_uploads
 from plait.models.roles import expert_weights
 from plait.parallel.compile import compile_blocks
@@ -115,6 +116,7 @@ def set_execution(model: ParallelModel, config: ParallelConfig) -> None:
     if not isinstance(root, CausalLMWithLoss):
         return
     root.backbone = config.backbone
+    root.has_recurrent_layers = intercept_scans(root.model)
     root.routers = {model.modules[name]: index for name, index in model.architecture.routers.items()}
     compat.set_attention(root.model, config.attention)
     # Packed sequences have no mask, so transformers would take a pad or EOS token at their end for a mistake.
@@ -176,7 +178,10 @@ def apply_activation_checkpointing(model: ParallelModel, config: ParallelConfig)
         save_attention = config.attention == VARLEN_ATTENTION and flash.can_save_output(
             config.mesh.device, config.dtype
         )
-        checkpoint_modules(modules, model.root.upcast_dtype, copy_inputs=not is_probed, save_attention=save_attention)
+        with keeping_sequences(modules if is_probed and model.root.has_recurrent_layers else []):
+            checkpoint_modules(
+                modules, model.root.upcast_dtype, copy_inputs=not is_probed, save_attention=save_attention
+            )
 
 
 def apply_pipeline(model: ParallelModel, config: ParallelConfig) -> None:

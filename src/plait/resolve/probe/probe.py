@@ -14,6 +14,7 @@ from plait.data.packing import PackingMode
 from plait.errors import Refusal, list_some
 from plait.fast_paths import FastPath
 from plait.kernels.attention import VARLEN_ATTENTION
+from plait.kernels.recurrent.intercept import intercept_scans
 from plait.models.adapters import Adapters
 from plait.models.moe import has_balancing_loss
 from plait.models.positions import position_limit
@@ -41,8 +42,10 @@ _CANDIDATES = [
     (VARLEN_ATTENTION, PackingMode.PACKED),
     ("sdpa", PackingMode.SHORT_PACKED),
     ("eager", PackingMode.SHORT_PACKED),
+    (VARLEN_ATTENTION, PackingMode.PADDED),
     ("sdpa", PackingMode.PADDED),
     ("eager", PackingMode.PADDED),
+    (VARLEN_ATTENTION, PackingMode.ALONE),
 ]
 """The pairs of attention and packing that are tried, from the fastest to the slowest."""
 
@@ -68,6 +71,7 @@ _CACHED_TYPES = (ProbeResult, ExecutionConfig, PackingMode, TPResult, TPRegion, 
 
 def cached_probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = None) -> ProbeResult:
     """Return what `probe` would, from the disk if an earlier run has probed the same model in the same way."""
+    intercept_scans(model)  # the key names the model's functions, so they must be the same before and after a probe
     key = cache_key(model, plan, layout, (_CANDIDATES, adapters and describe_adapters(adapters)))
     return cached(key, _CACHED_TYPES, lambda: probe(model, plan, layout, adapters), lambda found: not found.skip_reason)
 
@@ -124,6 +128,7 @@ def record_fast_paths(result: ProbeResult) -> None:
 
 
 def tiny_model_for(model: Any, plan: Plan, layout: Layout) -> Any | None:
+    intercept_scans(model)
     return make_tiny_model(model, needs=required_modules(model, plan, layout))
 
 

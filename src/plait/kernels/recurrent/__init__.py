@@ -1,0 +1,1 @@
+"""Packed sequences in recurrent layers: gated delta rule, Mamba and short convolutions."""

@@ -1,0 +1,152 @@
+"""Running a convolution or a scan over packed sequences, so that no state crosses a sequence's end.
+
+A kernel that takes boundaries gets all sequences in one call. Any other code gets them as padded batches.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import fast_paths
+from plait.compat.hub_kernels import KernelFunction
+from plait.fast_paths import FastPath
+from plait.kernels.recurrent.sequences import PackedSequences
+from plait.self_test import is_close, passes_self_test
+
+_LONGEST_CHUNK = 64
+"""Torch's code pads to whole chunks and is quadratic within one, and Mamba-2's configs ask for 256 tokens."""
+_TEST_LENGTHS = (70, 3, 1, 9, 2, 27, 5, 11)
+_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Scan:
+    """How one of the kernels is called. The arguments have the names that transformers' fallbacks give them."""
+
+    per_token: tuple[str, ...]
+    token_dim: int
+    """In those arguments, and in the output."""
+    boundaries: Callable[[PackedSequences], Mapping[str, Tensor]] | None = None
+    test_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """Where the self-test's values must lie for the state to last, so that a leak shows. Others are from -1 to 1."""
+    returns_state: bool = False
+
+
+_DELTA_RULE = Scan(
+    ("query", "key", "value", "g", "beta"), 1, attrgetter("cu_seqlens"), {"g": (-0.1, 0), "beta": (0, 1)}, True
+)
+_SLOW_DECAY = {"A": (-0.1, -0.01), "dt": (0.1, 1)}
+SCANS = {
+    "causal_conv1d_fn": Scan(("hidden_states",), 2, attrgetter("seq_idx")),
+    "chunk_gated_delta_rule": _DELTA_RULE,
+    "chunk_kda": _DELTA_RULE,
+    "mamba_chunk_scan_combined": Scan(("hidden_states", "dt", "B", "C", "z"), 1, attrgetter("seq_idx"), _SLOW_DECAY),
+    "selective_scan_fn": Scan(("hidden_states", "dt", "B", "C", "z"), 2, None, _SLOW_DECAY),
+}
+"""By their names in causal-conv1d, flash-linear-attention and mamba-ssm."""
+
+_self_tests: dict[Any, bool] = {}
+
+
+def run_packed(function: KernelFunction, sequences: PackedSequences, args: Any, kwargs: Any) -> Any:
+    """Return what `function` gives for each of the sequences alone."""
+    scan = SCANS[function.name]
+    arguments = dict(zip(function.signature.parameters, args, strict=False)) | kwargs
+    shape = arguments[scan.per_token[0]].shape
+    batch_shape = shape[0], shape[scan.token_dim]
+    if batch_shape[0] * batch_shape[1] != sequences.tokens:
+        raise ValueError(f"{function.name} gets a {tuple(shape)} tensor for {sequences.tokens} packed tokens.")
+    names = [name for name in scan.per_token if arguments.get(name) is not None]
+    tokens = {name: arguments.pop(name).movedim(scan.token_dim, 1).flatten(0, 1) for name in names}
+    call = _Call(function, scan, tokens, arguments)
+    output = call.in_kernel(sequences) if _can_use_kernel(call) else call.in_torch(sequences)
+    output = output.unflatten(0, batch_shape).movedim(1, scan.token_dim)
+    return (output, None) if scan.returns_state else output
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: KernelFunction
+    scan: Scan
+    tokens: dict[str, Tensor]
+    """The arguments that have a value for each token. Like the results, they have the tokens in dimension 0."""
+    others: dict[str, Any]
+
+    def in_kernel(self, sequences: PackedSequences) -> Tensor:
+        if self.scan.boundaries is None:
+            return self._in_batches(self.function.stock, sequences, 1)
+        # causal-conv1d takes boundaries only where the channels lie last in memory.
+        whole = {name: tensor.contiguous()[None] for name, tensor in self.tokens.items()}
+        return self._run(self.function.stock, whole, **self.scan.boundaries(sequences))
+
+    def in_torch(self, sequences: PackedSequences) -> Tensor:
+        if (parameter := self.function.signature.parameters.get("chunk_size")) is None:
+            return self._in_batches(self.function.fallback, sequences, 1)
+        chunk = min(self.others.get("chunk_size", parameter.default), _LONGEST_CHUNK)
+        return self._in_batches(self.function.fallback, sequences, chunk, chunk_size=chunk)
+
+    def _in_batches(self, run: Callable[..., Any], sequences: PackedSequences, multiple: int, **more: Any) -> Tensor:
+        shapes, sources, places = sequences.padded(multiple)
+        sizes = [count * length for count, length in shapes]
+        parts = {name: tensor.index_select(0, sources).split(sizes) for name, tensor in self.tokens.items()}
+        outputs = [
+            self._run(run, {name: own[number].unflatten(0, shape) for name, own in parts.items()}, **more)
+            for number, shape in enumerate(shapes)
+        ]
+        return torch.cat(outputs).index_select(0, places)
+
+    def _run(self, run: Callable[..., Any], batch: dict[str, Tensor], **more: Any) -> Tensor:
+        dim, parameters = self.scan.token_dim, self.function.signature.parameters.values()
+        given = self.others | more | {name: tensor.movedim(1, dim) for name, tensor in batch.items()}
+        # The kernels have other names for the arguments that they require.
+        required = [each.name for each in parameters if each.default is each.empty and each.kind != each.VAR_KEYWORD]
+        output = run(*[given.pop(name) for name in required], **given)
+        return (output[0] if self.scan.returns_state else output).movedim(dim, 1).flatten(0, 1)
+
+
+def _can_use_kernel(call: _Call) -> bool:
+    first, function, path = next(iter(call.tokens.values())), call.function, FastPath.RECURRENT_KERNELS
+    if not (fast_paths.applies(path, _skip_reason(call, first)) and fast_paths.is_allowed(path)):
+        return False
+    # The kernels have limits on widths, which differ between layers and between tensor ranks.
+    key = function, first.device, first.dtype, *(tensor.shape[1:] for tensor in call.tokens.values())
+    if key not in _self_tests:
+        _self_tests[key] = passes_self_test(path, lambda: _kernel_matches_torch(call, first.device), first.device)
+    if _self_tests[key]:
+        fast_paths.record_run(path)
+    return _self_tests[key]
+
+
+def _skip_reason(call: _Call, first: Tensor) -> str | None:
+    if not first.is_cuda or first.dtype == torch.float64:
+        return "they are for GPUs, and not for fp64"
+    if not call.function.is_installed:
+        return f"{call.function.package} can't be imported"
+    return "causal_conv1d has no dilation" if call.others.get("dilation", 1) != 1 else None
+
+
+def _kernel_matches_torch(call: _Call, device: torch.device) -> bool:
+    """Compare outputs and gradients on random sequences that have this call's widths and options."""
+    sequences = PackedSequences([_TEST_LENGTHS], device)
+
+    def draw(name: str, like: Tensor, *shape: int) -> Tensor:
+        return like.new_empty(shape).uniform_(*call.scan.test_ranges.get(name, (-1, 1))).requires_grad_()
+
+    tokens = {name: draw(name, each, sequences.tokens, *each.shape[1:]) for name, each in call.tokens.items()}
+    weights = {
+        name: draw(name, each, *each.shape)
+        for name, each in call.others.items()
+        if isinstance(each, Tensor) and each.is_floating_point()
+    }
+    trial, leaves = replace(call, tokens=tokens, others=call.others | weights), [*tokens.values(), *weights.values()]
+    outputs = trial.in_kernel(sequences), trial.in_torch(sequences)
+    grad_output = torch.randn_like(outputs[0])
+    found, expected = (
+        [output, *torch.autograd.grad(output, leaves, grad_output.to(output.dtype), materialize_grads=True)]
+        for output in outputs
+    )
+    return all(is_close(one, other, _TOLERANCE) for one, other in zip(found, expected, strict=True))

@@ -1,0 +1,91 @@
+"""Packed rows in gated delta-rule, Mamba and short-convolution layers."""
+
+import sys
+
+import pytest
+import torch
+
+import plait
+from plait import Layout
+from plait.kernels.recurrent import scans
+from plait.kernels.recurrent.sequences import PackedSequences
+from tests.support.batches import ragged
+from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
+from tests.support.hybrids import HYBRIDS, hybrid
+from tests.support.marks import layout_id, slow_except
+from tests.support.parity import assert_same, measure_engine, measure_row_by_row, on_ranks
+
+BATCH = ragged((70, 4, 31, 9, 9, 17, 2))
+"""One row spans two chunks of the delta rule, and one is shorter than the convolution."""
+EXACT = {"precision": "fp64", "device": "cpu"}
+
+
+def assert_packed_and_right(model, layout):
+    measured = on_ranks(layout.ranks, lambda: measure_engine(model, layout, BATCH, **EXACT))
+    assert not [warning for warning in measured.warnings if "Packing" in warning]
+    assert_same(measured, measure_row_by_row(model, BATCH), 1e-10)
+
+
+@pytest.mark.parametrize("family", slow_except(HYBRIDS, "qwen3_5_text", "kimi_linear", "bamba", "mamba", "lfm2"))
+def test_packed_rows_give_the_gradients_of_each_row_alone(family):
+    assert_packed_and_right(hybrid(family), Layout(recompute=1, micro_batch_tokens=90))
+
+
+_PIPELINE = Layout(pipeline=2, pipeline_schedule="zero-bubble", recompute=1, micro_batch_tokens=32)
+_LAYOUTS = [_PIPELINE, Layout(tensor=2, sequence_parallel=True, recompute=1), Layout(data=2, zero=3)]
+
+
+@pytest.mark.parametrize("layout", slow_except(_LAYOUTS, _PIPELINE), ids=layout_id)
+def test_on_several_ranks(layout):
+    assert_packed_and_right(hybrid("qwen3_5_text"), layout)
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel"),
+    [
+        ("lfm2", "causal_conv1d_fn"),
+        ("qwen3_5_text", "chunk_gated_delta_rule"),
+        pytest.param("kimi_linear", "chunk_kda", marks=pytest.mark.slow),
+        pytest.param("mamba2", "mamba_chunk_scan_combined", marks=pytest.mark.slow),
+        pytest.param("mamba", "selective_scan_fn", marks=pytest.mark.slow),
+    ],
+)
+def test_the_probe_rejects_packing_if_one_function_runs_over_the_ends_of_rows(
+    family, kernel, monkeypatch, no_probe_cache
+):
+    monkeypatch.delitem(scans.SCANS, kernel)
+    model = hybrid(family)
+    measured = measure_engine(model, Layout(), BATCH, **EXACT)
+    assert "rows run one to a sequence" in " ".join(measured.warnings)
+    assert_same(measured, measure_row_by_row(model, BATCH), 1e-10)
+
+
+def test_the_projections_run_once_on_all_rows_without_padding():
+    engine, shapes = plait.Engine(hybrid("lfm2"), **EXACT), []
+    engine.modules["model.layers.0.conv.in_proj"].register_forward_pre_hook(
+        lambda _, args: shapes.append(args[0].shape)
+    )
+    engine.evaluate(BATCH)
+    assert shapes == [(1, BATCH["attention_mask"].sum(), 24)]
+
+
+@pytest.mark.parametrize("family", slow_except(["qwen3_5_text", "bamba", "lfm2"], "qwen3_5_text"))
+def test_generation_after_a_packed_pass_gives_the_reference_tokens(family):
+    model = hybrid(family)
+    engine = plait.Engine(model, **EXACT)
+    engine.evaluate(BATCH)
+    assert new_tokens(engine, prompts(), **GREEDY) == reference_tokens(model, prompts(), **GREEDY)
+
+
+def test_outside_an_engine_the_functions_do_what_they_did():
+    model = hybrid("lfm2")
+    plait.Engine(model, **EXACT)
+    convolve = sys.modules[type(model).__module__].causal_conv1d_fn
+    assert convolve(torch.ones(1, 1, 4), torch.ones(1, 3)).tolist() == [[[1, 2, 3, 3]]]
+
+
+def test_sequences_of_similar_lengths_share_a_padded_batch():
+    shapes, sources, places = PackedSequences([[2, 7], [1, 8]], torch.device("cpu")).padded(multiple=2)
+    assert shapes == [(2, 8), (2, 2)]
+    assert sources.tolist() == [*range(10, 18), *range(2, 9), 8, 0, 1, 9, 9]
+    assert sources[places].tolist() == list(range(18))

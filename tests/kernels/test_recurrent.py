@@ -1,5 +1,6 @@
 """Packed rows in gated delta-rule, Mamba and short-convolution layers."""
 
+import pickle
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ import plait
 from plait import Layout
 from plait.kernels.recurrent import scans
 from plait.kernels.recurrent.sequences import PackedSequences
+from tests.engine.test_fast_paths import watched
 from tests.support.batches import ragged
 from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.hybrids import HYBRIDS, hybrid
@@ -61,10 +63,7 @@ def test_the_probe_rejects_packing_if_one_function_runs_over_the_ends_of_rows(
 
 
 def test_the_projections_run_once_on_all_rows_without_padding():
-    engine, shapes = plait.Engine(hybrid("lfm2"), **EXACT), []
-    engine.modules["model.layers.0.conv.in_proj"].register_forward_pre_hook(
-        lambda _, args: shapes.append(args[0].shape)
-    )
+    engine, shapes = watched(hybrid("lfm2"), "model.layers.0.conv.in_proj")
     engine.evaluate(BATCH)
     assert shapes == [(1, BATCH["attention_mask"].sum(), 24)]
 
@@ -82,6 +81,8 @@ def test_outside_an_engine_the_functions_do_what_they_did():
     plait.Engine(model, **EXACT)
     convolve = sys.modules[type(model).__module__].causal_conv1d_fn
     assert convolve(torch.ones(1, 1, 4), torch.ones(1, 3)).tolist() == [[[1, 2, 3, 3]]]
+    ids = BATCH["input_ids"]
+    assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, model(ids).logits)
 
 
 def test_sequences_of_similar_lengths_share_a_padded_batch():

@@ -1,12 +1,15 @@
 """Looking inside the functions that transformers' `use_kernel_func_from_hub_with_fallback` makes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
+from types import CellType, ModuleType
 from typing import Any
 
 from torch import nn
+
+_MARK = "is_wrapped_by_plait"
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,35 @@ class KernelFunction:
         return inspect.signature(self.fallback)
 
 
-def as_kernel_function(value: Any) -> KernelFunction | None:
-    # Where the `kernels` package is installed, it wraps the function in a module.
-    own = _closure(_closure(type(value).forward).get("func") if isinstance(value, nn.Module) else value)
-    if not own.keys() >= {"func_name", "package", "implementation", "torch_function"}:
+def wrap_kernel_functions(
+    module: ModuleType, packages: Collection[str], wrapper: Callable[[KernelFunction], Callable[..., Any]]
+) -> bool:
+    """Wrap a module's functions for these packages, unless that has been done, and return whether it has any."""
+    has_any = False
+    for name, value in list(vars(module).items()):
+        # The `kernels` package puts a function into an `nn.Module`, which must stay: models are pickled by its name.
+        holder = _cells(type(value).forward).get("func") if isinstance(value, nn.Module) else None
+        function = value if holder is None else holder.cell_contents
+        if (found := _as_kernel_function(function)) and found.package in packages:
+            function = wraps(function)(wrapper(found))
+            vars(function)[_MARK] = True
+            if holder is None:
+                setattr(module, name, function)
+            else:
+                holder.cell_contents = function
+        has_any |= inspect.isfunction(function) and _MARK in vars(function)
+    return has_any
+
+
+def _as_kernel_function(function: Any) -> KernelFunction | None:
+    cells, names = _cells(function), ("func_name", "package", "implementation", "torch_function")
+    if not cells.keys() >= set(names):
         return None
-    fallback = own["torch_function"]
-    return KernelFunction(own["func_name"], own["package"], own["implementation"] is not fallback, value, fallback)
+    name, package, implementation, fallback = (cells[name].cell_contents for name in names)
+    return KernelFunction(name, package, implementation is not fallback, function, fallback)
 
 
-def _closure(function: Any) -> dict[str, Any]:
+def _cells(function: Any) -> dict[str, CellType]:
     if not inspect.isfunction(function):
         return {}
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells}
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from plait import compat
-from plait.compat.hub_kernels import KernelFunction, as_kernel_function
+from plait.compat.hub_kernels import KernelFunction, wrap_kernel_functions
 from plait.kernels.override import Forward, wrap_forward
 from plait.kernels.recurrent.scans import SCANS, run_packed
 from plait.kernels.recurrent.sequences import PackedSequences
@@ -32,14 +32,9 @@ def intercept_scans(model: nn.Module) -> bool:
 
     The dispatchers stay, and call transformers' own functions outside `recurrent_pass`.
     """
-    has_any = False
-    for name in {base.__module__ for module in model.modules() for base in type(module).__mro__}:
-        namespace = vars(sys.modules[name]) if name.startswith("transformers.models.") else {}
-        for key, value in list(namespace.items()):
-            if (function := as_kernel_function(value)) and function.package in _PACKAGES:
-                namespace[key] = value = _dispatcher(function)
-            has_any |= getattr(value, "__module__", None) == __name__
-    return has_any
+    names = {base.__module__ for module in model.modules() for base in type(module).__mro__}
+    modules = [sys.modules[name] for name in names if name.startswith("transformers.models.")]
+    return sum(wrap_kernel_functions(module, _PACKAGES, _dispatcher) for module in modules) > 0
 
 
 def mixes_tokens_in_scans(module: nn.Module) -> bool:
@@ -92,5 +87,4 @@ def _dispatcher(function: KernelFunction) -> Callable[..., Any]:
             return function.fallback(*args, **kwargs)
         return function.stock(*args, **kwargs)
 
-    vars(dispatch).update(__wrapped__=function.stock, __signature__=function.signature)
     return dispatch

@@ -12,11 +12,13 @@ from plait.distributed.sync import all_gather_call
 from plait.plan.edits import Split
 from plait.resolve.auto_layout import PRECISIONS
 from tests.support.batches import ragged, rows_of
+from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.marks import slow_except, sweep_except, sweep_only
 from tests.support.models import FAMILIES, MAIN_FAMILIES, tiny
 from tests.support.parity import (
     GradientsAsWeights,
     adamw,
+    assert_all_is_sharded,
     assert_bit_equal,
     assert_parity,
     assert_replicas_are_bit_equal,
@@ -99,7 +101,52 @@ def test_family_with_per_head_tables_or_another_fused_order(family):
 def test_what_cannot_be_split_stays_whole_and_is_named():
     layouts = [Layout(tensor=2, sequence_parallel=True)]
     whole = r"model\.layers\.\*\.self_attn\. That costs.*Sequence parallel is off"
-    assert_parity(tiny("olmo2", torch.float64), layouts, ragged(), whole=whole)  # its norms span all heads
+    assert_parity(tiny("diffllama", torch.float64), layouts, ragged(), whole=whole)  # it subtracts heads from others
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("counts", sweep_except([(6, 1), (2, 2), (4, 4)], (6, 1)))
+def test_norms_that_span_all_heads(counts):
+    heads, key_heads = counts
+    model = tiny("olmo2", torch.float64, num_attention_heads=heads, num_key_value_heads=key_heads)
+    assert_parity(model, [Layout(tensor=3, sequence_parallel=True)], ragged((9, 4)))
+
+
+_SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 5,
+    "num_kv_shared_layers": 2,
+    "head_dim": 4,
+    "hidden_size_per_layer_input": 4,
+    "vocab_size_per_layer_input": 97,
+}
+SHARED_KEYS = {
+    # Its MLP keeps the features that lie some deviations above their mean.
+    "gemma3n_text": _SHARED_KEYS | {"activation_sparsity_pattern": [0.7, 0.7, 0.0, 0.0], "laurel_rank": 5},
+    "gemma4_text": _SHARED_KEYS | {"global_head_dim": 8, "num_key_value_heads": 1},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sweep_except(SHARED_KEYS, "gemma3n_text"))
+def test_keys_from_an_earlier_layer_and_per_layer_embeddings(family):
+    model, batch = tiny(family, torch.float64, **SHARED_KEYS[family]), ragged((9, 4))
+
+    def run():
+        options = {"precision": "fp64", "device": "cpu"}
+        engine = plait.Engine(model, layout=Layout(tensor=3), **options)
+        rows = len(engine._model.modules["model.embed_tokens_per_layer"].weight)
+        tokens = new_tokens(engine, prompts((7, 2)), **GREEDY)
+        return measure_engine(model, Layout(tensor=3), batch, **options), tokens, rows
+
+    measured, tokens, rows = on_ranks(3, run)
+    assert_same(measured, measure_reference(model, batch), 1e-10)
+    assert_all_is_sharded(
+        measured.warnings, r"right: (\S+altup, )?\S+per_layer_input_gate, \S+per_layer_projection\. That"
+    )
+    assert tokens == reference_tokens(model, prompts((7, 2)), **GREEDY)
+    assert rows == 97 // 3
 
 
 def test_a_model_that_cannot_be_probed_stays_whole():

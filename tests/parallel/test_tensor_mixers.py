@@ -74,9 +74,8 @@ HYBRIDS = {
     "mamba": {"state_size": 4, "use_bias": True},
     "falcon_mamba": {"state_size": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
-    "olmo_hybrid": _DELTA,
+    "olmo_hybrid": _DELTA | {"num_key_value_heads": 6},
 }
-WHOLE = {"olmo_hybrid": r"right: model\.layers\.\*\.self_attn\. That"}  # its attention's norms span all heads
 
 
 def hybrid(family):
@@ -87,19 +86,19 @@ def mixers(model):
     return {name: module for name, module in model.named_modules() if any(map(is_depthwise, module.children()))}
 
 
-@pytest.mark.parametrize("family", sweep_except(HYBRIDS, "qwen3_5_text", "falcon_h1", "mamba"))
+@pytest.mark.parametrize("family", sweep_except(HYBRIDS, "qwen3_5_text", "falcon_h1"))
 def test_uneven_shares_train_and_generate_as_one_process(family):
     model, batch = hybrid(family), ragged((11, 4, 7))
 
     def run():
         options = {"precision": "fp64", "device": "cpu"}
-        layout = Layout(tensor=3, sequence_parallel=family not in WHOLE, recompute=0.5)
+        layout = Layout(tensor=3, sequence_parallel=True, recompute=0.5)
         tokens = new_tokens(plait.Engine(model, layout=layout, **options), prompts((5, 2)), **BEAMS)
         return measure_engine(model, layout, batch, **options), tokens
 
     measured, tokens = on_ranks(3, run)
     assert_same(measured, measure_row_by_row(model, batch), 1e-10)
-    assert_all_is_sharded(measured.warnings, WHOLE.get(family))
+    assert_all_is_sharded(measured.warnings)
     assert tokens == reference_tokens(model, prompts((5, 2)), **BEAMS)
 
 

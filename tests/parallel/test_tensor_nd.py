@@ -208,7 +208,7 @@ def test_rank_counts_that_make_no_mesh(fields, message):
         (tiny("mixtral"), None, r"no split for model\.layers\.\*\.mlp"),
         (tiny("gpt2"), lambda plan: plan["*.h.1.attn"].whole(), r"no split for transformer\.h\.\*\.attn"),
         (tiny("llama"), lambda plan: plan["model.norm"].whole(), r"no split for model\.norm"),
-        (tiny("olmo2"), None, r"no split for model\.layers\.\*\.self_attn"),
+        (tiny("diffllama"), None, r"no split for model\.layers\.\*\.self_attn"),
         (torch.nn.Sequential(torch.nn.Linear(2, 2)), None, "no split can be probed"),
     ],
 )

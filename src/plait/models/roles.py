@@ -60,6 +60,10 @@ def is_key_or_value(name: str) -> bool:
     return bool(re.fullmatch(_KEY_OR_VALUE, leaf(name)))
 
 
+def is_query(name: str) -> bool:
+    return bool(re.fullmatch(r"w?q(_proj)?|query", leaf(name)))
+
+
 def is_bottleneck(name: str) -> bool:
     """Return whether a layer is the first of a low-rank pair, whose output all heads read."""
     return bool(re.fullmatch(_BOTTLENECK, leaf(name)))
@@ -74,6 +78,15 @@ def output_projection(module: nn.Module) -> str | None:
     """Name the child that is called what a row-parallel layer usually is."""
     layers = (name for name, child in module.named_children() if linear.is_linear(child))
     return next((name for name in layers if re.fullmatch(_ROW_PARALLEL, name)), None)
+
+
+def per_layer_embeddings(model: Any) -> list[nn.Module]:
+    """Return the further tables of tokens, which are named after the input's. Gemma's hold a third of the model."""
+    modules, first = dict(model.named_modules()), model.get_input_embeddings()
+    prefix = next((f"{name}_" for name, module in modules.items() if module is first), None)
+    return [
+        own for name, own in modules.items() if prefix and name.startswith(prefix) and isinstance(own, nn.Embedding)
+    ]
 
 
 def expert_weights(module: nn.Module) -> tuple[list[str], str] | None:
@@ -103,6 +116,13 @@ def head_counts(module: nn.Module, width: int) -> tuple[int, int] | None:
     groups = find_size(own, _GROUPS)
     key_heads = heads // groups if groups else find_size(own, _KEY_HEADS) or find_size(config, _KEY_HEADS) or heads
     return heads, key_heads if key_heads and heads % key_heads == 0 else heads
+
+
+def queries_per_shared_head(module: nn.Module) -> int:
+    """Return how many query heads use each key head, in attention that takes an earlier layer's keys. Else return 1."""
+    layers = [name for name, child in module.named_children() if linear.is_linear(child)]
+    has_only_queries = len(layers) == 2 and any(map(is_query, layers))
+    return (has_only_queries and find_size(vars(module), _GROUPS)) or 1
 
 
 def scale_head_counts(module: nn.Module, queries: Fraction, keys: Fraction) -> None:

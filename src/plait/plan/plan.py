@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 from torch import nn
 
 from plait.errors import Refusal, nearest
-from plait.names import block_glob, is_inside, matches
+from plait.names import block_glob, is_inside, select
 from plait.plan.edits import (
     Edit,
     Edits,
@@ -46,7 +46,7 @@ class Plan:
     def __getitem__(self, glob: str) -> "Selection":
         if not isinstance(glob, str):
             raise Refusal(f"plan[{glob!r}] takes one glob of module names, such as plan['*.mlp'].")
-        names = [name for name in self._modules if matches(name, glob)]
+        names = select(self._modules, glob)
         if not names:
             raise Refusal(
                 f"The plan selects {glob!r}, which matches no module. "
@@ -127,7 +127,7 @@ class Selection:
 
         `sync("input", "backward")` is Megatron's copy to the TP region, and `sync("output", "forward")` its reduce.
         `what` may also name a parameter that all ranks hold, and that each uses for its own share of the work.
-        `sync("statistics", "both")` marks a norm whose features are sharded: by a split of its weight, or in 2D and 3D.
+        `sync("statistics", "both")` marks a module that averages over split features, as 2D and 3D's norms do.
         """
         edit = Sync(what, direction)
         if what == "statistics":

@@ -142,7 +142,7 @@ class TensorParallel:
     def _add_sync(self, name: str, sync: Sync, is_nested: bool) -> None:
         """`is_nested` is for a module inside a TP region, where sequences are whole even under sequence parallel."""
         if sync == SYNC_STATISTICS:
-            return  # the sharder sees to a norm whose weight is split, and 1D shards no other norm's features
+            return  # the sharder sees to those of split features, and 1D doesn't shard the hidden ones
         if sync.is_of_parameter:
             self._sharder.mark_partial([self._sharder.tensor(f"{name}.{sync.what}")])
             return

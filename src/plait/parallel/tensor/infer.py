@@ -4,7 +4,7 @@ None is trusted until the probe has tried it on the tiny model.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import Any
 
@@ -30,6 +30,7 @@ class _ColumnRowPair:
     owner: str
     row: str
     candidates: Sequence[Edits]
+    is_mlp: bool = False
     is_mixer: bool = False
     """Then the syncs can only lie around `owner`, whose scan needs whole sequences."""
 
@@ -53,9 +54,10 @@ class _RegionFinder:
         self._model, self._roles = model, roles.Roles(model)
 
     def vocabulary(self) -> Iterator[list[TPRegion]]:
-        """Yield the vocab-parallel embedding and head, which are one region if they are tied."""
+        """Yield the vocab-parallel embedding and head, one region if they are tied, and any per-layer embeddings."""
         names = tensors_with_names(self._model)
-        ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
+        ends = [self._model.get_input_embeddings(), self._model.get_output_embeddings()]
+        ends += roles.per_layer_embeddings(self._model)
         for weight in dict.fromkeys(end.weight for end in ends if hasattr(end, "weight")):
             holders = {parent(name): self._model.get_submodule(parent(name)) for name in names.get(weight, ())}
             edits: list[tuple[str, Edit]] = []
@@ -83,6 +85,8 @@ class _RegionFinder:
                 syncs.append([_syncs_around([pair.owner for pair in pairs])] * len(splits))
             elif not pairs[0].is_mixer and linear.is_linear(self._model.get_submodule(pairs[0].row)):
                 syncs.append([self._syncs_at_layers(own, pairs[0].row) for own in splits])
+            if not pairs[1:] and pairs[0].is_mlp:  # its activation may go by the mean of all features, as a top-k does
+                syncs.append([[*_syncs_around([name]), (pairs[0].owner, SYNC_STATISTICS)]] * len(splits))
             yield [TPRegion((name,), (*own, *sync)) for way in syncs for own, sync in zip(splits, way, strict=True)]
         if pair := self._linear_pair(block, unmatched):
             yield [
@@ -125,12 +129,14 @@ class _RegionFinder:
         has_heads = "att" in f"{type(module).__name__} {leaf(owner)}".lower()
         counts = roles.head_counts(module, width) if has_heads else None
         candidates = _head_splits(columns, width, *counts) if counts else _mlp_splits(columns, width)
-        complete = []
+        complete: list[Edits] = []
         for splits, heads in candidates:
             last = Split("weight", 1 - linear.output_dim(layers[row]), heads=(heads,) if heads else (), queries=heads)
             tables = _per_head_splits(owner, module, heads, counts[1]) if counts else []
+            if counts and (norms := _norms_across_heads(owner, module, splits, columns)):
+                complete.append([*splits, (row, last), *norms])
             complete += [[*splits, (row, last), *own] for own in ([tables, []] if tables else [[]])]
-        return _ColumnRowPair(owner, row, complete) if complete else None
+        return _ColumnRowPair(owner, row, complete, is_mlp=not counts) if complete else None
 
     def _syncs_at_layers(self, splits: Edits, row: str) -> list[tuple[str, Edit]]:
         layers = [name for name, _ in splits if linear.is_linear(self._model.get_submodule(name))]
@@ -165,7 +171,7 @@ def _mlp_splits(columns: dict[str, nn.Module], width: int) -> Iterator[tuple[Spl
 
 def _head_splits(columns: dict[str, nn.Module], width: int, heads: int, kv_heads: int) -> Iterator[tuple[Splits, int]]:
     """Yield each candidate for attention's projections, with the number of heads or groups that it shards."""
-    if len(columns) > 1:
+    if len(columns) > 1 or all(map(roles.is_query, columns)):  # keys and values may come from an earlier layer
         counts = {name: kv_heads if roles.is_key_or_value(name) else heads for name in columns}
         fitting = {name: count for name, count in counts.items() if linear.out_features(columns[name]) % count == 0}
         if fitting:
@@ -195,6 +201,19 @@ def _per_head_splits(owner: str, module: nn.Module, heads: int, kv_heads: int) -
     return [
         (holder, Split(name, 0, heads=(count,), queries=heads)) for holder, name, count in found if heads % count == 0
     ]
+
+
+def _norms_across_heads(owner: str, module: nn.Module, splits: Splits, columns: dict[str, nn.Module]) -> Edits:
+    """Shard the norms of the queries and the keys, if the former spans all heads and not each in turn."""
+    by_initial = {leaf(name)[0]: (split, linear.out_features(columns[name])) for name, split in splits}
+    edits: list[tuple[str, Edit]] = []
+    for name, norm in module.named_children():
+        if "norm" in type(norm).__name__.lower() and name[0] in by_initial:
+            split, features = by_initial[name[0]]
+            if [parameter.shape for parameter in norm.parameters()] != [(features,)] or split.queries == 1:
+                return []
+            edits += [(f"{owner}.{name}", edit) for edit in (replace(split, dim=0), SYNC_STATISTICS)]
+    return edits
 
 
 def _expert_splits(name: str, module: nn.Module) -> Iterator[Splits]:

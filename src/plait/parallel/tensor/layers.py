@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from plait import seeds
-from plait.distributed.comm import Group, copy_to_tp_region
+from plait.distributed.comm import Group, copy_to_tp_region, with_adjoint
+from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.lm_head import VocabShard
-from plait.kernels.override import Forward, wrap_forward
+from plait.kernels.override import Forward, intercept, wrap_forward
 from plait.plan.edits import Partition, Split
 
 TensorFn = Callable[[torch.Tensor], torch.Tensor]
@@ -120,6 +121,30 @@ def repeat_kv_heads(layer: nn.Module, partition: Partition, rank: int) -> None:
         return torch.cat([head for head, times in zip(heads, repeats, strict=True) for _ in range(times)], dim=-1)
 
     hook_output(layer, repeat)
+
+
+def all_reduce_statistics(module: nn.Module, groups: int, partition: Partition, group: Group) -> None:
+    """Make the means and deviations in a module's forward span the ranks that share one of its `groups` of features."""
+    if groups >= group.size:  # each rank has whole groups
+        return
+    index, width = partition.queries_of(group.rank)[0] * groups // partition.queries, partition.size // groups
+    held = [partition.spans(rank) for rank in range(group.size) if not partition.is_padding_rank(rank)]
+    copies = held.count(partition.spans(group.rank))  # several ranks may hold one key head
+    factor = 0.0 if partition.is_padding_rank(group.rank) else 1 / (width * copies)
+
+    def mean(tensor: torch.Tensor, dim: int, keepdim: bool = False) -> torch.Tensor:
+        term = tensor.sum(dim, keepdim, dtype=at_least_fp32(tensor.dtype)) * factor
+        by_group = nn.functional.pad(term[..., None], (index, groups - 1 - index))
+        return with_adjoint(by_group, group.all_reduce, group.all_reduce)[..., index].to(tensor.dtype)
+
+    def std(tensor: torch.Tensor, dim: int, unbiased: bool = True, keepdim: bool = False) -> torch.Tensor:
+        wide = tensor.to(at_least_fp32(tensor.dtype))
+        variance = mean((wide - mean(wide, dim, keepdim=True)).square(), dim, keepdim) * (width / (width - unbiased))
+        # Like torch's own, it has a gradient of zero where all features are equal, as they may be in padding.
+        is_spread = variance > 0
+        return (variance.where(is_spread, 1).sqrt() * is_spread).to(tensor.dtype)
+
+    intercept(module, {torch.mean: mean, torch.Tensor.mean: mean, torch.std: std, torch.Tensor.std: std})
 
 
 def shard_argument(module: nn.Module, split: Split, group: Group) -> None:

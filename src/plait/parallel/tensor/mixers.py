@@ -7,13 +7,9 @@ Mamba-2's gated norm and Mamba-1's `x_proj` read across heads, and each costs a 
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
-import torch
 from torch import nn
 
-from plait.distributed.comm import Group, with_adjoint
-from plait.kernels.override import intercept
 from plait.models import linear, roles
 from plait.models.mixer_sizes import HEADS, MixerSizes, is_depthwise, scale_mixer
 from plait.plan.edits import REDUCE_FROM_TP, SYNC_STATISTICS, Edit, Partition, Split, Sync
@@ -89,18 +85,3 @@ def _avoid_fused_kernel(mixer: nn.Module) -> None:
 
     vars(mixer)["train"] = train
     mixer.training = False
-
-
-def all_reduce_statistics(norm: nn.Module, groups: int, partition: Partition, group: Group) -> None:
-    """Make a norm's means span the ranks that share one of its `groups` of features."""
-    if groups >= group.size:  # each rank has whole groups
-        return
-    index = partition.queries_of(group.rank)[0] * groups // partition.queries
-    factor = 0.0 if partition.is_padding_rank(group.rank) else groups / partition.size
-
-    def mean(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        term = tensor.sum(*args, **kwargs) * factor
-        by_group = nn.functional.pad(term[..., None], (index, groups - 1 - index))
-        return with_adjoint(by_group, group.all_reduce, group.all_reduce)[..., index]
-
-    intercept(norm, {torch.mean: mean, torch.Tensor.mean: mean})

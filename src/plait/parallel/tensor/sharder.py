@@ -16,8 +16,8 @@ from plait.models.structure import get_tensor, set_tensor, tensors_with_names, w
 from plait.names import enclosing, is_inside, leaf, parent
 from plait.parallel.replace import ModuleMap
 from plait.parallel.sharding import ShardingTable, by_any_name
-from plait.parallel.tensor.layers import forward_arguments, select_spans, shard_argument
-from plait.parallel.tensor.mixers import all_reduce_statistics, fit_split, localize_mixer
+from plait.parallel.tensor.layers import all_reduce_statistics, forward_arguments, select_spans, shard_argument
+from plait.parallel.tensor.mixers import fit_split, localize_mixer
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edits, Partition, Split, Sync, Whole
 from plait.plan.plan import of_kind
 
@@ -53,9 +53,9 @@ class Sharder:
         for name, split in argument_splits:
             shard_argument(self.modules[name], split, group)
         for name, sync in of_kind(edits, Sync):
-            if sync == SYNC_STATISTICS and (weight := specs.get(f"{name}.weight")):
-                norm = self.modules.innermost(name)
-                all_reduce_statistics(norm, norm_groups(norm, weight.partition.size), weight.partition, group)
+            if sync == SYNC_STATISTICS and (features := split_features(name, specs)):
+                module = self.modules.innermost(name)
+                all_reduce_statistics(module, norm_groups(module, features.size), features, group)
         mixers = self._mixers(specs)
         for path, convolutions in mixers.items():
             localize_mixer(self.root.get_submodule(path), convolutions, group.rank)
@@ -111,11 +111,19 @@ class Sharder:
         return around if outermost in around else around[:2]
 
 
+def split_features(module: str, specs: dict[str, ShardSpec]) -> Partition | None:
+    """Return how the features inside a module are split, if they are: as its narrowest split tensor is."""
+    inside = [spec.partition for name, spec in specs.items() if is_inside(name, module)]
+    return min(inside, key=lambda partition: partition.size, default=None)
+
+
 def _update_size_attributes(module: nn.Module, specs: list[ShardSpec], rank: int) -> None:
     """Tell a module how many heads, or what intermediate size, the layers inside it now have."""
     if by_heads := [spec.partition for spec in specs if spec.split.heads]:
         partition = min(by_heads, key=lambda partition: min(partition.counts))
         kv_heads = min(partition.counts)
+        if kv_heads == partition.queries:
+            kv_heads //= roles.queries_per_shared_head(module)
         query_share = Fraction(len(partition.queries_of(rank)), partition.queries)
         roles.scale_head_counts(module, query_share, Fraction(sum(partition.repeats(rank, kv_heads)), kv_heads))
     else:

@@ -24,7 +24,7 @@ from plait.names import leaf, parent
 from plait.parallel.linear import LinearImpl, TransposedImpl, linear_forward
 from plait.parallel.output import TPState
 from plait.parallel.tensor.layers import repeat_kv_heads, scale_parameters
-from plait.parallel.tensor.sharder import Sharder, ShardSpec
+from plait.parallel.tensor.sharder import Sharder, ShardSpec, split_features
 from plait.parallel.tensor_nd.layers import DistributedNorm, MeshActivations, MeshEmbedding
 from plait.parallel.tensor_nd.matmul import DepthShards, Linear3D, SummaLinear, TensorMesh, chunk_range
 from plait.plan.edits import SYNC_STATISTICS, Edits
@@ -45,7 +45,7 @@ class TensorParallelND:
         for name, spec in sharder.without_ties(specs).items():
             self._shard_tensor(name, spec)
         for name, edit in edits:
-            if edit == SYNC_STATISTICS and f"{name}.weight" not in specs:
+            if edit == SYNC_STATISTICS and not split_features(name, specs):
                 self._shard_norm(sharder.modules[name])
         sharder.mark_partial(sharder.modules[""].parameters())  # every rank sees other tokens or other features
         head_spec = specs.get(f"{head}.weight")

@@ -5,6 +5,7 @@ right are kept. In 1D the others stay replicated, with a warning. In 2D and 3D n
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,9 +66,7 @@ def probe_tensor_parallel(
     present = [kind for kind in kinds if any(region.scope[0] in runner.modules for region in kind[0])]
     regions = [region for kind in present for region in kind[0]]
     if fault(regions):  # the first candidates usually all hold, so they are tried together first
-        regions = []
-        for kind in present:
-            regions += next((candidate for candidate in kind if not fault(regions + candidate)), [])
+        regions = _first_that_hold(model, present, fault)
 
     inferred = [name for kind in kinds for region in kind[0] for name in region.scope]
     warnings = _replication_warnings(model, _with_regions(edits(plan, by_user=True), regions), layout, inferred)
@@ -75,6 +74,27 @@ def probe_tensor_parallel(
     if layout.sequence_parallel and not sequence_parallel:
         warnings.append("Sequence parallel is off: this model's blocks mix or count tokens outside their split parts.")
     return TPResult(regions, sequence_parallel, warnings)
+
+
+def _first_that_hold(
+    model: Any, kinds: list[list[list[TPRegion]]], fault: Callable[[list[TPRegion]], str | None]
+) -> list[TPRegion]:
+    """Add each kind's first candidate that holds. Kinds of one class that fail alone are then tried together.
+
+    Attention that takes its keys and values from an earlier layer can only be split along with that layer.
+    """
+    regions: list[TPRegion] = []
+    failed: dict[type, list[list[list[TPRegion]]]] = {}
+    for kind in kinds:
+        if found := next((candidate for candidate in kind if not fault(regions + candidate)), []):
+            regions += found
+        else:
+            failed.setdefault(type(model.get_submodule(kind[0][0].scope[0])), []).append(kind)
+    for alike in failed.values():
+        if alike[1:]:
+            together = ([region for candidate in each for region in candidate] for each in zip(*alike, strict=False))
+            regions += next((candidate for candidate in together if not fault(regions + candidate)), [])
+    return regions
 
 
 def _exposes_partial_sum(regions: list[TPRegion], replaced: list[str]) -> bool:

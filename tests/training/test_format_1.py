@@ -39,7 +39,9 @@ def succeeds(*words):
 @pytest.mark.parametrize("run", sorted(RUNS.keys() - {"other-config"}))
 def test_it_exports_and_generates(run):
     succeeds("export", run, "exported")
-    assert_bit_equal(*(load_file(next(Path(own).glob("*.safetensors"))) for own in ("exported", f"{run}/model")))
+    # The release gave a wrapper's text model either form of keys, as it exported from an engine or a checkpoint.
+    files = (load_file(next(Path(own).glob("*.safetensors"))) for own in ("exported", f"{run}/model"))
+    assert_bit_equal(*({key.replace(".language_model", ""): own for key, own in file.items()} for file in files))
     succeeds("generate", run, "--prompt=the", "generate.max_new_tokens=2")
 
 
@@ -57,6 +59,15 @@ def test_it_resumes_on_another_layout():
     succeeds("train", "plain", "layout=null")
     assert_as_unbroken("plain", "step", "tokens", "lr", "loss", "grad_norm")
     assert not Path("plain/changes.jsonl").exists()
+
+
+@pytest.mark.parametrize("run", ["text-model", "text-adapter", "tower", "tower-adapter"])
+def test_a_wrapped_model_resumes_and_comes_out_whole(run):
+    succeeds("train", run)
+    assert_as_unbroken(run, "step", "loss", "grad_norm")
+    succeeds("export", run, "merged", "--merge")
+    source = read_recipe(Path(run)).model.name
+    assert load_file("merged/model.safetensors").keys() == load_file(f"{source}/model.safetensors").keys()
 
 
 def test_what_it_passed_over_stays_out_however_often_its_first_command_is_given():

@@ -8,7 +8,7 @@ import torch
 
 import plait
 from plait import Layout
-from plait.kernels.recurrent import scans
+from plait.kernels.recurrent import scans, varlen
 from plait.kernels.recurrent.sequences import PackedSequences
 from tests.engine.test_fast_paths import watched
 from tests.support.batches import ragged
@@ -18,7 +18,7 @@ from tests.support.marks import layout_id, slow_except
 from tests.support.parity import assert_same, measure_engine, measure_row_by_row, on_ranks
 
 BATCH = ragged((70, 4, 31, 9, 9, 17, 2))
-"""One row spans two chunks of the delta rule, and one is shorter than the convolution."""
+"""One row spans three chunks of the delta rule, and one is shorter than the convolution."""
 EXACT = {"precision": "fp64", "device": "cpu"}
 
 
@@ -83,6 +83,21 @@ def test_outside_an_engine_the_functions_do_what_they_did():
     assert convolve(torch.ones(1, 1, 4), torch.ones(1, 3)).tolist() == [[[1, 2, 3, 3]]]
     ids = BATCH["input_ids"]
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("lengths", [[9, 1, 3, 6], [2]])
+def test_a_dilated_convolution_stops_at_each_boundary(lengths):
+    def alone(row):
+        return torch.conv1d(row.T, weight[:, None], bias, padding=4, dilation=2, groups=5).T[: len(row)]
+
+    shapes = (sum(lengths), 5), (5, 3), (5,)
+    leaves = states, weight, bias = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    packed = varlen.causal_conv1d(PackedSequences([lengths], states.device), *leaves, dilation=2)
+    found, expected = (
+        [output, *torch.autograd.grad(output.square().sum(), leaves)]
+        for output in (packed, torch.cat([alone(row) for row in states.split(lengths)]))
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
 
 
 def test_sequences_of_similar_lengths_share_a_padded_batch():

@@ -38,7 +38,7 @@ def wrap_kernel_functions(
         # The `kernels` package puts a function into an `nn.Module`, which must stay: models are pickled by its name.
         holder = _cells(type(value).forward).get("func") if isinstance(value, nn.Module) else None
         function = value if holder is None else holder.cell_contents
-        if (found := _as_kernel_function(function)) and found.package in packages:
+        if (found := as_kernel_function(function)) and found.package in packages:
             function = wraps(function)(wrapper(found))
             vars(function)[_MARK] = True
             if holder is None:
@@ -49,7 +49,7 @@ def wrap_kernel_functions(
     return has_any
 
 
-def _as_kernel_function(function: Any) -> KernelFunction | None:
+def as_kernel_function(function: Any) -> KernelFunction | None:
     cells, names = _cells(function), ("func_name", "package", "implementation", "torch_function")
     if not cells.keys() >= set(names):
         return None

@@ -1,6 +1,6 @@
 """Running a convolution or a scan over packed sequences, so that no state crosses a sequence's end.
 
-A kernel that takes boundaries gets all sequences in one call. Any other code gets them as padded batches.
+Code that takes boundaries gets all sequences in one call. Any other gets them as a few padded batches.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,10 +14,11 @@ from torch import Tensor
 from plait import fast_paths
 from plait.compat.hub_kernels import KernelFunction
 from plait.fast_paths import FastPath
+from plait.kernels.recurrent import varlen
 from plait.kernels.recurrent.sequences import PackedSequences
 from plait.self_test import is_close, passes_self_test
 
-_LONGEST_CHUNK = 64
+_LONGEST_CHUNK = {"cpu": 32, "cuda": 64}
 """Torch's code pads to whole chunks and is quadratic within one, and Mamba-2's configs ask for 256 tokens."""
 _TEST_LENGTHS = (70, 3, 1, 9, 2, 27, 5, 11)
 _TOLERANCE = 0.05
@@ -34,6 +35,8 @@ class Scan:
     test_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """Where the self-test's values must lie for the state to last, so that a leak shows. Others are from -1 to 1."""
     returns_state: bool = False
+    varlen: Callable[..., Tensor] | None = None
+    """The same in torch, for packed sequences."""
 
 
 _DELTA_RULE = Scan(
@@ -41,8 +44,8 @@ _DELTA_RULE = Scan(
 )
 _SLOW_DECAY = {"A": (-0.1, -0.01), "dt": (0.1, 1)}
 SCANS = {
-    "causal_conv1d_fn": Scan(("hidden_states",), 2, attrgetter("seq_idx")),
-    "chunk_gated_delta_rule": _DELTA_RULE,
+    "causal_conv1d_fn": Scan(("hidden_states",), 2, attrgetter("seq_idx"), varlen=varlen.causal_conv1d),
+    "chunk_gated_delta_rule": replace(_DELTA_RULE, varlen=varlen.gated_delta_rule),
     "chunk_kda": _DELTA_RULE,
     "mamba_chunk_scan_combined": Scan(("hidden_states", "dt", "B", "C", "z"), 1, attrgetter("seq_idx"), _SLOW_DECAY),
     "selective_scan_fn": Scan(("hidden_states", "dt", "B", "C", "z"), 2, None, _SLOW_DECAY),
@@ -84,10 +87,13 @@ class _Call:
         return self._run(self.function.stock, whole, **self.scan.boundaries(sequences))
 
     def in_torch(self, sequences: PackedSequences) -> Tensor:
-        if (parameter := self.function.signature.parameters.get("chunk_size")) is None:
-            return self._in_batches(self.function.fallback, sequences, 1)
-        chunk = min(self.others.get("chunk_size", parameter.default), _LONGEST_CHUNK)
-        return self._in_batches(self.function.fallback, sequences, chunk, chunk_size=chunk)
+        chunks = {}
+        if parameter := self.function.signature.parameters.get("chunk_size"):
+            asked = self.others.get("chunk_size", parameter.default)
+            chunks["chunk_size"] = min(asked, _LONGEST_CHUNK[sequences.device.type])
+        if self.scan.varlen is not None:
+            return self.scan.varlen(sequences, **self.tokens | self.others | chunks)
+        return self._in_batches(self.function.fallback, sequences, chunks.get("chunk_size", 1), **chunks)
 
     def _in_batches(self, run: Callable[..., Any], sequences: PackedSequences, multiple: int, **more: Any) -> Tensor:
         shapes, sources, places = sequences.padded(multiple)

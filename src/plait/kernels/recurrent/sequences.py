@@ -26,6 +26,16 @@ class PaddedBatches(NamedTuple):
     """The place of each packed token."""
 
 
+class Chunks(NamedTuple):
+    """The first chunks of all sequences, then their second chunks, and so on, with the longest sequence leading."""
+
+    counts: list[int]
+    """How many sequences have a first chunk, a second, and so on."""
+    sources: Tensor
+    places: Tensor
+    """Both are as in `PaddedBatches`."""
+
+
 class PackedSequences:
     """Each form is made on the host when a layer first needs it, and is uploaded without a sync."""
 
@@ -33,7 +43,10 @@ class PackedSequences:
         self.lengths, self.device = np.array([*chain.from_iterable(lengths)]), device
         self.tokens = int(self.lengths.sum())
         self._starts = self.lengths.cumsum() - self.lengths
+        self._longest_first = np.argsort(-self.lengths, kind="stable")
         self._padded: dict[int, PaddedBatches] = {}
+        self._chunks: dict[int, Chunks] = {}
+        self._first_tokens: dict[int, Tensor] = {}
 
     @cached_property
     def seq_idx(self) -> dict[str, Tensor]:
@@ -52,7 +65,7 @@ class PackedSequences:
     def padded(self, multiple: int) -> PaddedBatches:
         """Return batches whose lengths are multiples of `multiple`."""
         if multiple not in self._padded:
-            order = np.argsort(-self.lengths, kind="stable")
+            order = self._longest_first
             widths = -(-self.lengths[order] // multiple) * multiple
             for number in range(1, len(widths)):
                 if widths[number] >= _LEAST_FILL * widths[number - 1]:
@@ -64,6 +77,23 @@ class PackedSequences:
             shapes = [*zip(counts[::-1].tolist(), distinct[::-1].tolist(), strict=True)]
             self._padded[multiple] = PaddedBatches(shapes, *upload_batched([sources, places], self.device))
         return self._padded[multiple]
+
+    def chunks(self, size: int) -> Chunks:
+        if size not in self._chunks:
+            order = self._longest_first
+            counts = np.bincount(_count_up(-(-self.lengths // size)))
+            owners, numbers = order[_count_up(counts), None], np.arange(len(counts)).repeat(counts)[:, None]
+            sources = self._starts[owners] + np.minimum(numbers * size + np.arange(size), self.lengths[owners] - 1)
+            number, offset = np.divmod(_count_up(self.lengths), size)
+            places = ((counts.cumsum() - counts)[number] + order.argsort().repeat(self.lengths)) * size + offset
+            self._chunks[size] = Chunks(counts.tolist(), *upload_batched([sources.ravel(), places], self.device))
+        return self._chunks[size]
+
+    def first_tokens(self, count: int) -> Tensor:
+        """Return the indices of each sequence's first `count` tokens."""
+        if count not in self._first_tokens:
+            self._first_tokens[count] = upload(np.flatnonzero(_count_up(self.lengths) < count), self.device)
+        return self._first_tokens[count]
 
 
 def _count_up(lengths: np.ndarray) -> np.ndarray:

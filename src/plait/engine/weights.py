@@ -45,8 +45,8 @@ def load_weights(
         wanted = {name: [shard.region.index for shard in shards] for name, shards in unread.items()}
         for name, parts in source.read(wanted, seed):
             local = local_tensor(root, table[name])
-            for shard, part in zip(unread.pop(name), parts, strict=True):
-                local[shard.local.index] = part
+            for shard in unread.pop(name):
+                local[shard.local.index] = parts.pop(0)  # so that none stays in memory beside the next tensor's
 
     run_on_all("Engine", read_own)
     for specs in redistribute.buckets(spec for spec in table.values() if spec.name in given):

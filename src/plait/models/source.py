@@ -40,7 +40,7 @@ from plait.models.structure import (
 )
 from plait.models.tiny import make_tiny_model, random_tokens, silence_transformers
 from plait.models.weights import PretrainedWeights
-from plait.models.wrappers import auto_class, text_model
+from plait.models.wrappers import auto_class, is_wrapper, text_model
 from plait.names import enclosing, parent
 
 log = logging.getLogger("plait")
@@ -184,7 +184,7 @@ class WeightLoader:
         self._dropped_values = {
             name: self.values[name].detach().to("cpu", copy=True) for name in self._dropped if name in self.values
         }
-        if self.origin is not None and whole is not self.hf_model:
+        if self.origin is not None and is_wrapper(whole):
             self.processor_files = fetch_processor(self.origin.name, self.origin.revision)
         if self.origin is not None and self.origin.pretrained:
             self._open_weights(self.origin)

@@ -35,14 +35,17 @@ def auto_class(config: Any, trust_remote_code: bool = False) -> Any:
 
 
 def is_wrapper(model: Any) -> bool:
-    return isinstance(model, PreTrainedModel) and model.config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    """transformers lists its own wrappers. One that brings its code is known by its text model's config."""
+    if not isinstance(model, PreTrainedModel):
+        return False
+    return model.config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES or hasattr(model.config, "text_config")
 
 
 def is_causal_lm(model: Any) -> bool:
     """Return whether `AutoModelForCausalLM` builds this model's class, as it does for a few wrappers."""
-    return not is_wrapper(model) or type(model).__name__ == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(
-        model.config.model_type
-    )
+    model_type = model.config.model_type
+    is_listed = type(model).__name__ == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    return is_listed or model_type not in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES or model.is_remote_code()
 
 
 def text_model(model: Any, adapted: Collection[str] = ()) -> Any:
@@ -70,7 +73,7 @@ def text_model(model: Any, adapted: Collection[str] = ()) -> Any:
             drop_modules(text, unreached)
         return text
     if is_causal_lm(model):
-        return model  # transformers vouches that it runs on text
+        return model  # its class vouches that it runs on text
     raise Refusal(
         f"{name} can't be trained on text alone: a tiny copy of it doesn't run as a causal language model "
         f"({failures[0]}). Take the language model that it was built on."

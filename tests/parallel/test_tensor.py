@@ -135,18 +135,24 @@ def test_keys_from_an_earlier_layer_and_per_layer_embeddings(family):
 
     def run():
         options = {"precision": "fp64", "device": "cpu"}
-        engine = plait.Engine(model, layout=Layout(tensor=3), **options)
+        engine = plait.Engine(model, layout=Layout(tensor=3, sequence_parallel=True), **options)
         rows = len(engine._model.modules["model.embed_tokens_per_layer"].weight)
         tokens = new_tokens(engine, prompts((7, 2)), **GREEDY)
-        return measure_engine(model, Layout(tensor=3), batch, **options), tokens, rows
+        return measure_engine(model, Layout(tensor=3, sequence_parallel=True), batch, **options), tokens, rows
 
     measured, tokens, rows = on_ranks(3, run)
     assert_same(measured, measure_reference(model, batch), 1e-10)
     assert_all_is_sharded(
-        measured.warnings, r"right: (\S+altup, )?\S+per_layer_input_gate, \S+per_layer_projection\. That"
+        measured.warnings, r"right: (\S+altup, )?\S+per_layer_input_gate, \S+per_layer_projection\. That.*ZeRO\.$"
     )
     assert tokens == reference_tokens(model, prompts((7, 2)), **GREEDY)
     assert rows == 97 // 3
+
+
+def test_sequence_parallel_with_a_router_outside_the_experts():
+    experts = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 8}
+    model = tiny("gemma4_text", torch.float64, head_dim=4, global_head_dim=8, hidden_size_per_layer_input=0, **experts)
+    assert_parity(model, [Layout(tensor=2, sequence_parallel=True)], ragged((9, 4)))
 
 
 def test_a_model_that_cannot_be_probed_stays_whole():

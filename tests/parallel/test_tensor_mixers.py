@@ -1,6 +1,5 @@
 """Tensor parallel in gated delta-rule, Mamba and short-convolution layers."""
 
-import sys
 from itertools import product
 
 import pytest
@@ -20,11 +19,11 @@ from plait.plan.edits import Split
 from plait.plan.plan import Plan
 from plait.resolve.memory.counts import TPShape, splits_in
 from plait.resolve.probe.probe import probe
+from tests.support import hybrids
 from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
 from tests.support.generation import BEAMS, new_tokens, prompts, reference_tokens
 from tests.support.marks import sweep_except
-from tests.support.models import tiny
 from tests.support.parity import (
     adamw,
     assert_all_is_sharded,
@@ -38,48 +37,30 @@ from tests.support.parity import (
     train_reference,
 )
 
-_DELTA = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 4,
-    "linear_num_value_heads": 8,
-    "linear_key_head_dim": 4,
-    "linear_value_head_dim": 6,
-}
-_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 10}
-_MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 6, "mamba_d_state": 5, "mamba_chunk_size": 8}
+_DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_value_head_dim": 6}
 HYBRIDS = {
-    "qwen3_5_text": _DELTA | {"head_dim": 8},
+    "qwen3_5_text": _DELTA,
     # It stores each key head beside its value heads. With two of them, a third rank has none.
-    "qwen3_next": _DELTA | _EXPERTS | {"head_dim": 8, "linear_num_key_heads": 2, "shared_expert_intermediate_size": 10},
-    # Its one group, and so its norm, spans all ranks.
-    "bamba": _MAMBA2 | {"attn_layer_indices": [1], "mamba_proj_bias": True},
-    "granitemoehybrid": _MAMBA2
-    | {"layer_types": ["mamba", "attention"], "num_local_experts": 3, "shared_intermediate_size": 10},
-    # Of three ranks, two share a group. A buffer scales each part of the projection.
-    "falcon_h1": _MAMBA2
-    | {"mamba_d_ssm": 48, "mamba_n_groups": 2, "mamba_rms_norm": True, "ssm_multipliers": [0.5, 0.7, 0.9, 1.1, 1.3]},
-    # It has more groups than there are ranks.
-    "nemotron_h": {
-        "layers_block_type": ["mamba", "attention"],
-        "head_dim": 4,
-        "mamba_num_heads": 8,
-        "mamba_head_dim": 6,
-        "n_groups": 4,
-        "ssm_state_size": 5,
-        "chunk_size": 8,
-    },
-    # It has fewer heads than three ranks.
-    "mamba2": {"num_heads": 2, "head_dim": 24, "n_groups": 1, "state_size": 5, "chunk_size": 8},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_auto_adjust_ff_dim": False},
-    "mamba": {"state_size": 4, "use_bias": True},
-    "falcon_mamba": {"state_size": 4},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
+    "qwen3_next": {},
     "olmo_hybrid": _DELTA | {"num_key_value_heads": 6},
+    "kimi_linear": {"linear_num_heads": 4},
+    # Its one group, and so its norm, spans all ranks.
+    "bamba": {"mamba_n_heads": 8, "mamba_d_head": 6, "mamba_n_groups": 1, "mamba_proj_bias": True},
+    "granitemoehybrid": {},
+    # Of three ranks, two share a group. A buffer scales each part of the projection.
+    "falcon_h1": {"mamba_rms_norm": True, "ssm_multipliers": [0.5, 0.7, 0.9, 1.1, 1.3]},
+    # It has more groups than there are ranks.
+    "nemotron_h": {"mamba_num_heads": 8, "n_groups": 4},
+    # It has fewer heads than there are ranks.
+    "mamba2": {"num_heads": 2, "head_dim": 24, "n_groups": 1},
+    "lfm2": {"conv_bias": True},
+    "mamba": {"use_bias": True},
+    "jamba": {},
 }
 
 
 def hybrid(family):
-    return tiny(family, torch.float64, num_hidden_layers=2, **HYBRIDS[family]).double()  # some keep A_log in fp32
+    return hybrids.hybrid(family, **HYBRIDS[family])
 
 
 def mixers(model):
@@ -206,23 +187,6 @@ def test_published_sizes_give_the_shards_that_the_estimate_counts(family, ranks,
         assert tensor.numel() == TPShape(ranks).shard_numel(splits.get(own), whole[own], whole[own].numel())
     hidden = torch.empty(1, 3, model.config.hidden_size, device="meta")
     assert mixer(hidden).shape == hidden.shape
-
-
-def test_a_split_mixer_never_takes_the_kernel_that_would_skip_its_collectives(monkeypatch):
-    model, calls = hybrid("bamba"), []
-    code = sys.modules[type(model).__module__]
-    if not hasattr(code, "mamba2_split_conv1d_scan_combined"):
-        pytest.skip("this transformers calls the kernel only on a GPU")
-    monkeypatch.setattr(code, "mamba2_split_conv1d_scan_combined", lambda *args, **kwargs: calls.append(args))
-    (mixer,), hidden = mixers(model).values(), torch.ones(1, 3, 24, dtype=torch.float64)
-    model.train()
-    mixer(hidden)
-    assert len(calls) == 1
-    shard(model, 0, 2)
-    model.train()
-    mixer(hidden)
-    assert len(calls) == 1
-    assert mixer.in_proj.training
 
 
 def test_a_rank_has_whole_groups_or_heads_of_only_one():

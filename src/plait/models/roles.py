@@ -15,6 +15,8 @@ from plait.models import linear
 from plait.names import block_glob, leaf
 
 PER_HEAD_ARGUMENTS = ("alibi", "position_bias")
+PER_TOKEN_ARGUMENTS = ("per_layer_input",)
+"""The arguments of a block that join its residual stream, position by position."""
 
 _ROW_PARALLEL = r"(o|out|output|c|down)_proj|dense(_4h_to_h)?|fc_?(2|out)|w(o|2)|output_linear"
 _KEY_OR_VALUE = r"w?[kv](_\w+)?|key|value"

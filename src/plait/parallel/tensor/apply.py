@@ -16,7 +16,7 @@ from torch import nn
 
 from plait.distributed.comm import Group, copy_to_tp_region, reduce_from_tp_region
 from plait.errors import Refusal
-from plait.models import linear
+from plait.models import linear, roles
 from plait.models.lora_layers import TrainableTokens, get_lora_adapter, get_trainable_tokens, lora_weight_along
 from plait.names import enclosing, leaf, parent
 from plait.parallel.output import TPState
@@ -162,7 +162,9 @@ class TensorParallel:
         if sync.what == "output":
             hook_output(module, collective)
         else:
-            others = None if is_reduce else partial(layers.copy_if_differentiable, group=self._group)
+            others: TensorFn | None = None if is_reduce else partial(layers.copy_if_differentiable, group=self._group)
+            if others and is_sequence_parallel and roles.expert_weights(module):
+                others = self._sequence.all_gather_to_tp_region  # a router outside has chosen for this rank's tokens
             hook_input(module, collective, others)
 
     def _scatter_sequence(self) -> None:
@@ -172,6 +174,9 @@ class TensorParallel:
                 hook_input(self._modules[name], self._with_fork(name, True, self._sequence.scatter))
             else:  # any block may begin a pipeline stage, whose random stream starts out shared
                 self._fork_rng(hook_input, self._modules[name], name, per_rank=True)
+            for argument in roles.PER_TOKEN_ARGUMENTS:
+                if argument in layers.forward_arguments(self._modules[name]):
+                    hook_input(self._modules[name], self._sequence.scatter, name=argument)
 
     def _gather_sequence(self) -> None:
         for last in {parent(name): name for name in self._sequence_blocks}.values():

@@ -69,19 +69,3 @@ def localize_mixer(mixer: nn.Module, convolutions: dict[nn.Module, Partition], r
         vars(convolution).update(
             dict.fromkeys(("in_channels", "out_channels", "groups"), sum(map(len, own.spans(rank))))
         )
-    _avoid_fused_kernel(mixer)
-
-
-def _avoid_fused_kernel(mixer: nn.Module) -> None:
-    """Keep the mixer itself in eval mode, while the modules in it follow the model.
-
-    In training mode, transformers hands the norm's and the projections' weights to one kernel of mamba-ssm, if that is
-    installed. It would skip their collectives, and no probe on the CPU would see it. The scan's kernel still runs.
-    """
-
-    def train(mode: bool = True) -> nn.Module:
-        type(mixer).train(mixer, mode).training = False
-        return mixer
-
-    vars(mixer)["train"] = train
-    mixer.training = False

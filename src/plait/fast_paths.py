@@ -19,6 +19,7 @@ class FastPath(StrEnum):
     MASKS_WITHOUT_SYNC = "Making masks without waiting for the GPU"
     FLASH_ATTENTION = "Flash attention"
     CUDNN_ATTENTION = "cuDNN's attention"
+    EFFICIENT_ATTENTION = "Memory-efficient attention"
     KEPT_ATTENTION = "Keeping attention's output under recompute"
     RECURRENT_KERNELS = "Running recurrent layers in their makers' kernels"
     COMPILE = "torch.compile"

@@ -11,7 +11,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from plait import compat
-from plait.kernels import flash, softmax, softmax_kernel
+from plait.kernels import flash, fused_attention, softmax, softmax_kernel
+from plait.kernels.blockwise_attention import AttentionOptions
 from plait.kernels.lm_head import _addmm_in_fp32
 
 pytestmark = pytest.mark.cuda_build
@@ -62,14 +63,16 @@ def test_attentions_operators_give_the_shapes_that_plait_tells_the_compiler():
     with FakeTensorMode():
         states = [torch.empty(512, heads, 64, device="cuda", dtype=torch.bfloat16) for heads in (4, 2, 2)]
         options = torch.empty(3, device="cuda", dtype=torch.int32), 256, 0.2, 5, 0.1
-        expected = shapes(flash._forward_shapes(states[0]))
+        expected = shapes(flash._forward_shapes(*states))
         results = compat.flash_forward(states, *options)
         assert shapes(results) == expected
         assert shapes(compat.flash_backward(results[0], results, states, *options)) == shapes(states)
     states = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in states]
-    results = flash._cudnn_forward(states, 256, 0.2)
-    assert shapes(results) == expected[:2]
-    assert shapes(flash._cudnn_backward(results[0], results, states, 256, 0.2)) == shapes(states)
+    options = AttentionOptions(torch.empty(3), [0, 256, 512], 0.2)
+    for kernel in (fused_attention.CUDNN, fused_attention.EFFICIENT):
+        results = kernel.forward(states, options)
+        assert shapes(results) == expected
+        assert shapes(kernel.backward(results[0], results, states, options)) == shapes(states)
 
 
 def test_cublas_has_products_of_16_bits_that_add_up_in_32():

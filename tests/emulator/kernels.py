@@ -1,8 +1,6 @@
 """What only a GPU runs, by its documented meaning. This tests how plait calls those kernels, and not the kernels."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -20,75 +18,105 @@ def _uploaded(*tensors):
     return tuple(tensor.contiguous().to("cuda", non_blocking=True) for tensor in tensors)
 
 
-def _causal_attention(query, key, value, scale, window_left=None, drop=lambda weights: weights):
-    """On [..., heads, tokens, width], in fp32. Returns the output and the log-sums of the softmax."""
-    key, value = (each.float().repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+def _scores(query, key, scale, window_left):
     length = query.shape[-2]
     is_seen = (
         torch.ones(length, length, dtype=torch.bool).tril().triu(-(length if window_left is None else window_left))
     )
-    scores = (query.float() @ key.mT * (scale or query.shape[-1] ** -0.5)).masked_fill(~is_seen, -torch.inf)
-    return (drop(scores.softmax(-1)) @ value).to(query.dtype), scores.logsumexp(-1)
+    return (query @ key.mT * scale).masked_fill(~is_seen, -torch.inf)
 
 
-def _varlen_attention(query, key, value, *, cu_seqlens, dropout, seed, scale, window_left):
-    generator = torch.Generator().manual_seed(seed)
-
-    def drop(weights):
-        return weights * (torch.rand(weights.shape, generator=generator) >= dropout) / (1 - dropout)
-
-    lengths = [end - start for start, end in pairwise(host_view(cu_seqlens).tolist())]
-    rows = zip(*(each.transpose(0, 1).split(lengths, dim=1) for each in (query, key, value)), strict=True)
-    found = [_causal_attention(*row, scale, window_left, drop if dropout else lambda each: each) for row in rows]
-    output, log_sums = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
-    return output.transpose(0, 1), log_sums
+def _for_each_head(query, *others):
+    return [each.float().repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (query, *others)]
 
 
-def _gradients(attention, states, grad_output):
-    def differentiate():
-        leaves = [host_view(each).requires_grad_() for each in states]
-        return torch.autograd.grad(attention(*leaves)[0], leaves, host_view(grad_output))
-
-    with ThreadPoolExecutor(1) as thread:  # inside a kernel, this thread's autograd is switched off
-        return _uploaded(*thread.submit(differentiate).result())
+def _attention(query, key, value, scale, window_left=None, dropout=lambda shape: 1):
+    """Causal, on [..., heads, tokens, width], in fp32. Returns the output and the log-sums of the softmax."""
+    dtype, (query, key, value) = query.dtype, _for_each_head(query, key, value)
+    scores = _scores(query, key, scale, window_left)
+    return (scores.softmax(-1) * dropout(scores.shape) @ value).to(dtype), scores.logsumexp(-1)
 
 
-def _flash(query, cu_seqlens, longest, dropout, is_causal, seed, scale=None, window_size_left=None, **_):
+def _gradients(grad_output, output, log_sums, *states, scale, window_left=None, dropout=lambda shape: 1):
+    """As the real kernels do, this takes the softmax from the given output and log-sums, and doesn't check them."""
+    query, key, value, grad_output, output = _for_each_head(*states, grad_output, output)
+    weights = (_scores(query, key, scale, window_left) - log_sums[..., None]).exp()
+    kept = dropout(weights.shape)
+    grad_scores = scale * weights * (grad_output @ value.mT * kept - (grad_output * output).sum(-1, keepdim=True))
+    grads = grad_scores @ key, grad_scores.mT @ query, (weights * kept).mT @ grad_output
+    pairs = zip(grads, states, strict=True)
+    return [grad.unflatten(-3, (own.shape[-3], -1)).sum(-3).to(own.dtype) for grad, own in pairs]
+
+
+def _flash(function, tensors, cu_seqlens, longest, dropout, is_causal, seed, scale, window_size_left=None, **_):
+    """Call `function` on each sequence. The last three of `tensors` are the queries, keys and values."""
+    query = tensors[-3]
     assert is_causal, "only causal attention is emulated"
     assert query.dtype.itemsize == 2, "FlashAttention only supports fp16 and bf16"
     assert query.shape[-1] % 8 == 0 and query.shape[-1] <= 256, "head_size must be a multiple of 8, up to 256"
+    assert all(each.shape[-1] == query.shape[-1] for each in tensors if each.ndim == 3), "head sizes must be equal"
     assert cu_seqlens.is_cuda and cu_seqlens.dtype == torch.int32, "cu_seqlens must be int32, on the GPU"
-    assert longest >= host_view(cu_seqlens).diff().max(), "max_seqlen is too small"
-    options = {"cu_seqlens": cu_seqlens, "dropout": dropout, "seed": seed, "scale": scale}
-    return partial(_varlen_attention, window_left=window_size_left, **options)
+    lengths, generator = host_view(cu_seqlens).diff().tolist(), torch.Generator().manual_seed(seed)
+    assert longest >= max(lengths), "max_seqlen is too small"
+
+    def kept(shape):
+        return (torch.rand(shape, generator=generator) >= dropout) / (1 - dropout) if dropout else 1
+
+    def heads_first(tensor):
+        return tensor.transpose(0, 1) if tensor.ndim == 3 else tensor
+
+    rows = zip(*(heads_first(host_view(each)).split(lengths, dim=1) for each in tensors), strict=True)
+    found = [function(*row, scale=scale, window_left=window_size_left, dropout=kept) for row in rows]
+    return [heads_first(torch.cat(parts, dim=1)) for parts in zip(*found, strict=True)]
 
 
 def _flash_forward(query, key, value, cu_seqlens, _, longest, __, dropout, is_causal, debug, **options):
     seed = int(host_view(torch.randint(2**62, (), device="cuda"))) if dropout else 0
-    attention = _flash(query, cu_seqlens, longest, dropout, is_causal, seed, **options)
-    rng_state = torch.tensor([seed, 0]).view(torch.uint64)
-    return _uploaded(*attention(*map(host_view, (query, key, value))), rng_state, torch.empty(()), torch.empty(0))
+    results = _flash(_attention, (query, key, value), cu_seqlens, longest, dropout, is_causal, seed, **options)
+    return _uploaded(*results, torch.tensor([seed, 0]).view(torch.uint64), torch.empty(()), torch.empty(0))
 
 
 def _flash_backward(grad_output, query, key, value, output, log_sums, cu_seqlens, _, longest, *rest, **options):
     _, dropout, is_causal, rng_state, _ = rest
     seed = int(host_view(rng_state).view(torch.int64)[0])
-    attention = _flash(query, cu_seqlens, longest, dropout, is_causal, seed, **options)
-    # The real kernel takes the softmax from these, so it is wrong if they are another call's.
-    for given, own in zip((output, log_sums), attention(*map(host_view, (query, key, value))), strict=True):
-        torch.testing.assert_close(host_view(given), own, rtol=0.05, atol=0.05, equal_nan=True)
-    return _gradients(attention, (query, key, value), grad_output)
+    tensors = grad_output, output, log_sums, query, key, value
+    return _uploaded(*_flash(_gradients, tensors, cu_seqlens, longest, dropout, is_causal, seed, **options))
 
 
-def _cudnn_forward(query, key, value, bias, with_log_sums, dropout=0.0, is_causal=False, debug=False, *, scale=None):
+def _cudnn_forward(query, key, value, bias, with_log_sums, dropout=0.0, is_causal=False, debug=False, *, scale):
     assert is_causal and bias is None and not dropout, "only plain causal attention is emulated"
-    output, log_sums = _uploaded(*_causal_attention(*map(host_view, (query, key, value)), scale))
+    output, log_sums = _uploaded(*_attention(*map(host_view, (query, key, value)), scale))
     unused, length = query.new_empty(0), query.shape[2]
     return output, log_sums[..., None], unused, unused, length, length, unused, unused, unused
 
 
-def _cudnn_backward(grad_output, query, key, value, *_, scale=None):
-    return _gradients(partial(_causal_attention, scale=scale), (query, key, value), grad_output)
+def _cudnn_backward(grad_output, query, key, value, output, log_sums, *_, scale):
+    assert log_sums.is_contiguous(), "cuDNN's log-sums must be as it gave them"
+    tensors = grad_output, output, log_sums[..., 0], query, key, value
+    return _uploaded(*_gradients(*map(host_view, tensors), scale=scale))
+
+
+def _check_efficient(states, bias, dropout, is_causal):
+    assert is_causal and bias is None and not dropout, "only plain causal attention is emulated"
+    assert states[0].dtype != torch.float64, "cutlassF: no kernel found to launch!"
+    assert len({each.shape[1] for each in states}) == 1, "it has no grouped queries"
+    assert all(each.stride(-1) == 1 and each.shape[-1] * each.itemsize % 16 == 0 for each in states), "unaligned"
+
+
+def _efficient_forward(query, key, value, bias, with_log_sums, dropout=0.0, is_causal=False, *, scale):
+    _check_efficient((query, key, value), bias, dropout, is_causal)
+    output, log_sums = _attention(*map(host_view, (query, key, value)), scale)
+    log_sums = torch.nn.functional.pad(log_sums, (0, -query.shape[2] % 32), value=torch.inf)
+    return *_uploaded(output, log_sums), *torch.zeros(2, dtype=torch.int64)
+
+
+def _efficient_backward(grad_output, query, key, value, bias, output, log_sums, *rest, scale):
+    _, _, dropout, _, is_causal = rest
+    _check_efficient((query, key, value), bias, dropout, is_causal)
+    assert log_sums.is_contiguous() and log_sums.shape[2] % 32 == 0, "LSE is not correctly aligned"
+    assert output.transpose(1, 2).is_contiguous(), "the kernel assumes the strides of its own output"
+    tensors = grad_output, output, log_sums[..., : query.shape[2]], query, key, value
+    return *_uploaded(*_gradients(*map(host_view, tensors), scale=scale)), query.new_empty(0)
 
 
 def _addmm_into(total, left, right, dtype, *, beta=1, alpha=1, out):
@@ -140,6 +168,8 @@ def install():
         "_flash_attention_backward": _flash_backward,
         "_scaled_dot_product_cudnn_attention": _cudnn_forward,
         "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
+        "_scaled_dot_product_efficient_attention": _efficient_forward,
+        "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
         "mm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
         "addmm.dtype_out": _addmm_into,
     }

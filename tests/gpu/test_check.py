@@ -48,7 +48,7 @@ def test_a_model_that_is_too_large_to_build_gets_every_fast_path(tmp_path):
     report = json.loads(done.stdout)
     assert (done.exit_code, report["ok"], report["device"], report["precision"]) == (0, True, "cuda", "bf16"), report
     off = {name for name, status in report["fast_paths"].items() if not status["on"]}
-    assert off == {"onednn", *["cudnn_attention"] * (not HAS_CUDNN)}
+    assert off == {"onednn", "efficient_attention", "recurrent_kernels", *["cudnn_attention"] * (not HAS_CUDNN)}
     assert "layout.zero=3 layout.recompute=1" in report["remarks"][0]  # which only the full model needs
     for what in ("loss", "gradients", "norm"):
         assert 0 < report["errors"][what] < report["limits"][what] == 3 * report["stock_errors"][what] < 0.1
@@ -77,11 +77,11 @@ def test_lora_in_a_pipeline_whose_first_stage_never_sees_the_loss(tmp_path):
     [
         ("gpt2", {"attn_pdrop": 0.1}, {}, {"kept_attention": "has dropout", "compile": "pays from 50,000,000"}),
         ("llama", COMPILED, {"data.max_length": 200}, {"kept_attention": "no row", "compile": "COMPILE_DISABLE"}),
-        pytest.param("gemma2", {}, {}, {"flash_attention": "soft cap", "compile": "needs"}, marks=pytest.mark.sweep),
-        pytest.param("llama", {"head_dim": 20}, {}, {"flash_attention": "multiple of 8"}, marks=pytest.mark.sweep),
+        pytest.param("gemma2", {}, {}, {"flash_attention": "soft cap"}, marks=pytest.mark.sweep),
+        pytest.param("llama", {"head_dim": 512}, {}, {"flash_attention": "wider than"}, marks=pytest.mark.sweep),
         pytest.param("llama", {}, {"train.precision": "fp32"}, {"fused_loss": "bf16"}, marks=pytest.mark.sweep),
     ],
-    ids=["dropout", "short rows", "soft cap", "odd heads", "fp32"],
+    ids=["dropout", "short rows", "soft cap", "wide heads", "fp32"],
 )
 def test_a_path_that_the_run_would_not_get_is_off_with_the_reason(
     family, changes, settings, reasons, tmp_path, monkeypatch
@@ -122,12 +122,12 @@ def long_rows_that_see_their_neighbours(plan):
     compat.flash_backward = lambda *given: backward(*given[:3], *joined(*given[3:5]), *given[5:])
 
 
-def key_gradients_off_for_wide_heads(plan):
+def key_gradients_off_for_wide_heads_in_long_rows(plan):
     stock = compat.flash_backward
 
     def backward(*given):
         query, key, value = stock(*given)
-        return query, key * (0.8 if key.shape[-1] == 128 else 1), value
+        return query, key * (0.8 if key.shape[-1] == 128 and len(key) > 1024 else 1), value
 
     compat.flash_backward = backward
 
@@ -189,7 +189,12 @@ def device_that_multiplies_badly_in_16_bits(plan):
 # Each has its changes to the config and its ranks, and the words that the verdict must give.
 FAULTS = {
     "leak": (long_rows_that_see_their_neighbours, {}, 1, "Without flash_attention all agrees"),
-    "wide heads": (key_gradients_off_for_wide_heads, {"head_dim": 128}, 1, "k_proj, in backward.*flash_attention"),
+    "wide heads": (
+        key_gradients_off_for_wide_heads_in_long_rows,
+        {"head_dim": 128},
+        1,
+        "k_proj, in backward.*flash_attention",
+    ),
     "loss": (loss_kernel_that_skips_rows_of_large_chunks, {}, 1, "in backward.*Without fused_loss all agrees"),
     "compile": (block_that_is_miscompiled_for_later_shapes, COMPILED, 1, "Without compile all agrees"),
     "average": (averaging, {}, 2, r"is 0\.\d+ times the reference's.*the reduce-scatter of the data ranks"),

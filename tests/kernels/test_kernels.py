@@ -1,12 +1,10 @@
 """Fast paths that a probe can't hold against the stock model, because they draw random numbers or are compiled."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
 import plait
-from plait import Layout, compat
+from plait import Layout
 from plait.cpu import dropout as kernels
 from plait.kernels import attention, flash
 from plait.kernels.fp64 import force_fp64
@@ -33,7 +31,7 @@ def test_attention_with_dropout_is_the_reference_where_nothing_is_dropped(family
     monkeypatch.setattr(kernels, "_QUERIES_AT_ONCE", 8)
     monkeypatch.setattr(kernels, "dropout", lambda values, rate: rates.append(rate) or values)
     key = "attn_pdrop" if family == "gpt2" else "attention_dropout"
-    # Too low for the stock code, which runs in windowed layers, ever to drop anything.
+    # Too low for blockwise attention, which runs in windowed layers, ever to drop anything.
     assert_parity(tiny(family, torch.float64, **{key: 1e-14}), [Layout()], ragged())
     assert set(rates) == {1e-14}
 
@@ -89,35 +87,12 @@ def test_compiled_blocks_run_only_on_long_passes_with_gradients(monkeypatch):
 
 
 @pytest.fixture
-def flash_attention_on_the_cpu(monkeypatch):
-    """Attention under a dense mask stands in for torch's two kernels, and all that is around them runs as it is."""
-
-    def forward(states, cu_seqlens, max_seqlen, scale, window, dropout):
-        tokens, heads, _ = states[0].shape
-        rows = torch.bucketize(torch.arange(tokens), cu_seqlens, right=True)
-        mask = (rows[:, None] == rows).tril().triu(1 - (window or tokens))
-        wide = (each.float().transpose(0, 1) for each in states)
-        output = torch.nn.functional.scaled_dot_product_attention(*wide, mask, scale=scale, enable_gqa=True)
-        return (
-            output.transpose(0, 1).contiguous().half(),
-            torch.zeros(heads, tokens),
-            torch.zeros(2, dtype=torch.uint64),
-        )
-
-    def backward(grad_output, results, states, *options):
-        leaves = [each.detach().requires_grad_() for each in states]
-        with ThreadPoolExecutor() as pool:  # autograd is off inside an operator, on its own thread
-            found = pool.submit(lambda: torch.autograd.grad(forward(leaves, *options)[0], leaves, grad_output)).result()
-        return tuple(each.contiguous() for each in found)
-
-    monkeypatch.setattr(compat, "flash_forward", forward)
-    monkeypatch.setattr(compat, "flash_backward", backward)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
+def operator_on_the_cpu(monkeypatch):
+    """All attention goes through the operator, as on a GPU, and runs blockwise there."""
     monkeypatch.setattr(flash, "DEVICES", ("cpu",))
-    monkeypatch.setattr(flash, "is_available", lambda device, dtype: dtype == torch.float16)
 
 
-def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, monkeypatch):
+def test_one_graph_serves_all_blocks_and_lengths(operator_on_the_cpu, monkeypatch):
     graphs, compile_with = [], torch.compile
 
     def backend(graph, inputs):
@@ -134,7 +109,7 @@ def test_one_graph_serves_all_blocks_and_lengths(flash_attention_on_the_cpu, mon
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_recompute_keeps_attention_over_long_rows(is_compiled, flash_attention_on_the_cpu, monkeypatch):
+def test_recompute_keeps_attention_over_long_rows(is_compiled, operator_on_the_cpu, monkeypatch):
     calls, attend, compile_with = [], flash.selective_checkpoint.save_or_reuse, torch.compile
     monkeypatch.setattr(
         flash.selective_checkpoint, "save_or_reuse", lambda compute: attend(lambda: calls.append(1) or compute())

@@ -48,11 +48,11 @@ def test_generation_under_each_setting_of_the_caller():
         engine.generate(**prompts(), max_new_tokens=2, min_new_tokens=2)
 
     generate()  # the probe runs on the CPU, whatever the device
-    assert cudnn_at_each_call(generate) == [False] * 6
+    assert set(cudnn_at_each_call(generate)) == {False}
     with sdpa_kernel(SDPBackend.MATH):
-        assert cudnn_at_each_call(generate) == [False] * 6
+        assert set(cudnn_at_each_call(generate)) == {False}
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):
-        assert cudnn_at_each_call(generate) == [True] * 6
+        assert set(cudnn_at_each_call(generate)) == {True}
 
 
 def test_the_setting_outlasts_an_error():

@@ -19,6 +19,7 @@ from plait.resolve.memory.counts import sum_counts
 from plait.resolve.memory.peak import estimate_peak_memory
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import BatchStats, Workload, estimate_micro_batches, num_batch_shards
+from tests.support.attention import LATENT
 from tests.support.live_bytes import LiveBytes
 from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny, tiny_config
@@ -26,6 +27,11 @@ from tests.support.parity import on_ranks
 
 ROWS, LENGTH = 8, 48
 SIZES = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4, "vocab_size": 700}
+OWN_SIZES = {
+    "gemma2": {"layer_types": None},
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "deepseek_v3": LATENT | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32},
+}
 
 CASES = {
     "one rank": ("llama", Layout(), {}),
@@ -43,6 +49,8 @@ CASES = {
     "offload": ("llama", Layout(offload="parameters"), {}),
     "experts": ("mixtral", Layout(), {}),
     "soft caps": ("gemma2", Layout(), {}),
+    "sinks": ("gpt_oss", Layout(), {}),
+    "latent attention": ("deepseek_v3", Layout(), {}),
     "eager attention": ("gptj", Layout(), {}),
     "lora": ("llama", Layout(), {"lora": {"rank": 4}}),
     "bf16": ("llama", Layout(data=2, zero=3), {"precision": "bf16"}),
@@ -70,7 +78,7 @@ def live_and_estimated(folder, layout, options):
 @pytest.mark.parametrize("case", sweep_except(CASES, "one rank", "zero 3 and recompute", "sequence", "1f1b"))
 def test_the_estimate_is_near_the_bytes_of_live_tensors(case, tmp_path):
     family, layout, options = CASES[case]
-    tiny(family, **SIZES | ({"layer_types": None} if family == "gemma2" else {})).save_pretrained(tmp_path)
+    tiny(family, **SIZES | OWN_SIZES.get(family, {})).save_pretrained(tmp_path)
     layout = replace(layout, micro_batch_tokens=2 * LENGTH)
     live, estimated = on_ranks(layout.ranks, live_and_estimated, tmp_path, layout, options)
     assert estimated == pytest.approx(live, rel=0.15)

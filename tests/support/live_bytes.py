@@ -18,6 +18,9 @@ class LiveBytes(TorchDispatchMode):
         """Set it to 0 to start counting."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "plait":  # an operator in Python, whose own tensors count too
+            with self:
+                return function.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **(kwargs or {}))
         result = function(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:

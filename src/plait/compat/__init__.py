@@ -117,6 +117,18 @@ def cudnn_backward(grad_output: Any, output: Any, logsumexp: Any, qkv: Sequence[
     )
 
 
+def efficient_forward(qkv: Sequence[Any], scale: float) -> Any:
+    """Run causal memory-efficient attention, and return its output and logsumexp."""
+    return torch.ops.aten._scaled_dot_product_efficient_attention(*qkv, None, True, 0.0, True, scale=scale)[:2]
+
+
+def efficient_backward(grad_output: Any, output: Any, logsumexp: Any, qkv: Sequence[Any], scale: float) -> Any:
+    no_seed, wanted = grad_output.new_empty((), dtype=torch.int64), [True, True, True, False]
+    return torch.ops.aten._scaled_dot_product_efficient_attention_backward(
+        grad_output, *qkv, None, output, logsumexp, no_seed, no_seed, 0.0, wanted, True, scale=scale
+    )[:3]
+
+
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     """Have `torch.compile` expect other sizes in this dimension from the start."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)

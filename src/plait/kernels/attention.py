@@ -1,15 +1,14 @@
 """Variable-length attention over packed sequences, and the switches that keep torch's own attention (SDPA) fast.
 
-On a GPU one flash attention kernel takes all sequences, and elsewhere they are attended to one after the other. A dense
-mask over the packed length would be 8 times slower. This plugs into transformers' attention and mask interfaces, so
-sliding windows follow from the model's own mask function.
+This plugs into transformers' attention and mask interfaces, so windows and chunks follow from the model's own mask
+function, and no dense mask is made. The operator in `flash.py` takes all sequences at once. Only plain causal attention
+on the CPU goes to SDPA, one sequence after the other.
 """
 
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cache, partial
 from itertools import chain, groupby
 from typing import Any
 
@@ -17,7 +16,6 @@ import torch
 from torch import Tensor, nn
 from torch.backends import cuda
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from plait import compat, fast_paths
@@ -42,115 +40,130 @@ def packed_lengths(lengths: Sequence[Sequence[int]]) -> Iterator[None]:
         _packed_lengths.reset(token)
 
 
+_CAUSAL_RULES = {
+    *("causal_mask_function", "and_masks", "packed_sequence_mask_function", "remap_positions_for_packed_sequence")
+}
+"""The parts of transformers' mask functions that leave each sequence with a plain causal mask."""
+_DENSE_ARGUMENTS = ("position_bias", "indices", "block_indices")
+
+
 class VarlenMask:
     """Stands in for a mask tensor. Blocks get it as an argument, so a checkpointed block sees the same in backward."""
 
-    def __init__(self, mask_function: Any, local_size: int | None = None, **options: Any) -> None:
-        self._mask_function, self._options, self._lengths = mask_function, options, _packed_lengths.get()
-        self._has_overlay = options.get("use_vmap", False)
-        self.local_size = local_size
-        self.cu_seqlens: flash.CuSeqlens | None = None
-        """The sequences' boundaries, if flash attention can run on this device and dtype."""
-        device, dtype = options["device"], options.get("dtype", torch.float32)
-        if self._has_overlay:
-            fast_paths.applies(FastPath.FLASH_ATTENTION, "the model lays a rule of its own over the causal mask")
-        elif device.type in flash.DEVICES and flash.is_available(device, dtype):
-            self.cu_seqlens = flash.CuSeqlens.of([*chain.from_iterable(self._lengths)], device)
+    ndim = 4
 
-    @cached_property
-    def groups(self) -> list[tuple[int, int, Tensor | None]]:
-        """Neighbouring sequences of one length share a call. Each group has a count, a length and any dense mask."""
-        sequences = []
-        for batch_index, lengths in enumerate(self._lengths):
-            start = 0
-            for length in lengths:
-                sequences.append((batch_index, start, length))
-                start += length
-        groups = []
-        for length, neighbours in groupby(sequences, key=lambda sequence: sequence[2]):
-            members = list(neighbours)
-            mask = None
-            if self._has_overlay or (self.local_size is not None and length > self.local_size):
-                mask = torch.cat([self._dense_mask(*member) for member in members])
-            groups.append((len(members), length, mask))
-        return groups
+    def __init__(self, mask_function: Any, device: torch.device, local_size: int | None = None, **options: Any) -> None:
+        by_index = _packed_lengths.get()
+        self.shape = (len(by_index), 1, options["q_length"], options["kv_length"])
+        self.lengths = [*chain.from_iterable(by_index)]
+        self.window: int | None = None
+        self.rule: Callable[[slice, slice], Tensor] | None = None
+        """It makes a block of a mask that is neither causal nor local, such as one whose prefix sees all of itself."""
+        extra = _rules_in(mask_function) - _CAUSAL_RULES
+        if local_size and extra == {"sliding_window_overlay"}:
+            self.window = local_size
+        elif local_size and extra == {"chunked_overlay"}:
+            self.lengths = [min(local_size, n - start) for n in self.lengths for start in range(0, n, local_size)]
+        elif extra:
+            self.rule = partial(_mask_block, mask_function, self.shape[2], device, options.get("use_vmap", False))
+        self.cu_seqlens = flash.CuSeqlens.of(self.lengths, device) if device.type in flash.DEVICES else None
 
-    def _dense_mask(self, batch_index: int, start: int, length: int) -> Tensor:
-        return sdpa_mask(
-            batch_size=1,
-            q_length=length,
-            kv_length=length,
-            q_offset=start,
-            kv_offset=start,
-            mask_function=lambda batch, head, query, key: self._mask_function(batch + batch_index, head, query, key),
-            allow_is_causal_skip=False,
-            use_vmap=self._has_overlay,
-            device=self._options["device"],
-        )
+    def __getitem__(self, index: tuple[slice, ...]) -> "VarlenMask":
+        """Models cut a mask down to the queries whose logits are wanted, which here are all of them."""
+        if any(own.indices(size) != (0, size, 1) for own, size in zip(index, self.shape, strict=False)):
+            raise NotImplementedError("Varlen attention takes no part of a mask.")
+        return self
+
+
+def _make_mask(attention_mask: Any = None, **options: Any) -> VarlenMask | None:
+    """Some wrappers make the mask themselves, and their text model asks for one again.
+
+    They also make one when only their LM head runs, which is outside `packed_lengths`.
+    """
+    if isinstance(attention_mask, VarlenMask):
+        return attention_mask
+    return None if _packed_lengths.get(None) is None else VarlenMask(**options)
+
+
+def _rules_in(mask_function: Any) -> set[str]:
+    """Name the functions that a mask function is built from. transformers nests them as closures."""
+    held = [cell.cell_contents for cell in getattr(mask_function, "__closure__", None) or ()]
+    parts = filter(callable, chain.from_iterable(each if isinstance(each, tuple) else [each] for each in held))
+    return {getattr(mask_function, "__qualname__", "").partition(".")[0]}.union(*map(_rules_in, parts))
+
+
+def _mask_block(
+    mask_function: Any, width: int, device: torch.device, use_vmap: bool, queries: slice, keys: slice
+) -> Tensor:
+    """The slices count tokens through the whole micro-batch, which is `width` tokens wide."""
+    batch_index = queries.start // width
+    return sdpa_mask(
+        batch_size=1,
+        q_length=queries.stop - queries.start,
+        kv_length=keys.stop - keys.start,
+        q_offset=queries.start % width,
+        kv_offset=keys.start % width,
+        mask_function=lambda batch, head, query, key: mask_function(batch + batch_index, head, query, key),
+        allow_is_causal_skip=False,
+        use_vmap=use_vmap,
+        device=device,
+    )[0, 0]
 
 
 def varlen_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: VarlenMask, **options: Any
 ) -> tuple[Tensor, None]:
-    """Attend within each packed sequence. The signature is that of transformers' attention functions."""
-    batch_size, _, packed_length, _ = query.shape
+    """Attend within each packed sequence. The signature is that of transformers' attention functions.
+
+    As in eager attention, the mask alone says which keys a query sees.
+    """
+    if key.shape[2] != query.shape[2] or any(options.get(name) is not None for name in _DENSE_ARGUMENTS):
+        raise NotImplementedError("Varlen attention takes no cached keys, position bias or choice of keys.")
+    batch_size, _, packed_length, head_dim = query.shape
     qkv_THD = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
-    cu_seqlens, window, dropout = attention_mask.cu_seqlens, attention_mask.local_size, options.get("dropout") or 0.0
-    skip_reason = None
-    if cu_seqlens is not None:
-        skip_reason = _flash_skip_reason(module, window, options) or flash.skip_reason(query, key, value, dropout)
-    if cu_seqlens is not None and skip_reason is None:
-        output = flash.attend(qkv_THD, cu_seqlens, options.get("scaling"), window, dropout)
+    mask, scale, dropout = attention_mask, options.get("scaling") or head_dim**-0.5, options.get("dropout") or 0.0
+    softcap, sinks = options.get("softcap"), options.get("s_aux")
+    if mask.cu_seqlens is None and softcap is None and sinks is None and _cpu_has_kernel(mask, key, value):
+        output = _attend_by_sequence(qkv_THD, mask.lengths, scale, dropout)
     else:
-        output = _attend_by_sequence(module, qkv_THD, attention_mask, options, skip_reason)
+        cu_seqlens = mask.cu_seqlens or flash.CuSeqlens.of(mask.lengths, query.device)
+        output = flash.attend(
+            qkv_THD,
+            cu_seqlens,
+            scale,
+            window=mask.window,
+            softcap=softcap,
+            sinks=sinks,
+            dropout=dropout,
+            mask=mask.rule,
+        )
     return output.unflatten(0, (batch_size, packed_length)), None
 
 
 AttentionInterface.register(VARLEN_ATTENTION, varlen_attention)
-AttentionMaskInterface.register(VARLEN_ATTENTION, VarlenMask)
+AttentionMaskInterface.register(VARLEN_ATTENTION, _make_mask)
 
 
-@torch.compiler.disable  # it would be compiled again for each new set of lengths
-def _attend_by_sequence(
-    module: nn.Module, qkv_THD: list[Tensor], masks: VarlenMask, options: dict[str, Any], skip_reason: str | None
-) -> Tensor:
-    if skip_reason is not None:
-        fast_paths.applies(FastPath.FLASH_ATTENTION, skip_reason)  # recorded here, where the compiler doesn't trace
-    sizes = [count * length for count, length, _ in masks.groups]
-    outputs = []
-    for (count, length, mask), *group in zip(masks.groups, *(states.split(sizes) for states in qkv_THD), strict=True):
-        qkv_BHLD = [states.unflatten(0, (count, length)).transpose(1, 2) for states in group]
-        outputs.append(_attend(module, qkv_BHLD, mask, options).flatten(0, 1))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+def _cpu_has_kernel(mask: VarlenMask, key: Tensor, value: Tensor) -> bool:
+    """Otherwise SDPA would need a dense mask, or write out all scores."""
+    is_causal = mask.rule is None and (mask.window is None or mask.window >= max(mask.lengths))
+    return is_causal and key.shape[-1] == value.shape[-1]
 
 
-def _attend(module: nn.Module, qkv: list[Tensor], mask: Tensor | None, options: dict[str, Any]) -> Tensor:
-    query, key, value = qkv
-    if options.get("softcap") is None and options.get("s_aux") is None:
-        if options.get("dropout") and query.is_cpu and mask is None and _is_plain_causal(module, options):
-            return causal_attention(query, key, value, options.get("scaling"), options["dropout"])
-        return sdpa_attention_forward(module, *qkv, mask, **options)[0]
-    # No fused kernel has soft caps or sinks, so the model's own eager code runs on the sequence.
-    if mask is None:
-        mask = query.new_ones((1, 1, query.shape[2], query.shape[2]), dtype=torch.bool).tril()
-    bias = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
-    eager = sys.modules[type(module).forward.__module__].eager_attention_forward
-    return eager(module, *qkv, bias, **options)[0]
-
-
-def _flash_skip_reason(module: nn.Module, window: int | None, options: dict[str, Any]) -> str | None:
-    # A local mask may also be one of chunks, so the module must name the same window.
-    if window is not None and window != options.get("sliding_window"):
-        return "the model's attention is local, and names no sliding window"
-    if not _is_plain_causal(module, options):
-        return "the model's attention has a soft cap, sinks or a position bias, or isn't causal"
-    return None
-
-
-def _is_plain_causal(module: nn.Module, options: dict[str, Any]) -> bool:
-    """Return whether attention is causal, with nothing done to its scores but scaling."""
-    is_causal = getattr(module, "is_causal", True) and options.get("is_causal") is not False
-    return is_causal and all(options.get(key) is None for key in ("softcap", "s_aux", "position_bias"))
+def _attend_by_sequence(qkv_THD: list[Tensor], lengths: list[int], scale: float, dropout: float) -> Tensor:
+    """Neighbouring sequences of one length share a call."""
+    runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+    sizes, outputs = [count * length for count, length in runs], []
+    for shape, *run in zip(runs, *(states.split(sizes) for states in qkv_THD), strict=True):
+        query, key, value = (states.unflatten(0, shape).transpose(1, 2) for states in run)
+        if dropout:
+            output = causal_attention(query, key, value, scale, dropout)
+        else:
+            output = nn.functional.scaled_dot_product_attention(
+                query, key, value, is_causal=True, scale=scale, enable_gqa=True
+            ).transpose(1, 2)
+        outputs.append(output.flatten(0, 1))
+    return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs)
 
 
 # --- SDPA and masks on shapes that change from call to call ---

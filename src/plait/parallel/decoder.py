@@ -1,7 +1,8 @@
 """One rank's part in the prefill and decode passes of generation, with the KV caches of its stages."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
+from plait import compat
 from plait.data.packing import MicroBatch
-from plait.kernels.attention import assume_padding
+from plait.kernels.attention import VARLEN_ATTENTION, assume_padding
 from plait.kernels.uploads import Indices, upload, upload_attributes, upload_batched
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
 from plait.parallel.output import Output
@@ -45,6 +47,8 @@ class DecodeConfig:
     """Whether rows of different lengths may share a pass."""
     rotary_threshold: int | None = None
     """The length beyond which rotary embeddings change for every position, which makes the KV cache stale."""
+    varlen_prefill: bool = False
+    """Whether prompts go through varlen attention, which needs no length-by-length mask or scores."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Decoder:
             cache = self._config.cache
             cache_kwargs = {"use_cache": True, cache: self._caches[stage.index]} if cache else None
             context = MicroBatchContext(micro, stage, read, received, cache_kwargs)
-            with assume_padding(bool(self._padding.any())):
+            with self._attention():
                 self._root(context)
             if context.to_send is not None:
                 self._transport.send(stage.index + 1, context.to_send)
@@ -99,6 +103,18 @@ class Decoder:
                 self._pad_other_stages(self._caches[stage.index])
         self._cached = self._ids.shape[1] if self._config.cache else 0
         return found[0] if found else None
+
+    @contextmanager
+    def _attention(self) -> Iterator[None]:
+        is_varlen = self._config.varlen_prefill and not self._cached
+        try:
+            if is_varlen:
+                compat.set_attention(self._root.model, VARLEN_ATTENTION)
+            with assume_padding(bool(self._padding.any())):
+                yield
+        finally:
+            if is_varlen:
+                compat.set_attention(self._root.model, self._config.attention)
 
     def _prefill(self, prompts: list[list[int]]) -> None:
         self._slots = np.arange(len(prompts))
@@ -159,9 +175,10 @@ class Decoder:
         arrays = [*inputs.values(), last, np.arange(rows)]
         *values, tokens, places = upload_batched(arrays, self._device)
         none = places[:0]
+        padding = [0] * batch_size if self._cached else self._padding.tolist()
         return MicroBatch(
             inputs=dict(zip(inputs, values, strict=True)),
-            segment_lengths=[[length]] * batch_size,
+            segment_lengths=[[own, length - own] if own else [length] for own in padding],
             indices=list(range(rows)),
             width=1,
             tokens=Indices(tokens, last),

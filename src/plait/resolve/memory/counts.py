@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from plait.config.layout import Layout, tensor_mesh_shape
+from plait.kernels.fused_attention import MAX_FLASH_HEAD_DIM
 from plait.models import linear, roles
 from plait.models.roles import Roles, expert_weights
 from plait.names import leaf
@@ -84,6 +85,8 @@ class Counts(NamedTuple):
     """The bytes that are saved for backward, per token."""
     score_bytes: float = 0
     """The bytes of attention scores that are saved for backward, per pair of tokens in a row."""
+    blockwise_score_bytes: float = 0
+    """The same for scores that blockwise attention writes out, but doesn't save."""
     linear_io_bytes: float = 0
     """The bytes of the linear layers' inputs and outputs, per token."""
     matmul_weights: float = 0
@@ -100,14 +103,16 @@ class Counts(NamedTuple):
     messages: float = 0
     calls: float = 0
     largest: float = 0
-    """The size of the largest trained tensor. This field and the next combine by maximum."""
+    """The size of the largest trained tensor. This field and those after it combine by maximum."""
     max_width: float = 0
     """The output width of the widest layer."""
+    blockwise_heads: float = 0
+    """The heads of an attention that no fused kernel takes."""
 
 
 def sum_counts(counts: Iterable[Counts]) -> Counts:
-    *sums, largest, max_width = zip(Counts(), *counts, strict=True)
-    return Counts._make([*map(sum, sums), max(largest), max(max_width)])
+    fields = [*zip(Counts(), *counts, strict=True)]
+    return Counts._make([*map(sum, fields[:-3]), *map(max, fields[-3:])])
 
 
 @dataclass(frozen=True)
@@ -240,15 +245,29 @@ class ModuleCounter:
         drops = mode.has_dropout and any(isinstance(rate, float) and rate for rate in rates)
         is_capped = any(value is not None for key, value in settings.items() if "softcap" in key)
         has_interface = hasattr(sys.modules.get(type(module).__module__), "eager_attention_forward")
-        is_eager = is_capped or hasattr(module, "sinks")
-        is_eager = is_eager or (not has_interface if mode.is_eager is None else mode.is_eager)
-        if not (is_eager or (drops and mode.is_cpu)):
-            # Queries and keys are rotated into tensors of their own, and the values keep all of a fused product alive.
-            rotated = (column_outputs + inner) / 2 if is_fused else 0
-            return Counts(saved_bytes=(column_outputs + rotated + inner) * size, attention_macs=inner)
-        seen = 1 if is_eager else 0.5
+        is_eager = not has_interface if mode.is_eager is None else mode.is_eager
+        is_latent = "qk_head_dim" in settings
+        is_local = bool(settings.get("sliding_window", getattr(settings.get("config"), "sliding_window", None)))
+        if mode.is_cpu:
+            is_blockwise = is_capped or is_local or is_latent or hasattr(module, "sinks")
+        else:
+            has_flash = size == 2 and settings.get("head_dim", 0) <= MAX_FLASH_HEAD_DIM
+            is_blockwise = is_capped or size == 8 or (not has_flash and (is_local or drops))
         score = wide + size * (size < wide) + size * is_capped + (size + 1) * drops
-        return Counts(saved_bytes=4 * inner * size, score_bytes=seen * heads * score, attention_macs=2 * seen * inner)
+        if is_eager or (drops and mode.is_cpu and not is_blockwise):
+            seen = 1 if is_eager else 0.5
+            return Counts(
+                saved_bytes=4 * inner * size, score_bytes=seen * heads * score, attention_macs=2 * seen * inner
+            )
+        # Queries and keys are rotated into tensors of their own, and the values keep all of a fused product alive.
+        rotated = (column_outputs + inner) / 2 if is_fused and column_outputs > inner else 0
+        rotated += heads * settings["qk_head_dim"] if is_latent else 0
+        return Counts(
+            saved_bytes=(column_outputs + rotated + inner) * size,
+            blockwise_score_bytes=0.5 * heads * score * is_blockwise,
+            attention_macs=inner,
+            blockwise_heads=heads * is_blockwise,
+        )
 
     def _norm(self, norm: nn.Module, width: float) -> Counts:
         """An unfused norm saves its input in fp32, and the normalised values for its weight's gradient."""
@@ -267,6 +286,7 @@ class ModuleCounter:
         inner = widths.pop(found[1])
         column_outputs, trained = sum(widths.values()), sum(each.trained for each in held.values())
         values = 3 * self.width + self._intermediate_values(module, column_outputs, inner)
+        values += 3 * inner * hasattr(module, "limit")  # a clamped SwiGLU is written out in further steps
         counts = Counts(
             saved_bytes=used * values * self.mode.itemsize,
             matmul_weights=used * (column_outputs + inner) * self.width,

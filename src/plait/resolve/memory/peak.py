@@ -7,6 +7,7 @@ from math import ceil
 from typing import NamedTuple
 
 from plait.config.layout import Layout
+from plait.kernels.blockwise_attention import queries_per_block
 from plait.kernels.lm_head import count_chunks
 from plait.parallel.pipeline.schedule import Phase, compute_order
 from plait.resolve.memory.counts import Counts, TPShape, sum_counts
@@ -285,7 +286,7 @@ class _RankMemory:
         fresh += size * rank.block.largest * bool(rank.block.expert_grads)
         buffers = reduces * state.reducing(rank.block) + self._prefetched + self._nd_buffers(rank.block.largest)
         grad_outputs = tokens * size * (2 * rank.block.max_width + 2 * self.stats.width / self._tp.outer)
-        grad_outputs += tokens * self.micro.length * rank.block.score_bytes
+        grad_outputs += tokens * self.micro.length * rank.block.score_bytes + self._block_of_scores
         recomputing = self._saved(rank.block) * bool(stage.num_recomputed)
         yield self._tensors(self._gathered, before + waiting + fresh, held + recomputing + grad_outputs, buffers)
 
@@ -317,10 +318,21 @@ class _RankMemory:
     def _saved(self, counts: Counts) -> float:
         return self.micro.max_tokens * (counts.saved_bytes + self.micro.length * counts.score_bytes)
 
+    @property
+    def _block_of_scores(self) -> float:
+        """Blockwise attention's backward holds one block's weights, their gradient, and a soft cap's slopes."""
+        if not (heads := self.rank.blocks.blockwise_heads):
+            return 0
+        length, tokens = self.micro.length, self.micro.max_tokens
+        queries = min(queries_per_block(heads, length, self.stats.device), tokens)
+        return heads * queries * min(length + queries, tokens) * (3 * self._master + self._size % self._master)
+
     def _saved_by(self, stage: StageStats) -> float:
-        """A recomputed block saves its input. On long rows it also saves the output of flash attention."""
+        """A recomputed block saves its input. On long rows it also saves the output of varlen attention."""
         tp = self._tp
         survivors = stage.num_recomputed * self.stats.width / tp.outer / tp.sequence
+        # Per-layer inputs outlive recompute, and so do the input and the normalised values of their norm, in fp32.
+        survivors += self.stats.per_layer_input_width * (1 + 2 * self._master / self._size)
         if self.stats.saves_attention(stage.recomputed, self.micro.length):
             survivors += stage.recomputed.attention_macs
         return (

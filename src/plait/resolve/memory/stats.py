@@ -84,6 +84,12 @@ class ModelStats:
         return get_hidden_size(self.model)
 
     @cached_property
+    def per_layer_input_width(self) -> int:
+        """The width of the embeddings that some models look up for all their layers at once."""
+        modules = self.model.named_modules()
+        return sum(own.embedding_dim for name, own in modules if isinstance(own, nn.Embedding) and "per_layer" in name)
+
+    @cached_property
     def is_tied(self) -> bool:
         return bool(self._outer_parameters["tied"])
 
@@ -123,7 +129,7 @@ class ModelStats:
         return layout.tensor == layout.pipeline == 1 and self._compiles_when_unsplit
 
     def saves_attention(self, recomputed: Counts, length: float) -> bool:
-        """Whether recomputed blocks keep flash attention's output, and so needn't run it again."""
+        """Whether recomputed blocks keep varlen attention's output, and so needn't run it again."""
         return (
             self.device != "cpu"
             and self.dtype.itemsize == 2

@@ -4,12 +4,14 @@ import inspect
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
 
 from plait import compat
 from plait.config.layout import Layout
+from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.fp64 import force_fp64
 from plait.models.positions import rotary_threshold
 from plait.models.tiny import ROTARY_THRESHOLD
@@ -51,8 +53,9 @@ def _try_candidates(model: Any, plan: Plan, layout: Layout, probe: ProbeResult) 
     with suppress(CannotProbe), parity_runner(model, tiny_model_for(model, plan, layout), plan) as runner:
         split_points = range(1, len(runner.layers) + 1) if layout.pipeline > 1 else ()
         partition = StagePartition(runner.layers, list(split_points), probe.stage_deps)
-        for attention, pads in _CANDIDATES:
-            config = DecodeConfig(attention, cache, pads, rotary_threshold(runner.tiny.config))
+        prefills = (True, False) if probe.execution.attention == VARLEN_ATTENTION else (False,)
+        for (attention, pads), varlen_prefill in product(_CANDIDATES, prefills):
+            config = DecodeConfig(attention, cache, pads, rotary_threshold(runner.tiny.config), varlen_prefill)
             if _matches_reference(runner, probe, partition, config):
                 return replace(config, rotary_threshold=rotary_threshold(model.config))
     return DecodeConfig()

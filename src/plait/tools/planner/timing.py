@@ -168,7 +168,12 @@ class _RankTiming:
         # Backward makes the scores again, and four products with them.
         attended = length * counts.attention_macs * ((not saves_attention) if is_recompute else 3.5)
         passes = efficiency.passes * (_COMPILED_PASSES if self.inputs.stats.is_compiled(self._layout) else 1)
-        moved = share * passes * tokens * (counts.saved_bytes + length * counts.score_bytes)
+        moved = (
+            share
+            * passes
+            * tokens
+            * (counts.saved_bytes + length * (counts.score_bytes + counts.blockwise_score_bytes))
+        )
         moved += share * 3 * self._size * (counts.trained + counts.frozen) * self._tp.outer
         moved += 0 if is_recompute else 2 * self._size * counts.expert_grads
         working = 2 * tokens * (weights / efficiency.products + attended / efficiency.attention) / self._flops

@@ -44,18 +44,27 @@ from plait.training.optim import make_optimizer
 _NEEDS = {
     FastPath.FLASH_ATTENTION: FastPath.ATTENTION_BY_ROW,
     FastPath.CUDNN_ATTENTION: FastPath.FLASH_ATTENTION,
-    FastPath.KEPT_ATTENTION: FastPath.FLASH_ATTENTION,
-    FastPath.COMPILE: FastPath.FLASH_ATTENTION,
+    FastPath.EFFICIENT_ATTENTION: FastPath.ATTENTION_BY_ROW,
+    FastPath.KEPT_ATTENTION: FastPath.ATTENTION_BY_ROW,
+    FastPath.COMPILE: FastPath.ATTENTION_BY_ROW,
     FastPath.FUSED_HEAD_GRADIENT: FastPath.CHUNKED_HEAD,
 }
 _IN_16_BITS = {
     *(FastPath.FLASH_ATTENTION, FastPath.CUDNN_ATTENTION, FastPath.KEPT_ATTENTION, FastPath.COMPILE),
     *(FastPath.FUSED_LOSS, FastPath.FUSED_HEAD_GRADIENT),
 }
-_ON_GPUS = {*_IN_16_BITS, FastPath.MASKS_WITHOUT_SYNC, FastPath.OFFLOAD_OVERLAP}
+_ON_GPUS = {
+    *_IN_16_BITS,
+    FastPath.EFFICIENT_ATTENTION,
+    FastPath.RECURRENT_KERNELS,
+    FastPath.MASKS_WITHOUT_SYNC,
+    FastPath.OFFLOAD_OVERLAP,
+}
 _UNREACHED = {
     FastPath.MASKS_WITHOUT_SYNC: "the model's masks don't number packed rows, or are those of SDPA",
+    FastPath.EFFICIENT_ATTENTION: "faster kernels take all attention",
     FastPath.KEPT_ATTENTION: "no attention is recomputed",
+    FastPath.RECURRENT_KERNELS: "the model has no packed recurrent layer",
     FastPath.OFFLOAD_OVERLAP: "nothing is offloaded",
     FastPath.ONEDNN: "it is for x86 processors, and for larger matrices than the tiny model's",
 }
@@ -205,6 +214,7 @@ def _describe_limits(setup: CheckSetup, baseline: Baseline) -> str:
 
 _SUSPECTS = (
     *(FastPath.CUDNN_ATTENTION, FastPath.KEPT_ATTENTION, FastPath.COMPILE, FastPath.FLASH_ATTENTION),
+    FastPath.EFFICIENT_ATTENTION,
     *(FastPath.FUSED_LOSS, FastPath.FUSED_HEAD_GRADIENT, FastPath.MASKS_WITHOUT_SYNC, FastPath.ONEDNN),
 )
 """A built engine can go without these paths. Each comes before the paths that it needs."""

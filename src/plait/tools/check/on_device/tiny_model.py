@@ -17,7 +17,8 @@ from torch import nn
 from plait import seeds
 from plait.data.batch import NO_TARGET
 from plait.errors import Refusal
-from plait.kernels.flash import CUDNN_MULTIPLE, MIN_SAVED_SEQLEN
+from plait.kernels.flash import MIN_SAVED_SEQLEN
+from plait.kernels.fused_attention import CUDNN_MULTIPLE
 from plait.models import linear, tiny
 from plait.models.structure import find_layers, vocabulary_size
 from plait.models.tiny import VOCABULARY, random_tokens

@@ -80,7 +80,7 @@ def test_lora_is_held_against_peft(family, tmp_path):
     layout = Layout(data=1, tensor=2)
     verdict = plait.check(folder_of(tiny_config(family), tmp_path), layout=layout, lora={"rank": 3, "dropout": 0.2})
     assert verdict, verdict
-    assert verdict.errors.keys() == ALL_COMPARED - {"export"}
+    assert verdict.errors.keys() == ALL_COMPARED
 
 
 @pytest.mark.sweep
@@ -99,6 +99,7 @@ def test_an_unused_vision_tower_does_not_decay_under_zero(tmp_path):
     config = AutoConfig.for_model("gemma3", text_config=tiny_config("gemma3_text").to_dict(), vision_config=vision)
     verdict = plait.check(folder_of(config, tmp_path), layout=Layout(data=2, zero=3))
     assert verdict, verdict
+    assert verdict.errors.keys() == ALL_COMPARED
 
 
 def test_a_vision_tower_that_is_larger_than_the_blocks_is_not_taken_for_them():

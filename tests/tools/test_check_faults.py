@@ -11,10 +11,12 @@ from plait import Layout
 from plait.engine import optim
 from plait.engine.checkpoint.checkpointer import Checkpointer
 from plait.engine.engine import Engine
+from plait.engine.export import writers
 from plait.parallel import fsdp, sharding
 from plait.parallel.model import MicroBatchContext
 from plait.parallel.tensor import layers
 from tests.support.models import tiny
+from tests.support.published import published_config
 
 pytestmark = pytest.mark.usefixtures("pooled_ranks")
 
@@ -178,3 +180,38 @@ def test_a_planted_fault_is_found_and_located(fault):
     assert words in verdict.first_difference
     assert verdict.direction == direction, verdict
     assert verdict.module == module or (module is ... and verdict.module), verdict
+
+
+def plant_in_written_tensors(change):
+    stock = writers.ModelWriter._write
+    plant(writers.ModelWriter, "_write", lambda self, stored: stock(self, change(stored)))
+
+
+def tower_left_out(plan):
+    plant_in_written_tensors(lambda stored: {key: own for key, own in stored.items() if "vision_tower" not in key})
+
+
+def tower_rounded(plan):
+    plant_in_written_tensors(
+        lambda stored: {key: own.half().float() if "vision_tower" in key else own for key, own in stored.items()}
+    )
+
+
+def adapter_with_keys_that_peft_ignores(plan):
+    plant(writers, "KEY_PREFIX", "base_model.model.other.")
+
+
+@pytest.mark.parametrize(
+    ("fault", "lora", "words"),
+    [
+        (tower_left_out, None, "the export lacks vision_tower"),
+        pytest.param(tower_rounded, None, "its untrained weight has changed", marks=pytest.mark.slow),
+        (adapter_with_keys_that_peft_ignores, {"rank": 2}, "in peft, the exported adapter gives a loss of"),
+    ],
+    ids=["tower left out", "tower rounded", "adapter"],
+)
+def test_a_fault_in_a_wrappers_export_is_found(fault, lora, words, tmp_path):
+    published_config("mistral3").save_pretrained(tmp_path)
+    verdict = plait.check(tmp_path, layout=Layout(data=1), plan=fault, lora=lora)
+    assert words in verdict.first_difference
+    assert verdict.errors["gradients"] < 1e-10 < verdict.errors["export"]

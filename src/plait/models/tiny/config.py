@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from plait.models.tiny.depth import DEPTH_KEYS, LAST_LAYERS_KEYS, decoder_depth
-from plait.models.tiny.towers import TOWER_KEYS, shrink_tower
+from plait.models.tiny.towers import TOWER_KEYS, TowerSize, shrink_tower
 
 VOCABULARY = 97
 POSITIONS = 48
@@ -37,7 +37,7 @@ _LIMITS = {
     rf"{WINDOW_KEYS}|floor_scale|log_scaling_n_floor|index_topk": 6,
     r"(\w+_)?chunk_size|indexer_budget": CHUNK,
     rf"{EXPERT_KEYS}|zero_expert_num": 8,
-    rf"{CHOSEN_EXPERT_KEYS}|{EXPERT_GROUP_KEYS}": 2,
+    rf"{CHOSEN_EXPERT_KEYS}|{EXPERT_GROUP_KEYS}|index_kpool": 2,
     r"topk_group": 1,
     r"(\w+_)?(state_size|d_state)": 8,
 }
@@ -59,11 +59,11 @@ NO_OVERRIDES = SizeOverrides()
 def head_widths_to_try(model: Any) -> list[int | None]:
     """List the head widths to try in turn. All heads are kept, so where there are many they must be narrower."""
     heads = _setting(model.config.get_text_config(decoder=True), "num_attention_heads")
-    return [4, 8, 32, None] if isinstance(heads, int) and heads > 32 else [8, 32, 4, None]
+    return [4, 8, 16, 32, None] if isinstance(heads, int) and heads > 32 else [8, 16, 32, 4, None]
 
 
 def shrink_config(
-    model: Any, head_width: int | None, layers: int | None, tower_layers: int, sizes: SizeOverrides
+    model: Any, head_width: int | None, layers: int | None, towers: TowerSize, sizes: SizeOverrides
 ) -> Any:
     """Return the config of a tiny model with `layers` layers, and heads about `head_width` wide."""
     config = copy.deepcopy(model.config)
@@ -76,7 +76,7 @@ def shrink_config(
         if not isinstance(value, PreTrainedConfig):
             vars(config)[key] = _shrunken(key, value, divisor, sizes) if is_wrapper else value
         elif value is not text and (is_wrapper or re.fullmatch(TOWER_KEYS, key)):
-            shrink_tower(value, tower_layers, (width, _setting(text, "hidden_size")))
+            shrink_tower(value, towers, (width, _setting(text, "hidden_size")))
     return config
 
 
@@ -122,6 +122,8 @@ def _setting(config: Any, key: str) -> Any:
 def _shrunken(key: str, value: Any, divisor: int, sizes: SizeOverrides) -> Any:
     if (own := sizes.of(key, value)) is not None:
         return own
+    if key == "vocabulary_map" and value:
+        return dict.fromkeys(value, VOCABULARY - 1)  # the model may mask some of these tokens, so none is ever drawn
     if isinstance(value, dict):
         return {name: _shrunken(str(name), inner, divisor, sizes) for name, inner in value.items()}
     if key in ("short_factor", "long_factor"):

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 from plait import compat, seeds
 from plait.errors import first_line
@@ -22,7 +21,7 @@ from plait.models.structure import (
 )
 from plait.models.tiny.config import NO_OVERRIDES, VOCABULARY, SizeOverrides, head_widths_to_try, shrink_config
 from plait.models.tiny.depth import depths_to_try
-from plait.models.tiny.towers import TOWER_DEPTHS
+from plait.models.tiny.towers import TOWER_SIZES
 
 _NOISE, _MAX_GAIN, _MAX_HALVINGS = 1e-6, 20, 4
 
@@ -39,39 +38,40 @@ def make_tiny_model(model: Any, needs: Sequence[str] = ()) -> Any | None:
         return None
 
 
-def shrink(model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOverrides = NO_OVERRIDES) -> Any:
-    """Build the smallest tiny model that runs and has the modules named in `needs`, or raise `CannotShrink`."""
-    failures, towers = [], TOWER_DEPTHS if model.config.sub_configs else TOWER_DEPTHS[:1]
+def shrink(
+    model: Any, needs: Sequence[str] = (), seed: int = 0, sizes: SizeOverrides = NO_OVERRIDES, is_saved: bool = False
+) -> Any:
+    """Build the smallest tiny model that runs and has the modules named in `needs`, or raise `CannotShrink`.
+
+    If it `is_saved`, its config must pass the checks of loading one, and gets the settings that loading derives.
+    """
+    failures, tower_sizes = [], TOWER_SIZES if model.config.sub_configs else TOWER_SIZES[:1]
     with silence_transformers(), seeds.keyed(seed, "twin"):
-        for tower_layers, head_width, layers in product(towers, head_widths_to_try(model), depths_to_try(model, needs)):
+        for towers, head_width, layers in product(tower_sizes, head_widths_to_try(model), depths_to_try(model, needs)):
             try:
-                config = shrink_config(model, head_width, layers, tower_layers, sizes)
-                tiny_model = _build(type(model), config, needs, sizes.most_parameters)
-                drop_modules(tiny_model, dropped_modules(model))
-                return tiny_model
+                config = shrink_config(model, head_width, layers, towers, sizes)
+                config = type(config).from_dict(config.to_dict()) if is_saved else config
+                return _build(model, config, needs, sizes.most_parameters)
             except Exception as error:  # a config whose sizes don't fit together fails in any number of ways
                 failures.append(f"{type(error).__name__}: {first_line(error).rstrip('.')}")
     raise CannotShrink(failures[0])
 
 
-def _build(model_class: type, config: Any, needs: Sequence[str], most_parameters: int) -> Any:
+def _build(model: Any, config: Any, needs: Sequence[str], most_parameters: int) -> Any:
     with torch.device("meta"):
-        on_meta = compat.construct(model_class, copy.deepcopy(config), torch.float32)
+        on_meta = compat.construct(type(model), copy.deepcopy(config), torch.float32)
     for name in needs:
         on_meta.get_submodule(name)
     if count_parameters(on_meta) > most_parameters:
         raise MemoryError(f"it still has {count_parameters(on_meta):,} parameters")
-    tiny_model = compat.construct(model_class, config, torch.float32).eval()
+    tiny_model = compat.construct(type(model), config, torch.float32).eval()
+    drop_modules(tiny_model, dropped_modules(model))
+    classes = {*map(type, tiny_model.modules())}
     perturb(tiny_model.parameters())
     _limit_sensitivity(tiny_model)
-    if _class_names(tiny_model) != _class_names(on_meta):
+    if {*map(type, tiny_model.modules())} != classes:
         raise TypeError("on short rows it swaps its modules for others")
     return tiny_model
-
-
-def _class_names(model: nn.Module) -> set[str]:
-    """Each parametrized module has a class of its own, so only the names of classes compare."""
-    return {type(module).__name__ for module in model.modules()}
 
 
 @torch.no_grad()

@@ -121,6 +121,10 @@ class Reference:
         with torch.no_grad():
             return torch.equal(next(self._row_losses(batch)), next(self._row_losses(batch)))
 
+    @torch.no_grad()
+    def loss(self, batch: TokenBatch) -> float:
+        return torch.cat(list(self._row_losses(batch))).mean().item()
+
     def step(self, batch: TokenBatch) -> ReferenceStep:
         self._optimizer.zero_grad()
         total = 0.0

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, GenerationConfig
 
-from plait import seeds
+from plait import compat, seeds
 from plait.config.layout import Layout
 from plait.config.lora import Lora
 from plait.config.recipe import TokenizerSection
@@ -19,8 +19,9 @@ from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
 from plait.models.lora_layers import TOKEN_ROWS
 from plait.models.source import kept_in_fp32
-from plait.models.structure import find_blocks, find_layers, map_tensors, vocabulary_size
+from plait.models.structure import dropped_modules, find_blocks, find_layers, map_tensors, vocabulary_size
 from plait.models.tiny import CannotShrink, SizeOverrides, perturb, shrink
+from plait.models.wrappers import auto_class, text_model
 from plait.names import enclosing, is_inside
 from plait.parallel.pipeline.partition import balanced_split_points, split_point_indices
 from plait.plan.edits import Edits, Replace, Split, SplitPoint, Whole
@@ -50,13 +51,18 @@ class FullModel:
         lora = None if config.lora is None else Lora.of(config.lora)
         self._resolver = make_resolver(replace(spec, lora=lora, freeze=config.freeze), self.workload, device)
         self.model, self.ref = self._resolver.hf_model, self._resolver.source.origin
-        self.layout = self._resolver.choose_layout(config.layout, memory)
+        self.stock_class = type(self._resolver.source.whole_model)
+        self._memory = memory
+        self.layout = self.choose_layout(config.layout)
         """The layout of the real run."""
         self.adapters = self._resolver.source.adapters
         # Only the weights would show which special tokens are untrained, so assume that an edited tokenizer has one.
         edits_tokenizer = config.recipe is not None and config.recipe.tokenizer != TokenizerSection()
         if self.adapters and not self.adapters.rows and lora and lora.train_tokens is None and edits_tokenizer:
             self.adapters = self.adapters.with_rows(self.model, [0])
+
+    def choose_layout(self, wanted: Layout) -> Layout:
+        return self._resolver.choose_layout(wanted, self._memory)
 
     def probe(self, plan: Plan, layout: Layout) -> tuple[ProbeResult, Refusal | None]:
         """Probe afresh. A refusal of the user's edits is returned, since the check runs them to locate the fault."""
@@ -108,7 +114,10 @@ _DROPOUT_KEYS = r"drop|jitter"
 
 @dataclass(frozen=True)
 class TinyModel:
-    """It has no dropout and an adapter that isn't zero, and it lies in a folder if the user's model does."""
+    """It has no dropout and an adapter that isn't zero, and it lies in a folder if the user's model does.
+
+    A wrapper is whole, with its towers, as a published one is.
+    """
 
     model: Any
     """Its folder, or the model itself."""
@@ -117,28 +126,38 @@ class TinyModel:
     frozen: list[str]
     unsaved: str | None = None
     """Why it has no folder, although the model has one."""
+    needs_image: bool = False
+    """Whether it is a wrapper whose own forward needs an image, so that text goes to the language model inside."""
+    is_adapter_exported: bool = False
+    """Whether peft loads the adapter as it would for a user."""
 
     @classmethod
     def of(cls, full: FullModel, shrunken: Any, folder: Path, keeps_dropout: bool = False) -> "TinyModel":
         names = dict(shrunken.named_parameters())
         frozen = [name for name, own in full.model.named_parameters() if not own.requires_grad and name in names]
         adapter = _save_adapter(full.adapters, shrunken, folder / "adapter", keeps_dropout) if full.adapters else None
+        whole = _with_towers(shrunken, full.stock_class)
+        built = cls(whole, False, adapter, frozen, needs_image=type(shrunken) is not full.stock_class)
         if full.ref is None:
-            return cls(shrunken, False, adapter, frozen)
-        shrunken.generation_config = type(shrunken.generation_config)()  # the model's own may not be valid for it
-        tiny = cls(folder / "model", full.ref.trust_remote_code, adapter, frozen)
+            return built
+        whole.generation_config = GenerationConfig()  # the model's own may not be valid for it
+        tiny = replace(built, model=folder / "model", trust_remote_code=full.ref.trust_remote_code)
         try:
-            shrunken.save_pretrained(tiny.model)
+            whole.save_pretrained(tiny.model)
             tiny.read(tiny.model, torch.float32)
         except Exception as error:  # some types can't read back what they have written
-            return cls(shrunken, False, adapter, frozen, first_line(error).rstrip(".:"))
+            return replace(built, unsaved=first_line(error).rstrip(".:"))
         return tiny
 
     def load_reference(self, dtype: torch.dtype) -> Any:
         """Build the model with transformers and peft alone."""
         model = self.read(self.model, dtype) if isinstance(self.model, Path) else cast(copy.deepcopy(self.model), dtype)
-        if self.adapter:
+        if self.adapter and self.is_adapter_exported:
+            model = _load_adapter(model, self.adapter)
+        elif self.adapter:
             _inject_adapter(model, self.adapter)
+        if self.needs_image:
+            model.__class__ = type(text_model(model))
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(hf_name(name) not in self.frozen and parameter.is_floating_point())
         return cast(model, dtype)
@@ -146,10 +165,21 @@ class TinyModel:
     def read(self, folder: Path, dtype: torch.dtype) -> Any:
         """Load without the kernels that transformers would fetch from the hub, which training doesn't use."""
         eager = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
-        model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=self.trust_remote_code, **eager
-        )
-        return cast(model, dtype)
+        trusts = self.trust_remote_code
+        auto = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trusts), trusts)
+        with compat.without_timm():
+            return cast(auto.from_pretrained(folder, dtype=dtype, trust_remote_code=trusts, **eager), dtype)
+
+
+def _with_towers(shrunken: Any, stock_class: type) -> Any:
+    """Return a tiny wrapper in its stock class, with random values in the parts that were emptied."""
+    if not dropped_modules(shrunken) and type(shrunken) is stock_class:
+        return shrunken
+    with seeds.keyed("check", "towers"):
+        whole = compat.construct(stock_class, shrunken.config, torch.float32).eval()
+        perturb(whole.parameters())
+    whole.load_state_dict(shrunken.state_dict(), strict=False)
+    return whole
 
 
 def cast(model: Any, dtype: torch.dtype) -> Any:
@@ -171,22 +201,23 @@ def hf_name(name: str) -> str:
 def make_check_model(
     model: Any, needs: list[str], sizes: SizeOverrides | None = None, keeps_dropout: bool = False
 ) -> Any:
-    shrunken = _shrink_model(model, needs, sizes or SizeOverrides(), keeps_dropout)
-    if _config_error(shrunken.config):  # other settings may have to add up to the depth
-        shrunken = _shrink_model(model, [*needs, *find_layers(model)], sizes or SizeOverrides(), keeps_dropout)
+    try:
+        shrunken = _shrink_model(model, needs, sizes or SizeOverrides(), keeps_dropout, is_saved=True)
+    except Refusal:  # one that doesn't load back can still be checked as a built model
+        shrunken = _shrink_model(model, needs, sizes or SizeOverrides(), keeps_dropout, is_saved=False)
     if error := _config_error(shrunken.config):
         raise _unshrinkable(model, error)
     return shrunken
 
 
-def _shrink_model(model: Any, needs: list[str], sizes: SizeOverrides, keeps_dropout: bool) -> Any:
+def _shrink_model(model: Any, needs: list[str], sizes: SizeOverrides, keeps_dropout: bool, is_saved: bool) -> Any:
     stand_in = copy.copy(model)
     stand_in.config = copy.deepcopy(model.config)
     if not keeps_dropout:
         for config, key in find_dropout_settings(stand_in.config):
             vars(config)[key] = 0.0
     try:
-        shrunken = shrink(stand_in, needs, seed=1, sizes=sizes)  # other weights than those that the probe has seen
+        shrunken = shrink(stand_in, needs, 1, sizes, is_saved)  # with other weights than the probe has seen
     except CannotShrink as reason:
         raise _unshrinkable(model, str(reason)) from None
     if name := find_altered_module(model, shrunken):
@@ -237,6 +268,12 @@ def _save_adapter(adapters: Adapters, shrunken: Any, folder: Path, keeps_dropout
     config.save_pretrained(str(folder))
     save_file({KEY_PREFIX + name: value for name, value in values.items()}, folder / ADAPTER_WEIGHTS)
     return folder
+
+
+def _load_adapter(model: Any, adapter: Path) -> Any:
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, adapter).get_base_model()
 
 
 def _inject_adapter(model: Any, adapter: Path) -> None:

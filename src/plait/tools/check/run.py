@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ from plait.tools.check.compare import (
     untrainable_refusal,
 )
 from plait.tools.check.config import CheckConfig
+from plait.tools.check.export import loss_in_peft, read_export
 from plait.tools.check.localize import Localizer, Trace
 from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel, make_check_model
 from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, Verdict
@@ -114,7 +116,7 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
         result, objection = full.probe(plan, layout)
         tiny = TinyModel.of(full, make_check_model(full.model, full.required_modules(plan, layout, user_edits)), folder)
         with short_chunks(full.model):
-            reference, precision, rows, steps = _train_reference(
+            reference, precision, rows, steps = train_reference(
                 tiny, full, layout, result.max_positions, kept, optimizer
             )
         torch.save([vars(step) for step in steps], folder / "steps.pt")
@@ -127,7 +129,7 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
     return PreparedCheck(setup, steps, remarks, objection, user_edits, kept, optimizer)
 
 
-def _train_reference(
+def train_reference(
     tiny: TinyModel,
     full: FullModel,
     layout: Layout,
@@ -187,7 +189,7 @@ def run_check(config: CheckConfig, layout: Layout, folder: Path) -> Verdict:
         raise Refusal("A check runs on one machine. Start it alone, without torchrun or srun, or add --on-device.")
     with quiet_check(config):
         prepared = prepare(config, layout, folder)
-        check = _Check(prepared, folder)
+        check = Check(prepared, folder)
         difference = check.run()
     remarks = [*prepared.remarks, *plan_remarks(config, prepared.user_edits, prepared.objection, difference)]
     return make_verdict(check.errors, difference, remarks)
@@ -239,16 +241,18 @@ def locate_crash(crash: Exception, modules: Mapping[str, nn.Module]) -> Differen
     return Difference(what, inside[-1] if inside else None, direction)
 
 
-class _Check:
+class Check:
+    """Runs a prepared check. `errors` has the worst error of each comparison that it has come to."""
+
     def __init__(self, prepared: PreparedCheck, folder: Path) -> None:
         self._prepared, self._setup, self._folder = prepared, prepared.setup, folder
         self._tolerance = TOLERANCES[prepared.setup.precision]
         self.errors: dict[str, float] = {}
 
-    def run(self) -> Difference | None:
+    def run(self, is_first_step_only: bool = False) -> Difference | None:
         engine, checkpoint = self._prepared.make_engine(), self._folder / "checkpoint"
         with self._reporting_crash(engine), short_chunks(engine.modules[""]):
-            if difference := self._step(engine, 0):
+            if (difference := self._step(engine, 0) or self._adapter(engine)) or is_first_step_only:
                 return difference
             engine.save(checkpoint)
             return self._step(engine, 1) or self._resume(checkpoint) or self._export(engine)
@@ -286,12 +290,25 @@ class _Check:
         if tiny.adapter or not isinstance(tiny.model, Path):
             return None
         engine.export(path, dtype=torch.float32)
-        stored = run_on_rank0("check", lambda: tiny.read(path, torch.float32).state_dict())
+        trained = {alias for spec in engine.table.values() if spec.trains for alias in (spec.name, *spec.aliases)}
+        stored, difference = run_on_rank0("check", lambda: read_export(tiny, path, trained))
         found = compare_tensors(
             ((spec, region, values.float()) for spec, region, values in engine.weights() if spec.name in stored), stored
         )
-        self.errors["export"] = max_error(found)
-        return self._weight_difference(found, "in the export")
+        self.errors["export"] = inf if difference else max_error(found)
+        return difference or self._weight_difference(found, "in the export")
+
+    def _adapter(self, engine: EngineUnderTest) -> Difference | None:
+        """After the first update, the exported adapter must give the second step's loss in stock peft."""
+        setup, path, expected = self._setup, self._folder / "exported-adapter", self._prepared.steps[1].loss
+        if not (setup.tiny.adapter and isinstance(setup.tiny.model, Path)) or self._prepared.kept:
+            return None
+        engine.export(path)
+        if (loss := run_on_rank0("check", lambda: loss_in_peft(setup, path, self._prepared.optimizer))) is None:
+            return None
+        self.errors["export"] = error = relative_error(loss, expected)
+        wrong = Difference(f"in peft, the exported adapter gives a loss of {loss:.12g}, not {expected:.12g}")
+        return wrong if error > self._tolerance else None
 
     def _gradient_difference(
         self, engine: EngineUnderTest, found: dict[str, TensorError], expected: ReferenceStep

@@ -1,0 +1,219 @@
+"""What each of two ranks does for one type. It takes `plait check`'s own steps, but those that columns share only once.
+
+The layouts share the full model, the tiny one and its reference. bf16 and the adapter use ZeRO-3's probe result.
+"""
+
+import re
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import plait
+from plait.distributed.sync import run_on_rank0
+from plait.errors import first_line
+from plait.models import source
+from plait.models import tiny as sizes
+from plait.models.structure import drop_modules, dropped_modules, meta_copy
+from plait.models.tiny import short_chunks
+from plait.models.wrappers import is_wrapper, text_model
+from plait.resolve.plan import default_plan
+from plait.tools.check.compare import CheckSetup, make_check_optimizer
+from plait.tools.check.config import CheckConfig
+from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, make_check_model
+from plait.tools.check.on_device.compare import Baseline, Comparison
+from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast
+from plait.tools.check.run import (
+    Check,
+    PreparedCheck,
+    compute_on_rank0,
+    device_of_run,
+    open_full_model,
+    quiet_check,
+    train_reference,
+)
+from plait.training import inputs
+from plait.training.recipes import read_recipe
+from tests.census.cells import ADAPTER, BF16, EXPORT, LAYOUTS, ZERO, Cell
+
+MOST_STOCK_ERROR = 0.1
+"""Beyond this error of the stock model's own gradient in bf16, agreeing with it proves little."""
+
+
+def check_columns(folder, columns):
+    """Check the config in `folder`, which also takes the check's files, and return a cell for each column."""
+    config = CheckConfig.of(read_recipe({"model.name": str(folder / "config"), "train.device": "cpu"}))
+    traced = {"text_model": partial(_traced_once, {})}
+    with quiet_check(config), mock.patch.multiple(source, **traced), mock.patch.multiple(inputs, **traced):
+        checks = _Checks(replace(config, layout=LAYOUTS[ZERO]), folder, columns)
+        return {column: checks.cell(column) for column in columns}
+
+
+def _traced_once(known, whole, adapted=()):
+    """Like `text_model`, whose trace would be the same for each of the eight engines on one tiny wrapper."""
+    if not is_wrapper(whole):
+        return whole
+    if (key := whole.config.to_json_string()) not in known:
+        known[key] = text_model(whole, adapted)
+        return known[key]
+    text = meta_copy(whole)
+    text.__class__ = type(known[key])
+    drop_modules(text, dropped_modules(known[key]))
+    return text
+
+
+def _on_rank0(work):
+    return broadcast(compute_on_rank0(work))
+
+
+def _every_expert(key, value):
+    """Every token goes to every expert, and attends to every key. Rounding would flip a choice between them."""
+    if type(value) is not int or value < 1:
+        return None
+    if re.fullmatch(sizes.CHOSEN_EXPERT_KEYS, key) or (re.fullmatch(sizes.EXPERT_KEYS, key) and value > 1):
+        return 4
+    if re.fullmatch("index_topk|indexer_budget", key):
+        return sizes.POSITIONS
+    return 1 if re.fullmatch(sizes.EXPERT_GROUP_KEYS, key) else None
+
+
+class _Checks:
+    def __init__(self, config, folder, columns):
+        self._config, self._folder = config, Path(folder)
+        self._layouts = [column for column in LAYOUTS if column in columns or column == ZERO]
+        self._optimizer = make_check_optimizer(config.optimizer)
+        self._probes, self._cells, self._opening_refusal = {}, {}, None
+
+    def cell(self, column):
+        try:
+            if column == BF16:
+                return self._bf16()
+            if column == ADAPTER:
+                return self._adapter()
+            if (layout := ZERO if column == EXPORT else column) not in self._cells:
+                self._check_layout(layout)
+            return self._cells[column]
+        except plait.Refusal as refusal:
+            return Cell("refused", first_line(refusal).replace(f"model.name={self._folder / 'config'}", "It"))
+
+    def _open(self, config):
+        """Only rank 0 gets the full model."""
+        return open_full_model(config, *run_on_rank0("census", lambda: device_of_run(config)))[0]
+
+    @cached_property
+    def _full(self):
+        if self._opening_refusal:
+            raise self._opening_refusal
+        try:
+            return self._open(self._config)
+        except plait.Refusal as refusal:
+            self._opening_refusal = refusal
+            raise
+
+    def _probe(self, column):
+        """Return the layout, the probe's result, and the percentage of weights that tensor ranks split."""
+        full, layout = self._full, replace(LAYOUTS[column], micro_batch_tokens=SHORT_MICRO_BATCH)
+
+        def probe():
+            full.layout = full.choose_layout(LAYOUTS[column])
+            plan = default_plan(full.model, layout, "cpu")
+            result, _ = full.probe(plan, layout)
+            return layout, result, round(100 * full.sharded_fraction(plan, result)) if layout.tensor > 1 else None
+
+        if column not in self._probes:
+            self._probes[column] = _on_rank0(probe)
+        return self._probes[column]
+
+    def _needs(self, full, columns):
+        layouts = [LAYOUTS[column] for column in columns]
+        return [
+            name for own in layouts for name in full.required_modules(default_plan(full.model, own, "cpu"), own, [])
+        ]
+
+    def _prepare(self, full, columns, folder):
+        layout, result, _ = self._probe(ZERO)
+
+        def prepare():
+            tiny = TinyModel.of(full, make_check_model(full.model, self._needs(full, columns)), folder)
+            with short_chunks(full.model):
+                reference, precision, rows, steps = train_reference(
+                    tiny, full, layout, result.max_positions, {}, self._optimizer
+                )
+            return CheckSetup(tiny, layout, result, precision, reference.model.training, rows), steps
+
+        return PreparedCheck(*_on_rank0(prepare), [], None, [], {}, self._optimizer)
+
+    @cached_property
+    def _prepared(self):
+        return self._prepare(self._full, self._layouts, self._folder)
+
+    def _check_layout(self, column):
+        prepared = self._prepared
+        layout, result, split = self._probe(column)
+        check = Check(
+            replace(prepared, setup=replace(prepared.setup, layout=layout, probe=result)), self._folder / column
+        )
+        difference = check.run()
+        is_narrow = prepared.setup.precision != "fp64"
+        note = "The stock model doesn't run in fp64, so it is checked in fp32." * is_narrow
+        self._cells[column] = _judge(check, difference, note, split)
+        if column == ZERO:
+            self._cells[EXPORT] = _judge_export(check, difference, prepared.setup.tiny)
+
+    def _adapter(self):
+        self._prepared  # noqa: B018, a model that can't be checked is refused for that reason
+        prepared = self._prepare(self._open(replace(self._config, lora={"rank": 2})), [ZERO], self._folder / ADAPTER)
+        check = Check(prepared, self._folder / ADAPTER)
+        difference = check.run(is_first_step_only=True)
+        return _judge(check, difference) if difference else _judge_export(check, None, prepared.setup.tiny)
+
+    def _bf16(self):
+        """Hold one step against the stock model in fp64, within a multiple of the stock model's own error in bf16."""
+        full, setup = self._full, replace(self._prepared.setup, precision="bf16")
+
+        def expect():
+            tiny = setup.tiny
+            if _has_choices(full.model.config.to_dict()):
+                small = make_check_model(full.model, self._needs(full, [ZERO]), sizes.SizeOverrides(_every_expert))
+                tiny = TinyModel.of(full, small, self._folder / BF16)
+            has_sdpa = setup.probe.execution.attention != "eager"
+            with short_chunks(full.model):
+                sample = {key: rows[1:2] for key, rows in batch.items()}
+                baseline = Baseline(tiny, "bf16", torch.device("cpu"), {}, self._optimizer, sample, has_sdpa)
+                baseline.train(setup.has_dropout)
+                try:
+                    return tiny, baseline.expect(batch, 1.0)
+                except Exception as error:
+                    raise plait.Refusal(f"The stock model doesn't run in bf16: {first_line(error)}") from error
+
+        batch = setup.batches[1]
+        tiny, expected = _on_rank0(expect)
+        engine = DeviceEngineUnderTest(replace(setup, tiny=tiny), [], self._optimizer)
+        with short_chunks(engine.modules[""]):
+            comparison = Comparison.of(engine, engine.full_step(batch), expected)
+        if expected.norm.stock > MOST_STOCK_ERROR:
+            return Cell("unproven", f"In bf16 the stock tiny model's own gradient is off by {expected.norm.stock:.0%}.")
+        if comparison.difference:
+            return Cell("WRONG", f"{comparison.difference}.")
+        return Cell("right", worst_error=max(row.fraction_of_limit for row in comparison.rows.values()))
+
+
+def _has_choices(settings):
+    return any(
+        _has_choices(value) if isinstance(value, dict) else _every_expert(str(key), value)
+        for key, value in settings.items()
+    )
+
+
+def _judge(check, difference, note="", split=None):
+    return Cell("WRONG", f"{difference}.") if difference else Cell("right", note, split, max(check.errors.values()))
+
+
+def _judge_export(check, difference, tiny):
+    if "export" in check.errors:
+        return _judge(check, difference)
+    if tiny.unsaved:
+        return Cell("unproven", f"Stock transformers doesn't load its own tiny model back: {tiny.unsaved}.")
+    return Cell("unproven", "" if difference else "Its adapter can only be exported merged.")

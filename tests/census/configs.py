@@ -1,0 +1,82 @@
+"""The types of the census, and the config that each is checked with."""
+
+import copy
+
+import transformers
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+GROUPS = {
+    "causal": sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "image-text": sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+}
+TYPES = sorted({name for names in GROUPS.values() for name in names})
+
+# Settings that some default configs leave open, and without which the stock model doesn't run.
+OPEN_SETTINGS = {
+    "head_dim": 64,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "default_language": "en_XX",
+}
+# Those that plait's refusals ask for.
+REMEDIES = {"layerdrop": 0.0, "decoder_layerdrop": 0.0, "rescale_every": 0}
+
+
+def _text(**settings):
+    return {"text_config": settings}
+
+
+def _rope(**settings):
+    return {"rope_type": "default", "rope_theta": 10000.0, **settings}
+
+
+_GLM4V = _text(rope_parameters=_rope(partial_rotary_factor=0.5, mrope_section=[8, 12, 12]))
+_COMPASS = {"rope_parameters": {"full_attention": _rope(mrope_section=[24, 20, 20])}}
+_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "rope_parameters": _rope(partial_rotary_factor=0.25),
+}
+COMPLETIONS = {
+    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
+    "chameleon": {"vocabulary_map": {"<image>": 8711, "IMGIMGAZ": 4}},
+    "cohere_compass": _text(**_COMPASS),
+    "cohere_compass_text": _COMPASS,
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 8, "clip_qkv": 8, "rope_theta": 500000},
+        "ffn_config": {"moe_top_k": 4, "moe_num_experts": 16},
+    },
+    "deepseek_ocr2": _text(num_hidden_layers=12, mlp_layer_types=["dense"] + ["sparse"] * 11),
+    "diffusion_gemma": _text(num_experts=128, top_k_experts=8, moe_intermediate_size=704),
+    "emu3": {"vocabulary_map": {"<image>": 151646, "<|extra_200|>": 151846}},
+    "gemma4": {"vision_config": {}, "audio_config": {}},
+    "glm46v": _GLM4V,
+    "glm4_moe": {"head_dim": 128},
+    "glm4v": _GLM4V,
+    "glm4v_moe": _text(head_dim=128),
+    "glmga": _GLM4V,
+    "granite4_vision": {"downsample_rate": "4/8", "deepstack_layer_map": [[-1, 0]]},
+    "hunyuan_vl": _text(head_dim=128, rope_parameters=_rope(mrope_section=[16] * 4)),
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "perception_lm": {"vision_config": {"model_args": {"embed_dim": 1024}}},
+    "qwen4_exp": _text(**_INDEXER),
+    "qwen4_exp_text": _INDEXER,
+    "step3p7": _text(sliding_window=512),
+}
+"""What a type's default config lacks, and stock transformers needs to build or run the whole model."""
+
+
+def default_config(model_type):
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(COMPLETIONS.get(model_type, {})))
+    text = config.get_text_config(decoder=True)
+    text.update({key: value for key, value in OPEN_SETTINGS.items() if vars(text).get(key, 0) is None})
+    text.update({key: value for key, value in (REMEDIES | {"is_decoder": True}).items() if key in vars(text)})
+    return config

@@ -1,0 +1,56 @@
+"""Checking types side by side, each on two pooled ranks."""
+
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing import get_context
+from multiprocessing.util import Finalize
+from pathlib import Path
+
+from plait.distributed.launch import PRELOAD
+from plait.errors import first_line
+from plait.models.tiny import silence_transformers
+from plait.tools.check.verdict import Crash
+from tests.census.cells import LAYOUTS, Cell, load_row, save_row
+from tests.census.checks import check_columns
+from tests.census.configs import default_config
+from tests.support import pool
+
+HANG_TIMEOUT = 120
+
+
+def row_of(model_type, columns):
+    with tempfile.TemporaryDirectory(prefix="plait-census-") as name, silence_transformers():
+        try:
+            default_config(model_type).save_pretrained(Path(name) / "config")
+        except Exception as error:
+            return dict.fromkeys(columns, Cell("refused", f"It has no default config: {first_line(error)}"))
+        try:
+            return pool.launch(check_columns, 2, Path(name), columns, device="cpu", hang_timeout=HANG_TIMEOUT)
+        except Crash as crash:
+            reason = crash.args[0].first_difference
+        except Exception as error:
+            reason = f"{type(error).__name__}: {first_line(error)}"
+    if len(columns) == 1:
+        return dict.fromkeys(columns, Cell("CRASHED", reason))
+    return {column: row_of(model_type, [column])[column] for column in columns}  # to find those that crash
+
+
+def check_types(types, columns, jobs):
+    with ProcessPoolExecutor(jobs, get_context("spawn"), _start_worker) as workers:
+        names = {workers.submit(_check_and_save, name, columns): name for name in types}
+        for done in as_completed(names):
+            row = done.result()
+            notes = " ".join(dict.fromkeys(cell.note for cell in row.values()))
+            worst = max((cell.worst_error for column, cell in row.items() if column in LAYOUTS), default=0)
+            print(f"{names[done]:26}", *(f"{cell!s:8}" for cell in row.values()), f"{worst:.0e}", notes, flush=True)
+
+
+def _start_worker():
+    PRELOAD[:0] = ["tests.support.preload", check_columns.__module__]
+    Finalize(None, pool.shut_down, exitpriority=0)  # or the worker would wait for its ranks as it exits
+
+
+def _check_and_save(model_type, columns):
+    row = row_of(model_type, columns)
+    save_row(model_type, load_row(model_type) | row)
+    return row

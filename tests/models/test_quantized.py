@@ -14,6 +14,7 @@ from plait.models.quantized import format, pop_quantization
 from plait.models.source import ModelRef
 from tests.support.models import tiny
 from tests.support.parity import assert_bit_equal, sgd
+from tests.support.published import save_published
 from tests.support.quantized import edited_config, edited_tensors, quantize_compressed, quantize_fp8, quantize_mxfp4
 
 EVEN = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 1}
@@ -95,13 +96,16 @@ def test_any_slice_has_the_values_that_the_makers_code_gives(case, tmp_path, mon
 
 
 @pytest.mark.parametrize("case", STOCK_READS)
-def test_an_engine_starts_from_what_stock_transformers_dequantizes(case, tmp_path):
+def test_an_engine_starts_from_what_stock_transformers_dequantizes(case, tmp_path, monkeypatch):
     save(tmp_path, case)
     engine = plait.Engine(tmp_path, optimizer=sgd)
     with edited_config(tmp_path) as config:
         config["quantization_config"] |= {"dequantize": True, "run_compressed": False}
-    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
-    assert_bit_equal(engine.full_state_dict(), {key: own.float() for key, own in stock.state_dict().items()})
+    with monkeypatch.context() as patch:  # in a process group, compressed-tensors would try to share the work
+        patch.setattr(torch.distributed, "is_initialized", lambda: False)
+        stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    weights = {key: own.float() for key, own in stock.state_dict().items() if ".weight_" not in key}  # not the scales
+    assert_bit_equal(engine.full_state_dict(), weights)
 
 
 def test_columns_in_activation_order_take_their_own_groups_scales(tmp_path):
@@ -155,6 +159,37 @@ def test_scales_of_activations_and_the_kv_cache_are_dropped(case, tmp_path):
         for key in list(tensors):  # vLLM's name for it
             tensors[key.replace("weight_scale_inv", "weight_scale")] = tensors.pop(key)
     assert_reads(tmp_path, expected)
+
+
+def test_the_shards_of_an_embedding_share_one_scale(tmp_path):
+    expected = save(tmp_path, "fp8 per tensor")
+    with edited_tensors(tmp_path) as tensors:
+        tensors["table.weight_scale"] = tensors[UP + "weight_scale_inv"].reshape(1).clone()
+        tensors |= {f"table.shard_{n}.weight": own.clone() for n, own in enumerate(tensors[UP + "weight"].chunk(2))}
+    assert_reads(
+        tmp_path, expected | {f"table.shard_{n}.weight": own for n, own in enumerate(expected[UP + "weight"].chunk(2))}
+    )
+
+
+@pytest.mark.parametrize("place", ["text_config", "compression_config"])
+def test_the_settings_may_stand_elsewhere_in_the_config(place, tmp_path):
+    """Kimi K2.5 has them in its text config."""
+    expected = quantize_compressed(save_published(tmp_path, "mistral3"))
+    with edited_config(tmp_path) as config:
+        settings = config.pop("quantization_config")
+        config[place] = config[place] | {"quantization_config": settings} if place in config else settings
+    assert_reads(tmp_path, expected)
+    assert "quant" not in ModelRef(str(tmp_path)).build_on_meta().config.to_json_string()
+
+
+def test_a_model_that_is_built_already_must_be_dequantized(tmp_path):
+    model = tiny("mistral", torch.bfloat16, **EVEN, quantization_config={"quant_method": "fp8"})
+    model.get_submodule(UP[:-1]).to(torch.float8_e4m3fn)
+    with pytest.raises(Refusal, match="Pass its name or folder"):
+        plait.Engine(model, optimizer=sgd)
+    model.bfloat16()
+    plait.Engine(model, optimizer=sgd).export(tmp_path / "export")
+    assert "quantization_config" not in (tmp_path / "export/config.json").read_text()
 
 
 def test_weights_that_were_saved_uncompressed_stay_as_they_are(tmp_path):

@@ -61,7 +61,10 @@ def quantize_mxfp4(folder, quantizes=r"experts\.(gate_up|down)_proj$"):
         return {f"{key}_blocks": packed, f"{key}_scales": scales}, convert_moe_packed_tensors(packed, scales)
 
     kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    return _rewrite(folder, quantizes, quantize, {"quant_method": "mxfp4", "modules_to_not_convert": kept})
+    expected = _rewrite(folder, quantizes, quantize, {"quant_method": "mxfp4", "modules_to_not_convert": kept})
+    with edited_config(folder) as config:
+        del config["dtype"]  # the published config names none
+    return expected
 
 
 def quantize_compressed(folder, format="pack-quantized", quantizes=PROJECTIONS, **weights):

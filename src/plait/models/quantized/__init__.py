@@ -16,7 +16,6 @@ from plait.models.quantized.fp8 import Fp8
 from plait.models.quantized.mxfp4 import Mxfp4
 
 _FORMATS: dict[str, type[Format]] = {"fp8": Fp8, "mxfp8": Fp8, "mxfp4": Mxfp4, "compressed-tensors": CompressedTensors}
-_SETTINGS = ("quantization_config", "compression_config")
 _WEIGHT = re.compile(r"(^|\.)(q?weight|weight_packed|\w+_proj(_blocks)?)$")
 _WEIGHT_SCALE = re.compile(r"\.(weight_scale|\w+_scale_inv|\w+_proj_scales)$")
 _ACTIVATION_SCALE = re.compile(
@@ -29,14 +28,14 @@ def pop_quantization(config: Any, name: str) -> None:
     is_quantized = _open_format(config, name) is not None
     for own in _configs(config):
         # DeepSeek V4 names its experts' format beside the quantization.
-        for key in (*_SETTINGS, "expert_dtype") if is_quantized else ("quantization_config",):
+        for key in ("quantization_config", *(("compression_config", "expert_dtype") if is_quantized else ())):
             vars(own).pop(key, None)
 
 
 def dequantized(tensors: list[StoredTensor], config: Any, name: str) -> list[StoredTensor]:
     """Return the tensors as the unquantized checkpoint has them. `config` is the model's, as it is stored."""
     if (format := _open_format(config, name)) is None:
-        if quantized := [stored.key for stored in tensors if _is_quantized(stored.key, stored.dtype)]:
+        if quantized := [stored.key for stored in tensors if _is_quantized(stored.key, stored)]:
             raise Refusal(
                 f"The weights of model.name={name} have quantized tensors ({list_some(quantized, 2)}), but its "
                 "config.json has no quantization_config. Put that back, or use the model's unquantized release."
@@ -54,7 +53,7 @@ def dequantized(tensors: list[StoredTensor], config: Any, name: str) -> list[Sto
         for stored in rest:
             if _WEIGHT_SCALE.search(stored.key):
                 raise Unreadable(f"{stored.key} scales no quantized weight")
-            if _is_quantized(stored.key, stored.dtype):
+            if _is_quantized(stored.key, stored):
                 raise Unreadable(f"{stored.key} is of {stored.dtype}, which its quantization_config doesn't explain")
     except Unreadable as error:
         raise Refusal(
@@ -66,7 +65,7 @@ def dequantized(tensors: list[StoredTensor], config: Any, name: str) -> list[Sto
 
 def refuse_quantized_module(model: nn.Module) -> None:
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    if getattr(model, "is_quantized", False) is True or any(_is_quantized(key, own.dtype) for key, own in tensors):
+    if getattr(model, "is_quantized", False) is True or any(_is_quantized(key, own) for key, own in tensors):
         raise Refusal(
             "The model has quantized weights, which can't be trained. Pass its name or folder instead: "
             "plait dequantizes fp8, mxfp4 and compressed-tensors checkpoints as it loads them."
@@ -80,8 +79,14 @@ def _configs(config: Any) -> Iterator[Any]:
             yield from _configs(value)
 
 
+def _settings(config: Any) -> Any:
+    older = vars(config).get("compression_config")  # where compressed-tensors used to put them
+    is_older = isinstance(older, Mapping) and "quant_method" in older
+    return vars(config).get("quantization_config") or (older if is_older else None)
+
+
 def _open_format(config: Any, name: str) -> Format | None:
-    settings = next((found for own in _configs(config) for key in _SETTINGS if (found := vars(own).get(key))), None)
+    settings = next(filter(None, map(_settings, _configs(config))), None)
     if settings is None:
         return None
     settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
@@ -102,8 +107,8 @@ def _weights_dtype(config: Any) -> torch.dtype:
     return next((own for own in named if isinstance(own, torch.dtype) and is_plain_float(own)), torch.bfloat16)
 
 
-def _is_quantized(key: str, dtype: torch.dtype) -> bool:
+def _is_quantized(key: str, tensor: StoredTensor | torch.Tensor) -> bool:
     """Models have tables of integers too, such as positions, so for those the key decides."""
-    if dtype.is_floating_point or dtype.is_complex:
-        return dtype.itemsize == 1
-    return dtype != torch.bool and bool(_WEIGHT.search(key))
+    if tensor.dtype.is_floating_point or tensor.dtype.is_complex:
+        return tensor.dtype.itemsize == 1
+    return tensor.dtype != torch.bool and len(tensor.shape) > 1 and bool(_WEIGHT.search(key))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -102,7 +103,7 @@ def _read(
     if not all(isinstance(own, slice) and own.step in (None, 1) for own in slices):
         return _read(shape, dtype, decode, step, transposed, ...)[index]
     spans = tuple(range(size)[slices[dim] if dim < len(slices) else slice(None)] for dim, size in enumerate(shape))
-    result = torch.empty([len(span) for span in spans], dtype=dtype)
+    result = _empty([len(span) for span in spans], dtype)
     if not result.numel():
         return result
     *stack, rows, columns = _swapped(spans) if transposed else spans
@@ -115,6 +116,14 @@ def _read(
         for start, chunk in zip(rows[::height], target.split(height), strict=True):
             chunk.copy_(decode(matrix, slice(start, start + len(chunk)), aligned)[:, wanted])
     return result
+
+
+def _empty(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    """Map a large tensor, as one from a file is. Freed on the heap, it would leave a hole that stays resident."""
+    if math.prod(shape) <= CHUNK:
+        return torch.empty(shape, dtype=dtype)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def _swapped(items: tuple[Any, ...]) -> tuple[Any, ...]:

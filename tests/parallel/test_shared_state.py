@@ -25,6 +25,7 @@ from tests.support.parity import (
     measure_reference,
     on_ranks,
 )
+from tests.support.published import PER_LAYER_GATES
 
 GEMMA = {
     "num_hidden_layers": 6,
@@ -81,7 +82,7 @@ def test_keys_and_values_pass_through_three_stages(make):
 @pytest.mark.parametrize("schedule", sweep_only(SCHEDULES))
 def test_keys_and_values_under_every_other_axis(schedule):
     layout = Layout(data=2, tensor=2, pipeline=2, pipeline_schedule=schedule, zero=3, micro_batch_tokens=16)
-    assert_parity(gemma4(), [layout, replace(layout, zero=1, recompute=1)], ragged())
+    assert_parity(gemma4(), [layout, replace(layout, zero=1, recompute=1)], ragged(), whole=PER_LAYER_GATES)
 
 
 @pytest.mark.slow

@@ -13,6 +13,8 @@ from tests.support.models import save_tokenizer
 
 VOCABULARY = 320
 """The tokenizer's ids end before 300, and those that stand for images and sound begin at 310."""
+PER_LAYER_GATES = r"right: \S+per_layer_input_gate, \S+per_layer_projection\. "
+"""Matches the warning that tensor parallel leaves only these small layers of Gemma whole."""
 
 _TEXT = {
     "vocab_size": VOCABULARY,
@@ -216,6 +218,9 @@ def load_stock(folder, dtype=torch.float64):
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     assert not found["missing_keys"]
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if (tensor.dtype, dtype) == (torch.float32, torch.float64):  # transformers has rounded a router to fp32
+            tensor.data = stored_tensors(folder)[key].double()
     return model
 
 
@@ -246,7 +251,10 @@ def _with_unused_kv_projections(tensors):
 
 
 def _with_deepseek_mtp(tensors):
-    """The prediction layer is stored as one more layer, with copies of the embedding and the head."""
+    """The prediction layer is stored as one more layer, with copies of the embedding and the head.
+
+    Only the routers' biases are in fp32.
+    """
     sources = {
         "": "model.layers.2.",
         "embed_tokens.": "model.embed_tokens.",
@@ -257,7 +265,9 @@ def _with_deepseek_mtp(tensors):
         "shared_head.head.": "lm_head.",
     }
     extra = [_like(tensors, source, f"model.layers.3.{name}") for name, source in sources.items()]
-    return tensors | {key: tensor for own in extra for key, tensor in own.items()}
+    tensors = tensors | {key: tensor for own in extra for key, tensor in own.items()}
+    dtype = tensors["lm_head.weight"].dtype
+    return {key: tensor.float() if "e_score" in key else tensor.to(dtype) for key, tensor in tensors.items()}
 
 
 _AS_PUBLISHED = {

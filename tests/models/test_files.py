@@ -31,11 +31,13 @@ def test_a_file_that_was_replaced_still_gives_its_old_values(name, write, tmp_pa
     assert torch.equal(list_tensors(tmp_path / name)[0].read(), -VALUES)
 
 
-def test_a_file_that_was_overwritten_in_place_is_refused(tmp_path):
+def test_a_file_may_be_touched_but_not_overwritten_in_place(tmp_path):
     file = tmp_path / "model.safetensors"
     save_file({"a": VALUES}, file)
     os.utime(file, (0, 0))
     (stored,) = list_tensors(file)
+    file.touch()
+    assert torch.equal(stored.read(), VALUES)
     file.write_bytes(file.read_bytes()[:-4] + bytes(4))
     with pytest.raises(Refusal, match="has been overwritten"):
         stored.read()

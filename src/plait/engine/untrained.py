@@ -23,8 +23,8 @@ class UntrainedTensors:
     def __init__(self, source: WeightLoader, seed: int, are_left_in_base: bool) -> None:
         """With `are_left_in_base`, a checkpoint only names those that the weights files have, as it does under LoRA."""
         self._source, self._seed, self._are_left_in_base = source, seed, are_left_in_base
-        self._in_files = source.unread
-        self._digest = source.origin.digest() if source.origin and source.unread else None
+        self._in_files = source.unread if dist.get_rank() == 0 else []
+        self._digest = source.origin.digest() if source.origin and self._in_files else None
 
     @cached_property
     def tensors(self) -> list[StoredTensor]:

@@ -19,7 +19,7 @@ from plait.errors import Refusal, first_line
 from plait.models.hub import fetch
 
 _NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_DIGEST_SAMPLES, _DIGEST_SAMPLE_BYTES = 1024, 4096
+_DIGEST_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,13 @@ def find_weight_files(name: str, revision: str | None) -> list[Path]:
     return [file for file in files.values() if file]
 
 
-def weights_digest(files: list[Path]) -> str:
+def weights_digest(files: list[Path], samples: int = 1024) -> str:
     """Hash samples from all over each file, which tells one fine-tune from another without reading gigabytes."""
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as opened:
             size = file.stat().st_size
-            for start in range(0, size, max(_DIGEST_SAMPLE_BYTES, size // _DIGEST_SAMPLES)):
+            for start in range(0, size, max(_DIGEST_SAMPLE_BYTES, size // samples)):
                 opened.seek(start)
                 digest.update(opened.read(_DIGEST_SAMPLE_BYTES))
     return digest.hexdigest()
@@ -70,13 +70,14 @@ class _OpenFile:
         self._descriptor = os.open(file, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self.path = Path(f"/dev/fd/{self._descriptor}")
-        self.version = self._version()
+        self.version, self._contents = self._version(), self._sample()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _OpenFile, (self.file,)  # a copy needs a descriptor of its own
 
     def read(self, key: str, index: Any) -> torch.Tensor:
-        if self._version() != self.version:
+        # Users touch their files to keep a scratch disk from purging them.
+        if self._version() != self.version and self._sample() != self._contents:
             raise Refusal(
                 f"{self.file} has been overwritten since the model was opened, and {key} is still needed from it. "
                 "Put the original back, and go on from a checkpoint."
@@ -86,6 +87,9 @@ class _OpenFile:
             return _unpickle(self)[key][index].clone()
         with safe_open(self.path, framework="pt") as tensors:
             return tensors.get_slice(key)[index]
+
+    def _sample(self) -> str:
+        return weights_digest([self.path], samples=16)
 
     def _version(self) -> tuple[int, ...]:
         status = os.fstat(self._descriptor)

@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM
 
 import plait
 from plait import Layout
+from plait.distributed.comm import ThreadGroup, run_on_threads
 from plait.distributed.sync import all_gather_call
+from plait.parallel.tensor.layers import all_reduce_statistics
 from plait.plan.edits import Split
 from plait.resolve.auto_layout import PRECISIONS
 from tests.support.batches import ragged, rows_of
@@ -129,7 +131,7 @@ SHARED_KEYS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", sweep_except(SHARED_KEYS, "gemma3n_text"))
+@pytest.mark.parametrize("family", sweep_except(SHARED_KEYS, "gemma4_text"))
 def test_keys_from_an_earlier_layer_and_per_layer_embeddings(family):
     model, batch = tiny(family, torch.float64, **SHARED_KEYS[family]), ragged((9, 4))
 
@@ -147,6 +149,28 @@ def test_keys_from_an_earlier_layer_and_per_layer_embeddings(family):
     )
     assert tokens == reference_tokens(model, prompts((7, 2)), **GREEDY)
     assert rows == 97 // 3
+
+
+class Standardize(torch.nn.Module):
+    def forward(self, values):
+        return (values - values.mean(-1, keepdim=True)) / (1 + torch.std(values, dim=-1, keepdim=True, unbiased=False))
+
+
+def test_mean_and_deviation_span_the_ranks_even_where_all_features_are_equal():
+    values, weights = torch.randn(2, 3, 7, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    values[0] = 0
+    partition, groups = Split("weight", 0).partition(7, 3), ThreadGroup.connected(3)
+
+    def run(module, features):
+        own = values[:, features].requires_grad_()
+        output = module(own)
+        return torch.stack([output, *torch.autograd.grad(output, own, weights[:, features])])
+
+    def on_rank(rank):
+        all_reduce_statistics(module := Standardize(), 1, partition, groups[rank])
+        return run(module, partition.spans(rank)[0])
+
+    torch.testing.assert_close(torch.cat(run_on_threads(groups, on_rank), -1), run(Standardize(), range(7)))
 
 
 def test_sequence_parallel_with_a_router_outside_the_experts():

@@ -11,43 +11,40 @@ from fractions import Fraction
 from torch import nn
 
 from plait.models import linear, roles
-from plait.models.mixer_sizes import HEADS, MixerSizes, is_depthwise, scale_mixer
+from plait.models.mixer_sizes import HEADS, MixerSizes, scale_mixer
 from plait.plan.edits import REDUCE_FROM_TP, SYNC_STATISTICS, Edit, Partition, Split, Sync
 
 
 def mixer_edits(name: str, mixer: nn.Module, sizes: MixerSizes) -> Iterator[tuple[str, Edit]]:
     """Yield the splits of a mixer's tensors, and the syncs inside it."""
     for path, module in mixer.named_modules(prefix=name):
+        edits: list[Edit] = []
         if path == f"{name}.{sizes.output}":
-            yield path, _split(sizes, "weight", 1 - linear.output_dim(module), sizes.inner)
+            edits += _splits(sizes, "weight", 1 - linear.output_dim(module), sizes.inner)
         elif linear.is_linear(module):
-            yield from ((path, edit) for edit in _projection_edits(path, module, sizes))
-        elif is_depthwise(module):
-            yield from ((path, _split(sizes, own, 0, len(tensor))) for own, tensor in module.named_parameters())
+            if roles.is_state_projection(path):  # it reads all channels, and each channel reads its whole output
+                edits += _splits(sizes, "weight", 1 - linear.output_dim(module), sizes.inner)
+                edits += [REDUCE_FROM_TP, Sync("output", "backward")]
+            elif not roles.is_bottleneck(path):
+                edits += _splits(sizes, "weight", linear.output_dim(module), linear.out_features(module))
         elif "norm" in type(module).__name__.lower():
             # A delta rule's norm serves each head in turn, and Mamba-1's follow `x_proj`. They stay replicated.
             if sizes.groups and hasattr(module, "weight"):
-                yield from ((path, _split(sizes, "weight", 0, sizes.inner)), (path, SYNC_STATISTICS))
+                edits += [*_splits(sizes, "weight", 0, sizes.inner), SYNC_STATISTICS]
         else:
             for own, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-                if tensor.numel() > 1:
-                    dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
-                    yield path, _split(sizes, own, dim, tensor.shape[dim])
+                if (dim := next((dim for dim, size in enumerate(tensor.shape) if size > 1), None)) is not None:
+                    edits += _splits(sizes, own, dim, tensor.shape[dim])
+        yield from ((path, edit) for edit in edits)
 
 
-def _projection_edits(path: str, layer: nn.Module, sizes: MixerSizes) -> list[Edit]:
-    if roles.is_state_projection(path):  # it reads all channels, and each channel reads its whole output
-        split = _split(sizes, "weight", 1 - linear.output_dim(layer), sizes.inner)
-        return [split, REDUCE_FROM_TP, Sync("output", "backward")]
-    if roles.is_bottleneck(path):
+def _splits(sizes: MixerSizes, tensor: str, dim: int, size: int) -> list[Split]:
+    """Return the split of one dimension, or none if it doesn't consist of heads or channels."""
+    if not (names := sizes.parts_of(size)) and size % (sizes.heads or sizes.inner):
         return []
-    return [_split(sizes, "weight", linear.output_dim(layer), linear.out_features(layer))]
-
-
-def _split(sizes: MixerSizes, tensor: str, dim: int, size: int) -> Split:
     if not sizes.heads:
-        return Split(tensor, dim, parts=max(1, size // sizes.inner))
-    return fit_split(Split(tensor, dim, part_names=sizes.parts_of(size) or HEADS), sizes)
+        return [Split(tensor, dim, parts=size // sizes.inner)]
+    return [fit_split(Split(tensor, dim, part_names=names or HEADS), sizes)]
 
 
 def fit_split(split: Split, sizes: MixerSizes) -> Split:

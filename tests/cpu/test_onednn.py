@@ -11,11 +11,13 @@ from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import assert_same, logged_warnings, measure_engine, measure_reference, on_ranks
 
-pytestmark = pytest.mark.skipif(not onednn._is_x86(), reason="only x86 multiplies through oneDNN")
+IS_X86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+pytestmark = pytest.mark.skipif(not IS_X86, reason="only x86 multiplies through oneDNN")
 
 
 def at_any_size():
-    return patch.multiple(onednn, _SMALLEST_MATRIX=1, _FEWEST_ROWS=1, _STRIP=16, _LONGEST_WHOLE=40)
+    sizes = {"_SMALLEST_MATRIX": 1, "_FEWEST_ROWS": 1, "_STRIP": 16, "_LONGEST_WHOLE": 40}
+    return patch.multiple(onednn, _has_avx512=lambda: True, **sizes)
 
 
 def measure_counting(model, layout, **options):
@@ -56,11 +58,18 @@ def test_products_take_any_strides(rows):
         )
 
 
+@pytest.mark.parametrize(("capability", "is_used"), [("AVX512", True), ("AVX2", False)])
+def test_it_is_used_only_with_avx512(capability, is_used, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(onednn, "_has_avx512", onednn._has_avx512.__wrapped__)
+    assert onednn.can_multiply(*torch.randn(2, 256, 256)) == is_used
+
+
 def test_a_wrong_product_is_not_used(monkeypatch):
     product = compat.onednn_linear
     monkeypatch.setattr(compat, "onednn_linear", lambda *args: product(*args).bfloat16().float())
     monkeypatch.setattr(onednn, "_matches_torch", onednn._matches_torch.__wrapped__)
     left, right = torch.randn(2, 256, 256)
-    with logged_warnings() as said:
+    with at_any_size(), logged_warnings() as said:
         assert torch.equal(onednn.matmul(left, right), left @ right)
     assert ["oneDNN is off" in warning for warning in said] == [True]

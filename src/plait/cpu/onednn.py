@@ -1,4 +1,4 @@
-"""Matrix products in fp32 through oneDNN. torch's default on x86 is MKL, which runs at half speed on AMD's cores."""
+"""Matrix products in fp32 through oneDNN. torch's default on x86 is MKL, which uses no AVX-512 on AMD's cores."""
 
 import os
 from functools import cache
@@ -24,7 +24,7 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 def is_worthwhile(matrix: Tensor) -> bool:
     """Return whether oneDNN can speed up products with a matrix of this size and dtype on this processor."""
-    return matrix.dtype == torch.float32 and matrix.numel() >= _SMALLEST_MATRIX and _is_x86()
+    return matrix.dtype == torch.float32 and matrix.numel() >= _SMALLEST_MATRIX and _has_avx512()
 
 
 def can_multiply(rows: Tensor, matrix: Tensor) -> bool:
@@ -44,7 +44,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 def matmul_transposed(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """Return `left.T @ right`, as for a weight's gradient. If `total` is given, add the product into it."""
     is_large = left.shape[1] * right.shape[1] >= _SMALLEST_MATRIX and len(left) >= _FEWEST_ROWS
-    is_supported = left.is_cpu and left.dtype == right.dtype == torch.float32 and _is_x86()
+    is_supported = left.is_cpu and left.dtype == right.dtype == torch.float32 and _has_avx512()
     if is_large and is_supported and not _needs_grad(left, right) and _is_enabled():
         return _matmul_transposed(left, right, total)
     return left.T @ right if total is None else total.addmm_(left.T, right)
@@ -93,8 +93,9 @@ def _is_enabled() -> bool:
 
 
 @cache
-def _is_x86() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+def _has_avx512() -> bool:
+    """With only AVX2, MKL is the faster one."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @cache

@@ -66,7 +66,7 @@ _UNREACHED = {
     FastPath.KEPT_ATTENTION: "no attention is recomputed",
     FastPath.RECURRENT_KERNELS: "the model has no packed recurrent layer",
     FastPath.OFFLOAD_OVERLAP: "nothing is offloaded",
-    FastPath.ONEDNN: "it is for x86 processors, and for larger matrices than the tiny model's",
+    FastPath.ONEDNN: "it is for processors with AVX-512, and for larger matrices than the tiny model's",
 }
 
 

@@ -15,6 +15,7 @@ from benchmarks.workloads import (
     Row,
     distilgpt2,
     distilgpt2_without_dropout,
+    fresh_hybrid,
     fresh_llama,
     full_rows,
     instruction_rows,
@@ -84,6 +85,17 @@ RACES = {
         distilgpt2_without_dropout, full_rows, DATA, _peers((_ONE,), (_ONE,), (_FOUR, *_COMPILED)), tolerance=1e-4
     ),
     "instructions": Race(distilgpt2, instruction_rows, DATA, _peers((_ONE, _EAGER), (_FOUR,), (_TWO, _EAGER))),
+    "hybrid": Race(
+        fresh_hybrid,
+        instruction_rows,
+        DATA,
+        {
+            "Trainer": ("trainer", "--bucket-view", _FOUR),
+            "Trainer, two rows": ("trainer", "--bucket-view", _TWO),
+            "Trainer, one row": ("trainer", "--bucket-view", _ONE),
+        },
+        tolerance=1e-4,
+    ),
     "smollm2": Race(
         smollm2,
         partial(full_rows, last_id=SMOLLM2_VOCABULARY - 1),

@@ -10,7 +10,7 @@ from benchmarks.contestants import PLAIT, RACES, Race, line_up
 from benchmarks.report import spread, table
 from benchmarks.runner import Run, run_once
 from benchmarks.utilisation import best_product_rate, model_flops
-from benchmarks.workloads import Row, in_groups, rows_from_file
+from benchmarks.workloads import Row, in_groups, instruction_rows, rows_from_file
 
 
 def hold(race: Race, model: str, steps: list[list[Row]], options: argparse.Namespace) -> str:
@@ -60,8 +60,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--instructions",
         type=Path,
-        metavar="FILE.jsonl",
-        help="real rows for the instructions race: prompt/completion, question/answer or inputs/targets",
+        metavar="FILE",
+        help="real rows for the instructions and hybrid races, as JSON Lines or a JSON list: prompt/completion, "
+        "question/answer, inputs/targets or Alpaca's instruction/input/output",
     )
     options = parser.parse_args()
     if min(options.rounds, options.finalists, options.steps, options.warm_up) < 1:
@@ -76,8 +77,9 @@ def main() -> None:
     count = options.warm_up + options.steps
     # All rows are made first, so that a bad file fails before minutes of racing.
     workloads = {name: RACES[name].rows(count * RACES[name].rows_per_step) for name in options.races}
-    if options.instructions:
-        workloads["instructions"] = rows_from_file(options.instructions, count * RACES["instructions"].rows_per_step)
+    for name in workloads:
+        if options.instructions and RACES[name].rows is instruction_rows:
+            workloads[name] = rows_from_file(options.instructions, count * RACES[name].rows_per_step)
     for name, rows in workloads.items():
         race = RACES[name]
         timed = rows[options.warm_up * race.rows_per_step :]

@@ -23,6 +23,8 @@ def table(results: dict[str, list[Run]], flops: float, best_rate: float, toleran
     leanest = min(peers, key=memory.__getitem__)
     for own in (name for name in results if name not in peers):
         lines.append(f"{own}: {speed[own] / speed[fastest]:.2f}x the tokens/s of the fastest peer, {fastest}")
+        if "Trainer" in peers and fastest != "Trainer":
+            lines.append(f"{own}: {speed[own] / speed['Trainer']:.2f}x the tokens/s of Trainer")
         lines.append(f"{own}: {memory[own] / memory[leanest]:.2f}x the memory of the leanest peer, {leanest}")
         if "Trainer" in peers and leanest != "Trainer":
             lines.append(f"{own}: {memory[own] / memory['Trainer']:.2f}x the memory of Trainer")

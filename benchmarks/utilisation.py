@@ -22,10 +22,11 @@ def model_flops(model: str, rows: list[Row]) -> float:
         body = AutoModelForCausalLM.from_config(config).base_model
     layers = [module for module in body.modules() if not isinstance(module, torch.nn.Embedding)]
     weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False) if each.ndim == 2)
+    attending = config.num_hidden_layers - (getattr(config, "layer_types", None) or []).count("linear_attention")
     total = 0.0
     for row in rows:
         tokens, targets = len(row["input_ids"]), sum(label != IGNORE for label in row["labels"][1:])
-        head, attention = config.vocab_size * targets, config.num_hidden_layers * tokens**2
+        head, attention = config.vocab_size * targets, attending * tokens**2
         total += 6 * (weights * tokens + config.hidden_size * (head + attention))
     return total
 

@@ -22,7 +22,7 @@ IGNORE = -100
 PROMPT_LOG_LENGTH = (3.43, 0.89)
 COMPLETION_LOG_LENGTH = (3.36, 1.39)
 
-FIELD_PAIRS = (("prompt", "completion"), ("question", "answer"), ("inputs", "targets"))
+FIELD_PAIRS = (("prompt", "completion"), ("question", "answer"), ("inputs", "targets"), ("instruction", "output"))
 
 
 def distilgpt2(folder: Path) -> str:
@@ -54,6 +54,23 @@ def fresh_llama(folder: Path) -> str:
     return str(folder / "llama")
 
 
+def fresh_hybrid(folder: Path) -> str:
+    """Qwen3.5-0.8B at half its width and a third of its depth, with its heads' sizes: 68M parameters.
+
+    Three of four layers have the gated delta rule, and the tied head has about a third of the parameters, as there.
+    """
+    import torch
+    from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
+
+    sizes = {"vocab_size": 50304, "hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8}
+    attention = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
+    delta_rule = {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
+    config = Qwen3_5TextConfig(tie_word_embeddings=True, **sizes, **attention, **delta_rule)
+    torch.manual_seed(0)
+    Qwen3_5ForCausalLM(config).save_pretrained(folder / "hybrid")
+    return str(folder / "hybrid")
+
+
 def full_rows(count: int, last_id: int = EOS, length: int = ROW_LENGTH) -> list[Row]:
     rng = random.Random(0)
     return [_row([], rng.choices(range(last_id), k=length)) for _ in range(count)]
@@ -72,24 +89,22 @@ def instruction_rows(count: int, last_id: int = EOS) -> list[Row]:
 
 
 def rows_from_file(path: Path, count: int) -> list[Row]:
-    """Tokenize the first `count` usable records of a JSON Lines file of instructions."""
+    """Tokenize the first `count` usable records of a JSON or JSON Lines file of instructions."""
     from transformers import AutoTokenizer  # slow to import, and only needed here
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     rows: list[Row] = []
-    with path.open(encoding="utf-8") as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            record = json.loads(line)
-            fields = next((pair for pair in FIELD_PAIRS if all(name in record for name in pair)), None)
-            if fields is None:
-                raise SystemExit(f"{path}:{number}: expected one of the field pairs {FIELD_PAIRS}")
-            prompt = tokenizer.encode(record[fields[0]] + "\n")
-            if len(prompt) < ROW_LENGTH:
-                rows.append(_row(prompt, [*tokenizer.encode(record[fields[1]]), EOS]))
-            if len(rows) == count:
-                return rows
+    text = path.read_text(encoding="utf-8")
+    records = json.loads(text) if path.suffix == ".json" else map(json.loads, filter(str.strip, text.split("\n")))
+    for number, record in enumerate(records, 1):
+        fields = next((pair for pair in FIELD_PAIRS if all(name in record for name in pair)), None)
+        if fields is None:
+            raise SystemExit(f"{path}, record {number}: expected one of the field pairs {FIELD_PAIRS}")
+        prompt = tokenizer.encode("".join(f"{record[name]}\n" for name in (fields[0], "input") if record.get(name)))
+        if len(prompt) < ROW_LENGTH:
+            rows.append(_row(prompt, [*tokenizer.encode(record[fields[1]]), EOS]))
+        if len(rows) == count:
+            return rows
     raise SystemExit(f"{path} has {len(rows)} usable rows, and the race needs {count}")
 
 

@@ -16,6 +16,7 @@ from tests.support.generation import GREEDY, new_tokens, prompts, reference_toke
 from tests.support.hybrids import HYBRIDS, hybrid
 from tests.support.marks import layout_id, slow_except
 from tests.support.parity import assert_same, measure_engine, measure_row_by_row, on_ranks
+from tests.support.published import published_model
 
 BATCH = ragged((70, 4, 31, 9, 9, 17, 2))
 """One row spans three chunks of the delta rule, and one is shorter than the convolution."""
@@ -105,3 +106,19 @@ def test_sequences_of_similar_lengths_share_a_padded_batch():
     assert shapes == [(2, 8), (2, 2)]
     assert sources.tolist() == [*range(10, 18), *range(2, 9), 8, 0, 1, 9, 9]
     assert sources[places].tolist() == list(range(18))
+
+
+def test_a_hybrid_inside_an_image_text_wrapper_is_packed():
+    model = published_model("qwen3_5", torch.float64)
+    measured, expected = measure_engine(model, Layout(), BATCH, **EXACT), measure_row_by_row(model, BATCH)
+    expected.gradients = {name: value for name, value in expected.gradients.items() if "visual" not in name}
+    assert measured.warnings == []
+    assert_same(measured, expected, 1e-10)
+
+
+@pytest.mark.slow
+def test_adapters_get_the_same_gradients_from_packed_rows_as_from_each_alone():
+    model, options = hybrid("qwen3_5_text"), {"lora": {"rank": 2, "targets": "all-linear"}, **EXACT}
+    packed, alone = (measure_engine(model, Layout(micro_batch_tokens=most), BATCH, **options) for most in (256, 2))
+    assert packed.warnings == []
+    assert_same(packed, alone, 1e-10)

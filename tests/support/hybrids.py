@@ -30,7 +30,7 @@ HYBRIDS = {
     | {"n_groups": 2, "ssm_state_size": 4, "chunk_size": 8},
     "mamba2": {"num_heads": 6, "head_dim": 8, "n_groups": 2, "state_size": 4, "chunk_size": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "num_experts": 2},
-    "mamba": {"state_size": 4},
+    "mamba": {"state_size": 4, "intermediate_size": 48},
     "lfm2": _CONV,
     "lfm2_moe": _CONV | _EXPERTS | {"num_dense_layers": 1},
 }

@@ -103,10 +103,9 @@ def test_memory_grows_in_step_with_the_length(variant, precision):
             "score": lambda length: engine.score(ragged((length,)), lambda out, rows: out.logprobs),
             "generate": lambda length: engine.generate(**prompts((length, length - 9)), max_new_tokens=2),
         }
-        return {
-            name: [peak_of(call, length) for length in (16, 5 * unit, 6 * unit, 7 * unit)][1:]
-            for name, call in calls.items()
-        }
+        for call in calls.values():
+            call(16)  # the first call sets things up
+        return {name: [peak_of(call, units * unit) for units in (5, 6, 7)] for name, call in calls.items()}
 
     def peak_of(call, length):
         with LiveBytes() as live:

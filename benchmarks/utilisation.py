@@ -33,7 +33,7 @@ def model_flops(model: str, rows: list[Row]) -> float:
 
 def best_product_rate() -> float:
     """FLOPs a second in fp32 with a core busy for each rank, by torch's default or oneDNN, whichever is faster."""
-    products = (torch.nn.functional.linear, partial(onednn_linear, bias=None))
+    products = (torch.nn.functional.linear, lambda states, weight: onednn_linear(states, weight, None))
     with ThreadPoolExecutor(RANKS, initializer=torch.set_num_threads, initargs=(1,)) as cores:
         return max(sum(cores.map(partial(_rate, each), [shape] * RANKS)) for each in products for shape in _SHAPES)
 

@@ -1,4 +1,4 @@
-"""Check model types, and write docs/model-types.md once all are checked. Each result is kept in build/census.
+"""Check model types, and write docs/model-types.md once all are checked. Results and tracebacks go to build/census.
 
 It fails if a cell is wrong, or crashes where it should be refused.
 """

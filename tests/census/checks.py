@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from tqdm import tqdm
 
 import plait
 from plait.distributed.sync import run_on_rank0
@@ -45,6 +46,7 @@ MOST_STOCK_ERROR = 0.1
 def check_columns(folder, columns):
     """Check the config in `folder`, which also takes the check's files, and return a cell for each column."""
     config = CheckConfig.of(read_recipe({"model.name": str(folder / "config"), "train.device": "cpu"}))
+    tqdm.monitor_interval = 0  # its thread would stay, and the pool would replace the rank
     traced = {"text_model": partial(_traced_once, {})}
     with quiet_check(config), mock.patch.multiple(source, **traced), mock.patch.multiple(inputs, **traced):
         checks = _Checks(replace(config, layout=LAYOUTS[ZERO]), folder, columns)

@@ -73,9 +73,25 @@ COMPLETIONS = {
 }
 """What a type's default config lacks, and stock transformers needs to build or run the whole model."""
 
+_GEMMA3N = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
+}
+SHORTENED = {
+    "gemma3n": _text(**_GEMMA3N),
+    "gemma3n_text": _GEMMA3N,
+    "gpt_neox_japanese": {"num_hidden_layers": 3},
+    "zamba": {"num_hidden_layers": 14},
+}
+"""Fewer layers of the same kinds, for types whose tiny model would keep dozens."""
+
 
 def default_config(model_type):
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(COMPLETIONS.get(model_type, {})))
+    config = transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy((COMPLETIONS | SHORTENED).get(model_type, {}))
+    )
     text = config.get_text_config(decoder=True)
     text.update({key: value for key, value in OPEN_SETTINGS.items() if vars(text).get(key, 0) is None})
     text.update({key: value for key, value in (REMEDIES | {"is_decoder": True}).items() if key in vars(text)})

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.census.cells import COLUMNS
-from tests.census.configs import COMPLETIONS, GROUPS
+from tests.census.configs import COMPLETIONS, GROUPS, SHORTENED
 
 PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
 REALLY_SPLIT = 90
@@ -36,6 +36,7 @@ replicated on each tensor-parallel rank. A causal type that can't be shrunk to a
 Sizes that a default config leaves unset are filled in, encoders get `is_decoder`, and `layerdrop` and `rescale_every`
 are off. The default configs of these types lack more, or don't run in stock transformers, and get the further settings
 in `tests/census/configs.py`: {completed}.
+These get fewer layers of the same kinds, to save time: {shortened}.
 """
 
 
@@ -59,6 +60,7 @@ def write_page(rows):
             transformers=transformers.__version__,
             torch=torch.__version__.partition("+")[0],
             completed=", ".join(f"`{name}`" for name in COMPLETIONS),
+            shortened=", ".join(f"`{name}`" for name in SHORTENED),
         )
     ]
     for group, names in GROUPS.items():

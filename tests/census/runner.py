@@ -1,6 +1,7 @@
 """Checking types side by side, each on two pooled ranks."""
 
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from multiprocessing.util import Finalize
@@ -10,7 +11,7 @@ from plait.distributed.launch import PRELOAD
 from plait.errors import first_line
 from plait.models.tiny import silence_transformers
 from plait.tools.check.verdict import Crash
-from tests.census.cells import LAYOUTS, Cell, load_row, save_row
+from tests.census.cells import LAYOUTS, RESULTS, Cell, load_row, save_row
 from tests.census.checks import check_columns
 from tests.census.configs import default_config
 from tests.support import pool
@@ -27,10 +28,12 @@ def row_of(model_type, columns):
         try:
             return pool.launch(check_columns, 2, Path(name), columns, device="cpu", hang_timeout=HANG_TIMEOUT)
         except Crash as crash:
-            reason = crash.args[0].first_difference
+            reason, details = crash.args[0].first_difference, traceback.format_exc()
         except Exception as error:
-            reason = f"{type(error).__name__}: {first_line(error)}"
+            reason, details = f"{type(error).__name__}: {first_line(error)}", traceback.format_exc()
     if len(columns) == 1:
+        RESULTS.mkdir(parents=True, exist_ok=True)
+        (RESULTS / f"{model_type} {columns[0]}.log").write_text(details)
         return dict.fromkeys(columns, Cell("CRASHED", reason))
     return {column: row_of(model_type, [column])[column] for column in columns}  # to find those that crash
 

@@ -102,6 +102,14 @@ def test_an_unused_vision_tower_does_not_decay_under_zero(tmp_path):
     assert verdict.errors.keys() == ALL_COMPARED
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("pooled_ranks")
+def test_an_adapter_is_checked_on_a_wrapper_that_needs_an_image_and_has_a_bare_linear_projector(tmp_path):
+    verdict = plait.check(folder_of(AutoConfig.for_model("blip-2"), tmp_path), layout=Layout(data=1), lora={"rank": 2})
+    assert verdict, verdict
+    assert verdict.errors.keys() == ALL_COMPARED
+
+
 def test_a_vision_tower_that_is_larger_than_the_blocks_is_not_taken_for_them():
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("git"))

@@ -7,7 +7,9 @@ from transformers.pytorch_utils import Conv1D
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | Conv1D) and getattr(module.weight, "ndim", 2) == 2
+    """A projector that `drop_modules` has emptied has no weight, and doesn't count."""
+    has_weight = isinstance(module, nn.Linear | Conv1D) and hasattr(module, "weight")
+    return has_weight and getattr(module.weight, "ndim", 2) == 2
 
 
 def is_plain(module: nn.Module) -> bool:

@@ -54,6 +54,8 @@ def shrink(
                 return _build(model, config, needs, sizes.most_parameters)
             except Exception as error:  # a config whose sizes don't fit together fails in any number of ways
                 failures.append(f"{type(error).__name__}: {first_line(error).rstrip('.')}")
+                if "pixel_values" in failures[-1]:  # it asks for an image, at any size
+                    break
     raise CannotShrink(failures[0])
 
 

@@ -152,12 +152,12 @@ class TinyModel:
     def load_reference(self, dtype: torch.dtype) -> Any:
         """Build the model with transformers and peft alone."""
         model = self.read(self.model, dtype) if isinstance(self.model, Path) else cast(copy.deepcopy(self.model), dtype)
+        text_class = type(text_model(model) if self.needs_image else model)
         if self.adapter and self.is_adapter_exported:
             model = _load_adapter(model, self.adapter)
         elif self.adapter:
             _inject_adapter(model, self.adapter)
-        if self.needs_image:
-            model.__class__ = type(text_model(model))
+        model.__class__ = text_class
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(hf_name(name) not in self.frozen and parameter.is_floating_point())
         return cast(model, dtype)

@@ -15,6 +15,7 @@ from tests.support.gpu import host_syncs, on_gpus
 from tests.support.hybrids import hybrid
 from tests.support.marks import slow_except
 from tests.support.parity import GradientsAsWeights, adamw, assert_same, measure_engine, measure_row_by_row
+from tests.support.recurrent_kernels import installed
 
 pytestmark = pytest.mark.gpu
 
@@ -31,8 +32,6 @@ def measure(family, leaky=None, **changes):
     """Return what a step gives, which kernels have run in a second step, and the record of fast paths."""
 
     def run():
-        from tests.support.recurrent_kernels import installed
-
         model = hybrid(family, torch.float32, **changes)
         with installed(model, leaky) as calls, fast_paths.recording() as record:
             measured = measure_engine(model, Layout(recompute=1), BATCH, precision="fp32")
@@ -84,8 +83,6 @@ def test_a_kernel_that_refuses_a_layers_width_is_not_used():
 @pytest.mark.emulated
 def test_the_boundaries_reach_the_kernels_without_a_sync():
     def count():
-        from tests.support.recurrent_kernels import installed
-
         with installed(model := hybrid("qwen3_5_text", torch.float32)) as calls:
             engine = plait.Engine(model, layout=small(recompute=1), optimizer=adamw, clip=1.0)
             engine.step(ragged((9, 4)))

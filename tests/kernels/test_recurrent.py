@@ -17,6 +17,7 @@ from tests.support.hybrids import HYBRIDS, hybrid
 from tests.support.marks import layout_id, slow_except
 from tests.support.parity import assert_same, measure_engine, measure_row_by_row, on_ranks
 from tests.support.published import published_model
+from tests.support.recurrent_kernels import installed
 
 BATCH = ragged((70, 4, 31, 9, 9, 17, 2))
 """One row spans three chunks of the delta rule, and one is shorter than the convolution."""
@@ -61,6 +62,14 @@ def test_the_probe_rejects_packing_if_one_function_runs_over_the_ends_of_rows(
     measured = measure_engine(model, Layout(), BATCH, **EXACT)
     assert "rows run one to a sequence" in " ".join(measured.warnings)
     assert_same(measured, measure_row_by_row(model, BATCH), 1e-10)
+
+
+def test_the_probe_and_the_cpu_keep_to_torch_where_gpu_kernels_are_installed(no_probe_cache):
+    expected = measure_row_by_row(model := hybrid("bamba"), BATCH)
+    with installed(model):
+        measured = measure_engine(model, Layout(), BATCH, **EXACT)
+    assert measured.warnings == []
+    assert_same(measured, expected, 1e-10)
 
 
 def test_the_projections_run_once_on_all_rows_without_padding():

@@ -15,7 +15,12 @@ import torch
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 
 from plait.compat.hub_kernels import as_kernel_function
-from tests.emulator.runtime import host_view
+
+
+def host_view(tensor):
+    from tests.emulator import runtime  # only emulated ranks can import it
+
+    return runtime.host_view(tensor)
 
 
 class StandIns:

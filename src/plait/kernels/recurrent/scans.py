@@ -3,8 +3,10 @@
 Code that takes boundaries gets all sequences in one call. Any other gets them as a few padded batches.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +19,8 @@ from plait.fast_paths import FastPath
 from plait.kernels.recurrent import varlen
 from plait.kernels.recurrent.sequences import PackedSequences
 from plait.self_test import is_close, passes_self_test
+
+log = logging.getLogger("plait")
 
 _LONGEST_CHUNK = {"cpu": 32, "cuda": 64}
 """Torch's code pads to whole chunks and is quadratic within one, and Mamba-2's configs ask for 256 tokens."""
@@ -131,8 +135,15 @@ def _skip_reason(call: _Call, first: Tensor) -> str | None:
     if not first.is_cuda or first.dtype == torch.float64:
         return "they are for GPUs, and not for fp64"
     if not call.function.is_installed:
-        return f"{call.function.package} can't be imported"
+        return _report_missing(call.function.package)
     return "causal_conv1d has no dilation" if call.others.get("dilation", 1) != 1 else None
+
+
+@cache
+def _report_missing(package: str) -> str:
+    reason = f"{package} can't be imported"
+    log.info("Recurrent layers run slower torch code, since %s. plait's extra `hybrid` installs it.", reason)
+    return reason
 
 
 def _kernel_matches_torch(call: _Call, device: torch.device) -> bool:

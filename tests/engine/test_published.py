@@ -12,7 +12,8 @@ import plait
 from plait import Layout
 from plait.distributed.sync import all_gather_call
 from tests.support.batches import ragged
-from tests.support.marks import slow_except
+from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
+from tests.support.marks import slow_except, sweep_only
 from tests.support.parity import (
     TOLERANCES,
     assert_all_is_sharded,
@@ -22,7 +23,7 @@ from tests.support.parity import (
     reference_backward,
     sgd,
 )
-from tests.support.published import PER_LAYER_GATES, load_stock, save_published, stored_tensors
+from tests.support.published import PER_LAYER_GATES, PUBLISHED, load_stock, save_published, stored_tensors
 from tests.support.quantized import edited_tensors, quantize_fp8, quantize_mxfp4, save_unquantized
 
 
@@ -104,6 +105,18 @@ def test_a_toy_has_parity_on_all_axes_and_comes_back_whole(toy, tmp_path):
     untrained = [key for key in before if re.search(UNTRAINED[name], key)]
     assert [key for key in untrained if not torch.equal(after[key], before[key])] == []
     assert untrained or name == "gpt_oss"
+
+
+@pytest.mark.parametrize("name", sweep_only(PUBLISHED))
+def test_a_toy_generates_with_a_cache_under_tensor_and_pipeline_parallel(name, tmp_path):
+    def generate():
+        layout = Layout(tensor=2, pipeline=2, sequence_parallel=True)
+        engine = plait.Engine(tmp_path, layout=layout, precision="fp64", device="cpu")
+        with logged_warnings() as said:
+            return new_tokens(engine, prompts(), **GREEDY), said
+
+    stock = load_stock(save_published(tmp_path, name))
+    assert on_ranks(4, generate) == (reference_tokens(stock, prompts(), **GREEDY), [])
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Layers that share more than the hidden state: keys and values that later layers reuse, and per-layer embeddings."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from plait import Layout
 from plait.config.layout import SCHEDULES
 from plait.distributed.sync import all_gather_call
 from plait.models.structure import get_tensor
+from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
 from tests.support.generation import BEAMS, GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.marks import layout_id, sweep_only
@@ -46,6 +48,14 @@ def gemma4(dtype=torch.float64):
 
 def gemma3n():
     return tiny("gemma3n_text", torch.float64, laurel_rank=2, activation_sparsity_pattern=[0.5] + [0.0] * 5, **GEMMA)
+
+
+def without_sharp_attention(model):
+    """Gemma 4 doesn't scale its scores, and sharp attention magnifies rounding."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 or "q_norm" in name:
+            parameter.data *= 0.2
+    return model
 
 
 class BorrowingLayer(LlamaDecoderLayer):
@@ -88,10 +98,7 @@ def test_keys_and_values_under_every_other_axis(schedule):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(pipeline=2), Layout(data=2, zero=3, recompute=1)], ids=layout_id)
 def test_bf16_rounds_no_worse_than_in_one_process(layout):
-    model, batch = gemma4(torch.float32), ragged()
-    for name, parameter in model.named_parameters():
-        if parameter.ndim > 1 or "q_norm" in name:
-            parameter.data *= 0.2  # Gemma 4 doesn't scale its scores, and sharp attention magnifies rounding
+    model, batch = without_sharp_attention(gemma4(torch.float32)), ragged()
 
     def measure(layout):
         return measure_engine(model, replace(layout, micro_batch_tokens=1), batch, precision="bf16", device="cpu")
@@ -122,3 +129,19 @@ def test_later_stages_hold_no_embedding_and_generate_from_the_keys_and_values_of
     assert held == [["embed_tokens", "embed_tokens_per_layer"], [], ["embed_tokens"]]
     assert tokens == [reference_tokens(model, prompts(), **options) for options in (GREEDY, BEAMS)]
     assert said == []  # it has used a KV cache
+
+
+@pytest.mark.parametrize(
+    "settings",
+    sweep_only(
+        [
+            {"target_modules": "all-linear", "trainable_token_indices": {"embed_tokens_per_layer": [5, 9, 40]}},
+            {"target_modules": ["v_proj"], "layers_to_transform": [1]},
+            {"target_modules": ["q_proj"], "layers_to_transform": [4]},
+        ]
+    ),
+)
+def test_lora_gives_pefts_gradients_whichever_of_the_sent_tensors_need_one(settings, tmp_path):
+    model, layout = gemma4(), Layout(data=2, zero=3, pipeline=3, recompute=0.5, micro_batch_tokens=32)
+    expected = measure_peft(make_peft_model(copy.deepcopy(model), tmp_path, **settings), ragged())
+    assert_parity(model, [layout], ragged(), expected=expected, lora={"adapter": tmp_path})

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import plait
 from plait.engine.export.exporter import export_checkpoint
 from plait.engine.export.writers import ExportTarget
+from plait.models.tiny import shrink
 from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
 from tests.support.batches import ragged
 from tests.support.models import save_tokenizer
@@ -212,6 +213,16 @@ def test_a_wrapper_that_needs_an_image_trains_its_language_model(tmp_path):
     prompt = BATCH["input_ids"][:1, :4]
     expected = stock.language_model.generate(prompt, max_new_tokens=3, do_sample=False)
     assert engine.generate(prompt, max_new_tokens=3, do_sample=False).tolist() == expected.tolist()
+
+
+@pytest.mark.skipif("molmo2" not in transformers.CONFIG_MAPPING, reason="this transformers has no such wrapper")
+def test_a_wrapper_that_demands_its_tokens_modalities_is_told_that_all_are_text():
+    with torch.device("meta"):
+        whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model("molmo2"))
+    model = shrink(whole).double()
+    assert plait.Engine(model, optimizer=adamw, precision="fp64").step(BATCH).loss == pytest.approx(
+        measure_row_by_row(model.eval(), BATCH).loss, rel=1e-10
+    )
 
 
 @pytest.mark.parametrize(("model_type", "reason"), [("pix2struct", "encoder-decoder"), ("idefics", "pixel_values")])

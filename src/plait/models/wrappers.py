@@ -5,6 +5,7 @@ as towers and projectors, and those are emptied. Their tensors stay in the weigh
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 from functools import cache, wraps
@@ -59,8 +60,7 @@ def text_model(model: Any, adapted: Collection[str] = ()) -> Any:
     name, failures = type(model).__name__, []
     if model.config.is_encoder_decoder:
         raise Refusal(f"{name} is an encoder-decoder model, and plait trains only decoders. Take a decoder-only model.")
-    own: type = type(model)
-    for kind in (own, *(_delegating(own, *inner) for inner in _language_models(model))):
+    for kind in _candidate_classes(model):
         text = meta_copy(model)
         text.__class__ = kind
         try:
@@ -76,18 +76,41 @@ def text_model(model: Any, adapted: Collection[str] = ()) -> Any:
         return model  # its class vouches that it runs on text
     raise Refusal(
         f"{name} can't be trained on text alone: a tiny copy of it doesn't run as a causal language model "
-        f"({failures[0]}). Take the language model that it was built on."
+        f"({next(iter(failures), 'its forward needs other inputs')}). Take the language model that it was built on."
     )
 
 
-# --- Wrappers whose own forward needs an image ---
+# --- Wrappers whose own forward needs more than tokens ---
+
+_MODALITIES = "mm_token_type_ids"
 
 
-def _language_models(model: nn.Module) -> Iterator[tuple[str, type]]:
-    """Yield the models inside a wrapper that have an LM head of their own, the outermost first."""
+def _candidate_classes(model: Any) -> Iterator[type]:
+    """Yield classes under which the wrapper may run on `input_ids` alone, those nearest to its own first."""
+    own: type = type(model)
+    inputs = inspect.signature(model.forward).parameters
+    required = {name for name, each in inputs.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL}
+    if required <= {"input_ids"}:
+        yield own
+        if _MODALITIES in inputs:
+            yield _with_text_modality(own)
     for path, module in model.named_modules():
         if path and isinstance(module, PreTrainedModel) and module.can_generate():
-            yield path, type(module)
+            inner: type = type(module)
+            yield _delegating(own, path, inner)
+
+
+@cache
+def _with_text_modality(wrapper: Any) -> type:
+    """Return a subclass of `wrapper` whose forward marks every token as text, as its processor would."""
+
+    @wraps(wrapper.forward)
+    def forward(self: nn.Module, input_ids: torch.Tensor, **inputs: Any) -> Any:
+        if self.training:  # only then is it needed, and with a KV cache it would have to cover the past too
+            inputs.setdefault(_MODALITIES, torch.zeros_like(input_ids))
+        return wrapper.forward(self, input_ids, **inputs)
+
+    return _subclass(wrapper, {"forward": forward})
 
 
 _DELEGATED = ("forward", "generate", "get_input_embeddings", "get_output_embeddings", "get_decoder")
@@ -107,6 +130,10 @@ def _delegating(wrapper: type, path: str, inner: type) -> type:
     members: dict[str, Any] = {method: delegate(method) for method in _DELEGATED}
     members["main_input_name"] = "input_ids"
     members["base_model"] = property(lambda self: self.get_submodule(path).base_model)
+    return _subclass(wrapper, members)
+
+
+def _subclass(wrapper: type, members: dict[str, Any]) -> type:
     # transformers takes a class from another module for custom code, whose keys it doesn't convert.
     return type(wrapper.__name__, (wrapper,), members | {"__module__": wrapper.__module__})
 

@@ -1,11 +1,14 @@
 """What each of two ranks does for one type. It takes `plait check`'s own steps, but those that columns share only once.
 
-The layouts share the full model, the tiny one and its reference. bf16 and the adapter use ZeRO-3's probe result.
+The layouts share the full model, the tiny one and its reference. bf16 and the adapter use ZeRO-3's probe result, and
+the adapter's layers are chosen on the tiny model.
 """
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from unittest import mock
 
@@ -13,17 +16,19 @@ import torch
 from tqdm import tqdm
 
 import plait
+from plait.config.lora import Lora
 from plait.distributed.sync import run_on_rank0
 from plait.errors import first_line
 from plait.models import source
 from plait.models import tiny as sizes
+from plait.models.adapters import Adapters
 from plait.models.structure import drop_modules, dropped_modules, meta_copy
 from plait.models.tiny import short_chunks
 from plait.models.wrappers import is_wrapper, text_model
 from plait.resolve.plan import default_plan
 from plait.tools.check.compare import CheckSetup, make_check_optimizer
 from plait.tools.check.config import CheckConfig
-from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, make_check_model
+from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, make_check_model, save_adapter
 from plait.tools.check.on_device.compare import Baseline, Comparison
 from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast
 from plait.tools.check.run import (
@@ -100,16 +105,13 @@ class _Checks:
         except plait.Refusal as refusal:
             return Cell("refused", first_line(refusal).replace(f"model.name={self._folder / 'config'}", "It"))
 
-    def _open(self, config):
-        """Only rank 0 gets the full model."""
-        return open_full_model(config, *run_on_rank0("census", lambda: device_of_run(config)))[0]
-
     @cached_property
     def _full(self):
+        """Only rank 0 gets the full model."""
         if self._opening_refusal:
             raise self._opening_refusal
         try:
-            return self._open(self._config)
+            return open_full_model(self._config, *run_on_rank0("census", lambda: device_of_run(self._config)))[0]
         except plait.Refusal as refusal:
             self._opening_refusal = refusal
             raise
@@ -128,17 +130,20 @@ class _Checks:
             self._probes[column] = _on_rank0(probe)
         return self._probes[column]
 
-    def _needs(self, full, columns):
-        layouts = [LAYOUTS[column] for column in columns]
-        return [
-            name for own in layouts for name in full.required_modules(default_plan(full.model, own, "cpu"), own, [])
-        ]
+    def _shrink(self, overrides=None):
+        full, layouts = self._full, [LAYOUTS[column] for column in self._layouts]
+        needs = [full.required_modules(default_plan(full.model, own, "cpu"), own, []) for own in layouts]
+        return make_check_model(full.model, [*chain(*needs)], overrides)
 
-    def _prepare(self, full, columns, folder):
-        layout, result, _ = self._probe(ZERO)
+    @cached_property
+    def _shrunken(self):
+        return self._shrink()
+
+    def _prepare(self, make_tiny):
+        full, (layout, result, _) = self._full, self._probe(ZERO)
 
         def prepare():
-            tiny = TinyModel.of(full, make_check_model(full.model, self._needs(full, columns)), folder)
+            tiny = make_tiny()
             with short_chunks(full.model):
                 reference, precision, rows, steps = train_reference(
                     tiny, full, layout, result.max_positions, {}, self._optimizer
@@ -149,7 +154,7 @@ class _Checks:
 
     @cached_property
     def _prepared(self):
-        return self._prepare(self._full, self._layouts, self._folder)
+        return self._prepare(lambda: TinyModel.of(self._full, self._shrunken, self._folder))
 
     def _check_layout(self, column):
         prepared = self._prepared
@@ -165,8 +170,14 @@ class _Checks:
             self._cells[EXPORT] = _judge_export(check, difference, prepared.setup.tiny)
 
     def _adapter(self):
-        self._prepared  # noqa: B018, a model that can't be checked is refused for that reason
-        prepared = self._prepare(self._open(replace(self._config, lora={"rank": 2})), [ZERO], self._folder / ADAPTER)
+        base = self._prepared.setup.tiny
+
+        def with_adapter():
+            adapters = Adapters.of(Lora.of({"rank": 2}), meta_copy(self._shrunken))
+            adapter = save_adapter(adapters, self._shrunken, self._folder / "first adapter", keeps_dropout=False)
+            return replace(base, adapter=adapter, frozen=[name for name, _ in self._shrunken.named_parameters()])
+
+        prepared = self._prepare(with_adapter)
         check = Check(prepared, self._folder / ADAPTER)
         difference = check.run(is_first_step_only=True)
         return _judge(check, difference) if difference else _judge_export(check, None, prepared.setup.tiny)
@@ -178,8 +189,8 @@ class _Checks:
         def expect():
             tiny = setup.tiny
             if _has_choices(full.model.config.to_dict()):
-                small = make_check_model(full.model, self._needs(full, [ZERO]), sizes.SizeOverrides(_every_expert))
-                tiny = TinyModel.of(full, small, self._folder / BF16)
+                with suppress(plait.Refusal):  # a model may insist on one expert for each token
+                    tiny = TinyModel.of(full, self._shrink(sizes.SizeOverrides(_every_expert)), self._folder / BF16)
             has_sdpa = setup.probe.execution.attention != "eager"
             with short_chunks(full.model):
                 sample = {key: rows[1:2] for key, rows in batch.items()}
@@ -188,17 +199,19 @@ class _Checks:
                 try:
                     return tiny, baseline.expect(batch, 1.0)
                 except Exception as error:
-                    raise plait.Refusal(f"The stock model doesn't run in bf16: {first_line(error)}") from error
+                    return tiny, Cell("unproven", f"The stock model doesn't run in bf16: {first_line(error)}.")
 
         batch = setup.batches[1]
         tiny, expected = _on_rank0(expect)
+        if isinstance(expected, Cell):
+            return expected
         engine = DeviceEngineUnderTest(replace(setup, tiny=tiny), [], self._optimizer)
         with short_chunks(engine.modules[""]):
             comparison = Comparison.of(engine, engine.full_step(batch), expected)
-        if expected.norm.stock > MOST_STOCK_ERROR:
-            return Cell("unproven", f"In bf16 the stock tiny model's own gradient is off by {expected.norm.stock:.0%}.")
         if comparison.difference:
             return Cell("WRONG", f"{comparison.difference}.")
+        if expected.norm.stock > MOST_STOCK_ERROR:
+            return Cell("unproven", f"In bf16 the stock tiny model's own gradient is off by {expected.norm.stock:.0%}.")
         return Cell("right", worst_error=max(row.fraction_of_limit for row in comparison.rows.values()))
 
 

@@ -135,7 +135,7 @@ class TinyModel:
     def of(cls, full: FullModel, shrunken: Any, folder: Path, keeps_dropout: bool = False) -> "TinyModel":
         names = dict(shrunken.named_parameters())
         frozen = [name for name, own in full.model.named_parameters() if not own.requires_grad and name in names]
-        adapter = _save_adapter(full.adapters, shrunken, folder / "adapter", keeps_dropout) if full.adapters else None
+        adapter = save_adapter(full.adapters, shrunken, folder / "adapter", keeps_dropout) if full.adapters else None
         whole = _with_towers(shrunken, full.stock_class)
         built = cls(whole, False, adapter, frozen, needs_image=type(shrunken) is not full.stock_class)
         if full.ref is None:
@@ -144,7 +144,9 @@ class TinyModel:
         tiny = replace(built, model=folder / "model", trust_remote_code=full.ref.trust_remote_code)
         try:
             whole.save_pretrained(tiny.model)
-            tiny.read(tiny.model, torch.float32)
+            loaded = tiny.read(tiny.model, torch.float32)
+            if not torch.equal(loaded.get_input_embeddings().weight, whole.get_input_embeddings().weight):
+                raise LookupError("it doesn't find the keys that it has written")
         except Exception as error:  # some types can't read back what they have written
             return replace(built, unsaved=first_line(error).rstrip(".:"))
         return tiny
@@ -253,7 +255,7 @@ def find_dropout_settings(config: Any) -> Iterator[tuple[Any, str]]:
             yield config, key
 
 
-def _save_adapter(adapters: Adapters, shrunken: Any, folder: Path, keeps_dropout: bool) -> Path:
+def save_adapter(adapters: Adapters, shrunken: Any, folder: Path, keeps_dropout: bool) -> Path:
     config, present = copy.deepcopy(adapters.config), dict(shrunken.named_modules())
     config.target_modules = {name for name in adapters.layers if name in present}
     config.lora_dropout = config.lora_dropout if keeps_dropout else 0.0

@@ -19,7 +19,7 @@ from plait.distributed import job, memory
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0, run_with_heartbeat
 from plait.engine.optim import OptimizerFactory
 from plait.errors import RankLost, Refusal, first_line
-from plait.models.structure import find_blocks
+from plait.models.structure import find_layers
 from plait.models.tiny import short_chunks, silence_transformers
 from plait.names import leaf, parent
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Factory, Replace, SplitPoint
@@ -159,8 +159,8 @@ def describe_check(
     tokens = layout.micro_batch_tokens if config.is_on_device else None
     settings = format_layout(replace(layout, device_memory="all", micro_batch_tokens=tokens))
     remarks = [
-        f"A tiny copy of {type(model).__name__}, with {len(find_blocks(reference.model))} of its "
-        f"{len(find_blocks(model))} blocks, in {setup.precision} under {settings}."
+        f"A tiny copy of {type(model).__name__}, with {len(find_layers(reference.model))} of its "
+        f"{len(find_layers(model))} blocks, in {setup.precision} under {settings}."
     ]
     if full.dry_run and (reason := full.dry_run.unread_reason):
         length = full.dry_run.inputs.lengths.block_size

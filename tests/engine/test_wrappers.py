@@ -13,12 +13,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import plait
 from plait.engine.export.exporter import export_checkpoint
 from plait.engine.export.writers import ExportTarget
-from plait.models.tiny import shrink
+from plait.models.tiny import perturb, shrink
 from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
 from tests.support.batches import ragged
-from tests.support.models import save_tokenizer
+from tests.support.models import save_tokenizer, save_with_tokenizer
 from tests.support.parity import adamw, assert_bit_equal, measure_row_by_row, on_ranks
 from tests.support.published import load_stock, published_model, save_published, stored_tensors
+from tests.support.quantized import quantize_fp8
 from tests.support.runs import as_arguments, command, metrics_of, small_run
 
 BATCH = ragged((11, 4, 7))
@@ -138,6 +139,64 @@ def test_a_reward_adapter_of_the_text_model_scores_on_the_wrapper(folders, tmp_p
     assert scores == pytest.approx([adapted(input_ids=ids).logits.item()], rel=1e-4)
 
 
+@pytest.mark.parametrize("copies", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
+def test_an_adapter_that_has_untied_the_head_stays_untied(copies, tmp_path):
+    source = save_published(tmp_path / "source", "gemma4_moe")
+    adapted = peft.get_peft_model(
+        load_stock(source), peft.LoraConfig(target_modules=r".*language_model.*q_proj", modules_to_save=copies)
+    )
+    perturb(parameter for parameter in adapted.parameters() if parameter.requires_grad)
+    adapted.save_pretrained(tmp_path / "given")
+    engine = plait.Engine(source, precision="fp64", lora={"adapter": str(tmp_path / "given")})
+    engine.export(tmp_path / "merged", merge=True, dtype="fp64")
+    losses = [engine.evaluate(BATCH).loss, loss_of(load_stock(tmp_path / "merged"))]
+    assert losses == pytest.approx([loss_of(adapted)] * 2, rel=1e-6)
+
+
+def test_trained_rows_are_merged_where_only_the_wrappers_config_ties_the_head(folders, tmp_path):
+    source = shutil.copytree(folders["mistral3"], tmp_path / "source")
+    (source / "config.json").write_text(json.dumps(config_of(source) | {"tie_word_embeddings": True}))
+    engine = trained(source, lora={"train_tokens": ["</s>"]})
+    engine.export(tmp_path / "export", dtype="fp64")
+    assert loss_of(load_stock(tmp_path / "export")) == pytest.approx(engine.evaluate(BATCH).loss, rel=1e-6)
+
+
+def test_a_setting_of_the_text_model_reaches_the_wrapper_and_one_of_a_tower_is_refused(tmp_path):
+    source = save_published(tmp_path / "source", "gemma4_moe")
+    trained(source, config={"text_config": {"tie_word_embeddings": False, "eos_token_id": 7}}).export(tmp_path / "own")
+    stock = load_stock(tmp_path / "own")
+    assert not torch.equal(stock.lm_head.weight, stock.get_input_embeddings().weight)
+    assert stock.generation_config.eos_token_id == 7
+    for edit in ({"intermediate_size": 8}, {"num_hidden_layers": 2}):
+        with pytest.raises(plait.Refusal, match="text doesn't reach"):
+            plait.Engine(source, config={"vision_config": edit})
+
+
+def shrunken(model_type):
+    with torch.device("meta"):
+        whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type))
+    return shrink(whole).double()
+
+
+def test_a_router_that_is_a_linear_layer_gets_no_lora():
+    engine = trained(shrunken("llama4"), lora={"rank": 2})
+    adapted = {name.split(".")[-3] for name in engine.full_state_dict() if "lora_A" in name}
+    assert "q_proj" in adapted and "router" not in adapted
+
+
+def test_a_token_that_the_head_lacks_is_no_target():
+    engine = plait.Engine(model := shrunken("mllama"))
+    assert engine.evaluate({"input_ids": torch.tensor([[model.lm_head.out_features, 3]])}).loss > 0
+    with pytest.raises(plait.Refusal, match="can read but not write"):
+        engine.evaluate({"input_ids": torch.tensor([[3, model.lm_head.out_features]])})
+
+
+def test_a_vocabulary_that_runs_on_into_other_modalities_cannot_grow(tmp_path):
+    (config := AutoConfig.for_model("gemma3n")).save_pretrained(tmp_path)
+    with pytest.raises(plait.Refusal, match="can't grow"):
+        plait.Engine(tmp_path, config={"text_config": {"vocab_size": config.text_config.vocab_size + 1}})
+
+
 def built_and_exported(folder):
     engine = trained(published_model("mistral3"), layout=plait.Layout(data=2, zero=3))
     engine.export(folder)
@@ -197,6 +256,12 @@ def test_a_classifier_scores_alike_in_stock_transformers(folders, name, lora, tm
     assert stock(**row).logits.item() == pytest.approx(score.item(), rel=1e-4)
 
 
+def test_a_classifier_on_quantized_weights_is_exported_merged(tmp_path):
+    quantize_fp8(source := save_with_tokenizer(tmp_path / "source", "llama"))
+    plait.Engine(source, num_labels=1, lora={"rank": 2}).export(tmp_path / "export")
+    assert config_of(tmp_path / "export")["architectures"] == ["LlamaForSequenceClassification"]
+
+
 def test_a_wrapper_that_needs_an_image_trains_its_language_model(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     tower = sizes | {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
@@ -217,9 +282,7 @@ def test_a_wrapper_that_needs_an_image_trains_its_language_model(tmp_path):
 
 @pytest.mark.skipif("molmo2" not in transformers.CONFIG_MAPPING, reason="this transformers has no such wrapper")
 def test_a_wrapper_that_demands_its_tokens_modalities_is_told_that_all_are_text():
-    with torch.device("meta"):
-        whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model("molmo2"))
-    model = shrink(whole).double()
+    model = shrunken("molmo2")
     assert plait.Engine(model, optimizer=adamw, precision="fp64").step(BATCH).loss == pytest.approx(
         measure_row_by_row(model.eval(), BATCH).loss, rel=1e-10
     )
@@ -249,6 +312,11 @@ def test_a_run_takes_the_processors_template_and_its_card_loads_the_wrapper(fold
     code = (export / "README.md").read_text().split("```python")[1].split("```")[0]
     exec(code.replace("path/to/this/folder", str(export)), scope := {})
     assert type(scope["model"]) is transformers.Mistral3ForConditionalGeneration
+
+    with_defaults = {"tokenizer.template_kwargs": {"mood": "calm"}, "output.dir": str(tmp_path / "calm")}
+    assert command("train", *as_arguments(settings | with_defaults)).exit_code == 0
+    of_processor = json.loads((tmp_path / "calm/model/chat_template.json").read_text())["chat_template"]
+    assert of_processor.endswith(template) and "calm" in of_processor
 
     other = {"tokenizer.chat_template": template.replace("</s>", "!</s>"), "output.dir": str(tmp_path / "other")}
     assert command("train", *as_arguments(settings | other)).exit_code == 0

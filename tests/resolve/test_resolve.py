@@ -12,7 +12,7 @@ import yaml
 
 import plait
 from plait.engine.config import EngineConfig
-from plait.models.source import ModelRef
+from plait.models.ref import ModelRef
 from plait.resolve.memory.peak import estimate_peak_memory
 from plait.resolve.memory.workload import Workload, estimate_micro_batches
 from plait.resolve.model import ModelSpec

@@ -87,6 +87,8 @@ class InputLimits:
     unsupported: frozenset[str] = frozenset()
     """Inputs of the model's forward that plait doesn't pass on."""
     token_types: int | None = None
+    outputs: int | None = None
+    """How many of the tokens the head scores, and so can be targets."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +175,12 @@ class Batch(BaseBatch):
                     f"token ids run from 0 to {limits.vocabulary - 1}. Use the model's own tokenizer, or a larger "
                     "model.config.vocab_size."
                 )
+        is_predicted = self._is_real & (self._is_real.cumsum(1) > 1)
+        if len(wrong := np.argwhere(is_predicted & (self.labels >= (limits.outputs or limits.vocabulary)))):
+            raise Refusal(
+                f"Row {wrong[0][0]} of the batch has the target {self.labels[tuple(wrong[0])]}, which this model "
+                "can read but not write, such as an image's placeholder. Take it out of the text, or mask its label."
+            )
         types, count = self.per_token.get("token_type_ids"), limits.token_types
         if types is not None and count and ((types < 0) | (types >= count))[self._is_real].any():
             raise Refusal(f"The batch has `token_type_ids` outside the model's table. Use 0 to {count - 1}.")

@@ -22,6 +22,7 @@ from plait.models.structure import (
     get_tensor,
     map_tensors,
     meta_copy,
+    output_size,
     vocabulary_size,
 )
 from plait.parallel.compile import count_block_parameters, should_compile
@@ -130,4 +131,4 @@ def _input_limits(hf_model: Any, max_positions: int | None) -> InputLimits:
     inputs, vocabulary = inspect.signature(hf_model.forward).parameters, vocabulary_size(hf_model)
     unsupported = {name for name in inputs if name != "use_cache" and any(part in name for part in _UNSUPPORTED_INPUTS)}
     token_types = getattr(hf_model.config, "type_vocab_size", vocabulary) if "token_type_ids" in inputs else None
-    return InputLimits(vocabulary, max_positions, frozenset(unsupported), token_types)
+    return InputLimits(vocabulary, max_positions, frozenset(unsupported), token_types, output_size(hf_model))

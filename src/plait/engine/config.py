@@ -14,7 +14,7 @@ from plait.distributed import job, memory
 from plait.distributed.sync import all_gather_call
 from plait.engine.optim import OptimizerFactory, SchedulerFactory
 from plait.errors import Refusal
-from plait.models.source import make_model_ref
+from plait.models.ref import make_model_ref
 from plait.plan.plan import Plan
 from plait.resolve.auto_layout import choose_precision
 from plait.resolve.memory.workload import Workload

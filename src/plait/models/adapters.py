@@ -29,7 +29,7 @@ from plait.models.lora_layers import (
     is_replaceable,
     token_tables,
 )
-from plait.models.structure import dropped_modules, get_tensor, head_name, meta_copy, tensors_with_names
+from plait.models.structure import dropped_modules, get_tensor, head_name, meta_copy, tensors_with_names, untie
 from plait.names import enclosing, leaf, matches, parent, select
 
 log = logging.getLogger("plait")
@@ -166,7 +166,7 @@ def _new_adapters(lora: Lora, model: Any, towers: Collection[str]) -> Adapters:
         _select("train_also", lora.train_also or (), _modules_with_parameters(model), "module with parameters", towers),
         model,
     )
-    linears = [name for name in modules if linear.is_linear(modules[name]) and name != head_name(model)]
+    linears = [name for name in modules if _is_adaptable(modules[name]) and name != head_name(model)]
     globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
     targets = _select(
         "targets", globs, [name for name in linears if not enclosing(name, whole)], "linear layer", towers
@@ -193,6 +193,15 @@ def _new_adapters(lora: Lora, model: Any, towers: Collection[str]) -> Adapters:
     return adapters
 
 
+def _is_adaptable(layer: nn.Module) -> bool:
+    """A subclass of a linear layer may return more than its product, as Llama 4's router does."""
+    if linear.is_linear(layer) and not linear.is_plain(layer):
+        with suppress(Exception):  # it may take other arguments, or need values
+            ones = torch.ones(1, linear.in_features(layer), dtype=get_tensor(layer, "weight").dtype, device="meta")
+            return isinstance(layer(ones), torch.Tensor)
+    return linear.is_linear(layer)
+
+
 def _with_targets(config: Any, targets: list[str], model: Any) -> Adapters | None:
     """Adapt exactly `targets`. vLLM knows only their names' last parts, so those are used if they mean no others."""
     for names in ({leaf(name) for name in targets}, set(targets)):
@@ -215,9 +224,10 @@ def _load_adapters(lora: Lora, model: Any) -> Adapters:
             raise Refusal(f"{_ONLY_PLAIN}, which leaves the model's own weights as they are")
         config, tensors = renamed_for(model, config, read_tensors(name))
         config.exclude_modules = config.exclude_modules or _dropped_pattern(model)
-        config.modules_to_save = (
-            _with_ties(_matching(config.modules_to_save or (), _modules_with_parameters(model)), model) or None
-        )
+        whole = _matching(config.modules_to_save or (), _modules_with_parameters(model))
+        if not getattr(config, "ensure_weight_tying", False):
+            _untie_copies(whole, tensors, model)
+        config.modules_to_save = _with_ties(whole, model) or None
         config.trainable_token_indices = _rows_by_table(config.trainable_token_indices, model)
         adapters = Adapters.from_peft_config(config, model)
         stored = {key.replace(".token_adapter.base_layer.", "."): value for key, value in tensors.items()}
@@ -227,6 +237,15 @@ def _load_adapters(lora: Lora, model: Any) -> Adapters:
     _check_tensors(name, stored, adapters, model)
     config.lora_dropout = config.lora_dropout if lora.dropout is None else lora.dropout
     return Adapters(config, adapters.layers, stored)
+
+
+def _untie_copies(whole: list[str], tensors: dict[str, torch.Tensor], model: Any) -> None:
+    """peft trains a copy of each of its `modules_to_save`, which parts from the tensors that it was tied to."""
+    for first, *others in tensors_with_names(model).values():
+        for other in (other for other in others if enclosing(first, whole) or enclosing(other, whole)):
+            stored = [tensors[name] for name in (first, other) if name in tensors]
+            if len(stored) == 1 or (stored and not torch.equal(*stored)):
+                untie(model, other)
 
 
 def _suggest_adapter(folder: Path) -> str:

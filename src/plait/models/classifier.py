@@ -66,7 +66,7 @@ def make_score_head(model: Any, labels: int, stored: torch.Tensor | None, seed: 
     if not is_known or set(classifier_names(model, labels)) - model.state_dict().keys() != {SCORE_WEIGHT}:
         raise Refusal(
             f"transformers has no classifier that is {type(model).__name__} with one linear head, so none could be "
-            "exported. Take another model, or train a head of your own with heads=."
+            "exported. Take another model, or train a head of your own with Engine(heads=)."
         )
     with seeds.keyed(seed, SCORE), torch.no_grad():
         head = nn.Linear(get_hidden_size(model), labels, bias=False, dtype=torch.float32)

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ PROCESSOR_FILES = (
     *("audio_tokenizer_config.json", "spk_dict.pt", PROCESSOR_TEMPLATE),
 )
 """What transformers reads for a multimodal model, beside its config, weights and tokenizer."""
+_SHARED_SETTINGS = "tie_word_embeddings|vocab_size|(bos|eos|pad)_token_id"
 _PER_LAYER_VOCABULARY = "vocab_size_per_layer_input"
 
 
@@ -59,14 +61,20 @@ def open_config(name: str, revision: str | None, trust_remote_code: bool, overri
 def all_configs(config: Any) -> Iterator[Any]:
     """Yield a config and those inside it, such as its `text_config`."""
     yield config
-    for inner in vars(config).values():
+    for inner in list(vars(config).values()):
         if isinstance(inner, PreTrainedConfig):
             yield from all_configs(inner)
 
 
 def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
-    settings = config.to_dict()
-    _merge(settings, config, overrides, "model.config")
+    settings, both = config.to_dict(), _in_both_configs(config, overrides)
+    _merge(settings, config, both, "model.config")
+    text, size = config.get_text_config(decoder=True), both.get("text_config", {}).get("vocab_size")
+    if size and size > text.vocab_size and any(hasattr(part, "vocab_offset") for part in all_configs(config)):
+        raise Refusal(
+            "This model takes the ids beyond its text tokens for image and audio tokens, so its vocabulary can't grow. "
+            "In place of tokenizer.add_tokens, use tokens that it has to spare, such as <unused0>."
+        )
     try:
         # Built anew rather than edited, so that the config checks the values and derives others from them.
         return type(config).from_dict(settings, name_or_path=config.name_or_path)
@@ -75,6 +83,17 @@ def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
             f"model.config={dict(overrides)} doesn't suit this model: {' '.join(str(error).split())} "
             "Set all settings that depend on each other."
         ) from error
+
+
+def _in_both_configs(config: Any, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A wrapper repeats some settings of its text model, and may read either. Setting one sets both."""
+    text, inner = vars(config).get("text_config"), overrides.get("text_config", {})
+    if text is None or not isinstance(inner, Mapping):
+        return overrides
+    shared = {key: value for key, value in {**overrides, **inner}.items() if re.fullmatch(_SHARED_SETTINGS, key)}
+    outer = {key: value for key, value in shared.items() if key in vars(config)}
+    inner = {key: value for key, value in shared.items() if key in vars(text)} | dict(inner)
+    return {**outer, **overrides, "text_config": inner}
 
 
 def _merge(settings: dict[str, Any], config: Any, overrides: Mapping[str, Any], prefix: str) -> None:

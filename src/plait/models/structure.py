@@ -47,6 +47,12 @@ def set_tensor(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
     setattr(module.get_submodule(owner), attribute, tensor)
 
 
+def untie(module: nn.Module, name: str) -> None:
+    """Give `name` a tensor of its own, in a model on the meta device."""
+    tied = get_tensor(module, name)
+    set_tensor(module, name, wrap_like(tied, torch.empty_like(tied)))
+
+
 def map_tensors(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Like `Module.to`, but tensors that were tied stay tied on every device."""
     for tensor, names in tensors_with_names(module).items():
@@ -143,3 +149,8 @@ def head_name(model: Any) -> str | None:
 
 def vocabulary_size(model: Any) -> int:
     return int(model.get_input_embeddings().weight.shape[0])
+
+
+def output_size(model: Any) -> int:
+    """Return how many tokens the head scores. Llama 3.2 Vision has a few more that it can only read."""
+    return min(vocabulary_size(model), getattr(model.get_output_embeddings(), "out_features", vocabulary_size(model)))

@@ -16,9 +16,9 @@ from plait.distributed.mesh import MeshShape
 from plait.errors import Refusal, list_some
 from plait.kernels.override import intercept
 from plait.models.adapters import Adapters
+from plait.models.built import refuse_gradient_hooks
 from plait.models.lora_layers import get_trainable_tokens
 from plait.models.moe import find_routers, has_balancing_loss
-from plait.models.source import refuse_gradient_hooks
 from plait.models.structure import (
     find_blocks,
     find_layers,

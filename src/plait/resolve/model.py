@@ -20,7 +20,8 @@ from plait.kernels.fp64 import at_least_fp32
 from plait.models.adapters import adapted_names
 from plait.models.config import open_config, tokenizer_of_adapter
 from plait.models.hub import fetch_optional
-from plait.models.source import ModelRef, WeightLoader
+from plait.models.ref import ModelRef
+from plait.models.source import WeightLoader
 from plait.models.structure import dropped_modules, find_blocks, head_name, tensors_with_names
 from plait.names import is_inside, matches, select
 from plait.plan.plan import Plan

@@ -27,8 +27,8 @@ from plait.errors import Refusal
 from plait.limits import ROW_CHARACTERS
 from plait.models.config import edit_tokenizer, open_tokenizer, tokenizer_of_adapter
 from plait.models.positions import declared_positions, position_limit
-from plait.models.source import ModelRef
-from plait.models.structure import count_parameters, get_hidden_size, vocabulary_size
+from plait.models.ref import ModelRef
+from plait.models.structure import count_parameters, get_hidden_size, output_size, vocabulary_size
 from plait.models.tiny import make_tiny_model
 from plait.models.wrappers import text_model
 from plait.training.data_stats import check_usable, log_data_stats, log_default_template
@@ -264,7 +264,7 @@ def _config_edits_for(recipe: Recipe, tokenizer: Any, model: Any) -> dict[str, A
         keys += [key for key in _TOKEN_IDS if getattr(tokenizer, key) != getattr(base_tokenizer, key, None)]
         may_grow = may_grow or len(tokenizer) > len(base_tokenizer or ())
     edits = {key: getattr(tokenizer, key) for key in keys}
-    if may_grow and len(tokenizer) > vocabulary_size(model):
+    if may_grow and len(tokenizer) > (output_size if section.add_tokens else vocabulary_size)(model):
         edits["vocab_size"] = len(tokenizer)
     return edits
 

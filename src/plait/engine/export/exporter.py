@@ -19,7 +19,8 @@ from plait.engine.weights import BaseWeights, check_base
 from plait.errors import Refusal, explain_write_errors, list_some
 from plait.models.adapters import Adapters, read_config
 from plait.models.files import StoredTensor
-from plait.models.source import ModelRef, WeightLoader
+from plait.models.ref import ModelRef
+from plait.models.source import WeightLoader
 from plait.models.weights import PretrainedWeights
 from plait.parallel import redistribute
 from plait.parallel.parallelize import ParallelModel

@@ -104,12 +104,16 @@ def _written_by(save: Callable[[Path], None]) -> Files:
 
 
 def _processor_files(source: WeightLoader, tokenizer: Any | None) -> Files:
-    """A processor prefers a chat template of its own to the tokenizer's, so that one goes if training had another."""
-    files = dict(source.processor_files)
-    if source.labels and classifies_text_alone(source.hf_model):
-        return {}
-    if files and getattr(tokenizer, "chat_template", None) != getattr(source.own_tokenizer, "chat_template", None):
-        files.pop(PROCESSOR_TEMPLATE, None)
+    """A processor prefers a chat template of its own to the tokenizer's, so that one has to follow the run's."""
+    files = {} if source.labels and classifies_text_alone(source.hf_model) else dict(source.processor_files)
+    if PROCESSOR_TEMPLATE not in files:
+        return files
+    now, before = (str(getattr(own, "chat_template", None)) for own in (tokenizer, source.own_tokenizer))
+    if not now.endswith(before):
+        del files[PROCESSOR_TEMPLATE]
+    elif defaults := now.removesuffix(before):  # tokenizer.template_kwargs has put them in front
+        template = defaults + json.loads(files[PROCESSOR_TEMPLATE])["chat_template"]
+        files[PROCESSOR_TEMPLATE] = json.dumps({"chat_template": template}, indent=2).encode()
     return files
 
 
@@ -173,12 +177,15 @@ def _changes(source: WeightLoader) -> Iterator[str]:
     if adapters.rows:
         tables = token_tables(model)
         yield from (f"trained rows in {name}" for name, table in tables.items() if not peft_replaces_alike(table))
-        if model.config.get_text_config(decoder=True).tie_word_embeddings and head_name(model) in adapters.rows:
+        configs = (model.config, model.config.get_text_config(decoder=True))
+        if any(getattr(own, "tie_word_embeddings", False) for own in configs) and head_name(model) in adapters.rows:
             yield "trained rows in a head that the config ties and the weights don't"
     if origin is None:
         return  # whoever has built the model puts the adapter on it
     if not origin.pretrained:
         yield "fresh weights"
+    if source.labels and origin.is_quantized():  # stock transformers can't load a classifier from such files
+        yield "a classifier's head on quantized weights"
     base = replace(origin, config={}).build_on_meta() if origin.config else model
     if base is not model:
         settings = _differences(origin.build_on_meta().config.to_dict(), base.config.to_dict())

@@ -27,7 +27,7 @@ from plait.models.classifier import SCORE_WEIGHT, classifier_names, classifies_t
 from plait.models.config import PROCESSOR_TEMPLATE, has_tokenizer, open_tokenizer
 from plait.models.files import StoredTensor
 from plait.models.lora_layers import LORA_WEIGHTS, TOKEN_ROWS, base_weight_name
-from plait.models.source import kept_in_fp32
+from plait.models.precision import kept_in_fp32
 from plait.models.structure import find_blocks
 from plait.models.weights import KeyMapping
 from plait.names import enclosing, parent

@@ -1,14 +1,14 @@
 """Quantized checkpoints, which the rest of plait sees as the unquantized ones that they stand for."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
 
 from plait.errors import Refusal, list_some
+from plait.models.config import all_configs
 from plait.models.files import StoredTensor
 from plait.models.quantized.compressed_tensors import CompressedTensors
 from plait.models.quantized.format import Format, Unreadable, is_plain_float
@@ -23,13 +23,14 @@ _ACTIVATION_SCALE = re.compile(
 )
 
 
-def pop_quantization(config: Any, name: str) -> None:
-    """Take the quantization out of the config of the model `name` and its sub-configs, or refuse it."""
+def pop_quantization(config: Any, name: str) -> bool:
+    """Take the quantization out of the config of the model `name`, or refuse it. Return whether it had one."""
     is_quantized = _open_format(config, name) is not None
-    for own in _configs(config):
+    for own in all_configs(config):
         # DeepSeek V4 names its experts' format beside the quantization.
         for key in ("quantization_config", *(("compression_config", "expert_dtype") if is_quantized else ())):
             vars(own).pop(key, None)
+    return is_quantized
 
 
 def dequantized(tensors: list[StoredTensor], config: Any, name: str) -> list[StoredTensor]:
@@ -72,13 +73,6 @@ def refuse_quantized_module(model: nn.Module) -> None:
         )
 
 
-def _configs(config: Any) -> Iterator[Any]:
-    yield config
-    for value in list(vars(config).values()):
-        if isinstance(value, PreTrainedConfig):
-            yield from _configs(value)
-
-
 def _settings(config: Any) -> Any:
     older = vars(config).get("compression_config")  # where compressed-tensors used to put them
     is_older = isinstance(older, Mapping) and "quant_method" in older
@@ -86,7 +80,7 @@ def _settings(config: Any) -> Any:
 
 
 def _open_format(config: Any, name: str) -> Format | None:
-    settings = next(filter(None, map(_settings, _configs(config))), None)
+    settings = next(filter(None, map(_settings, all_configs(config))), None)
     if settings is None:
         return None
     settings = settings.to_dict() if hasattr(settings, "to_dict") else settings

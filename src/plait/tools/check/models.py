@@ -18,7 +18,7 @@ from plait.config.recipe import TokenizerSection
 from plait.errors import Refusal, first_line
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
 from plait.models.lora_layers import TOKEN_ROWS
-from plait.models.source import kept_in_fp32
+from plait.models.precision import kept_in_fp32
 from plait.models.structure import dropped_modules, find_blocks, find_layers, map_tensors, vocabulary_size
 from plait.models.tiny import CannotShrink, SizeOverrides, perturb, shrink
 from plait.models.wrappers import auto_class, text_model

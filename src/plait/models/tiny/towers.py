@@ -30,6 +30,11 @@ TOWER_SIZES = (TowerSize(1, 32), TowerSize(4, 64))
 def shrink_tower(config: Any, size: TowerSize, text_widths: tuple[Any, Any]) -> None:
     """Shrink `config` in place. `text_widths` are the language model's real and tiny widths."""
     settings, depth = vars(config), vars(config).get("num_hidden_layers")
+    if per_layer := config.to_dict().get("per_layer_config"):
+        kept = {int(layer): own for layer, own in per_layer.items() if int(layer) < size.layers}
+        config.per_layer_config = {
+            layer: {key: _limited(key, own[key], size) for key in own} for layer, own in kept.items()
+        }
     for key, value in settings.items():
         if isinstance(value, PreTrainedConfig):
             shrink_tower(value, size, text_widths)

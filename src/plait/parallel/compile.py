@@ -1,5 +1,6 @@
 """`torch.compile` for each block, which fuses its pointwise operations. Blocks of a kind share one compilation."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import nn
 
 from plait import compat, fast_paths
 from plait.config.layout import Layout
+from plait.distributed.comm import alias
 from plait.errors import first_line
 from plait.fast_paths import FastPath
 from plait.kernels import selective_checkpoint
@@ -18,6 +20,7 @@ from plait.kernels.override import Forward, wrap_forward
 from plait.kernels.recurrent.intercept import mixes_tokens_in_scans
 from plait.models.moe import has_balancing_loss
 from plait.models.structure import count_parameters, find_blocks
+from plait.parallel.pipeline.stage import mutable_arguments, with_arguments
 from plait.self_test import isolated, passes_self_test
 
 log = logging.getLogger("plait")
@@ -124,6 +127,10 @@ class _CompiledForward:
         for tensor in tensors:
             if tensor.shape[1:2] == tensors[0].shape[1:2]:
                 compat.mark_dynamic(tensor, dim=1)
+        for shared in mutable_arguments(args, kwargs).values():  # such as keys and values, with their heads first
+            for tensor in compat.tensors_in(shared if isinstance(shared, list) else dict(shared)):
+                if tensor.shape[-2:-1] == tensors[0].shape[1:2]:
+                    compat.mark_dynamic(tensor, dim=tensor.ndim - 2)
         return self._compiled(*args, **kwargs)
 
     def _compare_with_eager(self, inputs: Any, hidden: torch.Tensor) -> bool | None:
@@ -143,6 +150,8 @@ class _CompiledForward:
         with isolated(hidden.device), selective_checkpoint.paused():
             # The copies end the graph, and a block may write into them.
             args, kwargs = inputs = compat.with_copies(inputs, lambda tensor: True, _detached_copy)
+            shared = mutable_arguments(args, kwargs)
+            args, kwargs = with_arguments(args, kwargs, {key: copy.copy(value) for key, value in shared.items()})
             groups = [
                 [tensor for tensor in group if tensor.requires_grad]
                 for group in (compat.tensors_in(inputs), self._block.parameters())
@@ -158,7 +167,14 @@ class _CompiledForward:
 
 
 def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad).clone()
+    """The strides stay, or a slice such as Gemma's per-layer input would cost each kind of block a second graph."""
+    values = tensor.detach()
+    own = (
+        values.clone()
+        if 0 in values.stride()
+        else values.new_empty_strided(values.shape, values.stride()).copy_(values)
+    )
+    return alias(own.requires_grad_()) if tensor.requires_grad else own
 
 
 def _are_close(found: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:

@@ -80,6 +80,30 @@ def test_a_kernel_that_refuses_a_layers_width_is_not_used():
     assert "multiples of 8" in record.failed[FastPath.RECURRENT_KERNELS]
 
 
+@pytest.mark.slow
+@pytest.mark.emulated
+def test_a_kernels_trial_spans_several_of_the_models_own_chunks():
+    calls, record = measure("bamba", "beyond a chunk", mamba_chunk_size=128)
+    assert calls.keys() == {"causal_conv1d_fn"} and FastPath.RECURRENT_KERNELS in record.failed
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+def test_a_kernel_is_tried_again_for_a_convolution_of_another_length():
+    def count():
+        models, counts = [hybrid("lfm2", torch.float32, conv_L_cache=taps) for taps in (3, 5)], []
+        with installed(models[0]) as calls:
+            for model in models:
+                engine = plait.Engine(model, optimizer=GradientsAsWeights, precision="fp32")
+                engine.evaluate(BATCH)
+                calls.clear()
+                engine.evaluate(BATCH)
+                counts.append(calls.total())
+        return counts
+
+    assert on_gpus(count, 1) == [1, 0]
+
+
 @pytest.mark.emulated
 def test_the_boundaries_reach_the_kernels_without_a_sync():
     def count():

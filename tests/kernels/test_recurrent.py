@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from types import MethodType
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import plait
 from plait import Layout
 from plait.kernels.recurrent import scans, varlen
+from plait.kernels.recurrent.intercept import intercept_scans
 from plait.kernels.recurrent.sequences import PackedSequences
 from tests.engine.test_fast_paths import watched
 from tests.support.batches import ragged
@@ -93,6 +95,36 @@ def test_outside_an_engine_the_functions_do_what_they_did():
     assert convolve(torch.ones(1, 1, 4), torch.ones(1, 3)).tolist() == [[[1, 2, 3, 3]]]
     ids = BATCH["input_ids"]
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, model(ids).logits)
+
+
+def test_outside_an_engine_the_functions_still_compile_as_one_graph():
+    model = hybrid("lfm2")
+    plait.Engine(model, **EXACT)
+    module = sys.modules[type(model).__module__]
+    convolve = torch.compile(lambda *args: module.causal_conv1d_fn(*args), fullgraph=True, backend="eager")
+    assert convolve(torch.ones(1, 1, 4), torch.ones(1, 3)).tolist() == [[[1, 2, 3, 3]]]
+
+
+def test_outside_an_engine_boundaries_are_not_dropped_on_the_cpu():
+    with installed(model := hybrid("lfm2")):
+        intercept_scans(model)
+        convolve = sys.modules[type(model).__module__].causal_conv1d_fn
+        with pytest.raises(ValueError, match="can't keep packed sequences apart"):
+            convolve(torch.ones(1, 1, 4), torch.ones(1, 3), seq_idx=torch.tensor([[0, 0, 1, 1]]))
+
+
+def test_rows_are_not_packed_for_a_hub_kernel_that_gets_no_boundaries():
+    def convolve(self, states, weight, bias=None, **_):
+        padded = torch.nn.functional.pad(states, (weight.shape[1] - 1, 0))
+        return torch.conv1d(padded, weight[:, None], bias, groups=len(weight))
+
+    model = hybrid("lfm2")
+    plait.Engine(model, **EXACT)  # the probe's cached answer must not serve for the kernelized model
+    function = model.model.layers[0].conv._kernel_funcs["causal_conv1d_fn"]
+    function.forward = MethodType(convolve, function)  # as `kernelize` does
+    measured = measure_engine(model, Layout(), BATCH, **EXACT)
+    assert_same(measured, measure_row_by_row(model, BATCH), 1e-10)
+    assert "model.layers.0.conv isn't as the config builds it" in " ".join(measured.warnings)
 
 
 @pytest.mark.parametrize("lengths", [[9, 1, 3, 6], [2]])

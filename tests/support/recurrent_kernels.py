@@ -31,6 +31,7 @@ class StandIns:
         self, x, weight, bias=None, seq_idx=None, initial_states=None, return_final_states=False,
         final_states_out=None, activation=None,
     ):  # fmt: skip
+        assert 2 <= weight.shape[1] <= 4, "causal_conv1d only supports width between 2 and 4"
         if seq_idx is not None:
             assert x.stride(1) == 1 and x.stride(2) > 1, "seq_idx is only supported for channel last layout"
             assert x.shape[1] % 8 == x.stride(2) % 8 == 0, "the channels and strides must be multiples of 8"
@@ -61,6 +62,8 @@ class StandIns:
         options = {"D": D, "dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit}
         scan = self._fallback("mamba_chunk_scan_combined", x, A=A, chunk_size=chunk_size, **options)
         lengths = _lengths_in(seq_idx, x.shape[:2])
+        if self._leaky == "beyond a chunk" and x.shape[1] > chunk_size:
+            lengths = None
         run = lambda x, dt, B, C: scan(x, dt, B=B, C=C).to(x.dtype)  # noqa: E731
         return self._by_sequence("mamba_chunk_scan_combined", run, [x, dt, B, C], 1, lengths)
 
@@ -106,7 +109,8 @@ def _lengths_in(seq_idx, shape):
 def installed(model, leaky=None):
     """Decorate the model's functions as transformers does where the packages are installed, and count the calls.
 
-    The kernel named `leaky` takes boundaries and ignores them.
+    The kernel named `leaky` takes boundaries and ignores them. With "beyond a chunk", Mamba-2's does so on more tokens
+    than one chunk has.
     """
     module, fallbacks = sys.modules[type(model).__module__], {}
     stand_ins = StandIns(fallbacks, leaky)

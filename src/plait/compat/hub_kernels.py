@@ -49,6 +49,12 @@ def wrap_kernel_functions(
     return has_any
 
 
+def has_kernelized_functions(layer: nn.Module) -> bool:
+    """Return whether `kernelize` has replaced a function for this layer, which holds them apart from its children."""
+    tables = [value for key, value in vars(layer).items() if isinstance(value, dict) and key != "_modules"]
+    return any(isinstance(each, nn.Module) and "forward" in vars(each) for table in tables for each in table.values())
+
+
 def as_kernel_function(function: Any) -> KernelFunction | None:
     cells, names = _cells(function), ("func_name", "package", "implementation", "torch_function")
     if not cells.keys() >= set(names):

@@ -6,15 +6,15 @@ projections and their hooks, runs once on all packed tokens.
 """
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
 from plait import compat
-from plait.compat.hub_kernels import KernelFunction, wrap_kernel_functions
+from plait.compat.hub_kernels import KernelFunction, has_kernelized_functions, wrap_kernel_functions
 from plait.kernels.override import Forward, wrap_forward
 from plait.kernels.recurrent.scans import SCANS, run_packed
 from plait.kernels.recurrent.sequences import PackedSequences
@@ -23,8 +23,16 @@ _PACKAGES = ("causal_conv1d", "fla", "mamba_ssm")
 _WHOLE_LAYERS = ("mamba_inner_fn", "mamba_split_conv1d_scan_combined")
 """These read the weights of a layer's projections, and so would skip LoRA and tensor parallel's collectives."""
 
-_sequences: ContextVar[PackedSequences | None] = ContextVar("packed_sequences")
-"""It is set during plait's passes, to `None` in those that aren't packed."""
+
+class _Pass(threading.local):
+    """torch.compile can't read a `ContextVar`, and the dispatchers also run in models that aren't plait's."""
+
+    is_running = False
+    sequences: PackedSequences | None = None
+    """It is `None` in a pass that isn't packed."""
+
+
+_pass = _Pass()
 
 
 def intercept_scans(model: nn.Module) -> bool:
@@ -42,13 +50,19 @@ def mixes_tokens_in_scans(module: nn.Module) -> bool:
     return any(isinstance(each, nn.Conv1d) for each in module.modules())
 
 
+def bypasses_dispatchers(module: nn.Module) -> bool:
+    """Return whether a recurrent layer calls a hub's kernels, which would run over the ends of sequences."""
+    return has_kernelized_functions(module) and mixes_tokens_in_scans(module)
+
+
 @contextmanager
 def recurrent_pass(sequences: PackedSequences | None) -> Iterator[None]:
-    token = _sequences.set(sequences)
+    before = _pass.is_running, _pass.sequences
+    _pass.is_running, _pass.sequences = True, sequences
     try:
         yield
     finally:
-        _sequences.reset(token)
+        _pass.is_running, _pass.sequences = before
 
 
 @contextmanager
@@ -66,7 +80,7 @@ def keeping_sequences(modules: list[nn.Module]) -> Iterator[None]:
         return run
 
     def outer(forward: Forward) -> Forward:
-        return lambda *args, **kwargs: forward(*args, packed_sequences=_sequences.get(None), **kwargs)
+        return lambda *args, **kwargs: forward(*args, packed_sequences=_pass.sequences, **kwargs)
 
     for module in modules:
         wrap_forward(module, inner)
@@ -77,13 +91,13 @@ def keeping_sequences(modules: list[nn.Module]) -> Iterator[None]:
 
 def _dispatcher(function: KernelFunction) -> Callable[..., Any]:
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        sequences = _sequences.get(False)
-        if isinstance(sequences, PackedSequences) and function.name in SCANS:
-            return run_packed(function, sequences, args, kwargs)
-        if sequences is not False and function.name in _WHOLE_LAYERS:
+        if _pass.sequences is not None and function.name in SCANS:
+            return run_packed(function, _pass.sequences, args, kwargs)
+        if _pass.is_running and function.name in _WHOLE_LAYERS:
             return None  # as without the kernel, so the layer goes on step by step
         # transformers 5.17 would give the tiny model's CPU tensors to an installed GPU kernel.
-        if function.is_installed and compat.tensors_in((args, kwargs))[0].is_cpu:
+        has_boundaries = kwargs.get("seq_idx") is not None or kwargs.get("cu_seqlens") is not None
+        if function.is_installed and not has_boundaries and compat.tensors_in((args, kwargs))[0].is_cpu:
             return function.fallback(*args, **kwargs)
         return function.stock(*args, **kwargs)
 

@@ -24,7 +24,8 @@ log = logging.getLogger("plait")
 
 _LONGEST_CHUNK = {"cpu": 32, "cuda": 64}
 """Torch's code pads to whole chunks and is quadratic within one, and Mamba-2's configs ask for 256 tokens."""
-_TEST_LENGTHS = (70, 3, 1, 9, 2, 27, 5, 11)
+_TEST_LENGTHS = (3, 1, 9, 2, 27, 5, 11)
+"""They follow a sequence that is a little longer than a chunk."""
 _TOLERANCE = 0.05
 
 
@@ -122,8 +123,10 @@ def _can_use_kernel(call: _Call) -> bool:
     first, function, path = next(iter(call.tokens.values())), call.function, FastPath.RECURRENT_KERNELS
     if not (fast_paths.applies(path, _skip_reason(call, first)) and fast_paths.is_allowed(path)):
         return False
-    # The kernels have limits on widths, which differ between layers and between tensor ranks.
-    key = function, first.device, first.dtype, *(tensor.shape[1:] for tensor in call.tokens.values())
+    # The kernels have limits on widths and options, which differ between models, layers and tensor ranks.
+    options = (call.others.get(name) for name in function.signature.parameters)
+    described = repr([(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in options])
+    key = function, first.device, first.dtype, described, *(tensor.shape[1:] for tensor in call.tokens.values())
     if key not in _self_tests:
         _self_tests[key] = passes_self_test(path, lambda: _kernel_matches_torch(call, first.device), first.device)
     if _self_tests[key]:
@@ -148,7 +151,8 @@ def _report_missing(package: str) -> str:
 
 def _kernel_matches_torch(call: _Call, device: torch.device) -> bool:
     """Compare outputs and gradients on random sequences that have this call's widths and options."""
-    sequences = PackedSequences([_TEST_LENGTHS], device)
+    chunk = call.others.get("chunk_size", _LONGEST_CHUNK["cuda"])
+    sequences = PackedSequences([[chunk + 6, *_TEST_LENGTHS]], device)
 
     def draw(name: str, like: Tensor, *shape: int) -> Tensor:
         return like.new_empty(shape).uniform_(*call.scan.test_ranges.get(name, (-1, 1))).requires_grad_()

@@ -23,6 +23,7 @@ from transformers.utils.generic import GeneralInterface
 import plait
 from plait import compat, fast_paths
 from plait.config.layout import Layout
+from plait.kernels.recurrent.intercept import bypasses_dispatchers
 from plait.models.structure import tensors_with_names
 from plait.plan.edits import Replace
 from plait.plan.plan import Plan, edits
@@ -100,7 +101,7 @@ def _config(config: Any) -> Any:
 
 def _module_tree(model: nn.Module) -> Iterator[Any]:
     for name, module in model.named_modules():
-        if compat.has_hooks(module) or "forward" in vars(module):
+        if compat.has_hooks(module) or "forward" in vars(module) or bypasses_dispatchers(module):
             raise _NoKey
         attributes = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
         yield name, _describe(type(module)), _describe(attributes)

@@ -14,7 +14,7 @@ from plait.data.packing import PackingMode
 from plait.errors import Refusal, list_some
 from plait.fast_paths import FastPath
 from plait.kernels.attention import VARLEN_ATTENTION
-from plait.kernels.recurrent.intercept import intercept_scans
+from plait.kernels.recurrent.intercept import bypasses_dispatchers, intercept_scans
 from plait.models.adapters import Adapters
 from plait.models.moe import has_balancing_loss
 from plait.models.positions import position_limit
@@ -189,10 +189,11 @@ def _check_tiny_model(model: Any, tiny: Any | None) -> Any:
 
 
 def find_altered_module(model: Any, tiny: Any) -> str | None:
-    """Return the first module with a class, a hook or a `forward` that a model built from the config lacks."""
+    """Return the first module with a class, hook, `forward` or kernel that a model built from the config lacks."""
     known = {type(module) for module in tiny.modules()}
     for name, module in model.named_modules():
-        if type(module) not in known or compat.has_hooks(module) or "forward" in vars(module):
+        is_patched = compat.has_hooks(module) or "forward" in vars(module) or bypasses_dispatchers(module)
+        if type(module) not in known or is_patched:
             return name or "the model"
     return None
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -132,6 +132,13 @@ def efficient_backward(grad_output: Any, output: Any, logsumexp: Any, qkv: Seque
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     """Have `torch.compile` expect other sizes in this dimension from the start."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def recompile_limit(graphs: int) -> AbstractContextManager[Any]:
+    """Inside, `torch.compile` makes at least this many graphs of one function before it gives up."""
+    config = torch._dynamo.config
+    patch: AbstractContextManager[Any] = config.patch(recompile_limit=max(graphs, config.recompile_limit))
+    return patch
 
 
 def compiler_switch() -> str | None:

@@ -166,7 +166,10 @@ def _new_adapters(lora: Lora, model: Any, towers: Collection[str]) -> Adapters:
         _select("train_also", lora.train_also or (), _modules_with_parameters(model), "module with parameters", towers),
         model,
     )
-    linears = [name for name in modules if _is_adaptable(modules[name]) and name != head_name(model)]
+    head = head_name(model)
+    linears = [
+        name for name, own in modules.items() if linear.is_linear(own) and name != head and linear.maps_features(own)
+    ]
     globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
     targets = _select(
         "targets", globs, [name for name in linears if not enclosing(name, whole)], "linear layer", towers
@@ -191,15 +194,6 @@ def _new_adapters(lora: Lora, model: Any, towers: Collection[str]) -> Adapters:
         )
     log.info("peft can't adapt %s in this model, so only the other linear layers get LoRA.", list_some(refused))
     return adapters
-
-
-def _is_adaptable(layer: nn.Module) -> bool:
-    """A subclass of a linear layer may return more than its product, as Llama 4's router does."""
-    if linear.is_linear(layer) and not linear.is_plain(layer):
-        with suppress(Exception):  # it may take other arguments, or need values
-            ones = torch.ones(1, linear.in_features(layer), dtype=get_tensor(layer, "weight").dtype, device="meta")
-            return isinstance(layer(ones), torch.Tensor)
-    return linear.is_linear(layer)
 
 
 def _with_targets(config: Any, targets: list[str], model: Any) -> Adapters | None:

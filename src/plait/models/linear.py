@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -15,6 +16,21 @@ def is_linear(module: nn.Module) -> bool:
 def is_plain(module: nn.Module) -> bool:
     """Return whether the module is a linear layer and no subclass, whose forward might do more than multiply."""
     return type(module) in (nn.Linear, Conv1D)
+
+
+def maps_features(layer: nn.Module) -> bool:
+    """Return whether a linear layer on the meta device gives one tensor of its output features, as peft assumes.
+
+    Some routers and grouped projections are subclasses that don't.
+    """
+    if is_plain(layer):
+        return True
+    weight: Any = layer.weight
+    try:
+        output = layer(torch.empty(2, in_features(layer), dtype=weight.dtype, device=weight.device))
+    except Exception:  # it wants another shape, or its values
+        return False
+    return isinstance(output, torch.Tensor) and output.shape == (2, out_features(layer))
 
 
 def output_dim(layer: nn.Module) -> int:

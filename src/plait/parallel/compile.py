@@ -29,6 +29,8 @@ _MIN_TOKENS = 1024
 """A job whose micro-batches are all shorter doesn't wait for the compiler."""
 _TOO_SHORT = f"no micro-batch reaches {_MIN_TOKENS:,} tokens"
 _TOLERANCE = 0.05
+_MAX_GRAPHS = 64
+"""All kinds of block of all models enter through one function of transformers, and so share its limit."""
 _MIN_PARAMETERS = 50_000_000
 """A model with fewer parameters in its blocks has often finished training before it would be compiled."""
 
@@ -131,7 +133,8 @@ class _CompiledForward:
             for tensor in compat.tensors_in(shared if isinstance(shared, list) else dict(shared)):
                 if tensor.shape[-2:-1] == tensors[0].shape[1:2]:
                     compat.mark_dynamic(tensor, dim=tensor.ndim - 2)
-        return self._compiled(*args, **kwargs)
+        with compat.recompile_limit(_MAX_GRAPHS):
+            return self._compiled(*args, **kwargs)
 
     def _compare_with_eager(self, inputs: Any, hidden: torch.Tensor) -> bool | None:
         """Return whether the compiled block matches, or `None` if eager code overflows on these inputs."""

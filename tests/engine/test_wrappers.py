@@ -184,6 +184,13 @@ def test_a_router_that_is_a_linear_layer_gets_no_lora():
     assert "q_proj" in adapted and "router" not in adapted
 
 
+@pytest.mark.skipif("unlimited_ocr" not in transformers.CONFIG_MAPPING, reason="this transformers has no such wrapper")
+def test_an_adapter_whose_keys_peft_would_lose_is_merged(tmp_path):
+    engine = trained(shrunken("unlimited_ocr"), lora={"rank": 2})
+    engine.export(tmp_path)
+    assert loss_of(load_stock(tmp_path)) == pytest.approx(engine.evaluate(BATCH).loss, rel=1e-6)
+
+
 def test_a_token_that_the_head_lacks_is_no_target():
     engine = plait.Engine(model := shrunken("mllama"))
     assert engine.evaluate({"input_ids": torch.tensor([[model.lm_head.out_features, 3]])}).loss > 0

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
@@ -21,6 +21,14 @@ from plait import compat
 from plait.errors import Refusal, first_line
 from plait.models.files import StoredTensor
 from plait.models.structure import named_tensors, tensors_with_names
+
+
+def are_renamed_on_load(model: Any, keys: Iterable[str]) -> bool:
+    """Return whether the renaming of old keys would change any of these. peft applies it to an adapter's keys too."""
+    if get_checkpoint_conversion_mapping(model.config.model_type) is None:
+        return False
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    return any(not key.endswith(rename_source_key(key, renamings, [])[0]) for key in keys)  # peft restores a prefix
 
 
 class KeyMapping:

@@ -13,12 +13,13 @@ import torch
 from torch import nn
 from transformers.dynamic_module_utils import custom_object_save
 
-from plait.models.adapters import ADAPTER_CONFIG, Adapters
+from plait.models.adapters import ADAPTER_CONFIG, KEY_PREFIX, Adapters
 from plait.models.classifier import SCORE, classifier_config, classifies_text_alone, is_classifier, set_pad_token
 from plait.models.config import PROCESSOR_TEMPLATE
 from plait.models.lora_layers import peft_replaces_alike, token_tables
 from plait.models.source import WeightLoader
 from plait.models.structure import get_tensor, head_name, named_tensors, tensors_with_names, vocabulary_size
+from plait.models.weights import are_renamed_on_load
 from plait.models.wrappers import is_causal_lm
 from plait.names import enclosing, is_inside, parent
 
@@ -174,6 +175,8 @@ def _changes(source: WeightLoader) -> Iterator[str]:
     assert adapters is not None
     if source.labels and classifies_text_alone(model):
         yield "a classifier's head on this wrapper"
+    if are_renamed_on_load(source.whole_model, (f"{KEY_PREFIX}{layer}.lora_A.weight" for layer in adapters.layers)):
+        yield "layers whose keys peft changes as it loads them"
     if adapters.rows:
         tables = token_tables(model)
         yield from (f"trained rows in {name}" for name, table in tables.items() if not peft_replaces_alike(table))

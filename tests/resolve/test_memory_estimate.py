@@ -15,11 +15,13 @@ from plait.engine.config import EngineConfig
 from plait.engine.engine import build_engine
 from plait.models.structure import count_parameters
 from plait.resolve.auto_layout import PRECISIONS, choose_layout
+from plait.resolve.memory import mixers
 from plait.resolve.memory.counts import sum_counts
 from plait.resolve.memory.peak import estimate_peak_memory
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import BatchStats, Workload, estimate_micro_batches, num_batch_shards
 from tests.support.attention import LATENT
+from tests.support.hybrids import HYBRIDS
 from tests.support.live_bytes import LiveBytes
 from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny, tiny_config
@@ -57,8 +59,8 @@ CASES = {
 }
 
 
-def live_and_estimated(folder, layout, options):
-    batch = {"input_ids": torch.arange(ROWS * LENGTH).view(ROWS, LENGTH)}
+def live_and_estimated(folder, layout, options, rows=ROWS, length=LENGTH):
+    batch = {"input_ids": torch.arange(rows * length).view(rows, length) % SIZES["vocab_size"]}
     config = EngineConfig(model=folder, layout=layout, optimizer=torch.optim.Adam, device="cpu", **options)
     resolved = config.resolve()
     with LiveBytes() as live:
@@ -70,7 +72,7 @@ def live_and_estimated(folder, layout, options):
     peak = torch.tensor(live.peak)
     torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
     memory = estimate_peak_memory(
-        resolved.stats, engine.layout, estimate_micro_batches(BatchStats(ROWS, LENGTH, LENGTH), engine.layout)
+        resolved.stats, engine.layout, estimate_micro_batches(BatchStats(rows, length, length), engine.layout)
     )
     return peak.item(), sum(memory.tensors) + memory.host
 
@@ -82,6 +84,69 @@ def test_the_estimate_is_near_the_bytes_of_live_tensors(case, tmp_path):
     layout = replace(layout, micro_batch_tokens=2 * LENGTH)
     live, estimated = on_ranks(layout.ranks, live_and_estimated, tmp_path, layout, options)
     assert estimated == pytest.approx(live, rel=0.15)
+
+
+LONG = 256
+DELTA = HYBRIDS["qwen3_5_text"] | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+SHARED_KEYS = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 4,
+    "head_dim": 16,
+    "sliding_window": 64,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": SIZES["vocab_size"],
+}
+LONG_SIZES = {
+    "qwen3_5_text": DELTA | {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]},
+    "kimi_linear": HYBRIDS["kimi_linear"] | {"linear_head_dim": 32},
+    "mamba2": HYBRIDS["mamba2"] | {"head_dim": 16, "state_size": 32, "chunk_size": 256},
+    "mamba": {"state_size": 16, "intermediate_size": 96},
+    "lfm2": {"num_hidden_layers": 4, "layer_types": ["conv"] * 3 + ["full_attention"]},
+    "gemma4_text": SHARED_KEYS | {"global_head_dim": 32},
+    "gemma3n_text": SHARED_KEYS | {"laurel_rank": 4, "activation_sparsity_pattern": [0.5] + [0.0] * 5},
+    "gpt_oss": OWN_SIZES["gpt_oss"] | {"num_hidden_layers": 4, "sliding_window": 64},
+}
+LONG_CASES = {
+    "delta rule": ("qwen3_5_text", Layout()),
+    "delta rule and tensor": ("qwen3_5_text", Layout(tensor=2)),
+    "delta rule and recompute": ("qwen3_5_text", Layout(recompute=1)),
+    "decay by channel": ("kimi_linear", Layout()),
+    "mamba-2": ("mamba2", Layout()),
+    "mamba-2 and tensor": ("mamba2", Layout(tensor=2)),
+    "mamba-1": ("mamba", Layout()),
+    "short convolution": ("lfm2", Layout()),
+    "shared keys": ("gemma4_text", Layout()),
+    "shared keys and recompute": ("gemma4_text", Layout(recompute=1)),
+    "shared keys and pipeline": ("gemma4_text", Layout(pipeline=2, recompute=1)),
+    "several streams": ("gemma3n_text", Layout()),
+    "several streams and recompute": ("gemma3n_text", Layout(recompute=1)),
+    "sinks": ("gpt_oss", Layout()),
+    "sinks and recompute": ("gpt_oss", Layout(recompute=1)),
+}
+
+
+@pytest.mark.parametrize("case", sweep_except(LONG_CASES, "delta rule", "mamba-2"))
+def test_the_estimate_is_near_where_activations_outweigh_the_weights(case, tmp_path):
+    family, layout = LONG_CASES[case]
+    sizes = {"hidden_size": 48, "intermediate_size": 128, "num_hidden_layers": 2, "max_position_embeddings": LONG}
+    tiny(family, **SIZES | sizes | LONG_SIZES[family]).save_pretrained(tmp_path)
+    layout = replace(layout, micro_batch_tokens=4 * LONG)
+    live, estimated = on_ranks(layout.ranks, live_and_estimated, tmp_path, layout, {}, 4 * layout.pipeline, LONG)
+    assert estimated == pytest.approx(live, rel=0.15)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2", "mamba"])
+def test_the_makers_kernels_count_only_on_a_gpu_that_has_them(family, monkeypatch):
+    model = on_meta(family, **{"hidden_size": 48, "num_hidden_layers": 2} | LONG_SIZES[family])
+
+    def saved(device):
+        return ModelStats(model, torch.bfloat16, device, Workload()).by_pipeline_rank(Layout())[0].blocks.saved_bytes
+
+    in_torch, packages = {device: saved(device) for device in ("cpu", "cuda")}, mixers.installed_packages
+    monkeypatch.setattr(mixers, "installed_packages", lambda module: dict.fromkeys(packages(module), True))
+    assert saved("cpu") == in_torch["cpu"]
+    assert saved("cuda") < in_torch["cuda"] / 2
 
 
 def on_meta(family, **sizes):

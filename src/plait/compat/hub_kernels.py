@@ -35,8 +35,7 @@ def wrap_kernel_functions(
     """Wrap a module's functions for these packages, unless that has been done, and return whether it has any."""
     has_any = False
     for name, value in list(vars(module).items()):
-        # The `kernels` package puts a function into an `nn.Module`, which must stay: models are pickled by its name.
-        holder = _cells(type(value).forward).get("func") if isinstance(value, nn.Module) else None
+        holder = _holder(value)
         function = value if holder is None else holder.cell_contents
         if (found := as_kernel_function(function)) and found.package in packages:
             function = wraps(function)(wrapper(found))
@@ -55,12 +54,28 @@ def has_kernelized_functions(layer: nn.Module) -> bool:
     return any(isinstance(each, nn.Module) and "forward" in vars(each) for table in tables for each in table.values())
 
 
+def installed_packages(module: ModuleType) -> dict[str, bool]:
+    """Map each package whose kernels a module calls to whether transformers has found it."""
+    packages: dict[str, bool] = {}
+    for value in vars(module).values():
+        function = value if (holder := _holder(value)) is None else holder.cell_contents
+        is_wrapped = inspect.isfunction(function) and _MARK in vars(function)
+        if found := as_kernel_function(vars(function)["__wrapped__"] if is_wrapped else function):
+            packages[found.package] = packages.get(found.package, False) or found.is_installed
+    return packages
+
+
 def as_kernel_function(function: Any) -> KernelFunction | None:
     cells, names = _cells(function), ("func_name", "package", "implementation", "torch_function")
     if not cells.keys() >= set(names):
         return None
     name, package, implementation, fallback = (cells[name].cell_contents for name in names)
     return KernelFunction(name, package, implementation is not fallback, function, fallback)
+
+
+def _holder(value: Any) -> CellType | None:
+    """The `kernels` package puts a function into an `nn.Module`, which must stay: models are pickled by its name."""
+    return _cells(type(value).forward).get("func") if isinstance(value, nn.Module) else None
 
 
 def _cells(function: Any) -> dict[str, CellType]:

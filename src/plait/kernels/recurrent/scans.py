@@ -22,7 +22,7 @@ from plait.self_test import is_close, passes_self_test
 
 log = logging.getLogger("plait")
 
-_LONGEST_CHUNK = {"cpu": 32, "cuda": 64}
+LONGEST_CHUNK = {"cpu": 32, "cuda": 64}
 """Torch's code pads to whole chunks and is quadratic within one, and Mamba-2's configs ask for 256 tokens."""
 _TEST_LENGTHS = (3, 1, 9, 2, 27, 5, 11)
 """They follow a sequence that is a little longer than a chunk."""
@@ -95,7 +95,7 @@ class _Call:
         chunks = {}
         if parameter := self.function.signature.parameters.get("chunk_size"):
             asked = self.others.get("chunk_size", parameter.default)
-            chunks["chunk_size"] = min(asked, _LONGEST_CHUNK[sequences.device.type])
+            chunks["chunk_size"] = min(asked, LONGEST_CHUNK[sequences.device.type])
         if self.scan.varlen is not None:
             return self.scan.varlen(sequences, **self.tokens | self.others | chunks)
         return self._in_batches(self.function.fallback, sequences, chunks.get("chunk_size", 1), **chunks)
@@ -151,7 +151,7 @@ def _report_missing(package: str) -> str:
 
 def _kernel_matches_torch(call: _Call, device: torch.device) -> bool:
     """Compare outputs and gradients on random sequences that have this call's widths and options."""
-    chunk = call.others.get("chunk_size", _LONGEST_CHUNK["cuda"])
+    chunk = call.others.get("chunk_size", LONGEST_CHUNK["cuda"])
     sequences = PackedSequences([[chunk + 6, *_TEST_LENGTHS]], device)
 
     def draw(name: str, like: Tensor, *shape: int) -> Tensor:

@@ -12,12 +12,14 @@ from torch import nn
 from plait.config.layout import Layout, tensor_mesh_shape
 from plait.kernels.fused_attention import MAX_FLASH_HEAD_DIM
 from plait.models import linear, roles
+from plait.models.mixer_sizes import MixerSizes, is_depthwise, mixer_sizes
 from plait.models.roles import Roles, expert_weights
 from plait.names import leaf
 from plait.parallel.pipeline.partition import experts_per_token
 from plait.parallel.tensor.infer import infer_tp_regions
 from plait.plan.edits import Edits, Split
 from plait.plan.plan import of_kind
+from plait.resolve.memory.mixers import MixerCounter
 
 TensorSplits = Mapping[str, Split]
 """The keys are the names of tensors."""
@@ -83,6 +85,8 @@ class Counts(NamedTuple):
     """The trained parameters that several tensor ranks hold, and exchange once a step."""
     saved_bytes: float = 0
     """The bytes that are saved for backward, per token."""
+    mlp_bytes: float = 0
+    """The part of those that lies inside MLPs, which backward has freed when it reaches attention or a mixer."""
     score_bytes: float = 0
     """The bytes of attention scores that are saved for backward, per pair of tokens in a row."""
     blockwise_score_bytes: float = 0
@@ -108,11 +112,13 @@ class Counts(NamedTuple):
     """The output width of the widest layer."""
     blockwise_heads: float = 0
     """The heads of an attention that no fused kernel takes."""
+    scan_bytes: float = 0
+    """The temporary bytes of a recurrent layer's backward, per token."""
 
 
 def sum_counts(counts: Iterable[Counts]) -> Counts:
     fields = [*zip(Counts(), *counts, strict=True)]
-    return Counts._make([*map(sum, fields[:-3]), *map(max, fields[-3:])])
+    return Counts._make([*map(sum, fields[:-4]), *map(max, fields[-4:])])
 
 
 @dataclass(frozen=True)
@@ -142,6 +148,8 @@ class ModuleCounter:
     splits: TensorSplits
     lora_ranks: Mapping[str, int]
     mode: RunMode
+    streams: int = 1
+    """The number of residual streams."""
 
     def weights(self, named: Iterable[tuple[str, nn.Parameter]]) -> Counts:
         return sum_counts(self._weight(name, parameter) for name, parameter in named)
@@ -149,8 +157,13 @@ class ModuleCounter:
     def block(self, name: str) -> Counts:
         modules = dict(self.model.get_submodule(name).named_modules(prefix=name))
         counts = [self.weights(modules[name].named_parameters(name)), Counts(calls=len(modules))]
+        if self.streams > 1:  # They are mixed before the block and after it, by weights that depend on the token.
+            counts.append(Counts(saved_bytes=3 * (self.streams + 1) * self._hidden_per_rank * self.mode.itemsize))
         for own, module in modules.items():
-            counts += [self._experts(own, module), *self._children(own, module)]
+            if sizes := mixer_sizes(module):
+                counts += self._mixer(own, module, sizes)
+            else:
+                counts += [self._experts(own, module), *self._children(own, module)]
         return sum_counts([*counts, *self._group(name, modules[name], {name: modules[name]})])  # it may be one layer
 
     def head(self, name: str, module: nn.Module) -> Counts:
@@ -171,6 +184,21 @@ class ModuleCounter:
             if isinstance(child, nn.Dropout) and child.p and self.mode.has_dropout and "att" not in leaf(own):
                 yield Counts(saved_bytes=self._hidden_per_rank)
 
+    def _mixer(self, name: str, mixer: nn.Module, sizes: MixerSizes) -> list[Counts]:
+        children, size = dict(mixer.named_children()), self.mode.itemsize
+        layers = {own: self._layer(f"{name}.{own}", each) for own, each in children.items() if linear.is_linear(each)}
+        channels = sum(
+            self.tp.shard_size(self.splits.get(f"{name}.{own}.weight"), each.out_channels)
+            for own, each in children.items()
+            if is_depthwise(each)
+        )
+        inner = self.tp.shard_size(self.splits.get(f"{name}.{sizes.output}.weight"), sizes.inner)
+        projected = self.tp.outer * sum(layer.outputs for own, layer in layers.items() if own != sizes.output)
+        device = "cpu" if self.mode.is_cpu else "cuda"
+        saved, temporary = MixerCounter(mixer, sizes, device, size, projected, channels, inner).count()
+        own = Counts(saved_bytes=saved + size * self.width / self.tp.outer, scan_bytes=temporary)
+        return [own, *(layer.counts for layer in layers.values())]
+
     def _group(self, name: str, module: nn.Module, children: dict[str, Any]) -> Iterator[Counts]:
         """Count the linear layers that one module calls, and the norms among them."""
         linears = {own: child for own, child in children.items() if linear.is_linear(child)}
@@ -190,7 +218,8 @@ class ModuleCounter:
                     is_fused=not column_parallel[1:],
                 )
             else:
-                values += self._intermediate_values(module, column_outputs, inner)
+                inside = self._intermediate_values(module, column_outputs, inner) * self.mode.itemsize
+                yield Counts(saved_bytes=inside, mlp_bytes=inside)
         yield sum_counts(
             [Counts(saved_bytes=values * self.mode.itemsize), *(layer.counts for layer in layers.values())]
         )
@@ -289,6 +318,7 @@ class ModuleCounter:
         values += 3 * inner * hasattr(module, "limit")  # a clamped SwiGLU is written out in further steps
         counts = Counts(
             saved_bytes=used * values * self.mode.itemsize,
+            mlp_bytes=used * values * self.mode.itemsize,
             matmul_weights=used * (column_outputs + inner) * self.width,
             wgrad_weights=used * trained / experts,
             expert_grads=trained,

@@ -285,8 +285,7 @@ class _RankMemory:
         fresh = size * (rank.block.largest if accumulates_in_place else rank.block.trained)
         fresh += size * rank.block.largest * bool(rank.block.expert_grads)
         buffers = reduces * state.reducing(rank.block) + self._prefetched + self._nd_buffers(rank.block.largest)
-        grad_outputs = tokens * size * (2 * rank.block.max_width + 2 * self.stats.width / self._tp.outer)
-        grad_outputs += tokens * self.micro.length * rank.block.score_bytes + self._block_of_scores
+        grad_outputs = self._block_temporaries
         recomputing = self._saved(rank.block) * bool(stage.num_recomputed)
         yield self._tensors(self._gathered, before + waiting + fresh, held + recomputing + grad_outputs, buffers)
 
@@ -319,6 +318,15 @@ class _RankMemory:
         return self.micro.max_tokens * (counts.saved_bytes + self.micro.length * counts.score_bytes)
 
     @property
+    def _block_temporaries(self) -> float:
+        """The gradients under way in a block, in its MLP or else in its attention or mixer."""
+        stats, block, tokens = self.stats, self.rank.block, self.micro.max_tokens
+        passed_on = 2 * stats.streams * stats.width / self._tp.outer
+        in_attention = tokens * self.micro.length * block.score_bytes + self._block_of_scores
+        in_mixing = max(in_attention, tokens * self.rank.blocks.scan_bytes) - tokens * block.mlp_bytes
+        return tokens * self._size * (2 * block.max_width + passed_on) + max(0, in_mixing)
+
+    @property
     def _block_of_scores(self) -> float:
         """Blockwise attention's backward holds one block's weights, their gradient, and a soft cap's slopes."""
         if not (heads := self.rank.blocks.blockwise_heads):
@@ -330,9 +338,15 @@ class _RankMemory:
     def _saved_by(self, stage: StageStats) -> float:
         """A recomputed block saves its input. On long rows it also saves the output of varlen attention."""
         tp = self._tp
-        survivors = stage.num_recomputed * self.stats.width / tp.outer / tp.sequence
+        hidden = self.stats.width / tp.outer / tp.sequence
+        # Each further residual stream is projected and rescaled at both ends of the model.
+        survivors = hidden * (stage.num_recomputed * self.stats.streams + 6 * (self.stats.streams - 1))
         # Per-layer inputs outlive recompute, and so do the input and the normalised values of their norm, in fp32.
         survivors += self.stats.per_layer_input_width * (1 + 2 * self._master / self._size)
+        # Shared keys and values outlive recompute too, and each stage receives them or sends them on.
+        # Their gradients take the room that a layer saves by making no keys of its own.
+        if stage.num_recomputed or self.layout.pipeline > 1:
+            survivors += self.stats.shared_kv_width(tp)
         if self.stats.saves_attention(stage.recomputed, self.micro.length):
             survivors += stage.recomputed.attention_macs
         return (

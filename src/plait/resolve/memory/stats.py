@@ -12,6 +12,7 @@ from torch import nn
 from plait.config.layout import Layout
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.flash import MIN_SAVED_SEQLEN
+from plait.models import linear, roles
 from plait.models.adapters import Adapters
 from plait.models.structure import count_parameters, find_layers, get_hidden_size, head_name
 from plait.parallel.compile import is_worth_compiling
@@ -43,7 +44,7 @@ class RankStats(NamedTuple):
     stages: tuple[StageStats, ...]
     blocks: Counts
     block: Counts
-    """The largest block."""
+    """The largest block, with the activations of the one that saves the most."""
     root: Counts
     """All that lies outside the blocks."""
     table: Counts
@@ -84,10 +85,35 @@ class ModelStats:
         return get_hidden_size(self.model)
 
     @cached_property
+    def streams(self) -> int:
+        """The number of hidden states that a token carries from block to block."""
+        if isinstance(self.model, nn.Sequential):
+            return 1
+        return roles.find_size(vars(self.model.config.get_text_config(decoder=True)), "altup_num_inputs") or 1
+
+    @cached_property
     def per_layer_input_width(self) -> int:
         """The width of the embeddings that some models look up for all their layers at once."""
         modules = self.model.named_modules()
         return sum(own.embedding_dim for name, own in modules if isinstance(own, nn.Embedding) and "per_layer" in name)
+
+    def shared_kv_width(self, tp: TPShape) -> int:
+        """The width on one tensor rank of the keys and values that some layers keep for later ones."""
+        return sum(
+            2 * tp.shard_size(self._splits.get(name) if tp.inner > 1 else None, width)
+            for name, width in self._shared_keys.items()
+        )
+
+    @cached_property
+    def _shared_keys(self) -> dict[str, int]:
+        """The weights that project such keys, with their widths."""
+        return {
+            f"{name}.{own}.weight": linear.out_features(child)
+            for name, module in self.model.named_modules()
+            if any(value is True and re.fullmatch(r"stores?_\w*kv", key) for key, value in vars(module).items())
+            for own, child in module.named_children()
+            if own.startswith("k") and linear.is_linear(child)
+        }
 
     @cached_property
     def is_tied(self) -> bool:
@@ -164,7 +190,13 @@ class ModelStats:
             StageStats(sum_counts(of(span)), sum_counts(of(own)), len(own))
             for span, own in zip(spans, recomputed_spans, strict=True)
         ]
-        largest = max((own for span in spans for own in of(span)), key=lambda own: own[:2], default=Counts())
+        blocks = [own for span in spans for own in of(span)] or [Counts()]
+        saved = max(own.saved_bytes for own in blocks)
+        largest = max(blocks, key=lambda own: own[:2])._replace(
+            saved_bytes=saved,
+            mlp_bytes=saved - max(own.saved_bytes - own.mlp_bytes for own in blocks),
+            score_bytes=max(own.score_bytes for own in blocks),
+        )
         is_first, is_last = rank == 0, rank == ranks - 1
         ends = [counts.table, counts.rest] if is_first else []
         if is_last:
@@ -186,7 +218,7 @@ class ModelStats:
             is_eager = self.execution.attention == "eager" if self.execution else None
             mode = RunMode(self.dtype.itemsize, self.device == "cpu", is_compiled, self.workload.has_dropout, is_eager)
             splits = self._splits if tp.inner > 1 else {}
-            counter = ModuleCounter(self.model, self.width, tp, splits, self._lora_ranks, mode)
+            counter = ModuleCounter(self.model, self.width, tp, splits, self._lora_ranks, mode, self.streams)
             ends = {end: counter.weights(named) for end, named in self._outer_parameters.items()}
             if self._head:
                 ends["head"] = sum_counts(

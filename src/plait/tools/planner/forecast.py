@@ -9,10 +9,13 @@ from torch import nn
 
 from plait.config.layout import Layout, format_bytes
 from plait.config.recipe import Recipe
+from plait.models.mixer_sizes import mixer_sizes
 from plait.models.roles import expert_weights
 from plait.models.structure import count_parameters
 from plait.resolve.auto_layout import MAX_MEMORY_FRACTION
+from plait.resolve.memory.mixers import kernel_packages
 from plait.resolve.memory.peak import MemoryEstimate, TensorBytes, estimate_peak_memory
+from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats, Workload, num_batch_shards
 from plait.tools.planner.hardware import Hardware
 from plait.tools.planner.model import EstimateInputs, ProbedModel
@@ -171,8 +174,20 @@ def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: F
     if recipe.model.plan:
         yield "Of model.plan only splits and split points are counted, not what it replaces, fuses or recomputes."
     modules = [module for name in probed.stats.blocks for module in probed.model.get_submodule(name).modules()]
-    if any(isinstance(module, nn.Conv1d) for module in modules):
-        yield "Not counted: the states of this model's convolutions or scans, which may outweigh its other activations."
+    yield from _mixer_warnings(modules, probed.stats)
     experts = max((len(each.get_parameter(own[1])) for each in modules if (own := expert_weights(each))), default=0)
     if experts >= _MANY_EXPERTS and forecaster.hardware.device != "cpu":
         yield f"A block's {experts} experts run one after another, so the GPU may wait for its host most of the time."
+
+
+def _mixer_warnings(modules: list[nn.Module], stats: ModelStats) -> Iterator[str]:
+    mixers = [each for each in modules if any(isinstance(child, nn.Conv1d) for child in each.children())]
+    if not all(map(mixer_sizes, mixers)):
+        yield "Not counted: the states of this model's convolutions or scans, which may outweigh its other activations."
+    elif mixers and stats.device != "cpu":
+        packages = kernel_packages(mixers[0], stats.device, stats.dtype.itemsize)
+        if missing := [name for name, runs in packages.items() if not runs]:
+            yield (
+                f"Recurrent layers are counted without the kernels of {' and '.join(sorted(missing))}. "
+                "Those need less memory, and count where plait's extra `hybrid` is installed."
+            )

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 import plait
+from plait.data.packing import PackingMode
 from plait.engine.config import EngineConfig
 from plait.models.ref import ModelRef
 from plait.resolve.memory.peak import estimate_peak_memory
@@ -21,7 +22,7 @@ from plait.tools.planner.api import run_planner
 from plait.tools.planner.request import PlanRequest
 from plait.training.recipes import read_recipe
 from tests.support import pool
-from tests.support.models import tiny_config
+from tests.support.models import tiny, tiny_config
 from tests.support.runs import as_arguments, command, small_run
 
 OBJECTIVES = ("sft", "dpo", "reward", "grpo")
@@ -124,3 +125,12 @@ def test_an_engines_config_has_the_arguments_and_defaults_of_an_engine():
     model, *options = inspect.signature(plait.Engine).parameters.values()
     defaults = {field.name: field.default for field in fields(EngineConfig) if field.name != model.name}
     assert defaults == {option.name: option.default for option in options}
+
+
+@pytest.mark.parametrize(("scales_by_place", "packing"), [(False, PackingMode.PACKED), (True, PackingMode.PADDED)])
+def test_a_backbone_that_transformers_cannot_name_is_found_by_its_embeddings(scales_by_place, packing):
+    """Llama 4 may scale attention from the 8,192nd place of a packed sequence on, which the probe must see too."""
+    sizes = {"head_dim": 4, "intermediate_size_mlp": 38, "num_local_experts": 2, "no_rope_layers": [1, 0, 1]}
+    model = tiny("llama4_text", attn_temperature_tuning=scales_by_place, **sizes)
+    execution = EngineConfig(model=model, layout=plait.Layout(), device="cpu").resolve().probe.execution
+    assert (execution.backbone, execution.packing) == ("model", packing)

@@ -139,6 +139,8 @@ def candidate_backbones(model: Any) -> list[str]:
     # A wrapper looks tokens up outside its decoder, and would do so again for each chunk of the head.
     inner, outer = model.get_decoder(), model.base_model
     found = [names.get(module) for module in ((outer, inner) if dropped_modules(model) else (inner, outer))]
+    # transformers finds neither if `base_model_prefix` is wrong, so try what holds the embeddings too.
+    found.append(parent(names.get(model.get_input_embeddings(), "")))
     return [name for name in dict.fromkeys(found) if name]
 
 

@@ -188,7 +188,8 @@ def test_a_router_that_is_a_linear_layer_gets_no_lora():
 def test_an_adapter_whose_keys_peft_would_lose_is_merged(tmp_path):
     engine = trained(shrunken("unlimited_ocr"), lora={"rank": 2})
     engine.export(tmp_path)
-    assert loss_of(load_stock(tmp_path)) == pytest.approx(engine.evaluate(BATCH).loss, rel=1e-6)
+    stock = AutoModelForImageTextToText.from_pretrained(tmp_path, experts_implementation="eager")
+    assert loss_of(stock) == pytest.approx(engine.evaluate(BATCH).loss, rel=1e-6)
 
 
 def test_a_token_that_the_head_lacks_is_no_target():

@@ -129,7 +129,7 @@ def test_lora_and_a_reference_model_change_the_memory(medium):
     ("family", "sizes", "never"),
     [
         ("mixtral", {}, {"tensor_mode": "2d"}),
-        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}, {"sequence_parallel": True}),
+        ("bitnet", {}, {"sequence_parallel": True}),
     ],
 )
 def test_a_search_offers_only_what_trains(config, tmp_path, family, sizes, never):

@@ -91,8 +91,9 @@ def _loading_code(folder: Path, is_adapter: bool, is_classifier: bool, has_own_c
 
 
 def _auto_class_name(folder: Path, has_own_code: bool) -> str:
-    config = SimpleNamespace(**json.loads((folder / "config.json").read_bytes()))
-    name: str = auto_class(config, has_own_code).__name__
+    """Reads the config as plain data, since opening it might run the model's own code."""
+    settings = {"model_type": None, "architectures": None} | json.loads((folder / "config.json").read_bytes())
+    name: str = auto_class(SimpleNamespace(**settings), has_own_code).__name__
     return name
 
 

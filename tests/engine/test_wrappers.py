@@ -184,11 +184,13 @@ def test_a_router_that_is_a_linear_layer_gets_no_lora():
     assert "q_proj" in adapted and "router" not in adapted
 
 
-@pytest.mark.skipif("unlimited_ocr" not in transformers.CONFIG_MAPPING, reason="this transformers has no such wrapper")
-def test_an_adapter_whose_keys_peft_would_lose_is_merged(tmp_path):
-    engine = trained(shrunken("unlimited_ocr"), lora={"rank": 2})
+@pytest.mark.parametrize("model_type", ["unlimited_ocr", pytest.param("inkling2", marks=pytest.mark.slow)])
+def test_an_adapter_whose_keys_peft_would_lose_is_merged(model_type, tmp_path):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no such wrapper")
+    engine = trained(shrunken(model_type), lora={"rank": 2})
     engine.export(tmp_path)
-    stock = AutoModelForImageTextToText.from_pretrained(tmp_path, experts_implementation="eager")
+    stock = AutoModelForImageTextToText.from_pretrained(tmp_path, experts_implementation="eager").double()
     assert loss_of(stock) == pytest.approx(engine.evaluate(BATCH).loss, rel=1e-6)
 
 

@@ -69,12 +69,12 @@ def forward(qkv: Sequence[Tensor], options: AttentionOptions) -> Results:
 def backward(
     grad_output: Tensor, results: Sequence[Tensor], qkv: Sequence[Tensor], options: AttentionOptions
 ) -> list[Tensor]:
-    (output, logsumexp, seeds), (query, key, value) = results, qkv
+    (_, logsumexp, seeds), (query, key, value) = results, qkv
     heads, kv_heads, wide = query.shape[1], key.shape[1], logsumexp.dtype
     grad_query = query.new_empty(query.shape)
     grad_key, grad_value = (each.new_zeros(each.shape, dtype=wide) for each in (key, value))
     for queries, keys, is_hidden in _blocks(query, options):
-        own_query, own_output, own_grad = (_fold(each[queries], kv_heads) for each in (query, output, grad_output))
+        own_query, own_grad = (_fold(each[queries], kv_heads) for each in (query, grad_output))
         own_key, own_value = key[keys].transpose(0, 1), value[keys].transpose(0, 1)
         scores = _scores(own_query, own_key, options)
         slopes = (scores / options.softcap).square_().neg_().add_(1) if options.softcap else None
@@ -85,7 +85,8 @@ def backward(
             grad_scores.mul_(is_kept).div_(1 - options.dropout)
             kept_weights = (weights * is_kept).div_(1 - options.dropout)
         grad_value[keys].add_((kept_weights.to(value.dtype).mT @ own_grad).transpose(0, 1))
-        grad_scores.sub_((own_grad.to(wide) * own_output).sum(-1, keepdim=True)).mul_(weights)
+        # A block has all of its queries' keys, so this sum needn't come from the rounded output.
+        grad_scores.mul_(weights).addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
         grad_scores = (grad_scores if slopes is None else grad_scores.mul_(slopes)).to(query.dtype)
         grad_query[queries] = _unfold(_matmul(grad_scores, own_key, options.scale), heads)
         grad_key[keys].add_(_matmul(grad_scores.mT, own_query, options.scale).transpose(0, 1))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers.dynamic_module_utils import custom_object_save
 
-from plait.models.adapters import ADAPTER_CONFIG, KEY_PREFIX, Adapters
+from plait.models.adapters import ADAPTER_CONFIG, Adapters
 from plait.models.classifier import SCORE, classifier_config, classifies_text_alone, is_classifier, set_pad_token
 from plait.models.config import PROCESSOR_TEMPLATE
 from plait.models.lora_layers import peft_replaces_alike, token_tables
@@ -175,7 +175,7 @@ def _changes(source: WeightLoader) -> Iterator[str]:
     assert adapters is not None
     if source.labels and classifies_text_alone(model):
         yield "a classifier's head on this wrapper"
-    if are_renamed_on_load(source.whole_model, (f"{KEY_PREFIX}{layer}.lora_A.weight" for layer in adapters.layers)):
+    if are_renamed_on_load(source.whole_model, (f"{layer}.lora_A.weight" for layer in adapters.layers)):
         yield "layers whose keys peft changes as it loads them"
     if adapters.rows:
         tables = token_tables(model)

@@ -1,12 +1,15 @@
-"""Decorators that tell the watchdog what a function on a rank's stack means.
+"""Reading a rank's stack, and decorators that tell the watchdog what a function on it means.
 
 They register the function's code and return it unchanged, so they cost a call nothing and survive any move or rename.
 """
 
+import gc
+import sys
+import traceback
 from collections.abc import Callable
 from enum import StrEnum
 from inspect import unwrap
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +38,22 @@ def waits(kind: Waits) -> Callable[[F], F]:
 def engine_call(name: str) -> Callable[[F], F]:
     """Mark a call that every rank must make, with the name that a report gives it."""
     return _registering(ENGINE_CALLS, name)
+
+
+def frames_of(thread: int) -> list[tuple[FrameType, int]]:
+    """Return another thread's frames with their lines, the innermost first.
+
+    Python 3.11 may collect garbage while it makes a frame's object. A finalizer can then let that thread run on and
+    free the frame, which crashes the process.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        top = sys._current_frames().get(thread)
+        return list(traceback.walk_stack(top)) if top else []
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _registering(registry: dict[CodeType, Any], value: object) -> Callable[[F], F]:

@@ -1,6 +1,7 @@
 """The watchdog knows a wait by the decorators in `plait.watched`, and never by a file's path or a function's name."""
 
 import ast
+import gc
 import inspect
 import re
 import shlex
@@ -98,3 +99,24 @@ def test_the_flight_recorder_keeps_the_users_prefix(monkeypatch, variable):
     monkeypatch.setattr("os.environ", {variable: "/my traces/job10"})
     command = flight_recorder.describe_dump(flight_recorder.dump_prefix("id"), is_complete=False).split("run: ")[1]
     assert shlex.split(command) == ["torchfrtrace", "/my traces", "--prefix", "job10", "--allow-incomplete-ranks"]
+
+
+def test_no_garbage_is_collected_while_a_stack_is_read():
+    """A finalizer would let the sampled thread free its frames, and Python 3.11 then crashes."""
+    callers, thresholds = [], gc.get_threshold()
+
+    def note(phase, info):
+        callers.append(inspect.currentframe().f_back.f_code.co_name)
+
+    def sample(depth):
+        return sample(depth - 1) if depth else watched.frames_of(threading.get_ident())
+
+    gc.callbacks.append(note)
+    gc.set_threshold(1)
+    try:
+        frames = sample(50)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(note)
+    assert len(frames) > 50 and gc.isenabled()
+    assert "walk_stack" not in callers

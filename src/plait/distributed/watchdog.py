@@ -8,10 +8,8 @@ in ticks, so a job that is suspended as a whole and continued later has not wait
 import json
 import linecache
 import os
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import thread as thread_pools
 from contextlib import suppress
@@ -24,7 +22,7 @@ import torch.distributed as dist
 
 from plait.distributed import environment, flight_recorder, shutdown
 from plait.errors import PlaitError, RankLost
-from plait.watched import ENGINE_CALLS, WAITS, Waits
+from plait.watched import ENGINE_CALLS, WAITS, Waits, frames_of
 
 HANG_TIMEOUT = 600.0
 """The default limit in seconds. Work that rank 0 does alone always gets at least as long."""
@@ -82,8 +80,7 @@ class StackSample(NamedTuple):
 
 
 def _stack_of(thread: int | None) -> list[Frame]:
-    top = sys._current_frames().get(thread or 0)
-    calls = [(frame.f_code, line) for frame, line in traceback.walk_stack(top)] if top else []
+    calls = [(frame.f_code, line) for frame, line in frames_of(thread or 0)]
     return [
         Frame(code.co_filename, line, code.co_name, WAITS.get(code), ENGINE_CALLS.get(code))
         for code, line in reversed(calls)

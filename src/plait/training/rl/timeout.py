@@ -1,7 +1,6 @@
 """Limits the time that a user's function takes. The function stays in the main thread, where it may use signals."""
 
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 from plait.distributed import job
 from plait.errors import RankLost
+from plait.watched import frames_of
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ class _Timeout:
                 signal.pthread_kill(self._thread, signal.SIGVTALRM)
             if self._has_ended.wait(_SECONDS_BETWEEN_SIGNALS):
                 return
-        if error := self._timeout_error(sys._current_frames()[self._thread]):
+        if error := self._timeout_error(frames_of(self._thread)):
             try:
                 for rescue in _rescues:
                     rescue(error)
@@ -89,12 +89,11 @@ class _Timeout:
                 job.abort_job(error)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        if time.monotonic() >= self._until and self._timeout_error(frame):
+        if time.monotonic() >= self._until and self._timeout_error(list(traceback.walk_stack(frame))):
             raise _Interrupt
 
-    def _timeout_error(self, top: FrameType | None) -> RankLost | None:
+    def _timeout_error(self, frames: list[tuple[FrameType, int]]) -> RankLost | None:
         """Returns the error, with the function's stack, unless the function has returned meanwhile."""
-        frames = list(traceback.walk_stack(top))
         codes = [frame.f_code for frame, _ in frames]
         if _interruptible.__code__ not in codes:
             return None

@@ -95,7 +95,7 @@ def test_a_toy_has_parity_on_all_axes_and_comes_back_whole(toy, tmp_path):
     assert trained_loss < loss
 
     export, before, after = tmp_path / "export", stored_tensors(plain), stored_tensors(tmp_path / "export")
-    assert settings_in(export) == settings_in(plain)
+    assert settings_in(export) == {"dtype": "bfloat16"} | settings_in(plain)  # gpt-oss is published without one
     assert other_files(export) >= other_files(source)
     assert {key: own.shape for key, own in after.items()} == {key: own.shape for key, own in before.items()}
     widened = {key for key in before if after[key].dtype != before[key].dtype}

@@ -196,3 +196,11 @@ def test_heads_that_only_some_micro_batches_use_or_none(layout):
         return measure_engine(model, one_row_each, batch, loss, heads=heads, precision="fp16", device="cpu")
 
     assert_same(on_ranks(layout.ranks, measure), measure_reference(model, batch, loss, heads), 5e-3)
+
+
+def test_a_buffer_that_is_stored_in_bf16_is_computed_with_in_bf16(tmp_path):
+    """MiniMax multiplies its attention's weights by such buffers, and then by values in bf16."""
+    model, batch = tiny("minimax", torch.bfloat16, num_local_experts=2, block_size=8), ragged((20, 20))
+    model.save_pretrained(tmp_path)
+    loss = plait.Engine(tmp_path, precision="bf16").evaluate(batch).loss
+    assert loss == pytest.approx(model(**batch, use_cache=False).loss.item(), rel=2**-8)

@@ -104,7 +104,9 @@ def _move_to_meta(edited: EditedModel, source: WeightLoader, dtype: torch.dtype)
 def _storage_dtype(name: str, tensor: torch.Tensor, source: WeightLoader, dtype: torch.dtype) -> torch.dtype:
     """A frozen weight needs no master copy. But it isn't rounded where an export has to give it back exactly."""
     if not (isinstance(tensor, nn.Parameter) and tensor.is_floating_point()):
-        return tensor.dtype
+        # Nothing casts a buffer later, and a wide one would widen the activations that it multiplies.
+        is_narrow = source.stored_dtypes.get(name) == dtype and name not in source.in_fp32
+        return dtype if is_narrow and not isinstance(source.hf_model, nn.Sequential) else tensor.dtype
     may_round = source.adapters is not None or source.stored_dtypes.get(name) == dtype
     return dtype if may_round and not tensor.requires_grad and name not in source.in_fp32 else at_least_fp32(dtype)
 

@@ -68,7 +68,7 @@ def _token_embeddings(runner: ParityRunner, among: Collection[str]) -> frozenset
     calls: list[tuple[str, bool]] = []
 
     def record(name: str, _: nn.Module, args: Any) -> None:
-        calls.append((name, bool(args) and torch.equal(args[0], _TOKENS)))
+        calls.append((name, bool(args) and isinstance(args[0], torch.Tensor) and torch.equal(args[0], _TOKENS)))
 
     names = [name for name, own in runner.tiny.named_modules() if isinstance(own, nn.Embedding)]
     if not (names := [name for name in names if f"{name}.weight" in among]):

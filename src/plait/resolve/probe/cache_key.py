@@ -101,7 +101,7 @@ def _config(config: Any) -> Any:
 
 def _module_tree(model: nn.Module) -> Iterator[Any]:
     for name, module in model.named_modules():
-        if compat.has_hooks(module) or "forward" in vars(module) or bypasses_dispatchers(module):
+        if has_own_behaviour(module):
             raise _NoKey
         attributes = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
         yield name, _describe(type(module)), _describe(attributes)
@@ -181,3 +181,8 @@ def _is_known(package: str) -> bool:
         return True
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     return package in _KNOWN_PACKAGES and file.startswith(tuple(_INSTALLED))
+
+
+def has_own_behaviour(module: Any) -> bool:
+    """Return whether a module has a hook, a `forward` or a kernel that its class doesn't give it."""
+    return compat.has_hooks(module) or "forward" in vars(module) or bypasses_dispatchers(module)

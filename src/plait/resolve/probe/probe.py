@@ -8,13 +8,13 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from plait import compat, fast_paths, seeds
+from plait import fast_paths, seeds
 from plait.config.layout import Layout, tensor_mesh_shape
 from plait.data.packing import PackingMode
 from plait.errors import Refusal, list_some
 from plait.fast_paths import FastPath
 from plait.kernels.attention import VARLEN_ATTENTION
-from plait.kernels.recurrent.intercept import bypasses_dispatchers, intercept_scans
+from plait.kernels.recurrent.intercept import intercept_scans
 from plait.models.adapters import Adapters
 from plait.models.moe import has_balancing_loss
 from plait.models.positions import position_limit
@@ -27,7 +27,7 @@ from plait.parallel.recompute import disable_hf_checkpointing
 from plait.plan.edits import Edit, Recompute, Replace, SplitPoint, TPRegion
 from plait.plan.plan import Plan, edits, recomputed, replacements
 from plait.resolve.probe.cache import cached
-from plait.resolve.probe.cache_key import cache_key
+from plait.resolve.probe.cache_key import cache_key, has_own_behaviour
 from plait.resolve.probe.pipeline import blocks_with_distinct_flags, pipeline_refusal, probe_pipeline
 from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner, describe_adapters
 from plait.resolve.probe.tensor import (
@@ -192,8 +192,7 @@ def find_altered_module(model: Any, tiny: Any) -> str | None:
     """Return the first module with a class, hook, `forward` or kernel that a model built from the config lacks."""
     known = {type(module) for module in tiny.modules()}
     for name, module in model.named_modules():
-        is_patched = compat.has_hooks(module) or "forward" in vars(module) or bypasses_dispatchers(module)
-        if type(module) not in known or is_patched:
+        if type(module) not in known or has_own_behaviour(module):
             return name or "the model"
     return None
 

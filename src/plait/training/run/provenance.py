@@ -18,7 +18,7 @@ from plait.engine.weights import check_base
 from plait.errors import Refusal
 from plait.models.adapters import ADAPTER_WEIGHTS
 from plait.models.files import find_weight_files, weights_digest
-from plait.models.hub import fetch, has_file
+from plait.models.hub import fetch_optional
 from plait.training.inputs import make_model_ref
 from plait.training.run import resume
 from plait.training.run.folder import RunFolder, replace_file
@@ -44,7 +44,7 @@ def digest_weights(models: list[str]) -> Digests:
 
 
 def _weight_files(name: str) -> list[Path]:
-    adapter = fetch(name, ADAPTER_WEIGHTS, revision=None) if has_file(name, ADAPTER_WEIGHTS, None) else None
+    adapter = fetch_optional(name, ADAPTER_WEIGHTS, None)
     return [adapter] if adapter else find_weight_files(name, None)
 
 

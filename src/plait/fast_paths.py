@@ -16,6 +16,7 @@ class FastPath(StrEnum):
     PACKING = "Packing"
     ATTENTION_BY_ROW = "Attention by row"
     CHUNKED_HEAD = "Running the head in chunks"
+    GROUPED_EXPERTS = "Running experts in grouped products"
     MASKS_WITHOUT_SYNC = "Making masks without waiting for the GPU"
     FLASH_ATTENTION = "Flash attention"
     CUDNN_ATTENTION = "cuDNN's attention"

@@ -12,9 +12,10 @@ import plait
 from plait import Layout
 from plait.config.lora import Lora
 from plait.distributed.mesh import MeshShape
+from plait.kernels.experts import run_experts
 from plait.kernels.override import has_user_forward, replace_forward, wrap_forward
 from plait.models.adapters import Adapters
-from plait.parallel import parallelize
+from plait.parallel import expert
 from plait.parallel.fuse import fuse_modules
 from plait.parallel.linear import DeferredWeightGrad, WeightGradStore
 from plait.parallel.replace import edit_model
@@ -22,8 +23,7 @@ from plait.parallel.tensor.apply import TensorParallel
 from plait.parallel.tensor.layers import scale_parameters
 from plait.plan.edits import Fuse
 from plait.resolve.plan import default_plan
-from plait.resolve.probe.probe import parity_runner, probe, tiny_model_for
-from plait.resolve.probe.runner import ExecutionConfig
+from plait.resolve.probe.probe import probe
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import on_ranks, sgd
@@ -47,17 +47,12 @@ def test_the_probe_sees_a_fault_in_deferred_weight_gradients():
         probed(tiny(), layout)
 
 
-def test_the_probe_sees_a_fault_in_the_experts_fast_path():
-    def doubled(experts):
-        wrap_forward(experts, lambda forward: lambda *args: 2 * forward(*args))
+def test_the_probe_sees_a_fault_in_the_experts_dispatch():
+    def halved(experts, rows, groups):
+        return run_experts(experts, rows, groups) / 2
 
-    model = tiny("mixtral")
-    plan = default_plan(model, Layout(), "cpu")
-    with parity_runner(model, tiny_model_for(model, plan, Layout()), plan) as runner:
-        execution = ExecutionConfig()
-        assert runner.fault(execution) is None
-        with mock.patch.object(parallelize, "unbind_expert_weights", doubled):
-            assert runner.fault(execution) == "the loss changes"
+    with mock.patch.object(expert, "run_experts", halved), pytest.raises(plait.Refusal, match="the loss changes"):
+        probed(tiny("mixtral"), Layout(expert=2))
 
 
 class Siblings(nn.Module):

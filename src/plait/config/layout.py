@@ -30,6 +30,7 @@ class Layout:
         data: data-parallel ranks in all; by default the ranks left over.
         zero: 0 shards nothing, 1 the optimizer state, 2 gradients too, 3 parameters too.
         replicas: the data ranks form this many groups, each sharding within itself.
+        expert: data ranks, within one such group, over which each block's experts are spread.
         tensor: ranks that split each layer between them.
         tensor_mode: `1d`; or `2d`, `2.5d` or `3d`, which arrange them in a mesh that shards activations too.
         tensor_depth: the depth of a `2.5d` mesh.
@@ -46,6 +47,7 @@ class Layout:
     data: int | None = _option(None, "2")
     zero: int | None = _option(None, "3")
     replicas: int = _option(1, "2")
+    expert: int = _option(1, "2")
     tensor: int = _option(1, "2")
     tensor_mode: str = _option("1d", "2d")
     tensor_depth: int = _option(1, "2")
@@ -74,10 +76,15 @@ class Layout:
         if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
             raise Refusal(f"layout.recompute is {share!r}; it takes a share from 0 to 1, such as 0.5.")
         if self.data is not None and self.data % self.replicas:
-            divisors = ", ".join(str(size) for size in range(1, self.data + 1) if self.data % size == 0)
             raise Refusal(
                 f"layout.replicas={self.replicas} doesn't divide the {self.data} data ranks. "
-                f"Set layout.replicas to one of {divisors}."
+                f"Set layout.replicas to one of {', '.join(map(str, divisors(self.data)))}."
+            )
+        if (within := self.data_ranks // self.replicas) % self.expert:
+            ranks = f"{within} data rank{'s' * (within > 1)}{' of each replica' * (self.replicas > 1)}"
+            raise Refusal(
+                f"layout.expert={self.expert} doesn't divide the {ranks}, from which its ranks are taken. "
+                f"Set layout.expert to one of {', '.join(map(str, divisors(within)))}, or use more ranks."
             )
 
     @property
@@ -87,7 +94,7 @@ class Layout:
 
     @property
     def data_ranks(self) -> int:
-        return self.data or self.replicas
+        return self.data or self.replicas * self.expert
 
     def on(self, ranks: int) -> Self:
         """Returns this layout with `data` set for a job of `ranks` ranks, or refuses a job that it doesn't fit."""
@@ -98,12 +105,19 @@ class Layout:
             tensor = gcd(ranks, self.tensor)
             pipeline = gcd(ranks // tensor, self.pipeline)
             one_d = {"tensor_mode": "1d", "tensor_depth": 1} if tensor != self.tensor else {}
-            fitting = _format_changes(self, ranks // tensor // pipeline, tensor=tensor, **one_d, pipeline=pipeline)
+            data = ranks // tensor // pipeline
+            fitting = _format_changes(
+                self, data, expert=gcd(data, self.expert), tensor=tensor, **one_d, pipeline=pipeline
+            )
             raise Refusal(
                 f"{named} needs {'' if self.data else 'a multiple of '}{self.ranks} ranks, but this job has {ranks}. "
                 f"Set {fitting}, or start {self.ranks} ranks with plait.launch or torchrun."
             )
         return replace(self, data=data)
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def parse_bytes(size: int | str, key: str = "layout.device_memory") -> int | None:

@@ -50,6 +50,10 @@ class Group:
         total = self.all_reduce(tensor)
         return total if target == self.rank else None
 
+    def all_to_all(self, rows: torch.Tensor, send_sizes: list[int], receive_sizes: list[int]) -> torch.Tensor:
+        """Send each rank in turn so many of the rows, and return those received, in rank order."""
+        return rows
+
     def subgroups(self, shape: tuple[int, ...]) -> list["Group"]:
         """Arrange the ranks in `shape`, and return this rank's group along each dimension."""
         return [Group() for _ in shape]
@@ -89,6 +93,11 @@ class DistGroup(Group):
         terms = tensor.new_empty((self.size, *tensor.shape)) if target == self.rank else None
         dist.gather(tensor.contiguous(), None if terms is None else list(terms), group=self._group, group_dst=target)
         return None if terms is None else terms.sum(0)
+
+    def all_to_all(self, rows: torch.Tensor, send_sizes: list[int], receive_sizes: list[int]) -> torch.Tensor:
+        received = rows.new_empty((sum(receive_sizes), *rows.shape[1:]))
+        dist.all_to_all_single(received, rows.contiguous(), receive_sizes, send_sizes, group=self._group)
+        return received
 
     def subgroups(self, shape: tuple[int, ...]) -> list[Group]:
         """The group's ranks must be consecutive, and all of the job's ranks must call this together."""
@@ -204,12 +213,12 @@ class ThreadGroup(Group):
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         self._send_to_all(tensor.detach().clone())
-        received = []
-        for sender in self._members:
-            if (part := self._queues[sender][self._own].get()) is None:
-                raise _PeerEnded("a rank waits for one that has ended")
-            received.append(part)
-        return torch.stack(received)
+        return torch.stack([self._receive(sender) for sender in self._members])
+
+    def all_to_all(self, rows: torch.Tensor, send_sizes: list[int], receive_sizes: list[int]) -> torch.Tensor:
+        for member, part in zip(self._members, rows.detach().clone().split(send_sizes), strict=True):
+            self._queues[self._own][member].put(part)
+        return torch.cat([self._receive(sender) for sender in self._members])
 
     def subgroups(self, shape: tuple[int, ...]) -> list[Group]:
         groups = (ranks for dim in range(len(shape)) for ranks in subgroup_ranks(self.size, shape, (dim,)))
@@ -222,6 +231,11 @@ class ThreadGroup(Group):
     def _send_to_all(self, tensor: torch.Tensor | None) -> None:
         for member in self._members:
             self._queues[self._own][member].put(tensor)
+
+    def _receive(self, sender: int) -> torch.Tensor:
+        if (tensor := self._queues[sender][self._own].get()) is None:
+            raise _PeerEnded("a rank waits for one that has ended")
+        return tensor
 
 
 def run_on_threads(ranks: list[ThreadGroup], work: Callable[[int], T]) -> list[T]:

@@ -39,11 +39,14 @@ class Axis:
 
 def axes_of(layout: Layout) -> tuple[Axis, ...]:
     """Return a layout's axes, outermost first. Tensor-parallel ranks communicate most, so they are neighbours."""
-    replicas = layout.data_ranks if layout.zero == 0 else layout.replicas
+    # Expert-parallel ranks are data-parallel ones for all but the experts.
+    others, is_sharded = layout.data_ranks // layout.expert, layout.zero != 0
+    replicas = layout.replicas if is_sharded else others
     return (
         Axis("pipeline", layout.pipeline, loss="last"),
         Axis("dp_replicate", replicas, splits_batch=True, fsdp="replicate"),
-        Axis("dp_shard", layout.data_ranks // replicas, splits_batch=True, fsdp="shard"),
+        Axis("dp_shard", others // replicas, splits_batch=True, fsdp="shard"),
+        Axis("expert", layout.expert, splits_batch=True, fsdp="shard" if is_sharded else "replicate"),
         Axis("tensor", layout.tensor, loss="first"),
     )
 

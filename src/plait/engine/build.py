@@ -55,7 +55,7 @@ def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: 
     _move_to_meta(edited, source, dtype)
 
     if not isinstance(hf_model, nn.Sequential):
-        record_fast_paths(probe)
+        record_fast_paths(hf_model, probe)
     compiles = probe.execution.attention == VARLEN_ATTENTION and should_compile(
         hf_model, layout, dtype, mesh.device.type, probe.block_parameters
     )
@@ -66,6 +66,7 @@ def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: 
         edits=edits(plan),
         attention=probe.execution.attention,
         backbone=probe.execution.backbone,
+        experts=probe.execution.experts,
         split_points=split_point_indices(split_points(plan), hf_model, layout),
         stage_deps=probe.stage_deps,
         dropout=dropout,

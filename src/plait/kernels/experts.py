@@ -1,39 +1,85 @@
-"""A faster backward pass for experts whose weights are stacked in one parameter.
+"""plait's function for transformers' experts interface, which runs all of a block's experts in two grouped products.
 
-transformers takes `stack[expert]` in a loop, and the backward of each such index fills a tensor of the whole stack's
-size, so its time grows with the square of the number of experts. One `unbind` gives the same values and gradients.
+A token is copied to one row for each expert that the router has chosen. The rows are sorted by expert, go through the
+experts, and are put back and summed with the router's weights. The host never reads how many an expert has got.
 """
 
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import nn
+from torch import Tensor
+from transformers.integrations.moe import ExpertsInterface
 
-from plait.kernels.override import Forward, SubstituteFunctions, wrap_forward
+from plait.compat import experts as hf
+from plait.kernels.grouped_mm import Groups, grouped_mm
 
+GROUPED_EXPERTS = "plait_grouped"
 
-def unbind_expert_weights(experts: nn.Module) -> None:
-    """Make `stack[expert]` in the module's forward read from a single `unbind` of the stack."""
-
-    def wrapper(forward: Forward) -> Forward:
-        def with_unbound_weights(*args: Any, **kwargs: Any) -> Any:
-            stacks = {stack for stack in experts.parameters(recurse=False) if stack.requires_grad}
-            if not (stacks and torch.is_grad_enabled()):
-                return forward(*args, **kwargs)
-            unbind = cache(torch.unbind)
-
-            def getitem(tensor: torch.Tensor, index: Any) -> torch.Tensor:
-                is_one_expert = tensor in stacks and _is_scalar_index(index) and torch.is_grad_enabled()
-                return unbind(tensor)[index] if is_one_expert else tensor[index]
-
-            with SubstituteFunctions({torch.Tensor.__getitem__: getitem}):
-                return forward(*args, **kwargs)
-
-        return with_unbound_weights
-
-    wrap_forward(experts, wrapper)
+Dispatcher = Callable[[Any, Tensor, Groups], Tensor]
+"""Stands in for `run_experts` where other ranks hold some of the experts. It is a module's attribute `dispatcher`."""
 
 
-def _is_scalar_index(index: Any) -> bool:
-    return type(index) is int or (torch.is_tensor(index) and index.ndim == 0 and index.dtype == torch.long)
+class Permutation(NamedTuple):
+    order: Tensor
+    """For each new row, the old one."""
+    inverse: Tensor
+
+    @classmethod
+    def sorting(cls, keys: Tensor) -> Self:
+        order = keys.argsort(stable=True)
+        return cls(order, torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device)))
+
+    def apply(self, rows: Tensor, copies: int = 1) -> Tensor:
+        """Permute the rows, after repeating each so many times."""
+        return _Permute.apply(rows, self.order, self.inverse, copies)
+
+    def undo(self, rows: Tensor) -> Tensor:
+        return _Permute.apply(rows, self.inverse, self.order, 1)
+
+
+class _Permute(torch.autograd.Function):
+    """Backward gathers too. Autograd would scatter with atomic adds, whose order, and so whose rounding, varies."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+        ctx.copies = copies
+        ctx.save_for_backward(inverse)
+        return rows.index_select(0, order if copies == 1 else order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad_output.index_select(0, *ctx.saved_tensors)
+        return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
+
+
+def grouped_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    chosen = top_k_index.flatten().long()
+    by_expert = Permutation.sorting(chosen)
+    # `bincount` would wait for the device to learn its result's size.
+    groups = Groups(chosen.new_zeros(experts.num_experts).index_add_(0, chosen, torch.ones_like(chosen)))
+    run: Dispatcher = getattr(experts, "dispatcher", run_experts)
+    rows = run(experts, by_expert.apply(hidden_states, copies=top_k_index.shape[-1]), groups)
+    by_token = by_expert.undo(rows).unflatten(0, top_k_index.shape)
+    return (by_token * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
+
+
+def run_experts(experts: Any, rows: Tensor, groups: Groups) -> Tensor:
+    """Pass each group of rows through one of the experts that this rank holds."""
+    projected = project(experts, "gate_up_proj" if experts.has_gate else "up_proj", rows, groups)
+    output = project(experts, "down_proj", hf.activate(experts, projected), groups)
+    return hf.post_norm(experts, output, groups.ids(len(rows))) if hf.has_post_norm(experts) else output
+
+
+def project(experts: Any, name: str, rows: Tensor, groups: Groups) -> Tensor:
+    """Multiply by the stacked weight of this name, and add its bias."""
+    weight = getattr(experts, name)
+    output = grouped_mm(rows.to(weight.dtype), weight if experts.is_transposed else weight.mT, groups)
+    if not experts.has_bias:
+        return output
+    # As a product, so that its gradient is summed in fp32 and in a fixed order.
+    bias = getattr(experts, f"{name}_bias")
+    return output + grouped_mm(bias.new_ones(len(rows), 1), bias[:, None], groups)
+
+
+ExpertsInterface.register(GROUPED_EXPERTS, grouped_experts)

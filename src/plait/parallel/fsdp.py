@@ -68,16 +68,13 @@ class DataParallel:
         self._scalars: list[str] = []
         self._reduced: set[nn.Module] = set()
         """The blocks that have had their last backward pass of this step."""
-        # One rank needs FSDP only to compute in a narrower dtype than that of the master weights, or apart from them.
-        if (
-            mesh.shape.size_of(mesh.fsdp_axes.reduced) == 1
-            and dtype == at_least_fp32(dtype)
-            and layout.offload == "none"
-        ):
+        self._computes_with_masters = dtype == at_least_fp32(dtype) and layout.offload == "none"
+        if not self._needs_fsdp(mesh.fsdp_axes):
             return
         axes_by_path = _find_units(root, blocks, unit_axes or {}, mesh.fsdp_axes)
         uncast = {spec.path for spec in table.values() if spec.name in in_fp32}
         sharded = {get_tensor(root, path) for path in self._shard_table(table, axes_by_path, dtype, uncast)} - absent
+        axes_by_path = {path: axes for path, axes in axes_by_path.items() if self._needs_fsdp(axes)}
         self._scalars = [name for name, own in root.named_parameters() if not own.ndim and own.requires_grad]
         ignored = {parameter for parameter in root.parameters() if parameter not in sharded or not parameter.numel()}
         present = [block for block in blocks if not absent.issuperset(block.parameters())]
@@ -96,6 +93,10 @@ class DataParallel:
         if layout.offload != "none":
             self.offload = Offload(self._units, layout.offload, self.reshards_blocks, mesh.device, dtype)
 
+    def _needs_fsdp(self, axes: FSDPAxes) -> bool:
+        """One rank needs it only to compute in a narrower dtype than that of the master weights, or apart from them."""
+        return self._mesh.shape.size_of(axes.reduced) > 1 or not self._computes_with_masters
+
     def _shard_table(
         self, table: ShardingTable, axes_by_path: dict[str, FSDPAxes], dtype: torch.dtype, uncast: set[str]
     ) -> list[str]:
@@ -113,7 +114,8 @@ class DataParallel:
                 continue
             unreduced = self._mesh.shape.ordered(set(self._mesh.fsdp_axes.reduced) - set(axes.reduced))
             table.update({spec.name: spec.partial(*unreduced) for spec in shard_rows(specs, axes)})
-            sharded.append(path)
+            if self._needs_fsdp(axes):
+                sharded.append(path)
         return sharded
 
     def _fully_shard(
@@ -140,7 +142,8 @@ class DataParallel:
             _set_collectives(unit, self._mesh.device)
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
             fsdp.before_reduction(unit, _give_zero_gradient)
-        _set_prefetch([unit for name, unit in self._units.items() if name], self._root, self._mesh)
+        in_order = [module for module in self._root.modules() if module in self._block_of]
+        _set_prefetch(in_order, self._block_of, self._mesh)
 
     def on_allocated(self, meta: torch.Tensor) -> None:
         """Note that a tensor on the meta device has just been replaced by one with storage."""
@@ -302,15 +305,18 @@ def _set_collectives(unit: Any, device: torch.device) -> None:
         gloo.install_fsdp_collectives(unit)
 
 
-def _set_prefetch(blocks: list[Any], root: Any, mesh: Mesh) -> None:
-    """On a GPU the host runs ahead, and so gathers the next block early by itself."""
+def _set_prefetch(units: list[Any], block_of: Mapping[nn.Module, nn.Module], mesh: Mesh) -> None:
+    """`units` are in the order in which their forward passes begin, the root first."""
     if mesh.device.type != "cpu":
-        return
-    if gloo.can_overlap() and mesh.shape.pipeline == 1:
-        for unit, following in pairwise([root, *blocks]):
+        # The host runs ahead, and so gathers the next block early by itself. But it then waits for expert parallel.
+        for unit, following in pairwise(units):
+            if block_of[following] is block_of[unit]:
+                unit.set_modules_to_forward_prefetch([following])
+    elif gloo.can_overlap() and mesh.shape.pipeline == 1:
+        for unit, following in pairwise(units):
             unit.set_modules_to_forward_prefetch([following])
     else:
-        for unit in (root, *blocks):
+        for unit in units:
             unit.set_modules_to_backward_prefetch([unit])  # in place of the one before it
 
 

@@ -12,15 +12,16 @@ import torch
 from torch import nn
 
 from plait import compat
+from plait.compat import experts as hf_experts
 from plait.config.layout import Layout, tensor_mesh_shape
-from plait.distributed.mesh import Mesh
+from plait.distributed.mesh import FSDPAxes, Mesh
 from plait.kernels import flash
 from plait.kernels.attention import VARLEN_ATTENTION
-from plait.kernels.experts import unbind_expert_weights
 from plait.kernels.recurrent.intercept import intercept_scans, keeping_sequences
 from plait.kernels.uploads import avoid_scalar_uploads
-from plait.models.roles import expert_weights
+from plait.models.experts import find_experts
 from plait.parallel.compile import compile_blocks
+from plait.parallel.expert import shard_experts
 from plait.parallel.fsdp import DataParallel
 from plait.parallel.fuse import fuse_modules
 from plait.parallel.linear import WeightGradStore, enable_onednn
@@ -47,6 +48,7 @@ class ParallelConfig:
     edits: Edits = ()
     attention: str = "eager"
     backbone: str | None = None
+    experts: str = "eager"
     split_points: list[int] = field(default_factory=list)
     """How many layers lie before each pipeline stage but the first."""
     stage_deps: StageDeps = field(default_factory=StageDeps)
@@ -70,6 +72,8 @@ class ParallelModel:
     weight_grads: WeightGradStore | None = None
     placeholders: set[torch.Tensor] = field(default_factory=set)
     """The tensors that stand in for those of other ranks' pipeline stages, and need no storage."""
+    unit_axes: dict[nn.Module, FSDPAxes] = field(default_factory=dict)
+    """The modules that FSDP shards over only some of the data-parallel axes."""
     data_parallel: DataParallel = field(init=False)
     replicas: ReplicaSync = field(init=False)
 
@@ -88,6 +92,8 @@ def parallelize(edited: EditedModel, config: ParallelConfig) -> ParallelModel:
         use_fast_kernels,
         # This shards weights under their original names, so it precedes whatever merges or moves them.
         apply_tensor_parallel,
+        # This takes whole experts from those shards, which every tensor-parallel rank has for each expert.
+        apply_expert_parallel,
         # This catches a look-up after tensor parallel has turned it into one in this rank's vocabulary shard.
         apply_trainable_tokens,
         # This concatenates the local shards, so that each rank keeps its own heads of each projection.
@@ -110,7 +116,7 @@ def parallelize(edited: EditedModel, config: ParallelConfig) -> ParallelModel:
 
 
 def set_execution(model: ParallelModel, config: ParallelConfig) -> None:
-    """Tell the root how to run the model: with or without dropout, with which attention, and where its head begins."""
+    """Tell the root how to run the model: with or without dropout, with which kernels, and where its head begins."""
     root = model.root
     root.has_dropout = config.dropout
     if not isinstance(root, CausalLMWithLoss):
@@ -119,6 +125,8 @@ def set_execution(model: ParallelModel, config: ParallelConfig) -> None:
     root.has_recurrent_layers = intercept_scans(root.model)
     root.routers = {model.modules[name]: index for name, index in model.architecture.routers.items()}
     compat.set_attention(root.model, config.attention)
+    for experts in find_experts(root.model).values():
+        hf_experts.set_implementation(experts, config.experts)
     # Packed sequences have no mask, so transformers would take a pad or EOS token at their end for a mistake.
     for module in root.modules():
         if hasattr(module, "warn_if_padding_and_no_attention_mask"):
@@ -141,8 +149,6 @@ def use_fast_kernels(model: ParallelModel, config: ParallelConfig) -> None:
             avoid_scalar_uploads(block)
         if config.backbone:
             avoid_scalar_uploads(model.modules[config.backbone])
-    for experts in filter(expert_weights, model.modules.values()):
-        unbind_expert_weights(experts)
 
 
 def apply_tensor_parallel(model: ParallelModel, config: ParallelConfig) -> None:
@@ -157,6 +163,11 @@ def apply_tensor_parallel(model: ParallelModel, config: ParallelConfig) -> None:
     else:
         sequence_blocks = architecture.blocks if layout.sequence_parallel else []
         root.tp_state = TensorParallel(sharder, group, sequence_blocks).apply(config.edits, architecture.head)
+
+
+def apply_expert_parallel(model: ParallelModel, config: ParallelConfig) -> None:
+    if config.layout.expert > 1:
+        model.unit_axes |= shard_experts(model.root, model.table, config.mesh)
 
 
 def apply_trainable_tokens(model: ParallelModel, config: ParallelConfig) -> None:
@@ -191,7 +202,15 @@ def apply_pipeline(model: ParallelModel, config: ParallelConfig) -> None:
 def apply_fsdp(model: ParallelModel, config: ParallelConfig) -> None:
     units = [model.modules[name] for name in model.architecture.blocks]
     model.data_parallel = DataParallel(
-        model.root, units, model.placeholders, model.table, config.mesh, config.layout, config.dtype, config.in_fp32
+        model.root,
+        units,
+        model.placeholders,
+        model.table,
+        config.mesh,
+        config.layout,
+        config.dtype,
+        config.in_fp32,
+        model.unit_axes,
     )
 
 

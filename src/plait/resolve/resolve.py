@@ -23,6 +23,7 @@ from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import Workload
 from plait.resolve.model import ModelSpec, open_model, refuse_unsupported_config
 from plait.resolve.plan import default_plan, validate_edits
+from plait.resolve.probe.expert import refuse_unfit_expert_size
 from plait.resolve.probe.probe import ProbeResult, cached_probe, probe
 
 log = logging.getLogger("plait")
@@ -88,6 +89,7 @@ class Resolver:
     def choose_layout(self, layout: Layout, memory: int) -> Layout:
         """Fill in the layout's open fields. A model that came with gradient checkpointing on keeps it."""
         refuse_unsupported_config(self.hf_model, layout)
+        refuse_unfit_expert_size(self.hf_model, layout)
         if self._had_checkpointing and layout.recompute is None:
             layout = replace(layout, recompute=1.0)
         return choose_layout(layout, self.stats, parse_bytes(layout.device_memory) or memory)

@@ -39,7 +39,7 @@ _CACHED_MICRO_BATCHES = 8
 _FREE_SHARE = 0.5
 """The share of free memory that all-gathered weights may take. The KV cache needs the rest."""
 _DUMMY_STEP = Prefill([[0]])
-"""A replica that has finished runs this, to join the all-gathers of the others."""
+"""A replica that has finished runs this, to join the others' all-gathers and to run its experts for them."""
 
 
 @dataclass(frozen=True)
@@ -172,15 +172,15 @@ class Generator:
         stays_gathered = not model.data_parallel.reshards_blocks or all(
             all_gather_call("generate", self._has_room_for_all_weights)
         )
-        logits, must_gather = None, True
+        logits, must_join = None, True
         with self._generation_mode(config, stays_gathered):
             while any(steps := all_gather_call("generate", partial(scheduler.next_step, logits))):
                 step = mesh.from_loss_ranks(steps)[mesh.data_rank]
-                if step or must_gather:
+                if step or must_join:
                     with self.runner.running(training=False):
                         logits = decoder.logits(step or _DUMMY_STEP)
                         p2p.finish()
-                must_gather = not stays_gathered
+                must_join = not stays_gathered or self.layout.expert > 1
 
     @contextmanager
     def _generation_mode(self, config: DecodeConfig, stays_gathered: bool) -> Iterator[None]:

@@ -37,6 +37,7 @@ _SHARED_CODE = (
     "transformers.cache_utils",
     "transformers.integrations.sdpa_attention",
     "transformers.masking_utils",
+    "transformers.integrations.moe",
     "transformers.modeling_rope_utils",
     "transformers.pytorch_utils",
 )
@@ -67,6 +68,7 @@ def cache_key(model: Any, plan: Plan, layout: Layout, candidates: object) -> str
     if not isinstance(model, transformers.PreTrainedModel) or compat.has_global_hooks():
         return None
     axes = {key: value for key, value in asdict(layout).items() if key not in _UNREAD_LAYOUT_FIELDS}
+    axes["expert"] = layout.expert > 1  # two ranks stand for any number
     try:
         parts = [*_plan(plan), _config(model.config), *_module_tree(model), *_code(model)]
     except (_NoKey, OSError):

@@ -14,8 +14,10 @@ from plait.data.packing import PackingMode
 from plait.errors import Refusal, list_some
 from plait.fast_paths import FastPath
 from plait.kernels.attention import VARLEN_ATTENTION
+from plait.kernels.experts import GROUPED_EXPERTS
 from plait.kernels.recurrent.intercept import intercept_scans
 from plait.models.adapters import Adapters
+from plait.models.experts import find_experts, is_mixture
 from plait.models.moe import has_balancing_loss
 from plait.models.positions import position_limit
 from plait.models.structure import candidate_backbones, find_blocks
@@ -28,6 +30,7 @@ from plait.plan.edits import Edit, Recompute, Replace, SplitPoint, TPRegion
 from plait.plan.plan import Plan, edits, recomputed, replacements
 from plait.resolve.probe.cache import cached
 from plait.resolve.probe.cache_key import cache_key, has_own_behaviour
+from plait.resolve.probe.expert import expert_refusal, probe_expert_parallel
 from plait.resolve.probe.pipeline import blocks_with_distinct_flags, pipeline_refusal, probe_pipeline
 from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner, describe_adapters
 from plait.resolve.probe.tensor import (
@@ -88,14 +91,17 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             execution = _fastest_execution(runner)
             if has_balancing_loss(model) and not runner.matches(execution):
                 raise _balancing_refusal("this model doesn't let plait compute row by row")
+            probe_expert_parallel(model, layout, runner, execution)
             stage_deps = probe_pipeline(layout, runner, execution)
             probe_tensor = probe_tensor_nd if tensor_mesh_shape(layout) else probe_tensor_parallel
-            tensor = probe_tensor(model, plan, layout, runner, execution)
+            tensor = probe_tensor(model, plan, replace(layout, expert=1), runner, execution)
             if recomputed(plan):
                 _check_recompute(runner, execution, plan)
     except CannotProbe as reason:
         if has_balancing_loss(model):
             raise _balancing_refusal(f"can't be probed: {reason}") from None
+        if layout.expert > 1:
+            raise expert_refusal(model, layout, f"it can't be probed, since {reason}") from None
         if layout.pipeline > 1:
             raise pipeline_refusal(layout, f"no cut can be probed, since {reason}") from None
         tensor = _skip_tensor_probe(model, plan, layout, str(reason))
@@ -103,13 +109,13 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         return ProbeResult(
             ExecutionConfig(), positions, tensor, warnings=[warning, *tensor.warnings], skip_reason=str(reason)
         )
-    warnings = [*_slow_path_warnings(execution), *tensor.warnings]
+    warnings = [*_slow_path_warnings(model, execution), *tensor.warnings]
     return ProbeResult(
         execution, positions, tensor, stage_deps, warnings, block_parameters=count_block_parameters(model)
     )
 
 
-def record_fast_paths(result: ProbeResult) -> None:
+def record_fast_paths(model: Any, result: ProbeResult) -> None:
     """Record the fast paths that an engine built on this result takes, and why it leaves the others out."""
     execution = result.execution
     taken = {
@@ -117,6 +123,8 @@ def record_fast_paths(result: ProbeResult) -> None:
         FastPath.ATTENTION_BY_ROW: execution.attention == VARLEN_ATTENTION,
         FastPath.CHUNKED_HEAD: execution.backbone is not None,
     }
+    if is_mixture(model):
+        taken[FastPath.GROUPED_EXPERTS] = execution.experts == GROUPED_EXPERTS
     reason = (
         f"it can't be probed: {result.skip_reason}"
         if result.skip_reason
@@ -198,25 +206,22 @@ def find_altered_module(model: Any, tiny: Any) -> str | None:
 
 
 def _fastest_execution(runner: ParityRunner) -> ExecutionConfig:
-    backbone = next(
-        (
-            backbone
-            for backbone in candidate_backbones(runner.tiny)
-            if runner.matches(ExecutionConfig(backbone=backbone))
-        ),
-        None,
-    )
-    unpacked = ExecutionConfig(backbone=backbone)
+    grouped = ExecutionConfig(experts=GROUPED_EXPERTS)
+    plain = grouped if find_experts(runner.tiny) and runner.matches(grouped) else ExecutionConfig()
+    chunked = (replace(plain, backbone=backbone) for backbone in candidate_backbones(runner.tiny))
+    unpacked = next(filter(runner.matches, chunked), plain)
     candidates = (replace(unpacked, attention=attention, packing=packing) for attention, packing in _CANDIDATES)
     return next(filter(runner.matches, candidates), unpacked)
 
 
-def _slow_path_warnings(execution: ExecutionConfig) -> list[str]:
+def _slow_path_warnings(model: Any, execution: ExecutionConfig) -> list[str]:
     warnings = []
     if execution.backbone is None:
         warnings.append("The head can't be run in chunks on this model, so whole logits are computed.")
     if execution.packing in (PackingMode.PADDED, PackingMode.ALONE):
         warnings.append(f"Packing changes this model's numbers, so rows run {execution.packing.value}.")
+    if execution.experts != GROUPED_EXPERTS and is_mixture(model):
+        warnings.append("Grouped products can't run this model's experts, so its own code does, which is slower.")
     return warnings
 
 

@@ -14,7 +14,7 @@ from plait.config.layout import Layout
 from plait.data.batch import NO_TARGET, Batch, InputLimits
 from plait.data.packing import Packing, PackingMode, collate
 from plait.distributed.comm import Group, ThreadGroup, run_on_threads
-from plait.distributed.mesh import Mesh, axes_of
+from plait.distributed.mesh import Axis, Mesh, axes_of
 from plait.errors import first_line
 from plait.kernels.fp64 import force_fp64
 from plait.models.adapters import Adapters
@@ -56,6 +56,7 @@ class ExecutionConfig:
     packing: PackingMode = PackingMode.ALONE
     backbone: str | None = None
     """The module whose output the head reads. With it, the head runs in chunks and only at targets."""
+    experts: str = "eager"
 
 
 class ParityRunner:
@@ -111,12 +112,12 @@ class ParityRunner:
         layout: Layout = _ONE_RANK,
         stage_deps: StageDeps | None = None,
     ) -> str | None:
-        """Describe what goes wrong with `edits` on the layout's tensor ranks, or return `None` if nothing does.
+        """Describe what goes wrong with `edits` on the layout's tensor or expert ranks, or return `None` if nothing.
 
         With `stage_deps`, a pipeline stage ends after every layer, and has only the tensors that they give it.
         """
         edits = [(name, edit) for name, edit in edits if name in self.modules]
-        groups = ThreadGroup.connected(layout.tensor)
+        groups = ThreadGroup.connected(layout.tensor * layout.expert)
         try:
             configs = [self._config(execution, group, edits, layout, stage_deps) for group in groups]
             models = [parallelize(copy.deepcopy(self._template), config) for config in configs]
@@ -133,7 +134,7 @@ class ParityRunner:
         for name, expected in reversed(self._gradients.items()):
             spec = models[0].table[name]
             by_rank = [own[get_tensor(model.root, spec.path)] for model, (_, own) in zip(models, results, strict=True)]
-            if not self._gradient_matches(spec, by_rank, expected):
+            if not self._gradient_matches(spec, by_rank, expected, is_data_parallel=layout.expert > 1):
                 return f"the gradient of {name} changes"
         return None
 
@@ -166,14 +167,15 @@ class ParityRunner:
         layout: Layout = _ONE_RANK,
         stage_deps: StageDeps | None = None,
     ) -> ParallelConfig:
-        """There is one data-parallel rank, and it runs all pipeline stages, one after the other."""
+        """Nothing is left for FSDP to do, and each rank runs all pipeline stages, one after the other."""
         return ParallelConfig(
-            _ThreadMesh(group),
-            replace(layout, data=1, replicas=1, zero=0, offload="none"),
+            _ThreadMesh(group, "expert" if layout.expert > 1 else "tensor"),
+            replace(layout, data=layout.expert, replicas=1, zero=0, offload="none"),
             self.dtype,
             edits,
             execution.attention,
             execution.backbone,
+            execution.experts,
             split_points=list(range(1, len(self.layers) + 1)) if stage_deps else [],
             stage_deps=stage_deps or StageDeps(),
         )
@@ -181,32 +183,39 @@ class ParityRunner:
     def _forward_backward(self, model: ParallelModel, execution: ExecutionConfig) -> tuple[torch.Tensor, Gradients]:
         assert isinstance(model.root, CausalLMWithLoss)
         model.root.eval()
-        loss = self._forward(model.root, model, execution.packing)
+        # Expert ranks all have every row, so each counts for a different share of the loss.
+        ranks = model.config.mesh.group("expert")
+        share = (ranks.rank + 1) / sum(range(ranks.size + 1))
+        loss = self._forward(model.root, model, execution.packing, share)
         if model.weight_grads is None:
-            return loss.detach(), _gradients(loss, model.root)
+            return loss.detach(), _gradients(share * loss, model.root)
         model.weight_grads.take(model.blocks)  # from gradients that a layer took for itself, in its forward
         gradients = _gradients(loss, model.root)
         for deferred in chain.from_iterable(model.weight_grads.take(model.blocks).values()):
             gradients[deferred.weight] = gradients[deferred.weight] + deferred.gradient()
         return loss.detach(), gradients
 
-    def _gradient_matches(self, spec: ParamSpec, by_rank: list[torch.Tensor], expected: torch.Tensor) -> bool:
+    def _gradient_matches(
+        self, spec: ParamSpec, by_rank: list[torch.Tensor], expected: torch.Tensor, is_data_parallel: bool
+    ) -> bool:
         for chunk in spec.chunks:
             copies = torch.stack([by_rank[rank][local.index] for rank, local in chunk.holders.items()])
-            actual = copies.sum(0) if spec.partial_axes else copies
+            actual = copies.sum(0) if spec.partial_axes or is_data_parallel else copies
             if not self.is_close(actual, expected[chunk.region.index], self._largest):
                 return False
         return True
 
-    def _forward(self, root: CausalLMWithLoss, model: ParallelModel, mode: PackingMode) -> torch.Tensor:
+    def _forward(self, root: CausalLMWithLoss, model: ParallelModel, mode: PackingMode, scale: float) -> torch.Tensor:
         def loss_fn(output: Output) -> torch.Tensor:
-            return cross_entropy(output, scale=1.0)[0]
+            return cross_entropy(output, scale)[0]
 
         threshold, multiple = rotary_threshold(self.tiny.config), root.tp_state.activations.batch_multiple
         packing = Packing(mode, budget=1024, max_packed_length=threshold, batch_multiple=multiple)
         rows = sorted(packing.split(self._batch, 1)[0], key=lambda group: group.indices)
         groups = packing.micro_batches(rows[:-_UNPACKED_ROWS]) + rows[-_UNPACKED_ROWS:]
         micro_batches = [collate(self._batch, group, packing, _CPU) for group in groups]
+        if model.config.mesh.coordinate.expert:
+            micro_batches.reverse()  # so that the ranks exchange different numbers of tokens
         received: list[FlatTree | None] = [None] * len(micro_batches)
         for stage in model.partition.stages:
             pairs = zip(micro_batches, received, strict=True)
@@ -218,14 +227,15 @@ class ParityRunner:
 
 
 class _ThreadMesh(Mesh):
-    """A mesh with only a tensor-parallel axis, whose ranks are threads."""
+    """A mesh whose ranks are threads, which all lie on one axis."""
 
-    def __init__(self, group: Group) -> None:
-        super().__init__(axes_of(Layout(data=1, tensor=group.size)), group.rank, _CPU)
-        self._threads = group
+    def __init__(self, group: Group, axis: str) -> None:
+        axes = [Axis(axis, group.size) if each.name == axis else each for each in axes_of(_ONE_RANK)]
+        super().__init__(axes, group.rank, _CPU)
+        self._threads, self._axis = group, axis
 
     def group(self, *axes: str) -> Group:
-        return self._threads if "tensor" in axes else Group()
+        return self._threads if self._axis in axes else Group()
 
 
 def _edit_tiny_model(tiny: Any, replacements: Mapping[str, Factory], adapters: Adapters | None) -> EditedModel:

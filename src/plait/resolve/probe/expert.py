@@ -1,0 +1,55 @@
+"""Whether a model's experts can be spread over ranks, which needs grouped products and a trial on the tiny model."""
+
+from dataclasses import replace
+from typing import Any
+
+from plait.config.layout import Layout, divisors
+from plait.errors import Refusal
+from plait.kernels.experts import GROUPED_EXPERTS
+from plait.models.experts import find_experts, is_mixture
+from plait.resolve.probe.runner import ExecutionConfig, ParityRunner
+
+
+class NoExpertParallel(Refusal):
+    """The model doesn't allow the layout's `expert`, and may run with 1."""
+
+
+def expert_sizes(model: Any, layout: Layout) -> list[int]:
+    """Return the values of `layout.expert` that the ranks can give, and with which each of them gets an expert."""
+    fewest = min((experts.num_experts for experts in find_experts(model).values()), default=1)
+    return [size for size in divisors(layout.data_ranks // layout.replicas) if size <= fewest]
+
+
+def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:
+    if layout.expert in (sizes := expert_sizes(model, layout)):
+        return
+    if found := find_experts(model):
+        fewest = min(experts.num_experts for experts in found.values())
+        raise NoExpertParallel(
+            f"layout.expert={layout.expert} is more than the {fewest} experts of a block. "
+            f"Set layout.expert to one of {', '.join(map(str, sizes))}."
+        )
+    if is_mixture(model):
+        raise expert_refusal(model, layout, "its experts don't go through transformers' experts interface")
+    raise expert_refusal(model, layout, "it is dense, and has no experts to spread")
+
+
+def probe_expert_parallel(model: Any, layout: Layout, runner: ParityRunner, execution: ExecutionConfig) -> None:
+    """Two ranks stand for any number, since a model's own code never learns how many there are."""
+    if layout.expert == 1:
+        return
+    if execution.experts != GROUPED_EXPERTS:
+        fault = runner.fault(replace(execution, experts=GROUPED_EXPERTS))
+        raise expert_refusal(model, layout, f"with its experts in grouped products {fault}")
+    if not find_experts(runner.tiny):
+        raise expert_refusal(model, layout, "its tiny copy has no experts to try it on")
+    if fault := runner.fault(execution, layout=Layout(expert=2)):
+        raise expert_refusal(model, layout, f"with its experts on two ranks {fault}")
+
+
+def expert_refusal(model: Any, layout: Layout, reason: str) -> Refusal:
+    name = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+    return NoExpertParallel(
+        f"layout.expert={layout.expert} can't be used with this {name} model: {reason}. "
+        "Set layout.expert=1; layout.zero=3 shards any model."
+    )

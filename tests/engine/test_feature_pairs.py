@@ -38,6 +38,7 @@ COLUMNS = {
     "family": ("gpt2", "gemma2", "mixtral"),
     "data": (OFF, "2", "2x2"),  # 2x2 is HSDP: two replicas of two shards
     "zero": (OFF, "0", "1", "2", "3"),
+    "expert": (OFF, "2"),
     "tensor": (OFF, *TENSOR_MODES),
     "sequence": (OFF, "yes"),
     "pipeline": (OFF, *SCHEDULES),
@@ -47,42 +48,43 @@ COLUMNS = {
     "fusion": (OFF, "yes"),
 }
 TABLE = """
-family   data  zero  tensor  sequence  pipeline     recompute  lora  offload     fusion
-mixtral  -     -     -       -         -            1          -     none        yes
-gemma2   -     -     1d      yes       gpipe        0.5        -     none        -
-mixtral  2     0     -       -         1f1b         0.5        -     none        -
-gemma2   2     0     -       -         zero-bubble  0.5        yes   parameters  yes
-gpt2     2     1     -       -         gpipe        0.5        -     parameters  yes
-gemma2   2     1     -       -         interleaved  1          -     optimizer   -
-gpt2     2     1     -       -         zero-bubble  1          -     none        yes
-mixtral  2     2     -       -         gpipe        0          -     none        yes
-gpt2     2     3     -       -         gpipe        1          -     none        -
-mixtral  2     3     -       -         interleaved  0          yes   parameters  yes
-gemma2   -     -     2d      -         gpipe        1          -     auto        -
-gpt2     -     -     2d      -         1f1b         1          yes   parameters  -
-gpt2     -     -     2d      -         interleaved  0          yes   optimizer   -
-gemma2   -     -     2d      -         zero-bubble  0          yes   none        -
-gpt2     -     -     2.5d    -         -            0          yes   none        yes
-gemma2   -     -     2.5d    -         -            0.5        -     optimizer   -
-gemma2   -     -     2.5d    -         -            0.5        yes   parameters  yes
-gemma2   -     -     2.5d    -         -            1          yes   auto        yes
-gemma2   -     -     3d      -         -            0          -     optimizer   -
-gemma2   -     -     3d      -         -            0.5        yes   parameters  -
-gpt2     -     -     3d      -         -            1          -     none        yes
-gemma2   -     -     3d      -         -            1          -     auto        -
-gemma2   2     0     1d      yes       interleaved  1          -     auto        yes
-gpt2     2     0     2d      -         -            0          yes   optimizer   yes
-gpt2     2     1     2d      -         -            0          -     none        -
-mixtral  2     2     1d      -         1f1b         0          -     parameters  -
-mixtral  2     2     1d      yes       zero-bubble  0          yes   auto        yes
-gemma2   2     2     2d      -         -            1          -     optimizer   -
-gemma2   2     3     1d      yes       1f1b         0.5        -     optimizer   yes
-gpt2     2     3     2d      -         -            0.5        yes   auto        yes
-mixtral  2x2   0     -       -         gpipe        1          yes   optimizer   -
-mixtral  2x2   1     -       -         1f1b         0.5        yes   auto        yes
-gpt2     2x2   1     1d      yes       -            0          -     parameters  -
-gpt2     2x2   2     -       -         interleaved  0.5        -     none        yes
-gemma2   2x2   3     -       -         zero-bubble  0          yes   optimizer   -
+family   data  zero  expert  tensor  sequence  pipeline     recompute  lora  offload     fusion
+mixtral  -     -     -       -       -         -            1          -     none        yes
+gemma2   -     -     -       1d      yes       gpipe        0.5        -     none        -
+mixtral  2     3     2       -       -         -            1          -     optimizer   -
+mixtral  2     0     2       -       -         1f1b         0.5        -     none        -
+gemma2   2     0     -       -       -         zero-bubble  0.5        yes   parameters  yes
+gpt2     2     1     -       -       -         gpipe        0.5        -     parameters  yes
+gemma2   2     1     -       -       -         interleaved  1          -     optimizer   -
+gpt2     2     1     -       -       -         zero-bubble  1          -     none        yes
+mixtral  2     2     -       -       -         gpipe        0          -     none        yes
+gpt2     2     3     -       -       -         gpipe        1          -     none        -
+mixtral  2     3     2       -       -         interleaved  0          yes   parameters  yes
+gemma2   -     -     -       2d      -         gpipe        1          -     auto        -
+gpt2     -     -     -       2d      -         1f1b         1          yes   parameters  -
+gpt2     -     -     -       2d      -         interleaved  0          yes   optimizer   -
+gemma2   -     -     -       2d      -         zero-bubble  0          yes   none        -
+gpt2     -     -     -       2.5d    -         -            0          yes   none        yes
+gemma2   -     -     -       2.5d    -         -            0.5        -     optimizer   -
+gemma2   -     -     -       2.5d    -         -            0.5        yes   parameters  yes
+gemma2   -     -     -       2.5d    -         -            1          yes   auto        yes
+gemma2   -     -     -       3d      -         -            0          -     optimizer   -
+gemma2   -     -     -       3d      -         -            0.5        yes   parameters  -
+gpt2     -     -     -       3d      -         -            1          -     none        yes
+gemma2   -     -     -       3d      -         -            1          -     auto        -
+gemma2   2     0     -       1d      yes       interleaved  1          -     auto        yes
+gpt2     2     0     -       2d      -         -            0          yes   optimizer   yes
+gpt2     2     1     -       2d      -         -            0          -     none        -
+mixtral  2     2     -       1d      -         1f1b         0          -     parameters  -
+mixtral  2     2     2       1d      yes       zero-bubble  0          yes   auto        yes
+gemma2   2     2     -       2d      -         -            1          -     optimizer   -
+gemma2   2     3     -       1d      yes       1f1b         0.5        -     optimizer   yes
+gpt2     2     3     -       2d      -         -            0.5        yes   auto        yes
+mixtral  2x2   0     2       -       -         gpipe        1          yes   optimizer   -
+mixtral  2x2   1     2       -       -         1f1b         0.5        yes   auto        yes
+gpt2     2x2   1     -       1d      yes       -            0          -     parameters  -
+gpt2     2x2   2     -       -       -         interleaved  0.5        -     none        yes
+gemma2   2x2   3     -       -       -         zero-bubble  0          yes   optimizer   -
 """
 MAX_RANKS = 8
 """Pairs that need more, such as 3D tensor parallel in a pipeline, are in tests/parallel/test_tensor_nd.py."""
@@ -113,6 +115,7 @@ class Case(namedtuple("Case", COLUMNS)):
         return (
             prod(self.axes.values()) <= MAX_RANKS
             and (self.zero == OFF) == (self.data == OFF)
+            and (self.expert == OFF or (self.family == "mixtral" and self.data != OFF))
             and (self.sequence == OFF or self.tensor == "1d")
             and (self.family != "mixtral" or self.tensor in (OFF, "1d"))  # only 1D shards experts
         )
@@ -122,6 +125,7 @@ class Case(namedtuple("Case", COLUMNS)):
             **self.axes,
             replicas=2 if self.data == "2x2" else 1,
             zero=None if self.zero == OFF else int(self.zero),
+            expert=1 if self.expert == OFF else 2,
             tensor_mode="1d" if self.tensor == OFF else self.tensor,
             tensor_depth=2 if self.tensor == "2.5d" else 1,
             sequence_parallel=self.sequence != OFF,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from plait.engine.engine import Engine, build_engine
 from plait.engine.loss import ScoreFunction
 from plait.errors import Refusal
 from plait.resolve.memory.workload import Workload
+from plait.resolve.probe.expert import NoExpertParallel
 from plait.training.inputs import Inputs, make_model_ref
 from plait.training.objectives.base import Traits
 from plait.training.optim import boost_token_rows, make_optimizer
@@ -89,7 +91,10 @@ class Setup:
         return self.engine
 
     def _build_frozen(self, model: ModelSection, options: dict[str, Any]) -> Engine:
-        return self._build(model, replace(self._require_policy().layout, recompute=0), {"freeze": "*"} | options)
+        layout, options = replace(self._require_policy().layout, recompute=0), {"freeze": "*"} | options
+        with suppress(NoExpertParallel):  # a mixture's teacher or reward model may be dense
+            return self._build(model, layout, options)
+        return self._build(model, replace(layout, expert=1), options)
 
     def _build(
         self, model: ModelSection, layout: Layout, options: dict[str, Any], workload: Workload | None = None

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from plait import Layout
-from plait.config.layout import OFFLOADS, SCHEDULES
+from plait.config.layout import OFFLOADS, SCHEDULES, divisors
 from tests.support.batches import ragged
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import assert_parity
@@ -26,10 +26,13 @@ TENSOR_MESHES = [
 
 def draw_model(draw, layout):
     family = draw.choice([family for family in FAMILIES if family != "mixtral" or layout.tensor_mode == "1d"])
+    family = "mixtral" if layout.expert > 1 else family
     key_heads = draw.randint(1, 3)
     heads = key_heads * draw.randint(1, 3)
     sizes = {"hidden_size": 4 * heads, "num_attention_heads": heads, "vocab_size": draw.randint(11, 130)}
     sizes |= {"n_inner" if family in ("gpt2", "gptj") else "intermediate_size": draw.randint(2, 40)}
+    if family == "mixtral":
+        sizes["num_local_experts"] = layout.expert + draw.randint(1, 4)
     if "num_key_value_heads" in FAMILIES[family]:
         sizes["num_key_value_heads"] = key_heads
     if "layer_types" not in FAMILIES[family] and family != "gpt_neo":
@@ -45,10 +48,12 @@ def draw_layout(draw):
         mode, pipeline, depth = "1d", draw.randint(1, 3), 1
         tensor = draw.randint(1, min(5, 8 // pipeline))
     data = draw.randint(1, max(1, (6 if mode == "1d" else 8) // tensor // pipeline))
+    replicas = draw.choice(divisors(data))
     return Layout(
         data=data,
         zero=draw.randint(0, 3),
-        replicas=draw.choice([count for count in range(1, data + 1) if data % count == 0]),
+        replicas=replicas,
+        expert=draw.choice(divisors(data // replicas)) if mode == "1d" else 1,
         tensor=tensor,
         tensor_mode=mode,
         tensor_depth=depth,

@@ -42,6 +42,11 @@ def test_torchs_grouped_mm_runs_experts_whose_sizes_are_aligned():
     assert_parity(tiny_mixture("qwen3_moe", torch.float32, moe_intermediate_size=16), layouts, BATCH)
 
 
+def test_a_large_stack_that_fsdp_shards_by_rows_matches_with_and_without_offload():
+    model = tiny_mixture("mixtral", num_hidden_layers=1, intermediate_size=5000)  # gloo sends it without a buffer
+    assert_parity(model, [Layout(data=2, zero=3), Layout(data=2, offload="parameters")], BATCH)
+
+
 def test_a_rank_whose_experts_get_no_token_changes_nothing():
     model = tiny_mixture("gpt_oss", num_hidden_layers=2)
     for layer, favoured in zip(model.model.layers, (slice(0, 2), slice(3, 5)), strict=True):
@@ -72,11 +77,11 @@ def test_a_rank_holds_only_its_experts_and_a_checkpoint_resumes_at_any_size(tmp_
             engine.step(batches[number])
             engine.save(tmp_path / str(number))
             spec = engine._model.table["model.layers.0.mlp.experts.down_proj"]
-            held.append([sum(shard.region.size[0] for shard in spec.shards_of(rank)) for rank in range(4)])
+            held.append([sum(shard.region.numel for shard in spec.shards_of(rank)) / 240 for rank in range(4)])
         return held, engine.full_state_dict()
 
     held, weights = on_ranks(4, train)
-    assert held == [[1, 1, 1, 2], [1, 2, 1, 1], [2, 2, 1, 0], [2, 3, 2, 3]]
+    assert held == [[1, 1, 1, 2], [1, 1.5, 1, 1.5], [1.25] * 4, [2, 3, 2, 3]]  # FSDP shards a stack's rows if it must
     assert_same_weights(weights, train_reference(model, batches))
 
 

@@ -16,7 +16,7 @@ from plait.distributed.mesh import Axis, FSDPAxes, Mesh, MeshShape, axes_of
 from plait.distributed.sync import all_gather_call
 from plait.parallel import redistribute
 from plait.parallel.fsdp import DataParallel
-from plait.parallel.sharding import ParamSpec, local_tensor, shard_rows
+from plait.parallel.sharding import ParamSpec, local_tensor, shard_by_fsdp
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import (
@@ -58,7 +58,7 @@ def test_the_table_of_llama_405b_on_1024_ranks_is_small(layout):
             spec = spec_of(shape, mesh.shape)
             if dim is not None:
                 spec = spec.split("tensor", dim, lambda index, n=shape[dim] // 8: [range(index * n, index * n + n)])
-            table += shard_rows([spec.restrict("pipeline", [block * layout.pipeline // 126])], mesh.fsdp_axes)
+            table += shard_by_fsdp([spec.restrict("pipeline", [block * layout.pipeline // 126])], mesh.fsdp_axes)[0]
     placements = {spec.placement for spec in table}
     assert sum(len(shards) for placement in placements for shards in placement.shards.values()) < 6000
     for spec in table[:9]:
@@ -73,7 +73,7 @@ def test_the_views_follow_from_a_new_row():
     assert (mesh.size, mesh.data_size, mesh.data_rank) == (24, 2, 1)
     assert mesh.fsdp_axes == (("dp_replicate",), ("dp_shard", "expert", "made_up"))
     assert mesh.loss_ranks == tuple(range(12, 24, 2))
-    (spec,) = shard_rows([spec_of((11, 4), mesh.shape)], mesh.fsdp_axes)
+    (spec,), _ = shard_by_fsdp([spec_of((11, 4), mesh.shape)], mesh.fsdp_axes)
     assert [spec.shards_of(rank)[0].region.size[0] for rank in mesh.loss_ranks] == [2, 2, 2, 2, 2, 1]
 
 

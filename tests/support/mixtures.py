@@ -25,4 +25,4 @@ MIXTURES = {
 
 
 def tiny_mixture(family, dtype=torch.float64, **changes):
-    return tiny(family, dtype, **MIXTURES[family] | changes)
+    return tiny(family, dtype, **MIXTURES[family] | changes).to(dtype)  # some routers are created in fp32

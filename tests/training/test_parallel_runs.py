@@ -5,6 +5,7 @@ import torch
 
 import plait
 from plait.errors import RankLost
+from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of, weights_of
 from tests.support.parity import on_ranks
 from tests.support.planted import plant, planted
@@ -37,6 +38,19 @@ def test_three_steps_on_all_axes_with_and_without_lora(objective, gpt2_folder, t
             pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)
         ]
         assert all(line["grad_norm"] > 1e-3 for line in metrics_of(alone))
+
+
+@pytest.mark.parametrize(
+    "objective", ["distil", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dpo", "ppo"))]
+)
+def test_three_steps_of_a_mixture_under_expert_parallel(objective, gpt2_folder, tmp_path):
+    """Its reference is spread as it is, and its teacher is dense."""
+    mixture = save_with_tokenizer(tmp_path / "mixture", "mixtral", num_hidden_layers=2, max_position_embeddings=256)
+    teacher = {"objective.teacher": str(gpt2_folder)} if objective == "distil" else {}
+    parallel, alone = (run_of(objective, mixture, tmp_path / name) | teacher for name in ("parallel", "alone"))
+    parallel, alone = on_ranks(2, plait.train, parallel | {"layout": {"expert": 2}}), plait.train(alone)
+    torch.testing.assert_close(weights_of(parallel), weights_of(alone), rtol=0, atol=1e-9)
+    assert deterministic_metrics(parallel) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)]
 
 
 KILL_ONCE_STEP_2_IS_SAVED = """

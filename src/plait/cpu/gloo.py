@@ -148,7 +148,7 @@ def _unshard_in_place(unit: Any) -> None:
     `compat.fsdp` reads the attribute `plait_wait` to see whether an all-gather is under way.
     """
     param_group = unit._get_fsdp_state()._fsdp_param_group
-    if param_group is None:
+    if param_group is None or any(param.fsdp_placement.dim for param in param_group.fsdp_params):
         return
     numel = sum(param.sharded_param.numel() for param in param_group.fsdp_params)
     if numel < _MIN_UNBUFFERED_NUMEL or (group := param_group._all_gather_process_group).size() == 1:

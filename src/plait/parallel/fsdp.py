@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 from plait import compat
 from plait.compat import fsdp
@@ -29,7 +30,7 @@ from plait.models.structure import get_tensor, tensors_with_names
 from plait.names import is_inside, parent
 from plait.parallel.cpu_offload import Offload
 from plait.parallel.pipeline.stage import mutable_arguments, with_arguments
-from plait.parallel.sharding import ParamSpec, ShardingTable, shard_rows
+from plait.parallel.sharding import ParamSpec, ShardingTable, shard_by_fsdp
 
 
 class DataParallel:
@@ -73,15 +74,15 @@ class DataParallel:
             return
         axes_by_path = _find_units(root, blocks, unit_axes or {}, mesh.fsdp_axes)
         uncast = {spec.path for spec in table.values() if spec.name in in_fp32}
-        sharded = {get_tensor(root, path) for path in self._shard_table(table, axes_by_path, dtype, uncast)} - absent
+        dims = self._shard_table(table, axes_by_path, dtype, uncast)
+        sharded = {tensor: dim for path, dim in dims.items() if (tensor := get_tensor(root, path)) not in absent}
         axes_by_path = {path: axes for path, axes in axes_by_path.items() if self._needs_fsdp(axes)}
         self._scalars = [name for name, own in root.named_parameters() if not own.ndim and own.requires_grad]
-        ignored = {parameter for parameter in root.parameters() if parameter not in sharded or not parameter.numel()}
         present = [block for block in blocks if not absent.issuperset(block.parameters())]
         for module in dict.fromkeys([*present, *(unit_axes or ())]):
             module.register_forward_hook(_copy_aliased_outputs)
         with _keeping_mutable_arguments(present):
-            self._fully_shard(axes_by_path, present, ignored, dtype)
+            self._fully_shard(axes_by_path, present, sharded, dtype)
         if isinstance(root.model, nn.Sequential):
             for layer in present:
                 layer.register_forward_pre_hook(_make_inputs_writable)
@@ -99,13 +100,13 @@ class DataParallel:
 
     def _shard_table(
         self, table: ShardingTable, axes_by_path: dict[str, FSDPAxes], dtype: torch.dtype, uncast: set[str]
-    ) -> list[str]:
-        """Record in the table how FSDP will shard the parameters, and return the paths of those that it will."""
+    ) -> dict[str, int]:
+        """Record in the table how FSDP will shard the parameters, and return by path the dimensions that it shards."""
         by_path: dict[str, list[ParamSpec]] = {}
         for spec in table.values():
             if spec.shape and isinstance(get_tensor(self._root, spec.path), nn.Parameter):
                 by_path.setdefault(spec.path, []).append(spec)
-        sharded = []
+        dims = {}
         for path, specs in by_path.items():
             axes = axes_by_path[_innermost(path, axes_by_path)]
             stays_gathered = not self._is_streamed and (self._zero < 3 or self._mesh.shape.size_of(axes.shard) == 1)
@@ -113,18 +114,20 @@ class DataParallel:
             if stays_gathered and all(not spec.trains and (spec.dtype == dtype or path in uncast) for spec in specs):
                 continue
             unreduced = self._mesh.shape.ordered(set(self._mesh.fsdp_axes.reduced) - set(axes.reduced))
-            table.update({spec.name: spec.partial(*unreduced) for spec in shard_rows(specs, axes)})
+            sharded, dim = shard_by_fsdp(specs, axes)
+            table.update({spec.name: spec.partial(*unreduced) for spec in sharded})
             if self._needs_fsdp(axes):
-                sharded.append(path)
-        return sharded
+                dims[path] = dim
+        return dims
 
     def _fully_shard(
         self,
         axes_by_path: dict[str, FSDPAxes],
         present: list[nn.Module],
-        ignored: set[nn.Parameter],
+        dims: dict[torch.Tensor, int],
         dtype: torch.dtype,
     ) -> None:
+        ignored = {own for own in self._root.parameters() if own not in dims or not own.numel()}
         # Every rank makes every mesh, even for a unit on another stage, since making a process group is a collective.
         meshes = {axes: self._mesh.device_mesh(axes) for axes in dict.fromkeys(axes_by_path.values())}
         block_of = {module: block for block in present for module in block.modules()} | {self._root: self._root}
@@ -137,6 +140,7 @@ class DataParallel:
                 mesh=meshes[axes],
                 reshard_after_forward=self.reshards_blocks and name != "",
                 mp_policy=MixedPrecisionPolicy(dtype, at_least_fp32(dtype), cast_forward_inputs=False),
+                shard_placement_fn=lambda parameter: Shard(dims[parameter]),
                 ignored_params=ignored,
             )
             _set_collectives(unit, self._mesh.device)

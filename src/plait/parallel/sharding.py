@@ -226,12 +226,22 @@ def concatenate(specs: Sequence[ParamSpec], dim: int) -> list[ParamSpec]:
     ]
 
 
-def shard_rows(specs: Sequence[ParamSpec], axes: FSDPAxes) -> list[ParamSpec]:
-    """Describe what FSDP does to the one local tensor that `specs` lie in."""
+def fsdp_dim(shapes: Collection[Sequence[int]], ranks: int) -> int:
+    """Return the dimension along which FSDP is to shard a tensor that has these local shapes on the different ranks.
+
+    It pads the first to a multiple of `ranks`, so a stack of fewer experts than ranks would lie on only some of them,
+    and be all-gathered at many times its size. It can shard another dimension only if that divides evenly.
+    """
+    is_padded = any(len(shape) == 3 and shape[0] % ranks for shape in shapes)
+    return int(is_padded and all(shape[1] % ranks == 0 for shape in shapes))
+
+
+def shard_by_fsdp(specs: Sequence[ParamSpec], axes: FSDPAxes) -> tuple[list[ParamSpec], int]:
+    """Describe what FSDP does to the one local tensor that `specs` lie in, and return the dimension that it shards."""
     placements = tuple(spec.placement for spec in specs)
-    return [
-        replace(spec, placement=_row_sharded(spec.placement, placements, axes.shard), fsdp_axes=axes) for spec in specs
-    ]
+    dim = _fsdp_dim(placements, axes.shard)
+    sharded = [_fsdp_sharded(spec.placement, placements, axes.shard, dim) for spec in specs]
+    return [replace(spec, placement=own, fsdp_axes=axes) for spec, own in zip(specs, sharded, strict=True)], dim
 
 
 def by_any_name(table: ShardingTable) -> ShardingTable:
@@ -292,15 +302,22 @@ def _appended(old: Placement, earlier: tuple[Placement, ...], dim: int) -> Place
 
 
 @lru_cache(_CACHED_PLACEMENTS)
-def _row_sharded(old: Placement, in_same_tensor: tuple[Placement, ...], axes: tuple[str, ...]) -> Placement:
-    """FSDP shards a local tensor's first dimension as `torch.chunk` does, so the last shards may be short or empty."""
+def _fsdp_dim(in_same_tensor: tuple[Placement, ...], axes: tuple[str, ...]) -> int:
+    first, *others = in_same_tensor
+    shapes = {Region.bounding([shard.local for shard in own]).stop for own in first.shards.values() if own}
+    return 0 if others else fsdp_dim(shapes, first.mesh.size_of(axes))
+
+
+@lru_cache(_CACHED_PLACEMENTS)
+def _fsdp_sharded(old: Placement, in_same_tensor: tuple[Placement, ...], axes: tuple[str, ...], dim: int) -> Placement:
+    """FSDP shards a local tensor as `torch.chunk` does, so the last shards may be short or empty."""
 
     def shards_at(at: ByAxis) -> Iterator[Shard]:
-        rows = -(-max(placement.extent(at, 0) for placement in in_same_tensor) // old.mesh.size_of(axes))
+        rows = -(-max(placement.extent(at, dim) for placement in in_same_tensor) // old.mesh.size_of(axes))
         first = rows * old.mesh.index_of(at, axes)
         for region, local in old.at(at):
-            if (kept := local.intersect(local.along(0, first, first + rows))).numel:
-                yield Shard(kept.translate(local, region), kept.shifted(0, -first))
+            if (kept := local.intersect(local.along(dim, first, first + rows))).numel:
+                yield Shard(kept.translate(local, region), kept.shifted(dim, -first))
 
     return Placement.of(old.mesh, (*axes, *(axis for each in in_same_tensor for axis in each.axes)), shards_at)
 

@@ -56,8 +56,7 @@ def test_gradients(axis, family, tmp_path):
 
 @pytest.mark.parametrize("family", sweep_except(FAMILIES, "gpt2"))
 def test_every_family_under_tensor_parallel(family, tmp_path):
-    targets = ["q_proj", "o_proj"] if family == "mixtral" else "all-linear"
-    assert_like_peft(tiny(family, torch.float64), [Layout(tensor=2)], tmp_path, target_modules=targets)
+    assert_like_peft(tiny(family, torch.float64), [Layout(tensor=2)], tmp_path)
 
 
 @pytest.mark.parametrize(

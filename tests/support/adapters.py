@@ -30,4 +30,15 @@ def measure_peft(peft_model, batch):
     gradients = {
         plait_name(name): parameter.grad for name, parameter in peft_model.named_parameters() if parameter.requires_grad
     }
+    for path, layer in peft_model.named_modules():
+        if isinstance(layer, peft.tuners.lora.ParamWrapper):
+            down, up = (gradients.pop(f"{plait_name(path)}.lora_{own}.weight") for own in "AB")
+            if (experts := layer.num_experts) > 1:
+                down = torch.stack(down.chunk(experts))
+                up = torch.stack([up[:, expert::experts] for expert in range(experts)])
+            module = plait_name(path).replace(".base_layer", "")
+            gradients |= {
+                f"{module}.lora_A.{layer.parameter_name}": down,
+                f"{module}.lora_B.{layer.parameter_name}": up,
+            }
     return Measured(loss, torch.cat([each.flatten() for each in gradients.values()]).norm().item(), gradients)

@@ -10,6 +10,11 @@ def set_implementation(experts: Any, name: str) -> None:
     experts.config._experts_implementation_internal = name
 
 
+def get_implementation(experts: Any) -> str | None:
+    name: str | None = experts.config._experts_implementation
+    return name
+
+
 def activate(experts: Any, projected: torch.Tensor) -> torch.Tensor:
     """Apply what the model has between its experts' two products, such as SwiGLU."""
     return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)

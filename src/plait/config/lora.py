@@ -56,6 +56,8 @@ class Lora:
         lambda tokens: _are_names(tokens) and all(tokens) and tokens != "",
     )
     """The tokens whose rows in the embeddings and the head train. `None` means the new and untrained special tokens."""
+    experts: bool | None = _setting("true or false", "false", lambda value: type(value) is bool)
+    """`False` keeps `targets` from reaching a mixture's stacked experts, and its routers that are no linear layers."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:

@@ -72,9 +72,13 @@ def run_experts(experts: Any, rows: Tensor, groups: Groups) -> Tensor:
 
 
 def project(experts: Any, name: str, rows: Tensor, groups: Groups) -> Tensor:
-    """Multiply by the stacked weight of this name, and add its bias."""
+    """Multiply by the stacked weight of this name, and add LoRA's term and the bias."""
     weight = getattr(experts, name)
     output = grouped_mm(rows.to(weight.dtype), weight if experts.is_transposed else weight.mT, groups)
+    if (adapter := getattr(experts, "lora_adapter", None)) and adapter.adapts(name):
+        down, up = experts.lora_A[name].to(weight.dtype), experts.lora_B[name].to(weight.dtype)
+        low_rank = grouped_mm(experts.lora_dropout(rows.to(weight.dtype)), down.mT, groups)
+        output = output + grouped_mm(low_rank * adapter.scales[name], up.mT, groups)
     if not experts.has_bias:
         return output
     # As a product, so that its gradient is summed in fp32 and in a fixed order.

@@ -5,9 +5,10 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,26 @@ from plait.config.lora import ALL_LINEAR, Lora
 from plait.errors import Refusal, first_line, list_some, nearest
 from plait.models import linear
 from plait.models.adapter_keys import renamed_for
+from plait.models.adapter_layout import from_peft, peft_keys, stack_experts
 from plait.models.classifier import SCORE_WEIGHT
+from plait.models.experts import find_experts
 from plait.models.hub import has_file
 from plait.models.lora_layers import (
-    LORA_WEIGHTS,
     TOKEN_ROWS,
     LoraAdapter,
+    ParameterLora,
     TrainableTokens,
     is_replaceable,
+    lora_names,
     token_tables,
+)
+from plait.models.lora_targets import (
+    WITHOUT_EXPERTS,
+    all_names,
+    count_parts,
+    eager_expert_spellings,
+    expert_spellings,
+    router_spellings,
 )
 from plait.models.structure import dropped_modules, get_tensor, head_name, meta_copy, tensors_with_names, untie
 from plait.names import enclosing, leaf, matches, parent, select
@@ -38,7 +50,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."
 
-_ONLY_PLAIN = "plait trains plain LoRA on linear layers"
+_ONLY_PLAIN = "plait trains plain LoRA on linear layers, routed experts and routers"
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,8 @@ class Adapters:
     """peft's `LoraConfig`. Its `modules_to_save` and `trainable_token_indices` have the modules' full names."""
     layers: dict[str, Any]
     """peft's own layer on the meta device, by the name of the layer that it adapts."""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    """Likewise for stacked experts and routers, by the name of the weight. They are in the model's order."""
     stored: dict[str, torch.Tensor] = field(default_factory=dict)
     """The tensors of the adapter that is continued."""
 
@@ -66,17 +80,41 @@ class Adapters:
 
         own, adapted = copy.deepcopy(config), meta_copy(model)
         own.modules_to_save, own.trainable_token_indices, own.init_lora_weights = None, None, True
+        own.lora_dropout = 0.0  # which peft refuses on experts
         with warnings.catch_warnings(action="ignore"):  # that it has set fan_in_fan_out
             inject_adapter_in_model(own, adapted, low_cpu_mem_usage=True)
-        layers = {
-            name: layer
-            for name, layer in adapted.named_modules()
-            if isinstance(layer, lora.LoraLayer) and not enclosing(name, config.modules_to_save or ())
-        }
-        for name, layer in layers.items():
-            if type(layer) is not lora.Linear or layer.lora_variant or name == head_name(model):
+        adaptable, layers, parameters = expert_spellings(model) | router_spellings(model), {}, {}
+        for name, layer in adapted.named_modules():
+            if isinstance(layer, lora.ParamWrapper):  # which peft makes even inside `modules_to_save`
+                name = f"{name.replace('.base_layer', '')}.{layer.parameter_name}"
+                parameters[name], is_plain = layer, name in adaptable
+            elif isinstance(layer, lora.LoraLayer) and not enclosing(name, config.modules_to_save or ()):
+                layers[name] = layer
+                is_plain = type(layer) is lora.Linear and not layer.lora_variant and name != head_name(model)
+            else:
+                continue
+            if not is_plain:
                 raise Refusal(f"The adapter changes {name} in a way of its own, but {_ONLY_PLAIN} before the head.")
-        return cls(config, layers)
+        return cls(
+            config, layers, {name: parameters[name] for name, _ in model.named_parameters() if name in parameters}
+        )
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """peft's layer for each adapted weight."""
+        return {f"{name}.weight": layer for name, layer in self.layers.items()} | self.parameters
+
+    @property
+    def stacks(self) -> list[str]:
+        """The adapted weights of routed experts."""
+        return [name for name, layer in self.parameters.items() if layer.get_param().ndim == 3]
+
+    @property
+    def peft_config(self) -> Any:
+        """A copy of the config that peft loads. Beside adapters on experts or routers, it takes no dropout."""
+        config = copy.deepcopy(self.config)
+        config.lora_dropout = 0.0 if self.parameters else config.lora_dropout
+        return config
 
     @property
     def rows(self) -> dict[str, list[int]]:
@@ -105,23 +143,42 @@ class Adapters:
                 tensor.requires_grad_(False)
 
     def attach(self, model: nn.Module) -> None:
-        for name, layer in self.layers.items():
-            LoraAdapter(model.get_submodule(name), layer.r["default"], self.scale(name), self.config.lora_dropout)
+        dropout = self.config.lora_dropout
+        for name in self.layers:
+            LoraAdapter(model.get_submodule(name), self.rank(name), self.scale(name), dropout)
+        for module in dict.fromkeys(map(parent, self.parameters)):
+            names = [name for name in self.parameters if parent(name) == module]
+            ranks, scales = {leaf(own): self.rank(own) for own in names}, {leaf(own): self.scale(own) for own in names}
+            ParameterLora(model.get_submodule(module), ranks, scales, dropout)
         for name, tokens in self.rows.items():
             values = nn.Parameter(torch.empty(len(tokens), get_tensor(model, f"{name}.weight").shape[1], device="meta"))
             for table in _tied_tables(model)[name]:
                 TrainableTokens(model.get_submodule(table), tokens, values)
 
+    def rank(self, name: str) -> int:
+        """`name` is a key of `layers` or of `parameters`."""
+        return int(self._layer(name).r["default"])
+
     def scale(self, name: str) -> float:
-        return float(self.layers[name].scaling["default"])
+        return float(self._layer(name).scaling["default"])
+
+    def fresh_values(self, names: Iterable[str], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
+        """Draw those of `names` that are LoRA's matrices. They follow from the seed and the layer's name alone."""
+        wanted = set(names)
+        for weight, layer in self.weights.items():
+            if wanted.intersection(lora_names(weight)):
+                experts = layer.num_experts if weight in self.stacks else None
+                matrices = _init_lora_weights(layer, seed, weight.removesuffix(".weight"))
+                for name, matrix in zip(lora_names(weight), matrices, strict=True):
+                    if name in wanted:
+                        yield name, stack_experts(name, matrix, experts).contiguous()
 
     def values(self, seed: int) -> dict[str, torch.Tensor]:
-        """Return the stored LoRA weights, or else fresh ones, which follow from the seed and the layer's name alone."""
-        return self.stored or {
-            f"{name}.{own}": value
-            for name, layer in self.layers.items()
-            for own, value in zip(LORA_WEIGHTS, _init_lora_weights(layer, seed, name), strict=True)
-        }
+        """Return the stored LoRA weights, or else fresh ones."""
+        return self.stored or dict(self.fresh_values((name for own in self.weights for name in lora_names(own)), seed))
+
+    def _layer(self, name: str) -> Any:
+        return self.layers[name] if name in self.layers else self.parameters[name]
 
 
 def read_config(name: str) -> Any:
@@ -170,39 +227,84 @@ def _new_adapters(lora: Lora, model: Any, towers: Collection[str]) -> Adapters:
     linears = [
         name for name, own in modules.items() if linear.is_linear(own) and name != head and linear.maps_features(own)
     ]
-    globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
-    targets = _select(
-        "targets", globs, [name for name in linears if not enclosing(name, whole)], "linear layer", towers
-    )
+    targets, parts = _select_targets(lora, model, linears, whole, towers)
     config = LoraConfig(
         r=lora.rank or 0,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout or 0.0,
         modules_to_save=whole or None,
         exclude_modules=_dropped_pattern(model),
-        fan_in_fan_out=bool(linear.output_dim(modules[targets[0]])),
+        fan_in_fan_out=bool(targets and linear.output_dim(modules[targets[0]])),
     )
-    if adapters := _with_targets(config, targets, model):
+    if adapters := _with_targets(config, targets, parts, model):
         return adapters
     # A model may read a layer's weight without calling the layer, and peft knows of some that do.
     firsts = {leaf(name): name for name in reversed(targets)}
-    refused = [own for own, name in firsts.items() if not _with_targets(config, [name], model)]
+    refused = [own for own, name in firsts.items() if not _with_targets(config, [name], {}, model)]
     others = [name for name in targets if leaf(name) not in refused]
-    if lora.targets != (ALL_LINEAR,) or not (others and (adapters := _with_targets(config, others, model))):
-        raise Refusal(
-            f"peft can't adapt {list_some(refused or targets)} in this model. Set model.lora.targets to others."
-        )
+    if lora.targets != (ALL_LINEAR,) or not (others and (adapters := _with_targets(config, others, parts, model))):
+        names = list_some(refused or [*targets, *parts])
+        raise Refusal(f"peft can't adapt {names} in this model. Set model.lora.targets to others.")
     log.info("peft can't adapt %s in this model, so only the other linear layers get LoRA.", list_some(refused))
     return adapters
 
 
-def _with_targets(config: Any, targets: list[str], model: Any) -> Adapters | None:
-    """Adapt exactly `targets`. vLLM knows only their names' last parts, so those are used if they mean no others."""
-    for names in ({leaf(name) for name in targets}, set(targets)):
+def _select_targets(
+    lora: Lora, model: Any, linears: list[str], whole: list[str], towers: Collection[str]
+) -> tuple[list[str], dict[str, int]]:
+    """Return the layers to adapt, and the weights of experts and routers with the number of layers that each fuses."""
+    experts, routers, eager = (
+        {name: own for name, own in find(model).items() if lora.experts is not False and not enclosing(name, whole)}
+        for find in (expert_spellings, router_spellings, eager_expert_spellings)
+    )
+    linears = [name for name in linears if not enclosing(name, whole)]
+    names = linears + all_names((experts | routers).values())
+    globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
+    if reaching := [glob for glob in globs if _matching([glob], all_names(eager.values()))]:
+        cause = f"{parent(next(iter(eager)))} doesn't go through transformers' experts interface"
+        if lost := [glob for glob in reaching if not _matching([glob], names)]:
+            raise Refusal(
+                f"model.lora.targets has {lost[0]!r}, but {cause}, so it can't have adapters. "
+                "Take that out, or train those experts whole with model.lora.train_also."
+            )
+        log.warning("The routed experts get no LoRA, since %s. %s says that you mean this.", cause, WITHOUT_EXPERTS)
+    named = set(_select("targets", globs, names, "linear layer", towers))
+    if routers and "**" in globs and not _peft_takes_routers(routers, model):
+        by_name = _matching([glob for glob in globs if glob != "**"], all_names(routers.values()))
+        named -= set(all_names(routers.values())) - set(by_name)
+    return [name for name in linears if name in named], count_parts(experts | routers, named)
+
+
+def _peft_takes_routers(routers: Iterable[str], model: Any) -> bool:
+    """peft's all-linear has the routers of those types in which it knows that they once were linear layers."""
+    from peft import LoraConfig
+
+    with suppress(ValueError):
+        config = LoraConfig(target_modules=[leaf(parent(name)) for name in routers])
+        return bool(Adapters.from_peft_config(config, model).parameters)
+    return False
+
+
+def _with_targets(config: Any, targets: list[str], parts: Mapping[str, int], model: Any) -> Adapters | None:
+    """Adapt exactly these. vLLM knows only the names' last parts, so those are used if they mean no others.
+
+    As in peft, a weight that fuses two layers gets twice the rank and alpha, which keeps its scale.
+    """
+    short = {name: f"{leaf(parent(name))}.{leaf(name)}" for name in parts}
+    forms = [short, {name: name for name in parts}] if parts else [{}]
+    expected = {name: (config.r * count, config.lora_alpha * count) for name, count in parts.items()}
+    for names, form in product(({leaf(name) for name in targets}, set(targets)), forms):
         own = copy.deepcopy(config)
-        own.target_modules = names
+        own.target_modules, own.target_parameters = names, sorted(set(form.values())) or None
+        fused = {re.escape(form[name]): expected[name] for name, count in parts.items() if count > 1}
+        own.rank_pattern = {pattern: rank for pattern, (rank, _) in fused.items()}
+        own.alpha_pattern = {pattern: alpha for pattern, (_, alpha) in fused.items()}
         with suppress(ValueError):
-            if list((adapters := Adapters.from_peft_config(own, model)).layers) == targets:
+            adapters = Adapters.from_peft_config(own, model)
+            found = {
+                name: (each.r["default"], each.lora_alpha["default"]) for name, each in adapters.parameters.items()
+            }
+            if list(adapters.layers) == targets and found == expected:
                 return adapters
     return None
 
@@ -216,7 +318,7 @@ def _load_adapters(lora: Lora, model: Any) -> Adapters:
         start = getattr(config, "init_lora_weights", None)
         if config.peft_type != "LORA" or config.bias != "none" or start not in (True, False, "gaussian", "eva"):
             raise Refusal(f"{_ONLY_PLAIN}, which leaves the model's own weights as they are")
-        config, tensors = renamed_for(model, config, read_tensors(name))
+        config, tensors = renamed_for(model, config, _with_joined_experts(model, config, read_tensors(name)))
         config.exclude_modules = config.exclude_modules or _dropped_pattern(model)
         whole = _matching(config.modules_to_save or (), _modules_with_parameters(model))
         if not getattr(config, "ensure_weight_tying", False):
@@ -227,10 +329,20 @@ def _load_adapters(lora: Lora, model: Any) -> Adapters:
         stored = {key.replace(".token_adapter.base_layer.", "."): value for key, value in tensors.items()}
     except Exception as error:
         raise Refusal(f"model.lora.adapter={name} can't be continued on this model: {first_line(error)}") from error
-    _check_settings(lora, adapters)
+    _check_settings(lora, adapters, model)
     _check_tensors(name, stored, adapters, model)
     config.lora_dropout = config.lora_dropout if lora.dropout is None else lora.dropout
-    return Adapters(config, adapters.layers, stored)
+    return replace(adapters, stored=from_peft(stored, list(adapters.parameters), model))
+
+
+def _with_joined_experts(model: Any, config: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """An adapter from transformers 4 has matrices for each expert, which peft joins as it loads them."""
+    if not (find_experts(model) and any(re.search(r"\.experts\.\d+\.", key) for key in tensors)):
+        return tensors
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
+
+    converted = convert(model, config, {KEY_PREFIX + key: value for key, value in tensors.items()})
+    return {key.removeprefix(KEY_PREFIX): value for key, value in converted.items()}
 
 
 def _untie_copies(whole: list[str], tensors: dict[str, torch.Tensor], model: Any) -> None:
@@ -275,13 +387,17 @@ def _rows_by_table(given: Any, model: Any) -> dict[str, list[int]] | None:
     return rows
 
 
-def _check_settings(lora: Lora, adapters: Adapters) -> None:
+def _check_settings(lora: Lora, adapters: Adapters, model: Any) -> None:
     config, layers = adapters.config, list(adapters.layers)
+    spellings = expert_spellings(model) | router_spellings(model)
+    ways = [spellings.get(name, [(name,)]) for name in (*layers, *adapters.parameters)]
+    named = set(_matching(lora.targets or (), all_names(ways)))
     whole = config.modules_to_save or []
     agrees = {
         "rank": lora.rank in (None, config.r),
         "alpha": lora.alpha in (None, config.lora_alpha),
-        "targets": lora.targets in (None, (ALL_LINEAR,)) or _matching(lora.targets or (), layers) == layers,
+        "targets": lora.targets in (None, (ALL_LINEAR,)) or all(any(map(named.issuperset, own)) for own in ways),
+        "experts": lora.experts in (None, bool(adapters.parameters)),
         "train_also": all(_matching([glob], whole) for glob in lora.train_also or ()),
     }
     if key := next((key for key in agrees if not agrees[key]), None):
@@ -289,10 +405,11 @@ def _check_settings(lora: Lora, adapters: Adapters) -> None:
 
 
 def _check_tensors(source: str, stored: dict[str, torch.Tensor], adapters: Adapters, model: Any) -> None:
+    keys = peft_keys(list(adapters.parameters))
     wanted = {
-        f"{name}.{own}": matrix["default"].weight.shape
-        for name, layer in adapters.layers.items()
-        for own, matrix in zip(LORA_WEIGHTS, (layer.lora_A, layer.lora_B), strict=True)
+        keys.get(name, name): matrix["default"].weight.shape
+        for weight, layer in adapters.weights.items()
+        for name, matrix in zip(lora_names(weight), (layer.lora_A, layer.lora_B), strict=True)
     }
     for name, tokens in adapters.rows.items():
         wanted[f"{name}.{TOKEN_ROWS}"] = torch.Size([len(tokens), model.get_submodule(name).weight.shape[1]])

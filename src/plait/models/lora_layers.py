@@ -4,7 +4,8 @@ peft's own layers wrap the original one, and so would lie outside the hooks that
 Here the new parameters become children of the original layer, under the names that peft saves them by.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 
 from plait.models import linear
 from plait.models.structure import vocabulary_size
-from plait.names import leaf
+from plait.names import leaf, parent
 
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 """In spite of the name, peft keeps the rows' values there."""
@@ -40,13 +41,59 @@ class LoraAdapter:
         return output + layer.lora_B(low_rank * self.scale).to(output.dtype)
 
 
-def get_lora_adapter(layer: nn.Module) -> LoraAdapter | None:
-    return vars(layer).get("lora_adapter")
+class ParameterLora:
+    """Adapts weights that belong to no linear layer: stacked experts, or a router's matrix (peft's `ParamWrapper`).
+
+    For a weight NAME, the module gets `lora_A.NAME` and `lora_B.NAME`. For a stack, these have the experts first.
+    """
+
+    def __init__(self, module: Any, ranks: Mapping[str, int], scales: Mapping[str, float], dropout: float) -> None:
+        module.lora_dropout = nn.Dropout(dropout)
+        module.lora_A, module.lora_B = nn.ParameterDict(), nn.ParameterDict()
+        for name, rank in ranks.items():
+            weight = getattr(module, name)
+            *experts, outputs, inputs = in_weight_order(module, weight).shape
+            module.lora_A[name] = nn.Parameter(torch.empty(*experts, rank, inputs, device="meta"))
+            module.lora_B[name] = nn.Parameter(torch.empty(*experts, outputs, rank, device="meta"))
+        module.lora_adapter, self.scales, self.is_on = self, dict(scales), True
+
+    def adapts(self, name: str) -> bool:
+        return self.is_on and name in self.scales
+
+    def merged_weights(self, module: Any) -> dict[str, torch.Tensor]:
+        merged = {}
+        for name in filter(self.adapts, self.scales):
+            weight = getattr(module, name)
+            down, up = module.lora_A[name].to(weight.dtype), module.lora_B[name].to(weight.dtype)
+            merged[name] = weight + in_weight_order(module, up @ down) * self.scales[name]
+        return merged
+
+
+def in_weight_order(module: nn.Module, matrices: torch.Tensor) -> torch.Tensor:
+    """Turn [..., out, in] into the order in which the module stores its weights, or back."""
+    return matrices.mT if _is_transposed(module) else matrices
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return bool(linear.output_dim(module) or getattr(module, "is_transposed", False))
+
+
+def get_lora_adapter(module: nn.Module) -> LoraAdapter | ParameterLora | None:
+    return vars(module).get("lora_adapter")
 
 
 def lora_weight_along(layer: Any, dim: int) -> tuple[torch.Tensor, int]:
     """Return the LoRA matrix that shares dimension `dim` of the layer's weight, and which of its dimensions that is."""
     return (layer.lora_B.weight, 0) if dim == linear.output_dim(layer) else (layer.lora_A.weight, 1)
+
+
+def lora_matrices_along(module: Any, name: str, dim: int) -> list[tuple[torch.Tensor, int]]:
+    """Do the same for a weight under `ParameterLora`. Both matrices share the dimension of the experts."""
+    down, up = module.lora_A[name], module.lora_B[name]
+    if dim < down.ndim - 2:
+        return [(down, dim), (up, dim)]
+    is_outputs = (dim == down.ndim - 1) == _is_transposed(module)
+    return [(up, up.ndim - 2) if is_outputs else (down, down.ndim - 1)]
 
 
 class TrainableTokens:
@@ -132,8 +179,13 @@ def peft_replaces_alike(table: nn.Module) -> bool:
     return type(table).forward in (nn.Embedding.forward, nn.Linear.forward) or hasattr(table, "embed_scale")
 
 
+def lora_names(weight: str) -> tuple[str, str]:
+    """Return the names of a weight's matrices A and B."""
+    return f"{parent(weight)}.lora_A.{leaf(weight)}", f"{parent(weight)}.lora_B.{leaf(weight)}"
+
+
 def base_weight_name(name: str) -> str:
     """Return the name of the weight that a LoRA matrix or trained rows change. Any other name is returned as it is."""
-    return next(
-        (name.removesuffix(own) + "weight" for own in (*LORA_WEIGHTS, TOKEN_ROWS) if name.endswith(f".{own}")), name
-    )
+    if name.endswith(f".{TOKEN_ROWS}"):
+        return name.removesuffix(TOKEN_ROWS) + "weight"
+    return re.sub(r"\.lora_[AB](?=\.\w+$)", "", name)

@@ -6,17 +6,21 @@ They come before `parallelize`, and their result is the reference that the probe
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from plait import seeds
+from plait.compat import experts as hf_experts
 from plait.distributed.mesh import MeshShape
 from plait.errors import Refusal, list_some
-from plait.kernels.override import intercept
+from plait.kernels.experts import GROUPED_EXPERTS
+from plait.kernels.override import Forward, intercept, wrap_forward
 from plait.models.adapters import Adapters
 from plait.models.built import refuse_gradient_hooks
+from plait.models.experts import is_experts
 from plait.models.lora_layers import get_trainable_tokens
 from plait.models.moe import find_routers, has_balancing_loss
 from plait.models.structure import (
@@ -29,6 +33,7 @@ from plait.models.structure import (
     set_tensor,
     tensors_with_names,
 )
+from plait.names import parent
 from plait.parallel.sharding import ParamSpec, ShardingTable
 from plait.plan.edits import Factory
 
@@ -98,6 +103,8 @@ def edit_model(
     architecture = Architecture.of(model)
     if adapters:
         adapters.attach(model)
+        for module in map(model.get_submodule, dict.fromkeys(map(parent, adapters.parameters))):
+            wrap_forward(module, partial(_with_merged_weights, module))
     original, saved = tensors_with_names(model), set(model.state_dict())
     modules = replace_modules(model, factories, seed)
 
@@ -115,6 +122,26 @@ def edit_model(
     }
     new = {paths[0] for tensor, paths in present.items() if tensor not in original}
     return EditedModel(tree, modules, architecture, names, new, saved)
+
+
+def _with_merged_weights(module: Any, forward: Forward) -> Forward:
+    return partial(_run_with_merged_weights, module, forward)  # no closure, which `deepcopy` would share
+
+
+def _run_with_merged_weights(module: Any, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    """Show a module's own code its weights plus LoRA's update, as peft does.
+
+    That serves routers, which are small, and the experts of the probe's reference. Grouped products add their own term.
+    """
+    if is_experts(module) and hf_experts.get_implementation(module) == GROUPED_EXPERTS:
+        return forward(*args, **kwargs)
+    merged, attributes = module.lora_adapter.merged_weights(module), vars(module)
+    attributes.update(merged)  # an ordinary attribute hides a parameter of its name
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name in merged:
+            del attributes[name]
 
 
 def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> ModuleMap:

@@ -42,7 +42,7 @@ def export_engine(
 
         def begin() -> list[str]:
             if get_metadata().is_adapter(target.merge):
-                writers.append(AdapterWriter(get_metadata(), target, stack, source.hf_model))
+                writers.append(AdapterWriter(get_metadata(), target, stack, source.hf_model, model.table))
             else:
                 check_base(base.digest, source.origin.digest() if source.origin and base.digest else None)
                 writers.append(
@@ -82,7 +82,7 @@ def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
     with ExitStack() as stack, explain_write_errors("The model", target.folder):
         writer: ExportWriter
         if metadata.is_adapter(target.merge):
-            writer = AdapterWriter(metadata, target, stack, model)
+            writer = AdapterWriter(metadata, target, stack, model, readers)
         else:
             writer = ModelWriter(metadata, target, stack, model, adapters, read_untrained(checkpoint, base))
         for names in group_by_block(filter(writer.wants, readers), model):

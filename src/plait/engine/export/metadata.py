@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from transformers.dynamic_module_utils import custom_object_save
 
+from plait.models.adapter_layout import peft_keys
 from plait.models.adapters import ADAPTER_CONFIG, Adapters
 from plait.models.classifier import SCORE, classifier_config, classifies_text_alone, is_classifier, set_pad_token
 from plait.models.config import PROCESSOR_TEMPLATE
@@ -144,7 +145,7 @@ def _save_configs(source: WeightLoader, tokenizer: Any | None, folder: Path) -> 
 
 
 def _save_adapter_config(adapters: Adapters, source: WeightLoader, folder: Path) -> None:
-    config, origin = copy.deepcopy(adapters.config), source.origin
+    config, origin = adapters.peft_config, source.origin
     config.base_model_name_or_path = origin.name if origin else source.hf_model.name_or_path or None
     if origin and Path(origin.name).exists():
         config.base_model_name_or_path = str(Path(origin.name).absolute())
@@ -175,7 +176,7 @@ def _changes(source: WeightLoader) -> Iterator[str]:
     assert adapters is not None
     if source.labels and classifies_text_alone(model):
         yield "a classifier's head on this wrapper"
-    if are_renamed_on_load(source.whole_model, (f"{layer}.lora_A.weight" for layer in adapters.layers)):
+    if are_renamed_on_load(source.whole_model, peft_keys(list(adapters.weights)).values()):
         yield "layers whose keys peft changes as it loads them"
     if adapters.rows:
         tables = token_tables(model)

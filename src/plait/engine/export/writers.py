@@ -6,7 +6,7 @@ import logging
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import mode
@@ -21,12 +21,12 @@ from plait.engine.export.metadata import KEYS, ONLY_MERGED, ExportMetadata, File
 from plait.engine.export.tensor_file import TensorFile
 from plait.errors import PlaitError, Refusal
 from plait.kernels.fp64 import at_least_fp32
-from plait.models import linear
+from plait.models.adapter_layout import to_peft
 from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX, Adapters
 from plait.models.classifier import SCORE_WEIGHT, classifier_names, classifies_text_alone, text_classifier_config
 from plait.models.config import PROCESSOR_TEMPLATE, has_tokenizer, open_tokenizer
 from plait.models.files import StoredTensor
-from plait.models.lora_layers import LORA_WEIGHTS, TOKEN_ROWS, base_weight_name
+from plait.models.lora_layers import TOKEN_ROWS, base_weight_name, in_weight_order, lora_names
 from plait.models.precision import kept_in_fp32
 from plait.models.structure import find_blocks
 from plait.models.weights import KeyMapping
@@ -241,16 +241,17 @@ class ModelWriter(ExportWriter):
 
     def _with_adapter(self, name: str, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
         layer = parent(name)
-        if self._merged is None or name != f"{layer}.weight":
+        if self._merged is None:
             return tensors[name]
-        if tokens := self._merged.rows.get(layer):
+        if name == f"{layer}.weight" and (tokens := self._merged.rows.get(layer)):
             rows = tensors[f"{layer}.{TOKEN_ROWS}"]
             return tensors[name].to(rows.dtype).index_copy(0, torch.tensor(tokens), rows)
-        if layer not in self._merged.layers:
+        adapted = layer if name == f"{layer}.weight" and layer in self._merged.layers else name
+        if adapted != layer and name not in self._merged.parameters:
             return tensors[name]
-        down, up = (tensors[f"{layer}.{own}"] for own in LORA_WEIGHTS)
-        change = (up @ down).to(at_least_fp32(tensors[name].dtype)) * self._merged.scale(layer)
-        return tensors[name] + (change.T if linear.output_dim(self._model.get_submodule(layer)) else change)
+        down, up = (tensors[own] for own in lora_names(name))
+        change = (up @ down).to(at_least_fp32(tensors[name].dtype)).mul_(self._merged.scale(adapted))
+        return tensors[name] + in_weight_order(self._model.get_submodule(layer), change)
 
     def _finish_own(self) -> None:
         names_by_key = self._mapping.names if self._mapping else {}
@@ -286,8 +287,12 @@ class AdapterWriter(ExportWriter):
     marker = ADAPTER_CONFIG
     outdated = (GENERATION_CONFIG_NAME,)
 
-    def __init__(self, metadata: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any = None) -> None:
+    def __init__(
+        self, metadata: ExportMetadata, target: ExportTarget, stack: ExitStack, model: Any, names: Collection[str]
+    ) -> None:
+        """`names` has those of all tensors that may come."""
         super().__init__(metadata, target, stack, model)
+        self._adapted = [weight for weight in metadata.dtypes if lora_names(weight)[0] in names]
         self._whole = (metadata.adapter_config or {}).get("modules_to_save") or ()
         self._file = self._weights_file(ADAPTER_WEIGHTS)
 
@@ -295,9 +300,10 @@ class AdapterWriter(ExportWriter):
         return name not in self._metadata.dtypes or enclosing(name, self._whole) is not None
 
     def _add_own(self, tensors: dict[str, torch.Tensor]) -> None:
-        for name, tensor in tensors.items():
+        cast = {name: self._cast(name, tensor, tensor.dtype) for name, tensor in tensors.items()}
+        for name, tensor in to_peft(cast, self._adapted).items():
             for key in (name, *self._metadata.repeats.get(name, ())):
-                self._file.add(KEY_PREFIX + key, self._cast(name, tensor, tensor.dtype))
+                self._file.add(KEY_PREFIX + key, tensor)
 
     def _finish_own(self) -> None:
         self._file.finish()

@@ -17,7 +17,14 @@ from torch import nn
 from plait.distributed.comm import Group, copy_to_tp_region, reduce_from_tp_region
 from plait.errors import Refusal
 from plait.models import linear, roles
-from plait.models.lora_layers import TrainableTokens, get_lora_adapter, get_trainable_tokens, lora_weight_along
+from plait.models.lora_layers import (
+    ParameterLora,
+    TrainableTokens,
+    get_lora_adapter,
+    get_trainable_tokens,
+    lora_matrices_along,
+    lora_weight_along,
+)
 from plait.names import enclosing, leaf, parent
 from plait.parallel.output import TPState
 from plait.parallel.tensor import layers
@@ -75,7 +82,9 @@ class TensorParallel:
                 self._vocab_parallel(module, own_specs)
             else:
                 self._partial_output(path, module, own_specs)
-            if weight and get_lora_adapter(module):
+            if isinstance(adapter := get_lora_adapter(module), ParameterLora):
+                self._shard_parameter_lora(module, adapter, own_specs)
+            elif weight and adapter:
                 self._shard_lora(path, module, weight)
             if weight and (tokens := get_trainable_tokens(module)):
                 self._shard_trainable_tokens(path, tokens, weight)
@@ -128,6 +137,16 @@ class TensorParallel:
             self._fork_rng(hook_output, layer.lora_dropout, path, per_rank=False)
             if weight.partition.is_padding_rank(self._group.rank):
                 layer.lora_adapter.scale = 0.0
+
+    def _shard_parameter_lora(self, module: Any, adapter: ParameterLora, specs: dict[str, ShardSpec]) -> None:
+        """Each expert's matrices are sharded as a linear layer's are."""
+        for name in adapter.scales:
+            if spec := specs.get(name):
+                for matrix, dim in lora_matrices_along(module, name, spec.dim):
+                    self._sharder.shard(matrix, dim, spec.partition.spans)
+                self._sharder.mark_partial([module.lora_A[name], module.lora_B[name]])
+                if spec.partition.is_padding_rank(self._group.rank):
+                    adapter.scales[name] = 0.0
 
     def _shard_trainable_tokens(self, path: str, tokens: TrainableTokens, weight: ShardSpec) -> None:
         """The trained rows stay replicated, and each is used by the rank that has its token."""

@@ -85,7 +85,7 @@ class TensorParallelND:
             self._shard_evenly(layer.bias, 0, mesh.column)
         if not is_column and spec.partition.has_padding_ranks:
             scale_parameters(layer, {"weight": float(not spec.partition.is_padding_rank(mesh.row.rank))})
-        if adapter := get_lora_adapter(layer):
+        if isinstance(adapter := get_lora_adapter(layer), LoraAdapter):
             self._shard_lora(layer, adapter, spec, is_column)
 
     def _linear_impl(self, spec: ShardSpec, is_column: bool, is_tied: bool) -> LinearImpl:

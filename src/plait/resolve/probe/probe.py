@@ -18,6 +18,7 @@ from plait.kernels.experts import GROUPED_EXPERTS
 from plait.kernels.recurrent.intercept import intercept_scans
 from plait.models.adapters import Adapters
 from plait.models.experts import find_experts, is_mixture
+from plait.models.lora_targets import WITHOUT_EXPERTS
 from plait.models.moe import has_balancing_loss
 from plait.models.positions import position_limit
 from plait.models.structure import candidate_backbones, find_blocks
@@ -91,6 +92,8 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             execution = _fastest_execution(runner)
             if has_balancing_loss(model) and not runner.matches(execution):
                 raise _balancing_refusal("this model doesn't let plait compute row by row")
+            if adapters and adapters.stacks and execution.experts != GROUPED_EXPERTS:
+                raise _lora_refusal(f"with them {runner.fault(replace(execution, experts=GROUPED_EXPERTS))}")
             probe_expert_parallel(model, layout, runner, execution)
             stage_deps = probe_pipeline(layout, runner, execution)
             probe_tensor = probe_tensor_nd if tensor_mesh_shape(layout) else probe_tensor_parallel
@@ -100,6 +103,8 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
     except CannotProbe as reason:
         if has_balancing_loss(model):
             raise _balancing_refusal(f"can't be probed: {reason}") from None
+        if adapters and adapters.stacks:
+            raise _lora_refusal(f"they can't be probed, since {reason}") from None
         if layout.expert > 1:
             raise expert_refusal(model, layout, f"it can't be probed, since {reason}") from None
         if layout.pipeline > 1:
@@ -163,6 +168,13 @@ def _skip_tensor_probe(model: Any, plan: Plan, layout: Layout, reason: str) -> T
     if tensor_mesh_shape(layout):
         raise tensor_nd_refusal(layout, f"no split can be probed, since {reason}")
     return skip_tensor_parallel(model, plan, layout, reason)
+
+
+def _lora_refusal(reason: str) -> Refusal:
+    return Refusal(
+        f"LoRA on routed experts needs grouped products, but {reason}. "
+        f"Set {WITHOUT_EXPERTS} to adapt only the linear layers."
+    )
 
 
 def _balancing_refusal(which: str) -> Refusal:

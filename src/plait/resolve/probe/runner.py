@@ -22,6 +22,7 @@ from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.positions import rotary_threshold
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, vocabulary_size
 from plait.models.tiny import perturb, random_tokens
+from plait.names import parent
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
 from plait.parallel.output import Output, cross_entropy
 from plait.parallel.parallelize import ParallelConfig, ParallelModel, parallelize
@@ -261,7 +262,7 @@ def _edit_tiny_model(tiny: Any, replacements: Mapping[str, Factory], adapters: A
 
 def describe_adapters(adapters: Adapters) -> object:
     """Return all that the runner reads of LoRA's settings, as plain data for the cache's key."""
-    layers = [(name, layer.r["default"], adapters.scale(name)) for name, layer in adapters.layers.items()]
+    layers = [(name, adapters.rank(name), adapters.scale(name)) for name in adapters.layers | adapters.parameters]
     return layers, sorted(adapters.rows), adapters.config.lora_dropout
 
 
@@ -269,7 +270,8 @@ def _shrink_adapters(adapters: Adapters, present: Collection[str], vocabulary: i
     config = copy.copy(adapters.config)
     config.trainable_token_indices = {name: list(range(0, vocabulary, 3)) for name in adapters.rows if name in present}
     layers = {name: layer for name, layer in adapters.layers.items() if name in present}
-    return replace(adapters, config=config, layers=layers)
+    parameters = {name: layer for name, layer in adapters.parameters.items() if parent(name) in present}
+    return replace(adapters, config=config, layers=layers, parameters=parameters)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from plait.engine.loss import Result
 from plait.engine.optim import OptimizerFactory
 from plait.errors import Refusal, first_line
 from plait.kernels.fp64 import at_least_fp32, force_fp64
+from plait.models.adapter_layout import stack_experts
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.structure import get_tensor
 from plait.models.tiny import random_tokens
@@ -35,7 +36,7 @@ from plait.resolve.auto_layout import PRECISIONS
 from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec, Resolved, Resolver
-from plait.tools.check.models import TinyModel, cast, hf_name
+from plait.tools.check.models import TinyModel, cast, hf_name, parameter_adapters
 from plait.training.optim import make_optimizer
 
 TokenBatch = dict[str, torch.Tensor]
@@ -109,12 +110,16 @@ class Reference:
         self._dtype, self._device = PRECISIONS[precision], device
         self.model = model = tiny.load_reference(self._dtype)
         names = {parameter: hf_name(name) for name, parameter in model.named_parameters()}
+        joined = parameter_adapters(model)
+        names |= {parameter: name for parameter, (name, _) in joined.items()}
+        self._experts = dict(joined.values())
         present = dict(model.named_modules())
         self.modules = replace_modules(model, {name: new for name, new in replacements.items() if name in present}, 0)
         names_by_path = {path: names.get(own) or hf_name(path) for path, own in model.named_parameters()}
         moved = cast(model, self._dtype).to(device)
-        self.parameters = {names_by_path[path]: parameter for path, parameter in moved.named_parameters()}
-        self._trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        parameters = {names_by_path[path]: parameter for path, parameter in moved.named_parameters()}
+        self.parameters = self._stacked({name: parameter.detach() for name, parameter in parameters.items()})
+        self._trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self._optimizer = optimizer(list(self._trained.items()))
 
     def repeats_itself(self, batch: TokenBatch) -> bool:
@@ -139,7 +144,7 @@ class Reference:
             raise FloatingPointError("its loss or gradient isn't finite")
         self._optimizer.step()
         weights = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
-        return ReferenceStep(total / count, norm, gradients, weights)
+        return ReferenceStep(total / count, norm, self._stacked(gradients), weights)
 
     def measure(self, batch: TokenBatch, loss_scale: float = 1.0, tokens: int = 0) -> Measurement:
         """Passes of up to `tokens`, or of one row, are added up in at least fp32, as the engine's are."""
@@ -153,7 +158,11 @@ class Reference:
             for total, gradient in zip(sums.values(), found, strict=True):
                 total += 0 if gradient is None else gradient
         gradients = {name: total.div_(loss_scale).cpu() for name, total in sums.items()}
-        return Measurement(torch.cat(losses).cpu().double(), gradients)
+        return Measurement(torch.cat(losses).cpu().double(), self._stacked(gradients))
+
+    def _stacked(self, tensors: Tensors) -> Tensors:
+        """View peft's matrices for routed experts as the engine has them."""
+        return {name: stack_experts(name, tensor, self._experts.get(name)) for name, tensor in tensors.items()}
 
     def _row_losses(self, batch: TokenBatch, only_at_targets: bool = False, tokens: int = 0) -> Iterator[torch.Tensor]:
         """Yield a loss for each target. With a real vocabulary, other tokens' logits would be most of the work."""

@@ -16,13 +16,14 @@ from plait.config.layout import Layout
 from plait.config.lora import Lora
 from plait.config.recipe import TokenizerSection
 from plait.errors import Refusal, first_line
+from plait.models.adapter_layout import to_peft
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
-from plait.models.lora_layers import TOKEN_ROWS
+from plait.models.lora_layers import TOKEN_ROWS, lora_names
 from plait.models.precision import kept_in_fp32
 from plait.models.structure import dropped_modules, find_blocks, find_layers, map_tensors, vocabulary_size
 from plait.models.tiny import CannotShrink, SizeOverrides, perturb, shrink
 from plait.models.wrappers import auto_class, text_model
-from plait.names import enclosing, is_inside
+from plait.names import enclosing, is_inside, parent
 from plait.parallel.pipeline.partition import balanced_split_points, split_point_indices
 from plait.plan.edits import Edits, Replace, Split, SplitPoint, Whole
 from plait.plan.plan import Plan, edits, filter_user_edits, of_kind, set_tp_regions
@@ -82,7 +83,7 @@ class FullModel:
         model = self.model
         stages = layout.pipeline * (2 if layout.pipeline_schedule == "interleaved" else 1)
         marked = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-        marked += [*(self.adapters.layers if self.adapters else ())]
+        marked += [*(self.adapters.weights if self.adapters else ())]
         marked += [f"{name}.{edit}" for name, edit in user_edits]
         firsts: dict[frozenset[str], str] = {}
         for block in find_blocks(model):
@@ -200,6 +201,18 @@ def hf_name(name: str) -> str:
     return re.sub(r"(\.token_adapter)?\.base_layer\b|((?<=\.lora_[AB])|(?<=_tokens_delta))\.default\b", "", name)
 
 
+def parameter_adapters(model: Any) -> dict[torch.Tensor, tuple[str, int | None]]:
+    """Give peft's matrices for stacked experts and routers plait's names, and the number of experts that they join."""
+    return {
+        matrix["default"].weight: (name, layer.num_experts if layer.get_param().ndim == 3 else None)
+        for path, layer in model.named_modules()
+        if type(layer).__name__ == "ParamWrapper"
+        for name, matrix in zip(
+            lora_names(f"{hf_name(path)}.{layer.parameter_name}"), (layer.lora_A, layer.lora_B), strict=True
+        )
+    }
+
+
 def make_check_model(
     model: Any, needs: list[str], sizes: SizeOverrides | None = None, keeps_dropout: bool = False
 ) -> Any:
@@ -258,17 +271,23 @@ def find_dropout_settings(config: Any) -> Iterator[tuple[Any, str]]:
 def save_adapter(adapters: Adapters, shrunken: Any, folder: Path, keeps_dropout: bool) -> Path:
     config, present = copy.deepcopy(adapters.config), dict(shrunken.named_modules())
     config.target_modules = {name for name in adapters.layers if name in present}
+    config.target_parameters = [name for name in adapters.parameters if parent(name) in present] or None
+    for name in config.target_parameters or ():  # peft may have derived these from the names of layers
+        config.rank_pattern[re.escape(name)] = adapters.rank(name)
+        config.alpha_pattern[re.escape(name)] = adapters.parameters[name].lora_alpha["default"]
     config.lora_dropout = config.lora_dropout if keeps_dropout else 0.0
     config.layers_to_transform = config.layers_pattern = None
     config.modules_to_save = [name for name in config.modules_to_save or () if name in present] or None
     tokens = list(range(3, vocabulary_size(shrunken), vocabulary_size(shrunken) // 12))  # some on every rank
     config.trainable_token_indices = dict.fromkeys(adapters.rows, tokens) or None
-    values = Adapters.from_peft_config(config, shrunken).values(seed=0)
+    tiny = Adapters.from_peft_config(config, shrunken)
+    values = tiny.values(seed=0)
     values |= {f"{name}.{TOKEN_ROWS}": shrunken.get_submodule(name).weight.detach()[tokens] for name in adapters.rows}
     with seeds.keyed("check"):
         perturb(values.values())
     config.save_pretrained(str(folder))
-    save_file({KEY_PREFIX + name: value for name, value in values.items()}, folder / ADAPTER_WEIGHTS)
+    stored = to_peft(values, list(tiny.parameters))
+    save_file({KEY_PREFIX + key: value.contiguous() for key, value in stored.items()}, folder / ADAPTER_WEIGHTS)
     return folder
 
 
@@ -283,8 +302,10 @@ def _inject_adapter(model: Any, adapter: Path) -> None:
 
     config = read_config(str(adapter))
     config.modules_to_save = None  # peft would train copies, and so untie them
+    config.lora_dropout = 0.0 if config.target_parameters else config.lora_dropout  # or else peft refuses
     inject_adapter_in_model(config, model)
     values = load_file(adapter / ADAPTER_WEIGHTS)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.copy_(values.get(KEY_PREFIX + hf_name(name), parameter))
+            key = name.replace(".default.", ".") if ".lora_" in name else hf_name(name)
+            parameter.copy_(values.get(KEY_PREFIX + key, parameter))

@@ -53,6 +53,8 @@ def upgrade_recipe(recipe: Recipe, folder: RunFolder) -> Recipe:
     recipe.model.pretrained = recipe.model.pretrained and "partly"
     if recipe.model.lora and recipe.model.lora.train_tokens is None:
         recipe.model.lora.train_tokens = []
+    if recipe.model.lora and recipe.model.lora.experts is None:
+        recipe.model.lora.experts = False
     for reward in recipe.rewards:
         reward.label = reward.label or _second_label(reward)
     return recipe

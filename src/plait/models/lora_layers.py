@@ -82,6 +82,14 @@ def get_lora_adapter(module: nn.Module) -> LoraAdapter | ParameterLora | None:
     return vars(module).get("lora_adapter")
 
 
+def is_optional_lora(root: nn.Module, path: str) -> bool:
+    """Return whether a checkpoint may lack this tensor: it is of trained rows, or adapts experts or a router."""
+    if path.endswith(TOKEN_ROWS):
+        return True
+    weight = base_weight_name(path)
+    return weight != path and isinstance(get_lora_adapter(root.get_submodule(parent(weight))), ParameterLora)
+
+
 def lora_weight_along(layer: Any, dim: int) -> tuple[torch.Tensor, int]:
     """Return the LoRA matrix that shares dimension `dim` of the layer's weight, and which of its dimensions that is."""
     return (layer.lora_B.weight, 0) if dim == linear.output_dim(layer) else (layer.lora_A.weight, 1)

@@ -23,6 +23,8 @@ class FastPath(StrEnum):
     EFFICIENT_ATTENTION = "Memory-efficient attention"
     KEPT_ATTENTION = "Keeping attention's output under recompute"
     RECURRENT_KERNELS = "Running recurrent layers in their makers' kernels"
+    TORCH_GROUPED_MM = "torch's grouped matmul"
+    TRITON_GROUPED_MM = "The grouped matmul in Triton"
     COMPILE = "torch.compile"
     FUSED_LOSS = "The fused loss"
     FUSED_HEAD_GRADIENT = "Adding up the head's gradient inside its product"

@@ -11,13 +11,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from plait import compat
-from plait.kernels import flash, fused_attention, softmax, softmax_kernel
+from plait.kernels import flash, fused_attention, grouped_mm_kernel, softmax, softmax_kernel
 from plait.kernels.blockwise_attention import AttentionOptions
 from plait.kernels.lm_head import _addmm_in_fp32
 
 pytestmark = pytest.mark.cuda_build
 
 TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int64: "*i64"}
+TYPES[torch.int32] = "*i32"
 SHARED_MEMORY = 48 * 1024
 """What a kernel may use without asking."""
 
@@ -27,17 +28,19 @@ def a_cuda_build():
     assert torch.version.cuda, "This needs a CUDA build of torch. `make test-cuda-build` installs one."
 
 
-def compiled(launch, capability, monkeypatch):
+def compiled(launch, capability, monkeypatch, kernel=softmax_kernel.score_rows):
     """What `launch` would run, from the very arguments that it passes."""
-    kernel, found = softmax_kernel.score_rows, []
+    found, constant_names = [], {each.name for each in kernel.params if each.is_constexpr}
 
-    def compile_instead(*args, grid, warmup, num_warps, **named):
+    def compile_instead(*args, grid, warmup, **named):
+        options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
         values = dict(zip(kernel.arg_names, args, strict=False)) | named
-        constants = {name: value for name, value in values.items() if not isinstance(value, torch.Tensor)}
-        signature = {name: "constexpr" if name in constants else TYPES[values[name].dtype] for name in kernel.arg_names}
-        aligned = {(place,): [["tt.divisibility", 16]] for place, name in enumerate(signature) if name not in constants}
+        constants = {name: value for name, value in values.items() if name in constant_names or value is None}
+        pointers = {name: TYPES[value.dtype] for name, value in values.items() if isinstance(value, torch.Tensor)}
+        signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in kernel.arg_names}
+        aligned = {(place,): [["tt.divisibility", 16]] for place, name in enumerate(signature) if name in pointers}
         source, target = ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32)
-        found.append(triton.compile(source, target=target, options={"num_warps": num_warps}))
+        found.append(triton.compile(source, target=target, options=options))
 
     monkeypatch.setattr(kernel, "run", compile_instead)
     launch()
@@ -53,6 +56,21 @@ def test_the_fused_loss_compiles(dtype, size, capability, monkeypatch):
         assert kernel.asm["cubin"] and f".target sm_{capability}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_MEMORY
         assert "ld.global.v4" in kernel.asm["ptx"] or size % 8, "rows that are aligned are read 16 bytes at a time"
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 1536), (torch.float16, 4), (torch.float32, 1536)])
+def test_the_grouped_matmuls_compile(dtype, width, capability, monkeypatch):
+    x, y, w = (torch.empty(shape, dtype=dtype, device="meta") for shape in [(9, 2048), (9, width), (128, width, 2048)])
+    kernels, offsets = grouped_mm_kernel, torch.zeros(128, dtype=torch.int32)
+    for kernel in (
+        compiled(lambda: kernels.fprop(x, w.mT, offsets), capability, monkeypatch, kernels.grouped_fprop),
+        compiled(lambda: kernels.fprop(y, w, offsets), capability, monkeypatch, kernels.grouped_fprop),
+        compiled(lambda: kernels.wgrad(y, x, offsets), capability, monkeypatch, kernels.grouped_wgrad),
+    ):
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_MEMORY
+        assert ("mma" in kernel.asm["ptx"]) == (dtype != torch.float32), "16 bits take tensor cores, and fp32 is exact"
+        assert "cp.async" in kernel.asm["ptx"] or width == 4, "loads run ahead of the products"
 
 
 def shapes(tensors):

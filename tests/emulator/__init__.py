@@ -5,6 +5,7 @@
 | runtime.py | `torch.cuda`: devices, streams, events, random state and pinned memory |
 | nccl.py | NCCL, over gloo |
 | kernels.py | the operators that only CUDA has, Triton's launcher and inductor |
+| grouped_mm.py | the kernels for the matmuls of experts |
 | races.py | a sanitizer for streams |
 
 This module imports no torch, since the library must be loaded first.

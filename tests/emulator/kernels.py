@@ -6,10 +6,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 from triton.runtime.interpreter import InterpretedFunction
 
+from tests.emulator import grouped_mm
 from tests.emulator.runtime import host_view
 
 INTERPRETED_ROWS = 8
 """Triton's interpreter takes about 20 ms for each, so launches with more get the formula."""
+FORMULAS = {each.__name__: each for each in (grouped_mm.grouped_fprop, grouped_mm.grouped_wgrad)}
+"""These Triton kernels are interpreted only in their own tests, which empty this."""
 
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -154,6 +157,8 @@ def _launch_triton(kernel, *args, grid, interpret=InterpretedFunction.run, **opt
     args = tree_map_only(torch.Tensor, host_view, args)
     if kernel.fn.__name__ == score_rows.__name__ and grid[0] > INTERPRETED_ROWS:
         return score_rows(*args)
+    if kernel.fn.__name__ in FORMULAS:
+        return FORMULAS[kernel.fn.__name__](*args)
     return interpret(kernel, *args, grid=grid, **options)
 
 
@@ -170,6 +175,7 @@ def install():
         "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
         "_scaled_dot_product_efficient_attention": _efficient_forward,
         "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+        "_grouped_mm": grouped_mm.torch_grouped_mm,
         "mm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
         "addmm.dtype_out": _addmm_into,
     }

@@ -53,6 +53,22 @@ class _Permute(torch.autograd.Function):
         return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
 
 
+class _WeightedSum(torch.autograd.Function):
+    """Sums each token's sorted rows. It multiplies in place, or fp32 weights would make fp32 copies of all rows."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights, order, inverse)
+        return rows.index_select(0, inverse).mul_(weights.reshape(-1, 1)).unflatten(0, weights.shape).sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weights, order, inverse = ctx.saved_tensors
+        grad = grad_output.index_select(0, order // weights.shape[1])
+        grad_weights = (grad * rows).sum(1, dtype=torch.promote_types(rows.dtype, weights.dtype))[inverse]
+        return grad.mul_(weights.flatten()[order, None]), grad_weights.view_as(weights), None, None
+
+
 def grouped_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     chosen = top_k_index.flatten().long()
     by_expert = Permutation.sorting(chosen)
@@ -60,8 +76,7 @@ def grouped_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     groups = Groups(chosen.new_zeros(experts.num_experts).index_add_(0, chosen, torch.ones_like(chosen)))
     run: Dispatcher = getattr(experts, "dispatcher", run_experts)
     rows = run(experts, by_expert.apply(hidden_states, copies=top_k_index.shape[-1]), groups)
-    by_token = by_expert.undo(rows).unflatten(0, top_k_index.shape)
-    return (by_token * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
+    return _WeightedSum.apply(rows, top_k_weights, *by_expert).to(hidden_states.dtype)
 
 
 def run_experts(experts: Any, rows: Tensor, groups: Groups) -> Tensor:

@@ -46,6 +46,8 @@ _NEEDS = {
     FastPath.CUDNN_ATTENTION: FastPath.FLASH_ATTENTION,
     FastPath.EFFICIENT_ATTENTION: FastPath.ATTENTION_BY_ROW,
     FastPath.KEPT_ATTENTION: FastPath.ATTENTION_BY_ROW,
+    FastPath.TORCH_GROUPED_MM: FastPath.GROUPED_EXPERTS,
+    FastPath.TRITON_GROUPED_MM: FastPath.GROUPED_EXPERTS,
     FastPath.COMPILE: FastPath.ATTENTION_BY_ROW,
     FastPath.FUSED_HEAD_GRADIENT: FastPath.CHUNKED_HEAD,
 }
@@ -57,6 +59,7 @@ _ON_GPUS = {
     *_IN_16_BITS,
     FastPath.EFFICIENT_ATTENTION,
     FastPath.RECURRENT_KERNELS,
+    *(FastPath.TORCH_GROUPED_MM, FastPath.TRITON_GROUPED_MM),
     FastPath.MASKS_WITHOUT_SYNC,
     FastPath.OFFLOAD_OVERLAP,
 }
@@ -65,6 +68,7 @@ _UNREACHED = {
     FastPath.EFFICIENT_ATTENTION: "faster kernels take all attention",
     FastPath.KEPT_ATTENTION: "no attention is recomputed",
     FastPath.RECURRENT_KERNELS: "the model has no packed recurrent layer",
+    FastPath.TRITON_GROUPED_MM: "torch's kernel takes all the experts",
     FastPath.OFFLOAD_OVERLAP: "nothing is offloaded",
     FastPath.ONEDNN: "it is for processors with AVX-512, and for larger matrices than the tiny model's",
 }
@@ -214,7 +218,7 @@ def _describe_limits(setup: CheckSetup, baseline: Baseline) -> str:
 
 _SUSPECTS = (
     *(FastPath.CUDNN_ATTENTION, FastPath.KEPT_ATTENTION, FastPath.COMPILE, FastPath.FLASH_ATTENTION),
-    FastPath.EFFICIENT_ATTENTION,
+    *(FastPath.EFFICIENT_ATTENTION, FastPath.TORCH_GROUPED_MM, FastPath.TRITON_GROUPED_MM),
     *(FastPath.FUSED_LOSS, FastPath.FUSED_HEAD_GRADIENT, FastPath.MASKS_WITHOUT_SYNC, FastPath.ONEDNN),
 )
 """A built engine can go without these paths. Each comes before the paths that it needs."""

@@ -136,6 +136,11 @@ def _softmax_backward(on_cpu, grad_output, output, dim, input_dtype):
     return _uploaded(on_cpu(host_view(grad_output), host_view(output), dim, output.dtype).to(input_dtype))[0]
 
 
+def _histc(values, bins=100, min=0, max=0):
+    """Only CUDA counts integers."""
+    return _uploaded(host_view(values).double().histc(bins, min, max).to(values.dtype))[0]
+
+
 def score_rows(logits, targets, of_picked, of_entropy, picked, entropies, grad_logits, size):
     """What plait's Triton kernel of this name computes."""
     logprobs = logits.float().log_softmax(-1)
@@ -176,6 +181,7 @@ def install():
         "_scaled_dot_product_efficient_attention": _efficient_forward,
         "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
         "_grouped_mm": grouped_mm.torch_grouped_mm,
+        "histc": _histc,
         "mm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
         "addmm.dtype_out": _addmm_into,
     }

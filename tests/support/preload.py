@@ -29,5 +29,6 @@ for name in MODULES:
     import_module(name)
 if emulator.is_on():
     import_module("plait.kernels.softmax_kernel")
+    import_module("plait.kernels.grouped_mm_kernel")
 for family in FAMILIES:
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]

@@ -16,6 +16,7 @@ from plait.models.adapters import Adapters
 from plait.models.built import check_built
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.config import fetch_processor, fetch_tokenizer
+from plait.models.experts import find_experts
 from plait.models.files import StoredTensor, release_files
 from plait.models.hub import is_commit
 from plait.models.init import init_tensors
@@ -34,6 +35,7 @@ from plait.models.structure import (
     untie,
     vocabulary_size,
 )
+from plait.models.weights import keys_as_saved
 from plait.models.wrappers import is_wrapper, text_model
 from plait.names import enclosing
 
@@ -64,6 +66,8 @@ class WeightLoader:
         """The values of a model already built. They may differ between ranks; those of rank 0 count."""
         self.stored_keys: list[str] = []
         """All keys of the weights files."""
+        self.transposed_shapes: dict[str, tuple[int, ...]] = {}
+        """The stacks of experts that the files have transposed."""
         self.unread: list[StoredTensor] = []
         """What the files have beyond the tensors of `hf_model`."""
         self.processor_files: dict[str, bytes] = {}
@@ -83,7 +87,7 @@ class WeightLoader:
         if self.origin is not None and self.origin.pretrained:
             self._pretrained = files = Pretrained(self.origin, whole, self.hf_model, labels is not None)
             self.stored_keys, self.unread = list(files.weights.stored), files.unread
-            stored = files.weights.meta_tensors
+            self.transposed_shapes, stored = files.weights.transposed_shapes(), files.weights.meta_tensors
             sources = files.stored_as | {name: name for name in self._dropped if name in stored}
             self.stored_dtypes = {name: stored[key].dtype for name, key in sources.items()}
         self.in_fp32 = kept_in_fp32(self.hf_model, compute_dtype)
@@ -103,6 +107,9 @@ class WeightLoader:
         self.values, whole = dict(named_tensors(model)), meta_copy(model)
         if isinstance(whole, PreTrainedModel):  # transformers may leave it in a model that it has dequantized
             pop_quantization(whole.config, type(whole).__name__)
+            if find_experts(whole):
+                whole.set_experts_implementation("eager")  # as one opened by name has it, until the probe has chosen
+                self.stored_keys = keys_as_saved(whole)  # or a checkpoint wouldn't know whether experts came stacked
         return whole
 
     @property

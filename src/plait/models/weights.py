@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,8 @@ from plait import compat
 from plait.errors import Refusal, first_line
 from plait.models.files import StoredTensor
 from plait.models.structure import named_tensors, tensors_with_names
+
+_CONVERSION_ERRORS = (RuntimeError, ValueError, KeyError, IndexError)
 
 
 def are_renamed_on_load(model: Any, keys: Iterable[str]) -> bool:
@@ -66,6 +68,13 @@ class KeyMapping:
         return plain | (revert_weight_conversion(self._model, others) if others else {})
 
 
+def keys_as_saved(model: Any) -> list[str]:
+    """List the keys that `save_pretrained` would write. They follow any files that the model came from."""
+    state = model.state_dict()
+    firsts = {names[0]: state[names[0]] for names in tensors_with_names(model).values() if names[0] in state}
+    return list(KeyMapping(model, ()).to_stored(firsts))
+
+
 @dataclass
 class _WeightConversion:
     """Stored tensors that are merged, split or reordered on their way into the model."""
@@ -82,9 +91,40 @@ class _WeightConversion:
         results = converter.convert(self.first_name, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
+    def run_for_expert(self, model: Any, expert: int, experts: int, meta: bool = False) -> dict[str, torch.Tensor]:
+        """Convert a stack of one expert, from its own keys or its slice of stacked ones."""
+        by_pattern: dict[str, list[StoredTensor]] = {}
+        for pattern, stored in self.sources:
+            by_pattern.setdefault(pattern, []).append(stored)
+        sources = [
+            (pattern, stored)
+            for pattern, parts in by_pattern.items()
+            # One list may hold the experts of several stacks, one after another.
+            for stored in (parts[expert::experts] if len(parts) > 1 else [_slice_of(parts[0], expert, experts)])
+        ]
+        sliced = copy.copy(model)  # some conversions go by the parameter's shape
+        sliced.get_parameter = lambda name: model.get_parameter(name)[:1]
+        return replace(self, sources=sources).run(sliced, meta)
+
+    def is_by_expert(self, model: Any, name: str, shape: torch.Size) -> bool:
+        """Return whether `name` is a stack of matrices that the conversion treats one by one."""
+        if len(shape) != 3:
+            return False
+        try:
+            return self.run_for_expert(model, 0, shape[0], meta=True)[name].shape == (1, *shape[1:])
+        except _CONVERSION_ERRORS:
+            return False
+
+
+def _slice_of(stored: StoredTensor, expert: int, experts: int) -> StoredTensor:
+    if stored.shape[:1] != (experts,):
+        return stored
+    own = (slice(expert, expert + 1),)
+    return replace(stored, shape=(1, *stored.shape[1:]), read_slice=lambda index: stored.read(own)[index])
+
 
 class PretrainedWeights:
-    """Reads slices of stored weights. Only a tensor that needs converting is read whole."""
+    """Reads slices of stored weights. A tensor that needs converting is read whole, or else expert by expert."""
 
     def __init__(self, model: Any, tensors: list[StoredTensor]) -> None:
         self._model = model
@@ -99,8 +139,34 @@ class PretrainedWeights:
         source = self._sources[name]
         if isinstance(source, StoredTensor):
             return [source.read(index or ...) for index in indices]
+        if source.is_by_expert(self._model, name, self.meta_tensors[name].shape):
+            return self._read_experts(source, name, indices)
         full = source.run(self._model)[name]
         return [full[index] for index in indices]
+
+    def _read_experts(
+        self, source: _WeightConversion, name: str, indices: list[tuple[slice, ...]]
+    ) -> list[torch.Tensor]:
+        meta = self.meta_tensors[name]
+        parts = [torch.empty(meta[index].shape, dtype=meta.dtype) for index in indices]
+        spans = [range(len(meta))[index[0] if index else slice(None)] for index in indices]
+        for expert in sorted(
+            {expert for span, part in zip(spans, parts, strict=True) if part.numel() for expert in span}
+        ):
+            (matrix,) = source.run_for_expert(self._model, expert, len(meta))[name]
+            for part, span, index in zip(parts, spans, indices, strict=True):
+                if expert in span:
+                    part[span.index(expert)] = matrix[index[1:]]
+        return parts
+
+    def transposed_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the stored shapes of the stacks whose matrices the files have transposed."""
+        return {
+            key: self.stored[key].shape
+            for key, name in self.mapping.names.items()
+            if name in self.meta_tensors and (meta := self.meta_tensors[name]).ndim == 3
+            if meta.shape != self.stored[key].shape == meta.mT.shape
+        }
 
     def unexpected(self) -> dict[str, str]:
         """Map the keys that the model neither has a place for nor is known to ignore to their names."""
@@ -124,7 +190,7 @@ class PretrainedWeights:
         for conversion in conversions.values():
             try:
                 blanks = conversion.run(self._model, meta=True)
-            except (RuntimeError, ValueError, KeyError, IndexError) as error:
+            except _CONVERSION_ERRORS as error:
                 raise Refusal(
                     f"{conversion.first_name} can't be put together from its parts in the weights files "
                     f"({first_line(error)}). Fetch or copy them again."

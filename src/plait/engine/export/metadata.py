@@ -32,6 +32,8 @@ ONLY_MERGED = "only_merged.txt"
 
 KEYS = "keys.json"
 """The keys of the weights files that the model came from, which an export has again."""
+TRANSPOSED = "transposed.json"
+"""The shapes of the stacks of experts that those files have transposed. transformers reads both forms."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class ExportMetadata:
         tokenizer_files = _written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
         tokenizer_files |= _processor_files(source, tokenizer)
         files |= {KEYS: json.dumps(source.stored_keys).encode()} if source.stored_keys else {}
+        files |= {TRANSPOSED: json.dumps(source.transposed_shapes).encode()} if source.transposed_shapes else {}
         files |= {ONLY_MERGED: merge_reason.encode()} if merge_reason else {}
         is_given = source.tokenizer is not None
         return cls(dtypes, repeats if source.adapters else {}, files, tokenizer_files, is_tokenizer_given=is_given)
@@ -71,6 +74,11 @@ class ExportMetadata:
     def keys(self) -> list[str]:
         keys: list[str] = json.loads(self.files.get(KEYS, "[]"))
         return keys
+
+    @property
+    def transposed_shapes(self) -> dict[str, list[int]]:
+        shapes: dict[str, list[int]] = json.loads(self.files.get(TRANSPOSED, "{}"))
+        return shapes
 
     @property
     def labels(self) -> int | None:

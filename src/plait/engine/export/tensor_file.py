@@ -18,13 +18,11 @@ class TensorFile:
     def __init__(self, path: Path, header_metadata: dict[str, str] | None = None) -> None:
         self.path, self._header_metadata = path, header_metadata or {}
         self.meta_tensors: dict[str, torch.Tensor] = {}
-
-    @property
-    def bytes(self) -> int:
-        return sum(meta.nbytes for meta in self.meta_tensors.values())
+        self.bytes = 0
 
     def add(self, key: str, tensor: torch.Tensor) -> None:
         self.meta_tensors[key] = tensor.to("meta")
+        self.bytes += tensor.nbytes
         with self._waiting(tensor.itemsize).open("ab") as file:
             file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 

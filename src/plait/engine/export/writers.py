@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from plait.engine.export.metadata import KEYS, ONLY_MERGED, ExportMetadata, Files, write_files
+from plait.engine.export.metadata import KEYS, ONLY_MERGED, TRANSPOSED, ExportMetadata, Files, write_files
 from plait.engine.export.tensor_file import TensorFile
 from plait.errors import PlaitError, Refusal
 from plait.kernels.fp64 import at_least_fp32
@@ -233,11 +233,12 @@ class ModelWriter(ExportWriter):
             self._write(self._mapping.to_stored(converted) if self._mapping else converted)
 
     def _write(self, stored: dict[str, torch.Tensor]) -> None:
-        if stored and self._files[-1].bytes >= _FILE_BYTES:
-            self._files[-1].finish()
-            self._files.append(self._weights_file(str(len(self._files))))
+        transposed = self._metadata.transposed_shapes
         for key, tensor in sorted(stored.items()):
-            self._files[-1].add(key, tensor)
+            if self._files[-1].bytes >= _FILE_BYTES:  # one block of a large mixture fills many files
+                self._files[-1].finish()
+                self._files.append(self._weights_file(str(len(self._files))))
+            self._files[-1].add(key, tensor.mT if key in transposed and [*tensor.shape] != transposed[key] else tensor)
 
     def _with_adapter(self, name: str, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
         layer = parent(name)
@@ -273,8 +274,8 @@ class ModelWriter(ExportWriter):
         def retyped(settings: dict[str, Any]) -> dict[str, Any]:
             return settings | ({"dtype": str(self._dtype).removeprefix("torch.")} if settings.get("dtype") else {})
 
-        files = self._metadata.files
-        write_files(self._staging, {name: files[name] for name in files.keys() - {ADAPTER_CONFIG, ONLY_MERGED, KEYS}})
+        files, left_out = self._metadata.files, {ADAPTER_CONFIG, ONLY_MERGED, KEYS, TRANSPOSED}
+        write_files(self._staging, {name: files[name] for name in files.keys() - left_out})
         if self._text_names:
             text_classifier_config(AutoConfig.from_pretrained(self._staging)).save_pretrained(self._staging)
         if self._dtype and (config := self._staging / "config.json").exists():

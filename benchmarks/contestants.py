@@ -3,12 +3,13 @@
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from benchmarks.workloads import (
     LEARNING_RATE,
+    MIXTURE_VOCABULARY,
     RANKS,
     ROWS_PER_STEP,
     SMOLLM2_VOCABULARY,
@@ -17,6 +18,7 @@ from benchmarks.workloads import (
     distilgpt2_without_dropout,
     fresh_hybrid,
     fresh_llama,
+    fresh_mixture,
     full_rows,
     instruction_rows,
     smollm2,
@@ -56,6 +58,10 @@ class Race:
     tolerance: float = 0.02
     """Of the losses. Contestants draw different masks for dropout."""
     is_for_memory: bool = False
+    other_layouts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Further entries of plait's."""
+    reserves: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Other settings of the peers, which run only if `--peers` names them."""
 
 
 def _peers(
@@ -77,6 +83,9 @@ _ONE, _TWO, _FOUR = (f"--micro-batch={rows}" for rows in (1, 2, 4))
 _EAGER = "--attention=eager"  # with dropout, sdpa has no fused kernel on the CPU
 _COMPILED = ("--compile", "blocks", "loss")
 _LEANEST = (_ONE, "--recompute")
+_GROUPED = (_FOUR, "--padding-free", "--experts=grouped_mm")
+_TRAINER_FSDP = json.dumps({"fsdp": True, "fsdp_config": {"reshard_after_forward": False}})
+_EP = ("expert_parallel", *_GROUPED)
 
 # The peers' settings are the best of those that docs/performance.md lists as tried.
 RACES = {
@@ -95,6 +104,28 @@ RACES = {
             "Trainer, one row": ("trainer", "--bucket-view", _ONE),
         },
         tolerance=1e-4,
+    ),
+    "mixture": Race(
+        fresh_mixture,
+        partial(instruction_rows, last_id=MIXTURE_VOCABULARY - 1),
+        DATA,
+        {
+            "Trainer": ("trainer", "--bucket-view", *_GROUPED),
+            "Trainer, FSDP": ("trainer", f"--arguments={_TRAINER_FSDP}", *_GROUPED),
+            "FSDP2": ("fsdp2", *_GROUPED),
+            "EP, FSDP": _EP,
+            "EP, tensor": (*_EP, "--dense=tensor"),
+        },
+        tolerance=1e-4,
+        other_layouts={"expert=2": (*DATA, f"layout.expert={RANKS}")},
+        reserves={
+            "EP, FSDP, resharding": (*_EP, "--reshard"),
+            "EP, FSDP, eager": (*_EP, "--experts=eager"),
+            "EP, FSDP, two rows": (*_EP, _TWO),
+            "EP, FSDP, compiled": (*_EP, *_COMPILED),
+            "EP, tensor, all-reduce": (*_EP, "--dense=tensor", "--dispatch=all_reduce"),
+            "EP alone": (*_EP, "--dense=copied"),
+        },
     ),
     "smollm2": Race(
         smollm2,
@@ -138,7 +169,7 @@ class Contestant:
 
 
 def line_up(race: Race, peers_python: str) -> list[Contestant]:
-    own = [plait(race.layout)]
+    own = [plait(race.layout), *(plait(layout, f"{PLAIT}, {name}") for name, layout in race.other_layouts.items())]
     if race.is_for_memory:
         own.append(plait(race.layout, f"{PLAIT}, peers' allocator", race.allocator))
     return [*own, *(peer(name, settings, peers_python, race.allocator) for name, settings in race.peers.items())]

@@ -1,6 +1,7 @@
 """Race plait against its peers, in fp32 on two CPU ranks."""
 
 import argparse
+import re
 import sys
 import tempfile
 from dataclasses import replace
@@ -14,9 +15,10 @@ from benchmarks.workloads import Row, in_groups, instruction_rows, rows_from_fil
 
 
 def hold(race: Race, model: str, steps: list[list[Row]], options: argparse.Namespace) -> str:
-    peers = {name: settings for name, settings in race.peers.items() if name in (options.peers or race.peers)}
+    known = race.peers | race.reserves
+    peers = {name: settings for name, settings in known.items() if name in (options.peers or race.peers)}
     if not peers:
-        return f"None of --peers takes part. This race has {', '.join(race.peers)}."
+        return f"None of --peers takes part. This race has {'; '.join(known)}."
     contestants, failures = line_up(replace(race, peers=peers), options.peers_python), []
     results: dict[str, list[Run]] = {contestant.name: [] for contestant in contestants}
     rates = [best_product_rate()]
@@ -29,7 +31,7 @@ def hold(race: Race, model: str, steps: list[list[Row]], options: argparse.Names
                 if contestant.name.startswith(PLAIT) or len(failures) + 1 == len(peers):
                     raise
                 print(failure, file=sys.stderr, flush=True)
-                failures.append(f"warning: {contestant.name} has failed, and is left out")
+                failures.append(f"warning: {contestant.name} has failed, and is left out: {first_error(str(failure))}")
                 del results[contestant.name]
                 continue
             results[contestant.name].append(run)
@@ -41,6 +43,12 @@ def hold(race: Race, model: str, steps: list[list[Row]], options: argparse.Names
     flops = model_flops(model, [row for step in steps[options.warm_up :] for row in step])
     best = f"fp32 products reach {spread([rate / 1e9 for rate in rates])} GFLOP/s; utilisation is of the highest"
     return "\n".join([table(results, flops, max(rates), race.tolerance), *failures, best])
+
+
+def first_error(log: str) -> str:
+    """torchrun's own error follows those of the ranks."""
+    found = re.search(r"\b\w*(Error|Exception): .*", log)
+    return found[0] if found else log.splitlines()[-1]
 
 
 def ranked_peers(results: dict[str, list[Run]], by_memory: bool) -> list[str]:

@@ -22,12 +22,15 @@ def model_flops(model: str, rows: list[Row]) -> float:
         body = AutoModelForCausalLM.from_config(config).base_model
     layers = [module for module in body.modules() if not isinstance(module, torch.nn.Embedding)]
     weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False) if each.ndim == 2)
+    if stacked := sum(each.numel() for name, each in body.named_parameters() if ".experts." in name):
+        weights += stacked * config.num_experts_per_tok // config.num_experts
     attending = config.num_hidden_layers - (getattr(config, "layer_types", None) or []).count("linear_attention")
+    queries = config.num_attention_heads * config.head_dim if hasattr(config, "head_dim") else config.hidden_size
     total = 0.0
     for row in rows:
         tokens, targets = len(row["input_ids"]), sum(label != IGNORE for label in row["labels"][1:])
-        head, attention = config.vocab_size * targets, attending * tokens**2
-        total += 6 * (weights * tokens + config.hidden_size * (head + attention))
+        head, attention = config.vocab_size * config.hidden_size * targets, attending * queries * tokens**2
+        total += 6 * (weights * tokens + head + attention)
     return total
 
 

@@ -9,6 +9,7 @@ Row = dict[str, list[int]]
 MODEL = "distilbert/distilgpt2"
 EOS = 50256  # also the vocabulary's last id
 SMOLLM2, SMOLLM2_VOCABULARY = "HuggingFaceTB/SmolLM2-135M", 49152
+MIXTURE_VOCABULARY = 4096
 ROW_LENGTH = 256
 ROWS_PER_STEP = 8
 RANKS = 2
@@ -69,6 +70,25 @@ def fresh_hybrid(folder: Path) -> str:
     torch.manual_seed(0)
     Qwen3_5ForCausalLM(config).save_pretrained(folder / "hybrid")
     return str(folder / "hybrid")
+
+
+def fresh_mixture(folder: Path) -> str:
+    """Qwen3-30B-A3B at a quarter of its width, with 4 of its 48 layers: 160M parameters, of which 19M are active.
+
+    Each token takes 8 of 128 experts. The experts have 94% of the parameters (95% there), and the head has 13% of a
+    token's products (10% there), which is why the vocabulary is small.
+    """
+    import torch
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = {"vocab_size": MIXTURE_VOCABULARY, "hidden_size": 512, "num_hidden_layers": 4}
+    attention = {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 64}
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 192, "norm_topk_prob": True}
+    torch.manual_seed(0)
+    model = Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes, **attention, **experts))
+    # Stacked, so that converting keys adds nothing to anyone's peak.
+    model.save_pretrained(folder / "mixture", save_original_format=False)
+    return str(folder / "mixture")
 
 
 def full_rows(count: int, last_id: int = EOS, length: int = ROW_LENGTH) -> list[Row]:

@@ -1,6 +1,8 @@
-"""One contestant's process. All compile side by side, and then each has the GPU to itself."""
+"""One rank of a contestant. Those on one GPU compile side by side, and then each has the GPUs to itself."""
 
+import faulthandler
 import gc
+import os
 import sys
 import time
 from dataclasses import dataclass, replace
@@ -24,15 +26,25 @@ class Run:
     losses: list[float]
 
 
-def take_part(contestant: Contestant, workload: Workload, steps: list[list[Row]], referee: Connection) -> None:
-    if contestant.compiles:
+def take_part(
+    contestant: Contestant, workload: Workload, steps: list[list[Row]], referee: Connection, rank: int
+) -> None:
+    faulthandler.enable()
+    if contestant.compiles and workload.ranks == 1:
         _rehearse(contestant, workload, steps[:1])
     referee.send("ready")
-    referee.recv()
+    port = referee.recv()
+    if workload.ranks > 1 or contestant.settings.get("fsdp"):  # as torchrun would
+        os.environ.update(
+            RANK=str(rank), WORLD_SIZE=str(workload.ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+        )
+        os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(workload.ranks))
+        torch.cuda.set_device(rank)
     started = time.perf_counter()
     run = timed(contestant, workload, steps)
     progress = f"{median(run.seconds):.3f} s a step, {time.perf_counter() - started:.0f} s in all"
-    print(f"  {contestant.name}: {progress}", file=sys.stderr, flush=True)
+    if rank == 0:
+        print(f"  {contestant.name}: {progress}", file=sys.stderr, flush=True)
     referee.send(run)
 
 

@@ -4,10 +4,12 @@ import argparse
 import json
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from benchmarks.workloads import IGNORE, ROWS_PER_STEP, Row, in_groups
 
@@ -32,6 +34,21 @@ def padded(rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
     ids = [row["input_ids"] + [0] * (width - len(row["input_ids"])) for row in rows]
     targets = [row["labels"][1:] + [IGNORE] * (width + 1 - len(row["labels"])) for row in rows]
     return torch.tensor(ids), torch.tensor(targets)
+
+
+def by_mesh(parameters: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """No kernel takes tensors of different meshes together, or DTensors with plain ones."""
+    groups: dict[object, list[torch.Tensor]] = {}
+    for parameter in parameters:
+        groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return list(groups.values())
+
+
+def clip_across_meshes(groups: list[list[torch.Tensor]], limit: float) -> None:
+    norms = [torch.nn.utils.get_total_norm([each.grad for each in group]) for group in groups]
+    norm = torch.stack([each.full_tensor() if isinstance(each, DTensor) else each for each in norms]).norm()
+    for group in groups:
+        torch.nn.utils.clip_grads_with_norm_(group, limit, norm)
 
 
 class Metrics:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
 
 from benchmarks.peers import common
 from benchmarks.workloads import IGNORE, RANKS, Row, in_groups
@@ -17,12 +17,15 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
     parser.add_argument("--recompute", action="store_true", help="activation checkpointing of each block")
     parser.add_argument("--compile", nargs="+", choices=["blocks", "loss"], default=[], help="with torch.compile")
+    parser.add_argument("--experts", choices=["grouped_mm", "batched_mm", "eager"], help="a mixture's implementation")
+    parser.add_argument("--padding-free", action="store_true", help="a micro-batch's rows as one, with position_ids")
     return parser
 
 
-def load_model(options: argparse.Namespace, steps: list[list[Row]]) -> Any:
+def load_model(options: argparse.Namespace, steps: list[list[Row]], **settings: Any) -> Any:
+    settings |= {"experts_implementation": options.experts} if options.experts else {}
     model = AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=torch.float32, attn_implementation=options.attention, use_cache=False
+        options.model, dtype=torch.float32, attn_implementation=options.attention, use_cache=False, **settings
     )
     if options.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -58,16 +61,22 @@ def balance(step: list[Row], micro_batch: int, padded: bool = True) -> list[list
     return min(splits, key=lambda ranks: max(map(positions, ranks)))
 
 
-def collate(rows: list[Row]) -> dict[str, torch.Tensor]:
+def collate(rows: list[Row], padding_free: bool = False) -> dict[str, torch.Tensor]:
     """Padding on the right needs no mask in a causal model, and attention is faster without one."""
+    if padding_free:
+        return DataCollatorWithFlattening()(rows)
     ids, targets = common.padded(rows)
     return {"input_ids": ids, "labels": targets.roll(1, dims=1)}
 
 
-def own_micro_batches(step: list[Row], size: int) -> list[dict[str, torch.Tensor]]:
+def count_targets(rows: list[Row]) -> torch.Tensor:
+    return torch.tensor(sum(label != IGNORE for row in rows for label in row["labels"][1:]))
+
+
+def own_micro_batches(step: list[Row], size: int, padding_free: bool = False) -> list[dict[str, torch.Tensor]]:
     """Their losses, added up and averaged over the ranks, are the mean over the step's targets."""
-    share = torch.tensor(sum(label != IGNORE for row in step for label in row["labels"][1:]) / RANKS)
-    return [collate(rows) | {"num_items_in_batch": share} for rows in balance(step, size)[dist.get_rank()]]
+    share, own = count_targets(step) / RANKS, balance(step, size, not padding_free)[dist.get_rank()]
+    return [collate(rows, padding_free) | {"num_items_in_batch": share} for rows in own]
 
 
 def mean_over_ranks(loss: float) -> float:

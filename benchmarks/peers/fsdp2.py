@@ -1,5 +1,8 @@
 """Train in a plain loop, with torch's `fully_shard` on each block and on the root."""
 
+import argparse
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -7,7 +10,19 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks.peers.common import Metrics, read_steps
 from benchmarks.peers.data_parallel import blocks_of, load_model, mean_over_ranks, own_micro_batches, parser_for
-from benchmarks.workloads import LEARNING_RATE, RANKS
+from benchmarks.workloads import LEARNING_RATE, RANKS, Row
+
+
+def forward_backward(model: Any, step: list[Row], options: argparse.Namespace) -> float:
+    micro_batches, total = own_micro_batches(step, options.micro_batch, options.padding_free), 0.0
+    for micro_batch in micro_batches:
+        lets_go = options.reshard or micro_batch is micro_batches[-1]
+        model.set_requires_gradient_sync(lets_go)
+        model.set_reshard_after_backward(lets_go)
+        loss = model(**micro_batch).loss
+        loss.backward()
+        total += loss.item()
+    return total
 
 
 def main() -> None:
@@ -23,14 +38,7 @@ def main() -> None:
 
     metrics = Metrics(options.output, steps)
     for step in steps:
-        micro_batches, total = own_micro_batches(step, options.micro_batch), 0.0
-        for micro_batch in micro_batches:
-            lets_go = options.reshard or micro_batch is micro_batches[-1]
-            model.set_requires_gradient_sync(lets_go)
-            model.set_reshard_after_backward(lets_go)
-            loss = model(**micro_batch).loss
-            loss.backward()
-            total += loss.item()
+        total = forward_backward(model, step, options)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -5,6 +5,7 @@ Runs under torchrun, in the peers' environment. The options are the settings wor
 
 import argparse
 import json
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -29,7 +30,7 @@ class MetricsWriter(TrainerCallback):
 
 def in_turns(step: list[Row], options: argparse.Namespace) -> list[Row]:
     """accelerate deals consecutive micro-batches to the two ranks in turn."""
-    ranks = balance(step, options.micro_batch, padded=not options.trl)
+    ranks = balance(step, options.micro_batch, padded=not (options.trl or options.padding_free))
     return [row for turn in zip(*ranks, strict=True) for batch in turn for row in batch]
 
 
@@ -61,7 +62,8 @@ def build_trainer(options: argparse.Namespace, steps: list[list[Row]]) -> Traine
         "disable_tqdm": True,
     } | options.arguments
     if not options.trl:
-        return Trainer(model, TrainingArguments(**settings), collate, train_dataset=rows)
+        collator = partial(collate, padding_free=options.padding_free)
+        return Trainer(model, TrainingArguments(**settings), collator, train_dataset=rows)
 
     # Imported here so that Trainer's memory does not include them.
     from datasets import Dataset
@@ -88,6 +90,8 @@ def main() -> None:
 
     steps = read_steps(options)
     trainer = build_trainer(options, steps)
+    if trainer.args.fsdp and not trainer.is_fsdp_enabled:
+        raise RuntimeError(f"accelerate ignores fsdp under {trainer.accelerator.distributed_type}, and would run DDP")
     # TrainingArguments has no field for this one.
     trainer.accelerator.ddp_handler.gradient_as_bucket_view = options.bucket_view
     trainer.add_callback(MetricsWriter(Metrics(options.output, steps)))

@@ -32,6 +32,7 @@ from tests.support.parity import (
     on_ranks,
     reference_backward,
 )
+from tests.support.published import load_stock, save_published
 from tests.support.runs import command
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -183,12 +184,13 @@ def test_exports_are_pefts_and_a_checkpoint_resumes_at_another_expert_size(famil
     assert command("export", tmp_path / "saved", tmp_path / "merged again", "--merge").exit_code == 0
     for name, file in (("adapter", "adapter_model.safetensors"), ("merged", "model.safetensors")):
         assert_bit_equal(load_file(tmp_path / name / file), load_file(tmp_path / f"{name} again" / file))
-    assert load_file(tmp_path / "merged/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
 
     stock = peft.PeftModel.from_pretrained(load(base), tmp_path / "adapter")
     assert reference_backward(stock.requires_grad_(), ragged()) == pytest.approx(loss, rel=1e-12)
-    merged = load(tmp_path / "merged")
-    torch.testing.assert_close(merged.state_dict(), stock.merge_and_unload().state_dict(), rtol=0, atol=1e-12)
+    stock.merge_and_unload().save_pretrained(tmp_path / "by peft")
+    merged, by_peft = (load_file(tmp_path / name / "model.safetensors") for name in ("merged", "by peft"))
+    assert merged.keys() == load_file(base / "model.safetensors").keys()
+    torch.testing.assert_close(merged, by_peft, rtol=0, atol=1e-12)
 
     resumed = plait.Engine(base, optimizer=adamw, lora=lora, **ON_CPU)
     resumed.load(tmp_path / "saved")
@@ -236,6 +238,21 @@ def test_an_adapter_with_matrices_for_each_expert_is_continued(tmp_path):
     assert loss == pytest.approx(reference_backward(expected, ragged()), rel=1e-12)
 
 
+@pytest.mark.slow
+def test_an_adapter_of_a_wrappers_text_model_is_read_on_the_wrapper(tmp_path):
+    whole = save_published(tmp_path / "whole", "gemma4_moe", torch.float64)
+    stock = load_stock(whole)
+    text = AutoModelForCausalLM.from_config(stock.config.text_config, experts_implementation="eager").double()
+    text.model.load_state_dict(stock.model.language_model.state_dict())
+    settings = {"target_modules": ["q_proj"], "rank_pattern": {r"^model\.layers\.0\.experts\.down_proj": 2}}
+    adapted = make_peft_model(text, tmp_path, target_parameters=[STACKS[0], "0.experts.down_proj"], **settings)
+    engine = plait.Engine(whole, lora={"adapter": tmp_path}, **ON_CPU)
+    engine.export(tmp_path / "again")
+    again = peft.PeftModel.from_pretrained(stock, tmp_path / "again", is_trainable=True)
+    losses = [engine.evaluate(ragged()).loss, reference_backward(again, ragged())]
+    assert losses == pytest.approx([reference_backward(adapted, ragged())] * 2, rel=1e-6)
+
+
 def test_half_of_a_fused_weight_is_refused():
     with pytest.raises(plait.Refusal, match=r"only one of gate_proj and up_proj.*model\.lora\.experts=false"):
         adapted_by_plait(tiny_mixture("deepseek_v3"), targets=["up_proj"])
@@ -245,7 +262,7 @@ def test_experts_outside_the_interface_are_never_left_out_silently():
     model = tiny("llama4_text", num_local_experts=2, intermediate_size_mlp=8, head_dim=4)
     with logged_warnings() as said:
         assert adapted_by_plait(model, targets=SEVEN) == adapted_by_plait(model, targets=SEVEN, experts=False)
-    assert ["routed experts get no LoRA" in warning for warning in said] == [True]
+    assert ["feed_forward.experts can't have adapters" in warning for warning in said] == [True]
     with pytest.raises(plait.Refusal, match=r"experts interface.*model\.lora\.train_also"):
         adapted_by_plait(model, targets=STACKS)
 

@@ -70,6 +70,19 @@ def test_a_wrapped_model_resumes_and_comes_out_whole(run):
     assert load_file("merged/model.safetensors").keys() == load_file(f"{source}/model.safetensors").keys()
 
 
+def test_a_mixtures_experts_stay_without_adapters():
+    def loss(model):
+        return json.loads(succeeds("eval", model, "data.eval=pairs.jsonl", "--json", "train.precision=fp64").stdout)[
+            "loss"
+        ]
+
+    succeeds("export", "mixture", "merged", "--merge", "--dtype=fp32")
+    assert loss("mixture") == pytest.approx(loss("model.name=merged"), rel=1e-6)
+    succeeds("train", *as_arguments(settings_of("mixture") | {"output.dir": "mixture"}))
+    assert_as_unbroken("mixture", "step", "loss", "grad_norm")
+    assert not [key for key in load_file("mixture/model/adapter_model.safetensors") if ".experts." in key]
+
+
 def test_what_it_passed_over_stays_out_however_often_its_first_command_is_given():
     words = as_arguments(settings_of("passed-over") | {"output.dir": "passed-over"})
     succeeds("train", *words, "train.time_limit=0.001s")

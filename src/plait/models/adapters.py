@@ -34,7 +34,6 @@ from plait.models.lora_layers import (
     token_tables,
 )
 from plait.models.lora_targets import (
-    WITHOUT_EXPERTS,
     all_names,
     count_parts,
     eager_expert_spellings,
@@ -261,13 +260,13 @@ def _select_targets(
     names = linears + all_names((experts | routers).values())
     globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
     if reaching := [glob for glob in globs if _matching([glob], all_names(eager.values()))]:
-        cause = f"{parent(next(iter(eager)))} doesn't go through transformers' experts interface"
+        cause = f"{parent(next(iter(eager)))} can't have adapters, since it bypasses transformers' experts interface"
         if lost := [glob for glob in reaching if not _matching([glob], names)]:
             raise Refusal(
-                f"model.lora.targets has {lost[0]!r}, but {cause}, so it can't have adapters. "
+                f"model.lora.targets has {lost[0]!r}, but {cause}. "
                 "Take that out, or train those experts whole with model.lora.train_also."
             )
-        log.warning("The routed experts get no LoRA, since %s. %s says that you mean this.", cause, WITHOUT_EXPERTS)
+        log.warning("%s. Such experts stay as they are, unless model.lora.train_also names them.", cause)
     named = set(_select("targets", globs, names, "linear layer", towers))
     if routers and "**" in globs and not _peft_takes_routers(routers, model):
         by_name = _matching([glob for glob in globs if glob != "**"], all_names(routers.values()))

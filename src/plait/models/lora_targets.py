@@ -7,8 +7,8 @@ from torch import nn
 
 from plait.errors import Refusal
 from plait.models import linear
-from plait.models.experts import find_experts, is_experts
-from plait.names import leaf, parent
+from plait.models.experts import find_experts
+from plait.names import enclosing, leaf, parent
 
 Spellings = dict[str, list[tuple[str, ...]]]
 """For each weight, the ways to name it. A fused weight can be named by all of its parts."""
@@ -39,10 +39,11 @@ def router_spellings(model: nn.Module) -> Spellings:
 
 def eager_expert_spellings(model: nn.Module) -> Spellings:
     """Return the weights of experts that bypass transformers' experts interface, and so can't have adapters."""
+    grouped = find_experts(model)
     return {
         f"{name}.{own}": _spellings(name, own)
         for name, module in model.named_modules()
-        if "Expert" in type(module).__name__ and not is_experts(module)
+        if "Expert" in type(module).__name__ and not enclosing(name, grouped)
         for own, weight in module.named_parameters(recurse=False)
         if weight.ndim > 1
     }

@@ -48,7 +48,9 @@ def test_a_model_that_is_too_large_to_build_gets_every_fast_path(tmp_path):
     report = json.loads(done.stdout)
     assert (done.exit_code, report["ok"], report["device"], report["precision"]) == (0, True, "cuda", "bf16"), report
     off = {name for name, status in report["fast_paths"].items() if not status["on"]}
-    assert off == {"onednn", "efficient_attention", "recurrent_kernels", *["cudnn_attention"] * (not HAS_CUDNN)}
+    unused = {"onednn", "efficient_attention", "recurrent_kernels", "grouped_experts"}
+    unused |= {"torch_grouped_mm", "triton_grouped_mm"}
+    assert off == {*unused, *["cudnn_attention"] * (not HAS_CUDNN)}
     assert "layout.zero=3 layout.recompute=1" in report["remarks"][0]  # which only the full model needs
     for what in ("loss", "gradients", "norm"):
         assert 0 < report["errors"][what] < report["limits"][what] == 3 * report["stock_errors"][what] < 0.1

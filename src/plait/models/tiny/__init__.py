@@ -10,6 +10,7 @@ from plait.models.tiny.config import (
     CHOSEN_EXPERT_KEYS,
     EXPERT_GROUP_KEYS,
     EXPERT_KEYS,
+    MLP_WIDTH_KEYS,
     POSITION_KEYS,
     POSITIONS,
     ROTARY_THRESHOLD,
@@ -18,12 +19,14 @@ from plait.models.tiny.config import (
     WINDOW_KEYS,
     SizeOverrides,
 )
+from plait.models.tiny.experts import expert_overrides, tiny_expert_count
 from plait.models.tiny.model import CannotShrink, make_tiny_model, perturb, random_tokens, shrink, silence_transformers
 
 __all__ = [
     "CHOSEN_EXPERT_KEYS",
     "EXPERT_GROUP_KEYS",
     "EXPERT_KEYS",
+    "MLP_WIDTH_KEYS",
     "POSITIONS",
     "POSITION_KEYS",
     "ROTARY_THRESHOLD",
@@ -32,10 +35,12 @@ __all__ = [
     "WINDOW_KEYS",
     "CannotShrink",
     "SizeOverrides",
+    "expert_overrides",
     "make_tiny_model",
     "perturb",
     "random_tokens",
     "short_chunks",
     "shrink",
     "silence_transformers",
+    "tiny_expert_count",
 ]

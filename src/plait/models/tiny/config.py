@@ -16,6 +16,7 @@ VOCABULARY = 97
 POSITIONS = 48
 ROTARY_THRESHOLD = 16
 CHUNK = 8
+EXPERTS = 8
 _MAX_PARAMETERS = 40_000_000
 
 _WIDTH = (
@@ -28,20 +29,22 @@ WINDOW_KEYS = r"(\w+_)?window(_size|_len)?|local_attention"
 EXPERT_KEYS = r"(\w+_)?(num|n)_(local_|routed_)?experts"
 CHOSEN_EXPERT_KEYS = r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts"
 EXPERT_GROUP_KEYS = r"n_group|num_expert_group"
+MLP_WIDTH_KEYS = (
+    r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|n_inner|dff|dim_ff|d_inner|feed_forward_size"
+)
 _LIMITS = {
-    r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|n_inner|dff|dim_ff|d_inner|feed_forward_size": 24,
+    MLP_WIDTH_KEYS: 24,
     r"unpadded_vocab_size": VOCABULARY - 1,
     VOCABULARY_KEYS: VOCABULARY,
     POSITION_KEYS: POSITIONS,
     r"original_max_position_embeddings": ROTARY_THRESHOLD,
     rf"{WINDOW_KEYS}|floor_scale|log_scaling_n_floor|index_topk": 6,
     r"(\w+_)?chunk_size|indexer_budget": CHUNK,
-    rf"{EXPERT_KEYS}|zero_expert_num": 8,
+    rf"{EXPERT_KEYS}|zero_expert_num": EXPERTS,
     rf"{CHOSEN_EXPERT_KEYS}|{EXPERT_GROUP_KEYS}|index_kpool": 2,
     r"topk_group": 1,
     r"(\w+_)?(state_size|d_state)": 8,
 }
-_FREE_WIDTHS = next(iter(_LIMITS))
 
 
 @dataclass(frozen=True)
@@ -159,7 +162,7 @@ def _width_divisor(config: Any, head_width: int | None) -> int:
     widths = [
         value // 2 if re.search("head|rotary", key) else value  # rotary tables pair a head's numbers up
         for key, value in vars(config).items()
-        if type(value) is int and re.fullmatch(_WIDTH, key) and not re.fullmatch(_FREE_WIDTHS, key)
+        if type(value) is int and re.fullmatch(_WIDTH, key) and not re.fullmatch(MLP_WIDTH_KEYS, key)
     ]
     per_head = _setting(config, "head_dim")
     if not per_head:

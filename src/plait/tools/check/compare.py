@@ -1,7 +1,7 @@
 """The two sides of a check, the reference and the engine under test, and the comparison of their tensors."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, groupby, islice
@@ -25,9 +25,11 @@ from plait.engine.optim import OptimizerFactory
 from plait.errors import Refusal, first_line
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.models.adapter_layout import stack_experts
+from plait.models.experts import is_experts
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.structure import get_tensor
 from plait.models.tiny import random_tokens
+from plait.names import enclosing
 from plait.parallel.replace import replace_modules
 from plait.parallel.sharding import ParamSpec, Region, local_shards, to_local
 from plait.plan.edits import Edits, Factory
@@ -238,6 +240,7 @@ class EngineUnderTest(Engine):
         )
         self._build(config, _resolve_tiny_model(config, setup, user_edits))
         self.modules, self.table, self.coordinate = self._model.modules, self._model.table, self._mesh.coordinate
+        self.experts = [name for name, module in self.modules.items() if is_experts(module)]
         self._recorded: dict[str, torch.Tensor] = {}
         if self.optimizer:
             self.optimizer.register_step_pre_hook(self._record_gradients)
@@ -276,19 +279,23 @@ def relative_error(got: float | None, expected: float) -> float:
     return abs(got / expected - 1) if got is not None and isfinite(got) else inf
 
 
-def compare_tensors(regions: Regions, expected: Tensors) -> dict[str, TensorError]:
-    """Return each parameter's error, the same on all ranks. What the reference lacks counts as zeros."""
+def compare_tensors(regions: Regions, expected: Tensors, experts: Collection[str]) -> dict[str, TensorError]:
+    """Return each parameter's error, the same on all ranks. What the reference lacks counts as zeros.
+
+    Inside the modules named in `experts`, an error also says at which expert it is largest.
+    """
     largest = max(own.abs().max().item() for own in expected.values() if own.numel())
 
+    def compare(spec: ParamSpec, region: Region, got: torch.Tensor) -> TensorError:
+        wanted = expected[spec.name][region.index] if spec.name in expected else 0 * got
+        found = _tensor_error(got, wanted, largest)
+        if got.ndim < 2 or not enclosing(spec.name, experts):
+            return found
+        worst = region.start[0] + int((got - wanted).abs().flatten(1).amax(1).argmax())
+        return replace(found, how=f"{found.how}, with the largest error at expert {worst}")
+
     def on_rank() -> list[tuple[str, TensorError]]:
-        return [
-            (
-                spec.name,
-                _tensor_error(got, expected[spec.name][region.index] if spec.name in expected else 0 * got, largest),
-            )
-            for spec, region, got in regions
-            if region.numel
-        ]
+        return [(spec.name, compare(spec, region, got)) for spec, region, got in regions if region.numel]
 
     found = [pair for own in all_gather_call("check", on_rank) for pair in own]
     return dict(sorted(found, key=lambda pair: pair[1].error))

@@ -52,33 +52,57 @@ _MAX_RANKS = 16
 
 
 def shrink_layout(layout: Layout) -> list[Layout]:
-    """Return a small layout with every axis, or if none fits, one with the data axis and one with the pipeline."""
+    """Return a small layout with every axis, or if none fits, a few that have every axis between them."""
     if layout.ranks <= _TARGET_RANKS:
         return [layout]
     small = _smallest(layout)
     if small.ranks > _MAX_RANKS:
-        small = replace(small, data=2, replicas=1)
-    if small.ranks > _MAX_RANKS:
-        return [replace(small, pipeline=1), replace(small, data=1)]
-    # Tensor ranks come first, since heads divide differently for each number of them.
-    axes = ["pipeline"] if tensor_mesh_shape(layout) else ["tensor", "pipeline"]
-    if small.replicas == 1:
-        axes.append("data")
-    for axis in axes:
-        size = getattr(small, axis)
-        small = replace(small, **{axis: min(getattr(layout, axis), max(size, _TARGET_RANKS * size // small.ranks))})
-    return [small]
+        small = replace(small, data=min(small.data_ranks, 2 * small.expert), replicas=1)
+    return _divided(small) if small.ranks > _MAX_RANKS else [_grown(small, layout)]
 
 
 def _smallest(layout: Layout) -> Layout:
-    replicas, shards = min(2, layout.replicas), min(2, layout.data_ranks // layout.replicas)
+    replicas, expert, shards = min(2, layout.replicas), min(2, layout.expert), min(2, _expert_shards(layout))
     depth = min(2, layout.tensor_depth)
     tensor = {"1d": 2, "3d": 8}.get(layout.tensor_mode, 4 * depth)
     return replace(
         layout,
-        data=replicas * shards,
+        data=replicas * shards * expert,
         replicas=replicas,
+        expert=expert,
         tensor=tensor if tensor <= layout.tensor else min(depth, layout.tensor),
         tensor_depth=depth,
         pipeline=min(2, layout.pipeline),
     )
+
+
+def _expert_shards(layout: Layout) -> int:
+    """Return how many data ranks of one replica have the same experts."""
+    return layout.data_ranks // layout.replicas // layout.expert
+
+
+def _grown(small: Layout, layout: Layout) -> Layout:
+    """Give the spare ranks to the tensor axis first, since heads divide differently for each number of them."""
+
+    def larger(size: int, most: int) -> int:
+        return min(most, max(size, _TARGET_RANKS * size // small.ranks))
+
+    if not tensor_mesh_shape(layout):
+        small = replace(small, tensor=larger(small.tensor, layout.tensor))
+    small = replace(small, pipeline=larger(small.pipeline, layout.pipeline))
+    expert = larger(small.expert, layout.expert)
+    small = replace(small, data=small.data_ranks // small.expert * expert, expert=expert)
+    if small.replicas == 1:
+        small = replace(small, data=expert * larger(_expert_shards(small), layout.data_ranks // layout.expert))
+    return small
+
+
+def _divided(small: Layout) -> list[Layout]:
+    """Return a layout with the data axes and one with the pipeline. Only a mesh of tensor ranks needs that."""
+    with_data, with_experts = replace(small, pipeline=1), replace(small, data=small.expert)
+    layouts = [with_data]
+    if with_data.ranks > _MAX_RANKS:
+        layouts = [replace(with_experts, pipeline=1), replace(small, tensor=1, tensor_mode="1d", tensor_depth=1)]
+    if small.pipeline > 1:
+        layouts.append(with_experts if with_experts.ranks <= _MAX_RANKS else replace(small, data=1, expert=1))
+    return layouts

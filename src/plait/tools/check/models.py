@@ -18,10 +18,11 @@ from plait.config.recipe import TokenizerSection
 from plait.errors import Refusal, first_line
 from plait.models.adapter_layout import to_peft
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
+from plait.models.experts import find_experts, stacked_tensors
 from plait.models.lora_layers import TOKEN_ROWS, lora_names
 from plait.models.precision import kept_in_fp32
 from plait.models.structure import dropped_modules, find_blocks, find_layers, map_tensors, vocabulary_size
-from plait.models.tiny import CannotShrink, SizeOverrides, perturb, shrink
+from plait.models.tiny import CannotShrink, SizeOverrides, expert_overrides, perturb, shrink
 from plait.models.wrappers import auto_class, text_model
 from plait.names import enclosing, is_inside, parent
 from plait.parallel.pipeline.partition import balanced_split_points, split_point_indices
@@ -91,10 +92,23 @@ class FullModel:
         points = [name for name, _ in of_kind(user_edits, SplitPoint)]
         return [*required_modules(model, plan, layout), *find_layers(model)[:stages], *firsts.values(), *points]
 
+    def tiny_sizes(self, layout: Layout) -> SizeOverrides | None:
+        """The tiny model's experts lie on the ranks of `layout` as evenly, or unevenly, as the real ones will."""
+        if layout.expert == 1:
+            return None
+        return expert_overrides(count_experts(self.model), self.layout.expert, layout.expert)
+
     def sharded_fraction(self, plan: Plan, result: ProbeResult) -> float:
         """Return the fraction of the blocks' matrices, by size, that tensor parallel shards."""
         set_tp_regions(plan, result.tensor.regions)
-        sharded = {f"{name}.{edit.tensor}" for name, edit in of_kind(edits(plan), Split)}
+        return self._fraction({f"{name}.{edit.tensor}" for name, edit in of_kind(edits(plan), Split)})
+
+    def expert_fraction(self) -> float:
+        """Return the same for expert parallel."""
+        found = find_experts(self.model)
+        return self._fraction({f"{name}.{own}" for name in found for own in stacked_tensors(found[name])})
+
+    def _fraction(self, sharded: set[str]) -> float:
         blocks = find_layers(self.model)
         sizes = {
             name: parameter.numel()
@@ -102,6 +116,11 @@ class FullModel:
             if parameter.ndim > 1 and enclosing(name, blocks)
         }
         return sum(sizes[name] for name in sharded & sizes.keys()) / max(1, sum(sizes.values()))
+
+
+def count_experts(model: Any) -> int:
+    """Return the fewest experts that a block has, or 0 if none go through transformers' experts interface."""
+    return min((experts.num_experts for experts in find_experts(model).values()), default=0)
 
 
 def _with_placeholder_values(model: Any) -> Any:

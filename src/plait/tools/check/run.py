@@ -43,7 +43,7 @@ from plait.tools.check.compare import (
 from plait.tools.check.config import CheckConfig
 from plait.tools.check.export import loss_in_peft, read_export
 from plait.tools.check.localize import Localizer, Trace
-from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel, make_check_model
+from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel, count_experts, make_check_model
 from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, Verdict
 from plait.training.objectives.registry import ObjectiveFactory
 
@@ -114,7 +114,8 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
 
     def set_up() -> tuple[CheckSetup, list[str], Refusal | None]:
         result, objection = full.probe(plan, layout)
-        tiny = TinyModel.of(full, make_check_model(full.model, full.required_modules(plan, layout, user_edits)), folder)
+        needs = full.required_modules(plan, layout, user_edits)
+        tiny = TinyModel.of(full, make_check_model(full.model, needs, full.tiny_sizes(layout)), folder)
         with short_chunks(full.model):
             reference, precision, rows, steps = train_reference(
                 tiny, full, layout, result.max_positions, kept, optimizer
@@ -180,6 +181,11 @@ def describe_check(
         remarks.append(f"The stock model doesn't run in fp64, so errors up to {TOLERANCES['fp32']:.0e} pass.")
     if layout.tensor > 1:
         remarks.append(f"Tensor ranks split {full.sharded_fraction(plan, setup.probe):.0%} of the blocks' weights.")
+    if layout.expert > 1:
+        remarks.append(
+            f"Expert ranks split {full.expert_fraction():.0%} of the blocks' weights. {count_experts(reference.model)} "
+            f"experts on {layout.expert} ranks stand for {count_experts(model)} on {wanted.expert}."
+        )
     return remarks + setup.probe.warnings
 
 
@@ -259,8 +265,8 @@ class Check:
 
     def _step(self, engine: EngineUnderTest, number: int) -> Difference | None:
         expected, result = self._prepared.steps[number], engine.step(self._setup.batches[number])
-        gradients = compare_tensors(engine.gradients(result), expected.gradients)
-        weights = compare_tensors(engine.weights(), expected.weights)
+        gradients = compare_tensors(engine.gradients(result), expected.gradients, engine.experts)
+        weights = compare_tensors(engine.weights(), expected.weights, engine.experts)
         loss, norm = relative_error(result.loss, expected.loss), relative_error(result.grad_norm, expected.norm)
         errors = {"loss": loss, "gradients": max_error(gradients), "norm": norm, "update": max_error(weights)}
         self.errors |= {what: max(error, self.errors.get(what, 0)) for what, error in errors.items()}
@@ -276,9 +282,9 @@ class Check:
     def _resume(self, checkpoint: Path) -> Difference | None:
         engine = self._prepared.make_engine()
         engine.load(checkpoint)
-        loaded = compare_tensors(engine.weights(), self._prepared.steps[0].weights)
+        loaded = compare_tensors(engine.weights(), self._prepared.steps[0].weights, engine.experts)
         engine.step(self._setup.batches[1])
-        updated = compare_tensors(engine.weights(), self._prepared.steps[1].weights)
+        updated = compare_tensors(engine.weights(), self._prepared.steps[1].weights, engine.experts)
         self.errors["resume"] = max(max_error(loaded), max_error(updated))
         return self._weight_difference(loaded, "after a save and a load") or self._weight_difference(
             updated, "the weights are loaded right, but after the next update"
@@ -292,9 +298,8 @@ class Check:
         engine.export(path, dtype=torch.float32)
         trained = {alias for spec in engine.table.values() if spec.trains for alias in (spec.name, *spec.aliases)}
         stored, difference = run_on_rank0("check", lambda: read_export(tiny, path, trained))
-        found = compare_tensors(
-            ((spec, region, values.float()) for spec, region, values in engine.weights() if spec.name in stored), stored
-        )
+        held = ((spec, region, values.float()) for spec, region, values in engine.weights() if spec.name in stored)
+        found = compare_tensors(held, stored, engine.experts)
         self.errors["export"] = inf if difference else max_error(found)
         return difference or self._weight_difference(found, "in the export")
 

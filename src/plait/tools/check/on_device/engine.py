@@ -59,7 +59,7 @@ def with_own_files(tiny: TinyModel, folder: Path) -> TinyModel:
     return replace(tiny, model=moved(tiny.model), adapter=moved(tiny.adapter))
 
 
-_AXES = {"dp_shard": "data ranks", "dp_replicate": "replicas", "tensor": "tensor ranks"}
+_AXES = {"dp_shard": "data ranks", "dp_replicate": "replicas", "expert": "expert ranks", "tensor": "tensor ranks"}
 
 
 class DeviceEngineUnderTest(EngineUnderTest):
@@ -124,6 +124,11 @@ def wrong_collective(groups: Mapping[str, Group], device: torch.device) -> str |
             "reduce-scatter": (group.reduce_scatter(own), total[group.rank]),
             "all-gather": (group.all_gather(own[0]), (1 + ranks[:, None]) * pattern[0]),
         }
+        if name == _AXES["expert"]:
+            sizes = (1 + (ranks + group.rank) % 3).tolist()  # two ranks send each other as many rows, and not all alike
+            peers = ranks.repeat_interleave(torch.tensor(sizes))
+            received = group.all_to_all(own[peers.to(device)], sizes, sizes)
+            outcomes["all-to-all"] = received, (1 + peers[:, None]) * pattern[group.rank]
         wrong += [
             f"the {kind} of the {name}" for kind, (got, right) in outcomes.items() if not torch.equal(got.cpu(), right)
         ]

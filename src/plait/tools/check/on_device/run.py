@@ -103,6 +103,8 @@ def _reasons(record: FastPathRecord, setup: CheckSetup) -> dict[FastPath, str | 
         needed = _NEEDS.get(path)
         lacks = f"it needs {name_of(needed)}" if needed and needed not in record.ran and reasons[needed] else None
         reasons[path] = _why_unsupported(path, setup) or lacks or record.failed.get(path) or record.skipped.get(path)
+        if path is FastPath.GROUPED_EXPERTS and path not in record.ran:  # a mixture's engine records it either way
+            reasons[path] = reasons[path] or "the model has no experts"
     return reasons
 
 
@@ -162,9 +164,8 @@ def prepare(config: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edi
             full.adapters and full.adapters.config.lora_dropout
         )
         run_has_dropout = workload.has_dropout and model_has_dropout
-        small = make_wide_tiny_model(
-            model, full.required_modules(plan, layout, user_edits), layout.tensor, is_varlen, run_has_dropout
-        )
+        needs = full.required_modules(plan, layout, user_edits)
+        small = make_wide_tiny_model(model, needs, layout.tensor, is_varlen, run_has_dropout, layout.expert)
         tiny = TinyModel.of(full, small.model, folder, run_has_dropout)
         limit = min(filter(None, [longest, found.max_positions, small.longest_row]), default=None)
         short, first = make_batches(layout, small.model, limit)
@@ -270,7 +271,11 @@ class _DeviceCheck:
             # All steps run, even after a difference, since each reaches other fast paths.
             steps = [*((batch, None) for batch in setup.batches), (prepared.short, SHORT_MICRO_BATCH)]
             compared = [self._compared(engine, batch, tokens) for batch, tokens in steps]
-            return next(filter(None, (self._difference(engine, step) for step in compared)), difference)
+            difference = next(filter(None, (self._difference(engine, step) for step in compared)), difference)
+        # A few lost rows among thousands stay within the limits of 16 bits.
+        if not difference and (collective := wrong_collective(engine.groups, engine.device)):
+            return Difference(f"the steps agree, but on known numbers {collective} goes wrong")
+        return difference
 
     def verdict(self, difference: Difference | None) -> Verdict:
         records = all_gather_call("check", lambda: self._as_in_the_run)

@@ -25,11 +25,13 @@ from plait.models.tiny import VOCABULARY, random_tokens
 from plait.names import enclosing
 from plait.plan.edits import Edit, Edits, Split
 from plait.tools.check.compare import TokenBatch
-from plait.tools.check.models import make_check_model
+from plait.tools.check.models import count_experts, make_check_model
 
 _MOST_PARAMETERS = 250_000_000
 _HIDDEN = 64
 _EXPERTS = 4
+_ALIGNMENT = 8
+"""Experts whose width is no multiple of this are padded for torch's `grouped_mm`, which is another path."""
 
 _HEAD_COUNTS = r"(\w+_)?(attention|key_value|kv)_heads|(num|n)_heads?"
 _HEAD_WIDTHS = r"(\w+_)?head_(dim|size)|rotary_dim|kv_channels"
@@ -66,15 +68,18 @@ class WideTinyModel:
 
 
 def make_wide_tiny_model(
-    model: Any, needs: list[str], tensor_ranks: int, is_varlen: bool, keeps_dropout: bool
+    model: Any, needs: list[str], tensor_ranks: int, is_varlen: bool, keeps_dropout: bool, expert_ranks: int = 1
 ) -> WideTinyModel:
     """Keep the real head width only for varlen attention, since no other kernel of plait's depends on it."""
 
+    experts = count_experts(model)
+    count = tiny.tiny_expert_count(experts or _EXPERTS, expert_ranks, expert_ranks, _EXPERTS)
+    of_experts = partial(_size_of_experts, count, _ALIGNMENT * tensor_ranks if experts else None)
+
     def attempt(source: Any, of: Any) -> Any | None:
+        sizes = tiny.SizeOverrides(lambda key, value: of_experts(key, value) or of(key, value), _MOST_PARAMETERS)
         try:
-            return _sharpen_softmax(
-                make_check_model(source, needs, tiny.SizeOverrides(of, _MOST_PARAMETERS), keeps_dropout)
-            )
+            return _sharpen_softmax(make_check_model(source, needs, sizes, keeps_dropout))
         except Refusal:
             return None
 
@@ -84,7 +89,8 @@ def make_wide_tiny_model(
             return WideTinyModel(found, HeadCounts(heads, find_layers(found)))
     if (found := attempt(model, _size)) is not None:
         return WideTinyModel(found, shortfall="the width of the model's heads" if is_varlen else None)
-    usual = make_check_model(model, needs, keeps_dropout=keeps_dropout)
+    sizes = tiny.expert_overrides(experts, expert_ranks, expert_ranks) if expert_ranks > 1 else None
+    usual = make_check_model(model, needs, sizes, keeps_dropout)
     return WideTinyModel(usual, shortfall="the model's heads, vocabulary or positions", longest_row=tiny.POSITIONS - 4)
 
 
@@ -126,14 +132,20 @@ def _size_with_real_heads(full_hidden: int, hidden: int, heads: dict[int, int], 
 
 
 def _size(key: str, value: Any) -> Any:
-    """Every token goes to every expert, and attends to every key. Rounding would flip a choice between them."""
-    if type(value) is not int:
+    """Every token attends to every key. Rounding would flip a choice between them."""
+    is_kept = type(value) is int and re.fullmatch(f"{tiny.VOCABULARY_KEYS}|{tiny.POSITION_KEYS}|index_topk", key)
+    return value if is_kept else None
+
+
+def _size_of_experts(count: int, multiple: int | None, key: str, value: Any) -> int | None:
+    """Every token goes to all `count` experts, for the same reason. Widths keep their remainder by `multiple`."""
+    if type(value) is not int or value < 1:
         return None
-    if re.fullmatch(f"{tiny.VOCABULARY_KEYS}|{tiny.POSITION_KEYS}|index_topk", key):
-        return value
     if re.fullmatch(tiny.CHOSEN_EXPERT_KEYS, key) or (re.fullmatch(tiny.EXPERT_KEYS, key) and value > 1):
-        return _EXPERTS if value else 0
-    return min(1, value) if re.fullmatch(tiny.EXPERT_GROUP_KEYS, key) else None
+        return count
+    if multiple and re.fullmatch(tiny.MLP_WIDTH_KEYS, key):
+        return min(value, 2 * multiple + value % multiple)
+    return 1 if re.fullmatch(tiny.EXPERT_GROUP_KEYS, key) else None
 
 
 def _head_widths(model: Any) -> dict[tuple[str, str], int]:

@@ -30,6 +30,7 @@ def balancing_term(model, ids, labels):
         Layout(pipeline=3, pipeline_schedule="zero-bubble", micro_batch_tokens=16),
         Layout(data=2, pipeline=2, pipeline_schedule="interleaved", zero=3, recompute=1, micro_batch_tokens=24),
         Layout(tensor=2, pipeline=2, sequence_parallel=True, recompute=0.5),
+        pytest.param(Layout(data=2, expert=2, pipeline=2, recompute=1, micro_batch_tokens=24), marks=pytest.mark.sweep),
     ],
     ids=layout_id,
 )
@@ -45,6 +46,28 @@ def test_a_loss_of_ones_own_may_use_nothing_else():
 
     expected = measure_row_by_row(mixture(), ragged(), balancing_term)
     assert_parity(mixture(), [Layout(data=2, pipeline=2, zero=3)], ragged(), loss, expected=expected)
+
+
+def test_one_expert_parallel_rank_may_use_nothing_else():
+    """Its backward pass must still go through the last block's experts, where the other rank waits."""
+
+    def loss(out, rows):
+        total = out.balancing_loss.sum()
+        return plait.Loss(total - out.logprobs.sum() if out.mask.sum() > 10 else total, out.mask.sum())
+
+    def row_loss(model, ids, labels):
+        return (hf_loss if ids.shape[1] > 10 else balancing_term)(model, ids, labels)
+
+    batch = ragged((23, 9))
+    expected = measure_row_by_row(mixture(), batch, row_loss)
+    assert_parity(mixture(), [Layout(data=2, expert=2, zero=3)], batch, loss, expected=expected)
+
+
+def test_padding_changes_nothing():
+    """Given positions keep the rows from being packed, so the routers see the padding."""
+    batch = ragged(left=True)
+    batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0) + 2
+    assert_parity(mixture(), [Layout()], batch, expected=measure_row_by_row(mixture(), ragged(), hf_loss))
 
 
 def test_it_is_zero_unless_the_config_asks_for_it():

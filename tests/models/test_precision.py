@@ -13,6 +13,7 @@ from tests.support.batches import ragged, rows_of
 from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
+    GradientsAsWeights,
     adamw,
     assert_bit_equal,
     assert_same,
@@ -98,6 +99,7 @@ KEPT_LAYOUTS = [
     Layout(offload="optimizer"),
     Layout(tensor=2),
     Layout(pipeline=2, pipeline_schedule="zero-bubble"),
+    Layout(data=2, expert=2, zero=3),
 ]
 
 
@@ -196,6 +198,17 @@ def test_heads_that_only_some_micro_batches_use_or_none(layout):
         return measure_engine(model, one_row_each, batch, loss, heads=heads, precision="fp16", device="cpu")
 
     assert_same(on_ranks(layout.ranks, measure), measure_reference(model, batch, loss, heads), 5e-3)
+
+
+def test_a_buffer_that_is_stored_in_fp32_is_computed_with_in_bf16_and_exported_unrounded(tmp_path):
+    model, batch = tiny("minimax", num_local_experts=2, block_size=8), ragged((20, 20))
+    model.save_pretrained(tmp_path)
+    stock = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16, experts_implementation="eager")
+    engine = plait.Engine(tmp_path, layout=Layout(recompute=1), optimizer=GradientsAsWeights, precision="bf16")
+    assert engine.step(batch).loss == pytest.approx(stock(**batch, use_cache=False).loss.item(), rel=2**-8)
+    engine.export(tmp_path / "export")
+    name, exported = "model.layers.1.self_attn.query_decay", type(model).from_pretrained(tmp_path / "export")
+    assert torch.equal(exported.get_buffer(name), model.get_buffer(name))
 
 
 def test_a_buffer_that_is_stored_in_bf16_is_computed_with_in_bf16(tmp_path):

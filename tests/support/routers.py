@@ -1,4 +1,7 @@
-"""A mixture whose routers transformers keeps in fp32."""
+"""A mixture whose routers transformers keeps in fp32, and counting what routers choose."""
+
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -18,3 +21,20 @@ def ernie(folder):
     for block in narrow.model.layers:
         block.mlp.gate.moe_statics.requires_grad_(False)
     return narrow
+
+
+@torch.no_grad()
+def tokens_per_expert(model, batch):
+    """By the name of each experts module, what it is given as the unmodified model runs each row alone."""
+    counts = {}
+
+    def count(name, experts, args):
+        counts[name] = counts.get(name, 0) + args[1].flatten().bincount(minlength=experts.num_experts)
+
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if name.endswith(".experts"):
+                stack.enter_context(module.register_forward_pre_hook(partial(count, name)))
+        for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True):
+            model(input_ids=ids[None, mask.bool()], use_cache=False)
+    return counts

@@ -217,6 +217,7 @@ def test_bad_places_are_refused(tmp_path):
     [
         {"data": 1},
         {"data": 1024, "zero": 3},
+        {"data": 16, "replicas": 2, "expert": 4, "zero": 3, "tensor": 2},
         {"data": 1, "pipeline": 1024},
         {"data": 1, "tensor": 1024, "tensor_mode": "2d"},
         {"data": 8, "replicas": 2, "zero": 2, "tensor": 32, "tensor_mode": "2.5d", "tensor_depth": 2, "pipeline": 4},
@@ -239,6 +240,8 @@ def test_the_picture_stays_small_and_numbers_ranks_as_the_mesh_does(layout):
                 replica,
                 data_rank,
             )
+            if layout.expert > 1:
+                assert diagram.label(data_rank) == f"data {data_rank}, expert {mesh.coordinate_of(rank).expert}"
     assert (min(ranks), max(ranks)) == (0, layout.ranks - 1)
     assert len(set(ranks)) == len(ranks) <= 256
 

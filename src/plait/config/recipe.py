@@ -122,6 +122,7 @@ class ModelSection(Section):
     config: dict[str, Any] = setting({}, "{attn_pdrop: 0}")
     pretrained: bool | Literal["partly"] = setting(True, "false")
     freeze: Names = setting([], "[transformer.wte.weight]")
+    moe_router_bias_update_rate: Amount = setting(0.0, "0.001")
     lora: Annotated[LoraSection | None, BeforeValidator(_section_from_bool)] = setting(None, "{rank: 8}")
     plan: Annotated[Text, AfterValidator(file_and_function)] | None = setting(None, "plan.py:edit")
 

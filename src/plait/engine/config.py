@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from numbers import Real
 from typing import Any, Literal
 
@@ -40,6 +41,7 @@ class EngineConfig:
     dropout: bool = True
     plan: Callable[[Plan], object] | None = None
     freeze: str | Sequence[str] = ()
+    moe_router_bias_update_rate: float = 0.0
     tokenizer: Any | None = None
     config: Mapping[str, Any] | None = None
     pretrained: bool | Literal["partly"] = True
@@ -49,6 +51,8 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         _check_arguments(self.layout, self.optimizer, self.scheduler, self.clip, self.heads)
+        if not (isinstance(rate := self.moe_router_bias_update_rate, Real) and 0 <= float(rate) < inf):
+            raise Refusal(f"moe_router_bias_update_rate is {rate!r}; it takes a step size such as 0.001, or 0.")
 
     def model_spec(self) -> ModelSpec:
         model = make_model_ref(
@@ -59,7 +63,8 @@ class EngineConfig:
             trust_remote_code=self.trust_remote_code,
         )
         lora = None if self.lora is None else Lora.of(self.lora)
-        return ModelSpec(model, lora, self.freeze, self.num_labels, self.tokenizer, self.plan, self.seed)
+        moves_bias = bool(self.moe_router_bias_update_rate)
+        return ModelSpec(model, lora, self.freeze, self.num_labels, self.tokenizer, self.plan, self.seed, moves_bias)
 
     @engine_call("Engine")
     def resolve(self, workload: Workload | None = None) -> Resolved:
@@ -81,6 +86,7 @@ class EngineConfig:
             num_labels=self.num_labels,
             lora=spec.lora,
             dropout=self.dropout,
+            moe_router_bias_update_rate=self.moe_router_bias_update_rate,
         )
         workload = workload or Workload(trains=self.optimizer is not None, has_dropout=self.dropout)
         return resolve(spec, layout, workload, device, least_memory, collective=True)

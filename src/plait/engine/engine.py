@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -18,9 +19,11 @@ from plait.distributed import job
 from plait.distributed.background import BackgroundTask
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0
+from plait.engine.buffers import cast_buffers, wide_buffers
 from plait.engine.build import build, make_batcher
 from plait.engine.checkpoint.checkpointer import Checkpointer
 from plait.engine.config import EngineConfig
+from plait.engine.expert_load import RouterBias
 from plait.engine.export.exporter import export_engine
 from plait.engine.export.metadata import ExportMetadata, reason_to_merge
 from plait.engine.export.writers import ExportTarget
@@ -31,8 +34,10 @@ from plait.engine.step import SplitBatch, StepRunner
 from plait.engine.untrained import UntrainedTensors
 from plait.engine.weights import BaseWeights, full_state_dict
 from plait.errors import Refusal
+from plait.kernels.fp64 import at_least_fp32
 from plait.models.classifier import SCORE, make_score_head
 from plait.models.lora_layers import get_lora_adapter, get_trainable_tokens
+from plait.models.moe import selection_biases
 from plait.models.source import WeightLoader
 from plait.plan.plan import Plan
 from plait.resolve.auto_layout import export_dtype, offload_headroom
@@ -64,6 +69,7 @@ class Engine:
         dropout: `False` steps in evaluation mode, so that `step` and `score` see the same numbers.
         plan: gets the built-in `Plan`, and edits it.
         freeze: globs of parameters that don't train.
+        moe_router_bias_update_rate: how far each update moves a router's selection bias towards an even load.
         tokenizer: is saved with exports in place of the model's own. Its EOS, and the token with which its chat
             template ends a turn, also stop generation. With `lora`, the rows of its new and untrained special
             tokens train.
@@ -91,6 +97,7 @@ class Engine:
         dropout: bool = True,
         plan: Callable[[Plan], object] | None = None,
         freeze: str | Sequence[str] = (),
+        moe_router_bias_update_rate: float = 0.0,
         tokenizer: Any | None = None,
         config: Mapping[str, Any] | None = None,
         pretrained: bool | Literal["partly"] = True,
@@ -110,17 +117,24 @@ class Engine:
         self._source, self._stats = source, resolved.stats
         if releases_freed_memory(self.layout, self.device.type):
             release_large_blocks()
-        self._row_size, merge_reason = _prepare_adapters(source, seed, trains=optimizer is not None)
+        biases = selection_biases(source.hf_model) if config.moe_router_bias_update_rate else []
+        self._row_size, merge_reason = _prepare_adapters(source, seed, optimizer is not None, bool(biases))
         heads = dict(config.heads or {})
         if config.num_labels is not None:
             heads[SCORE] = make_score_head(source.whole_model, config.num_labels, source.stored_score(), seed)
         self._mesh = Mesh.of(ranks, self.layout)
         self.data_rank = self._mesh.data_rank
         self._model = build(resolved, heads, self._mesh, seed, config.dropout)
-        self._base = BaseWeights.of(source, self._model.table)
+        base = BaseWeights.of(source, self._model.table)
+        self._base = replace(base, names=base.names.difference(biases))
         self._untrained = UntrainedTensors(source, seed, are_left_in_base=self._base.digest is not None)
         source.release()
         self._runner = StepRunner(self._model, make_batcher(resolved, self._model.root), self._mesh, seed)
+        if buffers := wide_buffers(self._model, source, self.rank):
+            self._runner.around_passes.append(partial(cast_buffers, self._model.root, buffers, resolved.device.dtype))
+        if biases:
+            self._runner.router_bias = RouterBias(self._model, self.rank, biases, config.moe_router_bias_update_rate)
+            self._runner.around_passes.append(self._runner.router_bias.in_passes)
         self._guard = _guard_user_parameters(config.model, heads)
         self._optimizer = None
         if optimizer is not None:
@@ -131,7 +145,7 @@ class Engine:
             threads.pin_threads(job.local_rank(), job.local_ranks())
         elif optimizer is not None and self.layout.offload != "none":
             threads.use_share_of_cores(job.local_ranks())
-        self._export_metadata = cache(lambda: ExportMetadata.of(source, merge_reason))
+        self._export_metadata = cache(partial(_export_metadata, source, merge_reason, biases))
         self._checkpointer = Checkpointer(
             self._model, self._mesh, self._runner, self._optimizer, self._export_metadata, self._base, self._untrained
         )
@@ -202,9 +216,13 @@ class Engine:
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
-        """Inside, calls see the model without LoRA's terms and trained rows. What `train_also` has changed stays."""
+        """Inside, calls see the model without LoRA's terms and trained rows, and with the routers' bias as it came.
+
+        What `train_also` has changed stays.
+        """
         found = (get_lora_adapter(module) or get_trainable_tokens(module) for module in self._model.root.modules())
-        terms = [term for term in found if term and term.is_on]
+        bias = self._runner.router_bias if self._source.adapters else None
+        terms: list[Any] = [term for term in (*found, bias) if term and term.is_on]
         for term in terms:
             term.is_on = False
         try:
@@ -276,13 +294,22 @@ def token_row_scale(engine: Engine) -> float | None:
     return engine._row_size
 
 
-def _prepare_adapters(source: WeightLoader, seed: int, trains: bool) -> tuple[float | None, str | None]:
+def _export_metadata(source: WeightLoader, merge_reason: str | None, biases: list[str]) -> ExportMetadata:
+    metadata = ExportMetadata.of(source, merge_reason)
+    return replace(metadata, dtypes=metadata.dtypes | {name: at_least_fp32(metadata.dtypes[name]) for name in biases})
+
+
+def _prepare_adapters(
+    source: WeightLoader, seed: int, trains: bool, moves_bias: bool
+) -> tuple[float | None, str | None]:
     """Start the rows of trainable tokens. Return their scale, and why exports can't be adapters if they can't."""
     if source.adapters is None:
         return None, None
     own_size = run_on_all("Engine", partial(init_token_rows, source, seed))
     # The values of a model that came built are those of rank 0.
     row_size, merge_reason = run_on_rank0("Engine", lambda: (own_size, reason_to_merge(source)))
+    if moves_bias:
+        merge_reason = merge_reason or "the routers' changed bias"
     if trains:
         log_trainable_tokens(source)
         if merge_reason:

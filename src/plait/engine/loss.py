@@ -48,6 +48,8 @@ class Result:
     """The rate of the first parameter group in this step; `None` from `evaluate`."""
     skipped: bool = False
     """Whether the step changed nothing, because it was empty or its gradient wasn't finite."""
+    expert_imbalance: float | None = None
+    """The busiest expert's tokens over the mean, averaged over a mixture's layers; `None` from `evaluate`."""
 
     @property
     def empty(self) -> bool:
@@ -81,6 +83,8 @@ class LossCaller(ABC):
     def __init__(self, batch: BaseBatch, device: torch.device, tp_group: Group) -> None:
         self._batch, self._device, self._tp_check = batch, device, TPConsistencyCheck(tp_group)
         self._error: Exception | None = None
+        self.expert_counts: torch.Tensor | None = None
+        """If it is set, forward passes add the tokens that each expert gets. `totals` brings it to the host."""
 
     @phase("loss")
     def __call__(self, indices: list[int], output: Any) -> torch.Tensor | None:
@@ -146,7 +150,11 @@ class LossAccumulator(LossCaller):
         """Return this rank's sum, count and metrics, with one wait for all that are on a GPU."""
         numbers = [self._sum, self._count, *self._metrics.values()]
         on_gpu = {index: each for index, each in enumerate(numbers) if isinstance(each, torch.Tensor) and each.is_cuda}
-        read = dict(zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True)) if on_gpu else {}
+        parts, counts = [each[None] for each in on_gpu.values()], self.expert_counts
+        if counts is not None and counts.is_cuda:
+            both = torch.cat([*parts, counts.double().flatten()]).cpu()
+            parts, self.expert_counts = [both[: len(on_gpu)]], both[len(on_gpu) :].long().view_as(counts)
+        read = dict(zip(on_gpu, torch.cat(parts).tolist(), strict=True)) if on_gpu else {}
         total, count, *metrics = (float(read.get(index, each)) for index, each in enumerate(numbers))
         return total, count, dict(zip(self._metrics, metrics, strict=True))
 

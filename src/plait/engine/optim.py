@@ -107,8 +107,11 @@ class MasterOptimizer:
         return sum(torch.cat(own).double().square().sum().item() for own in norms.values())
 
     @phase("update")
-    def step(self, factor: float, unused: set[str]) -> None:
-        """Update with the gradients times `factor`. Parameters that no rank has used get none, as in one process."""
+    def step(self, factor: float, unused: set[str], also: Callable[[], None] | None = None) -> None:
+        """Update with the gradients times `factor`. Parameters that no rank has used get none, as in one process.
+
+        `also` changes weights that have no gradient, as a part of the same update.
+        """
         for shard in self.shards:
             grad = None if shard.spec.path in unused else self._grad(shard)
             shard.value.grad = None if grad is None else grad[shard.region.index]
@@ -121,6 +124,8 @@ class MasterOptimizer:
             except torch.OutOfMemoryError as error:  # its first step makes its state
                 add_oom_advice(error)
                 raise
+        if also:
+            also()
         self._replicas.broadcast_params()
         self.updates += 1
         if self.scheduler:

@@ -7,7 +7,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -23,6 +23,7 @@ from plait.data.packing import LocalBatch, MicroBatcher
 from plait.distributed.memory import add_oom_advice
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import Message, all_gather_call, all_gather_message
+from plait.engine.expert_load import ExpertLoad, RouterBias
 from plait.engine.loss import (
     LossAccumulator,
     LossCaller,
@@ -79,6 +80,8 @@ class StepRunner:
         self._is_out_of_step = False
         self.has_masters = True
         """Whether the modules hold the master shards between calls. After a failed pass they have to be put back."""
+        self.router_bias: RouterBias | None = None
+        self.around_passes: list[Callable[[], AbstractContextManager[None]]] = []
 
     def train_step(
         self,
@@ -93,7 +96,7 @@ class StepRunner:
         split = self._split_batch("step", batch, local, has_function=loss_fn is not None)
         loss_scale = optimizer.loss_scale.scale_for(split.targets)
         losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._tp_group, loss_scale)
-        check_user_params = guard.watch()
+        check_user_params, routers = guard.watch(), model.root.routers
 
         def grad_stats() -> _GradStats:
             check_user_params()  # its refusal reaches all ranks with the totals
@@ -101,6 +104,7 @@ class StepRunner:
 
         try:
             with self.running(training=True):
+                losses.expert_counts = routers.new_counts(self._mesh.device) if routers else None
                 # Forward and backward. Gradients are those of the loss's sum, so micro-batches and ranks just add up.
                 self._run_schedule(split, losses, optimizer.used)
                 # Reduce: FSDP sums over the data ranks, and then replicas sum over tensor ranks and stages.
@@ -112,7 +116,12 @@ class StepRunner:
             result, gathered = self._totals.gather("step", losses, split.tokens, grad_stats)
             by_rank = [_GradStats(*floats) for floats in gathered]
             result = replace(result, lr=next((rank.lr for rank in by_rank if not isnan(rank.lr)), None))
-            # This all-reduce shares no errors, so nothing that can fail on one rank may come between it and the last.
+            # These all-reduces share no errors, so nothing that can fail on one rank may come before them.
+            move_bias = None
+            if routers and losses.expert_counts is not None:
+                load = ExpertLoad.all_reduce(routers.layers, losses.expert_counts)
+                result = replace(result, expert_imbalance=load.imbalance)
+                move_bias = partial(self.router_bias.update, load) if self.router_bias else None
             has_unused = not result.empty and any(rank.misses_any for rank in by_rank)
             unused = optimizer.used.unused_on_all_ranks() if has_unused else set()
             before_update(split)
@@ -129,7 +138,7 @@ class StepRunner:
             # Update.
             optimizer.loss_scale.update(overflowed=not is_finite)
             if is_finite:
-                optimizer.step(factor, unused)
+                optimizer.step(factor, unused, move_bias)
             elif optimizer.loss_scale.value == 1:
                 log.warning("A step changes nothing: its loss is %s and its gradient norm %s.", result.loss, grad_norm)
             return replace(result, grad_norm=grad_norm, skipped=not is_finite)
@@ -225,8 +234,10 @@ class StepRunner:
     def running(self, training: bool) -> Iterator[None]:
         """Surround passes through the model, which an exception leaves in the middle of their collectives."""
         # The engine's precision and gradients are its own, whatever the caller has switched on around it.
-        with torch.inference_mode(False), torch.autocast(self._mesh.device.type, enabled=False):
+        with torch.inference_mode(False), torch.autocast(self._mesh.device.type, enabled=False), ExitStack() as stack:
             try:
+                for context in self.around_passes:
+                    stack.enter_context(context())
                 with torch.set_grad_enabled(training), disable_cudnn_sdpa():
                     yield
             except BaseException as error:
@@ -291,6 +302,7 @@ class ScheduleRunner:
             micro_batch = self._split.local.micro_batch(action.micro_batch, self._device)
         received = self._receive(action, stage.index - 1) if stage.index else None
         context = MicroBatchContext(micro_batch, stage, partial(self._loss, micro_batch.indices), received)
+        context.expert_counts = self._loss.expert_counts
         self._in_flight[stage.index, action.micro_batch] = context, self._model.root(context)
         if context.to_send is not None:
             self._outgoing[action._replace(stage=stage.index + 1)] = context.to_send

@@ -1,8 +1,74 @@
 """The routers of a mixture of experts, and the loss by which the model balances them."""
 
+import inspect
+import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
+
+from plait.errors import Refusal
+from plait.models.structure import named_tensors
+from plait.names import leaf
+
+_SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")
+"""A router's plain `bias` isn't one: it also changes the experts' weights, and is trained by its gradient."""
+
+
+@dataclass(frozen=True)
+class MoELayer:
+    """A router with its experts. Modules and tensors are given by name."""
+
+    router: str
+    """The module that chooses each token's experts."""
+    num_experts: int
+    """It is 0 if the router's choices are no indices of experts, as with product keys."""
+    bias: str | None
+    """What the router adds to its scores to choose by, and leaves out of the experts' weights."""
+
+
+def find_moe_layers(model: nn.Module) -> list[MoELayer]:
+    layers = []
+    for name, module in model.named_modules():
+        children = dict(module.named_children())
+        pattern = r"router(_gate)?|gate" if "experts" in children else r"router(_gate)?"
+        router = next((child for child in children if re.fullmatch(pattern, child)), None)
+        if router and [*children[router].parameters()]:  # a dropped tower has no weights
+            biases = (own for own, _ in named_tensors(module) if leaf(own) in _SELECTION_BIASES)
+            bias = next((f"{name}.{own}" for own in biases), None)
+            layers.append(MoELayer(name if _calls_topk(module) else f"{name}.{router}", _count_experts(children), bias))
+    return layers
+
+
+def _calls_topk(module: nn.Module) -> bool:
+    """In some models the router gives only logits, and the module around it chooses."""
+    owners = (kind for kind in type(module).__mro__ if kind is not nn.Module)
+    methods = (inspect.unwrap(each) for kind in owners for each in vars(kind).values() if inspect.isfunction(each))
+    return any("topk" in method.__code__.co_names for method in methods if inspect.isfunction(method))
+
+
+def _count_experts(children: dict[str, nn.Module]) -> int:
+    for name, child in children.items():
+        if name == "experts" and isinstance(child, nn.ModuleList | nn.ModuleDict):
+            return len(child)
+        if name == "experts" or (type(child).__name__.endswith("Experts") and "shared" not in name):
+            stacked = next((len(own) for own in child.parameters() if own.ndim == 3), 0)
+            return int(getattr(child, "num_experts", stacked))
+    return 0
+
+
+def selection_biases(model: nn.Module) -> list[str]:
+    """Name the biases that balancing moves, or refuse a model that has none."""
+    layers = find_moe_layers(model)
+    if biases := [layer.bias for layer in layers if layer.bias and layer.num_experts]:
+        return biases
+    lack = "no such bias" if layers else "no routers"
+    other = ", and balance with model.config.output_router_logits=true" if layers and find_routers(model) else ""
+    raise Refusal(
+        "model.moe_router_bias_update_rate moves the bias by which a router such as DeepSeek V3's chooses its experts, "
+        f"but {type(model).__name__} has {lack}. Set it to 0{other}."
+    )
 
 
 def has_balancing_loss(model: Any) -> bool:

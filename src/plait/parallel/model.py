@@ -2,8 +2,8 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -23,6 +23,7 @@ from plait.models.structure import vocabulary_size
 from plait.parallel.output import Output, TPState
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import Stage, StageExit, only_stage
+from plait.parallel.routers import Routers
 
 _ModelOutputs = tuple[Callable[..., Any], tuple[Any, ...]]
 """A function that makes the `out` that a loss sees, and its arguments."""
@@ -55,6 +56,8 @@ class MicroBatchContext:
         """What the previous stage's last layer has returned."""
         self.router_logits: list[torch.Tensor] = contents[1]
         """Each stage appends its own, for the balancing loss on the last."""
+        self.expert_counts: torch.Tensor | None = None
+        """If it is set, forward adds the tokens that each expert gets."""
         self.to_send: FlatTree | None = None
         """Forward leaves the next stage's input here."""
         self.got_no_grad = False
@@ -76,6 +79,7 @@ class ModelWithLoss(nn.Module):
         self.upcast_dtype = torch.float32
         """What the model's casts to fp32 become. Those in a user's own layers stay as they are."""
         self.has_dropout = True
+        self.routers: Routers | None = None
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.has_dropout)
@@ -116,6 +120,7 @@ class _Anchor(torch.autograd.Function):
     def forward(ctx: Any, context: MicroBatchContext, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.context = weakref.ref(context)  # it holds this node's outputs, and the collector can't see that cycle
         ctx.zeros = tensors[0].new_zeros(()).expand(tensors[0].shape)
+        ctx.has_router_logits = bool(context.router_logits)
         ctx.set_materialize_grads(False)
         return tensors[0].real.new_zeros(()), *(tensor.detach() for tensor in tensors)
 
@@ -124,7 +129,9 @@ class _Anchor(torch.autograd.Function):
         got_no_grad = all(grad is None for grad in grad_outputs)
         if (context := ctx.context()) is not None:
             context.got_no_grad = got_no_grad
-        return None, ctx.zeros.contiguous() if got_no_grad else grad_outputs[0], *grad_outputs[1:]
+        # The routers' logits alone would reach no experts of the last block, whose collectives other ranks wait in.
+        needs_zeros = got_no_grad or (ctx.has_router_logits and grad_outputs[0] is None)
+        return None, ctx.zeros.contiguous() if needs_zeros else grad_outputs[0], *grad_outputs[1:]
 
 
 class CausalLMWithLoss(ModelWithLoss):
@@ -135,8 +142,6 @@ class CausalLMWithLoss(ModelWithLoss):
         self.upcast_dtype = at_least_fp32(dtype)
         self.backbone: str | None = None
         """The name of the module whose output the LM head reads. Without one, the model's forward runs whole."""
-        self.routers: dict[nn.Module, int] = {}
-        """The routers that the balancing loss reads, each with the index of the logits in its output."""
         self.has_recurrent_layers = False
         self.tp_state = TPState()
         self._whole_vocabulary = VocabShard.unsharded(vocabulary_size(model))
@@ -152,7 +157,11 @@ class CausalLMWithLoss(ModelWithLoss):
         inputs = {key: value[own] for key, value in micro.inputs.items()} | dict(context.cache_kwargs)
         if not self._takes_token_types:
             inputs.pop("token_type_ids", None)
-        with packed_lengths(micro.segment_lengths[own]), self._recurrent_pass(micro, own):
+        with (
+            packed_lengths(micro.segment_lengths[own]),
+            self._recurrent_pass(micro, own),
+            self._reading_routers(context),
+        ):
             if self.backbone is None:
                 outputs = self._run_whole(micro, inputs)
             else:
@@ -186,7 +195,6 @@ class CausalLMWithLoss(ModelWithLoss):
 
         with (
             share_tied_gradient(self.model.get_input_embeddings(), projection) as aliases,
-            self._recording_routers(router_logits),
             backbone.register_forward_hook(leave),
             suppress(_BackboneHasRun),
         ):
@@ -204,9 +212,12 @@ class CausalLMWithLoss(ModelWithLoss):
             return self.model(input_ids=ids, use_cache=False, return_dict=True).logits.squeeze(0)
 
         def make_output(hidden: torch.Tensor, routed: list[torch.Tensor]) -> Output:
-            def balance(tokens: torch.Tensor) -> torch.Tensor:
-                own = tuple(layer.flatten(0, -2)[tokens] for layer in routed)
-                return on_hidden(partial(balancing_loss, self.model), hidden[:0].detach(), router_logits=own)
+            def balance() -> list[torch.Tensor]:
+                # transformers pools all layers' tokens, so they can pass as one layer, which takes far fewer kernels.
+                by_token = torch.stack([layer.flatten(0, -2) for layer in routed], dim=1)[micro.tokens.on_device]
+                rows = zip(by_token.split([tokens for tokens, _ in micro.row_sizes]), micro.row_sizes, strict=True)
+                of_row = partial(on_hidden, partial(balancing_loss, self.model), hidden[:0].detach())
+                return [of_row(router_logits=(own.flatten(0, 1),)).expand(count) for own, (_, count) in rows if count]
 
             activations = self.tp_state.activations
             return Output(micro, head, activations, self.heads, hidden, hidden, balance if routed else None)
@@ -223,19 +234,14 @@ class CausalLMWithLoss(ModelWithLoss):
         named, prefix = self.model.named_parameters(remove_duplicate=False), f"{backbone}."
         return list({own: None for name, own in named if own.requires_grad and not name.startswith(prefix)})
 
-    @contextmanager
-    def _recording_routers(self, router_logits: list[torch.Tensor]) -> Iterator[None]:
-        def record(router: nn.Module, args: Any, output: Any) -> None:
-            logits = output[self.routers[router]] if isinstance(output, tuple) else output
+    def _reading_routers(self, context: MicroBatchContext) -> AbstractContextManager[None]:
+        def keep(router: nn.Module, logits: torch.Tensor) -> None:
             # Every tensor rank has the whole balancing loss, and would add all of its gradient to their sum.
             terms = self.tp_state.terms.get(router, 1)
-            if logits is not None:
-                router_logits.append(with_adjoint(logits, lambda logits: logits, lambda grad: grad / terms))
+            if self.backbone is not None:
+                context.router_logits.append(with_adjoint(logits, lambda logits: logits, lambda grad: grad / terms))
 
-        with ExitStack() as stack:
-            for router in self.routers:
-                stack.enter_context(router.register_forward_hook(record))
-            yield
+        return self.routers.reading(context.micro_batch, context.expert_counts, keep) if self.routers else nullcontext()
 
 
 class _BackboneHasRun(Exception):

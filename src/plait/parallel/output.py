@@ -95,7 +95,7 @@ class Output:
         heads: nn.ModuleDict,
         states: torch.Tensor,
         hidden: torch.Tensor | None,
-        balance: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        balance: Callable[[], list[torch.Tensor]] | None = None,
     ) -> None:
         self._micro, self._head, self._states, self._hidden = micro, head, states, hidden
         self._scores: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -122,12 +122,9 @@ class Output:
     def balancing_loss(self) -> torch.Tensor:
         """At each target, what a mixture of experts would add to the loss of that row alone; 0 for other models."""
         micro = self._micro
-        terms = [self._states.new_zeros(0 if self._balance else len(micro.targets), dtype=self._loss_dtype)]
-        rows = micro.tokens.on_device.split([tokens for tokens, _ in micro.row_sizes])
-        for tokens, (_, targets) in zip(rows, micro.row_sizes, strict=True):
-            if self._balance and targets:
-                terms.append(self._balance(tokens).expand(targets))
-        return self._in_rows(torch.cat(terms), micro.target_indices)
+        by_row = self._balance() if self._balance and len(micro.targets) else []
+        terms = torch.cat(by_row) if by_row else self._states.new_zeros(len(micro.targets))
+        return self._in_rows(terms.to(self._loss_dtype), micro.target_indices)
 
     @_on_demand
     def hidden(self) -> torch.Tensor:

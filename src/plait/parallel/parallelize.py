@@ -29,6 +29,7 @@ from plait.parallel.model import CausalLMWithLoss, ModelWithLoss
 from plait.parallel.pipeline.stage import StageDeps, StagePartition, keep_own_stages
 from plait.parallel.recompute import checkpoint_modules
 from plait.parallel.replace import Architecture, EditedModel, ModuleMap, enable_trainable_tokens
+from plait.parallel.routers import Routers
 from plait.parallel.sharding import ReplicaSync, ShardingTable
 from plait.parallel.tensor.apply import TensorParallel
 from plait.parallel.tensor.sharder import Sharder
@@ -98,6 +99,8 @@ def parallelize(edited: EditedModel, config: ParallelConfig) -> ParallelModel:
         apply_trainable_tokens,
         # This concatenates the local shards, so that each rank keeps its own heads of each projection.
         apply_fusions,
+        # This takes the routers' logits from behind tensor parallel's hooks.
+        watch_routers,
         # This traces all that the transforms above have put inside a block.
         apply_compile,
         # This wraps the compiled forward, so that the recomputation runs compiled as well.
@@ -123,7 +126,6 @@ def set_execution(model: ParallelModel, config: ParallelConfig) -> None:
         return
     root.backbone = config.backbone
     root.has_recurrent_layers = intercept_scans(root.model)
-    root.routers = {model.modules[name]: index for name, index in model.architecture.routers.items()}
     compat.set_attention(root.model, config.attention)
     for experts in find_experts(root.model).values():
         hf_experts.set_implementation(experts, config.experts)
@@ -176,6 +178,17 @@ def apply_trainable_tokens(model: ParallelModel, config: ParallelConfig) -> None
 
 def apply_fusions(model: ParallelModel, config: ParallelConfig) -> None:
     fuse_modules(config.edits, model.root, model.modules, model.table)
+
+
+def watch_routers(model: ParallelModel, config: ParallelConfig) -> None:
+    root, architecture = model.root, model.architecture
+    if isinstance(root, CausalLMWithLoss) and (architecture.moe_layers or architecture.routers):
+        root.routers = Routers(
+            {model.modules[layer.router]: layer for layer in architecture.moe_layers},
+            {model.modules[name]: index for name, index in architecture.routers.items()},
+            [model.modules[name] for name in architecture.blocks],
+            config.mesh.group("tensor"),
+        )
 
 
 def apply_compile(model: ParallelModel, config: ParallelConfig) -> None:

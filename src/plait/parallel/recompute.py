@@ -4,7 +4,9 @@ A checkpointed module saves only its inputs in forward, and computes its other a
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from math import ceil
 from typing import Any
 
@@ -16,7 +18,9 @@ from plait import compat
 from plait.kernels import selective_checkpoint
 from plait.kernels.fp64 import force_fp64
 from plait.kernels.override import Forward, wrap_forward
+from plait.kernels.routing import RoutingReplay
 from plait.parallel.pipeline.stage import mutable_arguments, with_arguments
+from plait.parallel.routers import RouterRecord, records_in
 
 
 def select_evenly(blocks: list[str], share: float) -> list[str]:
@@ -36,19 +40,20 @@ def checkpoint_modules(
     """
     context_fn = selective_checkpoint.checkpoint_contexts if save_attention else noop_context_fn
 
-    def wrapper(forward: Forward) -> Forward:
+    def wrapper(routers: list[RouterRecord], forward: Forward) -> Forward:
         def checkpointed(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
             # Later layers write into what they share with this one, and its rerun must see what its first run saw.
             shared = mutable_arguments(args, kwargs)
             args, kwargs = with_arguments(args, kwargs, _shallow_copies(shared))
+            replay = RoutingReplay() if routers else None
 
             def run(kwargs: dict[str, Any], *args: Any) -> Any:
                 own = shared or _shallow_copies(mutable_arguments(args, kwargs))
                 args, kwargs = with_arguments(args, kwargs, own)
                 shared.clear()  # only the first run writes into the originals
-                with force_fp64(dtype):
+                with force_fp64(dtype), _routing_alike(replay, routers) if replay else nullcontext():
                     return forward(*(compat.with_copies(args, lambda tensor: True) if copy_inputs else args), **kwargs)
 
             return checkpoint(run, kwargs, *args, use_reentrant=False, context_fn=context_fn)
@@ -56,7 +61,17 @@ def checkpoint_modules(
         return checkpointed
 
     for module in modules:
-        wrap_forward(module, wrapper)
+        wrap_forward(module, partial(wrapper, records_in(module)))
+
+
+@contextmanager
+def _routing_alike(replay: RoutingReplay, routers: list[RouterRecord]) -> Iterator[None]:
+    try:
+        with replay:
+            yield
+    finally:
+        for record in routers if replay.is_replaying else ():
+            record.clear()  # nobody reads a rerun's logits, which would keep its activations alive
 
 
 def _shallow_copies(arguments: dict[int | str, Any]) -> dict[int | str, Any]:

@@ -22,7 +22,7 @@ from plait.models.adapters import Adapters
 from plait.models.built import refuse_gradient_hooks
 from plait.models.experts import is_experts
 from plait.models.lora_layers import get_trainable_tokens
-from plait.models.moe import find_routers, has_balancing_loss
+from plait.models.moe import MoELayer, find_moe_layers, find_routers, has_balancing_loss
 from plait.models.structure import (
     find_blocks,
     find_layers,
@@ -61,12 +61,14 @@ class Architecture:
     hidden_size: int
     routers: dict[str, int]
     """The routers that the balancing loss reads, each with the index of the logits in its output."""
+    moe_layers: list[MoELayer]
 
     @classmethod
     def of(cls, model: Any) -> "Architecture":
         is_balanced = not isinstance(model, nn.Sequential) and has_balancing_loss(model)
         routers = find_routers(model) if is_balanced else {}
-        return cls(find_blocks(model), find_layers(model), head_name(model), get_hidden_size(model), routers)
+        blocks, layers = find_blocks(model), find_layers(model)
+        return cls(blocks, layers, head_name(model), get_hidden_size(model), routers, find_moe_layers(model))
 
 
 @dataclass(frozen=True)

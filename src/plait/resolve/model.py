@@ -20,9 +20,10 @@ from plait.kernels.fp64 import at_least_fp32
 from plait.models.adapters import adapted_names
 from plait.models.config import open_config, tokenizer_of_adapter
 from plait.models.hub import fetch_optional
+from plait.models.moe import selection_biases
 from plait.models.ref import ModelRef
 from plait.models.source import WeightLoader
-from plait.models.structure import dropped_modules, find_blocks, head_name, tensors_with_names
+from plait.models.structure import dropped_modules, find_blocks, get_tensor, head_name, tensors_with_names
 from plait.names import is_inside, matches, select
 from plait.plan.plan import Plan
 from plait.resolve.trainable_tokens import choose_trainable_tokens, stop_tokens
@@ -39,6 +40,7 @@ class ModelSpec:
     tokenizer: Any | None = None
     plan: Callable[[Plan], object] | None = None
     seed: int = 0
+    moves_router_bias: bool = False
 
 
 def open_model(spec: ModelSpec, dtype: torch.dtype) -> WeightLoader:
@@ -58,6 +60,10 @@ def open_model(spec: ModelSpec, dtype: torch.dtype) -> WeightLoader:
     if spec.num_labels is not None:
         _freeze_lm_head(source.hf_model)
     _freeze_parameters(source, spec.freeze)
+    if spec.moves_router_bias:
+        for name in selection_biases(source.hf_model):
+            get_tensor(source.hf_model, name).requires_grad_(False)
+            source.in_fp32 |= {name}  # in 16 bits its small steps would be rounded away
     return source
 
 

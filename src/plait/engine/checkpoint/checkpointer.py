@@ -33,6 +33,7 @@ log = logging.getLogger("plait")
 
 _FREE_SHARE = 0.9
 """The share of the host's free memory that an asynchronous save may take for its copy of the state."""
+_MOVES_BIAS = "moves_router_bias"
 _SAME_MODEL_HINT = "A checkpoint loads only into the same model, with the same heads, LoRA and replacements."
 _UNSAVED_OPTIONS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 """Options that say how the optimizer runs, not what it computes."""
@@ -113,11 +114,13 @@ class Checkpointer:
             if not spec.chunks and rank == 0:
                 empty = torch.empty(spec.shape, dtype=spec.dtype)
                 slices.append(TensorSlice(weight_key(spec.name), spec.shape, Region.whole(spec.shape), empty))
-        training = (
+        training: dict[str, Any] | None = (
             {"updates": master_optimizer.updates, "loss_scale": master_optimizer.loss_scale.state()}
             if master_optimizer
             else None
         )
+        if training and self.runner.router_bias:
+            training[_MOVES_BIAS] = True
         names = [spec.name for spec in self._specs]
         saved_state = CheckpointState(
             names, {}, {}, self.runner.random_state(), training, plain_copy("`extra`", extra), self.base.digest
@@ -167,6 +170,11 @@ class Checkpointer:
                     f"{spec.name} has shape {list(shape)} in the checkpoint {path}, "
                     f"but {list(spec.shape)} in this engine. {_SAME_MODEL_HINT}"
                 )
+        if self.base.digest and not self.runner.router_bias and _MOVES_BIAS in (saved_state.training or ()):
+            raise Refusal(
+                f"The checkpoint {path} has changed the routers' bias, which this engine's adapter would lose. "
+                "Give the engine the checkpoint's moe_router_bias_update_rate."
+            )
         check_base(saved_state.base, self.base.digest)
         if self.master_optimizer and saved_state.training:
             _check_optimizer(self.master_optimizer, saved_state.training)

@@ -24,6 +24,8 @@ def metrics_line(step: int, result: Result, seconds: float, peak_memory: int) ->
         "tokens": result.tokens,
     }
     metrics |= {"seconds": seconds, "peak_memory": peak_memory}
+    if result.expert_imbalance is not None:
+        metrics["expert_imbalance"] = result.expert_imbalance
     metrics |= {name: value for name, value in result.metrics.items() if name not in metrics}
     cause = "train.skip_steps" if result is SKIPPED else "empty" if result.empty else "overflow"
     numbers = {name: value if type(value) is int or value is None else float(value) for name, value in metrics.items()}

@@ -34,11 +34,13 @@ class OnPolicy(Objective):
         applied = [update for update in updates if not update.skipped] or updates
         count = sum(update.count for update in updates)
         metrics |= {name: sum(update.metrics[name] for update in updates) / count for name in updates[0].metrics}
+        imbalances = [update.expert_imbalance for update in updates if update.expert_imbalance is not None]
         return replace(
             applied[0],
             loss=sum(update.loss * update.count for update in updates) / count,
             grad_norm=fmean(update.grad_norm or 0 for update in applied),
             tokens=int(rollout["attention_mask"].sum()),
+            expert_imbalance=fmean(imbalances) if imbalances else None,
             metrics={
                 "reward": rollout["rewards"].mean().item(),
                 "completion_length": rollout["completion_mask"].sum().item() / len(rollout["rewards"]),

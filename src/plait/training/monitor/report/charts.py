@@ -46,6 +46,7 @@ _CHART_SPECS = {
     "reward": _ChartSpec("Reward"),
     "eval_reward": _ChartSpec("Evaluation reward"),
     "grad_norm": _ChartSpec("Gradient norm"),
+    "expert_imbalance": _ChartSpec("Expert imbalance, busiest over mean"),
     "lr": _ChartSpec("Learning rate", starts_at_zero=True),
     "tokens_per_second": _ChartSpec("Speed, tokens per second", starts_at_zero=True),
     "peak_memory": _ChartSpec("Peak memory of a rank, GiB", 2**30, starts_at_zero=True),

@@ -53,6 +53,11 @@ class Diagram:
         most = 3 if self.replica_count > 1 or self.shape[1] > 1 else 8 if size <= 8 else 4
         return [index if index is None else replica * size + index for index in _shown(size, most)]
 
+    def label(self, data_rank: int) -> str:
+        """Neighbouring data ranks share the experts among them."""
+        experts = f", expert {data_rank % self.layout.expert}" if self.layout.expert > 1 else ""
+        return f"data {data_rank}{experts}"
+
     def rank(self, stage: int, data_rank: int, layer: int, row: int, column: int) -> int:
         """Returns the rank at these coordinates, as `distributed/mesh.py` numbers them."""
         _, rows, columns = self.shape
@@ -63,7 +68,9 @@ class Diagram:
     def heading(self) -> str:
         layout = self.layout
         axes = {"data": layout.data_ranks, "tensor": layout.tensor, "pipeline": layout.pipeline}
-        product = " \N{MULTIPLICATION SIGN} ".join(f"{axis} {size:,}" for axis, size in axes.items() if size > 1)
+        within = {"data": f" (expert {layout.expert:,})"} if layout.expert > 1 else {}
+        sizes = (f"{axis} {size:,}{within.get(axis, '')}" for axis, size in axes.items() if size > 1)
+        product = " \N{MULTIPLICATION SIGN} ".join(sizes)
         return f"{layout.ranks:,} ranks: {product}" if product else "1 rank"
 
     @property
@@ -71,10 +78,14 @@ class Diagram:
         layout, lines = self.layout, {}
         if layout.data_ranks > 1:
             among = f", within each of {layout.replicas:,} replicas" if self.replica_count > 1 else " among them"
-            sharing = (
-                f"ZeRO-{layout.zero} shards {_SHARDED[layout.zero]}{among}" if layout.zero else "Nothing is sharded"
-            )
+            unsharded = "Only the experts are sharded" if layout.expert > 1 else "Nothing is sharded"
+            sharing = f"ZeRO-{layout.zero} shards {_SHARDED[layout.zero]}{among}" if layout.zero else unsharded
             lines["Rows"] = f"{layout.data_ranks:,} data ranks each take a part of the batch. {sharing}."
+        if layout.expert > 1:
+            lines["Experts"] = (
+                f"Each block's experts are spread over {layout.expert:,} neighbouring data ranks, "
+                "which send each other their tokens."
+            )
         if layout.pipeline > 1:
             lines["Columns"] = (
                 f"{layout.pipeline:,} pipeline ranks each run some of the blocks, "

@@ -24,7 +24,7 @@ from plait.engine.step import StepRunner
 from plait.engine.untrained import UntrainedTensors
 from plait.engine.weights import BaseWeights, check_base
 from plait.errors import Refusal, explain_write_errors, list_some
-from plait.models.lora_layers import TOKEN_ROWS
+from plait.models.lora_layers import is_optional_lora
 from plait.models.structure import dropped_modules
 from plait.parallel.parallelize import ParallelModel
 from plait.parallel.sharding import ParamSpec, Region, Shard, local_tensor
@@ -181,9 +181,13 @@ class Checkpointer:
         return saved_state, stored
 
     def _to_load(self, saved_state: CheckpointState) -> list[ParamSpec]:
-        """Return what to load. Embedding rows that were frozen when it was saved keep their initial values."""
+        """Return what to load. Token rows and experts that were frozen when it was saved keep their first values."""
         saved, has_stepped = set(saved_state.weights), bool(self.master_optimizer and self.master_optimizer.updates)
-        return [spec for spec in self._specs if has_stepped or spec.name in saved or not spec.name.endswith(TOKEN_ROWS)]
+        return [
+            spec
+            for spec in self._specs
+            if has_stepped or spec.name in saved or not is_optional_lora(self.model.root, spec.path)
+        ]
 
     def _restore(self, saved_state: CheckpointState, stored: SliceReader) -> None:
         rank, specs = self.mesh.rank, self._to_load(saved_state)

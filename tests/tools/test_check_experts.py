@@ -11,11 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import plait
 from plait import Layout
 from plait.distributed.comm import DistGroup
+from plait.engine.expert_load import RouterBias
 from plait.models.experts import find_experts
 from plait.models.tiny import expert_overrides, shrink, tiny_expert_count
 from plait.parallel import expert
 from plait.tools.check.config import shrink_layout
 from plait.tools.check.on_device.tiny_model import make_wide_tiny_model
+from tests.support.mixtures import MIXTURES, tiny_mixture
 from tests.support.models import tiny, tiny_config
 from tests.support.runs import command
 from tests.tools.test_check_faults import plant
@@ -94,6 +96,15 @@ def test_lora_on_spread_experts_is_held_against_peft(tmp_path):
     verdict = plait.check(saved(tmp_path), layout=EXPERT, lora={"rank": 2})
     assert verdict, verdict
     assert verdict.errors.keys() == ALL_COMPARED
+
+
+@pytest.mark.parametrize("lora", [None, pytest.param({"rank": 2}, marks=pytest.mark.sweep)], ids=["whole", "lora"])
+@pytest.mark.usefixtures("pooled_ranks")
+def test_the_routers_bias_follows_the_counts_of_all_ranks(lora, tmp_path):
+    tiny_config("glm4_moe", **MIXTURES["glm4_moe"]).save_pretrained(tmp_path)
+    verdict = plait.check({"model.name": tmp_path, "model.moe_router_bias_update_rate": 1e-3}, layout=EXPERT, lora=lora)
+    assert verdict, verdict
+    assert verdict.errors.keys() == ALL_COMPARED - ({"export"} if lora else set())  # the bias needs a merged export
 
 
 @pytest.mark.sweep
@@ -176,3 +187,14 @@ def test_a_fault_in_the_experts_adapters_is_found():
 
     verdict = plait.check(tiny("mixtral"), layout=EXPERT, plan=averaged, lora={"rank": 2})
     assert re.search(r"experts.lora_B, in backward: .* 0.5 times", verdict.first_difference or ""), verdict
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("pooled_ranks")
+def test_a_bias_that_moves_on_one_rank_only_is_found():
+    def stale(plan):
+        if dist.get_rank():
+            plant(RouterBias, "update", lambda self, load: None)
+
+    verdict = plait.check(tiny_mixture("glm4_moe"), layout=EXPERT, plan=stale, moe_router_bias_update_rate=1e-3)
+    assert "after the update, its e_score_correction_bias" in (verdict.first_difference or ""), verdict

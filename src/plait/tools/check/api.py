@@ -32,6 +32,7 @@ def check(
     plan: "Callable[[Plan], object] | None" = None,
     lora: Mapping[str, Any] | None = None,
     freeze: str | Sequence[str] | None = None,
+    moe_router_bias_update_rate: float | None = None,
     keep_replacements: bool = False,
     on_device: bool = False,
     precision: str | None = None,
@@ -41,7 +42,7 @@ def check(
 
     Args:
         model: a hub name, a folder or a model already built; or a recipe, as its file, a dict or a run's folder.
-        layout: this and the next three are as `Engine` takes them, and win over a recipe's.
+        layout: this and the next four are as `Engine` takes them, and win over a recipe's.
         keep_replacements: for replacements that are meant to change the numbers. The reference gets them too.
         on_device: runs the layout as it is on the run's devices, in its precision and with its fast paths.
         precision: this and `device` are those of the run, as `Engine` takes them, and win over a recipe's.
@@ -51,7 +52,7 @@ def check(
     if not (plan is None or callable(plan)):
         raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
     given: dict[str, Any] = {"layout": layout, "plan": plan, "lora": lora, "freeze": freeze}
-    given |= {"precision": precision, "device": device}
+    given |= {"precision": precision, "device": device, "moe_router_bias_update_rate": moe_router_bias_update_rate}
     given = {key: value for key, value in given.items() if value is not None}
     return start_check(
         replace(_make_config(model), keeps_replacements=keep_replacements, is_on_device=on_device, **given)

@@ -39,6 +39,7 @@ from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec, Resolved, Resolver
 from plait.tools.check.models import TinyModel, cast, hf_name, parameter_adapters
+from plait.tools.check.router_bias import BIAS_UPDATE_RATE, ReferenceBias
 from plait.training.optim import make_optimizer
 
 TokenBatch = dict[str, torch.Tensor]
@@ -121,6 +122,8 @@ class Reference:
         moved = cast(model, self._dtype).to(device)
         parameters = {names_by_path[path]: parameter for path, parameter in moved.named_parameters()}
         self.parameters = self._stacked({name: parameter.detach() for name, parameter in parameters.items()})
+        self._bias = ReferenceBias(moved, tiny.router_biases)
+        self.parameters |= self._bias.tensors
         self._trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self._optimizer = optimizer(list(self._trained.items()))
 
@@ -135,10 +138,11 @@ class Reference:
     def step(self, batch: TokenBatch) -> ReferenceStep:
         self._optimizer.zero_grad()
         total = 0.0
-        for loss in self._row_losses(batch):
-            total += loss.sum().item()
-            with force_fp64(self._dtype):
-                loss.sum().backward()
+        with self._bias.updating():
+            for loss in self._row_losses(batch):
+                total += loss.sum().item()
+                with force_fp64(self._dtype):
+                    loss.sum().backward()
         count = int((batch["labels"] != NO_TARGET).sum())
         gradients = {name: own.grad.div_(count).clone() for name, own in self._trained.items() if own.grad is not None}
         norm = nn.utils.clip_grad_norm_(self._trained.values(), CLIP).item()
@@ -235,19 +239,22 @@ class EngineUnderTest(Engine):
             lora={"adapter": tiny.adapter} if tiny.adapter else None,
             dropout=setup.has_dropout,
             freeze=tiny.frozen,
+            moe_router_bias_update_rate=BIAS_UPDATE_RATE if tiny.router_biases else 0.0,
             trust_remote_code=isinstance(tiny.model, Path) and tiny.trust_remote_code,
             device=setup.device,
         )
         self._build(config, _resolve_tiny_model(config, setup, user_edits))
         self.modules, self.table, self.coordinate = self._model.modules, self._model.table, self._mesh.coordinate
         self.experts = [name for name, module in self.modules.items() if is_experts(module)]
+        self._router_biases = tiny.router_biases
         self._recorded: dict[str, torch.Tensor] = {}
         if self.optimizer:
             self.optimizer.register_step_pre_hook(self._record_gradients)
 
     def weights(self) -> Regions:
         for spec, shards in local_shards(self.table, self.rank):
-            if isinstance(own := get_tensor(self._model.root, spec.path), nn.Parameter):
+            own = get_tensor(self._model.root, spec.path)
+            if isinstance(own, nn.Parameter) or spec.name in self._router_biases:
                 yield from ((spec, shard.region, to_local(own)[shard.local.index]) for shard in shards)
 
     def gradients(self, result: Result) -> Regions:

@@ -21,6 +21,7 @@ def read_export(tiny: TinyModel, export: Path, trained: Collection[str]) -> tupl
     """Return the export's parameters, and how it differs from its source in anything but the `trained` tensors."""
     source, exported = (tiny.read(folder, torch.float32) for folder in (tiny.model, export))
     parameters = {name: own.detach() for name, own in exported.named_parameters(remove_duplicate=False)}
+    parameters |= {name: own for name, own in exported.named_buffers() if name in trained}
     if (found := _classes(export)) != (expected := _classes(tiny.model)):
         return parameters, Difference(f"the export's config names {found}, not {expected}")
     keys, source_keys = _keys(export), _keys(tiny.model)

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,10 @@ class FullModel:
         self.workload = self.dry_run.workload if self.dry_run else Workload()
         spec = self.dry_run.spec if self.dry_run else ModelSpec(_with_placeholder_values(config.model))
         lora = None if config.lora is None else Lora.of(config.lora)
-        self._resolver = make_resolver(replace(spec, lora=lora, freeze=config.freeze), self.workload, device)
+        spec = replace(
+            spec, lora=lora, freeze=config.freeze, moves_router_bias=bool(config.moe_router_bias_update_rate)
+        )
+        self._resolver = make_resolver(spec, self.workload, device)
         self.model, self.ref = self._resolver.hf_model, self._resolver.source.origin
         self.stock_class = type(self._resolver.source.whole_model)
         self._memory = memory
@@ -150,6 +153,8 @@ class TinyModel:
     """Whether it is a wrapper whose own forward needs an image, so that text goes to the language model inside."""
     is_adapter_exported: bool = False
     """Whether peft loads the adapter as it would for a user."""
+    router_biases: dict[str, int] = field(default_factory=dict)
+    """The biases that each update moves, with their numbers of experts."""
 
     @classmethod
     def of(cls, full: FullModel, shrunken: Any, folder: Path, keeps_dropout: bool = False) -> "TinyModel":

@@ -19,6 +19,7 @@ from plait.distributed import job, memory
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0, run_with_heartbeat
 from plait.engine.optim import OptimizerFactory
 from plait.errors import RankLost, Refusal, first_line
+from plait.models.moe import find_moe_layers
 from plait.models.structure import find_layers
 from plait.models.tiny import short_chunks, silence_transformers
 from plait.names import leaf, parent
@@ -115,7 +116,10 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
     def set_up() -> tuple[CheckSetup, list[str], Refusal | None]:
         result, objection = full.probe(plan, layout)
         needs = full.required_modules(plan, layout, user_edits)
-        tiny = TinyModel.of(full, make_check_model(full.model, needs, full.tiny_sizes(layout)), folder)
+        small = make_check_model(full.model, needs, full.tiny_sizes(layout))
+        layers = find_moe_layers(small) if config.moe_router_bias_update_rate else []
+        biases = {layer.bias: layer.num_experts for layer in layers if layer.bias and layer.num_experts}
+        tiny = replace(TinyModel.of(full, small, folder), router_biases=biases)
         with short_chunks(full.model):
             reference, precision, rows, steps = train_reference(
                 tiny, full, layout, result.max_positions, kept, optimizer
@@ -171,6 +175,8 @@ def describe_check(
         remarks.append(f"This machine's memory has decided {chosen}. For another, paste what `plait plan` prints.")
     if config.objective != "sft":
         remarks.append(f"The loss is the built-in one, so train.objective={config.objective} isn't checked.")
+    if config.moe_router_bias_update_rate and config.is_on_device:
+        remarks.append("The routers' bias doesn't move here. The check on the CPU covers its update.")
     if layout.ranks < wanted.ranks:
         remarks.append(f"The layout's {wanted.ranks:,} ranks are reduced to these {layout.ranks}.")
     if layout.pipeline != wanted.pipeline and of_kind(edits(plan, by_user=True), SplitPoint):
@@ -297,7 +303,7 @@ class Check:
             return None
         engine.export(path, dtype=torch.float32)
         trained = {alias for spec in engine.table.values() if spec.trains for alias in (spec.name, *spec.aliases)}
-        stored, difference = run_on_rank0("check", lambda: read_export(tiny, path, trained))
+        stored, difference = run_on_rank0("check", lambda: read_export(tiny, path, {*trained, *tiny.router_biases}))
         held = ((spec, region, values.float()) for spec, region, values in engine.weights() if spec.name in stored)
         found = compare_tensors(held, stored, engine.experts)
         self.errors["export"] = inf if difference else max_error(found)

@@ -35,6 +35,7 @@ def test_the_counts_and_the_bias_are_those_of_the_cpu():
     assert on_gpus(lambda: step("cuda"), 1, self_tests=False) == step("cpu")
 
 
+@pytest.mark.slow
 def test_the_balancing_loss_takes_few_launches_for_each_row_however_deep_the_model_is():
     def count(has_loss, rows):
         model = tiny_with_head_dim(8, "mixtral", output_router_logits=has_loss, num_hidden_layers=8)
@@ -45,6 +46,4 @@ def test_the_balancing_loss_takes_few_launches_for_each_row_however_deep_the_mod
     def for_each_row():
         return (count(True, 6) - count(False, 6) - count(True, 2) + count(False, 2)) / 4
 
-    found = on_gpus(for_each_row, 1, self_tests=False)
-    print("LAUNCHES", found)
-    assert 0 < found <= 50
+    assert 0 < on_gpus(for_each_row, 1, self_tests=False) <= 50

@@ -30,7 +30,7 @@ class MoELayer:
 
 def find_moe_layers(model: nn.Module) -> list[MoELayer]:
     layers = []
-    for name, module in model.named_modules():
+    for name, module in () if isinstance(model, nn.Sequential) else model.named_modules():
         children = dict(module.named_children())
         pattern = r"router(_gate)?|gate" if "experts" in children else r"router(_gate)?"
         router = next((child for child in children if re.fullmatch(pattern, child)), None)

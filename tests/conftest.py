@@ -14,7 +14,19 @@ from tests import emulator  # noqa: E402
 from tests.support import shared_gpus, startup  # noqa: E402
 
 GPU_TESTS = Path(__file__).with_name("gpu")
-GPU_ORDER = ("kernels", "axes", "fine_tune", "failing", "training", "check", "budgets", "offload", "post_training")
+GPU_ORDER = (
+    "kernels",
+    "grouped_mm",
+    "experts",
+    "axes",
+    "fine_tune",
+    "failing",
+    "training",
+    "check",
+    "budgets",
+    "offload",
+    "post_training",
+)
 """A real GPU's time may run out, so what an emulator says least about comes first. Other files and repeats follow."""
 
 

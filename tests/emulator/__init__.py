@@ -4,6 +4,7 @@
 | device.cpp | the allocator and the kernels: plain `cuda:N` tensors, computed by the CPU's kernels |
 | runtime.py | `torch.cuda`: devices, streams, events, random state and pinned memory |
 | nccl.py | NCCL, over gloo |
+| functional_collectives.py | the collectives of DTensor |
 | kernels.py | the operators that only CUDA has, Triton's launcher and inductor |
 | grouped_mm.py | the kernels for the matmuls of experts |
 | races.py | a sanitizer for streams |
@@ -55,9 +56,9 @@ def library():
 def _install():
     import torch._dynamo  # noqa: F401  # it would look for the real runtime's functions
 
-    from tests.emulator import kernels, nccl, runtime
+    from tests.emulator import functional_collectives, kernels, nccl, runtime
 
-    for part in (runtime, nccl, kernels):
+    for part in (runtime, nccl, functional_collectives, kernels):
         part.install()
 
 

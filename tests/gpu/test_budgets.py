@@ -10,6 +10,8 @@ from plait import Layout
 from plait.distributed.sync import all_gather_call
 from tests.support.batches import ragged
 from tests.support.gpu import host_syncs, on_gpus, tiny_with_head_dim
+from tests.support.marks import sweep_except
+from tests.support.mixtures import MIXTURES, tiny_mixture
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import adamw
 
@@ -58,6 +60,25 @@ def test_a_dense_model_on_one_gpu(family):
 )
 def test_other_calls_on_one_gpu(options, most):
     assert len(waits := most_waits(tiny_with_head_dim(8), small(), **options)) <= most, waits
+
+
+@pytest.mark.parametrize("family", sweep_except([*MIXTURES], "qwen3_moe"))
+def test_a_mixture_on_one_gpu(family):
+    model = tiny_mixture(family, torch.float32, output_router_logits=True)
+    options = {"moe_router_bias_update_rate": 1e-3} if family in ("deepseek_v3", "glm4_moe") else {}
+    assert len(waits := most_waits(model, small(recompute=0.5), **options)) <= 2, waits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"lora": {"rank": 2}}, {"precision": "fp32"}], ids=["lora", "fp32"])
+def test_a_mixture_with_widths_or_a_dtype_that_torchs_kernel_lacks(options):
+    assert len(waits := most_waits(tiny_mixture("qwen3_moe", torch.float32), small(), **options)) <= 2, waits
+
+
+def test_expert_parallel_waits_once_for_each_forward_of_a_block():
+    model = tiny_mixture("qwen3_moe", torch.float32, output_router_logits=True, num_hidden_layers=2)
+    waits = most_waits(model, small(data=2, expert=2, zero=3, recompute=0.5))
+    assert len(waits) <= 2 + 6 * (2 + 1), waits  # 6 micro-batches, and one of the 2 blocks is recomputed
 
 
 AXES = {

@@ -15,6 +15,7 @@ from plait.engine.generation import generator
 from tests.support.generation import BATCHED_PROCESSORS, EOS_TOKENS, new_tokens, prompts
 from tests.support.gpu import host_syncs, launches, on_gpus
 from tests.support.marks import sweep_except
+from tests.support.mixtures import tiny_mixture
 from tests.support.models import tiny
 from tests.support.objectives import run_of
 
@@ -154,6 +155,17 @@ def test_only_the_ranks_that_search_wait(layout, stays_gathered, expected):
         return counts
 
     assert on_gpus(measure, layout.ranks) == [[TOKENS * each for each in expected]] * 2
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_mixture_waits_no_more_but_for_expert_parallels_counts(ranks):
+    model = tiny_mixture("qwen3_moe", torch.float32, output_router_logits=True, num_hidden_layers=2)
+
+    def measure():
+        engine = warm_engine(model, layout=Layout(data=ranks, expert=ranks))
+        return len(host_syncs(partial(engine.generate, **ragged_prompts(4), **FULL_LENGTH, **SAMPLING)))
+
+    assert on_gpus(measure, ranks, self_tests=False) == TOKENS * (1 if ranks == 1 else 1 + 2)
 
 
 def test_the_gpu_chooses_the_tokens_of_the_cpu():

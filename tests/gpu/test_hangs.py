@@ -1,8 +1,11 @@
 """A hang on GPUs leaves the flight recorder's dumps where the report says."""
 
+import hashlib
 import shlex
 import time
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +14,9 @@ from torch.distributed.flight_recorder.components.loader import read_dump
 
 import plait
 from plait import compat
+from plait.distributed.comm import DistGroup
+from plait.kernels.grouped_mm import Groups
+from plait.parallel.expert import AllToAllDispatcher
 from tests import emulator
 
 pytestmark = pytest.mark.gpu
@@ -49,3 +55,23 @@ def test_a_dump_that_cannot_be_written_leaves_the_report_as_it_is(tmp_path, monk
     (tmp_path / "file").touch()
     monkeypatch.setenv("TORCH_FR_DUMP_TEMP_FILE", str(tmp_path / "file" / "rank_"))
     assert "torchfrtrace" not in report_of_a_hang()
+
+
+@pytest.mark.slow
+def test_a_rank_that_spins_for_expert_parallels_counts_is_known_to_wait():
+    timeout = 1 if emulator.is_on() else 20
+
+    def leave_rank_0_waiting():
+        group = DistGroup(dist.group.WORLD)
+        group.all_reduce(torch.ones(1, device="cuda")).tolist()
+        if dist.get_rank() == 1:
+            time.sleep(timeout + 20)
+        elif emulator.is_on():  # NCCL would return and leave the stream busy, and the copy would spin outside Python
+            type(torch.cuda.default_stream()).query = lambda stream: False
+            spin = partial(hashlib.pbkdf2_hmac, "sha256", b"", b"", 10**8)
+            group.all_gather = lambda sizes: SimpleNamespace(cpu=spin)
+        dispatcher = AllToAllDispatcher(torch.nn.Module(), group, [range(1), range(1, 2)])
+        dispatcher(torch.ones(2, 8, device="cuda"), Groups(torch.ones(2, dtype=torch.long, device="cuda")))
+
+    with pytest.raises(plait.PlaitError, match=r"(?s)Rank 1 is late.*Rank 0, waiting in _download"):
+        plait.launch(leave_rank_0_waiting, 2, device="cuda", hang_timeout=timeout)

@@ -11,6 +11,7 @@ from plait.engine.loss import ScoreCollector
 from plait.parallel.cpu_offload import CopyStreams
 from plait.parallel.pipeline import p2p
 from tests.support.batches import ragged
+from tests.support.generation import prompts
 from tests.support.gpu import on_gpus
 from tests.support.models import tiny
 from tests.support.parity import adamw
@@ -27,16 +28,22 @@ LAYOUTS = {
     "tensor": {"offload": "optimizer", "tensor": 2},
     "pipeline": {"offload": "parameters", "pipeline": 2, "pipeline_schedule": "interleaved"},
 }
+WITH_EXPERTS = {
+    "experts": {"data": 2, "expert": 2, "zero": 3, "offload": "parameters", "recompute": 1},
+    "sharded experts": {"data": 4, "expert": 2, "zero": 3},
+    "experts and pipeline": {"data": 2, "expert": 2, "pipeline": 2, "offload": "optimizer"},
+}
 
 
 def races_under(name, plant=None):
-    layout = Layout(**LAYOUTS[name], micro_batch_tokens=32)
+    layout = Layout(**(LAYOUTS | WITH_EXPERTS)[name], micro_batch_tokens=32)
 
     def run():
         from tests.emulator.races import watching
 
         # Summing tied gradients between stages makes the host wait, which would hide a wait that is missing.
-        model = tiny("llama", num_hidden_layers=2 * layout.pipeline, tie_word_embeddings=layout.pipeline == 1)
+        family = "mixtral" if name in WITH_EXPERTS else "llama"
+        model = tiny(family, num_hidden_layers=2 * layout.pipeline, tie_word_embeddings=layout.pipeline == 1)
         engine = plait.Engine(model, layout=layout, optimizer=adamw)
         if plant:
             mock.patch.object(*plant).start()
@@ -44,12 +51,23 @@ def races_under(name, plant=None):
             for seed in range(2):
                 engine.step(ragged((20, 11) * 2 * layout.data_ranks, seed=seed))
             engine.score(ragged(), lambda out, rows: out.logprobs)
+            if name in WITH_EXPERTS:
+                engine.generate(**prompts(), max_new_tokens=2)
         return set().union(*all_gather_call("races", lambda: races))
 
     return on_gpus(run, layout.ranks, self_tests=False)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *LAYOUTS,
+        *(
+            pytest.param(name, marks=pytest.mark.slow if name == "experts" else pytest.mark.sweep)
+            for name in WITH_EXPERTS
+        ),
+    ],
+)
 def test_there_is_no_race(name):
     assert races_under(name) == set()
 

@@ -16,7 +16,7 @@ from plait.kernels.grouped_mm import Groups, grouped_mm
 
 GROUPED_EXPERTS = "plait_grouped"
 
-Dispatcher = Callable[[Any, Tensor, Groups], Tensor]
+Dispatcher = Callable[[Tensor, Groups], Tensor]
 """Stands in for `run_experts` where other ranks hold some of the experts. It is a module's attribute `dispatcher`."""
 
 
@@ -74,8 +74,8 @@ def grouped_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     by_expert = Permutation.sorting(chosen)
     # `bincount` would wait for the device to learn its result's size.
     groups = Groups(chosen.new_zeros(experts.num_experts).index_add_(0, chosen, torch.ones_like(chosen)))
-    run: Dispatcher = getattr(experts, "dispatcher", run_experts)
-    rows = run(experts, by_expert.apply(hidden_states, copies=top_k_index.shape[-1]), groups)
+    rows = by_expert.apply(hidden_states, copies=top_k_index.shape[-1])
+    rows = experts.dispatcher(rows, groups) if hasattr(experts, "dispatcher") else run_experts(experts, rows, groups)
     return _WeightedSum.apply(rows, top_k_weights, *by_expert).to(hidden_states.dtype)
 
 

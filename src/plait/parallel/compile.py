@@ -15,10 +15,11 @@ from plait.config.layout import Layout
 from plait.distributed.comm import alias
 from plait.errors import first_line
 from plait.fast_paths import FastPath
-from plait.kernels import selective_checkpoint
+from plait.kernels import routing, selective_checkpoint
+from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.override import Forward, wrap_forward
 from plait.kernels.recurrent.intercept import mixes_tokens_in_scans
-from plait.models.moe import has_balancing_loss
+from plait.models.experts import is_experts
 from plait.models.structure import count_parameters, find_blocks
 from plait.parallel.pipeline.stage import mutable_arguments, with_arguments
 from plait.self_test import isolated, passes_self_test
@@ -53,8 +54,6 @@ def reason_not_to_compile(
     # Such blocks have hooks that must run as they are.
     if layout.tensor * layout.pipeline > 1:
         return "the layout has a tensor or pipeline axis"
-    if has_balancing_loss(model):
-        return "the balancing loss reads the routers inside the blocks"
     if (parameters := parameters or count_block_parameters(model)) < _MIN_PARAMETERS:
         return f"the model's blocks have {parameters:,} parameters, and it pays from {_MIN_PARAMETERS:,}"
     return None
@@ -72,14 +71,26 @@ def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     status = _SharedStatus()
     for block in blocks:
         for part in _traceable_parts(block):
-            wrap_forward(part, partial(_CompiledForward, part, status))
+            if _dispatches(part):  # only what these experts compute between the two all-to-alls
+                dispatcher: Any = part.dispatcher
+                dispatcher.run_experts = _CompiledForward(part, status, dispatcher.run_experts)
+            else:
+                wrap_forward(part, partial(_CompiledForward, part, status))
 
 
-def _traceable_parts(block: nn.Module) -> list[nn.Module]:
-    """A recurrent layer's kernels can't be traced, so its block's norms and MLP are compiled one by one."""
-    if not mixes_tokens_in_scans(block):
-        return [block]
-    return [child for child in block.children() if count_parameters(child) and not mixes_tokens_in_scans(child)]
+def _traceable_parts(module: nn.Module) -> list[nn.Module]:
+    """Return the module, or if it has recurrent kernels or expert parallel's collectives, the modules around those.
+
+    Each rank decides alone when to compile and test a part, so no part may hold a collective.
+    """
+    if is_experts(module) or not (mixes_tokens_in_scans(module) or _dispatches(module)):
+        return [module]
+    children = (child for child in module.children() if count_parameters(child) and not mixes_tokens_in_scans(child))
+    return [part for child in children for part in _traceable_parts(child)]
+
+
+def _dispatches(module: nn.Module) -> bool:
+    return any(is_experts(inner) and hasattr(inner, "dispatcher") for inner in module.modules())
 
 
 @dataclass
@@ -126,9 +137,10 @@ class _CompiledForward:
         if args and not args[0].requires_grad and any(each.requires_grad for each in self._block.parameters()):
             args = args[0].detach().requires_grad_(), *args[1:]
         tensors = compat.tensors_in((args, kwargs))
+        dim = _token_dim(tensors[0])
         for tensor in tensors:
-            if tensor.shape[1:2] == tensors[0].shape[1:2]:
-                compat.mark_dynamic(tensor, dim=1)
+            if tensor.shape[dim : dim + 1] == tensors[0].shape[dim : dim + 1]:
+                compat.mark_dynamic(tensor, dim=dim)
         for shared in mutable_arguments(args, kwargs).values():  # such as keys and values, with their heads first
             for tensor in compat.tensors_in(shared if isinstance(shared, list) else dict(shared)):
                 if tensor.shape[-2:-1] == tensors[0].shape[1:2]:
@@ -138,12 +150,19 @@ class _CompiledForward:
 
     def _compare_with_eager(self, inputs: Any, hidden: torch.Tensor) -> bool | None:
         """Return whether the compiled block matches, or `None` if eager code overflows on these inputs."""
-        expected = self._measure(self._eager, inputs, hidden)
+        # Compiled code rounds otherwise, which near a tie would send a token to another expert.
+        replay = routing.RoutingReplay()
+
+        def measure(run: Callable[..., Any]) -> list[list[torch.Tensor]]:
+            with routing.paused(), replay:
+                return self._measure(run, inputs, hidden)
+
+        expected = measure(self._eager)
         if not all(tensor.isfinite().all() for group in expected for tensor in group):
             return None
 
         def trial() -> bool:
-            return all(map(_are_close, self._measure(self._run_compiled, inputs, hidden), expected))
+            return all(map(_are_close, measure(self._run_compiled), expected))
 
         self._status.has_failed = not passes_self_test(FastPath.COMPILE, trial, hidden.device)
         return not self._status.has_failed
@@ -159,14 +178,20 @@ class _CompiledForward:
                 [tensor for tensor in group if tensor.requires_grad]
                 for group in (compat.tensors_in(inputs), self._block.parameters())
             ]
-            outputs = compat.tensors_in(run(*args, **kwargs))
+            outputs = [output for output in compat.tensors_in(run(*args, **kwargs)) if output.is_floating_point()]
             if not (differentiable := [output for output in outputs if output.requires_grad]):
                 return [outputs]
-            grad_outputs = [torch.randn_like(output) * hidden.shape[1] ** -0.5 for output in differentiable]
+            scale = hidden.shape[_token_dim(hidden)] ** -0.5
+            grad_outputs = [torch.randn_like(output) * scale for output in differentiable]
             found = iter(
                 torch.autograd.grad(differentiable, [*groups[0], *groups[1]], grad_outputs, materialize_grads=True)
             )
         return [[output.detach() for output in outputs], *([next(found) for _ in group] for group in groups)]
+
+
+def _token_dim(hidden: torch.Tensor) -> int:
+    """Routers and experts get their tokens without a batch dimension."""
+    return 1 if hidden.ndim > 2 else 0
 
 
 def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -182,6 +207,10 @@ def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def _are_close(found: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
     """Errors are relative to the largest tensor, since a gradient that should be 0 (a key's bias) is all rounding."""
-    largest = max((tensor.float().norm().item() for tensor in expected), default=0.0)
-    errors = ((one.float() - other.float()).norm().item() for one, other in zip(found, expected, strict=True))
-    return all(error <= _TOLERANCE * largest for error in errors)
+    largest = max(map(_norm, expected), default=0.0)
+    return all(_norm(one - other) <= _TOLERANCE * largest for one, other in zip(found, expected, strict=True))
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    """It makes no copy in fp32, which for a block's experts would take gigabytes."""
+    return float(torch.linalg.vector_norm(tensor, dtype=at_least_fp32(tensor.dtype)))

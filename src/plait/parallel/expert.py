@@ -5,20 +5,18 @@ runs the same operations on no rows, and so joins the same collectives in forwar
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 
 from plait.distributed.comm import Group, with_adjoint
 from plait.distributed.mesh import FSDPAxes, Mesh
-from plait.kernels.experts import Permutation, run_experts
+from plait.kernels.experts import Dispatcher, Permutation, run_experts
 from plait.kernels.grouped_mm import Groups
 from plait.models.experts import experts_of_rank, find_experts, stacked_tensors
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, wrap_like
 from plait.parallel.sharding import ShardingTable
 from plait.phases import phase
-from plait.watched import Waits, waits
 
 
 def shard_experts(root: nn.Module, table: ShardingTable, mesh: Mesh) -> dict[nn.Module, FSDPAxes]:
@@ -34,7 +32,7 @@ def shard_experts(root: nn.Module, table: ShardingTable, mesh: Mesh) -> dict[nn.
             for path in paths[tensor]:
                 set_tensor(root, path, shard)
             table[names[tensor]] = table[names[tensor]].split("expert", 0, [[span] for span in spans].__getitem__)
-        experts.dispatcher = AllToAllDispatcher(group, spans)
+        experts.dispatcher = AllToAllDispatcher(experts, group, spans)
     others = (tuple(axis for axis in axes if axis != "expert") for axes in mesh.fsdp_axes)
     return dict.fromkeys(modules, FSDPAxes(*others))
 
@@ -42,11 +40,13 @@ def shard_experts(root: nn.Module, table: ShardingTable, mesh: Mesh) -> dict[nn.
 class AllToAllDispatcher:
     """Sends each row to the rank that has its expert (dispatch), and brings the result back (combine)."""
 
-    def __init__(self, group: Group, spans: list[range]) -> None:
+    def __init__(self, experts: nn.Module, group: Group, spans: list[range]) -> None:
+        self.run_experts: Dispatcher = partial(run_experts, experts)
+        """Runs this rank's experts, with no collective, and so may be compiled."""
         self._group = group
         self._experts_of = [slice(span.start, span.stop) for span in spans]
 
-    def __call__(self, experts: Any, rows: torch.Tensor, groups: Groups) -> torch.Tensor:
+    def __call__(self, rows: torch.Tensor, groups: Groups) -> torch.Tensor:
         group, own = self._group, self._experts_of[self._group.rank]
         counts = group.all_gather(groups.sizes)  # by the rank that sends, and by expert
         on_host = _download(counts)
@@ -59,12 +59,14 @@ class AllToAllDispatcher:
         arriving = counts[:, own]
         by_expert = Permutation.sorting(Groups(arriving.flatten()).ids(sum(received)) % arriving.shape[1])
         rows = by_expert.apply(with_adjoint(rows, dispatch, combine))
-        rows = run_experts(experts, rows, Groups(arriving.sum(0)))
+        rows = self.run_experts(rows, Groups(arriving.sum(0)))
         return with_adjoint(by_expert.undo(rows), combine, dispatch)
 
 
 @phase("waiting")
-@waits(Waits.FOR_RANKS)
 def _download(counts: torch.Tensor) -> torch.Tensor:
-    """An all-to-all needs its sizes on the host. This is expert parallel's only wait for the device."""
+    """An all-to-all needs its sizes on the host. This is expert parallel's only wait for the device.
+
+    The watchdog knows it by the busy stream. With `@waits` it would take the host's spinning for progress.
+    """
     return counts.cpu()

@@ -18,7 +18,7 @@ from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gradient
 from plait.kernels.recurrent.intercept import recurrent_pass
 from plait.kernels.recurrent.sequences import PackedSequences
-from plait.models.moe import balancing_loss
+from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.structure import vocabulary_size
 from plait.parallel.output import Output, TPState
 from plait.parallel.pipeline.p2p import FlatTree
@@ -193,6 +193,9 @@ class CausalLMWithLoss(ModelWithLoss):
             outputs.append(output)
             raise _BackboneHasRun
 
+        if self.routers and has_balancing_loss(self.model):
+            # transformers would collect the logits too, with hooks that keep a block from being compiled.
+            inputs = inputs | {"output_router_logits": False}
         with (
             share_tied_gradient(self.model.get_input_embeddings(), projection) as aliases,
             backbone.register_forward_hook(leave),

@@ -10,7 +10,7 @@ from plait import Layout
 from plait.distributed.sync import all_gather_call
 from tests.support.batches import ragged
 from tests.support.gpu import host_syncs, on_gpus, tiny_with_head_dim
-from tests.support.marks import sweep_except
+from tests.support.marks import sweep_except, sweep_only
 from tests.support.mixtures import MIXTURES, tiny_mixture
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import adamw
@@ -70,7 +70,9 @@ def test_a_mixture_on_one_gpu(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"lora": {"rank": 2}}, {"precision": "fp32"}], ids=["lora", "fp32"])
+@pytest.mark.parametrize(
+    "options", [{"lora": {"rank": 2}}, *sweep_only([{"lora": {}}, {"precision": "fp32"}])], ids=str
+)
 def test_a_mixture_with_widths_or_a_dtype_that_torchs_kernel_lacks(options):
     assert len(waits := most_waits(tiny_mixture("qwen3_moe", torch.float32), small(), **options)) <= 2, waits
 

@@ -13,6 +13,7 @@ from plait.kernels import routing
 from plait.parallel import compile as compiling
 from tests.support.batches import ragged
 from tests.support.gpu import on_gpus
+from tests.support.marks import sweep_except
 from tests.support.mixtures import MIXTURES, tiny_mixture
 from tests.support.parity import adamw, assert_same, logged_warnings, measure_engine, measure_reference
 
@@ -44,7 +45,7 @@ def test_expert_parallel_gives_the_reference_gradients(fields):
     assert_same(measured, measure_reference(model, batch), 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_in_bf16_experts_with_biases_and_unaligned_widths_get_the_reference_gradients():
     """Each token goes to all experts, so that rounding can't change the routing."""
     model = mixture("gpt_oss", num_experts_per_tok=5, output_router_logits=False)
@@ -75,15 +76,9 @@ def compiled_and_eager(model, layout, batches, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("qwen3_moe", {}),
-        pytest.param("qwen3_moe", {"lora": {}}, marks=pytest.mark.sweep),
-        *(pytest.param(family, {}, marks=pytest.mark.sweep) for family in MIXTURES if family != "qwen3_moe"),
-    ],
-)
-def test_one_compilation_serves_all_blocks_lengths_and_routings(family, options):
+@pytest.mark.parametrize("family", sweep_except([*MIXTURES], "qwen3_moe"))
+def test_one_compilation_serves_all_blocks_lengths_and_routings(family):
+    options = {"lora": {"rank": 2}} if family in ("qwen3_moe", "deepseek_v3") else {}
     changes = {"first_k_dense_replace": 0} if family in ("deepseek_v3", "glm4_moe") else {}
     batches = [ragged(range(2, 50)), ragged(range(20, 56), seed=1)]
     pairs, said, counts = compiled_and_eager(mixture(family, **changes), Layout(recompute=0.5), batches, **options)
@@ -93,7 +88,7 @@ def test_one_compilation_serves_all_blocks_lengths_and_routings(family, options)
         assert_same(*pair, 5e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_under_expert_parallel_a_rank_may_compile_while_another_does_not():
     """The first batch gives one rank a long row, and the other too few tokens to compile its attention."""
     layout, batches = Layout(data=2, expert=2, zero=3, recompute=0.5), [ragged((1100, 9)), ragged((1030, 1050), seed=1)]

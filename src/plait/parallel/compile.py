@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from inspect import isroutine
 from typing import Any
 
 import torch
@@ -75,6 +76,7 @@ def compile_blocks(blocks: Iterable[nn.Module]) -> None:
                 dispatcher: Any = part.dispatcher
                 dispatcher.run_experts = _CompiledForward(part, status, dispatcher.run_experts)
             else:
+                _hide_patched_forwards(part)
                 wrap_forward(part, partial(_CompiledForward, part, status))
 
 
@@ -91,6 +93,13 @@ def _traceable_parts(module: nn.Module) -> list[nn.Module]:
 
 def _dispatches(module: nn.Module) -> bool:
     return any(is_experts(inner) and hasattr(inner, "dispatcher") for inner in module.modules())
+
+
+def _hide_patched_forwards(part: nn.Module) -> None:
+    """dynamo guards on the identity of a `forward` such as a `partial`, and would compile each block anew."""
+    for module in part.modules():
+        if "forward" in vars(module) and not isroutine(module.forward):
+            wrap_forward(module, lambda forward: lambda *args, **kwargs: forward(*args, **kwargs))
 
 
 @dataclass

@@ -123,6 +123,7 @@ def test_gradients_under_data_expert_tensor_and_pipeline(family, tmp_path):
     assert_parity(model, [layout], ragged(), expected=measure_peft(adapted, ragged()), lora={"adapter": tmp_path})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", sweep_except(MIXTURES, "gpt_oss"))
 def test_gradients_under_sequence_parallel(family, tmp_path):
     model, adapted = with_peft_adapter(family, tmp_path)
@@ -161,7 +162,7 @@ def test_a_step_makes_nothing_of_a_stacks_size_and_adapters_can_be_turned_off(tm
     ("family", "lora"),
     [
         ("mixtral", {"dropout": 0.2}),
-        pytest.param("gpt_oss", {"targets": STACKS, "train_also": "router"}, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", {"targets": STACKS, "train_also": "router"}, marks=pytest.mark.sweep),
         pytest.param("granitemoe", {"targets": SEVEN}, marks=pytest.mark.sweep),
         pytest.param("deepseek_v3", {"train_also": "layers.1.mlp.experts"}, marks=pytest.mark.sweep),
     ],
@@ -199,7 +200,7 @@ def test_exports_are_pefts_and_a_checkpoint_resumes_at_another_expert_size(famil
     assert continued.evaluate(ragged()).loss == pytest.approx(loss, rel=1e-12)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_dropout_is_replayed_by_recompute_and_leaves_replicas_equal(tmp_path):
     model = tiny_mixture("qwen3_moe")
     make_peft_model(copy.deepcopy(model), tmp_path, target_modules=[], target_parameters=STACKS)

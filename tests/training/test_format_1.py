@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
+import plait
 from plait.training.recipes import read_recipe
 from tests.fixtures.make_format_1 import HERE, RUNS, settings_of
+from tests.support.batches import ragged
 from tests.support.parity import assert_bit_equal
 from tests.support.runs import as_arguments, command, metrics_of, status_of
 
@@ -81,6 +83,15 @@ def test_a_mixtures_experts_stay_without_adapters():
     succeeds("train", *as_arguments(settings_of("mixture") | {"output.dir": "mixture"}))
     assert_as_unbroken("mixture", "step", "loss", "grad_norm")
     assert not [key for key in load_file("mixture/model/adapter_model.safetensors") if ".experts." in key]
+
+
+def test_an_engine_with_adapters_on_experts_loads_a_checkpoint_without_them():
+    def loaded(**lora):
+        engine = plait.Engine(f"{HERE}/qwen2_moe", lora={"rank": 2, **lora}, precision="fp64", device="cpu")
+        engine.load("mixture/checkpoints/step-2")
+        return engine
+
+    assert loaded().evaluate(ragged()).loss == loaded(experts=False).evaluate(ragged()).loss
 
 
 def test_what_it_passed_over_stays_out_however_often_its_first_command_is_given():

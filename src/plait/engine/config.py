@@ -64,7 +64,7 @@ class EngineConfig:
         )
         lora = None if self.lora is None else Lora.of(self.lora)
         moves_bias = bool(self.moe_router_bias_update_rate)
-        return ModelSpec(model, lora, self.freeze, self.num_labels, self.tokenizer, self.plan, self.seed, moves_bias)
+        return ModelSpec(model, lora, self.freeze, self.num_labels, self.tokenizer, self.plan, moves_bias)
 
     @engine_call("Engine")
     def resolve(self, workload: Workload | None = None) -> Resolved:

@@ -127,7 +127,7 @@ class WeightLoader:
             log.warning("Exports have no tokenizer, unless you pass tokenizer=. %s", first_line(error))
             return None
 
-    def apply_lora(self, lora: Lora, seed: int) -> None:
+    def apply_lora(self, lora: Lora) -> None:
         dropped = dropped_modules(self.hf_model)
         towers = [name for name, _ in self.whole_model.named_modules() if enclosing(name, dropped)]
         firsts = {name: names[0] for names in tensors_with_names(self.hf_model).values() for name in names}
@@ -140,7 +140,7 @@ class WeightLoader:
                     self._pretrained.stored_as[name] = self._pretrained.stored_as[first]
                     self.stored_dtypes[name] = self.stored_dtypes[first]
         self.adapters.freeze_base(self.hf_model)
-        self.values |= self.adapters.values(seed)
+        self.values |= self.adapters.stored
 
     def release(self) -> None:
         """Drop the values once they are loaded, so that the caller's model may be freed."""
@@ -178,6 +178,9 @@ class WeightLoader:
                 yield name, files.weights.read(key, indices)
             else:
                 fresh.append(name)
+        for name, full in self.adapters.fresh_values(fresh, seed) if self.adapters else ():
+            fresh.remove(name)
+            yield name, [full[index] for index in wanted[name]]
         for name, full in init_tensors(self.whole_model, fresh, seed):
             if files and name in files.stored_as:
                 (kept,) = files.weights.read(files.stored_as[name], [()])

@@ -39,7 +39,6 @@ class ModelSpec:
     num_labels: int | None = None
     tokenizer: Any | None = None
     plan: Callable[[Plan], object] | None = None
-    seed: int = 0
     moves_router_bias: bool = False
 
 
@@ -55,7 +54,7 @@ def open_model(spec: ModelSpec, dtype: torch.dtype) -> WeightLoader:
     if (tokenizer := adapter_tokenizer if spec.tokenizer is None else spec.tokenizer) is not None:
         _set_tokenizer(source, tokenizer, _adapter_stop_tokens(adapter) if adapter else [])
     if spec.lora is not None:
-        source.apply_lora(spec.lora, spec.seed)
+        source.apply_lora(spec.lora)
         choose_trainable_tokens(source, spec.lora.train_tokens)
     if spec.num_labels is not None:
         _freeze_lm_head(source.hf_model)

@@ -1,4 +1,4 @@
-"""A type's row of the census, and the file that keeps it."""
+"""A type's row of the census, and the file in the repository that keeps all rows."""
 
 import json
 from pathlib import Path
@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import plait
 
-ZERO = "ZeRO-3"
+ZERO, EXPERT = "ZeRO-3", "expert 2"
 LAYOUTS = {
     ZERO: plait.Layout(data=2, zero=3, recompute=0),
     "tensor 2": plait.Layout(data=1, tensor=2, zero=0, recompute=0),
     "pipeline 2": plait.Layout(data=1, pipeline=2, zero=0, recompute=0),
+    EXPERT: plait.Layout(data=2, expert=2, zero=3, recompute=0),
 }
 BF16, EXPORT, ADAPTER = "bf16", "export", "adapter"
 COLUMNS = [*LAYOUTS, BF16, EXPORT, ADAPTER]
-RESULTS = Path(__file__).parents[2] / "build" / "census"
+RESULTS = Path(__file__).with_name("results.jsonl")
 
 
 class Cell(NamedTuple):
@@ -23,19 +24,36 @@ class Cell(NamedTuple):
     note: str = ""
     split: int | None = None
     worst_error: float = 0.0
+    """It isn't saved, since it changes with every machine."""
 
     def __str__(self):
         return self.verdict + (f", {self.split}% split" if self.split is not None else "")
 
 
-def save_row(model_type, row):
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    (partial := RESULTS / f"{model_type}.partial").write_text(json.dumps(row))
-    partial.replace(RESULTS / f"{model_type}.json")
+DENSE = Cell("-")
+"""A dense type's cell under expert parallel."""
 
 
-def load_row(model_type):
-    """Return the cells that earlier runs have found, by column."""
-    file = RESULTS / f"{model_type}.json"
-    cells = json.loads(file.read_text()) if file.exists() else {}
-    return {column: Cell(*cells[column]) for column in COLUMNS if column in cells}
+def save_rows(rows):
+    lines = [
+        json.dumps({"type": name} | {column: _stored(row[column]) for column in COLUMNS if column in row}) + "\n"
+        for name, row in sorted(rows.items())
+    ]
+    (partial := RESULTS.with_suffix(".partial")).write_text("".join(lines))
+    partial.replace(RESULTS)
+
+
+def _stored(cell):
+    return cell[:3] if cell.note or cell.split is not None else cell.verdict
+
+
+def load_rows():
+    """Return the cells that earlier runs have found, by type and column."""
+    return {
+        row["type"]: {column: _loaded(row[column]) for column in COLUMNS if column in row}
+        for row in map(json.loads, RESULTS.read_text().splitlines())
+    }
+
+
+def _loaded(stored):
+    return Cell(stored) if isinstance(stored, str) else Cell(*stored)

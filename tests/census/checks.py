@@ -22,6 +22,7 @@ from plait.errors import first_line
 from plait.models import source
 from plait.models import tiny as sizes
 from plait.models.adapters import Adapters
+from plait.models.experts import is_mixture
 from plait.models.structure import drop_modules, dropped_modules, meta_copy
 from plait.models.tiny import short_chunks
 from plait.models.wrappers import is_wrapper, text_model
@@ -42,7 +43,7 @@ from plait.tools.check.run import (
 )
 from plait.training import inputs
 from plait.training.recipes import read_recipe
-from tests.census.cells import ADAPTER, BF16, EXPORT, LAYOUTS, ZERO, Cell
+from tests.census.cells import ADAPTER, BF16, EXPERT, EXPORT, LAYOUTS, ZERO, Cell
 
 MOST_STOCK_ERROR = 0.1
 """Beyond this error of the stock model's own gradient in bf16, agreeing with it proves little."""
@@ -89,7 +90,8 @@ def _every_expert(key, value):
 class _Checks:
     def __init__(self, config, folder, columns):
         self._config, self._folder = config, Path(folder)
-        self._layouts = [column for column in LAYOUTS if column in columns or column == ZERO]
+        needed = {column if column in LAYOUTS else ZERO for column in columns}
+        self._layouts = [column for column in LAYOUTS if column in needed]
         self._optimizer = make_check_optimizer(config.optimizer)
         self._probes, self._cells, self._opening_refusal = {}, {}, None
 
@@ -97,6 +99,8 @@ class _Checks:
         try:
             if column == BF16:
                 return self._bf16()
+            if column == EXPERT and self._is_taken_for_dense():
+                return Cell("WRONG", "Its config has experts, but plait takes it for dense.")
             if column == ADAPTER:
                 return self._adapter()
             if (layout := ZERO if column == EXPORT else column) not in self._cells:
@@ -116,15 +120,21 @@ class _Checks:
             self._opening_refusal = refusal
             raise
 
+    def _is_taken_for_dense(self):
+        full = self._full
+        return _on_rank0(lambda: not is_mixture(full.model))
+
     def _probe(self, column):
-        """Return the layout, the probe's result, and the percentage of weights that tensor ranks split."""
+        """Return the layout, the probe's result, and the percentage of weights that tensor or expert ranks split."""
         full, layout = self._full, replace(LAYOUTS[column], micro_batch_tokens=SHORT_MICRO_BATCH)
 
         def probe():
             full.layout = full.choose_layout(LAYOUTS[column])
             plan = default_plan(full.model, layout, "cpu")
             result, _ = full.probe(plan, layout)
-            return layout, result, round(100 * full.sharded_fraction(plan, result)) if layout.tensor > 1 else None
+            if layout.tensor > 1:
+                return layout, result, round(100 * full.sharded_fraction(plan, result))
+            return layout, result, round(100 * full.expert_fraction()) if layout.expert > 1 else None
 
         if column not in self._probes:
             self._probes[column] = _on_rank0(probe)
@@ -140,7 +150,7 @@ class _Checks:
         return self._shrink()
 
     def _prepare(self, make_tiny):
-        full, (layout, result, _) = self._full, self._probe(ZERO)
+        full, (layout, result, _) = self._full, self._probe(self._layouts[0])
 
         def prepare():
             tiny = make_tiny()
@@ -157,8 +167,8 @@ class _Checks:
         return self._prepare(lambda: TinyModel.of(self._full, self._shrunken, self._folder))
 
     def _check_layout(self, column):
-        prepared = self._prepared
         layout, result, split = self._probe(column)
+        prepared = self._prepared
         check = Check(
             replace(prepared, setup=replace(prepared.setup, layout=layout, probe=result)), self._folder / column
         )

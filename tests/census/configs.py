@@ -1,6 +1,7 @@
 """The types of the census, and the config that each is checked with."""
 
 import copy
+import re
 
 import transformers
 from transformers.models.auto.modeling_auto import (
@@ -67,6 +68,7 @@ COMPLETIONS = {
     "hunyuan_vl": _text(head_dim=128, rope_parameters=_rope(mrope_section=[16] * 4)),
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "perception_lm": {"vision_config": {"model_args": {"embed_dim": 1024}}},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
     "qwen4_exp": _text(**_INDEXER),
     "qwen4_exp_text": _INDEXER,
     "step3p7": _text(sliding_window=512),
@@ -87,12 +89,38 @@ SHORTENED = {
 }
 """Fewer layers of the same kinds, for types whose tiny model would keep dozens."""
 
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+AS_MIXTURES = {
+    "doge": {"is_moe": True},
+    "gemma4": COMPLETIONS["gemma4"] | _text(**_GEMMA4_EXPERTS),
+    "gemma4_text": _GEMMA4_EXPERTS,
+    "hunyuan_v1_moe": {"num_experts": 64, "moe_topk": 8},
+}
+"""What turns the experts on, in types whose default config has none."""
+
 
 def default_config(model_type):
     config = transformers.AutoConfig.for_model(
-        model_type, **copy.deepcopy((COMPLETIONS | SHORTENED).get(model_type, {}))
+        model_type, **copy.deepcopy((COMPLETIONS | SHORTENED | AS_MIXTURES).get(model_type, {}))
     )
     text = config.get_text_config(decoder=True)
     text.update({key: value for key, value in OPEN_SETTINGS.items() if vars(text).get(key, 0) is None})
     text.update({key: value for key, value in (REMEDIES | {"is_decoder": True}).items() if key in vars(text)})
     return config
+
+
+def is_mixture(model_type):
+    """Tell it from the config alone, so that the census shows a mixture that plait takes for dense."""
+    try:
+        return _counts_experts(default_config(model_type).get_text_config(decoder=True).to_dict())
+    except Exception:  # it has no default config
+        return False
+
+
+def _counts_experts(settings):
+    return any(
+        _counts_experts(value)
+        if isinstance(value, dict)
+        else re.search("(num|n)_(local_|routed_)?experts$", str(key)) and (value or 0) > 1
+        for key, value in settings.items()
+    )

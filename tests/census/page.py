@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.census.cells import COLUMNS
-from tests.census.configs import COMPLETIONS, GROUPS, SHORTENED
+from tests.census.cells import COLUMNS, DENSE, EXPERT
+from tests.census.configs import AS_MIXTURES, COMPLETIONS, GROUPS, SHORTENED
 
 PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
 REALLY_SPLIT = 90
@@ -24,18 +24,20 @@ text. Your own config may give a different result, so check it too.
 | column | what must hold on the tiny model |
 | --- | --- |
 | ZeRO-3, tensor 2, pipeline 2 | two steps, a resume and an export give the numbers of one process in fp64 |
+| expert 2 | the same, with the experts spread over both ranks. A dense type has a dash, and isn't counted |
 | bf16 | a step under ZeRO-3 errs [at most 3 times as much](checking.md#tolerances) as the stock model in bf16 |
 | export | it has the source's class, keys and untrained tensors, and transformers reads the trained weights from it |
 | adapter | after a step with LoRA under ZeRO-3, the exported adapter gives the expected loss in stock peft |
 
 In bf16 every token goes to every expert, since rounding would change the routing. A cell is *unproven* where the stock
-model gives nothing to compare with. Weights that aren't split (sharded) are
-replicated on each tensor-parallel rank. A causal type that can't be shrunk to a tiny model may still train under ZeRO,
-[without the fast paths](models.md#limits).
+model gives nothing to compare with. The share that is *split* is that of the blocks' weights. The rest is replicated on
+each tensor-parallel rank, or sharded by ZeRO-3 over the expert ranks. A causal type that can't be shrunk to a tiny
+model may still train under ZeRO, [without the fast paths](models.md#limits).
 
 Sizes that a default config leaves unset are filled in, encoders get `is_decoder`, and `layerdrop` and `rescale_every`
 are off. The default configs of these types lack more, or don't run in stock transformers, and get the further settings
 in `tests/census/configs.py`: {completed}.
+These get experts, which their default configs leave off: {mixtures}.
 These get fewer layers of the same kinds, to save time: {shortened}.
 """
 
@@ -43,35 +45,42 @@ These get fewer layers of the same kinds, to save time: {shortened}.
 def summary(rows):
     lines = ["| column | right | refused | unproven | wrong or crashed |", "| --- " * 5 + "|"]
     for column in COLUMNS:
-        if not (cells := [row[column] for row in rows.values() if column in row]):
+        if not (cells := [row[column] for row in rows.values() if row.get(column, DENSE) != DENSE]):
             continue
         counts = Counter(cell.verdict for cell in cells)
         right = f"{counts['right']} ({counts['right'] / len(cells):.0%})"
-        if split := sum((cell.split or 0) >= REALLY_SPLIT for cell in cells):
+        if column != EXPERT and (split := sum((cell.split or 0) >= REALLY_SPLIT for cell in cells)):
             right += f"; {split} ({split / len(cells):.0%}) with {REALLY_SPLIT}% or more of their blocks' weights split"
         failed = counts["WRONG"] + counts["CRASHED"]
         lines.append(f"| {column} | {right} | {counts['refused']} | {counts['unproven']} | {failed} |")
     return lines
 
 
-def write_page(rows):
+def format_page(rows):
     lines = [
         INTRODUCTION.format(
             transformers=transformers.__version__,
             torch=torch.__version__.partition("+")[0],
             completed=", ".join(f"`{name}`" for name in COMPLETIONS),
+            mixtures=", ".join(f"`{name}`" for name in AS_MIXTURES),
             shortened=", ".join(f"`{name}`" for name in SHORTENED),
         )
     ]
     for group, names in GROUPS.items():
         lines += [f"## The {len(names)} {group} types", "", *summary({name: rows[name] for name in names}), ""]
     lines += ["## Each type", "", f"| type | kind | {' | '.join(COLUMNS)} | why |", "| --- " * (len(COLUMNS) + 3) + "|"]
+    return "\n".join([*lines, *format_rows(rows)]) + "\n"
+
+
+def format_rows(rows):
+    lines = []
     for name, row in rows.items():
         kind = ", ".join(group for group, names in GROUPS.items() if name in names)
-        lines.append(f"| `{name}` | {kind} | {' | '.join(map(str, row.values()))} | {_notes(row)} |")
-    PAGE.write_text("\n".join(lines) + "\n")
+        cells = [row[column] for column in COLUMNS]
+        lines.append(f"| `{name}` | {kind} | {' | '.join(map(str, cells))} | {_notes(cells)} |")
+    return lines
 
 
-def _notes(row):
-    reasons = dict.fromkeys(re.split(r"(?<=[a-z)]\.) (?=[A-Z])", cell.note)[0] for cell in row.values())
+def _notes(cells):
+    reasons = dict.fromkeys(re.split(r"(?<=[a-z)]\.) (?=[A-Z])", cell.note)[0] for cell in cells)
     return re.sub(r"([\\`*_|<\[])", r"\\\1", " ".join(filter(None, reasons)))

@@ -11,15 +11,19 @@ from plait.distributed.launch import PRELOAD
 from plait.errors import first_line
 from plait.models.tiny import silence_transformers
 from plait.tools.check.verdict import Crash
-from tests.census.cells import LAYOUTS, RESULTS, Cell, load_row, save_row
+from tests.census.cells import DENSE, EXPERT, LAYOUTS, Cell
 from tests.census.checks import check_columns
-from tests.census.configs import default_config
+from tests.census.configs import default_config, is_mixture
 from tests.support import pool
 
 HANG_TIMEOUT = 120
+LOGS = Path(__file__).parents[2] / "build" / "census"
 
 
 def row_of(model_type, columns):
+    if EXPERT in columns and not is_mixture(model_type):
+        others = [column for column in columns if column != EXPERT]
+        return (row_of(model_type, others) if others else {}) | {EXPERT: DENSE}
     with tempfile.TemporaryDirectory(prefix="plait-census-") as name, silence_transformers():
         try:
             default_config(model_type).save_pretrained(Path(name) / "config")
@@ -32,28 +36,24 @@ def row_of(model_type, columns):
         except Exception as error:
             reason, details = f"{type(error).__name__}: {first_line(error)}", traceback.format_exc()
     if len(columns) == 1:
-        RESULTS.mkdir(parents=True, exist_ok=True)
-        (RESULTS / f"{model_type} {columns[0]}.log").write_text(details)
+        LOGS.mkdir(parents=True, exist_ok=True)
+        (LOGS / f"{model_type} {columns[0]}.log").write_text(details)
         return dict.fromkeys(columns, Cell("CRASHED", reason))
     return {column: row_of(model_type, [column])[column] for column in columns}  # to find those that crash
 
 
-def check_types(types, columns, jobs):
+def check_types(columns, jobs):
+    """Yield each type with its row as it is finished. `columns` has those to check, by type."""
     with ProcessPoolExecutor(jobs, get_context("spawn"), _start_worker) as workers:
-        names = {workers.submit(_check_and_save, name, columns): name for name in types}
+        names = {workers.submit(row_of, name, own): name for name, own in columns.items()}
         for done in as_completed(names):
             row = done.result()
             notes = " ".join(dict.fromkeys(cell.note for cell in row.values()))
             worst = max((cell.worst_error for column, cell in row.items() if column in LAYOUTS), default=0)
             print(f"{names[done]:26}", *(f"{cell!s:8}" for cell in row.values()), f"{worst:.0e}", notes, flush=True)
+            yield names[done], row
 
 
 def _start_worker():
     PRELOAD[:0] = ["tests.support.preload", check_columns.__module__]
     Finalize(None, pool.shut_down, exitpriority=0)  # or the worker would wait for its ranks as it exits
-
-
-def _check_and_save(model_type, columns):
-    row = row_of(model_type, columns)
-    save_row(model_type, load_row(model_type) | row)
-    return row

@@ -220,11 +220,10 @@ def find_altered_module(model: Any, tiny: Any) -> str | None:
 def _fastest_execution(runner: ParityRunner) -> ExecutionConfig:
     chunked = (ExecutionConfig(backbone=backbone) for backbone in candidate_backbones(runner.tiny))
     unpacked = next(filter(runner.matches, chunked), ExecutionConfig())
-    # The head comes first, since the balancing loss is computed only where the backbone is known.
-    if find_experts(runner.tiny) and runner.matches(grouped := replace(unpacked, experts=GROUPED_EXPERTS)):
-        unpacked = grouped
     candidates = (replace(unpacked, attention=attention, packing=packing) for attention, packing in _CANDIDATES)
-    return next(filter(runner.matches, candidates), unpacked)
+    packed = next(filter(runner.matches, candidates), unpacked)
+    grouped = replace(packed, experts=GROUPED_EXPERTS)
+    return grouped if find_experts(runner.tiny) and runner.matches(grouped) else packed
 
 
 def _slow_path_warnings(model: Any, execution: ExecutionConfig) -> list[str]:

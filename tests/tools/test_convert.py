@@ -282,6 +282,46 @@ def test_offload(converted, config, name, offload):
     assert_gives(converted(config, name), f"layout.offload={offload}")
 
 
+def auto_ep(**section):
+    return {"expert_parallel": {"enabled": True, "autoep_size": 4, "preset_model": "mixtral"} | section}
+
+
+def megatron(processes, tensor, expert):
+    sizes = {"tp_degree": tensor, "expert_model_parallel_size": expert, "expert_tensor_parallel_size": 1}
+    section = {f"megatron_lm_{key}": size for key, size in sizes.items()}
+    return {"distributed_type": "MEGATRON_LM", "num_processes": processes, "megatron_lm_config": section}
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "expected"),
+    [
+        (auto_ep(), "a.json", "layout.expert=4 layout.data=null"),
+        (auto_ep() | {"train_batch_size": 16, MICRO: 2, ACCUMULATION: 1}, "a.json", "layout.expert=4 layout.data=8"),
+        (auto_ep(enabled=False), "a.json", "layout.expert=null"),
+        (auto_ep(enabled="auto"), "a.json", "layout.expert=null"),
+        (auto_ep(autoep_size="auto"), "a.json", "layout.expert=null"),
+        (megatron(16, 2, 8), "a.yaml", "layout.expert=8 layout.data=8 layout.tensor=2"),
+        (megatron(16, 2, 8) | {"distributed_type": "MULTI_GPU"}, "a.yaml", "layout.expert=null"),
+        ("plugin = MoeHybridParallelPlugin(tp_size=1, pp_size=2, ep_size=4)", "a.py", "layout.expert=4"),
+        ("plugin = MoeHybridParallelPlugin(2, 1, 8)", "a.py", "layout.expert=8 layout.tensor=2"),
+        ("plugin = HybridParallelPlugin(2, 1, 8)", "a.py", "layout.expert=null"),
+        ("parallel = dict(moe=dict(size=2))", "a.py", "layout.expert=2"),
+    ],
+)
+def test_expert_parallel(converted, config, name, expected):
+    conversion = converted(config, name)
+    assert_gives(conversion, expected)
+    assert not any("not a setting" in line and "expert" in line for line in conversion.account)
+
+
+def test_expert_ranks_that_lay_over_tensor_ranks_are_cut_to_the_data_ranks(converted):
+    conversion = converted(megatron(8, 2, 8), "a.yaml")
+    assert_gives(conversion, "layout.data=4 layout.expert=4 layout.tensor=2")
+    assert any("layout.expert is 4 in place of 8" in note for note in conversion.notes)
+    with pytest.raises(Refusal, match=r"layout\.expert=3"):
+        converted(megatron(8, 2, 3), "a.yaml")
+
+
 def test_remarks_give_reasons(converted):
     conversion = converted({MICRO: 2, "gradient_clipping": "auto", "fp16": {"loss_scale": 0}, "gradient_cliping": 1})
     assert "carried" in line_about(conversion, MICRO)

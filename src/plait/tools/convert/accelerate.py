@@ -7,6 +7,7 @@ from typing import NamedTuple
 from plait.errors import Refusal
 from plait.tools.convert.core import (
     DEVICES,
+    EXPERTS_LIKE_THE_REST,
     LAUNCH,
     NO_CONTEXT_PARALLEL,
     NO_SUCH_FEATURE,
@@ -22,6 +23,7 @@ from plait.tools.convert.core import (
     RecipeDraft,
     ZeroStage,
     carry_batch,
+    carry_expert_parallel,
     carry_offload,
 )
 from plait.tools.convert.deepspeed import carry_stage_and_offload, convert_deepspeed
@@ -70,7 +72,8 @@ _DROPPED = {
     "plait has fast paths of its own, and compiles nothing": "dynamo_*",
     SAVING: "zero3_init_flag zero3_save_16bit_model",
     TUNING: "*_nvme_path deepspeed_moe_layer_cls_names",
-    NO_SUCH_FEATURE: "fp8_config *expert_*",
+    EXPERTS_LIKE_THE_REST: "*expert_tensor_parallel_size",
+    NO_SUCH_FEATURE: "fp8_config",
 }
 
 
@@ -92,6 +95,9 @@ def convert_accelerate(draft: RecipeDraft, config: ForeignConfig) -> None:
     else:
         _carry_layout(draft, config, kind.value, batch)
         carry_batch(draft, batch)
+        if kind.value == "megatron_lm":
+            size = config.read(RankCount, "megatron_lm_config.megatron_lm_expert_model_parallel_size")
+            carry_expert_parallel(draft, size)
         draft.set("train.precision", "fp32")
     kind.mapped_to.append("layout")
     _carry_precision(draft, config)

@@ -20,6 +20,7 @@ from plait.tools.convert.core import (
     RecipeDraft,
     ZeroStage,
     carry_batch,
+    carry_expert_parallel,
     carry_min_lr,
     carry_offload,
     carry_optimizer,
@@ -50,7 +51,8 @@ _DROPPED = {
     LOGGING: "verbose log_* LOG_* logging hooks",
     TUNING: "shard_strategy reuse_fp16_shard *_mb *_size_m search_range_m gpu_margin_mem_ratio overlap_* "
     "*bucket_size* pin_memory nvme_* opt_level fp32_reduce_scatter gradient_predivide_factor gradient_handler "
-    "enable_* *microbatch* hidden_dim *_ratio max_prefetch strict_ddp_mode find_unused_parameters torch_ddp",
+    "enable_* *microbatch* hidden_dim *_ratio max_prefetch strict_ddp_mode find_unused_parameters torch_ddp "
+    "moe_dp_outside use_ep_inside",
     "plait finds the shapes between stages itself": "TENSOR_SHAPE",
     "the model comes from model.name, and its sizes from model.config": "model HIDDEN_SIZE VOCAB_SIZE DEPTH NUM_*HEADS",
     "the data comes from data.train and data.eval": "*DATA* train_data test_data",
@@ -81,6 +83,7 @@ def convert_colossalai(draft: RecipeDraft, config: ForeignConfig) -> None:
     draft.carry("train.seed", config.read(Integer, "SEED", "seed"))
     _carry_lengths(draft, config, batch.per_rank)
     carry_batch(draft, batch)
+    carry_expert_parallel(draft, _expert_ranks(config))
     _carry_optimizer_and_schedule(draft, config)
     config.drop(_DROPPED)
 
@@ -89,6 +92,13 @@ def _axis(config: ForeignConfig, name: str) -> ConfigEntry:
     """An axis is a number, or a dict with a size."""
     key = f"parallel.{name}"
     return config.read(RankCount, f"{key}.size" if isinstance(config.written(key), dict) else key)
+
+
+def _expert_ranks(config: ForeignConfig) -> ConfigEntry:
+    if not config.has("plugin"):
+        return _axis(config, "moe")
+    is_for_experts = config.read_name("plugin.type").value == "moehybridparallelplugin"
+    return config.read(RankCount, "plugin.ep_size", "plugin.argument_3") if is_for_experts else ConfigEntry()
 
 
 def _carry_parallel(draft: RecipeDraft, config: ForeignConfig, batch: BatchSettings) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache
+from math import gcd
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -21,6 +22,7 @@ LAUNCH = "belongs to the launch; plait starts its own ranks, or joins torchrun's
 SAVING = "plait loads shard by shard, and writes its own checkpoints and a whole model"
 NO_SUCH_FEATURE = "plait has no such feature"
 NO_CONTEXT_PARALLEL = "plait doesn't split attention along the sequence; these ranks become data ranks"
+EXPERTS_LIKE_THE_REST = "layout.tensor splits each expert, as it does the other layers"
 OWN_ACCUMULATION = "plait splits a step into passes itself, by layout.micro_batch_tokens"
 
 
@@ -279,6 +281,19 @@ def _explain_unknown(draft: RecipeDraft, batch: BatchSettings, ranks: int | None
     )
     product = " x ".join(f"{name} ({value})" if value else name for value, name in factors)
     draft.notes.append(f"Set train.batch_size to the rows of a step over all ranks: {product}.")
+
+
+def carry_expert_parallel(draft: RecipeDraft, size: ConfigEntry) -> None:
+    """Call it once the other axes are set. Other frameworks may lay expert ranks over their tensor ranks too."""
+    experts, data = size.value, draft.settings.get("layout.data")
+    if experts and data and data * draft.settings.get("layout.tensor", 1) % experts == 0:
+        experts = gcd(experts, data // draft.settings.get("layout.replicas", 1))
+    draft.set("layout.expert", experts, size)
+    if experts != size.value:
+        draft.notes.append(
+            f"plait takes expert ranks from the data ranks of one replica, so layout.expert is {experts} in place of "
+            f"{size.value}. That changes speed and memory, and not the training."
+        )
 
 
 DEVICES = {"none": False, "false": False, "cuda": False, "cpu": True, "nvme": True, "true": True}

@@ -3,6 +3,7 @@
 from plait.errors import Refusal
 from plait.tools.convert.core import (
     DEVICES,
+    EXPERTS_LIKE_THE_REST,
     LOGGING,
     LOSS_SCALE,
     NO_SUCH_FEATURE,
@@ -20,6 +21,7 @@ from plait.tools.convert.core import (
     RecipeDraft,
     ZeroStage,
     carry_batch,
+    carry_expert_parallel,
     carry_min_lr,
     carry_offload,
     carry_optimizer,
@@ -35,6 +37,7 @@ _DEFAULT_COSINE_FLOOR = 1e-4
 _IDENTIFYING_KEYS = (
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping", "zero_optimization"),
     *("fp16.enabled", "bf16.enabled", "bfloat16.enabled", "optimizer.type", "scheduler.type", "steps_per_print"),
+    "expert_parallel.enabled",
 )
 _COMMON_KEYS = ("gradient_accumulation_steps", "fp16", "bf16", "bfloat16")
 """Many trainers' YAML files have these keys too."""
@@ -53,6 +56,13 @@ _DROPPED = {
     "ignore_unused_parameters cpu_offload_use_pin_memory hybrid_engine",
     NO_SUCH_FEATURE: "zero_quantized_* compression_training sparse_attention curriculum_learning "
     "data_efficiency progressive_layer_drop elasticity autotuning eigenvalue quantize_training",
+}
+_EXPERTS_DROPPED = {
+    "plait finds the experts and routers by itself": "preset_model *_pattern *_attr expert_w? has_shared_experts",
+    "the model's own router runs; model.config changes its settings": "top_k score_* route* num_*_groups",
+    EXPERTS_LIKE_THE_REST: "expert_tensor_parallel_size",
+    TUNING: "use_grouped_mm *_backend *_impl",
+    "set layout.expert to the number of ranks that share the experts": "enabled autoep_size",
 }
 
 
@@ -78,6 +88,7 @@ def convert_deepspeed(
     )
     carry_batch(draft, batch)
     _carry_shard_size(draft, config)
+    _carry_experts(draft, config.section("expert_parallel"))
     _carry_optimizer_and_scheduler(draft, config)
     _carry_loggers(draft, config)
     config.drop(_DROPPED)
@@ -151,6 +162,18 @@ def _carry_shard_size(draft: RecipeDraft, config: ForeignConfig) -> None:
         draft.set("layout.replicas", data // size.value, size)
     else:
         size.drop("set layout.replicas to the data ranks divided by this")
+
+
+def _carry_experts(draft: RecipeDraft, section: ForeignConfig) -> None:
+    """This is AutoEP's section. The `ep_size` of DeepSpeed's own MoE layer stands in a script, and not in the config."""
+    switch = section.read(bool, "enabled")
+    if not (switch.value or switch.is_deferred):
+        section.drop({"expert parallel is turned off": "*"})
+        return
+    if switch.value:
+        carry_expert_parallel(draft, section.read(RankCount, "autoep_size"))
+    draft.set("layout.expert", draft.settings.get("layout.expert"), switch)
+    section.drop(_EXPERTS_DROPPED)
 
 
 def _carry_loggers(draft: RecipeDraft, config: ForeignConfig) -> None:

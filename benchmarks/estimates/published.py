@@ -1,4 +1,4 @@
-"""The estimate for GPUs beside torchtitan's published runs of Llama, and how long a search for such a job takes."""
+"""The estimate for GPUs beside runs that torchtitan and NeMo Automodel have published, and how long a search takes."""
 
 import json
 import subprocess
@@ -8,17 +8,27 @@ import time
 from pathlib import Path
 
 from benchmarks.estimates.workloads import shaped
+from plait.config.layout import Layout, format_layout
 from plait.tools.planner.api import open_forecaster, resolve_layout
 from plait.tools.planner.request import PlanRequest
 from plait.training.recipes import read_recipe
 
-LENGTH = 8192
 LLAMAS = {
     "8B": shaped("llama", 4096, 14336, 32, 32, 128256, num_key_value_heads=8),
     "70B": shaped("llama", 8192, 28672, 80, 64, 128256, num_key_value_heads=8),
     "405B": shaped("llama", 16384, 53248, 126, 128, 128256, num_key_value_heads=8),
 }
+_MANY_EXPERTS = {"num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8}
+MIXTURES = {
+    "Qwen3-30B-A3B": shaped("qwen3_moe", 2048, 6144, 48, 32, 151936, moe_intermediate_size=768, **_MANY_EXPERTS),
+    "Mixtral-8x7B": shaped("mixtral", 4096, 14336, 32, 32, 32000, num_key_value_heads=8, num_local_experts=8),
+    # transformers' defaults are these two models' sizes.
+    "gpt-oss-120b": {"model_type": "gpt_oss"},
+    "DeepSeek-V3": {"model_type": "deepseek_v3"},
+}
+LENGTHS = dict.fromkeys(LLAMAS, 8192) | dict.fromkeys(MIXTURES, 4096)
 _SPLIT = "tensor=8 sequence_parallel=true recompute=1"
+_INTERLEAVED = "pipeline=4 pipeline_schedule=interleaved"
 # The model, GPU, rows of a step and nearest layout, then tokens a second and GiB for each GPU. The sources are
 # docs/performance.md (A100) and docs/benchmarks/llama3_h100_202412_torchtitan.md of github.com/pytorch/torchtitan.
 PUBLISHED = [
@@ -36,14 +46,25 @@ PUBLISHED = [
         128,
         72.7,
     ),
+    # These are from docs/performance-summary.md of github.com/NVIDIA-NeMo/Automodel.
+    ("Qwen3-30B-A3B", "h100", 512, "data=8 expert=8 recompute=1 micro_batch_tokens=16384", 12040, None),
+    ("gpt-oss-120b", "h100", 512, "data=64 expert=64 recompute=1 micro_batch_tokens=8192", 7626, None),
+    ("DeepSeek-V3", "h100", 512, f"data=64 expert=64 {_INTERLEAVED} recompute=1 micro_batch_tokens=4096", 1002, None),
 ]
-SEARCHES = [("70B", 128, 64), ("405B", 2048, 1024)]
+SEARCHES = [
+    ("70B", 128, 64),
+    ("405B", 2048, 1024),
+    ("Qwen3-30B-A3B", 512, 8),
+    ("Mixtral-8x7B", 512, 64),
+    ("gpt-oss-120b", 512, 64),
+    ("DeepSeek-V3", 512, 256),
+]
 
 
 def settings(folder: Path, model: str, rows: int) -> list[str]:
     (folder / model).mkdir(exist_ok=True)
-    (folder / model / "config.json").write_text(json.dumps(LLAMAS[model]))
-    return [f"model.name={folder / model}", f"train.batch_size={rows}", f"data.max_length={LENGTH}"]
+    (folder / model / "config.json").write_text(json.dumps((LLAMAS | MIXTURES)[model]))
+    return [f"model.name={folder / model}", f"train.batch_size={rows}", f"data.max_length={LENGTHS[model]}"]
 
 
 def compare(folder: Path) -> None:
@@ -54,18 +75,19 @@ def compare(folder: Path) -> None:
         )
         forecaster, _ = open_forecaster(PlanRequest.of(recipe, None, None, gpu))
         found = forecaster(resolve_layout(recipe.layout.as_layout(), forecaster))
-        own = rows * LENGTH / found.step_seconds / found.layout.ranks
-        print(
-            f"{model:>4} {gpu} {own:5.0f} ({speed}) tokens/s, {found.memory.peak / 2**30:.1f} ({memory}) GiB: {layout}"
-        )
+        own = rows * LENGTHS[model] / found.step_seconds / found.layout.ranks
+        peak = found.memory.peak / 2**30
+        print(f"{model:>13} {gpu} {own:5.0f} ({speed}) tokens/s, {peak:.1f} ({memory}) GiB: {layout}")
 
 
 def time_searches(folder: Path) -> None:
     for model, rows, ranks in SEARCHES:
         words = [*settings(folder, model, rows), "--ranks", str(ranks), "--memory", "80GiB", "--json"]
         began = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "plait", "plan", *words], check=True, capture_output=True)
-        print(f"{model:>4} on {ranks} ranks is planned in {time.perf_counter() - began:.1f} s")
+        done = subprocess.run([sys.executable, "-m", "plait", "plan", *words], check=True, capture_output=True)
+        seconds, best = time.perf_counter() - began, json.loads(done.stdout)["layouts"][0]
+        speed, layout = rows * LENGTHS[model] / best["step_seconds"] / ranks, format_layout(Layout(**best["layout"]))
+        print(f"{model:>13} on {ranks} ranks is planned in {seconds:.1f} s, at {speed:.0f} tokens/s each: {layout}")
 
 
 if __name__ == "__main__":

@@ -70,6 +70,15 @@ ALL = [
     "data=2 pipeline=2 zero=2 micro_batch_tokens=128",
     "data=4 replicas=2 zero=3",
 ]
+EXPERT_PARALLEL = [
+    "data=2 expert=2 zero=0",
+    "data=2 expert=2 zero=1",
+    "data=2 expert=2 zero=3 recompute=1 micro_batch_tokens=256",
+    "data=2 expert=2 offload=parameters",
+    "data=4 expert=2 zero=2",
+    "data=2 expert=2 tensor=2",
+    "data=2 expert=2 pipeline=2 micro_batch_tokens=128",
+]
 
 FITTED = {
     "distilgpt2": Workload(MODEL, 4, 128, ALL),
@@ -80,10 +89,12 @@ FITTED = {
 
 _QWEN3 = shaped("qwen3", 256, 768, 12, 4, 12000, num_key_value_heads=2, head_dim=64)
 _OLMOE = shaped("olmoe", 384, 384, 5, 6, 16000, num_experts=12, num_experts_per_tok=3)
+_QWEN3_MOE = shaped("qwen3_moe", 256, 768, 4, 4, 8000, moe_intermediate_size=192, num_experts=33, num_experts_per_tok=4)
 HELD_OUT = {
     "neox": Workload(shaped("gpt_neox", 512, 2048, 6, 8, 50304), 8, 96, ALL, is_ragged=True),
     "qwen3": Workload(_QWEN3, 4, 384, ALL),
     "olmoe": Workload(_OLMOE, 4, 128, EACH_AXIS),
+    "qwen3-moe": Workload(_QWEN3_MOE | {"num_key_value_heads": 2}, 8, 128, [*EACH_AXIS, *EXPERT_PARALLEL]),
     "smollm2": Workload(SMOLLM2, 4, 48, [*EACH_AXIS[:5], "pipeline=2 micro_batch_tokens=48"]),
     "smollm2-lora": Workload(SMOLLM2, 4, 64, ["data=2 zero=1", "tensor=2 recompute=1"], ["model.lora.rank=8"]),
     # Few tokens, since a core without instructions for bf16 takes thirty times as long.

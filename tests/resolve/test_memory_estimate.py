@@ -14,7 +14,7 @@ from plait.data.packing import Packing, PackingMode
 from plait.engine.config import EngineConfig
 from plait.engine.engine import build_engine
 from plait.models.structure import count_parameters
-from plait.resolve.auto_layout import PRECISIONS, choose_layout
+from plait.resolve.auto_layout import PRECISIONS, choose_layout, warn_if_too_large
 from plait.resolve.memory import mixers
 from plait.resolve.memory.counts import sum_counts
 from plait.resolve.memory.peak import estimate_peak_memory
@@ -60,9 +60,9 @@ CASES = {
 
 
 def live_and_estimated(folder, layout, options, rows=ROWS, length=LENGTH):
-    batch = {"input_ids": torch.arange(rows * length).view(rows, length) % SIZES["vocab_size"]}
     config = EngineConfig(model=folder, layout=layout, optimizer=torch.optim.Adam, device="cpu", **options)
     resolved = config.resolve()
+    batch = {"input_ids": torch.arange(rows * length).view(rows, length) % resolved.stats.model.config.vocab_size}
     with LiveBytes() as live:
         engine = build_engine(config, resolved)
         gc.collect()
@@ -83,6 +83,49 @@ def test_the_estimate_is_near_the_bytes_of_live_tensors(case, tmp_path):
     tiny(family, **SIZES | OWN_SIZES.get(family, {})).save_pretrained(tmp_path)
     layout = replace(layout, micro_batch_tokens=2 * LENGTH)
     live, estimated = on_ranks(layout.ranks, live_and_estimated, tmp_path, layout, options)
+    assert estimated == pytest.approx(live, rel=0.15)
+
+
+MIXTURE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+"""Most of its weights are experts'."""
+FINE_GRAINED = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 24, "vocab_size": 200}
+"""Most of its activations are the experts' rows."""
+EXPERT_CASES = {
+    "grouped": (MIXTURE, Layout(), {}),
+    "zero 0": (MIXTURE, Layout(data=2, expert=2, zero=0), {}),
+    "zero 0 with copies": (MIXTURE, Layout(data=4, expert=2, zero=0), {}),
+    "zero 1": (MIXTURE, Layout(data=2, expert=2, zero=1), {}),
+    "zero 1 with shards": (MIXTURE, Layout(data=4, expert=2, zero=1), {}),
+    "zero 2 with shards": (MIXTURE, Layout(data=4, expert=2, zero=2), {}),
+    "zero 3 with shards": (MIXTURE, Layout(data=4, expert=2, zero=3, recompute=1), {}),
+    "replicas": (MIXTURE, Layout(data=4, replicas=2, expert=2, zero=3), {}),
+    "uneven": (MIXTURE | {"num_experts": 3}, Layout(data=2, expert=2, zero=3), {}),
+    "sharded by rows": (MIXTURE | {"num_experts": 5}, Layout(data=4, zero=2), {}),
+    "sharded by rows and spread": (MIXTURE | {"num_experts": 5}, Layout(data=4, expert=2, zero=3), {}),
+    "padded": (MIXTURE | {"num_experts": 2, "moe_intermediate_size": 255}, Layout(data=4, zero=2), {}),
+    "offload": (MIXTURE, Layout(data=2, expert=2, offload="parameters"), {}),
+    "offloaded optimizer": (MIXTURE, Layout(data=2, expert=2, offload="optimizer"), {}),
+    "tensor": (MIXTURE, Layout(data=2, expert=2, tensor=2), {}),
+    "pipeline": (MIXTURE, Layout(data=2, expert=2, pipeline=2), {}),
+    "bf16": (MIXTURE, Layout(data=2, expert=2, zero=3), {"precision": "bf16"}),
+    "rows": (FINE_GRAINED, Layout(), {}),
+    "dispatched rows": (FINE_GRAINED, Layout(data=2, expert=2), {}),
+    "recomputed rows": (FINE_GRAINED, Layout(data=2, expert=2, recompute=1), {}),
+    "rows and sequence": (FINE_GRAINED, Layout(data=2, expert=2, tensor=2, sequence_parallel=True), {}),
+    "lora": (MIXTURE, Layout(), {"lora": {"rank": 16}}),
+    "lora and tensor": (MIXTURE, Layout(data=2, expert=2, tensor=2), {"lora": {"rank": 16}}),
+    "lora beside experts": (FINE_GRAINED, Layout(), {"lora": {"rank": 8, "experts": False}}),
+    "lora and rows": (FINE_GRAINED, Layout(data=2, expert=2), {"lora": {"rank": 8}}),
+}
+
+
+@pytest.mark.parametrize("case", sweep_except(EXPERT_CASES, "zero 1", "dispatched rows"))
+def test_the_estimate_is_near_for_a_mixture(case, tmp_path):
+    sizes, layout, options = EXPERT_CASES[case]
+    length = 4 * LENGTH if sizes is FINE_GRAINED else LENGTH
+    tiny("qwen3_moe", **SIZES | sizes | {"max_position_embeddings": length}).save_pretrained(tmp_path)
+    layout = replace(layout, micro_batch_tokens=(4 if sizes is FINE_GRAINED else 1) * length)
+    live, estimated = on_ranks(layout.ranks, live_and_estimated, tmp_path, layout, options, ROWS, length)
     assert estimated == pytest.approx(live, rel=0.15)
 
 
@@ -185,6 +228,14 @@ def test_full_rows_are_counted_into_the_micro_batches_that_packing_makes(layout,
     micro = estimate_micro_batches(BatchStats(11, 16, 16), replace(layout, micro_batch_tokens=budget))
     assert micro.number == len(bundles)
     assert micro.max_tokens == max(packing.length(packing.sequences(bundle)) for bundle in bundles)
+
+
+def test_the_default_zero_stage_and_the_advice_count_expert_parallel(caplog):
+    model = on_meta("mixtral", hidden_size=3072, intermediate_size=8192, num_hidden_layers=8, num_local_experts=8)
+    stats = ModelStats(model, torch.bfloat16, "cuda", Workload(BatchStats(8, 1024, 1024)))
+    assert [choose_layout(Layout(data=8, expert=size), stats, 40 * 2**30).zero for size in (1, 8)] == [3, 1]
+    warn_if_too_large(Layout(data=8, zero=1, recompute=1, micro_batch_tokens=1024), stats, 20 * 2**30)
+    assert "With layout.expert=8, it would need about" in caplog.text
 
 
 def test_an_nn_sequential_gets_its_choices_from_the_same_estimate():

@@ -220,7 +220,7 @@ def test_the_default_hardware_is_a_gpu_once_the_flags_describe_another_machine(c
         ("llama", {"num_key_value_heads": 4}, "", "No tiny copy of this model runs (RuntimeError"),
         ("llama", {"num_hidden_layers": 0}, "", "in 0 blocks"),
         ("llama", {}, "train.objective=dpo train.batch_size=8", "Rows: 16 a step (2 for each of train.batch_size)"),
-        ("mixtral", {"num_local_experts": 64}, "", "64 experts run one after another"),
+        ("jetmoe", {"num_local_experts": 64}, "", "64 experts run one after another"),
     ],
 )
 def test_what_could_mislead_is_said(config, family, sizes, flags, said):

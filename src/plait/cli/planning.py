@@ -17,6 +17,7 @@ _LEAST_SHARE_NAMED = 0.02
 """A cost is named only if it takes at least this share of a step's time."""
 _RECIPIENTS = {
     "data": "to data ranks",
+    "expert": "to expert ranks",
     "tensor": "to tensor ranks",
     "pipeline": "to other stages",
     "host": "to and from the host",
@@ -66,6 +67,7 @@ def _explain(forecast: Forecast, best: Forecast | None) -> str:
     costs = {
         "recompute": seconds.recomputing,
         "traffic" if any(forecast.traffic) else "ZeRO's copies": seconds.sending,
+        "the experts' all-to-alls": seconds.dispatching,
         "an idle pipeline": seconds.idling,
         "the update" if layout.offload == "none" else "the update on the host": seconds.updating,
     }

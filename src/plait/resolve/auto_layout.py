@@ -11,6 +11,7 @@ from plait.errors import Refusal
 from plait.resolve.memory.peak import MemoryEstimate, estimate_peak_memory
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats, estimate_micro_batches, num_batch_shards
+from plait.resolve.probe.expert import expert_sizes
 
 log = logging.getLogger("plait")
 
@@ -22,6 +23,7 @@ _USABLE_FRACTION = 0.8
 """The rules fill only this much, since they know neither what the probe will find nor all the rows."""
 MAX_MEMORY_FRACTION = 0.9
 """This much is usable once those are known. The allocator loses the rest to fragmentation."""
+_SAVING_WORTH_NAMING = 0.05
 MAX_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 MIN_MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 2048}
 
@@ -79,10 +81,21 @@ def warn_if_too_large(layout: Layout, stats: ModelStats, capacity: int) -> None:
     micro = estimate_micro_batches(stats.workload.at_worst(rows), layout)
     if (needed := estimate_peak_memory(stats, layout, micro).peak) > capacity:
         log.warning(
-            "This layout is unlikely to fit: a rank needs about %s, and has %s. To see layouts that do, give "
+            "This layout is unlikely to fit: a rank needs about %s, and has %s.%s To see layouts that do, give "
             "`plait plan` the same arguments, and then layout=null --ranks %d --memory %s --hardware here.",
-            *(format_bytes(needed), format_bytes(capacity), layout.ranks, format_bytes(capacity).replace(" ", "")),
+            *(format_bytes(needed), format_bytes(capacity), expert_advice(stats, layout, micro)),
+            *(layout.ranks, format_bytes(capacity).replace(" ", "")),
         )
+
+
+def expert_advice(stats: ModelStats, layout: Layout, micro: MicroBatchStats) -> str:
+    """Return a sentence, with a space before it, on the `layout.expert` that saves the most, if any saves much."""
+    sizes = {layout.expert, *expert_sizes(stats.model, layout)}
+    peaks = {size: estimate_peak_memory(stats, replace(layout, expert=size), micro).peak for size in sorted(sizes)}
+    best = min(peaks, key=peaks.__getitem__)
+    if peaks[best] > (1 - _SAVING_WORTH_NAMING) * peaks[layout.expert]:
+        return ""
+    return f" With layout.expert={best}, it would need about {format_bytes(peaks[best])}."
 
 
 def offload_headroom(layout: Layout, stats: ModelStats, device: torch.device, tokens: int, streamed: int) -> float:

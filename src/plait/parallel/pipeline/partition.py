@@ -9,7 +9,7 @@ from torch import nn
 
 from plait.config.layout import Layout, suggest_fewer_stages
 from plait.errors import Refusal, list_some
-from plait.models.roles import expert_weights
+from plait.models.expert_sizes import expert_sizes_in
 from plait.models.structure import find_layers, head_name
 
 log = logging.getLogger("plait")
@@ -81,17 +81,12 @@ def _layers_and_head(model: Any) -> list[str]:
 
 def _cost(model: Any, name: str) -> float:
     """Count the weights that one token is multiplied by."""
-    cost = 1.0
-    for module in model.get_submodule(name).modules():
+    cost, mixtures = 1.0, expert_sizes_in(model, name)
+    for path, module in model.get_submodule(name).named_modules(prefix=name):
         own = list(module.parameters(recurse=False)) if not isinstance(module, nn.Embedding) else []
-        share = experts_per_token(model) / len(own[0]) if expert_weights(module) else 1
-        cost += min(1, share) * sum(parameter.numel() for parameter in own)
+        share = sizes.active / sizes.experts if (sizes := mixtures.get(path)) else 1
+        cost += share * sum(parameter.numel() for parameter in own)
     return cost
-
-
-def experts_per_token(model: Any) -> int:
-    config = model.config.get_text_config(decoder=True) if hasattr(model, "config") else None
-    return getattr(config, "num_experts_per_tok", None) or 2
 
 
 @lru_cache(256)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,10 +13,11 @@ from torch import nn
 from plait.config.layout import Layout, tensor_mesh_shape
 from plait.kernels.fused_attention import MAX_FLASH_HEAD_DIM
 from plait.models import linear, roles
+from plait.models.expert_sizes import ExpertSizes, expert_sizes_in
+from plait.models.experts import is_experts
 from plait.models.mixer_sizes import MixerSizes, is_depthwise, mixer_sizes
 from plait.models.roles import Roles, expert_weights
 from plait.names import leaf
-from plait.parallel.pipeline.partition import experts_per_token
 from plait.parallel.tensor.infer import infer_tp_regions
 from plait.plan.edits import Edits, Split
 from plait.plan.plan import of_kind
@@ -23,6 +25,14 @@ from plait.resolve.memory.mixers import MixerCounter
 
 TensorSplits = Mapping[str, Split]
 """The keys are the names of tensors."""
+
+IMBALANCE_MARGIN = 0.25
+"""Under expert parallel, the busiest rank is taken to get this much more than its experts' share of the tokens."""
+
+
+def expert_load(experts: int, ranks: int) -> float:
+    """Return the tokens that the busiest expert rank gets, for each that it sends."""
+    return 1 if ranks == 1 else (1 + IMBALANCE_MARGIN) * ceil(experts / ranks) * ranks / experts
 
 
 def splits_in(edits: Edits) -> TensorSplits:
@@ -62,6 +72,10 @@ class TPShape:
         """Return the size of the largest shard of a dimension."""
         return size if split is None or self.inner == 1 else _largest_shard(split, size, self.inner)
 
+    def shard_shape(self, split: Split | None, shape: tuple[int, ...]) -> list[int]:
+        """Return the shape of the largest shard in 1D tensor parallel."""
+        return [self.shard_size(split, size) if split and split.dim == dim else size for dim, size in enumerate(shape)]
+
     def shard_numel(self, split: Split | None, shape: tuple[int, ...], numel: int) -> float:
         """Return the size of the largest shard of a tensor."""
         if split is None or not numel or split.dim >= len(shape):
@@ -81,6 +95,9 @@ class Counts(NamedTuple):
 
     trained: float = 0
     frozen: float = 0
+    trained_experts: float = 0
+    frozen_experts: float = 0
+    """These two are the parts of those that are stacked by expert."""
     replicated: float = 0
     """The trained parameters that several tensor ranks hold, and exchange once a step."""
     saved_bytes: float = 0
@@ -95,12 +112,18 @@ class Counts(NamedTuple):
     """The bytes of the linear layers' inputs and outputs, per token."""
     matmul_weights: float = 0
     """The weights that a token is multiplied by."""
+    routed_weights: float = 0
+    """The part of those that are experts'."""
     wgrad_weights: float = 0
     """The multiplied weights that get a gradient."""
     attention_macs: float = 0
     """The multiplications in attention, per pair of tokens in a row."""
     expert_grads: float = 0
-    """The gradient values that backward makes expert by expert, and then copies into one stack."""
+    """The gradient values that a loop over experts writes, which are a whole stack for each of them."""
+    dispatched: float = 0
+    """The values that go into expert parallel's all-to-alls in a forward pass, per token."""
+    host_waits: float = 0
+    """How often the host waits for the device in a forward pass."""
     sent: float = 0
     """The values that go to other tensor ranks in a forward pass, per token."""
     weights_sent: float = 0
@@ -114,11 +137,13 @@ class Counts(NamedTuple):
     """The heads of an attention that no fused kernel takes."""
     scan_bytes: float = 0
     """The temporary bytes of a recurrent layer's backward, per token."""
+    dispatch_bytes: float = 0
+    """The temporary bytes of the rows on their way to the experts and back, per token."""
 
 
 def sum_counts(counts: Iterable[Counts]) -> Counts:
     fields = [*zip(Counts(), *counts, strict=True)]
-    return Counts._make([*map(sum, fields[:-4]), *map(max, fields[-4:])])
+    return Counts._make([*map(sum, fields[:-5]), *map(max, fields[-5:])])
 
 
 @dataclass(frozen=True)
@@ -131,6 +156,12 @@ class RunMode:
     has_dropout: bool
     is_eager: bool | None
     """Whether attention writes out its scores, if a probe has said."""
+    groups_experts: bool
+    """Whether experts that go through transformers' interface run in grouped products."""
+
+
+def _is_stacked(parameter: nn.Parameter, experts: int) -> bool:
+    return parameter.ndim > 1 and len(parameter) == experts
 
 
 class _LinearCounts(NamedTuple):
@@ -147,23 +178,31 @@ class ModuleCounter:
     tp: TPShape
     splits: TensorSplits
     lora_ranks: Mapping[str, int]
+    """The keys are the names of linear layers, and of other adapted weights."""
     mode: RunMode
     streams: int = 1
     """The number of residual streams."""
+    expert_ranks: int = 1
 
     def weights(self, named: Iterable[tuple[str, nn.Parameter]]) -> Counts:
         return sum_counts(self._weight(name, parameter) for name, parameter in named)
 
     def block(self, name: str) -> Counts:
         modules = dict(self.model.get_submodule(name).named_modules(prefix=name))
-        counts = [self.weights(modules[name].named_parameters(name)), Counts(calls=len(modules))]
+        parameters, mixtures = dict(modules[name].named_parameters(name)), expert_sizes_in(self.model, name)
+        counts = [Counts(calls=len(modules))]
+        for own, routed in mixtures.items():
+            stacked = [key for key, each in modules[own].named_parameters(own) if _is_stacked(each, routed.experts)]
+            weights = self.weights((key, parameters.pop(key)) for key in stacked if key in parameters)
+            counts += [self._own_experts(weights, routed.experts), self._experts(own, modules[own], routed)]
+        counts.append(self.weights(parameters.items()))
         if self.streams > 1:  # They are mixed before the block and after it, by weights that depend on the token.
             counts.append(Counts(saved_bytes=3 * (self.streams + 1) * self._hidden_per_rank * self.mode.itemsize))
         for own, module in modules.items():
             if sizes := mixer_sizes(module):
                 counts += self._mixer(own, module, sizes)
             else:
-                counts += [self._experts(own, module), *self._children(own, module)]
+                counts += self._children(own, module)
         return sum_counts([*counts, *self._group(name, modules[name], {name: modules[name]})])  # it may be one layer
 
     def head(self, name: str, module: nn.Module) -> Counts:
@@ -173,9 +212,20 @@ class ModuleCounter:
         tp, split = self.tp, self.splits.get(name)
         held = tp.shard_numel(split, parameter.shape, parameter.numel())
         if not parameter.requires_grad:
-            return Counts(frozen=held)
+            adapter = self._adapter(name, parameter)
+            return Counts(trained=adapter, frozen=held, largest=adapter)
         layers = 0 if tp.is_3d else tp.depth - 1
         return Counts(trained=held, replicated=held * (layers if split else tp.inner > 1), largest=held)
+
+    def _adapter(self, name: str, weight: nn.Parameter) -> float:
+        """The size of LoRA's matrices for a weight that is no linear layer's, such as a stack of experts."""
+        if name not in self.lora_ranks:
+            return 0
+        *experts, rows, columns = self._shard_shape(name, weight)
+        return self.lora_ranks[name] * prod(experts) * (rows + columns)
+
+    def _shard_shape(self, name: str, weight: nn.Parameter) -> list[int]:
+        return self.tp.shard_shape(self.splits.get(name), weight.shape)
 
     def _children(self, name: str, module: nn.Module) -> Iterator[Counts]:
         children = {f"{name}.{own}": child for own, child in module.named_children()}
@@ -305,26 +355,69 @@ class ModuleCounter:
         each = size if is_native or self.mode.is_compiled else max(4, size) + size * trains
         return Counts(saved_bytes=width * each, messages=2 * self.tp.is_nd)
 
-    def _experts(self, name: str, module: Any) -> Counts:
-        if (found := expert_weights(module)) is None:
-            return Counts()
-        stacks = {own: module.get_parameter(own) for own in (*found[0], found[1])}
-        experts, used = len(stacks[found[1]]), experts_per_token(self.model)
-        held = {own: self._weight(f"{name}.{own}", stack) for own, stack in stacks.items()}
-        widths = {own: (each.trained + each.frozen) / experts / self.width for own, each in held.items()}
-        inner = widths.pop(found[1])
-        column_outputs, trained = sum(widths.values()), sum(each.trained for each in held.values())
-        values = 3 * self.width + self._intermediate_values(module, column_outputs, inner)
-        values += 3 * inner * hasattr(module, "limit")  # a clamped SwiGLU is written out in further steps
-        counts = Counts(
-            saved_bytes=used * values * self.mode.itemsize,
-            mlp_bytes=used * values * self.mode.itemsize,
-            matmul_weights=used * (column_outputs + inner) * self.width,
-            wgrad_weights=used * trained / experts,
-            expert_grads=trained,
-            calls=4 * experts,
+    def _own_experts(self, weights: Counts, experts: int) -> Counts:
+        """Keep what the expert rank with the most experts holds of their weights."""
+        own = Counts._make(size * ceil(experts / self.expert_ranks) / experts for size in weights)
+        return own._replace(trained_experts=own.trained, frozen_experts=own.frozen)
+
+    def _experts(self, name: str, module: Any, sizes: ExpertSizes) -> Counts:
+        """Count what the router's choice costs. A token makes a row for each of its experts."""
+        stacks = {f"{name}.{own}": module.get_parameter(own) for own in sizes.stacks}
+        held = [self._weight(own, stack) for own, stack in stacks.items()]
+        trained = sum(each.trained for each in held)
+        rows = sizes.active * expert_load(sizes.experts, self.expert_ranks)
+        # The router saves its input, and its scores before and after the softmax.
+        router = self.width * self.mode.itemsize + 2 * sizes.experts * max(4, self.mode.itemsize)
+        weights = rows * sum(each.trained + each.frozen for each in held) / sizes.experts
+        products = Counts(
+            saved_bytes=router,
+            matmul_weights=weights,
+            routed_weights=weights,
+            wgrad_weights=rows * trained / sizes.experts,
         )
-        return sum_counts([counts, self._all_reduce(self.width)]) if f"{name}.{found[1]}" in self.splits else counts
+        if self.mode.groups_experts and is_experts(module):
+            running = self._grouped(module, stacks, sizes, rows)
+        else:
+            running = self._eager(module, stacks, sizes)
+        is_split = any(own in self.splits for own in stacks)
+        return sum_counts([products, running, self._all_reduce(self.width) if is_split else Counts()])
+
+    def _grouped(self, module: Any, stacks: dict[str, nn.Parameter], sizes: ExpertSizes, rows: float) -> Counts:
+        size, is_spread = self.mode.itemsize, self.expert_ranks > 1
+        order = -1 if module.is_transposed else 1
+        (column_outputs, width), (_, inner) = (self._shard_shape(*each)[1:][::order] for each in stacks.items())
+        trains_up, trains_down = (stack.requires_grad or own in self.lora_ranks for own, stack in stacks.items())
+        ranks = [self.lora_ranks[own] for own in stacks if own in self.lora_ranks]
+        # A frozen weight doesn't save its input. The results are saved where their tokens are, for the router's sake.
+        values = width * trains_up + self._inside_expert(module, column_outputs, inner) - inner * (not trains_down)
+        saved = size * (rows * (values + sum(ranks)) + sizes.active * width)
+        # Backward holds the results' gradients, and their product with them. A dispatched row is sent and sorted again.
+        temporary = max(2 * sizes.active * width, rows * column_outputs, (sizes.active + 2 * rows) * width * is_spread)
+        return Counts(
+            saved_bytes=saved,
+            mlp_bytes=saved,
+            dispatched=2 * sizes.active * width * is_spread,
+            host_waits=is_spread,
+            calls=8 + 6 * is_spread + 4 * len(ranks) + self.mode.is_cpu * sizes.experts / self.expert_ranks / 2,
+            dispatch_bytes=size * temporary,
+        )
+
+    def _eager(self, module: nn.Module, stacks: dict[str, nn.Parameter], sizes: ExpertSizes) -> Counts:
+        """The model's own code loops over the experts, and asks the device for each one's tokens."""
+        widths = [prod(self._shard_shape(*each)) / sizes.experts / self.width for each in stacks.items()]
+        if expert_weights(module):
+            values = (1 + 2 * sizes.is_routed) * self.width + self._inside_expert(module, sum(widths[:-1]), widths[-1])
+        else:  # it isn't known which matrix comes first, so each is taken to save its input and its output
+            values = sum(self.width + width for width in widths)
+        saved, turns = sizes.active * values * self.mode.itemsize, sizes.experts * sizes.is_routed
+        trained = sum(self._weight(*each).trained for each in stacks.items())
+        return Counts(
+            saved_bytes=saved, mlp_bytes=saved, expert_grads=turns * trained, host_waits=turns, calls=4 * turns
+        )
+
+    def _inside_expert(self, module: nn.Module, column_outputs: float, inner: float) -> float:
+        """A clamped SwiGLU is written out in further steps."""
+        return self._intermediate_values(module, column_outputs, inner) + 3 * inner * hasattr(module, "limit")
 
     @property
     def _hidden_per_rank(self) -> float:

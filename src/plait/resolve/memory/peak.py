@@ -11,6 +11,7 @@ from plait.kernels.blockwise_attention import queries_per_block
 from plait.kernels.lm_head import count_chunks
 from plait.parallel.pipeline.schedule import Phase, compute_order
 from plait.resolve.memory.counts import Counts, TPShape, sum_counts
+from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats, RankStats, StageStats
 from plait.resolve.memory.workload import MicroBatchStats
 
@@ -59,87 +60,6 @@ def _simulate_schedule(schedule: str, rank: int, ranks: int, own_stages: int, mi
 def releases_freed_memory(layout: Layout, device: str) -> bool:
     """Whether freed tensors go back to the system. A user who sets both options trades time for memory."""
     return device == "cpu" and layout.zero == 3 and bool(layout.recompute)
-
-
-@dataclass(frozen=True)
-class StateBytes:
-    """The bytes that weights, gradients and optimizer state cost a rank under ZeRO and offload."""
-
-    size: int
-    """The bytes of a value in the compute dtype. The next two fields are those of master and frozen weights."""
-    master: int
-    frozen: int
-    num_optim_states: int
-    zero: int
-    shards: int
-    offload: str
-    has_fsdp: bool
-    is_unbuffered: bool
-    """Whether gloo moves tensors as they lie, without FSDP's buffers."""
-
-    @classmethod
-    def of(cls, stats: ModelStats, layout: Layout, rounds_frozen: bool) -> "StateBytes":
-        size, zero = stats.dtype.itemsize, layout.zero or 0
-        master, shards = max(4, size), layout.data_ranks // layout.replicas if zero else 1
-        has_fsdp = layout.data_ranks > 1 or size < master or layout.offload != "none"
-        frozen, is_unbuffered = size if rounds_frozen else master, stats.device == "cpu" and shards > 1
-        return cls(
-            size, master, frozen, stats.workload.num_optim_states, zero, shards, layout.offload, has_fsdp, is_unbuffered
-        )
-
-    @property
-    def is_streamed(self) -> bool:
-        return self.offload in ("parameters", "auto")
-
-    @property
-    def reshards_blocks(self) -> bool:
-        return self.zero == 3 or self.is_streamed
-
-    @property
-    def accumulates_unsharded(self) -> bool:
-        """Whether gradients add up unsharded, and are reduced only after the last micro-batch."""
-        return self.zero < 2 or not self.has_fsdp
-
-    @property
-    def _leaves_frozen_whole(self) -> bool:
-        return self.frozen == self.size and not self.is_streamed and (self.zero < 3 or self.shards == 1)
-
-    def shard(self, counts: Counts) -> float:
-        """This rank's shard of the master weights. Their gradients and each optimizer state are as large."""
-        return self.master * counts.trained / self.shards
-
-    def frozen_shard(self, counts: Counts) -> float:
-        return self.frozen * counts.frozen / (1 if self._leaves_frozen_whole else self.shards)
-
-    def gathered(self, counts: Counts) -> float:
-        return self.has_fsdp * self.size * (counts.trained + (0 if self._leaves_frozen_whole else counts.frozen))
-
-    def resident(self, counts: Counts) -> float:
-        """The shards of weights that stay on the device."""
-        if self.offload == "none":
-            return self.shard(counts) + self.frozen_shard(counts)
-        if self.is_streamed:
-            return 0
-        return self.frozen_shard(counts) + self.reshards_blocks * self.size * counts.trained / self.shards
-
-    def uploaded(self, counts: Counts) -> float:
-        """The offloaded shards of weights, in the dtype of the computation."""
-        return self.size * (counts.trained + self.is_streamed * counts.frozen) / self.shards
-
-    def on_host(self, counts: Counts) -> float:
-        if self.offload == "none":
-            return 0
-        narrowed = counts.trained * (self.master > self.size) + self.is_streamed * counts.frozen * (
-            self.frozen > self.size
-        )
-        masters = (2 + self.num_optim_states) * self.shard(counts) + self.is_streamed * self.frozen_shard(counts)
-        return masters + self.size * narrowed / self.shards
-
-    def reducing(self, counts: Counts) -> float:
-        """The buffers of one unit's reduction: a copy of its gradients, and this rank's shard of their sum."""
-        whole, shard = self.master * counts.trained, self.shard(counts)
-        copies = shard * ((self.shards > 2) + 2 * (self.size < self.master)) if self.is_unbuffered else whole
-        return self.has_fsdp * (copies + shard)
 
 
 # These five are fitted to runs on the CPU under Linux. All else is counted.
@@ -215,7 +135,8 @@ class _RankMemory:
         self._is_on_device = self.layout.offload == "none"
         self._resident, self._host = self.state.resident(self._all), self.state.on_host(self._all)
         if self.stats.workload.has_reference:
-            frozen = Counts(frozen=self._all.trained + self._all.frozen)
+            experts = self._all.trained_experts + self._all.frozen_experts
+            frozen = Counts(frozen=self._all.trained + self._all.frozen, frozen_experts=experts)
             reference = StateBytes.of(self.stats, self.layout, self.stats.is_stored_rounded)
             self._resident += reference.resident(frozen)
             self._host += reference.on_host(frozen)
@@ -269,7 +190,7 @@ class _RankMemory:
         left = held - self._saved_by(stage)
         if self.layout.pipeline > 1 and self.layout.pipeline_schedule == "zero-bubble":
             left += tokens * stage.blocks.linear_io_bytes
-        before = self._accumulated_grads(self._all, is_last=False) * in_flight.has_grads
+        before = state.grads_kept(self._all, is_last=False) * in_flight.has_grads
         has_head = rank.head is not None and in_flight.stage == len(rank.stages) - 1
         head = rank.head.trained if rank.head and has_head else 0
         if has_head:
@@ -278,11 +199,14 @@ class _RankMemory:
                 self._gathered, before + self._master * head, held + self._logits, casts + self._nd_buffers(head)
             )
 
-        # In master precision autograd adds a gradient to the last at once, unless the table's is still to come.
-        accumulates_in_place = in_flight.has_grads and state.accumulates_unsharded and size == self._master
+        # The head's gradient can't be added to the last while the table's is still to come.
+        accumulates_in_place = state.adds_in_place(in_flight.has_grads)
         waiting = 0 if accumulates_in_place and (rank.tied or not self.stats.is_tied) else size * head
         reduces = in_flight.is_last or not state.accumulates_unsharded
-        fresh = size * (rank.block.largest if accumulates_in_place else rank.block.trained)
+        fresh = size * sum(
+            min(part.trained, rank.block.largest) if own.adds_in_place(in_flight.has_grads) else part.trained
+            for own, part in state.parts(rank.block)
+        )
         fresh += size * rank.block.largest * bool(rank.block.expert_grads)
         buffers = reduces * state.reducing(rank.block) + self._prefetched + self._nd_buffers(rank.block.largest)
         grad_outputs = self._block_temporaries
@@ -290,8 +214,8 @@ class _RankMemory:
         yield self._tensors(self._gathered, before + waiting + fresh, held + recomputing + grad_outputs, buffers)
 
         after = (
-            self._accumulated_grads(rank.blocks, in_flight.is_last)
-            + self._accumulated_grads(rank.root, is_last=False) * in_flight.has_grads
+            state.grads_kept(rank.blocks, in_flight.is_last)
+            + state.grads_kept(rank.root, is_last=False) * in_flight.has_grads
         )
         gathered = state.gathered(rank.root) + (0 if in_flight.is_last else self._gathered - state.gathered(rank.root))
         last = state.gathered(rank.block) * (in_flight.is_last and not in_flight.deferred)
@@ -308,23 +232,18 @@ class _RankMemory:
         root = size * rank.root.trained * (not accumulates_in_place and state.has_fsdp)
         yield self._tensors(gathered * (not in_flight.is_last), after + root, left, reduces * state.reducing(rank.root))
 
-    def _accumulated_grads(self, counts: Counts, is_last: bool) -> float:
-        """The gradients that stay on the device after a backward pass."""
-        if self.state.accumulates_unsharded and not (is_last and self.state.has_fsdp):
-            return self._master * counts.trained
-        return self._is_on_device * self.state.shard(counts)
-
     def _saved(self, counts: Counts) -> float:
         return self.micro.max_tokens * (counts.saved_bytes + self.micro.length * counts.score_bytes)
 
     @property
     def _block_temporaries(self) -> float:
-        """The gradients under way in a block, in its MLP or else in its attention or mixer."""
+        """The gradients under way in a block, in its MLP or its experts, or else in its attention or mixer."""
         stats, block, tokens = self.stats, self.rank.block, self.micro.max_tokens
         passed_on = 2 * stats.streams * stats.width / self._tp.outer
         in_attention = tokens * self.micro.length * block.score_bytes + self._block_of_scores
         in_mixing = max(in_attention, tokens * self.rank.blocks.scan_bytes) - tokens * block.mlp_bytes
-        return tokens * self._size * (2 * block.max_width + passed_on) + max(0, in_mixing)
+        in_mlp = max(2 * self._size * block.max_width, block.dispatch_bytes)
+        return tokens * (in_mlp + self._size * passed_on) + max(0, in_mixing)
 
     @property
     def _block_of_scores(self) -> float:

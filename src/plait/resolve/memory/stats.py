@@ -11,10 +11,13 @@ from torch import nn
 
 from plait.config.layout import Layout
 from plait.kernels.attention import VARLEN_ATTENTION
+from plait.kernels.experts import GROUPED_EXPERTS
 from plait.kernels.flash import MIN_SAVED_SEQLEN
 from plait.models import linear, roles
 from plait.models.adapters import Adapters
+from plait.models.expert_sizes import ExpertSizes, expert_sizes_in
 from plait.models.structure import count_parameters, find_layers, get_hidden_size, head_name
+from plait.names import parent
 from plait.parallel.compile import is_worth_compiling
 from plait.parallel.pipeline.partition import layer_costs, refuse_too_many_stages, stage_starts
 from plait.parallel.recompute import select_evenly
@@ -73,7 +76,7 @@ class ModelStats:
     adapters: Adapters | None = None
     execution: ExecutionConfig | None = None
     splits: TensorSplits | None = None
-    _counts: dict[tuple[TPShape, bool], _ModelCounts] = field(default_factory=dict, init=False)
+    _counts: dict[tuple[TPShape, int, bool], _ModelCounts] = field(default_factory=dict, init=False)
     _by_rank: dict[tuple[Any, ...], dict[int, RankStats]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -90,6 +93,28 @@ class ModelStats:
         if isinstance(self.model, nn.Sequential):
             return 1
         return roles.find_size(vars(self.model.config.get_text_config(decoder=True)), "altup_num_inputs") or 1
+
+    @cached_property
+    def mixture(self) -> ExpertSizes | None:
+        """The sizes in the block that has the most experts."""
+        return max(self._mixtures.values(), default=None)
+
+    def expert_stacks(self, tp: TPShape) -> tuple[tuple[int, ...], ...]:
+        """Return the shapes of that block's stacked weights on one tensor rank."""
+        return tuple(
+            tuple(tp.shard_shape(self._splits.get(name) if tp.inner > 1 else None, shape))
+            for name, shape in self._stacks.items()
+        )
+
+    @cached_property
+    def _mixtures(self) -> dict[str, ExpertSizes]:
+        return {name: own for block in self._kinds.values() for name, own in expert_sizes_in(self.model, block).items()}
+
+    @cached_property
+    def _stacks(self) -> dict[str, torch.Size]:
+        modules = [(name, sizes) for name, sizes in self._mixtures.items() if sizes == self.mixture]
+        names = [f"{name}.{own}" for name, sizes in modules[:1] for own in sizes.stacks]
+        return {name: stack.shape for name in names if (stack := self.model.get_parameter(name)).ndim == 3}
 
     @cached_property
     def per_layer_input_width(self) -> int:
@@ -168,9 +193,9 @@ class ModelStats:
         tp, is_compiled = TPShape.of(layout), self.is_compiled(layout)
         refuse_too_many_stages(layout, len(self.blocks))
         starts = starts or (stage_starts(self._costs, layout) if layout.pipeline > 1 else (0,))
-        key = (tp, layout.pipeline, starts, layout.recompute)
+        key = (tp, layout.expert, layout.pipeline, starts, layout.recompute)
         if key not in self._by_rank:
-            counts = self._count_modules(tp, is_compiled)
+            counts = self._count_modules(tp, layout.expert, is_compiled)
             recomputed = set(select_evenly(self.blocks, layout.recompute or 0))
             spans = [self.blocks[start:stop] for start, stop in pairwise([*starts, len(self.blocks)])]
             self._by_rank[key] = {
@@ -196,6 +221,7 @@ class ModelStats:
             saved_bytes=saved,
             mlp_bytes=saved - max(own.saved_bytes - own.mlp_bytes for own in blocks),
             score_bytes=max(own.score_bytes for own in blocks),
+            dispatch_bytes=max(own.dispatch_bytes for own in blocks),
         )
         is_first, is_last = rank == 0, rank == ranks - 1
         ends = [counts.table, counts.rest] if is_first else []
@@ -213,12 +239,14 @@ class ModelStats:
             counts.tied.trained * (is_first != is_last),
         )
 
-    def _count_modules(self, tp: TPShape, is_compiled: bool) -> _ModelCounts:
-        if (tp, is_compiled) not in self._counts:
+    def _count_modules(self, tp: TPShape, expert: int, is_compiled: bool) -> _ModelCounts:
+        if (key := (tp, expert, is_compiled)) not in self._counts:
             is_eager = self.execution.attention == "eager" if self.execution else None
-            mode = RunMode(self.dtype.itemsize, self.device == "cpu", is_compiled, self.workload.has_dropout, is_eager)
+            is_grouped = self.execution is None or self.execution.experts == GROUPED_EXPERTS
+            is_cpu, has_dropout = self.device == "cpu", self.workload.has_dropout
+            mode = RunMode(self.dtype.itemsize, is_cpu, is_compiled, has_dropout, is_eager, is_grouped)
             splits = self._splits if tp.inner > 1 else {}
-            counter = ModuleCounter(self.model, self.width, tp, splits, self._lora_ranks, mode, self.streams)
+            counter = ModuleCounter(self.model, self.width, tp, splits, self._lora_ranks, mode, self.streams, expert)
             ends = {end: counter.weights(named) for end, named in self._outer_parameters.items()}
             if self._head:
                 ends["head"] = sum_counts(
@@ -229,8 +257,8 @@ class ModelStats:
                 end = "head" if name == self._head else "tied" if self.is_tied else "table"
                 ends[end] = sum_counts([ends[end], Counts(trained=len(tokens) * self.width)])
             kinds = [counter.block(name) for name in self._kinds.values()]
-            self._counts[tp, is_compiled] = _ModelCounts(kinds, **ends)
-        return self._counts[tp, is_compiled]
+            self._counts[key] = _ModelCounts(kinds, **ends)
+        return self._counts[key]
 
     @cached_property
     def _kind_of(self) -> dict[str, int]:
@@ -239,10 +267,12 @@ class ModelStats:
         return {name: numbers.setdefault(self._signature(name), len(numbers)) for name in self.blocks}
 
     def _signature(self, block: str) -> tuple[Any, ...]:
-        return tuple(
-            (each.shape, each.requires_grad, name in (self.splits or ()), name.rpartition(".")[0] in self._lora_ranks)
+        ranks = self._lora_ranks
+        tensors = (
+            (each.shape, each.requires_grad, name in (self.splits or ()), ranks.get(name) or ranks.get(parent(name)))
             for name, each in self.model.get_submodule(block).named_parameters(block)
         )
+        return *tensors, *expert_sizes_in(self.model, block).values()
 
     @cached_property
     def _kinds(self) -> dict[int, str]:
@@ -276,7 +306,8 @@ class ModelStats:
 
     @cached_property
     def _lora_ranks(self) -> dict[str, int]:
-        return {name: layer.r["default"] for name, layer in self.adapters.layers.items()} if self.adapters else {}
+        adapters = self.adapters
+        return {name: adapters.rank(name) for name in (*adapters.layers, *adapters.parameters)} if adapters else {}
 
     @cached_property
     def _compiles_when_unsplit(self) -> bool:

@@ -165,7 +165,7 @@ def _carry_shard_size(draft: RecipeDraft, config: ForeignConfig) -> None:
 
 
 def _carry_experts(draft: RecipeDraft, section: ForeignConfig) -> None:
-    """This is AutoEP's section. The `ep_size` of DeepSpeed's own MoE layer stands in a script, and not in the config."""
+    """This is AutoEP's section. The `ep_size` of DeepSpeed's own MoE layer stands in a script, not in the config."""
     switch = section.read(bool, "enabled")
     if not (switch.value or switch.is_deferred):
         section.drop({"expert parallel is turned off": "*"})

@@ -9,15 +9,18 @@ from plait.config.user_code import load_function
 from plait.distributed import environment, job
 from plait.resolve.auto_layout import choose_precision
 from plait.resolve.memory.peak import MemoryEstimate, estimate_rank_memory
+from plait.resolve.probe.expert import refuse_unfit_expert_size
 from plait.resolve.resolve import DeviceSpec
 from plait.tools.dry_run import DryRun, make_resolver
 from plait.tools.planner.forecast import (
     Forecast,
     Forecaster,
     coverage_warnings,
+    describe_experts,
     describe_hardware,
     describe_model,
     describe_rows,
+    expert_warnings,
     idle_warnings,
     memory_warnings,
 )
@@ -109,10 +112,15 @@ def run_planner(request: PlanRequest) -> PlanResult:
         forecaster.hardware.name,
         forecaster.capacity(best.layout.ranks),
         forecaster.fits(best.layout),
-        [*basis, describe_hardware(request, forecaster, best.layout.ranks)],
+        [
+            *basis,
+            *describe_experts(probed.stats, best.layout),
+            describe_hardware(request, forecaster, best.layout.ranks),
+        ],
         [
             *probed.warnings(best.layout),
             *memory_warnings(best, forecaster),
+            *expert_warnings(best, forecaster),
             *idle_warnings(best, forecaster),
             *coverage_warnings(request.recipe, objective, forecaster),
         ],
@@ -128,11 +136,15 @@ def resolve_layout(layout: Layout, forecaster: Forecaster) -> Layout:
 
 
 def search_layouts(request: PlanRequest, forecaster: Forecaster) -> list[Forecast]:
-    space = SearchSpace(fixed_keys(request.recipe), forecaster.hardware, len(forecaster.probed.stats.blocks))
+    probed, own = forecaster.probed, request.recipe.layout.as_layout()
+    if own.expert > probed.most_expert_ranks:
+        refuse_unfit_expert_size(probed.model, own)
+    sizes = len(probed.stats.blocks), probed.most_expert_ranks
+    space = SearchSpace(fixed_keys(request.recipe), forecaster.hardware, *sizes)
     search = LayoutSearch(forecaster, space)
     forecasts = search.fastest(request.ranks) if request.ranks else []
     if not forecasts:
-        forecaster.probed.confirm(request.recipe.layout.as_layout())  # the settings may be at fault, not the memory
+        probed.confirm(own)  # the settings may be at fault, not the memory
         if request.ranks and not any(space.meshes(request.ranks)):
             raise cannot_make(request.recipe, request.ranks)
         fewest = search.fewest_ranks()

@@ -10,11 +10,12 @@ from torch import nn
 from plait.config.layout import Layout, format_bytes
 from plait.config.recipe import Recipe
 from plait.models.mixer_sizes import mixer_sizes
-from plait.models.roles import expert_weights
 from plait.models.structure import count_parameters
-from plait.resolve.auto_layout import MAX_MEMORY_FRACTION
+from plait.resolve.auto_layout import MAX_MEMORY_FRACTION, expert_advice
+from plait.resolve.memory.counts import IMBALANCE_MARGIN
 from plait.resolve.memory.mixers import kernel_packages
 from plait.resolve.memory.peak import MemoryEstimate, TensorBytes, estimate_peak_memory
+from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats, Workload, num_batch_shards
 from plait.tools.planner.hardware import Hardware
@@ -113,14 +114,20 @@ def describe_rows(recipe: Recipe, workload: Workload, is_sampled: bool, unread: 
     )
 
 
+def describe_experts(stats: ModelStats, layout: Layout) -> Iterator[str]:
+    if (mixture := stats.mixture) is None:
+        return
+    said = f"Experts: {mixture.experts:,} in a block, of which {mixture.active:,} run on each token."
+    if layout.expert > 1:
+        said += f" Under layout.expert, the busiest rank is taken to get {IMBALANCE_MARGIN:.0%} more than its share."
+    yield said
+
+
 def describe_hardware(request: PlanRequest, forecaster: Forecaster, ranks: int) -> str:
     hardware, capacity = forecaster.hardware, forecaster.capacity(ranks)
     fewest = ", the fewest that fit," if request.searches and not request.ranks else ""
     chosen = " --hardware names another." if request.hardware is None else ""
     return f"Hardware: {hardware.description}; {ranks:,} rank(s){fewest} of {format_bytes(capacity)}.{chosen}"
-
-
-_MANY_EXPERTS = 32
 
 
 def memory_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
@@ -136,8 +143,9 @@ def memory_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]
         verdict = "won't fit" if worst > capacity else "only just fits"
         fits_sampled_rows = worst > memory.peak and forecaster.within_margin(memory.peak, layout)
         when = " a row of data.max_length" if fits_sampled_rows else ""
+        advice = expert_advice(*forecaster.probed.estimate_inputs(layout, worst_case=True)[:3])
         yield (
-            f"This layout {verdict}{when}: {format_bytes(worst)} of {format_bytes(capacity)}. "
+            f"This layout {verdict}{when}: {format_bytes(worst)} of {format_bytes(capacity)}.{advice} "
             f"For others, add layout=null --ranks {layout.ranks} --memory {size} --hardware {hardware.name}."
         )
     if memory.host and not memory.is_cpu:
@@ -145,6 +153,27 @@ def memory_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]
         yield (
             f"{verdict} {format_bytes(memory.host)} of the {format_bytes(hardware.host_memory)} "
             "that a host has for a rank."
+        )
+
+
+_MANY_EXPERTS = 32
+_MUCH_PADDING = 1.5
+
+
+def expert_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
+    stats, layout = forecaster.probed.estimate_inputs(forecast.layout).stats, forecast.layout
+    if stats.mixture is None:
+        return
+    experts, ranks = stats.mixture.experts, stats.by_pipeline_rank(layout).values()
+    is_looped = layout.expert == 1 and any(rank.blocks.host_waits for rank in ranks)
+    if is_looped and experts >= _MANY_EXPERTS and stats.device != "cpu":
+        yield f"A block's {experts} experts run one after another, so the GPU may wait for its host most of the time."
+    state = StateBytes.of(stats, layout, stats.rounds_frozen).experts
+    if state and state.padding >= _MUCH_PADDING and any(state.gathered(rank.block) for rank in ranks):
+        yield (
+            f"ZeRO pads {ceil(experts / layout.expert)} expert(s) to shard them over {state.shards} ranks, "
+            f"so they take {state.padding:.1f} times the memory and traffic. "
+            "More layout.replicas, layout.tensor or layout.pipeline would avoid that."
         )
 
 
@@ -175,9 +204,6 @@ def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: F
         yield "Of model.plan only splits and split points are counted, not what it replaces, fuses or recomputes."
     modules = [module for name in probed.stats.blocks for module in probed.model.get_submodule(name).modules()]
     yield from _mixer_warnings(modules, probed.stats)
-    experts = max((len(each.get_parameter(own[1])) for each in modules if (own := expert_weights(each))), default=0)
-    if experts >= _MANY_EXPERTS and forecaster.hardware.device != "cpu":
-        yield f"A block's {experts} experts run one after another, so the GPU may wait for its host most of the time."
 
 
 def _mixer_warnings(modules: list[nn.Module], stats: ModelStats) -> Iterator[str]:

@@ -39,6 +39,15 @@ class Hardware:
             return self.link
         return min(self.link, self.network * max(1, min(members - 1, self.per_machine // stride)))
 
+    def all_to_all_speed(self, members: int, stride: int, ranks: int) -> float:
+        """Return how fast a rank deals its bytes out evenly, itself included. Links and network work at once."""
+        near = (
+            min(members, max(1, self.per_machine // stride))
+            if self.spans_machines(members * stride, ranks)
+            else members
+        )
+        return members / max((near - 1) / self.link, (members - near) / self.network)
+
     def spans_machines(self, neighbours: int, ranks: int) -> bool:
         return self.device != "cpu" and ranks > self.per_machine and self.per_machine % neighbours != 0
 

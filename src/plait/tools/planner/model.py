@@ -12,6 +12,7 @@ from plait.config.layout import Layout
 from plait.config.user_code import attribute_errors
 from plait.data.packing import PackingMode
 from plait.errors import Refusal
+from plait.models.experts import find_experts
 from plait.models.positions import rotary_threshold
 from plait.models.tiny import CannotShrink, shrink
 from plait.parallel.pipeline.partition import refuse_too_many_stages, split_point_indices
@@ -20,6 +21,7 @@ from plait.resolve.memory.counts import TPShape, splits_in
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import BatchStats, MicroBatchStats, estimate_micro_batches
 from plait.resolve.model import refuse_unsupported_config
+from plait.resolve.probe.expert import refuse_unfit_expert_size
 from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import Resolver
 
@@ -50,7 +52,9 @@ class ProbedModel:
         """They assume the fast paths and the likeliest splits, as they do where an engine chooses its layout."""
         assert self.stats.workload.rows is not None
         self.rows: BatchStats = self.stats.workload.rows
+        self.most_expert_ranks: int = min((each.num_experts for each in find_experts(self.model).values()), default=1)
         self._outcomes: dict[Layout, _Probed | Refusal] = {}
+        self._stand_ins: dict[tuple[int, bool, bool, bool], _Probed] = {}
         self._starts: dict[tuple[int, str], tuple[int, ...]] = {}
         self._is_long = self.rows.longest > (rotary_threshold(self.model.config) or self.rows.longest)
 
@@ -68,6 +72,7 @@ class ProbedModel:
     def confirm(self, layout: Layout) -> list[str]:
         """Probe this very layout. Return the warnings that `plait train` would give, or raise its refusal."""
         refuse_unsupported_config(self.model, layout)
+        refuse_unfit_expert_size(self.model, layout)
         return self._probe(layout).result.warnings
 
     def warnings(self, layout: Layout) -> list[str]:
@@ -87,11 +92,17 @@ class ProbedModel:
         """Each axis is probed apart from the others, so more axes can only add refusals."""
         # The built-in splits are never refused, and hold on any number of ranks. Those of a user's plan may not.
         tensor = TPShape.of(layout).inner if self._plan_file else 2
-        pipelines = (2, 1) if layout.pipeline == 1 else (2,)
-        fractions = (1,) if layout.recompute else (1, 0)
+        if (key := (tensor, layout.expert > 1, layout.pipeline > 1, bool(layout.recompute))) not in self._stand_ins:
+            self._stand_ins[key] = self._probe_widest(*key)
+        return self._stand_ins[key]
+
+    def _probe_widest(self, tensor: int, has_expert: bool, has_pipeline: bool, has_recompute: bool) -> _Probed:
+        pipelines = (2,) if has_pipeline else (2, 1)
+        fractions = (1,) if has_recompute else (1, 0)
+        experts = (2,) if has_expert else (2, 1) if self.most_expert_ranks > 1 else (1,)
         *wider, narrowest = (
-            Layout(tensor=tensor, sequence_parallel=True, pipeline=pipeline, recompute=fraction)
-            for pipeline, fraction in product(pipelines, fractions)
+            Layout(expert=expert, tensor=tensor, sequence_parallel=True, pipeline=pipeline, recompute=fraction)
+            for pipeline, fraction, expert in product(pipelines, fractions, experts)
         )
         for each in wider:
             with suppress(Refusal):

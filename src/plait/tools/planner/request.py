@@ -10,7 +10,7 @@ from plait.errors import Refusal
 from plait.tools.planner.hardware import HERE, check_name
 
 MAX_SEARCH_RANKS = 2**14
-_KEYS_OF_THE_MESH = ("data", "replicas", "tensor", "tensor_mode", "tensor_depth", "pipeline")
+_KEYS_OF_THE_MESH = ("data", "replicas", "expert", "tensor", "tensor_mode", "tensor_depth", "pipeline")
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class PlanRequest:
         layout = recipe.layout.as_layout()
         if ranks is not None and not 1 <= ranks <= MAX_SEARCH_RANKS:
             raise Refusal(f"--ranks is {ranks}; it takes a whole number from 1 to {MAX_SEARCH_RANKS:,}, such as 8.")
+        if ranks is not None and layout.data is None and ranks % (layout.ranks // layout.expert) == 0:
+            layout.on(ranks)  # it refuses an expert size that the ranks can't give, and names those that they can
         if ranks is not None and (ranks % layout.ranks or (ranks > layout.ranks and not has_free_axis(recipe))):
             raise cannot_make(recipe, ranks)
         hardware = None if hardware is None else check_name(hardware)

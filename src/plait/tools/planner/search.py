@@ -29,18 +29,18 @@ class SearchSpace:
     fixed: Mapping[str, Any]
     hardware: Hardware
     blocks: int
+    most_expert_ranks: int = 1
 
     @property
     def fewest_named(self) -> int:
         """The ranks that the fixed keys alone ask for."""
         fixed = self.fixed
         tensor_nd = {"2d": 4, "2.5d": 4 * fixed.get("tensor_depth", 2), "3d": 8}.get(fixed.get("tensor_mode", "1d"), 1)
-        return int(
-            fixed.get("data", fixed.get("replicas", 1)) * fixed.get("tensor", tensor_nd) * fixed.get("pipeline", 1)
-        )
+        data = fixed.get("data", fixed.get("replicas", 1) * fixed.get("expert", 1))
+        return int(data * fixed.get("tensor", tensor_nd) * fixed.get("pipeline", 1))
 
     def meshes(self, ranks: int) -> Iterator[Layout]:
-        """Yield each way to arrange the ranks, with each pipeline schedule and each mode of tensor parallel."""
+        """Yield each way to arrange the ranks, with each expert size, pipeline schedule and tensor-parallel mode."""
         tensors = self.options("tensor", [size for size in _divisors(ranks) if size <= _MOST_TENSOR_RANKS])
         pipelines = self.options("pipeline", [size for size in _divisors(ranks) if size <= max(1, self.blocks)])
         for tensor, pipeline in product(tensors, pipelines):
@@ -51,10 +51,12 @@ class SearchSpace:
             schedules = ["1f1b", "zero-bubble"] if pipeline > 1 else ["1f1b"]
             if 2 < 2 * pipeline <= self.blocks:
                 schedules.append("interleaved")
-            for split, schedule in product(self._splits(tensor), self.options("pipeline_schedule", schedules)):
-                axes = {"data": data, "tensor": tensor, "pipeline": pipeline, "pipeline_schedule": schedule}
+            schedules = list(self.options("pipeline_schedule", schedules))
+            experts = self.options("expert", [size for size in _divisors(data) if size <= self.most_expert_ranks])
+            for expert, split, schedule in product(experts, self._splits(tensor), schedules):
+                axes = {"data": data, "expert": expert, "tensor": tensor, "pipeline": pipeline}
                 with suppress(Refusal):
-                    yield Layout(**{**self.fixed, **axes, **split})
+                    yield Layout(**{**self.fixed, **axes, **split, "pipeline_schedule": schedule})
 
     def offloads(self) -> Sequence[str]:
         """The CPU is its own host. `auto` needs no more of a device than `parameters`, and is never slower."""
@@ -65,7 +67,7 @@ class SearchSpace:
         data, is_cpu = mesh.data_ranks, self.hardware.device == "cpu"
         # Hybrid sharding pays where it keeps a group within one machine or a few.
         sizes = [count * self.hardware.per_machine // mesh.tensor for count in (1, 4, 16) if not is_cpu]
-        groups = [data // size for size in sizes if 1 < size < data and data % size == 0]
+        groups = [data // size for size in sizes if 1 < size < data and data % size == size % mesh.expert == 0]
         stages = {"none": (0, 1, 2, 3) if data > 1 else (0, 3), "optimizer": (2, 3)}.get(offload, (3,))
         return [
             replace(mesh, offload=offload, zero=zero, replicas=replicas)
@@ -108,7 +110,7 @@ _MAX_MESHES = 6
 
 def mesh_key(layout: Layout) -> tuple[Any, ...]:
     """Layouts with the same key are variants of one mesh."""
-    return layout.data, layout.tensor, layout.tensor_mode, layout.tensor_depth, layout.pipeline
+    return layout.data, layout.expert, layout.tensor, layout.tensor_mode, layout.tensor_depth, layout.pipeline
 
 
 @dataclass(frozen=True)
@@ -137,8 +139,8 @@ class LayoutSearch:
         return enough and next(filter(self._any_fits, range(floor, enough)), enough)
 
     def _best_first(self, ranks: int) -> Iterator[list[Forecast]]:
-        """Yield the variants of each mesh. They are worked out only once its bound is the lowest time left."""
-        meshes = list(self.space.meshes(ranks))
+        """Yield the variants of each mesh. A closer bound, and then they, are worked out once no time left is lower."""
+        meshes, bounded = list(self.space.meshes(ranks)), set()
         queue: list[tuple[float, int, list[Forecast]]] = [
             (self._lower_bound(mesh), n, []) for n, mesh in enumerate(meshes)
         ]
@@ -147,6 +149,9 @@ class LayoutSearch:
             _, number, variants = heappop(queue)
             if variants:
                 yield variants
+            elif number not in bounded:
+                bounded.add(number)
+                heappush(queue, (self._time_in_ample_memory(meshes[number]), number, []))
             elif variants := self._variants(meshes[number]):
                 heappush(queue, (variants[0].step_seconds, number, variants))
 
@@ -156,11 +161,27 @@ class LayoutSearch:
         large, small = (
             estimate_micro_batches(probed.rows, replace(mesh, micro_batch_tokens=budgets[end])) for end in (0, -1)
         )
-        alone = replace(mesh, data=1, replicas=1, pipeline=1, zero=0, offload="none", recompute=0)
-        inputs = EstimateInputs(probed.stats, alone, large, None)
-        seconds = time_step(inputs, self.forecaster.hardware, self.forecaster.passes).seconds
+        rates = self.forecaster.hardware, self.forecaster.passes
+        alone = replace(mesh, data=1, replicas=1, expert=1, pipeline=1, zero=0, offload="none", recompute=0)
+        # Summing the micro-batches' gradients takes less where they are sharded, so only the first is timed.
+        unsplit, spread = (
+            time_step(EstimateInputs(probed.stats, each, large._replace(number=1), None), *rates).seconds
+            for each in (alone, replace(alone, data=mesh.expert, expert=mesh.expert))
+        )
         idle = (mesh.pipeline - 1) / ZERO_BUBBLE_GAIN / small.number
-        return (seconds.computing + seconds.sending) / mesh.pipeline * (1 + idle)
+        sending = unsplit.sending + large.number * spread.dispatching
+        return (large.number * spread.computing + sending) / mesh.pipeline * (1 + idle)
+
+    def _time_in_ample_memory(self, mesh: Layout) -> float:
+        """Time the mesh's fastest layout, whether or not it fits. That takes far less than to find what fits."""
+        forecaster, fractions = self.forecaster, self._recompute_fractions(mesh)
+        sizes = self._micro_batch_sizes(mesh) if fractions else []
+        inputs = (
+            forecaster.probed.estimate_inputs(replace(sharding, micro_batch_tokens=size, recompute=fractions[0]))
+            for sharding, size in product(self.space.shardings(mesh, self.space.offloads()[0]), sizes)
+        )
+        timings = (time_step(each, forecaster.hardware, forecaster.passes, offloaded=0) for each in inputs)
+        return min((sum(each.seconds) for each in timings), default=inf)
 
     def _variants(self, mesh: Layout) -> list[Forecast]:
         """For each sharding, find the fastest micro-batch with the least recompute that lets it fit."""

@@ -11,8 +11,9 @@ import torch
 from plait.cpu import onednn
 from plait.distributed import environment, memory
 from plait.kernels.lm_head import count_chunks
-from plait.resolve.memory.counts import Counts, TPShape, sum_counts
-from plait.resolve.memory.peak import StateBytes, releases_freed_memory
+from plait.resolve.memory.counts import Counts, TPShape, expert_load, sum_counts
+from plait.resolve.memory.peak import releases_freed_memory
+from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import RankStats
 from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.tools.planner.model import EstimateInputs
@@ -32,11 +33,25 @@ class _Efficiency(NamedTuple):
     message: float
     lockstep: float
     """The fraction by which compute takes longer where tensor ranks wait for the slowest at every all-reduce."""
+    host_wait: float = 0
+    """The seconds that a device idles once the host has waited for it, until new kernels arrive."""
+    idle_rows: float = 0
+    """The rows that a product wastes for each expert, whose last tile is half empty on average."""
 
 
 _EFFICIENCY = {
     "cpu": _Efficiency(products=0.9, attention=0.4, bandwidth=1, passes=13, call=1.5e-4, message=6e-4, lockstep=0.1),
-    "cuda": _Efficiency(products=0.7, attention=0.4, bandwidth=0.8, passes=6, call=1e-4, message=5e-6, lockstep=0),
+    "cuda": _Efficiency(
+        products=0.7,
+        attention=0.4,
+        bandwidth=0.8,
+        passes=6,
+        call=1e-4,
+        message=5e-6,
+        lockstep=0,
+        host_wait=2e-4,
+        idle_rows=64,
+    ),
 }
 _FORWARD = 1 / 3
 """The forward pass takes this fraction of forward and backward."""
@@ -64,6 +79,7 @@ class Traffic(NamedTuple):
     """The bytes that a rank sends in a step."""
 
     data: float
+    expert: float
     tensor: float
     pipeline: float
     host: float
@@ -74,6 +90,8 @@ class Seconds(NamedTuple):
     recomputing: float
     sending: float
     """The time of communication that compute doesn't hide."""
+    dispatching: float
+    """The time of expert parallel's all-to-alls, which nothing hides."""
     updating: float
     idling: float = 0
 
@@ -93,10 +111,12 @@ def time_step(inputs: EstimateInputs, hardware: Hardware, passes: PassCounts, of
     ranks = [works[own] for own in rank_stats]
     slowest = max(ranks, key=lambda rank: sum(rank.seconds))
     each = [rank.micro_batch for rank in ranks]
-    is_deferred = layout.pipeline_schedule == "zero-bubble"
-    gain = ZERO_BUBBLE_GAIN if is_deferred else len(rank_stats[0].stages)
+    # Zero-bubble defers only linear layers' weight gradients, and so not the experts'.
+    blocks = rank_stats[0].blocks
+    deferred = (layout.pipeline_schedule == "zero-bubble") * (1 - blocks.routed_weights / max(1, blocks.matmul_weights))
+    gain = 1 + (ZERO_BUBBLE_GAIN - 1) * deferred if deferred else len(rank_stats[0].stages)
     # However the gaps are filled, one micro-batch must go there and back, and the others after it.
-    there_and_back = sum(each) * (1 - _FORWARD * is_deferred) + (number - 1) * max(each) / gain
+    there_and_back = sum(each) * (1 - _FORWARD * deferred) + (number - 1) * max(each) / gain
     idle = max((sum(each) - max(each)) / gain, there_and_back - number * max(each))
     seconds = slowest.seconds._replace(idling=idle)
     if hardware.device == "cpu" and layout.ranks > hardware.per_machine:
@@ -144,6 +164,7 @@ class _RankTiming:
         tensor, of_tensor = self._tensor_traffic(recomputed)
         of_tensor += self._efficiency.lockstep * (computing + recomputing) * (self._tp.inner > 1)
         pipeline, of_pipeline = self._pipeline_traffic()
+        expert, dispatching = self._expert_traffic(recomputed)
         busy = computing + recomputing + of_tensor
         data, each, once = self._data_traffic(busy)
         host, each_to_host, once_to_host = self._offload_traffic(busy)
@@ -155,9 +176,15 @@ class _RankTiming:
         )
         sending = of_tensor + of_pipeline + each + each_to_host
         return _UpdateTiming(
-            computing + recomputing + sending,
-            Seconds(number * computing, number * recomputing, number * sending + once, self._updating()),
-            Traffic(data, number * tensor + replicated, number * pipeline + tied, host),
+            computing + recomputing + sending + dispatching,
+            Seconds(
+                number * computing,
+                number * recomputing,
+                number * sending + once,
+                number * dispatching,
+                self._updating(),
+            ),
+            Traffic(data, number * expert, number * tensor + replicated, number * pipeline + tied, host),
         )
 
     def _blocks(self, counts: Counts, is_recompute: bool = False) -> float:
@@ -176,8 +203,12 @@ class _RankTiming:
         )
         moved += share * 3 * self._size * (counts.trained + counts.frozen) * self._tp.outer
         moved += 0 if is_recompute else 2 * self._size * counts.expert_grads
-        working = 2 * tokens * (weights / efficiency.products + attended / efficiency.attention) / self._flops
-        return self._with_host(working + moved / self._bandwidth, share * counts.calls * efficiency.call)
+        experts = counts.trained_experts + counts.frozen_experts
+        wasted = efficiency.idle_rows * (experts if is_recompute else 2 * experts + counts.trained_experts)
+        products = (tokens * weights + wasted) / efficiency.products
+        working = 2 * (products + tokens * attended / efficiency.attention) / self._flops
+        waiting = counts.host_waits * efficiency.host_wait
+        return self._with_host(working + moved / self._bandwidth, share * counts.calls * efficiency.call) + waiting
 
     def _head(self, is_replayed: bool) -> float:
         if not (head := self.own.head):
@@ -191,8 +222,7 @@ class _RankTiming:
 
     def _grad_accumulation(self) -> float:
         """Each micro-batch's gradients are added to the earlier ones, and a table's is mostly zeros."""
-        state, later = self._state, 1 - 1 / self._micro.number
-        sums = state.master * self._all.trained if state.accumulates_unsharded else state.shard(self._all)
+        sums, later = self._state.grad_sums(self._all), 1 - 1 / self._micro.number
         return (3 * later * sums + self._size * self.own.table.trained) / self._bandwidth
 
     def _page_faults(self) -> float:
@@ -214,6 +244,18 @@ class _RankTiming:
         numbers += ends * 2 * tokens * self.inputs.stats.width * (tp.inner - 1) / tp.inner
         return self._size * numbers, self._transfer_time(self._size * numbers, self._tensor_speed, messages)
 
+    def _expert_traffic(self, recomputed: Counts) -> tuple[float, float]:
+        """Return the bytes and the seconds for a micro-batch. Each tensor rank dispatches whole rows."""
+        layout, blocks, mixture = self._layout, self.own.blocks, self.inputs.stats.mixture
+        if layout.expert == 1 or mixture is None:
+            return 0, 0
+        size = self._size * self._micro.tokens * (2 * blocks.dispatched + recomputed.dispatched)
+        # A forward pass has an all-gather of counts and two all-to-alls, and backward two more.
+        messages = (5 * blocks.host_waits + 3 * recomputed.host_waits) * (layout.expert - 1)
+        speed = self.hardware.all_to_all_speed(layout.expert, layout.tensor, layout.ranks)
+        busiest = size * expert_load(mixture.experts, layout.expert)
+        return size * (1 - 1 / layout.expert), self._transfer_time(busiest, speed, messages)
+
     def _pipeline_traffic(self) -> tuple[float, float]:
         if self._layout.pipeline == 1:
             return 0, 0
@@ -228,30 +270,40 @@ class _RankTiming:
         state, layout, own, number = self._state, self._layout, self.own, self._micro.number
         if not state.has_fsdp:
             return 0, 0, 0
-        shards, replicas = state.shards, layout.data_ranks // state.shards
         units = 1 + own.blocks.calls / max(1, own.block.calls)
-        speed = self.hardware.speed_between(shards, layout.tensor, layout.ranks)
-        others = (shards - 1) / shards
-
-        def collective(size: float, count: float, copies: float) -> float:
-            moving = self._transfer_time(size * others, speed, count * (shards - 1))
-            return moving + copies * size / self._bandwidth + count * 5 * self._efficiency.call
-
-        blocks, root, gradients = state.gathered(own.blocks), state.gathered(own.root), state.shard(self._all)
-        copies = 3 / shards if state.is_unbuffered else 3
-        gathering, reducing = collective(blocks, units, copies), collective(shards * gradients, units, copies)
-        across = 2 * gradients * (replicas - 1) / replicas
-        far = self.hardware.speed_between(replicas, shards * layout.tensor, layout.ranks)
-        joining = self._transfer_time(across, far, 2 * units * (replicas - 1))
         gathers, reductions = 2 * number if state.reshards_blocks else 1, 1 if state.accumulates_unsharded else number
-        sent = others * (gathers * blocks + root + reductions * shards * gradients) + across
+        sent, gathering, reducing, joining = 0.0, 0.0, 0.0, 0.0
+        for (kept, blocks), (_, trained) in zip(state.parts(own.blocks), state.parts(self._all), strict=True):
+            if not kept.has_fsdp:
+                continue
+            weights, gradients, replicas = kept.gathered(blocks), kept.shard(trained), kept.holders // kept.shards
+            gathering += self._collective(kept, weights, units)
+            reducing += self._collective(kept, kept.shards * gradients, units)
+            across = 2 * gradients * (replicas - 1) / replicas
+            far = self.hardware.speed_between(replicas, kept.shards * self._stride(kept), layout.ranks)
+            joining += self._transfer_time(across, far, 2 * units * (replicas - 1))
+            sent += (1 - 1 / kept.shards) * (gathers * weights + reductions * kept.shards * gradients) + across
+        root = state.gathered(own.root)
+        sent += (1 - 1 / state.shards) * root
 
         forward, backward = _FORWARD * busy, (1 - _FORWARD) * busy
         in_backward = gathering * state.reshards_blocks + reducing * (not state.accumulates_unsharded)
         each = self._exposed(gathering * state.reshards_blocks, forward) + self._exposed(in_backward, backward)
         last = self._exposed(in_backward + reducing * state.accumulates_unsharded + joining, backward)
-        once = self._exposed(gathering * (not state.reshards_blocks), forward) + collective(root, 1, copies)
+        once = self._exposed(gathering * (not state.reshards_blocks), forward) + self._collective(state, root, 1)
         return sent, each, once + last - self._exposed(in_backward, backward)
+
+    def _collective(self, state: StateBytes, size: float, count: float) -> float:
+        """Return the seconds of `count` all-gathers or reduce-scatters, of `size` bytes in all, with FSDP's copies."""
+        shards = state.shards
+        speed = self.hardware.speed_between(shards, self._stride(state), self._layout.ranks)
+        moving = self._transfer_time(size * (shards - 1) / shards, speed, count * (shards - 1))
+        copies = 5 if state.shards_rows else 3 / shards if state.is_unbuffered else 3
+        return moving + copies * size / self._bandwidth + count * 5 * self._efficiency.call
+
+    def _stride(self, state: StateBytes) -> int:
+        """Return how far apart the ranks lie that hold the same parameters."""
+        return self._layout.tensor * self._layout.data_ranks // state.holders
 
     def _offload_traffic(self, busy: float) -> tuple[float, float, float]:
         state, number = self._state, self._micro.number

@@ -15,7 +15,6 @@ from torch.distributed.flight_recorder.components.loader import read_dump
 import plait
 from plait import compat
 from plait.distributed.comm import DistGroup
-from plait.kernels.grouped_mm import Groups
 from plait.parallel.expert import AllToAllDispatcher
 from tests import emulator
 
@@ -71,7 +70,9 @@ def test_a_rank_that_spins_for_expert_parallels_counts_is_known_to_wait():
             spin = partial(hashlib.pbkdf2_hmac, "sha256", b"", b"", 10**8)
             group.all_gather = lambda sizes: SimpleNamespace(cpu=spin)
         dispatcher = AllToAllDispatcher(torch.nn.Module(), group, [range(1), range(1, 2)])
-        dispatcher(torch.ones(2, 8, device="cuda"), Groups(torch.ones(2, dtype=torch.long, device="cuda")))
+        dispatcher(
+            torch.ones(2, 8, device="cuda"), *(torch.ones(2, 1, dtype=own, device="cuda") for own in (torch.long, None))
+        )
 
     with pytest.raises(plait.PlaitError, match=r"(?s)Rank 1 is late.*Rank 0, waiting in _download"):
         plait.launch(leave_rank_0_waiting, 2, device="cuda", hang_timeout=timeout)

@@ -31,9 +31,11 @@ def test_a_search_tries_the_expert_sizes_that_the_model_and_the_ranks_allow(mixt
         found.setdefault(each["layout"]["expert"], each["traffic"])
     assert sorted(found) == [1, 2, 4]
     assert found[4]["data"] < found[2]["data"] < found[1]["data"]
-    # Each row goes out and back, in forward and in backward, unless its expert is on its own rank.
-    rows = ROWS // 8 * LENGTH * TOP_K * BLOCKS
-    assert [found[size]["expert"] for size in (1, 2, 4)] == [4 * rows * 2 * WIDTH * away for away in (0, 1 / 2, 3 / 4)]
+    # A token goes out and back, in forward and in backward, to each other rank that has one of its experts.
+    # Of the 15 pairs of 6 experts, 12 have one among the other rank's 3.
+    tokens = ROWS // 8 * LENGTH * BLOCKS
+    assert [found[size]["expert"] for size in (1, 2)] == pytest.approx([0, 4 * tokens * 2 * WIDTH * 12 / 15], abs=1)
+    assert found[2]["expert"] < found[4]["expert"] < 4 * tokens * 2 * WIDTH * TOP_K * 3 / 4
 
 
 def test_a_given_expert_size_is_kept_and_shown_with_its_margin(mixture):

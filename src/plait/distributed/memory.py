@@ -68,5 +68,6 @@ def add_oom_advice(error: BaseException) -> None:
     if isinstance(error, torch.OutOfMemoryError):
         error.add_note(
             "To need less memory, set a lower layout.micro_batch_tokens, layout.recompute=1, "
-            "layout.offload=auto or, on several ranks, layout.zero=3. With offload=auto, lower layout.device_memory."
+            "layout.offload=auto or, on several ranks, layout.zero=3. With offload=auto, lower layout.device_memory. "
+            "For a mixture of experts on several ranks, raise layout.expert."
         )

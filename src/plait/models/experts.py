@@ -35,3 +35,8 @@ def stacked_tensors(experts: Any) -> dict[str, torch.Tensor]:
 def experts_of_rank(experts: int, ranks: int, rank: int) -> range:
     """Return the experts that an expert-parallel rank holds. Their numbers differ by at most one."""
     return range(experts * rank // ranks, experts * (rank + 1) // ranks)
+
+
+def rank_of_expert(experts: int, ranks: int, ids: torch.Tensor) -> torch.Tensor:
+    """The inverse of `experts_of_rank`."""
+    return ((ids + 1) * ranks - 1) // experts

@@ -4,16 +4,19 @@ The ranks are data-parallel ones, so all else in the model stays as it is. No to
 runs the same operations on no rows, and so joins the same collectives in forward, backward and recomputation.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from plait.distributed.comm import Group, with_adjoint
 from plait.distributed.mesh import FSDPAxes, Mesh
-from plait.kernels.experts import Dispatcher, Permutation, run_experts
+from plait.kernels.experts import count_choices, run_experts
+from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.grouped_mm import Groups
-from plait.models.experts import experts_of_rank, find_experts, stacked_tensors
+from plait.kernels.permute import Permutation
+from plait.models.experts import experts_of_rank, find_experts, rank_of_expert, stacked_tensors
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, wrap_like
 from plait.parallel.sharding import ShardingTable
 from plait.phases import phase
@@ -38,33 +41,42 @@ def shard_experts(root: nn.Module, table: ShardingTable, mesh: Mesh) -> dict[nn.
 
 
 class AllToAllDispatcher:
-    """Sends each row to the rank that has its expert (dispatch), and brings the result back (combine)."""
+    """Sends each token to the ranks that have its experts (dispatch), and brings their weighted sums back (combine).
+
+    A token travels to a rank once, however many of its experts are there.
+    """
 
     def __init__(self, experts: nn.Module, group: Group, spans: list[range]) -> None:
-        self.run_experts: Dispatcher = partial(run_experts, experts)
+        self.run_experts: Callable[[Tensor, Groups], Tensor] = partial(run_experts, experts)
         """Runs this rank's experts, with no collective, and so may be compiled."""
-        self._group = group
-        self._experts_of = [slice(span.start, span.stop) for span in spans]
+        self._group, self._own, self._num_experts = group, spans[group.rank], spans[-1].stop
 
-    def __call__(self, rows: torch.Tensor, groups: Groups) -> torch.Tensor:
-        group, own = self._group, self._experts_of[self._group.rank]
-        counts = group.all_gather(groups.sizes)  # by the rank that sends, and by expert
-        on_host = _download(counts)
-        sent = [int(on_host[group.rank, theirs].sum()) for theirs in self._experts_of]
-        received = on_host[:, own].sum(1).tolist()
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        group, own, experts = self._group, self._own, self._num_experts
+        holders = rank_of_expert(experts, group.size, top_k_index.long())
+        destinations = holders.new_full((len(holders), group.size), group.size).scatter_(1, holders, holders)
+        counts = group.all_gather(torch.cat([count_choices(top_k_index, experts), (destinations < group.size).sum(0)]))
+        by_expert, by_rank = _download(counts).split([experts, group.size], dim=1)
+        sent, received = by_rank[group.rank].tolist(), by_rank[:, group.rank].tolist()
         dispatch = partial(group.all_to_all, send_sizes=sent, receive_sizes=received)
         combine = partial(group.all_to_all, send_sizes=received, receive_sizes=sent)
 
-        # Rows arrive sorted by their sender, and only then by expert.
-        arriving = counts[:, own]
-        by_expert = Permutation.sorting(Groups(arriving.flatten()).ids(sum(received)) % arriving.shape[1])
-        rows = by_expert.apply(with_adjoint(rows, dispatch, combine))
-        rows = self.run_experts(rows, Groups(arriving.sum(0)))
-        return with_adjoint(by_expert.undo(rows), combine, dispatch)
+        to_ranks, wide = Permutation.of(destinations, group.size, sum(sent)), at_least_fp32(top_k_weights.dtype)
+        tokens = with_adjoint(to_ranks.permute(hidden_states), dispatch, combine)
+        # The choices travel as floats, which saves an all-to-all.
+        choices = to_ranks.permute(torch.cat([top_k_index.to(wide), top_k_weights.to(wide)], dim=1))
+        chosen, weights = with_adjoint(choices, dispatch, combine).chunk(2, dim=1)
+
+        local = chosen.long() - own.start
+        local = local.where((local >= 0) & (local < len(own)), len(own))
+        to_experts = Permutation.of(local, len(own), int(by_expert[:, own.start : own.stop].sum()))
+        rows = self.run_experts(to_experts.permute(tokens), Groups(counts[:, own.start : own.stop].sum(0)))
+        sums = to_experts.unpermute(rows, weights.to(top_k_weights.dtype))
+        return to_ranks.unpermute(with_adjoint(sums, combine, dispatch)).to(hidden_states.dtype)
 
 
 @phase("waiting")
-def _download(counts: torch.Tensor) -> torch.Tensor:
+def _download(counts: Tensor) -> Tensor:
     """An all-to-all needs its sizes on the host. This is expert parallel's only wait for the device.
 
     The watchdog knows it by the busy stream. With `@waits` it would take the host's spinning for progress.

@@ -160,6 +160,12 @@ class RunMode:
     """Whether experts that go through transformers' interface run in grouped products."""
 
 
+def _ranks_reached(sizes: ExpertSizes, ranks: int) -> float:
+    """Return how many ranks hold some of a token's experts, on average if the router chooses evenly."""
+    elsewhere = sizes.experts * (1 - 1 / ranks)
+    return ranks * (1 - prod(max(0, elsewhere - drawn) / (sizes.experts - drawn) for drawn in range(sizes.active)))
+
+
 def _is_stacked(parameter: nn.Parameter, experts: int) -> bool:
     return parameter.ndim > 1 and len(parameter) == experts
 
@@ -388,17 +394,18 @@ class ModuleCounter:
         (column_outputs, width), (_, inner) = (self._shard_shape(*each)[1:][::order] for each in stacks.items())
         trains_up, trains_down = (stack.requires_grad or own in self.lora_ranks for own, stack in stacks.items())
         ranks = [self.lora_ranks[own] for own in stacks if own in self.lora_ranks]
-        # A frozen weight doesn't save its input. The results are saved where their tokens are, for the router's sake.
+        # A frozen weight doesn't save its input. The results are saved for the router's sake.
         values = width * trains_up + self._inside_expert(module, column_outputs, inner) - inner * (not trains_down)
-        saved = size * (rows * (values + sum(ranks)) + sizes.active * width)
-        # Backward holds the results' gradients, and their product with them. A dispatched row is sent and sorted again.
-        temporary = max(2 * sizes.active * width, rows * column_outputs, (sizes.active + 2 * rows) * width * is_spread)
+        saved = size * rows * (values + sum(ranks) + width)
+        copies = _ranks_reached(sizes, self.expert_ranks) * is_spread
+        # Backward holds the results' gradients, their product with them, and the gradients that have been sent here.
+        temporary = max((2 * rows + copies) * width, rows * column_outputs)
         return Counts(
             saved_bytes=saved,
             mlp_bytes=saved,
-            dispatched=2 * sizes.active * width * is_spread,
+            dispatched=2 * copies * width,
             host_waits=is_spread,
-            calls=8 + 6 * is_spread + 4 * len(ranks) + self.mode.is_cpu * sizes.experts / self.expert_ranks / 2,
+            calls=8 + 12 * is_spread + 4 * len(ranks) + self.mode.is_cpu * sizes.experts / self.expert_ranks / 2,
             dispatch_bytes=size * temporary,
         )
 

@@ -250,8 +250,8 @@ class _RankTiming:
         if layout.expert == 1 or mixture is None:
             return 0, 0
         size = self._size * self._micro.tokens * (2 * blocks.dispatched + recomputed.dispatched)
-        # A forward pass has an all-gather of counts and two all-to-alls, and backward two more.
-        messages = (5 * blocks.host_waits + 3 * recomputed.host_waits) * (layout.expert - 1)
+        # A forward pass has an all-gather of counts and three all-to-alls, and backward three more.
+        messages = (7 * blocks.host_waits + 4 * recomputed.host_waits) * (layout.expert - 1)
         speed = self.hardware.all_to_all_speed(layout.expert, layout.tensor, layout.ranks)
         busiest = size * expert_load(mixture.experts, layout.expert)
         return size * (1 - 1 / layout.expert), self._transfer_time(busiest, speed, messages)

@@ -1,11 +1,14 @@
 """Expert parallel gives the unmodified model's numbers. tests/engine/test_feature_pairs.py pairs it with the rest."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import plait
 from plait import Layout, Refusal
+from plait.engine.generation import generator
 from plait.models.experts import find_experts
 from tests.support.batches import ragged
 from tests.support.mixtures import MIXTURES, tiny_mixture
@@ -116,13 +119,15 @@ def test_a_job_of_another_size_is_refused_with_a_layout_that_fits():
 
 
 def test_a_model_that_cant_spread_its_experts_is_refused_by_name():
-    hooked = tiny("mixtral")
+    hooked, tied = tiny("mixtral"), tiny("mixtral", num_local_experts=4)
+    tied.model.layers[1].mlp.experts = tied.model.layers[0].mlp.experts
     hooked.model.norm.register_forward_hook(lambda *args: None)
     models = {
         "this llama model: it is dense.*Set layout.expert=1": tiny("llama"),
         "this Sequential model: it is dense": nn.Sequential(nn.Linear(2, 2)),
         "this jetmoe model: its experts don't go through": tiny("jetmoe", kv_channels=4),
         "more than the 3 experts of a block. Set layout.expert to one of 1, 2.": tiny("mixtral"),
+        "layers.0.mlp.experts.gate_up_proj is tied to model.layers.1": tied,
         "this mixtral model: it can't be probed, since model.norm": hooked,
     }
 
@@ -140,3 +145,15 @@ def test_experts_that_grouped_products_would_change_run_their_own_code(monkeypat
     with logged_warnings() as said:
         assert_parity(model, [Layout()], BATCH)
     assert any("Grouped products can't run this model's experts" in warning for warning in said)
+
+
+def test_generation_needs_no_room_to_gather_the_experts_of_other_ranks():
+    model = tiny_mixture("mixtral", num_local_experts=4, intermediate_size=200)
+    whole = sum(own.nbytes for own in model.parameters())
+
+    def has_room():
+        engine = plait.Engine(model, layout=Layout(data=2, expert=2, zero=3), **ON_CPU)
+        with mock.patch.object(generator, "free_memory", lambda device: 0.75 * whole / generator._FREE_SHARE):
+            return engine._generator._has_room_for_all_weights()
+
+    assert on_ranks(2, has_room)

@@ -276,7 +276,7 @@ def _refuse_unless_elementwise(optimizer: optim.Optimizer, factory: OptimizerFac
     if not all(torch.allclose(one[:2], other, atol=1e-12, rtol=1e-6) for one, other in zip(whole, half, strict=True)):
         raise Refusal(
             f"{type(optimizer).__name__}'s update changes when a matrix is split, as this layout splits them. "
-            "Set layout.zero=0 and layout.tensor=1, or use an elementwise optimizer such as AdamW."
+            "Set layout.zero=0, layout.tensor=1 and layout.expert=1, or use an elementwise optimizer such as AdamW."
         )
 
 

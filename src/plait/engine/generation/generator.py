@@ -195,9 +195,10 @@ class Generator:
             model.data_parallel.finish(with_gradients=False)
 
     def _has_room_for_all_weights(self) -> bool:
-        held = [spec.shards_of(self.mesh.rank) for spec in self.model.table.values()]
-        gathered = self.mesh.shape.size_of(self.mesh.fsdp_axes.shard) * sum(
-            shard.region.numel for own in held for shard in own
+        gathered = sum(
+            shard.region.numel * (self.mesh.shape.size_of(spec.fsdp_axes.shard) if spec.fsdp_axes else 1)
+            for spec in self.model.table.values()
+            for shard in spec.shards_of(self.mesh.rank)
         )
         device = self.mesh.device
         free = min(free_memory(device), (parse_bytes(self.layout.device_memory) or inf) - allocated(device))

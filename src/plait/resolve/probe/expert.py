@@ -7,6 +7,7 @@ from plait.config.layout import Layout, divisors
 from plait.errors import Refusal
 from plait.kernels.experts import GROUPED_EXPERTS
 from plait.models.experts import find_experts, is_mixture
+from plait.models.structure import tensors_with_names
 from plait.resolve.probe.runner import ExecutionConfig, ParityRunner
 
 
@@ -16,6 +17,8 @@ class NoExpertParallel(Refusal):
 
 def expert_sizes(model: Any, layout: Layout) -> list[int]:
     """Return the values of `layout.expert` that the ranks can give, and with which each of them gets an expert."""
+    if _tied_expert_weight(model):
+        return [1]
     fewest = min((experts.num_experts for experts in find_experts(model).values()), default=1)
     return [size for size in divisors(layout.data_ranks // layout.replicas) if size <= fewest]
 
@@ -23,6 +26,8 @@ def expert_sizes(model: Any, layout: Layout) -> list[int]:
 def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:
     if layout.expert in (sizes := expert_sizes(model, layout)):
         return
+    if names := _tied_expert_weight(model):
+        raise expert_refusal(model, layout, f"{names[0]} is tied to {names[1]}")
     if found := find_experts(model):
         fewest = min(experts.num_experts for experts in found.values())
         raise NoExpertParallel(
@@ -32,6 +37,12 @@ def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:
     if is_mixture(model):
         raise expert_refusal(model, layout, "its experts don't go through transformers' experts interface")
     raise expert_refusal(model, layout, "it is dense, and has no experts to spread")
+
+
+def _tied_expert_weight(model: Any) -> list[str]:
+    """Return the names of one. Its experts could be no FSDP unit, so FSDP would take different experts for copies."""
+    weights = {own for experts in find_experts(model).values() for own in experts.parameters()}
+    return next((names for own, names in tensors_with_names(model).items() if own in weights and len(names) > 1), [])
 
 
 def probe_expert_parallel(model: Any, layout: Layout, runner: ParityRunner, execution: ExecutionConfig) -> None:

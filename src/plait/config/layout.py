@@ -117,7 +117,8 @@ class Layout:
 
 
 def divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]
+    small = [size for size in range(1, isqrt(number) + 1) if number % size == 0]
+    return sorted({*small, *(number // size for size in small)})
 
 
 def parse_bytes(size: int | str, key: str = "layout.device_memory") -> int | None:

@@ -15,12 +15,17 @@ class NoExpertParallel(Refusal):
     """The model doesn't allow the layout's `expert`, and may run with 1."""
 
 
+def most_expert_ranks(model: Any) -> int:
+    """Return the most ranks that each get an expert, or 1 if the model's experts can't be spread."""
+    if _tied_expert_weight(model):
+        return 1
+    return int(min((experts.num_experts for experts in find_experts(model).values()), default=1))
+
+
 def expert_sizes(model: Any, layout: Layout) -> list[int]:
     """Return the values of `layout.expert` that the ranks can give, and with which each of them gets an expert."""
-    if _tied_expert_weight(model):
-        return [1]
-    fewest = min((experts.num_experts for experts in find_experts(model).values()), default=1)
-    return [size for size in divisors(layout.data_ranks // layout.replicas) if size <= fewest]
+    most = most_expert_ranks(model)
+    return [size for size in divisors(layout.data_ranks // layout.replicas) if size <= most]
 
 
 def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:
@@ -28,10 +33,9 @@ def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:
         return
     if names := _tied_expert_weight(model):
         raise expert_refusal(model, layout, f"{names[0]} is tied to {names[1]}")
-    if found := find_experts(model):
-        fewest = min(experts.num_experts for experts in found.values())
+    if find_experts(model):
         raise NoExpertParallel(
-            f"layout.expert={layout.expert} is more than the {fewest} experts of a block. "
+            f"layout.expert={layout.expert} is more than the {most_expert_ranks(model)} experts of a block. "
             f"Set layout.expert to one of {', '.join(map(str, sizes))}."
         )
     if is_mixture(model):

@@ -12,7 +12,6 @@ from plait.config.layout import Layout
 from plait.config.user_code import attribute_errors
 from plait.data.packing import PackingMode
 from plait.errors import Refusal
-from plait.models.experts import find_experts
 from plait.models.positions import rotary_threshold
 from plait.models.tiny import CannotShrink, shrink
 from plait.parallel.pipeline.partition import refuse_too_many_stages, split_point_indices
@@ -21,7 +20,7 @@ from plait.resolve.memory.counts import TPShape, splits_in
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import BatchStats, MicroBatchStats, estimate_micro_batches
 from plait.resolve.model import refuse_unsupported_config
-from plait.resolve.probe.expert import refuse_unfit_expert_size
+from plait.resolve.probe.expert import most_expert_ranks, refuse_unfit_expert_size
 from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import Resolver
 
@@ -52,7 +51,7 @@ class ProbedModel:
         """They assume the fast paths and the likeliest splits, as they do where an engine chooses its layout."""
         assert self.stats.workload.rows is not None
         self.rows: BatchStats = self.stats.workload.rows
-        self.most_expert_ranks: int = min((each.num_experts for each in find_experts(self.model).values()), default=1)
+        self.most_expert_ranks = most_expert_ranks(self.model)
         self._outcomes: dict[Layout, _Probed | Refusal] = {}
         self._stand_ins: dict[tuple[int, bool, bool, bool], _Probed] = {}
         self._starts: dict[tuple[int, str], tuple[int, ...]] = {}

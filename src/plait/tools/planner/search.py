@@ -9,7 +9,7 @@ from itertools import product
 from math import inf, isqrt
 from typing import Any
 
-from plait.config.layout import TENSOR_MODES, Layout, format_bytes, tensor_mesh_shape
+from plait.config.layout import TENSOR_MODES, Layout, divisors, format_bytes, tensor_mesh_shape
 from plait.errors import Refusal
 from plait.resolve.auto_layout import MAX_MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS
 from plait.resolve.memory.workload import MicroBatchStats, estimate_micro_batches, num_batch_shards
@@ -41,8 +41,8 @@ class SearchSpace:
 
     def meshes(self, ranks: int) -> Iterator[Layout]:
         """Yield each way to arrange the ranks, with each expert size, pipeline schedule and tensor-parallel mode."""
-        tensors = self.options("tensor", [size for size in _divisors(ranks) if size <= _MOST_TENSOR_RANKS])
-        pipelines = self.options("pipeline", [size for size in _divisors(ranks) if size <= max(1, self.blocks)])
+        tensors = self.options("tensor", [size for size in divisors(ranks) if size <= _MOST_TENSOR_RANKS])
+        pipelines = self.options("pipeline", [size for size in divisors(ranks) if size <= max(1, self.blocks)])
         for tensor, pipeline in product(tensors, pipelines):
             data, left_over = divmod(ranks, tensor * pipeline)
             if left_over or self.fixed.get("data", data) != data:
@@ -52,7 +52,7 @@ class SearchSpace:
             if 2 < 2 * pipeline <= self.blocks:
                 schedules.append("interleaved")
             schedules = list(self.options("pipeline_schedule", schedules))
-            experts = self.options("expert", [size for size in _divisors(data) if size <= self.most_expert_ranks])
+            experts = self.options("expert", [size for size in divisors(data) if size <= self.most_expert_ranks])
             for expert, split, schedule in product(experts, self._splits(tensor), schedules):
                 axes = {"data": data, "expert": expert, "tensor": tensor, "pipeline": pipeline}
                 with suppress(Refusal):
@@ -92,16 +92,11 @@ class SearchSpace:
         for mode in self.options("tensor_mode", TENSOR_MODES if tensor > 1 else ["1d"]):
             if mode != "1d" and tensor == 1 and "tensor" not in self.fixed:
                 continue
-            depths = [depth for depth in _divisors(tensor) if 1 < depth <= isqrt(tensor // depth)]
+            depths = [depth for depth in divisors(tensor) if 1 < depth <= isqrt(tensor // depth)]
             switches = [False, True] if mode == "1d" and tensor > 1 else [False]
             for depth in self.options("tensor_depth", depths if mode == "2.5d" else [1]):
                 for switch in self.options("sequence_parallel", switches):
                     yield {"tensor_mode": mode, "tensor_depth": depth, "sequence_parallel": switch}
-
-
-def _divisors(number: int) -> list[int]:
-    small = [size for size in range(1, isqrt(number) + 1) if number % size == 0]
-    return sorted({*small, *(number // size for size in small)})
 
 
 _MAX_MESHES = 6

@@ -11,7 +11,7 @@ from plait.errors import Refusal
 from plait.resolve.memory.peak import MemoryEstimate, estimate_peak_memory
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats, estimate_micro_batches, num_batch_shards
-from plait.resolve.probe.expert import expert_sizes
+from plait.resolve.probe.expert import allowed_expert_ranks
 
 log = logging.getLogger("plait")
 
@@ -90,7 +90,7 @@ def warn_if_too_large(layout: Layout, stats: ModelStats, capacity: int) -> None:
 
 def expert_advice(stats: ModelStats, layout: Layout, micro: MicroBatchStats) -> str:
     """Return a sentence, with a space before it, on the `layout.expert` that saves the most, if any saves much."""
-    sizes = {layout.expert, *expert_sizes(stats.model, layout)}
+    sizes = {layout.expert, *allowed_expert_ranks(stats.model, layout)}
     peaks = {size: estimate_peak_memory(stats, replace(layout, expert=size), micro).peak for size in sorted(sizes)}
     best = min(peaks, key=peaks.__getitem__)
     if peaks[best] > (1 - _SAVING_WORTH_NAMING) * peaks[layout.expert]:

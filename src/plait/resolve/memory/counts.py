@@ -30,7 +30,7 @@ IMBALANCE_MARGIN = 0.25
 """Under expert parallel, the busiest rank is taken to get this much more than its experts' share of the tokens."""
 
 
-def expert_load(experts: int, ranks: int) -> float:
+def busiest_rank_load(experts: int, ranks: int) -> float:
     """Return the tokens that the busiest expert rank gets, for each that it sends."""
     return 1 if ranks == 1 else (1 + IMBALANCE_MARGIN) * ceil(experts / ranks) * ranks / experts
 
@@ -371,7 +371,7 @@ class ModuleCounter:
         stacks = {f"{name}.{own}": module.get_parameter(own) for own in sizes.stacks}
         held = [self._weight(own, stack) for own, stack in stacks.items()]
         trained = sum(each.trained for each in held)
-        rows = sizes.active * expert_load(sizes.experts, self.expert_ranks)
+        rows = sizes.active * busiest_rank_load(sizes.experts, self.expert_ranks)
         # The router saves its input, and its scores before and after the softmax.
         router = self.width * self.mode.itemsize + 2 * sizes.experts * max(4, self.mode.itemsize)
         weights = rows * sum(each.trained + each.frozen for each in held) / sizes.experts

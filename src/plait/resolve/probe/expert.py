@@ -7,7 +7,8 @@ from plait.config.layout import Layout, divisors
 from plait.errors import Refusal
 from plait.kernels.experts import GROUPED_EXPERTS
 from plait.models.experts import find_experts, is_mixture
-from plait.models.structure import tensors_with_names
+from plait.models.structure import find_blocks, tensors_with_names
+from plait.names import enclosing
 from plait.resolve.probe.runner import ExecutionConfig, ParityRunner
 
 
@@ -17,22 +18,22 @@ class NoExpertParallel(Refusal):
 
 def most_expert_ranks(model: Any) -> int:
     """Return the most ranks that each get an expert, or 1 if the model's experts can't be spread."""
-    if _tied_expert_weight(model):
+    if _why_no_fsdp_units(model):
         return 1
     return int(min((experts.num_experts for experts in find_experts(model).values()), default=1))
 
 
-def expert_sizes(model: Any, layout: Layout) -> list[int]:
+def allowed_expert_ranks(model: Any, layout: Layout) -> list[int]:
     """Return the values of `layout.expert` that the ranks can give, and with which each of them gets an expert."""
     most = most_expert_ranks(model)
     return [size for size in divisors(layout.data_ranks // layout.replicas) if size <= most]
 
 
 def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:
-    if layout.expert in (sizes := expert_sizes(model, layout)):
+    if layout.expert in (sizes := allowed_expert_ranks(model, layout)):
         return
-    if names := _tied_expert_weight(model):
-        raise expert_refusal(model, layout, f"{names[0]} is tied to {names[1]}")
+    if reason := _why_no_fsdp_units(model):
+        raise expert_refusal(model, layout, reason)
     if find_experts(model):
         raise NoExpertParallel(
             f"layout.expert={layout.expert} is more than the {most_expert_ranks(model)} experts of a block. "
@@ -43,10 +44,14 @@ def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:
     raise expert_refusal(model, layout, "it is dense, and has no experts to spread")
 
 
-def _tied_expert_weight(model: Any) -> list[str]:
-    """Return the names of one. Its experts could be no FSDP unit, so FSDP would take different experts for copies."""
-    weights = {own for experts in find_experts(model).values() for own in experts.parameters()}
-    return next((names for own, names in tensors_with_names(model).items() if own in weights and len(names) > 1), [])
+def _why_no_fsdp_units(model: Any) -> str | None:
+    """Unless each experts module is a unit of its own, FSDP would take different ranks' experts for copies."""
+    found, blocks = find_experts(model), find_blocks(model)
+    if outside := next((name for name in found if not enclosing(name, blocks)), None):
+        return f"{outside} lies outside its blocks"
+    weights = {own for experts in found.values() for own in experts.parameters()}
+    tied = (names for own, names in tensors_with_names(model).items() if own in weights and len(names) > 1)
+    return next((f"{names[0]} is tied to {names[1]}" for names in tied), None)
 
 
 def probe_expert_parallel(model: Any, layout: Layout, runner: ParityRunner, execution: ExecutionConfig) -> None:

@@ -11,7 +11,7 @@ import torch
 from plait.cpu import onednn
 from plait.distributed import environment, memory
 from plait.kernels.lm_head import count_chunks
-from plait.resolve.memory.counts import Counts, TPShape, expert_load, sum_counts
+from plait.resolve.memory.counts import Counts, TPShape, busiest_rank_load, sum_counts
 from plait.resolve.memory.peak import releases_freed_memory
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import RankStats
@@ -253,7 +253,7 @@ class _RankTiming:
         # A forward pass has an all-gather of counts and three all-to-alls, and backward three more.
         messages = (7 * blocks.host_waits + 4 * recomputed.host_waits) * (layout.expert - 1)
         speed = self.hardware.all_to_all_speed(layout.expert, layout.tensor, layout.ranks)
-        busiest = size * expert_load(mixture.experts, layout.expert)
+        busiest = size * busiest_rank_load(mixture.experts, layout.expert)
         return size * (1 - 1 / layout.expert), self._transfer_time(busiest, speed, messages)
 
     def _pipeline_traffic(self) -> tuple[float, float]:

@@ -1,14 +1,22 @@
 """A mixture's balancing loss is that of each row alone, weighted by its targets, so that no layout changes it."""
 
+import math
+
 import pytest
 import torch
 
 import plait
 from plait import Layout
+from plait.training.api import start_evaluation
+from plait.training.recipes import read_recipe
+from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
 from tests.support.batches import ragged
 from tests.support.marks import layout_id
-from tests.support.models import tiny
-from tests.support.parity import assert_parity, measure_reference, measure_row_by_row
+from tests.support.mixtures import tiny_mixture
+from tests.support.models import save_with_tokenizer, tiny
+from tests.support.objectives import run_of
+from tests.support.parity import assert_parity, logged_warnings, measure_reference, measure_row_by_row
+from tests.support.runs import metrics_of
 
 
 def mixture(**changes):
@@ -68,6 +76,46 @@ def test_padding_changes_nothing():
     batch = ragged(left=True)
     batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0) + 2
     assert_parity(mixture(), [Layout()], batch, expected=measure_row_by_row(mixture(), ragged(), hf_loss))
+
+
+def test_a_model_that_has_none_says_so():
+    with logged_warnings() as said:
+        plait.Engine(tiny_mixture("deepseek_v3", num_hidden_layers=2, output_router_logits=True), device="cpu")
+    assert any("adds no balancing loss" in warning for warning in said)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Its experts' width is one that transformers' own grouped products refuse."""
+    return save_with_tokenizer(tmp_path_factory.mktemp("mixture"), "mixtral", num_hidden_layers=1)
+
+
+def with_coefficient(coefficient):
+    return {"model.config": {"output_router_logits": True, "router_aux_loss_coef": coefficient}, "train.steps": 1}
+
+
+@pytest.mark.parametrize("objective", ["dpo", "reward", "grpo", "ppo"])
+def test_every_objective_adds_it(objective, folder, tmp_path):
+    """With 2 experts for each token the loss is at least about 2, and at most 3 with 3 experts."""
+    settings = {"ppo.epochs": 1} if objective == "ppo" else {}
+    without, added = (
+        metrics_of(plait.train(run_of(objective, folder, tmp_path / str(own)) | settings | with_coefficient(own)))[0]
+        for own in (0.0, 10.0)
+    )
+    assert 19 < added["loss"] - without["loss"] < 30
+    assert added["grad_norm"] != pytest.approx(without["grad_norm"])
+    if objective == "reward":
+        classifier = RewardClassifier(str(tmp_path / "0.0/run/model"), None, torch.device("cpu"), False)
+        assert math.isfinite(*classifier([ClassifierInput("the cat sat", True)]))
+
+
+def test_the_perplexity_leaves_it_out(folder, tmp_path):
+    settings = run_of("sft", folder, tmp_path)
+    settings |= {"data.eval": settings["data.train"]}
+    without, added = (start_evaluation(read_recipe(settings | with_coefficient(own)), None) for own in (0.0, 0.5))
+    assert added["loss"] == pytest.approx(without["loss"] + added["balancing_loss"])
+    assert added["balancing_loss"] > 0.9
+    assert added["perplexity"] == pytest.approx(without["perplexity"])
 
 
 def test_it_is_zero_unless_the_config_asks_for_it():

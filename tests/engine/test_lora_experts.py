@@ -106,6 +106,9 @@ def test_experts_can_be_left_out_or_picked_by_block():
 
     assert bare(experts=False) == set()
     assert bare(targets=["layers.2.mlp.experts.down_proj"]) == {"2.mlp.experts.down_proj"}
+    assert bare(targets=["layers.2.mlp.experts"]) == {"2.mlp.experts.gate_up_proj", "2.mlp.experts.down_proj"}
+    of_one_mlp = {name for name in adapted_by_plait(model) if name.startswith("model.layers.1.mlp.")}
+    assert set(adapted_by_plait(model, targets=["layers.1.mlp.*"])) == of_one_mlp  # with its shared experts
     assert bare(train_also=["layers.1.mlp.experts", "layers.2.mlp"]) == {"1.mlp.gate.weight"}
 
 

@@ -126,7 +126,7 @@ def test_a_model_that_cant_spread_its_experts_is_refused_by_name():
         "this llama model: it is dense.*Set layout.expert=1": tiny("llama"),
         "this Sequential model: it is dense": nn.Sequential(nn.Linear(2, 2)),
         "this jetmoe model: its experts don't go through": tiny("jetmoe", kv_channels=4),
-        "more than the 3 experts of a block. Set layout.expert to one of 1, 2.": tiny("mixtral"),
+        "more than the 3 experts of a block. On 4 data ranks, set layout.expert to one of 1, 2.": tiny("mixtral"),
         "layers.0.mlp.experts.gate_up_proj is tied to model.layers.1": tied,
         "this mixtral model: it can't be probed, since model.norm": hooked,
     }

@@ -84,7 +84,8 @@ class Layout:
             ranks = f"{within} data rank{'s' * (within > 1)}{' of each replica' * (self.replicas > 1)}"
             raise Refusal(
                 f"layout.expert={self.expert} doesn't divide the {ranks}, from which its ranks are taken. "
-                f"Set layout.expert to one of {', '.join(map(str, divisors(within)))}, or use more ranks."
+                f"Set layout.expert to one of {', '.join(map(str, divisors(within)))}, "
+                f"or layout.data to a multiple of {self.expert * self.replicas}."
             )
 
     @property

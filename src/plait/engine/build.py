@@ -16,9 +16,11 @@ from plait.distributed.mesh import Mesh
 from plait.engine.weights import allocate, load_weights
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.fp64 import at_least_fp32
+from plait.models.experts import find_experts
 from plait.models.positions import rotary_threshold
 from plait.models.source import WeightLoader
 from plait.models.structure import (
+    count_parameters,
     get_tensor,
     map_tensors,
     meta_copy,
@@ -119,7 +121,9 @@ def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
     if not isinstance(root, CausalLMWithLoss):
         return SequentialMicroBatcher(layout.micro_batch_tokens, root.dtype)
     # The chunked head runs only at targets, so a target costs more than another token.
-    head_cost = hf_model.get_input_embeddings().weight.numel() / max(1, count_block_parameters(hf_model))
+    spread = find_experts(hf_model).values() if layout.expert > 1 else ()  # their work doesn't go with the rows
+    body = count_block_parameters(hf_model) - sum(map(count_parameters, spread))
+    head_cost = hf_model.get_input_embeddings().weight.numel() / max(1, body)
     packing = Packing(
         probe.execution.packing,
         layout.micro_batch_tokens,

@@ -267,7 +267,12 @@ def _select_targets(
                 "Take that out, or train those experts whole with model.lora.train_also."
             )
         log.warning("%s. Such experts stay as they are, unless model.lora.train_also names them.", cause)
-    named = set(_select("targets", globs, names, "linear layer", towers))
+    # A mixture's MLP has its routed and shared experts where a dense one has its linear layers.
+    mlps = {parent(parent(name)) for name in experts}
+    holders = [*dict.fromkeys(parent(name) for name in names if parent(parent(name)) in mlps)]
+    holders = [name for name in holders if name not in names]
+    named = set(_select("targets", globs, names + holders, "linear layer", towers))
+    named |= {name for name in names if parent(name) in holders and parent(name) in named}
     if routers and "**" in globs and not _peft_takes_routers(routers, model):
         by_name = _matching([glob for glob in globs if glob != "**"], all_names(routers.values()))
         named -= set(all_names(routers.values())) - set(by_name)

@@ -186,13 +186,16 @@ def announce_reads(output: Any, announce: Callable[[str], None]) -> None:
         output._announce = announce
 
 
-def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int]:
-    """Return the built-in loss's sum and count. `scale` is the gradient that the sum will get."""
+def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int, dict[str, torch.Tensor]]:
+    """Return the built-in loss's sum, count and metrics. `scale` is the gradient that the sum will get."""
     if not len(targets := output._micro.targets):
-        return output._states.new_zeros((), dtype=output._loss_dtype), 0
+        return output._states.new_zeros((), dtype=output._loss_dtype), 0, {}
     selected = output._activations.select_tokens(output._states, output._micro.predictors)
     total = selected.total(cross_entropy_sum(output._head, selected.states, selected.own(targets), scale))
-    return total + output.balancing_loss.sum() if output._balance else total, len(targets)
+    if not output._balance:
+        return total, len(targets), {}
+    balancing = output.balancing_loss.sum()
+    return total + balancing, len(targets), {"balancing_loss": balancing}
 
 
 class _LazyMapping(Mapping[str, Any]):

@@ -40,7 +40,8 @@ def evaluate_recipe(recipe: Recipe, initial_model: ModelSection | None) -> dict[
         means, count = evaluate(objective, rows, recipe.train.batch_size, "of the model")
     if not factory.traits.is_sft:
         return means | {"rows": len(rows)}
-    return means | {"perplexity": exp(min(means["loss"], 700)), "rows": len(rows), "targets": int(count)}
+    cross_entropy = means["loss"] - means.get("balancing_loss", 0)
+    return means | {"perplexity": exp(min(cross_entropy, 700)), "rows": len(rows), "targets": int(count)}
 
 
 def _read_data(factory: ObjectiveFactory, recipe: Recipe) -> tuple[Inputs, Dataset | None, Dataset]:

@@ -37,7 +37,7 @@ def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:
     if find_experts(model):
         raise NoExpertParallel(
             f"layout.expert={layout.expert} is more than the {most_expert_ranks(model)} experts of a block. "
-            f"Set layout.expert to one of {', '.join(map(str, sizes))}."
+            f"On {layout.data_ranks} data ranks, set layout.expert to one of {', '.join(map(str, sizes))}."
         )
     if is_mixture(model):
         raise expert_refusal(model, layout, "its experts don't go through transformers' experts interface")

@@ -52,6 +52,10 @@ _CANDIDATES = [
     (VARLEN_ATTENTION, PackingMode.ALONE),
 ]
 """The pairs of attention and packing that are tried, from the fastest to the slowest."""
+_NO_BALANCING_LOSS = (
+    "The config has output_router_logits=true, but this model adds no balancing loss, or one with a coefficient of 0. "
+    "Routers that have a selection bias are balanced by model.moe_router_bias_update_rate."
+)
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             tensor = probe_tensor(model, plan, replace(layout, expert=1), runner, execution)
             if recomputed(plan):
                 _check_recompute(runner, execution, plan)
+            idle = [_NO_BALANCING_LOSS] if has_balancing_loss(model) and not runner.adds_balancing_loss else []
     except CannotProbe as reason:
         if has_balancing_loss(model):
             raise _balancing_refusal(f"can't be probed: {reason}") from None
@@ -114,7 +119,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         return ProbeResult(
             ExecutionConfig(), positions, tensor, warnings=[warning, *tensor.warnings], skip_reason=str(reason)
         )
-    warnings = [*_slow_path_warnings(model, execution), *tensor.warnings]
+    warnings = [*_slow_path_warnings(model, execution), *idle, *tensor.warnings]
     return ProbeResult(
         execution, positions, tensor, stage_deps, warnings, block_parameters=count_block_parameters(model)
     )

@@ -152,9 +152,9 @@ class ParityRunner:
             ]
             targets = [row[1:] for row in self._rows]
             loss = nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets), reduction="sum")
-            if has_balancing_loss(self.tiny):
-                for row in self._rows:
-                    loss = loss + (len(row) - 1) * balancing_loss(self.tiny, row[None])
+            balanced = self._rows if has_balancing_loss(self.tiny) else []
+            terms = [(len(row) - 1) * balancing_loss(self.tiny, row[None]) for row in balanced]
+            loss, self.adds_balancing_loss = sum(terms, loss), any(terms)
         gradients = _gradients(loss, self.tiny)
         self._loss = loss.detach()
         self._gradients = {names[0]: gradients[tensor] for tensor, names in self.names.items() if tensor in gradients}

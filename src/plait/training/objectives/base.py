@@ -75,6 +75,11 @@ class Objective:
     Traits: ClassVar = Traits  # so that a user's class can return `cls.Traits(...)`, without an import
 
 
+def balancing_loss_of_pairs(out: Any) -> Any:
+    """Returns each pair's mean balancing loss, which is 0 unless a mixture's config has one."""
+    return (out.balancing_loss.sum(1) / out.mask.sum(1).clamp(min=1)).view(-1, 2).mean(1)
+
+
 def _average_metrics(result: Result) -> Result:
     return replace(result, metrics={name: total / (result.count or 1) for name, total in result.metrics.items()})
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import plait
 from plait.config.recipe import Section, setting
 from plait.config.values import Positive
-from plait.training.objectives.base import Objective, Traits, register_objective
+from plait.training.objectives.base import Objective, Traits, balancing_loss_of_pairs, register_objective
 
 if TYPE_CHECKING:
     from plait.training.setup import Setup
@@ -47,5 +47,6 @@ class DPO(Objective):
             losses = (1 - (chosen - rejected)).relu()
         else:
             losses = -logsigmoid(chosen - rejected)
+        losses = losses + balancing_loss_of_pairs(out)
         metrics = {"accuracy": chosen > rejected, "chosen_reward": chosen, "rejected_reward": rejected}
         return plait.Loss(losses.sum(), len(losses), {name: values.sum() for name, values in metrics.items()})

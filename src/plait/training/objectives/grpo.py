@@ -72,7 +72,9 @@ class GRPO(OnPolicy):
             # Even where it is 1, the importance ratio makes the gradient that of the KL divergence.
             kl = (ref_log_ratios.expm1() - ref_log_ratios) * log_ratios.exp()
             losses, metrics["kl"] = losses + settings.beta * kl, kl.sum()
-        return plait.Loss(losses.sum(), out.mask.sum(), metrics | {"clip_share": is_clipped.sum()})
+        return plait.Loss(
+            losses.sum() + out.balancing_loss.sum(), out.mask.sum(), metrics | {"clip_share": is_clipped.sum()}
+        )
 
 
 def group_advantages(groups: Tensor, scale: str) -> Tensor:

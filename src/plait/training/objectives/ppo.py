@@ -78,7 +78,8 @@ class PPO(OnPolicy):
         clipped = values.clamp(old_values - settings.cliprange_value, old_values + settings.cliprange_value)
         value_loss = (values - returns).square().maximum((clipped - returns).square()).sum() / 2
         metrics = {"entropy": entropy.sum(), "clip_share": is_clipped.sum(), "value_loss": value_loss}
-        return plait.Loss(losses.sum() + settings.vf_coef * value_loss, out.mask.sum(), metrics)
+        total = losses.sum() + settings.vf_coef * value_loss + out.balancing_loss.sum()
+        return plait.Loss(total, out.mask.sum(), metrics)
 
 
 def _values(out: plait.Output) -> Tensor:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import plait
 from plait.config.recipe import Section, setting
 from plait.config.values import Amount
-from plait.training.objectives.base import Objective, Traits, register_objective
+from plait.training.objectives.base import Objective, Traits, balancing_loss_of_pairs, register_objective
 
 if TYPE_CHECKING:
     from plait.training.setup import Setup
@@ -40,5 +40,6 @@ class RewardModelling(Objective):
         scores = out.heads["score"][..., 0].gather(1, last)
         chosen, rejected = scores.to(torch.promote_types(scores.dtype, torch.float32)).view(-1, 2).unbind(1)
         losses = -torch.nn.functional.logsigmoid(chosen - rejected) + self.centering * (chosen + rejected).square()
+        losses = losses + balancing_loss_of_pairs(out)
         metrics = {"accuracy": (chosen > rejected).sum(), "margin": (chosen - rejected).sum()}
         return plait.Loss(losses.sum(), len(losses), metrics)

@@ -11,15 +11,18 @@ from safetensors.torch import save_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
+from plait.compat.experts import set_implementation
 from plait.data.chats.messages import make_message
 from plait.data.chats.template import ChatTemplate
 from plait.data.dataset import Prompt
 from plait.errors import Refusal, first_line
 from plait.kernels.attention import disable_cudnn_sdpa
+from plait.kernels.experts import GROUPED_EXPERTS
 from plait.models.adapter_keys import renamed_for
 from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX, read_config, read_tensors
 from plait.models.classifier import SCORE, SCORE_WEIGHT
 from plait.models.config import open_config, open_tokenizer
+from plait.models.experts import find_experts
 from plait.models.hub import has_file
 from plait.models.positions import declared_positions
 from plait.models.tiny import silence_transformers
@@ -49,6 +52,8 @@ class RewardClassifier:
             ) from error
         if (tokenizer := open_tokenizer(name, None, trust_remote_code)) is None:
             raise Refusal(f"The reward {name} has no tokenizer files. Save its tokenizer into its folder.")
+        for experts in find_experts(model).values():  # transformers' own grouped products fail on some widths
+            set_implementation(experts, GROUPED_EXPERTS)
         tokenizer.truncation_side = "left"  # the completion is at the end
         self._model, self._tokenizer = model.eval().to(device), tokenizer
         self._template = ChatTemplate(tokenizer, date)

@@ -71,7 +71,7 @@ def on_all_axes():
 def test_a_step_on_all_axes_enters_at_most_25_files(on_all_axes):
     files = set().union(*(files for _, _, files in on_all_axes))
     assert "engine/step.py" in files
-    assert len(files) <= 25, sorted(files)
+    assert len(files) <= 25, " ".join(sorted(files))
 
 
 def test_a_healthy_step_pickles_nothing_once_its_metrics_have_names(on_all_axes):

@@ -6,6 +6,7 @@ import torch
 import plait
 from plait import Layout
 from plait.cpu import dropout as kernels
+from plait.engine.optim import step_on_scaled_grads
 from plait.kernels import attention, flash
 from plait.kernels.fp64 import force_fp64
 from plait.parallel import compile as compiling
@@ -166,3 +167,16 @@ def test_no_expert_makes_a_gradient_of_the_whole_stacks_size(layout):
     assert whole_gradients(lambda: engine.step(batch)) == 0
     assert_parity(model, [layout], batch)
     assert whole_gradients(lambda: model(**batch).logits.sum().backward()) > 0
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_fused_adam_steps_on_scaled_gradients_and_a_hook_sees_them(has_hook):
+    weights, seen = [torch.nn.Parameter(torch.ones(5)) for _ in range(2)], []
+    ours, stock = (torch.optim.AdamW([own], eps=1.0, fused=True) for own in weights)
+    if has_hook:
+        ours.register_step_pre_hook(lambda *_: seen.append(weights[0].grad.clone()))
+    weights[0].grad, weights[1].grad = torch.arange(5.0), torch.arange(5.0) / 8
+    step_on_scaled_grads(ours, [weights[0].grad], 1 / 8)
+    stock.step()
+    assert torch.equal(*weights)
+    assert [torch.equal(own, weights[1].grad) for own in seen] == [True] * has_hook

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils import _pytree
 
 # --- torch ---
@@ -34,6 +35,8 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 
 # A step calls these often, so they are bound once, and have no wrapper.
 foreach_mul_ = torch._foreach_mul_
+step_pre_hooks = attrgetter("_optimizer_step_pre_hooks")
+global_step_pre_hooks = _global_optimizer_pre_hooks
 is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
 tensor_version: Callable[[torch.Tensor], int] = attrgetter("_version")
 """Returns how often a tensor has been written in place."""

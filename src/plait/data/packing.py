@@ -63,6 +63,8 @@ class Packing:
     """The work that the head does for a target, in units of the work that the body does for a token."""
     batch_multiple: int = 1
     length_multiple: int = 1
+    attention_cost: float = 0.0
+    """Attention's work on a row over the square of its length, in the same units."""
 
     def for_batch(self, batch: Batch) -> "Packing":
         if self.arrangement is PackingMode.ALONE or batch.has_plain_positions:
@@ -88,7 +90,10 @@ class Packing:
             ]
         else:
             groups = [SampleGroup((row.index,), (row,)) for row in batch.rows]
-        return balance(groups, count, lambda one: sum(len(row) + self.target_cost * row.targets for row in one.rows))
+        return balance(groups, count, lambda one: sum(self._cost(len(row), row.targets) for row in one.rows))
+
+    def _cost(self, tokens: int, targets: int) -> float:
+        return tokens + self.target_cost * targets + self.attention_cost * tokens**2
 
     def micro_batches(self, share: list[SampleGroup]) -> list[SampleGroup]:
         """Return one group for each micro-batch, by first-fit decreasing."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from plait.config.layout import Layout
 from plait.data.batch import InputLimits
 from plait.data.packing import MicroBatcher, Packing, TokenMicroBatcher
 from plait.data.sequential import SequentialMicroBatcher
@@ -16,11 +17,9 @@ from plait.distributed.mesh import Mesh
 from plait.engine.weights import allocate, load_weights
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.fp64 import at_least_fp32
-from plait.models.experts import find_experts
 from plait.models.positions import rotary_threshold
 from plait.models.source import WeightLoader
 from plait.models.structure import (
-    count_parameters,
     get_tensor,
     map_tensors,
     meta_copy,
@@ -121,8 +120,11 @@ def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
     if not isinstance(root, CausalLMWithLoss):
         return SequentialMicroBatcher(layout.micro_batch_tokens, root.dtype)
     # The chunked head runs only at targets, so a target costs more than another token.
-    spread = find_experts(hf_model).values() if layout.expert > 1 else ()  # their work doesn't go with the rows
-    body = count_block_parameters(hf_model) - sum(map(count_parameters, spread))
+    body, attention = float(count_block_parameters(hf_model)), 0.0
+    if layout.expert > 1:
+        # The experts' work doesn't go with the rows, so attention is much of what does. It runs at about half speed.
+        blocks = resolved.stats.by_pipeline_rank(Layout())[0].blocks
+        body, attention = blocks.matmul_weights - blocks.routed_weights, 2 * blocks.attention_macs
     head_cost = hf_model.get_input_embeddings().weight.numel() / max(1, body)
     packing = Packing(
         probe.execution.packing,
@@ -130,6 +132,7 @@ def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
         rotary_threshold(hf_model.config),
         head_cost if probe.execution.backbone else 0.0,
         batch_multiple=root.tp_state.activations.batch_multiple,
+        attention_cost=attention / max(1, body),
     )
     return TokenMicroBatcher(packing, _input_limits(hf_model, probe.max_positions))
 

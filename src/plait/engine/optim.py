@@ -115,12 +115,11 @@ class MasterOptimizer:
         for shard in self.shards:
             grad = None if shard.spec.path in unused else self._grad(shard)
             shard.value.grad = None if grad is None else grad[shard.region.index]
-        if grads := [shard.value.grad for shard in self.shards if shard.value.grad is not None]:
-            compat.foreach_mul_(grads, factor)
+        grads = [shard.value.grad for shard in self.shards if shard.value.grad is not None]
         self.updates_begun += 1
         if self.optimizer:
             try:
-                self.optimizer.step()
+                step_on_scaled_grads(self.optimizer, grads, factor)
             except torch.OutOfMemoryError as error:  # its first step makes its state
                 add_oom_advice(error)
                 raise
@@ -244,6 +243,27 @@ class LossScaler:
     def restore(self, state: tuple[float, int] | None) -> None:
         if self.is_dynamic and state is not None:
             self.value, self._good_steps = state
+
+
+def step_on_scaled_grads(optimizer: Any, grads: list[torch.Tensor], factor: float) -> None:
+    """Step with `grads` times `factor`. Fused Adam scales them as it reads them, which saves a pass over memory."""
+    scales_itself = (
+        type(optimizer) in (optim.Adam, optim.AdamW)
+        and all(group["fused"] for group in optimizer.param_groups)
+        and all(grad.dtype == torch.float32 for grad in grads)  # its scale is an fp32 number
+        and len({grad.device for grad in grads}) == 1
+        and not (compat.step_pre_hooks(optimizer) or compat.global_step_pre_hooks)  # which would see the gradients
+    )
+    if not scales_itself:
+        if grads:
+            compat.foreach_mul_(grads, factor)
+        optimizer.step()
+        return
+    optimizer.grad_scale = torch.full((), 1 / factor, device=grads[0].device, dtype=torch.float32)  # as GradScaler does
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.grad_scale
 
 
 def _make_optimizer(factory: OptimizerFactory, named: list[tuple[str, nn.Parameter]]) -> optim.Optimizer:

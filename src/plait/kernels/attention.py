@@ -24,6 +24,9 @@ from plait.fast_paths import FastPath
 from plait.kernels import flash
 from plait.self_test import passes_self_test
 
+_CPU_KERNEL_BLOCK = 512
+_QUERIES_AT_ONCE = 64
+
 VARLEN_ATTENTION = "plait_by_row"
 """The name of this `attn_implementation` in transformers' registries."""
 
@@ -159,11 +162,35 @@ def _attend_by_sequence(qkv_THD: list[Tensor], lengths: list[int], scale: float,
         if dropout:
             output = causal_attention(query, key, value, scale, dropout)
         else:
-            output = nn.functional.scaled_dot_product_attention(
-                query, key, value, is_causal=True, scale=scale, enable_gqa=True
-            ).transpose(1, 2)
+            output = causal_sdpa(query, key, value, scale)
         outputs.append(output.flatten(0, 1))
     return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs)
+
+
+def causal_sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attend from `[batch, heads, length, head_dim]` to `[batch, length, heads, head_dim]`.
+
+    The CPU's kernel skips masked keys only in whole blocks, so a shorter sequence is given to it in parts.
+    """
+    if not (query.is_cpu and 1.5 * _QUERIES_AT_ONCE < query.shape[2] <= _CPU_KERNEL_BLOCK):
+        return nn.functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+    outputs, seen = [], 0
+    for queries in query.split(_QUERIES_AT_ONCE, dim=2):
+        first, seen = seen, seen + queries.shape[2]
+        mask = _causal_bias(query.dtype)[first:seen, :seen]
+        output = nn.functional.scaled_dot_product_attention(
+            queries, key[:, :, :seen], value[:, :, :seen], mask, scale=scale, enable_gqa=True
+        )
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1)
+
+
+@cache
+@torch.inference_mode(False)
+def _causal_bias(dtype: torch.dtype) -> Tensor:
+    return torch.full((_CPU_KERNEL_BLOCK, _CPU_KERNEL_BLOCK), -torch.inf, dtype=dtype, device="cpu").triu(1)
 
 
 # --- SDPA and masks on shapes that change from call to call ---

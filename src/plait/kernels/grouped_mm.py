@@ -81,15 +81,19 @@ def _torch_wgrad(x_TM: Tensor, y_TN: Tensor, offsets: Tensor) -> Tensor:
 
 def _aligned(tensor: Tensor, dims: int = 1) -> Tensor:
     """Return the tensor in row-major order at an aligned address, with zeros that align its last `dims` sizes."""
-    multiple = _ALIGNMENT // tensor.itemsize
-    shape = [*tensor.shape[:-dims], *(size + -size % multiple for size in tensor.shape[-dims:])]
-    # `is_contiguous` ignores the stride of a single row, and the kernel doesn't.
-    is_dense = tensor.is_contiguous() and tensor.stride(-2) == shape[-1]
-    if is_dense and shape == list(tensor.shape) and tensor.data_ptr() % _ALIGNMENT == 0:
+    if _is_aligned(tensor, dims):
         return tensor
-    padded = tensor.new_zeros(shape)
+    multiple = _ALIGNMENT // tensor.itemsize
+    padded = tensor.new_zeros([*tensor.shape[:-dims], *(size + -size % multiple for size in tensor.shape[-dims:])])
     padded[tuple(map(slice, tensor.shape))] = tensor
     return padded
+
+
+def _is_aligned(tensor: Tensor, dims: int) -> bool:
+    # `is_contiguous` ignores the stride of a single row, and the kernel doesn't.
+    is_dense = tensor.is_contiguous() and tensor.stride(-2) == tensor.shape[-1]
+    in_bytes = (tensor.data_ptr(), *(size * tensor.itemsize for size in tensor.shape[-dims:]))
+    return is_dense and not any(own % _ALIGNMENT for own in in_bytes)
 
 
 def _is_transposed(w_EMN: Tensor) -> bool:
@@ -121,6 +125,8 @@ def _triton_wgrad(x_TM: Tensor, y_TN: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _loop_fprop(x_TM: Tensor, w_EMN: Tensor, offsets: Tensor) -> Tensor:
+    if _has_torch_loop(x_TM, w_EMN.mT if _is_transposed(w_EMN) else w_EMN):
+        return nn.functional.grouped_mm(x_TM, w_EMN, offs=offsets)
     sizes, y_TN = _group_sizes(offsets), x_TM.new_empty(len(x_TM), w_EMN.shape[2])
     for size, x, w, y in zip(sizes, x_TM.split(sizes), w_EMN, y_TN.split(sizes), strict=True):
         if size:
@@ -129,10 +135,17 @@ def _loop_fprop(x_TM: Tensor, w_EMN: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _loop_wgrad(x_TM: Tensor, y_TN: Tensor, offsets: Tensor) -> Tensor:
+    if _has_torch_loop(x_TM, y_TN):
+        return nn.functional.grouped_mm(x_TM.T, y_TN, offs=offsets)
     sizes, grad_EMN = _group_sizes(offsets), _empty_wgrad(x_TM, y_TN, offsets)
     for x, y, grad in zip(x_TM.T.split(sizes, dim=1), y_TN.split(sizes), grad_EMN, strict=True):
         torch.mm(x, y, out=grad)
     return grad_EMN
+
+
+def _has_torch_loop(*tensors: Tensor) -> bool:
+    """On the CPU torch's `grouped_mm` is the same loop in C++, but it has no fp64 and wants aligned widths."""
+    return all(own.is_cpu and own.dtype != torch.float64 and _is_aligned(own, dims=own.ndim - 1) for own in tensors)
 
 
 def _group_sizes(offsets: Tensor) -> list[int]:

@@ -79,7 +79,8 @@ def compiled_and_eager(model, layout, batches, **options):
 @pytest.mark.parametrize("family", sweep_except([*MIXTURES], "qwen3_moe"))
 def test_one_compilation_serves_all_blocks_lengths_and_routings(family):
     options = {"lora": {"rank": 2}} if family in ("qwen3_moe", "deepseek_v3") else {}
-    changes = {"first_k_dense_replace": 0} if family in ("deepseek_v3", "glm4_moe") else {}
+    without_loss = {"first_k_dense_replace": 0, "output_router_logits": False}  # these two have no balancing loss
+    changes = without_loss if family in ("deepseek_v3", "glm4_moe") else {}
     batches = [ragged(range(2, 50)), ragged(range(20, 56), seed=1)]
     pairs, said, counts = compiled_and_eager(mixture(family, **changes), Layout(recompute=0.5), batches, **options)
     kinds_of_block = 2 if family == "gpt_oss" else 1  # with and without a window

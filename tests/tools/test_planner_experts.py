@@ -55,7 +55,10 @@ def test_a_given_expert_size_is_kept_and_shown_with_its_margin(mixture):
     ("words", "said"),
     [
         ("layout.expert=3 --ranks 8", "one of 1, 2, 4"),
-        ("layout.expert=8 --ranks 8", "more than the 6 experts of a block. Set layout.expert to one of 1, 2, 4."),
+        (
+            "layout.expert=8 --ranks 8",
+            "more than the 6 experts of a block. On 8 data ranks, set layout.expert to one of 1, 2, 4.",
+        ),
         ("layout.expert=8", "more than the 6 experts"),
     ],
 )

@@ -38,8 +38,7 @@ def cast_buffers(root: nn.Module, paths: Sequence[str], dtype: torch.dtype) -> I
         yield
     finally:
         for path, buffer in wide.items():
-            if (now := get_tensor(root, path)) is not narrow[path] or compat.tensor_version(
-                now
-            ):  # the model has written
+            now = get_tensor(root, path)
+            if now is not narrow[path] or compat.tensor_version(now):  # the model has written
                 buffer.copy_(now.detach())
             set_tensor(root, path, buffer)

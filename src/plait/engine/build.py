@@ -106,7 +106,7 @@ def _move_to_meta(edited: EditedModel, source: WeightLoader, dtype: torch.dtype)
 def _storage_dtype(name: str, tensor: torch.Tensor, source: WeightLoader, dtype: torch.dtype) -> torch.dtype:
     """A frozen weight needs no master copy. But it isn't rounded where an export has to give it back exactly."""
     if not (isinstance(tensor, nn.Parameter) and tensor.is_floating_point()):
-        # Nothing casts a buffer later, and a wide one would widen the activations that it multiplies.
+        # A buffer that is stored narrow loses nothing by staying so, and then needs no cast for each pass.
         is_narrow = source.stored_dtypes.get(name) == dtype and name not in source.in_fp32
         return dtype if is_narrow and not isinstance(source.hf_model, nn.Sequential) else tensor.dtype
     may_round = source.adapters is not None or source.stored_dtypes.get(name) == dtype

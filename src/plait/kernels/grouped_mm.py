@@ -27,7 +27,6 @@ class Groups:
     """How many rows each group has. The numbers stay on the device."""
 
     def __init__(self, sizes: Tensor) -> None:
-        self.sizes = sizes
         self.offsets = sizes.cumsum(0, dtype=torch.int32)
         """Where each group ends."""
 

@@ -17,15 +17,18 @@ class Permutation(NamedTuple):
     """For each row, its token."""
     by_token: Tensor
     """The rows, in the order of their tokens."""
-    offsets: Tensor
-    """Where each token's rows begin in that order."""
-    is_ragged: bool
+    choices: int
+    offsets: Tensor | None
+    """Where each token's rows begin in that order, unless each has a row for all of its choices."""
 
     @classmethod
     def of(cls, destinations: Tensor, limit: int, rows: int | None = None) -> Self:
         """Sort `[tokens, choices]` by value. If some are `limit`, which means nowhere, `rows` counts the others."""
-        slots, counts = destinations.flatten().argsort(stable=True)[:rows], (destinations < limit).sum(1)
-        return cls(slots, slots // destinations.shape[1], slots.argsort(), counts.cumsum(0) - counts, rows is not None)
+        slots, choices, offsets = destinations.flatten().argsort(stable=True)[:rows], destinations.shape[1], None
+        if rows is not None:
+            counts = (destinations < limit).sum(1)
+            offsets = counts.cumsum(0) - counts
+        return cls(slots, slots // choices, slots.argsort(), choices, offsets)
 
     def permute(self, tokens: Tensor) -> Tensor:
         return _Permute.apply(tokens, self)
@@ -36,10 +39,10 @@ class Permutation(NamedTuple):
 
 
 def _sum_by_token(rows: Tensor, weights: Tensor | None, order: Permutation) -> Tensor:
-    if not order.is_ragged:  # the compiler fuses these. In place, fp32 weights make no fp32 copy of the rows.
+    if order.offsets is None:  # the compiler fuses these. In place, fp32 weights make no fp32 copy of the rows.
         own = rows.index_select(0, order.by_token)
         own = own if weights is None else own.mul_(weights[order.by_token, None])
-        return own.unflatten(0, (len(order.offsets), -1)).sum(1)
+        return own.unflatten(0, (-1, order.choices)).sum(1)
     if not len(rows):
         return rows.new_zeros(len(order.offsets), rows.shape[1])
     if weights is not None and weights.dtype != rows.dtype:

@@ -27,9 +27,18 @@ def is_mixture(model: nn.Module) -> bool:
     )
 
 
+def fewest_experts(model: nn.Module) -> int:
+    """Return the fewest experts that a block has, or 0 if none go through transformers' experts interface."""
+    return min((experts.num_experts for experts in find_experts(model).values()), default=0)
+
+
+def is_stacked(tensor: torch.Tensor, experts: int) -> bool:
+    return tensor.ndim > 1 and len(tensor) == experts
+
+
 def stacked_tensors(experts: Any) -> dict[str, torch.Tensor]:
     """Return the tensors in an experts module that have a slice for each expert: weights, biases, norms and LoRA's."""
-    return {name: own for name, own in named_tensors(experts) if own.ndim > 1 and len(own) == experts.num_experts}
+    return {name: own for name, own in named_tensors(experts) if is_stacked(own, experts.num_experts)}
 
 
 def experts_of_rank(experts: int, ranks: int, rank: int) -> range:

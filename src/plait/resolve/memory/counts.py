@@ -14,7 +14,7 @@ from plait.config.layout import Layout, tensor_mesh_shape
 from plait.kernels.fused_attention import MAX_FLASH_HEAD_DIM
 from plait.models import linear, roles
 from plait.models.expert_sizes import ExpertSizes, expert_sizes_in
-from plait.models.experts import is_experts
+from plait.models.experts import is_experts, is_stacked
 from plait.models.mixer_sizes import MixerSizes, is_depthwise, mixer_sizes
 from plait.models.roles import Roles, expert_weights
 from plait.names import leaf
@@ -166,10 +166,6 @@ def _ranks_reached(sizes: ExpertSizes, ranks: int) -> float:
     return ranks * (1 - prod(max(0, elsewhere - drawn) / (sizes.experts - drawn) for drawn in range(sizes.active)))
 
 
-def _is_stacked(parameter: nn.Parameter, experts: int) -> bool:
-    return parameter.ndim > 1 and len(parameter) == experts
-
-
 class _LinearCounts(NamedTuple):
     inputs: float
     outputs: float
@@ -198,7 +194,7 @@ class ModuleCounter:
         parameters, mixtures = dict(modules[name].named_parameters(name)), expert_sizes_in(self.model, name)
         counts = [Counts(calls=len(modules))]
         for own, routed in mixtures.items():
-            stacked = [key for key, each in modules[own].named_parameters(own) if _is_stacked(each, routed.experts)]
+            stacked = [key for key, each in modules[own].named_parameters(own) if is_stacked(each, routed.experts)]
             weights = self.weights((key, parameters.pop(key)) for key in stacked if key in parameters)
             counts += [self._own_experts(weights, routed.experts), self._experts(own, modules[own], routed)]
         counts.append(self.weights(parameters.items()))

@@ -6,7 +6,7 @@ from typing import Any
 from plait.config.layout import Layout, divisors
 from plait.errors import Refusal
 from plait.kernels.experts import GROUPED_EXPERTS
-from plait.models.experts import find_experts, is_mixture
+from plait.models.experts import fewest_experts, find_experts, is_mixture
 from plait.models.structure import find_blocks, tensors_with_names
 from plait.names import enclosing
 from plait.resolve.probe.runner import ExecutionConfig, ParityRunner
@@ -18,9 +18,8 @@ class NoExpertParallel(Refusal):
 
 def most_expert_ranks(model: Any) -> int:
     """Return the most ranks that each get an expert, or 1 if the model's experts can't be spread."""
-    if _why_no_fsdp_units(model):
-        return 1
-    return int(min((experts.num_experts for experts in find_experts(model).values()), default=1))
+    fewest = fewest_experts(model)
+    return fewest if fewest and not _why_no_fsdp_units(model) else 1
 
 
 def allowed_expert_ranks(model: Any, layout: Layout) -> list[int]:
@@ -30,7 +29,7 @@ def allowed_expert_ranks(model: Any, layout: Layout) -> list[int]:
 
 
 def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:
-    if layout.expert in (sizes := allowed_expert_ranks(model, layout)):
+    if layout.expert == 1 or layout.expert in (sizes := allowed_expert_ranks(model, layout)):
         return
     if reason := _why_no_fsdp_units(model):
         raise expert_refusal(model, layout, reason)

@@ -18,7 +18,7 @@ from plait.config.recipe import TokenizerSection
 from plait.errors import Refusal, first_line
 from plait.models.adapter_layout import to_peft
 from plait.models.adapters import ADAPTER_WEIGHTS, KEY_PREFIX, Adapters, read_config
-from plait.models.experts import find_experts, stacked_tensors
+from plait.models.experts import fewest_experts, find_experts, stacked_tensors
 from plait.models.lora_layers import TOKEN_ROWS, lora_names
 from plait.models.precision import kept_in_fp32
 from plait.models.structure import dropped_modules, find_blocks, find_layers, map_tensors, vocabulary_size
@@ -99,7 +99,7 @@ class FullModel:
         """The tiny model's experts lie on the ranks of `layout` as evenly, or unevenly, as the real ones will."""
         if layout.expert == 1:
             return None
-        return expert_overrides(count_experts(self.model), self.layout.expert, layout.expert)
+        return expert_overrides(fewest_experts(self.model), self.layout.expert, layout.expert)
 
     def sharded_fraction(self, plan: Plan, result: ProbeResult) -> float:
         """Return the fraction of the blocks' matrices, by size, that tensor parallel shards."""
@@ -119,11 +119,6 @@ class FullModel:
             if parameter.ndim > 1 and enclosing(name, blocks)
         }
         return sum(sizes[name] for name in sharded & sizes.keys()) / max(1, sum(sizes.values()))
-
-
-def count_experts(model: Any) -> int:
-    """Return the fewest experts that a block has, or 0 if none go through transformers' experts interface."""
-    return min((experts.num_experts for experts in find_experts(model).values()), default=0)
 
 
 def _with_placeholder_values(model: Any) -> Any:

@@ -19,6 +19,7 @@ from plait.distributed import job, memory
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0, run_with_heartbeat
 from plait.engine.optim import OptimizerFactory
 from plait.errors import RankLost, Refusal, first_line
+from plait.models.experts import fewest_experts
 from plait.models.moe import find_moe_layers
 from plait.models.structure import find_layers
 from plait.models.tiny import short_chunks, silence_transformers
@@ -44,7 +45,7 @@ from plait.tools.check.compare import (
 from plait.tools.check.config import CheckConfig
 from plait.tools.check.export import loss_in_peft, read_export
 from plait.tools.check.localize import Localizer, Trace
-from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel, count_experts, make_check_model
+from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel, make_check_model
 from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, Verdict
 from plait.training.objectives.registry import ObjectiveFactory
 
@@ -189,8 +190,9 @@ def describe_check(
         remarks.append(f"Tensor ranks split {full.sharded_fraction(plan, setup.probe):.0%} of the blocks' weights.")
     if layout.expert > 1:
         remarks.append(
-            f"Expert ranks split {full.expert_fraction():.0%} of the blocks' weights. {count_experts(reference.model)} "
-            f"experts on {layout.expert} ranks stand for {count_experts(model)} on {wanted.expert}."
+            f"Expert ranks split {full.expert_fraction():.0%} of the blocks' weights. "
+            f"{fewest_experts(reference.model)} experts on {layout.expert} ranks "
+            f"stand for {fewest_experts(model)} on {wanted.expert}."
         )
     return remarks + setup.probe.warnings
 

@@ -20,12 +20,13 @@ from plait.errors import Refusal
 from plait.kernels.flash import MIN_SAVED_SEQLEN
 from plait.kernels.fused_attention import CUDNN_MULTIPLE
 from plait.models import linear, tiny
+from plait.models.experts import fewest_experts
 from plait.models.structure import find_layers, vocabulary_size
 from plait.models.tiny import VOCABULARY, random_tokens
 from plait.names import enclosing
 from plait.plan.edits import Edit, Edits, Split
 from plait.tools.check.compare import TokenBatch
-from plait.tools.check.models import count_experts, make_check_model
+from plait.tools.check.models import make_check_model
 
 _MOST_PARAMETERS = 250_000_000
 _HIDDEN = 64
@@ -72,7 +73,7 @@ def make_wide_tiny_model(
 ) -> WideTinyModel:
     """Keep the real head width only for varlen attention, since no other kernel of plait's depends on it."""
 
-    experts = count_experts(model)
+    experts = fewest_experts(model)
     count = tiny.tiny_expert_count(experts or _EXPERTS, expert_ranks, expert_ranks, _EXPERTS)
     of_experts = partial(_size_of_experts, count, _ALIGNMENT * tensor_ranks if experts else None)
 

@@ -185,7 +185,7 @@ def test_rows_that_the_collator_has_already_packed_stay_apart(family):
 
 @pytest.mark.parametrize("arrangement", PackingMode)
 def test_micro_batches_keep_to_the_multiples_that_a_layout_dictates(arrangement):
-    packing = Packing(arrangement, budget=64, batch_multiple=2, length_multiple=4)
+    packing = Packing(arrangement, budget=64, batch_multiple=2)
     given = ragged()
     batch = Batch(given, InputLimits(97))
     bundles = packing.micro_batches(packing.split(batch, 1)[0])
@@ -193,7 +193,7 @@ def test_micro_batches_keep_to_the_multiples_that_a_layout_dictates(arrangement)
     for bundle in bundles:
         micro = collate(batch, bundle, packing, torch.device("cpu"))
         batch_size, length = micro.inputs["input_ids"].shape
-        assert (batch_size % 2, length % 4) == (0, 0)
+        assert batch_size % 2 == 0
         assert [sum(lengths) for lengths in micro.segment_lengths] == [length] * batch_size
         in_rows = given["input_ids"][micro.indices].flatten()
         assert torch.equal(micro.inputs["input_ids"].flatten()[micro.tokens.on_device], in_rows[micro.token_indices])

@@ -69,9 +69,9 @@ def test_the_views_follow_from_a_new_row():
     """The made-up axis divides each sample's work: its ranks get the same batch, and each has a term of the loss."""
     *outer, tensor = axes_of(Layout(data=2, tensor=2, pipeline=2, zero=3))
     mesh = Mesh([*outer, Axis("made_up", 3, fsdp="shard"), tensor], 21, CPU)
-    assert mesh.coordinate == {"pipeline": 1, "dp_replicate": 0, "dp_shard": 1, "expert": 0, "made_up": 1, "tensor": 1}
+    assert {axis for axis, index in mesh.coordinate.items() if index} == {"pipeline", "dp_shard", "made_up", "tensor"}
     assert (mesh.size, mesh.data_size, mesh.data_rank) == (24, 2, 1)
-    assert mesh.fsdp_axes == (("dp_replicate",), ("dp_shard", "expert", "made_up"))
+    assert mesh.fsdp_axes == (("dp_replicate",), ("dp_shard", "expert", "context", "context_expert", "made_up"))
     assert mesh.loss_ranks == tuple(range(12, 24, 2))
     (spec,), _ = shard_by_fsdp([spec_of((11, 4), mesh.shape)], mesh.fsdp_axes)
     assert [spec.shards_of(rank)[0].region.size[0] for rank in mesh.loss_ranks] == [2, 2, 2, 2, 2, 1]
@@ -82,9 +82,9 @@ def made_up_axis(mlp_axes):
     """Four data ranks lie on two axes, and each MLP may be an FSDP unit on a mesh of its own."""
 
     def with_new_row(layout):
-        pipeline, replicate, shard, expert, tensor = axes_of(layout)
+        pipeline, replicate, shard, *inner = axes_of(layout)
         halves = [Axis(name, 2, splits_batch=True, fsdp="shard") for name in ("made_up", shard.name)]
-        return (halves[0], pipeline, replicate, halves[1], expert, tensor)
+        return (halves[0], pipeline, replicate, halves[1], *inner)
 
     def with_own_meshes(self, init, root, blocks, *args):
         init(self, root, blocks, *args[:-1], {block.mlp: mlp_axes for block in blocks if mlp_axes})

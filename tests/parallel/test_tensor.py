@@ -227,11 +227,11 @@ def test_tensor_ranks_that_disagree_get_an_error_and_go_on():
         def failing_on_one(out, rows):
             return plait.Loss(1 / (1 - engine.rank) * out.logprobs.sum(), out.mask.sum())
 
-        with pytest.raises(plait.Refusal, match="reads nothing more of `out` on one tensor rank, and entropy"):
+        with pytest.raises(plait.Refusal, match="reads nothing more of `out` on one rank, and entropy"):
             engine.step(ragged(), logging_on_one)
         with pytest.raises(ZeroDivisionError):
             engine.step(ragged(), failing_on_one)
-        with pytest.raises(plait.Refusal, match="on one tensor rank and"):
+        with pytest.raises(plait.Refusal, match="on one rank and"):
             engine.step(ragged(), lambda out, rows: plait.Loss((1 + engine.rank) * out.logprobs.sum(), 1))
         with pytest.raises(plait.Refusal, match=r"engine\.data_rank"):
             engine.step(ragged(seed=engine.rank), local=True)

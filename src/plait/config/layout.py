@@ -30,7 +30,8 @@ class Layout:
         data: data-parallel ranks in all; by default the ranks left over.
         zero: 0 shards nothing, 1 the optimizer state, 2 gradients too, 3 parameters too.
         replicas: the data ranks form this many groups, each sharding within itself.
-        expert: data ranks, within one such group, over which each block's experts are spread.
+        context: ranks that each hold a shard of every row's tokens. ZeRO shards over them too.
+        expert: data and context ranks, within one such group, over which each block's experts are spread.
         tensor: ranks that split each layer between them.
         tensor_mode: `1d`; or `2d`, `2.5d` or `3d`, which arrange them in a mesh that shards activations too.
         tensor_depth: the depth of a `2.5d` mesh.
@@ -40,6 +41,8 @@ class Layout:
         recompute: the share of blocks that use activation checkpointing, 0 to 1.
         offload: `optimizer` keeps master weights, gradients and optimizer state on the host; `parameters` also sends
             each block's weights to the device only for its use; `auto` keeps on the device as much as fits.
+        offload_activations: whether what activation checkpointing saves waits on the host for backward.
+        tile_tokens: most tokens on which a block's MLP and norms run at once, or 0 for all.
         device_memory: what a rank may use of its device, such as `"24GiB"`, for all that is chosen.
         micro_batch_tokens: most tokens in one forward pass; a longer row goes alone.
     """
@@ -47,6 +50,7 @@ class Layout:
     data: int | None = _option(None, "2")
     zero: int | None = _option(None, "3")
     replicas: int = _option(1, "2")
+    context: int = _option(1, "2")
     expert: int = _option(1, "2")
     tensor: int = _option(1, "2")
     tensor_mode: str = _option("1d", "2d")
@@ -56,6 +60,8 @@ class Layout:
     pipeline_schedule: str = _option("1f1b", "zero-bubble")
     recompute: float | None = _option(None, "0.5")
     offload: str = _option("none", "optimizer")
+    offload_activations: bool | None = _option(None, "true")
+    tile_tokens: int | None = _option(None, "4096")
     device_memory: int | str = _option("all", "24GiB")
     micro_batch_tokens: int | None = _option(None, "2048")
 
@@ -65,8 +71,9 @@ class Layout:
                 _check_count(option, getattr(self, option.name))
         if self.zero is not None and (type(self.zero) is not int or not 0 <= self.zero <= 3):
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
-        if type(self.sequence_parallel) is not bool:
-            raise Refusal(f"layout.sequence_parallel is {self.sequence_parallel!r}; it takes true or false.")
+        for key, kinds in (("sequence_parallel", bool), ("offload_activations", bool | None)):
+            if not isinstance(getattr(self, key), kinds):
+                raise Refusal(f"layout.{key} is {getattr(self, key)!r}; it takes true or false.")
         for key, names in (("tensor_mode", TENSOR_MODES), ("pipeline_schedule", SCHEDULES), ("offload", OFFLOADS)):
             if getattr(self, key) not in names:
                 raise Refusal(f"layout.{key} is {getattr(self, key)!r}; it takes one of {', '.join(names)}.")
@@ -80,36 +87,46 @@ class Layout:
                 f"layout.replicas={self.replicas} doesn't divide the {self.data} data ranks. "
                 f"Set layout.replicas to one of {', '.join(map(str, divisors(self.data)))}."
             )
-        if (within := self.data_ranks // self.replicas) % self.expert:
-            ranks = f"{within} data rank{'s' * (within > 1)}{' of each replica' * (self.replicas > 1)}"
+        if (within := self.shard_ranks) % self.expert:
+            kind = "data and context" if self.context > 1 else "data"
+            ranks = f"{within} {kind} rank{'s' * (within > 1)}{' of each replica' * (self.replicas > 1)}"
             raise Refusal(
                 f"layout.expert={self.expert} doesn't divide the {ranks}, from which its ranks are taken. "
                 f"Set layout.expert to one of {', '.join(map(str, divisors(within)))}, "
-                f"or layout.data to a multiple of {self.expert * self.replicas}."
+                f"or layout.data to a multiple of {self._fewest_data_ranks}."
             )
 
     @property
     def ranks(self) -> int:
         """The number of ranks in this layout. If `data` is left open, it is the fewest that it can run on."""
-        return self.data_ranks * self.tensor * self.pipeline
+        return self.data_ranks * self.context * self.tensor * self.pipeline
 
     @property
     def data_ranks(self) -> int:
-        return self.data or self.replicas * self.expert
+        return self.data or self._fewest_data_ranks
+
+    @property
+    def shard_ranks(self) -> int:
+        """The data and context ranks of one replica, over which ZeRO shards and experts may be spread."""
+        return self.data_ranks // self.replicas * self.context
+
+    @property
+    def _fewest_data_ranks(self) -> int:
+        return self.replicas * self.expert // gcd(self.expert, self.context)
 
     def on(self, ranks: int) -> Self:
         """Returns this layout with `data` set for a job of `ranks` ranks, or refuses a job that it doesn't fit."""
-        data, left_over = divmod(ranks, self.tensor * self.pipeline)
+        data, left_over = divmod(ranks, self.context * self.tensor * self.pipeline)
         if left_over or self.data not in (None, data):
-            axes = {key: getattr(self, key) for key in ("tensor", "pipeline") if getattr(self, key) > 1}
+            axes = {key: getattr(self, key) for key in ("context", "tensor", "pipeline") if getattr(self, key) > 1}
             named = _format_settings({"data": self.data} | axes if self.data else axes)
             tensor = gcd(ranks, self.tensor)
             pipeline = gcd(ranks // tensor, self.pipeline)
             one_d = {"tensor_mode": "1d", "tensor_depth": 1} if tensor != self.tensor else {}
-            data = ranks // tensor // pipeline
-            fitting = _format_changes(
-                self, data, expert=gcd(data, self.expert), tensor=tensor, **one_d, pipeline=pipeline
-            )
+            context = gcd(ranks // tensor // pipeline, self.context)
+            data = ranks // tensor // pipeline // context
+            shares = {"context": context, "expert": gcd(data * context, self.expert)}
+            fitting = _format_changes(self, data, **shares, tensor=tensor, **one_d, pipeline=pipeline)
             raise Refusal(
                 f"{named} needs {'' if self.data else 'a multiple of '}{self.ranks} ranks, but this job has {ranks}. "
                 f"Set {fitting}, or start {self.ranks} ranks with plait.launch or torchrun."
@@ -155,9 +172,10 @@ def _check_count(option: Field[Any], value: Any) -> None:
     key, example = f"layout.{option.name}", option.metadata["example"]
     if value is None and option.default is None:
         return
-    if type(value) is not int or value < 1:
-        raise Refusal(f"{key} is {value!r}; it takes a whole number from 1, such as {example}.")
-    if value > MAX_RANKS and option.name != "micro_batch_tokens":
+    least = 0 if option.name == "tile_tokens" else 1
+    if type(value) is not int or value < least:
+        raise Refusal(f"{key} is {value!r}; it takes a whole number from {least}, such as {example}.")
+    if value > MAX_RANKS and not option.name.endswith("_tokens"):
         raise Refusal(f"{key} is more than {MAX_RANKS:,}, which is the limit. It counts ranks.")
 
 
@@ -201,6 +219,6 @@ def _format_changes(layout: Layout, data: int, **others: object) -> str:
 
 def _format_settings(values: dict[str, Any]) -> str:
     def as_text(value: Any) -> Any:
-        return "true" if value is True else f"{value:g}" if isinstance(value, float) else value
+        return str(value).lower() if type(value) is bool else f"{value:g}" if isinstance(value, float) else value
 
     return shlex.join(f"layout.{key}={as_text(value)}" for key, value in values.items())

@@ -56,7 +56,7 @@ class OptimizerSpec:
         return self.package is None or find_spec(self.package) is not None
 
     def check_layout(self, layout: Layout) -> None:
-        idle = {"zero"} if layout.data_ranks == layout.replicas else set()  # no stage shards anything then
+        idle = {"zero"} if layout.shard_ranks == 1 else set()  # no stage shards anything then
         if any(getattr(layout, key) != self.fixed_layout[key] for key in self.fixed_layout.keys() - idle):
             raise Refusal(self.layout_refusal)
 

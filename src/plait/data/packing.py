@@ -62,7 +62,6 @@ class Packing:
     target_cost: float = 0.0
     """The work that the head does for a target, in units of the work that the body does for a token."""
     batch_multiple: int = 1
-    length_multiple: int = 1
     attention_cost: float = 0.0
     """Attention's work on a row over the square of its length, in the same units."""
 
@@ -125,7 +124,7 @@ class Packing:
 
     def length(self, sequences: list[list[Segment]]) -> int:
         # Some models take a single token for a step of decoding.
-        return round_up(max(2, *(sum(map(len, sequence)) for sequence in sequences)), self.length_multiple)
+        return max(2, *(sum(map(len, sequence)) for sequence in sequences))
 
     def _has_room(self, held: SampleGroup, more: SampleGroup) -> bool:
         tokens = held.tokens + more.tokens
@@ -135,7 +134,7 @@ class Packing:
         if self.max_packed_length is not None and max(held.longest, more.longest) > self.max_packed_length:
             return False
         if self.arrangement is PackingMode.PACKED and self.batch_multiple == 1:
-            return round_up(max(2, tokens), self.length_multiple) <= self.budget
+            return max(2, tokens) <= self.budget
         # Rows of very different lengths are better off apart than padded. Packed sequences even out as they fill.
         sequences = self.sequences(held + more)
         padded = sum(map(bool, sequences)) * self.length(sequences) if self.arrangement is not PackingMode.PACKED else 0

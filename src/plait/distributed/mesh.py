@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from math import prod
+from math import gcd, prod
 from typing import Literal, NamedTuple, TypeVar
 
 import torch
@@ -21,6 +21,10 @@ from plait.distributed.comm import DistGroup, Group, get_subgroup
 from plait.distributed.job import Job
 
 T = TypeVar("T")
+
+EXPERT_AXES = ("expert", "context_expert")
+CONTEXT_AXES = ("context", "context_expert")
+"""Expert ranks are taken from the context ranks as far as the sizes allow, and those lie on an axis of their own."""
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,18 @@ class Axis:
 
 def axes_of(layout: Layout) -> tuple[Axis, ...]:
     """Return a layout's axes, outermost first. Tensor-parallel ranks communicate most, so they are neighbours."""
-    # Expert-parallel ranks are data-parallel ones for all but the experts.
-    others, is_sharded = layout.data_ranks // layout.expert, layout.zero != 0
+    # Expert-parallel ranks are data-parallel or context-parallel ones for all but the experts.
+    both, is_sharded = gcd(layout.expert, layout.context), layout.zero != 0
+    others = layout.data_ranks // (layout.expert // both)
     replicas = layout.replicas if is_sharded else others
+    fsdp: Literal["replicate", "shard"] = "shard" if is_sharded else "replicate"
     return (
         Axis("pipeline", layout.pipeline, loss="last"),
         Axis("dp_replicate", replicas, splits_batch=True, fsdp="replicate"),
         Axis("dp_shard", others // replicas, splits_batch=True, fsdp="shard"),
-        Axis("expert", layout.expert, splits_batch=True, fsdp="shard" if is_sharded else "replicate"),
+        Axis("expert", layout.expert // both, splits_batch=True, fsdp=fsdp),
+        Axis("context", layout.context // both, fsdp=fsdp, loss="first"),
+        Axis("context_expert", both, fsdp=fsdp, loss="first"),
         Axis("tensor", layout.tensor, loss="first"),
     )
 
@@ -122,6 +130,8 @@ class Mesh:
         self.size = self.shape.size_of(self.shape)
         self.coordinate = self.shape.coordinate_of(rank)
         self.batch_axes = tuple(axis.name for axis in axes if axis.splits_batch)
+        self.loss_axes = tuple(axis.name for axis in axes if axis.loss == "first")
+        """The axes along which ranks compute one loss together."""
         self.data_size = self.shape.size_of(self.batch_axes)
         self.data_rank = self.data_rank_of(rank)
         self.fsdp_axes = FSDPAxes(
@@ -134,8 +144,8 @@ class Mesh:
     def of(cls, job: Job, layout: Layout) -> "Mesh":
         """Make the mesh and each axis's process group. All ranks must call it together."""
         mesh = cls(axes_of(layout), job.rank, job.device)
-        for axis in mesh.shape:
-            mesh.group(axis)
+        for axes in (*((axis,) for axis in mesh.shape), EXPERT_AXES, CONTEXT_AXES, mesh.loss_axes):
+            mesh.group(*axes)
         return mesh
 
     def coordinate_of(self, rank: int) -> ByAxis:
@@ -153,7 +163,7 @@ class Mesh:
     def is_loss_rank(self, rank: int) -> bool:
         """Whether `rank` reports the loss and the scores that it computes, which other ranks may have too."""
         at = self.coordinate_of(rank)
-        return self.is_last_stage(rank) and not any(at[axis.name] for axis in self.axes if axis.loss == "first")
+        return self.is_last_stage(rank) and not any(at[axis] for axis in self.loss_axes)
 
     @cached_property
     def loss_ranks(self) -> tuple[int, ...]:

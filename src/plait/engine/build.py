@@ -71,6 +71,7 @@ def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: 
         experts=probe.execution.experts,
         split_points=split_point_indices(split_points(plan), hf_model, layout),
         stage_deps=probe.stage_deps,
+        context=probe.context,
         dropout=dropout,
         compile=compiles,
         in_fp32=source.in_fp32,

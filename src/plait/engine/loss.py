@@ -80,8 +80,8 @@ class LossCaller(ABC):
     An error is kept until `raise_error`, so that this rank first finishes the collectives that the others wait in.
     """
 
-    def __init__(self, batch: BaseBatch, device: torch.device, tp_group: Group) -> None:
-        self._batch, self._device, self._tp_check = batch, device, TPConsistencyCheck(tp_group)
+    def __init__(self, batch: BaseBatch, device: torch.device, loss_group: Group) -> None:
+        self._batch, self._device, self._reads = batch, device, ReadConsistencyCheck(loss_group)
         self._error: Exception | None = None
         self.expert_counts: torch.Tensor | None = None
         """If it is set, forward passes add the tokens that each expert gets. `totals` brings it to the host."""
@@ -92,13 +92,13 @@ class LossCaller(ABC):
         if self._error is not None or not indices:
             return None
         token = _is_in_loss.set(True)
-        announce_reads(output, self._tp_check.announce)
+        announce_reads(output, self._reads.announce)
         try:
             loss = self._call(indices, output)
-            self._tp_check.announce("nothing more")
+            self._reads.announce("nothing more")
             return loss
         except Exception as error:
-            self._tp_check.announce("failed")
+            self._reads.announce("failed")
             self._error = error
             return None
         finally:
@@ -116,9 +116,14 @@ class LossAccumulator(LossCaller):
     """Its sums stay on the device until `totals`, so that the host needn't wait for each micro-batch."""
 
     def __init__(
-        self, function: LossFunction | None, batch: BaseBatch, device: torch.device, tp_group: Group, scale: float = 1.0
+        self,
+        function: LossFunction | None,
+        batch: BaseBatch,
+        device: torch.device,
+        loss_group: Group,
+        scale: float = 1.0,
     ) -> None:
-        super().__init__(batch, device, tp_group)
+        super().__init__(batch, device, loss_group)
         self._function, self._scale = function, scale
         self._sum: Any = 0.0
         self._count: Any = 0.0
@@ -203,14 +208,14 @@ class TotalsReducer:
         return self._add_up(totals, tokens), all_stats
 
     def _add_up(self, totals: list[tuple[float, float, dict[str, float]]], tokens: int) -> Result:
-        """Each data rank counts once. Its other tensor ranks have the same loss."""
+        """Each data rank counts once. Its other context and tensor ranks have the same loss."""
         mesh = self._mesh
         by_data_rank = mesh.from_loss_ranks(totals)
         for rank, (own, _, _) in enumerate(totals):
             sums = own, by_data_rank[mesh.data_rank_of(rank)][0]
             if mesh.is_last_stage(rank) and all(map(isfinite, sums)) and not isclose(*sums, rel_tol=1e-4, abs_tol=1e-6):
                 raise Refusal(
-                    f"The loss is {sums[1]:g} on one tensor rank and {sums[0]:g} on another, for the same rows. Make "
+                    f"The loss is {sums[1]:g} on one rank and {sums[0]:g} on another, for the same rows. Make "
                     "it the same on all: it can't depend on engine.rank, nor on random numbers other than torch's."
                 )
         total, count, metrics = 0.0, 0.0, dict[str, float]()
@@ -221,8 +226,8 @@ class TotalsReducer:
 
 
 class ScoreCollector(LossCaller):
-    def __init__(self, function: ScoreFunction, batch: BaseBatch, device: torch.device, tp_group: Group) -> None:
-        super().__init__(batch, device, tp_group)
+    def __init__(self, function: ScoreFunction, batch: BaseBatch, device: torch.device, loss_group: Group) -> None:
+        super().__init__(batch, device, loss_group)
         self._function = function
         self.parts: list[tuple[list[int], Any]] = []
 
@@ -268,10 +273,10 @@ class _OtherRankFailed(Exception):
     """That rank reports its own error."""
 
 
-class TPConsistencyCheck:
-    """Checks that all tensor ranks read the same values of `out`, since each read is a collective."""
+class ReadConsistencyCheck:
+    """Checks that all context and tensor ranks read the same values of `out`, since each read is a collective."""
 
-    _READS = ("logprobs", "entropy", "logits", "hidden", "nothing more", "failed")
+    _READS = ("logprobs", "entropy", "logits", "hidden", "balancing_loss", "nothing more", "failed")
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -286,7 +291,7 @@ class TPConsistencyCheck:
                 self._error = _OtherRankFailed()
             elif other := next((other for other in reads if other != reads[0]), None):
                 self._error = Refusal(
-                    f"A loss or score function reads {reads[0]} of `out` on one tensor rank, and {other} on another. "
+                    f"A loss or score function reads {reads[0]} of `out` on one rank, and {other} on another. "
                     "These ranks compute each value together, so read the same on all, whatever engine.rank is."
                 )
         if self._error is not None and read != "failed":

@@ -75,7 +75,7 @@ class StepRunner:
     def __init__(self, model: ParallelModel, batcher: MicroBatcher, mesh: Mesh, seed: int) -> None:
         self._model, self._mesh, self._seed = model, mesh, seed
         self.batcher, self.p2p = batcher, P2P(mesh)
-        self._tp_group, self._totals = mesh.group("tensor"), TotalsReducer(mesh)
+        self._loss_group, self._totals = mesh.group(*mesh.loss_axes), TotalsReducer(mesh)
         self._calls: Counter[str] = Counter()
         self._is_out_of_step = False
         self.has_masters = True
@@ -95,7 +95,7 @@ class StepRunner:
         model = self._model
         split = self._split_batch("step", batch, local, has_function=loss_fn is not None)
         loss_scale = optimizer.loss_scale.scale_for(split.targets)
-        losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._tp_group, loss_scale)
+        losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._loss_group, loss_scale)
         check_user_params, routers = guard.watch(), model.root.routers
 
         def grad_stats() -> _GradStats:
@@ -147,14 +147,14 @@ class StepRunner:
 
     def evaluate(self, batch: Mapping[str, Any], loss_fn: LossFunction | None, local: bool) -> Result:
         split = self._split_batch("evaluate", batch, local, has_function=loss_fn is not None)
-        losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._tp_group)
+        losses = LossAccumulator(loss_fn, split.local.batch, self._mesh.device, self._loss_group)
         self._forward_only(split, losses)
         return self._totals.gather("evaluate", losses, split.tokens)[0]
 
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, local: bool) -> Any:
         mesh = self._mesh
         split = self._split_batch("score", batch, local, has_function=True)
-        scores = ScoreCollector(function, split.local.batch, mesh.device, self._tp_group)
+        scores = ScoreCollector(function, split.local.batch, mesh.device, self._loss_group)
         self._forward_only(split, scores)
         has_own = local and self.p2p.size == 1
 

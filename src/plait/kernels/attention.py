@@ -30,13 +30,16 @@ _QUERIES_AT_ONCE = 64
 VARLEN_ATTENTION = "plait_by_row"
 """The name of this `attn_implementation` in transformers' registries."""
 
-_packed_lengths: ContextVar[Sequence[Sequence[int]]] = ContextVar("packed_lengths")
+Distribute = Callable[["Attention", list[Tensor], Tensor | None], Tensor]
+"""Runs attention for queries, keys, values and sinks, where other ranks have the rest of each sequence."""
+
+_packed_lengths: ContextVar[tuple[Sequence[Sequence[int]], Distribute | None]] = ContextVar("packed_lengths")
 
 
 @contextmanager
-def packed_lengths(lengths: Sequence[Sequence[int]]) -> Iterator[None]:
+def packed_lengths(lengths: Sequence[Sequence[int]], distribute: Distribute | None = None) -> Iterator[None]:
     """Tell the masks made inside this block the lengths of the sequences at each index of the batch dimension."""
-    token = _packed_lengths.set(lengths)
+    token = _packed_lengths.set((lengths, distribute))
     try:
         yield
     finally:
@@ -56,7 +59,7 @@ class VarlenMask:
     ndim = 4
 
     def __init__(self, mask_function: Any, device: torch.device, local_size: int | None = None, **options: Any) -> None:
-        by_index = _packed_lengths.get()
+        by_index, self.distribute = _packed_lengths.get()
         self.shape = (len(by_index), 1, options["q_length"], options["kv_length"])
         self.lengths = [*chain.from_iterable(by_index)]
         self.window: int | None = None
@@ -67,6 +70,8 @@ class VarlenMask:
             self.window = local_size
         elif local_size and extra == {"chunked_overlay"}:
             self.lengths = [min(local_size, n - start) for n in self.lengths for start in range(0, n, local_size)]
+        elif extra and self.distribute:
+            raise NotImplementedError("A mask that isn't causal or local knows only this rank's tokens.")
         elif extra:
             self.rule = partial(_mask_block, mask_function, self.shape[2], device, options.get("use_vmap", False))
         self.cu_seqlens = flash.CuSeqlens.of(self.lengths, device) if device.type in flash.DEVICES else None
@@ -122,25 +127,35 @@ def varlen_attention(
     """
     if key.shape[2] != query.shape[2] or any(options.get(name) is not None for name in _DENSE_ARGUMENTS):
         raise NotImplementedError("Varlen attention takes no cached keys, position bias or choice of keys.")
-    batch_size, _, packed_length, head_dim = query.shape
-    qkv_THD = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
-    mask, scale, dropout = attention_mask, options.get("scaling") or head_dim**-0.5, options.get("dropout") or 0.0
-    softcap, sinks = options.get("softcap"), options.get("s_aux")
-    if mask.cu_seqlens is None and softcap is None and sinks is None and _cpu_has_kernel(mask, key, value):
-        output = _attend_by_sequence(qkv_THD, mask.lengths, scale, dropout)
-    else:
-        cu_seqlens = mask.cu_seqlens or flash.CuSeqlens.of(mask.lengths, query.device)
-        output = flash.attend(
-            qkv_THD,
-            cu_seqlens,
-            scale,
-            window=mask.window,
-            softcap=softcap,
-            sinks=sinks,
-            dropout=dropout,
-            mask=mask.rule,
-        )
-    return output.unflatten(0, (batch_size, packed_length)), None
+    mask, scale = attention_mask, options.get("scaling") or query.shape[3] ** -0.5
+    attention = Attention(mask, scale, options.get("dropout") or 0.0, options.get("softcap"))
+    qkv_BLHD, sinks = [states.transpose(1, 2) for states in (query, key, value)], options.get("s_aux")
+    return mask.distribute(attention, qkv_BLHD, sinks) if mask.distribute else attention(qkv_BLHD, sinks), None
+
+
+class Attention:
+    """One layer's attention over whole sequences, for any of its heads."""
+
+    def __init__(self, mask: VarlenMask, scale: float, dropout: float, softcap: float | None) -> None:
+        self.mask, self.scale, self.dropout, self.softcap = mask, scale, dropout, softcap
+
+    def __call__(self, qkv_BLHD: list[Tensor], sinks: Tensor | None) -> Tensor:
+        mask, qkv_THD = self.mask, [states.flatten(0, 1) for states in qkv_BLHD]
+        is_plain = self.softcap is None and sinks is None
+        if mask.cu_seqlens is None and is_plain and _cpu_has_kernel(mask, *qkv_THD[1:]):
+            output = _attend_by_sequence(qkv_THD, mask.lengths, self.scale, self.dropout)
+        else:
+            output = flash.attend(
+                qkv_THD,
+                mask.cu_seqlens or flash.CuSeqlens.of(mask.lengths, qkv_THD[0].device),
+                self.scale,
+                window=mask.window,
+                softcap=self.softcap,
+                sinks=sinks,
+                dropout=self.dropout,
+                mask=mask.rule,
+            )
+        return output.unflatten(0, qkv_BLHD[0].shape[:2])
 
 
 AttentionInterface.register(VARLEN_ATTENTION, varlen_attention)

@@ -53,6 +53,8 @@ def reason_not_to_compile(
     if device != "cuda" or dtype.itemsize != 2:
         return "it is for bf16 and fp16 on GPUs"
     # Such blocks have hooks that must run as they are.
+    if layout.context > 1:
+        return "the layout has a context axis"
     if layout.tensor * layout.pipeline > 1:
         return "the layout has a tensor or pipeline axis"
     if (parameters := parameters or count_block_parameters(model)) < _MIN_PARAMETERS:

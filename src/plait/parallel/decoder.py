@@ -15,7 +15,7 @@ from plait.data.packing import MicroBatch
 from plait.kernels.attention import VARLEN_ATTENTION, assume_padding
 from plait.kernels.uploads import Indices, upload, upload_attributes, upload_batched
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
-from plait.parallel.output import Output
+from plait.parallel.output import Output, TokenShard
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import Stage
 
@@ -95,6 +95,7 @@ class Decoder:
             cache = self._config.cache
             cache_kwargs = {"use_cache": True, cache: self._caches[stage.index]} if cache else None
             context = MicroBatchContext(micro, stage, read, received, cache_kwargs)
+            context.shard = TokenShard(micro)  # a KV cache holds whole rows
             with self._attention():
                 self._root(context)
             if context.to_send is not None:

@@ -1,6 +1,6 @@
 """Expert parallel: each rank holds some of a block's experts, and all-to-alls bring them every rank's tokens.
 
-The ranks are data-parallel ones, so all else in the model stays as it is. No token is dropped. A rank that gets none
+The ranks are data or context ranks, so all else in the model stays as it is. No token is dropped. A rank that gets none
 runs the same operations on no rows, and so joins the same collectives in forward, backward and recomputation.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from plait.distributed.comm import Group, with_adjoint
-from plait.distributed.mesh import FSDPAxes, Mesh
+from plait.distributed.mesh import EXPERT_AXES, FSDPAxes, Mesh
 from plait.kernels.experts import count_choices, run_experts
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.grouped_mm import Groups
@@ -24,7 +24,7 @@ from plait.phases import phase
 
 def shard_experts(root: nn.Module, table: ShardingTable, mesh: Mesh) -> dict[nn.Module, FSDPAxes]:
     """Keep this rank's experts. Returns their modules, with the data-parallel axes along which they have copies."""
-    group, paths = mesh.group("expert"), tensors_with_names(root)
+    group, paths = mesh.group(*EXPERT_AXES), tensors_with_names(root)
     names = {get_tensor(root, spec.path): name for name, spec in table.items()}
     modules = list(find_experts(root).values())
     for experts in modules:
@@ -34,9 +34,9 @@ def shard_experts(root: nn.Module, table: ShardingTable, mesh: Mesh) -> dict[nn.
             shard = wrap_like(tensor, tensor.detach()[own.start : own.stop].clone())
             for path in paths[tensor]:
                 set_tensor(root, path, shard)
-            table[names[tensor]] = table[names[tensor]].split("expert", 0, [[span] for span in spans].__getitem__)
+            table[names[tensor]] = table[names[tensor]].split(EXPERT_AXES, 0, [[span] for span in spans].__getitem__)
         experts.dispatcher = AllToAllDispatcher(experts, group, spans)
-    others = (tuple(axis for axis in axes if axis != "expert") for axes in mesh.fsdp_axes)
+    others = (tuple(axis for axis in axes if axis not in EXPERT_AXES) for axes in mesh.fsdp_axes)
     return dict.fromkeys(modules, FSDPAxes(*others))
 
 

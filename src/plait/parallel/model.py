@@ -2,8 +2,8 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -13,14 +13,13 @@ from torch import nn
 
 from plait.data.packing import MicroBatch
 from plait.distributed.comm import alias, with_adjoint
-from plait.kernels.attention import packed_lengths
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gradient
 from plait.kernels.recurrent.intercept import recurrent_pass
 from plait.kernels.recurrent.sequences import PackedSequences
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.structure import vocabulary_size
-from plait.parallel.output import Output, TPState
+from plait.parallel.output import Output, TokenShard, TokenSharder, TPState
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import Stage, StageExit, only_stage
 from plait.parallel.routers import Routers
@@ -47,6 +46,8 @@ class MicroBatchContext:
         self.loss_fn = loss_fn
         """Is called with `out` on the last stage, and returns the tensor that backward starts from, if any."""
         self.cache_kwargs = cache_kwargs or {"use_cache": False}
+        self.shard: TokenShard | None = None
+        """This context rank's tokens. Forward sets it, unless it is set already."""
         self._inputs = received.differentiable if received else []
         # Layers may write into their inputs, which autograd forbids for leaves.
         contents: Any = (
@@ -95,7 +96,9 @@ class ModelWithLoss(nn.Module):
                 return zero
             zero, anchored = _anchor(context, values)
             loss = context.loss_fn(make_output(*anchored.unflatten()))
-            return zero if loss is None else loss + zero
+            if loss is None:
+                return zero
+            return (context.shard.share_of(loss) if context.shard else loss) + zero
 
     def activate(self, context: MicroBatchContext) -> AbstractContextManager[None]:
         """Show `context` to the model's hooks, which take no arguments of ours. Backward needs this for recompute."""
@@ -143,29 +146,37 @@ class CausalLMWithLoss(ModelWithLoss):
         self.backbone: str | None = None
         """The name of the module whose output the LM head reads. Without one, the model's forward runs whole."""
         self.has_recurrent_layers = False
-        self.tp_state = TPState()
+        self.tp_state, self.token_sharder = TPState(), TokenSharder()
         self._whole_vocabulary = VocabShard.unsharded(vocabulary_size(model))
         self._takes_token_types = "token_type_ids" in inspect.signature(model.forward).parameters
 
-    def activate(self, context: MicroBatchContext) -> AbstractContextManager[None]:
-        return self.tp_state.activations.activate(context.micro_batch)
+    @contextmanager
+    def activate(self, context: MicroBatchContext) -> Iterator[None]:
+        shard = self._shard_of(context)
+        with self.token_sharder.activate(shard), self.tp_state.activations.activate(shard.local):
+            yield
+
+    def _shard_of(self, context: MicroBatchContext) -> TokenShard:
+        context.shard = context.shard or self.token_sharder.shard(context.micro_batch)
+        return context.shard
 
     def _run_model(self, context: MicroBatchContext) -> _ModelOutputs:
         micro: MicroBatch = context.micro_batch
         activations, device = self.tp_state.activations, micro.targets.device
         own = activations.enter(len(micro.segment_lengths), device)
-        inputs = {key: value[own] for key, value in micro.inputs.items()} | dict(context.cache_kwargs)
+        shard = self._shard_of(context)
+        inputs = {key: value[own] for key, value in shard.inputs.items()} | dict(context.cache_kwargs)
         if not self._takes_token_types:
             inputs.pop("token_type_ids", None)
         with (
-            packed_lengths(micro.segment_lengths[own]),
+            shard.running(micro.segment_lengths[own]),
             self._recurrent_pass(micro, own),
             self._reading_routers(context),
         ):
             if self.backbone is None:
-                outputs = self._run_whole(micro, inputs)
+                outputs = self._run_whole(micro, shard, inputs)
             else:
-                outputs = self._run_backbone(self.backbone, micro, inputs, context.router_logits)
+                outputs = self._run_backbone(self.backbone, micro, shard, inputs, context.router_logits)
         activations.leave(device)
         return outputs
 
@@ -175,16 +186,17 @@ class CausalLMWithLoss(ModelWithLoss):
         lengths, device = micro.segment_lengths[own], micro.targets.device
         return recurrent_pass(PackedSequences(lengths, device) if micro.is_packed else None)
 
-    def _run_whole(self, micro: MicroBatch, inputs: dict[str, Any]) -> _ModelOutputs:
+    def _run_whole(self, micro: MicroBatch, shard: TokenShard, inputs: dict[str, Any]) -> _ModelOutputs:
         output = self.model(**inputs, output_hidden_states=True, return_dict=True)
         hidden = (output.get("hidden_states") or [None])[-1]
         is_per_token = isinstance(hidden, torch.Tensor) and hidden.shape[:-1] == output.logits.shape[:-1]
         head = self._lm_head(lambda logits: logits, [], None)
-        values = output.logits.flatten(0, 1), hidden.flatten(0, 1) if is_per_token else None
-        return partial(Output, micro, head, self.tp_state.activations, self.heads), values
+        values = [shard.own_outputs(each).flatten(0, 1) for each in (output.logits, hidden)[: 1 + is_per_token]]
+        make_output = partial(Output, micro, head, shard.around(self.tp_state.activations), self.heads)
+        return make_output, (values[0], values[1] if is_per_token else None)
 
     def _run_backbone(
-        self, name: str, micro: MicroBatch, inputs: dict[str, Any], router_logits: list[torch.Tensor]
+        self, name: str, micro: MicroBatch, shard: TokenShard, inputs: dict[str, Any], router_logits: list[torch.Tensor]
     ) -> _ModelOutputs:
         backbone, projection = self.model.get_submodule(name), self.model.get_output_embeddings()
         outputs = []
@@ -217,17 +229,18 @@ class CausalLMWithLoss(ModelWithLoss):
         def make_output(hidden: torch.Tensor, routed: list[torch.Tensor]) -> Output:
             def balance() -> list[torch.Tensor]:
                 # transformers pools all layers' tokens, so they can pass as one layer, which takes far fewer kernels.
-                by_token = torch.stack([layer.flatten(0, -2) for layer in routed], dim=1)[micro.tokens.on_device]
+                layers = torch.stack([layer.flatten(0, -2) for layer in routed], dim=1)
+                by_token = shard.all_gather(layers)[micro.tokens.on_device]
                 rows = zip(by_token.split([tokens for tokens, _ in micro.row_sizes]), micro.row_sizes, strict=True)
                 of_row = partial(on_hidden, partial(balancing_loss, self.model), hidden[:0].detach())
                 return [of_row(router_logits=(own.flatten(0, 1),)).expand(count) for own, (_, count) in rows if count]
 
-            activations = self.tp_state.activations
+            activations = shard.around(self.tp_state.activations)
             return Output(micro, head, activations, self.heads, hidden, hidden, balance if routed else None)
 
         trained = self._trained_outside(name) if torch.is_grad_enabled() else []
         head = replace(self._lm_head(partial(on_hidden, logits), trained, projection), aliases=aliases)
-        return make_output, (output.last_hidden_state.flatten(0, 1), router_logits)
+        return make_output, (shard.own_outputs(output.last_hidden_state).flatten(0, 1), router_logits)
 
     def _lm_head(self, logits: Callable[..., torch.Tensor], trained: list[nn.Parameter], projection: Any) -> LMHead:
         vocabulary = self.tp_state.vocabulary or self._whole_vocabulary
@@ -244,7 +257,8 @@ class CausalLMWithLoss(ModelWithLoss):
             if self.backbone is not None:
                 context.router_logits.append(with_adjoint(logits, lambda logits: logits, lambda grad: grad / terms))
 
-        return self.routers.reading(context.micro_batch, context.expert_counts, keep) if self.routers else nullcontext()
+        local = self._shard_of(context).local
+        return self.routers.reading(local, context.expert_counts, keep) if self.routers else nullcontext()
 
 
 class _BackboneHasRun(Exception):

@@ -1,4 +1,4 @@
-"""`out`, which a loss sees of the model, and how its tokens are sharded over the tensor ranks."""
+"""`out`, which a loss sees of the model, and how its tokens are sharded over the context and tensor ranks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +11,7 @@ from torch import nn
 
 from plait.data.packing import MicroBatch
 from plait.errors import PlaitError, Refusal
+from plait.kernels.attention import packed_lengths
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.lm_head import LMHead, VocabShard, accumulate_wgrad, cross_entropy_sum, token_scores
 from plait.kernels.uploads import Indices
@@ -39,6 +40,8 @@ class ActivationLayout:
     """How the residual stream is sharded over the tensor ranks. In this base class it is replicated."""
 
     batch_multiple = 1
+    is_sharded = False
+    """Whether `whole` takes a collective."""
 
     def activate(self, micro_batch: MicroBatch) -> AbstractContextManager[None]:
         """Surround each pass over `micro_batch`, forward or backward."""
@@ -56,6 +59,46 @@ class ActivationLayout:
 
     def whole(self, states: torch.Tensor, indices: Indices) -> torch.Tensor:
         return states[indices.on_device]
+
+
+class TokenShard:
+    """The tokens of a micro-batch that this context rank has. In this base class it has them all."""
+
+    def __init__(self, micro_batch: MicroBatch) -> None:
+        self.local = micro_batch
+        """Its `inputs` and `tokens` are those of the shard, as the blocks see it."""
+        self.inputs = micro_batch.inputs
+        """What the model's forward gets."""
+
+    def running(self, segment_lengths: list[list[int]]) -> AbstractContextManager[None]:
+        """Surround the model's forward on sequences with these segments."""
+        return packed_lengths(segment_lengths)
+
+    def own_outputs(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Return the shard of the model's `[batch, length, ...]` outputs."""
+        return outputs
+
+    def all_gather(self, values: torch.Tensor) -> torch.Tensor:
+        """Turn a value for each of the shard's flattened tokens into one for each of the micro-batch's, for a loss."""
+        return values
+
+    def around(self, activations: ActivationLayout) -> ActivationLayout:
+        """Return how the last hidden states are sharded in all, given how the tensor ranks shard this shard."""
+        return activations
+
+    def share_of(self, loss: torch.Tensor) -> torch.Tensor:
+        """Return the loss, with the gradient that this rank's backward starts from."""
+        return loss
+
+
+class TokenSharder:
+    """Makes a micro-batch's `TokenShard`, and shows it to the model's hooks."""
+
+    def shard(self, micro_batch: MicroBatch) -> TokenShard:
+        return TokenShard(micro_batch)
+
+    def activate(self, shard: TokenShard) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 @dataclass(frozen=True)
@@ -122,6 +165,8 @@ class Output:
     def balancing_loss(self) -> torch.Tensor:
         """At each target, what a mixture of experts would add to the loss of that row alone; 0 for other models."""
         micro = self._micro
+        if self._balance and self._activations.is_sharded:
+            self._announce("balancing_loss")
         by_row = self._balance() if self._balance and len(micro.targets) else []
         terms = torch.cat(by_row) if by_row else self._states.new_zeros(len(micro.targets))
         return self._in_rows(terms.to(self._loss_dtype), micro.target_indices)
@@ -130,7 +175,7 @@ class Output:
     def hidden(self) -> torch.Tensor:
         if self._hidden is None:
             raise PlaitError("This model doesn't give out its last hidden state. Use out.logprobs or out.logits.")
-        if self._activations.batch_multiple > 1:
+        if self._activations.is_sharded:
             self._announce("hidden")
         return self._in_rows(self._activations.whole(self._hidden, self._micro.tokens), self._micro.token_indices)
 

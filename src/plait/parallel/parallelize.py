@@ -15,7 +15,7 @@ from torch import nn
 from plait import compat
 from plait.compat import experts as hf_experts
 from plait.config.layout import Layout, tensor_mesh_shape
-from plait.distributed.mesh import FSDPAxes, Mesh
+from plait.distributed.mesh import CONTEXT_AXES, FSDPAxes, Mesh
 from plait.kernels import flash
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.recurrent.intercept import intercept_scans, keeping_sequences
@@ -23,6 +23,7 @@ from plait.kernels.uploads import avoid_scalar_uploads
 from plait.models.experts import find_experts
 from plait.models.quantization.qlora import Quantization
 from plait.parallel.compile import compile_blocks
+from plait.parallel.context.apply import ContextParallel, ContextSplit
 from plait.parallel.expert import shard_experts
 from plait.parallel.fsdp import DataParallel
 from plait.parallel.fuse import fuse_modules
@@ -56,6 +57,7 @@ class ParallelConfig:
     split_points: list[int] = field(default_factory=list)
     """How many layers lie before each pipeline stage but the first."""
     stage_deps: StageDeps = field(default_factory=StageDeps)
+    context: ContextSplit = field(default_factory=ContextSplit)
     dropout: bool = True
     compile: bool = False
     in_fp32: Collection[str] = ()
@@ -97,6 +99,8 @@ def parallelize(edited: EditedModel, config: ParallelConfig) -> ParallelModel:
         use_fast_kernels,
         # This shards weights under their original names, so it precedes whatever merges or moves them.
         apply_tensor_parallel,
+        # This puts its hooks inside and around those of tensor parallel, which then sees only a shard of each sequence.
+        apply_context_parallel,
         # This takes whole experts from those shards, which every tensor-parallel rank has for each expert.
         apply_expert_parallel,
         # This catches a look-up after tensor parallel has turned it into one in this rank's vocabulary shard.
@@ -171,6 +175,12 @@ def apply_tensor_parallel(model: ParallelModel, config: ParallelConfig) -> None:
     else:
         sequence_blocks = architecture.blocks if layout.sequence_parallel else []
         root.tp_state = TensorParallel(sharder, group, sequence_blocks).apply(config.edits, architecture.head)
+
+
+def apply_context_parallel(model: ParallelModel, config: ParallelConfig) -> None:
+    if config.layout.context > 1 and isinstance(root := model.root, CausalLMWithLoss):
+        blocks = {name: model.modules[name] for name in model.architecture.blocks}
+        root.token_sharder = ContextParallel(root.model, blocks, config.mesh.group(*CONTEXT_AXES), config.context)
 
 
 def apply_expert_parallel(model: ParallelModel, config: ParallelConfig) -> None:

@@ -220,13 +220,14 @@ class ParamSpec:
         """Note that the gradients of copies along `axes` have to be summed."""
         return replace(self, partial_axes=self.partial_axes.union(axes))
 
-    def split(self, axis: str, dim: int, spans_of: Callable[[int], Iterable[range]]) -> "ParamSpec":
+    def split(self, axis: str | tuple[str, ...], dim: int, spans_of: Callable[[int], Iterable[range]]) -> "ParamSpec":
         """Shard a dimension that is still whole: index `i` along `axis` keeps `spans_of(i)`, end to end.
 
         Ranks whose spans overlap, as they do for shared key-value heads, each get one term of the gradient there.
         """
-        spans = tuple(tuple(filter(None, spans_of(index))) for index in range(self.placement.mesh[axis]))
-        return replace(self, placement=_split(self.placement, axis, dim, spans)).partial(axis)
+        axes = (axis,) if isinstance(axis, str) else axis
+        spans = tuple(tuple(filter(None, spans_of(index))) for index in range(self.placement.mesh.size_of(axes)))
+        return replace(self, placement=_split(self.placement, axes, dim, spans)).partial(*axes)
 
     def restrict(self, axis: str, indices: Collection[int]) -> "ParamSpec":
         """Keep the tensor only at some indices along `axis`, each of which does work of its own with it."""
@@ -307,15 +308,15 @@ def _replicated(sizes: tuple[tuple[str, int], ...], shape: tuple[int, ...]) -> P
 
 
 @lru_cache(_CACHED_PLACEMENTS)
-def _split(old: Placement, axis: str, dim: int, spans: tuple[tuple[range, ...], ...]) -> Placement:
+def _split(old: Placement, axes: tuple[str, ...], dim: int, spans: tuple[tuple[range, ...], ...]) -> Placement:
     def shards_at(at: ByAxis) -> Iterator[Shard]:
         for region, local in old.at(at):
             offset = 0
-            for span in spans[at.get(axis, 0)]:
+            for span in spans[old.mesh.index_of(at, axes)]:
                 yield Shard(region.along(dim, span.start, span.stop), local.along(dim, offset, offset + len(span)))
                 offset += len(span)
 
-    return Placement.of(old.mesh, (*old.axes, axis), shards_at)
+    return Placement.of(old.mesh, (*old.axes, *axes), shards_at)
 
 
 @lru_cache(_CACHED_PLACEMENTS)

@@ -58,7 +58,7 @@ def choose_layout(layout: Layout, stats: ModelStats, capacity: int) -> Layout:
 
     if layout.zero is None:
         # Stage 1 moves no more bytes than stage 0, and divides the optimizer's work.
-        is_sharded = layout.data_ranks > layout.replicas
+        is_sharded = layout.shard_ranks > 1
         stages = {"none": (1, 2) if is_sharded else (0,), "optimizer": (2,)}.get(layout.offload, ())
         candidates = (replace(layout, zero=stage) for stage in stages)
         layout = next(filter(holds_state, candidates), replace(layout, zero=3))

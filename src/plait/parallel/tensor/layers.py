@@ -26,7 +26,9 @@ def forward_arguments(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
-def hook_input(module: nn.Module, fn: TensorFn, others: TensorFn | None = None, name: str | None = None) -> None:
+def hook_input(
+    module: nn.Module, fn: TensorFn, others: TensorFn | None = None, name: str | None = None, prepend: bool = False
+) -> None:
     """Apply `fn` to the module's argument `name`, by default its first, and `others` to each further tensor."""
     names = forward_arguments(module)
     position = names.index(name) if name else 0
@@ -43,16 +45,16 @@ def hook_input(module: nn.Module, fn: TensorFn, others: TensorFn | None = None, 
             {key: _map_tensors(value, fn if key == keyword else others) for key, value in kwargs.items()},
         )
 
-    module.register_forward_pre_hook(hook, with_kwargs=True)
+    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=prepend)
 
 
-def hook_output(module: nn.Module, fn: TensorFn) -> None:
+def hook_output(module: nn.Module, fn: TensorFn, prepend: bool = False) -> None:
     """Apply `fn` to the module's output, or to the first of several."""
 
     def hook(_: nn.Module, args: Any, output: Any) -> Any:
         return fn(output) if isinstance(output, torch.Tensor) else type(output)([fn(output[0]), *output[1:]])
 
-    module.register_forward_hook(hook)
+    module.register_forward_hook(hook, prepend=prepend)
 
 
 def _map_tensors(value: Any, fn: TensorFn | None) -> Any:

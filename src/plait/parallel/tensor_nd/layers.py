@@ -30,6 +30,8 @@ class MeshActivations(ActivationLayout):
     positions and masks of those, and its embedding, like a row-parallel layer, moves the tokens to the residual stream.
     """
 
+    is_sharded = True
+
     def __init__(self, mesh: TensorMesh, hidden_size: int) -> None:
         self._mesh, self._hidden_size = mesh, hidden_size
         self.batch_multiple = mesh.depth.size * mesh.side

@@ -44,7 +44,16 @@ _SHARED_CODE = (
 """Models call into these, and kernel libraries patch them."""
 _PLAIN_TYPES = (bool, int, float, str, list, tuple, set, dict)
 _ADDED_ON_FIRST_USE = {"smart_apply"}
-_UNREAD_LAYOUT_FIELDS = {"data", "zero", "replicas", "offload", "device_memory", "micro_batch_tokens", "recompute"}
+_UNREAD_LAYOUT_FIELDS = {
+    "data",
+    "zero",
+    "replicas",
+    "offload",
+    "device_memory",
+    "micro_batch_tokens",
+    "recompute",
+    "offload_activations",
+}
 """The probe runs one data rank on rows of its own, and reads what is recomputed from the plan."""
 _UNREAD_ATTRIBUTES = {"name_or_path", "_name_or_path", "_commit_hash"}
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}

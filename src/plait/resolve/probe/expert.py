@@ -26,7 +26,7 @@ def most_expert_ranks(model: Any) -> int:
 def allowed_expert_ranks(model: Any, layout: Layout) -> list[int]:
     """Return the values of `layout.expert` that the ranks can give, and with which each of them gets an expert."""
     most = most_expert_ranks(model)
-    return [size for size in divisors(layout.data_ranks // layout.replicas) if size <= most]
+    return [size for size in divisors(layout.shard_ranks) if size <= most]
 
 
 def refuse_unfit_expert_size(model: Any, layout: Layout) -> None:

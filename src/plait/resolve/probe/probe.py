@@ -25,12 +25,14 @@ from plait.models.structure import candidate_backbones, find_blocks
 from plait.models.tiny import make_tiny_model, short_chunks, silence_transformers
 from plait.names import enclosing
 from plait.parallel.compile import count_block_parameters
+from plait.parallel.context.apply import ContextSplit
 from plait.parallel.pipeline.stage import StageDeps
 from plait.parallel.recompute import disable_hf_checkpointing
 from plait.plan.edits import Edit, Recompute, Replace, SplitPoint, TPRegion
 from plait.plan.plan import Plan, edits, recomputed, replacements
 from plait.resolve.probe.cache import cached
 from plait.resolve.probe.cache_key import cache_key, has_own_behaviour
+from plait.resolve.probe.context import context_refusal, probe_context_parallel
 from plait.resolve.probe.expert import expert_refusal, probe_expert_parallel
 from plait.resolve.probe.pipeline import blocks_with_distinct_flags, pipeline_refusal, probe_pipeline
 from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner, describe_adapters
@@ -72,9 +74,19 @@ class ProbeResult:
     """Why no fast path could be tried, if none could."""
     block_parameters: int | None = None
     """The size of the full model's blocks. `plait check` compiles its tiny model if the full one would be compiled."""
+    context: ContextSplit = field(default_factory=ContextSplit)
 
 
-_CACHED_TYPES = (ProbeResult, ExecutionConfig, PackingMode, TPResult, TPRegion, StageDeps, *get_args(Edit))
+_CACHED_TYPES = (
+    ProbeResult,
+    ExecutionConfig,
+    PackingMode,
+    TPResult,
+    TPRegion,
+    StageDeps,
+    ContextSplit,
+    *get_args(Edit),
+)
 
 
 def cached_probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = None) -> ProbeResult:
@@ -87,6 +99,8 @@ def cached_probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | No
 def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = None) -> ProbeResult:
     """Try the fast paths, splits, split points and recompute on a tiny copy of `model`, which may be on meta."""
     if isinstance(model, nn.Sequential):
+        if layout.context > 1:
+            raise context_refusal(model, layout, "it has no tokens to shard")
         tensor = _skip_tensor_probe(model, plan, layout, "an nn.Sequential has no config to build a tiny model from")
         return ProbeResult(ExecutionConfig(), None, tensor, warnings=tensor.warnings)
     tiny = tiny_model_for(model, plan, layout)
@@ -99,9 +113,10 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             if adapters and adapters.stacks and execution.experts != GROUPED_EXPERTS:
                 raise _lora_refusal(f"with them {runner.fault(replace(execution, experts=GROUPED_EXPERTS))}")
             probe_expert_parallel(model, layout, runner, execution)
+            context = probe_context_parallel(model, layout, runner, execution)
             stage_deps = probe_pipeline(layout, runner, execution)
             probe_tensor = probe_tensor_nd if tensor_mesh_shape(layout) else probe_tensor_parallel
-            tensor = probe_tensor(model, plan, replace(layout, expert=1), runner, execution)
+            tensor = probe_tensor(model, plan, replace(layout, expert=1, context=1), runner, execution)
             if recomputed(plan):
                 _check_recompute(runner, execution, plan)
             idle = [_NO_BALANCING_LOSS] if has_balancing_loss(model) and not runner.adds_balancing_loss else []
@@ -112,6 +127,8 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             raise _lora_refusal(f"they can't be probed, since {reason}") from None
         if layout.expert > 1:
             raise expert_refusal(model, layout, f"it can't be probed, since {reason}") from None
+        if layout.context > 1:
+            raise context_refusal(model, layout, f"it can't be probed, since {reason}") from None
         if layout.pipeline > 1:
             raise pipeline_refusal(layout, f"no cut can be probed, since {reason}") from None
         tensor = _skip_tensor_probe(model, plan, layout, str(reason))
@@ -121,7 +138,13 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         )
     warnings = [*_slow_path_warnings(model, execution), *idle, *tensor.warnings]
     return ProbeResult(
-        execution, positions, tensor, stage_deps, warnings, block_parameters=count_block_parameters(model)
+        execution,
+        positions,
+        tensor,
+        stage_deps,
+        warnings,
+        block_parameters=count_block_parameters(model),
+        context=context,
     )
 
 

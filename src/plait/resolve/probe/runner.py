@@ -24,6 +24,7 @@ from plait.models.positions import rotary_threshold
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, vocabulary_size
 from plait.models.tiny import perturb, random_tokens
 from plait.names import leaf, parent
+from plait.parallel.context.apply import ContextSplit
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
 from plait.parallel.output import Output, cross_entropy
 from plait.parallel.parallelize import ParallelConfig, ParallelModel, parallelize
@@ -113,15 +114,16 @@ class ParityRunner:
         edits: Edits = (),
         layout: Layout = _ONE_RANK,
         stage_deps: StageDeps | None = None,
+        context: ContextSplit | None = None,
     ) -> str | None:
-        """Describe what goes wrong with `edits` on the layout's tensor or expert ranks, or return `None` if nothing.
+        """Describe what goes wrong with `edits` on the layout's ranks of one axis, or return `None` if nothing.
 
         With `stage_deps`, a pipeline stage ends after every layer, and has only the tensors that they give it.
         """
         edits = [(name, edit) for name, edit in edits if name in self.modules]
-        groups = ThreadGroup.connected(layout.tensor * layout.expert)
+        groups = ThreadGroup.connected(layout.tensor * layout.expert * layout.context)
         try:
-            configs = [self._config(execution, group, edits, layout, stage_deps) for group in groups]
+            configs = [self._config(execution, group, edits, layout, stage_deps, context) for group in groups]
             models = [parallelize(copy.deepcopy(self._template), config) for config in configs]
             if len(models) == 1:
                 results = [self._forward_backward(models[0], execution)]
@@ -136,7 +138,7 @@ class ParityRunner:
         for name, expected in reversed(self._gradients.items()):
             spec = models[0].table[name]
             by_rank = [own[get_tensor(model.root, spec.path)] for model, (_, own) in zip(models, results, strict=True)]
-            if not self._gradient_matches(spec, by_rank, expected, is_data_parallel=layout.expert > 1):
+            if not self._gradient_matches(spec, by_rank, expected, is_data_parallel=layout.expert * layout.context > 1):
                 return f"the gradient of {name} changes"
         return None
 
@@ -168,10 +170,11 @@ class ParityRunner:
         edits: Edits = (),
         layout: Layout = _ONE_RANK,
         stage_deps: StageDeps | None = None,
+        context: ContextSplit | None = None,
     ) -> ParallelConfig:
         """Nothing is left for FSDP to do, and each rank runs all pipeline stages, one after the other."""
         return ParallelConfig(
-            _ThreadMesh(group, "expert" if layout.expert > 1 else "tensor"),
+            _ThreadMesh(group, next((axis for axis in ("expert", "context") if getattr(layout, axis) > 1), "tensor")),
             replace(layout, data=layout.expert, replicas=1, zero=0, offload="none"),
             self.dtype,
             edits,
@@ -180,6 +183,7 @@ class ParityRunner:
             execution.experts,
             split_points=list(range(1, len(self.layers) + 1)) if stage_deps else [],
             stage_deps=stage_deps or StageDeps(),
+            context=context or ContextSplit(),
         )
 
     def _forward_backward(self, model: ParallelModel, execution: ExecutionConfig) -> tuple[torch.Tensor, Gradients]:

@@ -1,0 +1,1 @@
+"""Context parallel: each rank holds a shard of every sequence's tokens."""

@@ -104,6 +104,24 @@ CPU = {"device": "cpu"}
         (scheduler("WarmupDecayLR", total_num_steps=9), "optimizer.lr=0.001"),
         (adam(lr=2e-5) | scheduler("WarmupLR"), "optimizer.lr=2.0e-5"),
         ({"gradient_clipping": 0}, "train.clip=0"),
+        (
+            {"train_batch_size": 12, MICRO: 2, ACCUMULATION: 3, "sequence_parallel_size": 4},
+            "train.batch_size=12 layout.data=2 layout.context=4",
+        ),
+        (
+            {
+                MICRO: 3,
+                "sequence_parallel_size": 2,
+                "data_parallel_size": 4,
+                "zero_optimization": {"mics_shard_size": 4},
+            },
+            "train.batch_size=12 layout.data=4 layout.context=2 layout.replicas=2",
+        ),
+        ({MICRO: 3, "data_parallel_size": 4}, "train.batch_size=3 layout.data=null layout.context=null"),
+        (
+            {MICRO: 1, "activation_checkpointing": {"cpu_checkpointing": True}},
+            "layout.recompute=1 layout.offload_activations=true",
+        ),
         (adam() | scheduler("OneCycle", cycle_max_lr=1), "optimizer.schedule=null"),
     ],
 )
@@ -136,7 +154,21 @@ MESH = "\nparallelism_config: {{parallelism_config_dp_replicate_size: 2, paralle
         (FSDP + "{fsdp_version: 2, fsdp_reshard_after_forward: false, fsdp_sharding_strategy: 1}", "layout.zero=2"),
         (FSDP + "{fsdp_activation_checkpointing: true}", "layout.recompute=1"),
         (FSDP + MESH.format("parallelism_config_tp_size"), "layout.data=4 layout.replicas=2 layout.tensor=2"),
-        (FSDP + MESH.format("parallelism_config_cp_size"), "layout.data=8 layout.replicas=2 layout.tensor=null"),
+        (FSDP + MESH.format("parallelism_config_cp_size"), "layout.data=4 layout.replicas=2 layout.context=2"),
+        (
+            FSDP + "{fsdp_activation_checkpointing: true, fsdp_activation_checkpointing_offload: true}",
+            "layout.recompute=1 layout.offload_activations=true",
+        ),
+        (FSDP + "{fsdp_activation_checkpointing_offload: false}", "layout.offload_activations=null"),
+        (
+            "distributed_type: DEEPSPEED\nnum_processes: 8\nparallelism_config: {parallelism_config_sp_size: 4}",
+            "layout.data=2 layout.context=4",
+        ),
+        (
+            "distributed_type: MEGATRON_LM\nnum_processes: 8\nmegatron_lm_config: "
+            "{megatron_lm_context_parallel_size: 4, megatron_lm_expert_model_parallel_size: 8}",
+            "layout.data=2 layout.context=4 layout.expert=8",
+        ),
         (
             """
             distributed_type: MEGATRON_LM
@@ -175,6 +207,17 @@ def test_accelerate_lends_its_ranks_to_a_deepspeed_file(converted, fp16, precisi
     conversion = converted(LAUNCHER, "launch.yaml")
     assert_gives(conversion, f"train.batch_size=24 layout.data=4 layout.zero=3 train.precision={precision}")
     assert "train.batch_size" in line_about(conversion, MICRO)
+
+
+def test_ranks_that_share_a_row_add_nothing_to_the_batch(converted):
+    converted({MICRO: 2, ACCUMULATION: 3}, "ds.json")
+    conversion = converted(LAUNCHER + "parallelism_config: {parallelism_config_sp_size: 2}", "launch.yaml")
+    assert_gives(conversion, "train.batch_size=12 layout.data=2 layout.context=2")
+
+
+def test_both_of_accelerates_ways_to_share_a_row_at_once_are_refused(converted):
+    with pytest.raises(Refusal, match="Set one of them to 1"):
+        converted(FSDP + "{}\nparallelism_config: {cp_size: 2, sp_size: 2}", "config.yaml")
 
 
 def test_a_missing_deepspeed_file_is_named(converted):
@@ -218,7 +261,19 @@ model = dict(type=tiny_gpt, checkpoint=True, num_chunks=2)
         ("parallel = dict(tensor=dict(size=8, mode='2.5d', depth=2))", "layout.tensor=8 layout.tensor_depth=2"),
         (
             "BATCH_SIZE = 5\nparallel = dict(data=2, tensor=dict(size=4, mode='sequence'))",
-            "layout.tensor=null layout.data=8 train.batch_size=10",
+            "layout.tensor=null layout.data=2 layout.context=4 train.batch_size=10",
+        ),
+        *(
+            (
+                "BATCH_SIZE, WORLD_SIZE = 5, 16\n"
+                f"plugin = HybridParallelPlugin(2, 1, sp_size=4, enable_sequence_parallelism=True, {mode})",
+                expected,
+            )
+            for mode, expected in [
+                ("", "layout.context=4 layout.sequence_parallel=null layout.data=2 train.batch_size=10"),
+                ("sequence_parallelism_mode='ring_attn'", "layout.context=4 layout.data=2 train.batch_size=10"),
+                ("sequence_parallelism_mode='ring'", "layout.context=null layout.sequence_parallel=true layout.data=8"),
+            ]
         ),
         ("zero = dict(level=2, clip_grad=2)", "layout.zero=2 train.clip=2"),
         ("zero = dict(model_config=dict(shard_strategy=TensorShardStrategy()))", "layout.zero=3 train.precision=fp16"),

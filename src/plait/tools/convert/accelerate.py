@@ -9,8 +9,8 @@ from plait.tools.convert.core import (
     DEVICES,
     EXPERTS_LIKE_THE_REST,
     LAUNCH,
-    NO_CONTEXT_PARALLEL,
     NO_SUCH_FEATURE,
+    OWN_CONTEXT_PARALLEL,
     SAVING,
     TUNING,
     BatchSettings,
@@ -51,8 +51,9 @@ _STRATEGIES = {
 _FSDP_DROPPED = {
     "plait shards block by block": "*auto_wrap_policy *min_num_params *_to_wrap *ignored_modules *use_orig_params",
     SAVING: "*state_dict_type *cpu_ram_efficient_loading *sync_module_states",
-    TUNING: "*prefetch* *limit_all_gathers *checkpointing_offload",
+    TUNING: "*prefetch* *limit_all_gathers",
 }
+_CONTEXT_DROPPED = {OWN_CONTEXT_PARALLEL: "*cp_[!s]* *sp_[!s]* *sp_seq*"}
 
 _IDENTIFYING_KEYS = ("distributed_type", "compute_environment", "deepspeed_config", "fsdp_config", "num_processes")
 _SECTIONS = {"deepspeed": "deepspeed_config", "fsdp": "fsdp_config", "megatron_lm": "megatron_lm_config"}
@@ -118,7 +119,7 @@ def _carry_layout(draft: RecipeDraft, config: ForeignConfig, kind: str, batch: B
         draft.set("layout.zero", 0)
     draft.carry("layout.tensor", config.read(RankCount, "tp_config.tp_size"))
     if config.has("parallelism_config"):
-        _carry_parallelism(draft, config.section("parallelism_config"), batch, is_fsdp=kind == "fsdp")
+        _carry_parallelism(draft, config.section("parallelism_config"), is_fsdp=kind == "fsdp")
 
 
 def _carry_fsdp(draft: RecipeDraft, config: ForeignConfig) -> None:
@@ -131,6 +132,7 @@ def _carry_fsdp(draft: RecipeDraft, config: ForeignConfig) -> None:
     if is_hybrid:  # it shards within each machine
         draft.carry("layout.replicas", config.read(RankCount, "num_machines"))
     draft.carry_recompute(section.read(bool, *_aliases("activation_checkpointing")))
+    draft.carry_activation_offload(section.read(bool, *_aliases("activation_checkpointing_offload")))
     carry_offload(draft, parameters=[section.read(bool, *_aliases("offload_params"))])
     section.drop(_FSDP_DROPPED)
 
@@ -139,21 +141,22 @@ def _aliases(*names: str) -> list[str]:
     return [prefix + name for name in names for prefix in ("fsdp_", "")]
 
 
-def _carry_parallelism(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings, is_fsdp: bool) -> None:
+def _carry_parallelism(draft: RecipeDraft, section: ForeignConfig, is_fsdp: bool) -> None:
     def read(axis: str) -> ConfigEntry:
         return section.read(RankCount, f"parallelism_config_{axis}_size", f"{axis}_size")
 
     replicate, shard, ring, ulysses = read("dp_replicate"), read("dp_shard"), read("cp"), read("sp")
-    batch.context, unused = (ulysses, ring) if (ulysses.value or 1) > 1 else (ring, ulysses)
-    unused.drop("turned off")
+    if min(ring.value or 1, ulysses.value or 1) > 1:
+        raise section.refusal(ulysses, f"Accelerate doesn't take it together with {ring.key}. Set one of them to 1")
+    draft.carry_context(ring)
+    draft.carry_context(ulysses)
     draft.carry("layout.tensor", read("tp"))
     # Under DeepSpeed the data ranks are those left over.
     if is_fsdp or (replicate.value or 1) * (shard.value or 1) > 1:
-        data = (replicate.value or 1) * (shard.value or 1) * (batch.context.value or 1)
-        draft.set("layout.data", data, replicate, shard)
+        draft.set("layout.data", (replicate.value or 1) * (shard.value or 1), replicate, shard)
     if is_fsdp:
         draft.carry("layout.replicas", replicate, 1)
-    section.drop({NO_CONTEXT_PARALLEL: "*cp_[!s]* *sp_[!s]* *sp_seq*", "turned off": "*dp_*_size"})
+    section.drop({**_CONTEXT_DROPPED, "turned off": "*dp_*_size"})
 
 
 def _carry_inline_deepspeed(draft: RecipeDraft, section: ForeignConfig, batch: BatchSettings) -> None:
@@ -183,7 +186,8 @@ def _carry_megatron(draft: RecipeDraft, section: ForeignConfig, batch: BatchSett
     draft.carry_recompute(read(bool, "recompute_activations"))
     draft.carry("train.clip", read(NonNegativeFloat, "gradient_clipping"), 1.0)
     carry_offload(draft, optimizer=[read(bool, "optimizer_cpu_offload")])
-    batch.accumulation, batch.context = read(PositiveInt, "num_micro_batches"), read(RankCount, "context_parallel_size")
+    draft.carry_context(read(RankCount, "context_parallel_size"))
+    batch.accumulation = read(PositiveInt, "num_micro_batches")
     section.drop({"plait recomputes whole blocks, a share of them given by layout.recompute": "*_recompute_*"})
 
 
@@ -197,6 +201,7 @@ def _convert_deepspeed_file(
     convert_deepspeed(
         draft, deepspeed, processes, config.read(RankCount, "parallelism_config.parallelism_config_sp_size")
     )
+    config.section("parallelism_config").drop(_CONTEXT_DROPPED)
     config.section("deepspeed_config").drop({"the DeepSpeed file decides it": "gradient_* zero_stage offload_*"})
 
 

@@ -6,6 +6,7 @@ from plait.tools.convert.core import (
     LOGGING,
     LOSS_SCALE,
     OWN_ACCUMULATION,
+    OWN_CONTEXT_PARALLEL,
     TORCH_ADAMW_DECAY,
     TUNING,
     BatchSettings,
@@ -72,10 +73,10 @@ def convert_colossalai(draft: RecipeDraft, config: ForeignConfig) -> None:
         processes=config.read(RankCount, "WORLD_SIZE", "world_size"),
     )
     if config.has("plugin"):
-        _carry_plugin(draft, config.section("plugin"), batch)
+        _carry_plugin(draft, config.section("plugin"))
         config.drop({"the plugin decides it": "parallel zero fp16 clip_grad_norm"})
     else:
-        _carry_parallel(draft, config, batch)
+        _carry_parallel(draft, config)
         _carry_zero(draft, config)
         _carry_precision(draft, config)
         draft.carry("train.clip", config.read(NonNegativeFloat, *_CLIPS, "engine.clip_grad_norm"), 0.0)
@@ -104,22 +105,22 @@ def _expert_ranks(config: ForeignConfig) -> ConfigEntry:
     return config.read(RankCount, "plugin.ep_size", "plugin.argument_3") if is_for_experts else ConfigEntry()
 
 
-def _carry_parallel(draft: RecipeDraft, config: ForeignConfig, batch: BatchSettings) -> None:
+def _carry_parallel(draft: RecipeDraft, config: ForeignConfig) -> None:
     draft.carry("layout.pipeline", _axis(config, "pipeline"))
     size, mode = _axis(config, "tensor"), ConfigEntry()
     if isinstance(config.written("parallel.tensor"), dict):
         mode = config.read_choice(_TENSOR_MODES, "parallel.tensor.mode")
     if mode.value == "ring":
-        batch.context = size
-        mode.drop("plait has no ring attention; layout.sequence_parallel is Megatron's kind")
+        draft.carry_context(size)
+        draft.set("layout.context", draft.settings.get("layout.context"), mode)
+        mode.drop(OWN_CONTEXT_PARALLEL)
     else:
         draft.carry("layout.tensor", size)
         draft.carry("layout.tensor_mode", mode)
     if mode.value == "2.5d" and size.value:
         draft.carry("layout.tensor_depth", config.read(RankCount, "parallel.tensor.depth"))
     config.section("parallel.tensor").drop({"only a 2.5d grid of a known size has a depth": "depth"})
-    data = _axis(config, "data")
-    draft.set("layout.data", data.value and data.value * (batch.context.value or 1), data)
+    draft.carry("layout.data", _axis(config, "data"))
 
 
 def _carry_zero(draft: RecipeDraft, config: ForeignConfig) -> None:
@@ -169,7 +170,7 @@ def _carry_placement(draft: RecipeDraft, placement: ConfigEntry) -> None:
     carry_offload(draft, **{placement.value or "optimizer": [placement]})
 
 
-def _carry_plugin(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSettings) -> None:
+def _carry_plugin(draft: RecipeDraft, plugin: ForeignConfig) -> None:
     kind = plugin.read_name("type")
     if kind.value not in _DEFAULT_STAGES:
         plugin.drop({"it is none of ColossalAI's own plugins": "*"})
@@ -186,7 +187,7 @@ def _carry_plugin(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSetting
     draft.carry("layout.pipeline", plugin.read(RankCount, "pp_size", *pipeline))
     draft.carry("layout.pipeline_schedule", plugin.read_choice(_STYLES, "pp_style"))
     draft.carry("layout.replicas", plugin.read(RankCount, "extra_dp_size"))
-    _carry_sequence_parallel(draft, plugin, batch)
+    _carry_sequence_parallel(draft, plugin)
     carry_offload(
         draft,
         optimizer=[plugin.read(bool, "cpu_offload"), plugin.read(NonNegativeFloat, "offload_optim_frac")],
@@ -199,14 +200,17 @@ def _carry_plugin(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSetting
     plugin.drop({"plait chooses how many stages a rank has": "num_model_chunks"})
 
 
-def _carry_sequence_parallel(draft: RecipeDraft, plugin: ForeignConfig, batch: BatchSettings) -> None:
-    """Two of the modes have an axis of their own; the others split along the sequence on the tensor ranks."""
+def _carry_sequence_parallel(draft: RecipeDraft, plugin: ForeignConfig) -> None:
+    """Two of the modes have an axis of their own, and the default is one. The others use the tensor ranks."""
     switch, mode = plugin.read(bool, "enable_sequence_parallelism"), plugin.read_name("sequence_parallelism_mode")
-    if switch.value and mode.value in ("all_to_all", "ring_attn"):
-        batch.context = plugin.read(RankCount, "sp_size")
-        plugin.drop({"plait has only Megatron's kind of sequence parallel": "*sequence_parallelism*"})
+    size = plugin.read(RankCount, "sp_size")
+    if switch.value and mode.or_default("all_to_all") in ("all_to_all", "ring_attn"):
+        draft.carry_context(size)
+        draft.set("layout.context", draft.settings.get("layout.context"), switch, mode)
+        plugin.drop({"no sp_size above 1 is known": "*sequence_parallelism*", OWN_CONTEXT_PARALLEL: "inner_ring_size"})
     else:
         draft.set("layout.sequence_parallel", switch.value, switch, mode)
+        size.drop("ColossalAI reads it only in the modes all_to_all and ring_attn")
 
 
 def _carry_optimizer_and_schedule(draft: RecipeDraft, config: ForeignConfig) -> None:

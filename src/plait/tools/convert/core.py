@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache
-from math import gcd
+from math import gcd, prod
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -22,7 +22,7 @@ LOGGING = "plait shows its progress, and writes every step to metrics.jsonl"
 LAUNCH = "belongs to the launch; plait starts its own ranks, or joins torchrun's"
 SAVING = "plait loads shard by shard, and writes its own checkpoints and a whole model"
 NO_SUCH_FEATURE = "plait has no such feature"
-NO_CONTEXT_PARALLEL = "plait doesn't split attention along the sequence; these ranks become data ranks"
+OWN_CONTEXT_PARALLEL = "plait chooses how context ranks exchange tokens, and takes rows of any length"
 EXPERTS_LIKE_THE_REST = "layout.tensor splits each expert, as it does the other layers"
 OWN_ACCUMULATION = "plait splits a step into passes itself, by layout.micro_batch_tokens"
 
@@ -190,6 +190,11 @@ class RecipeDraft:
     notes: list[str] = field(default_factory=list)
     """Warnings that the recipe may differ in meaning. They become its comments, so they never quote the config."""
 
+    @property
+    def data_and_context_ranks(self) -> int | None:
+        data: int | None = self.settings.get("layout.data")
+        return data and data * self.settings.get("layout.context", 1)
+
     def set(self, key: str, value: Any, *sources: ConfigEntry) -> None:
         """Set a recipe key, and note that in the entries that it comes from. `None` is unknown, and sets nothing."""
         for source in sources:
@@ -212,6 +217,21 @@ class RecipeDraft:
         else:
             switch.drop("not turned on here; plait recomputes only if memory is short")
 
+    def carry_activation_offload(self, switch: ConfigEntry) -> None:
+        """What is offloaded is what activation checkpointing saves, so it turns that on too."""
+        if switch.value:
+            self.carry_recompute(switch)
+            self.set("layout.offload_activations", True, switch)
+        else:
+            switch.drop("not turned on here; plait offloads activations only if memory is short")
+
+    def carry_context(self, size: ConfigEntry) -> None:
+        """Ranks that share a row add none to the batch, in all of the frameworks."""
+        if size.value == 1:
+            size.drop("turned off")
+        else:
+            self.carry("layout.context", size)
+
 
 @dataclass
 class BatchSettings:
@@ -222,20 +242,15 @@ class BatchSettings:
     accumulation: ConfigEntry = field(default_factory=ConfigEntry)
     processes: ConfigEntry = field(default_factory=ConfigEntry)
     """The world size."""
-    context: ConfigEntry = field(default_factory=ConfigEntry)
-    """The context-parallel size, an axis that plait lacks."""
 
 
 def carry_batch(draft: RecipeDraft, batch: BatchSettings) -> None:
     """Set the global batch size and the data ranks. Call it once the other axes are set."""
-    context = batch.context.value or 1
-    batch.context.drop(NO_CONTEXT_PARALLEL if context > 1 else "turned off")
     _carry_processes(draft, batch.processes)
-    data = draft.settings.get("layout.data")
-    ranks = max(1, data // context) if data else None
+    ranks = draft.settings.get("layout.data")
     if batch.total.value:
         draft.carry("train.batch_size", batch.total)
-        _compare_with_parts(draft, batch, ranks, context)
+        _compare_with_parts(draft, batch, ranks)
     elif batch.per_rank.value and not batch.accumulation.is_deferred:
         rows = batch.per_rank.value * batch.accumulation.or_default(1)
         draft.set("train.batch_size", rows * (ranks or 1), batch.total, batch.per_rank, batch.accumulation)
@@ -243,6 +258,7 @@ def carry_batch(draft: RecipeDraft, batch: BatchSettings) -> None:
             draft.notes.append(
                 f"The config doesn't say how many ranks ran it. train.batch_size={rows} counts the rows of all ranks, "
                 "so it is right for one: multiply it by the number of data-parallel ranks that you had."
+                + (" Ranks that share a row count as one." if "layout.context" in draft.settings else "")
             )
     else:
         _explain_unknown(draft, batch, ranks)
@@ -252,7 +268,7 @@ def _carry_processes(draft: RecipeDraft, processes: ConfigEntry) -> None:
     if processes.value is None or processes.value < 1:
         processes.drop("left to the launcher; plait uses all visible GPUs")
         return
-    model_ranks = draft.settings.get("layout.tensor", 1) * draft.settings.get("layout.pipeline", 1)
+    model_ranks = prod(draft.settings.get(f"layout.{axis}", 1) for axis in ("context", "tensor", "pipeline"))
     data, left_over = divmod(processes.value, model_ranks)
     if left_over or draft.settings.get("layout.data", data) != data:
         processes.drop("the sizes of the config's axes don't multiply to it")
@@ -260,13 +276,13 @@ def _carry_processes(draft: RecipeDraft, processes: ConfigEntry) -> None:
         draft.set("layout.data", data, processes)
 
 
-def _compare_with_parts(draft: RecipeDraft, batch: BatchSettings, ranks: int | None, context: int) -> None:
+def _compare_with_parts(draft: RecipeDraft, batch: BatchSettings, ranks: int | None) -> None:
     if batch.per_rank.value and batch.accumulation.value:
         implied, left_over = divmod(batch.total.value, batch.per_rank.value * batch.accumulation.value)
         if left_over or ranks not in (None, implied):
             draft.notes.append("The config's batch is not micro-batch x accumulation x ranks. The total is taken.")
         else:
-            draft.set("layout.data", implied * context, batch.per_rank, batch.accumulation)
+            draft.set("layout.data", implied, batch.per_rank, batch.accumulation)
     batch.per_rank.drop(OWN_ACCUMULATION)
     batch.accumulation.drop(OWN_ACCUMULATION)
 
@@ -286,14 +302,14 @@ def _explain_unknown(draft: RecipeDraft, batch: BatchSettings, ranks: int | None
 
 def carry_expert_parallel(draft: RecipeDraft, size: ConfigEntry) -> None:
     """Call it once the other axes are set. Other frameworks may lay expert ranks over their tensor ranks too."""
-    experts, data = size.value, draft.settings.get("layout.data")
-    if experts and data and data * draft.settings.get("layout.tensor", 1) % experts == 0:
-        experts = gcd(experts, data // draft.settings.get("layout.replicas", 1))
+    experts, holders = size.value, draft.data_and_context_ranks
+    if experts and holders and holders * draft.settings.get("layout.tensor", 1) % experts == 0:
+        experts = gcd(experts, holders // draft.settings.get("layout.replicas", 1))
     draft.set("layout.expert", experts, size)
     if experts != size.value:
         draft.notes.append(
-            f"plait takes expert ranks from the data ranks of one replica, so layout.expert is {experts} in place of "
-            f"{size.value}. That changes speed and memory, and not the training."
+            f"plait takes expert ranks from the data and context ranks of one replica, so layout.expert is {experts} "
+            f"in place of {size.value}. That changes speed and memory, and not the training."
         )
 
 

@@ -53,7 +53,7 @@ _DROPPED = {
     TUNING: "*bucket_size allgather_* overlap_* reduce_scatter contiguous_* sub_group_size stage3_* pin_memory "
     "round_robin_gradients buffer_* nvme_path fast_init pipeline_read pipeline_write max_in_cpu ratio aio auto_cast "
     "zero_hpz_* mics_* memory_efficient_linear prescale_gradients gradient_predivide_factor sparse_gradients "
-    "communication_data_type data_types opt_level torch_adam zero_allow_untested_* zero_force_* compile pipeline "
+    "*communication_data_type data_types opt_level torch_adam zero_allow_untested_* zero_force_* compile pipeline "
     "ignore_unused_parameters cpu_offload_use_pin_memory hybrid_engine",
     NO_SUCH_FEATURE: "zero_quantized_* compression_training sparse_attention curriculum_learning "
     "data_efficiency progressive_layer_drop elasticity autotuning eigenvalue quantize_training",
@@ -80,12 +80,13 @@ def convert_deepspeed(
     draft.carry("train.clip", config.read(NonNegativeFloat, "gradient_clipping"), _DEFAULT_CLIP)
     _carry_zero(draft, config)
     _carry_model_axes(draft, config)
+    _carry_context(draft, config, context or ConfigEntry())
+    _carry_checkpointing(draft, config)
     batch = BatchSettings(
         total=config.read(PositiveInt, "train_batch_size"),
         per_rank=config.read(PositiveInt, "train_micro_batch_size_per_gpu"),
         accumulation=config.read(PositiveInt, "gradient_accumulation_steps"),
         processes=processes or ConfigEntry(),
-        context=context if context and context.value else config.read(RankCount, "sequence_parallel_size"),
     )
     carry_batch(draft, batch)
     _carry_shard_size(draft, config)
@@ -148,21 +149,40 @@ def _carry_model_axes(draft: RecipeDraft, config: ForeignConfig) -> None:
     else:
         tensor.drop("turned off")
     draft.carry("layout.pipeline", config.read(RankCount, "pipeline.stages"))
+
+
+def _carry_context(draft: RecipeDraft, config: ForeignConfig, of_launcher: ConfigEntry) -> None:
+    """DeepSpeed's sequence parallel is Ulysses. It reads the number of data ranks only beside that size."""
+    size = config.read(RankCount, "sequence_parallel_size")
+    draft.carry_context(of_launcher)
+    if "layout.context" in draft.settings:
+        size.drop("the launcher's config decides it")
+    else:
+        draft.carry_context(size)
+    data = config.read(RankCount, "data_parallel_size")
+    if config.has("sequence_parallel_size"):
+        draft.carry("layout.data", data)
+    data.drop("DeepSpeed ignores it without sequence_parallel_size")
+
+
+def _carry_checkpointing(draft: RecipeDraft, config: ForeignConfig) -> None:
     draft.carry_recompute(config.read(NonNegativeInt, "pipeline.activation_checkpoint_interval"))
     # These two say how to recompute. Whoever turned one on did recompute.
-    for key in ("partition_activations", "cpu_checkpointing"):
-        if (switch := config.read(bool, f"activation_checkpointing.{key}")).value:
-            draft.carry_recompute(switch)
+    if (switch := config.read(bool, "activation_checkpointing.partition_activations")).value:
+        draft.carry_recompute(switch)
+    draft.carry_activation_offload(config.read(bool, "activation_checkpointing.cpu_checkpointing"))
 
 
 def _carry_shard_size(draft: RecipeDraft, config: ForeignConfig) -> None:
-    size, data = config.read(RankCountOrAuto, "zero_optimization.mics_shard_size"), draft.settings.get("layout.data")
+    size, holders = config.read(RankCountOrAuto, "zero_optimization.mics_shard_size"), draft.data_and_context_ranks
     if size.value is None or size.value < 1:
         return
-    if data and data % size.value == 0:
-        draft.set("layout.replicas", data // size.value, size)
+    if size.value % draft.settings.get("layout.context", 1):
+        size.drop("ZeRO always shards over the ranks that share a row")
+    elif holders and holders % size.value == 0:
+        draft.set("layout.replicas", holders // size.value, size)
     else:
-        size.drop("set layout.replicas to the data ranks divided by this")
+        size.drop("set layout.replicas to the data and context ranks divided by this")
 
 
 def _carry_experts(draft: RecipeDraft, section: ForeignConfig) -> None:

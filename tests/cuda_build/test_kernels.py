@@ -80,7 +80,8 @@ def shapes(tensors):
 def test_attentions_operators_give_the_shapes_that_plait_tells_the_compiler():
     with FakeTensorMode():
         states = [torch.empty(512, heads, 64, device="cuda", dtype=torch.bfloat16) for heads in (4, 2, 2)]
-        options = torch.empty(3, device="cuda", dtype=torch.int32), 256, 0.2, 5, 0.1
+        bounds = torch.empty(3, device="cuda", dtype=torch.int32)
+        options = (bounds, bounds, 256, 256), 0.2, 5, 0.1
         expected = shapes(flash._forward_shapes(*states))
         results = compat.flash_forward(states, *options)
         assert shapes(results) == expected

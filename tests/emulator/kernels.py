@@ -22,10 +22,11 @@ def _uploaded(*tensors):
 
 
 def _scores(query, key, scale, window_left):
-    length = query.shape[-2]
+    """With more keys than queries, flash attention aligns the causal mask to the bottom right."""
+    length = key.shape[-2]
     is_seen = (
         torch.ones(length, length, dtype=torch.bool).tril().triu(-(length if window_left is None else window_left))
-    )
+    )[-query.shape[-2] :]
     return (query @ key.mT * scale).masked_fill(~is_seen, -torch.inf)
 
 
@@ -51,16 +52,17 @@ def _gradients(grad_output, output, log_sums, *states, scale, window_left=None, 
     return [grad.unflatten(-3, (own.shape[-3], -1)).sum(-3).to(own.dtype) for grad, own in pairs]
 
 
-def _flash(function, tensors, cu_seqlens, longest, dropout, is_causal, seed, scale, window_size_left=None, **_):
+def _flash(function, tensors, sizes, dropout, is_causal, seed, scale, window_size_left=None, **_):
     """Call `function` on each sequence. The last three of `tensors` are the queries, keys and values."""
     query = tensors[-3]
     assert is_causal, "only causal attention is emulated"
     assert query.dtype.itemsize == 2, "FlashAttention only supports fp16 and bf16"
     assert query.shape[-1] % 8 == 0 and query.shape[-1] <= 256, "head_size must be a multiple of 8, up to 256"
     assert all(each.shape[-1] == query.shape[-1] for each in tensors if each.ndim == 3), "head sizes must be equal"
-    assert cu_seqlens.is_cuda and cu_seqlens.dtype == torch.int32, "cu_seqlens must be int32, on the GPU"
-    lengths, generator = host_view(cu_seqlens).diff().tolist(), torch.Generator().manual_seed(seed)
-    assert longest >= max(lengths), "max_seqlen is too small"
+    assert all(each.is_cuda and each.dtype == torch.int32 for each in sizes[:2]), "cu_seqlens must be int32, on the GPU"
+    of_queries, of_keys = (host_view(each).diff().tolist() for each in sizes[:2])
+    assert sizes[2] >= max(of_queries) and sizes[3] >= max(of_keys), "max_seqlen is too small"
+    lengths, generator = [*[of_queries] * (len(tensors) - 2), of_keys, of_keys], torch.Generator().manual_seed(seed)
 
     def kept(shape):
         return (torch.rand(shape, generator=generator) >= dropout) / (1 - dropout) if dropout else 1
@@ -68,26 +70,29 @@ def _flash(function, tensors, cu_seqlens, longest, dropout, is_causal, seed, sca
     def heads_first(tensor):
         return tensor.transpose(0, 1) if tensor.ndim == 3 else tensor
 
-    rows = zip(*(heads_first(host_view(each)).split(lengths, dim=1) for each in tensors), strict=True)
+    split = (heads_first(host_view(each)).split(own, dim=1) for each, own in zip(tensors, lengths, strict=True))
+    rows = zip(*split, strict=True)
     found = [function(*row, scale=scale, window_left=window_size_left, dropout=kept) for row in rows]
     return [heads_first(torch.cat(parts, dim=1)) for parts in zip(*found, strict=True)]
 
 
-def _flash_forward(query, key, value, cu_seqlens, _, longest, __, dropout, is_causal, debug, **options):
+def _flash_forward(query, key, value, *rest, **options):
+    *sizes, dropout, is_causal, _ = rest
     seed = int(host_view(torch.randint(2**62, (), device="cuda"))) if dropout else 0
-    results = _flash(_attention, (query, key, value), cu_seqlens, longest, dropout, is_causal, seed, **options)
+    results = _flash(_attention, (query, key, value), sizes, dropout, is_causal, seed, **options)
     return _uploaded(*results, torch.tensor([seed, 0]).view(torch.uint64), torch.empty(()), torch.empty(0))
 
 
-def _flash_backward(grad_output, query, key, value, output, log_sums, cu_seqlens, _, longest, *rest, **options):
-    _, dropout, is_causal, rng_state, _ = rest
+def _flash_backward(grad_output, query, key, value, output, log_sums, *rest, **options):
+    *sizes, dropout, is_causal, rng_state, _ = rest
     seed = int(host_view(rng_state).view(torch.int64)[0])
     tensors = grad_output, output, log_sums, query, key, value
-    return _uploaded(*_flash(_gradients, tensors, cu_seqlens, longest, dropout, is_causal, seed, **options))
+    return _uploaded(*_flash(_gradients, tensors, sizes, dropout, is_causal, seed, **options))
 
 
 def _cudnn_forward(query, key, value, bias, with_log_sums, dropout=0.0, is_causal=False, debug=False, *, scale):
     assert is_causal and bias is None and not dropout, "only plain causal attention is emulated"
+    assert query.shape[2] == key.shape[2], "it would align its mask to the top left"
     output, log_sums = _uploaded(*_attention(*map(host_view, (query, key, value)), scale))
     unused, length = query.new_empty(0), query.shape[2]
     return output, log_sums[..., None], unused, unused, length, length, unused, unused, unused
@@ -101,6 +106,7 @@ def _cudnn_backward(grad_output, query, key, value, output, log_sums, *_, scale)
 
 def _check_efficient(states, bias, dropout, is_causal):
     assert is_causal and bias is None and not dropout, "only plain causal attention is emulated"
+    assert states[0].shape[2] == states[1].shape[2], "it would align its mask to the top left"
     assert states[0].dtype != torch.float64, "cutlassF: no kernel found to launch!"
     assert len({each.shape[1] for each in states}) == 1, "it has no grouped queries"
     assert all(each.stride(-1) == 1 and each.shape[-1] * each.itemsize % 16 == 0 for each in states), "unaligned"

@@ -116,12 +116,13 @@ def test_a_trial_that_fails_on_one_rank_is_reported_with_its_error(tmp_path):
 
 
 def long_rows_that_see_their_neighbours(plan):
-    def joined(bounds, longest):
-        return (bounds, longest) if longest <= 1024 else (bounds[:: len(bounds) - 1].clone(), int(bounds[-1]))
+    def joined(sizes):
+        ends = sizes[0][:: len(sizes[0]) - 1].clone()
+        return sizes if sizes[2] <= 1024 else (ends, ends, int(ends[1]), int(ends[1]))
 
     forward, backward = compat.flash_forward, compat.flash_backward
-    compat.flash_forward = lambda states, *rest: forward(states, *joined(*rest[:2]), *rest[2:])
-    compat.flash_backward = lambda *given: backward(*given[:3], *joined(*given[3:5]), *given[5:])
+    compat.flash_forward = lambda states, *rest: forward(states, joined(rest[0]), *rest[1:])
+    compat.flash_backward = lambda *given: backward(*given[:3], joined(given[3]), *given[4:])
 
 
 def key_gradients_off_for_wide_heads_in_long_rows(plan):

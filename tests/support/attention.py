@@ -1,7 +1,11 @@
 """Tiny models with each variant of attention."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 
+from plait.parallel.context import cost
 from tests.support.models import tiny
 
 LATENT = {
@@ -32,3 +36,10 @@ VARIANTS = {
 def tiny_variant(name, dtype=torch.float32, **changes):
     family, settings = VARIANTS[name]
     return tiny(family, dtype, **{"num_hidden_layers": 2} | settings | changes)
+
+
+@contextmanager
+def force_context_attention(gathers_kv):
+    """Have context parallel all-gather keys and values, or use Ulysses. Yields the calls that asked."""
+    with mock.patch.object(cost, "gathers_kv", return_value=gathers_kv) as choice:
+        yield choice.call_args_list

@@ -81,10 +81,13 @@ def with_copies(
 
 
 def flash_forward(
-    qkv: Sequence[Any], cu_seqlens: Any, max_seqlen: int, scale: float | None, window: int | None, dropout: float
+    qkv: Sequence[Any], sizes: Sequence[Any], scale: float | None, window: int | None, dropout: float
 ) -> Any:
-    """Run causal flash attention. torch's public `varlen_attn` has no dropout, and in 2.11 no grouped queries."""
-    sizes, options = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), _flash_options(scale, window)
+    """Run causal flash attention. torch's public `varlen_attn` has no dropout, and in 2.11 no grouped queries.
+
+    `sizes` are the queries' and the keys' `cu_seqlens`, and then their `max_seqlen`.
+    """
+    options = _flash_options(scale, window)
     return torch.ops.aten._flash_attention_forward(*qkv, *sizes, dropout, True, False, **options)[:3]
 
 
@@ -92,13 +95,12 @@ def flash_backward(
     grad_output: Any,
     results: Sequence[Any],
     qkv: Sequence[Any],
-    cu_seqlens: Any,
-    max_seqlen: int,
+    sizes: Sequence[Any],
     scale: float | None,
     window: int | None,
     dropout: float,
 ) -> Any:
-    sizes, options = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), _flash_options(scale, window)
+    options = _flash_options(scale, window)
     return torch.ops.aten._flash_attention_backward(
         grad_output, *qkv, *results[:2], *sizes, dropout, True, results[2], grad_output.new_empty(0), **options
     )
@@ -130,6 +132,19 @@ def efficient_backward(grad_output: Any, output: Any, logsumexp: Any, qkv: Seque
     return torch.ops.aten._scaled_dot_product_efficient_attention_backward(
         grad_output, *qkv, None, output, logsumexp, no_seed, no_seed, 0.0, wanted, True, scale=scale
     )[:3]
+
+
+def cpu_flash_forward(qkv: Sequence[Any], is_causal: bool, scale: float) -> Any:
+    """Run SDPA's CPU kernel, and return its output and logsumexp."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, is_causal, scale=scale)
+
+
+def cpu_flash_backward(
+    grad_output: Any, output: Any, logsumexp: Any, qkv: Sequence[Any], is_causal: bool, scale: float
+) -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad_output, *qkv, output, logsumexp, 0.0, is_causal, scale=scale
+    )
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:

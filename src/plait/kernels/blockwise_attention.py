@@ -26,7 +26,10 @@ Results = tuple[Tensor, Tensor, Tensor]
 
 
 class AttentionOptions(NamedTuple):
-    """All that an attention kernel needs besides queries, keys and values, which are `[tokens, heads, head_dim]`."""
+    """All that an attention kernel needs besides queries, keys and values, which are `[tokens, heads, head_dim]`.
+
+    The lengths count keys. The first sequence may begin with a prefix of keys that have no queries.
+    """
 
     cu_seqlens: Tensor
     bounds: list[int]
@@ -60,7 +63,7 @@ def forward(qkv: Sequence[Tensor], options: AttentionOptions) -> Results:
         # The largest weight is exp(largest score - logsumexp), which spares a second pass of exponentials.
         logsumexp[:, queries] = (scores.amax(-1) - weights.amax(-1).log()).view(heads, -1)
         if options.dropout:
-            weights *= _is_kept(seeds, query, queries, keys, options.dropout).view_as(weights)
+            weights *= _is_kept(seeds, query, len(key), queries, keys, options.dropout).view_as(weights)
         output[queries] = _unfold(weights.to(value.dtype) @ value[keys].transpose(0, 1), heads)
         del scores, weights  # or they would live beside the next block's
     return output.div_(1 - options.dropout) if options.dropout else output, logsumexp, seeds.view(torch.uint64)
@@ -81,7 +84,8 @@ def backward(
         weights = _hide(scores, is_hidden).sub_(logsumexp[:, queries].reshape(kv_heads, -1, 1)).exp_()
         grad_scores, kept_weights = (own_grad @ own_value.mT).to(wide), weights
         if options.dropout:
-            is_kept = _is_kept(seeds.view(torch.long), query, queries, keys, options.dropout).view_as(weights)
+            is_kept = _is_kept(seeds.view(torch.long), query, len(key), queries, keys, options.dropout)
+            is_kept = is_kept.view_as(weights)
             grad_scores.mul_(is_kept).div_(1 - options.dropout)
             kept_weights = (weights * is_kept).div_(1 - options.dropout)
         grad_value[keys].add_((kept_weights.to(value.dtype).mT @ own_grad).transpose(0, 1))
@@ -96,7 +100,8 @@ def backward(
 
 def _blocks(query: Tensor, options: AttentionOptions) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield each block's queries, the keys that any of them sees, and which pairs of those are hidden."""
-    (tokens, heads, _), bounds = query.shape, options.bounds
+    heads, bounds = query.shape[1], options.bounds
+    tokens, prefix = bounds[-1], bounds[-1] - len(query)
     window = min(options.window or tokens, max(options.lengths))
     size = queries_per_block(heads, window, query.device.type)
     if options.mask is not None:
@@ -108,11 +113,12 @@ def _blocks(query: Tensor, options: AttentionOptions) -> Iterator[tuple[slice, s
     indices = torch.arange(tokens, device=query.device, dtype=torch.int32)
     sequence_starts = options.cu_seqlens[torch.bucketize(indices, options.cu_seqlens, right=True) - 1]
     first_keys = torch.maximum(sequence_starts, indices - (window - 1))
-    for start in range(0, tokens, size):
+    for start in range(prefix, tokens, size):
         queries = slice(start, min(start + size, tokens))
         first = max(bounds[bisect_right(bounds, start) - 1], start - window + 1)
         keys = slice(first // 8 * 8, queries.stop)  # cuBLAS is the faster on multiples of 8
-        yield queries, keys, (indices[keys] < first_keys[queries, None]) | (indices[keys] > indices[queries, None])
+        is_hidden = (indices[keys] < first_keys[queries, None]) | (indices[keys] > indices[queries, None])
+        yield slice(start - prefix, queries.stop - prefix), keys, is_hidden
 
 
 def _fold(states_THD: Tensor, kv_heads: int) -> Tensor:
@@ -139,11 +145,11 @@ def _hide(scores: Tensor, is_hidden: Tensor) -> Tensor:
     return scores
 
 
-def _is_kept(seeds: Tensor, query: Tensor, queries: slice, keys: slice, rate: float) -> Tensor:
+def _is_kept(seeds: Tensor, query: Tensor, num_keys: int, queries: slice, keys: slice, rate: float) -> Tensor:
     """Hash each weight's index with the seed. Backward then gets the same mask, and the host needn't read the seed."""
     (tokens, heads, _), (step, *factors) = query.shape, _SPLITMIX64
     rows = torch.arange(heads * tokens, device=query.device).view(heads, tokens, 1)[:, queries]
-    bits = (rows * tokens * step + seeds[0]) + torch.arange(keys.start, keys.stop, device=query.device) * step
+    bits = (rows * num_keys * step + seeds[0]) + torch.arange(keys.start, keys.stop, device=query.device) * step
     for factor in factors:
         bits.bitwise_xor_((bits >> 32).bitwise_and_(2**32 - 1)).mul_(factor)
     return bits >= min(int(rate * 2**64), 2**64 - 1) - 2**63

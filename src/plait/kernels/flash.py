@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from plait import compat, fast_paths
 from plait.fast_paths import FastPath
-from plait.kernels import blockwise_attention, selective_checkpoint
+from plait.kernels import blockwise_attention, cpu_attention, selective_checkpoint
 from plait.kernels.blockwise_attention import AttentionOptions, Results
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.fused_attention import CUDNN, CUDNN_MULTIPLE, EFFICIENT, FLASH, FusedKernel
@@ -123,7 +123,11 @@ def _choose_kernel(qkv: Sequence[Tensor], sinks: Tensor | None, options: Attenti
         ):
             fast_paths.record_run(kernel.path)
             return kernel
-    return blockwise_attention
+    return (
+        cpu_attention
+        if query.is_cpu and sinks is None and cpu_attention.supports(qkv, options)
+        else blockwise_attention
+    )
 
 
 def _saving_skip_reason(options: AttentionOptions) -> str | None:
@@ -134,7 +138,9 @@ def _saving_skip_reason(options: AttentionOptions) -> str | None:
     return None if max(options.lengths) >= MIN_SAVED_SEQLEN else f"no row reaches {MIN_SAVED_SEQLEN:,} tokens"
 
 
-def _forward_or_reuse(qkv: Sequence[Tensor], sinks: Tensor | None, options: AttentionOptions) -> Any:
+def forward(qkv: Sequence[Tensor], sinks: Tensor | None, options: AttentionOptions) -> Any:
+    """Run the fastest kernel outside autograd, or take the results that a checkpointed block has saved."""
+
     def compute() -> Results:
         return _forward(_choose_kernel(qkv, sinks, options), qkv, sinks, options)
 
@@ -144,6 +150,16 @@ def _forward_or_reuse(qkv: Sequence[Tensor], sinks: Tensor | None, options: Atte
         and fast_paths.is_allowed(FastPath.KEPT_ATTENTION)
     )
     return selective_checkpoint.save_or_reuse(compute) if should_save else compute()
+
+
+def backward(
+    grad_output: Tensor,
+    results: Sequence[Tensor],
+    qkv: Sequence[Tensor],
+    sinks: Tensor | None,
+    options: AttentionOptions,
+) -> list[Tensor]:
+    return _backward(_choose_kernel(qkv, sinks, options), grad_output, results, qkv, sinks, options)
 
 
 # --- The operators ---
@@ -163,7 +179,7 @@ def _forward_op(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     options = _options(cu_seqlens, host_cu_seqlens, scale, window, softcap, dropout)
-    return _forward_or_reuse([query, key, value], sinks, options)
+    return forward([query, key, value], sinks, options)
 
 
 @torch.library.custom_op("plait::attend_backward", mutates_args=())
@@ -180,7 +196,7 @@ def _backward_op(
     dropout: float,
 ) -> list[Tensor]:
     options = _options(cu_seqlens, host_cu_seqlens, scale, window, softcap, dropout)
-    return _backward(_choose_kernel(qkv, sinks, options), grad_output, results, qkv, sinks, options)
+    return backward(grad_output, results, qkv, sinks, options)
 
 
 @_forward_op.register_fake
@@ -220,7 +236,7 @@ class _AttentionWithMask(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, options: AttentionOptions, sinks: Tensor | None, *qkv: Tensor) -> Tensor:
-        results = _forward_or_reuse(qkv, sinks, options)
+        results = forward(qkv, sinks, options)
         ctx.save_for_backward(sinks, *results, *qkv)
         ctx.options = options
         return results[0]
@@ -242,8 +258,9 @@ def _passes_self_test(
     """Compare a kernel with blocks of plain matmuls in fp32, on heads of the model's own widths."""
     lengths = [CUDNN_MULTIPLE] * 2 if kernel is CUDNN else [150, 1, 37, 37, 2]
 
-    def test(window: int | None) -> bool:
+    def test(window: int | None, prefix: int = 0) -> bool:
         inputs = _random_inputs(sum(lengths), head_dim, value_dim, device, dtype)
+        inputs[:2] = (each[prefix:] for each in inputs[:2])
         options = _options(*CuSeqlens.of(lengths, device), 1.6 * head_dim**-0.5, window)
         sinks = torch.arange(4.0, device=device) if has_sinks else None
 
@@ -254,7 +271,9 @@ def _passes_self_test(
 
         return _all_close(run(kernel, *inputs), run(blockwise_attention, *(each.float() for each in inputs)))
 
-    return passes_self_test(kernel.path, lambda: test(None) and (kernel is not FLASH or test(5)), device)
+    return passes_self_test(
+        kernel.path, lambda: test(None) and (kernel is not FLASH or (test(5, 70) and test(None, 70))), device
+    )
 
 
 @cache

@@ -22,6 +22,8 @@ MAX_FLASH_HEAD_DIM = 256
 _HEAD_DIM_MULTIPLE = 8
 _LOGSUMEXP_MULTIPLE = 32
 """The memory-efficient kernel pads each sequence's logsumexp to a multiple of this, with infinities."""
+_CUDNN_HEAD_DIMS = (64, 128)
+_AFTER_PREFIX = "context parallel all-gathers keys and values, so they outnumber the queries"
 
 
 class FusedKernel(NamedTuple):
@@ -44,7 +46,7 @@ def _flash_skip_reason(qkv: Sequence[Tensor], options: AttentionOptions) -> str 
 
 def _flash_forward(qkv: Sequence[Tensor], options: AttentionOptions) -> Results:
     padded = [_resized(each, _flash_head_dim(qkv)) for each in qkv]
-    output, logsumexp, rng_state = compat.flash_forward(padded, *_flash_arguments(options))
+    output, logsumexp, rng_state = compat.flash_forward(padded, *_flash_arguments(len(qkv[0]), options))
     return _resized(output, qkv[2].shape[-1]), logsumexp, rng_state
 
 
@@ -52,7 +54,7 @@ def _flash_backward(
     grad_output: Tensor, results: Sequence[Tensor], qkv: Sequence[Tensor], options: AttentionOptions
 ) -> list[Tensor]:
     grad_output, output, *padded = (_resized(each, _flash_head_dim(qkv)) for each in (grad_output, results[0], *qkv))
-    grads = compat.flash_backward(grad_output, [output, *results[1:]], padded, *_flash_arguments(options))
+    grads = compat.flash_backward(grad_output, [output, *results[1:]], padded, *_flash_arguments(len(output), options))
     return [_resized(grad, states.shape[-1]) for grad, states in zip(grads, qkv, strict=True)]
 
 
@@ -61,9 +63,13 @@ def _flash_head_dim(qkv: Sequence[Tensor]) -> int:
     return max(map(_aligned_head_dim, qkv))
 
 
-def _flash_arguments(options: AttentionOptions) -> tuple[Any, ...]:
-    max_seqlen = max(2, *options.lengths)  # flash attention takes a length of 1 for decoding
-    return options.cu_seqlens, max_seqlen, options.scale, options.window, options.dropout
+def _flash_arguments(num_queries: int, options: AttentionOptions) -> tuple[Any, ...]:
+    """Where a sequence has more keys than queries, the kernel aligns their ends."""
+    of_keys, prefix, (first, *others) = options.cu_seqlens, options.bounds[-1] - num_queries, options.lengths
+    of_queries = (of_keys - prefix).clamp_(min=0) if prefix else of_keys
+    # Flash attention takes a length of 1 for decoding.
+    sizes = of_queries, of_keys, max(2, first - prefix, *others), max(2, first, *others)
+    return sizes, options.scale, options.window, options.dropout
 
 
 # --- cuDNN ---
@@ -74,7 +80,9 @@ def _cudnn_skip_reason(qkv: Sequence[Tensor], options: AttentionOptions) -> str 
     is_uniform = not other_lengths and length % CUDNN_MULTIPLE == 0
     if not _is_hopper_or_later(query.device):
         return "it is the faster only on NVIDIA's GPUs from Hopper on"
-    if query.shape[-1] not in (64, 128):
+    if len(qkv[1]) > len(query):
+        return _AFTER_PREFIX
+    if query.shape[-1] not in _CUDNN_HEAD_DIMS:
         return f"the model's heads are {query.shape[-1]} wide, and it takes 64 or 128"
     if query.shape[-1] != qkv[2].shape[-1]:
         return "the model's keys and values differ in width"
@@ -117,6 +125,8 @@ def _cudnn_backward(
 def _efficient_skip_reason(qkv: Sequence[Tensor], options: AttentionOptions) -> str | None:
     if qkv[0].dtype == torch.float64:
         return "it has no fp64"
+    if len(qkv[1]) > len(qkv[0]):
+        return _AFTER_PREFIX
     if options.dropout:
         return "the model's attention has dropout"
     if options.window is not None and options.window < max(options.lengths):
@@ -170,6 +180,15 @@ def _runs_of_one_length(options: AttentionOptions) -> Iterator[tuple[slice, int]
 CUDNN = FusedKernel(FastPath.CUDNN_ATTENTION, _cudnn_skip_reason, _cudnn_forward, _cudnn_backward)
 FLASH = FusedKernel(FastPath.FLASH_ATTENTION, _flash_skip_reason, _flash_forward, _flash_backward)
 EFFICIENT = FusedKernel(FastPath.EFFICIENT_ATTENTION, _efficient_skip_reason, _efficient_forward, _efficient_backward)
+
+
+def is_slower_after_prefix(query: Tensor, lengths: Sequence[int]) -> bool:
+    """Return whether the fastest kernel for these rows is one that takes no more keys than queries."""
+    if not query.is_cuda:
+        return False
+    suits_cudnn = query.shape[-1] in _CUDNN_HEAD_DIMS and len({*lengths}) == 1 and lengths[0] % CUDNN_MULTIPLE == 0
+    has_flash = query.dtype.itemsize == 2 and query.shape[-1] <= MAX_FLASH_HEAD_DIM
+    return not has_flash or (suits_cudnn and _is_hopper_or_later(query.device))
 
 
 def _beyond_all_kernels(options: AttentionOptions) -> str | None:

@@ -1,4 +1,4 @@
-"""Attention over sequences whose tokens lie on several ranks."""
+"""Attention over sequences whose tokens lie on several ranks, by Ulysses or with all-gathered keys and values."""
 
 from collections import Counter
 from math import gcd
@@ -6,14 +6,42 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from plait.kernels.attention import Attention
-from plait.parallel.context import ulysses
+from plait.kernels import flash
+from plait.kernels.attention import Attention, VarlenMask
+from plait.kernels.blockwise_attention import AttentionOptions
+from plait.kernels.fused_attention import is_slower_after_prefix
+from plait.parallel.context import cost, gathered_kv, ulysses
+from plait.parallel.context.gathered_kv import Chunk
 from plait.parallel.context.zigzag import Zigzag
 
 
-def context_attention(zigzag: Zigzag, attention: Attention, qkv_BSHD: list[Tensor], sinks: Tensor | None) -> Tensor:
-    """Return attention's output for this rank's tokens, `[batch, shard, heads, head_dim]` like the inputs."""
-    return _with_all_to_all(zigzag, attention, qkv_BSHD, sinks)
+class ContextAttention:
+    """Serves one micro-batch. Layers of one shape and mask share the choice of algorithm, and its uploads."""
+
+    def __init__(self, zigzag: Zigzag) -> None:
+        self._zigzag = zigzag
+        self._chunks: dict[object, list[tuple[Chunk, flash.CuSeqlens]] | None] = {}
+
+    def __call__(self, attention: Attention, qkv_BSHD: list[Tensor], sinks: Tensor | None) -> Tensor:
+        """Return the output for this rank's tokens, `[batch, shard, heads, head_dim]` like the inputs."""
+        mask, (query, key, _) = attention.mask, qkv_BSHD
+        shape = cost.AttentionShape(query.shape[2], key.shape[2], query.shape[3], mask.window)
+        if (layer := (shape, *mask.lengths)) not in self._chunks:
+            self._chunks[layer] = self._chunks_to_gather_for(shape, mask, query)
+        if (chunks := self._chunks[layer]) is None:
+            return _with_all_to_all(self._zigzag, attention, qkv_BSHD, sinks)
+        options = attention.scale, mask.window, attention.softcap, attention.dropout
+        calls = [(chunk, AttentionOptions(own.on_device, own.on_host.tolist(), *options)) for chunk, own in chunks]
+        return gathered_kv.attend(self._zigzag, calls, qkv_BSHD, sinks)
+
+    def _chunks_to_gather_for(
+        self, shape: cost.AttentionShape, mask: VarlenMask, query: Tensor
+    ) -> list[tuple[Chunk, flash.CuSeqlens]] | None:
+        zigzag, is_slower = self._zigzag, is_slower_after_prefix(query, mask.lengths)
+        if not cost.gathers_kv(shape, zigzag, mask.lengths, query.device.type, is_slower):
+            return None
+        chunks = gathered_kv.chunks_of(zigzag.group.rank, zigzag, mask.lengths, mask.window)
+        return [(chunk, flash.CuSeqlens.of(chunk.lengths, query.device)) for chunk in chunks]
 
 
 def _with_all_to_all(zigzag: Zigzag, attention: Attention, qkv_BSHD: list[Tensor], sinks: Tensor | None) -> Tensor:

@@ -8,7 +8,6 @@ are the sum of the ranks' equal shares, which takes no collective.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from plait.data.packing import MicroBatch
 from plait.distributed.comm import Group, with_adjoint
 from plait.kernels.attention import packed_lengths
 from plait.kernels.uploads import Indices, upload_batched
-from plait.parallel.context.attention import context_attention
+from plait.parallel.context.attention import ContextAttention
 from plait.parallel.context.zigzag import Zigzag
 from plait.parallel.output import ActivationLayout, SelectedTokens, TokenShard
 
@@ -44,7 +43,7 @@ class ContextShard(TokenShard):
 
     @contextmanager
     def running(self, segment_lengths: list[list[int]]) -> Iterator[None]:
-        distribute = partial(context_attention, self.zigzag) if self._shards_inputs else None
+        distribute = ContextAttention(self.zigzag) if self._shards_inputs else None
         # Dropout differs between the shards, and afterwards a loss draws the same numbers on all.
         with (
             seeds.keyed(torch.initial_seed(), "context", self._group.rank, device=self._device),

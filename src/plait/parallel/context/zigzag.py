@@ -21,6 +21,13 @@ class Zigzag:
     group: Group
     length: int
 
+    @classmethod
+    def planned(cls, ranks: int, length: int) -> "Zigzag":
+        """Return one for counting, which has no ranks to talk to."""
+        group = Group()
+        group.size = ranks
+        return cls(group, length)
+
     @property
     def chunk_size(self) -> int:
         return -(-self.length // (2 * self.group.size))

@@ -56,6 +56,16 @@ def test_blocks_give_the_values_and_gradients_of_a_full_score_matrix(mask, softc
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize(("value_dim", "window"), [(6, None), (4, None), (6, 20)], ids=["fused", "blocks", "window"])
+def test_queries_that_follow_a_prefix_of_keys(value_dim, window):
+    qkv, sequences = inputs(LENGTHS, value_dim=value_dim), torch.arange(5).repeat_interleave(torch.tensor(LENGTHS))
+    is_seen = (sequences[:, None] == sequences).tril().triu(1 - (window or 999))
+    outputs = attend([qkv[0][140:], *qkv[1:]], LENGTHS, window=window), eager(qkv, is_seen, None, None)[140:]
+    grad_output = torch.randn_like(outputs[0])
+    actual, expected = ([output, *torch.autograd.grad(output, qkv, grad_output)] for output in outputs)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-12)
+
+
 def test_blocks_drop_their_share_of_weights_independently():
     length, rate = 200, 0.25
     query, key, _ = inputs([length])

@@ -65,8 +65,8 @@ def choices_of_the_commands(recipes):
     """Each command is stopped once it has its layout. The estimate for that layout shows any drift in its inputs."""
     choose_layout, choices = Resolver.choose_layout, []
 
-    def choose_and_stop(self, layout, memory):
-        chosen = choose_layout(self, layout, memory)
+    def choose_and_stop(self, *arguments):
+        chosen = choose_layout(self, *arguments)
         micro = estimate_micro_batches(self.stats.workload.rows, chosen)
         choices.append((chosen, round(estimate_peak_memory(self.stats, chosen, micro).peak)))
         raise plait.Refusal("The layout is chosen.")

@@ -7,6 +7,7 @@ from math import inf
 from numbers import Real
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from plait.config.layout import Layout
@@ -79,8 +80,8 @@ class EngineConfig:
             memory.use_expandable_segments()
         device = DeviceSpec(ranks.device.type, choose_precision(self.precision, ranks.device))
         spec = self.model_spec()
-        least_memory = _agree_on(
-            memory.capacity(ranks.device),
+        least_memory, host_memory = _agree_on(
+            (memory.capacity(ranks.device), memory.capacity(torch.device("cpu"))),
             layout=layout,
             precision=device.precision,
             seed=self.seed,
@@ -94,11 +95,11 @@ class EngineConfig:
             moe_router_bias_update_rate=self.moe_router_bias_update_rate,
         )
         workload = workload or Workload(trains=self.optimizer is not None, has_dropout=self.dropout)
-        return resolve(spec, layout, workload, device, least_memory, collective=True)
+        return resolve(spec, layout, workload, device, least_memory, collective=True, host_memory=host_memory)
 
 
-def _agree_on(capacity: int, **settings: Any) -> int:
-    """Check that the ranks were given the same settings, and return the memory of the smallest."""
+def _agree_on(capacity: tuple[int, int], **settings: Any) -> tuple[int, int]:
+    """Check that the ranks were given the same settings, and return the least device and host memory of any."""
     reports = all_gather_call("Engine", lambda: (settings, capacity))
     first = reports[0][0]
     for rank, (own, _) in enumerate(reports):
@@ -106,7 +107,7 @@ def _agree_on(capacity: int, **settings: Any) -> int:
             raise Refusal(
                 f"Rank 0 has {key}={first[key]}, but rank {rank} has {own[key]}. Pass the same on every rank."
             )
-    return min(capacity for _, capacity in reports)
+    return min(device for _, (device, _) in reports), min(host for _, (_, host) in reports)
 
 
 def _check_arguments(layout: object, optimizer: object, scheduler: object, clip: object, heads: object) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 from dataclasses import replace
+from math import inf
+from typing import Any
 
 import torch
 
@@ -27,6 +29,8 @@ MAX_MEMORY_FRACTION = 0.9
 _SAVING_WORTH_NAMING = 0.05
 MAX_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 MIN_MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 2048}
+"""Both limits are for one context rank."""
+TILE_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
 def choose_precision(wanted: str | None, device: torch.device) -> str:
@@ -46,9 +50,13 @@ def export_dtype(wanted: torch.dtype | str | None) -> torch.dtype | None:
     return None if wanted is None else known[name]
 
 
-def choose_layout(layout: Layout, stats: ModelStats, capacity: int) -> Layout:
-    """Take the lowest ZeRO stage that fits, then the largest micro-batch. Recompute if even a small one won't fit."""
-    min_tokens = layout.micro_batch_tokens or MIN_MICRO_BATCH_TOKENS[stats.device]
+def choose_layout(layout: Layout, stats: ModelStats, capacity: int, host_capacity: float = inf) -> Layout:
+    """Take the lowest ZeRO stage that fits, then the largest micro-batch. Recompute if even a small one won't fit.
+
+    Only if that isn't enough are blocks tiled, and then activations offloaded into the host's `host_capacity`.
+    """
+    given, min_tokens = layout, layout.micro_batch_tokens or layout.context * MIN_MICRO_BATCH_TOKENS[stats.device]
+    layout = replace(layout, tile_tokens=layout.tile_tokens or 0, offload_activations=bool(layout.offload_activations))
 
     def holds_state(candidate: Layout) -> bool:
         return sum(_estimate_when_full(stats, candidate, tokens=0).tensors) <= _STATE_FRACTION * capacity
@@ -67,13 +75,33 @@ def choose_layout(layout: Layout, stats: ModelStats, capacity: int) -> Layout:
     if offload == "auto" and holds_state(kept := replace(layout, offload="optimizer")):
         layout = kept
     if layout.recompute is None:
-        layout = replace(layout, recompute=float(stats.workload.trains and not fits(layout)))
+        layout = replace(
+            layout, recompute=float(stats.workload.trains and (layout.offload_activations or not fits(layout)))
+        )
     # A pipeline idles while it fills and drains, so it wants many micro-batches more than large ones.
     limits = MAX_MICRO_BATCH_TOKENS if layout.pipeline == 1 else MIN_MICRO_BATCH_TOKENS
-    tokens = layout.micro_batch_tokens or limits[stats.device]
+    tokens = layout.micro_batch_tokens or layout.context * limits[stats.device]
     while tokens > min_tokens and not fits(layout, tokens):
         tokens //= 2
-    return replace(layout, offload=offload, micro_batch_tokens=tokens)
+    layout = replace(layout, offload=offload, micro_batch_tokens=tokens)
+    return _fit_longest_row(layout, given, stats, capacity, host_capacity)
+
+
+def _fit_longest_row(layout: Layout, given: Layout, stats: ModelStats, capacity: int, host_capacity: float) -> Layout:
+    """A micro-batch can't be smaller than a row. While it doesn't fit, take each open option that saves memory."""
+    if (rows := stats.workload.known_rows) is None or not stats.workload.trains:
+        return layout
+    micro = estimate_micro_batches(rows, layout)
+    needed = estimate_peak_memory(stats, layout, micro)
+    options: dict[str, Any] = {"recompute": 1.0, "tile_tokens": TILE_TOKENS[stats.device]}
+    options |= {"offload_activations": True} if stats.device != "cpu" else {}
+    for key in (key for key in options if getattr(given, key) is None):
+        if needed.peak <= MAX_MEMORY_FRACTION * capacity:
+            break
+        lean = estimate_peak_memory(stats, leaner := replace(layout, **{key: options[key]}), micro)
+        if lean.peak < needed.peak and lean.host <= max(needed.host, MAX_MEMORY_FRACTION * host_capacity):
+            layout, needed = leaner, lean
+    return layout
 
 
 def warn_if_too_large(layout: Layout, stats: ModelStats, capacity: int, given: Layout | None = None) -> None:
@@ -120,7 +148,7 @@ def offload_headroom(layout: Layout, stats: ModelStats, device: torch.device, to
     used, seen = streamed, 0.0
     if device.type == "cuda":
         budget = min(budget, memory.free_memory(device) + torch.cuda.memory_allocated(device))
-        used, seen = memory.peak(device), tokens / num_batch_shards(layout)
+        used, seen = memory.peak(device), tokens / num_batch_shards(layout) / layout.context
     full = _full_micro_batches(stats, layout, layout.micro_batch_tokens or 0)
     now, later = (estimate_peak_memory(stats, layout, each).tensors for each in (full._replace(max_tokens=seen), full))
     return MAX_MEMORY_FRACTION * budget - used - max(0, sum(later) - sum(now))
@@ -132,10 +160,9 @@ def _estimate_when_full(stats: ModelStats, layout: Layout, tokens: int) -> Memor
 
 def _full_micro_batches(stats: ModelStats, layout: Layout, tokens: int) -> MicroBatchStats:
     """Assume enough micro-batches to fill a pipeline, each with `tokens` or with one row that is longer."""
-    rows, batch_shards, number = stats.workload.rows, num_batch_shards(layout), 2 * layout.pipeline
+    rows, number = stats.workload.rows, 2 * layout.pipeline
+    own = tokens / num_batch_shards(layout) / layout.context
     if rows is None or not tokens:
-        return MicroBatchStats(
-            number, tokens / batch_shards, tokens / batch_shards, min(tokens, MIN_MICRO_BATCH_TOKENS[stats.device])
-        )
+        return MicroBatchStats(number, own, own, min(tokens, MIN_MICRO_BATCH_TOKENS[stats.device]))
     real = estimate_micro_batches(rows, replace(layout, micro_batch_tokens=tokens))
-    return real._replace(number=max(number, real.number), max_tokens=max(tokens / batch_shards, real.max_tokens))
+    return real._replace(number=max(number, real.number), max_tokens=max(own, real.max_tokens))

@@ -7,6 +7,7 @@ because the one tries many layouts on a model and the other shrinks the layout t
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import inf
 from typing import TypeVar
 
 import torch
@@ -57,7 +58,13 @@ class Resolved:
 
 
 def resolve(
-    spec: ModelSpec, layout: Layout, workload: Workload, device: DeviceSpec, memory: int, collective: bool = False
+    spec: ModelSpec,
+    layout: Layout,
+    workload: Workload,
+    device: DeviceSpec,
+    memory: int,
+    collective: bool = False,
+    host_memory: float = inf,
 ) -> Resolved:
     """Decide how to run a model, or refuse to.
 
@@ -65,9 +72,10 @@ def resolve(
         layout: has its number of data ranks set. Its other open fields are chosen.
         memory: the bytes that each rank's device has, unless the layout says otherwise.
         collective: whether all ranks of a job make this call. Rank 0 then probes for all, and errors reach all.
+        host_memory: the bytes that a host has for each of its ranks.
     """
     resolver = Resolver(spec, workload, device, collective)
-    given, layout = layout, resolver.choose_layout(layout, memory)
+    given, layout = layout, resolver.choose_layout(layout, memory, host_memory)
     warn_if_too_large(layout, resolver.stats, parse_bytes(layout.device_memory) or memory, given)
     plan = resolver.make_plan(layout)
     split_point_indices(split_points(plan), resolver.hf_model, layout)  # It refuses split points that don't fit.
@@ -90,13 +98,13 @@ class Resolver:
             self.hf_model, device.dtype, device.type, workload, adapters, quantization, self.source.origin
         )
 
-    def choose_layout(self, layout: Layout, memory: int) -> Layout:
+    def choose_layout(self, layout: Layout, memory: int, host_memory: float = inf) -> Layout:
         """Fill in the layout's open fields. A model that came with gradient checkpointing on keeps it."""
         refuse_unsupported_config(self.hf_model, layout)
         refuse_unfit_expert_size(self.hf_model, layout)
         if self._had_checkpointing and layout.recompute is None:
             layout = replace(layout, recompute=1.0)
-        chosen = choose_layout(layout, self.stats, parse_bytes(layout.device_memory) or memory)
+        chosen = choose_layout(layout, self.stats, parse_bytes(layout.device_memory) or memory, host_memory)
         self.stats.workload.optimizer_spec.check_layout(chosen)
         return chosen
 

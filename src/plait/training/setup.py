@@ -102,7 +102,8 @@ class Setup:
         return self.engine
 
     def _build_frozen(self, model: ModelSection, options: dict[str, Any]) -> Engine:
-        layout, options = replace(self._require_policy().layout, recompute=0), {"freeze": "*"} | options
+        layout = replace(self._require_policy().layout, recompute=0, offload_activations=False)
+        options = {"freeze": "*"} | options
         with suppress(NoExpertParallel):  # a mixture's teacher or reward model may be dense
             return self._build(model, layout, options)
         return self._build(model, replace(layout, expert=1), options)

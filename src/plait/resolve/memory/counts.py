@@ -2,11 +2,10 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import ceil, prod
-from operator import sub
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -21,6 +20,7 @@ from plait.models.mixer_sizes import MixerSizes, is_depthwise, mixer_sizes
 from plait.models.quantization.qlora import Quantization
 from plait.models.roles import Roles, expert_weights
 from plait.names import leaf
+from plait.parallel.context import ulysses
 from plait.parallel.owners import BUCKET_BYTES
 from plait.parallel.tensor.infer import infer_tp_regions
 from plait.plan.edits import Edits, Split
@@ -125,6 +125,9 @@ class Counts(NamedTuple):
     """The bytes that are saved for backward, per token."""
     mlp_bytes: float = 0
     """The part of those that lies inside MLPs, which backward has freed when it reaches attention or a mixer."""
+    untiled_bytes: float = 0
+    """The part of the saved bytes that tiled MLPs and norms compute again, since they save only their inputs."""
+    untiled_mlp_bytes: float = 0
     score_bytes: float = 0
     """The bytes of attention scores that are saved for backward, per pair of tokens in a row."""
     blockwise_score_bytes: float = 0
@@ -158,6 +161,10 @@ class Counts(NamedTuple):
     """The heads of an attention that no fused kernel takes."""
     scan_bytes: float = 0
     """The temporary bytes of a recurrent layer's backward, per token."""
+    attention_bytes: float = 0
+    """The temporary bytes of attention's backward, per token, without its scores."""
+    tiled_weights: float = 0
+    """The trained parameters of the largest module that may be tiled."""
     dispatch_bytes: float = 0
     """The temporary bytes of the rows on their way to the experts and back, per token."""
     dequantizing_bytes: float = 0
@@ -168,12 +175,28 @@ class Counts(NamedTuple):
     @property
     def experts(self) -> "Counts":
         """The weights and state of the experts alone."""
-        return Counts(*self[4:8])
+        return Counts(self.trained_experts, self.frozen_experts, self.packed_expert_bytes, self.expert_state_bytes)
 
     @property
     def others(self) -> "Counts":
-        return Counts(*map(sub, self[:4], self[4:8]))
+        return Counts(**{own: getattr(self, own) - getattr(self, part) for own, part in WEIGHT_FIELDS.items()})
 
+    def gathered(self, ranks: int) -> "Counts":
+        """Return the counts, per token of a context rank's own, of a module that works on all `ranks`' tokens."""
+        return self._replace(**{name: ranks * getattr(self, name) for name in _ACTIVATION_FIELDS})
+
+
+WEIGHT_FIELDS = {
+    "trained": "trained_experts",
+    "frozen": "frozen_experts",
+    "packed_bytes": "packed_expert_bytes",
+    "state_bytes": "expert_state_bytes",
+}
+"""The fields that count weights and their state, each with the field for the experts' part of it."""
+_ACTIVATION_FIELDS = (
+    *("saved_bytes", "untiled_bytes", "score_bytes", "linear_io_bytes"),
+    *("scan_bytes", "attention_bytes"),
+)
 
 _FIRST_MAXIMUM = Counts._fields.index("largest")
 
@@ -197,6 +220,10 @@ class RunMode:
     """Whether experts that go through transformers' interface run in grouped products."""
     has_dora: bool
     has_lora_dropout: bool
+
+
+def has_attention_interface(module: nn.Module) -> bool:
+    return hasattr(sys.modules.get(type(module).__module__), "eager_attention_forward")
 
 
 def _ranks_reached(sizes: ExpertSizes, ranks: int) -> float:
@@ -227,6 +254,9 @@ class ModuleCounter:
     streams: int = 1
     """The number of residual streams."""
     expert_ranks: int = 1
+    context_ranks: int = 1
+    gathered: Callable[[nn.Module], bool] = lambda module: False
+    """Tells whether a module of a block works on whole sequences under context parallel."""
 
     def weights(self, named: Iterable[tuple[str, nn.Parameter]]) -> Counts:
         return sum_counts(self._weight(name, parameter) for name, parameter in named)
@@ -243,10 +273,9 @@ class ModuleCounter:
         if self.streams > 1:  # They are mixed before the block and after it, by weights that depend on the token.
             counts.append(Counts(saved_bytes=3 * (self.streams + 1) * self._hidden_per_rank * self.mode.itemsize))
         for own, module in modules.items():
-            if sizes := mixer_sizes(module):
-                counts += self._mixer(own, module, sizes)
-            else:
-                counts += self._children(own, module)
+            sizes = mixer_sizes(module)
+            inside = self._mixer(own, module, sizes) if sizes else self._children(own, module)
+            counts += [each.gathered(self.context_ranks) for each in inside] if self.gathered(module) else inside
         return sum_counts([*counts, *self._group(name, modules[name], {name: modules[name]})])  # it may be one layer
 
     def head(self, name: str, module: nn.Module) -> Counts:
@@ -338,6 +367,9 @@ class ModuleCounter:
             else:
                 inside = self._intermediate_values(module, column_outputs, inner) * self.mode.itemsize
                 yield Counts(saved_bytes=inside, mlp_bytes=inside)
+                if not any("norm" in type(child).__name__.lower() for child in children.values()):  # or it is a block
+                    trained = sum(layer.counts.wgrad_weights for layer in layers.values())
+                    yield Counts(untiled_bytes=inside, untiled_mlp_bytes=inside, tiled_weights=trained)
         yield sum_counts(
             [Counts(saved_bytes=values * self.mode.itemsize), *(layer.counts for layer in layers.values())]
         )
@@ -406,8 +438,7 @@ class ModuleCounter:
         rates += [child.p for own, child in module.named_children() if isinstance(child, nn.Dropout) and "att" in own]
         drops = mode.has_dropout and any(isinstance(rate, float) and rate for rate in rates)
         is_capped = any(value is not None for key, value in settings.items() if "softcap" in key)
-        has_interface = hasattr(sys.modules.get(type(module).__module__), "eager_attention_forward")
-        is_eager = not has_interface if mode.is_eager is None else mode.is_eager
+        is_eager = not has_attention_interface(module) if mode.is_eager is None else mode.is_eager
         is_latent = "qk_head_dim" in settings
         is_local = bool(settings.get("sliding_window", getattr(settings.get("config"), "sliding_window", None)))
         if mode.is_cpu:
@@ -424,19 +455,35 @@ class ModuleCounter:
         # Queries and keys are rotated into tensors of their own, and the values keep all of a fused product alive.
         rotated = (column_outputs + inner) / 2 if is_fused and column_outputs > inner else 0
         rotated += heads * settings["qk_head_dim"] if is_latent else 0
+        queries, keys = inner, max(0, column_outputs - inner)
+        saved = column_outputs + rotated + inner
+        if self.context_ranks > 1 and not self.gathered(module):
+            queries, keys = (self.context_ranks * each for each in self._own_heads(heads, queries, keys))
+            saved = 2 * queries + keys + inner  # the output is saved before the all-to-all, and after it
+        # Flash attention adds up the queries' gradient in fp32, and makes the keys' and values' for each query head.
+        in_kernel = 0 if mode.is_cpu else queries * (wide + 2 * size * (keys < 2 * queries))
         return Counts(
-            saved_bytes=(column_outputs + rotated + inner) * size,
+            saved_bytes=saved * size,
+            attention_bytes=size * (2 * queries + keys) + in_kernel,
             blockwise_score_bytes=0.5 * heads * score * is_blockwise,
             attention_macs=inner,
             blockwise_heads=heads * is_blockwise,
         )
+
+    def _own_heads(self, heads: float, queries: float, keys: float) -> tuple[float, float]:
+        """Return the widths that Ulysses gives the busiest rank, of the queries and of keys and values together."""
+        count = max(1, round(heads))
+        groups = min(count, max(1, round(count * keys / queries / 2)))
+        dealt = ulysses.heads_by_rank(count, min(count, self.context_ranks))
+        most = max(len(ulysses.kv_heads_of(own, count // groups)) for own in dealt)
+        return queries * max(map(len, dealt)) / count, keys * most / groups
 
     def _norm(self, norm: nn.Module, width: float) -> Counts:
         """An unfused norm saves its input in fp32, and the normalised values for its weight's gradient."""
         size, is_native = self.mode.itemsize, isinstance(norm, nn.LayerNorm) and not self.tp.is_nd
         trains = any(parameter.requires_grad for parameter in norm.parameters())
         each = size if is_native or self.mode.is_compiled else max(4, size) + size * trains
-        return Counts(saved_bytes=width * each, messages=2 * self.tp.is_nd)
+        return Counts(saved_bytes=width * each, untiled_bytes=width * (each - size), messages=2 * self.tp.is_nd)
 
     def _own_experts(self, weights: Counts, experts: int) -> Counts:
         """Keep what the expert rank with the most experts holds of their weights."""
@@ -464,6 +511,7 @@ class ModuleCounter:
             matmul_weights=weights,
             routed_weights=weights,
             wgrad_weights=rows * trained / sizes.experts,
+            tiled_weights=trained / self.expert_ranks,
         )
         if self.mode.groups_experts and is_experts(module):
             running = self._grouped(module, stacks, sizes, rows)
@@ -484,9 +532,12 @@ class ModuleCounter:
         copies = _ranks_reached(sizes, self.expert_ranks) * is_spread
         # Backward holds the results' gradients, their product with them, and the gradients that have been sent here.
         temporary = max((2 * rows + copies) * width, rows * column_outputs)
+        untiled = max(0, saved - size * copies * width)  # the router has saved their input, unless it was sent here
         return Counts(
             saved_bytes=saved,
             mlp_bytes=saved,
+            untiled_bytes=untiled,
+            untiled_mlp_bytes=untiled,
             dispatched=2 * copies * width,
             host_waits=is_spread,
             calls=8 + 12 * is_spread + 4 * len(ranks) + self.mode.is_cpu * sizes.experts / self.expert_ranks / 2,
@@ -503,7 +554,13 @@ class ModuleCounter:
         saved, turns = sizes.active * values * self.mode.itemsize, sizes.experts * sizes.is_routed
         trained = sum(self._weight(*each).trained for each in stacks.items())
         return Counts(
-            saved_bytes=saved, mlp_bytes=saved, expert_grads=turns * trained, host_waits=turns, calls=4 * turns
+            saved_bytes=saved,
+            mlp_bytes=saved,
+            untiled_bytes=saved,
+            untiled_mlp_bytes=saved,
+            expert_grads=turns * trained,
+            host_waits=turns,
+            calls=4 * turns,
         )
 
     def _inside_expert(self, module: nn.Module, column_outputs: float, inner: float) -> float:

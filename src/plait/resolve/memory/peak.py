@@ -92,6 +92,8 @@ class MemoryEstimate(NamedTuple):
     host: float
     """The bytes that are offloaded."""
     is_cpu: bool
+    host_activations: float = 0
+    """The part of `host` that is activations."""
 
     @property
     def on_device(self) -> float:
@@ -118,7 +120,10 @@ def estimate_peak_memory(
     # Of the ranks that hold the same, the earliest has the most micro-batches under way.
     firsts = {rank_stats: rank for rank, rank_stats in reversed(stats.by_pipeline_rank(layout, starts).items())}
     ranks = [estimate_rank_memory(stats, layout, micro, starts, rank) for rank in firsts.values()]
-    return max(ranks, key=lambda memory: memory.peak)._replace(host=max(memory.host for memory in ranks))
+    fullest_host = max(ranks, key=lambda memory: memory.host)
+    return max(ranks, key=lambda memory: memory.peak)._replace(
+        host=fullest_host.host, host_activations=fullest_host.host_activations
+    )
 
 
 @dataclass
@@ -133,6 +138,9 @@ class _RankMemory:
         self._all = sum_counts([self.rank.blocks, self.rank.root])
         self._tp, self._is_cpu = TPShape.of(self.layout), self.stats.device == "cpu"
         self._size, self._master = self.state.size, self.state.master
+        tile = self.layout.tile_tokens or 0
+        self._tile = tile if tile < self.micro.max_tokens else 0
+        """The tokens of a tile, or 0 if the micro-batch isn't tiled."""
         self._is_on_device = self.layout.offload == "none"
         self._resident, self._host = self.state.resident(self._all), self.state.on_host(self._all)
         if self.stats.workload.has_reference:
@@ -158,15 +166,17 @@ class _RankMemory:
                 *(moment for in_flight in candidates for moment in self._in_backward(in_flight)),
             ]
         peak = max(moments, key=sum)
+        offloaded = max(map(self._offloaded, candidates)) if workload.trains and layout.offload_activations else 0
+        host = self._host + offloaded
         if not self._is_cpu:
-            return MemoryEstimate(peak, 0, self._host, is_cpu=False)
+            return MemoryEstimate(peak, 0, host, False, offloaded)
         unreused = sum(map(max, zip(*moments, strict=True))) - sum(peak)
         gaps = 0 if releases_freed_memory(layout, "cpu") else _UNREUSED * unreused + _GAPS * sum(peak)
         process = _PROCESS + _LIBRARIES * (layout.ranks == 1) + _PER_TOKENIZER_ENTRY * workload.tokenizer_size
         loading = self._in_loading()
         if sum(loading) > sum(peak) + gaps:
             return MemoryEstimate(loading, process, self._host, is_cpu=True)
-        return MemoryEstimate(peak, process + gaps, self._host, is_cpu=True)
+        return MemoryEstimate(peak, process + gaps, host, True, offloaded)
 
     def _tensors(self, gathered: float, gradients: float, activations: float = 0, buffers: float = 0) -> TensorBytes:
         optimizer = self._is_on_device * self.stats.workload.trains * self.state.optimizer_state(self._all)
@@ -179,7 +189,9 @@ class _RankMemory:
 
     def _in_inference(self) -> TensorBytes:
         block = self.rank.block
-        return self._tensors(self._gathered, 0, self._saved(block) + self._logits, block.dequantizing_bytes)
+        return self._tensors(
+            self._gathered, 0, self._saved(block) + self._in_tile + self._logits, block.dequantizing_bytes
+        )
 
     def _in_update(self) -> TensorBytes:
         """The gradients of replicated parameters are sent, received and added up. Then the optimizer steps."""
@@ -194,6 +206,10 @@ class _RankMemory:
         held = sum(count * self._saved_by(each) for count, each in zip(in_flight.held, rank.stages, strict=True))
         held += in_flight.deferred * tokens * stage.blocks.linear_io_bytes
         left = held - self._saved_by(stage)
+        if self.layout.offload_activations:  # one block's share is on its way, beside that of the block that runs
+            moving = self._checkpointed(stage) / max(1, stage.num_recomputed)
+            held += moving - self._offloaded(in_flight)
+            left += self._checkpointed(stage) - self._offloaded(in_flight)
         if self.layout.pipeline > 1 and self.layout.pipeline_schedule == "zero-bubble":
             left += tokens * stage.blocks.linear_io_bytes
         before = state.grads_kept(self._all, is_last=False) * in_flight.has_grads
@@ -240,44 +256,62 @@ class _RankMemory:
         yield self._tensors(gathered * (not in_flight.is_last), after + root, left, reduces * state.reducing(rank.root))
 
     def _saved(self, counts: Counts) -> float:
-        return self.micro.max_tokens * (counts.saved_bytes + self.micro.length * counts.score_bytes)
+        saved = counts.saved_bytes - counts.untiled_bytes * bool(self._tile)
+        return self.micro.max_tokens * (saved + self.micro.length * counts.score_bytes)
+
+    @property
+    def _in_tile(self) -> float:
+        """What a tiled MLP computes again for one tile."""
+        return self._tile * self.rank.block.untiled_mlp_bytes
 
     @property
     def _block_temporaries(self) -> float:
         """The gradients under way in a block, in its MLP or its experts, or else in its attention or mixer."""
-        stats, block, tokens = self.stats, self.rank.block, self.micro.max_tokens
+        stats, block, blocks, tokens = self.stats, self.rank.block, self.rank.blocks, self.micro.max_tokens
         passed_on = 2 * stats.streams * stats.width / self._tp.outer
         in_attention = tokens * self.micro.length * block.score_bytes + self._block_of_scores
-        in_mixing = max(in_attention, tokens * self.rank.blocks.scan_bytes) - tokens * block.mlp_bytes
-        in_mlp = max(2 * self._size * block.max_width, block.dispatch_bytes)
-        return tokens * (in_mlp + self._size * passed_on) + max(0, in_mixing)
+        freed = tokens * (block.mlp_bytes - block.untiled_mlp_bytes * bool(self._tile))
+        in_mixing = max(in_attention, tokens * blocks.scan_bytes) - freed
+        in_mlp = (self._tile or tokens) * max(2 * self._size * block.max_width, block.dispatch_bytes)
+        if self._tile:  # the tiles' weight gradients add up in fp32
+            in_mlp += self._in_tile + self._master * blocks.tiled_weights
+        widest = max(in_mlp, tokens * blocks.attention_bytes - freed)
+        return tokens * self._size * passed_on + widest + max(0, in_mixing)
 
     @property
     def _block_of_scores(self) -> float:
         """Blockwise attention's backward holds one block's weights, their gradient, and a soft cap's slopes."""
         if not (heads := self.rank.blocks.blockwise_heads):
             return 0
-        length, tokens = self.micro.length, self.micro.max_tokens
+        length, tokens = self.micro.length, self.micro.max_tokens * self.layout.context
+        heads = heads if self.layout.context == 1 else ceil(heads / self.layout.context)
         queries = min(queries_per_block(heads, length, self.stats.device), tokens)
         return heads * queries * min(length + queries, tokens) * (3 * self._master + self._size % self._master)
 
     def _saved_by(self, stage: StageStats) -> float:
-        """A recomputed block saves its input. On long rows it also saves the output of varlen attention."""
         tp = self._tp
         hidden = self.stats.width / tp.outer / tp.sequence
         # Each further residual stream is projected and rescaled at both ends of the model.
-        survivors = hidden * (stage.num_recomputed * self.stats.streams + 6 * (self.stats.streams - 1))
+        survivors = hidden * 6 * (self.stats.streams - 1)
         # Per-layer inputs outlive recompute, and so do the input and the normalised values of their norm, in fp32.
         survivors += self.stats.per_layer_input_width * (1 + 2 * self._master / self._size)
         # Shared keys and values outlive recompute too, and each stage receives them or sends them on.
         # Their gradients take the room that a layer saves by making no keys of its own.
         if stage.num_recomputed or self.layout.pipeline > 1:
             survivors += self.stats.shared_kv_width(tp)
+        outside = self.micro.max_tokens * survivors * self._size
+        return self._saved(stage.blocks) - self._saved(stage.recomputed) + self._checkpointed(stage) + outside
+
+    def _checkpointed(self, stage: StageStats) -> float:
+        """A recomputed block saves its input. On long rows it also saves the output of varlen attention."""
+        values = stage.num_recomputed * self.stats.streams * self.stats.width / self._tp.outer / self._tp.sequence
         if self.stats.saves_attention(stage.recomputed, self.micro.length):
-            survivors += stage.recomputed.attention_macs
-        return (
-            self._saved(stage.blocks) - self._saved(stage.recomputed) + self.micro.max_tokens * survivors * self._size
-        )
+            values += stage.recomputed.attention_macs
+        return self.micro.max_tokens * values * self._size
+
+    def _offloaded(self, in_flight: InFlight) -> float:
+        stages = zip(in_flight.held, self.rank.stages, strict=True)
+        return sum(count * self._checkpointed(stage) for count, stage in stages)
 
     @property
     def _gathered(self) -> float:
@@ -306,7 +340,9 @@ class _RankMemory:
         each = 2 * size if is_fused else size if is_in_place else size + 2 * self._master
         each += 3 * size * stats.transforms_logits + size * stats.trains_rows
         whole = 2 * size * tokens if stats.execution and stats.execution.backbone is None else 0
-        states = tokens * stats.width / self._tp.outer * (self._master + 4 * size)
+        states = tokens * stats.width / self._tp.outer * (self._master * (not self._tile) + 4 * size)
+        if self.layout.context > 1 and stats.workload.reads_hidden:
+            states += 3 * size * stats.width * tokens * self.layout.context
         return (chunk * each + whole) * head.max_width + states
 
     def _nd_buffers(self, weight: float) -> float:

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, wraps
 from math import ceil, prod
+from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec
 
 from plait.config.layout import Layout
 from plait.parallel.sharding import fsdp_dim
-from plait.resolve.memory.counts import Counts, TPShape
+from plait.resolve.memory.counts import WEIGHT_FIELDS, Counts, TPShape
 from plait.resolve.memory.stats import ModelStats
 
 P = ParamSpec("P")
+
+_weights_of = attrgetter(*WEIGHT_FIELDS, *WEIGHT_FIELDS.values())
 
 
 def _summed_over_parts(
@@ -23,7 +26,7 @@ def _summed_over_parts(
     def total(state: "StateBytes", counts: Counts, /, *args: P.args, **kwargs: P.kwargs) -> float:
         if state.experts is None:
             return count(state, counts, *args, **kwargs)
-        if (known := state.sums.get(key := (count, counts[:8], args, *kwargs.items()))) is None:
+        if (known := state.sums.get(key := (count, _weights_of(counts), args, *kwargs.items()))) is None:
             known = state.sums[key] = sum(count(own, part, *args, **kwargs) for own, part in state.parts(counts))
         return known
 
@@ -42,7 +45,7 @@ class StateBytes:
     offload: str
     is_cpu: bool
     holders: int
-    """The data ranks that compute with the same parameters. They form `holders / shards` replicas."""
+    """The data and context ranks that compute with the same parameters. They form `holders / shards` replicas."""
     shards: int
     padding: float = 1
     """FSDP gives all shards equally many experts, which makes a stack larger by this factor."""
@@ -54,10 +57,10 @@ class StateBytes:
 
     @classmethod
     def of(cls, stats: ModelStats, layout: Layout, rounds_frozen: bool) -> "StateBytes":
-        size, zero, data = stats.dtype.itemsize, layout.zero or 0, layout.data_ranks
-        master, shards = max(4, size), data // layout.replicas if zero else 1
+        size, zero, holders = stats.dtype.itemsize, layout.zero or 0, layout.data_ranks * layout.context
+        master, shards = max(4, size), layout.shard_ranks if zero else 1
         sizes = size, master, size if rounds_frozen else master
-        state = cls(*sizes, zero, layout.offload, stats.device == "cpu", data, shards)
+        state = cls(*sizes, zero, layout.offload, stats.device == "cpu", holders, shards)
         if stats.mixture is None or not (stacks := stats.expert_stacks(TPShape.of(layout))):
             return state
         return _with_experts(state, stats.mixture.experts, layout.expert, stacks)
@@ -170,7 +173,7 @@ class StateBytes:
 
 @lru_cache(2**10)
 def _with_experts(state: StateBytes, experts: int, ranks: int, stacks: tuple[tuple[int, ...], ...]) -> StateBytes:
-    """The experts are sharded over the data ranks that expert parallel leaves."""
+    """The experts are sharded over the ranks that expert parallel leaves."""
     shards, held = max(1, state.shards // ranks), ceil(experts / ranks)
     whole = [
         shape for shape in stacks if not fsdp_dim([(each, *shape[1:]) for each in (experts // ranks, held)], shards)

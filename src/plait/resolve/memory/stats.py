@@ -1,8 +1,9 @@
 """The sizes of a model's blocks, embeddings and head, and which of them each rank of a layout holds."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from plait.models.ref import ModelRef
 from plait.models.structure import count_parameters, find_layers, get_hidden_size, head_name
 from plait.names import parent
 from plait.parallel.compile import is_worth_compiling
+from plait.parallel.context.apply import ContextSplit
 from plait.parallel.pipeline.partition import layer_costs, refuse_too_many_stages, stage_starts
 from plait.parallel.recompute import select_evenly
 from plait.resolve.memory.counts import (
@@ -31,6 +33,7 @@ from plait.resolve.memory.counts import (
     TensorSplits,
     TPShape,
     guessed_splits,
+    has_attention_interface,
     sum_counts,
 )
 from plait.resolve.memory.workload import Workload
@@ -70,7 +73,7 @@ class _ModelCounts(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ModelStats:
-    """Until a probe has given `execution` and `splits`, the fast paths and the likeliest splits are assumed."""
+    """Until a probe has given `execution`, `splits` and `context`, the fast paths and the likeliest splits stand in."""
 
     model: Any
     dtype: torch.dtype
@@ -81,7 +84,8 @@ class ModelStats:
     origin: ModelRef | None = None
     execution: ExecutionConfig | None = None
     splits: TensorSplits | None = None
-    _counts: dict[tuple[TPShape, int, bool], _ModelCounts] = field(default_factory=dict, init=False)
+    context: ContextSplit | None = None
+    _counts: dict[tuple[TPShape, int, int, bool], _ModelCounts] = field(default_factory=dict, init=False)
     _by_rank: dict[tuple[Any, ...], dict[int, RankStats]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -183,7 +187,16 @@ class ModelStats:
         return 2 * master * counts.trained + counts.state_bytes + frozen
 
     def is_compiled(self, layout: Layout) -> bool:
-        return layout.tensor == layout.pipeline == 1 and self._compiles_when_unsplit
+        return self._may_be_varlen and self._is_worth_compiling(
+            min(2, layout.context), layout.tensor * layout.pipeline > 1
+        )
+
+    def is_gathered(self, module: nn.Module) -> bool:
+        """Whether a module of a block works on whole sequences under context parallel."""
+        if self.context is not None:
+            return type(module).__name__ in self.context.gathered
+        is_attention = "attention" in type(module).__name__.lower()
+        return is_attention and not (self._may_be_varlen and has_attention_interface(module))
 
     def saves_attention(self, recomputed: Counts, length: float) -> bool:
         """Whether recomputed blocks keep varlen attention's output, and so needn't run it again."""
@@ -199,9 +212,9 @@ class ModelStats:
         tp, is_compiled = TPShape.of(layout), self.is_compiled(layout)
         refuse_too_many_stages(layout, len(self.blocks))
         starts = starts or (stage_starts(self._costs, layout) if layout.pipeline > 1 else (0,))
-        key = (tp, layout.expert, layout.pipeline, starts, layout.recompute)
+        key = (tp, layout.expert, layout.context, layout.pipeline, starts, layout.recompute)
         if key not in self._by_rank:
-            counts = self._count_modules(tp, layout.expert, is_compiled)
+            counts = self._count_modules(tp, layout.expert, layout.context, is_compiled)
             recomputed = set(select_evenly(self.blocks, layout.recompute or 0))
             spans = [self.blocks[start:stop] for start, stop in pairwise([*starts, len(self.blocks)])]
             self._by_rank[key] = {
@@ -223,9 +236,11 @@ class ModelStats:
         ]
         blocks = [own for span in spans for own in of(span)] or [Counts()]
         saved = max(own.saved_bytes for own in blocks)
-        largest = max(blocks, key=lambda own: own[:3])._replace(
+        largest = max(blocks, key=lambda own: (own.trained, own.frozen, own.packed_bytes))._replace(
             saved_bytes=saved,
             mlp_bytes=saved - max(own.saved_bytes - own.mlp_bytes for own in blocks),
+            untiled_bytes=saved - max(own.saved_bytes - own.untiled_bytes for own in blocks),
+            untiled_mlp_bytes=max(own.untiled_mlp_bytes for own in blocks),
             score_bytes=max(own.score_bytes for own in blocks),
             dispatch_bytes=max(own.dispatch_bytes for own in blocks),
             dequantizing_bytes=max(own.dequantizing_bytes for own in blocks),
@@ -246,9 +261,9 @@ class ModelStats:
             counts.tied.trained * (is_first != is_last),
         )
 
-    def _count_modules(self, tp: TPShape, expert: int, is_compiled: bool) -> _ModelCounts:
-        if (key := (tp, expert, is_compiled)) not in self._counts:
-            counter = self._counter(tp, expert, is_compiled)
+    def _count_modules(self, tp: TPShape, expert: int, context: int, is_compiled: bool) -> _ModelCounts:
+        if (key := (tp, expert, context, is_compiled)) not in self._counts:
+            counter = self._counter(*key)
             ends = {end: counter.weights(named) for end, named in self._outer_parameters.items()}
             if self._head:
                 ends["head"] = sum_counts(
@@ -263,7 +278,7 @@ class ModelStats:
             self._counts[key] = _ModelCounts(kinds, **ends)
         return self._counts[key]
 
-    def _counter(self, tp: TPShape, expert: int, is_compiled: bool) -> ModuleCounter:
+    def _counter(self, tp: TPShape, expert: int, context: int, is_compiled: bool) -> ModuleCounter:
         execution, lora, has_dropout = self.execution, self.adapters and self.adapters.config, self.workload.has_dropout
         mode = RunMode(
             itemsize=self.dtype.itemsize,
@@ -287,6 +302,8 @@ class ModelStats:
             quantization=self.quantization,
             streams=self.streams,
             expert_ranks=expert,
+            context_ranks=context,
+            gathered=self.is_gathered,
         )
 
     @cached_property
@@ -343,10 +360,16 @@ class ModelStats:
         return {name: adapters.rank(name) for name in (*adapters.layers, *adapters.parameters)} if adapters else {}
 
     @cached_property
-    def _compiles_when_unsplit(self) -> bool:
-        is_varlen = (
-            self.execution.attention == VARLEN_ATTENTION
-            if self.execution
-            else not isinstance(self.model, nn.Sequential)
+    def _may_be_varlen(self) -> bool:
+        if self.execution:
+            return self.execution.attention == VARLEN_ATTENTION
+        return not isinstance(self.model, nn.Sequential)
+
+    @cached_property
+    def _is_worth_compiling(self) -> Callable[[int, bool], bool]:
+        model, dtype, device = self.model, self.dtype, self.device
+        return cache(
+            lambda context, is_split: is_worth_compiling(
+                model, Layout(context=context, tensor=1 + is_split), dtype, device
+            )
         )
-        return is_varlen and is_worth_compiling(self.model, Layout(), self.dtype, self.device)

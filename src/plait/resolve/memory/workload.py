@@ -52,9 +52,18 @@ class Workload:
     has_dropout: bool = True
     is_pretrained: bool = False
     tokenizer_size: int = 0
+    longest_place: str = ""
+    """The file and line of `longest_row`, if all the data has been read."""
+    reads_hidden: bool = False
+    """Whether the loss reads `out.hidden` or a head, for which each rank gathers whole rows."""
 
     def state_bytes(self, param: ParamInfo) -> float:
         return self.optimizer_spec.state_bytes(self.optimizer, param) if self.optimizer else 2 * param.nbytes
+
+    @property
+    def known_rows(self) -> BatchStats | None:
+        """The batch with the longest row that the data is known to have."""
+        return self.rows and (self.at_worst(self.rows) if self.longest_place else self.rows)
 
     def at_worst(self, rows: BatchStats) -> BatchStats:
         """Return the batch with the longest row that the data may have."""
@@ -62,7 +71,7 @@ class Workload:
 
 
 class MicroBatchStats(NamedTuple):
-    """The micro-batches of the busiest data rank. Tokens are counted after 2D or 3D tensor parallel shards them."""
+    """The micro-batches of the busiest data rank. Tokens are those that context, 2D and 3D parallel leave a rank."""
 
     number: int
     tokens: float
@@ -74,6 +83,10 @@ class MicroBatchStats(NamedTuple):
     attended: float = 0
     """The length of a typical token's row."""
 
+    def sharded(self, ranks: int) -> "MicroBatchStats":
+        """Return one context rank's share. Attention still sees whole rows."""
+        return self._replace(tokens=self.tokens / ranks, max_tokens=self.max_tokens / ranks)
+
 
 def num_batch_shards(layout: Layout) -> int:
     """Return over how many tensor ranks the batch dimension is sharded, which is 1 in 1D tensor parallel."""
@@ -83,6 +96,10 @@ def num_batch_shards(layout: Layout) -> int:
 
 def estimate_micro_batches(rows: BatchStats, layout: Layout, is_packed: bool = True) -> MicroBatchStats:
     """Predict the micro-batches that `data/packing.py` makes. Unless `is_packed`, each row runs alone."""
+    return _whole_micro_batches(rows, layout, is_packed).sharded(layout.context)
+
+
+def _whole_micro_batches(rows: BatchStats, layout: Layout, is_packed: bool) -> MicroBatchStats:
     batch_shards, budget = num_batch_shards(layout), layout.micro_batch_tokens or 1
     per_rank = rows.together * ceil(rows.count / rows.together / layout.data_ranks)
     min_rows = rows.together * ceil(batch_shards / rows.together) if is_packed else rows.together

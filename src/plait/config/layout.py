@@ -202,6 +202,10 @@ def _check_tensor_mesh(layout: Layout) -> None:
 
 def format_layout(layout: Layout) -> str:
     """Formats the fields that differ from their defaults, to paste into a command."""
+    # These two are chosen only for rows that need them, so to leave them out is to have them off.
+    layout = replace(
+        layout, tile_tokens=layout.tile_tokens or None, offload_activations=layout.offload_activations or None
+    )
     return _format_settings({key: value for key, value in asdict(layout).items() if value != getattr(Layout, key)})
 
 

@@ -87,7 +87,7 @@ def _every_expert(key, value):
         return None
     if re.fullmatch(sizes.CHOSEN_EXPERT_KEYS, key) or (re.fullmatch(sizes.EXPERT_KEYS, key) and value > 1):
         return 4
-    if re.fullmatch("index_topk|indexer_budget", key):
+    if re.fullmatch(sizes.SPARSE_BUDGET_KEYS, key):
         return sizes.POSITIONS
     return 1 if re.fullmatch(sizes.EXPERT_GROUP_KEYS, key) else None
 

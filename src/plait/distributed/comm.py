@@ -222,7 +222,8 @@ class ThreadGroup(Group):
 
     def subgroups(self, shape: tuple[int, ...]) -> list[Group]:
         groups = (ranks for dim in range(len(shape)) for ranks in subgroup_ranks(self.size, shape, (dim,)))
-        return [ThreadGroup(self._own, ranks, self._queues) for ranks in groups if self._own in ranks]
+        own = ([self._members[rank] for rank in ranks] for ranks in groups if self.rank in ranks)
+        return [ThreadGroup(self._own, members, self._queues) for members in own]
 
     def close(self) -> None:
         """Tell the other ranks that this one will join no further collective."""

@@ -70,8 +70,6 @@ class VarlenMask:
             self.window = local_size
         elif local_size and extra == {"chunked_overlay"}:
             self.lengths = [min(local_size, n - start) for n in self.lengths for start in range(0, n, local_size)]
-        elif extra and self.distribute:
-            raise NotImplementedError("A mask that isn't causal or local knows only this rank's tokens.")
         elif extra:
             self.rule = partial(_mask_block, mask_function, self.shape[2], device, options.get("use_vmap", False))
         self.cu_seqlens = flash.CuSeqlens.of(self.lengths, device) if device.type in flash.DEVICES else None
@@ -128,6 +126,8 @@ def varlen_attention(
     if key.shape[2] != query.shape[2] or any(options.get(name) is not None for name in _DENSE_ARGUMENTS):
         raise NotImplementedError("Varlen attention takes no cached keys, position bias or choice of keys.")
     mask, scale = attention_mask, options.get("scaling") or query.shape[3] ** -0.5
+    if mask.rule and mask.distribute:
+        raise NotImplementedError("A mask that isn't causal or local knows only this rank's tokens.")
     attention = Attention(mask, scale, options.get("dropout") or 0.0, options.get("softcap"))
     qkv_BLHD, sinks = [states.transpose(1, 2) for states in (query, key, value)], options.get("s_aux")
     return mask.distribute(attention, qkv_BLHD, sinks) if mask.distribute else attention(qkv_BLHD, sinks), None

@@ -29,6 +29,8 @@ WINDOW_KEYS = r"(\w+_)?window(_size|_len)?|local_attention"
 EXPERT_KEYS = r"(\w+_)?(num|n)_(local_|routed_)?experts"
 CHOSEN_EXPERT_KEYS = r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts"
 EXPERT_GROUP_KEYS = r"n_group|num_expert_group"
+SPARSE_BUDGET_KEYS = r"index_topk(_blocks)?|index_(pool|block)_size|indexer_budget"
+"""They say how many keys sparse attention picks for a query."""
 MLP_WIDTH_KEYS = (
     r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|n_inner|dff|dim_ff|d_inner|feed_forward_size"
 )
@@ -39,7 +41,9 @@ _LIMITS = {
     POSITION_KEYS: POSITIONS,
     r"original_max_position_embeddings": ROTARY_THRESHOLD,
     rf"{WINDOW_KEYS}|floor_scale|log_scaling_n_floor|index_topk": 6,
-    r"(\w+_)?chunk_size|indexer_budget": CHUNK,
+    r"(\w+_)?chunk_size|indexer_budget|index_pool_size|\w*compressed_\w*attention|rel_extent": CHUNK,
+    r"index_block_size": 3,
+    r"index_topk_blocks|index_compression|index_num_(local|sink)_tokens": 2,
     rf"{EXPERT_KEYS}|zero_expert_num": EXPERTS,
     rf"{CHOSEN_EXPERT_KEYS}|{EXPERT_GROUP_KEYS}|index_kpool": 2,
     r"topk_group": 1,

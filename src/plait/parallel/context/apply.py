@@ -8,6 +8,7 @@ a module that mixes tokens in a way of its own works on all-gathered sequences.
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,14 @@ class ContextSplit:
     """Whether the model gets only a rank's own ids and positions, and attention exchanges the rest."""
     gathered: frozenset[str] = frozenset()
     """The classes of the modules in blocks that work on whole sequences."""
+    attends_on_shards: bool = False
+    """Whether attention works on shards although the inputs are whole, as where a model numbers tokens by itself."""
+    token_dim: int = -2
+    """Where the tokens are in a block's input, if hooks shard it."""
+
+    @property
+    def exchanges_attention(self) -> bool:
+        return self.shards_inputs or self.attends_on_shards
 
 
 class ContextParallel(TokenSharder):
@@ -53,7 +62,7 @@ class ContextParallel(TokenSharder):
                     self._show_longest_position(module)
 
     def shard(self, micro_batch: MicroBatch) -> ContextShard:
-        return ContextShard(micro_batch, self._group, self._split.shards_inputs)
+        return ContextShard(micro_batch, self._group, self._split.shards_inputs, self._split.exchanges_attention)
 
     @contextmanager
     def activate(self, shard: Any) -> Iterator[None]:
@@ -70,13 +79,15 @@ class ContextParallel(TokenSharder):
         hook_output(module, self._own, prepend=True)
 
     def _shard_blocks(self, blocks: Mapping[str, nn.Module]) -> None:
+        dim = self._split.token_dim
         for first in {parent(name): name for name in reversed(list(blocks))}.values():
-            hook_input(blocks[first], self._own, prepend=True)
+            hook_input(blocks[first], partial(self._own, dim=dim), prepend=True)
         for block in blocks.values():
             for argument in set(roles.PER_TOKEN_ARGUMENTS).intersection(forward_arguments(block)):
                 hook_input(block, self._own, name=argument, prepend=True)
         for last in {parent(name): name for name in blocks}.values():
-            hook_output(blocks[last], self._all_gather)  # the model may give the result its input's shape
+            # The model may give the result its input's shape.
+            hook_output(blocks[last], partial(self._all_gather, dim=dim))
 
     def _show_longest_position(self, rotary: nn.Module) -> None:
         """LongRoPE picks its table by the largest position that it gets, which lies on one rank only."""
@@ -92,8 +103,8 @@ class ContextParallel(TokenSharder):
         hook_input(rotary, append, name="position_ids")
         rotary.register_forward_hook(drop)
 
-    def _own(self, whole: Tensor) -> Tensor:
-        return self._shard.zigzag.own(whole, dim=-2) if self._shard else whole
+    def _own(self, whole: Tensor, dim: int = -2) -> Tensor:
+        return self._shard.zigzag.own(whole, dim) if self._shard else whole
 
-    def _all_gather(self, shard: Tensor) -> Tensor:
-        return self._shard.zigzag.all_gather(shard, dim=-2) if self._shard else shard
+    def _all_gather(self, shard: Tensor, dim: int = -2) -> Tensor:
+        return self._shard.zigzag.all_gather(shard, dim) if self._shard else shard

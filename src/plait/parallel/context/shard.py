@@ -25,15 +25,17 @@ from plait.parallel.output import ActivationLayout, SelectedTokens, TokenShard
 class ContextShard(TokenShard):
     """With `shards_inputs` the model gets only this rank's ids and positions. Otherwise hooks shard its blocks."""
 
-    def __init__(self, micro_batch: MicroBatch, group: Group, shards_inputs: bool) -> None:
+    def __init__(self, micro_batch: MicroBatch, group: Group, shards_inputs: bool, exchanges_attention: bool) -> None:
         ids = micro_batch.inputs["input_ids"]
         self.zigzag, self._group, self._shards_inputs = Zigzag(group, ids.shape[1]), group, shards_inputs
-        self._device = ids.device
+        self._device, self._exchanges_attention = ids.device, exchanges_attention
         whole = {"position_ids": torch.arange(ids.shape[1], device=ids.device).expand_as(ids)} | micro_batch.inputs
         self.positions = whole["position_ids"]
         own = {key: self.zigzag.own(value, dim=1) for key, value in whole.items()}
         self.local = replace(micro_batch, inputs=own, tokens=self.locate(micro_batch.tokens)[1])
-        self.inputs = own if shards_inputs else micro_batch.inputs
+        # Padding ends a sequence, so no token sees it. A shard's mask would send ranks down different paths.
+        unmasked = {key: value for key, value in own.items() if key != "attention_mask"}
+        self.inputs = unmasked if shards_inputs else micro_batch.inputs
 
     def locate(self, indices: Indices) -> tuple[Tensor, Indices]:
         """Return which of the micro-batch's tokens at `indices` this rank has, and their indices in its shard."""
@@ -43,7 +45,7 @@ class ContextShard(TokenShard):
 
     @contextmanager
     def running(self, segment_lengths: list[list[int]]) -> Iterator[None]:
-        distribute = ContextAttention(self.zigzag) if self._shards_inputs else None
+        distribute = ContextAttention(self.zigzag) if self._exchanges_attention else None
         # Dropout differs between the shards, and afterwards a loss draws the same numbers on all.
         with (
             seeds.keyed(torch.initial_seed(), "context", self._group.rank, device=self._device),

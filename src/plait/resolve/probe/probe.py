@@ -32,7 +32,7 @@ from plait.plan.edits import Edit, Recompute, Replace, SplitPoint, TPRegion
 from plait.plan.plan import Plan, edits, recomputed, replacements
 from plait.resolve.probe.cache import cached
 from plait.resolve.probe.cache_key import cache_key, has_own_behaviour
-from plait.resolve.probe.context import context_refusal, probe_context_parallel
+from plait.resolve.probe.context import OtherAxes, context_refusal, context_warnings, probe_context_parallel
 from plait.resolve.probe.expert import expert_refusal, probe_expert_parallel
 from plait.resolve.probe.pipeline import blocks_with_distinct_flags, pipeline_refusal, probe_pipeline
 from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner, describe_adapters
@@ -40,6 +40,7 @@ from plait.resolve.probe.tensor import (
     TPResult,
     probe_tensor_nd,
     probe_tensor_parallel,
+    probed_edits,
     skip_tensor_parallel,
     tensor_nd_refusal,
 )
@@ -58,6 +59,7 @@ _NO_BALANCING_LOSS = (
     "The config has output_router_logits=true, but this model adds no balancing loss, or one with a coefficient of 0. "
     "Routers that have a selection bias are balanced by model.moe_router_bias_update_rate."
 )
+_NO_SEQUENCE_PARALLEL = "Sequence parallel is off: on this model it doesn't hold together with layout.context."
 
 
 @dataclass(frozen=True)
@@ -113,12 +115,16 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             if adapters and adapters.stacks and execution.experts != GROUPED_EXPERTS:
                 raise _lora_refusal(f"with them {runner.fault(replace(execution, experts=GROUPED_EXPERTS))}")
             probe_expert_parallel(model, layout, runner, execution)
-            context = probe_context_parallel(model, layout, runner, execution)
             stage_deps = probe_pipeline(layout, runner, execution)
             probe_tensor = probe_tensor_nd if tensor_mesh_shape(layout) else probe_tensor_parallel
             tensor = probe_tensor(model, plan, replace(layout, expert=1, context=1), runner, execution)
             if recomputed(plan):
                 _check_recompute(runner, execution, plan)
+            proven = [*probed_edits(plan, layout, tensor), *runner.recompute_edits(recomputed(plan))]
+            others = OtherAxes(replace(layout, sequence_parallel=tensor.sequence_parallel), proven, stage_deps)
+            context, keeps_sequence_parallel = probe_context_parallel(model, runner, execution, others)
+            if tensor.sequence_parallel and not keeps_sequence_parallel:
+                tensor = replace(tensor, sequence_parallel=False, warnings=[*tensor.warnings, _NO_SEQUENCE_PARALLEL])
             idle = [_NO_BALANCING_LOSS] if has_balancing_loss(model) and not runner.adds_balancing_loss else []
     except CannotProbe as reason:
         if has_balancing_loss(model):
@@ -136,7 +142,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         return ProbeResult(
             ExecutionConfig(), positions, tensor, warnings=[warning, *tensor.warnings], skip_reason=str(reason)
         )
-    warnings = [*_slow_path_warnings(model, execution), *idle, *tensor.warnings]
+    warnings = [*_slow_path_warnings(model, execution), *idle, *tensor.warnings, *context_warnings(context)]
     return ProbeResult(
         execution,
         positions,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
+from math import lcm
 from typing import Any
 
 import torch
@@ -103,10 +104,12 @@ class ParityRunner:
         return self.fault(execution) is None
 
     def matches_with_recompute(self, execution: ExecutionConfig, names: Collection[str]) -> bool:
-        """Try activation checkpointing. The tiny model has fewer blocks, so a module stands for all of its class."""
+        return self.fault(execution, self.recompute_edits(names)) is None
+
+    def recompute_edits(self, names: Collection[str]) -> Edits:
+        """The tiny model has fewer blocks, so a module stands for all of its class."""
         classes = {type(self.modules[name]) for name in names if name in self.modules}
-        edits = [(name, Recompute()) for name, module in self.modules.items() if type(module) in classes]
-        return self.fault(execution, edits) is None
+        return [(name, Recompute()) for name, module in self.modules.items() if type(module) in classes]
 
     def fault(
         self,
@@ -116,12 +119,12 @@ class ParityRunner:
         stage_deps: StageDeps | None = None,
         context: ContextSplit | None = None,
     ) -> str | None:
-        """Describe what goes wrong with `edits` on the layout's ranks of one axis, or return `None` if nothing.
+        """Describe what goes wrong with `edits` on the layout's ranks, or return `None` if nothing.
 
         With `stage_deps`, a pipeline stage ends after every layer, and has only the tensors that they give it.
         """
         edits = [(name, edit) for name, edit in edits if name in self.modules]
-        groups = ThreadGroup.connected(layout.tensor * layout.expert * layout.context)
+        groups = ThreadGroup.connected(layout.tensor * lcm(layout.expert, layout.context))
         try:
             configs = [self._config(execution, group, edits, layout, stage_deps, context) for group in groups]
             models = [parallelize(copy.deepcopy(self._template), config) for config in configs]
@@ -138,7 +141,7 @@ class ParityRunner:
         for name, expected in reversed(self._gradients.items()):
             spec = models[0].table[name]
             by_rank = [own[get_tensor(model.root, spec.path)] for model, (_, own) in zip(models, results, strict=True)]
-            if not self._gradient_matches(spec, by_rank, expected, is_data_parallel=layout.expert * layout.context > 1):
+            if not self._gradient_matches(spec, by_rank, expected, layout.tensor):
                 return f"the gradient of {name} changes"
         return None
 
@@ -173,9 +176,10 @@ class ParityRunner:
         context: ContextSplit | None = None,
     ) -> ParallelConfig:
         """Nothing is left for FSDP to do, and each rank runs all pipeline stages, one after the other."""
+        layout = replace(layout, data=None, replicas=1, zero=0, offload="none")
         return ParallelConfig(
-            _ThreadMesh(group, next((axis for axis in ("expert", "context") if getattr(layout, axis) > 1), "tensor")),
-            replace(layout, data=layout.expert, replicas=1, zero=0, offload="none"),
+            _ThreadMesh(group, layout),
+            replace(layout, data=layout.data_ranks),
             self.dtype,
             edits,
             execution.attention,
@@ -192,26 +196,37 @@ class ParityRunner:
         # Expert ranks all have every row, so each counts for a different share of the loss.
         ranks = model.config.mesh.group("expert")
         share = (ranks.rank + 1) / sum(range(ranks.size + 1))
-        loss = self._forward(model.root, model, execution.packing, share)
-        if model.weight_grads is None:
-            return loss.detach(), _gradients(share * loss, model.root)
-        model.weight_grads.take(model.blocks)  # from gradients that a layer took for itself, in its forward
-        gradients = _gradients(loss, model.root)
-        for deferred in chain.from_iterable(model.weight_grads.take(model.blocks).values()):
-            gradients[deferred.weight] = gradients[deferred.weight] + deferred.gradient()
-        return loss.detach(), gradients
+        losses = self._forward(model.root, model, execution.packing, share)
+        if model.weight_grads is not None:
+            model.weight_grads.take(model.blocks)  # from gradients that a layer took for itself, in its forward
+        parameters = [each for each in model.root.parameters() if each.is_floating_point()]
+        for context, loss in losses.items():
+            with model.root.activate(context):
+                (share * loss).backward(inputs=parameters)
+        gradients: Gradients = {own: torch.zeros_like(own) if own.grad is None else own.grad for own in parameters}
+        if model.weight_grads is not None:
+            for deferred in chain.from_iterable(model.weight_grads.take(model.blocks).values()):
+                gradients[deferred.weight] = gradients[deferred.weight] + deferred.gradient()
+        return torch.stack([*losses.values()]).sum().detach(), gradients
 
     def _gradient_matches(
-        self, spec: ParamSpec, by_rank: list[torch.Tensor], expected: torch.Tensor, is_data_parallel: bool
+        self, spec: ParamSpec, by_rank: list[torch.Tensor], expected: torch.Tensor, tensor_ranks: int
     ) -> bool:
         for chunk in spec.chunks:
-            copies = torch.stack([by_rank[rank][local.index] for rank, local in chunk.holders.items()])
-            actual = copies.sum(0) if spec.partial_axes or is_data_parallel else copies
+            # FSDP would add up those of expert and context ranks. Tensor ranks have terms or copies.
+            terms: dict[int, list[torch.Tensor]] = {}
+            for rank, local in chunk.holders.items():
+                terms.setdefault(0 if spec.partial_axes else rank % tensor_ranks, []).append(by_rank[rank][local.index])
+            actual = torch.stack([torch.stack(own).sum(0) for own in terms.values()])
             if not self.is_close(actual, expected[chunk.region.index], self._largest):
                 return False
         return True
 
-    def _forward(self, root: CausalLMWithLoss, model: ParallelModel, mode: PackingMode, scale: float) -> torch.Tensor:
+    def _forward(
+        self, root: CausalLMWithLoss, model: ParallelModel, mode: PackingMode, scale: float
+    ) -> dict[MicroBatchContext, torch.Tensor]:
+        """Return each micro-batch's loss, under its context on the last stage."""
+
         def loss_fn(output: Output) -> torch.Tensor:
             return cross_entropy(output, scale)[0]
 
@@ -229,19 +244,19 @@ class ParityRunner:
             with _only_tensors_of(stage.index, model):
                 losses = [root(context) for context in contexts]
             received = [context.to_send for context in contexts]
-        return torch.stack(losses).sum()
+        return dict(zip(contexts, losses, strict=True))
 
 
 class _ThreadMesh(Mesh):
-    """A mesh whose ranks are threads, which all lie on one axis."""
+    """A mesh whose ranks are threads. FSDP has none of its axes, and no two that a group spans are larger than 1."""
 
-    def __init__(self, group: Group, axis: str) -> None:
-        axes = [Axis(axis, group.size) if each.name == axis else each for each in axes_of(_ONE_RANK)]
+    def __init__(self, group: Group, layout: Layout) -> None:
+        axes = [Axis(axis.name, axis.size) if axis.size > 1 else axis for axis in axes_of(replace(layout, pipeline=1))]
         super().__init__(axes, group.rank, _CPU)
-        self._threads, self._axis = group, axis
+        self._threads = dict(zip(self.shape, group.subgroups(tuple(self.shape.values())), strict=True))
 
     def group(self, *axes: str) -> Group:
-        return self._threads if self._axis in axes else Group()
+        return next((self._threads[axis] for axis in self.shape.ordered(axes)), Group())
 
 
 def _edit_tiny_model(tiny: Any, replacements: Mapping[str, Factory], adapters: Adapters | None) -> EditedModel:

@@ -120,6 +120,11 @@ def skip_tensor_parallel(model: Any, plan: Plan, layout: Layout, reason: str) ->
     return TPResult(warnings=[warning])
 
 
+def probed_edits(plan: Plan, layout: Layout, result: TPResult) -> Edits:
+    """Return the splits, syncs and fusions that a run with this result gets."""
+    return _with_regions(_edits_to_probe(plan, layout), result.regions)
+
+
 def _edits_to_probe(plan: Plan, layout: Layout) -> Edits:
     kinds = (Split, Sync, Fuse) if layout.tensor > 1 else Fuse
     return [(name, edit) for name, edit in edits(plan, by_user=True) if isinstance(edit, kinds)]

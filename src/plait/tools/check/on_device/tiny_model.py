@@ -145,8 +145,8 @@ def _size_with_real_heads(full_hidden: int, hidden: int, heads: dict[int, int], 
 
 def _size(key: str, value: Any) -> Any:
     """Every token attends to every key. Rounding would flip a choice between them."""
-    is_kept = type(value) is int and re.fullmatch(f"{tiny.VOCABULARY_KEYS}|{tiny.POSITION_KEYS}|index_topk", key)
-    return value if is_kept else None
+    kept = f"{tiny.VOCABULARY_KEYS}|{tiny.POSITION_KEYS}|{tiny.SPARSE_BUDGET_KEYS}"
+    return value if type(value) is int and re.fullmatch(kept, key) else None
 
 
 def _size_of_experts(count: int, multiple: int, times: int, key: str, value: Any) -> int | None:

@@ -14,8 +14,9 @@ _IN_PYTHON = ("plait::", "bitsandbytes::int8_vectorwise_dequant")
 class LiveBytes(TorchDispatchMode):
     """Sees each storage as it is made, and reads all sizes after each operation, since FSDP resizes them."""
 
-    def __init__(self):
+    def __init__(self, device_type=None):
         super().__init__()
+        self._device_types = [device_type] if device_type else ["cpu", "cuda"]
         self.storages = weakref.WeakSet()
         self.peak = None
         """Set it to 0 to start counting."""
@@ -26,7 +27,7 @@ class LiveBytes(TorchDispatchMode):
                 return function.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **(kwargs or {}))
         result = function(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+            if isinstance(tensor, torch.Tensor) and tensor.device.type in self._device_types:
                 self.storages.add((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage())
         if self.peak is not None and not function.is_view:
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))

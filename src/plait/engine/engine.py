@@ -42,6 +42,7 @@ from plait.models.dora import dora_adapters, keeping_norms
 from plait.models.lora_layers import get_lora_adapter, get_trainable_tokens
 from plait.models.moe import selection_biases
 from plait.models.source import WeightLoader
+from plait.parallel.cpu_offload import Offload
 from plait.plan.plan import Plan
 from plait.resolve.auto_layout import export_dtype, offload_headroom
 from plait.resolve.memory.peak import releases_freed_memory
@@ -146,6 +147,9 @@ class Engine:
         self._optimizer = None
         if optimizer is not None:
             self._optimizer = MasterOptimizer(self._model, self._mesh, optimizer, config.scheduler, config.clip)
+        if activations := self._model.activation_offload:
+            self._runner.around_passes.append(activations.running)
+            activations.pool.reserved = partial(_host_state_to_come, self._model.data_parallel.offload, self.optimizer)
         if self.device.type == "cpu":
             threads.pin_threads(job.local_rank(), job.local_ranks())
         elif optimizer is not None and self.layout.offload != "none":
@@ -325,6 +329,11 @@ def _prepare_adapters(
         if merge_reason:
             log.info("An adapter can't carry %s, so exports are whole models.", merge_reason)
     return row_size, merge_reason
+
+
+def _host_state_to_come(offload: Offload | None, optimizer: torch.optim.Optimizer | None) -> int:
+    """An offloaded optimizer makes its state after the first backward pass, when activations have taken their part."""
+    return offload.optimizer_state_bytes if offload and optimizer and not optimizer.state else 0
 
 
 def _guard_user_parameters(model: object, heads: Mapping[str, nn.Module]) -> UserParamGuard:

@@ -35,9 +35,12 @@ class _Context:
             self.saved.clear()  # a recomputation may stop early, and a second one must not begin with the rest
 
 
-def checkpoint_contexts() -> tuple[Any, Any]:
-    """Return the contexts for forward and for the recomputation. This is a `context_fn` for torch's `checkpoint`."""
-    saved: deque[Results] = deque()
+def checkpoint_contexts(saved: deque[Results] | None = None) -> tuple[Any, Any]:
+    """Return the contexts for forward and for the recomputation. This is a `context_fn` for torch's `checkpoint`.
+
+    Forward puts its results into `saved`, so a caller that passes it can keep them elsewhere until they are needed.
+    """
+    saved = deque() if saved is None else saved
     return _Context(saved, is_recomputing=False), _Context(saved, is_recomputing=True)
 
 

@@ -73,9 +73,11 @@ class CopyStreams:
         return pages
 
     def upload(self, sources: Sequence[torch.Tensor]) -> PendingCopy:
+        return self.upload_into([torch.empty_like(source, device=self.device) for source in sources], sources)
+
+    def upload_into(self, buffers: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> PendingCopy:
         if self._pins:
             fast_paths.record_run(FastPath.OFFLOAD_OVERLAP)
-        buffers = [torch.empty_like(source, device=self.device) for source in sources]
         self._up.wait_stream(self._device_module.current_stream())
         with self._device_module.stream(self._up):
             for buffer, source in zip(buffers, sources, strict=True):
@@ -293,6 +295,12 @@ class Offload:
         """The most that streamed units take on the device: the root and two blocks, with their gradients."""
         sizes = {name: unit.resident_bytes for name, unit in self._units.items()}
         return sizes.pop("", 0) + 2 * max(sizes.values(), default=0)
+
+    @property
+    def optimizer_state_bytes(self) -> int:
+        """What the optimizer's state takes of the host, once it exists."""
+        shards = (shard for unit in self._units.values() for shard in unit.shards.values())
+        return _NUM_OPTIM_STATES * sum(shard.master.nbytes for shard in shards if shard.gradient is not None)
 
     def finish(self, with_gradients: bool) -> None:
         """End a call. No device copy outlasts it, so none can be stale."""

@@ -22,6 +22,7 @@ from plait.kernels.recurrent.intercept import intercept_scans, keeping_sequences
 from plait.kernels.uploads import avoid_scalar_uploads
 from plait.models.experts import find_experts
 from plait.models.quantization.qlora import Quantization
+from plait.parallel.activation_offload import ActivationOffload
 from plait.parallel.compile import compile_blocks
 from plait.parallel.context.apply import ContextParallel, ContextSplit
 from plait.parallel.expert import shard_experts
@@ -77,6 +78,7 @@ class ParallelModel:
     partition: StagePartition
     schedule: str
     weight_grads: WeightGradStore | None = None
+    activation_offload: ActivationOffload | None = None
     placeholders: set[torch.Tensor] = field(default_factory=set)
     """The tensors that stand in for those of other ranks' pipeline stages, and need no storage."""
     unit_axes: dict[nn.Module, FSDPAxes] = field(default_factory=dict)
@@ -223,9 +225,12 @@ def apply_activation_checkpointing(model: ParallelModel, config: ParallelConfig)
         save_attention = config.attention == VARLEN_ATTENTION and flash.can_save_output(
             config.mesh.device, config.dtype
         )
+        if config.layout.offload_activations:
+            model.activation_offload = offload = ActivationOffload(config.mesh.device)
+            model.root.register_forward_pre_hook(lambda *_: offload.begin_forward())
         with keeping_sequences(modules if is_probed and model.root.has_recurrent_layers else []):
             checkpoint_modules(
-                modules, model.root.upcast_dtype, copy_inputs=not is_probed, save_attention=save_attention
+                modules, model.root.upcast_dtype, not is_probed, save_attention, model.activation_offload
             )
 
 

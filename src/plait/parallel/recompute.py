@@ -4,7 +4,8 @@ A checkpointed module saves only its inputs in forward, and computes its other a
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from math import ceil
@@ -19,6 +20,7 @@ from plait.kernels import selective_checkpoint
 from plait.kernels.fp64 import force_fp64
 from plait.kernels.override import Forward, wrap_forward
 from plait.kernels.routing import RoutingReplay
+from plait.parallel.activation_offload import ActivationOffload
 from plait.parallel.pipeline.stage import mutable_arguments, with_arguments
 from plait.parallel.routers import RouterRecord, records_in
 
@@ -30,38 +32,56 @@ def select_evenly(blocks: list[str], share: float) -> list[str]:
 
 
 def checkpoint_modules(
-    modules: Iterable[nn.Module], dtype: torch.dtype, copy_inputs: bool = False, save_attention: bool = False
+    modules: Sequence[nn.Module],
+    dtype: torch.dtype,
+    copy_inputs: bool = False,
+    save_attention: bool = False,
+    offload: ActivationOffload | None = None,
 ) -> None:
     """Checkpoint each module's `forward` inside its hooks, so that FSDP has gathered the weights before it reruns.
 
     Args:
         copy_inputs: for modules that no probe has tried, which may write into their inputs.
         save_attention: save the output of flash attention over long sequences, in place of computing it again.
+        offload: keeps what is saved on the host.
     """
-    context_fn = selective_checkpoint.checkpoint_contexts if save_attention else noop_context_fn
 
-    def wrapper(routers: list[RouterRecord], forward: Forward) -> Forward:
+    def wrapper(routers: list[RouterRecord], offload: ActivationOffload | None, forward: Forward) -> Forward:
         def checkpointed(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
             # Later layers write into what they share with this one, and its rerun must see what its first run saw.
             shared = mutable_arguments(args, kwargs)
+            results = deque[selective_checkpoint.Results]()
+            saved = offload and offload.saving(with_arguments(args, kwargs, dict.fromkeys(shared)), results)
             args, kwargs = with_arguments(args, kwargs, _shallow_copies(shared))
+            if saved:
+                args, kwargs = saved.with_placeholders((args, kwargs))
             replay = RoutingReplay() if routers else None
 
             def run(kwargs: dict[str, Any], *args: Any) -> Any:
+                if saved:
+                    args, kwargs = saved.with_inputs((args, kwargs))
                 own = shared or _shallow_copies(mutable_arguments(args, kwargs))
                 args, kwargs = with_arguments(args, kwargs, own)
                 shared.clear()  # only the first run writes into the originals
                 with force_fp64(dtype), _routing_alike(replay, routers) if replay else nullcontext():
                     return forward(*(compat.with_copies(args, lambda tensor: True) if copy_inputs else args), **kwargs)
 
-            return checkpoint(run, kwargs, *args, use_reentrant=False, context_fn=context_fn)
+            context_fn = (
+                partial(selective_checkpoint.checkpoint_contexts, results) if save_attention else noop_context_fn
+            )
+            output = checkpoint(run, kwargs, *args, use_reentrant=False, context_fn=context_fn)
+            if saved:
+                saved.after_forward(output)
+            return output
 
         return checkpointed
 
+    # A module inside a checkpointed one saves its input only in that one's recomputation.
+    nested = {inner for module in modules for inner in module.modules() if inner is not module}
     for module in modules:
-        wrap_forward(module, partial(wrapper, records_in(module)))
+        wrap_forward(module, partial(wrapper, records_in(module), None if module in nested else offload))
 
 
 @contextmanager

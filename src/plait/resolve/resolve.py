@@ -18,7 +18,7 @@ from plait.errors import Refusal
 from plait.models.source import WeightLoader
 from plait.parallel.pipeline.partition import split_point_indices
 from plait.parallel.recompute import disable_hf_checkpointing
-from plait.plan.plan import Plan, set_tp_regions, split_points
+from plait.plan.plan import Plan, recomputed, set_tp_regions, split_points
 from plait.resolve.auto_layout import PRECISIONS, choose_layout, warn_if_too_large
 from plait.resolve.memory.quantized import quantization_of_run
 from plait.resolve.memory.stats import ModelStats
@@ -110,6 +110,15 @@ class Resolver:
 
     def make_plan(self, layout: Layout) -> Plan:
         """Return the built-in plan, as the user's function has edited it."""
+        plan = self._edited_plan(layout)
+        if layout.offload_activations and self.stats.workload.trains and not recomputed(plan):
+            raise Refusal(
+                "layout.offload_activations=true moves what recomputed blocks save, and no block is recomputed. "
+                "Set layout.recompute=1, or layout.offload_activations=false."
+            )
+        return plan
+
+    def _edited_plan(self, layout: Layout) -> Plan:
         plan = default_plan(self.hf_model, layout, self.device.type)
         if (edit := self._edit) is None:
             return plan

@@ -176,7 +176,7 @@ class ParityRunner:
         context: ContextSplit | None = None,
     ) -> ParallelConfig:
         """Nothing is left for FSDP to do, and each rank runs all pipeline stages, one after the other."""
-        layout = replace(layout, data=None, replicas=1, zero=0, offload="none")
+        layout = replace(layout, data=None, replicas=1, zero=0, offload="none", offload_activations=False)
         return ParallelConfig(
             _ThreadMesh(group, layout),
             replace(layout, data=layout.data_ranks),

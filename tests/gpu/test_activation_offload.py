@@ -1,0 +1,116 @@
+"""Activation offload on GPUs: the same bits, no races, no host syncs, and device memory that depth doesn't add to."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import plait
+from plait import Layout, fast_paths
+from plait.config.layout import SCHEDULES
+from plait.distributed.sync import all_gather_call
+from plait.fast_paths import FastPath
+from plait.kernels import flash
+from plait.parallel import activation_offload
+from plait.parallel import compile as compiling
+from plait.parallel.cpu_offload import CopyStreams
+from tests.gpu.test_budgets import most_waits, small
+from tests.support.batches import ragged
+from tests.support.gpu import on_gpus, tiny_with_head_dim
+from tests.support.live_bytes import LiveBytes
+from tests.support.marks import layout_id, sweep_except, sweep_only
+from tests.support.parity import adamw, assert_bit_equal, measure_engine
+
+pytestmark = pytest.mark.gpu
+
+OFFLOADED = {"recompute": 1, "offload_activations": True}
+
+
+def with_small_sizes():
+    """Short rows then keep attention's output and fill several pages. The pool undoes this after the call."""
+    flash.MIN_SAVED_SEQLEN, activation_offload.PAGE_BYTES = 8, 2**10
+
+
+@pytest.mark.emulated  # flash attention's backward adds in no fixed order on a real GPU
+@pytest.mark.parametrize(
+    ("is_compiled", "options"),
+    [
+        (False, {}),
+        pytest.param(True, {"lora": {"rank": 2}}, marks=pytest.mark.slow),
+        pytest.param(False, {"lora": {"rank": 2}, "quantize": "nf4"}, marks=pytest.mark.sweep),
+    ],
+    ids=["eager", "compiled lora", "qlora"],
+)
+def test_the_gradients_have_the_same_bits(is_compiled, options):
+    model, batch = (
+        tiny_with_head_dim(8, "gpt2", resid_pdrop=0.2, scale_attn_by_inverse_layer_idx=False),
+        ragged((29, 31)),
+    )
+
+    def measure():
+        with_small_sizes()
+        if is_compiled:
+            compiling._MIN_PARAMETERS = compiling._MIN_TOKENS = 0
+        layouts = (small(recompute=1, offload_activations=offloads) for offloads in (False, True))
+        measured = [measure_engine(model, layout, batch, precision="bf16", **options) for layout in layouts]
+        return *measured, fast_paths.state.record.ran, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    expected, measured, ran, graphs = on_gpus(measure, ranks=1, self_tests=False)
+    assert {FastPath.KEPT_ATTENTION, FastPath.OFFLOAD_OVERLAP} <= ran
+    assert (FastPath.COMPILE in ran, graphs) == (is_compiled, is_compiled)
+    assert measured.loss == expected.loss
+    assert_bit_equal(measured.gradients, expected.gradients)
+
+
+def races_under(layout, plant=None):
+    def run():
+        from tests.emulator.races import watching
+
+        with_small_sizes()
+        model = tiny_with_head_dim(8, num_hidden_layers=1 + 2 * layout.pipeline, tie_word_embeddings=False)
+        engine = plait.Engine(model, layout=layout, optimizer=adamw)
+        if plant:
+            mock.patch.object(*plant).start()
+        with watching() as races:
+            engine.step(ragged((20, 31, 26) * layout.data_ranks))
+        return set().union(*all_gather_call("races", lambda: races))
+
+    return on_gpus(run, layout.ranks, self_tests=False)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "layout",
+    [
+        small(**OFFLOADED, offload="parameters"),
+        *sweep_only(small(**OFFLOADED, pipeline=2, pipeline_schedule=name) for name in SCHEDULES),
+        *sweep_only([small(**OFFLOADED, context=2, zero=3)]),
+    ],
+    ids=layout_id,
+)
+def test_there_is_no_race(layout):
+    assert races_under(layout) == set()
+
+
+@pytest.mark.emulated
+@pytest.mark.slow
+def test_a_missing_wait_is_found():
+    assert races_under(small(**OFFLOADED), (CopyStreams, "arrived", lambda own, underway: underway.buffers))
+
+
+@pytest.mark.parametrize("pipeline", sweep_except([1, 2], 1))
+def test_the_host_waits_no_more_often(pipeline):
+    assert len(waits := most_waits(tiny_with_head_dim(8), small(**OFFLOADED, pipeline=pipeline))) <= 2, waits
+
+
+def bytes_per_token(layers, lengths, **fields):
+    """How the most that the device holds in a step grows with the length of its one row."""
+    model = tiny_with_head_dim(8, num_hidden_layers=layers, hidden_size=48, intermediate_size=192)
+    engine = plait.Engine(model, layout=Layout(data=1, **fields), optimizer=adamw, precision="bf16")
+    peaks = []
+    for length in lengths[:1] + lengths:  # the first step makes the optimizer's state
+        with LiveBytes("cuda") as live:
+            live.peak = 0
+            engine.step(ragged((length,)))
+        peaks.append(live.peak)
+    return (peaks[2] - peaks[1]) / (lengths[1] - lengths[0])

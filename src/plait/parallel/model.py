@@ -16,7 +16,6 @@ from plait.distributed.comm import alias, with_adjoint
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gradient
 from plait.kernels.recurrent.intercept import recurrent_pass
-from plait.kernels.recurrent.sequences import PackedSequences
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.structure import vocabulary_size
 from plait.parallel.output import Output, TokenShard, TokenSharder, TPState
@@ -170,7 +169,7 @@ class CausalLMWithLoss(ModelWithLoss):
             inputs.pop("token_type_ids", None)
         with (
             shard.running(micro.segment_lengths[own]),
-            self._recurrent_pass(micro, own),
+            recurrent_pass(shard.sequences(micro.segment_lengths[own])) if self.has_recurrent_layers else nullcontext(),
             self._reading_routers(context),
         ):
             if self.backbone is None:
@@ -179,12 +178,6 @@ class CausalLMWithLoss(ModelWithLoss):
                 outputs = self._run_backbone(self.backbone, micro, shard, inputs, context.router_logits)
         activations.leave(device)
         return outputs
-
-    def _recurrent_pass(self, micro: MicroBatch, own: slice) -> AbstractContextManager[None]:
-        if not self.has_recurrent_layers:
-            return nullcontext()
-        lengths, device = micro.segment_lengths[own], micro.targets.device
-        return recurrent_pass(PackedSequences(lengths, device) if micro.is_packed else None)
 
     def _run_whole(self, micro: MicroBatch, shard: TokenShard, inputs: dict[str, Any]) -> _ModelOutputs:
         output = self.model(**inputs, output_hidden_states=True, return_dict=True)

@@ -14,6 +14,8 @@ from plait.errors import PlaitError, Refusal
 from plait.kernels.attention import packed_lengths
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.lm_head import LMHead, VocabShard, accumulate_wgrad, cross_entropy_sum, token_scores
+from plait.kernels.recurrent.scans import Sequences
+from plait.kernels.recurrent.sequences import PackedSequences
 from plait.kernels.uploads import Indices
 
 
@@ -73,6 +75,10 @@ class TokenShard:
     def running(self, segment_lengths: list[list[int]]) -> AbstractContextManager[None]:
         """Surround the model's forward on sequences with these segments."""
         return packed_lengths(segment_lengths)
+
+    def sequences(self, segment_lengths: list[list[int]]) -> Sequences | None:
+        """Return what recurrent layers need to know of those sequences, if anything."""
+        return PackedSequences(segment_lengths, self.local.targets.device) if self.local.is_packed else None
 
     def own_outputs(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return the shard of the model's `[batch, length, ...]` outputs."""

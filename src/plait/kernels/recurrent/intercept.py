@@ -16,8 +16,7 @@ from torch import nn
 from plait import compat
 from plait.compat.hub_kernels import KernelFunction, has_kernelized_functions, wrap_kernel_functions
 from plait.kernels.override import Forward, wrap_forward
-from plait.kernels.recurrent.scans import SCANS, run_packed
-from plait.kernels.recurrent.sequences import PackedSequences
+from plait.kernels.recurrent.scans import SCANS, Sequences, ShardedSequences, run_packed
 
 _PACKAGES = ("causal_conv1d", "fla", "mamba_ssm")
 _WHOLE_LAYERS = ("mamba_inner_fn", "mamba_split_conv1d_scan_combined")
@@ -28,8 +27,8 @@ class _Pass(threading.local):
     """torch.compile can't read a `ContextVar`, and the dispatchers also run in models that aren't plait's."""
 
     is_running = False
-    sequences: PackedSequences | None = None
-    """It is `None` in a pass that isn't packed."""
+    sequences: Sequences | None = None
+    """It is `None` in a pass that is neither packed nor sharded."""
 
 
 _pass = _Pass()
@@ -56,13 +55,25 @@ def bypasses_dispatchers(module: nn.Module) -> bool:
 
 
 @contextmanager
-def recurrent_pass(sequences: PackedSequences | None) -> Iterator[None]:
+def recurrent_pass(sequences: Sequences | None) -> Iterator[None]:
     before = _pass.is_running, _pass.sequences
     _pass.is_running, _pass.sequences = True, sequences
     try:
         yield
     finally:
         _pass.is_running, _pass.sequences = before
+
+
+def on_whole_sequences(forward: Forward) -> Forward:
+    """Wrap the forward of a module whose input has been all-gathered, so that its scans exchange nothing."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not isinstance(_pass.sequences, ShardedSequences):
+            return forward(*args, **kwargs)
+        with recurrent_pass(_pass.sequences.whole):
+            return forward(*args, **kwargs)
+
+    return run
 
 
 @contextmanager
@@ -73,7 +84,7 @@ def keeping_sequences(modules: list[nn.Module]) -> Iterator[None]:
     """
 
     def inner(forward: Forward) -> Forward:
-        def run(*args: Any, packed_sequences: PackedSequences | None, **kwargs: Any) -> Any:
+        def run(*args: Any, packed_sequences: Sequences | None, **kwargs: Any) -> Any:
             with recurrent_pass(packed_sequences):
                 return forward(*args, **kwargs)
 

@@ -4,6 +4,7 @@ Code that takes boundaries gets all sequences in one call. Any other gets them a
 """
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -42,25 +43,63 @@ class Scan:
     returns_state: bool = False
     varlen: Callable[..., Tensor] | None = None
     """The same in torch, for packed sequences."""
+    like_output: str = "hidden_states"
+    """The argument that has the output's shape. Those with fewer heads have one for each group of its heads."""
+    shared: tuple[str, ...] = ()
+    """The per-token arguments that have no dimension for heads, and that all heads read."""
+    per_head: tuple[str, ...] = ()
+    """The weights, whose first dimension is the heads. Each channel of Mamba-1 counts as a head."""
+    look_back: Callable[[Mapping[str, Any]], int] | None = None
+    """Tells from a convolution's arguments how many earlier tokens it reads."""
+
+
+def _convolution_look_back(arguments: Mapping[str, Any]) -> int:
+    return (arguments["weight"].shape[-1] - 1) * arguments.get("dilation", 1)
 
 
 _DELTA_RULE = Scan(
-    ("query", "key", "value", "g", "beta"), 1, attrgetter("cu_seqlens"), {"g": (-0.1, 0), "beta": (0, 1)}, True
+    ("query", "key", "value", "g", "beta"),
+    1,
+    attrgetter("cu_seqlens"),
+    {"g": (-0.1, 0), "beta": (0, 1)},
+    returns_state=True,
+    like_output="value",
 )
-_SLOW_DECAY = {"A": (-0.1, -0.01), "dt": (0.1, 1)}
+_MAMBA_TOKENS, _SLOW_DECAY = ("hidden_states", "dt", "B", "C", "z"), {"A": (-0.1, -0.01), "dt": (0.1, 1)}
 SCANS = {
-    "causal_conv1d_fn": Scan(("hidden_states",), 2, attrgetter("seq_idx"), varlen=varlen.causal_conv1d),
+    "causal_conv1d_fn": Scan(
+        ("hidden_states",), 2, attrgetter("seq_idx"), varlen=varlen.causal_conv1d, look_back=_convolution_look_back
+    ),
     "chunk_gated_delta_rule": replace(_DELTA_RULE, varlen=varlen.gated_delta_rule),
     "chunk_kda": _DELTA_RULE,
-    "mamba_chunk_scan_combined": Scan(("hidden_states", "dt", "B", "C", "z"), 1, attrgetter("seq_idx"), _SLOW_DECAY),
-    "selective_scan_fn": Scan(("hidden_states", "dt", "B", "C", "z"), 2, None, _SLOW_DECAY),
+    "mamba_chunk_scan_combined": Scan(
+        _MAMBA_TOKENS, 1, attrgetter("seq_idx"), _SLOW_DECAY, per_head=("A", "D", "dt_bias")
+    ),
+    "selective_scan_fn": Scan(
+        _MAMBA_TOKENS, 2, None, _SLOW_DECAY, shared=("B", "C"), per_head=("A", "D", "delta_bias")
+    ),
 }
 """By their names in causal-conv1d, flash-linear-attention and mamba-ssm."""
 
 _self_tests: dict[Any, bool] = {}
 
 
-def run_packed(function: KernelFunction, sequences: PackedSequences, args: Any, kwargs: Any) -> Any:
+class ShardedSequences(ABC):
+    """Sequences of which a layer sees only this context rank's tokens."""
+
+    tokens: int
+    whole: PackedSequences | None
+    """The boundaries for a layer that has gathered them, if they are packed."""
+
+    @abstractmethod
+    def run(self, call: "ScanCall") -> Tensor:
+        """Return this rank's tokens of what the call gives on the whole sequences."""
+
+
+Sequences = PackedSequences | ShardedSequences
+
+
+def run_packed(function: KernelFunction, sequences: Sequences, args: Any, kwargs: Any) -> Any:
     """Return what `function` gives for each of the sequences alone."""
     scan = SCANS[function.name]
     arguments = dict(zip(function.signature.parameters, args, strict=False)) | kwargs
@@ -70,19 +109,22 @@ def run_packed(function: KernelFunction, sequences: PackedSequences, args: Any, 
         raise ValueError(f"{function.name} gets a {tuple(shape)} tensor for {sequences.tokens} packed tokens.")
     names = [name for name in scan.per_token if arguments.get(name) is not None]
     tokens = {name: arguments.pop(name).movedim(scan.token_dim, 1).flatten(0, 1) for name in names}
-    call = _Call(function, scan, tokens, arguments)
-    output = call.in_kernel(sequences) if _can_use_kernel(call) else call.in_torch(sequences)
+    call = ScanCall(function, scan, tokens, arguments)
+    output = sequences.run(call) if isinstance(sequences, ShardedSequences) else call.run(sequences)
     output = output.unflatten(0, batch_shape).movedim(1, scan.token_dim)
     return (output, None) if scan.returns_state else output
 
 
 @dataclass(frozen=True)
-class _Call:
+class ScanCall:
     function: KernelFunction
     scan: Scan
     tokens: dict[str, Tensor]
     """The arguments that have a value for each token. Like the results, they have the tokens in dimension 0."""
     others: dict[str, Any]
+
+    def run(self, sequences: PackedSequences) -> Tensor:
+        return self.in_kernel(sequences) if _can_use_kernel(self) else self.in_torch(sequences)
 
     def in_kernel(self, sequences: PackedSequences) -> Tensor:
         if self.scan.boundaries is None:
@@ -119,7 +161,7 @@ class _Call:
         return (output[0] if self.scan.returns_state else output).movedim(dim, 1).flatten(0, 1)
 
 
-def _can_use_kernel(call: _Call) -> bool:
+def _can_use_kernel(call: ScanCall) -> bool:
     first, function, path = next(iter(call.tokens.values())), call.function, FastPath.RECURRENT_KERNELS
     if not (fast_paths.applies(path, _skip_reason(call, first)) and fast_paths.is_allowed(path)):
         return False
@@ -134,7 +176,7 @@ def _can_use_kernel(call: _Call) -> bool:
     return _self_tests[key]
 
 
-def _skip_reason(call: _Call, first: Tensor) -> str | None:
+def _skip_reason(call: ScanCall, first: Tensor) -> str | None:
     if not first.is_cuda or first.dtype == torch.float64:
         return "they are for GPUs, and not for fp64"
     if not call.function.is_installed:
@@ -149,7 +191,7 @@ def _report_missing(package: str) -> str:
     return reason
 
 
-def _kernel_matches_torch(call: _Call, device: torch.device) -> bool:
+def _kernel_matches_torch(call: ScanCall, device: torch.device) -> bool:
     """Compare outputs and gradients on random sequences that have this call's widths and options."""
     chunk = call.others.get("chunk_size", LONGEST_CHUNK["cuda"])
     sequences = PackedSequences([[chunk + 6, *_TEST_LENGTHS]], device)

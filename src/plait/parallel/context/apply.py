@@ -2,7 +2,8 @@
 
 A model whose attention goes through transformers' interface gets only its shard of the ids and positions, and needs
 little else. Any other gets them whole, makes its masks from them, and has its blocks' inputs sharded by hooks. In both,
-a module that mixes tokens in a way of its own works on all-gathered sequences.
+recurrent layers exchange inside their scans, and a module that mixes tokens in a way of its own works on all-gathered
+sequences.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,7 +18,10 @@ from torch import Tensor, nn
 from plait import compat
 from plait.data.packing import MicroBatch
 from plait.distributed.comm import Group
+from plait.kernels.override import wrap_forward
+from plait.kernels.recurrent.intercept import mixes_tokens_in_scans, on_whole_sequences
 from plait.models import roles
+from plait.models.mixer_sizes import is_depthwise
 from plait.models.positions import rotary_threshold
 from plait.names import parent
 from plait.parallel.context.shard import ContextShard
@@ -77,6 +81,8 @@ class ContextParallel(TokenSharder):
         if "residual" in forward_arguments(module):
             hook_input(module, self._all_gather, name="residual")
         hook_output(module, self._own, prepend=True)
+        if mixes_tokens_in_scans(module):
+            wrap_forward(module, on_whole_sequences)
 
     def _shard_blocks(self, blocks: Mapping[str, nn.Module]) -> None:
         dim = self._split.token_dim
@@ -85,9 +91,23 @@ class ContextParallel(TokenSharder):
         for block in blocks.values():
             for argument in set(roles.PER_TOKEN_ARGUMENTS).intersection(forward_arguments(block)):
                 hook_input(block, self._own, name=argument, prepend=True)
+            self._shard_padding_masks(block)
         for last in {parent(name): name for name in blocks}.values():
             # The model may give the result its input's shape.
             hook_output(blocks[last], partial(self._all_gather, dim=dim))
+
+    def _shard_padding_masks(self, module: nn.Module) -> None:
+        """A recurrent layer multiplies its tokens by the `[batch, length]` mask."""
+        if type(module).__name__ in self._split.gathered:
+            return
+        if any(map(is_depthwise, module.children())) and "attention_mask" in forward_arguments(module):
+            hook_input(
+                module,
+                lambda mask: self._own(mask[..., None])[..., 0] if mask.ndim == 2 else mask,
+                name="attention_mask",
+            )
+        for child in module.children():
+            self._shard_padding_masks(child)
 
     def _show_longest_position(self, rotary: nn.Module) -> None:
         """LongRoPE picks its table by the largest position that it gets, which lies on one rank only."""

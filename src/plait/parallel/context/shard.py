@@ -18,6 +18,7 @@ from plait.distributed.comm import Group, with_adjoint
 from plait.kernels.attention import packed_lengths
 from plait.kernels.uploads import Indices, upload_batched
 from plait.parallel.context.attention import ContextAttention
+from plait.parallel.context.scans import ContextSequences
 from plait.parallel.context.zigzag import Zigzag
 from plait.parallel.output import ActivationLayout, SelectedTokens, TokenShard
 
@@ -52,6 +53,9 @@ class ContextShard(TokenShard):
             packed_lengths(segment_lengths, distribute),
         ):
             yield
+
+    def sequences(self, segment_lengths: list[list[int]]) -> ContextSequences:
+        return ContextSequences(self.zigzag, segment_lengths, self._device, self.local.is_packed)
 
     def own_outputs(self, outputs: Tensor) -> Tensor:
         return outputs if self._shards_inputs else self.zigzag.own(outputs, dim=1)

@@ -3,9 +3,12 @@
 B counts sequences, L their tokens, S the tokens of a shard, H heads and D a head's features.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from math import gcd
 
+import torch
 from torch import Tensor
 
 from plait.distributed.comm import with_adjoint
@@ -20,6 +23,15 @@ def heads_by_rank(heads: int, ranks: int) -> list[range]:
 def kv_heads_of(query_heads: range, group_size: int) -> range:
     """Return the key/value heads that some query heads read, of which `group_size` share one."""
     return range(query_heads.start // group_size, -(-query_heads.stop // group_size)) if query_heads else range(0)
+
+
+def in_equal_groups(kv_BLHD: Tensor, query_heads: range, group_size: int) -> Tensor:
+    """Kernels want as many query heads for each key/value head, and a rank may have only a part of a group."""
+    counts = [*Counter(head // group_size for head in query_heads).values()]
+    if min(counts) == max(counts):
+        return kv_BLHD
+    copies = [head for head, count in zip(kv_BLHD.unbind(2), counts, strict=True) for _ in range(count // gcd(*counts))]
+    return torch.stack(copies, dim=2)
 
 
 def to_heads(shard_BSHD: Tensor, heads: Sequence[range], zigzag: Zigzag) -> Tensor:

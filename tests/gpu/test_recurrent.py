@@ -7,14 +7,15 @@ import torch
 
 import plait
 from plait import Layout, fast_paths
+from plait.distributed.sync import all_gather_call
 from plait.fast_paths import FastPath
 from plait.parallel import compile
 from tests.gpu.test_budgets import most_waits, small
 from tests.support.batches import ragged
 from tests.support.gpu import host_syncs, on_gpus
 from tests.support.hybrids import hybrid
-from tests.support.marks import slow_except
-from tests.support.parity import GradientsAsWeights, adamw, assert_same, measure_engine, measure_row_by_row
+from tests.support.marks import slow_except, sweep_except
+from tests.support.parity import GradientsAsWeights, Measured, adamw, assert_same, measure_engine, measure_row_by_row
 from tests.support.recurrent_kernels import installed
 
 pytestmark = pytest.mark.gpu
@@ -105,6 +106,30 @@ def test_a_kernel_is_tried_again_for_a_convolution_of_another_length():
 
 
 @pytest.mark.emulated
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sweep_except(SCANS, "qwen3_5_text"))
+def test_context_ranks_run_the_kernels_on_their_own_heads(family):
+    """Of Kimi's two heads the first rank has none, and so tests no kernel."""
+
+    def run():
+        with installed(model := hybrid(family, torch.float32)) as calls, fast_paths.recording() as record:
+            engine = plait.Engine(
+                model, layout=Layout(context=3, recompute=1), optimizer=GradientsAsWeights, precision="fp32"
+            )
+            result = engine.step(BATCH)
+            measured = Measured(result.loss, result.grad_norm, engine.full_state_dict())
+            calls.clear()
+            engine.evaluate(BATCH)
+        return measured, engine._model.config.context, all_gather_call("test", lambda: (set(calls), record.failed))
+
+    measured, split, by_rank = on_gpus(run, 3)
+    assert_same(measured, measure_row_by_row(hybrid(family, torch.float32), BATCH), 1e-5)
+    both = {"causal_conv1d_fn", SCANS[family]}
+    assert not split.gathered
+    assert by_rank == [({"causal_conv1d_fn"} if family == "kimi_linear" else both, {}), (both, {}), (both, {})]
+
+
+@pytest.mark.emulated
 def test_the_boundaries_reach_the_kernels_without_a_sync():
     def count():
         with installed(model := hybrid("qwen3_5_text", torch.float32)) as calls:
@@ -119,6 +144,11 @@ def test_the_boundaries_reach_the_kernels_without_a_sync():
 @pytest.mark.parametrize("family", slow_except(["qwen3_5_text", "bamba"], "qwen3_5_text"))
 def test_a_step_in_bf16_waits_no_more_than_a_dense_models(family):
     assert len(waits := most_waits(hybrid(family, torch.float32), small(recompute=0.5))) <= 2, waits
+
+
+@pytest.mark.sweep
+def test_context_parallel_adds_no_wait():
+    assert len(waits := most_waits(hybrid("qwen3_5_text", torch.float32), small(context=2, recompute=0.5))) <= 2, waits
 
 
 @pytest.mark.slow

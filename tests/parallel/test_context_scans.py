@@ -123,7 +123,7 @@ def test_blocks_that_are_sharded_by_hooks(gathers_mixers):
     split = ContextSplit(False, frozenset(["Qwen3_5Attention", "Qwen3_5GatedDeltaNet"][: 1 + gathers_mixers]))
 
     def run():
-        with patch.multiple(probe, probe_context_parallel=lambda *args: split, cache_key=lambda *args: None):
+        with patch.multiple(probe, probe_context_parallel=lambda *args: (split, False), cache_key=lambda *args: None):
             engine = plait.Engine(model, layout=Layout(context=3, recompute=1), optimizer=GradientsAsWeights, **EXACT)
         result = engine.step(batch)
         return Measured(result.loss, result.grad_norm, engine.full_state_dict()), engine._model.config.context
@@ -167,7 +167,11 @@ def test_each_of_four_ranks_holds_about_a_quarter_of_the_activations(family):
 
     def activations(ranks):
         engine = plait.Engine(
-            model, layout=Layout(context=ranks), precision="fp32", device="cpu", optimizer=GradientsAsWeights
+            model,
+            layout=Layout(context=ranks, micro_batch_tokens=4 * length),
+            precision="fp32",
+            device="cpu",
+            optimizer=GradientsAsWeights,
         )
         engine.step(ragged((8,)))
         gc.collect()
@@ -180,5 +184,4 @@ def test_each_of_four_ranks_holds_about_a_quarter_of_the_activations(family):
         return peak.item()
 
     ratio = on_ranks(4, activations, 4) / activations(1)
-    print("RATIO", family, ratio)
     assert ratio <= 0.35

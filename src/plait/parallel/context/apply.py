@@ -103,7 +103,7 @@ class ContextParallel(TokenSharder):
         if any(map(is_depthwise, module.children())) and "attention_mask" in forward_arguments(module):
             hook_input(
                 module,
-                lambda mask: self._own(mask[..., None])[..., 0] if mask.ndim == 2 else mask,
+                lambda mask: self._own(mask, dim=1) if mask.ndim == 2 else mask,
                 name="attention_mask",
             )
         for child in module.children():

@@ -342,7 +342,8 @@ class ModuleCounter:
         inner = self.tp.shard_size(self.splits.get(f"{name}.{sizes.output}.weight"), sizes.inner)
         projected = self.tp.outer * sum(layer.outputs for own, layer in layers.items() if own != sizes.output)
         device = "cpu" if self.mode.is_cpu else "cuda"
-        saved, temporary = MixerCounter(mixer, sizes, device, size, projected, channels, inner).count()
+        context = 1 if self.gathered(mixer) else self.context_ranks
+        saved, temporary = MixerCounter(mixer, sizes, device, size, projected, channels, inner, context).count()
         own = Counts(saved_bytes=saved + size * self.width / self.tp.outer, scan_bytes=temporary)
         return [own, *(layer.counts for layer in layers.values())]
 

@@ -72,6 +72,7 @@ def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: 
         split_points=split_point_indices(split_points(plan), hf_model, layout),
         stage_deps=probe.stage_deps,
         context=probe.context,
+        tiled=probe.tiled,
         dropout=dropout,
         compile=compiles,
         in_fp32=source.in_fp32,

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from inspect import isroutine
@@ -53,8 +53,6 @@ def reason_not_to_compile(
     if device != "cuda" or dtype.itemsize != 2:
         return "it is for bf16 and fp16 on GPUs"
     # Such blocks have hooks that must run as they are.
-    if layout.context > 1:
-        return "the layout has a context axis"
     if layout.tensor * layout.pipeline > 1:
         return "the layout has a tensor or pipeline axis"
     if (parameters := parameters or count_block_parameters(model)) < _MIN_PARAMETERS:
@@ -66,14 +64,17 @@ def count_block_parameters(model: Any) -> int:
     return sum(count_parameters(model.get_submodule(name)) for name in find_blocks(model))
 
 
-def compile_blocks(blocks: Iterable[nn.Module]) -> None:
-    """Compile each block's `forward`, inside FSDP's hooks. Passes without gradients stay eager."""
+def compile_blocks(blocks: Iterable[nn.Module], only: Collection[nn.Module] | None = None) -> None:
+    """Compile each block's `forward` inside FSDP's hooks, or `only` these modules of it.
+
+    Passes without gradients stay eager.
+    """
     if switch := compat.compiler_switch():
         fast_paths.applies(FastPath.COMPILE, f"{switch} switches it off")
         return
     status = _SharedStatus()
     for block in blocks:
-        for part in _traceable_parts(block):
+        for part in _traceable_parts(block) if only is None else [own for own in block.modules() if own in only]:
             if _dispatches(part):  # only what these experts compute between the two all-to-alls
                 dispatcher: Any = part.dispatcher
                 dispatcher.run_experts = _CompiledForward(part, status, dispatcher.run_experts)

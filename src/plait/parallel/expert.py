@@ -6,6 +6,7 @@ runs the same operations on no rows, and so joins the same collectives in forwar
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +41,15 @@ def shard_experts(root: nn.Module, table: ShardingTable, mesh: Mesh) -> dict[nn.
     return dict.fromkeys(modules, FSDPAxes(*others))
 
 
+class _Totals(NamedTuple):
+    """What a rank receives: so many tokens, which make so many rows for its experts."""
+
+    tokens: int
+    rows: int
+    by_sender: Tensor
+    """The rows for each expert, `[ranks, experts]`."""
+
+
 class AllToAllDispatcher:
     """Sends each token to the ranks that have its experts (dispatch), and brings their weighted sums back (combine).
 
@@ -49,6 +59,8 @@ class AllToAllDispatcher:
     def __init__(self, experts: nn.Module, group: Group, spans: list[range]) -> None:
         self.run_experts: Callable[[Tensor, Groups], Tensor] = partial(run_experts, experts)
         """Runs this rank's experts, with no collective, and so may be compiled."""
+        self.run_received: Callable[..., Tensor] = self._run_received
+        """Gives each received token its weighted sum. It works on each token alone, and so may be tiled."""
         self._group, self._own, self._num_experts = group, spans[group.rank], spans[-1].stop
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -69,15 +81,24 @@ class AllToAllDispatcher:
 
         local = chosen.long() - own.start
         local = local.where((local >= 0) & (local < len(own)), len(own))
-        to_experts = Permutation.of(local, len(own), int(by_expert[:, own.start : own.stop].sum()))
-        rows = self.run_experts(to_experts.permute(tokens), Groups(counts[:, own.start : own.stop].sum(0)))
-        sums = to_experts.unpermute(rows, weights.to(top_k_weights.dtype))
+        totals = _Totals(len(tokens), int(by_expert[:, own.start : own.stop].sum()), counts[:, own.start : own.stop])
+        sums = self.run_received(tokens, local, weights.to(top_k_weights.dtype), totals)
         return to_ranks.unpermute(with_adjoint(sums, combine, dispatch)).to(hidden_states.dtype)
+
+    def _run_received(self, tokens: Tensor, local: Tensor, weights: Tensor, totals: _Totals) -> Tensor:
+        experts = len(self._own)
+        if len(tokens) == totals.tokens:
+            rows, sizes = totals.rows, totals.by_sender.sum(0)
+        else:  # a tile, whose rows nobody has counted
+            sizes = count_choices(local, experts + 1)[:experts]
+            rows = int(_download(sizes).sum())
+        order = Permutation.of(local, experts, rows)
+        return order.unpermute(self.run_experts(order.permute(tokens), Groups(sizes)), weights)
 
 
 @phase("waiting")
 def _download(counts: Tensor) -> Tensor:
-    """An all-to-all needs its sizes on the host. This is expert parallel's only wait for the device.
+    """An all-to-all needs its sizes on the host. Without tiles, this is expert parallel's only wait for the device.
 
     The watchdog knows it by the busy stream. With `@waits` it would take the host's spinning for progress.
     """

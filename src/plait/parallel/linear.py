@@ -5,6 +5,7 @@ A transform that changes how a linear layer computes never patches the layer. It
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -209,6 +210,20 @@ class WeightGradStore:
         for block in taken:
             self._deferred[block].clear()
         return taken
+
+
+@contextmanager
+def without_deferring(module: nn.Module) -> Iterator[None]:
+    """The module's layers that run in this context will compute their wgrads in backward itself."""
+    owners = [vars(layer)["linear_forward"] for layer in module.modules() if "linear_forward" in vars(layer)]
+    deferred = {owner: owner.deferred for owner in owners}
+    try:
+        for owner in owners:
+            owner.deferred = None
+        yield
+    finally:
+        for owner in owners:
+            owner.deferred = deferred[owner]
 
 
 def _plain_layers(block: nn.Module) -> Iterator[Any]:

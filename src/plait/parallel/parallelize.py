@@ -22,6 +22,7 @@ from plait.kernels.recurrent.intercept import intercept_scans, keeping_sequences
 from plait.kernels.uploads import avoid_scalar_uploads
 from plait.models.experts import find_experts
 from plait.models.quantization.qlora import Quantization
+from plait.models.tokenwise import find_tokenwise
 from plait.parallel.activation_offload import ActivationOffload
 from plait.parallel.compile import compile_blocks
 from plait.parallel.context.apply import ContextParallel, ContextSplit
@@ -40,6 +41,7 @@ from plait.parallel.tensor.apply import TensorParallel
 from plait.parallel.tensor.sharder import Sharder
 from plait.parallel.tensor_nd.apply import TensorParallelND
 from plait.parallel.tensor_nd.matmul import TensorMesh
+from plait.parallel.tiling import tile_modules
 from plait.plan.edits import Edits, Recompute
 from plait.plan.plan import of_kind
 
@@ -59,6 +61,8 @@ class ParallelConfig:
     """How many layers lie before each pipeline stage but the first."""
     stage_deps: StageDeps = field(default_factory=StageDeps)
     context: ContextSplit = field(default_factory=ContextSplit)
+    tiled: frozenset[str] = frozenset()
+    """The classes of the modules that `layout.tile_tokens` applies to."""
     dropout: bool = True
     compile: bool = False
     in_fp32: Collection[str] = ()
@@ -83,6 +87,8 @@ class ParallelModel:
     """The tensors that stand in for those of other ranks' pipeline stages, and need no storage."""
     unit_axes: dict[nn.Module, FSDPAxes] = field(default_factory=dict)
     """The modules that FSDP shards over only some of the data-parallel axes."""
+    tokenwise: list[nn.Module] = field(default_factory=list)
+    """The modules that seem to work on each token alone, if tiling or compile will ask for them."""
     data_parallel: DataParallel = field(init=False)
     replicas: ReplicaSync = field(init=False)
 
@@ -115,6 +121,8 @@ def parallelize(edited: EditedModel, config: ParallelConfig) -> ParallelModel:
         watch_routers,
         # This traces all that the transforms above have put inside a block.
         apply_compile,
+        # This lies around a module's compiled forward, which so runs on each tile.
+        apply_tiling,
         # This wraps the compiled forward, so that the recomputation runs compiled as well.
         apply_activation_checkpointing,
         # This drops other ranks' stages only now, since the table needs every stage's tensor-parallel shards.
@@ -216,7 +224,19 @@ def watch_routers(model: ParallelModel, config: ParallelConfig) -> None:
 
 def apply_compile(model: ParallelModel, config: ParallelConfig) -> None:
     if config.compile:
-        compile_blocks(model.blocks)
+        # Attention may hold context parallel's collectives, and its self-test would need a long row's memory twice.
+        in_parts = config.layout.context > 1 or _tiled_modules(model)
+        compile_blocks(model.blocks, set(model.tokenwise) if in_parts else None)
+
+
+def apply_tiling(model: ParallelModel, config: ParallelConfig) -> None:
+    if config.layout.tile_tokens:
+        tile_modules(_tiled_modules(model), config.layout.tile_tokens, model.root.upcast_dtype)
+
+
+def _tiled_modules(model: ParallelModel) -> list[nn.Module]:
+    tiled = model.config.tiled if model.config.layout.tile_tokens else ()
+    return [module for module in model.tokenwise if type(module).__name__ in tiled]
 
 
 def apply_activation_checkpointing(model: ParallelModel, config: ParallelConfig) -> None:
@@ -265,4 +285,7 @@ def _wrap_in_root(edited: EditedModel, config: ParallelConfig) -> ParallelModel:
     partition = StagePartition(blocks, config.split_points, config.stage_deps)
     table = edited.replicated_table(config.mesh.shape)
     schedule = config.layout.pipeline_schedule if config.layout.pipeline > 1 else "1f1b"
-    return ParallelModel(config, root, edited.modules, architecture, table, partition, schedule)
+    model = ParallelModel(config, root, edited.modules, architecture, table, partition, schedule)
+    if config.tiled or config.compile:  # before the transforms, which move weights
+        model.tokenwise = list(dict.fromkeys(map(hf_model.get_submodule, find_tokenwise(hf_model))))
+    return model

@@ -78,6 +78,7 @@ def cache_key(model: Any, plan: Plan, layout: Layout, candidates: object) -> str
         return None
     axes = {key: value for key, value in asdict(layout).items() if key not in _UNREAD_LAYOUT_FIELDS}
     axes["expert"] = layout.expert > 1  # two ranks stand for any number
+    axes["tile_tokens"] = bool(layout.tile_tokens)  # and one size for any
     try:
         parts = [*_plan(plan), _config(model.config), *_module_tree(model), *_code(model)]
     except (_NoKey, OSError):

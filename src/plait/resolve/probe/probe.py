@@ -44,6 +44,7 @@ from plait.resolve.probe.tensor import (
     skip_tensor_parallel,
     tensor_nd_refusal,
 )
+from plait.resolve.probe.tiling import probe_tiling
 
 _CANDIDATES = [
     (VARLEN_ATTENTION, PackingMode.PACKED),
@@ -77,6 +78,8 @@ class ProbeResult:
     block_parameters: int | None = None
     """The size of the full model's blocks. `plait check` compiles its tiny model if the full one would be compiled."""
     context: ContextSplit = field(default_factory=ContextSplit)
+    tiled: frozenset[str] = frozenset()
+    """The classes of the modules that may run in tiles of any size. It is empty unless the layout has tiles."""
 
 
 _CACHED_TYPES = (
@@ -125,6 +128,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             context, keeps_sequence_parallel = probe_context_parallel(model, runner, execution, others)
             if tensor.sequence_parallel and not keeps_sequence_parallel:
                 tensor = replace(tensor, sequence_parallel=False, warnings=[*tensor.warnings, _NO_SEQUENCE_PARALLEL])
+            tiled, untiled = probe_tiling(plan, layout, tensor, runner, execution)
             idle = [_NO_BALANCING_LOSS] if has_balancing_loss(model) and not runner.adds_balancing_loss else []
     except CannotProbe as reason:
         if has_balancing_loss(model):
@@ -142,7 +146,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         return ProbeResult(
             ExecutionConfig(), positions, tensor, warnings=[warning, *tensor.warnings], skip_reason=str(reason)
         )
-    warnings = [*_slow_path_warnings(model, execution), *idle, *tensor.warnings, *context_warnings(context)]
+    warnings = [*_slow_path_warnings(model, execution), *idle, *tensor.warnings, *context_warnings(context), *untiled]
     return ProbeResult(
         execution,
         positions,
@@ -151,6 +155,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         warnings,
         block_parameters=count_block_parameters(model),
         context=context,
+        tiled=tiled,
     )
 
 

@@ -118,6 +118,7 @@ class ParityRunner:
         layout: Layout = _ONE_RANK,
         stage_deps: StageDeps | None = None,
         context: ContextSplit | None = None,
+        tiled: frozenset[str] = frozenset(),
     ) -> str | None:
         """Describe what goes wrong with `edits` on the layout's ranks, or return `None` if nothing.
 
@@ -127,7 +128,7 @@ class ParityRunner:
         groups = ThreadGroup.connected(layout.tensor * lcm(layout.expert, layout.context))
         try:
             configs = [self._config(execution, group, edits, layout, stage_deps, context) for group in groups]
-            models = [parallelize(copy.deepcopy(self._template), config) for config in configs]
+            models = [parallelize(copy.deepcopy(self._template), replace(config, tiled=tiled)) for config in configs]
             if len(models) == 1:
                 results = [self._forward_backward(models[0], execution)]
             else:

@@ -1,0 +1,59 @@
+"""Tiles on a GPU, and compiling the parts of a block that lie around attention."""
+
+import pytest
+import torch
+from torch import nn
+
+from plait import Layout, fast_paths
+from plait.fast_paths import FastPath
+from plait.parallel import compile as compiling
+from plait.parallel.tiling import tile_modules
+from tests.support.batches import ragged
+from tests.support.gpu import on_gpus, tiny_with_head_dim
+from tests.support.mixtures import tiny_mixture
+from tests.support.parity import assert_same, measure_engine
+
+pytestmark = pytest.mark.gpu
+
+
+def test_backward_draws_the_masks_of_forward():
+    def run():
+        module = nn.Dropout(0.5)
+        tile_modules([module], 5, torch.float32)
+        ones = torch.ones(1, 23, 4, device="cuda", requires_grad=True)
+        output = module(ones)
+        assert torch.equal(torch.autograd.grad(output.sum(), ones)[0], output) and 0 < output.count_nonzero() < 92
+
+    on_gpus(run, ranks=1)
+
+
+def dense():
+    return tiny_with_head_dim(8, "mistral", num_hidden_layers=2)
+
+
+def mixture():
+    return tiny_mixture("mixtral", torch.float32, num_hidden_layers=2, head_dim=8, output_router_logits=True)
+
+
+@pytest.mark.parametrize(
+    "make, layout",
+    [
+        pytest.param(dense, Layout(context=2, tile_tokens=24, recompute=0.5), marks=pytest.mark.slow),
+        pytest.param(dense, Layout(context=2, tile_tokens=0, recompute=0.5), marks=pytest.mark.sweep),
+        pytest.param(mixture, Layout(data=1, tile_tokens=24, recompute=0.5), marks=pytest.mark.sweep),
+        pytest.param(mixture, Layout(context=2, expert=2, tile_tokens=24, recompute=0.5), marks=pytest.mark.sweep),
+    ],
+)
+def test_one_graph_serves_all_mlps_and_one_all_norms(make, layout):
+    model, batch = make(), ragged()
+
+    def measure():
+        eager = measure_engine(model, layout, batch, precision="fp16")
+        compiling._MIN_PARAMETERS, compiling._MIN_TOKENS = 0, 2
+        with fast_paths.recording() as record:
+            compiled = measure_engine(model, layout, batch, precision="fp16")
+        return compiled, eager, record.ran, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    compiled, eager, ran, graphs = on_gpus(measure, layout.ranks)
+    assert_same(compiled, eager, 5e-3)
+    assert (compiled.warnings, FastPath.COMPILE in ran, graphs) == ([], True, 2)

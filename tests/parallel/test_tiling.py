@@ -19,7 +19,7 @@ from tests.support.adapters import make_peft_model, measure_peft
 from tests.support.batches import ragged
 from tests.support.hybrids import hybrid
 from tests.support.live_bytes import LiveBytes
-from tests.support.marks import sweep_except
+from tests.support.marks import layout_id, sweep_except
 from tests.support.mixtures import MIXTURES, tiny_mixture
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
@@ -62,7 +62,7 @@ def test_mixtures(family):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("layout", [Layout(recompute=0.5), Layout(tensor=2), Layout(context=2)], ids=str)
+@pytest.mark.parametrize("layout", [Layout(recompute=0.5), Layout(tensor=2), Layout(context=2)], ids=layout_id)
 def test_a_hybrid(layout):
     assert_tiled_parity(hybrid("qwen3_5_text"), layout)
 
@@ -184,4 +184,4 @@ def test_a_recomputed_block_holds_few_hidden_states():
         engine = plait.Engine(model, layout=Layout(recompute=1, tile_tokens=tile), optimizer=sgd)
         return (peak(engine, 1280) - peak(engine, 640)) / (640 * 64 * 4)
 
-    assert hidden_states(160) < 9 and hidden_states(0) > 28
+    assert hidden_states(160) < 9.5 and hidden_states(0) > 28

@@ -49,22 +49,34 @@ def assert_offload_changes_no_bit(model, layout, batch=None, device="cpu", **opt
             own = replace(layout, offload_activations=offloads)
             return measure_engine(model, own, batch or ragged(), device=device, **options)
 
-        fetched, fetch = [], ActivationOffload.fetch
+        has_left, originals = [], weakref.WeakKeyDictionary()
+        store, fetch = ActivationOffload.store, ActivationOffload.fetch
 
-        def watched(offload, saved):
-            fetched.append(bool(saved.pages))
-            return fetch(offload, saved)
+        def watched_store(offload, saved):
+            originals[saved] = [weakref.ref(tensor.untyped_storage()) for tensor in saved.tensors]
+            store(offload, saved)
+
+        def watched_fetch(offload, saved):
+            tensors = fetch(offload, saved)
+            # A pipeline holds a stage's input, and the last block's tensors are needed before they are freed.
+            held = [
+                own()
+                for own in originals[saved]
+                if own() is not None and all(own() is not each.untyped_storage() for each in tensors)
+            ]
+            has_left.append(bool(saved.pages) and (not held or saved.previous() is None))
+            return tensors
 
         expected = measure(False)
         with (
             mock.patch.object(activation_offload, "PAGE_BYTES", PAGE),
-            mock.patch.object(ActivationOffload, "fetch", watched),
+            mock.patch.multiple(ActivationOffload, store=watched_store, fetch=watched_fetch),
         ):
             measured = measure(True)
-        return measured, expected, all_gather_call("fetched", lambda: bool(fetched) and all(fetched))
+        return measured, expected, all_gather_call("has left", lambda: has_left)
 
-    measured, expected, has_fetched = on_ranks(layout.ranks, compare, device=device)
-    assert all(has_fetched)
+    measured, expected, by_rank = on_ranks(layout.ranks, compare, device=device)
+    assert all(has_left and all(has_left) for has_left in by_rank), by_rank
     assert (measured.loss, measured.grad_norm) == (expected.loss, expected.grad_norm)
     assert_bit_equal(measured.gradients, expected.gradients)
 
@@ -154,6 +166,16 @@ def test_micro_batches_of_any_length_reuse_the_pages_of_the_longest():
     for lengths in [(7, 20, 31), (31, 30, 29, 17, 5, 18), (3,)]:
         engine.step(ragged(lengths))
     assert pool.nbytes == len(pool.free) * PAGE == 3 * 3 * PAGE  # 3 blocks, each with at most 31 * 24 * 4 bytes
+
+
+def test_pages_that_adjoin_take_one_copy():
+    pool = ActivationOffload(torch.device("cpu")).pool
+    pool.free += pool.take(3 * PAGE)
+    first, second = pool.take(PAGE), pool.take(1)
+    pool.free += first
+    pages = pool.take(4 * PAGE)  # the first and third of the old allocation, and two new ones
+    assert [len(buffer) for buffer in pool.buffers(pages)] == [PAGE, PAGE, 2 * PAGE]
+    assert pool.nbytes == len({*pages, *second}) * PAGE == 5 * PAGE
 
 
 def test_an_error_in_the_middle_of_a_pass_leaks_nothing():

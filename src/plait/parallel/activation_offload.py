@@ -29,6 +29,10 @@ HOST_MARGIN = 0.05
 """The share of the host's memory that is left to everything else that grows during a run."""
 
 
+Page = tuple[int, int]
+"""The number of an allocation, and of a page in it."""
+
+
 class PinnedPool:
     """Pinned memory in pages of one size, so that micro-batches of any length reuse it and nothing fragments.
 
@@ -38,25 +42,38 @@ class PinnedPool:
 
     def __init__(self, streams: CopyStreams) -> None:
         self._streams = streams
-        self.free: list[torch.Tensor] = []
-        self.nbytes = 0
+        self._allocations: list[torch.Tensor] = []
+        self.free: list[Page] = []
         self.reserved: Callable[[], int] = lambda: 0
         """Returns the bytes that this rank is yet to take of the host for other things."""
         self._has_warned = False
 
-    def take(self, size: int) -> list[torch.Tensor]:
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._allocations))
+
+    def take(self, size: int) -> list[Page]:
         """Return pages for `size` bytes, or none if the host is full."""
         count = ceil(size / PAGE_BYTES)
         if count > len(self.free) and not self._grow((count - len(self.free)) * PAGE_BYTES):
             return []
+        self.free.sort(reverse=True)
         return [self.free.pop() for _ in range(count)]
+
+    def buffers(self, pages: list[Page]) -> Iterator[torch.Tensor]:
+        """Yield the pages' memory, neighbours in one piece. A host that queued thousands of copies would block."""
+        first = 0
+        for end, (allocation, page) in enumerate(pages, 1):
+            if end == len(pages) or pages[end] != (allocation, page + 1):
+                yield self._allocations[allocation][pages[first][1] * PAGE_BYTES : (page + 1) * PAGE_BYTES]
+                first = end
 
     def _grow(self, size: int) -> bool:
         # No rank takes more than its share of what is free, so all of a machine's can grow at the same moment.
         host = torch.device("cpu")
         if size <= memory.free_memory(host) - self.reserved() - HOST_MARGIN * memory.capacity(host):
-            self.free += self._streams.host_memory(size, self).split(PAGE_BYTES)
-            self.nbytes += size
+            self._allocations.append(self._streams.host_memory(size, self))
+            self.free += [(len(self._allocations) - 1, page) for page in range(size // PAGE_BYTES)]
             return True
         if not self._has_warned:
             log.warning(
@@ -102,7 +119,7 @@ class SavedActivations:
         self._has_run = self._is_overwritten = False
         self.tensors = inputs
         """The inputs and then the results, while they are on the device."""
-        self.pages: list[torch.Tensor] = []
+        self.pages: list[Page] = []
         self.previous: Callable[[], SavedActivations | None] = lambda: None
         """Returns what backward needs next."""
 
@@ -144,15 +161,16 @@ class SavedActivations:
         self.tensors = [meta.empty() for meta in self._metas]
 
     def pieces(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Cut the tensors' bytes at the pages' ends, and return the pieces on the device and those on the host."""
-        on_device, on_host, start = [], [], 0
+        """Cut the tensors' bytes where their pages don't adjoin, and return the pieces on the device and the host."""
+        on_device, on_host, buffers = [], [], self._offload.pool.buffers(self.pages)
+        room = next(buffers)
         for rest in map(_bytes_of, self.tensors):
             while len(rest):
-                page, offset = divmod(start, PAGE_BYTES)
-                size = min(len(rest), PAGE_BYTES - offset)
+                room = room if len(room) else next(buffers)
+                size = min(len(rest), len(room))
                 on_device.append(rest[:size])
-                on_host.append(self.pages[page][offset : offset + size])
-                rest, start = rest[size:], start + size
+                on_host.append(room[:size])
+                rest, room = rest[size:], room[size:]
         return on_device, on_host
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import plait
+from benchmarks.gpu import longest_row
+from benchmarks.gpu.workloads import Workload
 from plait import Layout, fast_paths
-from plait.config.layout import SCHEDULES
 from plait.distributed.sync import all_gather_call
 from plait.fast_paths import FastPath
 from plait.kernels import flash
@@ -83,7 +84,7 @@ def races_under(layout, plant=None):
     "layout",
     [
         small(**OFFLOADED, offload="parameters"),
-        *sweep_only(small(**OFFLOADED, pipeline=2, pipeline_schedule=name) for name in SCHEDULES),
+        *sweep_only(small(**OFFLOADED, pipeline=2, pipeline_schedule=name) for name in ("gpipe", "interleaved")),
         *sweep_only([small(**OFFLOADED, context=2, zero=3)]),
     ],
     ids=layout_id,
@@ -114,3 +115,36 @@ def bytes_per_token(layers, lengths, **fields):
             engine.step(ragged((length,)))
         peaks.append(live.peak)
     return (peaks[2] - peaks[1]) / (lengths[1] - lengths[0])
+
+
+@pytest.mark.parametrize(("limit", "most", "found"), [(1000, 4096, 992), (70, 4096, 64), (9, 4096, 0), (999, 700, 700)])
+def test_the_benchmark_bisects_to_the_longest_row(limit, most, found):
+    assert longest_row.longest(lambda length: length <= limit, start=128, step=32, most=most) == found
+
+
+class SmallDevice(LiveBytes):
+    def __init__(self, capacity):
+        super().__init__("cuda")
+        self._capacity = capacity
+
+    def __torch_dispatch__(self, *args, **kwargs):
+        self.peak = 0
+        result = super().__torch_dispatch__(*args, **kwargs)
+        if self.peak > self._capacity:
+            raise torch.OutOfMemoryError("The small device is full.")
+        return result
+
+
+@pytest.mark.sweep
+def test_the_benchmark_finds_a_longer_row_with_offload():
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 8, "head_dim": 8}
+    workload = Workload(sizes | {"num_attention_heads": 4, "num_key_value_heads": 2}, 1, 2048, lora=True)
+
+    def search(name):
+        with_small_sizes()
+        layout = Layout(recompute=1, **longest_row.SETTINGS[name])
+        with SmallDevice(10**6):
+            return longest_row.longest_row(workload, layout, start=288, step=144)
+
+    without, offloaded = on_gpus(lambda: [search("recompute"), search("offload")], ranks=1, self_tests=False)
+    assert 0 < without < offloaded < workload.length

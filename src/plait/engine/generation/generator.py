@@ -1,7 +1,8 @@
 """`Engine.generate`: scheduling prompts into batches that fit the KV cache, and running them on all ranks.
 
-The loss rank of each model replica picks the tokens. It tells the others each prefill or decode step, which they only
-carry out, so no rank waits for one that has finished.
+A KV cache holds whole rows, so context ranks take different prompts, as data ranks do. One rank of each such replica
+picks the tokens. It tells the others each prefill or decode step, which they only carry out, so no rank waits for one
+that has finished.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from plait.config.layout import Layout, parse_bytes
 from plait.data.batch import Batch
 from plait.data.packing import TokenMicroBatcher
 from plait.distributed.memory import allocated, free_memory
-from plait.distributed.mesh import Mesh
+from plait.distributed.mesh import CONTEXT_AXES, Mesh
 from plait.distributed.sync import all_gather_call, run_on_all
 from plait.engine.generation.params import SamplingParams
 from plait.engine.generation.processors import BatchedProcessors, BatchedStopping, Request
@@ -145,14 +146,15 @@ class Generator:
 
         key = self.runner.next_key("generate") if seed is None else ("generate", seed)
         by_length = sorted(prompts, key=lambda number: len(prompts[number]))
-        own = by_length if local else by_length[mesh.data_rank :: mesh.data_size]
+        axes = CONTEXT_AXES if local else (*mesh.batch_axes, *CONTEXT_AXES)
+        own = by_length[mesh.shape.index_of(mesh.coordinate, axes) :: mesh.shape.size_of(axes)]
 
         def request(number: int) -> Request:
             return Request(
                 number, prompts[number], params.for_prompt(prompts[number], number), seeds.derive(*key, number)
             )
 
-        requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.is_loss_rank(mesh.rank)])
+        requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.rank == self._sampler])
         budget = KVBudget(_CACHED_MICRO_BATCHES * batcher.packing.budget, batcher.limits.positions, self.get_config())
         processors, stopping = BatchedProcessors(params, mesh.device), BatchedStopping(params, mesh.device)
         scheduler = BatchScheduler(requests, budget, lambda together: search_for(together, processors, stopping))
@@ -161,6 +163,12 @@ class Generator:
         found = all_gather_call("generate", lambda: scheduler.results)
         results = {number: sequences for own in found for number, sequences in own.items()}
         return _assemble(batch, [new for number in prompts for new in results[number]], params, given["input_ids"])
+
+    @property
+    def _sampler(self) -> int:
+        """The rank that picks the tokens of this rank's prompts."""
+        shape = self.mesh.shape
+        return shape.rank_of(self.mesh.coordinate.replace(pipeline=shape.pipeline - 1, tensor=0))
 
     def _decode(self, scheduler: BatchScheduler, config: DecodeConfig) -> None:
         model, mesh, p2p = self.model, self.mesh, self.runner.p2p
@@ -176,7 +184,7 @@ class Generator:
         logits, must_join = None, True
         with self._generation_mode(config, stays_gathered):
             while any(steps := all_gather_call("generate", partial(scheduler.next_step, logits))):
-                step = mesh.from_loss_ranks(steps)[mesh.data_rank]
+                step = steps[self._sampler]
                 if step or must_join:
                     with self.runner.running(training=False):
                         logits = decoder.logits(step or _DUMMY_STEP)

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 import plait
-from plait.distributed.mesh import Mesh, axes_of
+from plait.distributed.mesh import CONTEXT_AXES, EXPERT_AXES, Mesh, axes_of
 from plait.training.monitor.report.diagram import Diagram
 from plait.training.monitor.report.history import History
 from plait.training.run.folder import RunFolder
@@ -221,6 +221,10 @@ def test_bad_places_are_refused(tmp_path):
         {"data": 1, "pipeline": 1024},
         {"data": 1, "tensor": 1024, "tensor_mode": "2d"},
         {"data": 8, "replicas": 2, "zero": 2, "tensor": 32, "tensor_mode": "2.5d", "tensor_depth": 2, "pipeline": 4},
+        {"context": 3, "zero": 0, "pipeline": 2},
+        {"data": 2, "context": 4, "expert": 8, "zero": 3},
+        {"data": 6, "context": 4, "expert": 6, "replicas": 2, "zero": 1, "tensor": 2},
+        {"data": 2, "context": 3, "expert": 2, "zero": 2},
     ],
 )
 def test_the_picture_stays_small_and_numbers_ranks_as_the_mesh_does(layout):
@@ -232,16 +236,15 @@ def test_the_picture_stays_small_and_numbers_ranks_as_the_mesh_does(layout):
 
     ranks = []
     for replica in drawn(diagram.replicas):
-        axes = (diagram.stages, diagram.data_ranks(replica), diagram.layers, diagram.rows, diagram.columns)
-        for stage, data_rank, *inner in product(*map(drawn, axes)):
-            ranks.append(rank := diagram.rank(stage, data_rank, *inner))
-            assert (*list(mesh.coordinate_of(rank).values())[:2], mesh.data_rank_of(rank)) == (
-                stage,
-                replica,
-                data_rank,
+        axes = (diagram.stages, diagram.shards(replica), diagram.layers, diagram.rows, diagram.columns)
+        for stage, shard, *inner in product(*map(drawn, axes)):
+            ranks.append(rank := diagram.rank(stage, shard, *inner))
+            at = mesh.coordinate_of(rank)
+            assert (at.pipeline, at.dp_replicate) == (stage, replica)
+            named = {"data": mesh.batch_axes, "context": CONTEXT_AXES, "expert": EXPERT_AXES}
+            assert diagram.label(shard) == ", ".join(
+                f"{name} {mesh.shape.index_of(at, own)}" for name, own in named.items() if mesh.shape.size_of(own) > 1
             )
-            if layout.expert > 1:
-                assert diagram.label(data_rank) == f"data {data_rank}, expert {mesh.coordinate_of(rank).expert}"
     assert (min(ranks), max(ranks)) == (0, layout.ranks - 1)
     assert len(set(ranks)) == len(ranks) <= 256
 

@@ -54,10 +54,16 @@ _ALIASES = {
     "data.eval": "validation_file eval_dataset val_set_size val_size",
     "data.max_length": "max_seq_length block_size sequence_len cutoff_len",
     "layout.data": "dp data_parallel_size num_processes",
+    "layout.context": "cp cp_size context_parallel context_parallel_size context_parallel_degree sp_size "
+    "sequence_parallel_size sequence_parallel_degree ulysses_sequence_parallel_size",
+    "layout.expert": "ep ep_size expert_parallel_size expert_model_parallel_size",
     "layout.tensor": "tp tp_size tensor_parallel_size",
     "layout.pipeline": "pp pp_size pipeline_parallel_size",
     "layout.zero": "zero_stage fsdp",
     "layout.recompute": "gradient_checkpointing activation_checkpointing",
+    "layout.offload_activations": "activation_offloading activation_offload enable_activation_offloading "
+    "enable_activation_offload cpu_checkpointing",
+    "layout.tile_tokens": "tiled_mlp tiled_mlp_num_shards",
     "train.objective": "rl",
     "train.batch_size": "train_batch_size global_batch_size",
     "train.epochs": "num_train_epochs num_epochs",

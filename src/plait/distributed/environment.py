@@ -136,8 +136,8 @@ def check_local_ranks(ranks: int) -> None:
     if ranks > (most := max(_RANKS_ALWAYS_ALLOWED, _RANKS_PER_CORE * cores)):
         raise Refusal(
             f"This job has {ranks:,} ranks, and on this machine's {cores} core(s) plait starts at most {most}. "
-            "Lower layout.data, layout.tensor or layout.pipeline, or start the job on several machines "
-            "with torchrun or srun."
+            "Lower layout.data, layout.context, layout.tensor or layout.pipeline, or start the job on several "
+            "machines with torchrun or srun."
         )
 
 

@@ -1,6 +1,7 @@
-"""Draws a layout: a row for each data rank, a column for each stage, and in each cell the tensor ranks."""
+"""Draws a layout: a row for each data and context rank, a column for each stage, and in each cell the tensor ranks."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 
 from plait.config.layout import Layout, tensor_mesh_shape
 
@@ -17,7 +18,7 @@ class Diagram:
     @classmethod
     def of(cls, layout: Layout) -> "Diagram":
         """Layouts that differ only in what isn't drawn have equal diagrams."""
-        return cls(replace(layout, recompute=None, micro_batch_tokens=None))
+        return cls(replace(layout, recompute=None, offload_activations=None, tile_tokens=None, micro_batch_tokens=None))
 
     @property
     def replica_count(self) -> int:
@@ -48,27 +49,46 @@ class Diagram:
     def columns(self) -> Shown:
         return _shown(self.shape[2], 8 if self.shape[1] == 1 and self.layout.pipeline <= 2 else 4)
 
-    def data_ranks(self, replica: int) -> Shown:
-        size = self.layout.data_ranks // self.replica_count
+    @property
+    def shard_count(self) -> int:
+        """Each data and context rank has a shard of the batch's tokens, and a row in the picture."""
+        return self.layout.data_ranks * self.layout.context
+
+    def shards(self, replica: int) -> Shown:
+        size = self.shard_count // self.replica_count
         most = 3 if self.replica_count > 1 or self.shape[1] > 1 else 8 if size <= 8 else 4
         return [index if index is None else replica * size + index for index in _shown(size, most)]
 
-    def label(self, data_rank: int) -> str:
-        """Neighbouring data ranks share the experts among them."""
-        experts = f", expert {data_rank % self.layout.expert}" if self.layout.expert > 1 else ""
-        return f"data {data_rank}{experts}"
+    def label(self, shard: int) -> str:
+        """Expert ranks are taken from neighbouring context ranks as far as sizes allow, and then from data ranks."""
+        layout, both = self.layout, gcd(self.layout.expert, self.layout.context)
+        data, context = divmod(shard, layout.context)
+        expert = data % (layout.expert // both) * both + context % both
+        axes = (
+            ("data", data, layout.data_ranks),
+            ("context", context, layout.context),
+            ("expert", expert, layout.expert),
+        )
+        return ", ".join(f"{axis} {index}" for axis, index, size in axes if size > 1)
 
-    def rank(self, stage: int, data_rank: int, layer: int, row: int, column: int) -> int:
+    def rank(self, stage: int, shard: int, layer: int, row: int, column: int) -> int:
         """Returns the rank at these coordinates, as `distributed/mesh.py` numbers them."""
         _, rows, columns = self.shape
-        first = (stage * self.layout.data_ranks + data_rank) * self.layout.tensor
+        first = (stage * self.shard_count + shard) * self.layout.tensor
         return first + (layer * rows + row) * columns + column
 
     @property
     def heading(self) -> str:
         layout = self.layout
-        axes = {"data": layout.data_ranks, "tensor": layout.tensor, "pipeline": layout.pipeline}
-        within = {"data": f" (expert {layout.expert:,})"} if layout.expert > 1 else {}
+        axes = {
+            "data": layout.data_ranks,
+            "context": layout.context,
+            "tensor": layout.tensor,
+            "pipeline": layout.pipeline,
+        }
+        within = (
+            {"context" if layout.context > 1 else "data": f" (expert {layout.expert:,})"} if layout.expert > 1 else {}
+        )
         sizes = (f"{axis} {size:,}{within.get(axis, '')}" for axis, size in axes.items() if size > 1)
         product = " \N{MULTIPLICATION SIGN} ".join(sizes)
         return f"{layout.ranks:,} ranks: {product}" if product else "1 rank"
@@ -76,15 +96,17 @@ class Diagram:
     @property
     def explanations(self) -> dict[str, str]:
         layout, lines = self.layout, {}
-        if layout.data_ranks > 1:
+        if self.shard_count > 1:
             among = f", within each of {layout.replicas:,} replicas" if self.replica_count > 1 else " among them"
             unsharded = "Only the experts are sharded" if layout.expert > 1 else "Nothing is sharded"
             sharing = f"ZeRO-{layout.zero} shards {_SHARDED[layout.zero]}{among}" if layout.zero else unsharded
-            lines["Rows"] = f"{layout.data_ranks:,} data ranks each take a part of the batch. {sharing}."
+            data = [f"{layout.data_ranks:,} data ranks each take a part of the batch"] * (layout.data_ranks > 1)
+            context = [f"{layout.context:,} context ranks each hold a part of every sequence"] * (layout.context > 1)
+            lines["Rows"] = f"{', and '.join(data + context)}. {sharing}."
         if layout.expert > 1:
+            ranks = "of these ranks" if layout.context > 1 else "neighbouring data ranks"
             lines["Experts"] = (
-                f"Each block's experts are spread over {layout.expert:,} neighbouring data ranks, "
-                "which send each other their tokens."
+                f"Each block's experts are spread over {layout.expert:,} {ranks}, which send each other their tokens."
             )
         if layout.pipeline > 1:
             lines["Columns"] = (

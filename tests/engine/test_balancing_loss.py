@@ -39,6 +39,9 @@ def balancing_term(model, ids, labels):
         Layout(data=2, pipeline=2, pipeline_schedule="interleaved", zero=3, recompute=1, micro_batch_tokens=24),
         Layout(tensor=2, pipeline=2, sequence_parallel=True, recompute=0.5),
         pytest.param(Layout(data=2, expert=2, pipeline=2, recompute=1, micro_batch_tokens=24), marks=pytest.mark.sweep),
+        pytest.param(Layout(context=2, expert=2, recompute=1, micro_batch_tokens=48), marks=pytest.mark.slow),
+        pytest.param(Layout(data=3, context=2, expert=3, zero=3), marks=pytest.mark.sweep),
+        pytest.param(Layout(context=2, tensor=2, pipeline=2, sequence_parallel=True), marks=pytest.mark.sweep),
     ],
     ids=layout_id,
 )

@@ -25,6 +25,8 @@ BATCHES = [ragged(seed=seed) for seed in range(6)]
             "gpt2", Layout(tensor=4, tensor_mode="2d"), {"freeze": "transformer.h.0"}, marks=pytest.mark.sweep
         ),
         pytest.param("gpt_neo", Layout(data=2, tensor=2), {"plan": fused_plan}, marks=pytest.mark.sweep),
+        pytest.param("gpt2", Layout(context=2, zero=3, recompute=0.5), {}, marks=pytest.mark.slow),
+        pytest.param("gpt_neo", Layout(context=3, tensor=2), {"precision": "fp16"}, marks=pytest.mark.sweep),
         pytest.param("mixtral", Layout(tensor=3), {}, marks=pytest.mark.sweep),
     ],
 )

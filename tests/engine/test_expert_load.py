@@ -46,6 +46,9 @@ def logprobs(out, rows):
         pytest.param(Layout(data=2, expert=2, pipeline=2, zero=0, micro_batch_tokens=24), marks=pytest.mark.slow),
         pytest.param(Layout(data=2, expert=2, tensor=2, sequence_parallel=True), marks=pytest.mark.slow),
         pytest.param(Layout(data=2, tensor=2, offload="parameters"), marks=pytest.mark.sweep),
+        pytest.param(Layout(context=2, expert=2, recompute=1), marks=pytest.mark.slow),
+        pytest.param(Layout(data=2, context=3, expert=2, zero=3), marks=pytest.mark.sweep),
+        pytest.param(Layout(context=2, expert=2, tensor=2, sequence_parallel=True), marks=pytest.mark.sweep),
     ],
     ids=layout_id,
 )
@@ -84,6 +87,9 @@ GEMMA4 |= {"global_head_dim": 6, "hidden_size_per_layer_input": 0, "vocab_size_p
         ("mixtral", {}, Layout()),
         ("phimoe", {"num_local_experts": 4, "router_jitter_noise": 0.0}, Layout(recompute=1)),
         pytest.param("gemma4_text", GEMMA4, Layout(tensor=2, sequence_parallel=True), marks=pytest.mark.sweep),
+        pytest.param(
+            "gemma4_text", GEMMA4, Layout(context=2, tensor=2, sequence_parallel=True), marks=pytest.mark.sweep
+        ),
     ],
 )
 def test_padding_is_not_counted(family, settings, layout):

@@ -63,6 +63,12 @@ def test_it_resumes_on_another_layout():
     assert not Path("plain/changes.jsonl").exists()
 
 
+@pytest.mark.sweep
+def test_it_resumes_on_context_ranks():
+    succeeds("train", "plain", "layout.tensor=1", "layout.context=2")
+    assert_as_unbroken("plain", "step", "tokens", "lr", "loss", "grad_norm")
+
+
 @pytest.mark.parametrize("run", ["text-model", "text-adapter", "tower", "tower-adapter"])
 def test_a_wrapped_model_resumes_and_comes_out_whole(run):
     succeeds("train", run)

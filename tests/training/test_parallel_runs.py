@@ -5,6 +5,8 @@ import torch
 
 import plait
 from plait.errors import RankLost
+from plait.training.recipes import read_recipe
+from plait.training.run.folder import RunFolder
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of, weights_of
 from tests.support.parity import on_ranks
@@ -12,6 +14,7 @@ from tests.support.planted import plant, planted
 from tests.support.runs import (
     DROPOUT,
     assert_same_run,
+    command,
     deterministic_metrics,
     metrics_of,
     small_run,
@@ -19,19 +22,28 @@ from tests.support.runs import (
     steps_done,
 )
 
-ALL_AXES = {"layout": {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_tokens": 32}}
+ALL_AXES = {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_tokens": 32}
+CONTEXT = {"context": 2, "zero": 3, "micro_batch_tokens": 32}
 MARKS = {"dpo": (), "grpo": (), "ppo": pytest.mark.slow, "reward": pytest.mark.slow, "distil": pytest.mark.sweep}
+CONTEXT_MARKS = dict.fromkeys(["sft", *MARKS], pytest.mark.sweep) | {"ppo": pytest.mark.slow}
 
 
-@pytest.mark.parametrize("objective", [pytest.param(name, marks=marks) for name, marks in MARKS.items()])
-def test_three_steps_on_all_axes_with_and_without_lora(objective, gpt2_folder, tmp_path):
+@pytest.mark.parametrize(
+    ("objective", "layout"),
+    [
+        *(pytest.param(name, ALL_AXES, marks=marks, id=name) for name, marks in MARKS.items()),
+        *(pytest.param(name, CONTEXT, marks=marks, id=f"{name}-context") for name, marks in CONTEXT_MARKS.items()),
+    ],
+)
+def test_three_steps_on_all_axes_with_and_without_lora(objective, layout, gpt2_folder, tmp_path):
     def recipes(name):
         return [
             run_of(objective, gpt2_folder, tmp_path / f"{name}-{lora}") | {"model.lora": lora} for lora in (False, True)
         ]
 
     parallel_recipes = recipes("parallel")
-    parallel_runs = on_ranks(8, lambda: [plait.train(recipe | ALL_AXES) for recipe in parallel_recipes])
+    ranks = plait.Layout(**layout).ranks
+    parallel_runs = on_ranks(ranks, lambda: [plait.train(recipe | {"layout": layout}) for recipe in parallel_recipes])
     for parallel, alone in zip(parallel_runs, map(plait.train, recipes("alone")), strict=True):
         torch.testing.assert_close(weights_of(parallel), weights_of(alone), rtol=0, atol=1e-9)
         assert deterministic_metrics(parallel) == [
@@ -51,6 +63,18 @@ def test_three_steps_of_a_mixture_under_expert_parallel(objective, gpt2_folder, 
     parallel, alone = on_ranks(2, plait.train, parallel | {"layout": {"expert": 2}}), plait.train(alone)
     torch.testing.assert_close(weights_of(parallel), weights_of(alone), rtol=0, atol=1e-9)
     assert deterministic_metrics(parallel) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("logging_as_it_was")
+def test_a_run_resumes_at_another_context_size_and_chooses_again_what_it_has_chosen(gpt2_folder, tmp_path):
+    parallel, alone = (run_of("sft", gpt2_folder, tmp_path / name) for name in ("parallel", "alone"))
+    run = on_ranks(2, plait.train, parallel | {"layout.context": 2, "train.steps": 2})
+    layout = read_recipe(run).layout
+    assert (layout.context, layout.data, layout.offload_activations, layout.tile_tokens) == (2, 1, None, None)
+    assert {"layout.offload_activations", "layout.tile_tokens"} < RunFolder(run).read_choices().keys()
+    assert command("train", run, "layout.context=1", "train.steps=3").exit_code == 0
+    torch.testing.assert_close(weights_of(run), weights_of(plait.train(alone)), rtol=0, atol=1e-9)
 
 
 KILL_ONCE_STEP_2_IS_SAVED = """

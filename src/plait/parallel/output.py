@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, wraps
 from typing import Any
 
 import torch
@@ -118,15 +117,18 @@ class TPState:
     """The modules whose gradients the ranks add up, each with the number of terms."""
 
 
-def _on_demand(compute: Callable[["Output"], torch.Tensor]) -> "cached_property[torch.Tensor]":
-    """A value first read under `no_grad` is kept, so it must have its gradient all the same."""
+class _on_demand:
+    """A `cached_property` without Python 3.11's lock, which would keep the probe's other threads from a collective."""
 
-    @wraps(compute)
-    def with_gradient(output: "Output") -> torch.Tensor:
-        with torch.set_grad_enabled(output._is_training):
-            return compute(output)
+    def __init__(self, compute: Callable[["Output"], torch.Tensor]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
 
-    return cached_property(with_gradient)
+    def __get__(self, output: "Output | None", _: type) -> torch.Tensor:
+        if output is None:
+            return self  # type: ignore[return-value]
+        with torch.set_grad_enabled(output._is_training):  # a value first read under `no_grad` is kept
+            value = vars(output)[self._compute.__name__] = self._compute(output)
+        return value
 
 
 class Output:

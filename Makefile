@@ -70,6 +70,7 @@ bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.flatness
 	.venv/bin/python -m benchmarks.shares
 	.venv/bin/python -m benchmarks.bubbles
+	.venv/bin/python -m benchmarks.balance
 	.venv/bin/python -m benchmarks.traffic
 	.venv/bin/python -m benchmarks.muon
 	.venv/bin/python -m benchmarks.saves

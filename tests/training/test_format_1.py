@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import plait
 from plait.training.recipes import read_recipe
 from tests.fixtures.make_format_1 import HERE, RUNS, settings_of
 from tests.support.batches import ragged
-from tests.support.parity import assert_bit_equal
+from tests.support.parity import assert_bit_equal, on_ranks
 from tests.support.runs import as_arguments, command, metrics_of, status_of
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
@@ -144,3 +145,19 @@ def test_a_reward_keeps_the_label_that_it_had():
     succeeds("train", "second-label")
     (reward,) = read_recipe(Path("second-label")).grpo.reward
     assert (reward.name, reward.label, len(metrics_of(Path("second-label")))) == (f"{HERE}/classifier", "lively", 5)
+
+
+def test_rows_keep_their_places_and_so_their_dropout_masks_through_later_saves():
+    def step_from(checkpoint):
+        layout, config = plait.Layout(data=2, zero=3, micro_batch_tokens=32), {"resid_pdrop": 0.5}
+        engine = plait.Engine(
+            model, layout=layout, optimizer=torch.optim.AdamW, config=config, precision="fp64", device="cpu"
+        )
+        engine.load(checkpoint)
+        loss = engine.step(ragged((100, 9, 30, 12, 25, 7, 18, 22, 14))).loss
+        engine.save(later)
+        return loss
+
+    model, first, later = (Path(name).resolve() for name in ("model", "plain/checkpoints/step-2", "later"))
+    losses = on_ranks(2, lambda: [step_from(first), step_from(later)])
+    assert losses == pytest.approx([5.739933463436287, 5.698352774987152], rel=1e-8)  # the release's two next steps

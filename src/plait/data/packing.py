@@ -7,7 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial
-from typing import Any, Protocol, TypeVar
+from heapq import heapreplace
+from itertools import zip_longest
+from math import inf
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +23,8 @@ T = TypeVar("T")
 
 _SWAP_UP_TO = 16
 """Items in a bin. With more, the greedy pass alone comes out even."""
+_MICRO_BATCH_OVERHEAD = 1 / 8
+"""What one more micro-batch is taken to cost, in its launches and collectives, as a share of the token budget."""
 
 
 class PackingMode(Enum):
@@ -53,17 +59,49 @@ class SampleGroup:
 
 
 @dataclass(frozen=True)
+class RowCost:
+    """The work on a row, in units of what the blocks' linear layers do for a token."""
+
+    target: float = 0.0
+    """The head's work on a target."""
+    attention: tuple[tuple[float, float], ...] = ()
+    """For each size of window, which may be infinite, its layers' work on a shorter row over the length's square."""
+
+    def of_row(self, tokens: int, targets: int) -> float:
+        cost = tokens + self.target * targets
+        for window, per_pair in self.attention:
+            cost += per_pair * (tokens**2 if tokens <= window else window * (2 * tokens - window))
+        return cost
+
+    def __call__(self, group: SampleGroup) -> float:
+        return sum(self.of_row(len(row), row.targets) for row in group.rows)
+
+
+class _Item(NamedTuple):
+    """A group with its sizes, which every rank needs for all groups when it plans."""
+
+    cost: float
+    tokens: int
+    group: SampleGroup
+
+
+_COST, _TOKENS = attrgetter("cost"), attrgetter("tokens")
+_Plan = list[list[list[_Item]]]
+"""Each rank's micro-batches."""
+
+
+@dataclass(frozen=True)
 class Packing:
     arrangement: PackingMode
     budget: int
     """Most tokens in a micro-batch, padding included. A group that is larger goes alone."""
     max_packed_length: int | None = None
     """A row longer than this changes its neighbours' numbers, so it gets none."""
-    target_cost: float = 0.0
-    """The work that the head does for a target, in units of the work that the body does for a token."""
     batch_multiple: int = 1
-    attention_cost: float = 0.0
-    """Attention's work on a row over the square of its length, in the same units."""
+    cost: RowCost = RowCost()
+    in_lockstep: bool = False
+    """Whether the data ranks wait for each other in every micro-batch, and not only at the end of the step."""
+    is_pipelined: bool = False
 
     def for_batch(self, batch: Batch) -> "Packing":
         if self.arrangement is PackingMode.ALONE or batch.has_plain_positions:
@@ -74,25 +112,23 @@ class Packing:
     def packs_rows(self) -> bool:
         return self.arrangement in (PackingMode.PACKED, PackingMode.SHORT_PACKED)
 
+    def deal(self, batch: Batch, ranks: int, rank: int, whole_rows: bool = True) -> list[SampleGroup]:
+        """Return one group for each of `rank`'s micro-batches, in the order in which they run."""
+        if not self.in_lockstep or ranks == 1:
+            share = self.split(batch, ranks, whole_rows)[rank]
+            own = self.micro_batches(share)
+            return self._for_pipeline(share, own, len(own)) if self.is_pipelined else own
+        plan = _plan_lockstep([*map(self._item, _groups(batch, whole_rows))], ranks, self.budget)
+        share = [item.group for items in plan[rank] for item in items]
+        if self.batch_multiple > 1 or self.arrangement in (PackingMode.SHORT_PACKED, PackingMode.PADDED):
+            # The plan counts no padding, which would be slow for all ranks. Sorted, like costs still run side by side.
+            return sorted(self.micro_batches(share), key=self.cost, reverse=True)
+        own = [sum((item.group for item in items), SampleGroup()) for items in plan[rank]]
+        return self._for_pipeline(share, own, max(map(len, plan))) if self.is_pipelined else own
+
     def split(self, batch: Batch, count: int, whole_rows: bool = True) -> list[list[SampleGroup]]:
-        """Split the batch into `count` parts of about equal work.
-
-        Without `whole_rows`, groups come apart, and so do rows that a collator has packed.
-        """
-        if whole_rows:
-            rows: dict[int, list[Segment]] = {}
-            for row in batch.rows:
-                rows.setdefault(row.index, []).append(row)
-            groups = [
-                SampleGroup(tuple(indices), tuple(row for index in indices for row in rows.get(index, ())))
-                for indices in batch.groups
-            ]
-        else:
-            groups = [SampleGroup((row.index,), (row,)) for row in batch.rows]
-        return balance(groups, count, lambda one: sum(self._cost(len(row), row.targets) for row in one.rows))
-
-    def _cost(self, tokens: int, targets: int) -> float:
-        return tokens + self.target_cost * targets + self.attention_cost * tokens**2
+        """Split the batch into `count` parts of about equal work."""
+        return balance(_groups(batch, whole_rows), count, self.cost)
 
     def micro_batches(self, share: list[SampleGroup]) -> list[SampleGroup]:
         """Return one group for each micro-batch, by first-fit decreasing."""
@@ -103,6 +139,33 @@ class Packing:
                 filled.append(group)
             else:
                 filled[index] += group
+        return filled
+
+    def _item(self, group: SampleGroup) -> _Item:
+        lengths = [*map(len, group.rows)]
+        is_alone = self.arrangement is PackingMode.ALONE or max(lengths, default=0) > (self.max_packed_length or inf)
+        return _Item(self.cost(group), self.budget + 1 if is_alone else sum(lengths), group)
+
+    def _for_pipeline(self, share: list[SampleGroup], filled: list[SampleGroup], count: int) -> list[SampleGroup]:
+        """Return `count` micro-batches. The bubble grows with the costliest, so they are made even where that helps.
+
+        The pipeline fills and drains on the cheap ones, and the costly ones overlap with each other in the middle.
+        """
+        best = min(filled, self._even_out(share, count) or filled, key=lambda own: max(map(self.cost, own), default=0))
+        descending = sorted(best, key=self.cost, reverse=True) + [SampleGroup()] * (count - len(best))
+        return descending[1::2][::-1] + descending[::2]
+
+    def _even_out(self, share: list[SampleGroup], count: int) -> list[SampleGroup] | None:
+        """Put the costliest group first into the lightest of `count` micro-batches that has room, if all find one."""
+        filled, loads = [SampleGroup()] * count, [0.0] * count
+        for group in sorted(share, key=self.cost, reverse=True):
+            for index in sorted(range(count), key=loads.__getitem__):
+                if not filled[index].indices or self._has_room(filled[index], group):
+                    filled[index] += group
+                    loads[index] += self.cost(group)
+                    break
+            else:
+                return None
         return filled
 
     def sequences(self, group: SampleGroup) -> list[list[Segment]]:
@@ -146,6 +209,77 @@ class Packing:
         return len(sequences) * self.length(sequences)
 
 
+def _groups(batch: Batch, whole_rows: bool) -> list[SampleGroup]:
+    """Without `whole_rows`, groups come apart, and so do rows that a collator has packed."""
+    if not whole_rows:
+        return [SampleGroup((row.index,), (row,)) for row in batch.rows]
+    rows: dict[int, list[Segment]] = {}
+    for row in batch.rows:
+        rows.setdefault(row.index, []).append(row)
+    return [
+        SampleGroup(tuple(indices), tuple(row for index in indices for row in rows.get(index, ())))
+        for indices in batch.groups
+    ]
+
+
+def _plan_lockstep(items: list[_Item], ranks: int, budget: int) -> _Plan:
+    """Return the plan whose rounds, in which each rank runs one micro-batch and all wait for the slowest, end first.
+
+    Filling round by round suits skewed rows. Equal totals of cost or of tokens may save a round.
+    """
+    items = sorted(items, key=_COST, reverse=True)
+    plans = [_fill_rounds(items, ranks, budget)]
+    plans += ([_first_fit(share, budget) for share in balance(items, ranks, key)] for key in (_COST, _TOKENS))
+
+    def time(plan: _Plan) -> float:
+        rounds = zip_longest(*(sorted(map(_total_cost, own), reverse=True) for own in plan), fillvalue=0)
+        return sum(max(costs) + _MICRO_BATCH_OVERHEAD * budget for costs in rounds)
+
+    return [sorted(own, key=_total_cost, reverse=True) for own in min(plans, key=time)]
+
+
+def _fill_rounds(waiting: list[_Item], ranks: int, budget: int) -> _Plan:
+    """Only a round's lightest micro-batch grows, by the first item that fits.
+
+    So nothing joins a long row while the others are behind, and all ranks share what those have no room for.
+    """
+    plan: _Plan = [[] for _ in range(ranks)]
+    while waiting:
+        offered, waiting = waiting, []
+        loads, room = [(0.0, rank) for rank in range(ranks)], dict[int, int]()
+        for item in offered:
+            load, rank = loads[0]
+            if rank not in room:
+                room[rank] = budget
+                plan[rank].append([])
+            elif item.tokens > room[rank]:
+                waiting.append(item)
+                continue
+            room[rank] -= item.tokens
+            plan[rank][-1].append(item)
+            heapreplace(loads, (load + item.cost, rank))
+    return plan
+
+
+def _first_fit(items: list[_Item], budget: int) -> list[list[_Item]]:
+    filled: list[list[_Item]] = []
+    room: list[int] = []
+    for item in items:
+        for index, left in enumerate(room):
+            if item.tokens <= left:
+                filled[index].append(item)
+                room[index] -= item.tokens
+                break
+        else:
+            filled.append([item])
+            room.append(budget - item.tokens)
+    return filled
+
+
+def _total_cost(items: list[_Item]) -> float:
+    return sum(map(_COST, items))
+
+
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
@@ -153,11 +287,12 @@ def round_up(number: int, multiple: int) -> int:
 def balance(items: Sequence[T], count: int, cost: Callable[[T], float]) -> list[list[T]]:
     """Put the costliest item first into the lightest bin, and so on; then swap items to relieve the fullest."""
     bins: list[list[tuple[float, T]]] = [[] for _ in range(count)]
-    loads = [0.0] * count
+    loads, heap = [0.0] * count, [(0.0, index) for index in range(count)]
     for entry in sorted(((cost(item), item) for item in items), key=lambda entry: -entry[0]):
-        lightest = loads.index(min(loads))
+        _, lightest = heap[0]
         bins[lightest].append(entry)
         loads[lightest] += entry[0]
+        heapreplace(heap, (loads[lightest], lightest))
     for _ in range(count if len(items) <= _SWAP_UP_TO * count else 0):
         fullest, lightest = loads.index(max(loads)), loads.index(min(loads))
         moved = _swap(bins[fullest], bins[lightest], loads[fullest] - loads[lightest])
@@ -288,11 +423,18 @@ class MicroBatcher(Protocol):
 class TokenMicroBatcher:
     packing: Packing
     limits: InputLimits
+    linear_cost: RowCost = RowCost()
+
+    def by_linear_cost(self) -> "TokenMicroBatcher":
+        """Balance only the ranks' totals of tokens and targets, as the runs of older checkpoints do."""
+        return replace(
+            self, packing=replace(self.packing, cost=self.linear_cost, in_lockstep=False, is_pipelined=False)
+        )
 
     def split(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         batch = Batch(given, self.limits)
         packing = self.packing.for_batch(batch)
-        groups = packing.micro_batches(packing.split(batch, ranks, whole_rows=has_function)[rank])
+        groups = packing.deal(batch, ranks, rank, whole_rows=has_function)
         rows = [row for group in groups for row in group.rows]
 
         def micro_batch(number: int, device: torch.device) -> MicroBatch:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait.config.layout import Layout
 from plait.data.batch import InputLimits
-from plait.data.packing import MicroBatcher, Packing, TokenMicroBatcher
+from plait.data.packing import MicroBatcher, Packing, RowCost, TokenMicroBatcher
 from plait.data.sequential import SequentialMicroBatcher
 from plait.distributed.memory import with_oom_advice
 from plait.distributed.mesh import Mesh
@@ -35,6 +34,7 @@ from plait.parallel.replace import EditedModel, edit_model
 from plait.plan.plan import edits, replacements, split_points
 from plait.resolve.probe.probe import record_fast_paths
 from plait.resolve.resolve import Resolved
+from plait.resolve.row_cost import row_cost
 
 # A batch with an input whose name contains one of these is refused, since ignoring it would change the result.
 _UNSUPPORTED_INPUTS = (
@@ -126,22 +126,20 @@ def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
     assert layout.micro_batch_tokens is not None
     if not isinstance(root, CausalLMWithLoss):
         return SequentialMicroBatcher(layout.micro_batch_tokens, root.dtype)
-    # The chunked head runs only at targets, so a target costs more than another token.
-    body, attention = float(count_block_parameters(hf_model)), 0.0
-    if layout.expert > 1:
-        # The experts' work doesn't go with the rows, so attention is much of what does. It runs at about half speed.
-        blocks = resolved.stats.by_pipeline_rank(Layout())[0].blocks
-        body, attention = blocks.matmul_weights - blocks.routed_weights, 2 * blocks.attention_macs
-    head_cost = hf_model.get_input_embeddings().weight.numel() / max(1, body)
+    assert layout.zero is not None
+    exchanges_tokens = layout.context % layout.expert > 0  # otherwise context ranks alone share the experts
     packing = Packing(
         probe.execution.packing,
         layout.micro_batch_tokens,
         rotary_threshold(hf_model.config),
-        head_cost if probe.execution.backbone else 0.0,
         batch_multiple=root.tp_state.activations.batch_multiple,
-        attention_cost=attention / max(1, body),
+        cost=row_cost(resolved.stats, probe.execution, exchanges_tokens),
+        in_lockstep=layout.zero >= 2 or layout.offload in ("parameters", "auto") or exchanges_tokens,
+        is_pipelined=layout.pipeline > 1,
     )
-    return TokenMicroBatcher(packing, _input_limits(hf_model, probe.max_positions))
+    head = hf_model.get_input_embeddings().weight.numel() if probe.execution.backbone else 0
+    linear_cost = RowCost(head / max(1, count_block_parameters(hf_model)))
+    return TokenMicroBatcher(packing, _input_limits(hf_model, probe.max_positions), linear_cost)
 
 
 def _input_limits(hf_model: Any, max_positions: int | None) -> InputLimits:

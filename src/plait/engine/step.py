@@ -19,7 +19,7 @@ from torch import nn
 
 from plait import seeds
 from plait.data.batch import BaseBatch
-from plait.data.packing import LocalBatch, MicroBatcher
+from plait.data.packing import LocalBatch, MicroBatcher, TokenMicroBatcher
 from plait.distributed.memory import add_oom_advice
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import Message, all_gather_call, all_gather_message
@@ -77,6 +77,8 @@ class StepRunner:
         self.batcher, self.p2p = batcher, P2P(mesh)
         self._loss_group, self._totals = mesh.group(*mesh.loss_axes), TotalsReducer(mesh)
         self._calls: Counter[str] = Counter()
+        self._balances_attention = True
+        """A row's place decides its dropout masks, so a run that began without this keeps its places to the end."""
         self._is_out_of_step = False
         self.has_masters = True
         """Whether the modules hold the master shards between calls. After a failed pass they have to be put back."""
@@ -174,7 +176,10 @@ class StepRunner:
 
         def split() -> tuple[LocalBatch, BaseBatch, tuple[int, ...]]:
             ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
-            own = self.batcher.split(batch, ranks, rank, has_function)
+            batcher = self.batcher
+            if not self._balances_attention and isinstance(batcher, TokenMicroBatcher):
+                batcher = batcher.by_linear_cost()
+            own = batcher.split(batch, ranks, rank, has_function)
             return own, own.batch, (own.count, own.tokens, own.targets, own.lacks_inputs)
 
         own, by_data_rank = self.begin_call(call, local, split)
@@ -254,10 +259,11 @@ class StepRunner:
         return self._seed, call, self._calls[call]
 
     def random_state(self) -> dict[str, Any]:
-        return {"seed": self._seed, "calls": dict(self._calls)}
+        return {"seed": self._seed, "calls": dict(self._calls), "balances_attention": self._balances_attention}
 
     def restore_random_state(self, state: Mapping[str, Any]) -> None:
         self._seed, self._calls = state["seed"], Counter(state["calls"])
+        self._balances_attention = state.get("balances_attention", False)
 
 
 class ScheduleRunner:

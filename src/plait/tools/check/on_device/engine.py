@@ -83,7 +83,7 @@ class DeviceEngineUnderTest(EngineUnderTest):
         assert isinstance(batcher, TokenMicroBatcher)
         packing = replace(batcher.packing, budget=min(batcher.packing.budget, tokens or batcher.packing.budget))
         self._runner.batcher = replace(batcher, packing=packing)
-        self._runner.restore_random_state({"seed": 0, "calls": {}})
+        self._runner.restore_random_state(self._runner.random_state() | {"seed": 0, "calls": {}})
         while (result := self.step(batch)).skipped and self.loss_scale > 1:
             pass
         return result

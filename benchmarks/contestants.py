@@ -3,15 +3,17 @@
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from benchmarks.workloads import (
     LEARNING_RATE,
+    LONG_ROW_LENGTH,
     MIXTURE_VOCABULARY,
     RANKS,
     ROWS_PER_STEP,
+    SHALLOW_VOCABULARY,
     SMOLLM2_VOCABULARY,
     Row,
     distilgpt2,
@@ -21,11 +23,13 @@ from benchmarks.workloads import (
     fresh_mixture,
     full_rows,
     instruction_rows,
+    shallow_smollm2,
     smollm2,
     with_adapter,
 )
 
 PLAIT = "plait"
+ONE_RANK = f"{PLAIT}, one rank"
 
 # Settings of glibc's allocator. The first is plait's own, and the second gives freed tensors back at once.
 KEEPS_PAGES = ":".join(
@@ -65,6 +69,11 @@ class Race:
     """Further entries of plait's."""
     reserves: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Other settings of the peers, which run only if `--peers` names them."""
+    one_rank_threads: tuple[int, ...] = ()
+    """plait also runs on a single rank, with each of these numbers of threads."""
+    rounds: int = 2
+    warm_up: int = 2
+    steps: int = 4
 
 
 def _peers(
@@ -90,6 +99,20 @@ _GROUPED = (_FOUR, "--padding-free", "--experts=grouped_mm")
 _TRAINER_FSDP = json.dumps({"fsdp": True, "fsdp_config": {"reshard_after_forward": False}})
 _QLORA = ("trainer", "--trl", "--bucket-view", "--qlora")
 _EP = ("expert_parallel", *_GROUPED)
+_FAST_ZERO = f"--zero={json.dumps(FAST_ZERO)}"
+_ULYSSES = ("deepspeed_ulysses", "--stage=1", _FAST_ZERO)
+_LONG_ROWS = Race(
+    shallow_smollm2,
+    partial(full_rows, last_id=SHALLOW_VOCABULARY - 1, length=LONG_ROW_LENGTH),
+    (f"layout.context={RANKS}",),
+    {},
+    rows_per_step=1,
+    tolerance=1e-4,
+    one_rank_threads=(1,),
+    rounds=1,
+    warm_up=1,
+    steps=2,
+)
 
 # The peers' settings are the best of those that docs/performance.md lists as tried.
 RACES = {
@@ -175,6 +198,20 @@ RACES = {
         },
         None,
     ),
+    # DeepSpeed takes only numbers of heads that its ranks divide.
+    "long-rows": replace(
+        _LONG_ROWS,
+        model=partial(shallow_smollm2, heads=6),
+        peers={"DeepSpeed": _ULYSSES, "DeepSpeed, compiled": (*_ULYSSES, *_COMPILED)},
+        one_rank_threads=(1, RANKS),
+        reserves={
+            "DeepSpeed, ZeRO-2": (*_ULYSSES, "--stage=2"),
+            "DeepSpeed, ZeRO-3": (*_ULYSSES, "--stage=3"),
+            "Accelerate": ("accelerate_ulysses", _FAST_ZERO),
+            "Accelerate, compiled": ("accelerate_ulysses", _FAST_ZERO, *_COMPILED),
+        },
+    ),
+    "uneven-heads": _LONG_ROWS,
 }
 
 
@@ -185,11 +222,16 @@ class Contestant:
     arguments: Callable[[str, Path, Path, int], list[str]]
     """What follows torchrun's own options, given the model, the rows file, a new output folder and a step's rows."""
     allocator: str | None = None
+    ranks: int = RANKS
+    threads: int = 1
 
 
 def line_up(race: Race, peers_python: str) -> list[Contestant]:
     layouts = {PLAIT: race.layout} | {f"{PLAIT}, {name}": layout for name, layout in race.other_layouts.items()}
     own = [plait(layout, name, is_qlora=race.is_qlora) for name, layout in layouts.items()]
+    for threads in race.one_rank_threads:
+        name = ONE_RANK if threads == 1 else f"{PLAIT}, {threads} threads"
+        own.append(replace(plait((), name), ranks=1, threads=threads))
     if race.is_for_memory:
         own.append(plait(race.layout, f"{PLAIT}, peers' allocator", race.allocator))
     return [*own, *(peer(name, settings, peers_python, race.allocator) for name, settings in race.peers.items())]

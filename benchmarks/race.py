@@ -17,16 +17,16 @@ from benchmarks.workloads import Row, in_groups, instruction_rows, rows_from_fil
 def hold(race: Race, model: str, steps: list[list[Row]], options: argparse.Namespace) -> str:
     known = race.peers | race.reserves
     peers = {name: settings for name, settings in known.items() if name in (options.peers or race.peers)}
-    if not peers:
+    if known and not peers:
         return f"None of --peers takes part. This race has {'; '.join(known)}."
     contestants, failures = line_up(replace(race, peers=peers), options.peers_python), []
     results: dict[str, list[Run]] = {contestant.name: [] for contestant in contestants}
     rates = [best_product_rate()]
-    for number in range(1, options.rounds + 1):
+    for number in range(1, race.rounds + 1):
         # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
         for contestant in contestants if number % 2 else reversed(contestants):
             try:
-                run = run_once(contestant, model, steps, options.warm_up)
+                run = run_once(contestant, model, steps, race.warm_up)
             except SystemExit as failure:
                 if contestant.name.startswith(PLAIT) or len(failures) + 1 == len(peers):
                     raise
@@ -40,7 +40,7 @@ def hold(race: Race, model: str, steps: list[list[Row]], options: argparse.Names
         rates.append(best_product_rate())
         out = ranked_peers(results, race.is_for_memory)[options.finalists :]
         contestants = [each for each in contestants if each.name in results and each.name not in out]
-    flops = model_flops(model, [row for step in steps[options.warm_up :] for row in step], race.is_qlora)
+    flops = model_flops(model, [row for step in steps[race.warm_up :] for row in step], race.is_qlora)
     best = f"fp32 products reach {spread([rate / 1e9 for rate in rates])} GFLOP/s; utilisation is of the highest"
     return "\n".join([table(results, flops, max(rates), race.tolerance), *failures, best])
 
@@ -61,10 +61,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--peers-python", required=True, help="a Python with requirements.txt installed")
     parser.add_argument("--races", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--peers", nargs="+", metavar="NAME", help="only these, such as Trainer ZeRO-1 FSDP2")
-    parser.add_argument("--rounds", type=int, default=2, help="runs of plait and of the finalists (default: 2)")
+    parser.add_argument("--rounds", type=int, help="runs of plait and of the finalists (default: 2, or 1 on long rows)")
     parser.add_argument("--finalists", type=int, default=2, help="peers that go on after one round (default: 2)")
-    parser.add_argument("--steps", type=int, default=4, help="timed steps in a run (default: 4)")
-    parser.add_argument("--warm-up", type=int, default=2, help="untimed steps before them (default: 2)")
+    parser.add_argument("--steps", type=int, help="timed steps in a run (default: 4, or 2 on long rows)")
+    parser.add_argument("--warm-up", type=int, help="untimed steps before them (default: 2, or 1 on long rows)")
     parser.add_argument(
         "--instructions",
         type=Path,
@@ -73,7 +73,8 @@ def parse_options() -> argparse.Namespace:
         "question/answer, inputs/targets or Alpaca's instruction/input/output",
     )
     options = parser.parse_args()
-    if min(options.rounds, options.finalists, options.steps, options.warm_up) < 1:
+    counts = options.rounds, options.finalists, options.steps, options.warm_up
+    if any(count is not None and count < 1 for count in counts):
         parser.error("--rounds, --finalists, --steps and --warm-up must be at least 1")
     if options.instructions and not options.instructions.is_file():
         parser.error(f"--instructions: no such file: {options.instructions}")
@@ -82,19 +83,18 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    count = options.warm_up + options.steps
+    given = {key: value for key in ("rounds", "warm_up", "steps") if (value := getattr(options, key))}
+    races, workloads = {name: replace(RACES[name], **given) for name in options.races}, {}
     # All rows are made first, so that a bad file fails before minutes of racing.
-    workloads = {name: RACES[name].rows(count * RACES[name].rows_per_step) for name in options.races}
-    for name in workloads:
-        if options.instructions and RACES[name].rows is instruction_rows:
-            workloads[name] = rows_from_file(options.instructions, count * RACES[name].rows_per_step)
+    for name, race in races.items():
+        count = (race.warm_up + race.steps) * race.rows_per_step
+        is_real = options.instructions and race.rows is instruction_rows
+        workloads[name] = rows_from_file(options.instructions, count) if is_real else race.rows(count)
     for name, rows in workloads.items():
-        race = RACES[name]
-        timed = rows[options.warm_up * race.rows_per_step :]
+        race = races[name]
+        timed = rows[race.warm_up * race.rows_per_step :]
         length = sum(len(row["input_ids"]) for row in timed) / len(timed)
-        print(
-            f"{name}: {options.steps} timed steps of {race.rows_per_step} rows, {length:.0f} tokens a row", flush=True
-        )
+        print(f"{name}: {race.steps} timed steps of {race.rows_per_step} rows, {length:.0f} tokens a row", flush=True)
         with tempfile.TemporaryDirectory(prefix="plait-race-") as folder:
             steps = in_groups(rows, race.rows_per_step)
             print(hold(race, race.model(Path(folder)), steps, options), end="\n\n", flush=True)

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from benchmarks.contestants import PLAIT
+from benchmarks.contestants import ONE_RANK, PLAIT
 from benchmarks.runner import Run
 
 
@@ -19,9 +19,10 @@ def table(results: dict[str, list[Run]], flops: float, best_rate: float, toleran
         lines.append(line(name, len(runs), speeds, shares, spread([run.peak_mib for run in runs]), f"{gaps[name]:.3%}"))
 
     peers = [name for name in results if not name.startswith(PLAIT)]
-    fastest = max(peers, key=speed.__getitem__)
-    leanest = min(peers, key=memory.__getitem__)
-    for own in (name for name in results if name not in peers):
+    if ONE_RANK in results:
+        lines.append(f"{PLAIT}: {speed[PLAIT] / speed[ONE_RANK]:.2f}x the tokens/s of one rank with one thread")
+    for own in (name for name in results if peers and name not in peers):
+        fastest, leanest = max(peers, key=speed.__getitem__), min(peers, key=memory.__getitem__)
         lines.append(f"{own}: {speed[own] / speed[fastest]:.2f}x the tokens/s of the fastest peer, {fastest}")
         if "Trainer" in peers and fastest != "Trainer":
             lines.append(f"{own}: {speed[own] / speed['Trainer']:.2f}x the tokens/s of Trainer")

@@ -12,9 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.contestants import Contestant
-from benchmarks.workloads import RANKS, Row
-
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+from benchmarks.workloads import Row
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,12 @@ def run_once(contestant: Contestant, model: str, steps: list[list[Row]], warm_up
     with tempfile.TemporaryDirectory(prefix="plait-race-") as folder:
         rows, output, log = Path(folder, "rows.jsonl"), Path(folder, "output"), Path(folder, "log")
         rows.write_text("".join(json.dumps(row) + "\n" for step in steps for row in step))
-        torchrun = [contestant.python, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={RANKS}"]
-        command = [*torchrun, *contestant.arguments(model, rows, output, len(steps[0]))]
-        environment = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"} | ENVIRONMENT
+        torchrun = [contestant.python, "-m", "torch.distributed.run", "--standalone"]
+        command = [*torchrun, f"--nproc-per-node={contestant.ranks}"]
+        command += contestant.arguments(model, rows, output, len(steps[0]))
+        environment = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(contestant.threads))
+        environment["CUDA_VISIBLE_DEVICES"] = ""
         if contestant.allocator is not None:
             environment["GLIBC_TUNABLES"] = contestant.allocator
         with log.open("w") as file:

@@ -10,8 +10,8 @@ MODEL = "distilbert/distilgpt2"
 EOS = 50256  # also the vocabulary's last id
 SMOLLM2, SMOLLM2_VOCABULARY = "HuggingFaceTB/SmolLM2-135M", 49152
 QLORA_MODEL, QLORA_RANK = "HuggingFaceTB/SmolLM2-360M", 16
-MIXTURE_VOCABULARY = 4096
-ROW_LENGTH = 256
+MIXTURE_VOCABULARY = SHALLOW_VOCABULARY = 4096
+ROW_LENGTH, LONG_ROW_LENGTH = 256, 8192
 ROWS_PER_STEP = 8
 RANKS = 2
 LEARNING_RATE = 2e-5
@@ -107,9 +107,25 @@ def fresh_mixture(folder: Path) -> str:
     return str(folder / "mixture")
 
 
+def shallow_smollm2(folder: Path, heads: int = 9) -> str:
+    """Two of SmolLM2-135M's 30 layers, with fresh weights. Other numbers of `heads` leave all weights their shapes.
+
+    The head has about a tenth of a long row's products, as there, which is why the vocabulary is small.
+    """
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": SHALLOW_VOCABULARY, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 2}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": heads // 3, "rope_theta": 100000.0}
+    others = {"max_position_embeddings": LONG_ROW_LENGTH, "tie_word_embeddings": True, "initializer_range": 1 / 24}
+    torch.manual_seed(0)
+    LlamaForCausalLM(LlamaConfig(**sizes, **attention, **others)).save_pretrained(folder / "smollm2")
+    return str(folder / "smollm2")
+
+
 def full_rows(count: int, last_id: int = EOS, length: int = ROW_LENGTH) -> list[Row]:
     rng = random.Random(0)
-    return [_row([], rng.choices(range(last_id), k=length)) for _ in range(count)]
+    return [dict.fromkeys(("input_ids", "labels"), rng.choices(range(last_id), k=length)) for _ in range(count)]
 
 
 def instruction_rows(count: int, last_id: int = EOS) -> list[Row]:

@@ -11,7 +11,7 @@ from benchmarks.gpu.workloads import Workload
 from plait import Layout, fast_paths
 from plait.distributed.sync import all_gather_call
 from plait.fast_paths import FastPath
-from plait.kernels import flash
+from plait.kernels import flash, lm_head
 from plait.parallel import activation_offload
 from plait.parallel import compile as compiling
 from plait.parallel.cpu_offload import CopyStreams
@@ -104,17 +104,31 @@ def test_the_host_waits_no_more_often(pipeline):
     assert len(waits := most_waits(tiny_with_head_dim(8), small(**OFFLOADED, pipeline=pipeline))) <= 2, waits
 
 
-def bytes_per_token(layers, lengths, **fields):
+def bytes_per_token(layers, lengths=(512, 1024), **fields):
     """How the most that the device holds in a step grows with the length of its one row."""
     model = tiny_with_head_dim(8, num_hidden_layers=layers, hidden_size=48, intermediate_size=192)
     engine = plait.Engine(model, layout=Layout(data=1, **fields), optimizer=adamw, precision="bf16")
+    engine.step(ragged((9,)))  # the optimizer makes its state
     peaks = []
-    for length in lengths[:1] + lengths:  # the first step makes the optimizer's state
+    for length in lengths:
         with LiveBytes("cuda") as live:
             live.peak = 0
             engine.step(ragged((length,)))
         peaks.append(live.peak)
-    return (peaks[2] - peaks[1]) / (lengths[1] - lengths[0])
+    return (peaks[1] - peaks[0]) / (lengths[1] - lengths[0])
+
+
+@pytest.mark.slow
+def test_with_tiles_a_longer_row_costs_a_deep_model_what_it_costs_one_block_and_its_prefetch():
+    def measure():
+        with_small_sizes()
+        lm_head._CHUNK_LOGITS["cuda"] = 97 * 256
+        offloaded = [bytes_per_token(layers, **OFFLOADED, tile_tokens=256) for layers in (3, 6)]
+        return *offloaded, bytes_per_token(1, recompute=1, tile_tokens=256)
+
+    shallow, deep, one_block = on_gpus(measure, ranks=1, self_tests=False)
+    prefetched = 2 * 48 + 2 * 48 + 4 * 6  # the next block's input, attention output and logsumexp
+    assert shallow == deep <= one_block + prefetched, (shallow, deep, one_block)
 
 
 @pytest.mark.parametrize(("limit", "most", "found"), [(1000, 4096, 992), (70, 4096, 64), (9, 4096, 0), (999, 700, 700)])

@@ -85,6 +85,7 @@ def assert_offload_changes_no_bit(model, layout, batch=None, device="cpu", **opt
     "layout",
     [
         Layout(recompute=0.5),
+        Layout(tile_tokens=8),
         Layout(pipeline=2, pipeline_schedule="zero-bubble"),
         pytest.param(Layout(context=2, zero=3, offload="parameters"), marks=pytest.mark.slow),
         *sweep_only(Layout(pipeline=2, pipeline_schedule=name) for name in SCHEDULES if name != "zero-bubble"),

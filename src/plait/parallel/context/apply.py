@@ -52,6 +52,8 @@ class ContextParallel(TokenSharder):
 
     def __init__(self, model: Any, blocks: Mapping[str, nn.Module], group: Group, split: ContextSplit) -> None:
         self._group, self._split = group, split
+        self.gathers_kv: bool | None = None
+        """If it is set, it decides attention's algorithm in place of the costs. `plait check` tries both."""
         self._shard: ContextShard | None = None
         """It is `None` while the model generates, when each rank has whole rows."""
         for block in blocks.values():
@@ -66,7 +68,7 @@ class ContextParallel(TokenSharder):
                     self._show_longest_position(module)
 
     def shard(self, micro_batch: MicroBatch) -> ContextShard:
-        return ContextShard(micro_batch, self._group, self._split.shards_inputs, self._split.exchanges_attention)
+        return ContextShard(micro_batch, self._group, self._split.shards_inputs, self._split.exchanges_attention, self.gathers_kv)
 
     @contextmanager
     def activate(self, shard: Any) -> Iterator[None]:

@@ -14,8 +14,8 @@ from plait.parallel.context.zigzag import Zigzag
 class ContextAttention:
     """Serves one micro-batch. Layers of one shape and mask share the choice of algorithm, and its uploads."""
 
-    def __init__(self, zigzag: Zigzag) -> None:
-        self._zigzag = zigzag
+    def __init__(self, zigzag: Zigzag, gathers_kv: bool | None = None) -> None:
+        self._zigzag, self._gathers_kv = zigzag, gathers_kv
         self._chunks: dict[object, list[tuple[Chunk, flash.CuSeqlens]] | None] = {}
 
     def __call__(self, attention: Attention, qkv_BSHD: list[Tensor], sinks: Tensor | None) -> Tensor:
@@ -34,7 +34,9 @@ class ContextAttention:
         self, shape: cost.AttentionShape, mask: VarlenMask, query: Tensor
     ) -> list[tuple[Chunk, flash.CuSeqlens]] | None:
         zigzag, is_slower = self._zigzag, is_slower_after_prefix(query, mask.lengths)
-        if not cost.gathers_kv(shape, zigzag, mask.lengths, query.device.type, is_slower):
+        if (gathers_kv := self._gathers_kv) is None:
+            gathers_kv = cost.gathers_kv(shape, zigzag, mask.lengths, query.device.type, is_slower)
+        if not gathers_kv:
             return None
         chunks = gathered_kv.chunks_of(zigzag.group.rank, zigzag, mask.lengths, mask.window)
         return [(chunk, flash.CuSeqlens.of(chunk.lengths, query.device)) for chunk in chunks]

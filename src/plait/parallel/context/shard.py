@@ -26,10 +26,10 @@ from plait.parallel.output import ActivationLayout, SelectedTokens, TokenShard
 class ContextShard(TokenShard):
     """With `shards_inputs` the model gets only this rank's ids and positions. Otherwise hooks shard its blocks."""
 
-    def __init__(self, micro_batch: MicroBatch, group: Group, shards_inputs: bool, exchanges_attention: bool) -> None:
+    def __init__(self, micro_batch: MicroBatch, group: Group, shards_inputs: bool, exchanges_attention: bool, gathers_kv: bool | None) -> None:
         ids = micro_batch.inputs["input_ids"]
         self.zigzag, self._group, self._shards_inputs = Zigzag(group, ids.shape[1]), group, shards_inputs
-        self._device, self._exchanges_attention = ids.device, exchanges_attention
+        self._device, self._exchanges_attention, self._gathers_kv = ids.device, exchanges_attention, gathers_kv
         whole = {"position_ids": torch.arange(ids.shape[1], device=ids.device).expand_as(ids)} | micro_batch.inputs
         self.positions = whole["position_ids"]
         own = {key: self.zigzag.own(value, dim=1) for key, value in whole.items()}
@@ -46,7 +46,7 @@ class ContextShard(TokenShard):
 
     @contextmanager
     def running(self, segment_lengths: list[list[int]]) -> Iterator[None]:
-        distribute = ContextAttention(self.zigzag) if self._exchanges_attention else None
+        distribute = ContextAttention(self.zigzag, self._gathers_kv) if self._exchanges_attention else None
         # Dropout differs between the shards, and afterwards a loss draws the same numbers on all.
         with (
             seeds.keyed(torch.initial_seed(), "context", self._group.rank, device=self._device),

@@ -17,6 +17,7 @@ from plait import seeds
 from plait.config.layout import Layout
 from plait.data.batch import NO_TARGET
 from plait.distributed.job import DeviceType
+from plait.distributed.mesh import CONTEXT_AXES
 from plait.distributed.sync import all_gather_call
 from plait.engine.config import EngineConfig
 from plait.engine.engine import Engine
@@ -31,6 +32,7 @@ from plait.models.param_roles import parameter_roles
 from plait.models.structure import get_tensor
 from plait.models.tiny import random_tokens
 from plait.names import enclosing, leaf, parent
+from plait.parallel.context.apply import ContextParallel
 from plait.parallel.replace import replace_modules
 from plait.parallel.sharding import ParamSpec, Region, local_shards, local_tensor, to_local
 from plait.plan.edits import Edits, Factory
@@ -91,6 +93,14 @@ def _batch(count: int, model: nn.Module, positions: int | None) -> TokenBatch:
     ids = random_tokens(model, mask.shape) * mask
     labels = ids.masked_fill(~mask | (indices < (lengths // 3).clamp(min=1)), NO_TARGET)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def gathers_kv_in_step(number: int) -> bool:
+    return number % 2 == 1
+
+
+def name_algorithm(gathers_kv: bool) -> str:
+    return "all-gathered keys and values" if gathers_kv else "Ulysses"
 
 
 def untrainable_refusal(model: nn.Module, failure: Exception) -> Refusal:
@@ -263,6 +273,21 @@ class EngineUnderTest(Engine):
         self._given, self.is_learning = [step.clipped for step in steps], True
         assert self._optimizer is not None
         vars(self._optimizer)["step"] = partial(self._update, self._optimizer.step)
+
+    @property
+    def exchanges_attention(self) -> bool:
+        return self._mesh.shape.size_of(CONTEXT_AXES) > 1 and self._model.config.context.exchanges_attention
+
+    def set_gathers_kv(self, gathers_kv: bool | None) -> None:
+        """Decide how context ranks run attention, or leave that to the costs."""
+        if isinstance(sharder := self._model.root.token_sharder, ContextParallel):
+            sharder.gathers_kv = gathers_kv
+
+    def step(self, *args: Any, **kwargs: Any) -> Result:
+        """A run picks attention's algorithm for each micro-batch, so the reference's steps take them in turn."""
+        if self._given and self._optimizer:
+            self.set_gathers_kv(gathers_kv_in_step(self._optimizer.updates))
+        return super().step(*args, **kwargs)
 
     def weights(self) -> Regions:
         for spec, shards in local_shards(self.table, self.rank):

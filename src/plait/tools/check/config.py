@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import gcd
 from typing import Any, Self
 
 from plait.config.layout import Layout, tensor_mesh_shape
@@ -50,6 +51,12 @@ class CheckConfig:
         )
 
 
+def with_short_tiles(layout: Layout, tokens: int) -> Layout:
+    """If the layout has tiles, make them short enough to cut a rank's shard of a micro-batch of so many tokens."""
+    shards = layout.context * (layout.tensor if layout.sequence_parallel or tensor_mesh_shape(layout) else 1)
+    return replace(layout, tile_tokens=layout.tile_tokens and min(layout.tile_tokens, max(1, 3 * tokens // 4 // shards)))
+
+
 _TARGET_RANKS = 8
 _MAX_RANKS = 16
 """3D tensor parallel alone takes 8 ranks, and should be checked together with the other axes all the same."""
@@ -61,18 +68,26 @@ def shrink_layout(layout: Layout) -> list[Layout]:
         return [layout]
     small = _smallest(layout)
     if small.ranks > _MAX_RANKS:
-        small = replace(small, data=min(small.data_ranks, 2 * small.expert), replicas=1)
+        small = replace(small, data=min(small.data_ranks, 2 * _data_for_experts(small)), replicas=1)
+    if small.ranks > _MAX_RANKS and layout.context > 1:
+        with_context = replace(small, data=1, context=2, expert=1)
+        with_context = with_context if with_context.ranks <= _MAX_RANKS else replace(with_context, pipeline=1)
+        return [with_context, *shrink_layout(replace(layout, data=layout.data_ranks * layout.context, context=1))]
     return _divided(small) if small.ranks > _MAX_RANKS else [_grown(small, layout)]
 
 
 def _smallest(layout: Layout) -> Layout:
     replicas, expert, shards = min(2, layout.replicas), min(2, layout.expert), min(2, _expert_shards(layout))
+    context = min(2, layout.context)
+    if context == expert == 2 and gcd(layout.context, layout.expert) == 1:  # they have no ranks in common
+        context, expert = (3, 2) if layout.context > 2 else (2, 3)
     depth = min(2, layout.tensor_depth)
     tensor = {"1d": 2, "3d": 8}.get(layout.tensor_mode, 4 * depth)
     return replace(
         layout,
-        data=replicas * shards * expert,
+        data=replicas * shards * expert // gcd(expert, context),
         replicas=replicas,
+        context=context,
         expert=expert,
         tensor=tensor if tensor <= layout.tensor else min(depth, layout.tensor),
         tensor_depth=depth,
@@ -80,24 +95,33 @@ def _smallest(layout: Layout) -> Layout:
     )
 
 
+def _data_for_experts(layout: Layout) -> int:
+    """Return how many data ranks hold different experts. Context ranks give the other expert ranks."""
+    return layout.expert // gcd(layout.expert, layout.context)
+
+
 def _expert_shards(layout: Layout) -> int:
     """Return how many data ranks of one replica have the same experts."""
-    return layout.data_ranks // layout.replicas // layout.expert
+    return layout.data_ranks // layout.replicas // _data_for_experts(layout)
 
 
 def _grown(small: Layout, layout: Layout) -> Layout:
-    """Give the spare ranks to the tensor axis first, since heads divide differently for each number of them."""
+    """Give the spare ranks to the tensor and context axes first, since heads divide differently for each number of them."""
 
     def larger(size: int, most: int) -> int:
         return min(most, max(size, _TARGET_RANKS * size // small.ranks))
 
     if not tensor_mesh_shape(layout):
         small = replace(small, tensor=larger(small.tensor, layout.tensor))
+    if small.expert == 1:
+        small = replace(small, context=larger(small.context, layout.context))
     small = replace(small, pipeline=larger(small.pipeline, layout.pipeline))
     expert = larger(small.expert, layout.expert)
-    small = replace(small, data=small.data_ranks // small.expert * expert, expert=expert)
+    for_experts = expert // gcd(expert, small.context)
+    small = replace(small, data=small.data_ranks // _data_for_experts(small) * for_experts, expert=expert)
     if small.replicas == 1:
-        small = replace(small, data=expert * larger(_expert_shards(small), layout.data_ranks // layout.expert))
+        shards = larger(_expert_shards(small), layout.data_ranks // _data_for_experts(layout))
+        small = replace(small, data=for_experts * shards)
     return small
 
 

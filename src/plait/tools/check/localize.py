@@ -16,6 +16,7 @@ from torch import nn
 
 from plait import compat
 from plait.distributed.comm import with_adjoint
+from plait.distributed.mesh import CONTEXT_AXES, ByAxis
 from plait.names import enclosing, parent
 from plait.tools.check.verdict import Difference, Direction
 
@@ -64,6 +65,27 @@ class Trace:
 
 
 Values = Mapping[TracePoint, Mapping[int, torch.Tensor]]
+
+
+def summed_over_context(ranks: Sequence[tuple[ByAxis, Values]]) -> list[tuple[ByAxis, Values]]:
+    """Return a made-up rank with the sums of each context group. On whole rows, each rank has a term of a gradient."""
+    groups: dict[ByAxis, list[Values]] = {}
+    for coordinate, values in ranks:
+        groups.setdefault(coordinate.replace(**dict.fromkeys(CONTEXT_AXES, -1)), []).append(values)
+    return [
+        (coordinate, {point: _sum_by_call(group, point) for point in group[0]})
+        for coordinate, group in groups.items()
+        if group[1:]
+    ]
+
+
+def _sum_by_call(group: Sequence[Values], point: TracePoint) -> dict[int, torch.Tensor]:
+    sums = {}
+    for call, tensor in group[0].get(point, {}).items():
+        terms = [rank[point][call] for rank in group[1:] if call in rank.get(point, {})]
+        if terms and all(term.shape == tensor.shape for term in terms):
+            sums[call] = sum(terms, tensor)
+    return sums
 
 
 class Match(Enum):
@@ -133,11 +155,7 @@ class Localizer:
         return [tensor for tensor in kept if tensor.numel()]
 
     def _sums(self, point: TracePoint) -> Iterable[torch.Tensor]:
-        for first, *others in self.groups:
-            for call, tensor in first.get(point, {}).items():
-                terms = [rank[point][call] for rank in others if call in rank.get(point, {})]
-                if terms and all(term.shape == tensor.shape for term in terms):
-                    yield sum(terms, tensor)
+        return (total for group in self.groups for total in _sum_by_call(group, point).values())
 
     def _contains(self, own: list[torch.Tensor], wanted: list[torch.Tensor]) -> bool:
         if not own:

@@ -24,6 +24,7 @@ from plait.models.moe import find_moe_layers
 from plait.models.structure import find_layers
 from plait.models.tiny import short_chunks, silence_transformers
 from plait.names import leaf, parent
+from plait.parallel.context.apply import ContextSplit
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Factory, Replace, SplitPoint
 from plait.plan.plan import Plan, edits, of_kind
 from plait.resolve.auto_layout import choose_precision
@@ -37,20 +38,25 @@ from plait.tools.check.compare import (
     TensorError,
     compare_quantized,
     compare_tensors,
+    gathers_kv_in_step,
     make_batches,
     max_error,
+    name_algorithm,
     relative_error,
     untrainable_refusal,
 )
-from plait.tools.check.config import CheckConfig
+from plait.tools.check.config import CheckConfig, with_short_tiles
 from plait.tools.check.export import loss_in_peft, read_export
-from plait.tools.check.localize import Localizer, Trace
+from plait.tools.check.localize import Localizer, Trace, summed_over_context
 from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel
 from plait.tools.check.optimizers import make_check_optimizer
 from plait.tools.check.quantized import missing_whole_blocks
 from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, Verdict
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.param_groups import Names
+
+_CHOSEN = ("zero", "recompute", "tile_tokens", "offload_activations")
+"""The tiny model gets what has been chosen for the full one."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,11 @@ class PreparedCheck:
         reference = Reference(self.setup.tiny, self.setup.precision, self.kept, self.optimizer)
         reference.model.train(self.setup.has_dropout)
         return reference
+
+
+def with_check_sizes(layout: Layout) -> Layout:
+    """Return the layout with micro-batches and tiles of which the check's short rows make several."""
+    return with_short_tiles(replace(layout, micro_batch_tokens=SHORT_MICRO_BATCH), SHORT_MICRO_BATCH // 2)
 
 
 def compute_on_rank0(work: Callable[[], Any]) -> Any:
@@ -119,7 +130,7 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
     """Rank 0 resolves the full model, makes the tiny one and trains the reference, while the others wait."""
     full, chosen = open_full_model(config, *run_on_rank0("check", lambda: device_of_run(config)))
     optimizer = make_check_optimizer(config.optimizer, names_for_groups(config, full))
-    layout = replace(shrunken, zero=chosen.zero, recompute=chosen.recompute, micro_batch_tokens=SHORT_MICRO_BATCH)
+    layout = with_check_sizes(replace(shrunken, **{key: getattr(chosen, key) for key in _CHOSEN}))
     plan, user_edits, kept = edited_plan(config, full, layout, "cpu")
 
     def set_up() -> tuple[CheckSetup, list[str], Refusal | None]:
@@ -179,7 +190,8 @@ def describe_check(
     if full.dry_run and (reason := full.dry_run.unread_reason):
         length = full.dry_run.inputs.lengths.block_size
         remarks.append(f"The layout is chosen for rows of {length:,} tokens, since the data isn't read: {reason}")
-    chosen = " and ".join(f"layout.{key}" for key in ("zero", "recompute") if getattr(wanted, key) is None)
+    keys = [key for key in _CHOSEN if key in ("zero", "recompute") or getattr(layout, key)]
+    chosen = " and ".join(f"layout.{key}" for key in keys if getattr(wanted, key) is None)
     if chosen and not config.is_on_device:
         remarks.append(f"This machine's memory has decided {chosen}. For another, paste what `plait plan` prints.")
     if config.objective != "sft":
@@ -202,7 +214,20 @@ def describe_check(
             f"{fewest_experts(reference.model)} experts on {layout.expert} ranks "
             f"stand for {fewest_experts(model)} on {wanted.expert}."
         )
+    if layout.context > 1:
+        remarks.append(_describe_context(setup.probe.context))
+    if layout.tile_tokens and setup.probe.tiled:
+        remarks.append(
+            f"Tiles of {layout.tile_tokens:,} tokens stand for the run's of {full.layout.tile_tokens:,}, "
+            f"in {list_some(sorted(setup.probe.tiled))}."
+        )
     return remarks + _describe_quantization(full, setup.tiny, reference) + setup.probe.warnings
+
+
+def _describe_context(split: ContextSplit) -> str:
+    shard = f"Context ranks shard the tokens {'from the input on' if split.shards_inputs else 'inside the blocks'}."
+    both = " Attention is checked both by Ulysses and with all-gathered keys and values."
+    return shard + both * split.exchanges_attention
 
 
 def _describe_quantization(full: FullModel, tiny: TinyModel, reference: Reference) -> list[str]:
@@ -301,6 +326,13 @@ class Check:
         return difference
 
     def _step(self, engine: EngineUnderTest, number: int) -> Difference | None:
+        difference = self._step_difference(engine, number)
+        if not (difference and difference.direction and engine.exchanges_attention):
+            return difference
+        algorithm = name_algorithm(gathers_kv_in_step(number))
+        return replace(difference, what=f"{difference.what}. In this step attention ran with {algorithm}")
+
+    def _step_difference(self, engine: EngineUnderTest, number: int) -> Difference | None:
         expected, result = self._prepared.steps[number], engine.step(self._setup.batches[number])
         gradients = compare_tensors(engine.gradients(result), expected.gradients, engine.experts)
         weights = compare_tensors(engine.weights(), expected.weights, engine.experts)
@@ -383,7 +415,7 @@ class Check:
 
         def locate() -> Difference | None:
             groups: dict[object, list[Any]] = {}
-            for coordinate, values in ranks:
+            for coordinate, values in ranks + (summed_over_context(ranks) if direction == "backward" else []):
                 groups.setdefault(coordinate.replace(tensor=0), []).append(values)
             synced = [
                 name

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from plait.data.packing import TokenMicroBatcher
 from plait.distributed.comm import Group
+from plait.distributed.mesh import CONTEXT_AXES, EXPERT_AXES
 from plait.distributed.sync import all_gather_call, reporting_lost_ranks, run_on_all, run_on_rank0
 from plait.engine.loss import Result
 from plait.engine.optim.factories import OptimizerFactory
@@ -61,7 +62,13 @@ def with_own_files(tiny: TinyModel, folder: Path) -> TinyModel:
     return replace(tiny, model=moved(tiny.model), adapter=moved(tiny.adapter), quantized=base)
 
 
-_AXES = {"dp_shard": "data ranks", "dp_replicate": "replicas", "expert": "expert ranks", "tensor": "tensor ranks"}
+_AXES = {
+    "data ranks": ("dp_shard",),
+    "replicas": ("dp_replicate",),
+    "expert ranks": EXPERT_AXES,
+    "context ranks": CONTEXT_AXES,
+    "tensor ranks": ("tensor",),
+}
 
 
 class DeviceEngineUnderTest(EngineUnderTest):
@@ -75,7 +82,7 @@ class DeviceEngineUnderTest(EngineUnderTest):
 
     @property
     def groups(self) -> dict[str, Group]:
-        return {name: self._mesh.group(axis) for axis, name in _AXES.items()}
+        return {name: self._mesh.group(*axes) for name, axes in _AXES.items()}
 
     def full_step(self, batch: TokenBatch, tokens: int | None = None) -> Result:
         """Step in micro-batches of at most `tokens`. As in a run, fp16's loss scale falls until it goes through."""
@@ -121,7 +128,7 @@ def wrong_collective(groups: Mapping[str, Group], device: torch.device) -> str |
             "reduce-scatter": (group.reduce_scatter(own), total[group.rank]),
             "all-gather": (group.all_gather(own[0]), (1 + ranks[:, None]) * pattern[0]),
         }
-        if name == _AXES["expert"]:
+        if _AXES.get(name) in (EXPERT_AXES, CONTEXT_AXES):
             sizes = (1 + (ranks + group.rank) % 3).tolist()  # two ranks send each other as many rows, and not all alike
             peers = ranks.repeat_interleave(torch.tensor(sizes))
             received = group.all_to_all(own[peers.to(device)], sizes, sizes)

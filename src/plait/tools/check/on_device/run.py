@@ -1,7 +1,7 @@
 """What each rank does in a check on the device: one update, the steps that are compared, and a report of fast paths."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -21,12 +21,12 @@ from plait.plan.edits import Edits
 from plait.resolve.auto_layout import PRECISIONS, choose_precision
 from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec
-from plait.tools.check.compare import CheckSetup, TokenBatch, compare_quantized, make_batches
-from plait.tools.check.config import CheckConfig
+from plait.tools.check.compare import CheckSetup, TokenBatch, compare_quantized, make_batches, name_algorithm
+from plait.tools.check.config import CheckConfig, with_short_tiles
 from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, find_dropout_settings
 from plait.tools.check.on_device.compare import MULTIPLE, Baseline, Comparison, Deviation, Expected
 from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast, with_own_files, wrong_collective
-from plait.tools.check.on_device.tiny_model import HeadCounts, long_batches, make_wide_tiny_model
+from plait.tools.check.on_device.tiny_model import HeadCounts, largest_micro_batch, long_batches, make_wide_tiny_model
 from plait.tools.check.optimizers import make_check_optimizer
 from plait.tools.check.run import (
     compute_on_rank0,
@@ -166,7 +166,7 @@ def prepare(config: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edi
         run_has_dropout = workload.has_dropout and model_has_dropout
         needs = full.required_modules(plan, layout, user_edits)
         block = full.quantization.type.block_size if full.quantization and full.quantization.type.bits == 4 else 1
-        small = make_wide_tiny_model(model, needs, layout.tensor, is_varlen, run_has_dropout, layout.expert, block)
+        small = make_wide_tiny_model(model, needs, layout.tensor, is_varlen, run_has_dropout, layout.expert, block, layout.context)
         tiny = TinyModel.of(full, small.model, folder, run_has_dropout, device)
         limit = min(filter(None, [longest, found.max_positions, small.longest_row]), default=None)
         short, first = make_batches(layout, small.model, limit)
@@ -175,9 +175,11 @@ def prepare(config: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edi
             baseline.train(True)
             is_training = workload.has_dropout and not run_has_dropout and baseline.exact.repeats_itself(first)
             baseline.train(is_training)
-        rows = long_batches(small.model, layout.data_ranks, limit, is_varlen)
+        shards = layout.context * (2 if layout.tile_tokens else 1) if device.type == "cuda" else 1
+        rows = long_batches(small.model, layout.data_ranks, limit, is_varlen, shards)
+        tiled = with_short_tiles(layout, largest_micro_batch(rows, layout, found.execution.packing, small.model))
         setup = CheckSetup(
-            tiny, layout, found, precision, is_training, rows, "cuda" if device.type == "cuda" else "cpu"
+            tiny, tiled, found, precision, is_training, rows, "cuda" if device.type == "cuda" else "cpu"
         )
         about, *remarks = describe_check(config, full, plan, setup, baseline.exact)
         remarks = [about, _describe_devices(config, setup, names), _describe_limits(setup, baseline), *remarks]
@@ -231,6 +233,7 @@ _MOST_STOCK_ERROR = {"bf16": 0.1, "fp16": 0.02, "fp32": 0.02, "fp64": 0.02}
 class _ComparedStep(NamedTuple):
     batch: TokenBatch
     tokens: int | None
+    gathers_kv: bool | None
     """The tokens of a micro-batch, if they are fewer than the run's."""
     expected: Expected
     difference: Difference | None
@@ -274,7 +277,8 @@ class _DeviceCheck:
             compute_on_rank0(lambda: self._baseline.follow(weights))
             # All steps run, even after a difference, since each reaches other fast paths.
             steps = [*((batch, None) for batch in setup.batches), (prepared.short, SHORT_MICRO_BATCH)]
-            compared = [self._compared(engine, batch, tokens) for batch, tokens in steps]
+            algorithms = (False, True) if engine.exchanges_attention else (None,)
+            compared = [step for batch, tokens in steps for step in self._compared(engine, batch, tokens, algorithms)]
             difference = next(filter(None, (self._difference(engine, step) for step in compared)), difference)
         # A few lost rows among thousands stay within the limits of 16 bits.
         if not difference and (collective := wrong_collective(engine.groups, engine.device)):
@@ -312,13 +316,17 @@ class _DeviceCheck:
         is_finite = not any(result.skipped for result in results)
         return None if is_finite else Difference("with dropout, the loss or the gradients aren't finite")
 
-    def _compared(self, engine: DeviceEngineUnderTest, batch: TokenBatch, tokens: int | None) -> _ComparedStep:
-        result = engine.full_step(batch, tokens)
-        expected = broadcast(compute_on_rank0(lambda: self._baseline.expect(batch, engine.loss_scale)))
-        comparison = Comparison.of(engine, result, expected)
-        for what, new in comparison.rows.items():
-            self._worst[what] = max(self._worst.get(what, new), new, key=lambda each: each.fraction_of_limit)
-        return _ComparedStep(batch, tokens, expected, comparison.difference)
+    def _compared(self, engine: DeviceEngineUnderTest, batch: TokenBatch, tokens: int | None, algorithms: Iterable[bool | None]) -> Iterator[_ComparedStep]:
+        """Compare a step for each value of `gathers_kv` among `algorithms`."""
+        expected = None
+        for gathers_kv in algorithms:
+            engine.set_gathers_kv(gathers_kv)
+            result = engine.full_step(batch, tokens)
+            expected = expected or broadcast(compute_on_rank0(lambda: self._baseline.expect(batch, engine.loss_scale)))
+            comparison = Comparison.of(engine, result, expected)
+            for what, new in comparison.rows.items():
+                self._worst[what] = max(self._worst.get(what, new), new, key=lambda each: each.fraction_of_limit)
+            yield _ComparedStep(batch, tokens, gathers_kv, expected, comparison.difference)
 
     def _difference(self, engine: DeviceEngineUnderTest, step: _ComparedStep) -> Difference | None:
         precision, stock = self._setup.precision, step.expected.norm.stock
@@ -339,6 +347,7 @@ class _DeviceCheck:
 
         if collective := wrong_collective(engine.groups, engine.device):
             return f"On known numbers, {collective} goes wrong too"
+        engine.set_gathers_kv(step.gathers_kv)
         if agrees():
             return "A repeat of the step agrees, so the fault comes and goes"
         ran = set().union(*all_gather_call("check", lambda: self._record.ran))
@@ -346,4 +355,7 @@ class _DeviceCheck:
             with fast_paths.disabled(path):
                 if agrees():
                     return f"Without {name_of(path)} all agrees"
-        return None
+        if step.gathers_kv is None:
+            return None
+        engine.set_gathers_kv(not step.gathers_kv)
+        return f"With {name_algorithm(not step.gathers_kv)} for attention all agrees" if agrees() else None

@@ -16,12 +16,15 @@ import torch
 from torch import nn
 
 from plait import seeds
-from plait.data.batch import NO_TARGET
+from plait.config.layout import Layout
+from plait.data.batch import NO_TARGET, Batch, InputLimits
+from plait.data.packing import Packing, PackingMode
 from plait.errors import Refusal
 from plait.kernels.flash import MIN_SAVED_SEQLEN
 from plait.kernels.fused_attention import CUDNN_MULTIPLE
 from plait.models import linear, tiny
 from plait.models.experts import fewest_experts
+from plait.models.positions import rotary_threshold
 from plait.models.structure import find_layers, vocabulary_size
 from plait.models.tiny import VOCABULARY, random_tokens
 from plait.names import enclosing
@@ -77,6 +80,7 @@ def make_wide_tiny_model(
     keeps_dropout: bool,
     expert_ranks: int = 1,
     block: int = 1,
+    context_ranks: int = 1,
 ) -> WideTinyModel:
     """Keep the real head width only for varlen attention, since no other kernel of plait's depends on it.
 
@@ -94,7 +98,7 @@ def make_wide_tiny_model(
         except Refusal:
             return None
 
-    for source, heads, hidden in _with_real_heads(model, tensor_ranks, block) if is_varlen else ():
+    for source, heads, hidden in _with_real_heads(model, tensor_ranks * context_ranks, block) if is_varlen else ():
         found = attempt(source, partial(_size_with_real_heads, _text(model).hidden_size, hidden, heads))
         if found is not None and _head_widths(found).items() <= _head_widths(model).items():
             return WideTinyModel(found, HeadCounts(heads, find_layers(found)))
@@ -105,7 +109,7 @@ def make_wide_tiny_model(
     return WideTinyModel(usual, shortfall="the model's heads, vocabulary or positions", longest_row=tiny.POSITIONS - 4)
 
 
-def _with_real_heads(model: Any, tensor_ranks: int, block: int) -> Iterator[tuple[Any, dict[int, int], int]]:
+def _with_real_heads(model: Any, ranks: int, block: int) -> Iterator[tuple[Any, dict[int, int], int]]:
     """Yield the options to try: a model to shrink, the tiny model's head counts, and its hidden size."""
     settings = vars(config := _text(model))
     queries = getattr(config, "num_attention_heads", None)
@@ -116,7 +120,7 @@ def _with_real_heads(model: Any, tensor_ranks: int, block: int) -> Iterator[tupl
     with_head_dim = copy.copy(model)
     with_head_dim.config = copy.deepcopy(model.config)
     vars(_text(with_head_dim))["head_dim"] = width  # many models read it, although their configs don't have it
-    for heads in (_fewer_heads(queries, keys, tensor_ranks), {queries: queries}):
+    for heads in (_fewer_heads(queries, keys, ranks), {queries: queries}):
         if _head_widths(model):  # or nothing would show that the model has ignored it
             step = lcm(8 * heads[queries], 1 if config.hidden_size % block else block)
             yield with_head_dim, heads, step * -(-_HIDDEN // step)
@@ -124,7 +128,7 @@ def _with_real_heads(model: Any, tensor_ranks: int, block: int) -> Iterator[tupl
 
 
 def _fewer_heads(queries: int, keys: int, ranks: int) -> dict[int, int]:
-    """Heads that tensor ranks divide unevenly, or share, still are so."""
+    """Heads that tensor and context ranks divide unevenly, or share, still are so."""
     small_keys = min(keys, max(2, ranks + keys % ranks))
     group = queries // keys if keys % ranks else min(2, queries // keys)
     return {keys: small_keys, queries: small_keys * group}
@@ -191,16 +195,27 @@ _TARGETS = 64
 """A data rank has this many. Each costs a matmul with the whole vocabulary, and gives earlier tokens a gradient."""
 
 
-def long_batches(small: Any, data_ranks: int, longest: int | None, is_varlen: bool) -> list[TokenBatch]:
-    """Make one batch of ragged rows and one of even rows. Only varlen attention has fast paths that need long rows."""
+def long_batches(small: Any, data_ranks: int, longest: int | None, is_varlen: bool, shards: int = 1) -> list[TokenBatch]:
+    """Make one batch of ragged rows and one of even rows. Only varlen attention has fast paths that need long rows.
+
+    There are enough tokens for each of the `shards` into which context ranks and tiles cut them.
+    """
     longest = max(2, min(longest or _LONG, _LONG if is_varlen else CUDNN_MULTIPLE))
-    tokens = MIN_SAVED_SEQLEN if is_varlen else CUDNN_MULTIPLE  # which is enough for a block to be compiled, too
+    tokens = MIN_SAVED_SEQLEN * shards if is_varlen else CUDNN_MULTIPLE  # enough for a block to be compiled, too
     ragged = [longest, *(min(length, longest) for length in _SHORTER)]
     while sum(ragged) < tokens:
         ragged.append(longest)
     even = [CUDNN_MULTIPLE] * (tokens // CUDNN_MULTIPLE) if is_varlen and longest >= CUDNN_MULTIPLE else []
     with seeds.keyed("check", "long"):
         return [_batch(small, lengths, data_ranks) for lengths in (ragged, even) if lengths]
+
+
+def largest_micro_batch(batches: list[TokenBatch], layout: Layout, mode: PackingMode, small: Any) -> int:
+    """Count the tokens of the largest forward pass that these batches make."""
+    assert layout.micro_batch_tokens
+    packing = Packing(mode, layout.micro_batch_tokens, rotary_threshold(small.config))
+    shares = (packing.split(Batch(own, InputLimits(vocabulary_size(small))), layout.data_ranks)[0] for own in batches)
+    return max(group.tokens for share in shares for group in packing.micro_batches(share))
 
 
 def _batch(small: Any, each_ranks: list[int], data_ranks: int) -> TokenBatch:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import plait
 
-ZERO, TENSOR, EXPERT = "ZeRO-3", "tensor 2", "expert 2"
+ZERO, TENSOR, EXPERT, CONTEXT = "ZeRO-3", "tensor 2", "expert 2", "context 2"
+SHARDED, GATHERED = "sharded", "gathered"
 LAYOUTS = {
     ZERO: plait.Layout(data=2, zero=3, recompute=0),
     TENSOR: plait.Layout(data=1, tensor=2, zero=0, recompute=0),
     "pipeline 2": plait.Layout(data=1, pipeline=2, zero=0, recompute=0),
     EXPERT: plait.Layout(data=2, expert=2, zero=3, recompute=0),
+    CONTEXT: plait.Layout(data=1, context=2, zero=3, recompute=0, tile_tokens=1024),
 }
 BF16, EXPORT, ADAPTER, QLORA = "bf16", "export", "adapter", "QLoRA"
 COLUMNS = [*LAYOUTS, BF16, EXPORT, ADAPTER, QLORA]
@@ -22,12 +24,14 @@ class Cell(NamedTuple):
     verdict: str
     """It is right, refused or unproven; or in capitals, which fails the census, wrong or crashed."""
     note: str = ""
-    split: int | None = None
+    split: int | str | None = None
+    """The percentage of weights that are split, or under context parallel whether tokens are sharded or gathered."""
     worst_error: float = 0.0
     """It isn't saved, since it changes with every machine."""
 
     def __str__(self):
-        return self.verdict + (f", {self.split}% split" if self.split is not None else "")
+        split = f"{self.split}% split" if isinstance(self.split, int) else self.split
+        return ", ".join(filter(None, [self.verdict, split]))
 
 
 DENSE = Cell("-")

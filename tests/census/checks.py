@@ -31,7 +31,7 @@ from plait.resolve.model import ModelSpec, open_model
 from plait.resolve.plan import default_plan
 from plait.tools.check.compare import CheckSetup
 from plait.tools.check.config import CheckConfig
-from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, make_check_model, save_adapter
+from plait.tools.check.models import TinyModel, make_check_model, save_adapter
 from plait.tools.check.on_device.compare import Baseline, Comparison
 from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast
 from plait.tools.check.optimizers import make_check_optimizer
@@ -44,10 +44,11 @@ from plait.tools.check.run import (
     open_full_model,
     quiet_check,
     train_reference,
+    with_check_sizes,
 )
 from plait.training import inputs
 from plait.training.recipes import read_recipe
-from tests.census.cells import ADAPTER, BF16, EXPERT, EXPORT, LAYOUTS, QLORA, TENSOR, ZERO, Cell
+from tests.census.cells import ADAPTER, BF16, EXPERT, EXPORT, GATHERED, LAYOUTS, QLORA, SHARDED, TENSOR, ZERO, Cell
 
 MOST_STOCK_ERROR = 0.1
 """Beyond this error of the stock model's own gradient in bf16, agreeing with it proves little."""
@@ -134,13 +135,15 @@ class _Checks:
         return _on_rank0(lambda: not is_mixture(full.model))
 
     def _probe(self, column):
-        """Return the layout, the probe's result, and the percentage of weights that tensor or expert ranks split."""
-        full, layout = self._full, replace(LAYOUTS[column], micro_batch_tokens=SHORT_MICRO_BATCH)
+        """Return the layout, the probe's result, and the cell's `split`."""
+        full, layout = self._full, with_check_sizes(LAYOUTS[column])
 
         def probe():
             full.layout = full.choose_layout(LAYOUTS[column])
             plan = default_plan(full.model, layout, "cpu")
             result, _ = full.probe(plan, layout)
+            if layout.context > 1:
+                return layout, result, GATHERED if result.context.gathered else SHARDED
             if layout.tensor > 1:
                 return layout, result, round(100 * full.sharded_fraction(plan, result))
             return layout, result, round(100 * full.expert_fraction()) if layout.expert > 1 else None
@@ -180,11 +183,13 @@ class _Checks:
         return replace(prepared, setup=replace(prepared.setup, layout=layout, probe=result))
 
     def _check_layout(self, column):
-        split, prepared = self._probe(column)[2], self._prepared
+        (_, result, split), prepared = self._probe(column), self._prepared
         check = Check(self._under(prepared, column), self._folder / column)
         difference = check.run()
         is_narrow = prepared.setup.precision != "fp64"
         note = "The stock model doesn't run in fp64, so it is checked in fp32." * is_narrow
+        if split == GATHERED:
+            note = f"Context ranks gather the tokens for {', '.join(sorted(result.context.gathered))}. {note}".strip()
         self._cells[column] = _judge(check, difference, note, split)
         if column == ZERO:
             self._cells[EXPORT] = _judge_export(check, difference, prepared.setup.tiny)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.census.cells import COLUMNS, DENSE, EXPERT
+from tests.census.cells import COLUMNS, CONTEXT, DENSE, EXPERT, SHARDED
 from tests.census.configs import AS_MIXTURES, COMPLETIONS, GROUPS, SHORTENED
 
 PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
@@ -25,6 +25,7 @@ text. Your own config may give a different result, so check it too.
 | --- | --- |
 | ZeRO-3, tensor 2, pipeline 2 | two steps, a resume and an export give the numbers of one process in fp64 |
 | expert 2 | the same, with the experts spread over both ranks. A dense type has a dash, and isn't counted |
+| context 2 | the same, with each row's tokens spread over both ranks, and with MLPs and norms in tiles |
 | bf16 | a step under ZeRO-3 errs [at most 3 times as much](checking.md#tolerances) as the stock model in bf16 |
 | export | it has the source's class, keys and untrained tensors, and transformers reads the trained weights from it |
 | adapter | after a step with LoRA under ZeRO-3, the exported adapter gives the expected loss in stock peft |
@@ -32,8 +33,10 @@ text. Your own config may give a different result, so check it too.
 
 In bf16 every token goes to every expert, since rounding would change the routing. A cell is *unproven* where the stock
 model gives nothing to compare with. The share that is *split* is that of the blocks' weights. The rest is replicated on
-each tensor-parallel rank, or sharded by ZeRO-3 over the expert ranks. A causal type that can't be shrunk to a tiny
-model may still train under ZeRO, [without the fast paths](models.md#limits).
+each tensor-parallel rank, or sharded by ZeRO-3 over the expert ranks. Under context parallel a type is *sharded* if
+its blocks work only on a rank's own tokens, and *gathered* if some module in them needs whole rows, which saves little
+there. A causal type that can't be shrunk to a tiny model may still train under ZeRO,
+[without the fast paths](models.md#limits).
 
 Sizes that a default config leaves unset are filled in, encoders get `is_decoder`, and `layerdrop` and `rescale_every`
 are off. The default configs of these types lack more, or don't run in stock transformers, and get the further settings
@@ -50,7 +53,10 @@ def summary(rows):
             continue
         counts = Counter(cell.verdict for cell in cells)
         right = f"{counts['right']} ({counts['right'] / len(cells):.0%})"
-        if column != EXPERT and (split := sum((cell.split or 0) >= REALLY_SPLIT for cell in cells)):
+        if column == CONTEXT:
+            sharded = sum(cell.split == SHARDED for cell in cells)
+            right += f"; {sharded} ({sharded / len(cells):.0%}) {SHARDED}"
+        elif column != EXPERT and (split := sum((cell.split or 0) >= REALLY_SPLIT for cell in cells)):
             right += f"; {split} ({split / len(cells):.0%}) with {REALLY_SPLIT}% or more of their blocks' weights split"
         failed = counts["WRONG"] + counts["CRASHED"]
         lines.append(f"| {column} | {right} | {counts['refused']} | {counts['unproven']} | {failed} |")

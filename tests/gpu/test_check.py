@@ -224,3 +224,11 @@ def test_a_layout_with_more_ranks_than_gpus_is_refused(tmp_path):
     done = command("check", f"model.name={saved(tmp_path)}", f"layout.data={GPUS + 8}", "--on-device")
     assert done.exit_code == 2
     assert f"needs {GPUS + 8} GPU(s) on this machine" in done.stderr
+
+
+def test_long_rows_keep_their_fast_paths_on_context_ranks_in_tiles(tmp_path):
+    layout = Layout(data=1, context=2, recompute=1, tile_tokens=4096, offload_activations=True)
+    verdict = plait.check(saved(tmp_path, **COMPILED), layout=layout, on_device=True)
+    assert verdict, verdict
+    assert "stand for the run's of 4,096" in str(verdict)
+    assert not {"flash_attention", "compile", "kept_attention"} & off_in(verdict).keys(), verdict

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.census.cells import COLUMNS, EXPERT, load_rows
+from tests.census.cells import COLUMNS, CONTEXT, EXPERT, load_rows
 from tests.census.page import PAGE, format_rows
 from tests.census.runner import row_of
 
@@ -12,6 +12,7 @@ def test_a_wrapper_is_right_in_every_column():
     row = row_of("paligemma", COLUMNS)
     assert {column: cell.verdict for column, cell in row.items()} == dict.fromkeys(COLUMNS, "right") | {EXPERT: "-"}
     assert row["tensor 2"].split == 100
+    assert str(row[CONTEXT]) == "right, sharded"
     assert 0 < row["bf16"].worst_error < 1
 
 

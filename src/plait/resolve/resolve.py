@@ -111,12 +111,15 @@ class Resolver:
     def make_plan(self, layout: Layout) -> Plan:
         """Return the built-in plan, as the user's function has edited it."""
         plan = self._edited_plan(layout)
+        self.refuse_offload_without_recompute(plan, layout)
+        return plan
+
+    def refuse_offload_without_recompute(self, plan: Plan, layout: Layout) -> None:
         if layout.offload_activations and self.stats.workload.trains and not recomputed(plan):
             raise Refusal(
                 "layout.offload_activations=true moves what recomputed blocks save, and no block is recomputed. "
                 "Set layout.recompute=1, or layout.offload_activations=false."
             )
-        return plan
 
     def _edited_plan(self, layout: Layout) -> Plan:
         plan = default_plan(self.hf_model, layout, self.device.type)

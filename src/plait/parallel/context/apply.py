@@ -47,6 +47,12 @@ class ContextSplit:
         return self.shards_inputs or self.attends_on_shards
 
 
+def _outermost(module: nn.Module, classes: frozenset[str]) -> list[nn.Module]:
+    if type(module).__name__ in classes:
+        return [module]
+    return [found for child in module.children() for found in _outermost(child, classes)]
+
+
 class ContextParallel(TokenSharder):
     """Its hooks lie inside tensor parallel's on a gathered module, and around them on a block."""
 
@@ -56,10 +62,8 @@ class ContextParallel(TokenSharder):
         """If it is set, it decides attention's algorithm in place of the costs. `plait check` tries both."""
         self._shard: ContextShard | None = None
         """It is `None` while the model generates, when each rank has whole rows."""
-        for block in blocks.values():
-            for module in block.modules():
-                if type(module).__name__ in split.gathered:
-                    self._gather_for(module)
+        for module in {own for block in blocks.values() for own in _outermost(block, split.gathered)}:
+            self._gather_for(module)
         if not split.shards_inputs:
             self._shard_blocks(blocks)
         elif rotary_threshold(model.config):
@@ -68,7 +72,9 @@ class ContextParallel(TokenSharder):
                     self._show_longest_position(module)
 
     def shard(self, micro_batch: MicroBatch) -> ContextShard:
-        return ContextShard(micro_batch, self._group, self._split.shards_inputs, self._split.exchanges_attention, self.gathers_kv)
+        return ContextShard(
+            micro_batch, self._group, self._split.shards_inputs, self._split.exchanges_attention, self.gathers_kv
+        )
 
     @contextmanager
     def activate(self, shard: Any) -> Iterator[None]:
@@ -82,6 +88,8 @@ class ContextParallel(TokenSharder):
         hook_input(module, self._all_gather)
         if "residual" in forward_arguments(module):
             hook_input(module, self._all_gather, name="residual")
+        if self._split.shards_inputs and "position_ids" in forward_arguments(module):
+            hook_input(module, partial(self._all_gather, dim=-1), name="position_ids")
         hook_output(module, self._own, prepend=True)
         if mixes_tokens_in_scans(module):
             wrap_forward(module, on_whole_sequences)
@@ -94,6 +102,10 @@ class ContextParallel(TokenSharder):
             for argument in set(roles.PER_TOKEN_ARGUMENTS).intersection(forward_arguments(block)):
                 hook_input(block, self._own, name=argument, prepend=True)
             self._shard_padding_masks(block)
+            for child in block.children():  # a router may pick a token's experts by its id
+                is_sharded = self._split.gathered.isdisjoint(type(module).__name__ for module in child.modules())
+                if is_sharded and "input_ids" in forward_arguments(child):
+                    hook_input(child, partial(self._own, dim=-1), name="input_ids", prepend=True)
         for last in {parent(name): name for name in blocks}.values():
             # The model may give the result its input's shape.
             hook_output(blocks[last], partial(self._all_gather, dim=dim))
@@ -102,12 +114,9 @@ class ContextParallel(TokenSharder):
         """A recurrent layer multiplies its tokens by the `[batch, length]` mask."""
         if type(module).__name__ in self._split.gathered:
             return
-        if any(map(is_depthwise, module.children())) and "attention_mask" in forward_arguments(module):
-            hook_input(
-                module,
-                lambda mask: self._own(mask, dim=1) if mask.ndim == 2 else mask,
-                name="attention_mask",
-            )
+        if any(map(is_depthwise, module.children())):
+            for argument in {"attention_mask", "conv_mask"}.intersection(forward_arguments(module)):
+                hook_input(module, lambda mask: self._own(mask, dim=1) if mask.ndim == 2 else mask, name=argument)
         for child in module.children():
             self._shard_padding_masks(child)
 

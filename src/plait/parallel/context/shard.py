@@ -26,7 +26,14 @@ from plait.parallel.output import ActivationLayout, SelectedTokens, TokenShard
 class ContextShard(TokenShard):
     """With `shards_inputs` the model gets only this rank's ids and positions. Otherwise hooks shard its blocks."""
 
-    def __init__(self, micro_batch: MicroBatch, group: Group, shards_inputs: bool, exchanges_attention: bool, gathers_kv: bool | None) -> None:
+    def __init__(
+        self,
+        micro_batch: MicroBatch,
+        group: Group,
+        shards_inputs: bool,
+        exchanges_attention: bool,
+        gathers_kv: bool | None,
+    ) -> None:
         ids = micro_batch.inputs["input_ids"]
         self.zigzag, self._group, self._shards_inputs = Zigzag(group, ids.shape[1]), group, shards_inputs
         self._device, self._exchanges_attention, self._gathers_kv = ids.device, exchanges_attention, gathers_kv

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from plait.config.layout import Layout
 from plait.data.packing import PackingMode
 from plait.errors import Refusal, list_some
 from plait.kernels.attention import VARLEN_ATTENTION
-from plait.kernels.recurrent.intercept import mixes_tokens_in_scans
+from plait.models.mixer_sizes import is_depthwise
 from plait.parallel.context.apply import ContextSplit
 from plait.parallel.pipeline.stage import StageDeps
 from plait.plan.edits import Edits
@@ -75,14 +77,19 @@ def _candidates(runner: ParityRunner, execution: ExecutionConfig) -> Iterator[Co
     for exchanges_attention in [True, False] if is_varlen else [False]:
         mixing = find_token_mixing(runner, exchanges_attention)
         # Recurrent layers may exchange inside their scans.
-        others = [name for name in mixing.mixers if not mixes_tokens_in_scans(runner.modules[name])]
+        others = [name for name in mixing.mixers if not _is_recurrent(runner.tiny.get_submodule(name))]
         # A mixer may need more than its first input whole, which the module around it then computes.
         outer = [block_child(name, runner.blocks) for name in mixing.mixers]
         for names in (others, mixing.mixers, outer):
-            gathered = frozenset(type(runner.modules[name]).__name__ for name in names)
+            gathered = frozenset(type(runner.tiny.get_submodule(name)).__name__ for name in names)
             if exchanges_attention:
                 yield ContextSplit(True, gathered)
             yield ContextSplit(False, gathered, exchanges_attention, mixing.token_dim)
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    """Attention may have short convolutions too, but inside modules of their own."""
+    return any(map(is_depthwise, module.children()))
 
 
 def _distinct(splits: Iterable[ContextSplit]) -> Iterator[ContextSplit]:

@@ -1,8 +1,7 @@
 """Finding the modules that need whole sequences, by running each again on only some of its tokens."""
 
-import copy
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -47,10 +46,9 @@ class _Call:
 @torch.no_grad()
 def find_token_mixing(runner: ParityRunner, exchanges_attention: bool) -> TokenMixing:
     """With `exchanges_attention`, what goes through transformers' attention interface doesn't count as mixing."""
-    tiny = copy.deepcopy(runner.tiny)
-    compat.set_attention(tiny, VARLEN_ATTENTION if exchanges_attention else "eager")
+    tiny = runner.tiny
     modules = {name: module for name, module in tiny.named_modules() if enclosing(name, runner.blocks)}
-    with force_fp64(runner.dtype), packed_lengths([[_LENGTH]], _attend_to_itself):
+    with force_fp64(runner.dtype), _without_attention(tiny) if exchanges_attention else nullcontext():
         try:
             calls = _record_calls(tiny, modules)
         except Exception as error:  # the trial of the whole model will fail too, and say why
@@ -64,6 +62,16 @@ def find_token_mixing(runner: ParityRunner, exchanges_attention: bool) -> TokenM
                 mixers = [own for own in mixers if own not in inner] + [name]
     shapes = [compat.tensors_in(calls[name].inputs)[0].shape for name in runner.blocks if name in calls]
     return TokenMixing(mixers, next((own.index(_LENGTH) - len(own) for own in shapes if _LENGTH in own), -2))
+
+
+@contextmanager
+def _without_attention(tiny: nn.Module) -> Iterator[None]:
+    compat.set_attention(tiny, VARLEN_ATTENTION)
+    try:
+        with packed_lengths([[_LENGTH]], _attend_to_itself):
+            yield
+    finally:
+        compat.set_attention(tiny, "eager")
 
 
 def _attend_to_itself(attention: Any, qkv_BSHD: list[Tensor], sinks: Tensor | None) -> Tensor:

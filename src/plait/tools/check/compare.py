@@ -39,6 +39,7 @@ from plait.plan.edits import Edits, Factory
 from plait.plan.plan import copy_edits, set_tp_regions
 from plait.resolve.auto_layout import PRECISIONS
 from plait.resolve.memory.workload import Workload
+from plait.resolve.plan import default_plan
 from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec, Resolved, Resolver
 from plait.tools.check.models import TinyModel, cast, hf_name, parameter_adapters
@@ -239,7 +240,7 @@ def _resolve_tiny_model(config: EngineConfig, setup: CheckSetup, user_edits: Edi
     resolver = Resolver(config.model_spec(), Workload(has_dropout=setup.has_dropout), device, collective=True)
     if (base := setup.tiny.quantized) and not base.checkpoint:
         resolver.source.quantization = base.quantization
-    plan, present = resolver.make_plan(setup.layout), dict(resolver.hf_model.named_modules())
+    plan, present = default_plan(resolver.hf_model, setup.layout, setup.device), dict(resolver.hf_model.named_modules())
     copy_edits(user_edits, plan)
     regions = [region for region in setup.probe.tensor.regions if region.scope[0] in present]
     set_tp_regions(plan, regions)

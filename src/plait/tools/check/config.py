@@ -54,7 +54,9 @@ class CheckConfig:
 def with_short_tiles(layout: Layout, tokens: int) -> Layout:
     """If the layout has tiles, make them short enough to cut a rank's shard of a micro-batch of so many tokens."""
     shards = layout.context * (layout.tensor if layout.sequence_parallel or tensor_mesh_shape(layout) else 1)
-    return replace(layout, tile_tokens=layout.tile_tokens and min(layout.tile_tokens, max(1, 3 * tokens // 4 // shards)))
+    return replace(
+        layout, tile_tokens=layout.tile_tokens and min(layout.tile_tokens, max(1, 3 * tokens // 4 // shards))
+    )
 
 
 _TARGET_RANKS = 8
@@ -106,7 +108,7 @@ def _expert_shards(layout: Layout) -> int:
 
 
 def _grown(small: Layout, layout: Layout) -> Layout:
-    """Give the spare ranks to the tensor and context axes first, since heads divide differently for each number of them."""
+    """Give spare ranks to the tensor and context axes first, since heads divide differently for each number."""
 
     def larger(size: int, most: int) -> int:
         return min(most, max(size, _TARGET_RANKS * size // small.ranks))

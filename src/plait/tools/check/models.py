@@ -82,6 +82,7 @@ class FullModel:
     def probe(self, plan: Plan, layout: Layout) -> tuple[ProbeResult, Refusal | None]:
         """Probe afresh. A refusal of the user's edits is returned, since the check runs them to locate the fault."""
         user_edits = edits(plan, by_user=True)
+        self._resolver.refuse_offload_without_recompute(plan, layout)
         points = [name for name, _ in of_kind(user_edits, SplitPoint)]
         split_point_indices(points or balanced_split_points(self.model, self.layout), self.model, self.layout)
         validate_edits(self._resolver.source, plan, layout, allow_missing_syncs=True)

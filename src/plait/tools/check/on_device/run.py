@@ -166,7 +166,9 @@ def prepare(config: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edi
         run_has_dropout = workload.has_dropout and model_has_dropout
         needs = full.required_modules(plan, layout, user_edits)
         block = full.quantization.type.block_size if full.quantization and full.quantization.type.bits == 4 else 1
-        small = make_wide_tiny_model(model, needs, layout.tensor, is_varlen, run_has_dropout, layout.expert, block, layout.context)
+        small = make_wide_tiny_model(
+            model, needs, layout.tensor, is_varlen, run_has_dropout, layout.expert, block, layout.context
+        )
         tiny = TinyModel.of(full, small.model, folder, run_has_dropout, device)
         limit = min(filter(None, [longest, found.max_positions, small.longest_row]), default=None)
         short, first = make_batches(layout, small.model, limit)
@@ -178,9 +180,7 @@ def prepare(config: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edi
         shards = layout.context * (2 if layout.tile_tokens else 1) if device.type == "cuda" else 1
         rows = long_batches(small.model, layout.data_ranks, limit, is_varlen, shards)
         tiled = with_short_tiles(layout, largest_micro_batch(rows, layout, found.execution.packing, small.model))
-        setup = CheckSetup(
-            tiny, tiled, found, precision, is_training, rows, "cuda" if device.type == "cuda" else "cpu"
-        )
+        setup = CheckSetup(tiny, tiled, found, precision, is_training, rows, "cuda" if device.type == "cuda" else "cpu")
         about, *remarks = describe_check(config, full, plan, setup, baseline.exact)
         remarks = [about, _describe_devices(config, setup, names), _describe_limits(setup, baseline), *remarks]
         if small.shortfall:
@@ -316,7 +316,9 @@ class _DeviceCheck:
         is_finite = not any(result.skipped for result in results)
         return None if is_finite else Difference("with dropout, the loss or the gradients aren't finite")
 
-    def _compared(self, engine: DeviceEngineUnderTest, batch: TokenBatch, tokens: int | None, algorithms: Iterable[bool | None]) -> Iterator[_ComparedStep]:
+    def _compared(
+        self, engine: DeviceEngineUnderTest, batch: TokenBatch, tokens: int | None, algorithms: Iterable[bool | None]
+    ) -> Iterator[_ComparedStep]:
         """Compare a step for each value of `gathers_kv` among `algorithms`."""
         expected = None
         for gathers_kv in algorithms:

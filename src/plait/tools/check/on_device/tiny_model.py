@@ -195,7 +195,9 @@ _TARGETS = 64
 """A data rank has this many. Each costs a matmul with the whole vocabulary, and gives earlier tokens a gradient."""
 
 
-def long_batches(small: Any, data_ranks: int, longest: int | None, is_varlen: bool, shards: int = 1) -> list[TokenBatch]:
+def long_batches(
+    small: Any, data_ranks: int, longest: int | None, is_varlen: bool, shards: int = 1
+) -> list[TokenBatch]:
     """Make one batch of ragged rows and one of even rows. Only varlen attention has fast paths that need long rows.
 
     There are enough tokens for each of the `shards` into which context ranks and tiles cut them.

@@ -63,6 +63,7 @@ BASES = {
     "int8 files": saved("gpt2", partial(quantize_bitsandbytes, type="int8")),
     "nf4 files of experts": saved("mixtral", quantize_bitsandbytes, **WIDE_EXPERTS),
     "fp8": saved("qwen3", partial(quantize_fp8, block=(16, 32)), **WIDE),
+    "fp8 Conv1D": saved("gpt2", partial(quantize_fp8, block=None, quantizes=r"c_fc\.weight$")),
     "mxfp4": saved("gpt_oss", quantize_mxfp4, **WIDE_EXPERTS),
     "int4": saved("mistral", quantize_compressed, **WIDE),
 }
@@ -119,6 +120,7 @@ def run_code(code):
         sweep("Conv1D", "int8", {}),
         sweep("dense", "nf4", {"dora": True}),
         sweep("fp8", "int8", {}),
+        *(sweep("fp8 Conv1D", type, {}) for type in ("nf4", "int8")),
         sweep("int8 files", None, {}),
     ],
     ids=str,
@@ -141,6 +143,38 @@ def test_the_cards_code_and_a_merge_give_the_trained_model(base, quantize, lora,
     adapted = run_code(card_code(tmp_path / "adapter"))
     for _ in range(2):  # peft leaves nothing behind in a quantized weight
         torch.testing.assert_close(stock_logprobs(adapted), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("base", "type", "block_size"),
+    [
+        ("Conv1D", "fp4", 128),
+        pytest.param("experts", "fp4", 64, marks=pytest.mark.slow),
+        sweep("dense", "fp4", 64),
+        sweep("bf16", "nf4", 32),
+        sweep("experts", "nf4", 256),
+        sweep("fp8", "fp4", 128),
+        sweep("Conv1D", "int8", 64),
+        sweep("wrapper", "nf4", 128),
+    ],
+)
+def test_the_card_of_a_continued_adapter_rebuilds_its_type_and_block_size(
+    base, type, block_size, tmp_path, monkeypatch
+):
+    """The adapter begins on bitsandbytes' files, and goes on with another release of the same model."""
+    BASES[base](tmp_path / "base")
+    plait.Engine(tmp_path / "base", lora=LORA).export(tmp_path / "packed", merge=True)
+    quantize_bitsandbytes(
+        tmp_path / "packed", type, r"\.(layers|h)\.\d+\..*(q_proj|c_attn)\.weight", blocksize=block_size
+    )
+    trained(tmp_path / "packed").export(tmp_path / "first")
+    engine = trained(tmp_path / "base", lora={"adapter": str(tmp_path / "first")})
+    engine.export(tmp_path / "adapter")
+    held = SavedQuantization.read(tmp_path / "adapter")
+    assert (held.type, held.block_size) == (type, block_size)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
+    adapted = run_code(card_code(tmp_path / "adapter"))
+    torch.testing.assert_close(stock_logprobs(adapted), logprobs_of(engine), atol=2e-5, rtol=0)
 
 
 def in_fp32(model):

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from plait.config.quantization import QuantType
 from plait.models import linear
 from plait.models.classifier import SCORE
 from plait.models.quantization.qlora import common_dtype
@@ -19,8 +20,10 @@ def describe_quantization(source: WeightLoader) -> SavedQuantization | None:
     model, weights = source.whole_model, quantization.weights
     stored_as = source.origin.quant_method() if source.origin else None
     layers = [name for name, module in model.named_modules() if linear.is_plain(module)]
-    # transformers doesn't quantize files that it has dequantized.
-    quantized = {name for name in layers if f"{name}.weight" in weights and stored_as in (None, "bitsandbytes")}
+    # transformers doesn't quantize files that it has dequantized, and has no setting for the block size.
+    has_stock_blocks = quantization.type == QuantType(quantization.type.name)
+    is_stock = stored_as == "bitsandbytes" or (stored_as is None and has_stock_blocks)
+    quantized = {name for name in layers if f"{name}.weight" in weights and is_stock}
     skipped = [name for name in (*layers, *([SCORE] if source.labels else [])) if name not in quantized]
     others = [name for name in weights if parent(name) not in quantized]
     dtype = common_dtype(weights, source.stored_dtypes)

@@ -7,7 +7,7 @@ nor the sequence lengths, and needn't be compiled again for others. Tensors are 
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ DEVICES = ("cuda",)
 """The types of device on which all attention goes through the operator."""
 MIN_SAVED_SEQLEN = 1024
 """Attention over shorter sequences is so cheap that activation checkpointing may as well recompute it."""
+_MIN_BYTES_IN_PARTS = 2**30
 _TOLERANCE = 2e-2
 
 
@@ -106,10 +107,38 @@ def _backward(
     if sinks is not None:
         weights = (sinks[:, None] - logsumexp).exp()
         grad_sinks = [-(weights * (grad_output.to(weights.dtype) * output).sum(-1).T).sum(1).to(sinks.dtype)]
-    return [
-        *kernel.backward(grad_output.contiguous(), results, [each.contiguous() for each in qkv], options),
-        *grad_sinks,
-    ]
+    return [*_backward_by_heads(kernel, grad_output, results, qkv, options), *grad_sinks]
+
+
+def backward_parts(query_bytes: float, kv_heads: int) -> int:
+    """Return over how many groups of heads a fused kernel's backward runs. Fewer than 4 would copy what they save."""
+    return min(kv_heads, 8) if query_bytes >= _MIN_BYTES_IN_PARTS and kv_heads >= 4 else 1
+
+
+def _backward_by_heads(
+    kernel: Any, grad_output: Tensor, results: Sequence[Tensor], qkv: Sequence[Tensor], options: AttentionOptions
+) -> list[Tensor]:
+    """A fused kernel sums the queries' gradient in fp32, and makes the keys' and values' for each query head.
+
+    That takes four times the queries' bytes, so over long rows it gets a few heads at a time.
+    """
+    query, key, _ = qkv
+    kv_heads, group = key.shape[1], query.shape[1] // key.shape[1]
+    can_split = isinstance(kernel, FusedKernel) and not options.dropout  # whose masks go by a head's index
+    parts = backward_parts(key.nbytes * group, kv_heads) if can_split else 1
+    if parts == 1:
+        return [*kernel.backward(grad_output.contiguous(), results, [each.contiguous() for each in qkv], options)]
+    grads = [each.new_empty(each.shape) for each in qkv]
+    for start, stop in pairwise(kv_heads * index // parts for index in range(parts + 1)):
+        heads = slice(start * group, stop * group)
+        spans = heads, slice(start, stop), slice(start, stop)
+        own_results = results[0][:, heads].contiguous(), results[1][heads].clone(), results[2]
+        own_qkv = [each[:, span].contiguous() for each, span in zip(qkv, spans, strict=True)]
+        found = kernel.backward(grad_output[:, heads].contiguous(), own_results, own_qkv, options)
+        for index, span in enumerate(spans):
+            grads[index][:, span] = found[index]
+        del found  # or they would live beside the next part's
+    return grads
 
 
 def _choose_kernel(qkv: Sequence[Tensor], sinks: Tensor | None, options: AttentionOptions) -> Any:

@@ -119,7 +119,7 @@ class Layout:
         data, left_over = divmod(ranks, self.context * self.tensor * self.pipeline)
         if left_over or self.data not in (None, data):
             axes = {key: getattr(self, key) for key in ("context", "tensor", "pipeline") if getattr(self, key) > 1}
-            named = _format_settings({"data": self.data} | axes if self.data else axes)
+            named = format_settings({"data": self.data} | axes if self.data else axes)
             tensor = gcd(ranks, self.tensor)
             pipeline = gcd(ranks // tensor, self.pipeline)
             one_d = {"tensor_mode": "1d", "tensor_depth": 1} if tensor != self.tensor else {}
@@ -206,7 +206,7 @@ def format_layout(layout: Layout) -> str:
     layout = replace(
         layout, tile_tokens=layout.tile_tokens or None, offload_activations=layout.offload_activations or None
     )
-    return _format_settings({key: value for key, value in asdict(layout).items() if value != getattr(Layout, key)})
+    return format_settings({key: value for key, value in asdict(layout).items() if value != getattr(Layout, key)})
 
 
 def suggest_fewer_stages(layout: Layout, most: int) -> str:
@@ -216,12 +216,12 @@ def suggest_fewer_stages(layout: Layout, most: int) -> str:
 
 
 def _format_changes(layout: Layout, data: int, **others: object) -> str:
-    return _format_settings(
+    return format_settings(
         {"data": data} | {key: value for key, value in others.items() if value != getattr(layout, key)}
     )
 
 
-def _format_settings(values: dict[str, Any]) -> str:
+def format_settings(values: dict[str, Any]) -> str:
     def as_text(value: Any) -> Any:
         return str(value).lower() if type(value) is bool else f"{value:g}" if isinstance(value, float) else value
 

@@ -16,6 +16,8 @@ from plait.config.data_formats import RowKind
 from plait.data.batch import NO_TARGET
 from plait.data.store import DataStats, TokenStore
 
+_ITEMS_AT_ONCE = 2**16
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -81,6 +83,19 @@ class Dataset:
         """Return the item's rows, each as `[2, length]`: ids and labels."""
         store, number = self._locate(item)
         return [store.row(number * self._group_size + side) for side in range(self._group_size)]
+
+    def longest_row(self) -> tuple[int, str]:
+        """Return the length and the place of the first of the longest rows."""
+        longest, place, sides = 0, "", self._group_size
+        for part, size in zip(self.parts, self.sizes, strict=True):
+            for start in range(0, size, _ITEMS_AT_ONCE):
+                items = np.arange(start, min(size, start + _ITEMS_AT_ONCE))
+                items = items if part.kept is None else part.kept[items]
+                lengths = part.store.lengths(sides * items[:, None] + np.arange(sides)).max(axis=1)
+                if lengths.max() > longest:
+                    longest, place = int(lengths.max()), part.store.place(int(items[lengths.argmax()]))
+                part.store.release_pages()
+        return longest, place
 
     def split(self, share: float) -> tuple["Dataset", "Dataset"]:
         """Return the items to train on, and a share of each source to hold out, chosen by their hashes."""

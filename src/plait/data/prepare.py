@@ -316,7 +316,8 @@ class LengthFitter:
         if not lengths.given:
             raise Refusal(
                 f"{item.place}: the row has {length} tokens, which is more than {lengths}. To cut such rows, set "
-                f"data.max_length={lengths.positions}; to leave them out, set data.overlong=drop."
+                f"data.max_length={lengths.positions}; to leave them out, set data.overlong=drop; to go beyond the "
+                f"model's positions, set data.max_length={length}."
             )
         if lengths.overlong == "error":
             raise Refusal(

@@ -57,6 +57,10 @@ class _ByteArrays:
         start, end = np.frombuffer(self._ends[8 * index : 8 * index + 16], "<i8")
         return self._bytes[start:end]
 
+    def sizes(self, indices: np.ndarray) -> np.ndarray:
+        ends = np.frombuffer(self._ends, "<i8")
+        return np.asarray(ends[indices + 1] - ends[indices])
+
     def release_pages(self) -> None:
         for mapped in (self._bytes, self._ends):
             if isinstance(mapped, mmap.mmap):
@@ -114,6 +118,9 @@ class TokenStore:
     def row(self, index: int) -> np.ndarray:
         """Return `[2, length]`: ids and labels."""
         return np.frombuffer(self._rows[index], "<i4").reshape(2, -1)
+
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        return self._rows.sizes(indices) // 8
 
     def note(self, index: int) -> Any:
         """Return a prompt's text, columns and messages."""

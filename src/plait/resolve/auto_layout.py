@@ -92,15 +92,21 @@ def _fit_longest_row(layout: Layout, given: Layout, stats: ModelStats, capacity:
     if (rows := stats.workload.known_rows) is None or not stats.workload.trains:
         return layout
     micro = estimate_micro_batches(rows, layout)
-    needed = estimate_peak_memory(stats, layout, micro)
-    options: dict[str, Any] = {"recompute": 1.0, "tile_tokens": TILE_TOKENS[stats.device]}
-    options |= {"offload_activations": True} if stats.device != "cpu" else {}
-    for key in (key for key in options if getattr(given, key) is None):
-        if needed.peak <= MAX_MEMORY_FRACTION * capacity:
-            break
-        lean = estimate_peak_memory(stats, leaner := replace(layout, **{key: options[key]}), micro)
-        if lean.peak < needed.peak and lean.host <= max(needed.host, MAX_MEMORY_FRACTION * host_capacity):
-            layout, needed = leaner, lean
+    micro, tile = estimate_micro_batches(rows, layout), TILE_TOKENS[stats.device]
+
+    def peak(candidate: Layout) -> float:
+        return estimate_peak_memory(stats, candidate, micro).peak_within(MAX_MEMORY_FRACTION * host_capacity)
+
+    # Recompute slows every step, so it waits for a sure miss. The larger tile leaves the usual micro-batches whole.
+    options: list[tuple[str, Any, float]] = [
+        ("recompute", 1.0, 1),
+        ("tile_tokens", max(tile, (layout.micro_batch_tokens or 0) // layout.context), MAX_MEMORY_FRACTION),
+        ("tile_tokens", tile, MAX_MEMORY_FRACTION),
+        ("offload_activations", stats.device != "cpu", MAX_MEMORY_FRACTION),
+    ]
+    for key, value, fraction in options:
+        if getattr(given, key) is None and peak(layout) > fraction * capacity:
+            layout = min(layout, replace(layout, **{key: value}), key=peak)
     return layout
 
 
@@ -150,6 +156,9 @@ def offload_headroom(layout: Layout, stats: ModelStats, device: torch.device, to
         budget = min(budget, memory.free_memory(device) + torch.cuda.memory_allocated(device))
         used, seen = memory.peak(device), tokens / num_batch_shards(layout) / layout.context
     full = _full_micro_batches(stats, layout, layout.micro_batch_tokens or 0)
+    if rows := stats.workload.known_rows:
+        longest = estimate_micro_batches(rows, layout)
+        full = full._replace(max_tokens=max(full.max_tokens, longest.max_tokens), length=longest.length)
     now, later = (estimate_peak_memory(stats, layout, each).tensors for each in (full._replace(max_tokens=seen), full))
     return MAX_MEMORY_FRACTION * budget - used - max(0, sum(later) - sum(now))
 

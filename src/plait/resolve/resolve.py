@@ -20,6 +20,7 @@ from plait.parallel.pipeline.partition import split_point_indices
 from plait.parallel.recompute import disable_hf_checkpointing
 from plait.plan.plan import Plan, recomputed, set_tp_regions, split_points
 from plait.resolve.auto_layout import PRECISIONS, choose_layout, warn_if_too_large
+from plait.resolve.long_rows import LongestRow
 from plait.resolve.memory.quantized import quantization_of_run
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import Workload
@@ -76,12 +77,15 @@ def resolve(
     """
     resolver = Resolver(spec, workload, device, collective)
     given, layout = layout, resolver.choose_layout(layout, memory, host_memory)
-    warn_if_too_large(layout, resolver.stats, parse_bytes(layout.device_memory) or memory, given)
     plan = resolver.make_plan(layout)
     split_point_indices(split_points(plan), resolver.hf_model, layout)  # It refuses split points that don't fit.
     result = resolver.probe(plan, layout)
     for warning in result.warnings:
         log.warning(warning)
+    probed = replace(resolver.stats, execution=result.execution, context=result.context if layout.context > 1 else None)
+    # The estimate doesn't know what a user's plan recomputes or replaces.
+    if not LongestRow(probed, given, layout, memory, host_memory).check(may_refuse=spec.plan is None):
+        warn_if_too_large(layout, resolver.stats, parse_bytes(layout.device_memory) or memory, given)
     return Resolved(resolver.source, device, layout, plan, result, resolver.stats)
 
 

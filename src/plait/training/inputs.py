@@ -91,6 +91,8 @@ class Inputs:
         """A sample of row lengths for each source of `data.train` that has been read."""
         self.longest_row = 0
         """The longest row that `data.train` has or may have, beyond `samples`."""
+        self.longest_place = ""
+        """Its file and line, once all rows have been read."""
         self._model_ref = make_model_ref(recipe.model)
         self.tokenizer: Any = _open_recipe_tokenizer(recipe, self._model_ref)
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
@@ -109,7 +111,14 @@ class Inputs:
                 f"data.max_length={wanted} is beyond the model's table of {limit} positions. Set "
                 f"data.max_length={limit}, or lengthen the table with model.config.max_position_embeddings={wanted}."
             )
-        self.lengths = LengthLimits(wanted, limit or declared_positions(model.config), recipe.data.overlong)
+        positions = limit or declared_positions(model.config)
+        if wanted and positions and wanted > positions:
+            log.warning(
+                "data.max_length=%d is beyond the %d positions that the model was made for, so it may do badly on "
+                "longer rows at first. model.config.rope_parameters can scale rotary positions.",
+                *(wanted, positions),
+            )
+        self.lengths = LengthLimits(wanted, positions, recipe.data.overlong)
         self.max_length = self.lengths.max_length
 
     def fitted(self, model: ModelSection) -> ModelSection:
@@ -143,6 +152,7 @@ class Inputs:
             if not len(held_out):
                 raise Refusal(f"data.eval={share} would leave no row to train on. Give more rows, or a file for it.")
             log.info("data.eval: %s of them, held out.", f"{len(held_out):,}")
+        self.longest_row, self.longest_place = rows.longest_row()
         if rows.samples_per_epoch != rows.sizes:
             log.info(
                 "An epoch draws %s rows from these sources.",
@@ -179,7 +189,6 @@ class Inputs:
         summary = rows.summary
         if use == "train":
             self.samples = [LengthSample.from_store(part.store, 1 + (reads == "pairs")) for part in parts]
-            self.longest_row = max(map(int, summary.lengths), default=0)
         if summary.counts["plain"] and self.tokenizer.chat_template:
             log.info("Plain prompts get no chat template. For that, name them as data.columns.instruction.")
         if summary.counts["chats"]:

@@ -22,6 +22,8 @@ def make_workload(recipe: Recipe, inputs: Inputs, traits: Traits) -> Workload:
         has_dropout=traits.dropout,
         is_pretrained=bool(recipe.model.pretrained),
         tokenizer_size=len(inputs.tokenizer or ()),
+        longest_place=inputs.longest_place,
+        reads_hidden=bool(traits.heads) or not traits.reads_logits,
     )
 
 

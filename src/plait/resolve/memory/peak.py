@@ -63,6 +63,9 @@ def releases_freed_memory(layout: Layout, device: str) -> bool:
     return device == "cpu" and layout.zero == 3 and bool(layout.recompute)
 
 
+_PER_TOKEN_OF_LOSS = 64
+"""Every context rank has the ids, positions, indices and log-probabilities of whole rows."""
+
 # These five are fitted to runs on the CPU under Linux. All else is counted.
 _PROCESS = 380 * 2**20
 """The interpreter, torch and transformers take this much in each rank."""
@@ -103,6 +106,10 @@ class MemoryEstimate(NamedTuple):
     def peak(self) -> float:
         """The estimate of `peak_memory` in a run's metrics."""
         return self.on_device + self.host * self.is_cpu
+
+    def peak_within(self, host_capacity: float) -> float:
+        """Return the peak, given that activations for which the host has no room stay on the device."""
+        return self.peak + (not self.is_cpu) * min(self.host_activations, max(0, self.host - host_capacity))
 
 
 def estimate_rank_memory(
@@ -341,8 +348,8 @@ class _RankMemory:
         each += 3 * size * stats.transforms_logits + size * stats.trains_rows
         whole = 2 * size * tokens if stats.execution and stats.execution.backbone is None else 0
         states = tokens * stats.width / self._tp.outer * (self._master * (not self._tile) + 4 * size)
-        if self.layout.context > 1 and stats.workload.reads_hidden:
-            states += 3 * size * stats.width * tokens * self.layout.context
+        if (context := self.layout.context) > 1:  # gathered states are put into rows, and have a gradient
+            states += context * tokens * (_PER_TOKEN_OF_LOSS + 3 * size * stats.width * stats.workload.reads_hidden)
         return (chunk * each + whole) * head.max_width + states
 
     def _nd_buffers(self, weight: float) -> float:

@@ -70,7 +70,8 @@ _TENSOR = "layout.tensor=2 layout.sequence_parallel=true"
 QLORA = [
     ("8B", "12GiB", _FRUGAL),
     ("70B", "24GiB", f"{_FRUGAL} layout.data=2 layout.offload=parameters"),
-    ("70B", "24GiB", f"{_FRUGAL} {_TENSOR}"),
+    ("70B", "24GiB", f"{_FRUGAL} {_TENSOR} layout.offload_activations=false"),
+    ("70B", "24GiB", f"{_FRUGAL} {_TENSOR} layout.offload_activations=true"),
     ("70B", "24GiB", f"{_FRUGAL} {_TENSOR} layout.micro_batch_tokens=512 data.max_length=512"),
     ("Gemma-4-31B", "80GiB", f"{_FRUGAL} model.lora.rank=16 optimizer.name=adamw8bit"),
 ]

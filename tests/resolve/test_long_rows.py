@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -16,13 +15,11 @@ from plait.resolve.long_rows import LongestRow, longest_row
 from plait.resolve.memory.peak import estimate_peak_memory
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import BatchStats, Workload, estimate_micro_batches
-from plait.training.inputs import Inputs
-from plait.training.recipes import read_recipe
 from tests.resolve.test_memory_estimate import FINE_GRAINED, LONG_SIZES, SIZES, live_and_estimated, on_meta
 from tests.support.marks import sweep_except
 from tests.support.models import tiny
 from tests.support.parity import on_ranks
-from tests.support.runs import as_arguments, small_run
+from tests.support.runs import small_run
 
 GiB = 2**30
 LENGTH = 1024
@@ -51,7 +48,7 @@ def test_the_estimate_is_near_on_a_long_row(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "recompute", [pytest.param(0, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.sweep)]
+    "recompute", [pytest.param(0, marks=pytest.mark.sweep), pytest.param(1, marks=pytest.mark.slow)]
 )
 def test_each_of_four_context_ranks_holds_about_a_quarter_of_the_activations(recompute, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -83,7 +80,7 @@ def with_a_row_of(length, device="cuda"):
     [
         (4000, 256, (0, False, False)),
         (50_000, 256, (1, False, False)),
-        (80_000, 256, (1, True, False)),
+        (72_000, 256, (1, True, False)),
         (200_000, 256, (1, True, True)),
         (200_000, 0, (1, True, False)),
     ],
@@ -132,8 +129,12 @@ def check(length, given, memory=80 * GiB):
     [
         (100_000, Layout(data=8, recompute=0), r"It would fit with layout.recompute=1"),
         (900_000, Layout(data=8), r"It would fit with layout.data=2 layout.context=4\b"),
-        (900_000, Layout(data=1, offload="parameters"), r"No layout of 1 rank .* fit \d such ranks, with layout.context="),
-        (200_000, Layout(data=1), r"layout.offload=auto"),
+        (
+            900_000,
+            Layout(data=1, offload="parameters"),
+            r"No layout of 1 rank .* fit \d such ranks, with layout.context=",
+        ),
+        (50_000, Layout(data=1, recompute=0), r"layout.offload=auto"),
     ],
 )
 def test_a_row_that_cannot_fit_is_refused_with_its_place_and_what_would_fit(length, given, advice):

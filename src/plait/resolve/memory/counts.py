@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import ceil, prod
 from typing import Any, NamedTuple
@@ -275,10 +275,13 @@ class ModuleCounter:
         counts.append(self.weights(parameters.items()))
         if self.streams > 1:  # They are mixed before the block and after it, by weights that depend on the token.
             counts.append(Counts(saved_bytes=3 * (self.streams + 1) * self._hidden_per_rank * self.mode.itemsize))
+        gathered = {inner for module in modules.values() if self.gathered(module) for inner in module.modules()}
         for own, module in modules.items():
-            sizes = mixer_sizes(module)
-            inside = self._mixer(own, module, sizes) if sizes else self._children(own, module)
-            counts += [each.gathered(self.context_ranks) for each in inside] if self.gathered(module) else inside
+            if module in gathered:
+                whole = replace(self, context_ranks=1)._module(own, module)
+                counts += [each.gathered(self.context_ranks) for each in whole]
+            else:
+                counts += self._module(own, module)
         return sum_counts([*counts, *self._group(name, modules[name], {name: modules[name]})])  # it may be one layer
 
     def head(self, name: str, module: nn.Module) -> Counts:
@@ -326,6 +329,9 @@ class ModuleCounter:
 
     def _shard_shape(self, name: str, weight: nn.Parameter) -> list[int]:
         return self.tp.shard_shape(self.splits.get(name), weight.shape)
+
+    def _module(self, name: str, module: nn.Module) -> Iterable[Counts]:
+        return self._mixer(name, module, sizes) if (sizes := mixer_sizes(module)) else self._children(name, module)
 
     def _children(self, name: str, module: nn.Module) -> Iterator[Counts]:
         children = {f"{name}.{own}": child for own, child in module.named_children()}
@@ -461,7 +467,7 @@ class ModuleCounter:
         rotated += heads * settings["qk_head_dim"] if is_latent else 0
         keys, saved = max(0, column_outputs - inner), column_outputs + rotated + inner
         temporary = size * (2 * inner + keys) + self._in_flash_backward(inner, keys)
-        if self.context_ranks > 1 and not self.gathered(module):
+        if self.context_ranks > 1:
             saved, temporary = self._attention_on_shards(heads, inner, keys, saved)
         return Counts(
             saved_bytes=saved * size,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from plait.config.layout import Layout
 from plait.kernels.blockwise_attention import queries_per_block
 from plait.kernels.lm_head import count_chunks
+from plait.parallel.activation_offload import PAGE_BYTES
 from plait.parallel.pipeline.schedule import Phase, compute_order
 from plait.resolve.memory.counts import Counts, TPShape, sum_counts
 from plait.resolve.memory.state import StateBytes
@@ -173,7 +174,7 @@ class _RankMemory:
                 *(moment for in_flight in candidates for moment in self._in_backward(in_flight)),
             ]
         peak = max(moments, key=sum)
-        offloaded = max(map(self._offloaded, candidates)) if workload.trains and layout.offload_activations else 0
+        offloaded = max(map(self._on_host, candidates)) if workload.trains and layout.offload_activations else 0
         host = self._host + offloaded
         if not self._is_cpu:
             return MemoryEstimate(peak, 0, host, False, offloaded)
@@ -213,9 +214,9 @@ class _RankMemory:
         held = sum(count * self._saved_by(each) for count, each in zip(in_flight.held, rank.stages, strict=True))
         held += in_flight.deferred * tokens * stage.blocks.linear_io_bytes
         left = held - self._saved_by(stage)
-        if self.layout.offload_activations:  # one block's share is on its way, beside that of the block that runs
-            moving = self._checkpointed(stage) / max(1, stage.num_recomputed)
-            held += moving - self._offloaded(in_flight)
+        of_a_block = self._checkpointed(stage) / max(1, stage.num_recomputed)
+        if self.layout.offload_activations:  # only one block's share is on the device, on its way to or from the host
+            held += of_a_block - self._offloaded(in_flight)
             left += self._checkpointed(stage) - self._offloaded(in_flight)
         if self.layout.pipeline > 1 and self.layout.pipeline_schedule == "zero-bubble":
             left += tokens * stage.blocks.linear_io_bytes
@@ -241,6 +242,8 @@ class _RankMemory:
         buffers += rank.block.dequantizing_bytes
         grad_outputs = self._block_temporaries
         recomputing = self._saved(rank.block) * bool(stage.num_recomputed)
+        # A tiled norm saves the very input that checkpointing has kept, where an untiled one may make a copy.
+        recomputing += of_a_block * (bool(self.layout.offload_activations) - bool(self._tile))
         yield self._tensors(self._gathered, before + waiting + fresh, held + recomputing + grad_outputs, buffers)
 
         after = (
@@ -277,7 +280,11 @@ class _RankMemory:
         stats, block, blocks, tokens = self.stats, self.rank.block, self.rank.blocks, self.micro.max_tokens
         passed_on = 2 * stats.streams * stats.width / self._tp.outer
         in_attention = tokens * self.micro.length * block.score_bytes + self._block_of_scores
-        freed = tokens * (block.mlp_bytes - block.untiled_mlp_bytes * bool(self._tile))
+        freed = tokens * block.mlp_bytes
+        if self._tile:  # the MLP and its norm had saved only their inputs
+            freed += tokens * (
+                2 * self._size * stats.width / self._tp.outer / self._tp.sequence - block.untiled_mlp_bytes
+            )
         in_mixing = max(in_attention, tokens * blocks.scan_bytes) - freed
         in_mlp = (self._tile or tokens) * max(2 * self._size * block.max_width, block.dispatch_bytes)
         if self._tile:  # the tiles' weight gradients add up in fp32
@@ -320,6 +327,13 @@ class _RankMemory:
         stages = zip(in_flight.held, self.rank.stages, strict=True)
         return sum(count * self._checkpointed(stage) for count, stage in stages)
 
+    def _on_host(self, in_flight: InFlight) -> float:
+        """Each block takes whole pages for each micro-batch."""
+        blocks = sum(
+            count * stage.num_recomputed for count, stage in zip(in_flight.held, self.rank.stages, strict=True)
+        )
+        return blocks * PAGE_BYTES * ceil(self._offloaded(in_flight) / max(1, blocks) / PAGE_BYTES)
+
     @property
     def _gathered(self) -> float:
         rank = self.rank
@@ -348,6 +362,8 @@ class _RankMemory:
         each += 3 * size * stats.transforms_logits + size * stats.trains_rows
         whole = 2 * size * tokens if stats.execution and stats.execution.backbone is None else 0
         states = tokens * stats.width / self._tp.outer * (self._master * (not self._tile) + 4 * size)
+        if stats.context and not stats.context.shards_inputs:  # only the blocks work on shards
+            states *= self.layout.context
         if (context := self.layout.context) > 1:  # gathered states are put into rows, and have a gradient
             states += context * tokens * (_PER_TOKEN_OF_LOSS + 3 * size * stats.width * stats.workload.reads_hidden)
         return (chunk * each + whole) * head.max_width + states

@@ -4,7 +4,11 @@ import json
 import re
 from functools import cache
 
+from dataclasses import replace
+import numpy as np
 import pytest
+from plait.data.dataset import Dataset, DatasetPart
+from plait.data.store import TokenStore, TokenStoreWriter
 import torch
 
 import plait
@@ -43,7 +47,6 @@ def test_the_estimate_is_near_on_a_long_row(case, tmp_path):
     family, sizes, layout = CASES[case]
     tiny(family, **SIZES | sizes | {"vocab_size": 64, "max_position_embeddings": LENGTH}).save_pretrained(tmp_path)
     live, estimated = on_ranks(layout.ranks, live_and_estimated, tmp_path, layout, {}, 1, LENGTH)
-    print("\nRES", case, live, estimated / live)
     assert estimated == pytest.approx(live, rel=0.15)
 
 
@@ -51,8 +54,8 @@ def test_the_estimate_is_near_on_a_long_row(case, tmp_path):
     "recompute", [pytest.param(0, marks=pytest.mark.sweep), pytest.param(1, marks=pytest.mark.slow)]
 )
 def test_each_of_four_context_ranks_holds_about_a_quarter_of_the_activations(recompute, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 8, "num_key_value_heads": 2}
-    tiny("llama", **sizes, head_dim=8, num_hidden_layers=2, max_position_embeddings=8192).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 4, "num_key_value_heads": 1}
+    tiny("llama", **sizes, head_dim=16, num_hidden_layers=2, max_position_embeddings=8192).save_pretrained(tmp_path)
 
     def activations(context):
         layout = Layout(context=context, recompute=recompute, tile_tokens=0)
@@ -140,7 +143,6 @@ def check(length, given, memory=80 * GiB):
 def test_a_row_that_cannot_fit_is_refused_with_its_place_and_what_would_fit(length, given, advice):
     with pytest.raises(plait.Refusal, match=f"rows.jsonl, line 7: the row has {length:,} tokens.*{advice}") as refusal:
         check(length, given)
-    print("\nRES", refusal.value)
     for most in re.findall(r"data.max_length=(\d+)", str(refusal.value)):
         assert not check(int(most), given)
 
@@ -150,6 +152,15 @@ def test_a_narrow_miss_is_only_warned_of(caplog):
     stats = with_a_row_of(900)
     assert check(round(1.3 * longest_row(stats, choose_layout(given, stats, 80 * GiB), 80 * GiB)), given)
     assert "unlikely to fit" in caplog.text
+
+
+def test_the_longest_row_is_found_among_the_pairs_that_are_not_held_out(tmp_path):
+    with TokenStoreWriter(tmp_path) as writer:
+        for line, sides in enumerate([(3, 4), (9, 2), (2, 7), (7, 5)], 1):
+            writer.add([np.ones((2, length), "<i4") for length in sides], 8, f"line {line}")
+    whole = DatasetPart(TokenStore(tmp_path), None)
+    assert Dataset([whole], "pairs").longest_row() == (8, "line 2")
+    assert Dataset([replace(whole, kept=np.array([0, 2, 3]))], "pairs").longest_row() == (7, "line 3")
 
 
 def long_data(folder, length):

@@ -294,7 +294,8 @@ class LengthFitter:
             most = self._lengths.positions or _DEFAULT_BLOCK_SIZE
             raise Refusal(
                 f"{item.place}: text is joined and cut into blocks of {self._lengths}, which is more than the model "
-                f"can take. Leave data.max_length out, or set it to {most} or less."
+                f"can take. Leave data.max_length out, or set it to {most} or less. To go beyond that, set "
+                f"model.config.max_position_embeddings={size}."
             )
         self._rest_place = self._rest_place if self._rest_length else item.place
         self._rest.append(row)

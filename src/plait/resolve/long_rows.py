@@ -58,19 +58,20 @@ class LongestRow:
         workload = self.stats.workload
         if not (workload.longest_place and workload.trains):
             return False
-        alone, least = self._alone(workload.longest_row), self._alone(1)
-        needed = max(alone, self._estimate(self.stats, self.layout).peak_within(self.host_memory))
-        # Where the weights alone are too many, a row is to blame only if it wouldn't fit without them either.
-        for_the_row = alone if least <= self._capacity else alone - least
-        if for_the_row <= self._capacity:
-            return False
+        capacity, host = self._capacity, self.host_memory
+        alone, without = self._alone(workload.longest_row), self._alone(1).peak_within(host)
+        # An objective may bring a leaner optimizer, and weights that don't fit by themselves aren't the row's fault.
+        least = alone.peak_within(host) - max(alone.tensors.optimizer, without - capacity)
         # CPU ranks share their memory, and those with other rows may leave theirs to this one.
-        most = self.memory * (self.layout.data_ranks if self.stats.device == "cpu" else 1)
-        is_refused = may_refuse and for_the_row > _BEYOND_DOUBT * most
+        most = self.memory * (self.layout.data_ranks if alone.is_cpu else 1)
+        is_refused = may_refuse and least > _BEYOND_DOUBT * most
+        if not (is_refused or without <= capacity < alone.peak_within(host)):
+            return False
+        needed = max(each.peak_within(host) for each in (alone, self._estimate(self.stats, self.layout)))
         message = (
             f"{workload.longest_place}: the row has {workload.longest_row:,} tokens, "
             f"{'which is too many' if is_refused else 'and is unlikely to fit'}: a rank needs about "
-            f"{format_bytes(needed)} for it, and has {format_bytes(self._capacity)}. {' '.join(self._advice())}"
+            f"{format_bytes(needed)} for it, and has {format_bytes(capacity)}. {' '.join(self._advice())}"
         )
         if is_refused:
             raise Refusal(message)
@@ -137,10 +138,10 @@ class LongestRow:
         assert rows is not None
         return estimate_peak_memory(stats, layout, estimate_micro_batches(rows, layout))
 
-    def _alone(self, length: int) -> float:
+    def _alone(self, length: int) -> MemoryEstimate:
         """Return the least that a row takes: in a step of its own, with no completion and no other side of a pair."""
         micro = estimate_micro_batches(BatchStats(1, length, length, targets=0), self.layout)
-        return estimate_peak_memory(self.stats, self.layout, micro).peak_within(self.host_memory)
+        return estimate_peak_memory(self.stats, self.layout, micro)
 
     @property
     def _capacity(self) -> int:

@@ -2,17 +2,17 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 
-from dataclasses import replace
 import numpy as np
 import pytest
-from plait.data.dataset import Dataset, DatasetPart
-from plait.data.store import TokenStore, TokenStoreWriter
 import torch
 
 import plait
 from plait import Layout
+from plait.data.dataset import Dataset, DatasetPart
+from plait.data.store import TokenStore, TokenStoreWriter
 from plait.distributed import memory
 from plait.resolve.auto_layout import MAX_MEMORY_FRACTION, choose_layout
 from plait.resolve.long_rows import LongestRow, longest_row
@@ -62,8 +62,7 @@ def test_each_of_four_context_ranks_holds_about_a_quarter_of_the_activations(rec
         long, short = (on_ranks(context, live_and_estimated, tmp_path, layout, {}, 1, each)[0] for each in (8192, 8))
         return long - short
 
-    print("\nRES", recompute, ratio := activations(4) / activations(1))
-    assert ratio <= 0.35
+    assert activations(4) <= 0.35 * activations(1)
 
 
 @cache

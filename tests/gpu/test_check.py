@@ -226,6 +226,7 @@ def test_a_layout_with_more_ranks_than_gpus_is_refused(tmp_path):
     assert f"needs {GPUS + 8} GPU(s) on this machine" in done.stderr
 
 
+@pytest.mark.sweep
 def test_long_rows_keep_their_fast_paths_on_context_ranks_in_tiles(tmp_path):
     layout = Layout(data=1, context=2, recompute=1, tile_tokens=4096, offload_activations=True)
     verdict = plait.check(saved(tmp_path, **COMPILED), layout=layout, on_device=True)

@@ -155,7 +155,13 @@ def activations_lost_on_the_host(plan):
 ATTENTION, GATHERED = "model.layers.0.self_attn", "transformer.h.1.attn.attention"
 # Each has its family and layout, and the module, the direction and the words that the verdict must give.
 FAULTS = {
-    window_lost_with_gathered_keys: ("mistral", CONTEXT, ATTENTION, "forward", "o_proj differs. In this step attention ran with all-gathered"),
+    window_lost_with_gathered_keys: (
+        "mistral",
+        CONTEXT,
+        ATTENTION,
+        "forward",
+        "o_proj differs. In this step attention ran with all-gathered",
+    ),
     heads_in_the_wrong_order: ("llama", CONTEXT, ATTENTION, "forward", "with Ulysses"),
     target_lost_at_a_cut: ("llama", CONTEXT, "lm_head", "forward", "what it gives lm_head differs"),
     gradients_averaged_over_context_ranks: ("mistral", CONTEXT, "lm_head", "backward", "is 0.5 times"),

@@ -40,7 +40,7 @@ def test_a_search_tries_the_expert_sizes_that_the_model_and_the_ranks_allow(mixt
 
 def test_a_given_expert_size_is_kept_and_shown_with_its_margin(mixture):
     searched = command("plan", *mixture, "layout.expert=3", "--ranks", 6)
-    layouts = re.findall(r"^   (layout\..*)", searched.stdout, re.MULTILINE)
+    layouts = re.findall(r"^\d\. .*\n   (layout\..*)", searched.stdout, re.MULTILINE)
     assert len(layouts) > 1
     assert all("layout.expert=3" in each for each in layouts)
     assert "6 in a block, of which 2 run on each token" in searched.stdout

@@ -193,6 +193,9 @@ def plan(
     hardware: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"{HERE} for this machine, or one of {', '.join(GPUS)}.")
     ] = None,
+    host_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="What the host has for each rank to offload to, such as 500GiB.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Estimate a layout's memory, traffic and step time from the model's config, or find the fastest that fit.
@@ -200,7 +203,7 @@ def plan(
     For example: plait plan model.name=HuggingFaceTB/SmolLM2-135M train.batch_size=64 --ranks 8 --memory 24GiB
     """
     with _errors_as_exit_codes():
-        request = PlanRequest.of(read_recipe(*_split_arguments(arguments)), ranks, memory, hardware)
+        request = PlanRequest.of(read_recipe(*_split_arguments(arguments)), ranks, memory, hardware, host_memory)
         from plait.cli.planning import as_data, as_lines, refusal_as_data
         from plait.tools.planner.api import run_planner
         from plait.tools.planner.search import NothingFits

@@ -9,6 +9,7 @@ from plait.errors import printable
 from plait.resolve.memory.peak import MemoryEstimate, TensorBytes
 from plait.tools.planner.api import PlanResult
 from plait.tools.planner.forecast import Forecast, RemedyForecast
+from plait.tools.planner.longest_row import LongestRow
 from plait.tools.planner.search import NothingFits, mesh_key
 
 _SHOWN = 5
@@ -17,6 +18,7 @@ _LEAST_SHARE_NAMED = 0.02
 """A cost is named only if it takes at least this share of a step's time."""
 _RECIPIENTS = {
     "data": "to data ranks",
+    "context": "to context ranks",
     "expert": "to expert ranks",
     "tensor": "to tensor ranks",
     "pipeline": "to other stages",
@@ -27,12 +29,24 @@ _RECIPIENTS = {
 
 def as_data(answer: PlanResult) -> dict[str, Any]:
     verdict = {key: getattr(answer, key) for key in ("fits", "hardware", "capacity", "warnings")}
-    return {**verdict, "layouts": [*map(_entry, answer.forecasts)], "remedies": _remedy_entries(answer.remedies)}
+    longest = {
+        "longest_row": _row_entry(answer.longest),
+        "longest_row_of_any_layout": _row_entry(answer.longest_of_all),
+        "max_positions": answer.max_positions,
+        "declared_positions": answer.declared_positions,
+    }
+    layouts = [*map(_entry, answer.forecasts)]
+    return {**verdict, "layouts": layouts, "remedies": _remedy_entries(answer.remedies), **longest}
 
 
 def refusal_as_data(refusal: NothingFits) -> dict[str, Any]:
     verdict = {"fits": False, "hardware": refusal.hardware, "capacity": refusal.capacity, "warnings": [str(refusal)]}
-    return {**verdict, "layouts": [], "remedies": _remedy_entries(refusal.remedies)}
+    longest = {"longest_row": None, "longest_row_of_any_layout": _row_entry(refusal.longest)}
+    return {**verdict, "layouts": [], "remedies": _remedy_entries(refusal.remedies), **longest}
+
+
+def _row_entry(row: LongestRow | None) -> dict[str, Any] | None:
+    return None if row is None else {"tokens": row.tokens, "limit": row.limit, "layout": asdict(row.layout)}
 
 
 def _remedy_entries(found: list[RemedyForecast]) -> list[dict[str, Any]]:
@@ -69,7 +83,22 @@ def as_lines(answer: PlanResult, was_searched: bool) -> list[str]:
         "",
     ]
     lines += [f"A step has {best.micro.number:,} micro-batch(es) a rank. A rank sends {sent or 'nothing'}."]
-    return [printable(line) for line in lines]
+    return [printable(line) for line in (*lines, *_longest_rows(answer, was_searched))]
+
+
+def _longest_rows(answer: PlanResult, was_searched: bool) -> Iterator[str]:
+    own, of_all = answer.longest, answer.longest_of_all
+    if of_all is None:
+        return
+    which = "the first" if was_searched else "this"
+    yield f"The longest row that fits {which} layout has {own}." if own else "No row fits this layout."
+    if not own or of_all.tokens > own.tokens:
+        yield f"The longest that fits any layout of these ranks has {of_all}:"
+        yield f"   {format_layout(of_all.layout)}"
+    if answer.max_positions and answer.max_positions < of_all.tokens:
+        yield f"The model's positions end at {answer.max_positions:,}, so it takes no longer row than that."
+    elif answer.declared_positions and answer.declared_positions < of_all.tokens:
+        yield f"The model's config declares {answer.declared_positions:,} positions. Longer rows are new to it."
 
 
 def _explain(forecast: Forecast, best: Forecast | None) -> str:
@@ -79,6 +108,8 @@ def _explain(forecast: Forecast, best: Forecast | None) -> str:
         "recompute": seconds.recomputing,
         "traffic" if any(forecast.traffic) else "ZeRO's copies": seconds.sending,
         "the experts' all-to-alls": seconds.dispatching,
+        "exchanges between context ranks": seconds.exchanging,
+        "waiting for the rank with the longest row": seconds.waiting,
         "an idle pipeline": seconds.idling,
         "the update" if layout.offload == "none" else "the update on the host": seconds.updating,
     }

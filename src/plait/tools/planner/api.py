@@ -7,6 +7,7 @@ import torch
 from plait.config.layout import Layout, format_bytes
 from plait.config.user_code import load_function
 from plait.distributed import environment, job
+from plait.models.positions import declared_positions
 from plait.resolve.auto_layout import choose_precision
 from plait.resolve.memory.peak import MemoryEstimate, estimate_rank_memory
 from plait.resolve.memory.remedies import remedies
@@ -27,9 +28,11 @@ from plait.tools.planner.forecast import (
     memory_warnings,
 )
 from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
+from plait.tools.planner.longest_row import LongestRow, longest_row, longest_row_on
 from plait.tools.planner.model import ProbedModel
 from plait.tools.planner.request import PlanRequest, cannot_make, fixed_keys
-from plait.tools.planner.search import LayoutSearch, SearchSpace, nothing_fits
+from plait.tools.planner.search import LayoutSearch, nothing_fits
+from plait.tools.planner.space import SearchSpace
 from plait.tools.planner.timing import PassCounts, measure_hardware
 from plait.training.objectives.base import Traits
 from plait.training.objectives.registry import ObjectiveFactory
@@ -50,13 +53,15 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
     spec = replace(dry_run.spec, plan=load_function("model.plan", plan_file) if plan_file else None)
     resolver = make_resolver(spec, dry_run.workload, device)
     dry_run.check_groups(resolver.source)
-    probed = ProbedModel(resolver, plan_file)
-    is_sampled = any(sample.lengths for sample in dry_run.inputs.samples)
+    probed = ProbedModel(
+        resolver, plan_file, [length for sample in dry_run.inputs.samples for length in sample.lengths]
+    )
     basis = [
         describe_model(recipe, probed, device.precision),
-        describe_rows(recipe, dry_run.workload, is_sampled, dry_run.unread_reason),
+        describe_rows(recipe, dry_run.workload, bool(probed.lengths), dry_run.unread_reason),
     ]
     hardware = gpu or measure_hardware(device.type, device.dtype)
+    hardware = replace(hardware, host_memory=request.host_memory or hardware.host_memory)
     return Forecaster(probed, hardware, _pass_counts(objective.traits), request.memory), basis
 
 
@@ -95,6 +100,14 @@ class PlanResult:
     warnings: list[str]
     remedies: list[RemedyForecast]
     """If the recipe's own layout doesn't fit, the least drastic change to the training with which it would."""
+    longest: LongestRow | None
+    """The longest row that the first layout fits, if it fits any."""
+    longest_of_all: LongestRow | None
+    """The same for any layout of as many ranks."""
+    max_positions: int | None
+    """The model refuses longer rows."""
+    declared_positions: int | None
+    """Its config was made for rows up to this length."""
 
 
 def run_planner(request: PlanRequest) -> PlanResult:
@@ -110,6 +123,9 @@ def run_planner(request: PlanRequest) -> PlanResult:
     best, inputs = forecasts[0], probed.estimate_inputs(forecasts[0].layout)
     fits = forecaster.fits(best.layout)
     found = [] if fits else _first_remedy(request.recipe.layout.as_layout(), forecaster)
+    longest = longest_row(forecaster, best.layout)
+    if of_all := longest_row_on(forecaster, best.layout.ranks, longest):
+        of_all = of_all._replace(layout=_with_device_memory(of_all.layout, forecaster))
     return PlanResult(
         forecasts,
         [
@@ -133,6 +149,10 @@ def run_planner(request: PlanRequest) -> PlanResult:
             *coverage_warnings(request.recipe, objective, forecaster),
         ],
         found,
+        longest,
+        of_all,
+        probed.max_positions(best.layout),
+        declared_positions(probed.model.config),
     )
 
 
@@ -149,27 +169,25 @@ def resolve_layout(layout: Layout, forecaster: Forecaster) -> Layout:
     hardware = forecaster.hardware
     gpus = hardware.per_machine if hardware.name == HERE and hardware.device == "cuda" else 0
     layout = layout.on(layout.ranks if layout.data else max(gpus, layout.ranks))
-    return forecaster.probed.resolver.choose_layout(layout, forecaster.capacity(layout.ranks))
+    return forecaster.probed.resolver.choose_layout(layout, forecaster.capacity(layout.ranks), hardware.host_memory)
 
 
 def search_layouts(request: PlanRequest, forecaster: Forecaster) -> list[Forecast]:
     probed, own = forecaster.probed, request.recipe.layout.as_layout()
     if own.expert > probed.most_expert_ranks:
         refuse_unfit_expert_size(probed.model, own)
-    sizes = len(probed.stats.blocks), probed.most_expert_ranks
-    optimizer = probed.stats.workload.optimizer_spec
-    space = SearchSpace({**optimizer.fixed_layout, **fixed_keys(request.recipe)}, forecaster.hardware, *sizes)
+    space = SearchSpace.of(forecaster, fixed_keys(request.recipe))
     search = LayoutSearch(forecaster, space)
     forecasts = search.fastest(request.ranks) if request.ranks else []
     if not forecasts:
         probed.confirm(own)  # the settings may be at fault, not the memory
-        if request.ranks and not any(space.meshes(request.ranks)):
+        if request.ranks and not any(space.widened().meshes(request.ranks)):
             raise cannot_make(request.recipe, request.ranks)
         fewest = search.fewest_ranks()
         if request.ranks or not fewest:
             raise nothing_fits(request, search, fewest)
         forecasts = search.fastest(fewest)
-    optimizer.check_layout(forecasts[0].layout)
+    probed.stats.workload.optimizer_spec.check_layout(forecasts[0].layout)
     return [each._replace(layout=_with_device_memory(each.layout, forecaster)) for each in forecasts]
 
 

@@ -20,9 +20,10 @@ from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats, Workload, num_batch_shards
 from plait.tools.planner.hardware import Hardware
+from plait.tools.planner.imbalance import LONG_ROW, step_costs
 from plait.tools.planner.model import EstimateInputs, ProbedModel
 from plait.tools.planner.request import PlanRequest
-from plait.tools.planner.timing import PassCounts, Seconds, Traffic, time_step
+from plait.tools.planner.timing import PassCounts, Seconds, Traffic, attention_over_products, time_step
 from plait.training.objectives.registry import ObjectiveFactory
 
 
@@ -46,7 +47,9 @@ class RemedyForecast(NamedTuple):
 
     def __str__(self) -> str:
         offload = self.forecast.layout.offload
-        how = "" if offload == "none" else f", under layout.offload={offload}"
+        keys = [f"layout.offload={offload}"] * (offload != "none")
+        keys += ["layout.offload_activations=true"] * bool(self.forecast.layout.offload_activations)
+        how = f", under {' '.join(keys)}" if keys else ""
         return f"With {self.remedy}, it would need about {format_bytes(self.forecast.memory.peak)}{how}."
 
 
@@ -64,44 +67,72 @@ class Forecaster:
     def __call__(self, layout: Layout) -> Forecast:
         inputs = self.probed.estimate_inputs(layout)
         memory, offloaded = self.after_auto_offload(inputs, estimate_peak_memory(*inputs))
-        return Forecast(layout, memory, *time_step(inputs, self.hardware, self.passes, offloaded), inputs.micro)
+        seconds, traffic = time_step(inputs, self.hardware, self.passes, offloaded)
+        return Forecast(layout, memory, self._with_waiting(inputs, seconds), traffic, inputs.micro)
+
+    def _with_waiting(self, inputs: EstimateInputs, seconds: Seconds) -> Seconds:
+        """The times so far are for typical rows. A far longer one holds up other data ranks, and later stages."""
+        (stats, layout, micro, _), rows = inputs, self.probed.rows
+        if not (rows.deviation and self.probed.lengths) or rows.longest <= LONG_ROW[stats.device]:
+            return seconds
+        square = attention_over_products(inputs, self.hardware)
+        typical = micro.tokens * layout.context * num_batch_shards(layout) * (1 + square * micro.attended)
+        is_lockstep = (
+            (layout.zero or 0) >= 2 or layout.offload in ("parameters", "auto") or layout.context % layout.expert
+        )
+        costs = step_costs(
+            self.probed.lengths,
+            rows.count,
+            layout.data_ranks,
+            square,
+            layout.micro_batch_tokens if is_lockstep else None,
+        )
+        working = seconds.computing + seconds.recomputing + seconds.exchanging
+        return seconds._replace(
+            waiting=working * max(0, costs.busiest_rank / typical / micro.number - 1) * (layout.data_ranks > 1),
+            idling=seconds.idling * max(1, costs.longest_row / typical),
+        )
 
     def with_remedy(self, remedy: Remedy) -> "Forecaster":
         return replace(self, probed=self.probed.with_remedy(remedy))
 
-    def fits(self, layout: Layout) -> bool:
-        if not self.has_room(layout):
-            return False
-        inputs = self.probed.estimate_inputs(layout)
-        return layout.offload == "none" or self.fits_host(
-            self.after_auto_offload(inputs, estimate_peak_memory(*inputs))[0]
-        )
+    def fits(self, layout: Layout, length: int | None = None) -> bool:
+        """With `length`, all rows have that many tokens, in place of those of the data."""
+        return self.has_room(layout, length) and self.fits_host(layout, length)
 
-    def has_room(self, layout: Layout) -> bool:
-        return self.within_margin(self.worst_peak(layout), layout)
+    def has_room(self, layout: Layout, length: int | None = None) -> bool:
+        return self.within_margin(self.worst_peak(layout, length), layout)
 
     def within_margin(self, peak: float, layout: Layout) -> bool:
         return peak <= MAX_MEMORY_FRACTION * self.capacity(layout.ranks)
 
-    def worst_peak(self, layout: Layout) -> float:
+    def worst_peak(self, layout: Layout, length: int | None = None) -> float:
         """Return the peak with the longest row that the data may have, and with `auto` leaving all on the host."""
-        return estimate_peak_memory(*self.probed.estimate_inputs(layout, worst_case=True)).peak
+        return estimate_peak_memory(*self.probed.estimate_inputs(layout, worst_case=True, length=length)).peak
 
-    def fits_host(self, memory: MemoryEstimate) -> bool:
-        return memory.is_cpu or memory.host <= MAX_MEMORY_FRACTION * self.hardware.host_memory
+    def fits_host(self, layout: Layout, length: int | None = None) -> bool:
+        return self.host_bytes(layout, length) <= MAX_MEMORY_FRACTION * self.hardware.host_memory
+
+    def host_bytes(self, layout: Layout, length: int | None = None) -> float:
+        """On the CPU the peak includes them."""
+        if self.hardware.device == "cpu" or not (layout.offload != "none" or layout.offload_activations):
+            return 0
+        inputs = self.probed.estimate_inputs(layout, worst_case=bool(layout.offload_activations), length=length)
+        return self.after_auto_offload(inputs, estimate_peak_memory(*inputs))[0].host
 
     def after_auto_offload(self, inputs: EstimateInputs, memory: MemoryEstimate) -> tuple[MemoryEstimate, float]:
         """Return the memory once `auto` has filled the device, and the fraction of the state left on the host."""
         if inputs.layout.offload != "auto" or memory.is_cpu or not memory.host:
             return memory, 1
         room = MAX_MEMORY_FRACTION * self.capacity(inputs.layout.ranks) - memory.peak
-        fraction = min(1.0, max(0.0, room / memory.host))
         whole = estimate_peak_memory(*inputs._replace(layout=replace(inputs.layout, offload="none"))).tensors
+        state = memory.host - memory.host_activations
+        fraction = min(1.0, max(0.0, room / max(1, state)))
         tensors = TensorBytes(
             *(least + fraction * (most - least) for least, most in zip(memory.tensors, whole, strict=True))
         )
         # The first step runs with all weights and gradients on the host.
-        host = max(memory.host - whole.optimizer, (1 - fraction) * memory.host)
+        host = memory.host_activations + max(state - whole.optimizer, (1 - fraction) * state)
         return memory._replace(tensors=tensors, host=host), 1 - fraction
 
 
@@ -169,10 +200,10 @@ def memory_warnings(forecast: Forecast, forecaster: Forecaster, found: list[Reme
             f"This layout {verdict}{when}: {format_bytes(worst)} of {format_bytes(capacity)}.{advice} "
             f"For others, add layout=null --ranks {layout.ranks} --memory {size} --hardware {hardware.name}."
         )
-    if memory.host and not memory.is_cpu:
-        verdict = "Offload takes" if forecaster.fits_host(memory) else "The host may not hold what is offloaded:"
+    if host := forecaster.host_bytes(layout):
+        verdict = "Offload takes" if forecaster.fits_host(layout) else "The host may not hold what is offloaded:"
         yield (
-            f"{verdict} {format_bytes(memory.host)} of the {format_bytes(hardware.host_memory)} "
+            f"{verdict} {format_bytes(host)} of the {format_bytes(hardware.host_memory)} "
             "that a host has for a rank." + "".join(f" {each}" for each in found if forecaster.has_room(layout))
         )
 

@@ -1,7 +1,7 @@
 """The flags of `plait plan`, which are checked before torch is imported."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from plait.config.layout import parse_bytes
@@ -10,7 +10,7 @@ from plait.errors import Refusal
 from plait.tools.planner.hardware import HERE, check_name
 
 MAX_SEARCH_RANKS = 2**14
-_KEYS_OF_THE_MESH = ("data", "replicas", "expert", "tensor", "tensor_mode", "tensor_depth", "pipeline")
+_KEYS_OF_THE_MESH = ("data", "replicas", "context", "expert", "tensor", "tensor_mode", "tensor_depth", "pipeline")
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,17 @@ class PlanRequest:
     """The memory of each rank."""
     hardware: str | None
     searches: bool
+    host_memory: int | None = None
+    """What the host has for each rank, in place of the hardware's."""
 
     @classmethod
-    def of(cls, recipe: Recipe, ranks: int | None, memory: str | None, hardware: str | None) -> "PlanRequest":
+    def of(
+        cls, recipe: Recipe, ranks: int | None, memory: str | None, hardware: str | None, host_memory: str | None = None
+    ) -> "PlanRequest":
         layout = recipe.layout.as_layout()
         if ranks is not None and not 1 <= ranks <= MAX_SEARCH_RANKS:
             raise Refusal(f"--ranks is {ranks}; it takes a whole number from 1 to {MAX_SEARCH_RANKS:,}, such as 8.")
-        if ranks is not None and layout.data is None and ranks % (layout.ranks // layout.expert) == 0:
+        if ranks is not None and layout.data is None and ranks % replace(layout, expert=1).ranks == 0:
             layout.on(ranks)  # it refuses an expert size that the ranks can't give, and names those that they can
         if ranks is not None and (ranks % layout.ranks or (ranks > layout.ranks and not has_free_axis(recipe))):
             raise cannot_make(recipe, ranks)
@@ -35,7 +39,8 @@ class PlanRequest:
         if recipe.train.device == "cpu" and hardware not in (None, HERE):
             raise Refusal(f"--hardware {hardware} is a GPU, but train.device=cpu. Set train.device=null.")
         size = parse_bytes(layout.device_memory) if memory is None else parse_bytes(memory, "--memory")
-        return cls(recipe, ranks, size, hardware, searches=ranks is not None or memory is not None)
+        host = None if host_memory is None else parse_bytes(host_memory, "--host-memory")
+        return cls(recipe, ranks, size, hardware, ranks is not None or memory is not None, host)
 
 
 def fixed_keys(recipe: Recipe) -> dict[str, Any]:

@@ -1,104 +1,25 @@
 """Searching for the fastest layouts that fit, and for the fewest ranks on which any does."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from heapq import heapify, heappop, heappush
 from itertools import product
-from math import inf, isqrt
+from math import ceil, gcd, inf
 from typing import Any
 
-from plait.config.layout import TENSOR_MODES, Layout, divisors, format_bytes, tensor_mesh_shape
+from plait.config.layout import Layout, format_bytes, format_layout, tensor_mesh_shape
 from plait.errors import Refusal
-from plait.resolve.auto_layout import MAX_MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS
+from plait.resolve.auto_layout import MAX_MEMORY_FRACTION
 from plait.resolve.memory.remedies import remedies
 from plait.resolve.memory.workload import MicroBatchStats, estimate_micro_batches, num_batch_shards
 from plait.tools.planner.forecast import Forecast, Forecaster, RemedyForecast
-from plait.tools.planner.hardware import HERE, Hardware
+from plait.tools.planner.hardware import HERE
+from plait.tools.planner.longest_row import LongestRow, longest_row_on
 from plait.tools.planner.model import EstimateInputs
 from plait.tools.planner.request import MAX_SEARCH_RANKS, PlanRequest, format_settings, has_free_axis
+from plait.tools.planner.space import Saving, SearchSpace
 from plait.tools.planner.timing import ZERO_BUBBLE_GAIN, time_step
-
-_MOST_TENSOR_RANKS = 64
-
-
-@dataclass(frozen=True)
-class SearchSpace:
-    """The layouts that keep the settings that the user has `fixed`."""
-
-    fixed: Mapping[str, Any]
-    hardware: Hardware
-    blocks: int
-    most_expert_ranks: int = 1
-
-    @property
-    def fewest_named(self) -> int:
-        """The ranks that the fixed keys alone ask for."""
-        fixed = self.fixed
-        tensor_nd = {"2d": 4, "2.5d": 4 * fixed.get("tensor_depth", 2), "3d": 8}.get(fixed.get("tensor_mode", "1d"), 1)
-        data = fixed.get("data", fixed.get("replicas", 1) * fixed.get("expert", 1))
-        return int(data * fixed.get("tensor", tensor_nd) * fixed.get("pipeline", 1))
-
-    def meshes(self, ranks: int) -> Iterator[Layout]:
-        """Yield each way to arrange the ranks, with each expert size, pipeline schedule and tensor-parallel mode."""
-        tensors = self.options("tensor", [size for size in divisors(ranks) if size <= _MOST_TENSOR_RANKS])
-        pipelines = self.options("pipeline", [size for size in divisors(ranks) if size <= max(1, self.blocks)])
-        for tensor, pipeline in product(tensors, pipelines):
-            data, left_over = divmod(ranks, tensor * pipeline)
-            if left_over or self.fixed.get("data", data) != data:
-                continue
-            # gpipe is never faster than 1f1b, and keeps more.
-            schedules = ["1f1b", "zero-bubble"] if pipeline > 1 else ["1f1b"]
-            if 2 < 2 * pipeline <= self.blocks:
-                schedules.append("interleaved")
-            schedules = list(self.options("pipeline_schedule", schedules))
-            experts = self.options("expert", [size for size in divisors(data) if size <= self.most_expert_ranks])
-            for expert, split, schedule in product(experts, self._splits(tensor), schedules):
-                axes = {"data": data, "expert": expert, "tensor": tensor, "pipeline": pipeline}
-                with suppress(Refusal):
-                    yield Layout(**{**self.fixed, **axes, **split, "pipeline_schedule": schedule})
-
-    def offloads(self) -> Sequence[str]:
-        """The CPU is its own host. `auto` needs no more of a device than `parameters`, and is never slower."""
-        return self.options("offload", ["none"] if self.hardware.device == "cpu" else ["none", "optimizer", "auto"])
-
-    def shardings(self, mesh: Layout, offload: str) -> list[Layout]:
-        """Return the choices of ZeRO stage and replicas. The one that needs the least memory comes last."""
-        data, is_cpu = mesh.data_ranks, self.hardware.device == "cpu"
-        # Hybrid sharding pays where it keeps a group within one machine or a few.
-        sizes = [count * self.hardware.per_machine // mesh.tensor for count in (1, 4, 16) if not is_cpu]
-        groups = [data // size for size in sizes if 1 < size < data and data % size == size % mesh.expert == 0]
-        stages = {"none": (0, 1, 2, 3) if data > 1 else (0, 3), "optimizer": (2, 3)}.get(offload, (3,))
-        return [
-            replace(mesh, offload=offload, zero=zero, replicas=replicas)
-            for zero in self.options("zero", stages)
-            for replicas in self.options("replicas", [*groups, 1] if zero > 1 else [1])
-        ]
-
-    def recomputes(self) -> Sequence[float]:
-        return self.options("recompute", (0.0, 0.25, 0.5, 0.75, 1.0))
-
-    def budgets(self) -> Sequence[int]:
-        """Return the choices of `micro_batch_tokens`, the largest first."""
-        most, fewest = (tokens[self.hardware.device] for tokens in (MAX_MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS))
-        return self.options(
-            "micro_batch_tokens", [most >> halved for halved in range((4 * most // fewest).bit_length())]
-        )
-
-    def options(self, key: str, free: Sequence[Any]) -> Sequence[Any]:
-        return [self.fixed[key]] if key in self.fixed else free
-
-    def _splits(self, tensor: int) -> Iterator[dict[str, Any]]:
-        for mode in self.options("tensor_mode", TENSOR_MODES if tensor > 1 else ["1d"]):
-            if mode != "1d" and tensor == 1 and "tensor" not in self.fixed:
-                continue
-            depths = [depth for depth in divisors(tensor) if 1 < depth <= isqrt(tensor // depth)]
-            switches = [False, True] if mode == "1d" and tensor > 1 else [False]
-            for depth in self.options("tensor_depth", depths if mode == "2.5d" else [1]):
-                for switch in self.options("sequence_parallel", switches):
-                    yield {"tensor_mode": mode, "tensor_depth": depth, "sequence_parallel": switch}
-
 
 _MAX_MESHES = 6
 """The search ends once it has this many meshes that no other can beat."""
@@ -106,7 +27,8 @@ _MAX_MESHES = 6
 
 def mesh_key(layout: Layout) -> tuple[Any, ...]:
     """Layouts with the same key are variants of one mesh."""
-    return layout.data, layout.expert, layout.tensor, layout.tensor_mode, layout.tensor_depth, layout.pipeline
+    tensor = layout.tensor, layout.tensor_mode, layout.tensor_depth
+    return layout.data, layout.context, layout.expert, tensor, layout.pipeline
 
 
 @dataclass(frozen=True)
@@ -123,7 +45,7 @@ class LayoutSearch:
             if len({mesh_key(each.layout) for each in found + variants}) > _MAX_MESHES:
                 break
             found += variants if self._is_confirmed(variants[0].layout) else []
-        return _sorted(found)
+        return _sorted(found) if found or self.space.is_wide else self._widened().fastest(ranks)
 
     def fewest_ranks(self) -> int | None:
         """More ranks don't always fit better, since a number may divide badly. So all below the first hit are tried."""
@@ -151,7 +73,18 @@ class LayoutSearch:
 
     def without_offload(self) -> "LayoutSearch":
         """A kind of offload that the user has set stays."""
-        return replace(self, space=replace(self.space, fixed={"offload": "none", **self.space.fixed}))
+        fixed = {"offload": "none", "offload_activations": False, **self.space.fixed}
+        return replace(self, space=replace(self.space, fixed=fixed))
+
+    def host_needed(self, ranks: int) -> float | None:
+        """Return the host's memory with which a layout would fit, if that is all that it lacks."""
+        forecaster = replace(self.forecaster, hardware=replace(self.forecaster.hardware, host_memory=inf))
+        search = replace(self, forecaster=forecaster)._widened()
+        needs = (forecaster.host_bytes(layout) for layout in search._leanest_fitting(ranks))
+        return min((need / MAX_MEMORY_FRACTION for need in needs), default=None)
+
+    def _widened(self) -> "LayoutSearch":
+        return replace(self, space=self.space.widened())
 
     def _best_first(self, ranks: int) -> Iterator[list[Forecast]]:
         """Yield the variants of each mesh. A closer bound, and then they, are worked out once no time left is lower."""
@@ -172,19 +105,20 @@ class LayoutSearch:
 
     def _lower_bound(self, mesh: Layout) -> float:
         """Time one data rank's rows on even stages, without memory options, and with ideal micro-batch sizes."""
-        probed, budgets = self.forecaster.probed, self.space.budgets()
+        probed, budgets = self.forecaster.probed, self.space.budgets(mesh)
         large, small = (
             estimate_micro_batches(probed.rows, replace(mesh, micro_batch_tokens=budgets[end])) for end in (0, -1)
         )
         rates = self.forecaster.hardware, self.forecaster.passes
-        alone = replace(mesh, data=1, replicas=1, expert=1, pipeline=1, zero=0, offload="none", recompute=0)
+        plain = replace(mesh, replicas=1, pipeline=1, zero=0, offload="none", recompute=0)
+        alone = replace(plain, data=1, context=1, expert=1)
         # Summing the micro-batches' gradients takes less where they are sharded, so only the first is timed.
         unsplit, spread = (
             time_step(EstimateInputs(probed.stats, each, large._replace(number=1), None), *rates).seconds
-            for each in (alone, replace(alone, data=mesh.expert, expert=mesh.expert))
+            for each in (alone, replace(plain, data=mesh.expert // gcd(mesh.expert, mesh.context)))
         )
         idle = (mesh.pipeline - 1) / ZERO_BUBBLE_GAIN / small.number
-        sending = unsplit.sending + large.number * spread.dispatching
+        sending = unsplit.sending + large.number * (spread.dispatching + spread.exchanging)
         return (large.number * spread.computing + sending) / mesh.pipeline * (1 + idle)
 
     def _time_in_ample_memory(self, mesh: Layout) -> float:
@@ -199,48 +133,49 @@ class LayoutSearch:
         return min((sum(each.seconds) for each in timings), default=inf)
 
     def _variants(self, mesh: Layout) -> list[Forecast]:
-        """For each sharding, find the fastest micro-batch with the least recompute that lets it fit."""
+        """For each sharding, find the fastest micro-batch with the least saving that lets it fit."""
         found: dict[tuple[float, float], Forecast] = {}
-        fractions = self._recompute_fractions(mesh)
-        sizes = self._micro_batch_sizes(mesh) if fractions else []
+        savings = self.space.savings(self._recompute_fractions(mesh))
+        sizes = self._micro_batch_sizes(mesh) if savings else []
         for offload in self.space.offloads():
-            # Offload is worth its trouble only where nothing else fits, or where it saves recompute.
-            least = min((each.layout.recompute or 0 for each in found.values()), default=inf)
-            lower = [fraction for fraction in fractions if fraction < least]
-            for sharding in (each for each in self.space.shardings(mesh, offload) if self._can_fit(each, lower)):
-                layouts = (self._least_recompute(replace(sharding, micro_batch_tokens=size), lower) for size in sizes)
+            # Offload is worth its trouble only where nothing else fits, or where it spares recompute or what follows.
+            taken = {
+                (each.layout.recompute, each.layout.tile_tokens, each.layout.offload_activations)
+                for each in found.values()
+            }
+            lower = savings[: min((savings.index(each) for each in savings if each in taken), default=len(savings))]
+            for sharding in (each for each in self.space.shardings(mesh, offload) if self._leanest(each, lower)):
+                layouts = (self._least_saving(replace(sharding, micro_batch_tokens=size), lower) for size in sizes)
                 for best in _sorted([self.forecaster(layout) for layout in layouts if layout])[:1]:
                     found.setdefault(_sort_key(best), best)  # some stages of ZeRO are alike on one data rank
         return _sorted(list(found.values()))
 
-    def _least_recompute(self, layout: Layout, fractions: Sequence[float]) -> Layout | None:
-        index = bisect_left(
-            fractions, True, key=lambda fraction: self.forecaster.fits(replace(layout, recompute=fraction))
-        )
-        return replace(layout, recompute=fractions[index]) if index < len(fractions) else None
+    def _least_saving(self, layout: Layout, savings: Sequence[Saving]) -> Layout | None:
+        index = bisect_left(savings, True, key=lambda saving: self.forecaster.has_room(saving.applied_to(layout)))
+        # Under `auto`, fewer activations leave room for more of the state, which relieves the host.
+        return next(filter(self.forecaster.fits_host, (each.applied_to(layout) for each in savings[index:])), None)
 
     def _micro_batch_sizes(self, mesh: Layout) -> list[int]:
         """Where several budgets make the same micro-batches, keep the one that is nearest to their size."""
         budgets: dict[MicroBatchStats, list[int]] = {}
-        for tokens in self.space.budgets():
+        for tokens in self.space.budgets(mesh):
             micro = self.forecaster.probed.estimate_inputs(replace(mesh, micro_batch_tokens=tokens)).micro
             budgets.setdefault(micro, []).append(tokens)
-        batch_shards = num_batch_shards(mesh)
+        batch_shards = num_batch_shards(mesh) * mesh.context
         return [
             min(own, key=lambda tokens: abs(tokens - batch_shards * micro.max_tokens)) for micro, own in budgets.items()
         ]
 
     def _recompute_fractions(self, mesh: Layout) -> list[float]:
-        """Return the fractions of recomputed blocks that the model allows on this mesh."""
-        fractions = []
-        for fraction in self.space.recomputes():
-            try:
-                inputs = self.forecaster.probed.estimate_inputs(replace(mesh, recompute=fraction))
-            except Refusal:
-                break
-            if inputs.layout.sequence_parallel == mesh.sequence_parallel or "sequence_parallel" in self.space.fixed:
-                fractions.append(fraction)
-        return fractions
+        """A mesh with sequence parallel has none if the probe switches that off, unless the user has asked for it."""
+        probed = self.forecaster.probed
+        return [
+            fraction
+            for fraction in probed.recompute_fractions(mesh, self.space.recomputes())
+            if "sequence_parallel" in self.space.fixed
+            or probed.estimate_inputs(replace(mesh, recompute=fraction)).layout.sequence_parallel
+            == mesh.sequence_parallel
+        ]
 
     def _min_ranks(self) -> int:
         """No rank can do with less than its share of the state."""
@@ -249,16 +184,23 @@ class LayoutSearch:
         return max(1, int(forecaster.probed.stats.min_state_bytes // room))
 
     def _any_fits(self, ranks: int) -> bool:
-        return any(self._leanest_fits(mesh) and self._is_confirmed(mesh) for mesh in self.space.meshes(ranks))
+        return any(self._widened()._leanest_fitting(ranks))
 
-    def _leanest_fits(self, mesh: Layout) -> bool:
-        fractions = self._recompute_fractions(mesh)
-        return any(self._can_fit(self.space.shardings(mesh, each)[-1], fractions) for each in self.space.offloads())
+    def _leanest_fitting(self, ranks: int) -> Iterator[Layout]:
+        for mesh in self.space.meshes(ranks, is_lean=True):
+            savings = self.space.savings(self._recompute_fractions(mesh))
+            for offload in self.space.offloads():
+                if (found := self._leanest(self.space.shardings(mesh, offload)[-1], savings)) and self._is_confirmed(
+                    mesh
+                ):
+                    yield found
 
-    def _can_fit(self, sharding: Layout, fractions: Sequence[float]) -> bool:
-        """Tell whether it fits with the smallest micro-batch and the most recompute."""
-        smallest = replace(sharding, micro_batch_tokens=self.space.budgets()[-1])
-        return bool(fractions) and self.forecaster.fits(replace(smallest, recompute=fractions[-1]))
+    def _leanest(self, sharding: Layout, savings: Sequence[Saving]) -> Layout | None:
+        """Return it with the smallest micro-batch and the greatest saving, if that fits."""
+        smallest = replace(sharding, micro_batch_tokens=self.space.budgets(sharding)[-1])
+        return next(
+            filter(self.forecaster.fits, (each.applied_to(smallest) for each in self.space.leanest(savings))), None
+        )
 
     def _is_confirmed(self, layout: Layout) -> bool:
         if tensor_mesh_shape(layout):
@@ -284,14 +226,18 @@ class NothingFits(Refusal):
     hardware: str
     capacity: int
     remedies: list[RemedyForecast]
+    longest: LongestRow | None
 
 
 def nothing_fits(request: PlanRequest, search: LayoutSearch, fewest: int | None) -> NothingFits:
     ranks = request.ranks or (None if has_free_axis(request.recipe) else search.space.fewest_named)
     found = search.least_drastic_remedies(ranks) if ranks else []
-    refusal = NothingFits(_explain(request, search, fewest, found))
+    longest = longest_row_on(search.forecaster, ranks) if ranks else None
+    refusal = NothingFits(
+        _explain(request, search, fewest, found) + (_long_row_note(search, ranks, longest) if ranks else "")
+    )
     refusal.hardware, refusal.capacity = search.forecaster.hardware.name, search.forecaster.capacity(ranks or 1)
-    refusal.remedies = found
+    refusal.remedies, refusal.longest = found, longest
     return refusal
 
 
@@ -318,6 +264,18 @@ def _explain(request: PlanRequest, search: LayoutSearch, fewest: int | None, fou
         others.append("leaving those settings out")
     more = f" Nor would more ranks, up to {MAX_SEARCH_RANKS:,}." if has_free_axis(request.recipe) else ""
     return f"{said}{more} Try {', or '.join(others)}."
+
+
+def _long_row_note(search: LayoutSearch, ranks: int, longest: LongestRow | None) -> str:
+    said, hardware = "", search.forecaster.hardware
+    if longest and longest.tokens < search.space.longest:
+        said += f" The longest row that fits there has {longest}: {format_layout(longest.layout)}."
+    if hardware.device != "cpu" and (needed := search.host_needed(ranks)):
+        said += (
+            f" The run would fit there if the host had {ceil(needed / 2**30):,} GiB for each rank, in place of "
+            f"{format_bytes(hardware.host_memory)}. If it has, give --host-memory {ceil(needed / 2**30)}GiB."
+        )
+    return said
 
 
 def _offload_note(search: LayoutSearch, fewest: int) -> str:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, gcd
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import RankStats
 from plait.resolve.memory.update import UpdateCost
 from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
+from plait.tools.planner.mixing import mixing_cost, reruns_tiles
 from plait.tools.planner.model import EstimateInputs
 
 
@@ -56,6 +57,8 @@ _EFFICIENCY = {
 }
 _FORWARD = 1 / 3
 """The forward pass takes this fraction of forward and backward."""
+_ATTENTION_PASSES = 3.5
+"""Backward makes the scores again, and four products with them."""
 _COMPILED_PASSES = 0.5
 _FAULT_PASSES = 10
 """Faulting a page in takes as long as moving so many through memory."""
@@ -80,6 +83,7 @@ class Traffic(NamedTuple):
     """The bytes that a rank sends in a step."""
 
     data: float
+    context: float
     expert: float
     tensor: float
     pipeline: float
@@ -95,8 +99,12 @@ class Seconds(NamedTuple):
     """The time of communication that compute doesn't hide."""
     dispatching: float
     """The time of expert parallel's all-to-alls, which nothing hides."""
+    exchanging: float
+    """The time of context parallel's collectives, which nothing hides either."""
     updating: float
     idling: float = 0
+    waiting: float = 0
+    """For the data rank that has a step's longest row."""
 
 
 class Timing(NamedTuple):
@@ -133,6 +141,16 @@ def time_step(inputs: EstimateInputs, hardware: Hardware, passes: PassCounts, of
     return Timing(seconds._replace(computing=seconds.computing + scoring), traffic)
 
 
+def attention_over_products(inputs: EstimateInputs, hardware: Hardware) -> float:
+    """Return the time of attention for a pair of tokens, in units of the time of one token's matmuls."""
+    stats, layout, micro, starts = inputs
+    efficiency, ranks = _EFFICIENCY[hardware.device], stats.by_pipeline_rank(layout, starts).values()
+    counts = sum_counts(each for rank in ranks for each in (rank.blocks, rank.head or Counts()))
+    attention = _ATTENTION_PASSES * counts.attention_macs * mixing_cost(stats, layout, micro, hardware).attention
+    products = 2 * counts.matmul_weights + counts.wgrad_weights
+    return attention / efficiency.attention * efficiency.products / max(1, products)
+
+
 class _UpdateTiming(NamedTuple):
     micro_batch: float
     seconds: Seconds
@@ -152,6 +170,10 @@ class _RankTiming:
         self._state = StateBytes.of(stats, layout, stats.rounds_frozen)
         self._all, self._size = sum_counts([self.own.blocks, self.own.root]), stats.dtype.itemsize
         self._update = UpdateCost(stats, layout, self._state, self._all)
+        self._calls_in_all = max(
+            1, sum(rank.blocks.calls for rank in stats.by_pipeline_rank(layout, self.inputs.starts).values())
+        )
+        self._mixing = mixing_cost(stats, layout, self._micro, hardware)
         self._is_cpu, self._efficiency = hardware.device == "cpu", _EFFICIENCY[hardware.device]
         threads = max(1, hardware.per_machine // layout.ranks) if self._is_cpu else 1
         self._flops = threads * (hardware.narrow_flops if self._size == 2 else hardware.wide_flops)
@@ -161,14 +183,15 @@ class _RankTiming:
 
     def time_update(self, replays_head: bool) -> _UpdateTiming:
         number, recomputed = self._micro.number, sum_counts(stage.recomputed for stage in self.own.stages)
-        computing = (
-            self._blocks(self.own.blocks) + self._head(replays_head) + self._grad_accumulation() + self._page_faults()
-        )
-        recomputing = self._blocks(recomputed, is_recompute=True)
+        blocks, rerun = self._blocks(self.own.blocks), self._blocks(recomputed, is_recompute=True)
+        computing = blocks + self._head(replays_head) + self._grad_accumulation() + self._page_faults()
+        recomputing = rerun + self._tiles(recomputed)
         tensor, of_tensor = self._tensor_traffic(recomputed)
         of_tensor += self._efficiency.lockstep * (computing + recomputing) * (self._tp.inner > 1)
         pipeline, of_pipeline = self._pipeline_traffic()
         expert, dispatching = self._expert_traffic(recomputed)
+        context, exchanging = self._context_traffic(recomputed)
+        activations, of_activations = self._activation_traffic(recomputed, blocks)
         busy = computing + recomputing + of_tensor
         data, each, once = self._data_traffic(busy)
         host, each_to_host, once_to_host = self._offload_traffic(busy)
@@ -179,26 +202,36 @@ class _RankTiming:
             + self._transfer_time(replicated, self._tensor_speed)
         )
         to_owners = self._update.sent
-        sending = of_tensor + of_pipeline + each + each_to_host
+        sending = of_tensor + of_pipeline + each + each_to_host + of_activations
         return _UpdateTiming(
-            computing + recomputing + sending + dispatching,
+            computing + recomputing + sending + dispatching + exchanging,
             Seconds(
                 number * computing,
                 number * recomputing,
                 number * sending + once,
                 number * dispatching,
+                number * exchanging,
                 self._updating() + self._transfer_time(to_owners, self._owners_speed),
             ),
-            Traffic(data, number * expert, number * tensor + replicated, number * pipeline + tied, host, to_owners),
+            Traffic(
+                data,
+                number * context,
+                number * expert,
+                number * tensor + replicated,
+                number * pipeline + tied,
+                host + number * activations,
+                to_owners,
+            ),
         )
 
     def _blocks(self, counts: Counts, is_recompute: bool = False) -> float:
         efficiency, tokens, length = self._efficiency, self._micro.tokens, self._micro.attended
         share = _FORWARD if is_recompute else 1
         weights = counts.matmul_weights if is_recompute else 2 * counts.matmul_weights + counts.wgrad_weights
+        weights *= 1 + self._num_blocks(counts) * self._mixing.repeated_weights / max(1, counts.matmul_weights)
         saves_attention = self.inputs.stats.saves_attention(counts, length)
-        # Backward makes the scores again, and four products with them.
-        attended = length * counts.attention_macs * ((not saves_attention) if is_recompute else 3.5)
+        length *= self._mixing.attention
+        attended = length * counts.attention_macs * ((not saves_attention) if is_recompute else _ATTENTION_PASSES)
         passes = efficiency.passes * (_COMPILED_PASSES if self.inputs.stats.is_compiled(self._layout) else 1)
         moved = (
             share
@@ -217,6 +250,25 @@ class _RankTiming:
         working = 2 * (products + tokens * attended / efficiency.attention) / self._flops
         waiting = counts.host_waits * efficiency.host_wait
         return self._with_host(working + moved / self._bandwidth, share * counts.calls * efficiency.call) + waiting
+
+    def _num_blocks(self, counts: Counts) -> float:
+        """Return how many average blocks these counts stand for."""
+        return len(self.inputs.stats.blocks) * counts.calls / self._calls_in_all
+
+    def _tiles(self, recomputed: Counts) -> float:
+        """A tile runs again in backward, in place of a recomputed block's rerun if it can."""
+        blocks, tokens = self.own.blocks, self._micro.tokens
+        if not self._layout.tile_tokens or (tiles := ceil(tokens / self._layout.tile_tokens)) < 2:
+            return 0
+        untiled = self._num_blocks(blocks) * self._mixing.weights
+        again = 1 if reruns_tiles(self.inputs.stats) else 1 - recomputed.calls / max(1, blocks.calls)
+        products = (
+            again * tokens * max(0, blocks.matmul_weights - untiled)
+            + 3 * (tiles - 1) * self._efficiency.idle_rows * blocks.stacked
+        )
+        read = 3 * self._size * max(0, blocks.trained + blocks.frozen + 2 * blocks.dequantized - untiled)
+        summed = 2 * (self._size + self._state.master) * max(0, blocks.trained - untiled)
+        return 2 * products / self._efficiency.products / self._flops + (tiles - 1) * (read + summed) / self._bandwidth
 
     def _head(self, is_replayed: bool) -> float:
         if not (head := self.own.head):
@@ -252,6 +304,36 @@ class _RankTiming:
         numbers += ends * 2 * tokens * self.inputs.stats.width * (tp.inner - 1) / tp.inner
         return self._size * numbers, self._transfer_time(self._size * numbers, self._tensor_speed, messages)
 
+    def _context_traffic(self, recomputed: Counts) -> tuple[float, float]:
+        """Return the bytes and the seconds for a micro-batch. A recomputed block repeats its forward's half."""
+        layout, mixing, ranks = self._layout, self._mixing, self._layout.context
+        if ranks == 1:
+            return 0, 0
+        blocks = self._num_blocks(self.own.blocks) + self._num_blocks(recomputed) / 2
+        dealt, gathered = (
+            blocks * self._size * self._micro.tokens * each for each in (mixing.all_to_all, mixing.gathered)
+        )
+        group = ranks, layout.tensor, layout.ranks
+        seconds = self._transfer_time(dealt, self.hardware.all_to_all_speed(*group))
+        seconds += self._transfer_time(
+            gathered, self.hardware.speed_between(*group), blocks * mixing.collectives * (ranks - 1)
+        )
+        # What is sent is first copied into one buffer, and what arrives is put in order.
+        return dealt * (1 - 1 / ranks) + gathered, seconds + 4 * (dealt + gathered) / self._bandwidth
+
+    def _activation_traffic(self, recomputed: Counts, blocks: float) -> tuple[float, float]:
+        """Return the bytes and the seconds for a micro-batch, given those of its blocks, which hide the transfers."""
+        if not self._layout.offload_activations or not (count := self._num_blocks(recomputed)):
+            return 0, 0
+        stats, tp, micro = self.inputs.stats, self._tp, self._micro
+        values = count * stats.width * stats.streams / tp.outer / tp.sequence
+        values += recomputed.attention_macs * stats.saves_attention(recomputed, micro.attended)
+        size = self._size * micro.tokens * values
+        moving = self._transfer_time(size, self.hardware.host_link)
+        # No block runs beside a stage's first upload in a pipeline.
+        first = moving / count * len(self.own.stages) * (self._layout.pipeline > 1)
+        return 2 * size, first + sum(self._exposed(moving, share * blocks) for share in (_FORWARD, 1 - _FORWARD))
+
     def _expert_traffic(self, recomputed: Counts) -> tuple[float, float]:
         """Return the bytes and the seconds for a micro-batch. Each tensor rank dispatches whole rows."""
         layout, blocks, mixture = self._layout, self.own.blocks, self.inputs.stats.mixture
@@ -260,7 +342,9 @@ class _RankTiming:
         size = self._size * self._micro.tokens * (2 * blocks.dispatched + recomputed.dispatched)
         # A forward pass has an all-gather of counts and three all-to-alls, and backward three more.
         messages = (7 * blocks.host_waits + 4 * recomputed.host_waits) * (layout.expert - 1)
-        speed = self.hardware.all_to_all_speed(layout.expert, layout.tensor, layout.ranks)
+        # Expert ranks that aren't context ranks lie beyond all of those.
+        between = layout.context // gcd(layout.expert, layout.context) if layout.context % layout.expert else 1
+        speed = self.hardware.all_to_all_speed(layout.expert, between * layout.tensor, layout.ranks)
         busiest = size * busiest_rank_load(mixture.experts, layout.expert)
         return size * (1 - 1 / layout.expert), self._transfer_time(busiest, speed, messages)
 
@@ -311,7 +395,7 @@ class _RankTiming:
 
     def _stride(self, state: StateBytes) -> int:
         """Return how far apart the ranks lie that hold the same parameters."""
-        return self._layout.tensor * self._layout.data_ranks // state.holders
+        return self._layout.ranks // self._layout.pipeline // state.holders
 
     def _offload_traffic(self, busy: float) -> tuple[float, float, float]:
         state, number = self._state, self._micro.number

@@ -54,12 +54,7 @@ def assert_sharded_and_right(model, layout, batch=BATCH, expected=None, **option
 
 
 _SIZES = [*product(HYBRIDS, (2, 3, 8))]
-_MARKS = {
-    ("qwen3_5_text", 3): (),
-    ("bamba", 3): (),
-    ("mamba", 2): pytest.mark.slow,
-    ("kimi_linear", 3): pytest.mark.slow,
-}
+_MARKS = {("qwen3_5_text", 3): (), ("bamba", 3): pytest.mark.slow}
 
 
 @pytest.mark.parametrize(
@@ -101,7 +96,8 @@ def with_own_positions(batch):
     return batch | {"position_ids": 2 * torch.arange(batch["input_ids"].shape[1]).expand_as(batch["input_ids"])}
 
 
-@pytest.mark.parametrize("family", sweep_except(["qwen3_5_text", "bamba", "jamba", "lfm2"], "qwen3_5_text"))
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba", "jamba", "lfm2"])
 def test_padded_rows_with_the_users_positions(family):
     model, batch = hybrid(family), with_own_positions(BATCH)
     assert_sharded_and_right(model, Layout(context=3), batch, measure_reference(model, batch))
@@ -185,3 +181,9 @@ def test_each_of_four_ranks_holds_about_a_quarter_of_the_activations(family):
 
     ratio = on_ranks(4, activations, 4) / activations(1)
     assert ratio <= 0.35
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])
+def test_with_tiles_and_offloaded_activations(family):
+    assert_sharded_and_right(hybrid(family), Layout(context=3, recompute=1, tile_tokens=8, offload_activations=True))

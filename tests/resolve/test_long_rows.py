@@ -92,6 +92,13 @@ def test_a_longer_row_gets_recompute_then_tiles_then_offload(length, host, chose
     assert (layout.recompute, bool(layout.tile_tokens), layout.offload_activations) == chosen
 
 
+def test_parameters_are_sharded_for_a_row_that_needs_their_room():
+    stages = [
+        choose_layout(Layout(data=1, context=8), with_a_row_of(each), 80 * GiB).zero for each in (10**6, 4 * 10**6)
+    ]
+    assert stages == [2, 3]
+
+
 def test_what_is_given_stays_and_the_cpu_never_offloads_activations():
     given = Layout(data=8, tile_tokens=0, offload_activations=False)
     layout = choose_layout(given, with_a_row_of(200_000), 80 * GiB)
@@ -120,6 +127,12 @@ def test_the_longest_row_is_the_last_that_fits_device_and_host():
     assert longest_row(stats, layout, GiB) == 0
 
 
+def test_half_a_million_tokens_of_llama_8b_fit_one_gpu_with_a_large_host():
+    stats = ModelStats(llama_8b(), torch.bfloat16, "cuda", Workload(BatchStats(1, 500_000, 500_000)))
+    layout = choose_layout(Layout(data=1, offload="parameters"), stats, 80 * GiB, 512 * GiB)
+    assert longest_row(stats, layout, 80 * GiB, 256 * GiB) < 500_000 < longest_row(stats, layout, 80 * GiB, 512 * GiB)
+
+
 def check(length, given, memory=80 * GiB):
     stats = with_a_row_of(length)
     layout = choose_layout(given, stats, memory, 256 * GiB)
@@ -130,7 +143,7 @@ def check(length, given, memory=80 * GiB):
     ("length", "given", "advice"),
     [
         (100_000, Layout(data=8, recompute=0), r"It would fit with layout.recompute=1"),
-        (900_000, Layout(data=8), r"It would fit with layout.data=2 layout.context=4\b"),
+        (1_200_000, Layout(data=8), r"It would fit with layout.data=2 layout.context=4\b"),
         (
             900_000,
             Layout(data=1, offload="parameters"),
@@ -147,7 +160,7 @@ def test_a_row_that_cannot_fit_is_refused_with_its_place_and_what_would_fit(leng
 
 
 def test_a_narrow_miss_is_only_warned_of(caplog):
-    given = Layout(data=8, recompute=1, tile_tokens=0, offload_activations=False)
+    given = Layout(data=8, zero=2, recompute=1, tile_tokens=0, offload_activations=False)
     stats = with_a_row_of(900)
     assert check(round(1.3 * longest_row(stats, choose_layout(given, stats, 80 * GiB), 80 * GiB)), given)
     assert "unlikely to fit" in caplog.text

@@ -97,12 +97,13 @@ def _fit_longest_row(layout: Layout, given: Layout, stats: ModelStats, capacity:
     def peak(candidate: Layout) -> float:
         return estimate_peak_memory(stats, candidate, micro).peak_within(MAX_MEMORY_FRACTION * host_capacity)
 
-    # Recompute slows every step, so it waits for a sure miss. The larger tile leaves the usual micro-batches whole.
+    # Recompute and ZeRO 3 slow every step, so they wait for a sure miss. The larger tile leaves most rows whole.
     options: list[tuple[str, Any, float]] = [
         ("recompute", 1.0, 1),
         ("tile_tokens", max(tile, (layout.micro_batch_tokens or 0) // layout.context), MAX_MEMORY_FRACTION),
         ("tile_tokens", tile, MAX_MEMORY_FRACTION),
         ("offload_activations", stats.device != "cpu", MAX_MEMORY_FRACTION),
+        ("zero", 3, 1),
     ]
     for key, value, fraction in options:
         if getattr(given, key) is None and peak(layout) > fraction * capacity:

@@ -20,12 +20,11 @@ from plait.models.mixer_sizes import MixerSizes, is_depthwise, mixer_sizes
 from plait.models.quantization.qlora import Quantization
 from plait.models.roles import Roles, expert_weights
 from plait.names import leaf
-from plait.parallel.context import cost, ulysses
-from plait.parallel.context.zigzag import Zigzag
 from plait.parallel.owners import BUCKET_BYTES
 from plait.parallel.tensor.infer import infer_tp_regions
 from plait.plan.edits import Edits, Split
 from plait.plan.plan import of_kind
+from plait.resolve.memory.attention import AttentionCounter
 from plait.resolve.memory.mixers import MixerCounter
 from plait.resolve.memory.quantized import dequantizing_bytes, packed_bytes
 from plait.resolve.memory.workload import Workload
@@ -34,8 +33,6 @@ TensorSplits = Mapping[str, Split]
 """The keys are the names of tensors."""
 
 _NEWTON_SCHULZ_STEPS = 5
-_LONG_ROW = 2**16
-"""Memory is short on long rows, so attention is taken to run as it does on a row of this length."""
 IMBALANCE_MARGIN = 0.25
 """Under expert parallel, the busiest rank is taken to get this much more than its experts' share of the tokens."""
 
@@ -131,6 +128,7 @@ class Counts(NamedTuple):
     untiled_bytes: float = 0
     """The part of the saved bytes that tiled MLPs and norms compute again, since they save only their inputs."""
     untiled_mlp_bytes: float = 0
+    """The part of that which lies inside MLPs."""
     score_bytes: float = 0
     """The bytes of attention scores that are saved for backward, per pair of tokens in a row."""
     blockwise_score_bytes: float = 0
@@ -166,6 +164,9 @@ class Counts(NamedTuple):
     """The temporary bytes of a recurrent layer's backward, per token."""
     attention_bytes: float = 0
     """The temporary bytes of attention's backward, per token, without its scores."""
+    long_attention_bytes: float = 0
+    """The same where its queries, of `query_bytes` a token, are so many that it runs on a few heads at a time."""
+    query_bytes: float = 0
     tiled_weights: float = 0
     """The trained parameters of the largest module that may be tiled."""
     dispatch_bytes: float = 0
@@ -198,7 +199,7 @@ WEIGHT_FIELDS = {
 """The fields that count weights and their state, each with the field for the experts' part of it."""
 _ACTIVATION_FIELDS = (
     *("saved_bytes", "untiled_bytes", "score_bytes", "linear_io_bytes"),
-    *("scan_bytes", "attention_bytes"),
+    *("scan_bytes", "attention_bytes", "long_attention_bytes", "query_bytes"),
 )
 
 _FIRST_MAXIMUM = Counts._fields.index("largest")
@@ -465,41 +466,17 @@ class ModuleCounter:
         # Queries and keys are rotated into tensors of their own, and the values keep all of a fused product alive.
         rotated = (column_outputs + inner) / 2 if is_fused and column_outputs > inner else 0
         rotated += heads * settings["qk_head_dim"] if is_latent else 0
-        keys, saved = max(0, column_outputs - inner), column_outputs + rotated + inner
-        temporary = size * (2 * inner + keys) + self._in_flash_backward(inner, keys)
-        if self.context_ranks > 1:
-            saved, temporary = self._attention_on_shards(heads, inner, keys, saved)
+        device, keys = "cpu" if mode.is_cpu else "cuda", max(0, column_outputs - inner)
+        counter = AttentionCounter(device, size, max(1, round(heads)), inner, keys, self.context_ranks)
         return Counts(
-            saved_bytes=saved * size,
-            attention_bytes=temporary,
+            saved_bytes=size * (counter.saved_by_ulysses() or column_outputs + rotated + inner),
+            attention_bytes=counter.temporary(in_parts=False),
+            long_attention_bytes=counter.temporary(in_parts=not drops),
+            query_bytes=size * inner,
             blockwise_score_bytes=0.5 * heads * score * is_blockwise,
             attention_macs=inner,
             blockwise_heads=heads * is_blockwise,
         )
-
-    def _attention_on_shards(self, heads: float, queries: float, keys: float, saved: float) -> tuple[float, float]:
-        """Return the values saved and the temporary bytes under context parallel. `keys` is the values' width too."""
-        ranks, size, count = self.context_ranks, self.mode.itemsize, max(1, round(heads))
-        groups = min(count, max(1, round(count * keys / queries / 2)))
-        shape = cost.AttentionShape(count, groups, round(queries / count))
-        planned = shape, Zigzag.planned(ranks, _LONG_ROW), [_LONG_ROW], "cpu" if self.mode.is_cpu else "cuda"
-        # Whole keys and values, the sums of their gradients, and one chunk's terms of those.
-        gathering = size * (2.5 * queries + 3 * ranks * keys) + self._in_flash_backward(queries, keys, ranks)
-        if cost.gathers_kv(*planned, not self.mode.is_cpu):
-            return saved, gathering
-        dealt = ulysses.heads_by_rank(count, ranks)
-        own_queries = ranks * queries * max(map(len, dealt)) / count
-        own_keys = ranks * keys * max(len(ulysses.kv_heads_of(own, count // groups)) for own in dealt) / groups
-        exchanging = size * (2 * own_queries + own_keys) + self._in_flash_backward(own_queries, own_keys)
-        may_gather = cost.gathers_kv(*planned, False)  # on a GPU that depends on the kernel, and so on the rows
-        # Ulysses saves the output before its all-to-all, and the next layer saves it after.
-        return 2 * own_queries + own_keys + queries, max(exchanging, gathering * may_gather)
-
-    def _in_flash_backward(self, queries: float, keys: float, keys_per_query: int = 1) -> float:
-        """It adds up the queries' gradient in fp32, and first makes the keys' and values' for each query head."""
-        size = self.mode.itemsize
-        repeated = 2 * size * keys_per_query * (keys < 2 * queries)
-        return 0 if self.mode.is_cpu else queries * (max(4, size) + repeated)
 
     def _norm(self, norm: nn.Module, width: float) -> Counts:
         """An unfused norm saves its input in fp32, and the normalised values for its weight's gradient."""

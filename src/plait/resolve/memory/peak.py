@@ -1,5 +1,6 @@
 """A rank's peak memory, taken as the most that it holds at any of the points in a step where a peak can lie."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from plait.config.layout import Layout
 from plait.kernels.blockwise_attention import queries_per_block
+from plait.kernels.flash import backward_parts
 from plait.kernels.lm_head import count_chunks
 from plait.parallel.activation_offload import PAGE_BYTES
 from plait.parallel.pipeline.schedule import Phase, compute_order
@@ -289,7 +291,8 @@ class _RankMemory:
         in_mlp = (self._tile or tokens) * max(2 * self._size * block.max_width, block.dispatch_bytes)
         if self._tile:  # the tiles' weight gradients add up in fp32
             in_mlp += self._in_tile + self._master * blocks.tiled_weights
-        widest = max(in_mlp, tokens * blocks.attention_bytes - freed)
+        is_long = backward_parts(tokens * blocks.query_bytes, kv_heads=sys.maxsize) > 1
+        widest = max(in_mlp, tokens * (blocks.long_attention_bytes if is_long else blocks.attention_bytes) - freed)
         return tokens * self._size * passed_on + widest + max(0, in_mixing)
 
     @property

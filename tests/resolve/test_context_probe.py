@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from plait import Layout, Refusal
 from plait.data.packing import PackingMode
@@ -127,3 +127,18 @@ def test_phimoe_scales_its_table_by_the_whole_rows_length():
     assert probed(model).context == ContextSplit()
     measured = on_ranks(2, lambda: measure_engine(model, CONTEXT, batch, precision="fp64", device="cpu", dropout=False))
     assert_same(measured, measure_row_by_row(model, batch), 1e-10)
+
+
+@pytest.mark.slow
+def test_a_prefix_that_sees_all_of_itself_is_refused():
+    """Its mask follows from `token_type_ids`, which the probe's rows don't have."""
+    vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    sizes = {"vision_config": vision, "text_config": SMALL | {"vocab_size": 128}, "projection_dim": 32}
+    model, batch = AutoModelForImageTextToText.from_config(AutoConfig.for_model("paligemma", **sizes)), ragged()
+    batch["token_type_ids"] = (torch.arange(batch["input_ids"].shape[1]) > 3).long().expand_as(batch["input_ids"])
+
+    def step():
+        with pytest.raises(Refusal, match=r"Leave that key out of the batch, or set layout.context=1"):
+            measure_engine(model, CONTEXT, batch, device="cpu")
+
+    on_ranks(2, step)

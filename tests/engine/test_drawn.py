@@ -48,19 +48,24 @@ def draw_layout(draw):
         mode, pipeline, depth = "1d", draw.randint(1, 3), 1
         tensor = draw.randint(1, min(5, 8 // pipeline))
     data = draw.randint(1, max(1, (6 if mode == "1d" else 8) // tensor // pipeline))
-    replicas = draw.choice(divisors(data))
+    context = draw.choice(divisors(data))
+    data //= context
+    replicas, recompute = draw.choice(divisors(data)), draw.choice([0, 0.5, 1])
     return Layout(
         data=data,
         zero=draw.randint(0, 3),
         replicas=replicas,
-        expert=draw.choice(divisors(data // replicas)) if mode == "1d" else 1,
+        context=context,
+        expert=draw.choice(divisors(data // replicas * context)) if mode == "1d" else 1,
         tensor=tensor,
         tensor_mode=mode,
         tensor_depth=depth,
         sequence_parallel=draw.random() < 0.5,
         pipeline=pipeline,
         pipeline_schedule=draw.choice(SCHEDULES),
-        recompute=draw.choice([0, 0.5, 1]),
+        recompute=recompute,
+        offload_activations=recompute > 0 and draw.random() < 0.5,
+        tile_tokens=draw.choice([0, 3, 8]),
         micro_batch_tokens=draw.choice([8, 32, 256]),
         offload=draw.choice(["none", *OFFLOADS]),
     )

@@ -43,12 +43,15 @@ OPTIMIZERS = {"adamw": adamw, "muon": muon, "adafactor": adafactor}
 COLUMNS = {
     "family": ("gpt2", "gemma2", "mixtral"),
     "data": (OFF, "2", "2x2"),  # 2x2 is HSDP: two replicas of two shards
+    "context": (OFF, "2"),
     "zero": (OFF, "0", "1", "2", "3"),
     "expert": (OFF, "2"),
     "tensor": (OFF, *TENSOR_MODES),
     "sequence": (OFF, "yes"),
     "pipeline": (OFF, *SCHEDULES),
     "recompute": ("0", "0.5", "1"),
+    "activations": (OFF, "host"),
+    "tile": (OFF, "5"),
     "lora": (OFF, "lora", "dora"),
     "quantize": (OFF, "nf4"),
     "offload": OFFLOADS,
@@ -56,44 +59,44 @@ COLUMNS = {
     "optimizer": tuple(OPTIMIZERS),
 }
 TABLE = """
-family   data  zero  expert  tensor  sequence  pipeline     recompute  lora  quantize  offload     fusion  optimizer
-mixtral  -     -     -       -       -         -            1          dora  -         none        yes     adamw
-gemma2   -     -     -       1d      yes       gpipe        0.5        lora  nf4       none        -       adamw
-mixtral  2     3     2       -       -         -            1          dora  -         optimizer   -       adamw
-mixtral  2     0     2       -       -         1f1b         0.5        -     -         none        -       muon
-gemma2   2     0     -       -       -         zero-bubble  0.5        lora  -         parameters  yes     adamw
-gpt2     2     1     -       -       -         gpipe        0.5        -     -         parameters  yes     adamw
-gemma2   2     1     -       -       -         interleaved  1          dora  nf4       optimizer   -       muon
-gpt2     2     1     -       -       -         zero-bubble  1          lora  nf4       none        yes     adafactor
-mixtral  2     2     -       -       -         gpipe        0          dora  -         none        yes     adafactor
-gpt2     2     3     -       -       -         gpipe        1          dora  nf4       none        -       muon
-mixtral  2     3     2       -       -         interleaved  0          lora  -         parameters  yes     adafactor
-gemma2   -     -     -       2d      -         gpipe        1          -     -         auto        -       adamw
-gpt2     -     -     -       2d      -         1f1b         1          dora  -         parameters  -       adafactor
-gpt2     -     -     -       2d      -         interleaved  0          dora  nf4       optimizer   -       adamw
-gemma2   -     -     -       2d      -         zero-bubble  0          lora  -         none        -       adafactor
-gpt2     -     -     -       2.5d    -         -            0          lora  -         none        yes     adamw
-gemma2   -     -     -       2.5d    -         -            0.5        -     -         optimizer   -       adafactor
-gemma2   -     -     -       2.5d    -         -            0.5        lora  nf4       parameters  yes     muon
-gemma2   -     -     -       2.5d    -         -            1          dora  -         auto        yes     muon
-gemma2   -     -     -       3d      -         -            0          lora  nf4       optimizer   -       adamw
-gemma2   -     -     -       3d      -         -            0.5        dora  nf4       parameters  -       adafactor
-gpt2     -     -     -       3d      -         -            1          -     -         none        yes     adafactor
-gemma2   -     -     -       3d      -         -            1          -     -         auto        -       muon
-gemma2   2     0     -       1d      yes       interleaved  1          -     -         auto        yes     adafactor
-gpt2     2     0     -       2d      -         -            0          dora  nf4       optimizer   yes     adamw
-gpt2     2     1     -       2d      -         -            0          -     -         none        -       muon
-mixtral  2     2     -       1d      -         1f1b         0          -     -         parameters  -       adamw
-mixtral  2     2     2       1d      yes       zero-bubble  0          dora  nf4       auto        yes     muon
-gemma2   2     2     -       2d      -         -            1          lora  nf4       optimizer   -       adamw
-gemma2   2     3     -       1d      yes       1f1b         0.5        dora  nf4       optimizer   yes     adafactor
-gpt2     2     3     -       2d      -         -            0.5        lora  -         auto        yes     adafactor
-mixtral  2x2   0     2       -       -         gpipe        1          dora  -         optimizer   -       muon
-mixtral  2x2   1     2       -       -         1f1b         0.5        lora  nf4       auto        yes     muon
-gpt2     2x2   1     -       1d      yes       -            0          lora  -         parameters  -       muon
-gpt2     2x2   2     -       -       -         interleaved  0.5        lora  nf4       none        yes     adamw
-gemma2   2x2   3     -       -       -         zero-bubble  0          -     -         optimizer   -       adafactor
-"""
+family  data context zero expert tensor sequence pipeline    recompute activations tile lora quantize offload    fusion optimizer
+mixtral -    -       -    -      -      -        -           1         -           5    dora -        none       yes    adamw
+gemma2  -    -       -    -      1d     yes      gpipe       0.5       host        5    lora nf4      none       -      adamw
+mixtral 2x2  2       3    2      -      -        -           1         host        5    dora -        optimizer  -      adamw
+mixtral 2    -       0    2      -      -        1f1b        0.5       -           5    -    -        none       -      muon
+gemma2  2    -       0    -      -      -        zero-bubble 0.5       host        -    lora -        parameters yes    adamw
+gpt2    -    2       1    -      -      -        gpipe       0.5       -           -    -    -        parameters yes    adamw
+gemma2  -    2       1    -      -      -        interleaved 1         host        -    dora nf4      optimizer  -      muon
+gpt2    2    -       1    -      -      -        zero-bubble 1         host        5    lora nf4      none       yes    adafactor
+mixtral 2    -       2    -      -      -        gpipe       0         -           5    dora -        none       yes    adafactor
+gpt2    -    2       3    -      -      -        gpipe       1         -           -    dora nf4      none       -      muon
+mixtral 2    2       3    2      -      -        interleaved 0         -           5    lora -        parameters yes    adafactor
+gemma2  -    -       -    -      2d     -        gpipe       1         -           -    -    -        auto       -      adamw
+gpt2    -    -       -    -      2d     -        1f1b        1         -           -    dora -        parameters -      adafactor
+gpt2    -    -       -    -      2d     -        interleaved 0         -           -    dora nf4      optimizer  -      adamw
+gemma2  -    -       -    -      2d     -        zero-bubble 0         -           -    lora -        none       -      adafactor
+gpt2    -    -       -    -      2.5d   -        -           0         -           5    lora -        none       yes    adamw
+gemma2  -    -       -    -      2.5d   -        -           0.5       -           -    -    -        optimizer  -      adafactor
+gemma2  -    -       -    -      2.5d   -        -           0.5       host        -    lora nf4      parameters yes    muon
+gemma2  -    -       -    -      2.5d   -        -           1         host        -    dora -        auto       yes    muon
+gemma2  -    -       -    -      3d     -        -           0         -           -    lora nf4      optimizer  -      adamw
+gemma2  -    -       -    -      3d     -        -           0.5       -           5    dora nf4      parameters -      adafactor
+gpt2    -    -       -    -      3d     -        -           1         host        -    -    -        none       yes    adafactor
+gemma2  -    -       -    -      3d     -        -           1         -           -    -    -        auto       -      muon
+gemma2  2    -       0    -      1d     yes      interleaved 1         -           -    -    -        auto       yes    adafactor
+gpt2    -    2       0    -      2d     -        -           0         -           -    dora nf4      optimizer  yes    adamw
+gpt2    2    -       1    -      2d     -        -           0         -           -    -    -        optimizer  -      muon
+mixtral -    2       2    -      1d     -        1f1b        0         -           5    -    -        parameters -      adamw
+mixtral -    2       2    2      1d     yes      zero-bubble 0         -           -    dora nf4      auto       yes    muon
+gemma2  -    2       2    -      2d     -        -           1         host        -    lora nf4      optimizer  -      adamw
+gemma2  -    2       3    -      1d     yes      1f1b        0.5       -           -    dora nf4      optimizer  yes    adafactor
+gpt2    -    2       3    -      2d     -        -           0.5       -           5    lora -        auto       yes    adafactor
+mixtral 2x2  -       0    2      -      -        gpipe       1         host        -    dora -        optimizer  -      muon
+mixtral 2x2  -       1    2      -      -        1f1b        0.5       host        -    lora nf4      auto       yes    muon
+gpt2    2x2  -       1    -      1d     yes      -           0         -           -    lora -        parameters -      muon
+gpt2    2x2  -       2    -      -      -        interleaved 0.5       -           -    lora nf4      none       yes    adamw
+gemma2  2x2  -       3    -      -      -        zero-bubble 0         -           -    -    -        optimizer  -      adafactor
+"""  # noqa: E501
 MAX_RANKS = 8
 """Pairs that need more, such as 3D tensor parallel in a pipeline, are in tests/parallel/test_tensor_nd.py."""
 
@@ -115,15 +118,18 @@ class Case(namedtuple("Case", COLUMNS)):
     def axes(self):
         return {
             "data": {OFF: 1, "2": 2, "2x2": 4}[self.data],
+            "context": 1 if self.context == OFF else 2,
             "tensor": {OFF: 1, "1d": 2, "2d": 4, "2.5d": 8, "3d": 8}[self.tensor],
             "pipeline": 1 if self.pipeline == OFF else 2,
         }
 
     def is_valid(self):
+        has_shards = self.data != OFF or self.context != OFF
         return (
             prod(self.axes.values()) <= MAX_RANKS
-            and (self.zero == OFF) == (self.data == OFF)
-            and (self.expert == OFF or (self.family == "mixtral" and self.data != OFF))
+            and (self.zero != OFF) == has_shards
+            and (self.expert == OFF or (self.family == "mixtral" and has_shards))
+            and (self.activations == OFF or self.recompute != "0")
             and (self.quantize == OFF or self.lora != OFF)
             and (self.sequence == OFF or self.tensor == "1d")
             and (self.family != "mixtral" or self.tensor in (OFF, "1d"))  # only 1D shards experts
@@ -141,6 +147,8 @@ class Case(namedtuple("Case", COLUMNS)):
             pipeline_schedule="1f1b" if self.pipeline == OFF else self.pipeline,
             recompute=float(self.recompute),
             offload=self.offload,
+            offload_activations=self.activations != OFF,
+            tile_tokens=0 if self.tile == OFF else int(self.tile),
             micro_batch_tokens=40 // self.axes["data"],
         )
 
@@ -166,8 +174,9 @@ def pairs_in(cases):
 
 
 def can_run_together(values):
-    """`is_valid` doesn't read the columns that combine with all others."""
-    free = {column: COLUMNS[column][0] for column in ("recompute", "offload", "fusion", "optimizer")}
+    """Where `values` leaves them open, some columns take a value that combines with all others."""
+    free = {column: COLUMNS[column][0] for column in ("activations", "tile", "offload", "fusion", "optimizer")}
+    free["recompute"] = "1"
     choices = [[(free | values)[column]] if column in free | values else COLUMNS[column] for column in COLUMNS]
     return any(Case(*row).is_valid() for row in product(*choices))
 

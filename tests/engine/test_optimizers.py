@@ -67,7 +67,10 @@ LAYOUTS = {
     "replicas": ("gpt2", [Layout(data=2, zero=0), Layout(data=2, zero=1, offload="optimizer"), Layout(pipeline=2)]),
     "grids": ("gpt2", [Layout(data=2, tensor=4, tensor_mode="2d"), Layout(tensor=8, tensor_mode="3d")]),
     "shared heads": ("llama", [Layout(tensor=4), Layout(data=2, zero=0, tensor=2), Layout(data=4, zero=2)]),
-    "context": ("mixtral", [Layout(context=4, expert=2), Layout(data=2, context=2, zero=0), Layout(context=2, tensor=2)]),
+    "context": (
+        "mixtral",
+        [Layout(context=4, expert=2), Layout(data=2, context=2, zero=0), Layout(context=2, tensor=2)],
+    ),
     "experts": (
         "mixtral",
         [Layout(data=2, expert=2, tensor=2), Layout(data=4, zero=3), Layout(data=4, expert=2, zero=0)],

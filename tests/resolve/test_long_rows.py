@@ -107,6 +107,12 @@ def test_what_is_given_stays_and_the_cpu_never_offloads_activations():
     assert choose_layout(Layout(data=8, offload_activations=True), with_a_row_of(900), 80 * GiB).recompute == 1
 
 
+def test_a_script_that_gives_its_micro_batches_a_rows_length_gets_the_same_choices():
+    stats = ModelStats(llama_8b(), torch.bfloat16, "cuda", Workload())
+    layout = choose_layout(Layout(data=8, micro_batch_tokens=200_000), stats, 80 * GiB)
+    assert (layout.recompute, layout.tile_tokens, layout.offload_activations) == (1, 4096, True)
+
+
 def test_context_ranks_share_the_state_as_data_ranks_do_and_a_larger_micro_batch():
     stats = ModelStats(llama_8b(), torch.bfloat16, "cuda", Workload())
     plain, shared = (choose_layout(each, stats, 80 * GiB) for each in (Layout(data=8), Layout(data=2, context=4)))

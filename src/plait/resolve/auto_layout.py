@@ -89,9 +89,11 @@ def choose_layout(layout: Layout, stats: ModelStats, capacity: int, host_capacit
 
 def _fit_longest_row(layout: Layout, given: Layout, stats: ModelStats, capacity: int, host_capacity: float) -> Layout:
     """A micro-batch can't be smaller than a row. While it doesn't fit, take each open option that saves memory."""
-    if (rows := stats.workload.known_rows) is None or not stats.workload.trains:
+    # A script's rows aren't known, but the size that it gives its micro-batches may be that of one.
+    tokens = given.micro_batch_tokens
+    rows = stats.workload.known_rows or (BatchStats(1, tokens, tokens) if tokens else None)
+    if rows is None or not stats.workload.trains:
         return layout
-    micro = estimate_micro_batches(rows, layout)
     micro, tile = estimate_micro_batches(rows, layout), TILE_TOKENS[stats.device]
 
     def peak(candidate: Layout) -> float:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +17,7 @@ from plait.engine.loss import ScoreFunction
 from plait.errors import Refusal, list_some
 from plait.plan.plan import replacements
 from plait.resolve.memory.workload import Workload
+from plait.resolve.probe.context import NoContextParallel
 from plait.resolve.probe.expert import NoExpertParallel
 from plait.resolve.resolve import Resolved
 from plait.training.inputs import Inputs, make_model_ref
@@ -104,9 +104,13 @@ class Setup:
     def _build_frozen(self, model: ModelSection, options: dict[str, Any]) -> Engine:
         layout = replace(self._require_policy().layout, recompute=0, offload_activations=False)
         options = {"freeze": "*"} | options
-        with suppress(NoExpertParallel):  # a mixture's teacher or reward model may be dense
-            return self._build(model, layout, options)
-        return self._build(model, replace(layout, expert=1), options)
+        while True:
+            try:
+                return self._build(model, layout, options)
+            except NoExpertParallel:  # a mixture's teacher or reward model may be dense
+                layout = replace(layout, expert=1)
+            except NoContextParallel:
+                layout = replace(layout, data=layout.data_ranks * layout.context, context=1)
 
     def _build(
         self, model: ModelSection, layout: Layout, options: dict[str, Any], workload: Workload | None = None

@@ -8,23 +8,21 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial
 from heapq import heapreplace
-from itertools import zip_longest
 from math import inf
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from plait.data.batch import NO_TARGET, BaseBatch, Batch, InputLimits, Segment
+from plait.data.lockstep import Item, plan_lockstep
 from plait.kernels.uploads import Indices, upload
 
 T = TypeVar("T")
 
 _SWAP_UP_TO = 16
 """Items in a bin. With more, the greedy pass alone comes out even."""
-_MICRO_BATCH_OVERHEAD = 1 / 8
-"""What one more micro-batch is taken to cost, in its launches and collectives, as a share of the token budget."""
 
 
 class PackingMode(Enum):
@@ -77,19 +75,6 @@ class RowCost:
         return sum(self.of_row(len(row), row.targets) for row in group.rows)
 
 
-class _Item(NamedTuple):
-    """A group with its sizes, which every rank needs for all groups when it plans."""
-
-    cost: float
-    tokens: int
-    group: SampleGroup
-
-
-_COST, _TOKENS = attrgetter("cost"), attrgetter("tokens")
-_Plan = list[list[list[_Item]]]
-"""Each rank's micro-batches."""
-
-
 @dataclass(frozen=True)
 class Packing:
     arrangement: PackingMode
@@ -118,12 +103,14 @@ class Packing:
             share = self.split(batch, ranks, whole_rows)[rank]
             own = self.micro_batches(share)
             return self._for_pipeline(share, own, len(own)) if self.is_pipelined else own
-        plan = _plan_lockstep([*map(self._item, _groups(batch, whole_rows))], ranks, self.budget)
-        share = [item.group for items in plan[rank] for item in items]
+        items = sorted(map(self._item, _groups(batch, whole_rows)), key=attrgetter("cost"), reverse=True)
+        even_totals = [balance(items, ranks, attrgetter(key)) for key in ("cost", "tokens")]
+        plan = plan_lockstep(items, even_totals, ranks, self.budget)
+        share = [item.group for own in plan[rank] for item in own]
         if self.batch_multiple > 1 or self.arrangement in (PackingMode.SHORT_PACKED, PackingMode.PADDED):
             # The plan counts no padding, which would be slow for all ranks. Sorted, like costs still run side by side.
             return sorted(self.micro_batches(share), key=self.cost, reverse=True)
-        own = [sum((item.group for item in items), SampleGroup()) for items in plan[rank]]
+        own = [sum((item.group for item in held), SampleGroup()) for held in plan[rank]]
         return self._for_pipeline(share, own, max(map(len, plan))) if self.is_pipelined else own
 
     def split(self, batch: Batch, count: int, whole_rows: bool = True) -> list[list[SampleGroup]]:
@@ -141,10 +128,10 @@ class Packing:
                 filled[index] += group
         return filled
 
-    def _item(self, group: SampleGroup) -> _Item:
+    def _item(self, group: SampleGroup) -> Item:
         lengths = [*map(len, group.rows)]
         is_alone = self.arrangement is PackingMode.ALONE or max(lengths, default=0) > (self.max_packed_length or inf)
-        return _Item(self.cost(group), self.budget + 1 if is_alone else sum(lengths), group)
+        return Item(self.cost(group), self.budget + 1 if is_alone else sum(lengths), group)
 
     def _for_pipeline(self, share: list[SampleGroup], filled: list[SampleGroup], count: int) -> list[SampleGroup]:
         """Return `count` micro-batches. The bubble grows with the costliest, so they are made even where that helps.
@@ -220,64 +207,6 @@ def _groups(batch: Batch, whole_rows: bool) -> list[SampleGroup]:
         SampleGroup(tuple(indices), tuple(row for index in indices for row in rows.get(index, ())))
         for indices in batch.groups
     ]
-
-
-def _plan_lockstep(items: list[_Item], ranks: int, budget: int) -> _Plan:
-    """Return the plan whose rounds, in which each rank runs one micro-batch and all wait for the slowest, end first.
-
-    Filling round by round suits skewed rows. Equal totals of cost or of tokens may save a round.
-    """
-    items = sorted(items, key=_COST, reverse=True)
-    plans = [_fill_rounds(items, ranks, budget)]
-    plans += ([_first_fit(share, budget) for share in balance(items, ranks, key)] for key in (_COST, _TOKENS))
-
-    def time(plan: _Plan) -> float:
-        rounds = zip_longest(*(sorted(map(_total_cost, own), reverse=True) for own in plan), fillvalue=0)
-        return sum(max(costs) + _MICRO_BATCH_OVERHEAD * budget for costs in rounds)
-
-    return [sorted(own, key=_total_cost, reverse=True) for own in min(plans, key=time)]
-
-
-def _fill_rounds(waiting: list[_Item], ranks: int, budget: int) -> _Plan:
-    """Only a round's lightest micro-batch grows, by the first item that fits.
-
-    So nothing joins a long row while the others are behind, and all ranks share what those have no room for.
-    """
-    plan: _Plan = [[] for _ in range(ranks)]
-    while waiting:
-        offered, waiting = waiting, []
-        loads, room = [(0.0, rank) for rank in range(ranks)], dict[int, int]()
-        for item in offered:
-            load, rank = loads[0]
-            if rank not in room:
-                room[rank] = budget
-                plan[rank].append([])
-            elif item.tokens > room[rank]:
-                waiting.append(item)
-                continue
-            room[rank] -= item.tokens
-            plan[rank][-1].append(item)
-            heapreplace(loads, (load + item.cost, rank))
-    return plan
-
-
-def _first_fit(items: list[_Item], budget: int) -> list[list[_Item]]:
-    filled: list[list[_Item]] = []
-    room: list[int] = []
-    for item in items:
-        for index, left in enumerate(room):
-            if item.tokens <= left:
-                filled[index].append(item)
-                room[index] -= item.tokens
-                break
-        else:
-            filled.append([item])
-            room.append(budget - item.tokens)
-    return filled
-
-
-def _total_cost(items: list[_Item]) -> float:
-    return sum(map(_COST, items))
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -152,11 +152,8 @@ def _choose_kernel(qkv: Sequence[Tensor], sinks: Tensor | None, options: Attenti
         ):
             fast_paths.record_run(kernel.path)
             return kernel
-    return (
-        cpu_attention
-        if query.is_cpu and sinks is None and cpu_attention.supports(qkv, options)
-        else blockwise_attention
-    )
+    has_cpu_kernel = query.is_cpu and sinks is None and cpu_attention.supports(qkv, options)
+    return cpu_attention if has_cpu_kernel else blockwise_attention
 
 
 def _saving_skip_reason(options: AttentionOptions) -> str | None:

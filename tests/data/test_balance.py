@@ -6,11 +6,12 @@ from itertools import zip_longest
 from math import inf
 
 import pytest
+import torch
 
 import plait
 from plait import Layout
 from plait.data.batch import Batch, InputLimits
-from plait.data.packing import Packing, PackingMode, RowCost, SampleGroup
+from plait.data.packing import Packing, PackingMode, RowCost, SampleGroup, TokenMicroBatcher
 from tests.support.batches import ragged
 from tests.support.models import tiny
 from tests.support.parity import assert_parity, on_ranks
@@ -144,3 +145,13 @@ def test_ranks_are_in_lockstep_where_they_have_collectives_in_every_micro_batch(
 def test_a_dummy_may_come_first_in_a_pipeline():
     layout = Layout(data=2, pipeline=2, zero=2, micro_batch_tokens=8)
     assert_parity(tiny("llama"), [layout, replace(layout, pipeline_schedule="zero-bubble")], ragged((31, 23, 9)))
+
+
+@pytest.mark.parametrize("in_lockstep", [False, True])
+def test_short_rows_beside_a_long_one_give_heads_no_huge_padded_tensor(in_lockstep):
+    packing = Packing(PackingMode.PACKED, 1024, in_lockstep=in_lockstep)
+    batcher = TokenMicroBatcher(packing, InputLimits(97), has_heads=True)
+    shares = [batcher.split(ragged((1024, *[16] * 63)), 2, rank, has_function=True) for rank in range(2)]
+    rows = [own.micro_batch(number, torch.device("cpu")).indices for own in shares for number in range(own.count)]
+    assert max(map(len, rows)) == 8
+    assert sorted(index for own in rows for index in own) == [*range(64)]

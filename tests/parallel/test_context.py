@@ -93,6 +93,22 @@ def test_expert_ranks_are_taken_from_data_and_context_ranks_whatever_their_sizes
     assert_parity(tiny("mixtral", torch.float64), layouts, ragged())
 
 
+def test_a_rank_without_heads_recomputes_when_the_others_do():
+    """The block ends in a quantized layer, which saves nothing. Mismatched all-to-alls would differ in size."""
+    sizes = {"hidden_size": 64, "head_dim": 64, "intermediate_size": 64, "num_attention_heads": 1}
+    model = tiny(
+        "nemotron_h", **sizes, num_key_value_heads=1, layers_block_type=["full_attention", "mlp"], num_hidden_layers=2
+    )
+    options = {"lora": {"targets": ["q_proj", "v_proj"]}, "quantize": "nf4", "precision": "fp32", "device": "cpu"}
+
+    def measure(layout):
+        with force_context_attention(False):
+            return measure_engine(model, layout, ragged(), **options)
+
+    measured, expected = on_ranks(2, measure, Layout(context=2, recompute=1.0)), measure(Layout())
+    assert measured.grad_norm == pytest.approx(expected.grad_norm, rel=1e-5)
+
+
 def test_what_has_no_tokens_is_refused():
     def build():
         with pytest.raises(plait.Refusal, match=r"layout.context=2 can't be used .* Set layout.context=1"):
@@ -119,13 +135,15 @@ def test_shards_hold_each_token_once(length):
 @pytest.mark.parametrize(
     ("shape", "ranks", "lengths", "gathers"),
     [
-        (AttentionShape(32, 8, 128), 2, [32768], True),  # few keys and values
-        (AttentionShape(32, 8, 128), 8, [32768], False),  # an all-to-all shrinks with the ranks
-        (AttentionShape(32, 32, 128), 2, [32768], False),
-        (AttentionShape(9, 9, 64), 2, [32768], True),  # one rank would have five heads
-        (AttentionShape(8, 8, 128), 16, [131072], True),  # half of the ranks would have none
+        (AttentionShape(32, 8, 128), 2, [32767], True),  # few keys and values
+        (AttentionShape(32, 8, 128), 8, [32767], False),  # an all-to-all shrinks with the ranks
+        (AttentionShape(32, 32, 128), 2, [32767], False),
+        (AttentionShape(9, 9, 64), 2, [32767], True),  # one rank would have five heads
+        (AttentionShape(8, 8, 128), 16, [131071], True),  # half of the ranks would have none
+        (AttentionShape(8, 8, 128), 16, [2**20 - 1], False),  # whole keys and values would take 4 GiB
+        (AttentionShape(32, 8, 128), 2, [32768], False),  # cuDNN takes only this length, and no prefix
         (AttentionShape(32, 8, 128), 2, [32768, *[512] * 64], False),  # the long row's end lies on one rank
     ],
 )
 def test_the_cheaper_way_is_taken(shape, ranks, lengths, gathers):
-    assert cost.gathers_kv(shape, Zigzag.planned(ranks, sum(lengths)), lengths, "cuda", is_slower=False) == gathers
+    assert cost.gathers_kv(shape, Zigzag.planned(ranks, sum(lengths)), lengths, "cuda", itemsize=2) == gathers

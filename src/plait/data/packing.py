@@ -21,6 +21,8 @@ from plait.kernels.uploads import Indices, upload
 
 T = TypeVar("T")
 
+_MAX_HIDDEN_PADDING = 8
+"""Heads get hidden states that are padded to the batch's width. Those may be this many times a micro-batch's tokens."""
 _SWAP_UP_TO = 16
 """Items in a bin. With more, the greedy pass alone comes out even."""
 
@@ -87,6 +89,8 @@ class Packing:
     in_lockstep: bool = False
     """Whether the data ranks wait for each other in every micro-batch, and not only at the end of the step."""
     is_pipelined: bool = False
+    least_row_tokens: int = 0
+    """Each of the batch's rows takes this much of the budget, however short it is."""
 
     def for_batch(self, batch: Batch) -> "Packing":
         if self.arrangement is PackingMode.ALONE or batch.has_plain_positions:
@@ -130,8 +134,9 @@ class Packing:
 
     def _item(self, group: SampleGroup) -> Item:
         lengths = [*map(len, group.rows)]
+        tokens = max(sum(lengths), len(group.indices) * self.least_row_tokens)
         is_alone = self.arrangement is PackingMode.ALONE or max(lengths, default=0) > (self.max_packed_length or inf)
-        return Item(self.cost(group), self.budget + 1 if is_alone else sum(lengths), group)
+        return Item(self.cost(group), self.budget + 1 if is_alone else tokens, group)
 
     def _for_pipeline(self, share: list[SampleGroup], filled: list[SampleGroup], count: int) -> list[SampleGroup]:
         """Return `count` micro-batches. The bubble grows with the costliest, so they are made even where that helps.
@@ -180,6 +185,8 @@ class Packing:
         tokens = held.tokens + more.tokens
         has_idle_sequences = self.batch_multiple > 1 and self._footprint(held + more) == self._footprint(held)
         if self.arrangement is PackingMode.ALONE or (tokens > self.budget and not has_idle_sequences):
+            return False
+        if (len(held.indices) + len(more.indices)) * self.least_row_tokens > self.budget:
             return False
         if self.max_packed_length is not None and max(held.longest, more.longest) > self.max_packed_length:
             return False
@@ -353,16 +360,18 @@ class TokenMicroBatcher:
     packing: Packing
     limits: InputLimits
     linear_cost: RowCost = RowCost()
+    has_heads: bool = False
 
     def by_linear_cost(self) -> "TokenMicroBatcher":
         """Balance only the ranks' totals of tokens and targets, as the runs of older checkpoints do."""
-        return replace(
-            self, packing=replace(self.packing, cost=self.linear_cost, in_lockstep=False, is_pipelined=False)
-        )
+        packing = replace(self.packing, cost=self.linear_cost, in_lockstep=False, is_pipelined=False)
+        return replace(self, packing=packing, has_heads=False)
 
     def split(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         batch = Batch(given, self.limits)
         packing = self.packing.for_batch(batch)
+        if self.has_heads and has_function:
+            packing = replace(packing, least_row_tokens=batch.width // _MAX_HIDDEN_PADDING)
         groups = packing.deal(batch, ranks, rank, whole_rows=has_function)
         rows = [row for group in groups for row in group.rows]
 

@@ -139,7 +139,7 @@ def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
     )
     head = hf_model.get_input_embeddings().weight.numel() if probe.execution.backbone else 0
     linear_cost = RowCost(head / max(1, count_block_parameters(hf_model)))
-    return TokenMicroBatcher(packing, _input_limits(hf_model, probe.max_positions), linear_cost)
+    return TokenMicroBatcher(packing, _input_limits(hf_model, probe.max_positions), linear_cost, bool(root.heads))
 
 
 def _input_limits(hf_model: Any, max_positions: int | None) -> InputLimits:

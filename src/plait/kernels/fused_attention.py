@@ -22,7 +22,7 @@ MAX_FLASH_HEAD_DIM = 256
 _HEAD_DIM_MULTIPLE = 8
 _LOGSUMEXP_MULTIPLE = 32
 """The memory-efficient kernel pads each sequence's logsumexp to a multiple of this, with infinities."""
-CUDNN_HEAD_DIMS = (64, 128)
+_CUDNN_HEAD_DIMS = (64, 128)
 _AFTER_PREFIX = "context parallel all-gathers keys and values, so they outnumber the queries"
 
 
@@ -82,7 +82,7 @@ def _cudnn_skip_reason(qkv: Sequence[Tensor], options: AttentionOptions) -> str 
         return "it is the faster only on NVIDIA's GPUs from Hopper on"
     if len(qkv[1]) > len(query):
         return _AFTER_PREFIX
-    if query.shape[-1] not in CUDNN_HEAD_DIMS:
+    if query.shape[-1] not in _CUDNN_HEAD_DIMS:
         return f"the model's heads are {query.shape[-1]} wide, and it takes 64 or 128"
     if query.shape[-1] != qkv[2].shape[-1]:
         return "the model's keys and values differ in width"
@@ -182,13 +182,13 @@ FLASH = FusedKernel(FastPath.FLASH_ATTENTION, _flash_skip_reason, _flash_forward
 EFFICIENT = FusedKernel(FastPath.EFFICIENT_ATTENTION, _efficient_skip_reason, _efficient_forward, _efficient_backward)
 
 
-def is_slower_after_prefix(query: Tensor, lengths: Sequence[int]) -> bool:
-    """Return whether the fastest kernel for these rows is one that takes no more keys than queries."""
-    if not query.is_cuda:
-        return False
-    suits_cudnn = query.shape[-1] in CUDNN_HEAD_DIMS and len({*lengths}) == 1 and lengths[0] % CUDNN_MULTIPLE == 0
-    has_flash = query.dtype.itemsize == 2 and query.shape[-1] <= MAX_FLASH_HEAD_DIM
-    return not has_flash or (suits_cudnn and _is_hopper_or_later(query.device))
+def is_slower_after_prefix(itemsize: int, head_dim: int, lengths: Sequence[int]) -> bool:
+    """Return whether a GPU's fastest kernel for these rows may be one that takes no more keys than queries.
+
+    It doesn't ask which GPU, since ranks on different ones must agree.
+    """
+    suits_cudnn = head_dim in _CUDNN_HEAD_DIMS and len({*lengths}) == 1 and lengths[0] % CUDNN_MULTIPLE == 0
+    return suits_cudnn or itemsize != 2 or head_dim > MAX_FLASH_HEAD_DIM
 
 
 def _beyond_all_kernels(options: AttentionOptions) -> str | None:

@@ -5,7 +5,6 @@ from torch import Tensor
 from plait.kernels import flash
 from plait.kernels.attention import Attention, VarlenMask
 from plait.kernels.blockwise_attention import AttentionOptions
-from plait.kernels.fused_attention import is_slower_after_prefix
 from plait.parallel.context import cost, gathered_kv, ulysses
 from plait.parallel.context.gathered_kv import Chunk
 from plait.parallel.context.zigzag import Zigzag
@@ -33,9 +32,9 @@ class ContextAttention:
     def _chunks_to_gather_for(
         self, shape: cost.AttentionShape, mask: VarlenMask, query: Tensor
     ) -> list[tuple[Chunk, flash.CuSeqlens]] | None:
-        zigzag, is_slower = self._zigzag, is_slower_after_prefix(query, mask.lengths)
+        zigzag = self._zigzag
         if (gathers_kv := self._gathers_kv) is None:
-            gathers_kv = cost.gathers_kv(shape, zigzag, mask.lengths, query.device.type, is_slower)
+            gathers_kv = cost.gathers_kv(shape, zigzag, mask.lengths, query.device.type, query.dtype.itemsize)
         if not gathers_kv:
             return None
         chunks = gathered_kv.chunks_of(zigzag.group.rank, zigzag, mask.lengths, mask.window)
@@ -52,6 +51,6 @@ def _with_all_to_all(zigzag: Zigzag, attention: Attention, qkv_BSHD: list[Tensor
     if own:
         key, value = (ulysses.in_equal_groups(each, own, group_size) for each in (key, value))
         output = attention([query, key, value], None if sinks is None else sinks[own.start : own.stop])
-    else:  # a rank without heads still joins the all-to-alls of backward
-        output = value + query.sum() + key.sum()
+    else:
+        output = ulysses.without_heads(value, [query, key, sinks])
     return ulysses.to_tokens(output, heads, zigzag)

@@ -6,6 +6,7 @@ The rule reads sizes, never clocks, so that all ranks and the memory estimate ch
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from plait.kernels.fused_attention import is_slower_after_prefix
 from plait.parallel.context import ulysses
 from plait.parallel.context.gathered_kv import chunks_of
 from plait.parallel.context.zigzag import Zigzag
@@ -15,6 +16,8 @@ _PRODUCTS = 7
 _MACS_PER_NUMBER = {"cuda": 2000, "cpu": 100}
 """About how many multiply-adds a device does while it sends one number to a neighbour."""
 _SLOWER_KERNEL = 2
+MAX_GATHERED = 2**28
+"""The most numbers of keys and values that are all-gathered. More ranks wouldn't make room for them."""
 
 
 class AttentionShape(NamedTuple):
@@ -33,14 +36,18 @@ class Cost(NamedTuple):
     numbers_sent: float
 
 
-def gathers_kv(shape: AttentionShape, zigzag: Zigzag, lengths: Sequence[int], device: str, is_slower: bool) -> bool:
-    """Return whether all-gathering keys and values costs less than Ulysses, on rows of these lengths.
-
-    `is_slower` says that the fastest kernel takes no queries after a prefix of keys.
-    """
+def gathers_kv(shape: AttentionShape, zigzag: Zigzag, lengths: Sequence[int], device: str, itemsize: int) -> bool:
+    """Return whether all-gathering keys and values costs less than Ulysses, on rows of these lengths."""
+    if sum(lengths) > most_gathered_tokens(shape):
+        return False
+    is_slower = device != "cpu" and is_slower_after_prefix(itemsize, shape.head_dim, lengths)
     gather, exchange = gather_cost(shape, zigzag, lengths), ulysses_cost(shape, zigzag, lengths)
     more_work = gather.macs * (_SLOWER_KERNEL if is_slower else 1) - exchange.macs
     return more_work < (exchange.numbers_sent - gather.numbers_sent) * _MACS_PER_NUMBER[device]
+
+
+def most_gathered_tokens(shape: AttentionShape) -> int:
+    return MAX_GATHERED // (2 * shape.kv_heads * shape.head_dim)
 
 
 def ulysses_cost(shape: AttentionShape, zigzag: Zigzag, lengths: Sequence[int]) -> Cost:

@@ -69,8 +69,8 @@ class ContextSequences(ShardedSequences):
         weights = {name: call.others[name][own.start : own.stop] for name in names}
         if own:
             output = replace(call, tokens=tokens, others=call.others | weights).run(self._sequences)
-        else:  # a rank without heads still joins the all-to-alls of backward
-            output = tokens[call.scan.like_output] + sum(each.sum() for each in (tokens | weights).values())
+        else:
+            output = ulysses.without_heads(tokens[call.scan.like_output], (tokens | weights).values())
         # torch's code may return fp32 where a kernel doesn't, and each rank decides alone which of them runs.
         output_BLHD = output.to(like.dtype).reshape(
             len(self._lengths), self._zigzag.length, len(own), like[0, 0].numel()

@@ -4,7 +4,7 @@ B counts sequences, L their tokens, S the tokens of a shard, H heads and D a hea
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from math import gcd
 
@@ -44,6 +44,14 @@ def to_tokens(own_BLHD: Tensor, heads: Sequence[range], zigzag: Zigzag) -> Tenso
     """Give each rank its tokens of all heads, as `[B, S, H, D]`."""
     forward = partial(_to_tokens, heads=heads, total=max(own.stop for own in heads), zigzag=zigzag)
     return with_adjoint(own_BLHD, forward, partial(_to_heads, heads=heads, zigzag=zigzag))
+
+
+def without_heads(empty: Tensor, inputs: Iterable[Tensor | None]) -> Tensor:
+    """Return the output of a rank that has no head, so that it reaches the same collectives as those that have.
+
+    It depends on all inputs, for backward. A product saves tensors, at which a recomputation begins and ends.
+    """
+    return empty * sum(each.sum().to(empty.dtype) for each in inputs if each is not None)
 
 
 def _to_heads(shard_BSHD: Tensor, heads: Sequence[range], zigzag: Zigzag) -> Tensor:

@@ -7,8 +7,8 @@ from plait.kernels.flash import backward_parts
 from plait.parallel.context import cost, ulysses
 from plait.parallel.context.zigzag import Zigzag
 
-_LONG_ROW = 2**16
-"""Memory is short on long rows, so attention is taken to run as it does on a row of this length."""
+GATHERED_COPIES = 3
+"""Whole keys and values, the sums of their gradients, and one chunk's terms of those."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class AttentionCounter:
 
     def saved_by_ulysses(self) -> float | None:
         """Return the values that Ulysses saves, if it may run. The output is saved before its all-to-all and after."""
-        if self.context == 1 or self._gathers_kv(surely=True):
+        if self.context == 1 or self._always_gathers:
             return None
         own = self._after_all_to_all()
         return 2 * own.queries + own.keys + self.queries
@@ -33,11 +33,15 @@ class AttentionCounter:
         """Return the bytes that backward holds besides. On the longest rows its kernel runs `in_parts` of the heads."""
         if self.context == 1:
             return self.size * (2 * self.queries + self.keys) + self._in_kernel(in_parts)
-        # It holds whole keys and values, the sums of their gradients, and one chunk's terms of those.
-        gathering = self.size * (2.5 * self.queries + 3 * self.context * self.keys) + self._in_kernel(in_parts)
-        if self._gathers_kv(surely=True):
-            return gathering
-        return max(self._after_all_to_all().temporary(in_parts), gathering * self._gathers_kv(surely=False))
+        exchanging = self._after_all_to_all().temporary(in_parts)
+        if in_parts or not self._may_gather:  # rows that are so long have too many keys to gather
+            return exchanging
+        gathering = self.size * 2.5 * self.queries + self._in_kernel(in_parts)
+        return gathering if self._always_gathers else max(exchanging, gathering)
+
+    def gathered(self) -> float:
+        """Return the bytes of all-gathered keys and values, of which backward holds `GATHERED_COPIES`."""
+        return self.size * self.context * self.keys if self.context > 1 and self._may_gather else 0
 
     def _in_kernel(self, in_parts: bool) -> float:
         """A GPU's adds up the queries' gradient in fp32, and first makes the keys' and values' for each query head."""
@@ -49,11 +53,17 @@ class AttentionCounter:
         copies = self.size * (4 * self.queries + 2 * self.context * self.keys)
         return whole if parts == 1 else (whole + copies) / parts
 
-    def _gathers_kv(self, surely: bool) -> bool:
-        """On a GPU the choice depends on the kernel, and so on each micro-batch's rows."""
+    @property
+    def _may_gather(self) -> bool:
+        """The longer the row, the more an idle rank costs Ulysses. An odd length rules out a GPU's faster kernel."""
         shape = cost.AttentionShape(self.heads, self._kv_heads, round(self.queries / self.heads))
-        is_slower = surely and self.device != "cpu"
-        return cost.gathers_kv(shape, Zigzag.planned(self.context, _LONG_ROW), [_LONG_ROW], self.device, is_slower)
+        length = cost.most_gathered_tokens(shape) - 1
+        return cost.gathers_kv(shape, Zigzag.planned(self.context, length), [length], self.device, self.size)
+
+    @property
+    def _always_gathers(self) -> bool:
+        """On a GPU the choice depends on the kernel, and so on each micro-batch's rows."""
+        return self.device == "cpu" and self._may_gather
 
     def _after_all_to_all(self) -> "AttentionCounter":
         """Return the busiest rank's attention, which has some heads of `context` tokens for each of its own."""

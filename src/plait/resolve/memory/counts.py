@@ -167,6 +167,7 @@ class Counts(NamedTuple):
     long_attention_bytes: float = 0
     """The same where its queries, of `query_bytes` a token, are so many that it runs on a few heads at a time."""
     query_bytes: float = 0
+    gathered_kv_bytes: float = 0
     tiled_weights: float = 0
     """The trained parameters of the largest module that may be tiled."""
     dispatch_bytes: float = 0
@@ -199,7 +200,7 @@ WEIGHT_FIELDS = {
 """The fields that count weights and their state, each with the field for the experts' part of it."""
 _ACTIVATION_FIELDS = (
     *("saved_bytes", "untiled_bytes", "score_bytes", "linear_io_bytes"),
-    *("scan_bytes", "attention_bytes", "long_attention_bytes", "query_bytes"),
+    *("scan_bytes", "attention_bytes", "long_attention_bytes", "query_bytes", "gathered_kv_bytes"),
 )
 
 _FIRST_MAXIMUM = Counts._fields.index("largest")
@@ -473,6 +474,7 @@ class ModuleCounter:
             attention_bytes=counter.temporary(in_parts=False),
             long_attention_bytes=counter.temporary(in_parts=not drops),
             query_bytes=size * inner,
+            gathered_kv_bytes=counter.gathered(),
             blockwise_score_bytes=0.5 * heads * score * is_blockwise,
             attention_macs=inner,
             blockwise_heads=heads * is_blockwise,

@@ -12,7 +12,9 @@ from plait.kernels.blockwise_attention import queries_per_block
 from plait.kernels.flash import backward_parts
 from plait.kernels.lm_head import count_chunks
 from plait.parallel.activation_offload import PAGE_BYTES
+from plait.parallel.context.cost import MAX_GATHERED
 from plait.parallel.pipeline.schedule import Phase, compute_order
+from plait.resolve.memory.attention import GATHERED_COPIES
 from plait.resolve.memory.counts import Counts, TPShape, sum_counts
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats, RankStats, StageStats
@@ -292,7 +294,9 @@ class _RankMemory:
         if self._tile:  # the tiles' weight gradients add up in fp32
             in_mlp += self._in_tile + self._master * blocks.tiled_weights
         is_long = backward_parts(tokens * blocks.query_bytes, kv_heads=sys.maxsize) > 1
-        widest = max(in_mlp, tokens * (blocks.long_attention_bytes if is_long else blocks.attention_bytes) - freed)
+        gathered = GATHERED_COPIES * min(tokens * blocks.gathered_kv_bytes, self._size * MAX_GATHERED)
+        in_kernel = tokens * blocks.long_attention_bytes if is_long else tokens * blocks.attention_bytes + gathered
+        widest = max(in_mlp, in_kernel - freed)
         return tokens * self._size * passed_on + widest + max(0, in_mixing)
 
     @property
@@ -301,7 +305,11 @@ class _RankMemory:
         if not (heads := self.rank.blocks.blockwise_heads):
             return 0
         length, tokens = self.micro.length, self.micro.max_tokens * self.layout.context
-        heads = heads if self.layout.context == 1 else ceil(heads / self.layout.context)
+        heads = (
+            heads
+            if self.layout.context == 1 or self.rank.blocks.gathered_kv_bytes
+            else ceil(heads / self.layout.context)
+        )
         queries = min(queries_per_block(heads, length, self.stats.device), tokens)
         return heads * queries * min(length + queries, tokens) * (3 * self._master + self._size % self._master)
 

@@ -27,8 +27,6 @@ class Hardware:
     host_link: float
     host_memory: float
     """The host's memory for each rank."""
-    has_cudnn_attention: bool = False
-    """Whether cuDNN's attention runs on it, which decides how context ranks exchange tokens."""
     per_machine: int = 8
     """The number of GPUs or cores in a machine."""
 
@@ -65,7 +63,6 @@ _H100 = Hardware(
     network=50 * _G,
     host_link=64 * _G,
     host_memory=2 * _T / 8,
-    has_cudnn_attention=True,
 )
 _A100 = Hardware(
     name="a100",

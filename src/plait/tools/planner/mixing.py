@@ -11,7 +11,6 @@ from torch import nn
 
 from plait.config.layout import Layout
 from plait.kernels.attention import VARLEN_ATTENTION
-from plait.kernels.fused_attention import CUDNN_HEAD_DIMS, CUDNN_MULTIPLE, MAX_FLASH_HEAD_DIM
 from plait.models import linear, roles
 from plait.models.mixer_sizes import mixer_sizes
 from plait.models.structure import count_parameters
@@ -23,7 +22,6 @@ from plait.resolve.memory.mixers import scan_exchange
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats
 from plait.resolve.row_cost import attention_windows
-from plait.tools.planner.hardware import Hardware
 
 
 class MixingCost(NamedTuple):
@@ -52,11 +50,11 @@ class _Mixer(NamedTuple):
     """How many like it the model has."""
 
 
-def mixing_cost(stats: ModelStats, layout: Layout, micro: MicroBatchStats, hardware: Hardware) -> MixingCost:
+def mixing_cost(stats: ModelStats, layout: Layout, micro: MicroBatchStats) -> MixingCost:
     tokens = max(1, round(micro.tokens * layout.context))
     length = max(1, min(tokens, round(micro.attended)))
     rows = _Rows(round(tokens / length) if layout.context > 1 else 1, length)
-    return _mixing_cost(stats, TPShape.of(layout).inner, layout.context, rows, hardware.has_cudnn_attention)
+    return _mixing_cost(stats, TPShape.of(layout).inner, layout.context, rows)
 
 
 class _Rows(NamedTuple):
@@ -65,13 +63,11 @@ class _Rows(NamedTuple):
 
 
 @lru_cache(2**12)
-def _mixing_cost(stats: ModelStats, tensor: int, context: int, rows: _Rows, has_cudnn: bool) -> MixingCost:
+def _mixing_cost(stats: ModelStats, tensor: int, context: int, rows: _Rows) -> MixingCost:
     costs, widths = [MixingCost()], 0
     for module, weights, shape, count in _mixers(stats.model, tuple(stats.blocks)):
         is_gathered = context > 1 and stats.is_gathered(module)
-        own = (
-            _attention(stats, shape, tensor, 1 if is_gathered else context, rows, has_cudnn) if shape else MixingCost()
-        )
+        own = _attention(stats, shape, tensor, 1 if is_gathered else context, rows) if shape else MixingCost()
         if is_gathered:  # its input is all-gathered, and that input's gradient reduce-scattered
             repeated, received = (context - 1) * weights / tensor, 2 * (context - 1) * stats.width
             own = MixingCost(own.attention * context, repeated_weights=repeated, gathered=received, collectives=2)
@@ -87,9 +83,7 @@ def _mixing_cost(stats: ModelStats, tensor: int, context: int, rows: _Rows, has_
     return average._replace(attention=total.attention / widths if widths else context)
 
 
-def _attention(
-    stats: ModelStats, shape: AttentionShape, tensor: int, context: int, rows: _Rows, has_cudnn: bool
-) -> MixingCost:
+def _attention(stats: ModelStats, shape: AttentionShape, tensor: int, context: int, rows: _Rows) -> MixingCost:
     """Only plait's own attention skips what lies outside a window. The model's own code masks it."""
     kv_heads = ceil(shape.kv_heads / tensor)
     heads = max(kv_heads, ceil(shape.heads / tensor))
@@ -98,10 +92,7 @@ def _attention(
     lengths, tokens = [rows.length] * rows.number, rows.length * rows.number
     zigzag = Zigzag.planned(context, tokens)
     even = cost.ulysses_cost(shape._replace(window=None), Zigzag.planned(1, tokens), lengths).macs / context
-    has_flash = stats.dtype.itemsize == 2 and shape.head_dim <= MAX_FLASH_HEAD_DIM
-    suits_cudnn = has_cudnn and shape.head_dim in CUDNN_HEAD_DIMS and rows.length % CUDNN_MULTIPLE == 0
-    is_slower = stats.device != "cpu" and (suits_cudnn or not has_flash)
-    if context > 1 and cost.gathers_kv(shape, zigzag, lengths, stats.device, is_slower):
+    if context > 1 and cost.gathers_kv(shape, zigzag, lengths, stats.device, stats.dtype.itemsize):
         macs, sent = cost.gather_cost(shape, zigzag, lengths)
         return MixingCost(macs / even, gathered=sent * context / tokens, collectives=3)
     macs, sent = cost.ulysses_cost(shape, zigzag, lengths)

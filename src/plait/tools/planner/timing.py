@@ -146,7 +146,7 @@ def attention_over_products(inputs: EstimateInputs, hardware: Hardware) -> float
     stats, layout, micro, starts = inputs
     efficiency, ranks = _EFFICIENCY[hardware.device], stats.by_pipeline_rank(layout, starts).values()
     counts = sum_counts(each for rank in ranks for each in (rank.blocks, rank.head or Counts()))
-    attention = _ATTENTION_PASSES * counts.attention_macs * mixing_cost(stats, layout, micro, hardware).attention
+    attention = _ATTENTION_PASSES * counts.attention_macs * mixing_cost(stats, layout, micro).attention
     products = 2 * counts.matmul_weights + counts.wgrad_weights
     return attention / efficiency.attention * efficiency.products / max(1, products)
 
@@ -173,7 +173,7 @@ class _RankTiming:
         self._calls_in_all = max(
             1, sum(rank.blocks.calls for rank in stats.by_pipeline_rank(layout, self.inputs.starts).values())
         )
-        self._mixing = mixing_cost(stats, layout, self._micro, hardware)
+        self._mixing = mixing_cost(stats, layout, self._micro)
         self._is_cpu, self._efficiency = hardware.device == "cpu", _EFFICIENCY[hardware.device]
         threads = max(1, hardware.per_machine // layout.ranks) if self._is_cpu else 1
         self._flops = threads * (hardware.narrow_flops if self._size == 2 else hardware.wide_flops)

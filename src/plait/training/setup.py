@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from typing import Any
 
 from plait.config.layout import Layout, format_layout
@@ -110,7 +111,9 @@ class Setup:
             except NoExpertParallel:  # a mixture's teacher or reward model may be dense
                 layout = replace(layout, expert=1)
             except NoContextParallel:
-                layout = replace(layout, data=layout.data_ranks * layout.context, context=1)
+                # Each rank now holds a whole micro-batch, where it held a shard of one.
+                tokens = layout.micro_batch_tokens and ceil(layout.micro_batch_tokens / layout.context)
+                layout = replace(layout, data=layout.data_ranks * layout.context, context=1, micro_batch_tokens=tokens)
 
     def _build(
         self, model: ModelSection, layout: Layout, options: dict[str, Any], workload: Workload | None = None

@@ -15,9 +15,10 @@ from plait.config.layout import OFFLOADS
 from plait.resolve.auto_layout import TILE_TOKENS
 
 SETTINGS: dict[str, dict[str, Any]] = {
-    "recompute": {"tile_tokens": 0, "offload_activations": False},
-    "tiles": {"tile_tokens": TILE_TOKENS["cuda"], "offload_activations": False},
-    "offload": {"tile_tokens": TILE_TOKENS["cuda"], "offload_activations": True},
+    "recompute": {"tile_tokens": 0, "offload_activations": False, "recompute_attention": False},
+    "tiles": {"tile_tokens": TILE_TOKENS["cuda"], "offload_activations": False, "recompute_attention": False},
+    "offload": {"tile_tokens": TILE_TOKENS["cuda"], "offload_activations": True, "recompute_attention": False},
+    "attention": {"tile_tokens": TILE_TOKENS["cuda"], "offload_activations": True, "recompute_attention": True},
 }
 
 

@@ -20,7 +20,7 @@ from tests.support.batches import ragged
 from tests.support.gpu import on_gpus, tiny_with_head_dim
 from tests.support.live_bytes import LiveBytes
 from tests.support.marks import layout_id, sweep_except, sweep_only
-from tests.support.parity import adamw, assert_bit_equal, measure_engine
+from tests.support.parity import adamw, assert_bit_equal, cross_entropy, measure_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -59,6 +59,28 @@ def test_the_gradients_have_the_same_bits(is_compiled, options):
     expected, measured, ran, graphs = on_gpus(measure, ranks=1, self_tests=False)
     assert {FastPath.KEPT_ATTENTION, FastPath.OFFLOAD_OVERLAP} <= ran
     assert (FastPath.COMPILE in ran, graphs) == (is_compiled, is_compiled)
+    assert measured.loss == expected.loss
+    assert_bit_equal(measured.gradients, expected.gradients)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "fields", [{}, pytest.param({"context": 2, "offload_activations": True}, marks=pytest.mark.sweep)], ids=str
+)
+def test_recomputed_attention_gives_the_same_bits(fields):
+    model, batch = tiny_with_head_dim(8), ragged((29, 31))
+
+    def measure(again):
+        with_small_sizes()
+        measured = measure_engine(
+            model, small(recompute=1, recompute_attention=again, **fields), batch, precision="bf16"
+        )
+        return measured, FastPath.KEPT_ATTENTION in fast_paths.state.record.ran
+
+    (measured, has_kept), (expected, has_kept_without) = on_gpus(
+        lambda: [measure(True), measure(False)], ranks=fields.get("context", 1), self_tests=False
+    )
+    assert (has_kept, has_kept_without) == (False, True)
     assert measured.loss == expected.loss
     assert_bit_equal(measured.gradients, expected.gradients)
 
@@ -129,6 +151,27 @@ def test_with_tiles_a_longer_row_costs_a_deep_model_what_it_costs_one_block_and_
     shallow, deep, one_block = on_gpus(measure, ranks=1, self_tests=False)
     prefetched = 2 * 48 + 2 * 48 + 4 * 6  # the next block's input, attention output and logsumexp
     assert shallow == deep <= one_block + prefetched, (shallow, deep, one_block)
+
+
+def test_recomputed_attention_frees_each_blocks_output_and_logsumexp():
+    layers, tokens = 3, 32
+    model = tiny_with_head_dim(8, num_hidden_layers=layers, hidden_size=48)
+
+    def held_after_forward(again):
+        with_small_sizes()
+        layout, held = Layout(data=1, recompute=1, recompute_attention=again), []
+        engine = plait.Engine(model, layout=layout, optimizer=adamw, precision="bf16")
+
+        def loss(out, rows):
+            held.append(sum(storage.nbytes() for storage in live.storages))
+            return cross_entropy(out, rows)
+
+        with LiveBytes("cuda") as live:
+            engine.step(ragged((tokens,)), loss)
+        return held[0]
+
+    freed = on_gpus(lambda: held_after_forward(False) - held_after_forward(True), ranks=1, self_tests=False)
+    assert freed == layers * (tokens * (2 * 48 + 4 * 6) + 16)  # the kernel also returns its seed and offset
 
 
 @pytest.mark.parametrize(("limit", "most", "found"), [(1000, 4096, 992), (70, 4096, 64), (9, 4096, 0), (999, 700, 700)])

@@ -233,3 +233,10 @@ def test_long_rows_keep_their_fast_paths_on_context_ranks_in_tiles(tmp_path):
     assert verdict, verdict
     assert "stand for the run's of 4,096" in str(verdict)
     assert not {"flash_attention", "compile", "kept_attention"} & off_in(verdict).keys(), verdict
+
+
+@pytest.mark.sweep
+def test_recomputed_attention_is_checked_and_named_as_the_reason_that_none_is_kept(tmp_path):
+    verdict = plait.check(saved(tmp_path), layout=Layout(data=1, recompute=1, recompute_attention=True), on_device=True)
+    assert verdict, verdict
+    assert "layout.recompute_attention" in off_in(verdict)["kept_attention"]

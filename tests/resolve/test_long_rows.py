@@ -80,30 +80,36 @@ def with_a_row_of(length, device="cuda"):
 @pytest.mark.parametrize(
     ("length", "host", "chosen"),
     [
-        (4000, 256, (0, False, False)),
-        (50_000, 256, (1, False, False)),
-        (72_000, 256, (1, True, False)),
-        (200_000, 256, (1, True, True)),
-        (200_000, 0, (1, True, False)),
+        (4000, 256, (0, False, False, False)),
+        (50_000, 256, (1, False, False, False)),
+        (72_000, 256, (1, True, False, False)),
+        (200_000, 256, (1, True, True, False)),
+        (200_000, 64, (1, True, True, True)),
+        (200_000, 0, (1, True, False, True)),
     ],
 )
-def test_a_longer_row_gets_recompute_then_tiles_then_offload(length, host, chosen):
+def test_a_longer_row_gets_recompute_then_tiles_then_offload_then_recomputed_attention(length, host, chosen):
     layout = choose_layout(Layout(data=8), with_a_row_of(length), 80 * GiB, host * GiB)
-    assert (layout.recompute, bool(layout.tile_tokens), layout.offload_activations) == chosen
+    assert (
+        layout.recompute,
+        bool(layout.tile_tokens),
+        layout.offload_activations,
+        layout.recompute_attention,
+    ) == chosen
 
 
 def test_parameters_are_sharded_for_a_row_that_needs_their_room():
-    stages = [
-        choose_layout(Layout(data=1, context=8), with_a_row_of(each), 80 * GiB).zero for each in (10**6, 4 * 10**6)
-    ]
-    assert stages == [2, 3]
+    lengths = 1_000_000, 3_200_000, 4_000_000
+    layouts = [choose_layout(Layout(data=1, context=8), with_a_row_of(each), 80 * GiB) for each in lengths]
+    assert [(each.zero, each.recompute_attention) for each in layouts] == [(2, False), (3, False), (3, True)]
 
 
 def test_what_is_given_stays_and_the_cpu_never_offloads_activations():
-    given = Layout(data=8, tile_tokens=0, offload_activations=False)
+    given = Layout(data=8, tile_tokens=0, offload_activations=False, recompute_attention=False)
     layout = choose_layout(given, with_a_row_of(200_000), 80 * GiB)
-    assert (layout.tile_tokens, layout.offload_activations) == (0, False)
-    assert choose_layout(Layout(data=8), with_a_row_of(200_000, "cpu"), 80 * GiB).offload_activations is False
+    assert (layout.tile_tokens, layout.offload_activations, layout.recompute_attention) == (0, False, False)
+    on_cpu = choose_layout(Layout(data=8), with_a_row_of(200_000, "cpu"), 80 * GiB)
+    assert (on_cpu.offload_activations, on_cpu.recompute_attention) == (False, False)
     assert choose_layout(Layout(data=8, offload_activations=True), with_a_row_of(900), 80 * GiB).recompute == 1
 
 
@@ -130,6 +136,9 @@ def test_the_longest_row_is_the_last_that_fits_device_and_host():
     assert needs(most).peak <= MAX_MEMORY_FRACTION * 80 * GiB < needs(most + 1).peak
     # Each of the 32 blocks keeps its input and attention's output there.
     assert longest_row(stats, layout, 80 * GiB, 10 * GiB) == 9 * GiB // (32 * 2 * 4096 * 2)
+    assert longest_row(stats, replace(layout, recompute_attention=True), 80 * GiB, 10 * GiB) == 9 * GiB // (
+        32 * 4096 * 2
+    )
     assert longest_row(stats, layout, GiB) == 0
 
 
@@ -166,10 +175,16 @@ def test_a_row_that_cannot_fit_is_refused_with_its_place_and_what_would_fit(leng
 
 
 def test_a_narrow_miss_is_only_warned_of(caplog):
-    given = Layout(data=8, zero=2, recompute=1, tile_tokens=0, offload_activations=False)
+    given = Layout(data=8, zero=2, recompute=1, recompute_attention=False, tile_tokens=0, offload_activations=False)
     stats = with_a_row_of(900)
     assert check(round(1.3 * longest_row(stats, choose_layout(given, stats, 80 * GiB), 80 * GiB)), given)
     assert "unlikely to fit" in caplog.text
+
+
+def test_recomputed_attention_is_advised_where_the_host_has_no_room_for_its_output(caplog):
+    assert check(375_000, Layout(data=1, offload="parameters", recompute_attention=False))
+    assert "It would fit with layout.recompute_attention=true." in caplog.text
+    assert not check(375_000, Layout(data=1, offload="parameters"))
 
 
 def test_the_longest_row_is_found_among_the_pairs_that_are_not_held_out(tmp_path):

@@ -21,7 +21,7 @@ from tests.tools.test_check_faults import plant
 pytestmark = pytest.mark.usefixtures("pooled_ranks", "logging_as_it_was")
 
 CONTEXT = Layout(data=1, context=2, zero=3)
-LEAN = replace(CONTEXT, recompute=1, tile_tokens=4096, offload_activations=True)
+LEAN = replace(CONTEXT, recompute=1, recompute_attention=True, tile_tokens=4096, offload_activations=True)
 
 
 def test_all_three_are_proven_and_the_report_says_how(tmp_path):
@@ -30,6 +30,7 @@ def test_all_three_are_proven_and_the_report_says_how(tmp_path):
     assert verdict, verdict
     assert set(verdict.errors) == {"loss", "gradients", "norm", "update", "resume", "export"}
     assert "layout.offload_activations=true" in verdict.remarks[0]
+    assert "layout.recompute_attention=true" in verdict.remarks[0]
     assert "both by Ulysses and with all-gathered keys and values" in str(verdict)
     assert "Tiles of 6 tokens stand for the run's of 4,096" in str(verdict)
 

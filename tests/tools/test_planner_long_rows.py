@@ -70,7 +70,7 @@ def test_short_rows_get_context_ranks_only_where_data_ranks_would_idle(one_row):
 def test_the_longest_row_fits_and_a_longer_one_is_refused_with_it(one_row):
     longest = answer(*one_row, "--ranks", 1)["longest_row_of_any_layout"]
     tokens, layout = longest["tokens"], Layout(**longest["layout"])
-    assert (layout.recompute, layout.offload_activations) == (1, True)
+    assert (layout.recompute, layout.offload_activations, layout.recompute_attention) == (1, True, True)
     assert layout.tile_tokens
     words = [*one_row, *format_layout(layout).split()]
     assert answer(*words, f"data.max_length={tokens}")["longest_row"]["tokens"] == tokens
@@ -86,7 +86,7 @@ def test_the_longest_row_fits_and_a_longer_one_is_refused_with_it(one_row):
 
 @pytest.mark.slow
 def test_the_host_limits_activation_offload_and_the_memory_that_it_lacks_is_named(one_row):
-    words = [*one_row, "layout.offload=none", "--ranks", 1, "--memory", "40GiB"]
+    words = [*one_row, "layout.offload=none", "layout.recompute_attention=false", "--ranks", 1, "--memory", "40GiB"]
     said = refusal(*words, "--host-memory", "4GiB")
     (best, *_) = planned(*words, *re.search(r"give (--host-memory \w+)", said)[1].split())
     assert best["layout"]["offload_activations"]
@@ -94,6 +94,16 @@ def test_the_host_limits_activation_offload_and_the_memory_that_it_lacks_is_name
     saved = 2 * (WIDTH + 6 * 128) * LENGTH * BLOCKS
     assert best["traffic"]["host"] == pytest.approx(2 * saved, rel=0.01)
     assert best["memory"]["host"] == pytest.approx(saved, rel=0.02)
+
+
+def test_attention_is_recomputed_only_if_nothing_else_fits_and_costs_its_forward_pass(one_row):
+    words = [*one_row, "layout.offload=none", "layout.recompute=1", "layout.offload_activations=true", "--ranks", 1]
+    inputs, outputs = (2 * width * LENGTH * BLOCKS for width in (WIDTH, 6 * 128))
+    roomy, tight = (planned(*words, "--host-memory", host) for host in (2 * inputs + 2 * outputs, inputs + outputs))
+    assert [{each["layout"]["recompute_attention"] for each in found} for found in (roomy, tight)] == [{False}, {True}]
+    assert (tight[0]["memory"]["host"], tight[0]["traffic"]["host"]) == pytest.approx((inputs, 2 * inputs), rel=0.02)
+    forward = 2 * 2 * 6 * 128 * BLOCKS * LENGTH**2 / 2 / (0.4 * 989e12)
+    assert tight[0]["step_seconds"] - roomy[0]["step_seconds"] == pytest.approx(forward, rel=0.02)
 
 
 @pytest.mark.sweep

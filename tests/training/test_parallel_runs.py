@@ -1,10 +1,15 @@
 """Whole runs on several ranks: objectives on all axes against one process, and a kill against an unbroken run."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import plait
 from plait.errors import RankLost
+from plait.resolve import resolve
+from plait.resolve.probe.context import context_refusal
+from plait.training import setup
 from plait.training.recipes import read_recipe
 from plait.training.run.folder import RunFolder
 from tests.support.models import save_with_tokenizer
@@ -65,6 +70,32 @@ def test_three_steps_of_a_mixture_under_expert_parallel(objective, gpt2_folder, 
     assert deterministic_metrics(parallel) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)]
 
 
+def test_a_teacher_that_refuses_context_ranks_gets_them_as_data_ranks(gpt2_folder, tmp_path):
+    teacher = {"objective.teacher": str(save_with_tokenizer(tmp_path / "llama", "llama", max_position_embeddings=256))}
+    parallel, alone = (run_of("distil", gpt2_folder, tmp_path / name) | teacher for name in ("parallel", "alone"))
+
+    def train():
+        probe = resolve.cached_probe
+
+        def refuse(model, plan, layout, *others):
+            if model.config.model_type == "llama" and layout.context > 1:
+                raise context_refusal(model, layout, "it mixes tokens in its own way")
+            return probe(model, plan, layout, *others)
+
+        with (
+            mock.patch.object(resolve, "cached_probe", refuse),
+            mock.patch.object(setup, "build_engine", wraps=setup.build_engine) as build,
+        ):
+            run = plait.train(parallel | {"layout": CONTEXT})
+        layouts = [call.args[1].layout for call in build.call_args_list]
+        return run, [(each.data, each.context, each.micro_batch_tokens) for each in layouts]
+
+    (run, layouts), expected = on_ranks(2, train), plait.train(alone)
+    assert layouts == [(1, 2, 32), (2, 1, 16)]
+    torch.testing.assert_close(weights_of(run), weights_of(expected), rtol=0, atol=1e-9)
+    assert deterministic_metrics(run) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(expected)]
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("logging_as_it_was")
 def test_a_run_resumes_at_another_context_size_and_chooses_again_what_it_has_chosen(gpt2_folder, tmp_path):
@@ -72,7 +103,8 @@ def test_a_run_resumes_at_another_context_size_and_chooses_again_what_it_has_cho
     run = on_ranks(2, plait.train, parallel | {"layout.context": 2, "train.steps": 2})
     layout = read_recipe(run).layout
     assert (layout.context, layout.data, layout.offload_activations, layout.tile_tokens) == (2, 1, None, None)
-    assert {"layout.offload_activations", "layout.tile_tokens"} < RunFolder(run).read_choices().keys()
+    chosen = {f"layout.{key}" for key in ("offload_activations", "tile_tokens", "recompute_attention")}
+    assert chosen < RunFolder(run).read_choices().keys()
     assert command("train", run, "layout.context=1", "train.steps=3").exit_code == 0
     torch.testing.assert_close(weights_of(run), weights_of(plait.train(alone)), rtol=0, atol=1e-9)
 

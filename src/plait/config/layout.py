@@ -39,6 +39,7 @@ class Layout:
         pipeline: ranks that each run some of the blocks, one after the other.
         pipeline_schedule: `gpipe`, `1f1b`, `interleaved` or `zero-bubble`.
         recompute: the share of blocks that use activation checkpointing, 0 to 1.
+        recompute_attention: whether those blocks also run attention again, in place of saving its output on GPUs.
         offload: `optimizer` keeps master weights, gradients and optimizer state on the host; `parameters` also sends
             each block's weights to the device only for its use; `auto` keeps on the device as much as fits.
         offload_activations: whether what activation checkpointing saves waits on the host for backward.
@@ -59,6 +60,7 @@ class Layout:
     pipeline: int = _option(1, "2")
     pipeline_schedule: str = _option("1f1b", "zero-bubble")
     recompute: float | None = _option(None, "0.5")
+    recompute_attention: bool | None = _option(None, "true")
     offload: str = _option("none", "optimizer")
     offload_activations: bool | None = _option(None, "true")
     tile_tokens: int | None = _option(None, "4096")
@@ -71,9 +73,11 @@ class Layout:
                 _check_count(option, getattr(self, option.name))
         if self.zero is not None and (type(self.zero) is not int or not 0 <= self.zero <= 3):
             raise Refusal(f"layout.zero is {self.zero!r}; it takes 0, 1, 2 or 3.")
-        for key, kinds in (("sequence_parallel", bool), ("offload_activations", bool | None)):
-            if not isinstance(getattr(self, key), kinds):
-                raise Refusal(f"layout.{key} is {getattr(self, key)!r}; it takes true or false.")
+        for option in fields(self):
+            value = getattr(self, option.name)
+            is_open = value is None and option.default is None
+            if option.type in (bool, bool | None) and type(value) is not bool and not is_open:
+                raise Refusal(f"layout.{option.name} is {value!r}; it takes true or false.")
         for key, names in (("tensor_mode", TENSOR_MODES), ("pipeline_schedule", SCHEDULES), ("offload", OFFLOADS)):
             if getattr(self, key) not in names:
                 raise Refusal(f"layout.{key} is {getattr(self, key)!r}; it takes one of {', '.join(names)}.")
@@ -202,11 +206,11 @@ def _check_tensor_mesh(layout: Layout) -> None:
 
 def format_layout(layout: Layout) -> str:
     """Formats the fields that differ from their defaults, to paste into a command."""
-    # These two are chosen only for rows that need them, so to leave them out is to have them off.
-    layout = replace(
-        layout, tile_tokens=layout.tile_tokens or None, offload_activations=layout.offload_activations or None
+    # These are chosen only for rows that need them, so to leave them out is to have them off.
+    off = {key for key in ("recompute_attention", "offload_activations", "tile_tokens") if not getattr(layout, key)}
+    return format_settings(
+        {key: value for key, value in asdict(layout).items() if value != getattr(Layout, key) and key not in off}
     )
-    return format_settings({key: value for key, value in asdict(layout).items() if value != getattr(Layout, key)})
 
 
 def suggest_fewer_stages(layout: Layout, most: int) -> str:

@@ -70,7 +70,7 @@ def add_oom_advice(error: BaseException) -> None:
             "To need less memory, set a lower layout.micro_batch_tokens, layout.recompute=1, "
             "layout.offload=auto or, on several ranks, layout.zero=3. With offload=auto, lower layout.device_memory. "
             "For a long row, add layout.tile_tokens=4096 and layout.offload_activations=true to layout.recompute=1, "
-            "or share it between ranks with layout.context. "
+            "then layout.recompute_attention=true, or share it between ranks with layout.context. "
             "For a mixture of experts on several ranks, raise layout.expert. "
             "If no layout is enough, set optimizer.name=adamw8bit, or else model.lora=true. "
             "Under LoRA, set model.quantize=int8 or nf4. `plait plan` names the least drastic of these that fits."

@@ -242,9 +242,8 @@ def _tiled_modules(model: ParallelModel) -> list[nn.Module]:
 def apply_activation_checkpointing(model: ParallelModel, config: ParallelConfig) -> None:
     if modules := [model.modules[name] for name, edit in of_kind(config.edits, Recompute) if edit.on]:
         is_probed = isinstance(model.root, CausalLMWithLoss)
-        save_attention = config.attention == VARLEN_ATTENTION and flash.can_save_output(
-            config.mesh.device, config.dtype
-        )
+        may_save = config.attention == VARLEN_ATTENTION and not config.layout.recompute_attention
+        save_attention = may_save and flash.can_save_output(config.mesh.device, config.dtype)
         if config.layout.offload_activations:
             model.activation_offload = offload = ActivationOffload(config.mesh.device)
             model.root.register_forward_pre_hook(lambda *_: offload.begin_forward())

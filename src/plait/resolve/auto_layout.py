@@ -53,10 +53,12 @@ def export_dtype(wanted: torch.dtype | str | None) -> torch.dtype | None:
 def choose_layout(layout: Layout, stats: ModelStats, capacity: int, host_capacity: float = inf) -> Layout:
     """Take the lowest ZeRO stage that fits, then the largest micro-batch. Recompute if even a small one won't fit.
 
-    Only if that isn't enough are blocks tiled, and then activations offloaded into the host's `host_capacity`.
+    Only if that isn't enough are blocks tiled, then activations offloaded into the host's `host_capacity`, and then
+    attention recomputed.
     """
     given, min_tokens = layout, layout.micro_batch_tokens or layout.context * MIN_MICRO_BATCH_TOKENS[stats.device]
     layout = replace(layout, tile_tokens=layout.tile_tokens or 0, offload_activations=bool(layout.offload_activations))
+    layout = replace(layout, recompute_attention=bool(layout.recompute_attention))
 
     def holds_state(candidate: Layout) -> bool:
         return sum(_estimate_when_full(stats, candidate, tokens=0).tensors) <= _STATE_FRACTION * capacity
@@ -105,11 +107,16 @@ def _fit_longest_row(layout: Layout, given: Layout, stats: ModelStats, capacity:
         ("tile_tokens", max(tile, (layout.micro_batch_tokens or 0) // layout.context), MAX_MEMORY_FRACTION),
         ("tile_tokens", tile, MAX_MEMORY_FRACTION),
         ("offload_activations", stats.device != "cpu", MAX_MEMORY_FRACTION),
+        ("recompute_attention", True, MAX_MEMORY_FRACTION),
         ("zero", 3, 1),
     ]
     for key, value, fraction in options:
         if getattr(given, key) is None and peak(layout) > fraction * capacity:
             layout = min(layout, replace(layout, **{key: value}), key=peak)
+    if layout.recompute_attention and given.recompute_attention is None and given.zero is None:
+        # On so long a row ZeRO 3 costs far less time than attention does, so it is preferred if it is enough alone.
+        sharded = replace(layout, zero=3, recompute_attention=False)
+        return sharded if peak(sharded) <= MAX_MEMORY_FRACTION * capacity else layout
     return layout
 
 

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from math import gcd, inf
 
 from plait.config.layout import Layout, divisors, format_bytes, format_settings, parse_bytes
@@ -113,8 +114,9 @@ class LongestRow:
             yield replace(mesh, offload=offload, zero=None, recompute=None, tile_tokens=None, offload_activations=None)
 
     def _first_that_fits(self, stats: ModelStats, layouts: Iterator[Layout]) -> Layout | None:
-        for layout in layouts:
-            chosen = choose_layout(layout, stats, self._capacity, self.host_memory)
+        """Recomputing attention costs more time than any other way, so all are tried without it first."""
+        for again, layout in product((False, True), layouts):
+            chosen = choose_layout(replace(layout, recompute_attention=again), stats, self._capacity, self.host_memory)
             with suppress(Refusal):
                 stats.workload.optimizer_spec.check_layout(chosen)
                 if _fits(self._estimate(stats, chosen), self._capacity, self.host_memory):
@@ -124,7 +126,7 @@ class LongestRow:
     def _settings(self, fitting: Layout) -> str:
         """Format what differs from this run's layout, but not what would be chosen and saves nothing."""
         changed = {key: value for key, value in vars(fitting).items() if value != getattr(self.layout, key)}
-        saving = ("recompute", "tile_tokens", "offload_activations")
+        saving = ("recompute", "recompute_attention", "tile_tokens", "offload_activations")
         return format_settings(
             {
                 key: own

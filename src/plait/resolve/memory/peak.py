@@ -328,9 +328,9 @@ class _RankMemory:
         return self._saved(stage.blocks) - self._saved(stage.recomputed) + self._checkpointed(stage) + outside
 
     def _checkpointed(self, stage: StageStats) -> float:
-        """A recomputed block saves its input. On long rows it also saves the output of varlen attention."""
+        """A recomputed block saves its input. On long rows it may also save the output of varlen attention."""
         values = stage.num_recomputed * self.stats.streams * self.stats.width / self._tp.outer / self._tp.sequence
-        if self.stats.saves_attention(stage.recomputed, self.micro.length):
+        if self.stats.saves_attention(self.layout, stage.recomputed, self.micro.length):
             values += stage.recomputed.attention_macs
         return self.micro.max_tokens * values * self._size
 

@@ -198,11 +198,12 @@ class ModelStats:
         is_attention = "attention" in type(module).__name__.lower()
         return is_attention and not (self._may_be_varlen and has_attention_interface(module))
 
-    def saves_attention(self, recomputed: Counts, length: float) -> bool:
+    def saves_attention(self, layout: Layout, recomputed: Counts, length: float) -> bool:
         """Whether recomputed blocks keep varlen attention's output, and so needn't run it again."""
         return (
             self.device != "cpu"
             and self.dtype.itemsize == 2
+            and not layout.recompute_attention
             and length >= MIN_SAVED_SEQLEN
             and not recomputed.score_bytes
         )

@@ -52,6 +52,7 @@ _UNREAD_LAYOUT_FIELDS = {
     "device_memory",
     "micro_batch_tokens",
     "recompute",
+    "recompute_attention",
     "offload_activations",
 }
 """The probe runs one data rank on rows of its own, and reads what is recomputed from the plan."""

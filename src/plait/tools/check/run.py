@@ -55,7 +55,7 @@ from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, 
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.param_groups import Names
 
-_CHOSEN = ("zero", "recompute", "tile_tokens", "offload_activations")
+_CHOSEN = ("zero", "recompute", "recompute_attention", "tile_tokens", "offload_activations")
 """The tiny model gets what has been chosen for the full one."""
 
 

@@ -48,7 +48,8 @@ class RemedyForecast(NamedTuple):
     def __str__(self) -> str:
         offload = self.forecast.layout.offload
         keys = [f"layout.offload={offload}"] * (offload != "none")
-        keys += ["layout.offload_activations=true"] * bool(self.forecast.layout.offload_activations)
+        switches = ("offload_activations", "recompute_attention")
+        keys += [f"layout.{key}=true" for key in switches if getattr(self.forecast.layout, key)]
         how = f", under {' '.join(keys)}" if keys else ""
         return f"With {self.remedy}, it would need about {format_bytes(self.forecast.memory.peak)}{how}."
 

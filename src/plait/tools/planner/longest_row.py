@@ -35,9 +35,11 @@ def longest_row(forecaster: Forecaster, layout: Layout, beyond: int = 0) -> Long
 
 
 def longest_row_on(forecaster: Forecaster, ranks: int, known: LongestRow | None = None) -> LongestRow | None:
-    """Try every layout of these ranks, whatever the recipe sets. Of equals, the one that offloads least is kept."""
-    best = known
-    for layout in _leanest_layouts(forecaster, ranks):
+    """Try every layout of these ranks, whatever the recipe sets. Of equals, the one that gives up least is kept."""
+    best, layouts = known, list(_leanest_layouts(forecaster, ranks))
+    if forecaster.hardware.device != "cpu":
+        layouts += [replace(layout, recompute_attention=True) for layout in layouts]
+    for layout in layouts:
         best = longest_row(forecaster, layout, best.tokens if best else 0) or best
     if best is None or best is known:
         return best

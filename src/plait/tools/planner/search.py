@@ -45,7 +45,8 @@ class LayoutSearch:
             if len({mesh_key(each.layout) for each in found + variants}) > _MAX_MESHES:
                 break
             found += variants if self._is_confirmed(variants[0].layout) else []
-        return _sorted(found) if found or self.space.is_wide else self._widened().fastest(ranks)
+        wider = self.space.widest() if self.space.is_wide else self.space.widened()
+        return _sorted(found) if found or wider == self.space else replace(self, space=wider).fastest(ranks)
 
     def fewest_ranks(self) -> int | None:
         """More ranks don't always fit better, since a number may divide badly. So all below the first hit are tried."""
@@ -79,12 +80,12 @@ class LayoutSearch:
     def host_needed(self, ranks: int) -> float | None:
         """Return the host's memory with which a layout would fit, if that is all that it lacks."""
         forecaster = replace(self.forecaster, hardware=replace(self.forecaster.hardware, host_memory=inf))
-        search = replace(self, forecaster=forecaster)._widened()
+        search = replace(self, forecaster=forecaster)._widest()
         needs = (forecaster.host_bytes(layout) for layout in search._leanest_fitting(ranks))
         return min((need / MAX_MEMORY_FRACTION for need in needs), default=None)
 
-    def _widened(self) -> "LayoutSearch":
-        return replace(self, space=self.space.widened())
+    def _widest(self) -> "LayoutSearch":
+        return replace(self, space=self.space.widest())
 
     def _best_first(self, ranks: int) -> Iterator[list[Forecast]]:
         """Yield the variants of each mesh. A closer bound, and then they, are worked out once no time left is lower."""
@@ -184,7 +185,7 @@ class LayoutSearch:
         return max(1, int(forecaster.probed.stats.min_state_bytes // room))
 
     def _any_fits(self, ranks: int) -> bool:
-        return any(self._widened()._leanest_fitting(ranks))
+        return any(self._widest()._leanest_fitting(ranks))
 
     def _leanest_fitting(self, ranks: int) -> Iterator[Layout]:
         for mesh in self.space.meshes(ranks, is_lean=True):

@@ -17,6 +17,7 @@ from plait.tools.planner.imbalance import LONG_ROW
 _MOST_TENSOR_RANKS = 64
 _FEWEST_SHARD_TOKENS = {"cpu": 256, "cuda": 1024}
 """A context rank gets at least so many of the longest row's tokens."""
+_OFF: dict[str, Any] = {"tile_tokens": 0, "offload_activations": False, "recompute_attention": False}
 
 
 class Saving(NamedTuple):
@@ -56,6 +57,11 @@ class SearchSpace:
     def widened(self) -> "SearchSpace":
         return replace(self, is_wide=True)
 
+    def widest(self) -> "SearchSpace":
+        """Also recompute attention, unless the user has decided that. Only GPUs would save its output."""
+        last_resort = {"recompute_attention": True} if self.hardware.device != "cpu" else {}
+        return replace(self.widened(), fixed={**last_resort, **self.fixed})
+
     @property
     def fewest_named(self) -> int:
         """The ranks that the fixed keys alone ask for."""
@@ -90,9 +96,7 @@ class SearchSpace:
                 axes = {"data": holders // context, "context": context, "expert": expert, "tensor": tensor}
                 stages = {"pipeline": pipeline, "pipeline_schedule": schedule}
                 with suppress(Refusal):
-                    yield Layout(
-                        **{"tile_tokens": 0, "offload_activations": False, **self.fixed, **axes, **split, **stages}
-                    )
+                    yield Layout(**{**_OFF, **self.fixed, **axes, **split, **stages})
 
     def _contexts(self, holders: int) -> list[int]:
         """Return the ways to take context ranks from these. Short rows get them only where data ranks would idle."""

@@ -229,7 +229,7 @@ class _RankTiming:
         share = _FORWARD if is_recompute else 1
         weights = counts.matmul_weights if is_recompute else 2 * counts.matmul_weights + counts.wgrad_weights
         weights *= 1 + self._num_blocks(counts) * self._mixing.repeated_weights / max(1, counts.matmul_weights)
-        saves_attention = self.inputs.stats.saves_attention(counts, length)
+        saves_attention = self.inputs.stats.saves_attention(self._layout, counts, length)
         length *= self._mixing.attention
         attended = length * counts.attention_macs * ((not saves_attention) if is_recompute else _ATTENTION_PASSES)
         passes = efficiency.passes * (_COMPILED_PASSES if self.inputs.stats.is_compiled(self._layout) else 1)
@@ -327,7 +327,7 @@ class _RankTiming:
             return 0, 0
         stats, tp, micro = self.inputs.stats, self._tp, self._micro
         values = count * stats.width * stats.streams / tp.outer / tp.sequence
-        values += recomputed.attention_macs * stats.saves_attention(recomputed, micro.attended)
+        values += recomputed.attention_macs * stats.saves_attention(self._layout, recomputed, micro.attended)
         size = self._size * micro.tokens * values
         moving = self._transfer_time(size, self.hardware.host_link)
         # No block runs beside a stage's first upload in a pipeline.

@@ -30,7 +30,14 @@ log = logging.getLogger("plait")
 
 _SECONDS_TO_SHOW_UP = 30
 """A network file system may remember for a while that a folder wasn't there."""
-_AUTO_LAYOUT_KEYS = ("zero", "recompute", "offload_activations", "tile_tokens", "micro_batch_tokens")
+_AUTO_LAYOUT_KEYS = (
+    "zero",
+    "recompute",
+    "recompute_attention",
+    "offload_activations",
+    "tile_tokens",
+    "micro_batch_tokens",
+)
 """plait chooses these from the ranks and their memory, which may be others when the run is resumed."""
 
 

@@ -113,6 +113,8 @@ def _why_unsupported(path: FastPath, setup: CheckSetup) -> str | None:
         return "it is for GPUs"
     if path in _IN_16_BITS and PRECISIONS[setup.precision].itemsize != 2:
         return "it is for bf16 and fp16"
+    if path is FastPath.KEPT_ATTENTION and setup.layout.recompute_attention:
+        return "layout.recompute_attention is true"
     if path is FastPath.ONEDNN and (setup.device, setup.precision) != ("cpu", "fp32"):
         return "it is for fp32 on the CPU"
     return None

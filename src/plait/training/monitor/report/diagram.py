@@ -18,7 +18,8 @@ class Diagram:
     @classmethod
     def of(cls, layout: Layout) -> "Diagram":
         """Layouts that differ only in what isn't drawn have equal diagrams."""
-        return cls(replace(layout, recompute=None, offload_activations=None, tile_tokens=None, micro_batch_tokens=None))
+        layout = replace(layout, recompute=None, recompute_attention=None, offload_activations=None)
+        return cls(replace(layout, tile_tokens=None, micro_batch_tokens=None))
 
     @property
     def replica_count(self) -> int:

@@ -305,11 +305,8 @@ class _RankMemory:
         if not (heads := self.rank.blocks.blockwise_heads):
             return 0
         length, tokens = self.micro.length, self.micro.max_tokens * self.layout.context
-        heads = (
-            heads
-            if self.layout.context == 1 or self.rank.blocks.gathered_kv_bytes
-            else ceil(heads / self.layout.context)
-        )
+        may_gather = 0 < self.micro.max_tokens * self.rank.blocks.gathered_kv_bytes <= self._size * MAX_GATHERED
+        heads = heads if may_gather or self.layout.context == 1 else ceil(heads / self.layout.context)
         queries = min(queries_per_block(heads, length, self.stats.device), tokens)
         return heads * queries * min(length + queries, tokens) * (3 * self._master + self._size % self._master)
 

@@ -354,3 +354,19 @@ def test_a_layout_that_does_not_fit_the_ranks_names_one_that_does():
 def test_attention_whose_row_parallel_layer_lies_in_another_module_is_split():
     model = tiny("bert", torch.float64, is_decoder=True, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     assert_parity(model, [Layout(tensor=2)], ragged())
+
+
+def test_a_loss_draws_the_same_random_numbers_on_all_ranks_after_the_head():
+    def draws():
+        drawn = []
+
+        def loss(out, rows):
+            total = -out.logprobs.sum()
+            drawn.append(torch.rand(()).item())
+            return plait.Loss(total, out.mask.sum())
+
+        plait.Engine(tiny(), layout=Layout(tensor=2), optimizer=adamw, device="cpu").step(ragged(), loss)
+        return all_gather_call("draws", lambda: drawn)
+
+    first, second = on_ranks(2, draws)
+    assert first and first == second

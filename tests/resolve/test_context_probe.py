@@ -1,5 +1,6 @@
 """The probe finds how a model's tokens can be sharded, also where only long rows would show a fault."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -16,7 +17,7 @@ from plait.resolve.probe.probe import probe
 from tests.support.batches import ragged
 from tests.support.hybrids import hybrid
 from tests.support.marks import slow_except
-from tests.support.models import tiny
+from tests.support.models import tiny, tiny_config
 from tests.support.parity import assert_parity, assert_same, measure_engine, measure_row_by_row, on_ranks
 
 CONTEXT = Layout(data=1, context=2, recompute=0)
@@ -142,3 +143,41 @@ def test_a_prefix_that_sees_all_of_itself_is_refused():
             measure_engine(model, CONTEXT, batch, device="cpu")
 
     on_ranks(2, step)
+
+
+def test_gemma_3_takes_the_token_types_that_its_processor_gives_to_text():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4, "model_type": "siglip_vision_model"}
+    config = AutoConfig.for_model("gemma3", text_config=tiny_config("gemma3_text"), vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float64, attn_implementation="eager")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("language_model" in name)
+    batch = ragged()
+    assert_parity(model, [CONTEXT], batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])})
+
+
+class Delayed(nn.Module):
+    """Adds its input of 100 tokens before, which no row of the probe reaches."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, states):
+        return self.inner(states) + nn.functional.pad(states, (0, 0, 100, 0))[:, : states.shape[1]]
+
+
+def test_a_replacement_that_mixes_distant_tokens_gets_whole_rows():
+    name, model, batch = "model.layers.1.mlp.act_fn", tiny("llama", torch.float64), ragged((130, 40))
+    edited = copy.deepcopy(model)
+    edited.set_submodule(name, Delayed(edited.get_submodule(name)))
+    options = {"plan": lambda plan: plan[name].replace(Delayed), "precision": "fp64", "device": "cpu"}
+    measured = measure_engine(model, Layout(tile_tokens=64), batch, **options)
+    assert_same(measured, measure_row_by_row(edited, batch), 1e-10)
+    assert f"replacement of {name} works otherwise on long rows" in measured.warnings[0]
+
+    def with_context():
+        with pytest.raises(Refusal, match=r"works otherwise on long rows.*Set layout.context=1"):
+            measure_engine(model, CONTEXT, batch, **options)
+
+    on_ranks(2, with_context)

@@ -174,6 +174,12 @@ def test_a_row_that_cannot_fit_is_refused_with_its_place_and_what_would_fit(leng
         assert not check(int(most), given)
 
 
+def test_a_row_that_no_layout_fits_into_the_given_device_memory_is_refused():
+    given = Layout(data=8, zero=3, device_memory="24GiB")
+    with pytest.raises(plait.Refusal, match=r"line 7: the row has 4,000,000 tokens, which is too many.*has 24.0 GiB"):
+        check(4_000_000, replace(given, offload="parameters"), memory=2**50)
+
+
 def test_a_narrow_miss_is_only_warned_of(caplog):
     given = Layout(data=8, zero=2, recompute=1, recompute_attention=False, tile_tokens=0, offload_activations=False)
     stats = with_a_row_of(900)

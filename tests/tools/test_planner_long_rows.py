@@ -175,3 +175,9 @@ def test_gathered_attention_saves_no_time_and_the_end_of_the_positions_is_named(
     one, two = (answer(*words, f"layout.context={size}") for size in (1, 2))
     assert two["layouts"][0]["step_seconds"] > 0.9 * one["layouts"][0]["step_seconds"]
     assert one["max_positions"] == 8192 < one["longest_row"]["tokens"]
+
+
+def test_a_search_refuses_to_offload_what_is_not_recomputed(one_row):
+    assert "no block is recomputed" in refusal(
+        *one_row, "layout.offload_activations=true", "layout.recompute=0", "--ranks", 2
+    )

@@ -89,6 +89,7 @@ class InputLimits:
     token_types: int | None = None
     outputs: int | None = None
     """How many of the tokens the head scores, and so can be targets."""
+    ignores_zero_token_types: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,8 @@ class Batch(BaseBatch):
         self.input_ids = _array("input_ids", self.given.get("input_ids", []))
         self.size, self.width = self.input_ids.shape
         self.per_token = {key: self._like_ids(key) for key in _PER_TOKEN if key in self.given}
+        if limits.ignores_zero_token_types and not np.any(self.per_token.get("token_type_ids", 1)):
+            del self.per_token["token_type_ids"]  # the model would build a mask that no fused kernel takes
         self._is_real = self.per_token.get("attention_mask", np.ones_like(self.input_ids)) != 0
         self.labels = self.per_token.get("labels", self.input_ids)
         self.rows = [row for index in range(self.size) for row in self._rows_in(index)]

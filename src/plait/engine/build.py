@@ -32,7 +32,7 @@ from plait.parallel.parallelize import ParallelConfig, ParallelModel, paralleliz
 from plait.parallel.pipeline.partition import split_point_indices
 from plait.parallel.replace import EditedModel, edit_model
 from plait.plan.plan import edits, replacements, split_points
-from plait.resolve.probe.probe import record_fast_paths
+from plait.resolve.probe.probe import ProbeResult, record_fast_paths
 from plait.resolve.resolve import Resolved
 from plait.resolve.row_cost import row_cost
 
@@ -139,11 +139,18 @@ def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
     )
     head = hf_model.get_input_embeddings().weight.numel() if probe.execution.backbone else 0
     linear_cost = RowCost(head / max(1, count_block_parameters(hf_model)))
-    return TokenMicroBatcher(packing, _input_limits(hf_model, probe.max_positions), linear_cost, bool(root.heads))
+    return TokenMicroBatcher(packing, _input_limits(hf_model, probe), linear_cost, bool(root.heads))
 
 
-def _input_limits(hf_model: Any, max_positions: int | None) -> InputLimits:
+def _input_limits(hf_model: Any, probe: ProbeResult) -> InputLimits:
     inputs, vocabulary = inspect.signature(hf_model.forward).parameters, vocabulary_size(hf_model)
     unsupported = {name for name in inputs if name != "use_cache" and any(part in name for part in _UNSUPPORTED_INPUTS)}
     token_types = getattr(hf_model.config, "type_vocab_size", vocabulary) if "token_type_ids" in inputs else None
-    return InputLimits(vocabulary, max_positions, frozenset(unsupported), token_types, output_size(hf_model))
+    return InputLimits(
+        vocabulary,
+        probe.max_positions,
+        frozenset(unsupported),
+        token_types,
+        output_size(hf_model),
+        probe.ignores_zero_token_types,
+    )

@@ -51,7 +51,7 @@ class LongestRow:
     layout: Layout
     """The given one, with its open fields chosen."""
     memory: int
-    """What a rank's device has. `layout.device_memory` only steers choices, so a run may go beyond it."""
+    """What a rank's device has, whatever `layout.device_memory` says."""
     host_memory: float
 
     def check(self, may_refuse: bool) -> bool:
@@ -65,6 +65,9 @@ class LongestRow:
         least = alone.peak_within(host) - max(alone.tensors.optimizer, without - capacity)
         # CPU ranks share their memory, and those with other rows may leave theirs to this one.
         most = self.memory * (self.layout.data_ranks if alone.is_cpu else 1)
+        # A run may go beyond `layout.device_memory`, unless only the row is too large for that, on any layout.
+        if without <= capacity < least and not self._first_that_fits(self.stats, self._on_the_same_ranks()):
+            most = capacity if capacity < self.memory else most
         is_refused = may_refuse and least > _BEYOND_DOUBT * most
         if not (is_refused or without <= capacity < alone.peak_within(host)):
             return False

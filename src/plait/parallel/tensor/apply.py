@@ -50,7 +50,7 @@ class TensorParallel:
         """Shard the model, and return what the root must know about it. Hooks run in the order of adding."""
         specs, syncs = self._sharder.prepare(edits, self._group), of_kind(edits, Sync)
         self._scatter_sequence()
-        self._shard_modules(specs)
+        self._shard_modules(specs, head)
         enclosed = [name for name, sync in syncs if sync == COPY_TO_TP and (name, REDUCE_FROM_TP) in syncs]
         for name, sync in syncs:
             self._add_sync(name, sync, is_nested=enclosing(parent(name), enclosed) is not None)
@@ -66,7 +66,7 @@ class TensorParallel:
             {module: self._group.size for region in regions for module in region.modules()},
         )
 
-    def _shard_modules(self, specs: dict[str, ShardSpec]) -> None:
+    def _shard_modules(self, specs: dict[str, ShardSpec], head: str | None) -> None:
         by_module: dict[str, dict[str, ShardSpec]] = {}
         for name, spec in self._sharder.without_ties(specs).items():
             for path in self._sharder.paths(name):
@@ -77,7 +77,7 @@ class TensorParallel:
             if linear.is_linear(module):
                 linear.update_features(module)
                 if weight and weight.dim == linear.output_dim(module):
-                    self._column_parallel(path, module, weight)
+                    self._column_parallel(path, module, weight, is_head=path == f"model.{head}")
                 else:
                     self._row_parallel(path, module, own_specs)
             elif isinstance(module, nn.Embedding):
@@ -91,10 +91,11 @@ class TensorParallel:
             if weight and (tokens := get_trainable_tokens(module)):
                 self._shard_trainable_tokens(path, tokens, weight)
 
-    def _column_parallel(self, path: str, layer: nn.Module, weight: ShardSpec) -> None:
+    def _column_parallel(self, path: str, layer: nn.Module, weight: ShardSpec, is_head: bool) -> None:
         if weight.partition.is_uneven:
             layers.repeat_kv_heads(layer, weight.partition, self._group.rank)
-        self._fork_rng(hook_output, layer, path, per_rank=True)
+        if not is_head:  # it runs inside a loss, whose random numbers must agree
+            self._fork_rng(hook_output, layer, path, per_rank=True)
 
     def _row_parallel(self, path: str, layer: nn.Module, specs: dict[str, ShardSpec]) -> None:
         self._count_once(layer, specs)

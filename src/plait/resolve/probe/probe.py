@@ -45,6 +45,7 @@ from plait.resolve.probe.tensor import (
     tensor_nd_refusal,
 )
 from plait.resolve.probe.tiling import probe_tiling
+from plait.resolve.probe.token_mixing import find_distant_mixer
 
 _CANDIDATES = [
     (VARLEN_ATTENTION, PackingMode.PACKED),
@@ -80,6 +81,8 @@ class ProbeResult:
     context: ContextSplit = field(default_factory=ContextSplit)
     tiled: frozenset[str] = frozenset()
     """The classes of the modules that may run in tiles of any size. It is empty unless the layout has tiles."""
+    ignores_zero_token_types: bool = False
+    """Whether `token_type_ids` of zeros are as good as none, as where only images have another type."""
 
 
 _CACHED_TYPES = (
@@ -112,6 +115,9 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
     positions = position_limit(model, tiny)
     try:
         with parity_runner(model, tiny, plan, adapters) as runner:
+            replaced = [name for name, edit in edits(plan, by_user=True) if isinstance(edit, Replace)]
+            if name := find_distant_mixer(runner, replaced):
+                raise CannotProbe(f"the plan's replacement of {name} works otherwise on long rows than on short ones")
             execution = _fastest_execution(runner)
             if has_balancing_loss(model) and not runner.matches(execution):
                 raise _balancing_refusal("this model doesn't let plait compute row by row")
@@ -129,6 +135,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             if tensor.sequence_parallel and not keeps_sequence_parallel:
                 tensor = replace(tensor, sequence_parallel=False, warnings=[*tensor.warnings, _NO_SEQUENCE_PARALLEL])
             tiled, untiled = probe_tiling(plan, layout, tensor, runner, execution)
+            ignores_zeros = runner.ignores_zero_token_types()
             idle = [_NO_BALANCING_LOSS] if has_balancing_loss(model) and not runner.adds_balancing_loss else []
     except CannotProbe as reason:
         if has_balancing_loss(model):
@@ -156,6 +163,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         block_parameters=count_block_parameters(model),
         context=context,
         tiled=tiled,
+        ignores_zero_token_types=ignores_zeros,
     )
 
 

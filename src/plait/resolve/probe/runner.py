@@ -1,9 +1,11 @@
 """Running the tiny model as the engine would run the real one, and comparing loss and gradients with a reference."""
 
 import copy
+import inspect
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from math import lcm
 from typing import Any
@@ -145,6 +147,18 @@ class ParityRunner:
             if not self._gradient_matches(spec, by_rank, expected, layout.tensor):
                 return f"the gradient of {name} changes"
         return None
+
+    @torch.no_grad()
+    def ignores_zero_token_types(self) -> bool:
+        if "token_type_ids" not in inspect.signature(self.tiny.forward).parameters:
+            return False
+        run = partial(self.tiny, input_ids=self._rows[0][None], use_cache=False, return_dict=True)
+        try:
+            with force_fp64(self.dtype):
+                return torch.equal(run().logits, run(token_type_ids=torch.zeros_like(self._rows[0][None])).logits)
+        except Exception as error:
+            note_trial_error(error)
+            return False
 
     def is_close(self, actual: torch.Tensor, expected: torch.Tensor, scale: torch.Tensor) -> bool:
         return bool(((actual - expected).abs() <= _TOLERANCES[self.dtype] * scale.abs()).all())

@@ -1,6 +1,6 @@
 """Finding the modules that need whole sequences, by running each again on only some of its tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,7 @@ from plait.resolve.probe.runner import ParityRunner
 _LENGTH = 19
 """It crosses the tiny model's thresholds, and is a prime that no other dimension has."""
 _KEPT = (3, 4, 5, 6, 12, 13, 17)
+_LONG_ROW = 2**15
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,24 @@ def find_token_mixing(runner: ParityRunner, exchanges_attention: bool) -> TokenM
     return TokenMixing(mixers, next((own.index(_LENGTH) - len(own) for own in shapes if _LENGTH in own), -2))
 
 
+@torch.no_grad()
+def find_distant_mixer(runner: ParityRunner, names: Collection[str]) -> str | None:
+    """Return a module that works on each token alone in the tiny model's short rows, but not in a long one.
+
+    The tiny model's own thresholds are shrunk. Those in a user's replacement can't be.
+    """
+    if not (modules := {name: runner.modules[name] for name in names if name in runner.modules}):
+        return None
+    long_row = torch.randint(_LENGTH, (_LONG_ROW,), device="cpu").tolist()
+    with force_fp64(runner.dtype):
+        for name, call in _record_calls(runner.tiny, modules).items():
+            has_mask = any(tensor.shape.count(_LENGTH) > 1 for tensor in compat.tensors_in(call.inputs))
+            is_tokenwise = partial(_is_per_token, runner, modules[name], call, {})
+            if call.maps_tokens and not has_mask and is_tokenwise() and not is_tokenwise(long_row):
+                return name
+    return None
+
+
 @contextmanager
 def _without_attention(tiny: nn.Module) -> Iterator[None]:
     compat.set_attention(tiny, VARLEN_ATTENTION)
@@ -99,9 +118,15 @@ def _record_calls(tiny: nn.Module, modules: Mapping[str, nn.Module]) -> dict[str
     return calls
 
 
-def _is_per_token(runner: ParityRunner, module: nn.Module, call: _Call, inner: Mapping[nn.Module, _Call]) -> bool:
+def _is_per_token(
+    runner: ParityRunner,
+    module: nn.Module,
+    call: _Call,
+    inner: Mapping[nn.Module, _Call],
+    tokens: Sequence[int] = _KEPT,
+) -> bool:
     """The `inner` modules give what they gave on the whole sequence, as they will once they are gathered."""
-    args, kwargs = _kept_tokens(call.inputs)
+    args, kwargs = _kept_tokens(call.inputs, tokens)
     try:
         with ExitStack() as stack:
             for mixer, own in inner.items():
@@ -110,7 +135,7 @@ def _is_per_token(runner: ParityRunner, module: nn.Module, call: _Call, inner: M
     except Exception as error:
         note_trial_error(error)
         return False
-    expected = compat.tensors_in(_kept_tokens(call.output))[0]
+    expected = compat.tensors_in(_kept_tokens(call.output, tokens))[0]
     if actual.shape != expected.shape:
         return False
     return torch.equal(actual, expected) or runner.is_close(actual, expected, expected.abs().max())
@@ -120,10 +145,10 @@ def _recorded_output(call: _Call, /, *args: Any, **kwargs: Any) -> Any:
     return _kept_tokens(call.output)
 
 
-def _kept_tokens(value: Any) -> Any:
+def _kept_tokens(value: Any, tokens: Sequence[int] = _KEPT) -> Any:
     def select(tensor: Tensor) -> Tensor:
         for dim, size in enumerate(tensor.shape):
-            tensor = tensor.index_select(dim, torch.tensor(_KEPT, device="cpu")) if size == _LENGTH else tensor
+            tensor = tensor.index_select(dim, torch.tensor(tokens, device="cpu")) if size == _LENGTH else tensor
         return tensor
 
     return compat.with_copies(value, lambda tensor: True, select)

@@ -53,6 +53,8 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
     spec = replace(dry_run.spec, plan=load_function("model.plan", plan_file) if plan_file else None)
     resolver = make_resolver(spec, dry_run.workload, device)
     dry_run.check_groups(resolver.source)
+    if recipe.layout.offload_activations and recipe.layout.recompute == 0:  # a search wouldn't see this refusal
+        resolver.make_plan(Layout(data=1, recompute=0, offload_activations=True))
     probed = ProbedModel(
         resolver, plan_file, [length for sample in dry_run.inputs.samples for length in sample.lengths]
     )

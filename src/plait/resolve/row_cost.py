@@ -10,8 +10,8 @@ from plait.kernels.attention import VARLEN_ATTENTION
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.probe.runner import ExecutionConfig
 
-_ATTENTION_SLOWDOWN = 2
-"""Attention's kernels reach about half the rate of a linear layer's."""
+_ATTENTION_SLOWDOWN = {"cuda": 2.0, "cpu": 1.3}
+"""How much longer attention takes for a multiply-add than a linear layer. Its backward computes the scores again."""
 
 
 def row_cost(stats: ModelStats, execution: ExecutionConfig, exchanges_tokens: bool) -> RowCost:
@@ -23,7 +23,7 @@ def row_cost(stats: ModelStats, execution: ExecutionConfig, exchanges_tokens: bo
     windows = attention_windows(stats.model.config, count) if execution.attention == VARLEN_ATTENTION else [inf] * count
     attention: dict[float, float] = defaultdict(float)
     for window, stage in zip(windows, own.stages, strict=False):
-        attention[window] += _ATTENTION_SLOWDOWN * stage.blocks.attention_macs / body
+        attention[window] += _ATTENTION_SLOWDOWN[stats.device] * stage.blocks.attention_macs / body
     # The chunked head runs only at targets, so a target costs more than another token.
     head = stats.model.get_input_embeddings().weight.numel() if execution.backbone else 0
     return RowCost(head / body, tuple(attention.items()))

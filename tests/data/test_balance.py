@@ -119,8 +119,8 @@ def packing_of(model, **layout):
 
 
 def test_each_layer_is_charged_for_its_own_kind_of_attention():
-    # A block has 4,272 weights, and attention's two products are 24 wide and half as fast.
-    each = 2 * 24 / (3 * 4272)
+    # A block has 4,272 weights, and attention's two products are 24 wide and take 1.3 times as long on the CPU.
+    each = 1.3 * 24 / (3 * 4272)
     assert dict(packing_of(tiny("llama")).cost.attention) == pytest.approx({inf: 3 * each})
     assert dict(packing_of(tiny("mistral")).cost.attention) == pytest.approx({5: 3 * each})
     assert dict(packing_of(tiny("qwen2")).cost.attention) == pytest.approx({5: 2 * each, inf: each})

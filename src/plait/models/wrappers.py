@@ -106,7 +106,8 @@ def _with_text_modality(wrapper: Any) -> type:
 
     @wraps(wrapper.forward)
     def forward(self: nn.Module, input_ids: torch.Tensor, **inputs: Any) -> Any:
-        if self.training:  # only then is it needed, and with a KV cache it would have to cover the past too
+        # Only training needs it, but the probe must see the same mask. With a KV cache it would have to cover the past.
+        if self.training or inputs.get("use_cache") is False:
             inputs.setdefault(_MODALITIES, torch.zeros_like(input_ids))
         return wrapper.forward(self, input_ids, **inputs)
 

@@ -94,8 +94,8 @@ class TensorParallel:
     def _column_parallel(self, path: str, layer: nn.Module, weight: ShardSpec, is_head: bool) -> None:
         if weight.partition.is_uneven:
             layers.repeat_kv_heads(layer, weight.partition, self._group.rank)
-        if not is_head:  # it runs inside a loss, whose random numbers must agree
-            self._fork_rng(hook_output, layer, path, per_rank=True)
+        # The head runs inside a loss, whose random numbers must agree, so all ranks take the first one's.
+        hook_output(layer, layers.with_rng_fork(self._sharder.root, path, 0 if is_head else self._group.rank))
 
     def _row_parallel(self, path: str, layer: nn.Module, specs: dict[str, ShardSpec]) -> None:
         self._count_once(layer, specs)

@@ -16,7 +16,7 @@ VOCABULARY = 320
 PER_LAYER_GATES = r"right: \S+per_layer_input_gate, \S+per_layer_projection\. "
 """Matches the warning that tensor parallel leaves only these small layers of Gemma whole."""
 
-_TEXT = {
+TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -26,7 +26,7 @@ _TEXT = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 _YARN = {
     "rope_type": "yarn",
     "factor": 8.0,
@@ -38,7 +38,7 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 _QWEN3_5 = {
     "model_type": "qwen3_5",
-    "text_config": _TEXT
+    "text_config": TEXT
     | {
         "num_hidden_layers": 4,
         "layer_types": ["linear_attention"] * 3 + [_FULL],
@@ -72,10 +72,10 @@ _QWEN3_5 = {
     "vision_start_token_id": 312,
     "vision_end_token_id": 313,
 }
-_GEMMA4_TEXT = _TEXT | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 3.0}
+_GEMMA4_TEXT = TEXT | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 3.0}
 _GEMMA4 = {
     "model_type": "gemma4",
-    "vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+    "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
     "image_token_id": 310,
     "video_token_id": 311,
     "audio_token_id": 312,
@@ -121,7 +121,7 @@ _GEMMA4_MOE = _GEMMA4 | {
 }
 _MISTRAL3 = {
     "model_type": "mistral3",
-    "text_config": _TEXT
+    "text_config": TEXT
     | {
         "model_type": "ministral3",
         "num_hidden_layers": 3,
@@ -130,11 +130,11 @@ _MISTRAL3 = {
         "rope_parameters": _YARN
         | {"rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
     },
-    "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 16},
+    "vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 16},
     "image_token_index": 310,
     "tie_word_embeddings": False,
 }
-_GPT_OSS = _TEXT | {
+_GPT_OSS = TEXT | {
     "model_type": "gpt_oss",
     "num_hidden_layers": 2,
     "num_key_value_heads": 2,
@@ -144,7 +144,7 @@ _GPT_OSS = _TEXT | {
     "num_experts_per_tok": 2,
     "rope_parameters": _YARN | {"rope_theta": 150000.0, "truncate": False},
 }
-_DEEPSEEK_V3 = _TEXT | {
+_DEEPSEEK_V3 = TEXT | {
     "model_type": "deepseek_v3",
     "num_hidden_layers": 3,
     "first_k_dense_replace": 1,
@@ -179,11 +179,13 @@ def published_config(name):
 def published_model(name, dtype=torch.float32):
     """The toy as its published class, with no parameter left at zero."""
     auto = AutoModelForImageTextToText if "vision_config" in PUBLISHED[name] else AutoModelForCausalLM
+    return perturbed(auto, published_config(name), dtype)
+
+
+def perturbed(auto, config, dtype):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = auto.from_config(
-            published_config(name), dtype=dtype, attn_implementation="eager", experts_implementation="eager"
-        )
+        model = auto.from_config(config, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
         for key, tensor in model.state_dict().items():
             if tensor.is_floating_point() and tensor.isfinite().all():
                 tensor += (0.02 if "e_score" in key else 0.1) * torch.randn_like(tensor)

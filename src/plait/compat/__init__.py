@@ -230,17 +230,17 @@ def without_timm() -> Iterator[None]:
         yield
 
 
-def set_attention(model: nn.Module, name: str) -> None:
+def set_attention(model: nn.Module, name: str, only: Callable[[str], bool] = lambda path: True) -> None:
     """Set `attn_implementation` without asking whether the model supports it, which the probe finds out."""
-    for config in _configs(model):
+    for config in _configs(model, only):
         config._attn_implementation_internal = name
 
 
-def _configs(model: nn.Module) -> Iterator[Any]:
+def _configs(model: nn.Module, only: Callable[[str], bool] = lambda path: True) -> Iterator[Any]:
     from transformers import PreTrainedConfig
 
-    for module in model.modules():
-        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+    for path, module in model.named_modules():
+        if only(path) and isinstance(config := getattr(module, "config", None), PreTrainedConfig):
             yield config
 
 

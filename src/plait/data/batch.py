@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from plait.data.images.rows import IMAGE_INPUTS, ImageKeys, RowImages, images_by_row
 from plait.errors import Refusal
 from plait.kernels.uploads import upload
 
@@ -70,12 +72,15 @@ def _digest(value: Any) -> Any:
             torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()).flatten().view(torch.uint8).numpy().data
         )
         return [value.shape, hashlib.blake2b(data).hexdigest()]
+    if isinstance(value, RowImages):
+        return value.identity()
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else None
 
 
 NO_TARGET = -100
 
-_PER_TOKEN = ("attention_mask", "labels", "position_ids", "token_type_ids")
+_PER_TOKEN = ("attention_mask", "labels", "position_ids", "token_type_ids", "mm_token_type_ids")
+_OTHER_MODALITIES = {"video": r".*video.*|second_per_grid_ts", "audio": r".*audio.*|input_(features|values).*"}
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,8 @@ class InputLimits:
     outputs: int | None = None
     """How many of the tokens the head scores, and so can be targets."""
     ignores_zero_token_types: bool = False
+    images: ImageKeys | None = None
+    why_no_images: str = "This model has no vision tower."
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +106,8 @@ class Segment:
     index: int
     columns: np.ndarray
     targets: int
+    images: RowImages | None = None
+    image_tokens: int = 0
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -110,18 +119,23 @@ class Batch(BaseBatch):
             has = f"has the keys {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
             raise Refusal(f"The batch {has}; it must be a mapping with `input_ids` of shape [rows, length].")
         self.given = {key: value for key, value in given.items() if value is not None}
-        if unsupported := sorted(limits.unsupported & self.given.keys()):
-            raise Refusal(f"The batch has `{unsupported[0]}`, which plait doesn't give to the model. Leave it out.")
+        self.limits = limits
+        _refuse_unsupported(self.given, limits)
         if "position_ids" not in self.given and (marks := sorted({"cu_seq_lens_q", "seq_idx"} & self.given.keys())):
             raise Refusal(f"The batch marks packed rows by `{marks[0]}`. plait reads `position_ids`: add those.")
         self.input_ids = _array("input_ids", self.given.get("input_ids", []))
         self.size, self.width = self.input_ids.shape
         self.per_token = {key: self._like_ids(key) for key in _PER_TOKEN if key in self.given}
-        if limits.ignores_zero_token_types and not np.any(self.per_token.get("token_type_ids", 1)):
-            del self.per_token["token_type_ids"]  # the model would build a mask that no fused kernel takes
         self._is_real = self.per_token.get("attention_mask", np.ones_like(self.input_ids)) != 0
         self.labels = self.per_token.get("labels", self.input_ids)
+        keys = limits.images
+        self._image_keys = {IMAGE_INPUTS, *keys.inputs} & self.given.keys() if keys else set()
+        self._is_image = self.input_ids == keys.token_id if keys and self._image_keys else np.zeros_like(self._is_real)
+        if self._image_keys:
+            self.labels = np.where(self._is_image, NO_TARGET, self.labels)
         self.rows = [row for index in range(self.size) for row in self._rows_in(index)]
+        if keys and self._image_keys:
+            self._place_images(keys)
         super().__init__(self.given, self.size)
         self._check(limits)
 
@@ -135,13 +149,30 @@ class Batch(BaseBatch):
 
     def _comparable(self) -> dict[str, Any]:
         arrays = {"input_ids": self.input_ids} | self.per_token
-        return self.given | {key: torch.tensor(array) for key, array in arrays.items()}
+        images = {IMAGE_INPUTS: [row.images for row in self.rows]} if self._image_keys else {}
+        return self._without_images() | images | {key: torch.tensor(array) for key, array in arrays.items()}
 
     def _selectable(self) -> dict[str, Any]:
-        return self.given | {
+        return self._without_images() | {
             key: torch.as_tensor(self.given[key]).expand(self.size, self.width)
             for key in ("input_ids", *self.per_token)
+            if key in self.given
         }
+
+    def _without_images(self) -> dict[str, Any]:
+        return {key: value for key, value in self.given.items() if key not in self._image_keys}
+
+    def _place_images(self, keys: ImageKeys) -> None:
+        if keys.has_mrope and not self.has_plain_positions:
+            raise Refusal("The batch has `position_ids`, but this model numbers an image's tokens itself. Drop them.")
+        if keys.token_types:
+            self.per_token.setdefault(keys.token_types, self._is_image.astype(np.int64))
+        marks = [self._is_image[row.index, row.columns] for row in self.rows]
+        images = images_by_row(self.given, keys, self.size, [row.index for row in self.rows], marks)
+        self.rows = [
+            replace(row, images=own, image_tokens=int(is_image.sum()))
+            for row, own, is_image in zip(self.rows, images, marks, strict=True)
+        ]
 
     def _like_ids(self, key: str) -> np.ndarray:
         array = _array(key, self.given[key])
@@ -169,7 +200,7 @@ class Batch(BaseBatch):
 
     def _check(self, limits: InputLimits) -> None:
         for key, array, used in (
-            ("input_ids", self.input_ids, self._is_real),
+            ("input_ids", self.input_ids, self._is_real & ~self._is_image),
             ("labels", self.labels, self._is_real & (self.labels != NO_TARGET)),
         ):
             if len(wrong := np.argwhere(used & ((array < 0) | (array >= limits.vocabulary)))):
@@ -197,6 +228,18 @@ class Batch(BaseBatch):
                     f"Row {row.index} of the batch needs {needed} positions, but the model has {limits.positions}. "
                     f"Cut rows to {limits.positions} tokens, or set model.config.max_position_embeddings={needed}."
                 )
+
+
+def _refuse_unsupported(given: Mapping[str, Any], limits: InputLimits) -> None:
+    if not limits.images and (keys := sorted({IMAGE_INPUTS, "pixel_values"} & given.keys())):
+        entries = given[keys[0]]
+        if not isinstance(entries, list) or any(entry is not None for entry in entries):
+            raise Refusal(f"The batch has `{keys[0]}`, but this engine takes no images. {limits.why_no_images}")
+    for key in sorted(limits.unsupported & given.keys()):
+        for modality, pattern in _OTHER_MODALITIES.items():
+            if re.fullmatch(pattern, key):
+                raise Refusal(f"The batch has `{key}`, but plait doesn't train on {modality}. Leave those rows out.")
+        raise Refusal(f"The batch has `{key}`, which plait doesn't give to the model. Leave it out.")
 
 
 def _array(key: str, value: Any) -> np.ndarray:

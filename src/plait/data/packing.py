@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial
 from heapq import heapreplace
+from itertools import accumulate
 from math import inf
 from operator import attrgetter
 from typing import Any, Protocol, TypeVar
@@ -16,11 +17,13 @@ import numpy as np
 import torch
 
 from plait.data.batch import NO_TARGET, BaseBatch, Batch, InputLimits, Segment
+from plait.data.images.rows import RowImages
 from plait.data.lockstep import Item, plan_lockstep
 from plait.kernels.uploads import Indices, upload
 
 T = TypeVar("T")
 
+_PASSED_ON = ("position_ids", "token_type_ids", "mm_token_type_ids")
 _MAX_HIDDEN_PADDING = 8
 """Heads get hidden states that are padded to the batch's width. Those may be this many times a micro-batch's tokens."""
 _SWAP_UP_TO = 16
@@ -66,6 +69,8 @@ class RowCost:
     """The head's work on a target."""
     attention: tuple[tuple[float, float], ...] = ()
     """For each size of window, which may be infinite, its layers' work on a shorter row over the length's square."""
+    image_token: float = 0.0
+    """The tower's work on what becomes one image token."""
 
     def of_row(self, tokens: int, targets: int) -> float:
         cost = tokens + self.target * targets
@@ -74,7 +79,7 @@ class RowCost:
         return cost
 
     def __call__(self, group: SampleGroup) -> float:
-        return sum(self.of_row(len(row), row.targets) for row in group.rows)
+        return sum(self.of_row(len(row), row.targets) + self.image_token * row.image_tokens for row in group.rows)
 
 
 @dataclass(frozen=True)
@@ -248,6 +253,18 @@ def _swap(full: list[tuple[float, T]], light: list[tuple[float, T]], gap: float)
 
 
 @dataclass(frozen=True)
+class ImageRow:
+    """A row of a micro-batch that has images."""
+
+    index: int
+    start: int
+    """Where it begins in the flattened `[batch, length]`."""
+    ids: np.ndarray
+    images: RowImages
+    image_tokens: int
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     """One forward pass's inputs, and the indices that lead from its tokens back to the batch's rows."""
 
@@ -270,6 +287,7 @@ class MicroBatch:
     target_indices: torch.Tensor
     is_packed: bool = False
     """Whether `segment_lengths` are all that keeps rows apart, with no attention mask and no KV cache."""
+    images: tuple[ImageRow, ...] = ()
 
 
 def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.device) -> MicroBatch:
@@ -280,13 +298,16 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
     longest_padding = max(2, group.longest) if packing.packs_rows else length
 
     segment_lengths = []
-    tokens, sources, places, is_first = [], [], [], []
+    tokens, sources, places, is_first, images = [], [], [], [], []
     for number, sequence in enumerate(sequences):
         lengths = [len(row) for row in sequence]
         whole, rest = divmod(length - sum(lengths), longest_padding)
         segment_lengths.append(lengths + [longest_padding] * whole + [rest] * (rest > 0))
         tokens.append(number * length + np.arange(sum(lengths)))
-        for row in sequence:
+        for row, start in zip(sequence, accumulate(lengths, initial=number * length), strict=False):
+            if row.images:
+                ids = batch.input_ids[row.index, row.columns]
+                images.append(ImageRow(row.index, start, ids, row.images, row.image_tokens))
             sources.append(row.index * batch.width + row.columns)
             places.append(slots[row.index] * batch.width + row.columns)
             is_first.append(np.arange(len(row)) == 0)
@@ -300,9 +321,12 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
         return flat.reshape(len(sequences), length)
 
     inputs = {"input_ids": in_sequences(batch.input_ids)}
-    inputs |= {
-        key: in_sequences(batch.per_token[key]) for key in ("position_ids", "token_type_ids") if key in batch.per_token
-    }
+    inputs |= {key: in_sequences(batch.per_token[key]) for key in _PASSED_ON if key in batch.per_token}
+    # With types, even of zeros, a model may build a mask that no fused kernel takes.
+    if not images:
+        inputs.pop("mm_token_type_ids", None)
+    if batch.limits.ignores_zero_token_types and not np.any(inputs.get("token_type_ids", 1)):
+        del inputs["token_type_ids"]
     if packing.packs_rows:
         inputs["position_ids"] = np.stack(
             [np.concatenate([np.arange(n) for n in lengths]) for lengths in segment_lengths]
@@ -331,6 +355,7 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
         targets=to_device(labels[is_target]),
         target_indices=to_device(place[is_target]),
         is_packed=packing.packs_rows,
+        images=tuple(images),
     )
 
 
@@ -348,6 +373,8 @@ class LocalBatch:
     lacks_inputs: bool = False
     """Whether this rank can make dummies only if `micro_batch` is also given another rank's `example`."""
     example: Callable[[], Any] = lambda: None
+    images: Sequence[RowImages] = ()
+    """Those of its rows, in the order of the micro-batches."""
 
 
 class MicroBatcher(Protocol):
@@ -378,4 +405,6 @@ class TokenMicroBatcher:
         def micro_batch(number: int, device: torch.device) -> MicroBatch:
             return collate(batch, groups[number] if number < len(groups) else SampleGroup(), packing, device)
 
-        return LocalBatch(batch, len(groups), sum(map(len, rows)), sum(row.targets for row in rows), micro_batch)
+        tokens, targets = sum(map(len, rows)), sum(row.targets for row in rows)
+        images = [row.images for row in rows if row.images]
+        return LocalBatch(batch, len(groups), tokens, targets, micro_batch, images=images)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from plait.data.batch import InputLimits
+from plait.data.images.rows import image_keys
 from plait.data.packing import MicroBatcher, Packing, RowCost, TokenMicroBatcher
 from plait.data.sequential import SequentialMicroBatcher
 from plait.distributed.memory import with_oom_advice
@@ -26,6 +27,7 @@ from plait.models.structure import (
     output_size,
     vocabulary_size,
 )
+from plait.models.vision import why_no_images
 from plait.parallel.compile import count_block_parameters, should_compile
 from plait.parallel.model import CausalLMWithLoss, ModelWithLoss
 from plait.parallel.parallelize import ParallelConfig, ParallelModel, parallelize
@@ -41,6 +43,9 @@ _UNSUPPORTED_INPUTS = (
     "embeds",
     "pixel_values",
     "input_features",
+    "input_values",
+    "video",
+    "audio",
     "encoder_",
     "past_key_values",
     "cache",
@@ -146,11 +151,15 @@ def _input_limits(hf_model: Any, probe: ProbeResult) -> InputLimits:
     inputs, vocabulary = inspect.signature(hf_model.forward).parameters, vocabulary_size(hf_model)
     unsupported = {name for name in inputs if name != "use_cache" and any(part in name for part in _UNSUPPORTED_INPUTS)}
     token_types = getattr(hf_model.config, "type_vocab_size", vocabulary) if "token_type_ids" in inputs else None
+    images = image_keys(hf_model)
+    no_tower = "It was built with images=False." if "pixel_values" in inputs else InputLimits.why_no_images
     return InputLimits(
         vocabulary,
         probe.max_positions,
-        frozenset(unsupported),
+        frozenset(unsupported.difference(images.inputs if images else ())),
         token_types,
         output_size(hf_model),
         probe.ignores_zero_token_types,
+        images,
+        why_no_images(hf_model) or no_tower,
     )

@@ -44,6 +44,8 @@ class EngineConfig:
     dropout: bool = True
     plan: Callable[[Plan], object] | None = None
     freeze: str | Sequence[str] = ()
+    images: bool | None = None
+    train_vision: bool = False
     moe_router_bias_update_rate: float = 0.0
     tokenizer: Any | None = None
     config: Mapping[str, Any] | None = None
@@ -68,7 +70,16 @@ class EngineConfig:
         lora = None if self.lora is None else Lora.of(self.lora)
         moves_bias = bool(self.moe_router_bias_update_rate)
         return ModelSpec(
-            model, lora, self.freeze, self.num_labels, self.tokenizer, self.plan, moves_bias, self.quantize
+            model,
+            lora,
+            self.freeze,
+            self.num_labels,
+            self.tokenizer,
+            self.plan,
+            moves_bias,
+            self.quantize,
+            self.images,
+            self.train_vision,
         )
 
     @engine_call("Engine")
@@ -87,6 +98,8 @@ class EngineConfig:
             seed=self.seed,
             clip=self.clip,
             freeze=self.freeze,
+            images=self.images,
+            train_vision=self.train_vision,
             heads=list(self.heads or ()),
             num_labels=self.num_labels,
             lora=spec.lora,

@@ -74,6 +74,9 @@ class Engine:
         dropout: `False` steps in evaluation mode, so that `step` and `score` see the same numbers.
         plan: gets the built-in `Plan`, and edits it.
         freeze: globs of parameters that don't train.
+        images: whether batches may have images. `False` leaves a vision tower out, which saves its memory. By default
+            they may if the model and the layout allow it.
+        train_vision: trains the vision tower too, and not only its projector. With `lora`, both get adapters.
         moe_router_bias_update_rate: how far each update moves a router's selection bias towards an even load.
         tokenizer: is saved with exports in place of the model's own. Its EOS, and the token with which its chat
             template ends a turn, also stop generation. With `lora`, the rows of its new and untrained special
@@ -103,6 +106,8 @@ class Engine:
         dropout: bool = True,
         plan: Callable[[Plan], object] | None = None,
         freeze: str | Sequence[str] = (),
+        images: bool | None = None,
+        train_vision: bool = False,
         moe_router_bias_update_rate: float = 0.0,
         tokenizer: Any | None = None,
         config: Mapping[str, Any] | None = None,
@@ -292,6 +297,11 @@ def build_engine(config: EngineConfig, resolved: Resolved) -> Engine:
     engine = Engine.__new__(Engine)
     engine._build(config, resolved)
     return engine
+
+
+def prefetch_images(engine: Engine, batch: Mapping[str, Any], has_function: bool) -> None:
+    """Begin to load the images that this rank will need for a later call on `batch`, with or without a function."""
+    engine._runner.prefetch(batch, local=False, has_function=has_function)
 
 
 def left_out_of_optimizer(engine: Engine) -> list[str]:

@@ -20,7 +20,6 @@ from transformers.masking_utils import sdpa_mask
 
 from plait import compat, fast_paths
 from plait.cpu.dropout import causal_attention
-from plait.errors import Refusal
 from plait.fast_paths import FastPath
 from plait.kernels import flash
 from plait.self_test import passes_self_test
@@ -127,11 +126,6 @@ def varlen_attention(
     if key.shape[2] != query.shape[2] or any(options.get(name) is not None for name in _DENSE_ARGUMENTS):
         raise NotImplementedError("Varlen attention takes no cached keys, position bias or choice of keys.")
     mask, scale = attention_mask, options.get("scaling") or query.shape[3] ** -0.5
-    if mask.rule and mask.distribute:
-        raise Refusal(
-            "Context ranks take only causal and local masks, and this model makes another, as some do for a batch "
-            "with token_type_ids. Leave that key out of the batch, or set layout.context=1."
-        )
     attention = Attention(mask, scale, options.get("dropout") or 0.0, options.get("softcap"))
     qkv_BLHD, sinks = [states.transpose(1, 2) for states in (query, key, value)], options.get("s_aux")
     return mask.distribute(attention, qkv_BLHD, sinks) if mask.distribute else attention(qkv_BLHD, sinks), None

@@ -98,10 +98,12 @@ def find_routers(model: Any) -> dict[str, int]:
     return routers
 
 
-def balancing_loss(model: Any, ids: torch.Tensor) -> torch.Tensor:
+def balancing_loss(model: Any, input_ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
     """Return the auxiliary loss that the model's forward adds, coefficient included. This disables its own loss."""
     model.loss_function = _no_loss
-    return model(input_ids=ids, labels=ids, output_router_logits=True, use_cache=False, return_dict=True).loss
+    return model(
+        input_ids=input_ids, labels=input_ids, **inputs, output_router_logits=True, use_cache=False, return_dict=True
+    ).loss
 
 
 def _no_loss(logits: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -57,8 +57,9 @@ class WeightLoader:
         master_dtype: torch.dtype,
         labels: int | None = None,
         adapted: Collection[str] = (),
+        images: bool | None = False,
     ) -> None:
-        """`adapted` names the tensors of an adapter that is continued. If it has changed a tower, the towers stay."""
+        """`adapted` names the tensors of an adapter that is continued, and `images` is as in `text_model`."""
         self.labels = labels
         """A classifier's `num_labels`, or `None` for a language model."""
         self.adapters: Adapters | None = None
@@ -81,8 +82,8 @@ class WeightLoader:
         saved_names = set(whole.state_dict())
         saved = {tensor for name, tensor in named_tensors(whole) if name in saved_names}
         map_tensors(whole, lambda old: old.to(master_dtype) if old in saved and old.is_floating_point() else old)
-        self.whole_model, self.hf_model = whole, text_model(whole, adapted)
-        """They are one and the same, but that `hf_model` lacks the parts of a wrapper that text doesn't reach."""
+        self.whole_model, self.hf_model = whole, text_model(whole, adapted, images)
+        """They are one and the same, but that `hf_model` lacks the parts of a wrapper that no input reaches."""
         dropped = saved_names - self.hf_model.state_dict().keys()
         self._dropped = [names[0] for names in tensors_with_names(whole).values() if dropped.issuperset(names)]
         self._dropped_values = {

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plait import compat
+from plait.models.vision import get_vision, is_vision
 from plait.names import enclosing, is_inside, leaf, parent
 
 M = TypeVar("M", bound=nn.Module)
@@ -91,7 +92,15 @@ def count_parameters(module: nn.Module) -> int:
 
 
 def find_blocks(model: nn.Module) -> list[str]:
-    """Name the repeated transformer blocks in order, those of a vision tower included."""
+    """Name the repeated transformer blocks in order, but for those of a tower that is given images."""
+    return [name for name in _all_blocks(model) if not is_vision(model, name)]
+
+
+def find_tower_blocks(model: nn.Module) -> list[str]:
+    return [name for name in _all_blocks(model) if is_vision(model, name)]
+
+
+def _all_blocks(model: nn.Module) -> list[str]:
     if isinstance(model, nn.Sequential):
         return [name for name, layer in model.named_children() if count_parameters(layer)]
     declared, dropped = compat.block_class_names(model), dropped_modules(model)
@@ -102,11 +111,12 @@ def find_blocks(model: nn.Module) -> list[str]:
         is_block = is_block and name not in dropped
         if is_block and name.rpartition(".")[0] in lists and not (blocks and is_inside(name, blocks[-1])):
             blocks.append(name)
-    if blocks or not lists:
+    lists = {name: own for name, own in lists.items() if not is_vision(model, name)}
+    if not lists or not all(is_vision(model, name) for name in blocks):
         return blocks
     largest = max(lists, key=lambda name: count_parameters(lists[name]))
     children = lists[largest].named_children()
-    return [f"{largest}.{index}" for index, child in children if not isinstance(child, nn.ModuleList)]
+    return blocks + [f"{largest}.{index}" for index, child in children if not isinstance(child, nn.ModuleList)]
 
 
 def find_layers(model: Any) -> list[str]:
@@ -138,7 +148,8 @@ def candidate_backbones(model: Any) -> list[str]:
     names = {module: name for name, module in model.named_modules() if name}
     # A wrapper looks tokens up outside its decoder, and would do so again for each chunk of the head.
     inner, outer = model.get_decoder(), model.base_model
-    found = [names.get(module) for module in ((outer, inner) if dropped_modules(model) else (inner, outer))]
+    is_wrapped = dropped_modules(model) or get_vision(model)
+    found = [names.get(module) for module in ((outer, inner) if is_wrapped else (inner, outer))]
     # transformers finds neither if `base_model_prefix` is wrong, so try what holds the embeddings too.
     found.append(parent(names.get(model.get_input_embeddings(), "")))
     return [name for name in dict.fromkeys(found) if name]

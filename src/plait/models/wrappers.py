@@ -1,7 +1,7 @@
-"""Training the text model inside a multimodal wrapper.
+"""Training a multimodal wrapper, on text alone or with images.
 
-The wrapper keeps its class, its forward and its names. A tiny copy shows which of its modules text never reaches, such
-as towers and projectors, and those are emptied. Their tensors stay in the weights files until an export copies them.
+The wrapper keeps its class, its forward and its names. A tiny copy shows which of its modules the inputs never reach,
+such as an audio tower, and those are emptied. Their tensors stay in the weights files until an export copies them.
 """
 
 import copy
@@ -24,7 +24,11 @@ from plait import compat, seeds
 from plait.errors import Refusal, first_line
 from plait.models.structure import drop_modules, find_layers, meta_copy, named_tensors
 from plait.models.tiny import CannotShrink, shrink, silence_transformers
+from plait.models.vision import NoImages, set_vision
+from plait.models.vision_probe import find_vision, with_modules
 from plait.names import enclosing, unwrapped
+
+_TOKENS = torch.arange(3, 12, device="cpu")[None]
 
 
 def auto_class(config: Any, trust_remote_code: bool = False) -> Any:
@@ -49,13 +53,15 @@ def is_causal_lm(model: Any) -> bool:
     return is_listed or model_type not in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES or model.is_remote_code()
 
 
-def text_model(model: Any, adapted: Collection[str] = ()) -> Any:
+def text_model(model: Any, adapted: Collection[str] = (), images: bool | None = False) -> Any:
     """Return a wrapper as a language model, in a copy on the meta device. Any other model is returned as it is.
 
-    Its forward takes `input_ids` alone. It has only the tensors that these reach, unless an adapter has changed
-    others, by the names in `adapted`.
+    Its forward takes `input_ids` alone, or with `images` also those. `None` means images if it can take them. It has
+    only the tensors that these inputs reach, unless an adapter has changed others, by the names in `adapted`.
     """
     if not is_wrapper(model):
+        if images:
+            raise _no_images(model, "it has no vision tower")
         return model
     name, failures = type(model).__name__, []
     if model.config.is_encoder_decoder:
@@ -65,18 +71,47 @@ def text_model(model: Any, adapted: Collection[str] = ()) -> Any:
         text.__class__ = kind
         try:
             with silence_transformers():
-                unreached = _unreached_paths(text, shrink(text))
+                tiny = shrink(text)
+                unreached = _unreached_paths(text, tiny, [{"input_ids": _TOKENS}])
         except CannotShrink as reason:
             failures.append(str(reason))
             continue
+        if images is not False:
+            try:
+                with silence_transformers(), seeds.keyed("vision"):
+                    unreached = _keep_vision(text, tiny, unreached)
+            except CannotShrink as reason:
+                if images:
+                    raise _no_images(model, str(reason)) from None
+                set_vision(text, str(_no_images(model, str(reason))))
         if not any(enclosing(unwrapped(name), map(unwrapped, unreached)) for name in adapted):
             drop_modules(text, unreached)
         return text
     if is_causal_lm(model):
+        if images:
+            raise _no_images(model, f"a tiny copy of it doesn't run ({next(iter(failures), 'on text')})")
         return model  # its class vouches that it runs on text
     raise Refusal(
         f"{name} can't be trained on text alone: a tiny copy of it doesn't run as a causal language model "
         f"({next(iter(failures), 'its forward needs other inputs')}). Take the language model that it was built on."
+    )
+
+
+def _keep_vision(model: Any, tiny: Any, beyond_text: list[str]) -> list[str]:
+    """Note on `model` how it takes images, and return what neither text nor images reach."""
+    vision, row = find_vision(tiny)
+    unreached = _unreached_paths(model, tiny, [{"input_ids": _TOKENS}, row.inputs(torch.float32)], beyond_text)
+    modules = [path for path in beyond_text if path not in unreached]
+    if any(enclosing(path, find_layers(model)) for path in modules):
+        raise CannotShrink("its decoder has layers that only images reach, so ranks without an image would skip them")
+    set_vision(model, with_modules(vision, tiny, modules, row))
+    return unreached
+
+
+def _no_images(model: Any, reason: str) -> NoImages:
+    return NoImages(
+        f"{type(model).__name__} can't be given images: {reason}. Train it on text alone, or take a model that has "
+        "images in the table of model types."
     )
 
 
@@ -139,7 +174,7 @@ def _subclass(wrapper: type, members: dict[str, Any]) -> type:
     return type(wrapper.__name__, (wrapper,), members | {"__module__": wrapper.__module__})
 
 
-# --- Finding what text never reaches ---
+# --- Finding what the inputs never reach ---
 
 
 class _Trace(TorchFunctionMode):
@@ -158,21 +193,25 @@ class _Trace(TorchFunctionMode):
 
 
 @torch.no_grad()
-def _unreached_paths(model: Any, tiny: Any) -> list[str]:
-    """List the modules and parameters of `model` without which its tiny copy gives the same logits on text."""
-    tokens, called = torch.arange(3, 12)[None], set[nn.Module]()
+def _unreached_paths(
+    model: Any, tiny: Any, examples: list[dict[str, torch.Tensor]], among: list[str] | None = None
+) -> list[str]:
+    """List the modules and parameters of `model` without which its tiny copy gives the same logits on the examples."""
+    called = set[nn.Module]()
     with ExitStack() as hooks, _Trace() as trace, seeds.keyed("wrapper"):
         for module in tiny.modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.add(module)))
-        _logits(tiny.train(), tokens)
-        logits = _logits(tiny.eval(), tokens)
-    if not torch.allclose(_logits(tiny, tokens.where(tokens < tokens.max(), 3))[:, :-1], logits[:, :-1], atol=1e-4):
+        _logits(tiny.train(), examples[0])
+        logits = [_logits(tiny.eval(), inputs) for inputs in examples]
+    other_end = {"input_ids": _TOKENS.where(_TOKENS.max() > _TOKENS, 3)}
+    if not torch.allclose(_logits(tiny, other_end)[:, :-1], logits[0][:, :-1], atol=1e-4):
         raise CannotShrink("its tokens attend to later ones")
     for needed in (trace.used, trace.used | trace.inspected):
         paths, dropped = _paths_without(model, tiny, called, needed), copy.deepcopy(tiny)
+        paths = [path for path in paths if among is None or path in among]
         drop_modules(dropped, paths)
         with suppress(CannotShrink):
-            if torch.equal(_logits(dropped, tokens), logits):
+            if all(torch.equal(_logits(dropped, inputs), own) for inputs, own in zip(examples, logits, strict=True)):
                 return paths
     return []
 
@@ -203,9 +242,9 @@ def _paths_without(model: Any, tiny: Any, called: set[nn.Module], needed: set[to
     return list(search(model, ""))
 
 
-def _logits(tiny: Any, tokens: torch.Tensor) -> torch.Tensor:
+def _logits(tiny: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     try:
-        logits: torch.Tensor = tiny(input_ids=tokens, use_cache=False, return_dict=True).logits
+        logits: torch.Tensor = tiny(**inputs, use_cache=False, return_dict=True).logits
     except Exception as error:  # a model that isn't made for text fails in any number of ways
         raise CannotShrink(f"{type(error).__name__}: {first_line(error).rstrip('.')}") from error
     return logits

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
-from plait import compat
 from plait.data.packing import MicroBatch
 from plait.kernels.attention import VARLEN_ATTENTION, assume_padding
 from plait.kernels.uploads import Indices, upload, upload_attributes, upload_batched
+from plait.models.vision import set_attention
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
 from plait.parallel.output import Output, TokenShard
 from plait.parallel.pipeline.p2p import FlatTree
@@ -110,12 +110,12 @@ class Decoder:
         is_varlen = self._config.varlen_prefill and not self._cached
         try:
             if is_varlen:
-                compat.set_attention(self._root.model, VARLEN_ATTENTION)
+                set_attention(self._root.model, VARLEN_ATTENTION)
             with assume_padding(bool(self._padding.any())):
                 yield
         finally:
             if is_varlen:
-                compat.set_attention(self._root.model, self._config.attention)
+                set_attention(self._root.model, self._config.attention)
 
     def _prefill(self, prompts: list[list[int]]) -> None:
         self._slots = np.arange(len(prompts))

@@ -18,6 +18,7 @@ from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gra
 from plait.kernels.recurrent.intercept import recurrent_pass
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.structure import vocabulary_size
+from plait.parallel.images import ImageEncoder, SentImages
 from plait.parallel.output import Output, TokenShard, TokenSharder, TPState
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import Stage, StageExit, only_stage
@@ -50,12 +51,16 @@ class MicroBatchContext:
         self._inputs = received.differentiable if received else []
         # Layers may write into their inputs, which autograd forbids for leaves.
         contents: Any = (
-            received.map_differentiable(lambda leaves: [*map(alias, leaves)]).unflatten() if received else (None, [])
+            received.map_differentiable(lambda leaves: [*map(alias, leaves)]).unflatten()
+            if received
+            else (None, [], ())
         )
         self.stage_input: Any = contents[0]
         """What the previous stage's last layer has returned."""
         self.router_logits: list[torch.Tensor] = contents[1]
         """Each stage appends its own, for the balancing loss on the last."""
+        self.sent_images: tuple[Any, ...] = contents[2]
+        """The fields of a `SentImages`, which the first stage sets."""
         self.expert_counts: torch.Tensor | None = None
         """If it is set, forward adds the tokens that each expert gets."""
         self.to_send: FlatTree | None = None
@@ -91,7 +96,7 @@ class ModelWithLoss(nn.Module):
                 with only_stage(self.model, context.stage, context.stage_input):
                     make_output, values = self._run_model(context)
             except StageExit as exited:
-                zero, context.to_send = _anchor(context, (exited.output, context.router_logits))
+                zero, context.to_send = _anchor(context, (exited.output, context.router_logits, context.sent_images))
                 return zero
             zero, anchored = _anchor(context, values)
             loss = context.loss_fn(make_output(*anchored.unflatten()))
@@ -145,9 +150,19 @@ class CausalLMWithLoss(ModelWithLoss):
         self.backbone: str | None = None
         """The name of the module whose output the LM head reads. Without one, the model's forward runs whole."""
         self.has_recurrent_layers = False
+        self.image_encoder: ImageEncoder | None = None
+        self.hides_packing = False
+        """Whether packed images get a mask of ones. transformers misplaces them in the masks of sequences that it
+        knows to be packed, and varlen attention keeps rows apart by itself."""
         self.tp_state, self.token_sharder = TPState(), TokenSharder()
         self._whole_vocabulary = VocabShard.unsharded(vocabulary_size(model))
-        self._takes_token_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        self._unknown_inputs = {"token_type_ids", "mm_token_type_ids"} - {*inspect.signature(model.forward).parameters}
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.image_encoder:
+            self.image_encoder.keep_eval_mode()
+        return self
 
     @contextmanager
     def activate(self, context: MicroBatchContext) -> Iterator[None]:
@@ -164,14 +179,16 @@ class CausalLMWithLoss(ModelWithLoss):
         activations, device = self.tp_state.activations, micro.targets.device
         own = activations.enter(len(micro.segment_lengths), device)
         shard = self._shard_of(context)
-        inputs = {key: value[own] for key, value in shard.inputs.items()} | dict(context.cache_kwargs)
-        if not self._takes_token_types:
-            inputs.pop("token_type_ids", None)
+        inputs = {key: value[own] for key, value in shard.inputs.items() if key not in self._unknown_inputs}
         with (
             shard.running(micro.segment_lengths[own]),
             recurrent_pass(shard.sequences(micro.segment_lengths[own])) if self.has_recurrent_layers else nullcontext(),
             self._reading_routers(context),
+            self._giving_images(context) as images,
         ):
+            inputs |= {**images, **context.cache_kwargs}
+            if self.hides_packing and micro.images:
+                inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
             if self.backbone is None:
                 outputs = self._run_whole(micro, shard, inputs)
             else:
@@ -242,6 +259,14 @@ class CausalLMWithLoss(ModelWithLoss):
     def _trained_outside(self, backbone: str) -> list[nn.Parameter]:
         named, prefix = self.model.named_parameters(remove_duplicate=False), f"{backbone}."
         return list({own: None for name, own in named if own.requires_grad and not name.startswith(prefix)})
+
+    def _giving_images(self, context: MicroBatchContext) -> AbstractContextManager[dict[str, Any]]:
+        if self.image_encoder is None:
+            return nullcontext({})
+        if context.stage.index:
+            return self.image_encoder.on_later_stage(SentImages(*context.sent_images))
+        send, sends_features = partial(setattr, context, "sent_images"), context.stage.deps.sends_image_features
+        return self.image_encoder.on_first_stage(context.micro_batch, self._shard_of(context), sends_features, send)
 
     def _reading_routers(self, context: MicroBatchContext) -> AbstractContextManager[None]:
         def keep(router: nn.Module, logits: torch.Tensor) -> None:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -78,6 +79,14 @@ class TokenShard:
     def sequences(self, segment_lengths: list[list[int]]) -> Sequences | None:
         """Return what recurrent layers need to know of those sequences, if anything."""
         return PackedSequences(segment_lengths, self.local.targets.device) if self.local.is_packed else None
+
+    def own_inputs(self, values: torch.Tensor, dim: int) -> torch.Tensor:
+        """Cut a value for each token as `inputs` are cut."""
+        return values
+
+    def own_inputs_among(self, indices: np.ndarray) -> torch.Tensor | None:
+        """Return which of the tokens at these flat `indices` are in `inputs`, or `None` for all."""
+        return None
 
     def own_outputs(self, outputs: torch.Tensor) -> torch.Tensor:
         """Return the shard of the model's `[batch, length, ...]` outputs."""

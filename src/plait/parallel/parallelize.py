@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from plait import compat
 from plait.compat import experts as hf_experts
 from plait.config.layout import Layout, tensor_mesh_shape
 from plait.distributed.mesh import CONTEXT_AXES, FSDPAxes, Mesh
@@ -23,12 +22,14 @@ from plait.kernels.uploads import avoid_scalar_uploads
 from plait.models.experts import find_experts
 from plait.models.quantization.qlora import Quantization
 from plait.models.tokenwise import find_tokenwise
+from plait.models.vision import get_vision, set_attention
 from plait.parallel.activation_offload import ActivationOffload
 from plait.parallel.compile import compile_blocks
 from plait.parallel.context.apply import ContextParallel, ContextSplit
 from plait.parallel.expert import shard_experts
 from plait.parallel.fsdp import DataParallel
 from plait.parallel.fuse import fuse_modules
+from plait.parallel.images import TOKENS_PER_CALL, ImageEncoder
 from plait.parallel.linear import WeightGradStore, enable_onednn
 from plait.parallel.model import CausalLMWithLoss, ModelWithLoss
 from plait.parallel.pipeline.stage import StageDeps, StagePartition, keep_own_stages
@@ -68,6 +69,7 @@ class ParallelConfig:
     in_fp32: Collection[str] = ()
     """The names of the tensors that are never cast to `dtype`."""
     quantization: Quantization | None = None
+    image_tokens_per_call: int = TOKENS_PER_CALL
 
 
 @dataclass
@@ -146,7 +148,10 @@ def set_execution(model: ParallelModel, config: ParallelConfig) -> None:
         return
     root.backbone = config.backbone
     root.has_recurrent_layers = intercept_scans(root.model)
-    compat.set_attention(root.model, config.attention)
+    set_attention(root.model, config.attention)
+    if vision := get_vision(root.model):
+        root.image_encoder = ImageEncoder(root.model, vision, config.dtype, config.image_tokens_per_call)
+        root.hides_packing = vision.is_bidirectional and config.attention == VARLEN_ATTENTION
     for experts in find_experts(root.model).values():
         hf_experts.set_implementation(experts, config.experts)
     # Packed sequences have no mask, so transformers would take a pad or EOS token at their end for a mistake.

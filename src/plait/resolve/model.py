@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from plait.config.layout import Layout
+from plait.config.layout import Layout, tensor_mesh_shape
 from plait.config.lora import Lora
 from plait.config.quantization import QuantType, check_quantize
 from plait.errors import Refusal, nearest
@@ -27,6 +27,7 @@ from plait.models.quantization.saved import BASE_QUANTIZATION, SavedQuantization
 from plait.models.ref import ModelRef
 from plait.models.source import WeightLoader
 from plait.models.structure import dropped_modules, find_blocks, get_tensor, head_name, tensors_with_names
+from plait.models.vision import NoImages, get_vision
 from plait.names import is_inside, select_parameters
 from plait.plan.plan import Plan
 from plait.resolve.trainable_tokens import choose_trainable_tokens, stop_tokens
@@ -46,6 +47,8 @@ class ModelSpec:
     plan: Callable[[Plan], object] | None = None
     moves_router_bias: bool = False
     quantize: str | None = None
+    images: bool | None = False
+    train_vision: bool = False
 
 
 def open_model(spec: ModelSpec, dtype: torch.dtype) -> WeightLoader:
@@ -55,9 +58,12 @@ def open_model(spec: ModelSpec, dtype: torch.dtype) -> WeightLoader:
     adapter_tokenizer = tokenizer_of_adapter(adapter, isinstance(model, ModelRef) and model.trust_remote_code)
     if isinstance(model, ModelRef) and adapter_tokenizer is not None:
         model = _with_vocabulary_of(adapter_tokenizer, model)
-    source = WeightLoader(
-        model, dtype, at_least_fp32(dtype), spec.num_labels, adapted_names(adapter) if adapter else ()
-    )
+    if spec.train_vision and spec.images is False:
+        raise Refusal("model.train_vision=true trains the vision tower, but there are no images. Drop it.")
+    adapted, images = adapted_names(adapter) if adapter else (), spec.train_vision or spec.images
+    source = WeightLoader(model, dtype, at_least_fp32(dtype), spec.num_labels, adapted, images)
+    if spec.lora is None and not spec.train_vision:
+        _freeze_tower(source.hf_model)
     if (tokenizer := adapter_tokenizer if spec.tokenizer is None else spec.tokenizer) is not None:
         _set_tokenizer(source, tokenizer, _adapter_stop_tokens(adapter) if adapter else [])
     if spec.lora is not None:
@@ -80,6 +86,11 @@ def refuse_unsupported_config(model: Any, layout: Layout) -> None:
     for key in ("layerdrop", "decoder_layerdrop"):
         if settings.get(key) and layout.ranks > 1:
             raise Refusal(f"With {key}, ranks would skip different blocks. Set model.config.{key}=0.")
+    if get_vision(model) and tensor_mesh_shape(layout):
+        raise NoImages(
+            f"layout.tensor_mode={layout.tensor_mode} shards the embeddings, so images have no place to go. "
+            "Set layout.tensor_mode=1d."
+        )
     if (every := settings.get("rescale_every")) and (layout.pipeline > 1 or every < len(find_blocks(model))):
         raise Refusal("With rescale_every, evaluating would rewrite the weights. Set model.config.rescale_every=0.")
 
@@ -148,8 +159,14 @@ def _freeze_lm_head(model: Any) -> None:
                 tensor.requires_grad_(False)
 
 
+def _freeze_tower(model: Any) -> None:
+    if vision := get_vision(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and not vision.in_tower(name))
+
+
 def _freeze_parameters(source: WeightLoader, globs: str | Sequence[str]) -> None:
-    """A glob may name a tower, which doesn't train anyway."""
+    """A glob may name a tower that has been dropped, which doesn't train anyway."""
     parameters = dict(source.hf_model.named_parameters(remove_duplicate=False))
     known = [*dict(source.whole_model.named_parameters(remove_duplicate=False)), *dropped_modules(source.hf_model)]
     for glob in [globs] if isinstance(globs, str) else globs:

@@ -1,6 +1,7 @@
 """The built-in plan of a model, and the checks of a user's edits that need no probe."""
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 from plait.config.layout import Layout
@@ -8,7 +9,8 @@ from plait.cpu.dropout import find_dropouts, make_cpu_dropout
 from plait.distributed.mesh import MeshShape
 from plait.kernels.fused import fusable_activations, fused_gelu
 from plait.models.source import WeightLoader
-from plait.models.structure import find_blocks, meta_copy
+from plait.models.structure import find_blocks, find_tower_blocks, meta_copy
+from plait.names import is_inside
 from plait.parallel.fuse import check_fusions
 from plait.parallel.pipeline.partition import balanced_split_points
 from plait.parallel.quantize import refuse_mixed_fusions
@@ -18,8 +20,11 @@ from plait.parallel.tensor.sharder import check_pairing, resolve_splits
 from plait.plan.plan import Plan, edits, replacements, seal_defaults
 
 
-def default_plan(model: Any, layout: Layout, device_type: str) -> Plan:
-    """Return the built-in plan. Its tensor-parallel splits are added once the probe has proved them."""
+def default_plan(model: Any, layout: Layout, device_type: str, adapted: Collection[str] = ()) -> Plan:
+    """Return the built-in plan. Its tensor-parallel splits are added once the probe has proved them.
+
+    `adapted` names the layers that get adapters.
+    """
     plan = Plan([name for name, _ in model.named_modules() if name], copy.deepcopy(getattr(model, "config", None)))
     for name in fusable_activations(model):
         plan[name].replace(fused_gelu)
@@ -28,10 +33,18 @@ def default_plan(model: Any, layout: Layout, device_type: str) -> Plan:
             plan[name].replace(make_cpu_dropout)
     for name in select_evenly(find_blocks(model), layout.recompute or 0):
         plan[name].recompute()
+    trained = [name for name in find_tower_blocks(model) if _trains(model, name, adapted)]
+    for name in select_evenly(trained, layout.recompute or 0):
+        plan[name].recompute()
     for name in balanced_split_points(model, layout):
         plan[name].cut()
     seal_defaults(plan)
     return plan
+
+
+def _trains(model: Any, block: str, adapted: Collection[str]) -> bool:
+    own = model.get_submodule(block).parameters()
+    return any(each.requires_grad for each in own) or any(is_inside(name, block) for name in adapted)
 
 
 def validate_edits(source: WeightLoader, plan: Plan, layout: Layout, allow_missing_syncs: bool = False) -> None:

@@ -16,6 +16,7 @@ from plait.config.layout import Layout, parse_bytes
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0
 from plait.errors import Refusal
 from plait.models.source import WeightLoader
+from plait.models.vision import get_vision, set_vision
 from plait.parallel.pipeline.partition import split_point_indices
 from plait.parallel.recompute import disable_hf_checkpointing
 from plait.plan.plan import Plan, recomputed, set_tp_regions, split_points
@@ -76,6 +77,18 @@ def resolve(
         host_memory: the bytes that a host has for each of its ranks.
     """
     resolver = Resolver(spec, workload, device, collective)
+    try:
+        return _resolve(resolver, spec, layout, memory, host_memory)
+    except Refusal as refusal:
+        if spec.images or spec.train_vision or not get_vision(resolver.hf_model):
+            raise
+        reason = str(refusal)  # nobody has asked for images, and the batches may never have any
+    resolver = Resolver(replace(spec, images=False), workload, device, collective)
+    set_vision(resolver.hf_model, reason)
+    return _resolve(resolver, spec, layout, memory, host_memory)
+
+
+def _resolve(resolver: "Resolver", spec: ModelSpec, layout: Layout, memory: int, host_memory: float) -> Resolved:
     given, layout = layout, resolver.choose_layout(layout, memory, host_memory)
     plan = resolver.make_plan(layout)
     split_point_indices(split_points(plan), resolver.hf_model, layout)  # It refuses split points that don't fit.
@@ -86,7 +99,7 @@ def resolve(
     # The estimate doesn't know what a user's plan recomputes or replaces.
     if not LongestRow(probed, given, layout, memory, host_memory).check(may_refuse=spec.plan is None):
         warn_if_too_large(layout, resolver.stats, parse_bytes(layout.device_memory) or memory, given)
-    return Resolved(resolver.source, device, layout, plan, result, resolver.stats)
+    return Resolved(resolver.source, resolver.device, layout, plan, result, resolver.stats)
 
 
 class Resolver:
@@ -126,13 +139,14 @@ class Resolver:
             )
 
     def _edited_plan(self, layout: Layout) -> Plan:
-        plan = default_plan(self.hf_model, layout, self.device.type)
+        adapters = self.source.adapters
+        plan = default_plan(self.hf_model, layout, self.device.type, adapters.layers if adapters else ())
         if (edit := self._edit) is None:
             return plan
         if not callable(edit):
             raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
         if layout.tensor > 1:  # The function may print the plan, to see the built-in splits.
-            one_stage, adapters = replace(layout, pipeline=1), self.source.adapters
+            one_stage = replace(layout, pipeline=1)
             unedited = self._run(run_on_rank0, lambda: cached_probe(self.hf_model, plan, one_stage, adapters))
             set_tp_regions(plan, unedited.tensor.regions)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from plait import compat, seeds
+from plait import seeds
 from plait.config.layout import Layout, parse_bytes
 from plait.data.batch import Batch
 from plait.data.packing import TokenMicroBatcher
@@ -28,6 +28,7 @@ from plait.engine.step import StepRunner
 from plait.errors import Refusal
 from plait.kernels.uploads import upload
 from plait.models.dora import dora_adapters, keeping_norms
+from plait.models.vision import set_attention
 from plait.parallel.decoder import DecodeConfig, Decoder, GenerationStep, Prefill, StageTransport
 from plait.parallel.model import CausalLMWithLoss
 from plait.parallel.parallelize import ParallelModel
@@ -195,7 +196,7 @@ class Generator:
     def _generation_mode(self, config: DecodeConfig, stays_gathered: bool) -> Iterator[None]:
         model = self.model
         model.root.train(False)
-        compat.set_attention(model.root.model, config.attention)
+        set_attention(model.root.model, config.attention)
         try:
             with (
                 model.data_parallel.keep_unsharded() if stays_gathered else nullcontext(),
@@ -203,7 +204,7 @@ class Generator:
             ):
                 yield
         finally:
-            compat.set_attention(model.root.model, model.config.attention)
+            set_attention(model.root.model, model.config.attention)
             model.data_parallel.finish(with_gradients=False)
 
     def _has_room_for_all_weights(self) -> bool:

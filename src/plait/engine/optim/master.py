@@ -27,6 +27,7 @@ from plait.engine.optim.trial import Needs, needs_of
 from plait.errors import Refusal
 from plait.kernels.fused import enable_fused_optimizer
 from plait.models.param_roles import role_of, set_role
+from plait.models.vision import is_vision
 from plait.parallel.model import MicroBatchContext
 from plait.parallel.owners import RowRange, assign_owners, block_ranges
 from plait.parallel.parallelize import ParallelModel
@@ -95,7 +96,9 @@ class MasterOptimizer:
         run_on_all("Engine", self._prepare)
         paths = sorted({spec.path for spec in trained})
         self._local_paths = [path for path in paths if self._parameter(path).requires_grad]  # others are other stages'
-        self.used = UsedParameters(paths, self._local_paths)
+        self.used = UsedParameters(
+            paths, self._local_paths, all(is_vision(model.root.model, own.name) for own in trained)
+        )
         model.data_parallel.on_first_unshard(self._local_paths, self.used.watch)
 
     def _build(self, factory: OptimizerFactory, trained: list[ParamSpec], mesh: Mesh) -> None:
@@ -273,8 +276,9 @@ class MasterOptimizer:
 class UsedParameters:
     """Notes which parameters a loss reaches in a step. The zeros that FSDP needs for the others would hide that."""
 
-    def __init__(self, paths: list[str], local_paths: list[str]) -> None:
-        self._paths, self._num_local = paths, len(local_paths)
+    def __init__(self, paths: list[str], local_paths: list[str], needs_images: bool = False) -> None:
+        """With `needs_images`, only the tower or projector trains, which a batch of text leaves unused."""
+        self._paths, self._num_local, self._needs_images = paths, len(local_paths), needs_images
         self._used: set[str] = set()
         self._context: MicroBatchContext | None = None
 
@@ -304,7 +308,7 @@ class UsedParameters:
     def unused_on_all_ranks(self) -> set[str]:
         """This is a collective."""
         flags = all_reduce_any([path in self._used for path in self._paths])
-        if not any(flags):
+        if not any(flags) and not self._needs_images:
             raise Refusal("The loss's sum has no gradient. Compute it from `out` without .item() or .detach().")
         return {path for path, is_used in zip(self._paths, flags, strict=True) if not is_used}
 

@@ -2,7 +2,7 @@
 
 It keeps the class, the tying, the head counts and one block of each kind. Widths, the vocabulary and the experts
 shrink, and so does every length at which behaviour changes, so that short samples cross windows and thresholds.
-Towers for images and sound never run, so they only have to build.
+A vision tower shrinks to images of a few tokens. Other towers never run, so they only have to build.
 """
 
 from plait.models.tiny.chunks import short_chunks

@@ -47,6 +47,7 @@ _LIMITS = {
     rf"{EXPERT_KEYS}|zero_expert_num": EXPERTS,
     rf"{CHOSEN_EXPERT_KEYS}|{EXPERT_GROUP_KEYS}|index_kpool": 2,
     r"topk_group": 1,
+    r"mm_tokens_per_image": 4,
     r"(\w+_)?(state_size|d_state)": 8,
 }
 
@@ -86,6 +87,8 @@ def shrink_config(
             vars(config)[key] = _shrunken(key, value, divisor, sizes) if is_wrapper else value
         elif value is not text and (is_wrapper or re.fullmatch(TOWER_KEYS, key)):
             shrink_tower(value, towers, (width, _setting(text, "hidden_size")))
+    for key in {"image_token_id", "image_token_index"}.intersection(vars(config)):
+        vars(config)[key] = min(text.vocab_size, VOCABULARY) - 1  # made-up text never has it
     return config
 
 

@@ -22,6 +22,7 @@ from plait.models.structure import (
 from plait.models.tiny.config import NO_OVERRIDES, VOCABULARY, SizeOverrides, head_widths_to_try, shrink_config
 from plait.models.tiny.depth import depths_to_try
 from plait.models.tiny.towers import TOWER_SIZES
+from plait.models.vision import get_vision, set_vision
 
 _NOISE, _MAX_GAIN, _MAX_HALVINGS = 1e-6, 20, 4
 
@@ -80,6 +81,7 @@ def _build(model: Any, config: Any, needs: Sequence[str], sizes: SizeOverrides) 
         raise MemoryError(f"it still has {count_parameters(on_meta):,} parameters")
     tiny_model = compat.construct(type(model), config, torch.float32).eval()
     drop_modules(tiny_model, dropped_modules(model))
+    set_vision(tiny_model, get_vision(model))
     classes = {*map(type, tiny_model.modules())}
     perturb(tiny_model.parameters())
     _limit_sensitivity(tiny_model)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from plait import seeds
 from plait.data.packing import MicroBatch
 from plait.distributed.comm import Group, with_adjoint
 from plait.kernels.attention import packed_lengths
-from plait.kernels.uploads import Indices, upload_batched
+from plait.kernels.uploads import Indices, upload, upload_batched
 from plait.parallel.context.attention import ContextAttention
 from plait.parallel.context.scans import ContextSequences
 from plait.parallel.context.zigzag import Zigzag
@@ -63,6 +64,12 @@ class ContextShard(TokenShard):
 
     def sequences(self, segment_lengths: list[list[int]]) -> ContextSequences:
         return ContextSequences(self.zigzag, segment_lengths, self._device, self.local.is_packed)
+
+    def own_inputs(self, values: Tensor, dim: int) -> Tensor:
+        return self.zigzag.own(values, dim) if self._shards_inputs else values
+
+    def own_inputs_among(self, indices: np.ndarray) -> Tensor | None:
+        return upload(self.zigzag.locate(indices)[0], self._device) if self._shards_inputs else None
 
     def own_outputs(self, outputs: Tensor) -> Tensor:
         return outputs if self._shards_inputs else self.zigzag.own(outputs, dim=1)

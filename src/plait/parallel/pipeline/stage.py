@@ -35,6 +35,8 @@ class StageDeps:
     """The token embeddings that feed later layers. Their outputs are sent on, so only the first stage holds them."""
     skipped: frozenset[str] = frozenset()
     """The classes of the layers that text never passes, such as those that attend to an image."""
+    sends_image_features: bool = False
+    """Whether later layers read the images' features again, and not only through the first layer's input."""
 
 
 @dataclass(frozen=True)

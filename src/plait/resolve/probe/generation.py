@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from plait import compat
 from plait.config.layout import Layout
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.fp64 import force_fp64
 from plait.models.positions import rotary_threshold
 from plait.models.tiny import ROTARY_THRESHOLD
+from plait.models.vision import set_attention
 from plait.parallel.decoder import Decode, DecodeConfig, Decoder, GenerationStep, Prefill, StageTransport
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import StagePartition
@@ -83,12 +83,12 @@ def _matches_reference(
             step.prompts if isinstance(step, Prefill) else [[*rows[row], new] for row, new in zip(*step, strict=True)]
         )
         try:
-            compat.set_attention(runner.tiny, config.attention)
+            set_attention(runner.tiny, config.attention)
             logits = decoder.logits(step)
         except Exception as error:  # a crash is as wrong as a difference
             note_trial_error(error)
             return False
-        compat.set_attention(runner.tiny, "eager")
+        set_attention(runner.tiny, "eager")
         with force_fp64(runner.dtype):
             expected = torch.stack([runner.tiny(torch.tensor([row]), use_cache=False).logits[0, -1] for row in rows])
         if logits is None or not runner.is_close(logits, expected, expected.abs().max()):

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait import compat
 from plait.config.layout import Layout, suggest_fewer_stages
 from plait.errors import Refusal
 from plait.kernels.fp64 import force_fp64
 from plait.models.structure import find_layers
+from plait.models.vision import get_vision, set_attention
 from plait.names import block_glob, enclosing
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import SharedState, StageDeps
@@ -59,8 +59,9 @@ def _candidates(runner: ParityRunner) -> Iterator[StageDeps]:
     if embeddings := _token_embeddings(runner, traced.throughout):
         sent = _trace_dependencies(runner, embeddings)
         options.insert(0, replace(sent, before=traced.before | traced.throughout, sent_embeddings=embeddings))
-    for option in options:
-        yield from (replace(option, sends_all=False), option)
+    for sends_features in [False, True] if get_vision(runner.tiny) else [False]:
+        for option in options:
+            yield from (replace(option, sends_all=each, sends_image_features=sends_features) for each in (False, True))
 
 
 def _token_embeddings(runner: ParityRunner, among: Collection[str]) -> frozenset[str]:
@@ -120,7 +121,7 @@ def _trace_dependencies(runner: ParityRunner, sent_embeddings: Collection[str] =
 
 
 def _logits(runner: ParityRunner) -> torch.Tensor:
-    compat.set_attention(runner.tiny, "eager")
+    set_attention(runner.tiny, "eager")
     with force_fp64(runner.dtype):
         logits: torch.Tensor = runner.tiny(input_ids=_TOKENS, use_cache=False, return_dict=True).logits
     return logits

@@ -23,6 +23,7 @@ from plait.models.moe import has_balancing_loss
 from plait.models.positions import position_limit
 from plait.models.structure import candidate_backbones, find_blocks
 from plait.models.tiny import make_tiny_model, short_chunks, silence_transformers
+from plait.models.vision import NoImages, get_vision
 from plait.names import enclosing
 from plait.parallel.compile import count_block_parameters
 from plait.parallel.context.apply import ContextSplit
@@ -138,6 +139,8 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             ignores_zeros = runner.ignores_zero_token_types()
             idle = [_NO_BALANCING_LOSS] if has_balancing_loss(model) and not runner.adds_balancing_loss else []
     except CannotProbe as reason:
+        if get_vision(model):
+            raise NoImages(f"This model can't be given images: they can't be probed, since {reason}.") from None
         if has_balancing_loss(model):
             raise _balancing_refusal(f"can't be probed: {reason}") from None
         if adapters and adapters.stacks:

@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from plait.config.layout import Layout
 from plait.data.batch import NO_TARGET, Batch, InputLimits
+from plait.data.images.rows import IMAGE_INPUTS, image_keys
 from plait.data.packing import Packing, PackingMode, collate
 from plait.distributed.comm import Group, ThreadGroup, run_on_threads
 from plait.distributed.mesh import Axis, Mesh, axes_of
@@ -25,7 +27,9 @@ from plait.models.lora_layers import MAGNITUDES
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.positions import rotary_threshold
 from plait.models.structure import get_tensor, set_tensor, tensors_with_names, vocabulary_size
-from plait.models.tiny import perturb, random_tokens
+from plait.models.tiny import CannotShrink, perturb, random_tokens
+from plait.models.tiny.images import ExampleRow, example_row
+from plait.models.vision import get_vision
 from plait.names import leaf, parent
 from plait.parallel.context.apply import ContextSplit
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
@@ -43,6 +47,11 @@ _ROW_LENGTHS = (19, 16, 8, 8, 2, 13, 4)
 """The two rows of 8 are always packed together, so that a row longer than a sliding window starts mid-sequence."""
 _UNPACKED_ROWS = 2
 """The last rows run alone: without neighbours or padding transformers may skip the mask, which is another path."""
+_IMAGE_ROWS = (([(2, 2), (1, 2)], 2), ([(2, 1)], 2), ([(2, 1)], 1), ([(2, 2)], 2))
+"""The images' sizes and the text around them, in rows that a model with a tower gets too. The last runs alone.
+
+The middle two fit into the length of the first, so that an image comes mid-sequence however rows are packed.
+"""
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}
 _ONE_RANK = Layout()
 
@@ -75,11 +84,14 @@ class ParityRunner:
         edited = _edit_tiny_model(tiny, replacements, adapters)
         self.blocks, self.layers = edited.architecture.blocks, edited.architecture.layers
 
-        ids = random_tokens(tiny, (len(_ROW_LENGTHS), max(_ROW_LENGTHS)))
-        mask = torch.arange(ids.shape[1]) < torch.tensor(_ROW_LENGTHS)[:, None]
-        self._rows = [row[:length] for row, length in zip(ids, _ROW_LENGTHS, strict=True)]
-        inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~mask, NO_TARGET)}
-        self._batch = Batch(inputs, InputLimits(vocabulary_size(tiny)))
+        self._rows = _draw_rows(tiny)
+        ids = pad_sequence([row.ids for row in self._rows], batch_first=True, padding_value=NO_TARGET)
+        inputs = {"input_ids": ids.clamp(min=0), "attention_mask": ids >= 0, "labels": ids}
+        keys = image_keys(tiny)
+        images = {IMAGE_INPUTS: [row.images or None for row in self._rows]} if keys else {}
+        self._batch = Batch(inputs | images, InputLimits(vocabulary_size(tiny), images=keys))
+        # Two rows with one image each share a call of the tower, and the others don't.
+        self._image_tokens_per_call = 2 * min((row.image_tokens for row in self._batch.rows if row.images), default=0)
         for self.dtype in _TOLERANCES:  # some models can't run in fp64
             self._template = copy.deepcopy(edited)
             self._template.tree.to(self.dtype)
@@ -152,10 +164,10 @@ class ParityRunner:
     def ignores_zero_token_types(self) -> bool:
         if "token_type_ids" not in inspect.signature(self.tiny.forward).parameters:
             return False
-        run = partial(self.tiny, input_ids=self._rows[0][None], use_cache=False, return_dict=True)
+        run = partial(self.tiny, input_ids=(ids := self._rows[0].ids[None]), use_cache=False, return_dict=True)
         try:
             with force_fp64(self.dtype):
-                return torch.equal(run().logits, run(token_type_ids=torch.zeros_like(self._rows[0][None])).logits)
+                return torch.equal(run().logits, run(token_type_ids=torch.zeros_like(ids)).logits)
         except Exception as error:
             note_trial_error(error)
             return False
@@ -168,13 +180,12 @@ class ParityRunner:
         self.tiny, self.modules = self._reference.tree["model"], self._reference.modules
         enable_trainable_tokens(self.tiny, _CPU)
         with force_fp64(self.dtype):
-            logits = [
-                self.tiny(input_ids=row[None], use_cache=False, return_dict=True).logits[0, :-1] for row in self._rows
-            ]
-            targets = [row[1:] for row in self._rows]
+            inputs = [row.inputs(self.dtype) for row in self._rows]
+            logits = [self.tiny(**own, use_cache=False, return_dict=True).logits[0, :-1] for own in inputs]
+            targets = [torch.from_numpy(self._batch.labels[row.index, 1 : len(row)]) for row in self._batch.rows]
             loss = nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets), reduction="sum")
-            balanced = self._rows if has_balancing_loss(self.tiny) else []
-            terms = [(len(row) - 1) * balancing_loss(self.tiny, row[None]) for row in balanced]
+            balanced = zip(self._batch.rows, inputs, strict=True) if has_balancing_loss(self.tiny) else []
+            terms = [row.targets * balancing_loss(self.tiny, **own) for row, own in balanced]
             loss, self.adds_balancing_loss = sum(terms, loss), any(terms)
         gradients = _gradients(loss, self.tiny)
         self._loss = loss.detach()
@@ -203,6 +214,7 @@ class ParityRunner:
             split_points=list(range(1, len(self.layers) + 1)) if stage_deps else [],
             stage_deps=stage_deps or StageDeps(),
             context=context or ContextSplit(),
+            image_tokens_per_call=self._image_tokens_per_call,
         )
 
     def _forward_backward(self, model: ParallelModel, execution: ExecutionConfig) -> tuple[torch.Tensor, Gradients]:
@@ -248,7 +260,8 @@ class ParityRunner:
         threshold, multiple = rotary_threshold(self.tiny.config), root.tp_state.activations.batch_multiple
         packing = Packing(mode, budget=1024, max_packed_length=threshold, batch_multiple=multiple)
         rows = sorted(packing.split(self._batch, 1)[0], key=lambda group: group.indices)
-        groups = packing.micro_batches(rows[:-_UNPACKED_ROWS]) + rows[-_UNPACKED_ROWS:]
+        alone = [*rows[len(_ROW_LENGTHS) - _UNPACKED_ROWS : len(_ROW_LENGTHS)], *rows[len(_ROW_LENGTHS) :][-1:]]
+        groups = packing.micro_batches([row for row in rows if row not in alone]) + alone
         micro_batches = [collate(self._batch, group, packing, _CPU) for group in groups]
         if model.config.mesh.coordinate.expert:
             micro_batches.reverse()  # so that the ranks exchange different numbers of tokens
@@ -272,6 +285,17 @@ class _ThreadMesh(Mesh):
 
     def group(self, *axes: str) -> Group:
         return next((self._threads[axis] for axis in self.shape.ordered(axes)), Group())
+
+
+def _draw_rows(tiny: Any) -> list[ExampleRow]:
+    ids = random_tokens(tiny, (len(_ROW_LENGTHS), max(_ROW_LENGTHS)))
+    rows = [ExampleRow(row[:length], {}, {}) for row, length in zip(ids, _ROW_LENGTHS, strict=True)]
+    if not (vision := get_vision(tiny)):
+        return rows
+    try:
+        return rows + [example_row(tiny, vision, sizes, text) for sizes, text in _IMAGE_ROWS]
+    except CannotShrink as reason:
+        raise CannotProbe(f"a tiny tower fails to run ({reason})") from None
 
 
 def _edit_tiny_model(tiny: Any, replacements: Mapping[str, Factory], adapters: Adapters | None) -> EditedModel:

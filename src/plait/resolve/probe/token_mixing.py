@@ -14,6 +14,7 @@ from plait.kernels.attention import VARLEN_ATTENTION, packed_lengths
 from plait.kernels.fp64 import force_fp64
 from plait.kernels.lm_head import overriding
 from plait.models.tiny import random_tokens
+from plait.models.vision import set_attention
 from plait.names import enclosing, is_inside
 from plait.resolve.probe.cache import note_trial_error
 from plait.resolve.probe.runner import ParityRunner
@@ -85,12 +86,12 @@ def find_distant_mixer(runner: ParityRunner, names: Collection[str]) -> str | No
 
 @contextmanager
 def _without_attention(tiny: nn.Module) -> Iterator[None]:
-    compat.set_attention(tiny, VARLEN_ATTENTION)
+    set_attention(tiny, VARLEN_ATTENTION)
     try:
         with packed_lengths([[_LENGTH]], _attend_to_itself):
             yield
     finally:
-        compat.set_attention(tiny, "eager")
+        set_attention(tiny, "eager")
 
 
 def _attend_to_itself(attention: Any, qkv_BSHD: list[Tensor], sinks: Tensor | None) -> Tensor:

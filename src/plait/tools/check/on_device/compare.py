@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from plait import compat
 from plait.distributed.sync import all_gather_call
 from plait.engine.loss import Result
 from plait.engine.optim.factories import OptimizerFactory
 from plait.errors import Refusal
 from plait.kernels.flash import MIN_SAVED_SEQLEN
+from plait.models.vision import set_attention
 from plait.names import leaf, parent
 from plait.parallel.sharding import Region
 from plait.plan.edits import Factory
@@ -115,7 +115,7 @@ class Baseline:
         """Measure row by row under eager attention, and in batches under SDPA, which rounds in other places."""
 
         def errors(attention: str, tokens: int) -> tuple[float, dict[str, float]]:
-            compat.set_attention(self.stock.model, attention)
+            set_attention(self.stock.model, attention)
             scale = loss_scale
             while not (found := self.stock.measure(batch, scale, tokens)).is_finite:
                 if (scale := scale / 4) < 1:

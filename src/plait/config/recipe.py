@@ -130,6 +130,7 @@ class ModelSection(Section):
     config: dict[str, Any] = setting({}, "{attn_pdrop: 0}")
     pretrained: bool | Literal["partly"] = setting(True, "false")
     freeze: Names = setting([], "[transformer.wte.weight]")
+    train_vision: bool = setting(False, "true")
     quantize: Annotated[Quantize | None, BeforeValidator(_quantize_from_text)] = setting(None, "nf4")
     moe_router_bias_update_rate: Amount = setting(0.0, "0.001")
     lora: Annotated[LoraSection | None, BeforeValidator(_section_from_bool)] = setting(None, "{rank: 8}")

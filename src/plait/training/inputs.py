@@ -42,7 +42,7 @@ _READ_ATTEMPTS = 2
 
 
 def make_model_ref(model: ModelSection) -> ModelRef:
-    return ModelRef(**model.model_dump(exclude={"freeze", "lora", "quantize", "plan", "moe_router_bias_update_rate"}))
+    return ModelRef(**model.model_dump(include={"name", "revision", "trust_remote_code", "config", "pretrained"}))
 
 
 class Transform:
@@ -89,6 +89,8 @@ class Inputs:
         """The columns of the rows that have been read, as an ordered set."""
         self.samples: list[LengthSample] = []
         """A sample of row lengths for each source of `data.train` that has been read."""
+        self.has_images = False
+        """Whether a row that has been read has an image. Only then do the run's models keep their vision towers."""
         self.longest_row = 0
         """The longest row that `data.train` has or may have, beyond `samples`."""
         self.longest_place = ""

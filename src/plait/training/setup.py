@@ -121,7 +121,7 @@ class Setup:
         train, reference = self._recipe.train, model.plan
         plan = run_on_all("Engine", lambda: load_function("model.plan", reference)) if reference else None
         settings = model.model_dump(exclude={"name"}) | train.model_dump(include={"precision", "seed", "device"})
-        settings |= {"plan": plan, "layout": layout, "images": False}
+        settings |= {"plan": plan, "layout": layout, "images": self._inputs.has_images}
         with attribute_errors("model.plan", reference):  # the file's factories run after its function has returned
             config = EngineConfig(model=model.name, **settings | options)
             resolved = config.resolve(workload)

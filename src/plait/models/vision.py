@@ -84,7 +84,7 @@ def image_token_id(config: Any) -> int | None:
 def mrope_positions(model: Any, vision: Vision, ids: Tensor, images: Mapping[str, Tensor]) -> Tensor:
     """Return `[axes, length]` positions for one row's `ids`, as the model itself would number them."""
     rope_index = model.get_submodule(vision.encoder).get_rope_index
-    known = {**images, "mm_token_type_ids": (ids == image_token_id(model.config)).int()[None]}
+    known = {**images, "mm_token_type_ids": torch.as_tensor(ids == image_token_id(model.config)).int()[None]}
     wanted = inspect.signature(rope_index).parameters
     positions: Tensor = rope_index(ids[None], **{key: known[key] for key in known if key in wanted})[0]
     return positions[:, 0].long()
@@ -106,7 +106,7 @@ def map_features(change: Callable[[Sequence[Chunks]], Chunks], outputs: Sequence
     fields: dict[str, Any] = {"pooler_output": change([output["pooler_output"] for output in outputs])}
     for key in (key for key in first if "deepstack" in key):
         fields[key] = [change(level) for level in zip(*(output[key] for output in outputs), strict=True)]
-    return type(first)(**fields)  # type: ignore[call-arg]
+    return type(first)(**fields)
 
 
 def by_token(chunks: Chunks) -> Tensor:

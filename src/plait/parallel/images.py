@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from plait import compat
 from plait.data.packing import ImageRow, MicroBatch
 from plait.distributed.comm import alias
 from plait.errors import Refusal
@@ -47,8 +47,7 @@ class ImageEncoder:
         self._in_eval_mode = [
             module
             for name, module in model.named_modules()
-            if vision.contains(name)
-            and (isinstance(module, _BatchNorm) or (vision.in_tower(name) and not trains_tower))
+            if vision.contains(name) and (compat.is_batch_norm(module) or (vision.in_tower(name) and not trains_tower))
         ]
 
     def keep_eval_mode(self) -> None:

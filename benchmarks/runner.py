@@ -37,7 +37,7 @@ class Run:
 def run_once(contestant: Contestant, model: str, steps: list[list[Row]], warm_up: int) -> Run:
     with tempfile.TemporaryDirectory(prefix="plait-race-") as folder:
         rows, output, log = Path(folder, "rows.jsonl"), Path(folder, "output"), Path(folder, "log")
-        rows.write_text("".join(json.dumps(row) + "\n" for step in steps for row in step))
+        rows.write_text("".join(json.dumps(row.get("record", row)) + "\n" for step in steps for row in step))
         torchrun = [contestant.python, "-m", "torch.distributed.run", "--standalone"]
         command = [*torchrun, f"--nproc-per-node={contestant.ranks}"]
         command += contestant.arguments(model, rows, output, len(steps[0]))

@@ -17,7 +17,7 @@ _SECONDS_A_TRIAL = 0.3
 
 def model_flops(model: str, rows: list[Row], is_frozen: bool = False) -> float:
     """Of the products that these rows need: none for padding, recompute, the head on prompts or the masked half."""
-    config = AutoConfig.from_pretrained(model)
+    config = AutoConfig.from_pretrained(model).get_text_config()
     with torch.device("meta"):
         body = AutoModelForCausalLM.from_config(config).base_model
     layers = [module for module in body.modules() if not isinstance(module, torch.nn.Embedding)]
@@ -30,7 +30,7 @@ def model_flops(model: str, rows: list[Row], is_frozen: bool = False) -> float:
     for row in rows:
         tokens, targets = len(row["input_ids"]), sum(label != IGNORE for label in row["labels"][1:])
         head, attention = config.vocab_size * config.hidden_size * targets, attending * queries * tokens**2
-        total += (4 if is_frozen else 6) * (weights * tokens + head) + 6 * attention
+        total += (4 if is_frozen else 6) * (weights * tokens + head) + 6 * attention + row.get("vision_flops", 0)
     return total
 
 

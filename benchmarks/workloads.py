@@ -3,8 +3,10 @@
 import json
 import random
 from pathlib import Path
+from typing import Any
 
-Row = dict[str, list[int]]
+Row = dict[str, Any]
+"""If it has a `record`, the contestants get that in its place, and must come to the same ids."""
 
 MODEL = "distilbert/distilgpt2"
 EOS = 50256  # also the vocabulary's last id

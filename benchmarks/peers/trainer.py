@@ -34,11 +34,10 @@ def in_turns(step: list[Row], options: argparse.Namespace) -> list[Row]:
     return [row for turn in zip(*ranks, strict=True) for batch in turn for row in batch]
 
 
-def build_trainer(options: argparse.Namespace, steps: list[list[Row]]) -> Trainer:
-    model, rows = load_model(options, steps), [row for step in steps for row in in_turns(step, options)]
-    settings = {
+def training_arguments(options: argparse.Namespace, steps: int) -> dict[str, Any]:
+    return {
         "output_dir": str(options.output),
-        "max_steps": len(steps),
+        "max_steps": steps,
         "per_device_train_batch_size": options.micro_batch,
         "gradient_accumulation_steps": options.rows_per_step // RANKS // options.micro_batch,
         "train_sampling_strategy": "sequential",
@@ -60,7 +59,12 @@ def build_trainer(options: argparse.Namespace, steps: list[list[Row]]) -> Traine
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
-    } | options.arguments
+    }
+
+
+def build_trainer(options: argparse.Namespace, steps: list[list[Row]]) -> Trainer:
+    model, rows = load_model(options, steps), [row for step in steps for row in in_turns(step, options)]
+    settings = training_arguments(options, len(steps)) | options.arguments
     if not options.trl:
         collator = partial(collate, padding_free=options.padding_free)
         return Trainer(model, TrainingArguments(**settings), collator, train_dataset=rows)

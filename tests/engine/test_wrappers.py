@@ -60,7 +60,7 @@ def assert_whole(export, source):
 
 @pytest.mark.parametrize("name", ["qwen3_5", "mistral3"])
 def test_an_export_is_whole_even_once_the_source_is_gone(folders, name, tmp_path):
-    engine = trained(shutil.copytree(folders[name], tmp_path / "source"))
+    engine = trained(shutil.copytree(folders[name], tmp_path / "source"), images=False)
     assert not untrained(engine._model.root.state_dict())
     shutil.rmtree(tmp_path / "source")
     engine.export(tmp_path / "export")
@@ -169,7 +169,7 @@ def test_a_setting_of_the_text_model_reaches_the_wrapper_and_one_of_a_tower_is_r
     assert stock.generation_config.eos_token_id == 7
     for edit in ({"intermediate_size": 8}, {"num_hidden_layers": 2}):
         with pytest.raises(plait.Refusal, match="text doesn't reach"):
-            plait.Engine(source, config={"vision_config": edit})
+            plait.Engine(source, config={"vision_config": edit}, images=False)
 
 
 def shrunken(model_type):

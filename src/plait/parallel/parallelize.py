@@ -22,7 +22,7 @@ from plait.kernels.uploads import avoid_scalar_uploads
 from plait.models.experts import find_experts
 from plait.models.quantization.qlora import Quantization
 from plait.models.tokenwise import find_tokenwise
-from plait.models.vision import get_vision, set_attention
+from plait.models.vision import get_vision, is_vision, set_attention
 from plait.parallel.activation_offload import ActivationOffload
 from plait.parallel.compile import compile_blocks
 from plait.parallel.context.apply import ContextParallel, ContextSplit
@@ -170,7 +170,8 @@ def use_fast_kernels(model: ParallelModel, config: ParallelConfig) -> None:
         return
     device = config.mesh.device.type
     if device == "cpu" and config.dtype == torch.float32:
-        enable_onednn(model.blocks)
+        vision = [own for name, own in model.root.model.named_modules() if is_vision(model.root.model, name)]
+        enable_onednn([*model.blocks, *vision])
     if device == "cuda" and config.attention == "eager":
         for block in model.blocks:  # activation checkpointing reruns a block outside the backbone
             avoid_scalar_uploads(block)

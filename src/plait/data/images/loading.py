@@ -1,0 +1,156 @@
+"""Decoding and processing pictures on threads, ahead of the step that needs them and within a budget of memory."""
+
+import json
+import os
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+
+from torch import Tensor
+
+from plait.data.images.processor import Processor
+from plait.data.images.rows import RowImages
+from plait.errors import Refusal
+
+if TYPE_CHECKING:
+    from plait.data.images.pictures import ImageRef
+
+BYTES_AHEAD = 256 << 20
+"""The most bytes of inputs that a rank holds beside those in use, or one row's if that has more."""
+_MOST_THREADS = 4
+
+Inputs = Mapping[str, Tensor]
+
+
+@dataclass(eq=False)
+class _Pictures:
+    """The pictures of a row. Rows that have the same ones share this, and it goes with the last of those rows."""
+
+    refs: Sequence["ImageRef"]
+    is_wanted: bool = False
+    is_used: bool = False
+
+
+class ImageLoader:
+    """Hands out lazy rows. Those that are prefetched load in that order, from the one after the last that was used."""
+
+    def __init__(self, processor: Processor, budget: int = BYTES_AHEAD, threads: int | None = None) -> None:
+        self._processor, self._budget, self._threads = processor, budget, threads or _count_threads()
+        self._pool = ThreadPoolExecutor(self._threads, "plait-images")  # a thread starts with its first task
+        self._lock = threading.RLock()
+        self._by_identity = WeakValueDictionary[str, _Pictures]()
+        self._queue = deque[ref[_Pictures]]()
+        """The pictures that are wanted. A batch that is dropped, such as a skipped one, takes its own along."""
+        self._held = WeakKeyDictionary[_Pictures, Future[Inputs | None]]()
+        self._bytes = WeakKeyDictionary[_Pictures, int]()
+        self._largest, self._running = 0, 0
+        self._keeps_used = False
+        """Once a row has been asked for twice, as in DPO, used inputs stay for as long as there is room for them."""
+
+    def row(self, refs: Sequence["ImageRef"], place: str) -> RowImages:
+        """Return the images of the row at `place`. Nothing is opened yet."""
+        identity = json.dumps([own.to_json() for own in refs])
+        return _LazyRow(self, self._by_identity.setdefault(identity, _Pictures(tuple(refs))), identity, place)
+
+    def _prefetch(self, pictures: _Pictures) -> None:
+        with self._lock:
+            self._keeps_used |= pictures.is_used
+            if not pictures.is_wanted:
+                pictures.is_wanted = True
+                self._queue.append(ref(pictures))
+                self._start_more()
+
+    def _load(self, pictures: _Pictures) -> Inputs:
+        with self._lock:
+            self._keeps_used |= pictures.is_used
+            if pictures.is_wanted:  # what stands before it is for a later call
+                self._queue.rotate(-self._queue.index(ref(pictures)))
+                self._queue.popleft()
+            pictures.is_wanted, pictures.is_used = False, True
+            ahead = self._held.pop(pictures, None)
+            self._bytes.pop(pictures, None)
+            self._start_more()
+        # After a thread's failure, this one tries again, and so raises the error where the step needs the pictures.
+        inputs = (ahead and ahead.result()) or self._process(pictures)
+        with self._lock:
+            self._largest = max(self._largest, size := _size_of(inputs))
+            if self._keeps_used and sum(self._bytes.values()) + size <= self._budget:
+                self._held[pictures], self._bytes[pictures] = Future(), size
+                self._held[pictures].set_result(inputs)
+            self._start_more()
+        return inputs
+
+    def _start_more(self) -> None:
+        """Until a row has loaded, nothing tells how many would fit."""
+        while self._running < (self._threads if self._largest else 1) and (pictures := self._next_with_room()):
+            self._held[pictures], self._bytes[pictures] = self._pool.submit(self._work, pictures), self._largest
+            self._running += 1
+
+    def _next_with_room(self) -> _Pictures | None:
+        """Return the first wanted pictures that aren't held, and make room by dropping those that are needed later."""
+        sooner, first = set[_Pictures](), None
+        for first in filter(None, (own() for own in self._queue)):
+            if first not in self._held:
+                break
+            sooner.add(first)
+        if first is None or first in sooner:
+            return None
+        if sooner and sum(self._bytes[own] for own in sooner) + self._largest > self._budget:
+            return None
+        later = [own for own in self._held if own not in sooner]
+        later.sort(key=lambda own: not own.is_wanted)
+        held = sum(self._bytes.values())
+        while later and held + self._largest > self._budget:
+            del self._held[later[-1]]
+            held -= self._bytes.pop(later.pop())
+        return first
+
+    def _work(self, pictures: _Pictures) -> Inputs | None:
+        try:
+            inputs = self._process(pictures)
+        except Exception:
+            inputs = None
+        with self._lock:
+            self._running -= 1
+            self._largest = max(self._largest, size := _size_of(inputs or {}))
+            if pictures in self._held:
+                self._bytes[pictures] = size
+            self._start_more()
+        return inputs
+
+    def _process(self, pictures: _Pictures) -> Inputs:
+        images = [own.open() for own in pictures.refs]
+        try:
+            return self._processor.inputs(images)
+        except Refusal as error:
+            raise Refusal(f"{' and '.join(own.name for own in pictures.refs)}: {error}") from error
+
+
+class _LazyRow(RowImages):
+    def __init__(self, loader: ImageLoader, pictures: _Pictures, identity: str, place: str) -> None:
+        self._loader, self._pictures, self._identity, self._place = loader, pictures, identity, place
+
+    def load(self) -> Inputs:
+        try:
+            return self._loader._load(self._pictures)
+        except Refusal as error:
+            raise Refusal(f"{self._place}: {error}") from error
+
+    def identity(self) -> Any:
+        return self._identity
+
+    def prefetch(self) -> None:
+        self._loader._prefetch(self._pictures)
+
+
+def _size_of(inputs: Inputs) -> int:
+    return sum(own.nbytes for own in inputs.values())
+
+
+def _count_threads() -> int:
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return max(1, min(cores, _MOST_THREADS))

@@ -192,6 +192,7 @@ class DataSection(Section):
     max_length: Annotated[int, Field(ge=2)] | None = setting(None, "1024")
     overlong: Literal["cut", "drop", "error"] = setting("cut", "drop")
     shuffle: bool = setting(True, "false")
+    image_processor: dict[str, JsonValue] = setting({}, "{max_pixels: 401408}")
     date: Day | None = setting(None, "2026-01-31")
 
 

@@ -26,7 +26,7 @@ from plait.errors import Refusal, is_misspelt
 log = logging.getLogger("plait")
 
 _SOURCES = ("data.train", "data.eval")
-_MAPPINGS = ("model.config", "data.columns", "tokenizer.template_kwargs")
+_MAPPINGS = ("model.config", "data.columns", "data.image_processor", "tokenizer.template_kwargs")
 _AMBIGUOUS_NAMES = (
     *("name", "data", "train", "eval", "config", "revision", "plan", "rank", "alpha", "dropout", "targets"),
     *("adapter", "dir", "keep", "dtype", "columns"),

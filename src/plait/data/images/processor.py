@@ -58,7 +58,9 @@ class Processor:
         `options` is `data.image_processor`.
         """
         if tokenizer is None:
-            raise Refusal(f"Rows with images need a tokenizer, and model.name={model.name} has none. Set tokenizer.name.")
+            raise Refusal(
+                f"Rows with images need a tokenizer, and model.name={model.name} has none. Set tokenizer.name."
+            )
         return cls(ProcessorFiles.find(model, options, adapter, tokenizer_name), tokenizer)
 
     def __reduce__(self) -> tuple[Any, ...]:

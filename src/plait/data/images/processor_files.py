@@ -31,7 +31,11 @@ class ProcessorFiles:
     def find(
         cls, model: ModelRef, options: Mapping[str, Any], adapter: str | None, tokenizer_name: str | None
     ) -> "ProcessorFiles":
-        for key, name in (("model.lora.adapter", adapter), ("model.name", model.name), ("tokenizer.name", tokenizer_name)):
+        for key, name in (
+            ("model.lora.adapter", adapter),
+            ("model.name", model.name),
+            ("tokenizer.name", tokenizer_name),
+        ):
             if not name:
                 continue
             name = str(Path(name).expanduser()) if name.startswith("~") else name

@@ -12,3 +12,7 @@ BLOCK_TOKENS = 2**20
 """The length of a block of text, unless the model has more positions."""
 DEPTH = 100
 """How deep lists and mappings may be nested, in settings and in rows."""
+IMAGE_PIXELS = 2**26
+"""The pixels of one picture: 8,192 by 8,192, or a 64-megapixel photo. Decoding takes up to 12 bytes for each."""
+IMAGE_BYTES = 256 * 2**20
+"""The size of a picture's file, and of all pictures that one row holds itself, on top of `ROW_CHARACTERS`."""

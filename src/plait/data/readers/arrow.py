@@ -24,7 +24,7 @@ def read_arrow_file(file: DataFile, is_parquet: bool) -> Iterator[SourceRow]:
                 # Unbuffered, or buffered ahead, a whole row group is held in memory.
                 parquet = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
                 batches = parquet.iter_batches(_rows_per_batch(file, parquet.metadata), use_threads=False)
-                yield from read_batches(file.name, batches, parquet.metadata.num_rows)
+                yield from read_batches(file.name, batches, parquet.metadata.num_rows, file)
                 return
             if raw.peek(6).startswith(b"ARROW1"):
                 reader = pa.ipc.open_file(raw)
@@ -32,7 +32,7 @@ def read_arrow_file(file: DataFile, is_parquet: bool) -> Iterator[SourceRow]:
             else:
                 batches = pa.ipc.open_stream(raw)
             for row in read_batches(file.name, batches, 1):
-                yield SourceRow(row.place, row.fields, raw.tell() / size)
+                yield SourceRow(row.place, row.fields, raw.tell() / size, file=file)
         except pa.ArrowException as error:
             raise Refusal(
                 f"{file.name}: this isn't a whole {'Parquet' if is_parquet else 'Arrow'} file ({first_line(error)}). "
@@ -51,7 +51,7 @@ def _rows_per_batch(file: DataFile, metadata: Any) -> int:
     return max(1, min(BATCH_ROWS, ROW_CHARACTERS // largest))
 
 
-def read_batches(name: str, batches: Iterable[Any], total: int) -> Iterator[SourceRow]:
+def read_batches(name: str, batches: Iterable[Any], total: int, file: DataFile | None = None) -> Iterator[SourceRow]:
     """Yield the rows of Arrow record batches. `total` is their number, for the progress."""
     number = 0
     for whole in batches:
@@ -78,7 +78,7 @@ def read_batches(name: str, batches: Iterable[Any], total: int) -> Iterator[Sour
                 raise Refusal(f"{name}, {span}: a value can't be read ({first_line(error)}). Mend it.") from None
             for fields in rows:
                 number += 1
-                yield SourceRow(f"{name}, row {number}", fields, min(1.0, number / total))
+                yield SourceRow(f"{name}, row {number}", fields, min(1.0, number / total), file=file)
 
 
 def _depth(kind: Any) -> int:

@@ -64,6 +64,7 @@ class SourceRow:
     progress: float  # roughly how much of the source has been read, from 0 to 1
     left_context: str | None = None  # in a later chunk of a plain text: the last word of the chunk before
     has_more: bool = False  # another chunk of the same plain text follows
+    file: "DataFile | None" = None  # relative paths of images start at its folder
 
 
 class RowTooLarge(Refusal):
@@ -122,6 +123,7 @@ class TextStream:
 
     def __init__(self, file: DataFile, raw: io.BufferedReader, text: io.TextIOWrapper) -> None:
         self._name, self._size, self._raw, self._text = file.name, max(1, file.path.stat().st_size), raw, text
+        self.file = file
         self.line = 1  # of the next character
 
     @property
@@ -168,7 +170,7 @@ def read_plain_text(file: DataFile) -> Iterator[SourceRow]:
             end = _last_boundary(rest) if has_more else len(rest)
             chunk, rest = rest[:end], rest[end:]
             if has_more or context or chunk.strip():
-                yield SourceRow(text.place(line), {"text": chunk}, text.progress, context, has_more)
+                yield SourceRow(text.place(line), {"text": chunk}, text.progress, context, has_more, file)
             line += chunk.count("\n")
             tail = chunk[-_LONGEST_CONTEXT:]
             context = (re.findall(r"\S+\s*", tail) or [tail])[-1]

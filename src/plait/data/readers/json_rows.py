@@ -145,7 +145,7 @@ class _JsonStream:
         if not isinstance(value, dict):
             kind = _TYPE_NAMES.get(type(value), "number")
             raise Refusal(f'{place}: a JSON {kind}. Each row must be an object, as {{"text": "..."}} is.')
-        return SourceRow(place, value, self._progress)
+        return SourceRow(place, value, self._progress, file=self._text.file)
 
     def value(self, check_depth: bool = True) -> Any:
         """Decode the value that `peek` has found, and move past it."""

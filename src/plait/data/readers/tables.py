@@ -46,7 +46,7 @@ def read_table(file: DataFile, default_delimiter: str, is_usable: ColumnTest, nu
                     f"{text.place(line)}: the row has {count}, where line {header.line} has {width}. {remedy}"
                 )
             if numbered or stripped[:width] != names:  # concatenated files repeat the header
-                yield SourceRow(text.place(line), _name_cells(names, cells), text.progress)
+                yield SourceRow(text.place(line), _name_cells(names, cells), text.progress, file=file)
 
 
 def _name_cells(names: list[str], cells: list[str]) -> dict[str, str]:

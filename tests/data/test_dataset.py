@@ -106,7 +106,7 @@ def test_a_file_as_windows_saves_it_gives_the_same_rows(read):
         ('{"turns": [{"role": "user"}]}', "data.columns.messages=turns"),
         ('{"messages": [{"role": "user"}]}', "as message 1.*`role` and `content`"),
         ('{"messages": [{"role": "robot", "content": ""}]}', "the role 'robot'"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "it has no vision tower"),
         ('{"messages": "Hello"}', "the text 'Hello'"),
         ('{"text": "\\ud83d"}', "half of a character"),
         ('{"prompt": "a", "completion": null}', r"'completion' \(null\)"),

@@ -11,15 +11,22 @@ from rich.text import Text
 
 from plait.data.batch import NO_TARGET
 from plait.data.dataset import Dataset
+from plait.data.images.tokens import PlacedImage
 from plait.data.store import DataStats
 from plait.errors import printable
+from plait.training.data_stats import format_count
 
 _BARS, _LONGEST_BAR = 10, 40
 
 
 def print_as_json(rows: Dataset, count: int) -> None:
-    for _, (ids, labels) in _named_rows(rows, range(min(count, len(rows)))):
-        print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
+    for _, (ids, labels), images in _named_rows(rows, range(min(count, len(rows)))):
+        line = {"input_ids": ids.tolist(), "labels": labels.tolist()}
+        described = [
+            {"name": own.ref.name, "size": own.ref.size(), "start": own.start, "stop": own.stop, "tokens": own.tokens}
+            for own in images
+        ]
+        print(json.dumps(line | {"images": described} if images else line))
 
 
 def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
@@ -28,25 +35,36 @@ def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
     console.print(Text.assemble("Targets look ", (f"{brackets[0]}like this{brackets[1]}", "green"), ".\n"))
     starts = zip(accumulate([0, *rows.sizes]), rows.sizes, strict=False)
     items = (item for first, size in starts for item in range(first, first + min(count, size)))
-    for name, (ids, labels) in _named_rows(rows, items):
+    for name, (ids, labels), images in _named_rows(rows, items):
         is_target = (labels != NO_TARGET) & (np.arange(len(ids)) > 0)
-        console.print(f"{name}: {len(ids):,} tokens, {is_target.sum():,} targets", style="bold")
-        text = Text()
-        for run_text, is_target_run in _decode_runs(*_as_shown(ids, labels, is_target), tokenizer):
-            text.append(
-                printable(run_text.join(brackets) if is_target_run else run_text), "green" if is_target_run else "dim"
-            )
+        counted = f", {format_count(len(images), 'images')}" if images else ""
+        console.print(f"{name}: {len(ids):,} tokens, {is_target.sum():,} targets{counted}", style="bold")
+        text, start = Text(), 0
+        for image in [*images, None]:
+            own = slice(start, image.start if image else None)
+            for run, is_target_run in _decode_runs(*_as_shown(ids[own], labels[own], is_target[own]), tokenizer):
+                text.append(
+                    printable(run.join(brackets) if is_target_run else run), "green" if is_target_run else "dim"
+                )
+            if image:
+                text.append(printable(_describe(image)), "cyan")
+                start = image.stop
         console.print(text, end="\n\n")
     for line in _histogram(rows.summary):
         console.print(line)
 
 
-def _named_rows(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[str, np.ndarray]]:
+def _named_rows(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[str, np.ndarray, list[PlacedImage]]]:
+    sides = (", chosen", ", rejected") if rows.reads == "pairs" else [""]
     for item in items:
-        for side, row in zip(
-            (", chosen", ", rejected") if rows.reads == "pairs" else [""], rows.rows(item), strict=True
-        ):
-            yield f"Row {item + 1}{side}", row
+        for side, row, images in zip(sides, rows.rows(item), rows.images(item), strict=True):
+            yield f"Row {item + 1}{side}", row, images
+
+
+def _describe(image: PlacedImage) -> str:
+    (width, height), marks = image.ref.size(), image.stop - image.start - image.tokens
+    around = f" and {format_count(marks, 'marks')}" if marks else ""
+    return f"[{image.ref.name}, {width}x{height}: {format_count(image.tokens, 'image tokens')}{around}]"
 
 
 def _as_shown(ids: np.ndarray, labels: np.ndarray, is_target: np.ndarray) -> tuple[list[int], list[bool]]:

@@ -11,6 +11,7 @@ COLUMN_NAMES = {
     **{role: (role,) for role in ("input_ids", "labels", "attention_mask", "prompt_ids", "chosen_ids", "rejected_ids")},
     "messages": ("messages", "conversations", "conversation", "chat"),
     "completion_mask": ("completion_mask", "assistant_masks"),
+    "images": ("images", "image"),
     "history": ("history",),
     "system": ("system", "system_prompt"),
     "tools": ("tools",),

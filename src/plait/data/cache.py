@@ -20,7 +20,6 @@ from typing import Any
 
 from plait.config import data_formats
 from plait.data.cache_folder import LABEL, make_private_dir, prune, token_cache_dir
-from plait.data.file_watcher import stamps_match
 from plait.data.store import TokenStore, TokenStoreWriter
 from plait.errors import Refusal, explain_write_errors
 from plait.flock import try_lock
@@ -56,7 +55,7 @@ def _open_store(entry: Path) -> TokenStore | None:
         with suppress(OSError), ExitStack() as hold:
             label = hold.enter_context((folder / LABEL).open("rb"))
             is_there = try_lock(label, shared=True) != "taken" and TokenStore.is_complete(folder)
-            if is_there and stamps_match((store := TokenStore(folder)).watched):
+            if is_there and (store := TokenStore(folder)).is_current():
                 with suppress(OSError):  # the cache may be mounted read-only
                     os.utime(folder / LABEL)
                 weakref.finalize(store, hold.pop_all().close)

@@ -27,6 +27,8 @@ _SCHEMAS: dict[RowKind, list[Schema]] = {
     "pairs": [PREFERENCE_IDS, PREFERENCE],
     "prompts": [("input_ids",), ("messages",), ("instruction",), ("prompt",), ("text",)],
 }
+_LAST_RESORTS = {"texts": "messages", "caption": "text"}
+"""The names that data sets of images use. They have these roles only in a row that fits no schema otherwise."""
 _NEEDS = {
     "examples": "`text`, `messages`, `input_ids`, `prompt` and `completion`, or `instruction` and `output`",
     "pairs": "`prompt`, `chosen` and `rejected`",
@@ -229,5 +231,9 @@ def _match(
     if wanted == [("prompt", "completion")] and "completion" not in found:
         wanted.append(PREFERENCE)
     schema = next((schema for schema in wanted or _SCHEMAS[reads] if found.keys() >= set(schema)), None)
+    if not (schema or wanted) and ("images" in found or "texts" in free):
+        for name, role in _LAST_RESORTS.items():
+            if name in free and (role,) in _SCHEMAS[reads]:
+                return (role,), found | {role: free[name]}
     # A named prompt that the row lacks would leave the pair without one.
     return (schema, found) if schema and not (schema == PREFERENCE and "prompt" in dict(named).keys() - given) else None

@@ -14,6 +14,10 @@ import torch
 from plait import seeds
 from plait.config.data_formats import RowKind
 from plait.data.batch import NO_TARGET
+from plait.data.images.loading import ImageLoader
+from plait.data.images.pictures import ImageRef
+from plait.data.images.rows import IMAGE_INPUTS
+from plait.data.images.tokens import PlacedImage
 from plait.data.store import DataStats, TokenStore
 
 _ITEMS_AT_ONCE = 2**16
@@ -25,11 +29,13 @@ class Prompt:
 
     place: str
     text: str
-    """The text that the model is given."""
+    """The text that the model is given, with one placeholder for each image."""
     columns: dict[str, Any]
     """Every column of the data, with `None` for those that this row lacks."""
     messages: list[dict[str, Any]] | None
     """The messages, if the prompt is a chat."""
+    images: tuple[ImageRef, ...] = ()
+    """Its images in their order. The column that held them has their names."""
 
 
 def pad_left(prompts: Sequence[list[int]]) -> dict[str, Any]:
@@ -70,6 +76,8 @@ class Dataset:
 
     parts: Sequence[DatasetPart]
     reads: RowKind
+    loader: ImageLoader | None = None
+    """It is set in a run that has images."""
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -83,6 +91,11 @@ class Dataset:
         """Return the item's rows, each as `[2, length]`: ids and labels."""
         store, number = self._locate(item)
         return [store.row(number * self._group_size + side) for side in range(self._group_size)]
+
+    def images(self, item: int) -> list[list[PlacedImage]]:
+        """Return the images of each of the item's rows."""
+        store, number = self._locate(item)
+        return [store.images(number * self._group_size + side) for side in range(self._group_size)]
 
     def longest_row(self) -> tuple[int, str]:
         """Return the length and the place of the first of the longest rows."""
@@ -164,11 +177,23 @@ class Dataset:
             yield batch
 
     def _collate(self, items: list[int]) -> dict[str, Any]:
+        return self._collate_tokens(items) | self._collate_images(items)
+
+    def _collate_images(self, items: list[int]) -> dict[str, Any]:
+        if not self.loader:
+            return {}
+        entries = [
+            self.loader.row([image.ref for image in own], store.place(number)) if own else None
+            for item, (store, number) in zip(items, map(self._locate, items), strict=True)
+            for own in self.images(item)
+        ]
+        return {IMAGE_INPUTS: entries} if any(entry is not None for entry in entries) else {}
+
+    def _collate_tokens(self, items: list[int]) -> dict[str, Any]:
         rows = [row for item in items for row in self.rows(item)]
         if self.reads == "prompts":
             blank = dict.fromkeys(column for part in self.parts for column in part.store.summary.columns)
-            notes = [store.note(number) for store, number in map(self._locate, items)]
-            prompts = [Prompt(**note | {"columns": blank | note["columns"]}) for note in notes]
+            prompts = [_read_prompt(store, number, blank) for store, number in map(self._locate, items)]
             return pad_left([ids.tolist() for ids, _ in rows]) | {"prompts": prompts}
         ids, mask, labels = np.zeros((3, len(rows), max(1, *(row.shape[1] for row in rows))), dtype=np.int64)
         labels[:] = NO_TARGET
@@ -199,6 +224,12 @@ class Dataset:
     @property
     def _is_weighted(self) -> bool:
         return len(self.parts) > 1 and any(part.weight is not None for part in self.parts)
+
+
+def _read_prompt(store: TokenStore, number: int, blank: dict[str, None]) -> Prompt:
+    note, images = store.note(number), tuple(image.ref for image in store.images(number))
+    names = {column: [ref.name for ref in images]} if (column := note.pop("image_column", None)) else {}
+    return Prompt(**note | {"columns": blank | note["columns"] | names}, images=images)
 
 
 def _shuffled(size: int, *key: int) -> np.ndarray:

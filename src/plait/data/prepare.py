@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,12 +17,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from plait.data.batch import NO_TARGET
+from plait.data.chats.messages import IMAGE_MARK, with_image_parts
 from plait.data.columns import PREFERENCE_IDS, Columns, RowFields
 from plait.data.dataset import decode_completion
+from plait.data.images.columns import with_images, without_pictures
+from plait.data.images.processor import Processor
+from plait.data.images.tokens import PlacedImage, count_tokens
 from plait.data.readers.files import SourceRow
 from plait.data.readers.source import Source
 from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds, make_records
-from plait.data.store import DataStats, TokenStore, TokenStoreWriter
+from plait.data.store import DataStats, TokenStore, TokenStoreWriter, truncate
 from plait.data.tokenization import RecordTokenizer, TokenizedRecord
 from plait.data.unused_columns import find_lost_columns, lost_columns_error
 from plait.data.workers import ResultLog, parallel_map
@@ -37,6 +41,8 @@ log = logging.getLogger("plait")
 Transform = Callable[[SourceRow], dict[str, Any] | None]
 
 _GROUP_ROWS, _GROUP_CHARACTERS = 512, 2**20
+_GROUP_ROWS_WITH_IMAGES = 64
+"""Checking a picture takes far longer than tokenizing a text."""
 _SECONDS_BETWEEN_LINES = 10
 
 _SAMPLE_ROWS, _SAMPLE_TOKENS = 512, 2**17
@@ -70,7 +76,7 @@ class LengthLimits:
 
 @dataclass(frozen=True)
 class PrepareConfig:
-    """Everything that determines a source's tokens, besides the tokenizer and a transform."""
+    """Everything that determines a source's tokens, besides the tokenizer, the processor and a transform."""
 
     columns: Columns
     adds_eos: bool
@@ -78,6 +84,11 @@ class PrepareConfig:
     lengths: LengthLimits
     date: str | None
     """The day that the chat template writes, if it writes one."""
+    image_token: int | None = None
+
+
+class SourceChanged(Refusal):
+    """A file has changed while it was read."""
 
 
 class TokenizedItem(NamedTuple):
@@ -88,6 +99,8 @@ class TokenizedItem(NamedTuple):
     """Each is `[2, length]`: ids and labels."""
     is_document: bool
     note: dict[str, Any] | None
+    images: Sequence[Sequence[Any]] = ()
+    """The `PlacedImage`s of each row, if any has some."""
 
 
 class _TokenizedGroup(NamedTuple):
@@ -97,7 +110,13 @@ class _TokenizedGroup(NamedTuple):
     stats: DataStats
 
     def to_bytes(self) -> bytes:
-        items = [item._replace(rows=[row.shape[1] for row in item.rows]) for item in self.items]
+        items = [
+            item._replace(
+                rows=[row.shape[1] for row in item.rows],
+                images=[[image.to_json() for image in own] for own in item.images],
+            )
+            for item in self.items
+        ]
         head = json.dumps([items, vars(self.stats)], default=str).encode()
         return b"".join([head, b"\n", *(row.tobytes() for item in self.items for row in item.rows)])
 
@@ -107,10 +126,14 @@ class _TokenizedGroup(NamedTuple):
         items, stats = json.loads(head)
         ends = np.cumsum([2 * length for _, lengths, *_ in items for length in lengths], dtype=int)
         rows = (row.reshape(2, -1) for row in np.split(np.frombuffer(tokens, "<i4"), ends))
-        return cls(
-            [TokenizedItem(place, [next(rows) for _ in own], *rest) for place, own, *rest in items],
-            DataStats.from_dict(stats),
-        )
+        items = [
+            item._replace(
+                rows=[next(rows) for _ in item.rows],
+                images=[list(map(PlacedImage.from_json, own)) for own in item.images],
+            )
+            for item in map(TokenizedItem._make, items)
+        ]
+        return cls(items, DataStats.from_dict(stats))
 
 
 def prepare(
@@ -120,6 +143,7 @@ def prepare(
     transform: Transform | None,
     writer: TokenStoreWriter,
     unfinished: Path | None = None,
+    processor: Processor | None = None,
 ) -> None:
     """Tokenize `source` into `writer`.
 
@@ -129,17 +153,18 @@ def prepare(
     summary, fitter = writer.summary, LengthFitter(config.lengths, writer)
     rows = _with_progress(source, source.rows(config.columns.is_usable, config.columns.are_numbered))
     rows = _apply_transform(rows, transform, summary.counts) if transform else rows
-    work = partial(parallel_map, partial(_GroupTokenizer, config, tokenizer))
+    work = partial(parallel_map, partial(_GroupTokenizer, config, tokenizer, processor))
+    groups = _group_rows(rows, _GROUP_ROWS_WITH_IMAGES if processor else _GROUP_ROWS)
     if unfinished:
-        results = ResultLog(unfinished, _TokenizedGroup.to_bytes, _TokenizedGroup.from_bytes).results(
-            _group_rows(rows), work
-        )
+        results = ResultLog(unfinished, _TokenizedGroup.to_bytes, _TokenizedGroup.from_bytes).results(groups, work)
     else:
-        results = work(group for _, group in _group_rows(rows))
+        results = work(group for _, group in groups)
     with closing(results):  # which ends the workers
         for items, stats in results:
             summary += stats
             for item in items:
+                if not all(image.is_current for own in item.images for image in own):  # as since an earlier start
+                    raise SourceChanged
                 fitter.add(item)
     fitter.finish()
     config.columns.check_named(source.place, list(summary.columns))
@@ -162,14 +187,14 @@ def _apply_transform(rows: Iterator[SourceRow], transform: Transform, counts: Co
             yield replace(row, fields=fields)
 
 
-def _group_rows(rows: Iterator[SourceRow]) -> Iterator[tuple[bytes, list[SourceRow]]]:
+def _group_rows(rows: Iterator[SourceRow], most: int) -> Iterator[tuple[bytes, list[SourceRow]]]:
     """Yield groups of rows, each with a digest of all rows so far."""
     group, size, digest = [], 0, hashlib.sha256()
     for row in rows:
         group.append(row)
         size += len(text := f"{row.place}{row.has_more}{row.fields!r}")
         digest.update(text.encode(errors="backslashreplace"))
-        if len(group) == _GROUP_ROWS or size > _GROUP_CHARACTERS:
+        if len(group) == most or size > _GROUP_CHARACTERS:
             yield digest.digest(), group
             group, size = [], 0
     if group:
@@ -179,10 +204,10 @@ def _group_rows(rows: Iterator[SourceRow]) -> Iterator[tuple[bytes, list[SourceR
 class _GroupTokenizer:
     """Turns a group of rows into tokens. This is the part of the work that other processes can do."""
 
-    def __init__(self, config: PrepareConfig, tokenizer: Any) -> None:
-        self._columns, self._encoder = (
-            config.columns,
-            RecordTokenizer(tokenizer, config.vocabulary, config.adds_eos, config.date),
+    def __init__(self, config: PrepareConfig, tokenizer: Any, processor: Processor | None) -> None:
+        self._columns = config.columns
+        self._encoder = RecordTokenizer(
+            tokenizer, config.vocabulary, config.adds_eos, config.date, processor, config.image_token
         )
 
     def __call__(self, rows: list[SourceRow]) -> _TokenizedGroup:
@@ -193,7 +218,7 @@ class _GroupTokenizer:
             if _is_blank(row.fields) and not (reads == "prompts" and self._columns.is_usable(list(row.fields))):
                 continue
             fields = self._columns.resolve(row)
-            records = make_records(fields, reads)
+            records = with_images(fields, make_records(fields, reads), self._encoder.processor is not None)
             lost |= {name: fields for name in find_lost_columns(fields) if name not in lost}
             if isinstance(records[0], Document) and not (records[0].text.strip() or row.left_context or row.has_more):
                 continue
@@ -202,6 +227,7 @@ class _GroupTokenizer:
                     self._check_ids(fields, record)
             kept.append((fields, records))
             is_chat = isinstance(records[0], Chat)
+            is_caption = reads == "examples" and fields.schema == ("text",)
             stats.columns.update(map(str, row.fields))
             stats.unused_columns.update(fields.unused)
             stats.shapes[
@@ -209,7 +235,7 @@ class _GroupTokenizer:
             ] += 1
             counts.update(
                 chats=is_chat,
-                plain=isinstance(records[0], PromptCompletion),
+                plain=isinstance(records[0], PromptCompletion) and not is_caption,
                 chosen=reads == "examples" and ("rejected" in fields or fields.schema == PREFERENCE_IDS),
             )
         if lost:
@@ -234,15 +260,21 @@ class _GroupTokenizer:
 
     def _make_item(self, fields: RowFields, record: Record, tokens: list[TokenizedRecord]) -> TokenizedItem:
         row, note = fields.row, None
-        if tokens[1:] and isinstance(record, PromptCompletion) and not record.prompt:
+        images = [own.images for own in tokens] if any(own.images for own in tokens) else []
+        if tokens[1:] and isinstance(record, PromptCompletion) and not record.prompt.replace(IMAGE_MARK, ""):
             self._mask_common_prefix(tokens[0].row, tokens[1].row)
         if self._columns.reads == "prompts":
             text = tokens[0].text
             if isinstance(record, TokenIds):
                 text = fields.text("prompt") or decode_completion(self._encoder.tokenizer, "", [], record.input_ids)
             columns = {name: value for name, value in row.fields.items() if name not in self._columns.joined}
-            note = {"text": text, "columns": columns, "messages": getattr(record, "messages", None)}
-        return TokenizedItem(row.place, [own.row for own in tokens], isinstance(record, Document), note)
+            messages = list(map(with_image_parts, record.messages)) if isinstance(record, Chat) else None
+            note = {"text": text, "columns": columns, "messages": messages}
+            if images:  # the store keeps only where they lie
+                name = fields.names.get("images")
+                kept = {key: without_pictures(value) for key, value in columns.items() if key != name}
+                note |= {"columns": kept, "image_column": name}
+        return TokenizedItem(row.place, [own.row for own in tokens], isinstance(record, Document), note, images)
 
     def _mask_common_prefix(self, chosen: np.ndarray, rejected: np.ndarray) -> None:
         """Take the tokens that both sides begin with as their prompt, except a last space. Each side keeps a target."""
@@ -274,19 +306,30 @@ class LengthFitter:
             raise Refusal(f"{item.place}: a completion and its prompt are both empty. Fill or remove the row.")
         if max(lengths) + (item.note is not None) > limit:
             counts["overlong"] += 1
+            counts["overlong_images"] += bool(item.images)
             if counts["overlong"] <= _PLACES_KEPT:
                 self._writer.summary.too_long[item.place] = max(lengths)
-            if self._lengths.overlong == "drop":
+            if self._lengths.overlong != "drop":
+                self._check_truncation(item, max(lengths))
+            if self._lengths.overlong == "drop" or self._has_no_room(item):
+                self._writer.leave_out([image for own in item.images for image in own])
                 return
-            self._check_truncation(item, max(lengths))
         counts["equal"] += len(lengths) > 1 and np.array_equal(item.rows[0][:, :limit], item.rows[1][:, :limit])
-        self._writer.add(item.rows, limit, item.place)
+        self._writer.add(item.rows, limit, item.place, item.images)
         if item.note is not None:
             self._writer.add_note(item.place, **item.note)
 
     def finish(self) -> None:
         if self._rest_length > 1:
             self._writer.add([np.concatenate(self._rest, 1)], self._rest_length, self._rest_place)
+
+    def _has_no_room(self, item: TokenizedItem) -> bool:
+        """Tell whether a cut leaves a row with images no target. The tower would run on it for nothing."""
+        limit = self._lengths.max_length
+        cut = (truncate(row, own, limit)[0] for row, own in zip(item.rows, item.images, strict=False))
+        has_none = any((row[1, 1:] == NO_TARGET).all() for row in cut)
+        self._writer.summary.counts["no_room"] += has_none
+        return has_none
 
     def _add_document(self, item: TokenizedItem) -> None:
         size, (row,) = self._lengths.block_size, item.rows
@@ -309,21 +352,23 @@ class LengthFitter:
 
     def _check_truncation(self, item: TokenizedItem, length: int) -> None:
         lengths = self._lengths
+        taken = max((sum(image.stop - image.start for image in own) for own in item.images), default=0)
+        of_images = f" Its images take {taken} tokens, and data.image_processor can make them smaller." if taken else ""
         if item.note is not None:  # a prompt that is cut would ask something else
             raise Refusal(
                 f"{item.place}: the prompt has {length} tokens, which leaves no room for new ones within {lengths}. "
-                f"Shorten it, {'raise data.max_length, ' if lengths.given else ''}or set data.overlong=drop."
+                f"Shorten it, {'raise data.max_length, ' if lengths.given else ''}or set data.overlong=drop.{of_images}"
             )
         if not lengths.given:
             raise Refusal(
                 f"{item.place}: the row has {length} tokens, which is more than {lengths}. To cut such rows, set "
                 f"data.max_length={lengths.positions}; to leave them out, set data.overlong=drop; to go beyond the "
-                f"model's positions, set data.max_length={length}."
+                f"model's positions, set data.max_length={length}.{of_images}"
             )
         if lengths.overlong == "error":
             raise Refusal(
                 f"{item.place}: the row has {length} tokens, and data.max_length is {lengths.given}. "
-                f"Set data.overlong=cut, data.overlong=drop, or data.max_length={length}."
+                f"Set data.overlong=cut, data.overlong=drop, or data.max_length={length}.{of_images}"
             )
 
 
@@ -340,6 +385,10 @@ class LengthSample(TokenStoreWriter):
     def __init__(self) -> None:
         self.summary = DataStats()
         self.lengths: list[int] = []
+        self.image_tokens: list[int] = []
+        """How many of each row's tokens take the tower's features."""
+        self.largest: Sequence[PlacedImage] = ()
+        """The images of the known row with the most image tokens."""
         self.targets = 0
         self.is_whole = False
 
@@ -348,13 +397,20 @@ class LengthSample(TokenStoreWriter):
         sample = cls()
         with suppress(_SampleFull):
             for first in range(0, len(store), rows_per_item):
-                sample.add([store.row(first + side) for side in range(rows_per_item)])
+                indices = range(first, first + rows_per_item)
+                sample.add(list(map(store.row, indices)), images=list(map(store.images, indices)))
+        sample.largest = () if store.largest is None else store.images(store.largest)
         store.release_pages()
         return sample
 
     @classmethod
     def from_source(
-        cls, source: Source, config: PrepareConfig, tokenizer: Any, transform: Transform | None
+        cls,
+        source: Source,
+        config: PrepareConfig,
+        tokenizer: Any,
+        transform: Transform | None,
+        processor: Processor | None,
     ) -> "LengthSample":
         sample, read = cls(), count()
 
@@ -364,16 +420,28 @@ class LengthSample(TokenStoreWriter):
             return transform(row) if transform else row.fields
 
         with suppress(_SampleFull):
-            prepare(source, config, tokenizer, bounded, sample)
+            prepare(source, config, tokenizer, bounded, sample, processor=processor)
             sample.is_whole = True
         return sample
 
-    def add(self, rows: list[np.ndarray], limit: int | None = None, place: str = "") -> None:
-        for row in (row[:, :limit] for row in rows):
+    def add(
+        self,
+        rows: list[np.ndarray],
+        limit: int = sys.maxsize,
+        place: str = "",
+        images: Sequence[Sequence[PlacedImage]] = (),
+    ) -> None:
+        for whole, own in zip(rows, images or [()] * len(rows), strict=True):
+            row, kept = truncate(whole, own, limit)
+            self.image_tokens.append(count_tokens(kept))
+            self.largest = max(self.largest, kept, key=count_tokens)
             self.lengths.append(row.shape[1])
             self.targets += int(np.count_nonzero(row[1, 1:] != NO_TARGET))
         if len(self.lengths) >= _SAMPLE_ROWS or sum(self.lengths) >= _SAMPLE_TOKENS:
             raise _SampleFull
 
-    def add_note(self, place: str, **content: Any) -> None:
+    def add_note(self, place: str, image_column: str | None = None, **content: Any) -> None:
+        pass
+
+    def leave_out(self, images: Sequence[PlacedImage]) -> None:
         pass

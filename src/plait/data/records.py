@@ -8,6 +8,7 @@ from plait.config.data_formats import RowKind
 from plait.data.batch import NO_TARGET
 from plait.data.chats.messages import Message, common_prefix_length, is_target, make_message, read_messages
 from plait.data.columns import PREFERENCE, PREFERENCE_IDS, RowFields, normalize_name
+from plait.data.images.pictures import ImageRef
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class PromptCompletion:
     prompt: str
     completion: str | None
     """It is `None` where the model is to generate it."""
+    images: tuple[ImageRef, ...] = ()
+    """An image for each `IMAGE_MARK` in the texts."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,17 @@ class Chat:
     """The variables for the template, such as `tools`."""
     ignored: frozenset[str] = frozenset()
     """The names in `data.columns.ignore`, in lower case."""
+    images: tuple[ImageRef, ...] = ()
+    """An image for each `IMAGE_MARK` in the messages."""
 
 
 Record = TokenIds | PromptCompletion | Document | Chat
 
 _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:')
+
+
+def images_of(record: Record) -> tuple[ImageRef, ...]:
+    return record.images if isinstance(record, PromptCompletion | Chat) else ()
 
 
 def make_records(fields: RowFields, reads: RowKind) -> tuple[Record, ...]:

@@ -4,17 +4,23 @@ import hashlib
 import json
 import mmap
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.file_watcher import FileStamps
+from plait.data.file_watcher import FileStamps, stamps_match
+from plait.data.images.tokens import PlacedImage, count_tokens, cut_before
 
 _SUMMARY, _ARRAYS = "summary.json", ("rows", "notes", "places")
+_ROWS_AT_ONCE = 4096
+_IMAGES, _LEFT_OUT = "images", "left_out"
+"""Only a store with images has these: those of each row, and those that were cut off or dropped with their row."""
 
 
 @dataclass
@@ -22,7 +28,7 @@ class DataStats:
     """What tokenizing has counted about a source."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    """The numbers of `rows`, `tokens` and `targets`, and of the rows that deserve each kind of warning."""
+    """The numbers of `rows`, `tokens`, `targets`, `images` and `image tokens`, and of the rows for each warning."""
     lengths: Counter[str] = field(default_factory=Counter)
     """How many rows have each length."""
     shapes: Counter[str] = field(default_factory=Counter)
@@ -100,6 +106,11 @@ class TokenStore:
         self.watched: FileStamps = stored["watched"]
         """The stamps of the files that the transform has read."""
         self._rows, self._notes, self._places = (_ByteArrays(folder / name) for name in _ARRAYS)
+        self._images, self._left_out = (
+            _ByteArrays(folder / name) if name in stored["sizes"] else None for name in (_IMAGES, _LEFT_OUT)
+        )
+        self.largest: int | None = stored["largest"]
+        """The first row with the most image tokens."""
         self.hashes = np.frombuffer(_map_file(folder / "hashes"), "<u8")
         """A hash of each item's tokens, which decides whether it is held out."""
 
@@ -119,6 +130,20 @@ class TokenStore:
         """Return `[2, length]`: ids and labels."""
         return np.frombuffer(self._rows[index], "<i4").reshape(2, -1)
 
+    def images(self, index: int) -> list[PlacedImage]:
+        return _decode_images(self._images[index]) if self._images and index < len(self._images) else []
+
+    def is_current(self) -> bool:
+        """Tell whether the files that the transform has read, and all pictures, are as they were."""
+        return stamps_match(self.watched) and all(image.is_current for image in self._all_images())
+
+    def _all_images(self) -> Iterator[PlacedImage]:
+        for arrays in filter(None, (self._images, self._left_out)):
+            for index in range(len(arrays)):
+                yield from _decode_images(arrays[index])
+                if index % _ROWS_AT_ONCE == 0:
+                    arrays.release_pages()
+
     def lengths(self, indices: np.ndarray) -> np.ndarray:
         return self._rows.sizes(indices) // 8
 
@@ -131,8 +156,22 @@ class TokenStore:
 
     def release_pages(self) -> None:
         """Unmap the pages that have been read, which would count as this process's memory."""
-        self._rows.release_pages()
-        self._notes.release_pages()
+        for arrays in filter(None, (self._rows, self._notes, self._images)):
+            arrays.release_pages()
+
+
+def _encode_images(images: Sequence[PlacedImage]) -> bytes:
+    return json.dumps([image.to_json() for image in images]).encode() if images else b""
+
+
+def _decode_images(stored: bytes) -> list[PlacedImage]:
+    return list(map(PlacedImage.from_json, json.loads(stored))) if stored else []
+
+
+def truncate(row: np.ndarray, images: Sequence[PlacedImage], limit: int) -> tuple[np.ndarray, list[PlacedImage]]:
+    """Cut a row to at most `limit` tokens, but not through an image. Return it with the images that it keeps."""
+    limit = cut_before(images, limit)
+    return row[:, :limit], [image for image in images if image.stop <= limit]
 
 
 class TokenStoreWriter:
@@ -144,6 +183,8 @@ class TokenStoreWriter:
         self._folder, self._files, self._digest = folder, ExitStack(), hashlib.sha256()
         self._rows, self._notes, self._places = (_ByteArraysWriter(folder / name, self._files) for name in _ARRAYS)
         self._hashes = self._files.enter_context(_create_private(folder / "hashes"))
+        self._rows_with_entry = self._most_image_tokens = 0
+        self._largest: int | None = None
 
     def __enter__(self) -> "TokenStoreWriter":
         return self
@@ -154,19 +195,50 @@ class TokenStoreWriter:
             sizes = {file.name: file.stat().st_size for file in self._folder.iterdir()}
             stored = {"fingerprint": self._digest.hexdigest(), "summary": vars(self.summary), "sizes": sizes}
             with _create_private(self._folder / _SUMMARY) as file:
-                file.write(json.dumps(stored | {"watched": self.watched}).encode())
+                file.write(json.dumps(stored | {"watched": self.watched, "largest": self._largest}).encode())
 
-    def add(self, rows: list[np.ndarray], limit: int, place: str) -> None:
-        """Append one item's rows, truncated to `limit`."""
+    def add(self, rows: list[np.ndarray], limit: int, place: str, images: Sequence[Sequence[PlacedImage]] = ()) -> None:
+        """Append one item's rows, truncated to `limit`. `images` has those of each row, if any has some."""
         self._places.add(place.encode(errors="backslashreplace"))
-        self._hashes.write(hashlib.blake2b(rows[0][0].tobytes(), digest_size=8).digest())
-        for row in (row[:, :limit] for row in rows):
+        contents = "".join(image.ref.digest for own in images[:1] for image in own).encode()
+        self._hashes.write(hashlib.blake2b(rows[0][0].tobytes() + contents, digest_size=8).digest())
+        for whole, own in zip(rows, images or [()] * len(rows), strict=True):
+            row, kept = truncate(whole, own, limit)
+            self._add_images(kept)
+            self.leave_out(own[len(kept) :])
             length, data, targets = row.shape[1], row.tobytes(), int(np.count_nonzero(row[1, 1:] != NO_TARGET))
             self._rows.add(data)
             self._digest.update(length.to_bytes(4, "little") + data)  # checkpoints hold this digest
             self.summary.counts.update(rows=1, tokens=length, targets=targets, idle=not targets)
             self.summary.lengths[str(length)] += 1
 
-    def add_note(self, place: str, **content: Any) -> None:
-        self._notes.add(json.dumps({"place": place, **content}, default=str).encode())
+    def add_note(self, place: str, image_column: str | None = None, **content: Any) -> None:
+        stored = {"place": place, "image_column": image_column} if image_column else {"place": place}
+        self._notes.add(json.dumps(stored | content, default=str).encode())
         self._digest.update(json.dumps(content, default=str).encode())
+
+    def leave_out(self, images: Sequence[PlacedImage]) -> None:
+        """Note images that no row keeps, since smaller ones in their place might fit."""
+        if images:
+            self._left_out.add(_encode_images(images))
+
+    def _add_images(self, images: Sequence[PlacedImage]) -> None:
+        if not images:
+            return
+        index, tokens = self.summary.counts["rows"], count_tokens(images)
+        for _ in range(self._rows_with_entry, index):
+            self._images.add(b"")
+        self._images.add(_encode_images(images))
+        self._rows_with_entry = index + 1
+        if tokens > self._most_image_tokens:
+            self._largest, self._most_image_tokens = index, tokens
+        self._digest.update("".join(image.ref.digest for image in images).encode())
+        self.summary.counts.update({"images": len(images), "image tokens": tokens})
+
+    @cached_property
+    def _images(self) -> _ByteArraysWriter:
+        return _ByteArraysWriter(self._folder / _IMAGES, self._files)
+
+    @cached_property
+    def _left_out(self) -> _ByteArraysWriter:
+        return _ByteArraysWriter(self._folder / _LEFT_OUT, self._files)

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -14,9 +14,12 @@ import numpy as np
 from tokenizers.models import BPE
 
 from plait.data.batch import NO_TARGET
+from plait.data.chats.messages import IMAGE_MARK
 from plait.data.chats.template import ChatTemplate
 from plait.data.chats.transcript import Span, TranscriptRenderer
-from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds
+from plait.data.images.processor import Processor
+from plait.data.images.tokens import Expansion, PlacedImage, count_tokens, typed_placeholder
+from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds, images_of
 from plait.errors import Refusal, Undecided
 
 WINDOW, OVERLAP = 2**17, 2**11
@@ -30,7 +33,8 @@ class TokenizedRecord(NamedTuple):
     row: np.ndarray
     """The ids and the labels, as `[2, length]`."""
     text: str
-    """A prompt's text as the model is given it, and "" for other records."""
+    """A prompt's text as the model is given it, with a placeholder for each image, and "" for other records."""
+    images: tuple[PlacedImage, ...] = ()
 
 
 class _RenderedRecord(NamedTuple):
@@ -40,6 +44,7 @@ class _RenderedRecord(NamedTuple):
     spans: Sequence[Span] = ()
     stops: Sequence[tuple[int, str]] = ()
     add_special_tokens: bool = False
+    expansion: Expansion | None = None
 
 
 class Encoding(NamedTuple):
@@ -61,6 +66,9 @@ class RecordTokenizer:
     """Whether a completion without a stop token gets an EOS. A reward model's rows don't, as in transformers."""
     date: str | None = None
     """The day that a chat template takes for today."""
+    processor: Processor | None = None
+    """It is set in a run that has images."""
+    image_token: int | None = None
     counts: Counter[str] = field(default_factory=Counter)
     """How many records deserve each kind of warning."""
 
@@ -74,17 +82,28 @@ class RecordTokenizer:
             add_special_tokens: self._encode(texts, add_special_tokens) for add_special_tokens in (False, True)
         }
         for (place, record), text in zip(records, texts, strict=True):
+            images: tuple[PlacedImage, ...] = ()
             with _prefix_errors(place):
                 if text is None:
                     assert isinstance(record, TokenIds)
                     row = np.array([record.input_ids, record.labels], dtype="<i4")
                 else:
-                    row = self._label(record, text, next(encodings[text.add_special_tokens]))
-                    self._check(row)
-            yield TokenizedRecord(row, text.text if text and _is_prompt(record) else "")
+                    row = self._label(record, text, encoding := next(encodings[text.add_special_tokens]))
+                    if text.expansion:
+                        images = text.expansion.locate(_text_offsets(encoding), row[0] == self.image_token)
+                        row[1, np.r_[tuple(slice(image.start, image.stop) for image in images)]] = NO_TARGET
+                    self._check(row, bool(images))
+                if self.image_token is not None and np.sum(row[0] == self.image_token) != count_tokens(images):
+                    self.counts["placeholder"] += 1
+                    if self.processor:
+                        raise Refusal(typed_placeholder(self.tokenizer.convert_ids_to_tokens(self.image_token)))
+            shown = text and _is_prompt(record) and (text.expansion.short_text if text.expansion else text.text)
+            yield TokenizedRecord(row, shown or "", images)
 
     def _render(self, record: PromptCompletion | Document | Chat) -> _RenderedRecord:
         _check_tokenizer(self.tokenizer, needs_eos=not _is_prompt(record))
+        if not isinstance(record, Document) and record.images:
+            record = self._with_placeholders(record)
         if isinstance(record, Document):
             text = _RenderedRecord(
                 (record.left_context or "") + record.text,
@@ -99,13 +118,33 @@ class RecordTokenizer:
             text = _RenderedRecord(
                 *self._renderer.render(record.messages, record.target_turns, record.options, record.ignored)
             )
+            if self.processor and self.processor.adds_special_tokens:  # a tokenizer's `apply_chat_template` never does
+                text = text._replace(add_special_tokens=self._needs_bos(text.text))
         else:
             text = _RenderedRecord("")
         try:
             text.text.encode()
         except UnicodeEncodeError:
             raise Refusal("the text isn't valid UTF-8, or has half of a character. Save it in UTF-8.") from None
-        return text
+        return self._expand(text, record) if images_of(record) else text
+
+    def _with_placeholders(self, record: PromptCompletion | Chat) -> PromptCompletion | Chat:
+        """A chat's are written by its template."""
+        assert self.processor
+        texts = str(record.messages) if isinstance(record, Chat) else record.prompt + (record.completion or "")
+        if self.processor.placeholder in texts:
+            raise Refusal(typed_placeholder(self.processor.placeholder))
+        if isinstance(record, Chat):
+            return record
+        completion = record.completion and record.completion.replace(IMAGE_MARK, self._image_text)
+        return replace(record, prompt=record.prompt.replace(IMAGE_MARK, self._image_text), completion=completion)
+
+    def _expand(self, text: _RenderedRecord, record: Record) -> _RenderedRecord:
+        assert self.processor
+        expansion = Expansion(text.text, images_of(record), self.processor, self._image_text)
+        spans = [(expansion.moved(start), expansion.moved(end)) for start, end in text.spans]
+        stops = [(expansion.moved(end), token) for end, token in text.stops]
+        return _RenderedRecord(expansion.text, spans, stops, text.add_special_tokens, expansion)
 
     def _needs_bos(self, text: str) -> bool:
         return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
@@ -158,8 +197,9 @@ class RecordTokenizer:
         is_spaced = end_of_prompt > 1 and text[end_of_prompt - 1] == " " and not text[end_of_prompt - 2].isspace()
         return end_of_prompt - (is_spaced and self._has_leading_spaces)
 
-    def _check(self, row: np.ndarray) -> None:
-        if (largest := row.max(initial=0)) >= self.vocabulary:
+    def _check(self, row: np.ndarray, has_images: bool) -> None:
+        """An image token needs no row in the embeddings."""
+        if (largest := (row[row != self.image_token] if has_images else row).max(initial=0)) >= self.vocabulary:
             raise Refusal(
                 f"the tokenizer gives the id {largest}, but the model's token ids run from 0 to {self.vocabulary - 1}. "
                 f"Use the model's own tokenizer, or set model.config.vocab_size={largest + 1}."
@@ -180,8 +220,17 @@ class RecordTokenizer:
         return WindowedEncoder(self._backend)
 
     @cached_property
+    def _image_text(self) -> str:
+        assert self.processor
+        return self._template.image_text(self.processor.placeholder)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.date)
+
+    @cached_property
     def _renderer(self) -> TranscriptRenderer:
-        return TranscriptRenderer(ChatTemplate(self.tokenizer, self.date), template_only=not self.adds_eos)
+        return TranscriptRenderer(self._template, template_only=not self.adds_eos)
 
 
 def _without_targets(ids: Sequence[int]) -> np.ndarray:

@@ -8,7 +8,8 @@ from itertools import islice
 from typing import Any, Literal
 
 from plait.config.data_formats import COLUMN_NAMES
-from plait.data.columns import PREFERENCE, RowFields, normalize_name
+from plait.data.columns import PREFERENCE, Columns, RowFields, normalize_name
+from plait.data.images.pictures import ImageRef
 from plait.errors import Undecided, list_some
 
 _ColumnKind = Literal["prompt", "role", "weight", "label", "annotation", "metadata", "unknown"]
@@ -24,9 +25,10 @@ _LAST_WORDS: dict[_ColumnKind, str] = {
     "name status info note comment remark",
 }
 _KINDS = {word: kind for kind, words in _LAST_WORDS.items() for word in words.split()}
-_PROMPT_ROLES = ("system", "tools", "chat_template_kwargs", "history", "instruction", "input")
+_PROMPT_ROLES = ("system", "tools", "chat_template_kwargs", "history", "instruction", "input", "images")
 _MOST_WORDS_OF_METADATA, _LONGEST_NUMBER = 12, 40
 _WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]|[^\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]+")
+_IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 _ALPACA = "Below is an instruction that describes a task"
 
 
@@ -39,7 +41,12 @@ def lost_columns_error(fields: RowFields, names: Sequence[str]) -> Undecided:
     """Build the refusal and its remedies. `fields` is the first row that would lose one of `names`."""
     columns, remedy = fields.columns, "To use it, put it into the row with data.transform."
     role = next((role for role in ("instruction", "prompt", "text") if fields.has_read(role)), None)
-    if normalize_name(names[0]) in COLUMN_NAMES["completion"] and (
+    if _holds_images(fields.row.fields[names[0]]):
+        if "images" not in fields:
+            remedy = f"To give the model the images in `{names[0]}`, set {_setting('images', names[0])}."
+        else:
+            remedy = f"To use its images, add them to `{fields.names['images']}` with data.transform."
+    elif normalize_name(names[0]) in COLUMN_NAMES["completion"] and (
         reply := {"completion", "output"} & set(fields.schema)
     ):
         remedy = f"To learn `{names[0]}` as the reply, set {_setting(reply.pop(), names[0])}."
@@ -55,9 +62,13 @@ def lost_columns_error(fields: RowFields, names: Sequence[str]) -> Undecided:
         f"{fields.row.place}: {list_some([f'`{name[:40]}`' for name in names], 12)} would be left "
         "out, since the row is "
         f"read from {list_some([f'`{name}`' for name in fields.read], 12)}. {remedy}\n"
-        f"To train without {'them' if names[1:] else 'it'}, set {_setting('ignore', [*columns.ignored, *names])}",
+        f"To train without {'them' if names[1:] else 'it'}, set {ignore_setting(columns, names)}",
         {"ignore": list(names)},
     )
+
+
+def ignore_setting(columns: Columns, names: Sequence[str]) -> str:
+    return _setting("ignore", [*columns.ignored, *names])
 
 
 def _setting(role: str, names: str | Sequence[str]) -> str:
@@ -69,6 +80,8 @@ def _setting(role: str, names: str | Sequence[str]) -> str:
 def _is_lost(fields: RowFields, name: str) -> bool:
     value, kind, columns = fields.row.fields[name], _kind_of(name), fields.columns
     is_document = fields.schema == ("text",)
+    if any(isinstance(own, ImageRef) for own in _members(value)):
+        return True
     if fields.has_read("input_ids") or fields.has_read("prompt_ids"):  # text beside ids is what they were made from
         is_per_token = isinstance(value, list) and any(value) and len(value) == len(fields.ids("input_ids"))
         is_implied = normalize_name(name) == "special_tokens_mask" or (
@@ -96,6 +109,10 @@ def _is_lost(fields: RowFields, name: str) -> bool:
         return False
     is_to_translate = normalize_name(name) in ("source", "src") and "target" in map(normalize_name, fields.read)
     return kind == "label" or not ((is_metadata(name, value) and not is_to_translate) or _is_repeated(fields, name))
+
+
+def _holds_images(value: Any) -> bool:
+    return any(isinstance(own, ImageRef) or _IMAGE_FILE.search(str(own)) for own in _members(value))
 
 
 def is_metadata(name: str, value: Any) -> bool:

@@ -10,8 +10,11 @@ from plait.errors import Refusal, list_some
 
 log = logging.getLogger("plait")
 
+_SMALLER = ". data.image_processor can make images smaller"
 _WARNINGS = {
     "overlong": "longer than {lengths}, and {fate}, as at {places}",
+    "no_room": f"dropped, since a cut would leave no target beside the images{_SMALLER}",
+    "placeholder": "whose text has the model's image token, which no image fills",
     "empty": "whose completion is empty, so that the model learns to say nothing",
     "idle": "without a target, and so without effect",
     "equal": "with the same tokens on both sides, and so without effect",
@@ -30,7 +33,9 @@ def log_data_stats(name: str, stats: DataStats, reads: RowKind, lengths: LengthL
     if reads == "prompts":
         del counts["idle"]
     sizes = ", ".join(
-        format_count(counts[what], what) for what in ("pairs", "rows", "tokens", "targets") if counts[what]
+        format_count(counts[what], what)
+        for what in ("pairs", "rows", "tokens", "targets", "images", "image tokens")
+        if counts[what]
     )
     dropped = f" data.transform has dropped {counts['dropped']:,}." if counts["dropped"] else ""
     use_of_others = "For rewards" if reads == "prompts" else "Not trained on"
@@ -40,6 +45,7 @@ def log_data_stats(name: str, stats: DataStats, reads: RowKind, lengths: LengthL
     for what, warning in _WARNINGS.items():
         if count := counts[what]:
             text = warning.format(lengths=lengths, fate=fate, places="; ".join(stats.too_long))
+            text += _SMALLER * (what == "overlong" and counts["overlong_images"] > counts["no_room"])
             log.warning("%s: %s %s.", name, format_count(count, "rows"), text)
 
 
@@ -57,6 +63,7 @@ def check_usable(name: str, stats: DataStats, reads: RowKind, lengths: LengthLim
         left = "room" if reads == "prompts" else "target"
         remedy = "Raise it" if lengths.given else "Shorten them"
         cause = f"{counts['overlong']} are longer than {lengths}, which leaves no {left}. {remedy}"
+        cause += _SMALLER * bool(counts["overlong_images"])
     elif counts["chats"]:
         cause = "none has a target. A chat needs a message of the assistant"
     elif counts["rows"]:

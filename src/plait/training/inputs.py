@@ -3,33 +3,45 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import AddedToken
 
 from plait.config.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
 from plait.config.user_code import code_files, load_function
 from plait.data.cache import code_key, load_or_build, tokenizer_key
+from plait.data.chats.messages import IMAGE_MARK, make_message
 from plait.data.chats.template import DEFAULT_TEMPLATE, ChatTemplate, template_date
 from plait.data.columns import Columns, RowKind
-from plait.data.dataset import Dataset, DatasetPart
+from plait.data.dataset import Dataset, DatasetPart, Prompt, pad_left
 from plait.data.file_watcher import FileStamps, FileWatcher, string_literals
-from plait.data.prepare import LengthLimits, LengthSample, PrepareConfig, prepare
+from plait.data.images.columns import NeedsProcessor
+from plait.data.images.loading import ImageLoader
+from plait.data.images.pictures import ImageRef
+from plait.data.images.processor import Processor
+from plait.data.images.rows import IMAGE_INPUTS
+from plait.data.images.tokens import count_tokens
+from plait.data.prepare import LengthLimits, LengthSample, PrepareConfig, SourceChanged, prepare
 from plait.data.readers.files import SourceRow, row_too_large
 from plait.data.readers.source import Source
+from plait.data.records import Chat, PromptCompletion
 from plait.data.store import TokenStore, TokenStoreWriter
+from plait.data.tokenization import RecordTokenizer
+from plait.data.unused_columns import ignore_setting
 from plait.distributed.sync import run_on_all, run_with_heartbeat
-from plait.errors import Refusal
+from plait.errors import Refusal, Undecided
 from plait.limits import ROW_CHARACTERS
 from plait.models.config import edit_tokenizer, open_tokenizer, tokenizer_of_adapter
 from plait.models.positions import declared_positions, position_limit
 from plait.models.ref import ModelRef
 from plait.models.structure import count_parameters, get_hidden_size, output_size, vocabulary_size
 from plait.models.tiny import make_tiny_model
+from plait.models.vision import image_token_id
 from plait.models.wrappers import text_model
 from plait.training.data_stats import check_usable, log_data_stats, log_default_template
 from plait.training.sources import Use, sources_of
@@ -39,6 +51,9 @@ log = logging.getLogger("plait")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 _READ_ATTEMPTS = 2
+
+_NEEDS_PROCESSOR = "needs_processor"
+"""This count marks a store that ends at its source's first image, because it was made without the processor."""
 
 
 def make_model_ref(model: ModelSection) -> ModelRef:
@@ -84,7 +99,7 @@ class Inputs:
 
     def __init__(self, recipe: Recipe, is_strict: bool = True) -> None:
         """Without `is_strict`, data that has no targets is accepted, so that it can be previewed."""
-        self._data, self._is_strict, self._has_chats = recipe.data, is_strict, False
+        self._recipe, self._data, self._is_strict, self._has_chats = recipe, recipe.data, is_strict, False
         self.columns: dict[str, None] = {}
         """The columns of the rows that have been read, as an ordered set."""
         self.samples: list[LengthSample] = []
@@ -104,6 +119,7 @@ class Inputs:
         self.config = json.loads(model.config.to_json_string(use_diff=False))
         self._config_edits = _config_edits_for(recipe, self.tokenizer, model)
         self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))
+        self._image_token = image_token_id(model.config)
         self.hidden_size = get_hidden_size(model)
         self.parameters = count_parameters(model)
         limit = position_limit(model, make_tiny_model(model))
@@ -145,11 +161,61 @@ class Inputs:
         self.tokenizer.chat_template = self.tokenizer.chat_template or DEFAULT_TEMPLATE
         self.tokenizer_to_keep = self.tokenizer
 
+    @cached_property
+    def processor(self) -> Processor:
+        """The model's processor. A model that can't be given images is refused."""
+        text_model(self._model_ref.build_on_meta(), images=True)
+        lora, name = self._recipe.model.lora, self._recipe.tokenizer.name
+        return Processor.open(
+            self._model_ref, self.tokenizer, self._data.image_processor, lora.adapter if lora else None, name
+        )
+
+    def use_images(self) -> None:
+        """Notes that the data has images. All its rows are then tokenized as the model's processor would."""
+        if self.has_images:
+            return
+        section, template = self._recipe.tokenizer, self.processor.chat_template
+        if template and not section.chat_template:
+            self.tokenizer.chat_template = template
+            edit_tokenizer(self.tokenizer, (), None, None, section.template_kwargs)
+            self.date = template_date(self.tokenizer, self._data.date)
+        self.has_images = True
+        self._transform = _load_transform(self._data)  # it may have kept state
+        vars(self).pop("_tokenizer_key", None)
+
+    def largest_images(self) -> Mapping[str, Tensor] | None:
+        """Returns the image inputs of the known row with the most image tokens."""
+        images = max((sample.largest for sample in self.samples), key=count_tokens, default=())
+        return self.processor.inputs([image.ref.open() for image in images]) if images else None
+
+    def encode_prompts(self, prompts: Sequence[str], as_chat: bool, images: Sequence[ImageRef] = ()) -> dict[str, Any]:
+        """Returns a batch as that of a source of prompts, with the `images` before each prompt's text."""
+        if images:
+            self.use_images()
+        if as_chat:
+            self.use_chats()
+        refs, places = tuple(images), [f"Prompt {number}" for number in range(len(prompts))]
+        records = [
+            Chat([make_message("user", text)], None, images=refs) if as_chat else PromptCompletion(text, None, refs)
+            for text in (IMAGE_MARK * len(refs) + prompt for prompt in prompts)
+        ]
+        encode = RecordTokenizer(
+            self.tokenizer, self.vocabulary, True, self.date, self._processor_in_use, self._image_token
+        )
+        encoded = list(encode(list(zip(places, records, strict=True))))
+        return (
+            pad_left([own.row[0].tolist() for own in encoded])
+            | {"prompts": [Prompt(place, own.text, {}, None, refs) for place, own in zip(places, encoded, strict=True)]}
+            | ({IMAGE_INPUTS: [self._loader.row(refs, place) for place in places]} if refs else {})
+        )
+
     def rows(self, reads: RowKind, adds_eos: bool) -> tuple[Dataset, Dataset | None]:
         """Returns the rows to train on, and those to evaluate. All ranks call it."""
-        rows = self._read("train", reads, adds_eos)
-        held_out = None
-        if isinstance(share := self._data.eval, float):
+        share = self._data.eval
+        has_eval_sources = share and not isinstance(share, float)
+        stores = self._open_stores(["train", "eval"] if has_eval_sources else ["train"], reads, adds_eos)
+        rows, held_out = self._read("train", stores["train"], reads), None
+        if isinstance(share, float):
             rows, held_out = rows.split(share)
             if not len(held_out):
                 raise Refusal(f"data.eval={share} would leave no row to train on. Give more rows, or a file for it.")
@@ -160,7 +226,7 @@ class Inputs:
                 "An epoch draws %s rows from these sources.",
                 " and ".join(f"{count:,}" for count in rows.samples_per_epoch),
             )
-        return rows, self._read("eval", reads, adds_eos) if share and held_out is None else held_out
+        return rows, self._read("eval", stores["eval"], reads) if "eval" in stores else held_out
 
     def sample(self, reads: RowKind, adds_eos: bool) -> None:
         """Reads only as much of `data.train` as `samples` needs, and only from local files."""
@@ -170,24 +236,44 @@ class Inputs:
             if not Path(source.path).is_absolute():
                 raise Refusal(f"{source.key}={source.path} would have to be downloaded.")
             config = self._prepare_config(named, reads, adds_eos)
-            samples.append(LengthSample.from_source(source, config, self.tokenizer, self._transform))
+            try:
+                samples.append(
+                    LengthSample.from_source(source, config, self.tokenizer, self._transform, self._processor_in_use)
+                )
+            except NeedsProcessor as row:
+                self._check_takes_images(row, config.columns)
+                self.use_images()
+                self.sample(reads, adds_eos)
+                return
         self.samples = samples
         self.longest_row = 0 if all(sample.is_whole for sample in samples) else self.lengths.block_size
 
     def eval_rows(self, reads: RowKind, adds_eos: bool) -> Dataset:
-        is_held_out = isinstance(self._data.eval, float)
-        rows = self.rows(reads, adds_eos)[1] if is_held_out else self._read("eval", reads, adds_eos)
+        if not isinstance(self._data.eval, float):
+            return self._read("eval", self._open_stores(["eval"], reads, adds_eos)["eval"], reads)
+        rows = self.rows(reads, adds_eos)[1]
         assert rows is not None
         return rows
 
-    def _read(self, use: Use, reads: RowKind, adds_eos: bool) -> Dataset:
+    def _open_stores(self, uses: Sequence[Use], reads: RowKind, adds_eos: bool) -> dict[Use, list[TokenStore]]:
+        """One image in any source changes the template for all of them, so it begins again when it finds the first."""
+        stores: dict[Use, list[TokenStore]] = {use: [] for use in uses}
+        for use in uses:
+            for named, source in sources_of(self._data, use):
+                store = self._open_store(source, self._prepare_config(named, reads, adds_eos))
+                if store.summary.counts[_NEEDS_PROCESSOR]:
+                    run_with_heartbeat("data", self.use_images)
+                    return self._open_stores(uses, reads, adds_eos)
+                stores[use].append(store)
+        return stores
+
+    def _read(self, use: Use, stores: list[TokenStore], reads: RowKind) -> Dataset:
         parts, sources = [], sources_of(self._data, use)
-        for named, source in sources:
-            store = self._open_store(source, self._prepare_config(named, reads, adds_eos))
+        for (named, source), store in zip(sources, stores, strict=True):
             run_on_all("data", partial(check_usable, source.place, store.summary, reads, self.lengths, self._is_strict))
             log_data_stats(source.place if sources[1:] else source.key, store.summary, reads, self.lengths)
             parts.append(DatasetPart(store, named.weight if use == "train" else None))
-        rows = Dataset(parts, reads)
+        rows = Dataset(parts, reads, self._loader if self.has_images else None)
         summary = rows.summary
         if use == "train":
             self.samples = [LengthSample.from_store(part.store, 1 + (reads == "pairs")) for part in parts]
@@ -200,7 +286,7 @@ class Inputs:
 
     def _prepare_config(self, named: DataSource, reads: RowKind, adds_eos: bool) -> PrepareConfig:
         columns = Columns.from_settings(reads, named.columns, self._data.columns)
-        return PrepareConfig(columns, adds_eos, self.vocabulary, self.lengths, self.date)
+        return PrepareConfig(columns, adds_eos, self.vocabulary, self.lengths, self.date, self._image_token)
 
     def _open_store(self, source: Source, config: PrepareConfig) -> TokenStore:
         # Each machine's first rank goes ahead, so that the others find the store, and a download happens once.
@@ -210,10 +296,13 @@ class Inputs:
 
     def _load_or_build(self, source: Source, config: PrepareConfig) -> TokenStore:
         for _ in range(_READ_ATTEMPTS):
-            with source.tag_errors(), suppress(_SourceChanged):
+            with source.tag_errors(), suppress(SourceChanged):
                 fill = partial(self._tokenize, source, config, source.stamps())
                 transform = self._transform and self._transform.key
-                return load_or_build(source.name, (source.fingerprint(), config, self._tokenizer_key, transform), fill)
+                key: list[object] = [source.fingerprint(), config, self._tokenizer_key, transform]
+                if self.has_images:  # a copy of the rows in another folder has other pictures
+                    key += [self.processor.key, list(source.stamps())]
+                return load_or_build(source.name, key, fill)
             log.info("%s has changed while it was read.", source.place)
             self._transform = _load_transform(self._data)  # it may have kept state
         raise Refusal(f"{source.place} keeps changing while it is read. Wait until it is written, or train on a copy.")
@@ -221,10 +310,30 @@ class Inputs:
     def _tokenize(
         self, source: Source, config: PrepareConfig, stamps: FileStamps, writer: TokenStoreWriter, unfinished: Path
     ) -> None:
-        prepare(source, config, self.tokenizer, self._transform, writer, unfinished)
+        try:
+            prepare(source, config, self.tokenizer, self._transform, writer, unfinished, self._processor_in_use)
+        except NeedsProcessor as row:
+            self._check_takes_images(row, config.columns)
+            writer.summary.counts[_NEEDS_PROCESSOR] = 1  # it is cached, so that no later start looks for it again
         if source.stamps() != stamps:  # the key is that of other rows
-            raise _SourceChanged
+            raise SourceChanged
         writer.watched = self._transform.watch.stamps if self._transform else {}
+
+    def _check_takes_images(self, row: NeedsProcessor, columns: Columns) -> None:
+        place, column = row.args
+        try:
+            _ = self.processor
+        except Refusal as refusal:
+            remedy = f"To train without the images, set {ignore_setting(columns, [column])}"
+            raise Undecided(f"{place}: the row has an image. {refusal}\n{remedy}", {"ignore": [column]}) from None
+
+    @property
+    def _processor_in_use(self) -> Processor | None:
+        return self.processor if self.has_images else None
+
+    @cached_property
+    def _loader(self) -> ImageLoader:
+        return ImageLoader(self.processor)
 
     @cached_property
     def _tokenizer_key(self) -> str | None:
@@ -234,10 +343,6 @@ class Inputs:
     @cached_property
     def _transform(self) -> Transform | None:
         return _load_transform(self._data)
-
-
-class _SourceChanged(Refusal):
-    pass
 
 
 def _load_transform(data: DataSection) -> Transform | None:

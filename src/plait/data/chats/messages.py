@@ -1,8 +1,10 @@
 """Converts a column's messages to the form that chat templates take. Messages in that form stay as they are."""
 
+import re
+import secrets
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait.data.columns import RowFields
 from plait.data.readers.json_rows import parse_json
@@ -13,13 +15,43 @@ TOOL_ROLES = ("tool", "function", "ipython")
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")
 
+IMAGE_MARK = f"q{secrets.token_hex(6)}i"
+"""Stands for an image in a text, until the template or the processor writes its own. No row holds it."""
+IMAGE_PARTS = f"{IMAGE_MARK}_parts"
+"""The key under which a message that has just been read keeps an `ImagePart` for each of its marks."""
+
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "bing", "bard", "model", "ai", "function_call"), "assistant")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 _LOSS_FLAGS = ("weight", "loss", "loss_mask", "step_loss_mask", "trainable", "train", "training")
 _ON, _OFF = (1, "1", "true", "True"), (0, "0", "false", "False")
 _TEXT_PARTS, _THOUGHT_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "path", "url", "image_url", "bytes", "base64")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
+
+
+class ImagePart(NamedTuple):
+    value: Any = None
+    """The part's own image, or `None` if it takes one from the row's column."""
+    index: int | None = None
+
+
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _IMAGE_TYPES
+
+
+def has_images(message: Message) -> bool:
+    return isinstance(content := message.get("content"), str) and IMAGE_MARK in content
+
+
+def with_image_parts(message: Message) -> Message:
+    """Return a message whose content has images in the form that templates take: as a list of parts."""
+    if not has_images(message):
+        return message
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
+    parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts}
 
 
 def make_message(role: str, content: str) -> Message:
@@ -45,10 +77,17 @@ def read_messages(fields: RowFields, role: str) -> list[Message]:
         raise fields.error(role, 'must be a list of messages, such as [{"role": "user", "content": "Hi"}]')
     messages: list[Message] = []
     try:
-        messages.extend(map(_parse_message, given))
+        messages.extend(_parse_message(message) for each in given for message in _split_exchange(each))
     except ValueError as error:
         raise fields.error(role, f"has, as message {len(messages) + 1}, {error}") from None
     return messages
+
+
+def _split_exchange(given: Any) -> list[Any]:
+    """The Cauldron and its kin keep a question and its answer in one entry."""
+    if isinstance(given, dict) and {"user", "assistant"} <= given.keys() <= {"user", "assistant", "source"}:
+        return [make_message(role, given[role]) for role in ("user", "assistant")]
+    return [given]
 
 
 def _parse_message(given: Any) -> Message:
@@ -80,19 +119,35 @@ def _parse_content(message: Message) -> Message:
         thinks = role == "assistant" and not message.get(REASONING)
         thoughts = [part for part in content if thinks and part["type"] in _THOUGHT_PARTS]
         texts = [part for part in content if part not in thoughts]
-        own = {
+        own: Message = {
             "content": "".join(_part_text(part, role in TOOL_ROLES or part["type"] in _TEXT_PARTS) for part in texts)
         }
+        if images := [_parse_image(part) for part in texts if is_image_part(part)]:
+            own[IMAGE_PARTS] = images
         return own | ({REASONING: "".join(_part_text(part, True) for part in thoughts)} if thoughts else {})
     if not isinstance(content, str | None) and role not in TOOL_ROLES:
         raise ValueError(f"content of type {type(content).__name__}. It must be text")
     return {}
 
 
+def _parse_image(part: dict[str, Any]) -> ImagePart:
+    key = next((key for key in _IMAGE_KEYS if part.get(key)), None)
+    value = part[key] if key else None
+    if isinstance(value, dict) and "url" in value:  # as OpenAI's API has it
+        value = value["url"]
+    elif key == "base64" and not str(value).startswith("data:"):
+        value = f"data:image/*;base64,{value}"
+    return ImagePart(value, index if isinstance(index := part.get("index"), int) else None)
+
+
 def _part_text(part: dict[str, Any], is_text: bool) -> str:
+    if is_image_part(part):
+        return IMAGE_MARK
+    if media := re.search("audio|video", str(part["type"])):
+        raise ValueError(f"a part of type {part['type']!r}. plait doesn't train on {media[0]}")
     text = next((part[key] for key in ("text", *_THOUGHT_PARTS) if part.get(key) is not None), None)
     if not (is_text and isinstance(text, str)):
-        raise ValueError(f"a part of type {part['type']!r}. plait trains on text alone")
+        raise ValueError(f"a part of type {part['type']!r}. plait trains on text and images")
     if flags := [key for key, value in part.items() if is_loss_flag(str(key), value) and value in _OFF]:
         raise ValueError(f"a part with `{flags[0]}`. Only a whole message can be marked as no target")
     return text

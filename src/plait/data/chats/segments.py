@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
-from plait.data.chats.messages import REASONING, Message, common_prefix_length, make_message
+from plait.data.chats.messages import IMAGE_MARK, REASONING, Message, common_prefix_length, has_images, make_message
 from plait.data.chats.template import PLACEHOLDER, ChatTemplate, Options
 
 THINK = "think"  # stands for a thought in the content's `<think>` tags
@@ -67,6 +67,7 @@ class ChatSegmenter:
             return rendered
         texts: dict[TextRef, str] = {}
         _map_texts(messages, texts.setdefault)
+        texts = {ref: own.replace(IMAGE_MARK, "") for ref, own in texts.items()}
 
         def render_tagged(refs: list[TextRef]) -> str:
             numbers = dict(zip(refs, count()))
@@ -88,6 +89,8 @@ class ChatSegmenter:
     ) -> RenderedChat | None:
         """This fast path serves templates that only put each message's text between texts of their own."""
         if any(len(own) > 2 or type(own["content"]) is not str or "</think>" in own["content"] for own in messages):
+            return None
+        if any(map(has_images, messages)):
             return None
         gaps = self._skeleton(
             tuple(own["role"] for own in messages), json.dumps(options, default=str), add_generation_prompt
@@ -155,9 +158,12 @@ def _map_texts(messages: list[Message], edit: Callable[[TextRef, str], str]) -> 
 
 
 def _add_tags(text: str, number: int) -> str:
-    """Leave the spaces outside the tags, for the template to trim."""
-    core = text.strip()
-    start = len(text) - len(text.lstrip())
+    """Leave the spaces outside the tags, for the template to trim, and likewise the images, which it may move."""
+    pieces = text.split(IMAGE_MARK)
+    filled = [at for at, piece in enumerate(pieces) if piece.strip()] or [len(pieces) - 1]
+    inner = IMAGE_MARK.join(pieces[filled[0] : filled[-1] + 1])
+    core = inner.strip()
+    start = sum(len(piece + IMAGE_MARK) for piece in pieces[: filled[0]]) + len(inner) - len(inner.lstrip())
     return f"{text[:start]}{_PREFIX}{number}a{core}{_PREFIX}{number}b{text[start + len(core) :]}"
 
 

@@ -8,13 +8,16 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from plait.data.chats.messages import (
+    IMAGE_MARK,
     REASONING,
     REASONING_KEYS,
     TOOL_ROLES,
     Message,
     common_prefix_length,
+    has_images,
     is_loss_flag,
     make_message,
+    with_image_parts,
 )
 from plait.data.readers.json_rows import parse_json
 from plait.errors import Refusal, first_line
@@ -89,7 +92,7 @@ class MessageFormat:
             message[self._reasoning_key] = message.pop(REASONING)
         if "tool_calls" in message:
             return self._adapt_calls(message, *self._form_of_calls)
-        return message if message["role"] in TOOL_ROLES else self._to_parts(message)
+        return with_image_parts(message) if message["role"] in TOOL_ROLES else self._to_parts(message)
 
     def _adapt_calls(self, message: Message, no_content: str | None, as_text: bool) -> Message:
         calls = [_with_text_arguments(call) if as_text else call for call in message["tool_calls"]]
@@ -97,6 +100,8 @@ class MessageFormat:
         return self._to_parts(message) if message["content"] else message | {"content": no_content}
 
     def _to_parts(self, message: Message) -> Message:
+        if has_images(message):
+            return with_image_parts(message)
         return message | {"content": [{"type": "text", "text": message["content"]}]} if self._needs_parts else message
 
     @cached_property
@@ -285,6 +290,13 @@ class ChatTemplate:
     def generation_prompt(self, after_tool: bool, options: Options) -> str:
         """Return the text that follows a user's message or a tool's result when the model is to reply."""
         return self._prompt(after_tool, _cache_key(options))
+
+    def image_text(self, placeholder: str) -> str:
+        """Return an image's `placeholder` with the special tokens that the template puts around it."""
+        plain, text = (self.try_render([make_message("user", mark + PLACEHOLDER)], {}) for mark in ("", IMAGE_MARK))
+        marks = "|".join(re.escape(token) for token in self._added if token in text and token not in plain)
+        found = re.search(f"({marks})*{re.escape(placeholder)}({marks})*", text)
+        return found[0] if found else placeholder
 
     def _find_stops(self, settings: str) -> StopTokens:
         return StopTokens(

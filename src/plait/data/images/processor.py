@@ -42,6 +42,8 @@ class Processor:
         self._texts: dict[str, str] = {}
         self._expand_blanks = lru_cache(_REMEMBERED_SIZES)(self._process_blanks)
         self._is_by_picture = False
+        self.adds_special_tokens = True
+        """Whether it lets the tokenizer add a BOS to a chat that has none."""
         self._try_samples()
 
     @classmethod
@@ -124,6 +126,7 @@ class Processor:
                 f"The processor of {self._files.place}{options} can't take a picture of {sizes} pixels: "
                 f"{first_line(error)}"
             ) from error
+        self.adds_special_tokens = tokenizer.adds_special_tokens
         parts = tokenizer.text.split(_MARK)
         if len(parts) != len(images) + 2 or parts[0] or parts[-1] or output["input_ids"].tolist() != tokenizer.ids:
             raise self._unsupported("changes more of a row's text than the placeholders")
@@ -141,6 +144,7 @@ class _RecordingTokenizer:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self.text, self.ids = tokenizer, "", list[list[int]]()
+        self.adds_special_tokens = True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
@@ -148,6 +152,7 @@ class _RecordingTokenizer:
     def __call__(self, text: str | Sequence[str], *args: Any, **kwargs: Any) -> Any:
         encoded = self._tokenizer(text, *args, **kwargs)
         self.text, self.ids = "".join(text), np.atleast_2d(np.asarray(encoded["input_ids"])).tolist()
+        self.adds_special_tokens = kwargs.get("add_special_tokens", True)
         return encoded
 
 

@@ -230,6 +230,10 @@ class Batch(BaseBatch):
                 )
 
 
+def is_other_modality(key: str) -> bool:
+    return any(re.fullmatch(pattern, key) for pattern in _OTHER_MODALITIES.values())
+
+
 def _refuse_unsupported(given: Mapping[str, Any], limits: InputLimits) -> None:
     if not limits.images and (keys := sorted({IMAGE_INPUTS, "pixel_values"} & given.keys())):
         entries = given[keys[0]]

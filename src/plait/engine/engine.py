@@ -164,7 +164,7 @@ class Engine:
             self._model, self._mesh, self._runner, self._optimizer, self._export_metadata, self._base, self._untrained
         )
         probe = partial(probe_decoding, source.hf_model, self.plan, self.layout, resolved.probe)
-        decoding = cache(lambda: run_on_rank0("generate", probe))
+        decoding = cache(lambda has_images: run_on_rank0("generate", partial(probe, has_images)))
         self._generator = Generator(self._model, self._mesh, self.layout, self._runner, source.hf_model, decoding)
 
     @property
@@ -219,11 +219,10 @@ class Engine:
     ) -> Any:
         """Return each prompt with the tokens that stock `generate` gives it alone. `options` are that method's.
 
+        They include the images of a processor's output, or `image_inputs` with an entry for each prompt.
         Samples follow from the engine's seed and the number of the call, or else from `seed` alone.
         With `return_dict_in_generate` the result has `.sequences`, and `.lengths`, which counts their new tokens.
         """
-        if (types := options.pop("token_type_ids", None)) is not None and torch.as_tensor(types).any():
-            raise Refusal("generate doesn't give token_type_ids to the model. Leave them out.")
         given = {"input_ids": input_ids, "attention_mask": attention_mask}
         generated = self._generator.generate(given, options, local, seed)
         return generated if return_dict_in_generate else generated.sequences

@@ -1,8 +1,8 @@
 """One rank's part in the prefill and decode passes of generation, with the KV caches of its stages."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,20 +10,22 @@ import numpy as np
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
-from plait.data.packing import MicroBatch
+from plait.data.packing import ImageRow, MicroBatch
 from plait.kernels.attention import VARLEN_ATTENTION, assume_padding
 from plait.kernels.uploads import Indices, upload, upload_attributes, upload_batched
-from plait.models.vision import set_attention
+from plait.models.vision import get_vision, set_attention
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
 from plait.parallel.output import Output, TokenShard
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import Stage
+from plait.parallel.prompt_images import BatchImages, PromptImages
 
 
 class Prefill(NamedTuple):
-    """Start a new batch with these prompts."""
+    """Start a new batch with these prompts. By `numbers`, their indices in the call, each rank finds their images."""
 
     prompts: list[list[int]]
+    numbers: Sequence[int] = ()
 
 
 class Decode(NamedTuple):
@@ -78,11 +80,16 @@ class Decoder:
         self._partitions = root.tp_state.activations.batch_multiple
         self._arguments = inspect.signature(root.model.forward).parameters.keys()
         self._caches: dict[int, Any] = {}
+        vision = get_vision(root.model)
+        self._has_mrope = vision is not None and vision.has_mrope
 
-    def logits(self, step: GenerationStep) -> torch.Tensor | None:
-        """Run a step, and on the last stage return the logits of each row's next token."""
+    def logits(self, step: GenerationStep, images: Sequence[PromptImages | None] = ()) -> torch.Tensor | None:
+        """Run a step, and on the last stage return the logits of each row's next token.
+
+        `images` are those of a prefill's prompts.
+        """
         if isinstance(step, Prefill):
-            self._prefill(step.prompts)
+            self._prefill(step.prompts, images)
         else:
             self._decode(step)
         micro, found = self._micro_batch(), []
@@ -96,7 +103,9 @@ class Decoder:
             cache_kwargs = {"use_cache": True, cache: self._caches[stage.index]} if cache else None
             context = MicroBatchContext(micro, stage, read, received, cache_kwargs)
             context.shard = TokenShard(micro)  # a KV cache holds whole rows
-            with self._attention():
+            if self._images and self._has_mrope and self._cached and not stage.index:
+                context.sent_images = (micro.inputs["position_ids"],)  # later stages don't know the offsets
+            with self._attention(bool(micro.images)):
                 self._root(context)
             if context.to_send is not None:
                 self._transport.send(stage.index + 1, context.to_send)
@@ -106,18 +115,22 @@ class Decoder:
         return found[0] if found else None
 
     @contextmanager
-    def _attention(self) -> Iterator[None]:
+    def _attention(self, has_images: bool) -> Iterator[None]:
         is_varlen = self._config.varlen_prefill and not self._cached
         try:
             if is_varlen:
                 set_attention(self._root.model, VARLEN_ATTENTION)
-            with assume_padding(bool(self._padding.any())):
+            # A tower masks its own padding, with the same function.
+            with nullcontext() if has_images else assume_padding(bool(self._padding.any())):
                 yield
         finally:
             if is_varlen:
                 set_attention(self._root.model, self._config.attention)
 
-    def _prefill(self, prompts: list[list[int]]) -> None:
+    def _prefill(self, prompts: list[list[int]], images: Sequence[PromptImages | None]) -> None:
+        self._images = (
+            BatchImages(self._root.model, prompts, images, not self._stages[0].index) if any(images) else None
+        )
         self._slots = np.arange(len(prompts))
         """Each row's index in the batch dimension, which has padding rows too."""
         filled = prompts + prompts[:1] * (-len(prompts) % self._partitions)
@@ -137,6 +150,8 @@ class Decoder:
         )
         sources[self._slots], tokens[self._slots] = parents, step.tokens
         self._ids, self._padding = np.column_stack([self._ids[sources], tokens]), self._padding[sources]
+        if self._images:
+            self._images.reorder(sources)
         if self._ids.shape[1] - self._padding.min() - 1 == self._config.rotary_threshold:
             self._reset_caches()
         elif not np.array_equal(own := sources[self._local_slots()] % before, np.arange(before)):
@@ -168,9 +183,14 @@ class Decoder:
         inputs = {"input_ids": self._ids[:, self._cached :]}
         if self._config.pads:
             inputs["attention_mask"] = (positions >= 0).astype(np.int64)
-            inputs |= (
-                {"position_ids": positions[:, self._cached :].clip(0)} if "position_ids" in self._arguments else {}
-            )
+        # Without positions, a model with multimodal RoPE would add the `rope_deltas` of its last call.
+        if self._has_mrope or (self._config.pads and "position_ids" in self._arguments):
+            offsets = self._images.offsets[:, None] if self._images and self._cached else 0
+            inputs["position_ids"] = (positions[:, self._cached :] + offsets).clip(0)
+        images: tuple[ImageRow, ...] = ()
+        if self._images and not self._cached:
+            with_images, images = self._images.whole_rows(self._ids, self._padding)
+            inputs |= with_images
         rows = len(self._slots)
         last = (self._slots + 1) * length - 1
         arrays = [*inputs.values(), last, np.arange(rows)]
@@ -188,4 +208,5 @@ class Decoder:
             predictors=Indices(none, last[:0]),
             targets=none,
             target_indices=none,
+            images=images,
         )

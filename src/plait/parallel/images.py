@@ -5,9 +5,11 @@ time. Later stages load no images: they are sent the positions, and the features
 rank that has only a shard of the ids gets only those tokens' features.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from plait import compat
+from plait.data.images.rows import RowImages
 from plait.data.packing import ImageRow, MicroBatch
 from plait.distributed.comm import alias
 from plait.errors import Refusal
@@ -35,6 +38,20 @@ class SentImages(NamedTuple):
     inputs: Inputs | None = None
     """They have no pixels, and only make the forward ask for the features."""
     features: Any = None
+
+
+@dataclass(eq=False)
+class SharedImages(RowImages):
+    """Images on which the tower runs once, in a call of their own, however many rows and passes have them."""
+
+    inputs: Mapping[str, Tensor]
+    features: Any = None
+
+    def load(self) -> Mapping[str, Tensor]:
+        return self.inputs
+
+    def identity(self) -> Any:
+        return dict(self.inputs)
 
 
 class ImageEncoder:
@@ -65,13 +82,15 @@ class ImageEncoder:
             if not micro.images:
                 yield {}
                 return
-            loaded = [row.images.load() for row in micro.images]
+            rows = _sharing_images(micro.images)
+            loaded = [row.images.load() for row in rows]
             positions = self._positions(micro, shard, loaded) if self._vision.has_mrope else None
-            calls = self._group(micro.images, loaded, micro.targets.device)
+            calls = self._group(rows, loaded, micro.targets.device)
             send((positions,))
 
             def encode(get_features: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-                outputs = [_call_with(get_features, args, kwargs, calls[0][0], inputs) for inputs, _ in calls]
+                tower = partial(_call_with, get_features, args, kwargs, calls[0][0])
+                outputs = [_features_of(own[0].images, partial(tower, inputs)) for inputs, own in calls]
                 features = map_features(partial(_concatenate, [rows for _, rows in calls]), outputs)
                 if (own := shard.own_inputs_among(self._image_tokens(micro))) is not None:
                     features = map_features(partial(_select, own), [features])
@@ -104,23 +123,27 @@ class ImageEncoder:
         shapes = [{key: own.shape[1:] for key, own in inputs.items()} for inputs in loaded]
         for index, row in enumerate(rows):
             held = sum(rows[other].image_tokens for other in groups[-1]) if groups else 0
-            if groups and shapes[index] == shapes[index - 1] and held + row.image_tokens <= self._tokens_per_call:
+            fits = groups and shapes[index] == shapes[index - 1] and held + row.image_tokens <= self._tokens_per_call
+            if fits and not any(isinstance(own.images, SharedImages) for own in (rows[index - 1], row)):
                 groups[-1].append(index)
             else:
                 groups.append([index])
 
-        def joined(key: str, group: list[int]) -> Tensor:
-            parts = [loaded[index][key] for index in group]
+        @cache
+        def joined(*parts: Tensor) -> Tensor:
             values = torch.cat(parts) if parts[1:] else parts[0]
             return upload(values.to(self._dtype) if values.is_floating_point() else values, device)
 
-        return [({key: joined(key, own) for key in loaded[own[0]]}, [rows[index] for index in own]) for own in groups]
+        def inputs_of(group: list[int]) -> Inputs:
+            return {key: joined(*(loaded[index][key] for index in group)) for key in loaded[group[0]]}
+
+        return [(inputs_of(group), [rows[index] for index in group]) for group in groups]
 
     def _positions(self, micro: MicroBatch, shard: TokenShard, loaded: Sequence[Mapping[str, Tensor]]) -> Tensor:
         """The model would number a packed sequence as one row, and sync with the GPU for each image."""
         plain = torch.stack([torch.cat([*map(torch.arange, lengths)]) for lengths in micro.segment_lengths])
         by_row = [
-            mrope_positions(self._model, self._vision, torch.from_numpy(row.ids), _on_host(inputs))
+            mrope_positions(self._model, self._vision, torch.from_numpy(row.ids), on_host(inputs))
             for row, inputs in zip(micro.images, loaded, strict=True)
         ]
         positions = plain.flatten().repeat(len(by_row[0]), 1)
@@ -138,6 +161,22 @@ class ImageEncoder:
 def _require_grad(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
     """Backward must go as deep without an image as with one, or ranks would reach FSDP's collectives out of step."""
     return embeddings if embeddings.requires_grad else alias(embeddings.detach().requires_grad_())
+
+
+def _sharing_images(rows: Sequence[ImageRow]) -> list[ImageRow]:
+    """The two sides of a pair have the same images, as have the samples of a prompt."""
+    counts = Counter(id(row.images) for row in rows if not isinstance(row.images, SharedImages))
+    repeated = {id(row.images): row.images for row in rows if counts[id(row.images)] > 1}
+    shared = {key: SharedImages(images.load()) for key, images in repeated.items()}
+    return [replace(row, images=shared.get(id(row.images), row.images)) for row in rows]
+
+
+def _features_of(images: RowImages, run_tower: Callable[[], Any]) -> Any:
+    if not isinstance(images, SharedImages):
+        return run_tower()
+    if images.features is None:
+        images.features = map_features(lambda of_one: of_one[0], [run_tower()])
+    return images.features
 
 
 def _call_with(call: Callable[..., Any], args: Any, kwargs: Any, old: Inputs, new: Inputs) -> Any:
@@ -173,7 +212,7 @@ def _without_pixels(inputs: Inputs) -> Inputs:
     return {key: own[:0].clone() if key.startswith("pixel") else own for key, own in inputs.items()}
 
 
-def _on_host(inputs: Mapping[str, Tensor]) -> Inputs:
+def on_host(inputs: Mapping[str, Tensor]) -> Inputs:
     return {key: own.cpu() for key, own in inputs.items() if not key.startswith("pixel")}
 
 

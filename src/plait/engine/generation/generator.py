@@ -21,6 +21,12 @@ from plait.data.packing import TokenMicroBatcher
 from plait.distributed.memory import allocated, free_memory
 from plait.distributed.mesh import CONTEXT_AXES, Mesh
 from plait.distributed.sync import all_gather_call, run_on_all
+from plait.engine.generation.images import (
+    ImagesByPrompt,
+    images_of_prompts,
+    refuse_token_types_of_text,
+    take_model_inputs,
+)
 from plait.engine.generation.params import SamplingParams
 from plait.engine.generation.processors import BatchedProcessors, BatchedStopping, Request
 from plait.engine.generation.search import TokenSearch, search_for
@@ -33,6 +39,7 @@ from plait.parallel.decoder import DecodeConfig, Decoder, GenerationStep, Prefil
 from plait.parallel.model import CausalLMWithLoss
 from plait.parallel.parallelize import ParallelModel
 from plait.parallel.pipeline.p2p import GENERATION
+from plait.parallel.prompt_images import PromptImages
 from plait.phases import phase
 
 _MAX_ROWS = 512
@@ -107,7 +114,7 @@ class BatchScheduler:
         while self._waiting and (not requests or self._budget.fits([*requests, self._waiting[-1]])):
             requests.append(self._waiting.pop())
         self._search = self._start_search(requests) if requests else None
-        return Prefill([request.prompt for request in requests]) if requests else None
+        return Prefill([each.prompt for each in requests], [each.number for each in requests]) if requests else None
 
 
 @dataclass(frozen=True)
@@ -120,7 +127,8 @@ class Generator:
     runner: StepRunner
     hf_model: Any
     """The Hugging Face model, on the meta device."""
-    get_config: Callable[[], DecodeConfig]
+    get_config: Callable[[bool], DecodeConfig]
+    """Takes whether the call has images."""
 
     @phase("generation")
     def generate(
@@ -131,16 +139,16 @@ class Generator:
             raise Refusal("Only a language model can generate, and this engine has an nn.Sequential.")
 
         def propose() -> tuple[tuple[Batch, SamplingParams], Batch, list[int]]:
-            batch = Batch({**given, "options": {"seed": seed, **options}}, replace(batcher.limits, positions=None))
-            return (
-                (batch, SamplingParams(self.hf_model, options, batcher.limits.positions, mesh.device)),
-                batch,
-                [batch.size],
-            )
+            inputs, settings = take_model_inputs(options, batcher.limits)
+            limits = replace(batcher.limits, positions=None)
+            batch = Batch({**given, **inputs, "options": {"seed": seed, **settings}}, limits)
+            refuse_token_types_of_text(batch)
+            params = SamplingParams(self.hf_model, settings, batcher.limits.positions, mesh.device)
+            return (batch, params), batch, [batch.size, any(row.images for row in batch.rows)]
 
-        proposed, sizes = self.runner.begin_call("generate", local, propose)
-        batch, params = proposed
-        first = sum(size for (size,) in sizes[: mesh.data_rank]) if local else 0
+        (batch, params), counts = self.runner.begin_call("generate", local, propose)
+        first = sum(size for size, _ in counts[: mesh.data_rank]) if local else 0
+        images = images_of_prompts(batch, first) if any(has_images for _, has_images in counts) else None
         prompts: dict[int, list[int]] = {first + index: [] for index in range(batch.size)}
         prompts |= {first + row.index: batch.input_ids[row.index, row.columns].tolist() for row in batch.rows}
         run_on_all("generate", lambda: params.check_lengths(prompts))
@@ -156,11 +164,15 @@ class Generator:
             )
 
         requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.rank == self._sampler])
-        budget = KVBudget(_CACHED_MICRO_BATCHES * batcher.packing.budget, batcher.limits.positions, self.get_config())
+        config = self.get_config(images is not None)
+        for number in reversed(own):  # as the scheduler takes them
+            if images and number in images and not self.runner.p2p.rank:
+                images[number].images.prefetch()
+        budget = KVBudget(_CACHED_MICRO_BATCHES * batcher.packing.budget, batcher.limits.positions, config)
         processors, stopping = BatchedProcessors(params, mesh.device), BatchedStopping(params, mesh.device)
         scheduler = BatchScheduler(requests, budget, lambda together: search_for(together, processors, stopping))
         with seeds.keyed(*key, device=mesh.device):
-            self._decode(scheduler, budget.config)
+            self._decode(scheduler, config, images)
         found = all_gather_call("generate", lambda: scheduler.results)
         results = {number: sequences for own in found for number, sequences in own.items()}
         return _assemble(batch, [new for number in prompts for new in results[number]], params, given["input_ids"])
@@ -171,7 +183,8 @@ class Generator:
         shape = self.mesh.shape
         return shape.rank_of(self.mesh.coordinate.replace(pipeline=shape.pipeline - 1, tensor=0))
 
-    def _decode(self, scheduler: BatchScheduler, config: DecodeConfig) -> None:
+    def _decode(self, scheduler: BatchScheduler, config: DecodeConfig, images: ImagesByPrompt | None) -> None:
+        """`images` is `None` if no rank's prompts have any."""
         model, mesh, p2p = self.model, self.mesh, self.runner.p2p
         assert isinstance(model.root, CausalLMWithLoss)
         transport = StageTransport(
@@ -185,12 +198,19 @@ class Generator:
         logits, must_join = None, True
         with self._generation_mode(config, stays_gathered):
             while any(steps := all_gather_call("generate", partial(scheduler.next_step, logits))):
-                step = steps[self._sampler]
+                step, loaded = steps[self._sampler], []
+                if images is not None and any(isinstance(each, Prefill) for each in steps):
+                    # Outside the pass, a picture that can't be read is an error that all ranks share.
+                    loaded = run_on_all("generate", partial(self._load_images, step, images))
                 if step or must_join:
                     with self.runner.running(training=False):
-                        logits = decoder.logits(step or _DUMMY_STEP)
+                        logits = decoder.logits(step or _DUMMY_STEP, loaded)
                         p2p.finish()
                 must_join = not stays_gathered or self.layout.expert > 1
+
+    def _load_images(self, step: GenerationStep | None, images: ImagesByPrompt) -> list[PromptImages | None]:
+        found = [images.get(number) for number in step.numbers] if isinstance(step, Prefill) else []
+        return found if self.runner.p2p.rank else [own and own.loaded() for own in found]
 
     @contextmanager
     def _generation_mode(self, config: DecodeConfig, stays_gathered: bool) -> Iterator[None]:

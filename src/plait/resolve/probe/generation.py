@@ -2,22 +2,28 @@
 
 import inspect
 import logging
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from plait.config.layout import Layout
+from plait.data.images.rows import LoadedImages
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.fp64 import force_fp64
 from plait.models.positions import rotary_threshold
 from plait.models.tiny import ROTARY_THRESHOLD
-from plait.models.vision import set_attention
-from plait.parallel.decoder import Decode, DecodeConfig, Decoder, GenerationStep, Prefill, StageTransport
+from plait.models.tiny.images import ExampleRow, example_row
+from plait.models.vision import get_vision, set_attention
+from plait.parallel.decoder import Decode, DecodeConfig, Decoder, Prefill, StageTransport
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import StagePartition
+from plait.parallel.prompt_images import PromptImages
 from plait.plan.plan import Plan
 from plait.resolve.probe.cache import cached, note_trial_error
 from plait.resolve.probe.cache_key import cache_key
@@ -31,14 +37,18 @@ _CANDIDATES = (("sdpa", True), ("eager", True), ("eager", False))
 """The attention, and whether rows may be padded, from the fastest to the slowest."""
 _PARENTS = ([0, 1, 1, 2], [0, 2, 1, 3], [0, 1, 2, 3], [2, 3])
 """Rows branch, swap, stay and end, while the shorter ones grow past the tiny model's sliding windows."""
+_IMAGES = (([(2, 2), (1, 2)], 2), ([], 5), ([(2, 1)], 1))
+"""The images' sizes and the text around them, in prompts that share a batch."""
 
 
-def probe_decoding(model: Any, plan: Plan, layout: Layout, probe: ProbeResult) -> DecodeConfig:
-    """Return how to run `model` for generation, from the disk if an earlier run has found a way with a KV cache."""
-    key = cache_key(model, plan, layout, (_CANDIDATES, probe.execution))
-    config = cached(
-        key, [DecodeConfig], lambda: _try_candidates(model, plan, layout, probe), lambda found: bool(found.cache)
-    )
+def probe_decoding(model: Any, plan: Plan, layout: Layout, probe: ProbeResult, has_images: bool) -> DecodeConfig:
+    """Return how to run `model` for generation, from the disk if an earlier run has found a way with a KV cache.
+
+    Calls with images are probed apart, so that what they rule out doesn't slow calls without.
+    """
+    key = cache_key(model, plan, layout, (_CANDIDATES, probe.execution, has_images))
+    search = partial(_try_candidates, model, plan, layout, probe, has_images)
+    config = cached(key, [DecodeConfig], search, lambda found: bool(found.cache))
     if not config.cache:
         log.warning("No cache is known to give this model's numbers here, so it generates slowly, from whole rows.")
     elif not config.pads:
@@ -46,7 +56,7 @@ def probe_decoding(model: Any, plan: Plan, layout: Layout, probe: ProbeResult) -
     return config
 
 
-def _try_candidates(model: Any, plan: Plan, layout: Layout, probe: ProbeResult) -> DecodeConfig:
+def _try_candidates(model: Any, plan: Plan, layout: Layout, probe: ProbeResult, has_images: bool) -> DecodeConfig:
     arguments = inspect.signature(model.forward).parameters
     if (cache := next((name for name in _CACHE_ARGUMENTS if name in arguments), None)) is None:
         return DecodeConfig()
@@ -56,41 +66,70 @@ def _try_candidates(model: Any, plan: Plan, layout: Layout, probe: ProbeResult) 
         prefills = (True, False) if probe.execution.attention == VARLEN_ATTENTION else (False,)
         for (attention, pads), varlen_prefill in product(_CANDIDATES, prefills):
             config = DecodeConfig(attention, cache, pads, rotary_threshold(runner.tiny.config), varlen_prefill)
-            if _matches_reference(runner, probe, partition, config):
+            if _matches_reference(runner, probe, partition, config, has_images):
                 return replace(config, rotary_threshold=rotary_threshold(model.config))
     return DecodeConfig()
 
 
 @torch.no_grad()
 def _matches_reference(
-    runner: ParityRunner, probe: ProbeResult, partition: StagePartition, config: DecodeConfig
+    runner: ParityRunner, probe: ProbeResult, partition: StagePartition, config: DecodeConfig, has_images: bool
 ) -> bool:
-    def tokens(count: int) -> list[int]:
-        return torch.randint(3, 90, (count,)).tolist()
-
     in_transit: dict[int, FlatTree] = {}
     root = runner.root(probe.execution)
     decoder = Decoder(
         root, partition.stages, StageTransport(in_transit.__setitem__, in_transit.pop), config, torch.device("cpu")
     )
-    steps: list[GenerationStep] = [Prefill([tokens(length if config.pads else 4) for length in (9, 4, 2)])]
-    steps += [Decode(parents, tokens(len(parents))) for parents in _PARENTS]
-    # Without padding transformers may skip the mask, which is another path.
-    steps += [Prefill([tokens(ROTARY_THRESHOLD - 1)]), *(Decode([0], tokens(1)) for _ in range(3))]
-    rows: list[list[int]] = []
-    for step in steps:
-        rows = (
-            step.prompts if isinstance(step, Prefill) else [[*rows[row], new] for row, new in zip(*step, strict=True)]
-        )
+
+    def matches(rows: list[ExampleRow], step: Prefill | Decode) -> bool:
         try:
             set_attention(runner.tiny, config.attention)
-            logits = decoder.logits(step)
+            logits = decoder.logits(step, [_images_of(*each) for each in enumerate(rows)])
         except Exception as error:  # a crash is as wrong as a difference
             note_trial_error(error)
             return False
         set_attention(runner.tiny, "eager")
         with force_fp64(runner.dtype):
-            expected = torch.stack([runner.tiny(torch.tensor([row]), use_cache=False).logits[0, -1] for row in rows])
-        if logits is None or not runner.is_close(logits, expected, expected.abs().max()):
+            by_row = [runner.tiny(**row.inputs(runner.dtype), use_cache=False).logits[0, -1] for row in rows]
+        expected = torch.stack(by_row)
+        return logits is not None and runner.is_close(logits, expected, expected.abs().max())
+
+    for rows, parents_by_step in _batches(runner.tiny, config.pads, has_images):
+        if not matches(rows, Prefill([row.ids.tolist() for row in rows])):
             return False
+        for parents in parents_by_step:
+            step = Decode(parents, _draw_tokens(len(parents)).tolist())
+            rows = [_extended(rows[parent], token) for parent, token in zip(*step, strict=True)]
+            if not matches(rows, step):
+                return False
     return True
+
+
+def _batches(tiny: Any, pads: bool, has_images: bool) -> Iterator[tuple[list[ExampleRow], Sequence[list[int]]]]:
+    """Yield prompts, and the parents of the rows in each of their decode steps."""
+    yield [_text_row(length if pads else 4) for length in (9, 4, 2)], _PARENTS
+    # Without padding transformers may skip the mask, which is another path.
+    yield [_text_row(ROTARY_THRESHOLD - 1)], [[0]] * 3
+    if has_images and (vision := get_vision(tiny)):
+        rows = [example_row(tiny, vision, sizes, text) if sizes else _text_row(text) for sizes, text in _IMAGES]
+        if pads:
+            yield rows, _PARENTS
+        yield [rows[0], _text_row(len(rows[0].ids))], [[0, 0, 1], [1, 2]]
+
+
+def _draw_tokens(count: int) -> torch.Tensor:
+    return torch.randint(3, 90, (count,))
+
+
+def _text_row(length: int) -> ExampleRow:
+    return ExampleRow(_draw_tokens(length), {}, {})
+
+
+def _extended(row: ExampleRow, token: int) -> ExampleRow:
+    types = {key: pad(own, (0, 1)) for key, own in row.token_types.items()}
+    return replace(row, ids=pad(row.ids, (0, 1), value=token), token_types=types)
+
+
+def _images_of(number: int, row: ExampleRow) -> PromptImages | None:
+    types = next((own[0].numpy() for own in row.token_types.values()), None)
+    return PromptImages(number, LoadedImages(row.images), types) if row.images else None

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
 from itertools import count
 from operator import iadd
 from typing import Any
@@ -36,6 +36,7 @@ class Prompt:
     """The messages, if the prompt is a chat."""
     images: tuple[ImageRef, ...] = ()
     """Its images in their order. The column that held them has their names."""
+    image_column: str | None = None
 
 
 def pad_left(prompts: Sequence[list[int]]) -> dict[str, Any]:
@@ -182,8 +183,9 @@ class Dataset:
     def _collate_images(self, items: list[int]) -> dict[str, Any]:
         if not self.loader:
             return {}
+        row = cache(self.loader.row)  # the tower runs once for the two sides of a pair if they have the same object
         entries = [
-            self.loader.row([image.ref for image in own], store.place(number)) if own else None
+            row(tuple(image.ref for image in own), store.place(number)) if own else None
             for item, (store, number) in zip(items, map(self._locate, items), strict=True)
             for own in self.images(item)
         ]
@@ -228,7 +230,7 @@ class Dataset:
 
 def _read_prompt(store: TokenStore, number: int, blank: dict[str, None]) -> Prompt:
     note, images = store.note(number), tuple(image.ref for image in store.images(number))
-    names = {column: [ref.name for ref in images]} if (column := note.pop("image_column", None)) else {}
+    names = {column: [ref.name for ref in images]} if (column := note.get("image_column")) else {}
     return Prompt(**note | {"columns": blank | note["columns"] | names}, images=images)
 
 

@@ -42,6 +42,7 @@ from plait.models.dora import dora_adapters, keeping_norms
 from plait.models.lora_layers import get_lora_adapter, get_trainable_tokens
 from plait.models.moe import selection_biases
 from plait.models.source import WeightLoader
+from plait.models.vision import placeholder_tokens
 from plait.parallel.cpu_offload import Offload
 from plait.plan.plan import Plan
 from plait.resolve.auto_layout import export_dtype, offload_headroom
@@ -301,6 +302,13 @@ def build_engine(config: EngineConfig, resolved: Resolved) -> Engine:
 def prefetch_images(engine: Engine, batch: Mapping[str, Any], has_function: bool) -> None:
     """Begin to load the images that this rank will need for a later call on `batch`, with or without a function."""
     engine._runner.prefetch(batch, local=False, has_function=has_function)
+
+
+def with_placeholders_suppressed(engine: Engine, suppressed: Sequence[int] | None) -> list[int]:
+    """Return a value for `suppress_tokens`: these, or else the model's own, and the placeholders of other media."""
+    model = engine._source.hf_model
+    own = model.generation_config.suppress_tokens if suppressed is None else suppressed
+    return [*(own or ()), *placeholder_tokens(model.config)]
 
 
 def left_out_of_optimizer(engine: Engine) -> list[str]:

@@ -81,6 +81,12 @@ def image_token_id(config: Any) -> int | None:
     return next((token for token in found if isinstance(token, int)), None)
 
 
+def placeholder_tokens(config: Any) -> list[int]:
+    """Return the tokens in whose place the model puts the features of an image, a video or a sound."""
+    keys = (f"{medium}_token_{suffix}" for medium in ("image", "video", "audio") for suffix in ("id", "index"))
+    return sorted({token for key in keys if isinstance(token := getattr(config, key, None), int)})
+
+
 def mrope_positions(model: Any, vision: Vision, ids: Tensor, images: Mapping[str, Tensor]) -> Tensor:
     """Return `[axes, length]` positions for one row's `ids`, as the model itself would number them."""
     rope_index = model.get_submodule(vision.encoder).get_rope_index

@@ -15,4 +15,6 @@ DEPTH = 100
 IMAGE_PIXELS = 2**26
 """The pixels of one picture: 8,192 by 8,192, or a 64-megapixel photo. Decoding takes up to 12 bytes for each."""
 IMAGE_BYTES = 256 * 2**20
-"""The size of a picture's file, and of all pictures that one row holds itself, on top of `ROW_CHARACTERS`."""
+"""The size of a picture's file."""
+ROW_IMAGE_BYTES = 64 * 2**20
+"""The size of the pictures that a row holds itself, as bytes or data URIs, on top of `ROW_CHARACTERS`."""

@@ -5,15 +5,16 @@ import re
 import stat
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from plait.data.file_watcher import stamp
-from plait.data.readers.embedded import digest_of
-from plait.data.readers.files import SourceRow
+from plait.data.images.spool import can_unpack, read_unpacked
+from plait.data.readers.embedded import digest_of, encoded_picture
+from plait.data.readers.files import DataFile, FileSpan, SourceRow
 from plait.errors import Refusal
 from plait.limits import IMAGE_BYTES
 
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 _FILE_URL = re.compile(r"file:(//(localhost)?)?", re.IGNORECASE)
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _LONGEST_NAME = 300
+_MADE_BY_TRANSFORM = (
+    "data.transform has returned a picture that isn't in the row, and the token cache keeps only where pictures lie. "
+    "Let it save the picture to a file, and return the path."
+)
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,18 @@ class ImageRef:
     """A picture that has been read once and found whole. Its refusals name the picture, but not the row."""
 
     name: str
-    """For messages: the path as the row gives it."""
+    """For messages: the path as the row gives it, or a picture's number among those that its row holds."""
     file: str
-    """The absolute path of the file that holds it."""
+    """The absolute path of the picture's file, or of the data file that holds it."""
     digest: str
     """Of the encoded picture. It is the same wherever the picture lies."""
     width: int
     height: int
+    span: FileSpan | None = None
+    """Where it lies in a data file that holds it as it is, or in base64."""
+    is_packed: bool = False
+    """Whether a data file holds it in any other way, so that it must be unpacked with its neighbours."""
+    row_group: int | None = None
 
     @classmethod
     def of_path(cls, path: str | os.PathLike[str], folder: Path = Path()) -> "ImageRef":
@@ -50,10 +60,11 @@ class ImageRef:
 
     @classmethod
     def from_json(cls, stored: list[Any]) -> "ImageRef":
-        return cls(*stored)
+        ref = cls(*stored)
+        return replace(ref, span=(ref.span[0], ref.span[1])) if ref.span else ref
 
     def to_json(self) -> list[Any]:
-        return list(astuple(self))
+        return list(vars(self).values())
 
     def size(self) -> tuple[int, int]:
         """Return the width and height of the upright picture."""
@@ -67,10 +78,17 @@ class ImageRef:
         """Return the picture upright and in RGB. Any thread or process may call this."""
         from plait.data.images.decoding import decode
 
-        encoded = _read_file(self.name, self.file)
-        if digest_of(encoded) != self.digest:
+        if digest_of(encoded := self._read()) != self.digest:
             raise Refusal(f"the image {self.name} has changed since the rows were read. Start again to read them anew.")
         return decode(encoded, self.name)
+
+    def _read(self) -> bytes:
+        if self.is_packed:
+            return read_unpacked(Path(self.file), self.row_group, self.digest)
+        if not self.span:
+            return _read_file(self.name, self.file)
+        with DataFile(Path(self.file), self.file).open_binary() as raw:
+            return encoded_picture(os.pread(raw.fileno(), self.span[1], self.span[0])) or b""
 
 
 def image_ref(value: Any, row: SourceRow) -> ImageRef:
@@ -84,11 +102,38 @@ def image_ref(value: Any, row: SourceRow) -> ImageRef:
 def _make_ref(value: Any, row: SourceRow) -> ImageRef:
     if isinstance(value, ImageRef):
         return value
+    label = None
     if isinstance(value, Mapping):
+        label = value.get("path")
         value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), value)
+    if isinstance(value, bytes | str) and (encoded := encoded_picture(value)) is not None:
+        return _embedded_ref(encoded, label, row)
+    if isinstance(value, str) and value.startswith("data:"):
+        raise Refusal(
+            f"the image {value[:40]}... is no whole base64. Write it as data:image/png;base64,... with all its bytes."
+        )
+    if hasattr(value, "getbands"):  # one of Pillow's
+        raise Refusal(_MADE_BY_TRANSFORM)
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip()):
         return ImageRef.of_path(value, row.file.path.parent if row.file else Path())
     raise Refusal(f"{str(value)[:60]!r} is no image. Give a picture's path, its bytes, or a base64 data URI.")
+
+
+def _embedded_ref(encoded: bytes, label: Any, row: SourceRow) -> ImageRef:
+    from plait.data.images.decoding import measure
+
+    embedded, digest = row.embedded or {}, digest_of(encoded)
+    number = list(embedded).index(digest) + 1 if digest in embedded else 1
+    name = label[:_LONGEST_NAME] if label and isinstance(label, str) else f"#{number} in the row"
+    size = measure(encoded, name)
+    if digest not in embedded or not row.file:
+        raise Refusal(_MADE_BY_TRANSFORM)
+    if not (span := embedded[digest]) and not can_unpack(row.file):
+        raise Refusal(
+            f"the image {name} can't be read again from this table, which is compressed or spells its base64 with "
+            "escapes. Unpack the table, or save its rows as JSONL or Parquet."
+        )
+    return ImageRef(name, str(row.file.path), digest, *size, span, not span, row.row_group)
 
 
 def _find_file(given: str, folder: Path) -> str:

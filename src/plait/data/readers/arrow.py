@@ -1,38 +1,35 @@
 """Reads Parquet and Arrow files, and turns record batches into plain Python values."""
 
+import io
+import json
+import mmap
+import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from plait.data.readers.files import DataFile, SourceRow, row_too_large
+from plait.data.readers.files import DataFile, SourceRow, pictures_too_large, row_too_large
 from plait.data.readers.json_rows import parse_float, parse_json
 from plait.errors import Refusal, first_line
-from plait.limits import DEPTH, ROW_CHARACTERS
+from plait.limits import DEPTH, ROW_CHARACTERS, ROW_IMAGE_BYTES
 
-BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_ROWS_WITH_BYTES = 256, 8
 
 
-def read_arrow_file(file: DataFile, is_parquet: bool) -> Iterator[SourceRow]:
+def read_arrow_file(
+    file: DataFile, is_parquet: bool, row_group: int | None = None, rows_before: int = 0
+) -> Iterator[SourceRow]:
+    """Yield all rows, or those of one Parquet row group. They are numbered as if after `rows_before` others."""
     with file.open_binary() as raw:
         file.check_signature(raw)
-        size = file.path.stat().st_size
         try:
-            if is_parquet:
-                # Unbuffered, or buffered ahead, a whole row group is held in memory.
-                parquet = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
-                batches = parquet.iter_batches(_rows_per_batch(file, parquet.metadata), use_threads=False)
-                yield from read_batches(file.name, batches, parquet.metadata.num_rows, file)
-                return
-            if raw.peek(6).startswith(b"ARROW1"):
-                reader = pa.ipc.open_file(raw)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pa.ipc.open_stream(raw)
-            for row in read_batches(file.name, batches, 1):
-                yield SourceRow(row.place, row.fields, raw.tell() / size, file=file)
+            yield from _read_parquet(file, raw, row_group) if is_parquet else _read_ipc(file, raw, rows_before)
         except pa.ArrowException as error:
             raise Refusal(
                 f"{file.name}: this isn't a whole {'Parquet' if is_parquet else 'Arrow'} file ({first_line(error)}). "
@@ -40,20 +37,48 @@ def read_arrow_file(file: DataFile, is_parquet: bool) -> Iterator[SourceRow]:
             ) from None
 
 
-def _rows_per_batch(file: DataFile, metadata: Any) -> int:
+def _read_parquet(file: DataFile, raw: io.BufferedReader, only: int | None) -> Iterator[SourceRow]:
+    # Unbuffered, or buffered ahead, a whole row group is held in memory.
+    parquet = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+    metadata, schema = parquet.metadata, parquet.schema_arrow
+    size, media = _rows_per_batch(file, metadata, _has_bytes(schema)), _declared_media(schema)
+    ends = list(accumulate(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)))
+    if only is not None and only >= len(ends):  # the file has been written anew
+        return
+    batches = parquet.iter_batches(size, row_groups=None if only is None else [only], use_threads=False)
+    for number, fields in _read_batches(file.name, batches, ends[only - 1] if only else 0):
+        place, group = f"{file.name}, row {number}", bisect_left(ends, number)
+        yield SourceRow(place, fields, number / ends[-1], file=file, row_group=group, media=media)
+
+
+def _read_ipc(file: DataFile, raw: io.BufferedReader, rows_before: int) -> Iterator[SourceRow]:
+    open_reader = pa.ipc.open_file if raw.peek(6).startswith(b"ARROW1") else pa.ipc.open_stream
+    reader, size, pages = open_reader(source := raw), file.path.stat().st_size, None
+    if _has_bytes(reader.schema):  # a batch may hold a thousand pictures
+        pages = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
+        reader = open_reader(source := pa.BufferReader(pages))
+    batches = reader if open_reader is pa.ipc.open_stream else map(reader.get_batch, range(reader.num_record_batches))
+    media = _declared_media(reader.schema)
+    for number, fields in _read_batches(file.name, batches, rows_before):
+        if pages:
+            pages.madvise(mmap.MADV_DONTNEED)
+        yield SourceRow(f"{file.name}, row {number}", fields, source.tell() / size, file=file, media=media)
+
+
+def _rows_per_batch(file: DataFile, metadata: Any, has_bytes: bool) -> int:
     """Go by the sizes that the file declares, so that large rows are refused before they are decompressed."""
     largest, first = 1, 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         largest = max(largest, group.total_byte_size // max(1, group.num_rows))
-        if largest > 2 * ROW_CHARACTERS:
-            raise row_too_large(f"{file.name}, {'at or after row' if group.num_rows > 1 else 'row'} {first}")
+        if largest > 2 * ROW_CHARACTERS + has_bytes * ROW_IMAGE_BYTES:
+            place = f"{file.name}, {'at or after row' if group.num_rows > 1 else 'row'} {first}"
+            raise (pictures_too_large if has_bytes else row_too_large)(place)
         first += group.num_rows
-    return max(1, min(BATCH_ROWS, ROW_CHARACTERS // largest))
+    return max(1, min(_BATCH_ROWS_WITH_BYTES if has_bytes else _BATCH_ROWS, ROW_CHARACTERS // largest))
 
 
-def read_batches(name: str, batches: Iterable[Any], total: int, file: DataFile | None = None) -> Iterator[SourceRow]:
-    """Yield the rows of Arrow record batches. `total` is their number, for the progress."""
-    number = 0
+def _read_batches(name: str, batches: Iterable[Any], number: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the rows of Arrow record batches, each with its number. `number` is that of the row before them."""
     for whole in batches:
         if any(_depth(field.type) >= DEPTH for field in whole.schema):
             raise Refusal(f"{name}: its rows are nested more than {DEPTH} levels deep. Flatten them.")
@@ -61,13 +86,13 @@ def read_batches(name: str, batches: Iterable[Any], total: int, file: DataFile |
         float32_columns = [field.name for field in whole.schema if pa.types.is_float32(field.type)]
         if len(set(whole.schema.names)) < len(whole.schema.names):
             raise Refusal(f"{name}: several columns have the same name. Give each its own.")
-        step = max(1, min(BATCH_ROWS, ROW_CHARACTERS * len(whole) // max(1, whole.nbytes)))
+        most = _BATCH_ROWS_WITH_BYTES if _has_bytes(whole.schema) else _BATCH_ROWS
+        step = max(1, min(most, ROW_CHARACTERS * len(whole) // max(1, whole.nbytes)))
         for start in range(0, len(whole), step):
             batch = whole.slice(start, step)
             if batch.nbytes > ROW_CHARACTERS:
                 for index in range(len(batch)):
-                    if batch.slice(index, 1).nbytes > ROW_CHARACTERS:
-                        raise row_too_large(f"{name}, row {number + index + 1}")
+                    _check_size(f"{name}, row {number + index + 1}", batch.slice(index, 1))
             try:
                 rows = batch.to_pylist()
                 for fields in rows:
@@ -76,9 +101,42 @@ def read_batches(name: str, batches: Iterable[Any], total: int, file: DataFile |
             except (ValueError, OverflowError, RecursionError) as error:
                 span = f"rows {number + 1} to {number + len(batch)}"
                 raise Refusal(f"{name}, {span}: a value can't be read ({first_line(error)}). Mend it.") from None
-            for fields in rows:
-                number += 1
-                yield SourceRow(f"{name}, row {number}", fields, min(1.0, number / total), file=file)
+            yield from enumerate(rows, number + 1)
+            number += len(rows)
+
+
+def _check_size(place: str, row: Any) -> None:
+    pictures = sum(map(_picture_bytes, row.columns))
+    if row.nbytes - min(pictures, ROW_IMAGE_BYTES) > ROW_CHARACTERS:
+        raise (pictures_too_large if pictures else row_too_large)(place)
+
+
+def _picture_bytes(values: Any) -> int:
+    if pa.types.is_struct(values.type):
+        return sum(map(_picture_bytes, values.flatten()))
+    if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+        return _picture_bytes(values.flatten())
+    if values.type in (pa.string(), pa.large_string()):
+        return sum(len(text) for text in values.to_pylist() if text and text.startswith("data:"))
+    return values.nbytes if _is_binary(values.type) else 0
+
+
+def _is_binary(kind: Any) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def _has_bytes(fields: Iterable[Any]) -> bool:
+    kinds = (field.type for field in fields)
+    return any(_is_binary(kind) or _has_bytes(map(kind.field, range(kind.num_fields))) for kind in kinds)
+
+
+def _declared_media(schema: Any) -> dict[str, str]:
+    """Return the columns that hold an `Audio` or a `Video` feature of the datasets library, at any depth."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        found = {name: re.search(r'"_type": "(Audio|Video)"', json.dumps(own)) for name, own in features.items()}
+        return {name: kind[1].lower() for name, kind in found.items() if kind}
+    return {}
 
 
 def _depth(kind: Any) -> int:

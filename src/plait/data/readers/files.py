@@ -7,7 +7,7 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.errors import Refusal, first_line
-from plait.limits import ROW_CHARACTERS, ROW_VALUES
+from plait.limits import ROW_CHARACTERS, ROW_IMAGE_BYTES, ROW_VALUES
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -24,6 +24,9 @@ else:
 
 ColumnTest = Callable[[Sequence[str]], bool]
 """Tells whether training rows can be made from columns of these names."""
+
+FileSpan = tuple[int, int]
+"""An offset in a file and a length, in bytes."""
 
 # fsspec.open would take brackets in a path for a glob, and read only the first member of a zip archive.
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
@@ -65,6 +68,10 @@ class SourceRow:
     left_context: str | None = None  # in a later chunk of a plain text: the last word of the chunk before
     has_more: bool = False  # another chunk of the same plain text follows
     file: "DataFile | None" = None  # relative paths of images start at its folder
+    row_group: int | None = None  # in a Parquet file
+    media: Mapping[str, str] | None = None  # the columns that the file declares to be "audio" or "video"
+    # The digests of the pictures that the file holds for this row, each with its place if it lies there as it is.
+    embedded: Mapping[str, FileSpan | None] | None = None
 
 
 class RowTooLarge(Refusal):
@@ -75,6 +82,11 @@ def row_too_large(place: str, remedy: str = "") -> RowTooLarge:
     limit = f"{ROW_CHARACTERS // 2**20} MiB or {ROW_VALUES:,} values"
     remedy = remedy or "Split it into smaller rows, or save long documents as .txt files."
     return RowTooLarge(f"{place}: the row is larger than the limit of {limit}. {remedy}")
+
+
+def pictures_too_large(place: str) -> RowTooLarge:
+    remedy = f"Its pictures may add {ROW_IMAGE_BYTES // 2**20} MiB. Save larger ones as files, and give their paths."
+    return row_too_large(place, remedy)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from plait.data.readers.arrow import BATCH_ROWS, read_batches
-from plait.data.readers.files import SourceRow
-from plait.data.readers.listing import SplitRequest
+from plait.data.readers.arrow import read_arrow_file
+from plait.data.readers.embedded import with_embedded
+from plait.data.readers.files import DataFile, SourceRow
+from plait.data.readers.listing import PICTURE_NAME, SplitRequest
 from plait.errors import Refusal, first_line, list_some
 
 
@@ -22,13 +24,13 @@ def load_from_hub(place: str, name: str, config: str | None, revision: str | Non
         chosen = split.choose(place, [str(each) for each in builder.config.data_files or builder.info.splits])
     with _explain_errors(place, "Check the network and the disk, or download its files and name their folder."):
         builder.download_and_prepare()
-        return builder.as_dataset(split=chosen)
+        return builder.as_dataset(split=chosen, in_memory=False)
 
 
 def load_saved(place: str, folder: Path, split: SplitRequest) -> Any:
     """Load a folder that `save_to_disk` wrote."""
     with _explain_errors(place, "Save it again with save_to_disk."):
-        saved = datasets.load_from_disk(str(folder))
+        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
         return saved[split.choose(place, saved)] if isinstance(saved, dict) else saved
 
 
@@ -38,11 +40,17 @@ def paths_in_card(place: str, folder: Path, config: str | None, split: SplitRequ
         by_split = {
             str(name): paths for name, paths in _load_builder(place, str(folder), config).config.data_files.items()
         }
-        return [Path(path) for path in by_split[split.choose(place, by_split)]]
+        return [Path(path) for path in by_split[split.choose(place, by_split)] if not PICTURE_NAME.fullmatch(path)]
 
 
 def read_dataset(name: str, dataset: Any) -> Iterator[SourceRow]:
-    return read_batches(name, dataset.with_format("arrow").iter(BATCH_ROWS), len(dataset))
+    """Read the Arrow files behind a whole split. Through the library, every page that is read would stay mapped."""
+    number, total = 0, len(dataset)
+    for shard in dataset.cache_files:
+        file = DataFile(Path(shard["filename"]), name)
+        for row in with_embedded(file, read_arrow_file(file, is_parquet=False, rows_before=number), may_search=True):
+            number += 1
+            yield replace(row, progress=number / total)
 
 
 def _load_builder(place: str, path: str, config: str | None, revision: str | None = None) -> Any:

@@ -9,10 +9,21 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from plait.data.readers.files import ColumnTest, DataFile, RowTooLarge, SourceRow, TextStream, row_too_large
+from plait.data.readers.files import (
+    ColumnTest,
+    DataFile,
+    RowTooLarge,
+    SourceRow,
+    TextStream,
+    pictures_too_large,
+    row_too_large,
+)
 from plait.data.readers.listing import SplitRequest
 from plait.errors import Refusal, Undecided, list_some
-from plait.limits import DEPTH, ROW_CHARACTERS, ROW_VALUES
+from plait.limits import DEPTH, ROW_CHARACTERS, ROW_IMAGE_BYTES, ROW_VALUES
+
+BASE64_MARK = ";base64,"
+_BASE64_RUN = re.compile(rf"{BASE64_MARK}[\w+/=\\-]*", re.ASCII)
 
 _CHUNK = 2**18
 _LONGEST_TOKEN = 32  # an error this near the buffer's end may only mean that a number or an escape is cut off
@@ -33,6 +44,18 @@ def read_json(file: DataFile, is_usable: ColumnTest, split: SplitRequest) -> Ite
         while stream.peek():
             for place, item in stream.items():
                 yield stream.to_row(place, item)
+
+
+def read_json_values(file: DataFile) -> Iterator[Any]:
+    """Yield all that a file holds, in pieces no larger than its rows, without having to tell what the rows are."""
+    with file.open_text() as text:
+        stream = _JsonStream(text)
+        while start := stream.peek():
+            for _ in stream.members("}") if start == "{" else [None]:
+                if start == "{":
+                    stream.key()
+                    stream.peek()
+                yield from (item for _, item in stream.items())
 
 
 def _find_wrapper_keys(file: DataFile, is_usable: ColumnTest, split: SplitRequest) -> list[str] | None:
@@ -162,8 +185,10 @@ class _JsonStream:
             raise
         except ValueError:
             raise Refusal(f"{self.place}: a number has thousands of digits. Put it in quotes.") from None
-        if end - self._index > ROW_CHARACTERS:
-            raise row_too_large(self.place)
+        if (size := end - self._index) > ROW_CHARACTERS:
+            pictures = sum(run.end() - run.start() for run in _BASE64_RUN.finditer(self._buffer, self._index, end))
+            if size - min(pictures, ROW_IMAGE_BYTES) > ROW_CHARACTERS:
+                raise (pictures_too_large if pictures else row_too_large)(self.place)
         self._move_to(end)
         self._has_begun = True
         return value
@@ -175,10 +200,11 @@ class _JsonStream:
             if error.pos < len(self._buffer) - _LONGEST_TOKEN and not error.msg.startswith("Unterminated"):
                 raise
         # The value runs past the buffer. Measure it first, since decoding takes up to 20 times its size in memory.
-        scanner, chunks = ValueScanner(), [self._buffer[self._index :]]
+        scanner, chunks, has_pictures = ValueScanner(), [self._buffer[self._index :]], False
         while not scanner.ends_in(chunks[-1]) and chunks[-1] and scanner.values <= ROW_VALUES:
-            if sum(map(len, chunks)) > ROW_CHARACTERS:
-                raise row_too_large(self.place)
+            has_pictures = has_pictures or BASE64_MARK in "".join(chunks[-2:])
+            if sum(map(len, chunks)) > ROW_CHARACTERS + has_pictures * ROW_IMAGE_BYTES:
+                raise (pictures_too_large if has_pictures else row_too_large)(self.place)
             chunks.append(self._text.read(_CHUNK))
         if scanner.values > ROW_VALUES:
             raise row_too_large(self.place)

@@ -27,8 +27,11 @@ _JUNK = re.compile(
     r"|desktop\.ini|_success|(dataset_infos?|dataset_dict)\.json|.*(~|\.(bak|tmp|lock|crc|md5|sha256)))",
     re.IGNORECASE,
 )
+PICTURE_NAME = re.compile(
+    r".*\.(png|jpe?g|jfif|jp2|mpo|gif|webp|avif|hei[cf]|svg|bmp|tiff?|p[bgp]m|ico)", re.IGNORECASE
+)
 _NEVER_DATA = re.compile(
-    r".*\.(png|jpe?g|gif|webp|svg|bmp|tiff?|ico|wav|mp3|flac|ogg|mp4|py|pyc|sh|ipynb|ya?ml|toml|cfg|ini|log|cff|bib"
+    rf"{PICTURE_NAME.pattern}|.*\.(wav|mp3|flac|ogg|mp4|py|pyc|sh|ipynb|ya?ml|toml|cfg|ini|log|cff|bib"
     r"|jinja|idx|sha1|sha512|sig)|makefile|dockerfile|(md5|sha\d+)sums|authors|citation|version",
     re.IGNORECASE,
 )

@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from plait.config.data_formats import file_format
+from plait.config.data_formats import file_format, strip_compression
 from plait.data.file_watcher import FileStamps, stamp
+from plait.data.readers.embedded import with_embedded
 from plait.data.readers.files import ColumnTest, DataFile, SourceRow, read_plain_text
+from plait.data.readers.image_folder import is_image_metadata, name_image_columns, usable_with_images
 from plait.data.readers.json_rows import read_json
 from plait.data.readers.listing import FileSelector, SplitRequest, list_files
 from plait.data.readers.tables import read_table
@@ -92,7 +94,12 @@ class Source:
         sizes = [file.path.stat().st_size for file in files]
         done, total = 0, max(1, sum(sizes))
         for file, size in zip(files, sizes, strict=True):
-            rows = self._read_file(file, is_usable, numbered)
+            if is_image_metadata(file):
+                rows = name_image_columns(self._read_file(file, usable_with_images(is_usable), numbered))
+            else:
+                rows = self._read_file(file, is_usable, numbered)
+            is_packed = file_format(file.name) == "parquet" or strip_compression(name := file.name.lower()) != name
+            rows = with_embedded(file, rows, may_search=not is_packed)
             if len(files) > 1:
                 rows = (replace(row, progress=(done + row.progress * size) / total) for row in rows)
             yield from rows

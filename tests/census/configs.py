@@ -59,6 +59,7 @@ COMPLETIONS = {
     "diffusion_gemma": _text(num_experts=128, top_k_experts=8, moe_intermediate_size=704),
     "emu3": {"vocabulary_map": {"<image>": 151646, "<|extra_200|>": 151846}},
     "gemma4": {"vision_config": {}, "audio_config": {}},
+    "gemma4_unified": {"vision_config": {}},
     "glm46v": _GLM4V,
     "glm4_moe": {"head_dim": 128},
     "glm4v": _GLM4V,
@@ -66,8 +67,13 @@ COMPLETIONS = {
     "glmga": _GLM4V,
     "granite4_vision": {"downsample_rate": "4/8", "deepstack_layer_map": [[-1, 0]]},
     "hunyuan_vl": _text(head_dim=128, rope_parameters=_rope(mrope_section=[16] * 4)),
+    "janus": {"vision_config": {"projection_dim": 4096}},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "llama4": {"vision_config": {"hidden_size": 1408, "vision_output_dim": 4096}},
+    "ovis2": {"hidden_size": 4096},
     "perception_lm": {"vision_config": {"model_args": {"embed_dim": 1024}}},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
+    "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
     "qwen4_exp": _text(**_INDEXER),
     "qwen4_exp_text": _INDEXER,
@@ -106,6 +112,8 @@ def default_config(model_type):
     text = config.get_text_config(decoder=True)
     text.update({key: value for key, value in OPEN_SETTINGS.items() if vars(text).get(key, 0) is None})
     text.update({key: value for key, value in (REMEDIES | {"is_decoder": True}).items() if key in vars(text)})
+    if hasattr(tower := getattr(config, "vision_config", None), "out_hidden_size"):
+        tower.out_hidden_size = text.hidden_size
     return config
 
 

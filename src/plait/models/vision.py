@@ -38,6 +38,8 @@ class Vision:
     has_mrope: bool = False
     has_text_positions: bool = False
     """Whether multimodal RoPE's positions may follow a row of plain ones, from which masks find packed sequences."""
+    joins_rows: bool = True
+    """Whether the tower gives the same features if the images of several rows share a call."""
     attention: str = "eager"
     """The tower's `attn_implementation`."""
 
@@ -90,7 +92,8 @@ def placeholder_tokens(config: Any) -> list[int]:
 def mrope_positions(model: Any, vision: Vision, ids: Tensor, images: Mapping[str, Tensor]) -> Tensor:
     """Return `[axes, length]` positions for one row's `ids`, as the model itself would number them."""
     rope_index = model.get_submodule(vision.encoder).get_rope_index
-    known = {**images, "mm_token_type_ids": torch.as_tensor(ids == image_token_id(model.config)).int()[None]}
+    types = torch.as_tensor(ids == image_token_id(model.config)).int()[None]
+    known = {**images, "mm_token_type_ids": types, "attention_mask": torch.ones_like(types)}
     wanted = inspect.signature(rope_index).parameters
     positions: Tensor = rope_index(ids[None], **{key: known[key] for key in known if key in wanted})[0]
     return positions[:, 0].long()
@@ -105,13 +108,22 @@ Chunks = Tensor | Sequence[Tensor]
 def map_features(change: Callable[[Sequence[Chunks]], Chunks], outputs: Sequence[Any]) -> Any:
     """Make one output of several. `change` gets, from each, its features for the embeddings or for one deeper layer.
 
-    The tower's own hidden states are left out, since the language model doesn't read them.
+    The tower's own hidden states are left out, since the language model doesn't read them. Other features, such as
+    those of the tokens around an image, are the same for all images.
     """
     if not isinstance(first := outputs[0], Mapping):
         return change(outputs)
-    fields: dict[str, Any] = {"pooler_output": change([output["pooler_output"] for output in outputs])}
+
+    def of_level(by_output: Sequence[Any]) -> Any:
+        if isinstance(by_output[0], tuple) and isinstance(layer := by_output[0][0], int):
+            return layer, change([chunks for _, chunks in by_output])
+        return change(by_output)
+
+    fields = {key: first[key] for key in first if key.endswith("_features")}
+    if "pooler_output" in first:
+        fields["pooler_output"] = change([output["pooler_output"] for output in outputs])
     for key in (key for key in first if "deepstack" in key):
-        fields[key] = [change(level) for level in zip(*(output[key] for output in outputs), strict=True)]
+        fields[key] = [*map(of_level, zip(*(output[key] for output in outputs), strict=True))]
     return type(first)(**fields)
 
 

@@ -88,8 +88,11 @@ def text_model(model: Any, adapted: Collection[str] = (), images: bool | None = 
             drop_modules(text, unreached)
         return text
     if is_causal_lm(model):
+        no_images = _no_images(model, f"a tiny copy of it doesn't run ({next(iter(failures), 'on text')})")
         if images:
-            raise _no_images(model, f"a tiny copy of it doesn't run ({next(iter(failures), 'on text')})")
+            raise no_images
+        if images is None:
+            set_vision(model, str(no_images))
         return model  # its class vouches that it runs on text
     raise Refusal(
         f"{name} can't be trained on text alone: a tiny copy of it doesn't run as a causal language model "

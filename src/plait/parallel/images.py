@@ -56,7 +56,8 @@ class SharedImages(RowImages):
 
 class ImageEncoder:
     def __init__(self, model: Any, vision: Vision, dtype: torch.dtype, tokens_per_call: int = TOKENS_PER_CALL) -> None:
-        self._model, self._vision, self._dtype, self._tokens_per_call = model, vision, dtype, tokens_per_call
+        self._model, self._vision, self._dtype = model, vision, dtype
+        self._tokens_per_call = tokens_per_call if vision.joins_rows else 0
         self._token = image_token_id(model.config)
         trained = [name for name, own in model.named_parameters() if own.requires_grad and vision.contains(name)]
         self._trains, trains_tower = bool(trained), any(map(vision.in_tower, trained))

@@ -4,7 +4,7 @@ A batch has them as a processor returns them, for all rows together, or under `i
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plait.data.images.split import split_by_row
 from plait.errors import Refusal
 from plait.models.vision import get_vision, image_token_id
 
 IMAGE_INPUTS = "image_inputs"
-
-_BY_ROW = f"Or process each row alone, and pass the results as a list under `{IMAGE_INPUTS}`."
 
 
 class RowImages(ABC):
@@ -82,12 +81,15 @@ def images_by_row(
             f"The batch has `{keys.inputs[0]}` but no image token ({keys.token_id}). Give the processor texts that "
             "have a placeholder for each image, as its chat template writes them."
         )
-    pixels = together[keys.inputs[0]]
-    if pixels.ndim == 5 and "image_sizes" not in together and all(len(own) == size for own in together.values()):
-        used = {index for index, own in zip(indices, is_image, strict=True) if own.any()}
-        rows = [{key: own[index : index + 1] for key, own in together.items()} for index in range(size)]
-        return _of_whole_rows([LoadedImages(rows[i]) if i in used else None for i in range(size)], indices, is_image)
-    return _split(together, pixels, is_image)
+    if sum(map(np.any, is_image)) == 1:
+        return [LoadedImages(together) if own.any() else None for own in is_image]
+    if (by_row := split_by_row(together, is_image)) is None:
+        raise Refusal(
+            "The batch's images don't fit its rows' image tokens, or nothing tells which row each belongs to. Pass the "
+            "processor's output as it is, and cut no image's tokens off. Or process each row alone, and pass the "
+            f"results as a list under `{IMAGE_INPUTS}`."
+        )
+    return [LoadedImages(own) if own else None for own in by_row]
 
 
 def _listed(entries: Any, keys: ImageKeys, size: int) -> list[RowImages | None]:
@@ -115,54 +117,3 @@ def _of_whole_rows(
         has = "image tokens but no image" if rows[odd[0]] is None else "an image but no image token"
         raise Refusal(f"Row {odd[0]} of the batch has {has}. Take each row's tokens from the processor, and cut none.")
     return [rows[index] if own.any() else None for index, own in zip(indices, is_image, strict=True)]
-
-
-def _split(together: dict[str, Tensor], pixels: Tensor, is_image: Sequence[np.ndarray]) -> list[RowImages | None]:
-    """Each input has an entry for each image, or for each patch if there are grids."""
-    if sum(map(np.any, is_image)) == 1:
-        return [LoadedImages(together) if own.any() else None for own in is_image]
-    grids = together.get("image_grid_thw")
-    count = len(pixels if grids is None else grids)
-    patches = np.ones(count, int) if grids is None else grids.prod(-1).cpu().numpy()
-    ends = next(_ways_to_end(together, count, is_image), None)
-    if ends is None or any(len(own) not in (count, patches.sum()) for own in together.values()):
-        raise Refusal(
-            f"The batch's {count} images don't fit its rows' image tokens. Pass the processor's output as it is, and "
-            f"cut no image's tokens off. {_BY_ROW}"
-        )
-    patch_ends = np.cumsum([0, *patches])
-
-    def between(start: int, stop: int) -> RowImages:
-        by_patch = slice(patch_ends[start], patch_ends[stop])
-        return LoadedImages(
-            {key: own[start:stop] if len(own) == count else own[by_patch] for key, own in together.items()}
-        )
-
-    return [between(start, stop) if stop > start else None for start, stop in zip([0, *ends], ends, strict=False)]
-
-
-def _ways_to_end(together: dict[str, Tensor], count: int, is_image: Sequence[np.ndarray]) -> Iterator[list[int]]:
-    """Yield how many images come up to each sequence's end, by each rule that fits all sequences."""
-    tokens, areas = np.cumsum([own.sum() for own in is_image]), _areas(together)
-    if areas is not None:
-        yield from _in_proportion(areas, tokens)
-    runs = np.cumsum([np.count_nonzero(np.diff(own.astype(int), prepend=0) == 1) for own in is_image])
-    if runs[-1] == count:
-        yield runs.tolist()
-    if areas is None:
-        yield from _in_proportion(np.ones(count, int), tokens)
-
-
-def _areas(together: dict[str, Tensor]) -> np.ndarray | None:
-    for key in ("image_grid_thw", "image_sizes", "spatial_shapes"):
-        if key in together and together[key].ndim == 2:
-            return together[key].long().prod(-1).cpu().numpy()
-    if "image_position_ids" in together:
-        return (together["image_position_ids"] >= 0).all(-1).sum(-1).cpu().numpy()
-    return None
-
-
-def _in_proportion(areas: np.ndarray, token_ends: np.ndarray) -> Iterator[list[int]]:
-    ends, wanted = np.cumsum([0, *areas]) * token_ends[-1], token_ends * areas.sum()
-    if np.isin(wanted, ends).all() and not (ends % areas.sum()).any():
-        yield np.searchsorted(ends, wanted).tolist()

@@ -4,19 +4,24 @@ import copy
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from math import gcd
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from plait.models.tiny.depth import DEPTH_KEYS, LAST_LAYERS_KEYS, decoder_depth
-from plait.models.tiny.towers import TOWER_KEYS, TowerSize, shrink_tower
+from plait.models.tiny.towers import TOWER_KEYS, TowerSize, fit_wrapper_to_tower, shrink_tower
 
 VOCABULARY = 97
 POSITIONS = 48
 ROTARY_THRESHOLD = 16
 CHUNK = 8
 EXPERTS = 8
+_IMAGE_START, _IMAGE_END = 1, 2
+"""The tokens around an image. Like the image token, made-up text never has them."""
+IMAGE_START_KEYS = r"(image|vision)_start_token_id|visual_indicator_token_ids"
+IMAGE_END_KEYS = r"(image|vision)_end_token_id"
 _MAX_PARAMETERS = 40_000_000
 
 _WIDTH = (
@@ -87,9 +92,26 @@ def shrink_config(
             vars(config)[key] = _shrunken(key, value, divisor, sizes) if is_wrapper else value
         elif value is not text and (is_wrapper or re.fullmatch(TOWER_KEYS, key)):
             shrink_tower(value, towers, (width, _setting(text, "hidden_size")))
-    for key in {"image_token_id", "image_token_index"}.intersection(vars(config)):
-        vars(config)[key] = min(text.vocab_size, VOCABULARY) - 1  # made-up text never has it
+    if is_wrapper:
+        fit_wrapper_to_tower(config, model.config, towers, layers)
+    if {"image_token_id", "image_token_index"}.intersection(vars(config)):
+        _number_image_tokens(vars(config), min(text.vocab_size, VOCABULARY) - 1)
     return config
+
+
+def _number_image_tokens(settings: dict[str, Any], image: int) -> None:
+    """Keep an image's tokens apart from each other, and from those of sound and video."""
+    for key, value in settings.items():
+        if re.fullmatch(r"image_token_(id|index)", key):
+            settings[key] = image
+        elif re.fullmatch(IMAGE_START_KEYS, key) and isinstance(value, list | tuple):
+            settings[key] = type(value)(islice(cycle([_IMAGE_START, _IMAGE_END]), len(value)))
+        elif re.fullmatch(IMAGE_START_KEYS, key):
+            settings[key] = _IMAGE_START
+        elif re.fullmatch(IMAGE_END_KEYS, key):
+            settings[key] = _IMAGE_END
+        elif re.fullmatch(r"(audio|video)_(\w+_)?token_(id|index)", key) and value is not None:
+            settings[key] = 0
 
 
 def _state_rotary_sections(model: Any, text: Any) -> None:

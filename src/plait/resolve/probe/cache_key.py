@@ -25,6 +25,7 @@ from plait import compat, fast_paths
 from plait.config.layout import Layout
 from plait.kernels.recurrent.intercept import bypasses_dispatchers
 from plait.models.structure import tensors_with_names
+from plait.models.vision import Vision
 from plait.plan.edits import Replace
 from plait.plan.plan import Plan, edits
 
@@ -164,6 +165,8 @@ def _describe(value: Any, strict: bool = False) -> Any:
     if isinstance(value, dict):
         kept = (key for key in value if key not in _UNREAD_ATTRIBUTES)
         return sorted((repr(_describe(key, strict)), _describe(value[key], strict)) for key in kept)
+    if isinstance(value, Vision):
+        return _describe(asdict(value))
     if strict:
         if isinstance(value, transformers.PreTrainedConfig):
             return _config(value)

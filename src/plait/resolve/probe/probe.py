@@ -120,6 +120,9 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             if name := find_distant_mixer(runner, replaced):
                 raise CannotProbe(f"the plan's replacement of {name} works otherwise on long rows than on short ones")
             execution = _fastest_execution(runner)
+            # With images even the slowest way needs proof, since the tower's call is intercepted.
+            if get_vision(model) and execution == ExecutionConfig() and (fault := runner.fault(execution)):
+                raise NoImages(f"This model can't be given images: with them {fault}. Train it on text alone.")
             if has_balancing_loss(model) and not runner.matches(execution):
                 raise _balancing_refusal("this model doesn't let plait compute row by row")
             if adapters and adapters.stacks and execution.experts != GROUPED_EXPERTS:

@@ -94,6 +94,10 @@ def generate(
     prompts: Annotated[
         list[str] | None, typer.Option("--prompt", metavar="TEXT", help="A text to complete; repeat for more.")
     ] = None,
+    images: Annotated[
+        list[str] | None,
+        typer.Option("--image", metavar="PATH", help="A picture to put before each prompt; repeat for more."),
+    ] = None,
     as_chat: Annotated[bool, typer.Option("--chat", help="Take each prompt as a user's message.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each completion.")] = False,
 ) -> None:
@@ -103,8 +107,8 @@ def generate(
     """
     with _errors_as_exit_codes():
         recipe, _ = read_trained_recipe(*_split_arguments(arguments))
-        lines = start_generation(recipe, prompts or [], as_chat, set_up_logging)
-    separator = "\n" if as_chat else ""
+        lines = start_generation(recipe, prompts or [], as_chat, set_up_logging, images or [])
+    separator = "\n" if as_chat or images else ""
     texts = (printable(line["prompt"] + separator + line["text"]) + "\n" for line in lines)
     _print_on_rank0(list(map(json.dumps, lines) if as_json else texts))
 

@@ -12,6 +12,7 @@ from plait.config.recipe import ModelSection, Recipe
 from plait.config.validation import refuse_idle_settings
 from plait.config.values import parse_duration
 from plait.cpu.imports import paused_gc
+from plait.data.images.pictures import ImageRef
 from plait.distributed import environment
 from plait.distributed.interrupts import Stopped
 from plait.errors import Refusal, first_line
@@ -92,12 +93,16 @@ def start_evaluation(
 
 
 def start_generation(
-    recipe: Recipe, prompts: list[str], as_chat: bool, init_process: InitProcess = None
+    recipe: Recipe, prompts: list[str], as_chat: bool, init_process: InitProcess = None, images: Sequence[str] = ()
 ) -> list[dict[str, Any]]:
-    """Returns the prompt, the text and the tokens of each completion."""
+    """Returns the prompt, the text and the tokens of each completion. `images` go before every prompt."""
     if not prompts:
         raise Refusal("There is no prompt. Give one or more, as --prompt 'Once upon a time'.")
-    return _run_on_ranks(_generate, recipe, init_process, prompts, as_chat)
+    try:
+        refs = [ImageRef.of_path(path) for path in images]
+    except Refusal as refusal:
+        raise Refusal(f"--image: {refusal}") from None
+    return _run_on_ranks(_generate, recipe, init_process, prompts, as_chat, refs)
 
 
 def start_preparation(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
@@ -200,8 +205,8 @@ def _evaluate(recipe: Recipe, initial_model: ModelSection | None) -> dict[str, f
     return evaluate_recipe(recipe, initial_model)
 
 
-def _generate(recipe: Recipe, prompts: list[str], as_chat: bool) -> list[dict[str, Any]]:
+def _generate(recipe: Recipe, prompts: list[str], as_chat: bool, images: Sequence[ImageRef]) -> list[dict[str, Any]]:
     with paused_gc():
         from plait.training.generate import complete_prompts
 
-    return complete_prompts(recipe, prompts, as_chat)
+    return complete_prompts(recipe, prompts, as_chat, images)

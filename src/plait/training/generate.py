@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.config.recipe import Recipe
-from plait.data.chats.messages import make_message
-from plait.data.dataset import decode_completion, pad_left
-from plait.data.records import Chat, PromptCompletion
-from plait.data.tokenization import RecordTokenizer
+from plait.data.dataset import decode_completion
+from plait.data.images.pictures import ImageRef
 from plait.distributed.sync import run_on_all
 from plait.errors import Refusal
 from plait.models.classifier import is_classifier
@@ -18,13 +16,17 @@ from plait.training.run.export import newest_model
 from plait.training.setup import Setup
 
 
-def complete_prompts(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
+def complete_prompts(
+    recipe: Recipe, prompts: Sequence[str], as_chat: bool, images: Sequence[ImageRef]
+) -> list[dict[str, Any]]:
     """Returns the prompt, the text and the tokens of each completion. All ranks call it."""
     with newest_model(recipe) as newest:
-        return _complete(newest, prompts, as_chat)
+        return _complete(newest, prompts, as_chat, images)
 
 
-def _complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dict[str, Any]]:
+def _complete(
+    recipe: Recipe, prompts: Sequence[str], as_chat: bool, images: Sequence[ImageRef]
+) -> list[dict[str, Any]]:
     inputs = run_on_all("generate", lambda: Inputs(recipe))
     built_in = built_in_objectives().get(recipe.train.objective)  # generating shouldn't need a user's objective file
     traits = built_in.traits(recipe.objective_settings) if built_in else Traits()
@@ -32,23 +34,18 @@ def _complete(recipe: Recipe, prompts: Sequence[str], as_chat: bool) -> list[dic
         raise Refusal("This model is a classifier, which scores texts and can't generate. Use `plait eval`.")
     if (tokenizer := inputs.tokenizer) is None:
         raise Refusal(f"model.name={recipe.model.name} has no tokenizer files. Set tokenizer.name.")
-    if as_chat:
-        inputs.use_chats()
-    records = [
-        Chat([make_message("user", prompt)], None) if as_chat else PromptCompletion(prompt, None) for prompt in prompts
-    ]
-    encoded = list(
-        RecordTokenizer(tokenizer, inputs.vocabulary, date=recipe.data.date)(
-            [(f"Prompt {number}", each) for number, each in enumerate(records)]
-        )
-    )
-    ids = [each.row[0].tolist() for each in encoded]
-    engine = Setup(recipe, inputs, Traits(), trains=False).policy(freeze="*")
+    if images:
+        run_on_all("generate", inputs.use_images)
+        as_chat = as_chat or bool(tokenizer.chat_template)  # a model that has a template was shown images in chats
+    batch = inputs.encode_prompts(prompts, as_chat, images)
+    rows, width = batch.pop("prompts"), batch["input_ids"].shape[1]
+    ids = [own[mask.bool()].tolist() for own, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
+    engine = Setup(recipe, inputs, Traits(), trains=False).policy(freeze="*", train_vision=False)
     options = recipe.generate.model_dump() | {"tokenizer": tokenizer, "return_dict_in_generate": True}
-    generated = engine.generate(**pad_left(ids), **options)
-    lines, width, per_prompt = [], max(map(len, ids)), len(generated.lengths) // len(prompts)
+    generated = engine.generate(**batch, **options)
+    lines, per_prompt = [], len(generated.lengths) // len(prompts)
     for row, (sequence, length) in enumerate(zip(generated.sequences, generated.lengths, strict=True)):
         number, new = row // per_prompt, sequence[width : width + length].tolist()
-        text = decode_completion(tokenizer, encoded[number].text, ids[number], new)
+        text = decode_completion(tokenizer, rows[number].text, ids[number], new)
         lines.append({"prompt": prompts[number], "text": text, "tokens": new})
     return lines

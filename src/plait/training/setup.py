@@ -11,11 +11,13 @@ from plait.config.layout import Layout, format_layout
 from plait.config.recipe import ModelSection, Recipe, reward_sources
 from plait.config.user_code import attribute_errors, load_function
 from plait.config.values import is_code_reference
+from plait.data.chats.template import ChatTemplate
 from plait.distributed.sync import run_on_all, run_on_rank0
 from plait.engine.config import EngineConfig
 from plait.engine.engine import Engine, build_engine, left_out_of_optimizer
 from plait.engine.loss import ScoreFunction
 from plait.errors import Refusal, list_some
+from plait.models.ref import ModelRef
 from plait.plan.plan import replacements
 from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.context import NoContextParallel
@@ -28,6 +30,7 @@ from plait.training.param_groups import refuse_idle_patterns, trained_names
 from plait.training.rl.rewards import Rewards
 from plait.training.rl.rollouts import Rollouts
 from plait.training.state import StepState
+from plait.training.teachers import check_takes_same_images
 from plait.training.workload import make_workload
 
 log = logging.getLogger("plait")
@@ -77,6 +80,9 @@ class Setup:
     def frozen(self, name: str, **options: Any) -> Engine:
         """Builds another model, such as a teacher, on the policy's ranks and sharded like it."""
         self.other_models.append(name)
+        if self._inputs.has_images and "images" not in options:
+            teacher = ModelRef(name, options.get("revision"), options.get("trust_remote_code", False))
+            run_on_all("train", partial(check_takes_same_images, teacher, self._inputs, self._recipe.data))
         return self._build_frozen(ModelSection(name=name), options)
 
     def reference(self) -> Callable[[Mapping[str, Any], ScoreFunction], Any]:
@@ -92,7 +98,10 @@ class Setup:
         """Returns a function that completes and rewards prompts. `reward` is a function, or what `ppo.reward` takes."""
         policy, recipe, inputs = self._require_policy(), self._recipe, self._inputs
         trusts, date = recipe.model.trust_remote_code, recipe.data.date
-        rewards = run_on_all("train", lambda: Rewards(reward, inputs.columns, policy.device, trusts, date))
+        image_text = (
+            ChatTemplate(inputs.tokenizer).image_text(inputs.processor.placeholder) if inputs.has_images else None
+        )
+        rewards = run_on_all("train", lambda: Rewards(reward, inputs.columns, policy.device, trusts, date, image_text))
         if not callable(reward):
             self.other_models += [each.name for each in reward_sources(reward) if not is_code_reference(each.name)]
         return Rollouts(policy, rewards, inputs, recipe.generate.model_dump(), recipe.train.seed, self.step_state)

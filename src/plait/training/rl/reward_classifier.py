@@ -1,5 +1,7 @@
 """Uses a Hugging Face sequence classifier as a reward. Every rank holds all of it."""
 
+import logging
+from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -15,6 +17,7 @@ from plait.compat.experts import set_implementation
 from plait.data.chats.messages import make_message
 from plait.data.chats.template import ChatTemplate
 from plait.data.dataset import Prompt
+from plait.data.records import Chat, PromptCompletion
 from plait.errors import Refusal, first_line
 from plait.kernels.attention import disable_cudnn_sdpa
 from plait.kernels.experts import GROUPED_EXPERTS
@@ -29,7 +32,10 @@ from plait.models.positions import declared_positions
 from plait.models.quantization.qlora import require_bitsandbytes
 from plait.models.quantization.saved import SavedQuantization
 from plait.models.tiny import silence_transformers
+from plait.training.rl.classifier_images import ClassifierImages, make_record, takes_images, without_images
 from plait.training.run.folder import RunFolder
+
+log = logging.getLogger("plait")
 
 
 class ClassifierInput(NamedTuple):
@@ -38,12 +44,24 @@ class ClassifierInput(NamedTuple):
     """Whether the tokenizer should add its special tokens, such as a BOS. A template has written them already."""
 
 
+class InputWithImages(NamedTuple):
+    place: str
+    record: Chat | PromptCompletion
+
+
 class RewardClassifier:
     """Scores by the classifier's single output, or else by the probability of `label`. Batching changes no score."""
 
     def __init__(
-        self, name: str, label: str | None, device: torch.device, trust_remote_code: bool, date: str | None = None
+        self,
+        name: str,
+        label: str | None,
+        device: torch.device,
+        trust_remote_code: bool,
+        date: str | None = None,
+        image_text: str | None = None,
     ) -> None:
+        """In a run with images, `image_text` is what stands for one in a prompt's text."""
         is_adapter = has_file(name, ADAPTER_CONFIG, None)
         try:
             with silence_transformers():
@@ -65,9 +83,18 @@ class RewardClassifier:
         if not hasattr(model, SCORE):  # an encoder, such as RoBERTa, may keep some positions for itself
             self._max_length = min(self._max_length, tokenizer.model_max_length)
         self._label = _label_index(label, model.config.id2label, name)
+        self._image_text, self._images = image_text or "", None
+        if image_text and takes_images(model):
+            self._images = ClassifierImages(name, model, tokenizer, trust_remote_code, date)
+        elif image_text:
+            log.warning("The reward %s can't see images, so it scores the text without them.", name)
 
-    def text_of(self, prompt: Prompt, completion: str) -> ClassifierInput:
+    def text_of(self, prompt: Prompt, completion: str) -> ClassifierInput | InputWithImages:
         """Formats a prompt and its completion. A chat gets the classifier's template, not the policy's."""
+        if prompt.images and self._images:
+            return InputWithImages(prompt.place, make_record(prompt, completion, self._image_text))
+        if prompt.images:
+            prompt = without_images(prompt, self._image_text)
         if prompt.messages is None:
             text, bos = prompt.text + completion, self._tokenizer.bos_token
             return ClassifierInput(text, not (bos and text.startswith(bos)))
@@ -78,20 +105,38 @@ class RewardClassifier:
 
     @torch.no_grad()
     @disable_cudnn_sdpa()
-    def __call__(self, texts: list[ClassifierInput]) -> list[float]:
+    def __call__(self, inputs: Sequence[ClassifierInput | InputWithImages]) -> list[float]:
+        texts = [own for own in inputs if isinstance(own, ClassifierInput)]
+        of_texts = iter(self._score_texts(texts) if texts else ())
+        return [next(of_texts) if isinstance(own, ClassifierInput) else self._score_images(own) for own in inputs]
+
+    def _score_texts(self, texts: list[ClassifierInput]) -> list[float]:
         rows = [
             self._tokenizer.encode(
                 text, add_special_tokens=adds_special_tokens, truncation=True, max_length=self._max_length
             )
             for text, adds_special_tokens in texts
         ]
+        return self._scores(rows, {})
+
+    def _score_images(self, given: InputWithImages) -> float:
+        assert self._images
+        ids, images = self._images(*given)
+        if len(ids) > self._max_length:  # a cut would take the images first
+            raise Refusal(
+                f"{given.place}: with its images and its completion, the row has {len(ids)} tokens for the reward, "
+                f"which reads {self._max_length}. Lower generate.max_new_tokens or data.max_length."
+            )
+        return self._scores([ids], images)[0]
+
+    def _scores(self, rows: list[list[int]], images: dict[str, torch.Tensor]) -> list[float]:
         ends = {token for row in rows for token in row[-1:]}
         pad = next(token for token in count() if token not in ends) if self._pad is None else self._pad
         self._model.config.get_text_config().pad_token_id = pad
         ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, pad)
         mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
         device = self._model.device
-        logits = self._model(input_ids=ids.to(device), attention_mask=mask.long().to(device)).logits.double()
+        logits = self._model(input_ids=ids.to(device), attention_mask=mask.long().to(device), **images).logits.double()
         scores: list[float] = (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(1)[:, self._label]).tolist()
         return scores
 

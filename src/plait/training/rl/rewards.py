@@ -19,6 +19,7 @@ from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
 from plait.training.rl.reward_classifier import RewardClassifier
+from plait.training.rl.reward_pictures import IMAGES, with_pictures
 from plait.training.rl.timeout import call_with_timeout
 
 Scores = list[float | None]
@@ -59,15 +60,19 @@ class Rewards:
         device: torch.device,
         trust_remote_code: bool,
         date: str | None = None,
+        image_text: str | None = None,
     ) -> None:
-        """`given` is a function, or what `ppo.reward` takes. `columns` are those of the data."""
+        """`given` is a function, or what `ppo.reward` takes. `columns` are those of the data.
+
+        In a run with images, `image_text` is what stands for one in a prompt's text.
+        """
+        columns = list(dict.fromkeys([*columns, IMAGES])) if image_text else columns
 
         def open_reward(source: RewardSource) -> Callable[[Completions], Scores]:
             if is_code_reference(source.name):
                 return _RewardFunction(load_object("reward", source.name, "function"), source.name, columns)
-            return partial(
-                _classifier_scores, RewardClassifier(source.name, source.label, device, trust_remote_code, date)
-            )
+            classifier = RewardClassifier(source.name, source.label, device, trust_remote_code, date, image_text)
+            return partial(_classifier_scores, classifier)
 
         if callable(given):
             name = getattr(given, "__name__", type(given).__name__)
@@ -140,8 +145,9 @@ class _RewardFunction:
 
     def _scores(self, completions: Completions) -> Scores:
         rows = completions.rows
-        given = {key: [row.columns[key] for row in rows] for key in rows[0].columns}
-        given["prompts"] = [row.messages or row.text for row in rows]
+        columns, chats = zip(*map(with_pictures, rows), strict=True)
+        given = {key: [own[key] for own in columns] for key in columns[0]}
+        given["prompts"] = [messages or row.text for row, messages in zip(rows, chats, strict=True)]
         given["completions"] = [
             [make_message("assistant", text)] if row.messages else text
             for row, text in zip(rows, completions.texts, strict=True)

@@ -8,7 +8,8 @@ from transformers import MaxLengthCriteria
 from plait import seeds
 from plait.data.batch import NO_TARGET
 from plait.data.dataset import decode_completion
-from plait.engine.engine import Engine
+from plait.data.images.rows import IMAGE_INPUTS
+from plait.engine.engine import Engine, with_placeholders_suppressed
 from plait.errors import Refusal
 from plait.training.inputs import Inputs
 from plait.training.rl.rewards import Completions, Rewards
@@ -47,22 +48,27 @@ class Rollouts:
 
         self._options: dict[str, Any] = _SAMPLING_DEFAULTS | options
         self._options |= _FIXED | {"stopping_criteria": [MaxLengthCriteria(max_length)], "tokenizer": self._tokenizer}
+        if inputs.has_images:  # a row can't be trained on if it has a placeholder that no image fills
+            self._options["suppress_tokens"] = with_placeholders_suppressed(engine, options.get("suppress_tokens"))
         self.temperature = self._options["temperature"] or 1.0
         engine.generate([], seed=seed, **self._options)  # so that bad options are refused before the run begins
 
     def __call__(self, batch: dict[str, Any], per_prompt: int = 1, for_evaluation: bool = False) -> dict[str, Any]:
         """Returns a batch with `input_ids`, `attention_mask`, `labels`, `completion_mask`, and `rewards` in fp64.
 
-        A prompt's rows follow each other. An evaluation always draws the same noise, and leaves that of training alone.
+        If the prompts have `image_inputs`, so has the batch. A prompt's rows follow each other. An evaluation always
+        draws the same noise, and leaves that of training alone.
         """
         options: dict[str, Any] = self._options | {"num_return_sequences": per_prompt}
         step_state = self._step_state
         step_state.num_rollouts += not for_evaluation
+        images = {IMAGE_INPUTS: batch[IMAGE_INPUTS]} if IMAGE_INPUTS in batch else {}
         generated = self._engine.generate(
             batch["input_ids"],
             batch["attention_mask"],
             seed=self._seed if for_evaluation else seeds.derive(self._seed, step_state.step, step_state.num_rollouts),
             return_dict_in_generate=True,
+            **images,
             **options,
         )
         ids, prompt_mask = generated.sequences, batch["attention_mask"].bool().repeat_interleave(per_prompt, dim=0)
@@ -87,6 +93,7 @@ class Rollouts:
             shown = range(0, len(ids), -(-len(ids) // _SAMPLES_LOGGED))
             step_state.samples += [
                 {"prompt": completions.rows[row].text, "completion": completions.texts[row], "reward": rewards[row]}
+                | ({"images": [ref.name for ref in rows[row].images]} if rows[row].images else {})
                 for row in shown
             ]
         return {
@@ -95,4 +102,4 @@ class Rollouts:
             "labels": ids.masked_fill(~mask, NO_TARGET),
             "completion_mask": mask,
             "rewards": torch.tensor(rewards, dtype=torch.float64),
-        }
+        } | {key: [own for own in entries for _ in range(per_prompt)] for key, entries in images.items()}

@@ -17,7 +17,9 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
+from plait.data.columns import Columns
 from plait.data.images import spool
+from plait.data.images.columns import with_images, without_pictures
 from plait.data.images.pictures import ImageRef, image_ref
 from plait.data.readers import arrow, json_rows
 from plait.errors import Refusal
@@ -190,6 +192,23 @@ def test_an_image_folder_is_read(tmp_path, name):
     assert image_ref(row.fields["image"], row).size() == (32, 24)
     path.write_text(content[path.suffix].replace(".png", ".py"))
     assert fields(rows_at(tmp_path)) == [{"file_name": "cats/a.py", "text": "A"}]
+
+
+@pytest.mark.parametrize("kind", ["Audio", "Video"])
+def test_a_feature_of_audio_or_video_is_refused_by_name_unless_ignored(tmp_path, kind):
+    declared = {"info": {"features": {"clips": [{"_type": kind}], "text": {"_type": "Value", "dtype": "string"}}}}
+    table = pa.table({"clips": [[{"path": "a"}]], "text": ["a"]}, metadata={"huggingface": json.dumps(declared)})
+    pq.write_table(table, tmp_path / "a.parquet")
+    (row,) = rows_at(tmp_path / "a.parquet")
+    with pytest.raises(Refusal, match=f"row 1: `clips` holds {kind.lower()}.*data.columns.ignore=clips"):
+        with_images(Columns("examples").resolve(row), (), has_processor=False)
+    assert with_images(Columns("examples", ignored=("clips",)).resolve(row), (), has_processor=False) == ()
+
+
+def test_a_prompts_note_keeps_no_embedded_picture():
+    row = {"messages": json.dumps(make_rows(data_uri)[0]["messages"]), "mask": {"bytes": PNGS[0]}, "id": "data: 1"}
+    bare = json.dumps([{"role": "user", "content": [{"type": "image"}]}])
+    assert without_pictures(row) == {"messages": bare, "mask": {"bytes": None}, "id": "data: 1"}
 
 
 HOLDER = """

@@ -35,7 +35,7 @@ from plait.data.tokenization import RecordTokenizer
 from plait.data.unused_columns import ignore_setting
 from plait.distributed.sync import run_on_all, run_with_heartbeat
 from plait.errors import Refusal, Undecided
-from plait.limits import ROW_CHARACTERS
+from plait.limits import ROW_CHARACTERS, ROW_IMAGE_BYTES
 from plait.models.config import edit_tokenizer, open_tokenizer, tokenizer_of_adapter
 from plait.models.positions import declared_positions, position_limit
 from plait.models.ref import ModelRef
@@ -85,7 +85,8 @@ class Transform:
             )
         if fields is None:
             return None
-        if sum(len(value) for value in fields.values() if isinstance(value, str | list)) > ROW_CHARACTERS:
+        limit = ROW_CHARACTERS + bool(row.embedded) * ROW_IMAGE_BYTES
+        if sum(len(value) for value in fields.values() if isinstance(value, str | list)) > limit:
             raise row_too_large(row.place, "data.transform has made it so.")
         return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in fields.items()}
 

@@ -1,5 +1,6 @@
 """Finds a row's images, in its column or in its messages' parts, and marks their places in its texts."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from plait.config.data_formats import COLUMN_NAMES
 from plait.data.chats.messages import IMAGE_MARK, IMAGE_PARTS, ImagePart, Message, is_image_part
 from plait.data.columns import Columns, RowFields, normalize_name
 from plait.data.images.pictures import ImageRef, image_ref
+from plait.data.readers.embedded import pictures_in
 from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds
 from plait.data.unused_columns import ignore_setting
 from plait.errors import Refusal, Undecided
@@ -29,8 +31,10 @@ class NeedsProcessor(Refusal):
 
 def with_images(fields: RowFields, records: tuple[Record, ...], has_processor: bool) -> tuple[Record, ...]:
     """Return the row's records with their images, and with `IMAGE_MARK` in the place of each."""
+    declared = fields.row.media or {}
     for name, value in fields.row.fields.items():
-        if (what := _OTHER_MEDIA.get(normalize_name(name))) and not isinstance(value, int) and name in fields.unused:
+        what = _OTHER_MEDIA.get(declared.get(name) or normalize_name(name))
+        if what and not isinstance(value, int) and name in fields.unused:
             raise refuse_column(fields, name, f"`{name}` holds {what}.")
     if not (column := _read_column(fields)) and _ignores_images(fields.columns):
         return tuple(map(_without_parts, records))
@@ -45,9 +49,12 @@ def refuse_column(fields: RowFields, name: str, problem: str) -> Undecided:
 
 
 def without_pictures(value: Any) -> Any:
-    """Return a column's value with bare image parts, for a prompt's note. A part may hold a whole picture."""
+    """Return a column's value with bare image parts and no embedded pictures, for a prompt's note."""
     if is_image_part(value):
         return {"type": "image"}
+    if isinstance(value, bytes | str) and any(pictures_in(value)):
+        is_json = isinstance(value, str) and value.startswith(("[", "{"))
+        return json.dumps(without_pictures(json.loads(value)), ensure_ascii=False) if is_json else None
     if isinstance(value, dict):
         return {key: without_pictures(own) for key, own in value.items()}
     return list(map(without_pictures, value)) if isinstance(value, list) else value

@@ -12,7 +12,7 @@ from typing import Any
 from plait.data.readers.files import DataFile, FileSpan, SourceRow
 from plait.data.readers.json_rows import BASE64_MARK, parse_json
 
-_BARE_STARTS = ("/9j/", "iVBORw0KGg", "UklGR", "R0lGOD")  # of JPEG, PNG, WebP and GIF
+_BARE_STARTS = ("/9j/", "iVBORw0KGg", "UklGR", "R0lGOD", "SUkqA", "TU0AK")  # of JPEG, PNG, WebP, GIF and TIFF
 _STARTS = ("data:", *_BARE_STARTS)
 _BASE64 = re.compile(rf"data:[^,]{{0,200}}{BASE64_MARK}|(?=({'|'.join(_BARE_STARTS)})[A-Za-z0-9+/]{{32}})")
 _SHORTEST = 25

@@ -10,6 +10,7 @@ from plait.data.dataset import Dataset
 from plait.distributed.sync import run_on_all, run_on_rank0
 from plait.errors import PlaitError
 from plait.training.inputs import Inputs
+from plait.training.look_ahead import look_ahead
 from plait.training.objectives.base import Objective
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.run import resume
@@ -59,7 +60,7 @@ def evaluate(
 ) -> tuple[dict[str, float], float]:
     """Returns the means of the loss and the metrics, and the count that they are over."""
     results = []
-    for batch in rows.sequential_batches(max(batch_size, _EVAL_ROWS)):
+    for batch in look_ahead(objective, rows.sequential_batches(max(batch_size, _EVAL_ROWS))):
         before_batch()
         results.append(objective.evaluate(batch))
     count, means = sum(result.count for result in results), defaultdict[str, float](float)

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from plait.phases import phase
 from plait.training.callbacks import Callback, CallbackHandler, RunState
 from plait.training.evaluate import NotFinite, evaluate
 from plait.training.inputs import Inputs
+from plait.training.look_ahead import look_ahead
 from plait.training.monitor.loggers import make_loggers
 from plait.training.monitor.profiler import Profiler
 from plait.training.monitor.step_metrics import SKIPPED, is_finite, metrics_line, not_finite_error
@@ -185,6 +187,8 @@ class Trainer:
         """Takes steps until the last one, or until there is a reason to stop, which it returns."""
         state, train = self._state, self._recipe.train
         batches = self._rows.iter_batches(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=state.step)
+        unused = {step - state.step - 1 for step in train.skip_steps}
+        batches = look_ahead(self._objective, islice(batches, max(state.total_steps - state.step, 0)), unused)
         profiler = Profiler(train.profile, state.step, state.total_steps, self._folder, self._engine.device)
         try:
             # The time limit waits for one step, or a job with a slow start would be requeued for ever.

@@ -1,23 +1,20 @@
 """Decoding and processing pictures on threads, ahead of the step that needs them and within a budget of memory."""
 
-import json
 import os
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from torch import Tensor
 
+from plait.data.images.pictures import ImageRef
 from plait.data.images.processor import Processor
 from plait.data.images.rows import RowImages
 from plait.errors import Refusal
-
-if TYPE_CHECKING:
-    from plait.data.images.pictures import ImageRef
 
 BYTES_AHEAD = 256 << 20
 """The most bytes of inputs that a rank holds beside those in use, or one row's if that has more."""
@@ -30,7 +27,7 @@ Inputs = Mapping[str, Tensor]
 class _Pictures:
     """The pictures of a row. Rows that have the same ones share this, and it goes with the last of those rows."""
 
-    refs: Sequence["ImageRef"]
+    refs: Sequence[ImageRef]
     is_wanted: bool = False
     is_used: bool = False
 
@@ -40,9 +37,8 @@ class ImageLoader:
 
     def __init__(self, processor: Processor, budget: int = BYTES_AHEAD, threads: int | None = None) -> None:
         self._processor, self._budget, self._threads = processor, budget, threads or _count_threads()
-        self._pool = ThreadPoolExecutor(self._threads, "plait-images")  # a thread starts with its first task
         self._lock = threading.RLock()
-        self._by_identity = WeakValueDictionary[str, _Pictures]()
+        self._by_refs = WeakValueDictionary[tuple[ImageRef, ...], _Pictures]()
         self._queue = deque[ref[_Pictures]]()
         """The pictures that are wanted. A batch that is dropped, such as a skipped one, takes its own along."""
         self._held = WeakKeyDictionary[_Pictures, Future[Inputs | None]]()
@@ -51,10 +47,9 @@ class ImageLoader:
         self._keeps_used = False
         """Once a row has been asked for twice, as in DPO, used inputs stay for as long as there is room for them."""
 
-    def row(self, refs: Sequence["ImageRef"], place: str) -> RowImages:
+    def row(self, refs: Sequence[ImageRef], place: str) -> RowImages:
         """Return the images of the row at `place`. Nothing is opened yet."""
-        identity = json.dumps([own.to_json() for own in refs])
-        return _LazyRow(self, self._by_identity.setdefault(identity, _Pictures(tuple(refs))), identity, place)
+        return _LazyRow(self, self._by_refs.setdefault(tuple(refs), _Pictures(tuple(refs))), place)
 
     def _prefetch(self, pictures: _Pictures) -> None:
         with self._lock:
@@ -85,9 +80,12 @@ class ImageLoader:
         return inputs
 
     def _start_more(self) -> None:
-        """Until a row has loaded, nothing tells how many would fit."""
-        while self._running < (self._threads if self._largest else 1) and (pictures := self._next_with_room()):
-            self._held[pictures], self._bytes[pictures] = self._pool.submit(self._work, pictures), self._largest
+        """Each row gets a thread that ends with it, so none is left over after a run, however that has ended."""
+        most = self._threads if self._largest else 1  # until a row has loaded, nothing tells how many would fit
+        while self._running < most and threading.main_thread().is_alive() and (pictures := self._next_with_room()):
+            result = Future[Inputs | None]()
+            threading.Thread(target=self._work, args=(pictures, result), name="plait-images").start()
+            self._held[pictures], self._bytes[pictures] = result, self._largest
             self._running += 1
 
     def _next_with_room(self) -> _Pictures | None:
@@ -109,18 +107,18 @@ class ImageLoader:
             held -= self._bytes.pop(later.pop())
         return first
 
-    def _work(self, pictures: _Pictures) -> Inputs | None:
+    def _work(self, pictures: _Pictures, result: Future[Inputs | None]) -> None:
         try:
             inputs = self._process(pictures)
         except Exception:
             inputs = None
+        result.set_result(inputs)
         with self._lock:
             self._running -= 1
             self._largest = max(self._largest, size := _size_of(inputs or {}))
             if pictures in self._held:
                 self._bytes[pictures] = size
             self._start_more()
-        return inputs
 
     def _process(self, pictures: _Pictures) -> Inputs:
         images = [own.open() for own in pictures.refs]
@@ -131,8 +129,8 @@ class ImageLoader:
 
 
 class _LazyRow(RowImages):
-    def __init__(self, loader: ImageLoader, pictures: _Pictures, identity: str, place: str) -> None:
-        self._loader, self._pictures, self._identity, self._place = loader, pictures, identity, place
+    def __init__(self, loader: ImageLoader, pictures: _Pictures, place: str) -> None:
+        self._loader, self._pictures, self._place = loader, pictures, place
 
     def load(self) -> Inputs:
         try:
@@ -141,7 +139,7 @@ class _LazyRow(RowImages):
             raise Refusal(f"{self._place}: {error}") from error
 
     def identity(self) -> Any:
-        return self._identity
+        return [own.digest for own in self._pictures.refs]
 
     def prefetch(self) -> None:
         self._loader._prefetch(self._pictures)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from plait.compat.processors import image_call_settings
 from plait.data.images.processor_files import ProcessorFiles
+from plait.data.images.shapes import without_pixels
 from plait.errors import Refusal, first_line
 from plait.models.ref import ModelRef
 
@@ -24,8 +25,6 @@ _MARK = "[plait]"
 """It stands on both sides of each placeholder, and so shows where the text for an image begins and ends."""
 _SAMPLE_SIZES = ((96, 40), (48, 64))
 _REMEMBERED_SIZES = 1 << 16
-_WITHOUT_ARITHMETIC = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
-"""These change no shape, and save most of the time that a blank picture would take."""
 
 
 class Processor:
@@ -38,7 +37,7 @@ class Processor:
         """The processor's own, which may differ from the tokenizer's."""
         self.placeholder: str = str(getattr(stock, "image_token", None) or "")
         """The text that a chat template writes for an image."""
-        self._for_blanks = {key: own for key, own in _WITHOUT_ARITHMETIC.items() if hasattr(stock.image_processor, key)}
+        self._for_blanks = without_pixels(stock.image_processor)
         self._texts: dict[str, str] = {}
         self._expand_blanks = lru_cache(_REMEMBERED_SIZES)(self._process_blanks)
         self._is_by_picture = False
@@ -60,9 +59,7 @@ class Processor:
         `options` is `data.image_processor`.
         """
         if tokenizer is None:
-            raise Refusal(
-                f"Rows with images need a tokenizer, and model.name={model.name} has none. Set tokenizer.name."
-            )
+            raise Refusal(f"model.name={model.name} has no tokenizer, which rows with images need. Set tokenizer.name.")
         return cls(ProcessorFiles.find(model, options, adapter, tokenizer_name), tokenizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,13 +81,14 @@ class Processor:
 
     def inputs(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
         """Return the model's inputs for the pictures of one row, without the tokens."""
-        texts, inputs = self._process(images)
+        texts, inputs = self._process(images, self._stock.image_processor)
         if texts != self.expand([image.size for image in images]):
             raise self._unsupported("gives other tokens for pictures of the same size")
         return inputs
 
     def save(self, folder: Path) -> None:
-        """Write the processor's files into a folder that has the tokenizer's already."""
+        """Write the files from which `AutoProcessor` opens this processor, with the tokenizer and its template."""
+        self._tokenizer.save_pretrained(folder)
         self._files.save(Path(folder), self._stock, self._tokenizer.chat_template)
 
     def _try_samples(self) -> None:
@@ -104,21 +102,26 @@ class Processor:
             )
         noise = np.random.default_rng(0)
         samples = [Image.fromarray(noise.integers(0, 256, (high, wide, 3), np.uint8)) for wide, high in _SAMPLE_SIZES]
-        texts, _ = self._process(samples)
+        texts, _ = self._process(samples, self._stock.image_processor)
+        try:
+            self._process_blanks(_SAMPLE_SIZES)
+        except Refusal:  # its own code writes into the arrays
+            self._for_blanks = self._stock.image_processor
         self._is_by_picture = texts == [self.expand([size])[0] for size in _SAMPLE_SIZES]
         if texts != self.expand(_SAMPLE_SIZES):
             raise self._unsupported("gives other tokens for pictures of the same size")
 
     def _process_blanks(self, sizes: tuple[Size, ...]) -> list[str]:
-        texts, _ = self._process([Image.new("RGB", size) for size in sizes], **self._for_blanks)
+        texts, _ = self._process([Image.new("RGB", size, None) for size in sizes], self._for_blanks)
         return [self._texts.setdefault(text, text) for text in texts]  # many sizes share one long text
 
-    def _process(self, images: Sequence[Image.Image], **settings: Any) -> tuple[list[str], dict[str, Tensor]]:
+    def _process(self, images: Sequence[Image.Image], image_processor: Any) -> tuple[list[str], dict[str, Tensor]]:
         stock = copy.copy(self._stock)
+        stock.image_processor = image_processor
         stock.tokenizer = tokenizer = _RecordingTokenizer(stock.tokenizer)
         text = _MARK + (self.placeholder + _MARK) * len(images)
         try:
-            output = stock(text=[text], images=[list(images)], return_tensors="pt", **settings)
+            output = stock(text=[text], images=[list(images)], return_tensors="pt")
         except Exception as error:
             sizes = " and ".join(f"{image.width}x{image.height}" for image in images)
             options = f", with data.image_processor={dict(self._files.options)}," if self._files.options else ""

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
@@ -28,7 +28,9 @@ class _Pictures:
     """The pictures of a row. Rows that have the same ones share this, and it goes with the last of those rows."""
 
     refs: Sequence[ImageRef]
+    inputs: Inputs | None = None
     is_wanted: bool = False
+    is_loading: bool = False
     is_used: bool = False
 
 
@@ -37,12 +39,12 @@ class ImageLoader:
 
     def __init__(self, processor: Processor, budget: int = BYTES_AHEAD, threads: int | None = None) -> None:
         self._processor, self._budget, self._threads = processor, budget, threads or _count_threads()
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
         self._by_refs = WeakValueDictionary[tuple[ImageRef, ...], _Pictures]()
         self._queue = deque[ref[_Pictures]]()
         """The pictures that are wanted. A batch that is dropped, such as a skipped one, takes its own along."""
-        self._held = WeakKeyDictionary[_Pictures, Future[Inputs | None]]()
-        self._bytes = WeakKeyDictionary[_Pictures, int]()
+        self._held = WeakKeyDictionary[_Pictures, int]()
+        """The bytes of those that have loaded. One that is loading counts as the largest so far."""
         self._largest, self._running = 0, 0
         self._keeps_used = False
         """Once a row has been asked for twice, as in DPO, used inputs stay for as long as there is room for them."""
@@ -64,61 +66,55 @@ class ImageLoader:
             self._keeps_used |= pictures.is_used
             if pictures.is_wanted:  # what stands before it is for a later call
                 self._queue.rotate(-self._queue.index(ref(pictures)))
+                self._start_more()
+                self._lock.wait_for(lambda: not pictures.is_loading)
                 self._queue.popleft()
-            pictures.is_wanted, pictures.is_used = False, True
-            ahead = self._held.pop(pictures, None)
-            self._bytes.pop(pictures, None)
+            inputs, pictures.is_wanted, pictures.is_used = pictures.inputs, False, True
+            if not (self._keeps_used and inputs):
+                self._drop(pictures)
             self._start_more()
         # After a thread's failure, this one tries again, and so raises the error where the step needs the pictures.
-        inputs = (ahead and ahead.result()) or self._process(pictures)
-        with self._lock:
-            self._largest = max(self._largest, size := _size_of(inputs))
-            if self._keeps_used and sum(self._bytes.values()) + size <= self._budget:
-                self._held[pictures], self._bytes[pictures] = Future(), size
-                self._held[pictures].set_result(inputs)
-            self._start_more()
-        return inputs
+        return inputs or self._process(pictures)
 
     def _start_more(self) -> None:
         """Each row gets a thread that ends with it, so none is left over after a run, however that has ended."""
         most = self._threads if self._largest else 1  # until a row has loaded, nothing tells how many would fit
         while self._running < most and threading.main_thread().is_alive() and (pictures := self._next_with_room()):
-            result = Future[Inputs | None]()
-            threading.Thread(target=self._work, args=(pictures, result), name="plait-images").start()
-            self._held[pictures], self._bytes[pictures] = result, self._largest
+            threading.Thread(target=self._work, args=(pictures,), name="plait-images").start()
+            self._held[pictures], pictures.is_loading = self._largest, True
             self._running += 1
 
     def _next_with_room(self) -> _Pictures | None:
         """Return the first wanted pictures that aren't held, and make room by dropping those that are needed later."""
-        sooner, first = set[_Pictures](), None
+        kept = {own for own in self._held if own.is_loading}
         for first in filter(None, (own() for own in self._queue)):
             if first not in self._held:
                 break
-            sooner.add(first)
-        if first is None or first in sooner:
+            kept.add(first)
+        else:
             return None
-        if sooner and sum(self._bytes[own] for own in sooner) + self._largest > self._budget:
+        room = self._budget - self._largest
+        if kept and sum(self._held[own] for own in kept) > room:
             return None
-        later = [own for own in self._held if own not in sooner]
-        later.sort(key=lambda own: not own.is_wanted)
-        held = sum(self._bytes.values())
-        while later and held + self._largest > self._budget:
-            del self._held[later[-1]]
-            held -= self._bytes.pop(later.pop())
+        later = sorted((own for own in self._held if own not in kept), key=lambda own: not own.is_wanted)
+        while later and sum(self._held.values()) > room:
+            self._drop(later.pop())
         return first
 
-    def _work(self, pictures: _Pictures, result: Future[Inputs | None]) -> None:
+    def _drop(self, pictures: _Pictures) -> None:
+        self._held.pop(pictures, None)
+        pictures.inputs = None
+
+    def _work(self, pictures: _Pictures) -> None:
         try:
-            inputs = self._process(pictures)
-        except Exception:
-            inputs = None
-        result.set_result(inputs)
-        with self._lock:
-            self._running -= 1
-            self._largest = max(self._largest, size := _size_of(inputs or {}))
-            if pictures in self._held:
-                self._bytes[pictures] = size
-            self._start_more()
+            with suppress(Exception):
+                pictures.inputs = self._process(pictures)
+        finally:
+            with self._lock:
+                self._held[pictures] = size = sum(own.nbytes for own in (pictures.inputs or {}).values())
+                self._largest, self._running, pictures.is_loading = max(self._largest, size), self._running - 1, False
+                self._lock.notify_all()
+                self._start_more()
 
     def _process(self, pictures: _Pictures) -> Inputs:
         images = [own.open() for own in pictures.refs]
@@ -143,10 +139,6 @@ class _LazyRow(RowImages):
 
     def prefetch(self) -> None:
         self._loader._prefetch(self._pictures)
-
-
-def _size_of(inputs: Inputs) -> int:
-    return sum(own.nbytes for own in inputs.values())
 
 
 def _count_threads() -> int:

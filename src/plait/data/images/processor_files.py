@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.dynamic_module_utils import custom_object_save
 
 from plait.compat.processors import build_processor, image_call_settings, processor_class
 from plait.errors import Refusal, did_you_mean, first_line
@@ -82,6 +83,9 @@ class ProcessorFiles:
         """Write the files as they came, but for the options and the template. `processor` is what `build` gave."""
         for file, content in self.contents.items():
             (folder / file).write_bytes(content)
+        for part in (processor, processor.image_processor):
+            if not type(part).__module__.startswith("transformers."):  # the model has brought this code
+                custom_object_save(part, folder)
         if template:  # the tokenizer has saved it, in the file that a processor reads if it finds no other
             (folder / PROCESSOR_TEMPLATE).unlink(missing_ok=True)
         whole = {key: own for key, own in self._read(_WHOLE).items() if not (template and key == "chat_template")}

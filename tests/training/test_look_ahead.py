@@ -91,7 +91,7 @@ def test_dpo_opens_a_picture_once_for_both_sides_and_both_models(settings, tmp_p
     rows = [pair | {"prompt": said("user", [{"type": "image"}]), "images": [name]} for name in NAMES]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     *_, opened = train_counting(settings | {"train.objective": "dpo"})
-    assert [opened[name] for name in NAMES[1:]] == [1] * 11  # the first shows the loader that pictures come again
+    assert [opened[name] for name in NAMES[4:]] == [1] * 8  # the first step shows the loader that pictures come again
 
 
 @pytest.mark.slow

@@ -59,6 +59,8 @@ class ImageLoader:
             if not pictures.is_wanted:
                 pictures.is_wanted = True
                 self._queue.append(ref(pictures))
+                if len(self._queue) > 2 * len(self._by_refs):
+                    self._queue = deque(own for own in self._queue if own())
                 self._start_more()
 
     def _load(self, pictures: _Pictures) -> Inputs:

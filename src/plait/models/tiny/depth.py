@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.models.structure import find_blocks, find_layers
+from plait.models.vision import get_vision
 
 DEPTH_KEYS = r"num_hidden_layers|n_layers?|(num_)?layers|decoder_layers|num_decoder_layers|num_blocks"
 LAST_LAYERS_KEYS = r"num_kv_shared_layers"
@@ -24,7 +25,9 @@ def depths_to_try(model: Any, needs: Sequence[str]) -> list[int | None]:
     if not isinstance(depth := decoder_depth(model), int):
         return [None]
     numbers = [int(found[1]) for name in needs if (found := re.search(r"\.(\d+)(\.|$)", name))]
-    return [min(depth, max([_representative_depth(model, depth), *(number + 1 for number in numbers)])), None]
+    # No loss reads what the last layer makes of an image's tokens, so a fault in its mask for them wouldn't show.
+    least = _representative_depth(model, depth) + bool(get_vision(model))
+    return [min(depth, max([least, *(number + 1 for number in numbers)])), None]
 
 
 def _representative_depth(model: Any, depth: int) -> int:

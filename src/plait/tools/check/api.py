@@ -34,6 +34,8 @@ def check(
     lora: Mapping[str, Any] | None = None,
     quantize: Quantize | None = None,
     freeze: str | Sequence[str] | None = None,
+    images: bool | None = None,
+    train_vision: bool | None = None,
     moe_router_bias_update_rate: float | None = None,
     keep_replacements: bool = False,
     on_device: bool = False,
@@ -44,7 +46,8 @@ def check(
 
     Args:
         model: a hub name, a folder or a model already built; or a recipe, as its file, a dict or a run's folder.
-        layout: this and the next five are as `Engine` takes them, and win over a recipe's.
+        layout: this and the next seven are as `Engine` takes them, and win over a recipe's.
+        images: by default the recipe's rows decide. Without data, both pictures and text are checked if they can be.
         keep_replacements: for replacements that are meant to change the numbers. The reference gets them too.
         on_device: runs the layout as it is on the run's devices, in its precision and with its fast paths.
         precision: this and `device` are those of the run, as `Engine` takes them, and win over a recipe's.
@@ -55,6 +58,7 @@ def check(
         raise Refusal("plan= takes a function that gets the built-in Plan and edits it.")
     given: dict[str, Any] = {"layout": layout, "plan": plan, "lora": lora, "quantize": quantize, "freeze": freeze}
     given |= {"precision": precision, "device": device, "moe_router_bias_update_rate": moe_router_bias_update_rate}
+    given |= {"images": images, "train_vision": train_vision}
     given = {key: value for key, value in given.items() if value is not None}
     return start_check(
         replace(_make_config(model), keeps_replacements=keep_replacements, is_on_device=on_device, **given)
@@ -71,8 +75,7 @@ def start_check(config: CheckConfig) -> Verdict:
     verdict = Verdict({})
     for layout in [wanted] if job.running_ranks() else shrink_layout(wanted):
         result = _launch(replace(config, layout=wanted), layout, "cpu", _HANG_TIMEOUT)
-        errors = {what: max(error, verdict.errors.get(what, 0)) for what, error in result.errors.items()}
-        verdict = replace(result, errors=errors, remarks=list(dict.fromkeys(verdict.remarks + result.remarks)))
+        verdict = verdict.followed_by(result)
         if not verdict.ok:
             break
     return verdict

@@ -31,6 +31,7 @@ from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.param_roles import parameter_roles
 from plait.models.structure import get_tensor
 from plait.models.tiny import random_tokens
+from plait.models.vision import Vision
 from plait.names import enclosing, leaf, parent
 from plait.parallel.context.apply import ContextParallel
 from plait.parallel.replace import replace_modules
@@ -44,14 +45,24 @@ from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec, Resolved, Resolver
 from plait.tools.check.models import TinyModel, cast, hf_name, parameter_adapters
 from plait.tools.check.optimizers import OptimizerFailure, ReferenceOptimizer
+from plait.tools.check.pictures import (
+    SEVERAL,
+    SQUARE,
+    TALL,
+    TokenBatch,
+    row_images,
+    row_lengths,
+    stock_image_inputs,
+    with_pictures,
+)
 from plait.tools.check.quantized import QuantizedBase
 from plait.tools.check.router_bias import BIAS_UPDATE_RATE, ReferenceBias
 from plait.tools.check.verdict import TOLERANCES, Difference
 
-TokenBatch = dict[str, torch.Tensor]
 Tensors = dict[str, torch.Tensor]
 
 _LENGTHS = (27, 4, 14, 9, 9, 21, 3)
+_PICTURES = (SEVERAL, (), SQUARE, SQUARE, TALL, TALL, ())
 CLIP = 0.01
 """The norm is so low that every step is clipped."""
 _EXACT_FACTOR = 0.5
@@ -81,10 +92,14 @@ class Measurement:
         return all(tensor.isfinite().all() for tensor in (self.losses, *self.gradients.values()))
 
 
-def make_batches(layout: Layout, model: nn.Module, positions: int | None) -> list[TokenBatch]:
-    """Make one batch with several micro-batches for each rank, and one that leaves some ranks idle."""
+def make_batches(layout: Layout, model: nn.Module, positions: int | None, vision: Vision | None) -> list[TokenBatch]:
+    """Make one batch with several micro-batches for each rank, and one that leaves some ranks idle.
+
+    Only one row of the second has pictures, so that the other ranks have none.
+    """
     with seeds.keyed("check"):
-        return [_batch(count, model, positions) for count in (3 + 2 * layout.data_ranks * layout.pipeline, 3)]
+        full, few = (_batch(count, model, positions) for count in (3 + 2 * layout.data_ranks * layout.pipeline, 3))
+        return [with_pictures(full, model, vision, _PICTURES * 2), with_pictures(few, model, vision, [SEVERAL])]
 
 
 def _batch(count: int, model: nn.Module, positions: int | None) -> TokenBatch:
@@ -127,7 +142,7 @@ class Reference:
         optimizer: OptimizerFactory,
         device: torch.device | str = "cpu",
     ) -> None:
-        self._dtype, self._device = PRECISIONS[precision], device
+        self._dtype, self._device, self._vision = PRECISIONS[precision], device, tiny.vision
         self.model = model = tiny.load_reference(self._dtype)
         names = {parameter: hf_name(name) for name, parameter in model.named_parameters()}
         joined = parameter_adapters(model)
@@ -141,9 +156,9 @@ class Reference:
         self.parameters = self._stacked({name: parameter.detach() for name, parameter in parameters.items()})
         self._bias = ReferenceBias(moved, tiny.router_biases)
         self.parameters |= self._bias.tensors
-        self._trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        self.trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         roles = {names_by_path[path]: role for path, role in parameter_roles(moved).items() if path in names_by_path}
-        self._optimizer = ReferenceOptimizer(optimizer, {name: self.parameters[name] for name in self._trained}, roles)
+        self._optimizer = ReferenceOptimizer(optimizer, {name: self.parameters[name] for name in self.trained}, roles)
 
     def repeats_itself(self, batch: TokenBatch) -> bool:
         with torch.no_grad():
@@ -152,6 +167,14 @@ class Reference:
     @torch.no_grad()
     def loss(self, batch: TokenBatch) -> float:
         return torch.cat(list(self._row_losses(batch))).mean().item()
+
+    @torch.no_grad()
+    def next_logits(self, ids: torch.Tensor, pictures: Tensors | None) -> torch.Tensor:
+        """Run one row whole, so that neither a cache nor the model's own `generate` has to be trusted."""
+        images = stock_image_inputs(self.model, self._vision, ids[None], pictures, self._dtype)
+        with force_fp64(self._dtype):
+            logits: torch.Tensor = self.model(input_ids=ids[None], use_cache=False, return_dict=True, **images).logits
+        return logits[0, -1]
 
     def step(self, batch: TokenBatch) -> ReferenceStep:
         self.model.zero_grad()
@@ -162,11 +185,11 @@ class Reference:
                 with force_fp64(self._dtype):
                     loss.sum().backward()
         count = int((batch["labels"] != NO_TARGET).sum())
-        gradients = {name: own.grad.div_(count).clone() for name, own in self._trained.items() if own.grad is not None}
-        norm = nn.utils.clip_grad_norm_(self._trained.values(), CLIP).item()
+        gradients = {name: own.grad.div_(count).clone() for name, own in self.trained.items() if own.grad is not None}
+        norm = nn.utils.clip_grad_norm_(self.trained.values(), CLIP).item()
         if not isfinite(total + norm):
             raise FloatingPointError("its loss or gradient isn't finite")
-        clipped = self._stacked({name: own.grad for name, own in self._trained.items() if own.grad is not None})
+        clipped = self._stacked({name: own.grad for name, own in self.trained.items() if own.grad is not None})
         self._optimizer.step(clipped)
         weights = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
         return ReferenceStep(total / count, norm, self._stacked(gradients), clipped, weights)
@@ -174,12 +197,12 @@ class Reference:
     def measure(self, batch: TokenBatch, loss_scale: float = 1.0, tokens: int = 0) -> Measurement:
         """Passes of up to `tokens`, or of one row, are added up in at least fp32, as the engine's are."""
         count, wide = int((batch["labels"] != NO_TARGET).sum()), at_least_fp32(self._dtype)
-        losses, sums = [], {name: torch.zeros_like(own, dtype=wide) for name, own in self._trained.items()}
+        losses, sums = [], {name: torch.zeros_like(own, dtype=wide) for name, own in self.trained.items()}
         for loss in self._row_losses(batch, only_at_targets=True, tokens=tokens):
             losses.append(loss.detach())
             with force_fp64(self._dtype):
                 scaled = loss.sum() * (loss_scale / count)
-                found = torch.autograd.grad(scaled, list(self._trained.values()), allow_unused=True)
+                found = torch.autograd.grad(scaled, list(self.trained.values()), allow_unused=True)
             for total, gradient in zip(sums.values(), found, strict=True):
                 total += 0 if gradient is None else gradient
         gradients = {name: total.div_(loss_scale).cpu() for name, total in sums.items()}
@@ -192,29 +215,30 @@ class Reference:
     def _row_losses(self, batch: TokenBatch, only_at_targets: bool = False, tokens: int = 0) -> Iterator[torch.Tensor]:
         """Yield a loss for each target. With a real vocabulary, other tokens' logits would be most of the work."""
         can_pick = only_at_targets and "logits_to_keep" in inspect.signature(self.model.forward).parameters
-        for passed in _forward_batches(batch, tokens):
+        for passed, pictures in _forward_batches(batch, tokens):
             rows, indices, targets = (each.to(self._device) for each in passed)
+            images = stock_image_inputs(self.model, self._vision, rows, pictures, self._dtype)
             with force_fp64(self._dtype):
                 picking = {"logits_to_keep": indices} if can_pick else {}
-                logits = self.model(input_ids=rows, use_cache=False, return_dict=True, **picking).logits
+                logits = self.model(input_ids=rows, use_cache=False, return_dict=True, **picking, **images).logits
                 logits = (logits if logits.shape[1] == len(indices) else logits[:, indices]).flatten(0, 1)
                 loss = nn.functional.cross_entropy(logits.to(at_least_fp32(logits.dtype)), targets, reduction="none")
                 if has_balancing_loss(self.model):
-                    loss = loss + balancing_loss(self.model, rows)
+                    loss = loss + balancing_loss(self.model, rows, **images)
             yield loss
 
 
-def _forward_batches(batch: TokenBatch, tokens: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Yield rows, the positions that predict a target, and the targets. Rows of one length share up to `tokens`.
+def _forward_batches(batch: TokenBatch, tokens: int) -> Iterator[tuple[Sequence[torch.Tensor], Tensors | None]]:
+    """Yield rows, the positions that predict a target and the targets, and beside those a lone row's pictures.
 
-    In a check's batches, a row's length tells where its targets are.
+    Rows of text and of one length share up to `tokens`. In a check's batches, their length tells where targets are.
     """
-    lengths = batch["attention_mask"].sum(1).tolist()
-    for length, alike in groupby(range(len(lengths)), key=lengths.__getitem__):
+    lengths, images = row_lengths(batch), row_images(batch)
+    for (length, _), alike in groupby(range(len(lengths)), key=lambda row: (lengths[row], id(images[row]))):
         for rows in torch.tensor([*alike]).split(max(1, tokens // length)):
             labels = batch["labels"][rows]
             indices = (labels[0, 1:] != NO_TARGET).nonzero()[:, 0]
-            yield batch["input_ids"][rows, :length], indices, labels[:, indices + 1].flatten()
+            yield (batch["input_ids"][rows, :length], indices, labels[:, indices + 1].flatten()), images[rows[0]]
 
 
 Regions = Iterator[tuple[ParamSpec, Region, torch.Tensor]]
@@ -240,7 +264,8 @@ def _resolve_tiny_model(config: EngineConfig, setup: CheckSetup, user_edits: Edi
     resolver = Resolver(config.model_spec(), Workload(has_dropout=setup.has_dropout), device, collective=True)
     if (base := setup.tiny.quantized) and not base.checkpoint:
         resolver.source.quantization = base.quantization
-    plan, present = default_plan(resolver.hf_model, setup.layout, setup.device), dict(resolver.hf_model.named_modules())
+    adapters, present = resolver.source.adapters, dict(resolver.hf_model.named_modules())
+    plan = default_plan(resolver.hf_model, setup.layout, setup.device, adapters.layers if adapters else ())
     copy_edits(user_edits, plan)
     regions = [region for region in setup.probe.tensor.regions if region.scope[0] in present]
     set_tp_regions(plan, regions)
@@ -262,6 +287,8 @@ class EngineUnderTest(Engine):
             lora={"adapter": tiny.adapter} if tiny.adapter else None,
             dropout=setup.has_dropout,
             freeze=tiny.frozen,
+            images=tiny.vision is not None,
+            train_vision=tiny.train_vision,
             moe_router_bias_update_rate=BIAS_UPDATE_RATE if tiny.router_biases else 0.0,
             trust_remote_code=isinstance(tiny.model, Path) and tiny.trust_remote_code,
             device=setup.device,

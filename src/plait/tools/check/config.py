@@ -29,6 +29,9 @@ class CheckConfig:
     """It gives the model, the tokenizer and the workload. The fields above win over its own."""
     moe_router_bias_update_rate: float = 0.0
     quantize: str | None = None
+    train_vision: bool = False
+    images: bool | None = None
+    """`None` leaves it to the recipe's rows."""
 
     @classmethod
     def of(cls, recipe: Recipe, keeps_replacements: bool = False, is_on_device: bool = False) -> Self:
@@ -48,6 +51,7 @@ class CheckConfig:
             recipe,
             model.moe_router_bias_update_rate,
             model.quantize,
+            model.train_vision,
         )
 
 

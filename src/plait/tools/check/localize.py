@@ -43,7 +43,11 @@ class Trace:
 
     def _enter(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> Any:
         self.order.setdefault(name)
-        return self._tapped((args, kwargs), TracePoint(name, "input", "forward"))
+        # A wrapper passes its language model a mask first, which only the reference has as a tensor.
+        masks = {key: kwargs[key] for key in kwargs.keys() & {"attention_mask"}}
+        others = {key: own for key, own in kwargs.items() if key not in masks}
+        args, others = self._tapped((args, others), TracePoint(name, "input", "forward"))
+        return args, others | masks
 
     def _leave(self, name: str, _: nn.Module, args: Any, output: Any) -> Any:
         return self._tapped(output, TracePoint(name, "output", "forward"))

@@ -2,12 +2,12 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -27,6 +27,7 @@ from plait.models.lora_layers import MAGNITUDES, TOKEN_ROWS, lora_names
 from plait.models.precision import kept_in_fp32
 from plait.models.structure import dropped_modules, find_blocks, find_layers, map_tensors, vocabulary_size
 from plait.models.tiny import CannotShrink, SizeOverrides, expert_overrides, perturb, shrink
+from plait.models.vision import Vision, get_vision
 from plait.models.wrappers import auto_class, text_model
 from plait.names import enclosing, is_inside, parent
 from plait.parallel.pipeline.partition import balanced_split_points, split_point_indices
@@ -38,10 +39,13 @@ from plait.resolve.plan import validate_edits
 from plait.resolve.probe.probe import ProbeResult, find_altered_module, required_modules
 from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.config import CheckConfig
+from plait.tools.check.pictures import TextOnly
 from plait.tools.check.quantized import QuantizedBase, sizes_in_blocks
 from plait.tools.dry_run import DryRun, make_resolver
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.param_groups import Names, trained_names
+
+T = TypeVar("T")
 
 SHORT_MICRO_BATCH = 32
 """With so few tokens each rank adds up several micro-batches, and yet rows share one."""
@@ -59,19 +63,32 @@ class FullModel:
         lora = None if config.lora is None else Lora.of(config.lora)
         moves_bias = bool(config.moe_router_bias_update_rate)
         spec = replace(spec, lora=lora, quantize=config.quantize, freeze=config.freeze, moves_router_bias=moves_bias)
+        spec = replace(spec, images=_wants_images(config, self.dry_run), train_vision=config.train_vision)
         self._resolver = make_resolver(spec, self.workload, device)
         if self.dry_run:
             self.dry_run.check_groups(self._resolver.source)
         self.model, self.ref = self._resolver.hf_model, self._resolver.source.origin
         self.stock_class = type(self._resolver.source.whole_model)
         self._memory = memory
-        self.layout = self.choose_layout(config.layout)
+        self.train_vision = config.train_vision
+        self.guesses_images = spec.images is None and get_vision(self.model) is not None
+        """Whether it takes images, and nothing says if the run has any."""
+        self.layout = self.trying_images(lambda: self.choose_layout(config.layout))
         """The layout of the real run."""
         self.adapters, self.quantization = self._resolver.source.adapters, self._resolver.source.quantization
         # Only the weights would show which special tokens are untrained, so assume that an edited tokenizer has one.
         edits_tokenizer = config.recipe is not None and config.recipe.tokenizer != TokenizerSection()
         if self.adapters and not self.adapters.rows and lora and lora.train_tokens is None and edits_tokenizer:
             self.adapters = self.adapters.with_rows(self.model, [0])
+
+    def trying_images(self, work: Callable[[], T]) -> T:
+        """As in an engine, a refusal isn't final if nobody has asked for images."""
+        try:
+            return work()
+        except Refusal as refusal:
+            if self.guesses_images:
+                raise TextOnly(str(refusal)) from None
+            raise
 
     def trained_names(self) -> Names:
         return trained_names(self._resolver.source)
@@ -144,6 +161,14 @@ class FullModel:
         return sum(sizes[name] for name in sharded & sizes.keys()) / max(1, sum(sizes.values()))
 
 
+def _wants_images(config: CheckConfig, dry_run: DryRun | None) -> bool | None:
+    if config.images is not None:
+        return config.images
+    if config.train_vision:
+        return True
+    return dry_run.inputs.has_images if dry_run and dry_run.inputs.samples else None
+
+
 def _with_placeholder_values(model: Any) -> Any:
     """A model that comes built must have values to be opened. These take no memory, and are never read."""
     map_tensors(model, lambda tensor: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape))
@@ -175,6 +200,9 @@ class TinyModel:
     router_biases: dict[str, int] = field(default_factory=dict)
     """The biases that each update moves, with their numbers of experts."""
     quantized: QuantizedBase | None = None
+    vision: Vision | None = None
+    """How it takes images, if the check has any."""
+    train_vision: bool = False
 
     @classmethod
     def of(
@@ -199,6 +227,7 @@ class TinyModel:
         adapter = save_adapter(full.adapters, shrunken, folder / "adapter", keeps_dropout) if full.adapters else None
         whole = _with_towers(shrunken, full.stock_class)
         built = cls(whole, False, adapter, frozen, needs_image=type(shrunken) is not full.stock_class)
+        built = replace(built, vision=get_vision(shrunken), train_vision=full.train_vision)
         if full.ref is None:
             return built
         whole.generation_config = GenerationConfig()  # the model's own may not be valid for it

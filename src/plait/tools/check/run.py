@@ -19,15 +19,17 @@ from plait.distributed import job, memory
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0, run_with_heartbeat
 from plait.engine.optim.factories import OptimizerFactory
 from plait.errors import RankLost, Refusal, first_line, list_some
+from plait.kernels.fp64 import force_fp64
 from plait.models.experts import fewest_experts
 from plait.models.moe import find_moe_layers
 from plait.models.structure import find_layers
 from plait.models.tiny import short_chunks, silence_transformers
+from plait.models.vision import why_no_images
 from plait.names import leaf, parent
 from plait.parallel.context.apply import ContextSplit
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Factory, Replace, SplitPoint
 from plait.plan.plan import Plan, edits, of_kind
-from plait.resolve.auto_layout import choose_precision
+from plait.resolve.auto_layout import PRECISIONS, choose_precision
 from plait.resolve.plan import default_plan
 from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.compare import (
@@ -47,9 +49,11 @@ from plait.tools.check.compare import (
 )
 from plait.tools.check.config import CheckConfig, with_short_tiles
 from plait.tools.check.export import loss_in_peft, read_export
+from plait.tools.check.generation import Continuations, compare_generation, continue_prompts
 from plait.tools.check.localize import Localizer, Trace, summed_over_context
 from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel
 from plait.tools.check.optimizers import make_check_optimizer
+from plait.tools.check.pictures import TextOnly, describe_pictures, room_for_two, row_images
 from plait.tools.check.quantized import missing_whole_blocks
 from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, Verdict
 from plait.training.objectives.registry import ObjectiveFactory
@@ -70,6 +74,10 @@ class PreparedCheck:
     kept: dict[str, Factory]
     """The replacements that the reference has too."""
     optimizer: OptimizerFactory
+    guesses_images: bool = False
+    """Whether the batches have pictures although the run may have none."""
+    continuations: Continuations | None = None
+    """What the reference generates after its last step, if the batches have pictures."""
 
     def make_engine(self) -> EngineUnderTest:
         return EngineUnderTest(self.setup, self.user_edits, self.optimizer, self.steps)
@@ -107,7 +115,9 @@ def edited_plan(
     config: CheckConfig, full: FullModel, layout: Layout, device_type: str
 ) -> tuple[Plan, Edits, dict[str, Factory]]:
     """Return the full model's plan, the user's edits in it, and the replacements that the reference gets too."""
-    plan = run_on_rank0("check", lambda: default_plan(full.model, layout, device_type))
+    plan = run_on_rank0(
+        "check", lambda: default_plan(full.model, layout, device_type, [*full.adapters.layers] if full.adapters else ())
+    )
     if edit := config.plan:
         run_on_all("check", lambda: (load_function("model.plan", edit) if isinstance(edit, str) else edit)(plan))
     user_edits = edits(plan, by_user=True)
@@ -133,7 +143,7 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
     layout = with_check_sizes(replace(shrunken, **{key: getattr(chosen, key) for key in _CHOSEN}))
     plan, user_edits, kept = edited_plan(config, full, layout, "cpu")
 
-    def set_up() -> tuple[CheckSetup, list[str], Refusal | None]:
+    def set_up() -> tuple[CheckSetup, list[str], Refusal | None, bool, Continuations | None]:
         result, objection = full.probe(plan, layout)
         needs = full.required_modules(plan, layout, user_edits)
         small = full.shrink(needs, layout)
@@ -145,13 +155,17 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
                 tiny, full, layout, result.max_positions, kept, optimizer
             )
         torch.save([vars(step) for step in steps], folder / "steps.pt")
-        setup = CheckSetup(tiny, layout, result, precision, reference.model.training, rows)
-        return setup, describe_check(config, full, plan, setup, reference), objection
+        roomy = replace(layout, micro_batch_tokens=room_for_two(rows[0], SHORT_MICRO_BATCH))
+        setup = CheckSetup(tiny, roomy, result, precision, reference.model.training, rows)
+        remarks = describe_check(config, full, plan, setup, reference)
+        with short_chunks(full.model):
+            continuations = continue_prompts(reference, rows[0]) if tiny.vision else None
+        return setup, remarks, objection, full.guesses_images, continuations
 
-    on_rank0 = compute_on_rank0(set_up)
-    setup, remarks, objection = run_on_rank0("check", lambda: on_rank0)
+    on_rank0 = compute_on_rank0(lambda: full.trying_images(set_up))
+    setup, remarks, objection, guesses_images, continuations = run_on_rank0("check", lambda: on_rank0)
     steps = [ReferenceStep(**step) for step in torch.load(folder / "steps.pt", mmap=True)]
-    return PreparedCheck(setup, steps, remarks, objection, user_edits, kept, optimizer)
+    return PreparedCheck(setup, steps, remarks, objection, user_edits, kept, optimizer, guesses_images, continuations)
 
 
 def train_reference(
@@ -165,7 +179,7 @@ def train_reference(
     for precision in TOLERANCES:
         try:
             reference = Reference(tiny, precision, kept, optimizer)
-            rows = make_batches(layout, reference.model, positions)
+            rows = make_batches(layout, reference.model, positions, tiny.vision)
             reference.model.train()
             reference.model.train(reference.repeats_itself(rows[0]))
             return reference, precision, rows, [reference.step(batch) for batch in rows]
@@ -194,6 +208,10 @@ def describe_check(
     chosen = " and ".join(f"layout.{key}" for key in keys if getattr(wanted, key) is None)
     if chosen and not config.is_on_device:
         remarks.append(f"This machine's memory has decided {chosen}. For another, paste what `plait plan` prints.")
+    if setup.tiny.vision:
+        remarks.append(describe_pictures(setup.tiny.vision, list(reference.trained)))
+    elif reason := why_no_images(model):
+        remarks.append(_on_text(reason))
     if config.objective != "sft":
         remarks.append(f"The loss is the built-in one, so train.objective={config.objective} isn't checked.")
     if config.moe_router_bias_update_rate and config.is_on_device:
@@ -247,12 +265,43 @@ def run_check(config: CheckConfig, layout: Layout, folder: Path) -> Verdict:
     folder = run_on_rank0("check", lambda: folder)  # under torchrun each rank has made one
     if not all(all_gather_call("check", folder.is_dir)):
         raise Refusal("A check runs on one machine. Start it alone, without torchrun or srun, or add --on-device.")
+    return falling_back_to_text(config, folder, lambda config, folder: _run_once(config, layout, folder))
+
+
+def _run_once(config: CheckConfig, layout: Layout, folder: Path) -> Verdict:
     with quiet_check(config):
         prepared = prepare(config, layout, folder)
         check = Check(prepared, folder)
         difference = check.run()
     remarks = [*prepared.remarks, *plan_remarks(config, prepared.user_edits, prepared.objection, difference)]
-    return make_verdict(check.errors, difference, remarks)
+    verdict = make_verdict(check.errors, difference, remarks, prepared.setup)
+    if difference or not prepared.guesses_images:
+        return verdict
+    # A run on text has no tower, and its probe may allow other fast paths.
+    try:
+        on_text = _run_once(replace(config, images=False), layout, _folder_for_text(folder))
+    except Refusal as refusal:
+        return replace(verdict, remarks=[*remarks, f"A run without images would be refused. {refusal}"])
+    again = "No data says whether the run has images, so the check is repeated on text, without the tower."
+    return replace(verdict, remarks=[*remarks, again]).followed_by(on_text)
+
+
+def falling_back_to_text(config: CheckConfig, folder: Path, run: Callable[[CheckConfig, Path], Verdict]) -> Verdict:
+    try:
+        return run(config, folder)
+    except TextOnly as refusal:
+        reason = str(refusal)
+    verdict = run(replace(config, images=False), _folder_for_text(folder))
+    return replace(verdict, remarks=[*verdict.remarks, _on_text(reason)])
+
+
+def _folder_for_text(folder: Path) -> Path:
+    (own := folder / "text").mkdir(exist_ok=True)
+    return own
+
+
+def _on_text(reason: str) -> str:
+    return f"Only text is checked. {reason}"
 
 
 def plan_remarks(
@@ -268,10 +317,11 @@ def plan_remarks(
     return []
 
 
-def make_verdict(errors: dict[str, float], difference: Difference | None, remarks: list[str]) -> Verdict:
-    if difference is None:
-        return Verdict(errors, remarks=remarks)
-    return Verdict(errors, f"{difference}.", difference.module, difference.direction, remarks)
+def make_verdict(
+    errors: dict[str, float], difference: Difference | None, remarks: list[str], setup: CheckSetup
+) -> Verdict:
+    found = (f"{difference}.", difference.module, difference.direction) if difference else (None, None, None)
+    return Verdict(errors, *found, remarks, images=setup.tiny.vision is not None)
 
 
 @contextmanager
@@ -317,7 +367,7 @@ class Check:
             ) or is_first_step_only:
                 return difference
             engine.save(checkpoint)
-            return self._step(engine, 1) or self._resume(checkpoint) or self._export(engine)
+            return self._step(engine, 1) or self._resume(checkpoint) or self._export(engine) or self._generation(engine)
 
     def _quantized(self, engine: EngineUnderTest) -> Difference | None:
         if (base := self._setup.tiny.quantized) is None:
@@ -341,12 +391,22 @@ class Check:
         self.errors |= {what: max(error, self.errors.get(what, 0)) for what, error in errors.items()}
         if loss > self._tolerance:
             unlocated = Difference(f"the loss is {result.loss:.12g}, not {expected.loss:.12g}", None, "forward")
-            return self._localize(number, "forward") or unlocated
+            found = self._localize(number, "forward") or unlocated
+            if self._setup.tiny.vision and self._agrees_row_by_row(number):
+                return replace(found, what=f"{found.what}. The loss agrees if no two rows share a micro-batch")
+            return found
         if errors["gradients"] > self._tolerance:
             return self._localize(number, "backward") or self._gradient_difference(engine, gradients, expected)
         if norm > self._tolerance:
             return Difference(f"the gradients agree, but their norm is {result.grad_norm}, not {expected.norm}")
         return self._weight_difference(weights, "the gradients agree, but after the update")
+
+    def _agrees_row_by_row(self, number: int) -> bool:
+        """A trace finds each number wherever it lies, so it can't see that rows have got each other's pictures."""
+        alone = replace(self._setup, layout=replace(self._setup.layout, micro_batch_tokens=1))
+        engine = replace(self._prepared, setup=alone).make_engine()
+        *_, result = map(engine.step, self._setup.batches[: number + 1])
+        return relative_error(result.loss, self._prepared.steps[number].loss) <= self._tolerance
 
     def _resume(self, checkpoint: Path) -> Difference | None:
         engine = self._prepared.make_engine()
@@ -371,6 +431,21 @@ class Check:
         found = compare_tensors(held, stored, engine.experts)
         self.errors["export"] = inf if difference else max_error(found)
         return difference or self._weight_difference(found, "in the export")
+
+    def _generation(self, engine: EngineUnderTest) -> Difference | None:
+        if (expected := self._prepared.continuations) is None:
+            return None
+        with force_fp64(PRECISIONS[self._setup.precision]):
+            errors = compare_generation(engine, self._setup.batches[0], expected)
+        self.errors["generation"] = max(errors.values())
+        if (wrong := min((key for key, error in errors.items() if error > self._tolerance), default=None)) is None:
+            return None
+        number, row = wrong
+        prompt = "with pictures" if row_images(self._setup.batches[0])[row] else "without pictures"
+        return Difference(
+            f"training agrees, but in generation the logits of new token {number + 1} are off by "
+            f"{errors[wrong]:.1e}, after a prompt {prompt}"
+        )
 
     def _adapter(self, engine: EngineUnderTest) -> Difference | None:
         """After the first update, the exported adapter must give the second step's loss in stock peft."""
@@ -437,4 +512,5 @@ class Check:
         except (Refusal, RankLost):
             raise
         except Exception as error:
-            raise Crash(make_verdict({}, locate_crash(error, engine.modules), self._prepared.remarks)) from error
+            difference = locate_crash(error, engine.modules)
+            raise Crash(make_verdict({}, difference, self._prepared.remarks, self._setup)) from error

@@ -1,7 +1,7 @@
 """What a check has found."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from math import isfinite
 from typing import Literal, TypedDict
 
@@ -38,6 +38,8 @@ class Verdict:
     """The stock name of the module where the difference begins."""
     direction: Direction | None = None
     remarks: list[str] = field(default_factory=list)
+    images: bool = False
+    """Whether pictures were in the batches."""
     fast_paths: dict[str, PathStatus] = field(default_factory=dict)
     """This and the rest come only from a check on the device."""
     stock_errors: dict[str, float] = field(default_factory=dict)
@@ -56,6 +58,12 @@ class Verdict:
     def worst_error(self) -> float:
         """It is infinite after a crash, and for numbers that aren't finite."""
         return max(self.errors.values(), default=float("inf"))
+
+    def followed_by(self, later: "Verdict") -> "Verdict":
+        """Join the verdicts of two runs, of which the first has agreed."""
+        errors = self.errors | {what: max(error, self.errors.get(what, 0)) for what, error in later.errors.items()}
+        remarks = list(dict.fromkeys(self.remarks + later.remarks))
+        return replace(later, errors=errors, remarks=remarks, images=self.images or later.images)
 
     def __bool__(self) -> bool:
         return self.ok

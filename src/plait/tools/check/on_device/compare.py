@@ -24,11 +24,11 @@ from plait.tools.check.compare import (
     Measurement,
     Reference,
     Tensors,
-    TokenBatch,
     relative_error,
     untrainable_refusal,
 )
 from plait.tools.check.models import TinyModel
+from plait.tools.check.pictures import TokenBatch
 from plait.tools.check.verdict import TOLERANCES, Difference
 
 MULTIPLE = 3

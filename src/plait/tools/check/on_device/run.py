@@ -21,17 +21,19 @@ from plait.plan.edits import Edits
 from plait.resolve.auto_layout import PRECISIONS, choose_precision
 from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec
-from plait.tools.check.compare import CheckSetup, TokenBatch, compare_quantized, make_batches, name_algorithm
+from plait.tools.check.compare import CheckSetup, compare_quantized, make_batches, name_algorithm
 from plait.tools.check.config import CheckConfig, with_short_tiles
 from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, find_dropout_settings
 from plait.tools.check.on_device.compare import MULTIPLE, Baseline, Comparison, Deviation, Expected
 from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast, with_own_files, wrong_collective
 from plait.tools.check.on_device.tiny_model import HeadCounts, largest_micro_batch, long_batches, make_wide_tiny_model
 from plait.tools.check.optimizers import make_check_optimizer
+from plait.tools.check.pictures import TokenBatch, room_for_two
 from plait.tools.check.run import (
     compute_on_rank0,
     describe_check,
     edited_plan,
+    falling_back_to_text,
     locate_crash,
     make_verdict,
     names_for_groups,
@@ -173,7 +175,7 @@ def prepare(config: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edi
         )
         tiny = TinyModel.of(full, small.model, folder, run_has_dropout, device)
         limit = min(filter(None, [longest, found.max_positions, small.longest_row]), default=None)
-        short, first = make_batches(layout, small.model, limit)
+        short, first = make_batches(layout, small.model, limit, tiny.vision)
         with short_chunks(model):
             baseline = Baseline(tiny, precision, device, kept, optimizer, first, found.execution.attention != "eager")
             baseline.train(True)
@@ -192,7 +194,7 @@ def prepare(config: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edi
         setup = replace(setup, probe=_with_head_counts(found, small.heads))
         return PreparedDeviceCheck(setup, short, first, run_has_dropout, small.heads, objection, remarks), baseline
 
-    on_rank0, baseline = compute_on_rank0(set_up) or [None] * 2
+    on_rank0, baseline = compute_on_rank0(lambda: full.trying_images(set_up)) or [None] * 2
     prepared = broadcast(on_rank0)
     setup = replace(prepared.setup, tiny=with_own_files(prepared.setup.tiny, folder))
     return replace(prepared, setup=setup), prepared.heads.fitted(user_edits), optimizer, baseline
@@ -242,6 +244,10 @@ class _ComparedStep(NamedTuple):
 
 
 def run_device_check(config: CheckConfig, folder: Path) -> Verdict:
+    return falling_back_to_text(config, folder, _run_once)
+
+
+def _run_once(config: CheckConfig, folder: Path) -> Verdict:
     with quiet_check(config):
         prepared, user_edits, optimizer, baseline = prepare(config, folder)
         with fast_paths.recording() as record:
@@ -278,7 +284,8 @@ class _DeviceCheck:
             weights = engine.trained_weights()
             compute_on_rank0(lambda: self._baseline.follow(weights))
             # All steps run, even after a difference, since each reaches other fast paths.
-            steps = [*((batch, None) for batch in setup.batches), (prepared.short, SHORT_MICRO_BATCH)]
+            short = prepared.short, room_for_two(prepared.short, SHORT_MICRO_BATCH)
+            steps = [*((batch, None) for batch in setup.batches), short]
             algorithms = (False, True) if engine.exchanges_attention else (None,)
             compared = [step for batch, tokens in steps for step in self._compared(engine, batch, tokens, algorithms)]
             difference = next(filter(None, (self._difference(engine, step) for step in compared)), difference)
@@ -291,7 +298,9 @@ class _DeviceCheck:
         records = all_gather_call("check", lambda: self._as_in_the_run)
         worst, errors = self._worst, {what: each.error for what, each in self._worst.items()}
         return replace(
-            self._described(make_verdict(errors, difference, self._prepared.remarks), dict(enumerate(records))),
+            self._described(
+                make_verdict(errors, difference, self._prepared.remarks, self._setup), dict(enumerate(records))
+            ),
             stock_errors={what: each.allowance.stock for what, each in worst.items()},
             limits={what: each.allowance.limit for what, each in worst.items()},
             worst_tensor=worst["gradients"].tensor if "gradients" in worst else None,
@@ -302,7 +311,7 @@ class _DeviceCheck:
         difference = locate_crash(error, self._engine.modules if self._engine else {})
         rank = dist.get_rank()
         remarks = [*self._prepared.remarks, f"The fast paths are those of rank {rank}, up to its crash."]
-        return self._described(make_verdict({}, difference, remarks), {rank: self._record})
+        return self._described(make_verdict({}, difference, remarks, self._setup), {rank: self._record})
 
     def _described(self, verdict: Verdict, records: dict[int, FastPathRecord]) -> Verdict:
         setup = self._setup

@@ -18,6 +18,7 @@ from torch import nn
 from plait import seeds
 from plait.config.layout import Layout
 from plait.data.batch import NO_TARGET, Batch, InputLimits
+from plait.data.images.rows import image_keys
 from plait.data.packing import Packing, PackingMode
 from plait.errors import Refusal
 from plait.kernels.flash import MIN_SAVED_SEQLEN
@@ -27,10 +28,11 @@ from plait.models.experts import fewest_experts
 from plait.models.positions import rotary_threshold
 from plait.models.structure import find_layers, vocabulary_size
 from plait.models.tiny import VOCABULARY, random_tokens
+from plait.models.vision import get_vision
 from plait.names import enclosing
 from plait.plan.edits import Edit, Edits, Split
-from plait.tools.check.compare import TokenBatch
 from plait.tools.check.models import make_check_model
+from plait.tools.check.pictures import SEVERAL, TokenBatch, with_pictures
 
 _MOST_PARAMETERS = 250_000_000
 _HIDDEN = 64
@@ -200,7 +202,8 @@ def long_batches(
 ) -> list[TokenBatch]:
     """Make one batch of ragged rows and one of even rows. Only varlen attention has fast paths that need long rows.
 
-    There are enough tokens for each of the `shards` into which context ranks and tiles cut them.
+    There are enough tokens for each of the `shards` into which context ranks and tiles cut them. If the model takes
+    pictures, one of the longest ragged rows has them, so that other ranks and the even rows show the paths of text.
     """
     longest = max(2, min(longest or _LONG, _LONG if is_varlen else CUDNN_MULTIPLE))
     tokens = MIN_SAVED_SEQLEN * shards if is_varlen else CUDNN_MULTIPLE  # enough for a block to be compiled, too
@@ -209,14 +212,17 @@ def long_batches(
         ragged.append(longest)
     even = [CUDNN_MULTIPLE] * (tokens // CUDNN_MULTIPLE) if is_varlen and longest >= CUDNN_MULTIPLE else []
     with seeds.keyed("check", "long"):
-        return [_batch(small, lengths, data_ranks) for lengths in (ragged, even) if lengths]
+        first, *others = (_batch(small, lengths, data_ranks) for lengths in (ragged, even) if lengths)
+        in_last_row = [*[()] * (len(ragged) * data_ranks - 1), SEVERAL]
+        return [with_pictures(first, small, get_vision(small), in_last_row), *others]
 
 
 def largest_micro_batch(batches: list[TokenBatch], layout: Layout, mode: PackingMode, small: Any) -> int:
     """Count the tokens of the largest forward pass that these batches make."""
     assert layout.micro_batch_tokens
     packing = Packing(mode, layout.micro_batch_tokens, rotary_threshold(small.config))
-    shares = (packing.split(Batch(own, InputLimits(vocabulary_size(small))), layout.data_ranks)[0] for own in batches)
+    limits = InputLimits(vocabulary_size(small), images=image_keys(small))
+    shares = (packing.split(Batch(own, limits), layout.data_ranks)[0] for own in batches)
     return max(group.tokens for share in shares for group in packing.micro_batches(share))
 
 

@@ -14,12 +14,14 @@ from plait import Layout
 from plait.data.images.rows import RowImages
 from plait.distributed.sync import all_gather_call
 from plait.engine import engine as engine_module
+from plait.engine.generation import generator
 from plait.errors import Refusal
 from plait.kernels.fp64 import force_fp64
 from plait.parallel.decoder import DecodeConfig
 from tests.support.generation import new_tokens
 from tests.support.marks import layout_id, sweep_except, sweep_only
 from tests.support.parity import logged_warnings, on_ranks, sgd
+from tests.support.published import VOCABULARY
 from tests.support.vision import IMAGE, VISION, draw_rows, processor_output, stock_inputs, stock_loss, vision_model
 
 SIZES = ([(2, 3), (1, 2)], [], [(3, 2)], [(2, 1)])
@@ -82,7 +84,13 @@ def test_each_prompt_gets_the_stock_logits_and_tokens(name):
     assert_like_transformers(name, Layout())
 
 
-@pytest.mark.parametrize("name", sweep_except(VISION, "qwen3_vl"))
+@pytest.mark.parametrize("name", sweep_only(VISION))
+def test_a_generated_image_token_is_read_as_transformers_reads_it(name):
+    others = [token for token in range(VOCABULARY) if token != IMAGE]
+    assert_like_transformers(name, Layout(), searches=[{"max_new_tokens": 3, "begin_suppress_tokens": others}])
+
+
+@pytest.mark.parametrize("name", sweep_only(VISION))
 def test_data_ranks_and_stages_give_the_stock_logits_and_tokens(name):
     assert_like_transformers(name, Layout(data=2, pipeline=2, zero=3, micro_batch_tokens=32))
 
@@ -149,7 +157,8 @@ def test_local_samples_are_those_of_one_process_and_only_a_first_stage_loads_its
         damaged = batch | {"image_inputs": [own and CountedImages(None) for own in batch["image_inputs"]]}
         with pytest.raises(Refusal, match="is damaged"):
             engine.generate(**damaged, local=True)
-        tokens = new_tokens(engine, batch, local=True, **SAMPLED)
+        with mock.patch.object(generator, "free_memory", return_value=0):  # so every pass has ZeRO's all-gathers
+            tokens = new_tokens(engine, batch, local=True, **SAMPLED)
         loads = [len(own.loads) for own in batch["image_inputs"] if own]
         return all_gather_call("test", lambda: (engine.data_rank, tokens, loads))
 
@@ -167,8 +176,8 @@ def qwen():
 
 
 def with_config(engine, config):
-    generator = replace(engine._generator, get_config=lambda has_images: config) if config else engine._generator
-    return mock.patch.object(engine, "_generator", generator)
+    own = replace(engine._generator, get_config=lambda has_images: config) if config else engine._generator
+    return mock.patch.object(engine, "_generator", own)
 
 
 @pytest.mark.parametrize("config", [None, DecodeConfig()], ids=["cached", "whole rows"])

@@ -27,6 +27,10 @@ from tests.support.vision import IMAGE
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
 
 PICTURES = [["0.png"], [], ["1.png", "2.png"], ["2.png"]]
+REWARD = """
+def near(completion_ids, images, **others):
+    return [ids[0] / 100 + sum(own.getpixel((0, 0))[0] for own in seen) for ids, seen in zip(completion_ids, images)]
+"""
 VIDEO, CPU = 311, torch.device("cpu")
 
 
@@ -62,7 +66,9 @@ def run_on_images(objective, folder, name, output):
     rows = {"ppo": ROWS, "grpo": ROWS, "dpo": PAIRS, "reward": PAIRS}.get(objective)
     rows = rows or [{"messages": row["prompt"] + reply("yes"), "images": row["images"]} for row in ROWS]
     data = {"data.train": write_rows(folder / f"{objective}.jsonl", rows), "train.steps": 2}
-    return run_of(objective, folder / name, output) | data
+    settings = run_of(objective, folder / name, output) | data
+    (output / "reward.py").write_text(REWARD)
+    return settings
 
 
 def stock_inputs(model_folder, chat, pictures, **options):
@@ -209,6 +215,7 @@ def test_a_classifier_without_a_tower_reads_the_text_alone_and_says_so(folder, g
     assert ["can't see images" in warning for warning in warnings] == [True]
 
 
+@pytest.mark.slow
 def test_a_teacher_that_takes_other_pixels_or_none_is_refused(folder, gpt2_folder, tmp_path):
     other = save_toy("qwen3_vl", tmp_path / "other")
     settings = json.loads((other / "preprocessor_config.json").read_text()) | {"image_mean": [0.1, 0.2, 0.3]}

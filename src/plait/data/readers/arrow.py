@@ -35,6 +35,7 @@ def read_arrow_file(
                 f"{file.name}: this isn't a whole {'Parquet' if is_parquet else 'Arrow'} file ({first_line(error)}). "
                 "If it is cut short, copy or download it again; if it is compressed, unpack it."
             ) from None
+    pa.default_memory_pool().release_unused()  # or what large pages took would stay for the whole run
 
 
 def _read_parquet(file: DataFile, raw: io.BufferedReader, only: int | None) -> Iterator[SourceRow]:

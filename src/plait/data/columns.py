@@ -28,7 +28,7 @@ _SCHEMAS: dict[RowKind, list[Schema]] = {
     "prompts": [("input_ids",), ("messages",), ("instruction",), ("prompt",), ("text",)],
 }
 _LAST_RESORTS = {"texts": "messages", "caption": "text"}
-"""The names that data sets of images use. They have these roles only in a row that fits no schema otherwise."""
+"""The names that data sets of images use. They have these roles only beside images, where no schema fits otherwise."""
 _NEEDS = {
     "examples": "`text`, `messages`, `input_ids`, `prompt` and `completion`, or `instruction` and `output`",
     "pairs": "`prompt`, `chosen` and `rejected`",
@@ -231,7 +231,7 @@ def _match(
     if wanted == [("prompt", "completion")] and "completion" not in found:
         wanted.append(PREFERENCE)
     schema = next((schema for schema in wanted or _SCHEMAS[reads] if found.keys() >= set(schema)), None)
-    if not (schema or wanted) and ("images" in found or "texts" in free):
+    if not (schema or wanted) and "images" in found:
         for name, role in _LAST_RESORTS.items():
             if name in free and (role,) in _SCHEMAS[reads]:
                 return (role,), found | {role: free[name]}

@@ -25,7 +25,7 @@ from plait.data.images.processor import Processor
 from plait.data.images.tokens import PlacedImage, count_tokens
 from plait.data.readers.files import SourceRow
 from plait.data.readers.source import Source
-from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds, make_records
+from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds, images_of, make_records
 from plait.data.store import DataStats, TokenStore, TokenStoreWriter, truncate
 from plait.data.tokenization import RecordTokenizer, TokenizedRecord
 from plait.data.unused_columns import find_lost_columns, lost_columns_error
@@ -219,7 +219,8 @@ class _GroupTokenizer:
                 continue
             fields = self._columns.resolve(row)
             records = with_images(fields, make_records(fields, reads), self._encoder.processor is not None)
-            lost |= {name: fields for name in find_lost_columns(fields) if name not in lost}
+            may_lack_images = self._encoder.image_token is not None and not images_of(records[0])
+            lost |= {name: fields for name in find_lost_columns(fields, may_lack_images) if name not in lost}
             if isinstance(records[0], Document) and not (records[0].text.strip() or row.left_context or row.has_more):
                 continue
             for record in records:

@@ -93,10 +93,8 @@ class RecordTokenizer:
                         images = text.expansion.locate(_text_offsets(encoding), row[0] == self.image_token)
                         row[1, np.r_[tuple(slice(image.start, image.stop) for image in images)]] = NO_TARGET
                     self._check(row, bool(images))
-                if self.image_token is not None and np.sum(row[0] == self.image_token) != count_tokens(images):
-                    self.counts["placeholder"] += 1
-                    if self.processor:
-                        raise Refusal(typed_placeholder(self.tokenizer.convert_ids_to_tokens(self.image_token)))
+                if self.image_token is not None:
+                    self._check_image_tokens(row[0], images)
             shown = text and _is_prompt(record) and (text.expansion.short_text if text.expansion else text.text)
             yield TokenizedRecord(row, shown or "", images)
 
@@ -136,12 +134,13 @@ class RecordTokenizer:
             raise Refusal(typed_placeholder(self.processor.placeholder))
         if isinstance(record, Chat):
             return record
-        completion = record.completion and record.completion.replace(IMAGE_MARK, self._image_text)
-        return replace(record, prompt=record.prompt.replace(IMAGE_MARK, self._image_text), completion=completion)
+        image_text = self._template.image_text
+        completion = record.completion and record.completion.replace(IMAGE_MARK, image_text)
+        return replace(record, prompt=record.prompt.replace(IMAGE_MARK, image_text), completion=completion)
 
     def _expand(self, text: _RenderedRecord, record: Record) -> _RenderedRecord:
         assert self.processor
-        expansion = Expansion(text.text, images_of(record), self.processor, self._image_text)
+        expansion = Expansion(text.text, images_of(record), self.processor, self._template.image_text)
         spans = [(expansion.moved(start), expansion.moved(end)) for start, end in text.spans]
         stops = [(expansion.moved(end), token) for end, token in text.stops]
         return _RenderedRecord(expansion.text, spans, stops, text.add_special_tokens, expansion)
@@ -197,6 +196,13 @@ class RecordTokenizer:
         is_spaced = end_of_prompt > 1 and text[end_of_prompt - 1] == " " and not text[end_of_prompt - 2].isspace()
         return end_of_prompt - (is_spaced and self._has_leading_spaces)
 
+    def _check_image_tokens(self, ids: np.ndarray, images: Sequence[PlacedImage]) -> None:
+        """In a run without images, the model reads a typed one as it does any token."""
+        if np.count_nonzero(ids == self.image_token) != count_tokens(images):
+            self.counts["placeholder"] += 1
+            if self.processor:
+                raise Refusal(typed_placeholder(self.tokenizer.convert_ids_to_tokens(self.image_token)))
+
     def _check(self, row: np.ndarray, has_images: bool) -> None:
         """An image token needs no row in the embeddings."""
         if (largest := (row[row != self.image_token] if has_images else row).max(initial=0)) >= self.vocabulary:
@@ -220,13 +226,8 @@ class RecordTokenizer:
         return WindowedEncoder(self._backend)
 
     @cached_property
-    def _image_text(self) -> str:
-        assert self.processor
-        return self._template.image_text(self.processor.placeholder)
-
-    @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.date)
+        return ChatTemplate(self.tokenizer, self.date, self.processor.placeholder if self.processor else None)
 
     @cached_property
     def _renderer(self) -> TranscriptRenderer:

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from plait.config.data_formats import COLUMN_NAMES
 from plait.data.columns import PREFERENCE, Columns, RowFields, normalize_name
-from plait.data.images.pictures import ImageRef
 from plait.errors import Undecided, list_some
 
 _ColumnKind = Literal["prompt", "role", "weight", "label", "annotation", "metadata", "unknown"]
@@ -28,20 +27,25 @@ _KINDS = {word: kind for kind, words in _LAST_WORDS.items() for word in words.sp
 _PROMPT_ROLES = ("system", "tools", "chat_template_kwargs", "history", "instruction", "input", "images")
 _MOST_WORDS_OF_METADATA, _LONGEST_NUMBER = 12, 40
 _WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]|[^\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]+")
-_IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)
+_IMAGE_TEXT = re.compile(r"data:image/|.{1,300}\.(jpe?g|png|webp|gif|bmp|tiff?)\Z", re.IGNORECASE)
+_IMAGE_BYTES = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP", re.DOTALL)
 _ALPACA = "Below is an instruction that describes a task"
 
 
-def find_lost_columns(fields: RowFields) -> list[str]:
-    """Return the unused columns that are neither metadata nor a repeat of what is read."""
-    return [name for name in fields.unused if _is_lost(fields, name)]
+def find_lost_columns(fields: RowFields, may_lack_images: bool = False) -> list[str]:
+    """Return the unused columns that are neither metadata nor a repeat of what is read.
+
+    With `may_lack_images`, the model takes images and the row has given it none, so no picture counts as metadata.
+    """
+    values = fields.row.fields
+    return [name for name in fields.unused if _is_lost(fields, name) or (may_lack_images and _has_images(values[name]))]
 
 
 def lost_columns_error(fields: RowFields, names: Sequence[str]) -> Undecided:
     """Build the refusal and its remedies. `fields` is the first row that would lose one of `names`."""
     columns, remedy = fields.columns, "To use it, put it into the row with data.transform."
     role = next((role for role in ("instruction", "prompt", "text") if fields.has_read(role)), None)
-    if _holds_images(fields.row.fields[names[0]]):
+    if _has_images(fields.row.fields[names[0]]):
         if "images" not in fields:
             remedy = f"To give the model the images in `{names[0]}`, set {_setting('images', names[0])}."
         else:
@@ -80,8 +84,6 @@ def _setting(role: str, names: str | Sequence[str]) -> str:
 def _is_lost(fields: RowFields, name: str) -> bool:
     value, kind, columns = fields.row.fields[name], _kind_of(name), fields.columns
     is_document = fields.schema == ("text",)
-    if any(isinstance(own, ImageRef) for own in _members(value)):
-        return True
     if fields.has_read("input_ids") or fields.has_read("prompt_ids"):  # text beside ids is what they were made from
         is_per_token = isinstance(value, list) and any(value) and len(value) == len(fields.ids("input_ids"))
         is_implied = normalize_name(name) == "special_tokens_mask" or (
@@ -111,8 +113,13 @@ def _is_lost(fields: RowFields, name: str) -> bool:
     return kind == "label" or not ((is_metadata(name, value) and not is_to_translate) or _is_repeated(fields, name))
 
 
-def _holds_images(value: Any) -> bool:
-    return any(isinstance(own, ImageRef) or _IMAGE_FILE.search(str(own)) for own in _members(value))
+def _has_images(value: Any) -> bool:
+    """Judge by a file's name or its first bytes."""
+    own = next(iter(_members(value)), None)
+    own = (own.get("bytes") or own.get("path")) if isinstance(own, dict) else own
+    if isinstance(own, bytes):
+        return bool(_IMAGE_BYTES.match(own))
+    return isinstance(own, str) and bool(_IMAGE_TEXT.match(own))
 
 
 def is_metadata(name: str, value: Any) -> bool:

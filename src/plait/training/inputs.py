@@ -16,7 +16,7 @@ from plait.config.recipe import DataSection, DataSource, ModelSection, Recipe, T
 from plait.config.user_code import code_files, load_function
 from plait.data.cache import code_key, load_or_build, tokenizer_key
 from plait.data.chats.messages import IMAGE_MARK, make_message
-from plait.data.chats.template import DEFAULT_TEMPLATE, ChatTemplate, template_date
+from plait.data.chats.template import ChatTemplate, default_template, template_date
 from plait.data.columns import Columns, RowKind
 from plait.data.dataset import Dataset, DatasetPart, Prompt, pad_left
 from plait.data.file_watcher import FileStamps, FileWatcher, string_literals
@@ -159,7 +159,8 @@ class Inputs:
         if not self._has_chats:
             log_default_template(self.tokenizer)
         self._has_chats = True
-        self.tokenizer.chat_template = self.tokenizer.chat_template or DEFAULT_TEMPLATE
+        placeholder = self.processor.placeholder if self.has_images else None
+        self.tokenizer.chat_template = self.tokenizer.chat_template or default_template(placeholder)
         self.tokenizer_to_keep = self.tokenizer
 
     @cached_property

@@ -131,12 +131,9 @@ def _parse_content(message: Message) -> Message:
 
 
 def _parse_image(part: dict[str, Any]) -> ImagePart:
-    key = next((key for key in _IMAGE_KEYS if part.get(key)), None)
-    value = part[key] if key else None
+    value = next((part[key] for key in _IMAGE_KEYS if part.get(key)), None)
     if isinstance(value, dict) and "url" in value:  # as OpenAI's API has it
         value = value["url"]
-    elif key == "base64" and not str(value).startswith("data:"):
-        value = f"data:image/*;base64,{value}"
     return ImagePart(value, index if isinstance(index := part.get("index"), int) else None)
 
 

@@ -248,6 +248,20 @@ DEFAULT_TEMPLATE = """\
 {%- endfor %}
 {{- "### Assistant\\n" if add_generation_prompt else "" }}"""
 
+_CONTENT = """{{- message.content or "" }}"""
+_CONTENT_IN_PARTS = """\
+{%- if message.content is string or not message.content %}{{ message.content or "" }}
+    {%- else %}{% for part in message.content %}{{ IMAGE if part.type == "image" else part.text }}{% endfor %}
+    {%- endif %}"""
+
+
+def default_template(image_placeholder: str | None) -> str:
+    """In a run with images, it also takes content as a list of parts."""
+    if not image_placeholder:
+        return DEFAULT_TEMPLATE
+    return DEFAULT_TEMPLATE.replace(_CONTENT, _CONTENT_IN_PARTS.replace("IMAGE", repr(image_placeholder)))
+
+
 Options = Mapping[str, Any]
 """A template's variables, such as `tools`."""
 
@@ -255,8 +269,9 @@ Options = Mapping[str, Any]
 class ChatTemplate:
     """A tokenizer's chat template, or the default one, and what it puts before and after the assistant's replies."""
 
-    def __init__(self, tokenizer: Any, date: str | None = None) -> None:
+    def __init__(self, tokenizer: Any, date: str | None = None, image_placeholder: str | None = None) -> None:
         """`date` is the day that the template takes for today."""
+        self._image_placeholder = image_placeholder
         self._tokenizer, self._date = tokenizer, template_date(tokenizer, date)
         self._added = list(tokenizer.get_added_vocab())
         self._format = MessageFormat(partial(self._apply_or_empty, options={}))
@@ -291,8 +306,11 @@ class ChatTemplate:
         """Return the text that follows a user's message or a tool's result when the model is to reply."""
         return self._prompt(after_tool, _cache_key(options))
 
-    def image_text(self, placeholder: str) -> str:
-        """Return an image's `placeholder` with the special tokens that the template puts around it."""
+    @cached_property
+    def image_text(self) -> str:
+        """An image's placeholder, with the special tokens that the template puts around it."""
+        placeholder = self._image_placeholder
+        assert placeholder
         plain, text = (self.try_render([make_message("user", mark + PLACEHOLDER)], {}) for mark in ("", IMAGE_MARK))
         marks = "|".join(re.escape(token) for token in self._added if token in text and token not in plain)
         found = re.search(f"({marks})*{re.escape(placeholder)}({marks})*", text)
@@ -344,7 +362,7 @@ class ChatTemplate:
 
     def _source(self, options: Options) -> str:
         if not self._tokenizer.chat_template:
-            return DEFAULT_TEMPLATE
+            return default_template(self._image_placeholder)
         source: str = self._tokenizer.get_chat_template(tools=options.get("tools"))
         return _with_fixed_date(source, self._date) if self._date else source
 

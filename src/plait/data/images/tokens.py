@@ -52,9 +52,9 @@ class Expansion:
         first, *following = text.split(placeholder)
         if len(following) != len(refs):
             raise Refusal(
-                f"the chat template writes `{placeholder}` {len(following)} times for the row's {len(refs)} images. "
-                "Move them to the user's messages with data.transform, or set tokenizer.chat_template to one that "
-                "writes it for each image part."
+                f"the chat template writes `{placeholder}` {len(following)} times for the row's {len(refs)} "
+                f"image{'s' * (len(refs) > 1)}. Move images to the user's messages with data.transform, or set "
+                "tokenizer.chat_template to one that writes it for each image part."
             )
         self._refs = refs
         opening, _, closing = image_text.partition(placeholder)

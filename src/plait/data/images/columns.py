@@ -36,9 +36,12 @@ def with_images(fields: RowFields, records: tuple[Record, ...], has_processor: b
         what = _OTHER_MEDIA.get(declared.get(name) or normalize_name(name))
         if what and not isinstance(value, int) and name in fields.unused:
             raise refuse_column(fields, name, f"`{name}` holds {what}.")
-    if not (column := _read_column(fields)) and _ignores_images(fields.columns):
+    column = _read_column(fields) if "images" in fields else []
+    if not column and not any(map(_parts, records)):
+        return records
+    if not column and _ignores_images(fields.columns):
         return tuple(map(_without_parts, records))
-    if not has_processor and (column or any(map(_parts, records))):
+    if not has_processor:
         raise NeedsProcessor(fields.row.place, fields.names.get("images", "images"))
     return tuple(_place(fields, record, column) if column or _parts(record) else record for record in records)
 

@@ -34,7 +34,8 @@ _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content
 class ImagePart(NamedTuple):
     value: Any = None
     """The part's own image, or `None` if it takes one from the row's column."""
-    index: int | None = None
+    number: int | None = None
+    """Its `index` in that column, if it gives one."""
 
 
 def is_image_part(part: Any) -> bool:

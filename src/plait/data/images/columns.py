@@ -124,7 +124,7 @@ def _substitute(pattern: str | re.Pattern[str], new: str, message: Message) -> M
 
 def _fill(fields: RowFields, parts: Sequence[ImagePart], column: list[Any]) -> tuple[ImageRef, ...]:
     """Parts without an image of their own take those of the column: by their `index`, or else in order."""
-    indices = [part.index for part in parts if part.value is None]
+    indices = [part.number for part in parts if part.value is None]
     if len(indices) != len(column):
         name = fields.names.get("images", "images")
         raise refuse_column(

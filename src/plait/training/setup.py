@@ -99,7 +99,7 @@ class Setup:
         policy, recipe, inputs = self._require_policy(), self._recipe, self._inputs
         trusts, date = recipe.model.trust_remote_code, recipe.data.date
         image_text = (
-            ChatTemplate(inputs.tokenizer).image_text(inputs.processor.placeholder) if inputs.has_images else None
+            ChatTemplate(inputs.tokenizer, date, inputs.processor.placeholder).image_text if inputs.has_images else None
         )
         rewards = run_on_all("train", lambda: Rewards(reward, inputs.columns, policy.device, trusts, date, image_text))
         if not callable(reward):

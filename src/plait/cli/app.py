@@ -200,6 +200,10 @@ def plan(
     host_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="What the host has for each rank to offload to, such as 500GiB.")
     ] = None,
+    image_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Take each row to have N image tokens, where the data has no images."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Estimate a layout's memory, traffic and step time from the model's config, or find the fastest that fit.
@@ -207,7 +211,9 @@ def plan(
     For example: plait plan model.name=HuggingFaceTB/SmolLM2-135M train.batch_size=64 --ranks 8 --memory 24GiB
     """
     with _errors_as_exit_codes():
-        request = PlanRequest.of(read_recipe(*_split_arguments(arguments)), ranks, memory, hardware, host_memory)
+        request = PlanRequest.of(
+            read_recipe(*_split_arguments(arguments)), ranks, memory, hardware, host_memory, image_tokens
+        )
         from plait.cli.planning import as_data, as_lines, refusal_as_data
         from plait.tools.planner.api import run_planner
         from plait.tools.planner.search import NothingFits

@@ -35,8 +35,9 @@ def as_data(answer: PlanResult) -> dict[str, Any]:
         "max_positions": answer.max_positions,
         "declared_positions": answer.declared_positions,
     }
+    tower = {"tower": answer.tower._asdict()} if answer.tower else {}
     layouts = [*map(_entry, answer.forecasts)]
-    return {**verdict, "layouts": layouts, "remedies": _remedy_entries(answer.remedies), **longest}
+    return {**verdict, "layouts": layouts, "remedies": _remedy_entries(answer.remedies), **longest, **tower}
 
 
 def refusal_as_data(refusal: NothingFits) -> dict[str, Any]:
@@ -105,6 +106,7 @@ def _explain(forecast: Forecast, best: Forecast | None) -> str:
     """Says what a layout spends its time on besides the model's own work, and how it compares with the best."""
     layout, seconds, total = forecast.layout, forecast.seconds, forecast.step_seconds
     costs = {
+        "the vision tower": seconds.encoding,
         "recompute": seconds.recomputing,
         "traffic" if any(forecast.traffic) else "ZeRO's copies": seconds.sending,
         "the experts' all-to-alls": seconds.dispatching,

@@ -138,7 +138,7 @@ def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
         layout.micro_batch_tokens,
         rotary_threshold(hf_model.config),
         batch_multiple=root.tp_state.activations.batch_multiple,
-        cost=row_cost(resolved.stats, probe.execution, exchanges_tokens),
+        cost=row_cost(resolved.stats, probe.execution, exchanges_tokens, layout),
         in_lockstep=layout.zero >= 2 or layout.offload in ("parameters", "auto") or exchanges_tokens,
         is_pipelined=layout.pipeline > 1,
     )

@@ -27,6 +27,9 @@ _USABLE_FRACTION = 0.8
 MAX_MEMORY_FRACTION = 0.9
 """This much is usable once those are known. The allocator loses the rest to fragmentation."""
 _SAVING_WORTH_NAMING = 0.05
+SMALLER_IMAGES = "data.image_processor makes images smaller, by settings such as max_pixels or do_image_splitting."
+_UNKNOWN_IMAGE_SHARE = 0.5
+"""If a model may be given images and its rows aren't known, this much of a micro-batch is taken to be image tokens."""
 MAX_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 MIN_MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 2048}
 """Both limits are for one context rank."""
@@ -130,7 +133,9 @@ def warn_if_too_large(layout: Layout, stats: ModelStats, capacity: int, given: L
             "This layout is unlikely to fit: a rank needs about %s, and has %s.%s To see other layouts, give "
             "`plait plan` the same arguments, and then layout=null --ranks %d --memory %s --hardware here.",
             *(format_bytes(needed), format_bytes(capacity)),
-            expert_advice(stats, layout, micro) + _remedy_advice(stats, given or layout, capacity, rows),
+            expert_advice(stats, layout, micro)
+            + image_advice(stats, layout)
+            + _remedy_advice(stats, given or layout, capacity, rows),
             *(layout.ranks, format_bytes(capacity).replace(" ", "")),
         )
 
@@ -155,6 +160,19 @@ def expert_advice(stats: ModelStats, layout: Layout, micro: MicroBatchStats) -> 
     return f" With layout.expert={best}, it would need about {format_bytes(peaks[best])}."
 
 
+def image_advice(stats: ModelStats, layout: Layout) -> str:
+    """Return a sentence, with a space before it, on images of half the height and width, if those save much."""
+    if not (rows := stats.workload.rows) or not rows.images.most:
+        return ""
+    now, smaller = (
+        estimate_peak_memory(stats, layout, estimate_micro_batches(stats.workload.at_worst(own), layout)).peak
+        for own in (rows, rows.with_images_scaled(1 / 4))
+    )
+    if smaller > (1 - _SAVING_WORTH_NAMING) * now:
+        return ""
+    return f" With a quarter of the image tokens, it would need about {format_bytes(smaller)}. {SMALLER_IMAGES}"
+
+
 def offload_headroom(layout: Layout, stats: ModelStats, device: torch.device, tokens: int, streamed: int) -> float:
     """Return the bytes that `offload=auto` may fill after micro-batches of `tokens`, given that later ones may be full.
 
@@ -169,7 +187,8 @@ def offload_headroom(layout: Layout, stats: ModelStats, device: torch.device, to
     if rows := stats.workload.known_rows:
         longest = estimate_micro_batches(rows, layout)
         full = full._replace(max_tokens=max(full.max_tokens, longest.max_tokens), length=longest.length)
-    now, later = (estimate_peak_memory(stats, layout, each).tensors for each in (full._replace(max_tokens=seen), full))
+    so_far = full._replace(max_tokens=seen, max_image_tokens=0)  # the steps so far may have had no image
+    now, later = (estimate_peak_memory(stats, layout, each).tensors for each in (so_far, full))
     return MAX_MEMORY_FRACTION * budget - used - max(0, sum(later) - sum(now))
 
 
@@ -182,6 +201,8 @@ def _full_micro_batches(stats: ModelStats, layout: Layout, tokens: int) -> Micro
     rows, number = stats.workload.rows, 2 * layout.pipeline
     own = tokens / num_batch_shards(layout) / layout.context
     if rows is None or not tokens:
-        return MicroBatchStats(number, own, own, min(tokens, MIN_MICRO_BATCH_TOKENS[stats.device]))
+        micro = MicroBatchStats(number, own, own, min(tokens, MIN_MICRO_BATCH_TOKENS[stats.device]))
+        share = _UNKNOWN_IMAGE_SHARE
+        return micro._replace(max_image_tokens=share * tokens, row_image_tokens=share * micro.length)
     real = estimate_micro_batches(rows, replace(layout, micro_batch_tokens=tokens))
     return real._replace(number=max(number, real.number), max_tokens=max(own, real.max_tokens))

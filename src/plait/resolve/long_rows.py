@@ -10,7 +10,7 @@ from math import gcd, inf
 
 from plait.config.layout import Layout, divisors, format_bytes, format_settings, parse_bytes
 from plait.errors import Refusal
-from plait.resolve.auto_layout import MAX_MEMORY_FRACTION, choose_layout
+from plait.resolve.auto_layout import MAX_MEMORY_FRACTION, SMALLER_IMAGES, choose_layout
 from plait.resolve.memory.peak import MemoryEstimate, estimate_peak_memory
 from plait.resolve.memory.remedies import remedies
 from plait.resolve.memory.stats import ModelStats
@@ -94,6 +94,8 @@ class LongestRow:
                 if fitting := self._first_that_fits(remedy.applied_to(self.stats), self._on_the_same_ranks()):
                     yield f"It would fit here with {f'{remedy} {self._settings(fitting)}'.strip()}."
                     break
+        if self.stats.tower:
+            yield SMALLER_IMAGES
         if most := longest_row(self.stats, self.layout, self._capacity, self.host_memory):
             most -= most % 2 ** max(0, most.bit_length() - 5)
             yield f"To cut rows to what fits as it is, set data.max_length={most}; data.overlong=drop leaves them out."

@@ -20,10 +20,12 @@ from plait.parallel.tensor.sharder import check_pairing, resolve_splits
 from plait.plan.plan import Plan, edits, replacements, seal_defaults
 
 
-def default_plan(model: Any, layout: Layout, device_type: str, adapted: Collection[str] = ()) -> Plan:
+def default_plan(
+    model: Any, layout: Layout, device_type: str, adapted: Collection[str] = (), costs: tuple[float, ...] = ()
+) -> Plan:
     """Return the built-in plan. Its tensor-parallel splits are added once the probe has proved them.
 
-    `adapted` names the layers that get adapters.
+    `adapted` names the layers that get adapters, and a pipeline's stages are balanced by `costs`.
     """
     plan = Plan([name for name, _ in model.named_modules() if name], copy.deepcopy(getattr(model, "config", None)))
     for name in fusable_activations(model):
@@ -36,7 +38,7 @@ def default_plan(model: Any, layout: Layout, device_type: str, adapted: Collecti
     trained = [name for name in find_tower_blocks(model) if _trains(model, name, adapted)]
     for name in select_evenly(trained, layout.recompute or 0):
         plan[name].recompute()
-    for name in balanced_split_points(model, layout):
+    for name in balanced_split_points(model, layout, costs):
         plan[name].cut()
     seal_defaults(plan)
     return plan

@@ -140,7 +140,8 @@ class Resolver:
 
     def _edited_plan(self, layout: Layout) -> Plan:
         adapters = self.source.adapters
-        plan = default_plan(self.hf_model, layout, self.device.type, adapters.layers if adapters else ())
+        costs = self.stats.layer_costs(layout) if layout.pipeline > 1 else ()
+        plan = default_plan(self.hf_model, layout, self.device.type, adapters.layers if adapters else (), costs)
         if (edit := self._edit) is None:
             return plan
         if not callable(edit):

@@ -7,14 +7,11 @@ from typing import Any
 from plait.config.layout import Layout
 from plait.data.packing import RowCost
 from plait.kernels.attention import VARLEN_ATTENTION
-from plait.resolve.memory.stats import ModelStats
+from plait.resolve.memory.stats import ATTENTION_SLOWDOWN, ModelStats
 from plait.resolve.probe.runner import ExecutionConfig
 
-_ATTENTION_SLOWDOWN = {"cuda": 2.0, "cpu": 1.3}
-"""How much longer attention takes for a multiply-add than a linear layer. Its backward computes the scores again."""
 
-
-def row_cost(stats: ModelStats, execution: ExecutionConfig, exchanges_tokens: bool) -> RowCost:
+def row_cost(stats: ModelStats, execution: ExecutionConfig, exchanges_tokens: bool, layout: Layout) -> RowCost:
     count = len(stats.blocks)
     own = stats.by_pipeline_rank(Layout(), starts=tuple(range(count)))[0]
     # Where data ranks send their tokens to each other's experts, the experts' work doesn't go with the rows.
@@ -23,10 +20,10 @@ def row_cost(stats: ModelStats, execution: ExecutionConfig, exchanges_tokens: bo
     windows = attention_windows(stats.model.config, count) if execution.attention == VARLEN_ATTENTION else [inf] * count
     attention: dict[float, float] = defaultdict(float)
     for window, stage in zip(windows, own.stages, strict=False):
-        attention[window] += _ATTENTION_SLOWDOWN[stats.device] * stage.blocks.attention_macs / body
+        attention[window] += ATTENTION_SLOWDOWN[stats.device] * stage.blocks.attention_macs / body
     # The chunked head runs only at targets, so a target costs more than another token.
     head = stats.model.get_input_embeddings().weight.numel() if execution.backbone else 0
-    return RowCost(head / body, tuple(attention.items()))
+    return RowCost(head / body, tuple(attention.items()), stats.image_token_cost(layout) / body)
 
 
 def attention_windows(config: Any, layers: int) -> list[float]:

@@ -18,13 +18,16 @@ _HEAD_SHARE = 0.75
 """The head runs only at targets, and its one large product is faster for each weight than a block's several."""
 
 
-def balanced_split_points(model: Any, layout: Layout) -> list[str]:
-    """Return the modules that begin the stages after the first. The last stage may have only the head."""
+def balanced_split_points(model: Any, layout: Layout, costs: tuple[float, ...] = ()) -> list[str]:
+    """Return the modules that begin the stages after the first. The last stage may have only the head.
+
+    `costs` take the place of `layer_costs`, which know nothing of the data's images.
+    """
     if layout.pipeline == 1:
         return []
     blocks, layers = find_layers(model), _layers_and_head(model)
     refuse_too_many_stages(layout, len(blocks))
-    starts = stage_starts(layer_costs(model), layout)
+    starts = stage_starts(costs or layer_costs(model), layout)
     if layout.pipeline_schedule == "interleaved" and len(starts) == layout.pipeline:
         log.warning(
             "%d blocks are too few to interleave on %d ranks, so they run as in 1f1b.", len(blocks), len(starts)

@@ -286,6 +286,17 @@ class ModuleCounter:
                 counts += self._module(own, module)
         return sum_counts([*counts, *self._group(name, modules[name], {name: modules[name]})])  # it may be one layer
 
+    def adapters(self, named: Iterable[tuple[str, nn.Module]]) -> Counts:
+        """Count the adapters of layers outside the blocks, such as a tower's, without their activations."""
+        counts = []
+        for name, layer in named:
+            if name in self.lora_ranks:
+                shape = linear.out_features(layer), linear.in_features(layer)
+                counts.append(self._adapter(name, shape, shape))
+                counts += [self.trained(shape[:1], "other", shape[0])] * self.mode.has_dora
+        total = sum_counts(counts)
+        return total._replace(replicated=total.trained * (self.tp.inner > 1))
+
     def head(self, name: str, module: nn.Module) -> Counts:
         return self._layer(name, module).counts if linear.is_linear(module) else Counts()
 

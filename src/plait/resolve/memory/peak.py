@@ -16,6 +16,7 @@ from plait.parallel.context.cost import MAX_GATHERED
 from plait.parallel.pipeline.schedule import Phase, compute_order
 from plait.resolve.memory.attention import GATHERED_COPIES
 from plait.resolve.memory.counts import Counts, TPShape, sum_counts
+from plait.resolve.memory.images import ImageBytes
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats, RankStats, StageStats
 from plait.resolve.memory.update import UpdateCost
@@ -153,6 +154,7 @@ class _RankMemory:
         tile = self.layout.tile_tokens or 0
         self._tile = tile if tile < self.micro.max_tokens else 0
         """The tokens of a tile, or 0 if the micro-batch isn't tiled."""
+        self._images = ImageBytes.of(self.stats, self.layout, self.micro, has_tower=self.rank.vision is not None)
         self._is_on_device = self.layout.offload == "none"
         self._resident, self._host = self.state.resident(self._all), self.state.on_host(self._all)
         if self.stats.workload.has_reference:
@@ -177,6 +179,8 @@ class _RankMemory:
                 self._in_update(),
                 *(moment for in_flight in candidates for moment in self._in_backward(in_flight)),
             ]
+        if self.rank.vision is not None:
+            moments.append(self._in_first_call())
         peak = max(moments, key=sum)
         offloaded = max(map(self._on_host, candidates)) if workload.trains and layout.offload_activations else 0
         host = self._host + offloaded
@@ -185,6 +189,7 @@ class _RankMemory:
         unreused = sum(map(max, zip(*moments, strict=True))) - sum(peak)
         gaps = 0 if releases_freed_memory(layout, "cpu") else _UNREUSED * unreused + _GAPS * sum(peak)
         process = _PROCESS + _LIBRARIES * (layout.ranks == 1) + _PER_TOKENIZER_ENTRY * workload.tokenizer_size
+        process += self._images.prefetched
         loading = self._in_loading()
         if sum(loading) > sum(peak) + gaps:
             return MemoryEstimate(loading, process, self._host, is_cpu=True)
@@ -201,22 +206,30 @@ class _RankMemory:
 
     def _in_inference(self) -> TensorBytes:
         block = self.rank.block
-        return self._tensors(
-            self._gathered, 0, self._saved(block) + self._in_tile + self._logits, block.dequantizing_bytes
-        )
+        activations = max(self._saved(block) + self._in_tile + self._logits + self._images.inputs, self._images.forward)
+        return self._tensors(self._gathered, 0, activations, block.dequantizing_bytes)
+
+    def _in_first_call(self) -> TensorBytes:
+        """FSDP frees the buffer of the root's all-gather only at the first block, and so after the tower has run."""
+        root, images = self.state.gathered(self.rank.root), self._images
+        return self._tensors(root, 0, images.saved + images.forward, root * (self.state.shards > 1))
 
     def _in_update(self) -> TensorBytes:
         """The gradients of replicated parameters are sent, received and added up. Then the optimizer steps."""
-        copies = self._master * (3 * self.rank.tied + 2 * self._all.replicated) / self.state.shards
+        of_tower = self.rank.vision.replicated if self.rank.vision else 0
+        summed = 3 * self.rank.tied + 2 * (self._all.replicated - of_tower)
+        # A tower's gradients need no sum, but the first tensor rank sends its new values to each of the others.
+        copies = self._master * (summed + (self.layout.tensor - 1) * of_tower) / self.state.shards
         stepping = UpdateCost(self.stats, self.layout, self.state, self._all).buffers
         return self._tensors(0, self._is_on_device * self.state.shard(self._all), buffers=max(copies, stepping))
 
     def _in_backward(self, in_flight: InFlight) -> Iterator[TensorBytes]:
-        """Yield what is held at the head, in the last block, in the first block, and at the embeddings."""
+        """Yield what is held at the head, in the last block, in the first block, at the embeddings, and in a tower."""
         rank, state, size = self.rank, self.state, self._size
         tokens, stage = self.micro.max_tokens, rank.stages[in_flight.stage]
         held = sum(count * self._saved_by(each) for count, each in zip(in_flight.held, rank.stages, strict=True))
         held += in_flight.deferred * tokens * stage.blocks.linear_io_bytes
+        held += in_flight.held[0] * self._images.saved + sum(in_flight.held) * self._images.sent
         left = held - self._saved_by(stage)
         of_a_block = self._checkpointed(stage) / max(1, stage.num_recomputed)
         if self.layout.offload_activations:  # only one block's share is on the device, on its way to or from the host
@@ -225,6 +238,10 @@ class _RankMemory:
         if self.layout.pipeline > 1 and self.layout.pipeline_schedule == "zero-bubble":
             left += tokens * stage.blocks.linear_io_bytes
         before = state.grads_kept(self._all, is_last=False) * in_flight.has_grads
+        vision, images = None if in_flight.stage else rank.vision, self._images
+        if vision:  # in the forward pass before: in the tower, and after the stage's last block
+            yield self._tensors(self._gathered, before, left + images.forward, vision.dequantizing_bytes)
+            yield self._tensors(self._gathered, before, held + images.inputs)
         has_head = rank.head is not None and in_flight.stage == len(rank.stages) - 1
         head = rank.head.trained if rank.head and has_head else 0
         if has_head:
@@ -266,6 +283,13 @@ class _RankMemory:
         is_shared = self.stats.is_tied and self._is_cpu and not rank.tied and self.layout.tensor == 1
         table = 0 if is_shared else size * rank.table.trained * (1 + (self.stats.is_tied and not rank.tied))
         yield self._tensors(gathered, after + waiting + table, left)
+        if vision and vision.trained:
+            # Where calls share a weight, autograd adds up their gradients before it adds them to earlier passes'.
+            of_tower = size * vision.trained * (not accumulates_in_place or images.later_calls > 0)
+            left -= images.saved
+            for grads, saved in ((0, images.saved), (of_tower, images.later_calls)):
+                activations = left + saved + images.backward
+                yield self._tensors(gathered, after + waiting + grads, activations, vision.dequantizing_bytes)
         root = size * rank.root.trained * (not accumulates_in_place and state.has_fsdp)
         yield self._tensors(gathered * (not in_flight.is_last), after + root, left, reduces * state.reducing(rank.root))
 

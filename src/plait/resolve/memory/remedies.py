@@ -17,6 +17,7 @@ from plait.models.adapters import Adapters
 from plait.models.quantization.checkpoints import declared_types
 from plait.models.quantization.qlora import Quantization, quantizable_weights
 from plait.models.structure import get_tensor, meta_copy
+from plait.models.vision import get_vision
 from plait.resolve.memory.quantized import as_config_stores
 from plait.resolve.memory.stats import ModelStats
 
@@ -47,15 +48,17 @@ class Remedy:
 
 
 def remedies(stats: ModelStats) -> Iterator[Remedy]:
-    """Yield them from the least drastic: a leaner optimizer, LoRA, int8, nf4, and nf4 with a leaner optimizer."""
+    """Yield them from the least drastic: a leaner optimizer, a frozen tower, LoRA, int8, nf4, and all of those."""
     remedy = Remedy()
     yield from _with_lean_optimizers(remedy, stats)
+    if stats.workload.train_vision and not (stats.adapters and stats.adapters.stored):
+        yield (remedy := _with_frozen_tower(stats))
     if stats.adapters is None:
         try:
-            remedy = _with_lora(stats)
+            with_lora = _with_lora(remedy.applied_to(stats))
         except Refusal:
             return
-        yield remedy
+        yield (remedy := Remedy({**remedy.settings, **with_lora.settings}, with_lora.changes))
     own, weights = stats.quantization, _frozen_weights(remedy.applied_to(stats).model)
     if weights and not _packed_types(stats, weights):
         for type in map(QuantType, ("int8", "nf4")):
@@ -79,6 +82,18 @@ def _with_lean_optimizers(remedy: Remedy, stats: ModelStats) -> Iterator[Remedy]
                 leaner = leaner.then(f"optimizer.{key}", "null")
         if leaner.applied_to(stats).min_state_bytes < before.min_state_bytes:
             yield leaner
+
+
+def _with_frozen_tower(stats: ModelStats) -> Remedy:
+    """Under LoRA the projector loses its adapters too."""
+    model, adapters, vision = meta_copy(stats.model), stats.adapters, get_vision(stats.model)
+    assert vision is not None
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad and not vision.in_tower(name))
+    if adapters:
+        adapters = replace(adapters, layers={k: own for k, own in adapters.layers.items() if not vision.contains(k)})
+    changes = {"model": model, "adapters": adapters, "workload": replace(stats.workload, train_vision=False)}
+    return Remedy({"model.train_vision": "false"}, changes)
 
 
 def _with_lora(stats: ModelStats) -> Remedy:

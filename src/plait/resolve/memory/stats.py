@@ -21,6 +21,7 @@ from plait.models.param_roles import Role, parameter_roles
 from plait.models.quantization.qlora import Quantization
 from plait.models.ref import ModelRef
 from plait.models.structure import count_parameters, find_layers, get_hidden_size, head_name
+from plait.models.vision import get_vision, is_vision
 from plait.names import parent
 from plait.parallel.compile import is_worth_compiling
 from plait.parallel.context.apply import ContextSplit
@@ -36,8 +37,12 @@ from plait.resolve.memory.counts import (
     has_attention_interface,
     sum_counts,
 )
+from plait.resolve.memory.tower import TowerStats, count_tower
 from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.runner import ExecutionConfig
+
+ATTENTION_SLOWDOWN = {"cuda": 2.0, "cpu": 1.3}
+"""How much longer attention takes for a multiply-add than a linear layer. Its backward computes the scores again."""
 
 
 class StageStats(NamedTuple):
@@ -61,6 +66,8 @@ class RankStats(NamedTuple):
     head: Counts | None
     tied: float
     """The trained parameters that the pipeline's other end holds too."""
+    vision: Counts | None = None
+    """The part of `root` that is the tower and the projector, on the rank that runs them."""
 
 
 class _ModelCounts(NamedTuple):
@@ -69,6 +76,7 @@ class _ModelCounts(NamedTuple):
     head: Counts
     tied: Counts
     rest: Counts
+    vision: Counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +93,8 @@ class ModelStats:
     execution: ExecutionConfig | None = None
     splits: TensorSplits | None = None
     context: ContextSplit | None = None
+    towers: dict[frozenset[str], TowerStats] = field(default_factory=dict, repr=False)
+    """By the weights that train. Changed copies of these stats share it, since a dry pass takes a moment."""
     _counts: dict[tuple[TPShape, int, int, bool], _ModelCounts] = field(default_factory=dict, init=False)
     _by_rank: dict[tuple[Any, ...], dict[int, RankStats]] = field(default_factory=dict, init=False)
 
@@ -95,6 +105,35 @@ class ModelStats:
     @cached_property
     def width(self) -> int:
         return get_hidden_size(self.model)
+
+    @cached_property
+    def tower(self) -> TowerStats | None:
+        """It is `None` unless the model is given images."""
+        if not (vision := get_vision(self.model)):
+            return None
+        adapted = {name for name in (self.adapters.weights if self.adapters else ()) if vision.contains(name)}
+        trained = frozenset(adapted | {name for name, own in self._outer_parameters["vision"] if own.requires_grad})
+        if trained not in self.towers:
+            self.towers[trained] = count_tower(self.model, vision, self.dtype, self.workload, adapted)
+        return self.towers[trained]
+
+    def image_token_cost(self, layout: Layout) -> float:
+        """Return the tower's work for an image token, in weights that a token is multiplied by in the blocks.
+
+        Tensor and context ranks share the blocks' work, but each does all of the tower's.
+        """
+        if not (tower := self.tower):
+            return 0
+        blocks, work = self.by_pipeline_rank(Layout())[0].blocks, tower.work
+        passes = 2 + blocks.wgrad_weights / max(1, blocks.matmul_weights) if self.workload.trains else 1
+        attention = ATTENTION_SLOWDOWN[self.device] * (work.attention + work.backward_attention)
+        return layout.tensor * layout.context * (work.products + work.backward_products + attention) / passes
+
+    def layer_costs(self, layout: Layout) -> tuple[float, ...]:
+        """Return what the pipeline's stages are balanced by. The tower goes with the first block, if rows are known."""
+        rows, (first, *others) = self.workload.rows, self._costs
+        share = rows.images.mean / rows.mean / rows.together if rows else 0
+        return first + (share and share * self.image_token_cost(layout)), *others
 
     @cached_property
     def streams(self) -> int:
@@ -212,7 +251,7 @@ class ModelStats:
         """`starts` has the first block of each stage, if the plan sets its own split points."""
         tp, is_compiled = TPShape.of(layout), self.is_compiled(layout)
         refuse_too_many_stages(layout, len(self.blocks))
-        starts = starts or (stage_starts(self._costs, layout) if layout.pipeline > 1 else (0,))
+        starts = starts or (stage_starts(self.layer_costs(layout), layout) if layout.pipeline > 1 else (0,))
         key = (tp, layout.expert, layout.context, layout.pipeline, starts, layout.recompute)
         if key not in self._by_rank:
             counts = self._count_modules(tp, layout.expert, layout.context, is_compiled)
@@ -247,7 +286,7 @@ class ModelStats:
             dequantizing_bytes=max(own.dequantizing_bytes for own in blocks),
         )
         is_first, is_last = rank == 0, rank == ranks - 1
-        ends = [counts.table, counts.rest] if is_first else []
+        ends = [counts.table, counts.rest, counts.vision] if is_first else []
         if is_last:
             ends.append(counts.head)
         if is_first or is_last:
@@ -260,6 +299,7 @@ class ModelStats:
             sum_counts([counts.table, counts.tied]) if is_first else Counts(),
             sum_counts([counts.head, counts.tied]) if is_last and self._head and self.workload.reads_logits else None,
             counts.tied.trained * (is_first != is_last),
+            counts.vision if is_first and get_vision(self.model) else None,
         )
 
     def _count_modules(self, tp: TPShape, expert: int, context: int, is_compiled: bool) -> _ModelCounts:
@@ -270,6 +310,8 @@ class ModelStats:
                 ends["head"] = sum_counts(
                     [ends["head"], counter.head(self._head, self.model.get_submodule(self._head))]
                 )
+            in_vision = ((name, own) for name, own in self.model.named_modules() if is_vision(self.model, name))
+            ends["vision"] = sum_counts([ends["vision"], counter.adapters(in_vision)])
             token_rows = self.adapters.rows if self.adapters else {}
             for name, tokens in token_rows.items():
                 end = "head" if name == self._head else "tied" if self.is_tied else "table"
@@ -331,7 +373,7 @@ class ModelStats:
 
     @cached_property
     def _outer_parameters(self) -> dict[str, list[tuple[str, nn.Parameter]]]:
-        ends: dict[str, list[tuple[str, nn.Parameter]]] = {"table": [], "head": [], "tied": [], "rest": []}
+        ends: dict[str, list[tuple[str, nn.Parameter]]] = {end: [] for end in _ModelCounts._fields[1:]}
         if isinstance(self.model, nn.Sequential):
             return ends
         inside = {parameter for name in self.blocks for parameter in self.model.get_submodule(name).parameters()}
@@ -340,7 +382,7 @@ class ModelStats:
         for name, parameter in self.model.named_parameters():
             if parameter not in inside:
                 end = ("rest", "head", "table", "tied")[(parameter in head) + 2 * (parameter in table)]
-                ends[end].append((name, parameter))
+                ends["vision" if is_vision(self.model, name) else end].append((name, parameter))
         return ends
 
     @cached_property

@@ -1,7 +1,7 @@
 """A workload is what a run asks of its model: the rows of a step, and the micro-batches that a layout makes of them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import ceil, sqrt
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,10 +10,27 @@ from plait.config.layout import Layout, tensor_mesh_shape
 from plait.config.optimizers import OPTIMIZERS, OptimizerSpec, ParamInfo
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from plait.config.recipe import OptimizerSection
 
 _UNLUCKY = 2
 """In the largest step, a rank's tokens are taken to lie this many standard deviations above their mean."""
+
+
+class ImageStats(NamedTuple):
+    """The image tokens of a row, over all rows, whether or not they have an image."""
+
+    most: int = 0
+    mean: float = 0
+    deviation: float = 0
+    densest: float = 0
+    """The largest fraction of a row's tokens."""
+
+    @classmethod
+    def like(cls, image_tokens: Sequence[int], lengths: Sequence[int]) -> "ImageStats":
+        densest = max(own / length for own, length in zip(image_tokens, lengths, strict=True))
+        return cls(max(image_tokens), fmean(image_tokens), pstdev(image_tokens), densest)
 
 
 @dataclass(frozen=True)
@@ -28,10 +45,26 @@ class BatchStats:
     """The fraction of the tokens that are targets."""
     together: int = 1
     """This many rows always share a micro-batch, as the two of a preference pair do."""
+    images: ImageStats = ImageStats()  # noqa: RUF009
 
     @classmethod
     def like(cls, lengths: Sequence[int], count: int, targets: float = 1.0, together: int = 1) -> "BatchStats":
         return cls(count, max(lengths), fmean(lengths), pstdev(lengths), targets, together)
+
+    def with_images_scaled(self, factor: float) -> "BatchStats":
+        """Return the rows that a processor makes if it gives each image this fraction of its tokens."""
+        most, mean, deviation = (factor * own for own in (self.images.most, self.images.mean, self.images.deviation))
+        densest = factor * self.images.densest / (1 - (1 - factor) * self.images.densest)
+        shorter = self.mean - self.images.mean + mean
+        longest = max(ceil(shorter), self.longest - self.images.most + ceil(most))
+        return replace(
+            self,
+            longest=longest,
+            mean=shorter,
+            deviation=self.deviation * shorter / self.mean,
+            targets=min(1, self.targets * self.mean / shorter),
+            images=ImageStats(ceil(most), mean, deviation, densest),
+        )
 
 
 @dataclass(frozen=True)
@@ -56,6 +89,9 @@ class Workload:
     """The file and line of `longest_row`, if all the data has been read."""
     reads_hidden: bool = False
     """Whether the loss reads `out.hidden` or a head, for which each rank gathers whole rows."""
+    images: "Mapping[str, Tensor] | None" = field(default=None, compare=False, repr=False)
+    """The processor's output for the known row with the most image tokens. Without it, an image is made up."""
+    train_vision: bool = False
 
     def state_bytes(self, param: ParamInfo) -> float:
         return self.optimizer_spec.state_bytes(self.optimizer, param) if self.optimizer else 2 * param.nbytes
@@ -82,6 +118,11 @@ class MicroBatchStats(NamedTuple):
     targets: float = 1.0
     attended: float = 0
     """The length of a typical token's row."""
+    image_tokens: float = 0
+    max_image_tokens: float = 0
+    """Every tensor and context rank runs the tower on all of these."""
+    row_image_tokens: float = 0
+    """The most in one row, which the tower gets in one call."""
 
     def sharded(self, ranks: int) -> "MicroBatchStats":
         """Return one context rank's share. Attention still sees whole rows."""
@@ -96,7 +137,20 @@ def num_batch_shards(layout: Layout) -> int:
 
 def estimate_micro_batches(rows: BatchStats, layout: Layout, is_packed: bool = True) -> MicroBatchStats:
     """Predict the micro-batches that `data/packing.py` makes. Unless `is_packed`, each row runs alone."""
-    return _whole_micro_batches(rows, layout, is_packed).sharded(layout.context)
+    whole = _whole_micro_batches(rows, layout, is_packed)
+    return (_with_images(whole, rows, layout) if rows.images.most else whole).sharded(layout.context)
+
+
+def _with_images(micro: MicroBatchStats, rows: BatchStats, layout: Layout) -> MicroBatchStats:
+    """The two rows of a pair have the same images, on which the tower runs once."""
+    images, per_rank = rows.images, ceil(rows.count / rows.together / layout.data_ranks)
+    of_rank = min(per_rank * images.most, per_rank * images.mean + _UNLUCKY * sqrt(per_rank) * images.deviation)
+    most = max(images.most, min(of_rank, images.densest * micro.max_tokens / rows.together))
+    return micro._replace(
+        image_tokens=micro.tokens * min(1, images.mean / rows.mean) / rows.together,
+        max_image_tokens=min(most, micro.max_tokens),
+        row_image_tokens=min(images.most, micro.max_tokens),
+    )
 
 
 def _whole_micro_batches(rows: BatchStats, layout: Layout, is_packed: bool) -> MicroBatchStats:

@@ -28,6 +28,13 @@ from plait.tools.planner.forecast import (
     memory_warnings,
 )
 from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
+from plait.tools.planner.images import (
+    TowerSummary,
+    assumed_image_tokens,
+    describe_images,
+    summarize_tower,
+    tower_warnings,
+)
 from plait.tools.planner.longest_row import LongestRow, longest_row, longest_row_on
 from plait.tools.planner.model import ProbedModel
 from plait.tools.planner.request import PlanRequest, cannot_make, fixed_keys
@@ -36,6 +43,7 @@ from plait.tools.planner.space import SearchSpace
 from plait.tools.planner.timing import PassCounts, measure_hardware
 from plait.training.objectives.base import Traits
 from plait.training.objectives.registry import ObjectiveFactory
+from plait.training.workload import make_workload
 
 
 def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = None) -> tuple[Forecaster, list[str]]:
@@ -50,8 +58,15 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
         here = job.pick_device(recipe.train.device, 1)
         device = DeviceSpec(here, choose_precision(recipe.train.precision, torch.device(here)))
     plan_file = recipe.model.plan
-    spec = replace(dry_run.spec, plan=load_function("model.plan", plan_file) if plan_file else None)
-    resolver = make_resolver(spec, dry_run.workload, device)
+    assumed = assumed_image_tokens(request, dry_run.inputs)
+    workload = make_workload(recipe, dry_run.inputs, objective.traits, assumed) if assumed else dry_run.workload
+    spec = replace(
+        dry_run.spec,
+        plan=load_function("model.plan", plan_file) if plan_file else None,
+        images=dry_run.inputs.has_images or bool(assumed),
+        train_vision=recipe.model.train_vision,
+    )
+    resolver = make_resolver(spec, workload, device)
     dry_run.check_groups(resolver.source)
     if recipe.layout.offload_activations and recipe.layout.recompute == 0:  # a search wouldn't see this refusal
         resolver.make_plan(Layout(data=1, recompute=0, offload_activations=True))
@@ -60,7 +75,8 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
     )
     basis = [
         describe_model(recipe, probed, device.precision),
-        describe_rows(recipe, dry_run.workload, bool(probed.lengths), dry_run.unread_reason),
+        describe_rows(recipe, workload, bool(probed.lengths), dry_run.unread_reason),
+        *describe_images(probed, is_assumed=bool(assumed)),
     ]
     hardware = gpu or measure_hardware(device.type, device.dtype)
     hardware = replace(hardware, host_memory=request.host_memory or hardware.host_memory)
@@ -110,6 +126,7 @@ class PlanResult:
     """The model refuses longer rows."""
     declared_positions: int | None
     """Its config was made for rows up to this length."""
+    tower: TowerSummary | None
 
 
 def run_planner(request: PlanRequest) -> PlanResult:
@@ -147,6 +164,7 @@ def run_planner(request: PlanRequest) -> PlanResult:
             *probed.warnings(best.layout),
             *memory_warnings(best, forecaster, found),
             *expert_warnings(best, forecaster),
+            *tower_warnings(probed.stats),
             *idle_warnings(best, forecaster),
             *coverage_warnings(request.recipe, objective, forecaster),
         ],
@@ -155,6 +173,7 @@ def run_planner(request: PlanRequest) -> PlanResult:
         of_all,
         probed.max_positions(best.layout),
         declared_positions(probed.model.config),
+        summarize_tower(probed.stats),
     )
 
 

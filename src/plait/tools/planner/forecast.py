@@ -11,7 +11,7 @@ from plait.config.layout import Layout, format_bytes
 from plait.config.recipe import Recipe
 from plait.models.mixer_sizes import mixer_sizes
 from plait.models.structure import count_parameters
-from plait.resolve.auto_layout import MAX_MEMORY_FRACTION, expert_advice
+from plait.resolve.auto_layout import MAX_MEMORY_FRACTION, expert_advice, image_advice
 from plait.resolve.memory.counts import IMBALANCE_MARGIN
 from plait.resolve.memory.mixers import kernel_packages
 from plait.resolve.memory.peak import MemoryEstimate, TensorBytes, estimate_peak_memory
@@ -137,9 +137,12 @@ class Forecaster:
         return memory._replace(tensors=tensors, host=host), 1 - fraction
 
 
+def format_count(count: int) -> str:
+    return f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
+
+
 def describe_model(recipe: Recipe, probed: ProbedModel, precision: str) -> str:
-    count, blocks = count_parameters(probed.model), len(probed.stats.blocks)
-    size = f"{count / 1e9:,.1f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
+    size, blocks = format_count(count_parameters(probed.model)), len(probed.stats.blocks)
     how = f"{precision}, {recipe.optimizer.name}"
     if adapters := probed.stats.adapters:
         how += ", DoRA" if adapters.config.use_dora else ", LoRA"
@@ -196,6 +199,7 @@ def memory_warnings(forecast: Forecast, forecaster: Forecaster, found: list[Reme
         fits_sampled_rows = worst > memory.peak and forecaster.within_margin(memory.peak, layout)
         when = " a row of data.max_length" if fits_sampled_rows else ""
         advice = expert_advice(*forecaster.probed.estimate_inputs(layout, worst_case=True)[:3])
+        advice += image_advice(*forecaster.probed.estimate_inputs(layout)[:2])
         advice += "".join(f" {each}" for each in found)
         yield (
             f"This layout {verdict}{when}: {format_bytes(worst)} of {format_bytes(capacity)}.{advice} "

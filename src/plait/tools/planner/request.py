@@ -23,10 +23,18 @@ class PlanRequest:
     searches: bool
     host_memory: int | None = None
     """What the host has for each rank, in place of the hardware's."""
+    image_tokens: int | None = None
+    """Each row is taken to have so many, in place of data with images."""
 
     @classmethod
     def of(
-        cls, recipe: Recipe, ranks: int | None, memory: str | None, hardware: str | None, host_memory: str | None = None
+        cls,
+        recipe: Recipe,
+        ranks: int | None,
+        memory: str | None,
+        hardware: str | None,
+        host_memory: str | None = None,
+        image_tokens: int | None = None,
     ) -> "PlanRequest":
         layout = recipe.layout.as_layout()
         if ranks is not None and not 1 <= ranks <= MAX_SEARCH_RANKS:
@@ -35,12 +43,14 @@ class PlanRequest:
             layout.on(ranks)  # it refuses an expert size that the ranks can't give, and names those that they can
         if ranks is not None and (ranks % layout.ranks or (ranks > layout.ranks and not has_free_axis(recipe))):
             raise cannot_make(recipe, ranks)
+        if image_tokens is not None and image_tokens < 1:
+            raise Refusal(f"--image-tokens is {image_tokens}; it takes a whole number above 0, such as 1024.")
         hardware = None if hardware is None else check_name(hardware)
         if recipe.train.device == "cpu" and hardware not in (None, HERE):
             raise Refusal(f"--hardware {hardware} is a GPU, but train.device=cpu. Set train.device=null.")
         size = parse_bytes(layout.device_memory) if memory is None else parse_bytes(memory, "--memory")
         host = None if host_memory is None else parse_bytes(host_memory, "--host-memory")
-        return cls(recipe, ranks, size, hardware, ranks is not None or memory is not None, host)
+        return cls(recipe, ranks, size, hardware, ranks is not None or memory is not None, host, image_tokens)
 
 
 def fixed_keys(recipe: Recipe) -> dict[str, Any]:

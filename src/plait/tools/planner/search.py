@@ -10,7 +10,7 @@ from typing import Any
 
 from plait.config.layout import Layout, format_bytes, format_layout, tensor_mesh_shape
 from plait.errors import Refusal
-from plait.resolve.auto_layout import MAX_MEMORY_FRACTION
+from plait.resolve.auto_layout import MAX_MEMORY_FRACTION, SMALLER_IMAGES
 from plait.resolve.memory.remedies import remedies
 from plait.resolve.memory.workload import MicroBatchStats, estimate_micro_batches, num_batch_shards
 from plait.tools.planner.forecast import Forecast, Forecaster, RemedyForecast
@@ -120,7 +120,7 @@ class LayoutSearch:
         )
         idle = (mesh.pipeline - 1) / ZERO_BUBBLE_GAIN / small.number
         sending = unsplit.sending + large.number * (spread.dispatching + spread.exchanging)
-        return (large.number * spread.computing + sending) / mesh.pipeline * (1 + idle)
+        return (large.number * (spread.computing + spread.encoding) + sending) / mesh.pipeline * (1 + idle)
 
     def _time_in_ample_memory(self, mesh: Layout) -> float:
         """Time the mesh's fastest layout, whether or not it fits. That takes far less than to find what fits."""
@@ -234,9 +234,8 @@ def nothing_fits(request: PlanRequest, search: LayoutSearch, fewest: int | None)
     ranks = request.ranks or (None if has_free_axis(request.recipe) else search.space.fewest_named)
     found = search.least_drastic_remedies(ranks) if ranks else []
     longest = longest_row_on(search.forecaster, ranks) if ranks else None
-    refusal = NothingFits(
-        _explain(request, search, fewest, found) + (_long_row_note(search, ranks, longest) if ranks else "")
-    )
+    said = _explain(request, search, fewest, found) + (_long_row_note(search, ranks, longest) if ranks else "")
+    refusal = NothingFits(f"{said} {SMALLER_IMAGES}" if search.forecaster.probed.rows.images.most else said)
     refusal.hardware, refusal.capacity = search.forecaster.hardware.name, search.forecaster.capacity(ranks or 1)
     refusal.remedies, refusal.longest = found, longest
     return refusal

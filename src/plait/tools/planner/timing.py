@@ -105,6 +105,8 @@ class Seconds(NamedTuple):
     idling: float = 0
     waiting: float = 0
     """For the data rank that has a step's longest row."""
+    encoding: float = 0
+    """In the vision tower and its projector, if the slowest stage has them."""
 
 
 class Timing(NamedTuple):
@@ -136,9 +138,12 @@ def time_step(inputs: EstimateInputs, hardware: Hardware, passes: PassCounts, of
         shared = Seconds(*(crowding * sum(parts) for parts in zip(*(rank.seconds for rank in ranks), strict=True)))
         seconds = max(seconds, shared, key=sum)
     scoring = passes.scorings * _FORWARD * seconds.computing
+    encoding = passes.scorings * seconds.encoding * (tower.forward_share if (tower := inputs.stats.tower) else 0)
     seconds = Seconds(*(passes.updates * part for part in seconds))
     traffic = Traffic(*(passes.updates * max(parts) for parts in zip(*(rank.traffic for rank in ranks), strict=True)))
-    return Timing(seconds._replace(computing=seconds.computing + scoring), traffic)
+    return Timing(
+        seconds._replace(computing=seconds.computing + scoring, encoding=seconds.encoding + encoding), traffic
+    )
 
 
 def attention_over_products(inputs: EstimateInputs, hardware: Hardware) -> float:
@@ -193,6 +198,8 @@ class _RankTiming:
         context, exchanging = self._context_traffic(recomputed)
         activations, of_activations = self._activation_traffic(recomputed, blocks)
         busy = computing + recomputing + of_tensor
+        encoding, of_tower = self._tower()
+        recomputing += of_tower
         data, each, once = self._data_traffic(busy)
         host, each_to_host, once_to_host = self._offload_traffic(busy)
         tied, replicated = (self._state.shard(Counts(trained=count)) for count in (self.own.tied, self._all.replicated))
@@ -204,7 +211,7 @@ class _RankTiming:
         to_owners = self._update.sent
         sending = of_tensor + of_pipeline + each + each_to_host + of_activations
         return _UpdateTiming(
-            computing + recomputing + sending + dispatching + exchanging,
+            computing + recomputing + sending + dispatching + exchanging + encoding,
             Seconds(
                 number * computing,
                 number * recomputing,
@@ -212,6 +219,7 @@ class _RankTiming:
                 number * dispatching,
                 number * exchanging,
                 self._updating() + self._transfer_time(to_owners, self._owners_speed),
+                encoding=number * encoding,
             ),
             Traffic(
                 data,
@@ -250,6 +258,24 @@ class _RankTiming:
         working = 2 * (products + tokens * attended / efficiency.attention) / self._flops
         waiting = counts.host_waits * efficiency.host_wait
         return self._with_host(working + moved / self._bandwidth, share * counts.calls * efficiency.call) + waiting
+
+    def _tower(self) -> tuple[float, float]:
+        """Return a micro-batch's seconds in the tower, and those of recomputing its blocks."""
+        tower, tokens, efficiency = self.inputs.stats.tower, self._micro.image_tokens, self._efficiency
+        if tower is None or self.own.vision is None:
+            return 0, 0
+
+        def seconds(products: float, attention: float, written: float) -> float:
+            working = 2 * (products / efficiency.products + attention / efficiency.attention) / self._flops
+            return tokens * (working + efficiency.passes * written / self._bandwidth)
+
+        work, again, share = tower.work, tower.recomputed, 1 if tower.blocks else _FORWARD
+        both = seconds(
+            work.products + work.backward_products, work.attention + work.backward_attention, share * work.written_bytes
+        )
+        calls = ceil(tokens / max(1, tower.shared_tokens, self._micro.row_image_tokens))
+        rerun = (self._layout.recompute or 0) * seconds(again.products, again.attention, _FORWARD * again.written_bytes)
+        return self._with_host(both, share * calls * tower.modules * efficiency.call), rerun
 
     def _num_blocks(self, counts: Counts) -> float:
         """Return how many average blocks these counts stand for."""
@@ -353,6 +379,8 @@ class _RankTiming:
             return 0, 0
         tp, messages = self._tp, 2 * len(self.own.stages) - (self._layout.pipeline == 2)
         sent = messages * self._size * self._micro.tokens * self.inputs.stats.width / tp.outer / tp.sequence
+        if (tower := self.inputs.stats.tower) and tower.deep_bytes:
+            sent += messages * self._micro.image_tokens * tower.feature_bytes / self._layout.context
         # Each stage also walks through the stand-ins of the blocks before it.
         walking = len(self.own.stages) * len(self.inputs.stats.blocks) * self._efficiency.call
         return sent, self._transfer_time(sent, self._far_speed, 3 * messages) + walking

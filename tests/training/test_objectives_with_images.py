@@ -18,7 +18,7 @@ from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifie
 from plait.training.rl.rewards import Completions, Rewards
 from tests.support.marks import sweep_only
 from tests.support.objectives import run_of, write_rows
-from tests.support.parity import logged_warnings
+from tests.support.parity import logged_warnings, on_ranks
 from tests.support.pictures import draw_picture
 from tests.support.processors import open_processor, save_toy
 from tests.support.runs import command, deterministic_metrics, metrics_of
@@ -143,10 +143,8 @@ def test_dpo_has_the_stock_loss_and_gradient_and_runs_the_tower_once_for_a_pair(
 )
 def test_two_layouts_give_the_same_steps(objective, more, folder, tmp_path):
     plain = {key: value for key, value in more.items() if not key.startswith("layout")}
-    one, two = (
-        deterministic_metrics(plait.train(run_on_images(objective, folder, "qwen3_vl", tmp_path / name) | settings))
-        for name, settings in (("one", plain), ("two", more))
-    )
+    alone, parallel = (run_on_images(objective, folder, "qwen3_vl", tmp_path / name) for name in ("one", "two"))
+    one, two = map(deterministic_metrics, (plait.train(alone | plain), on_ranks(2, plait.train, parallel | more)))
     assert two == [pytest.approx(line, rel=1e-8, abs=1e-10) for line in one]
     assert all(line["grad_norm"] > 0 for line in one)
 

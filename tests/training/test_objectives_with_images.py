@@ -101,6 +101,7 @@ def stock_logprob(model, folder, name, pair, side):
     return logprobs.gather(1, ids[1:, None])[shared - 1 :].sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_vl", *sweep_only(["gemma3"])])
 def test_dpo_has_the_stock_loss_and_gradient_and_runs_the_tower_once_for_a_pair(name, folder, tmp_path):
     settings = run_on_images("dpo", folder, name, tmp_path) | {"model.train_vision": True, "train.clip": 0}

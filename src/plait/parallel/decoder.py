@@ -80,6 +80,7 @@ class Decoder:
         self._partitions = root.tp_state.activations.batch_multiple
         self._arguments = inspect.signature(root.model.forward).parameters.keys()
         self._caches: dict[int, Any] = {}
+        self._cached = 0
         vision = get_vision(root.model)
         self._has_mrope = vision is not None and vision.has_mrope
 

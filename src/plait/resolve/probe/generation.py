@@ -18,7 +18,7 @@ from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.fp64 import force_fp64
 from plait.models.positions import rotary_threshold
 from plait.models.tiny import ROTARY_THRESHOLD
-from plait.models.tiny.images import ExampleRow, example_row
+from plait.models.tiny.images import ExampleRow, Size, example_row
 from plait.models.vision import get_vision, set_attention
 from plait.parallel.decoder import Decode, DecodeConfig, Decoder, Prefill, StageTransport
 from plait.parallel.pipeline.p2p import FlatTree
@@ -37,7 +37,7 @@ _CANDIDATES = (("sdpa", True), ("eager", True), ("eager", False))
 """The attention, and whether rows may be padded, from the fastest to the slowest."""
 _PARENTS = ([0, 1, 1, 2], [0, 2, 1, 3], [0, 1, 2, 3], [2, 3])
 """Rows branch, swap, stay and end, while the shorter ones grow past the tiny model's sliding windows."""
-_IMAGES = (([(2, 2), (1, 2)], 2), ([], 5), ([(2, 1)], 1))
+_IMAGES: Sequence[tuple[list[Size], int]] = (([(2, 2), (1, 2)], 2), ([], 5), ([(2, 1)], 1))
 """The images' sizes and the text around them, in prompts that share a batch."""
 
 

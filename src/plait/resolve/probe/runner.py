@@ -81,7 +81,7 @@ class ParityRunner:
     """
 
     def __init__(self, tiny: Any, replacements: Mapping[str, Factory], adapters: Adapters | None = None) -> None:
-        edited = _edit_tiny_model(tiny, replacements, adapters)
+        edited = _edit_tiny_model(copy.deepcopy(tiny), replacements, adapters)  # drawing images runs `tiny`
         self.blocks, self.layers = edited.architecture.blocks, edited.architecture.layers
 
         self._rows = _draw_rows(tiny)

@@ -121,7 +121,7 @@ def _storage_dtype(name: str, tensor: torch.Tensor, source: WeightLoader, dtype:
         # A buffer that is stored narrow loses nothing by staying so, and then needs no cast for each pass.
         is_narrow = source.stored_dtypes.get(name) == dtype and name not in source.in_fp32
         return dtype if is_narrow and not isinstance(source.hf_model, nn.Sequential) else tensor.dtype
-    may_round = source.adapters is not None or source.stored_dtypes.get(name) == dtype
+    may_round = source.adapters is not None or source.stored_dtypes.get(name) == dtype or name in source.rounded
     return dtype if may_round and not tensor.requires_grad and name not in source.in_fp32 else at_least_fp32(dtype)
 
 

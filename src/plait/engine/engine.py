@@ -79,9 +79,9 @@ class Engine:
             they may if the model and the layout allow it.
         train_vision: trains the vision tower too, and not only its projector. With `lora`, both get adapters.
         moe_router_bias_update_rate: how far each update moves a router's selection bias towards an even load.
-        tokenizer: is saved with exports in place of the model's own. Its EOS, and the token with which its chat
-            template ends a turn, also stop generation. With `lora`, the rows of its new and untrained special
-            tokens train.
+        tokenizer: is saved with exports in place of the model's own, and may be a processor. Its EOS, and the token
+            with which its chat template ends a turn, also stop generation. With `lora`, the rows of its new and
+            untrained special tokens train.
         config: overrides for the model's config. This and the next three need a name or a folder.
         pretrained: `False` draws fresh weights, and `"partly"` those that the files lack.
         revision: of a hub model.

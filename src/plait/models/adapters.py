@@ -43,8 +43,10 @@ from plait.models.lora_targets import (
     expert_spellings,
     router_spellings,
 )
+from plait.models.lora_vision import vision_targets
 from plait.models.structure import dropped_modules, get_tensor, head_name, meta_copy, tensors_with_names, untie
-from plait.names import enclosing, leaf, matches, parent, select
+from plait.models.vision import get_vision, is_vision
+from plait.names import enclosing, is_inside, leaf, matches, parent, select
 
 log = logging.getLogger("plait")
 
@@ -69,11 +71,13 @@ class Adapters:
     """The tensors of the adapter that is continued."""
 
     @classmethod
-    def of(cls, lora: Lora, model: Any, towers: Collection[str] = ()) -> "Adapters":
+    def of(cls, lora: Lora, model: Any, towers: Collection[str] = (), train_vision: bool = False) -> "Adapters":
         """`towers` names the modules that `model` has dropped. A glob may name those too, and they get no adapter."""
         if isinstance(model, nn.Sequential):
             raise Refusal("lora= is for a language model. In an nn.Sequential, freeze layers and add your own.")
-        return _load_adapters(lora, model) if lora.adapter else _new_adapters(lora.with_defaults(), model, towers)
+        if lora.adapter:
+            return _load_adapters(lora, model, train_vision)
+        return _new_adapters(lora.with_defaults(), model, towers, train_vision)
 
     @classmethod
     def from_peft_config(cls, config: Any, model: Any) -> "Adapters":
@@ -209,9 +213,10 @@ def adapted_names(adapter: str) -> list[str]:
     return []
 
 
-def _dropped_pattern(model: Any) -> str | None:
-    """Return an `exclude_modules` that keeps peft from adapting a wrapper's towers, whose layers have like names."""
-    paths = dropped_modules(model)
+def _towers_pattern(model: Any, adapted: Collection[str]) -> str | None:
+    """Return an `exclude_modules` that keeps peft off the towers without `adapted` layers, as they have like names."""
+    held = vision.modules if (vision := get_vision(model)) else ()
+    paths = [*(path for path in held if not any(is_inside(name, path) for name in adapted)), *dropped_modules(model)]
     return rf"({'|'.join(map(re.escape, paths))})(\..*)?" if paths else None
 
 
@@ -223,19 +228,16 @@ def _init_lora_weights(layer: Any, seed: int, name: str) -> list[torch.Tensor]:
     return [each.weight.detach() for each in matrices]
 
 
-def _new_adapters(lora: Lora, model: Any, towers: Collection[str]) -> Adapters:
+def _new_adapters(lora: Lora, model: Any, towers: Collection[str], train_vision: bool) -> Adapters:
     from peft import LoraConfig
 
     modules = dict(model.named_modules())
-    whole = _with_ties(
-        _select("train_also", lora.train_also or (), _modules_with_parameters(model), "module with parameters", towers),
-        model,
-    )
+    whole = _with_ties(_select_whole(lora.train_also or (), model, towers, train_vision), model)
     head = head_name(model)
     linears = [
         name for name, own in modules.items() if linear.is_linear(own) and name != head and linear.maps_features(own)
     ]
-    targets, parts = _select_targets(lora, model, linears, whole, towers)
+    targets, parts = _select_targets(lora, model, linears, whole, towers, train_vision)
     if lora.dora and parts:
         raise Refusal(
             f"model.lora.dora is for linear layers, as in peft, but model.lora.targets reaches {next(iter(parts))}. "
@@ -248,7 +250,7 @@ def _new_adapters(lora: Lora, model: Any, towers: Collection[str]) -> Adapters:
         use_dora=bool(lora.dora),
         use_rslora=bool(lora.rslora),
         modules_to_save=whole or None,
-        exclude_modules=_dropped_pattern(model),
+        exclude_modules=_towers_pattern(model, targets),
         fan_in_fan_out=bool(targets and linear.output_dim(modules[targets[0]])),
     )
     if adapters := _with_targets(config, targets, parts, model):
@@ -264,8 +266,29 @@ def _new_adapters(lora: Lora, model: Any, towers: Collection[str]) -> Adapters:
     return adapters
 
 
+def _select_whole(globs: Collection[str], model: Any, towers: Collection[str], train_vision: bool) -> list[str]:
+    """A name that the language model has too, such as `norm`, reaches the tower only if that is to train."""
+    names = _modules_with_parameters(model)
+    _select("train_also", globs, names, "module with parameters", towers)
+    in_text = [name for name in names if not is_vision(model, name)]
+    found = {
+        own
+        for glob in globs
+        for name in _matching([glob], names if train_vision or not _matching([glob], in_text) else in_text)
+        for own in _without_lists(model, name)
+    }
+    return [name for name in names if name in found]
+
+
+def _without_lists(model: nn.Module, name: str) -> list[str]:
+    """peft can't save a list of modules, such as a tower's blocks, but it can save each of them."""
+    if not isinstance(module := model.get_submodule(name), nn.ModuleList | nn.ModuleDict):
+        return [name]
+    return [inner for own, _ in module.named_children() for inner in _without_lists(model, f"{name}.{own}")]
+
+
 def _select_targets(
-    lora: Lora, model: Any, linears: list[str], whole: list[str], towers: Collection[str]
+    lora: Lora, model: Any, linears: list[str], whole: list[str], towers: Collection[str], train_vision: bool
 ) -> tuple[list[str], dict[str, int]]:
     """Return the layers to adapt, and the weights of experts and routers with the number of layers that each fuses."""
     experts, routers, eager = (
@@ -273,7 +296,8 @@ def _select_targets(
         for find in (expert_spellings, router_spellings, eager_expert_spellings)
     )
     linears = [name for name in linears if not enclosing(name, whole)]
-    names = linears + all_names((experts | routers).values())
+    in_vision = [name for name in linears if is_vision(model, name)]
+    names = [name for name in linears if name not in in_vision] + all_names((experts | routers).values())
     globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
     if reaching := [glob for glob in globs if _matching([glob], all_names(eager.values()))]:
         cause = f"{parent(next(iter(eager)))} can't have adapters, since it bypasses transformers' experts interface"
@@ -287,7 +311,11 @@ def _select_targets(
     mlps = {parent(parent(name)) for name in experts}
     holders = [*dict.fromkeys(parent(name) for name in names if parent(parent(name)) in mlps)]
     holders = [name for name in holders if name not in names]
-    named = set(_select("targets", globs, names + holders, "linear layer", towers))
+    named = set[str]()
+    if vision := get_vision(model):
+        in_text = [glob for glob in globs if _matching([glob], names + holders)]
+        named, globs = vision_targets(model, vision, in_vision, globs, in_text, train_vision)
+    named.update(_select("targets", globs, names + holders, "linear layer", towers))
     named |= {name for name in names if parent(name) in holders and parent(name) in named}
     if routers and "**" in globs and not _peft_takes_routers(routers, model):
         by_name = _matching([glob for glob in globs if glob != "**"], all_names(routers.values()))
@@ -329,7 +357,7 @@ def _with_targets(config: Any, targets: list[str], parts: Mapping[str, int], mod
     return None
 
 
-def _load_adapters(lora: Lora, model: Any) -> Adapters:
+def _load_adapters(lora: Lora, model: Any, train_vision: bool) -> Adapters:
     name = os.path.expanduser(str(lora.adapter))  # noqa: PTH111
     if not has_file(name, ADAPTER_CONFIG, None):
         raise Refusal(f"model.lora.adapter={name} has no {ADAPTER_CONFIG}. Use {_suggest_adapter(Path(name))}.")
@@ -339,8 +367,12 @@ def _load_adapters(lora: Lora, model: Any) -> Adapters:
         if config.peft_type != "LORA" or config.bias != "none" or start not in (True, False, "gaussian", "eva"):
             raise Refusal(f"{_ONLY_PLAIN}, and leaves the model's own weights as they are")
         config, tensors = renamed_for(model, config, _with_joined_experts(model, config, read_tensors(name)))
-        config.exclude_modules = config.exclude_modules or _dropped_pattern(model)
-        whole = _matching(config.modules_to_save or (), _modules_with_parameters(model))
+        config.exclude_modules = config.exclude_modules or _towers_pattern(model, tensors)
+        whole = [
+            name
+            for name in _matching(config.modules_to_save or (), _modules_with_parameters(model))
+            if not is_vision(model, name) or any(is_inside(key, name) for key in tensors)
+        ]
         if not getattr(config, "ensure_weight_tying", False):
             _untie_copies(whole, tensors, model)
         config.modules_to_save = _with_ties(whole, model) or None
@@ -351,6 +383,11 @@ def _load_adapters(lora: Lora, model: Any) -> Adapters:
         raise Refusal(f"model.lora.adapter={name} can't be continued on this model: {first_line(error)}") from error
     _check_settings(lora, adapters, model)
     _check_tensors(name, stored, adapters, model)
+    if train_vision and (vision := get_vision(model)) and not any(map(vision.in_tower, stored)):
+        raise Refusal(
+            f"model.train_vision=true, but model.lora.adapter={name} has nothing for the vision tower. Drop the "
+            "first, or merge the adapter with `plait export --merge` and train a new one on that model."
+        )
     config.lora_dropout = config.lora_dropout if lora.dropout is None else lora.dropout
     return replace(adapters, stored=from_peft(stored, list(adapters.parameters), model))
 
@@ -408,7 +445,7 @@ def _rows_by_table(given: Any, model: Any) -> dict[str, list[int]] | None:
 
 
 def _check_settings(lora: Lora, adapters: Adapters, model: Any) -> None:
-    config, layers = adapters.config, list(adapters.layers)
+    config, layers = adapters.config, [name for name in adapters.layers if not is_vision(model, name)]
     spellings = expert_spellings(model) | router_spellings(model)
     ways = [spellings.get(name, [(name,)]) for name in (*layers, *adapters.parameters)]
     named = set(_matching(lora.targets or (), all_names(ways)))
@@ -420,7 +457,7 @@ def _check_settings(lora: Lora, adapters: Adapters, model: Any) -> None:
         "experts": lora.experts in (None, bool(adapters.parameters)),
         "dora": lora.dora in (None, config.use_dora),
         "rslora": lora.rslora in (None, config.use_rslora),
-        "train_also": all(_matching([glob], whole) for glob in lora.train_also or ()),
+        "train_also": all(_matching([glob, f"{glob}.*"], whole) for glob in lora.train_also or ()),
     }
     if key := next((key for key in agrees if not agrees[key]), None):
         raise Refusal(f"model.lora.{key} isn't that of model.lora.adapter={lora.adapter}, which has its own. Drop it.")

@@ -1,8 +1,9 @@
 """Loading a model from a hub name, a folder or a module: first its structure on the meta device, then its weights."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
+from pathlib import Path
 from statistics import mode
 from typing import Any
 
@@ -29,6 +30,7 @@ from plait.models.quantization.qlora import Quantization, quantizable_weights, r
 from plait.models.ref import ModelRef
 from plait.models.structure import (
     dropped_modules,
+    find_layers,
     get_tensor,
     map_tensors,
     meta_copy,
@@ -38,6 +40,7 @@ from plait.models.structure import (
     untie,
     vocabulary_size,
 )
+from plait.models.vision import get_vision
 from plait.models.weights import keys_as_saved
 from plait.models.wrappers import is_wrapper, text_model
 from plait.names import enclosing
@@ -75,7 +78,11 @@ class WeightLoader:
         """The stacks of experts that the files have transposed."""
         self.unread: list[StoredTensor] = []
         """What the files have beyond the tensors of `hf_model`."""
+        self.rounded: frozenset[str] = frozenset()
+        """The names of a frozen tower's weights that ranks hold in a narrower dtype than they came in."""
         self.processor_files: dict[str, bytes] = {}
+        self.save_processor: Callable[[Path], object] | None = None
+        """Writes the processor that exports get in place of those files, into a folder that has the tokenizer."""
         self._pretrained: Pretrained | None = None
         whole = self._copy(model) if self.origin is None else self._build(self.origin, compute_dtype)
         self.stored_dtypes = {name: tensor.dtype for name, tensor in self.values.items()}
@@ -86,9 +93,7 @@ class WeightLoader:
         """They are one and the same, but that `hf_model` lacks the parts of a wrapper that no input reaches."""
         dropped = saved_names - self.hf_model.state_dict().keys()
         self._dropped = [names[0] for names in tensors_with_names(whole).values() if dropped.issuperset(names)]
-        self._dropped_values = {
-            name: self.values[name].detach().to("cpu", copy=True) for name in self._dropped if name in self.values
-        }
+        self._dropped_values = self._copies_of(self._dropped)
         if self.origin is not None and self.origin.pretrained:
             self._pretrained = files = Pretrained(self.origin, whole, self.hf_model, labels is not None)
             self.stored_keys, self.unread = list(files.weights.stored), files.unread
@@ -132,11 +137,33 @@ class WeightLoader:
             log.warning("Exports have no tokenizer, unless you pass tokenizer=. %s", first_line(error))
             return None
 
-    def apply_lora(self, lora: Lora) -> None:
+    def freeze_tower(self, dtype: torch.dtype) -> None:
+        """It needs no master copy. Where `dtype` would round it, exports copy it as they do a tower that is dropped."""
+        if (vision := get_vision(self.hf_model)) is None:
+            return
+        tower = {name: own for name, own in self.hf_model.named_parameters() if vision.in_tower(name)}
+        for parameter in tower.values():
+            parameter.requires_grad_(False)
+        self.rounded = rounded = frozenset(
+            name
+            for name, parameter in tower.items()
+            if parameter.is_floating_point() and dtype.itemsize < 4 and name not in self.in_fp32
+            if (name in self.values or self.is_in_files(name)) and self.stored_dtypes[name] != dtype
+        )
+        self._dropped_values |= self._copies_of(rounded)
+        if files := self._pretrained:
+            self.unread += [
+                files.weights.stored[key] for key, own in files.weights.mapping.names.items() if own in rounded
+            ]
+
+    def _copies_of(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        return {name: self.values[name].detach().to("cpu", copy=True) for name in sorted(names) if name in self.values}
+
+    def apply_lora(self, lora: Lora, train_vision: bool) -> None:
         dropped = dropped_modules(self.hf_model)
         towers = [name for name, _ in self.whole_model.named_modules() if enclosing(name, dropped)]
         firsts = {name: names[0] for names in tensors_with_names(self.hf_model).values() for name in names}
-        self.adapters = Adapters.of(lora, self.hf_model, towers)
+        self.adapters = Adapters.of(lora, self.hf_model, towers, train_vision)
         for name, *_ in tensors_with_names(self.hf_model).values():
             if (first := firsts[name]) != name:  # the adapter has untied it, and it starts as the copy that it was
                 if self.whole_model is not self.hf_model:
@@ -150,10 +177,11 @@ class WeightLoader:
         self.values |= self.adapters.stored
         self.in_fp32 |= set(self.adapters.magnitudes)  # 16 bits would round away their difference from the norms
 
-    def quantize(self, type: QuantType | None) -> None:
+    def quantize(self, type: QuantType | None, before: Collection[str] | None = None) -> None:
         """Have the weights under the adapters held quantized, but for those of modules that are trained whole.
 
         Files in bitsandbytes' format need no `type`. They keep their own, in just the weights that they have it in.
+        `before` names those that a continued adapter was trained on. A tower that only it has kept stays as it was.
         """
         if self.adapters is None:
             if type is None:
@@ -162,12 +190,14 @@ class WeightLoader:
                 f"model.quantize={type.name} holds weights frozen, so only adapters can train on them. "
                 "Set model.lora.rank=8 too, or drop model.quantize to train all weights."
             )
-        whole = self.adapters.config.modules_to_save or ()
+        whole, layers = self.adapters.config.modules_to_save or (), find_layers(self.hf_model)
+        has_towers = before is not None and is_wrapper(self.hf_model)
         weights = {
             name: transposed
             for name, transposed in quantizable_weights(self.hf_model).items()
             if not (get_tensor(self.hf_model, name).requires_grad or name in self.in_fp32 or enclosing(name, whole))
             and base_weight_name(name) == name
+            and (not has_towers or name in (before or ()) or enclosing(name, layers))
         }
         if self.origin and (packed := self._packed_types(self.origin, weights)):
             own = mode(packed.values())
@@ -221,6 +251,12 @@ class WeightLoader:
         if not (files := self._pretrained) or files.stored_as.get(name) != name or name in self.values:
             return False
         return files.weights.meta_tensors[name].shape == get_tensor(self.hf_model, name).shape
+
+    def files_have(self, name: str, values: torch.Tensor) -> bool:
+        """Return whether the weights files under an adapter have just these values for a tensor."""
+        if not (files := self._pretrained) or name not in files.weights.meta_tensors:
+            return False
+        return torch.equal(files.weights.read(name, [()])[0].to(values.dtype), values)
 
     def stored_score(self) -> torch.Tensor | None:
         """Return the stored head, if the model or adapter is a classifier already."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from plait.config.layout import Layout, tensor_mesh_shape
@@ -19,7 +19,8 @@ from plait.config.quantization import QuantType, check_quantize
 from plait.errors import Refusal, nearest
 from plait.kernels.fp64 import at_least_fp32
 from plait.models.adapters import adapted_names
-from plait.models.config import open_config, tokenizer_of_adapter
+from plait.models.classifier import classifies_text_alone
+from plait.models.config import PROCESSOR_TEMPLATE, fetch_processor, open_config, tokenizer_of_adapter
 from plait.models.hub import fetch_optional
 from plait.models.moe import selection_biases
 from plait.models.quantization.qlora import require_bitsandbytes, unquantized_stacks
@@ -27,7 +28,7 @@ from plait.models.quantization.saved import BASE_QUANTIZATION, SavedQuantization
 from plait.models.ref import ModelRef
 from plait.models.source import WeightLoader
 from plait.models.structure import dropped_modules, find_blocks, get_tensor, head_name, tensors_with_names
-from plait.models.vision import NoImages, get_vision
+from plait.models.vision import NoImages, get_vision, set_vision
 from plait.names import is_inside, select_parameters
 from plait.plan.plan import Plan
 from plait.resolve.trainable_tokens import choose_trainable_tokens, stop_tokens
@@ -62,12 +63,23 @@ def open_model(spec: ModelSpec, dtype: torch.dtype) -> WeightLoader:
         raise Refusal("model.train_vision=true trains the vision tower, but there are no images. Drop it.")
     adapted, images = adapted_names(adapter) if adapter else (), spec.train_vision or spec.images
     source = WeightLoader(model, dtype, at_least_fp32(dtype), spec.num_labels, adapted, images)
+    if spec.num_labels is not None and get_vision(source.hf_model) and classifies_text_alone(source.hf_model):
+        reason = (
+            f"transformers has no classifier of {type(source.hf_model).__name__}, and that of its text model alone "
+            "can't be given images. Train it on text, or take a model whose classifier has the tower, such as Gemma 3."
+        )
+        if images:
+            raise NoImages(reason)
+        source = WeightLoader(model, dtype, at_least_fp32(dtype), spec.num_labels, adapted)
+        set_vision(source.hf_model, reason)
     if spec.lora is None and not spec.train_vision:
-        _freeze_tower(source.hf_model)
+        source.freeze_tower(dtype)
+    if adapter and source.whole_model is not source.hf_model:
+        _take_processor_of(adapter, source)
     if (tokenizer := adapter_tokenizer if spec.tokenizer is None else spec.tokenizer) is not None:
         _set_tokenizer(source, tokenizer, _adapter_stop_tokens(adapter) if adapter else [])
     if spec.lora is not None:
-        source.apply_lora(spec.lora)
+        source.apply_lora(spec.lora, spec.train_vision)
         choose_trainable_tokens(source, spec.lora.train_tokens)
     _quantize(source, spec.quantize, adapter)
     if spec.num_labels is not None:
@@ -109,13 +121,14 @@ def _with_vocabulary_of(tokenizer: Any, ref: ModelRef) -> ModelRef:
 def _quantize(source: WeightLoader, wanted: str | None, adapter: str | None) -> None:
     """A continued adapter stays on the base that it was trained on, unless this one's files have their own type."""
     is_packed = source.origin is not None and source.origin.quant_method() == "bitsandbytes"
-    saved = SavedQuantization.of_adapter(adapter) if adapter and not wanted else None
+    recorded = SavedQuantization.of_adapter(adapter) if adapter else None
+    saved, before = None if wanted else recorded, recorded.weights if recorded else None
     if saved and not is_packed:
         require_bitsandbytes(f"model.lora.adapter={adapter}, which was trained on a base in {saved.type},")
         log.info("The base is held in %s, as the adapter's %s says.", saved.type, BASE_QUANTIZATION)
-        source.quantize(QuantType(saved.type, saved.block_size))
+        source.quantize(QuantType(saved.type, saved.block_size), before)
     elif wanted or is_packed:
-        source.quantize(QuantType(wanted) if wanted else None)
+        source.quantize(QuantType(wanted) if wanted else None, before)
     if (held := source.quantization) is None:
         if is_packed:
             log.info("The weights are dequantized, so that they can train. Under model.lora they stay quantized.")
@@ -142,10 +155,23 @@ def _as_list(stops: list[int] | int | None) -> list[int]:
     return stops if isinstance(stops, list) else [] if stops is None else [stops]
 
 
-def _set_tokenizer(source: WeightLoader, tokenizer: Any, more_stops: list[int]) -> None:
+def _take_processor_of(adapter: str, source: WeightLoader) -> None:
+    """An adapter's processor has the settings that it was trained with. The template comes with its tokenizer."""
+    files = fetch_processor(os.path.expanduser(adapter), None)  # noqa: PTH111
+    if settings := {name: own for name, own in files.items() if name != PROCESSOR_TEMPLATE}:
+        template = {name: own for name, own in source.processor_files.items() if name == PROCESSOR_TEMPLATE}
+        source.processor_files = settings | template
+
+
+def _set_tokenizer(source: WeightLoader, given: Any, more_stops: list[int]) -> None:
+    tokenizer = getattr(given, "tokenizer", None) if isinstance(given, ProcessorMixin) else given
     if not (isinstance(tokenizer, PreTrainedTokenizerBase) and hasattr(source.hf_model, "generation_config")):
-        raise Refusal("tokenizer= takes what AutoTokenizer.from_pretrained returns, for a language model.")
-    source.tokenizer = copy.deepcopy(tokenizer)
+        raise Refusal("tokenizer= takes what AutoTokenizer or AutoProcessor loads, for a language model.")
+    source.tokenizer = tokenizer = copy.deepcopy(tokenizer)
+    if isinstance(given, ProcessorMixin):
+        processor: Any = copy.copy(given)
+        processor.tokenizer, source.save_processor = tokenizer, processor.save_pretrained
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template  # a folder has room for only one
     source.hf_model.generation_config = config = copy.deepcopy(source.hf_model.generation_config)
     stops = list(dict.fromkeys([*_as_list(config.eos_token_id), *more_stops, *stop_tokens(tokenizer)]))
     config.eos_token_id = stops if stops[1:] else next(iter(stops), None)
@@ -157,12 +183,6 @@ def _freeze_lm_head(model: Any) -> None:
         for tensor, names in tensors_with_names(model).items():
             if all(is_inside(name, head) for name in names):
                 tensor.requires_grad_(False)
-
-
-def _freeze_tower(model: Any) -> None:
-    if vision := get_vision(model):
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(parameter.requires_grad and not vision.in_tower(name))
 
 
 def _freeze_parameters(source: WeightLoader, globs: str | Sequence[str]) -> None:

@@ -1,8 +1,9 @@
 """Saving an engine's state and loading it, on any layout. A rank touches only its own regions."""
 
+import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -30,12 +31,17 @@ from plait.engine.export.metadata import ExportMetadata
 from plait.engine.optim.master import MasterOptimizer, OptimizedTensor
 from plait.engine.optim.state import shared_state, tensor_subclass_in
 from plait.engine.step import StepRunner
-from plait.engine.untrained import UntrainedTensors
+from plait.engine.untrained import UntrainedTensors, read_untrained
 from plait.engine.weights import BaseWeights, check_base, refuse_other_quantization
 from plait.errors import Refusal, explain_write_errors, list_some
-from plait.models.lora_layers import is_optional_lora
+from plait.models.adapters import ADAPTER_CONFIG
+from plait.models.lora_layers import LORA_WEIGHTS, base_weight_name, is_optional_lora
 from plait.models.quantization.saved import SavedQuantization
+from plait.models.source import WeightLoader
 from plait.models.structure import dropped_modules
+from plait.models.vision import is_vision
+from plait.models.weights import PretrainedWeights
+from plait.names import enclosing
 from plait.parallel.parallelize import ParallelModel
 from plait.parallel.quantize import region_to_read, write_shard
 from plait.parallel.sharding import ParamSpec, Region, Shard, local_tensor
@@ -108,10 +114,14 @@ class Checkpointer:
         _check_same_path("load", path)
         path = run_on_rank0("load", lambda: folder.locate(path))
         run_on_all("load", lambda: folder.verify(path, self.mesh.rank, self.mesh.size))
-        saved_state, stored = run_on_all("load", lambda: self._open(path))
-        run_on_all("load", lambda: self._restore(saved_state, stored))
-        run_on_rank0("load", lambda: self.untrained.load(path))
+        saved_state, stored, towers = run_on_all("load", lambda: self._open(path))
+        run_on_all("load", lambda: self._restore(saved_state, stored, towers))
+        run_on_rank0("load", lambda: self.untrained.load(path, self._read_unheld(saved_state, stored)))
         return saved_state.extra
+
+    @property
+    def source(self) -> WeightLoader:
+        return self.untrained.source
 
     @property
     def _specs(self) -> list[ParamSpec]:
@@ -134,7 +144,8 @@ class Checkpointer:
     def _snapshot(self, extra: Any) -> _Snapshot:
         rank, master_optimizer = self.mesh.rank, self.master_optimizer
         parameters, slices = _optimizer_snapshot(master_optimizer) if master_optimizer else ({}, [])
-        for spec in self._specs:
+        specs = [spec for spec in self._specs if spec.name not in self.source.rounded]
+        for spec in specs:
             slices += [self._weight(spec, own) for own in spec.owned_by(rank)]
             if not spec.chunks and rank == 0:
                 empty = torch.empty(spec.shape, dtype=spec.dtype)
@@ -146,7 +157,7 @@ class Checkpointer:
         )
         if training and self.runner.router_bias:
             training[_MOVES_BIAS] = True
-        names = [spec.name for spec in self._specs]
+        names = [spec.name for spec in specs]
         saved_state = CheckpointState(
             names, {}, {}, self.runner.random_state(), training, plain_copy("`extra`", extra), self.base.digest
         )
@@ -176,24 +187,32 @@ class Checkpointer:
             shutil.rmtree(staging, ignore_errors=True)
             raise
 
-    def _open(self, path: Path) -> tuple[CheckpointState, SliceReader]:
-        """Check that the checkpoint fits this engine, so that any refusal comes before a value has changed."""
+    def _open(self, path: Path) -> tuple[CheckpointState, SliceReader, PretrainedWeights | None]:
+        """Check that the checkpoint fits this engine, so that any refusal comes before a value has changed.
+
+        The last result has the towers that the checkpoint's own engine didn't hold.
+        """
         saved_state, stored = CheckpointState.read(path), SliceReader(path)
-        saved_state = migrate_to_wrapper(saved_state, stored, self.model.table, dropped_modules(self.model.root.model))
-        saved = set(saved_state.weights)
-        specs = self._to_load(saved_state)
-        own = {spec.name for spec in specs}
-        if missing := sorted(own - saved):
+        whole, towers = self.source.whole_model, None
+        if whole is not self.source.hf_model:
+            saved_state = migrate_to_wrapper(saved_state, stored, self.model.table)
+            towers = PretrainedWeights(whole, read_untrained(path, []))
+        saved = {name: stored.meta_tensor(weight_key(name)) for name in saved_state.weights}
+        found = (towers.meta_tensors if towers else {}) | saved
+        shapes = {spec.name: spec.shape for spec in self._to_load(found)}
+        if missing := sorted(shapes.keys() - found):
             raise Refusal(f"The checkpoint {path} lacks this engine's {list_some(missing)}. {_SAME_MODEL_HINT}")
-        if foreign := sorted(saved - own - self.base.names):
+        unheld = [name for name in saved if name not in shapes]
+        shapes |= {name: own.shape for name, own in whole.state_dict().items() if name in saved and name not in shapes}
+        if foreign := sorted(name for name in unheld if name not in shapes and not self._adapts_a_tower(name)):
             raise Refusal(
                 f"The checkpoint {path} has {list_some(foreign)}, which this engine lacks. {_SAME_MODEL_HINT}"
             )
-        for spec in specs:
-            if (shape := stored.meta_tensor(weight_key(spec.name)).shape) != spec.shape:
+        for name, own in shapes.items():
+            if (shape := found[name].shape) != own:
                 raise Refusal(
-                    f"{spec.name} has shape {list(shape)} in the checkpoint {path}, "
-                    f"but {list(spec.shape)} in this engine. {_SAME_MODEL_HINT}"
+                    f"{name} has shape {list(shape)} in the checkpoint {path}, "
+                    f"but {list(own)} in this engine. {_SAME_MODEL_HINT}"
                 )
         if self.base.digest and not self.runner.router_bias and _MOVES_BIAS in (saved_state.training or ()):
             raise Refusal(
@@ -201,25 +220,61 @@ class Checkpointer:
                 "Give the engine the checkpoint's moe_router_bias_update_rate."
             )
         check_base(saved_state.base, self.base.digest)
+        self._refuse_lost_training(path, unheld, stored)
         refuse_other_quantization(SavedQuantization.read(path / MODEL_FOLDER), self.base.quantization)
         if self.master_optimizer and saved_state.training:
             _check_optimizer(self.master_optimizer, saved_state.training)
-        return saved_state, stored
+        return saved_state, stored, towers
 
-    def _to_load(self, saved_state: CheckpointState) -> list[ParamSpec]:
-        """Return what to load. Token rows and experts that were frozen when it was saved keep their first values."""
-        saved, has_stepped = set(saved_state.weights), bool(self.master_optimizer and self.master_optimizer.updates)
-        return [
-            spec
-            for spec in self._specs
-            if has_stepped or spec.name in saved or not is_optional_lora(self.model.root, spec.path)
-        ]
+    def _adapts_a_tower(self, name: str) -> bool:
+        model = self.source.hf_model
+        return base_weight_name(name) != name and bool(
+            is_vision(model, name) or enclosing(name, dropped_modules(model))
+        )
 
-    def _restore(self, saved_state: CheckpointState, stored: SliceReader) -> None:
-        rank, specs = self.mesh.rank, self._to_load(saved_state)
-        for spec in specs:
-            for own in spec.shards_of(rank):
-                self._restore_weight(spec, own, stored)
+    def _refuse_lost_training(self, path: Path, unheld: list[str], stored: SliceReader) -> None:
+        """Beside an adapter, what this engine doesn't load must be as the base has it, since exports would lose it."""
+        file = path / MODEL_FOLDER / ADAPTER_CONFIG
+        whole = json.loads(file.read_bytes()).get("modules_to_save") if self.source.adapters and file.exists() else None
+        for name in unheld:
+            if name.endswith(LORA_WEIGHTS[1]):
+                is_trained = bool(stored.read_whole(weight_key(name)).any())
+            else:
+                is_whole = bool(enclosing(name, whole or ()))
+                is_trained = is_whole and not self.source.files_have(name, stored.read_whole(weight_key(name)))
+            if is_trained:
+                raise Refusal(
+                    f"The checkpoint {path} has trained {name}, which this engine would lose. Give the engine the "
+                    "checkpoint's lora, images and train_vision, or continue the adapter that `plait export` writes."
+                )
+
+    def _read_unheld(self, saved_state: CheckpointState, stored: SliceReader) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the saved tensors that this engine's ranks lack or hold rounded, in the dtype that they came in."""
+        held = self.model.table.keys() - self.source.rounded
+        for name in saved_state.weights:
+            if name not in held and name in saved_state.dtypes:
+                yield name, stored.read_whole(weight_key(name)).to(saved_state.dtypes[name])
+
+    def _to_load(self, found: Collection[str]) -> list[ParamSpec]:
+        """Token rows, experts' adapters and towers that the checkpoint lacks keep their first values, if they can."""
+        has_stepped = bool(self.master_optimizer and self.master_optimizer.updates)
+
+        def is_optional(spec: ParamSpec) -> bool:
+            if is_vision(self.source.hf_model, spec.name):
+                return not (has_stepped and spec.trains)
+            return not has_stepped and is_optional_lora(self.model.root, spec.path)
+
+        return [spec for spec in self._specs if spec.name in found or not is_optional(spec)]
+
+    def _restore(self, saved_state: CheckpointState, stored: SliceReader, towers: PretrainedWeights | None) -> None:
+        saved = set(saved_state.weights)
+        for spec in self._to_load(saved.union(towers.meta_tensors if towers else ())):
+            for own in spec.shards_of(self.mesh.rank):
+                if towers and spec.name not in saved:
+                    (values,) = towers.read(spec.name, [region_to_read(spec, own).index])
+                    write_shard(self.model.root, spec, own, values, self.mesh.device)
+                else:
+                    self._restore_weight(spec, own, stored)
         self.runner.restore_random_state(saved_state.random)
         if self.master_optimizer:
             training = saved_state.training or {"parameters": {}, "updates": 0, "loss_scale": None}

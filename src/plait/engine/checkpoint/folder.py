@@ -11,6 +11,7 @@ from typing import Any
 from plait.errors import Refusal
 
 FORMAT = 1
+UNTRAINED = "untrained.safetensors"
 MANIFEST = "checkpoint.json"
 
 _STAGING, _REPLACED, _REMOVED = "partial", "replaced", "removed"
@@ -126,7 +127,7 @@ def _read_manifest(path: Path) -> Digests:
 def _carry_over(old: Path, staging: Path) -> None:
     """What a user has put into a checkpoint's folder outlives the checkpoint."""
     for item in old.iterdir():
-        if item.suffix != ".distcp" and not (staging / item.name).exists():
+        if item.suffix != ".distcp" and item.name != UNTRAINED and not (staging / item.name).exists():
             (shutil.copytree if item.is_dir() else shutil.copy2)(item, staging / item.name)
 
 

@@ -1,7 +1,7 @@
 """What a checkpoint of format 1 holds besides its large tensors. docs/checkpoints.md describes it."""
 
 import pickle
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from io import BytesIO
 from pathlib import Path
@@ -13,7 +13,7 @@ from plait.engine.checkpoint.folder import DamagedCheckpoint
 from plait.engine.checkpoint.storage import SliceReader
 from plait.engine.export.metadata import ExportMetadata, read_files, write_files
 from plait.errors import Refusal
-from plait.names import enclosing, unwrapped
+from plait.names import unwrapped
 
 STATE_FILE = "state.pt"
 MODEL_FOLDER = "description/model"
@@ -62,17 +62,10 @@ class CheckpointState:
         return ExportMetadata(self.dtypes, self.repeats, files, tokenizer_files)
 
 
-def migrate_to_wrapper(
-    state: CheckpointState, stored: SliceReader, names: Iterable[str], dropped: Collection[str]
-) -> CheckpointState:
-    """Fit a checkpoint to an engine whose wrapper has `dropped` its towers, and whose tensors have `names`.
-
-    The checkpoint may be of the text model alone, which has other names, or hold towers, which never had a gradient.
-    """
-    if not dropped:
-        return state
+def migrate_to_wrapper(state: CheckpointState, stored: SliceReader, names: Iterable[str]) -> CheckpointState:
+    """Give a checkpoint of the text model alone the `names` that its tensors have in the wrapper."""
     own = {unwrapped(name): name for name in names}
-    renamed = {name: own.get(unwrapped(name), name) for name in state.weights if not enclosing(name, dropped)}
+    renamed = {name: own.get(unwrapped(name), name) for name in state.weights}
     stored.rename(lambda key: f"{key.rpartition('/')[0]}/{renamed.get(name := key.rpartition('/')[2], name)}")
     if training := state.training:
         parameters = {renamed[name]: saved for name, saved in training["parameters"].items() if name in renamed}

@@ -51,7 +51,8 @@ def export_engine(
                 writers.append(
                     ModelWriter(get_metadata(), target, stack, source.whole_model, source.adapters, untrained.tensors)
                 )
-            return [name for name, spec in model.table.items() if spec.saved and writers[0].wants(name)]
+            names = (name for name, spec in model.table.items() if spec.saved and name not in source.rounded)
+            return list(filter(writers[0].wants, names))
 
         def add(names: list[str]) -> None:
             gathered: dict[str, torch.Tensor] = {}

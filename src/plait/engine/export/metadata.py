@@ -36,6 +36,8 @@ KEYS = "keys.json"
 """The keys of the weights files that the model came from, which an export has again."""
 TRANSPOSED = "transposed.json"
 """The shapes of the stacks of experts that those files have transposed. transformers reads both forms."""
+_DEFAULTS = re.compile(r"(\{% if \S+ is undefined %\}.*\{% endif %\}\n)*")
+"""The lines that `tokenizer.template_kwargs` puts in front of a chat template."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,7 @@ class ExportMetadata:
             return cls(dtypes, repeats, {}, {})
         tokenizer = source.own_tokenizer if source.tokenizer is None else source.tokenizer
         files = _written_by(lambda folder: _save_configs(source, tokenizer, folder))
-        tokenizer_files = _written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
-        tokenizer_files |= _processor_files(source, tokenizer)
+        tokenizer_files = _written_by(lambda folder: _save_tokenizer_and_processor(source, tokenizer, folder))
         files |= {KEYS: json.dumps(source.stored_keys).encode()} if source.stored_keys else {}
         files |= {TRANSPOSED: json.dumps(source.transposed_shapes).encode()} if source.transposed_shapes else {}
         files |= {ONLY_MERGED: merge_reason.encode()} if merge_reason else {}
@@ -116,15 +117,26 @@ def _written_by(save: Callable[[Path], None]) -> Files:
         return read_files(Path(folder))
 
 
+def _save_tokenizer_and_processor(source: WeightLoader, tokenizer: Any | None, folder: Path) -> None:
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if source.labels and classifies_text_alone(source.hf_model):
+        return
+    if source.save_processor:
+        source.save_processor(folder)
+    else:
+        write_files(folder, _processor_files(source, tokenizer))
+
+
 def _processor_files(source: WeightLoader, tokenizer: Any | None) -> Files:
     """A processor prefers a chat template of its own to the tokenizer's, so that one has to follow the run's."""
-    files = {} if source.labels and classifies_text_alone(source.hf_model) else dict(source.processor_files)
+    files = dict(source.processor_files)
     if PROCESSOR_TEMPLATE not in files:
         return files
     now, before = (str(getattr(own, "chat_template", None)) for own in (tokenizer, source.own_tokenizer))
-    if not now.endswith(before):
+    if not (now.endswith(before) and _DEFAULTS.fullmatch(now.removesuffix(before))):
         del files[PROCESSOR_TEMPLATE]
-    elif defaults := now.removesuffix(before):  # tokenizer.template_kwargs has put them in front
+    elif defaults := now.removesuffix(before):
         template = defaults + json.loads(files[PROCESSOR_TEMPLATE])["chat_template"]
         files[PROCESSOR_TEMPLATE] = json.dumps({"chat_template": template}, indent=2).encode()
     return files

@@ -24,7 +24,7 @@ from plait.kernels.fp64 import at_least_fp32
 from plait.models.adapter_layout import to_peft
 from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX, Adapters
 from plait.models.classifier import SCORE_WEIGHT, classifier_names, classifies_text_alone, text_classifier_config
-from plait.models.config import PROCESSOR_TEMPLATE, has_tokenizer, open_tokenizer
+from plait.models.config import PROCESSOR_FILES, PROCESSOR_TEMPLATE, has_tokenizer, open_tokenizer
 from plait.models.dora import with_magnitudes
 from plait.models.files import StoredTensor
 from plait.models.lora_layers import MAGNITUDES, TOKEN_ROWS, base_weight_name, in_weight_order, lora_names
@@ -145,9 +145,13 @@ class ExportWriter(ABC):
         if self._extras.meta_tensors:
             self._extras.finish()
         outdated = [*self.outdated, EXTRAS_FILE, BASE_QUANTIZATION]
+        files, settings = self._metadata.tokenizer_files, set(PROCESSOR_FILES) - {PROCESSOR_TEMPLATE}
         if not _keeps_tokenizer(self._folder, self._metadata):
-            write_files(self._staging, self._metadata.tokenizer_files)
-            outdated += [*TOKENIZER_GLOBS, PROCESSOR_TEMPLATE]
+            write_files(self._staging, files)
+            # A processor has two forms of files, and one that is left behind may win over the new one.
+            outdated += [*TOKENIZER_GLOBS, PROCESSOR_TEMPLATE, *(settings if settings & files.keys() else ())]
+        elif not any((self._folder / name).exists() for name in settings):
+            write_files(self._staging, {name: files[name] for name in settings & files.keys()})
         written = {file.relative_to(self._staging) for file in self._staging.rglob("*") if file.is_file()}
         for name in sorted(written, key=lambda name: name.name == self.marker):
             (self._folder / name).parent.mkdir(exist_ok=True)

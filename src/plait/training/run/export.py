@@ -24,7 +24,7 @@ from plait.training.recipes import read_recipe
 from plait.training.run.checkpoints import find_last_valid
 from plait.training.run.folder import RunFolder, holds_a_model
 from plait.training.run.model_card import write_card
-from plait.training.run.provenance import RunOrigin
+from plait.training.run.provenance import PROCESSOR, RunOrigin
 from plait.training.run.resume import run_named_by
 from plait.training.run.stopping import CALLBACK
 
@@ -69,10 +69,10 @@ def _needs_merging(checkpoint: Path) -> bool:
 
 def _add_card(checkpoint: Path, destination: Path) -> None:
     """Adds a model card, unless a script saved the checkpoint through `Engine.save`, so that it has no recipe."""
-    match CheckpointState.read(checkpoint).extra:
+    match extra := CheckpointState.read(checkpoint).extra:
         case {"recipe": {"model": {"name": str()}, "train": {}} as recipe, "step": step, "schedule": {"steps": steps}}:
             run = RunFolder(checkpoint.absolute().parent.parent)
-            write_card(destination, recipe, step, steps, run.metrics)
+            write_card(destination, recipe, step, steps, run.metrics, has_images=PROCESSOR in extra.get("digests", ()))
 
 
 @contextmanager

@@ -24,25 +24,29 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _RESULTS = ("loss", "accuracy", "reward")
 
 
-def write_card(folder: Path, recipe: Mapping[str, Any], step: int, steps: int, metrics: Path) -> None:
+def write_card(
+    folder: Path, recipe: Mapping[str, Any], step: int, steps: int, metrics: Path, has_images: bool = False
+) -> None:
     """Writes the card of the export in `folder`. `recipe` is plain data, since it may come from an old checkpoint."""
     file = folder / "README.md"
     with explain_write_errors("The model card", folder):
         if not file.exists() or _MARKER.encode() in file.read_bytes():
             line = next((line for line in read_metrics(metrics) if line["step"] == step), {})
-            file.write_text(
-                _card_text(folder, recipe, f"{step:,} of {steps:,} steps", curve_values(line)), encoding="utf-8"
-            )
+            text = _card_text(folder, recipe, f"{step:,} of {steps:,} steps", curve_values(line), has_images)
+            file.write_text(text, encoding="utf-8")
 
 
-def _card_text(folder: Path, recipe: Mapping[str, Any], length: str, numbers: Mapping[str, float]) -> str:
+def _card_text(
+    folder: Path, recipe: Mapping[str, Any], length: str, numbers: Mapping[str, float], has_images: bool
+) -> str:
     """A user's text appears only as YAML, in the front matter or in a fence, so that it can't become markup."""
     is_adapter = (folder / ADAPTER_CONFIG).exists()
     config = (folder / (ADAPTER_CONFIG if is_adapter else "config.json")).read_text(encoding="utf-8")
     is_classifier = re.search(r'ForSequenceClassification"|"SEQ_CLS"', config) is not None
+    task = "image-text-to-text" if has_images else "text-generation"
     front: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-classification" if is_classifier else "text-generation",
+        "pipeline_tag": "text-classification" if is_classifier else task,
         "tags": ["plait", "lora"] if is_adapter else ["plait"],
     }
     name, is_pretrained = recipe["model"]["name"], recipe["model"]["pretrained"]
@@ -56,7 +60,7 @@ def _card_text(folder: Path, recipe: Mapping[str, Any], length: str, numbers: Ma
         f"# {'A LoRA adapter' if is_adapter else 'A model'} trained with plait",
         f"These are the weights after {length} of the recipe below.",
         *_on_the_base(SavedQuantization.read(folder)),
-        f"```python\n{_loading_code(folder, is_adapter, is_classifier, recipe)}\n```",
+        f"```python\n{_loading_code(folder, is_adapter, is_classifier, has_images, recipe)}\n```",
         *(["## Metrics of that step", _fenced(results)] if results else []),
         "## Recipe",
         f"Paths are cut down to their last part, and what may be a secret is `{HIDDEN}`. "
@@ -72,12 +76,16 @@ def _on_the_base(base: SavedQuantization | None) -> list[str]:
     return [f"The adapter was trained on a base in bitsandbytes' {base.type}, and this code loads that base."]
 
 
-def _loading_code(folder: Path, is_adapter: bool, is_classifier: bool, recipe: Mapping[str, Any]) -> str:
+def _loading_code(
+    folder: Path, is_adapter: bool, is_classifier: bool, has_images: bool, recipe: Mapping[str, Any]
+) -> str:
     """Returns code that loads the export. It names the labels, padding and stops, as peft would use the base's."""
     has_own_code = recipe["model"]["trust_remote_code"]
     loader = f"Auto{'Peft' if is_adapter else ''}ModelFor{'SequenceClassification' if is_classifier else 'CausalLM'}"
     if not (is_adapter or is_classifier):
-        loader = _auto_class_name(folder, has_own_code)
+        is_stock_vision = has_images and not has_own_code
+        loader = "AutoModelForImageTextToText" if is_stock_vision else _auto_class_name(folder, has_own_code)
+    reader, reader_class = ("processor", "AutoProcessor") if has_images else ("tokenizer", "AutoTokenizer")
     has_tokenizer = (folder / "tokenizer_config.json").exists()
     sets_stops = is_adapter and (folder / "generation_config.json").exists()
     arguments = model_arguments = "folder, trust_remote_code=True" if has_own_code else "folder"
@@ -86,8 +94,8 @@ def _loading_code(folder: Path, is_adapter: bool, is_classifier: bool, recipe: M
             labels = len(weights.get_tensor(KEY_PREFIX + SCORE_WEIGHT))
         model_arguments += f", num_labels={labels}"
         if has_tokenizer:
-            model_arguments += ", pad_token_id=tokenizer.pad_token_id"
-    imports = {loader: not is_adapter, "AutoTokenizer": has_tokenizer, "GenerationConfig": sets_stops}
+            model_arguments += f", pad_token_id={'processor.' if has_images else ''}tokenizer.pad_token_id"
+    imports = {loader: not is_adapter, reader_class: has_tokenizer, "GenerationConfig": sets_stops}
     is_dora = is_adapter and json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("use_dora", False)
     quantized = quantized_code(SavedQuantization.read(folder), recipe["train"].get("precision"), is_dora)
     names = sorted(filter(None, [quantized.config_class, *(name for name, is_needed in imports.items() if is_needed)]))
@@ -96,7 +104,7 @@ def _loading_code(folder: Path, is_adapter: bool, is_classifier: bool, recipe: M
         f"from peft import {loader}": is_adapter,
         f"from transformers import {', '.join(names)}": bool(names),
         '\nfolder = "path/to/this/folder"': True,
-        f"tokenizer = AutoTokenizer.from_pretrained({arguments})": has_tokenizer,
+        f"{reader} = {reader_class}.from_pretrained({arguments})": has_tokenizer,
         quantized.before: True,
         f"model = {loader}.from_pretrained({model_arguments}{quantized.arguments})": True,
         "model.generation_config = GenerationConfig.from_pretrained(folder)": sets_stops,

@@ -13,6 +13,7 @@ from typing import Any
 from plait.config.recipe import ModelSection, Recipe, unused_sections
 from plait.config.resume_rules import config_changes
 from plait.config.values import is_code_reference
+from plait.data.images.processor_files import ProcessorFiles
 from plait.engine.checkpoint.state import CheckpointState
 from plait.engine.weights import check_base
 from plait.errors import Refusal
@@ -27,6 +28,9 @@ log = logging.getLogger("plait")
 
 Digests = dict[str, str]
 """Digests by the path of a Python file, or by the name of a model."""
+PROCESSOR = "the processor"
+"""The name of the digest that a run with images has."""
+_IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")
 
 
 def digest_code(recipe: Recipe) -> Digests:
@@ -41,6 +45,14 @@ def digest_code(recipe: Recipe) -> Digests:
 def digest_weights(models: list[str]) -> Digests:
     """Digests the weights of teachers and reward classifiers, which may be adapters."""
     return {name: weights_digest(_weight_files(name)) for name in models}
+
+
+def digest_processor(recipe: Recipe) -> Digests:
+    """Digests the processor's settings, which may change an image's pixels and leave its tokens as they are."""
+    adapter = recipe.model.lora.adapter if recipe.model.lora else None
+    files = ProcessorFiles.find(make_model_ref(recipe.model), {}, adapter, recipe.tokenizer.name).contents
+    settings = {name: json.loads(files[name]) for name in _IMAGE_SETTINGS if name in files}
+    return {PROCESSOR: hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()}
 
 
 def _weight_files(name: str) -> list[Path]:
@@ -100,7 +112,8 @@ class ChangeLog:
         # A run may have ended again before it has saved the digests that it went on with.
         previous = {**previous, **{line["of"]: line["digest"] for line in self._recorded_since() if "digest" in line}}
         for name in (name for name in current if previous.get(name, current[name]) != current[name]):
-            what = f"the code of {name} has" if is_code_reference(name) else f"the weights of {name} have"
+            parts = "settings" if name == PROCESSOR else "weights"
+            what = f"the code of {name} has" if is_code_reference(name) else f"the {parts} of {name} have"
             if not (self.accepts_any or name in failed_files):
                 remedy = "Put that back, or set train.accept_changes=true to go on all the same."
                 raise resume.refusal(self.folder, f"{what} changed", remedy)

@@ -122,7 +122,9 @@ def run_named_by(model: ModelSection) -> RunFolder | None:
 
 def _recipe_of_trained_model(base: Path, stored: Recipe, arguments: Sequence[str]) -> Recipe:
     given = {argument.partition("=")[0] for argument in arguments}
-    settings = stored.model_dump(exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan"}})
+    settings = stored.model_dump(
+        exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan", "train_vision"}}
+    )
     del settings["tokenizer"]  # the export's own has those edits
     if stored.model.lora:
         settings["model"]["lora"] = {"adapter": str(base)}

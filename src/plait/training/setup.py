@@ -58,7 +58,8 @@ class Setup:
         if self.engine is not None:
             raise Refusal("setup.policy() was called twice, but a run trains one model. Use setup.frozen() for others.")
         recipe, inputs = self._recipe, self._inputs
-        defaults: dict[str, Any] = {"tokenizer": inputs.tokenizer_to_keep, "dropout": self._traits.dropout}
+        tokenizer = inputs.tokenizer if inputs.has_images else inputs.tokenizer_to_keep  # with the processor's template
+        defaults: dict[str, Any] = {"tokenizer": tokenizer, "dropout": self._traits.dropout}
         if self._trains:
             defaults |= {"optimizer": partial(make_optimizer, recipe.optimizer), "clip": recipe.train.clip}
             if recipe.optimizer.groups and "optimizer" in options:
@@ -131,9 +132,12 @@ class Setup:
         plan = run_on_all("Engine", lambda: load_function("model.plan", reference)) if reference else None
         settings = model.model_dump(exclude={"name"}) | train.model_dump(include={"precision", "seed", "device"})
         settings |= {"plan": plan, "layout": layout, "images": self._inputs.has_images}
+        settings["train_vision"] &= self._trains or self._inputs.has_images  # such a model may be evaluated on text
         with attribute_errors("model.plan", reference):  # the file's factories run after its function has returned
             config = EngineConfig(model=model.name, **settings | options)
             resolved = config.resolve(workload)
+            if self._inputs.has_images and config.tokenizer is self.tokenizer:
+                resolved.source.save_processor = self._inputs.processor.save
             if workload and self._recipe.optimizer.groups:
                 config = run_on_all("Engine", lambda: self._with_groups(config, resolved))
             return build_engine(config, resolved)

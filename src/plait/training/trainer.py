@@ -42,7 +42,7 @@ from plait.training.run import lifecycle, resume
 from plait.training.run.checkpoints import CheckpointManager
 from plait.training.run.folder import RunFolder
 from plait.training.run.model_card import write_card
-from plait.training.run.provenance import ChangeLog, RunOrigin, digest_code, digest_weights
+from plait.training.run.provenance import PROCESSOR, ChangeLog, RunOrigin, digest_code, digest_processor, digest_weights
 from plait.training.run.stopping import CALLBACK, CTRL_C, STOP_REASONS, TIME_LIMIT, StopRequest
 from plait.training.setup import Setup
 from plait.training.state import PendingWork, StepState, TrainerState
@@ -75,6 +75,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         objective = factory.build(setup)
         engine = objective.engine
         weights = run_on_rank0("train", lambda: digest_weights(setup.other_models))
+        weights |= run_on_rank0("train", lambda: digest_processor(recipe)) if inputs.has_images else {}
         run_on_all("train", lambda: changes.compare(weights, state.digests))
         if saved:
             if state.first_weights != setup.reference_digest:
@@ -300,7 +301,8 @@ class Trainer:
     def _export(self, folder: Path) -> None:
         recipe, step, steps = self._recipe.model_dump(mode="json"), self._state.step, self._state.total_steps
         self._engine.export(folder, dtype=self._recipe.output.dtype)
-        run_on_rank0("train", lambda: write_card(folder, recipe, step, steps, self._folder.metrics))
+        has_images = PROCESSOR in self._state.digests
+        run_on_rank0("train", lambda: write_card(folder, recipe, step, steps, self._folder.metrics, has_images))
 
     @property
     def _export_folder(self) -> Path:

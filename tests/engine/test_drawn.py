@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from plait import Layout
 from plait.config.layout import OFFLOADS, SCHEDULES, divisors
 from tests.support.batches import ragged
 from tests.support.models import FAMILIES, tiny
-from tests.support.parity import assert_parity
+from tests.support.parity import assert_parity, assert_same, measure_engine, on_ranks
+from tests.support.vision import VISION, draw_rows, is_tower, measure_stock, processor_output, vision_model
 
 DRAWS = int(os.environ.get("PLAIT_DRAWS", "2"))
 TENSOR_MESHES = [
@@ -40,8 +42,8 @@ def draw_model(draw, layout):
     return tiny(family, torch.float64, tie_word_embeddings=draw.random() < 0.5, **sizes)
 
 
-def draw_layout(draw):
-    if draw.random() < 0.35:
+def draw_layout(draw, may_have_mesh=True):
+    if may_have_mesh and draw.random() < 0.35:
         mode, tensor, depth = draw.choice(TENSOR_MESHES)
         pipeline = draw.randint(1, max(1, 8 // tensor))
     else:
@@ -79,3 +81,20 @@ def test_drawn_case(seed):
     model = draw_model(draw, layout)
     lengths = [draw.randint(2, 30) for _ in range(draw.randint(1, 6))]
     assert_parity(model, [layout], ragged(lengths, seed, model.config.vocab_size))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(DRAWS))
+def test_drawn_case_with_images(seed):
+    draw = random.Random(f"images {seed}")
+    layout, name, trains_tower = draw_layout(draw, may_have_mesh=False), draw.choice([*VISION]), draw.random() < 0.5
+    model = vision_model(name)
+    layout = replace(layout, expert=min(layout.expert, 2) if "moe" in name and layout.expert % 2 == 0 else 1)
+    if layout.pipeline * 2 > model.config.text_config.num_hidden_layers and layout.pipeline_schedule == "interleaved":
+        layout = replace(layout, pipeline_schedule="1f1b")
+    counts = [1, *(draw.choice([0, 0, 1, 3]) for _ in range(draw.randint(0, 5)))]
+    rows = draw_rows(name, [[(draw.randint(1, 2), draw.randint(1, 4)) for _ in range(own)] for own in counts], seed)
+    batch, options = processor_output(name, rows), {"precision": "fp64", "images": True, "train_vision": trains_tower}
+    measured = on_ranks(layout.ranks, lambda: measure_engine(model, layout, batch, **options))
+    expected = measure_stock(model, name, rows, lambda key: trains_tower or not is_tower(key))
+    assert_same(measured, expected, 1e-10, f"{name} under {layout}")

@@ -60,7 +60,7 @@ def on_ranks(ranks, function, *args, device="cpu"):
 
 def reference_output(model, batch, heads=None):
     """What a loss sees as `out`, from the model's own forward on the whole batch."""
-    keys = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
+    keys = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "pixel_values")
     inputs = {key: batch[key] for key in keys if key in batch}
     output = model(**inputs, use_cache=False, output_hidden_states=True)
     labels = batch["labels"]

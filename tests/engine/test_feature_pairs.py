@@ -165,8 +165,8 @@ class Case(namedtuple("Case", COLUMNS)):
         changes = {"num_hidden_layers": blocks} | (gemma if self.family == "gemma2" else {})
         if self.images == OFF:
             return tiny(self.family, torch.float64, **changes)
-        text = tiny_config(self.family, **changes)
-        around = {"text_config": text, "image_token_index": IMAGE, "tie_word_embeddings": text.tie_word_embeddings}
+        text = tiny_config(self.family, tie_word_embeddings=self.family == "gemma2", **changes)
+        around = {"text_config": text, "image_token_index": IMAGE, "tie_word_embeddings": self.family == "gemma2"}
         config = AutoConfig.for_model(**copy.deepcopy(VISION["llava"]) | around)
         return perturbed(AutoModelForImageTextToText, config, torch.float64)
 
@@ -178,9 +178,9 @@ class Case(namedtuple("Case", COLUMNS)):
     def edit_plan(self, plan):
         if self.fusion != OFF:
             parent, *members = FUSIONS[self.family]
-            plan[parent if self.images == OFF else f"model.language_model.{parent}"].fuse(*members)
+            plan[parent if self.images == OFF else f"model.language_model.*{parent}"].fuse(*members)
             if self.images != OFF:
-                plan["model.vision_tower.*.self_attn"].fuse("q_proj", "k_proj", "v_proj")
+                plan["model.vision_tower.**.self_attn"].fuse("q_proj", "k_proj", "v_proj")
 
 
 HEADER, *ROWS = (line.split() for line in TABLE.strip().splitlines())
@@ -318,7 +318,8 @@ def test_case(case, tmp_path):
         settings = {"use_dora": case.lora == "dora", "exclude_modules": ".*vision_tower.*" * (case.images == "frozen")}
         reference = make_peft_model(reference, lora["adapter"], target_modules=targets, **settings)
     options = {"layout": layout, "heads": heads, "lora": lora, "plan": case.edit_plan}
-    options |= {"quantize": quantize, "optimizer": optimizer, "train_vision": case.images == "trains"}
+    options |= {"quantize": quantize, "optimizer": optimizer, "images": case.images != OFF}
+    options |= {"train_vision": case.images == "trains"}
 
     steps, weights, replicated, warnings = on_ranks(
         layout.ranks, lambda: train_engine(model, case.steps(), tmp_path / "checkpoint", **options)

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import torch
 
 from plait.parallel.context import cost
@@ -31,6 +32,19 @@ VARIANTS = {
     "heads of 512": ("llama", {"head_dim": 512, "num_attention_heads": 2, "num_key_value_heads": 1}),
     "shared keys": ("gemma4_text", _SHARED | {"head_dim": 8, "global_head_dim": 16}),
 }
+
+
+TWO_WAY_BLOCKS = [np.arange(3, 70), np.arange(148, 150), np.arange(151, 188), np.array([190, 191, 200])]
+"""In sequences of 150, 1, 37, 37 and 2 tokens: a long block, one at an end, a whole sequence, and one with a gap."""
+
+
+def seen_with_blocks(lengths, window):
+    """Which keys each query sees, if it also sees the later tokens of its block."""
+    sequences = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    is_seen = (sequences[:, None] == sequences).tril()
+    for block in TWO_WAY_BLOCKS:
+        is_seen[block[:, None], block] = True
+    return is_seen.triu(1 - window) if window else is_seen
 
 
 def tiny_variant(name, dtype=torch.float32, **changes):

@@ -88,6 +88,11 @@ def vision_model(name, dtype=torch.float64):
     return perturbed(AutoModelForImageTextToText, config, dtype)
 
 
+def saved_config(name, folder):
+    AutoConfig.for_model(**copy.deepcopy(VISION[name])).save_pretrained(folder)
+    return folder
+
+
 @dataclass
 class Row:
     ids: torch.Tensor

@@ -1,13 +1,11 @@
 """`plait check` with pictures: when it takes them, no false alarm, and planted faults."""
 
-import copy
 import json
 import re
 from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 import plait
 from plait import Layout
@@ -19,7 +17,7 @@ from plait.tools.check.run import Check
 from plait.tools.check.verdict import as_json_line
 from tests.support.marks import sweep_except
 from tests.support.models import tiny
-from tests.support.vision import VISION
+from tests.support.vision import VISION, saved_config
 
 pytestmark = pytest.mark.usefixtures("pooled_ranks", "logging_as_it_was")
 
@@ -28,13 +26,8 @@ PIPELINE = Layout(data=1, pipeline=2)
 ON_TEXT_TOO = "repeated on text"
 
 
-def saved(folder, name):
-    AutoConfig.for_model(**copy.deepcopy(VISION[name])).save_pretrained(folder)
-    return folder
-
-
 def test_without_data_both_pictures_and_text_are_checked(tmp_path):
-    report = json.loads(as_json_line(plait.check(saved(tmp_path, "llava"), layout=Layout(data=2, zero=3))))
+    report = json.loads(as_json_line(plait.check(saved_config("llava", tmp_path), layout=Layout(data=2, zero=3))))
     assert (report["ok"], report["images"]) == (True, True), report
     assert report["errors"].keys() >= {"gradients", "resume", "export", "generation"}
     remarks = " ".join(report["remarks"])
@@ -47,7 +40,9 @@ def test_without_data_both_pictures_and_text_are_checked(tmp_path):
 @pytest.mark.parametrize("name", VISION)
 def test_no_false_alarm(name, lora, tmp_path):
     layout = Layout(data=2, zero=3, recompute=1, **{"tensor" if lora else "pipeline": 2})
-    verdict = plait.check(saved(tmp_path, name), layout=layout, lora=lora, quantize=lora and "nf4", train_vision=True)
+    verdict = plait.check(
+        saved_config(name, tmp_path), layout=layout, lora=lora, quantize=lora and "nf4", train_vision=True
+    )
     assert verdict, verdict
     assert verdict.images
     assert "export" in verdict.errors
@@ -57,7 +52,7 @@ def test_no_false_alarm(name, lora, tmp_path):
 
 @pytest.mark.slow
 def test_a_layout_that_takes_no_images_is_checked_on_text_unless_they_are_asked_for(tmp_path):
-    model, layout = saved(tmp_path, "llava"), Layout(data=1, tensor=4, tensor_mode="2d")
+    model, layout = saved_config("llava", tmp_path), Layout(data=1, tensor=4, tensor_mode="2d")
     verdict = plait.check(model, layout=layout)
     assert verdict, verdict
     assert not verdict.images
@@ -94,7 +89,7 @@ def height_and_width_swapped(stock):
 
 
 def causal_in_full_layers(stock):
-    return lambda mask: stock(mask) if "sliding_window_overlay" in stock(mask) else set()
+    return lambda *given: found if (found := stock(*given)).window else found._replace(blocks=[])
 
 
 def in_reverse(stock):
@@ -138,7 +133,7 @@ FAULTS = {
         *("qwen2_5_vl", ALONE, "rotary_emb, in forward: its output differs"),
     ),
     "causal": (
-        (attention, "_rules_in", causal_in_full_layers),
+        (attention, "read_two_way_mask", causal_in_full_layers),
         *("gemma3", ALONE, "layers.1.self_attn, in forward: what it gives .*o_proj differs.$"),
     ),
     "other rows": (
@@ -163,5 +158,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", sweep_except(FAULTS, "positions", "other rows"))
 def test_a_planted_fault_is_found_and_located(fault, tmp_path):
     planted, name, layout, words = FAULTS[fault]
-    verdict = plait.check(saved(tmp_path, name), layout=layout, plan=after_the_probe(*planted), train_vision=True)
+    verdict = plait.check(
+        saved_config(name, tmp_path), layout=layout, plan=after_the_probe(*planted), train_vision=True
+    )
     assert re.search(words, verdict.first_difference or ""), str(verdict)

@@ -22,6 +22,7 @@ from plait import compat, fast_paths
 from plait.cpu.dropout import causal_attention
 from plait.fast_paths import FastPath
 from plait.kernels import flash
+from plait.kernels.masks import read_two_way_mask, rules_beyond_causal
 from plait.self_test import passes_self_test
 
 _CPU_KERNEL_BLOCK = 512
@@ -46,10 +47,6 @@ def packed_lengths(lengths: Sequence[Sequence[int]], distribute: Distribute | No
         _packed_lengths.reset(token)
 
 
-_CAUSAL_RULES = {
-    *("causal_mask_function", "and_masks", "packed_sequence_mask_function", "remap_positions_for_packed_sequence")
-}
-"""The parts of transformers' mask functions that leave each sequence with a plain causal mask."""
 _DENSE_ARGUMENTS = ("position_bias", "indices", "block_indices")
 
 
@@ -64,12 +61,16 @@ class VarlenMask:
         self.lengths = [*chain.from_iterable(by_index)]
         self.window: int | None = None
         self.rule: Callable[[slice, slice], Tensor] | None = None
-        """It makes a block of a mask that is neither causal nor local, such as one whose prefix sees all of itself."""
-        extra = _rules_in(mask_function) - _CAUSAL_RULES
+        """It makes a block of a mask that is neither causal nor local, nor made of two-way blocks."""
+        self.lookahead: flash.Lookahead | None = None
+        extra = rules_beyond_causal(mask_function)
         if local_size and extra == {"sliding_window_overlay"}:
             self.window = local_size
         elif local_size and extra == {"chunked_overlay"}:
             self.lengths = [min(local_size, n - start) for n in self.lengths for start in range(0, n, local_size)]
+        elif extra and (two_way := read_two_way_mask(mask_function, self.lengths)):
+            self.window = two_way.window
+            self.lookahead = flash.Lookahead.of(two_way.blocks, device) if two_way.blocks else None
         elif extra:
             self.rule = partial(_mask_block, mask_function, self.shape[2], device, options.get("use_vmap", False))
         self.cu_seqlens = flash.CuSeqlens.of(self.lengths, device) if device.type in flash.DEVICES else None
@@ -89,13 +90,6 @@ def _make_mask(attention_mask: Any = None, **options: Any) -> VarlenMask | None:
     if isinstance(attention_mask, VarlenMask):
         return attention_mask
     return None if _packed_lengths.get(None) is None else VarlenMask(**options)
-
-
-def _rules_in(mask_function: Any) -> set[str]:
-    """Name the functions that a mask function is built from. transformers nests them as closures."""
-    held = [cell.cell_contents for cell in getattr(mask_function, "__closure__", None) or ()]
-    parts = filter(callable, chain.from_iterable(each if isinstance(each, tuple) else [each] for each in held))
-    return {getattr(mask_function, "__qualname__", "").partition(".")[0]}.union(*map(_rules_in, parts))
 
 
 def _mask_block(
@@ -152,6 +146,7 @@ class Attention:
                 sinks=sinks,
                 dropout=self.dropout,
                 mask=mask.rule,
+                lookahead=mask.lookahead,
             )
         return output.unflatten(0, qkv_BLHD[0].shape[:2])
 
@@ -163,7 +158,7 @@ AttentionMaskInterface.register(VARLEN_ATTENTION, _make_mask)
 def _cpu_has_kernel(mask: VarlenMask, key: Tensor, value: Tensor) -> bool:
     """Otherwise SDPA would need a dense mask, or write out all scores."""
     is_causal = mask.rule is None and (mask.window is None or mask.window >= max(mask.lengths))
-    return is_causal and key.shape[-1] == value.shape[-1]
+    return is_causal and mask.lookahead is None and key.shape[-1] == value.shape[-1]
 
 
 def _attend_by_sequence(qkv_THD: list[Tensor], lengths: list[int], scale: float, dropout: float) -> Tensor:

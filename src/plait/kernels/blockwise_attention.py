@@ -40,6 +40,8 @@ class AttentionOptions(NamedTuple):
     dropout: float = 0.0
     mask: Callable[[slice, slice], Tensor] | None = None
     """It replaces the causal mask, and says which of some keys are seen by some queries of the same sequence."""
+    is_partial: bool = False
+    """Whether queries see further keys in another call. Backward then gets the results of both calls, merged."""
 
     @property
     def lengths(self) -> list[int]:
@@ -72,7 +74,7 @@ def forward(qkv: Sequence[Tensor], options: AttentionOptions) -> Results:
 def backward(
     grad_output: Tensor, results: Sequence[Tensor], qkv: Sequence[Tensor], options: AttentionOptions
 ) -> list[Tensor]:
-    (_, logsumexp, seeds), (query, key, value) = results, qkv
+    (output, logsumexp, seeds), (query, key, value) = results, qkv
     heads, kv_heads, wide = query.shape[1], key.shape[1], logsumexp.dtype
     grad_query = query.new_empty(query.shape)
     grad_key, grad_value = (each.new_zeros(each.shape, dtype=wide) for each in (key, value))
@@ -89,12 +91,14 @@ def backward(
             grad_scores.mul_(is_kept).div_(1 - options.dropout)
             kept_weights = (weights * is_kept).div_(1 - options.dropout)
         grad_value[keys].add_((kept_weights.to(value.dtype).mT @ own_grad).transpose(0, 1))
-        # A block has all of its queries' keys, so this sum needn't come from the rounded output.
-        grad_scores.mul_(weights).addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
+        grad_scores.mul_(weights)
+        # If a block has all of its queries' keys, this sum needn't come from the rounded output.
+        terms = own_grad.to(wide) * _fold(output[queries], kv_heads) if options.is_partial else grad_scores
+        grad_scores.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1)
         grad_scores = (grad_scores if slopes is None else grad_scores.mul_(slopes)).to(query.dtype)
         grad_query[queries] = _unfold(_matmul(grad_scores, own_key, options.scale), heads)
         grad_key[keys].add_(_matmul(grad_scores.mT, own_query, options.scale).transpose(0, 1))
-        del scores, slopes, weights, kept_weights, grad_scores
+        del scores, slopes, weights, kept_weights, grad_scores, terms
     return [grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype)]
 
 

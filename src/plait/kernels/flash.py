@@ -10,6 +10,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +21,7 @@ from plait.kernels import blockwise_attention, cpu_attention, selective_checkpoi
 from plait.kernels.blockwise_attention import AttentionOptions, Results
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.fused_attention import CUDNN, CUDNN_MULTIPLE, EFFICIENT, FLASH, FusedKernel
+from plait.kernels.uploads import upload
 from plait.self_test import is_close, passes_self_test
 
 DEVICES = ("cuda",)
@@ -46,6 +48,36 @@ class CuSeqlens(NamedTuple):
         return both
 
 
+class Lookahead(NamedTuple):
+    """Lets each token of a block, such as an image, see the block's later tokens too.
+
+    Read backwards, those are earlier ones. So they take a second causal pass with a short sequence for each block,
+    which any kernel can run, and the two logsumexps weigh the results.
+    """
+
+    queries: Tensor
+    """The indices of each block's tokens but its last, backwards."""
+    keys: Tensor
+    """Those of its tokens but its first, backwards."""
+    cu_seqlens: Tensor
+    host_cu_seqlens: Tensor
+
+    @classmethod
+    def of(cls, blocks: Sequence[np.ndarray], device: torch.device) -> "Lookahead":
+        """Each block has the indices of two or more tokens of one sequence, in their order."""
+        queries, keys = (
+            upload(np.concatenate([own[part] for own in blocks]), device) for part in (np.s_[-2::-1], np.s_[:0:-1])
+        )
+        for tensor in (queries, keys):
+            compat.mark_dynamic(tensor, dim=0)
+        return cls(queries, keys, *CuSeqlens.of([len(own) - 1 for own in blocks], device))
+
+    def call(self, qkv: Sequence[Tensor], first: AttentionOptions) -> tuple[list[Tensor], AttentionOptions]:
+        """Return the inputs of the second pass. A window hides no later token."""
+        options = first._replace(cu_seqlens=self.cu_seqlens, bounds=self.host_cu_seqlens.tolist(), window=None)
+        return [qkv[0][self.queries], qkv[1][self.keys], qkv[2][self.keys]], options
+
+
 def can_save_output(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether selective activation checkpointing may save attention's output."""
     return device.type in DEVICES and dtype.itemsize == 2 and _saving_passes_self_test(device, dtype)
@@ -61,15 +93,17 @@ def attend(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     mask: Callable[[slice, slice], Tensor] | None = None,
+    lookahead: Lookahead | None = None,
 ) -> Tensor:
     """Let each token attend to the last `window` tokens of its sequence, itself included, or to all earlier ones.
 
     Args:
         sinks: a further score for each head, which takes its share of every softmax and has no value.
         mask: says which keys are seen instead, as in `AttentionOptions`.
+        lookahead: the later tokens that are seen as well, if there is no `mask`.
     """
     if mask is None:
-        return _forward_op(*qkv_THD, sinks, *cu_seqlens, scale, window, softcap, dropout)[0]
+        return _forward_op(*qkv_THD, sinks, *cu_seqlens, *(lookahead or [None] * 4), scale, window, softcap, dropout)[0]
     options = _options(*cu_seqlens, scale, None, softcap, dropout, mask)
     return _AttentionWithMask.apply(options, sinks, *qkv_THD)
 
@@ -164,11 +198,14 @@ def _saving_skip_reason(options: AttentionOptions) -> str | None:
     return None if max(options.lengths) >= MIN_SAVED_SEQLEN else f"no row reaches {MIN_SAVED_SEQLEN:,} tokens"
 
 
-def forward(qkv: Sequence[Tensor], sinks: Tensor | None, options: AttentionOptions) -> Any:
+def forward(
+    qkv: Sequence[Tensor], sinks: Tensor | None, options: AttentionOptions, lookahead: Lookahead | None = None
+) -> Any:
     """Run the fastest kernel outside autograd, or take the results that a checkpointed block has saved."""
 
     def compute() -> Results:
-        return _forward(_choose_kernel(qkv, sinks, options), qkv, sinks, options)
+        results = _forward(_choose_kernel(qkv, sinks, options), qkv, sinks, options)
+        return _looking_ahead(results, qkv, options, lookahead) if lookahead else results
 
     should_save = (
         selective_checkpoint.is_active()
@@ -184,11 +221,39 @@ def backward(
     qkv: Sequence[Tensor],
     sinks: Tensor | None,
     options: AttentionOptions,
+    lookahead: Lookahead | None = None,
 ) -> list[Tensor]:
-    return _backward(_choose_kernel(qkv, sinks, options), grad_output, results, qkv, sinks, options)
+    kernel = _choose_kernel(qkv, sinks, options)
+    if lookahead is None:
+        return _backward(kernel, grad_output, results, qkv, sinks, options)
+    # Given the merged output and logsumexp, each pass finds its own part of the softmax.
+    (output, logsumexp, rng_states), options = results, options._replace(is_partial=True)
+    grads = _backward(kernel, grad_output, (output, logsumexp, rng_states[:2]), qkv, sinks, options)
+    (own_qkv, own_options), queries, keys = lookahead.call(qkv, options), lookahead.queries, lookahead.keys
+    own_results = output[queries], logsumexp[:, queries].contiguous(), rng_states[-2:]
+    found = backward(grad_output[queries], own_results, own_qkv, None, own_options)
+    for grad, indices, own in zip(grads, (queries, keys, keys), found, strict=False):
+        grad[indices] += own
+    return grads
+
+
+def _looking_ahead(results: Results, qkv: Sequence[Tensor], options: AttentionOptions, lookahead: Lookahead) -> Results:
+    """Merge the second pass into the first one's results. With dropout, these then have the random states of both."""
+    (output, logsumexp, rng_state), queries = results, lookahead.queries
+    own_qkv, own_options = lookahead.call(qkv, options)
+    own, own_logsumexp, own_state = _forward(_choose_kernel(own_qkv, None, own_options), own_qkv, None, own_options)
+    before = logsumexp[:, queries]
+    share = (own_logsumexp - before).sigmoid().T[..., None]
+    output[queries] = torch.lerp(output[queries].to(share.dtype), own.to(share.dtype), share).to(output.dtype)
+    logsumexp[:, queries] = torch.logaddexp(before, own_logsumexp)
+    if options.dropout:
+        rng_state = torch.cat([each.view(torch.long) for each in (rng_state, own_state)]).view(torch.uint64)
+    return output, logsumexp, rng_state
 
 
 # --- The operators ---
+#
+# They take a `Lookahead` as its four fields.
 
 
 @torch.library.custom_op("plait::attend", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
@@ -199,13 +264,17 @@ def _forward_op(
     sinks: Tensor | None,
     cu_seqlens: Tensor,
     host_cu_seqlens: Tensor,
+    queries: Tensor | None,
+    keys: Tensor | None,
+    of_blocks: Tensor | None,
+    host_of_blocks: Tensor | None,
     scale: float,
     window: int | None,
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     options = _options(cu_seqlens, host_cu_seqlens, scale, window, softcap, dropout)
-    return forward([query, key, value], sinks, options)
+    return forward([query, key, value], sinks, options, _lookahead(queries, keys, of_blocks, host_of_blocks))
 
 
 @torch.library.custom_op("plait::attend_backward", mutates_args=())
@@ -216,20 +285,29 @@ def _backward_op(
     sinks: Tensor | None,
     cu_seqlens: Tensor,
     host_cu_seqlens: Tensor,
+    queries: Tensor | None,
+    keys: Tensor | None,
+    of_blocks: Tensor | None,
+    host_of_blocks: Tensor | None,
     scale: float,
     window: int | None,
     softcap: float | None,
     dropout: float,
 ) -> list[Tensor]:
     options = _options(cu_seqlens, host_cu_seqlens, scale, window, softcap, dropout)
-    return backward(grad_output, results, qkv, sinks, options)
+    return backward(grad_output, results, qkv, sinks, options, _lookahead(queries, keys, of_blocks, host_of_blocks))
+
+
+def _lookahead(*fields: Any) -> Lookahead | None:
+    return None if fields[0] is None else Lookahead(*fields)
 
 
 @_forward_op.register_fake
-def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    tokens, heads = query.shape[:2]
+def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    (tokens, heads), (_, _, _, queries, *_, dropout) = query.shape[:2], others
     logsumexp = query.new_empty((heads, tokens), dtype=at_least_fp32(query.dtype))
-    return query.new_empty(tokens, heads, value.shape[2]), logsumexp, query.new_empty(2, dtype=torch.uint64)
+    rng_state = query.new_empty(4 if dropout and queries is not None else 2, dtype=torch.uint64)
+    return query.new_empty(tokens, heads, value.shape[2]), logsumexp, rng_state
 
 
 @_backward_op.register_fake
@@ -240,10 +318,10 @@ def _backward_shapes(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *inputs[:6])
+    ctx.save_for_backward(*output, *inputs[:10])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.options = inputs[6:]
+    ctx.options = inputs[10:]
 
 
 def _autograd_backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
@@ -251,7 +329,7 @@ def _autograd_backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[T
     if grad_output is not None:
         saved = ctx.saved_tensors
         grads = _backward_op(grad_output, saved[:3], saved[3:6], *saved[6:], *ctx.options)
-    return *grads, *[None] * (10 - len(grads))
+    return *grads, *[None] * (14 - len(grads))
 
 
 _forward_op.register_autograd(_autograd_backward, setup_context=_setup_context)

@@ -189,6 +189,8 @@ class CausalLMWithLoss(ModelWithLoss):
             inputs |= {**images, **context.cache_kwargs}
             if self.hides_packing and micro.images:
                 inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
+            if self.hides_packing:  # only the mask reads the types, and on context ranks too it is one of whole rows
+                inputs |= {key: micro.inputs[key][own] for key in inputs if key.endswith("token_type_ids")}
             if self.backbone is None:
                 outputs = self._run_whole(micro, shard, inputs)
             else:

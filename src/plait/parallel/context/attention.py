@@ -21,12 +21,12 @@ class ContextAttention:
     def __call__(self, attention: Attention, qkv_BSHD: list[Tensor], sinks: Tensor | None) -> Tensor:
         """Return the output for this rank's tokens, `[batch, shard, heads, head_dim]` like the inputs."""
         mask, (query, key, _) = attention.mask, qkv_BSHD
-        if mask.rule:
-            if mask.shape[2] != self._zigzag.length:
-                raise Refusal(
-                    "Context ranks have only their own token_type_ids, from which this model makes a mask over whole "
-                    "rows. Leave that key out of the batch, or set layout.context=1."
-                )
+        if mask.rule and mask.shape[2] != self._zigzag.length:
+            raise Refusal(
+                "Context ranks have only their own token_type_ids, from which this model makes a mask over whole "
+                "rows. Leave that key out of the batch, or set layout.context=1."
+            )
+        if mask.rule or mask.lookahead:
             return _with_all_to_all(self._zigzag, attention, qkv_BSHD, sinks)
         shape = cost.AttentionShape(query.shape[2], key.shape[2], query.shape[3], mask.window)
         if (layer := (shape, *mask.lengths)) not in self._chunks:

@@ -21,12 +21,12 @@ from tests.support.processors import PROCESSORS, open_processor, save_processor
 
 SIZES = [(40, 20), (17, 33), (8, 8), (90, 13), (31, 64)]
 PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
-WITHOUT_VIDEO = ("gemma3", "llava", "llava_next", "idefics3")
+OPEN_WITHOUT_TORCHVISION = ("gemma3", "llava", "llava_next")
 
 
 def stock_processor(name, folder):
-    """Without torchvision, `AutoProcessor` opens only some. The others are built without their part for video."""
-    if name in WITHOUT_VIDEO:
+    """Without torchvision, `AutoProcessor` opens only some. The others are built from transformers' own classes."""
+    if name in OPEN_WITHOUT_TORCHVISION:
         return AutoProcessor.from_pretrained(folder, backend="pil")
     return ProcessorFiles.find(ModelRef(str(folder)), {}, None, None).build(AutoTokenizer.from_pretrained(folder))
 

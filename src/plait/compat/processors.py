@@ -3,7 +3,9 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -17,26 +19,43 @@ def processor_class(name: str, **hub: Any) -> Any:
     from_name = processing_auto.processor_class_from_name
     with (
         mock.patch.object(transformers.ProcessorMixin, "from_pretrained", classmethod(lambda cls, *_, **__: cls)),
-        mock.patch.object(processing_auto, "processor_class_from_name", lambda own: _with_pil(from_name(own))),
+        mock.patch.object(processing_auto, "processor_class_from_name", partial(_with_pil, from_name)),
     ):
         found = transformers.AutoProcessor.from_pretrained(name, **hub)
     found = found if isinstance(found, type) else type(found)
     return found if issubclass(found, transformers.ProcessorMixin) else None
 
 
-def _with_pil(found: Any) -> Any:
-    """A class may need torchvision only because it imports from the image processor's module, which has a PIL twin."""
-    if not getattr(found, "is_dummy", False):
-        return found
-    module = getattr(transformers, found.__name__).__module__
+def open_image_processor(name: str, **hub: Any) -> Any:
+    """Open the image processor with its PIL backend, if it has one."""
+    from transformers.models.auto import image_processing_auto as auto
+
+    from_name = auto.get_image_processor_class_from_name
+    with mock.patch.object(auto, "get_image_processor_class_from_name", partial(_with_pil, from_name)):
+        return auto.AutoImageProcessor.from_pretrained(name, backend="pil", **hub)
+
+
+def _with_pil(from_name: Callable[[str], Any], name: str) -> Any:
+    """Find a class as `from_name` does, even if that asks for torchvision where PIL will do.
+
+    transformers 5.17 withholds any class whose file mentions torchvision's backend. And a processor may need it only
+    because it imports from its image processor's module, which has a PIL twin.
+    """
+    with suppress(ImportError):
+        if not getattr(found := from_name(name), "is_dummy", False):
+            return found
+    module = f"transformers.{transformers._class_to_module[name]}"
     needed, twin = (module.replace(".processing_", own) for own in (".image_processing_", ".image_processing_pil_"))
+    borrows = needed not in (module, *sys.modules)
     try:
-        sys.modules[needed] = importlib.import_module(twin)
-        return getattr(importlib.import_module(module), found.__name__)
+        if borrows:
+            sys.modules[needed] = importlib.import_module(twin)
+        return getattr(importlib.import_module(module), name)
     except ImportError:
-        return found  # it says what to install
+        return from_name(name)  # so that transformers says what to install
     finally:
-        sys.modules.pop(needed, None)
+        if borrows:
+            sys.modules.pop(needed, None)
 
 
 def build_processor(cls: Any, settings: Mapping[str, Any], image_processor: Any, tokenizer: Any) -> Any:

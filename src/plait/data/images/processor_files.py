@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import transformers
 from transformers.dynamic_module_utils import custom_object_save
 
-from plait.compat.processors import build_processor, image_call_settings, processor_class
+from plait.compat.processors import build_processor, image_call_settings, open_image_processor, processor_class
 from plait.errors import Refusal, did_you_mean, first_line
 from plait.models.config import PROCESSOR_TEMPLATE, fetch_processor
 from plait.models.ref import ModelRef
@@ -63,7 +62,7 @@ class ProcessorFiles:
             if cls is None or "image_processor" not in cls.get_attributes():
                 raise ValueError("transformers finds no processor for text and images in its files.")
             # torchvision resizes a little differently, and the pixels shouldn't depend on what is installed.
-            images = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **hub)
+            images = open_image_processor(name, **hub)
             settings, _ = cls.get_processor_dict(name, revision=revision)
             processor = build_processor(cls, settings, self._with_options(images), tokenizer)
             tokenizer.init_kwargs |= self._overridden_options(processor)
@@ -76,6 +75,8 @@ class ProcessorFiles:
                     "model.trust_remote_code=true."
                 ) from error
             why = " ".join(str(error).split()) if isinstance(error, ImportError) else first_line(error)
+            if isinstance(missing := error.__cause__, ModuleNotFoundError):
+                why = f"it needs the package {missing.name}. Install that."
             raise Refusal(f"The processor of {self.place} can't be opened: {why}") from error
         return processor
 

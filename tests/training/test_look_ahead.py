@@ -15,7 +15,7 @@ from plait.errors import Refusal
 from plait.training.objectives.base import Objective
 from tests.support.parity import on_ranks
 from tests.support.pictures import draw_picture
-from tests.support.processors import save_toy
+from tests.support.processors import open_processor, save_toy
 from tests.support.runs import assert_same_run, metrics_of, status_of
 
 NAMES = [f"{number}.png" for number in range(12)]
@@ -127,3 +127,13 @@ def test_a_picture_that_goes_missing_ends_the_run_on_all_ranks(layout, settings,
     run = Path(settings["output.dir"])
     assert (status_of(run)["status"], len(metrics_of(run))) == ("failed", 2)
     assert [path.name for path in run.glob("checkpoints/*")] == ["step-2"]
+
+
+@pytest.mark.sweep
+def test_a_resumed_run_is_the_same_and_exports_its_options(settings, tmp_path):
+    settings |= {"data.image_processor.max_pixels": 128, "data.eval": settings["data.train"], "train.eval_every": 2}
+    plait.train(settings | {"output.dir": str(tmp_path / "unbroken")})
+    assert len(metrics_of(plait.train(settings | {"train.time_limit": "0.001s"}))) == 1
+    assert_same_run(plait.train(settings), tmp_path / "unbroken")
+    exported, given = open_processor(tmp_path / "run/model"), open_processor(settings["model.name"], max_pixels=128)
+    assert exported.key == given.key

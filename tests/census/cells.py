@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import plait
 
-ZERO, TENSOR, EXPERT, CONTEXT = "ZeRO-3", "tensor 2", "expert 2", "context 2"
+ZERO, TENSOR, PIPELINE, EXPERT, CONTEXT = "ZeRO-3", "tensor 2", "pipeline 2", "expert 2", "context 2"
 SHARDED, GATHERED = "sharded", "gathered"
 LAYOUTS = {
     ZERO: plait.Layout(data=2, zero=3, recompute=0),
     TENSOR: plait.Layout(data=1, tensor=2, zero=0, recompute=0),
-    "pipeline 2": plait.Layout(data=1, pipeline=2, zero=0, recompute=0),
+    PIPELINE: plait.Layout(data=1, pipeline=2, zero=0, recompute=0),
     EXPERT: plait.Layout(data=2, expert=2, zero=3, recompute=0),
     CONTEXT: plait.Layout(data=1, context=2, zero=3, recompute=0, tile_tokens=1024),
 }
-BF16, EXPORT, ADAPTER, QLORA = "bf16", "export", "adapter", "QLoRA"
-COLUMNS = [*LAYOUTS, BF16, EXPORT, ADAPTER, QLORA]
+BF16, EXPORT, ADAPTER, QLORA, IMAGES = "bf16", "export", "adapter", "QLoRA", "images"
+COLUMNS = [*LAYOUTS, BF16, EXPORT, ADAPTER, QLORA, IMAGES]
 RESULTS = Path(__file__).with_name("results.jsonl")
 
 
@@ -34,8 +34,8 @@ class Cell(NamedTuple):
         return ", ".join(filter(None, [self.verdict, split]))
 
 
-DENSE = Cell("-")
-"""A dense type's cell under expert parallel."""
+DASH = Cell("-")
+"""A dense type's cell under expert parallel, and a text model's for images."""
 
 
 def save_rows(rows):

@@ -26,15 +26,17 @@ from plait.models.experts import is_mixture
 from plait.models.ref import make_model_ref
 from plait.models.structure import drop_modules, dropped_modules, meta_copy
 from plait.models.tiny import short_chunks
+from plait.models.vision import get_vision, set_vision
 from plait.models.wrappers import is_wrapper, text_model
 from plait.resolve.model import ModelSpec, open_model
 from plait.resolve.plan import default_plan
 from plait.tools.check.compare import CheckSetup
 from plait.tools.check.config import CheckConfig
-from plait.tools.check.models import TinyModel, make_check_model, save_adapter
+from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, make_check_model, save_adapter
 from plait.tools.check.on_device.compare import Baseline, Comparison
 from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast
 from plait.tools.check.optimizers import make_check_optimizer
+from plait.tools.check.pictures import room_for_two
 from plait.tools.check.quantized import QuantizedBase
 from plait.tools.check.run import (
     Check,
@@ -48,7 +50,21 @@ from plait.tools.check.run import (
 )
 from plait.training import inputs
 from plait.training.recipes import read_recipe
-from tests.census.cells import ADAPTER, BF16, EXPERT, EXPORT, GATHERED, LAYOUTS, QLORA, SHARDED, TENSOR, ZERO, Cell
+from tests.census.cells import (
+    ADAPTER,
+    BF16,
+    EXPERT,
+    EXPORT,
+    GATHERED,
+    IMAGES,
+    LAYOUTS,
+    PIPELINE,
+    QLORA,
+    SHARDED,
+    TENSOR,
+    ZERO,
+    Cell,
+)
 
 MOST_STOCK_ERROR = 0.1
 """Beyond this error of the stock model's own gradient in bf16, agreeing with it proves little."""
@@ -61,20 +77,23 @@ def check_columns(folder, columns):
     tqdm.monitor_interval = 0  # its thread would stay, and the pool would replace the rank
     traced = {"text_model": partial(_traced_once, {})}
     with quiet_check(config), mock.patch.multiple(source, **traced), mock.patch.multiple(inputs, **traced):
-        checks = _Checks(replace(config, layout=LAYOUTS[ZERO]), folder, columns)
-        return {column: checks.cell(column) for column in columns}
+        config, on_text = replace(config, layout=LAYOUTS[ZERO]), [column for column in columns if column != IMAGES]
+        checks = dict.fromkeys(on_text, _Checks(replace(config, images=False), folder, on_text))
+        checks[IMAGES] = _Checks(replace(config, images=True, train_vision=True), folder, [ZERO, PIPELINE])
+        return {column: checks[column].cell(column) for column in columns}
 
 
-def _traced_once(known, whole, adapted=()):
+def _traced_once(known, whole, adapted=(), images=False):
     """Like `text_model`, whose trace would be the same for each of the eight engines on one tiny wrapper."""
     if not is_wrapper(whole):
-        return whole
-    if (key := whole.config.to_json_string()) not in known:
-        known[key] = text_model(whole, adapted)
+        return text_model(whole, adapted, images)
+    if (key := (whole.config.to_json_string(), images)) not in known:
+        known[key] = text_model(whole, adapted, images)
         return known[key]
     text = meta_copy(whole)
     text.__class__ = type(known[key])
     drop_modules(text, dropped_modules(known[key]))
+    set_vision(text, get_vision(known[key]))
     return text
 
 
@@ -113,6 +132,8 @@ class _Checks:
                 return self._adapter()
             if column == QLORA:
                 return self._qlora()
+            if column == IMAGES:
+                return self._images()
             if (layout := ZERO if column == EXPORT else column) not in self._cells:
                 self._check_layout(layout)
             return self._cells[column]
@@ -180,6 +201,7 @@ class _Checks:
 
     def _under(self, prepared, column):
         layout, result, _ = self._probe(column)
+        layout = replace(layout, micro_batch_tokens=room_for_two(prepared.setup.batches[0], SHORT_MICRO_BATCH))
         return replace(prepared, setup=replace(prepared.setup, layout=layout, probe=result))
 
     def _check_layout(self, column):
@@ -220,6 +242,20 @@ class _Checks:
         check = Check(self._under(prepared, column), folder)
         difference = check.run(is_first_step_only=True)
         return _judge(check, difference) if difference else _judge_export(check, None, prepared.setup.tiny)
+
+    def _images(self):
+        """Under ZeRO-3 a rank goes without a picture, and a pipeline's later stage never sees one."""
+        folder, cells = self._folder / IMAGES, []
+        prepared = self._prepare(lambda: TinyModel.of(self._full, self._shrunken, folder))
+        for column in (ZERO, PIPELINE):
+            try:
+                check = Check(self._under(prepared, column), folder / column)
+            except plait.Refusal as refusal:
+                return cells[0]._replace(note=f"With images, {first_line(refusal)}")
+            cells.append(_judge(check, check.run(is_first_step_only=True)))
+            if cells[-1].verdict == "WRONG":
+                break
+        return cells[-1]
 
     def _bf16(self):
         """Hold one step against the stock model in fp64, within a multiple of the stock model's own error in bf16."""

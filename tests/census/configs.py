@@ -72,6 +72,7 @@ COMPLETIONS = {
     "llama4": {"vision_config": {"hidden_size": 1408, "vision_output_dim": 4096}},
     "ovis2": {"hidden_size": 4096},
     "perception_lm": {"vision_config": {"model_args": {"embed_dim": 1024}}},
+    "qianfan_ocr": {"vision_config": {"drop_path_rate": 0.0}},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
     "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.census.cells import COLUMNS, CONTEXT, DENSE, EXPERT, SHARDED
+from tests.census.cells import COLUMNS, CONTEXT, DASH, EXPERT, SHARDED
 from tests.census.configs import AS_MIXTURES, COMPLETIONS, GROUPS, SHORTENED
 
 PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
@@ -19,7 +19,7 @@ INTRODUCTION = """\
 
 `make census` writes this page. It takes the steps of [`plait check`](checking.md) on the default config of every causal
 and image-text model type of transformers {transformers}, with torch {torch} on two CPU ranks. Image-text types train on
-text. Your own config may give a different result, so check it too.
+text in all columns but the last. Your own config may give a different result, so check it too.
 
 | column | what must hold on the tiny model |
 | --- | --- |
@@ -30,6 +30,8 @@ text. Your own config may give a different result, so check it too.
 | export | it has the source's class, keys and untrained tensors, and transformers reads the trained weights from it |
 | adapter | after a step with LoRA under ZeRO-3, the exported adapter gives the expected loss in stock peft |
 | QLoRA | the same in nf4, under ZeRO-3 and under tensor 2, where each rank has stock bitsandbytes' values |
+| images | with a tower that trains, and rows with two pictures, one and none, a step under ZeRO-3 and one under pipeline 2 \
+give the numbers of one process in fp64. A text model has a dash |
 
 In bf16 every token goes to every expert, since rounding would change the routing. A cell is *unproven* where the stock
 model gives nothing to compare with. The share that is *split* is that of the blocks' weights. The rest is replicated on
@@ -38,9 +40,9 @@ its blocks work only on a rank's own tokens, and *gathered* if some module in th
 there. A causal type that can't be shrunk to a tiny model may still train under ZeRO,
 [without the fast paths](models.md#limits).
 
-Sizes that a default config leaves unset are filled in, encoders get `is_decoder`, and `layerdrop` and `rescale_every`
-are off. The default configs of these types lack more, or don't run in stock transformers, and get the further settings
-in `tests/census/configs.py`: {completed}.
+Sizes that a default config leaves unset are filled in, encoders get `is_decoder`, `layerdrop` and `rescale_every`
+are off, and a tower's output is as wide as the language model. The default configs of these types lack more, or don't
+run in stock transformers, and get the further settings in `tests/census/configs.py`: {completed}.
 These get experts, which their default configs leave off: {mixtures}.
 These get fewer layers of the same kinds, to save time: {shortened}.
 """
@@ -49,7 +51,7 @@ These get fewer layers of the same kinds, to save time: {shortened}.
 def summary(rows):
     lines = ["| column | right | refused | unproven | wrong or crashed |", "| --- " * 5 + "|"]
     for column in COLUMNS:
-        if not (cells := [row[column] for row in rows.values() if row.get(column, DENSE) != DENSE]):
+        if not (cells := [row[column] for row in rows.values() if row.get(column, DASH) != DASH]):
             continue
         counts = Counter(cell.verdict for cell in cells)
         right = f"{counts['right']} ({counts['right'] / len(cells):.0%})"
@@ -90,5 +92,5 @@ def format_rows(rows):
 
 
 def _notes(cells):
-    reasons = dict.fromkeys(re.split(r"(?<=[a-z)]\.) (?=[A-Z])", cell.note)[0] for cell in cells)
+    reasons = dict.fromkeys(re.split(r"(?<=[a-z)`]\.) (?=[A-Z])", cell.note)[0] for cell in cells)
     return re.sub(r"([\\`*_|<\[])", r"\\\1", " ".join(filter(None, reasons)))

@@ -11,9 +11,9 @@ from plait.distributed.launch import PRELOAD
 from plait.errors import first_line
 from plait.models.tiny import silence_transformers
 from plait.tools.check.verdict import Crash
-from tests.census.cells import DENSE, EXPERT, LAYOUTS, Cell
+from tests.census.cells import DASH, EXPERT, IMAGES, LAYOUTS, Cell
 from tests.census.checks import check_columns
-from tests.census.configs import default_config, is_mixture
+from tests.census.configs import GROUPS, default_config, is_mixture
 from tests.support import pool
 
 HANG_TIMEOUT = 120
@@ -21,9 +21,10 @@ LOGS = Path(__file__).parents[2] / "build" / "census"
 
 
 def row_of(model_type, columns):
-    if EXPERT in columns and not is_mixture(model_type):
-        others = [column for column in columns if column != EXPERT]
-        return (row_of(model_type, others) if others else {}) | {EXPERT: DENSE}
+    applies = {EXPERT: EXPERT in columns and is_mixture(model_type), IMAGES: model_type in GROUPS["image-text"]}
+    if dashes := {column: DASH for column in columns if not applies.get(column, True)}:
+        others = [column for column in columns if column not in dashes]
+        return (row_of(model_type, others) if others else {}) | dashes
     with tempfile.TemporaryDirectory(prefix="plait-census-") as name, silence_transformers():
         try:
             default_config(model_type).save_pretrained(Path(name) / "config")
@@ -49,7 +50,7 @@ def check_types(columns, jobs):
         for done in as_completed(names):
             row = done.result()
             notes = " ".join(dict.fromkeys(cell.note for cell in row.values()))
-            worst = max((cell.worst_error for column, cell in row.items() if column in LAYOUTS), default=0)
+            worst = max((cell.worst_error for column, cell in row.items() if column in (*LAYOUTS, IMAGES)), default=0)
             print(f"{names[done]:26}", *(f"{cell!s:8}" for cell in row.values()), f"{worst:.0e}", notes, flush=True)
             yield names[done], row
 

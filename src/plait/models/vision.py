@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from plait import compat
 from plait.errors import Refusal
@@ -119,12 +120,16 @@ def map_features(change: Callable[[Sequence[Chunks]], Chunks], outputs: Sequence
             return layer, change([chunks for _, chunks in by_output])
         return change(by_output)
 
-    fields = {key: first[key] for key in first if key.endswith("_features")}
-    if "pooler_output" in first:
-        fields["pooler_output"] = change([output["pooler_output"] for output in outputs])
-    for key in (key for key in first if "deepstack" in key):
-        fields[key] = [*map(of_level, zip(*(output[key] for output in outputs), strict=True))]
-    return type(first)(**fields)
+    # In transformers 5.17 `pooler_output` may be a mere attribute, of an output that has no such field.
+    present = [key for key, own in vars(first).items() if own is not None]
+    fields = {key: getattr(first, key) for key in present if key.endswith("_features")}
+    for key in present:
+        if key == "pooler_output":
+            fields[key] = change([getattr(output, key) for output in outputs])
+        elif "deepstack" in key:
+            fields[key] = [*map(of_level, zip(*(getattr(output, key) for output in outputs), strict=True))]
+    has_fields = all(hasattr(type(first), key) for key in fields)
+    return (type(first) if has_fields else BaseModelOutputWithPooling)(**fields)
 
 
 def by_token(chunks: Chunks) -> Tensor:

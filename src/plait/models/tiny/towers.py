@@ -1,6 +1,7 @@
 """Shrinking the configs of towers, such as those for images and sound. An image comes to a few tokens."""
 
 import re
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
@@ -59,7 +60,7 @@ def shrink_tower(config: Any, size: TowerSize, text_widths: tuple[Any, Any]) -> 
         elif re.fullmatch(_TAPPED_LAYERS_KEYS, key) and value:
             settings[key] = type(value)(range(max(0, size.layers - len(value)), size.layers))
         elif key.endswith("layer_types") and value and len(value) == depth:
-            settings[key] = value[: size.layers]
+            settings[key] = type(value)(islice(cycle(dict.fromkeys(value)), size.layers))  # one of each kind
         else:
             settings[key] = _limited(key, value, size)
     if splits_width and settings.get("head_dim"):

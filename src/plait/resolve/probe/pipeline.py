@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -59,9 +60,9 @@ def _candidates(runner: ParityRunner) -> Iterator[StageDeps]:
     if embeddings := _token_embeddings(runner, traced.throughout):
         sent = _trace_dependencies(runner, embeddings)
         options.insert(0, replace(sent, before=traced.before | traced.throughout, sent_embeddings=embeddings))
-    for sends_features in [False, True] if get_vision(runner.tiny) else [False]:
-        for option in options:
-            yield from (replace(option, sends_all=each, sends_image_features=sends_features) for each in (False, True))
+    with_features = [False, True] if get_vision(runner.tiny) else [False]
+    for option, sends_all, sends_features in product(options, (False, True), with_features):
+        yield replace(option, sends_all=sends_all, sends_image_features=sends_features)
 
 
 def _token_embeddings(runner: ParityRunner, among: Collection[str]) -> frozenset[str]:

@@ -94,7 +94,8 @@ class ParityRunner:
         self._image_tokens_per_call = 2 * min((row.image_tokens for row in self._batch.rows if row.images), default=0)
         for self.dtype in _TOLERANCES:  # some models can't run in fp64
             self._template = copy.deepcopy(edited)
-            self._template.tree.to(self.dtype)
+            if self.dtype == torch.float64:
+                self._template.tree.double()  # `to` would make a complex rotary table real
             try:
                 self._run_reference()
             except Exception as error:

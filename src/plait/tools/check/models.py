@@ -282,7 +282,7 @@ def _with_towers(shrunken: Any, stock_class: type) -> Any:
 def cast(model: Any, dtype: torch.dtype) -> Any:
     """In 16 bits the buffers stay as they are. A rounded rotary table would cost far more than the precision does."""
     if dtype.itemsize > 2:
-        return model.to(dtype)
+        return model.double() if dtype == torch.float64 else model.float()  # `to` would make a complex table real
     wide = {hf_name(name) for name in kept_in_fp32(model, dtype)}
     for name, parameter in model.named_parameters():
         own = torch.float32 if hf_name(name) in wide else dtype

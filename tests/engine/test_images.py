@@ -7,16 +7,19 @@ import plait
 from plait import Layout
 from plait.data.packing import PackingMode
 from plait.errors import Refusal
+from plait.kernels.fp64 import force_fp64
 from tests.support.models import tiny
 from tests.support.parity import GradientsAsWeights, assert_all_is_sharded, assert_same, measure_engine, on_ranks, sgd
 from tests.support.published import PER_LAYER_GATES
 from tests.support.vision import (
     IMAGE,
     VISION,
+    Row,
     draw_rows,
     is_tower,
     measure_stock,
     processor_output,
+    stock_inputs,
     stock_loss,
     vision_model,
 )
@@ -134,3 +137,14 @@ def test_a_2d_layout_refuses_images_and_still_trains_on_text():
         return engine.evaluate(processor_output("llava", text)).loss
 
     assert on_ranks(4, run) == pytest.approx(stock_loss(model, "llava", text).item(), rel=1e-10)
+
+
+def test_a_picture_of_one_token_may_be_alone_in_its_micro_batch():
+    """Stock Mistral 3 fails on it alone, so the reference has a second picture after it, which it can't see."""
+    model, (lone, other) = vision_model("mistral3"), draw_rows("mistral3", ([(1, 1)], [(1, 1)]))
+    images = {key: torch.cat([own, other.images[key]]) for key, own in lone.images.items()}
+    with force_fp64(model.dtype):
+        logits = model(**stock_inputs("mistral3", Row(torch.cat([lone.ids, other.ids]), images))).logits[0]
+    expected = torch.nn.functional.cross_entropy(logits[: len(lone.ids) - 1], lone.ids[1:], ignore_index=IMAGE)
+    loss = plait.Engine(model, precision="fp64").evaluate(processor_output("mistral3", [lone])).loss
+    assert loss == pytest.approx(expected.item(), rel=1e-10)

@@ -91,7 +91,7 @@ class ImageEncoder:
 
             def encode(get_features: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 tower = partial(_call_with, get_features, args, kwargs, calls[0][0])
-                outputs = [_features_of(own[0].images, partial(tower, inputs)) for inputs, own in calls]
+                outputs = [_features_of(own[0].images, partial(self._run, tower, inputs, own)) for inputs, own in calls]
                 features = map_features(partial(_concatenate, [rows for _, rows in calls]), outputs)
                 if (own := shard.own_inputs_among(self._image_tokens(micro))) is not None:
                     features = map_features(partial(_select, own), [features])
@@ -115,6 +115,13 @@ class ImageEncoder:
             yield
         finally:
             del vars(encoder)["get_image_features"]
+
+    def _run(self, tower: Callable[[Inputs], Any], inputs: Inputs, rows: Sequence[ImageRow]) -> Any:
+        """A lone image token goes in twice, since some models squeeze its dimension away, as Mistral 3 does."""
+        if sum(row.image_tokens for row in rows) > 1 or not self._vision.joins_rows:
+            return tower(inputs)
+        twice = tower({key: torch.cat([own, own]) for key, own in inputs.items()})
+        return map_features(lambda of_one: of_one[0][:1], [twice])
 
     def _group(
         self, rows: Sequence[ImageRow], loaded: Sequence[Mapping[str, Tensor]], device: torch.device

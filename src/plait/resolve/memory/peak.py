@@ -188,8 +188,8 @@ class _RankMemory:
             return MemoryEstimate(peak, 0, host, False, offloaded)
         unreused = sum(map(max, zip(*moments, strict=True))) - sum(peak)
         gaps = 0 if releases_freed_memory(layout, "cpu") else _UNREUSED * unreused + _GAPS * sum(peak)
-        process = _PROCESS + _LIBRARIES * (layout.ranks == 1) + _PER_TOKENIZER_ENTRY * workload.tokenizer_size
-        process += self._images.prefetched
+        program = _PROCESS + _LIBRARIES * (layout.ranks == 1) + _PER_TOKENIZER_ENTRY * workload.tokenizer_size
+        process = program + self._images.prefetched
         loading = self._in_loading()
         if sum(loading) > sum(peak) + gaps:
             return MemoryEstimate(loading, process, self._host, is_cpu=True)

@@ -45,6 +45,7 @@ class ExampleRow:
 def example_row(tiny: Any, vision: Vision, sizes: Sequence[Size], text: int = 2) -> ExampleRow:
     """Draw a row with `text` tokens before, between and after its images, or raise `CannotShrink`."""
     token, failures = image_token_id(tiny.config), []
+    assert token is not None
     named = inspect.signature(tiny.get_submodule(vision.encoder).get_image_features).parameters
     # A wrapper that fits any tower takes `image_sizes` for those that read them.
     read = [key for key in vision.inputs if key in named and (key, named[key].default) != ("image_sizes", None)]
@@ -71,7 +72,7 @@ def example_row(tiny: Any, vision: Vision, sizes: Sequence[Size], text: int = 2)
 @torch.no_grad()
 def image_features(tiny: Any, vision: Vision, images: dict[str, Tensor]) -> list[Chunks]:
     """Run the tower, and return its features for each depth at which the language model gets some."""
-    images, levels = _cast(images, tiny.get_input_embeddings().weight.dtype), []
+    images, levels = _cast(images, tiny.get_input_embeddings().weight.dtype), list[Chunks]()
     output = tiny.get_submodule(vision.encoder).get_image_features(**images, return_dict=True)
 
     def keep(of_one: Sequence[Chunks]) -> Chunks:

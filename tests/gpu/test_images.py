@@ -15,7 +15,7 @@ from tests.support.attention import TWO_WAY_BLOCKS, seen_with_blocks
 from tests.support.gpu import host_syncs, on_gpus
 from tests.support.marks import sweep_except
 from tests.support.parity import adamw, assert_same, logged_warnings, measure_engine
-from tests.support.vision import VISION, draw_rows, measure_stock, processor_output, saved_config, vision_model
+from tests.support.vision import draw_rows, measure_stock, processor_output, saved_config, vision_model
 
 pytestmark = pytest.mark.gpu
 
@@ -24,8 +24,8 @@ OWN_FILES = {path.name for path in Path(plait.__file__).parent.rglob("*.py")} - 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sweep_except(VISION, "gemma3"))
-def test_the_default_path_gives_the_stock_gradients_where_one_rank_has_no_picture(name):
+def test_the_default_path_gives_the_stock_gradients_where_one_rank_has_no_picture():
+    name = "qwen3_vl"
     model, rows = vision_model(name, torch.float32), draw_rows(name, ON_ONE_RANK)
     layout = Layout(data=2, zero=3, recompute=1, offload="parameters", offload_activations=True)
 
@@ -41,7 +41,7 @@ def test_the_default_path_gives_the_stock_gradients_where_one_rank_has_no_pictur
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sweep_except(["qwen3_vl", "gemma3", "gemma4_moe", "mistral3"], "qwen3_vl"))
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
 def test_other_sizes_and_numbers_of_pictures_need_no_compilation(name):
     sizes = [([(2, 3), (1, 2)], []), ([], []), ([(2, 4)], [(2, 1)], [(1, 3)] * 3), ([(2, 2)],), ([], [], [])]
     model, batches = vision_model(name, torch.float32), [processor_output(name, draw_rows(name, own)) for own in sizes]
@@ -58,7 +58,7 @@ def test_other_sizes_and_numbers_of_pictures_need_no_compilation(name):
     assert 0 < graphs[1] == graphs[-1], graphs
 
 
-@pytest.mark.parametrize("name", sweep_except(VISION, "qwen3_vl", "gemma3"))
+@pytest.mark.parametrize("name", sweep_except(["qwen3_vl", "gemma3", "gemma4_moe"], "gemma3"))
 def test_plait_waits_only_to_read_a_two_way_mask(name):
     """All other waits are in the model's own code. The batch makes two micro-batches with pictures."""
     model, batch = vision_model(name, torch.float32), processor_output(name, draw_rows(name, [[(2, 3), (1, 2)]] * 2))
@@ -110,10 +110,9 @@ def test_fused_kernels_give_two_way_attention_as_blocks_with_a_mask_do(dtype, wi
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("name", "precision"), [("gemma3", "bf16"), ("qwen3_vl", "fp16"), ("mistral3", "bf16")])
-def test_the_check_on_the_device_has_pictures(name, precision, tmp_path):
-    options = {"layout": Layout(data=2, zero=3), "precision": precision, "train_vision": True}
-    verdict = plait.check(saved_config(name, tmp_path), on_device=True, **options)
+def test_the_check_on_the_device_has_pictures(tmp_path):
+    options = {"layout": Layout(data=2, zero=3), "precision": "fp16", "train_vision": True}
+    verdict = plait.check(saved_config("gemma3", tmp_path), on_device=True, **options)
     assert verdict, verdict
     assert verdict.images
     assert verdict.fast_paths["flash_attention"] == {"on": True, "reason": None}

@@ -17,6 +17,8 @@ from plait.tools.check.run import Check
 from plait.tools.check.verdict import as_json_line
 from tests.support.marks import sweep_except
 from tests.support.models import tiny
+from tests.support.pictures import data_uri, draw_picture, encode
+from tests.support.processors import save_toy
 from tests.support.vision import VISION, saved_config
 
 pytestmark = pytest.mark.usefixtures("pooled_ranks", "logging_as_it_was")
@@ -36,6 +38,19 @@ def test_without_data_both_pictures_and_text_are_checked(tmp_path):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("has_images", [True, False])
+def test_the_recipes_rows_decide(has_images, tmp_path):
+    image = [{"type": "image", "image": data_uri(encode(draw_picture()))}] * has_images
+    turns = {"user": [*image, {"type": "text", "text": "the cat"}], "assistant": [{"type": "text", "text": "sat"}]}
+    messages = [{"role": role, "content": content} for role, content in turns.items()]
+    (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages}) + "\n")
+    verdict = plait.check({"model.name": save_toy("qwen2_5_vl", tmp_path / "model"), "data.train": rows}, layout=ALONE)
+    assert verdict, verdict
+    assert verdict.images == has_images
+    assert ON_TEXT_TOO not in str(verdict)
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["all weights", "qlora"])
 @pytest.mark.parametrize("name", VISION)
 def test_no_false_alarm(name, lora, tmp_path):
@@ -50,7 +65,7 @@ def test_no_false_alarm(name, lora, tmp_path):
     assert ON_TEXT_TOO not in str(verdict)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_layout_that_takes_no_images_is_checked_on_text_unless_they_are_asked_for(tmp_path):
     model, layout = saved_config("llava", tmp_path), Layout(data=1, tensor=4, tensor_mode="2d")
     verdict = plait.check(model, layout=layout)

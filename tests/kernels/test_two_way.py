@@ -65,6 +65,7 @@ def test_a_mask_is_read_only_if_two_passes_give_it():
     assert read(or_masks(causal, blocks, lambda *indices: False)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma3", pytest.param("gemma4_moe", marks=pytest.mark.sweep)])
 def test_gemma_needs_no_mask_and_context_ranks_attend_on_their_shards(name):
     model, rows = vision_model(name), draw_rows(name)

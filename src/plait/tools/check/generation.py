@@ -21,7 +21,7 @@ Continuations = list[tuple[list[int], torch.Tensor]]
 def continue_prompts(reference: Reference, batch: TokenBatch) -> Continuations:
     """Continue the batch's first rows with random tokens. A tiny model's own choice might be an image token."""
     reference.model.eval()
-    continuations = []
+    continuations: Continuations = []
     for row, length, pictures in zip(
         batch["input_ids"][:_PROMPTS], row_lengths(batch), row_images(batch), strict=False
     ):

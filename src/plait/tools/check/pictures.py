@@ -30,12 +30,14 @@ def with_pictures(batch: TokenBatch, model: Any, vision: Vision | None, sizes: S
     """Put pictures of these sizes into the middle of the first rows. A row grows if they need more room."""
     if vision is None:
         return batch
-    rows, images, token = [], [], image_token_id(model.config)
+    rows, images = [], []
     for number, (length, own) in enumerate(zip(row_lengths(batch), chain(sizes, repeat(())), strict=False)):
         row = torch.stack([batch[key][number, :length] for key in ("input_ids", "labels")], dim=1)
         example = example_row(model, vision, own) if own else None
         if example:
-            middle = torch.stack([example.ids, example.ids.masked_fill(example.ids == token, NO_TARGET)], dim=1)
+            middle = torch.stack(
+                [example.ids, example.ids.masked_fill(_is_image(model, example.ids), NO_TARGET)], dim=1
+            )
             start = max(0, length - len(middle)) // 2
             row = torch.cat([row[:start], middle, row[start + len(middle) :]])
             row[0, 1] = NO_TARGET
@@ -69,7 +71,11 @@ def stock_image_inputs(
         return {}
     inputs = {key: own.to(ids.device, dtype if own.is_floating_point() else None) for key, own in images.items()}
     inputs["attention_mask"] = torch.ones_like(ids)  # without it, some models number an image's tokens as text
-    return inputs | ({vision.token_types: (ids == image_token_id(model.config)).long()} if vision.token_types else {})
+    return inputs | ({vision.token_types: _is_image(model, ids).long()} if vision.token_types else {})
+
+
+def _is_image(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    return torch.as_tensor(ids == image_token_id(model.config))
 
 
 def describe_pictures(vision: Vision, trained: Sequence[str]) -> str:

@@ -320,8 +320,10 @@ def plan_remarks(
 def make_verdict(
     errors: dict[str, float], difference: Difference | None, remarks: list[str], setup: CheckSetup
 ) -> Verdict:
-    found = (f"{difference}.", difference.module, difference.direction) if difference else (None, None, None)
-    return Verdict(errors, *found, remarks, images=setup.tiny.vision is not None)
+    verdict = Verdict(errors, remarks=remarks, images=setup.tiny.vision is not None)
+    if difference is None:
+        return verdict
+    return replace(verdict, first_difference=f"{difference}.", module=difference.module, direction=difference.direction)
 
 
 @contextmanager

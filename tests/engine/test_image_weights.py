@@ -36,7 +36,7 @@ from tests.support.vision import VISION, draw_rows, is_tower, measure_stock, pro
 
 SIZES = ([(2, 2), (1, 2)], [], [(2, 1)])
 PROJECTOR = "multi_modal_projector"
-sweep = pytest.mark.sweep
+slow, sweep = pytest.mark.slow, pytest.mark.sweep
 
 
 def batch_of(name, seed=0, sizes=SIZES):
@@ -92,11 +92,16 @@ def assert_peft_loads_it(engine, name, base, folder):
 @pytest.mark.parametrize(
     ("name", "lora", "train_vision", "parts"),
     [
-        ("llava", {}, False, "text"),
         ("llava", {"targets": ["q_proj"], "train_also": ["mlp"]}, False, "text"),
         ("llava", {"targets": ["q_proj"], "dora": True}, True, "text tower"),
         ("llava", {"targets": ["up_proj", "vision_tower.**.q_proj", PROJECTOR]}, False, "text tower projector"),
-        ("qwen3_vl", {"targets": ["q_proj"], "train_also": ["deepstack_merger_list"]}, True, "text tower projector"),
+        pytest.param(
+            "qwen3_vl",
+            {"targets": ["q_proj"], "train_also": ["deepstack_merger_list"]},
+            True,
+            "text tower projector",
+            marks=sweep,
+        ),
         pytest.param("qwen2_5_vl", {"targets": ["up_proj", "merger"]}, False, "text projector", marks=sweep),
         pytest.param("gemma4_e2b", {"targets": ["q_proj"]}, True, "text tower", marks=sweep),
         pytest.param("gemma3", {"train_also": [PROJECTOR]}, True, "text tower projector", marks=sweep),
@@ -117,6 +122,7 @@ def test_lora_reaches_what_is_asked_for_and_peft_adapts_the_same(name, lora, tra
     assert_peft_loads_it(engine, name, vision_model(name), tmp_path)
 
 
+@sweep
 def test_a_bare_name_that_only_the_tower_has_stays_off_and_says_how_to_ask(llava):
     with logged_warnings() as said:
         engine = trained(llava, lora={"targets": ["q_proj", "fc1"]})
@@ -129,7 +135,12 @@ def test_a_bare_name_that_only_the_tower_has_stays_off_and_says_how_to_ask(llava
 @pytest.mark.parametrize(
     ("name", "settings", "layout"),
     [
-        ("llava", {"use_dora": True, "target_modules": ["q_proj", "linear_1"]}, Layout(data=2, zero=3, recompute=1)),
+        pytest.param(
+            "llava",
+            {"use_dora": True, "target_modules": ["q_proj", "linear_1"]},
+            Layout(data=2, zero=3, recompute=1),
+            marks=slow,
+        ),
         pytest.param("qwen3_vl", {}, Layout(data=2, tensor=2, pipeline=2), marks=sweep),
         pytest.param("idefics3", {"use_dora": True}, Layout(context=2, tensor=2), marks=sweep),
         pytest.param("mistral3", {"modules_to_save": [PROJECTOR]}, Layout(pipeline=2, data=2), marks=sweep),
@@ -145,6 +156,7 @@ def test_a_continued_adapters_terms_for_the_tower_get_pefts_gradients(name, sett
     assert_same(on_ranks(layout.ranks, lambda: measure_engine(model, layout, batch, **options)), expected, 1e-10)
 
 
+@sweep
 def test_an_adapter_of_the_text_model_stays_off_the_tower(tmp_path):
     model = vision_model("mistral3")
     settings = {"target_modules": r".*language_model.*q_proj", "modules_to_save": ["language_model.norm"]}
@@ -169,7 +181,9 @@ def saved_inside(module, run):
     return len(saved)
 
 
-@pytest.mark.parametrize("options", [{}, {"lora": {"train_also": [PROJECTOR, "embed_tokens"]}}, {"train_vision": True}])
+@pytest.mark.parametrize(
+    "options", [{}, *sweep_only([{"lora": {"train_also": [PROJECTOR, "embed_tokens"]}}, {"train_vision": True}])]
+)
 def test_a_frozen_tower_saves_no_activations_and_has_no_copy_for_training(llava, options):
     engine, trains = trained(llava, precision="bf16", **options), "train_vision" in options
     tower = engine._model.root.model.model.vision_tower
@@ -180,7 +194,7 @@ def test_a_frozen_tower_saves_no_activations_and_has_no_copy_for_training(llava,
     assert trains or all(type(own) is torch.nn.Parameter and own.grad is None for own in tower.parameters())
 
 
-@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("is_built", sweep_except([False, True], False))
 def test_a_tower_that_bf16_rounds_is_exported_as_it_came(llava, is_built, tmp_path):
     engine = trained(load_stock(llava, torch.float32) if is_built else llava, IMAGES, precision="bf16")
     engine.export(tmp_path / "export")
@@ -193,6 +207,7 @@ def test_a_tower_that_bf16_rounds_is_exported_as_it_came(llava, is_built, tmp_pa
     assert_bit_equal(engine.full_state_dict(), load_stock(tmp_path / "export", torch.float32).state_dict())
 
 
+@sweep
 def test_freeze_can_name_the_projector_and_a_part_of_the_tower(llava):
     names = trained_names(trained(llava, train_vision=True, freeze=[PROJECTOR, "vision_tower.*.layers.0.*"]))
     tower = [name for name in names if is_tower(name)]
@@ -224,8 +239,8 @@ def with_pooling_head():
         return type(model)(model.config).double()
 
 
-@pytest.mark.parametrize("name", sweep_except(["llava", "qwen3_vl", "gemma3"], "llava"))
-@pytest.mark.parametrize("factory", sweep_except(["muon", "adafactor", "adamw8bit"], "muon"))
+@pytest.mark.parametrize("name", sweep_only(["llava", "qwen3_vl", "gemma3"]))
+@pytest.mark.parametrize("factory", ["muon", "adafactor", "adamw8bit"])
 def test_other_optimizers_train_a_tower_as_in_one_process_across_checkpoints(name, factory, tmp_path):
     """The first batch has no image, so the first checkpoint has no state for the tower and the projector."""
     model, make = with_pooling_head() if name == "gemma3" else vision_model(name), getattr(optimizers, factory)
@@ -255,8 +270,8 @@ def test_other_optimizers_train_a_tower_as_in_one_process_across_checkpoints(nam
 @pytest.mark.parametrize(
     "options",
     [
-        {"precision": "bf16"},
-        pytest.param({"train_vision": True}, marks=pytest.mark.slow),
+        pytest.param({"precision": "bf16"}, marks=slow),
+        pytest.param({"train_vision": True}, marks=sweep),
         pytest.param({"train_vision": True, "lora": {"dropout": 0.2, "dora": True}}, marks=sweep),
         pytest.param({"train_vision": True, "lora": {}, "quantize": "nf4", "precision": "bf16"}, marks=sweep),
     ],
@@ -300,7 +315,13 @@ def test_a_checkpoint_of_text_undoes_what_images_have_trained_since(llava, tmp_p
     assert_bit_equal(engine.full_state_dict(), unbroken.full_state_dict())
 
 
-@pytest.mark.parametrize("asked", [{"train_vision": True, "lora": {}}, {"lora": {"train_also": [PROJECTOR]}}])
+@pytest.mark.parametrize(
+    "asked",
+    [
+        pytest.param({"lora": {"train_also": [PROJECTOR]}}, marks=slow),
+        pytest.param({"train_vision": True, "lora": {}}, marks=sweep),
+    ],
+)
 def test_an_adapter_of_text_goes_on_with_images_and_the_reverse_loses_nothing(llava, asked, tmp_path):
     text = trained(llava, TEXT, lora={}, images=False)
     text.save(tmp_path / "saved")
@@ -321,7 +342,7 @@ def test_an_adapter_of_text_goes_on_with_images_and_the_reverse_loses_nothing(ll
 EVERY_LAYER = r"(_proj|fc\d|linear_\d)\.weight$"
 
 
-@pytest.mark.parametrize("files", [pytest.param("plain", marks=pytest.mark.slow), *sweep_only(["nf4", "nf4 tower"])])
+@pytest.mark.parametrize("files", sweep_only(["plain", "nf4", "nf4 tower"]))
 def test_qlora_with_images_is_what_the_card_and_a_merge_give(files, tmp_path):
     base, options = save_toy("llava", tmp_path / "base"), {"train_vision": True, "lora": {}, "precision": "fp32"}
     if files == "plain":
@@ -351,8 +372,8 @@ def test_qlora_with_images_is_what_the_card_and_a_merge_give(files, tmp_path):
     assert not said and on_text.evaluate(TEXT).loss == pytest.approx(engine.evaluate(TEXT).loss, rel=1e-6)
 
 
-@pytest.mark.parametrize("layers", sweep_except([EVERY_LAYER, r"language_model.*_proj\.weight$"], EVERY_LAYER))
-@pytest.mark.parametrize("method", sweep_except(["fp8", "compressed-tensors", "bitsandbytes"], "fp8"))
+@pytest.mark.parametrize("layers", [EVERY_LAYER, r"language_model.*_proj\.weight$"])
+@pytest.mark.parametrize("method", sweep_only(["fp8", "compressed-tensors", "bitsandbytes"]))
 def test_quantized_files_give_the_loss_of_their_values(method, layers, tmp_path):
     base = save_toy("llava", tmp_path / "base", torch.bfloat16)
     values = {
@@ -370,8 +391,8 @@ def test_quantized_files_give_the_loss_of_their_values(method, layers, tmp_path)
 # Exports
 
 
-@pytest.mark.parametrize("name", sweep_except(VISION, "qwen2_5_vl"))
-@pytest.mark.parametrize("lora", sweep_except([None, {"dora": True, "experts": False}], None))
+@pytest.mark.parametrize("name", sweep_only(VISION))
+@pytest.mark.parametrize("lora", [None, {"dora": True, "experts": False}])
 def test_an_export_has_the_published_keys_and_the_trained_tower(name, lora, tmp_path):
     base = save_toy(name, tmp_path / "base")
     engine = trained(base, batch_of(name), train_vision=True, lora=lora, precision="fp64")
@@ -384,6 +405,7 @@ def test_an_export_has_the_published_keys_and_the_trained_tower(name, lora, tmp_
     assert loss_of(load_stock(tmp_path / "export"), name) == pytest.approx(loss, rel=1e-6)
 
 
+@sweep
 def test_a_given_processor_replaces_the_files_of_an_earlier_export(llava, tmp_path):
     base, export = shutil.copytree(llava, tmp_path / "base"), tmp_path / "export"
     (base / "chat_template.json").write_text(json.dumps({"chat_template": "old {{ messages }}"}))

@@ -70,7 +70,7 @@ def stock_loss(processor, model):
     return model(**whole, labels=labels).loss.item()
 
 
-@pytest.mark.parametrize("lora", [None, pytest.param({"rank": 2}, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("lora", [None, pytest.param({"rank": 2}, marks=pytest.mark.sweep)], ids=str)
 def test_the_cards_code_gives_the_runs_model_with_its_processors_settings_and_template(lora):
     template = Path("base/chat_template.jinja").read_text()
     Path("base/chat_template.json").write_text(json.dumps({"chat_template": template.replace(": ", "? ")}))

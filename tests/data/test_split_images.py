@@ -43,7 +43,7 @@ BATCHES = [
     [[WIDE, SMALL], [], [LARGE], [TALL, TALL, SMALL], []],
     [[SMALL], [SMALL, LARGE]],  # the first two pictures have the share of the area that the first row has of the tokens
     [[WIDE, TALL], [], [LARGE]],  # as many pictures as rows
-    [[], [LARGE], [WIDE]],
+    [[LARGE], [], [WIDE]],
 ]
 INPUTS = ("pixel_values", "image_grid_thw", "image_position_ids", "image_sizes", "pixel_attention_mask")
 LIMITS = InputLimits(10_000, images=ImageKeys(IMAGE, (*INPUTS, "batch_num_images")))

@@ -7,7 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 
+from plait.training.inputs import Inputs
+from plait.training.recipes import read_recipe
+from tests.support.data import dataset_rows
 from tests.support.parity import assert_bit_equal
 from tests.support.pictures import draw_picture
 from tests.support.processors import save_toy
@@ -80,6 +85,29 @@ def test_the_cards_code_gives_the_runs_model_with_its_processors_settings_and_te
     losses = [stock_loss(*load_by_card(folder)) for folder in ("run/model", "merged")]
     assert losses == pytest.approx([loss_on("one")] * 2, rel=1e-5)
     assert loss_on("text") == pytest.approx(loss_on("text", "model.name=merged"), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "lora", [pytest.param(None, marks=pytest.mark.slow), pytest.param({"rank": 2}, marks=pytest.mark.sweep)], ids=str
+)
+def test_text_alone_gets_the_bos_and_the_template_that_it_got_beside_images(lora):
+    tokenizer = AutoTokenizer.from_pretrained("base")
+    bos = TemplateProcessing(single="<pad> $A", special_tokens=[("<pad>", tokenizer.pad_token_id)])
+    tokenizer.backend_tokenizer.post_processor = bos
+    tokenizer.save_pretrained("base")
+    template = tokenizer.chat_template.replace(": ", "? ")
+    Path("base/chat_template.json").write_text(json.dumps({"chat_template": template}))
+    train(**{"model.lora": lora, "train.steps": 1})
+
+    def ids_of(settings, rows):
+        inputs = Inputs(read_recipe({"model.name": "base", "data.train": f"{rows}.jsonl"} | settings, ()))
+        row, _ = dataset_rows(inputs.rows("examples", True)[0])[1]
+        return row, inputs.encode_prompts(["the dog"], True)["input_ids"][0].tolist()
+
+    trained, prompt = ids_of({}, "images")
+    assert tokenizer.decode(trained) == "<pad>user? the dog</s>assistant? sat</s>"
+    assert ids_of({"model.lora.adapter" if lora else "model.name": "run/model"}, "text") == (trained, prompt)
+    assert tokenizer.decode(ids_of({}, "text")[0]) == "user: the dog</s>assistant: sat</s>"
 
 
 @pytest.mark.slow

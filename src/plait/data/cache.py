@@ -20,6 +20,7 @@ from typing import Any
 
 from plait.config import data_formats
 from plait.data.cache_folder import LABEL, make_private_dir, prune, token_cache_dir
+from plait.data.chats.template import chats_get_special_tokens
 from plait.data.store import TokenStore, TokenStoreWriter
 from plait.errors import Refusal, explain_write_errors
 from plait.flock import try_lock
@@ -141,7 +142,8 @@ def tokenizer_key(tokenizer: Any | None) -> str | None:
         return None
     tokenizer("")  # a call leaves its padding and truncation in the backend
     settings = tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens
-    texts = tokenizer.backend_tokenizer.to_str(), json.dumps(settings, default=str), version("transformers")
+    chats = chats_get_special_tokens(tokenizer)
+    texts = tokenizer.backend_tokenizer.to_str(), json.dumps([*settings, chats], default=str), version("transformers")
     return _digest(text.encode() for text in texts)
 
 

@@ -15,7 +15,7 @@ from tokenizers.models import BPE
 
 from plait.data.batch import NO_TARGET
 from plait.data.chats.messages import IMAGE_MARK
-from plait.data.chats.template import ChatTemplate
+from plait.data.chats.template import ChatTemplate, chats_get_special_tokens
 from plait.data.chats.transcript import Span, TranscriptRenderer
 from plait.data.images.processor import Processor
 from plait.data.images.tokens import Expansion, PlacedImage, count_tokens, typed_placeholder
@@ -116,7 +116,7 @@ class RecordTokenizer:
             text = _RenderedRecord(
                 *self._renderer.render(record.messages, record.target_turns, record.options, record.ignored)
             )
-            if self.processor and self.processor.adds_special_tokens:  # a tokenizer's `apply_chat_template` never does
+            if chats_get_special_tokens(self.tokenizer):
                 text = text._replace(add_special_tokens=self._needs_bos(text.text))
         else:
             text = _RenderedRecord("")

@@ -16,7 +16,7 @@ from plait.config.recipe import DataSection, DataSource, ModelSection, Recipe, T
 from plait.config.user_code import code_files, load_function
 from plait.data.cache import code_key, load_or_build, tokenizer_key
 from plait.data.chats.messages import IMAGE_MARK, make_message
-from plait.data.chats.template import ChatTemplate, default_template, template_date
+from plait.data.chats.template import ChatTemplate, default_template, follow_processor, template_date
 from plait.data.columns import Columns, RowKind
 from plait.data.dataset import Dataset, DatasetPart, Prompt, pad_left
 from plait.data.file_watcher import FileStamps, FileWatcher, string_literals
@@ -181,6 +181,7 @@ class Inputs:
             self.tokenizer.chat_template = template
             edit_tokenizer(self.tokenizer, (), None, None, section.template_kwargs)
             self.date = template_date(self.tokenizer, self._data.date)
+        follow_processor(self.tokenizer, self.processor.adds_special_tokens)
         self.has_images = True
         self._transform = _load_transform(self._data)  # it may have kept state
         vars(self).pop("_tokenizer_key", None)

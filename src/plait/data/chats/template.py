@@ -22,8 +22,25 @@ from plait.data.chats.messages import (
 from plait.data.readers.json_rows import parse_json
 from plait.errors import Refusal, first_line
 
+_PROCESSOR_CHATS = "plait_processor_chats"
+"""This key of a tokenizer's settings goes with it into `tokenizer_config.json`, and so into every export."""
+
 _FUNCTION = "strftime_now"
 _DIRECTIVES = [*"aAbBcCdDeFgGhHIjmMpRsSTuUVwWxXyYzZf", *(f"-{letter}" for letter in "dHIjmMS")]
+
+
+def follow_processor(tokenizer: Any, adds_special_tokens: bool) -> None:
+    """Note that the model sees all chats as its processor writes them, even where they have no image."""
+    tokenizer.init_kwargs[_PROCESSOR_CHATS] = {"add_special_tokens": adds_special_tokens}
+
+
+def follows_processor(tokenizer: Any | None) -> bool:
+    return _PROCESSOR_CHATS in getattr(tokenizer, "init_kwargs", ())
+
+
+def chats_get_special_tokens(tokenizer: Any) -> bool:
+    """A processor may let the tokenizer add a BOS, which a tokenizer's `apply_chat_template` never does."""
+    return follows_processor(tokenizer) and bool(tokenizer.init_kwargs[_PROCESSOR_CHATS]["add_special_tokens"])
 
 
 def template_date(tokenizer: Any | None, day: str | None) -> str | None:

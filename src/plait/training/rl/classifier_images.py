@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from plait.data.chats.messages import IMAGE_MARK, Message, is_image_part, make_message
+from plait.data.chats.template import follow_processor
 from plait.data.dataset import Prompt
 from plait.data.images.processor import Processor
 from plait.data.records import Chat, PromptCompletion
@@ -44,6 +45,7 @@ class ClassifierImages:
         except Refusal as refusal:
             raise Refusal(f"The reward {name} takes images, but its processor can't be opened. {refusal}") from None
         tokenizer.chat_template = self._processor.chat_template or tokenizer.chat_template
+        follow_processor(tokenizer, self._processor.adds_special_tokens)
         self._encode = RecordTokenizer(tokenizer, vocabulary_size(model), False, date, self._processor, self._token)
         self._token_types = [key for key in ("mm_token_type_ids", "token_type_ids") if key in _arguments(model)][:1]
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification
 
 from plait.compat.experts import set_implementation
 from plait.data.chats.messages import make_message
-from plait.data.chats.template import ChatTemplate
+from plait.data.chats.template import ChatTemplate, chats_get_special_tokens
 from plait.data.dataset import Prompt
 from plait.data.records import Chat, PromptCompletion
 from plait.errors import Refusal, first_line
@@ -96,12 +96,16 @@ class RewardClassifier:
         if prompt.images:
             prompt = without_images(prompt, self._image_text)
         if prompt.messages is None:
-            text, bos = prompt.text + completion, self._tokenizer.bos_token
-            return ClassifierInput(text, not (bos and text.startswith(bos)))
+            return self._with_one_bos(prompt.text + completion)
         chat = [*prompt.messages, make_message("assistant", completion)]
         if not self._tokenizer.chat_template:
             return ClassifierInput("\n\n".join(str(message.get("content") or "") for message in chat), True)
-        return ClassifierInput(self._template.render(chat, {}), False)
+        text = self._template.render(chat, {})
+        return self._with_one_bos(text) if chats_get_special_tokens(self._tokenizer) else ClassifierInput(text, False)
+
+    def _with_one_bos(self, text: str) -> ClassifierInput:
+        bos = self._tokenizer.bos_token
+        return ClassifierInput(text, not (bos and text.startswith(bos)))
 
     @torch.no_grad()
     @disable_cudnn_sdpa()

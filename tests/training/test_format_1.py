@@ -3,16 +3,19 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import plait
+from plait.training.inputs import Inputs
 from plait.training.recipes import read_recipe
 from tests.fixtures.make_format_1 import HERE, RUNS, settings_of
 from tests.support.batches import ragged
 from tests.support.parity import assert_bit_equal, on_ranks
+from tests.support.pictures import draw_picture
 from tests.support.runs import as_arguments, command, metrics_of, status_of
 
 pytestmark = pytest.mark.usefixtures("logging_as_it_was")
@@ -161,3 +164,14 @@ def test_rows_keep_their_places_and_so_their_dropout_masks_through_later_saves()
     model, first, later = (Path(name).resolve() for name in ("model", "plain/checkpoints/step-2", "later"))
     losses = on_ranks(2, lambda: [step_from(first), step_from(later)])
     assert losses == pytest.approx([5.739933463436287, 5.698352774987152], rel=1e-8)  # the release's two next steps
+
+
+def test_a_column_of_pictures_stays_out_though_the_model_could_take_them():
+    draw_picture(path="cat.png")
+    Path("pairs.jsonl").write_text("\n".join(json.dumps(row | {"image": "cat.png"}) for row in lines_of("pairs.jsonl")))
+    with mock.patch.object(Inputs, "processor"):  # the fixture's model has none
+        assert "cat.png" not in succeeds("preview", "tower").stdout
+        succeeds("train", "tower")
+    assert_as_unbroken("tower", "step", "tokens", "loss", "grad_norm")
+    (source,) = read_recipe(Path("tower")).data.train
+    assert source.columns == {"ignore": ["image"]}

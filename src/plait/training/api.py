@@ -107,16 +107,17 @@ def start_generation(
 
 def start_preparation(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
     """Tokenizes the data in this process, whatever the layout. Returns the training rows and the tokenizer."""
-    return resume.read_data(recipe, lambda recipe: _prepare(recipe, is_strict), is_training=False)[1]
+    reads_images = resume.reads_images(recipe, is_training=False)
+    return resume.read_data(recipe, lambda recipe: _prepare(recipe, is_strict, reads_images), is_training=False)[1]
 
 
-def _prepare(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
+def _prepare(recipe: Recipe, is_strict: bool, reads_images: bool) -> "tuple[Dataset, Any]":
     _check_sources(recipe)
     from plait.distributed import job
     from plait.training.inputs import Inputs
 
     job.join("cpu")
-    inputs = Inputs(recipe, is_strict)
+    inputs = Inputs(recipe, is_strict, reads_images)
     return inputs.rows(*ObjectiveFactory(recipe).reading)[0], inputs.tokenizer
 
 

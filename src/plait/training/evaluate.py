@@ -34,7 +34,8 @@ def evaluate_recipe(recipe: Recipe, initial_model: ModelSection | None) -> dict[
         run_on_rank0("eval", lambda: origin.check_base(initial_model))
     with newest_model(recipe) as newest:
         factory = ObjectiveFactory(newest)
-        newest, (inputs, trained, rows) = resume.read_data(newest, partial(_read_data, factory), is_training=False)
+        read = partial(_read_data, factory, resume.reads_images(newest, is_training=False))
+        newest, (inputs, trained, rows) = resume.read_data(newest, read, is_training=False)
         if origin and trained is not None:
             run_on_rank0("eval", lambda: resume.check_held_out_share(recipe, trained, origin.rows))
         objective = factory.build(Setup(newest, inputs, factory.traits, trains=False, initial_model=initial_model))
@@ -45,9 +46,9 @@ def evaluate_recipe(recipe: Recipe, initial_model: ModelSection | None) -> dict[
     return means | {"perplexity": exp(min(cross_entropy, 700)), "rows": len(rows), "targets": int(count)}
 
 
-def _read_data(factory: ObjectiveFactory, recipe: Recipe) -> tuple[Inputs, Dataset | None, Dataset]:
+def _read_data(factory: ObjectiveFactory, reads_images: bool, recipe: Recipe) -> tuple[Inputs, Dataset | None, Dataset]:
     """Reads the rows to evaluate, and the training rows only if those are a share of them."""
-    inputs = run_on_all("eval", lambda: Inputs(recipe))
+    inputs = run_on_all("eval", lambda: Inputs(recipe, reads_images=reads_images))
     if not isinstance(recipe.data.eval, float):
         return inputs, None, inputs.eval_rows(*factory.reading)
     trained, held_out = inputs.rows(*factory.reading)

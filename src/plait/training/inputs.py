@@ -98,8 +98,12 @@ class Transform:
 class Inputs:
     """A recipe's tokenizer, the facts about its model that the data must fit, and the methods that read the data."""
 
-    def __init__(self, recipe: Recipe, is_strict: bool = True) -> None:
-        """Without `is_strict`, data that has no targets is accepted, so that it can be previewed."""
+    def __init__(self, recipe: Recipe, is_strict: bool = True, reads_images: bool = True) -> None:
+        """Without `is_strict`, data that has no targets is accepted, so that it can be previewed.
+
+        Without `reads_images`, a row with an image is refused as it is for a model that takes none.
+        """
+        self._reads_images = reads_images
         self._recipe, self._data, self._is_strict, self._has_chats = recipe, recipe.data, is_strict, False
         self.columns: dict[str, None] = {}
         """The columns of the rows that have been read, as an ordered set."""
@@ -302,7 +306,7 @@ class Inputs:
             with source.tag_errors(), suppress(SourceChanged):
                 fill = partial(self._tokenize, source, config, source.stamps())
                 transform = self._transform and self._transform.key
-                key: list[object] = [source.fingerprint(), config, self._tokenizer_key, transform]
+                key: list[object] = [source.fingerprint(), config, self._tokenizer_key, transform, self._reads_images]
                 if self.has_images:  # a copy of the rows in another folder has other pictures
                     key += [self.processor.key, list(source.stamps())]
                 return load_or_build(source.name, key, fill)
@@ -325,6 +329,8 @@ class Inputs:
     def _check_takes_images(self, row: NeedsProcessor, columns: Columns) -> None:
         place, column = row.args
         try:
+            if not self._reads_images:
+                raise Refusal("The run has begun on text alone.")
             _ = self.processor
         except Refusal as refusal:
             remedy = f"To train without the images, set {ignore_setting(columns, [column])}"

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,7 +64,8 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
 
         # Tokenize the data, which gives the run's length.
         factory = ObjectiveFactory(recipe)
-        recipe, (inputs, rows, eval_rows) = resume.read_data(recipe, lambda recipe: _read_data(recipe, factory))
+        read = partial(_read_data, factory, resume.reads_images(recipe))
+        recipe, (inputs, rows, eval_rows) = resume.read_data(recipe, read)
         if saved:
             run_on_all("train", lambda: resume.check_checkpoint(saved, recipe, rows, inputs.config, changes))
             state = run_on_all("train", lambda: TrainerState.resumed(saved, recipe, rows, inputs.config))
@@ -111,8 +113,8 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
     return folder.path
 
 
-def _read_data(recipe: Recipe, factory: ObjectiveFactory) -> tuple[Inputs, Dataset, Dataset | None]:
-    inputs = run_on_all("train", lambda: Inputs(recipe))
+def _read_data(factory: ObjectiveFactory, reads_images: bool, recipe: Recipe) -> tuple[Inputs, Dataset, Dataset | None]:
+    inputs = run_on_all("train", lambda: Inputs(recipe, reads_images=reads_images))
     return inputs, *inputs.rows(*factory.reading)
 
 

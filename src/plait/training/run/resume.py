@@ -88,6 +88,11 @@ def read_data(recipe: Recipe, read: Callable[[Recipe], T], is_training: bool = T
                 raise
 
 
+def reads_images(recipe: Recipe, is_training: bool = True) -> bool:
+    """Returns `False` for an old run's data, whose images `read_data` is to leave out as that run always has."""
+    return not migration.names_old_data(recipe, is_training)
+
+
 def check_held_out_share(recipe: Recipe, trained: "Dataset", fingerprint: str) -> None:
     """Refuses to evaluate on a share of `data.train` if the other rows aren't those that the run was trained on."""
     if trained.fingerprint() != fingerprint and not migration.has_only_other_targets(recipe, trained):

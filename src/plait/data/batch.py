@@ -13,6 +13,7 @@ import torch
 from plait.data.images.rows import IMAGE_INPUTS, ImageKeys, RowImages, images_by_row
 from plait.errors import Refusal
 from plait.kernels.uploads import upload
+from plait.models.vision import TOKEN_TYPES
 
 
 class BaseBatch:
@@ -79,7 +80,7 @@ def _digest(value: Any) -> Any:
 
 NO_TARGET = -100
 
-_PER_TOKEN = ("attention_mask", "labels", "position_ids", "token_type_ids", "mm_token_type_ids")
+_PER_TOKEN = ("attention_mask", "labels", "position_ids", *TOKEN_TYPES)
 _OTHER_MODALITIES = {"video": r".*video.*|second_per_grid_ts", "audio": r".*audio.*|input_(features|values).*"}
 
 
@@ -230,8 +231,9 @@ class Batch(BaseBatch):
                 )
 
 
-def is_other_modality(key: str) -> bool:
-    return any(re.fullmatch(pattern, key) for pattern in _OTHER_MODALITIES.values())
+def other_modality(key: str) -> str | None:
+    """Return "video" or "audio" if a model's input of this name belongs to one."""
+    return next((modality for modality, pattern in _OTHER_MODALITIES.items() if re.fullmatch(pattern, key)), None)
 
 
 def _refuse_unsupported(given: Mapping[str, Any], limits: InputLimits) -> None:
@@ -239,10 +241,9 @@ def _refuse_unsupported(given: Mapping[str, Any], limits: InputLimits) -> None:
         entries = given[keys[0]]
         if not isinstance(entries, list) or any(entry is not None for entry in entries):
             raise Refusal(f"The batch has `{keys[0]}`, but this engine takes no images. {limits.why_no_images}")
-    for key in sorted(limits.unsupported & given.keys()):
-        for modality, pattern in _OTHER_MODALITIES.items():
-            if re.fullmatch(pattern, key):
-                raise Refusal(f"The batch has `{key}`, but plait doesn't train on {modality}. Leave those rows out.")
+    if key := min(limits.unsupported & given.keys(), default=None):
+        if modality := other_modality(key):
+            raise Refusal(f"The batch has `{key}`, but plait doesn't train on {modality}. Leave those rows out.")
         raise Refusal(f"The batch has `{key}`, which plait doesn't give to the model. Leave it out.")
 
 

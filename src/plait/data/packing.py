@@ -20,10 +20,11 @@ from plait.data.batch import NO_TARGET, BaseBatch, Batch, InputLimits, Segment
 from plait.data.images.rows import RowImages
 from plait.data.lockstep import Item, plan_lockstep
 from plait.kernels.uploads import Indices, upload
+from plait.models.vision import TOKEN_TYPES
 
 T = TypeVar("T")
 
-_PASSED_ON = ("position_ids", "token_type_ids", "mm_token_type_ids")
+_PASSED_ON = ("position_ids", *TOKEN_TYPES)
 _MAX_HIDDEN_PADDING = 8
 """Heads get hidden states that are padded to the batch's width. Those may be this many times a micro-batch's tokens."""
 _SWAP_UP_TO = 16

@@ -301,7 +301,7 @@ def build_engine(config: EngineConfig, resolved: Resolved) -> Engine:
 
 def prefetch_images(engine: Engine, batch: Mapping[str, Any], has_function: bool) -> None:
     """Begin to load the images that this rank will need for a later call on `batch`, with or without a function."""
-    engine._runner.prefetch(batch, local=False, has_function=has_function)
+    engine._runner.local_batch(batch, local=False, has_function=has_function)
 
 
 def with_placeholders_suppressed(engine: Engine, suppressed: Sequence[int] | None) -> list[int]:

@@ -13,6 +13,8 @@ from plait import compat
 from plait.errors import Refusal
 from plait.names import enclosing
 
+TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
+"""The arguments by which a forward may tell image tokens from text. One that has both uses the first for that."""
 _VISION = "vision_by_plait"
 
 

@@ -12,13 +12,20 @@ from torch import nn
 from plait import compat
 from plait.models.tiny import CannotShrink
 from plait.models.tiny.images import ExampleRow, example_row, image_features
-from plait.models.vision import Vision, by_token, image_token_id, mrope_positions, set_attention, set_vision
+from plait.models.vision import (
+    TOKEN_TYPES,
+    Vision,
+    by_token,
+    image_token_id,
+    mrope_positions,
+    set_attention,
+    set_vision,
+)
 from plait.names import is_inside, leaf
 
 _PIXELS = "pixel_values"
 _IMAGE_INPUTS = r"(?!\w*(video|hidden_states|embeds|features))(pixel|image)_\w+"
 _SWITCHES = r"output_\w+|return_dict"
-_TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 _PROJECTORS = r"\w*(merger|projector|connector|resampler|aligner|adapter)\w*"
 """Some wrappers keep the projector inside the tower."""
 
@@ -52,7 +59,7 @@ def _read_signatures(tiny: Any) -> Vision:
     if _PIXELS not in arguments or not encoders or image_token_id(tiny.config) is None:
         raise CannotShrink("its forward doesn't put the features of `pixel_values` in the place of image tokens")
     types = [name for name in arguments if name.endswith("token_type_ids")]
-    if unknown := [name for name in types if name not in _TOKEN_TYPES]:
+    if unknown := [name for name in types if name not in TOKEN_TYPES]:
         raise CannotShrink(f"it tells their tokens from text by `{unknown[0]}`, which plait doesn't give to the model")
     encoder = tiny.get_submodule(encoders[-1])
     # The tower's other arguments are switches, or settings that the config has too.
@@ -63,7 +70,7 @@ def _read_signatures(tiny: Any) -> Vision:
     return Vision(
         encoder=encoders[-1],
         inputs=tuple(dict.fromkeys([_PIXELS, *inputs])),
-        token_types=next((name for name in _TOKEN_TYPES if name in types), None),
+        token_types=next((name for name in TOKEN_TYPES if name in types), None),
         has_mrope=hasattr(encoder, "get_rope_index"),
     )
 

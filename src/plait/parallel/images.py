@@ -6,7 +6,7 @@ rank that has only a shard of the ids gets only those tokens' features.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from plait import compat
-from plait.data.images.rows import RowImages
+from plait.data.images.rows import LoadedImages, RowImages
+from plait.data.images.split import ImageInputs
 from plait.data.packing import ImageRow, MicroBatch
 from plait.distributed.comm import alias
 from plait.errors import Refusal
@@ -28,30 +29,21 @@ from plait.parallel.output import TokenShard
 TOKENS_PER_CALL = 1024
 """Rows share a call of the tower up to this many image tokens. Some towers make one mask over all their patches."""
 
-Inputs = dict[str, Tensor]
-
 
 class SentImages(NamedTuple):
     """What later stages need of a micro-batch's images."""
 
     positions: Tensor | None = None
-    inputs: Inputs | None = None
+    inputs: dict[str, Tensor] | None = None
     """They have no pixels, and only make the forward ask for the features."""
     features: Any = None
 
 
 @dataclass(eq=False)
-class SharedImages(RowImages):
+class SharedImages(LoadedImages):
     """Images on which the tower runs once, in a call of their own, however many rows and passes have them."""
 
-    inputs: Mapping[str, Tensor]
     features: Any = None
-
-    def load(self) -> Mapping[str, Tensor]:
-        return self.inputs
-
-    def identity(self) -> Any:
-        return dict(self.inputs)
 
 
 class ImageEncoder:
@@ -116,7 +108,7 @@ class ImageEncoder:
         finally:
             del vars(encoder)["get_image_features"]
 
-    def _run(self, tower: Callable[[Inputs], Any], inputs: Inputs, rows: Sequence[ImageRow]) -> Any:
+    def _run(self, tower: Callable[[ImageInputs], Any], inputs: ImageInputs, rows: Sequence[ImageRow]) -> Any:
         """A lone image token goes in twice, since some models squeeze its dimension away, as Mistral 3 does."""
         if sum(row.image_tokens for row in rows) > 1 or not self._vision.joins_rows:
             return tower(inputs)
@@ -124,8 +116,8 @@ class ImageEncoder:
         return map_features(lambda of_one: of_one[0][:1], [twice])
 
     def _group(
-        self, rows: Sequence[ImageRow], loaded: Sequence[Mapping[str, Tensor]], device: torch.device
-    ) -> list[tuple[Inputs, list[ImageRow]]]:
+        self, rows: Sequence[ImageRow], loaded: Sequence[ImageInputs], device: torch.device
+    ) -> list[tuple[dict[str, Tensor], list[ImageRow]]]:
         """Return the inputs and the rows of each call of the tower. Rows join if their inputs need no padding."""
         groups: list[list[int]] = []
         shapes = [{key: own.shape[1:] for key, own in inputs.items()} for inputs in loaded]
@@ -142,12 +134,12 @@ class ImageEncoder:
             values = torch.cat(parts) if parts[1:] else parts[0]
             return upload(values.to(self._dtype) if values.is_floating_point() else values, device)
 
-        def inputs_of(group: list[int]) -> Inputs:
+        def inputs_of(group: list[int]) -> dict[str, Tensor]:
             return {key: joined(*(loaded[index][key] for index in group)) for key in loaded[group[0]]}
 
         return [(inputs_of(group), [rows[index] for index in group]) for group in groups]
 
-    def _positions(self, micro: MicroBatch, shard: TokenShard, loaded: Sequence[Mapping[str, Tensor]]) -> Tensor:
+    def _positions(self, micro: MicroBatch, shard: TokenShard, loaded: Sequence[ImageInputs]) -> Tensor:
         """The model would number a packed sequence as one row, and sync with the GPU for each image."""
         plain = torch.stack([torch.cat([*map(torch.arange, lengths)]) for lengths in micro.segment_lengths])
         by_row = [
@@ -187,7 +179,7 @@ def _features_of(images: RowImages, run_tower: Callable[[], Any]) -> Any:
     return images.features
 
 
-def _call_with(call: Callable[..., Any], args: Any, kwargs: Any, old: Inputs, new: Inputs) -> Any:
+def _call_with(call: Callable[..., Any], args: Any, kwargs: Any, old: ImageInputs, new: ImageInputs) -> Any:
     """Call as the model's forward has, but with `new` in the place of `old`."""
     swaps = {id(tensor): new.get(key) for key, tensor in old.items()}
     return call(*(swaps.get(id(own), own) for own in args), **{k: swaps.get(id(own), own) for k, own in kwargs.items()})
@@ -216,13 +208,13 @@ def _like(chunks: Sequence[Tensor], tensors: list[Tensor]) -> Sequence[Tensor]:
     return tuple(tensors) if isinstance(chunks, tuple) else tensors
 
 
-def _without_pixels(inputs: Inputs) -> Inputs:
+def _without_pixels(inputs: ImageInputs) -> dict[str, Tensor]:
     return {key: own[:0].clone() if key.startswith("pixel") else own for key, own in inputs.items()}
 
 
-def on_host(inputs: Mapping[str, Tensor]) -> Inputs:
+def on_host(inputs: ImageInputs) -> dict[str, Tensor]:
     return {key: own.cpu() for key, own in inputs.items() if not key.startswith("pixel")}
 
 
-def _position_ids(positions: Tensor | None) -> Inputs:
+def _position_ids(positions: Tensor | None) -> dict[str, Tensor]:
     return {} if positions is None else {"position_ids": positions}

@@ -18,6 +18,7 @@ from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gra
 from plait.kernels.recurrent.intercept import recurrent_pass
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.structure import vocabulary_size
+from plait.models.vision import TOKEN_TYPES
 from plait.parallel.images import ImageEncoder, SentImages
 from plait.parallel.output import Output, TokenShard, TokenSharder, TPState
 from plait.parallel.pipeline.p2p import FlatTree
@@ -156,7 +157,7 @@ class CausalLMWithLoss(ModelWithLoss):
         knows to be packed, and varlen attention keeps rows apart by itself."""
         self.tp_state, self.token_sharder = TPState(), TokenSharder()
         self._whole_vocabulary = VocabShard.unsharded(vocabulary_size(model))
-        self._unknown_inputs = {"token_type_ids", "mm_token_type_ids"} - {*inspect.signature(model.forward).parameters}
+        self._unknown_inputs = set(TOKEN_TYPES) - inspect.signature(model.forward).parameters.keys()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -190,7 +191,7 @@ class CausalLMWithLoss(ModelWithLoss):
             if self.hides_packing and micro.images:
                 inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
             if self.hides_packing:  # only the mask reads the types, and on context ranks too it is one of whole rows
-                inputs |= {key: micro.inputs[key][own] for key in inputs if key.endswith("token_type_ids")}
+                inputs |= {key: micro.inputs[key][own] for key in inputs if key in TOKEN_TYPES}
             if self.backbone is None:
                 outputs = self._run_whole(micro, shard, inputs)
             else:

@@ -1,16 +1,13 @@
 """A frozen model, such as a teacher, gets the policy's batches, and so the pixels that the policy's processor makes."""
 
-import numpy as np
-from PIL import Image
-
 from plait.config.recipe import DataSection
-from plait.data.images.processor import Processor
+from plait.data.images.processor import Processor, noise_pictures
 from plait.errors import Refusal
 from plait.models.ref import ModelRef
 from plait.models.wrappers import text_model
 from plait.training.inputs import Inputs
 
-_SAMPLE_SHAPES = ((48, 64, 3), (700, 1100, 3))
+_SAMPLE_SIZES = ((64, 48), (1100, 700))
 """One that processors scale up, and one that they scale down or cut into tiles."""
 _REMEDY = "Take a model of the policy's family, or give setup.frozen images=True or False, and batches that fit it."
 
@@ -22,8 +19,7 @@ def check_takes_same_images(teacher: ModelRef, inputs: Inputs, data: DataSection
         processor = Processor.open(teacher, inputs.tokenizer, data.image_processor)
     except Refusal as refusal:
         raise Refusal(f"The rows have images, which the frozen model {teacher.name} gets too. {refusal}") from None
-    noise = np.random.default_rng(0)
-    for picture in (Image.fromarray(noise.integers(0, 256, shape, np.uint8)) for shape in _SAMPLE_SHAPES):
+    for picture in noise_pictures(_SAMPLE_SIZES):
         own, given = (each.inputs([picture]) for each in (processor, inputs.processor))
         if (
             processor.expand([picture.size]) != inputs.processor.expand([picture.size])

@@ -77,7 +77,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         objective = factory.build(setup)
         engine = objective.engine
         weights = run_on_rank0("train", lambda: digest_weights(setup.other_models))
-        weights |= run_on_rank0("train", lambda: digest_processor(recipe)) if inputs.has_images else {}
+        weights |= run_on_rank0("train", lambda: digest_processor(inputs.processor.files)) if inputs.has_images else {}
         run_on_all("train", lambda: changes.compare(weights, state.digests))
         if saved:
             if state.first_weights != setup.reference_digest:

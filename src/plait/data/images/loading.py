@@ -3,24 +3,21 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
-from torch import Tensor
-
 from plait.data.images.pictures import ImageRef
 from plait.data.images.processor import Processor
 from plait.data.images.rows import RowImages
+from plait.data.images.split import ImageInputs
 from plait.errors import Refusal
 
 BYTES_AHEAD = 256 << 20
 """The most bytes of inputs that a rank holds beside those in use, or one row's if that has more."""
 _MOST_THREADS = 4
-
-Inputs = Mapping[str, Tensor]
 
 
 @dataclass(eq=False)
@@ -28,7 +25,7 @@ class _Pictures:
     """The pictures of a row. Rows that have the same ones share this, and it goes with the last of those rows."""
 
     refs: Sequence[ImageRef]
-    inputs: Inputs | None = None
+    inputs: ImageInputs | None = None
     is_wanted: bool = False
     is_loading: bool = False
     is_used: bool = False
@@ -63,7 +60,7 @@ class ImageLoader:
                     self._queue = deque(own for own in self._queue if own())
                 self._start_more()
 
-    def _load(self, pictures: _Pictures) -> Inputs:
+    def _load(self, pictures: _Pictures) -> ImageInputs:
         with self._lock:
             self._keeps_used |= pictures.is_used
             if pictures.is_wanted:  # what stands before it is for a later call
@@ -118,7 +115,7 @@ class ImageLoader:
                 self._lock.notify_all()
                 self._start_more()
 
-    def _process(self, pictures: _Pictures) -> Inputs:
+    def _process(self, pictures: _Pictures) -> ImageInputs:
         images = [own.open() for own in pictures.refs]
         try:
             return self._processor.inputs(images)
@@ -130,7 +127,7 @@ class _LazyRow(RowImages):
     def __init__(self, loader: ImageLoader, pictures: _Pictures, place: str) -> None:
         self._loader, self._pictures, self._place = loader, pictures, place
 
-    def load(self) -> Inputs:
+    def load(self) -> ImageInputs:
         try:
             return self._loader._load(self._pictures)
         except Refusal as error:

@@ -31,7 +31,7 @@ class Processor:
     """Several threads may use it at once."""
 
     def __init__(self, files: ProcessorFiles, tokenizer: Any) -> None:
-        self._files, self._tokenizer = files, tokenizer
+        self.files, self._tokenizer = files, tokenizer
         self._stock = stock = files.build(copy.deepcopy(tokenizer))  # a processor adds tokens, and turns padding on
         self.chat_template: str | dict[str, str] | None = stock.chat_template
         """The processor's own, which may differ from the tokenizer's."""
@@ -63,7 +63,7 @@ class Processor:
         return cls(ProcessorFiles.find(model, options, adapter, tokenizer_name), tokenizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._files, self._tokenizer)
+        return type(self), (self.files, self._tokenizer)
 
     @property
     def key(self) -> str:
@@ -89,7 +89,7 @@ class Processor:
     def save(self, folder: Path) -> None:
         """Write the files from which `AutoProcessor` opens this processor, with the tokenizer and its template."""
         self._tokenizer.save_pretrained(folder)
-        self._files.save(Path(folder), self._stock, self._tokenizer.chat_template)
+        self.files.save(Path(folder), self._stock, self._tokenizer.chat_template)
 
     def _try_samples(self) -> None:
         """Find out what the text for an image depends on, and refuse a processor for which sizes don't suffice."""
@@ -98,11 +98,9 @@ class Processor:
         if self.placeholder not in self._tokenizer.get_added_vocab():
             raise Refusal(
                 f"The tokenizer lacks {self.placeholder}, the token for an image in the processor of "
-                f"{self._files.place}. Use the model's own tokenizer, or set tokenizer.name to one that has it."
+                f"{self.files.place}. Use the model's own tokenizer, or set tokenizer.name to one that has it."
             )
-        noise = np.random.default_rng(0)
-        samples = [Image.fromarray(noise.integers(0, 256, (high, wide, 3), np.uint8)) for wide, high in _SAMPLE_SIZES]
-        texts, _ = self._process(samples, self._stock.image_processor)
+        texts, _ = self._process(noise_pictures(_SAMPLE_SIZES), self._stock.image_processor)
         try:
             self._process_blanks(_SAMPLE_SIZES)
         except Refusal:  # its own code writes into the arrays
@@ -124,9 +122,9 @@ class Processor:
             output = stock(text=[text], images=[list(images)], return_tensors="pt")
         except Exception as error:
             sizes = " and ".join(f"{image.width}x{image.height}" for image in images)
-            options = f", with data.image_processor={dict(self._files.options)}," if self._files.options else ""
+            options = f", with data.image_processor={dict(self.files.options)}," if self.files.options else ""
             raise Refusal(
-                f"The processor of {self._files.place}{options} can't take a picture of {sizes} pixels: "
+                f"The processor of {self.files.place}{options} can't take a picture of {sizes} pixels: "
                 f"{first_line(error)}"
             ) from error
         self.adds_special_tokens = tokenizer.adds_special_tokens
@@ -137,9 +135,14 @@ class Processor:
 
     def _unsupported(self, because: str) -> Refusal:
         return Refusal(
-            f"{type(self._stock).__name__}, the processor of {self._files.place}, {because}, so plait can't prepare "
+            f"{type(self._stock).__name__}, the processor of {self.files.place}, {because}, so plait can't prepare "
             "rows with images for it. Train it on text, or pass the processor's output to Engine.step yourself."
         )
+
+
+def noise_pictures(sizes: Sequence[Size]) -> list[Image.Image]:
+    noise = np.random.default_rng(0)
+    return [Image.fromarray(noise.integers(0, 256, (height, width, 3), np.uint8)) for width, height in sizes]
 
 
 class _RecordingTokenizer:

@@ -53,6 +53,11 @@ class ProcessorFiles:
     def place(self) -> str:
         return f"{self.key}={self.source.name}"
 
+    @property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """What the files say of images, by file and without the options."""
+        return {file: self._read(file) for file in (_WHOLE, _IMAGES) if file in self.contents}
+
     def build(self, tokenizer: Any) -> Any:
         """Return transformers' processor around `tokenizer`, which it may change."""
         name, revision = self.source.name, self.source.revision

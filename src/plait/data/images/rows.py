@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from plait.data.images.split import split_by_row
+from plait.data.images.split import ImageInputs, split_by_row
 from plait.errors import Refusal
 from plait.models.vision import get_vision, image_token_id
 
@@ -23,7 +22,7 @@ class RowImages(ABC):
     """The images of one row. Only the ranks that run the tower on this row load them."""
 
     @abstractmethod
-    def load(self) -> Mapping[str, Tensor]:
+    def load(self) -> ImageInputs:
         """Return what the processor gives for this row alone, such as `pixel_values`, without the tokens."""
 
     @abstractmethod
@@ -34,11 +33,11 @@ class RowImages(ABC):
         """Note that `load` will be called soon, in the order of these calls. It may be noted more than once."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class LoadedImages(RowImages):
-    inputs: Mapping[str, Tensor]
+    inputs: ImageInputs
 
-    def load(self) -> Mapping[str, Tensor]:
+    def load(self) -> ImageInputs:
         return self.inputs
 
     def identity(self) -> Any:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-Inputs = Mapping[str, Tensor]
+ImageInputs = Mapping[str, Tensor]
+"""What a processor makes of images, such as `pixel_values`, without the tokens."""
 
 _PIXELS = "pixel_values"
 _GRIDS = ("image_grid_thw", "image_grid_hw")
@@ -17,7 +18,7 @@ _GROUPS = "batch_num_images"
 """How many images each row was given. It is all ones if they came in a flat list."""
 
 
-def split_by_row(together: Inputs, is_image: Sequence[np.ndarray]) -> list[Inputs | None] | None:
+def split_by_row(together: ImageInputs, is_image: Sequence[np.ndarray]) -> list[ImageInputs | None] | None:
     """Return each sequence's inputs, or `None` if they don't fit the tokens that `is_image` marks."""
     inputs = {key: own for key, own in together.items() if key != _GROUPS}
     groups = _numbers(together[_GROUPS]) if _GROUPS in together else None
@@ -32,7 +33,7 @@ def split_by_row(together: Inputs, is_image: Sequence[np.ndarray]) -> list[Input
     if ends is None:
         return None
 
-    def between(start: int, stop: int) -> Inputs:
+    def between(start: int, stop: int) -> ImageInputs:
         start, stop = used[start], used[stop - 1] + 1
         by_patch = slice(patch_ends[start], patch_ends[stop])
         found = {key: own[start:stop] if len(own) == count else own[by_patch] for key, own in inputs.items()}
@@ -44,7 +45,7 @@ def split_by_row(together: Inputs, is_image: Sequence[np.ndarray]) -> list[Input
     return [between(start, stop) if stop > start else None for start, stop in zip([0, *ends], ends, strict=False)]
 
 
-def _areas(inputs: Inputs, count: int) -> np.ndarray | None:
+def _areas(inputs: ImageInputs, count: int) -> np.ndarray | None:
     """Return numbers to which the entries' tokens are in proportion, if there are any."""
     pixels = inputs[_PIXELS]
     if pixels.ndim == 5 and "image_sizes" in inputs:  # an image gets the tiles that suit its shape, whatever its area

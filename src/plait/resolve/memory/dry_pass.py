@@ -91,15 +91,10 @@ class DryPass(TorchFunctionMode):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         """The meta device would write out the scores, which the fused kernels don't."""
         *batch, heads, length, _ = query.shape
-        saved = [
-            query,
-            key,
-            value,
-            torch.empty(*batch, length, heads, value.shape[-1], dtype=query.dtype, device="meta"),
-        ]
+        like = torch.empty(*batch, length, heads, value.shape[-1], dtype=query.dtype, device="meta")
         if mask is not None and mask.dtype == torch.bool:
             mask = self.track(torch.empty(mask.shape, dtype=query.dtype, device="meta"))
-        output = stand_in(saved.pop(), [*saved, *([] if mask is None else [mask])], saves_output=True)
+        output = stand_in(like, [query, key, value, *([] if mask is None else [mask])], saves_output=True)
         macs = (query.numel() + output.numel()) * key.shape[-2]
         # Backward makes the scores again, and four products with them.
         self.work = self.work.plus(Work(attention=1, backward_attention=2.5 * output.requires_grad), macs)
@@ -110,7 +105,7 @@ class _StandIn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, like: Tensor, saves_output: bool, *saved: Tensor) -> Tensor:
         output = torch.empty(like.shape, dtype=like.dtype, device="meta")
-        ctx.save_for_backward(*saved, *[output] * saves_output)
+        ctx.save_for_backward(*saved, *([output] if saves_output else []))
         return output
 
 

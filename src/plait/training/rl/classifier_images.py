@@ -16,7 +16,7 @@ from plait.data.tokenization import RecordTokenizer
 from plait.errors import Refusal
 from plait.models.ref import ModelRef
 from plait.models.structure import vocabulary_size
-from plait.models.vision import image_token_id
+from plait.models.vision import TOKEN_TYPES, image_token_id
 
 
 def takes_images(model: Any) -> bool:
@@ -47,7 +47,7 @@ class ClassifierImages:
         tokenizer.chat_template = self._processor.chat_template or tokenizer.chat_template
         follow_processor(tokenizer, self._processor.adds_special_tokens)
         self._encode = RecordTokenizer(tokenizer, vocabulary_size(model), False, date, self._processor, self._token)
-        self._token_types = [key for key in ("mm_token_type_ids", "token_type_ids") if key in _arguments(model)][:1]
+        self._token_types = [key for key in TOKEN_TYPES if key in _arguments(model)][:1]
 
     def __call__(self, place: str, record: Chat | PromptCompletion) -> tuple[list[int], dict[str, torch.Tensor]]:
         """Returns the ids, and the other arguments of the forward."""

@@ -30,7 +30,6 @@ Digests = dict[str, str]
 """Digests by the path of a Python file, or by the name of a model."""
 PROCESSOR = "the processor"
 """The name of the digest that a run with images has."""
-_IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")
 
 
 def digest_code(recipe: Recipe) -> Digests:
@@ -47,12 +46,9 @@ def digest_weights(models: list[str]) -> Digests:
     return {name: weights_digest(_weight_files(name)) for name in models}
 
 
-def digest_processor(recipe: Recipe) -> Digests:
+def digest_processor(files: ProcessorFiles) -> Digests:
     """Digests the processor's settings, which may change an image's pixels and leave its tokens as they are."""
-    adapter = recipe.model.lora.adapter if recipe.model.lora else None
-    files = ProcessorFiles.find(make_model_ref(recipe.model), {}, adapter, recipe.tokenizer.name).contents
-    settings = {name: json.loads(files[name]) for name in _IMAGE_SETTINGS if name in files}
-    return {PROCESSOR: hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()}
+    return {PROCESSOR: hashlib.sha256(json.dumps(files.settings, sort_keys=True).encode()).hexdigest()}
 
 
 def _weight_files(name: str) -> list[Path]:

@@ -148,3 +148,18 @@ def test_a_picture_of_one_token_may_be_alone_in_its_micro_batch():
     expected = torch.nn.functional.cross_entropy(logits[: len(lone.ids) - 1], lone.ids[1:], ignore_index=IMAGE)
     loss = plait.Engine(model, precision="fp64").evaluate(processor_output("mistral3", [lone])).loss
     assert loss == pytest.approx(expected.item(), rel=1e-10)
+
+
+def test_rows_never_get_the_first_rows_features_where_the_forward_copies_its_pixels(monkeypatch):
+    """A cast to the embeddings' dtype may be a copy in the run, though it is none in the probe."""
+    model = vision_model("llava")
+    engine = plait.Engine(model, precision="fp64")
+    forward = type(model.model).forward
+
+    def copying(self, *args, pixel_values, **kwargs):
+        return forward(self, *args, pixel_values=pixel_values.clone(), **kwargs)
+
+    monkeypatch.setattr(type(model.model), "forward", copying)
+    monkeypatch.setattr(engine._model.root.image_encoder, "_tokens_per_call", 0)
+    with pytest.raises(Refusal, match="changes `pixel_values`"):
+        engine.evaluate(processor_output("llava", draw_rows("llava", ([(2, 2)], [(2, 2)]))))

@@ -181,6 +181,11 @@ def _features_of(images: RowImages, run_tower: Callable[[], Any]) -> Any:
 
 def _call_with(call: Callable[..., Any], args: Any, kwargs: Any, old: ImageInputs, new: ImageInputs) -> Any:
     """Call as the model's forward has, but with `new` in the place of `old`."""
+    if new is not old and not any(own is old["pixel_values"] for own in (*args, *kwargs.values())):
+        raise Refusal(
+            "The model's forward changes `pixel_values` before its tower reads them, so plait can't give the tower "
+            "each row's own. Train it on text."
+        )
     swaps = {id(tensor): new.get(key) for key, tensor in old.items()}
     return call(*(swaps.get(id(own), own) for own in args), **{k: swaps.get(id(own), own) for k, own in kwargs.items()})
 

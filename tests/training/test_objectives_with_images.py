@@ -111,7 +111,8 @@ def test_dpo_has_the_stock_loss_and_gradient_and_runs_the_tower_once_for_a_pair(
     get_features = kind.get_image_features
 
     def counted(self, pixel_values, *args, **kwargs):
-        if self.config.text_config.vocab_size > IMAGE:  # not the probe's tiny model
+        is_estimate = next(self.parameters()).is_meta
+        if self.config.text_config.vocab_size > IMAGE and not is_estimate:  # the probe's model has fewer tokens
             calls.append(len(pixel_values))
         return get_features(self, pixel_values, *args, **kwargs)
 

@@ -295,6 +295,11 @@ def test_prompts_keep_their_images_but_no_pixels(open_inputs, toy, tmp_path, pic
         (CHAT | {"images": ["a.png", "b.png"]}, "has 1 place for images, but 2 in `images`"),
         (CHAT | {"images": None}, "has 1 place for images, but none in `images`"),
         ({"text": "<image><image>", "image": "a.png"}, "has 2 places for images, but 1 in `image`"),
+        (
+            {"messages": [user("<image>the cat"), reply("sat")], "images": []},
+            "1 place for images, but none in `images`",
+        ),
+        ({"prompt": "<image>the", "completion": "cat", "image": None}, "1 place for images, but none in `image`"),
         (CHAT | {"images": ["d.png"]}, "d.png doesn't exist"),
         ({"messages": [user(PLACE | {"url": "https://example.invalid/a.png"}), reply("sat")]}, "is a URL"),
         ({"messages": [user("<|image_pad|>"), reply("sat")]}, r"has `<\|image_pad\|>` where no image is"),

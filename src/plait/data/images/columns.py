@@ -38,6 +38,8 @@ def with_images(fields: RowFields, records: tuple[Record, ...], has_processor: b
             raise refuse_column(fields, name, f"`{name}` holds {what}.")
     column = _read_column(fields) if "images" in fields else []
     if not column and not any(map(_parts, records)):
+        if has_processor and (name := _column_name(fields)) and (tags := max(map(_count_tags, records))):
+            raise _wrong_count(fields, name, tags, 0)  # as after a failed download
         return records
     if not column and _ignores_images(fields.columns):
         return tuple(map(_without_parts, records))
@@ -69,6 +71,22 @@ def _read_column(fields: RowFields) -> list[Any]:
         value = fields.structure("images")
     values = value if isinstance(value, list | tuple) else [value]
     return [own for own in values if own is not None and not (isinstance(own, str) and not own.strip())]
+
+
+def _column_name(fields: RowFields) -> str | None:
+    """Return the row's column for images, even if it is null and so has been given no role."""
+    named = fields.columns.named.get("images")
+    names = [normalize_name(named)] if named else COLUMN_NAMES["images"]
+    found = (own for own in fields.row.fields if normalize_name(own) in names and fields.columns.is_free(own))
+    return fields.names.get("images") or next(found, None)
+
+
+def _count_tags(record: Record) -> int:
+    if isinstance(record, TokenIds):
+        return 0
+    if isinstance(record, Chat):
+        return sum(len(_TAG.findall(str(own.get("content")))) for own in record.messages)
+    return len(_TAG.findall(record.text if isinstance(record, Document) else record.prompt + (record.completion or "")))
 
 
 def _parts(record: Record) -> list[ImagePart]:
@@ -126,14 +144,17 @@ def _fill(fields: RowFields, parts: Sequence[ImagePart], column: list[Any]) -> t
     """Parts without an image of their own take those of the column: by their `index`, or else in order."""
     indices = [part.number for part in parts if part.value is None]
     if len(indices) != len(column):
-        name = fields.names.get("images", "images")
-        raise refuse_column(
-            fields,
-            name,
-            f"the row has {len(indices)} {'place' if len(indices) == 1 else 'places'} for images, but "
-            f"{len(column) or 'none'} in `{name}`. Give it one image for each `<image>`, or for each image part "
-            "without a `path`. data.columns.images names their column.",
-        )
+        raise _wrong_count(fields, _column_name(fields) or "images", len(indices), len(column))
     is_numbered = set(indices) == set(range(len(column)))
     following = iter([column[index or 0] for index in indices] if is_numbered else column)
     return tuple(image_ref(next(following) if part.value is None else part.value, fields.row) for part in parts)
+
+
+def _wrong_count(fields: RowFields, name: str, places: int, images: int) -> Undecided:
+    return refuse_column(
+        fields,
+        name,
+        f"the row has {places} {'place' if places == 1 else 'places'} for images, but {images or 'none'} in `{name}`. "
+        "Give it one image for each `<image>`, or for each image part without a `path`. data.columns.images names "
+        "their column.",
+    )

@@ -162,6 +162,34 @@ def test_a_template_in_the_processors_files_alone_and_its_bos_hold_for_all_sourc
     assert_as_stock(dataset, [TEXT_CHAT, TWO_TURNS], processor, pictures)
 
 
+@pytest.mark.parametrize("text", ["{{ part.text | trim }}", "{{ part.text }} "], ids=["trims", "pads"])
+def test_text_parts_reach_the_template_one_by_one_only_in_a_run_with_images(read, toy, tmp_path, pictures, text):
+    processor = open_processor(toy())._stock
+    template = processor.chat_template = processor.chat_template.replace("{{ part.text }}", text)
+    (tmp_path / "template.jinja").write_text(template)
+    setting = f"tokenizer.chat_template={tmp_path}/template.jinja"
+    rows = [
+        {"messages": [user("the ", " cat", PLACE, "on ", "", " the"), reply("sat ", " on")], "images": ["a.png"]},
+        {"messages": [user(PLACE, ""), reply("", "sat ", " on")], "images": ["c.png"]},
+        {"messages": [say("system", "yes ", " no"), user(" ", "the ", " cat"), reply("sat ", " on")]},
+    ]
+    dataset = read(rows, setting, "data.max_length=500")
+    assert_as_stock(dataset, rows, processor, pictures)
+    targets = ["".join(targets_of(processor.tokenizer, labels)).replace(" ", "") for _, labels in dataset_rows(dataset)]
+    assert targets == ["saton</s>"] * 3
+    joined = {"messages": [plain("system", "yes  no"), plain("user", " the  cat"), plain("assistant", "sat  on")]}
+    assert read(rows[2:], setting).fingerprint() == read([joined], setting).fingerprint()
+
+
+@pytest.mark.parametrize("system", ["{{ message.content[0].text }}", "{{ message.content }}"], ids=["first", "list"])
+def test_text_parts_are_joined_for_a_template_that_would_spoil_them(read, tokenizer, tmp_path, system):
+    branch = "{% elif message.role == 'system' %}" + system + "{% else %}{% for"
+    (tmp_path / "template.jinja").write_text(tokenizer.chat_template.replace("{% else %}{% for", branch))
+    row = CHAT | {"messages": [say("system", "yes ", "no"), *CHAT["messages"]]}
+    ((ids, _),) = dataset_rows(read([row], f"tokenizer.chat_template={tmp_path}/template.jinja"))
+    assert tokenizer.decode(ids).startswith("system: yes no</s>")
+
+
 def test_a_model_without_a_template_gets_one_that_its_processor_can_use(toy, tmp_path, pictures):
     model = shutil.copytree(toy("llava"), tmp_path / "model")
     (model / "chat_template.jinja").unlink()

@@ -99,6 +99,8 @@ class Columns:
     ignored: tuple[str, ...] = ()
     joined: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The columns that are joined into one role, under the name that `named` gives them."""
+    keeps_parts: bool = False
+    """Whether a message's text parts reach the template one by one, as they do from a processor."""
 
     @classmethod
     def from_settings(cls, reads: RowKind, own: Mapping[str, Any], common: Mapping[str, Any]) -> "Columns":

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.chats.messages import IMAGE_MARK, with_image_parts
+from plait.data.chats.messages import IMAGE_MARK, with_parts
 from plait.data.columns import PREFERENCE_IDS, Columns, RowFields
 from plait.data.dataset import decode_completion
 from plait.data.images.columns import with_images, without_pictures
@@ -269,7 +269,7 @@ class _GroupTokenizer:
             if isinstance(record, TokenIds):
                 text = fields.text("prompt") or decode_completion(self._encoder.tokenizer, "", [], record.input_ids)
             columns = {name: value for name, value in row.fields.items() if name not in self._columns.joined}
-            messages = list(map(with_image_parts, record.messages)) if isinstance(record, Chat) else None
+            messages = list(map(with_parts, record.messages)) if isinstance(record, Chat) else None
             note = {"text": text, "columns": columns, "messages": messages}
             if images:  # the store keeps only where they lie
                 name = fields.names.get("images")

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from plait.config.recipe import DataSection, DataSource, ModelSection, Recipe, T
 from plait.config.user_code import code_files, load_function
 from plait.data.cache import code_key, load_or_build, tokenizer_key
 from plait.data.chats.messages import IMAGE_MARK, make_message
-from plait.data.chats.template import ChatTemplate, default_template, follow_processor, template_date
+from plait.data.chats.template import ChatTemplate, default_template, follow_processor, follows_processor, template_date
 from plait.data.columns import Columns, RowKind
 from plait.data.dataset import Dataset, DatasetPart, Prompt, pad_left
 from plait.data.file_watcher import FileStamps, FileWatcher, string_literals
@@ -293,6 +294,7 @@ class Inputs:
 
     def _prepare_config(self, named: DataSource, reads: RowKind, adds_eos: bool) -> PrepareConfig:
         columns = Columns.from_settings(reads, named.columns, self._data.columns)
+        columns = replace(columns, keeps_parts=follows_processor(self.tokenizer))
         return PrepareConfig(columns, adds_eos, self.vocabulary, self.lengths, self.date, self._image_token)
 
     def _open_store(self, source: Source, config: PrepareConfig) -> TokenStore:

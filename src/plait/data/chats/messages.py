@@ -4,7 +4,7 @@ import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from plait.data.columns import RowFields
 from plait.data.readers.json_rows import parse_json
@@ -19,6 +19,8 @@ IMAGE_MARK = f"q{secrets.token_hex(6)}i"
 """Stands for an image in a text, until the template or the processor writes its own. No row holds it."""
 IMAGE_PARTS = f"{IMAGE_MARK}_parts"
 """The key under which a message that has just been read keeps an `ImagePart` for each of its marks."""
+PART_MARK = f"q{secrets.token_hex(6)}p"
+"""Ends a text part whose end wouldn't show otherwise: an empty one, or one that another text part follows."""
 
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "bing", "bard", "model", "ai", "function_call"), "assistant")
@@ -38,6 +40,10 @@ class ImagePart(NamedTuple):
     """Its `index` in that column, if it gives one."""
 
 
+def is_parts(content: Any) -> TypeGuard[list[dict[str, Any]]]:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
 def is_image_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _IMAGE_TYPES
 
@@ -46,13 +52,31 @@ def has_images(message: Message) -> bool:
     return isinstance(content := message.get("content"), str) and IMAGE_MARK in content
 
 
-def with_image_parts(message: Message) -> Message:
-    """Return a message whose content has images in the form that templates take: as a list of parts."""
-    if not has_images(message):
+def has_parts(message: Message) -> bool:
+    return isinstance(content := message.get("content"), str) and (IMAGE_MARK in content or PART_MARK in content)
+
+
+def with_parts(message: Message) -> Message:
+    """Return a message whose content has marks in the form that templates take: as a list of parts."""
+    if not has_parts(message):
         return message
-    pieces = filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
-    parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
-    return message | {"content": parts}
+    parts: list[dict[str, str]] = []
+    for between_images in message["content"].split(IMAGE_MARK):
+        *texts, last = between_images.split(PART_MARK)
+        parts += [*({"type": "text", "text": text} for text in texts + [last] * bool(last)), {"type": "image"}]
+    return message | {"content": parts[:-1]}
+
+
+def join_parts(texts: Sequence[str], keeps_parts: bool) -> str:
+    """Make one content of a message's texts and image marks."""
+    if not keeps_parts or len(texts) < 2:
+        return "".join(texts)
+    pairs = zip(texts, [*texts[1:], IMAGE_MARK], strict=True)
+    return "".join(text + PART_MARK * (not text or IMAGE_MARK not in (text, after)) for text, after in pairs)
+
+
+def without_marks(text: str) -> str:
+    return text.replace(IMAGE_MARK, "").replace(PART_MARK, "")
 
 
 def make_message(role: str, content: str) -> Message:
@@ -77,8 +101,9 @@ def read_messages(fields: RowFields, role: str) -> list[Message]:
     if not isinstance(given, list):
         raise fields.error(role, 'must be a list of messages, such as [{"role": "user", "content": "Hi"}]')
     messages: list[Message] = []
+    keeps_parts = fields.columns.keeps_parts
     try:
-        messages.extend(_parse_message(message) for each in given for message in _split_exchange(each))
+        messages.extend(_parse_message(message, keeps_parts) for each in given for message in _split_exchange(each))
     except ValueError as error:
         raise fields.error(role, f"has, as message {len(messages) + 1}, {error}") from None
     return messages
@@ -91,7 +116,7 @@ def _split_exchange(given: Any) -> list[Any]:
     return [given]
 
 
-def _parse_message(given: Any) -> Message:
+def _parse_message(given: Any, keeps_parts: bool) -> Message:
     items = given.items() if isinstance(given, dict) else ()
     message: Message = {_KEYS.get(str(key).lower(), str(key)): value for key, value in items}
     if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls", "function_call"}:
@@ -101,7 +126,7 @@ def _parse_message(given: Any) -> Message:
     if message["role"] not in _KNOWN_ROLES:
         raise ValueError(f"the role {speaker[:40]!r}. Make it one of {', '.join(_KNOWN_ROLES)} with data.transform")
     if "content" in message:
-        message |= _parse_content(message)
+        message |= _parse_content(message, keeps_parts and speaker != "function_call")
     if speaker == "function_call":
         message |= {"content": "", "tool_calls": _parse_calls(message["content"])}
     if message.get("function_call") and not message.get("tool_calls"):
@@ -114,15 +139,14 @@ def _parse_message(given: Any) -> Message:
     return message
 
 
-def _parse_content(message: Message) -> Message:
+def _parse_content(message: Message, keeps_parts: bool) -> Message:
     content, role = message["content"], message["role"]
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+    if is_parts(content):
         thinks = role == "assistant" and not message.get(REASONING)
         thoughts = [part for part in content if thinks and part["type"] in _THOUGHT_PARTS]
         texts = [part for part in content if part not in thoughts]
-        own: Message = {
-            "content": "".join(_part_text(part, role in TOOL_ROLES or part["type"] in _TEXT_PARTS) for part in texts)
-        }
+        pieces = [_part_text(part, role in TOOL_ROLES or part["type"] in _TEXT_PARTS) for part in texts]
+        own: Message = {"content": join_parts(pieces, keeps_parts)}
         if images := [_parse_image(part) for part in texts if is_image_part(part)]:
             own[IMAGE_PARTS] = images
         return own | ({REASONING: "".join(_part_text(part, True) for part in thoughts)} if thoughts else {})

@@ -12,7 +12,16 @@ from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
-from plait.data.chats.messages import IMAGE_MARK, REASONING, Message, common_prefix_length, has_images, make_message
+from plait.data.chats.messages import (
+    IMAGE_MARK,
+    PART_MARK,
+    REASONING,
+    Message,
+    common_prefix_length,
+    has_parts,
+    make_message,
+    without_marks,
+)
 from plait.data.chats.template import PLACEHOLDER, ChatTemplate, Options
 
 THINK = "think"  # stands for a thought in the content's `<think>` tags
@@ -20,6 +29,7 @@ RESULTS = "tool_responses"  # Gemma keeps the tools' results under this key of t
 
 _PREFIX = f"q{secrets.token_hex(6)}x"  # no row holds it, and no escaping changes it
 _TAG = re.compile(rf"{_PREFIX}(\d+)([ab])")
+_MARKS = re.compile(f"{IMAGE_MARK}|{PART_MARK}")
 
 
 class TextRef(NamedTuple):
@@ -67,7 +77,7 @@ class ChatSegmenter:
             return rendered
         texts: dict[TextRef, str] = {}
         _map_texts(messages, texts.setdefault)
-        texts = {ref: own.replace(IMAGE_MARK, "") for ref, own in texts.items()}
+        texts = {ref: without_marks(own) for ref, own in texts.items()}
 
         def render_tagged(refs: list[TextRef]) -> str:
             numbers = dict(zip(refs, count()))
@@ -90,7 +100,7 @@ class ChatSegmenter:
         """This fast path serves templates that only put each message's text between texts of their own."""
         if any(len(own) > 2 or type(own["content"]) is not str or "</think>" in own["content"] for own in messages):
             return None
-        if any(map(has_images, messages)):
+        if any(map(has_parts, messages)):
             return None
         gaps = self._skeleton(
             tuple(own["role"] for own in messages), json.dumps(options, default=str), add_generation_prompt
@@ -159,12 +169,10 @@ def _map_texts(messages: list[Message], edit: Callable[[TextRef, str], str]) -> 
 
 def _add_tags(text: str, number: int) -> str:
     """Leave the spaces outside the tags, for the template to trim, and likewise the images, which it may move."""
-    pieces = text.split(IMAGE_MARK)
-    filled = [at for at, piece in enumerate(pieces) if piece.strip()] or [len(pieces) - 1]
-    inner = IMAGE_MARK.join(pieces[filled[0] : filled[-1] + 1])
-    core = inner.strip()
-    start = sum(len(piece + IMAGE_MARK) for piece in pieces[: filled[0]]) + len(inner) - len(inner.lstrip())
-    return f"{text[:start]}{_PREFIX}{number}a{core}{_PREFIX}{number}b{text[start + len(core) :]}"
+    blanked = _MARKS.sub(lambda mark: " " * len(mark[0]), text)
+    start = len(text) - len(blanked.lstrip())
+    end = start + len(blanked.strip())
+    return f"{text[:start]}{_PREFIX}{number}a{text[start:end]}{_PREFIX}{number}b{text[end:]}"
 
 
 def _locate(text: str, refs: list[TextRef], render_tagged: Callable[[list[TextRef]], str]) -> Iterator[_Location]:

@@ -9,15 +9,17 @@ from typing import Any
 
 from plait.data.chats.messages import (
     IMAGE_MARK,
+    PART_MARK,
     REASONING,
     REASONING_KEYS,
     TOOL_ROLES,
     Message,
     common_prefix_length,
     has_images,
+    has_parts,
     is_loss_flag,
     make_message,
-    with_image_parts,
+    with_parts,
 )
 from plait.data.readers.json_rows import parse_json
 from plait.errors import Refusal, first_line
@@ -82,7 +84,7 @@ class MessageFormat:
 
     def __init__(self, try_render: Callable[[list[Message]], str]) -> None:
         """`try_render` renders messages as they are, and returns "" where the template fails."""
-        self._try_render = try_render
+        self._try_render, self._shows_parts = try_render, lru_cache(self._find_shows_parts)
 
     def normalize(self, given: Message) -> Message:
         """Bring a message into one canonical form. Empty keys go, since templates take their presence for a value."""
@@ -107,9 +109,11 @@ class MessageFormat:
         message = dict(normalized)
         if REASONING in message:
             message[self._reasoning_key] = message.pop(REASONING)
+        if has_parts(message) and not (has_images(message) or self._shows_parts(message["role"])):
+            message["content"] = message["content"].replace(PART_MARK, "")
         if "tool_calls" in message:
             return self._adapt_calls(message, *self._form_of_calls)
-        return with_image_parts(message) if message["role"] in TOOL_ROLES else self._to_parts(message)
+        return with_parts(message) if message["role"] in TOOL_ROLES else self._to_parts(message)
 
     def _adapt_calls(self, message: Message, no_content: str | None, as_text: bool) -> Message:
         calls = [_with_text_arguments(call) if as_text else call for call in message["tool_calls"]]
@@ -117,9 +121,20 @@ class MessageFormat:
         return self._to_parts(message) if message["content"] else message | {"content": no_content}
 
     def _to_parts(self, message: Message) -> Message:
-        if has_images(message):
-            return with_image_parts(message)
+        if has_parts(message):
+            return with_parts(message)
         return message | {"content": [{"type": "text", "text": message["content"]}]} if self._needs_parts else message
+
+    def _find_shows_parts(self, role: str) -> bool:
+        """Some templates fail on a role's list of text parts, print the list itself, or keep only its first part."""
+        own = with_parts(make_message(role, PLACEHOLDER + PART_MARK + PLACEHOLDER))
+        question = self.adapt(QUESTION)
+        if role in TOOL_ROLES:
+            chat = [question, self.adapt(make_tool_call({})), make_tool_result(None) | own]
+        else:
+            chat = {"user": [own], "assistant": [question, own]}.get(role, [own, question])
+        text = self._try_render(chat)
+        return text.count(PLACEHOLDER) == 2 and str(own["content"]) not in text
 
     @cached_property
     def _needs_parts(self) -> bool:

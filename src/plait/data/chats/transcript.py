@@ -13,7 +13,14 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from plait.data.chats.messages import REASONING, REASONING_KEYS, TOOL_ROLES, Message, common_prefix_length
+from plait.data.chats.messages import (
+    REASONING,
+    REASONING_KEYS,
+    TOOL_ROLES,
+    Message,
+    common_prefix_length,
+    without_marks,
+)
 from plait.data.chats.segments import (
     RESULTS,
     THINK,
@@ -157,7 +164,7 @@ class _TranscriptBuilder:
             return []
         message = self.messages[ref.turn]
         content = message["content"] if ref.key == THINK else f"{str(message[REASONING]).strip()}\n</think>\n\n"
-        opening, thought, closing, _ = split_think_tags(content)
+        opening, thought, closing, _ = split_think_tags(without_marks(content))
         given, lacking, written = _split_gap(prompt, anchor.before)
         opening = "" if "<think>" in prompt else opening if "<think>" in opening else "<think>\n"
         return [

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from plait.config.data_formats import COLUMN_NAMES
-from plait.data.chats.messages import IMAGE_MARK, IMAGE_PARTS, ImagePart, Message, is_image_part
+from plait.data.chats.messages import IMAGE_MARK, IMAGE_PARTS, PART_MARK, ImagePart, Message, is_image_part
 from plait.data.columns import Columns, RowFields, normalize_name
 from plait.data.images.pictures import ImageRef, image_ref
 from plait.data.readers.embedded import pictures_in
@@ -15,7 +15,7 @@ from plait.data.records import Chat, Document, PromptCompletion, Record, TokenId
 from plait.data.unused_columns import ignore_setting
 from plait.errors import Refusal, Undecided
 
-_TAG = re.compile(r"<image>\n?|\n<image>\Z")
+_TAG = re.compile(rf"<image>\n?(?:{PART_MARK})?|\n<image>\Z")
 """How data sets mark an image's place in text. The newline is LLaVA's separator, and a template writes its own."""
 
 _OTHER_MEDIA = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from plait.data.chats.messages import IMAGE_MARK, Message, is_image_part, make_message
+from plait.data.chats.messages import IMAGE_MARK, Message, is_image_part, is_parts, join_parts, make_message
 from plait.data.chats.template import follow_processor
 from plait.data.dataset import Prompt
 from plait.data.images.processor import Processor
@@ -24,14 +24,17 @@ def takes_images(model: Any) -> bool:
 
 
 def without_images(prompt: Prompt, image_text: str) -> Prompt:
-    messages = prompt.messages and [_as_text(message, "") for message in prompt.messages]
+    messages = prompt.messages and [_without_image_parts(message) for message in prompt.messages]
     return replace(prompt, text=prompt.text.replace(image_text, ""), messages=messages, images=())
 
 
 def make_record(prompt: Prompt, completion: str, image_text: str) -> Chat | PromptCompletion:
     if prompt.messages is None:
         return PromptCompletion(prompt.text.replace(image_text, IMAGE_MARK), completion, prompt.images)
-    messages = [*(_as_text(message, IMAGE_MARK) for message in prompt.messages), make_message("assistant", completion)]
+    messages = [
+        *(as_text(message, keeps_parts=True) for message in prompt.messages),
+        make_message("assistant", completion),
+    ]
     return Chat(messages, (len(messages) - 1,), images=prompt.images)
 
 
@@ -78,7 +81,15 @@ def _arguments(model: Any) -> Any:
     return inspect.signature((model.get_base_model() if hasattr(model, "peft_config") else model).forward).parameters
 
 
-def _as_text(message: Message, mark: str) -> Message:
-    if not isinstance(parts := message.get("content"), list):
+def _without_image_parts(message: Message) -> Message:
+    if not is_parts(parts := message.get("content")):
         return message
-    return message | {"content": "".join(mark if is_image_part(part) else part["text"] for part in parts)}
+    return message | {"content": [part for part in parts if not is_image_part(part)]}
+
+
+def as_text(message: Message, keeps_parts: bool) -> Message:
+    """Undoes `with_parts`. A tool's result may be a list of other things."""
+    if not is_parts(parts := message.get("content")):
+        return message
+    texts = [IMAGE_MARK if is_image_part(part) else part["text"] for part in parts]
+    return message | {"content": join_parts(texts, keeps_parts)}

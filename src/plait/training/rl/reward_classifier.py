@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification
 
 from plait.compat.experts import set_implementation
 from plait.data.chats.messages import make_message
-from plait.data.chats.template import ChatTemplate, chats_get_special_tokens
+from plait.data.chats.template import ChatTemplate, chats_get_special_tokens, follows_processor
 from plait.data.dataset import Prompt
 from plait.data.records import Chat, PromptCompletion
 from plait.errors import Refusal, first_line
@@ -32,7 +32,7 @@ from plait.models.positions import declared_positions
 from plait.models.quantization.qlora import require_bitsandbytes
 from plait.models.quantization.saved import SavedQuantization
 from plait.models.tiny import silence_transformers
-from plait.training.rl.classifier_images import ClassifierImages, make_record, takes_images, without_images
+from plait.training.rl.classifier_images import ClassifierImages, as_text, make_record, takes_images, without_images
 from plait.training.run.folder import RunFolder
 
 log = logging.getLogger("plait")
@@ -97,7 +97,8 @@ class RewardClassifier:
             prompt = without_images(prompt, self._image_text)
         if prompt.messages is None:
             return self._with_one_bos(prompt.text + completion)
-        chat = [*prompt.messages, make_message("assistant", completion)]
+        keeps_parts = follows_processor(self._tokenizer) and bool(self._tokenizer.chat_template)
+        chat = [*(as_text(message, keeps_parts) for message in prompt.messages), make_message("assistant", completion)]
         if not self._tokenizer.chat_template:
             return ClassifierInput("\n\n".join(str(message.get("content") or "") for message in chat), True)
         text = self._template.render(chat, {})

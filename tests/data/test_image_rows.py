@@ -317,6 +317,27 @@ def test_prompts_keep_their_images_but_no_pixels(open_inputs, toy, tmp_path, pic
     assert given["image_inputs"][0].identity() == batch["image_inputs"][0].identity()
 
 
+def test_an_ignored_picture_stays_out_of_the_cache_and_in_the_fingerprint(toy, tmp_path, pictures, monkeypatch):
+    def read(cache):
+        monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / cache))
+        recipe = read_recipe({"model.name": toy(), "data.train": file}, ["data.columns.ignore=[image,uri]"])
+        return Inputs(recipe).rows("prompts", True)[0]
+
+    def log_sizes(_):
+        sizes.append(sum(own.stat().st_size for own in tmp_path.rglob("*") if "unfinished" in str(own.name)))
+
+    encoded, sizes = encode(pictures["a.png"]), []
+    row = {"prompt": "the cat", "image": {"bytes": encoded, "path": "a.png"}, "uri": data_uri(encoded), "id": b"a" * 30}
+    parquet.write_table(pyarrow.Table.from_pylist([row]), file := tmp_path / "rows.parquet")
+    monkeypatch.setattr(prepare.LengthFitter, "finish", log_sizes)
+    dataset = read("cache")
+    kept = {"prompt": "the cat", "image": {"bytes": None, "path": "a.png"}, "uri": None, "id": str(row["id"])}
+    assert dataset.parts[0].store.note(0)["columns"] == kept
+    monkeypatch.setattr(prepare, "holds_pictures", lambda _: False)
+    assert read("whole").fingerprint() == dataset.fingerprint()
+    assert sizes[0] == 0 < sizes[1]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

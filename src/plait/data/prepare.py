@@ -20,7 +20,7 @@ from plait.data.batch import NO_TARGET
 from plait.data.chats.messages import IMAGE_MARK, with_parts
 from plait.data.columns import PREFERENCE_IDS, Columns, RowFields
 from plait.data.dataset import decode_completion
-from plait.data.images.columns import with_images, without_pictures
+from plait.data.images.columns import holds_pictures, with_images, without_pictures
 from plait.data.images.processor import Processor
 from plait.data.images.tokens import PlacedImage, count_tokens
 from plait.data.readers.files import SourceRow
@@ -101,6 +101,8 @@ class TokenizedItem(NamedTuple):
     note: dict[str, Any] | None
     images: Sequence[Sequence[Any]] = ()
     """The `PlacedImage`s of each row, if any has some."""
+    whole_note: dict[str, Any] | None = None
+    """The note with the pictures that the row holds and doesn't use. They enter the fingerprint, and no file."""
 
 
 class _TokenizedGroup(NamedTuple):
@@ -109,7 +111,9 @@ class _TokenizedGroup(NamedTuple):
     items: list[TokenizedItem]
     stats: DataStats
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self) -> bytes | None:
+        if any(item.whole_note for item in self.items):
+            return None
         items = [
             item._replace(
                 rows=[row.shape[1] for row in item.rows],
@@ -260,7 +264,7 @@ class _GroupTokenizer:
                 )
 
     def _make_item(self, fields: RowFields, record: Record, tokens: list[TokenizedRecord]) -> TokenizedItem:
-        row, note = fields.row, None
+        row, note, whole_note = fields.row, None, None
         images = [own.images for own in tokens] if any(own.images for own in tokens) else []
         if tokens[1:] and isinstance(record, PromptCompletion) and not record.prompt.replace(IMAGE_MARK, ""):
             self._mask_common_prefix(tokens[0].row, tokens[1].row)
@@ -275,7 +279,10 @@ class _GroupTokenizer:
                 name = fields.names.get("images")
                 kept = {key: without_pictures(value) for key, value in columns.items() if key != name}
                 note |= {"columns": kept, "image_column": name}
-        return TokenizedItem(row.place, [own.row for own in tokens], isinstance(record, Document), note, images)
+            elif holds_pictures(columns):
+                note, whole_note = note | {"columns": without_pictures(columns)}, note
+        rows = [own.row for own in tokens]
+        return TokenizedItem(row.place, rows, isinstance(record, Document), note, images, whole_note)
 
     def _mask_common_prefix(self, chosen: np.ndarray, rejected: np.ndarray) -> None:
         """Take the tokens that both sides begin with as their prompt, except a last space. Each side keeps a target."""
@@ -318,7 +325,7 @@ class LengthFitter:
         counts["equal"] += len(lengths) > 1 and np.array_equal(item.rows[0][:, :limit], item.rows[1][:, :limit])
         self._writer.add(item.rows, limit, item.place, item.images)
         if item.note is not None:
-            self._writer.add_note(item.place, **item.note)
+            self._writer.add_note(item.place, item.whole_note, **item.note)
 
     def finish(self) -> None:
         if self._rest_length > 1:
@@ -441,7 +448,9 @@ class LengthSample(TokenStoreWriter):
         if len(self.lengths) >= _SAMPLE_ROWS or sum(self.lengths) >= _SAMPLE_TOKENS:
             raise _SampleFull
 
-    def add_note(self, place: str, image_column: str | None = None, **content: Any) -> None:
+    def add_note(
+        self, place: str, whole: dict[str, Any] | None = None, image_column: str | None = None, **content: Any
+    ) -> None:
         pass
 
     def leave_out(self, images: Sequence[PlacedImage]) -> None:

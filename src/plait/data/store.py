@@ -212,10 +212,13 @@ class TokenStoreWriter:
             self.summary.counts.update(rows=1, tokens=length, targets=targets, idle=not targets)
             self.summary.lengths[str(length)] += 1
 
-    def add_note(self, place: str, image_column: str | None = None, **content: Any) -> None:
+    def add_note(
+        self, place: str, whole: dict[str, Any] | None = None, image_column: str | None = None, **content: Any
+    ) -> None:
+        """`whole` takes the place of `content` in the fingerprint."""
         stored = {"place": place, "image_column": image_column} if image_column else {"place": place}
         self._notes.add(json.dumps(stored | content, default=str).encode())
-        self._digest.update(json.dumps(content, default=str).encode())
+        self._digest.update(json.dumps(whole or content, default=str).encode())
 
     def leave_out(self, images: Sequence[PlacedImage]) -> None:
         """Note images that no row keeps, since smaller ones in their place might fit."""

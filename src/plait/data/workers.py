@@ -98,7 +98,8 @@ class ResultLog(NamedTuple, Generic[U]):
     """A file of the results so far, which outlives a stop or a kill."""
 
     path: Path
-    encode: Callable[[U], bytes]
+    encode: Callable[[U], bytes | None]
+    """It returns `None` for a result that mustn't be kept. A later start goes on from the first such one."""
     decode: Callable[[bytes], U]
 
     def results(
@@ -123,9 +124,11 @@ class ResultLog(NamedTuple, Generic[U]):
 
             with closing(work(recorded())) as results:
                 for result in results:
-                    compressed = zstd.compress(self.encode(result), options=_COMPRESSION)
-                    file.write(_HEADER.pack(digests.popleft(), len(compressed)) + compressed)
-                    file.flush()
+                    digest = digests.popleft()
+                    if (encoded := self.encode(result)) is not None:
+                        compressed = zstd.compress(encoded, options=_COMPRESSION)
+                        file.write(_HEADER.pack(digest, len(compressed)) + compressed)
+                        file.flush()
                     yield result
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from plait.config.data_formats import COLUMN_NAMES
 from plait.data.chats.messages import IMAGE_MARK, IMAGE_PARTS, PART_MARK, ImagePart, Message, is_image_part
 from plait.data.columns import Columns, RowFields, normalize_name
+from plait.data.images.decoding import is_picture
 from plait.data.images.pictures import ImageRef, image_ref
 from plait.data.readers.embedded import pictures_in
 from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds
@@ -53,11 +54,15 @@ def refuse_column(fields: RowFields, name: str, problem: str) -> Undecided:
     return Undecided(f"{fields.row.place}: {problem} To train without `{name}`, set {setting}", {"ignore": [name]})
 
 
+def holds_pictures(value: Any) -> bool:
+    return any(map(is_picture, pictures_in(value)))
+
+
 def without_pictures(value: Any) -> Any:
     """Return a column's value with bare image parts and no embedded pictures, for a prompt's note."""
     if is_image_part(value):
         return {"type": "image"}
-    if isinstance(value, bytes | str) and any(pictures_in(value)):
+    if isinstance(value, bytes | str) and holds_pictures(value):
         is_json = isinstance(value, str) and value.startswith(("[", "{"))
         return json.dumps(without_pictures(json.loads(value)), ensure_ascii=False) if is_json else None
     if isinstance(value, dict):

@@ -62,6 +62,13 @@ def decode(encoded: bytes, name: str) -> Image.Image:
     return rgb if turn is None else rgb.transpose(turn)
 
 
+def is_picture(encoded: bytes) -> bool:
+    """Judge by the first bytes, so that a picture which is damaged or too large counts too."""
+    Image.init()
+    tests = (accepts for name, (_, accepts) in Image.OPEN.items() if name in _FORMATS and accepts)
+    return any(accepts(encoded[:16]) for accepts in tests)
+
+
 @contextmanager
 def _opened(encoded: bytes, name: str) -> Iterator[Image.Image]:
     too_large = f"more than the limit of {IMAGE_PIXELS:,} pixels. Scale it down."

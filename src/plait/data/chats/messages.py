@@ -169,7 +169,12 @@ def _part_text(part: dict[str, Any], is_text: bool) -> str:
         raise ValueError(f"a part of type {part['type']!r}. plait doesn't train on {media[0]}")
     text = next((part[key] for key in ("text", *_THOUGHT_PARTS) if part.get(key) is not None), None)
     if not (is_text and isinstance(text, str)):
-        raise ValueError(f"a part of type {part['type']!r}. plait trains on text and images")
+        if part["type"] not in (*_TEXT_PARTS, *_THOUGHT_PARTS * is_text):
+            raise ValueError(f"a part of type {part['type']!r}. plait trains on text and images")
+        problem = "is missing or null" if text is None else f"is of type {type(text).__name__}"
+        raise ValueError(
+            f"a part of type {part['type']!r} whose `text` {problem}. Make it text, or drop it with data.transform"
+        )
     if flags := [key for key, value in part.items() if is_loss_flag(str(key), value) and value in _OFF]:
         raise ValueError(f"a part with `{flags[0]}`. Only a whole message can be marked as no target")
     return text

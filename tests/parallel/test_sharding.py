@@ -14,7 +14,7 @@ from plait import Layout
 from plait.distributed import mesh as meshes
 from plait.distributed.mesh import Axis, FSDPAxes, Mesh, MeshShape, axes_of
 from plait.distributed.sync import all_gather_call
-from plait.parallel import redistribute
+from plait.parallel import redistribute, sharding
 from plait.parallel.fsdp import DataParallel
 from plait.parallel.sharding import ParamSpec, local_tensor, shard_by_fsdp
 from tests.support.batches import ragged
@@ -115,6 +115,34 @@ def test_a_made_up_axis_and_units_with_meshes_of_their_own_train_as_one_process(
     expected = train_reference(model, batches, clip=0.1)
     for own in weights:
         assert_same_weights(own, expected)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [Layout(tensor=2, data=2, zero=3), pytest.param(Layout(tensor=2, pipeline=2), marks=pytest.mark.sweep)],
+    ids=["zero", "pipe"],
+)
+def test_replicas_get_the_first_ones_values_in_bounded_buckets(layout):
+    model = tiny("llama", torch.float64)
+
+    def broadcast(most):
+        with mock.patch.object(sharding, "BROADCAST_BYTES", most):
+            engine = plait.Engine(model, layout=layout, optimizer=adamw, precision="fp64", device="cpu")
+        sync = engine._model.replicas
+        for replica in (replica for bucket in sync._buckets for replica in bucket):
+            local_tensor(sync._root, replica.spec)[replica.local.index] += dist.get_rank()
+        with bytes_sent_to_others() as sent:
+            sync.broadcast_params()
+        assert assert_replicas_are_bit_equal(engine)
+        return sent
+
+    def compare():
+        whole, small = broadcast(sharding.BROADCAST_BYTES), broadcast(40)
+        assert len(whole) == 1 < len(small)
+        assert max(small) <= 40
+        assert sum(small) == sum(whole)
+
+    on_ranks(4, compare)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from plait.models.vision import by_token
 from plait.parallel.pipeline.partition import layer_costs, stage_starts
 from plait.plan.plan import split_points
 from plait.resolve.auto_layout import warn_if_too_large
+from plait.resolve.memory import peak
 from plait.resolve.memory.peak import estimate_peak_memory, estimate_rank_memory
 from plait.resolve.memory.workload import BatchStats, ImageStats, Workload, estimate_micro_batches
 from plait.resolve.model import ModelSpec
@@ -139,6 +140,19 @@ def test_the_estimate_is_near_the_bytes_of_live_tensors(case, tmp_path):
     scaled_model(CASES[case].name).save_pretrained(tmp_path)
     live, estimated = on_ranks(CASES[case].layout.ranks, live_and_estimated, tmp_path, CASES[case])
     assert estimated == pytest.approx(live, rel=0.15)
+
+
+def test_the_copies_that_the_first_tensor_rank_sends_count_only_up_to_a_bucket(monkeypatch):
+    workload, layout = rows_and_workload("llava", 1)[1], Layout(data=1, tensor=8, zero=0, recompute=1)
+    stats = resolver_of(scaled_model("llava"), workload, train_vision=True).stats
+    micro = estimate_micro_batches(workload.rows, layout)
+    tower = 4 * stats.by_pipeline_rank(layout)[0].vision.replicated
+
+    def estimated(bucket):
+        monkeypatch.setattr(peak, "BROADCAST_BYTES", bucket)
+        return sum(estimate_rank_memory(stats, layout, micro, None, 0).tensors)
+
+    assert estimated(100 * tower) - estimated(6 * tower) == pytest.approx(tower, abs=2)
 
 
 def resolver_of(model, workload, **options):

@@ -4,6 +4,7 @@ Each parallel axis edits the table as it shards the model. Loading, clipping, th
 only the table, and so know no layout. `ReplicaSync` reads it to keep replicated and tied parameters equal.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
@@ -23,6 +24,9 @@ from plait.kernels.quantized import ABSMAX, PACKED, QuantizedWeight, quantized_w
 from plait.names import leaf, parent
 
 _CACHED_PLACEMENTS = 1024
+
+BROADCAST_BYTES = 2**28
+"""The most that a rank sends in one collective of `ReplicaSync.broadcast_params`, unless a tensor's row is more."""
 
 
 @dataclass(frozen=True, order=True)
@@ -60,6 +64,13 @@ class Region:
             (*self.start[:dim], start, *self.start[dim + 1 :]),
             (*self.size[:dim], stop - start, *self.size[dim + 1 :]),
         )
+
+    def split(self, most: int) -> list["Region"]:
+        """Return runs of whole rows, each of at most `most` elements or else of one row."""
+        if self.numel <= most or not self.size:
+            return [self]
+        rows, stop = max(1, most * self.size[0] // self.numel), self.stop[0]
+        return [self.along(0, start, min(start + rows, stop)) for start in range(self.start[0], stop, rows)]
 
     def shifted(self, dim: int, distance: int) -> "Region":
         return self.along(dim, self.start[dim] + distance, self.stop[dim] + distance)
@@ -375,18 +386,22 @@ class ReplicaSync:
         trained = [spec for spec in table.values() if spec.trains]
         self._dtype = trained[0].dtype if trained else torch.float32
         self._summed: list[_Replica] = []
-        self._broadcast: list[_Replica] = []
-        # These are the same on all ranks, since one with nothing to send still has to join the all-to-all.
-        self._any_summed = self._any_broadcast = False
+        # All ranks agree on this and on the buckets, since one with nothing to send still has to join the all-to-all.
+        self._any_summed = False
+        self._buckets: list[list[_Replica]] = []
+        self._sent_in_last_bucket: Counter[int] = Counter()
         for spec in trained:
             fsdp_axes = spec.fsdp_axes or FSDPAxes(mesh.fsdp_axes.reduced, shard=())
             at = spec.placement.project(mesh.coordinate)
             for chunk, summed, broadcast in _axes_to_sync(spec.placement, spec.partial_axes, fsdp_axes):
                 self._any_summed |= bool(summed)
-                self._any_broadcast |= bool(broadcast)
-                for replicas, axes in ((self._summed, summed), (self._broadcast, broadcast)):
-                    if axes and at in chunk.copies and len(ranks := self._peers(chunk, axes, fsdp_axes)) > 1:
-                        replicas.append(_Replica(spec, chunk.copies[at], ranks))
+                local = chunk.copies.get(at)
+                if summed and local and len(ranks := self._peers(chunk, summed, fsdp_axes)) > 1:
+                    self._summed.append(_Replica(spec, local, ranks))
+                if broadcast:
+                    ranks = self._peers(chunk, broadcast, fsdp_axes) if local else []
+                    own = _Replica(spec, local, ranks) if local and len(ranks) > 1 else None
+                    self._add_to_buckets(chunk, mesh.shape.size_of(tuple(broadcast)) - 1, own)
 
     def reduce_grads(self) -> None:
         """Sum the gradients of copies along their `partial_axes`. Every rank adds the terms in the same order."""
@@ -397,12 +412,26 @@ class ReplicaSync:
 
     def broadcast_params(self) -> None:
         """Give all copies the first one's values, since vectorized kernels round by a number's place in its tensor."""
-        if self._any_broadcast:
-            values = [local_tensor(self._root, replica.spec)[replica.local.index] for replica in self._broadcast]
-            # Offloaded masters are pinned, so their upload could still be reading them when the host next writes.
-            sent = [value if value.device == self._mesh.device else value.clone() for value in values]
-            for value, (first,) in zip(values, self._exchange(self._broadcast, sent, slice(1)), strict=True):
-                value.copy_(first)
+        for bucket in self._buckets:
+            self._broadcast(bucket)
+
+    def _broadcast(self, bucket: list[_Replica]) -> None:
+        values = [local_tensor(self._root, replica.spec)[replica.local.index] for replica in bucket]
+        # Offloaded masters are pinned, so their upload could still be reading them when the host next writes.
+        sent = [value if value.device == self._mesh.device else value.clone() for value in values]
+        for value, (first,) in zip(values, self._exchange(bucket, sent, slice(1)), strict=True):
+            value.copy_(first)
+
+    def _add_to_buckets(self, chunk: Chunk, receivers: int, own: _Replica | None) -> None:
+        """The sender holds a copy for each receiver. In the other data replicas, a rank sends what the owner does."""
+        most, sent = BROADCAST_BYTES // self._dtype.itemsize, self._sent_in_last_bucket
+        for piece in chunk.region.split(most // receivers):
+            if not self._buckets or sent[chunk.owner] + receivers * piece.numel > most:
+                self._buckets.append([])
+                sent.clear()
+            sent[chunk.owner] += receivers * piece.numel
+            if own:
+                self._buckets[-1].append(own._replace(local=piece.translate(chunk.region, own.local)))
 
     def _peers(self, chunk: Chunk, axes: Collection[str], fsdp_axes: FSDPAxes) -> list[int]:
         """Return the holders of `chunk` along `axes`. FSDP may have put it into another shard for each of them."""

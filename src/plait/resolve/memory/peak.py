@@ -14,6 +14,7 @@ from plait.kernels.lm_head import count_chunks
 from plait.parallel.activation_offload import PAGE_BYTES
 from plait.parallel.context.cost import MAX_GATHERED
 from plait.parallel.pipeline.schedule import Phase, compute_order
+from plait.parallel.sharding import BROADCAST_BYTES
 from plait.resolve.memory.attention import GATHERED_COPIES
 from plait.resolve.memory.counts import Counts, TPShape, sum_counts
 from plait.resolve.memory.images import ImageBytes
@@ -218,8 +219,9 @@ class _RankMemory:
         """The gradients of replicated parameters are sent, received and added up. Then the optimizer steps."""
         of_tower = self.rank.vision.replicated if self.rank.vision else 0
         summed = 3 * self.rank.tied + 2 * (self._all.replicated - of_tower)
-        # A tower's gradients need no sum, but the first tensor rank sends its new values to each of the others.
-        copies = self._master * (summed + (self.layout.tensor - 1) * of_tower) / self.state.shards
+        # A tower's gradients need no sum, but the first tensor rank sends its new values to the others, in buckets.
+        sent = min(BROADCAST_BYTES, self._master * (self.layout.tensor - 1) * of_tower / self.state.shards)
+        copies = self._master * summed / self.state.shards + sent
         stepping = UpdateCost(self.stats, self.layout, self.state, self._all).buffers
         return self._tensors(0, self._is_on_device * self.state.shard(self._all), buffers=max(copies, stepping))
 

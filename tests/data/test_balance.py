@@ -5,12 +5,14 @@ from dataclasses import replace
 from itertools import zip_longest
 from math import inf
 
+import numpy as np
 import pytest
 import torch
 
 import plait
 from plait import Layout
-from plait.data.batch import Batch, InputLimits
+from plait.data.batch import Batch, InputLimits, Segment
+from plait.data.images.rows import LoadedImages
 from plait.data.packing import Packing, PackingMode, RowCost, SampleGroup, TokenMicroBatcher
 from tests.support.batches import ragged
 from tests.support.models import tiny
@@ -39,6 +41,15 @@ def test_attention_costs_the_pairs_that_its_window_leaves(window):
     # A token's pair with itself lies on the mask's edge, and so does that with the first one beyond its window.
     pairs = sum(0.5 if gap in (0, window) else 1 for query in range(8) for gap in range(query + 1) if gap <= window)
     assert RowCost(0.5, ((window, 1.0),)).of_row(8, 6) == 8 + 3 + 2 * pairs
+
+
+def test_rows_that_share_their_images_pay_for_the_tower_once():
+    def cost(*images):
+        rows = tuple(Segment(at, np.arange(10), 0, own, 4 * bool(own)) for at, own in enumerate(images))
+        return RowCost(image_token=100)(SampleGroup(tuple(range(len(rows))), rows))
+
+    one, other = LoadedImages({}), LoadedImages({})
+    assert [cost(None, None), cost(one, None), cost(one, one), cost(one, other)] == [20, 420, 420, 820]
 
 
 def test_a_long_row_counts_for_more_than_its_tokens():

@@ -80,7 +80,11 @@ class RowCost:
         return cost
 
     def __call__(self, group: SampleGroup) -> float:
-        return sum(self.of_row(len(row), row.targets) + self.image_token * row.image_tokens for row in group.rows)
+        cost = sum(self.of_row(len(row), row.targets) for row in group.rows)
+        if not self.image_token:
+            return cost
+        # The tower runs once for rows that have the same object, as the sides of a pair do.
+        return cost + self.image_token * sum({id(row.images): row.image_tokens for row in group.rows}.values())
 
 
 @dataclass(frozen=True)

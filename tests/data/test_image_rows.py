@@ -14,8 +14,11 @@ from transformers import AutoProcessor, AutoTokenizer
 
 import plait
 from plait.cli.preview import print_as_json, print_preview
-from plait.data import prepare, workers
+from plait.data import prepare, store, workers
+from plait.data.images import columns as image_columns
 from plait.data.images.pictures import ImageRef
+from plait.data.readers import embedded
+from plait.distributed import job
 from plait.errors import Undecided
 from plait.training import inputs as inputs_module
 from plait.training.inputs import Inputs
@@ -64,6 +67,11 @@ def toy(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tokenizer(toy):
     return AutoTokenizer.from_pretrained(toy())
+
+
+@pytest.fixture(autouse=True)
+def in_a_job():
+    job.join("cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -367,6 +375,13 @@ def test_an_ignored_picture_stays_out_of_the_cache_and_in_the_fingerprint(toy, t
 def test_a_bad_row_is_named(read, row, message):
     with pytest.raises(plait.Refusal, match=rf"rows\.jsonl, line 2: .*{message}"):
         read([CHAT, row])
+
+
+def test_rows_of_text_skip_the_work_for_images(read, monkeypatch):
+    for module, name in ((store, "truncate"), (image_columns, "_parts"), (embedded, "encoded_picture")):
+        monkeypatch.setattr(module, name, None)
+    monkeypatch.setattr(prepare.LengthSample, "from_store", lambda *_: prepare.LengthSample())
+    assert len(read([TEXT_CHAT, {"prompt": "the dog", "completion": " sat"}])) == 2
 
 
 def test_a_template_that_drops_an_image_is_refused(read):

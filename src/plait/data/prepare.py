@@ -117,7 +117,7 @@ class _TokenizedGroup(NamedTuple):
         items = [
             item._replace(
                 rows=[row.shape[1] for row in item.rows],
-                images=[[image.to_json() for image in own] for own in item.images],
+                images=item.images and [[image.to_json() for image in own] for own in item.images],
             )
             for item in self.items
         ]
@@ -167,8 +167,8 @@ def prepare(
         for items, stats in results:
             summary += stats
             for item in items:
-                if not all(image.is_current for own in item.images for image in own):  # as since an earlier start
-                    raise SourceChanged
+                if item.images and not all(image.is_current for own in item.images for image in own):
+                    raise SourceChanged  # as since an earlier start
                 fitter.add(item)
     fitter.finish()
     config.columns.check_named(source.place, list(summary.columns))
@@ -265,7 +265,8 @@ class _GroupTokenizer:
 
     def _make_item(self, fields: RowFields, record: Record, tokens: list[TokenizedRecord]) -> TokenizedItem:
         row, note, whole_note = fields.row, None, None
-        images = [own.images for own in tokens] if any(own.images for own in tokens) else []
+        has_images = self._encoder.processor and any(own.images for own in tokens)
+        images = [own.images for own in tokens] if has_images else []
         if tokens[1:] and isinstance(record, PromptCompletion) and not record.prompt.replace(IMAGE_MARK, ""):
             self._mask_common_prefix(tokens[0].row, tokens[1].row)
         if self._columns.reads == "prompts":

@@ -61,7 +61,7 @@ _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:')
 
 
 def images_of(record: Record) -> tuple[ImageRef, ...]:
-    return record.images if isinstance(record, PromptCompletion | Chat) else ()
+    return getattr(record, "images", ())
 
 
 def make_records(fields: RowFields, reads: RowKind) -> tuple[Record, ...]:

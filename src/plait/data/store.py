@@ -200,12 +200,10 @@ class TokenStoreWriter:
     def add(self, rows: list[np.ndarray], limit: int, place: str, images: Sequence[Sequence[PlacedImage]] = ()) -> None:
         """Append one item's rows, truncated to `limit`. `images` has those of each row, if any has some."""
         self._places.add(place.encode(errors="backslashreplace"))
-        contents = "".join(image.ref.digest for own in images[:1] for image in own).encode()
+        contents = "".join(image.ref.digest for image in images[0]).encode() if images else b""
         self._hashes.write(hashlib.blake2b(rows[0][0].tobytes() + contents, digest_size=8).digest())
-        for whole, own in zip(rows, images or [()] * len(rows), strict=True):
-            row, kept = truncate(whole, own, limit)
-            self._add_images(kept)
-            self.leave_out(own[len(kept) :])
+        for side, whole in enumerate(rows):
+            row = self._cut_with_images(whole, images[side], limit) if images else whole[:, :limit]
             length, data, targets = row.shape[1], row.tobytes(), int(np.count_nonzero(row[1, 1:] != NO_TARGET))
             self._rows.add(data)
             self._digest.update(length.to_bytes(4, "little") + data)  # checkpoints hold this digest
@@ -224,6 +222,12 @@ class TokenStoreWriter:
         """Note images that no row keeps, since smaller ones in their place might fit."""
         if images:
             self._left_out.add(_encode_images(images))
+
+    def _cut_with_images(self, whole: np.ndarray, images: Sequence[PlacedImage], limit: int) -> np.ndarray:
+        row, kept = truncate(whole, images, limit)
+        self._add_images(kept)
+        self.leave_out(images[len(kept) :])
+        return row
 
     def _add_images(self, images: Sequence[PlacedImage]) -> None:
         if not images:

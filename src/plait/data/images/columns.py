@@ -34,11 +34,11 @@ def with_images(fields: RowFields, records: tuple[Record, ...], has_processor: b
     """Return the row's records with their images, and with `IMAGE_MARK` in the place of each."""
     declared = fields.row.media or {}
     for name, value in fields.row.fields.items():
-        what = _OTHER_MEDIA.get(declared.get(name) or normalize_name(name))
+        what = name not in fields.read and _OTHER_MEDIA.get(declared.get(name) or normalize_name(name))
         if what and not isinstance(value, int) and name in fields.unused:
             raise refuse_column(fields, name, f"`{name}` holds {what}.")
-    column = _read_column(fields) if "images" in fields else []
-    if not column and not any(map(_parts, records)):
+    column = _read_column(fields) if "images" in fields.names else []
+    if not column and not _has_parts(records):
         if has_processor and (name := _column_name(fields)) and (tags := max(map(_count_tags, records))):
             raise _wrong_count(fields, name, tags, 0)  # as after a failed download
         return records
@@ -92,6 +92,15 @@ def _count_tags(record: Record) -> int:
     if isinstance(record, Chat):
         return sum(len(_TAG.findall(str(own.get("content")))) for own in record.messages)
     return len(_TAG.findall(record.text if isinstance(record, Document) else record.prompt + (record.completion or "")))
+
+
+def _has_parts(records: Sequence[Record]) -> bool:
+    """Every row of text passes through here."""
+    for record in records:
+        for message in record.messages if isinstance(record, Chat) else ():
+            if IMAGE_PARTS in message:
+                return True
+    return False
 
 
 def _parts(record: Record) -> list[ImagePart]:

@@ -14,10 +14,12 @@ from plait.data.readers.json_rows import BASE64_MARK, parse_json
 
 _BARE_STARTS = ("/9j/", "iVBORw0KGg", "UklGR", "R0lGOD", "SUkqA", "TU0AK")  # of JPEG, PNG, WebP, GIF and TIFF
 _STARTS = ("data:", *_BARE_STARTS)
+_FIRST_CHARACTERS = frozenset(start[0] for start in (*_STARTS, "[", "{"))
 _BASE64 = re.compile(rf"data:[^,]{{0,200}}{BASE64_MARK}|(?=({'|'.join(_BARE_STARTS)})[A-Za-z0-9+/]{{32}})")
 _SHORTEST = 25
 """No picture has fewer bytes, but ids do."""
 _SEARCH_STEP = 2**16
+_NUMBER = int | float
 
 _Keys = tuple[str, ...]
 """The keys that lead to a value in a row, without the indices in lists."""
@@ -61,14 +63,20 @@ def _candidates(mapping: dict[str, Any], keys: _Keys, found: list[tuple[_Keys, A
     """Every row of text passes through here, so the usual values are dealt with first."""
     for key, value in mapping.items():
         if isinstance(value, str):
+            if value[:1] not in _FIRST_CHARACTERS:
+                continue
             if value.startswith(_STARTS):
                 found.append(((*keys, key), value))
-            elif value[:1] in "[{" and BASE64_MARK in value:  # a table's cell holds messages as JSON
+            elif value[0] in "[{" and BASE64_MARK in value:  # a table's cell holds messages as JSON
                 with suppress(ValueError):
                     _candidates({key: parse_json(value)}, keys, found)
         elif isinstance(value, list):
-            for member in () if value and isinstance(value[0], int | float) else value:
-                _candidates({key: member}, keys, found)
+            inner = (*keys, key)
+            for member in () if value and isinstance(value[0], _NUMBER) else value:
+                if isinstance(member, dict):
+                    _candidates(member, inner, found)
+                else:
+                    _candidates({key: member}, keys, found)
         elif isinstance(value, dict):
             _candidates(value, (*keys, key), found)
         elif isinstance(value, bytes) and len(value) >= _SHORTEST:

@@ -1,9 +1,15 @@
 """Parquet, Arrow, saved data sets and hub names."""
 
+import os
+import tracemalloc
+
 import datasets
 import pyarrow.feather
+import pyarrow.parquet
 import pytest
 
+from plait.data.readers.arrow import read_arrow_file
+from plait.data.readers.files import DataFile
 from plait.data.readers.source import Source
 from plait.errors import Refusal
 from tests.data.test_readers import CSV, JSONL, ROWS, fields, rows_at, write
@@ -108,3 +114,17 @@ def test_a_name_that_cannot_be_reached_is_refused(monkeypatch, path, message):
     monkeypatch.setattr(datasets, "load_dataset_builder", fail)
     with pytest.raises(Refusal, match=message):
         rows_at(path)
+
+
+def test_a_page_of_parquet_is_not_copied_through_python(tmp_path):
+    rows, size = 256, 2**14
+    table = pyarrow.table({"text": ["a"] * rows, "image": [os.urandom(size) for _ in range(rows)]})
+    pyarrow.parquet.write_table(table, file := tmp_path / "rows.parquet")
+    assert len(rows_at(file)) == rows
+    tracemalloc.start()
+    try:
+        for _ in read_arrow_file(DataFile(file, file.name), is_parquet=True):
+            pass
+        assert tracemalloc.get_traced_memory()[1] < rows * size / 4
+    finally:
+        tracemalloc.stop()

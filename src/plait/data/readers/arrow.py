@@ -3,6 +3,7 @@
 import io
 import json
 import mmap
+import os
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -29,7 +30,11 @@ def read_arrow_file(
     with file.open_binary() as raw:
         file.check_signature(raw)
         try:
-            yield from _read_parquet(file, raw, row_group) if is_parquet else _read_ipc(file, raw, rows_before)
+            if is_parquet:  # from a Python file, each page would be copied once more
+                with pa.OSFile(os.fsencode(file.path)) as native:
+                    yield from _read_parquet(file, native, row_group)
+            else:
+                yield from _read_ipc(file, raw, rows_before)
         except pa.ArrowException as error:
             raise Refusal(
                 f"{file.name}: this isn't a whole {'Parquet' if is_parquet else 'Arrow'} file ({first_line(error)}). "
@@ -38,9 +43,9 @@ def read_arrow_file(
     pa.default_memory_pool().release_unused()  # or what large pages took would stay for the whole run
 
 
-def _read_parquet(file: DataFile, raw: io.BufferedReader, only: int | None) -> Iterator[SourceRow]:
+def _read_parquet(file: DataFile, native: Any, only: int | None) -> Iterator[SourceRow]:
     # Unbuffered, or buffered ahead, a whole row group is held in memory.
-    parquet = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+    parquet = pq.ParquetFile(native, buffer_size=2**20, pre_buffer=False)
     metadata, schema = parquet.metadata, parquet.schema_arrow
     size, media = _rows_per_batch(file, metadata, _has_bytes(schema)), _declared_media(schema)
     ends = list(accumulate(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)))

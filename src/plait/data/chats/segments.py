@@ -18,7 +18,6 @@ from plait.data.chats.messages import (
     REASONING,
     Message,
     common_prefix_length,
-    has_parts,
     make_message,
     without_marks,
 )
@@ -97,10 +96,11 @@ class ChatSegmenter:
     def _segment_simple_chat(
         self, text: str, messages: list[Message], options: Options, add_generation_prompt: bool
     ) -> RenderedChat | None:
-        """This fast path serves templates that only put each message's text between texts of their own."""
+        """This fast path serves templates that only put each message's text between texts of their own.
+
+        A content with marks never fits, since those don't reach the text.
+        """
         if any(len(own) > 2 or type(own["content"]) is not str or "</think>" in own["content"] for own in messages):
-            return None
-        if any(map(has_parts, messages)):
             return None
         gaps = self._skeleton(
             tuple(own["role"] for own in messages), json.dumps(options, default=str), add_generation_prompt

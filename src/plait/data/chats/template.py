@@ -109,8 +109,9 @@ class MessageFormat:
         message = dict(normalized)
         if REASONING in message:
             message[self._reasoning_key] = message.pop(REASONING)
-        if has_parts(message) and not (has_images(message) or self._shows_parts(message["role"])):
-            message["content"] = message["content"].replace(PART_MARK, "")
+        is_split = isinstance(content := message["content"], str) and PART_MARK in content
+        if is_split and not (has_images(message) or self._shows_parts(message["role"])):
+            message["content"] = content.replace(PART_MARK, "")
         if "tool_calls" in message:
             return self._adapt_calls(message, *self._form_of_calls)
         return with_parts(message) if message["role"] in TOOL_ROLES else self._to_parts(message)

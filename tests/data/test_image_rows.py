@@ -346,6 +346,15 @@ def test_an_ignored_picture_stays_out_of_the_cache_and_in_the_fingerprint(toy, t
     assert sizes[0] == 0 < sizes[1]
 
 
+def test_a_given_prompts_tags_place_its_pictures(open_inputs, tmp_path):
+    inputs = open_inputs([{"prompt": [user("the", PLACE, "cat")], "images": ["a.png"]}])
+    (batch,) = inputs.rows("prompts", True)[0].sequential_batches(1)
+    refs = [ImageRef.of_path(tmp_path / "a.png")]
+    assert torch.equal(inputs.encode_prompts(["the<image>\ncat"], True, refs)["input_ids"], batch["input_ids"])
+    with pytest.raises(plait.Refusal, match="Prompt 1 has 2 `<image>` for 1 --image"):
+        inputs.encode_prompts(["the", "<image><image>"], True, refs)
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

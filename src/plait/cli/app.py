@@ -96,7 +96,9 @@ def generate(
     ] = None,
     images: Annotated[
         list[str] | None,
-        typer.Option("--image", metavar="PATH", help="A picture to put before each prompt; repeat for more."),
+        typer.Option(
+            "--image", metavar="PATH", help="A picture for each prompt, at its <image> or first; repeat for more."
+        ),
     ] = None,
     as_chat: Annotated[bool, typer.Option("--chat", help="Take each prompt as a user's message.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each completion.")] = False,

@@ -16,12 +16,12 @@ from transformers import AddedToken
 from plait.config.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
 from plait.config.user_code import code_files, load_function
 from plait.data.cache import code_key, load_or_build, tokenizer_key
-from plait.data.chats.messages import IMAGE_MARK, make_message
+from plait.data.chats.messages import make_message
 from plait.data.chats.template import ChatTemplate, default_template, follow_processor, follows_processor, template_date
 from plait.data.columns import Columns, RowKind
 from plait.data.dataset import Dataset, DatasetPart, Prompt, pad_left
 from plait.data.file_watcher import FileStamps, FileWatcher, string_literals
-from plait.data.images.columns import NeedsProcessor
+from plait.data.images.columns import NeedsProcessor, mark_prompt
 from plait.data.images.loading import ImageLoader
 from plait.data.images.pictures import ImageRef
 from plait.data.images.processor import Processor
@@ -197,7 +197,7 @@ class Inputs:
         return self.processor.inputs([image.ref.open() for image in images]) if images else None
 
     def encode_prompts(self, prompts: Sequence[str], as_chat: bool, images: Sequence[ImageRef] = ()) -> dict[str, Any]:
-        """Returns a batch as that of a source of prompts, with the `images` before each prompt's text."""
+        """Returns a batch as that of a source of prompts, with the `images` at each prompt's tags or before it."""
         if images:
             self.use_images()
         if as_chat:
@@ -205,7 +205,7 @@ class Inputs:
         refs, places = tuple(images), [f"Prompt {number}" for number in range(len(prompts))]
         records = [
             Chat([make_message("user", text)], None, images=refs) if as_chat else PromptCompletion(text, None, refs)
-            for text in (IMAGE_MARK * len(refs) + prompt for prompt in prompts)
+            for text in (mark_prompt(place, prompt, len(refs)) for place, prompt in zip(places, prompts, strict=True))
         ]
         encode = RecordTokenizer(
             self.tokenizer, self.vocabulary, True, self.date, self._processor_in_use, self._image_token

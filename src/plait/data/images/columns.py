@@ -49,6 +49,14 @@ def with_images(fields: RowFields, records: tuple[Record, ...], has_processor: b
     return tuple(_place(fields, record, column) if column or _parts(record) else record for record in records)
 
 
+def mark_prompt(place: str, prompt: str, images: int) -> str:
+    """Return a prompt of `plait generate` with `IMAGE_MARK` at each of its tags, or else before its text."""
+    marked, tags = _TAG.subn(IMAGE_MARK, prompt) if images else (prompt, 0)
+    if tags not in (0, images):
+        raise Refusal(f"{place} has {tags} `<image>` for {images} --image. Write one for each picture, or none.")
+    return IMAGE_MARK * (images - tags) + marked
+
+
 def refuse_column(fields: RowFields, name: str, problem: str) -> Undecided:
     setting = ignore_setting(fields.columns, [name])
     return Undecided(f"{fields.row.place}: {problem} To train without `{name}`, set {setting}", {"ignore": [name]})

@@ -21,6 +21,7 @@ from plait.data.readers import embedded
 from plait.distributed import job
 from plait.errors import Undecided
 from plait.training import inputs as inputs_module
+from plait.training.api import start_preparation
 from plait.training.inputs import Inputs
 from plait.training.recipes import read_recipe
 from tests.data.test_published_templates import SOURCES
@@ -344,6 +345,14 @@ def test_an_ignored_picture_stays_out_of_the_cache_and_in_the_fingerprint(toy, t
     monkeypatch.setattr(prepare, "holds_pictures", lambda _: False)
     assert read("whole").fingerprint() == dataset.fingerprint()
     assert sizes[0] == 0 < sizes[1]
+
+
+def test_files_that_are_left_out_are_named_once(toy, tmp_path, caplog):
+    for split in ("train", "test"):
+        write_rows(tmp_path / f"{split}.jsonl", [CHAT])
+    with caplog.at_level("INFO"):
+        start_preparation(read_recipe({"model.name": toy(), "data.train": tmp_path}, ()), is_strict=True)
+    assert caplog.text.count("left out test.jsonl") == 1
 
 
 def test_a_given_prompts_tags_place_its_pictures(open_inputs, tmp_path):

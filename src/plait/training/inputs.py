@@ -116,6 +116,7 @@ class Inputs:
         """The longest row that `data.train` has or may have, beyond `samples`."""
         self.longest_place = ""
         """Its file and line, once all rows have been read."""
+        self._opened: set[Source] = set()
         self._model_ref = make_model_ref(recipe.model)
         self.tokenizer: Any = _open_recipe_tokenizer(recipe, self._model_ref)
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
@@ -308,7 +309,9 @@ class Inputs:
             with source.tag_errors(), suppress(SourceChanged):
                 fill = partial(self._tokenize, source, config, source.stamps())
                 transform = self._transform and self._transform.key
-                key: list[object] = [source.fingerprint(), config, self._tokenizer_key, transform, self._reads_images]
+                fingerprint = source.fingerprint(log_left_out=source not in self._opened)
+                self._opened.add(source)
+                key: list[object] = [fingerprint, config, self._tokenizer_key, transform, self._reads_images]
                 if self.has_images:  # a copy of the rows in another folder has other pictures
                     key += [self.processor.key, list(source.stamps())]
                 return load_or_build(source.name, key, fill)

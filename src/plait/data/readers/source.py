@@ -72,12 +72,12 @@ class Source:
         """Return the local files' stamps. Unlike `fingerprint`, they differ after a change that has been undone."""
         return {str(file.path): stamp(file.path) for file in self._all_files()} if self._is_local else {}
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, log_left_out: bool = True) -> str:
         """Return a digest that changes whenever the rows may have changed."""
         if not self._is_local:
             parts = [self.path, self._dataset()._fingerprint]
         else:
-            parts = [(file.name, _hash_file(file)) for file in self._all_files(log_left_out=True)]
+            parts = [(file.name, _hash_file(file)) for file in self._all_files(log_left_out)]
         return hashlib.sha256(repr((self.config, self._split.candidates, parts)).encode()).hexdigest()
 
     def rows(self, is_usable: ColumnTest, numbered: bool = False) -> Iterator[SourceRow]:

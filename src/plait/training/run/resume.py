@@ -48,7 +48,8 @@ def check_checkpoint(
     has_same_rows = rows.fingerprint() == saved["rows"]
     accepted = migration.changes_since(saved, recipe, rows, has_same_rows)
     if accepted is None and not has_same_rows:
-        raise refusal(folder, "data.train has other rows or tokens than it had, or another mix or share held out")
+        what = "rows, pictures or tokens" if rows.loader else "rows or tokens"
+        raise refusal(folder, f"data.train has other {what} than it had, or another mix or share held out")
     for change in accepted or ():
         change_log.note(change)
 

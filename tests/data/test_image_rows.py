@@ -18,6 +18,7 @@ from plait.data import prepare, store, workers
 from plait.data.images import columns as image_columns
 from plait.data.images.pictures import ImageRef
 from plait.data.readers import embedded
+from plait.data.readers.source import Source
 from plait.distributed import job
 from plait.errors import Undecided
 from plait.training import inputs as inputs_module
@@ -353,6 +354,13 @@ def test_files_that_are_left_out_are_named_once(toy, tmp_path, caplog):
     with caplog.at_level("INFO"):
         start_preparation(read_recipe({"model.name": toy(), "data.train": tmp_path}, ()), is_strict=True)
     assert caplog.text.count("left out test.jsonl") == 1
+
+
+def test_captions_beside_their_pictures_get_a_warning(tmp_path, caplog):
+    for name in ("a.txt", "story.txt"):
+        (tmp_path / name).write_text("the cat")
+    Source("data.train", str(tmp_path)).fingerprint()
+    assert "are read without their pictures, a.png. " in caplog.text
 
 
 def test_a_given_prompts_tags_place_its_pictures(open_inputs, tmp_path):

@@ -1,7 +1,7 @@
 """Reads the `metadata` file of an image folder, as the datasets library lays one out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,12 @@ _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
 
 def is_image_metadata(file: DataFile) -> bool:
     return file.path.name.lower().startswith("metadata.")
+
+
+def captioned_pictures(files: Sequence[DataFile], chosen: Sequence[DataFile]) -> list[str]:
+    """Return the pictures that are named like a text file that is read, as 1.jpg is like its caption, 1.txt."""
+    stems = {file.name.removesuffix(".txt") for file in chosen if file.name.endswith(".txt")}
+    return [own.name for own in files if own.name.rpartition(".")[0] in stems and PICTURE_NAME.fullmatch(own.name)]
 
 
 def usable_with_images(is_usable: ColumnTest) -> ColumnTest:

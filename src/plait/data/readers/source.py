@@ -14,7 +14,12 @@ from plait.config.data_formats import file_format, strip_compression
 from plait.data.file_watcher import FileStamps, stamp
 from plait.data.readers.embedded import with_embedded
 from plait.data.readers.files import ColumnTest, DataFile, SourceRow, read_plain_text
-from plait.data.readers.image_folder import is_image_metadata, name_image_columns, usable_with_images
+from plait.data.readers.image_folder import (
+    captioned_pictures,
+    is_image_metadata,
+    name_image_columns,
+    usable_with_images,
+)
 from plait.data.readers.json_rows import read_json
 from plait.data.readers.listing import FileSelector, SplitRequest, list_files
 from plait.data.readers.tables import read_table
@@ -142,6 +147,12 @@ class Source:
         others = {file.name for file in files if file_format(file.name)} - {file.name for file in chosen}
         if log_left_out and others:
             log.info("%s: left out %s, by the splits in the files' names.", self.place, list_some(sorted(others)))
+        if log_left_out and (captioned := captioned_pictures(files, chosen)):
+            log.warning(
+                "%s: the text files are read without their pictures, %s. To train on those too, list them in a "
+                "metadata.jsonl, with `file_name` and `text`, and give that file.",
+                *(self.place, list_some(captioned)),
+            )
         return chosen
 
     def _listed_files(self) -> list[DataFile]:

@@ -39,8 +39,8 @@ def with_images(fields: RowFields, records: tuple[Record, ...], has_processor: b
             raise refuse_column(fields, name, f"`{name}` holds {what}.")
     column = _read_column(fields) if "images" in fields.names else []
     if not column and not _has_parts(records):
-        if has_processor and (name := _column_name(fields)) and (tags := max(map(_count_tags, records))):
-            raise _wrong_count(fields, name, tags, 0)  # as after a failed download
+        if has_processor and (empty := _column_name(fields)) and (tags := max(map(_count_tags, records))):
+            raise _wrong_count(fields, empty, tags, 0)  # as after a failed download
         return records
     if not column and _ignores_images(fields.columns):
         return tuple(map(_without_parts, records))

@@ -108,6 +108,7 @@ def test_text_alone_gets_the_bos_and_the_template_that_it_got_beside_images(lora
     assert tokenizer.decode(trained) == "<pad>user? the dog</s>assistant? sat</s>"
     assert ids_of({"model.lora.adapter" if lora else "model.name": "run/model"}, "text") == (trained, prompt)
     assert tokenizer.decode(ids_of({}, "text")[0]) == "user: the dog</s>assistant: sat</s>"
+    assert loss_on("images") == pytest.approx((loss_on("one") + loss_on("text")) / 2, rel=1e-5)
 
 
 @pytest.mark.slow

@@ -32,11 +32,11 @@ from plait.resolve.model import ModelSpec, open_model
 from plait.resolve.plan import default_plan
 from plait.tools.check.compare import CheckSetup
 from plait.tools.check.config import CheckConfig
+from plait.tools.check.images import room_for_two
 from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, make_check_model, save_adapter
 from plait.tools.check.on_device.compare import Baseline, Comparison
 from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast
 from plait.tools.check.optimizers import make_check_optimizer
-from plait.tools.check.pictures import room_for_two
 from plait.tools.check.quantized import QuantizedBase
 from plait.tools.check.run import (
     Check,

@@ -30,8 +30,8 @@ text in all columns but the last. Your own config may give a different result, s
 | export | it has the source's class, keys and untrained tensors, and transformers reads the trained weights from it |
 | adapter | after a step with LoRA under ZeRO-3, the exported adapter gives the expected loss in stock peft |
 | QLoRA | the same in nf4, under ZeRO-3 and under tensor 2, where each rank has stock bitsandbytes' values |
-| images | with a tower that trains, and rows with two pictures, one and none, a step under ZeRO-3 and one under pipeline 2 \
-give the numbers of one process in fp64. A text model has a dash |
+| images | with a tower that trains, and rows with two pictures, one and none, a step under ZeRO-3 and one under \
+pipeline 2 give the numbers of one process in fp64. A text model has a dash |
 
 In bf16 every token goes to every expert, since rounding would change the routing. A cell is *unproven* where the stock
 model gives nothing to compare with. The share that is *split* is that of the blocks' weights. The rest is replicated on

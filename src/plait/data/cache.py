@@ -18,6 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from plait.compat import processors
 from plait.config import data_formats
 from plait.data.cache_folder import LABEL, make_private_dir, prune, token_cache_dir
 from plait.data.chats.template import chats_get_special_tokens
@@ -153,7 +154,7 @@ def code_key(files: Iterable[Path]) -> str:
 
 @cache
 def _own_code_key() -> str:
-    return code_key([*Path(__file__).parent.rglob("*.py"), Path(data_formats.__file__)])
+    return code_key([*Path(__file__).parent.rglob("*.py"), Path(data_formats.__file__), Path(processors.__file__)])
 
 
 def _digest(parts: Iterable[bytes]) -> str:

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,16 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AddedToken
 
-from plait.config.recipe import DataSection, DataSource, ModelSection, Recipe, TokenizerSection
-from plait.config.user_code import code_files, load_function
-from plait.data.cache import code_key, load_or_build, tokenizer_key
+from plait.config.recipe import DataSource, ModelSection, Recipe, TokenizerSection
+from plait.data.cache import load_or_build, tokenizer_key
 from plait.data.chats.messages import make_message
-from plait.data.chats.template import ChatTemplate, default_template, follow_processor, follows_processor, template_date
+from plait.data.chats.template import default_template, follow_processor, follows_processor, template_date
 from plait.data.columns import Columns, RowKind
 from plait.data.dataset import Dataset, DatasetPart, Prompt, pad_left
-from plait.data.file_watcher import FileStamps, FileWatcher, string_literals
+from plait.data.file_watcher import FileStamps
 from plait.data.images.columns import NeedsProcessor, mark_prompt
 from plait.data.images.loading import ImageLoader
 from plait.data.images.pictures import ImageRef
@@ -28,7 +26,6 @@ from plait.data.images.processor import Processor
 from plait.data.images.rows import IMAGE_INPUTS
 from plait.data.images.tokens import count_tokens
 from plait.data.prepare import LengthLimits, LengthSample, PrepareConfig, SourceChanged, prepare
-from plait.data.readers.files import SourceRow, row_too_large
 from plait.data.readers.source import Source
 from plait.data.records import Chat, PromptCompletion
 from plait.data.store import TokenStore, TokenStoreWriter
@@ -36,20 +33,19 @@ from plait.data.tokenization import RecordTokenizer
 from plait.data.unused_columns import ignore_setting
 from plait.distributed.sync import run_on_all, run_with_heartbeat
 from plait.errors import Refusal, Undecided
-from plait.limits import ROW_CHARACTERS, ROW_IMAGE_BYTES
-from plait.models.config import edit_tokenizer, open_tokenizer, tokenizer_of_adapter
+from plait.models.config import edit_tokenizer
 from plait.models.positions import declared_positions, position_limit
 from plait.models.ref import ModelRef
-from plait.models.structure import count_parameters, get_hidden_size, output_size, vocabulary_size
+from plait.models.structure import count_parameters, get_hidden_size, vocabulary_size
 from plait.models.tiny import make_tiny_model
 from plait.models.vision import image_token_id
 from plait.models.wrappers import text_model
 from plait.training.data_stats import check_usable, log_data_stats, log_default_template
 from plait.training.sources import Use, sources_of
+from plait.training.tokenizer import config_edits_for, open_recipe_tokenizer
+from plait.training.transform import Transform, load_transform
 
 log = logging.getLogger("plait")
-
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 _READ_ATTEMPTS = 2
 
@@ -59,41 +55,6 @@ _NEEDS_PROCESSOR = "needs_processor"
 
 def make_model_ref(model: ModelSection) -> ModelRef:
     return ModelRef(**model.model_dump(include={"name", "revision", "trust_remote_code", "config", "pretrained"}))
-
-
-class Transform:
-    """The user's `data.transform`, with a cache key for the rows that it gives."""
-
-    def __init__(self, reference: str) -> None:
-        self._reference, file = reference, Path(reference.rpartition(":")[0])
-        variables = [
-            (name, os.environ[name]) for name in string_literals(file) if name.isascii() and name in os.environ
-        ]
-        self.key = reference, code_key(code := code_files(file)), variables
-        """The key has what is known before the function runs. `watch` notes the files that it opens."""
-        self.watch = FileWatcher(file, code)
-
-    def __call__(self, row: SourceRow) -> dict[str, Any] | None:
-        with self.watch.on():
-            function = self._function
-            try:
-                fields = function(dict(row.fields))
-            except Refusal as error:
-                raise Refusal(f"{error}\nThe row is from {row.place}.") from None
-        if not isinstance(fields, Mapping | None):
-            raise Refusal(
-                f"{row.place}: data.transform returned a {type(fields).__name__}. Return a dict, or None to drop."
-            )
-        if fields is None:
-            return None
-        limit = ROW_CHARACTERS + bool(row.embedded) * ROW_IMAGE_BYTES
-        if sum(len(value) for value in fields.values() if isinstance(value, str | list)) > limit:
-            raise row_too_large(row.place, "data.transform has made it so.")
-        return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in fields.items()}
-
-    @cached_property
-    def _function(self) -> Callable[..., Any]:
-        return load_function("data.transform", self._reference)
 
 
 class Inputs:
@@ -118,13 +79,13 @@ class Inputs:
         """Its file and line, once all rows have been read."""
         self._opened: set[Source] = set()
         self._model_ref = make_model_ref(recipe.model)
-        self.tokenizer: Any = _open_recipe_tokenizer(recipe, self._model_ref)
+        self.tokenizer: Any = open_recipe_tokenizer(recipe, self._model_ref)
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
         """The tokenizer that the engine should export, or `None` if the model's own is right as it is."""
         self.date = template_date(self.tokenizer, recipe.data.date)
         model = text_model(self._model_ref.build_on_meta())
         self.config = json.loads(model.config.to_json_string(use_diff=False))
-        self._config_edits = _config_edits_for(recipe, self.tokenizer, model)
+        self._config_edits = config_edits_for(recipe, self.tokenizer, model)
         self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))
         self._image_token = image_token_id(model.config)
         self.hidden_size = get_hidden_size(model)
@@ -189,7 +150,7 @@ class Inputs:
             self.date = template_date(self.tokenizer, self._data.date)
         follow_processor(self.tokenizer, self.processor.adds_special_tokens)
         self.has_images = True
-        self._transform = _load_transform(self._data)  # it may have kept state
+        self._transform = load_transform(self._data)  # it may have kept state
         vars(self).pop("_tokenizer_key", None)
 
     def largest_images(self) -> Mapping[str, Tensor] | None:
@@ -316,7 +277,7 @@ class Inputs:
                     key += [self.processor.key, list(source.stamps())]
                 return load_or_build(source.name, key, fill)
             log.info("%s has changed while it was read.", source.place)
-            self._transform = _load_transform(self._data)  # it may have kept state
+            self._transform = load_transform(self._data)  # it may have kept state
         raise Refusal(f"{source.place} keeps changing while it is read. Wait until it is written, or train on a copy.")
 
     def _tokenize(
@@ -356,49 +317,4 @@ class Inputs:
 
     @cached_property
     def _transform(self) -> Transform | None:
-        return _load_transform(self._data)
-
-
-def _load_transform(data: DataSection) -> Transform | None:
-    return Transform(data.transform) if data.transform else None
-
-
-def _open_recipe_tokenizer(recipe: Recipe, model_ref: ModelRef) -> Any | None:
-    """Opens the tokenizer of `tokenizer.name`, or else of the continued adapter, or else of the model, and edits it."""
-    section = recipe.tokenizer
-    if section.name:
-        tokenizer = open_tokenizer(section.name, None, model_ref.trust_remote_code)
-    else:
-        tokenizer = _adapter_tokenizer(recipe) or model_ref.tokenizer()
-    if section == TokenizerSection():
-        return tokenizer
-    if tokenizer is None:
-        name = f"tokenizer.name={section.name}" if section.name else f"model.name={model_ref.name}"
-        raise Refusal(f"{name} has no tokenizer files. Set tokenizer.name to a folder or hub name that has them.")
-    edit_tokenizer(tokenizer, **section.model_dump(exclude={"name"}))
-    stop_tokens = ChatTemplate(tokenizer).stop_tokens if tokenizer.chat_template else ()
-    for stop in stop_tokens:
-        if stop in section.add_tokens:
-            tokenizer.add_tokens([AddedToken(stop, special=True, normalized=False)])  # so that decoding leaves it out
-    return tokenizer
-
-
-def _config_edits_for(recipe: Recipe, tokenizer: Any, model: Any) -> dict[str, Any]:
-    """Returns the settings of the model's config that must change to match the tokenizer."""
-    section, base = recipe.tokenizer, recipe.model
-    keys = list(_TOKEN_IDS) if section.name else ["eos_token_id"] if section.eos_token else []
-    may_grow = bool(section.name or section.add_tokens or section.eos_token)
-    if not section.name and _adapter_tokenizer(recipe):
-        # It is often just the model's own, whose config may know better, as with several stop tokens.
-        base_tokenizer = open_tokenizer(base.name, base.revision, base.trust_remote_code)
-        keys += [key for key in _TOKEN_IDS if getattr(tokenizer, key) != getattr(base_tokenizer, key, None)]
-        may_grow = may_grow or len(tokenizer) > len(base_tokenizer or ())
-    edits = {key: getattr(tokenizer, key) for key in keys}
-    if may_grow and len(tokenizer) > (output_size if section.add_tokens else vocabulary_size)(model):
-        edits["vocab_size"] = len(tokenizer)
-    return edits
-
-
-def _adapter_tokenizer(recipe: Recipe) -> Any | None:
-    lora = recipe.model.lora
-    return tokenizer_of_adapter(lora.adapter if lora else None, recipe.model.trust_remote_code)
+        return load_transform(self._data)

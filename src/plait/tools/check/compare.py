@@ -43,9 +43,7 @@ from plait.resolve.memory.workload import Workload
 from plait.resolve.plan import default_plan
 from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec, Resolved, Resolver
-from plait.tools.check.models import TinyModel, cast, hf_name, parameter_adapters
-from plait.tools.check.optimizers import OptimizerFailure, ReferenceOptimizer
-from plait.tools.check.pictures import (
+from plait.tools.check.images import (
     SEVERAL,
     SQUARE,
     TALL,
@@ -55,6 +53,8 @@ from plait.tools.check.pictures import (
     stock_image_inputs,
     with_pictures,
 )
+from plait.tools.check.models import TinyModel, cast, hf_name, parameter_adapters
+from plait.tools.check.optimizers import OptimizerFailure, ReferenceOptimizer
 from plait.tools.check.quantized import QuantizedBase
 from plait.tools.check.router_bias import BIAS_UPDATE_RATE, ReferenceBias
 from plait.tools.check.verdict import TOLERANCES, Difference

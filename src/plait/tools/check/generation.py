@@ -10,7 +10,7 @@ from plait.distributed.sync import all_gather_call
 from plait.engine.engine import Engine
 from plait.models.tiny import random_tokens
 from plait.tools.check.compare import Reference
-from plait.tools.check.pictures import TokenBatch, row_images, row_lengths
+from plait.tools.check.images import TokenBatch, row_images, row_lengths
 
 _PROMPTS, _NEW_TOKENS = 4, 3
 

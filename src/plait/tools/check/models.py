@@ -39,7 +39,7 @@ from plait.resolve.plan import validate_edits
 from plait.resolve.probe.probe import ProbeResult, find_altered_module, required_modules
 from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.config import CheckConfig
-from plait.tools.check.pictures import TextOnly
+from plait.tools.check.images import TextOnly
 from plait.tools.check.quantized import QuantizedBase, sizes_in_blocks
 from plait.tools.dry_run import DryRun, make_resolver
 from plait.training.objectives.registry import ObjectiveFactory

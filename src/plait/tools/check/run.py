@@ -50,10 +50,10 @@ from plait.tools.check.compare import (
 from plait.tools.check.config import CheckConfig, with_short_tiles
 from plait.tools.check.export import loss_in_peft, read_export
 from plait.tools.check.generation import Continuations, compare_generation, continue_prompts
+from plait.tools.check.images import TextOnly, describe_pictures, room_for_two, row_images
 from plait.tools.check.localize import Localizer, Trace, summed_over_context
 from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel
 from plait.tools.check.optimizers import make_check_optimizer
-from plait.tools.check.pictures import TextOnly, describe_pictures, room_for_two, row_images
 from plait.tools.check.quantized import missing_whole_blocks
 from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, Verdict
 from plait.training.objectives.registry import ObjectiveFactory

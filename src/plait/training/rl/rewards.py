@@ -19,7 +19,7 @@ from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
 from plait.training.rl.reward_classifier import RewardClassifier
-from plait.training.rl.reward_pictures import IMAGES, with_pictures
+from plait.training.rl.reward_images import IMAGES, with_pictures
 from plait.training.rl.timeout import call_with_timeout
 
 Scores = list[float | None]

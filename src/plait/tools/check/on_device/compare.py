@@ -27,8 +27,8 @@ from plait.tools.check.compare import (
     relative_error,
     untrainable_refusal,
 )
+from plait.tools.check.images import TokenBatch
 from plait.tools.check.models import TinyModel
-from plait.tools.check.pictures import TokenBatch
 from plait.tools.check.verdict import TOLERANCES, Difference
 
 MULTIPLE = 3

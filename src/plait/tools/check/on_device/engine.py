@@ -21,8 +21,8 @@ from plait.errors import explain_write_errors
 from plait.parallel.sharding import local_tensor
 from plait.plan.edits import Edits
 from plait.tools.check.compare import CheckSetup, EngineUnderTest, Tensors
+from plait.tools.check.images import TokenBatch
 from plait.tools.check.models import TinyModel
-from plait.tools.check.pictures import TokenBatch
 
 
 def broadcast(value: Any) -> Any:

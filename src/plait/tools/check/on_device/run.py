@@ -23,12 +23,12 @@ from plait.resolve.probe.probe import ProbeResult
 from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.compare import CheckSetup, compare_quantized, make_batches, name_algorithm
 from plait.tools.check.config import CheckConfig, with_short_tiles
+from plait.tools.check.images import TokenBatch, room_for_two
 from plait.tools.check.models import SHORT_MICRO_BATCH, TinyModel, find_dropout_settings
 from plait.tools.check.on_device.compare import MULTIPLE, Baseline, Comparison, Deviation, Expected
 from plait.tools.check.on_device.engine import DeviceEngineUnderTest, broadcast, with_own_files, wrong_collective
 from plait.tools.check.on_device.tiny_model import HeadCounts, largest_micro_batch, long_batches, make_wide_tiny_model
 from plait.tools.check.optimizers import make_check_optimizer
-from plait.tools.check.pictures import TokenBatch, room_for_two
 from plait.tools.check.run import (
     compute_on_rank0,
     describe_check,

@@ -31,8 +31,8 @@ from plait.models.tiny import VOCABULARY, random_tokens
 from plait.models.vision import get_vision
 from plait.names import enclosing
 from plait.plan.edits import Edit, Edits, Split
+from plait.tools.check.images import SEVERAL, TokenBatch, with_pictures
 from plait.tools.check.models import make_check_model
-from plait.tools.check.pictures import SEVERAL, TokenBatch, with_pictures
 
 _MOST_PARAMETERS = 250_000_000
 _HIDDEN = 64

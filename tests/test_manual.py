@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoProcessor
 
 import plait
 from plait.training.recipes import read_recipe
+from tests.support.pictures import draw_picture
+from tests.support.processors import save_toy
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -82,7 +85,7 @@ def test_the_engine_script_trains_and_exports(gpt2_folder, tmp_path, capsys):
 
 
 def test_the_engine_snippets_run(gpt2_folder):
-    _, custom_loss, second_model = python_examples("docs/engine.md", gpt2_folder)
+    _, _, custom_loss, second_model = python_examples("docs/engine.md", gpt2_folder)
     engine = plait.Engine(gpt2_folder, optimizer=lambda named: torch.optim.SGD(named, lr=0.01), dropout=False)
     batch = {"input_ids": torch.arange(3, 19).view(2, 8)}
     names = {"plait": plait, "name": gpt2_folder, "engine": engine, "batch": batch, "weights": torch.ones(2, 8)}
@@ -92,3 +95,11 @@ def test_the_engine_snippets_run(gpt2_folder):
     assert -batch["reference"].sum().item() / before.count == pytest.approx(before.loss)
     exec(custom_loss, names)
     assert engine.evaluate(batch).loss < before.loss
+
+
+def test_the_engine_snippet_for_images_runs(tmp_path):
+    name, tuned = save_toy("llava", tmp_path / "llava"), tmp_path / "tuned"
+    names = {"plait": plait, "torch": torch, "AutoProcessor": AutoProcessor, "name": name}
+    names |= {"texts": ["<image> the cat", "the cat sat"], "images": [draw_picture()]}
+    exec(python_examples("docs/engine.md", name)[1].replace('"tuned"', repr(str(tuned))), names)
+    assert AutoProcessor.from_pretrained(tuned).image_token == "<image>"

@@ -97,8 +97,8 @@ def test_rows_are_fresh_after_a_change_to_what_the_transform_reads(read, tmp_pat
 def test_a_file_that_changes_after_it_is_hashed_gives_fresh_rows_then_and_later(read, tmp_path, monkeypatch):
     whole, identity, versions = [{"input_ids": [n, 1]} for n in range(4)], Source.fingerprint, [1]
 
-    def hashed_and_changed(source):
-        found = identity(source)
+    def hashed_and_changed(source, **options):
+        found = identity(source, **options)
         if versions:
             write_rows(tmp_path / "rows.jsonl", whole[: versions.pop()])
         return found

@@ -99,7 +99,7 @@ def test_an_unused_vision_tower_does_not_decay_under_zero(tmp_path):
     config = AutoConfig.for_model("gemma3", text_config=tiny_config("gemma3_text").to_dict(), vision_config=vision)
     verdict = plait.check(folder_of(config, tmp_path), layout=Layout(data=2, zero=3))
     assert verdict, verdict
-    assert verdict.errors.keys() == ALL_COMPARED
+    assert verdict.errors.keys() == {*ALL_COMPARED, "generation"}
 
 
 @pytest.mark.slow

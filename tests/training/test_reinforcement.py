@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import plait
 from plait.kernels.fp64 import force_fp64
-from plait.training.rl.reward_classifier import RewardClassifier
+from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
 from tests.support.objectives import PROMPTS, REWARD, rollouts_in, run_of, weights_of, write_rows
 from tests.support.parity import assert_bit_equal
 from tests.support.runs import as_arguments, command, metrics_of, status_of
@@ -258,7 +258,7 @@ def test_no_label_but_positive_is_wanted_by_default(labels, label, place, gpt2_f
             opened()
     else:
         odds = hf_model.eval()(**tokenizer("the cat", return_tensors="pt")).logits.softmax(1)
-        assert opened()([("the cat", True)]) == [pytest.approx(odds[0, place].item())]
+        assert opened()([ClassifierInput("the cat", True)]) == [pytest.approx(odds[0, place].item())]
 
 
 def test_prompts_and_completions_keep_to_the_length(gpt2_folder, tmp_path):

@@ -7,7 +7,7 @@ from transformers.masking_utils import and_masks, causal_mask_function, or_masks
 
 from plait import Layout
 from plait.kernels import blockwise_attention, flash
-from plait.kernels.masks import read_two_way_mask
+from plait.kernels.attention import read_two_way_mask
 from tests.kernels.test_attention import LENGTHS, attend, eager, inputs
 from tests.support.attention import TWO_WAY_BLOCKS, seen_with_blocks
 from tests.support.parity import assert_same, measure_engine, on_ranks

@@ -68,7 +68,7 @@ class VarlenMask:
             self.window = local_size
         elif local_size and extra == {"chunked_overlay"}:
             self.lengths = [min(local_size, n - start) for n in self.lengths for start in range(0, n, local_size)]
-        elif extra and (two_way := _read_two_way_mask(mask_function, self.lengths)):
+        elif extra and (two_way := read_two_way_mask(mask_function, self.lengths)):
             self.window = two_way.window
             self.lookahead = flash.Lookahead.of(two_way.blocks, device) if two_way.blocks else None
         elif extra:
@@ -222,7 +222,7 @@ class TwoWayMask(NamedTuple):
     """The flat indices of each block's tokens, if it has several."""
 
 
-def _read_two_way_mask(mask_function: Any, lengths: Sequence[int]) -> TwoWayMask | None:
+def read_two_way_mask(mask_function: Any, lengths: Sequence[int]) -> TwoWayMask | None:
     """Return the mask in that form, if it has it. This waits for the device, which has the blocks' numbers."""
     if _rules_beyond_causal(mask_function) - {_WINDOW} != {"or_masks", _BLOCKS}:
         return None

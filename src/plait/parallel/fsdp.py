@@ -74,7 +74,8 @@ class DataParallel:
         self._is_streamed = layout.offload in ("parameters", "auto")
         self.reshards_blocks = layout.zero == 3 or self._is_streamed
         """Whether a block is all-gathered for each use."""
-        self._reduces_late = reduces_after_backward(layout, mesh.device.type, get_vision(root.model) is not None)
+        has_tower = get_vision(root.get_submodule("model")) is not None
+        self._reduces_late = reduces_after_backward(layout, mesh.device.type, has_tower)
         self.offload: Offload | None = None
         self._units: dict[str, Any] = {}
         """By path, with each before those that contain it. The root's path is empty."""

@@ -29,7 +29,7 @@ test: setup
 
 test-slow: setup
 	.venv/bin/pytest $(PARALLEL) -m "slow and not gpu and not sweep"
-	.venv/bin/pytest $(PARALLEL) -rs -m "gpu and (slow or sweep)" tests/gpu
+	.venv/bin/pytest $(PARALLEL) -rs -m "gpu and slow and not sweep" tests/gpu
 
 # This and bench-gpu use the machine's own Python, since it may have no network and brings its own build of torch.
 test-gpu:
@@ -48,6 +48,7 @@ test-cluster: setup
 
 sweep: setup
 	.venv/bin/pytest $(PARALLEL) -m "sweep and not gpu"
+	.venv/bin/pytest $(PARALLEL) -rs -m "gpu and sweep" tests/gpu
 	PLAIT_DRAWS=200 .venv/bin/pytest $(PARALLEL) tests/engine/test_drawn.py
 
 soak: setup

@@ -16,7 +16,7 @@ from tests.support.batches import ragged
 from tests.support.generation import prompts
 from tests.support.gpu import host_syncs, on_gpus
 from tests.support.live_bytes import LiveBytes
-from tests.support.marks import sweep_except
+from tests.support.marks import slow_except, sweep_except
 from tests.support.parity import assert_same, logged_warnings, measure_engine, measure_reference, sgd
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +31,7 @@ def measure_with_kernels(*args, **options):
     return measured, record.ran & {FLASH, EFFICIENT, CUDNN}, record.failed
 
 
-@pytest.mark.parametrize("variant", sweep_except(VARIANTS, "latent", "heads of 512"))
+@pytest.mark.parametrize("variant", slow_except(VARIANTS, "latent", "heads of 512"))
 def test_a_variant_gets_its_kernel_and_the_reference_gradients(variant):
     """The model with shared keys runs in fp32, since its own gradients are far off in fp16."""
     model, batch = tiny_variant(variant), ragged()

@@ -64,7 +64,6 @@ def test_no_false_alarm(family, precision, tmp_path):
     assert verdict, verdict
 
 
-@pytest.mark.sweep
 def test_lora_in_a_pipeline_whose_first_stage_never_sees_the_loss(tmp_path):
     layout, lora = Layout(data=1, pipeline=2), {"rank": 4, "dropout": 0.1}
     verdict = plait.check(saved(tmp_path, **COMPILED), layout=layout, lora=lora, on_device=True)
@@ -212,7 +211,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", sweep_except(FAULTS, "leak", "loss", "compile", "average", "small tensor"))
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found_and_named(fault, tmp_path):
     plant, changes, ranks, words = FAULTS[fault]
     verdict = plait.check(saved(tmp_path, **changes), layout=Layout(data=ranks), plan=plant, on_device=True)
@@ -226,7 +225,6 @@ def test_a_layout_with_more_ranks_than_gpus_is_refused(tmp_path):
     assert f"needs {GPUS + 8} GPU(s) on this machine" in done.stderr
 
 
-@pytest.mark.sweep
 def test_long_rows_keep_their_fast_paths_on_context_ranks_in_tiles(tmp_path):
     layout = Layout(data=1, context=2, recompute=1, tile_tokens=4096, offload_activations=True)
     verdict = plait.check(saved(tmp_path, **COMPILED), layout=layout, on_device=True)
@@ -235,7 +233,6 @@ def test_long_rows_keep_their_fast_paths_on_context_ranks_in_tiles(tmp_path):
     assert not {"flash_attention", "compile", "kept_attention"} & off_in(verdict).keys(), verdict
 
 
-@pytest.mark.sweep
 def test_recomputed_attention_is_checked_and_named_as_the_reason_that_none_is_kept(tmp_path):
     verdict = plait.check(saved(tmp_path), layout=Layout(data=1, recompute=1, recompute_attention=True), on_device=True)
     assert verdict, verdict

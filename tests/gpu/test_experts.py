@@ -45,7 +45,7 @@ def test_expert_parallel_gives_the_reference_gradients(fields):
     assert_same(measured, measure_reference(model, batch), 1e-5)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_in_bf16_experts_with_biases_and_unaligned_widths_get_the_reference_gradients():
     """Each token goes to all experts, so that rounding can't change the routing."""
     model = mixture("gpt_oss", num_experts_per_tok=5, output_router_logits=False)
@@ -89,7 +89,7 @@ def test_one_compilation_serves_all_blocks_lengths_and_routings(family):
         assert_same(*pair, 5e-3)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_under_expert_parallel_a_rank_may_compile_while_another_does_not():
     """The first batch gives one rank a long row, and the other too few tokens to compile its attention."""
     layout, batches = Layout(data=2, expert=2, zero=3, recompute=0.5), [ragged((1100, 9)), ragged((1030, 1050), seed=1)]

@@ -7,7 +7,7 @@ from tests.support.batches import ragged
 from tests.support.parity import assert_same, measure_engine, measure_reference, on_ranks
 from tests.support.routers import ernie
 
-pytestmark = [pytest.mark.gpu, pytest.mark.sweep]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("offload", ["none", "parameters"])

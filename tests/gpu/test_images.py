@@ -109,7 +109,7 @@ def test_fused_kernels_give_two_way_attention_as_blocks_with_a_mask_do(dtype, wi
     assert max(errors) < tolerance
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_the_check_on_the_device_has_pictures(tmp_path):
     options = {"layout": Layout(data=2, zero=3), "precision": "fp16", "train_vision": True}
     verdict = plait.check(saved_config("gemma3", tmp_path), on_device=True, **options)

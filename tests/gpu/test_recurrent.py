@@ -14,7 +14,7 @@ from tests.gpu.test_budgets import most_waits, small
 from tests.support.batches import ragged
 from tests.support.gpu import host_syncs, on_gpus
 from tests.support.hybrids import hybrid
-from tests.support.marks import slow_except, sweep_except
+from tests.support.marks import slow_except
 from tests.support.parity import GradientsAsWeights, Measured, adamw, assert_same, measure_engine, measure_row_by_row
 from tests.support.recurrent_kernels import installed
 
@@ -107,7 +107,7 @@ def test_a_kernel_is_tried_again_for_a_convolution_of_another_length():
 
 @pytest.mark.emulated
 @pytest.mark.slow
-@pytest.mark.parametrize("family", sweep_except(SCANS, "qwen3_5_text"))
+@pytest.mark.parametrize("family", slow_except(SCANS, "qwen3_5_text"))
 def test_context_ranks_run_the_kernels_on_their_own_heads(family):
     """Of Kimi's two heads the first rank has none, and so tests no kernel."""
 
@@ -146,7 +146,7 @@ def test_a_step_in_bf16_waits_no_more_than_a_dense_models(family):
     assert len(waits := most_waits(hybrid(family, torch.float32), small(recompute=0.5))) <= 2, waits
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_context_parallel_adds_no_wait():
     assert len(waits := most_waits(hybrid("qwen3_5_text", torch.float32), small(context=2, recompute=0.5))) <= 2, waits
 

@@ -23,7 +23,6 @@ def test_they_pass_between_stages():
     assert_parity(gemma4(), [layout], ragged(), device="cuda")
 
 
-@pytest.mark.sweep
 def test_they_pass_between_compiled_blocks():
     model, batch = without_sharp_attention(gemma4(torch.float32)), ragged([60] * 36 + [31])
 

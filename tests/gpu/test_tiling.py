@@ -12,7 +12,7 @@ from plait.parallel.tiling import tile_modules
 from plait.self_test import is_close
 from tests.support.batches import ragged
 from tests.support.gpu import on_gpus, tiny_with_head_dim
-from tests.support.marks import sweep_except
+from tests.support.marks import slow_except
 from tests.support.mixtures import tiny_mixture
 from tests.support.parity import assert_same, measure_engine
 
@@ -36,7 +36,7 @@ def test_backward_draws_the_masks_of_forward():
     on_gpus(run, ranks=1)
 
 
-@pytest.mark.parametrize("path", sweep_except(KERNELS, FastPath.FLASH_ATTENTION))
+@pytest.mark.parametrize("path", slow_except(KERNELS, FastPath.FLASH_ATTENTION))
 def test_attention_over_long_rows_goes_back_through_a_few_heads_at_a_time(path):
     name, dtype, lengths = KERNELS[path]
 

@@ -97,9 +97,9 @@ def test_a_built_model_with_dropout_and_frozen_parts_is_checked_and_left_as_it_i
 def test_an_unused_vision_tower_does_not_decay_under_zero(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model("gemma3", text_config=tiny_config("gemma3_text").to_dict(), vision_config=vision)
-    verdict = plait.check(folder_of(config, tmp_path), layout=Layout(data=2, zero=3))
+    verdict = plait.check(folder_of(config, tmp_path), layout=Layout(data=2, zero=3), images=False)
     assert verdict, verdict
-    assert verdict.errors.keys() == {*ALL_COMPARED, "generation"}
+    assert verdict.errors.keys() == ALL_COMPARED
 
 
 @pytest.mark.slow

@@ -21,13 +21,13 @@ PICTURES_A_ROW, PHOTO_SIZE = (0, 1, 1, 1, 2), (640, 480)
 _TRL = ("trl_images", "--micro-batch=1")
 PEERS = {
     "SFTTrainer": _TRL,
-    "SFTTrainer, balanced": (*_TRL, "--balance"),
+    "SFTTrainer, compiled": (*_TRL, "--compile"),
 }
 RESERVES = {
     "SFTTrainer, two rows": (*_TRL, "--micro-batch=2"),
     "SFTTrainer, four rows": (*_TRL, "--micro-batch=4"),
     "SFTTrainer, recompute": (*_TRL, "--recompute"),
-    "SFTTrainer, compiled": (*_TRL, "--compile"),
+    "SFTTrainer, balanced": (*_TRL, "--balance"),
 }
 
 

@@ -214,7 +214,7 @@ class Engine:
         attention_mask: Any = None,
         *,
         local: bool = False,
-        seed: int | None = None,
+        seed: int | Sequence[int] | None = None,
         return_dict_in_generate: bool = False,
         **options: Any,
     ) -> Any:
@@ -222,6 +222,7 @@ class Engine:
 
         They include the images of a processor's output, or `image_inputs` with an entry for each prompt.
         Samples follow from the engine's seed and the number of the call, or else from `seed` alone.
+        `seed` and `max_new_tokens` may have a number for each prompt, whose samples then don't depend on its index.
         With `return_dict_in_generate` the result has `.sequences`, and `.lengths`, which counts their new tokens.
         """
         given = {"input_ids": input_ids, "attention_mask": attention_mask}

@@ -5,7 +5,7 @@ picks the tokens. It tells the others each prefill or decode step, which they on
 that has finished.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +27,7 @@ from plait.engine.generation.images import (
     refuse_token_types_of_text,
     take_model_inputs,
 )
-from plait.engine.generation.params import SamplingParams
+from plait.engine.generation.params import SamplingParams, for_each_prompt
 from plait.engine.generation.processors import BatchedProcessors, BatchedStopping, Request
 from plait.engine.generation.search import TokenSearch, search_for
 from plait.engine.step import StepRunner
@@ -132,36 +132,41 @@ class Generator:
 
     @phase("generation")
     def generate(
-        self, given: Mapping[str, Any], options: Mapping[str, Any], local: bool, seed: int | None
+        self, given: Mapping[str, Any], options: Mapping[str, Any], local: bool, seed: int | Sequence[int] | None
     ) -> Generated:
         batcher, mesh = self.runner.batcher, self.mesh
         if not isinstance(batcher, TokenMicroBatcher):
             raise Refusal("Only a language model can generate, and this engine has an nn.Sequential.")
 
-        def propose() -> tuple[tuple[Batch, SamplingParams], Batch, list[int]]:
+        def propose() -> tuple[tuple[Batch, SamplingParams, list[int] | None, list[int] | None], Batch, list[int]]:
             inputs, settings = take_model_inputs(options, batcher.limits)
             limits = replace(batcher.limits, positions=None)
             batch = Batch({**given, **inputs, "options": {"seed": seed, **settings}}, limits)
             refuse_token_types_of_text(batch)
+            own_seeds = for_each_prompt("seed", seed, batch.size)
+            own_limits = for_each_prompt("max_new_tokens", settings.get("max_new_tokens"), batch.size, least=1)
+            if own_limits is not None:
+                settings["max_new_tokens"] = max(own_limits, default=1)
             params = SamplingParams(self.hf_model, settings, batcher.limits.positions, mesh.device)
-            return (batch, params), batch, [batch.size, any(row.images for row in batch.rows)]
+            return (batch, params, own_seeds, own_limits), batch, [batch.size, any(row.images for row in batch.rows)]
 
-        (batch, params), counts = self.runner.begin_call("generate", local, propose)
+        (batch, params, own_seeds, own_limits), counts = self.runner.begin_call("generate", local, propose)
         first = sum(size for size, _ in counts[: mesh.data_rank]) if local else 0
         images = images_of_prompts(batch, first) if any(has_images for _, has_images in counts) else None
         prompts: dict[int, list[int]] = {first + index: [] for index in range(batch.size)}
         prompts |= {first + row.index: batch.input_ids[row.index, row.columns].tolist() for row in batch.rows}
         run_on_all("generate", lambda: params.check_lengths(prompts))
 
-        key = self.runner.next_key("generate") if seed is None else ("generate", seed)
+        key = self.runner.next_key("generate") if seed is None else ("generate", seed if own_seeds is None else 0)
         by_length = sorted(prompts, key=lambda number: len(prompts[number]))
         axes = CONTEXT_AXES if local else (*mesh.batch_axes, *CONTEXT_AXES)
         own = by_length[mesh.shape.index_of(mesh.coordinate, axes) :: mesh.shape.size_of(axes)]
 
         def request(number: int) -> Request:
-            return Request(
-                number, prompts[number], params.for_prompt(prompts[number], number), seeds.derive(*key, number)
-            )
+            prompt, limit = prompts[number], own_limits[number - first] if own_limits else None
+            # With a seed of its own, a prompt gets the samples of a call that has that seed and no other prompt.
+            own_key = ("generate", own_seeds[number - first], 0) if own_seeds else (*key, number)
+            return Request(number, prompt, params.for_prompt(prompt, number, limit), seeds.derive(*own_key))
 
         requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.rank == self._sampler])
         config = self.get_config(images is not None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 from transformers.generation import MaxLengthCriteria, SequenceBiasLogitsProcessor, StopStringCriteria, logits_process
@@ -139,7 +140,7 @@ class SamplingParams:
         self._differs_by_prompt = any(
             batching is Batching.BY_PROMPT and not self._is_users(each) for batching, each in self.processors
         )
-        self._by_length: dict[int, PromptParams] = {}
+        self._by_length: dict[tuple[int, int | None], PromptParams] = {}
         if not self.config.do_sample and (
             idle := [key for key in _ONLY_IN_SAMPLING if options.get(key) not in (None, 0, 1)]
         ):
@@ -168,12 +169,13 @@ class SamplingParams:
                 f"max_length={self._settings['max_length']}. Set max_new_tokens, which counts only those."
             )
 
-    def for_prompt(self, prompt: list[int], number: int) -> PromptParams:
+    def for_prompt(self, prompt: list[int], number: int, limit: int | None) -> PromptParams:
+        """`limit` is the prompt's own `max_new_tokens`, if it has one."""
         if self._differs_by_prompt:
-            return self._prepared(prompt, number, self._device)[0]
-        if len(prompt) not in self._by_length:
-            self._by_length[len(prompt)] = self._prepared(prompt, number, _HOST)[0]
-        return self._by_length[len(prompt)]
+            return self._prepared(prompt, number, self._device, limit)[0]
+        if (key := (len(prompt), limit)) not in self._by_length:
+            self._by_length[key] = self._prepared(prompt, number, _HOST, limit)[0]
+        return self._by_length[key]
 
     def _is_users(self, processor: Any) -> bool:
         return any(processor is own for own in self._options.get("logits_processor") or ())
@@ -187,7 +189,9 @@ class SamplingParams:
                 with _refusing():
                     processor(scores[:, :1].long(), scores)
 
-    def _prepared(self, prompt: list[int], number: int, device: torch.device) -> tuple[PromptParams, list[Any]]:
+    def _prepared(
+        self, prompt: list[int], number: int, device: torch.device, limit: int | None = None
+    ) -> tuple[PromptParams, list[Any]]:
         """Let transformers prepare one prompt's processors and stopping criteria, and stop it before it generates."""
 
         def capture(_: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Any:
@@ -195,6 +199,8 @@ class SamplingParams:
 
         options = {key: value for key, value in self._options.items() if key not in _CALLABLES} | _LEFT_TO_PLAIT
         options["logits_processor"] = LogitsProcessorList(self._options.get("logits_processor") or ())
+        if limit is not None:
+            options["max_new_tokens"] = limit
         if allowed := self._options.get("prefix_allowed_tokens_fn"):
             options["prefix_allowed_tokens_fn"] = lambda _, ids: allowed(number, ids)
         ids = torch.tensor([prompt], device=device)
@@ -205,6 +211,20 @@ class SamplingParams:
         limits = [criterion.max_length for criterion in criteria if type(criterion) is MaxLengthCriteria]
         longest = min(config.max_length, self._positions or config.max_length, *limits)
         return PromptParams(config, processors, max(longest, len(prompt) + 1)), criteria
+
+
+def for_each_prompt(name: str, value: Any, prompts: int, least: int | None = None) -> list[int] | None:
+    """Return an option as a checked list if it has a number for each prompt, and `None` if it is one for all."""
+    values = value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
+    if not isinstance(values, list | tuple | range):
+        return None
+    if len(values) != prompts:
+        raise Refusal(f"{name} has {len(values)} numbers for {prompts} prompts. Give one for each, or one for all.")
+    for number, own in enumerate(values):
+        if not isinstance(own, int | np.integer) or isinstance(own, bool) or (least is not None and own < least):
+            bound = "" if least is None else f" from {least}"
+            raise Refusal(f"{name} is {own!r} for prompt {number}; it takes a whole number{bound}.")
+    return [*map(int, values)]
 
 
 @contextmanager

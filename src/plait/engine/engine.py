@@ -312,6 +312,10 @@ def with_placeholders_suppressed(engine: Engine, suppressed: Sequence[int] | Non
     return [*(own or ()), *placeholder_tokens(model.config)]
 
 
+def eos_token_ids(engine: Engine) -> Any:
+    return engine._source.hf_model.generation_config.eos_token_id
+
+
 def left_out_of_optimizer(engine: Engine) -> list[str]:
     """Return the names of the trainable parameters that the optimizer hasn't taken. This is a collective."""
     return engine._optimizer.left_out_names() if engine._optimizer else []

@@ -29,6 +29,7 @@ from plait.training.optim import boost_token_rows, make_optimizer
 from plait.training.param_groups import refuse_idle_patterns, trained_names
 from plait.training.rl.rewards import Rewards
 from plait.training.rl.rollouts import Rollouts
+from plait.training.rl.sampler import EngineSampler, SamplingOptions
 from plait.training.state import StepState
 from plait.training.teachers import check_takes_same_images
 from plait.training.workload import make_workload
@@ -95,17 +96,23 @@ class Setup:
         self.reference_digest = run_on_rank0("train", make_model_ref(initial).digest)
         return self._build_frozen(self._inputs.fitted(initial), {"tokenizer": self._inputs.tokenizer_to_keep}).score
 
-    def rollouts(self, reward: Any) -> Rollouts:
+    def rollouts(self, reward: Any = None) -> Rollouts:
         """Returns a function that completes and rewards prompts. `reward` is a function, or what `ppo.reward` takes."""
-        policy, recipe, inputs = self._require_policy(), self._recipe, self._inputs
+        policy, recipe = self._require_policy(), self._recipe
+        rewards = None if reward is None else self._open_rewards(reward)
+        options = SamplingOptions.of(recipe.generate.model_dump(), policy, self._inputs)
+        return Rollouts(EngineSampler(policy, options), options, rewards, recipe.train.seed, self.step_state)
+
+    def _open_rewards(self, reward: Any) -> Rewards:
+        device, recipe, inputs = self._require_policy().device, self._recipe, self._inputs
         trusts, date = recipe.model.trust_remote_code, recipe.data.date
         image_text = (
             ChatTemplate(inputs.tokenizer, date, inputs.processor.placeholder).image_text if inputs.has_images else None
         )
-        rewards = run_on_all("train", lambda: Rewards(reward, inputs.columns, policy.device, trusts, date, image_text))
+        rewards = run_on_all("train", lambda: Rewards(reward, inputs.columns, device, trusts, date, image_text))
         if not callable(reward):
             self.other_models += [each.name for each in reward_sources(reward) if not is_code_reference(each.name)]
-        return Rollouts(policy, rewards, inputs, recipe.generate.model_dump(), recipe.train.seed, self.step_state)
+        return rewards
 
     def _require_policy(self) -> Engine:
         if self.engine is None:

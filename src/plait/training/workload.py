@@ -7,7 +7,7 @@ from plait.resolve.memory.workload import BatchStats, ImageStats, Workload
 from plait.training.inputs import Inputs
 from plait.training.objectives.base import Traits
 from plait.training.optim import optimizer_spec
-from plait.training.rl.rollouts import NEW_TOKENS
+from plait.training.rl.sampler import NEW_TOKENS
 
 
 def make_workload(recipe: Recipe, inputs: Inputs, traits: Traits, image_tokens: int = 0) -> Workload:

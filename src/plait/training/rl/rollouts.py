@@ -1,105 +1,96 @@
 """Completes a batch of prompts and rewards the completions, which gives a batch to train on."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from transformers import MaxLengthCriteria
+from torch.nn.utils.rnn import pad_sequence
 
 from plait import seeds
 from plait.data.batch import NO_TARGET
-from plait.data.dataset import decode_completion
+from plait.data.dataset import decode_completion, pad_left
 from plait.data.images.rows import IMAGE_INPUTS
-from plait.engine.engine import Engine, with_placeholders_suppressed
-from plait.errors import Refusal
-from plait.training.inputs import Inputs
+from plait.distributed.sync import run_on_rank0
+from plait.training.rl.episodes import Episode, OnRank0, play
 from plait.training.rl.rewards import Completions, Rewards
+from plait.training.rl.sampler import Sampler, SamplingOptions
 from plait.training.state import StepState
 
-NEW_TOKENS = 256
-_FIXED = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "max_length": None}
-_SAMPLING_DEFAULTS = {
-    **{"max_new_tokens": NEW_TOKENS, "temperature": 1.0, "top_k": 0, "top_p": 1.0},
-    **dict.fromkeys(("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")),
-    **dict.fromkeys(("repetition_penalty", "no_repeat_ngram_size")),
-}
-"""These replace the model's own settings, under which samples wouldn't come from the distribution that is trained."""
 _SAMPLES_LOGGED = 4
 
 
 class Rollouts:
     def __init__(
-        self,
-        engine: Engine,
-        rewards: Rewards,
-        inputs: Inputs,
-        options: dict[str, Any],
-        seed: int,
-        step_state: StepState,
+        self, sampler: Sampler, options: SamplingOptions, rewards: Rewards | None, seed: int, step_state: StepState
     ) -> None:
-        self._engine, self._rewards, self._seed, self._step_state = engine, rewards, seed, step_state
-        self._tokenizer, max_length = inputs.tokenizer, inputs.max_length
-
-        for key, required in _FIXED.items():
-            if options.get(key, required) not in (required, None):
-                raise Refusal(
-                    f"generate.{key} can't be set for samples to learn from. Drop it. Their length is set by "
-                    "generate.max_new_tokens and data.max_length, and their number by grpo.group_size."
-                )
-
-        self._options: dict[str, Any] = _SAMPLING_DEFAULTS | options
-        self._options |= _FIXED | {"stopping_criteria": [MaxLengthCriteria(max_length)], "tokenizer": self._tokenizer}
-        if inputs.has_images:  # a row can't be trained on if it has a placeholder that no image fills
-            self._options["suppress_tokens"] = with_placeholders_suppressed(engine, options.get("suppress_tokens"))
-        self.temperature = self._options["temperature"] or 1.0
-        engine.generate([], seed=seed, **self._options)  # so that bad options are refused before the run begins
+        self._sampler, self._options, self._rewards = sampler, options, rewards
+        self._seed, self._step_state = seed, step_state
+        self.temperature = options.temperature
 
     def __call__(self, batch: dict[str, Any], per_prompt: int = 1, for_evaluation: bool = False) -> dict[str, Any]:
-        """Returns a batch with `input_ids`, `attention_mask`, `labels`, `completion_mask`, and `rewards` in fp64.
+        """Returns a batch with `input_ids`, `attention_mask`, `labels`, `completion_mask` and `truncated`.
 
-        If the prompts have `image_inputs`, so has the batch. A prompt's rows follow each other. An evaluation always
-        draws the same noise, and leaves that of training alone.
+        With a reward it has `rewards` in fp64, and with a sampler that gives them `sampler_logprobs`. If the prompts
+        have `image_inputs`, so has the batch. A prompt's rows follow each other. An evaluation always draws the same
+        noise, and leaves that of training alone.
         """
-        options: dict[str, Any] = self._options | {"num_return_sequences": per_prompt}
         step_state = self._step_state
         step_state.num_rollouts += not for_evaluation
-        images = {IMAGE_INPUTS: batch[IMAGE_INPUTS]} if IMAGE_INPUTS in batch else {}
-        generated = self._engine.generate(
-            batch["input_ids"],
-            batch["attention_mask"],
-            seed=self._seed if for_evaluation else seeds.derive(self._seed, step_state.step, step_state.num_rollouts),
-            return_dict_in_generate=True,
-            **images,
-            **options,
-        )
-        ids, prompt_mask = generated.sequences, batch["attention_mask"].bool().repeat_interleave(per_prompt, dim=0)
-        is_new = torch.arange(ids.shape[1] - prompt_mask.shape[1]) < generated.lengths[:, None]
-        mask = torch.cat([torch.zeros_like(prompt_mask), is_new], dim=1)
-        is_real = torch.cat([prompt_mask, is_new], dim=1)
+        seed = self._seed if for_evaluation else seeds.derive(self._seed, step_state.step, step_state.num_rollouts)
+        return self.to_batch(batch, self.play(batch, per_prompt, seed), for_evaluation)
 
-        token_lists = [
-            (row[real & ~new].tolist(), row[new].tolist()) for row, real, new in zip(ids, is_real, mask, strict=True)
-        ]
-        rows = [row for row in batch["prompts"] for _ in range(per_prompt)]
+    def play(
+        self, batch: dict[str, Any], per_prompt: int, seed: int, on_rank0: OnRank0 = run_on_rank0
+    ) -> list[Episode]:
+        """Only the sampler and `on_rank0` may involve other ranks."""
+        return play(batch, per_prompt, seed, self._sampler, self._options, on_rank0)
+
+    def to_batch(self, batch: Mapping[str, Any], episodes: list[Episode], for_evaluation: bool) -> dict[str, Any]:
+        """Rewards the episodes of a batch of prompts. All ranks call it."""
+        per_prompt, tokenizer = len(episodes) // len(batch["prompts"]), self._options.tokenizer
+        rollout = _collate(episodes, padding=next(iter(self._options.generate["eos_token_id"]), 0))
+        if IMAGE_INPUTS in batch:
+            rollout[IMAGE_INPUTS] = [own for own in batch[IMAGE_INPUTS] for _ in range(per_prompt)]
         completions = Completions(
-            rows=rows,
-            texts=[
-                decode_completion(self._tokenizer, row.text, *tokens)
-                for row, tokens in zip(rows, token_lists, strict=True)
-            ],
-            ids=[new for _, new in token_lists],
+            rows=[own.row for own in episodes],
+            texts=[decode_completion(tokenizer, own.row.text, own.prompt, own.tokens) for own in episodes],
+            ids=[own.tokens for own in episodes],
         )
-        rewards = self._rewards(completions)
+        scores: list[dict[str, Any]] = [{} for _ in episodes]
+        if self._rewards:
+            rewards = self._rewards(completions)
+            rollout["rewards"] = torch.tensor(rewards, dtype=torch.float64)
+            scores = [{"reward": reward} for reward in rewards]
         if not for_evaluation:
-            shown = range(0, len(ids), -(-len(ids) // _SAMPLES_LOGGED))
-            step_state.samples += [
-                {"prompt": completions.rows[row].text, "completion": completions.texts[row], "reward": rewards[row]}
-                | ({"images": [ref.name for ref in rows[row].images]} if rows[row].images else {})
-                for row in shown
-            ]
-        return {
-            "input_ids": ids,
-            "attention_mask": is_real.long(),
-            "labels": ids.masked_fill(~mask, NO_TARGET),
-            "completion_mask": mask,
-            "rewards": torch.tensor(rewards, dtype=torch.float64),
-        } | {key: [own for own in entries for _ in range(per_prompt)] for key, entries in images.items()}
+            shown = range(0, len(episodes), -(-len(episodes) // _SAMPLES_LOGGED))
+            self._step_state.samples += [_sample_line(completions, index) | scores[index] for index in shown]
+        return rollout
+
+
+def _sample_line(completions: Completions, index: int) -> dict[str, Any]:
+    row = completions.rows[index]
+    images = {"images": [ref.name for ref in row.images]} if row.images else {}
+    return {"prompt": row.text, "completion": completions.texts[index]} | images
+
+
+def _collate(episodes: list[Episode], padding: int) -> dict[str, Any]:
+    """Prompts are padded on the left, and what follows them on the right."""
+    prompts = pad_left([own.prompt for own in episodes])
+
+    def after(start: torch.Tensor, rows: Iterable[Any], padding: int = 0) -> torch.Tensor:
+        ends = pad_sequence([torch.tensor(row, dtype=start.dtype) for row in rows], True, padding)
+        return torch.cat([start, ends], dim=1)
+
+    shape = prompts["input_ids"].shape
+    ids = after(prompts["input_ids"], (own.tokens for own in episodes), padding)
+    mask = after(torch.zeros(shape, dtype=torch.bool), (own.is_sampled for own in episodes))
+    rollout = {
+        "input_ids": ids,
+        "attention_mask": after(prompts["attention_mask"], ([1] * len(own.tokens) for own in episodes)),
+        "labels": ids.masked_fill(~mask, NO_TARGET),
+        "completion_mask": mask,
+        "truncated": torch.tensor([own.truncated for own in episodes]),
+    }
+    if episodes[0].logprobs is not None:
+        rollout["sampler_logprobs"] = after(torch.zeros(shape), (own.logprobs for own in episodes))
+    return rollout

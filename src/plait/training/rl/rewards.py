@@ -1,11 +1,14 @@
 """Scores completions with classifiers and with users' functions. Every rank gets the same rewards."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
-from dataclasses import dataclass
+from concurrent.futures import Future
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, count
 from math import isfinite
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +21,7 @@ from plait.data.chats.messages import make_message
 from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
+from plait.training.rl import event_loop
 from plait.training.rl.reward_classifier import RewardClassifier
 from plait.training.rl.reward_images import IMAGES, with_pictures
 from plait.training.rl.timeout import call_with_timeout
@@ -44,8 +48,17 @@ class Completions:
         )
 
 
+class Totals(list[float]):
+    """Each completion's weighted sum of its rewards."""
+
+    def __init__(self, totals: Iterable[float], by_name: dict[str, Scores]) -> None:
+        super().__init__(totals)
+        self.by_name = by_name
+        """Each reward's own scores, without its weight."""
+
+
 class _WeightedReward(NamedTuple):
-    name: str
+    source: str
     weight: float
     scores: Callable[[Completions], Scores]
 
@@ -76,23 +89,46 @@ class Rewards:
 
         if callable(given):
             name = getattr(given, "__name__", type(given).__name__)
-            self._rewards = [_WeightedReward(name, 1.0, _RewardFunction(given, name, columns))]
+            rewards = [_WeightedReward(name, 1.0, _RewardFunction(given, name, columns))]
         else:
-            self._rewards = [
-                _WeightedReward(source.name, source.weight, open_reward(source)) for source in reward_sources(given)
-            ]
+            rewards = [_WeightedReward(each.name, each.weight, open_reward(each)) for each in reward_sources(given)]
+        self._rewards = dict(zip(_short_names([each.source for each in rewards]), rewards, strict=True))
 
-    def __call__(self, completions: Completions) -> list[float]:
-        totals = []
-        for index, scores in enumerate(zip(*(reward.scores(completions) for reward in self._rewards), strict=True)):
-            given = [(reward, score) for reward, score in zip(self._rewards, scores, strict=True) if score is not None]
+    def __call__(self, completions: Completions) -> Totals:
+        by_name, totals = self._score(completions), []
+        for index, scores in enumerate(zip(*by_name.values(), strict=True)):
+            pairs = zip(self._rewards.values(), scores, strict=True)
+            given = [(reward, score) for reward, score in pairs if score is not None]
             if not given:
                 raise completions.failure(index, "Every reward is None for a completion. Let one give it a number.")
             for reward, score in given:
                 if not isfinite(score):
-                    raise completions.failure(index, f"The reward {reward.name} is {score}. It must be finite.")
+                    raise completions.failure(index, f"The reward {reward.source} is {score}. It must be finite.")
             totals.append(sum(reward.weight * score for reward, score in given))
-        return totals
+        return Totals(totals, by_name)
+
+    def _score(self, completions: Completions) -> dict[str, Scores]:
+        """Async functions start first, and run on the event loop while the other rewards take turns in this thread."""
+        scorers = {name: reward.scores for name, reward in self._rewards.items()}
+        functions = {name: own for name, own in scorers.items() if isinstance(own, _RewardFunction) and own.is_async}
+        started = {name: own.start(completions) for name, own in functions.items() if dist.get_rank() == 0}
+        try:
+            scores = {name: own(completions) for name, own in scorers.items() if name not in functions}
+            scores |= {name: own(completions, started.get(name)) for name, own in functions.items()}
+        finally:
+            for call in started.values():
+                call.cancel()
+        return {name: scores[name] for name in scorers}
+
+
+def _short_names(sources: list[str]) -> list[str]:
+    """Names a function without its file, and a classifier without its folder or owner. Repeats get a number."""
+    wanted = [each.rpartition(":")[2] if is_code_reference(each) else PurePath(each).name for each in sources]
+    names: list[str] = []
+    for name in wanted:
+        numbered = (f"{name}_{number}" for number in count(2) if f"{name}_{number}" not in wanted)
+        names.append(next(own for own in chain([name], numbered) if own not in names))
+    return names
 
 
 def _classifier_scores(classifier: RewardClassifier, completions: Completions) -> Scores:
@@ -112,6 +148,7 @@ class _RewardFunction:
 
     def __init__(self, function: Callable[..., Any], reference: str, columns: Collection[str]) -> None:
         self._function, self._reference = function, reference
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         offered, signature = ["prompts", "completions", "completion_ids", *columns], inspect.signature(function)
         takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
         self._takes = [name for name in offered if takes_all or name in signature.parameters]
@@ -123,13 +160,21 @@ class _RewardFunction:
                 f"{list_some(offered, 20)}, each as a list."
             ) from None
 
-    def __call__(self, completions: Completions) -> Scores:
-        return run_on_rank0("reward", lambda: self._score_or_find_culprit(completions))
+    def start(self, completions: Completions) -> Future[Any]:
+        """Starts an async function on rank 0. Any error waits in the future, until the ranks can share it."""
 
-    def _score_or_find_culprit(self, completions: Completions) -> Scores:
+        async def call() -> Any:
+            return await self._function(**self._arguments(completions))
+
+        return event_loop.start(call())
+
+    def __call__(self, completions: Completions, started: Future[Any] | None = None) -> Scores:
+        return run_on_rank0("reward", lambda: self._score_or_find_culprit(completions, started))
+
+    def _score_or_find_culprit(self, completions: Completions, started: Future[Any] | None) -> Scores:
         """If the function fails, each completion is tried alone, to name the prompt at fault."""
         try:
-            return self._score_with_timeout(completions)
+            return self._score_with_timeout(completions, started)
         except Refusal as batch_error:
             for index in range(len(completions.rows)):
                 try:
@@ -140,11 +185,14 @@ class _RewardFunction:
                 0, f"{batch_error}\nNo row fails when it is tried alone, so this is only the batch's first."
             ) from None
 
-    def _score_with_timeout(self, completions: Completions) -> Scores:
-        return call_with_timeout(f"The reward {self._reference}", partial(self._scores, completions))
+    def _score_with_timeout(self, completions: Completions, started: Future[Any] | None = None) -> Scores:
+        return call_with_timeout(f"The reward {self._reference}", partial(self._scores, completions, started))
 
-    def _scores(self, completions: Completions) -> Scores:
-        rows = completions.rows
+    def _arguments(self, completions: Completions) -> dict[str, Any]:
+        """They are copies, since other rewards, the loss and `samples.jsonl` read the same rows."""
+        rows = [
+            replace(row, columns=deepcopy(row.columns), messages=deepcopy(row.messages)) for row in completions.rows
+        ]
         columns, chats = zip(*map(with_pictures, rows), strict=True)
         given = {key: [own[key] for own in columns] for key in columns[0]}
         given["prompts"] = [messages or row.text for row, messages in zip(rows, chats, strict=True)]
@@ -153,8 +201,12 @@ class _RewardFunction:
             for row, text in zip(rows, completions.texts, strict=True)
         ]
         given |= {"completion_ids": [[*ids] for ids in completions.ids]}
+        return {key: given.get(key, [None] * len(rows)) for key in self._takes}
+
+    def _scores(self, completions: Completions, started: Future[Any] | None) -> Scores:
+        rows = completions.rows
         with attribute_errors("reward", self._reference, always=True):
-            returned = self._call(**{key: given.get(key, [None] * len(rows)) for key in self._takes})
+            returned = started.result() if started else self._call(self._arguments(completions))
         try:
             scores = [None if score is None else _as_number(score) for score in _as_list(returned)]
         except (TypeError, ValueError):
@@ -167,10 +219,10 @@ class _RewardFunction:
             )
         return scores
 
-    def _call(self, **arguments: Any) -> Any:
+    def _call(self, arguments: dict[str, Any]) -> Any:
         try:
             returned = self._function(**arguments)
-            return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+            return event_loop.start(returned).result() if inspect.isawaitable(returned) else returned
         except SystemExit as end:
             raise RuntimeError(f"it called sys.exit({end.code!r})") from end
 

@@ -1,6 +1,7 @@
 """Completes a batch of prompts and rewards the completions, which gives a batch to train on."""
 
 from collections.abc import Iterable, Mapping
+from math import nan
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from plait.data.images.rows import IMAGE_INPUTS
 from plait.distributed.sync import run_on_rank0
 from plait.training.rl.episodes import Episode, OnRank0, play
 from plait.training.rl.rewards import Completions, Rewards
+from plait.training.rl.sample_lines import with_columns
 from plait.training.rl.sampler import Sampler, SamplingOptions
 from plait.training.state import StepState
 
@@ -25,12 +27,13 @@ class Rollouts:
     ) -> None:
         self._sampler, self._options, self._rewards = sampler, options, rewards
         self._seed, self._step_state = seed, step_state
-        self.temperature = options.temperature
+        self.temperature, self.max_new_tokens = options.temperature, options.max_new_tokens
 
     def __call__(self, batch: dict[str, Any], per_prompt: int = 1, for_evaluation: bool = False) -> dict[str, Any]:
         """Returns a batch with `input_ids`, `attention_mask`, `labels`, `completion_mask` and `truncated`.
 
-        With a reward it has `rewards` in fp64, and with a sampler that gives them `sampler_logprobs`. If the prompts
+        With a reward it has `rewards` and each `reward/NAME` in fp64, with NaN where one gave `None`.
+        With a sampler that gives them it has `sampler_logprobs`. If the prompts
         have `image_inputs`, so has the batch. A prompt's rows follow each other. An evaluation always draws the same
         noise, and leaves that of training alone.
         """
@@ -60,10 +63,18 @@ class Rollouts:
         if self._rewards:
             rewards = self._rewards(completions)
             rollout["rewards"] = torch.tensor(rewards, dtype=torch.float64)
-            scores = [{"reward": reward} for reward in rewards]
+            for name, own in rewards.by_name.items():
+                rollout[f"reward/{name}"] = torch.tensor([nan if x is None else x for x in own], dtype=torch.float64)
+            scores = [
+                {"reward": total, "rewards": {name: own[index] for name, own in rewards.by_name.items()}}
+                for index, total in enumerate(rewards)
+            ]
         if not for_evaluation:
             shown = range(0, len(episodes), -(-len(episodes) // _SAMPLES_LOGGED))
-            self._step_state.samples += [_sample_line(completions, index) | scores[index] for index in shown]
+            self._step_state.samples += [
+                with_columns(_sample_line(completions, index) | scores[index], completions.rows[index].columns)
+                for index in shown
+            ]
         return rollout
 
 

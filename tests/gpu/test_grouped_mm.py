@@ -116,7 +116,8 @@ def test_a_kernel_that_leaves_empty_groups_unwritten_gives_way_to_the_next(monke
 
 def test_frozen_experts_keep_no_rows():
     x, w, _, groups = operands([3, 2], 8, 8, torch.bfloat16)
-    saved = grouped_mm(x.requires_grad_(), w, groups).grad_fn.saved_tensors
+    output = grouped_mm(x.requires_grad_(), w, groups)  # in torch 2.11 a node's tensors go with its output
+    saved = output.grad_fn.saved_tensors
     assert [each.shape for each in saved if each is not None] == [w.shape, (2,)]
 
 

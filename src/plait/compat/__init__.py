@@ -193,6 +193,23 @@ def clear_module(module: nn.Module) -> None:
         members.clear()
 
 
+def call_with_tensors(module: nn.Module, tensors: dict[str, torch.Tensor], call: Callable[[], Any]) -> Any:
+    """Call with other tensors in the place of a module's own. torch 2.11 can compile no write into `vars(module)`."""
+    parameters: dict[str, Any] = module._parameters
+    before = {name: parameters.get(name) for name in tensors}
+    for name, tensor in tensors.items():
+        # A quantized weight is no parameter, but an attribute of the class.
+        (vars(module) if before[name] is None else parameters)[name] = tensor
+    try:
+        return call()
+    finally:
+        for name, own in before.items():
+            if own is None:
+                del vars(module)[name]
+            else:
+                parameters[name] = own
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Return whether code other than transformers' own output recorder runs around this module's forward."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -16,7 +16,7 @@ def find_experts(model: nn.Module) -> dict[str, Any]:
 
 def is_experts(module: nn.Module) -> bool:
     # `use_experts_implementation` sets these attributes. A dropped tower's modules have them, but no weights.
-    if not {"has_gate", "is_transposed"} <= vars(module).keys():
+    if not (hasattr(module, "has_gate") and hasattr(module, "is_transposed")):
         return False
     # A quantized stack is an attribute of the class, and reading it would dequantize it.
     return hasattr(type(module), "down_proj") or getattr(module, "down_proj", None) is not None

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait import seeds
+from plait import compat, seeds
 from plait.compat import experts as hf_experts
 from plait.distributed.mesh import MeshShape
 from plait.errors import Refusal, list_some
@@ -140,13 +140,8 @@ def _run_with_merged_weights(module: Any, forward: Forward, *args: Any, **kwargs
     """
     if is_experts(module) and hf_experts.get_implementation(module) == GROUPED_EXPERTS:
         return forward(*args, **kwargs)
-    merged, attributes = module.lora_adapter.merged_weights(module), vars(module)
-    attributes.update(merged)  # an ordinary attribute hides a parameter of its name
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        for name in merged:
-            del attributes[name]
+    merged = module.lora_adapter.merged_weights(module)
+    return compat.call_with_tensors(module, merged, lambda: forward(*args, **kwargs))
 
 
 def replace_modules(model: nn.Module, factories: Mapping[str, Factory], seed: int) -> ModuleMap:

@@ -263,7 +263,14 @@ def test_bad_arguments_are_refused(build, message):
 
 @pytest.mark.parametrize(
     ("ranks", "gibibytes", "chosen"),
-    [(1, 1000, (0, 0, 16384)), (8, 140, (1, 0, 8192)), (8, 80, (2, 0, 8192)), (8, 24, (3, 1, 4096))],
+    [
+        (1, 1000, (0, 0, 16384)),
+        (1, 226, (0, 0, 16384)),  # the state takes just over half
+        (1, 140, (3, 0, 2048)),
+        (8, 140, (1, 0, 8192)),
+        (8, 80, (2, 0, 8192)),
+        (8, 24, (3, 1, 4096)),
+    ],
 )
 def test_what_a_layout_leaves_open_is_chosen_to_fit(ranks, gibibytes, chosen):
     sizes = {

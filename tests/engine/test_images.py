@@ -1,11 +1,7 @@
 """Vision-language models against their stock gradients, in batches where some rows have no image."""
 
-from itertools import groupby
-from unittest import mock
-
 import pytest
 import torch
-from torch.distributed.fsdp._fully_shard import _fsdp_param_group as fsdp_group
 
 import plait
 from plait import Layout
@@ -167,19 +163,3 @@ def test_rows_never_get_the_first_rows_features_where_the_forward_copies_its_pix
     monkeypatch.setattr(engine._model.root.image_encoder, "_tokens_per_call", 0)
     with pytest.raises(Refusal, match="changes `pixel_values`"):
         engine.evaluate(processor_output("llava", draw_rows("llava", ([(2, 2)], [(2, 2)]))))
-
-
-def test_cpu_ranks_do_not_wait_for_each_other_before_their_backward_has_ended():
-    model, batch = vision_model("llava"), processor_output("llava", draw_rows("llava"))
-
-    def run():
-        engine, events = plait.Engine(model, layout=Layout(data=2, zero=1), optimizer=sgd, precision="fp64"), []
-        backward, reduce = torch.autograd.backward, fsdp_group.foreach_reduce
-        with (
-            mock.patch.object(torch.autograd, "backward", lambda *args: [backward(*args), events.append("backward")]),
-            mock.patch.object(fsdp_group, "foreach_reduce", lambda *args: events.append("reduce") or reduce(*args)),
-        ):
-            engine.step(batch)
-        return [event for event, _ in groupby(events)]
-
-    assert on_ranks(2, run) == ["backward", "reduce"]

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -47,6 +48,17 @@ def test_narrow_precisions(precision, tolerance, zero):
     model, layout = tiny("llama"), Layout(data=2, zero=zero, micro_batch_tokens=32)
     measured = on_gpus(lambda: measure_engine(model, layout, ragged(), precision=precision))
     assert_same(measured, measure_reference(model, ragged()), tolerance)
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_one_gpu_adds_up_its_gradients_without_the_copies_of_a_reduction(zero):
+    model, layout = tiny("llama"), Layout(zero=zero, micro_batch_tokens=32)
+
+    def measure():
+        with patch("torch.distributed.fsdp._fully_shard._fsdp_param_group.foreach_reduce", side_effect=AssertionError):
+            return measure_engine(model, layout, ragged(), precision="fp16")
+
+    assert_same(on_gpus(measure, 1), measure_reference(model, ragged()), dict(HALF_PRECISIONS)["fp16"])
 
 
 def test_recompute_replays_dropout():

@@ -43,6 +43,38 @@ def before_reduction(unit: FSDPModule, visit: Callable[[nn.Parameter], None]) ->
     group.post_backward = visit_first
 
 
+def skip_reduction(unit: FSDPModule) -> None:
+    """Have a unit that is on one rank add its gradients straight to the master weights'.
+
+    FSDP would copy them three times, and prepare the first copy on the host for longer than a mixture's block computes.
+    """
+    group = _parameter_group(unit)
+    if group is None:
+        return
+    post_backward = group.post_backward
+
+    def hand_over_first(*unused: Any) -> None:
+        for managed in group.fsdp_params if group.reduce_grads else ():
+            _hand_over_gradient(managed)
+        post_backward()
+
+    group.post_backward = hand_over_first
+
+
+@torch.no_grad()
+def _hand_over_gradient(managed: Any) -> None:
+    managed.accumulate_unsharded_grad_if_needed()
+    gathered, master = managed.unsharded_param, managed.sharded_param
+    gradient = gathered.grad if managed.unsharded_accumulated_grad is None else managed.unsharded_accumulated_grad
+    gathered.grad = managed.unsharded_accumulated_grad = None
+    if gradient is None:
+        return
+    if master.grad is None:
+        master.grad = managed.to_sharded_dtensor(gradient.to(master.dtype).contiguous())
+    else:
+        master.grad._local_tensor.add_(gradient)
+
+
 def after_reduction(unit: FSDPModule, visit: Callable[[Any], None]) -> None:
     """Whenever a unit may have reduced its gradients, call `visit` with the event at which they are ready."""
     group = _parameter_group(unit)

@@ -28,7 +28,6 @@ from plait.distributed.comm import alias
 from plait.distributed.mesh import FSDPAxes, Mesh
 from plait.kernels.fp64 import at_least_fp32
 from plait.models.structure import get_tensor, tensors_with_names
-from plait.models.vision import get_vision
 from plait.names import is_inside, parent
 from plait.parallel.cpu_offload import Offload
 from plait.parallel.pipeline.stage import mutable_arguments, with_arguments
@@ -36,15 +35,6 @@ from plait.parallel.sharding import ParamSpec, ShardingTable, shard_by_fsdp
 
 _MAX_IN_ROOT, _MAX_SHARE_IN_ROOT = 2**25, 0.05
 """The most of the blocks' weights that the root's unit takes, whose reduction copies all their gradients."""
-
-
-def reduces_after_backward(layout: Layout, device: str, has_tower: bool) -> bool:
-    """Return whether gradients are reduced only once the step's last backward pass has ended.
-
-    A rank with more pictures has a longer forward pass and a shorter backward one. Ranks that reduce block by block
-    would wait for the slowest in both. On the CPU, where a reduction overlaps with nothing, that has no gain.
-    """
-    return has_tower and device == "cpu" and layout.zero in (0, 1) and layout.pipeline == 1 and layout.offload == "none"
 
 
 class DataParallel:
@@ -71,11 +61,10 @@ class DataParallel:
     ) -> None:
         assert layout.zero is not None
         self._root, self._mesh, self._zero = root, mesh, layout.zero
+        self._is_offloaded = layout.offload != "none"
         self._is_streamed = layout.offload in ("parameters", "auto")
         self.reshards_blocks = layout.zero == 3 or self._is_streamed
         """Whether a block is all-gathered for each use."""
-        has_tower = get_vision(root.get_submodule("model")) is not None
-        self._reduces_late = reduces_after_backward(layout, mesh.device.type, has_tower)
         self.offload: Offload | None = None
         self._units: dict[str, Any] = {}
         """By path, with each before those that contain it. The root's path is empty."""
@@ -164,6 +153,8 @@ class DataParallel:
                 ignored_params=ignored,
             )
             _set_collectives(unit, self._mesh.device)
+            if self._mesh.shape.size_of(axes.reduced) == 1 and not self._is_offloaded:
+                fsdp.skip_reduction(unit)
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
             fsdp.before_reduction(unit, _give_zero_gradient)
         in_order = [module for module in self._root.modules() if module in self._block_of]
@@ -196,9 +187,6 @@ class DataParallel:
         As a backward pass ends, FSDP reduce-scatters every unit that has it on. `is_last` says that these are the
         modules' last gradients of the step.
         """
-        self._set_gradient_sync(modules, is_last and not self._reduces_late)
-
-    def _set_gradient_sync(self, modules: Collection[nn.Module], is_last: bool) -> None:
         for name, unit in self._units.items():
             gets_gradients = self._block_of[unit] in modules
             finishes = is_last and gets_gradients
@@ -210,11 +198,8 @@ class DataParallel:
 
     def reduce_deferred_grads(self, modules: Collection[nn.Module], is_last: bool) -> None:
         """Reduce gradients that came with no backward pass through the units. The arguments are `before_backward`'s."""
-        self._reduce(modules, is_last and not self._reduces_late)
-
-    def _reduce(self, modules: Collection[nn.Module], is_last: bool) -> None:
         if self._units:
-            self._set_gradient_sync(modules, is_last)
+            self.before_backward(modules, is_last)
             fsdp.end_backward(self._units[""])
 
     @contextmanager
@@ -238,7 +223,7 @@ class DataParallel:
     def finish(self, with_gradients: bool) -> None:
         """End a call: leave no gradient unreduced, and no parameter gathered, which an update would make stale."""
         if with_gradients:
-            self._reduce(set(self._block_of.values()) - self._reduced, is_last=True)
+            self.reduce_deferred_grads(set(self._block_of.values()) - self._reduced, is_last=True)
         self._reduced.clear()
         for unit in self._units.values():
             fsdp.end_gathering(unit)

@@ -75,6 +75,11 @@ def choose_layout(layout: Layout, stats: ModelStats, capacity: int, host_capacit
         stages = {"none": (1, 2) if is_sharded else (0,), "optimizer": (2,)}.get(layout.offload, ())
         candidates = (replace(layout, zero=stage) for stage in stages)
         layout = next(filter(holds_state, candidates), replace(layout, zero=3))
+        # With one shard, stage 3 saves only the 16-bit copy, and casts the weights anew for each use.
+        unsharded = replace(layout, zero=0, recompute=layout.recompute or 0)
+        largest = layout.micro_batch_tokens or layout.context * MAX_MICRO_BATCH_TOKENS[stats.device]
+        if stages == (0,) and layout.zero and fits(unsharded, largest):
+            layout = replace(layout, zero=0)
     # Activations shouldn't take the room in which `auto` could keep the weights.
     offload = layout.offload
     if offload == "auto" and holds_state(kept := replace(layout, offload="optimizer")):

@@ -13,7 +13,6 @@ from plait.kernels.flash import backward_parts
 from plait.kernels.lm_head import count_chunks
 from plait.parallel.activation_offload import PAGE_BYTES
 from plait.parallel.context.cost import MAX_GATHERED
-from plait.parallel.fsdp import reduces_after_backward
 from plait.parallel.pipeline.schedule import Phase, compute_order
 from plait.parallel.sharding import BROADCAST_BYTES
 from plait.resolve.memory.attention import GATHERED_COPIES
@@ -228,8 +227,6 @@ class _RankMemory:
 
     def _in_backward(self, in_flight: InFlight) -> Iterator[TensorBytes]:
         """Yield what is held at the head, in the last block, in the first block, at the embeddings, and in a tower."""
-        is_late = in_flight.is_last and reduces_after_backward(self.layout, self.stats.device, bool(self.rank.vision))
-        in_flight = in_flight._replace(is_last=in_flight.is_last and not is_late)
         rank, state, size = self.rank, self.state, self._size
         tokens, stage = self.micro.max_tokens, rank.stages[in_flight.stage]
         held = sum(count * self._saved_by(each) for count, each in zip(in_flight.held, rank.stages, strict=True))
@@ -296,7 +293,7 @@ class _RankMemory:
                 activations = left + saved + images.backward
                 yield self._tensors(gathered, after + waiting + grads, activations, vision.dequantizing_bytes)
         root = size * rank.root.trained * (not accumulates_in_place and state.has_fsdp)
-        buffers = (reduces or is_late) * state.reducing(rank.root)
+        buffers = reduces * state.reducing(rank.root)
         yield self._tensors(gathered * (not in_flight.is_last), after + root, left, buffers)
 
     def _saved(self, counts: Counts) -> float:

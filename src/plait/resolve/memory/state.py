@@ -76,6 +76,10 @@ class StateBytes:
         return self.holders > 1 or self.size < self.master or self.offload != "none"
 
     @property
+    def has_reduction(self) -> bool:
+        return self.holders > 1 or self.offload != "none"
+
+    @property
     def is_unbuffered(self) -> bool:
         """Whether gloo moves tensors as they lie, without FSDP's buffers."""
         return self.is_cpu and self.shards > 1
@@ -168,7 +172,7 @@ class StateBytes:
         """The buffers of one unit's reduction: a copy of its gradients, and this rank's shard of their sum."""
         shard = self.shard(counts)
         copies = (self.shards > 2) + 2 * (self.size < self.master) if self.is_unbuffered else self.shards
-        return self.has_fsdp * (copies + 1) * shard
+        return self.has_reduction * (copies + 1) * shard
 
 
 @lru_cache(2**10)

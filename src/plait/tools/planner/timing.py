@@ -398,7 +398,7 @@ class _RankTiming:
                 continue
             weights, gradients, replicas = kept.gathered(blocks), kept.shard(trained), kept.holders // kept.shards
             gathering += self._collective(kept, weights, units)
-            reducing += self._collective(kept, kept.shards * gradients, units)
+            reducing += kept.has_reduction * self._collective(kept, kept.shards * gradients, units)
             across = 2 * gradients * (replicas - 1) / replicas
             far = self.hardware.speed_between(replicas, kept.shards * self._stride(kept), layout.ranks)
             joining += self._transfer_time(across, far, 2 * units * (replicas - 1))

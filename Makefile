@@ -69,6 +69,7 @@ census: setup
 bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.race --peers-python .venv-peers/bin/python $(ARGS)
 	.venv/bin/python -m benchmarks.images --peers-python .venv-peers/bin/python
+	.venv/bin/python -m benchmarks.grpo --peers-python .venv-peers/bin/python
 	.venv/bin/python -m benchmarks.flatness
 	.venv/bin/python -m benchmarks.shares
 	.venv/bin/python -m benchmarks.bubbles

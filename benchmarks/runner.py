@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -35,6 +36,15 @@ class Run:
 
 
 def run_once(contestant: Contestant, model: str, steps: list[list[Row]], warm_up: int) -> Run:
+    metrics = metrics_of(contestant, model, steps)
+    tokens, seconds, losses = ([step[key] for step in metrics] for key in ("tokens", "seconds", "loss"))
+    if tokens != (held := [sum(len(row["input_ids"]) for row in step) for step in steps]):
+        raise SystemExit(f"{contestant.name} counts {tokens} tokens a step, but the rows hold {held}")
+    return Run(tokens[warm_up:], seconds[warm_up:], metrics[-1]["peak_memory"] / 2**20, losses)
+
+
+def metrics_of(contestant: Contestant, model: str, steps: list[list[Row]]) -> list[dict[str, Any]]:
+    """Train, and return the lines of metrics.jsonl."""
     with tempfile.TemporaryDirectory(prefix="plait-race-") as folder:
         rows, output, log = Path(folder, "rows.jsonl"), Path(folder, "output"), Path(folder, "log")
         rows.write_text("".join(json.dumps(row.get("record", row)) + "\n" for step in steps for row in step))
@@ -55,11 +65,7 @@ def run_once(contestant: Contestant, model: str, steps: list[list[Row]], warm_up
             _end(process)  # a last save isn't measured, and its writes would slow the next contestant down
         if len(lines := _lines(output)) < len(steps):
             raise SystemExit(f"{log.read_text()}\n{contestant.name} failed")
-    metrics = [json.loads(line) for line in lines]
-    tokens, seconds, losses = ([step[key] for step in metrics] for key in ("tokens", "seconds", "loss"))
-    if tokens != (held := [sum(len(row["input_ids"]) for row in step) for step in steps]):
-        raise SystemExit(f"{contestant.name} counts {tokens} tokens a step, but the rows hold {held}")
-    return Run(tokens[warm_up:], seconds[warm_up:], metrics[-1]["peak_memory"] / 2**20, losses)
+    return [json.loads(line) for line in lines]
 
 
 def _lines(output: Path) -> list[str]:

@@ -63,7 +63,7 @@ class Metrics:
     def start(self) -> None:
         self._started = time.perf_counter()
 
-    def stepped(self, loss: float) -> None:
+    def stepped(self, loss: float, **more: float) -> None:
         seconds = time.perf_counter() - self._started
         peak = torch.tensor(1024 * int(re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]))
         dist.all_reduce(peak, dist.ReduceOp.MAX)
@@ -71,5 +71,5 @@ class Metrics:
         if dist.get_rank() == 0:
             line = {"step": step, "loss": loss, "tokens": tokens, "seconds": seconds, "peak_memory": peak.item()}
             with self._path.open("a") as file:
-                print(json.dumps(line), file=file)
+                print(json.dumps(line | more), file=file)
         self.start()  # our bookkeeping is not charged to the peer

@@ -20,8 +20,9 @@ _BARS, _LONGEST_BAR = 10, 40
 
 
 def print_as_json(rows: Dataset, count: int) -> None:
-    for _, (ids, labels), images in _named_rows(rows, range(min(count, len(rows)))):
+    for item, _, (ids, labels), images in _named_rows(rows, range(min(count, len(rows)))):
         line = {"input_ids": ids.tolist(), "labels": labels.tolist()}
+        line |= {"label": rows.label(item)} if rows.reads == "unpaired" else {}
         described = [
             {"name": own.ref.name, "size": own.ref.size(), "start": own.start, "stop": own.stop, "tokens": own.tokens}
             for own in images
@@ -35,7 +36,7 @@ def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
     console.print(Text.assemble("Targets look ", (f"{brackets[0]}like this{brackets[1]}", "green"), ".\n"))
     starts = zip(accumulate([0, *rows.sizes]), rows.sizes, strict=False)
     items = (item for first, size in starts for item in range(first, first + min(count, size)))
-    for name, (ids, labels), images in _named_rows(rows, items):
+    for _, name, (ids, labels), images in _named_rows(rows, items):
         is_target = (labels != NO_TARGET) & (np.arange(len(ids)) > 0)
         counted = f", {format_count(len(images), 'images')}" if images else ""
         console.print(f"{name}: {len(ids):,} tokens, {is_target.sum():,} targets{counted}", style="bold")
@@ -54,11 +55,13 @@ def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
         console.print(line)
 
 
-def _named_rows(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[str, np.ndarray, list[PlacedImage]]]:
-    sides = (", chosen", ", rejected") if rows.reads == "pairs" else [""]
+def _named_rows(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[int, str, np.ndarray, list[PlacedImage]]]:
     for item in items:
+        sides = [", chosen", ", rejected"] if rows.reads == "pairs" else [""]
+        if rows.reads == "unpaired":
+            sides = [", desirable" if rows.label(item) else ", undesirable"]
         for side, row, images in zip(sides, rows.rows(item), rows.images(item), strict=True):
-            yield f"Row {item + 1}{side}", row, images
+            yield item, f"Row {item + 1}{side}", row, images
 
 
 def _describe(image: PlacedImage) -> str:

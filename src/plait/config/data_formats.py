@@ -2,10 +2,21 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-RowKind = Literal["examples", "pairs", "prompts"]
+RowKind = Literal["examples", "pairs", "unpaired", "prompts"]
 """What an objective takes the rows of the data as."""
+
+
+class Reading(NamedTuple):
+    """How an objective reads the data."""
+
+    reads: RowKind
+    adds_eos: bool
+    keeps_columns: bool = False
+    """Whether its batches have the data's columns."""
+    joins_documents: bool = True
+
 
 COLUMN_NAMES = {
     **{role: (role,) for role in ("input_ids", "labels", "attention_mask", "prompt_ids", "chosen_ids", "rejected_ids")},
@@ -23,6 +34,7 @@ COLUMN_NAMES = {
     "completion": ("completion", "answer", "targets", "target", "response", "output", "outputs", "solution"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
+    "label": ("label", "kto_tag"),
     "text": ("text", "content", "document"),
 }
 """The column names that are recognised for each role, in order of preference."""

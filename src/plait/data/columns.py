@@ -1,6 +1,7 @@
 """Maps a row's columns to roles such as prompt and completion: as `data.columns` says, or else by their names."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,8 @@ from decimal import Decimal
 from functools import cached_property, lru_cache
 from math import isfinite
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from plait.config.data_formats import COLUMN_NAMES, IGNORE, RowKind
 from plait.data.readers.files import SourceRow
@@ -25,6 +28,10 @@ _SCHEMAS: dict[RowKind, list[Schema]] = {
         *(("instruction", "completion"), ("text",), PREFERENCE_IDS, PREFERENCE),
     ],
     "pairs": [PREFERENCE_IDS, PREFERENCE],
+    "unpaired": [
+        *(("input_ids", "label"), ("messages", "label"), ("instruction", "output", "label")),
+        *(("prompt", "completion", "label"), ("instruction", "completion", "label"), PREFERENCE_IDS, PREFERENCE),
+    ],
     "prompts": [("input_ids",), ("messages",), ("instruction",), ("prompt",), ("text",)],
 }
 _LAST_RESORTS = {"texts": "messages", "caption": "text"}
@@ -32,8 +39,10 @@ _LAST_RESORTS = {"texts": "messages", "caption": "text"}
 _NEEDS = {
     "examples": "`text`, `messages`, `input_ids`, `prompt` and `completion`, or `instruction` and `output`",
     "pairs": "`prompt`, `chosen` and `rejected`",
+    "unpaired": "`prompt`, `completion` and a `label` that is true or false, or `prompt`, `chosen` and `rejected`",
     "prompts": "a prompt, as `prompt`, `messages` or `input_ids`",
 }
+_BOOLEAN = TypeAdapter(bool)
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,14 @@ class RowFields:
         except ValueError as error:
             raise self.error(role, f"can't be read: {error}") from None
 
+    def flag(self, role: str) -> bool:
+        if (flag := _as_flag(value := self.value(role))) is None:
+            shown = repr(value)[:40] if str(value).strip() else "empty"
+            raise self.error(
+                role, f"is {shown}. It must be true or false, yes or no, or 1 or 0; data.transform can make it that"
+            )
+        return flag
+
     def ids(self, role: str) -> list[int]:
         values = self.structure(role) if role in self else []
         if not isinstance(values, list) or not set(map(type, values)) <= {int}:
@@ -101,6 +118,8 @@ class Columns:
     """The columns that are joined into one role, under the name that `named` gives them."""
     keeps_parts: bool = False
     """Whether a message's text parts reach the template one by one, as they do from a processor."""
+    are_kept: bool = False
+    """Whether the objective's batches have every column."""
 
     @classmethod
     def from_settings(cls, reads: RowKind, own: Mapping[str, Any], common: Mapping[str, Any]) -> "Columns":
@@ -181,6 +200,8 @@ class Columns:
 
     def _suggest_settings(self, row: SourceRow) -> str:
         """Suggest the longest columns, since short cells are more often labels than the text to learn."""
+        if self.reads == "unpaired":
+            return self._suggest_label(row)
         lists = [name for name, value in row.fields.items() if value and isinstance(value, list)]
         texts = [name for name, value in row.fields.items() if isinstance(value, str)]
         if self.reads == "pairs":
@@ -194,8 +215,34 @@ class Columns:
                 guess, roles = {"messages" if isinstance(row.fields[name][0], dict) else "input_ids": name}, ()
         if not guess or len(guess) < len(roles):
             return "data.transform can make them from its columns."
-        words = (shlex.quote(f"data.columns.{role}={name}") for role, name in guess.items())
-        return f"Name its columns, as with {' '.join(words)}"
+        return _naming(guess)
+
+    def _suggest_label(self, row: SourceRow) -> str:
+        """Suggest a boolean before a number, which may be the first row's index."""
+        flags = [name for name, value in row.fields.items() if _as_flag(value) is not None]
+        label = min(flags, key=lambda name: str(row.fields[name])[:1].isdigit(), default=None)
+        others = {name: value for name, value in row.fields.items() if name not in flags}
+        if Columns("unpaired", self.named).is_usable([*others, "label"]):
+            return _naming({"label": label}) if label else "To learn from every row, set train.objective=sft."
+        texts = [name for name, value in others.items() if isinstance(value, str | list)]
+        longest = sorted(texts, key=lambda name: -len(str(others[name])))[:2]
+        if not (label and longest[1:]):
+            return "data.transform can make them from its columns."
+        prompt, completion = sorted(longest, key=texts.index)
+        return _naming({"prompt": prompt, "completion": completion, "label": label})
+
+
+def _naming(columns: Mapping[str, str]) -> str:
+    words = (shlex.quote(f"data.columns.{role}={name}") for role, name in columns.items())
+    return f"Name its columns, as with {' '.join(words)}"
+
+
+def _as_flag(value: Any) -> bool | None:
+    """A table has 1.0 for 1 once its column has had a gap."""
+    try:
+        return _BOOLEAN.validate_python(re.sub(r"^([01])[.,]0+$", r"\1", str(value).strip()))
+    except ValidationError:
+        return None
 
 
 def _as_text(value: Any, row: SourceRow, column: str) -> str:
@@ -229,8 +276,9 @@ def _match(
         del free["content"]  # a single message is no document
     found = {role: free[name] for role, own in COLUMN_NAMES.items() for name in reversed(own) if name in free}
     found = {role: name for role, name in found.items() if role not in dict(named)} | given
-    wanted = [schema for schema in _SCHEMAS[reads] if dict(named).keys() & set(schema)]
-    if wanted == [("prompt", "completion")] and "completion" not in found:
+    deciding = dict(named).keys() - {"label"} or dict(named).keys()  # many schemas have a label
+    wanted = [schema for schema in _SCHEMAS[reads] if deciding & set(schema)]
+    if [schema[:2] for schema in wanted] == [("prompt", "completion")] and "completion" not in found:
         wanted.append(PREFERENCE)
     schema = next((schema for schema in wanted or _SCHEMAS[reads] if found.keys() >= set(schema)), None)
     if not (schema or wanted) and "images" in found:

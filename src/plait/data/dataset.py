@@ -1,7 +1,7 @@
 """The tokenized rows of one or more sources, and the batches that a run draws from them."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from itertools import count
@@ -79,6 +79,8 @@ class Dataset:
     reads: RowKind
     loader: ImageLoader | None = None
     """It is set in a run that has images."""
+    keys: Mapping[str, str] | None = None
+    """Each column's key in the batches, if they have the columns."""
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -97,6 +99,18 @@ class Dataset:
         """Return the images of each of the item's rows."""
         store, number = self._locate(item)
         return [store.images(number * self._group_size + side) for side in range(self._group_size)]
+
+    def label(self, item: int) -> bool:
+        """Tell whether an unpaired row is desirable."""
+        return bool(self._note(item)["label"])
+
+    def columns(self, item: int) -> dict[str, Any]:
+        """Return the columns that the item has. That of its images has their names."""
+        store, number = self._locate(item)
+        if self.reads == "prompts":
+            return _read_prompt(store, number, {}).columns
+        values, image_column = store.columns(number)
+        return values | ({image_column: [own.ref.name for own in self.images(item)[0]]} if image_column else {})
 
     def longest_row(self) -> tuple[int, str]:
         """Return the length and the place of the first of the longest rows."""
@@ -138,6 +152,17 @@ class Dataset:
             return first
         return hashlib.sha256(repr((first, others, self.sizes, self.samples_per_epoch)).encode()).hexdigest()
 
+    def columns_digest(self) -> str | None:
+        """Return a digest of the columns that the batches have and the fingerprint leaves out."""
+        digests = [part.store.columns_digest for part in self.parts]
+        return hashlib.sha256(repr(digests).encode()).hexdigest() if any(digests) else None
+
+    def labels_per_epoch(self) -> tuple[int, int]:
+        """Return about how many desirable and undesirable rows an epoch has."""
+        shares = (part.store.summary.counts["desirable"] / len(part.store) for part in self.parts)
+        desirable = round(sum(share * draws for share, draws in zip(shares, self.samples_per_epoch, strict=True)))
+        return desirable, sum(self.samples_per_epoch) - desirable
+
     def sequential_batches(self, batch_size: int) -> Iterator[dict[str, Any]]:
         """Yield each item once, in order."""
         return self._batches(np.arange(len(self)), batch_size)
@@ -178,7 +203,22 @@ class Dataset:
             yield batch
 
     def _collate(self, items: list[int]) -> dict[str, Any]:
-        return self._collate_tokens(items) | self._collate_images(items)
+        labels = {}
+        if self.reads == "unpaired":
+            # As in TRL, a pair's sides don't lie side by side, where KTO would take them for rows of two prompts.
+            items = sorted(items, key=lambda item: self._note(item)["is_second_side"])
+            labels["label"] = torch.tensor(list(map(self.label, items)))
+        return self._collate_tokens(items) | self._collate_images(items) | labels | self._collate_columns(items)
+
+    def _collate_columns(self, items: list[int]) -> dict[str, list[Any]]:
+        if self.keys is None:
+            return {}
+        rows = [columns for columns in map(self.columns, items) for _ in range(self._group_size)]
+        return {key: [row.get(name) for row in rows] for name, key in self.keys.items()}
+
+    def _note(self, item: int) -> Any:
+        store, number = self._locate(item)
+        return store.note(number)
 
     def _collate_images(self, items: list[int]) -> dict[str, Any]:
         if not self.loader:

@@ -28,7 +28,7 @@ from plait.data.readers.source import Source
 from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds, images_of, make_records
 from plait.data.store import DataStats, TokenStore, TokenStoreWriter, truncate
 from plait.data.tokenization import RecordTokenizer, TokenizedRecord
-from plait.data.unused_columns import find_lost_columns, lost_columns_error
+from plait.data.unused_columns import find_lost_columns, has_content_beside_text, lost_columns_error
 from plait.data.workers import ResultLog, parallel_map
 from plait.errors import Refusal
 from plait.limits import BLOCK_TOKENS
@@ -85,6 +85,7 @@ class PrepareConfig:
     date: str | None
     """The day that the chat template writes, if it writes one."""
     image_token: int | None = None
+    joins_documents: bool = True
 
 
 class SourceChanged(Refusal):
@@ -103,6 +104,14 @@ class TokenizedItem(NamedTuple):
     """The `PlacedImage`s of each row, if any has some."""
     whole_note: dict[str, Any] | None = None
     """The note with the pictures that the row holds and doesn't use. They enter the fingerprint, and no file."""
+    columns: dict[str, Any] | None = None
+    """The columns for the objective, if it gets them and no note has them."""
+    tokenized_column: str | None = None
+    """The column that held a document's text, or another row's images."""
+    is_joined: bool = True
+    """Whether a document shares blocks with others."""
+    label: bool | None = None
+    """Whether an unpaired row is desirable."""
 
 
 class _TokenizedGroup(NamedTuple):
@@ -209,7 +218,7 @@ class _GroupTokenizer:
     """Turns a group of rows into tokens. This is the part of the work that other processes can do."""
 
     def __init__(self, config: PrepareConfig, tokenizer: Any, processor: Processor | None) -> None:
-        self._columns = config.columns
+        self._columns, self._joins_documents = config.columns, config.joins_documents
         self._encoder = RecordTokenizer(
             tokenizer, config.vocabulary, config.adds_eos, config.date, processor, config.image_token
         )
@@ -223,6 +232,8 @@ class _GroupTokenizer:
                 continue
             fields = self._columns.resolve(row)
             records = with_images(fields, make_records(fields, reads), self._encoder.processor is not None)
+            if reads == "unpaired" and "label" in fields.schema:
+                fields.flag("label")  # which is then no unused column
             may_lack_images = self._encoder.image_token is not None and not images_of(records[0])
             lost |= {name: fields for name in find_lost_columns(fields, may_lack_images) if name not in lost}
             if isinstance(records[0], Document) and not (records[0].text.strip() or row.left_context or row.has_more):
@@ -247,6 +258,8 @@ class _GroupTokenizer:
             raise lost_columns_error(next(iter(lost.values())), list(lost))
         tokens = self._encoder([(fields.row.place, record) for fields, records in kept for record in records])
         items = [self._make_item(fields, records[0], [next(tokens) for _ in records]) for fields, records in kept]
+        if reads == "unpaired":
+            items = [own for (fields, _), item in zip(kept, items, strict=True) for own in _unpair(fields, item)]
         return _TokenizedGroup(items, stats)
 
     def _check_ids(self, fields: RowFields, record: TokenIds) -> None:
@@ -273,7 +286,7 @@ class _GroupTokenizer:
             text = tokens[0].text
             if isinstance(record, TokenIds):
                 text = fields.text("prompt") or decode_completion(self._encoder.tokenizer, "", [], record.input_ids)
-            columns = {name: value for name, value in row.fields.items() if name not in self._columns.joined}
+            columns = self._own_columns(fields)
             messages = list(map(with_parts, record.messages)) if isinstance(record, Chat) else None
             note = {"text": text, "columns": columns, "messages": messages}
             if images:  # the store keeps only where they lie
@@ -283,7 +296,20 @@ class _GroupTokenizer:
             elif holds_pictures(columns):
                 note, whole_note = note | {"columns": without_pictures(columns)}, note
         rows = [own.row for own in tokens]
-        return TokenizedItem(row.place, rows, isinstance(record, Document), note, images, whole_note)
+        item = TokenizedItem(row.place, rows, isinstance(record, Document), note, images, whole_note)
+        return self._with_columns(item, fields) if self._columns.are_kept and note is None else item
+
+    def _own_columns(self, fields: RowFields) -> dict[str, Any]:
+        return {name: value for name, value in fields.row.fields.items() if name not in self._columns.joined}
+
+    def _with_columns(self, item: TokenizedItem, fields: RowFields) -> TokenizedItem:
+        columns, name = self._own_columns(fields), fields.names.get("images") if item.images else None
+        if item.images or holds_pictures(columns):  # the store keeps only where they lie
+            columns = {key: without_pictures(value) for key, value in columns.items() if key != name}
+        if not item.is_document:
+            return item._replace(columns=columns, tokenized_column=name)
+        is_joined = self._joins_documents and not has_content_beside_text(fields)
+        return item._replace(columns=columns, tokenized_column=fields.names["text"], is_joined=is_joined)
 
     def _mask_common_prefix(self, chosen: np.ndarray, rejected: np.ndarray) -> None:
         """Take the tokens that both sides begin with as their prompt, except a last space. Each side keeps a target."""
@@ -291,6 +317,18 @@ class _GroupTokenizer:
         shared = int(np.argmax([*(chosen[0, :most] != rejected[0, :most]), True]))
         shared -= bool(shared) and not self._encoder.tokenizer.decode(chosen[0, shared - 1 : shared]).strip(" ")
         chosen[1, :shared] = rejected[1, :shared] = NO_TARGET
+
+
+def _unpair(fields: RowFields, item: TokenizedItem) -> Iterator[TokenizedItem]:
+    """Yield the row with its label, or the two sides of a pair as a desirable and an undesirable row."""
+    for side, label in enumerate((True, False) if item.rows[1:] else [fields.flag("label")]):
+        row, images = item.rows[side], item.images[side : side + 1]
+        if any((row[1, : image.start] != NO_TARGET).any() for own in images for image in own):
+            raise Refusal(
+                f"{item.place}: the completion has an image, so it can't follow another row's prompt, as KTO needs. "
+                "Move the image into the prompt, or drop such rows with data.transform."
+            )
+        yield item._replace(rows=[row], images=images, label=label)
 
 
 def _is_blank(fields: Mapping[str, Any]) -> bool:
@@ -304,10 +342,17 @@ class LengthFitter:
         self._lengths, self._writer = lengths, writer
         self._rest: list[np.ndarray] = []
         self._rest_length, self._rest_place = 0, ""
+        self._rest_documents: list[TokenizedItem] = []
+        self._last_place = ""
 
     def add(self, item: TokenizedItem) -> None:
-        if item.is_document:
+        if item.is_document and item.is_joined:
             self._add_document(item)
+            return
+        if item.is_document:
+            alone = LengthFitter(self._lengths, self._writer)
+            alone._add_document(item)
+            alone.finish()
             return
         limit, counts = self._lengths.max_length, self._writer.summary.counts
         lengths = [row.shape[1] for row in item.rows]
@@ -324,17 +369,36 @@ class LengthFitter:
                 self._writer.leave_out([image for own in item.images for image in own])
                 return
         counts["equal"] += len(lengths) > 1 and np.array_equal(item.rows[0][:, :limit], item.rows[1][:, :limit])
-        self._writer.add(item.rows, limit, item.place, item.images)
+        is_second_side = item.label is False and item.place == self._last_place
+        self._writer.add(item.rows, limit, item.place, item.images, is_second_side)
         if item.note is not None:
             self._writer.add_note(item.place, item.whole_note, **item.note)
+        if item.label is not None:
+            self._writer.add_note(item.place, label=item.label, is_second_side=is_second_side)
+            counts["desirable" if item.label else "undesirable"] += 1
+            self._last_place = item.place
+        if item.columns is not None:
+            self._writer.add_columns(item.columns, item.tokenized_column)
 
     def finish(self) -> None:
         if self._rest_length > 1:
-            self._writer.add([np.concatenate(self._rest, 1)], self._rest_length, self._rest_place)
+            self._add_block(np.concatenate(self._rest, 1))
+
+    def _add_block(self, block: np.ndarray) -> None:
+        self._writer.add([block], block.shape[1], self._rest_place)
+        if self._rest_documents:
+            self._writer.add_columns(_columns_of_block(self._rest_documents, block.shape[1]))
 
     def _has_no_room(self, item: TokenizedItem) -> bool:
-        """Tell whether a cut leaves a row with images no target. The tower would run on it for nothing."""
+        """Tell whether a cut leaves a row with images no target. The tower would run on it for nothing.
+
+        An unpaired row is then dropped too, as in TRL, or it would count in the KL estimate.
+        """
         limit = self._lengths.max_length
+        if item.label is not None and not item.images:
+            has_none = bool((item.rows[0][1, 1:limit] == NO_TARGET).all())
+            self._writer.summary.counts["no_completion"] += has_none
+            return has_none
         cut = (truncate(row, own, limit)[0] for row, own in zip(item.rows, item.images, strict=False))
         has_none = any((row[1, 1:] == NO_TARGET).all() for row in cut)
         self._writer.summary.counts["no_room"] += has_none
@@ -352,12 +416,15 @@ class LengthFitter:
         self._rest_place = self._rest_place if self._rest_length else item.place
         self._rest.append(row)
         self._rest_length += row.shape[1]
+        own = [] if item.columns is None else [item]
+        self._rest_documents += own
         if self._rest_length >= size:
             *blocks, rest = np.split(np.concatenate(self._rest, 1), range(size, self._rest_length + 1, size), 1)
             for block in blocks:
-                self._writer.add([block], size, self._rest_place)
-                self._rest_place = item.place
+                self._add_block(block)
+                self._rest_place, self._rest_documents = item.place, [*own]
             self._rest, self._rest_length = [rest], rest.shape[1]
+            self._rest_documents = own if self._rest_length else []
 
     def _check_truncation(self, item: TokenizedItem, length: int) -> None:
         lengths = self._lengths
@@ -379,6 +446,18 @@ class LengthFitter:
                 f"{item.place}: the row has {length} tokens, and data.max_length is {lengths.given}. "
                 f"Set data.overlong=cut, data.overlong=drop, or data.max_length={length}.{of_images}"
             )
+
+
+def _columns_of_block(documents: Sequence[TokenizedItem], length: int) -> dict[str, Any]:
+    """Joined documents give a list for each column. Only a whole document keeps its text, or each block would."""
+    first = documents[0]
+    if not first.is_joined and first.rows[0].shape[1] == length:
+        return first.columns or {}
+    rows = [
+        {key: value for key, value in (own.columns or {}).items() if key != own.tokenized_column} for own in documents
+    ]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names} if first.is_joined else rows[0]
 
 
 class _SampleFull(Exception):
@@ -439,6 +518,7 @@ class LengthSample(TokenStoreWriter):
         limit: int = sys.maxsize,
         place: str = "",
         images: Sequence[Sequence[PlacedImage]] = (),
+        is_second_side: bool = False,
     ) -> None:
         for whole, own in zip(rows, images or [()] * len(rows), strict=True):
             row, kept = truncate(whole, own, limit)
@@ -452,6 +532,9 @@ class LengthSample(TokenStoreWriter):
     def add_note(
         self, place: str, whole: dict[str, Any] | None = None, image_column: str | None = None, **content: Any
     ) -> None:
+        pass
+
+    def add_columns(self, values: dict[str, Any], image_column: str | None = None) -> None:
         pass
 
     def leave_out(self, images: Sequence[PlacedImage]) -> None:

@@ -69,8 +69,19 @@ def make_records(fields: RowFields, reads: RowKind) -> tuple[Record, ...]:
     if reads == "prompts":
         return (_make_prompt(fields),)
     if fields.schema in (PREFERENCE, PREFERENCE_IDS):
-        return _make_preference(fields)[: 2 if reads == "pairs" else 1]
+        return _make_preference(fields)[: 1 if reads == "examples" else 2]
+    if reads == "unpaired":
+        return (_make_labelled(fields),)
     return (_make_example(fields),)
+
+
+def _make_labelled(fields: RowFields) -> Record:
+    """The label of a whole chat judges what follows the user's last message."""
+    record = _make_example(replace(fields, schema=fields.schema[:-1]))
+    if not (isinstance(record, Chat) and fields.has_read("messages")):
+        return record
+    asked = max((index for index, own in enumerate(record.messages) if own["role"] == "user"), default=-1)
+    return replace(record, target_turns=tuple(turn for turn in record.target_turns or () if turn > asked))
 
 
 def _make_example(fields: RowFields) -> Record:

@@ -21,6 +21,8 @@ _SUMMARY, _ARRAYS = "summary.json", ("rows", "notes", "places")
 _ROWS_AT_ONCE = 4096
 _IMAGES, _LEFT_OUT = "images", "left_out"
 """Only a store with images has these: those of each row, and those that were cut off or dropped with their row."""
+_COLUMNS = "columns"
+"""Only a store for a user's objective has these. Prompts have theirs in their notes."""
 
 
 @dataclass
@@ -106,9 +108,11 @@ class TokenStore:
         self.watched: FileStamps = stored["watched"]
         """The stamps of the files that the transform has read."""
         self._rows, self._notes, self._places = (_ByteArrays(folder / name) for name in _ARRAYS)
-        self._images, self._left_out = (
-            _ByteArrays(folder / name) if name in stored["sizes"] else None for name in (_IMAGES, _LEFT_OUT)
+        self._images, self._left_out, self._columns = (
+            _ByteArrays(folder / name) if name in stored["sizes"] else None for name in (_IMAGES, _LEFT_OUT, _COLUMNS)
         )
+        self.columns_digest: str | None = stored.get("columns")
+        """The fingerprint leaves the columns out, as it did before objectives got them."""
         self.largest: int | None = stored["largest"]
         """The first row with the most image tokens."""
         self.hashes = np.frombuffer(_map_file(folder / "hashes"), "<u8")
@@ -148,15 +152,21 @@ class TokenStore:
         return self._rows.sizes(indices) // 8
 
     def note(self, index: int) -> Any:
-        """Return a prompt's text, columns and messages."""
+        """Return a prompt's text, columns and messages, or an unpaired row's label."""
         return json.loads(self._notes[index])
+
+    def columns(self, item: int) -> tuple[dict[str, Any], str | None]:
+        """Return the item's columns, and the name of the one that held its images, which isn't among them."""
+        assert self._columns is not None
+        values, image_column = json.loads(self._columns[item])
+        return values, image_column
 
     def place(self, item: int) -> str:
         return self._places[item].decode()
 
     def release_pages(self) -> None:
         """Unmap the pages that have been read, which would count as this process's memory."""
-        for arrays in filter(None, (self._rows, self._notes, self._images)):
+        for arrays in filter(None, (self._rows, self._notes, self._images, self._columns)):
             arrays.release_pages()
 
 
@@ -185,6 +195,7 @@ class TokenStoreWriter:
         self._hashes = self._files.enter_context(_create_private(folder / "hashes"))
         self._rows_with_entry = self._most_image_tokens = 0
         self._largest: int | None = None
+        self._columns_digest, self._hash = hashlib.sha256(), b""
 
     def __enter__(self) -> "TokenStoreWriter":
         return self
@@ -194,14 +205,27 @@ class TokenStoreWriter:
         if kind is None:
             sizes = {file.name: file.stat().st_size for file in self._folder.iterdir()}
             stored = {"fingerprint": self._digest.hexdigest(), "summary": vars(self.summary), "sizes": sizes}
+            stored |= {"columns": self._columns_digest.hexdigest()} if _COLUMNS in sizes else {}
             with _create_private(self._folder / _SUMMARY) as file:
                 file.write(json.dumps(stored | {"watched": self.watched, "largest": self._largest}).encode())
 
-    def add(self, rows: list[np.ndarray], limit: int, place: str, images: Sequence[Sequence[PlacedImage]] = ()) -> None:
-        """Append one item's rows, truncated to `limit`. `images` has those of each row, if any has some."""
+    def add(
+        self,
+        rows: list[np.ndarray],
+        limit: int,
+        place: str,
+        images: Sequence[Sequence[PlacedImage]] = (),
+        is_second_side: bool = False,
+    ) -> None:
+        """Append one item's rows, truncated to `limit`. `images` has those of each row, if any has some.
+
+        The second side of a pair that has come apart gets the first one's hash, so that they are held out together.
+        """
         self._places.add(place.encode(errors="backslashreplace"))
         contents = "".join(image.ref.digest for image in images[0]).encode() if images else b""
-        self._hashes.write(hashlib.blake2b(rows[0][0].tobytes() + contents, digest_size=8).digest())
+        if not is_second_side:
+            self._hash = hashlib.blake2b(rows[0][0].tobytes() + contents, digest_size=8).digest()
+        self._hashes.write(self._hash)
         for side, whole in enumerate(rows):
             row = self._cut_with_images(whole, images[side], limit) if images else whole[:, :limit]
             length, data, targets = row.shape[1], row.tobytes(), int(np.count_nonzero(row[1, 1:] != NO_TARGET))
@@ -217,6 +241,10 @@ class TokenStoreWriter:
         stored = {"place": place, "image_column": image_column} if image_column else {"place": place}
         self._notes.add(json.dumps(stored | content, default=str).encode())
         self._digest.update(json.dumps(whole or content, default=str).encode())
+
+    def add_columns(self, values: dict[str, Any], image_column: str | None = None) -> None:
+        self._columns.add(stored := json.dumps([values, image_column], default=str).encode())
+        self._columns_digest.update(stored)
 
     def leave_out(self, images: Sequence[PlacedImage]) -> None:
         """Note images that no row keeps, since smaller ones in their place might fit."""
@@ -245,6 +273,10 @@ class TokenStoreWriter:
     @cached_property
     def _images(self) -> _ByteArraysWriter:
         return _ByteArraysWriter(self._folder / _IMAGES, self._files)
+
+    @cached_property
+    def _columns(self) -> _ByteArraysWriter:
+        return _ByteArraysWriter(self._folder / _COLUMNS, self._files)
 
     @cached_property
     def _left_out(self) -> _ByteArraysWriter:

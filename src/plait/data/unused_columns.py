@@ -41,11 +41,18 @@ def find_lost_columns(fields: RowFields, may_lack_images: bool = False) -> list[
     return [name for name in fields.unused if _is_lost(fields, name) or (may_lack_images and _has_images(values[name]))]
 
 
+def has_content_beside_text(fields: RowFields) -> bool:
+    """Tell whether an unused column is more than metadata, such as a weight."""
+    return any(_is_content(fields, name) for name in fields.unused)
+
+
 def lost_columns_error(fields: RowFields, names: Sequence[str]) -> Undecided:
     """Build the refusal and its remedies. `fields` is the first row that would lose one of `names`."""
     columns, remedy = fields.columns, "To use it, put it into the row with data.transform."
     role = next((role for role in ("instruction", "prompt", "text") if fields.has_read(role)), None)
-    if _has_images(fields.row.fields[names[0]]):
+    if columns.reads == "examples" and normalize_name(names[0]) == "label" and fields.row.fields[names[0]] is False:
+        remedy = "To learn from desirable and undesirable rows, set train.objective=kto."
+    elif _has_images(fields.row.fields[names[0]]):
         if "images" not in fields:
             remedy = f"To give the model the images in `{names[0]}`, set {_setting('images', names[0])}."
         else:
@@ -82,9 +89,26 @@ def _setting(role: str, names: str | Sequence[str]) -> str:
 
 
 def _is_lost(fields: RowFields, name: str) -> bool:
+    """An objective that gets the columns may use any, but a part of the prompt belongs into the tokens."""
+    if fields.columns.are_kept and (_has_ids(fields) or not _is_of_prompt(fields, name)):
+        return False
+    return _is_content(fields, name)
+
+
+def _has_ids(fields: RowFields) -> bool:
+    return fields.has_read("input_ids") or fields.has_read("prompt_ids")
+
+
+def _is_of_prompt(fields: RowFields, name: str) -> bool:
+    is_chosen = set(fields.schema) <= fields.columns.named.keys()
+    may_be_prompt = not is_chosen and normalize_name(name) in (*COLUMN_NAMES["prompt"], "document")
+    return (_kind_of(name) == "prompt" or may_be_prompt) and not _is_repeated(fields, name)
+
+
+def _is_content(fields: RowFields, name: str) -> bool:
     value, kind, columns = fields.row.fields[name], _kind_of(name), fields.columns
     is_document = fields.schema == ("text",)
-    if fields.has_read("input_ids") or fields.has_read("prompt_ids"):  # text beside ids is what they were made from
+    if _has_ids(fields):  # text beside ids is what they were made from
         is_per_token = isinstance(value, list) and any(value) and len(value) == len(fields.ids("input_ids"))
         is_implied = normalize_name(name) == "special_tokens_mask" or (
             is_per_token and value == list(range(len(value)))
@@ -96,9 +120,7 @@ def _is_lost(fields: RowFields, name: str) -> bool:
         )
         return columns.reads != "prompts" and affects_loss and not is_implied
     if columns.reads == "prompts":  # rewards get the other columns
-        is_chosen = set(fields.schema) <= columns.named.keys()
-        may_be_prompt = not is_chosen and normalize_name(name) in (*COLUMN_NAMES["prompt"], "document")
-        return (kind == "prompt" or may_be_prompt) and not _is_repeated(fields, name)
+        return _is_of_prompt(fields, name)
     if kind == "weight" or (kind == "label" and value is False):
         return True
     if set(fields.schema) <= columns.named.keys():  # the user has chosen
@@ -145,7 +167,7 @@ def _kind_of(name: str) -> _ColumnKind:
         return "prompt"
     if normalize_name(name) == "train":
         return "weight"
-    if any(normalize_name(name) in own for own in COLUMN_NAMES.values()):
+    if any(normalize_name(name) in own for role, own in COLUMN_NAMES.items() if role != "label"):
         return "role"
     return _KINDS.get(words[-1]) or _KINDS.get(words[-1].removesuffix("s"), "unknown")
 

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from plait.data.columns import RowKind
+from plait.config.data_formats import Reading, RowKind
 from plait.data.prepare import LengthLimits
 from plait.data.store import DataStats
 from plait.errors import Refusal, list_some
@@ -14,6 +14,7 @@ _SMALLER = ". data.image_processor can make images smaller"
 _WARNINGS = {
     "overlong": "longer than {lengths}, and {fate}, as at {places}",
     "no_room": f"dropped, since a cut would leave no target beside the images{_SMALLER}",
+    "no_completion": "dropped, since a cut would leave none of the completion",
     "placeholder": "whose text has the model's image token, which no image fills",
     "empty": "whose completion is empty, so that the model learns to say nothing",
     "idle": "without a target, and so without effect",
@@ -26,8 +27,8 @@ _WARNINGS = {
 }
 
 
-def log_data_stats(name: str, stats: DataStats, reads: RowKind, lengths: LengthLimits) -> None:
-    counts = stats.counts.copy()
+def log_data_stats(name: str, stats: DataStats, reading: Reading, lengths: LengthLimits) -> None:
+    counts, reads = stats.counts.copy(), reading.reads
     if reads == "pairs":
         counts["pairs"] = counts.pop("rows", 0) // 2
     if reads == "prompts":
@@ -37,8 +38,11 @@ def log_data_stats(name: str, stats: DataStats, reads: RowKind, lengths: LengthL
         for what in ("pairs", "rows", "tokens", "targets", "images", "image tokens")
         if counts[what]
     )
+    if reads == "unpaired":
+        sizes += f", {counts['desirable']:,} rows desirable and {counts['undesirable']:,} not"
     dropped = f" data.transform has dropped {counts['dropped']:,}." if counts["dropped"] else ""
     use_of_others = "For rewards" if reads == "prompts" else "Not trained on"
+    use_of_others = "For the objective" if reading.keeps_columns else use_of_others
     others = f" {use_of_others}: {list_some(list(stats.unused_columns), 12)}." if stats.unused_columns else ""
     log.info("%s: %s, from %s.%s%s", name, sizes, list_some(list(stats.shapes)), others, dropped)
     fate = "cut" if lengths.overlong == "cut" else "dropped"

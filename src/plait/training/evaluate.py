@@ -70,4 +70,4 @@ def evaluate(
             means[name] += float(mean) * result.count / (count or 1)
     if not isfinite(means["loss"]):
         raise NotFinite(f"The loss on data.eval {when} is {means['loss']}, which is not finite.")
-    return dict(means), count
+    return objective.derive_metrics(dict(means)), count

@@ -1,5 +1,6 @@
 """Reads a recipe's tokenizer and data, and checks them against its model before any weights load."""
 
+import inspect
 import json
 import logging
 import os
@@ -12,7 +13,9 @@ from typing import Any
 
 from torch import Tensor
 
+from plait.config.data_formats import Reading
 from plait.config.recipe import DataSource, ModelSection, Recipe, TokenizerSection
+from plait.data.batch_keys import keys_of_columns
 from plait.data.cache import load_or_build, tokenizer_key
 from plait.data.chats.messages import make_message
 from plait.data.chats.template import default_template, follow_processor, follows_processor, template_date
@@ -77,6 +80,8 @@ class Inputs:
         """The longest row that `data.train` has or may have, beyond `samples`."""
         self.longest_place = ""
         """Its file and line, once all rows have been read."""
+        self.labels = (0, 0)
+        """How many desirable and undesirable rows an epoch has, once unpaired rows of `data.train` have been read."""
         self._opened: set[Source] = set()
         self._model_ref = make_model_ref(recipe.model)
         self.tokenizer: Any = open_recipe_tokenizer(recipe, self._model_ref)
@@ -88,6 +93,7 @@ class Inputs:
         self._config_edits = config_edits_for(recipe, self.tokenizer, model)
         self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))
         self._image_token = image_token_id(model.config)
+        self._model_inputs = list(inspect.signature(model.forward).parameters)
         self.hidden_size = get_hidden_size(model)
         self.parameters = count_parameters(model)
         limit = position_limit(model, make_tiny_model(model))
@@ -179,33 +185,34 @@ class Inputs:
             | ({IMAGE_INPUTS: [self._loader.row(refs, place) for place in places]} if refs else {})
         )
 
-    def rows(self, reads: RowKind, adds_eos: bool) -> tuple[Dataset, Dataset | None]:
-        """Returns the rows to train on, and those to evaluate. All ranks call it."""
-        share = self._data.eval
+    def rows(self, reads: RowKind, *options: bool) -> tuple[Dataset, Dataset | None]:
+        """Returns the rows to train on, and those to evaluate. All ranks call it, with the fields of a `Reading`."""
+        share, reading = self._data.eval, self._reading(reads, *options)
         has_eval_sources = share and not isinstance(share, float)
-        stores = self._open_stores(["train", "eval"] if has_eval_sources else ["train"], reads, adds_eos)
-        rows, held_out = self._read("train", stores["train"], reads), None
+        stores = self._open_stores(["train", "eval"] if has_eval_sources else ["train"], reading)
+        rows, held_out = self._read("train", stores, reading), None
         if isinstance(share, float):
             rows, held_out = rows.split(share)
             if not len(held_out):
                 raise Refusal(f"data.eval={share} would leave no row to train on. Give more rows, or a file for it.")
             log.info("data.eval: %s of them, held out.", f"{len(held_out):,}")
         self.longest_row, self.longest_place = rows.longest_row()
+        self.labels = rows.labels_per_epoch() if reads == "unpaired" else self.labels
         if rows.samples_per_epoch != rows.sizes:
             log.info(
                 "An epoch draws %s rows from these sources.",
                 " and ".join(f"{count:,}" for count in rows.samples_per_epoch),
             )
-        return rows, self._read("eval", stores["eval"], reads) if "eval" in stores else held_out
+        return rows, self._read("eval", stores, reading) if "eval" in stores else held_out
 
-    def sample(self, reads: RowKind, adds_eos: bool) -> None:
+    def sample(self, reads: RowKind, *options: bool) -> None:
         """Reads only as much of `data.train` as `samples` needs, and only from local files."""
         samples = []
         for named, source in sources_of(self._data, "train"):
             source.check()
             if not Path(source.path).is_absolute():
                 raise Refusal(f"{source.key}={source.path} would have to be downloaded.")
-            config = self._prepare_config(named, reads, adds_eos)
+            config = self._prepare_config(named, self._reading(reads, *options))
             try:
                 samples.append(
                     LengthSample.from_source(source, config, self.tokenizer, self._transform, self._processor_in_use)
@@ -213,51 +220,63 @@ class Inputs:
             except NeedsProcessor as row:
                 self._check_takes_images(row, config.columns)
                 self.use_images()
-                self.sample(reads, adds_eos)
+                self.sample(reads, *options)
                 return
         self.samples = samples
         self.longest_row = 0 if all(sample.is_whole for sample in samples) else self.lengths.block_size
 
-    def eval_rows(self, reads: RowKind, adds_eos: bool) -> Dataset:
+    def eval_rows(self, reads: RowKind, *options: bool) -> Dataset:
+        reading = self._reading(reads, *options)
         if not isinstance(self._data.eval, float):
-            return self._read("eval", self._open_stores(["eval"], reads, adds_eos)["eval"], reads)
-        rows = self.rows(reads, adds_eos)[1]
+            return self._read("eval", self._open_stores(["eval"], reading), reading)
+        rows = self.rows(*reading)[1]
         assert rows is not None
         return rows
 
-    def _open_stores(self, uses: Sequence[Use], reads: RowKind, adds_eos: bool) -> dict[Use, list[TokenStore]]:
+    def _reading(self, reads: RowKind, *options: bool) -> Reading:
+        """A run from before images also leaves out the columns that it always has, which keeps its blocks of text."""
+        reading = Reading(reads, *options)
+        return reading if self._reads_images else reading._replace(keeps_columns=False)
+
+    def _open_stores(self, uses: Sequence[Use], reading: Reading) -> dict[Use, list[TokenStore]]:
         """One image in any source changes the template for all of them, so it begins again when it finds the first."""
         stores: dict[Use, list[TokenStore]] = {use: [] for use in uses}
         for use in uses:
             for named, source in sources_of(self._data, use):
-                store = self._open_store(source, self._prepare_config(named, reads, adds_eos))
+                store = self._open_store(source, self._prepare_config(named, reading))
                 if store.summary.counts[_NEEDS_PROCESSOR]:
                     run_with_heartbeat("data", self.use_images)
-                    return self._open_stores(uses, reads, adds_eos)
+                    return self._open_stores(uses, reading)
                 stores[use].append(store)
         return stores
 
-    def _read(self, use: Use, stores: list[TokenStore], reads: RowKind) -> Dataset:
-        parts, sources = [], sources_of(self._data, use)
-        for (named, source), store in zip(sources, stores, strict=True):
+    def _read(self, use: Use, stores: Mapping[Use, list[TokenStore]], reading: Reading) -> Dataset:
+        parts, sources, reads = [], sources_of(self._data, use), reading.reads
+        for (named, source), store in zip(sources, stores[use], strict=True):
             run_on_all("data", partial(check_usable, source.place, store.summary, reads, self.lengths, self._is_strict))
-            log_data_stats(source.place if sources[1:] else source.key, store.summary, reads, self.lengths)
+            log_data_stats(source.place if sources[1:] else source.key, store.summary, reading, self.lengths)
             parts.append(DatasetPart(store, named.weight if use == "train" else None))
-        rows = Dataset(parts, reads, self._loader if self.has_images else None)
+        names = (name for own in stores.values() for store in own for name in store.summary.columns)
+        keys = keys_of_columns(names, reads, self._model_inputs) if reading.keeps_columns else None
+        rows = Dataset(parts, reads, self._loader if self.has_images else None, keys)
         summary = rows.summary
         if use == "train":
             self.samples = [LengthSample.from_store(part.store, 1 + (reads == "pairs")) for part in parts]
         if summary.counts["plain"] and self.tokenizer.chat_template:
             log.info("Plain prompts get no chat template. For that, name them as data.columns.instruction.")
+        for name in summary.unused_columns:
+            if keys and keys.get(name, name) != name:
+                log.info("A batch's `%s` is plait's own, so the objective gets that column as `%s`.", name, keys[name])
         if summary.counts["chats"]:
             self.use_chats()
         self.columns |= dict.fromkeys(summary.columns)
         return rows
 
-    def _prepare_config(self, named: DataSource, reads: RowKind, adds_eos: bool) -> PrepareConfig:
+    def _prepare_config(self, named: DataSource, reading: Reading) -> PrepareConfig:
+        reads, adds_eos, keeps_columns, joins = reading
         columns = Columns.from_settings(reads, named.columns, self._data.columns)
-        columns = replace(columns, keeps_parts=follows_processor(self.tokenizer))
-        return PrepareConfig(columns, adds_eos, self.vocabulary, self.lengths, self.date, self._image_token)
+        columns = replace(columns, keeps_parts=follows_processor(self.tokenizer), are_kept=keeps_columns)
+        return PrepareConfig(columns, adds_eos, self.vocabulary, self.lengths, self.date, self._image_token, joins)
 
     def _open_store(self, source: Source, config: PrepareConfig) -> TokenStore:
         # Each machine's first rank goes ahead, so that the others find the store, and a download happens once.

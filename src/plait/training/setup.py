@@ -46,6 +46,8 @@ class Setup:
         self._initial_model = initial_model or recipe.model
         self.tokenizer = inputs.tokenizer
         self.hidden_size = inputs.hidden_size
+        self.max_length = inputs.max_length
+        self.labels = inputs.labels
         self.engine: Engine | None = None
         """The engine that `policy` has returned."""
         self.step_state = StepState()

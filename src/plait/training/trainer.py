@@ -43,7 +43,15 @@ from plait.training.run import lifecycle, resume
 from plait.training.run.checkpoints import CheckpointManager
 from plait.training.run.folder import RunFolder
 from plait.training.run.model_card import write_card
-from plait.training.run.provenance import PROCESSOR, ChangeLog, RunOrigin, digest_code, digest_processor, digest_weights
+from plait.training.run.provenance import (
+    PROCESSOR,
+    ChangeLog,
+    RunOrigin,
+    digest_code,
+    digest_columns,
+    digest_processor,
+    digest_weights,
+)
 from plait.training.run.stopping import CALLBACK, CTRL_C, STOP_REASONS, TIME_LIMIT, StopRequest
 from plait.training.setup import Setup
 from plait.training.state import PendingWork, StepState, TrainerState
@@ -78,6 +86,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         engine = objective.engine
         weights = run_on_rank0("train", lambda: digest_weights(setup.other_models))
         weights |= run_on_rank0("train", lambda: digest_processor(inputs.processor.files)) if inputs.has_images else {}
+        weights |= digest_columns(rows)
         run_on_all("train", lambda: changes.compare(weights, state.digests))
         if saved:
             if state.first_weights != setup.reference_digest:

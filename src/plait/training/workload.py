@@ -52,6 +52,7 @@ def _batch_stats(recipe: Recipe, inputs: Inputs, traits: Traits, assumed: int) -
         rows = BatchStats.like(lengths, batch_size * traits.samples_per_prompt, targets)
     else:
         known = sum(sample.targets for sample in inputs.samples) if sampled else lengths[0] - assumed
+        known += (sum(lengths) - known) // 2 if traits.trains_on_prompts else 0
         group_size = 2 if traits.has_pairs else 1
         rows = BatchStats.like(lengths, batch_size * group_size, known / sum(lengths), group_size)
     return replace(rows, images=ImageStats.like(in_images, lengths))

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from math import isfinite
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from plait.config.data_formats import RowKind
 from plait.config.recipe import Recipe
+from plait.errors import Refusal, list_some
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from plait.engine.loss import Result
     from plait.training.setup import Setup
 
@@ -36,6 +41,10 @@ class Traits:
     """Whether the loss is plain cross-entropy, which has a perplexity and can teach new tokens at a higher rate."""
     heads: tuple[str, ...] = ()
     """The names of the linear heads that it adds to the policy, which `optimizer.groups` may match."""
+    trains_on_prompts: bool = False
+    """Whether the head also runs on the prompt of each chosen row."""
+    least_batch_size: int = 1
+    """A smaller `train.batch_size` is refused."""
     has_pairs: bool = False
     """Whether each sample is two rows that share a micro-batch. plait sets this from the class's `reads`."""
 
@@ -49,6 +58,8 @@ class Objective:
     """What the rows of the data are taken as."""
     adds_eos: ClassVar[bool] = True
     """Whether the texts of pairs end in an EOS."""
+    joins_documents: ClassVar[bool] = True
+    """Whether rows of `text` are joined into blocks. Otherwise each has its own, and so one value of each column."""
     loss: Any = None
     """A method `loss(out, rows)`, as `Engine.step` takes it. The default is cross-entropy."""
     state: Any = None
@@ -68,18 +79,71 @@ class Objective:
 
     def step(self, batch: dict[str, Any]) -> Result:
         """Trains on one batch, in one update or several. The result's metrics are logged as they are."""
-        return _average_metrics(self.engine.step(self.prepare(batch), self.loss))
+        result = _average_metrics(self.engine.step(self.prepare(batch), self.loss))
+        return replace(result, metrics=self.derive_metrics(result.metrics))
 
     def evaluate(self, batch: dict[str, Any]) -> Result:
         """Measures a batch of `data.eval` without an update. The run weighs the batches by their counts."""
         return _average_metrics(self.engine.evaluate(self.prepare(batch), self.loss))
 
+    def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Returns what to log, given the means over a step or over all of `data.eval`. A ratio of two belongs here."""
+        return means
+
+    def numbers(self, rows: Mapping[str, Any], column: str, default: float | None = None) -> Tensor:
+        """Returns a column as a tensor on the rows' device, with `default` where a row has no value."""
+        import torch
+
+        from plait.kernels.uploads import upload
+
+        if column not in rows and default is None:
+            raise Refusal(f"The rows have no `{column}`. They have {list_some(list(rows), 20)}.")
+        ids = rows["input_ids"]
+        values = [_as_number(column, value, default) for value in rows.get(column, [None] * len(ids))]
+        dtype = torch.float64 if self.engine.precision == "fp64" else torch.float32
+        return upload(torch.tensor(values, dtype=dtype, device="cpu"), ids.device)
+
     Traits: ClassVar = Traits  # so that a user's class can return `cls.Traits(...)`, without an import
+
+
+def _as_number(column: str, value: Any, default: float | None) -> float:
+    """The cells of a table are text."""
+    if value is None or not str(value).strip():
+        if default is None:
+            raise Refusal(f"A row has no `{column}`. Fill it in, or give numbers() a default.")
+        return default
+    if isinstance(value, list):
+        raise Refusal(
+            f"A row's `{column}` is a list, and not one number. Rows of `text` are joined into blocks, with a value "
+            "for each of them, unless the objective's class has joins_documents = False."
+        )
+    with suppress(TypeError, ValueError, OverflowError):
+        if isfinite(number := float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))):
+            return number
+    raise Refusal(f"A row's `{column}` is {repr(value)[:40]}, not a number such as 0.5. data.transform can mend it.")
+
+
+def mean_by_row(values: Tensor, mask: Tensor) -> Tensor:
+    """Returns each row's mean over the mask, or 0 if that is empty."""
+    return (values * mask).sum(1) / mask.sum(1).clamp(min=1)
 
 
 def balancing_loss_of_pairs(out: Any) -> Any:
     """Returns each pair's mean balancing loss, which is 0 unless a mixture's config has one."""
-    return (out.balancing_loss.sum(1) / out.mask.sum(1).clamp(min=1)).view(-1, 2).mean(1)
+    return mean_by_row(out.balancing_loss, out.mask).view(-1, 2).mean(1)
+
+
+def with_nll_weight(batch: dict[str, Any]) -> dict[str, Any]:
+    """Adds the factor that makes a sum over the chosen rows' targets their mean, once it is divided by the pairs."""
+    from plait.data.batch import NO_TARGET
+
+    chosen = batch["labels"][::2, 1:]
+    return batch | {"nll_weight": len(chosen) / max(1, int((chosen != NO_TARGET).sum()))}
+
+
+def pair_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
+    """Adds up the implicit rewards of pairs."""
+    return {"accuracy": (chosen > rejected).sum(), "chosen_reward": chosen.sum(), "rejected_reward": rejected.sum()}
 
 
 def _average_metrics(result: Result) -> Result:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from plait.config.data_formats import RowKind
+from plait.config.data_formats import Reading, RowKind
 from plait.config.recipe import Recipe
 from plait.config.user_code import attribute_errors, load_object
 from plait.errors import Refusal
@@ -45,8 +45,13 @@ class ObjectiveFactory:
             _open(recipe) if self._name in built_in_objectives() else run_on_all("train", lambda: _open(recipe))
         )
         self.traits = replace(traits, has_pairs=self._class.reads == "pairs")
-        self.reading = self._class.reads, self._class.adds_eos
-        """How the data is to be read: the kind of rows, and whether pairs end in an EOS."""
+        if recipe.train.batch_size < (least := traits.least_batch_size):
+            raise Refusal(
+                f"{_KEY}={self._name} compares the rows of a batch with each other, so train.batch_size="
+                f"{recipe.train.batch_size} is too small. Set it to {least} or more."
+            )
+        is_users = self._name not in built_in_objectives()
+        self.reading = Reading(self._class.reads, self._class.adds_eos, is_users, self._class.joins_documents)
         self.declares_traits = any("traits" in vars(base) for base in self._class.__mro__ if base is not Objective)
         """If it doesn't, the objective is estimated as one forward and backward pass of one model."""
 

@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import pad_sequence
 from plait import seeds
 from plait.data.batch import NO_TARGET
 from plait.data.dataset import decode_completion, pad_left
-from plait.data.images.rows import IMAGE_INPUTS
 from plait.distributed.sync import run_on_rank0
 from plait.training.rl.episodes import Episode, OnRank0, play
 from plait.training.rl.rewards import Completions, Rewards
@@ -52,8 +51,9 @@ class Rollouts:
         """Rewards the episodes of a batch of prompts. All ranks call it."""
         per_prompt, tokenizer = len(episodes) // len(batch["prompts"]), self._options.tokenizer
         rollout = _collate(episodes, padding=next(iter(self._options.generate["eos_token_id"]), 0))
-        if IMAGE_INPUTS in batch:
-            rollout[IMAGE_INPUTS] = [own for own in batch[IMAGE_INPUTS] for _ in range(per_prompt)]
+        for key, values in batch.items():  # the images, and the data's columns
+            if isinstance(values, list) and len(values) == len(batch["prompts"]) and key not in (*rollout, "prompts"):
+                rollout[key] = [own for own in values for _ in range(per_prompt)]
         completions = Completions(
             rows=[own.row for own in episodes],
             texts=[decode_completion(tokenizer, own.row.text, own.prompt, own.tokens) for own in episodes],

@@ -13,6 +13,7 @@ from typing import Any
 from plait.config.recipe import ModelSection, Recipe, unused_sections
 from plait.config.resume_rules import config_changes
 from plait.config.values import is_code_reference
+from plait.data.dataset import Dataset
 from plait.data.images.processor_files import ProcessorFiles
 from plait.engine.checkpoint.state import CheckpointState
 from plait.engine.weights import check_base
@@ -30,6 +31,7 @@ Digests = dict[str, str]
 """Digests by the path of a Python file, or by the name of a model."""
 PROCESSOR = "the processor"
 """The name of the digest that a run with images has."""
+_COLUMNS = "data.train"
 
 
 def digest_code(recipe: Recipe) -> Digests:
@@ -49,6 +51,11 @@ def digest_weights(models: list[str]) -> Digests:
 def digest_processor(files: ProcessorFiles) -> Digests:
     """Digests the processor's settings, which may change an image's pixels and leave its tokens as they are."""
     return {PROCESSOR: hashlib.sha256(json.dumps(files.settings, sort_keys=True).encode()).hexdigest()}
+
+
+def digest_columns(rows: Dataset) -> Digests:
+    """Digests the columns that a user's objective gets, which may change and leave the tokens as they are."""
+    return {_COLUMNS: digest} if (digest := rows.columns_digest()) else {}
 
 
 def _weight_files(name: str) -> list[Path]:
@@ -108,7 +115,7 @@ class ChangeLog:
         # A run may have ended again before it has saved the digests that it went on with.
         previous = {**previous, **{line["of"]: line["digest"] for line in self._recorded_since() if "digest" in line}}
         for name in (name for name in current if previous.get(name, current[name]) != current[name]):
-            parts = "settings" if name == PROCESSOR else "weights"
+            parts = {PROCESSOR: "settings", _COLUMNS: "columns"}.get(name, "weights")
             what = f"the code of {name} has" if is_code_reference(name) else f"the {parts} of {name} have"
             if not (self.accepts_any or name in failed_files):
                 remedy = "Put that back, or set train.accept_changes=true to go on all the same."

@@ -15,6 +15,7 @@ class FastPath(StrEnum):
 
     PACKING = "Packing"
     ATTENTION_BY_ROW = "Attention by row"
+    SHARED_PREFIXES = "Computing a shared prefix once"
     CHUNKED_HEAD = "Running the head in chunks"
     GROUPED_EXPERTS = "Running experts in grouped products"
     MASKS_WITHOUT_SYNC = "Making masks without waiting for the GPU"

@@ -46,6 +46,8 @@ class Layout:
         tile_tokens: most tokens on which a block's MLP and norms run at once, or 0 for all.
         device_memory: what a rank may use of its device, such as `"24GiB"`, for all that is chosen.
         micro_batch_tokens: most tokens in one forward pass; a longer row goes alone.
+        share_prefixes: whether rows that begin with the same untargeted tokens compute them once. If it is unset, only
+            a recipe's objective turns it on.
     """
 
     data: int | None = _option(None, "2")
@@ -66,6 +68,7 @@ class Layout:
     tile_tokens: int | None = _option(None, "4096")
     device_memory: int | str = _option("all", "24GiB")
     micro_batch_tokens: int | None = _option(None, "2048")
+    share_prefixes: bool | None = _option(None, "true")
 
     def __post_init__(self) -> None:
         for option in fields(self):

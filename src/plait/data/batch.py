@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -100,6 +100,13 @@ class InputLimits:
     why_no_images: str = "This model has no vision tower."
 
 
+class Prefix(NamedTuple):
+    """The tokens with which several rows begin. A micro-batch computes them once."""
+
+    name: int
+    length: int
+
+
 @dataclass(frozen=True, eq=False)
 class Segment:
     """Tokens that attend to each other: the `columns` of row `index` of the batch."""
@@ -109,6 +116,7 @@ class Segment:
     targets: int
     images: RowImages | None = None
     image_tokens: int = 0
+    prefix: Prefix | None = None
 
     def __len__(self) -> int:
         return len(self.columns)

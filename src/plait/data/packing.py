@@ -1,14 +1,15 @@
 """Sequence packing: from a batch to each data rank's micro-batches.
 
 A micro-batch is a `[batch, length]` tensor of tokens. Each of its sequences holds one or more of the batch's rows.
+Of the rows that share a prefix only the first has it, and the others go on from there with their own tokens.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial
 from heapq import heapreplace
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import inf
 from operator import attrgetter
 from typing import Any, Protocol, TypeVar
@@ -16,19 +17,23 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import torch
 
-from plait.data.batch import NO_TARGET, BaseBatch, Batch, InputLimits, Segment
+from plait import fast_paths
+from plait.data.batch import NO_TARGET, BaseBatch, Batch, InputLimits, Prefix, Segment
 from plait.data.images.rows import RowImages
 from plait.data.lockstep import Item, plan_lockstep
+from plait.data.prefixes import why_rows_cannot_share, with_prefixes
+from plait.fast_paths import FastPath
 from plait.kernels.uploads import Indices, upload
 from plait.models.vision import TOKEN_TYPES
 
 T = TypeVar("T")
 
 _PASSED_ON = ("position_ids", *TOKEN_TYPES)
-_MAX_HIDDEN_PADDING = 8
+MAX_HIDDEN_PADDING = 8
 """Heads get hidden states that are padded to the batch's width. Those may be this many times a micro-batch's tokens."""
 _SWAP_UP_TO = 16
 """Items in a bin. With more, the greedy pass alone comes out even."""
+_GAIN_WORTH_A_CUT = 0.01
 
 
 class PackingMode(Enum):
@@ -46,12 +51,22 @@ class SampleGroup:
 
     indices: tuple[int, ...] = ()
     rows: tuple[Segment, ...] = ()
+    prefixes: frozenset[Prefix] = frozenset()
+    """Those of its rows."""
+
+    @classmethod
+    def of(cls, indices: Sequence[int], rows: Sequence[Segment]) -> "SampleGroup":
+        return cls(tuple(indices), tuple(rows), frozenset([row.prefix for row in rows if row.prefix]))
 
     def __add__(self, other: "SampleGroup") -> "SampleGroup":
-        both = SampleGroup(self.indices + other.indices, self.rows + other.rows)
+        both = SampleGroup(self.indices + other.indices, self.rows + other.rows, self.prefixes | other.prefixes)
         # A GPU's micro-batch has hundreds of rows, and would wait while they are counted again for each new one.
-        vars(both).update(longest=max(self.longest, other.longest), tokens=self.tokens + other.tokens)
+        vars(both).update(longest=max(self.longest, other.longest), tokens=self.tokens_with(other))
         return both
+
+    def tokens_with(self, other: "SampleGroup") -> int:
+        tokens = self.tokens + other.tokens
+        return tokens - sum(prefix.length for prefix in self.prefixes & other.prefixes) if self.prefixes else tokens
 
     @cached_property
     def longest(self) -> int:
@@ -59,7 +74,14 @@ class SampleGroup:
 
     @cached_property
     def tokens(self) -> int:
-        return sum(map(len, self.rows))
+        """Those that are computed."""
+        return sum(map(len, self.rows)) - (sum(_skipped(self.rows)) if self.prefixes else 0)
+
+
+def _skipped(rows: Sequence[Segment]) -> list[int]:
+    """Return how many of each row's first tokens an earlier one of these rows has computed."""
+    firsts = {row.prefix: row for row in reversed(rows)}
+    return [row.prefix.length if row.prefix and firsts[row.prefix] is not row else 0 for row in rows]
 
 
 @dataclass(frozen=True)
@@ -81,6 +103,8 @@ class RowCost:
 
     def __call__(self, group: SampleGroup) -> float:
         cost = sum(self.of_row(len(row), row.targets) for row in group.rows)
+        if group.prefixes:
+            cost -= sum(self.of_row(length, 0) for length in _skipped(group.rows))
         if not self.image_token:
             return cost
         # The tower runs once for rows that have the same object, as the sides of a pair do.
@@ -117,8 +141,12 @@ class Packing:
             share = self.split(batch, ranks, whole_rows)[rank]
             own = self.micro_batches(share)
             return self._for_pipeline(share, own, len(own)) if self.is_pipelined else own
-        items = sorted(map(self._item, _groups(batch, whole_rows)), key=attrgetter("cost"), reverse=True)
-        even_totals = [balance(items, ranks, attrgetter(key)) for key in ("cost", "tokens")]
+        groups, even_totals = _groups(batch, whole_rows), []
+        if any(group.prefixes for group in groups):
+            shares = self._split_by_prefix(groups, ranks)
+            groups, even_totals = [*chain.from_iterable(shares)], [[*map(self._items, shares)]]
+        items = self._items(groups)
+        even_totals += [balance(items, ranks, attrgetter(key)) for key in ("cost", "tokens")]
         plan = plan_lockstep(items, even_totals, ranks, self.budget)
         share = [item.group for own in plan[rank] for item in own]
         if self.batch_multiple > 1 or self.arrangement in (PackingMode.SHORT_PACKED, PackingMode.PADDED):
@@ -129,7 +157,53 @@ class Packing:
 
     def split(self, batch: Batch, count: int, whole_rows: bool = True) -> list[list[SampleGroup]]:
         """Split the batch into `count` parts of about equal work."""
-        return balance(_groups(batch, whole_rows), count, self.cost)
+        groups = _groups(batch, whole_rows)
+        if any(group.prefixes for group in groups):
+            return self._split_by_prefix(groups, count)
+        return balance(groups, count, self.cost)
+
+    def _split_by_prefix(self, groups: list[SampleGroup], count: int) -> list[list[SampleGroup]]:
+        """Groups with one prefix are joined, as far as a micro-batch has room and the fullest part gains by it."""
+        families: dict[object, list[SampleGroup]] = {}
+        for number, group in enumerate(groups):
+            families.setdefault(min(group.prefixes, default=number), []).append(group)
+        runs = [run for family in families.values() for run in self._runs_that_fit(family)]
+        parts = balance(runs, count, lambda run: self.cost(_joined(run)))
+        loads = [sum(self.cost(_joined(run)) for run in part) for part in parts]
+        for _ in range(2 * count):
+            fullest, lightest = loads.index(max(loads)), loads.index(min(loads))
+            cuts = (
+                (max(loads[fullest] + kept, loads[lightest] + moved), number, size, kept, moved)
+                for number, run in enumerate(parts[fullest])
+                for size, kept, moved in self._cuts(run)
+            )
+            load, number, size, kept, moved = min(cuts, default=(inf, 0, 0, 0, 0))
+            if load > (1 - _GAIN_WORTH_A_CUT) * loads[fullest]:
+                break
+            run = parts[fullest][number]
+            parts[fullest][number] = run[:size]
+            parts[lightest].append(run[size:])
+            loads[fullest] += kept
+            loads[lightest] += moved
+        return [[_joined(run) for run in part if run] for part in parts]
+
+    def _runs_that_fit(self, family: list[SampleGroup]) -> list[list[SampleGroup]]:
+        runs, held = [family[:1]], family[0]
+        for group in family[1:]:
+            if not self._has_room(held, group):
+                held = SampleGroup()
+                runs.append([])
+            held += group
+            runs[-1].append(group)
+        return runs
+
+    def _cuts(self, run: list[SampleGroup]) -> Iterator[tuple[int, float, float]]:
+        """Yield each number of groups that might stay, what that adds to their part's cost, and what the rest cost."""
+        whole, costs = self.cost(_joined(run)), [*map(self.cost, run)]
+        prefix = (sum(costs) - whole) / max(1, len(run) - 1)  # which each side of a cut computes
+        for size, own in enumerate(accumulate(cost - prefix for cost in costs[:-1]), start=1):
+            yield size, prefix + own - whole, whole - own
+        yield 0, -whole, whole
 
     def micro_batches(self, share: list[SampleGroup]) -> list[SampleGroup]:
         """Return one group for each micro-batch, by first-fit decreasing."""
@@ -142,9 +216,12 @@ class Packing:
                 filled[index] += group
         return filled
 
+    def _items(self, groups: list[SampleGroup]) -> list[Item]:
+        return sorted(map(self._item, groups), key=attrgetter("cost"), reverse=True)
+
     def _item(self, group: SampleGroup) -> Item:
         lengths = [*map(len, group.rows)]
-        tokens = max(sum(lengths), len(group.indices) * self.least_row_tokens)
+        tokens = max(group.tokens if group.prefixes else sum(lengths), len(group.indices) * self.least_row_tokens)
         is_alone = self.arrangement is PackingMode.ALONE or max(lengths, default=0) > (self.max_packed_length or inf)
         return Item(self.cost(group), self.budget + 1 if is_alone else tokens, group)
 
@@ -192,7 +269,7 @@ class Packing:
         return max(2, *(sum(map(len, sequence)) for sequence in sequences))
 
     def _has_room(self, held: SampleGroup, more: SampleGroup) -> bool:
-        tokens = held.tokens + more.tokens
+        tokens = held.tokens_with(more)
         has_idle_sequences = self.batch_multiple > 1 and self._footprint(held + more) == self._footprint(held)
         if self.arrangement is PackingMode.ALONE or (tokens > self.budget and not has_idle_sequences):
             return False
@@ -216,14 +293,15 @@ class Packing:
 def _groups(batch: Batch, whole_rows: bool) -> list[SampleGroup]:
     """Without `whole_rows`, groups come apart, and so do rows that a collator has packed."""
     if not whole_rows:
-        return [SampleGroup((row.index,), (row,)) for row in batch.rows]
+        return [SampleGroup.of([row.index], [row]) for row in batch.rows]
     rows: dict[int, list[Segment]] = {}
     for row in batch.rows:
         rows.setdefault(row.index, []).append(row)
-    return [
-        SampleGroup(tuple(indices), tuple(row for index in indices for row in rows.get(index, ())))
-        for indices in batch.groups
-    ]
+    return [SampleGroup.of(own, [row for index in own for row in rows.get(index, ())]) for own in batch.groups]
+
+
+def _joined(groups: list[SampleGroup]) -> SampleGroup:
+    return SampleGroup.of([i for own in groups for i in own.indices], [row for own in groups for row in own.rows])
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -281,7 +359,7 @@ class MicroBatch:
     """The batch's rows that are here; a dummy micro-batch has none."""
     width: int
     tokens: Indices
-    """Where the real tokens are, in the flattened `[batch, length]`."""
+    """Where the real tokens are, in the flattened `[batch, length]`. A shared one is named once for each row."""
     row_sizes: list[tuple[int, int]]
     """How many of those, and how many of the targets, belong to each row in turn."""
     token_indices: torch.Tensor
@@ -293,11 +371,24 @@ class MicroBatch:
     is_packed: bool = False
     """Whether `segment_lengths` are all that keeps rows apart, with no attention mask and no KV cache."""
     images: tuple[ImageRow, ...] = ()
+    prefixes: Sequence[range] = ()
+    """If rows share prefixes, the flat indices of the earlier tokens that each segment goes on from."""
+
+
+def _places_of_prefixes(rows: list[Segment]) -> list[range]:
+    """Return where in their one sequence the rows find the prefixes that they leave out."""
+    places, starts, start = [], dict[Prefix | None, int](), 0
+    for row, skipped in zip(rows, _skipped(rows), strict=True):
+        first = starts.setdefault(row.prefix, start)
+        places.append(range(first, first + skipped))
+        start += len(row) - skipped
+    return places
 
 
 def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.device) -> MicroBatch:
     sequences = packing.sequences(group)
-    length = packing.length(sequences)
+    prefixes = _places_of_prefixes(sequences[0]) if any(group.prefixes and _skipped(group.rows)) else []
+    length = packing.length(sequences) - sum(map(len, prefixes))
     slots = {index: slot for slot, index in enumerate(group.indices)}
     # In packed sequences padding is cut into short rows, which no position table is too short for.
     longest_padding = max(2, group.longest) if packing.packs_rows else length
@@ -306,6 +397,8 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
     tokens, sources, places, is_first, images = [], [], [], [], []
     for number, sequence in enumerate(sequences):
         lengths = [len(row) for row in sequence]
+        if prefixes:
+            lengths = [whole - len(prefix) for whole, prefix in zip(lengths, prefixes, strict=True)]
         whole, rest = divmod(length - sum(lengths), longest_padding)
         segment_lengths.append(lengths + [longest_padding] * whole + [rest] * (rest > 0))
         tokens.append(number * length + np.arange(sum(lengths)))
@@ -316,6 +409,9 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
             sources.append(row.index * batch.width + row.columns)
             places.append(slots[row.index] * batch.width + row.columns)
             is_first.append(np.arange(len(row)) == 0)
+    if prefixes:
+        by_row = zip(prefixes, np.split(tokens[0], [*accumulate(lengths[:-1])]), strict=True)
+        tokens = [part for prefix, own in by_row for part in (np.arange(prefix.start, prefix.stop), own)]
     token, source, place, first = (
         np.concatenate([np.zeros(0, int), *parts]) for parts in (tokens, sources, places, is_first)
     )
@@ -336,6 +432,8 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
         inputs["position_ids"] = np.stack(
             [np.concatenate([np.arange(n) for n in lengths]) for lengths in segment_lengths]
         )
+        if prefixes:
+            inputs["position_ids"] += np.repeat([*map(len, prefixes)], lengths)
     else:
         inputs["attention_mask"] = (np.arange(length) < np.array([lengths[:1] for lengths in segment_lengths])).astype(
             np.int64
@@ -361,6 +459,7 @@ def collate(batch: Batch, group: SampleGroup, packing: Packing, device: torch.de
         target_indices=to_device(place[is_target]),
         is_packed=packing.packs_rows,
         images=tuple(images),
+        prefixes=prefixes,
     )
 
 
@@ -393,6 +492,15 @@ class TokenMicroBatcher:
     limits: InputLimits
     linear_cost: RowCost = RowCost()
     has_heads: bool = False
+    shares_prefixes: bool = False
+    draws_randomly: bool = False
+    """Whether the model does so in training, so that rows can share prefixes only outside it."""
+
+    def for_training(self, has_dropout: bool) -> "TokenMicroBatcher":
+        if not (self.shares_prefixes and self.draws_randomly and has_dropout):
+            return self
+        fast_paths.applies(FastPath.SHARED_PREFIXES, "the model's dropout is on")
+        return replace(self, shares_prefixes=False)
 
     def by_linear_cost(self) -> "TokenMicroBatcher":
         """Balance only the ranks' totals of tokens and targets, as the runs of older checkpoints do."""
@@ -402,8 +510,10 @@ class TokenMicroBatcher:
     def split(self, given: Mapping[str, Any], ranks: int, rank: int, has_function: bool) -> LocalBatch:
         batch = Batch(given, self.limits)
         packing = self.packing.for_batch(batch)
+        if self.shares_prefixes and fast_paths.applies(FastPath.SHARED_PREFIXES, why_rows_cannot_share(batch)):
+            _share_prefixes(batch, packing)
         if self.has_heads and has_function:
-            packing = replace(packing, least_row_tokens=batch.width // _MAX_HIDDEN_PADDING)
+            packing = replace(packing, least_row_tokens=batch.width // MAX_HIDDEN_PADDING)
         groups = packing.deal(batch, ranks, rank, whole_rows=has_function)
         rows = [row for group in groups for row in group.rows]
 
@@ -413,3 +523,10 @@ class TokenMicroBatcher:
         tokens, targets = sum(map(len, rows)), sum(row.targets for row in rows)
         images = [row.images for row in rows if row.images]
         return LocalBatch(batch, len(groups), tokens, targets, micro_batch, images=images)
+
+
+def _share_prefixes(batch: Batch, packing: Packing) -> None:
+    rows = with_prefixes(batch, packing.max_packed_length) if fast_paths.is_allowed(FastPath.SHARED_PREFIXES) else None
+    if fast_paths.applies(FastPath.SHARED_PREFIXES, None if rows else "too few rows begin alike") and rows:
+        fast_paths.record_run(FastPath.SHARED_PREFIXES)
+        batch.rows = rows

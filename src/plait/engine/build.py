@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from plait import fast_paths
 from plait.data.batch import InputLimits
 from plait.data.images.rows import image_keys
 from plait.data.packing import MicroBatcher, Packing, RowCost, TokenMicroBatcher
@@ -16,6 +17,7 @@ from plait.distributed.memory import with_oom_advice
 from plait.distributed.mesh import Mesh
 from plait.engine.magnitudes import init_magnitudes
 from plait.engine.weights import allocate, load_weights
+from plait.fast_paths import FastPath
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.fp64 import at_least_fp32
 from plait.models.positions import rotary_threshold
@@ -144,7 +146,9 @@ def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
     )
     head = hf_model.get_input_embeddings().weight.numel() if probe.execution.backbone else 0
     linear_cost = RowCost(head / max(1, count_block_parameters(hf_model)))
-    return TokenMicroBatcher(packing, _input_limits(hf_model, probe), linear_cost, bool(root.heads))
+    shares = fast_paths.applies(FastPath.SHARED_PREFIXES, probe.prefixes.skip_reason)
+    limits = _input_limits(hf_model, probe)
+    return TokenMicroBatcher(packing, limits, linear_cost, bool(root.heads), shares, probe.prefixes.draws_randomly)
 
 
 def _input_limits(hf_model: Any, probe: ProbeResult) -> InputLimits:

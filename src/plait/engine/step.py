@@ -170,12 +170,14 @@ class StepRunner:
         ids = batch.get("input_ids")
         return concat_scores(parts, ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu"))
 
-    def local_batch(self, batch: Mapping[str, Any], local: bool, has_function: bool) -> LocalBatch:
+    def local_batch(self, batch: Mapping[str, Any], local: bool, has_function: bool, trains: bool = True) -> LocalBatch:
         """Return this rank's part of a batch, whose images begin to load if the tower is here. It is no collective."""
         ranks, rank = (1, 0) if local else (self._mesh.data_size, self._mesh.data_rank)
         batcher = self.batcher
         if not self._balances_attention and isinstance(batcher, TokenMicroBatcher):
             batcher = batcher.by_linear_cost()
+        if trains and isinstance(batcher, TokenMicroBatcher):
+            batcher = batcher.for_training(self._model.root.has_dropout)
         own = batcher.split(batch, ranks, rank, has_function)
         if self.p2p.rank == 0:
             for images in own.images:
@@ -187,7 +189,7 @@ class StepRunner:
         """Every rank balances the batch over the data ranks in the same way, and keeps its own micro-batches."""
 
         def split() -> tuple[LocalBatch, BaseBatch, tuple[int, ...]]:
-            own = self.local_batch(batch, local, has_function)
+            own = self.local_batch(batch, local, has_function, trains=call == "step")
             return own, own.batch, (own.count, own.tokens, own.targets, own.lacks_inputs)
 
         own, by_data_rank = self.begin_call(call, local, split)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
-from itertools import chain, groupby, product
+from itertools import chain, groupby, product, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from plait import compat, fast_paths
 from plait.cpu.dropout import causal_attention
 from plait.fast_paths import FastPath
 from plait.kernels import flash
+from plait.kernels.prefix_attention import SeenKeys
 from plait.self_test import passes_self_test
 
 _CPU_KERNEL_BLOCK = 512
@@ -47,6 +48,19 @@ def packed_lengths(lengths: Sequence[Sequence[int]], distribute: Distribute | No
         _packed_lengths.reset(token)
 
 
+_prefixes: ContextVar[Sequence[range]] = ContextVar("prefixes", default=())
+
+
+@contextmanager
+def after_prefixes(prefixes: Sequence[range]) -> Iterator[None]:
+    """Tell the masks made inside this block which earlier tokens each packed sequence goes on from, if any does."""
+    token = _prefixes.set(prefixes)
+    try:
+        yield
+    finally:
+        _prefixes.reset(token)
+
+
 _DENSE_ARGUMENTS = ("position_bias", "indices", "block_indices")
 
 
@@ -63,23 +77,41 @@ class VarlenMask:
         self.rule: Callable[[slice, slice], Tensor] | None = None
         """It makes a block of a mask that is neither causal nor local, nor made of two-way blocks."""
         self.lookahead: flash.Lookahead | None = None
-        extra = _rules_beyond_causal(mask_function)
+        extra, prefixes = _rules_beyond_causal(mask_function), _prefixes.get()
         if local_size and extra == {"sliding_window_overlay"}:
             self.window = local_size
         elif local_size and extra == {"chunked_overlay"}:
-            self.lengths = [min(local_size, n - start) for n in self.lengths for start in range(0, n, local_size)]
+            self.lengths, prefixes = _in_chunks(self.lengths, prefixes, local_size)
         elif extra and (two_way := read_two_way_mask(mask_function, self.lengths)):
             self.window = two_way.window
             self.lookahead = flash.Lookahead.of(two_way.blocks, device) if two_way.blocks else None
         elif extra:
             self.rule = partial(_mask_block, mask_function, self.shape[2], device, options.get("use_vmap", False))
-        self.cu_seqlens = flash.CuSeqlens.of(self.lengths, device) if device.type in flash.DEVICES else None
+        self.seen: SeenKeys | None = None
+        if any(prefixes):
+            if self.rule or self.lookahead:
+                raise NotImplementedError("Only causal masks, with or without a window or chunks, take a prefix.")
+            near = [own[max(0, len(own) + 1 - self.window) :] for own in prefixes] if self.window else prefixes
+            self.seen = SeenKeys.of(self.lengths, near, device)
+        uses_operator = device.type in flash.DEVICES or self.seen is not None
+        self.cu_seqlens = flash.CuSeqlens.of(self.lengths, device) if uses_operator else None
 
     def __getitem__(self, index: tuple[slice, ...]) -> "VarlenMask":
         """Models cut a mask down to the queries whose logits are wanted, which here are all of them."""
         if any(own.indices(size) != (0, size, 1) for own, size in zip(index, self.shape, strict=False)):
             raise NotImplementedError("Varlen attention takes no part of a mask.")
         return self
+
+
+def _in_chunks(lengths: Sequence[int], prefixes: Sequence[range], size: int) -> tuple[list[int], list[range]]:
+    """Cut sequences where their positions reach a multiple of `size`. A first chunk may begin in the prefix."""
+    chunks, seen = [], []
+    for length, prefix in zip(lengths, prefixes or repeat(range(0)), strict=False):
+        before = prefix[len(prefix) // size * size :]
+        for start in range(-len(before), length, size):
+            chunks.append(min(start + size, length) - max(0, start))
+            seen.append(before if start < 0 else range(0))
+    return chunks, seen
 
 
 def _make_mask(attention_mask: Any = None, **options: Any) -> VarlenMask | None:
@@ -147,6 +179,7 @@ class Attention:
                 dropout=self.dropout,
                 mask=mask.rule,
                 lookahead=mask.lookahead,
+                seen=mask.seen,
             )
         return output.unflatten(0, qkv_BLHD[0].shape[:2])
 

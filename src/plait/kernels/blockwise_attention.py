@@ -42,10 +42,17 @@ class AttentionOptions(NamedTuple):
     """It replaces the causal mask, and says which of some keys are seen by some queries of the same sequence."""
     is_partial: bool = False
     """Whether queries see further keys in another call. Backward then gets the results of both calls, merged."""
+    queries: tuple[Tensor, list[int]] | None = None
+    """The queries' own `cu_seqlens` and `bounds`, if any sequence may begin with a prefix. Only flash attention and the
+    CPU's kernel take that."""
 
     @property
     def lengths(self) -> list[int]:
         return [end - start for start, end in pairwise(self.bounds)]
+
+    def query_bounds(self, num_queries: int) -> list[int]:
+        prefix = self.bounds[-1] - num_queries
+        return self.queries[1] if self.queries else [0, *(bound - prefix for bound in self.bounds[1:])]
 
 
 def queries_per_block(heads: float, keys: float, device: str) -> int:

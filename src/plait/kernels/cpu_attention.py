@@ -5,6 +5,7 @@ two logsumexps weigh the results. Tensors are `[tokens, heads, head_dim]`.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -49,13 +50,13 @@ def backward(
 
 
 def _calls(num_queries: int, options: AttentionOptions) -> Iterator[tuple[slice, slice, bool]]:
-    """Yield the queries and keys of each call, and whether it is causal. The prefix comes last."""
-    prefix, start = options.bounds[-1] - num_queries, 0
-    for stop in options.bounds[1:]:
-        yield slice(start, stop - prefix), slice(start + prefix, stop), True
-        start = stop - prefix
-    if prefix:
-        yield slice(0, options.bounds[1] - prefix), slice(0, prefix), False
+    """Yield the queries and keys of each call, and whether it is causal. A sequence's prefix comes second."""
+    spans = zip(pairwise(options.query_bounds(num_queries)), pairwise(options.bounds), strict=True)
+    for (start, stop), (first_key, last_key) in spans:
+        first_own = last_key - (stop - start)
+        yield slice(start, stop), slice(first_own, last_key), True
+        if first_own > first_key:
+            yield slice(start, stop), slice(first_key, first_own), False
 
 
 def _heads_first(states: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ nor the sequence lengths, and needn't be compiled again for others. Tensors are 
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +21,11 @@ from plait.kernels import blockwise_attention, cpu_attention, selective_checkpoi
 from plait.kernels.blockwise_attention import AttentionOptions, Results
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.fused_attention import CUDNN, CUDNN_MULTIPLE, EFFICIENT, FLASH, FusedKernel
+from plait.kernels.prefix_attention import PrefixKernel, SeenKeys
 from plait.kernels.uploads import upload
 from plait.self_test import is_close, passes_self_test
+
+T = TypeVar("T")
 
 DEVICES = ("cuda",)
 """The types of device on which all attention goes through the operator."""
@@ -94,6 +97,7 @@ def attend(
     dropout: float = 0.0,
     mask: Callable[[slice, slice], Tensor] | None = None,
     lookahead: Lookahead | None = None,
+    seen: SeenKeys | None = None,
 ) -> Tensor:
     """Let each token attend to the last `window` tokens of its sequence, itself included, or to all earlier ones.
 
@@ -101,9 +105,11 @@ def attend(
         sinks: a further score for each head, which takes its share of every softmax and has no value.
         mask: says which keys are seen instead, as in `AttentionOptions`.
         lookahead: the later tokens that are seen as well, if there is no `mask`.
+        seen: the prefixes that sequences go on from, if there is neither of those and no dropout.
     """
     if mask is None:
-        return _forward_op(*qkv_THD, sinks, *cu_seqlens, *(lookahead or [None] * 4), scale, window, softcap, dropout)[0]
+        indices = *cu_seqlens, *(lookahead or [None] * 4), *(seen or [None] * 3)
+        return _forward_op(*qkv_THD, sinks, *indices, scale, window, softcap, dropout)[0]
     options = _options(*cu_seqlens, scale, None, softcap, dropout, mask)
     return _AttentionWithMask.apply(options, sinks, *qkv_THD)
 
@@ -190,6 +196,16 @@ def _choose_kernel(qkv: Sequence[Tensor], sinks: Tensor | None, options: Attenti
     return cpu_attention if has_cpu_kernel else blockwise_attention
 
 
+def _kernel_for(
+    qkv: Sequence[Tensor], sinks: Tensor | None, options: AttentionOptions, seen: SeenKeys | None
+) -> tuple[Any, AttentionOptions]:
+    if seen is None:
+        return _choose_kernel(qkv, sinks, options), options
+    kernel = _choose_kernel(qkv, sinks, options := seen.widen(options))
+    takes_fewer_queries = kernel is FLASH or kernel is cpu_attention
+    return PrefixKernel(seen.indices, kernel.forward, partial(_backward_by_heads, kernel), takes_fewer_queries), options
+
+
 def _saving_skip_reason(options: AttentionOptions) -> str | None:
     if options.dropout:
         return "the model's attention has dropout"
@@ -199,12 +215,17 @@ def _saving_skip_reason(options: AttentionOptions) -> str | None:
 
 
 def forward(
-    qkv: Sequence[Tensor], sinks: Tensor | None, options: AttentionOptions, lookahead: Lookahead | None = None
+    qkv: Sequence[Tensor],
+    sinks: Tensor | None,
+    options: AttentionOptions,
+    lookahead: Lookahead | None = None,
+    seen: SeenKeys | None = None,
 ) -> Any:
     """Run the fastest kernel outside autograd, or take the results that a checkpointed block has saved."""
 
     def compute() -> Results:
-        results = _forward(_choose_kernel(qkv, sinks, options), qkv, sinks, options)
+        kernel, own_options = _kernel_for(qkv, sinks, options, seen)
+        results = _forward(kernel, qkv, sinks, own_options)
         return _looking_ahead(results, qkv, options, lookahead) if lookahead else results
 
     should_save = (
@@ -222,8 +243,9 @@ def backward(
     sinks: Tensor | None,
     options: AttentionOptions,
     lookahead: Lookahead | None = None,
+    seen: SeenKeys | None = None,
 ) -> list[Tensor]:
-    kernel = _choose_kernel(qkv, sinks, options)
+    kernel, options = _kernel_for(qkv, sinks, options, seen)
     if lookahead is None:
         return _backward(kernel, grad_output, results, qkv, sinks, options)
     # Given the merged output and logsumexp, each pass finds its own part of the softmax.
@@ -253,7 +275,7 @@ def _looking_ahead(results: Results, qkv: Sequence[Tensor], options: AttentionOp
 
 # --- The operators ---
 #
-# They take a `Lookahead` as its four fields.
+# They take a `Lookahead` as its four fields, and `SeenKeys` as their three.
 
 
 @torch.library.custom_op("plait::attend", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
@@ -268,13 +290,17 @@ def _forward_op(
     keys: Tensor | None,
     of_blocks: Tensor | None,
     host_of_blocks: Tensor | None,
+    seen: Tensor | None,
+    of_seen: Tensor | None,
+    host_of_seen: Tensor | None,
     scale: float,
     window: int | None,
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     options = _options(cu_seqlens, host_cu_seqlens, scale, window, softcap, dropout)
-    return forward([query, key, value], sinks, options, _lookahead(queries, keys, of_blocks, host_of_blocks))
+    lookahead = _unless_none(Lookahead, queries, keys, of_blocks, host_of_blocks)
+    return forward([query, key, value], sinks, options, lookahead, _unless_none(SeenKeys, seen, of_seen, host_of_seen))
 
 
 @torch.library.custom_op("plait::attend_backward", mutates_args=())
@@ -289,17 +315,22 @@ def _backward_op(
     keys: Tensor | None,
     of_blocks: Tensor | None,
     host_of_blocks: Tensor | None,
+    seen: Tensor | None,
+    of_seen: Tensor | None,
+    host_of_seen: Tensor | None,
     scale: float,
     window: int | None,
     softcap: float | None,
     dropout: float,
 ) -> list[Tensor]:
     options = _options(cu_seqlens, host_cu_seqlens, scale, window, softcap, dropout)
-    return backward(grad_output, results, qkv, sinks, options, _lookahead(queries, keys, of_blocks, host_of_blocks))
+    lookahead = _unless_none(Lookahead, queries, keys, of_blocks, host_of_blocks)
+    seen_keys = _unless_none(SeenKeys, seen, of_seen, host_of_seen)
+    return backward(grad_output, results, qkv, sinks, options, lookahead, seen_keys)
 
 
-def _lookahead(*fields: Any) -> Lookahead | None:
-    return None if fields[0] is None else Lookahead(*fields)
+def _unless_none(kind: Callable[..., T], *fields: Any) -> T | None:
+    return None if fields[0] is None else kind(*fields)
 
 
 @_forward_op.register_fake
@@ -318,10 +349,10 @@ def _backward_shapes(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *inputs[:10])
+    ctx.save_for_backward(*output, *inputs[:13])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.options = inputs[10:]
+    ctx.options = inputs[13:]
 
 
 def _autograd_backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
@@ -329,7 +360,7 @@ def _autograd_backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[T
     if grad_output is not None:
         saved = ctx.saved_tensors
         grads = _backward_op(grad_output, saved[:3], saved[3:6], *saved[6:], *ctx.options)
-    return *grads, *[None] * (14 - len(grads))
+    return *grads, *[None] * (17 - len(grads))
 
 
 _forward_op.register_autograd(_autograd_backward, setup_context=_setup_context)

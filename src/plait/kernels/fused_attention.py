@@ -6,7 +6,7 @@ head_dim]` (BHLD).
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -67,8 +67,11 @@ def _flash_arguments(num_queries: int, options: AttentionOptions) -> tuple[Any, 
     """Where a sequence has more keys than queries, the kernel aligns their ends."""
     of_keys, prefix, (first, *others) = options.cu_seqlens, options.bounds[-1] - num_queries, options.lengths
     of_queries = (of_keys - prefix).clamp_(min=0) if prefix else of_keys
+    longest = max([first - prefix, *others])
+    if options.queries:
+        of_queries, longest = options.queries[0], max(stop - start for start, stop in pairwise(options.queries[1]))
     # Flash attention takes a length of 1 for decoding.
-    sizes = of_queries, of_keys, max(2, first - prefix, *others), max(2, first, *others)
+    sizes = of_queries, of_keys, max(2, longest), max(2, first, *others)
     return sizes, options.scale, options.window, options.dropout
 
 
@@ -82,6 +85,8 @@ def _cudnn_skip_reason(qkv: Sequence[Tensor], options: AttentionOptions) -> str 
         return "it is the faster only on NVIDIA's GPUs from Hopper on"
     if len(qkv[1]) > len(query):
         return _AFTER_PREFIX
+    if options.queries:
+        return "rows share prefixes, so keys outnumber the queries"
     if query.shape[-1] not in _CUDNN_HEAD_DIMS:
         return f"the model's heads are {query.shape[-1]} wide, and it takes 64 or 128"
     if query.shape[-1] != qkv[2].shape[-1]:

@@ -13,6 +13,7 @@ from torch import nn
 
 from plait.data.packing import MicroBatch
 from plait.distributed.comm import alias, with_adjoint
+from plait.kernels.attention import after_prefixes
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gradient
 from plait.kernels.recurrent.intercept import recurrent_pass
@@ -183,6 +184,7 @@ class CausalLMWithLoss(ModelWithLoss):
         inputs = {key: value[own] for key, value in shard.inputs.items() if key not in self._unknown_inputs}
         with (
             shard.running(micro.segment_lengths[own]),
+            after_prefixes(micro.prefixes),
             recurrent_pass(shard.sequences(micro.segment_lengths[own])) if self.has_recurrent_layers else nullcontext(),
             self._reading_routers(context),
             self._giving_images(context) as images,

@@ -121,15 +121,14 @@ class Routers:
             yield
 
     def _weights(self, micro: MicroBatch, shape: torch.Size) -> torch.Tensor | None:
-        """Return 1 for each of a router's choices that this rank counts and 0 for the rest, or `None` for none."""
+        """Return for how many rows this rank counts each of a router's choices, or `None` if it counts none."""
         (batch, length), tokens = micro.inputs["input_ids"].shape, shape[:-1].numel()
         rank, ranks = self._tp_group.rank, self._tp_group.size
-        is_real = np.zeros((batch, length), dtype=np.int64)
-        is_real.flat[micro.tokens.on_host] = 1
-        if tokens != is_real.size:  # under sequence parallel, it may see only this rank's shard
-            is_real = np.pad(is_real, ((0, 0), (0, -length % ranks))).reshape(batch, ranks, -1)[:, rank]
+        uses = np.bincount(micro.tokens.on_host, minlength=batch * length).reshape(batch, length)
+        if tokens != uses.size:  # under sequence parallel, it may see only this rank's shard
+            uses = np.pad(uses, ((0, 0), (0, -length % ranks))).reshape(batch, ranks, -1)[:, rank]
         elif rank:
             return None
-        if tokens != is_real.size or not is_real.any():
+        if tokens != uses.size or not uses.any():
             return None
-        return upload(is_real.repeat(shape[-1]), micro.targets.device)
+        return upload(uses.repeat(shape[-1]), micro.targets.device)

@@ -62,6 +62,8 @@ def choose_layout(layout: Layout, stats: ModelStats, capacity: int, host_capacit
     given, min_tokens = layout, layout.micro_batch_tokens or layout.context * MIN_MICRO_BATCH_TOKENS[stats.device]
     layout = replace(layout, tile_tokens=layout.tile_tokens or 0, offload_activations=bool(layout.offload_activations))
     layout = replace(layout, recompute_attention=bool(layout.recompute_attention))
+    if layout.share_prefixes is None and stats.workload.repeats_prompts:
+        layout = replace(layout, share_prefixes=True)
 
     def holds_state(candidate: Layout) -> bool:
         return sum(_estimate_when_full(stats, candidate, tokens=0).tensors) <= _STATE_FRACTION * capacity

@@ -43,6 +43,10 @@ class AttentionCounter:
         """Return the bytes of all-gathered keys and values, of which backward holds `GATHERED_COPIES`."""
         return self.size * self.context * self.keys if self.context > 1 and self._may_gather else 0
 
+    def after_shared_prefixes(self) -> float:
+        """Return the bytes of one call's copies of its inputs and results, and of the fp32 sums of keys' gradients."""
+        return self.size * (4 * self.queries + self.keys) + max(4, self.size) * self.keys
+
     def _in_kernel(self, in_parts: bool) -> float:
         """A GPU's adds up the queries' gradient in fp32, and first makes the keys' and values' for each query head."""
         if self.device == "cpu":

@@ -167,6 +167,8 @@ class Counts(NamedTuple):
     long_attention_bytes: float = 0
     """The same where its queries, of `query_bytes` a token, are so many that it runs on a few heads at a time."""
     query_bytes: float = 0
+    shared_prefix_bytes: float = 0
+    """What attention's backward holds besides, per token, if rows share prefixes."""
     gathered_kv_bytes: float = 0
     tiled_weights: float = 0
     """The trained parameters of the largest module that may be tiled."""
@@ -201,6 +203,7 @@ WEIGHT_FIELDS = {
 _ACTIVATION_FIELDS = (
     *("saved_bytes", "untiled_bytes", "score_bytes", "linear_io_bytes"),
     *("scan_bytes", "attention_bytes", "long_attention_bytes", "query_bytes", "gathered_kv_bytes"),
+    "shared_prefix_bytes",
 )
 
 _FIRST_MAXIMUM = Counts._fields.index("largest")
@@ -484,6 +487,7 @@ class ModuleCounter:
             saved_bytes=size * (counter.saved_by_ulysses() or column_outputs + rotated + inner),
             attention_bytes=counter.temporary(in_parts=False),
             long_attention_bytes=counter.temporary(in_parts=not drops),
+            shared_prefix_bytes=counter.after_shared_prefixes(),
             query_bytes=size * inner,
             gathered_kv_bytes=counter.gathered(),
             blockwise_score_bytes=0.5 * heads * score * is_blockwise,

@@ -8,6 +8,7 @@ from math import ceil
 from typing import NamedTuple
 
 from plait.config.layout import Layout
+from plait.data.packing import MAX_HIDDEN_PADDING
 from plait.kernels.blockwise_attention import queries_per_block
 from plait.kernels.flash import backward_parts
 from plait.kernels.lm_head import count_chunks
@@ -323,6 +324,7 @@ class _RankMemory:
         is_long = backward_parts(tokens * blocks.query_bytes, kv_heads=sys.maxsize) > 1
         gathered = GATHERED_COPIES * min(tokens * blocks.gathered_kv_bytes, self._size * MAX_GATHERED)
         in_kernel = tokens * blocks.long_attention_bytes if is_long else tokens * blocks.attention_bytes + gathered
+        in_kernel += tokens * blocks.shared_prefix_bytes * bool(self.layout.share_prefixes)
         widest = max(in_mlp, in_kernel - freed)
         return tokens * self._size * passed_on + widest + max(0, in_mixing)
 
@@ -389,7 +391,7 @@ class _RankMemory:
         if not (head := self.rank.head):
             return 0
         stats, size, tokens = self.stats, self._size, self.micro.max_tokens
-        targets = max(1, ceil(tokens * self.micro.targets))
+        targets = max(1, tokens if self.layout.share_prefixes else ceil(tokens * self.micro.targets))
         chunk = targets / count_chunks(targets, max(1, round(head.max_width)), 1, stats.device)
         is_fused = not self._is_cpu and size == 2 and self.layout.tensor == 1
         is_in_place = self._is_cpu and size == self._master and not self._tp.is_nd
@@ -401,6 +403,9 @@ class _RankMemory:
             states *= self.layout.context
         if (context := self.layout.context) > 1:  # gathered states are put into rows, and have a gradient
             states += context * tokens * (_PER_TOKEN_OF_LOSS + 3 * size * stats.width * stats.workload.reads_hidden)
+        if self.layout.share_prefixes and stats.workload.reads_hidden:  # each row gets a copy of its prefix's states
+            is_paired = stats.workload.rows and stats.workload.rows.together == 2
+            states += 3 * size * stats.width * tokens * (1 if is_paired else MAX_HIDDEN_PADDING - 1)
         return (chunk * each + whole) * head.max_width + states
 
     def _nd_buffers(self, weight: float) -> float:

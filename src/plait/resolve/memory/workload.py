@@ -92,6 +92,8 @@ class Workload:
     images: "Mapping[str, Tensor] | None" = field(default=None, compare=False, repr=False)
     """The processor's output for the known row with the most image tokens. Without it, an image is made up."""
     train_vision: bool = False
+    repeats_prompts: bool = False
+    """Whether several rows of a step have the same prompt, as a group's samples and the sides of a pair do."""
 
     def state_bytes(self, param: ParamInfo) -> float:
         return self.optimizer_spec.state_bytes(self.optimizer, param) if self.optimizer else 2 * param.nbytes
@@ -138,6 +140,10 @@ def num_batch_shards(layout: Layout) -> int:
 def estimate_micro_batches(rows: BatchStats, layout: Layout, is_packed: bool = True) -> MicroBatchStats:
     """Predict the micro-batches that `data/packing.py` makes. Unless `is_packed`, each row runs alone."""
     whole = _whole_micro_batches(rows, layout, is_packed)
+    if layout.share_prefixes and is_packed and layout.context == num_batch_shards(layout) == 1:
+        # Rows without their prefixes have any length, so they may fill the budget.
+        filled = min(layout.micro_batch_tokens or 1, rows.longest * ceil(rows.count / layout.data_ranks))
+        whole = whole._replace(max_tokens=max(whole.max_tokens, filled))
     return (_with_images(whole, rows, layout) if rows.images.most else whole).sharded(layout.context)
 
 

@@ -36,6 +36,7 @@ from plait.resolve.probe.cache_key import cache_key, has_own_behaviour
 from plait.resolve.probe.context import OtherAxes, context_refusal, context_warnings, probe_context_parallel
 from plait.resolve.probe.expert import expert_refusal, probe_expert_parallel
 from plait.resolve.probe.pipeline import blocks_with_distinct_flags, pipeline_refusal, probe_pipeline
+from plait.resolve.probe.prefixes import PrefixSharing, probe_prefix_sharing
 from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner, describe_adapters
 from plait.resolve.probe.tensor import (
     TPResult,
@@ -84,6 +85,7 @@ class ProbeResult:
     """The classes of the modules that may run in tiles of any size. It is empty unless the layout has tiles."""
     ignores_zero_token_types: bool = False
     """Whether `token_type_ids` of zeros are as good as none, as where only images have another type."""
+    prefixes: PrefixSharing = field(default_factory=PrefixSharing)
 
 
 _CACHED_TYPES = (
@@ -94,6 +96,7 @@ _CACHED_TYPES = (
     TPRegion,
     StageDeps,
     ContextSplit,
+    PrefixSharing,
     *get_args(Edit),
 )
 
@@ -139,6 +142,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             if tensor.sequence_parallel and not keeps_sequence_parallel:
                 tensor = replace(tensor, sequence_parallel=False, warnings=[*tensor.warnings, _NO_SEQUENCE_PARALLEL])
             tiled, untiled = probe_tiling(plan, layout, tensor, runner, execution)
+            prefixes = probe_prefix_sharing(runner, execution, others)
             ignores_zeros = runner.ignores_zero_token_types()
             idle = [_NO_BALANCING_LOSS] if has_balancing_loss(model) and not runner.adds_balancing_loss else []
     except CannotProbe as reason:
@@ -157,7 +161,12 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         tensor = _skip_tensor_probe(model, plan, layout, str(reason))
         warning = f"No fast path is on, and rows run {ExecutionConfig.packing.value}: {reason}."
         return ProbeResult(
-            ExecutionConfig(), positions, tensor, warnings=[warning, *tensor.warnings], skip_reason=str(reason)
+            ExecutionConfig(),
+            positions,
+            tensor,
+            warnings=[warning, *tensor.warnings],
+            skip_reason=str(reason),
+            prefixes=PrefixSharing(f"the model can't be probed: {reason}"),
         )
     warnings = [*_slow_path_warnings(model, execution), *idle, *tensor.warnings, *context_warnings(context), *untiled]
     return ProbeResult(
@@ -170,6 +179,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         context=context,
         tiled=tiled,
         ignores_zero_token_types=ignores_zeros,
+        prefixes=prefixes,
     )
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from plait.config.layout import Layout
 from plait.data.batch import NO_TARGET, Batch, InputLimits
 from plait.data.images.rows import IMAGE_INPUTS, image_keys
 from plait.data.packing import Packing, PackingMode, collate
+from plait.data.prefixes import with_prefixes
 from plait.distributed.comm import Group, ThreadGroup, run_on_threads
 from plait.distributed.mesh import Axis, Mesh, axes_of
 from plait.errors import first_line
@@ -52,6 +53,9 @@ _IMAGE_ROWS = (([(2, 2), (1, 2)], 2), ([(2, 1)], 2), ([(2, 1)], 1), ([(2, 2)], 2
 
 The middle two fit into the length of the first, so that an image comes mid-sequence however rows are packed.
 """
+_PREFIX_ROWS = ((0, 10, 16), (0, 10, 13), (1, 3, 15), (0, 10, 11), (1, 3, 12), (2, 1, 7), (0, 10, 12))
+"""Each row's prompt, that prompt's length and its own. One prompt is longer than a tiny model's window and chunk, and
+one shorter. No row passes its rotary threshold."""
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}
 _ONE_RANK = Layout()
 
@@ -85,11 +89,8 @@ class ParityRunner:
         self.blocks, self.layers = edited.architecture.blocks, edited.architecture.layers
 
         self._rows = _draw_rows(tiny)
-        ids = pad_sequence([row.ids for row in self._rows], batch_first=True, padding_value=NO_TARGET)
-        inputs = {"input_ids": ids.clamp(min=0), "attention_mask": ids >= 0, "labels": ids}
-        keys = image_keys(tiny)
-        images = {IMAGE_INPUTS: [row.images or None for row in self._rows]} if keys else {}
-        self._batch = Batch(inputs | images, InputLimits(vocabulary_size(tiny), images=keys))
+        self._batch = _batch_of(tiny, self._rows)
+        self._alone = [*range(len(_ROW_LENGTHS))[-_UNPACKED_ROWS:], *range(len(_ROW_LENGTHS), len(self._rows))[-1:]]
         # Two rows with one image each share a call of the tower, and the others don't.
         self._image_tokens_per_call = 2 * min((row.image_tokens for row in self._batch.rows if row.images), default=0)
         for self.dtype in _TOLERANCES:  # some models can't run in fp64
@@ -103,6 +104,32 @@ class ParityRunner:
             else:
                 return
         raise CannotProbe(f"a tiny model fails to run ({first_line(failure)})")
+
+    def on_shared_prefixes(self) -> "ParityRunner":
+        """Return a runner whose rows begin alike, and compute those tokens once."""
+        runner = copy.copy(self)
+        prompts, own = random_tokens(self.tiny, (2, len(_PREFIX_ROWS), max(_ROW_LENGTHS)))
+        runner._rows = [
+            ExampleRow(torch.cat([prompts[prompt, :start], ids[start:length]]), {}, {})
+            for ids, (prompt, start, length) in zip(own, _PREFIX_ROWS, strict=True)
+        ]
+        runner._batch, runner._alone = _batch_of(self.tiny, runner._rows, [own[1] for own in _PREFIX_ROWS]), []
+        runner._batch.rows = with_prefixes(runner._batch) or []
+        runner._run_reference()
+        return runner
+
+    @torch.no_grad()
+    def draws_randomly(self) -> bool:
+        """Return whether a pass in training mode takes random numbers, as dropout and a router's jitter do."""
+        tiny, before = copy.deepcopy(self._template).tree["model"].train(), torch.get_rng_state()
+        enable_trainable_tokens(tiny, _CPU)
+        try:
+            with force_fp64(self.dtype):
+                tiny(**self._rows[0].inputs(self.dtype), use_cache=False)
+        except Exception as error:
+            note_trial_error(error)
+            return True
+        return not torch.equal(before, torch.get_rng_state())
 
     @property
     def names(self) -> dict[torch.Tensor, list[str]]:
@@ -261,7 +288,7 @@ class ParityRunner:
         threshold, multiple = rotary_threshold(self.tiny.config), root.tp_state.activations.batch_multiple
         packing = Packing(mode, budget=1024, max_packed_length=threshold, batch_multiple=multiple)
         rows = sorted(packing.split(self._batch, 1)[0], key=lambda group: group.indices)
-        alone = [*rows[len(_ROW_LENGTHS) - _UNPACKED_ROWS : len(_ROW_LENGTHS)], *rows[len(_ROW_LENGTHS) :][-1:]]
+        alone = [rows[index] for index in self._alone]
         groups = packing.micro_batches([row for row in rows if row not in alone]) + alone
         micro_batches = [collate(self._batch, group, packing, _CPU) for group in groups]
         if model.config.mesh.coordinate.expert:
@@ -286,6 +313,15 @@ class _ThreadMesh(Mesh):
 
     def group(self, *axes: str) -> Group:
         return next((self._threads[axis] for axis in self.shape.ordered(axes)), Group())
+
+
+def _batch_of(tiny: Any, rows: list[ExampleRow], prompt_lengths: Sequence[int] = (0,)) -> Batch:
+    ids = pad_sequence([row.ids for row in rows], batch_first=True, padding_value=NO_TARGET)
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < torch.tensor(prompt_lengths)[:, None], NO_TARGET)
+    inputs = {"input_ids": ids.clamp(min=0), "attention_mask": ids >= 0, "labels": labels}
+    keys = image_keys(tiny)
+    images = {IMAGE_INPUTS: [row.images or None for row in rows]} if keys else {}
+    return Batch(inputs | images, InputLimits(vocabulary_size(tiny), images=keys))
 
 
 def _draw_rows(tiny: Any) -> list[ExampleRow]:

@@ -95,19 +95,23 @@ class Measurement:
 def make_batches(layout: Layout, model: nn.Module, positions: int | None, vision: Vision | None) -> list[TokenBatch]:
     """Make one batch with several micro-batches for each rank, and one that leaves some ranks idle.
 
-    Only one row of the second has pictures, so that the other ranks have none.
+    Only one row of the second has pictures, so that the other ranks have none. If the layout shares prefixes, all rows
+    begin with parts of one prompt.
     """
     with seeds.keyed("check"):
-        full, few = (_batch(count, model, positions) for count in (3 + 2 * layout.data_ranks * layout.pipeline, 3))
+        counts = 3 + 2 * layout.data_ranks * layout.pipeline, 3
+        full, few = (_batch(count, model, positions, bool(layout.share_prefixes)) for count in counts)
         return [with_pictures(full, model, vision, _PICTURES * 2), with_pictures(few, model, vision, [SEVERAL])]
 
 
-def _batch(count: int, model: nn.Module, positions: int | None) -> TokenBatch:
+def _batch(count: int, model: nn.Module, positions: int | None, has_one_prompt: bool) -> TokenBatch:
     lengths = torch.tensor([*islice(cycle(_LENGTHS), count)])[:, None].clamp(max=positions or max(_LENGTHS))
     indices = torch.arange(int(lengths.max()))
     mask = indices < lengths
     ids = random_tokens(model, mask.shape) * mask
-    labels = ids.masked_fill(~mask | (indices < (lengths // 3).clamp(min=1)), NO_TARGET)
+    is_prompt = indices < (lengths * (1 + has_one_prompt) // 3).clamp(min=1)
+    ids = ids[:1].where(is_prompt, ids) if has_one_prompt else ids
+    labels = ids.masked_fill(~mask | is_prompt, NO_TARGET)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
 
 

@@ -140,7 +140,7 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
     """Rank 0 resolves the full model, makes the tiny one and trains the reference, while the others wait."""
     full, chosen = open_full_model(config, *run_on_rank0("check", lambda: device_of_run(config)))
     optimizer = make_check_optimizer(config.optimizer, names_for_groups(config, full))
-    layout = with_check_sizes(replace(shrunken, **{key: getattr(chosen, key) for key in _CHOSEN}))
+    layout = with_check_sizes(replace(shrunken, **{key: getattr(chosen, key) for key in (*_CHOSEN, "share_prefixes")}))
     plan, user_edits, kept = edited_plan(config, full, layout, "cpu")
 
     def set_up() -> tuple[CheckSetup, list[str], Refusal | None, bool, Continuations | None]:
@@ -234,6 +234,8 @@ def describe_check(
         )
     if layout.context > 1:
         remarks.append(_describe_context(setup.probe.context))
+    if layout.share_prefixes:
+        remarks.append(_describe_prefixes(setup, full.workload.has_dropout))
     if layout.tile_tokens and setup.probe.tiled:
         remarks.append(
             f"Tiles of {layout.tile_tokens:,} tokens stand for the run's of {full.layout.tile_tokens:,}, "
@@ -246,6 +248,15 @@ def _describe_context(split: ContextSplit) -> str:
     shard = f"Context ranks shard the tokens {'from the input on' if split.shards_inputs else 'inside the blocks'}."
     both = " Attention is checked both by Ulysses and with all-gathered keys and values."
     return shard + both * split.exchanges_attention
+
+
+def _describe_prefixes(setup: CheckSetup, has_dropout: bool) -> str:
+    sharing = setup.probe.prefixes
+    if reason := sharing.skip_reason or (setup.tiny.vision and "the batches have images"):
+        return f"Rows don't share their prefixes: {reason}."
+    if sharing.draws_randomly and has_dropout:
+        return "Rows that begin alike compute their prefix once, but not in the run's steps, which have dropout."
+    return "Rows that begin alike compute their prefix once."
 
 
 def _describe_quantization(full: FullModel, tiny: TinyModel, reference: Reference) -> list[str]:

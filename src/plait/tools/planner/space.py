@@ -51,6 +51,7 @@ class SearchSpace:
         probed, hardware = forecaster.probed, forecaster.hardware
         workload, rows = probed.stats.workload, probed.rows
         longest, fixed = workload.at_worst(rows).longest, {**workload.optimizer_spec.fixed_layout, **fixed}
+        fixed = {"share_prefixes": True, **fixed} if workload.repeats_prompts else fixed
         sizes = len(probed.stats.blocks), probed.most_expert_ranks, longest, rows.count // rows.together
         return cls(fixed, hardware, *sizes, is_wide=longest > LONG_ROW[hardware.device])
 

@@ -44,6 +44,7 @@ from plait.tools.check.run import (
 from plait.tools.check.verdict import Crash, Difference, PathStatus, Verdict
 
 _NEEDS = {
+    FastPath.SHARED_PREFIXES: FastPath.ATTENTION_BY_ROW,
     FastPath.FLASH_ATTENTION: FastPath.ATTENTION_BY_ROW,
     FastPath.CUDNN_ATTENTION: FastPath.FLASH_ATTENTION,
     FastPath.EFFICIENT_ATTENTION: FastPath.ATTENTION_BY_ROW,
@@ -225,6 +226,7 @@ def _describe_limits(setup: CheckSetup, baseline: Baseline) -> str:
 
 
 _SUSPECTS = (
+    FastPath.SHARED_PREFIXES,
     *(FastPath.CUDNN_ATTENTION, FastPath.KEPT_ATTENTION, FastPath.COMPILE, FastPath.FLASH_ATTENTION),
     *(FastPath.EFFICIENT_ATTENTION, FastPath.TORCH_GROUPED_MM, FastPath.TRITON_GROUPED_MM),
     *(FastPath.FUSED_LOSS, FastPath.FUSED_HEAD_GRADIENT, FastPath.MASKS_WITHOUT_SYNC, FastPath.ONEDNN),

@@ -19,7 +19,7 @@ class Diagram:
     def of(cls, layout: Layout) -> "Diagram":
         """Layouts that differ only in what isn't drawn have equal diagrams."""
         layout = replace(layout, recompute=None, recompute_attention=None, offload_activations=None)
-        return cls(replace(layout, tile_tokens=None, micro_batch_tokens=None))
+        return cls(replace(layout, tile_tokens=None, micro_batch_tokens=None, share_prefixes=None))
 
     @property
     def replica_count(self) -> int:

@@ -12,6 +12,7 @@ from functools import cache
 from io import StringIO
 from typing import IO, Any, cast
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
@@ -23,6 +24,9 @@ from plait.training.callbacks import Callback, RunState
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_AVERAGED = 20
 _SHOWN = ("accuracy", "reward", "kl")
+_DETAILS = ("truncated_share", "entropy", "no_signal_share", "clip_share")
+"""A log's line has them all, after each of several rewards. A terminal has those that fit beside the bar."""
+_BAR_WIDTH = 20
 
 
 class _Stderr:
@@ -83,8 +87,8 @@ class ProgressBar(Callback):
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
         columns = (
             MofNCompleteColumn(table_column=Column(no_wrap=True, min_width=2 * len(str(steps)) + 1)),
-            BarColumn(bar_width=20),
-            TextColumn("{task.description}", table_column=Column()),
+            BarColumn(bar_width=_BAR_WIDTH),
+            TextColumn("{task.description}", markup=False, table_column=Column()),
         )
         self._bar = Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal)
         self._bar.start()
@@ -98,11 +102,15 @@ class ProgressBar(Callback):
         loss = f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:z.4f}"
         loss = "  ".join([loss, *(f"{name} {metrics[name]:z.4f}" for name in _SHOWN if name in metrics)])
         status = f"{loss}  {speed:,.0f} tokens/s  {metrics['peak_memory'] / 2**30:.2f} GiB  {left} left"
+        details = _details(metrics)
         if console().is_terminal:
+            room = console().width - _BAR_WIDTH - 2 * len(str(run.total_steps)) - 3
+            for detail in details:
+                status += detail if cell_len(status + detail) <= room else ""
             self._bar.update(self._task, completed=step, description=status, refresh=True)
         elif step == run.total_steps or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            show(f"step {step}/{run.total_steps}  {status}")
+            show(f"step {step}/{run.total_steps}  {status}{''.join(details)}")
 
     def on_evaluate(self, run: RunState, metrics: dict[str, Any]) -> None:
         scores = {name.removeprefix("eval_"): value for name, value in metrics.items()}
@@ -110,6 +118,12 @@ class ProgressBar(Callback):
 
     def on_end(self, run: RunState, status: str) -> None:
         self._bar.stop()
+
+
+def _details(metrics: Mapping[str, Any]) -> list[str]:
+    rewards = [name for name in metrics if name.startswith("reward/")]
+    names = [*(rewards if rewards[1:] else ()), *_DETAILS]
+    return [printable(f"  {name} {metrics[name]:z.3f}") for name in names if metrics.get(name) is not None]
 
 
 def print_verdict(verdict: Verdict, as_json: bool) -> None:

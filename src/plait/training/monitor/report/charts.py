@@ -45,6 +45,11 @@ _CHART_SPECS = {
     "eval_loss": _ChartSpec("Evaluation loss"),
     "reward": _ChartSpec("Reward"),
     "eval_reward": _ChartSpec("Evaluation reward"),
+    "entropy": _ChartSpec("Entropy, nats per token"),
+    "completion_length": _ChartSpec("Completion length, tokens", starts_at_zero=True),
+    "truncated_share": _ChartSpec("Share of completions that are truncated", starts_at_zero=True),
+    "no_signal_share": _ChartSpec("Share of groups without signal", starts_at_zero=True),
+    "clip_share": _ChartSpec("Share of tokens that are clipped", starts_at_zero=True),
     "grad_norm": _ChartSpec("Gradient norm"),
     "expert_imbalance": _ChartSpec("Expert imbalance, busiest over mean"),
     "lr": _ChartSpec("Learning rate", starts_at_zero=True),
@@ -73,7 +78,9 @@ class Chart(NamedTuple):
 def draw_charts(runs: Sequence[History]) -> list[Chart]:
     """Draws one chart for each metric: the usual ones first, and then those of the objective."""
     present = dict.fromkeys(metric for run in runs for metric in run.curves if metric not in _IN_THE_SPEED)
-    metrics = [metric for metric in _CHART_SPECS | present if metric in present][:_MOST_CHARTS]
+    # Each single reward follows the sum that it is part of.
+    usual = [metric for known in _CHART_SPECS for metric in sorted(present) if metric.partition("/")[0] == known]
+    metrics = list(dict.fromkeys([*usual, *present]))[:_MOST_CHARTS]
     with style.context(["default", _STYLE]):  # whatever the user's own matplotlibrc says
         return [_chart(runs, metric, number) for number, metric in enumerate(metrics)]
 

@@ -13,6 +13,7 @@ from plait.config.layout import Layout
 from plait.errors import Refusal, first_line, list_some
 from plait.training.monitor.metrics import curve_values, read_metrics
 from plait.training.monitor.redaction import redact_message, redact_recipe
+from plait.training.monitor.report.samples import Sample, read_samples
 from plait.training.recipes import read_recipe
 from plait.training.run.folder import RunFolder
 
@@ -38,6 +39,7 @@ class History:
     reason: str | None = None
     """The redacted reason why the run has ended."""
     curves: dict[str, Curve] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)
     step: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
@@ -49,6 +51,7 @@ class History:
         history = cls(name, folder.read_status())
         history._read_recipe(folder.recipe)
         history._read_metrics(folder.metrics)
+        history.samples = read_samples(folder.samples)
         return history
 
     def last(self, metric: str) -> float | None:

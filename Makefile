@@ -93,7 +93,7 @@ bench-gpu:
 
 .venv-oldest/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q $(OLDEST) pytest pytest-timeout pytest-xdist trl -e '.[quantize,wandb]'
+	.venv-oldest/bin/pip install -q $(OLDEST) pytest pytest-timeout pytest-xdist trl -e '.[math,quantize,wandb]'
 	touch $@
 
 .venv-peers/ready: benchmarks/requirements.txt

@@ -236,8 +236,13 @@ def test_rewards_are_weighted_and_logged(gpt2_folder, tmp_path):
     for number, sample in enumerate(samples):
         odds = classifier(**tokenizer(sample["prompt"] + sample["completion"], return_tensors="pt")).logits.softmax(1)
         assert sample["reward"] == pytest.approx(odds[0, 1].item() - 2 * len(sample["completion"]) * (number > 0))
-    reward = metrics_of(run)[0]["eval_reward"]
-    assert json.loads(command("eval", run, "--json").stdout) == {"loss": -reward, "reward": reward, "rows": 6}
+        assert sample["rewards"] == {
+            "near": len(sample["completion"]) if number else None,
+            "moods": pytest.approx(odds[0, 1].item()),
+        }
+    logged = {name[5:]: value for name, value in metrics_of(run)[0].items() if name.startswith("eval_")}
+    assert logged["loss"] == -logged["reward"]
+    assert json.loads(command("eval", run, "--json").stdout) == logged | {"rows": 6}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import asdict, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -31,6 +32,7 @@ from plait.config.layout import Layout
 from plait.config.lora import Lora, parse_setting
 from plait.config.optimizers import LISTED_OPTIONS, OPTIMIZERS, USERS_OPTIMIZER, OptimizerSpec
 from plait.config.quantization import Quantize
+from plait.config.reward_options import BUILT_IN_REWARDS, check_options
 from plait.config.values import (
     Amount,
     ColumnNames,
@@ -308,12 +310,33 @@ class OutputSection(Section):
 _DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 
 
-class RewardSource(Section):
-    name: Annotated[
-        Text, AfterValidator(lambda name: (file_and_function if is_code_reference(name) else absolute_if_folder)(name))
-    ]
+def _check_reward_name(name: str) -> str:
+    if is_code_reference(name):
+        return file_and_function(name)
+    # A file or a folder of data mustn't hide a built-in reward, but a classifier's folder has always been one.
+    is_built_in = name in BUILT_IN_REWARDS and not any(Path(name).glob("*config.json"))
+    return name if is_built_in else absolute_if_folder(name)
+
+
+class RewardSource(OpenSection):
+    """Its further keys are the options of a built-in reward."""
+
+    name: Annotated[Text, AfterValidator(_check_reward_name)]
     weight: Annotated[float, Field(allow_inf_nan=False)] = 1.0
     label: Text | None = None
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        check_options(self.name, self.model_extra or {})
+        return self
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in BUILT_IN_REWARDS
+
+    @property
+    def is_classifier(self) -> bool:
+        return not (self.is_built_in or is_code_reference(self.name))
 
 
 RewardSources = Annotated[list[RewardSource], _as_sources("name")]
@@ -323,8 +346,11 @@ def reward_sources(value: Any) -> list[RewardSource]:
     """Parses the rewards that an objective passes to `setup.rollouts`."""
     try:
         return TypeAdapter(Annotated[RewardSources, Field(min_length=1)]).validate_python(value)
-    except ValidationError:
-        raise Refusal(f"{value!r} is no reward. Give a classifier, FILE.py:FUNCTION, or a list of them.") from None
+    except ValidationError as error:
+        raise Refusal(
+            f"{value!r} is no reward: {error.errors()[0]['msg'].removeprefix('Value error, ')}. "
+            "Give a classifier, FILE.py:FUNCTION, a built-in reward, or a list of them."
+        ) from None
 
 
 class RewardedSection(Section):

@@ -20,7 +20,7 @@ from plait.config.recipe import (
     Section,
     unused_sections,
 )
-from plait.config.values import is_code_reference
+from plait.config.reward_options import BUILT_IN_REWARDS
 from plait.errors import Refusal, is_misspelt
 
 log = logging.getLogger("plait")
@@ -73,8 +73,9 @@ class RecipeSchema:
         key = ".".join(map(str, location[: 3 if location[:2] == ("model", "lora") else 2]))
         if location[1:2] == ("reward",) and key in self.keys:
             return (
-                f"{key} takes a classifier's name or folder, FILE.py:FUNCTION, or a list of them, in which one may be "
-                f"{{name: ..., weight: 0.5, label: ...}}. {reason.capitalize()}."
+                f"{key} takes a classifier's name or folder, FILE.py:FUNCTION, a built-in reward "
+                f"({', '.join(BUILT_IN_REWARDS)}), or a list of them, in which one may be "
+                f"{{name: ..., weight: 0.5, label: ...}}. {reason[0].upper()}{reason[1:]}."
             )
         if key in _SOURCES and isinstance(location[-1], str) and len(location) > 3:
             inner = [part for part in location[3:] if isinstance(part, str)]
@@ -211,5 +212,5 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     if isinstance(held_out, list) and len({1 if each.weight is None else each.weight for each in held_out} - {0}) > 1:
         yield "A weight in data.eval", "an evaluation takes each row once", "Drop the weights"
     for source in recipe.rewards:
-        if source.label and is_code_reference(source.name):
+        if source.label and not source.is_classifier:
             yield f"A label in {objective}.reward", f"{source.name} is a function", "Drop it: it is for a classifier"

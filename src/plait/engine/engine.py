@@ -321,6 +321,10 @@ def left_out_of_optimizer(engine: Engine) -> list[str]:
     return engine._optimizer.left_out_names() if engine._optimizer else []
 
 
+def is_mixture(engine: Engine) -> bool:
+    return engine._model.root.routers is not None
+
+
 def count_updates(engine: Engine) -> int:
     return engine._optimizer.updates if engine._optimizer else 0
 

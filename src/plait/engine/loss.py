@@ -50,6 +50,8 @@ class Result:
     """Whether the step changed nothing, because it was empty or its gradient wasn't finite."""
     expert_imbalance: float | None = None
     """The busiest expert's tokens over the mean, averaged over a mixture's layers; `None` from `evaluate`."""
+    metric_counts: dict[str, float] = field(default_factory=dict)
+    """What an objective's metrics are means over, where that isn't `count`. An evaluation weighs them by it."""
 
     @property
     def empty(self) -> bool:

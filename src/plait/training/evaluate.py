@@ -65,9 +65,13 @@ def evaluate(
         before_batch()
         results.append(objective.evaluate(batch))
     count, means = sum(result.count for result in results), defaultdict[str, float](float)
+    names = {name for result in results for name in result.metric_counts}
+    totals = {name: sum(result.metric_counts.get(name, result.count) for result in results) for name in names}
     for result in results:
         for name, mean in {"loss": result.loss, **result.metrics}.items():
-            means[name] += float(mean) * result.count / (count or 1)
+            own = result.metric_counts.get(name, result.count)
+            if own or name not in totals:  # a mean over nothing has no value
+                means[name] += float(mean) * own / (totals.get(name, count) or 1)
     if not isfinite(means["loss"]):
         raise NotFinite(f"The loss on data.eval {when} is {means['loss']}, which is not finite.")
     return objective.derive_metrics(dict(means)), count

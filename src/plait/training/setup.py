@@ -7,11 +7,13 @@ from functools import partial
 from math import ceil
 from typing import Any
 
+from plait import seeds
 from plait.config.layout import Layout, format_layout
 from plait.config.recipe import ModelSection, Recipe, reward_sources
 from plait.config.user_code import attribute_errors, load_function
 from plait.config.values import is_code_reference
 from plait.data.chats.template import ChatTemplate
+from plait.data.dataset import Dataset
 from plait.distributed.sync import run_on_all, run_on_rank0
 from plait.engine.config import EngineConfig
 from plait.engine.engine import Engine, build_engine, left_out_of_optimizer
@@ -27,6 +29,7 @@ from plait.training.inputs import Inputs, make_model_ref
 from plait.training.objectives.base import Traits
 from plait.training.optim import boost_token_rows, make_optimizer
 from plait.training.param_groups import refuse_idle_patterns, trained_names
+from plait.training.rl.built_in_rewards import open_built_in
 from plait.training.rl.rewards import Rewards
 from plait.training.rl.rollouts import Rollouts
 from plait.training.rl.sampler import EngineSampler, SamplingOptions
@@ -51,10 +54,14 @@ class Setup:
         self.engine: Engine | None = None
         """The engine that `policy` has returned."""
         self.step_state = StepState()
+        self.train_rows: Dataset | None = None
         self.reference_digest: str | None = None
         """The digest of the files that the reference model was read from, if it is a model of its own."""
         self.other_models: list[str] = []
         """The names of teachers and reward classifiers, whose weights a resumed run compares."""
+        for source in recipe.rewards:
+            if source.is_built_in:  # a missing column or library is refused before any weights load
+                run_on_all("train", partial(open_built_in, source, inputs.columns))
 
     def policy(self, **options: Any) -> Engine:
         """Builds the recipe's model with its optimizer, which the run saves and exports. `options` go to `Engine`."""
@@ -105,6 +112,14 @@ class Setup:
         options = SamplingOptions.of(recipe.generate.model_dump(), policy, self._inputs)
         return Rollouts(EngineSampler(policy, options), options, rewards, recipe.train.seed, self.step_state)
 
+    def extra_batch(self, number: int) -> dict[str, Any]:
+        """Draws a batch of training rows at random. It follows from the seed, the step and `number`, so it resumes."""
+        if self.train_rows is None:
+            raise Refusal("setup.extra_batch() draws from data.train, so call it only in a training step.")
+        train = self._recipe.train
+        seed = seeds.derive(train.seed, "extra batch", self.step_state.step, number)
+        return next(self.train_rows.iter_batches(train.batch_size, True, seed))
+
     def _open_rewards(self, reward: Any) -> Rewards:
         device, recipe, inputs = self._require_policy().device, self._recipe, self._inputs
         trusts, date = recipe.model.trust_remote_code, recipe.data.date
@@ -113,7 +128,7 @@ class Setup:
         )
         rewards = run_on_all("train", lambda: Rewards(reward, inputs.columns, device, trusts, date, image_text))
         if not callable(reward):
-            self.other_models += [each.name for each in reward_sources(reward) if not is_code_reference(each.name)]
+            self.other_models += [each.name for each in reward_sources(reward) if each.is_classifier]
         return rewards
 
     def _require_policy(self) -> Engine:

@@ -82,6 +82,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
 
         # Build the models, and load the checkpoint into them.
         setup = Setup(recipe, inputs, factory.traits, trains=True)
+        setup.train_rows = rows
         objective = factory.build(setup)
         engine = objective.engine
         weights = run_on_rank0("train", lambda: digest_weights(setup.other_models))

@@ -22,17 +22,28 @@ class OnPolicy(Objective):
 
     def evaluate(self, batch: dict[str, Any]) -> plait.Result:
         rollout = self.rollouts(batch, for_evaluation=True)
-        reward, tokens = rollout["rewards"].mean().item(), int(rollout["attention_mask"].sum())
-        return plait.Result(loss=-reward, count=len(rollout["rewards"]), tokens=tokens, metrics={"reward": reward})
+        entropy = self.engine.evaluate(rollout, self._entropy)
+        metrics = sample_metrics(rollout) | {"entropy": entropy.loss}
+        counts = {name: int(rollout[name].isfinite().sum()) for name in metrics if name.startswith("reward/")}
+        return replace(
+            entropy,
+            loss=-metrics["reward"],
+            count=len(rollout["rewards"]),
+            metrics=metrics,
+            metric_counts=counts | {"entropy": entropy.count},
+        )
+
+    def _entropy(self, out: plait.Output, rows: dict[str, Any]) -> plait.Loss:
+        return plait.Loss(out.at_temperature(self.rollouts.temperature).entropy.sum(), out.mask.sum())
 
     def logprobs(self, out: plait.Output, rows: dict[str, Any]) -> Tensor:
         """Scores the tokens at the temperature that they were sampled with."""
         return out.at_temperature(self.rollouts.temperature).logprobs
 
     def summarize(self, updates: Sequence[plait.Result], rollout: dict[str, Any], **metrics: float) -> plait.Result:
-        """Averages a step's updates into one result, and adds the samples' mean reward and length."""
+        """Averages a step's updates into one result, and adds the metrics of its samples."""
         applied = [update for update in updates if not update.skipped] or updates
-        count = sum(update.count for update in updates)
+        count = sum(update.count for update in updates) or 1
         metrics |= {name: sum(update.metrics[name] for update in updates) / count for name in updates[0].metrics}
         imbalances = [update.expert_imbalance for update in updates if update.expert_imbalance is not None]
         return replace(
@@ -41,12 +52,18 @@ class OnPolicy(Objective):
             grad_norm=fmean(update.grad_norm or 0 for update in applied),
             tokens=int(rollout["attention_mask"].sum()),
             expert_imbalance=fmean(imbalances) if imbalances else None,
-            metrics={
-                "reward": rollout["rewards"].mean().item(),
-                "completion_length": rollout["completion_mask"].sum().item() / len(rollout["rewards"]),
-                **metrics,
-            },
+            metrics=sample_metrics(rollout) | metrics,
         )
+
+
+def sample_metrics(rollout: dict[str, Any]) -> dict[str, float]:
+    """Returns means over the completions. A single reward's is over those that it has scored, and NaN if none."""
+    return {
+        "reward": rollout["rewards"].mean().item(),
+        **{name: scores.nanmean().item() for name, scores in rollout.items() if name.startswith("reward/")},
+        "completion_length": rollout["completion_mask"].sum().item() / len(rollout["rewards"]),
+        "truncated_share": rollout["truncated"].double().mean().item(),
+    }
 
 
 def clipped_surrogate(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
 from plait.compat.experts import set_implementation
+from plait.config.reward_options import BUILT_IN_REWARDS
 from plait.data.chats.messages import make_message
 from plait.data.chats.template import ChatTemplate, chats_get_special_tokens, follows_processor
 from plait.data.dataset import Prompt
@@ -69,7 +70,8 @@ class RewardClassifier:
         except Exception as error:
             raise Refusal(
                 f"The reward {name} can't be opened as a classifier: {first_line(error)}\nIt takes a classifier's hub "
-                "name or folder, such as a reward run's model/, or a function as FILE.py:FUNCTION."
+                "name or folder, such as a reward run's model/, a function as FILE.py:FUNCTION, or one of "
+                f"{', '.join(BUILT_IN_REWARDS)}."
             ) from error
         if (tokenizer := open_tokenizer(name, None, trust_remote_code)) is None:
             raise Refusal(f"The reward {name} has no tokenizer files. Save its tokenizer into its folder.")

@@ -22,6 +22,7 @@ from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
 from plait.training.rl import event_loop
+from plait.training.rl.built_in_rewards import open_built_in
 from plait.training.rl.reward_classifier import RewardClassifier
 from plait.training.rl.reward_images import IMAGES, with_pictures
 from plait.training.rl.timeout import call_with_timeout
@@ -40,6 +41,10 @@ class Completions:
 
     def only(self, index: int) -> "Completions":
         return Completions([self.rows[index]], [self.texts[index]], [self.ids[index]])
+
+    @property
+    def replies(self) -> list[str]:
+        return self.texts
 
     def failure(self, index: int, what: str) -> PlaitError:
         row = self.rows[index]
@@ -82,6 +87,8 @@ class Rewards:
         columns = list(dict.fromkeys([*columns, IMAGES])) if image_text else columns
 
         def open_reward(source: RewardSource) -> Callable[[Completions], Scores]:
+            if source.is_built_in:
+                return partial(_built_in_scores, source.name, open_built_in(source, columns))
             if is_code_reference(source.name):
                 return _RewardFunction(load_object("reward", source.name, "function"), source.name, columns)
             classifier = RewardClassifier(source.name, source.label, device, trust_remote_code, date, image_text)
@@ -129,6 +136,10 @@ def _short_names(sources: list[str]) -> list[str]:
         numbered = (f"{name}_{number}" for number in count(2) if f"{name}_{number}" not in wanted)
         names.append(next(own for own in chain([name], numbered) if own not in names))
     return names
+
+
+def _built_in_scores(name: str, score: Callable[[Completions], Scores], completions: Completions) -> Scores:
+    return run_on_rank0("reward", lambda: call_with_timeout(f"The reward {name}", partial(score, completions)))
 
 
 def _classifier_scores(classifier: RewardClassifier, completions: Completions) -> Scores:

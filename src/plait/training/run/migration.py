@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from plait.config.data_formats import IGNORE
 from plait.config.recipe import Recipe, RewardSource
-from plait.config.values import is_code_reference
 from plait.errors import Undecided
 from plait.models.hub import fetch
 from plait.training.recipes import read_recipe
@@ -66,7 +65,7 @@ def _start_date(folder: RunFolder) -> str:
 
 def _second_label(reward: RewardSource) -> str | None:
     """Returns the second of two labels, which was the default unless one is called positive."""
-    config = None if is_code_reference(reward.name) else fetch(reward.name, "config.json", revision=None)
+    config = fetch(reward.name, "config.json", revision=None) if reward.is_classifier else None
     # transformers stores no labels where they are its two default ones.
     labels = json.loads(config.read_bytes()).get("id2label", {"0": "LABEL_0", "1": "LABEL_1"}) if config else {}
     return labels["1"] if len(labels) == 2 and "positive" not in map(str.lower, labels.values()) else None

@@ -1,0 +1,100 @@
+"""The rewards that a recipe names without a file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from plait.config.recipe import RewardSource
+from plait.config.reward_options import BUILT_IN_REWARDS
+from plait.errors import Refusal, list_some
+from plait.training.rl.math_checker import MathChecker
+
+if TYPE_CHECKING:
+    from plait.training.rl.rewards import Completions, Scores
+
+_ANSWER_COLUMNS = ("answer", "solution")
+_FINAL_ANSWER = re.compile(r"####[ \t]*(\S[^\n]*)\Z")
+"""GSM8K's solutions end in such a line."""
+_THINK, _END_THINK = "<think>", "</think>"
+
+
+def open_built_in(source: RewardSource, columns: Collection[str]) -> Callable[[Completions], Scores]:
+    """Refuses a reward whose library or column is missing. It costs nothing until it is called."""
+    options = BUILT_IN_REWARDS[source.name].model_validate(source.model_extra).model_dump()
+    if "column" in options:
+        wanted = [options["column"]] if options["column"] else _ANSWER_COLUMNS
+        options["column"] = next((name for name in wanted if name in columns), None)
+        if options["column"] is None:
+            raise Refusal(
+                f"The reward {source.name} reads the right answer from the column {' or '.join(wanted)}, but the data "
+                f"has {list_some(list(columns), 20)}. Name one, as in {{name: {source.name}, column: COLUMN}}."
+            )
+    return _MAKERS[source.name](**options)
+
+
+def _math_answer(column: str) -> Callable[[Completions], Scores]:
+    if not find_spec("math_verify"):
+        raise Refusal("The reward math_answer needs the library math-verify. Run `pip install 'plait[math]'`.")
+    return _against_column(column, MathChecker())
+
+
+def _exact_match(column: str, pattern: str | None, ignore_case: bool) -> Callable[[Completions], Scores]:
+    def matches(right: str, reply: str) -> bool:
+        if pattern:
+            if not (found := list(re.finditer(pattern, reply, re.DOTALL))):
+                return False
+            reply = found[-1][1 if found[-1].re.groups else 0] or ""
+        return right.casefold() == reply.strip().casefold() if ignore_case else right == reply.strip()
+
+    return _against_column(column, matches)
+
+
+def _against_column(column: str, is_right: Callable[[str, str], bool]) -> Callable[[Completions], Scores]:
+    """The column has an answer or a list of right ones. Only what follows the model's thinking counts."""
+
+    def score(given: Any, reply: str) -> float | None:
+        if given is None:
+            return None
+        answers = (str(own).strip() for own in (given if isinstance(given, list) else [given]))
+        finals = (found[1] if (found := _FINAL_ANSWER.search(own)) else own for own in answers)
+        return float(any(is_right(own, reply.rpartition(_END_THINK)[2]) for own in finals))
+
+    return lambda completions: [
+        score(row.columns.get(column), reply) for row, reply in zip(completions.rows, completions.replies, strict=True)
+    ]
+
+
+def _regex(pattern: str) -> Callable[[Completions], Scores]:
+    return lambda completions: [float(bool(re.search(pattern, own.strip(), re.DOTALL))) for own in completions.replies]
+
+
+def _think_format() -> Callable[[Completions], Scores]:
+    def score(prompt: str, reply: str) -> float:
+        text = _THINK + reply if prompt.rstrip().endswith(_THINK) else reply.lstrip()  # some templates open the tag
+        return float(text.startswith(_THINK) and text.count(_THINK) == text.count(_END_THINK) == 1)
+
+    return lambda completions: [
+        score(row.text, reply) for row, reply in zip(completions.rows, completions.replies, strict=True)
+    ]
+
+
+def _soft_overlong(max_completion_len: int, soft_punish_cache: int) -> Callable[[Completions], Scores]:
+    """Equation 13 of DAPO (Yu et al., 2025)."""
+
+    def score(length: int) -> float:
+        room = max_completion_len - soft_punish_cache - length
+        return 0.0 if room >= 0 else -1.0 if length > max_completion_len else room / soft_punish_cache
+
+    return lambda completions: [score(len(ids)) for ids in completions.ids]
+
+
+_MAKERS: dict[str, Callable[..., Callable[[Completions], Scores]]] = {
+    "math_answer": _math_answer,
+    "exact_match": _exact_match,
+    "regex": _regex,
+    "think_format": _think_format,
+    "soft_overlong": _soft_overlong,
+}

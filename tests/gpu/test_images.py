@@ -97,6 +97,7 @@ def test_fused_kernels_give_two_way_attention_as_blocks_with_a_mask_do(dtype, wi
             ]
 
         expected = run(torch.float32, mask=lambda queries, keys: is_seen[queries, keys])
+        run(dtype)  # a kernel's self-test needs the blocks
         blockwise_attention.forward = blockwise_attention.backward = None
         with fast_paths.recording() as record:
             found = run(dtype, window=window, lookahead=flash.Lookahead.of(TWO_WAY_BLOCKS, device))

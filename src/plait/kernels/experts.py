@@ -26,10 +26,10 @@ def grouped_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     return order.unpermute(rows, top_k_weights).to(hidden_states.dtype)
 
 
-def count_choices(chosen: Tensor, options: int) -> Tensor:
+def count_choices(chosen: Tensor, minlength: int) -> Tensor:
     """This is `bincount`, which would wait for the device to learn its result's size."""
     chosen = chosen.flatten().long()
-    return chosen.new_zeros(options).index_add_(0, chosen, torch.ones_like(chosen))
+    return chosen.new_zeros(minlength).index_add_(0, chosen, torch.ones_like(chosen))
 
 
 def run_experts(experts: Any, rows: Tensor, groups: Groups) -> Tensor:

@@ -14,8 +14,10 @@ from torch import nn
 from plait.data.packing import MicroBatch
 from plait.distributed.comm import alias, with_adjoint
 from plait.kernels.attention import after_prefixes
+from plait.kernels.experts import count_choices
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gradient
+from plait.kernels.override import SubstituteFunctions
 from plait.kernels.recurrent.intercept import recurrent_pass
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.structure import vocabulary_size
@@ -248,7 +250,11 @@ class CausalLMWithLoss(ModelWithLoss):
                 by_token = shard.all_gather(layers)[micro.tokens.on_device]
                 rows = zip(by_token.split([tokens for tokens, _ in micro.row_sizes]), micro.row_sizes, strict=True)
                 of_row = partial(on_hidden, partial(balancing_loss, self.model), hidden[:0].detach())
-                return [of_row(router_logits=(own.flatten(0, 1),)).expand(count) for own, (_, count) in rows if count]
+                # In transformers 5.17 the loss calls `bincount`, which would wait for the GPU twice for each row.
+                with SubstituteFunctions({torch.bincount: count_choices}):
+                    return [
+                        of_row(router_logits=(own.flatten(0, 1),)).expand(count) for own, (_, count) in rows if count
+                    ]
 
             activations = shard.around(self.tp_state.activations)
             return Output(micro, head, activations, self.heads, hidden, hidden, balance if routed else None)

@@ -19,6 +19,8 @@ _ONE_TAG = 2**20
 _PREFIXES = ("all", "reduce", "broadcast", "gather", "scatter", "send", "recv")
 _world = SimpleNamespace(backend=None, is_connected=False)
 _streams = {}
+connected_groups = set()
+"""The names of those that have had a collective on the device, before which NCCL can't abort one."""
 
 
 class _Work(dist.Work):
@@ -46,6 +48,7 @@ def _as_nccl(name, on_gloo):
             return on_gloo(group, *args, **kwargs)
         _check(name, tensors)
         _world.is_connected = True
+        connected_groups.add(group.group_name)
         is_p2p = name in ("send", "recv")
         on_host = tree_map_only(torch.Tensor, runtime.host_view, args)
         on_gloo(group, *((*on_host[:2], _ONE_TAG) if is_p2p else on_host), **kwargs).wait()

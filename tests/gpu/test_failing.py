@@ -109,6 +109,7 @@ def test_ranks_that_succeed_exit_cleanly_together_or_one_by_one(tmp_path, second
     "ranks", [["1"], *(pytest.param(each, marks=pytest.mark.sweep) for each in (["0"], ["0", "1"]))], ids="".join
 )
 def test_the_command_shows_a_ranks_error_and_ends(gpt2_folder, tmp_path, ranks):
+    """It comes before the first step's first collective."""
     (tmp_path / "plan.py").write_text(FAILING_PLAN.format(ranks=ranks))
     settings = small_run(gpt2_folder, tmp_path) | {"train.device": "cuda", "model.plan": f"{tmp_path}/plan.py:edit"}
     code, said, seconds = under_torchrun(tmp_path, "-m", "plait", "train", *as_arguments(settings))

@@ -122,6 +122,10 @@ def get_subgroup(
         subgroup_ranks(world.size(), shape, dims), timeout=job.collective_timeout()
     )[0]
     shutdown.abortable_groups.members.append(group)
+    if job.is_on_gpus() and group.size() > 1 and not copy:  # a pipeline connects its own copies, rank by rank
+        # NCCL connects at the first collective, where no abort frees a rank whose peer has failed before it.
+        connected = DistGroup(group)
+        connected.all_reduce(connected.all_gather(torch.zeros(1, device="cuda")))
     return group
 
 

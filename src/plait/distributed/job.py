@@ -104,6 +104,10 @@ def pick_device(wanted: str | None, ranks: int) -> DeviceType:
     return "cuda"
 
 
+def is_on_gpus() -> bool:
+    return _connection.device == "cuda"
+
+
 def hang_timeout() -> float:
     return _connection.hang_timeout
 
@@ -135,6 +139,7 @@ def connect(store: dist.Store, rank: int, size: int, device: DeviceType, hang_ti
             "cuda", local_rank() % torch.cuda.device_count()
         )  # under srun it may see only its own
         torch.cuda.set_device(own_device)
+        _bind_backward_thread(own_device)
         flight_recorder.enable()
     # The ranks' control messages travel over gloo on GPUs too, or they would wait for queued kernels.
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
@@ -147,6 +152,12 @@ def connect(store: dist.Store, rank: int, size: int, device: DeviceType, hang_ti
         own = store.clone()  # type: ignore[attr-defined]  # a wait in the main thread would block the connection
         _connection.watchdog = Watchdog(own, own_device, hang_timeout, end, _connection.has_launcher)
         _connection.store = store
+
+
+@torch.inference_mode(False)
+def _bind_backward_thread(device: torch.device) -> None:
+    """autograd's thread gets its CUDA context from its first kernel, and cuBLAS warns if that is one of its own."""
+    torch.ones((), device=device, requires_grad=True).exp().backward()
 
 
 def join(device: str | None = None, hang_timeout: float = HANG_TIMEOUT) -> Job:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -33,6 +33,7 @@ from plait.engine.loss import LossFunction, Result, ScoreFunction, refuse_if_nes
 from plait.engine.optim.factories import OptimizerFactory, SchedulerFactory
 from plait.engine.optim.master import MasterOptimizer, UserParamGuard
 from plait.engine.step import SplitBatch, StepRunner
+from plait.engine.teacher import EngineParts, teaching
 from plait.engine.untrained import UntrainedTensors
 from plait.engine.weights import BaseWeights, full_state_dict
 from plait.errors import Refusal
@@ -184,20 +185,37 @@ class Engine:
         return self._export_metadata().pad_token_id
 
     @engine_call("step")
-    def step(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
+    def step(
+        self,
+        batch: Mapping[str, Any],
+        loss: LossFunction | None = None,
+        *,
+        local: bool = False,
+        teacher: "Engine | None" = None,
+    ) -> Result:
         """Make one update on the whole batch. With `local`, each data rank passes rows of its own, any number.
 
         `loss(out, rows)` runs once per micro-batch and returns a `Loss`; by default it is cross-entropy.
+        With a `teacher` on the same layout it may read `out.divergence`, and by default it is the forward KL.
         """
         if not (optimizer := self._optimizer):
             raise Refusal("This engine is frozen. To train, pass optimizer=lambda named: torch.optim.AdamW(named).")
         before_update = partial(self._place_offloaded_state, optimizer)
-        return self._runner.train_step(batch, loss, local, optimizer, self._guard, before_update)
+        with self._taught_by(teacher, batch, loss, local, trains=True) as function:
+            return self._runner.train_step(batch, function, local, optimizer, self._guard, before_update)
 
     @engine_call("evaluate")
-    def evaluate(self, batch: Mapping[str, Any], loss: LossFunction | None = None, *, local: bool = False) -> Result:
+    def evaluate(
+        self,
+        batch: Mapping[str, Any],
+        loss: LossFunction | None = None,
+        *,
+        local: bool = False,
+        teacher: "Engine | None" = None,
+    ) -> Result:
         """Do what `step` does, without gradients, dropout or update."""
-        return self._runner.evaluate(batch, loss, local)
+        with self._taught_by(teacher, batch, loss, local, trains=False) as function:
+            return self._runner.evaluate(batch, function, local)
 
     @engine_call("score")
     def score(self, batch: Mapping[str, Any], function: ScoreFunction, *, local: bool = False) -> Any:
@@ -282,6 +300,16 @@ class Engine:
         """Go on from a checkpoint, and return its `extra`. A frozen engine takes only the weights."""
         refuse_if_nested("load")
         return self._checkpointer.load(Path(path).expanduser().resolve())
+
+    def _taught_by(
+        self, teacher: "Engine | None", batch: Mapping[str, Any], loss: LossFunction | None, local: bool, trains: bool
+    ) -> AbstractContextManager[LossFunction | None]:
+        if teacher is None:
+            return nullcontext(loss)
+        if not isinstance(teacher, Engine) or teacher is self:
+            raise Refusal("teacher= takes another engine, such as plait.Engine(name, layout=engine.layout).")
+        theirs, own = (EngineParts(each._model, each._runner, each.layout) for each in (teacher, self))
+        return teaching(theirs, own, batch, loss, local, trains)
 
     def _place_offloaded_state(self, optimizer: MasterOptimizer, batch: SplitBatch) -> None:
         """Under `offload=auto` this runs before the first update, so the optimizer makes its state where it stays."""

@@ -278,7 +278,7 @@ class _OtherRankFailed(Exception):
 class ReadConsistencyCheck:
     """Checks that all context and tensor ranks read the same values of `out`, since each read is a collective."""
 
-    _READS = ("logprobs", "entropy", "logits", "hidden", "balancing_loss", "nothing more", "failed")
+    _READS = ("logprobs", "entropy", "logits", "hidden", "balancing_loss", "divergence", "nothing more", "failed")
 
     def __init__(self, group: Group) -> None:
         self._group = group

@@ -87,6 +87,8 @@ class LMHead:
     """Whether some tokens are padding. They have negative targets, and add nothing to the loss."""
     aliases: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """Maps a tied weight to the tensor through which its gradient should flow: see `share_tied_gradient`."""
+    chunk_divisor: int = 1
+    """Chunks have this many times fewer tokens, for a loss that holds more buffers for each."""
 
     @property
     def autograd_inputs(self) -> list[Tensor]:
@@ -94,7 +96,8 @@ class LMHead:
 
     def chunks(self, hidden: Tensor) -> Iterator[slice]:
         """Yield equal chunks of tokens, since a short last one would cost a whole pass over the weights."""
-        count = count_chunks(len(hidden), self.vocabulary.size, self.vocabulary.group.size, hidden.device.type)
+        logits = self.vocabulary.size * self.chunk_divisor
+        count = count_chunks(len(hidden), logits, self.vocabulary.group.size, hidden.device.type)
         for chunk in range(count):
             yield slice(len(hidden) * chunk // count, len(hidden) * (chunk + 1) // count)
 
@@ -144,7 +147,7 @@ class _CrossEntropySum(torch.autograd.Function):
                 grad.mul_(targets[chunk, None] >= 0)
             return grad if scale == 1 else grad.mul_(scale)
 
-        ctx.gradients = _chunked_backward(head, hidden, logits_grad)
+        ctx.gradients = chunked_backward(head, hidden, logits_grad)
         return head.vocabulary.group.all_reduce(total)
 
     @staticmethod
@@ -187,7 +190,7 @@ class _TokenScores(torch.autograd.Function):
             index, is_local = vocabulary.locate(targets[chunk, None])
             return logprobs.exp_().mul_(factor).scatter_add_(1, index, weights.where(is_local, 0))
 
-        return None, None, None, *_chunked_backward(ctx.head, hidden, logits_grad)
+        return None, None, None, *chunked_backward(ctx.head, hidden, logits_grad)
 
 
 def _score(head: LMHead, logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Any]:
@@ -199,7 +202,7 @@ def _score(head: LMHead, logits: Tensor, targets: Tensor, entropy: bool) -> tupl
     return logprobs.gather(1, index).where(is_local, 0)[:, 0], head.vocabulary.entropy(logprobs) if entropy else 0
 
 
-def _chunked_backward(
+def chunked_backward(
     head: LMHead, hidden: Tensor, logits_grad: Callable[[Tensor, slice, bool], Tensor]
 ) -> list[Tensor | None]:
     """Run the head forward and backward on each chunk, and return the gradients of `hidden` and of its parameters.

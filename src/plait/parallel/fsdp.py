@@ -214,6 +214,16 @@ class DataParallel:
             for unit in blocks:
                 unit.set_reshard_after_forward(True, recurse=False)
 
+    @contextmanager
+    def root_gathered(self) -> Iterator[None]:
+        """Between calls, gather the parameters outside the blocks, so that the LM head can run by itself."""
+        try:
+            if self._units:
+                self._units[""].unshard()
+            yield
+        finally:
+            self.finish(with_gradients=False)
+
     def reset_after_error(self) -> None:
         """After an exception in the middle of a pass, put the master shards back into the modules."""
         for unit in self._units.values():

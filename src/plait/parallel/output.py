@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +12,12 @@ from torch import nn
 from plait.data.packing import MicroBatch
 from plait.errors import PlaitError, Refusal
 from plait.kernels.attention import packed_lengths
+from plait.kernels.divergence import token_divergences
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.lm_head import LMHead, VocabShard, accumulate_wgrad, cross_entropy_sum, token_scores
 from plait.kernels.recurrent.scans import Sequences
 from plait.kernels.recurrent.sequences import PackedSequences
-from plait.kernels.uploads import Indices
+from plait.kernels.uploads import Indices, upload
 
 
 class SelectedTokens:
@@ -28,6 +29,10 @@ class SelectedTokens:
     def own(self, targets: torch.Tensor) -> torch.Tensor:
         """Return the targets of this rank's logits. Padding has a negative one."""
         return targets
+
+    def like_states(self, values: torch.Tensor) -> torch.Tensor:
+        """Turn a vector for each token into one for each of `states`."""
+        return values
 
     def whole(self, values: torch.Tensor) -> torch.Tensor:
         """Turn a value for each of this rank's logits into one for each token."""
@@ -44,6 +49,8 @@ class ActivationLayout:
     batch_multiple = 1
     is_sharded = False
     """Whether `whole` takes a collective."""
+    features = slice(None)
+    """The hidden features that this rank's part of the LM head takes."""
 
     def activate(self, micro_batch: MicroBatch) -> AbstractContextManager[None]:
         """Surround each pass over `micro_batch`, forward or backward."""
@@ -126,6 +133,22 @@ class TPState:
     """The modules whose gradients the ranks add up, each with the number of terms."""
 
 
+class TeacherStates(NamedTuple):
+    """What a teacher's logits are made from."""
+
+    head: LMHead
+    by_row: list[torch.Tensor]
+    """For each of the micro-batch's rows, the last hidden states that predict its targets. They lie on the host."""
+
+
+class Divergence(NamedTuple):
+    """Both are `[rows, length]`: position t is about the distributions that predict token t, and 0 if no target."""
+
+    loss: torch.Tensor
+    kl: torch.Tensor
+    """KL(teacher || student), whichever divergence the loss is. It has no gradient."""
+
+
 class _on_demand:
     """A `cached_property` without Python 3.11's lock, which would keep the probe's other threads from a collective."""
 
@@ -163,6 +186,7 @@ class Output:
         self._is_training = torch.is_grad_enabled()
         self._head_values: dict[str, Any] = {}
         self._announce: Callable[[str], None] = lambda name: None
+        self._teacher: TeacherStates | None = None
 
     @_on_demand
     def mask(self) -> torch.Tensor:
@@ -208,14 +232,34 @@ class Output:
             logits = selected.whole(self._head.vocabulary.all_gather_logits(self._head.logits(selected.states)))
         return self._in_rows(logits, self._micro.token_indices)
 
+    def divergence(self, beta: float = 0.0) -> Divergence:
+        """The generalized JSD to the call's teacher. It is KL(teacher || student) at `beta` 0, and the reverse at 1."""
+        if self._teacher is None:
+            raise Refusal("out.divergence needs a teacher. Pass its engine to `step` or `evaluate` as teacher=.")
+        if not 0 <= beta <= 1:
+            raise Refusal(f"out.divergence has beta={beta}; it takes a number from 0 to 1.")
+        self._announce("divergence")
+        micro, places = self._micro, self._micro.target_indices
+        selected = self._activations.select_tokens(self._states, micro.predictors)
+        theirs = selected.like_states(
+            upload(torch.cat(self._teacher.by_row), places.device)[places.argsort().argsort()]
+        )
+        values = token_divergences(self._head, selected.states, self._teacher.head, theirs, beta)
+        return Divergence(*(self._in_rows(selected.whole(each), places) for each in values))
+
     def at_temperature(self, temperature: float) -> "Output":
         """The same rows with their logits divided by `temperature`, which is what sampling at it draws from."""
         if temperature == 1:
             return self
-        plain = self._head.logits
-        head = replace(self._head, logits=lambda states: plain(states).to(self._loss_dtype) / temperature)
+
+        def tempered(head: LMHead) -> LMHead:
+            return replace(head, logits=lambda states: head.logits(states).to(dtype) / temperature)
+
+        dtype = self._loss_dtype
+        head = tempered(self._head)
         other = Output(self._micro, head, self._activations, self._modules, self._states, self._hidden, self._balance)
         other._is_training, other._announce = self._is_training, self._announce
+        other._teacher = self._teacher and self._teacher._replace(head=tempered(self._teacher.head))
         return other
 
     @property
@@ -246,6 +290,23 @@ def announce_reads(output: Any, announce: Callable[[str], None]) -> None:
     """Have `announce` called with the name of each value that takes collectives, before it is computed."""
     if isinstance(output, Output):
         output._announce = announce
+
+
+def row_indices(output: Output) -> list[int]:
+    """Return which of the batch's rows these are."""
+    return output._micro.indices
+
+
+def predictor_states(output: Output) -> tuple[LMHead, torch.Tensor]:
+    """Return the LM head, and the states from which it predicts the targets, row by row."""
+    if output._activations.is_sharded:
+        output._announce("hidden")
+    states = output._activations.whole(output._states, output._micro.predictors)
+    return output._head, states[output._micro.target_indices.argsort()]
+
+
+def set_teacher(output: Output, teacher: TeacherStates) -> None:
+    output._teacher = teacher
 
 
 def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int, dict[str, torch.Tensor]]:

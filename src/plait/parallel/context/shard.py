@@ -118,6 +118,9 @@ class _ContextTokens(SelectedTokens):
     def own(self, targets: Tensor) -> Tensor:
         return self.inner.own(targets[self.places])
 
+    def like_states(self, values: Tensor) -> Tensor:
+        return self.inner.like_states(values[self.places])
+
     def whole(self, values: Tensor) -> Tensor:
         return _from_all_ranks(self.inner.whole(values), self.places, self.count, self.group)
 

@@ -35,6 +35,8 @@ class MeshActivations(ActivationLayout):
     def __init__(self, mesh: TensorMesh, hidden_size: int) -> None:
         self._mesh, self._hidden_size = mesh, hidden_size
         self.batch_multiple = mesh.depth.size * mesh.side
+        features = chunk_range(range(hidden_size), mesh.side, mesh.column.rank)
+        self.features = slice(features.start, features.stop)
 
     def enter(self, batch_size: int, device: torch.device) -> slice:
         seeds.fork("grid", self._mesh.all_ranks.rank, device)  # no two ranks have the same values
@@ -51,11 +53,12 @@ class MeshActivations(ActivationLayout):
         padded = nn.functional.pad(
             states[indices.on_device[own.start : own.stop] % len(states)], (0, 0, 0, most - len(own))
         )
-        return _MeshTokens(padded, self._mesh, ranges[self._batch_shard(self._mesh.inner_batch)], len(indices.on_host))
+        span = ranges[self._batch_shard(self._mesh.inner_batch)]
+        return _MeshTokens(padded, self._mesh, own, span, len(indices.on_host))
 
     def whole(self, states: torch.Tensor, indices: Indices) -> torch.Tensor:
         own = self._ranges(states, indices)[self._batch_shard(self._mesh.row)]
-        features = chunk_range(range(self._hidden_size), self._mesh.side, self._mesh.column.rank)
+        features = self.features
         padding = (features.start, self._hidden_size - features.stop, own.start, len(indices.on_host) - own.stop)
         block = nn.functional.pad(states[indices.on_device[own.start : own.stop] % len(states)], padding)
         return reduce_from_tp_region(block, self._mesh.all_ranks)
@@ -73,8 +76,13 @@ class MeshActivations(ActivationLayout):
 class _MeshTokens(SelectedTokens):
     states: torch.Tensor
     mesh: TensorMesh
+    held: range
+    """The tokens whose states this rank has. `span` has those whose logits it gets, which differ in 3D."""
     span: range
     count: int
+
+    def like_states(self, values: torch.Tensor) -> torch.Tensor:
+        return nn.functional.pad(values[self.held.start : self.held.stop], (0, 0, 0, len(self.states) - len(self.held)))
 
     def own(self, targets: torch.Tensor) -> torch.Tensor:
         missing = len(self.states) - len(self.span)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from plait.config.layout import Layout
 from plait.data.packing import MAX_HIDDEN_PADDING
 from plait.kernels.blockwise_attention import queries_per_block
+from plait.kernels.divergence import CHUNK_DIVISOR
 from plait.kernels.flash import backward_parts
 from plait.kernels.lm_head import count_chunks
 from plait.parallel.activation_offload import PAGE_BYTES
@@ -22,7 +23,7 @@ from plait.resolve.memory.images import ImageBytes
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats, RankStats, StageStats
 from plait.resolve.memory.update import UpdateCost
-from plait.resolve.memory.workload import MicroBatchStats
+from plait.resolve.memory.workload import MicroBatchStats, num_batch_shards
 
 
 class InFlight(NamedTuple):
@@ -124,8 +125,15 @@ def estimate_rank_memory(
     stats: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None, rank: int
 ) -> MemoryEstimate:
     """Estimate the peak of the rank at this index in the pipeline."""
+    return _rank_memory(stats, layout, micro, starts, rank).memory(rank)
+
+
+def _rank_memory(
+    stats: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None, rank: int
+) -> "_RankMemory":
     state = StateBytes.of(stats, layout, stats.rounds_frozen)
-    return _RankMemory(stats, layout, micro, stats.by_pipeline_rank(layout, starts)[rank], state).memory(rank)
+    teacher = stats.teacher and _rank_memory(stats.teacher, stats.teachers_layout(layout), micro, None, rank)
+    return _RankMemory(stats, layout, micro, stats.by_pipeline_rank(layout, starts)[rank], state, teacher)
 
 
 def estimate_peak_memory(
@@ -133,7 +141,8 @@ def estimate_peak_memory(
 ) -> MemoryEstimate:
     """Estimate the peak of the rank that needs the most."""
     # Of the ranks that hold the same, the earliest has the most micro-batches under way.
-    firsts = {rank_stats: rank for rank, rank_stats in reversed(stats.by_pipeline_rank(layout, starts).items())}
+    taught = stats.teacher.by_pipeline_rank(stats.teachers_layout(layout)) if stats.teacher else {}
+    firsts = {(own, taught.get(rank)): rank for rank, own in reversed(stats.by_pipeline_rank(layout, starts).items())}
     ranks = [estimate_rank_memory(stats, layout, micro, starts, rank) for rank in firsts.values()]
     fullest_host = max(ranks, key=lambda memory: memory.host)
     return max(ranks, key=lambda memory: memory.peak)._replace(
@@ -148,6 +157,7 @@ class _RankMemory:
     micro: MicroBatchStats
     rank: RankStats
     state: StateBytes
+    teacher: "_RankMemory | None"
 
     def __post_init__(self) -> None:
         self._all = sum_counts([self.rank.blocks, self.rank.root])
@@ -170,6 +180,9 @@ class _RankMemory:
             reference = StateBytes.of(self.stats, self.layout, is_rounded)
             self._resident += reference.resident(frozen)
             self._host += reference.on_host(frozen)
+        if teacher := self.teacher:
+            self._resident += teacher._resident + teacher._lent
+            self._host += teacher._host + self.micro.number * teacher._predictor_states(self.micro.tokens)
 
     def memory(self, index: int) -> MemoryEstimate:
         layout, workload = self.layout, self.stats.workload
@@ -183,6 +196,9 @@ class _RankMemory:
             ]
         if self.rank.vision is not None:
             moments.append(self._in_first_call())
+        if teacher := self.teacher:
+            running = teacher._in_inference()
+            moments.append(self._tensors(teacher._gathered - teacher._lent, 0, running.activations, running.buffers))
         peak = max(moments, key=sum)
         offloaded = max(map(self._on_host, candidates)) if workload.trains and layout.offload_activations else 0
         host = self._host + offloaded
@@ -379,6 +395,16 @@ class _RankMemory:
         )
 
     @property
+    def _lent(self) -> float:
+        """What stays gathered of a teacher, so that the student's loss can run its head."""
+        return self.state.gathered(self.rank.root) if self.rank.head else 0
+
+    def _predictor_states(self, tokens: float) -> float:
+        """A teacher's last hidden states for a micro-batch's targets, of which each rank has all."""
+        whole = tokens * self.layout.context * num_batch_shards(self.layout) * self.micro.targets
+        return whole * self._size * self.stats.width / self._tp.outer if self.rank.head else 0
+
+    @property
     def _prefetched(self) -> float:
         """The bytes of the next block, which is gathered or uploaded ahead."""
         state, block = self.state, self.rank.block
@@ -392,10 +418,13 @@ class _RankMemory:
             return 0
         stats, size, tokens = self.stats, self._size, self.micro.max_tokens
         targets = max(1, tokens if self.layout.share_prefixes else ceil(tokens * self.micro.targets))
-        chunk = targets / count_chunks(targets, max(1, round(head.max_width)), 1, stats.device)
+        width = max(1, round(head.max_width)) * (CHUNK_DIVISOR if self.teacher else 1)
+        chunk = targets / count_chunks(targets, width, 1, stats.device)
         is_fused = not self._is_cpu and size == 2 and self.layout.tensor == 1
         is_in_place = self._is_cpu and size == self._master and not self._tp.is_nd
         each = 2 * size if is_fused else size if is_in_place else size + 2 * self._master
+        if self.teacher:  # both distributions, and two temporaries of their divergence
+            each = size * (size < self._master) + 4 * self._master
         each += 3 * size * stats.transforms_logits + size * stats.trains_rows
         whole = 2 * size * tokens if stats.execution and stats.execution.backbone is None else 0
         states = tokens * stats.width / self._tp.outer * (self._master * (not self._tile) + 4 * size)
@@ -406,6 +435,8 @@ class _RankMemory:
         if self.layout.share_prefixes and stats.workload.reads_hidden:  # each row gets a copy of its prefix's states
             is_paired = stats.workload.rows and stats.workload.rows.together == 2
             states += 3 * size * stats.width * tokens * (1 if is_paired else MAX_HIDDEN_PADDING - 1)
+        if self.teacher:  # they are uploaded, and put in the student's order
+            states += 2 * self.teacher._predictor_states(tokens)
         return (chunk * each + whole) * head.max_width + states
 
     def _nd_buffers(self, weight: float) -> float:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from plait.config.layout import Layout
+from plait.config.layout import Layout, suggest_fewer_stages
+from plait.errors import Refusal
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.experts import GROUPED_EXPERTS
 from plait.kernels.flash import MIN_SAVED_SEQLEN
@@ -116,6 +117,23 @@ class ModelStats:
         if trained not in self.towers:
             self.towers[trained] = count_tower(self.model, vision, self.dtype, self.workload, adapted)
         return self.towers[trained]
+
+    @cached_property
+    def teacher(self) -> "ModelStats | None":
+        if (model := self.workload.teacher) is None:
+            return None
+        rows, images = self.workload.rows, self.workload.images
+        workload = Workload(rows, trains=False, has_dropout=False, is_pretrained=True, images=images)
+        return ModelStats(model, self.dtype, self.device, workload)
+
+    def teachers_layout(self, layout: Layout) -> Layout:
+        """Return how the teacher lies on the student's ranks."""
+        assert self.teacher is not None
+        if layout.pipeline > len(self.teacher.blocks):
+            blocks = len(self.teacher.blocks)
+            raise Refusal(f"The teacher has only {blocks} blocks. Set {suggest_fewer_stages(layout, blocks)}.")
+        expert = layout.expert if self.teacher.mixture else 1
+        return replace(layout, expert=expert, recompute=0, offload_activations=False)
 
     def image_token_cost(self, layout: Layout) -> float:
         """Return the tower's work for an image token, in weights that a token is multiplied by in the blocks.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil, sqrt
 from statistics import fmean, pstdev
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait.config.layout import Layout, tensor_mesh_shape
 from plait.config.optimizers import OPTIMIZERS, OptimizerSpec, ParamInfo
@@ -94,6 +94,8 @@ class Workload:
     train_vision: bool = False
     repeats_prompts: bool = False
     """Whether several rows of a step have the same prompt, as a group's samples and the sides of a pair do."""
+    teacher: Any = field(default=None, compare=False, repr=False)
+    """A frozen model on the meta device, which runs on the same rows, and whose head runs inside the loss."""
 
     def state_bytes(self, param: ParamInfo) -> float:
         return self.optimizer_spec.state_bytes(self.optimizer, param) if self.optimizer else 2 * param.nbytes

@@ -150,6 +150,8 @@ def describe_model(recipe: Recipe, probed: ProbedModel, precision: str) -> str:
         how += f" on {quantization.type.name} weights"
     if probed.stats.workload.has_reference:
         how += ", and a frozen copy as the reference"
+    if teacher := probed.stats.teacher:
+        how += f", and a teacher of {format_count(count_parameters(teacher.model))} parameters"
     return f"Model: {recipe.model.name}, {size} parameters in {blocks} blocks; {how}."
 
 

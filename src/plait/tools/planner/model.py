@@ -73,6 +73,8 @@ class ProbedModel:
         """
         refuse_unsupported_config(self.model, layout)
         refuse_too_many_stages(layout, len(self.stats.blocks))
+        if self.stats.teacher:
+            self.stats.teachers_layout(layout)  # it may have fewer blocks
         result, stats = self._outcome(layout)
         is_long = self._rotary_threshold and (length or self.rows.longest) > self._rotary_threshold
         is_packed = result.execution.packing is not PackingMode.ALONE and not is_long

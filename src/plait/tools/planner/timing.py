@@ -14,7 +14,7 @@ from plait.kernels.lm_head import count_chunks
 from plait.resolve.memory.counts import Counts, TPShape, busiest_rank_load, sum_counts
 from plait.resolve.memory.peak import releases_freed_memory
 from plait.resolve.memory.state import StateBytes
-from plait.resolve.memory.stats import RankStats
+from plait.resolve.memory.stats import ModelStats, RankStats
 from plait.resolve.memory.update import UpdateCost
 from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.tools.planner.mixing import mixing_cost, reruns_tiles
@@ -139,11 +139,23 @@ def time_step(inputs: EstimateInputs, hardware: Hardware, passes: PassCounts, of
         seconds = max(seconds, shared, key=sum)
     scoring = passes.scorings * _FORWARD * seconds.computing
     encoding = passes.scorings * seconds.encoding * (tower.forward_share if (tower := inputs.stats.tower) else 0)
+    if inputs.stats.teacher:
+        scoring += passes.updates * _time_teacher(inputs, inputs.stats.teacher, hardware, offloaded)
     seconds = Seconds(*(passes.updates * part for part in seconds))
     traffic = Traffic(*(passes.updates * max(parts) for parts in zip(*(rank.traffic for rank in ranks), strict=True)))
     return Timing(
         seconds._replace(computing=seconds.computing + scoring, encoding=seconds.encoding + encoding), traffic
     )
+
+
+def _time_teacher(inputs: EstimateInputs, teacher: ModelStats, hardware: Hardware, offloaded: float) -> float:
+    """Return the seconds of a teacher's forward passes, and of its head inside the student's loss."""
+    own = EstimateInputs(teacher, inputs.stats.teachers_layout(inputs.layout), inputs.micro, None)
+    each = [
+        _RankTiming(own, rank, hardware, offloaded).time_teaching()
+        for rank in teacher.by_pipeline_rank(own.layout).values()
+    ]
+    return sum(each) + (inputs.micro.number - 1) * max(each)
 
 
 def attention_over_products(inputs: EstimateInputs, hardware: Hardware) -> float:
@@ -231,6 +243,13 @@ class _RankTiming:
                 to_owners,
             ),
         )
+
+    def time_teaching(self) -> float:
+        """Return a micro-batch's seconds. The head runs twice, and of the model's collectives only forward's half."""
+        forward, nothing = self._blocks(self.own.blocks, is_recompute=True), Counts()
+        traffic = self._tensor_traffic(nothing), self._context_traffic(nothing), self._expert_traffic(nothing)
+        sending = sum(seconds for _, seconds in traffic) + self._data_traffic(forward)[1]
+        return forward + self._head(is_replayed=False) + self._tower()[0] + sending / 2
 
     def _blocks(self, counts: Counts, is_recompute: bool = False) -> float:
         efficiency, tokens, length = self._efficiency, self._micro.tokens, self._micro.attended

@@ -45,7 +45,7 @@ def test_lora_has_the_gradients_of_peft(family, tmp_path):
         assert_same(narrow, expected, 5e-2)
 
 
-@pytest.mark.parametrize("objective", ["dpo", "distil"])
+@pytest.mark.parametrize("objective", ["dpo", "distill"])
 def test_objectives_give_the_weights_of_the_cpu(objective, gpt2_folder, tmp_path):
     on_cpu = plait.train(run_of(objective, gpt2_folder, tmp_path / "cpu"))
     settings = run_of(objective, gpt2_folder, tmp_path / "cuda") | {"train.device": "cuda"}

@@ -1,13 +1,11 @@
 """Small runs of each objective, in fp64 so that they can be compared closely."""
 
 import json
-from pathlib import Path
 
 from safetensors.torch import load_file
 
 from tests.support.runs import small_run
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 PREFERENCES = [
     {
         "prompt": "the cat" + " sat" * row,
@@ -38,9 +36,8 @@ def run_of(objective, model, folder):
     folder.mkdir(exist_ok=True)
     settings = small_run(model, folder) | {"train.objective": objective, "train.precision": "fp64"}
     settings |= {"output.dtype": "fp64", "optimizer.schedule": "constant", "optimizer.eps": 1e-4, "train.steps": 3}
-    if objective == "distil":
-        teacher = {"objective.teacher": str(model), "model.pretrained": False}
-        return settings | teacher | {"train.objective": f"{EXAMPLES}/distil.py:Distil"}
+    if objective == "distill":
+        return settings | {"distill.teacher": str(model), "model.pretrained": False}
     if objective in ("ppo", "grpo"):
         (folder / "reward.py").write_text(REWARD)
         settings |= {f"{objective}.reward": f"{folder}/reward.py:near", f"{objective}.beta": 0.3}

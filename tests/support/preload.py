@@ -21,7 +21,10 @@ MODULES = (
     "plait.tools.check.on_device.run",
     "plait.tools.planner.api",
     "plait.training.api",
-    *(f"plait.training.objectives.{name}" for name in ("sft", "dpo", "orpo", "kto", "reward", "ppo", "grpo")),
+    *(
+        f"plait.training.objectives.{name}"
+        for name in ("sft", "distill", "dpo", "orpo", "kto", "reward", "ppo", "grpo")
+    ),
     "plait.training.monitor.tensorboard_logger",
     "tests.support.batches",
     "tests.support.generation",

@@ -15,7 +15,7 @@ from tests.support.runs import DROPOUT, as_arguments, command, deterministic_met
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
 
-OBJECTIVES = ["dpo", "reward", "ppo", "grpo", "distil"]
+OBJECTIVES = ["dpo", "reward", "ppo", "grpo", "distill"]
 
 
 @pytest.mark.parametrize(
@@ -64,9 +64,9 @@ def test_the_reference_is_sharded_like_the_policy(gpt2_folder, tmp_path):
 
 
 def test_a_student_comes_nearer_to_its_teacher(gpt2_folder, tmp_path):
-    first, *_, last = metrics_of(plait.train(run_of("distil", gpt2_folder, tmp_path) | {"train.steps": 13}))
+    first, *_, last = metrics_of(plait.train(run_of("distill", gpt2_folder, tmp_path) | {"train.steps": 13}))
     assert last["loss"] < 0.8 * first["loss"]
-    assert 0 <= first["agreement"] < last["agreement"] <= 1
+    assert last["kl"] == pytest.approx(last["loss"])
 
 
 OWN = """

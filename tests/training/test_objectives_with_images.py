@@ -139,7 +139,7 @@ def test_dpo_has_the_stock_loss_and_gradient_and_runs_the_tower_once_for_a_pair(
         pytest.param("grpo", {"layout.data": 2, "layout.zero": 3, "model.lora.rank": 2}, marks=pytest.mark.sweep),
         pytest.param("ppo", {"layout.tensor": 2, "ppo.num_mini_batches": 2}, marks=pytest.mark.sweep),
         pytest.param("dpo", {"layout.context": 2, "model.lora.rank": 2}, marks=pytest.mark.sweep),
-        pytest.param("distil", {"layout.data": 2}, marks=pytest.mark.sweep),
+        pytest.param("distill", {"layout.data": 2}, marks=pytest.mark.sweep),
     ],
     ids=str,
 )
@@ -222,7 +222,7 @@ def test_a_teacher_that_takes_other_pixels_or_none_is_refused(folder, gpt2_folde
     (other / "preprocessor_config.json").write_text(json.dumps(settings))
     for teacher, message in ((other, "processes images otherwise"), (gpt2_folder, "has no vision tower")):
         with pytest.raises(Refusal, match=message):
-            plait.train(run_on_images("distil", folder, "qwen3_vl", tmp_path) | {"objective.teacher": str(teacher)})
+            plait.train(run_on_images("distill", folder, "qwen3_vl", tmp_path) | {"distill.teacher": str(teacher)})
 
 
 def generated_by_command(*arguments):

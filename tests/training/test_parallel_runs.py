@@ -29,7 +29,7 @@ from tests.support.runs import (
 
 ALL_AXES = {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_tokens": 32}
 CONTEXT = {"context": 2, "zero": 3, "micro_batch_tokens": 32}
-MARKS = {"dpo": (), "grpo": (), "ppo": pytest.mark.slow, "reward": pytest.mark.slow, "distil": pytest.mark.sweep}
+MARKS = {"dpo": (), "grpo": (), "ppo": pytest.mark.slow, "reward": pytest.mark.slow, "distill": pytest.mark.sweep}
 CONTEXT_MARKS = dict.fromkeys(["sft", *MARKS], pytest.mark.sweep) | {"ppo": pytest.mark.slow}
 
 
@@ -58,12 +58,12 @@ def test_three_steps_on_all_axes_with_and_without_lora(objective, layout, gpt2_f
 
 
 @pytest.mark.parametrize(
-    "objective", ["distil", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dpo", "ppo"))]
+    "objective", ["distill", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dpo", "ppo"))]
 )
 def test_three_steps_of_a_mixture_under_expert_parallel(objective, gpt2_folder, tmp_path):
     """Its reference is spread as it is, and its teacher is dense."""
     mixture = save_with_tokenizer(tmp_path / "mixture", "mixtral", num_hidden_layers=2, max_position_embeddings=256)
-    teacher = {"objective.teacher": str(gpt2_folder)} if objective == "distil" else {}
+    teacher = {"distill.teacher": str(gpt2_folder), "data.max_length": 64} if objective == "distill" else {}
     parallel, alone = (run_of(objective, mixture, tmp_path / name) | teacher for name in ("parallel", "alone"))
     parallel, alone = on_ranks(2, plait.train, parallel | {"layout": {"expert": 2}}), plait.train(alone)
     torch.testing.assert_close(weights_of(parallel), weights_of(alone), rtol=0, atol=1e-9)
@@ -71,8 +71,8 @@ def test_three_steps_of_a_mixture_under_expert_parallel(objective, gpt2_folder, 
 
 
 def test_a_teacher_that_refuses_context_ranks_gets_them_as_data_ranks(gpt2_folder, tmp_path):
-    teacher = {"objective.teacher": str(save_with_tokenizer(tmp_path / "llama", "llama", max_position_embeddings=256))}
-    parallel, alone = (run_of("distil", gpt2_folder, tmp_path / name) | teacher for name in ("parallel", "alone"))
+    teacher = {"distill.teacher": str(save_with_tokenizer(tmp_path / "llama", "llama", max_position_embeddings=256))}
+    parallel, alone = (run_of("distill", gpt2_folder, tmp_path / name) | teacher for name in ("parallel", "alone"))
 
     def train():
         probe = resolve.cached_probe

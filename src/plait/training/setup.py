@@ -16,10 +16,12 @@ from plait.data.chats.template import ChatTemplate
 from plait.data.dataset import Dataset
 from plait.distributed.sync import run_on_all, run_on_rank0
 from plait.engine.config import EngineConfig
-from plait.engine.engine import Engine, build_engine, left_out_of_optimizer
+from plait.engine.engine import Engine, build_engine, left_out_of_optimizer, with_placeholders_suppressed
 from plait.engine.loss import ScoreFunction
+from plait.engine.teacher import WHOLE_LOGITS
 from plait.errors import Refusal, list_some
 from plait.models.ref import ModelRef
+from plait.models.structure import output_size
 from plait.plan.plan import replacements
 from plait.resolve.memory.workload import Workload
 from plait.resolve.probe.context import NoContextParallel
@@ -30,11 +32,12 @@ from plait.training.objectives.base import Traits
 from plait.training.optim import boost_token_rows, make_optimizer
 from plait.training.param_groups import refuse_idle_patterns, trained_names
 from plait.training.rl.built_in_rewards import open_built_in
+from plait.training.rl.prompts import prompts_of
 from plait.training.rl.rewards import Rewards
 from plait.training.rl.rollouts import Rollouts
 from plait.training.rl.sampler import EngineSampler, SamplingOptions
 from plait.training.state import StepState
-from plait.training.teachers import check_takes_same_images
+from plait.training.teachers import check_takes_same_images, open_teacher
 from plait.training.workload import make_workload
 
 log = logging.getLogger("plait")
@@ -59,6 +62,9 @@ class Setup:
         """The digest of the files that the reference model was read from, if it is a model of its own."""
         self.other_models: list[str] = []
         """The names of teachers and reward classifiers, whose weights a resumed run compares."""
+        self._teacher: tuple[EngineConfig, Resolved] | None = None
+        self._unknown_to_teacher = range(0)
+        """The ids that only pad the policy's vocabulary, and that the teacher's is too small for."""
         for source in recipe.rewards:
             if source.is_built_in:  # a missing column or library is refused before any weights load
                 run_on_all("train", partial(open_built_in, source, inputs.columns))
@@ -76,7 +82,12 @@ class Setup:
                 raise Refusal("The objective brings its own optimizer, so optimizer.groups has no effect. Drop it.")
         workload = run_on_all("train", lambda: make_workload(recipe, inputs, self._traits)) if self._trains else None
         model, layout = inputs.fitted(recipe.model), recipe.layout.as_layout()
-        self.engine = engine = self._build(model, layout, defaults | options, workload)
+        if (teacher := self._traits.teacher) and not workload:
+            run_on_all("train", lambda: open_teacher(teacher, recipe, inputs))
+        config, resolved = self._resolve(model, layout, defaults | options, workload)
+        if teacher:
+            self._resolve_teacher(teacher, resolved)
+        self.engine = engine = _build(model, config, resolved)
         if is_code_reference(recipe.optimizer.name) and (left_out := left_out_of_optimizer(engine)):
             log.warning(
                 "The optimizer has left out %s, which so won't train. Give it all the groups, or name these in "
@@ -88,8 +99,17 @@ class Setup:
         log.info("Running in %s on %s, with %s.", engine.precision, engine.device.type, format_layout(engine.layout))
         return engine
 
+    def teacher(self) -> Engine:
+        """Builds the teacher that the objective's traits name, for `teacher=` of the policy's `step` and `evaluate`."""
+        self._require_policy()
+        if self._teacher is None:
+            raise Refusal("setup.teacher() builds the model that traits() names as teacher=, once. Name one there.")
+        (config, resolved), self._teacher = self._teacher, None
+        self.other_models.append(str(config.model))
+        return build_engine(config, resolved)
+
     def frozen(self, name: str, **options: Any) -> Engine:
-        """Builds another model, such as a teacher, on the policy's ranks and sharded like it."""
+        """Builds another model, such as a critic, on the policy's ranks and sharded like it."""
         self.other_models.append(name)
         if self._inputs.has_images and "images" not in options:
             teacher = ModelRef(name, options.get("revision"), options.get("trust_remote_code", False))
@@ -105,11 +125,14 @@ class Setup:
         self.reference_digest = run_on_rank0("train", make_model_ref(initial).digest)
         return self._build_frozen(self._inputs.fitted(initial), {"tokenizer": self._inputs.tokenizer_to_keep}).score
 
-    def rollouts(self, reward: Any = None) -> Rollouts:
-        """Returns a function that completes and rewards prompts. `reward` is a function, or what `ppo.reward` takes."""
+    def rollouts(self, reward: Any = None, *, temperature: float = 1.0) -> Rollouts:
+        """Returns a function that completes and rewards prompts. `reward` is a function, or what `ppo.reward` takes.
+
+        `temperature` applies unless the recipe has `generate.temperature`.
+        """
         policy, recipe = self._require_policy(), self._recipe
         rewards = None if reward is None else self._open_rewards(reward)
-        options = SamplingOptions.of(recipe.generate.model_dump(), policy, self._inputs)
+        options = self._sampling_options(temperature)
         return Rollouts(EngineSampler(policy, options), options, rewards, recipe.train.seed, self.step_state)
 
     def extra_batch(self, number: int) -> dict[str, Any]:
@@ -119,6 +142,18 @@ class Setup:
         train = self._recipe.train
         seed = seeds.derive(train.seed, "extra batch", self.step_state.step, number)
         return next(self.train_rows.iter_batches(train.batch_size, True, seed))
+
+    def prompts_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Cuts a batch of examples before their last completions, for `rollouts`. It is empty if no row has one."""
+        placeholders = with_placeholders_suppressed(self._require_policy(), []) if self._inputs.has_images else []
+        return prompts_of(batch, self.tokenizer, placeholders)
+
+    def _sampling_options(self, temperature: float) -> SamplingOptions:
+        policy, given = self._require_policy(), {"temperature": temperature} | self._recipe.generate.model_dump()
+        if self._unknown_to_teacher:
+            suppressed = with_placeholders_suppressed(policy, given.get("suppress_tokens"))
+            given["suppress_tokens"] = [*suppressed, *self._unknown_to_teacher]
+        return SamplingOptions.of(given, policy, self._inputs)
 
     def _open_rewards(self, reward: Any) -> Rewards:
         device, recipe, inputs = self._require_policy().device, self._recipe, self._inputs
@@ -136,12 +171,30 @@ class Setup:
             raise Refusal("Other models follow the policy's layout, so call setup.policy() first.")
         return self.engine
 
+    def _resolve_teacher(self, name: str, policy: Resolved) -> None:
+        """Whatever is wrong with the teacher shows before the policy's weights load."""
+        model = ModelSection(name=name, trust_remote_code=self._recipe.model.trust_remote_code)
+        try:
+            self._teacher = _, teacher = self._resolve_frozen(model, policy.layout, {})
+        except Refusal as refusal:
+            raise Refusal(f"The teacher {name} can't run beside the student. {refusal}") from None
+        if teacher.probe.execution.backbone is None:
+            raise Refusal(WHOLE_LOGITS)
+        if (limit := teacher.probe.max_positions) and limit < self._inputs.max_length:
+            raise Refusal(f"The teacher {name} has only {limit} positions. Set data.max_length={limit}.")
+        self._unknown_to_teacher = range(*(output_size(each.source.hf_model) for each in (teacher, policy)))
+
     def _build_frozen(self, model: ModelSection, options: dict[str, Any]) -> Engine:
-        layout = replace(self._require_policy().layout, recompute=0, offload_activations=False)
+        return _build(model, *self._resolve_frozen(model, self._require_policy().layout, options))
+
+    def _resolve_frozen(
+        self, model: ModelSection, layout: Layout, options: dict[str, Any]
+    ) -> tuple[EngineConfig, Resolved]:
+        layout = replace(layout, recompute=0, offload_activations=False)
         options = {"freeze": "*"} | options
         while True:
             try:
-                return self._build(model, layout, options)
+                return self._resolve(model, layout, options)
             except NoExpertParallel:  # a mixture's teacher or reward model may be dense
                 layout = replace(layout, expert=1)
             except NoContextParallel:
@@ -149,9 +202,9 @@ class Setup:
                 tokens = layout.micro_batch_tokens and ceil(layout.micro_batch_tokens / layout.context)
                 layout = replace(layout, data=layout.data_ranks * layout.context, context=1, micro_batch_tokens=tokens)
 
-    def _build(
+    def _resolve(
         self, model: ModelSection, layout: Layout, options: dict[str, Any], workload: Workload | None = None
-    ) -> Engine:
+    ) -> tuple[EngineConfig, Resolved]:
         train, reference = self._recipe.train, model.plan
         plan = run_on_all("Engine", lambda: load_function("model.plan", reference)) if reference else None
         settings = model.model_dump(exclude={"name"}) | train.model_dump(include={"precision", "seed", "device"})
@@ -164,7 +217,7 @@ class Setup:
                 resolved.source.save_processor = self._inputs.processor.save
             if workload and self._recipe.optimizer.groups:
                 config = run_on_all("Engine", lambda: self._with_groups(config, resolved))
-            return build_engine(config, resolved)
+            return config, resolved
 
     def _with_groups(self, config: EngineConfig, resolved: Resolved) -> EngineConfig:
         """Globs are matched on the whole model, since a rank may hold none of their parameters."""
@@ -172,6 +225,11 @@ class Setup:
         names = trained_names(resolved.source, config.heads, replacements(resolved.plan))
         refuse_idle_patterns(settings.groups, names)
         return replace(config, optimizer=partial(make_optimizer, settings, names=names))
+
+
+def _build(model: ModelSection, config: EngineConfig, resolved: Resolved) -> Engine:
+    with attribute_errors("model.plan", model.plan):
+        return build_engine(config, resolved)
 
 
 def _score_without_adapters(engine: Engine, batch: Mapping[str, Any], function: ScoreFunction) -> Any:

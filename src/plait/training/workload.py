@@ -8,6 +8,7 @@ from plait.training.inputs import Inputs
 from plait.training.objectives.base import Traits
 from plait.training.optim import optimizer_spec
 from plait.training.rl.sampler import NEW_TOKENS
+from plait.training.teachers import open_teacher
 
 
 def make_workload(recipe: Recipe, inputs: Inputs, traits: Traits, image_tokens: int = 0) -> Workload:
@@ -32,6 +33,7 @@ def make_workload(recipe: Recipe, inputs: Inputs, traits: Traits, image_tokens: 
         images=inputs.largest_images(),
         train_vision=recipe.model.train_vision,
         repeats_prompts=traits.has_pairs or traits.samples_per_prompt > 1,
+        teacher=open_teacher(traits.teacher, recipe, inputs) if traits.teacher else None,
     )
 
 

@@ -29,6 +29,10 @@ class Traits:
     """Whether the loss needs the language-model head. A classifier's doesn't, and it can't generate."""
     has_reference: bool = False
     """Whether the objective calls `setup.reference()`, which may put a frozen copy of the model on the ranks."""
+    teacher: str | None = None
+    """The name of the model that `setup.teacher()` builds."""
+    reads: RowKind | None = None
+    """This replaces the class's `reads`, for an objective whose settings decide that."""
     samples_per_prompt: int = 0
     """How many completions the objective generates for each prompt, and then trains on."""
     updates: int = 1
@@ -54,7 +58,7 @@ class Objective:
 
     Settings: ClassVar[Any] = None
     """A pydantic model of the objective's section, which checks its keys and gives their defaults."""
-    reads: ClassVar[RowKind] = "examples"
+    reads: RowKind = "examples"
     """What the rows of the data are taken as."""
     adds_eos: ClassVar[bool] = True
     """Whether the texts of pairs end in an EOS."""
@@ -79,12 +83,12 @@ class Objective:
 
     def step(self, batch: dict[str, Any]) -> Result:
         """Trains on one batch, in one update or several. The result's metrics are logged as they are."""
-        result = _average_metrics(self.engine.step(self.prepare(batch), self.loss))
+        result = average_metrics(self.engine.step(self.prepare(batch), self.loss))
         return replace(result, metrics=self.derive_metrics(result.metrics))
 
     def evaluate(self, batch: dict[str, Any]) -> Result:
         """Measures a batch of `data.eval` without an update. The run weighs the batches by their counts."""
-        return _average_metrics(self.engine.evaluate(self.prepare(batch), self.loss))
+        return average_metrics(self.engine.evaluate(self.prepare(batch), self.loss))
 
     def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """Returns what to log, given the means over a step or over all of `data.eval`. A ratio of two belongs here."""
@@ -146,7 +150,7 @@ def pair_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
     return {"accuracy": (chosen > rejected).sum(), "chosen_reward": chosen.sum(), "rejected_reward": rejected.sum()}
 
 
-def _average_metrics(result: Result) -> Result:
+def average_metrics(result: Result) -> Result:
     return replace(result, metrics={name: total / (result.count or 1) for name, total in result.metrics.items()})
 
 

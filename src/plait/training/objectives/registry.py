@@ -44,14 +44,15 @@ class ObjectiveFactory:
         self._class, self._settings, traits = (
             _open(recipe) if self._name in built_in_objectives() else run_on_all("train", lambda: _open(recipe))
         )
-        self.traits = replace(traits, has_pairs=self._class.reads == "pairs")
+        self._reads = traits.reads or self._class.reads
+        self.traits = replace(traits, has_pairs=self._reads == "pairs")
         if recipe.train.batch_size < (least := traits.least_batch_size):
             raise Refusal(
                 f"{_KEY}={self._name} compares the rows of a batch with each other, so train.batch_size="
                 f"{recipe.train.batch_size} is too small. Set it to {least} or more."
             )
         is_users = self._name not in built_in_objectives()
-        self.reading = Reading(self._class.reads, self._class.adds_eos, is_users, self._class.joins_documents)
+        self.reading = Reading(self._reads, self._class.adds_eos, is_users, self._class.joins_documents)
         self.declares_traits = any("traits" in vars(base) for base in self._class.__mro__ if base is not Objective)
         """If it doesn't, the objective is estimated as one forward and backward pass of one model."""
 
@@ -63,6 +64,7 @@ class ObjectiveFactory:
             objective = self._class(setup, **self._settings.model_dump())
         if setup.engine is None or getattr(objective, "engine", None) is not setup.engine:
             raise Refusal(f"{_KEY}={self._name} has no engine. In its __init__, set self.engine = setup.policy().")
+        objective.reads = self._reads
         plain_copy(f"The state of {self._name}", objective.state)
         return objective
 

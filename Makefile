@@ -71,6 +71,7 @@ bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.images --peers-python .venv-peers/bin/python
 	.venv/bin/python -m benchmarks.grpo --peers-python .venv-peers/bin/python
 	.venv/bin/python -m benchmarks.flatness
+	.venv/bin/python -m benchmarks.resident_memory
 	.venv/bin/python -m benchmarks.shares
 	.venv/bin/python -m benchmarks.bubbles
 	.venv/bin/python -m benchmarks.balance

@@ -1,12 +1,12 @@
 """Matrix products in fp32 through oneDNN. torch's default on x86 is MKL, which uses no AVX-512 on AMD's cores."""
 
-import os
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from plait import compat, fast_paths
+from plait.cpu.kernel_caches import limit_kernel_caches
 from plait.fast_paths import FastPath
 from plait.self_test import is_close, passes_self_test
 
@@ -17,9 +17,7 @@ _STRIP = 1024
 _LONGEST_WHOLE = 8192
 """A longer side, such as a vocabulary, is multiplied in strips that stay in the cache."""
 
-# oneDNN and torch each keep code for 1,024 shapes, half a megabyte apiece, and micro-batches rarely repeat theirs.
-for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "32")
+limit_kernel_caches()
 
 
 def is_worthwhile(matrix: Tensor) -> bool:

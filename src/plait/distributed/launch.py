@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from plait.cpu.allocator import malloc_tunables
+from plait.cpu.kernel_caches import limit_kernel_caches
 from plait.distributed import background, environment, job, shutdown
 from plait.distributed.caller import CallbackRequest, LauncherCallback
 from plait.distributed.sync import picklable_error, run_on_rank0
@@ -217,6 +218,7 @@ def _set_up_process(config: _LaunchConfig, rank: int) -> None:
     os.environ.clear()  # it is the fork server's, which may be older than the caller's
     os.environ.update(config.environment, LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(config.ranks))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    limit_kernel_caches()  # the fork server has set them, but the caller may not have
     cores = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, cores // config.ranks))

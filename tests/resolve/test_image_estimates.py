@@ -1,7 +1,6 @@
 """What the estimate counts of a vision tower, against what a step really holds and multiplies."""
 
 import copy
-import gc
 from dataclasses import dataclass, replace
 
 import pytest
@@ -23,7 +22,7 @@ from plait.resolve.memory.peak import estimate_peak_memory, estimate_rank_memory
 from plait.resolve.memory.workload import BatchStats, ImageStats, Workload, estimate_micro_batches
 from plait.resolve.model import ModelSpec
 from plait.resolve.resolve import DeviceSpec, Resolver
-from tests.support.live_bytes import LiveBytes
+from tests.support.live_bytes import peak_of_a_step
 from tests.support.marks import sweep_except
 from tests.support.parity import on_ranks
 from tests.support.vision import IMAGE, MERGE, PATCH, VISION, draw_rows
@@ -123,16 +122,11 @@ def live_and_estimated(folder, case):
     layout = replace(case.layout, micro_batch_tokens=case.rows * workload.rows.longest)
     config = EngineConfig(model=folder, layout=layout, device="cpu", optimizer=torch.optim.Adam, **case.options)
     resolved = config.resolve(workload)
-    with LiveBytes() as live:
-        engine = build_engine(config, resolved)
-        gc.collect()
-        engine.step(batch)
-        live.peak = 0
-        engine.step(batch)
+    engine, live = peak_of_a_step(config, resolved, batch)
     micro = estimate_micro_batches(workload.rows, engine.layout)
     memory = estimate_rank_memory(resolved.stats, engine.layout, micro, None, 0)
     assert not resolved.stats.tower.failure
-    return live.peak, sum(memory.tensors) + memory.host
+    return live, sum(memory.tensors) + memory.host
 
 
 @pytest.mark.parametrize("case", sweep_except(CASES, "idefics3 frozen", "qwen2_5_vl recomputed"))

@@ -1,6 +1,5 @@
 """The estimate of memory, against the tensors that a step really holds."""
 
-import gc
 from dataclasses import replace
 
 import pytest
@@ -12,7 +11,6 @@ from plait import Layout
 from plait.data.batch import Batch, InputLimits
 from plait.data.packing import Packing, PackingMode
 from plait.engine.config import EngineConfig
-from plait.engine.engine import build_engine
 from plait.models.structure import count_parameters
 from plait.resolve.auto_layout import PRECISIONS, choose_layout, warn_if_too_large
 from plait.resolve.memory import mixers
@@ -22,7 +20,7 @@ from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import BatchStats, Workload, estimate_micro_batches, num_batch_shards
 from tests.support.attention import LATENT
 from tests.support.hybrids import HYBRIDS
-from tests.support.live_bytes import LiveBytes
+from tests.support.live_bytes import peak_of_a_step
 from tests.support.marks import sweep_except
 from tests.support.models import FAMILIES, tiny, tiny_config
 from tests.support.parity import on_ranks
@@ -63,13 +61,8 @@ def live_and_estimated(folder, layout, options, rows=ROWS, length=LENGTH, worklo
     config = EngineConfig(model=folder, layout=layout, device="cpu", **{"optimizer": torch.optim.Adam} | options)
     resolved = config.resolve(workload)
     batch = {"input_ids": torch.arange(rows * length).view(rows, length) % resolved.stats.model.config.vocab_size}
-    with LiveBytes() as live:
-        engine = build_engine(config, resolved)
-        gc.collect()
-        engine.step(batch)
-        live.peak = 0
-        engine.step(batch)
-    peak = torch.tensor(live.peak)
+    engine, live = peak_of_a_step(config, resolved, batch)
+    peak = torch.tensor(live)
     torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
     memory = estimate_peak_memory(
         resolved.stats, engine.layout, estimate_micro_batches(BatchStats(rows, length, length), engine.layout)

@@ -1,11 +1,14 @@
 """The most bytes that tensors held at once, counted from their storages."""
 
+import gc
 import weakref
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from plait.engine.engine import build_engine
 
 _IN_PYTHON = ("plait::", "bitsandbytes::int8_vectorwise_dequant")
 """Operators that are written in Python, whose own tensors count too."""
@@ -32,3 +35,14 @@ class LiveBytes(TorchDispatchMode):
         if self.peak is not None and not function.is_view:
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
         return result
+
+
+def peak_of_a_step(config, resolved, batch):
+    """Build an engine, and return it with the peak of its second step, in which the optimizer has its state."""
+    with LiveBytes() as live:
+        engine = build_engine(config, resolved)
+        gc.collect()
+        engine.step(batch)
+        live.peak = 0
+        engine.step(batch)
+    return engine, live.peak

@@ -170,7 +170,7 @@ def _run_on_ranks(function: Callable[..., T], recipe: Recipe, init_process: Init
     if not (environment.has_rank_variables() or environment.slurm_task() or "torch.distributed" in sys.modules):
         environment.check_local_ranks(recipe.layout.as_layout().ranks)  # as `launch` would, seconds later
     # torch loads only now, so that all refusals above come at once.
-    with paused_gc():
+    with paused_gc("plait.distributed.launch"):
         from plait.distributed import job
         from plait.distributed.launch import launch
 
@@ -191,7 +191,7 @@ def _run_on_ranks(function: Callable[..., T], recipe: Recipe, init_process: Init
 
 
 def _fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Path:
-    with paused_gc():
+    with paused_gc("plait.training.trainer"):
         from plait.distributed import job
         from plait.training.trainer import fit
 
@@ -200,14 +200,14 @@ def _fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pa
 
 
 def _evaluate(recipe: Recipe, initial_model: ModelSection | None) -> dict[str, float]:
-    with paused_gc():
+    with paused_gc("plait.training.evaluate"):
         from plait.training.evaluate import evaluate_recipe
 
     return evaluate_recipe(recipe, initial_model)
 
 
 def _generate(recipe: Recipe, prompts: list[str], as_chat: bool, images: Sequence[ImageRef]) -> list[dict[str, Any]]:
-    with paused_gc():
+    with paused_gc("plait.training.generate"):
         from plait.training.generate import complete_prompts
 
     return complete_prompts(recipe, prompts, as_chat, images)

@@ -10,6 +10,7 @@ from functools import cache
 from itertools import accumulate
 from math import prod
 from queue import SimpleQueue
+from threading import Lock
 from typing import Any, TypeVar
 
 import torch
@@ -203,17 +204,24 @@ class _PeerEnded(Exception):
 
 
 class ThreadGroup(Group):
-    """Threads in place of ranks. A mismatch of collectives ends in an exception here, never in a hang."""
+    """Threads in place of ranks. A mismatch of collectives ends in an exception here, never in a hang.
 
-    def __init__(self, own: int, members: list[int], queues: list[list[SimpleQueue[torch.Tensor | None]]]) -> None:
+    One runs at a time, until it has to wait. Otherwise they would pass the interpreter's lock on at every operator.
+    """
+
+    def __init__(
+        self, own: int, members: list[int], queues: list[list[SimpleQueue[torch.Tensor | None]]], turn: Lock
+    ) -> None:
         self.rank, self.size = members.index(own), len(members)
         self._own, self._members, self._queues = own, members, queues
+        self.turn = turn
 
     @classmethod
     def connected(cls, size: int) -> list["ThreadGroup"]:
         """Return each rank's view of a new group."""
         queues = [[SimpleQueue[torch.Tensor | None]() for _ in range(size)] for _ in range(size)]
-        return [cls(rank, list(range(size)), queues) for rank in range(size)]
+        turn = Lock()
+        return [cls(rank, list(range(size)), queues, turn) for rank in range(size)]
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         self._send_to_all(tensor.detach().clone())
@@ -227,7 +235,7 @@ class ThreadGroup(Group):
     def subgroups(self, shape: tuple[int, ...]) -> list[Group]:
         groups = (ranks for dim in range(len(shape)) for ranks in subgroup_ranks(self.size, shape, (dim,)))
         own = ([self._members[rank] for rank in ranks] for ranks in groups if self.rank in ranks)
-        return [ThreadGroup(self._own, members, self._queues) for members in own]
+        return [ThreadGroup(self._own, members, self._queues, self.turn) for members in own]
 
     def close(self) -> None:
         """Tell the other ranks that this one will join no further collective."""
@@ -238,7 +246,13 @@ class ThreadGroup(Group):
             self._queues[self._own][member].put(tensor)
 
     def _receive(self, sender: int) -> torch.Tensor:
-        if (tensor := self._queues[sender][self._own].get()) is None:
+        if (queue := self._queues[sender][self._own]).empty():
+            self.turn.release()
+            tensor = queue.get()
+            self.turn.acquire()
+        else:
+            tensor = queue.get()
+        if tensor is None:
             raise _PeerEnded("a rank waits for one that has ended")
         return tensor
 
@@ -248,7 +262,8 @@ def run_on_threads(ranks: list[ThreadGroup], work: Callable[[int], T]) -> list[T
 
     def run(rank: ThreadGroup) -> T:
         try:
-            return work(rank.rank)
+            with rank.turn:
+                return work(rank.rank)
         finally:
             rank.close()
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+_FP32 = torch.float32
+
 
 class _ForceFp64(TorchFunctionMode):
     def __torch_function__(
@@ -14,15 +16,18 @@ class _ForceFp64(TorchFunctionMode):
     ) -> Any:
         if func is torch.Tensor.float:
             return args[0].double()
-        widened = {key: _widen(value) for key, value in (kwargs or {}).items()}
-        result = (_conv1d if func is torch.conv1d else func)(*map(_widen, args), **widened)
-        return result.double() if _is_promoted(result, args) else result
+        # This runs for every operator, and few of them name a dtype or return fp32.
+        for value in args:
+            if value is _FP32:
+                args = tuple(map(_widen, args))
+        widened = {key: _widen(value) for key, value in kwargs.items()} if kwargs else {}
+        result = (_conv1d if func is torch.conv1d else func)(*args, **widened)
+        is_fp32 = isinstance(result, torch.Tensor) and result.dtype is _FP32
+        return result.double() if is_fp32 and _has_only_integers(args) else result
 
 
-def _is_promoted(result: Any, args: tuple[Any, ...]) -> bool:
+def _has_only_integers(args: tuple[Any, ...]) -> bool:
     """Integers that meet a number become fp32 without a cast. `(1.0 - mask) * finfo(fp64).min` would then be NaN."""
-    if not isinstance(result, torch.Tensor) or result.dtype is not torch.float32:
-        return False
     tensors = [value for value in args if isinstance(value, torch.Tensor)]
     return bool(tensors) and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
 
@@ -47,7 +52,7 @@ def _conv1d(
 
 
 def _widen(value: Any) -> Any:
-    return torch.float64 if value is torch.float32 else value
+    return torch.float64 if value is _FP32 else value
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """How long a sequence a model takes, by its position embeddings."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import nn
 
+from plait.models.structure import copy_module
 from plait.models.tiny import silence_transformers
 
 
@@ -47,7 +47,7 @@ def _runs(tiny_model: nn.Module, length: int) -> bool:
     try:
         with silence_transformers(), torch.no_grad():
             # On a copy, since some tables grow when they are overrun.
-            copy.deepcopy(tiny_model)(input_ids=torch.full((1, length), 5), use_cache=False)
+            copy_module(tiny_model)(input_ids=torch.full((1, length), 5), use_cache=False)
     except Exception:
         return False
     return True

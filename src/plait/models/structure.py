@@ -1,7 +1,9 @@
 """What can be read from a model's module tree: its tensors, its blocks, its backbone and its head."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -38,14 +40,13 @@ def wrap_like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 def get_tensor(root: nn.Module, path: str) -> torch.Tensor:
-    module, _, name = path.rpartition(".")
-    tensor: torch.Tensor = getattr(root.get_submodule(module), name)
+    tensor: torch.Tensor = attrgetter(path)(root)  # `get_submodule` would look each name up twice
     return tensor
 
 
 def set_tensor(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
-    setattr(module.get_submodule(owner), attribute, tensor)
+    setattr(attrgetter(owner)(module) if owner else module, attribute, tensor)
 
 
 def untie(module: nn.Module, name: str) -> None:
@@ -68,7 +69,18 @@ def meta_copy(module: M) -> M:
         id(old): wrap_like(old, torch.empty(old.shape, dtype=old.dtype, device="meta"))
         for _, old in named_tensors(module)
     }
-    return copy.deepcopy(module, blanks)
+    return copy_module(module, blanks)
+
+
+def copy_module(module: M, memo: dict[int, Any] | None = None) -> M:
+    """Return `copy.deepcopy(module, memo)`, which alone spends most of its time on empty dicts of hooks."""
+    return copy.deepcopy(module, empty_containers(module) | (memo or {}))
+
+
+def empty_containers(root: nn.Module) -> dict[int, Any]:
+    """Return a memo for `copy.deepcopy`, with a new container for each empty one among the modules' attributes."""
+    values = (value for module in root.modules() for value in vars(module).values())
+    return {id(value): type(value)() for value in values if type(value) in (OrderedDict, dict, set) and not value}
 
 
 def drop_modules(model: nn.Module, paths: Iterable[str]) -> None:

@@ -4,7 +4,6 @@ The wrapper keeps its class, its forward and its names. A tiny copy shows which 
 such as an audio tower, and those are emptied. Their tensors stay in the weights files until an export copies them.
 """
 
-import copy
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
@@ -22,7 +21,7 @@ from transformers.models.auto.modeling_auto import (
 
 from plait import compat, seeds
 from plait.errors import Refusal, first_line
-from plait.models.structure import drop_modules, find_layers, meta_copy, named_tensors
+from plait.models.structure import copy_module, drop_modules, find_layers, meta_copy, named_tensors
 from plait.models.tiny import CannotShrink, shrink, silence_transformers
 from plait.models.vision import NoImages, set_vision
 from plait.models.vision_probe import find_vision, with_modules
@@ -210,7 +209,7 @@ def _unreached_paths(
     if not torch.allclose(_logits(tiny, other_end)[:, :-1], logits[0][:, :-1], atol=1e-4):
         raise CannotShrink("its tokens attend to later ones")
     for needed in (trace.used, trace.used | trace.inspected):
-        paths, dropped = _paths_without(model, tiny, called, needed), copy.deepcopy(tiny)
+        paths, dropped = _paths_without(model, tiny, called, needed), copy_module(tiny)
         paths = [path for path in paths if among is None or path in among]
         drop_modules(dropped, paths)
         with suppress(CannotShrink):

@@ -25,6 +25,7 @@ from plait.models.lora_layers import get_trainable_tokens
 from plait.models.moe import MoELayer, find_moe_layers, find_routers, has_balancing_loss
 from plait.models.param_roles import output_layers
 from plait.models.structure import (
+    empty_containers,
     find_blocks,
     find_layers,
     get_hidden_size,
@@ -76,7 +77,7 @@ class Architecture:
 
 @dataclass(frozen=True)
 class EditedModel:
-    """A model as it is to be trained, still whole. `copy.deepcopy` gives an independent one."""
+    """A model as it is to be trained, still whole."""
 
     tree: Any
     """A module with the children `model` and `heads`, so that its tensors have the paths that the root gives them."""
@@ -88,6 +89,9 @@ class EditedModel:
     """The paths of the tensors that replacements and heads have brought."""
     saved: set[str]
     """The names that a `state_dict()` has."""
+
+    def clone(self) -> "EditedModel":
+        return copy.deepcopy(self, empty_containers(self.tree))
 
     def replicated_table(self, mesh: MeshShape) -> ShardingTable:
         """Return the sharding table in which every rank holds every tensor whole."""

@@ -281,12 +281,16 @@ def find_altered_module(model: Any, tiny: Any) -> str | None:
 
 
 def _fastest_execution(runner: ParityRunner) -> ExecutionConfig:
-    chunked = (ExecutionConfig(backbone=backbone) for backbone in candidate_backbones(runner.tiny))
+    chunked = [ExecutionConfig(backbone=backbone) for backbone in candidate_backbones(runner.tiny)]
+    experts = GROUPED_EXPERTS if find_experts(runner.tiny) else ExecutionConfig.experts
+    # Most models allow all fast paths, so those are tried together first.
+    if chunked and runner.matches(fastest := ExecutionConfig(*_CANDIDATES[0], chunked[0].backbone, experts)):
+        return fastest
     unpacked = next(filter(runner.matches, chunked), ExecutionConfig())
     candidates = (replace(unpacked, attention=attention, packing=packing) for attention, packing in _CANDIDATES)
     packed = next(filter(runner.matches, candidates), unpacked)
-    grouped = replace(packed, experts=GROUPED_EXPERTS)
-    return grouped if find_experts(runner.tiny) and runner.matches(grouped) else packed
+    grouped = replace(packed, experts=experts)
+    return grouped if grouped != packed and runner.matches(grouped) else packed
 
 
 def _slow_path_warnings(model: Any, execution: ExecutionConfig) -> list[str]:

@@ -27,7 +27,7 @@ from plait.models.adapters import Adapters
 from plait.models.lora_layers import MAGNITUDES
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.positions import rotary_threshold
-from plait.models.structure import get_tensor, set_tensor, tensors_with_names, vocabulary_size
+from plait.models.structure import copy_module, get_tensor, set_tensor, tensors_with_names, vocabulary_size
 from plait.models.tiny import CannotShrink, perturb, random_tokens
 from plait.models.tiny.images import ExampleRow, example_row
 from plait.models.vision import get_vision
@@ -85,7 +85,7 @@ class ParityRunner:
     """
 
     def __init__(self, tiny: Any, replacements: Mapping[str, Factory], adapters: Adapters | None = None) -> None:
-        edited = _edit_tiny_model(copy.deepcopy(tiny), replacements, adapters)  # drawing images runs `tiny`
+        edited = _edit_tiny_model(copy_module(tiny), replacements, adapters)  # drawing images runs `tiny`
         self.blocks, self.layers = edited.architecture.blocks, edited.architecture.layers
 
         self._rows = _draw_rows(tiny)
@@ -94,7 +94,7 @@ class ParityRunner:
         # Two rows with one image each share a call of the tower, and the others don't.
         self._image_tokens_per_call = 2 * min((row.image_tokens for row in self._batch.rows if row.images), default=0)
         for self.dtype in _TOLERANCES:  # some models can't run in fp64
-            self._template = copy.deepcopy(edited)
+            self._template = edited.clone()
             if self.dtype == torch.float64:
                 self._template.tree.double()  # `to` would make a complex rotary table real
             try:
@@ -121,7 +121,7 @@ class ParityRunner:
     @torch.no_grad()
     def draws_randomly(self) -> bool:
         """Return whether a pass in training mode takes random numbers, as dropout and a router's jitter do."""
-        tiny, before = copy.deepcopy(self._template).tree["model"].train(), torch.get_rng_state()
+        tiny, before = self._template.clone().tree["model"].train(), torch.get_rng_state()
         enable_trainable_tokens(tiny, _CPU)
         try:
             with force_fp64(self.dtype):
@@ -170,7 +170,7 @@ class ParityRunner:
         groups = ThreadGroup.connected(layout.tensor * lcm(layout.expert, layout.context))
         try:
             configs = [self._config(execution, group, edits, layout, stage_deps, context) for group in groups]
-            models = [parallelize(copy.deepcopy(self._template), replace(config, tiled=tiled)) for config in configs]
+            models = [parallelize(self._template.clone(), replace(config, tiled=tiled)) for config in configs]
             if len(models) == 1:
                 results = [self._forward_backward(models[0], execution)]
             else:
@@ -204,7 +204,7 @@ class ParityRunner:
         return bool(((actual - expected).abs() <= _TOLERANCES[self.dtype] * scale.abs()).all())
 
     def _run_reference(self) -> None:
-        self._reference = copy.deepcopy(self._template)
+        self._reference = self._template.clone()
         self.tiny, self.modules = self._reference.tree["model"], self._reference.modules
         enable_trainable_tokens(self.tiny, _CPU)
         with force_fp64(self.dtype):
@@ -341,7 +341,7 @@ def _edit_tiny_model(tiny: Any, replacements: Mapping[str, Factory], adapters: A
     factories = {name: factory for name, factory in replacements.items() if name in present}
     try:
         adapters = _shrink_adapters(adapters, present, vocabulary_size(tiny)) if adapters else None
-        edited = copy.deepcopy(edit_model(tiny, adapters, factories, {}, seed=0))  # a factory may reuse its tensors
+        edited = edit_model(tiny, adapters, factories, {}, seed=0).clone()  # a factory may reuse its tensors
     except Exception as error:
         raise CannotProbe(f"the plan's replacements fail on a tiny model ({first_line(error)})") from error
     for tensor, paths in tensors_with_names(edited.tree).items():

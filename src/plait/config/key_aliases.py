@@ -95,6 +95,8 @@ _ALIASES = {
     "data.shuffle": "shuffle_dataset",
     "tokenizer.template_kwargs": "chat_template_kwargs",
     "grpo.reward": "reward_funcs",
+    "grpo.environment": "environment_factory",
+    "grpo.max_turns": "max_tool_calling_iterations",
     "output.dir": "output_dir",
     "output.save_every": "save_steps save_strategy",
     "output.keep": "save_total_limit",

@@ -353,7 +353,29 @@ def reward_sources(value: Any) -> list[RewardSource]:
         ) from None
 
 
-class RewardedSection(Section):
+CodeReference = Annotated[Text, AfterValidator(file_and_function)]
+
+
+class ToolsSection(Section):
+    """The keys that let a model call tools between its replies."""
+
+    tools: Annotated[list[CodeReference], BeforeValidator(as_list)] = setting([], "tools.py:search")
+    environment: CodeReference | None = setting(None, "game.py:Game")
+    max_turns: Count | None = setting(None, "4")
+    tool_timeout: Duration = setting("60s", "60s")
+    tool_concurrency: Count = setting(64, "64")
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def tool_keywords(self) -> dict[str, Any]:
+        """The keywords for `setup.rollouts`."""
+        return {key: getattr(self, key) for key in ToolsSection.model_fields}
+
+
+class RewardedSection(ToolsSection):
     """The base of the sections of objectives that learn from rewards. `reward` is required for the one in use."""
 
     reward: RewardSources = setting([], "reward.py:score")

@@ -4,10 +4,11 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from plait.errors import PlaitError, Refusal
@@ -28,7 +29,23 @@ def load_function(key: str, reference: str) -> Callable[..., Any]:
 
 def load_object(key: str, reference: str, kind: str) -> Any:
     """Runs the file of `reference`, and returns the callable that it names. `kind` is its noun in messages."""
-    file, _, name = reference.rpartition(":")
+    return _find_callable(_run_file(key, reference, kind), key, reference, kind)
+
+
+def load_objects(key: str, references: Iterable[Any], kind: str) -> list[Any]:
+    """Like `load_object`, but a file runs once, so that its callables share its state. A callable stands for itself."""
+    modules: dict[str, ModuleType] = {}
+
+    def load(reference: str) -> Any:
+        if (file := reference.rpartition(":")[0]) not in modules:
+            modules[file] = _run_file(key, reference, kind)
+        return _find_callable(modules[file], key, reference, kind)
+
+    return [each if callable(each) else load(each) for each in references]
+
+
+def _run_file(key: str, reference: str, kind: str) -> ModuleType:
+    file = reference.rpartition(":")[0]
     if not Path(file).is_file():
         raise Refusal(f"{key}={reference}, but there is no file {file}. Give a Python file and a {kind} in it.")
     loader = SourceFileLoader(f"plait_{key.replace('.', '_')}", file)
@@ -39,9 +56,15 @@ def load_object(key: str, reference: str, kind: str) -> Any:
     sys.path.append(str(Path(file).parent))  # for the files beside it
     with attribute_errors(key, reference, always=True):
         exec(loader.source_to_code(loader.get_data(file), file), vars(module))
+    return module
+
+
+def _find_callable(module: ModuleType, key: str, reference: str, kind: str) -> Any:
+    name = reference.rpartition(":")[2]
     function = getattr(module, name, None)
     if not callable(function):
-        defined = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == loader.name]
+        own = module.__name__
+        defined = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == own]
         raise Refusal(
             f"{key}={reference}, but the file has no {kind} {name}. It defines: {', '.join(defined) or 'none'}."
         )

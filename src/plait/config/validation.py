@@ -161,7 +161,9 @@ def _check_consistency(recipe: Recipe) -> None:
     _check_optimizer(recipe.optimizer)
     for key in {"local", "return_dict_in_generate", "seed"} & recipe.generate.model_dump().keys():
         raise Refusal(f"generate.{key} is not a key of a recipe. {'Set train.seed' if key == 'seed' else 'Drop it'}.")
-    if isinstance(settings := recipe.objective_settings, RewardedSection) and not settings.reward:
+    if isinstance(settings := recipe.objective_settings, RewardedSection) and not (
+        settings.reward or settings.environment
+    ):
         name = recipe.train.objective
         raise Refusal(f"{name}.reward is required. Set it to a classifier's name or folder, or FILE.py:FUNCTION.")
 
@@ -211,6 +213,9 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
             yield f"{name}.{next(iter(given))}", f"train.objective is {objective}", remedy
     if isinstance(held_out, list) and len({1 if each.weight is None else each.weight for each in held_out} - {0}) > 1:
         yield "A weight in data.eval", "an evaluation takes each row once", "Drop the weights"
+    if isinstance(settings := recipe.objective_settings, RewardedSection) and not settings.has_tools:
+        for key in settings.model_dump(include=set(settings.tool_keywords), exclude_defaults=True):
+            yield f"{objective}.{key}", "there are no tools", f"Set {objective}.tools, or drop it"
     for source in recipe.rewards:
         if source.label and not source.is_classifier:
             yield f"A label in {objective}.reward", f"{source.name} is a function", "Drop it: it is for a classifier"

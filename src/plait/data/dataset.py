@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from itertools import count
 from operator import iadd
@@ -37,6 +37,10 @@ class Prompt:
     images: tuple[ImageRef, ...] = ()
     """Its images in their order. The column that held them has their names."""
     image_column: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    """A chat's own variables for the template, other than `tools`."""
+    ignored: Sequence[str] = ()
+    """What the template may leave out of a chat."""
 
 
 def pad_left(prompts: Sequence[list[int]]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from plait.data.images.processor import Processor
 from plait.data.images.tokens import PlacedImage, count_tokens
 from plait.data.readers.files import SourceRow
 from plait.data.readers.source import Source
-from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds, images_of, make_records
+from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds, images_of, make_records, with_tools
 from plait.data.store import DataStats, TokenStore, TokenStoreWriter, truncate
 from plait.data.tokenization import RecordTokenizer, TokenizedRecord
 from plait.data.unused_columns import find_lost_columns, has_content_beside_text, lost_columns_error
@@ -86,6 +86,8 @@ class PrepareConfig:
     """The day that the chat template writes, if it writes one."""
     image_token: int | None = None
     joins_documents: bool = True
+    tools: list[dict[str, Any]] | None = None
+    """The schemas that each prompt gets, in a run with tools or an environment."""
 
 
 class SourceChanged(Refusal):
@@ -218,7 +220,7 @@ class _GroupTokenizer:
     """Turns a group of rows into tokens. This is the part of the work that other processes can do."""
 
     def __init__(self, config: PrepareConfig, tokenizer: Any, processor: Processor | None) -> None:
-        self._columns, self._joins_documents = config.columns, config.joins_documents
+        self._columns, self._joins_documents, self._tools = config.columns, config.joins_documents, config.tools
         self._encoder = RecordTokenizer(
             tokenizer, config.vocabulary, config.adds_eos, config.date, processor, config.image_token
         )
@@ -234,6 +236,8 @@ class _GroupTokenizer:
             records = with_images(fields, make_records(fields, reads), self._encoder.processor is not None)
             if reads == "unpaired" and "label" in fields.schema:
                 fields.flag("label")  # which is then no unused column
+            if self._tools is not None:
+                records = (with_tools(records[0], self._tools, row.place),)
             may_lack_images = self._encoder.image_token is not None and not images_of(records[0])
             lost |= {name: fields for name in find_lost_columns(fields, may_lack_images) if name not in lost}
             if isinstance(records[0], Document) and not (records[0].text.strip() or row.left_context or row.has_more):
@@ -295,6 +299,10 @@ class _GroupTokenizer:
                 note |= {"columns": kept, "image_column": name}
             elif holds_pictures(columns):
                 note, whole_note = note | {"columns": without_pictures(columns)}, note
+            if isinstance(record, Chat):
+                options = {key: value for key, value in record.options.items() if key != "tools"}
+                if options or record.ignored:
+                    note = note | {"rendering": {"options": options, "ignored": sorted(record.ignored)}}
         rows = [own.row for own in tokens]
         item = TokenizedItem(row.place, rows, isinstance(record, Document), note, images, whole_note)
         return self._with_columns(item, fields) if self._columns.are_kept and note is None else item

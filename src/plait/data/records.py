@@ -9,6 +9,7 @@ from plait.data.batch import NO_TARGET
 from plait.data.chats.messages import Message, common_prefix_length, is_target, make_message, read_messages
 from plait.data.columns import PREFERENCE, PREFERENCE_IDS, RowFields, normalize_name
 from plait.data.images.pictures import ImageRef
+from plait.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,16 @@ _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:')
 
 def images_of(record: Record) -> tuple[ImageRef, ...]:
     return getattr(record, "images", ())
+
+
+def with_tools(prompt: Record | None, schemas: list[dict[str, Any]], place: str) -> Chat:
+    """A run's tools take the place of a row's own, which nothing could run."""
+    if not isinstance(prompt, Chat):
+        raise Refusal(
+            f"{place}: the prompt is no chat, but tools and environments need one. Give `messages`, or name the column "
+            "of a question as data.columns.instruction."
+        )
+    return replace(prompt, options=prompt.options | {"tools": schemas or None}, ignored=prompt.ignored - {"tools"})
 
 
 def make_records(fields: RowFields, reads: RowKind) -> tuple[Record, ...]:

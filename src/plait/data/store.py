@@ -235,11 +235,16 @@ class TokenStoreWriter:
             self.summary.lengths[str(length)] += 1
 
     def add_note(
-        self, place: str, whole: dict[str, Any] | None = None, image_column: str | None = None, **content: Any
+        self,
+        place: str,
+        whole: dict[str, Any] | None = None,
+        image_column: str | None = None,
+        rendering: dict[str, Any] | None = None,
+        **content: Any,
     ) -> None:
-        """`whole` takes the place of `content` in the fingerprint."""
+        """`whole` takes the place of `content` in the fingerprint. `rendering` shows there through the tokens."""
         stored = {"place": place, "image_column": image_column} if image_column else {"place": place}
-        self._notes.add(json.dumps(stored | content, default=str).encode())
+        self._notes.add(json.dumps(stored | content | (rendering or {}), default=str).encode())
         self._digest.update(json.dumps(whole or content, default=str).encode())
 
     def add_columns(self, values: dict[str, Any], image_column: str | None = None) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from plait.config.data_formats import Reading
-from plait.config.recipe import DataSource, ModelSection, Recipe, TokenizerSection
+from plait.config.recipe import DataSource, ModelSection, Recipe, RewardedSection, TokenizerSection
 from plait.data.batch_keys import keys_of_columns
 from plait.data.cache import load_or_build, tokenizer_key
 from plait.data.chats.messages import make_message
@@ -44,6 +44,8 @@ from plait.models.tiny import make_tiny_model
 from plait.models.vision import image_token_id
 from plait.models.wrappers import text_model
 from plait.training.data_stats import check_usable, log_data_stats, log_default_template
+from plait.training.rl.tool_use import ToolUse
+from plait.training.rl.tools import Toolbox, ToolSettings
 from plait.training.sources import Use, sources_of
 from plait.training.tokenizer import config_edits_for, open_recipe_tokenizer
 from plait.training.transform import Transform, load_transform
@@ -82,6 +84,7 @@ class Inputs:
         """Its file and line, once all rows have been read."""
         self.labels = (0, 0)
         """How many desirable and undesirable rows an epoch has, once unpaired rows of `data.train` have been read."""
+        self._toolbox: Toolbox | None = None
         self._opened: set[Source] = set()
         self._model_ref = make_model_ref(recipe.model)
         self.tokenizer: Any = open_recipe_tokenizer(recipe, self._model_ref)
@@ -135,6 +138,29 @@ class Inputs:
         placeholder = self.processor.placeholder if self.has_images else None
         self.tokenizer.chat_template = self.tokenizer.chat_template or default_template(placeholder)
         self.tokenizer_to_keep = self.tokenizer
+
+    def use_tools(self, keywords: Mapping[str, Any]) -> ToolUse | None:
+        """Opens the tools that these keywords of `setup.rollouts` name, and fits the chat template to them."""
+        if not (settings := ToolSettings.of(keywords)).has_tools:
+            return None
+        if self._toolbox is None or self._toolbox.settings != settings:
+            self._toolbox = Toolbox(settings)
+        encoder = RecordTokenizer(
+            self.tokenizer, self.vocabulary, True, self.date, self._processor_in_use, self._image_token
+        )
+        if (tools := ToolUse(self._toolbox, encoder)).is_plain:
+            log.info("The chat template knows no tools, so it gets plait's plain way to write them.")
+            vars(self).pop("_tokenizer_key", None)
+        return tools
+
+    def _recipe_tools(self) -> list[dict[str, Any]] | None:
+        """Returns the schemas for the prompts, so that their lengths count, and so that bad tools are refused early."""
+        settings, name = self._recipe.objective_settings, self._recipe.train.objective
+        if not (isinstance(settings, RewardedSection) and (tools := self.use_tools(settings.tool_keywords))):
+            return None
+        if not (settings.reward or tools.toolbox.reward):
+            raise Refusal(f"{name}.reward is required, since the environment has no get_reward(). Give one of them.")
+        return tools.toolbox.schemas
 
     @cached_property
     def processor(self) -> Processor:
@@ -276,7 +302,9 @@ class Inputs:
         reads, adds_eos, keeps_columns, joins = reading
         columns = Columns.from_settings(reads, named.columns, self._data.columns)
         columns = replace(columns, keeps_parts=follows_processor(self.tokenizer), are_kept=keeps_columns)
-        return PrepareConfig(columns, adds_eos, self.vocabulary, self.lengths, self.date, self._image_token, joins)
+        return PrepareConfig(
+            columns, adds_eos, self.vocabulary, self.lengths, self.date, self._image_token, joins, self._recipe_tools()
+        )
 
     def _open_store(self, source: Source, config: PrepareConfig) -> TokenStore:
         # Each machine's first rank goes ahead, so that the others find the store, and a download happens once.

@@ -36,6 +36,8 @@ from plait.training.rl.prompts import prompts_of
 from plait.training.rl.rewards import Rewards
 from plait.training.rl.rollouts import Rollouts
 from plait.training.rl.sampler import EngineSampler, SamplingOptions
+from plait.training.rl.tool_use import ToolUse
+from plait.training.rl.tools import Toolbox
 from plait.training.state import StepState
 from plait.training.teachers import check_takes_same_images, open_teacher
 from plait.training.workload import make_workload
@@ -125,15 +127,24 @@ class Setup:
         self.reference_digest = run_on_rank0("train", make_model_ref(initial).digest)
         return self._build_frozen(self._inputs.fitted(initial), {"tokenizer": self._inputs.tokenizer_to_keep}).score
 
-    def rollouts(self, reward: Any = None, *, temperature: float = 1.0) -> Rollouts:
+    def open_tools(self, **keywords: Any) -> ToolUse | None:
+        """Checks the tools that `rollouts` will get, and fits the chat template to them. Call it before `policy`."""
+        tools = run_on_all("train", lambda: self._inputs.use_tools(keywords))
+        if tools and tools.is_plain and self.engine is not None:
+            log.warning("The export's chat template won't know tools. Call setup.open_tools() before setup.policy().")
+        return tools
+
+    def rollouts(self, reward: Any = None, *, temperature: float = 1.0, **tool_keywords: Any) -> Rollouts:
         """Returns a function that completes and rewards prompts. `reward` is a function, or what `ppo.reward` takes.
 
-        `temperature` applies unless the recipe has `generate.temperature`.
+        `temperature` applies unless the recipe has `generate.temperature`. The other keywords are PPO's for tools.
         """
         policy, recipe = self._require_policy(), self._recipe
-        rewards = None if reward is None else self._open_rewards(reward)
+        tools = self.open_tools(**tool_keywords)
+        toolbox = tools.toolbox if tools else None
+        rewards = None if reward is None and not (toolbox and toolbox.reward) else self._open_rewards(reward, toolbox)
         options = self._sampling_options(temperature)
-        return Rollouts(EngineSampler(policy, options), options, rewards, recipe.train.seed, self.step_state)
+        return Rollouts(EngineSampler(policy, options), options, rewards, recipe.train.seed, self.step_state, tools)
 
     def extra_batch(self, number: int) -> dict[str, Any]:
         """Draws a batch of training rows at random. It follows from the seed, the step and `number`, so it resumes."""
@@ -155,14 +166,16 @@ class Setup:
             given["suppress_tokens"] = [*suppressed, *self._unknown_to_teacher]
         return SamplingOptions.of(given, policy, self._inputs)
 
-    def _open_rewards(self, reward: Any) -> Rewards:
+    def _open_rewards(self, reward: Any, toolbox: Toolbox | None) -> Rewards:
         device, recipe, inputs = self._require_policy().device, self._recipe, self._inputs
         trusts, date = recipe.model.trust_remote_code, recipe.data.date
         image_text = (
             ChatTemplate(inputs.tokenizer, date, inputs.processor.placeholder).image_text if inputs.has_images else None
         )
-        rewards = run_on_all("train", lambda: Rewards(reward, inputs.columns, device, trusts, date, image_text))
-        if not callable(reward):
+        rewards = run_on_all(
+            "train", lambda: Rewards(reward, inputs.columns, device, trusts, date, image_text, toolbox)
+        )
+        if reward and not callable(reward):
             self.other_models += [each.name for each in reward_sources(reward) if each.is_classifier]
         return rewards
 

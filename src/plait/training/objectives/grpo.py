@@ -61,7 +61,7 @@ class GRPO(OnPolicy):
     def __init__(self, setup: Setup, reward: Any, **settings: Any) -> None:
         self.settings = GRPOSettings(**settings)
         self.engine = setup.policy()
-        self.rollouts = setup.rollouts(reward)
+        self.rollouts = setup.rollouts(reward, **self.settings.tool_keywords)
         self.reference = setup.reference() if self.settings.beta else None
         self.extra_batch = setup.extra_batch
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import plait
 from plait.training.objectives.base import Objective
+from plait.training.rl.tool_metrics import FAILURES, tool_metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,8 +24,9 @@ class OnPolicy(Objective):
     def evaluate(self, batch: dict[str, Any]) -> plait.Result:
         rollout = self.rollouts(batch, for_evaluation=True)
         entropy = self.engine.evaluate(rollout, self._entropy)
-        metrics = sample_metrics(rollout) | {"entropy": entropy.loss}
+        metrics = sample_metrics(rollout) | tool_metrics(rollout) | {"entropy": entropy.loss}
         counts = {name: int(rollout[name].isfinite().sum()) for name in metrics if name.startswith("reward/")}
+        counts |= {FAILURES: int(rollout["tool_calls"].sum())} if FAILURES in metrics else {}
         return replace(
             entropy,
             loss=-metrics["reward"],
@@ -52,7 +54,7 @@ class OnPolicy(Objective):
             grad_norm=fmean(update.grad_norm or 0 for update in applied),
             tokens=int(rollout["attention_mask"].sum()),
             expert_imbalance=fmean(imbalances) if imbalances else None,
-            metrics=sample_metrics(rollout) | metrics,
+            metrics=sample_metrics(rollout) | tool_metrics(rollout) | metrics,
         )
 
 

@@ -53,7 +53,7 @@ class PPO(OnPolicy):
         for parameter in value_head.parameters():
             nn.init.zeros_(parameter)
         self.engine = setup.policy(heads={"value": value_head})
-        self.rollouts = setup.rollouts(reward)
+        self.rollouts = setup.rollouts(reward, **self.settings.tool_keywords)
         self.reference = setup.reference() if self.settings.beta else None
 
     def step(self, batch: dict[str, Any]) -> plait.Result:
@@ -92,13 +92,18 @@ def _values(out: plait.Output) -> Tensor:
 
 
 def estimate_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
-    """Runs generalised advantage estimation. Rewards and values must be 0 outside the mask."""
+    """Runs generalised advantage estimation. Rewards and values must be 0 outside the mask.
+
+    A tool's tokens are no steps: the state after a call is the one in which the next reply begins.
+    """
     from torch.nn.functional import pad
 
+    steps = (~mask).byte().argsort(dim=1, stable=True)[:, : int(mask.sum(1).max())]
+    rewards, values = rewards.gather(1, steps), values.gather(1, steps)
     advantages = rewards + gamma * pad(values[:, 1:], (0, 1)) - values
-    for position in reversed(range(mask.shape[1] - 1)):
+    for position in reversed(range(steps.shape[1] - 1)):
         advantages[:, position] += gamma * lam * advantages[:, position + 1]
-    return advantages * mask
+    return advantages.new_zeros(mask.shape).scatter(1, steps, advantages)
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from concurrent.futures import Future
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, count
 from math import isfinite
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from plait.config.recipe import RewardSource, reward_sources
 from plait.config.user_code import attribute_errors, load_object
 from plait.config.values import is_code_reference
-from plait.data.chats.messages import make_message
+from plait.data.chats.messages import Message, make_message
 from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
@@ -26,6 +26,7 @@ from plait.training.rl.built_in_rewards import open_built_in
 from plait.training.rl.reward_classifier import RewardClassifier
 from plait.training.rl.reward_images import IMAGES, with_pictures
 from plait.training.rl.timeout import call_with_timeout
+from plait.training.rl.tools import Toolbox
 
 Scores = list[float | None]
 """A score is `None` for a completion that a function has no opinion on."""
@@ -38,9 +39,12 @@ class Completions:
     rows: list[Prompt]
     texts: list[str]
     ids: list[list[int]]
+    messages: list[list[Message]] = field(default_factory=list)
+    """Each episode's replies and results, in a run with tools."""
+    environments: list[Any] = field(default_factory=list)
 
     def only(self, index: int) -> "Completions":
-        return Completions([self.rows[index]], [self.texts[index]], [self.ids[index]])
+        return Completions(*(own[index : index + 1] for own in vars(self).values()))
 
     @property
     def replies(self) -> list[str]:
@@ -79,12 +83,14 @@ class Rewards:
         trust_remote_code: bool,
         date: str | None = None,
         image_text: str | None = None,
+        toolbox: Toolbox | None = None,
     ) -> None:
         """`given` is a function, or what `ppo.reward` takes. `columns` are those of the data.
 
         In a run with images, `image_text` is what stands for one in a prompt's text.
         """
         columns = list(dict.fromkeys([*columns, IMAGES])) if image_text else columns
+        columns = [*columns, "environments"] if toolbox and toolbox.has_environment else columns
 
         def open_reward(source: RewardSource) -> Callable[[Completions], Scores]:
             if source.is_built_in:
@@ -94,11 +100,12 @@ class Rewards:
             classifier = RewardClassifier(source.name, source.label, device, trust_remote_code, date, image_text)
             return partial(_classifier_scores, classifier)
 
-        if callable(given):
-            name = getattr(given, "__name__", type(given).__name__)
-            rewards = [_WeightedReward(name, 1.0, _RewardFunction(given, name, columns))]
-        else:
-            rewards = [_WeightedReward(each.name, each.weight, open_reward(each)) for each in reward_sources(given)]
+        own = toolbox.reward if toolbox else None
+        sources = [] if callable(given) or (own and not given) else reward_sources(given)
+        rewards = [_WeightedReward(each.name, each.weight, open_reward(each)) for each in sources]
+        for function in filter(callable, (given, own)):
+            name = getattr(function, "__name__", type(function).__name__)
+            rewards.append(_WeightedReward(name, 1.0, _RewardFunction(function, name, columns)))
         self._rewards = dict(zip(_short_names([each.source for each in rewards]), rewards, strict=True))
 
     def __call__(self, completions: Completions) -> Totals:
@@ -144,7 +151,8 @@ def _built_in_scores(name: str, score: Callable[[Completions], Scores], completi
 
 def _classifier_scores(classifier: RewardClassifier, completions: Completions) -> Scores:
     """The ranks split the texts in fixed chunks, so a score's rounding doesn't depend on the number of ranks."""
-    texts = [classifier.text_of(row, text) for row, text in zip(completions.rows, completions.texts, strict=True)]
+    replies = [str(own[-1]["content"]) for own in completions.messages] or completions.texts
+    texts = [classifier.text_of(row, text) for row, text in zip(completions.rows, replies, strict=True)]
     starts = range(0, len(texts), _TEXTS_AT_ONCE)
     own_starts = starts[dist.get_rank() :: dist.get_world_size()]
     by_rank = all_gather_call(
@@ -207,11 +215,12 @@ class _RewardFunction:
         columns, chats = zip(*map(with_pictures, rows), strict=True)
         given = {key: [own[key] for own in columns] for key in columns[0]}
         given["prompts"] = [messages or row.text for row, messages in zip(rows, chats, strict=True)]
-        given["completions"] = [
+        given["completions"] = deepcopy(completions.messages) or [
             [make_message("assistant", text)] if row.messages else text
             for row, text in zip(rows, completions.texts, strict=True)
         ]
         given |= {"completion_ids": [[*ids] for ids in completions.ids]}
+        given |= {"environments": [*completions.environments]} if completions.environments else {}
         return {key: given.get(key, [None] * len(rows)) for key in self._takes}
 
     def _scores(self, completions: Completions, started: Future[Any] | None) -> Scores:

@@ -11,10 +11,12 @@ from plait import seeds
 from plait.data.batch import NO_TARGET
 from plait.data.dataset import decode_completion, pad_left
 from plait.distributed.sync import run_on_rank0
-from plait.training.rl.episodes import Episode, OnRank0, play
+from plait.training.rl.episodes import Episode, OnRank0, Player
 from plait.training.rl.rewards import Completions, Rewards
 from plait.training.rl.sample_lines import with_columns
 from plait.training.rl.sampler import Sampler, SamplingOptions
+from plait.training.rl.tool_metrics import COUNTS
+from plait.training.rl.tool_use import ToolUse
 from plait.training.state import StepState
 
 _SAMPLES_LOGGED = 4
@@ -22,10 +24,16 @@ _SAMPLES_LOGGED = 4
 
 class Rollouts:
     def __init__(
-        self, sampler: Sampler, options: SamplingOptions, rewards: Rewards | None, seed: int, step_state: StepState
+        self,
+        sampler: Sampler,
+        options: SamplingOptions,
+        rewards: Rewards | None,
+        seed: int,
+        step_state: StepState,
+        tools: ToolUse | None = None,
     ) -> None:
         self._sampler, self._options, self._rewards = sampler, options, rewards
-        self._seed, self._step_state = seed, step_state
+        self._seed, self._step_state, self._tools = seed, step_state, tools
         self.temperature, self.max_new_tokens = options.temperature, options.max_new_tokens
 
     def __call__(self, batch: dict[str, Any], per_prompt: int = 1, for_evaluation: bool = False) -> dict[str, Any]:
@@ -45,12 +53,16 @@ class Rollouts:
         self, batch: dict[str, Any], per_prompt: int, seed: int, on_rank0: OnRank0 = run_on_rank0
     ) -> list[Episode]:
         """Only the sampler and `on_rank0` may involve other ranks."""
-        return play(batch, per_prompt, seed, self._sampler, self._options, on_rank0)
+        return Player(self._sampler, self._options, self._tools, on_rank0).play(batch, per_prompt, seed)
 
     def to_batch(self, batch: Mapping[str, Any], episodes: list[Episode], for_evaluation: bool) -> dict[str, Any]:
         """Rewards the episodes of a batch of prompts. All ranks call it."""
         per_prompt, tokenizer = len(episodes) // len(batch["prompts"]), self._options.tokenizer
         rollout = _collate(episodes, padding=next(iter(self._options.generate["eos_token_id"]), 0))
+        toolbox = self._tools.toolbox if self._tools else None
+        numbers = [own.environment for own in episodes if own.environment is not None]
+        if toolbox:
+            rollout |= {key: torch.tensor([getattr(own, key) for own in episodes]) for key in COUNTS}
         for key, values in batch.items():  # the images, and the data's columns
             if isinstance(values, list) and len(values) == len(batch["prompts"]) and key not in (*rollout, "prompts"):
                 rollout[key] = [own for own in values for _ in range(per_prompt)]
@@ -58,6 +70,8 @@ class Rollouts:
             rows=[own.row for own in episodes],
             texts=[decode_completion(tokenizer, own.row.text, own.prompt, own.tokens) for own in episodes],
             ids=[own.tokens for own in episodes],
+            messages=[own.messages for own in episodes if own.messages],
+            environments=[toolbox.environment(number) for number in numbers] if toolbox else [],
         )
         scores: list[dict[str, Any]] = [{} for _ in episodes]
         if self._rewards:
@@ -69,6 +83,8 @@ class Rollouts:
                 {"reward": total, "rewards": {name: own[index] for name, own in rewards.by_name.items()}}
                 for index, total in enumerate(rewards)
             ]
+        if toolbox:
+            toolbox.release(numbers)
         if not for_evaluation:
             shown = range(0, len(episodes), -(-len(episodes) // _SAMPLES_LOGGED))
             self._step_state.samples += [
@@ -81,7 +97,8 @@ class Rollouts:
 def _sample_line(completions: Completions, index: int) -> dict[str, Any]:
     row = completions.rows[index]
     images = {"images": [ref.name for ref in row.images]} if row.images else {}
-    return {"prompt": row.text, "completion": completions.texts[index]} | images
+    turns = {"completion_messages": completions.messages[index]} if completions.messages else {}
+    return {"prompt": row.text, "completion": completions.texts[index]} | images | turns
 
 
 def _collate(episodes: list[Episode], padding: int) -> dict[str, Any]:

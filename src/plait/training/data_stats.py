@@ -11,6 +11,10 @@ from plait.errors import Refusal, list_some
 log = logging.getLogger("plait")
 
 _SMALLER = ". data.image_processor can make images smaller"
+_ROWS = {
+    "pairs": '"prompt": "...", "chosen": "...", "rejected": "..."',
+    "unpaired": '"prompt": "...", "completion": "...", "label": true',
+}
 _WARNINGS = {
     "overlong": "longer than {lengths}, and {fate}, as at {places}",
     "no_room": f"dropped, since a cut would leave no target beside the images{_SMALLER}",
@@ -75,7 +79,7 @@ def check_usable(name: str, stats: DataStats, reads: RowKind, lengths: LengthLim
     elif counts["dropped"]:
         cause = "data.transform has dropped them all. It must return each row that is to stay"
     else:
-        cause = 'it is empty. It takes rows such as {"text": "..."}'
+        cause = "it is empty. It takes rows such as {" + _ROWS.get(reads, '"text": "..."') + "}"
     raise Refusal(f"{name} has no usable rows: {cause}.")
 
 

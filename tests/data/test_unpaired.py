@@ -94,6 +94,12 @@ def test_a_pair_is_two_rows_that_are_held_out_together(read):
     assert len(held_out) == 2 * len(set(held_out // 2)) == 6
 
 
+@pytest.mark.parametrize("role", ["prompt", "instruction"])
+def test_a_pair_with_a_named_prompt_has_the_tokens_of_dpo(role, read):
+    rows, named = [{"q": "the cat", "chosen": " sat", "rejected": " no"}], f"data.columns.{role}=q"
+    assert dataset_rows(read(rows, named)) == dataset_rows(read(rows, named, "train.objective=dpo"))
+
+
 def test_a_row_that_a_cut_leaves_no_completion_is_dropped(read, caplog):
     rows = [ROW | {"label": True}, ROW | {"prompt": "the cat " * 9, "label": False}]
     assert labels_of(read(rows, "data.max_length=12")) == [True]

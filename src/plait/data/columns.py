@@ -278,7 +278,8 @@ def _match(
     found = {role: name for role, name in found.items() if role not in dict(named)} | given
     deciding = dict(named).keys() - {"label"} or dict(named).keys()  # many schemas have a label
     wanted = [schema for schema in _SCHEMAS[reads] if deciding & set(schema)]
-    if [schema[:2] for schema in wanted] == [("prompt", "completion")] and "completion" not in found:
+    may_be_pair = reads == "unpaired" and wanted and not dict(named).keys() & {"completion", "output", "label"}
+    if may_be_pair or (wanted == [("prompt", "completion")] and "completion" not in found):
         wanted.append(PREFERENCE)
     schema = next((schema for schema in wanted or _SCHEMAS[reads] if found.keys() >= set(schema)), None)
     if not (schema or wanted) and "images" in found:

@@ -21,7 +21,7 @@ from tests.support.parity import assert_bit_equal, on_ranks
 from tests.support.pictures import draw_picture
 from tests.support.preferences import LABELLED, settings_of
 from tests.support.processors import save_toy
-from tests.support.runs import command, deterministic_metrics, metrics_of
+from tests.support.runs import as_arguments, command, deterministic_metrics, metrics_of
 
 OBJECTIVES = ["kto", "orpo", "simpo"]
 
@@ -153,6 +153,17 @@ def test_the_estimate_has_a_reference_only_where_one_scores(words, passes, gpt2_
     assert (factory.traits.scoring_passes, DryRun(recipe, factory).workload.has_reference) == (passes, passes > 0)
 
 
+@pytest.mark.sweep
+def test_the_plan_takes_longer_for_each_pass(gpt2_folder, tmp_path):
+    def seconds(words):
+        arguments = as_arguments(run_of("dpo", gpt2_folder, tmp_path) | words)
+        return json.loads(command("plan", *arguments, "--ranks", 1, "--json").stdout)["layouts"][0]["step_seconds"]
+
+    assert seconds({"dpo.loss_type": "simpo"}) < seconds({})
+    kto = {"train.objective": "kto"}
+    assert seconds(kto | {"kto.loss_type": "apo_zero_unpaired"}) < seconds(kto)
+
+
 @pytest.mark.parametrize("name", ["simpo", "orpo"])
 def test_no_reference_is_built_and_a_cut_completion_does_no_harm(name, gpt2_folder, tmp_path):
     settings = settings_of(name, gpt2_folder, tmp_path) | {"data.max_length": 6, "train.batch_size": 6}
@@ -208,7 +219,7 @@ def test_rows_of_one_label_train_with_a_warning(gpt2_folder, tmp_path, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["kto", "orpo", *sweep_only(["simpo"])])
+@pytest.mark.parametrize("name", ["kto", *sweep_only(["orpo", "simpo"])])
 def test_a_mixture_adds_its_balancing_loss(name, tmp_path):
     """With 2 experts for each token it is at least about 2, and at most 3 with 3 experts."""
     sizes = {"num_hidden_layers": 1, "num_local_experts": 3, "max_position_embeddings": 256}

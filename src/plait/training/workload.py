@@ -32,7 +32,7 @@ def make_workload(recipe: Recipe, inputs: Inputs, traits: Traits, image_tokens: 
         reads_hidden=bool(traits.heads) or not traits.reads_logits,
         images=inputs.largest_images(),
         train_vision=recipe.model.train_vision,
-        repeats_prompts=traits.has_pairs or traits.samples_per_prompt > 1,
+        repeats_prompts=(traits.has_pairs and not traits.trains_on_prompts) or traits.samples_per_prompt > 1,
         teacher=open_teacher(traits.teacher, recipe, inputs) if traits.teacher else None,
     )
 

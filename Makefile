@@ -7,11 +7,13 @@ OLDEST := torch==2.11.0 transformers==5.17.0
 HERE := not cluster and not cuda_build
 # A worker that has finished its share takes tests from the other's.
 PARALLEL := -q -n 2 --dist worksteal
+# No test in these has a deadline, so they can take what the cluster's tests leave idle.
+UNHURRIED := tests/parallel tests/kernels tests/resolve tests/plan
 
 # Each worker, fork server and started command would otherwise compile plait and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup warm-up demo test test-slow test-cluster test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
+.PHONY: setup warm-up demo test test-slow slow-unhurried slow-others test-cluster test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
 
 setup: .venv/ready
 
@@ -27,8 +29,13 @@ test: setup
 	.venv/bin/pytest $(PARALLEL) -m "not gpu and not slow and not sweep and $(HERE)"
 	.venv/bin/pytest $(PARALLEL) -rs -m "gpu and not slow and not sweep" tests/gpu
 
-test-slow: setup
-	.venv/bin/pytest $(PARALLEL) -m "slow and not gpu and not sweep"
+test-slow: slow-unhurried slow-others
+
+slow-unhurried: setup
+	nice -n 19 .venv/bin/pytest $(PARALLEL) -m "slow and not gpu and not sweep" $(UNHURRIED)
+
+slow-others: setup
+	.venv/bin/pytest $(PARALLEL) -m "slow and not gpu and not sweep" $(addprefix --ignore=,$(UNHURRIED))
 	.venv/bin/pytest $(PARALLEL) -rs -m "gpu and slow and not sweep" tests/gpu
 
 # This and bench-gpu use the machine's own Python, since it may have no network and brings its own build of torch.

@@ -298,8 +298,9 @@ def train_reference(model, batches, heads, make_optimizer):
 
 
 def as_parameter(case):
-    """2D to 3D tensor parallel takes most of the table's time, so `make test` runs only 2D without offload."""
+    """2D to 3D tensor parallel and LoRA on eight ranks take most of the time. `make test` has 2D without offload."""
     is_slow = case.tensor in ("2.5d", "3d") or (case.tensor == "2d" and case.offload != "none")
+    is_slow |= case.lora != OFF and prod(case.axes.values()) == MAX_RANKS
     return pytest.param(case, id=case.name(), marks=pytest.mark.slow if is_slow else ())
 
 

@@ -8,6 +8,7 @@ from plait import Layout
 from plait.data.packing import PackingMode
 from plait.errors import Refusal
 from plait.kernels.fp64 import force_fp64
+from tests.support.marks import slow_except
 from tests.support.models import tiny
 from tests.support.parity import GradientsAsWeights, assert_all_is_sharded, assert_same, measure_engine, on_ranks, sgd
 from tests.support.published import PER_LAYER_GATES
@@ -35,7 +36,7 @@ def assert_stock_gradients(name, layout, rows=None, trains=lambda name: True, ba
     return measured.warnings
 
 
-@pytest.mark.parametrize("name", VISION)
+@pytest.mark.parametrize("name", slow_except(VISION, "qwen3_vl", "gemma3", "llava"))
 def test_data_tensor_and_pipeline_give_the_stock_gradients(name):
     layout = Layout(data=2, tensor=2, pipeline=2, micro_batch_tokens=48)
     warnings = assert_stock_gradients(name, layout)

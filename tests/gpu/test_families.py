@@ -8,22 +8,32 @@ from plait import Layout
 from tests.support.batches import ragged
 from tests.support.generation import BEAMS, GREEDY, new_tokens, prompts, reference_tokens
 from tests.support.gpu import on_gpus
-from tests.support.models import FAMILIES, tiny
+from tests.support.marks import sweep_except
+from tests.support.models import FAMILIES, MAIN_FAMILIES, tiny
 from tests.support.parity import assert_parity
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
-@pytest.mark.parametrize(("dtype", "stages"), [(torch.float32, (0, 3)), (torch.float64, (1, 2))], ids=["fp32", "fp64"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_parity(family, dtype, stages):
+def test_parity_in_fp32(family):
+    assert_parity_at(family, torch.float32, stages=(0, 3))
+
+
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, *MAIN_FAMILIES))
+def test_parity_in_fp64(family):
+    assert_parity_at(family, torch.float64, stages=(1, 2))
+
+
+def assert_parity_at(family, dtype, stages):
     layouts = [Layout(data=2, zero=zero, recompute=zero / 3, micro_batch_tokens=32) for zero in stages]
     assert_parity(tiny(family, dtype), layouts, ragged(), device="cuda")
 
 
-def test_parity_under_tensor_parallel():
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, *MAIN_FAMILIES, "llama"))
+def test_parity_under_tensor_parallel(family):
     layouts = [Layout(tensor=2), Layout(tensor=2, sequence_parallel=True, recompute=1)]
-    assert_parity([tiny(family) for family in FAMILIES], layouts, ragged(), device="cuda")
+    assert_parity(tiny(family), layouts, ragged(), device="cuda")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -13,7 +13,7 @@ from plait.parallel.context.cost import AttentionShape
 from plait.parallel.context.zigzag import Zigzag
 from tests.support.attention import VARIANTS, force_context_attention, tiny_variant
 from tests.support.batches import ragged
-from tests.support.marks import layout_id, slow_except, sweep_except
+from tests.support.marks import layout_id, sweep_except
 from tests.support.models import FAMILIES, tiny
 from tests.support.parity import (
     assert_parity,
@@ -43,8 +43,15 @@ def assert_both_ways_match(model, layout, batch, expected):
         assert_same(measured, expected, 1e-10)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 8])
-@pytest.mark.parametrize("family", slow_except([*FAMILIES, "bloom"], "gemma2", "bloom"))
+def family_at(family, ranks):
+    """Two families run at every size. For the others, the sizes beside the uneven one are repeats."""
+    marks = () if family in ("gemma2", "bloom") else pytest.mark.slow if ranks == 3 else pytest.mark.sweep
+    return pytest.param(family, ranks, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [family_at(family, ranks) for family in (*FAMILIES, "bloom") for ranks in (2, 3, 8)]
+)
 def test_every_family(family, ranks):
     """Six query heads share two key/value heads, so three ranks cut a group, and two of eight get no head."""
     model, batch = tiny(family, torch.float64), ragged()

@@ -12,7 +12,7 @@ from plait import Layout
 from plait.config.layout import SCHEDULES
 from plait.distributed.sync import all_gather_call
 from tests.support.batches import ragged, rows_of
-from tests.support.marks import layout_id, slow_except, sweep_except, sweep_only
+from tests.support.marks import layout_id, sweep_except, sweep_only
 from tests.support.models import FAMILIES, MAIN_FAMILIES, tiny
 from tests.support.parity import (
     adamw,
@@ -42,8 +42,9 @@ def test_family_in_fp32(family):
     assert_parity(tiny(family), layouts, ragged())
 
 
-@pytest.mark.parametrize("family", slow_except(FAMILIES, *MAIN_FAMILIES))
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, *MAIN_FAMILIES, "gpt_neo"))
 def test_family_in_fp64_with_a_stage_for_each_block(family):
+    """tests/engine/test_parity.py has every family on two stages."""
     layout = Layout(pipeline=3, pipeline_schedule="zero-bubble", recompute=0.5, micro_batch_tokens=16)
     assert_parity(tiny(family, torch.float64), [layout], ragged())
 

@@ -28,6 +28,7 @@ def test_any_number_of_rows_share_one_row_of_positions():
         assert_same(measured, measure_reference(model, batch), 5e-3)
 
 
+@pytest.mark.usefixtures("pooled_ranks")
 def test_rows_of_2048_are_refused_on_a_table_of_1024_and_train_on_a_longer_one(tmp_path):
     tiny("gpt2", n_positions=1024, n_layer=1, n_embd=4, n_head=2).save_pretrained(tmp_path / "model")
     (tmp_path / "rows.jsonl").write_text(json.dumps({"input_ids": [5, 6] * 1024}))

@@ -70,6 +70,7 @@ def with_sleeper(settings, flag):
         (signal.SIGINT, "job"),
     ],
 )
+@pytest.mark.usefixtures("pooled_ranks")
 def test_a_signal_saves_and_stops_and_the_run_goes_on_as_if_unbroken(settings, run, tmp_path, number, target):
     with started([*PLAIT, "train", *as_arguments(settings)]) as process:
         wait_until(lambda: steps_done(run) > 2, process)
@@ -98,6 +99,7 @@ def test_a_run_outlives_its_reader_and_its_temporary_files(settings, run, tmp_pa
     assert status_of(run) == {"status": "stopped", "requeue": True, "reason": "SIGTERM", "saved_step": steps_done(run)}
 
 
+@pytest.mark.usefixtures("pooled_ranks")
 def test_a_signal_before_the_ranks_listen_asks_for_a_requeue(settings, run):
     with started([*PLAIT, "train", *as_arguments(settings)]) as process:
         wait_until(lambda: any("forkserver" in " ".join(each.cmdline()) for each in process_tree(process)), process)
@@ -107,6 +109,7 @@ def test_a_signal_before_the_ranks_listen_asks_for_a_requeue(settings, run):
     assert steps_done(plait.train(settings | {"train.steps": 2})) == 2
 
 
+@pytest.mark.usefixtures("pooled_ranks")
 def test_a_time_limit_stops_each_start_after_a_step_at_least(settings, run, tmp_path):
     settings["train.steps"] = 3
     for step in (1, 2):

@@ -14,10 +14,10 @@ train:
   objective: grpo
   batch_size: 2
   steps: 6
-  eval_every: 6
+  eval_every: 3
   device: cpu
 optimizer:
-  lr: 5e-4
+  lr: 3e-4
   schedule: constant
 generate:
   max_new_tokens: 64

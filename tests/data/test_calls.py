@@ -91,6 +91,15 @@ def test_a_result_that_spells_control_tokens_stays_text(tokenizer):
     assert [token for token in spelled if token in controls] == [token for token in harmless if token in controls]
 
 
+def test_results_follow_calls_that_the_template_would_refuse(tokenizer):
+    reply, results = exchange(2)
+    assert tokenizer.decode(format_of(tokenizer, "llama3_1").tokens_after(reply, results, {}, True)).count("Sum") == 2
+    for written, shown in (("b12345678", "b12345678"), ("short", "a12345678")):
+        reply["tool_calls"][0]["id"] = written
+        text = tokenizer.decode(format_of(tokenizer, "mistral_nemo").tokens_after(reply, results, {}, True))
+        assert text.startswith(f'[TOOL_RESULTS]{{"content": Sum, "call_id": "{shown}"}}')
+
+
 def test_a_reply_that_a_stop_string_has_ended_gets_its_stop_token(tokenizer):
     calls = format_of(tokenizer, "qwen2_5")
     with_stop, without = (calls.tokens_after(*exchange(1), {}, has_stop) for has_stop in (True, False))

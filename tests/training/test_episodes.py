@@ -162,6 +162,21 @@ def test_whatever_goes_wrong_is_the_calls_result():
     ]
 
 
+def test_a_reset_that_fails_and_a_picture_as_a_result_end_the_run(tokenizer):
+    class Broken:
+        def reset(self, start):
+            raise KeyError(start)
+
+    def draw() -> list:
+        """Draws."""
+        return [{"type": "image", "image": object()}]
+
+    with pytest.raises(PlaitError, match=r"reset, for line 1.*KeyError: 5"):
+        play(tokenizer, [[""]], environment=Broken)
+    with pytest.raises(PlaitError, match="draw has returned an image"):
+        play(tokenizer, [[call("draw")]], tools=[draw])
+
+
 def test_calls_run_at_the_same_time_and_on_one_loop():
     barrier, loops = threading.Barrier(4, timeout=20), set()
 

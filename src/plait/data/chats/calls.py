@@ -1,15 +1,17 @@
 """Reads the calls in a model's reply, and writes the tokens that bring it their results. Both follow its template."""
 
 import re
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
-from plait.data.chats.messages import PART_MARK, REASONING, Message, common_prefix_length, make_message
+from plait.data.chats.messages import REASONING, Message, common_prefix_length, make_message
 from plait.data.chats.response_template import ARGUMENTS, NAME, infer_response_template
 from plait.data.chats.template import PLACEHOLDER, QUESTION, ChatTemplate, Options, make_tool_call, make_tool_result
 from plait.errors import Refusal
 
-_BREAK = f"{PART_MARK[::-1]}b"
+_BREAK = f"q{secrets.token_hex(6)}b"
 """Stands inside a control token that a result spells out, so that it is tokenized as the text that it is."""
 
 _TRIAL_TOOL = {
@@ -49,18 +51,8 @@ class CallFormat:
 
         Only what follows the reply is taken from the template, so it doesn't matter if that rewrites earlier turns.
         """
-        options, (some_call,) = {**options, "tools": self._schemas}, make_tool_call({})["tool_calls"]
-        calls = [
-            some_call | call | {"function": {"name": call["function"]["name"], "arguments": {}}}
-            for call in reply["tool_calls"]
-        ]
-        calls[-1]["function"]["arguments"] = {"key": PLACEHOLDER}
-        results = [
-            result | {"tool_call_id": call["id"], "content": self._as_plain_text(result["content"])}
-            for call, result in zip(calls, results, strict=True)
-        ]
-        for shown in (calls, calls[-1:]):  # some templates take one call at a time
-            chat = [QUESTION, make_message("assistant", "") | {"tool_calls": shown}, *results]
+        options = {**options, "tools": self._schemas}
+        for chat in self._stand_ins(reply["tool_calls"], results):
             text = self._template.try_render(chat, options, add_generation_prompt=True).partition(PLACEHOLDER)[2]
             if found := self._template.stops(options).find_first(text):
                 stop, after = text[found[0] : found[1]], text[found[1] :]
@@ -71,6 +63,26 @@ class CallFormat:
             "The chat template has no token that ends a call of a tool, so the model couldn't stop for the result. "
             "Set tokenizer.chat_template to one that ends each reply with a special token."
         )
+
+    def _stand_ins(self, calls: list[Message], results: list[Message]) -> Iterator[list[Message]]:
+        """Yields chats with these results, after calls that end in a placeholder. Each asks less of the template.
+
+        Some refuse an id that the model has made up, and some take only one call at a time.
+        """
+        (some_call,) = make_tool_call({})["tool_calls"]
+        names = [self._as_plain_text(call["function"]["name"]) for call in calls]
+        own_ids = [self._as_plain_text(str(call.get("id", some_call["id"]))) for call in calls]
+        for ids, first in product((own_ids, [some_call["id"]] * len(calls)), (0, -1)):
+            shown = [
+                some_call | {"id": own, "function": {"name": name, "arguments": {}}}
+                for own, name in zip(ids, names, strict=True)
+            ]
+            shown[-1]["function"]["arguments"] = {"key": PLACEHOLDER}
+            answers = [
+                make_tool_result(self._as_plain_text(result["content"])) | {"name": name, "tool_call_id": own}
+                for own, name, result in zip(ids, names, results, strict=True)
+            ]
+            yield [QUESTION, make_message("assistant", "") | {"tool_calls": shown[first:]}, *answers]
 
     def _as_plain_text(self, text: str) -> str:
         return self._controls.sub(rf"\1{_BREAK}", text.encode(errors="replace").decode())
@@ -116,7 +128,7 @@ class CallFormat:
             found = message.get("tool_calls") or []
             calls = [call for own in found for call in (own if isinstance(own, list) else [own])]
             (message,) = self._template.normalize([message | {"role": "assistant", "tool_calls": calls}])
-            is_named = all(isinstance(call["function"]["name"], str) for call in message.get("tool_calls", ()))
+            is_named = all(call["function"]["name"].strip() for call in message.get("tool_calls", ()))
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):  # a model may write anything
             return None
         return message if is_named else None

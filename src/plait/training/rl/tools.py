@@ -212,7 +212,7 @@ def _failure(message: str) -> ToolResult:
 
 def _as_text(returned: Any, name: str) -> str:
     if is_parts(returned) and returned:
-        if any(map(is_image_part, returned)):
+        if any(is_image_part(part) and "image" in part for part in returned):
             raise PlaitError(f"{name} has returned an image, but only a row of the data can bring one. Return text.")
         if all(part["type"] == "text" and "text" in part for part in returned):
             return "".join(str(part["text"]) for part in returned)

@@ -14,6 +14,7 @@ from plait.data.tokenization import RecordTokenizer
 from plait.errors import PlaitError
 from plait.training.objectives.ppo import estimate_advantages
 from plait.training.rl.episodes import Player
+from plait.training.rl.rewards import Completions
 from plait.training.rl.sampler import Sample, SamplingOptions
 from plait.training.rl.tool_use import ToolUse
 from plait.training.rl.tools import Call, Toolbox, ToolSettings
@@ -85,6 +86,7 @@ def test_sampled_tokens_stay_as_they_are_and_results_are_not_sampled(tokenizer):
     assert long.logprobs == [-1.0 * flag for flag in long.is_sampled]
     assert asked[1] == ([long.prompt + long.tokens[:-8]], [500 - len(long.tokens[:-8])])
     assert [own["content"] for own in long.messages] == ["", "4", "6", "the mat"]
+    assert Completions([], [], [], [long.messages, short.messages]).replies == ["the mat", "no"]
     assert long.messages[0]["reasoning_content"] == "the cat"
     assert [(own.turns, own.tool_calls, own.truncated) for own in (long, short)] == [(2, 2, False), (1, 0, False)]
 

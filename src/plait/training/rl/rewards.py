@@ -48,7 +48,8 @@ class Completions:
 
     @property
     def replies(self) -> list[str]:
-        return self.texts
+        """With tools only the last reply counts, so that no result can pass for the model's answer."""
+        return [str(own[-1]["content"]) for own in self.messages] or self.texts
 
     def failure(self, index: int, what: str) -> PlaitError:
         row = self.rows[index]
@@ -151,8 +152,7 @@ def _built_in_scores(name: str, score: Callable[[Completions], Scores], completi
 
 def _classifier_scores(classifier: RewardClassifier, completions: Completions) -> Scores:
     """The ranks split the texts in fixed chunks, so a score's rounding doesn't depend on the number of ranks."""
-    replies = [str(own[-1]["content"]) for own in completions.messages] or completions.texts
-    texts = [classifier.text_of(row, text) for row, text in zip(completions.rows, replies, strict=True)]
+    texts = [classifier.text_of(row, text) for row, text in zip(completions.rows, completions.replies, strict=True)]
     starts = range(0, len(texts), _TEXTS_AT_ONCE)
     own_starts = starts[dist.get_rank() :: dist.get_world_size()]
     by_rank = all_gather_call(

@@ -138,7 +138,7 @@ def test_a_run_trains_on_replies_alone_and_resumes_to_the_same(objective, model,
             pytest.param(*case, marks=pytest.mark.sweep)
             for case in [
                 ("grpo", {"tensor": 2}, {"model.lora": True}),
-                ("grpo", {"pipeline": 2}, {}),
+                ("grpo", {"pipeline": 2, "share_prefixes": True}, {"layout.share_prefixes": False}),
                 ("ppo", {"context": 2}, {}),
             ]
         ),

@@ -142,8 +142,8 @@ def num_batch_shards(layout: Layout) -> int:
 def estimate_micro_batches(rows: BatchStats, layout: Layout, is_packed: bool = True) -> MicroBatchStats:
     """Predict the micro-batches that `data/packing.py` makes. Unless `is_packed`, each row runs alone."""
     whole = _whole_micro_batches(rows, layout, is_packed)
-    if layout.share_prefixes and is_packed and layout.context == num_batch_shards(layout) == 1:
-        # Rows without their prefixes have any length, so they may fill the budget.
+    if layout.share_prefixes and is_packed and not rows.deviation and layout.context == num_batch_shards(layout) == 1:
+        # Without their prefixes, even rows of one length may fill the budget to its end.
         filled = min(layout.micro_batch_tokens or 1, rows.longest * ceil(rows.count / layout.data_ranks))
         whole = whole._replace(max_tokens=max(whole.max_tokens, filled))
     return (_with_images(whole, rows, layout) if rows.images.most else whole).sharded(layout.context)

@@ -31,6 +31,7 @@ class FastPath(StrEnum):
     FUSED_HEAD_GRADIENT = "Adding up the head's gradient inside its product"
     FUSED_OPTIMIZER = "The fused optimizer"
     OFFLOAD_OVERLAP = "Overlapping offload's transfers with compute"
+    DECODE_GRAPH = "Replaying decode steps as CUDA graphs"
     ONEDNN = "Multiplying through oneDNN"
 
 

@@ -3,6 +3,7 @@
 | file | stands in for |
 | device.cpp | the allocator and the kernels: plain `cuda:N` tensors, computed by the CPU's kernels |
 | runtime.py | `torch.cuda`: devices, streams, events, random state and pinned memory |
+| graphs.py | CUDA graphs |
 | nccl.py | NCCL, over gloo |
 | functional_collectives.py | the collectives of DTensor |
 | kernels.py | the operators that only CUDA has, Triton's launcher and inductor |
@@ -57,9 +58,9 @@ def library():
 def _install():
     import torch._dynamo  # noqa: F401  # it would look for the real runtime's functions
 
-    from tests.emulator import bnb, functional_collectives, kernels, nccl, runtime
+    from tests.emulator import bnb, functional_collectives, graphs, kernels, nccl, runtime
 
-    for part in (runtime, nccl, functional_collectives, kernels, bnb):
+    for part in (runtime, graphs, nccl, functional_collectives, kernels, bnb):
         part.install()
 
 

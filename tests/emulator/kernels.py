@@ -198,6 +198,7 @@ def install():
         "_foreach_copy_": _foreach_copy_,
         "histc": _histc,
         "mm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
+        "bmm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
         "addmm.dtype_out": _addmm_into,
     }
     for name in ("_softmax", "_log_softmax"):

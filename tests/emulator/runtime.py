@@ -152,7 +152,13 @@ def _record_stream(tensor, stream):
         sanitizer.record_stream(tensor, stream)
 
 
+def _set_sync_debug_mode(mode):
+    _driver.sync_debug_mode = mode
+    library().warn_of_waits(mode not in (0, "default"))
+
+
 def install():
+    _driver.sync_debug_mode = 0
     library().launches.restype = library().waits.restype = ctypes.c_long
     library().count_wait.restype = ctypes.c_bool
     generator = torch.ops.emulator.generator()
@@ -187,7 +193,8 @@ def install():
         "is_current_stream_capturing": lambda: False,
         "manual_seed": lambda seed: generator.manual_seed(seed),
         "manual_seed_all": lambda seed: generator.manual_seed(seed),
-        "set_sync_debug_mode": lambda mode: library().warn_of_waits(mode not in (0, "default")),
+        "set_sync_debug_mode": _set_sync_debug_mode,
+        "get_sync_debug_mode": lambda: _driver.sync_debug_mode,
         # Memory isn't emulated, and tests of it are marked `real_gpu`.
         "memory_allocated": lambda device=None: 0,
         "memory_reserved": lambda device=None: 0,

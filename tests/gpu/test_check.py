@@ -48,7 +48,7 @@ def test_a_model_that_is_too_large_to_build_gets_every_fast_path(tmp_path):
     report = json.loads(done.stdout)
     assert (done.exit_code, report["ok"], report["device"], report["precision"]) == (0, True, "cuda", "bf16"), report
     off = {name for name, status in report["fast_paths"].items() if not status["on"]}
-    unused = {"onednn", "efficient_attention", "recurrent_kernels", "grouped_experts"}
+    unused = {"onednn", "efficient_attention", "recurrent_kernels", "grouped_experts", "decode_graph"}
     unused |= {"torch_grouped_mm", "triton_grouped_mm", "kept_attention", "shared_prefixes"}
     assert off == {*unused, *["cudnn_attention"] * (not HAS_CUDNN)}
     assert "layout.zero=3 layout.recompute=1" in report["remarks"][0]  # which only the full model needs

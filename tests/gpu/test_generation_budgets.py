@@ -141,7 +141,7 @@ def test_rollouts_wait_once_a_token(objective, gpt2_folder, tmp_path):
         pytest.param(Layout(data=2, zero=3), True, [1, 1], id="zero3", marks=pytest.mark.sweep),
         pytest.param(Layout(data=2, zero=3), False, [1, 1], id="zero3, gathering for each token"),
         pytest.param(Layout(tensor=2), True, [1, 0], id="tensor"),
-        pytest.param(Layout(pipeline=2), True, [0, 1], id="pipeline"),
+        pytest.param(Layout(pipeline=2), True, [0, 2], id="pipeline"),
         pytest.param(Layout(tensor=4, tensor_mode="2d"), True, [1, 0, 0, 0], id="2d"),
     ],
 )

@@ -46,6 +46,17 @@ if hasattr(torch.ops.mkldnn, "_linear_pointwise"):  # not every build has oneDNN
     onednn_linear = partial(torch.ops.mkldnn._linear_pointwise, attr="none", scalars=[], algorithm="")
 
 
+def onednn_packed(weight: torch.Tensor, rows: int) -> torch.Tensor:
+    """Return a copy of an `[out, in]` weight for `onednn_linear`, laid out for products with about so many rows."""
+    packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return packed
+
+
+def end_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Tell the GPU's allocator that the capture of a CUDA graph has ended."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
 def set_allocator_settings(settings: str) -> None:
     """Configure the GPU's allocator, which may have read its environment variable before plait could set it."""
     torch._C._accelerator_setAllocatorSettings(settings)

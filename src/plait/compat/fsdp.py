@@ -3,7 +3,8 @@
 The patches that only speed gloo up are in `cpu/gloo.py`. It keeps its pending all-gather as a group's `plait_wait`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -119,6 +120,24 @@ def is_gathered(unit: FSDPModule) -> bool:
     """Whether a unit's parameters are unsharded, or their all-gather has started."""
     group = _parameter_group(unit)
     return bool(group.is_unsharded or group._all_gather_result is not None or "plait_wait" in vars(group))
+
+
+@contextmanager
+def without_hooks(units: Iterable[Any]) -> Iterator[None]:
+    """Skip FSDP's forward hooks in the units that are unsharded. Other hooks keep their order."""
+    paused = []
+    for unit in units:
+        if (group := _parameter_group(unit)) is None or group.is_unsharded:
+            state = unit._get_fsdp_state()
+            for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
+                hooks = handle.hooks_dict_ref()
+                paused.append((hooks, handle.id, hooks[handle.id]))
+                hooks[handle.id] = lambda *_: None
+    try:
+        yield
+    finally:
+        for hooks, key, hook in paused:
+            hooks[key] = hook
 
 
 def stays_gathered(unit: FSDPModule) -> bool:

@@ -1,5 +1,6 @@
 """Matrix products in fp32 through oneDNN. torch's default on x86 is MKL, which uses no AVX-512 on AMD's cores."""
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -13,6 +14,7 @@ from plait.self_test import is_close, passes_self_test
 _SMALLEST_MATRIX = 2**16
 """With fewer elements than this, oneDNN's cost for each call outweighs its speed."""
 _FEWEST_ROWS = 16
+_PACKED_FOR_ROWS = 32
 _STRIP = 1024
 _LONGEST_WHOLE = 8192
 """A longer side, such as a vocabulary, is multiplied in strips that stay in the cache."""
@@ -46,6 +48,21 @@ def matmul_transposed(left: Tensor, right: Tensor, total: Tensor | None = None) 
     if is_large and is_supported and not _needs_grad(left, right) and _is_enabled():
         return _matmul_transposed(left, right, total)
     return left.T @ right if total is None else total.addmm_(left.T, right)
+
+
+def can_pack(weight: Tensor) -> bool:
+    """Return whether `pack` speeds up products of few rows with this weight. It does so with only AVX2 too."""
+    is_suited = weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_MATRIX
+    return is_suited and fast_paths.is_allowed(FastPath.ONEDNN) and _packing_matches_torch()
+
+
+def pack(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """Copy an `[out, in]` weight into the order in which oneDNN reads it. The result takes an input and a bias.
+
+    MKL and oneDNN otherwise reorder the weight for each product, which with few rows takes most of its time.
+    """
+    packed = compat.onednn_packed(weight.detach().contiguous(), _PACKED_FOR_ROWS)
+    return lambda rows, bias: compat.onednn_linear(rows, packed, None if bias is None else bias.contiguous())
 
 
 def _matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -109,3 +126,13 @@ def _matches_torch() -> bool:
         return all(is_close(actual, expected, 1e-6) for actual, expected in pairs)
 
     return passes_self_test(FastPath.ONEDNN, test, torch.device("cpu"))
+
+
+@cache
+def _packing_matches_torch() -> bool:
+    def test() -> bool:
+        rows, weight, (bias, *_) = torch.randn(43, 37, dtype=torch.float32, device="cpu").split([5, 37, 1])
+        return is_close(pack(weight)(rows[:, None], bias)[:, 0], rows.double() @ weight.double().T + bias, 1e-6)
+
+    is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and passes_self_test("Packing weights for oneDNN", test, torch.device("cpu"))

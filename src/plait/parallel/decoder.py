@@ -1,7 +1,7 @@
-"""One rank's part in the prefill and decode passes of generation, with the KV caches of its stages."""
+"""One rank's part in the prefill and decode passes of generation, with transformers' caches for its stages."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
 from plait.data.packing import ImageRow, MicroBatch
 from plait.kernels.attention import VARLEN_ATTENTION, assume_padding
+from plait.kernels.kv_cache import SLOT_ATTENTION, CacheShape
 from plait.kernels.uploads import Indices, upload, upload_attributes, upload_batched
 from plait.models.vision import get_vision, set_attention
 from plait.parallel.model import CausalLMWithLoss, MicroBatchContext
@@ -22,10 +23,14 @@ from plait.parallel.prompt_images import BatchImages, PromptImages
 
 
 class Prefill(NamedTuple):
-    """Start a new batch with these prompts. By `numbers`, their indices in the call, each rank finds their images."""
+    """Give each of these prompts a row. By `numbers`, their indices in the call, each rank finds their images."""
 
     prompts: list[list[int]]
     numbers: Sequence[int] = ()
+    shape: CacheShape | None = None
+    """That of plait's own cache, if the batch is a continuous one."""
+    joins: bool = False
+    """Whether the new rows follow those of the last step. Otherwise they replace them."""
 
 
 class Decode(NamedTuple):
@@ -51,32 +56,70 @@ class DecodeConfig:
     """The length beyond which rotary embeddings change for every position, which makes the KV cache stale."""
     varlen_prefill: bool = False
     """Whether prompts go through varlen attention, which needs no length-by-length mask or scores."""
+    has_slots: bool = False
+    """Whether the model can run on plait's own KV cache, as continuous batches do."""
+
+    @property
+    def usual_attention(self) -> str:
+        """What the model must be set to between passes."""
+        return SLOT_ATTENTION if self.has_slots else self.attention
 
 
-@dataclass(frozen=True)
-class StageTransport:
-    """Sends activations between stages. Both functions take the index of the receiving stage."""
+def last_token_batch(
+    inputs: dict[str, torch.Tensor],
+    segment_lengths: list[list[int]],
+    last: Indices,
+    count: torch.Tensor,
+    images: tuple[ImageRow, ...] = (),
+) -> MicroBatch:
+    """Make a micro-batch whose `out` has a row for each of the tokens at `last`. `count` numbers those from 0."""
+    none = count[:0]
+    return MicroBatch(
+        inputs=inputs,
+        segment_lengths=segment_lengths,
+        indices=list(range(len(count))),
+        width=1,
+        tokens=last,
+        row_sizes=[(1, 0)] * len(count),
+        token_indices=count,
+        predictors=Indices(none, last.on_host[:0]),
+        targets=none,
+        target_indices=none,
+        images=images,
+    )
 
-    send: Callable[[int, FlatTree], None]
-    receive: Callable[[int], FlatTree]
+
+def run_stage(
+    root: CausalLMWithLoss,
+    micro: MicroBatch,
+    stage: Stage,
+    received: FlatTree | None,
+    cache_kwargs: Mapping[str, Any] | None,
+    sends_positions: bool,
+) -> FlatTree | torch.Tensor:
+    """Return the next stage's input, or on the last stage the logits of each row's next token."""
+    found = []
+
+    def read(output: Output) -> None:
+        found.append(output.logits[:, 0])
+
+    context = MicroBatchContext(micro, stage, read, received, cache_kwargs)
+    context.shard = TokenShard(micro)  # a KV cache holds whole rows
+    if sends_positions and not stage.index:
+        context.sent_images = (micro.inputs["position_ids"],)  # later stages don't know the images' offsets
+    root(context)
+    return found.pop() if context.to_send is None else context.to_send
 
 
 class Decoder:
-    """Runs generation steps through this rank's stages.
+    """Runs a static batch's steps through this rank's stages.
 
     2D and 3D tensor parallel split the batch dimension into equal partitions. A row stays in its partition, so no KV
     cache travels, and padding rows even the partitions up.
     """
 
-    def __init__(
-        self,
-        root: CausalLMWithLoss,
-        stages: list[Stage],
-        transport: StageTransport,
-        config: DecodeConfig,
-        device: torch.device,
-    ) -> None:
-        self._root, self._stages, self._transport, self._config, self._device = root, stages, transport, config, device
+    def __init__(self, root: CausalLMWithLoss, stages: list[Stage], config: DecodeConfig, device: torch.device) -> None:
+        self._root, self._stages, self._config, self._device = root, stages, config, device
         self._partitions = root.tp_state.activations.batch_multiple
         self._arguments = inspect.signature(root.model.forward).parameters.keys()
         self._caches: dict[int, Any] = {}
@@ -84,49 +127,44 @@ class Decoder:
         vision = get_vision(root.model)
         self._has_mrope = vision is not None and vision.has_mrope
 
-    def logits(self, step: GenerationStep, images: Sequence[PromptImages | None] = ()) -> torch.Tensor | None:
-        """Run a step, and on the last stage return the logits of each row's next token.
+    @property
+    def offsets(self) -> np.ndarray:
+        """How far each row's next position is from its length. Only the first stage knows."""
+        return self._images.offsets if self._images else np.zeros(len(self._ids), dtype=np.int64)
 
-        `images` are those of a prefill's prompts.
-        """
+    def begin(self, step: GenerationStep, images: Sequence[PromptImages | None] = ()) -> None:
+        """Prepare a step, which then runs on each stage. `images` are those of a prefill's prompts."""
         if isinstance(step, Prefill):
             self._prefill(step.prompts, images)
         else:
+            self._cached = self._ids.shape[1] if self._config.cache else 0
             self._decode(step)
-        micro, found = self._micro_batch(), []
+        self._micro = self._micro_batch()
 
-        def read(output: Output) -> None:
-            found.append(output.logits[:, 0])
-
-        for stage in self._stages:
-            received = self._transport.receive(stage.index) if stage.index else None
-            cache = self._config.cache
-            cache_kwargs = {"use_cache": True, cache: self._caches[stage.index]} if cache else None
-            context = MicroBatchContext(micro, stage, read, received, cache_kwargs)
-            context.shard = TokenShard(micro)  # a KV cache holds whole rows
-            if self._images and self._has_mrope and self._cached and not stage.index:
-                context.sent_images = (micro.inputs["position_ids"],)  # later stages don't know the offsets
-            with self._attention(bool(micro.images)):
-                self._root(context)
-            if context.to_send is not None:
-                self._transport.send(stage.index + 1, context.to_send)
-            if self._config.cache and (stage.index or not stage.is_last):
-                self._pad_other_stages(self._caches[stage.index])
-        self._cached = self._ids.shape[1] if self._config.cache else 0
-        return found[0] if found else None
+    def run(self, stage: Stage, received: FlatTree | None) -> FlatTree | torch.Tensor:
+        """Return the next stage's input, or on the last stage the logits of each row's next token."""
+        cache = self._config.cache
+        cache_kwargs = {"use_cache": True, cache: self._caches[stage.index]} if cache else None
+        sends_positions = bool(self._images and self._has_mrope and self._cached)
+        with self._attention(bool(self._micro.images)):
+            output = run_stage(self._root, self._micro, stage, received, cache_kwargs, sends_positions)
+        if cache and (stage.index or not stage.is_last):
+            self._pad_other_stages(self._caches[stage.index])
+        return output
 
     @contextmanager
     def _attention(self, has_images: bool) -> Iterator[None]:
-        is_varlen = self._config.varlen_prefill and not self._cached
+        config = self._config
+        attention = VARLEN_ATTENTION if config.varlen_prefill and not self._cached else config.attention
         try:
-            if is_varlen:
-                set_attention(self._root.model, VARLEN_ATTENTION)
+            if attention != config.usual_attention:
+                set_attention(self._root.model, attention)
             # A tower masks its own padding, with the same function.
             with nullcontext() if has_images else assume_padding(bool(self._padding.any())):
                 yield
         finally:
-            if is_varlen:
-                set_attention(self._root.model, self._config.attention)
+            if attention != config.usual_attention:
+                set_attention(self._root.model, config.usual_attention)
 
     def _prefill(self, prompts: list[list[int]], images: Sequence[PromptImages | None]) -> None:
         self._images = (
@@ -192,22 +230,8 @@ class Decoder:
         if self._images and not self._cached:
             with_images, images = self._images.whole_rows(self._ids, self._padding)
             inputs |= with_images
-        rows = len(self._slots)
         last = (self._slots + 1) * length - 1
-        arrays = [*inputs.values(), last, np.arange(rows)]
-        *values, tokens, places = upload_batched(arrays, self._device)
-        none = places[:0]
+        *values, tokens, count = upload_batched([*inputs.values(), last, np.arange(len(last))], self._device)
         padding = [0] * batch_size if self._cached else self._padding.tolist()
-        return MicroBatch(
-            inputs=dict(zip(inputs, values, strict=True)),
-            segment_lengths=[[own, length - own] if own else [length] for own in padding],
-            indices=list(range(rows)),
-            width=1,
-            tokens=Indices(tokens, last),
-            row_sizes=[(1, 0)] * rows,
-            token_indices=places,
-            predictors=Indices(none, last[:0]),
-            targets=none,
-            target_indices=none,
-            images=images,
-        )
+        segments = [[own, length - own] if own else [length] for own in padding]
+        return last_token_batch(dict(zip(inputs, values, strict=True)), segments, Indices(tokens, last), count, images)

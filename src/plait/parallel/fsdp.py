@@ -9,7 +9,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import pairwise
 from math import prod
 from operator import attrgetter
@@ -223,6 +223,13 @@ class DataParallel:
             yield
         finally:
             self.finish(with_gradients=False)
+
+    def without_hooks(self) -> AbstractContextManager[None]:
+        """Surround a pass without gradients on weights that stay gathered.
+
+        FSDP's hooks have nothing to do there, but they take time, and their streams would break a CUDA graph.
+        """
+        return fsdp.without_hooks(self._units.values())
 
     def reset_after_error(self) -> None:
         """After an exception in the middle of a pass, put the master shards back into the modules."""

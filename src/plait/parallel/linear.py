@@ -5,14 +5,16 @@ A transform that changes how a linear layer computes never patches the layer. It
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from plait.cpu import onednn
+from plait.kernels.lm_head import overriding
 from plait.kernels.override import has_user_forward, replace_forward
 from plait.kernels.quantized import QuantizedWeight
 from plait.models import linear
@@ -118,6 +120,12 @@ class LinearForward:
         return self._as_matrix(self.impl.wgrad(input, grad_output))
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the layer's forward is just the product with its own weight, plus its bias."""
+        is_changed = self.fused or self.quantized or self.skip_bias_add or self._layer.forward != self.forward
+        return self._is_local and not is_changed
+
+    @property
     def _is_local(self) -> bool:
         return type(self.impl) is LinearImpl
 
@@ -193,6 +201,26 @@ def enable_onednn(blocks: Iterable[nn.Module]) -> None:
         for layer in _plain_layers(block):
             if layer.weight is not None and onednn.is_worthwhile(layer.weight):
                 linear_forward(layer)
+
+
+@contextmanager
+def packed_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside, plain linear layers on the CPU multiply with packed copies of their weights, without gradients.
+
+    A layer makes its copy when it first runs, since only then has FSDP gathered the weight.
+    """
+
+    def forward_of(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+        unpacked = layer.forward
+        packed = cache(lambda: onednn.pack(layer.weight if linear.output_dim(layer) == 0 else layer.weight.T))
+        return lambda input: packed()(input, layer.bias) if input.numel() else unpacked(input)
+
+    with ExitStack() as stack:
+        for layer in (layer for module in modules for layer in _plain_layers(module)):
+            owner = vars(layer).get("linear_forward")
+            if (owner.is_plain if owner else "forward" not in vars(layer)) and onednn.can_pack(layer.weight):
+                stack.enter_context(overriding(layer, forward_of(layer)))
+        yield
 
 
 class WeightGradStore:

@@ -1,20 +1,19 @@
-"""`Engine.generate`: scheduling prompts into batches that fit the KV cache, and running them on all ranks.
+"""`Engine.generate`: dividing the prompts among the ranks, and setting the model up to complete them.
 
-A KV cache holds whole rows, so context ranks take different prompts, as data ranks do. One rank of each such replica
-picks the tokens. It tells the others each prefill or decode step, which they only carry out, so no rank waits for one
-that has finished.
+A KV cache holds whole rows, so context ranks take different prompts, as data ranks do.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
 from typing import Any
 
 import torch
 
-from plait import seeds
+from plait import fast_paths, seeds
 from plait.config.layout import Layout, parse_bytes
 from plait.data.batch import Batch
 from plait.data.packing import TokenMicroBatcher
@@ -28,28 +27,30 @@ from plait.engine.generation.images import (
     take_model_inputs,
 )
 from plait.engine.generation.params import SamplingParams, for_each_prompt
+from plait.engine.generation.passes import Passes, sampler_rank
 from plait.engine.generation.processors import BatchedProcessors, BatchedStopping, Request
-from plait.engine.generation.search import TokenSearch, search_for
+from plait.engine.generation.scheduler import KVBudget, Scheduler
+from plait.engine.generation.search import search_for
 from plait.engine.step import StepRunner
 from plait.errors import Refusal
+from plait.fast_paths import FastPath
+from plait.kernels.kv_cache import CacheShape
 from plait.kernels.uploads import upload
-from plait.models.dora import dora_adapters, keeping_norms
 from plait.models.vision import set_attention
-from plait.parallel.decoder import DecodeConfig, Decoder, GenerationStep, Prefill, StageTransport
+from plait.parallel.decode_graphs import DecodeGraphs, GraphStatus
+from plait.parallel.decoder import DecodeConfig, Decoder
+from plait.parallel.linear import packed_weights
 from plait.parallel.model import CausalLMWithLoss
 from plait.parallel.parallelize import ParallelModel
-from plait.parallel.pipeline.p2p import GENERATION
-from plait.parallel.prompt_images import PromptImages
+from plait.parallel.slot_decoder import SlotDecoder
 from plait.phases import phase
 
-_MAX_ROWS = 512
-"""Each row has logits over the whole vocabulary."""
 _CACHED_MICRO_BATCHES = 8
 """A token's keys and values take about a twelfth of what training keeps for it."""
 _FREE_SHARE = 0.5
-"""The share of free memory that all-gathered weights may take. The KV cache needs the rest."""
-_DUMMY_STEP = Prefill([[0]])
-"""A replica that has finished runs this, to join the others' all-gathers and to run its experts for them."""
+"""The share of free memory that copies of the weights may take. The KV cache needs the rest."""
+_FEWEST_TOKENS = 16
+"""For fewer new tokens it doesn't pay to capture CUDA graphs, or to pack the weights on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -58,63 +59,6 @@ class Generated:
     """Each prompt as it was given, then its new tokens, then padding."""
     lengths: torch.Tensor
     """How many new tokens each sequence has, an EOS at its end included."""
-
-
-@dataclass(frozen=True)
-class KVBudget:
-    """Decides which requests can share a batch."""
-
-    tokens: int
-    """The size of the KV cache, padding included. A prompt that needs more runs alone."""
-    positions: int | None
-    """Some models slice their masks from a table of this length, in which padding counts."""
-    config: DecodeConfig
-
-    def fits(self, requests: list[Request]) -> bool:
-        rows, lengths = len(requests) * requests[0].width, {len(request.prompt) for request in requests}
-        width = max(lengths) + max(request.params.longest - len(request.prompt) for request in requests)
-        longest = max(request.params.longest for request in requests)
-        return (
-            self.config.cache is not None
-            and (self.config.pads or len(lengths) == 1)
-            and longest <= (self.config.rotary_threshold or longest)
-            and width <= (self.positions or width)
-            and rows <= _MAX_ROWS
-            and rows * width <= self.tokens
-        )
-
-
-class BatchScheduler:
-    """Runs requests in static batches, longest prompts first. A batch's rows share each pass until they end."""
-
-    def __init__(
-        self, requests: Iterable[Request], budget: KVBudget, start_search: Callable[[list[Request]], TokenSearch]
-    ) -> None:
-        self.results: dict[int, list[list[int]]] = {}
-        """The new tokens of the finished batches, by the prompt's number."""
-        self._waiting, self._budget, self._start_search = (
-            sorted(requests, key=lambda each: len(each.prompt)),
-            budget,
-            start_search,
-        )
-        self._search: TokenSearch | None = None
-
-    @torch.no_grad()
-    def next_step(self, logits: torch.Tensor | None) -> GenerationStep | None:
-        """Take the last step's logits, and return the next step, or `None` once all prompts have ended."""
-        if self._search is not None:
-            assert logits is not None
-            if (step := self._search.advance(logits)) is not None:
-                return step
-            self.results |= self._search.results
-        return self._next_batch()
-
-    def _next_batch(self) -> Prefill | None:
-        requests: list[Request] = []
-        while self._waiting and (not requests or self._budget.fits([*requests, self._waiting[-1]])):
-            requests.append(self._waiting.pop())
-        self._search = self._start_search(requests) if requests else None
-        return Prefill([each.prompt for each in requests], [each.number for each in requests]) if requests else None
 
 
 @dataclass(frozen=True)
@@ -129,6 +73,7 @@ class Generator:
     """The Hugging Face model, on the meta device."""
     get_config: Callable[[bool], DecodeConfig]
     """Takes whether the call has images."""
+    graph_status: GraphStatus = field(default_factory=GraphStatus)
 
     @phase("generation")
     def generate(
@@ -168,71 +113,78 @@ class Generator:
             own_key = ("generate", own_seeds[number - first], 0) if own_seeds else (*key, number)
             return Request(number, prompt, params.for_prompt(prompt, number, limit), seeds.derive(*own_key))
 
-        requests = run_on_all("generate", lambda: [request(number) for number in own if mesh.rank == self._sampler])
+        requests = run_on_all(
+            "generate", lambda: [request(number) for number in own if mesh.rank == sampler_rank(mesh)]
+        )
         config = self.get_config(images is not None)
         for number in reversed(own):  # as the scheduler takes them
             if images and number in images and not self.runner.p2p.rank:
                 images[number].images.prefetch()
         budget = KVBudget(_CACHED_MICRO_BATCHES * batcher.packing.budget, batcher.limits.positions, config)
         processors, stopping = BatchedProcessors(params, mesh.device), BatchedStopping(params, mesh.device)
-        scheduler = BatchScheduler(requests, budget, lambda together: search_for(together, processors, stopping))
+        start_search, lanes = partial(search_for, params.config, processors, stopping), mesh.shape.pipeline
+        schedulers = [Scheduler(requests[lane::lanes], budget, start_search, mesh.device.type) for lane in range(lanes)]
         with seeds.keyed(*key, device=mesh.device):
-            self._decode(scheduler, config, images)
-        found = all_gather_call("generate", lambda: scheduler.results)
+            self._decode(schedulers, config, images, params.config.max_length - 1)
+        found = all_gather_call("generate", lambda: dict(ChainMap(*(each.results for each in schedulers))))
         results = {number: sequences for own in found for number, sequences in own.items()}
         return _assemble(batch, [new for number in prompts for new in results[number]], params, given["input_ids"])
 
-    @property
-    def _sampler(self) -> int:
-        """The rank that picks the tokens of this rank's prompts."""
-        shape = self.mesh.shape
-        return shape.rank_of(self.mesh.coordinate.replace(pipeline=shape.pipeline - 1, tensor=0))
-
-    def _decode(self, scheduler: BatchScheduler, config: DecodeConfig, images: ImagesByPrompt | None) -> None:
-        """`images` is `None` if no rank's prompts have any."""
-        model, mesh, p2p = self.model, self.mesh, self.runner.p2p
-        assert isinstance(model.root, CausalLMWithLoss)
-        transport = StageTransport(
-            lambda stage, tree: p2p.send(stage % p2p.size, (GENERATION, stage, 0), tree),
-            lambda stage: p2p.receive((stage - 1) % p2p.size, (GENERATION, stage, 0)),
-        )
-        decoder = Decoder(model.root, model.partition.stages[p2p.rank :: p2p.size], transport, config, mesh.device)
+    def _decode(
+        self, schedulers: list[Scheduler], config: DecodeConfig, images: ImagesByPrompt | None, new_tokens: int
+    ) -> None:
+        model, mesh = self.model, self.mesh
         stays_gathered = not model.data_parallel.reshards_blocks or all(
             all_gather_call("generate", self._has_room_for_all_weights)
         )
-        logits, must_join = None, True
-        with self._generation_mode(config, stays_gathered):
-            while any(steps := all_gather_call("generate", partial(scheduler.next_step, logits))):
-                step, loaded = steps[self._sampler], []
-                if images is not None and any(isinstance(each, Prefill) for each in steps):
-                    # Outside the pass, a picture that can't be read is an error that all ranks share.
-                    loaded = run_on_all("generate", partial(self._load_images, step, images))
-                if step or must_join:
-                    with self.runner.running(training=False):
-                        logits = decoder.logits(step or _DUMMY_STEP, loaded)
-                        p2p.finish()
-                must_join = not stays_gathered or self.layout.expert > 1
+        packs = mesh.device.type == "cpu" and stays_gathered and new_tokens >= _FEWEST_TOKENS
+        packs = packs and self._has_room_for_all_weights(copies=2)
+        make_decoder = partial(self._decoder, config, stays_gathered)
+        shares_passes = not stays_gathered or self.layout.expert > 1
+        with self._generation_mode(config, stays_gathered, packs):
+            Passes(model, mesh, self.runner, schedulers, make_decoder, images, stays_gathered, shares_passes).run()
 
-    def _load_images(self, step: GenerationStep | None, images: ImagesByPrompt) -> list[PromptImages | None]:
-        found = [images.get(number) for number in step.numbers] if isinstance(step, Prefill) else []
-        return found if self.runner.p2p.rank else [own and own.loaded() for own in found]
+    def _decoder(self, config: DecodeConfig, stays_gathered: bool, shape: CacheShape | None) -> Decoder | SlotDecoder:
+        root, p2p, device = self.model.root, self.runner.p2p, self.mesh.device
+        assert isinstance(root, CausalLMWithLoss)
+        stages = self.model.partition.stages[p2p.rank :: p2p.size]
+        has_graphs = device.type == "cuda" and self._can_replay(stays_gathered, shape)
+        if shape is None:
+            return Decoder(root, stages, config, device)
+        graphs = DecodeGraphs(self.graph_status, device) if has_graphs else None
+        return SlotDecoder(root, stages, config, device, shape, graphs)
+
+    def _can_replay(self, stays_gathered: bool, shape: CacheShape | None) -> bool:
+        layout, reason = self.layout, None
+        if layout.tensor * layout.pipeline * layout.expert > 1:
+            reason = "the layout has a tensor, pipeline or expert axis"
+        elif not stays_gathered:
+            reason = "the weights are gathered for each token"
+        elif shape is None:
+            reason = "the model runs on transformers' cache"
+        elif shape.new_tokens + 1 < _FEWEST_TOKENS:
+            reason = f"no call has asked for {_FEWEST_TOKENS} new tokens"
+        return fast_paths.applies(FastPath.DECODE_GRAPH, reason) and fast_paths.is_allowed(FastPath.DECODE_GRAPH)
 
     @contextmanager
-    def _generation_mode(self, config: DecodeConfig, stays_gathered: bool) -> Iterator[None]:
+    def _generation_mode(self, config: DecodeConfig, stays_gathered: bool, packs: bool) -> Iterator[None]:
         model = self.model
-        model.root.train(False)
-        set_attention(model.root.model, config.attention)
-        try:
-            with (
-                model.data_parallel.keep_unsharded() if stays_gathered else nullcontext(),
-                keeping_norms(dora_adapters(model.root)),
-            ):
-                yield
-        finally:
-            set_attention(model.root.model, model.config.attention)
-            model.data_parallel.finish(with_gradients=False)
+        with torch.inference_mode(False), ExitStack() as stack:
+            # Entered around the whole call, these leave each pass the same tensors, such as DoRA's norms.
+            for context in self.runner.around_passes:
+                stack.enter_context(context())
+            stack.callback(model.data_parallel.finish, with_gradients=False)
+            stack.callback(set_attention, model.root.model, model.config.attention)
+            model.root.train(False)
+            set_attention(model.root.model, config.usual_attention)
+            if stays_gathered:
+                stack.enter_context(model.data_parallel.keep_unsharded())
+            if packs:
+                layers = [model.modules[name] for name in model.partition.layers]
+                stack.enter_context(packed_weights(filter(None, [*layers, model.root.model.get_output_embeddings()])))
+            yield
 
-    def _has_room_for_all_weights(self) -> bool:
+    def _has_room_for_all_weights(self, copies: int = 1) -> bool:
         gathered = sum(
             shard.region.numel * (self.mesh.shape.size_of(spec.fsdp_axes.shard) if spec.fsdp_axes else 1)
             for spec in self.model.table.values()
@@ -240,7 +192,7 @@ class Generator:
         )
         device = self.mesh.device
         free = min(free_memory(device), (parse_bytes(self.layout.device_memory) or inf) - allocated(device))
-        return gathered * self.model.root.dtype.itemsize <= _FREE_SHARE * free
+        return copies * gathered * self.model.root.dtype.itemsize <= _FREE_SHARE * free
 
 
 def _assemble(batch: Batch, sequences: list[list[int]], params: SamplingParams, given: Any) -> Generated:

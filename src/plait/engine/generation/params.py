@@ -21,16 +21,18 @@ from plait.models.tiny import silence_transformers
 class Batching(Enum):
     """How a logits processor can run on many prompts at once, and yet not notice their padding."""
 
+    WITHOUT_TOKENS = auto()
+    """It reads only the scores."""
     PADDED_WITH_OWN_TOKEN = auto()
     """It reads at most which tokens a row has, so one of those may be repeated."""
     PADDED_WITH_NO_TOKEN = auto()
     """It matches the end of a row with other tokens, and an id beyond the vocabulary matches none."""
     BY_LENGTH = auto()
-    """It does one thing to rows of certain lengths, and nothing to the others."""
+    """It reads only how long a row is."""
     BY_PROMPT = auto()
 
 
-ACTS_AT: dict[type, Callable[[Any, int], bool]] = {
+ACTS_AT: dict[type, Callable[[Any, int], int]] = {
     logits_process.MinLengthLogitsProcessor: lambda own, length: length < own.min_length,
     logits_process.MinNewTokensLengthLogitsProcessor: lambda own, length: (
         length - own.prompt_length_to_skip < own.min_new_tokens
@@ -38,12 +40,11 @@ ACTS_AT: dict[type, Callable[[Any, int], bool]] = {
     logits_process.ForcedBOSTokenLogitsProcessor: lambda own, length: length == 1,
     logits_process.ForcedEOSTokenLogitsProcessor: lambda own, length: length == own.max_length - 1,
     logits_process.SuppressTokensAtBeginLogitsProcessor: lambda own, length: length == own.begin_index,
-    # Its strength follows from the number of new tokens, which a batch's rows have in common.
-    logits_process.ExponentialDecayLengthPenalty: lambda own, length: length > own.regulation_start,
+    logits_process.ExponentialDecayLengthPenalty: lambda own, length: max(0, length - own.regulation_start),
 }
-"""Whether a prompt's own processor changes the scores of a row of that length."""
+"""Whether a prompt's own processor changes the scores of a row of that length, or how strongly it does."""
 
-_ORDER_INDEPENDENT = (
+_ONLY_SCORES = (
     logits_process.TemperatureLogitsWarper,
     logits_process.TopKLogitsWarper,
     logits_process.TopPLogitsWarper,
@@ -69,8 +70,8 @@ def batched(processor: Any) -> tuple[Batching, Any]:
     if kind is logits_process.RepetitionPenaltyLogitsProcessor:
         # The given one may hold how much padding each row has of the batch that it was made for.
         return Batching.PADDED_WITH_OWN_TOKEN, kind(processor.penalty)
-    if kind in _ORDER_INDEPENDENT:
-        return Batching.PADDED_WITH_OWN_TOKEN, processor
+    if kind in _ONLY_SCORES:
+        return Batching.WITHOUT_TOKENS, processor
     if kind in _SUFFIX_MATCHING:
         return Batching.PADDED_WITH_NO_TOKEN, processor
     return Batching.BY_LENGTH if kind in ACTS_AT else Batching.BY_PROMPT, processor

@@ -32,6 +32,11 @@ class Request:
         """How many sequences it has at a time."""
         return int(max(self.params.config.num_beams, self.params.config.num_return_sequences))
 
+    @property
+    def new_tokens(self) -> int:
+        """The most that a sequence can get."""
+        return self.params.longest - len(self.prompt)
+
 
 @dataclass(frozen=True)
 class Sequences:
@@ -40,21 +45,26 @@ class Sequences:
     requests: list[Request]
     ids: np.ndarray
     """`[requests, sequences of each, tokens]`, padded on the left."""
-    new: int
-    """How many tokens each has after its prompt."""
+    new: np.ndarray
+    """How many tokens each request's sequences have after its prompt."""
 
     @classmethod
-    def of(cls, requests: list[Request]) -> "Sequences":
-        longest = max(len(request.prompt) for request in requests)
-        ids = np.full((len(requests), requests[0].width, longest), _PADDING, dtype=np.int64)
-        for own, request in zip(ids, requests, strict=True):
+    def empty(cls, width: int) -> "Sequences":
+        return cls([], np.zeros((0, width, 0), dtype=np.int64), np.zeros(0, dtype=np.int64))
+
+    def with_prompts(self, requests: list[Request]) -> "Sequences":
+        count, width, length = self.ids.shape
+        longest = max(length, *(len(request.prompt) for request in requests))
+        ids = np.full((count + len(requests), width, longest), _PADDING, dtype=np.int64)
+        ids[:count, :, longest - length :] = self.ids
+        for own, request in zip(ids[count:], requests, strict=True):
             own[:, -len(request.prompt) :] = request.prompt
-        return cls(requests, ids, 0)
+        return Sequences(self.requests + requests, ids, np.pad(self.new, (0, len(requests))))
 
     @cached_property
     def lengths(self) -> np.ndarray:
         """The length of each request's sequences, without padding."""
-        return np.array([len(request.prompt) + self.new for request in self.requests], dtype=np.int64)
+        return np.array([len(request.prompt) for request in self.requests], dtype=np.int64) + self.new
 
     def padded_with(self, token: int | None) -> np.ndarray:
         """Return the ids as `[sequences, tokens]`. With `None`, each is padded with its own last token."""
@@ -66,7 +76,7 @@ class Sequences:
         return upload_batched([own[:, -length:] for own, length in zip(self.ids, self.lengths, strict=True)], device)
 
     def new_tokens(self, request: int, sequence: int) -> list[int]:
-        tokens: list[int] = self.ids[request, sequence, -self.new :].tolist()
+        tokens: list[int] = self.ids[request, sequence, -self.new[request] :].tolist()
         return tokens
 
     def extended(self, tokens: np.ndarray) -> "Sequences":
@@ -78,8 +88,10 @@ class Sequences:
 
     def filter(self, is_kept: np.ndarray) -> "Sequences":
         """Keep some of the requests, and drop the padding that they no longer need."""
+        if is_kept.all():
+            return self
         needless = self.ids.shape[2] - self.lengths[is_kept].max(initial=0)
-        return Sequences(list(compress(self.requests, is_kept)), self.ids[is_kept, :, needless:], self.new)
+        return Sequences(list(compress(self.requests, is_kept)), self.ids[is_kept, :, needless:], self.new[is_kept])
 
 
 class BatchedProcessors:
@@ -87,8 +99,9 @@ class BatchedProcessors:
 
     def __init__(self, params: SamplingParams, device: torch.device) -> None:
         self._shared, self._device = params.processors, device
+        self.runs_by_prompt = any(batching is Batching.BY_PROMPT for batching, _ in self._shared)
         for batching, processor in self._shared:
-            if batching in (Batching.PADDED_WITH_OWN_TOKEN, Batching.PADDED_WITH_NO_TOKEN):
+            if batching not in (Batching.BY_PROMPT, Batching.BY_LENGTH):
                 upload_attributes(processor, device)
 
     def __call__(self, sequences: Sequences, scores: torch.Tensor) -> torch.Tensor:
@@ -104,20 +117,24 @@ class BatchedProcessors:
                 scores = self._by_length(own, sequences.lengths, padded, scores)
             elif batching is Batching.PADDED_WITH_NO_TOKEN:
                 scores = self._by_suffix(shared, sequences.lengths, padded(scores.shape[1]), scores)
-            else:
+            elif batching is Batching.PADDED_WITH_OWN_TOKEN:
                 scores = shared(padded(None), scores)
+            else:
+                scores = shared(scores.new_empty((len(scores), 0), dtype=torch.long), scores)
         return scores
 
     def _by_length(
         self, own: list[Any], lengths: np.ndarray, padded: Callable[[None], torch.Tensor], scores: torch.Tensor
     ) -> torch.Tensor:
-        """Any one of the prompts' processors that acts now stands for all that do."""
+        """Any one of the prompts' processors that acts now stands for all that act as strongly."""
         acts = np.array([ACTS_AT[type(each)](each, length) for each, length in zip(own, lengths.tolist(), strict=True)])
-        if not acts.any():
-            return scores
-        first = acts.argmax()
-        upload_attributes(own[first], self._device)
-        return self._where(acts, own[first](padded(None)[:, -lengths[first] :], scores), scores)
+        processed = scores
+        for strength, first in zip(*np.unique(acts, return_index=True), strict=True):
+            if strength:
+                upload_attributes(own[first], self._device)
+                changed = own[first](padded(None)[:, -lengths[first] :], scores)
+                processed = self._where(acts == strength, changed, processed)
+        return processed
 
     def _by_suffix(self, shared: Any, lengths: np.ndarray, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         processed: torch.Tensor = shared(ids, scores)
@@ -152,10 +169,16 @@ class BatchedStopping:
                 self._on_host.append(criterion)
             else:
                 self._by_prompt.append(criterion)
+        self.runs_by_prompt = bool(self._by_prompt)
+        self._reads_text = any(type(criterion) is StopStringCriteria for criterion in self._on_host)
 
     def __call__(self, sequences: Sequences) -> np.ndarray:
         """Return whether each has ended, as `[requests, sequences of each]`."""
-        stops = self._on_host(torch.from_numpy(sequences.padded_with(_NO_TOKEN)), None)
+        if self._reads_text:
+            rows = torch.from_numpy(sequences.padded_with(_NO_TOKEN))
+        else:  # the others read the last token and the length
+            rows = torch.from_numpy(sequences.ids[..., -1].reshape(-1, 1)).expand(-1, sequences.ids.shape[2])
+        stops = self._on_host(rows, None)
         if self._by_prompt:
             stops |= torch.cat([self._by_prompt(ids, None) for ids in sequences.unpadded(self._device)]).bool().cpu()
         is_full = sequences.lengths >= [request.params.longest for request in sequences.requests]

@@ -4,8 +4,11 @@ The device scores all rows at once, and the host reads its choice back in one co
 """
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from math import isqrt
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -56,16 +59,32 @@ _MASKED_SCORE = -1e9
 
 
 class TokenSearch(ABC):
-    """Chooses the tokens of one batch of requests, a forward pass at a time."""
+    """Chooses the tokens of a batch of requests, a forward pass at a time. Requests may join between two passes.
 
-    def __init__(self, requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> None:
+    `width` of a request's sequences are kept together, until the last of them ends.
+    """
+
+    def __init__(self, config: Any, width: int, processors: BatchedProcessors, stopping: BatchedStopping) -> None:
         self.results: dict[int, list[list[int]]] = {}
         """By its number, the new tokens of each sequence that is returned for a prompt that has ended."""
-        self._processors, self._stopping = processors, stopping
-        self._config, self._width = requests[0].params.config, requests[0].width
-        self._sequences = Sequences.of(requests)
-        self._rows = np.arange(len(requests))[:, None].repeat(self._width, axis=1)
+        self.running = 0
+        """How many sequences need a row."""
+        self._config, self._width, self._processors, self._stopping = config, width, processors, stopping
+        self._sequences = Sequences.empty(width)
+        self._rows = np.zeros((0, width), dtype=np.int64)
         """The row of the logits for each sequence. At first a prompt has only one."""
+
+    @property
+    def prompts(self) -> int:
+        return len({request.number for request in self._sequences.requests})
+
+    def add(self, requests: list[Request]) -> None:
+        """Take further requests. In the next logits each has a row, after those of the others."""
+        repeats = requests[0].width // self._width
+        rows = self._rows.max(initial=-1) + 1 + np.arange(len(requests)).repeat(requests[0].width)
+        self._rows = np.concatenate([self._rows, rows.reshape(-1, self._width)])
+        self._sequences = self._sequences.with_prompts([request for request in requests for _ in range(repeats)])
+        self.running += len(rows)
 
     @abstractmethod
     def advance(self, logits: torch.Tensor) -> Decode | None:
@@ -82,34 +101,43 @@ class TokenSearch(ABC):
         counts = is_running.sum(1, keepdims=True)
         rows = counts.cumsum(0) - counts + np.where(is_running, is_running.cumsum(1) - 1, 0)
         is_kept = counts[:, 0] > 0
-        self._sequences, self._rows = sequences.filter(is_kept), rows[is_kept]
+        self._sequences, self._rows, self.running = sequences.filter(is_kept), rows[is_kept], int(counts.sum())
         tokens = sequences.ids[..., -1]
         return Decode(parents[is_running].tolist(), tokens[is_running].tolist()) if is_running.any() else None
 
 
-def search_for(requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> TokenSearch:
-    return (BeamSearch if requests[0].params.config.num_beams > 1 else SampleSearch)(requests, processors, stopping)
+def search_for(config: Any, processors: BatchedProcessors, stopping: BatchedStopping) -> TokenSearch:
+    return (BeamSearch if config.num_beams > 1 else SampleSearch)(config, processors, stopping)
+
+
+class _Sample(NamedTuple):
+    tokens: list[int]
+    """Its entry in the results, which is filled when it ends."""
+    stream: np.random.Generator
 
 
 class SampleSearch(TokenSearch):
-    """Greedy decoding or sampling. Processors see all of a prompt's sequences until the last ends."""
+    """Greedy decoding or sampling. What runs for each prompt sees all of its sequences until the last ends."""
 
-    def __init__(self, requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> None:
-        super().__init__(requests, processors, stopping)
+    def __init__(self, config: Any, processors: BatchedProcessors, stopping: BatchedStopping) -> None:
+        width = config.num_return_sequences if processors.runs_by_prompt or stopping.runs_by_prompt else 1
+        super().__init__(config, width, processors, stopping)
         self._is_running = np.ones(self._rows.shape, dtype=bool)
-        self.results = {request.number: [[] for _ in range(self._width)] for request in requests}
-        self._streams = {
-            request.number: [np.random.default_rng([request.seed, sequence]) for sequence in range(self._width)]
-            for request in requests
-            if self._config.do_sample
-        }
+        self._samples: list[_Sample] = []
+
+    def add(self, requests: list[Request]) -> None:
+        super().add(requests)
+        added = len(self._rows) - len(self._is_running)
+        self._is_running = np.pad(self._is_running, ((0, added), (0, 0)), constant_values=True)
+        for request in requests:
+            samples = [_Sample([], np.random.default_rng([request.seed, number])) for number in range(request.width)]
+            self.results[request.number] = [sample.tokens for sample in samples]
+            self._samples += samples
 
     def advance(self, logits: torch.Tensor) -> Decode | None:
-        requests, scores = self._sequences.requests, self._processed(logits.float())
+        scores = self._processed(logits.float())
         if self._config.do_sample:
-            best, chosen = sample_tokens(
-                scores, [stream for request in requests for stream in self._streams[request.number]]
-            )
+            best, chosen = sample_tokens(scores, [sample.stream for sample in self._samples])
         else:
             best, chosen = scores.max(-1)
         tokens = chosen.masked_fill(best.isnan(), -1).cpu().numpy().reshape(self._rows.shape)
@@ -117,25 +145,31 @@ class SampleSearch(TokenSearch):
         sequences = self._sequences.extended(tokens.clip(0))
         stops = self._stopping(sequences)
         for place, sequence in np.argwhere(self._is_running & stops):
-            self.results[requests[place].number][sequence] = sequences.new_tokens(place, sequence)
+            self._samples[place * self._width + sequence].tokens.extend(sequences.new_tokens(place, sequence))
         is_running = self._is_running & ~stops
-        self._is_running = is_running[is_running.any(1)]
+        self._is_running = is_running[is_kept := is_running.any(1)]
+        self._samples = list(compress(self._samples, is_kept.repeat(self._width)))
         return self._next_step(sequences, self._rows, is_running)
 
 
 class BeamSearch(TokenSearch):
     """Beam search, with or without sampling."""
 
-    def __init__(self, requests: list[Request], processors: BatchedProcessors, stopping: BatchedStopping) -> None:
-        super().__init__(requests, processors, stopping)
-        self._scores = torch.full(self._rows.shape, _MASKED_SCORE, dtype=torch.float32, device="cpu")
-        self._scores[:, 0] = 0
-        self._finished: dict[int, list[tuple[float, list[int]]]] = {request.number: [] for request in requests}
+    def __init__(self, config: Any, processors: BatchedProcessors, stopping: BatchedStopping) -> None:
+        super().__init__(config, config.num_beams, processors, stopping)
+        self._scores = torch.zeros(self._rows.shape, dtype=torch.float32, device="cpu")
+        self._finished: dict[int, list[tuple[float, list[int]]]] = defaultdict(list)
         """For each prompt, the best finished hypotheses so far, best first."""
         self._generators: dict[int, torch.Generator] = {}
         ends = self._config.eos_token_id
         # So many that enough run on even if each beam's best are all ends.
         self._candidates = self._width * (1 + (max(1, len(ends)) if isinstance(ends, list | tuple) else 1))
+
+    def add(self, requests: list[Request]) -> None:
+        super().add(requests)
+        first = self._scores.new_full((len(requests), self._width), _MASKED_SCORE)
+        first[:, 0] = 0
+        self._scores = torch.cat([self._scores, first])
 
     def advance(self, logits: torch.Tensor) -> Decode | None:
         scores, beams, tokens = self._best_candidates(logits)
@@ -166,14 +200,14 @@ class BeamSearch(TokenSearch):
         return scores, beams, tokens
 
     def _generators_on(self, device: torch.device) -> list[torch.Generator]:
-        requests = self._sequences.requests
-        self._generators = self._generators or {
-            request.number: torch.Generator(device).manual_seed(request.seed) for request in requests
+        self._generators = {
+            request.number: self._generators.get(request.number) or torch.Generator(device).manual_seed(request.seed)
+            for request in self._sequences.requests
         }
-        return [self._generators[request.number] for request in requests]
+        return list(self._generators.values())
 
     def _add_finished(self, candidates: Sequences, scores: torch.Tensor, stops: np.ndarray) -> None:
-        per_token = (scores / candidates.new**self._config.length_penalty).numpy()
+        per_token = scores.numpy() / (candidates.new[:, None] ** float(self._config.length_penalty)).astype(np.float32)
         _raise_if_nan(np.isnan(per_token).any())
         for place, candidate in np.argwhere(stops):
             ended = self._finished[candidates.requests[place].number]
@@ -188,7 +222,8 @@ class BeamSearch(TokenSearch):
         def is_done(place: int, request: Request) -> bool:
             if len(ended := self._finished[request.number]) < self._width:
                 return False
-            length = request.params.config.max_length - len(request.prompt) if may_gain_by_length else sequences.new
+            most = request.params.config.max_length - len(request.prompt)
+            length = most if may_gain_by_length else int(sequences.new[place])
             return config.early_stopping is True or float(best[place] / length**config.length_penalty) <= ended[-1][0]
 
         return np.array([is_done(*each) for each in enumerate(sequences.requests)])

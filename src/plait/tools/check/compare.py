@@ -29,11 +29,13 @@ from plait.models.adapter_layout import stack_experts
 from plait.models.experts import is_experts
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.param_roles import parameter_roles
+from plait.models.positions import rotary_threshold
 from plait.models.structure import get_tensor
 from plait.models.tiny import random_tokens
 from plait.models.vision import Vision
 from plait.names import enclosing, leaf, parent
 from plait.parallel.context.apply import ContextParallel
+from plait.parallel.decoder import DecodeConfig
 from plait.parallel.replace import replace_modules
 from plait.parallel.sharding import ParamSpec, Region, local_shards, local_tensor, to_local
 from plait.plan.edits import Edits, Factory
@@ -260,6 +262,8 @@ class CheckSetup:
     has_dropout: bool
     batches: list[TokenBatch]
     device: DeviceType = "cpu"
+    decoding: DecodeConfig | None = None
+    """How the full model generates, if that is checked."""
 
 
 def _resolve_tiny_model(config: EngineConfig, setup: CheckSetup, user_edits: Edits) -> Resolved:
@@ -298,6 +302,9 @@ class EngineUnderTest(Engine):
             device=setup.device,
         )
         self._build(config, _resolve_tiny_model(config, setup, user_edits))
+        if setup.decoding:
+            decoding = replace(setup.decoding, rotary_threshold=rotary_threshold(self._generator.hf_model.config))
+            self._generator = replace(self._generator, get_config=lambda has_images: decoding)
         self.modules, self.table, self.coordinate = self._model.modules, self._model.table, self._mesh.coordinate
         self.experts = [name for name, module in self.modules.items() if is_experts(module)]
         self._router_biases = tiny.router_biases

@@ -1,4 +1,4 @@
-"""Generating from prompts with pictures, and comparing each new token's logits with the reference's."""
+"""Sampling from prompts, and comparing each new token's logits with the reference's."""
 
 from math import inf
 
@@ -35,7 +35,8 @@ def continue_prompts(reference: Reference, batch: TokenBatch) -> Continuations:
 def compare_generation(engine: Engine, batch: TokenBatch, expected: Continuations) -> dict[tuple[int, int], float]:
     """Return the error of the logits, by the number of the new token and of its prompt."""
     prompts, follower = {key: own[:_PROMPTS] for key, own in batch.items() if key != "labels"}, _Follower(expected)
-    engine.generate(**prompts, max_new_tokens=_NEW_TOKENS, eos_token_id=None, logits_processor=[follower])
+    groups = {"do_sample": True, "num_beams": 1, "num_return_sequences": 2, "seed": 0}  # which share their prompts
+    engine.generate(**prompts, **groups, max_new_tokens=_NEW_TOKENS, eos_token_id=None, logits_processor=[follower])
     found = {key: error for own in all_gather_call("check", lambda: follower.errors) for key, error in own.items()}
     return {(new, row): found.get((new, row), inf) for new in range(_NEW_TOKENS) for row in range(len(expected))}
 
@@ -55,6 +56,7 @@ class _Follower(LogitsProcessor):
         forced = torch.full_like(scores, -inf)
         for ids, own, picked in zip(input_ids.tolist(), scores, forced, strict=True):
             key, logits, token = self._steps[tuple(ids)]
-            self.errors[key] = ((own - logits).abs().max() / logits.abs().max()).nan_to_num(inf).item()
+            error = ((own - logits).abs().max() / logits.abs().max()).nan_to_num(inf).item()
+            self.errors[key] = max(error, self.errors.get(key, 0.0))
             picked[token] = 0
         return forced

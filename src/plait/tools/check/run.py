@@ -31,6 +31,7 @@ from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, Edits, Factory, Replace
 from plait.plan.plan import Plan, edits, of_kind
 from plait.resolve.auto_layout import PRECISIONS, choose_precision
 from plait.resolve.plan import default_plan
+from plait.resolve.probe.generation import probe_decoding
 from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.compare import (
     CheckSetup,
@@ -77,7 +78,7 @@ class PreparedCheck:
     guesses_images: bool = False
     """Whether the batches have pictures although the run may have none."""
     continuations: Continuations | None = None
-    """What the reference generates after its last step, if the batches have pictures."""
+    """What the reference generates after its last step, if the batches have pictures or the objective samples."""
 
     def make_engine(self) -> EngineUnderTest:
         return EngineUnderTest(self.setup, self.user_edits, self.optimizer, self.steps)
@@ -142,6 +143,7 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
     optimizer = make_check_optimizer(config.optimizer, names_for_groups(config, full))
     layout = with_check_sizes(replace(shrunken, **{key: getattr(chosen, key) for key in (*_CHOSEN, "share_prefixes")}))
     plan, user_edits, kept = edited_plan(config, full, layout, "cpu")
+    samples = config.recipe and ObjectiveFactory(config.recipe).traits.samples_per_prompt
 
     def set_up() -> tuple[CheckSetup, list[str], Refusal | None, bool, Continuations | None]:
         result, objection = full.probe(plan, layout)
@@ -158,8 +160,11 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
         roomy = replace(layout, micro_batch_tokens=room_for_two(rows[0], SHORT_MICRO_BATCH))
         setup = CheckSetup(tiny, roomy, result, precision, reference.model.training, rows)
         remarks = describe_check(config, full, plan, setup, reference)
-        with short_chunks(full.model):
-            continuations = continue_prompts(reference, rows[0]) if tiny.vision else None
+        continuations = None
+        if tiny.vision or samples:
+            setup = replace(setup, decoding=probe_decoding(full.model, plan, layout, result, tiny.vision is not None))
+            with short_chunks(full.model):
+                continuations = continue_prompts(reference, rows[0])
         return setup, remarks, objection, full.guesses_images, continuations
 
     on_rank0 = compute_on_rank0(lambda: full.trying_images(set_up))

@@ -65,6 +65,7 @@ _ON_GPUS = {
     *(FastPath.TORCH_GROUPED_MM, FastPath.TRITON_GROUPED_MM),
     FastPath.MASKS_WITHOUT_SYNC,
     FastPath.OFFLOAD_OVERLAP,
+    FastPath.DECODE_GRAPH,
 }
 _UNREACHED = {
     FastPath.MASKS_WITHOUT_SYNC: "the model's masks don't number packed rows, or are those of SDPA",
@@ -73,6 +74,7 @@ _UNREACHED = {
     FastPath.RECURRENT_KERNELS: "the model has no packed recurrent layer",
     FastPath.TRITON_GROUPED_MM: "torch's kernel takes all the experts",
     FastPath.OFFLOAD_OVERLAP: "nothing is offloaded",
+    FastPath.DECODE_GRAPH: "only generation uses it, which tests each graph against the eager step",
     FastPath.ONEDNN: "it is for processors with AVX-512, and for larger matrices than the tiny model's",
 }
 

@@ -160,7 +160,8 @@ class Setup:
         return prompts_of(batch, self.tokenizer, placeholders)
 
     def _sampling_options(self, temperature: float) -> SamplingOptions:
-        policy, given = self._require_policy(), {"temperature": temperature} | self._recipe.generate.model_dump()
+        policy = self._require_policy()
+        given: dict[str, Any] = {"temperature": temperature} | self._recipe.generate.model_dump()
         if self._unknown_to_teacher:
             suppressed = with_placeholders_suppressed(policy, given.get("suppress_tokens"))
             given["suppress_tokens"] = [*suppressed, *self._unknown_to_teacher]

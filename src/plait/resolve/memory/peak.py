@@ -132,7 +132,7 @@ def _rank_memory(
     stats: ModelStats, layout: Layout, micro: MicroBatchStats, starts: tuple[int, ...] | None, rank: int
 ) -> "_RankMemory":
     state = StateBytes.of(stats, layout, stats.rounds_frozen)
-    teacher = stats.teacher and _rank_memory(stats.teacher, stats.teachers_layout(layout), micro, None, rank)
+    teacher = _rank_memory(stats.teacher, stats.teachers_layout(layout), micro, None, rank) if stats.teacher else None
     return _RankMemory(stats, layout, micro, stats.by_pipeline_rank(layout, starts)[rank], state, teacher)
 
 
@@ -417,7 +417,7 @@ class _RankMemory:
         if not (head := self.rank.head):
             return 0
         stats, size, tokens = self.stats, self._size, self.micro.max_tokens
-        targets = max(1, tokens if self.layout.share_prefixes else ceil(tokens * self.micro.targets))
+        targets = max(1, ceil(tokens if self.layout.share_prefixes else tokens * self.micro.targets))
         width = max(1, round(head.max_width)) * (CHUNK_DIVISOR if self.teacher else 1)
         chunk = targets / count_chunks(targets, width, 1, stats.device)
         is_fused = not self._is_cpu and size == 2 and self.layout.tensor == 1

@@ -294,6 +294,21 @@ class OptimizerSection(Section):
         return self.model_copy(update={"lr": lr, "groups": groups})
 
 
+class RolloutSection(Section):
+    server: Text | None = setting(None, "http://localhost:8000")
+    overlap: bool = setting(True, "false")
+    timeout: Duration = setting("10m", "30m")
+    folder: File | None = setting(None, "/dev/shm")
+    patch_mib: Positive = setting(256.0, "64")
+    max_logprob_difference: Positive = setting(0.2, "0.5")
+    vllm_importance_sampling_correction: bool = setting(True, "false")
+    vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
+        setting("sequence_mask", "token_truncate")
+    )
+    vllm_importance_sampling_clip_max: Positive | None = setting(3.0, "2")
+    vllm_importance_sampling_clip_min: Positive | None = setting(None, "0.5")
+
+
 class OutputSection(Section):
     dir: File | None = setting(None, "runs/first")
     save_every: Every = setting("30m", "30m")
@@ -393,6 +408,7 @@ class Recipe(Section):
     train: TrainSection
     optimizer: OptimizerSection
     generate: OpenSection
+    rollout: RolloutSection
     objective: OpenSection
     """The settings of a user's objective."""
     output: OutputSection

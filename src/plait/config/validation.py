@@ -1,6 +1,7 @@
 """Turns plain settings into a `Recipe`, or refuses them with a message that names a setting that works."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, get_args
@@ -17,6 +18,7 @@ from plait.config.recipe import (
     OptimizerSection,
     Recipe,
     RewardedSection,
+    RolloutSection,
     Section,
     unused_sections,
 )
@@ -159,6 +161,7 @@ def _check_consistency(recipe: Recipe) -> None:
     """Refuses settings that are valid alone, but not together."""
     recipe.layout.as_layout()
     _check_optimizer(recipe.optimizer)
+    _check_rollout(recipe.rollout)
     for key in {"local", "return_dict_in_generate", "seed"} & recipe.generate.model_dump().keys():
         raise Refusal(f"generate.{key} is not a key of a recipe. {'Set train.seed' if key == 'seed' else 'Drop it'}.")
     if isinstance(settings := recipe.objective_settings, RewardedSection) and not (
@@ -166,6 +169,18 @@ def _check_consistency(recipe: Recipe) -> None:
     ):
         name = recipe.train.objective
         raise Refusal(f"{name}.reward is required. Set it to a classifier's name or folder, or FILE.py:FUNCTION.")
+
+
+def _check_rollout(settings: RolloutSection) -> None:
+    """Any further part of a URL may be a secret, which the run would store. So the message doesn't quote it."""
+    if settings.server and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/v1)?/?", settings.server):
+        raise Refusal(
+            "rollout.server takes only a scheme, a host and a port, such as rollout.server=http://localhost:8000. "
+            "If the server needs a key, put that into the environment variable VLLM_API_KEY."
+        )
+    low, high = settings.vllm_importance_sampling_clip_min, settings.vllm_importance_sampling_clip_max
+    if low and high and low >= high:
+        raise Refusal(f"rollout.vllm_importance_sampling_clip_min={low} must be below its clip_max, which is {high}.")
 
 
 def _check_optimizer(settings: OptimizerSection) -> None:
@@ -216,6 +231,9 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     if isinstance(settings := recipe.objective_settings, RewardedSection) and not settings.has_tools:
         for key in settings.model_dump(include=set(settings.tool_keywords), exclude_defaults=True):
             yield f"{objective}.{key}", "there are no tools", f"Set {objective}.tools, or drop it"
+    if "server" not in recipe.rollout.model_fields_set:
+        for key in recipe.rollout.model_dump(exclude_defaults=True):
+            yield f"rollout.{key}", "the ranks sample", "Set rollout.server, or drop it"
     for source in recipe.rewards:
         if source.label and not source.is_classifier:
             yield f"A label in {objective}.reward", f"{source.name} is a function", "Drop it: it is for a classifier"

@@ -1,13 +1,15 @@
-"""Reading one batch ahead, so that its pictures load while the batch before it runs."""
+"""Reading one batch ahead, so that its pictures load, or a server samples for it, while the batch before it runs."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, pairwise
 from typing import Any
 
 from plait.data.images.rows import IMAGE_INPUTS
 from plait.engine.engine import prefetch_images
 from plait.errors import Refusal
 from plait.training.objectives.base import Objective
+from plait.training.state import StepState
 
 
 def look_ahead(
@@ -27,3 +29,11 @@ def look_ahead(
         if waiting[1:] or not has_images:
             yield waiting.pop(0)
     yield from waiting
+
+
+def with_next(batches: Iterable[dict[str, Any]], unused: Collection[int], state: StepState) -> Iterator[dict[str, Any]]:
+    """Yields `batches` as they are, and notes each in `state`, with the one after it unless that will be skipped."""
+    for index, (batch, following) in enumerate(pairwise(chain(batches, [None]))):
+        assert batch is not None
+        state.batch, state.next_batch = batch, None if index + 1 in unused else following
+        yield batch

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait import seeds
 from plait.config.layout import Layout, format_layout
@@ -42,6 +42,9 @@ from plait.training.state import StepState
 from plait.training.teachers import check_takes_same_images, open_teacher
 from plait.training.workload import make_workload
 
+if TYPE_CHECKING:
+    from plait.training.rl.vllm_rollouts import Server
+
 log = logging.getLogger("plait")
 
 
@@ -60,6 +63,8 @@ class Setup:
         """The engine that `policy` has returned."""
         self.step_state = StepState()
         self.train_rows: Dataset | None = None
+        self.server: Server | None = None
+        """The server that samples in place of the ranks. The trainer sets it."""
         self.reference_digest: str | None = None
         """The digest of the files that the reference model was read from, if it is a model of its own."""
         self.other_models: list[str] = []
@@ -144,7 +149,10 @@ class Setup:
         toolbox = tools.toolbox if tools else None
         rewards = None if reward is None and not (toolbox and toolbox.reward) else self._open_rewards(reward, toolbox)
         options = self._sampling_options(temperature)
-        return Rollouts(EngineSampler(policy, options), options, rewards, recipe.train.seed, self.step_state, tools)
+        others = rewards, recipe.train.seed, self.step_state, tools
+        if self.server:
+            return self.server.rollouts(policy, options, *others)
+        return Rollouts(EngineSampler(policy, options), options, *others)
 
     def extra_batch(self, number: int) -> dict[str, Any]:
         """Draws a batch of training rows at random. It follows from the seed, the step and `number`, so it resumes."""

@@ -91,6 +91,9 @@ class StepState:
     """Together with `step` this seeds the sampling, so a step that fails can be repeated exactly."""
     samples: list[dict[str, Any]] = field(default_factory=list)
     """A few completions, for `samples.jsonl`."""
+    batch: dict[str, Any] | None = None
+    next_batch: dict[str, Any] | None = None
+    """With a server, this step's batch and the next one's, unless no step follows that trains."""
 
     def begin(self, step: int) -> None:
         self.step, self.num_rollouts, self.samples = step, 0, []

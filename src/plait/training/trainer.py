@@ -7,7 +7,7 @@ import logging
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -31,7 +31,7 @@ from plait.phases import phase
 from plait.training.callbacks import Callback, CallbackHandler, RunState
 from plait.training.evaluate import NotFinite, evaluate
 from plait.training.inputs import Inputs
-from plait.training.look_ahead import look_ahead
+from plait.training.look_ahead import look_ahead, with_next
 from plait.training.monitor.loggers import make_loggers
 from plait.training.monitor.profiler import Profiler
 from plait.training.monitor.step_metrics import SKIPPED, is_finite, metrics_line, not_finite_error
@@ -54,7 +54,7 @@ from plait.training.run.provenance import (
 )
 from plait.training.run.stopping import CALLBACK, CTRL_C, STOP_REASONS, TIME_LIMIT, StopRequest
 from plait.training.setup import Setup
-from plait.training.state import PendingWork, StepState, TrainerState
+from plait.training.state import PendingWork, TrainerState
 
 log = logging.getLogger("plait")
 
@@ -83,7 +83,14 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         # Build the models, and load the checkpoint into them.
         setup = Setup(recipe, inputs, factory.traits, trains=True)
         setup.train_rows = rows
+        if recipe.rollout.server:
+            from plait.training.rl.vllm_rollouts import Server  # other runs needn't import an HTTP client
+
+            may_sample = bool(factory.traits.samples_per_prompt) or is_code_reference(recipe.train.objective)
+            setup.server = lock.enter_context(closing(Server(recipe, inputs, may_sample)))
         objective = factory.build(setup)
+        if setup.server:
+            setup.server.refuse_if_unused()
         engine = objective.engine
         weights = run_on_rank0("train", lambda: digest_weights(setup.other_models))
         weights |= run_on_rank0("train", lambda: digest_processor(inputs.processor.files)) if inputs.has_images else {}
@@ -111,7 +118,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         try:
             with job.on_watchdog_exit(folder.note_failure), reporting_lost_ranks():
                 run_on_all("train", lambda: lifecycle.check_shared(folder))
-                trainer = Trainer(objective, recipe, rows, eval_rows, state, setup.step_state, callbacks, stop)
+                trainer = Trainer(objective, recipe, rows, eval_rows, state, setup, callbacks, stop)
                 reason = trainer.run()
                 run_on_rank0("train", lambda: lifecycle.end_run(folder, state, reason))
         except BaseException as error:
@@ -148,13 +155,13 @@ class Trainer:
         rows: Dataset,
         eval_rows: Dataset | None,
         state: TrainerState,
-        step_state: StepState,
+        setup: Setup,
         callbacks: Sequence[Callback],
         stop: StopRequest,
     ) -> None:
         self._objective, self._engine, self._recipe = objective, objective.engine, recipe
         self._rows, self._eval_rows = rows, eval_rows
-        self._state, self._step_state, self._stop = state, step_state, stop
+        self._state, self._step_state, self._server, self._stop = state, setup.step_state, setup.server, stop
         self._folder = folder = RunFolder(Path(str(recipe.output.dir)))
         self._callbacks = CallbackHandler([*make_loggers(recipe, folder), *callbacks])
         self._checkpoints = CheckpointManager(
@@ -202,6 +209,8 @@ class Trainer:
         batches = self._rows.iter_batches(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=state.step)
         unused = {step - state.step - 1 for step in train.skip_steps}
         batches = look_ahead(self._objective, islice(batches, max(state.total_steps - state.step, 0)), unused)
+        if self._server:
+            batches = with_next(batches, unused, self._step_state)
         profiler = Profiler(train.profile, state.step, state.total_steps, self._folder, self._engine.device)
         try:
             # The time limit waits for one step, or a job with a slow start would be requeued for ever.
@@ -260,6 +269,8 @@ class Trainer:
         if not is_finite(result, loss_scale):
             rows = self._rows.batch_locations(recipe.train.batch_size, recipe.data.shuffle, recipe.train.seed, step)
             raise not_finite_error(result, step, rows, recipe)
+        if self._server:
+            result = replace(result, metrics={**result.metrics, **self._server.pop_metrics()})
         if result.lr is not None and (recipe.optimizer.groups or is_code_reference(recipe.optimizer.name)):
             # The engine reports the first group of some rank, which depends on the layout.
             return replace(result, lr=self._state.schedule.rate(recipe.optimizer, self._state.updates))

@@ -54,23 +54,31 @@ def export_engine(
             names = (name for name, spec in model.table.items() if spec.saved and name not in source.rounded)
             return list(filter(writers[0].wants, names))
 
-        def add(names: list[str]) -> None:
-            gathered: dict[str, torch.Tensor] = {}
-            for specs in redistribute.buckets(model.table[name] for name in names if name not in base.names):
-                gathered |= redistribute.gather(
-                    specs, partial(local_tensor, model.root), mesh, device=torch.device("cpu")
-                )
-            run_on_rank0("export", lambda: writers[0].add(gathered | dict(read_base(names))))
-
-        def read_base(names: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
-            for name, (whole,) in source.read({name: [()] for name in names if name in base.names}, seed=0):
-                # On the device that training has quantized on, since each breaks ties in its own way.
-                how = model.table[name].quantized
-                yield name, round_trip(whole.to(mesh.device), how.type, how.transposed).cpu() if how else whole
-
         for names in group_by_block(run_on_rank0("export", begin), source.hf_model):
-            add(names)
+            gather_block(model, mesh, source, base, names, lambda tensors: writers[0].add(tensors))
         run_on_rank0("export", lambda: writers[0].finish())
+
+
+def gather_block(
+    model: ParallelModel,
+    mesh: Mesh,
+    source: WeightLoader,
+    base: BaseWeights,
+    names: list[str],
+    use: Callable[[dict[str, torch.Tensor]], None],
+) -> None:
+    """Call `use` on rank 0, with these tensors whole and on the CPU. All ranks must call this together."""
+
+    def read_base() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, (whole,) in source.read({name: [()] for name in names if name in base.names}, seed=0):
+            # On the device that training has quantized on, since each breaks ties in its own way.
+            how = model.table[name].quantized
+            yield name, round_trip(whole.to(mesh.device), how.type, how.transposed).cpu() if how else whole
+
+    gathered: dict[str, torch.Tensor] = {}
+    for specs in redistribute.buckets(model.table[name] for name in names if name not in base.names):
+        gathered |= redistribute.gather(specs, partial(local_tensor, model.root), mesh, device=torch.device("cpu"))
+    run_on_rank0("export", lambda: use(gathered | dict(read_base())))
 
 
 Readers = dict[str, Callable[[], torch.Tensor]]

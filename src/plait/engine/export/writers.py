@@ -94,6 +94,28 @@ def group_by_block(names: Iterable[str], model: Any | None) -> list[list[str]]:
     return list(groups.values())
 
 
+def with_adapter(model: Any, adapters: Adapters | None, name: str, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    """Return a tensor with its adapter merged in, whose own tensors must be among `tensors` too."""
+    layer = parent(name)
+    if adapters is None:
+        return tensors[name]
+    if name == f"{layer}.weight" and (tokens := adapters.rows.get(layer)):
+        rows = tensors[f"{layer}.{TOKEN_ROWS}"]
+        return tensors[name].to(rows.dtype).index_copy(0, torch.tensor(tokens), rows)
+    adapted = layer if name == f"{layer}.weight" and layer in adapters.layers else name
+    if adapted != layer and name not in adapters.parameters:
+        return tensors[name]
+    down, up = (tensors[own] for own in lora_names(name))
+    change = (up @ down).to(at_least_fp32(tensors[name].dtype)).mul_(adapters.scale(adapted))
+    module = model.get_submodule(layer)
+    merged = tensors[name] + in_weight_order(module, change)
+    return with_magnitudes(module, merged, tensors[f"{layer}.{MAGNITUDES}"]) if adapters.config.use_dora else merged
+
+
+def in_stored_order(key: str, tensor: torch.Tensor, transposed: dict[str, list[int]]) -> torch.Tensor:
+    return tensor.mT if key in transposed and [*tensor.shape] != transposed[key] else tensor
+
+
 def remove_leftovers(folder: Path) -> None:
     """Delete the staging folders of exports that were killed."""
     for staging in folder.glob(f"{_STAGING}*"):
@@ -231,7 +253,7 @@ class ModelWriter(ExportWriter):
         converted: dict[str, torch.Tensor] = {}
         repeats = {} if self._merged else self._metadata.repeats
         for name in filter(self._dtypes.__contains__, tensors):
-            cast = self._cast(name, self._with_adapter(name, tensors), self._dtypes[name])
+            cast = self._cast(name, with_adapter(self._model, self._merged, name, tensors), self._dtypes[name])
             converted |= dict.fromkeys([name, *repeats.get(name, ())], cast)
         if self._text_names:
             self._write({self._text_names[name]: tensor for name, tensor in converted.items()})
@@ -244,24 +266,7 @@ class ModelWriter(ExportWriter):
             if self._files[-1].bytes >= _FILE_BYTES:  # one block of a large mixture fills many files
                 self._files[-1].finish()
                 self._files.append(self._weights_file(str(len(self._files))))
-            self._files[-1].add(key, tensor.mT if key in transposed and [*tensor.shape] != transposed[key] else tensor)
-
-    def _with_adapter(self, name: str, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
-        layer = parent(name)
-        if self._merged is None:
-            return tensors[name]
-        if name == f"{layer}.weight" and (tokens := self._merged.rows.get(layer)):
-            rows = tensors[f"{layer}.{TOKEN_ROWS}"]
-            return tensors[name].to(rows.dtype).index_copy(0, torch.tensor(tokens), rows)
-        adapted = layer if name == f"{layer}.weight" and layer in self._merged.layers else name
-        if adapted != layer and name not in self._merged.parameters:
-            return tensors[name]
-        down, up = (tensors[own] for own in lora_names(name))
-        change = (up @ down).to(at_least_fp32(tensors[name].dtype)).mul_(self._merged.scale(adapted))
-        module = self._model.get_submodule(layer)
-        merged = tensors[name] + in_weight_order(module, change)
-        is_dora = self._merged.config.use_dora
-        return with_magnitudes(module, merged, tensors[f"{layer}.{MAGNITUDES}"]) if is_dora else merged
+            self._files[-1].add(key, in_stored_order(key, tensor, transposed))
 
     def _finish_own(self) -> None:
         names_by_key = self._mapping.names if self._mapping else {}

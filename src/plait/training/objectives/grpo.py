@@ -133,7 +133,8 @@ class GRPO(OnPolicy):
     def loss(self, out: plait.Output, rows: dict[str, Any]) -> plait.Loss:
         settings, out = self.settings, out.at_temperature(self.rollouts.temperature)
         metrics = {"entropy": out.entropy.sum()}
-        log_weights = log_ratios = out.logprobs - rows.get("old_logprobs", out.logprobs.detach())
+        old_logprobs = rows.get("old_logprobs", out.logprobs.detach())
+        log_weights = log_ratios = out.logprobs - old_logprobs
         if settings.importance_sampling_level == "sequence":
             log_weights = log_ratios.sum(1, keepdim=True) / out.mask.sum(1, keepdim=True)
         advantages = rows["advantages"].to(log_ratios.dtype) * out.mask
@@ -144,13 +145,14 @@ class GRPO(OnPolicy):
             is_clipped = (weights > high) & (advantages > 0)
         else:
             losses, is_clipped = clipped_surrogate(log_weights, advantages, settings.epsilon, high)
+        losses, sampling = self.rollouts.correct(losses, old_logprobs, rows, out.mask)
         if settings.beta:
             ref_log_ratios = rows["ref_logprobs"] - out.logprobs
             # Even where it is 1, the importance ratio makes the gradient that of the KL divergence.
             kl = (ref_log_ratios.expm1() - ref_log_ratios) * log_ratios.exp()
             losses, metrics["kl"] = losses + settings.beta * kl, kl.sum()
         total = (losses * rows["loss_weights"].to(losses.dtype)).sum() + out.balancing_loss.sum()
-        return plait.Loss(total, out.mask.sum(), metrics | {"clip_share": is_clipped.sum()})
+        return plait.Loss(total, out.mask.sum(), metrics | sampling | {"clip_share": is_clipped.sum()})
 
 
 def groups_with_signal(rewards: Tensor, size: int) -> Tensor:

@@ -75,12 +75,13 @@ class PPO(OnPolicy):
         settings, out = self.settings, out.at_temperature(self.rollouts.temperature)
         entropy, log_ratios = out.entropy, out.logprobs - rows["old_logprobs"]
         losses, is_clipped = clipped_surrogate(log_ratios, rows["advantages"], settings.cliprange, settings.cliprange)
+        losses, sampling = self.rollouts.correct(losses, rows["old_logprobs"], rows, out.mask)
         values, old_values, returns = _values(out), rows["old_values"], rows["returns"]
         clipped = values.clamp(old_values - settings.cliprange_value, old_values + settings.cliprange_value)
         value_loss = (values - returns).square().maximum((clipped - returns).square()).sum() / 2
         metrics = {"entropy": entropy.sum(), "clip_share": is_clipped.sum(), "value_loss": value_loss}
         total = losses.sum() + settings.vf_coef * value_loss + out.balancing_loss.sum()
-        return plait.Loss(total, out.mask.sum(), metrics)
+        return plait.Loss(total, out.mask.sum(), metrics | sampling)
 
 
 def _values(out: plait.Output) -> Tensor:

@@ -49,6 +49,15 @@ class Rollouts:
         seed = self._seed if for_evaluation else seeds.derive(self._seed, step_state.step, step_state.num_rollouts)
         return self.to_batch(batch, self.play(batch, per_prompt, seed), for_evaluation)
 
+    def correct(
+        self, losses: torch.Tensor, logprobs: torch.Tensor, rows: Mapping[str, Any], mask: torch.Tensor
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """Weighs each token's loss by how the sampler differs from the policy, and adds metrics. Only a server does.
+
+        `logprobs` are the policy's before the step's first update.
+        """
+        return losses, {}
+
     def play(
         self, batch: dict[str, Any], per_prompt: int, seed: int, on_rank0: OnRank0 = run_on_rank0
     ) -> list[Episode]:

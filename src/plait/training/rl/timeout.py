@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import TypeVar
 
@@ -21,6 +22,8 @@ _SECONDS_BETWEEN_SIGNALS, _SECONDS_TO_GIVE_WAY = 0.25, 3.0
 _FRAMES_SHOWN = 8
 
 _rescues: list[Callable[[RankLost], object]] = []
+on_hang = ContextVar[Callable[[RankLost], object] | None]("on_hang", default=None)
+"""A thread that runs beside training sets this. It gets the error in place of a rescue, and the thread is abandoned."""
 
 
 class _Interrupt(BaseException):
@@ -51,7 +54,7 @@ class _Timeout:
     def __init__(self, what: str, seconds: float) -> None:
         self._what, self._seconds, self._until = what, seconds, time.monotonic() + seconds
         self._thread, self._takes_signals = threading.get_ident(), threading.current_thread() is threading.main_thread()
-        self._has_ended = threading.Event()
+        self._has_ended, self._on_hang = threading.Event(), on_hang.get()
         self._error: RankLost | None = None
 
     @contextmanager
@@ -81,7 +84,10 @@ class _Timeout:
                 signal.pthread_kill(self._thread, signal.SIGVTALRM)
             if self._has_ended.wait(_SECONDS_BETWEEN_SIGNALS):
                 return
-        if error := self._timeout_error(frames_of(self._thread)):
+        error = self._timeout_error(frames_of(self._thread))
+        if error and self._on_hang:
+            self._on_hang(error)
+        elif error:
             try:
                 for rescue in _rescues:
                     rescue(error)

@@ -178,3 +178,8 @@ def test_a_variant_is_the_same_on_every_layout(name, layout, gpt2_folder, tmp_pa
 def test_the_names_of_other_trainers_lead_to_plaits(key, advice):
     with pytest.raises(plait.Refusal, match=advice):
         read_recipe({"model.name": "org/model", f"grpo.{key}": 2})
+
+
+def test_rounds_without_dynamic_sampling_are_refused(gpt2_folder, tmp_path):
+    with pytest.raises(plait.Refusal, match="max_sampling_rounds would have no effect"):
+        plait.train(with_equal_groups(gpt2_folder, tmp_path, max_sampling_rounds=2))

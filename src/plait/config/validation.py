@@ -234,6 +234,9 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     if "server" not in recipe.rollout.model_fields_set:
         for key in recipe.rollout.model_dump(exclude_defaults=True):
             yield f"rollout.{key}", "the ranks sample", "Set rollout.server, or drop it"
+    grpo = recipe.objective_settings.model_dump(exclude_defaults=True) if objective == "grpo" else {}
+    if "max_sampling_rounds" in grpo and "dynamic_sampling" not in grpo:
+        yield "grpo.max_sampling_rounds", "a step samples only once", "Set grpo.dynamic_sampling=true, or drop it"
     for source in recipe.rewards:
         if source.label and not source.is_classifier:
             yield f"A label in {objective}.reward", f"{source.name} is a function", "Drop it: it is for a classifier"

@@ -72,6 +72,16 @@ def test_exact_match_and_regex():
     assert (both, both.by_name) == ([2, 2, 0, 1], {"exact_match": [None, 0, 0, 1], "regex": [1, 1, 0, 0]})
 
 
+def test_with_tools_only_the_last_reply_is_read():
+    job.join("cpu")
+    rows = [Prompt("row", text, {"answer": "7"}, []) for text in ("Q:", "Q:", "Q:<think>")]
+    result = [{"role": "assistant", "content": ""}, {"role": "tool", "content": "7"}]
+    replies = [{"content": "8"}, *[{"content": "7", "reasoning_content": "hm"}] * 2]
+    completions = Completions(rows, ["7"] * 3, [[5]] * 3, [[*result, {"role": "assistant"} | own] for own in replies])
+    totals = Rewards(["exact_match", "think_format"], ["answer"], torch.device("cpu"), False)(completions)
+    assert totals.by_name == {"exact_match": [0, 1, 1], "think_format": [0, 1, 1]}
+
+
 def test_think_tags_and_the_overlong_penalty_are_trls():
     from trl.rewards import get_soft_overlong_punishment, think_format_reward
 

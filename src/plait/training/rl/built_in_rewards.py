@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait.config.recipe import RewardSource
 from plait.config.reward_options import BUILT_IN_REWARDS
+from plait.data.chats.messages import REASONING_KEYS
 from plait.errors import Refusal, list_some
 from plait.training.rl.math_checker import MathChecker
 
@@ -33,6 +34,21 @@ def open_built_in(source: RewardSource, columns: Collection[str]) -> Callable[[C
                 f"has {list_some(list(columns), 20)}. Name one, as in {{name: {source.name}, column: COLUMN}}."
             )
     return _MAKERS[source.name](**options)
+
+
+def _replies(completions: Completions) -> list[str]:
+    replies = list(completions.replies)
+    for index, (*_, last) in enumerate(completions.messages):
+        # With tools, parsing has taken the thinking out of its tags.
+        if (thinking := next((last[key] for key in REASONING_KEYS if last.get(key) is not None), None)) is not None:
+            opening = "" if _opens_thinking(completions.rows[index].text) else _THINK
+            replies[index] = f"{opening}{thinking}{_END_THINK}{replies[index]}"
+    return replies
+
+
+def _opens_thinking(prompt: str) -> bool:
+    """Some templates write the opening tag for the model."""
+    return prompt.rstrip().endswith(_THINK)
 
 
 def _math_answer(column: str) -> Callable[[Completions], Scores]:
@@ -63,21 +79,24 @@ def _against_column(column: str, is_right: Callable[[str, str], bool]) -> Callab
         return float(any(is_right(own, reply.rpartition(_END_THINK)[2]) for own in finals))
 
     return lambda completions: [
-        score(row.columns.get(column), reply) for row, reply in zip(completions.rows, completions.replies, strict=True)
+        score(row.columns.get(column), reply)
+        for row, reply in zip(completions.rows, _replies(completions), strict=True)
     ]
 
 
 def _regex(pattern: str) -> Callable[[Completions], Scores]:
-    return lambda completions: [float(bool(re.search(pattern, own.strip(), re.DOTALL))) for own in completions.replies]
+    return lambda completions: [
+        float(bool(re.search(pattern, own.strip(), re.DOTALL))) for own in _replies(completions)
+    ]
 
 
 def _think_format() -> Callable[[Completions], Scores]:
     def score(prompt: str, reply: str) -> float:
-        text = _THINK + reply if prompt.rstrip().endswith(_THINK) else reply.lstrip()  # some templates open the tag
+        text = _THINK + reply if _opens_thinking(prompt) else reply.lstrip()
         return float(text.startswith(_THINK) and text.count(_THINK) == text.count(_END_THINK) == 1)
 
     return lambda completions: [
-        score(row.text, reply) for row, reply in zip(completions.rows, completions.replies, strict=True)
+        score(row.text, reply) for row, reply in zip(completions.rows, _replies(completions), strict=True)
     ]
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -54,7 +54,10 @@ from plait.training.run.provenance import (
 )
 from plait.training.run.stopping import CALLBACK, CTRL_C, STOP_REASONS, TIME_LIMIT, StopRequest
 from plait.training.setup import Setup
-from plait.training.state import PendingWork, TrainerState
+from plait.training.state import PendingWork, StepState, TrainerState
+
+if TYPE_CHECKING:
+    from plait.training.rl.vllm_rollouts import Server
 
 log = logging.getLogger("plait")
 
@@ -118,7 +121,9 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         try:
             with job.on_watchdog_exit(folder.note_failure), reporting_lost_ranks():
                 run_on_all("train", lambda: lifecycle.check_shared(folder))
-                trainer = Trainer(objective, recipe, rows, eval_rows, state, setup, callbacks, stop)
+                trainer = Trainer(
+                    objective, recipe, rows, eval_rows, state, setup.step_state, callbacks, stop, setup.server
+                )
                 reason = trainer.run()
                 run_on_rank0("train", lambda: lifecycle.end_run(folder, state, reason))
         except BaseException as error:
@@ -155,13 +160,14 @@ class Trainer:
         rows: Dataset,
         eval_rows: Dataset | None,
         state: TrainerState,
-        setup: Setup,
+        step_state: StepState,
         callbacks: Sequence[Callback],
         stop: StopRequest,
+        server: "Server | None" = None,
     ) -> None:
         self._objective, self._engine, self._recipe = objective, objective.engine, recipe
         self._rows, self._eval_rows = rows, eval_rows
-        self._state, self._step_state, self._server, self._stop = state, setup.step_state, setup.server, stop
+        self._state, self._step_state, self._server, self._stop = state, step_state, server, stop
         self._folder = folder = RunFolder(Path(str(recipe.output.dir)))
         self._callbacks = CallbackHandler([*make_loggers(recipe, folder), *callbacks])
         self._checkpoints = CheckpointManager(

@@ -17,7 +17,7 @@ from tests.support.objectives import run_of, weights_of, write_rows
 from tests.support.parity import on_ranks
 from tests.support.pictures import draw_picture
 from tests.support.processors import open_processor, save_toy
-from tests.support.runs import as_if_killed, assert_same_run, deterministic_metrics, metrics_of
+from tests.support.runs import as_if_killed, assert_same_run, command, deterministic_metrics, metrics_of
 from tests.support.vision import IMAGE
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}{{ 'bot:' if add_generation_prompt }}"
@@ -117,6 +117,9 @@ def test_a_run_trains_on_replies_alone_and_resumes_to_the_same(objective, model,
         assert all(f"<result>{text}</result>" in sample["completion"] for text in results)
         assert sample["rewards"]["results"] == len(results) / 10
         assert sample["rewards"]["Counter"] >= sample["start"] + sum(map(str.isdigit, results))
+    if objective == "ppo":
+        evaluated = json.loads(command("eval", run, "--json").stdout)
+        assert evaluated["turns"] == metrics_of(run)[-1]["eval_turns"]
     tool = {"type": "function", "function": {"name": "look", "description": "Looks."}}
     assert "look: Looks." in tokenizer.apply_chat_template(ROWS[0]["messages"], tools=[tool], tokenize=False)
 

@@ -107,7 +107,7 @@ class EngineSampler:
             limit if len(prompt) + limit < own.max_length else own.max_new_tokens
             for prompt, limit in zip(prompts, limits, strict=True)
         ]
-        options = own.generate | {
+        options: dict[str, Any] = own.generate | {
             "num_return_sequences": per_prompt,
             "max_new_tokens": wanted if len(set(wanted)) > 1 else wanted[0],
             "eos_token_id": own.generate["eos_token_id"] or None,

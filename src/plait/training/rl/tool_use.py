@@ -43,4 +43,5 @@ def _extended(message: dict[str, Any], text: str) -> dict[str, Any]:
     if not text:
         return message
     content = message.get("content") or ""
-    return message | {"content": content + (text if isinstance(content, str) else [{"type": "text", "text": text}])}
+    parts = [{"type": "text", "text": text}]
+    return message | {"content": content + text if isinstance(content, str) else content + parts}

@@ -96,11 +96,14 @@ def test_a_mixture_counts_a_shared_token_for_each_of_its_rows():
     torch.testing.assert_close(*(engine.full_state_dict() for engine in engines), rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("has_dropout", [False, True])
-def test_a_prompt_is_computed_once_unless_dropout_is_on(has_dropout):
+@pytest.mark.parametrize(("has_dropout", "lora"), [(False, None), (True, None), (True, {"dropout": 0.1})])
+def test_a_prompt_is_computed_once_unless_dropout_is_on(has_dropout, lora):
     """Each row keeps its prompt's last token. The counts that a user sees are those of whole rows."""
-    model, batch = tiny("llama", num_hidden_layers=1, attention_dropout=0.1), grouped([(20, (3, 4, 5))])
-    engine, results = plait.Engine(model, layout=ON, optimizer=sgd, dropout=has_dropout), []
+    model, batch = (
+        tiny("llama", num_hidden_layers=1, attention_dropout=0.0 if lora else 0.1),
+        grouped([(20, (3, 4, 5))]),
+    )
+    engine, results = plait.Engine(model, layout=ON, optimizer=sgd, dropout=has_dropout, lora=lora), []
     assert tokens_computed(engine, lambda: engine.score(batch, lambda out, rows: out.logprobs)) == 72 - 2 * 19
     assert tokens_computed(engine, lambda: results.append(engine.step(batch))) == (72 if has_dropout else 72 - 2 * 19)
     assert (results[0].tokens, results[0].count) == (72, 12)

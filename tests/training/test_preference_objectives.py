@@ -53,8 +53,8 @@ def trl_trainer(name, options, policy, model_folder, rows, folder):
         ("kto", {"desirable_weight": 1.5, "undesirable_weight": 0.7}, LABELLED),
         ("orpo", {}, PREFERENCES),
         ("dpo", {"loss_type": "simpo", "cpo_alpha": 0.3}, PREFERENCES),
-        pytest.param("kto", {"beta": 0.05}, PREFERENCES, marks=pytest.mark.slow),
-        pytest.param("kto", {"loss_type": "apo_zero_unpaired"}, LABELLED, marks=pytest.mark.slow),
+        ("kto", {"beta": 0.05}, PREFERENCES),
+        ("kto", {"loss_type": "apo_zero_unpaired"}, LABELLED),
         pytest.param(
             "dpo",
             {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2.0, "simpo_gamma": 1.2},
@@ -94,7 +94,7 @@ ALL_AXES = {"data": 2, "tensor": 2, "pipeline": 2, "zero": 3, "micro_batch_token
 @pytest.mark.parametrize(
     ("names", "layout", "lora"),
     [
-        pytest.param(["kto", "orpo"], {"data": 2, "micro_batch_tokens": 16}, True, marks=pytest.mark.slow),
+        pytest.param(["kto"], {"data": 2, "micro_batch_tokens": 16}, True, marks=pytest.mark.slow),
         pytest.param(OBJECTIVES, ALL_AXES, False, marks=pytest.mark.sweep),
         pytest.param(OBJECTIVES, {"context": 2, "zero": 3}, True, marks=pytest.mark.sweep),
     ],
@@ -218,7 +218,6 @@ def test_rows_of_one_label_train_with_a_warning(gpt2_folder, tmp_path, caplog):
     assert (line["loss"], line["chosen_reward"], "rejected_reward" in line) == (0.5, 0, False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kto", *sweep_only(["orpo", "simpo"])])
 def test_a_mixture_adds_its_balancing_loss(name, tmp_path):
     """With 2 experts for each token it is at least about 2, and at most 3 with 3 experts."""

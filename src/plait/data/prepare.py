@@ -538,7 +538,12 @@ class LengthSample(TokenStoreWriter):
             raise _SampleFull
 
     def add_note(
-        self, place: str, whole: dict[str, Any] | None = None, image_column: str | None = None, **content: Any
+        self,
+        place: str,
+        whole: dict[str, Any] | None = None,
+        image_column: str | None = None,
+        rendering: dict[str, Any] | None = None,
+        **content: Any,
     ) -> None:
         pass
 

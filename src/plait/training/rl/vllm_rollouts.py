@@ -193,8 +193,9 @@ class ServerRollouts(Rollouts):
             ahead = self._begin(batch, per_prompt, seed)
         rollout = self.to_batch(batch, server.result(ahead.future), for_evaluation)
         if is_regular:  # only now, so that no tool runs beside a reward
-            following = state.next_batch if server.settings.overlap else None
-            self._ahead = following and self._begin(following, per_prompt, seeds.derive(self._seed, state.step + 1, 1))
+            self._ahead = None
+            if server.settings.overlap and state.next_batch:
+                self._ahead = self._begin(state.next_batch, per_prompt, seeds.derive(self._seed, state.step + 1, 1))
         return rollout
 
     def correct(

@@ -78,8 +78,8 @@ def table(timings: Timings) -> str:
     means = {name: [fmean(column) for column in zip(*own, strict=True)] for name, own in timings.items()}
     (own_seconds, own_length), lines = means[PLAIT], []
     for name, (seconds, length) in means.items():
-        each = ", ".join(f"{took:.1f}" for took, _ in timings[name])
-        lines.append(f"{name}: {seconds:.1f} s ({each}) for completions of {length:.1f} tokens")
+        each = ", ".join(f"{took:.2f}" for took, _ in timings[name])
+        lines.append(f"{name}: {seconds:.2f} s ({each}) for completions of {length:.1f} tokens")
         if name != PLAIT:
             ratio = seconds / own_seconds
             lines.append(f"  plait is {ratio:.2f}x as fast, and {ratio * own_length / length:.2f}x per new token")

@@ -9,6 +9,7 @@ import torch
 
 import plait
 from plait import Layout, compat
+from plait.config.layout import format_bytes
 from plait.distributed import interrupts
 from plait.distributed.sync import all_gather_call
 from plait.engine.generation import passes, scheduler
@@ -20,10 +21,11 @@ from tests.support.generation import BEAMS, EOS_TOKENS, GREEDY, new_tokens, prom
 from tests.support.hybrids import hybrid
 from tests.support.marks import layout_id, sweep_except
 from tests.support.mixtures import tiny_mixture
-from tests.support.models import tiny
+from tests.support.models import tiny, tiny_config
 from tests.support.objectives import run_of
 from tests.support.parity import on_ranks, sgd
 from tests.support.published import published_model
+from tests.support.runs import command
 
 FP64 = {"precision": "fp64", "device": "cpu"}
 SAMPLING = {"do_sample": True, "top_k": 0, "eos_token_id": EOS_TOKENS}
@@ -251,3 +253,14 @@ def test_the_check_of_a_recipe_that_samples_compares_generation(is_faulty, gpt2_
     verdict = plait.check(run_of("grpo", gpt2_folder, tmp_path), layout=Layout(data=1), plan=plan)
     assert bool(verdict) != is_faulty and "generation" in verdict.errors, verdict
     assert ("in generation the logits of new token 2 are off" in str(verdict)) == is_faulty
+
+
+@pytest.mark.usefixtures("logging_as_it_was")
+def test_the_plan_gives_the_size_of_the_kv_cache(tmp_path):
+    tiny_config("llama", head_dim=64, num_key_value_heads=2, num_hidden_layers=3).save_pretrained(tmp_path / "model")
+    (reward := tmp_path / "reward.py").write_text("def zero(completions, **_):\n    return [0.0] * len(completions)\n")
+    words = [f"model.name={tmp_path / 'model'}", "train.objective=grpo", f"grpo.reward={reward}:zero", "layout.data=1"]
+    words += ["train.batch_size=64", "data.max_length=32", "layout.micro_batch_tokens=64", "train.precision=fp32"]
+    tokens, per_token = 8 * 64, 3 * 2 * (64 + 64) * 4
+    printed = " ".join(command("plan", *words).output.split())
+    assert f"KV cache takes up to {format_bytes(tokens * per_token)} on a rank" in printed

@@ -113,6 +113,7 @@ def test_graphs_give_the_eager_tokens_before_and_after_a_step(case):
         assert tokens == eager
 
 
+@pytest.mark.slow
 def test_padded_steps_give_the_tokens_of_the_cpu():
     model = tiny("mistral", torch.float64, num_hidden_layers=1)
     tokens = on_one_gpu(lambda: new_tokens(plait.Engine(model, precision="fp64"), BATCH, **GROUPS))
@@ -132,6 +133,7 @@ def with_a_hook(hook):
     return found
 
 
+@pytest.mark.slow
 def test_a_model_whose_forward_syncs_stays_eager():
     tokens, eager, record, warnings = on_one_gpu(
         lambda: with_a_hook(lambda _, args, out: out * (out.sum().item() != 1))
@@ -143,6 +145,7 @@ def test_a_model_whose_forward_syncs_stays_eager():
 @pytest.mark.parametrize(
     "fault", ["differs", pytest.param("is invalidated", marks=pytest.mark.real_gpu("CUDA's errors"))]
 )
+@pytest.mark.slow
 def test_a_graph_that_fails_its_trial_falls_back_on_eager_steps(fault):
     def generate():
         capturing, is_capturing = decode_graphs._capturing, []

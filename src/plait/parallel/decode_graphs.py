@@ -89,7 +89,7 @@ class DecodeGraphs:
         graph.replay()
         self._graphs[shape], self._status.has_worked = (graph, output), True
         # Scores that aren't finite are the search's to report.
-        return is_close(*(each.nan_to_num(0, 0, 0) for each in (output, expected)), _TOLERANCE)
+        return is_close(output.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), _TOLERANCE)
 
 
 @cache

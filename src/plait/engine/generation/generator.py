@@ -29,7 +29,7 @@ from plait.engine.generation.images import (
 from plait.engine.generation.params import SamplingParams, for_each_prompt
 from plait.engine.generation.passes import Passes, sampler_rank
 from plait.engine.generation.processors import BatchedProcessors, BatchedStopping, Request
-from plait.engine.generation.scheduler import KVBudget, Scheduler
+from plait.engine.generation.scheduler import CACHED_MICRO_BATCHES, KVBudget, Scheduler
 from plait.engine.generation.search import search_for
 from plait.engine.step import StepRunner
 from plait.errors import Refusal
@@ -45,8 +45,6 @@ from plait.parallel.parallelize import ParallelModel
 from plait.parallel.slot_decoder import SlotDecoder
 from plait.phases import phase
 
-_CACHED_MICRO_BATCHES = 8
-"""A token's keys and values take about a twelfth of what training keeps for it."""
 _FREE_SHARE = 0.5
 """The share of free memory that copies of the weights may take. The KV cache needs the rest."""
 _FEWEST_TOKENS = 16
@@ -120,7 +118,7 @@ class Generator:
         for number in reversed(own):  # as the scheduler takes them
             if images and number in images and not self.runner.p2p.rank:
                 images[number].images.prefetch()
-        budget = KVBudget(_CACHED_MICRO_BATCHES * batcher.packing.budget, batcher.limits.positions, config)
+        budget = KVBudget(CACHED_MICRO_BATCHES * batcher.packing.budget, batcher.limits.positions, config)
         processors, stopping = BatchedProcessors(params, mesh.device), BatchedStopping(params, mesh.device)
         start_search, lanes = partial(search_for, params.config, processors, stopping), mesh.shape.pipeline
         schedulers = [Scheduler(requests[lane::lanes], budget, start_search, mesh.device.type) for lane in range(lanes)]

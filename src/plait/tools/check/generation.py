@@ -35,8 +35,8 @@ def continue_prompts(reference: Reference, batch: TokenBatch) -> Continuations:
 def compare_generation(engine: Engine, batch: TokenBatch, expected: Continuations) -> dict[tuple[int, int], float]:
     """Return the error of the logits, by the number of the new token and of its prompt."""
     prompts, follower = {key: own[:_PROMPTS] for key, own in batch.items() if key != "labels"}, _Follower(expected)
-    groups = {"do_sample": True, "num_beams": 1, "num_return_sequences": 2, "seed": 0}  # which share their prompts
-    engine.generate(**prompts, **groups, max_new_tokens=_NEW_TOKENS, eos_token_id=None, logits_processor=[follower])
+    prompts |= {"do_sample": True, "num_beams": 1, "num_return_sequences": 2}  # groups, which share their prompts
+    engine.generate(**prompts, seed=0, max_new_tokens=_NEW_TOKENS, eos_token_id=None, logits_processor=[follower])
     found = {key: error for own in all_gather_call("check", lambda: follower.errors) for key, error in own.items()}
     return {(new, row): found.get((new, row), inf) for new in range(_NEW_TOKENS) for row in range(len(expected))}
 

@@ -27,6 +27,7 @@ from plait.tools.planner.forecast import (
     idle_warnings,
     memory_warnings,
 )
+from plait.tools.planner.generation import generation_warnings
 from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.tools.planner.images import (
     TowerSummary,
@@ -166,6 +167,7 @@ def run_planner(request: PlanRequest) -> PlanResult:
             *expert_warnings(best, forecaster),
             *tower_warnings(probed.stats),
             *idle_warnings(best, forecaster),
+            *generation_warnings(best, forecaster, objective.traits.samples_per_prompt),
             *coverage_warnings(request.recipe, objective, forecaster),
         ],
         found,

@@ -258,7 +258,7 @@ def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: F
     if objective.traits.samples_per_prompt and recipe.rollout.server:
         yield "rollout.server samples, so the ranks don't. Not counted: sending it the weights, and reward models."
     elif objective.traits.samples_per_prompt:
-        yield "Not counted: the time of generation and its cache, and reward models."
+        yield "Not counted: the time of generation, and reward models."
     if not objective.declares_traits:
         yield "Your objective is counted as supervised training, without any further models or passes."
     if recipe.model.plan:

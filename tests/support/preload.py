@@ -3,6 +3,7 @@
 import gc
 from importlib import import_module
 from importlib.util import find_spec
+from pkgutil import iter_modules
 
 import plait.training.preload  # noqa: F401  # it comes first, as it does for a user
 
@@ -11,6 +12,7 @@ gc.disable()  # imports make many objects and no garbage
 import torch  # noqa: E402
 import transformers  # noqa: E402
 
+from plait.training import objectives, rl  # noqa: E402
 from tests import emulator  # noqa: E402
 from tests.support.models import FAMILIES  # noqa: E402
 
@@ -21,10 +23,8 @@ MODULES = (
     "plait.tools.check.on_device.run",
     "plait.tools.planner.api",
     "plait.training.api",
-    *(
-        f"plait.training.objectives.{name}"
-        for name in ("sft", "distill", "dpo", "orpo", "kto", "reward", "ppo", "grpo")
-    ),
+    *(f"{package.__name__}.{each.name}" for package in (objectives, rl) for each in iter_modules(package.__path__)),
+    "plait.training.generate",
     "plait.training.monitor.tensorboard_logger",
     "tests.support.batches",
     "tests.support.generation",

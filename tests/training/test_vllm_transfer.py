@@ -9,11 +9,10 @@ from safetensors.torch import load_file
 import plait
 from plait.config.recipe import RolloutSection
 from plait.engine.export.stream import WeightStream
-from plait.training.rl import vllm_patches
-from plait.training.rl.vllm_checksums import Arrivals
-from plait.training.rl.vllm_client import Client
-from plait.training.rl.vllm_correction import importance_weights
-from plait.training.rl.vllm_transfer import Transfer
+from plait.training.rl.vllm import patches as vllm_patches
+from plait.training.rl.vllm.client import Client
+from plait.training.rl.vllm.rollouts import importance_weights
+from plait.training.rl.vllm.transfer import Arrivals, Transfer
 from tests.support.batches import ragged
 from tests.support.mixtures import tiny_mixture
 from tests.support.models import tiny

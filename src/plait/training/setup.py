@@ -43,7 +43,7 @@ from plait.training.teachers import check_takes_same_images, open_teacher
 from plait.training.workload import make_workload
 
 if TYPE_CHECKING:
-    from plait.training.rl.vllm_rollouts import Server
+    from plait.training.rl.vllm.server import Server
 
 log = logging.getLogger("plait")
 

@@ -57,7 +57,7 @@ from plait.training.setup import Setup
 from plait.training.state import PendingWork, StepState, TrainerState
 
 if TYPE_CHECKING:
-    from plait.training.rl.vllm_rollouts import Server
+    from plait.training.rl.vllm.server import Server
 
 log = logging.getLogger("plait")
 
@@ -87,7 +87,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         setup = Setup(recipe, inputs, factory.traits, trains=True)
         setup.train_rows = rows
         if recipe.rollout.server:
-            from plait.training.rl.vllm_rollouts import Server  # other runs needn't import an HTTP client
+            from plait.training.rl.vllm.server import Server  # other runs needn't import an HTTP client
 
             may_sample = bool(factory.traits.samples_per_prompt) or is_code_reference(recipe.train.objective)
             setup.server = lock.enter_context(closing(Server(recipe, inputs, may_sample)))

@@ -11,8 +11,8 @@ from plait.config.recipe import ModelSection, Recipe, RewardedSection
 from plait.config.values import is_code_reference
 from plait.errors import Refusal, printable
 from plait.training.inputs import make_model_ref
-from plait.training.rl.vllm_client import Client, ServerError
-from plait.training.rl.vllm_sampler import PLAIN, complete
+from plait.training.rl.vllm.client import Client, ServerError
+from plait.training.rl.vllm.sampler import PLAIN, complete
 
 _BACKEND = "sparse_disk"
 _FILTERS = ("top_k", "top_p", "min_p", "min_tokens", "repetition_penalty")

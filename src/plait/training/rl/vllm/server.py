@@ -1,11 +1,11 @@
-"""Rollouts from a vLLM server, which gets the policy's weights and then samples while the ranks train."""
+"""The run's vLLM server, as all ranks see it: they send it their weights, and wait for its samples."""
 
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,14 +20,13 @@ from plait.engine.savepoint import Savepoint
 from plait.errors import Refusal, explain_write_errors
 from plait.phases import phase
 from plait.training.inputs import Inputs, make_model_ref
-from plait.training.rl.episodes import Episode
 from plait.training.rl.rollouts import Rollouts
 from plait.training.rl.sampler import SamplingOptions
-from plait.training.rl.vllm_checks import check_server
-from plait.training.rl.vllm_client import Client, in_thread
-from plait.training.rl.vllm_correction import importance_weights
-from plait.training.rl.vllm_sampler import PLAIN, ServerSampler, request_fields
-from plait.training.rl.vllm_transfer import Transfer
+from plait.training.rl.vllm.checks import check_server
+from plait.training.rl.vllm.client import Client, in_thread
+from plait.training.rl.vllm.rollouts import ServerRollouts
+from plait.training.rl.vllm.sampler import PLAIN, ServerSampler, request_fields
+from plait.training.rl.vllm.transfer import Transfer
 
 T = TypeVar("T")
 
@@ -161,49 +160,3 @@ class Server:
                 f"{difference:.3g} on average. Check that it has the model's config, also what model.config changes. "
                 "If that is only rounding, raise rollout.max_logprob_difference."
             )
-
-
-class _Ahead(NamedTuple):
-    """Episodes for the next step."""
-
-    batch: dict[str, Any]
-    per_prompt: int
-    seed: int
-    future: Future[list[Episode]] | None
-
-
-class ServerRollouts(Rollouts):
-    def __init__(self, server: Server, *others: Any) -> None:
-        super().__init__(*others)
-        self._server = server
-        self._ahead: _Ahead | None = None
-
-    def __call__(self, batch: dict[str, Any], per_prompt: int = 1, for_evaluation: bool = False) -> dict[str, Any]:
-        server, state = self._server, self._step_state
-        state.num_rollouts += not for_evaluation
-        seed = self._seed if for_evaluation else seeds.derive(self._seed, state.step, state.num_rollouts)
-        server.send_weights(batch)
-        # Only a step's first call on its own batch can be foreseen, and not one on prompts that an objective picks.
-        is_regular = not for_evaluation and state.num_rollouts == 1 and batch is state.batch
-        ahead = self._ahead if is_regular else None
-        if not (ahead and ahead.batch is batch and (ahead.per_prompt, ahead.seed) == (per_prompt, seed)):
-            if ahead and self._tools:  # they were for a step that drew no samples
-                unused = server.result(ahead.future)
-                self._tools.toolbox.release([own.environment for own in unused if own.environment is not None])
-            ahead = self._begin(batch, per_prompt, seed)
-        rollout = self.to_batch(batch, server.result(ahead.future), for_evaluation)
-        if is_regular:  # only now, so that no tool runs beside a reward
-            self._ahead = None
-            if server.settings.overlap and state.next_batch:
-                self._ahead = self._begin(state.next_batch, per_prompt, seeds.derive(self._seed, state.step + 1, 1))
-        return rollout
-
-    def correct(
-        self, losses: torch.Tensor, logprobs: torch.Tensor, rows: Mapping[str, Any], mask: torch.Tensor
-    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        weights, metrics = importance_weights(logprobs, rows["sampler_logprobs"], mask, self._server.settings)
-        return losses * weights, metrics
-
-    def _begin(self, batch: dict[str, Any], per_prompt: int, seed: int) -> _Ahead:
-        future = self._server.begin(lambda: self.play(batch, per_prompt, seed, lambda call, work: work()))
-        return _Ahead(batch, per_prompt, seed, future)

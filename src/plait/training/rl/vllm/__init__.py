@@ -1,0 +1,1 @@
+"""Sampling from a vLLM server, which gets the policy's weights after each update."""

@@ -32,9 +32,8 @@ def samplers(prompts: int, with_static_cache: bool) -> dict[str, Callable[[], to
         return engine.generate(ids, return_dict_in_generate=True, **_OPTIONS).lengths
 
     def with_stock(**options: Any) -> torch.Tensor:
-        is_end = (
-            model.generate(ids, attention_mask=torch.ones_like(ids), **_OPTIONS, **options)[:, PROMPT_LENGTH:] < ENDS
-        )
+        tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **_OPTIONS, **options)
+        is_end = tokens[:, PROMPT_LENGTH:] < ENDS
         return (is_end.cumsum(1) - is_end.long() == 0).sum(1)
 
     # cuDNN would build a plan for each new length, which is slower.

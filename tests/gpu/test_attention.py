@@ -93,7 +93,9 @@ def test_a_kernel_that_fails_its_self_test_leaves_its_work_to_the_next(broken, k
 )
 def test_memory_grows_in_step_with_the_length(variant, precision):
     """The peaks at three lengths lie so nearly on a line that a length-by-length mask of single bytes would show."""
-    model, unit = tiny_variant(variant, max_position_embeddings=512), 64
+    model, unit = tiny_variant(variant, max_position_embeddings=1024), 64
+    # In fp32 two kernels run, and below 6 units the peak may be the other one's, which lies on another line.
+    lengths = [units * unit for units in ((6, 7, 8) if precision == "fp32" else (5, 6, 7))]
 
     def peaks():
         blockwise_attention._MAX_QUERIES = {"cuda": unit, "cpu": unit}
@@ -105,7 +107,7 @@ def test_memory_grows_in_step_with_the_length(variant, precision):
         }
         for call in calls.values():
             call(16)  # the first call sets things up
-        return {name: [peak_of(call, units * unit) for units in (5, 6, 7)] for name, call in calls.items()}
+        return {name: [peak_of(call, length) for length in lengths] for name, call in calls.items()}
 
     def peak_of(call, length):
         with LiveBytes() as live:

@@ -122,13 +122,11 @@ class _CompiledForward:
         self._matches: bool | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._eager(*args, **kwargs)
         hidden = compat.tensors_in((args, kwargs))[0]
         reason_to_skip = None if hidden.shape[:-1].numel() >= _MIN_TOKENS else _TOO_SHORT
-        if (
-            torch.is_grad_enabled()
-            and fast_paths.applies(FastPath.COMPILE, reason_to_skip)
-            and fast_paths.is_allowed(FastPath.COMPILE)
-        ):
+        if fast_paths.applies(FastPath.COMPILE, reason_to_skip) and fast_paths.is_allowed(FastPath.COMPILE):
             if self._matches is None:
                 self._matches = not self._status.has_failed and self._compare_with_eager((args, kwargs), hidden)
             try:

@@ -88,7 +88,9 @@ class SlotDecoder:
             self._prefill(step, images)
         else:
             self._first_prompt = None
-            self._place(step)
+            if step.parents != [*range(len(self._rows.slots))]:  # in most steps no row has ended or branched
+                self._place(step)
+            self._make_room()
             self._upload(step.tokens)
             self._rows = self._rows._replace(lengths=self._rows.lengths + 1)
 
@@ -115,19 +117,22 @@ class SlotDecoder:
         self._rows = _Rows(*map(np.concatenate, zip(rows, new, strict=True)))
 
     def _place(self, step: Decode) -> None:
-        """Give each row a slot that holds its parent's tokens, and make room for one more."""
+        """Give each row a slot that holds its parent's tokens."""
         old = _Rows(*(values[step.parents] for values in self._rows))
         prompts, prompt_of_row = np.unique(old.prompt_slots, return_inverse=True)
         slots, prompt_slots = _compacted(old.slots), _compacted(prompts)
         self._rows = old._replace(slots=slots, prompt_slots=prompt_slots[prompt_of_row])
         moves, prompt_moves = (slots != old.slots) & (old.lengths > 0), prompt_slots != prompts
-        if old.lengths.max() == self._length:
-            self._length = min(2 * self._length, _aligned(self.shape.new_tokens))
         for cache in self._caches.values():
             cache.rows.move(old.slots[moves], slots[moves], slice(old.lengths[moves].max(initial=0)))
             cache.prompts.move(
                 prompts[prompt_moves], prompt_slots[prompt_moves], slice(-old.prompt_lengths.max(), None)
             )
+
+    def _make_room(self) -> None:
+        if self._rows.lengths.max() == self._length:
+            self._length = min(2 * self._length, _aligned(self.shape.new_tokens))
+        for cache in self._caches.values():
             if cache.rows.length < self._length:
                 cache.rows = cache.rows.grown(self.shape.rows, self._length)
 

@@ -15,7 +15,7 @@ from tests.support.processors import save_toy
 from tests.support.runs import PAIRS, metrics_of
 
 OWN = """
-import plait
+import plait, torch
 
 class Weighted(plait.Objective):
     def loss(self, out, rows):
@@ -37,9 +37,11 @@ class OfPrompts(plait.Objective):
 
     def prepare(self, batch):
         assert batch["wanted"] == [row.columns["wanted"] for row in batch["prompts"]]
-        return self.rollouts(batch, per_prompt=2)
+        order = torch.arange(2 * len(batch["wanted"])).roll(1)
+        return {key: value[order].clone() for key, value in self.rollouts(batch, per_prompt=2).items()}
 
     def loss(self, out, rows):
+        rows = {key: value.to(out.mask.device) for key, value in rows.items()}
         agree = (self.numbers(rows, "wanted") == rows["rewards"]) & (self.numbers(rows, "data/rewards") == 7)
         return plait.Loss(-out.logprobs.sum(), len(agree), {"agree": agree.sum()})
 """
@@ -99,6 +101,22 @@ def test_both_sides_of_a_pair_have_its_columns(settings):
 def test_prompts_and_their_rollouts_have_the_columns(settings):
     own = settings("OfPrompts", [row | {"rewards": 7} for row in PROMPTS]) | {"generate.max_new_tokens": 2}
     assert metrics_of(plait.train(own | {"train.steps": 1, "layout.micro_batch_tokens": 16}))[0]["agree"] == 1
+
+
+def test_a_loop_that_expects_tensors_keeps_each_value_with_its_row(settings):
+    batch = batch_of(settings("Weighted", [row | {"size": 2 + number} for number, row in enumerate(PAIRS[:4])]))
+    sizes, order = torch.tensor(batch["size"])[:, None], torch.tensor([2, 0, 3])
+    for change in [
+        *(lambda x: x[order], lambda x: x[[1, 0]], lambda x: x[torch.arange(4) > 1], lambda x: x[order.numpy(), :3]),
+        *(lambda x: x[1:].to("cpu").clone(), lambda x: x[..., :2], lambda x: x[: x.shape[0] // 2], lambda x: x.flip(0)),
+        *(lambda x: x.repeat(2, 1), lambda x: x.repeat_interleave(2, dim=0), lambda x: x.roll(1, 0).chunk(2)[1]),
+        *(lambda x: torch.cat([x[2:], x]), lambda x: torch.split(x, [1, 3])[1], lambda x: x.index_select(0, order)),
+    ]:
+        changed = {key: change(value) for key, value in batch.items()}
+        assert changed["size"] == change(sizes)[:, 0].tolist()
+    assert torch.arange(9)[batch["size"]].tolist() == sizes.new_tensor(batch["size"]).tolist() == [2, 3, 4, 5]
+    with pytest.raises(AttributeError, match=r"self\.numbers"):
+        batch["size"].sum()
 
 
 def test_built_in_objectives_store_no_columns_and_the_tokens_are_the_same(settings):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from plait.data.batch_column import Column
 from plait.data.images.rows import IMAGE_INPUTS, ImageKeys, RowImages, images_by_row
 from plait.errors import Refusal
 from plait.kernels.uploads import upload
@@ -47,7 +48,8 @@ class BaseBatch:
             own = value[indices] if value.ndim and len(value) == self.size else value
             return upload(own, device)
         if isinstance(value, list | tuple | np.ndarray) and len(value) == self.size:
-            return [value[index] for index in indices]
+            picked = [value[index] for index in indices]
+            return Column(picked) if isinstance(value, Column) else picked
         return value
 
     def _groups(self) -> list[list[int]]:

@@ -14,6 +14,7 @@ import torch
 from plait import seeds
 from plait.config.data_formats import RowKind
 from plait.data.batch import NO_TARGET
+from plait.data.batch_column import Column
 from plait.data.images.loading import ImageLoader
 from plait.data.images.pictures import ImageRef
 from plait.data.images.rows import IMAGE_INPUTS
@@ -214,11 +215,11 @@ class Dataset:
             labels["label"] = torch.tensor(list(map(self.label, items)))
         return self._collate_tokens(items) | self._collate_images(items) | labels | self._collate_columns(items)
 
-    def _collate_columns(self, items: list[int]) -> dict[str, list[Any]]:
+    def _collate_columns(self, items: list[int]) -> dict[str, Column]:
         if self.keys is None:
             return {}
         rows = [columns for columns in map(self.columns, items) for _ in range(self._group_size)]
-        return {key: [row.get(name) for row in rows] for name, key in self.keys.items()}
+        return {key: Column(row.get(name) for row in rows) for name, key in self.keys.items()}
 
     def _note(self, item: int) -> Any:
         store, number = self._locate(item)

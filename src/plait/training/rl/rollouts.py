@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from plait import seeds
 from plait.data.batch import NO_TARGET
+from plait.data.batch_column import Column
 from plait.data.dataset import decode_completion, pad_left
 from plait.distributed.sync import run_on_rank0
 from plait.training.rl.episodes import Episode, OnRank0, Player
@@ -74,7 +75,7 @@ class Rollouts:
             rollout |= {key: torch.tensor([getattr(own, key) for own in episodes]) for key in COUNTS}
         for key, values in batch.items():  # the images, and the data's columns
             if isinstance(values, list) and len(values) == len(batch["prompts"]) and key not in (*rollout, "prompts"):
-                rollout[key] = [own for own in values for _ in range(per_prompt)]
+                rollout[key] = Column(own for own in values for _ in range(per_prompt))
         completions = Completions(
             rows=[own.row for own in episodes],
             texts=[decode_completion(tokenizer, own.row.text, own.prompt, own.tokens) for own in episodes],

@@ -52,7 +52,7 @@ def test_values_are_yaml_and_later_ones_win(tmp_path):
         ("load_in_4bit=true", r"recipe\. Set model\.quantize=nf4"),
         ("lora.rank=4", r"Did you mean model\.lora\.rank\?"),
         ("training.batchSize=4", r"Did you mean train\.batch_size\?"),
-        ("beta=1", r"Did you mean dpo\.beta or orpo\.beta or kto\.beta or "),
+        ("beta=1", r"Did you mean (?=.*\bdpo\.beta)(?=.*\bgrpo\.beta)"),
         ("optimizer.beta=1", r"Did you mean optimizer\.betas\?"),
         ("optimizer.gamma=1", r"recipe\. Those of its section are optimizer\.name"),
         ("optimizer.max_lr=1", r"recipe\. Those of its section"),

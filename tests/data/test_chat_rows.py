@@ -13,7 +13,7 @@ from plait.cli.app import app
 from plait.cli.preview import print_preview
 from plait.errors import Undecided
 from plait.training.api import start_generation
-from plait.training.rl.reward_classifier import RewardClassifier
+from plait.training.rl.rewards.classifier import RewardClassifier
 from plait.training.run.resume import read_trained_recipe
 from tests.data.test_published_templates import FOLDER, TOOLS, calls, inline, reply, result, user
 from tests.support.data import dataset_rows, read_rows, targets_of

@@ -9,7 +9,7 @@ import plait
 from plait import Layout
 from plait.training.api import start_evaluation
 from plait.training.recipes import read_recipe
-from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
+from plait.training.rl.rewards.classifier import ClassifierInput, RewardClassifier
 from tests.support.batches import ragged
 from tests.support.marks import layout_id
 from tests.support.mixtures import tiny_mixture

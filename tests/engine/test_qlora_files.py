@@ -18,7 +18,7 @@ from plait.errors import Refusal
 from plait.models.quantization.saved import SavedQuantization
 from plait.models.ref import ModelRef
 from plait.resolve.model import ModelSpec, open_model
-from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
+from plait.training.rl.rewards.classifier import ClassifierInput, RewardClassifier
 from plait.training.run.model_card import write_card
 from tests.support.batches import ragged
 from tests.support.bnb_files import quantize_bitsandbytes

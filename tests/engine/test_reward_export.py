@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import plait
 from plait.data.dataset import Prompt
-from plait.training.rl.reward_classifier import RewardClassifier
+from plait.training.rl.rewards.classifier import RewardClassifier
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of, write_rows
 from tests.support.runs import metrics_of

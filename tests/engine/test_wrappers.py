@@ -14,7 +14,7 @@ import plait
 from plait.engine.export.exporter import export_checkpoint
 from plait.engine.export.writers import ExportTarget
 from plait.models.tiny import perturb, shrink
-from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
+from plait.training.rl.rewards.classifier import ClassifierInput, RewardClassifier
 from tests.support.batches import ragged
 from tests.support.models import save_tokenizer, save_with_tokenizer
 from tests.support.parity import adamw, assert_bit_equal, measure_row_by_row, on_ranks

@@ -10,7 +10,7 @@ import plait
 from plait import Layout
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.resolve.probe import probe
-from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
+from plait.training.rl.rewards.classifier import ClassifierInput, RewardClassifier
 from tests.support.batches import ragged
 from tests.support.generation import prompts
 from tests.support.models import tiny

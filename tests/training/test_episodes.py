@@ -14,10 +14,9 @@ from plait.data.tokenization import RecordTokenizer
 from plait.errors import PlaitError
 from plait.training.objectives.ppo import estimate_advantages
 from plait.training.rl.episodes import Player
-from plait.training.rl.rewards import Completions
+from plait.training.rl.rewards.rewards import Completions
 from plait.training.rl.sampler import Sample, SamplingOptions
-from plait.training.rl.tool_use import ToolUse
-from plait.training.rl.tools import Call, Toolbox, ToolSettings
+from plait.training.rl.tools import Call, Toolbox, ToolSettings, ToolUse
 
 # Like Qwen3's, it drops the thoughts of earlier replies.
 TEMPLATE = (

@@ -14,8 +14,8 @@ from plait.engine.engine import Engine
 from plait.errors import Refusal
 from plait.kernels.fp64 import force_fp64
 from plait.training import setup
-from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
-from plait.training.rl.rewards import Completions, Rewards
+from plait.training.rl.rewards.classifier import ClassifierInput, RewardClassifier
+from plait.training.rl.rewards.rewards import Completions, Rewards
 from tests.support.marks import sweep_only
 from tests.support.objectives import run_of, write_rows
 from tests.support.parity import logged_warnings, on_ranks

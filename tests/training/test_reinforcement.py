@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import plait
 from plait.kernels.fp64 import force_fp64
-from plait.training.rl.reward_classifier import ClassifierInput, RewardClassifier
+from plait.training.rl.rewards.classifier import ClassifierInput, RewardClassifier
 from tests.support.objectives import PROMPTS, REWARD, rollouts_in, run_of, weights_of, write_rows
 from tests.support.parity import assert_bit_equal
 from tests.support.runs import as_arguments, command, metrics_of, status_of

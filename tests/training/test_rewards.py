@@ -18,9 +18,9 @@ from plait.data.dataset import Prompt
 from plait.distributed import job
 from plait.training import evaluate, setup
 from plait.training.recipes import read_recipe
-from plait.training.rl import built_in_rewards, math_checker
-from plait.training.rl.rewards import Completions, Rewards
-from plait.training.rl.sample_lines import with_columns
+from plait.training.rl.rewards import built_in, math_checker
+from plait.training.rl.rewards.rewards import Completions, Rewards
+from plait.training.rl.rollouts import with_columns
 from tests.support.marks import slow_except
 from tests.support.objectives import PROMPTS, rollouts_in, run_of, write_rows
 from tests.support.runs import as_arguments, command, metrics_of
@@ -109,7 +109,7 @@ def test_think_tags_and_the_overlong_penalty_are_trls():
     ],
 )
 def test_refusals_come_before_any_weights_load(reward, message, gpt2_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(built_in_rewards, "find_spec", lambda name: None)
+    monkeypatch.setattr(built_in, "find_spec", lambda name: None)
     with mock.patch.object(setup, "build_engine") as build, pytest.raises(plait.Refusal, match=message):
         plait.train(run_of("grpo", gpt2_folder, tmp_path) | {"grpo.reward": [reward]})
     assert not build.called

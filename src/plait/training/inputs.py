@@ -44,8 +44,7 @@ from plait.models.tiny import make_tiny_model
 from plait.models.vision import image_token_id
 from plait.models.wrappers import text_model
 from plait.training.data_stats import check_usable, log_data_stats, log_default_template
-from plait.training.rl.tool_use import ToolUse
-from plait.training.rl.tools import Toolbox, ToolSettings
+from plait.training.rl.tools import Toolbox, ToolSettings, ToolUse
 from plait.training.sources import Use, sources_of
 from plait.training.tokenizer import config_edits_for, open_recipe_tokenizer
 from plait.training.transform import Transform, load_transform

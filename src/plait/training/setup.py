@@ -31,13 +31,12 @@ from plait.training.inputs import Inputs, make_model_ref
 from plait.training.objectives.base import Traits
 from plait.training.optim import boost_token_rows, make_optimizer
 from plait.training.param_groups import refuse_idle_patterns, trained_names
-from plait.training.rl.built_in_rewards import open_built_in
 from plait.training.rl.prompts import prompts_of
-from plait.training.rl.rewards import Rewards
+from plait.training.rl.rewards.built_in import open_built_in
+from plait.training.rl.rewards.rewards import Rewards
 from plait.training.rl.rollouts import Rollouts
 from plait.training.rl.sampler import EngineSampler, SamplingOptions
-from plait.training.rl.tool_use import ToolUse
-from plait.training.rl.tools import Toolbox
+from plait.training.rl.tools import Toolbox, ToolUse
 from plait.training.state import StepState
 from plait.training.teachers import check_takes_same_images, open_teacher
 from plait.training.workload import make_workload

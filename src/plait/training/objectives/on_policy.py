@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import plait
 from plait.training.objectives.base import Objective
-from plait.training.rl.tool_metrics import FAILURES, tool_metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from plait.training.rl.rollouts import Rollouts
+
+_FAILURES = "tools/failure_frequency"
+"""This metric is a share of the calls, and the tools' others are means over episodes."""
 
 
 class OnPolicy(Objective):
@@ -24,9 +26,9 @@ class OnPolicy(Objective):
     def evaluate(self, batch: dict[str, Any]) -> plait.Result:
         rollout = self.rollouts(batch, for_evaluation=True)
         entropy = self.engine.evaluate(rollout, self._entropy)
-        metrics = sample_metrics(rollout) | tool_metrics(rollout) | {"entropy": entropy.loss}
+        metrics = sample_metrics(rollout) | {"entropy": entropy.loss}
         counts = {name: int(rollout[name].isfinite().sum()) for name in metrics if name.startswith("reward/")}
-        counts |= {FAILURES: int(rollout["tool_calls"].sum())} if FAILURES in metrics else {}
+        counts |= {_FAILURES: int(rollout["tool_calls"].sum())} if _FAILURES in metrics else {}
         return replace(
             entropy,
             loss=-metrics["reward"],
@@ -54,7 +56,7 @@ class OnPolicy(Objective):
             grad_norm=fmean(update.grad_norm or 0 for update in applied),
             tokens=int(rollout["attention_mask"].sum()),
             expert_imbalance=fmean(imbalances) if imbalances else None,
-            metrics=sample_metrics(rollout) | tool_metrics(rollout) | metrics,
+            metrics=sample_metrics(rollout) | metrics,
         )
 
 
@@ -65,6 +67,20 @@ def sample_metrics(rollout: dict[str, Any]) -> dict[str, float]:
         **{name: scores.nanmean().item() for name, scores in rollout.items() if name.startswith("reward/")},
         "completion_length": rollout["completion_mask"].sum().item() / len(rollout["rewards"]),
         "truncated_share": rollout["truncated"].double().mean().item(),
+        **_tool_metrics(rollout),
+    }
+
+
+def _tool_metrics(rollout: dict[str, Any]) -> dict[str, float]:
+    """The names of the frequencies of calls and failures are TRL's."""
+    if "tool_overflow" not in rollout:
+        return {}
+    rows, calls = len(rollout["turns"]), int(rollout["tool_calls"].sum())
+    return {
+        "turns": int(rollout["turns"].sum()) / rows,
+        "tools/call_frequency": calls / rows,
+        _FAILURES: int(rollout["tool_failures"].sum()) / max(calls, 1),
+        "tools/overflow_frequency": int(rollout["tool_overflow"].sum()) / rows,
     }
 
 

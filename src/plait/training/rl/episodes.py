@@ -11,8 +11,7 @@ from plait.data.dataset import Prompt
 from plait.data.images.rows import IMAGE_INPUTS, RowImages
 from plait.errors import PlaitError
 from plait.training.rl.sampler import Sample, Sampler, SamplingOptions
-from plait.training.rl.tool_use import ToolUse
-from plait.training.rl.tools import Call, ToolResult
+from plait.training.rl.tools import Call, ToolResult, ToolUse
 
 OnRank0 = Callable[[str, Callable[[], Any]], Any]
 """Like `run_on_rank0`. Where only rank 0 plays, it just calls the function."""

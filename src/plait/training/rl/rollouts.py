@@ -1,5 +1,6 @@
 """Completes a batch of prompts and rewards the completions, which gives a batch to train on."""
 
+import json
 from collections.abc import Iterable, Mapping
 from math import nan
 from typing import Any
@@ -13,14 +14,16 @@ from plait.data.batch_column import Column
 from plait.data.dataset import decode_completion, pad_left
 from plait.distributed.sync import run_on_rank0
 from plait.training.rl.episodes import Episode, OnRank0, Player
-from plait.training.rl.rewards import Completions, Rewards
-from plait.training.rl.sample_lines import with_columns
+from plait.training.rl.rewards.rewards import Completions, Rewards
 from plait.training.rl.sampler import Sampler, SamplingOptions
-from plait.training.rl.tool_metrics import COUNTS
-from plait.training.rl.tool_use import ToolUse
+from plait.training.rl.tools import ToolUse
 from plait.training.state import StepState
 
 _SAMPLES_LOGGED = 4
+_OWN_KEYS = ("step", "images", "reward", "rewards")
+"""These keys of `samples.jsonl` are plait's even in a line that lacks them."""
+_TOOL_COUNTS = ("turns", "tool_calls", "tool_failures", "tool_overflow")
+"""The fields of an episode that a batch has in a run with tools."""
 
 
 class Rollouts:
@@ -72,7 +75,7 @@ class Rollouts:
         toolbox = self._tools.toolbox if self._tools else None
         numbers = [own.environment for own in episodes if own.environment is not None]
         if toolbox:
-            rollout |= {key: torch.tensor([getattr(own, key) for own in episodes]) for key in COUNTS}
+            rollout |= {key: torch.tensor([getattr(own, key) for own in episodes]) for key in _TOOL_COUNTS}
         for key, values in batch.items():  # the images, and the data's columns
             if isinstance(values, list) and len(values) == len(batch["prompts"]) and key not in (*rollout, "prompts"):
                 rollout[key] = Column(own for own in values for _ in range(per_prompt))
@@ -109,6 +112,20 @@ def _sample_line(completions: Completions, index: int) -> dict[str, Any]:
     images = {"images": [ref.name for ref in row.images]} if row.images else {}
     turns = {"completion_messages": completions.messages[index]} if completions.messages else {}
     return {"prompt": row.text, "completion": completions.texts[index]} | images | turns
+
+
+def with_columns(line: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds a row's columns. One that has the name of a key of plait's becomes `column/NAME`, unless it is the same."""
+    whole = dict(line)
+    for name, value in columns.items():
+        if name in line or name in _OWN_KEYS:
+            if value is None or (name in line and value == line[name]):
+                continue
+            name = f"column/{name}"
+            while name in whole or name in columns:
+                name = f"column/{name}"
+        whole[name] = value
+    return json.loads(json.dumps(whole, default=str), parse_constant=lambda _: None)  # JSON has no NaN or infinity
 
 
 def _collate(episodes: list[Episode], padding: int) -> dict[str, Any]:

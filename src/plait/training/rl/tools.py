@@ -14,12 +14,17 @@ from transformers.utils import get_json_schema
 from plait.config.recipe import CodeReference, ToolsSection
 from plait.config.user_code import attribute_errors, load_objects
 from plait.config.values import as_list, parse_duration
+from plait.data.chats.calls import CallFormat
 from plait.data.chats.messages import is_image_part, is_parts
+from plait.data.chats.plain_tools import add_plain_tools
+from plait.data.chats.template import follows_processor
 from plait.data.dataset import Prompt
+from plait.data.records import Chat, with_tools
+from plait.data.tokenization import RecordTokenizer
 from plait.distributed import job
 from plait.errors import PlaitError, Refusal, first_line, list_some
 from plait.training.rl import event_loop
-from plait.training.rl.reward_images import with_pictures
+from plait.training.rl.pictures import as_text, with_pictures
 from plait.training.rl.timeout import call_with_timeout
 
 _NO_TOOLS = ("reset", "get_reward")
@@ -119,7 +124,7 @@ class Toolbox:
             }
             with attribute_errors(f"The environment's reset, for {row.place}", self._reference, always=True):
                 observation = await event_loop.call(partial(function, **_taken_by(function, given)))
-                return "" if observation is None else _as_text(observation, "reset")
+                return "" if observation is None else _result_text(observation, "reset")
 
         def run() -> Any:
             self._environments |= {own: self._idle.pop() if self._idle else self._new_environment() for own in numbers}
@@ -170,7 +175,7 @@ class Toolbox:
             return _failure(f"Tool {call.name} timed out after {seconds:g} seconds.")
         if error := asyncio.CancelledError() if task.cancelled() else task.exception():
             return _failure(str(error) or type(error).__name__)
-        return ToolResult(_as_text(task.result(), call.name))
+        return ToolResult(_result_text(task.result(), call.name))
 
     async def _each(self, works: list[Callable[[], Any]]) -> list[Any]:
         slots = asyncio.Semaphore(self.settings.tool_concurrency)
@@ -183,6 +188,41 @@ class Toolbox:
         for error in (own for own in results if isinstance(own, BaseException)):
             raise error  # the first in the batch's order, rather than in time
         return results
+
+
+class ToolUse:
+    """Joins a run's tools with the way in which its model is told of them and calls them."""
+
+    def __init__(self, toolbox: Toolbox, encoder: RecordTokenizer) -> None:
+        """If the chat template of the encoder's tokenizer knows no tools, this changes it."""
+        if encoder.tokenizer is None:
+            raise Refusal("Tools are called in text, but the model has no tokenizer files. Set tokenizer.name.")
+        self.toolbox, self._encoder = toolbox, encoder
+        self.is_plain = bool(toolbox.schemas) and add_plain_tools(encoder.tokenizer)
+        """Whether the template has been changed."""
+        self.format = CallFormat(encoder.tokenizer, encoder.date, toolbox.schemas) if toolbox.schemas else None
+
+    def prompt_for(self, row: Prompt, observation: str) -> tuple[Prompt, list[int]]:
+        """Returns the row and its tokens, with the tools, and with the observation after its last message."""
+        messages = row.messages and [*row.messages[:-1], _extended(row.messages[-1], observation)]
+        keeps_parts = follows_processor(self._encoder.tokenizer)
+        chat = messages and Chat(
+            [as_text(message, keeps_parts) for message in messages],
+            None,
+            row.options,
+            frozenset(row.ignored),
+            row.images,
+        )
+        (encoded,) = self._encoder([(row.place, with_tools(chat or None, self.toolbox.schemas, row.place))])
+        return replace(row, text=encoded.text, messages=messages), encoded.row[0].tolist()
+
+
+def _extended(message: dict[str, Any], text: str) -> dict[str, Any]:
+    if not text:
+        return message
+    content = message.get("content") or ""
+    parts = [{"type": "text", "text": text}]
+    return message | {"content": content + text if isinstance(content, str) else content + parts}
 
 
 def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
@@ -210,7 +250,7 @@ def _failure(message: str) -> ToolResult:
     return ToolResult(str({"error": message}), has_failed=True)
 
 
-def _as_text(returned: Any, name: str) -> str:
+def _result_text(returned: Any, name: str) -> str:
     if is_parts(returned) and returned:
         if any(is_image_part(part) and "image" in part for part in returned):
             raise PlaitError(f"{name} has returned an image, but only a row of the data can bring one. Return text.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from plait.data.chats.messages import IMAGE_MARK, Message, is_image_part, is_parts, join_parts, make_message
+from plait.data.chats.messages import IMAGE_MARK, Message, is_image_part, is_parts, make_message
 from plait.data.chats.template import follow_processor
 from plait.data.dataset import Prompt
 from plait.data.images.processor import Processor
@@ -17,6 +17,7 @@ from plait.errors import Refusal
 from plait.models.ref import ModelRef
 from plait.models.structure import vocabulary_size
 from plait.models.vision import TOKEN_TYPES, image_token_id
+from plait.training.rl.pictures import as_text
 
 
 def takes_images(model: Any) -> bool:
@@ -85,11 +86,3 @@ def _without_image_parts(message: Message) -> Message:
     if not is_parts(parts := message.get("content")):
         return message
     return message | {"content": [part for part in parts if not is_image_part(part)]}
-
-
-def as_text(message: Message, keeps_parts: bool) -> Message:
-    """Undoes `with_parts`. A tool's result may be a list of other things."""
-    if not is_parts(parts := message.get("content")):
-        return message
-    texts = [IMAGE_MARK if is_image_part(part) else part["text"] for part in parts]
-    return message | {"content": join_parts(texts, keeps_parts)}

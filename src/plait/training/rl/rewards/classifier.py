@@ -33,7 +33,8 @@ from plait.models.positions import declared_positions
 from plait.models.quantization.qlora import require_bitsandbytes
 from plait.models.quantization.saved import SavedQuantization
 from plait.models.tiny import silence_transformers
-from plait.training.rl.classifier_images import ClassifierImages, as_text, make_record, takes_images, without_images
+from plait.training.rl.pictures import as_text
+from plait.training.rl.rewards.classifier_images import ClassifierImages, make_record, takes_images, without_images
 from plait.training.run.folder import RunFolder
 
 log = logging.getLogger("plait")

@@ -22,9 +22,9 @@ from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
 from plait.training.rl import event_loop
-from plait.training.rl.built_in_rewards import open_built_in
-from plait.training.rl.reward_classifier import RewardClassifier
-from plait.training.rl.reward_images import IMAGES, with_pictures
+from plait.training.rl.pictures import IMAGES, with_pictures
+from plait.training.rl.rewards.built_in import open_built_in
+from plait.training.rl.rewards.classifier import RewardClassifier
 from plait.training.rl.timeout import call_with_timeout
 from plait.training.rl.tools import Toolbox
 

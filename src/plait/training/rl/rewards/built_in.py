@@ -11,10 +11,10 @@ from plait.config.recipe import RewardSource
 from plait.config.reward_options import BUILT_IN_REWARDS
 from plait.data.chats.messages import REASONING_KEYS
 from plait.errors import Refusal, list_some
-from plait.training.rl.math_checker import MathChecker
+from plait.training.rl.rewards.math_checker import MathChecker
 
 if TYPE_CHECKING:
-    from plait.training.rl.rewards import Completions, Scores
+    from plait.training.rl.rewards.rewards import Completions, Scores
 
 _ANSWER_COLUMNS = ("answer", "solution")
 _FINAL_ANSWER = re.compile(r"####[ \t]*(\S[^\n]*)\Z")

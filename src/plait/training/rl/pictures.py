@@ -1,11 +1,11 @@
-"""The pictures that a reward function gets, in the forms in which TRL passes them."""
+"""A prompt's pictures in the forms in which TRL passes them to rewards and environments, and back as marks in text."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from PIL import Image
 
-from plait.data.chats.messages import Message, is_image_part
+from plait.data.chats.messages import IMAGE_MARK, Message, is_image_part, is_parts, join_parts
 from plait.data.dataset import Prompt
 from plait.data.images.pictures import ImageRef
 
@@ -45,3 +45,11 @@ def _fill(message: Message, pictures: Iterator[Image.Image]) -> Message:
     if not isinstance(parts := message.get("content"), list):
         return message
     return message | {"content": [own | {"image": next(pictures)} if is_image_part(own) else own for own in parts]}
+
+
+def as_text(message: Message, keeps_parts: bool) -> Message:
+    """Undoes `with_parts`. A tool's result may be a list of other things."""
+    if not is_parts(parts := message.get("content")):
+        return message
+    texts = [IMAGE_MARK if is_image_part(part) else part["text"] for part in parts]
+    return message | {"content": join_parts(texts, keeps_parts)}

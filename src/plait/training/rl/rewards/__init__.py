@@ -1,0 +1,1 @@
+"""Scores completions: with built-in rewards, users' functions and classifiers."""

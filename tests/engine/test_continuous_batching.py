@@ -123,6 +123,40 @@ def test_samples_are_those_of_static_batches_in_transformers_cache(engine, more)
         assert new_tokens(engine, prompts(LENGTHS), **GROUPS, **more) == tokens
 
 
+@pytest.mark.parametrize("is_static", [False, True], ids=["as on the CPU", "as on a GPU"])
+def test_a_nan_in_a_slots_earlier_row_or_in_padding_reaches_no_other_row(is_static):
+    model, batch = (
+        tiny("mistral", torch.float64, num_hidden_layers=2, sliding_window=None),
+        prompts((9, 9, 9, 8, 7, 6, 6, 5)),
+    )
+    model.model.embed_tokens.weight.data[[0, 1]] = torch.nan
+    batch["input_ids"][[0, 2], 0] = 1
+    engine, limits = plait.Engine(model, **FP64), [6, 8, 3, 4, 7, 2, 5, 4]
+    options = {"remove_invalid_values": True, "eos_token_id": None, "suppress_tokens": [1]}
+    alone = [
+        reference_tokens(model, rows_of(batch, [row]), max_new_tokens=limit, **options | {"eos_token_id": [1]})[0]
+        for row, limit in enumerate(limits)
+    ]
+    assert sum(0 not in row for row in alone) == 6
+    with (
+        few_slots(3),
+        mock.patch.object(
+            slot_decoder.SlotDecoder, "_is_static", property(lambda _: is_static, lambda *_: None), create=True
+        ),
+        mock.patch.object(torch.Tensor, "pin_memory", lambda self: self),
+    ):
+        assert new_tokens(engine, batch, max_new_tokens=limits, **options) == alone
+
+
+def test_an_empty_list_of_eos_tokens_is_none(engine):
+    for options in ({}, {"num_beams": 2, "min_new_tokens": 2}):
+        none, empty = (
+            new_tokens(engine, prompts((3, 1)), max_new_tokens=4, eos_token_id=ends, pad_token_id=None, **options)
+            for ends in (None, [])
+        )
+        assert none == empty and len(none[0]) == 4
+
+
 def llama4(**changes):
     sizes = {"head_dim": 4, "intermediate_size_mlp": 16, "moe_layers": [], "no_rope_layers": [1, 0, 1]}
     return tiny("llama4_text", torch.float64, attention_chunk_size=4, **sizes, **changes)

@@ -36,7 +36,10 @@ class CacheShape(NamedTuple):
 
 
 class Slots:
-    """The keys and values of each call of attention in turn, as `[slots, heads, length, head_dim]`."""
+    """The keys and values of each call of attention in turn, as `[slots, heads, length, head_dim]`.
+
+    Masked tokens still get multiplied, so a slot in use has zeros there, and no NaN of padding or of an earlier row.
+    """
 
     def __init__(self, like: Sequence[Tensor], slots: int, length: int) -> None:
         alike = defaultdict(list)
@@ -46,7 +49,7 @@ class Slots:
         self._stacks: list[Tensor] = []
         """Layers of one shape share a tensor, so that one kernel moves a slot in all of them."""
         for (is_key, heads, size, _), indices in alike.items():
-            # Masked values still get multiplied, so they must be finite. Keys multiply fastest if they lie transposed.
+            # Keys multiply fastest if they lie transposed.
             last = (size, length) if is_key else (length, size)
             stack = like[indices[0]].new_zeros((len(indices), slots, heads, *last))
             self._stacks.append(stack.mT if is_key else stack)
@@ -58,6 +61,19 @@ class Slots:
             source, target = upload(np.stack([sources, targets]), self._stacks[0].device)
             for stack in self._stacks:
                 stack[:, target, :, tokens] = stack[:, source, :, tokens]
+
+    def clear(self, slots: np.ndarray, tokens: slice) -> None:
+        if len(slots) and self._stacks:
+            index = upload(slots, self._stacks[0].device)
+            for stack in self._stacks:
+                stack[..., tokens, :].index_fill_(1, index, 0)
+
+    def keep_last(self, first: int, lengths: np.ndarray) -> None:
+        """Clear all but the last `lengths` tokens of the slots from `first` on."""
+        if self._stacks:
+            is_padding = upload(np.arange(self.length) < self.length - lengths[:, None], self._stacks[0].device)
+            for stack in self._stacks:
+                stack[:, first : first + len(lengths)].masked_fill_(is_padding[:, None, :, None], 0)
 
     def grown(self, slots: int, length: int) -> "Slots":
         longer = Slots(self.states, slots, length)
@@ -73,10 +89,11 @@ class KVCache:
         self.prompts = Slots(like, shape.prompts, shape.prompt_length)
         self.rows = Slots(like, shape.rows, length)
 
-    def store_prompts(self, first: int, states: Sequence[Tensor]) -> None:
+    def store_prompts(self, first: int, states: Sequence[Tensor], lengths: np.ndarray) -> None:
         """`states` are those of prompts that are padded on the left, and go to the slots from `first` on."""
         for slots, own in zip(self.prompts.states, states, strict=True):
             slots[first : first + len(own), :, -own.shape[2] :] = own
+        self.prompts.keep_last(first, lengths)
 
 
 @dataclass

@@ -78,6 +78,8 @@ class SlotDecoder:
         self._length = min(_FIRST_LENGTH, _aligned(shape.new_tokens))
         self._caches: dict[int, KVCache] = {}
         self._rows = _NO_ROWS
+        self._written = 0
+        """No row's slot has held more tokens."""
         self._first_prompt: int | None = None
         """During a prefill, the slot of its first prompt."""
         size = 9 * shape.rows + shape.prompts * shape.rows_per_prompt
@@ -100,7 +102,8 @@ class SlotDecoder:
                 output = self._prefiller.run(stage, received)
             if stage.index not in self._caches:
                 self._caches[stage.index] = KVCache(self._capacity, states, self._length)
-            self._caches[stage.index].store_prompts(self._first_prompt, states)
+            lengths = self._rows.prompt_lengths[self._rows.prompt_slots >= self._first_prompt]
+            self._caches[stage.index].store_prompts(self._first_prompt, states, lengths)
             return output
         if self._graphs:
             output = self._graphs.run((self._members.shape, self._widths), lambda: self._decode(stage, None))
@@ -124,17 +127,20 @@ class SlotDecoder:
         self._rows = old._replace(slots=slots, prompt_slots=prompt_slots[prompt_of_row])
         moves, prompt_moves = (slots != old.slots) & (old.lengths > 0), prompt_slots != prompts
         for cache in self._caches.values():
-            cache.rows.move(old.slots[moves], slots[moves], slice(old.lengths[moves].max(initial=0)))
-            cache.prompts.move(
-                prompts[prompt_moves], prompt_slots[prompt_moves], slice(-old.prompt_lengths.max(), None)
-            )
+            cache.rows.move(old.slots[moves], slots[moves], slice(self._written))
+            cache.prompts.move(prompts[prompt_moves], prompt_slots[prompt_moves], slice(None))
 
     def _make_room(self) -> None:
-        if self._rows.lengths.max() == self._length:
+        """Clear the slots of new rows, and give all room for one more token."""
+        rows, longest = self._rows, int(self._rows.lengths.max())
+        if longest == self._length:
             self._length = min(2 * self._length, _aligned(self.shape.new_tokens))
         for cache in self._caches.values():
+            if self._written:
+                cache.rows.clear(rows.slots[rows.lengths == 0], slice(self._written))
             if cache.rows.length < self._length:
                 cache.rows = cache.rows.grown(self.shape.rows, self._length)
+        self._written = max(self._written, longest + 1)
 
     def _upload(self, tokens: list[int]) -> None:
         """Put the step's numbers into the buffer, by slot. A row of padding has zeros, and writes into a free slot."""

@@ -118,6 +118,8 @@ class SamplingParams:
         self._model, self._positions, self._device = model, positions, device
         self._options = options = _checked(options)
         self._settings = model.generation_config.to_dict() | options
+        if isinstance(ends := self._settings.get("eos_token_id"), list | tuple) and not ends:
+            options["eos_token_id"] = None  # transformers would pad with the first of them
         if unsupported := [
             *(key for key in _UNSUPPORTED if self._settings.get(key)),
             *(key for key in _OFF_AT_ONE if self._settings.get(key) not in (None, 1)),

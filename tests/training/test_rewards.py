@@ -22,7 +22,7 @@ from plait.training.rl.rewards import built_in, math_checker
 from plait.training.rl.rewards.rewards import Completions, Rewards
 from plait.training.rl.rollouts import with_columns
 from tests.support.marks import slow_except
-from tests.support.objectives import PROMPTS, rollouts_in, run_of, write_rows
+from tests.support.objectives import PROMPTS, REWARD, rollouts_in, run_of, write_rows
 from tests.support.runs import as_arguments, command, metrics_of
 from tests.training.test_report import NASTY, line, report, stored_run
 
@@ -100,6 +100,8 @@ def test_think_tags_and_the_overlong_penalty_are_trls():
     [
         ("exact_match", "column answer or solution, but the data has Prompt, wanted"),
         ({"name": "math_answer", "column": "wanted"}, r"pip install 'plait\[math\]'"),
+        ("reward.py:wrong", r"reward.py:wrong can't be called: missing a required argument: 'answer'.*Prompt, wanted"),
+        ("reward.py:absent", "has no function absent"),
         ("regex", "regex needs the option pattern"),
         ({"name": "regex", "pattern": "("}, "no regular expression"),
         ({"name": "exact_match", "colum": "a"}, "no option colum. It takes column, pattern, ignore_case"),
@@ -110,9 +112,23 @@ def test_think_tags_and_the_overlong_penalty_are_trls():
 )
 def test_refusals_come_before_any_weights_load(reward, message, gpt2_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(built_in, "find_spec", lambda name: None)
+    monkeypatch.chdir(tmp_path)
+    settings = run_of("grpo", gpt2_folder, tmp_path) | {"grpo.reward": [reward]}
+    (tmp_path / "reward.py").write_text("def wrong(completions, answer): ...")
     with mock.patch.object(setup, "build_engine") as build, pytest.raises(plait.Refusal, match=message):
-        plait.train(run_of("grpo", gpt2_folder, tmp_path) | {"grpo.reward": [reward]})
+        plait.train(settings)
     assert not build.called
+
+
+def test_a_rewards_file_runs_once_and_generating_needs_no_reward(gpt2_folder, tmp_path):
+    settings = run_of("grpo", gpt2_folder, tmp_path) | {"train.steps": 1, "grpo.beta": 0}
+    (file := tmp_path / "reward.py").write_text(
+        'with open(__file__ + ".runs", "a") as runs: runs.write("once")' + REWARD
+    )
+    settings["grpo.reward"] = [settings["grpo.reward"], {"name": "exact_match", "column": "wanted"}]
+    generated = command("generate", plait.train(settings), "--prompt", "the cat")
+    assert generated.exit_code == 0, generated.stderr
+    assert file.with_suffix(".py.runs").read_text() == "once"
 
 
 def test_only_a_classifiers_folder_hides_a_built_in_reward(tmp_path, monkeypatch):

@@ -52,6 +52,9 @@ def undocumented(x): ...
 
 class NoReset: ...
 
+class NoColumn:
+    def reset(self, secret, **row): ...
+
 class NoReward:
     def reset(self): ...
 '''
@@ -169,6 +172,7 @@ def test_a_layout_changes_nothing(objective, layout, more, model, tmp_path):
         ({"grpo.tools": [], "grpo.environment": None}, "grpo.max_turns would have no effect"),
         ({"grpo.tools": "{}:Counter"}, "is no function. For a class, set `environment`"),
         ({"grpo.environment": "{}:NoReset"}, "has no reset"),
+        ({"grpo.environment": "{}:NoColumn"}, "NoColumn can't be called: missing a required argument: 'secret'"),
     ],
 )
 def test_refusals_come_before_the_weights(changes, message, model, tmp_path):

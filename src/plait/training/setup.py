@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait import seeds
 from plait.config.layout import Layout, format_layout
-from plait.config.recipe import ModelSection, Recipe, reward_sources
+from plait.config.recipe import ModelSection, Recipe, RewardedSection, reward_sources
 from plait.config.user_code import attribute_errors, load_function
 from plait.config.values import is_code_reference
 from plait.data.chats.template import ChatTemplate
@@ -32,8 +32,7 @@ from plait.training.objectives.base import Traits
 from plait.training.optim import boost_token_rows, make_optimizer
 from plait.training.param_groups import refuse_idle_patterns, trained_names
 from plait.training.rl.prompts import prompts_of
-from plait.training.rl.rewards.built_in import open_built_in
-from plait.training.rl.rewards.rewards import Rewards
+from plait.training.rl.rewards.rewards import Functions, Rewards, check_rewards
 from plait.training.rl.rollouts import Rollouts
 from plait.training.rl.sampler import EngineSampler, SamplingOptions
 from plait.training.rl.tools import Toolbox, ToolUse
@@ -71,9 +70,12 @@ class Setup:
         self._teacher: tuple[EngineConfig, Resolved] | None = None
         self._unknown_to_teacher = range(0)
         """The ids that only pad the policy's vocabulary, and that the teacher's is too small for."""
-        for source in recipe.rewards:
-            if source.is_built_in:  # a missing column or library is refused before any weights load
-                run_on_all("train", partial(open_built_in, source, inputs.columns))
+        self._reward_functions: Functions = {}
+        if traits.samples_per_prompt and isinstance(settings := recipe.objective_settings, RewardedSection):
+            tools = self.open_tools(**settings.tool_keywords)  # tools and rewards are refused before any weights load
+            toolbox = tools.toolbox if tools else None
+            check = partial(check_rewards, settings.reward, inputs.columns, inputs.has_images, toolbox)
+            self._reward_functions = run_on_all("train", check)
 
     def policy(self, **options: Any) -> Engine:
         """Builds the recipe's model with its optimizer, which the run saves and exports. `options` go to `Engine`."""
@@ -134,6 +136,8 @@ class Setup:
     def open_tools(self, **keywords: Any) -> ToolUse | None:
         """Checks the tools that `rollouts` will get, and fits the chat template to them. Call it before `policy`."""
         tools = run_on_all("train", lambda: self._inputs.use_tools(keywords))
+        if tools and tools.toolbox.has_environment:
+            run_on_all("train", partial(tools.toolbox.check_reset, self._inputs.columns, self._inputs.has_images))
         if tools and tools.is_plain and self.engine is not None:
             log.warning("The export's chat template won't know tools. Call setup.open_tools() before setup.policy().")
         return tools
@@ -181,7 +185,8 @@ class Setup:
             ChatTemplate(inputs.tokenizer, date, inputs.processor.placeholder).image_text if inputs.has_images else None
         )
         rewards = run_on_all(
-            "train", lambda: Rewards(reward, inputs.columns, device, trusts, date, image_text, toolbox)
+            "train",
+            lambda: Rewards(reward, inputs.columns, device, trusts, date, image_text, toolbox, self._reward_functions),
         )
         if reward and not callable(reward):
             self.other_models += [each.name for each in reward_sources(reward) if each.is_classifier]

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from plait.data.tokenization import RecordTokenizer
 from plait.distributed import job
 from plait.errors import PlaitError, Refusal, first_line, list_some
 from plait.training.rl import event_loop
-from plait.training.rl.pictures import as_text, with_pictures
+from plait.training.rl.pictures import IMAGES, as_text, with_pictures
 from plait.training.rl.timeout import call_with_timeout
 
 _NO_TOOLS = ("reset", "get_reward")
@@ -90,6 +90,7 @@ class Toolbox:
         names = [name for name, _ in inspect.getmembers(self._class, inspect.isfunction) if not name.startswith("_")]
         if "reset" not in names:
             raise Refusal(f"The environment {self.settings.environment} has no reset(self, **row). Add that method.")
+        self._reset_signature = inspect.signature(first.reset)
         return {name: getattr(first, name) for name in names if name not in _NO_TOOLS}
 
     def _new_environment(self) -> Any:
@@ -109,6 +110,17 @@ class Toolbox:
         score.__name__ = self._class.__name__
         return score
 
+    def check_reset(self, columns: Collection[str], has_images: bool) -> None:
+        """Refuses an environment whose `reset` needs a column that the data lacks."""
+        offered = dict.fromkeys(["prompt", *columns, *[IMAGES] * has_images])
+        try:
+            self._reset_signature.bind(**taken_by(self._reset_signature, offered))
+        except TypeError as error:
+            raise Refusal(
+                f"The reset of the environment {self._class.__name__} can't be called: {error}. It can take "
+                f"{list_some(list(offered), 20)}."
+            ) from None
+
     def reset(self, rows: Sequence[Prompt]) -> list[tuple[int, str]]:
         """Gives each row an environment of its own. Returns its number, and the text that it adds to the prompt."""
         numbers = range(self._count, self._count + len(rows))
@@ -119,11 +131,10 @@ class Toolbox:
                 replace(row, columns=deepcopy(row.columns), messages=deepcopy(row.messages))
             )
             function = self._environments[number].reset
-            given = {name: own for name, own in columns.items() if row.images or name in row.columns} | {
-                "prompt": messages
-            }
+            given = {name: own for name, own in columns.items() if row.images or name in row.columns}
+            given["prompt"] = messages
             with attribute_errors(f"The environment's reset, for {row.place}", self._reference, always=True):
-                observation = await event_loop.call(partial(function, **_taken_by(function, given)))
+                observation = await event_loop.call(partial(function, **taken_by(inspect.signature(function), given)))
                 return "" if observation is None else _result_text(observation, "reset")
 
         def run() -> Any:
@@ -240,8 +251,9 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
         ) from None
 
 
-def _taken_by(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
+def taken_by(signature: inspect.Signature, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's function gets the keywords that it names, or all if it has `**others`."""
+    parameters = signature.parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in given.items() if takes_all or name in parameters}
 

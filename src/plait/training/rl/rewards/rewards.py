@@ -26,10 +26,13 @@ from plait.training.rl.pictures import IMAGES, with_pictures
 from plait.training.rl.rewards.built_in import open_built_in
 from plait.training.rl.rewards.classifier import RewardClassifier
 from plait.training.rl.timeout import call_with_timeout
-from plait.training.rl.tools import Toolbox
+from plait.training.rl.tools import Toolbox, taken_by
 
 Scores = list[float | None]
 """A score is `None` for a completion that a function has no opinion on."""
+
+Functions = Mapping[str, Callable[..., Any]]
+"""Users' functions, by their `file.py:name`."""
 
 _TEXTS_AT_ONCE = 16
 
@@ -85,19 +88,21 @@ class Rewards:
         date: str | None = None,
         image_text: str | None = None,
         toolbox: Toolbox | None = None,
+        functions: Functions | None = None,
     ) -> None:
         """`given` is a function, or what `ppo.reward` takes. `columns` are those of the data.
 
-        In a run with images, `image_text` is what stands for one in a prompt's text.
+        In a run with images, `image_text` is what stands for one in a prompt's text. `functions` are those that
+        `check_rewards` has loaded.
         """
-        columns = list(dict.fromkeys([*columns, IMAGES])) if image_text else columns
-        columns = [*columns, "environments"] if toolbox and toolbox.has_environment else columns
+        columns = _offered(columns, bool(image_text), toolbox)
 
         def open_reward(source: RewardSource) -> Callable[[Completions], Scores]:
             if source.is_built_in:
                 return partial(_built_in_scores, source.name, open_built_in(source, columns))
             if is_code_reference(source.name):
-                return _RewardFunction(load_object("reward", source.name, "function"), source.name, columns)
+                function = (functions or {}).get(source.name) or load_object("reward", source.name, "function")
+                return _RewardFunction(function, source.name, columns)
             classifier = RewardClassifier(source.name, source.label, device, trust_remote_code, date, image_text)
             return partial(_classifier_scores, classifier)
 
@@ -136,6 +141,25 @@ class Rewards:
         return {name: scores[name] for name in scorers}
 
 
+def check_rewards(
+    sources: Iterable[RewardSource], columns: Collection[str], has_images: bool, toolbox: Toolbox | None
+) -> Functions:
+    """Refuses what needs no device to be found, such as a missing column. Returns the functions that it has loaded."""
+    columns, functions = _offered(columns, has_images, toolbox), {}
+    for source in sources:
+        if source.is_built_in:
+            open_built_in(source, columns)
+        elif is_code_reference(source.name):
+            functions[source.name] = function = load_object("reward", source.name, "function")
+            _RewardFunction(function, source.name, columns)
+    return functions
+
+
+def _offered(columns: Collection[str], has_images: bool, toolbox: Toolbox | None) -> list[str]:
+    has_environment = bool(toolbox and toolbox.has_environment)
+    return list(dict.fromkeys([*columns, *[IMAGES] * has_images, *["environments"] * has_environment]))
+
+
 def _short_names(sources: list[str]) -> list[str]:
     """Names a function without its file, and a classifier without its folder or owner. Repeats get a number."""
     wanted = [each.rpartition(":")[2] if is_code_reference(each) else PurePath(each).name for each in sources]
@@ -169,10 +193,9 @@ class _RewardFunction:
         self._function, self._reference = function, reference
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         offered, signature = ["prompts", "completions", "completion_ids", *columns], inspect.signature(function)
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-        self._takes = [name for name in offered if takes_all or name in signature.parameters]
+        self._takes = taken_by(signature, dict.fromkeys(offered))
         try:
-            signature.bind(**dict.fromkeys(self._takes))
+            signature.bind(**self._takes)
         except TypeError as error:
             raise Refusal(
                 f"The reward {reference} can't be called: {error}. It can take "

@@ -2,10 +2,10 @@
 
 import json
 import sys
+from asyncio import Barrier
 from concurrent.futures import ThreadPoolExecutor
 from io import StringIO
 from statistics import fmean
-from threading import Barrier
 from unittest import mock
 
 import pytest
@@ -16,6 +16,7 @@ import plait
 from plait.cli import display
 from plait.data.dataset import Prompt
 from plait.distributed import job
+from plait.errors import RankLost
 from plait.training import evaluate, setup
 from plait.training.recipes import read_recipe
 from plait.training.rl.rewards import built_in, math_checker
@@ -141,33 +142,40 @@ def test_only_a_classifiers_folder_hides_a_built_in_reward(tmp_path, monkeypatch
 
 
 MEETING = """
-import asyncio, signal, sys, threading
+import asyncio, signal, sqlite3, sys
 
-def meet(completions):
-    sys.modules["meeting"].wait(20)
-    return [1] * len(completions)
+database = sqlite3.connect(":memory:")
 
 def plain(completions, tags):
     signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # only the main thread may
     tags[0].append("changed")
-    return meet(completions)
+    return database.execute("select 1, 1").fetchone()  # only the thread that has opened it may
 
-async def remote(completions):
-    return await asyncio.to_thread(meet, completions)
+async def remote(completions, tags):
+    await asyncio.wait_for(sys.modules["meeting"].wait(), 20)
+    return plain(completions, tags)
 
 async def broken(tags):
     return [1 / len(own) for own in tags]
+
+async def hanging():
+    await asyncio.sleep(99)
 """
 
 
-def test_async_rewards_run_beside_each_other_and_the_rest(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "meeting", Barrier(3))
+def test_async_rewards_run_beside_each_other_in_the_main_thread(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "meeting", Barrier(2))
     (file := tmp_path / "own.py").write_text(MEETING)
     tags = [["a"], []]
     totals = scores([f"{file}:{name}" for name in ("plain", "remote", "remote")], ["x", "y"], tags=tags)
     assert (totals, list(totals.by_name), tags) == ([3, 3], ["plain", "remote", "remote_2"], [["a"], []])
-    with pytest.raises(plait.PlaitError, match=r"(?s)own\.py, line 17: ZeroDivisionError.*completion: 'y'"):
+    with pytest.raises(plait.PlaitError, match=r"(?s)own\.py, line 16: ZeroDivisionError.*completion: 'y'"):
         scores(f"{file}:broken", ["x", "y"], tags=tags)
+    monkeypatch.setattr(job, "hang_timeout", lambda: 0.1)
+    with pytest.raises(RankLost, match=r"own\.py:hanging hangs"):
+        scores(f"{file}:hanging", ["x"])
+    monkeypatch.undo()
+    assert scores(f"{file}:broken", ["x"], tags=[["a"]]) == [1]
 
 
 SPARSE = """

@@ -1,30 +1,41 @@
-"""One event loop for all async code of users. It lives as long as the process, so their clients can be reused."""
+"""Runs users' async code. Its event loops live as long as the process, so that their clients can be reused."""
 
 import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
+_callers_loop = cache(asyncio.new_event_loop)
+
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
+def _background_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="plait-event-loop", daemon=True).start()
     return loop
 
 
-def start(awaitable: Awaitable[Any]) -> Future[Any]:
-    """Runs it beside the others that have been started. Cancelling the future cancels it."""
-    return asyncio.run_coroutine_threadsafe(_without_exit(awaitable), _loop())
+def run_in_background(awaitable: Awaitable[Any]) -> Any:
+    """Waits for it on a loop that also runs while the model trains, so that tools' connections stay alive."""
+    return asyncio.run_coroutine_threadsafe(without_exit(awaitable), _background_loop()).result()
+
+
+def run_here(awaitable: Awaitable[Any]) -> Any:
+    """Runs it in this thread, where it may use signals and what a file has opened, such as an SQLite connection."""
+    has_loop = False
+    with suppress(RuntimeError):
+        has_loop = asyncio.get_running_loop().is_running()  # as a notebook's thread has
+    return run_in_background(awaitable) if has_loop else _callers_loop().run_until_complete(without_exit(awaitable))
 
 
 async def call(function: Callable[[], Any]) -> Any:
     """Calls a function that may be async. One that isn't gets a thread, so that it holds up no other."""
     returned = function() if inspect.iscoroutinefunction(function) else await asyncio.wrap_future(_in_thread(function))
-    return await _without_exit(returned) if inspect.isawaitable(returned) else returned
+    return await without_exit(returned) if inspect.isawaitable(returned) else returned
 
 
 def _in_thread(function: Callable[[], Any]) -> Future[Any]:
@@ -44,7 +55,7 @@ def _in_thread(function: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-async def _without_exit(awaitable: Awaitable[Any]) -> Any:
+async def without_exit(awaitable: Awaitable[Any]) -> Any:
     try:
         return await awaitable
     except (SystemExit, KeyboardInterrupt) as error:  # these would stop the loop

@@ -139,9 +139,8 @@ class Toolbox:
 
         def run() -> Any:
             self._environments |= {own: self._idle.pop() if self._idle else self._new_environment() for own in numbers}
-            return event_loop.start(
-                self._each([partial(reset, *own) for own in zip(numbers, rows, strict=True)])
-            ).result()
+            resets = [partial(reset, *own) for own in zip(numbers, rows, strict=True)]
+            return event_loop.run_in_background(self._each(resets))
 
         return list(zip(numbers, call_with_timeout("The environment's reset", run), strict=True))
 
@@ -170,7 +169,7 @@ class Toolbox:
             tasks = (asyncio.gather(*(run_one(number, own, turn) for own in calls)) for number, calls, turn in turns)
             return await asyncio.gather(*tasks)
 
-        return call_with_timeout("A turn's calls of tools", lambda: event_loop.start(run_all()).result())
+        return call_with_timeout("A turn's calls of tools", lambda: event_loop.run_in_background(run_all()))
 
     async def _call(self, number: int | None, call: Call) -> ToolResult:
         if call.name not in self._names:

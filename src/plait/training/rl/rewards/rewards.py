@@ -1,8 +1,8 @@
 """Scores completions with classifiers and with users' functions. Every rank gets the same rewards."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Set
-from concurrent.futures import Future
+from asyncio import Task, create_task, gather
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Set
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -96,13 +96,15 @@ class Rewards:
         `check_rewards` has loaded.
         """
         columns = _offered(columns, bool(image_text), toolbox)
+        # A reward may use a client of the tools, which belongs to their loop.
+        self._run_async = event_loop.run_in_background if toolbox else event_loop.run_here
 
         def open_reward(source: RewardSource) -> Callable[[Completions], Scores]:
             if source.is_built_in:
                 return partial(_built_in_scores, source.name, open_built_in(source, columns))
             if is_code_reference(source.name):
                 function = (functions or {}).get(source.name) or load_object("reward", source.name, "function")
-                return _RewardFunction(function, source.name, columns)
+                return _RewardFunction(function, source.name, columns, self._run_async)
             classifier = RewardClassifier(source.name, source.label, device, trust_remote_code, date, image_text)
             return partial(_classifier_scores, classifier)
 
@@ -111,7 +113,7 @@ class Rewards:
         rewards = [_WeightedReward(each.name, each.weight, open_reward(each)) for each in sources]
         for function in filter(callable, (given, own)):
             name = getattr(function, "__name__", type(function).__name__)
-            rewards.append(_WeightedReward(name, 1.0, _RewardFunction(function, name, columns)))
+            rewards.append(_WeightedReward(name, 1.0, _RewardFunction(function, name, columns, self._run_async)))
         self._rewards = dict(zip(_short_names([each.source for each in rewards]), rewards, strict=True))
 
     def __call__(self, completions: Completions) -> Totals:
@@ -128,17 +130,22 @@ class Rewards:
         return Totals(totals, by_name)
 
     def _score(self, completions: Completions) -> dict[str, Scores]:
-        """Async functions start first, and run on the event loop while the other rewards take turns in this thread."""
-        scorers = {name: reward.scores for name, reward in self._rewards.items()}
-        functions = {name: own for name, own in scorers.items() if isinstance(own, _RewardFunction) and own.is_async}
-        started = {name: own.start(completions) for name, own in functions.items() if dist.get_rank() == 0}
-        try:
-            scores = {name: own(completions) for name, own in scorers.items() if name not in functions}
-            scores |= {name: own(completions, started.get(name)) for name, own in functions.items()}
-        finally:
-            for call in started.values():
-                call.cancel()
-        return {name: scores[name] for name in scorers}
+        """The async functions run first, all at the same time. The other rewards take turns."""
+        functions = {name: own.scores for name, own in self._rewards.items() if isinstance(own.scores, _RewardFunction)}
+        awaited = {name: own for name, own in functions.items() if own.is_async}
+        calls: dict[str, Task[Any]] = {}
+
+        async def call_all() -> None:
+            calls.update({name: create_task(own.call_async(completions)) for name, own in awaited.items()})
+            await gather(*calls.values(), return_exceptions=True)
+
+        if awaited:
+            what = f"The reward {' or '.join(self._rewards[name].source for name in awaited)}"
+            run_on_rank0("reward", lambda: call_with_timeout(what, lambda: self._run_async(call_all())))
+        return {
+            name: awaited[name](completions, calls.get(name)) if name in awaited else own.scores(completions)
+            for name, own in self._rewards.items()
+        }
 
 
 def check_rewards(
@@ -151,7 +158,7 @@ def check_rewards(
             open_built_in(source, columns)
         elif is_code_reference(source.name):
             functions[source.name] = function = load_object("reward", source.name, "function")
-            _RewardFunction(function, source.name, columns)
+            _arguments_taken(function, source.name, columns)
     return functions
 
 
@@ -189,34 +196,27 @@ def _classifier_scores(classifier: RewardClassifier, completions: Completions) -
 class _RewardFunction:
     """A user's function. It runs on rank 0 with the whole batch, so it may keep state, be random or call a service."""
 
-    def __init__(self, function: Callable[..., Any], reference: str, columns: Collection[str]) -> None:
-        self._function, self._reference = function, reference
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        reference: str,
+        columns: Collection[str],
+        run_async: Callable[[Awaitable[Any]], Any],
+    ) -> None:
+        self._function, self._reference, self._run_async = function, reference, run_async
+        self._takes = _arguments_taken(function, reference, columns)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        offered, signature = ["prompts", "completions", "completion_ids", *columns], inspect.signature(function)
-        self._takes = taken_by(signature, dict.fromkeys(offered))
-        try:
-            signature.bind(**self._takes)
-        except TypeError as error:
-            raise Refusal(
-                f"The reward {reference} can't be called: {error}. It can take "
-                f"{list_some(offered, 20)}, each as a list."
-            ) from None
 
-    def start(self, completions: Completions) -> Future[Any]:
-        """Starts an async function on rank 0. Any error waits in the future, until the ranks can share it."""
+    async def call_async(self, completions: Completions) -> Any:
+        return await event_loop.without_exit(self._function(**self._arguments(completions)))
 
-        async def call() -> Any:
-            return await self._function(**self._arguments(completions))
+    def __call__(self, completions: Completions, finished: Task[Any] | None = None) -> Scores:
+        return run_on_rank0("reward", lambda: self._score_or_find_culprit(completions, finished))
 
-        return event_loop.start(call())
-
-    def __call__(self, completions: Completions, started: Future[Any] | None = None) -> Scores:
-        return run_on_rank0("reward", lambda: self._score_or_find_culprit(completions, started))
-
-    def _score_or_find_culprit(self, completions: Completions, started: Future[Any] | None) -> Scores:
+    def _score_or_find_culprit(self, completions: Completions, finished: Task[Any] | None) -> Scores:
         """If the function fails, each completion is tried alone, to name the prompt at fault."""
         try:
-            return self._score_with_timeout(completions, started)
+            return self._score_with_timeout(completions, finished)
         except Refusal as batch_error:
             for index in range(len(completions.rows)):
                 try:
@@ -227,8 +227,8 @@ class _RewardFunction:
                 0, f"{batch_error}\nNo row fails when it is tried alone, so this is only the batch's first."
             ) from None
 
-    def _score_with_timeout(self, completions: Completions, started: Future[Any] | None = None) -> Scores:
-        return call_with_timeout(f"The reward {self._reference}", partial(self._scores, completions, started))
+    def _score_with_timeout(self, completions: Completions, finished: Task[Any] | None = None) -> Scores:
+        return call_with_timeout(f"The reward {self._reference}", partial(self._scores, completions, finished))
 
     def _arguments(self, completions: Completions) -> dict[str, Any]:
         """They are copies, since other rewards, the loss and `samples.jsonl` read the same rows."""
@@ -246,10 +246,10 @@ class _RewardFunction:
         given |= {"environments": [*completions.environments]} if completions.environments else {}
         return {key: given.get(key, [None] * len(rows)) for key in self._takes}
 
-    def _scores(self, completions: Completions, started: Future[Any] | None) -> Scores:
+    def _scores(self, completions: Completions, finished: Task[Any] | None) -> Scores:
         rows = completions.rows
         with attribute_errors("reward", self._reference, always=True):
-            returned = started.result() if started else self._call(self._arguments(completions))
+            returned = finished.result() if finished else self._call(self._arguments(completions))
         try:
             scores = [None if score is None else _as_number(score) for score in _as_list(returned)]
         except (TypeError, ValueError):
@@ -265,9 +265,20 @@ class _RewardFunction:
     def _call(self, arguments: dict[str, Any]) -> Any:
         try:
             returned = self._function(**arguments)
-            return event_loop.start(returned).result() if inspect.isawaitable(returned) else returned
+            return self._run_async(returned) if inspect.isawaitable(returned) else returned
         except SystemExit as end:
             raise RuntimeError(f"it called sys.exit({end.code!r})") from end
+
+
+def _arguments_taken(function: Callable[..., Any], reference: str, columns: Collection[str]) -> list[str]:
+    offered, signature = ["prompts", "completions", "completion_ids", *columns], inspect.signature(function)
+    try:
+        signature.bind(**(taken := taken_by(signature, dict.fromkeys(offered))))
+    except TypeError as error:
+        raise Refusal(
+            f"The reward {reference} can't be called: {error}. It can take {list_some(offered, 20)}, each as a list."
+        ) from None
+    return list(taken)
 
 
 def _as_list(returned: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import plait
 from plait.config.recipe import RolloutSection
 from plait.engine.export.stream import WeightStream
-from plait.training.rl.vllm import patches as vllm_patches
+from plait.training.rl.vllm import patches
 from plait.training.rl.vllm.client import Client
 from plait.training.rl.vllm.rollouts import importance_weights
 from plait.training.rl.vllm.transfer import Arrivals, Transfer
@@ -87,8 +87,8 @@ def test_the_server_gets_the_merged_export_in_bounded_parts(model, layout, optio
 
 
 def test_only_changed_values_are_written_with_a_marker_in_each_of_their_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm_patches, "_SLICE", 8)
-    writer, weight = vllm_patches.PatchWriter(tmp_path, BOUND), torch.zeros(5, 4, dtype=torch.bfloat16)
+    monkeypatch.setattr(patches, "_SLICE", 8)
+    writer, weight = patches.PatchWriter(tmp_path, BOUND), torch.zeros(5, 4, dtype=torch.bfloat16)
     writer.add("weight", weight)
     writer.take()
     weight.view(-1)[[1, 2, 9, 19]] = 1
@@ -127,9 +127,9 @@ def test_checksums_are_matched_across_vllms_names():
 @pytest.mark.parametrize(
     ("settings", "expected", "modified"),
     [
-        ({}, [[0, 0, 0], [exp(-0.8), exp(-0.8), 0]], 3),
+        ({"mode": "sequence_mask"}, [[0, 0, 0], [exp(-0.8), exp(-0.8), 0]], 3),
         ({"mode": "sequence_truncate", "clip_min": 0.5}, [[3, 3, 3], [0.5, 0.5, 0]], 5),
-        ({"mode": "token_truncate"}, [[3, 1, exp(-0.1)], [exp(-1), exp(0.2), 0]], 1),
+        ({}, [[3, 1, exp(-0.1)], [exp(-1), exp(0.2), 0]], 1),
         ({"mode": "token_mask", "clip_min": 0.5, "clip_max": None}, [[exp(2), 1, exp(-0.1)], [0, exp(0.2), 0]], 1),
         ({"correction": False}, [[1, 1, 1], [1, 1, 1]], None),
     ],

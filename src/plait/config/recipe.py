@@ -303,7 +303,7 @@ class RolloutSection(Section):
     max_logprob_difference: Positive = setting(0.2, "0.5")
     vllm_importance_sampling_correction: bool = setting(True, "false")
     vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
-        setting("sequence_mask", "token_truncate")
+        setting("token_truncate", "sequence_mask")
     )
     vllm_importance_sampling_clip_max: Positive | None = setting(3.0, "2")
     vllm_importance_sampling_clip_min: Positive | None = setting(None, "0.5")

@@ -6,12 +6,10 @@ from typing import Any
 
 from plait.config.recipe import Recipe
 
-_FREE_SECTIONS = ("layout", "output")
+_FREE_SECTIONS = ("layout", "output", "rollout")
 _FREE_KEYS = (
     *("train.steps", "train.epochs", "train.time_limit", "train.hang_timeout", "train.eval_every", "train.device"),
     *("train.profile", "train.skip_steps", "train.accept_changes", "optimizer.reschedule", "data.eval"),
-    *("rollout.server", "rollout.overlap", "rollout.timeout", "rollout.folder", "rollout.patch_mib"),
-    "rollout.max_logprob_difference",
 )
 MAY_CHANGE = (*(f"{section}.*" for section in _FREE_SECTIONS), *_FREE_KEYS)
 

@@ -197,7 +197,13 @@ class StandIn:
         if self.is_paused:
             raise error(503, "Generation is paused.", "ServiceUnavailableError")
         self.requests.append((len(self.history), request))
-        return {"object": "text_completion", "choices": self._sample(request)}
+        request.max_tokens = min(request.max_tokens, self.flags.get("max_new_tokens", request.max_tokens))
+        answer = {"object": "text_completion", "choices": self._sample(request)}
+        try:
+            json.dumps(answer, allow_nan=False)  # as starlette does
+        except ValueError as invalid:
+            raise error(400, str(invalid)) from None
+        return answer
 
     def _sample(self, request):
         if self._model is None:
@@ -234,7 +240,7 @@ class StandIn:
             ids = torch.cat([ids, tokens[:, None]], 1)
             logprobs = (raw if self.flags["logprobs_mode"] == "raw_logprobs" else logits).log_softmax(1)
             for index in set(range(request.n)) - reasons.keys():
-                found[index].append(logprobs[index, tokens[index]].nan_to_num(-9999.0, neginf=-9999.0).item())
+                found[index].append(max(logprobs[index, tokens[index]].item(), -9999.0))
                 if tokens[index] in ends or self._has_stop_string(request, ids[index]):
                     reasons[index] = "stop"
                 elif len(found[index]) == request.max_tokens:

@@ -3,7 +3,9 @@
 import os
 import socket
 import threading
+from functools import partialmethod
 from math import exp
+from pathlib import Path
 
 import pytest
 import requests
@@ -15,7 +17,9 @@ import plait
 from plait.errors import PlaitError, RankLost, Refusal
 from plait.training.rl import timeout
 from plait.training.rl.tools import Toolbox
+from plait.training.rl.vllm.patches import PatchWriter
 from plait.training.run.folder import RunFolder
+from plait.training.setup import Setup
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import rollouts_in, run_of, weights_of, write_rows
 from tests.support.parity import assert_bit_equal, on_ranks
@@ -75,7 +79,7 @@ def test_the_next_step_is_sampled_during_the_update_and_corrected_for(server, tm
 
     server.on_request = hold_the_second_batch
     monkeypatch.setattr(plait.Engine, "step", step_meanwhile)
-    run = plait.train(served(server, tmp_path) | {"rollout.vllm_importance_sampling_mode": "token_truncate"})
+    run = plait.train(served(server, tmp_path))
     assert updates_before_samples(server) == [1, 1, 2]
     assert max(column(run, "sampling/transfer_difference")) < 1e-5
     assert not (run / "patches").exists()
@@ -121,7 +125,7 @@ def test_without_overlap_a_run_that_lost_its_server_resumes_to_the_same_weights(
     run = tmp_path / "broken/run"
     assert (RunFolder(run).saved_steps()[0], status_of(run)["status"], server.is_paused) == (2, "failed", True)
     server.on_request = lambda route, body: None
-    plait.train(settings)
+    plait.train(settings | {"rollout.vllm_importance_sampling_clip_max": 4})  # any of these may change
     assert_bit_equal(server.history[-1], server.history[2])
     assert_bit_equal(weights_of(run), weights_of(whole))
     assert lasting_metrics(run) == lasting_metrics(whole)
@@ -175,6 +179,39 @@ def test_a_server_that_computes_otherwise_ends_the_run(server, tmp_path):
         plait.train(served(server, tmp_path))
 
 
+def test_a_server_that_shortens_samples_ends_the_run(server, tmp_path):
+    server.flags["max_new_tokens"] = 2
+    with pytest.raises(PlaitError, match="cut a sample off after 2 of 16 tokens"):
+        plait.train(served(server, tmp_path))
+
+
+def test_files_that_fill_the_disk_make_way_for_the_checkpoint(server, tmp_path, monkeypatch):
+    add, save, patches = PatchWriter.add, plait.Engine.save, tmp_path / "run/patches"
+
+    def add_on_a_full_disk(writer, *arguments):
+        if server.history:
+            writer._sent.close()
+            writer._sent = Path("/dev/full").open("r+b")  # noqa: SIM115
+            writer._sent.write(b"0")
+        add(writer, *arguments)
+
+    def save_if_there_is_room(*arguments, **options):
+        assert not patches.exists()
+        return save(*arguments, **options)
+
+    monkeypatch.setattr(PatchWriter, "add", add_on_a_full_disk)
+    monkeypatch.setattr(plait.Engine, "save", save_if_there_is_room)
+    with pytest.raises(PlaitError, match=r"The server's weights couldn't be written .* No space left"):
+        plait.train(served(server, tmp_path))
+    assert (RunFolder(tmp_path / "run").saved_steps(), server.is_paused) == ([1], False)
+
+
+def test_an_objectives_own_temperature_needs_it_in_the_log_probabilities(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(Setup, "rollouts", partialmethod(Setup.rollouts, temperature=0.5))
+    with pytest.raises(Refusal, match="--logprobs-mode processed_logprobs"):
+        plait.train(served(server, tmp_path))
+
+
 def test_a_server_that_was_restarted_ends_the_run(server, tmp_path):
     def restart(route, body):
         if body.get("n") == GROUP:
@@ -196,6 +233,7 @@ def test_a_server_that_was_restarted_ends_the_run(server, tmp_path):
         ({}, {"generate.temperature": 0.5}, "--logprobs-mode processed_logprobs"),
         ({}, {"generate.temperature": 0.5, "generate.top_k": 5}, "Drop the temperature or the others"),
         ({"logprobs_mode": "processed_logprobs"}, {"generate.top_p": 0.5}, "without --logprobs-mode"),
+        ({}, {"rollout.folder": f"{__file__}/shared"}, "rollout.folder=.* can't be written to: Not a directory"),
         ({}, {"generate.top_p": 7}, "with 400"),
         ({}, {"generate.no_repeat_ngram_size": 2}, "generate.no_repeat_ngram_size can't be used with rollout.server"),
         ({}, {"tokenizer.add_tokens": [f"<{number}>" for number in range(40)]}, "its vocab_size is 301"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,14 +21,16 @@ _SIZE = re.compile(r"_(size|dim|layers?|heads?|experts|rank|tok)$|^n_embd$")
 """The settings of a config that give a model its shape."""
 
 
-def check_server(client: Client, recipe: Recipe, config: Any, max_length: int, fields: Mapping[str, Any]) -> None:
-    """`config` is the model's, as the run edits it, and `fields` are those of its requests."""
+def check_server(client: Client, recipe: Recipe, config: Any, max_length: int, fields: Mapping[str, Any]) -> str:
+    """Returns its `--logprobs-mode`. `config` is the model's, as the run edits it, and `fields` are its requests'."""
     try:
         cards = [card for card in client.get("/v1/models")["data"] if not card.get("parent")]
         served = _served_config(client)
+        mode: str = served["model_config"]["logprobs_mode"]
         problems = [
             *_model_problems(cards, served["model_config"], recipe.model, config),
-            *_flag_problems(served, recipe, max_length, fields),
+            *_flag_problems(served, max_length),
+            *logprobs_problems(mode, recipe, fields),
         ]
         if problems:
             raise client.error(printable(problems[0]))
@@ -37,6 +40,17 @@ def check_server(client: Client, recipe: Recipe, config: Any, max_length: int, f
         raise Refusal(str(error)) from None
     except (KeyError, TypeError, AttributeError, IndexError):
         raise Refusal(f"{client.url} doesn't answer as vLLM 0.36 does. Check rollout.server.") from None
+    return mode
+
+
+def check_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise Refusal(
+            f"rollout.folder={folder} can't be written to: {error.strerror}. Name one that the server sees too."
+        ) from None
 
 
 def _served_config(client: Client) -> Any:
@@ -83,14 +97,14 @@ def _model_problems(cards: list[Any], served: Mapping[str, Any], model: ModelSec
         )
 
 
-def _flag_problems(
-    served: Mapping[str, Any], recipe: Recipe, max_length: int, fields: Mapping[str, Any]
-) -> Iterator[str]:
+def _flag_problems(served: Mapping[str, Any], max_length: int) -> Iterator[str]:
     if (served["weight_transfer_config"] or {}).get("backend") != _BACKEND:
         yield f"""takes no weights from files. Start it with --weight-transfer-config '{{"backend": "{_BACKEND}"}}'."""
     if (most := served["model_config"]["max_model_len"]) < max_length:
         yield f"takes rows of {most} tokens at most. Set data.max_length={most}, or raise its --max-model-len."
-    mode = served["model_config"]["logprobs_mode"]
+
+
+def logprobs_problems(mode: str, recipe: Recipe, fields: Mapping[str, Any]) -> Iterator[str]:
     if not mode.endswith("_logprobs"):
         yield f"reports {mode}, and no log-probabilities. Start it without --logprobs-mode."
     may_correct = isinstance(recipe.objective_settings, RewardedSection) or is_code_reference(recipe.train.objective)

@@ -6,6 +6,7 @@ A patch has flat indices into tensors of the server's checkpoint, and their new 
 import json
 import tempfile
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -108,7 +109,8 @@ class PatchWriter:
         return self._markers.take(), self._patches.take(), changed
 
     def close(self) -> None:
-        self._sent.close()
+        with suppress(OSError):  # on a full disk it fails to flush, and closes all the same
+            self._sent.close()
 
     def _read(self, place: int, like: torch.Tensor) -> torch.Tensor:
         before = torch.empty_like(like)

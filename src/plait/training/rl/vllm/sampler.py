@@ -9,7 +9,7 @@ from plait import seeds
 from plait.data.images.rows import RowImages
 from plait.errors import Refusal
 from plait.training.rl.sampler import Sample
-from plait.training.rl.vllm.client import Client, in_thread
+from plait.training.rl.vllm.client import Client, ServerError, in_thread
 
 PLAIN = {
     **{"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "min_tokens": 0, "watermarking": False},
@@ -36,7 +36,12 @@ _OF_THE_MODEL = (
 """The settings of a model's generation config that bear on the ranks' samples too."""
 _LOWEST_BIAS, _LOWEST_TEMPERATURE = -100, 0.01
 _NO_NUMBER = -9999.0
-"""vLLM reports this for a log-probability that is NaN or infinite."""
+"""vLLM reports this for a log-probability that is infinite. With a NaN it fails to write its answer."""
+_NOT_JSON = "Out of range float values"
+_NO_NUMBERS = (
+    "gives log-probabilities that are no numbers. Either a part of the weights hasn't reached it, or the model "
+    "overflows in its dtype. Restart it, and resume the run."
+)
 _REQUESTS_AT_ONCE = 512
 
 
@@ -70,7 +75,10 @@ def complete(
     # vLLM adds each sample's index to the seed, and the sum must fit 63 bits.
     request = {"prompt": prompt, "n": count, "seed": seeds.derive(seed) >> 1, "max_tokens": limit}
     request |= {**fields, "min_tokens": min(fields["min_tokens"], limit), "logprobs": 0}
-    answer = client.post("/v1/completions", **request, return_token_ids=True, return_tokens_as_token_ids=True)
+    try:
+        answer = client.post("/v1/completions", **request, return_token_ids=True, return_tokens_as_token_ids=True)
+    except ServerError as error:
+        raise (client.error(_NO_NUMBERS) if _NOT_JSON in str(error) else error) from None
     try:
         choices = sorted(answer["choices"], key=lambda choice: choice["index"])
         if reasons := {choice["finish_reason"] for choice in choices} - {"stop", "length"}:
@@ -84,9 +92,11 @@ def complete(
     if not is_whole:
         raise client.error("hasn't returned the token ids and log-probabilities that were asked for. See its log.")
     if not all(value is not None and value > _NO_NUMBER for own in samples for value in own.logprobs or ()):
+        raise client.error(_NO_NUMBERS)
+    if short := [own for own in choices if own["finish_reason"] == "length" and len(own["token_ids"]) < limit]:
         raise client.error(
-            "gives log-probabilities that are no numbers. Either a part of the weights hasn't reached it, or the "
-            "model overflows in its dtype. Restart it, and resume the run."
+            f"has cut a sample off after {len(short[0]['token_ids'])} of {limit} tokens. Start it without a "
+            "max_new_tokens in --generation-config or --override-generation-config."
         )
     return samples
 

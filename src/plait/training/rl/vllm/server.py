@@ -22,7 +22,7 @@ from plait.phases import phase
 from plait.training.inputs import Inputs, make_model_ref
 from plait.training.rl.rollouts import Rollouts
 from plait.training.rl.sampler import SamplingOptions
-from plait.training.rl.vllm.checks import check_server
+from plait.training.rl.vllm.checks import check_folder, check_server, logprobs_problems
 from plait.training.rl.vllm.client import Client, in_thread
 from plait.training.rl.vllm.rollouts import ServerRollouts
 from plait.training.rl.vllm.sampler import PLAIN, ServerSampler, request_fields
@@ -52,7 +52,11 @@ class Server:
         self._generation_config, self._max_length = model.generation_config, inputs.max_length
         fields = request_fields(recipe.generate.model_dump(), self._generation_config)
         self._client = run_on_all("vLLM", lambda: Client(self.settings))
-        _on_rank0(lambda: check_server(self._client, recipe, model.config, inputs.max_length, fields))
+        self._logprobs_mode = _on_rank0(
+            lambda: check_server(self._client, recipe, model.config, inputs.max_length, fields)
+        )
+        if folder := self.settings.folder:
+            run_on_rank0("vLLM", lambda: check_folder(Path(folder)))
         self._is_used = False
         self._transfer: Transfer | None = None
         self._sent_updates: int | None = None
@@ -70,6 +74,8 @@ class Server:
         """`others` are the further arguments of `Rollouts`."""
         self._engine, self._stream, self._is_used = engine, WeightStream(engine), True
         fields = request_fields(options.generate, self._generation_config)
+        for problem in logprobs_problems(self._logprobs_mode, self._recipe, fields):  # by an objective's temperature
+            raise Refusal(str(self._client.error(problem)))
         sampler = ServerSampler(self._client, fields | {"stop_token_ids": options.generate["eos_token_id"]})
         return ServerRollouts(self, sampler, options, *others)
 
@@ -101,10 +107,14 @@ class Server:
         if self._sent_updates == (updates := count_updates(self._engine)):
             self._wait(self._background)
             return
-        # The server may still be sampling while the files are written.
-        self._stream.send(self._write, partial(self._write, may_change=False) if self._sent_updates is None else None)
-        self._wait(self._background)
-        self._count("sampling/transfer_bytes", _on_rank0(self._apply))
+        fixed = partial(self._write, may_change=False) if self._sent_updates is None else None
+        try:
+            self._stream.send(self._write, fixed)  # the server may still be sampling meanwhile
+            self._wait(self._background)
+            self._count("sampling/transfer_bytes", _on_rank0(self._apply))
+        except Exception:
+            self.close()  # the files may take the room that the run's last checkpoint needs
+            raise
         self._compare(batch)
         self._sent_updates = updates
 

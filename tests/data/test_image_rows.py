@@ -17,6 +17,7 @@ from plait.cli.preview import print_as_json, print_preview
 from plait.data import prepare, store, workers
 from plait.data.images import columns as image_columns
 from plait.data.images.pictures import ImageRef
+from plait.data.length_sample import LengthSample
 from plait.data.readers import embedded
 from plait.data.readers.source import Source
 from plait.distributed import job
@@ -406,7 +407,7 @@ def test_a_bad_row_is_named(read, row, message):
 def test_rows_of_text_skip_the_work_for_images(read, monkeypatch):
     for module, name in ((store, "truncate"), (image_columns, "_parts"), (embedded, "encoded_picture")):
         monkeypatch.setattr(module, name, None)
-    monkeypatch.setattr(prepare.LengthSample, "from_store", lambda *_: prepare.LengthSample())
+    monkeypatch.setattr(LengthSample, "from_store", lambda *_: LengthSample())
     assert len(read([TEXT_CHAT, {"prompt": "the dog", "completion": " sat"}])) == 2
 
 

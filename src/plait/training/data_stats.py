@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from plait.config.data_formats import Reading, RowKind
-from plait.data.prepare import LengthLimits
+from plait.data.length_fitter import LengthLimits
 from plait.data.store import DataStats
 from plait.errors import Refusal, list_some
 

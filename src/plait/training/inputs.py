@@ -28,7 +28,9 @@ from plait.data.images.pictures import ImageRef
 from plait.data.images.processor import Processor
 from plait.data.images.rows import IMAGE_INPUTS
 from plait.data.images.tokens import count_tokens
-from plait.data.prepare import LengthLimits, LengthSample, PrepareConfig, SourceChanged, prepare
+from plait.data.length_fitter import LengthLimits
+from plait.data.length_sample import LengthSample
+from plait.data.prepare import PrepareConfig, SourceChanged, prepare
 from plait.data.readers.source import Source
 from plait.data.records import Chat, PromptCompletion
 from plait.data.store import TokenStore, TokenStoreWriter

@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
-from math import ceil
 from typing import TYPE_CHECKING, Any
 
 from plait import seeds
-from plait.config.layout import Layout, format_layout
+from plait.config.layout import format_layout
 from plait.config.recipe import ModelSection, Recipe, RewardedSection, reward_sources
-from plait.config.user_code import attribute_errors, load_function
+from plait.config.user_code import attribute_errors
 from plait.config.values import is_code_reference
 from plait.data.chats.template import ChatTemplate
 from plait.data.dataset import Dataset
@@ -18,19 +16,14 @@ from plait.distributed.sync import run_on_all, run_on_rank0
 from plait.engine.config import EngineConfig
 from plait.engine.engine import Engine, build_engine, left_out_of_optimizer, with_placeholders_suppressed
 from plait.engine.loss import ScoreFunction
-from plait.engine.teacher import WHOLE_LOGITS
 from plait.errors import Refusal, list_some
 from plait.models.ref import ModelRef
 from plait.models.structure import output_size
-from plait.plan.plan import replacements
-from plait.resolve.memory.workload import Workload
-from plait.resolve.probe.context import NoContextParallel
-from plait.resolve.probe.expert import NoExpertParallel
 from plait.resolve.resolve import Resolved
 from plait.training.inputs import Inputs, make_model_ref
 from plait.training.objectives.base import Traits
 from plait.training.optim import boost_token_rows, make_optimizer
-from plait.training.param_groups import refuse_idle_patterns, trained_names
+from plait.training.resolver import RecipeResolver
 from plait.training.rl.prompts import prompts_of
 from plait.training.rl.rewards.rewards import Functions, Rewards, check_rewards
 from plait.training.rl.rollouts import Rollouts
@@ -53,6 +46,7 @@ class Setup:
         """`initial_model` is the model that training began with, if the recipe names the trained one."""
         self._recipe, self._inputs, self._traits, self._trains = recipe, inputs, traits, trains
         self._initial_model = initial_model or recipe.model
+        self._resolver = RecipeResolver(recipe, inputs, trains)
         self.tokenizer = inputs.tokenizer
         self.hidden_size = inputs.hidden_size
         self.max_length = inputs.max_length
@@ -92,9 +86,10 @@ class Setup:
         model, layout = inputs.fitted(recipe.model), recipe.layout.as_layout()
         if (teacher := self._traits.teacher) and not workload:
             run_on_all("train", lambda: open_teacher(teacher, recipe, inputs))
-        config, resolved = self._resolve(model, layout, defaults | options, workload)
-        if teacher:
-            self._resolve_teacher(teacher, resolved)
+        config, resolved = self._resolver.resolve(model, layout, defaults | options, workload)
+        if teacher:  # whatever is wrong with it shows before the policy's weights load
+            self._teacher = _, theirs = self._resolver.teacher(teacher, resolved.layout)
+            self._unknown_to_teacher = range(*(output_size(each.source.hf_model) for each in (theirs, resolved)))
         self.engine = engine = _build(model, config, resolved)
         if is_code_reference(recipe.optimizer.name) and (left_out := left_out_of_optimizer(engine)):
             log.warning(
@@ -197,60 +192,8 @@ class Setup:
             raise Refusal("Other models follow the policy's layout, so call setup.policy() first.")
         return self.engine
 
-    def _resolve_teacher(self, name: str, policy: Resolved) -> None:
-        """Whatever is wrong with the teacher shows before the policy's weights load."""
-        model = ModelSection(name=name, trust_remote_code=self._recipe.model.trust_remote_code)
-        try:
-            self._teacher = _, teacher = self._resolve_frozen(model, policy.layout, {})
-        except Refusal as refusal:
-            raise Refusal(f"The teacher {name} can't run beside the student. {refusal}") from None
-        if teacher.probe.execution.backbone is None:
-            raise Refusal(WHOLE_LOGITS)
-        if (limit := teacher.probe.max_positions) and limit < self._inputs.max_length:
-            raise Refusal(f"The teacher {name} has only {limit} positions. Set data.max_length={limit}.")
-        self._unknown_to_teacher = range(*(output_size(each.source.hf_model) for each in (teacher, policy)))
-
     def _build_frozen(self, model: ModelSection, options: dict[str, Any]) -> Engine:
-        return _build(model, *self._resolve_frozen(model, self._require_policy().layout, options))
-
-    def _resolve_frozen(
-        self, model: ModelSection, layout: Layout, options: dict[str, Any]
-    ) -> tuple[EngineConfig, Resolved]:
-        layout = replace(layout, recompute=0, offload_activations=False)
-        options = {"freeze": "*"} | options
-        while True:
-            try:
-                return self._resolve(model, layout, options)
-            except NoExpertParallel:  # a mixture's teacher or reward model may be dense
-                layout = replace(layout, expert=1)
-            except NoContextParallel:
-                # Each rank now holds a whole micro-batch, where it held a shard of one.
-                tokens = layout.micro_batch_tokens and ceil(layout.micro_batch_tokens / layout.context)
-                layout = replace(layout, data=layout.data_ranks * layout.context, context=1, micro_batch_tokens=tokens)
-
-    def _resolve(
-        self, model: ModelSection, layout: Layout, options: dict[str, Any], workload: Workload | None = None
-    ) -> tuple[EngineConfig, Resolved]:
-        train, reference = self._recipe.train, model.plan
-        plan = run_on_all("Engine", lambda: load_function("model.plan", reference)) if reference else None
-        settings = model.model_dump(exclude={"name"}) | train.model_dump(include={"precision", "seed", "device"})
-        settings |= {"plan": plan, "layout": layout, "images": self._inputs.has_images}
-        settings["train_vision"] &= self._trains or self._inputs.has_images  # such a model may be evaluated on text
-        with attribute_errors("model.plan", reference):  # the file's factories run after its function has returned
-            config = EngineConfig(model=model.name, **settings | options)
-            resolved = config.resolve(workload)
-            if self._inputs.has_images and config.tokenizer is self.tokenizer:
-                resolved.source.save_processor = self._inputs.processor.save
-            if workload and self._recipe.optimizer.groups:
-                config = run_on_all("Engine", lambda: self._with_groups(config, resolved))
-            return config, resolved
-
-    def _with_groups(self, config: EngineConfig, resolved: Resolved) -> EngineConfig:
-        """Globs are matched on the whole model, since a rank may hold none of their parameters."""
-        settings = self._recipe.optimizer
-        names = trained_names(resolved.source, config.heads, replacements(resolved.plan))
-        refuse_idle_patterns(settings.groups, names)
-        return replace(config, optimizer=partial(make_optimizer, settings, names=names))
+        return _build(model, *self._resolver.frozen(model, self._require_policy().layout, options))
 
 
 def _build(model: ModelSection, config: EngineConfig, resolved: Resolved) -> Engine:

@@ -1,0 +1,107 @@
+"""Samples the lengths of a source's rows, without reading all of them."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from plait.data.batch import NO_TARGET
+from plait.data.images.processor import Processor
+from plait.data.images.tokens import PlacedImage, count_tokens
+from plait.data.prepare import PrepareConfig, Transform, prepare
+from plait.data.readers.files import SourceRow
+from plait.data.readers.source import Source
+from plait.data.store import DataStats, TokenStore, TokenStoreWriter, truncate
+
+_SAMPLE_ROWS, _SAMPLE_TOKENS = 512, 2**17
+_SAMPLE_SOURCE_ROWS = 20_000
+"""The most source rows that a sample reads, in case a transform drops nearly all."""
+
+
+class _SampleFull(Exception):
+    pass
+
+
+class LengthSample(TokenStoreWriter):
+    """The lengths of a source's first rows, for the memory estimate.
+
+    They are the same whether they come from its store or from tokenizing only its beginning.
+    """
+
+    def __init__(self) -> None:
+        self.summary = DataStats()
+        self.lengths: list[int] = []
+        self.image_tokens: list[int] = []
+        """How many of each row's tokens take the tower's features."""
+        self.largest: Sequence[PlacedImage] = ()
+        """The images of the known row with the most image tokens."""
+        self.targets = 0
+        self.is_whole = False
+
+    @classmethod
+    def from_store(cls, store: TokenStore, rows_per_item: int) -> "LengthSample":
+        sample = cls()
+        with suppress(_SampleFull):
+            for first in range(0, len(store), rows_per_item):
+                indices = range(first, first + rows_per_item)
+                sample.add(list(map(store.row, indices)), images=list(map(store.images, indices)))
+        sample.largest = () if store.largest is None else store.images(store.largest)
+        store.release_pages()
+        return sample
+
+    @classmethod
+    def from_source(
+        cls,
+        source: Source,
+        config: PrepareConfig,
+        tokenizer: Any,
+        transform: Transform | None,
+        processor: Processor | None,
+    ) -> "LengthSample":
+        sample, read = cls(), count()
+
+        def bounded(row: SourceRow) -> dict[str, Any] | None:
+            if next(read) == _SAMPLE_SOURCE_ROWS:
+                raise _SampleFull
+            return transform(row) if transform else row.fields
+
+        with suppress(_SampleFull):
+            prepare(source, config, tokenizer, bounded, sample, processor=processor)
+            sample.is_whole = True
+        return sample
+
+    def add(
+        self,
+        rows: list[np.ndarray],
+        limit: int = sys.maxsize,
+        place: str = "",
+        images: Sequence[Sequence[PlacedImage]] = (),
+        is_second_side: bool = False,
+    ) -> None:
+        for whole, own in zip(rows, images or [()] * len(rows), strict=True):
+            row, kept = truncate(whole, own, limit)
+            self.image_tokens.append(count_tokens(kept))
+            self.largest = max(self.largest, kept, key=count_tokens)
+            self.lengths.append(row.shape[1])
+            self.targets += int(np.count_nonzero(row[1, 1:] != NO_TARGET))
+        if len(self.lengths) >= _SAMPLE_ROWS or sum(self.lengths) >= _SAMPLE_TOKENS:
+            raise _SampleFull
+
+    def add_note(
+        self,
+        place: str,
+        whole: dict[str, Any] | None = None,
+        image_column: str | None = None,
+        rendering: dict[str, Any] | None = None,
+        **content: Any,
+    ) -> None:
+        pass
+
+    def add_columns(self, values: dict[str, Any], image_column: str | None = None) -> None:
+        pass
+
+    def leave_out(self, images: Sequence[PlacedImage]) -> None:
+        pass

@@ -224,14 +224,21 @@ class Reference:
         for passed, pictures in _forward_batches(batch, tokens):
             rows, indices, targets = (each.to(self._device) for each in passed)
             images = stock_image_inputs(self.model, self._vision, rows, pictures, self._dtype)
+            inputs = {"input_ids": rows} | ({"logits_to_keep": indices} if can_pick else {}) | images
             with force_fp64(self._dtype):
-                picking = {"logits_to_keep": indices} if can_pick else {}
-                logits = self.model(input_ids=rows, use_cache=False, return_dict=True, **picking, **images).logits
-                logits = (logits if logits.shape[1] == len(indices) else logits[:, indices]).flatten(0, 1)
-                loss = nn.functional.cross_entropy(logits.to(at_least_fp32(logits.dtype)), targets, reduction="none")
+                loss = self._token_losses(partial(_logits_at, indices, inputs), targets)
                 if has_balancing_loss(self.model):
                     loss = loss + balancing_loss(self.model, rows, **images)
             yield loss
+
+    def _token_losses(self, predict: Callable[[nn.Module], torch.Tensor], targets: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(predict(self.model), targets, reduction="none")
+
+
+def _logits_at(indices: torch.Tensor, inputs: Mapping[str, Any], model: nn.Module) -> torch.Tensor:
+    logits: torch.Tensor = model(**inputs, use_cache=False, return_dict=True).logits
+    logits = (logits if logits.shape[1] == len(indices) else logits[:, indices]).flatten(0, 1)
+    return logits.to(at_least_fp32(logits.dtype))
 
 
 def _forward_batches(batch: TokenBatch, tokens: int) -> Iterator[tuple[Sequence[torch.Tensor], Tensors | None]]:

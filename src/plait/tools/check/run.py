@@ -49,6 +49,7 @@ from plait.tools.check.compare import (
     untrainable_refusal,
 )
 from plait.tools.check.config import CheckConfig, with_short_tiles
+from plait.tools.check.distillation import ReferenceStudent, divergence_loss, make_teacher
 from plait.tools.check.export import loss_in_peft, read_export
 from plait.tools.check.generation import Continuations, compare_generation, continue_prompts
 from plait.tools.check.images import TextOnly, describe_pictures, room_for_two, row_images
@@ -57,11 +58,13 @@ from plait.tools.check.models import SHORT_MICRO_BATCH, FullModel, TinyModel
 from plait.tools.check.optimizers import make_check_optimizer
 from plait.tools.check.quantized import missing_whole_blocks
 from plait.tools.check.verdict import TOLERANCES, Crash, Difference, Direction, Verdict
+from plait.training.objectives.base import Traits
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.param_groups import Names
 
 _CHOSEN = ("zero", "recompute", "recompute_attention", "tile_tokens", "offload_activations")
 """The tiny model gets what has been chosen for the full one."""
+_TAUGHT_STEP = "taught.pt"
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class PreparedCheck:
     """Whether the batches have pictures although the run may have none."""
     continuations: Continuations | None = None
     """What the reference generates after its last step, if the batches have pictures or the objective samples."""
+    teacher: TinyModel | None = None
+    """If the objective has one. The reference's step under it lies in the check's folder."""
 
     def make_engine(self) -> EngineUnderTest:
         return EngineUnderTest(self.setup, self.user_edits, self.optimizer, self.steps)
@@ -143,9 +148,9 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
     optimizer = make_check_optimizer(config.optimizer, names_for_groups(config, full))
     layout = with_check_sizes(replace(shrunken, **{key: getattr(chosen, key) for key in (*_CHOSEN, "share_prefixes")}))
     plan, user_edits, kept = edited_plan(config, full, layout, "cpu")
-    samples = config.recipe and ObjectiveFactory(config.recipe).traits.samples_per_prompt
+    traits = ObjectiveFactory(config.recipe).traits if config.recipe else Traits()
 
-    def set_up() -> tuple[CheckSetup, list[str], Refusal | None, bool, Continuations | None]:
+    def set_up() -> tuple[CheckSetup, list[str], Refusal | None, bool, Continuations | None, TinyModel | None]:
         result, objection = full.probe(plan, layout)
         needs = full.required_modules(plan, layout, user_edits)
         small = full.shrink(needs, layout)
@@ -161,16 +166,24 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
         setup = CheckSetup(tiny, roomy, result, precision, reference.model.training, rows)
         remarks = describe_check(config, full, plan, setup, reference)
         continuations = None
-        if tiny.vision or samples:
+        if tiny.vision or traits.samples_per_prompt:
             setup = replace(setup, decoding=probe_decoding(full.model, plan, layout, result, tiny.vision is not None))
             with short_chunks(full.model):
                 continuations = continue_prompts(reference, rows[0])
-        return setup, remarks, objection, full.guesses_images, continuations
+        teacher = None
+        if traits.teacher:
+            teacher = replace(make_teacher(full, full.shrink(needs, layout), folder / "teacher"), router_biases=biases)
+            with short_chunks(full.model):
+                options = precision, kept, optimizer
+                student = ReferenceStudent(Reference(teacher, *options), tiny, *options)
+                student.model.train(setup.has_dropout)
+                torch.save(vars(student.step(rows[0])), folder / _TAUGHT_STEP)
+        return setup, remarks, objection, full.guesses_images, continuations, teacher
 
     on_rank0 = compute_on_rank0(lambda: full.trying_images(set_up))
-    setup, remarks, objection, guesses_images, continuations = run_on_rank0("check", lambda: on_rank0)
+    setup, remarks, objection, *more = run_on_rank0("check", lambda: on_rank0)
     steps = [ReferenceStep(**step) for step in torch.load(folder / "steps.pt", mmap=True)]
-    return PreparedCheck(setup, steps, remarks, objection, user_edits, kept, optimizer, guesses_images, continuations)
+    return PreparedCheck(setup, steps, remarks, objection, user_edits, kept, optimizer, *more)
 
 
 def train_reference(
@@ -217,7 +230,9 @@ def describe_check(
         remarks.append(describe_pictures(setup.tiny.vision, list(reference.trained)))
     elif reason := why_no_images(model):
         remarks.append(_on_text(reason))
-    if config.objective != "sft":
+    if full.workload.teacher is not None and not config.is_on_device:
+        remarks.append("The divergence is checked with a second tiny copy as the teacher, not with the recipe's own.")
+    elif config.objective != "sft":
         remarks.append(f"The loss is the built-in one, so train.objective={config.objective} isn't checked.")
     if config.moe_router_bias_update_rate and config.is_on_device:
         remarks.append("The routers' bias doesn't move here. The check on the CPU covers its update.")
@@ -385,7 +400,8 @@ class Check:
             ) or is_first_step_only:
                 return difference
             engine.save(checkpoint)
-            return self._step(engine, 1) or self._resume(checkpoint) or self._export(engine) or self._generation(engine)
+            difference = self._step(engine, 1) or self._resume(checkpoint) or self._export(engine)
+            return difference or self._generation(engine) or self._divergence()
 
     def _quantized(self, engine: EngineUnderTest) -> Difference | None:
         if (base := self._setup.tiny.quantized) is None:
@@ -464,6 +480,27 @@ class Check:
             f"training agrees, but in generation the logits of new token {number + 1} are off by "
             f"{errors[wrong]:.1e}, after a prompt {prompt}"
         )
+
+    def _divergence(self) -> Difference | None:
+        prepared, setup = self._prepared, self._setup
+        if prepared.teacher is None:
+            return None
+        student, teacher = (
+            EngineUnderTest(replace(setup, tiny=tiny), prepared.user_edits, prepared.optimizer)
+            for tiny in (setup.tiny, prepared.teacher)
+        )
+        expected = ReferenceStep(**torch.load(self._folder / _TAUGHT_STEP, mmap=True))
+        result = student.step(setup.batches[0], divergence_loss, teacher=teacher)
+        gradients = compare_tensors(student.gradients(result), expected.gradients, student.experts)
+        loss = relative_error(result.loss, expected.loss)
+        self.errors["divergence"] = max(loss, max_error(gradients))
+        if loss > self._tolerance:
+            what = f"under a teacher the loss is {result.loss:.12g}, not {expected.loss:.12g}"
+            return Difference(what, None, "forward")
+        if max_error(gradients) > self._tolerance:
+            found = self._gradient_difference(student, gradients, expected)
+            return replace(found, what=f"under a teacher {found.what}")
+        return None
 
     def _adapter(self, engine: EngineUnderTest) -> Difference | None:
         """After the first update, the exported adapter must give the second step's loss in stock peft."""

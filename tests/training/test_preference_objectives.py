@@ -127,6 +127,14 @@ def test_a_resumed_run_is_the_same_and_evaluates_as_it_has(name, gpt2_folder, tm
     assert scores == pytest.approx({key[5:]: last[key] for key in last if key.startswith("eval_")} | {"rows": 6})
 
 
+def test_a_last_batch_of_one_row_keeps_the_kl_estimate_before_it_through_a_resume(gpt2_folder, tmp_path):
+    settings = settings_of("kto", gpt2_folder, tmp_path) | {"train.batch_size": 2, "data.shuffle": False}
+    rows = write_rows(tmp_path / "rows.jsonl", [LABELLED[1]] * 2 + [LABELLED[2]] * 2 + [LABELLED[4]])
+    plait.train(settings | {"train.steps": 2, "data.eval": rows})
+    _, second, last = metrics_of(plait.train(settings))
+    assert last["kl"] == second["kl"] > 0
+
+
 def test_an_evaluation_averages_each_reward_over_its_label(gpt2_folder, tmp_path):
     """The first batch of 64 has only desirable rows, and the second only undesirable ones."""
     settings = settings_of("kto", gpt2_folder, tmp_path) | {"train.steps": 2, "data.shuffle": False}

@@ -50,15 +50,25 @@ class KTO(Objective):
             log.warning(advice)
         self.engine = setup.policy()
         self.reference = setup.reference()
+        self.state = {"step": 0.0, "evaluate": 0.0}
+        """The last KL estimate of each."""
 
-    def prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """The KL estimate is one number for the whole batch, so it is made before the batch is split."""
-        kl = 0.0
-        if self.settings.loss_type == "kto":
+    def step(self, batch: dict[str, Any]) -> plait.Result:
+        return super().step(self._with_kl(batch, "step"))
+
+    def evaluate(self, batch: dict[str, Any]) -> plait.Result:
+        return super().evaluate(self._with_kl(batch, "evaluate"))
+
+    def _with_kl(self, batch: dict[str, Any], call: str) -> dict[str, Any]:
+        """The estimate is one number for the whole batch. A lone last row has no other's completion to take."""
+        if self.settings.loss_type == "kto" and len(batch["input_ids"]) > 1:
             rows = mismatched(batch, self.max_length)
             log_ratios = self.engine.score(rows, _logprobs) - self.reference(rows, _logprobs)
-            kl = log_ratios.sum(1).mean().clamp(min=0).item()
-        return batch | {"ref_logprobs": self.reference(batch, _logprobs), "kl": kl}
+            self.state[call] = log_ratios.sum(1).mean().clamp(min=0).item()
+        return batch | {"kl": self.state[call]}
+
+    def prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return batch | {"ref_logprobs": self.reference(batch, _logprobs)}
 
     def loss(self, out: plait.Output, rows: dict[str, Any]) -> plait.Loss:
         settings, is_desirable = self.settings, rows["label"]

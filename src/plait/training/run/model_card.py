@@ -52,7 +52,8 @@ def _card_text(
     name, is_pretrained = recipe["model"]["name"], recipe["model"]["pretrained"]
     if is_pretrained and _HUB_NAME.fullmatch(name) and not Path(name).exists():  # the hub refuses a folder's name
         front["base_model"] = name
-    shown = {section: values for section, values in redact_recipe(recipe).items() if values and section != "output"}
+    left_out = ("output",) if recipe.get("rollout", {}).get("server") else ("output", "rollout")
+    shown = {section: values for section, values in redact_recipe(recipe).items() if values and section not in left_out}
     results = {name: float(f"{value:.5g}") for name, value in numbers.items() if name.removeprefix("eval_") in _RESULTS}
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",

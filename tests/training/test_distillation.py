@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
+from plait.kernels import divergence
 from plait.training import setup
 from plait.training.rl.prompts import prompts_of
 from tests.support.models import save_with_tokenizer, tiny, tiny_config
@@ -111,6 +112,8 @@ def test_refusals_come_before_any_weights_load(settings, teacher, tmp_path):
         tiny(**{"vocab_size": 301} | changes).save_pretrained(tmp_path / name)
         return {"distill.teacher": str(tmp_path / name)}
 
+    (tmp_path / "lora/model").mkdir(parents=True)
+    (tmp_path / "lora/model/adapter_config.json").write_text("{}")
     swapped = saved("swapped")
     file = tmp_path / "swapped/tokenizer.json"
     stored = json.loads(file.read_text())
@@ -122,6 +125,7 @@ def test_refusals_come_before_any_weights_load(settings, teacher, tmp_path):
         ({"distill.on_policy": 2}, r"Try distill\.on_policy=0\.5"),
         ({"distill.on_policy": True, "distill.cross_entropy_weight": 1}, "trains on none"),
         ({"distill.teacher": str(tmp_path)}, "The teacher can't be opened"),
+        ({"distill.teacher": str(tmp_path / "lora")}, "is an adapter.*--merge"),
         (swapped, r"another tokenizer: 'a' has id \d+ there.*policy's family"),
         (saved("added", ["<think>"]), r"'<think>' has id \d+ there, and no id.*tokenizer\.name="),
         (saved("small", vocab_size=100), "a vocabulary of 100 tokens"),
@@ -132,12 +136,38 @@ def test_refusals_come_before_any_weights_load(settings, teacher, tmp_path):
         assert not build.called
 
 
+def test_a_teacher_with_another_chat_template_is_warned_of(settings, tmp_path, caplog):
+    tokenizer = AutoTokenizer.from_pretrained(teacher := save_with_tokenizer(tmp_path / "teacher"))
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}</s>{% endfor %}"
+    tokenizer.save_pretrained(teacher)
+    write_rows(tmp_path / "rows.jsonl", [{"instruction": "the cat", "output": "sat"}])
+    for more, is_warned in ({}, True), ({"tokenizer.name": str(teacher)}, False):
+        caplog.clear()
+        with mock.patch.object(setup, "build_engine", side_effect=LookupError), pytest.raises(LookupError):
+            plait.train(settings | {"distill.teacher": str(teacher)} | more)
+        assert ("another chat template" in caplog.text) == is_warned
+
+
+@pytest.mark.slow
+def test_the_check_finds_a_wrong_gradient_of_the_divergence(settings):
+    """It gets so far only if the loss agrees, and names a factor only if the gradient agrees otherwise."""
+
+    def doubled(plan):
+        honest = divergence._HeadPair.logits_grad
+        divergence._HeadPair.logits_grad = lambda *args: 2 * honest(*args)
+
+    wrong = plait.check(settings, plan=doubled)
+    assert "under a teacher the gradient of its" in wrong.first_difference
+    assert "is 2 times the reference's" in wrong.first_difference
+
+
 @pytest.mark.slow
 def test_a_resume_notices_another_teacher_and_plait_eval_gives_the_runs_kl(settings, tmp_path):
     teacher = save_with_tokenizer(tmp_path / "teacher", seed=1)
     settings |= {"distill.teacher": str(teacher), "train.steps": 1, "data.eval": settings["data.train"]}
     run = plait.train(settings)
     assert json.loads(command("eval", run, "--json").stdout)["kl"] == pytest.approx(metrics_of(run)[0]["eval_kl"])
+    assert "rollout:" not in (run / "model/README.md").read_text()
     save_with_tokenizer(teacher, seed=2)
     with pytest.raises(plait.Refusal, match="teacher have changed"):
         plait.train(settings | {"train.steps": 2})

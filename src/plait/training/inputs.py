@@ -72,7 +72,7 @@ class Inputs:
         Without `reads_images`, a row with an image is refused as it is for a model that takes none.
         """
         self._reads_images = reads_images
-        self._recipe, self._data, self._is_strict, self._has_chats = recipe, recipe.data, is_strict, False
+        self._recipe, self._data, self._is_strict, self.has_chats = recipe, recipe.data, is_strict, False
         self.columns: dict[str, None] = {}
         """The columns of the rows that have been read, as an ordered set."""
         self.samples: list[LengthSample] = []
@@ -133,9 +133,9 @@ class Inputs:
 
     def use_chats(self) -> None:
         """Notes that the data has chats, so the export keeps the template and stops at the end of a turn."""
-        if not self._has_chats:
+        if not self.has_chats:
             log_default_template(self.tokenizer)
-        self._has_chats = True
+        self.has_chats = True
         placeholder = self.processor.placeholder if self.has_images else None
         self.tokenizer.chat_template = self.tokenizer.chat_template or default_template(placeholder)
         self.tokenizer_to_keep = self.tokenizer

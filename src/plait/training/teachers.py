@@ -1,14 +1,19 @@
 """A frozen model, such as a teacher, gets the policy's batches, and so must read their tokens and pixels alike."""
 
+import logging
+from pathlib import Path
 from typing import Any
 
 from plait.config.recipe import DataSection, Recipe
 from plait.data.images.processor import Processor, noise_pictures
 from plait.errors import Refusal
+from plait.models.adapters import ADAPTER_CONFIG
 from plait.models.ref import ModelRef
 from plait.models.structure import vocabulary_size
 from plait.models.wrappers import text_model
 from plait.training.inputs import Inputs
+
+log = logging.getLogger("plait")
 
 _SAMPLE_SIZES = ((64, 48), (1100, 700))
 """One that processors scale up, and one that they scale down or cut into tiles."""
@@ -21,11 +26,23 @@ def open_teacher(name: str, recipe: Recipe, inputs: Inputs) -> Any:
     try:
         whole, tokenizer = teacher.build_on_meta(), teacher.tokenizer()
     except Refusal as refusal:
+        if any((Path(name) / inside / ADAPTER_CONFIG).is_file() for inside in ("", "model")):
+            raise Refusal(
+                f"The teacher {name} is an adapter. Make a whole model of its run with `plait export RUN FOLDER "
+                "--merge`, and name that folder."
+            ) from None
         raise Refusal(f"The teacher can't be opened. {str(refusal).replace('model.name=', '')}") from None
     if inputs.has_images:
         check_takes_same_images(teacher, inputs, recipe.data, f"{_OF_FAMILY}.")
     model = text_model(whole, images=inputs.has_images).requires_grad_(False)
     _check_same_tokens(name, tokenizer, vocabulary_size(model), inputs)
+    template = tokenizer and tokenizer.chat_template
+    if template and inputs.has_chats and not inputs.has_images and template != inputs.tokenizer.chat_template:
+        log.warning(
+            "The teacher has another chat template, but reads the chats as the student's writes them, and may predict "
+            "those badly. To give both the teacher's, set tokenizer.name=%s.",
+            name,
+        )
     return model
 
 

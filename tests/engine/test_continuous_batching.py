@@ -1,5 +1,6 @@
 """Rows that begin and end at different times get the tokens that each would get alone."""
 
+import re
 from contextlib import contextmanager
 from itertools import count
 from unittest import mock
@@ -36,7 +37,7 @@ LENGTHS = (9, 7, 12, 5, 8, 6, 10, 11)
 @contextmanager
 def few_slots(rows):
     """Prompts must wait for slots, and the slots must grow."""
-    with mock.patch.object(scheduler, "_MAX_ROWS", rows), mock.patch.object(slot_decoder, "_FIRST_LENGTH", 4):
+    with mock.patch.object(scheduler, "MAX_ROWS", rows), mock.patch.object(slot_decoder, "_FIRST_LENGTH", 4):
         yield
 
 
@@ -290,7 +291,7 @@ def test_the_check_of_a_recipe_that_samples_compares_generation(is_faulty, gpt2_
 
 
 @pytest.mark.usefixtures("logging_as_it_was")
-def test_the_plan_gives_the_size_of_the_kv_cache(tmp_path):
+def test_the_plan_counts_the_time_and_the_kv_cache_of_sampling(tmp_path):
     tiny_config("llama", head_dim=64, num_key_value_heads=2, num_hidden_layers=3).save_pretrained(tmp_path / "model")
     (reward := tmp_path / "reward.py").write_text("def zero(completions, **_):\n    return [0.0] * len(completions)\n")
     words = [f"model.name={tmp_path / 'model'}", "train.objective=grpo", f"grpo.reward={reward}:zero", "layout.data=1"]
@@ -298,3 +299,4 @@ def test_the_plan_gives_the_size_of_the_kv_cache(tmp_path):
     tokens, per_token = 8 * 64, 3 * 2 * (64 + 64) * 4
     printed = " ".join(command("plan", *words).output.split())
     assert f"KV cache takes up to {format_bytes(tokens * per_token)} on a rank" in printed
+    assert re.search(r"forward and backward.* \d+% sampling", printed)

@@ -34,7 +34,7 @@ def on_one_gpu(function):
 
     def run():
         torch.set_num_threads(1)
-        with mock.patch.object(scheduler, "_MAX_ROWS", 24), mock.patch.object(slot_decoder, "_FIRST_LENGTH", 8):
+        with mock.patch.object(scheduler, "MAX_ROWS", 24), mock.patch.object(slot_decoder, "_FIRST_LENGTH", 8):
             return function()
 
     return on_gpus(run, ranks=1, self_tests=True)

@@ -374,3 +374,4 @@ def test_a_plan_needs_no_server_and_leaves_its_sampling_out(server, tmp_path):
     server.on_request = None
     result = command("plan", *as_arguments(served(server, tmp_path)), "--ranks", 1)
     assert (result.exit_code, "rollout.server samples" in result.output) == (0, True)
+    assert "KV cache" not in result.output and "% sampling" not in result.output

@@ -106,6 +106,7 @@ def _explain(forecast: Forecast, best: Forecast | None) -> str:
     """Says what a layout spends its time on besides the model's own work, and how it compares with the best."""
     layout, seconds, total = forecast.layout, forecast.seconds, forecast.step_seconds
     costs = {
+        "sampling": seconds.sampling,
         "the vision tower": seconds.encoding,
         "recompute": seconds.recomputing,
         "traffic" if any(forecast.traffic) else "ZeRO's copies": seconds.sending,

@@ -12,7 +12,7 @@ from plait.parallel.decoder import DecodeConfig, GenerationStep, Prefill
 
 CACHED_MICRO_BATCHES = 8
 """A token's keys and values take about a twelfth of what training keeps for it."""
-_MAX_ROWS = 512
+MAX_ROWS = 512
 """Each row has logits over the whole vocabulary."""
 _PROMPTS_PER_GROUP = 3
 """A prompt stays until its last sample ends, which takes about three times as long as the average one of eight."""
@@ -40,7 +40,7 @@ class KVBudget:
             and (self.config.pads or len(lengths) == 1)
             and all(map(self._keeps_its_keys, requests))
             and width <= (self.positions or width)
-            and rows <= _MAX_ROWS
+            and rows <= MAX_ROWS
             and rows * width <= self.tokens
         )
 
@@ -53,9 +53,9 @@ class KVBudget:
         new = max(1, max(request.new_tokens for request in requests) - 1)  # the last token is never read
         own = width * new
         groups = prompts = len(requests)
-        if groups * width > _MAX_ROWS or groups * (longest + own) > self.tokens:
+        if groups * width > MAX_ROWS or groups * (longest + own) > self.tokens:
             per_group = min(width, _PROMPTS_PER_GROUP, max(1, own // longest))
-            groups = max(1, min(_MAX_ROWS // width, self.tokens // (per_group * longest + own)))
+            groups = max(1, min(MAX_ROWS // width, self.tokens // (per_group * longest + own)))
             prompts = groups * per_group
         # Much shorter prompts wait for a cache of their own, which has more rows or less padding.
         served = [

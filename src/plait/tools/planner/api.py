@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from plait.config.layout import Layout, format_bytes
+from plait.config.recipe import Recipe
 from plait.config.user_code import load_function
 from plait.distributed import environment, job
 from plait.models.positions import declared_positions
@@ -24,10 +25,10 @@ from plait.tools.planner.forecast import (
     describe_model,
     describe_rows,
     expert_warnings,
+    generation_warnings,
     idle_warnings,
     memory_warnings,
 )
-from plait.tools.planner.generation import generation_warnings
 from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.tools.planner.images import (
     TowerSummary,
@@ -81,7 +82,7 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
     ]
     hardware = gpu or measure_hardware(device.type, device.dtype)
     hardware = replace(hardware, host_memory=request.host_memory or hardware.host_memory)
-    return Forecaster(probed, hardware, _pass_counts(objective.traits), request.memory), basis
+    return Forecaster(probed, hardware, _pass_counts(recipe, objective.traits), request.memory), basis
 
 
 def _choose_gpu(request: PlanRequest, parameters: int) -> Hardware | None:
@@ -97,8 +98,9 @@ def _choose_gpu(request: PlanRequest, parameters: int) -> Hardware | None:
     return gpu_with(memory) if state > environment.host_memory().total else None
 
 
-def _pass_counts(traits: Traits) -> PassCounts:
-    return PassCounts(traits.updates, traits.scoring_passes, traits.replays_head)
+def _pass_counts(recipe: Recipe, traits: Traits) -> PassCounts:
+    samples = 0 if recipe.rollout.server else traits.samples_per_prompt
+    return PassCounts(traits.updates, traits.scoring_passes, traits.replays_head, samples)
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ def run_planner(request: PlanRequest) -> PlanResult:
             *expert_warnings(best, forecaster),
             *tower_warnings(probed.stats),
             *idle_warnings(best, forecaster),
-            *generation_warnings(best, forecaster, objective.traits.samples_per_prompt),
+            *generation_warnings(best, forecaster),
             *coverage_warnings(request.recipe, objective, forecaster),
         ],
         found,

@@ -19,6 +19,7 @@ from plait.resolve.memory.remedies import Remedy
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats, Workload, num_batch_shards
+from plait.tools.planner.generation import kv_cache_bytes
 from plait.tools.planner.hardware import Hardware
 from plait.tools.planner.imbalance import LONG_ROW, step_costs
 from plait.tools.planner.model import EstimateInputs, ProbedModel
@@ -251,6 +252,22 @@ def idle_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
         )
 
 
+def generation_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
+    if not (group_size := forecaster.passes.samples_per_prompt):
+        return
+    probed, tensors = forecaster.probed, forecast.memory.tensors
+    cache = kv_cache_bytes(probed.stats, forecast.layout, probed.rows, group_size)
+    total = cache + tensors.parameters + tensors.optimizer + forecast.memory.process
+    size = (
+        f"Sampling's KV cache takes up to {format_bytes(cache)} on a rank, "
+        f"or {format_bytes(total)} with the weights and the optimizer."
+    )
+    if forecaster.within_margin(total, forecast.layout):
+        yield size
+    else:
+        yield f"{size} That may not fit: lower layout.micro_batch_tokens or generate.max_new_tokens."
+
+
 def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: Forecaster) -> Iterator[str]:
     probed = forecaster.probed
     if forecaster.hardware.device != "cpu":
@@ -258,7 +275,7 @@ def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: F
     if objective.traits.samples_per_prompt and recipe.rollout.server:
         yield "rollout.server samples, so the ranks don't. Not counted: sending it the weights, and reward models."
     elif objective.traits.samples_per_prompt:
-        yield "Not counted: the time of generation, and reward models."
+        yield "Sampling is timed roughly, with all completions at their full length. Not counted: rewards and tools."
     if not objective.declares_traits:
         yield "Your objective is counted as supervised training, without any further models or passes."
     if recipe.model.plan:

@@ -19,7 +19,7 @@ from plait.tools.planner.longest_row import LongestRow, longest_row_on
 from plait.tools.planner.model import EstimateInputs
 from plait.tools.planner.request import MAX_SEARCH_RANKS, PlanRequest, format_settings, has_free_axis
 from plait.tools.planner.space import Saving, SearchSpace
-from plait.tools.planner.timing import ZERO_BUBBLE_GAIN, time_step
+from plait.tools.planner.timing import ZERO_BUBBLE_GAIN, time_sampling, time_step
 
 _MAX_MESHES = 6
 """The search ends once it has this many meshes that no other can beat."""
@@ -120,7 +120,9 @@ class LayoutSearch:
         )
         idle = (mesh.pipeline - 1) / ZERO_BUBBLE_GAIN / small.number
         sending = unsplit.sending + large.number * (spread.dispatching + spread.exchanging)
-        return (large.number * (spread.computing + spread.encoding) + sending) / mesh.pipeline * (1 + idle)
+        with_largest_cache = EstimateInputs(probed.stats, replace(mesh, micro_batch_tokens=budgets[0]), large, None)
+        training = (large.number * (spread.computing + spread.encoding) + sending) / mesh.pipeline * (1 + idle)
+        return training + time_sampling(with_largest_cache, *rates)
 
     def _time_in_ample_memory(self, mesh: Layout) -> float:
         """Time the mesh's fastest layout, whether or not it fits. That takes far less than to find what fits."""

@@ -16,6 +16,7 @@ from plait.resolve.memory.peak import releases_freed_memory
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats, RankStats
 from plait.resolve.memory.update import UpdateCost
+from plait.tools.planner.generation import SamplingWork
 from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.tools.planner.mixing import mixing_cost, reruns_tiles
 from plait.tools.planner.model import EstimateInputs
@@ -64,6 +65,8 @@ _FAULT_PASSES = 10
 """Faulting a page in takes as long as moving so many through memory."""
 _HIDDEN = 0.85
 """A GPU's compute hides this fraction of the communication that overlaps with it."""
+_REPLAYED_CALL = 0.25
+"""A module's small kernels take this fraction of the host's time for it when a CUDA graph launches them."""
 _HOST_BANDWIDTH = 20e9
 """What a GPU's rank gets of its host's memory, for an offloaded update."""
 ZERO_BUBBLE_GAIN = 2
@@ -77,6 +80,8 @@ class PassCounts(NamedTuple):
     scorings: int = 0
     """The number of forward passes over all rows without gradients."""
     replays_head: bool = False
+    samples_per_prompt: int = 0
+    """Those that the ranks draw themselves."""
 
 
 class Traffic(NamedTuple):
@@ -107,6 +112,7 @@ class Seconds(NamedTuple):
     """For the data rank that has a step's longest row."""
     encoding: float = 0
     """In the vision tower and its projector, if the slowest stage has them."""
+    sampling: float = 0
 
 
 class Timing(NamedTuple):
@@ -143,9 +149,18 @@ def time_step(inputs: EstimateInputs, hardware: Hardware, passes: PassCounts, of
         scoring += passes.updates * _time_teacher(inputs, inputs.stats.teacher, hardware, offloaded)
     seconds = Seconds(*(passes.updates * part for part in seconds))
     traffic = Traffic(*(passes.updates * max(parts) for parts in zip(*(rank.traffic for rank in ranks), strict=True)))
-    return Timing(
-        seconds._replace(computing=seconds.computing + scoring, encoding=seconds.encoding + encoding), traffic
-    )
+    seconds = seconds._replace(computing=seconds.computing + scoring, encoding=seconds.encoding + encoding)
+    return Timing(seconds._replace(sampling=time_sampling(inputs, hardware, passes)), traffic)
+
+
+def time_sampling(inputs: EstimateInputs, hardware: Hardware, passes: PassCounts) -> float:
+    """A pipeline's batches pass its stages side by side, so together they take as long as one takes for all blocks."""
+    (stats, layout, *_), rows = inputs, inputs.stats.workload.rows
+    if not (passes.samples_per_prompt and rows):
+        return 0
+    (whole,) = stats.by_pipeline_rank(replace(layout, pipeline=1, pipeline_schedule="1f1b", recompute=0)).values()
+    work = SamplingWork.of(stats, layout, rows, passes.samples_per_prompt)
+    return _RankTiming(inputs, whole, hardware, offloaded=0).time_sampling(work)
 
 
 def _time_teacher(inputs: EstimateInputs, teacher: ModelStats, hardware: Hardware, offloaded: float) -> float:
@@ -250,6 +265,21 @@ class _RankTiming:
         traffic = self._tensor_traffic(nothing), self._context_traffic(nothing), self._expert_traffic(nothing)
         sending = sum(seconds for _, seconds in traffic) + self._data_traffic(forward)[1]
         return forward + self._head(is_replayed=False) + self._tower()[0] + sending / 2
+
+    def time_sampling(self, work: SamplingWork) -> float:
+        """A decode step reads the weights and the KV cache, and the host or a graph launches its kernels."""
+        layout, efficiency, blocks = self._layout, self._efficiency, self.own.blocks
+        counts = sum_counts([blocks, self.own.head or Counts()])
+        per_weight = 2 / efficiency.products / self._flops
+        unrouted = counts.matmul_weights - counts.routed_weights
+        weights = unrouted + min(counts.stacked, work.rows * counts.routed_weights) + 2 * counts.dequantized
+        reading = (self._size * weights + work.cached_bytes) / self._bandwidth
+        is_replayed = not self._is_cpu and layout.tensor * layout.pipeline * layout.expert == 1
+        calling = _FORWARD * counts.calls * efficiency.call * (_REPLAYED_CALL if is_replayed else 1)
+        step = self._with_host(reading + work.rows * counts.matmul_weights * per_weight, calling)
+        if layout.tensor > 1:
+            step += self._transfer_time(self._size * work.rows * counts.sent, self._tensor_speed, counts.messages)
+        return work.prompt_tokens * blocks.matmul_weights * per_weight + work.decode_steps * step
 
     def _blocks(self, counts: Counts, is_recompute: bool = False) -> float:
         efficiency, tokens, length = self._efficiency, self._micro.tokens, self._micro.attended

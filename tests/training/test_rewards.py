@@ -47,6 +47,8 @@ MATHS = [
     ("The answer is 7.", "7", 1),
     (["1", "2"], "2", 1),
     ("", "", 0),
+    (1e-5, "0.00001", 1),
+    (4, "<think>It may be 4", 0),
 ]
 
 
@@ -71,6 +73,15 @@ def test_exact_match_and_regex():
     assert scores({"name": "exact_match", "pattern": "<a>(.*?)</a>"}, texts, answer=right) == [0, 0, 1, 0]
     both = scores(["exact_match", {"name": "regex", "pattern": "^[Pp]", "weight": 2}], texts, answer=[None, *right[1:]])
     assert (both, both.by_name) == ([2, 2, 0, 1], {"exact_match": [None, 0, 0, 1], "regex": [1, 1, 0, 0]})
+
+
+def test_right_answers_as_tables_store_them():
+    texts, right = ["18", "18.0", "", "nan", "None"], [18.0, 18.0, " ", float("nan"), [None]]
+    assert scores("exact_match", texts, Answer=right) == [1, 1, 0, 0, 0]
+
+
+def test_thinking_that_never_ends_has_no_answer():
+    assert scores("exact_match", ["4", "hm</think>4"], prompt="Q:<think>\n", answer=[4, 4]) == [0, 1]
 
 
 def test_with_tools_only_the_last_reply_is_read():

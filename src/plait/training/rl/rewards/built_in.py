@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection
 from importlib.util import find_spec
+from math import isfinite
 from typing import TYPE_CHECKING, Any
+
+from numpy import format_float_positional
 
 from plait.config.recipe import RewardSource
 from plait.config.reward_options import BUILT_IN_REWARDS
@@ -27,13 +30,18 @@ def open_built_in(source: RewardSource, columns: Collection[str]) -> Callable[[C
     options = BUILT_IN_REWARDS[source.name].model_validate(source.model_extra).model_dump()
     if "column" in options:
         wanted = [options["column"]] if options["column"] else _ANSWER_COLUMNS
-        options["column"] = next((name for name in wanted if name in columns), None)
+        options["column"] = next((name for name in _in_any_case(wanted, columns) if name in columns), None)
         if options["column"] is None:
             raise Refusal(
                 f"The reward {source.name} reads the right answer from the column {' or '.join(wanted)}, but the data "
                 f"has {list_some(list(columns), 20)}. Name one, as in {{name: {source.name}, column: COLUMN}}."
             )
     return _MAKERS[source.name](**options)
+
+
+def _in_any_case(wanted: Collection[str], columns: Collection[str]) -> list[str]:
+    """A spreadsheet's header may be `Answer`."""
+    return [*wanted, *(name for own in wanted for name in columns if name.casefold() == own.casefold())]
 
 
 def _replies(completions: Completions) -> list[str]:
@@ -71,17 +79,29 @@ def _exact_match(column: str, pattern: str | None, ignore_case: bool) -> Callabl
 def _against_column(column: str, is_right: Callable[[str, str], bool]) -> Callable[[Completions], Scores]:
     """The column has an answer or a list of right ones. Only what follows the model's thinking counts."""
 
-    def score(given: Any, reply: str) -> float | None:
+    def score(given: Any, reply: str, is_thinking: bool) -> float | None:
         if given is None:
             return None
-        answers = (str(own).strip() for own in (given if isinstance(given, list) else [given]))
-        finals = (found[1] if (found := _FINAL_ANSWER.search(own)) else own for own in answers)
-        return float(any(is_right(own, reply.rpartition(_END_THINK)[2]) for own in finals))
+        _, closed, reply = reply.rpartition(_END_THINK)
+        if _THINK in reply or (is_thinking and not closed):
+            return 0.0
+        rights = (text for own in (given if isinstance(given, list) else [given]) for text in _spellings(own))
+        return float(any(is_right(own, reply) for own in rights))
 
+    # With tools, a reply that is parsed doesn't tell whether it has closed an empty block.
     return lambda completions: [
-        score(row.columns.get(column), reply)
+        score(row.columns.get(column), reply, _opens_thinking(row.text) and not completions.messages)
         for row, reply in zip(completions.rows, _replies(completions), strict=True)
     ]
+
+
+def _spellings(answer: Any) -> list[str]:
+    """A blank has none, or an empty reply would be right. Tables turn 18 into 18.0, and 1e-05 isn't LaTeX."""
+    if isinstance(answer, float):
+        texts = {format_float_positional(answer, trim="-"), format_float_positional(answer, trim="0")}
+        return sorted(texts) if isfinite(answer) else []
+    text = "" if answer is None else str(answer).strip()
+    return [found[1] if (found := _FINAL_ANSWER.search(text)) else text] if text else []
 
 
 def _regex(pattern: str) -> Callable[[Completions], Scores]:

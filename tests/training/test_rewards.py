@@ -261,3 +261,17 @@ def test_the_report_shows_each_reward_and_samples_as_text(tmp_path):
     assert "1 the cat sat 1. 1 20" in page.text and "sat 19" not in page.text and "private" not in page.source
     assert page.text.count(NASTY.replace("\x1b", "\\x1b")) == 3 and "more characters" in page.text
     assert "img" not in {tag for tag, _ in page.tags}
+
+
+@pytest.mark.parametrize("has_template", [False, True])
+def test_the_reports_samples_keep_no_secrets(has_template, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEARCH_KEY", "swordfish")
+    tokenizer = {"template_kwargs": {"client": "Acme"}} | ({"chat_template": "{{ 'Be sly.' }}"} if has_template else {})
+    run = stored_run(tmp_path / "run", [line(1)], tokenizer=tokenizer)
+    result = "401 for https://search.example/?key=hunter2 with swordfish, see /srv/plans/log.txt"
+    sample = {"step": 1, "prompt": "Be sly. Acme asks", "completion": f"(8)/2/2 {result} So swordfish."}
+    sample["completion_messages"] = [{"role": "tool", "content": result}]
+    (run / "samples.jsonl").write_text(json.dumps(sample) + "\n")
+    page, _ = report(run)
+    assert "(8)/2/2 401 for <hidden> with <hidden>, see log.txt So <hidden>." in page.text
+    assert "Acme" not in page.source and ("Be sly." in page.source) != has_template

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -32,17 +32,38 @@ def redact_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
 
 def redact_message(message: str, recipe: Mapping[str, Any]) -> str:
     """Redacts an error message, which may quote whatever the recipe or the environment gave the code that failed."""
+    return _without_patterns(_without_private(message, recipe)[:_LONGEST_MESSAGE], has_folders=True)
+
+
+def redact_prompt(prompt: str, recipe: Mapping[str, Any]) -> str:
+    """A template that is hidden may have written its system prompt into the text."""
+    key, template = "tokenizer.chat_template", recipe.get("tokenizer", {}).get("chat_template")
+    return HIDDEN if _redact(key, template) == HIDDEN else redact_completion(prompt, [], recipe)
+
+
+def redact_completion(text: str, results: Iterable[str], recipe: Mapping[str, Any]) -> str:
+    """A tool's result may be an error message. Elsewhere, what looks like a folder may be a formula or a tag."""
+    for result in sorted(set(results), key=len, reverse=True):
+        text = text.replace(result, _without_patterns(_without_private(result, recipe), has_folders=True))
+    return _without_patterns(_without_private(text, recipe), has_folders=False)
+
+
+def _without_private(text: str, recipe: Mapping[str, Any]) -> str:
     private = {
         form: replacement
-        for text, replacement in _private_parts(recipe)
-        for line in text.splitlines()
+        for own, replacement in _private_parts(recipe)
+        for line in own.splitlines()
         for form in (line, repr(line)[1:-1])
         if len(form) >= _SHORTEST_SECRET
     }
-    for text in sorted(private, key=len, reverse=True):
-        message = message.replace(text, private[text])
-    message = _ADDRESS.sub(lambda found: _last_part(found[0]), message[:_LONGEST_MESSAGE])
-    return _LIKE_A_KEY.sub(HIDDEN, _FOLDERS.sub("", message))
+    for own in sorted(private, key=len, reverse=True):
+        text = text.replace(own, private[own])
+    return text
+
+
+def _without_patterns(text: str, has_folders: bool) -> str:
+    text = _ADDRESS.sub(lambda found: _last_part(found[0]), text)
+    return _LIKE_A_KEY.sub(HIDDEN, _FOLDERS.sub("", text) if has_folders else text)
 
 
 def _redact(key: str, value: Any) -> Any:

@@ -20,7 +20,7 @@ from plait.training.rl.tools import ToolUse
 from plait.training.state import StepState
 
 _SAMPLES_LOGGED = 4
-_OWN_KEYS = ("step", "images", "reward", "rewards")
+_OWN_KEYS = ("step", "images", "reward", "rewards", "completion_messages")
 """These keys of `samples.jsonl` are plait's even in a line that lacks them."""
 _TOOL_COUNTS = ("turns", "tool_calls", "tool_failures", "tool_overflow")
 """The fields of an episode that a batch has in a run with tools."""

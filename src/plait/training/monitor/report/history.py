@@ -49,9 +49,9 @@ class History:
     def of(cls, path: Path, name: str) -> "History":
         folder = _run_at(path)
         history = cls(name, folder.read_status())
-        history._read_recipe(folder.recipe)
+        recipe = history._read_recipe(folder.recipe)
         history._read_metrics(folder.metrics)
-        history.samples = read_samples(folder.samples)
+        history.samples = read_samples(folder.samples, recipe) if recipe else []
         return history
 
     def last(self, metric: str) -> float | None:
@@ -63,17 +63,18 @@ class History:
     def most(self, metric: str) -> float | None:
         return float(self.curves[metric].values.max()) if metric in self.curves else None
 
-    def _read_recipe(self, file: Path) -> None:
+    def _read_recipe(self, file: Path) -> dict[str, Any] | None:
         try:
             recipe = read_recipe(file)
         except Refusal as error:
             self.warnings.append(f"Its settings and layout are left out. {redact_message(first_line(error), {})}")
-            # Without the recipe, nothing tells which words of a failure are secret.
+            # Without the recipe, nothing tells which words of a failure or of a sample are secret.
             self.reason = "see status.json" if self.status.get("status") == "failed" else self.status.get("reason")
-        else:
-            given = recipe.model_dump()
-            self.layout, self.settings = recipe.layout.as_layout(), dict(_flat(redact_recipe(given), given))
-            self.reason = redact_message(str(self.status.get("reason") or ""), given)
+            return None
+        given = recipe.model_dump()
+        self.layout, self.settings = recipe.layout.as_layout(), dict(_flat(redact_recipe(given), given))
+        self.reason = redact_message(str(self.status.get("reason") or ""), given)
+        return given
 
     def _read_metrics(self, file: Path) -> None:
         damaged: list[int] = []

@@ -204,7 +204,7 @@ def test_each_reward_is_logged_in_training_and_evaluation(objective, gpt2_folder
 
     monkeypatch.setattr(evaluate, "_EVAL_ROWS", 1)
     settings = run_of(objective, gpt2_folder, tmp_path) | {"train.steps": 1, "train.batch_size": 5}
-    rows = [row | {"step": "first", "tokens": {"a": [float("nan")]}} for row in PROMPTS]
+    rows = [row | {"step": "first", "tool_overflow": 1, "tokens": {"a": [float("nan")]}} for row in PROMPTS]
     data = write_rows(tmp_path / "rows.jsonl", rows)
     (file := tmp_path / "sparse.py").write_text(SPARSE)
     rewards = [settings[f"{objective}.reward"], {"name": f"{file}:near", "weight": 0}, f"{file}:never"]

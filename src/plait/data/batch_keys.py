@@ -12,7 +12,10 @@ _OF_ENGINE = (
 )
 _OF_KIND: dict[RowKind, tuple[str, ...]] = {
     "unpaired": ("label",),
-    "prompts": ("prompts", "completion_mask", "rewards", "truncated", "sampler_logprobs", "old_logprobs"),
+    "prompts": (
+        *("prompts", "completion_mask", "rewards", "truncated", "sampler_logprobs", "old_logprobs"),
+        *("turns", "tool_calls", "tool_failures", "tool_overflow"),
+    ),
 }
 _RENAMED = "data/"
 

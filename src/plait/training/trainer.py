@@ -309,7 +309,8 @@ class Trainer:
             if not self._state.updates:
                 raise PlaitError(
                     "Every step was skipped, so nothing was trained. See `skipped` in the metrics: `empty` means that "
-                    "a batch had no targets, and `overflow` that fp16 didn't suffice, as train.precision=bf16 does."
+                    "a batch had no targets, as when GRPO drops every completion as truncated or without signal, and "
+                    "`overflow` that fp16 didn't suffice, as train.precision=bf16 does."
                 )
             self._export(self._folder.model)
         self._callbacks_ask_to_stop()  # raises a callback's error over the last step or checkpoint

@@ -187,7 +187,7 @@ class Toolbox:
             return _failure(str(error) or type(error).__name__)
         return ToolResult(_result_text(task.result(), call.name))
 
-    async def _each(self, works: list[Callable[[], Any]]) -> list[Any]:
+    async def _each(self, works: Sequence[Callable[[], Any]]) -> list[Any]:
         slots = asyncio.Semaphore(self.settings.tool_concurrency)
 
         async def run(work: Callable[[], Any]) -> Any:

@@ -271,7 +271,7 @@ def generation_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[
 def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: Forecaster) -> Iterator[str]:
     probed = forecaster.probed
     if forecaster.hardware.device != "cpu":
-        yield "Times and memory on GPUs are estimates that no measurement backs: plait has never been run on one."
+        yield "Times and memory on GPUs are estimates that no measurement backs."
     if objective.traits.samples_per_prompt and recipe.rollout.server:
         yield "rollout.server samples, so the ranks don't. Not counted: sending it the weights, and reward models."
     elif objective.traits.samples_per_prompt:

@@ -17,7 +17,7 @@ SECONDS_FOR_A_TEST = 180
 def main():
     parser = argparse.ArgumentParser("python -m tests.gpu", description=__doc__, epilog="The rest goes to pytest.")
     parser.add_argument("--results", type=Path, default=ROOT / "build/gpu-results")
-    parser.add_argument("--seconds", type=float, default=450, help="for all, installing included")
+    parser.add_argument("--seconds", type=float, default=900, help="for all, installing included")
     given, for_pytest = parser.parse_known_args()
     is_late = threading.Event()
     (timer := threading.Timer(given.seconds, is_late.set)).daemon = True
@@ -30,9 +30,11 @@ def main():
     path = [ROOT / "src", ROOT, wheels.install_missing(), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "PYTHONUNBUFFERED": "1"}
     environment.setdefault("OMP_NUM_THREADS", "1")  # or each of the jobs that run side by side would take all cores
+    # An image may come without bytecode and be read-only, and then every rank would compile torch anew.
+    environment.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / "build/pycache"))
     given.results.mkdir(parents=True, exist_ok=True)
     log, report = given.results / "tests.log", given.results / "tests.jsonl"
-    workers = max(1, min(6, len(os.sched_getaffinity(0)) // 2))
+    workers = max(1, min(14, len(os.sched_getaffinity(0)) - 2))
     which = ["-m=gpu", "--override-ini=testpaths=tests/gpu"]
     in_order = [f"-n={workers}", "--maxschedchunk=1", f"--timeout={SECONDS_FOR_A_TEST}"]
     reporting = ["-v", "-rs", f"--report-log={report.resolve()}"]

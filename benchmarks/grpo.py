@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import plait
 from benchmarks import contestants, prompts
 from benchmarks.contestants import DATA, KEEPS_PAGES, PLAIT
-from benchmarks.prompts import GROUP_SIZE, LEARNING_RATE, MAX_NEW_TOKENS, PROMPTS_A_STEP
+from benchmarks.prompts import GROUP_SIZE, LEARNING_RATE, PROMPTS_A_STEP
 from benchmarks.runner import metrics_of
 from benchmarks.workloads import RANKS, in_groups
 
@@ -25,7 +25,7 @@ PEERS = {
 }
 _RECIPE = (
     *("train.objective=grpo", f"grpo.reward={prompts.__file__}:checksum", f"grpo.group_size={GROUP_SIZE}"),
-    *(f"generate.max_new_tokens={MAX_NEW_TOKENS}", f"optimizer.lr={LEARNING_RATE}"),
+    f"optimizer.lr={LEARNING_RATE}",
 )
 _SAMPLING = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP_SIZE}
 
@@ -33,18 +33,22 @@ Timings = dict[str, list[tuple[float, float]]]
 """For each contestant, the seconds of each call or step, and the mean length of its completions."""
 
 
-def race_steps(peers: list[str], python: str, count: int) -> Timings:
+def race_steps(peers: list[str], python: str, count: int, limit: int) -> Timings:
     steps = in_groups(prompts.prompts((1 + count) * PROMPTS_A_STEP), PROMPTS_A_STEP)
-    line_up = [contestants.peer(name, PEERS[name], python, KEEPS_PAGES) for name in peers]
+    line_up = [contestants.plait((*DATA, *_RECIPE, f"generate.max_new_tokens={limit}"))]
+    line_up += [
+        contestants.peer(name, (*PEERS[name], f"--max-new-tokens={limit}"), python, KEEPS_PAGES) for name in peers
+    ]
     timings = {}
-    for contestant in (contestants.plait((*DATA, *_RECIPE)), *line_up):
+    for contestant in line_up:
         timed = metrics_of(contestant, MODEL, steps)[1:]
         timings[contestant.name] = [(step["seconds"], step["completion_length"]) for step in timed]
-        print(f"  {contestant.name} peaks at {timed[-1]['peak_memory'] / 2**20:.0f} MiB", flush=True)
+        seconds, peak = timed[-1]["seconds"], timed[-1]["peak_memory"] / 2**20
+        print(f"  {contestant.name}: {seconds:.2f} s for the last step, and a peak of {peak:.0f} MiB", flush=True)
     return timings
 
 
-def race_sampling(rounds: int) -> Timings:
+def race_sampling(rounds: int, limit: int) -> Timings:
     """Stock `generate` has a whole model on each rank, and that rank's share of the prompts in one batch."""
     engine = plait.Engine(MODEL, layout=plait.Layout(data=RANKS), device="cpu")
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -67,7 +71,7 @@ def race_sampling(rounds: int) -> Timings:
         for name in reversed(samplers) if number % 2 else samplers:
             dist.barrier()
             began = time.perf_counter()
-            length = samplers[name](max_new_tokens=MAX_NEW_TOKENS, **_SAMPLING).double().mean()
+            length = samplers[name](max_new_tokens=limit, **_SAMPLING).double().mean()
             dist.all_reduce(length)
             timings[name].append((time.perf_counter() - began, float(length) / RANKS))
     return timings
@@ -93,13 +97,15 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=["step", "sampling"], default=["step", "sampling"])
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one untimed (default: 3)")
     parser.add_argument("--rounds", type=int, default=2, help="timed calls of each sampler (default: 2)")
+    parser.add_argument("--max-new-tokens", type=int, default=256, dest="limit", help="default: 256")
     options = parser.parse_args()
-    if min(options.steps, options.rounds) < 1:
-        parser.error("--steps and --rounds must be at least 1")
+    if min(options.steps, options.rounds, options.limit) < 1:
+        parser.error("--steps, --rounds and --max-new-tokens must be at least 1")
     if "step" in options.parts:
-        print(f"a GRPO step\n{table(race_steps(options.peers, options.peers_python, options.steps))}", flush=True)
+        timings = race_steps(options.peers, options.peers_python, options.steps, options.limit)
+        print(f"a GRPO step\n{table(timings)}", flush=True)
     if "sampling" in options.parts:
-        timings = plait.launch(lambda: race_sampling(options.rounds), RANKS, device="cpu")
+        timings = plait.launch(lambda: race_sampling(options.rounds, options.limit), RANKS, device="cpu")
         print(f"sampling groups of {GROUP_SIZE}\n{table(timings)}")
 
 

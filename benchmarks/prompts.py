@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.workloads import Row
 
-GROUP_SIZE, PROMPTS_A_STEP, MAX_NEW_TOKENS = 8, 4, 96
+GROUP_SIZE, PROMPTS_A_STEP = 8, 4
 LEARNING_RATE = 1e-6
 """So small that every contestant samples from about the same model."""
 

@@ -10,7 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.peers.common import Metrics, parser_for, read_steps
 from benchmarks.peers.trainer import MetricsWriter, training_arguments
-from benchmarks.prompts import GROUP_SIZE, LEARNING_RATE, MAX_NEW_TOKENS, checksum
+from benchmarks.prompts import GROUP_SIZE, LEARNING_RATE, checksum
 
 
 class LengthsWriter(MetricsWriter):
@@ -21,6 +21,7 @@ class LengthsWriter(MetricsWriter):
 
 def main() -> None:
     parser = parser_for(__doc__)
+    parser.add_argument("--max-new-tokens", type=int, required=True)
     parser.add_argument("--recompute", action="store_true", help="activation checkpointing, which is TRL's default")
     parser.add_argument("--continuous-batching", action="store_true", help="transformers' own, in place of generate")
     options = parser.parse_args()
@@ -33,7 +34,7 @@ def main() -> None:
     config = GRPOConfig(
         **training_arguments(options, len(steps)) | {"learning_rate": LEARNING_RATE, "use_cache": True},
         num_generations=GROUP_SIZE,
-        max_completion_length=MAX_NEW_TOKENS,
+        max_completion_length=options.max_new_tokens,
         shuffle_dataset=False,
         use_transformers_continuous_batching=options.continuous_batching,
     )

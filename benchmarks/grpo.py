@@ -18,10 +18,11 @@ from benchmarks.workloads import RANKS, in_groups
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = {
-    "GRPOTrainer": ("trl_grpo", "--micro-batch=8"),
-    "GRPOTrainer, continuous batching": ("trl_grpo", "--micro-batch=8", "--continuous-batching"),
+    "GRPOTrainer": ("trl_grpo", "--micro-batch=4"),
+    "GRPOTrainer, continuous batching": ("trl_grpo", "--micro-batch=4", "--continuous-batching"),
     "GRPOTrainer, two rows": ("trl_grpo", "--micro-batch=2"),
-    "GRPOTrainer, recompute": ("trl_grpo", "--micro-batch=8", "--recompute"),
+    "GRPOTrainer, eight rows": ("trl_grpo", "--micro-batch=8"),
+    "GRPOTrainer, recompute": ("trl_grpo", "--micro-batch=4", "--recompute"),
 }
 _RECIPE = (
     *("train.objective=grpo", f"grpo.reward={prompts.__file__}:checksum", f"grpo.group_size={GROUP_SIZE}"),

@@ -37,6 +37,7 @@ def main() -> None:
         max_completion_length=options.max_new_tokens,
         shuffle_dataset=False,
         use_transformers_continuous_batching=options.continuous_batching,
+        transformers_continuous_batching_config={"max_memory_percent": 0.1},  # the ranks share one memory
     )
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, attn_implementation="sdpa")
     trainer = GRPOTrainer(model, checksum, config, train_dataset=dataset, processing_class=tokenizer)

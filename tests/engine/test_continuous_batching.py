@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import count
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -57,7 +58,7 @@ def test_a_prompt_with_its_own_seed_and_limit_gets_the_samples_of_a_call_of_its_
     seeds, limits = [7, 7, 2**62, 0, 3], [3, 6, 1, 5, 2]
     options = SAMPLING | {"num_return_sequences": 2, "num_beams": beams, "forced_eos_token_id": 2}
     alone = [
-        new_tokens(engine, rows_of(prompts(), [row]), seed=seed, max_new_tokens=limit, **options)
+        new_tokens(engine, rows_of(prompts(), [row]), seed=np.int64(seed), max_new_tokens=limit, **options)
         for row, (seed, limit) in enumerate(zip(seeds, limits, strict=True))
     ]
     together = new_tokens(engine, prompts(), seed=seeds, max_new_tokens=torch.tensor(limits), **options)

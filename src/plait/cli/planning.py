@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from plait.config.layout import format_bytes, format_layout
+from plait.config.layout import Layout, format_bytes, format_layout
 from plait.errors import printable
 from plait.resolve.memory.peak import MemoryEstimate, TensorBytes
 from plait.tools.planner.api import PlanResult
@@ -46,8 +46,12 @@ def refusal_as_data(refusal: NothingFits) -> dict[str, Any]:
     return {**verdict, "layouts": [], "remedies": _remedy_entries(refusal.remedies), **longest}
 
 
+def _layout_as_json(layout: Layout) -> dict[str, Any]:
+    return asdict(layout) | {"share_prefixes": bool(layout.share_prefixes)}  # unset is off
+
+
 def _row_entry(row: LongestRow | None) -> dict[str, Any] | None:
-    return None if row is None else {"tokens": row.tokens, "limit": row.limit, "layout": asdict(row.layout)}
+    return None if row is None else {"tokens": row.tokens, "limit": row.limit, "layout": _layout_as_json(row.layout)}
 
 
 def _remedy_entries(found: list[RemedyForecast]) -> list[dict[str, Any]]:
@@ -56,7 +60,7 @@ def _remedy_entries(found: list[RemedyForecast]) -> list[dict[str, Any]]:
 
 def _entry(forecast: Forecast) -> dict[str, Any]:
     return {
-        "layout": asdict(forecast.layout),
+        "layout": _layout_as_json(forecast.layout),
         "peak_memory": round(forecast.memory.peak),
         "step_seconds": forecast.step_seconds,
         "memory": {kind: round(size) for kind, size in _by_kind(forecast.memory).items()},

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -78,6 +79,7 @@ class Generator:
         self, given: Mapping[str, Any], options: Mapping[str, Any], local: bool, seed: int | Sequence[int] | None
     ) -> Generated:
         batcher, mesh = self.runner.batcher, self.mesh
+        seed = int(seed) if isinstance(seed, Integral) else seed  # numpy's have another repr, which keys the samples
         if not isinstance(batcher, TokenMicroBatcher):
             raise Refusal("Only a language model can generate, and this engine has an nn.Sequential.")
 

@@ -8,7 +8,7 @@ from tests.support.gpu import on_gpus
 from tests.support.models import save_with_tokenizer
 from tests.support.objectives import run_of
 from tests.support.runs import metrics_of
-from tests.support.vllm import serving
+from tests.support.vllm_server import serving
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

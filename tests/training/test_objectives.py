@@ -64,7 +64,8 @@ def test_the_reference_is_sharded_like_the_policy(gpt2_folder, tmp_path):
 
 
 def test_a_student_comes_nearer_to_its_teacher(gpt2_folder, tmp_path):
-    first, *_, last = metrics_of(plait.train(run_of("distill", gpt2_folder, tmp_path) | {"train.steps": 13}))
+    settings = {"train.steps": 13, "optimizer.lr": 1e-3}  # at the usual rate Adam spikes, in a plain loop too
+    first, *_, last = metrics_of(plait.train(run_of("distill", gpt2_folder, tmp_path) | settings))
     assert last["loss"] < 0.8 * first["loss"]
     assert last["kl"] == pytest.approx(last["loss"])
 
@@ -115,12 +116,12 @@ def test_an_objective_keeps_its_state(gpt2_folder, tmp_path):
         ({"train.objective": "own.py:Broken"}, r"own\.py, line 22: KeyError"),
         ({"train.objective": "own.py:function"}, r"derives from plait\.Objective"),
         ({"train.objective": "own.py:Count"}, r"has no class Count\. It defines: Counting"),
-        ({"train.objective": "DPO"}, r"one of sft, dpo"),
+        ({"train.objective": "DPO"}, r"one of sft, distill, dpo"),
         ({"objective": "dpo"}, r"Set train\.objective=dpo"),
         ({"train.objective": "dpo"}, r"line 1: the row has 'prompt', 'completion'\. It needs `prompt`, `chosen`"),
         ({"train.objective": "ppo"}, r"ppo\.reward is required"),
         ({"grpo.num_generations": 4}, r"Did you mean grpo\.group_size"),
-        ({"grpo.loss_type": "dapo"}, r"Those of its section are grpo\.reward, "),
+        ({"grpo.sapo_temperature": 1}, r"Those of its section are .*grpo\.reward, "),
         ({"grpo.group_size": 1}, r"Try grpo\.group_size=8"),
         ({"grpo.reward": [{"name": "a", "wait": 2}]}, r"grpo\.reward takes a classifier's"),
         ({"model.lora.rnk": 4}, r"Did you mean model\.lora\.rank"),

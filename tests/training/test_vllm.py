@@ -26,7 +26,7 @@ from tests.support.parity import assert_bit_equal, on_ranks
 from tests.support.pictures import draw_picture
 from tests.support.processors import save_toy
 from tests.support.runs import as_arguments, command, metrics_of, status_of
-from tests.support.vllm import error, serving
+from tests.support.vllm_server import error, serving
 from tests.training.test_tools import model, run_with_tools  # noqa: F401
 
 GROUP = 3

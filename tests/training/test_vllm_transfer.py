@@ -18,7 +18,7 @@ from tests.support.mixtures import tiny_mixture
 from tests.support.models import tiny
 from tests.support.parity import adamw, assert_bit_equal, on_ranks
 from tests.support.vision import vision_model
-from tests.support.vllm import serving
+from tests.support.vllm_server import serving
 
 BOUND = 4096
 MODELS = {

@@ -91,7 +91,7 @@ def with_engine_choices(recipe: Recipe, engine: Engine) -> tuple[Recipe, dict[st
     """Returns the recipe as the run stores it, with all that the engine has chosen, and the layout's choices alone."""
     left_open = [key for key in _AUTO_LAYOUT_KEYS if getattr(recipe.layout, key) is None]
     stored = recipe.model_copy(deep=True)
-    stored.layout = LayoutSection(**asdict(engine.layout))
+    stored.layout = LayoutSection(**asdict(engine.layout) | {"share_prefixes": bool(engine.layout.share_prefixes)})
     stored.train = stored.train.model_copy(update={"precision": engine.precision, "device": engine.device.type})
     stored.train.accept_changes = False  # it holds for one start only
     return stored, {f"layout.{key}": getattr(engine.layout, key) for key in left_open}

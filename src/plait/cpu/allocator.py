@@ -38,8 +38,8 @@ def malloc_tunables() -> Iterator[bool]:
             del os.environ[_VARIABLE]
 
 
-def release_large_blocks(trim: bool = True) -> None:
-    """From now on, return large blocks to the kernel. With `trim`, return the heap's free pages at once.
+def release_large_blocks() -> None:
+    """From now on, return large blocks to the kernel, and return the heap's free pages at once.
 
     That costs time, and saves about a sixth of the peak memory. It also keeps the heap from growing where sizes keep
     changing: a small block that lives on in the place of a large one sends the next large one to new pages.
@@ -47,8 +47,7 @@ def release_large_blocks(trim: bool = True) -> None:
     if os.environ.get(_VARIABLE, _TUNABLES) == _TUNABLES and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.mallopt(_M_MMAP_MAX, 2**16)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGE)
-        if trim:
-            libc.malloc_trim(0)
+        libc.malloc_trim(0)
 
 
 def reexec_with_malloc_tunables() -> None:

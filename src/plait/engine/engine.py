@@ -244,7 +244,7 @@ class Engine:
         With `return_dict_in_generate` the result has `.sequences`, and `.lengths`, which counts their new tokens.
         """
         if self._optimizer is not None and self.device.type == "cpu":
-            release_large_blocks(trim=False)  # sampling and training in turns would fragment the heap
+            release_large_blocks()  # sampling and training in turns would fragment the heap
         given = {"input_ids": input_ids, "attention_mask": attention_mask}
         generated = self._generator.generate(given, options, local, seed)
         return generated if return_dict_in_generate else generated.sequences

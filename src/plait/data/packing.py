@@ -220,9 +220,8 @@ class Packing:
         return sorted(map(self._item, groups), key=attrgetter("cost"), reverse=True)
 
     def _item(self, group: SampleGroup) -> Item:
-        lengths = [*map(len, group.rows)]
-        tokens = max(group.tokens if group.prefixes else sum(lengths), len(group.indices) * self.least_row_tokens)
-        is_alone = self.arrangement is PackingMode.ALONE or max(lengths, default=0) > (self.max_packed_length or inf)
+        tokens = max(group.tokens, len(group.indices) * self.least_row_tokens)
+        is_alone = self.arrangement is PackingMode.ALONE or group.longest > (self.max_packed_length or inf)
         return Item(self.cost(group), self.budget + 1 if is_alone else tokens, group)
 
     def _for_pipeline(self, share: list[SampleGroup], filled: list[SampleGroup], count: int) -> list[SampleGroup]:

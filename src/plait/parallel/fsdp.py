@@ -74,12 +74,12 @@ class DataParallel:
         self._scalars: list[str] = []
         self._reduced: set[nn.Module] = set()
         """The blocks that have had their last backward pass of this step."""
-        self._computes_with_masters = dtype == at_least_fp32(dtype) and layout.offload == "none"
+        self._computes_with_masters = dtype == at_least_fp32(dtype) and not self._is_offloaded
         if not self._needs_fsdp(mesh.fsdp_axes):
             return
         uncast = {spec.path for spec in table.values() if spec.name in in_fp32 and dtype.itemsize < 4}
         uncast.update(path for spec in table.values() if spec.quantized for path in spec.paths)
-        is_plain = layout.zero < 3 and layout.offload == "none" and layout.pipeline == 1 and not unit_axes
+        is_plain = layout.zero < 3 and not self._is_offloaded and layout.pipeline == 1 and not unit_axes
         if is_plain and _are_mostly_frozen(root, blocks, table, dtype, uncast):
             blocks = []  # one collective serves all adapters, and ranks don't wait for each other at every block
         axes_by_path = _find_units(root, blocks, unit_axes or {}, mesh.fsdp_axes)
@@ -100,7 +100,7 @@ class DataParallel:
         for path in uncast:
             if (tensor := get_tensor(root, path)) in self._unallocated:
                 self._unallocated[tensor][1].keep_dtype()
-        if layout.offload != "none":
+        if self._is_offloaded:
             self.offload = Offload(self._units, layout.offload, self.reshards_blocks, mesh.device, dtype)
 
     def _needs_fsdp(self, axes: FSDPAxes) -> bool:

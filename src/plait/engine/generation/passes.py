@@ -156,11 +156,10 @@ class Passes:
             p2p.finish()
 
     def _begin(self, lane: _Lane, step: GenerationStep, images: list[PromptImages | None]) -> None:
-        keeps_cache = not isinstance(step, Prefill) or (
-            isinstance(lane.decoder, SlotDecoder) and lane.decoder.shape == step.shape
-        )
-        if isinstance(step, Prefill) and not keeps_cache:
-            lane.decoder = self._make_decoder(step.shape)
+        if isinstance(step, Prefill):
+            keeps_cache = isinstance(lane.decoder, SlotDecoder) and lane.decoder.shape == step.shape
+            if not keeps_cache:
+                lane.decoder = self._make_decoder(step.shape)
         assert lane.decoder is not None
         lane.decoder.begin(step, images)
         lane.step, lane.stage = step, 0

@@ -48,10 +48,14 @@ class Rollouts:
         have `image_inputs`, so has the batch. A prompt's rows follow each other. An evaluation always draws the same
         noise, and leaves that of training alone.
         """
-        step_state = self._step_state
-        step_state.num_rollouts += not for_evaluation
-        seed = self._seed if for_evaluation else seeds.derive(self._seed, step_state.step, step_state.num_rollouts)
-        return self.to_batch(batch, self.play(batch, per_prompt, seed), for_evaluation)
+        return self.to_batch(batch, self.play(batch, per_prompt, self._next_seed(for_evaluation)), for_evaluation)
+
+    def _next_seed(self, for_evaluation: bool) -> int:
+        """Counts a call of this step and returns its seed. An evaluation is not counted."""
+        if for_evaluation:
+            return self._seed
+        self._step_state.num_rollouts += 1
+        return seeds.derive(self._seed, self._step_state.step, self._step_state.num_rollouts)
 
     def correct(
         self, losses: torch.Tensor, logprobs: torch.Tensor, rows: Mapping[str, Any], mask: torch.Tensor

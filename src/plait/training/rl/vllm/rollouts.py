@@ -34,8 +34,7 @@ class ServerRollouts(Rollouts):
 
     def __call__(self, batch: dict[str, Any], per_prompt: int = 1, for_evaluation: bool = False) -> dict[str, Any]:
         server, state = self._server, self._step_state
-        state.num_rollouts += not for_evaluation
-        seed = self._seed if for_evaluation else seeds.derive(self._seed, state.step, state.num_rollouts)
+        seed = self._next_seed(for_evaluation)
         server.send_weights(batch)
         # Only a step's first call on its own batch can be foreseen, and not one on prompts that an objective picks.
         is_regular = not for_evaluation and state.num_rollouts == 1 and batch is state.batch

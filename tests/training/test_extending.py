@@ -172,7 +172,7 @@ def test_the_schedule_scales_each_groups_own_rate(is_old, peaks, gpt2_folder, tm
     settings |= {"optimizer.schedule": "linear", "train.steps": 4}
     with monkeypatch.context() as patch:
         if is_old:
-            patch.setattr("plait.training.trainer.record_peak_rates", lambda optimizer: None)
+            patch.setattr("plait.training.fit.record_peak_rates", lambda optimizer: None)
         plait.train(settings | {"train.time_limit": "0.001s"})
     rates = [(line["lr"], line["second_lr"]) for line in metrics_of(plait.train(settings))]
     assert rates == [pytest.approx([peak * factor for peak in peaks]) for factor in (1, 0.75, 0.5, 0.25)]

@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import plait
 from plait.training.callbacks import user_callbacks
+from plait.training.evaluator import Evaluator
 from plait.training.monitor.tensorboard_logger import TensorBoardLogger
 from plait.training.optim import LRSchedule
 from plait.training.recipes import read_recipe
@@ -54,7 +55,8 @@ def train(folder, *callbacks, **settings):
     state = TrainerState(0, 0, LRSchedule.of(recipe.optimizer, 4), "", {})
     eval_rows = StubRows() if recipe.train.eval_every else None
     with user_callbacks(callbacks) as forwarders, StopRequest.after(None) as stop:
-        return Trainer(StubObjective(), recipe, StubRows(), eval_rows, state, StepState(), forwarders, stop).run()
+        evaluator = Evaluator(objective := StubObjective(), recipe, eval_rows)
+        return Trainer(objective, recipe, StubRows(), evaluator, state, StepState(), forwarders, stop).run()
 
 
 class Recorder(plait.Callback):

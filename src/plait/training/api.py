@@ -191,9 +191,9 @@ def _run_on_ranks(function: Callable[..., T], recipe: Recipe, init_process: Init
 
 
 def _fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Path:
-    with paused_gc("plait.training.trainer"):
+    with paused_gc("plait.training.fit"):
         from plait.distributed import job
-        from plait.training.trainer import fit
+        from plait.training.fit import fit
 
     with stop.raising_before_training(is_alone=(job.running_ranks() or 1) == 1):
         return fit(recipe, callbacks, stop)

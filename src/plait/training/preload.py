@@ -9,7 +9,7 @@ sys.modules["torchao"] = None  # type: ignore[assignment]
 gc.disable()  # imports make many objects and no garbage
 import torch._dynamo  # noqa: E402, F401
 
-import plait.training.trainer  # noqa: E402, F401
+import plait.training.fit  # noqa: E402, F401
 
 del sys.modules["torchao"]
 gc.freeze()  # or each rank's first collection would copy the pages that it shares with the others

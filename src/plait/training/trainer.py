@@ -1,4 +1,4 @@
-"""A training run on each rank: `fit` sets it up, and `Trainer` takes its steps.
+"""The training loop, which takes the steps of a run that `fit` has set up.
 
 Whether a run ends by its last step, a signal, a callback or an error, its last finished step is saved if possible.
 """
@@ -7,9 +7,8 @@ import logging
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,125 +18,37 @@ import torch
 from plait.config.recipe import Recipe
 from plait.config.values import is_code_reference, parse_duration
 from plait.data.dataset import Dataset
-from plait.distributed import job, memory
+from plait.distributed import memory
 from plait.distributed.interrupts import Stopped
 from plait.distributed.recovery import gather_after_failure
-from plait.distributed.sync import all_gather_floats, reporting_lost_ranks, run_on_all, run_on_rank0
+from plait.distributed.sync import all_gather_floats, reporting_lost_ranks, run_on_rank0
 from plait.engine.checkpoint.state import plain_copy
 from plait.engine.loss import Result
 from plait.engine.savepoint import Savepoint
 from plait.errors import PlaitError, first_line, is_out_of_memory
 from plait.phases import phase
 from plait.training.callbacks import Callback, CallbackHandler, RunState
-from plait.training.evaluate import NotFinite, evaluate
-from plait.training.inputs import Inputs
+from plait.training.evaluate import NotFinite
+from plait.training.evaluator import Evaluator
 from plait.training.look_ahead import look_ahead, with_next
 from plait.training.monitor.loggers import make_loggers
 from plait.training.monitor.profiler import Profiler
 from plait.training.monitor.step_metrics import SKIPPED, is_finite, metrics_line, not_finite_error
 from plait.training.objectives.base import Objective
-from plait.training.objectives.registry import ObjectiveFactory
-from plait.training.optim import record_peak_rates
 from plait.training.rl import timeout
-from plait.training.run import lifecycle, resume
 from plait.training.run.checkpoints import CheckpointManager
 from plait.training.run.folder import RunFolder
 from plait.training.run.model_card import write_card
 from plait.training.run.provenance import (
     PROCESSOR,
-    ChangeLog,
-    RunOrigin,
-    digest_code,
-    digest_columns,
-    digest_processor,
-    digest_weights,
 )
-from plait.training.run.stopping import CALLBACK, CTRL_C, STOP_REASONS, TIME_LIMIT, StopRequest
-from plait.training.setup import Setup
+from plait.training.run.stopping import CALLBACK, STOP_REASONS, TIME_LIMIT, StopRequest
 from plait.training.state import PendingWork, StepState, TrainerState
 
 if TYPE_CHECKING:
     from plait.training.rl.vllm.server import Server
 
 log = logging.getLogger("plait")
-
-
-def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Path:
-    """Starts or resumes a run, and trains until it ends. Every rank calls this. Returns the run's folder."""
-    with stop.listening(), ExitStack() as lock:
-        # Find the checkpoint to resume from, if there is one, and check that the user's code is still the same.
-        recipe, is_resumed = run_on_rank0("train", lambda: lifecycle.claim_folder(recipe, lock))
-        folder = RunFolder(Path(str(recipe.output.dir)))  # rank 0's, since under torchrun each rank names a new one
-        saved = lifecycle.read_last_checkpoint(folder) if is_resumed else {}
-        changes = ChangeLog(folder, saved.get("step", 0), recipe.train.accept_changes)
-        code = run_on_rank0("train", lambda: digest_code(recipe))
-        run_on_all("train", lambda: changes.compare(code, saved.get("digests", {})))
-
-        # Tokenize the data, which gives the run's length.
-        factory = ObjectiveFactory(recipe)
-        read = partial(_read_data, factory, resume.reads_images(recipe))
-        recipe, (inputs, rows, eval_rows) = resume.read_data(recipe, read)
-        if saved:
-            run_on_all("train", lambda: resume.check_checkpoint(saved, recipe, rows, inputs.config, changes))
-            state = run_on_all("train", lambda: TrainerState.resumed(saved, recipe, rows, inputs.config))
-        else:
-            state = TrainerState.new(recipe, rows, inputs.config)
-
-        # Build the models, and load the checkpoint into them.
-        setup = Setup(recipe, inputs, factory.traits, trains=True)
-        setup.train_rows = rows
-        if recipe.rollout.server:
-            from plait.training.rl.vllm.server import Server  # other runs needn't import an HTTP client
-
-            may_sample = bool(factory.traits.samples_per_prompt) or is_code_reference(recipe.train.objective)
-            setup.server = lock.enter_context(closing(Server(recipe, inputs, may_sample)))
-        objective = factory.build(setup)
-        if setup.server:
-            setup.server.refuse_if_unused()
-        engine = objective.engine
-        weights = run_on_rank0("train", lambda: digest_weights(setup.other_models))
-        weights |= run_on_rank0("train", lambda: digest_processor(inputs.processor.files)) if inputs.has_images else {}
-        weights |= digest_columns(rows)
-        run_on_all("train", lambda: changes.compare(weights, state.digests))
-        if saved:
-            if state.first_weights != setup.reference_digest:
-                raise resume.refusal(folder, "the weights of model.name, which are the reference, have changed")
-            engine.load(folder.checkpoint(state.step))
-            objective.state = saved["objective"]
-        elif engine.optimizer:
-            record_peak_rates(engine.optimizer)
-        state.digests, state.first_weights = code | weights, setup.reference_digest
-
-        # Nothing can refuse the run any more, so only now does its folder change.
-        recipe, choices = lifecycle.with_engine_choices(recipe, engine)
-
-        def open_folder() -> None:
-            origin = RunOrigin.of(recipe.model, state.first_weights is not None, inputs.config, state.rows)
-            lifecycle.begin_run(folder, recipe, choices, state, None if is_resumed else lock)
-            origin.write(folder)
-            changes.record()
-
-        run_on_rank0("train", open_folder)
-        try:
-            with job.on_watchdog_exit(folder.note_failure), reporting_lost_ranks():
-                run_on_all("train", lambda: lifecycle.check_shared(folder))
-                trainer = Trainer(
-                    objective, recipe, rows, eval_rows, state, setup.step_state, callbacks, stop, setup.server
-                )
-                reason = trainer.run()
-                run_on_rank0("train", lambda: lifecycle.end_run(folder, state, reason))
-        except BaseException as error:
-            if engine.rank == 0:
-                folder.note_failure(error)
-            raise
-        if reason not in (None, CTRL_C, TIME_LIMIT, CALLBACK):
-            job.request_restart_unless_signalled(stop.signal_name is not None)
-    return folder.path
-
-
-def _read_data(factory: ObjectiveFactory, reads_images: bool, recipe: Recipe) -> tuple[Inputs, Dataset, Dataset | None]:
-    inputs = run_on_all("train", lambda: Inputs(recipe, reads_images=reads_images))
-    return inputs, *inputs.rows(*factory.reading)
 
 
 class _StepStatus(NamedTuple):
@@ -158,7 +69,7 @@ class Trainer:
         objective: Objective,
         recipe: Recipe,
         rows: Dataset,
-        eval_rows: Dataset | None,
+        evaluator: Evaluator,
         state: TrainerState,
         step_state: StepState,
         callbacks: Sequence[Callback],
@@ -166,7 +77,7 @@ class Trainer:
         server: "Server | None" = None,
     ) -> None:
         self._objective, self._engine, self._recipe = objective, objective.engine, recipe
-        self._rows, self._eval_rows = rows, eval_rows
+        self._rows, self._evaluator = rows, evaluator
         self._state, self._step_state, self._server, self._stop = state, step_state, server, stop
         self._folder = folder = RunFolder(Path(str(recipe.output.dir)))
         self._callbacks = CallbackHandler([*make_loggers(recipe, folder), *callbacks])
@@ -201,7 +112,7 @@ class Trainer:
         """Starts the callbacks on rank 0. Returns the checkpoint's pending work, less what has been done since."""
         state, folder = self._state, self._folder
         line = folder.metrics_of(state.step)
-        evaluation = state.due.evaluation and self._eval_rows is not None and "eval_loss" not in line
+        evaluation = state.due.evaluation and self._evaluator.is_enabled and "eval_loss" not in line
         metrics = state.due.metrics if evaluation or not line else None
         if metrics:
             folder.drop_metrics_of(state.step)
@@ -257,7 +168,7 @@ class Trainer:
         is_eval_step = state.is_finished or step % (train.eval_every or state.total_steps) == 0
         state.due = PendingWork(
             metrics=metrics_line(step, result, time.perf_counter() - start_time, status.peak_memory),
-            evaluation=is_eval_step and self._eval_rows is not None,
+            evaluation=is_eval_step and self._evaluator.is_enabled,
             export=self._export_interval.is_due(step, status.elapsed),
         )
         if self._engine.rank == 0:
@@ -286,11 +197,9 @@ class Trainer:
         """Does the work that is pending after the last finished step."""
         due = self._state.due
         if due.evaluation:
-            assert due.metrics and self._eval_rows is not None
-            batch_size, when = self._recipe.train.batch_size, f"after step {self._state.step}"
+            assert due.metrics
             with self._savepoint():
-                means, _ = evaluate(self._objective, self._eval_rows, batch_size, when, self._raise_if_signalled)
-            due.metrics |= {f"eval_{name}": mean for name, mean in means.items()}
+                due.metrics |= self._evaluator.run(self._state.step, self._raise_if_signalled)
             due.evaluation = False
         self._log_metrics()
         if due.export:

@@ -10,12 +10,21 @@ PARALLEL := -q -n 2 --dist worksteal
 # No test in these has a deadline, so they can take what the cluster's tests leave idle.
 UNHURRIED := tests/parallel tests/kernels tests/resolve tests/plan
 
+# Over another Python's environment, venv rewrites the config but keeps the old interpreter, which breaks it. So an
+# environment keeps the Python that made it, and is made anew only if that one is gone.
+MAKE_VENV = $(if $(realpath $(@D)/bin/python),$(realpath $(@D)/bin/python) -m venv,$(PYTHON) -m venv --clear) $(@D)
+WHICH_PYTHON := -c 'import sys; print(sys.base_prefix, sys.version)'
+
 # Each worker, fork server and started command would otherwise compile plait and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup warm-up demo test test-slow slow-unhurried slow-others test-cluster test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
 
 setup: .venv/ready
+ifneq ($(origin PYTHON),file)
+	@[ "$$($(PYTHON) $(WHICH_PYTHON))" = "$$(.venv/bin/python $(WHICH_PYTHON))" ] || \
+		echo ".venv keeps the Python that made it. To use $(PYTHON), remove .venv first." >&2
+endif
 
 # What the first tests would otherwise wait for: bytecode, and the emulator where this build of torch can run it.
 warm-up: setup
@@ -94,18 +103,18 @@ bench-gpu:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 .venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(MAKE_VENV)
 	.venv/bin/pip install -q $(TORCH)
 	.venv/bin/pip install -q -e '.[dev]'
 	touch $@
 
 .venv-oldest/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-oldest
+	$(MAKE_VENV)
 	.venv-oldest/bin/pip install -q $(OLDEST) pytest pytest-timeout pytest-xdist trl -e '.[math,quantize,wandb]'
 	touch $@
 
 .venv-peers/ready: benchmarks/requirements.txt
-	$(PYTHON) -m venv .venv-peers
+	$(MAKE_VENV)
 	.venv-peers/bin/pip install -q $(TORCH)
 	.venv-peers/bin/pip install -q -r $<
 	touch $@

@@ -4,6 +4,12 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
+from plait.errors import Refusal
+
+REGEX = "re:"
+"""What begins with this is no glob, but a regular expression for whole names."""
+_CONTAINERS = "model|language_model|text_model|thinker"
+
 
 def is_inside(name: str, module: str) -> bool:
     return name == module or name.startswith(module + ".")
@@ -24,7 +30,7 @@ def leaf(name: str) -> str:
 
 def unwrapped(name: str) -> str:
     """Strip the containers in which a wrapper's names differ from those of its text model alone."""
-    return re.sub(r"^((model|language_model|text_model|thinker)\.)+", "", name)
+    return re.sub(rf"^(({_CONTAINERS})\.)+", "", name)
 
 
 def block_glob(name: str) -> str:
@@ -40,8 +46,19 @@ def matches(name: str, glob: str) -> bool:
 
 def select(names: Collection[str], glob: str, match: Callable[[str, str], bool] = matches) -> list[str]:
     """Return the names that match `glob`. If none does, it may have the other form of a wrapped model's names."""
+    if glob.startswith(REGEX):
+        return _select_by_regex(names, glob.removeprefix(REGEX))
     found = [name for name in names if match(name, glob)]
     return found or [name for name in names if match(unwrapped(name), unwrapped(glob))]
+
+
+def _select_by_regex(names: Collection[str], pattern: str) -> list[str]:
+    without_containers = re.sub(rf"^\^?(({_CONTAINERS})\\?\.(?![*+?{{]))+", "", pattern)
+    try:
+        whole, inner = re.compile(pattern), re.compile(without_containers)
+    except re.error as error:
+        raise Refusal(f"{REGEX}{pattern} is no regular expression: {error}.") from None
+    return [*filter(whole.fullmatch, names)] or [name for name in names if inner.fullmatch(unwrapped(name))]
 
 
 def select_parameters(names: Collection[str], glob: str) -> list[str]:

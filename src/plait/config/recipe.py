@@ -47,6 +47,7 @@ from plait.config.values import (
     Precision,
     Share,
     Steps,
+    StepsOrEpochs,
     SwitchOrStep,
     Text,
     absolute_if_folder,
@@ -217,6 +218,7 @@ def _check_objective(name: str, info: ValidationInfo) -> str:
 class TrainSection(Section):
     objective: Annotated[Text, AfterValidator(_check_objective)] = setting("sft", "dpo")
     batch_size: Count = setting(8, "8")
+    batch_tokens: Count | None = setting(None, "65536")
     steps: Count | None = setting(None, "100")
     epochs: Positive = setting(1.0, "3")
     precision: Precision | None = setting(None, "bf16")
@@ -224,11 +226,20 @@ class TrainSection(Section):
     seed: int = setting(0, "0")
     skip_steps: Steps = setting([], "[21]")
     accept_changes: bool = setting(False, "true")
-    eval_every: Count | None = setting(None, "100")
+    eval_every: StepsOrEpochs = setting(None, "100")
     time_limit: Duration | None = setting(None, "3h50m")
     hang_timeout: Duration = setting("10m", "10m")
     device: Literal["cpu", "cuda"] | None = setting(None, "cpu")
     profile: SwitchOrStep = setting(False, "true")
+
+    @property
+    def chooses_batch_size(self) -> bool:
+        return bool(self.batch_tokens) and "batch_size" not in self.model_fields_set
+
+    def fit_batch_size(self, row_tokens: float) -> None:
+        """Sets `batch_size` to the rows that hold `batch_tokens` on average, unless it is given."""
+        if self.batch_tokens and self.chooses_batch_size:
+            self.batch_size = max(1, round(self.batch_tokens / max(1, row_tokens)))
 
 
 def _check_optimizer_name(name: str) -> str:

@@ -25,6 +25,8 @@ def inherit_choices(recipe: Recipe, stored: Recipe) -> Recipe:
     for section, name in (key.split(".") for key in _CHOSEN_ONCE):
         if getattr(getattr(recipe, section), name) is None:
             setattr(getattr(recipe, section), name, getattr(getattr(stored, section), name))
+    if recipe.train.chooses_batch_size:
+        recipe.train.batch_size = stored.train.batch_size
     return recipe
 
 

@@ -1,7 +1,9 @@
 """The types of value that a recipe's keys take, with their parsers."""
 
 import re
+from collections.abc import Callable
 from datetime import date
+from math import ceil
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -28,6 +30,17 @@ def parse_duration(duration: str | float) -> float:
     if not 0 < seconds < 1e9:
         raise ValueError("input should be a duration above zero, such as 90s, 10m, 1h30m or 1:30:00")
     return seconds
+
+
+def parse_epochs(every: object) -> float | None:
+    """Returns the number in `epoch` or `0.25 epochs`, or `None` for an interval of another kind."""
+    match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d\d?)?)?\s*epochs?", str(every).strip().lower())
+    return float(match[1] or 1) or None if match else None
+
+
+def in_steps(every: int | str | None, steps_per_epoch: Callable[[], int]) -> int | str | None:
+    """Turns an interval in epochs into steps, and leaves any other as it is."""
+    return ceil(round(epochs * steps_per_epoch(), 3)) or 1 if (epochs := parse_epochs(every)) else every
 
 
 def is_code_reference(name: str) -> bool:
@@ -110,10 +123,20 @@ def _duration(value: Any) -> Any:
 def _steps_or_duration(value: Any) -> Any:
     if value is None or value == "never":
         return None
+    if parse_epochs(value):
+        return value
     try:
         return value if type(value) is int and value > 0 else _duration(value if type(value) is str else 0)
     except ValueError:
-        raise ValueError("input should be a number of steps from 1, a duration such as 30m, or never") from None
+        raise ValueError(
+            "input should be a number of steps from 1, a duration such as 30m, epochs such as `0.5 epochs`, or never"
+        ) from None
+
+
+def _steps_or_epochs(value: Any) -> Any:
+    if not (value is None or (type(value) is int and value > 0) or parse_epochs(value)):
+        raise ValueError("input should be a number of steps from 1, or epochs such as `0.5 epochs`")
+    return value
 
 
 def _switch_or_step(value: Any) -> Any:
@@ -125,6 +148,7 @@ def _switch_or_step(value: Any) -> Any:
 SwitchOrStep = Annotated[bool | int, BeforeValidator(_switch_or_step)]
 Duration = Annotated[int | float | str, BeforeValidator(_duration)]
 Every = Annotated[int | str | None, BeforeValidator(_steps_or_duration)]
+StepsOrEpochs = Annotated[int | str | None, BeforeValidator(_steps_or_epochs)]
 Text = Annotated[str, BeforeValidator(_from_path), Field(min_length=1)]
 File = Annotated[Text, AfterValidator(_absolute)]
 Count = Annotated[int, Field(ge=1)]

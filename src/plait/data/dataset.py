@@ -139,6 +139,12 @@ class Dataset:
             held.append(DatasetPart(part.store, None, np.sort(order[:size_held])))
         return replace(self, parts=kept), replace(self, parts=held)
 
+    def mean_tokens(self) -> float:
+        """Return the mean number of tokens in the items that an epoch draws."""
+        stores, draws = [part.store for part in self.parts], self.samples_per_epoch
+        means = [store.summary.counts["tokens"] * self._group_size / len(store) for store in stores]
+        return float(np.average(means, weights=draws))
+
     def steps_per_epoch(self, batch_size: int) -> int:
         return -(-sum(self.samples_per_epoch) // batch_size)
 

@@ -1,6 +1,7 @@
 """What the globs of `model.lora` mean in a vision tower and its projector, whose layers have the decoder's names."""
 
 import logging
+import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from plait.errors import Refusal
 from plait.models.vision import Vision
-from plait.names import is_inside, leaf, matches, parent
+from plait.names import REGEX, is_inside, leaf, matches, parent
 
 log = logging.getLogger("plait")
 
@@ -30,10 +31,14 @@ def vision_targets(
     holders = [*parts, *(parent(name) for name in layers if len([*model.get_submodule(parent(name)).children()]) == 1)]
     found = {}
     for glob in globs:
-        named = [name for name in (*layers, *holders) if matches(name, f"**.{glob}")]
+        if glob.startswith(REGEX):
+            named = [name for name in layers if re.fullmatch(glob.removeprefix(REGEX), name)]
+        else:
+            named = [name for name in (*layers, *holders) if matches(name, f"**.{glob}")]
         found[glob] = {layer for layer in layers if any(is_inside(layer, name) for name in named)}
     only_here = [glob for glob in globs if found[glob] and glob not in in_text]
     asking = globs if train_vision else [glob for glob in only_here if _names_one_of(parts, glob)]
+    asking = [*asking, *(glob for glob in globs if glob.startswith(REGEX))]  # it has whole names, as in peft
     targets = {layer for glob in asking for layer in found[glob]}
     for glob in (glob for glob in only_here if glob not in asking):
         part = next(leaf(part) for part in reversed(parts) if is_inside(min(found[glob]), part))

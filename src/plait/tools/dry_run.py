@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from statistics import fmean
 
 from torch import nn
 
@@ -34,6 +35,8 @@ class DryRun:
                 self.inputs.sample(*objective.reading)
         except Refusal as refusal:
             self.unread_reason = str(refusal)
+        lengths = [length for sample in self.inputs.samples for length in sample.lengths]
+        recipe.train.fit_batch_size(fmean(lengths or [self.inputs.lengths.block_size]) * (1 + self._traits.has_pairs))
         self.workload = make_workload(recipe, self.inputs, objective.traits)
         model = self.inputs.fitted(recipe.model)
         self.spec = ModelSpec(

@@ -46,6 +46,8 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         factory = ObjectiveFactory(recipe)
         read = partial(_read_data, factory, resume.reads_images(recipe))
         recipe, (inputs, rows, eval_rows) = resume.read_data(recipe, read)
+        if recipe.train.chooses_batch_size:
+            recipe.train.fit_batch_size(rows.mean_tokens())
         if saved:
             run_on_all("train", lambda: resume.check_checkpoint(saved, recipe, rows, inputs.config, changes))
             state = run_on_all("train", lambda: TrainerState.resumed(saved, recipe, rows, inputs.config))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from plait.config.recipe import Recipe
-from plait.config.values import is_code_reference, parse_duration
+from plait.config.values import in_steps, is_code_reference, parse_duration
 from plait.data.dataset import Dataset
 from plait.distributed import memory
 from plait.distributed.interrupts import Stopped
@@ -84,8 +84,13 @@ class Trainer:
         self._checkpoints = CheckpointManager(
             self._engine, folder, recipe.output.keep, state.step, self._callbacks.save
         )
-        self._save_interval = _Interval(recipe.output.save_every)
-        self._export_interval = _Interval(recipe.output.export_every)
+
+        def epoch() -> int:
+            return rows.steps_per_epoch(recipe.train.batch_size)
+
+        self._eval_interval = _Interval(in_steps(recipe.train.eval_every, epoch))
+        self._save_interval = _Interval(in_steps(recipe.output.save_every, epoch))
+        self._export_interval = _Interval(in_steps(recipe.output.export_every, epoch))
         self._start_time = time.monotonic()
         self._rollback: tuple[Savepoint, Any] | None = None
         """While the objective is at work, this has the engine's and the objective's state from before."""
@@ -165,7 +170,7 @@ class Trainer:
             result = SKIPPED if step in train.skip_steps else self._update(step, batch)
             status = self._all_gather_status()
         state.step, state.updates = step, state.updates + (not result.skipped)
-        is_eval_step = state.is_finished or step % (train.eval_every or state.total_steps) == 0
+        is_eval_step = state.is_finished or self._eval_interval.is_due(step, status.elapsed)
         state.due = PendingWork(
             metrics=metrics_line(step, result, time.perf_counter() - start_time, status.peak_memory),
             evaluation=is_eval_step and self._evaluator.is_enabled,

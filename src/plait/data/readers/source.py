@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from plait.data.readers.image_folder import (
 )
 from plait.data.readers.json_rows import read_json
 from plait.data.readers.listing import FileSelector, SplitRequest, list_files
+from plait.data.readers.slices import RowSlice, parse_split
 from plait.data.readers.tables import read_table
 from plait.errors import Refusal, Undecided, list_some
 
@@ -61,6 +63,7 @@ class Source:
 
     def check(self) -> None:
         """Refuse what can be refused without reading rows or importing anything slow."""
+        parse_split(self.place, self.split)
         if not self._is_local:
             if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.path) or (
                 file_format(self.path) and "/" not in self.path
@@ -83,13 +86,27 @@ class Source:
             parts = [self.path, self._dataset()._fingerprint]
         else:
             parts = [(file.name, _hash_file(file)) for file in self._all_files(log_left_out)]
-        return hashlib.sha256(repr((self.config, self._split.candidates, parts)).encode()).hexdigest()
+        choice = (self.config, self._split.candidates, parts, *filter(None, [self.row_slice]))
+        return hashlib.sha256(repr(choice).encode()).hexdigest()
 
     def rows(self, is_usable: ColumnTest, numbered: bool = False) -> Iterator[SourceRow]:
         """Stream the rows. `is_usable` helps to find a table's header, or the rows in a JSON wrapper.
 
         With `numbered`, tables have no header, and their columns are called "0", "1" and so on.
         """
+        read = partial(self._whole_split, is_usable, numbered)
+
+        def count() -> int:
+            is_dataset = not self._is_local or self._is_saved
+            return len(self._dataset()) if is_dataset else sum(not row.has_more for row in read())
+
+        return self.row_slice.of(read, count) if self.row_slice else read()
+
+    @property
+    def row_slice(self) -> RowSlice | None:
+        return parse_split(self.place, self.split)[1]
+
+    def _whole_split(self, is_usable: ColumnTest, numbered: bool) -> Iterator[SourceRow]:
         if not self._is_local or self._is_saved:
             from plait.data.readers.hub import read_dataset
 
@@ -174,7 +191,7 @@ class Source:
 
     @property
     def _split(self) -> SplitRequest:
-        return SplitRequest(self.key, self.split)
+        return SplitRequest(self.key, parse_split(self.place, self.split)[0])
 
     @property
     def _is_local(self) -> bool:

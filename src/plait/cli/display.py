@@ -112,6 +112,9 @@ class ProgressBar(Callback):
             self._last_line = time.monotonic()
             show(f"step {step}/{run.total_steps}  {status}{''.join(details)}")
 
+    def on_baseline(self, run: RunState, metrics: dict[str, Any]) -> None:
+        self.on_evaluate(run, metrics)
+
     def on_evaluate(self, run: RunState, metrics: dict[str, Any]) -> None:
         scores = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         show(f"step {run.step}/{run.total_steps}  eval {format_scores(scores)}")

@@ -227,6 +227,7 @@ class TrainSection(Section):
     skip_steps: Steps = setting([], "[21]")
     accept_changes: bool = setting(False, "true")
     eval_every: StepsOrEpochs = setting(None, "100")
+    eval_on_start: bool = setting(True, "false")
     time_limit: Duration | None = setting(None, "3h50m")
     hang_timeout: Duration = setting("10m", "10m")
     device: Literal["cpu", "cuda"] | None = setting(None, "cpu")

@@ -47,6 +47,9 @@ class Callback:
     def on_start(self, run: RunState) -> None:
         """Called before the first step, also when a run is resumed."""
 
+    def on_baseline(self, run: RunState, metrics: dict[str, Any]) -> None:
+        """Called with the `eval_*` metrics of the model before its first step, so not when a run is resumed."""
+
     def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
         """Called after each step, with its line of `metrics.jsonl`."""
 
@@ -78,6 +81,9 @@ class CallbackHandler:
     def start(self, run: RunState) -> None:
         self.run = run
         self._call("on_start")
+
+    def baseline(self, scores: dict[str, float]) -> None:
+        self._call("on_baseline", scores)
 
     def step(self, metrics: dict[str, Any]) -> None:
         if self.run:
@@ -161,6 +167,9 @@ class _Forwarder(Callback):
 
     def on_start(self, run: RunState) -> None:
         self._forward("on_start", run)
+
+    def on_baseline(self, run: RunState, metrics: dict[str, Any]) -> None:
+        self._forward("on_baseline", run, metrics)
 
     def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
         self._forward("on_step", run, metrics)

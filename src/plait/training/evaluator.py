@@ -1,9 +1,16 @@
 """What a run does at each evaluation."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+
+import numpy as np
+import torch
 
 from plait.config.recipe import Recipe
 from plait.data.dataset import Dataset
+from plait.engine.savepoint import Savepoint
 from plait.training.evaluate import evaluate
 from plait.training.objectives.base import Objective
 
@@ -23,7 +30,23 @@ class Evaluator:
         """Returns what to add to the step's line of metrics. `before_batch` raises if the run has to stop."""
         metrics = {}
         if self._rows is not None:
-            when = f"after step {step}"
+            when = f"after step {step}" if step else "before the first step"
             means, _ = evaluate(self._objective, self._rows, self._recipe.train.batch_size, when, before_batch)
             metrics = {f"eval_{name}": mean for name, mean in means.items()}
         return metrics
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Training goes on as if the evaluations inside had never been, even if an objective draws random numbers."""
+        objective, device = self._objective, self._objective.engine.device
+        savepoint, state = Savepoint(objective.engine), objective.state
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        objective.state = deepcopy(state)
+        try:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                yield
+        finally:
+            savepoint.roll_back()
+            objective.state = state
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -137,6 +137,10 @@ class Trainer:
         try:
             # The time limit waits for one step, or a job with a slow start would be requeued for ever.
             self._raise_if_signalled()
+            if state.step == 0 and train.eval_on_start and self._evaluator.is_enabled:
+                if self._callbacks_ask_to_stop():
+                    return CALLBACK
+                self._evaluate_baseline()
             self._evaluate_log_and_export()
             while not state.is_finished:
                 if self._callbacks_ask_to_stop():
@@ -197,6 +201,18 @@ class Trainer:
             # The engine reports the first group of some rank, which depends on the layout.
             return replace(result, lr=self._state.schedule.rate(recipe.optimizer, self._state.updates))
         return result
+
+    def _evaluate_baseline(self) -> None:
+        """Evaluates the model before its first step, so that curves start there."""
+        try:
+            with self._evaluator.leaving_no_trace():
+                scores = self._evaluator.run(0, self._raise_if_signalled)
+        except NotFinite as error:  # a user's loss may have no value until the model has moved
+            log.warning("%s The run goes on without a baseline.", error)
+            return
+        if scores and self._engine.rank == 0:
+            self._folder.write_baseline(scores)
+            self._callbacks.baseline(scores)
 
     def _evaluate_log_and_export(self) -> None:
         """Does the work that is pending after the last finished step."""

@@ -47,6 +47,10 @@ class _OptionalLogger(Callback):
             self._logger = resolve_name(_CLASSES[self._name])(self._folder, self._recipe)
             self._logger.on_start(run)
 
+    def on_baseline(self, run: RunState, metrics: dict[str, Any]) -> None:
+        with self._dropping_on_error(run):
+            self._logger.on_baseline(run, metrics)
+
     def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
         with self._dropping_on_error(run):
             self._logger.on_step(run, metrics)

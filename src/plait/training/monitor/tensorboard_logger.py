@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,19 +30,22 @@ class TensorBoardLogger(Callback):
     def on_start(self, run: RunState) -> None:
         folder = self._folder
         # A resumed run may still owe the line of its last step, whose old event then has to go too.
-        done = run.step if folder.metrics_of(run.step) else max(0, run.step - 1)
+        done = run.step if folder.metrics_of(run.step) else run.step - 1
         folder.tensorboard.mkdir(exist_ok=True)
         earlier = sorted(folder.tensorboard.glob(_FILE.format("[0-9]" * 6)))
-        logged = max((_truncate_after(file, done) for file in earlier), default=0)
+        logged = max((_truncate_after(file, done) for file in earlier), default=-1)
         number = int(earlier[-1].name.split(".")[-2]) + 1 if earlier else 1
         self._records = RecordWriter((folder.tensorboard / _FILE.format(f"{number:06}")).open("xb"))
         self._write(file_version="brain.Event:2")
         # A TensorBoard that is running has already read the steps that were removed, and this makes it drop them.
         self._write(step=logged + 1, session_log=SessionLog(status=SessionLog.START))
         if logged < done:
-            for metrics in read_metrics(folder.metrics):
-                if metrics["step"] > logged:
+            for metrics in chain([folder.read_baseline()], read_metrics(folder.metrics)):
+                if metrics and metrics["step"] > logged:
                     self.on_step(run, metrics)
+
+    def on_baseline(self, run: RunState, metrics: dict[str, Any]) -> None:
+        self.on_step(run, metrics | {"step": 0})
 
     def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
         values = [
@@ -58,15 +62,15 @@ class TensorBoardLogger(Callback):
 
 
 def _truncate_after(file: Path, step: int) -> int:
-    """Removes later steps, which will run again, and a record that a kill has torn. Returns the last step left."""
-    size, kept, last = file.stat().st_size, 0, 0
+    """Removes later steps, which will run again, and a record that a kill has torn. Returns the last step left, or -1."""
+    size, kept, last = file.stat().st_size, 0, -1
     with file.open("rb") as stream, suppress(DecodeError):
         while header := stream.read(_LENGTH_BYTES + _CHECKSUM_BYTES):
             length = int.from_bytes(header[:_LENGTH_BYTES], "little")
             if not length or stream.tell() + length + _CHECKSUM_BYTES > size:
                 break
             event = Event.FromString(stream.read(length))
-            if event.step > step:
+            if event.step > step and not event.HasField("file_version"):
                 break
             kept, last = stream.seek(_CHECKSUM_BYTES, os.SEEK_CUR), event.step if event.HasField("summary") else last
     if kept < size:

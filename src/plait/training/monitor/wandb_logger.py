@@ -50,6 +50,9 @@ class WandbLogger(Callback):
             self._abandon_run(changed["step"])
         self._connect()
 
+    def on_baseline(self, run: RunState, metrics: dict[str, Any]) -> None:
+        self._send_baseline()
+
     def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
         if metrics["step"] not in self._sent:
             self._send(metrics)
@@ -80,13 +83,21 @@ class WandbLogger(Callback):
         if self._run.resumed:  # the server knows best: a kill may have come before an upload
             expected = self._run.step
             self._sent = {step: line for step, line in self._sent.items() if step < expected}
+        self._send_baseline()
         for metrics in read_metrics(self._folder.metrics):
             if metrics["step"] not in self._sent:
                 self._send(metrics)
 
-    def _send(self, metrics: Mapping[str, Any]) -> None:
+    def _send_baseline(self) -> None:
+        if not self._sent and (baseline := self._folder.read_baseline()):
+            self._log(baseline)
+
+    def _log(self, metrics: Mapping[str, Any]) -> None:
         curves = {curve_name(key): value for key, value in curve_values(metrics).items()}
         self._run.log(curves, step=metrics["step"], commit=True)
+
+    def _send(self, metrics: Mapping[str, Any]) -> None:
+        self._log(metrics)
         with self._sent_file.open("a") as file:
             # The line break comes first, so that a line that a kill has torn spoils no other.
             file.write("\n" + json.dumps({key: metrics[key] for key in ("step", *_TOLERANCES)}))

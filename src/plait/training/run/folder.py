@@ -54,6 +54,11 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def baseline(self) -> Path:
+        """The evaluation before the first step. Readers of `metrics` count on a step from 1 and a loss in each line."""
+        return self.path / "baseline.json"
+
+    @property
     def samples(self) -> Path:
         return self.path / "samples.jsonl"
 
@@ -137,10 +142,16 @@ class RunFolder:
         return _read_json(self.choices)
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
-        """Appends a step's line. JSON has no infinity, so the norm of an fp16 step that overflowed is null."""
-        finite = {key: None if _is_not_finite(value) else value for key, value in metrics.items()}
         with explain_write_errors("The metrics", self.metrics), self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
+            file.write(_as_line(metrics))
+
+    def write_baseline(self, scores: Mapping[str, float]) -> None:
+        replace_file(self.baseline, _as_line({"step": 0, **scores}))
+
+    def read_baseline(self) -> dict[str, Any]:
+        """Returns the evaluation before the first step as a line of step 0, which is empty if there was none."""
+        line = _read_json(self.baseline)
+        return line and line | {"step": 0}
 
     def append_samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
         if samples:
@@ -157,9 +168,11 @@ class RunFolder:
         return next((line for line in read_metrics(self.metrics) if line["step"] == step), {})
 
     def truncate_metrics(self, steps: int) -> None:
-        """Removes the metrics and samples of later steps, which will run again."""
+        """Removes the metrics and samples of later steps, which will run again. With no step left, the baseline goes."""
         for file in (self.metrics, *filter(Path.exists, [self.samples])):
-            _keep_lines(file, steps)
+            _keep_lines(file, steps or -1)
+        if not steps:
+            self.baseline.unlink(missing_ok=True)
 
     def drop_metrics_of(self, last_step: int) -> None:
         _keep_lines(self.metrics, last_step - 1)
@@ -222,6 +235,11 @@ def _read_json(file: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads(file.read_bytes()))
     return {}
+
+
+def _as_line(metrics: Mapping[str, Any]) -> str:
+    """JSON has no infinity, so the norm of an fp16 step that overflowed is null."""
+    return json.dumps({key: None if _is_not_finite(value) else value for key, value in metrics.items()}) + "\n"
 
 
 def _is_not_finite(value: Any) -> bool:

@@ -4,6 +4,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,7 +51,7 @@ class History:
         folder = _run_at(path)
         history = cls(name, folder.read_status())
         recipe = history._read_recipe(folder.recipe)
-        history._read_metrics(folder.metrics)
+        history._read_metrics(folder.metrics, folder.read_baseline())
         history.samples = read_samples(folder.samples, recipe) if recipe else []
         return history
 
@@ -76,10 +77,10 @@ class History:
         self.reason = redact_message(str(self.status.get("reason") or ""), given)
         return given
 
-    def _read_metrics(self, file: Path) -> None:
+    def _read_metrics(self, file: Path, baseline: dict[str, Any]) -> None:
         damaged: list[int] = []
         columns: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
-        for metrics in read_metrics(file, damaged.append):
+        for metrics in chain([baseline] if baseline else [], read_metrics(file, damaged.append)):
             self.step = max(self.step, metrics["step"])
             if metrics.get("skipped"):
                 self.skipped[str(metrics["skipped"])] += 1

@@ -48,7 +48,7 @@ def read(tmp_path, gpt2_folder):
 @pytest.fixture
 def tokenized(monkeypatch):
     """The first line of each group of ten rows that has been tokenized. It stops before those in `stops`."""
-    call = prepare._GroupTokenizer.__call__
+    call = prepare.GroupTokenizer.__call__
 
     class Lines(list):
         stops = ()
@@ -60,7 +60,7 @@ def tokenized(monkeypatch):
         return call(self, rows)
 
     monkeypatch.setattr(prepare, "_GROUP_ROWS", 10)
-    monkeypatch.setattr(prepare._GroupTokenizer, "__call__", counted)
+    monkeypatch.setattr(prepare.GroupTokenizer, "__call__", counted)
     return (lines := Lines())
 
 

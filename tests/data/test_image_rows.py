@@ -14,7 +14,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 import plait
 from plait.cli.preview import print_as_json, print_preview
-from plait.data import prepare, store, workers
+from plait.data import group_tokenizer, prepare, store, workers
 from plait.data.images import columns as image_columns
 from plait.data.images.pictures import ImageRef
 from plait.data.length_sample import LengthSample
@@ -344,7 +344,7 @@ def test_an_ignored_picture_stays_out_of_the_cache_and_in_the_fingerprint(toy, t
     dataset = read("cache")
     kept = {"prompt": "the cat", "image": {"bytes": None, "path": "a.png"}, "uri": None, "id": str(row["id"])}
     assert dataset.parts[0].store.note(0)["columns"] == kept
-    monkeypatch.setattr(prepare, "holds_pictures", lambda _: False)
+    monkeypatch.setattr(group_tokenizer, "holds_pictures", lambda _: False)
     assert read("whole").fingerprint() == dataset.fingerprint()
     assert sizes[0] == 0 < sizes[1]
 

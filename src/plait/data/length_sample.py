@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from plait.data.batch import NO_TARGET
+from plait.data.group_tokenizer import PrepareConfig
 from plait.data.images.processor import Processor
 from plait.data.images.tokens import PlacedImage, count_tokens
-from plait.data.prepare import PrepareConfig, Transform, prepare
+from plait.data.prepare import Transform, prepare
 from plait.data.readers.files import SourceRow
 from plait.data.readers.source import Source
 from plait.data.store import DataStats, TokenStore, TokenStoreWriter, truncate

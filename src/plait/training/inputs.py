@@ -22,6 +22,7 @@ from plait.data.chats.template import default_template, follow_processor, follow
 from plait.data.columns import Columns, RowKind
 from plait.data.dataset import Dataset, DatasetPart, Prompt, pad_left
 from plait.data.file_watcher import FileStamps
+from plait.data.group_tokenizer import PrepareConfig
 from plait.data.images.columns import NeedsProcessor, mark_prompt
 from plait.data.images.loading import ImageLoader
 from plait.data.images.pictures import ImageRef
@@ -30,7 +31,7 @@ from plait.data.images.rows import IMAGE_INPUTS
 from plait.data.images.tokens import count_tokens
 from plait.data.length_fitter import LengthLimits
 from plait.data.length_sample import LengthSample
-from plait.data.prepare import PrepareConfig, SourceChanged, prepare
+from plait.data.prepare import SourceChanged, prepare
 from plait.data.readers.source import Source
 from plait.data.records import Chat, PromptCompletion
 from plait.data.store import TokenStore, TokenStoreWriter

@@ -5,7 +5,7 @@ import re
 import stat
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -91,6 +91,19 @@ class ImageRef:
             return encoded_picture(os.pread(raw.fileno(), self.span[1], self.span[0])) or b""
 
 
+@dataclass(frozen=True)
+class HeldImage(ImageRef):
+    """A picture from inside a streamed row. It travels with the row's tokens, so its file isn't read again."""
+
+    encoded: bytes = field(default=b"", repr=False, compare=False)
+
+    def to_json(self) -> list[Any]:
+        return super().to_json()[:-1]
+
+    def _read(self) -> bytes:
+        return self.encoded
+
+
 def image_ref(value: Any, row: SourceRow) -> ImageRef:
     """Check what `row` gives for an image, and return where the picture lies. Refusals start with the row's place."""
     try:
@@ -126,6 +139,8 @@ def _embedded_ref(encoded: bytes, label: Any, row: SourceRow) -> ImageRef:
     number = list(embedded).index(digest) + 1 if digest in embedded else 1
     name = label[:_LONGEST_NAME] if label and isinstance(label, str) else f"#{number} in the row"
     size = measure(encoded, name)
+    if digest in embedded and row.keeps_pictures:
+        return HeldImage(name, "", digest, *size, encoded=encoded)
     if digest not in embedded or not row.file:
         raise Refusal(_MADE_BY_TRANSFORM)
     if not (span := embedded[digest]) and not can_unpack(row.file):

@@ -5,9 +5,10 @@ import json
 import mmap
 import os
 import re
-from bisect import bisect_left
+import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from plait.data.readers.files import DataFile, SourceRow, pictures_too_large, row_too_large
+from plait.data.readers.files import Cursor, DataFile, SourceRow, pictures_too_large, row_too_large
 from plait.data.readers.json_rows import parse_float, parse_json
 from plait.errors import Refusal, first_line
 from plait.limits import DEPTH, ROW_CHARACTERS, ROW_IMAGE_BYTES
@@ -24,49 +25,76 @@ _BATCH_ROWS, _BATCH_ROWS_WITH_BYTES = 256, 8
 
 
 def read_arrow_file(
-    file: DataFile, is_parquet: bool, row_group: int | None = None, rows_before: int = 0
+    file: DataFile, is_parquet: bool, row_group: int | None = None, rows_before: int = 0, cursor: Cursor | None = None
 ) -> Iterator[SourceRow]:
     """Yield all rows, or those of one Parquet row group. They are numbered as if after `rows_before` others."""
+    start, stop = (cursor and cursor.span) or (0, sys.maxsize)
+    start = done = (cursor and cursor.start) or start
+    if cursor:
+        cursor.tell = lambda: done
+    with _opened(file, is_parquet) as raw:
+        if is_parquet:
+            rows = _read_parquet(file, raw, row_group, start, stop)
+        else:
+            rows = _read_ipc(file, raw, rows_before, start)
+        for row in rows:
+            done += 1
+            yield row
+    pa.default_memory_pool().release_unused()  # or what large pages took would stay for the whole run
+
+
+def row_group_ends(file: DataFile) -> list[int]:
+    """Return the number of a Parquet file's rows up to the end of each row group. Only the footer is read."""
+    with _opened(file, is_parquet=True) as native:
+        return _ends(pq.read_metadata(native))
+
+
+def _ends(metadata: Any) -> list[int]:
+    return list(accumulate(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)))
+
+
+@contextmanager
+def _opened(file: DataFile, is_parquet: bool) -> Iterator[Any]:
     with file.open_binary() as raw:
         file.check_signature(raw)
         try:
-            if is_parquet:  # from a Python file, each page would be copied once more
-                with pa.OSFile(os.fsencode(file.path)) as native:
-                    yield from _read_parquet(file, native, row_group)
-            else:
-                yield from _read_ipc(file, raw, rows_before)
+            # From a Python file, each page of Parquet would be copied once more.
+            with pa.OSFile(os.fsencode(file.path)) if is_parquet else raw as opened:
+                yield opened
         except pa.ArrowException as error:
             raise Refusal(
                 f"{file.name}: this isn't a whole {'Parquet' if is_parquet else 'Arrow'} file ({first_line(error)}). "
                 "If it is cut short, copy or download it again; if it is compressed, unpack it."
             ) from None
-    pa.default_memory_pool().release_unused()  # or what large pages took would stay for the whole run
 
 
-def _read_parquet(file: DataFile, native: Any, only: int | None) -> Iterator[SourceRow]:
+def _read_parquet(file: DataFile, native: Any, only: int | None, start: int, stop: int) -> Iterator[SourceRow]:
     # Unbuffered, or buffered ahead, a whole row group is held in memory.
     parquet = pq.ParquetFile(native, buffer_size=2**20, pre_buffer=False)
     metadata, schema = parquet.metadata, parquet.schema_arrow
-    size, media = _rows_per_batch(file, metadata, _has_bytes(schema)), _declared_media(schema)
-    ends = list(accumulate(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)))
-    if only is not None and only >= len(ends):  # the file has been written anew
+    size, media = _rows_per_batch(file, metadata, _has_bytes(schema)), declared_media(schema)
+    ends = _ends(metadata)
+    first, last = (bisect_right(ends, start), bisect_left(ends, stop)) if only is None else (only, only)
+    if not (groups := list(range(len(ends)))[first : last + 1]):  # it is empty, or has been written anew
         return
-    batches = parquet.iter_batches(size, row_groups=None if only is None else [only], use_threads=False)
-    for number, fields in _read_batches(file.name, batches, ends[only - 1] if only else 0):
+    batches = parquet.iter_batches(size, row_groups=groups, use_threads=False)
+    before = ends[first - 1] if first else 0
+    for number, fields in read_batches(file.name, batches, before, skipped=max(0, start - before)):
         place, group = f"{file.name}, row {number}", bisect_left(ends, number)
-        yield SourceRow(place, fields, number / ends[-1], file=file, row_group=group, media=media)
+        progress = (number - before) / (ends[groups[-1]] - before)
+        yield SourceRow(place, fields, progress, file=file, row_group=group, media=media)
 
 
-def _read_ipc(file: DataFile, raw: io.BufferedReader, rows_before: int) -> Iterator[SourceRow]:
+def _read_ipc(file: DataFile, raw: io.BufferedReader, rows_before: int, skipped: int) -> Iterator[SourceRow]:
     open_reader = pa.ipc.open_file if raw.peek(6).startswith(b"ARROW1") else pa.ipc.open_stream
     reader, size, pages = open_reader(source := raw), file.path.stat().st_size, None
-    if _has_bytes(reader.schema):  # a batch may hold a thousand pictures
+    if _has_bytes(reader.schema) or skipped:  # a batch may hold a thousand pictures, and a skipped one isn't read
         pages = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
         reader = open_reader(source := pa.BufferReader(pages))
     batches = reader if open_reader is pa.ipc.open_stream else map(reader.get_batch, range(reader.num_record_batches))
-    media = _declared_media(reader.schema)
-    for number, fields in _read_batches(file.name, batches, rows_before):
-        if pages:
+    media, has_bytes = declared_media(reader.schema), _has_bytes(reader.schema)
+    for number, fields in read_batches(file.name, batches, rows_before, skipped):
+        if pages and (has_bytes or number % _BATCH_ROWS == 0):
             pages.madvise(mmap.MADV_DONTNEED)
         yield SourceRow(f"{file.name}, row {number}", fields, source.tell() / size, file=file, media=media)
 
@@ -83,9 +111,13 @@ def _rows_per_batch(file: DataFile, metadata: Any, has_bytes: bool) -> int:
     return max(1, min(_BATCH_ROWS_WITH_BYTES if has_bytes else _BATCH_ROWS, ROW_CHARACTERS // largest))
 
 
-def _read_batches(name: str, batches: Iterable[Any], number: int) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_batches(
+    name: str, batches: Iterable[Any], number: int, skipped: int = 0
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield the rows of Arrow record batches, each with its number. `number` is that of the row before them."""
     for whole in batches:
+        if passed := min(skipped, len(whole)):
+            whole, number, skipped = whole.slice(passed), number + passed, skipped - passed
         if any(_depth(field.type) >= DEPTH for field in whole.schema):
             raise Refusal(f"{name}: its rows are nested more than {DEPTH} levels deep. Flatten them.")
         types = {field.name: field.type for field in whole.schema if _needs_cleaning(field.type)}
@@ -136,7 +168,7 @@ def _has_bytes(fields: Iterable[Any]) -> bool:
     return any(_is_binary(kind) or _has_bytes(map(kind.field, range(kind.num_fields))) for kind in kinds)
 
 
-def _declared_media(schema: Any) -> dict[str, str]:
+def declared_media(schema: Any) -> dict[str, str]:
     """Return the columns that hold an `Audio` or a `Video` feature of the datasets library, at any depth."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]

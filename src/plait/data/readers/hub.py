@@ -1,30 +1,88 @@
 """Loads what only the datasets library can find: hub names, saved data sets, and the configs in a README's card."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from plait.data.readers.arrow import read_arrow_file
+from plait.data.readers.arrow import declared_media, read_arrow_file, read_batches
 from plait.data.readers.embedded import with_embedded
-from plait.data.readers.files import DataFile, SourceRow
+from plait.data.readers.files import Cursor, DataFile, SourceRow
 from plait.data.readers.listing import PICTURE_NAME, SplitRequest
 from plait.errors import Refusal, first_line, list_some
 
+_STREAMED_ROWS = 64
+
 
 def load_from_hub(place: str, name: str, config: str | None, revision: str | None, split: SplitRequest) -> Any:
+    builder, chosen = _choose_split(place, name, config, revision, split)
+    with _explain_errors(place, "Check the network and the disk, or download its files and name their folder."):
+        builder.download_and_prepare()
+        return builder.as_dataset(split=chosen, in_memory=False)
+
+
+def _choose_split(
+    place: str, name: str, config: str | None, revision: str | None, split: SplitRequest
+) -> tuple[Any, str]:
     with _explain_errors(
         place, "No such file is here. For a hub name, check the network, and `hf auth login` if gated."
     ):
         builder = _load_builder(place, name, config, revision)
         # Before the download, which may be long. Only a builder made from the cache, offline, has no data files.
-        chosen = split.choose(place, [str(each) for each in builder.config.data_files or builder.info.splits])
-    with _explain_errors(place, "Check the network and the disk, or download its files and name their folder."):
-        builder.download_and_prepare()
-        return builder.as_dataset(split=chosen, in_memory=False)
+        return builder, split.choose(place, [str(each) for each in builder.config.data_files or builder.info.splits])
+
+
+class HubShards:
+    """A split on the hub, whose shards the library reads over the network. Nothing is downloaded to the disk."""
+
+    _REMEDY = "Check the network, or download its files and name their folder."
+
+    def __init__(self, place: str, name: str, config: str | None, revision: str | None, split: SplitRequest) -> None:
+        builder, chosen = _choose_split(place, name, config, revision, split)
+        with _explain_errors(place, self._REMEDY):
+            self._dataset = builder.as_streaming_dataset(chosen).with_format("arrow")
+        self._place, self._name, features = place, name, self._dataset.features
+        self._media = declared_media(features.arrow_schema) if features else {}
+        self.addresses = [str(each) for each in (builder.config.data_files or {}).get(chosen, ())]
+        self.commit = next((found[1] for each in self.addresses if (found := re.search(r"@(\w{40})/", each))), None)
+        listed = (builder.info.splits or {}).get(chosen)
+        self.rows: int | None = listed.num_examples if listed else None
+        """How many rows it has, if its card says so."""
+
+    def __len__(self) -> int:
+        return int(self._dataset.num_shards)
+
+    def read(self, index: int, cursor: Cursor) -> Iterator[SourceRow]:
+        """A shard of Parquet is entered at a row group, and any other at its beginning.
+
+        The library's own state is of no use here, since it resumes by reading a whole shard again.
+        """
+        first, skipped, number = cursor.start or (0, 0, 0)
+        name = f"{self._name}, shard {index + 1}" if len(self) > 1 else self._name
+        cursor.tell = lambda: [group, number - before, number]
+        with _explain_errors(self._place, self._REMEDY):
+            shard = self._dataset.shard(len(self), index)
+            shard = shard.reshard() if hasattr(shard, "reshard") else shard  # older releases leave it whole
+        for group in range(first, shard.num_shards):
+            before = number - skipped
+            batches = chain.from_iterable(table.to_batches() for table in self._tables(shard, group))
+            for number, fields in read_batches(name, batches, before, skipped):
+                yield SourceRow(f"{name}, row {number}", fields, 0.0, media=self._media)
+            skipped = 0
+
+    def _tables(self, shard: Any, group: int) -> Iterator[Any]:
+        tables = shard.shard(shard.num_shards, group).iter(_STREAMED_ROWS)
+        while True:
+            with _explain_errors(self._place, self._REMEDY):
+                table = next(tables, None)
+            if table is None:
+                return
+            yield table
 
 
 def load_saved(place: str, folder: Path, split: SplitRequest) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 from plait.data.readers.files import (
     ColumnTest,
+    Cursor,
     DataFile,
     RowTooLarge,
     SourceRow,
@@ -29,21 +30,39 @@ _CHUNK = 2**18
 _LONGEST_TOKEN = 32  # an error this near the buffer's end may only mean that a number or an escape is cut off
 # Concatenated files leave byte-order marks between values. Commas carry no meaning there, so they are skipped too.
 _GAP = re.compile(r"[ \t\n,\ufeff\x1a]*")
+_GAP_IN_SPAN = re.compile(r"[ \t\n,\ufeff\x1a[\]]*")  # an array may begin or end in another span
 _WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "instances")
 _TYPE_NAMES = {str: "string", list: "list", bool: "boolean", type(None): "null"}
 _MOST_SKIPPED = 50_000  # values of an oversized object, before it shows itself to be a wrapper
 _NOT_STRUCTURAL = bytes(set(range(256)) - set(b'"[]{},'))
 
 
-def read_json(file: DataFile, is_usable: ColumnTest, split: SplitRequest) -> Iterator[SourceRow]:
-    keys = _find_wrapper_keys(file, is_usable, split)
-    with file.open_text() as text:
-        stream = _JsonStream(text)
+def read_json(
+    file: DataFile, is_usable: ColumnTest, split: SplitRequest, cursor: Cursor | None = None
+) -> Iterator[SourceRow]:
+    start, is_span, keys = cursor and cursor.start, bool(cursor and cursor.span), None
+    if not (start or is_span):
+        keys = _find_wrapper_keys(file, is_usable, split, cursor)
+    with file.open_text(cursor) as text:
+        stream = _JsonStream(text, _GAP_IN_SPAN if is_span else _GAP)
+        if cursor:
+            cursor.tell = lambda: [*stream.tell(), keys]
+        if start:
+            position, opening, keys = start
+            stream.seek(position, opening)
         if stream.peek() and keys is not None:
-            yield from _unwrap(stream, keys, is_usable, split)
-        while stream.peek():
-            for place, item in stream.items():
-                yield stream.to_row(place, item)
+            yield from _unwrap(stream, keys, is_usable, split, is_resumed=bool(start))
+        keys = None
+        while first := stream.peek():
+            stream.opening = "[" * (first == "[")
+            try:
+                for place, item in stream.items():
+                    yield stream.to_row(place, item)
+            except Refusal as refusal:
+                if not cursor or first == "[":
+                    raise
+                cursor.skip(refusal)
+                stream.skip_to(cursor.row_start)
 
 
 def read_json_values(file: DataFile) -> Iterator[Any]:
@@ -58,9 +77,11 @@ def read_json_values(file: DataFile) -> Iterator[Any]:
                 yield from (item for _, item in stream.items())
 
 
-def _find_wrapper_keys(file: DataFile, is_usable: ColumnTest, split: SplitRequest) -> list[str] | None:
+def _find_wrapper_keys(
+    file: DataFile, is_usable: ColumnTest, split: SplitRequest, cursor: Cursor | None
+) -> list[str] | None:
     """Return the keys that hold the rows, `None` if the file is no wrapper, or `[]` if it is too large to tell."""
-    with file.open_text() as text:
+    with file.open_text(cursor) as text:
         stream = _JsonStream(text)
         if stream.peek() != "{":
             return None
@@ -69,6 +90,8 @@ def _find_wrapper_keys(file: DataFile, is_usable: ColumnTest, split: SplitReques
             first = stream.value(check_depth=False)
         except RowTooLarge:
             return []
+        except Refusal:
+            return None  # reading the rows meets it again
         if stream.peek():
             return None
     lists = [key for key, value in first.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
@@ -82,15 +105,18 @@ def _find_wrapper_keys(file: DataFile, is_usable: ColumnTest, split: SplitReques
     return usable or [key for key in lists if key in _WRAPPER_KEYS or len(lists) == 1] or None
 
 
-def _unwrap(stream: "_JsonStream", keys: list[str], is_usable: ColumnTest, split: SplitRequest) -> Iterator[SourceRow]:
+def _unwrap(
+    stream: "_JsonStream", keys: list[str], is_usable: ColumnTest, split: SplitRequest, is_resumed: bool
+) -> Iterator[SourceRow]:
     """Yield the rows under `keys`. Without keys, each list is judged by its name and first item as it comes."""
-    start, has_rows, skipped = stream.place, False, 0
+    start, has_rows, skipped = stream.place, is_resumed, 0
     remedy = f"If it is a wrapper, put its rows under one of the keys {list_some(_WRAPPER_KEYS, 6)}."
     for _ in stream.members("}"):
         key = stream.key()
-        is_list, is_split, holds_rows = stream.peek() == "[", split.is_split_name(key), False
+        is_list, is_split, holds_rows = stream.peek() == "[", split.is_split_name(key), is_resumed
+        stream.opening, is_resumed = f"{{{json.dumps(key)}:[", False
         for index, (place, item) in enumerate(stream.items()):
-            if is_list and index == 0:
+            if is_list and index == 0 and not holds_rows:
                 looks_usable = isinstance(item, dict) and not is_split and is_usable(list(item))
                 if keys:
                     holds_rows = key in keys
@@ -98,7 +124,8 @@ def _unwrap(stream: "_JsonStream", keys: list[str], is_usable: ColumnTest, split
                     if is_doubtful and keys[0] in split.candidates and not split.name:
                         raise _rows_left_out(place, key, keys[0], split)
                 elif key in split.candidates:
-                    holds_rows, keys = True, [key]  # one split is enough
+                    holds_rows = True
+                    keys.append(key)  # one split is enough
                 elif looks_usable or (isinstance(item, dict) and key in _WRAPPER_KEYS):
                     holds_rows = True
                 elif not has_rows and is_usable([key]):  # a column such as `messages`, so the object is one row
@@ -123,9 +150,28 @@ def _rows_left_out(place: str, key: str, chosen: str, split: SplitRequest) -> Un
 class _JsonStream:
     """A position in a stream of JSON. It buffers a chunk ahead, and more only for a value that is longer."""
 
-    def __init__(self, text: TextStream) -> None:
+    def __init__(self, text: TextStream, gap: re.Pattern[str] = _GAP) -> None:
         self._text, self._buffer, self._index, self._line, self._progress = text, "", 0, 1, 0.0
         self._has_begun = False  # whether anything has been read as JSON
+        self._gap = gap
+        self.opening = ""  # JSON that opens the array or wrapper which the position is in
+
+    def tell(self) -> tuple[list[int], str]:
+        return self._text.tell(self._line, len(self._buffer) - self._index), self.opening
+
+    def seek(self, position: list[int], opening: str) -> None:
+        self._text.seek(*position)
+        self._buffer, self._line, self._has_begun = opening, self._text.line, True
+
+    def skip_to(self, row_start: str) -> None:
+        """Move past what is left of a bad row."""
+        while (found := self._buffer.find(row_start, self._index)) < 0:
+            self._move_to(max(self._index, len(self._buffer) - len(row_start)))
+            self._buffer, self._index = self._buffer[self._index :] + (more := self._text.read(_CHUNK)), 0
+            if not more:
+                found = len(self._buffer)
+                break
+        self._move_to(found)
 
     @property
     def place(self) -> str:
@@ -134,7 +180,7 @@ class _JsonStream:
     def peek(self) -> str:
         """Move to the start of the next token, and return its first character, or "" at the end of the file."""
         while True:
-            self._move_to(_GAP.match(self._buffer, self._index).end())  # type: ignore[union-attr]
+            self._move_to(self._gap.match(self._buffer, self._index).end())  # type: ignore[union-attr]
             if len(self._buffer) - self._index >= _CHUNK or not (more := self._text.read(_CHUNK)):
                 return self._buffer[self._index : self._index + 1]
             self._buffer, self._index, self._progress = self._buffer[self._index :] + more, 0, self._text.progress
@@ -232,7 +278,9 @@ class _JsonStream:
             remedy = "Remove the comma before the closing bracket."
         elif error.pos == self._index and not self._has_begun:
             remedy = "A table's name must end in .csv or .tsv, and a plain text's in .txt."
-        where = (f" at {found!r}" if found else "") + (f" on line {line}" if found and line != self._line else "")
+        where = (f" at {found!r}" if found else "") + (
+            f" on {self._text.name_line(line)}" if found and line != self._line else ""
+        )
         return Refusal(f"{self.place}: not JSON ({cause}{where}). {remedy}")
 
 

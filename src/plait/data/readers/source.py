@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.config.data_formats import file_format, strip_compression
 from plait.data.file_watcher import FileStamps, stamp
 from plait.data.readers.embedded import with_embedded
-from plait.data.readers.files import ColumnTest, DataFile, SourceRow, read_plain_text
+from plait.data.readers.files import ColumnTest, Cursor, DataFile, SourceRow, read_plain_text
 from plait.data.readers.image_folder import (
     captioned_pictures,
     is_image_metadata,
@@ -26,6 +26,9 @@ from plait.data.readers.listing import FileSelector, SplitRequest, list_files
 from plait.data.readers.slices import RowSlice, parse_split
 from plait.data.readers.tables import read_table
 from plait.errors import Refusal, Undecided, list_some
+
+if TYPE_CHECKING:
+    from plait.data.readers.hub import HubShards
 
 log = logging.getLogger(__name__)
 
@@ -116,10 +119,7 @@ class Source:
         sizes = [file.path.stat().st_size for file in files]
         done, total = 0, max(1, sum(sizes))
         for file, size in zip(files, sizes, strict=True):
-            if is_image_metadata(file):
-                rows = name_image_columns(self._read_file(file, usable_with_images(is_usable), numbered))
-            else:
-                rows = self._read_file(file, is_usable, numbered)
+            rows = self.read_file(file, is_usable, numbered)
             is_packed = file_format(file.name) == "parquet" or strip_compression(name := file.name.lower()) != name
             rows = with_embedded(file, rows, may_search=not is_packed)
             if len(files) > 1:
@@ -127,17 +127,39 @@ class Source:
             yield from rows
             done += size
 
-    def _read_file(self, file: DataFile, is_usable: ColumnTest, numbered: bool) -> Iterator[SourceRow]:
+    def read_file(
+        self, file: DataFile, is_usable: ColumnTest, numbered: bool, cursor: Cursor | None = None
+    ) -> Iterator[SourceRow]:
+        """Stream the rows of one of the files, without looking for pictures in them."""
+        if is_image_metadata(file):
+            return name_image_columns(self._read_format(file, usable_with_images(is_usable), numbered, cursor))
+        return self._read_format(file, is_usable, numbered, cursor)
+
+    def _read_format(
+        self, file: DataFile, is_usable: ColumnTest, numbered: bool, cursor: Cursor | None
+    ) -> Iterator[SourceRow]:
         match kind := file_format(file.name):
             case "csv" | "tsv":
-                return read_table(file, "," if kind == "csv" else "\t", is_usable, numbered)
+                return read_table(file, "," if kind == "csv" else "\t", is_usable, numbered, cursor)
             case "text":
-                return read_plain_text(file)
+                return read_plain_text(file, cursor)
             case "parquet" | "arrow":
                 from plait.data.readers.arrow import read_arrow_file
 
-                return read_arrow_file(file, is_parquet=kind == "parquet")
-        return read_json(file, is_usable, self._split)
+                return read_arrow_file(file, is_parquet=kind == "parquet", cursor=cursor)
+        return read_json(file, is_usable, self._split, cursor)
+
+    def shards(self) -> "list[DataFile] | HubShards":
+        """Return the files that hold the rows, without reading or downloading those."""
+        if not self._is_local:
+            from plait.data.readers.hub import HubShards
+
+            self.check()
+            return HubShards(self.place, self.path, self.config, self.revision, self._split)
+        if self._is_saved:
+            paths = (Path(shard["filename"]) for shard in self._dataset().cache_files)
+            return [DataFile(path, os.path.relpath(path, self.path)) for path in paths]
+        return self._files(log_left_out=True)
 
     def _all_files(self, log_left_out: bool = False) -> list[DataFile]:
         if self._is_saved:

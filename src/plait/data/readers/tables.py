@@ -3,16 +3,18 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Final, NamedTuple
 
-from plait.data.readers.files import ColumnTest, DataFile, SourceRow, TextStream, row_too_large
+from plait.data.readers.files import ColumnTest, Cursor, DataFile, SourceRow, TextStream, row_too_large
 from plait.errors import Refusal, list_some
 from plait.limits import ROW_CHARACTERS, ROW_VALUES
 
 _DELIMITERS = ",;\t|"
 _HEAD_LINES, _HEAD_CHARACTERS, _HEAD_RECORDS = 1000, 2**20, 30  # how far the search for the header goes
+_QUOTE_CHARACTERS = 2**22  # how far a stream looks for literal quotes
 _QUOTING = 'A cell with a delimiter, a line break or a quote in it must be in quotes, with its own quotes doubled ("").'
 _WELL_QUOTED = re.compile(r'[^"]*|"(?:[^"]++|"")*+"')
 
@@ -26,26 +28,36 @@ class _Header(NamedTuple):
     skip_initial_space: bool = False
 
 
-def read_table(file: DataFile, default_delimiter: str, is_usable: ColumnTest, numbered: bool) -> Iterator[SourceRow]:
+def read_table(
+    file: DataFile, default_delimiter: str, is_usable: ColumnTest, numbered: bool, cursor: Cursor | None = None
+) -> Iterator[SourceRow]:
     """With `numbered`, the table has no header, and its columns are called "0", "1" and so on."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_CHARACTERS))  # it can only be set for the whole process
-    with file.open_text() as text:
-        header = _find_header(text, default_delimiter, is_usable, numbered)
-    if header is None:
-        return
-    names, width, has_literal_quotes = header.names, len(header.names), _has_literal_quotes(file, header)
-    with file.open_text() as text:
-        for line, cells in _read_records(text, header, has_literal_quotes):
+    if cursor and cursor.start:
+        position, stored, has_literal_quotes = cursor.start
+        header = _Header(*stored)
+    else:
+        with file.open_text(cursor) as text:
+            if (found := _find_header(text, default_delimiter, is_usable, numbered)) is None:
+                return
+        position, header, has_literal_quotes = None, found, _has_literal_quotes(file, found, cursor)
+    names, width, refuse = header.names, len(header.names), (cursor or Cursor()).skip
+    with file.open_text(cursor) as text:
+        if cursor:
+            cursor.tell = lambda: [text.tell(text.line), list(header), has_literal_quotes]
+        if position:
+            text.seek(*position)
+        for line, cells in _read_records(text, header, has_literal_quotes, refuse):
             stripped = [cell.strip() for cell in cells]
             if not any(stripped):
                 continue
             if len(cells) < width or any(stripped[width:]):
                 remedy = "Remove the Markdown fence." if stripped[0] == "```" else f"Mend or remove it. {_QUOTING}"
                 count = f"{len(cells)} cells" if len(cells) > 1 else "1 cell"
-                raise Refusal(
-                    f"{text.place(line)}: the row has {count}, where line {header.line} has {width}. {remedy}"
+                refuse(
+                    Refusal(f"{text.place(line)}: the row has {count}, where line {header.line} has {width}. {remedy}")
                 )
-            if numbered or stripped[:width] != names:  # concatenated files repeat the header
+            elif numbered or stripped[:width] != names:  # concatenated files repeat the header
                 yield SourceRow(text.place(line), _name_cells(names, cells), text.progress, file=file)
 
 
@@ -71,8 +83,10 @@ def _read_lines(text: TextStream) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def _read_records(text: TextStream, header: _Header, has_literal_quotes: bool) -> Iterator[_Record]:
-    for _ in islice(_read_lines(text), header.line - 1):
+def _read_records(
+    text: TextStream, header: _Header, has_literal_quotes: bool, refuse: Callable[[Refusal], None]
+) -> Iterator[_Record]:
+    for _ in islice(_read_lines(text), max(0, header.line - text.line)):
         pass
     start, room = text.line, ROW_CHARACTERS
 
@@ -83,31 +97,32 @@ def _read_records(text: TextStream, header: _Header, has_literal_quotes: bool) -
             yield line.removeprefix("\ufeff")
 
     quoting: Final = csv.QUOTE_NONE if has_literal_quotes else csv.QUOTE_MINIMAL
-    try:
-        for cells in csv.reader(
-            lines(),
-            delimiter=header.delimiter,
-            quoting=quoting,
-            skipinitialspace=header.skip_initial_space,
-            strict=True,
-        ):
-            yield start, cells
-            start, room = text.line, ROW_CHARACTERS
-    except csv.Error:
-        problem = "a quote in this row isn't closed at the end of its cell."
-        raise Refusal(f"{text.place(start)}: {problem} {_QUOTING}") from None
+    reader = csv.reader(
+        lines(), delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.skip_initial_space, strict=True
+    )
+    while True:
+        with suppress(csv.Error):
+            for cells in reader:
+                yield start, cells
+                start, room = text.line, ROW_CHARACTERS
+            return
+        refuse(Refusal(f"{text.place(start)}: a quote in this row isn't closed at the end of its cell. {_QUOTING}"))
+        start, room = text.line, ROW_CHARACTERS
 
 
-def _has_literal_quotes(file: DataFile, header: _Header) -> bool:
+def _has_literal_quotes(file: DataFile, header: _Header, cursor: Cursor | None) -> bool:
     """Tell whether this is a TSV in which quotes are text: every line is a whole row, and a quote breaks CSV's rules.
 
-    One such quote anywhere decides what `"Yes"` means everywhere, so this takes a pass of its own.
+    One such quote anywhere decides what `"Yes"` means everywhere, so this takes a pass of its own. A stream
+    can't wait for that, and goes by the file's beginning.
     """
-    width, breaks_rules = len(header.names), False
+    width, breaks_rules, size = len(header.names), False, 0
     if header.delimiter != "\t" or width == 1:
         return False
-    with file.open_text() as text:
+    with file.open_text(cursor) as text:
         for line in islice(_read_lines(text), header.line - 1, None):
+            if cursor and (size := size + len(line)) > _QUOTE_CHARACTERS:
+                break
             cells = line.removesuffix("\n").split("\t")
             if line.strip() and (len(cells) < width or "".join(cells[width:]).strip()):
                 return False

@@ -204,7 +204,7 @@ def test_preferences_and_prompts_as_chats(read, tokenizer):
         ("{% for m in messages %}", "chat_template, line 1"),
         ("{{ raise_exception('Roles must alternate') }}", "line 1: the chat template fails.*Roles must alternate"),
         ("{role}: {content}", "leaves out a message's text"),
-        ("chatml", "chatml can't be read"),
+        ("chatlm", "chatlm can't be read.* Did you mean chatml"),
     ],
 )
 def test_bad_templates(read, template, message):

@@ -144,7 +144,7 @@ class TokenizerSection(Section):
     name: Name | None = setting(None, "openai-community/gpt2")
     add_tokens: Annotated[list[Text], BeforeValidator(as_list)] = setting([], "[<call>, </call>]")
     eos_token: Text | None = setting(None, "</s>")
-    chat_template: Annotated[Text, AfterValidator(template_or_file)] | None = setting(None, "template.jinja")
+    chat_template: Annotated[Text, AfterValidator(template_or_file)] | None = setting(None, "chatml")
     template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(template_variables)] = setting(
         {}, "{enable_thinking: false}"
     )

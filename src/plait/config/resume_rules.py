@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from plait.config.recipe import Recipe
@@ -28,6 +29,9 @@ def inherit_choices(recipe: Recipe, stored: Recipe) -> Recipe:
             setattr(getattr(recipe, section), name, getattr(getattr(stored, section), name))
     if recipe.train.chooses_batch_size:
         recipe.train.batch_size = stored.train.batch_size
+    # Once the folder that gave the template is gone, its relative path reads as a hub name.
+    if (name := recipe.tokenizer.chat_template or "") and str(Path(name).absolute()) == stored.tokenizer.chat_template:
+        recipe.tokenizer.chat_template = stored.tokenizer.chat_template
     return recipe
 
 

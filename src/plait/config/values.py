@@ -14,6 +14,9 @@ from plait.config.data_formats import COLUMN_NAMES, IGNORE, TEXT_ROLES, file_for
 _UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
 _UNITS |= {"d": 86400, "day": 86400}
 _UNITS |= {f"{word}s": size for word, size in _UNITS.items() if len(word) > 1}
+CHATML = "chatml"
+HUB_NAME = r"(?a)\w[\w.-]*/\w[\w.-]*"
+_TEMPLATE_SUFFIX = r"(?i)\.(jinja2?|j2|te?mpl|tpl|txt|json)$"
 _PART = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
 
 
@@ -67,7 +70,11 @@ def absolute_unless_on_hub(name: str) -> str:
 
 
 def template_or_file(template: str) -> str:
-    return template if "{" in template else _absolute(template)
+    """Returns Jinja, `chatml` and a hub name as they are, and else an absolute path. What exists here comes first."""
+    if "{" in template or (template == CHATML and not Path(template).is_file()):
+        return template
+    is_hub_name = re.fullmatch(HUB_NAME, template) and not re.search(_TEMPLATE_SUFFIX, template)
+    return absolute_if_folder(template) if is_hub_name else _absolute(template)
 
 
 def template_variables(values: Any) -> Any:

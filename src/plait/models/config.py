@@ -4,12 +4,11 @@ import copy
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-from transformers import AddedToken, AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from plait.errors import Refusal, did_you_mean, first_line
 from plait.models.hub import fetch, fetch_optional, has_file
@@ -162,51 +161,3 @@ def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
 def tokenizer_of_adapter(adapter: str | None, trust_remote_code: bool) -> Any | None:
     """Load the tokenizer that an adapter was trained with, if it was saved with one."""
     return open_tokenizer(os.path.expanduser(adapter), None, trust_remote_code) if adapter else None  # noqa: PTH111
-
-
-def edit_tokenizer(
-    tokenizer: Any,
-    add_tokens: Sequence[str],
-    eos_token: str | None,
-    chat_template: str | None,
-    template_kwargs: Mapping[str, Any],
-) -> None:
-    """Apply a recipe's `tokenizer` settings in place."""
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in add_tokens])
-    if eos_token:
-        tokenizer.add_special_tokens({"eos_token": AddedToken(eos_token, special=True, normalized=False)})
-    if chat_template:
-        tokenizer.chat_template = chat_template if "{" in chat_template else _read(Path(chat_template))
-        _check(tokenizer)
-    if template_kwargs:
-        if not (own := tokenizer.chat_template):
-            raise Refusal("tokenizer.template_kwargs is set, but there is no template. Set tokenizer.chat_template.")
-        # As the template's defaults they travel with the export, and a row's own still win.
-        lines = (
-            f"{{% if {key} is undefined %}}{{% set {key} = {value!r} %}}{{% endif %}}\n"
-            for key, value in template_kwargs.items()
-        )
-        head = "".join(lines)
-        tokenizer.chat_template = head + own if isinstance(own, str) else {name: head + own[name] for name in own}
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Refusal(
-            f"tokenizer.chat_template={file} can't be read: {getattr(error, 'strerror', error)}. "
-            "It takes a Jinja template, or a file that holds one in UTF-8."
-        ) from None
-
-
-def _check(tokenizer: Any) -> None:
-    chats = [[{"role": "user", "content": content}] for content in ("Ping", [{"type": "text", "text": "Ping"}])]
-    try:
-        has_text = any("Ping" in tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats)
-    except TemplateSyntaxError as error:
-        raise Refusal(f"tokenizer.chat_template, line {error.lineno}: {error.message} It takes Jinja.") from None
-    except Exception:
-        return  # it may need more than this chat has
-    if not has_text:
-        raise Refusal("tokenizer.chat_template leaves out a message's text. It takes Jinja that renders `messages`.")

@@ -28,6 +28,7 @@ from plait.training.run.provenance import (
 from plait.training.run.stopping import CALLBACK, CTRL_C, TIME_LIMIT, StopRequest
 from plait.training.setup import Setup
 from plait.training.state import TrainerState
+from plait.training.tokenizer import keep_named_template
 from plait.training.trainer import Trainer
 
 
@@ -86,6 +87,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
             origin = RunOrigin.of(recipe.model, state.first_weights is not None, inputs.config, state.rows)
             lifecycle.begin_run(folder, recipe, choices, state, None if is_resumed else lock)
             origin.write(folder)
+            keep_named_template(folder, inputs.named_template)
             changes.record()
 
         run_on_rank0("train", open_folder)

@@ -39,7 +39,6 @@ from plait.data.tokenization import RecordTokenizer
 from plait.data.unused_columns import ignore_setting
 from plait.distributed.sync import run_on_all, run_with_heartbeat
 from plait.errors import Refusal, Undecided
-from plait.models.config import edit_tokenizer
 from plait.models.positions import declared_positions, position_limit
 from plait.models.ref import ModelRef
 from plait.models.structure import count_parameters, get_hidden_size, vocabulary_size
@@ -49,7 +48,12 @@ from plait.models.wrappers import text_model
 from plait.training.data_stats import check_usable, log_data_stats, log_default_template
 from plait.training.rl.tools import Toolbox, ToolSettings, ToolUse
 from plait.training.sources import Use, sources_of
-from plait.training.tokenizer import config_edits_for, open_recipe_tokenizer
+from plait.training.tokenizer import (
+    config_edits_for,
+    open_named_template,
+    open_recipe_tokenizer,
+    use_template_for_images,
+)
 from plait.training.transform import Transform, load_transform
 
 log = logging.getLogger("plait")
@@ -89,13 +93,14 @@ class Inputs:
         self._toolbox: Toolbox | None = None
         self._opened: set[Source] = set()
         self._model_ref = make_model_ref(recipe.model)
-        self.tokenizer: Any = open_recipe_tokenizer(recipe, self._model_ref)
+        self.named_template = open_named_template(recipe)
+        self.tokenizer: Any = open_recipe_tokenizer(recipe, self._model_ref, self.named_template)
         self.tokenizer_to_keep = self.tokenizer if recipe.tokenizer != TokenizerSection() else None
         """The tokenizer that the engine should export, or `None` if the model's own is right as it is."""
         self.date = template_date(self.tokenizer, recipe.data.date)
         model = text_model(self._model_ref.build_on_meta())
         self.config = json.loads(model.config.to_json_string(use_diff=False))
-        self._config_edits = config_edits_for(recipe, self.tokenizer, model)
+        self._config_edits = config_edits_for(recipe, self.tokenizer, model, self.named_template)
         self.vocabulary = self._config_edits.get("vocab_size", vocabulary_size(model))
         self._image_token = image_token_id(model.config)
         self._model_inputs = list(inspect.signature(model.forward).parameters)
@@ -177,11 +182,8 @@ class Inputs:
         """Notes that the data has images. All its rows are then tokenized as the model's processor would."""
         if self.has_images:
             return
-        section, template = self._recipe.tokenizer, self.processor.chat_template
-        if template and not section.chat_template:
-            self.tokenizer.chat_template = template
-            edit_tokenizer(self.tokenizer, (), None, None, section.template_kwargs)
-            self.date = template_date(self.tokenizer, self._data.date)
+        use_template_for_images(self.tokenizer, self._recipe.tokenizer, self.named_template, self.processor)
+        self.date = template_date(self.tokenizer, self._data.date)
         follow_processor(self.tokenizer, self.processor.adds_special_tokens)
         self.has_images = True
         self._transform = load_transform(self._data)  # it may have kept state

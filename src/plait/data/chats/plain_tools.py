@@ -3,7 +3,7 @@
 from typing import Any
 
 from plait.data.chats.messages import make_message
-from plait.data.chats.template import PLACEHOLDER, QUESTION, ChatTemplate, make_tool_call, make_tool_result
+from plait.data.chats.template import PLACEHOLDER, QUESTION, ChatTemplate, make_tool_call, make_tool_result, with_head
 
 _START = """\
 {%- set plain = namespace(chat=[], lines=[]) %}
@@ -91,6 +91,6 @@ def add_plain_tools(tokenizer: Any) -> bool:
     listing = _LIST.replace("HAS_SYSTEM", str(has_system)).replace(
         "HOW_TO_CALL", repr("" if has_calls else _HOW_TO_CALL)
     )
-    head, own = _START + ("" if has_calls else _CALLS_AND_RESULTS) + listing, tokenizer.chat_template
-    tokenizer.chat_template = head + own if isinstance(own, str) else {name: head + own[name] for name in own}
+    head = _START + ("" if has_calls else _CALLS_AND_RESULTS) + listing
+    tokenizer.chat_template = with_head(tokenizer.chat_template, head)
     return True

@@ -297,6 +297,18 @@ def default_template(image_placeholder: str | None) -> str:
 
 Options = Mapping[str, Any]
 """A template's variables, such as `tools`."""
+Source = str | dict[str, str]
+"""A tokenizer has one template, or several by name."""
+
+
+def with_head(source: Source, head: str) -> Source:
+    return head + source if isinstance(source, str) else {name: head + source[name] for name in source}
+
+
+def with_defaults(source: Source, defaults: Options) -> Source:
+    """As part of the template they travel with the export, and a row's own values still win."""
+    lines = (f"{{% if {key} is undefined %}}{{% set {key} = {defaults[key]!r} %}}{{% endif %}}\n" for key in defaults)
+    return with_head(source, "".join(lines))
 
 
 class ChatTemplate:

@@ -50,6 +50,10 @@ class RunFolder:
         return self.path / "choices.json"
 
     @property
+    def named_template(self) -> Path:
+        return self.path / "named_template.json"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 

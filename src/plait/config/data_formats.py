@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 RowKind = Literal["examples", "pairs", "unpaired", "prompts"]
 """What an objective takes the rows of the data as."""
 
+Targets = Literal["replies", "last_reply", "whole_chats", "all"]
+"""Which tokens of an example count in the loss. `whole_chats` means all, except in a row with a prompt of its own."""
+
 
 class Reading(NamedTuple):
     """How an objective reads the data."""

@@ -9,6 +9,8 @@ from typing import Any, Self
 from plait.errors import Refusal, did_you_mean
 
 ALL_LINEAR = "all-linear"
+PEFT_DEFAULT = "peft-default"
+"""The layers that peft adapts in a model of that type when it is given none."""
 
 _PEFT_ALIASES = {
     "r": "rank",

@@ -94,6 +94,7 @@ OPTIMIZERS = {
         lambda settings, param: bool(settings.momentum) * param.nbytes,
         is_adaptive=False,
     ),
+    "rmsprop": OptimizerSpec("torch.optim:RMSprop", {}, lambda settings, param: param.nbytes),
     "muon": OptimizerSpec(
         "plait.engine.optim.muon:Muon",
         _ADAM | {"momentum": 0.95},

@@ -28,6 +28,7 @@ from pydantic import (
     model_validator,
 )
 
+from plait.config.data_formats import Targets
 from plait.config.layout import Layout
 from plait.config.lora import Lora, parse_setting
 from plait.config.optimizers import LISTED_OPTIONS, OPTIMIZERS, USERS_OPTIMIZER, OptimizerSpec
@@ -157,6 +158,7 @@ class DataSource(Section):
     revision: Text | None = None
     weight: Amount | None = None
     columns: ColumnNames = {}
+    transform: Annotated[Text, AfterValidator(file_and_function)] | None = None
 
 
 def _as_sources(key: str) -> BeforeValidator:
@@ -180,8 +182,14 @@ def _eval_kind(value: Any) -> str:
     return "share" if is_number else "sources"
 
 
+def _share_or_rows(value: float) -> float:
+    if value >= 1 and (value == 1 or value % 1):
+        raise ValueError("input should be a share below 1, or a whole number of rows above 1")
+    return value
+
+
 DataSources = Annotated[list[DataSource], _as_sources("path"), PlainSerializer(_shorten_sources)]
-_Share = Annotated[float, BeforeValidator(float), Field(gt=0, lt=1)]
+_Share = Annotated[float, BeforeValidator(float), Field(gt=0, lt=2**53), AfterValidator(_share_or_rows)]
 _Evaluation = Annotated[
     Annotated[DataSources, Tag("sources")] | Annotated[_Share, Tag("share")], Discriminator(_eval_kind)
 ]
@@ -194,6 +202,8 @@ class DataSection(Section):
     transform: Annotated[Text, AfterValidator(file_and_function)] | None = setting(None, "rows.py:edit")
     max_length: Annotated[int, Field(ge=2)] | None = setting(None, "1024")
     overlong: Literal["cut", "drop", "error"] = setting("cut", "drop")
+    targets: Targets = setting("replies", "all")
+    join_texts: bool = setting(True, "false")
     shuffle: bool = setting(True, "false")
     image_processor: dict[str, JsonValue] = setting({}, "{max_pixels: 401408}")
     date: Day | None = setting(None, "2026-01-31")
@@ -271,8 +281,9 @@ class OptimizerSection(Section):
     momentum: Share | None = setting(None, "0.9")
     weight_decay: Amount = setting(0.0, "0.1")
     groups: _Groups = setting([], "[{parameters: ['*.lora_B.*'], lr: 1e-3}]")
-    schedule: Literal["cosine", "linear", "constant", "wsd"] = setting("cosine", "linear")
+    schedule: Literal["cosine", "linear", "constant", "wsd", "inverse_sqrt"] = setting("cosine", "linear")
     warmup: Annotated[Amount, AfterValidator(whole_or_share)] = setting(0, "100")
+    warmup_from_zero: bool = setting(False, "true")
     min_lr: Amount = setting(0.0, "1e-6")
     reschedule: bool = setting(True, "false")
 

@@ -231,6 +231,9 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     if isinstance(settings := recipe.objective_settings, RewardedSection) and not settings.has_tools:
         for key in settings.model_dump(include=set(settings.tool_keywords), exclude_defaults=True):
             yield f"{objective}.{key}", "there are no tools", f"Set {objective}.tools, or drop it"
+    if objective in ("dpo", "orpo", "kto", "reward", "ppo", "grpo"):
+        for key in recipe.data.model_dump(include={"targets", "join_texts"}, exclude_defaults=True):
+            yield f"data.{key}", f"train.objective is {objective}", "Drop it"
     if "server" not in recipe.rollout.model_fields_set:
         for key in recipe.rollout.model_dump(exclude_defaults=True):
             yield f"rollout.{key}", "the ranks sample", "Set rollout.server, or drop it"

@@ -131,8 +131,12 @@ class Dataset:
         return longest, place
 
     def split(self, share: float) -> tuple["Dataset", "Dataset"]:
-        """Return the items to train on, and a share of each source to hold out, chosen by their hashes."""
+        """Return the items to train on, and a share of each source to hold out, chosen by their hashes.
+
+        Above 1, `share` is a number of items, which may take up to half of them.
+        """
         kept, held = [], []
+        share = share if share < 1 else min(share / len(self), 0.5)
         for part, size in zip(self.parts, self.sizes, strict=True):
             order, size_held = np.argsort(part.store.hashes, kind="stable"), min(max(round(share * size), 1), size - 1)
             kept.append(replace(part, kept=np.sort(order[size_held:])))

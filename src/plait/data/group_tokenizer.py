@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait.config.data_formats import Targets
 from plait.data.batch import NO_TARGET
 from plait.data.chats.messages import IMAGE_MARK, with_parts
 from plait.data.columns import PREFERENCE_IDS, Columns, RowFields
@@ -16,7 +17,17 @@ from plait.data.images.processor import Processor
 from plait.data.images.tokens import PlacedImage
 from plait.data.length_fitter import LengthLimits, TokenizedItem
 from plait.data.readers.files import SourceRow
-from plait.data.records import Chat, Document, PromptCompletion, Record, TokenIds, images_of, make_records, with_tools
+from plait.data.records import (
+    Chat,
+    Document,
+    PromptCompletion,
+    Record,
+    TokenIds,
+    images_of,
+    make_records,
+    with_targets,
+    with_tools,
+)
 from plait.data.store import DataStats
 from plait.data.tokenization import RecordTokenizer, TokenizedRecord
 from plait.data.unused_columns import find_lost_columns, has_content_beside_text, lost_columns_error
@@ -37,6 +48,9 @@ class PrepareConfig:
     joins_documents: bool = True
     tools: list[dict[str, Any]] | None = None
     """The schemas that each prompt gets, in a run with tools or an environment."""
+    targets: Targets = "replies"
+    splits_documents: bool = True
+    """Otherwise a document is a row like any other, and follows `data.overlong`."""
 
 
 class TokenizedGroup(NamedTuple):
@@ -79,6 +93,7 @@ class GroupTokenizer:
 
     def __init__(self, config: PrepareConfig, tokenizer: Any, processor: Processor | None) -> None:
         self._columns, self._joins_documents, self._tools = config.columns, config.joins_documents, config.tools
+        self._targets, self._splits_documents = config.targets, config.splits_documents
         self._encoder = RecordTokenizer(
             tokenizer, config.vocabulary, config.adds_eos, config.date, processor, config.image_token
         )
@@ -94,6 +109,8 @@ class GroupTokenizer:
             records = with_images(fields, make_records(fields, reads), self._encoder.processor is not None)
             if reads == "unpaired" and "label" in fields.schema:
                 fields.flag("label")  # which is then no unused column
+            if reads == "examples" and self._targets != "replies":
+                records = (with_targets(fields, records[0], self._targets),)
             if self._tools is not None:
                 records = (with_tools(records[0], self._tools, row.place),)
             may_lack_images = self._encoder.image_token is not None and not images_of(records[0])
@@ -162,7 +179,9 @@ class GroupTokenizer:
                 if options or record.ignored:
                     note = note | {"rendering": {"options": options, "ignored": sorted(record.ignored)}}
         rows = [own.row for own in tokens]
-        item = TokenizedItem(row.place, rows, isinstance(record, Document), note, images, whole_note)
+        # A text file comes in pieces, which are no rows.
+        is_document = isinstance(record, Document) and bool(self._splits_documents or row.left_context or row.has_more)
+        item = TokenizedItem(row.place, rows, is_document, note, images, whole_note)
         return self._with_columns(item, fields) if self._columns.are_kept and note is None else item
 
     def _own_columns(self, fields: RowFields) -> dict[str, Any]:

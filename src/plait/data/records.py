@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from plait.config.data_formats import RowKind
+from plait.config.data_formats import RowKind, Targets
 from plait.data.batch import NO_TARGET
 from plait.data.chats.messages import Message, common_prefix_length, is_target, make_message, read_messages
 from plait.data.columns import PREFERENCE, PREFERENCE_IDS, RowFields, normalize_name
@@ -29,6 +29,7 @@ class PromptCompletion:
     """It is `None` where the model is to generate it."""
     images: tuple[ImageRef, ...] = ()
     """An image for each `IMAGE_MARK` in the texts."""
+    trains_on_all: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Chat:
     """The names in `data.columns.ignore`, in lower case."""
     images: tuple[ImageRef, ...] = ()
     """An image for each `IMAGE_MARK` in the messages."""
+    trains_on_all: bool = False
 
 
 Record = TokenIds | PromptCompletion | Document | Chat
@@ -84,6 +86,14 @@ def make_records(fields: RowFields, reads: RowKind) -> tuple[Record, ...]:
     if reads == "unpaired":
         return (_make_labelled(fields),)
     return (_make_example(fields),)
+
+
+def with_targets(fields: RowFields, record: Record, targets: Targets) -> Record:
+    """Applies `data.targets` to an example."""
+    if isinstance(record, Chat) and targets == "last_reply":
+        return replace(record, target_turns=record.target_turns and record.target_turns[-1:])
+    is_whole = targets == "all" or (targets == "whole_chats" and fields.schema == ("messages",))
+    return replace(record, trains_on_all=True) if is_whole and isinstance(record, Chat | PromptCompletion) else record
 
 
 def _make_labelled(fields: RowFields) -> Record:

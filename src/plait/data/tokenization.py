@@ -167,6 +167,8 @@ class RecordTokenizer:
             self.counts["straddling"] += bool(
                 isinstance(record, PromptCompletion) and first < stop and offsets[first][0] < start
             )
+        if not isinstance(record, TokenIds) and record.trains_on_all:
+            labels[:] = ids
         for end, token in text.stops:
             labels[bisect_left(offsets, end, key=_START) :][:1] = self.tokenizer.convert_tokens_to_ids(token)
         if not (isinstance(record, PromptCompletion) and self.adds_eos):

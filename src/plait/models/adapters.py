@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from plait import seeds
-from plait.config.lora import ALL_LINEAR, Lora
+from plait.config.lora import ALL_LINEAR, PEFT_DEFAULT, Lora
 from plait.errors import Refusal, first_line, list_some, nearest
 from plait.models import linear
 from plait.models.adapter_keys import renamed_for
@@ -41,6 +41,7 @@ from plait.models.lora_targets import (
     count_parts,
     eager_expert_spellings,
     expert_spellings,
+    peft_default_targets,
     router_spellings,
 )
 from plait.models.lora_vision import vision_targets
@@ -298,7 +299,8 @@ def _select_targets(
     linears = [name for name in linears if not enclosing(name, whole)]
     in_vision = [name for name in linears if is_vision(model, name)]
     names = [name for name in linears if name not in in_vision] + all_names((experts | routers).values())
-    globs = ["**" if glob == ALL_LINEAR else glob for glob in lora.targets or ()]
+    targets = peft_default_targets(model) if lora.targets == (PEFT_DEFAULT,) else lora.targets or ()
+    globs = ["**" if glob == ALL_LINEAR else glob for glob in targets]
     if reaching := [glob for glob in globs if _matching([glob], all_names(eager.values()))]:
         cause = f"{parent(next(iter(eager)))} can't have adapters, since it bypasses transformers' experts interface"
         if lost := [glob for glob in reaching if not _matching([glob], names)]:

@@ -19,6 +19,15 @@ _PARTS: Spellings = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "
 """The linear layers that a stacked weight stands for, by the names that checkpoints and peft have for them."""
 
 
+def peft_default_targets(model: Any) -> tuple[str, ...]:
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as by_type
+
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        if config.model_type in by_type:
+            return tuple(by_type[config.model_type])
+    raise Refusal(f"peft has no default layers for {model.config.model_type}. Set model.lora.targets=all-linear.")
+
+
 def expert_spellings(model: nn.Module) -> Spellings:
     return {
         f"{name}.{own}": _spellings(name, own)

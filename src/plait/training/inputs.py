@@ -54,7 +54,7 @@ from plait.training.tokenizer import (
     open_recipe_tokenizer,
     use_template_for_images,
 )
-from plait.training.transform import Transform, load_transform
+from plait.training.transform import Transforms
 
 log = logging.getLogger("plait")
 
@@ -91,6 +91,7 @@ class Inputs:
         self.labels = (0, 0)
         """How many desirable and undesirable rows an epoch has, once unpaired rows of `data.train` have been read."""
         self._toolbox: Toolbox | None = None
+        self._transforms = Transforms()
         self._opened: set[Source] = set()
         self._model_ref = make_model_ref(recipe.model)
         self.named_template = open_named_template(recipe)
@@ -186,7 +187,7 @@ class Inputs:
         self.date = template_date(self.tokenizer, self._data.date)
         follow_processor(self.tokenizer, self.processor.adds_special_tokens)
         self.has_images = True
-        self._transform = load_transform(self._data)  # it may have kept state
+        self._transforms = Transforms()  # it may have kept state
         vars(self).pop("_tokenizer_key", None)
 
     def largest_images(self) -> Mapping[str, Tensor] | None:
@@ -243,9 +244,10 @@ class Inputs:
             if not Path(source.path).is_absolute():
                 raise Refusal(f"{source.key}={source.path} would have to be downloaded.")
             config = self._prepare_config(named, self._reading(reads, *options))
+            transform = self._transforms.of(source)
             try:
                 samples.append(
-                    LengthSample.from_source(source, config, self.tokenizer, self._transform, self._processor_in_use)
+                    LengthSample.from_source(source, config, self.tokenizer, transform, self._processor_in_use)
                 )
             except NeedsProcessor as row:
                 self._check_takes_images(row, config.columns)
@@ -306,9 +308,10 @@ class Inputs:
         reads, adds_eos, keeps_columns, joins = reading
         columns = Columns.from_settings(reads, named.columns, self._data.columns)
         columns = replace(columns, keeps_parts=follows_processor(self.tokenizer), are_kept=keeps_columns)
-        return PrepareConfig(
+        config = PrepareConfig(
             columns, adds_eos, self.vocabulary, self.lengths, self.date, self._image_token, joins, self._recipe_tools()
         )
+        return replace(config, targets=self._data.targets, splits_documents=self._data.join_texts)
 
     def _open_store(self, source: Source, config: PrepareConfig) -> TokenStore:
         # Each machine's first rank goes ahead, so that the others find the store, and a download happens once.
@@ -320,7 +323,7 @@ class Inputs:
         for _ in range(_READ_ATTEMPTS):
             with source.tag_errors(), suppress(SourceChanged):
                 fill = partial(self._tokenize, source, config, source.stamps())
-                transform = self._transform and self._transform.key
+                transform = (own := self._transforms.of(source)) and own.key
                 fingerprint = source.fingerprint(log_left_out=source not in self._opened)
                 self._opened.add(source)
                 key: list[object] = [fingerprint, config, self._tokenizer_key, transform, self._reads_images]
@@ -328,20 +331,21 @@ class Inputs:
                     key += [self.processor.key, list(source.stamps())]
                 return load_or_build(source.name, key, fill)
             log.info("%s has changed while it was read.", source.place)
-            self._transform = load_transform(self._data)  # it may have kept state
+            self._transforms = Transforms()  # it may have kept state
         raise Refusal(f"{source.place} keeps changing while it is read. Wait until it is written, or train on a copy.")
 
     def _tokenize(
         self, source: Source, config: PrepareConfig, stamps: FileStamps, writer: TokenStoreWriter, unfinished: Path
     ) -> None:
+        transform = self._transforms.of(source)
         try:
-            prepare(source, config, self.tokenizer, self._transform, writer, unfinished, self._processor_in_use)
+            prepare(source, config, self.tokenizer, transform, writer, unfinished, self._processor_in_use)
         except NeedsProcessor as row:
             self._check_takes_images(row, config.columns)
             writer.summary.counts[_NEEDS_PROCESSOR] = 1  # it is cached, so that no later start looks for it again
         if source.stamps() != stamps:  # the key is that of other rows
             raise SourceChanged
-        writer.watched = self._transform.watch.stamps if self._transform else {}
+        writer.watched = transform.watch.stamps if transform else {}
 
     def _check_takes_images(self, row: NeedsProcessor, columns: Columns) -> None:
         place, column = row.args
@@ -365,7 +369,3 @@ class Inputs:
     def _tokenizer_key(self) -> str | None:
         """This is computed once, since the default template, which may be set later, renders as no template does."""
         return tokenizer_key(self.tokenizer)
-
-    @cached_property
-    def _transform(self) -> Transform | None:
-        return load_transform(self._data)

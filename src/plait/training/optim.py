@@ -15,6 +15,8 @@ from plait.training.param_groups import PEAK_LR, Names, param_groups
 from plait.training.user_optimizer import call_function, measure_spec
 
 _WSD_DECAY_SHARE = 0.2
+_INVERSE_SQRT_STEPS = 10_000
+"""That schedule's time scale where there is no warm-up to give it, as in transformers."""
 _FIRST_ROW_UPDATE = 0.2
 """How far the first update moves a new token's row, as a share of the size of a trained row's values."""
 
@@ -52,9 +54,9 @@ class LRSchedule:
         return cls(steps, ceil(round(settings.warmup * steps, 6)) if settings.warmup < 1 else int(settings.warmup))
 
     def rate(self, settings: OptimizerSection, done: int) -> float:
-        """Returns what `optimizer.lr` has become after `done` steps. Neither the first nor the last rate is zero."""
+        """Returns what `optimizer.lr` has become after `done` steps. The last rate is never zero."""
         if done < self.warmup:
-            return settings.lr * (done + 1) / self.warmup
+            return settings.lr * (done + (not settings.warmup_from_zero)) / self.warmup
         return settings.min_lr + (settings.lr - settings.min_lr) * self._decay(settings, done)
 
     def apply(self, optimizer: optim.Optimizer, settings: OptimizerSection, done: int) -> None:
@@ -76,7 +78,9 @@ class LRSchedule:
 
     def _decay(self, settings: OptimizerSection, done: int) -> float:
         progress = min(1.0, (done - self.warmup) / max(1, self.steps - self.warmup))
+        scale = self.warmup or _INVERSE_SQRT_STEPS
         curves = {
+            "inverse_sqrt": sqrt(scale / (scale + max(0, done - self.warmup))),
             "constant": 1.0,
             "cosine": (1 + cos(pi * progress)) / 2,
             "linear": 1 - progress,

@@ -17,14 +17,16 @@ def sources_of(data: DataSection, use: Use) -> list[tuple[DataSource, Source]]:
         key, named = "data.eval", data.eval
     if not named:
         raise Refusal(f"{key} is required. Set it to a file, glob, folder or hub name.")
-    if not (used := [(each, _make_source(key, index, each)) for index, each in enumerate(named) if each.weight != 0]):
+    if not (
+        used := [(each, _make_source(data, key, index, each)) for index, each in enumerate(named) if each.weight != 0]
+    ):
         raise Refusal(f"Every source of {key} has the weight 0. Give one of them more.")
     return used
 
 
-def _make_source(key: str, index: int, named: DataSource) -> Source:
+def _make_source(data: DataSection, key: str, index: int, named: DataSource) -> Source:
     path, files = (named.path, ()) if isinstance(named.path, str) else (named.path[0], tuple(named.path))
-    return Source(key, path, named.config, named.split, named.revision, files, index)
+    return Source(key, path, named.config, named.split, named.revision, files, index, named.transform or data.transform)
 
 
 def check_sources(data: DataSection, use: Use) -> None:

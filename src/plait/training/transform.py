@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from plait.config.recipe import DataSection
 from plait.config.user_code import code_files, load_function
 from plait.data.cache import code_key
 from plait.data.file_watcher import FileWatcher, string_literals
 from plait.data.readers.files import SourceRow, row_too_large
+from plait.data.readers.source import Source
 from plait.errors import Refusal
 from plait.limits import ROW_CHARACTERS, ROW_IMAGE_BYTES
 
@@ -50,5 +50,13 @@ class Transform:
         return load_function("data.transform", self._reference)
 
 
-def load_transform(data: DataSection) -> Transform | None:
-    return Transform(data.transform) if data.transform else None
+class Transforms:
+    """The transforms of a recipe's sources. Sources that name the same function share it, and any state it keeps."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Transform] = {}
+
+    def of(self, source: Source) -> Transform | None:
+        if source.transform and source.transform not in self._loaded:
+            self._loaded[source.transform] = Transform(source.transform)
+        return self._loaded.get(source.transform or "")

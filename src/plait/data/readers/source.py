@@ -46,6 +46,7 @@ class Source:
     revision: str | None = None
     files: tuple[str, ...] = ()  # where the user has listed them; `path` is then the first
     number: int = 0  # its index among the sources of `key`
+    transform: str | None = None  # the `file.py:function` for its rows
 
     @property
     def name(self) -> str:

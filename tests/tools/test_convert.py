@@ -311,7 +311,7 @@ def test_colossalai(converted, config, expected):
         ("learning_rate: 1e-4\nfp16: true\ntrain_batch_size_warmup: 2", "a config of TRL"),
         ("base_model: a/b\nbf16: auto\nfsdp_config: {fsdp_version: 2}\nlearning_rate: 1e-4", "a config of Axolotl"),
         ("model_name_or_path: a/b\nfinetuning_type: lora\nbf16: true", "a config of LlamaFactory"),
-        ("gradient_accumulation_steps: 2\nbf16: true\nrate: 1", "no setting of DeepSpeed"),
+        ("gradient_accumulation_steps: 2\nbf16: true\nrate: 1", "no setting of TRL"),
     ],
 )
 def test_another_trainers_config_is_refused_by_name(converted, config, message):

@@ -110,7 +110,7 @@ def doubling(first, step):
 
 BAD = {
     "no settings": [("json", ""), ("json", "[1]"), ("yaml", "# nothing"), ("py", "import os")],
-    "no setting of DeepSpeed": [("json", '{"model_type": "gpt2"}'), ("py", "x = 1")],
+    "no setting of TRL": [("json", '{"model_type": "gpt2"}'), ("py", "x = 1")],
     "line 1 is not UTF-8": [("json", '{"fp16": "é"}'.encode("latin-1"))],
     "line 2 is not JSON": [("json", '{"a": 1\n"b": 2}')],
     "line 1 is not JSON": [("json", '{"a":' * 25 + "?"), ("json", "[" * 25 + "?")],

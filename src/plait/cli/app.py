@@ -278,15 +278,25 @@ def report(
 
 
 @app.command(short_help="Turn another trainer's config into a recipe.")
-def convert(config: Annotated[Path, typer.Argument(metavar="CONFIG")]) -> None:
-    """Print the recipe for a DeepSpeed, Accelerate or ColossalAI config, and say what became of each key.
+def convert(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG")],
+    ranks: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The number of GPUs that a trainer's config ran on.")
+    ] = None,
+    objective: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What a config of TRL trains, such as sft, dpo or grpo.")
+    ] = None,
+) -> None:
+    """Print the recipe for another trainer's config, and say what became of each key.
 
-    For example: plait convert ds_config.json > recipe.yaml
+    It reads those of TRL, Axolotl, LlamaFactory, DeepSpeed, Accelerate and ColossalAI.
+
+    For example: plait convert sft.yaml --ranks 8 > recipe.yaml
     """
     with _errors_as_exit_codes():
         from plait.tools.convert.conversion import convert
 
-        conversion = convert(config.expanduser())
+        conversion = convert(config.expanduser(), ranks, objective)
     show("\n".join(conversion.account))
     for note in conversion.notes:
         show(note, "yellow")

@@ -1,6 +1,5 @@
 """Converts the config of `accelerate launch`, with FSDP 1 and 2, in the spellings of all its versions."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -206,13 +205,10 @@ def _convert_deepspeed_file(
 
 
 def _find_deepspeed_file(config: ForeignConfig, file: ConfigEntry) -> Path:
-    """Accelerate looks from the folder that it was started in, which is often the config's or the one above."""
-    name, folder = Path(file.value), config.path.absolute().parent
-    for path in (name, folder / name, folder.parent / name, folder / name.name):
-        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-            return path
+    if path := config.find(file.value):
+        return path
     raise Refusal(
-        f"{quote(config.path)} refers to the DeepSpeed file {quote(name)}, which is missing. "
+        f"{quote(config.path)} refers to the DeepSpeed file {quote(file.value)}, which is missing. "
         "Put it beside the config, or convert that file itself."
     )
 

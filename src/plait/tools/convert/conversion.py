@@ -1,7 +1,7 @@
 """Picks the converter for a config file, and writes the recipe with an account of what became of each key."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,18 @@ from typing import Any
 import yaml
 
 from plait.config.key_aliases import detect_trainer
+from plait.config.loading import set_nested
 from plait.config.recipe import Recipe
 from plait.errors import Refusal
 from plait.tools.convert.accelerate import convert_accelerate, is_accelerate
 from plait.tools.convert.colossalai import convert_colossalai
 from plait.tools.convert.core import ConfigEntry, ForeignConfig, RecipeDraft
 from plait.tools.convert.deepspeed import convert_deepspeed, is_deepspeed
+from plait.tools.convert.generated_code import GeneratedCode
 from plait.tools.convert.parsing import RuntimeValue, is_python, quote
 from plait.training.recipes import KEYS_OF_CONFIGS, read_recipe
 
-_COMMENT_WIDTH = 100
+_COMMENTS = textwrap.TextWrapper(100, "# - ", "#   ", break_long_words=False, break_on_hyphens=False)
 
 _DECISIVE_KEYS = (
     *("train.batch_size", "train.epochs", "train.precision", "train.clip"),
@@ -36,30 +38,65 @@ class Conversion:
     notes: list[str]
 
 
-def convert(path: Path) -> Conversion:
+_TRAINERS: dict[str, Callable[[RecipeDraft, ForeignConfig], None]] = {}
+"""The converter for each name that `detect_trainer` gives, by its first word."""
+_MOST_REFUSALS = 20
+
+
+def convert(path: Path, ranks: int | None = None, objective: str | None = None, folder: Path = Path()) -> Conversion:
+    """If the recipe needs a file of functions, that is written into `folder`."""
     config = ForeignConfig.load(path)
-    draft = RecipeDraft([config])
+    draft = RecipeDraft([config], GeneratedCode.for_config(path, folder), ranks, objective)
     framework = _run_converter(draft, config)
     if not framework:
         raise Refusal(
-            f"{quote(path)} has no setting of DeepSpeed, Accelerate or ColossalAI. Give one of their configs."
+            f"{quote(path)} has no setting of TRL, Axolotl, LlamaFactory, DeepSpeed, Accelerate or ColossalAI. "
+            "Give one of their configs."
         )
-    _note_defaults(draft, _validate(draft, path))
+    if refusals := list(dict.fromkeys(draft.refusals)):
+        rest = [f"and {len(refusals) - _MOST_REFUSALS} more"] if refusals[_MOST_REFUSALS:] else []
+        raise Refusal(
+            f"{quote(path)} can't be converted without changing what it trains:\n"
+            + "".join(f"  {line}.\n" for line in [*refusals[:_MOST_REFUSALS], *rest])
+            + "To train without a setting, remove it from the config and convert again."
+        )
+    recipe = _validate(draft, path)
+    if framework not in _TRAINERS:
+        _note_defaults(draft, recipe)
+    if draft.code.text:
+        written = draft.code.write()
+        draft.settings = _with_path(draft.settings, f"{draft.code.path}:", f"{written}:")
+        draft.notes.append(f"The recipe needs {quote(written)}, which has been written.")
     notes = list(dict.fromkeys(draft.notes))
     account = [line for each in draft.configs for line in describe_keys(each)]
     return Conversion(format_recipe(framework, draft.settings, notes), account, notes)
 
 
 def format_recipe(framework: str, settings: Mapping[str, Any], notes: list[str]) -> str:
-    sections: dict[str, dict[str, Any]] = {}
-    for name, section in Recipe.model_fields.items():
-        for key in getattr(section.annotation, "model_fields", ()):
-            if f"{name}.{key}" in settings:
-                sections.setdefault(name, {})[key] = settings[f"{name}.{key}"]
-    comments = [f"# Converted from {framework}. Run it with: plait train RECIPE.yaml model.name=MODEL data.train=DATA"]
+    order = [
+        f"{name}.{key}"
+        for name, section in Recipe.model_fields.items()
+        for key in getattr(section.annotation, "model_fields", ())
+    ]
+    ranks = {key: rank for rank, key in enumerate(order)}
+    sections: dict[str, Any] = {}
+    for key in sorted(settings, key=lambda key: ranks.get(".".join(key.split(".")[:2]), len(ranks))):
+        set_nested(sections, key, settings[key])
+    missing = [
+        f" {key}={word}" for key, word in (("model.name", "MODEL"), ("data.train", "DATA")) if key not in settings
+    ]
+    comments = [f"# Converted from {framework}. Run it with: plait train RECIPE.yaml{''.join(missing)}"]
     for note in notes:
-        comments += textwrap.wrap(note, _COMMENT_WIDTH, initial_indent="# - ", subsequent_indent="#   ")
+        comments += _COMMENTS.wrap(note)
     return "\n".join([*comments, yaml.safe_dump(sections, sort_keys=False) if sections else ""])
+
+
+def _with_path(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_path(inner, old, new) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_path(inner, old, new) for inner in value]
+    return new + value.removeprefix(old) if isinstance(value, str) and value.startswith(old) else value
 
 
 def describe_keys(config: ForeignConfig) -> Iterator[str]:
@@ -92,11 +129,14 @@ def _run_converter(draft: RecipeDraft, config: ForeignConfig) -> str | None:
         has_own_dicts = any(map(config.has, ("parallel", "zero", "fp16", "plugin")))
         return "ColossalAI" if has_own_dicts or any(entry.mapped_to for entry in config.entries.values()) else None
     if (trainer := detect_trainer(config.tree)) and not any(map(config.has, KEYS_OF_CONFIGS)):
-        raise Refusal(
-            f"{quote(config.path)} is a config of {trainer}, which plait can't convert. It converts those of "
-            "DeepSpeed, Accelerate and ColossalAI. Write a recipe: a setting that you give by its old name is refused "
-            "with the key that takes its place."
-        )
+        name = trainer.split()[0]
+        if name not in _TRAINERS:
+            raise Refusal(f"{quote(config.path)} is a config of {trainer}, which plait can't convert.")
+        _TRAINERS[name](draft, config)
+        draft.refuse_unknown(config)
+        return name
+    if draft.ranks or draft.objective:
+        raise Refusal("--ranks and --objective are for the configs of TRL, Axolotl and LlamaFactory. Leave them out.")
     if is_accelerate(config):
         convert_accelerate(draft, config)
         return "Accelerate"

@@ -1,6 +1,9 @@
 """What the converters share: the source config with a record for each key, the recipe draft, and common settings."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache
@@ -8,11 +11,13 @@ from math import gcd, prod
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import yaml
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from plait.config.layout import MAX_RANKS
 from plait.config.optimizers import OPTIMIZERS
 from plait.errors import Refusal
+from plait.tools.convert.generated_code import GeneratedCode
 from plait.tools.convert.parsing import RuntimeValue, quote, read_tree
 
 # Why a key is dropped, where several frameworks have one like it.
@@ -47,6 +52,15 @@ ZeroStage = Annotated[int, Field(ge=0, le=3), BeforeValidator(_number)]
 NonNegativeFloat = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Betas = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
+
+
+def _words(value: Any) -> Any:
+    return re.findall(r"[^,\s]+", value) if isinstance(value, str) else value
+
+
+Words = Annotated[list[str], BeforeValidator(_words)]
+"""A list, or a text with commas or spaces between its items."""
+_OFF = ("false", "no", "off", "0", "none", "null", "")
 
 
 _adapter = cache(TypeAdapter)
@@ -85,21 +99,61 @@ class ForeignConfig:
     tree: dict[str, Any]
     entries: dict[tuple[str, ...], ConfigEntry]
     prefix: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What the `read` methods give for a key that is missing or empty."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """For a name that the `read` methods are asked for, the framework's own names, with spaces between them."""
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        tree = read_tree(path)
-        return cls(path, tree, {place: ConfigEntry(quote(".".join(place)), value) for place, value in _leaves(tree)})
+        return cls.of(path, read_tree(path))
+
+    @classmethod
+    def of(cls, path: Path, tree: dict[str, Any]) -> Self:
+        return cls(path, tree, _entries(tree))
+
+    def with_defaults(self, defaults: Mapping[str, Any], aliases: Mapping[str, str] | None = None) -> Self:
+        """Both add to those that the config has, and are keyed by the names that the `read` methods are asked for."""
+        return replace(self, defaults={**self.defaults, **defaults}, aliases={**self.aliases, **(aliases or {})})
 
     def section(self, key: str) -> Self:
-        return replace(self, prefix=self._place(key))
+        return self.child(*key.split("."))
+
+    def child(self, *names: str) -> Self:
+        """Unlike `section`, it takes names that have dots in them."""
+        return replace(self, prefix=(*self.prefix, *names), defaults={}, aliases={})
+
+    def sections(self, key: str) -> list[Self]:
+        """Return the items of a list of sections. From then on, each of their keys is accounted for by itself."""
+        place, items = self._place(key), self.written(key)
+        if place in self.entries and items:
+            if not (isinstance(items, list) and all(item and isinstance(item, dict) for item in items)):
+                raise self.refusal(self.entries[place], "input should be a list of sections with keys")
+            del self.entries[place]
+            self.entries.update(_entries({str(index): item for index, item in enumerate(items)}, place))
+        elif items and not isinstance(items, list):
+            raise Refusal(f"{quote(self.path)}: {'.'.join(place)} should be a list. Put a dash before each item.")
+        return [self.section(key).child(str(index)) for index in range(len(items or ()))]
+
+    def find(self, name: str) -> Path | None:
+        """Find a file that the config names. Its framework looks from where it was started, often a folder above."""
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+        folders = self.path.absolute().parents
+        places = (path, *(folder / path for folder in folders[:5]), folders[0] / path.name)
+        return next(filter(os.path.isfile, places), None)  # Path.is_file raises on a name that is too long
 
     def has(self, key: str) -> bool:
         return self.written(key) not in (None, {})
 
+    def is_null(self, key: str) -> bool:
+        """Whether the key is there without a value, which for some keys overrides a default."""
+        return self._place(key) in self.entries and self.written(key) is None
+
     def written(self, key: str) -> Any:
         value: Any = self.tree
         for name in self._place(key):
+            if isinstance(value, list):
+                value = {str(index): item for index, item in enumerate(value)}
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
@@ -133,6 +187,17 @@ class ForeignConfig:
             raise self.refusal(entry, f"input should be one of {', '.join(meanings)}")
         return entry
 
+    def read_free(self, key: str) -> ConfigEntry:
+        """Read a value of any type, or a whole section, with the numbers and booleans that YAML would give."""
+        place = self._place(key)
+        if not self.has(key):
+            return ConfigEntry()
+        for inner in [own for own in self.entries if own[: len(place)] == place and own != place]:
+            del self.entries[inner]
+        entry = self.entries.setdefault(place, ConfigEntry(quote(".".join(place)), self.written(key)))
+        entry.value = _typed(entry.written)
+        return entry
+
     def drop(self, reasons: Mapping[str, str]) -> None:
         """Give a reason to each key of this section that lacks one. A reason's globs may match any part of a key."""
         start = len(self.prefix)
@@ -142,13 +207,22 @@ class ForeignConfig:
                     if place[:start] == self.prefix and any(fnmatchcase(name, glob) for name in place[start:]):
                         entry.drop(reason)
 
+    def matching(self, glob: str) -> list[ConfigEntry]:
+        """Return the entries whose dotted key in this section matches, or which lie in a section that does."""
+        start = len(self.prefix)
+        keys = (
+            (".".join(place[start:]), entry) for place, entry in self.entries.items() if place[:start] == self.prefix
+        )
+        return [entry for key, entry in keys if fnmatchcase(key, glob) or fnmatchcase(key, f"{glob}.*")]
+
     def refusal(self, entry: ConfigEntry, reason: str) -> Refusal:
         return Refusal(f"{quote(self.path)}: {entry.key} is {quote(repr(entry.written))}: {reason}.")
 
     def _place(self, key: str) -> tuple[str, ...]:
         return (*self.prefix, *key.split("."))
 
-    def _find(self, aliases: tuple[str, ...]) -> ConfigEntry:
+    def _find(self, names: tuple[str, ...]) -> ConfigEntry:
+        aliases = tuple(alias for name in names for alias in self.aliases.get(name, name).split())
         places = [self._place(key) for key in aliases]
         given = [self.entries[place] for key, place in zip(aliases, places, strict=True) if self._is_leaf(key)]
         for entry in given[1:]:
@@ -162,7 +236,7 @@ class ForeignConfig:
                 return ConfigEntry(outer.key, outer.written)
             if outer and outer.value is None and outer.written not in (None, {}):
                 raise self.refusal(outer, "input should be a section with keys")
-        return ConfigEntry()
+        return ConfigEntry(names[0], value=self.defaults.get(names[0]))
 
     def _is_leaf(self, key: str) -> bool:
         return self.has(key) and self._place(key) in self.entries
@@ -170,6 +244,28 @@ class ForeignConfig:
 
 def _lower(value: Any) -> str:
     return "" if value is None else str(value).strip().lower()
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _typed(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]{1,30}e[-+]?\d{1,3}|[-+\w.]{1,30}", value):
+        with suppress(ValueError, yaml.YAMLError):
+            typed = float(value) if re.match(r"[-+\d.]+e", value) else yaml.safe_load(value)
+            return typed if isinstance(typed, bool | int | float) else value
+    return value
+
+
+def _is_among(value: Any, words: tuple[str, ...] | list[str]) -> bool:
+    if isinstance(value, list):
+        return all(_is_among(item, words) for item in value)
+    return _lower(value) in words or _typed(value) in map(_typed, words)
+
+
+def _entries(section: dict[str, Any], prefix: tuple[str, ...] = ()) -> dict[tuple[str, ...], ConfigEntry]:
+    return {place: ConfigEntry(quote(".".join(place)), value) for place, value in _leaves(section, prefix)}
 
 
 def _leaves(section: dict[str, Any], prefix: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -186,9 +282,16 @@ class RecipeDraft:
 
     configs: list[ForeignConfig]
     """The given file, and any that it refers to."""
+    code: GeneratedCode
+    ranks: int | None = None
+    """The number of processes that ran the config, if the user has said so."""
+    objective: str | None = None
+    """What the config trains, if the user has said so."""
     settings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    """Warnings that the recipe may differ in meaning. They become its comments, so they never quote the config."""
+    """Warnings that the recipe may differ in meaning. They become its comments, so the config's text needs `quote`."""
+    refusals: list[str] = field(default_factory=list)
+    """What can't be dropped without changing the training. They are collected, so that one message has them all."""
 
     @property
     def data_and_context_ranks(self) -> int | None:
@@ -209,6 +312,38 @@ class RecipeDraft:
     def carry(self, key: str, entry: ConfigEntry, default: Any = None) -> None:
         """Copy an entry's value. `default` is the other framework's, and is written out since plait's may differ."""
         self.set(key, entry.or_default(default), entry)
+
+    def carry_switch(self, key: str, switch: ConfigEntry) -> None:
+        """Carry a switch that is off by default in plait."""
+        self.set(key, switch.value or None, switch)
+        switch.drop("turned off")
+
+    def refuse(self, entry: ConfigEntry, reason: str) -> None:
+        entry.drop(reason)
+        self.refusals.append(
+            f"{entry.key} is {quote(entry.value if entry.written is None else entry.written)}: {reason}"
+        )
+
+    def refuse_changes(self, config: ForeignConfig, reasons: Mapping[str, str]) -> None:
+        """Refuse the keys that ask for what plait doesn't do, unless they are carried over or dropped already.
+
+        Each reason has globs of dotted keys. `key=a|b` lists the harmless values, and a bare key is harmless when off.
+        """
+        for reason, rules in reasons.items():
+            for glob, _, harmless in (rule.partition("=") for rule in rules.split()):
+                for entry in config.matching(glob):
+                    if entry.mapped_to or entry.drop_reason or entry.written in (None, {}, []):
+                        continue
+                    if _is_among(entry.written, harmless.split("|") if harmless else _OFF):
+                        entry.drop("plait does that anyway" if harmless else "turned off")
+                    else:
+                        self.refuse(entry, reason)
+
+    def refuse_unknown(self, config: ForeignConfig) -> None:
+        """Refuse each key that nothing has accounted for, since it might change the training. It may be a secret."""
+        for entry in config.entries.values():
+            if not (entry.mapped_to or entry.drop_reason or entry.written in (None, {}, [])):
+                self.refusals.append(f"{entry.key}: plait doesn't know this key, so it can't tell what it changes")
 
     def carry_recompute(self, switch: ConfigEntry) -> None:
         """Carry activation checkpointing over if it is on. Off means little, since a script can still turn it on."""

@@ -43,6 +43,7 @@ _IDENTIFYING_KEYS = (
 _COMMON_KEYS = ("gradient_accumulation_steps", "fp16", "bf16", "bfloat16")
 """Many trainers' YAML files have these keys too."""
 _DEFAULT_CLIP = 1.0
+_TRAINER_DECIDES = "the trainer's arguments decide it"
 _DTYPES = {"float16": "fp16", "fp16": "fp16", "half": "fp16", "bfloat16": "bf16", "bf16": "bf16"}
 _DROPPED = {
     LOSS_SCALE: "*loss_scale* initial_scale_power *hysteresis fp16_scale_tolerance",
@@ -94,6 +95,28 @@ def convert_deepspeed(
     _carry_optimizer_and_scheduler(draft, config)
     _carry_loggers(draft, config)
     config.drop(_DROPPED)
+
+
+def convert_deepspeed_under_trainer(draft: RecipeDraft, config: ForeignConfig) -> None:
+    """transformers fills in what is `auto`, and insists that other numbers equal its own arguments."""
+    _carry_zero(draft, config)
+    _carry_model_axes(draft, config)
+    _carry_checkpointing(draft, config)
+    optimizer, scheduler = config.read_name("optimizer.type"), config.read_name("scheduler.type")
+    if optimizer.value in ("adam", "adamw"):
+        draft.set("optimizer.name", "adamw", optimizer)
+    elif optimizer.value:
+        draft.refuse(optimizer, "beside a trainer's config, plait takes only DeepSpeed's Adam and AdamW")
+    if scheduler.value in _SCHEDULES:
+        draft.set("optimizer.schedule", _SCHEDULES[scheduler.value], scheduler)
+        draft.notes.append("The schedule is the DeepSpeed file's. Its warm-up is linear here, and not logarithmic.")
+    elif scheduler.value:
+        draft.refuse(scheduler, "of DeepSpeed's schedulers, plait has the three named Warmup...")
+    config.drop(_DROPPED)
+    for entry in config.matching("*"):
+        if entry.is_deferred:
+            entry.drop_reason = _TRAINER_DECIDES
+    config.drop({_TRAINER_DECIDES: "train_*batch_size* gradient_* fp16 bf16 amp optimizer scheduler"})
 
 
 def _carry_precision(draft: RecipeDraft, config: ForeignConfig) -> None:

@@ -44,7 +44,7 @@ def read_tree(path: Path) -> dict[str, Any]:
         check_size(tree)
     if not tree or not isinstance(tree, dict):
         raise Refusal(
-            f"{quote(path)} holds no settings. Give DeepSpeed JSON, Accelerate YAML or a ColossalAI .py file."
+            f"{quote(path)} holds no settings. Give a trainer's YAML, DeepSpeed JSON or a ColossalAI .py file."
         )
     return tree
 

@@ -28,11 +28,16 @@ from tests.support.runs import metrics_of
 
 
 class StubRows:
+    sizes = (2,)
+
     def iter_batches(self, *args, **options):
         return itertools.repeat({"inputs": torch.ones(2, 2)})
 
     def sequential_batches(self, batch_size):
         return [{"inputs": torch.ones(2, 2)}]
+
+    def sequential_sources(self, batch_size):
+        return [torch.zeros(2)]
 
 
 class StubObjective(plait.Objective):

@@ -62,6 +62,8 @@ from plait.config.values import (
 )
 from plait.errors import Refusal
 
+CodeReference = Annotated[Text, AfterValidator(file_and_function)]
+
 
 def setting(default: Any, example: str) -> Any:
     """Declares a key of a section. A refusal of a bad value suggests the example."""
@@ -157,6 +159,7 @@ class DataSource(Section):
     split: Text | None = None
     revision: Text | None = None
     weight: Amount | None = None
+    label: Text | None = None
     columns: ColumnNames = {}
     transform: Annotated[Text, AfterValidator(file_and_function)] | None = None
 
@@ -238,6 +241,8 @@ class TrainSection(Section):
     accept_changes: bool = setting(False, "true")
     eval_every: StepsOrEpochs = setting(None, "100")
     eval_on_start: bool = setting(True, "false")
+    patience: Count | None = setting(None, "3")
+    callbacks: Annotated[list[CodeReference], BeforeValidator(as_list)] = setting([], "[hooks.py:Notify]")
     time_limit: Duration | None = setting(None, "3h50m")
     hang_timeout: Duration = setting("10m", "10m")
     device: Literal["cpu", "cuda"] | None = setting(None, "cpu")
@@ -332,10 +337,17 @@ class RolloutSection(Section):
     vllm_importance_sampling_clip_min: Positive | None = setting(None, "0.5")
 
 
+def _of_evaluation(metric: str) -> str:
+    """`plait eval` prints the names without their prefix, and transformers takes them so."""
+    return metric if metric.startswith("eval_") else f"eval_{metric.removeprefix('eval/')}"
+
+
 class OutputSection(Section):
     dir: File | None = setting(None, "runs/first")
     save_every: Every = setting("30m", "30m")
     keep: Count = setting(2, "2")
+    best: Annotated[Text, AfterValidator(_of_evaluation)] | None = setting(None, "eval_loss")
+    best_mode: Literal["min", "max"] | None = setting(None, "max")
     export_every: Every = setting(None, "1000")
     dtype: Annotated[Precision, BeforeValidator(lambda name: _DTYPE_NAMES.get(str(name), name))] | None = setting(
         None, "bf16"
@@ -389,9 +401,6 @@ def reward_sources(value: Any) -> list[RewardSource]:
             f"{value!r} is no reward: {error.errors()[0]['msg'].removeprefix('Value error, ')}. "
             "Give a classifier, FILE.py:FUNCTION, a built-in reward, or a list of them."
         ) from None
-
-
-CodeReference = Annotated[Text, AfterValidator(file_and_function)]
 
 
 class ToolsSection(Section):

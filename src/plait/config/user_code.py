@@ -32,14 +32,14 @@ def load_object(key: str, reference: str, kind: str) -> Any:
     return _find_callable(_run_file(key, reference, kind), key, reference, kind)
 
 
-def load_objects(key: str, references: Iterable[Any], kind: str) -> list[Any]:
+def load_objects(key: str, references: Iterable[Any], kind: str, fits: Callable[[Any], bool] = callable) -> list[Any]:
     """Like `load_object`, but a file runs once, so that its callables share its state. A callable stands for itself."""
     modules: dict[str, ModuleType] = {}
 
     def load(reference: str) -> Any:
         if (file := reference.rpartition(":")[0]) not in modules:
             modules[file] = _run_file(key, reference, kind)
-        return _find_callable(modules[file], key, reference, kind)
+        return _find_callable(modules[file], key, reference, kind, fits)
 
     return [each if callable(each) else load(each) for each in references]
 
@@ -59,10 +59,12 @@ def _run_file(key: str, reference: str, kind: str) -> ModuleType:
     return module
 
 
-def _find_callable(module: ModuleType, key: str, reference: str, kind: str) -> Any:
+def _find_callable(
+    module: ModuleType, key: str, reference: str, kind: str, fits: Callable[[Any], bool] = callable
+) -> Any:
     name = reference.rpartition(":")[2]
     function = getattr(module, name, None)
-    if not callable(function):
+    if not fits(function):
         own = module.__name__
         defined = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == own]
         raise Refusal(

@@ -182,6 +182,13 @@ class Dataset:
         """Yield each item once, in order."""
         return self._batches(np.arange(len(self)), batch_size)
 
+    def sequential_sources(self, batch_size: int) -> Iterator[torch.Tensor]:
+        """Yield for each of `sequential_batches` the index of the part that each of its rows is from."""
+        ends = np.cumsum(self.sizes)
+        for start in range(0, len(self), batch_size):
+            items = self._in_batch_order(list(range(start, min(start + batch_size, len(self)))))
+            yield torch.from_numpy(np.searchsorted(ends, items, side="right").repeat(self._group_size))
+
     def iter_batches(self, batch_size: int, shuffle: bool, seed: int, skipped: int = 0) -> Iterator[dict[str, Any]]:
         """Yield batches without end, after the first `skipped`, in an order that follows from the seed alone."""
         first, skipped = divmod(skipped, self.steps_per_epoch(batch_size))
@@ -217,11 +224,13 @@ class Dataset:
                 part.store.release_pages()
             yield batch
 
+    def _in_batch_order(self, items: list[int]) -> list[int]:
+        """As in TRL, a pair's sides don't lie side by side, where KTO would take them for rows of two prompts."""
+        return sorted(items, key=lambda item: self._note(item)["is_second_side"]) if self.reads == "unpaired" else items
+
     def _collate(self, items: list[int]) -> dict[str, Any]:
-        labels = {}
+        items, labels = self._in_batch_order(items), {}
         if self.reads == "unpaired":
-            # As in TRL, a pair's sides don't lie side by side, where KTO would take them for rows of two prompts.
-            items = sorted(items, key=lambda item: self._note(item)["is_second_side"])
             labels["label"] = torch.tensor(list(map(self.label, items)))
         return self._collate_tokens(items) | self._collate_images(items) | labels | self._collate_columns(items)
 

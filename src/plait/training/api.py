@@ -16,6 +16,7 @@ from plait.data.images.pictures import ImageRef
 from plait.distributed import environment
 from plait.distributed.interrupts import Stopped
 from plait.errors import Refusal, first_line
+from plait.training.best_metric import check_best
 from plait.training.callbacks import Callback, UserCallbacks, user_callbacks
 from plait.training.monitor.loggers import check_installed
 from plait.training.objectives.registry import ObjectiveFactory
@@ -42,23 +43,36 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], callbacks: UserCal
     `callbacks` are instances of `plait.Callback`, or functions of each step's metrics.
     After Ctrl-C it saves, and then raises `KeyboardInterrupt`.
     """
-    with user_callbacks(callbacks) as forwarders:
-        folder, signal = start_training(
-            read_recipe(recipe if isinstance(recipe, Mapping) else Path(recipe)), forwarders
-        )
+    folder, signal = start_training(
+        read_recipe(recipe if isinstance(recipe, Mapping) else Path(recipe)), given=callbacks
+    )
     if signal == CTRL_C:
         raise KeyboardInterrupt
     return folder
 
 
 def start_training(
-    recipe: Recipe, callbacks: Sequence[Callback] = (), init_process: InitProcess = None
+    recipe: Recipe,
+    callbacks: Sequence[Callback] = (),
+    init_process: InitProcess = None,
+    given: UserCallbacks | None = None,
 ) -> tuple[Path, str | None]:
-    """Trains, with `callbacks` on rank 0. Returns the run's folder, and the signal that this process got, if any."""
+    """Trains, with `callbacks` on rank 0, and in this process the recipe's and those that the user has `given`.
+
+    Returns the run's folder, and the signal that this process got, if any.
+    """
     check_installed(recipe)
     recipe.optimizer.spec.check_installed(recipe.optimizer.name)
     folder = _choose_folder(recipe)
     resume.read_data(recipe, _check_sources)
+    check_best(recipe)
+    with user_callbacks(given, recipe.train.callbacks) as forwarders:
+        return _train_in(folder, recipe, [*callbacks, *forwarders], init_process)
+
+
+def _train_in(
+    folder: RunFolder, recipe: Recipe, callbacks: Sequence[Callback], init_process: InitProcess
+) -> tuple[Path, str | None]:
     recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
     with StopRequest.after(parse_duration(limit) if limit else None) as stop, _final_report(folder, stop):
         try:

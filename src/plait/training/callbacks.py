@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from plait.config.user_code import attribute_errors, load_objects
 from plait.distributed.caller import LauncherCallback
 from plait.errors import PlaitError, Refusal, first_line
 from plait.training.run.folder import RunFolder
@@ -38,7 +39,7 @@ class RunState:
 
 
 class Callback:
-    """Override any of these, and pass an instance to `plait.train(recipe, callbacks=[...])`.
+    """Override any of these, and pass an instance to `plait.train(callbacks=[...])` or name it in `train.callbacks`.
 
     They run in the process that has called `plait.train`; if every rank has, as under torchrun, on rank 0 alone.
     The ranks wait for them. If one raises, the run saves and ends, and `plait.train` raises that exception.
@@ -62,6 +63,8 @@ class Callback:
     def on_end(self, run: RunState, status: str) -> None:
         """Called last, in every run that got to `on_start`. `status` is `finished`, `stopped` or `failed`."""
 
+
+_KEY = "train.callbacks"
 
 UserCallbacks = Sequence[Callback | Callable[[dict[str, Any]], object]]
 _Event = tuple[str, RunState, tuple[Any, ...]]
@@ -133,16 +136,17 @@ class CallbackHandler:
 
 
 @contextmanager
-def user_callbacks(callbacks: UserCallbacks | None) -> Iterator[list[Callback]]:
+def user_callbacks(callbacks: UserCallbacks | None, references: Sequence[str] = ()) -> Iterator[list[Callback]]:
     """Keeps a user's callbacks in this process, and yields what the trainer needs to reach them.
 
-    This surrounds the whole run and calls `on_end` itself, since that is due even if the ranks were killed.
+    `references` are those of `train.callbacks`, which come first. This surrounds the whole run and calls `on_end`
+    itself, since that is due even if the ranks were killed.
     """
     if not isinstance(callbacks, list | tuple | None):
         raise Refusal(f"callbacks is a {type(callbacks).__name__}. It takes a list: callbacks=[...].")
-    handler = CallbackHandler([_as_callback(callback) for callback in callbacks or ()])
+    handler = CallbackHandler([*_load_callbacks(references), *map(_as_callback, callbacks or ())])
     try:
-        yield [_Forwarder(LauncherCallback(handler.receive))] if callbacks else []
+        yield [_Forwarder(LauncherCallback(handler.receive))] if callbacks or references else []
     except BaseException as error:
         handler.end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
         # The ranks know a callback's error only by its message. The error itself is raised below.
@@ -203,6 +207,26 @@ def _name_of(callback: Callback, hook: str) -> str:
     if isinstance(callback, _FunctionCallback):
         return getattr(callback.function, "__name__", type(callback.function).__name__)
     return f"{type(callback).__name__}.{hook}"
+
+
+def _load_callbacks(references: Sequence[str]) -> Iterator[Callback]:
+    """A name in a file may be a class, which is built without arguments, an instance or a function."""
+    found = load_objects(_KEY, references, "callback", lambda each: callable(each) or isinstance(each, Callback))
+    for reference, callback in zip(references, found, strict=True):
+        with attribute_errors(_KEY, reference, always=True):
+            yield _as_callback(_instance_of(callback) if isinstance(callback, type) else callback)
+
+
+def _instance_of(kind: type) -> Callback:
+    if not issubclass(kind, Callback):
+        raise Refusal(f"The class {kind.__name__} must derive from plait.Callback. Its hooks are {', '.join(_HOOKS)}.")
+    try:
+        inspect.signature(kind).bind()
+    except TypeError:
+        raise Refusal(
+            f"The class {kind.__name__} takes arguments. Make an instance in the file, and name that."
+        ) from None
+    return kind()
 
 
 def _as_callback(callback: Any) -> Callback:

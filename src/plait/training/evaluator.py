@@ -28,12 +28,15 @@ class Evaluator:
 
     def run(self, step: int, before_batch: Callable[[], None]) -> dict[str, float]:
         """Returns what to add to the step's line of metrics. `before_batch` raises if the run has to stop."""
-        metrics = {}
-        if self._rows is not None:
-            when = f"after step {step}" if step else "before the first step"
-            means, _ = evaluate(self._objective, self._rows, self._recipe.train.batch_size, when, before_batch)
-            metrics = {f"eval_{name}": mean for name, mean in means.items()}
-        return metrics
+        return self.measure(step, before_batch)
+
+    def measure(self, step: int, before_batch: Callable[[], None]) -> dict[str, float]:
+        """Returns the metrics on `data.eval`, and does nothing else."""
+        if self._rows is None:
+            return {}
+        when = f"after step {step}" if step else "before the first step"
+        means, _ = evaluate(self._objective, self._rows, self._recipe, when, before_batch)
+        return {f"eval_{name}": mean for name, mean in means.items()}
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from plait.training.inputs import Inputs
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.optim import record_peak_rates
 from plait.training.run import lifecycle, resume
+from plait.training.run.best import best_state
 from plait.training.run.folder import RunFolder
 from plait.training.run.provenance import (
     ChangeLog,
@@ -79,6 +80,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         elif engine.optimizer:
             record_peak_rates(engine.optimizer)
         state.digests, state.first_weights = code | weights, setup.reference_digest
+        state.best = best_state(recipe, eval_rows, state, saved)
 
         # Nothing can refuse the run any more, so only now does its folder change.
         recipe, choices = lifecycle.with_engine_choices(recipe, engine)

@@ -8,6 +8,7 @@ from typing import Any
 from plait.config.recipe import Recipe
 from plait.data.dataset import Dataset
 from plait.errors import Refusal
+from plait.training.best_metric import Criterion
 from plait.training.optim import LRSchedule
 
 log = logging.getLogger("plait")
@@ -21,6 +22,21 @@ class PendingWork:
     """The step's line of `metrics.jsonl`, until rank 0 has written it."""
     evaluation: bool = False
     export: bool = False
+
+
+@dataclass
+class BestState:
+    """How the run's evaluations have ranked under `output.best`."""
+
+    criterion: Criterion
+    patience: int | None
+    last_step: int | None
+    """The last step whose evaluation has been counted, or `None` if the comparison begins in a resumed run."""
+    value: float | None = None
+    waited: int = 0
+    """The evaluations since the best one."""
+    baseline: float | None = None
+    """The value before the first step."""
 
 
 @dataclass
@@ -41,6 +57,7 @@ class TrainerState:
     first_weights: str | None = None
     """The digest of the files that the reference model was read from."""
     due: PendingWork = field(default_factory=PendingWork)
+    best: BestState | None = None
 
     @classmethod
     def new(cls, recipe: Recipe, rows: Dataset, config: dict[str, Any]) -> "TrainerState":
@@ -72,7 +89,12 @@ class TrainerState:
 
     @property
     def is_finished(self) -> bool:
-        return self.step == self.total_steps
+        return self.step == self.total_steps or self.is_out_of_patience
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        best = self.best
+        return bool(best and best.patience and best.waited >= best.patience and self.step < self.total_steps)
 
     def to_checkpoint(self, recipe: Recipe, objective_state: Any) -> dict[str, Any]:
         return asdict(self) | {"recipe": recipe.model_dump(mode="json"), "objective": objective_state}

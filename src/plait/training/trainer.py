@@ -36,6 +36,7 @@ from plait.training.monitor.profiler import Profiler
 from plait.training.monitor.step_metrics import SKIPPED, is_finite, metrics_line, not_finite_error
 from plait.training.objectives.base import Objective
 from plait.training.rl import timeout
+from plait.training.run.best import BestKeeper
 from plait.training.run.checkpoints import CheckpointManager
 from plait.training.run.folder import RunFolder
 from plait.training.run.model_card import write_card
@@ -91,6 +92,7 @@ class Trainer:
         self._eval_interval = _Interval(in_steps(recipe.train.eval_every, epoch))
         self._save_interval = _Interval(in_steps(recipe.output.save_every, epoch))
         self._export_interval = _Interval(in_steps(recipe.output.export_every, epoch))
+        self._best = BestKeeper(recipe, state.best, self._export) if state.best else None
         self._start_time = time.monotonic()
         self._rollback: tuple[Savepoint, Any] | None = None
         """While the objective is at work, this has the engine's and the objective's state from before."""
@@ -142,6 +144,7 @@ class Trainer:
                     return CALLBACK
                 self._evaluate_baseline()
             self._evaluate_log_and_export()
+            self._rank_resumed_step()
             while not state.is_finished:
                 if self._callbacks_ask_to_stop():
                     return CALLBACK
@@ -213,16 +216,34 @@ class Trainer:
         if scores and self._engine.rank == 0:
             self._folder.write_baseline(scores)
             self._callbacks.baseline(scores)
+        if self._best:
+            self._best.note_baseline(scores)
+
+    def _rank_resumed_step(self) -> None:
+        """A checkpoint may have been saved before its evaluation was ranked, or under another `output.best`."""
+        step = self._state.step
+        if self._best is None or self._best.state.last_step == step:
+            return
+        if self._best.state.last_step is None:
+            with self._evaluator.leaving_no_trace():
+                scores = self._evaluator.measure(step, self._raise_if_signalled)
+        else:
+            scores = run_on_rank0("train", lambda: self._folder.metrics_of(step))
+        if "eval_loss" in scores:
+            self._best.rank(step, scores, self._raise_if_signalled)
 
     def _evaluate_log_and_export(self) -> None:
         """Does the work that is pending after the last finished step."""
-        due = self._state.due
+        due, scores = self._state.due, {}
         if due.evaluation:
             assert due.metrics
             with self._savepoint():
-                due.metrics |= self._evaluator.run(self._state.step, self._raise_if_signalled)
+                scores = self._evaluator.run(self._state.step, self._raise_if_signalled)
+            due.metrics |= scores
             due.evaluation = False
         self._log_metrics()
+        if self._best and scores:  # only now, since the model's card quotes the line
+            self._best.rank(self._state.step, scores, self._raise_if_signalled)
         if due.export:
             self._raise_if_signalled()
             self._export(self._export_folder)

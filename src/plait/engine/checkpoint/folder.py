@@ -42,7 +42,7 @@ def begin(path: Path) -> Path:
 def digests_of(folder: Path, files: list[Path]) -> Digests:
     """Flush the files to the disk, and return their sizes and hashes for the manifest."""
     for file in files:
-        _flush(file)
+        flush(file)
     return {str(file.relative_to(folder)): {"bytes": file.stat().st_size, "sha256": _sha256(file)} for file in files}
 
 
@@ -52,14 +52,14 @@ def commit(staging: Path, path: Path, digests: Digests) -> None:
         raise Refusal(f"Rank 0 doesn't see {staging / unseen[0]}, which another wrote. Save to storage that all share.")
     (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": digests}, indent=2, sort_keys=True) + "\n")
     for written in (staging / MANIFEST, staging):
-        _flush(written)
+        flush(written)
     replaced = _beside(path, _REPLACED)
     if (path / MANIFEST).exists():
         _carry_over(path, staging)
         shutil.rmtree(replaced, ignore_errors=True)
         path.rename(replaced)
     staging.rename(path)
-    _flush(path.parent)
+    flush(path.parent)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
@@ -146,7 +146,7 @@ def _known_sha256(file: Path, *version: int) -> str:
     return _sha256(file)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -62,7 +62,7 @@ class TensorBoardLogger(Callback):
 
 
 def _truncate_after(file: Path, step: int) -> int:
-    """Removes later steps, which will run again, and a record that a kill has torn. Returns the last step left, or -1."""
+    """Removes later steps, which will run again, and a record that a kill has torn. Returns the last step, or -1."""
     size, kept, last = file.stat().st_size, 0, -1
     with file.open("rb") as stream, suppress(DecodeError):
         while header := stream.read(_LENGTH_BYTES + _CHECKSUM_BYTES):

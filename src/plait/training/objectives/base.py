@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import isfinite
@@ -47,6 +47,8 @@ class Traits:
     """The names of the linear heads that it adds to the policy, which `optimizer.groups` may match."""
     trains_on_prompts: bool = False
     """Whether the head also runs on the prompt of each chosen row."""
+    eval_metrics: tuple[str, ...] | None = None
+    """The metrics that a built-in objective's evaluation may have, by which a wrong `output.best` is refused early."""
     least_batch_size: int = 1
     """A smaller `train.batch_size` is refused."""
     has_pairs: bool = False
@@ -90,6 +92,23 @@ class Objective:
         """Measures a batch of `data.eval` without an update. The run weighs the batches by their counts."""
         return average_metrics(self.engine.evaluate(self.prepare(batch), self.loss))
 
+    def evaluate_parts(self, batch: dict[str, Any], parts: Sequence[Tensor]) -> list[Result]:
+        """Measures a batch with rows of several sources. Each part has a boolean for each row, and gets a result.
+
+        `prepare` sees the whole batch, so that the results add up to that of `evaluate`.
+        """
+        import torch
+
+        if type(self).evaluate is Objective.evaluate and self.reads != "prompts":
+            mask = batch["attention_mask"]
+            prepared = self.prepare(dict(batch))
+            if mask.equal(torch.as_tensor(prepared.get("attention_mask", ())).to(mask)):  # the rows haven't moved
+                return self._evaluate_prepared(prepared, parts)
+        return [self.evaluate(rows_of(batch, part)) for part in parts]
+
+    def _evaluate_prepared(self, batch: dict[str, Any], parts: Sequence[Tensor]) -> list[Result]:
+        return [average_metrics(self.engine.evaluate(rows_of(batch, part), self.loss)) for part in parts]
+
     def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """Returns what to log, given the means over a step or over all of `data.eval`. A ratio of two belongs here."""
         return means
@@ -127,6 +146,13 @@ def _as_number(column: str, value: Any, default: float | None) -> float:
     raise Refusal(f"A row's `{column}` is {repr(value)[:40]}, not a number such as 0.5. data.transform can mend it.")
 
 
+def rows_of(batch: dict[str, Any], part: Tensor) -> dict[str, Any]:
+    """Returns the batch for the rows that `part` marks. What has no entry for each row stays whole."""
+    from plait.data.batch import BaseBatch
+
+    return BaseBatch(batch, len(part)).select(part.nonzero()[:, 0].tolist(), batch["input_ids"].device)
+
+
 def mean_by_row(values: Tensor, mask: Tensor) -> Tensor:
     """Returns each row's mean over the mask, or 0 if that is empty."""
     return (values * mask).sum(1) / mask.sum(1).clamp(min=1)
@@ -143,6 +169,9 @@ def with_nll_weight(batch: dict[str, Any]) -> dict[str, Any]:
 
     chosen = batch["labels"][::2, 1:]
     return batch | {"nll_weight": len(chosen) / max(1, int((chosen != NO_TARGET).sum()))}
+
+
+PAIR_METRICS = ("accuracy", "chosen_reward", "rejected_reward")
 
 
 def pair_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:

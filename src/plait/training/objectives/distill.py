@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,9 +13,11 @@ import plait
 from plait.config.recipe import Section, setting
 from plait.config.values import Amount, Name, Positive
 from plait.errors import Refusal
-from plait.training.objectives.base import Objective, Traits, average_metrics, register_objective
+from plait.training.objectives.base import Objective, Traits, average_metrics, register_objective, rows_of
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from plait.training.setup import Setup
 
 _ZeroToOne = Annotated[float, Field(ge=0, le=1)]
@@ -49,6 +52,7 @@ class Distill(Objective):
             samples_per_prompt=int(settings.on_policy > 0),
             replays_head=True,
             reads="prompts" if settings.on_policy == 1 else None,
+            eval_metrics=("kl", *["cross_entropy"] * bool(settings.cross_entropy_weight)),
         )
 
     def __init__(self, setup: Setup, **settings: Any) -> None:
@@ -64,6 +68,11 @@ class Distill(Objective):
 
     def evaluate(self, batch: dict[str, Any]) -> plait.Result:
         return self._run(self.engine.evaluate, batch, self.settings.on_policy == 1, for_evaluation=True)
+
+    def evaluate_parts(self, batch: dict[str, Any], parts: Sequence[Tensor]) -> list[plait.Result]:
+        if self.settings.on_policy == 1 and self.rollouts:
+            batch = self.rollouts(batch, for_evaluation=True)
+        return [self._run(self.engine.evaluate, rows_of(batch, part), False, for_evaluation=True) for part in parts]
 
     def _run(self, call: Any, batch: dict[str, Any], is_on_policy: bool, for_evaluation: bool = False) -> plait.Result:
         metrics = {}

@@ -9,6 +9,7 @@ from plait.config.recipe import Section, setting
 from plait.config.values import Amount, Positive
 from plait.errors import Refusal
 from plait.training.objectives.base import (
+    PAIR_METRICS,
     Objective,
     Traits,
     balancing_loss_of_pairs,
@@ -42,7 +43,13 @@ class DPO(Objective):
                 f"dpo.{min(idle)} would have no effect, since dpo.loss_type is {settings.loss_type}. "
                 "Set dpo.loss_type=simpo, or drop it."
             )
-        return Traits(dropout=False, has_reference=has_reference, scoring_passes=int(has_reference), replays_head=True)
+        return Traits(
+            dropout=False,
+            has_reference=has_reference,
+            scoring_passes=int(has_reference),
+            replays_head=True,
+            eval_metrics=PAIR_METRICS,
+        )
 
     def __init__(self, setup: Setup, **settings: Any) -> None:
         self.settings = DPOSettings(**settings)

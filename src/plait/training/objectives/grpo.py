@@ -14,7 +14,7 @@ import plait
 from plait.config.recipe import RewardedSection, setting
 from plait.config.values import Amount, Count, Positive
 from plait.training.objectives.base import Traits, register_objective
-from plait.training.objectives.on_policy import OnPolicy, clipped_surrogate
+from plait.training.objectives.on_policy import OnPolicy, clipped_surrogate, eval_metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,6 +56,7 @@ class GRPO(OnPolicy):
             updates=settings.num_iterations,
             scoring_passes=(settings.beta > 0) + (settings.num_iterations > 1),
             replays_head=True,
+            eval_metrics=eval_metrics(settings.has_tools),
         )
 
     def __init__(self, setup: Setup, reward: Any, **settings: Any) -> None:

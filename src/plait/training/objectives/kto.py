@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import plait
@@ -42,6 +43,7 @@ class KTO(Objective):
             scoring_passes=3 if has_kl else 1,
             replays_head=True,
             least_batch_size=2 if has_kl else 1,
+            eval_metrics=("chosen_reward", "rejected_reward", "margin", *["kl"] * has_kl),
         )
 
     def __init__(self, setup: Setup, **settings: Any) -> None:
@@ -58,6 +60,9 @@ class KTO(Objective):
 
     def evaluate(self, batch: dict[str, Any]) -> plait.Result:
         return super().evaluate(self._with_kl(batch, "evaluate"))
+
+    def evaluate_parts(self, batch: dict[str, Any], parts: Sequence[Tensor]) -> list[plait.Result]:
+        return self._evaluate_prepared(self.prepare(self._with_kl(batch, "evaluate")), parts)
 
     def _with_kl(self, batch: dict[str, Any], call: str) -> dict[str, Any]:
         """The estimate is one number for the whole batch. A lone last row has no other's completion to take."""

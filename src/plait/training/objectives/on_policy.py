@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import plait
-from plait.training.objectives.base import Objective
+from plait.training.objectives.base import Objective, rows_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,7 +24,13 @@ class OnPolicy(Objective):
     rollouts: Rollouts
 
     def evaluate(self, batch: dict[str, Any]) -> plait.Result:
+        return self._measure(self.rollouts(batch, for_evaluation=True))
+
+    def evaluate_parts(self, batch: dict[str, Any], parts: Sequence[Tensor]) -> list[plait.Result]:
         rollout = self.rollouts(batch, for_evaluation=True)
+        return [self._measure(rows_of(rollout, part)) for part in parts]
+
+    def _measure(self, rollout: dict[str, Any]) -> plait.Result:
         entropy = self.engine.evaluate(rollout, self._entropy)
         metrics = sample_metrics(rollout) | {"entropy": entropy.loss}
         counts = {name: int(rollout[name].isfinite().sum()) for name in metrics if name.startswith("reward/")}
@@ -58,6 +64,11 @@ class OnPolicy(Objective):
             expert_imbalance=fmean(imbalances) if imbalances else None,
             metrics=sample_metrics(rollout) | metrics,
         )
+
+
+def eval_metrics(has_tools: bool) -> tuple[str, ...]:
+    of_tools = ("turns", "tools/call_frequency", _FAILURES, "tools/overflow_frequency") if has_tools else ()
+    return "reward", "completion_length", "truncated_share", "entropy", *of_tools
 
 
 def sample_metrics(rollout: dict[str, Any]) -> dict[str, float]:

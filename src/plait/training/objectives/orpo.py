@@ -8,6 +8,7 @@ import plait
 from plait.config.recipe import Section, setting
 from plait.config.values import Amount
 from plait.training.objectives.base import (
+    PAIR_METRICS,
     Objective,
     Traits,
     balancing_loss_of_pairs,
@@ -32,7 +33,8 @@ class ORPO(Objective):
 
     @classmethod
     def traits(cls, settings: ORPOSettings) -> Traits:
-        return Traits(dropout=False, replays_head=True, trains_on_prompts=True)
+        metrics = (*PAIR_METRICS, "nll_loss", "log_odds_chosen")
+        return Traits(dropout=False, replays_head=True, trains_on_prompts=True, eval_metrics=metrics)
 
     def __init__(self, setup: Setup, beta: float) -> None:
         self.engine, self.beta = setup.policy(), beta

@@ -10,7 +10,7 @@ import plait
 from plait.config.recipe import RewardedSection, setting
 from plait.config.values import Amount, Count, Positive
 from plait.training.objectives.base import Traits, register_objective
-from plait.training.objectives.on_policy import OnPolicy, clipped_surrogate
+from plait.training.objectives.on_policy import OnPolicy, clipped_surrogate, eval_metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,6 +42,7 @@ class PPO(OnPolicy):
             updates=settings.epochs,
             scoring_passes=1 + (settings.beta > 0),
             replays_head=True,
+            eval_metrics=eval_metrics(settings.has_tools),
             heads=("value",),
         )
 

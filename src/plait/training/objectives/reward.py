@@ -24,7 +24,7 @@ class RewardModelling(Objective):
 
     @classmethod
     def traits(cls, settings: RewardSettings) -> Traits:
-        return Traits(dropout=False, reads_logits=False)
+        return Traits(dropout=False, reads_logits=False, eval_metrics=("accuracy", "margin"))
 
     def __init__(self, setup: Setup, center_rewards_coefficient: float) -> None:
         self.engine = setup.policy(num_labels=1)

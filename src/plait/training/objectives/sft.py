@@ -9,4 +9,4 @@ from plait.training.objectives.base import Objective, Traits, register_objective
 class SFT(Objective):
     @classmethod
     def traits(cls, settings: Any) -> Traits:
-        return Traits(is_sft=True)
+        return Traits(is_sft=True, eval_metrics=("accuracy", "balancing_loss"))

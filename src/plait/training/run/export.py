@@ -25,7 +25,7 @@ from plait.training.run.checkpoints import find_last_valid
 from plait.training.run.folder import RunFolder, holds_a_model
 from plait.training.run.model_card import write_card
 from plait.training.run.provenance import PROCESSOR, RunOrigin
-from plait.training.run.resume import run_named_by
+from plait.training.run.resume import run_named_by, trained_path
 from plait.training.run.stopping import CALLBACK
 
 log = logging.getLogger("plait")
@@ -89,12 +89,14 @@ def newest_model(recipe: Recipe) -> Iterator[Recipe]:
 
 
 def _with_newest_folder(recipe: Recipe, run: RunFolder, stack: ExitStack) -> Recipe:
-    stored, folder = read_recipe(run.recipe), _newest_folder(run, stack)
+    stored, named = read_recipe(run.recipe), trained_path(recipe.model)
+    folder = _newest_folder(run, stack) if named == run.path else named
     newest = recipe.model_copy(deep=True)
     model, is_adapter = newest.model, (folder / ADAPTER_CONFIG).is_file()
     if not (model.lora and model.lora.adapter):
         if is_adapter:
-            raise Refusal(f"The run in {run.path} has trained an adapter. Give the run first, not as model.name.")
+            given = "the run" if named == run.path else named
+            raise Refusal(f"The run in {run.path} has trained an adapter. Give {given} first, not as model.name.")
         model.name = str(folder)
     elif is_adapter:
         model.lora.adapter = str(folder)

@@ -87,6 +87,10 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
     def exports(self) -> Path:
         return self.path / "exports"
 
@@ -172,7 +176,7 @@ class RunFolder:
         return next((line for line in read_metrics(self.metrics) if line["step"] == step), {})
 
     def truncate_metrics(self, steps: int) -> None:
-        """Removes the metrics and samples of later steps, which will run again. With no step left, the baseline goes."""
+        """Removes the metrics and samples of later steps, which will run again. At step 0 the baseline goes too."""
         for file in (self.metrics, *filter(Path.exists, [self.samples])):
             _keep_lines(file, steps or -1)
         if not steps:

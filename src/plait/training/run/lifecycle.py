@@ -21,9 +21,10 @@ from plait.errors import Refusal
 from plait.training.data_stats import format_count
 from plait.training.recipes import read_recipe
 from plait.training.run import resume
+from plait.training.run.best import clean_up_best, log_best
 from plait.training.run.checkpoints import clean_up_checkpoints, find_last_valid
 from plait.training.run.folder import RunFolder
-from plait.training.run.stopping import CALLBACK, CTRL_C
+from plait.training.run.stopping import CALLBACK, CTRL_C, PATIENCE
 from plait.training.state import TrainerState
 
 log = logging.getLogger("plait")
@@ -111,9 +112,12 @@ def begin_run(
     clean_up_checkpoints(folder, state.step)
     for export in (folder.model, *folder.exports.glob("*")):
         remove_leftovers(export)
+    clean_up_best(folder)
     length = format_count(state.total_steps, "steps")
-    if state.is_finished:
+    if state.step == state.total_steps:
         log.info("The run in %s has done its %s. For more, raise train.steps.", folder.path, length)
+    elif state.is_out_of_patience:
+        log.info("The run in %s has finished early.", folder.path)
     elif state.step:
         log.info("Resuming after step %d of %d in %s", state.step, state.total_steps, folder.path)
     else:
@@ -135,9 +139,17 @@ def check_shared(folder: RunFolder) -> None:
 def end_run(folder: RunFolder, state: TrainerState, stop_reason: str | None) -> None:
     """Writes the status of a run that has finished or stopped, and tells the user."""
     if stop_reason is None:
-        folder.write_status("finished", requeue=False)
+        folder.write_status("finished", False, PATIENCE if state.is_out_of_patience else None)
+        if state.best and state.is_out_of_patience:
+            log.info(
+                "%s hasn't improved in %s, so the run ends after step %d of %d. To go on, raise %s.",
+                *(state.best.criterion.metric, format_count(state.best.waited, "evaluations")),
+                *(state.step, state.total_steps, PATIENCE),
+            )
         log.info("The model is in %s", folder.model)
     else:
         folder.write_status("stopped", stop_reason not in (CTRL_C, CALLBACK), stop_reason)
         cause = "Ctrl-C" if stop_reason == CTRL_C else stop_reason
         log.warning("Stopped by %s after step %d. To go on: plait train %s", cause, state.step, folder.as_word)
+    if state.best and (stop_reason is None or state.best.value is not None):
+        log_best(folder, state.best)

@@ -39,6 +39,7 @@ def digest_code(recipe: Recipe) -> Digests:
     sections = recipe.model_dump(
         exclude={"data", "tokenizer", "generate", "output", *unused_sections(dict(recipe), recipe.train.objective)}
     )
+    del sections["train"]["callbacks"]  # they can't change what is trained
     files = (Path(text.rpartition(":")[0] or text) for text in _strings_in(sections) if is_code_reference(text))
     return {str(file): _digest(file) for file in files if file.is_file()}
 

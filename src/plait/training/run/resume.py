@@ -26,7 +26,9 @@ T = TypeVar("T")
 
 def continue_recipe(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe:
     """Returns `recipe` with the choices that the run made at its start, or refuses a change that it can't take."""
-    if not (folder.saved_steps() or (folder.metrics.exists() and folder.metrics.stat().st_size)):
+    if not (
+        folder.saved_steps() or folder.best.exists() or (folder.metrics.exists() and folder.metrics.stat().st_size)
+    ):
         return recipe  # nothing was done yet, so nothing could come out mixed
     recipe = migration.upgrade_recipe(resume_rules.inherit_choices(recipe, stored), folder)
     changes = resume_rules.forbidden_changes(recipe, migration.upgrade_recipe(stored, folder))
@@ -107,26 +109,36 @@ def read_trained_recipe(base: Path | None, arguments: Sequence[str]) -> tuple[Re
     """Reads the recipe for `plait eval` or `plait generate`.
 
     If `base` is a run, the recipe names that run as its model or adapter and has no layout, and the model that the run
-    began with is returned too.
+    began with is returned too. `base` may also be a run's `best/`.
     """
     initial_model = None
     if base is None or not base.is_dir():
         recipe = read_recipe(base, arguments)
     else:
-        stored = read_recipe(find_run(base).recipe)
-        recipe = _recipe_of_trained_model(base, stored, arguments)
-        initial_model = migration.upgrade_recipe(stored, RunFolder(base)).model
+        trained = _run_of_best(base) or find_run(base)
+        stored = read_recipe(trained.recipe)
+        recipe = _recipe_of_trained_model(base, trained, stored, arguments)
+        initial_model = migration.upgrade_recipe(stored, trained).model
     run = run_named_by(recipe.model)
     return migration.upgrade_recipe(recipe, run) if run else recipe, initial_model
 
 
 def run_named_by(model: ModelSection) -> RunFolder | None:
-    """Returns the run whose folder a recipe gives as its model or adapter, if it does."""
-    run = RunFolder(Path(model.lora.adapter if model.lora and model.lora.adapter else model.name))
-    return run if run.recipe.is_file() and not holds_a_model(run.path) else None
+    """Returns the run whose folder, or whose `best/`, a recipe gives as its model or adapter, if it does."""
+    run = RunFolder(trained_path(model))
+    return run if run.recipe.is_file() and not holds_a_model(run.path) else _run_of_best(run.path)
 
 
-def _recipe_of_trained_model(base: Path, stored: Recipe, arguments: Sequence[str]) -> Recipe:
+def trained_path(model: ModelSection) -> Path:
+    return Path(model.lora.adapter if model.lora and model.lora.adapter else model.name)
+
+
+def _run_of_best(path: Path) -> RunFolder | None:
+    run = RunFolder(path.absolute().parent)
+    return run if path.absolute() == run.best and holds_a_model(path) and run.recipe.is_file() else None
+
+
+def _recipe_of_trained_model(base: Path, run: RunFolder, stored: Recipe, arguments: Sequence[str]) -> Recipe:
     given = {argument.partition("=")[0] for argument in arguments}
     settings = stored.model_dump(
         exclude={"layout": True, "train": {"device"}, "model": {"freeze", "plan", "train_vision"}}
@@ -140,12 +152,12 @@ def _recipe_of_trained_model(base: Path, stored: Recipe, arguments: Sequence[str
         settings["model"].pop("revision", None)
     if "generate.max_length" in given:
         settings["generate"].pop("max_new_tokens", None)  # which would win
-    settings["output"]["dir"] = str(base)  # it may have been moved
+    settings["output"]["dir"] = str(run.path)  # it may have been moved
     recipe = read_recipe(settings, arguments)
     if isinstance(share := recipe.data.eval, float) and share != stored.data.eval:
         held_out = f"a share of {stored.data.eval}" if isinstance(stored.data.eval, float) else "nothing"
         raise Refusal(
-            f"data.eval={share} isn't what the run in {base} held out of its training, which was {held_out}. "
+            f"data.eval={share} isn't what the run in {run.path} held out of its training, which was {held_out}. "
             "Set data.eval to a file of other rows."
         )
     return recipe

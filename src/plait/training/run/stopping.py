@@ -17,6 +17,8 @@ from plait.distributed.interrupts import Stopped
 log = logging.getLogger("plait")
 
 CTRL_C, TIME_LIMIT, CALLBACK = "SIGINT", "train.time_limit", "a callback"
+PATIENCE = "train.patience"
+"""The reason of a run that has finished before its last step."""
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 STOP_REASONS = (None, *(number.name for number in _SIGNALS), TIME_LIMIT)

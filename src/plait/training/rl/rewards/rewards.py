@@ -6,9 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, 
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, count
 from math import isfinite
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +19,7 @@ from plait.data.chats.messages import Message, make_message
 from plait.data.dataset import Prompt
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
+from plait.training.metric_names import reward_names
 from plait.training.rl import event_loop
 from plait.training.rl.pictures import IMAGES, with_pictures
 from plait.training.rl.rewards.built_in import open_built_in
@@ -114,7 +113,7 @@ class Rewards:
         for function in filter(callable, (given, own)):
             name = getattr(function, "__name__", type(function).__name__)
             rewards.append(_WeightedReward(name, 1.0, _RewardFunction(function, name, columns, self._run_async)))
-        self._rewards = dict(zip(_short_names([each.source for each in rewards]), rewards, strict=True))
+        self._rewards = dict(zip(reward_names([each.source for each in rewards]), rewards, strict=True))
 
     def __call__(self, completions: Completions) -> Totals:
         by_name, totals = self._score(completions), []
@@ -165,16 +164,6 @@ def check_rewards(
 def _offered(columns: Collection[str], has_images: bool, toolbox: Toolbox | None) -> list[str]:
     has_environment = bool(toolbox and toolbox.has_environment)
     return list(dict.fromkeys([*columns, *[IMAGES] * has_images, *["environments"] * has_environment]))
-
-
-def _short_names(sources: list[str]) -> list[str]:
-    """Names a function without its file, and a classifier without its folder or owner. Repeats get a number."""
-    wanted = [each.rpartition(":")[2] if is_code_reference(each) else PurePath(each).name for each in sources]
-    names: list[str] = []
-    for name in wanted:
-        numbered = (f"{name}_{number}" for number in count(2) if f"{name}_{number}" not in wanted)
-        names.append(next(own for own in chain([name], numbered) if own not in names))
-    return names
 
 
 def _built_in_scores(name: str, score: Callable[[Completions], Scores], completions: Completions) -> Scores:

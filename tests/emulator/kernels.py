@@ -155,12 +155,13 @@ def _foreach_copy_(targets, sources, non_blocking=False):
             host_view(target).masked_fill_(host_view(target).isnan(), torch.nan)
 
 
-def score_rows(logits, targets, of_picked, of_entropy, picked, entropies, grad_logits, size):
+def score_rows(logits, targets, of_picked, of_entropy, picked, entropies, grad_logits, predictions, size):
     """What plait's Triton kernel of this name computes."""
     logprobs = logits.float().log_softmax(-1)
     probabilities = logprobs.exp()
     picked.copy_(logprobs.gather(1, targets[:, None])[:, 0])
     entropies.copy_(torch.special.entr(probabilities).sum(-1))
+    predictions.copy_(logits.argmax(-1))
     gradient = torch.zeros_like(logprobs)
     if of_picked is not None:
         gradient.addcmul_(of_picked[:, None], probabilities, value=-1)

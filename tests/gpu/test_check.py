@@ -138,9 +138,9 @@ def loss_kernel_that_skips_rows_of_large_chunks(plan):
     stock = softmax.score
 
     def score(*given):
-        picked, entropies, gradients = stock(*given)
-        gradients[31::32] = 0
-        return picked, entropies, gradients
+        scores = stock(*given)
+        scores.grad_logits[31::32] = 0
+        return scores
 
     softmax.score = score
 

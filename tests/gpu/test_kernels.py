@@ -68,7 +68,7 @@ def test_the_fused_loss_with_banned_tokens_and_ruined_logits(size):
         logits[1, :-3], logits[2, 5], logits[3, 5] = -math.inf, math.nan, math.inf
         targets, ones = torch.full((4,), size - 1, device="cuda"), torch.ones(4, device="cuda")
         assert softmax.is_supported(logits)
-        picked, entropies, grad_logits = softmax.score(logits, targets, ones, ones)
+        picked, entropies, grad_logits, _ = softmax.score(logits, targets, ones, ones)
         logprobs = logits[:2].double().log_softmax(-1)
         torch.testing.assert_close(picked[:2], logprobs[:, -1].float())
         torch.testing.assert_close(entropies[:2], torch.special.entr(logprobs.exp()).sum(-1).float())

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from math import isclose, isfinite
+from math import isclose, isfinite, nan
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,6 +52,8 @@ class Result:
     """The busiest expert's tokens over the mean, averaged over a mixture's layers; `None` from `evaluate`."""
     metric_counts: dict[str, float] = field(default_factory=dict)
     """What an objective's metrics are means over, where that isn't `count`. An evaluation weighs them by it."""
+    accuracy: float | None = None
+    """The share of the targets that are their logits' argmax. Only the built-in loss has one, if it has targets."""
 
     @property
     def empty(self) -> bool:
@@ -114,6 +116,14 @@ class LossCaller(ABC):
     def _call(self, indices: list[int], output: Any) -> torch.Tensor | None: ...
 
 
+class _Totals(NamedTuple):
+    loss: float
+    size: float
+    correct: float
+    """The targets that the model has predicted. It is NaN for a loss of the user's."""
+    metrics: dict[str, float]
+
+
 class LossAccumulator(LossCaller):
     """Its sums stay on the device until `totals`, so that the host needn't wait for each micro-batch."""
 
@@ -129,6 +139,7 @@ class LossAccumulator(LossCaller):
         self._function, self._scale = function, scale
         self._sum: Any = 0.0
         self._count: Any = 0.0
+        self._correct: Any = 0.0 if function is None else nan
         self._metrics: dict[str, Any] = {}
 
     def _call(self, indices: list[int], output: Any) -> torch.Tensor | None:
@@ -139,7 +150,9 @@ class LossAccumulator(LossCaller):
                 "The batch has `shift_labels`, which the built-in loss doesn't read. Give unshifted `labels`."
             )
         else:
-            loss = Loss(*cross_entropy(output, self._scale))
+            total, count, metrics, correct = cross_entropy(output, self._scale)
+            loss = Loss(total, count, metrics)
+            self._correct += _as_number("accuracy", correct)
         if not isinstance(loss, Loss):
             raise Refusal(
                 f"The loss function returned a {type(loss).__name__}. Return plait.Loss(sum=..., count=...): "
@@ -153,17 +166,17 @@ class LossAccumulator(LossCaller):
             return None
         return loss.sum.reshape(()) * self._scale
 
-    def totals(self) -> tuple[float, float, dict[str, float]]:
-        """Return this rank's sum, count and metrics, with one wait for all that are on a GPU."""
-        numbers = [self._sum, self._count, *self._metrics.values()]
+    def totals(self) -> _Totals:
+        """Return this rank's sums, with one wait for all that are on a GPU."""
+        numbers = [self._sum, self._count, self._correct, *self._metrics.values()]
         on_gpu = {index: each for index, each in enumerate(numbers) if isinstance(each, torch.Tensor) and each.is_cuda}
         parts, counts = [each[None] for each in on_gpu.values()], self.expert_counts
         if counts is not None and counts.is_cuda:
             both = torch.cat([*parts, counts.double().flatten()]).cpu()
             parts, self.expert_counts = [both[: len(on_gpu)]], both[len(on_gpu) :].long().view_as(counts)
         read = dict(zip(on_gpu, torch.cat(parts).tolist(), strict=True)) if on_gpu else {}
-        total, count, *metrics = (float(read.get(index, each)) for index, each in enumerate(numbers))
-        return total, count, dict(zip(self._metrics, metrics, strict=True))
+        total, count, correct, *metrics = (float(read.get(index, each)) for index, each in enumerate(numbers))
+        return _Totals(total, count, correct, dict(zip(self._metrics, metrics, strict=True)))
 
 
 def _as_number(what: str, value: Any) -> torch.Tensor | float:
@@ -193,38 +206,39 @@ class TotalsReducer:
 
         def pack() -> Message:
             losses.raise_error()
-            total, count, metrics = losses.totals()
+            total, count, correct, metrics = losses.totals()
             own = stats()
-            floats = [total, count, len(own), *own]
+            floats = [total, count, correct, len(own), *own]
             if len(floats) + 2 * len(metrics) > MAX_FLOATS or not metrics.keys() <= set(names):
                 return Message(floats, metrics)
             return Message([*floats, *(x for name, value in metrics.items() for x in (names.index(name), value))])
 
         totals, all_stats = [], []
-        for (total, count, num_stats, *rest), pickled in all_gather_message(call, pack):
+        for (total, count, correct, num_stats, *rest), pickled in all_gather_message(call, pack):
             pairs = rest[int(num_stats) :]
             metrics = pickled or {names[int(index)]: x for index, x in zip(pairs[::2], pairs[1::2], strict=True)}
             names += [name for name in metrics if name not in names]
-            totals.append((total, count, metrics))
+            totals.append(_Totals(total, count, correct, metrics))
             all_stats.append(rest[: int(num_stats)])
         return self._add_up(totals, tokens), all_stats
 
-    def _add_up(self, totals: list[tuple[float, float, dict[str, float]]], tokens: int) -> Result:
+    def _add_up(self, totals: list[_Totals], tokens: int) -> Result:
         """Each data rank counts once. Its other context and tensor ranks have the same loss."""
         mesh = self._mesh
         by_data_rank = mesh.from_loss_ranks(totals)
-        for rank, (own, _, _) in enumerate(totals):
+        for rank, (own, *_) in enumerate(totals):
             sums = own, by_data_rank[mesh.data_rank_of(rank)][0]
             if mesh.is_last_stage(rank) and all(map(isfinite, sums)) and not isclose(*sums, rel_tol=1e-4, abs_tol=1e-6):
                 raise Refusal(
                     f"The loss is {sums[1]:g} on one rank and {sums[0]:g} on another, for the same rows. Make "
                     "it the same on all: it can't depend on engine.rank, nor on random numbers other than torch's."
                 )
-        total, count, metrics = 0.0, 0.0, dict[str, float]()
-        for own_total, own_count, own_metrics in by_data_rank:
-            total, count = total + own_total, count + own_count
+        total, count, correct, metrics = 0.0, 0.0, 0.0, dict[str, float]()
+        for own_total, own_count, own_correct, own_metrics in by_data_rank:
+            total, count, correct = total + own_total, count + own_count, correct + own_correct
             metrics |= {name: metrics.get(name, 0.0) + value for name, value in own_metrics.items()}
-        return Result(loss=total / count if count else 0.0, count=count, tokens=tokens, metrics=metrics)
+        accuracy = correct / count if count and isfinite(correct) else None
+        return Result(total / count if count else 0.0, count, tokens, metrics, accuracy=accuracy)
 
 
 class ScoreCollector(LossCaller):

@@ -24,6 +24,7 @@ from plait.self_test import is_close, passes_self_test
 
 # Enough tokens for an efficient matrix product, and no more: up to two buffers of this many logits are live.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+_ARGMAX_BLOCK = 256
 
 GradSums = dict[Tensor, Tensor]
 """Maps each parameter to its gradient so far, in at least fp32."""
@@ -47,17 +48,26 @@ class VocabShard:
         is_local = (tokens >= self.own.start) & (tokens < self.own.stop)
         return (tokens - self.own.start).where(is_local, 0), is_local
 
+    def pick(self, logprobs: Tensor, targets: Tensor) -> Tensor:
+        """Return each target's log-probability, or 0 if it lies in another shard."""
+        index, is_local = self.locate(targets[:, None])
+        return logprobs.gather(1, index).where(is_local, 0)[:, 0]
+
     def log_softmax(self, logits: Tensor, may_overwrite: bool = False) -> Tensor:
-        """Normalize this shard's logits over the whole vocabulary. The ranks exchange one number for each token."""
-        largest = logits.amax(-1, keepdim=True) if self.group.size > 1 else None
-        if may_overwrite and logits.is_cpu and logits.dtype == at_least_fp32(logits.dtype):
-            logprobs = torch.log_softmax(logits, -1, out=logits)
-        else:
-            logprobs = logits.log_softmax(-1, dtype=at_least_fp32(logits.dtype))
-        if largest is None:
-            return logprobs
-        local_logsumexp = largest - logprobs.amax(-1, keepdim=True)
-        return logprobs.add_(self.group.all_gather(local_logsumexp).log_softmax(0)[self.group.rank])
+        """Normalize this shard's logits over the whole vocabulary."""
+        return self.predict(logits, may_overwrite)[0] if self.group.size > 1 else _log_softmax(logits, may_overwrite)
+
+    def predict(self, logits: Tensor, may_overwrite: bool = False) -> tuple[Tensor, Tensor]:
+        """Return `log_softmax`, and the argmax over the whole vocabulary. The ranks exchange three numbers a token."""
+        index = _argmax(logits)
+        if self.group.size == 1:
+            return _log_softmax(logits, may_overwrite), index[:, 0]
+        largest = logits.gather(1, index)
+        logprobs = _log_softmax(logits, may_overwrite)
+        own = largest - logprobs.gather(1, index), largest, index + self.own.start  # fp32 holds ids up to 2**24
+        logsumexps, largest, tokens = self.group.all_gather(torch.stack(own)).unbind(1)
+        first = tokens.where(largest == largest.amax(0), self.size).amin(0)
+        return logprobs.add_(logsumexps.log_softmax(0)[self.group.rank]), first[:, 0].long()
 
     def entropy(self, logprobs: Tensor) -> Tensor:
         return self.group.all_reduce(torch.special.entr(logprobs.exp()).sum(-1))
@@ -67,6 +77,24 @@ class VocabShard:
         if self.group.size == 1:
             return logits
         return reduce_from_tp_region(nn.functional.pad(logits, (self.own.start, self.size - self.own.stop)), self.group)
+
+
+def _log_softmax(logits: Tensor, may_overwrite: bool) -> Tensor:
+    if may_overwrite and logits.is_cpu and logits.dtype == at_least_fp32(logits.dtype):
+        return torch.log_softmax(logits, -1, out=logits)
+    return logits.log_softmax(-1, dtype=at_least_fp32(logits.dtype))
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    """Return each row's argmax as a column. On the CPU only `amax` is vectorized, so that finds its block first."""
+    size = logits.shape[1]
+    if not logits.is_cpu or size <= _ARGMAX_BLOCK:
+        return logits.argmax(1, keepdim=True)
+    whole = (size - 1) // _ARGMAX_BLOCK * _ARGMAX_BLOCK
+    blocks, rest = logits[:, :whole].unflatten(1, (-1, _ARGMAX_BLOCK)), logits[:, whole:]
+    start = torch.cat([blocks.amax(2), rest.amax(1, keepdim=True)], 1).argmax(1, keepdim=True) * _ARGMAX_BLOCK
+    columns = (start + torch.arange(_ARGMAX_BLOCK, device="cpu")).clamp_(max=size - 1)
+    return start + logits.gather(1, columns).argmax(1, keepdim=True)
 
 
 def count_chunks(tokens: int, vocabulary: int, ranks: int, device: str) -> int:
@@ -113,14 +141,22 @@ class LMHead:
 # --- The loss ---
 
 
-def cross_entropy_sum(head: LMHead, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
-    """Return the summed cross-entropy. Its gradients are computed in the same pass, and handed out in backward.
+def cross_entropy_sum(head: LMHead, hidden: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Return the summed cross-entropy, and how many targets are their logits' argmax.
 
-    `scale` is the gradient that the sum will get. It is applied early, where fp16 would underflow without it.
+    The gradients are computed in the same pass, and handed out in backward. `scale` is the gradient that the sum will
+    get. It is applied early, where fp16 would underflow without it.
     """
-    if not torch.is_grad_enabled():
-        return -token_scores(head, hidden, targets, entropy=False)[0].sum()
-    return _CrossEntropySum.apply(head, targets, scale, hidden, *head.autograd_inputs)
+    predictions = torch.empty_like(targets)
+    if torch.is_grad_enabled():
+        total = _CrossEntropySum.apply(head, targets, predictions, scale, hidden, *head.autograd_inputs)
+    else:
+        logprobs = hidden.new_empty(len(hidden), dtype=at_least_fp32(hidden.dtype))
+        for chunk in head.chunks(hidden):
+            with accumulate_wgrad({}, head.product):
+                logprobs[chunk], predictions[chunk] = _predict(head, head.logits(hidden[chunk]), targets[chunk])
+        total = -head.vocabulary.group.all_reduce(logprobs).sum()
+    return total, (predictions == targets).sum(dtype=total.dtype)
 
 
 def token_scores(head: LMHead, hidden: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
@@ -130,15 +166,19 @@ def token_scores(head: LMHead, hidden: Tensor, targets: Tensor, entropy: bool) -
 
 class _CrossEntropySum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, head: LMHead, targets: Tensor, scale: float, hidden: Tensor, *_: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, head: LMHead, targets: Tensor, predictions: Tensor, scale: float, hidden: Tensor, *_: Tensor
+    ) -> Tensor:
+        """It also fills `predictions`."""
         total = hidden.new_zeros((), dtype=at_least_fp32(hidden.dtype))
 
         def logits_grad(logits: Tensor, chunk: slice, may_overwrite: bool) -> Tensor:
             if head.can_fuse_softmax(logits):
-                target_logprobs, _, grad = softmax.score(logits, targets[chunk], total.new_full((len(logits),), -scale))
-                total.sub_(target_logprobs.sum())
-                return grad
-            logprobs = head.vocabulary.log_softmax(logits, may_overwrite)
+                scores = softmax.score(logits, targets[chunk], total.new_full((len(logits),), -scale))
+                total.sub_(scores.target_logprobs.sum())
+                predictions[chunk] = scores.predictions
+                return scores.grad_logits
+            logprobs, predictions[chunk] = head.vocabulary.predict(logits, may_overwrite)
             index, is_local = head.vocabulary.locate(targets[chunk, None])
             target_logprobs = logprobs.gather(1, index)
             total.sub_(target_logprobs.where(is_local, 0).sum())
@@ -153,7 +193,8 @@ class _CrossEntropySum(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *vars(ctx).pop("gradients")  # with no reference left, autograd needn't copy them
+        # With no reference left, autograd needn't copy the gradients.
+        return None, None, None, None, *vars(ctx).pop("gradients")
 
 
 class _TokenScores(torch.autograd.Function):
@@ -179,7 +220,7 @@ class _TokenScores(torch.autograd.Function):
         def logits_grad(logits: Tensor, chunk: slice, may_overwrite: bool) -> Tensor:
             if ctx.head.can_fuse_softmax(logits):
                 grad_outputs = (None if grad is None else grad[chunk] for grad in (grad_logprobs, grad_entropy))
-                return softmax.score(logits, targets[chunk], *grad_outputs)[2]
+                return softmax.score(logits, targets[chunk], *grad_outputs).grad_logits
             # d log p_t = onehot - p, and d H = -p (log p + H).
             logprobs = vocabulary.log_softmax(logits, may_overwrite)
             weights = logprobs.new_zeros(len(logprobs), 1) if grad_logprobs is None else grad_logprobs[chunk, None]
@@ -198,8 +239,15 @@ def _score(head: LMHead, logits: Tensor, targets: Tensor, entropy: bool) -> tupl
         return softmax.score(logits, targets)[:2]
     logprobs = head.vocabulary.log_softmax(logits)
     del logits
-    index, is_local = head.vocabulary.locate(targets[:, None])
-    return logprobs.gather(1, index).where(is_local, 0)[:, 0], head.vocabulary.entropy(logprobs) if entropy else 0
+    return head.vocabulary.pick(logprobs, targets), head.vocabulary.entropy(logprobs) if entropy else 0
+
+
+def _predict(head: LMHead, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    if head.can_fuse_softmax(logits):
+        scores = softmax.score(logits, targets)
+        return scores.target_logprobs, scores.predictions
+    logprobs, predictions = head.vocabulary.predict(logits)
+    return head.vocabulary.pick(logprobs, targets), predictions
 
 
 def chunked_backward(

@@ -1,6 +1,7 @@
 """A fused cross-entropy: one GPU kernel turns 16-bit logits into scores and their gradient, with no fp32 copy."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,15 @@ from torch import Tensor
 from plait import fast_paths
 from plait.fast_paths import FastPath
 from plait.self_test import is_close, passes_self_test
+
+
+class Scores(NamedTuple):
+    target_logprobs: Tensor
+    entropies: Tensor
+    grad_logits: Tensor
+    """It is empty unless one of the first two has a gradient."""
+    predictions: Tensor
+    """Each row's argmax."""
 
 
 def is_supported(logits: Tensor) -> bool:
@@ -23,8 +33,7 @@ def is_supported(logits: Tensor) -> bool:
 
 def score(
     logits: Tensor, targets: Tensor, grad_logprobs: Tensor | None = None, grad_entropy: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each target's log-probability, each entropy and, given the gradient of either, that of the logits."""
+) -> Scores:
     from plait.kernels.softmax_kernel import score_rows  # only torch's GPU builds bring Triton
 
     fast_paths.record_run(FastPath.FUSED_LOSS)
@@ -32,8 +41,9 @@ def score(
     target_logprobs, entropies = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
     grad_logits = logits.new_empty(0 if grad_logprobs is None and grad_entropy is None else logits.shape)
     inputs = (None if each is None else each.contiguous() for each in (logits, targets, grad_logprobs, grad_entropy))
-    score_rows[(rows,)](*inputs, target_logprobs, entropies, grad_logits, size, BLOCK=8192, num_warps=16)
-    return target_logprobs, entropies, grad_logits
+    scores = Scores(target_logprobs, entropies, grad_logits, logits.new_empty(rows, dtype=torch.int64))
+    score_rows[(rows,)](*inputs, *scores, size, BLOCK=8192, num_warps=16)
+    return scores
 
 
 @cache
@@ -44,6 +54,7 @@ def _kernel_passes_self_test(device: torch.device, dtype: torch.dtype, size: int
         logprobs = logits.log_softmax(-1)
         scores = logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
         expected = *scores, *torch.autograd.grad(scores, logits, tuple(weights))
-        return all(map(is_close, score(logits.detach().to(dtype), targets, *weights), expected, (1e-4, 1e-4, 1e-2)))
+        *found, predictions = score(logits.detach().to(dtype), targets, *weights)
+        return all(map(is_close, found, expected, (1e-4, 1e-4, 1e-2))) and torch.equal(predictions, targets)
 
     return passes_self_test(FastPath.FUSED_LOSS, test, device)

@@ -14,15 +14,17 @@ def score_rows(
     target_logprobs,
     entropies,
     grad_logits,
+    predictions,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     logits += row * SIZE
-    largest, total, weighted = -1e30, 0.0, 0.0
+    largest, total, weighted, best_block = -1e30, 0.0, 0.0, 0
     for start in range(0, SIZE, BLOCK):
         values = _load(logits, start + tl.arange(0, BLOCK), SIZE)
         new_largest = tl.maximum(largest, tl.max(values))
+        best_block = tl.where(new_largest > largest, start // BLOCK, best_block)
         rescale, terms = tl.exp(largest - new_largest), tl.exp(values - new_largest)
         total = total * rescale + tl.sum(terms)
         weighted = weighted * rescale + tl.sum(terms * values)
@@ -32,6 +34,9 @@ def score_rows(
     target = tl.load(targets + row)
     tl.store(target_logprobs + row, tl.load(logits + target).to(tl.float32) - logsumexp)
     tl.store(entropies + row, entropy)
+    # Reading one block again costs less than carrying an index through every block's reduction.
+    candidates = best_block * BLOCK + tl.arange(0, BLOCK)
+    tl.store(predictions + row, tl.min(tl.where(_load(logits, candidates, SIZE) == largest, candidates, SIZE)))
 
     if grad_logprobs is not None or grad_entropy is not None:
         # d log p_t = onehot - p, and d H = -p (log p + H).

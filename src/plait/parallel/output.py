@@ -309,16 +309,21 @@ def set_teacher(output: Output, teacher: TeacherStates) -> None:
     output._teacher = teacher
 
 
-def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int, dict[str, torch.Tensor]]:
-    """Return the built-in loss's sum, count and metrics. `scale` is the gradient that the sum will get."""
+def cross_entropy(output: Output, scale: float) -> tuple[torch.Tensor, int, dict[str, torch.Tensor], torch.Tensor]:
+    """Return the built-in loss's sum, count and metrics, and how many targets the model finds likeliest.
+
+    `scale` is the gradient that the sum will get.
+    """
     if not len(targets := output._micro.targets):
-        return output._states.new_zeros((), dtype=output._loss_dtype), 0, {}
+        zero = output._states.new_zeros((), dtype=output._loss_dtype)
+        return zero, 0, {}, zero
     selected = output._activations.select_tokens(output._states, output._micro.predictors)
-    total = selected.total(cross_entropy_sum(output._head, selected.states, selected.own(targets), scale))
+    own = cross_entropy_sum(output._head, selected.states, selected.own(targets), scale)
+    total, correct = selected.total(torch.stack(own))  # in one collective
     if not output._balance:
-        return total, len(targets), {}
+        return total, len(targets), {}, correct
     balancing = output.balancing_loss.sum()
-    return total + balancing, len(targets), {"balancing_loss": balancing}
+    return total + balancing, len(targets), {"balancing_loss": balancing}, correct
 
 
 class _LazyMapping(Mapping[str, Any]):

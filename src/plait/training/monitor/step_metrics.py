@@ -26,10 +26,15 @@ def metrics_line(step: int, result: Result, seconds: float, peak_memory: int) ->
     metrics |= {"seconds": seconds, "peak_memory": peak_memory}
     if result.expert_imbalance is not None:
         metrics["expert_imbalance"] = result.expert_imbalance
-    metrics |= {name: value for name, value in result.metrics.items() if name not in metrics}
+    metrics |= {name: value for name, value in metrics_of(result).items() if name not in metrics}
     cause = "train.skip_steps" if result is SKIPPED else "empty" if result.empty else "overflow"
     numbers = {name: value if type(value) is int or value is None else float(value) for name, value in metrics.items()}
     return numbers | ({"skipped": cause} if result.skipped else {})
+
+
+def metrics_of(result: Result) -> dict[str, float]:
+    """Returns the objective's metrics, with the built-in loss's `accuracy` unless the objective has one of its own."""
+    return ({} if result.accuracy is None else {"accuracy": result.accuracy}) | result.metrics
 
 
 def is_finite(result: Result, loss_scale: float) -> bool:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from benchmarks.estimates.measuring import Measured, measure
 from benchmarks.estimates.workloads import FITTED, HELD_OUT
+from plait.config.hardware import Hardware
 from plait.config.layout import Layout, format_layout
 from plait.resolve.auto_layout import MAX_MEMORY_FRACTION
 from plait.tools.planner.api import open_forecaster, resolve_layout, search_layouts
 from plait.tools.planner.forecast import Forecast
-from plait.tools.planner.hardware import Hardware
 from plait.tools.planner.request import PlanRequest
 from plait.training.recipes import read_recipe
 

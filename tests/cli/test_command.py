@@ -64,7 +64,17 @@ def test_a_run_on_two_ranks_its_folder_and_its_evaluation(words, tmp_path):
     (folder,) = (tmp_path / "runs").iterdir()
     metrics = metrics_of(folder)
     assert [line["step"] for line in metrics] == list(range(1, 10))
-    assert metrics[0].keys() == {"step", "loss", "grad_norm", "lr", "tokens", "seconds", "peak_memory"}
+    assert metrics[0].keys() == {
+        "step",
+        "loss",
+        "grad_norm",
+        "lr",
+        "tokens",
+        "seconds",
+        "peak_memory",
+        "mfu",
+        "accuracy",
+    }
     assert [line["step"] for line in metrics if "eval_loss" in line] == [4, 8, 9]
     assert metrics[-1]["loss"] < metrics[0]["loss"] / 2
     recipe = yaml.safe_load((folder / "recipe.yaml").read_text())

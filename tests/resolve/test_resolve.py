@@ -76,7 +76,7 @@ def choices_of_the_commands(recipes):
 
     with (
         patch.object(Resolver, "choose_layout", choose_and_stop),
-        patch("plait.tools.planner.timing._SECONDS_A_TRIAL", 0),
+        patch("plait.resolve.peak_flops._SECONDS_A_TRIAL", 0),
     ):
         for recipe in recipes:
             for run in (plait.train, plan, plait.check):
@@ -98,7 +98,7 @@ def test_train_plan_and_check_choose_one_layout_for_drawn_recipes(seeds, gpt2_fo
 
 @pytest.mark.usefixtures("logging_as_it_was", "pooled_ranks")
 def test_the_commands_report_the_layout_that_they_share_and_warn_when_it_cannot_fit(gpt2_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("plait.tools.planner.timing._SECONDS_A_TRIAL", 0)
+    monkeypatch.setattr("plait.resolve.peak_flops._SECONDS_A_TRIAL", 0)
     arguments = as_arguments(small_run(gpt2_folder, tmp_path) | {"train.steps": 1, "layout.device_memory": "100MiB"})
     plan, run, check = command("plan", *arguments, "--json"), command("train", *arguments), command("check", *arguments)
     assert "like the first of data.train" in plan.stderr

@@ -69,7 +69,7 @@ def as_if_killed(run, copy, step):
 
 def deterministic_metrics(folder):
     return [
-        {key: value for key, value in line.items() if key not in ("seconds", "peak_memory")}
+        {key: value for key, value in line.items() if key not in ("seconds", "peak_memory", "mfu")}
         for line in metrics_of(folder)
     ]
 

@@ -25,7 +25,7 @@ MEDIUM = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 1
 
 @pytest.fixture(autouse=True)
 def a_machine_without_gpus_that_is_measured_briefly(monkeypatch):
-    monkeypatch.setattr("plait.tools.planner.timing._SECONDS_A_TRIAL", 0)
+    monkeypatch.setattr("plait.resolve.peak_flops._SECONDS_A_TRIAL", 0)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from plait.tools.planner.hardware import GPUS
+from plait.config.hardware import GPUS
 from tests.support.mixtures import MIXTURES
 from tests.support.models import tiny_config
 from tests.support.runs import command

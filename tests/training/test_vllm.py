@@ -59,7 +59,7 @@ def column(run, name):
 
 
 def lasting_metrics(run):
-    passing = ("seconds", "peak_memory", "sampling/wait_seconds", "sampling/transfer_bytes")
+    passing = ("seconds", "peak_memory", "mfu", "sampling/wait_seconds", "sampling/transfer_bytes")
     return [{key: value for key, value in line.items() if key not in passing} for line in metrics_of(run)]
 
 

@@ -13,12 +13,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from plait.cli.display import ProgressBar, console, format_scores, print_verdict, printable, set_up_logging, show
+from plait.config.hardware import GPUS, HERE
 from plait.cpu.allocator import reexec_with_malloc_tunables
 from plait.distributed import environment
 from plait.errors import INTERRUPTED, PlaitError, Refusal, format_traceback
 from plait.tools.check.api import start_check
 from plait.tools.check.config import CheckConfig
-from plait.tools.planner.hardware import GPUS, HERE
 from plait.tools.planner.request import PlanRequest
 from plait.training.api import (
     start_evaluation,

@@ -102,7 +102,8 @@ class ProgressBar(Callback):
         loss = f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:z.4f}"
         loss = "  ".join([loss, *(f"{name} {metrics[name]:z.4f}" for name in _SHOWN if name in metrics)])
         status = f"{loss}  {speed:,.0f} tokens/s  {metrics['peak_memory'] / 2**30:.2f} GiB  {left} left"
-        details = _details(metrics)
+        mfu = sum(recent["mfu"] * recent["seconds"] for recent in self._recent if "mfu" in recent) / seconds
+        details = [*_details(metrics), f"  mfu {mfu:.1%}"]
         if console().is_terminal:
             room = console().width - _BAR_WIDTH - 2 * len(str(run.total_steps)) - 3
             for detail in details:

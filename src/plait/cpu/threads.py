@@ -26,6 +26,12 @@ def pin_threads(local_rank: int, local_ranks: int) -> None:
                 os.sched_setaffinity(thread.id, [number for core in cores[first : first + threads] for number in core])
 
 
+def share_with_own_core(local_ranks: int) -> float:
+    """Return the share of the ranks' threads that can run at once, if each rank has as many as this one."""
+    threads, processors = torch.get_num_threads(), sum(map(len, _cores())) or os.cpu_count() or 1
+    return min(1, max(threads, processors) / (threads * local_ranks))
+
+
 @cache
 def _cores() -> list[list[int]]:
     """List the physical cores that this process began with, socket by socket, each as its logical processors."""

@@ -86,7 +86,7 @@ def _skipped(rows: Sequence[Segment]) -> list[int]:
 
 @dataclass(frozen=True)
 class RowCost:
-    """The work on a row, in units of what the blocks' linear layers do for a token."""
+    """The work on a row, by default in units of what the blocks' linear layers do for a token."""
 
     target: float = 0.0
     """The head's work on a target."""
@@ -94,9 +94,10 @@ class RowCost:
     """For each size of window, which may be infinite, its layers' work on a shorter row over the length's square."""
     image_token: float = 0.0
     """The tower's work on what becomes one image token."""
+    token: float = 1.0
 
     def of_row(self, tokens: int, targets: int) -> float:
-        cost = tokens + self.target * targets
+        cost = self.token * tokens + self.target * targets
         for window, per_pair in self.attention:
             cost += per_pair * (tokens**2 if tokens <= window else window * (2 * tokens - window))
         return cost
@@ -478,6 +479,8 @@ class LocalBatch:
     example: Callable[[], Any] = lambda: None
     images: Sequence[RowImages] = ()
     """Those of its rows, in the order of the micro-batches."""
+    flops: Sequence[float] = (0, 0)
+    """What its rows need in forward, and in backward."""
 
 
 class MicroBatcher(Protocol):
@@ -494,6 +497,8 @@ class TokenMicroBatcher:
     shares_prefixes: bool = False
     draws_randomly: bool = False
     """Whether the model does so in training, so that rows can share prefixes only outside it."""
+    flops: tuple[RowCost, RowCost] = RowCost(token=0), RowCost(token=0)
+    """Those of forward, and of backward."""
 
     def for_training(self, has_dropout: bool) -> "TokenMicroBatcher":
         if not (self.shares_prefixes and self.draws_randomly and has_dropout):
@@ -521,7 +526,8 @@ class TokenMicroBatcher:
 
         tokens, targets = sum(map(len, rows)), sum(row.targets for row in rows)
         images = [row.images for row in rows if row.images]
-        return LocalBatch(batch, len(groups), tokens, targets, micro_batch, images=images)
+        flops = [sum(map(cost, groups)) for cost in self.flops]
+        return LocalBatch(batch, len(groups), tokens, targets, micro_batch, images=images, flops=flops)
 
 
 def _share_prefixes(batch: Batch, packing: Packing) -> None:

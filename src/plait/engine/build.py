@@ -38,7 +38,7 @@ from plait.parallel.replace import EditedModel, edit_model
 from plait.plan.plan import edits, replacements, split_points
 from plait.resolve.probe.probe import ProbeResult, record_fast_paths
 from plait.resolve.resolve import Resolved
-from plait.resolve.row_cost import row_cost
+from plait.resolve.row_cost import row_cost, row_flops
 
 # A batch with an input whose name contains one of these is refused, since ignoring it would change the result.
 _UNSUPPORTED_INPUTS = (
@@ -148,7 +148,9 @@ def make_batcher(resolved: Resolved, root: ModelWithLoss) -> MicroBatcher:
     linear_cost = RowCost(head / max(1, count_block_parameters(hf_model)))
     shares = fast_paths.applies(FastPath.SHARED_PREFIXES, probe.prefixes.skip_reason)
     limits = _input_limits(hf_model, probe)
-    return TokenMicroBatcher(packing, limits, linear_cost, bool(root.heads), shares, probe.prefixes.draws_randomly)
+    return TokenMicroBatcher(
+        packing, limits, linear_cost, bool(root.heads), shares, probe.prefixes.draws_randomly, row_flops(resolved.stats)
+    )
 
 
 def _input_limits(hf_model: Any, probe: ProbeResult) -> InputLimits:

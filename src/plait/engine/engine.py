@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from math import prod
 from pathlib import Path
 from typing import Any, Literal
 
@@ -353,6 +354,17 @@ def left_out_of_optimizer(engine: Engine) -> list[str]:
 
 def is_mixture(engine: Engine) -> bool:
     return engine._model.root.routers is not None
+
+
+def count_flops(engine: Engine) -> int:
+    return engine._runner.flops
+
+
+def count_parameters(engine: Engine) -> tuple[int, int]:
+    """Return how many parameters train, and how many the ranks hold in all, with adapters and heads."""
+    buffers = {name for name, _ in engine._source.hf_model.named_buffers(remove_duplicate=False)}
+    specs = [spec for spec in engine._model.table.values() if spec.saved and spec.name not in buffers]
+    return sum(prod(spec.shape) for spec in specs if spec.trains), sum(prod(spec.shape) for spec in specs)
 
 
 def count_updates(engine: Engine) -> int:

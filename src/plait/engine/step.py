@@ -82,6 +82,8 @@ class StepRunner:
         self._is_out_of_step = False
         self.has_masters = True
         """Whether the modules hold the master shards between calls. After a failed pass they have to be put back."""
+        self.flops = 0
+        """The model FLOPs of all ranks in the steps, evaluations and scorings so far."""
         self.router_bias: RouterBias | None = None
         self.around_passes: list[Callable[[], AbstractContextManager[None]]] = []
 
@@ -190,10 +192,12 @@ class StepRunner:
 
         def split() -> tuple[LocalBatch, BaseBatch, tuple[int, ...]]:
             own = self.local_batch(batch, local, has_function, trains=call == "step")
-            return own, own.batch, (own.count, own.tokens, own.targets, own.lacks_inputs)
+            flops = round(sum(own.flops) if call == "step" else own.flops[0])
+            return own, own.batch, (own.count, own.tokens, own.targets, own.lacks_inputs, flops)
 
         own, by_data_rank = self.begin_call(call, local, split)
-        counts, tokens, targets, lacks_inputs = zip(*by_data_rank, strict=True)
+        counts, tokens, targets, lacks_inputs, flops = zip(*by_data_rank, strict=True)
+        self.flops += sum(flops)
         if any(lacks_inputs) and any(counts):
             examples = all_gather_call(call, own.example)
             own = replace(own, micro_batch=partial(own.micro_batch, example=next(filter(None, examples))))

@@ -13,6 +13,7 @@ from plait.errors import PlaitError
 from plait.training.inputs import Inputs
 from plait.training.look_ahead import look_ahead
 from plait.training.metric_names import eval_source_names
+from plait.training.monitor.step_metrics import metrics_of
 from plait.training.objectives.base import Objective
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.run import resume
@@ -88,7 +89,7 @@ def _means(results: Sequence[Result]) -> tuple[dict[str, float], float]:
     names = {name for result in results for name in result.metric_counts}
     totals = {name: sum(result.metric_counts.get(name, result.count) for result in results) for name in names}
     for result in results:
-        for name, mean in {"loss": result.loss, **result.metrics}.items():
+        for name, mean in {"loss": result.loss, **metrics_of(result)}.items():
             own = result.metric_counts.get(name, result.count)
             if own or name not in totals:  # a mean over nothing has no value
                 means[name] += float(mean) * own / (totals.get(name, count) or 1)

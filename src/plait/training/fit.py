@@ -13,6 +13,8 @@ from plait.distributed.sync import reporting_lost_ranks, run_on_all, run_on_rank
 from plait.training.callbacks import Callback
 from plait.training.evaluator import Evaluator
 from plait.training.inputs import Inputs
+from plait.training.monitor.outlook import Outlook
+from plait.training.monitor.utilization import Utilization
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.optim import record_peak_rates
 from plait.training.run import lifecycle, resume
@@ -97,8 +99,19 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
             with job.on_watchdog_exit(folder.note_failure), reporting_lost_ranks():
                 run_on_all("train", lambda: lifecycle.check_shared(folder))
                 evaluator = Evaluator(objective, recipe, eval_rows)
+                callbacks = [Outlook(engine, rows, recipe.train.batch_size, evaluator.is_enabled), *callbacks]
+                utilization = Utilization(engine, setup.frozen_engines)
                 trainer = Trainer(
-                    objective, recipe, rows, evaluator, state, setup.step_state, callbacks, stop, setup.server
+                    objective,
+                    recipe,
+                    rows,
+                    evaluator,
+                    state,
+                    setup.step_state,
+                    callbacks,
+                    stop,
+                    utilization,
+                    setup.server,
                 )
                 reason = trainer.run()
                 _end(folder, state, reason)

@@ -53,6 +53,7 @@ class Setup:
         self.labels = inputs.labels
         self.engine: Engine | None = None
         """The engine that `policy` has returned."""
+        self.frozen_engines: list[Engine] = []
         self.step_state = StepState()
         self.train_rows: Dataset | None = None
         self.server: Server | None = None
@@ -109,7 +110,8 @@ class Setup:
             raise Refusal("setup.teacher() builds the model that traits() names as teacher=, once. Name one there.")
         (config, resolved), self._teacher = self._teacher, None
         self.other_models.append(str(config.model))
-        return build_engine(config, resolved)
+        self.frozen_engines.append(teacher := build_engine(config, resolved))
+        return teacher
 
     def frozen(self, name: str, **options: Any) -> Engine:
         """Builds another model, such as a critic, on the policy's ranks and sharded like it."""
@@ -193,7 +195,9 @@ class Setup:
         return self.engine
 
     def _build_frozen(self, model: ModelSection, options: dict[str, Any]) -> Engine:
-        return _build(model, *self._resolver.frozen(model, self._require_policy().layout, options))
+        engine = _build(model, *self._resolver.frozen(model, self._require_policy().layout, options))
+        self.frozen_engines.append(engine)
+        return engine
 
 
 def _build(model: ModelSection, config: EngineConfig, resolved: Resolved) -> Engine:

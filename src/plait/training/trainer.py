@@ -34,6 +34,7 @@ from plait.training.look_ahead import look_ahead, with_next
 from plait.training.monitor.loggers import make_loggers
 from plait.training.monitor.profiler import Profiler
 from plait.training.monitor.step_metrics import SKIPPED, is_finite, metrics_line, not_finite_error
+from plait.training.monitor.utilization import Utilization
 from plait.training.objectives.base import Objective
 from plait.training.rl import timeout
 from plait.training.run.best import BestKeeper
@@ -75,10 +76,11 @@ class Trainer:
         step_state: StepState,
         callbacks: Sequence[Callback],
         stop: StopRequest,
+        utilization: Utilization,
         server: "Server | None" = None,
     ) -> None:
         self._objective, self._engine, self._recipe = objective, objective.engine, recipe
-        self._rows, self._evaluator = rows, evaluator
+        self._rows, self._evaluator, self._utilization = rows, evaluator, utilization
         self._state, self._step_state, self._server, self._stop = state, step_state, server, stop
         self._folder = folder = RunFolder(Path(str(recipe.output.dir)))
         self._callbacks = CallbackHandler([*make_loggers(recipe, folder), *callbacks])
@@ -173,13 +175,15 @@ class Trainer:
         with phase("data"):
             batch = next(batches)
         self._step_state.begin(step)
+        self._utilization.begin_step()
         with self._savepoint():
             result = SKIPPED if step in train.skip_steps else self._update(step, batch)
             status = self._all_gather_status()
         state.step, state.updates = step, state.updates + (not result.skipped)
         is_eval_step = state.is_finished or self._eval_interval.is_due(step, status.elapsed)
+        seconds = time.perf_counter() - start_time
         state.due = PendingWork(
-            metrics=metrics_line(step, result, time.perf_counter() - start_time, status.peak_memory),
+            metrics=metrics_line(step, result, seconds, status.peak_memory, self._utilization.of_step(seconds)),
             evaluation=is_eval_step and self._evaluator.is_enabled,
             export=self._export_interval.is_due(step, status.elapsed),
         )

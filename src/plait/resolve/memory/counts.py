@@ -143,6 +143,8 @@ class Counts(NamedTuple):
     """The multiplied weights that get a gradient."""
     attention_macs: float = 0
     """The multiplications in attention, per pair of tokens in a row."""
+    causal_macs: float = 0
+    """The same without those that a causal mask throws away."""
     expert_grads: float = 0
     """The gradient values that a loop over experts writes, which are a whole stack for each of them."""
     dispatched: float = 0
@@ -476,7 +478,10 @@ class ModuleCounter:
         if is_eager or (drops and mode.is_cpu and not is_blockwise):
             seen = 1 if is_eager else 0.5
             return Counts(
-                saved_bytes=4 * inner * size, score_bytes=seen * heads * score, attention_macs=2 * seen * inner
+                saved_bytes=4 * inner * size,
+                score_bytes=seen * heads * score,
+                attention_macs=2 * seen * inner,
+                causal_macs=inner,
             )
         # Queries and keys are rotated into tensors of their own, and the values keep all of a fused product alive.
         rotated = (column_outputs + inner) / 2 if is_fused and column_outputs > inner else 0
@@ -492,6 +497,7 @@ class ModuleCounter:
             gathered_kv_bytes=counter.gathered(),
             blockwise_score_bytes=0.5 * heads * score * is_blockwise,
             attention_macs=inner,
+            causal_macs=inner,
             blockwise_heads=heads * is_blockwise,
         )
 

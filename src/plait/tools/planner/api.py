@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from plait.config.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.config.layout import Layout, format_bytes
 from plait.config.recipe import Recipe
 from plait.config.user_code import load_function
@@ -29,7 +30,6 @@ from plait.tools.planner.forecast import (
     idle_warnings,
     memory_warnings,
 )
-from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.tools.planner.images import (
     TowerSummary,
     assumed_image_tokens,

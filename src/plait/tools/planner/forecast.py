@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from plait.config.hardware import Hardware
 from plait.config.layout import Layout, format_bytes
 from plait.config.recipe import Recipe
 from plait.models.mixer_sizes import mixer_sizes
@@ -20,7 +21,6 @@ from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats, Workload, num_batch_shards
 from plait.tools.planner.generation import kv_cache_bytes
-from plait.tools.planner.hardware import Hardware
 from plait.tools.planner.imbalance import LONG_ROW, step_costs
 from plait.tools.planner.model import EstimateInputs, ProbedModel
 from plait.tools.planner.request import PlanRequest

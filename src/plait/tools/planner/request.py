@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from plait.config.hardware import HERE, check_name
 from plait.config.layout import parse_bytes
 from plait.config.recipe import Recipe
 from plait.errors import Refusal
-from plait.tools.planner.hardware import HERE, check_name
 
 MAX_SEARCH_RANKS = 2**14
 _KEYS_OF_THE_MESH = ("data", "replicas", "context", "expert", "tensor", "tensor_mode", "tensor_depth", "pipeline")

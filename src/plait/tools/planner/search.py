@@ -8,13 +8,13 @@ from itertools import product
 from math import ceil, gcd, inf
 from typing import Any
 
+from plait.config.hardware import HERE
 from plait.config.layout import Layout, format_bytes, format_layout, tensor_mesh_shape
 from plait.errors import Refusal
 from plait.resolve.auto_layout import MAX_MEMORY_FRACTION, SMALLER_IMAGES
 from plait.resolve.memory.remedies import remedies
 from plait.resolve.memory.workload import MicroBatchStats, estimate_micro_batches, num_batch_shards
 from plait.tools.planner.forecast import Forecast, Forecaster, RemedyForecast
-from plait.tools.planner.hardware import HERE
 from plait.tools.planner.longest_row import LongestRow, longest_row_on
 from plait.tools.planner.model import EstimateInputs
 from plait.tools.planner.request import MAX_SEARCH_RANKS, PlanRequest, format_settings, has_free_axis

@@ -7,11 +7,11 @@ from itertools import product
 from math import gcd, isqrt
 from typing import Any, NamedTuple
 
+from plait.config.hardware import Hardware
 from plait.config.layout import TENSOR_MODES, Layout, divisors
 from plait.errors import Refusal
 from plait.resolve.auto_layout import MAX_MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS, TILE_TOKENS
 from plait.tools.planner.forecast import Forecaster
-from plait.tools.planner.hardware import Hardware
 from plait.tools.planner.imbalance import LONG_ROW
 
 _MOST_TENSOR_RANKS = 64

@@ -1,14 +1,12 @@
 """Estimating how long a step takes and what a rank sends in it, and measuring the rates of this machine."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil, gcd
 from typing import NamedTuple
 
 import torch
 
-from plait.cpu import onednn
+from plait.config.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.distributed import environment, memory
 from plait.kernels.lm_head import count_chunks
 from plait.resolve.memory.counts import Counts, TPShape, busiest_rank_load, sum_counts
@@ -16,8 +14,8 @@ from plait.resolve.memory.peak import releases_freed_memory
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats, RankStats
 from plait.resolve.memory.update import UpdateCost
+from plait.resolve.peak_flops import fastest, matmul_rate
 from plait.tools.planner.generation import SamplingWork
-from plait.tools.planner.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.tools.planner.mixing import mixing_cost, reruns_tiles
 from plait.tools.planner.model import EstimateInputs
 
@@ -522,7 +520,6 @@ class _RankTiming:
         return self.hardware.network if spans else self.hardware.link
 
 
-_SECONDS_A_TRIAL = 0.25
 _SOCKET_COPIES = 20
 """Sending a byte over gloo and receiving another takes a core as long as moving so many through memory."""
 
@@ -534,7 +531,7 @@ def measure_hardware(device: str, dtype: torch.dtype) -> Hardware:
 def _cores(dtype: torch.dtype) -> Hardware:
     """All cores are measured at once, since they may share caches, memory and even their arithmetic."""
     cores, total = torch.get_num_threads(), environment.host_memory().total
-    flops, bandwidth = (rate / cores for rate in _rates(torch.device("cpu"), dtype, tokens=256 * cores, width=768))
+    flops, bandwidth = (rate / cores for rate in _rates(torch.device("cpu"), dtype))
     return Hardware(
         name=HERE,
         description=f"this machine's {cores} core(s), each measured at {flops / 1e9:,.0f} GFLOP/s",
@@ -556,7 +553,7 @@ def _gpus(dtype: torch.dtype) -> Hardware:
     device, count = torch.device("cuda", 0), torch.cuda.device_count()
     title, capacity = torch.cuda.get_device_name(device), memory.capacity(device)
     like = next((gpu for name, gpu in GPUS.items() if name in title.lower()), gpu_with(0))
-    flops, bandwidth = _rates(device, dtype, tokens=4096, width=4096)
+    flops, bandwidth = _rates(device, dtype)
     return replace(
         like,
         name=HERE,
@@ -570,29 +567,7 @@ def _gpus(dtype: torch.dtype) -> Hardware:
     )
 
 
-def _rates(device: torch.device, dtype: torch.dtype, tokens: int, width: int) -> tuple[float, float]:
-    """Measure the FLOP/s of a linear layer's three matmuls, and the bandwidth on tensors that no cache holds."""
-    states, grad_outputs = torch.randn(2, tokens, width, device=device).to(dtype)
-    weight = torch.randn(width, width, device=device).to(dtype)
+def _rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """Measure the FLOP/s of matmuls, and the bandwidth on tensors that no cache holds."""
     total, term = torch.ones(2, 2**24 if device.type == "cpu" else 2**26, device=device)
-
-    def multiply() -> object:
-        return (
-            onednn.matmul(states, weight.T),
-            onednn.matmul(grad_outputs, weight),
-            onednn.matmul_transposed(grad_outputs, states),
-        )
-
-    flops = 6 * tokens * weight.numel() / _fastest(multiply, device)
-    return flops, 3 * total.nbytes / _fastest(lambda: total.add_(term), device)
-
-
-def _fastest(work: Callable[[], object], device: torch.device) -> float:
-    """The best of many tries is the one that other programs have disturbed least."""
-    seconds: list[float] = []
-    while len(seconds) < 2 or sum(seconds[1:]) < _SECONDS_A_TRIAL:
-        began = time.perf_counter()
-        work()
-        torch.get_device_module(device).synchronize()
-        seconds.append(time.perf_counter() - began)
-    return min(seconds)
+    return matmul_rate(device, dtype), 3 * total.nbytes / fastest(lambda: total.add_(term), device)

@@ -7,7 +7,7 @@ from typing import Any
 
 _LARGEST = 1e38
 """The largest number that can be drawn, since TensorBoard keeps 32 bits."""
-_PERFORMANCE = ("tokens", "seconds", "tokens_per_second", "peak_memory")
+_PERFORMANCE = ("tokens", "seconds", "tokens_per_second", "peak_memory", "mfu")
 _ALWAYS_NUMBERS = ("loss", "grad_norm", "lr", *_PERFORMANCE)
 
 

@@ -15,7 +15,7 @@ SKIPPED = Result(loss=0.0, count=0, tokens=0, metrics={}, grad_norm=0.0, skipped
 """The result of a step that `train.skip_steps` leaves out."""
 
 
-def metrics_line(step: int, result: Result, seconds: float, peak_memory: int) -> dict[str, Any]:
+def metrics_line(step: int, result: Result, seconds: float, peak_memory: int, mfu: float = 0.0) -> dict[str, Any]:
     metrics = {
         "step": step,
         "loss": result.loss,
@@ -23,7 +23,7 @@ def metrics_line(step: int, result: Result, seconds: float, peak_memory: int) ->
         "lr": result.lr,
         "tokens": result.tokens,
     }
-    metrics |= {"seconds": seconds, "peak_memory": peak_memory}
+    metrics |= {"seconds": seconds, "peak_memory": peak_memory, "mfu": result.metrics.get("mfu", mfu)}
     if result.expert_imbalance is not None:
         metrics["expert_imbalance"] = result.expert_imbalance
     metrics |= {name: value for name, value in metrics_of(result).items() if name not in metrics}

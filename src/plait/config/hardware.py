@@ -1,5 +1,6 @@
-"""The machines that a plan is for. docs/planning.md has the sources of the table, and says what is assumed."""
+"""The machines that plans and `mfu` know. docs/planning.md has the sources of the table, and says what is assumed."""
 
+import re
 from dataclasses import dataclass, replace
 
 from plait.errors import Refusal
@@ -106,6 +107,13 @@ def check_name(name: str) -> str:
     if name.lower() not in (*GPUS, HERE):
         raise Refusal(f"--hardware is {name!r}; it takes {HERE}, or one of {', '.join(GPUS)}.")
     return name.lower()
+
+
+def gpu_named(title: str) -> Hardware | None:
+    """Return the GPU whose arithmetic is that of the one that CUDA calls `title`, if the table has it."""
+    words = set(re.split(r"[ -]", title.lower()))
+    is_slower = "mig" in words or (words & {"pcie", "nvl"} and "a100" not in words)
+    return None if is_slower else next((gpu for name, gpu in GPUS.items() if name in words), None)
 
 
 def gpu_with(memory: int | None) -> Hardware:

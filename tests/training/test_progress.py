@@ -32,7 +32,7 @@ def counted_by_torch(model):
     ids = torch.randint(90, (1, LENGTH))
     with FlopCounterMode(display=False) as counter:
         hidden = model.model(ids).last_hidden_state
-        model.lm_head(hidden[:, :-1]).sum().backward()
+        model.lm_head(hidden[0, :-1]).sum().backward()
     counts = counter.get_flop_counts()
     rotary = sum(sum(own.values()) for name, own in counts.items() if name.endswith("rotary_emb"))
     return counter.get_total_flops() - rotary - (counts["Global"][torch.ops.aten.bmm] - rotary) / 2

@@ -6,6 +6,7 @@ import pickle
 import sys
 from contextlib import ExitStack
 from unittest import mock
+from unittest.mock import Mock
 
 import cloudpickle
 import pytest
@@ -61,7 +62,9 @@ def train(folder, *callbacks, **settings):
     eval_rows = StubRows() if recipe.train.eval_every else None
     with user_callbacks(callbacks) as forwarders, StopRequest.after(None) as stop:
         evaluator = Evaluator(objective := StubObjective(), recipe, eval_rows)
-        return Trainer(objective, recipe, StubRows(), evaluator, state, StepState(), forwarders, stop).run()
+        return Trainer(
+            objective, recipe, StubRows(), evaluator, state, StepState(), forwarders, stop, Mock(of_step=float)
+        ).run()
 
 
 class Recorder(plait.Callback):

@@ -20,7 +20,9 @@ import pytest
 import plait
 from plait.data import prepare
 from plait.data.cache import load_or_build
+from plait.data.group_tokenizer import GroupTokenizer
 from plait.data.readers.source import Source
+from plait.data.store import TokenStoreWriter
 from tests.support.data import dataset_rows, read_rows
 from tests.support.objectives import write_rows
 from tests.support.runs import command, process_tree, started, wait_until
@@ -48,7 +50,7 @@ def read(tmp_path, gpt2_folder):
 @pytest.fixture
 def tokenized(monkeypatch):
     """The first line of each group of ten rows that has been tokenized. It stops before those in `stops`."""
-    call = prepare.GroupTokenizer.__call__
+    call = GroupTokenizer.__call__
 
     class Lines(list):
         stops = ()
@@ -60,7 +62,7 @@ def tokenized(monkeypatch):
         return call(self, rows)
 
     monkeypatch.setattr(prepare, "_GROUP_ROWS", 10)
-    monkeypatch.setattr(prepare.GroupTokenizer, "__call__", counted)
+    monkeypatch.setattr(GroupTokenizer, "__call__", counted)
     return (lines := Lines())
 
 
@@ -144,7 +146,7 @@ def test_kept_tokens_are_not_used_for_other_rows(read, tmp_path, tokenized):
     (tmp_path / "most").write_text("15")
     tokenized.stops = ()
     assert firsts(read(rows, code=code)) == [min(n, 15) for n in range(40)]
-    assert tokenized == [1, 11, 21, 11, 21, 31]
+    assert tokenized == [1, 11, 21, 1, 11, 21, 31]
 
 
 @pytest.mark.sweep
@@ -221,14 +223,15 @@ def test_what_is_long_unused_is_removed_but_never_what_a_run_holds(read, home, l
     assert not list(home.iterdir())
 
 
-def fill(writer, _):
+def fill(folder, _):
     time.sleep(0.2)
-    writer.add([np.full((2, 3), 7, "<i4")], 3, str(time.monotonic()))
+    with TokenStoreWriter(folder) as writer:
+        writer.add([np.full((2, 3), 7, "<i4")], 3, str(time.monotonic()))
 
 
 def test_of_those_who_ask_at_once_one_fills_the_store(home):
     with ThreadPoolExecutor(4) as pool:
-        stores = list(pool.map(lambda _: load_or_build("a", [], fill), range(4)))
+        stores = list(pool.map(lambda _: load_or_build("a", "0" * 32, fill), range(4)))
     assert len({store.place(0) for store in stores}) == len(list(home.iterdir())) == 1
 
 
@@ -238,7 +241,10 @@ def test_without_locks_the_cache_works_and_spares_what_was_used_today(home, monk
 
     monkeypatch.setattr(fcntl, "flock", flock)
     with ThreadPoolExecutor(2) as pool:
-        assert [store.row(0).sum() for store in pool.map(lambda _: load_or_build("a", [], fill), range(2))] == [42, 42]
+        assert [store.row(0).sum() for store in pool.map(lambda _: load_or_build("a", "0" * 32, fill), range(2))] == [
+            42,
+            42,
+        ]
     command("cache", "--clear")
     assert sources()
     age(home, 2)

@@ -14,7 +14,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 import plait
 from plait.cli.preview import print_as_json, print_preview
-from plait.data import group_tokenizer, prepare, store, workers
+from plait.data import group_tokenizer, job_stores, prepare, store, workers
 from plait.data.images import columns as image_columns
 from plait.data.images.pictures import ImageRef
 from plait.data.length_sample import LengthSample
@@ -458,7 +458,7 @@ def test_the_cache_and_the_fingerprint_follow_the_pictures(toy, tmp_path, monkey
     write_rows(here / "rows.jsonl", [TEXT_CHAT, CHAT])
     first = read(here)
     with monkeypatch.context() as patch:
-        patch.setattr(inputs_module, "prepare", None)
+        patch.setattr(job_stores, "prepare", None)
         assert read(here).fingerprint() == first.fingerprint()
     copied = read(shutil.copytree(here, there))
     assert copied.fingerprint() == first.fingerprint()

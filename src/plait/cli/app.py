@@ -24,6 +24,7 @@ from plait.training.api import (
     start_evaluation,
     start_generation,
     start_preparation,
+    start_preview,
     start_training,
 )
 from plait.training.recipes import read_recipe
@@ -122,20 +123,30 @@ def preview(
         int | None,
         typer.Option("--rows", min=0, metavar="N", help="How many; by default 5 of each source, and all with --json."),
     ] = None,
+    reads_all: Annotated[
+        bool, typer.Option("--all", help="Tokenize all rows, as a run would, and count their lengths.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each row's input_ids and labels.")] = False,
 ) -> None:
-    """Show the first rows of data.train as the model will see them, and how long all of them are.
+    """Show the first rows of data.train as the model will see them. Only --all reads more rows than are shown.
 
     For example: plait preview model.name=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
     """
+    count = _ROWS_PREVIEWED if count is None and not as_json else count
     with _errors_as_exit_codes():
-        rows, tokenizer = start_preparation(read_recipe(*_split_arguments(arguments)), is_strict=False)
+        recipe = read_recipe(*_split_arguments(arguments))
+        with redirect_stdout(sys.stderr):  # a transform may print
+            if count and not reads_all:
+                rows, is_whole, tokenizer = start_preview(recipe, count)
+            else:
+                (rows, tokenizer), is_whole = start_preparation(recipe, is_strict=False), True
     from plait.cli.preview import print_as_json, print_preview
 
+    count = len(rows) if count is None else count
     if as_json:
-        print_as_json(rows, len(rows) if count is None else count)
+        print_as_json(rows, count)
     else:
-        print_preview(rows, _ROWS_PREVIEWED if count is None else count, tokenizer)
+        print_preview(rows, count, tokenizer, is_whole)
 
 
 @app.command(short_help="Tokenize the data ahead of a job.")

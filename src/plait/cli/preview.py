@@ -30,7 +30,7 @@ def print_as_json(rows: Dataset, count: int) -> None:
         print(json.dumps(line | {"images": described} if images else line))
 
 
-def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
+def print_preview(rows: Dataset, count: int, tokenizer: Any | None, is_whole: bool = True) -> None:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     brackets = ("", "") if console.color_system and not console.no_color else ("«", "»")
     console.print(Text.assemble("Targets look ", (f"{brackets[0]}like this{brackets[1]}", "green"), ".\n"))
@@ -53,6 +53,8 @@ def print_preview(rows: Dataset, count: int, tokenizer: Any | None) -> None:
         console.print(text, end="\n\n")
     for line in _histogram(rows.summary):
         console.print(line)
+    if not is_whole:
+        console.print(f"These figures are of the first {format_count(len(rows), 'rows')} only. --all counts every row.")
 
 
 def _named_rows(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[int, str, np.ndarray, list[PlacedImage]]]:

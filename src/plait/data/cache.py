@@ -22,34 +22,42 @@ from plait.compat import processors
 from plait.config import data_formats
 from plait.data.cache_folder import LABEL, make_private_dir, prune, token_cache_dir
 from plait.data.chats.template import chats_get_special_tokens
-from plait.data.store import TokenStore, TokenStoreWriter
+from plait.data.store import TokenStore
 from plait.errors import Refusal, explain_write_errors
 from plait.flock import try_lock
 
 log = logging.getLogger("plait")
 
-Fill = Callable[[TokenStoreWriter, Path], None]
-"""Writes a store. It also gets a file in which to keep its work for the next start, in case it is stopped."""
+Fill = Callable[[Path, Path], None]
+"""Writes a store into a folder. It also gets a file in which to keep its work, in case it is stopped."""
 
 _UNFINISHED = "unfinished"
 _SECONDS_BETWEEN_TRIES, _SECONDS_IN_SILENCE = 0.1, 5
 
 
-def load_or_build(source: str, ingredients: Iterable[object], fill: Fill) -> TokenStore:
-    """Open the store for these `ingredients`, or build it with `fill`.
+def store_key(ingredients: Iterable[object]) -> str:
+    return _digest(repr(part).encode() for part in (_own_code_key(), *ingredients))[:32]
+
+
+def find_store(key: str) -> TokenStore | None:
+    store = _open_store(token_cache_dir() / key)
+    prune()
+    return store
+
+
+def load_or_build(source: str, key: str, fill: Fill) -> TokenStore:
+    """Open the store with this `key`, or build it with `fill`.
 
     Of all processes that ask at once, one builds it. It is safe from pruning for as long as the result lives.
     """
-    entry = token_cache_dir() / _digest(repr(part).encode() for part in (_own_code_key(), *ingredients))[:32]
-    if (store := _open_store(entry)) is None:
-        with explain_write_errors("The tokens, whose place PLAIT_CACHE sets,", entry.parent):
-            make_private_dir(entry.parent)
-            prune()
-            with _work_folder(entry, source) as folder:
-                store = _open_store(entry) or _build_store(folder, source, fill)
+    if (store := find_store(key)) is not None:
         return store
-    prune()
-    return store
+    entry = token_cache_dir() / key
+    with explain_write_errors("The tokens, whose place PLAIT_CACHE sets,", entry.parent):
+        make_private_dir(entry.parent)
+        with _work_folder(entry, source) as folder:
+            store = _open_store(entry)
+            return _build_store(folder, source, fill) if store is None else store
 
 
 def _open_store(entry: Path) -> TokenStore | None:
@@ -128,8 +136,7 @@ def _write_label(folder: Path, source: str) -> Path:
 
 def _build_store(folder: Path, source: str, fill: Fill) -> TokenStore:
     entry = folder.parent
-    with TokenStoreWriter(folder) as writer:
-        fill(writer, entry / _UNFINISHED)
+    fill(folder, entry / _UNFINISHED)
     with ExitStack() as hold:
         try_lock(hold.enter_context(_write_label(folder, source).open("rb")), shared=True)
         store = TokenStore(folder.rename(entry.with_name(f"{entry.name}-{secrets.token_hex(4)}")))

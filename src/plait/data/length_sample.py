@@ -3,17 +3,14 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.group_tokenizer import PrepareConfig
-from plait.data.images.processor import Processor
+from plait.data.groups import GroupWorker
 from plait.data.images.tokens import PlacedImage, count_tokens
-from plait.data.prepare import Transform, prepare
-from plait.data.readers.files import SourceRow
+from plait.data.prepare import prepare_beginning
 from plait.data.readers.source import Source
 from plait.data.store import DataStats, TokenStore, TokenStoreWriter, truncate
 
@@ -54,24 +51,10 @@ class LengthSample(TokenStoreWriter):
         return sample
 
     @classmethod
-    def from_source(
-        cls,
-        source: Source,
-        config: PrepareConfig,
-        tokenizer: Any,
-        transform: Transform | None,
-        processor: Processor | None,
-    ) -> "LengthSample":
-        sample, read = cls(), count()
-
-        def bounded(row: SourceRow) -> dict[str, Any] | None:
-            if next(read) == _SAMPLE_SOURCE_ROWS:
-                raise _SampleFull
-            return transform(row) if transform else row.fields
-
+    def from_source(cls, source: Source, worker: GroupWorker) -> "LengthSample":
+        sample = cls()
         with suppress(_SampleFull):
-            prepare(source, config, tokenizer, bounded, sample, processor=processor)
-            sample.is_whole = True
+            sample.is_whole = prepare_beginning(source, worker, sample, lambda read: read > _SAMPLE_SOURCE_ROWS)
         return sample
 
     def add(

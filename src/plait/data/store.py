@@ -78,7 +78,7 @@ class _ByteArrays:
 class _ByteArraysWriter:
     def __init__(self, path: Path, stack: ExitStack) -> None:
         self._bytes, self._ends = (
-            stack.enter_context(_create_private(own)) for own in (path, path.with_suffix(".ends"))
+            stack.enter_context(create_private(own)) for own in (path, path.with_suffix(".ends"))
         )
         self._end = 0
         self.add(b"")
@@ -88,7 +88,7 @@ class _ByteArraysWriter:
         self._ends.write(self._end.to_bytes(8, "little"))
 
 
-def _create_private(path: Path) -> IO[bytes]:
+def create_private(path: Path) -> IO[bytes]:
     path.touch(0o600)
     return path.open("wb")
 
@@ -103,6 +103,8 @@ class TokenStore:
 
     def __init__(self, folder: Path) -> None:
         stored = json.loads((folder / _SUMMARY).read_bytes())
+        self.folder = folder
+        self.file_names: list[str] = [*stored["sizes"], _SUMMARY]
         self.fingerprint: str = stored["fingerprint"]
         self.summary = DataStats.from_dict(stored["summary"])
         self.watched: FileStamps = stored["watched"]
@@ -192,7 +194,7 @@ class TokenStoreWriter:
         self.watched: FileStamps = {}
         self._folder, self._files, self._digest = folder, ExitStack(), hashlib.sha256()
         self._rows, self._notes, self._places = (_ByteArraysWriter(folder / name, self._files) for name in _ARRAYS)
-        self._hashes = self._files.enter_context(_create_private(folder / "hashes"))
+        self._hashes = self._files.enter_context(create_private(folder / "hashes"))
         self._rows_with_entry = self._most_image_tokens = 0
         self._largest: int | None = None
         self._columns_digest, self._hash = hashlib.sha256(), b""
@@ -206,7 +208,7 @@ class TokenStoreWriter:
             sizes = {file.name: file.stat().st_size for file in self._folder.iterdir()}
             stored = {"fingerprint": self._digest.hexdigest(), "summary": vars(self.summary), "sizes": sizes}
             stored |= {"columns": self._columns_digest.hexdigest()} if _COLUMNS in sizes else {}
-            with _create_private(self._folder / _SUMMARY) as file:
+            with create_private(self._folder / _SUMMARY) as file:
                 file.write(json.dumps(stored | {"watched": self.watched, "largest": self._largest}).encode())
 
     def add(

@@ -93,7 +93,9 @@ def run_on_all(call: str, work: Callable[[], T]) -> T:
     return results[0]
 
 
-def run_with_heartbeat(call: str, work: Callable[[], T]) -> T:
+def run_with_heartbeat(
+    call: str, work: Callable[[], T], on_beat: Callable[[], None] = lambda: None, seconds: float = _HEARTBEAT_SECONDS
+) -> T:
     """Like `run_on_all`, for work of any length: it runs in a thread, and the ranks' heartbeats calm the watchdog."""
     if dist.get_world_size() == 1:
         return work()
@@ -106,14 +108,14 @@ def run_with_heartbeat(call: str, work: Callable[[], T]) -> T:
             future.set_exception(error)
 
     def has_ended() -> list[float]:
-        if wait([future], _HEARTBEAT_SECONDS).done:
+        if wait([future], seconds).done:
             future.result()
         return [future.done()]
 
     (worker := threading.Thread(target=run, daemon=True)).start()
     try:
         while not all(ended for (ended,) in all_gather_floats(call, has_ended)):
-            pass
+            on_beat()
     except Stopped:
         if not future.done():  # it gets to clean up, as it would in the main thread
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(worker.ident or 0), ctypes.py_object(Stopped))

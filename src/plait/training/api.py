@@ -27,7 +27,9 @@ from plait.training.run.stopping import CTRL_C, StopRequest
 from plait.training.sources import check_sources
 
 if TYPE_CHECKING:
+    from plait.config.data_formats import Reading
     from plait.data.dataset import Dataset
+    from plait.training.inputs import Inputs
 
 
 log = logging.getLogger("plait")
@@ -121,18 +123,25 @@ def start_generation(
 
 def start_preparation(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
     """Tokenizes the data in this process, whatever the layout. Returns the training rows and the tokenizer."""
+    return _with_inputs(recipe, is_strict, lambda inputs, reading: (inputs.rows(*reading)[0], inputs.tokenizer))
+
+
+def start_preview(recipe: Recipe, count: int) -> "tuple[Dataset, bool, Any]":
+    """Tokenizes the first `count` rows of each source. Returns them, whether they are all, and the tokenizer."""
+    return _with_inputs(recipe, False, lambda inputs, reading: (*inputs.first_rows(count, *reading), inputs.tokenizer))
+
+
+def _with_inputs(recipe: Recipe, is_strict: bool, read: "Callable[[Inputs, Reading], T]") -> T:
+    def open_and_read(recipe: Recipe) -> T:
+        _check_sources(recipe)
+        from plait.distributed import job
+        from plait.training.inputs import Inputs
+
+        job.join("cpu")
+        return read(Inputs(recipe, is_strict, reads_images), ObjectiveFactory(recipe).reading)
+
     reads_images = resume.reads_images(recipe, is_training=False)
-    return resume.read_data(recipe, lambda recipe: _prepare(recipe, is_strict, reads_images), is_training=False)[1]
-
-
-def _prepare(recipe: Recipe, is_strict: bool, reads_images: bool) -> "tuple[Dataset, Any]":
-    _check_sources(recipe)
-    from plait.distributed import job
-    from plait.training.inputs import Inputs
-
-    job.join("cpu")
-    inputs = Inputs(recipe, is_strict, reads_images)
-    return inputs.rows(*ObjectiveFactory(recipe).reading)[0], inputs.tokenizer
+    return resume.read_data(recipe, open_and_read, is_training=False)[1]
 
 
 def _check_sources(recipe: Recipe) -> None:

@@ -3,9 +3,7 @@
 import inspect
 import json
 import logging
-import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,26 +14,28 @@ from torch import Tensor
 from plait.config.data_formats import Reading
 from plait.config.recipe import DataSource, ModelSection, Recipe, RewardedSection, TokenizerSection
 from plait.data.batch_keys import keys_of_columns
-from plait.data.cache import load_or_build, tokenizer_key
+from plait.data.cache import tokenizer_key
 from plait.data.chats.messages import make_message
 from plait.data.chats.template import default_template, follow_processor, follows_processor, template_date
 from plait.data.columns import Columns, RowKind
 from plait.data.dataset import Dataset, DatasetPart, Prompt, pad_left
-from plait.data.file_watcher import FileStamps
 from plait.data.group_tokenizer import PrepareConfig
+from plait.data.groups import GroupWorker
 from plait.data.images.columns import NeedsProcessor, mark_prompt
 from plait.data.images.loading import ImageLoader
 from plait.data.images.pictures import ImageRef
 from plait.data.images.processor import Processor
 from plait.data.images.rows import IMAGE_INPUTS
 from plait.data.images.tokens import count_tokens
+from plait.data.job_stores import NEEDS_PROCESSOR, JobStores
 from plait.data.length_fitter import LengthLimits
 from plait.data.length_sample import LengthSample
-from plait.data.prepare import SourceChanged, prepare
+from plait.data.prepare import tokenize_beginning
 from plait.data.readers.source import Source
 from plait.data.records import Chat, PromptCompletion
-from plait.data.store import TokenStore, TokenStoreWriter
+from plait.data.store import TokenStore
 from plait.data.tokenization import RecordTokenizer
+from plait.data.transform import Transforms
 from plait.data.unused_columns import ignore_setting
 from plait.distributed.sync import run_on_all, run_with_heartbeat
 from plait.errors import Refusal, Undecided
@@ -54,14 +54,8 @@ from plait.training.tokenizer import (
     open_recipe_tokenizer,
     use_template_for_images,
 )
-from plait.training.transform import Transforms
 
 log = logging.getLogger("plait")
-
-_READ_ATTEMPTS = 2
-
-_NEEDS_PROCESSOR = "needs_processor"
-"""This count marks a store that ends at its source's first image, because it was made without the processor."""
 
 
 def make_model_ref(model: ModelSection) -> ModelRef:
@@ -92,7 +86,7 @@ class Inputs:
         """How many desirable and undesirable rows an epoch has, once unpaired rows of `data.train` have been read."""
         self._toolbox: Toolbox | None = None
         self._transforms = Transforms()
-        self._opened: set[Source] = set()
+        self._stores = JobStores(lambda row, worker: self._check_takes_images(row, worker.config.columns))
         self._model_ref = make_model_ref(recipe.model)
         self.named_template = open_named_template(recipe)
         self.tokenizer: Any = open_recipe_tokenizer(recipe, self._model_ref, self.named_template)
@@ -244,11 +238,8 @@ class Inputs:
             if not Path(source.path).is_absolute():
                 raise Refusal(f"{source.key}={source.path} would have to be downloaded.")
             config = self._prepare_config(named, self._reading(reads, *options))
-            transform = self._transforms.of(source)
             try:
-                samples.append(
-                    LengthSample.from_source(source, config, self.tokenizer, transform, self._processor_in_use)
-                )
+                samples.append(LengthSample.from_source(source, self._worker(source, config)))
             except NeedsProcessor as row:
                 self._check_takes_images(row, config.columns)
                 self.use_images()
@@ -256,6 +247,23 @@ class Inputs:
                 return
         self.samples = samples
         self.longest_row = 0 if all(sample.is_whole for sample in samples) else self.lengths.block_size
+
+    def first_rows(self, count: int, reads: RowKind, *options: bool) -> tuple[Dataset, bool]:
+        """Reads `data.train` only until each source has given `count` rows. Also returns whether that was all of it."""
+        reading, stores, is_whole = self._reading(reads, *options), [], True
+        wanted = count * (1 + (reads == "pairs"))
+        for named, source in sources_of(self._data, "train"):
+            worker = self._worker(source, self._prepare_config(named, reading))
+            try:
+                store, has_ended = tokenize_beginning(source, worker, wanted)
+            except NeedsProcessor as row:
+                with source.tag_errors():
+                    self._check_takes_images(row, worker.config.columns)
+                self.use_images()
+                return self.first_rows(count, reads, *options)
+            stores.append(store)
+            is_whole &= has_ended
+        return self._read("train", {"train": stores}, reading, is_whole), is_whole
 
     def eval_rows(self, reads: RowKind, *options: bool) -> Dataset:
         reading = self._reading(reads, *options)
@@ -273,20 +281,25 @@ class Inputs:
     def _open_stores(self, uses: Sequence[Use], reading: Reading) -> dict[Use, list[TokenStore]]:
         """One image in any source changes the template for all of them, so it begins again when it finds the first."""
         stores: dict[Use, list[TokenStore]] = {use: [] for use in uses}
+        self._stores.start_over()
         for use in uses:
             for named, source in sources_of(self._data, use):
-                store = self._open_store(source, self._prepare_config(named, reading))
-                if store.summary.counts[_NEEDS_PROCESSOR]:
+                worker = self._worker(source, self._prepare_config(named, reading))
+                store = self._stores.open(source, worker, [self._tokenizer_key, self._reads_images])
+                if store.summary.counts[NEEDS_PROCESSOR]:
                     run_with_heartbeat("data", self.use_images)
                     return self._open_stores(uses, reading)
                 stores[use].append(store)
         return stores
 
-    def _read(self, use: Use, stores: Mapping[Use, list[TokenStore]], reading: Reading) -> Dataset:
+    def _read(
+        self, use: Use, stores: Mapping[Use, list[TokenStore]], reading: Reading, is_whole: bool = True
+    ) -> Dataset:
         parts, sources, reads = [], sources_of(self._data, use), reading.reads
         for (named, source), store in zip(sources, stores[use], strict=True):
             run_on_all("data", partial(check_usable, source.place, store.summary, reads, self.lengths, self._is_strict))
-            log_data_stats(source.place if sources[1:] else source.key, store.summary, reading, self.lengths)
+            name = (source.place if sources[1:] else source.key) + ("" if is_whole else ", at its start")
+            log_data_stats(name, store.summary, reading, self.lengths)
             parts.append(DatasetPart(store, named.weight if use == "train" else None))
         names = (name for own in stores.values() for store in own for name in store.summary.columns)
         keys = keys_of_columns(names, reads, self._model_inputs) if reading.keeps_columns else None
@@ -313,39 +326,8 @@ class Inputs:
         )
         return replace(config, targets=self._data.targets, splits_documents=self._data.join_texts)
 
-    def _open_store(self, source: Source, config: PrepareConfig) -> TokenStore:
-        # Each machine's first rank goes ahead, so that the others find the store, and a download happens once.
-        is_first = os.environ.get("LOCAL_RANK", "0") == "0"
-        ahead = run_with_heartbeat("data", lambda: self._load_or_build(source, config) if is_first else None)
-        return run_with_heartbeat("data", lambda: self._load_or_build(source, config) if ahead is None else ahead)
-
-    def _load_or_build(self, source: Source, config: PrepareConfig) -> TokenStore:
-        for _ in range(_READ_ATTEMPTS):
-            with source.tag_errors(), suppress(SourceChanged):
-                fill = partial(self._tokenize, source, config, source.stamps())
-                transform = (own := self._transforms.of(source)) and own.key
-                fingerprint = source.fingerprint(log_left_out=source not in self._opened)
-                self._opened.add(source)
-                key: list[object] = [fingerprint, config, self._tokenizer_key, transform, self._reads_images]
-                if self.has_images:  # a copy of the rows in another folder has other pictures
-                    key += [self.processor.key, list(source.stamps())]
-                return load_or_build(source.name, key, fill)
-            log.info("%s has changed while it was read.", source.place)
-            self._transforms = Transforms()  # it may have kept state
-        raise Refusal(f"{source.place} keeps changing while it is read. Wait until it is written, or train on a copy.")
-
-    def _tokenize(
-        self, source: Source, config: PrepareConfig, stamps: FileStamps, writer: TokenStoreWriter, unfinished: Path
-    ) -> None:
-        transform = self._transforms.of(source)
-        try:
-            prepare(source, config, self.tokenizer, transform, writer, unfinished, self._processor_in_use)
-        except NeedsProcessor as row:
-            self._check_takes_images(row, config.columns)
-            writer.summary.counts[_NEEDS_PROCESSOR] = 1  # it is cached, so that no later start looks for it again
-        if source.stamps() != stamps:  # the key is that of other rows
-            raise SourceChanged
-        writer.watched = transform.watch.stamps if transform else {}
+    def _worker(self, source: Source, config: PrepareConfig) -> GroupWorker:
+        return GroupWorker(config, self.tokenizer, self._processor_in_use, self._transforms.of(source))
 
     def _check_takes_images(self, row: NeedsProcessor, columns: Columns) -> None:
         place, column = row.args

@@ -84,12 +84,12 @@ class Source:
         """Return the local files' stamps. Unlike `fingerprint`, they differ after a change that has been undone."""
         return {str(file.path): stamp(file.path) for file in self._all_files()} if self._is_local else {}
 
-    def fingerprint(self, log_left_out: bool = True) -> str:
-        """Return a digest that changes whenever the rows may have changed."""
+    def fingerprint(self, log_left_out: bool = True, by_content: bool = False) -> str:
+        """Return a digest that changes whenever the rows may have changed. Only `by_content` reads large files."""
         if not self._is_local:
             parts = [self.path, self._dataset()._fingerprint]
         else:
-            parts = [(file.name, _hash_file(file)) for file in self._all_files(log_left_out)]
+            parts = [(file.name, _hash_file(file, by_content)) for file in self._all_files(log_left_out)]
         choice = (self.config, self._split.candidates, parts, *filter(None, [self.row_slice]))
         return hashlib.sha256(repr(choice).encode()).hexdigest()
 
@@ -240,8 +240,8 @@ class Source:
         return not self.files and os.path.isfile(Path(self.path, name))  # noqa: PTH113
 
 
-def _hash_file(file: DataFile) -> str:
+def _hash_file(file: DataFile, by_content: bool) -> str:
     with file.open_binary() as raw:
-        if file.path.stat().st_size > _LARGEST_HASHED:
+        if file.path.stat().st_size > _LARGEST_HASHED and not by_content:
             return f"{file.path} {stamp(file.path)}"
         return hashlib.file_digest(raw, "sha256").hexdigest()
